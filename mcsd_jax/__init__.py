@@ -1,0 +1,65 @@
+"""Multi-candidate speculative decoding in JAX: the target's exact distribution, sooner."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from mcsd_jax.checkpoints.load import load_model as load_model
+    from mcsd_jax.checkpoints.save import save_model as save_model
+    from mcsd_jax.decode.generate import generate as generate
+    from mcsd_jax.decode.result import FinishReason as FinishReason
+    from mcsd_jax.decode.result import Result as Result
+    from mcsd_jax.decode.result import Stats as Stats
+    from mcsd_jax.decode.result import Trace as Trace
+    from mcsd_jax.draft.head import Head as Head
+    from mcsd_jax.models.attention import attend as attend
+    from mcsd_jax.models.cache import Cache as Cache
+    from mcsd_jax.models.cache import KeyValues as KeyValues
+    from mcsd_jax.models.check import check_model as check_model
+    from mcsd_jax.models.params import from_params as from_params
+    from mcsd_jax.models.params import to_params as to_params
+    from mcsd_jax.models.protocol import Model as Model
+    from mcsd_jax.models.scoring import logits as logits
+    from mcsd_jax.models.scoring import logprobs as logprobs
+    from mcsd_jax.pipeline.pipeline import Answer as Answer
+    from mcsd_jax.pipeline.pipeline import Pipeline as Pipeline
+    from mcsd_jax.pipeline.plan import Plan as Plan
+    from mcsd_jax.sampling import Sampling as Sampling
+    from mcsd_jax.sharding import make_mesh as make_mesh
+    from mcsd_jax.tree import Tree as Tree
+    from mcsd_jax.verify import Verifier as Verifier
+
+__version__ = "0.1.0"
+
+# Imported on first use, so that `mcsd --help` does not wait for JAX.
+_MODULES = {
+    "checkpoints.load": ["load_model"],
+    "checkpoints.save": ["save_model"],
+    "decode.generate": ["generate"],
+    "decode.result": ["FinishReason", "Result", "Stats", "Trace"],
+    "draft.head": ["Head"],
+    "models.attention": ["attend"],
+    "models.cache": ["Cache", "KeyValues"],
+    "models.check": ["check_model"],
+    "models.params": ["from_params", "to_params"],
+    "models.protocol": ["Model"],
+    "models.scoring": ["logits", "logprobs"],
+    "pipeline.pipeline": ["Answer", "Pipeline"],
+    "pipeline.plan": ["Plan"],
+    "sampling": ["Sampling"],
+    "sharding": ["make_mesh"],
+    "tree": ["Tree"],
+    "verify": ["Verifier"],
+}
+_HOMES = {name: module for module, names in _MODULES.items() for name in names}
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,1 @@
+"""Hub and Orbax files, to and from models."""

@@ -1,0 +1,173 @@
+"""Loading a model from the hub, a `transformers` folder or one of our own."""
+
+import dataclasses
+import math
+import os
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from mcsd_jax import hardware
+from mcsd_jax.checkpoints import store
+from mcsd_jax.checkpoints.files import CheckpointError, Files, read_json
+from mcsd_jax.checkpoints.tensors import Index, Tensor, open_tensors
+from mcsd_jax.models.architecture import Architecture
+from mcsd_jax.models.families import FAMILIES, describe
+from mcsd_jax.models.layout import OUTPUT_LAYER, Weight, count_parameters, layout
+from mcsd_jax.models.params import assemble, checked_dtype, match_names
+from mcsd_jax.models.transformer import Source, Transformer
+from mcsd_jax.sharding import Axes, Placement
+
+
+def load_model(
+    name: str | os.PathLike[str],
+    *,
+    dtype: Any = "auto",
+    revision: str | None = None,
+    mesh: Mesh | None = None,
+    axes: Axes | None = None,
+    replicate: bool = False,
+) -> Transformer:
+    """Load a checkpoint, shard by shard, straight to its devices. Code in a checkpoint never runs.
+
+    Args:
+        name: a Hugging Face hub name, a folder of safetensors files, or a folder that `save_model` wrote.
+        dtype: `"float32"`, `"bfloat16"`, `"float16"`, or `"auto"`: the fastest here that holds the values well.
+        revision: a hub branch, tag or commit.
+        mesh: splits the model over its axis "model", and batches over its axis "data".
+        axes: for a mesh with other names, such as `{"data": ("dp", "fsdp"), "model": "tp"}`.
+        replicate: copy the weights to every device instead, as suits a small draft.
+
+    Raises:
+        ValueError: if the checkpoint is missing, damaged, unsupported or too large for the devices.
+    """
+    return Checkpoint.open(name, revision).load(dtype, Placement.on(mesh, axes, replicate=replicate))
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    """A checkpoint whose settings have been read and checked, but not yet its weights."""
+
+    source: Source
+    architecture: Architecture
+    files: Files
+    saved: store.Saved | None
+
+    @classmethod
+    def open(cls, name: str | os.PathLike[str], revision: str | None = None) -> "Checkpoint":
+        files, saved = Files.at(name, revision), None
+        if files.is_local and store.holds_save(files.location):
+            saved = store.open_save(files.location, "model")
+            files = Files(str(saved.path))
+        config = read_json(files.require("config.json"))
+        try:
+            architecture = describe(config)
+        except ValueError as error:
+            raise CheckpointError(f"{name}: {error}") from error
+        generation = files.find("generation_config.json")
+        location = str(saved.path.parent) if saved else files.location
+        source = Source(config, read_json(generation) if generation else {}, str(name), location, files.revision)
+        return cls(source, architecture, files, saved)
+
+    def load(self, dtype: Any, placement: Placement, *, allow_pickle: bool = False) -> Transformer:
+        """Read the weights. A `dtype` of None keeps the one that they are stored in."""
+        placement = placement.dividing(self.architecture.divisible_axes)
+        if self.saved is not None:
+            dtype = self._dtype(dtype, str(self.saved.metadata.get("dtype")))
+            check_fits(self.source.name, self.architecture, dtype, placement)
+            weights = self.saved.restore(abstract_weights(self.architecture, dtype, placement))
+            return Transformer(self.architecture, weights, self.source, placement)
+
+        if dtype is not None and not _is_auto(dtype):  # before a long download
+            check_fits(self.source.name, self.architecture, checked_dtype(dtype), placement)
+        tensors = open_tensors(self.files, allow_pickle=allow_pickle)
+        architecture, source = self.architecture, self.source
+        names = match_names(architecture, {name: tensor.shape for name, tensor in tensors.items()}, source.name)
+        embedding = tensors[names[layout(architecture)["embedding.weight"].pieces[0].name]]
+        if architecture.tied_embeddings and not _equal(embedding, tensors.get(OUTPUT_LAYER, embedding)):
+            # As in transformers, an output layer of its own outweighs the config.
+            untied = dataclasses.replace(source, config={**source.config, "tie_word_embeddings": False})
+            checkpoint = dataclasses.replace(self, source=untied, architecture=describe(untied.config))
+            return checkpoint.load(dtype, placement, allow_pickle=allow_pickle)
+        tensors = {name: tensors[found] for name, found in names.items()}
+        for name, tensor in tensors.items():
+            if not tensor.is_float:
+                raise CheckpointError(f"{source.name}: {name} holds {tensor.dtype}; use an unquantised checkpoint")
+        stored = Counter(tensor.dtype for tensor in tensors.values() if len(tensor.shape) > 1).most_common(1)[0][0]
+        dtype = self._dtype(dtype, stored.replace("float64", "float32"))
+        check_fits(source.name, architecture, dtype, placement)
+        weights = {path: _read(weight, tensors, dtype, placement) for path, weight in layout(architecture).items()}
+        return Transformer(architecture, weights, source, placement)
+
+    def _dtype(self, asked: Any, stored: str) -> jnp.dtype:
+        return resolve_dtype(stored if asked is None else asked, self.architecture, stored)
+
+
+def resolve_dtype(asked: Any, architecture: Architecture, stored: str) -> jnp.dtype:
+    if _is_auto(asked):
+        overflows = FAMILIES[architecture.family].overflows_float16
+        asked = hardware.fastest_dtype(stored, count_parameters(architecture), overflows_float16=overflows)
+    return checked_dtype(asked)
+
+
+def abstract_weights(architecture: Architecture, dtype: Any, placement: Placement) -> dict[str, Any]:
+    """Each weight's shape, dtype and sharding."""
+    return {
+        path: jax.ShapeDtypeStruct(weight.shape, dtype, sharding=placement.sharding(*weight.axes))
+        for path, weight in layout(architecture).items()
+    }
+
+
+def bytes_per_device(architecture: Architecture, dtype: Any, placement: Placement) -> int:
+    weights = abstract_weights(architecture, dtype, placement).values()
+    shapes = (weight.sharding.shard_shape(weight.shape) if weight.sharding else weight.shape for weight in weights)
+    return sum(map(math.prod, shapes)) * jnp.dtype(dtype).itemsize
+
+
+def check_fits(name: str, architecture: Architecture, dtype: jnp.dtype, placement: Placement) -> None:
+    """Raise if a device says that it has too little memory left for its share of the weights."""
+    needed = bytes_per_device(architecture, dtype, placement)
+    for device in placement.mesh.local_devices if placement.mesh else jax.local_devices()[:1]:
+        if (free := hardware.free_memory(device)) is not None and free < needed:
+            raise CheckpointError(
+                f"{name} needs {needed:,} bytes per device in {dtype}, and {device} has {free:,} free; "
+                "split it over more devices with mesh=, or use a 16-bit dtype"
+            )
+
+
+def tokenizer_files(source: Source) -> Files | None:
+    """Where the source keeps its tokenizer now. A saved folder's contents move with each save."""
+    if source.location is None:
+        return None
+    if Path(source.location).is_absolute() and store.holds_save(source.location):
+        return Files(str(store.open_save(source.location, "model").path))
+    return Files(source.location, source.revision)
+
+
+def _is_auto(dtype: Any) -> bool:
+    return isinstance(dtype, str) and dtype == "auto"
+
+
+def _read(weight: Weight, tensors: Mapping[str, Tensor], dtype: jnp.dtype, placement: Placement) -> jax.Array:
+    def shard(index: Index | None) -> np.ndarray:
+        parts = zip(index or [slice(None)] * len(weight.shape), weight.shape, strict=True)
+        bounded = tuple(slice(*part.indices(size)[:2]) for part, size in parts)
+        array = assemble(weight, bounded, lambda name, wanted: tensors[name].read(wanted), np.stack)
+        return np.ascontiguousarray(array, dtype)
+
+    sharding = placement.sharding(*weight.axes)
+    array = jax.make_array_from_callback(weight.shape, sharding, shard) if sharding else jax.device_put(shard(None))
+    return array.block_until_ready()  # or host buffers pile up behind the transfers
+
+
+def _equal(first: Tensor, second: Tensor, rows: int = 4096) -> bool:
+    if first is second or first.shape != second.shape:
+        return first is second
+    parts = ((slice(start, min(start + rows, first.shape[0])),) for start in range(0, first.shape[0], rows))
+    return all(np.array_equal(first.read(part), second.read(part)) for part in parts)

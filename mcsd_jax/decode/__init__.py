@@ -1,0 +1,1 @@
+"""The loop: its state, one round, and the drivers that repeat it."""

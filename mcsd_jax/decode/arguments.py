@@ -1,0 +1,123 @@
+"""From the arguments of `generate` to a checked decoder and rows."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from mcsd_jax.arrays import AnyArray, as_array, checked_tokens, is_concrete, per_row, whole_number
+from mcsd_jax.decode.decoder import Decoder
+from mcsd_jax.decode.state import Rows
+from mcsd_jax.draft.base import Drafter
+from mcsd_jax.draft.head import Head
+from mcsd_jax.draft.model import ModelDrafter
+from mcsd_jax.draft.plain import NoDrafter
+from mcsd_jax.draft.stopping import Stopping
+from mcsd_jax.models.protocol import Model, placement_of, require_model
+from mcsd_jax.sampling import Sampling
+from mcsd_jax.tree import Tree, TreeLike
+from mcsd_jax.verify import Verifier, find_verifier
+
+DEFAULT_STOP_THRESHOLD = 0.7  # as in the code of SpecDec++
+
+
+def make_decoder(
+    target: Model,
+    draft: Model | None,
+    *,
+    max_new_tokens: int,
+    tree: TreeLike,
+    verifier: str | Verifier = "without_replacement",
+    eos_ids: Sequence[int] | None = None,
+    head: Head | None = None,
+    adaptive: bool = False,
+    min_depth: int = 2,
+    tree_attention: bool = True,
+    trace: bool = False,
+) -> Decoder:
+    """The parts of a call that every row shares."""
+    require_model(target, "target")
+    tree, verifier = Tree.parse(tree), find_verifier(verifier)
+    drafter: Drafter = NoDrafter(target.vocab_size)
+    leaves = None
+    if draft is None and (head is not None or adaptive):
+        raise ValueError("head and stop_threshold decide how far a draft goes; pass a draft, or leave them out")
+    if draft is not None and tree.depth:
+        _check_draft(target, draft, head)
+        least = np.int32(whole_number(min_depth, "min_depth", least=1))
+        stopping = Stopping(head, least) if head is not None or adaptive else None  # type: ignore[arg-type]
+        drafter = ModelDrafter(draft, stopping, tree, verifier.drawing, target.vocab_size)
+        leaves = None if tree_attention else tuple(sorted(set(range(tree.size)) - set(tree.parents)))
+        if leaves and stopping:
+            raise ValueError("tree_attention=False scores whole trees; leave out head and stop_threshold")
+    ends = as_array(target.eos_ids if eos_ids is None else eos_ids, "eos_ids", np.int32).reshape(-1)
+    if eos_ids is not None and is_concrete(ends) and not all(0 <= end < target.vocab_size for end in np.asarray(ends)):
+        raise ValueError(f"eos_ids must lie in the vocabulary (0 to {target.vocab_size - 1}), got {eos_ids}")
+    max_new_tokens = whole_number(max_new_tokens, "max_new_tokens", least=1)
+    return Decoder(target, drafter, ends, verifier, max_new_tokens, bool(trace), leaves)
+
+
+def make_rows(
+    decoder: Decoder,
+    tokens: Any,
+    *,
+    lengths: Any = None,
+    key: Any = None,
+    sampling: Sampling | None = None,
+    draft_sampling: Sampling | None = None,
+    stop_threshold: Any = None,
+    budgets: Any = None,
+) -> Rows:
+    """The parts of a call that each row has its own of."""
+    tokens, lengths = checked_tokens(tokens, lengths, decoder.target.vocab_size, decoder.target.context_length)
+    batch = len(tokens)
+    sampling = _checked_sampling(Sampling() if sampling is None else sampling, batch, "sampling")
+    draft_sampling = sampling if draft_sampling is None else _checked_sampling(draft_sampling, batch, "draft_sampling")
+    if key is None:
+        if not all(is_concrete(each.temperature) and np.all(each.greedy) for each in (sampling, draft_sampling)):
+            raise TypeError("key is needed for sampling; pass key=jax.random.key(0), or set the temperature to 0")
+        key = jax.random.key(0)
+    threshold = as_array(
+        DEFAULT_STOP_THRESHOLD if stop_threshold is None else stop_threshold, "stop_threshold", np.float32
+    )
+    if is_concrete(threshold) and not all(0 <= value <= 1 for value in np.ravel(threshold)):
+        raise ValueError(f"stop_threshold must be between 0 and 1, got {stop_threshold}")
+    return Rows(
+        prompts=tokens,
+        lengths=lengths,
+        budgets=per_row(
+            as_array(decoder.max_new_tokens if budgets is None else budgets, "budgets", np.int32), batch, "budgets"
+        ),
+        keys=_checked_key(key, batch),
+        sampling=sampling,
+        draft_sampling=draft_sampling,
+        stop_threshold=per_row(threshold, batch, "stop_threshold"),
+    )
+
+
+def _check_draft(target: Model, draft: Model, head: Head | None) -> None:
+    require_model(draft, "draft")
+    if placement_of(draft).mesh not in (None, placement_of(target).mesh):
+        raise ValueError("draft is on a mesh that the target is not on; load both with the same mesh=")
+    if head is not None:
+        if not isinstance(head, Head):
+            raise TypeError(f"head must be what load_head returns, got {type(head).__name__}")
+        head.check_fits(draft)
+
+
+def _checked_sampling(sampling: Sampling, batch: int, name: str) -> Sampling:
+    if not isinstance(sampling, Sampling):
+        raise TypeError(f"{name} must be a mcsd.Sampling, such as Sampling(temperature=0.7); got {sampling!r}")
+    return sampling.for_batch(batch, name)
+
+
+def _checked_key(key: Any, batch: int) -> AnyArray:
+    dtype = getattr(key, "dtype", None)
+    if dtype is not None and dtype == np.uint32 and key.shape[-1:] in ((2,), (4,)):  # an old-style key
+        key = jax.random.wrap_key_data(key, impl="threefry2x32" if key.shape[-1] == 2 else "rbg")
+    elif dtype is None or not jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
+        raise TypeError(f"key must be a JAX random key, such as jax.random.key(0); got {key!r}")
+    if key.shape not in ((), (batch,)):
+        raise ValueError(f"key must be one key or one per row ({batch}), got shape {key.shape}")
+    return key

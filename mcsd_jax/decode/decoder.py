@@ -1,0 +1,229 @@
+"""One round: draft, score, verify, commit."""
+
+import dataclasses
+import operator
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from mcsd_jax.categorical import draw
+from mcsd_jax.decode.result import RUNNING, FinishReason, Result, Stats, Trace
+from mcsd_jax.decode.score import Scores, score_live_nodes, score_paths, score_tree
+from mcsd_jax.decode.state import Rows, State
+from mcsd_jax.draft.base import Context, Drafter
+from mcsd_jax.keys import Purpose, row_keys, uniforms
+from mcsd_jax.models.prefill import prefill
+from mcsd_jax.models.protocol import Model, placement_of
+from mcsd_jax.proposal import Kind, Proposal
+from mcsd_jax.sampling import policy_logits
+from mcsd_jax.verify import Verifier
+
+_STATIC = {"static": True}
+
+
+class _Yield(NamedTuple):
+    """What a round offers a row, before end tokens and limits. Token `i` follows node `path[i]`."""
+
+    path: Int[Array, "*batch depth+1"]
+    tokens: Int[Array, "*batch depth+1"]
+    logprobs: Float[Array, "*batch depth+1"]
+    sampling_logprobs: Float[Array, "*batch depth+1"]
+    finite: Bool[Array, "*batch depth+1"]
+    count: Int[Array, "*batch"]  # the accepted tokens, and one more
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Decoder:
+    """The models and the method. A driver calls `start`, then `round` while any row is active, then `result`.
+
+    Attributes:
+        separate_leaves: if set, the paths to these nodes are scored as separate sequences, without tree attention.
+    """
+
+    target: Model
+    drafter: Drafter
+    eos_ids: Int[Array, "ends"]
+    verifier: Verifier = dataclasses.field(metadata=_STATIC)
+    max_new_tokens: int = dataclasses.field(metadata=_STATIC)
+    trace: bool = dataclasses.field(metadata=_STATIC)
+    separate_leaves: tuple[int, ...] | None = dataclasses.field(metadata=_STATIC)
+
+    def start(self, rows: Rows) -> State:
+        """Prefill all but the last token of each prompt, so that every new token comes from a round."""
+        placement, context_length = placement_of(self.target), self.target.context_length
+        rows = dataclasses.replace(rows, keys=row_keys(rows.keys, len(rows.prompts)))
+        rows = placement.constrain(_pad_batch(rows, -len(rows.prompts) % placement.data_ways), "batch")
+        batch, width = rows.prompts.shape
+        valid = self._valid(rows)
+        rows = dataclasses.replace(rows, lengths=rows.lengths.clip(0, width))
+        prompts = jnp.where(jnp.arange(width) < rows.lengths[:, None], rows.prompts, -1)
+        finish_reason = _first_reason(
+            (~valid, FinishReason.INVALID),
+            (rows.budgets == 0, FinishReason.LENGTH),
+            (rows.lengths == context_length, FinishReason.CONTEXT),
+        )
+        to_read = jnp.where(finish_reason == RUNNING, rows.lengths, 1)
+        # Room for a whole path past the end, since a write that overhangs would be moved back without a word.
+        capacity = min(width + self.max_new_tokens, max(width, context_length)) + self.drafter.depth + 1
+        zeros, blank = jnp.zeros(batch, jnp.int32), jnp.zeros((batch, self.max_new_tokens), jnp.float32)
+        void = jnp.full((batch, self.max_new_tokens, self.drafter.size), -1, jnp.int32)
+        return State(
+            rows=rows,
+            tokens=jnp.pad(prompts, ((0, 0), (0, self.max_new_tokens)), constant_values=-1),
+            lengths=rows.lengths,
+            logprobs=blank,
+            sampling_logprobs=blank,
+            finish_reason=finish_reason,
+            stats=Stats(zeros, zeros, zeros, zeros, zeros),
+            trace=Trace(void, void, jnp.full_like(void, Kind.VOID), void >= 0) if self.trace else None,
+            cache=prefill(self.target, prompts, to_read - 1, capacity),
+            draft=self.drafter.init(prompts, to_read, capacity),
+        )
+
+    def round(self, state: State) -> State:
+        """Give every active row at least one more token, with one target call."""
+        rows = state.rows
+        context = Context(
+            state.tokens,
+            state.lengths,
+            state.active,
+            rows.keys,
+            state.stats.rounds,
+            rows.draft_sampling,
+            rows.stop_threshold,
+        )
+        proposal, work = self.drafter.propose(state.draft, context)
+        fits = state.lengths[:, None] + proposal.depths <= self.target.context_length
+        proposal = dataclasses.replace(
+            proposal, kinds=jnp.where(fits & state.active[:, None], proposal.kinds, Kind.VOID)
+        )
+
+        scores = self._score(state, proposal)
+
+        p = jax.nn.softmax(policy_logits(scores.logits, rows.sampling))
+        offered = jax.vmap(self._verify)(proposal, scores.logits, p, rows.keys, state.stats.rounds)
+
+        count, finish_reason = self._cut(state, offered)
+        return State(
+            rows=rows,
+            tokens=_extend(state.tokens, state.lengths, offered.tokens, count),
+            lengths=state.lengths + count,
+            logprobs=_extend(state.logprobs, state.emitted, offered.logprobs, count),
+            sampling_logprobs=_extend(state.sampling_logprobs, state.emitted, offered.sampling_logprobs, count),
+            finish_reason=finish_reason,
+            stats=jax.tree.map(operator.add, state.stats, _round_stats(state.active, proposal, offered, count)),
+            trace=state.trace and _record(state.trace, state, proposal, offered),
+            cache=state.cache.append(scores.entries.take(offered.path), count),
+            draft=self.drafter.commit(state.draft, work, context, offered.path, count, scores.hidden),
+        )
+
+    def result(self, state: State, batch: int) -> Result:
+        """The first `batch` rows: those that the caller gave."""
+        starts, positions = state.rows.lengths[:, None], jnp.arange(state.tokens.shape[1])
+        result = Result(
+            tokens=jnp.take_along_axis(state.tokens, starts + jnp.arange(self.max_new_tokens), axis=1),
+            lengths=state.emitted,
+            sequences=state.tokens,
+            answer_mask=(positions >= starts) & (positions < state.lengths[:, None]),
+            logprobs=state.logprobs,
+            sampling_logprobs=state.sampling_logprobs,
+            finish_reason=state.finish_reason,
+            stats=state.stats,
+            trace=state.trace,
+        )
+        return jax.tree.map(lambda array: array[:batch], result)
+
+    def _valid(self, rows: Rows) -> Bool[Array, "batch"]:
+        width = rows.prompts.shape[1]
+        known = (rows.prompts >= 0) & (rows.prompts < self.target.vocab_size)
+        return (
+            (known | (jnp.arange(width) >= rows.lengths[:, None])).all(-1)
+            & (rows.lengths >= 1)
+            & (rows.lengths <= min(width, self.target.context_length))
+            & rows.sampling.valid
+            & rows.draft_sampling.valid
+            & (rows.stop_threshold >= 0)
+            & (rows.stop_threshold <= 1)
+        )
+
+    def _score(self, state: State, proposal: Proposal) -> Scores:
+        if self.separate_leaves is not None:
+            return score_paths(self.target, state.cache, proposal, self.separate_leaves, self.drafter.depth)
+        return (score_live_nodes if self.drafter.adaptive else score_tree)(self.target, state.cache, proposal)
+
+    def _verify(
+        self,
+        proposal: Proposal,
+        logits: Float[Array, "nodes vocab"],
+        p: Float[Array, "nodes vocab"],
+        key: Array,
+        round_: Array,
+    ) -> _Yield:
+        """One row's accepted path, and the token after it."""
+        verdict = self.verifier.judge(proposal, p, uniforms(key, round_, Purpose.COIN, len(p))[:, 0])
+        last = draw(verdict.distribution, uniforms(key, round_, Purpose.EMIT, 1)[0])
+        path, accepted = proposal.path_to(verdict.node, self.drafter.depth + 1), proposal.depths[verdict.node]
+        tokens = jnp.where(jnp.arange(len(path)) < accepted, proposal.tokens[jnp.roll(path, -1)], last)
+        normaliser = jax.nn.logsumexp(logits[path], axis=-1)
+        logprobs = logits[path, tokens] - normaliser
+        return _Yield(path, tokens, logprobs, jnp.log(p[path, tokens]), jnp.isfinite(normaliser), accepted + 1)
+
+    def _cut(self, state: State, offered: _Yield) -> tuple[Int[Array, "batch"], Int[Array, "batch"]]:
+        """How many of the offered tokens each row emits, and its finish reason after them."""
+        places = jnp.arange(offered.tokens.shape[1], dtype=jnp.int32)
+
+        def first(found: Array) -> Array:
+            return jnp.where(found & (places < offered.count[:, None]), places, len(places) + 1).min(-1)
+
+        to_end = first((offered.tokens[..., None] == self.eos_ids).any(-1)) + 1
+        to_budget = state.rows.budgets - state.emitted
+        to_context = self.target.context_length - state.lengths
+        to_fault = first(~offered.finite)
+        count = jnp.stack([offered.count, to_end, to_budget, to_context, to_fault]).min(0)
+        reason = _first_reason(
+            (count == to_end, FinishReason.EOS),
+            (count == to_budget, FinishReason.LENGTH),
+            (count == to_context, FinishReason.CONTEXT),
+            (count == to_fault, FinishReason.NONFINITE),
+        )
+        return jnp.where(state.active, count, 0), jnp.where(state.active, reason, state.finish_reason)
+
+
+def _first_reason(*cases: tuple[Bool[Array, "batch"], FinishReason]) -> Int[Array, "batch"]:
+    return jnp.select([holds for holds, _ in cases], [int(reason) for _, reason in cases], RUNNING).astype(jnp.int32)
+
+
+def _pad_batch(rows: Rows, extra: int) -> Rows:
+    """Add rows that emit nothing, so that the data axis divides the batch."""
+    if not extra:
+        return rows
+    padded = jax.tree.map(lambda array: jnp.concatenate([array, *[array[:1]] * extra]), rows)
+    return dataclasses.replace(padded, budgets=jnp.pad(rows.budgets, (0, extra)))
+
+
+@jax.vmap
+def _extend(row: Array, start: Int[Array, ""], values: Array, count: Int[Array, ""]) -> Array:
+    """Write the first `count` of `values` at `start`."""
+    places = jnp.arange(len(values))
+    return row.at[jnp.where(places < count, start + places, len(row))].set(values, mode="drop")
+
+
+def _round_stats(active: Array, proposal: Proposal, offered: _Yield, count: Array) -> Stats:
+    stats = Stats(
+        rounds=jnp.ones_like(count),
+        levels=jnp.where(proposal.live, proposal.depths, 0).max(-1),
+        drafted=proposal.live.sum(-1, dtype=jnp.int32) - 1,
+        accepted=jnp.minimum(offered.count - 1, count),
+        surplus=offered.count - count,
+    )
+    return jax.tree.map(lambda counts: jnp.where(active, counts, 0), stats)
+
+
+def _record(trace: Trace, state: State, proposal: Proposal, offered: _Yield) -> Trace:
+    accepted = (offered.path[:, :, None] == jnp.arange(proposal.tokens.shape[1])).any(1)
+    latest = Trace(jnp.where(proposal.live, proposal.tokens, -1), proposal.parents, proposal.kinds, accepted)
+    count = state.active.astype(jnp.int32)
+    return jax.tree.map(lambda old, new: _extend(old, state.stats.rounds, new[:, None], count), trace, latest)

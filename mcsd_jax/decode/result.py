@@ -1,0 +1,84 @@
+"""What decoding returns."""
+
+import dataclasses
+import enum
+
+import jax
+from jaxtyping import Array, Bool, Float, Int
+
+RUNNING = -1  # stands in for a finish reason until a row has one
+
+
+class FinishReason(enum.IntEnum):
+    """Why a row ended."""
+
+    EOS = 0  # it emitted an end token
+    LENGTH = 1  # it reached `max_new_tokens`
+    CONTEXT = 2  # it filled the target's context
+    NONFINITE = 3  # the target's logits held a NaN or overflowed
+    INVALID = 4  # a traced argument was out of range
+    STOP = 5  # the caller ended it
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Stats:
+    """Counts for each row, or as plain integers for one answer.
+
+    Attributes:
+        rounds: target calls.
+        levels: levels drafted, which is the draft calls that the row needed.
+        drafted: candidates that the target scored.
+        accepted: candidates that were emitted.
+        surplus: tokens that the last round yielded past the row's end. The paper's code counts them as output.
+    """
+
+    rounds: Int[Array, "*batch"]
+    levels: Int[Array, "*batch"]
+    drafted: Int[Array, "*batch"]
+    accepted: Int[Array, "*batch"]
+    surplus: Int[Array, "*batch"]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Trace:
+    """Each round's tree. A row's entries past its `stats.rounds` are void.
+
+    Attributes:
+        tokens, parents, kinds: as in `Proposal`.
+        accepted: the nodes on the accepted path, the root included.
+    """
+
+    tokens: Int[Array, "batch rounds nodes"]
+    parents: Int[Array, "batch rounds nodes"]
+    kinds: Int[Array, "batch rounds nodes"]
+    accepted: Bool[Array, "batch rounds nodes"]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Result:
+    """The answers to a batch of prompts.
+
+    Attributes:
+        tokens: the new tokens, the end token included, then -1.
+        lengths: how many new tokens each row has.
+        sequences: prompt and answer joined with no gap, then -1.
+        answer_mask: marks the answer in `sequences`.
+        logprobs: the target's log-softmax at each new token, before temperature and filters; 0 past the end.
+        sampling_logprobs: the same after them: the policy that was really sampled.
+        finish_reason: a `FinishReason` per row.
+        stats: counts per row.
+        trace: each round's tree, if it was asked for.
+    """
+
+    tokens: Int[Array, "batch max_new_tokens"]
+    lengths: Int[Array, "batch"]
+    sequences: Int[Array, "batch width+max_new_tokens"]
+    answer_mask: Bool[Array, "batch width+max_new_tokens"]
+    logprobs: Float[Array, "batch max_new_tokens"]
+    sampling_logprobs: Float[Array, "batch max_new_tokens"]
+    finish_reason: Int[Array, "batch"]
+    stats: Stats
+    trace: Trace | None

@@ -1,0 +1,69 @@
+"""What the loop is given for each row, and what it carries from round to round."""
+
+import dataclasses
+from typing import Any
+
+import jax
+from jaxtyping import Array, Bool, Float, Int, Key
+
+from mcsd_jax.decode.result import RUNNING, Stats, Trace
+from mcsd_jax.models.cache import Cache
+from mcsd_jax.sampling import Sampling
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Rows:
+    """Each row's prompt and settings. All of it is data, so none of it recompiles.
+
+    Attributes:
+        prompts: padded on the right with anything.
+        lengths: of the prompts.
+        budgets: the most new tokens. A row of padding has 0.
+        keys: one per row once decoding starts; before that, as the caller gave them.
+        sampling, draft_sampling: the settings of `p` and of `q`.
+        stop_threshold: for adaptive drafters.
+    """
+
+    prompts: Int[Array, "batch width"]
+    lengths: Int[Array, "batch"]
+    budgets: Int[Array, "batch"]
+    keys: Key[Array, "*batch"]
+    sampling: Sampling
+    draft_sampling: Sampling
+    stop_threshold: Float[Array, "batch"]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class State:
+    """The loop between two rounds.
+
+    Attributes:
+        rows: the prompts and settings, which never change.
+        tokens: each row's prompt and answer so far, then -1.
+        lengths: how many tokens that is. The last one is the next round's root.
+        logprobs, sampling_logprobs, stats, trace: as in `Result`, so far.
+        finish_reason: a `FinishReason`, or `RUNNING`.
+        cache: the target's, which holds every token but the root.
+        draft: the drafter's own state.
+    """
+
+    rows: Rows
+    tokens: Int[Array, "batch width+max_new_tokens"]
+    lengths: Int[Array, "batch"]
+    logprobs: Float[Array, "batch max_new_tokens"]
+    sampling_logprobs: Float[Array, "batch max_new_tokens"]
+    finish_reason: Int[Array, "batch"]
+    stats: Stats
+    trace: Trace | None
+    cache: Cache
+    draft: Any
+
+    @property
+    def active(self) -> Bool[Array, "batch"]:
+        return self.finish_reason == RUNNING
+
+    @property
+    def emitted(self) -> Int[Array, "batch"]:
+        return self.lengths - self.rows.lengths

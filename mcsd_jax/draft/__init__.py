@@ -1,0 +1,1 @@
+"""Ways to grow a tree of candidates. `base` states the contract."""

@@ -1,0 +1,109 @@
+"""The acceptance head of SpecDec++ (Huang et al., arXiv 2405.19715)."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Key
+
+from mcsd_jax.models.protocol import Model
+
+SAMPLED, GREEDY = 0, 1  # the two read-outs
+_CONFIDENCE_FEATURES = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class HeadRecord:
+    """What a head was trained for. All records compare equal, so that another head does not recompile.
+
+    Attributes:
+        architecture: the draft's shape, from `draft_shape`.
+        tokenizer: a digest of the draft's vocabulary, if it is known.
+        draft, target: the models' names.
+        sampling: the settings under which the sampled read-out was trained.
+    """
+
+    architecture: Mapping[str, Any] = dataclasses.field(compare=False)
+    tokenizer: str | None = dataclasses.field(default=None, compare=False)
+    draft: str | None = dataclasses.field(default=None, compare=False)
+    target: str | None = dataclasses.field(default=None, compare=False)
+    sampling: Mapping[str, float] = dataclasses.field(default_factory=dict, compare=False)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Head:
+    """Predicts, from the draft's hidden state at a drafted token, the chance that the target accepts that token.
+
+    The paper's residual blocks feed two read-outs, one for sampled and one for greedy decoding. Each also sees the
+    draft's probability for the token, which a short training run cannot recover from the hidden state.
+
+    Attributes:
+        blocks, block_biases: each block is `x + silu(x @ block + bias)`.
+        readout, confidence_readout, bias: from the last block and from the probability to the two logits.
+        input_scale: brings the hidden states to unit size.
+    """
+
+    blocks: Float[Array, "blocks width width"]
+    block_biases: Float[Array, "blocks width"]
+    readout: Float[Array, "width 2"]
+    confidence_readout: Float[Array, "features 2"]
+    bias: Float[Array, "2"]
+    input_scale: Float[Array, "width"]
+    record: HeadRecord = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def init(cls, draft: Model, key: Key[Array, ""], *, blocks: int = 3) -> "Head":
+        """An untrained head for `draft`."""
+        shape = draft_shape(draft)
+        width, (block_key, readout_key) = shape["width"], jax.random.split(key)
+        return cls(
+            blocks=0.1 * width**-0.5 * jax.random.normal(block_key, (blocks, width, width), jnp.float32),
+            block_biases=jnp.zeros((blocks, width), jnp.float32),
+            readout=0.1 * width**-0.5 * jax.random.normal(readout_key, (width, 2), jnp.float32),
+            confidence_readout=jnp.zeros((_CONFIDENCE_FEATURES, 2), jnp.float32),
+            bias=jnp.zeros(2, jnp.float32),
+            input_scale=jnp.ones(width, jnp.float32),
+            record=HeadRecord(shape),
+        )
+
+    def __call__(
+        self, hidden: Float[Array, "*nodes width"], confidence: Float[Array, "*nodes"], greedy: Bool[Array, "*nodes"]
+    ) -> Float[Array, "*nodes"]:
+        logits = self.logits(hidden, confidence)
+        return jax.nn.sigmoid(jnp.where(greedy, logits[..., GREEDY], logits[..., SAMPLED]))
+
+    def logits(
+        self, hidden: Float[Array, "*nodes width"], confidence: Float[Array, "*nodes"]
+    ) -> Float[Array, "*nodes 2"]:
+        x = hidden.astype(jnp.float32) * self.input_scale
+        for block, bias in zip(self.blocks, self.block_biases, strict=True):
+            x += jax.nn.silu(x @ block + bias)
+        return x @ self.readout + confidence_features(confidence) @ self.confidence_readout + self.bias
+
+    def check_fits(self, draft: Model) -> None:
+        """Raise unless `draft` has the architecture that the head was made for. Its dtype and weights may differ."""
+        shape, expected = draft_shape(draft), self.record.architecture
+        for name in sorted(shape.keys() | expected.keys()):
+            if shape.get(name) != expected.get(name):
+                raise ValueError(
+                    f"head was trained for {self.record.draft or 'a draft'} with {name} {expected.get(name)}, but this "
+                    f"draft has {shape.get(name)}; train a head for it with mcsd train-head"
+                )
+
+
+def confidence_features(confidence: Float[Array, "*nodes"]) -> Float[Array, "*nodes features"]:
+    q = confidence.clip(1e-5, 1 - 1e-4)
+    return jnp.stack([q - 0.5, jnp.log(q) / 3, -jnp.log1p(-q) / 3], axis=-1)
+
+
+def draft_shape(draft: Model) -> dict[str, Any]:
+    """What tells one architecture from another. For a user's own model, what its protocol shows."""
+    if (architecture := getattr(draft, "architecture", None)) is not None:
+        names = ("family", "width", "heads", "kv_heads", "head_dim", "ff_width", "vocab_size")
+        return {name: getattr(architecture, name) for name in names} | {"layers": len(architecture.layers)}
+    token = jnp.zeros((1, 1), jnp.int32)
+    hidden, entries = jax.eval_shape(lambda model: model(token, token, jnp.ones((1, 1, 1), bool), None), draft)
+    return {"width": hidden.shape[-1], "layers": entries.keys.shape[0], "vocab_size": draft.vocab_size}

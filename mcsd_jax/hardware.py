@@ -1,0 +1,59 @@
+"""What suits the machine at hand. Only speed and memory depend on this module."""
+
+import functools
+import os
+from pathlib import Path
+
+import jax
+
+
+def on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+def attention_block() -> int:
+    """Cache slots read per step. A step of the loop costs an accelerator far more than a few unused slots do."""
+    return 128 if on_cpu() else 2048
+
+
+def prefill_chunk(batch: int) -> int:
+    """Prompt tokens per row and call: enough to keep the multipliers busy, and few enough to waste little padding."""
+    return max(32 // batch, 16) if on_cpu() else max(512 // batch, 64)
+
+
+def fastest_dtype(stored: str, parameters: int, *, overflows_float16: bool) -> str:
+    """The dtype behind `"auto"`, for a checkpoint of that many parameters `stored` in some dtype."""
+    device = jax.local_devices()[0]
+    if device.platform == "cpu":
+        fits = 4 * parameters < 0.75 * host_memory()
+        return "float32" if fits and not (stored == "bfloat16" and _cpu_is_fast_at_bfloat16()) else "bfloat16"
+    if device.platform == "gpu":
+        capability = str(getattr(device, "compute_capability", ""))
+        has_bfloat16 = not capability.replace(".", "").isdigit() or float(capability) >= 8
+        if stored == "float16" or not has_bfloat16:
+            return "float32" if overflows_float16 else "float16"
+    return "bfloat16"
+
+
+def free_memory(device: jax.Device) -> int | None:  # type: ignore[name-defined]
+    """Bytes that the device can still give, if it says."""
+    stats = device.memory_stats() or {}
+    return stats["bytes_limit"] - stats.get("bytes_in_use", 0) if "bytes_limit" in stats else None
+
+
+def host_memory() -> float:
+    """Bytes of main memory, or infinity where the system does not say."""
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else float("inf")
+
+
+@functools.cache
+def cpu_info() -> dict[str, str]:
+    """The first processor's entry in `/proc/cpuinfo`, or nothing on other systems."""
+    path = Path("/proc/cpuinfo")
+    lines = path.read_text().split("\n\n")[0].splitlines() if path.exists() else []
+    return {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
+
+
+def _cpu_is_fast_at_bfloat16() -> bool:
+    # Intel's processors have the same instructions, but multiply a tree's worth of rows faster in float32.
+    return cpu_info().get("vendor_id") == "AuthenticAMD" and "avx512_bf16" in cpu_info().get("flags", "")

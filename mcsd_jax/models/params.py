@@ -1,0 +1,120 @@
+"""Between our weights and arrays under `transformers`' names."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import traverse_util
+from jax.sharding import Mesh
+
+from mcsd_jax.models.architecture import Architecture
+from mcsd_jax.models.families import FAMILIES, describe
+from mcsd_jax.models.layout import OUTPUT_LAYER, Piece, Weight, layout
+from mcsd_jax.models.transformer import Source, Transformer
+from mcsd_jax.sharding import Axes, Placement
+
+DTYPES = ("float32", "bfloat16", "float16")
+
+# Constants that older checkpoints store beside the weights.
+_BUFFERS = re.compile(r".*\.(rotary_emb\.inv_freq|attn\.bias|attn\.masked_bias)")
+
+
+def from_params(
+    config: Any,
+    params: Mapping[str, Any],
+    *,
+    dtype: str | None = None,
+    mesh: Mesh | None = None,
+    axes: Axes | None = None,
+    replicate: bool = False,
+) -> Transformer:
+    """A model from arrays under `transformers`' names. It works inside `jit`, and gradients flow through it.
+
+    Args:
+        config: the contents of a `config.json`, or a `transformers` config.
+        params: a flat or nested mapping, such as `{"model.embed_tokens.weight": ...}`.
+        dtype: what to cast the weights to; by default they stay as they are.
+        mesh, axes, replicate: as for `load_model`.
+    """
+    config = config_dict(config)
+    architecture = describe(config)
+    placement = Placement.on(mesh, axes, replicate=replicate).dividing(architecture.divisible_axes)
+    flat = traverse_util.flatten_dict(dict(params), sep=".")
+    names = match_names(architecture, {name: tuple(jnp.shape(array)) for name, array in flat.items()}, "params")
+    cast = None if dtype is None else checked_dtype(dtype)
+
+    def build(weight: Weight) -> jax.Array:
+        whole = tuple(slice(0, size) for size in weight.shape)
+        array = assemble(weight, whole, lambda name, index: jnp.asarray(flat[names[name]], cast)[index], jnp.stack)
+        return placement.put(array, *weight.axes)
+
+    weights = {path: build(weight) for path, weight in layout(architecture).items()}
+    return Transformer(architecture, weights, Source(config), placement)
+
+
+def to_params(model: Transformer) -> dict[str, jax.Array]:
+    """The model's weights under `transformers`' names: the inverse of `from_params`."""
+    parts: dict[str, list[tuple[Piece, jax.Array]]] = {}
+    arrays = model.weights
+    for path, weight in layout(model.architecture).items():
+        for index, piece in enumerate(weight.pieces):
+            parts.setdefault(piece.name, []).append(
+                (piece, arrays[path][index] if len(weight.pieces) > 1 else arrays[path])
+            )
+    joined = {name: jnp.concatenate([array for _, array in found]) for name, found in parts.items()}
+    return {name: array.T if parts[name][0][0].transposed else array for name, array in joined.items()}
+
+
+def config_dict(config: Any) -> Mapping[str, Any]:
+    config = config.to_dict() if hasattr(config, "to_dict") else config
+    if not isinstance(config, Mapping):
+        raise TypeError(f"config must be a dict or a transformers config, got {type(config).__name__}")
+    return config
+
+
+def checked_dtype(dtype: Any) -> jnp.dtype:
+    for name in DTYPES:
+        if dtype == name if isinstance(dtype, str) else dtype == jnp.dtype(name) or dtype is getattr(jnp, name):
+            return jnp.dtype(name)
+    raise ValueError(f"dtype must be one of auto, {', '.join(DTYPES)}; got {dtype!r}")
+
+
+def match_names(architecture: Architecture, shapes: Mapping[str, tuple[int, ...]], origin: str) -> dict[str, str]:
+    """For each tensor that the architecture needs, its name in `shapes`. Raises on any that is missing or spare."""
+    prefix = FAMILIES[architecture.family].prefix
+    weights = layout(architecture)
+    needed = {piece.name: piece for weight in weights.values() for piece in weight.pieces}
+    names = {}
+    for name, piece in needed.items():
+        # A checkpoint of the bare network lacks the first part of the prefix.
+        spellings = [name, name.removeprefix(prefix.partition(".")[0] + ".")]
+        if architecture.tied_embeddings and piece in weights["embedding.weight"].pieces:
+            spellings.append(OUTPUT_LAYER)
+        found = next((spelling for spelling in spellings if spelling in shapes), None)
+        if found is None:
+            raise ValueError(f"{origin} has no tensor {name!r}, which its config needs; is it complete?")
+        if shapes[found] != piece.stored_shape:
+            raise ValueError(
+                f"{origin}: {found!r} has shape {shapes[found]}, but the config needs {piece.stored_shape}"
+            )
+        names[name] = found
+    spare = sorted(name for name in set(shapes) - {*names.values(), OUTPUT_LAYER} if not _BUFFERS.fullmatch(name))
+    if spare:
+        raise ValueError(f"{origin} has {len(spare)} tensors that its config has no place for, such as {spare[0]!r}")
+    return names
+
+
+def assemble(
+    weight: Weight, index: tuple[slice, ...], read: Callable[[str, tuple[slice, ...]], Any], stack: Callable[..., Any]
+) -> Any:
+    """The part `index` of a weight, reading only what it needs of each piece."""
+    stacked = len(weight.pieces) > 1
+    rows, *rest = index[stacked:]
+
+    def part(piece: Piece) -> Any:
+        wanted = (slice(rows.start + piece.start, rows.stop + piece.start), *rest)
+        return read(piece.name, wanted[::-1]).T if piece.transposed else read(piece.name, wanted)
+
+    return stack([part(piece) for piece in weight.pieces[index[0]]]) if stacked else part(weight.pieces[0])

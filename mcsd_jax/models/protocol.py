@@ -1,0 +1,71 @@
+"""What a model must offer to serve as target or draft."""
+
+from typing import Any, Protocol, runtime_checkable
+
+from jaxtyping import Array, Bool, Float, Int
+
+from mcsd_jax.models.cache import Cache, KeyValues
+from mcsd_jax.sharding import Placement
+
+
+@runtime_checkable
+class Model(Protocol):
+    """Any pytree with these members. It never sees a tree, only tokens with positions and a mask.
+
+    A sharded model also has a `placement`. `check_model` tests whether an implementation keeps the contract.
+    """
+
+    @property
+    def vocab_size(self) -> int:
+        """The length of a row of logits."""
+
+    @property
+    def context_length(self) -> int:
+        """The most tokens that a sequence may have."""
+
+    @property
+    def eos_ids(self) -> tuple[int, ...]:
+        """The tokens that end an answer."""
+
+    def __call__(
+        self,
+        tokens: Int[Array, "batch tokens"],
+        positions: Int[Array, "batch tokens"],
+        mask: Bool[Array, "batch tokens tokens"],
+        cache: Cache | None,
+    ) -> tuple[Float[Array, "batch tokens width"], KeyValues]:
+        """Hidden states, and the keys and values of these tokens.
+
+        Token `i` sees the cache, which is read-only, and token `j` where `mask[:, i, j]` is set. `attend` does that.
+        """
+
+    def logits(self, hidden: Float[Array, "batch tokens width"]) -> Float[Array, "batch tokens vocab"]:
+        """The scores of the next token."""
+
+    def init_cache(self, batch: int, capacity: int) -> Cache:
+        """An empty cache with at least `capacity` slots per row, as `Cache.empty` makes."""
+
+
+def require_model(model: Any, name: str) -> None:
+    """Raise unless `model` has every member of the protocol."""
+    members = ("vocab_size", "context_length", "eos_ids", "__call__", "logits", "init_cache")
+    if missing := [member for member in members if not hasattr(model, member)]:
+        raise TypeError(
+            f"{name} must be a model, as load_model returns or mcsd.Model describes; "
+            f"this {type(model).__name__} has no {', '.join(missing)}"
+        )
+
+
+def placement_of(model: Model) -> Placement:
+    return getattr(model, "placement", Placement())
+
+
+def feed(
+    model: Model,
+    tokens: Int[Array, "batch tokens"],
+    positions: Int[Array, "batch tokens"],
+    mask: Bool[Array, "batch tokens tokens"],
+    cache: Cache | None,
+) -> tuple[Float[Array, "batch tokens width"], KeyValues]:
+    """Call `model` with ids and positions in range, since a look-up out of range gives NaN even for padding."""
+    return model(tokens.clip(0, model.vocab_size - 1), positions.clip(0, model.context_length - 1), mask, cache)

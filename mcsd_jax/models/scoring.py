@@ -1,0 +1,83 @@
+"""Scoring given text in one causal pass, without a cache, so that it has a gradient."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from mcsd_jax.arrays import as_array, checked_tokens
+from mcsd_jax.models.prefill import causal
+from mcsd_jax.models.protocol import Model, feed, placement_of, require_model
+from mcsd_jax.sampling import Sampling, log_probability, policy_logits
+
+_POSITIONS_AT_ONCE = 32
+
+
+def logits(model: Model, tokens: Any) -> Float[Array, "batch width vocab"]:
+    """Float32 logits for the token after each of `tokens`, an integer array `[batch, width]`."""
+    require_model(model, "model")
+    tokens, _ = checked_tokens(tokens, None, model.vocab_size, model.context_length)
+    return _logits(model, tokens)
+
+
+def logprobs(
+    model: Model, tokens: Any, *, lengths: Any = None, sampling: Sampling | None = None
+) -> Float[Array, "batch width"]:
+    """The log-probability of each token given those before it: 0 for the first token, and past `lengths`.
+
+    Without `lengths`, a row ends where its padding of -1 starts, as in `Result.sequences`.
+    With `sampling` it is taken after temperature and filters, and is -inf for a token that they drop. It is
+    differentiable, and holds the logits of only a few positions at a time, in the backward pass too.
+    """
+    require_model(model, "model")
+    tokens = as_array(tokens, "tokens", np.int32)
+    if lengths is None and tokens.ndim == 2 and tokens.size:
+        lengths = ((tokens != -1) * np.arange(tokens.shape[1])).max(1) + 1
+    tokens, lengths = checked_tokens(tokens, lengths, model.vocab_size, model.context_length)
+    if not isinstance(sampling, Sampling | None):
+        raise TypeError(f"sampling must be a mcsd.Sampling, got {sampling!r}")
+    return _logprobs(model, tokens, lengths, sampling and sampling.for_batch(len(tokens)))
+
+
+def hidden_states(model: Model, tokens: Int[Array, "batch width"]) -> Float[Array, "batch width hidden"]:
+    return feed(model, placement_of(model).constrain(tokens, "batch"), *causal(*tokens.shape), None)[0]
+
+
+def map_positions(function: Callable[..., Any], *arrays: Array) -> Any:
+    """Apply `function` to a few positions (axis 1) at a time, and recompute it for the gradient."""
+    batch, width = arrays[0].shape[:2]
+    size = min(_POSITIONS_AT_ONCE, width)
+
+    def split(array: Array) -> Array:
+        padded = jnp.pad(array, [(0, 0), (0, -width % size)] + [(0, 0)] * (array.ndim - 2))
+        return padded.reshape(batch, -1, size, *array.shape[2:]).swapaxes(0, 1)
+
+    chunks = jax.lax.map(jax.checkpoint(lambda chunk: function(*chunk)), tuple(map(split, arrays)))
+    return jax.tree.map(lambda array: array.swapaxes(0, 1).reshape(batch, -1, *array.shape[3:])[:, :width], chunks)
+
+
+@jax.jit
+def _logits(model: Model, tokens: Array) -> Array:
+    def score(model: Model, tokens: Array) -> Array:
+        return model.logits(hidden_states(model, tokens)).astype(jnp.float32)
+
+    return placement_of(model).run(score, model, tokens, batch=len(tokens))
+
+
+@jax.jit
+def _logprobs(model: Model, tokens: Array, lengths: Array, sampling: Sampling | None) -> Array:
+    def score(model: Model, tokens: Array, lengths: Array, sampling: Sampling | None) -> Array:
+        def score_chunk(hidden: Array, following: Array) -> Array:
+            scores = model.logits(hidden).astype(jnp.float32)
+            return log_probability(scores if sampling is None else policy_logits(scores, sampling), following)
+
+        positions = jnp.arange(tokens.shape[1])
+        scores = map_positions(score_chunk, jnp.roll(hidden_states(model, tokens), 1, axis=1), tokens)
+        # A traced id cannot raise, and must not pass for the nearest valid one.
+        scores = jnp.where((tokens >= 0) & (tokens < model.vocab_size), scores, jnp.nan)
+        return jnp.where((positions > 0) & (positions < lengths[:, None]), scores, 0.0)
+
+    return placement_of(model).run(score, model, tokens, lengths, sampling, batch=len(tokens))

@@ -1,0 +1,127 @@
+"""The one transformer, in Flax NNX."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Bool, Float, Int
+
+from mcsd_jax.models.architecture import Architecture
+from mcsd_jax.models.cache import Cache, KeyValues
+from mcsd_jax.models.layers import Block, Linear, Norm, Weights, cache_heads
+from mcsd_jax.sharding import Placement
+
+# Layers are unrolled, since a CPU runs a scan over stacked weights several times slower. Jitted, they trace once.
+_run_block = jax.jit(Block.__call__)
+_run_block_for_gradients = jax.jit(jax.checkpoint(Block.__call__))
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """Where a model came from. All sources compare equal, so that another checkpoint does not recompile.
+
+    Attributes:
+        config: the contents of `config.json`.
+        generation_config: the contents of `generation_config.json`.
+        name: what to call the model in messages and reports.
+        location: the hub name or folder that has its tokenizer, if any does.
+        revision: the hub branch, tag or commit.
+    """
+
+    config: Mapping[str, Any] = dataclasses.field(compare=False, repr=False)
+    generation_config: Mapping[str, Any] = dataclasses.field(default_factory=dict, compare=False, repr=False)
+    name: str = dataclasses.field(default="unnamed model", compare=False)
+    location: str | None = dataclasses.field(default=None, compare=False)
+    revision: str | None = dataclasses.field(default=None, compare=False)
+
+    @property
+    def eos_ids(self) -> tuple[int, ...]:
+        given = (settings.get("eos_token_id") for settings in (self.generation_config, self.config))
+        ids = next((ids for ids in given if ids is not None), [])
+        ids = ids if isinstance(ids, list | tuple) else [ids]
+        if not all(isinstance(token, int) for token in ids):
+            raise ValueError(f"{self.name}: eos_token_id must be a token id or a list of them, got {ids}")
+        return tuple(ids)
+
+
+class Transformer(nnx.Module):
+    """A decoder-only language model that meets the `Model` protocol. `load_model` and `from_params` make one."""
+
+    def __init__(self, architecture: Architecture, weights: Weights, source: Source, placement: Placement) -> None:
+        def linear(path: str) -> Linear | None:
+            return Linear(weights, path) if f"{path}.weight" in weights else None
+
+        self.architecture, self.source, self.placement = architecture, source, placement
+        self.eos_ids = source.eos_ids
+        self.embedding = Linear(weights, "embedding")
+        self.position_embedding = linear("position_embedding")
+        self.project_in, self.project_out = linear("project_in"), linear("project_out")
+        self.blocks = nnx.List(
+            Block(weights, f"blocks.{layer}", architecture, attention, placement)
+            for layer, attention in enumerate(architecture.layers)
+        )
+        self.final_norm = Norm(weights, "final_norm", architecture) if architecture.final_norm else None
+        self.output = linear("output")
+
+    @property
+    def vocab_size(self) -> int:
+        return self.architecture.vocab_size
+
+    @property
+    def context_length(self) -> int:
+        return self.architecture.context_length
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        return self.embedding.weight.get_value().dtype
+
+    @property
+    def weights(self) -> dict[str, Array]:
+        """Every array, by its path in `layout`."""
+        return {".".join(map(str, path)): p.get_value() for path, p in nnx.to_flat_state(nnx.state(self, nnx.Param))}
+
+    def __call__(
+        self,
+        tokens: Int[Array, "batch tokens"],
+        positions: Int[Array, "batch tokens"],
+        mask: Bool[Array, "batch tokens tokens"],
+        cache: Cache | None,
+    ) -> tuple[Float[Array, "batch tokens width"], KeyValues]:
+        architecture = self.architecture
+        x = self.placement.constrain(self.embedding.rows(tokens), "batch") * architecture.embedding_scale
+        if self.project_in is not None:
+            x = self.project_in(x)
+        if self.position_embedding is not None:
+            x += self.position_embedding.rows(positions + (architecture.position_offset or 0))
+        rotaries = dict.fromkeys(layer.rotary for layer in architecture.layers)
+        angles = {rotary: rotary and rotary.angles(positions) for rotary in rotaries}
+        run = _run_block_for_gradients if cache is None else _run_block
+        entries = []
+        for layer, block in enumerate(self.blocks):
+            x, entry = run(block, x, positions, angles[block.attention.rotary], mask, cache, np.int32(layer))
+            entries.append(entry)
+        return x if self.final_norm is None else self.final_norm(x), KeyValues.stack(entries)
+
+    def logits(self, hidden: Float[Array, "batch tokens width"]) -> Float[Array, "batch tokens vocab"]:
+        if self.project_out is not None:
+            hidden = self.project_out(hidden)
+        logits = (self.embedding if self.output is None else self.output)(hidden)
+        if (cap := self.architecture.logit_softcap) is not None:
+            logits = cap * jnp.tanh(logits / cap)
+        # Computed in parts, then gathered once, so that sampling needs no collectives.
+        return self.placement.constrain(self.placement.constrain(logits, "batch", None, "vocab"), "batch")
+
+    def init_cache(self, batch: int, capacity: int) -> Cache:
+        cache = Cache.empty(
+            layers=len(self.blocks),
+            batch=batch,
+            heads=cache_heads(self.architecture, self.placement),
+            capacity=capacity,
+            head_dim=self.architecture.head_dim,
+            dtype=self.dtype,
+        )
+        return dataclasses.replace(cache, entries=self.placement.constrain(cache.entries, None, "batch", "heads"))

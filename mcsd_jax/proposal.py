@@ -1,0 +1,66 @@
+"""A drafted tree: where drafters and verifiers meet."""
+
+import dataclasses
+import enum
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+
+class Kind(enum.IntEnum):
+    """How a node got its token."""
+
+    VOID = 0  # it has none, and is never accepted
+    SAMPLED = 1  # drawn from its parent's `q`
+    FIXED = 2  # settled without a draw, as a top pick is
+
+
+class Drawing(enum.Enum):
+    """How a verifier needs siblings to be drawn."""
+
+    WITH_REPLACEMENT = enum.auto()
+    WITHOUT_REPLACEMENT = enum.auto()
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Proposal:
+    """One row's tree, or with a leading axis a batch of them.
+
+    Node 0 is the root. A parent comes before its children, siblings stand together in the order drawn, and the
+    children of a void node are void.
+
+    Attributes:
+        tokens: each node's token.
+        parents: each node's parent, and -1 for the root. It is data, so the shape may change between rounds.
+        kinds: each node's `Kind`.
+        ancestors: for each node, the nodes on its path from the root, itself included: the tree attention mask.
+        q: at each node, the distribution from which its first sampled child was drawn.
+    """
+
+    tokens: Int[Array, "*batch nodes"]
+    parents: Int[Array, "*batch nodes"]
+    kinds: Int[Array, "*batch nodes"]
+    ancestors: Bool[Array, "*batch nodes nodes"]
+    q: Float[Array, "*batch nodes vocab"]
+
+    @property
+    def live(self) -> Bool[Array, "*batch nodes"]:
+        """The nodes that hold a token."""
+        return self.kinds != Kind.VOID
+
+    @property
+    def depths(self) -> Int[Array, "*batch nodes"]:
+        """Each node's distance from the root."""
+        return self.ancestors.sum(-1, dtype=jnp.int32) - 1
+
+    @property
+    def ranks(self) -> Int[Array, "*batch nodes"]:
+        """Each node's place among its live siblings."""
+        siblings = (self.parents[..., :, None] == self.parents[..., None, :]) & self.live[..., None, :]
+        return jnp.tril(siblings, -1).sum(-1, dtype=jnp.int32)
+
+    def path_to(self, node: Int[Array, ""], length: int) -> Int[Array, "length"]:
+        """The nodes from the root down to `node`, which is then repeated."""
+        return jnp.nonzero(self.ancestors[node], size=length, fill_value=node)[0].astype(jnp.int32)

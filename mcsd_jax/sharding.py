@@ -1,0 +1,126 @@
+"""From logical axes to a mesh. No other module writes a `PartitionSpec`."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import jax
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from mcsd_jax.arrays import whole_number
+
+Axes = Mapping[str, str | Sequence[str] | None]
+PyTree = TypeVar("PyTree")
+
+
+def make_mesh(*, data: int = 1, model: int | None = None) -> Mesh:
+    """A mesh that splits the batch `data` ways and the model `model` ways (default: over the devices left)."""
+    available = jax.device_count()
+    data = whole_number(data, "data", least=1)
+    model = max(available // data, 1) if model is None else whole_number(model, "model", least=1)
+    if data * model > available:
+        raise ValueError(f"a mesh of data={data} by model={model} needs {data * model} devices; JAX sees {available}")
+    return jax.make_mesh((data, model), ("data", "model"), (AxisType.Auto,) * 2, devices=jax.devices()[: data * model])
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """Where a model's arrays live. `Placement()` is one device, and changes nothing.
+
+    Attributes:
+        mesh: the caller's mesh, with Auto or Explicit axes.
+        data: the mesh axes that split the logical axis "batch".
+        model: the mesh axes that split the logical axes in `split`.
+        split: those of the model's logical axes whose size divides evenly. The rest are replicated.
+    """
+
+    mesh: Mesh | None = None
+    data: tuple[str, ...] = ()
+    model: tuple[str, ...] = ()
+    split: frozenset[str] = frozenset()
+
+    @classmethod
+    def on(cls, mesh: Mesh | None, axes: Axes | None = None, *, replicate: bool = False) -> "Placement":
+        """Read `axes`, which names the mesh axes that serve as "data" and as "model"."""
+        if mesh is None:
+            if axes is not None:
+                raise ValueError("axes names the axes of a mesh; pass mesh= too")
+            return cls()
+        if not isinstance(mesh, Mesh | jax.sharding.AbstractMesh):
+            raise TypeError(f"mesh must be a jax.sharding.Mesh, as make_mesh returns; got {mesh!r}")
+        if axes is None:
+            axes = {role: role for role in ("data", "model") if role in mesh.axis_names}
+            if not axes and not replicate:
+                raise ValueError(
+                    f"mesh has axes {mesh.axis_names}; say which is which with axes={{'data': ..., 'model': ...}}"
+                )
+        if unknown := set(axes) - {"data", "model"}:
+            raise ValueError(f"axes takes the keys 'data' and 'model', got {sorted(unknown)}")
+        data, model = (_names(axes.get(role)) for role in ("data", "model"))
+        if not set(data + model) <= set(mesh.axis_names) or len(set(data + model)) < len(data + model):
+            raise ValueError(f"axes must name each of the mesh's axes {mesh.axis_names} at most once, got {dict(axes)}")
+        return cls(mesh, data, () if replicate else model)
+
+    def dividing(self, sizes: Mapping[str, int]) -> "Placement":
+        """Split those logical axes whose number of units the model axis divides."""
+        return dataclasses.replace(self, split=frozenset(a for a, size in sizes.items() if size % self.model_ways == 0))
+
+    @property
+    def data_ways(self) -> int:
+        return math.prod(self.mesh.shape[axis] for axis in self.data) if self.mesh else 1
+
+    @property
+    def model_ways(self) -> int:
+        return math.prod(self.mesh.shape[axis] for axis in self.model) if self.mesh else 1
+
+    def sharding(self, *axes: str | None) -> NamedSharding | None:
+        """The sharding of an array with these logical axes."""
+        return NamedSharding(self.mesh, self._spec(axes)) if self.mesh else None
+
+    def put(self, array: jax.Array, *axes: str | None) -> jax.Array:
+        """Move an array, traced or not, to its place on the mesh."""
+        if self.mesh is None:
+            return array
+        if not isinstance(array, jax.core.Tracer):
+            return jax.device_put(array, self.sharding(*axes))
+        if AxisType.Explicit in self.mesh.axis_types:
+            return jax.sharding.reshard(array, NamedSharding(self.mesh, self._explicit_spec(axes)))
+        return self.constrain(array, *axes)
+
+    def constrain(self, arrays: PyTree, *axes: str | None) -> PyTree:
+        """Pin the leading axes of traced arrays, and replicate the others."""
+        if self.mesh is None:
+            return arrays
+        mesh = self.mesh.update(axis_types=(AxisType.Auto,) * len(self.mesh.axis_names))
+
+        def pin(array: jax.Array) -> jax.Array:
+            even = [None if a == "batch" and n % self.data_ways else a for a, n in zip(axes, array.shape, strict=False)]
+            return jax.lax.with_sharding_constraint(array, NamedSharding(mesh, self._spec(even)))
+
+        return jax.tree.map(pin, arrays)
+
+    def run(self, function: Callable[..., PyTree], *arguments: Any, batch: int) -> PyTree:
+        """Trace `function`, written for Auto axes, on any mesh. Its results are sharded like the batch."""
+
+        def pinned(*arguments: Any) -> PyTree:
+            return self.constrain(function(*arguments), "batch")
+
+        if self.mesh is None or AxisType.Explicit not in self.mesh.axis_types:
+            return pinned(*arguments)
+        rows = self._explicit_spec([None if batch % self.data_ways else "batch"])
+        with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
+            return jax.sharding.auto_axes(pinned, out_sharding=rows)(*arguments)
+
+    def _spec(self, axes: Sequence[str | None]) -> PartitionSpec:
+        table = {"batch": self.data, **dict.fromkeys(self.split, self.model)}
+        return PartitionSpec(*(table.get(axis or "") or None for axis in axes))
+
+    def _explicit_spec(self, axes: Sequence[str | None]) -> PartitionSpec:
+        """Only Explicit axes may stand in an array's type."""
+        explicit = self.mesh.explicit_axes if self.mesh else ()
+        return PartitionSpec(*(tuple(n for n in _names(part) if n in explicit) or None for part in self._spec(axes)))
+
+
+def _names(axes: str | Sequence[str] | None) -> tuple[str, ...]:
+    return (axes,) if isinstance(axes, str) else tuple(axes or ())

@@ -1,0 +1,22 @@
+"""Acceptance rules. A new one is a file here and a line in `VERIFIERS`."""
+
+from mcsd_jax.proposal import Drawing
+from mcsd_jax.verify import naive, with_replacement, without_replacement
+from mcsd_jax.verify.base import Verdict, Verifier
+
+__all__ = ["VERIFIERS", "Verdict", "Verifier", "find_verifier"]
+
+VERIFIERS = {
+    "without_replacement": Verifier(Drawing.WITHOUT_REPLACEMENT, without_replacement.judge),
+    "with_replacement": Verifier(Drawing.WITH_REPLACEMENT, with_replacement.judge),
+    "naive": Verifier(Drawing.WITH_REPLACEMENT, naive.judge),
+    "naive_without_replacement": Verifier(Drawing.WITHOUT_REPLACEMENT, naive.judge),
+}
+
+
+def find_verifier(verifier: str | Verifier) -> Verifier:
+    if isinstance(verifier, Verifier):
+        return verifier
+    if not isinstance(verifier, str) or verifier not in VERIFIERS:
+        raise ValueError(f"verifier must be one of {', '.join(VERIFIERS)}, or a Verifier; got {verifier!r}")
+    return VERIFIERS[verifier]

@@ -1,0 +1,56 @@
+"""The contract of an acceptance rule."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from mcsd_jax.proposal import Drawing, Proposal
+
+
+class Verdict(NamedTuple):
+    """What a rule decides for one row.
+
+    Attributes:
+        node: the end of the accepted path; the root if nothing was accepted.
+        distribution: where the token after that path is drawn from.
+        odds: the chance with which each node's coin passed or would have, and 0 where it was not consulted.
+    """
+
+    node: Int[Array, ""]
+    distribution: Float[Array, "vocab"]
+    odds: Float[Array, "nodes"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Verifier:
+    """A rule under which the output follows the target's distribution `p`, whatever was drafted.
+
+    Attributes:
+        drawing: how the drafter must draw siblings.
+        judge: maps one row's proposal, `p` at each node and a uniform coin per node to a verdict. The caller
+            supplies the randomness, so a test can enumerate it.
+    """
+
+    drawing: Drawing
+    judge: Callable[[Proposal, Float[Array, "nodes vocab"], Float[Array, "nodes"]], Verdict]
+
+
+def ratio(numerator: Array, denominator: Array) -> Array:
+    """`numerator / denominator`, and 0 where the denominator is not positive."""
+    return jnp.where(denominator > 0, numerator / jnp.where(denominator > 0, denominator, 1.0), 0.0)
+
+
+def residual(p: Float[Array, "vocab"], q: Float[Array, "vocab"]) -> Float[Array, "vocab"]:
+    """What the target still owes after a token drawn from `q` was rejected."""
+    excess = jnp.maximum(p - q, 0.0)
+    # No excess means that the two agree, and that only rounding caused the rejection.
+    return jnp.where(excess.sum() > 0, ratio(excess, excess.sum()), p)
+
+
+def without(q: Float[Array, "vocab"], token: Int[Array, ""]) -> Float[Array, "vocab"]:
+    """`q` given that the draw is not `token`."""
+    rest = jnp.where(jnp.arange(q.size) == token, 0.0, q)
+    return ratio(rest, rest.sum())

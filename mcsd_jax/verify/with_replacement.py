@@ -1,0 +1,12 @@
+"""Multi-candidate speculative sampling with independent draws (Yang et al., arXiv 2401.06706)."""
+
+from jaxtyping import Array, Float
+
+from mcsd_jax.proposal import Proposal
+from mcsd_jax.verify.base import Verdict
+from mcsd_jax.verify.walk import walk
+
+
+def judge(proposal: Proposal, p: Float[Array, "nodes vocab"], coins: Float[Array, "nodes"]) -> Verdict:
+    """Every sibling came from the same `q`, so a repeated token is tried again."""
+    return walk(proposal, p, coins, next_q=lambda q, _: q)

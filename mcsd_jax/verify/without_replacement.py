@@ -1,0 +1,12 @@
+"""Multi-candidate speculative sampling without replacement (Yang et al., arXiv 2401.06706)."""
+
+from jaxtyping import Array, Float
+
+from mcsd_jax.proposal import Proposal
+from mcsd_jax.verify.base import Verdict, without
+from mcsd_jax.verify.walk import walk
+
+
+def judge(proposal: Proposal, p: Float[Array, "nodes vocab"], coins: Float[Array, "nodes"]) -> Verdict:
+    """Each sibling came from what the earlier ones left of `q`."""
+    return walk(proposal, p, coins, next_q=without)
