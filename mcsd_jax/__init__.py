@@ -19,13 +19,16 @@ if TYPE_CHECKING:
     from mcsd_jax.models.params import from_params as from_params
     from mcsd_jax.models.params import to_params as to_params
     from mcsd_jax.models.protocol import Model as Model
+    from mcsd_jax.models.quantize import quantize as quantize
     from mcsd_jax.models.scoring import logits as logits
     from mcsd_jax.models.scoring import logprobs as logprobs
     from mcsd_jax.pipeline.pipeline import Answer as Answer
     from mcsd_jax.pipeline.pipeline import Pipeline as Pipeline
     from mcsd_jax.pipeline.plan import Plan as Plan
+    from mcsd_jax.sampling import Prefix as Prefix
     from mcsd_jax.sampling import Sampling as Sampling
     from mcsd_jax.sharding import make_mesh as make_mesh
+    from mcsd_jax.tree import DynamicTree as DynamicTree
     from mcsd_jax.tree import Tree as Tree
     from mcsd_jax.verify import Verifier as Verifier
 
@@ -43,12 +46,13 @@ _MODULES = {
     "models.check": ["check_model"],
     "models.params": ["from_params", "to_params"],
     "models.protocol": ["Model"],
+    "models.quantize": ["quantize"],
     "models.scoring": ["logits", "logprobs"],
     "pipeline.pipeline": ["Answer", "Pipeline"],
     "pipeline.plan": ["Plan"],
-    "sampling": ["Sampling"],
+    "sampling": ["Prefix", "Sampling"],
     "sharding": ["make_mesh"],
-    "tree": ["Tree"],
+    "tree": ["DynamicTree", "Tree"],
     "verify": ["Verifier"],
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}

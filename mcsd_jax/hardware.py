@@ -18,7 +18,14 @@ def attention_block() -> int:
 
 def prefill_chunk(batch: int) -> int:
     """Prompt tokens per row and call: enough to keep the multipliers busy, and few enough to waste little padding."""
-    return max(32 // batch, 16) if on_cpu() else max(512 // batch, 64)
+    return max(rows_at_full_speed() // batch, 8) if on_cpu() else max(512 // batch, 64)
+
+
+def rows_at_full_speed() -> int:
+    """The fewest rows with which a matrix product is bound by arithmetic rather than by memory."""
+    if not on_cpu():
+        return 128
+    return 32 if "avx512f" in cpu_info().get("flags", "") else 16
 
 
 def fastest_dtype(stored: str, parameters: int, *, overflows_float16: bool) -> str:

@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
+import numpy as np
+from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from mcsd_jax.arrays import whole_number
@@ -124,3 +126,22 @@ class Placement:
 
 def _names(axes: str | Sequence[str] | None) -> tuple[str, ...]:
     return (axes,) if isinstance(axes, str) else tuple(axes or ())
+
+
+def to_host(arrays: PyTree) -> PyTree:
+    """Whole NumPy arrays on every process."""
+
+    def fetch(array: jax.Array) -> Any:
+        if array.is_fully_addressable or array.is_fully_replicated:
+            return np.asarray(array)
+        return multihost_utils.process_allgather(array, tiled=True)
+
+    return jax.tree.map(fetch, arrays)
+
+
+def on_first_process(action: Callable[..., None], *arguments: Any) -> None:
+    """Change a shared file once, while the other processes wait."""
+    multihost_utils.sync_global_devices(f"before {action.__name__}")
+    if jax.process_index() == 0:
+        action(*arguments)
+    multihost_utils.sync_global_devices(f"after {action.__name__}")

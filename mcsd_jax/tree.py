@@ -58,7 +58,7 @@ class Tree:
         return cls.from_k_config(1 for _ in range(depth))
 
     @classmethod
-    def parse(cls, tree: "TreeLike") -> "Tree":
+    def parse(cls, tree: "Tree | str | Sequence[int]") -> "Tree":
         """Read `"4x2x2"`, `(4, 2, 2)`, or a list of parents such as `"[-1, 0, 0, 1]"`."""
         if isinstance(tree, Tree):
             return tree
@@ -108,7 +108,52 @@ class Tree:
         return json.dumps(self.parents, separators=(",", ":"))
 
 
-TreeLike = Tree | str | Sequence[int]
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DynamicTree:
+    """A tree that takes a new shape each round, spending its nodes where acceptance is likeliest.
+
+    As text it is `"dynamic"`, or with settings `"dynamic:size=16,depth=6"`.
+
+    Attributes:
+        size: nodes that the target scores in a round, the root included.
+        depth: the most draft calls in a round.
+        beam: nodes of each level that get children.
+        children: candidates drawn at each of those.
+    """
+
+    size: int = 8
+    depth: int = 7
+    beam: int = 2
+    children: int = 4
+
+    def __post_init__(self) -> None:
+        for name, (least, most) in {
+            "size": (2, MAX_NODES),
+            "depth": (1, MAX_DEPTH),
+            "beam": (1, 32),
+            "children": (1, 32),
+        }.items():
+            [value] = _integers([getattr(self, name)])
+            if not least <= value <= most:
+                raise ValueError(f"tree: {name} must be between {least} and {most}, which is the limit; got {value}")
+        object.__setattr__(self, "depth", min(self.depth, self.size - 1))
+
+    def __str__(self) -> str:
+        return "dynamic:" + ",".join(f"{name}={value}" for name, value in dataclasses.asdict(self).items())
+
+
+TreeLike = Tree | DynamicTree | str | Sequence[int]
+
+
+def parse_tree(tree: TreeLike) -> Tree | DynamicTree:
+    """A fixed or a dynamic tree, from any way of writing one."""
+    if isinstance(tree, DynamicTree):
+        return tree
+    if not (isinstance(tree, str) and tree.startswith("dynamic")):
+        return Tree.parse(tree)
+    if not re.fullmatch(r"dynamic([:,] *(size|depth|beam|children)=[0-9]+)*", tree):
+        raise ValueError(f"tree: cannot read {tree!r}; write it like 'dynamic:size=8,depth=7,beam=2,children=4'")
+    return DynamicTree(**{name: int(value) for name, value in re.findall(r"(\w+)=([0-9]+)", tree)})
 
 
 def _integers(values: Iterable[int]) -> list[int]:

@@ -15,9 +15,9 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
 
 from mcsd_jax.checkpoints.files import CheckpointError, read_json
+from mcsd_jax.sharding import on_first_process
 
 MANIFEST = "mcsd.json"
 VERSIONS = {"model": 1, "head": 1, "training": 1}
@@ -106,17 +106,10 @@ def save(
             if older != path and _SAVE.fullmatch(older.name):
                 shutil.rmtree(older)
 
-    _on_first_process(begin)
+    on_first_process(begin)
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(path / "arrays", jax.tree.map(_global, arrays))
-    _on_first_process(switch)
-
-
-def _on_first_process(action: Callable[[], None]) -> None:
-    multihost_utils.sync_global_devices(f"before {action.__name__}")
-    if jax.process_index() == 0:
-        action()
-    multihost_utils.sync_global_devices(f"after {action.__name__}")
+    on_first_process(switch)
 
 
 def _global(array: jax.Array) -> Any:

@@ -10,13 +10,15 @@ from mcsd_jax.arrays import AnyArray, as_array, checked_tokens, is_concrete, per
 from mcsd_jax.decode.decoder import Decoder
 from mcsd_jax.decode.state import Rows
 from mcsd_jax.draft.base import Drafter
+from mcsd_jax.draft.dynamic import DynamicShape
+from mcsd_jax.draft.fixed import FixedShape
 from mcsd_jax.draft.head import Head
 from mcsd_jax.draft.model import ModelDrafter
 from mcsd_jax.draft.plain import NoDrafter
-from mcsd_jax.draft.stopping import Stopping
+from mcsd_jax.draft.shape import Shape
 from mcsd_jax.models.protocol import Model, placement_of, require_model
 from mcsd_jax.sampling import Sampling
-from mcsd_jax.tree import Tree, TreeLike
+from mcsd_jax.tree import DynamicTree, TreeLike, parse_tree
 from mcsd_jax.verify import Verifier, find_verifier
 
 DEFAULT_STOP_THRESHOLD = 0.7  # as in the code of SpecDec++
@@ -38,19 +40,24 @@ def make_decoder(
 ) -> Decoder:
     """The parts of a call that every row shares."""
     require_model(target, "target")
-    tree, verifier = Tree.parse(tree), find_verifier(verifier)
+    tree, verifier = parse_tree(tree), find_verifier(verifier)
     drafter: Drafter = NoDrafter(target.vocab_size)
     leaves = None
     if draft is None and (head is not None or adaptive):
         raise ValueError("head and stop_threshold decide how far a draft goes; pass a draft, or leave them out")
     if draft is not None and tree.depth:
         _check_draft(target, draft, head)
-        least = np.int32(whole_number(min_depth, "min_depth", least=1))
-        stopping = Stopping(head, least) if head is not None or adaptive else None  # type: ignore[arg-type]
-        drafter = ModelDrafter(draft, stopping, tree, verifier.drawing, target.vocab_size)
-        leaves = None if tree_attention else tuple(sorted(set(range(tree.size)) - set(tree.parents)))
-        if leaves and stopping:
-            raise ValueError("tree_attention=False scores whole trees; leave out head and stop_threshold")
+        min_depth, adaptive = whole_number(min_depth, "min_depth", least=1), adaptive or head is not None
+        shape: Shape = (
+            DynamicShape(head, min_depth, tree)
+            if isinstance(tree, DynamicTree)
+            else FixedShape(head, min_depth, tree, adaptive)
+        )
+        drafter = ModelDrafter(draft, shape, verifier.drawing, target.vocab_size)
+        if not tree_attention:
+            if adaptive or isinstance(tree, DynamicTree):
+                raise ValueError("scoring without tree attention needs a fixed tree, with no head or stop_threshold")
+            leaves = tuple(sorted(set(range(tree.size)) - set(tree.parents)))
     ends = as_array(target.eos_ids if eos_ids is None else eos_ids, "eos_ids", np.int32).reshape(-1)
     if eos_ids is not None and is_concrete(ends) and not all(0 <= end < target.vocab_size for end in np.asarray(ends)):
         raise ValueError(f"eos_ids must lie in the vocabulary (0 to {target.vocab_size - 1}), got {eos_ids}")

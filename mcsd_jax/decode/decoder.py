@@ -1,6 +1,7 @@
 """One round: draft, score, verify, commit."""
 
 import dataclasses
+import functools
 import operator
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ from mcsd_jax.keys import Purpose, row_keys, uniforms
 from mcsd_jax.models.prefill import prefill
 from mcsd_jax.models.protocol import Model, placement_of
 from mcsd_jax.proposal import Kind, Proposal
-from mcsd_jax.sampling import policy_logits
+from mcsd_jax.sampling import node_prefixes, policy_logits
 from mcsd_jax.verify import Verifier
 
 _STATIC = {"static": True}
@@ -89,6 +90,7 @@ class Decoder:
         context = Context(
             state.tokens,
             state.lengths,
+            rows.lengths,
             state.active,
             rows.keys,
             state.stats.rounds,
@@ -96,14 +98,16 @@ class Decoder:
             rows.stop_threshold,
         )
         proposal, work = self.drafter.propose(state.draft, context)
-        fits = state.lengths[:, None] + proposal.depths <= self.target.context_length
+        positions = state.lengths[:, None] - 1 + proposal.depths
+        fits = positions < self.target.context_length
         proposal = dataclasses.replace(
             proposal, kinds=jnp.where(fits & state.active[:, None], proposal.kinds, Kind.VOID)
         )
 
         scores = self._score(state, proposal)
 
-        p = jax.nn.softmax(policy_logits(scores.logits, rows.sampling))
+        prefixes = functools.partial(node_prefixes, context.history, proposal.tokens, positions, proposal.ancestors)
+        p = jax.nn.softmax(policy_logits(scores.logits, rows.sampling, prefixes))
         offered = jax.vmap(self._verify)(proposal, scores.logits, p, rows.keys, state.stats.rounds)
 
         count, finish_reason = self._cut(state, offered)
@@ -119,6 +123,10 @@ class Decoder:
             cache=state.cache.append(scores.entries.take(offered.path), count),
             draft=self.drafter.commit(state.draft, work, context, offered.path, count, scores.hidden),
         )
+
+    def finish(self, state: State) -> State:
+        """Run rounds on the device until no row is active."""
+        return jax.lax.while_loop(lambda state: state.active.any(), self.round, state)
 
     def result(self, state: State, batch: int) -> Result:
         """The first `batch` rows: those that the caller gave."""
@@ -169,7 +177,9 @@ class Decoder:
         tokens = jnp.where(jnp.arange(len(path)) < accepted, proposal.tokens[jnp.roll(path, -1)], last)
         normaliser = jax.nn.logsumexp(logits[path], axis=-1)
         logprobs = logits[path, tokens] - normaliser
-        return _Yield(path, tokens, logprobs, jnp.log(p[path, tokens]), jnp.isfinite(normaliser), accepted + 1)
+        sampling_logprobs = jnp.log(p[path, tokens])
+        finite = jnp.isfinite(normaliser) & ~jnp.isnan(sampling_logprobs)
+        return _Yield(path, tokens, logprobs, sampling_logprobs, finite, accepted + 1)
 
     def _cut(self, state: State, offered: _Yield) -> tuple[Int[Array, "batch"], Int[Array, "batch"]]:
         """How many of the offered tokens each row emits, and its finish reason after them."""

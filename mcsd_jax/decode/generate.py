@@ -47,14 +47,14 @@ def generate(
         lengths: of each prompt; by default every row is full.
         key: one key, from which row `i` takes `fold_in(key, i)`, or one per row. Greedy decoding needs none.
         max_new_tokens: the most tokens per row.
-        tree: the candidates of a round: `"4x2x2"`, `(4, 2, 2)` or a `Tree`.
+        tree: the candidates of a round: `"4x2x2"`, `(4, 2, 2)`, a `Tree`, `"dynamic"` or a `DynamicTree`.
         verifier: the acceptance rule, by name.
         sampling: the target's settings; by default temperature 1 with no filter.
         draft_sampling: the draft's settings; by default the target's. They change only the speed.
         eos_ids: tokens that end a row; by default the target's own. `()` never ends early.
         head: predicts acceptance, so that drafting stops early. `tree` is then the most that is drafted.
         stop_threshold: stop drafting once the risk of a rejection passes this (one value, or one per row). With a
-            head the default is 0.7. Without one, the risk comes from the draft's own probabilities.
+            head or a dynamic tree the default is 0.7. Without a head, the risk comes from the draft's own probabilities.
         min_depth: levels drafted before stopping is considered.
         tree_attention: if false, the target scores each candidate as its own sequence, which is only slower.
         trace: also return each round's tree and accepted path.
@@ -93,8 +93,7 @@ def decode(decoder: Decoder, rows: Rows) -> Result:
     batch = len(rows.prompts)
 
     def run(decoder: Decoder, rows: Rows) -> Result:
-        end = jax.lax.while_loop(lambda state: state.active.any(), decoder.round, decoder.start(rows))
-        return decoder.result(end, batch)
+        return decoder.result(decoder.finish(decoder.start(rows)), batch)
 
     # Sampling has no gradient, so a loss may call this on the weights that it differentiates.
     return placement_of(decoder.target).run(run, *jax.lax.stop_gradient((decoder, rows)), batch=batch)

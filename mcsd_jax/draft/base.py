@@ -7,7 +7,7 @@ import jax
 from jaxtyping import Array, Bool, Float, Int, Key
 
 from mcsd_jax.proposal import Proposal
-from mcsd_jax.sampling import Sampling
+from mcsd_jax.sampling import Prefix, Sampling
 
 
 @jax.tree_util.register_dataclass
@@ -18,6 +18,7 @@ class Context:
     Attributes:
         tokens: the prompt and the answer so far.
         lengths: how many of them there are. The last is the root.
+        prompt_lengths: how many of them are the prompt.
         active: the rows that have not finished.
         keys, rounds: with a purpose and a node, these fix every draw.
         sampling: the draft's own settings.
@@ -26,11 +27,16 @@ class Context:
 
     tokens: Int[Array, "batch capacity"]
     lengths: Int[Array, "batch"]
+    prompt_lengths: Int[Array, "batch"]
     active: Bool[Array, "batch"]
     keys: Key[Array, "batch"]
     rounds: Int[Array, "batch"]
     sampling: Sampling
     stop_threshold: Float[Array, "batch"]
+
+    @property
+    def history(self) -> Prefix:
+        return Prefix(self.tokens, self.lengths, self.prompt_lengths)
 
 
 class Drafter(Protocol):

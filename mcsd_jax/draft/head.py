@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Key
 
 from mcsd_jax.models.protocol import Model
+from mcsd_jax.models.scoring import hidden_width
 
 SAMPLED, GREEDY = 0, 1  # the two read-outs
 _CONFIDENCE_FEATURES = 3
@@ -104,6 +105,4 @@ def draft_shape(draft: Model) -> dict[str, Any]:
     if (architecture := getattr(draft, "architecture", None)) is not None:
         names = ("family", "width", "heads", "kv_heads", "head_dim", "ff_width", "vocab_size")
         return {name: getattr(architecture, name) for name in names} | {"layers": len(architecture.layers)}
-    token = jnp.zeros((1, 1), jnp.int32)
-    hidden, entries = jax.eval_shape(lambda model: model(token, token, jnp.ones((1, 1, 1), bool), None), draft)
-    return {"width": hidden.shape[-1], "layers": entries.keys.shape[0], "vocab_size": draft.vocab_size}
+    return {"width": hidden_width(draft), "vocab_size": draft.vocab_size}

@@ -2,196 +2,219 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from mcsd_jax.categorical import draw_several
 from mcsd_jax.draft.base import Context
-from mcsd_jax.draft.schedule import PREVIOUS, ROOT, Schedule
-from mcsd_jax.draft.stopping import Stopping
+from mcsd_jax.draft.shape import PREVIOUS, ROOT, Level, Nodes, Shape
 from mcsd_jax.keys import Purpose, uniforms
 from mcsd_jax.models.cache import Cache, KeyValues, Pending
 from mcsd_jax.models.prefill import prefill
 from mcsd_jax.models.protocol import Model, feed
 from mcsd_jax.proposal import Drawing, Kind, Proposal
-from mcsd_jax.sampling import Sampling, fit_vocabulary, policy_logits
-from mcsd_jax.tree import Tree
+from mcsd_jax.sampling import Prefix, Sampling, fit_vocabulary, node_prefixes, policy_logits
 
 PyTree = TypeVar("PyTree")
 
 
-class _Nodes(NamedTuple):
-    """Some nodes of each row, numbered as `Schedule` does."""
-
-    tokens: Int[Array, "batch nodes"]
-    kinds: Int[Array, "batch nodes"]
-    positions: Int[Array, "batch nodes"]
-    ancestors: Bool[Array, "batch nodes all_nodes"]
-    confidence: Float[Array, "batch nodes"]  # the parent's `q` at this token, and 0 if void
-    reach: Float[Array, "batch nodes"]  # the predicted chance that the parent is accepted
-
-
 class _Growth(NamedTuple):
-    """The trees after `level` draft calls."""
+    """The trees after `level` draft calls. `q` and `entries` have a slot for each node that a call may feed."""
 
     level: Int[Array, ""]
     growing: Bool[Array, "batch"]
-    nodes: _Nodes
-    q: Float[Array, "batch nodes vocab"]
+    nodes: Nodes
+    q: Float[Array, "batch depth*fed vocab"]
     entries: KeyValues
+
+
+class _Work(NamedTuple):
+    """The keys and values of the nodes fed, and the slot among them of each node proposed."""
+
+    entries: KeyValues
+    slots: Int[Array, "batch size"]
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class ModelDrafter:
-    """Grows `tree` with `model`. Its state is the model's cache, which holds all but each row's last two tokens."""
+    """Grows `shape` with `model`. Its state is the model's cache, which holds all but each row's last two tokens."""
 
     model: Model
-    stopping: Stopping | None
-    tree: Tree = dataclasses.field(metadata={"static": True})
+    shape: Shape
     drawing: Drawing = dataclasses.field(metadata={"static": True})
     vocab_size: int = dataclasses.field(metadata={"static": True})  # the target's
 
     @property
     def size(self) -> int:
-        return self.tree.size
+        return self.shape.size
 
     @property
     def depth(self) -> int:
-        return self.tree.depth
+        return len(self.shape.widths)
 
     @property
     def adaptive(self) -> bool:
-        return self.stopping is not None
+        return self.shape.adaptive
 
     def init(self, tokens: Int[Array, "batch width"], lengths: Int[Array, "batch"], capacity: int) -> Cache:
         return prefill(self.model, tokens, self._cached(lengths), capacity)
 
-    def propose(self, cache: Cache, context: Context) -> tuple[Proposal, KeyValues]:
-        schedule = Schedule.of(self.tree)
-        batch, room = len(context.lengths), ROOT + self.size + max(schedule.fed, schedule.used.shape[1])
+    def propose(self, cache: Cache, context: Context) -> tuple[Proposal, _Work]:
+        slots, room = self.depth * self.shape.fed, int(self._starts[-1]) + max(self.shape.fed, *self.shape.widths)
         start = _Growth(
             level=jnp.zeros((), jnp.int32),
             growing=context.active & (context.lengths <= self.model.context_length),
             nodes=_seed(context, room),
-            q=jnp.zeros((batch, room, self.vocab_size), jnp.float32),
-            entries=cache.blank(room),
+            q=jnp.zeros((len(context.lengths), slots, self.vocab_size), jnp.float32),
+            entries=cache.blank(slots),
         )
         # A loop compiles the model once whatever the depth, and lets every row stop early.
         end = jax.lax.while_loop(
             lambda growth: (growth.level < self.depth) & growth.growing.any(),
-            functools.partial(self._grow, schedule, cache, context),
+            functools.partial(self._grow, cache, context),
             start,
         )
-        tree = slice(ROOT, ROOT + self.size)
+        kept = self.shape.keep(end.nodes)
+        nodes = _take(end.nodes, kept)
+        # A node that was never fed has no children, so nothing reads the slot that it gets here.
+        kept_slots = (kept[..., None] == self._fed_nodes).argmax(-1)
         proposal = Proposal(
-            tokens=end.nodes.tokens[:, tree],
-            parents=jnp.broadcast_to(jnp.array(self.tree.parents, jnp.int32), (batch, self.size)),
-            kinds=end.nodes.kinds[:, tree],
-            ancestors=end.nodes.ancestors[:, tree, tree],
-            q=end.q[:, tree],
+            tokens=nodes.tokens,
+            parents=(nodes.parents[..., None] == kept[:, None]).argmax(-1).astype(jnp.int32).at[:, 0].set(-1),
+            kinds=nodes.kinds,
+            ancestors=jnp.take_along_axis(nodes.ancestors, kept[:, None], axis=2),
+            q=_take(end.q, kept_slots),
         )
-        return proposal, end.entries
+        return proposal, _Work(end.entries, kept_slots)
 
     def commit(
         self,
         cache: Cache,
-        entries: KeyValues,
+        work: _Work,
         context: Context,
         path: Int[Array, "batch depth+1"],
         emitted: Int[Array, "batch"],
         hidden: Any,
     ) -> Cache:
-        from_root = path + ROOT
+        from_root = _take(work.slots, path)
         from_previous = jnp.roll(from_root, 1, axis=1).at[:, 0].set(PREVIOUS)
-        kept = entries.take(jnp.where(context.lengths[:, None] > 1, from_previous, from_root))
+        kept = work.entries.take(jnp.where(context.lengths[:, None] > 1, from_previous, from_root))
         return cache.append(kept, self._cached(context.lengths + emitted) - cache.lengths)
 
     def _cached(self, lengths: Int[Array, "batch"]) -> Int[Array, "batch"]:
         return (lengths - 2).clip(0, self.model.context_length)
 
-    def _grow(self, schedule: Schedule, cache: Cache, context: Context, growth: _Growth) -> _Growth:
+    @property
+    def _starts(self) -> Int[np.ndarray, "depth+1"]:
+        """The first node of each level."""
+        return np.cumsum([PREVIOUS, 2, *self.shape.widths[:-1]], dtype=np.int32)
+
+    @property
+    def _fed_nodes(self) -> Int[np.ndarray, "depth*fed"]:
+        """The node that each slot of each call feeds, and -1 for padding."""
+        nodes = self._starts[:-1, None] + np.arange(self.shape.fed, dtype=np.int32)
+        return np.where(nodes < self._starts[1:, None], nodes, -1).ravel()
+
+    def _grow(self, cache: Cache, context: Context, growth: _Growth) -> _Growth:
         """Feed one level to the model, and hang the next one from it."""
-        level = growth.level
-        start, child_start = (jnp.asarray(schedule.starts)[index] for index in (level, level + 1))
-        parents, ranks, used = (
-            jnp.asarray(table)[level] for table in (schedule.parents, schedule.ranks, schedule.used)
+        number, width = growth.level, self.shape.fed
+        start, next_start = (jnp.asarray(self._starts)[index] for index in (number, number + 1))
+        fed = _window(growth.nodes, start, width, axis=1)
+
+        earlier = (self._fed_nodes >= 0) & (self._fed_nodes < start)
+        visible = fed.ancestors[..., self._fed_nodes] & earlier
+        cache = dataclasses.replace(
+            cache, pending=Pending(growth.entries, growth.nodes.positions[:, self._fed_nodes], visible)
         )
-        numbers = jnp.arange(growth.q.shape[1])
+        mask = _window(fed.ancestors, start, width, axis=2) | jnp.eye(width, dtype=bool)
+        hidden, entries = feed(self.model, fed.tokens, fed.positions, mask, cache)
+        prefixes = functools.partial(
+            node_prefixes, context.history, growth.nodes.tokens, growth.nodes.positions, fed.ancestors
+        )
+        q = draft_distribution(self.model.logits(hidden), context.sampling, prefixes, self.vocab_size)
 
-        fed = _window(growth.nodes, start, schedule.fed, axis=1)
-        pending = Pending(growth.entries, growth.nodes.positions, fed.ancestors & (numbers < start))
-        mask = _window(fed.ancestors, start, schedule.fed, axis=2) | jnp.eye(schedule.fed, dtype=bool)
-        hidden, entries = feed(self.model, fed.tokens, fed.positions, mask, dataclasses.replace(cache, pending=pending))
-        q = draft_distribution(self.model.logits(hidden), context.sampling, self.vocab_size)
+        tokens, found = self._draw(context, number, q)
+        fertile = growth.growing[:, None] & fed.live & (fed.positions < self.model.context_length) & (q.sum(-1) > 0)
+        level = Level(number, fed, hidden, q, found & fertile[..., None], jnp.take_along_axis(q, tokens, axis=2))
+        choice = self.shape.choose(level, context)
 
-        tokens, found = self._draw(schedule, context, level, q)
-        fertile = (fed.kinds != Kind.VOID) & (fed.positions < self.model.context_length) & (q.sum(-1) > 0)
-        live = used & growth.growing[:, None] & fertile[:, parents] & found[:, parents, ranks]
-        tokens = tokens[:, parents, ranks]
-        survival = fed.reach
-        if self.stopping is not None:
-            survival *= jnp.where(level == 0, 1.0, self.stopping.predict(hidden, fed.confidence, context))
-        children = _Nodes(
+        parents = choice.candidates.clip(0) // self.shape.children
+        tokens, confidence = _take(
+            (tokens.reshape(len(q), -1), level.confidence.reshape(len(q), -1)), choice.candidates
+        )
+        itself = jnp.arange(fed.ancestors.shape[2]) == next_start + jnp.arange(parents.shape[1])[:, None]
+        kind = jnp.where(context.sampling.greedy[:, None], Kind.FIXED, Kind.SAMPLED)
+        children = Nodes(
             tokens=tokens,
-            kinds=jnp.where(live, jnp.where(context.sampling.greedy[:, None], Kind.FIXED, Kind.SAMPLED), Kind.VOID),
-            positions=fed.positions[:, parents] + 1,
-            ancestors=fed.ancestors[:, parents] | (numbers == child_start + jnp.arange(len(used))[:, None]),
-            confidence=jnp.where(live, q[jnp.arange(len(q))[:, None], parents, tokens], 0.0),
-            reach=jnp.where(live, survival[:, parents], 0.0),
+            kinds=jnp.where(choice.used, kind, Kind.VOID),
+            parents=start + parents,
+            positions=_take(fed.positions, parents) + 1,
+            ancestors=_take(fed.ancestors, parents) | itself,
+            confidence=confidence,
+            reach=choice.reach,
+            priority=choice.priority,
         )
-        growing = live.any(-1)
-        if self.stopping is not None:
-            growing &= self.stopping.goes_on(level + 1, survival, children.reach * children.confidence, context)
         return _Growth(
-            level=level + 1,
-            growing=growing,
-            nodes=_write(growth.nodes, children, child_start, axis=1),
-            q=_write(growth.q, q, start, axis=1),
-            entries=_write(growth.entries, cache.encode(entries), start, axis=3),
+            level=number + 1,
+            growing=choice.goes_on & choice.used.any(-1),
+            nodes=_write(growth.nodes, children, next_start, axis=1),
+            q=_write(growth.q, q, number * width, axis=1),
+            entries=_write(growth.entries, cache.encode(entries), number * width, axis=3),
         )
 
     def _draw(
-        self, schedule: Schedule, context: Context, level: Int[Array, ""], q: Float[Array, "batch fed vocab"]
+        self, context: Context, level: Int[Array, ""], q: Float[Array, "batch fed vocab"]
     ) -> tuple[Int[Array, "batch fed children"], Bool[Array, "batch fed children"]]:
         """Candidate children of every node fed: top picks in greedy rows, and draws from `q` in the others."""
-        shape = (schedule.fed, schedule.most_children)
+        fed, children = self.shape.fed, self.shape.children
         draw = functools.partial(draw_several, replace=self.drawing is Drawing.WITH_REPLACEMENT)
 
         def draw_row(q: Array, key: Array, round_: Array, greedy: Array) -> tuple[Array, Array]:
-            numbers = uniforms(key, round_, Purpose.DRAFT, shape[0] * shape[1], first=level * shape[0] * shape[1])
-            return jax.vmap(draw)(q, numbers.reshape(*shape, 2), jnp.full(shape, greedy))
+            numbers = uniforms(key, round_, Purpose.DRAFT, fed * children, first=level * fed * children)
+            return jax.vmap(draw)(q, numbers.reshape(fed, children, 2), jnp.full((fed, children), greedy))
 
         return jax.vmap(draw_row)(q, context.keys, context.rounds, context.sampling.greedy)
 
 
 def draft_distribution(
-    logits: Float[Array, "batch nodes draft_vocab"], sampling: Sampling, vocab_size: int
+    logits: Float[Array, "batch nodes draft_vocab"], sampling: Sampling, prefixes: Callable[[], Prefix], vocab_size: int
 ) -> Float[Array, "batch nodes vocab"]:
-    """`q`, or zeros where it is not finite. Greedy rows get the plain softmax, which ranks their picks."""
-    plain = Sampling().for_batch(len(logits))
-    sampling = jax.tree.map(lambda off, value: jnp.where(sampling.greedy, off, value), plain, sampling)
-    q = jax.nn.softmax(policy_logits(fit_vocabulary(logits.astype(jnp.float32), vocab_size), sampling))
+    """`q`, or zeros where it is not finite. Greedy rows get it at temperature 1, unfiltered, to rank their picks."""
+    off = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
+    plain = {name: jnp.where(sampling.greedy, value, getattr(sampling, name)) for name, value in off.items()}
+    logits = fit_vocabulary(logits.astype(jnp.float32), vocab_size)
+    q = jax.nn.softmax(policy_logits(logits, dataclasses.replace(sampling, **plain), prefixes))  # type: ignore[arg-type]
     return jnp.where(jnp.isfinite(q.sum(-1, keepdims=True)), q, 0.0)
 
 
-def _seed(context: Context, room: int) -> _Nodes:
+def _seed(context: Context, room: int) -> Nodes:
     """Each row's last two tokens, then void nodes."""
     numbers = jnp.arange(room, dtype=jnp.int32)
     positions = context.lengths[:, None] - 1 - ROOT + numbers
     is_root = jnp.broadcast_to(numbers == ROOT, positions.shape)
     sees_previous = is_root[:, :, None] & (numbers == PREVIOUS) & (context.lengths > 1)[:, None, None]
-    return _Nodes(
+    certain = is_root.astype(jnp.float32)
+    return Nodes(
         tokens=jnp.take_along_axis(context.tokens, positions.clip(0), axis=1, mode="clip"),
         kinds=jnp.where(is_root, Kind.FIXED, Kind.VOID).astype(jnp.int32),
+        parents=jnp.full_like(positions, PREVIOUS),
         positions=positions,
         ancestors=jnp.eye(room, dtype=bool) | sees_previous,
-        confidence=is_root.astype(jnp.float32),
-        reach=is_root.astype(jnp.float32),
+        confidence=certain,
+        reach=certain,
+        priority=certain,
     )
+
+
+def _take(arrays: PyTree, indices: Int[Array, "batch taken"]) -> PyTree:
+    take = jax.vmap(functools.partial(jnp.take, axis=0, mode="clip"))
+    return jax.tree.map(lambda array: take(array, indices), arrays)
 
 
 def _window(arrays: PyTree, start: Array, size: int, axis: int) -> PyTree:

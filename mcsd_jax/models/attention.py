@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from mcsd_jax import hardware
 from mcsd_jax.models.cache import Cache
-from mcsd_jax.models.products import contract
+from mcsd_jax.models.products import match, mix
 
 
 class _Softmax(NamedTuple):
@@ -46,10 +46,12 @@ def attend(
     """
     batch, heads, tokens, dim = queries.shape
     group = heads // keys.shape[1]
-    grouped = queries.reshape(batch, -1, group * tokens, dim) * (dim**-0.5 if scale is None else scale)
+    grouped = queries.astype(jnp.float32).reshape(batch, -1, group * tokens, dim) * (
+        dim**-0.5 if scale is None else scale
+    )
 
     def softmax_over(keys: Array, values: Array, key_positions: Array, visible: Array) -> _Softmax:
-        scores = contract("bhqd,bhkd->bhqk", grouped, keys)
+        scores = match(grouped, keys)
         if softcap is not None:
             scores = softcap * jnp.tanh(scores / softcap)
         if window is not None:  # by position: a tree's nodes do not stand in the order of their positions
@@ -58,7 +60,7 @@ def attend(
         scores = jnp.where(visible, scores, -jnp.inf)
         peak = jax.lax.stop_gradient(scores.max(-1, keepdims=True, initial=jnp.finfo(jnp.float32).min))
         weights = jnp.exp(scores - peak)
-        return _Softmax(peak, weights.sum(-1, keepdims=True), contract("bhqk,bhkd->bhqd", weights, values))
+        return _Softmax(peak, weights.sum(-1, keepdims=True), mix(weights, values))
 
     key_positions = positions
     if cache is not None:

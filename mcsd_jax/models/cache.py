@@ -104,11 +104,23 @@ class Cache:
     def append(self, entries: KeyValues, counts: Int[Array, "batch"]) -> "Cache":
         """Keep the first `counts` of `entries` in each row. There must be room for all of `entries`."""
         kept = (jnp.arange(entries.keys.shape[3]) < counts[:, None])[None, :, None, :, None]
-        write = jax.vmap(lambda row, new, at: jax.lax.dynamic_update_slice_in_dim(row, new, at, 2), (1, 1, 0), 1)
 
         def append(slots: Array, new: Array) -> Array:
             # Unused slots stay 0: attention gives them no weight, but a NaN there would still spread.
-            return write(slots, jnp.where(kept, new, 0), self.lengths)
+            return _write(slots, jnp.where(kept, new, 0), self.lengths)
 
         stored = jax.tree.map(append, self.entries, self.encode(entries))
         return dataclasses.replace(self, entries=stored, lengths=self.lengths + counts)
+
+
+def _write(slots: Array, new: Array, starts: Int[Array, "batch"]) -> Array:
+    def update(slots: Array, new: Array, start: Array) -> Array:
+        return jax.lax.dynamic_update_slice_in_dim(slots, new, start, slots.ndim - 2)
+
+    def head_by_head(slots: Array, new: Array, starts: Array) -> Array:
+        # A CPU's scatter transposes the whole cache, unless every axis before the slots is indexed.
+        return jax.vmap(jax.vmap(jax.vmap(update)))(slots, new, jnp.broadcast_to(starts[:, None], slots.shape[:3]))
+
+    if len(starts) == 1:
+        return update(slots, new, starts[0])
+    return jax.lax.platform_dependent(slots, new, starts, cpu=head_by_head, default=jax.vmap(update, (1, 1, 0), 1))

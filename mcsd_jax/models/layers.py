@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 from mcsd_jax.models.architecture import ACTIVATIONS, Architecture, LayerAttention
 from mcsd_jax.models.attention import attend
 from mcsd_jax.models.cache import Cache
-from mcsd_jax.models.products import linear, look_up
+from mcsd_jax.models.products import int8_linear, linear, look_up
 from mcsd_jax.models.rotary import Angles, rotate
 from mcsd_jax.sharding import Placement
 
@@ -27,10 +27,12 @@ class Linear(nnx.Module):
 
     def __init__(self, weights: Weights, path: str) -> None:
         self.weight = nnx.Param(weights[f"{path}.weight"])
+        self.scale = _parameter(weights, f"{path}.scale")  # per row, if the matrix is int8
         self.bias = _parameter(weights, f"{path}.bias")
 
     def __call__(self, inputs: Float[Array, "batch tokens in"]) -> Float[Array, "batch tokens *out"]:
-        outputs = linear(inputs, self.weight.get_value())
+        weight = self.weight.get_value()
+        outputs = linear(inputs, weight) if self.scale is None else int8_linear(inputs, weight, self.scale.get_value())
         return outputs if self.bias is None else outputs + self.bias.get_value()
 
     def rows(self, indices: Int[Array, "batch tokens"]) -> Float[Array, "batch tokens in"]:
@@ -124,7 +126,7 @@ class Block(nnx.Module):
         if angles is not None:
             queries, keys = rotate(queries, angles), rotate(keys, angles)
         copies = cache_heads(self.architecture, self.placement) // self.architecture.kv_heads
-        keys, values = (jnp.repeat(heads, copies, axis=1).astype(self.query.weight.dtype) for heads in (keys, values))
+        keys, values = (jnp.repeat(heads, copies, axis=1) for heads in (keys, values))
         return self.placement.constrain((queries, keys, values), "batch", "heads")
 
     def _feed_forward(self, x: Array) -> Array:

@@ -1,12 +1,15 @@
 """Filling a cache with prompts."""
 
+import dataclasses
+import functools
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
 from mcsd_jax import hardware
 from mcsd_jax.models.cache import Cache
-from mcsd_jax.models.protocol import Model, feed
+from mcsd_jax.models.protocol import Model, feed, placement_of
 
 
 def causal(batch: int, width: int) -> tuple[Int[Array, "batch width"], Bool[Array, "batch width width"]]:
@@ -16,10 +19,25 @@ def causal(batch: int, width: int) -> tuple[Int[Array, "batch width"], Bool[Arra
 
 
 def prefill(model: Model, tokens: Int[Array, "batch width"], counts: Int[Array, "batch"], capacity: int) -> Cache:
-    """A cache of at least `capacity` slots that holds each row's first `counts` tokens.
+    """A cache of at least `capacity` slots that holds each row's first `counts` tokens."""
+    batch = len(tokens)
+    if batch == 1 or not hardware.on_cpu() or placement_of(model).mesh is not None:
+        return _prefill_together(model, tokens, counts, capacity)
 
-    It goes chunk by chunk up to the longest row, so padding costs nothing and memory stays bounded.
-    """
+    # A CPU gains nothing from a wider call, so short rows need not be padded to the longest.
+    def add_row(row: Array, cache: Cache) -> Cache:
+        alone = _prefill_together(model, tokens[row][None], counts[row][None], capacity)
+        place = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=row, axis=1)
+        return dataclasses.replace(cache, entries=jax.tree.map(place, cache.entries, alone.entries))
+
+    empty = model.init_cache(batch, _room(capacity, tokens.shape[1], hardware.prefill_chunk(1)))
+    return dataclasses.replace(jax.lax.fori_loop(0, batch, add_row, empty), lengths=counts)
+
+
+def _prefill_together(
+    model: Model, tokens: Int[Array, "batch width"], counts: Int[Array, "batch"], capacity: int
+) -> Cache:
+    """Chunk by chunk up to the longest row, so that unused width costs nothing and memory stays bounded."""
     batch, width = tokens.shape
     chunk = min(hardware.prefill_chunk(batch), width)
     tokens = jnp.pad(tokens, ((0, 0), (0, -width % chunk)))
@@ -30,5 +48,10 @@ def prefill(model: Model, tokens: Int[Array, "batch width"], counts: Int[Array, 
         _, entries = feed(model, jax.lax.dynamic_slice_in_dim(tokens, start, chunk, 1), start + offsets, mask, cache)
         return cache.append(entries, (counts - start).clip(0, chunk))
 
-    empty = model.init_cache(batch, max(capacity, width + chunk))
+    empty = model.init_cache(batch, _room(capacity, width, chunk))
     return jax.lax.fori_loop(0, (counts.max() + chunk - 1) // chunk, add_chunk, empty)
+
+
+def _room(capacity: int, width: int, chunk: int) -> int:
+    """A row that is full still takes the writes of the other rows' last chunk."""
+    return max(capacity, width + min(chunk, width))

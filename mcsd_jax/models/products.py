@@ -1,5 +1,6 @@
 """Matrix products and look-ups, each in the form that its platform runs fastest. Results are float32."""
 
+import functools
 import math
 
 import jax
@@ -14,17 +15,40 @@ def linear(
     return jax.lax.platform_dependent(inputs.astype(weight.dtype), weight, cpu=_linear_on_cpu, default=_product)
 
 
-def contract(subscripts: str, left: Array, right: Array) -> Array:
-    """An einsum in the type of `right`. A CPU has no fast batched product of 16-bit floats, so it widens them."""
+def quantize(array: Float[Array, "*rows in"]) -> tuple[Int[Array, "*rows in"], Float[Array, "*rows"]]:
+    """Each row as int8, and the scale that restores it."""
+    array = array.astype(jnp.float32)
+    scale = jnp.maximum(jnp.abs(array).max(-1) / 127, jnp.finfo(jnp.float32).tiny)
+    return jnp.round(array / scale[..., None]).astype(jnp.int8), scale
 
-    def einsum(left: Array, right: Array) -> Array:
-        return jnp.einsum(subscripts, left, right, precision=_precision(right), preferred_element_type=jnp.float32)
 
+def int8_linear(
+    inputs: Float[Array, "batch tokens in"], weight: Int[Array, "*out in"], scale: Float[Array, "*out"]
+) -> Float[Array, "batch tokens *out"]:
+    """`linear` for a quantised weight, with each token's inputs quantised too."""
+    inputs, input_scale = quantize(inputs)
+    return linear(inputs, weight) * jnp.expand_dims(input_scale, range(2, 1 + weight.ndim)) * scale
+
+
+def match(
+    queries: Float[Array, "batch heads queries dim"], keys: Float[Array, "batch heads keys dim"]
+) -> Float[Array, "batch heads queries keys"]:
+    """Every query's product with every key."""
+
+    def on_cpu(queries: Array, keys: Array) -> Array:
+        over = ((3,), (3,)), ((0, 1), (0, 1))
+        return jax.lax.optimization_barrier(jax.lax.dot_general(keys.astype(jnp.float32), queries, over)).swapaxes(2, 3)
+
+    return jax.lax.platform_dependent(queries, keys, cpu=on_cpu, default=functools.partial(_einsum, "bhqd,bhkd->bhqk"))
+
+
+def mix(
+    weights: Float[Array, "batch heads queries keys"], values: Float[Array, "batch heads keys dim"]
+) -> Float[Array, "batch heads queries dim"]:
+    """Weighted sums of values. A CPU has no fast batched product of 16-bit floats, so it widens them."""
+    product = functools.partial(_einsum, "bhqk,bhkd->bhqd")
     return jax.lax.platform_dependent(
-        left,
-        right,
-        cpu=lambda left, right: einsum(left.astype(jnp.float32), right.astype(jnp.float32)),
-        default=lambda left, right: einsum(left.astype(right.dtype), right),
+        weights, values, cpu=lambda w, v: product(w, v.astype(jnp.float32)), default=product
     )
 
 
@@ -45,19 +69,25 @@ def _precision(operand: Array) -> jax.lax.Precision | None:
     return jax.lax.Precision.HIGHEST if operand.dtype == jnp.float32 else None
 
 
+def _einsum(subscripts: str, left: Array, right: Array) -> Array:
+    left = left.astype(right.dtype)
+    return jnp.einsum(subscripts, left, right, precision=_precision(right), preferred_element_type=jnp.float32)
+
+
 def _product(left: Array, right: Array) -> Array:
+    summed_in = jnp.int32 if right.dtype == jnp.int8 else jnp.float32
     over = ((left.ndim - 1,), (right.ndim - 1,)), ((), ())
-    return jax.lax.dot_general(left, right, over, precision=_precision(right), preferred_element_type=jnp.float32)
+    return jax.lax.dot_general(left, right, over, precision=_precision(right), preferred_element_type=summed_in)
 
 
 def _linear_on_cpu(inputs: Array, weight: Array) -> Array:
-    rows = math.prod(inputs.shape[:-1])
-    if weight.dtype != jnp.float32:
-        if rows == 1:  # XLA would convert the whole weight for a single row
-            return _product(jnp.concatenate([inputs, inputs], axis=1), weight)[:, :1]
+    if weight.dtype == jnp.float32:
+        # With the weight on the left it is streamed rather than repacked, so 8 rows cost little more than 1.
+        # The barrier stops XLA from folding the transposition back into the product.
+        return jnp.moveaxis(jax.lax.optimization_barrier(_product(weight, inputs)), (-2, -1), (0, 1))
+    if math.prod(inputs.shape[:-1]) == 1:  # XLA would convert the whole weight for a single row
+        return _linear_on_cpu(jnp.concatenate([inputs, inputs], axis=1), weight)[:, :1]
+    if weight.ndim == 2:
         return _product(inputs, weight)
-    if rows == 1 or rows > 64:
-        return _product(inputs, weight)
-    # With the weight on the left it is streamed rather than repacked, and 8 rows cost as much as 1.
-    # The barrier stops XLA from folding the transposition back into the product.
-    return jnp.moveaxis(jax.lax.optimization_barrier(_product(weight, inputs)), (-2, -1), (0, 1))
+    # As a batch of products, since XLA would otherwise copy a stacked weight to flatten it.
+    return jnp.moveaxis(jax.vmap(_product)(jnp.stack([inputs] * len(weight)), weight), 0, 2)

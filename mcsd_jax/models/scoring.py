@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from mcsd_jax.arrays import as_array, checked_tokens
+from mcsd_jax.arrays import as_array, checked_tokens, per_row
 from mcsd_jax.models.prefill import causal
 from mcsd_jax.models.protocol import Model, feed, placement_of, require_model
-from mcsd_jax.sampling import Sampling, log_probability, policy_logits
+from mcsd_jax.sampling import Prefix, Sampling, log_probability, policy_logits
 
 _POSITIONS_AT_ONCE = 32
 
@@ -24,12 +24,13 @@ def logits(model: Model, tokens: Any) -> Float[Array, "batch width vocab"]:
 
 
 def logprobs(
-    model: Model, tokens: Any, *, lengths: Any = None, sampling: Sampling | None = None
+    model: Model, tokens: Any, *, lengths: Any = None, sampling: Sampling | None = None, prompt_lengths: Any = 0
 ) -> Float[Array, "batch width"]:
     """The log-probability of each token given those before it: 0 for the first token, and past `lengths`.
 
     Without `lengths`, a row ends where its padding of -1 starts, as in `Result.sequences`.
-    With `sampling` it is taken after temperature and filters, and is -inf for a token that they drop. It is
+    With `sampling` it is taken after penalties, temperature and filters, and is -inf for a token that they drop;
+    presence and frequency penalties count from `prompt_lengths` on. It is
     differentiable, and holds the logits of only a few positions at a time, in the backward pass too.
     """
     require_model(model, "model")
@@ -39,11 +40,25 @@ def logprobs(
     tokens, lengths = checked_tokens(tokens, lengths, model.vocab_size, model.context_length)
     if not isinstance(sampling, Sampling | None):
         raise TypeError(f"sampling must be a mcsd.Sampling, got {sampling!r}")
-    return _logprobs(model, tokens, lengths, sampling and sampling.for_batch(len(tokens)))
+    prompt_lengths = per_row(as_array(prompt_lengths, "prompt_lengths", np.int32), len(tokens), "prompt_lengths")
+    return _logprobs(model, tokens, lengths, prompt_lengths, sampling and sampling.for_batch(len(tokens)))
 
 
 def hidden_states(model: Model, tokens: Int[Array, "batch width"]) -> Float[Array, "batch width hidden"]:
     return feed(model, placement_of(model).constrain(tokens, "batch"), *causal(*tokens.shape), None)[0]
+
+
+def hidden_width(model: Model) -> int:
+    token = np.zeros((1, 1), np.int32)
+    return jax.eval_shape(lambda model: placement_of(model).run(hidden_states, model, token, batch=1), model).shape[-1]
+
+
+def text_prefixes(
+    tokens: Int[Array, "batch width"], lengths: Int[Array, "batch prefixes"], prompt_lengths: Int[Array, "batch"]
+) -> Prefix:
+    """Each row cut to several lengths."""
+    cut = jnp.where(jnp.arange(tokens.shape[1]) < lengths[..., None], tokens[:, None], -1)
+    return Prefix(cut, lengths, jnp.broadcast_to(prompt_lengths[:, None], lengths.shape))
 
 
 def map_positions(function: Callable[..., Any], *arrays: Array) -> Any:
@@ -68,16 +83,18 @@ def _logits(model: Model, tokens: Array) -> Array:
 
 
 @jax.jit
-def _logprobs(model: Model, tokens: Array, lengths: Array, sampling: Sampling | None) -> Array:
-    def score(model: Model, tokens: Array, lengths: Array, sampling: Sampling | None) -> Array:
-        def score_chunk(hidden: Array, following: Array) -> Array:
+def _logprobs(model: Model, tokens: Array, lengths: Array, prompt_lengths: Array, sampling: Sampling | None) -> Array:
+    def score(model: Model, tokens: Array, lengths: Array, prompt_lengths: Array, sampling: Sampling | None) -> Array:
+        def score_chunk(hidden: Array, following: Array, positions: Array) -> Array:
             scores = model.logits(hidden).astype(jnp.float32)
-            return log_probability(scores if sampling is None else policy_logits(scores, sampling), following)
+            if sampling is not None:
+                scores = policy_logits(scores, sampling, lambda: text_prefixes(tokens, positions, prompt_lengths))
+            return log_probability(scores, following)
 
-        positions = jnp.arange(tokens.shape[1])
-        scores = map_positions(score_chunk, jnp.roll(hidden_states(model, tokens), 1, axis=1), tokens)
+        positions, _ = causal(*tokens.shape)
+        scores = map_positions(score_chunk, jnp.roll(hidden_states(model, tokens), 1, axis=1), tokens, positions)
         # A traced id cannot raise, and must not pass for the nearest valid one.
         scores = jnp.where((tokens >= 0) & (tokens < model.vocab_size), scores, jnp.nan)
         return jnp.where((positions > 0) & (positions < lengths[:, None]), scores, 0.0)
 
-    return placement_of(model).run(score, model, tokens, lengths, sampling, batch=len(tokens))
+    return placement_of(model).run(score, model, tokens, lengths, prompt_lengths, sampling, batch=len(tokens))

@@ -103,7 +103,7 @@ class Transformer(nnx.Module):
         entries = []
         for layer, block in enumerate(self.blocks):
             x, entry = run(block, x, positions, angles[block.attention.rotary], mask, cache, np.int32(layer))
-            entries.append(entry)
+            entries.append(jax.tree.map(lambda array: array.astype(self.dtype), entry))
         return x if self.final_norm is None else self.final_norm(x), KeyValues.stack(entries)
 
     def logits(self, hidden: Float[Array, "batch tokens width"]) -> Float[Array, "batch tokens vocab"]:

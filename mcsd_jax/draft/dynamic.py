@@ -1,0 +1,85 @@
+"""A tree that spends its nodes where acceptance is likeliest.
+
+Each level keeps its candidates of highest priority, and the proposal is the best `size` of all levels, as in
+EAGLE-2 (arXiv 2406.16858). Dropping a sampled token for its own score would bias the output, so a sampled node's
+priority uses only what was known before its draw, and never exceeds its parent's or an earlier sibling's. A token
+then sways only nodes that rank below it, and so has no say in whether it is kept itself.
+"""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from mcsd_jax.draft.base import Context
+from mcsd_jax.draft.head import Head
+from mcsd_jax.draft.shape import ROOT, Choice, Level, Nodes, predict
+from mcsd_jax.tree import DynamicTree
+
+
+def typical_acceptance(confidence: Float[Array, "*nodes"], greedy: Bool[Array, "*nodes"]) -> Float[Array, "*nodes"]:
+    """The chance that a first candidate is accepted, from the draft's probability for it."""
+    return jnp.where(greedy, confidence, 0.45 + 0.52 * confidence)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class DynamicShape:
+    """Grows `tree`, until the leading node of a level is too unlikely to be accepted.
+
+    Attributes:
+        head: predicts the acceptance of the nodes fed, in place of `typical_acceptance`.
+        min_depth: levels that are always drafted.
+    """
+
+    head: Head | None
+    min_depth: int
+    tree: DynamicTree = dataclasses.field(metadata={"static": True})
+    adaptive = False  # there are nearly always enough candidates to fill the tree
+
+    @property
+    def size(self) -> int:
+        return min(self.tree.size, 1 + sum(self.widths))
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        return (min(self.tree.beam * self.children, self.tree.size - 1),) * self.tree.depth
+
+    @property
+    def fed(self) -> int:
+        return max(self.tree.beam, 2)
+
+    @property
+    def children(self) -> int:
+        return self.tree.children
+
+    def choose(self, level: Level, context: Context) -> Choice:
+        batch, greedy = len(level.q), context.sampling.greedy[:, None, None]
+        typical = typical_acceptance(level.fed.confidence, greedy[..., 0])
+        survival = level.fed.reach * predict(self.head, typical, level, context)
+
+        # Top picks exclude one another. A sampled child is tried only if the earlier ones fail, and then fares worse.
+        chance = typical_acceptance(level.confidence, greedy)
+        discount = 1 / (1 + np.arange(self.children, dtype=np.float32)) ** 0.9
+        failing = jnp.cumprod(1 - discount * chance, axis=-1)
+        tried = jnp.concatenate([jnp.ones_like(failing[..., :1]), failing[..., :-1]], axis=-1)
+        reach = survival[..., None] * jnp.where(greedy, 1.0, tried * discount)
+
+        before_draw = typical_acceptance(jnp.square(level.q).sum(-1, keepdims=True), greedy)
+        priority = jnp.minimum(reach * jnp.where(greedy, chance, before_draw), level.fed.priority[..., None])
+        in_beam = (jnp.arange(self.fed) < self.tree.beam) | (level.number == 0)
+        priority = jax.lax.cummin(jnp.where(level.live & in_beam[:, None], priority, -1.0), axis=2)
+        best, candidates = jax.lax.top_k(priority.reshape(batch, -1), self.widths[0])  # ties go to the earlier
+
+        reach, chance = (jnp.take_along_axis(each.reshape(batch, -1), candidates, axis=1) for each in (reach, chance))
+        # Only the leader decides, since whatever another level adds ranks below it.
+        likely = (reach[:, 0] * chance[:, 0] >= 1 - context.stop_threshold) | (level.number + 1 < self.min_depth)
+        return Choice(candidates, best >= 0, reach, best, likely)
+
+    def keep(self, nodes: Nodes) -> Int[Array, "batch size"]:
+        best, kept = jax.lax.top_k(jnp.where(nodes.live, nodes.priority, -1.0)[:, ROOT:], self.size)
+        kept, room = kept + ROOT, nodes.tokens.shape[1]
+        by_parent = jnp.where(best >= 0, jnp.take_along_axis(nodes.parents, kept, axis=1), room) * room + kept
+        return jnp.sort(by_parent, axis=1) % room

@@ -1,0 +1,96 @@
+"""The contract between the drafter, which calls the model, and a shape, which decides where candidates go."""
+
+from typing import NamedTuple, Protocol
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from mcsd_jax.draft.base import Context
+from mcsd_jax.draft.head import Head
+from mcsd_jax.proposal import Kind
+
+# The draft has not seen the last accepted token, so its first call feeds that as well as the root. The levels follow.
+PREVIOUS, ROOT = 0, 1
+
+
+class Nodes(NamedTuple):
+    """Some of the nodes drafted in a round. They are numbered from `PREVIOUS`, level by level.
+
+    Attributes:
+        confidence: the parent's `q` at this token.
+        reach: the predicted chance that the verifier gets as far as trying this node.
+        priority: orders the nodes of a dynamic tree.
+    """
+
+    tokens: Int[Array, "batch nodes"]
+    kinds: Int[Array, "batch nodes"]
+    parents: Int[Array, "batch nodes"]
+    positions: Int[Array, "batch nodes"]
+    ancestors: Bool[Array, "batch nodes all_nodes"]
+    confidence: Float[Array, "batch nodes"]
+    reach: Float[Array, "batch nodes"]
+    priority: Float[Array, "batch nodes"]
+
+    @property
+    def live(self) -> Bool[Array, "batch nodes"]:
+        return self.kinds != Kind.VOID
+
+
+class Level(NamedTuple):
+    """What one draft call found: candidate children for each node that it fed."""
+
+    number: Int[Array, ""]  # 0 is the call that feeds the root
+    fed: Nodes
+    hidden: Float[Array, "batch fed width"]
+    q: Float[Array, "batch fed vocab"]
+    live: Bool[Array, "batch fed children"]
+    confidence: Float[Array, "batch fed children"]
+
+
+class Choice(NamedTuple):
+    """The candidates that make the next level. The first of them are fed next."""
+
+    candidates: Int[Array, "batch slots"]  # into the flattened `[fed, children]`
+    used: Bool[Array, "batch slots"]
+    reach: Float[Array, "batch slots"]
+    priority: Float[Array, "batch slots"]
+    goes_on: Bool[Array, "batch"]
+
+
+class Shape(Protocol):
+    """A pytree that decides which candidates to keep. No node's place may depend on its own sampled token."""
+
+    @property
+    def size(self) -> int:
+        """Nodes in the proposal, the root included."""
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """Nodes drafted in each level."""
+
+    @property
+    def fed(self) -> int:
+        """Nodes fed to each draft call: at least 2."""
+
+    @property
+    def children(self) -> int:
+        """Candidates drawn at each node fed."""
+
+    @property
+    def adaptive(self) -> bool:
+        """Whether proposals often end in void nodes."""
+
+    def choose(self, level: Level, context: Context) -> Choice:
+        """The next level, in `max(widths)` slots."""
+
+    def keep(self, nodes: Nodes) -> Int[Array, "batch size"]:
+        """The nodes to propose, in the order that `Proposal` requires."""
+
+
+def predict(
+    head: Head | None, default: Float[Array, "batch fed"], level: Level, context: Context
+) -> Float[Array, "batch fed"]:
+    """The chance that each node fed is accepted if it is tried: by the head, or else `default`. The root's is 1."""
+    if head is not None:
+        default = jnp.nan_to_num(head(level.hidden, level.fed.confidence, context.sampling.greedy[:, None]))
+    return jnp.where(level.number == 0, 1.0, default)

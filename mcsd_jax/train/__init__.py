@@ -1,0 +1,1 @@
+"""Training on the target's own answers: acceptance heads, and better drafts."""
