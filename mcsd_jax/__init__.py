@@ -4,6 +4,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from mcsd_jax.checkpoints.heads import load_head as load_head
+    from mcsd_jax.checkpoints.heads import save_head as save_head
     from mcsd_jax.checkpoints.load import load_model as load_model
     from mcsd_jax.checkpoints.save import save_model as save_model
     from mcsd_jax.decode.generate import generate as generate
@@ -22,7 +24,7 @@ if TYPE_CHECKING:
     from mcsd_jax.models.quantize import quantize as quantize
     from mcsd_jax.models.scoring import logits as logits
     from mcsd_jax.models.scoring import logprobs as logprobs
-    from mcsd_jax.pipeline.pipeline import Answer as Answer
+    from mcsd_jax.pipeline.answer import Answer as Answer
     from mcsd_jax.pipeline.pipeline import Pipeline as Pipeline
     from mcsd_jax.pipeline.plan import Plan as Plan
     from mcsd_jax.sampling import Prefix as Prefix
@@ -36,6 +38,7 @@ __version__ = "0.1.0"
 
 # Imported on first use, so that `mcsd --help` does not wait for JAX.
 _MODULES = {
+    "checkpoints.heads": ["load_head", "save_head"],
     "checkpoints.load": ["load_model"],
     "checkpoints.save": ["save_model"],
     "decode.generate": ["generate"],
@@ -48,7 +51,8 @@ _MODULES = {
     "models.protocol": ["Model"],
     "models.quantize": ["quantize"],
     "models.scoring": ["logits", "logprobs"],
-    "pipeline.pipeline": ["Answer", "Pipeline"],
+    "pipeline.answer": ["Answer"],
+    "pipeline.pipeline": ["Pipeline"],
     "pipeline.plan": ["Plan"],
     "sampling": ["Prefix", "Sampling"],
     "sharding": ["make_mesh"],

@@ -2,6 +2,8 @@
 
 import functools
 import os
+import platform
+import sys
 from pathlib import Path
 
 import jax
@@ -19,6 +21,11 @@ def attention_block() -> int:
 def prefill_chunk(batch: int) -> int:
     """Prompt tokens per row and call: enough to keep the multipliers busy, and few enough to waste little padding."""
     return max(rows_at_full_speed() // batch, 8) if on_cpu() else max(512 // batch, 64)
+
+
+def default_batch() -> int:
+    """Prompts that a pipeline decodes at once on each device."""
+    return 4 if on_cpu() else 16
 
 
 def rows_at_full_speed() -> int:
@@ -46,6 +53,28 @@ def free_memory(device: jax.Device) -> int | None:  # type: ignore[name-defined]
     """Bytes that the device can still give, if it says."""
     stats = device.memory_stats() or {}
     return stats["bytes_limit"] - stats.get("bytes_in_use", 0) if "bytes_limit" in stats else None
+
+
+def peak_memory() -> int:
+    """The most bytes that this process has held on its fullest device, or for a CPU in main memory."""
+    if peaks := [
+        stats["peak_bytes_in_use"]
+        for d in jax.local_devices()
+        if "peak_bytes_in_use" in (stats := d.memory_stats() or {})
+    ]:
+        return max(peaks)
+    import resource  # not on Windows, where the rest of this module works
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def description() -> str:
+    """The devices, in words for a report."""
+    if not on_cpu():
+        return f"{jax.device_count()} x {jax.devices()[0].device_kind}"
+    flags = cpu_info().get("flags", "").split()
+    vectors = next((name for name in ("avx512_bf16", "avx512f", "avx2") if name in flags), platform.machine())
+    return f"{cpu_info().get('model name') or platform.processor()} ({vectors}), {os.cpu_count()} cores"
 
 
 def host_memory() -> float:

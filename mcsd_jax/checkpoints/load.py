@@ -130,6 +130,11 @@ def bytes_per_device(architecture: Architecture, dtype: Any, placement: Placemen
     return sum(map(math.prod, shapes)) * jnp.dtype(dtype).itemsize
 
 
+def draft_placement(architecture: Architecture, mesh: Mesh | None, axes: Axes | None = None) -> Placement:
+    """A small draft is copied to each device, which saves its collectives. A large one costs more to read than they do."""
+    return Placement.on(mesh, axes, replicate=count_parameters(architecture) < 1.5e9)
+
+
 def check_fits(name: str, architecture: Architecture, dtype: jnp.dtype, placement: Placement) -> None:
     """Raise if a device says that it has too little memory left for its share of the weights."""
     needed = bytes_per_device(architecture, dtype, placement)

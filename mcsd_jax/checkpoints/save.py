@@ -6,6 +6,8 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from jax.sharding import Mesh
+
 from mcsd_jax.checkpoints import store
 from mcsd_jax.checkpoints.files import TOKENIZER_FILES
 from mcsd_jax.checkpoints.load import Checkpoint, tokenizer_files
@@ -48,10 +50,10 @@ def convert(
     *,
     dtype: Any = None,
     revision: str | None = None,
-    placement: Placement | None = None,
+    mesh: Mesh | None = None,
 ) -> Transformer:
     """Save any checkpoint in our format, by default in its own dtype. This alone reads PyTorch `.bin` files."""
     store.check_destination(folder, "model")
-    model = Checkpoint.open(name, revision).load(dtype, placement or Placement(), allow_pickle=True)
+    model = Checkpoint.open(name, revision).load(dtype, Placement.on(mesh), allow_pickle=True)
     save_model(model, folder)
     return model

@@ -14,27 +14,34 @@ Tokenizer = Any  # a transformers tokenizer
 Prompt = str | Sequence[Mapping[str, Any]]  # text, or chat messages
 
 
-def load_tokenizer(name: str | os.PathLike[str] | Source) -> Tokenizer:
-    """The tokenizer at a hub name or folder, or that of a model's source."""
-    if (tokenizer := find_tokenizer(name)) is None:
-        label = name.name if isinstance(name, Source) else name
-        raise CheckpointError(f"cannot find a tokenizer for {label}; name one with tokenizer= or --tokenizer")
+def pair_tokenizer(target: Source, draft: Source | None, given: Tokenizer | None = None) -> Tokenizer:
+    """The tokenizer `given`, by name or as an object, or else the target's. It must be the draft's too."""
+    if isinstance(given, str | os.PathLike):
+        target, given = Source({}, name=str(given), location=Files.at(given).location), None
+    tokenizer = load_tokenizer(target) if given is None else given
+    if draft is not None and (drafts := find_tokenizer(draft)) is not None:
+        check_same_vocabulary(tokenizer, drafts, target.name, draft.name)
     return tokenizer
 
 
-def find_tokenizer(name: str | os.PathLike[str] | Source) -> Tokenizer | None:
+def load_tokenizer(source: Source) -> Tokenizer:
+    if (tokenizer := find_tokenizer(source)) is None:
+        raise CheckpointError(f"cannot find a tokenizer for {source.name}; name one with tokenizer= or --tokenizer")
+    return tokenizer
+
+
+def find_tokenizer(source: Source) -> Tokenizer | None:
     from transformers import AutoTokenizer  # slow to import
 
-    files = tokenizer_files(name if isinstance(name, Source) else Source({}, location=Files.at(name).location))
+    files = tokenizer_files(source)
     # Given a config alone, transformers would make up an empty tokenizer.
     if files is None or not any(map(files.find, TOKENIZER_FILES)):
         return None
     try:
         return AutoTokenizer.from_pretrained(files.location, revision=files.revision, trust_remote_code=False)
     except Exception as error:  # the tokenizers library raises plain Exception
-        raise CheckpointError(
-            f"cannot load the tokenizer of {files.location}: {' '.join(str(error).split())}"
-        ) from error
+        cause = " ".join(str(error).split())
+        raise CheckpointError(f"cannot load the tokenizer of {source.name}: {cause}") from error
 
 
 def check_same_vocabulary(target: Tokenizer, draft: Tokenizer, target_name: str, draft_name: str) -> None:

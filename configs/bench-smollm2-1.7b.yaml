@@ -1,0 +1,10 @@
+# The headline table of docs/performance.md, which says where the prompt files come from. About an hour on 2 cores.
+version: 1
+target-model: HuggingFaceTB/SmolLM2-1.7B-Instruct
+draft-model: HuggingFaceTB/SmolLM2-135M-Instruct
+prompts: [data/alpaca_seed_tasks.jsonl, data/wmt_ende.json, data/gsm8k_test.jsonl, data/HumanEval.jsonl.gz]
+limit: 3
+max-new-tokens: 128
+temperature: [0, 1]
+peers: true
+out: runs/bench-smollm2-1.7b.json

@@ -1,0 +1,163 @@
+"""What single steps cost on this device: the terms of the speed-up that do not depend on the text."""
+
+import functools
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mcsd_jax.bench.compare import environment
+from mcsd_jax.bench.summary import format_table
+from mcsd_jax.decode.arguments import make_decoder, make_rows
+from mcsd_jax.decode.decoder import Decoder
+from mcsd_jax.models.cache import Cache
+from mcsd_jax.models.prefill import causal, prefill
+from mcsd_jax.models.protocol import Model, feed
+from mcsd_jax.models.quantize import quantize
+from mcsd_jax.models.transformer import Transformer
+from mcsd_jax.tree import TreeLike, parse_tree
+
+VERSION = 1
+NODES = (8, 16, 32, 64, 128)
+
+Step = Callable[[], Any]
+
+
+def step_costs(
+    target: Transformer,
+    draft: Transformer | None,
+    *,
+    tree: TreeLike = "4x2x2",
+    int8_draft: bool = False,
+    batch: int = 1,
+    context: int = 128,
+    repeats: int = 7,
+    peak_bandwidth: float | None = None,
+) -> dict[str, Any]:
+    """Time a plain step, scoring 8 to 128 nodes, and a whole round at full depth, taking turns.
+
+    Args:
+        context: tokens in the cache.
+        peak_bandwidth: bytes per second and device. By default, the fastest read measured here.
+    """
+    tree = parse_tree(tree)
+    if int8_draft and draft is not None:
+        draft = quantize(draft)
+    longest = context + (repeats + 1) * (tree.depth + 1)
+    if longest >= min(model.context_length for model in (target, draft) if model is not None):
+        raise ValueError(f"the timed rounds need a context of over {longest} tokens, which these models lack")
+    tokens = np.random.default_rng(0).integers(target.vocab_size, size=(batch, context), dtype=np.int32)
+    cache = jax.jit(prefill, static_argnums=3)(target, tokens, np.full(batch, context, np.int32), longest)
+    steps = {"plain step": rounds(target, None, tokens, longest - context, tree)}
+    steps |= {f"score {nodes} nodes": functools.partial(_score, target, cache, nodes) for nodes in NODES}
+    if draft is not None:
+        steps["whole round"] = rounds(target, draft, tokens, longest - context, tree)
+    seconds = time_in_turns(steps, repeats)
+
+    bandwidth, target_bytes = peak_bandwidth or _measured_bandwidth(), _bytes_read(target)
+    read = dict.fromkeys(steps, target_bytes) | {
+        "whole round": target_bytes + (tree.depth * _bytes_read(draft) if draft else 0)
+    }
+    settings: dict[str, Any] = {
+        "target": target.source.name,
+        "draft": draft and draft.source.name,
+        "dtype": target.dtype.name,
+    }
+    settings |= {
+        "tree": str(tree),
+        "int8_draft": int8_draft,
+        "batch": batch,
+        "context": context,
+        "model_ways": target.placement.model_ways,
+    }
+    return {
+        "format": "step costs",
+        "version": VERSION,
+        "settings": environment() | settings,
+        "bandwidth": {"bytes_per_second": bandwidth, "from": "given" if peak_bandwidth else "measured"},
+        "steps": [
+            {
+                "step": name,
+                "seconds": statistics.median(times),
+                "seconds_range": [min(times), max(times)],
+                "plain_steps": statistics.median(times) / statistics.median(seconds["plain step"]),
+                "bandwidth_share": read[name] / statistics.median(times) / bandwidth,
+            }
+            for name, times in seconds.items()
+        ],
+    }
+
+
+def format_step_costs(report: Mapping[str, Any]) -> str:
+    rows = [
+        [
+            step["step"],
+            "{:.2f} ({:.2f} to {:.2f})".format(
+                *(1e3 * seconds for seconds in (step["seconds"], *step["seconds_range"]))
+            ),
+            f"{step['plain_steps']:.2f}",
+            f"{step['bandwidth_share']:.0%}",
+        ]
+        for step in report["steps"]
+    ]
+    bandwidth = report["bandwidth"]
+    return "\n".join(
+        [
+            format_table(["step", "ms (range)", "plain steps", "memory bandwidth"], rows),
+            "",
+            f"- bandwidth: weights read, as a share of the {bandwidth['from']} {bandwidth['bytes_per_second'] / 1e9:.0f} GB/s",
+            "- " + ", ".join(f"{name} {value}" for name, value in report["settings"].items()),
+        ]
+    )
+
+
+def time_in_turns(steps: Mapping[str, Step], repeats: int) -> dict[str, list[float]]:
+    """Seconds for each repeat of each step, after one that compiles it."""
+    seconds: dict[str, list[float]] = {name: [] for name in steps}
+    for _ in range(repeats + 1):
+        for name, step in steps.items():
+            began = time.perf_counter()
+            jax.block_until_ready(step())
+            seconds[name].append(time.perf_counter() - began)
+    return {name: times[1:] for name, times in seconds.items()}
+
+
+def rounds(target: Model, draft: Model | None, tokens: np.ndarray, max_new_tokens: int, tree: TreeLike) -> Step:
+    """A function that runs the next round each time that it is called."""
+    depth = max(parse_tree(tree).depth, 1)
+    decoder = make_decoder(target, draft, max_new_tokens=max_new_tokens, tree=tree, eos_ids=(), min_depth=depth)
+    state = jax.jit(Decoder.start)(decoder, make_rows(decoder, tokens, key=jax.random.key(0)))
+    # Flattened once, or walking the models would add to every timed call.
+    leaves, structure = jax.tree.flatten(jax.device_put(decoder))
+    advance = jax.jit(lambda leaves, state: jax.tree.unflatten(structure, leaves).round(state), donate_argnums=1)
+
+    def step() -> Any:
+        nonlocal state
+        state = advance(leaves, state)
+        return state.lengths
+
+    return step
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _score(target: Model, cache: Cache, nodes: int) -> jax.Array:
+    offsets, mask = causal(len(cache.lengths), nodes)
+    return target.logits(feed(target, offsets, cache.lengths[:, None] + offsets, mask, cache)[0])
+
+
+def _bytes_read(model: Transformer) -> int:
+    """The weights that a call reads on each device. Of a table that is only looked up, it reads next to nothing."""
+    unread = {"position_embedding.weight", *([] if model.output is None else ["embedding.weight"])}
+    return sum(array.addressable_shards[0].data.nbytes for path, array in model.weights.items() if path not in unread)
+
+
+def _measured_bandwidth() -> float:
+    """The faster of two ways to read an array that no processor cache holds."""
+    array = jnp.ones((2**14, 2**14), jnp.float32)
+    reads = {"sum": jax.jit(lambda a: a.sum(-1)), "product": jax.jit(lambda a: a @ a[0])}
+    seconds = time_in_turns({name: functools.partial(read, array) for name, read in reads.items()}, 5)
+    return array.nbytes / min(map(min, seconds.values()))

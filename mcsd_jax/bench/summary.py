@@ -1,0 +1,124 @@
+"""From single measurements to the figures of a report, and its table."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+PLAIN, SPECULATIVE = "plain", "speculative"
+
+Run = Mapping[str, Any]
+
+
+def summarise(runs: Sequence[Run], *, baseline: str) -> list[dict[str, Any]]:
+    """Figures per temperature and system. `against` has its speed as a multiple of each other system's."""
+    grouped: dict[float, dict[str, list[Run]]] = defaultdict(lambda: defaultdict(list))
+    for run in runs:
+        grouped[run["temperature"]][run["system"]].append(run)
+    summary = []
+    for temperature, systems in grouped.items():
+        for name, own in systems.items():
+            against = {other: speed_ratio(own, theirs) for other, theirs in systems.items() if other != name}
+            speed_up = 1.0 if name == baseline else against.get(baseline, {}).get("ratio")
+            by_group = {
+                group: figures([run for run in own if run["group"] == group])
+                for group in dict.fromkeys(run["group"] for run in own)
+            }
+            row = {"temperature": temperature, "system": name, "speed_up": speed_up}
+            summary.append(row | figures(own) | {"against": against, "groups": by_group})
+    return summary
+
+
+def figures(runs: Sequence[Run]) -> dict[str, Any]:
+    """Ratios of totals. One is None where the system does not report its counts, or its divisor is 0."""
+    total = {name: sum(run[name] for run in runs) for name in _COUNTS if name in runs[0]}
+
+    def share(numerator: float | None, denominator: str) -> float | None:
+        return None if numerator is None or not total.get(denominator) else numerator / total[denominator]
+
+    speeds = [run["tokens"] / run["seconds"] for run in runs]
+    drafts = "drafted" in total
+    return {
+        "tokens": total["tokens"],
+        "tokens_per_second": share(total["tokens"], "seconds"),
+        "tokens_per_second_range": [min(speeds), max(speeds)],
+        "tokens_per_call": share(total["tokens"], "rounds"),
+        "tokens_per_call_with_surplus": share(total["tokens"] + total["surplus"] if drafts else None, "rounds"),
+        "acceptance_rate": share(total.get("accepted"), "levels"),
+        "discard_rate": share(total["drafted"] - total["accepted"] if drafts else None, "tokens"),
+        "verification_rate": share(total["rounds"], "tokens"),
+    }
+
+
+def speed_ratio(ours: Sequence[Run], theirs: Sequence[Run]) -> dict[str, Any]:
+    """The ratio of tokens per second, with a 95% interval from resampling the prompts in pairs."""
+    counts = np.array([[[run["tokens"], run["seconds"]] for run in runs] for runs in (ours, theirs)])
+    if not counts[1, :, 0].all():
+        return {"ratio": None, "interval": None}
+
+    def ratio(totals: np.ndarray) -> np.ndarray:
+        speeds = totals[..., 0] / totals[..., 1]
+        return speeds[0] / speeds[1]
+
+    resampled = np.random.default_rng(0).integers(len(ours), size=(2000, len(ours)))
+    interval = np.percentile(ratio(counts[:, resampled].sum(2)), [2.5, 97.5]).tolist()
+    return {"ratio": float(ratio(counts.sum(1))), "interval": interval if len(ours) > 1 else None}
+
+
+def format_report(report: Mapping[str, Any]) -> str:
+    """The report as Markdown, which reads well in a terminal too."""
+    settings = report["settings"]
+    rows = [
+        [
+            f"{row['temperature']:g}",
+            row["system"],
+            "{:.2f} ({:.1f} to {:.1f})".format(row["tokens_per_second"], *row["tokens_per_second_range"]),
+            "1" if row["system"] == PLAIN else _ratio(row["against"].get(PLAIN)),
+            _number(row["tokens_per_call"]),
+            _number(row["tokens_per_call_with_surplus"]),
+            _number(row["acceptance_rate"]),
+        ]
+        for row in report["summary"]
+    ]
+    header = [
+        "temperature",
+        "system",
+        "tokens/s (range)",
+        "speed-up (95%)",
+        "tokens/call",
+        "with surplus",
+        "acceptance",
+    ]
+    notes = [
+        f"{SPECULATIVE} against {other} at temperature {row['temperature']:g}: {_ratio(ratio)}"
+        for row in report["summary"]
+        for other, ratio in row["against"].items()
+        if row["system"] == SPECULATIVE and other != PLAIN
+    ]
+    notes += [f"{name} ran in {dtype}, its fastest dtype here" for name, dtype in report.get("peer_dtypes", {}).items()]
+    notes += [
+        "compilation: " + ", ".join(f"{name} {seconds:.1f} s" for name, seconds in report["compile_seconds"].items()),
+        f"peak memory {report['peak_memory_bytes'] / 1e9:.2f} GB, of which weights {report['weight_bytes'] / 1e9:.2f} GB",
+        f"{settings['prompts']} prompts, batch {settings['batch_size']}, {settings['dtype']}, jax {settings['jax']}, {settings['hardware']}",
+    ]
+    return "\n".join([format_table(header, rows), "", *(f"- {note}" for note in notes)])
+
+
+def format_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    lines = [header, ["-" * width for width in widths], *rows]
+    return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
+
+
+_COUNTS = ("seconds", "tokens", "rounds", "levels", "drafted", "accepted", "surplus")
+
+
+def _number(value: float | None) -> str:
+    return "" if value is None else f"{value:.2f}"
+
+
+def _ratio(ratio: Mapping[str, Any] | None) -> str:
+    if ratio is None or ratio["ratio"] is None:
+        return ""
+    return f"{ratio['ratio']:.2f}x" + (" ({:.2f} to {:.2f})".format(*ratio["interval"]) if ratio["interval"] else "")

@@ -1,0 +1,88 @@
+"""Config files: YAML or JSON, whose keys are a command's flags."""
+
+import argparse
+import difflib
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from mcsd_jax.textfiles import read_text
+
+VERSION = 1
+
+
+class Parser(argparse.ArgumentParser):
+    """Raises instead of exiting, so that every kind of bad input is reported in one way."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options, allow_abbrev=False)  # an abbreviation would break when a flag is added
+
+    def error(self, message: str) -> NoReturn:
+        raise ValueError(message)
+
+
+def parse_with_config(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Namespace:
+    """Parse `argv` on top of the settings in its `--config` file, so that flags win."""
+    path = getattr(parser.parse_intermixed_args(argv), "config", None)
+    arguments = argparse.Namespace()
+    for key, value in ({} if path is None else _read(path)).items():
+        try:
+            arguments = parser.parse_args(_as_flags(parser, str(key), value), arguments)
+        except ValueError as error:
+            raise ValueError(f"{path}: {error}") from None
+    return parser.parse_intermixed_args(argv, arguments)
+
+
+def _read(path: Path) -> dict[Any, Any]:
+    import yaml
+
+    text = read_text(path)
+    try:
+        document = yaml.compose(text.expandtabs(1) if path.suffix.lower() == ".json" else text, yaml.SafeLoader)
+        settings = {} if document is None else _plain(document, depth=0)
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not a valid config: {error}") from None
+    if not isinstance(settings, dict):
+        raise ValueError(f"{path} must map settings to values, such as 'max-new-tokens: 64'")
+    if (version := settings.pop("version", str(VERSION))) != str(VERSION):
+        raise ValueError(f"{path} has format version {version}, and this release reads {VERSION}; upgrade mcsd-jax")
+    return settings
+
+
+def _plain(node: Any, depth: int) -> Any:
+    """Values stay text, as flags are: YAML's own types would read `0x2` as a number and `no` as false."""
+    if node.id == "scalar":
+        return None if node.tag.endswith(":null") else node.value
+    if depth > 2:
+        raise ValueError(f"line {node.start_mark.line + 1} is nested too deeply")
+    if node.id == "sequence":
+        return [_plain(item, depth + 1) for item in node.value]
+    keys = [str(key.value).lower().replace("_", "-") for key, _ in node.value]
+    if repeated := [key for key in keys if keys.count(key) > 1]:
+        raise ValueError(f"{repeated[0]!r} is set twice")
+    return {key: _plain(value, depth + 1) for key, (_, value) in zip(keys, node.value, strict=True)}
+
+
+def _as_flags(parser: argparse.ArgumentParser, key: str, value: Any) -> list[str]:
+    actions = {flag[2:]: action for action in parser._actions for flag in action.option_strings if flag[:2] == "--"}
+    known = [name for name in actions if name not in ("config", "help")]
+    if key not in known:
+        close = difflib.get_close_matches(key, known, 1)
+        raise ValueError(f"there is no setting {key!r}; " + (f"did you mean {close[0]!r}?" if close else "see --help"))
+    if value is None:
+        return []
+    if actions[key].nargs == 0:
+        switch = {"true": True, "yes": True, "false": False, "no": False}.get(str(value).lower())
+        if switch is None:
+            raise ValueError(f"{key} must be true or false, got {value!r}")
+        opposite = [f"--no-{key}"] if f"no-{key}" in actions else []
+        return [f"--{key}"] if switch else opposite
+    values = [
+        item if isinstance(item, str) else json.dumps(item) for item in (value if isinstance(value, list) else [value])
+    ]
+    if actions[key].nargs == "+" and len(values) != 1:
+        return [f"--{key}", *values]
+    if len(values) != 1 and actions[key].dest != "tree":
+        raise ValueError(f"{key} takes one value, got {len(values)}")
+    return [f"--{key}={','.join(values)}"]

@@ -1,0 +1,102 @@
+"""Answer prompts."""
+
+import argparse
+import json
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from mcsd_jax.cli import options
+from mcsd_jax.cli.terminal import note, printable
+
+if TYPE_CHECKING:
+    from mcsd_jax.pipeline.answer import Answer
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("prompt", nargs="*", help="prompts to answer, before those of --prompts")
+    parser.add_argument("--json", action="store_true", help="print one JSON object per prompt")
+    parser.add_argument(
+        "--out", type=Path, metavar="FILE", help="write JSON Lines there instead, and resume if it has some"
+    )
+    parser.add_argument("--run-baseline", action="store_true", help="also time plain decoding, and show the speed-up")
+    options.add_models(parser)
+    options.add_prompts(parser)
+    options.add_decoding(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from tqdm.auto import tqdm
+
+    from mcsd_jax.pipeline import results
+    from mcsd_jax.pipeline.plan import Plan
+    from mcsd_jax.pipeline.prompts import fill
+    from mcsd_jax.sharding import on_first_process
+
+    prompts = [fill((arguments.template or [None])[0], prompt) for prompt in arguments.prompt]
+    if not all(map(str.strip, arguments.prompt)):
+        raise ValueError("a prompt is empty")
+    prompts += [row.prompt for row in options.prompts_of(arguments)]
+    if not prompts:
+        raise ValueError("give a prompt as an argument, or a file of them with --prompts")
+    options.check_decoding(arguments)
+    pipeline = options.pipeline_of(arguments)
+    shared = options.settings_of(
+        arguments, "max_new_tokens", "temperature", "seed", "chat", "batch_size", *options.SAMPLING
+    )
+    settings = shared | options.settings_of(arguments, *options.PLAN)
+    if arguments.out is None:
+        job, done = pipeline.prepare(prompts, **settings), 0
+    else:
+        job, done = results.resume(arguments.out, pipeline, prompts, settings)
+        on_first_process(results.keep_rows, arguments.out, done)
+    if done == len(prompts):
+        note(f"{arguments.out} already has all {done} answers")
+        return
+
+    note(f"compiling for {job.plan}; seed {job.seed}")
+    pipeline.compile(job)
+    meter, quiet = _Meter(), not (arguments.progress and arguments.out)
+    for index, answer in enumerate(
+        tqdm(pipeline.answers(job, done), total=len(prompts), initial=done, disable=quiet), done
+    ):
+        meter.add([answer])
+        row = results.result_row(pipeline, job, index, answer)
+        if arguments.out is not None:
+            on_first_process(results.append_row, arguments.out, row)
+        if arguments.json:
+            print(json.dumps(row), flush=True)
+        elif arguments.out is None:
+            print("\n" * (index > 0) + printable(answer.text), flush=True)
+    note(f"\n{meter}")
+
+    if arguments.run_baseline:
+        note("timing plain decoding of the same prompts")
+        job = pipeline.prepare(prompts, **{**shared, "plan": Plan(), "seed": job.seed})
+        pipeline.compile(job)
+        plain = _Meter()
+        plain.add(pipeline.answers(job, done))
+        note(f"{plain}\nspeed-up: {meter.speed / plain.speed:.2f}x" if plain.tokens else str(plain))
+
+
+class _Meter:
+    """Counts tokens and target calls from the moment that it is made."""
+
+    def __init__(self) -> None:
+        self.began, self.seconds, self.tokens, self.rounds = time.perf_counter(), 0.0, 0, 0
+
+    def add(self, answers: "Iterable[Answer]") -> None:
+        for answer in answers:
+            self.tokens, self.rounds = self.tokens + len(answer.tokens), self.rounds + int(answer.stats.rounds)
+        self.seconds = time.perf_counter() - self.began
+
+    @property
+    def speed(self) -> float:
+        return self.tokens / self.seconds
+
+    def __str__(self) -> str:
+        per_call = self.tokens / max(self.rounds, 1)
+        return (
+            f"{self.tokens} tokens in {self.seconds:.1f} s: {self.speed:.2f} tokens/s, {per_call:.2f} tokens per call"
+        )

@@ -1,0 +1,196 @@
+"""The flags that commands share, and what they make."""
+
+import argparse
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from jax.sharding import Mesh
+
+    from mcsd_jax.pipeline.pipeline import Pipeline
+    from mcsd_jax.pipeline.prompts import PromptRow
+
+SAMPLING = ("top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
+PLAN = ("tree", "verifier", "stop_threshold", "min_depth", "tree_attention", "int8_draft")
+
+
+def count(least: int) -> Callable[[str], int]:
+    """The type of a flag that takes a whole number."""
+
+    def parse(text: str) -> int:
+        if not re.fullmatch(r"[0-9]+", text) or int(text) < least:
+            raise argparse.ArgumentTypeError(f"must be a whole number, {least} or more; got {text!r}")
+        return int(text)
+
+    return parse
+
+
+def add_config(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--config", type=Path, metavar="FILE", help="read these settings from YAML or JSON; flags win")
+
+
+def add_models(parser: argparse.ArgumentParser) -> None:
+    add_config(parser)
+    parser.add_argument("--disable-tqdm", dest="progress", action="store_false", help="show no progress bars")
+    group = parser.add_argument_group("models")
+    group.add_argument("--target-model", metavar="NAME", help="a hub name or a folder")
+    group.add_argument("--draft-model", metavar="NAME", help="a faster model with the same tokenizer")
+    group.add_argument("--tokenizer", metavar="NAME", help="default: the target's")
+    group.add_argument("--dtype", choices=("auto", "float32", "bfloat16", "float16"), default="auto")
+    group.add_argument("--fp16", dest="dtype", action="store_const", const="float16", help="--dtype float16")
+    group.add_argument("--auto-model", action="store_true", help="no effect: the config names the family")
+    add_mesh(group)
+
+
+def add_mesh(group: Any) -> None:
+    group.add_argument(
+        "--mesh", metavar="DxM", help="split batches D ways and the model M ways: 2x4, or data=2,model=4"
+    )
+
+
+def add_prompts(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("prompts")
+    group.add_argument("--prompts", nargs="+", type=Path, metavar="FILE", help="JSON, JSON Lines, CSV, or one per line")
+    group.add_argument(
+        "--datapath", type=Path, metavar="FILE", action=_editing(_datapath), help="--prompts with --no-chat"
+    )
+    group.add_argument("--field", help="the key or column that holds the prompt")
+    group.add_argument("--template", nargs="+", help="text around {prompt}: one for all, or one per file")
+    group.add_argument("--skip", type=count(0), default=0, metavar="N", help="leave out the first N of each file")
+    group.add_argument("--limit", type=count(1), metavar="N", help="take at most N from each file")
+    group.add_argument("--no-chat", dest="chat", action="store_false", help="do not apply the chat template")
+    group.add_argument("--max-new-tokens", type=count(1), default=128, metavar="N", help="default: 128")
+    group.add_argument("--batch-size", type=count(1), metavar="N", help="prompts decoded at once")
+    group.add_argument("--seed", type=count(0))
+    parser.set_defaults(chat=True)
+
+
+def add_decoding(parser: argparse.ArgumentParser, *, several_temperatures: bool = False) -> None:
+    group = parser.add_argument_group("sampling (default: the target's generation_config.json)")
+    group.add_argument("--temperature", type=float, nargs="+" if several_temperatures else None, help="0 is greedy")
+    for name in SAMPLING:
+        group.add_argument(f"--{name.replace('_', '-')}", type=int if name == "top_k" else float, metavar="X")
+    group.add_argument(
+        "--sampling-type",
+        choices=("argmax", "sampling"),
+        action=_editing(_sampling_type),
+        help="greedy, or temperature 1 with no filter",
+    )
+    group = parser.add_argument_group("speculation (default: the fastest known for this device)")
+    group.add_argument("--tree", help="4x2x2, parents such as [-1,0,0,1], or dynamic:size=16,depth=6")
+    group.add_argument("--k-config", dest="tree", metavar="4,2,2", help="the paper's method with this tree")
+    group.add_argument("--verifier", help="without_replacement (the default), with_replacement, naive, ...")
+    group.add_argument("--replacement", nargs=0, action=_editing(_replacement), help="draw candidates with replacement")
+    group.add_argument(
+        "--naive-sampling", nargs=0, action=_editing(_naive), help="accept a candidate that the target draws too"
+    )
+    group.add_argument("--head", metavar="FOLDER", help="an acceptance head")
+    group.add_argument("--stop-threshold", type=float, metavar="X", help="stop drafting at this risk of a rejection")
+    group.add_argument("--min-depth", type=count(1), metavar="N", help="levels that are always drafted")
+    group.add_argument("--int8-draft", action=argparse.BooleanOptionalAction, help="quantise the draft")
+    group.add_argument(
+        "--disable-tree-attn",
+        dest="tree_attention",
+        action="store_const",
+        const=False,
+        help="score each candidate as its own sequence",
+    )
+
+
+def require(arguments: argparse.Namespace, *names: str) -> None:
+    for name in names:
+        if not getattr(arguments, name):
+            raise ValueError(f"--{name.replace('_', '-')} is needed, as a flag or in --config")
+
+
+def mesh_of(arguments: argparse.Namespace) -> "Mesh | None":
+    if arguments.mesh is None:
+        return None
+    from mcsd_jax.sharding import make_mesh
+
+    if sizes := re.fullmatch(r"(?:([0-9]+)[x,])?([0-9]+)", arguments.mesh):
+        return make_mesh(data=int(sizes[1] or 1), model=int(sizes[2]))
+    if not re.fullmatch(r"((data|model)=[0-9]+(,|$))+", arguments.mesh):
+        raise ValueError(f"--mesh: cannot read {arguments.mesh!r}; write it like 2x4, or data=2,model=4")
+    return make_mesh(**{name: int(size) for name, size in re.findall(r"(\w+)=([0-9]+)", arguments.mesh)})
+
+
+def prompts_of(arguments: argparse.Namespace) -> "list[PromptRow]":
+    from mcsd_jax.pipeline.prompts import read_prompts
+
+    files, templates = arguments.prompts or [], arguments.template or [None]
+    if len(templates) not in (1, len(files)):
+        raise ValueError(f"--template takes one template, or one for each of the {len(files)} prompt files")
+    options = {"field": arguments.field, "skip": arguments.skip, "limit": arguments.limit}
+    return [
+        row
+        for index, file in enumerate(files)
+        for row in read_prompts(file, template=templates[index % len(templates)], **options)
+    ]
+
+
+def settings_of(arguments: argparse.Namespace, *names: str) -> dict[str, Any]:
+    """Those of the named settings of `Pipeline.generate` that were given."""
+    return {name: value for name in names if (value := getattr(arguments, name)) is not None}
+
+
+def check_decoding(arguments: argparse.Namespace) -> None:
+    """Refuse bad settings before any model loads."""
+    from mcsd_jax.pipeline.plan import Plan
+    from mcsd_jax.sampling import Sampling
+
+    Plan(**settings_of(arguments, *PLAN))
+    for temperature in temperatures_of(arguments):
+        Sampling(temperature=temperature or 0, **settings_of(arguments, *SAMPLING)).for_batch(1)
+
+
+def temperatures_of(arguments: argparse.Namespace) -> list[float | None]:
+    given = arguments.temperature
+    return list(dict.fromkeys(given)) if isinstance(given, list) else [given]
+
+
+def pipeline_of(arguments: argparse.Namespace) -> "Pipeline":
+    require(arguments, "target_model")
+    from mcsd_jax.pipeline.pipeline import Pipeline
+
+    if not arguments.progress:
+        from huggingface_hub.utils import disable_progress_bars
+
+        disable_progress_bars()
+    return Pipeline.from_pretrained(
+        arguments.target_model,
+        arguments.draft_model,
+        dtype=arguments.dtype,
+        mesh=mesh_of(arguments),
+        head=getattr(arguments, "head", None),
+        tokenizer=arguments.tokenizer,
+    )
+
+
+def _editing(edit: Callable[[argparse.Namespace, Any], None]) -> type[argparse.Action]:
+    """The paper's flags set ours, so that whichever comes last wins, in a config file too."""
+
+    class Edit(argparse.Action):
+        def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
+            edit(namespace, values)
+
+    return Edit
+
+
+def _datapath(arguments: argparse.Namespace, path: Path) -> None:
+    arguments.prompts, arguments.chat = [path], False
+
+
+def _sampling_type(arguments: argparse.Namespace, kind: str) -> None:
+    arguments.temperature = float(kind == "sampling")
+    arguments.top_k, arguments.top_p, arguments.min_p, arguments.repetition_penalty = 0, 1.0, 0.0, 1.0
+
+
+def _replacement(arguments: argparse.Namespace, _: Any) -> None:
+    arguments.verifier = "naive" if (arguments.verifier or "").startswith("naive") else "with_replacement"
+
+
+def _naive(arguments: argparse.Namespace, _: Any) -> None:
+    arguments.verifier = "naive" if arguments.verifier in ("with_replacement", "naive") else "naive_without_replacement"

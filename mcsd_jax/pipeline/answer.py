@@ -1,0 +1,47 @@
+"""One prompt's result."""
+
+import dataclasses
+from typing import Any
+
+from mcsd_jax.decode.result import FinishReason, Stats
+from mcsd_jax.pipeline.plan import Plan
+from mcsd_jax.pipeline.text import Prompt
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Answer:
+    """The answer to one prompt.
+
+    Attributes:
+        text: the new text, without special tokens.
+        tokens: the new tokens, the end token included.
+        logprobs: the target's log-probability of each, before temperature and filters.
+        stats: rounds, and candidates drafted and accepted, as integers.
+        plan, seed: pass both back, with the same sampling settings, to get the same tokens.
+    """
+
+    prompt: Prompt
+    text: str
+    tokens: list[int]
+    logprobs: list[float]
+    finish_reason: FinishReason
+    stats: Stats
+    plan: Plan
+    seed: int
+
+    @property
+    def tokens_per_call(self) -> float:
+        """Tokens per call of the target: the paper's block efficiency."""
+        return len(self.tokens) / max(int(self.stats.rounds), 1)
+
+    def to_dict(self) -> dict[str, Any]:
+        """For JSON."""
+        return {
+            "prompt": self.prompt,
+            "text": self.text,
+            "tokens": self.tokens,
+            "finish_reason": self.finish_reason.name.lower(),
+            **dataclasses.asdict(self.stats),
+            "plan": self.plan.to_dict(),
+            "seed": self.seed,
+        }

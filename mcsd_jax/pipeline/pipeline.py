@@ -1,0 +1,315 @@
+"""A target, a draft and a tokenizer, behind one call."""
+
+import dataclasses
+import functools
+import os
+import secrets
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, overload
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh
+
+from mcsd_jax import hardware
+from mcsd_jax.arrays import whole_number
+from mcsd_jax.checkpoints.heads import load_head
+from mcsd_jax.checkpoints.load import Checkpoint, draft_placement
+from mcsd_jax.decode.arguments import make_decoder, make_rows
+from mcsd_jax.decode.decoder import Decoder
+from mcsd_jax.decode.generate import decode
+from mcsd_jax.decode.result import FinishReason, Result
+from mcsd_jax.decode.state import Rows
+from mcsd_jax.draft.head import Head
+from mcsd_jax.models.protocol import Model, placement_of, require_model
+from mcsd_jax.models.quantize import quantize
+from mcsd_jax.models.transformer import Source, Transformer
+from mcsd_jax.pipeline import text
+from mcsd_jax.pipeline.answer import Answer
+from mcsd_jax.pipeline.batches import bucket, length_bucket, pad_prompts, prompt_keys
+from mcsd_jax.pipeline.compilation import keep_compiled_programs
+from mcsd_jax.pipeline.plan import Plan, default_plan
+from mcsd_jax.pipeline.text import Prompt, Tokenizer
+from mcsd_jax.sampling import Sampling
+from mcsd_jax.sharding import Axes, Placement, to_host
+
+Name = str | os.PathLike[str]
+
+_PLAN_SETTINGS = {field.name for field in dataclasses.fields(Plan)}
+_SAMPLING_SETTINGS = {field.name for field in dataclasses.fields(Sampling)}
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """Prompts with every setting checked and resolved. `sampling` and `draft_sampling` have a value per prompt."""
+
+    prompts: list[Prompt]
+    tokens: list[list[int]]
+    max_new_tokens: int
+    sampling: Sampling
+    draft_sampling: Sampling
+    seed: int
+    plan: Plan
+    batch_size: int
+    decoder: Decoder
+
+    def batches(self, start: int = 0) -> list[range]:
+        """The indices of the prompts in each batch, from prompt `start` on."""
+        firsts = range(start, len(self.prompts), self.batch_size)
+        return [range(first, min(first + self.batch_size, len(self.prompts))) for first in firsts]
+
+    def settings(self, index: int = 0) -> dict[str, Any]:
+        """What was resolved for one prompt, for reports."""
+        sampling = {name: round(values[index].item(), 7) for name, values in self.sampling.numbers().items()}
+        return {"max_new_tokens": self.max_new_tokens, **sampling}
+
+
+class Pipeline:
+    """Text in, text out, with exactly the target's distribution.
+
+    Args:
+        target: the model that answers.
+        draft: a faster model with the same tokenizer, or None for plain decoding.
+        tokenizer: a `transformers` tokenizer, or where to find one; by default the target's own.
+        head: an acceptance head for the draft, or its folder.
+    """
+
+    def __init__(
+        self,
+        target: Model,
+        draft: Model | None = None,
+        tokenizer: Tokenizer | Name | None = None,
+        *,
+        head: Head | Name | None = None,
+    ) -> None:
+        require_model(target, "target")
+        self.target, self.draft = target, draft
+        self.head = head if isinstance(head, Head | None) else load_head(head)
+        if draft is not None:
+            require_model(draft, "draft")
+        self.tokenizer = text.pair_tokenizer(_source(target), draft and _source(draft), tokenizer)
+        if self.head is not None:
+            if draft is None:
+                raise ValueError("head predicts a draft's acceptance; pass a draft too")
+            self.head.check_fits(draft)
+            if self.head.record.tokenizer not in (None, text.vocabulary_digest(self.tokenizer)):
+                raise ValueError(
+                    f"head was trained for {self.head.record.draft}, which has another tokenizer; train a new one"
+                )
+        keep_compiled_programs()
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        target: Name,
+        draft: Name | None = None,
+        *,
+        dtype: Any = "auto",
+        mesh: Mesh | None = None,
+        axes: Axes | None = None,
+        head: Head | Name | None = None,
+        tokenizer: Tokenizer | Name | None = None,
+    ) -> "Pipeline":
+        """Load both models by hub name or folder. On a mesh the target is split, and so is a large draft."""
+        first, second = Checkpoint.open(target), None if draft is None else Checkpoint.open(draft)
+        # Whatever else can fail does so before the weights are downloaded.
+        tokenizer = text.pair_tokenizer(first.source, second and second.source, tokenizer)
+        head = head if isinstance(head, Head | None) else load_head(head)
+        return cls(
+            first.load(dtype, Placement.on(mesh, axes)),
+            None if second is None else second.load(dtype, draft_placement(second.architecture, mesh, axes)),
+            tokenizer,
+            head=head,
+        )
+
+    @overload
+    def generate(self, prompts: Prompt, **settings: Any) -> Answer: ...  # type: ignore[overload-overlap]
+
+    @overload
+    def generate(self, prompts: Sequence[Prompt], **settings: Any) -> list[Answer]: ...
+
+    def generate(self, prompts: Any, **settings: Any) -> Answer | list[Answer]:
+        """Answer one prompt, or a list of them. A prompt is a string or a list of chat messages.
+
+        Keyword Args:
+            max_new_tokens: 128 by default.
+            temperature, top_k, top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty, processor:
+                as in `Sampling`, each one value or one per prompt. Those left out come from the checkpoint's
+                `generation_config.json`, which means greedy decoding unless it says `do_sample`.
+            draft_sampling: a `Sampling` for the draft, if it is to differ.
+            seed: fixes the tokens, for one plan and one release. By default a fresh one is drawn.
+            chat: false leaves out the tokenizer's chat template.
+            eos_ids: by default the target's own.
+            tree, verifier, stop_threshold, min_depth, tree_attention, use_head, int8_draft: as in `Plan`. Without
+                `tree`, the plan is the fastest known for this device.
+            plan: an earlier `answer.plan`, or its `to_dict()`, to repeat.
+            batch_size: prompts decoded at once.
+        """
+        single = isinstance(prompts, str) or text.is_conversation(prompts)
+        answers = list(self.answers(self.prepare([prompts] if single else prompts, **settings)))
+        return answers[0] if single else answers
+
+    def prepare(
+        self,
+        prompts: Sequence[Prompt],
+        *,
+        max_new_tokens: int = 128,
+        draft_sampling: Sampling | None = None,
+        seed: int | None = None,
+        chat: bool = True,
+        eos_ids: Sequence[int] | None = None,
+        plan: Plan | Mapping[str, Any] | None = None,
+        batch_size: int | None = None,
+        **settings: Any,
+    ) -> Job:
+        """Check every prompt and resolve the settings of `generate`, before anything is decoded."""
+        if unknown := settings.keys() - _PLAN_SETTINGS - _SAMPLING_SETTINGS:
+            raise TypeError(f"generate has no setting {min(unknown)!r}; see help(Pipeline.generate)")
+        given = {name: value for name, value in settings.items() if value is not None}
+        prompts = list(prompts)
+        tokens = [self._encode(prompt, index, chat) for index, prompt in enumerate(prompts)]
+        if batch_size is None:
+            batch_size = hardware.default_batch() * placement_of(self.target).data_ways
+        batch_size = min(whole_number(batch_size, "batch_size", least=1), bucket(len(prompts)))
+        plan = self._plan(plan, batch_size, {name: given[name] for name in given.keys() & _PLAN_SETTINGS})
+        sampling = dataclasses.replace(
+            self.default_sampling, **{name: given[name] for name in given.keys() & _SAMPLING_SETTINGS}
+        )
+        context_length = self.target.context_length
+        max_new_tokens = min(whole_number(max_new_tokens, "max_new_tokens", least=1), context_length)
+        decoder = make_decoder(
+            self.target,
+            None if plan.tree is None else self._int8_draft if plan.int8_draft else self.draft,
+            max_new_tokens=length_bucket(max_new_tokens, context_length),
+            tree=plan.tree or "1",
+            verifier=plan.verifier,
+            eos_ids=eos_ids,
+            head=self.head if plan.use_head else None,
+            adaptive=plan.stop_threshold is not None,
+            min_depth=plan.min_depth,
+            tree_attention=plan.tree_attention,
+        )
+        return Job(
+            prompts=prompts,
+            tokens=tokens,
+            max_new_tokens=max_new_tokens,
+            sampling=sampling.for_batch(len(prompts)),
+            draft_sampling=(draft_sampling or sampling).for_batch(len(prompts), "draft_sampling"),
+            seed=_fresh_seed() if seed is None else whole_number(seed, "seed", least=0),
+            plan=plan,
+            batch_size=batch_size,
+            decoder=decoder,
+        )
+
+    def answers(self, job: Job, start: int = 0) -> Iterator[Answer]:
+        """The answers from prompt `start` on, in order, a batch at a time."""
+        for indices in job.batches(start):
+            yield from self.answer_batch(job, indices)
+
+    def answer_batch(self, job: Job, indices: Sequence[int]) -> list[Answer]:
+        result = to_host(decode(job.decoder, self._rows(job, indices)))
+        return [self._answer(job, index, result, row) for row, index in enumerate(indices)]
+
+    def compile(self, job: Job) -> float:
+        """Compile every program that the job needs, by asking for no tokens. Returns the seconds taken."""
+        began, idle = time.perf_counter(), dataclasses.replace(job, max_new_tokens=0)
+        by_shape = {(rows := self._rows(idle, indices)).prompts.shape: rows for indices in job.batches()}
+        for rows in by_shape.values():
+            jax.block_until_ready(decode(job.decoder, rows))
+        return time.perf_counter() - began
+
+    def _rows(self, job: Job, indices: Sequence[int]) -> Rows:
+        """Some of a job's prompts, padded to one of a few shapes."""
+        count = min(bucket(len(indices)), job.batch_size)
+        tokens, lengths = pad_prompts([job.tokens[index] for index in indices], count, self.target.context_length)
+        chosen = np.resize(np.array(indices), count)
+        sampling, draft_sampling = jax.tree.map(lambda values: values[chosen], (job.sampling, job.draft_sampling))
+        return make_rows(
+            job.decoder,
+            tokens,
+            lengths=lengths,
+            key=prompt_keys(job.seed, indices, count),
+            sampling=sampling,
+            draft_sampling=draft_sampling,
+            stop_threshold=job.plan.stop_threshold,
+            budgets=np.where(np.arange(count) < len(indices), job.max_new_tokens, 0),
+        )
+
+    @property
+    def default_sampling(self) -> Sampling:
+        """What the checkpoint's `generation_config.json` asks for."""
+        config = _source(self.target).generation_config
+        names = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+        asked = Sampling(**{name: config[name] for name in names if config.get(name) is not None})
+        return asked if config.get("do_sample") else dataclasses.replace(asked, temperature=0.0)
+
+    def describe(self) -> dict[str, Any]:
+        """The models, for reports."""
+        models = {"target": self.target, "draft": self.draft}
+        names = {role: model and _source(model).name for role, model in models.items()}
+        mesh = placement_of(self.target).mesh
+        return names | {"dtype": str(getattr(self.target, "dtype", None)), "mesh": mesh and dict(mesh.shape)}
+
+    @functools.cached_property
+    def _int8_draft(self) -> Model:
+        return quantize(self.draft)  # type: ignore[arg-type]
+
+    def _plan(self, plan: Plan | Mapping[str, Any] | None, batch: int, given: Mapping[str, Any]) -> Plan:
+        if plan is None and self.draft is None:
+            plan = Plan()
+        elif plan is None and "tree" not in given and given.get("tree_attention", True):
+            placement = placement_of(self.target)
+            can_quantize = isinstance(self.draft, Transformer) and placement.mesh is None
+            plan = default_plan(max(batch // placement.data_ways, 1), can_quantize=can_quantize)
+            plan = dataclasses.replace(plan, use_head=self.head is not None)
+        elif plan is None:
+            plan = Plan(tree="4x2x2", use_head=self.head is not None)
+        plan = dataclasses.replace(plan if isinstance(plan, Plan) else Plan.from_dict(plan), **given)
+        if self.draft is None and plan.tree is not None:
+            raise ValueError(f"the tree {plan.tree} needs a draft model; give the pipeline one, or leave the tree out")
+        if plan.use_head and self.head is None:
+            raise ValueError("the plan uses an acceptance head; give the pipeline one with head=")
+        return plan
+
+    def _encode(self, prompt: Prompt, index: int, chat: bool) -> list[int]:
+        try:
+            tokens = text.encode(self.tokenizer, prompt, chat=chat)
+        except ValueError as error:
+            raise ValueError(f"prompt {index + 1}: {error}") from None
+        if not 0 < len(tokens) <= self.target.context_length:
+            raise ValueError(
+                f"prompt {index + 1} has {len(tokens)} tokens, and the model's context holds 1 to "
+                f"{self.target.context_length}; change its length"
+            )
+        if max(tokens) >= self.target.vocab_size:
+            raise ValueError(
+                f"prompt {index + 1} has token id {max(tokens)}, but the model has only {self.target.vocab_size} "
+                "tokens; use the model's own tokenizer"
+            )
+        return tokens
+
+    def _answer(self, job: Job, index: int, result: Result, row: int) -> Answer:
+        length, reason = int(result.lengths[row]), FinishReason(int(result.finish_reason[row]))
+        tokens = result.tokens[row, :length].tolist()
+        return Answer(
+            prompt=job.prompts[index],
+            text=text.decode(self.tokenizer, job.tokens[index], tokens[:-1] if reason is FinishReason.EOS else tokens),
+            tokens=tokens,
+            logprobs=result.logprobs[row, :length].tolist(),
+            finish_reason=reason,
+            stats=jax.tree.map(lambda counts: int(counts[row]), result.stats),
+            plan=job.plan,
+            seed=job.seed,
+        )
+
+
+def _source(model: Model) -> Source:
+    source = getattr(model, "source", None)
+    return source if isinstance(source, Source) else Source({}, name=type(model).__name__)
+
+
+def _fresh_seed() -> int:
+    seed = np.int32(secrets.randbits(31))
+    return int(multihost_utils.broadcast_one_to_all(seed) if jax.process_count() > 1 else seed)

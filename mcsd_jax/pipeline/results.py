@@ -1,0 +1,77 @@
+"""Answers as JSON Lines, written as they finish, so that an interrupted run goes on where it stopped."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from mcsd_jax.pipeline.answer import Answer
+from mcsd_jax.pipeline.pipeline import Job, Pipeline
+from mcsd_jax.pipeline.text import Prompt
+
+VERSION = 1
+
+
+def result_row(pipeline: Pipeline, job: Job, index: int, answer: Answer) -> dict[str, Any]:
+    return {**answer.to_dict(), "settings": _settings(pipeline, job, index), "version": VERSION}
+
+
+def read_results(path: Path) -> Iterator[dict[str, Any]]:
+    """The complete rows of a results file. A last line that was cut off is no row."""
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            try:
+                row = json.loads(line)
+            except (ValueError, RecursionError):
+                if not line.endswith(b"\n") and b'{"prompt": '.startswith(line[:11]):
+                    return
+                row = None
+            if not isinstance(row, dict) or not {"prompt", "plan", "seed", "settings"} <= row.keys():
+                raise ValueError(f"{path}, line {number} is not a result of mcsd generate; write to another file")
+            if row.get("version") != VERSION:
+                raise ValueError(f"{path} has format version {row.get('version')!r}; upgrade mcsd-jax")
+            yield row
+
+
+def resume(path: Path, pipeline: Pipeline, prompts: Sequence[Prompt], settings: Mapping[str, Any]) -> tuple[Job, int]:
+    """The job, with the seed and plan of the rows in `path`, and how many of its prompts those have answered."""
+    first = next(read_results(path), {})
+    inherited = {name: first[name] for name in ("seed", "plan") if name in first and settings.get(name) is None}
+    job, done = pipeline.prepare(prompts, **{**settings, **inherited}), 0
+    for index, row in enumerate(read_results(path)):
+        expected: dict[str, Any] = {"prompt": None}
+        if index < len(prompts):
+            expected = {"prompt": prompts[index], "seed": job.seed, "plan": job.plan.to_dict()}
+            expected["settings"] = _settings(pipeline, job, index)
+        if changed := [name for name, value in expected.items() if row[name] != value]:
+            raise ValueError(
+                f"{path}, line {index + 1} is from a run that differs in {changed[0]}; write to another file"
+            )
+        done = index + 1
+    return job, done
+
+
+def keep_rows(path: Path, count: int) -> None:
+    """Make the file end after `count` whole lines, ready for `append_row`."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.touch()
+    with path.open("r+b") as file:
+        last = b"\n"
+        for _ in range(count):
+            last = file.readline()
+        file.truncate(file.tell())
+        file.write(b"" if last.endswith(b"\n") else b"\n")
+
+
+def append_row(path: Path, row: Mapping[str, Any]) -> None:
+    with path.open("ab") as file:
+        file.write(json.dumps(row).encode() + b"\n")
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _settings(pipeline: Pipeline, job: Job, index: int) -> dict[str, Any]:
+    return {**pipeline.describe(), **job.settings(index), "prompt_tokens": len(job.tokens[index])}
