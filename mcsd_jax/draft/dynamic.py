@@ -20,8 +20,11 @@ from mcsd_jax.tree import DynamicTree
 
 
 def typical_acceptance(confidence: Float[Array, "*nodes"], greedy: Bool[Array, "*nodes"]) -> Float[Array, "*nodes"]:
-    """The chance that a first candidate is accepted, from the draft's probability for it."""
-    return jnp.where(greedy, confidence, 0.45 + 0.52 * confidence)
+    """The chance that a candidate is accepted if it is tried, from the draft's probability for it.
+
+    Both lines are fitted to SmolLM2 135M drafting for 1.7B. They steer only where the nodes go.
+    """
+    return jnp.where(greedy, confidence, 0.2 + 0.78 * confidence)
 
 
 @jax.tree_util.register_dataclass
@@ -62,12 +65,14 @@ class DynamicShape:
 
         # Top picks exclude one another. A sampled child is tried only if the earlier ones fail, and then fares worse.
         chance = typical_acceptance(level.confidence, greedy)
-        discount = 1 / (1 + np.arange(self.children, dtype=np.float32)) ** 0.9
-        failing = jnp.cumprod(1 - discount * chance, axis=-1)
-        tried = jnp.concatenate([jnp.ones_like(failing[..., :1]), failing[..., :-1]], axis=-1)
+        discount = 0.8 ** np.arange(self.children, dtype=np.float32)
+        tried = _before_each(jnp.cumprod(1 - discount * chance, axis=-1), 1.0)
         reach = survival[..., None] * jnp.where(greedy, 1.0, tried * discount)
 
-        before_draw = typical_acceptance(jnp.square(level.q).sum(-1, keepdims=True), greedy)
+        # The confidence to expect of a draw from what the earlier siblings left of `q`.
+        mass, squares = (_before_each(jnp.cumsum(level.confidence**power, axis=-1), 0.0) for power in (1, 2))
+        expected = (jnp.square(level.q).sum(-1, keepdims=True) - squares) / jnp.maximum(1 - mass, 1e-3)
+        before_draw = typical_acceptance(expected.clip(0, 1), greedy)
         priority = jnp.minimum(reach * jnp.where(greedy, chance, before_draw), level.fed.priority[..., None])
         in_beam = (jnp.arange(self.fed) < self.tree.beam) | (level.number == 0)
         priority = jax.lax.cummin(jnp.where(level.live & in_beam[:, None], priority, -1.0), axis=2)
@@ -83,3 +88,8 @@ class DynamicShape:
         kept, room = kept + ROOT, nodes.tokens.shape[1]
         by_parent = jnp.where(best >= 0, jnp.take_along_axis(nodes.parents, kept, axis=1), room) * room + kept
         return jnp.sort(by_parent, axis=1) % room
+
+
+def _before_each(totals: Float[Array, "batch fed children"], first: float) -> Float[Array, "batch fed children"]:
+    """Running totals over siblings, each without its own term."""
+    return jnp.roll(totals, 1, axis=-1).at[..., 0].set(first)

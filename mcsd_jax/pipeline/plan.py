@@ -91,6 +91,6 @@ def default_plan(batch: int, *, can_quantize: bool) -> Plan:
     """The fastest plan known for this kind of device. Nodes are nearly free until the batch's rows use them up."""
     if hardware.on_cpu():
         tree = DynamicTree(size=min(max(16 // batch, 2), 8))
-        return Plan(tree=str(tree), min_depth=1, int8_draft=can_quantize)
+        return Plan(tree=str(tree), verifier="traversal", min_depth=1, int8_draft=can_quantize)
     # Here a draft call costs its launches rather than its width, so the tree is broad and shallow.
     return Plan(tree=str(DynamicTree(size=min(max(hardware.rows_at_full_speed() // batch, 4), 32), depth=5, beam=8)))
