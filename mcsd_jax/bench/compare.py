@@ -63,6 +63,7 @@ def compare(
 
     for name, job in cases[0].items():
         report["compile_seconds"].setdefault(name, pipeline.compile(job))
+        pipeline.warm_up(job)
     held = {id(leaf): leaf for job in cases[0].values() for leaf in jax.tree.leaves((pipeline.draft, job.decoder))}
     report["weight_bytes"] = sum(
         leaf.addressable_shards[0].data.nbytes for leaf in held.values() if isinstance(leaf, jax.Array)

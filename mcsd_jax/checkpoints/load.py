@@ -131,7 +131,7 @@ def bytes_per_device(architecture: Architecture, dtype: Any, placement: Placemen
 
 
 def draft_placement(architecture: Architecture, mesh: Mesh | None, axes: Axes | None = None) -> Placement:
-    """A small draft is copied to each device, which saves its collectives. A large one costs more to read than they do."""
+    """A small draft is copied to each device, which saves its collectives. A large one is cheaper to read in parts."""
     return Placement.on(mesh, axes, replicate=count_parameters(architecture) < 1.5e9)
 
 
@@ -163,12 +163,20 @@ def _read(weight: Weight, tensors: Mapping[str, Tensor], dtype: jnp.dtype, place
     def shard(index: Index | None) -> np.ndarray:
         parts = zip(index or [slice(None)] * len(weight.shape), weight.shape, strict=True)
         bounded = tuple(slice(*part.indices(size)[:2]) for part, size in parts)
-        array = assemble(weight, bounded, lambda name, wanted: tensors[name].read(wanted), np.stack)
-        return np.ascontiguousarray(array, dtype)
+        array = _aligned(tuple(part.stop - part.start for part in bounded), dtype)
+        array[...] = assemble(weight, bounded, lambda name, wanted: tensors[name].read(wanted), np.stack)
+        return array
 
     sharding = placement.sharding(*weight.axes)
     array = jax.make_array_from_callback(weight.shape, sharding, shard) if sharding else jax.device_put(shard(None))
     return array.block_until_ready()  # or host buffers pile up behind the transfers
+
+
+def _aligned(shape: tuple[int, ...], dtype: jnp.dtype) -> np.ndarray:
+    """JAX adopts such an array on a CPU instead of copying it, and so keeps NumPy's huge pages, which read faster."""
+    size, alignment = math.prod(shape) * dtype.itemsize, 64
+    memory = np.empty(size + alignment, np.uint8)
+    return memory[-memory.ctypes.data % alignment :][:size].view(dtype).reshape(shape)
 
 
 def _equal(first: Tensor, second: Tensor, rows: int = 4096) -> bool:

@@ -56,7 +56,7 @@ def run(arguments: argparse.Namespace) -> None:
         return
 
     note(f"compiling for {job.plan}; seed {job.seed}")
-    pipeline.compile(job)
+    pipeline.warm_up(job)
     meter, quiet = _Meter(), not (arguments.progress and arguments.out)
     for index, answer in enumerate(
         tqdm(pipeline.answers(job, done), total=len(prompts), initial=done, disable=quiet), done
@@ -74,7 +74,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.run_baseline:
         note("timing plain decoding of the same prompts")
         job = pipeline.prepare(prompts, **{**shared, "plan": Plan(), "seed": job.seed})
-        pipeline.compile(job)
+        pipeline.warm_up(job)
         plain = _Meter()
         plain.add(pipeline.answers(job, done))
         note(f"{plain}\nspeed-up: {meter.speed / plain.speed:.2f}x" if plain.tokens else str(plain))

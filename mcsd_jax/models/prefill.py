@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Int
 from mcsd_jax import hardware
 from mcsd_jax.models.cache import Cache
 from mcsd_jax.models.protocol import Model, feed, placement_of
+from mcsd_jax.models.transformer import Transformer
 
 
 def causal(batch: int, width: int) -> tuple[Int[Array, "batch width"], Bool[Array, "batch width width"]]:
@@ -20,7 +21,7 @@ def causal(batch: int, width: int) -> tuple[Int[Array, "batch width"], Bool[Arra
 
 def prefill(model: Model, tokens: Int[Array, "batch width"], counts: Int[Array, "batch"], capacity: int) -> Cache:
     """A cache of at least `capacity` slots that holds each row's first `counts` tokens."""
-    batch = len(tokens)
+    batch, model = len(tokens), model.rolled() if isinstance(model, Transformer) else model
     if batch == 1 or not hardware.on_cpu() or placement_of(model).mesh is not None:
         return _prefill_together(model, tokens, counts, capacity)
 

@@ -213,12 +213,20 @@ class Pipeline:
         return [self._answer(job, index, result, row) for row, index in enumerate(indices)]
 
     def compile(self, job: Job) -> float:
-        """Compile every program that the job needs, by asking for no tokens. Returns the seconds taken."""
-        began, idle = time.perf_counter(), dataclasses.replace(job, max_new_tokens=0)
-        by_shape = {(rows := self._rows(idle, indices)).prompts.shape: rows for indices in job.batches()}
-        for rows in by_shape.values():
-            jax.block_until_ready(decode(job.decoder, rows))
+        """Compile every program that the job needs, or fetch it from the cache. Returns the seconds taken."""
+        began = time.perf_counter()
+        for rows in self._each_shape(job):
+            decode.lower(job.decoder, rows).compile()
         return time.perf_counter() - began
+
+    def warm_up(self, job: Job) -> None:
+        """Run each of those programs for one token, since kernels set themselves up on first use."""
+        for rows in self._each_shape(job):
+            brief = dataclasses.replace(rows, lengths=rows.lengths.clip(max=3), budgets=rows.budgets.clip(max=1))
+            jax.block_until_ready(decode(job.decoder, brief))
+
+    def _each_shape(self, job: Job) -> list[Rows]:
+        return list({(rows := self._rows(job, indices)).prompts.shape: rows for indices in job.batches()}.values())
 
     def _rows(self, job: Job, indices: Sequence[int]) -> Rows:
         """Some of a job's prompts, padded to one of a few shapes."""
