@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 from mcsd_jax.checkpoints import store
 from mcsd_jax.checkpoints.files import TOKENIZER_FILES
 from mcsd_jax.checkpoints.load import Checkpoint, tokenizer_files
+from mcsd_jax.models.layout import layout
 from mcsd_jax.models.transformer import Transformer
 from mcsd_jax.sharding import Placement
 
@@ -27,6 +28,8 @@ def save_model(model: Transformer, folder: str | os.PathLike[str], *, tokenizer:
         raise TypeError(
             f"model must come from load_model or from_params; save a {type(model).__name__} with Orbax itself"
         )
+    if model.weights.keys() != layout(model.architecture).keys():
+        raise ValueError("an int8 copy is not saved; save the original, and quantize it after loading")
     source = model.source
 
     def add_files(path: Path) -> None:

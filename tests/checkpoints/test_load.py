@@ -1,0 +1,161 @@
+import json
+import sys
+
+import jax
+import ml_dtypes
+import numpy as np
+import pytest
+from huggingface_hub import errors
+from safetensors.numpy import save_file
+
+import mcsd_jax as mcsd
+from tests import tiny
+
+CONFIG = tiny.config()
+PARAMS = tiny.params(CONFIG)
+
+
+def assert_holds(model, params):
+    found = mcsd.to_params(model)
+    assert found.keys() == params.keys()
+    assert all(np.array_equal(found[name], params[name]) for name in params)
+
+
+def write_shards(folder, params, save=save_file, filename="model.safetensors"):
+    (folder / "config.json").write_text(json.dumps(CONFIG))
+    places = {name: f"part-{index % 2}-{filename}" for index, name in enumerate(params)}
+    for shard in set(places.values()):
+        save({name: params[name] for name in params if places[name] == shard}, folder / shard)
+    (folder / f"{filename}.index.json").write_text(json.dumps({"weight_map": places}))
+    return folder
+
+
+def test_split_bfloat16_checkpoint_loads(tmp_path):
+    params = {name: array.astype(ml_dtypes.bfloat16) for name, array in PARAMS.items()}
+    assert_holds(mcsd.load_model(write_shards(tmp_path, params), dtype="float32"), params)
+
+
+def test_bare_names_and_old_buffers_load(tmp_path):
+    params = {name.removeprefix("model."): array for name, array in PARAMS.items()}
+    params["layers.0.self_attn.rotary_emb.inv_freq"] = np.ones(2, np.float32)
+    assert_holds(mcsd.load_model(tiny.write_checkpoint(tmp_path, CONFIG, params), dtype="float32"), PARAMS)
+
+
+def test_output_layer_of_its_own_is_not_ignored_by_a_tied_config(tmp_path):
+    folder = tiny.write_checkpoint(tmp_path, CONFIG | {"tie_word_embeddings": True}, PARAMS)
+    assert_holds(mcsd.load_model(folder, dtype="float32"), PARAMS)
+
+
+def test_any_of_several_end_tokens_ends_a_row(tmp_path):
+    tokens, lengths = tiny.prompts([2, 5])
+    plain = tiny.greedy_reference(tiny.model(), tokens, lengths, 6).tolist()
+    ends = [plain[0][3], plain[1][1]]
+    model = mcsd.load_model(tiny.write_checkpoint(tmp_path, CONFIG | {"eos_token_id": 0}, PARAMS, {"eos_token_id": ends}))
+    result = mcsd.generate(model, model, tokens, lengths=lengths, max_new_tokens=6, tree="1x1", sampling=tiny.GREEDY)
+    assert model.eos_ids == tuple(ends) and len(set(ends)) == 2
+    assert result.lengths.tolist() == [min(row.index(end) for end in ends if end in row) + 1 for row in plain]
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"model_type": "mamba"}, "'mamba' is not supported; use one of llama"),
+        ({"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "'dynamic' is not supported"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"hidden_act": "mish"}, "'mish' is not supported"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config"),
+        ({"auto_map": {"AutoModelForCausalLM": "modeling.Custom"}}, "own code"),
+        ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ({"num_hidden_layers": 3}, "no tensor 'model.layers.2"),
+        ({"num_hidden_layers": 1}, "no place for"),
+        ({"intermediate_size": 48}, r"has shape \(32, 16\)"),
+        ({"hidden_size": "wide"}, "hidden_size"),
+    ],
+)
+def test_config_that_we_cannot_follow_is_refused(tmp_path, settings, cause):
+    with pytest.raises(ValueError, match=cause):
+        mcsd.load_model(tiny.write_checkpoint(tmp_path, CONFIG | settings, PARAMS))
+
+
+@pytest.mark.parametrize(
+    ("filename", "change", "cause"),
+    [
+        ("part-1-model.safetensors", None, "cannot find part-1-model.safetensors"),
+        ("part-0-model.safetensors", lambda data: data[:-9], "truncated"),
+        ("part-0-model.safetensors", lambda data: b"", "truncated"),
+        ("config.json", None, "cannot find config.json"),
+        ("config.json", lambda data: data[:20], "not valid JSON"),
+        ("model.safetensors.index.json", lambda data: data.replace(b"part-1", b"../part-1"), "outside"),
+    ],
+)
+def test_damaged_checkpoint_names_the_file(tmp_path, filename, change, cause):
+    path = write_shards(tmp_path, PARAMS) / filename
+    path.unlink() if change is None else path.write_bytes(change(path.read_bytes()))
+    with pytest.raises(ValueError, match=cause):
+        mcsd.load_model(tmp_path)
+
+
+def test_integer_weights_are_refused(tmp_path):
+    params = PARAMS | {"lm_head.weight": PARAMS["lm_head.weight"].astype(np.int8)}
+    with pytest.raises(ValueError, match="unquantised"):
+        mcsd.load_model(tiny.write_checkpoint(tmp_path, CONFIG, params))
+
+
+@pytest.mark.parametrize(
+    ("error", "cause"),
+    [
+        (errors.GatedRepoError, "is gated"),
+        (errors.RepositoryNotFoundError, "check the name"),
+        (errors.LocalEntryNotFoundError, "the hub can be reached"),
+    ],
+)
+def test_hub_failure_gives_the_remedy(monkeypatch, error, cause):
+    def download(*_, **__):
+        raise error.__new__(error)
+
+    monkeypatch.setattr("mcsd_jax.checkpoints.files.hf_hub_download", download)
+    with pytest.raises(ValueError, match=f"owner/model.*{cause}"):
+        mcsd.load_model("owner/model")
+
+
+def test_model_too_large_for_the_device_is_refused_with_the_bytes_needed(tmp_path, monkeypatch):
+    needed = sum(array.nbytes for array in PARAMS.values())
+    monkeypatch.setattr("mcsd_jax.hardware.free_memory", lambda device: needed - 1)
+    folder = tiny.write_checkpoint(tmp_path, CONFIG, PARAMS)
+    with pytest.raises(ValueError, match=f"needs {needed:,} bytes"):
+        mcsd.load_model(folder, dtype="float32")
+    assert sum(leaf.nbytes for leaf in jax.tree.leaves(mcsd.load_model(folder, dtype="bfloat16"))) == needed // 2
+
+
+def test_bin_weights_without_the_extra_say_how_to_convert(tmp_path, monkeypatch, mcsd_command):
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG))
+    (tmp_path / "pytorch_model.bin").write_bytes(b"PK")
+    with pytest.raises(ValueError, match=r"only PyTorch \.bin.*mcsd-jax\[torch\].*mcsd convert"):
+        mcsd.load_model(tmp_path)
+    monkeypatch.setitem(sys.modules, "torch", None)
+    status, _, errors = mcsd_command("convert", tmp_path, tmp_path / "converted")
+    assert status == 2 and "mcsd-jax[torch]" in errors
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize(("dtype", "zipped"), [("bfloat16", True), ("float16", False)])
+def test_convert_reads_bin_weights(tmp_path, mcsd_command, dtype, zipped):
+    torch = pytest.importorskip("torch")
+    tensors = {name: torch.from_numpy(array).to(getattr(torch, dtype)) for name, array in PARAMS.items()}
+    write_shards(tmp_path, tensors, lambda part, path: torch.save(part, path, _use_new_zipfile_serialization=zipped), "pytorch_model.bin")
+    assert mcsd_command("convert", tmp_path, tmp_path / "converted")[0] == 0
+    assert_holds(mcsd.load_model(tmp_path / "converted", dtype=dtype), {n: t.float().numpy() for n, t in tensors.items()})
+
+
+@pytest.mark.torch
+def test_convert_never_runs_pickled_code(tmp_path, mcsd_command):
+    torch, evidence = pytest.importorskip("torch"), tmp_path / "ran"
+
+    class Payload:
+        def __reduce__(self):
+            return evidence.touch, ()
+
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG))
+    torch.save({"weight": Payload()}, tmp_path / "pytorch_model.bin")
+    status, _, errors = mcsd_command("convert", tmp_path, tmp_path / "converted")
+    assert (status, "pickled code" in errors, evidence.exists()) == (2, True, False)

@@ -1,0 +1,153 @@
+import argparse
+import json
+import subprocess
+import sys
+
+import pytest
+
+from mcsd_jax.cli import generate
+from mcsd_jax.cli.config import Parser, parse_with_config
+from mcsd_jax.cli.terminal import printable
+
+
+@pytest.fixture
+def command(folders, mcsd_command):
+    models = "--target-model", folders[0], "--draft-model", folders[1], "--dtype", "float32"
+    return lambda *arguments: mcsd_command("generate", *models, "--max-new-tokens", 6, "--batch-size", 1, *arguments)
+
+
+def parsed(*arguments) -> argparse.Namespace:
+    generate.add_arguments(parser := Parser())
+    return parse_with_config(parser, [str(argument) for argument in arguments])
+
+
+def test_text_goes_to_stdout_and_figures_to_stderr(command, pipeline):
+    status, out, errors = command("Hello", "--run-baseline")
+    assert (status, out) == (0, printable(pipeline.generate("Hello", max_new_tokens=6).text) + "\n")
+    assert "tokens per call" in errors and "speed-up" in errors
+
+
+def test_json_has_one_object_per_prompt_in_order(command, pipeline, tmp_path):
+    (tmp_path / "more.txt").write_text("Three\n")
+    _, out, _ = command("One", "--json", "Two", "--prompts", tmp_path / "more.txt", "--seed", 3, "--temperature", 0.8)
+    answers = pipeline.generate(["One", "Two", "Three"], max_new_tokens=6, seed=3, temperature=0.8, batch_size=1)
+    for row, answer in zip(map(json.loads, out.splitlines()), answers, strict=True):
+        assert (row["prompt"], row["text"], row["tokens"]) == (answer.prompt, answer.text, answer.tokens)
+        assert (row["finish_reason"], row["rounds"]) == (answer.finish_reason.name.lower(), answer.stats.rounds)
+        assert row["settings"]["temperature"] == 0.8
+
+
+@pytest.mark.parametrize("cut", [0, 5, -1, -40])
+def test_interrupted_run_resumes_without_losing_or_repeating_a_row(command, tmp_path, cut):
+    out, arguments = tmp_path / "out.jsonl", ("One", "Two", "Three", "--temperature", 1)
+    command(*arguments, "--out", out)
+    whole = out.read_bytes()
+    out.write_bytes(whole[: whole.index(b'{"prompt": "Three"') + cut])
+    assert command(*arguments, "--out", out)[0] == 0
+    assert out.read_bytes() == whole
+
+
+def test_other_runs_output_is_never_overwritten(command, tmp_path):
+    out, notes = tmp_path / "out.jsonl", tmp_path / "notes.txt"
+    command("One", "--out", out)
+    notes.write_text("my notes")
+    before = out.read_bytes()
+    for arguments, cause in [(("Two",), "prompt"), (("One", "--temperature", 1), "settings"), (("One", "--tree", "2"), "plan")]:
+        status, _, errors = command(*arguments, "--out", out)
+        assert status == 2 and f"differs in {cause}" in errors
+    assert command("One", "--out", notes)[0] == 2
+    assert (out.read_bytes(), notes.read_text()) == (before, "my notes")
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        (["--k-config", "4,2,2"], {"tree": "4,2,2", "verifier": None}),
+        (["--replacement"], {"verifier": "with_replacement"}),
+        (["--naive-sampling"], {"verifier": "naive_without_replacement"}),
+        (["--naive-sampling", "--replacement"], {"verifier": "naive"}),
+        (["--replacement", "--naive-sampling"], {"verifier": "naive"}),
+        (["--sampling-type", "argmax"], {"temperature": 0}),
+        (["--sampling-type", "sampling"], {"temperature": 1, "top_k": 0, "top_p": 1}),
+        (["--datapath", "p.json"], {"chat": False}),
+        (["--fp16", "--auto-model", "--disable-tqdm"], {"dtype": "float16", "progress": False}),
+        (["--disable-tree-attn"], {"tree_attention": False}),
+    ],
+)
+def test_flags_of_the_papers_code_keep_their_meaning(flags, expected):
+    assert vars(parsed(*flags)).items() >= expected.items()
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("a.yaml", b"k_config: [4, 2]\nsampling-type: sampling\ntop-k: 5\nno-chat: true\nprompts: [a, b]\nseed:\n"),
+        ("b.yaml", "Tree: 4,2\r\ntemperature: 1\r\ntop_k: 5\r\nno_chat: yes\r\nprompts:\r\n- a\r\n- b\r\n".encode("utf-16")),
+        ("c.json", b'\xef\xbb\xbf{\n\t"version": 1, "tree": "4,2", "top-k": 5, "no-chat": true, "prompts": ["a", "b"]}'),
+    ],
+)
+def test_config_gives_settings_and_flags_win(tmp_path, name, data):
+    (tmp_path / name).write_bytes(data)
+    arguments = parsed("--temperature", 0.5, "--config", tmp_path / name, "Hello")
+    assert (arguments.tree, arguments.temperature, arguments.top_k, arguments.chat) == ("4,2", 0.5, 5, False)
+    assert ([path.name for path in arguments.prompts], arguments.prompt) == (["a", "b"], ["Hello"])
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        ("temprature: 1", "did you mean 'temperature'"),
+        ("top-k: many", "top-k"),
+        ("seed: 1\nseed: 2", "twice"),
+        ("no-chat: maybe", "true or false"),
+        ("version: 2", "upgrade"),
+        ("- a list", "must map"),
+        ("tree: [4", "not a valid config"),
+    ],
+)
+def test_bad_config_names_the_file_and_cause(tmp_path, config, cause):
+    (tmp_path / "bad.yaml").write_text(config)
+    with pytest.raises(ValueError, match=f"bad.yaml.*{cause}"):
+        parsed("--config", tmp_path / "bad.yaml")
+
+
+def test_shipped_configs_parse(pytestconfig):
+    from mcsd_jax.cli import _COMMANDS
+
+    paths = sorted((pytestconfig.rootpath / "configs").glob("*.yaml"))
+    for path in paths:
+        name = next((name for name in _COMMANDS if path.name.startswith(name)), "generate")
+        _COMMANDS[name].add_arguments(parser := Parser())
+        assert parse_with_config(parser, ["--config", str(path)]).target_model
+    assert len(paths) >= 2
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ((), "give a prompt"),
+        (("",), "empty"),
+        (("x" * 700,), "context"),
+        (("Hi", "--temperature", "nan"), "temperature"),
+        (("Hi", "--tree", "100x100x100x100"), "limit"),
+        (("Hi", "--verifier", "best"), "verifier"),
+        (("Hi", "--max-new-tokens", "0"), "max-new-tokens"),
+        (("Hi", "--mesh", "big"), "--mesh"),
+        (("Hi", "--unknown"), "--unknown"),
+        (("Hi", "--target-model", "./nowhere"), "no folder"),
+        (("--prompts", "missing.txt"), "missing.txt"),
+    ],
+)
+def test_bad_input_exits_with_2_and_one_line(command, arguments, cause):
+    status, out, errors = command(*arguments)
+    assert (status, out, errors.count("\n")) == (2, "", 1) and cause in errors
+
+
+def test_control_characters_are_shown_not_obeyed():
+    assert printable("a\x1b[2J\r\x9b\u202eé\n\t") == "a\\x1b[2J\\r\\x9b\\u202eé\n\t"
+
+
+def test_help_imports_nothing_slow():
+    result = subprocess.run([sys.executable, "-X", "importtime", "-m", "mcsd_jax", "--help"], capture_output=True, text=True)
+    imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
+    assert "generate" in result.stdout and not imported & {"jax", "numpy", "transformers"}

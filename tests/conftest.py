@@ -1,0 +1,56 @@
+import os
+
+import hypothesis
+import jax
+import pytest
+
+from tests import tiny
+
+jax.config.update("jax_num_cpu_devices", 8)
+# Nearly all of the suite's time is compilation, and tiny models gain nothing from optimised machine code.
+jax.config.update("jax_disable_most_optimizations", True)
+os.environ["MCSD_CACHE_DIR"] = ""
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the workers share a GPU
+
+hypothesis.settings.register_profile("quick", max_examples=60, deadline=None, derandomize=True, database=None)
+hypothesis.settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def folders(tmp_path_factory):
+    """A target and its draft as `transformers` folders, with a byte-level tokenizer."""
+    root = tmp_path_factory.mktemp("pair")
+    return tiny.write_text_model(root / "target"), tiny.write_text_model(root / "draft", noise=0.25)
+
+
+@pytest.fixture(scope="session")
+def pipeline(folders):
+    import mcsd_jax as mcsd
+
+    return mcsd.Pipeline.from_pretrained(*folders, dtype="float32")
+
+
+@pytest.fixture
+def compilations():
+    """The names of the programs compiled since the test began."""
+    names = []
+
+    def listen(event, seconds, **details):
+        if event == "/jax/core/compile/backend_compile_duration":
+            names.append(details["fun_name"])
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield names
+    jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.fixture
+def mcsd_command(capsys):
+    """Runs the command line, and returns its status, stdout and stderr."""
+    from mcsd_jax.cli import main
+
+    def run(*arguments):
+        status = main([str(argument) for argument in arguments])
+        return status, *capsys.readouterr()
+
+    return run

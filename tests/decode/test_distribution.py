@@ -1,0 +1,108 @@
+"""The whole compiled loop, sampled and compared with exact sequence probabilities."""
+
+import itertools
+
+import jax
+import numpy as np
+import pytest
+
+import mcsd_jax as mcsd
+from mcsd_jax.proposal import Drawing
+from mcsd_jax.verify import VERIFIERS
+from tests import reference, tiny
+
+VOCAB, NEW, ROWS, PROMPT = 4, 4, 3000, [2, 1]
+LEAST_P_VALUE = 1e-4
+PENALTIES = {"repetition_penalty": 1.6, "presence_penalty": 0.3, "frequency_penalty": 0.4}
+# The target's settings and the draft's. Each pair gets its own rows of one batch.
+CASES = [
+    ({}, {}),
+    ({"temperature": 1.5, "top_k": 3}, {"temperature": 0.7, "top_k": 2}),
+    ({"temperature": 2.0, "top_p": 0.8, "min_p": 0.2}, {"temperature": 0}),
+    ({"temperature": 1.3, **PENALTIES}, PENALTIES),
+]
+
+
+def exact(target, settings):
+    answers = list(itertools.product(range(VOCAB), repeat=NEW))
+    logits = np.asarray(mcsd.logits(target, [[*PROMPT, *answer] for answer in answers]))[:, len(PROMPT) - 1 :]
+    filters = {name: value for name, value in settings.items() if name not in PENALTIES}
+    penalties = {name: value for name, value in settings.items() if name in PENALTIES}
+
+    def chance(row, answer, place):
+        scores = reference.penalised(row[place], PROMPT, answer[:place], **penalties)
+        return reference.distribution(scores, **filters)[answer[place]]
+
+    return [np.prod([chance(row, answer, place) for place in range(NEW)]) for row, answer in zip(logits, answers, strict=True)]
+
+
+def per_row(cases):
+    return mcsd.Sampling(
+        **{name: np.repeat([case.get(name, off) for case in cases], ROWS) for name, off in mcsd.Sampling().numbers().items()}
+    )
+
+
+def p_values(target, draft, **options):
+    result = mcsd.generate(
+        target,
+        draft,
+        np.tile(PROMPT, (ROWS * len(CASES), 1)),
+        key=jax.random.key(0),
+        max_new_tokens=NEW,
+        sampling=per_row([case for case, _ in CASES]),
+        draft_sampling=per_row([case for _, case in CASES]),
+        **options,
+    )
+    assert draft is None or 0 < result.stats.accepted.sum() < result.stats.levels.sum(), "both outcomes must occur"
+    outcomes = np.ravel_multi_index(np.asarray(result.tokens).T, (VOCAB,) * NEW).reshape(len(CASES), ROWS)
+    return [
+        reference.fit(np.bincount(rows, minlength=VOCAB**NEW), exact(target, settings))
+        for rows, (settings, _) in zip(outcomes, CASES, strict=True)
+    ]
+
+
+@pytest.fixture(scope="module")
+def models():
+    return tiny.model(vocab=VOCAB, layers=1), tiny.model(vocab=VOCAB, layers=1, noise=0.5)
+
+
+@pytest.mark.parametrize("verifier", VERIFIERS)
+def test_loop_samples_the_target(models, verifier):
+    assert min(p_values(*models, tree="3x2", verifier=verifier)) > LEAST_P_VALUE
+
+
+def test_plain_decoding_samples_the_target(models):
+    assert min(p_values(models[0], None)) > LEAST_P_VALUE
+
+
+@pytest.mark.parametrize("tree", ["1x1x1", "2x2x1", "dynamic:size=6,depth=3"])
+def test_loop_with_a_random_head_samples_the_target(models, tree):
+    options = {"head": tiny.random_head(models[1]), "stop_threshold": 0.5, "min_depth": 1}
+    assert min(p_values(*models, tree=tree, **options)) > LEAST_P_VALUE
+
+
+def test_dynamic_tree_from_an_int8_draft_samples_the_target(models):
+    target, draft = models
+    options = {"tree": "dynamic:size=6,depth=3", "verifier": "traversal", "min_depth": 1}
+    assert min(p_values(target, mcsd.quantize(draft), **options)) > LEAST_P_VALUE
+
+
+def test_chi_square_rejects_a_rule_that_assumes_the_wrong_q(models):
+    wrong = mcsd.Verifier(Drawing.WITHOUT_REPLACEMENT, VERIFIERS["with_replacement"].judge)
+    assert min(p_values(*models, tree="3x2", verifier=wrong)) < 1e-9
+
+
+@pytest.mark.parametrize("verifier", ["without_replacement", "with_replacement", "naive"])
+def test_top_picks_are_not_taken_for_draws(verifier):
+    for tree, p, q in [("1", [0.6, 0.4], [0.8, 0.2]), ("2", [0.51, 0.49], [0.51, 0.49])]:
+        result = mcsd.generate(
+            tiny.Bigram.of(p),
+            tiny.Bigram.of(q),
+            np.zeros((200, 1), int),
+            key=jax.random.key(0),
+            max_new_tokens=100,
+            tree=tree,
+            verifier=verifier,
+            draft_sampling=tiny.GREEDY,
+        )
+        assert reference.fit(np.bincount(np.ravel(result.tokens)), p) > LEAST_P_VALUE

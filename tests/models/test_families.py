@@ -1,0 +1,88 @@
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import mcsd_jax as mcsd
+from mcsd_jax.decode.score import score_tree
+from mcsd_jax.models.prefill import prefill
+from mcsd_jax.proposal import Kind, Proposal
+from tests import tiny
+from tests.fixtures.make_fixtures import CONFIGS, FOLDER, SAMPLED_IDS, TOKENS
+
+SHAPES = json.loads((FOLDER / "tensor_shapes.json").read_text())
+with np.load(FOLDER / "transformers_outputs.npz") as stored:
+    OUTPUTS = dict(stored)
+ONE_OF_EACH = ["llama-3", "mistral", "qwen2", "qwen3", "gemma2", "gemma3", "opt-350m", "gpt2"]
+
+
+def tensors(name):
+    return {key: tiny.tensor(key, shape) for key, shape in SHAPES[name].items()}
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_logits_equal_those_of_transformers(name, tmp_path):
+    model = mcsd.load_model(tiny.write_checkpoint(tmp_path, CONFIGS[name], tensors(name)), dtype="float32")
+    np.testing.assert_allclose(mcsd.logits(model, TOKENS), OUTPUTS[name], atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["llama", "opt-350m", "gpt2"])
+def test_params_come_back_as_they_went_in(name):
+    back = mcsd.to_params(mcsd.from_params(CONFIGS[name], tensors(name)))
+    assert back.keys() == SHAPES[name].keys()
+    assert all(np.array_equal(back[key], array) for key, array in tensors(name).items())
+
+
+@pytest.mark.parametrize("name", ONE_OF_EACH)
+def test_tree_logits_equal_those_of_each_path_alone(name):
+    """The tree has more nodes than the sliding windows have positions."""
+    model, parents = mcsd.from_params(CONFIGS[name], tensors(name)), mcsd.Tree.parse("2x2x1x1x1").parents
+    prefix, tokens, paths = TOKENS[0, :6], np.random.default_rng(0).integers(24, size=len(parents)), [[0]]
+    for node, parent in enumerate(parents[1:], 1):
+        paths.append([*paths[parent], node])
+    ancestors = np.array([np.isin(range(len(parents)), path) for path in paths])
+    proposal = Proposal(tokens[None], np.array([parents]), np.full((1, len(parents)), Kind.FIXED), ancestors[None], None)
+
+    @jax.jit
+    def score(model, proposal):
+        return score_tree(model, prefill(model, jnp.asarray(prefix[None]), jnp.array([6]), 16), proposal).logits[0]
+
+    alone = np.asarray(mcsd.logits(model, [np.resize([*prefix, *tokens[path]], 12) for path in paths]))
+    np.testing.assert_allclose(score(model, proposal), [alone[n, 5 + len(path)] for n, path in enumerate(paths)], atol=1e-4)
+
+
+@pytest.mark.parametrize(("target", "draft"), list(zip(ONE_OF_EACH, ONE_OF_EACH[1:] + ONE_OF_EACH[:1], strict=True)))
+def test_greedy_output_equals_plain_with_a_draft_of_another_family(target, draft):
+    target, draft = (mcsd.from_params(CONFIGS[name], tensors(name)) for name in (target, draft))
+    # So broad a tree has some accepted nodes even from an unrelated draft.
+    result = mcsd.generate(target, draft, TOKENS[:, :4], max_new_tokens=10, tree="16x2", sampling=tiny.GREEDY, eos_ids=())
+    np.testing.assert_array_equal(result.tokens, tiny.greedy_reference(target, TOKENS[:, :4], np.array([4]), 10))
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.15), ("float16", 0.02)])
+def test_16_bit_logits_are_close(dtype, tolerance, tmp_path):
+    model = mcsd.load_model(tiny.write_checkpoint(tmp_path, CONFIGS["llama"], tensors("llama")), dtype=dtype)
+    logits = mcsd.logits(model, TOKENS)
+    assert ({leaf.dtype.name for leaf in jax.tree.leaves(model)}, logits.dtype) == ({dtype}, jnp.float32)
+    np.testing.assert_allclose(logits, OUTPUTS["llama"], atol=tolerance)
+
+
+@pytest.mark.hub
+def test_smollm2_logits_equal_those_of_transformers():
+    model = mcsd.load_model("HuggingFaceTB/SmolLM2-135M-Instruct", dtype="float32")
+    logits = mcsd.logits(model, OUTPUTS["SmolLM2-135M-Instruct tokens"])
+    np.testing.assert_allclose(logits[..., SAMPLED_IDS], OUTPUTS["SmolLM2-135M-Instruct logits"], atol=1e-3)
+    assert model.eos_ids == (2,)
+
+
+@pytest.mark.hub
+def test_gpt2_with_distilgpt2_as_draft_equals_transformers():
+    models = {name: mcsd.load_model(f"{owner}/{name}", dtype="float32") for owner, name in [("openai-community", "gpt2"), ("distilbert", "distilgpt2")]}
+    for name, model in models.items():
+        logits = mcsd.logits(model, OUTPUTS[f"{name} tokens"])
+        np.testing.assert_allclose(logits[..., SAMPLED_IDS], OUTPUTS[f"{name} logits"], atol=2e-3)
+    result = mcsd.generate(*models.values(), OUTPUTS["gpt2 tokens"], max_new_tokens=16, tree="2x1x1", sampling=tiny.GREEDY)
+    np.testing.assert_array_equal(result.tokens, OUTPUTS["gpt2 greedy"])
+    assert result.stats.rounds[0] < 12

@@ -1,0 +1,37 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import mcsd_jax as mcsd
+from tests import tiny
+
+
+def test_logprobs_and_their_gradient_equal_those_from_all_logits():
+    settings, (tokens, lengths) = tiny.config(tie_word_embeddings=True), tiny.prompts([40, 9])
+    scored = (np.arange(40) > 0) & (np.arange(40) < lengths[:, None])
+
+    def chunked(params):
+        values = mcsd.logprobs(mcsd.from_params(settings, params), tokens, lengths=lengths)
+        return values.sum(), values
+
+    def whole(params):
+        logits = jnp.roll(mcsd.logits(mcsd.from_params(settings, params), tokens % 16), 1, axis=1)
+        values = jnp.take_along_axis(jax.nn.log_softmax(logits), tokens[..., None] % 16, axis=-1)[..., 0] * scored
+        return values.sum(), values
+
+    got, expected = (jax.jit(jax.grad(loss, has_aux=True))(tiny.params(settings)) for loss in (chunked, whole))
+    for ours, theirs in zip(jax.tree.leaves(got), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-3)
+        assert np.abs(theirs).max() > 0.1
+
+
+def test_gradient_of_logprobs_never_holds_all_logits():
+    model, tokens = tiny.model(vocab=20000, context=512, layers=1), np.zeros((1, 512), np.int32)
+    program = jax.jit(jax.grad(lambda model: mcsd.logprobs(model, tokens).sum())).lower(model).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 512 * 20000 * 4
+
+
+def test_int8_copy_is_close_to_its_model():
+    model, (tokens, _) = tiny.model(tie_word_embeddings=True), tiny.prompts([12])
+    exact, rough = (np.asarray(mcsd.logits(each, tokens)) for each in (model, mcsd.quantize(model)))
+    assert 0 < np.abs(exact - rough).mean() < 0.05 * exact.std()

@@ -1,0 +1,128 @@
+import dataclasses
+import json
+
+import jax
+import numpy as np
+import pytest
+
+import mcsd_jax as mcsd
+from mcsd_jax.pipeline import text
+from mcsd_jax.pipeline.compilation import keep_compiled_programs
+from tests import tiny
+
+MESSAGES = [{"role": "user", "content": "Hello"}]
+
+
+def test_answer_is_the_targets_greedy_continuation_of_the_chat_template(pipeline):
+    answer = pipeline.generate("Hello", max_new_tokens=9)
+    prompt = np.array([pipeline.tokenizer.encode("<start>user:Hello<end><start>")])
+    assert answer.tokens == tiny.greedy_reference(pipeline.target, prompt, np.array([prompt.size]), 9)[0].tolist()
+    assert answer.text == pipeline.tokenizer.decode(answer.tokens, skip_special_tokens=True)
+    assert answer.finish_reason is mcsd.FinishReason.LENGTH and answer.tokens_per_call == 9 / answer.stats.rounds
+
+
+def test_one_prompt_gives_one_answer_and_a_list_gives_a_list(pipeline):
+    answer = pipeline.generate("Hello")
+    assert pipeline.generate(MESSAGES).tokens == answer.tokens
+    assert [each.tokens for each in pipeline.generate([MESSAGES])] == [answer.tokens]
+    assert pipeline.generate("<start>user:Hello<end><start>", chat=False).tokens == answer.tokens
+    assert pipeline.generate([]) == []
+
+
+def test_end_token_is_among_the_tokens_but_not_in_the_text(pipeline):
+    tokens = pipeline.generate("Hello").tokens
+    end = next(token for token in tokens if token != tokens[0])
+    answer = pipeline.generate("Hello", eos_ids=[end])
+    assert (answer.tokens, answer.finish_reason) == (tokens[: tokens.index(end) + 1], mcsd.FinishReason.EOS)
+    assert answer.text == pipeline.tokenizer.decode(answer.tokens[:-1], skip_special_tokens=True)
+
+
+def test_seed_and_plan_repeat_a_run_at_any_batch_size(pipeline):
+    prompts = ["Same", "Same", "Same"]
+    first = pipeline.generate(prompts, temperature=1, max_new_tokens=16, batch_size=1)
+    stored = json.loads(json.dumps(first[0].plan.to_dict()))
+    again = pipeline.generate(prompts, temperature=1, max_new_tokens=16, batch_size=4, seed=first[0].seed, plan=stored)
+    assert [answer.tokens for answer in again] == [answer.tokens for answer in first]
+    assert len({tuple(answer.tokens) for answer in first}) == 3
+    assert pipeline.generate("Same", max_new_tokens=1).seed != first[0].seed
+
+
+def test_many_lengths_and_temperatures_take_few_compilations(pipeline, compilations):
+    for index in range(20):
+        answer = pipeline.generate("x" * (1 + 20 * index), temperature=index / 10, top_p=1 - index / 50, max_new_tokens=1 + index, seed=0, tree="3")
+        assert answer.plan.tree == "3"
+    assert compilations.count("jit(decode)") == 2
+
+
+def test_settings_not_given_come_from_the_generation_config(tmp_path, pipeline):
+    asked = {"temperature": 0.6, "top_p": 0.9, "repetition_penalty": 1.1}
+    folder = tiny.write_text_model(tmp_path, generation=asked | {"do_sample": True})
+    resolved = mcsd.Pipeline.from_pretrained(folder).prepare(["Hello"], top_p=0.5).settings()
+    assert resolved.items() >= (asked | {"top_p": 0.5, "top_k": 0}).items()
+    assert pipeline.prepare(["Hello"]).settings()["temperature"] == 0
+
+
+def test_named_tree_gets_none_of_the_defaults_additions(pipeline):
+    assert pipeline.prepare(["Hello"], tree=(4, 2, 2)).plan == mcsd.Plan(tree="4x2x2")
+    assert mcsd.Pipeline(pipeline.target).prepare(["Hello"]).plan == mcsd.Plan()
+
+
+def test_different_tokenizers_name_both_models_and_a_token(folders, tmp_path):
+    other = tiny.write_text_model(tmp_path / "other", reverse=True)
+    with pytest.raises(ValueError, match=r"target and .*other have different tokenizers: id 0 is '!'"):
+        mcsd.Pipeline.from_pretrained(folders[0], other)
+    with pytest.raises(ValueError, match="different tokenizers"):
+        mcsd.Pipeline(mcsd.load_model(folders[0]), mcsd.load_model(other), tiny.tokenizer())
+
+
+def test_chat_model_may_add_tokens_to_its_drafts():
+    chat = tiny.tokenizer()
+    chat.add_special_tokens({"pad_token": "<tool>"})
+    assert text.check_same_vocabulary(chat, tiny.tokenizer(), "chat", "base") is None
+
+
+def test_model_without_a_tokenizer_asks_for_one(tmp_path):
+    with pytest.raises(ValueError, match="tokenizer="):
+        mcsd.Pipeline.from_pretrained(tiny.write_checkpoint(tmp_path, tiny.config(), tiny.params(tiny.config())))
+
+
+@pytest.mark.parametrize(
+    ("prompts", "settings", "cause"),
+    [
+        (["Fine", " "], {}, "prompt 2: the prompt is empty"),
+        ("x" * 700, {}, "context holds 1 to 600"),
+        ("\ud800", {}, "not valid Unicode"),
+        ([3], {}, "must be a string"),
+        (MESSAGES, {"chat": False}, "chat template"),
+        ("Hi", {"temperature": -1}, "temperature"),
+        ("Hi", {"temprature": 1}, "no setting 'temprature'"),
+        ("Hi", {"max_new_tokens": 0}, "max_new_tokens"),
+        ("Hi", {"plan": {"version": 2}}, "upgrade"),
+        ("Hi", {"plan": mcsd.Plan(tree="2", use_head=True)}, "head="),
+    ],
+)
+def test_bad_input_names_the_cause(pipeline, prompts, settings, cause):
+    with pytest.raises((ValueError, TypeError), match=cause):
+        pipeline.generate(prompts, **settings)
+
+
+def test_head_fits_its_architecture_and_tokenizer_at_any_dtype_and_refuses_others(folders, pipeline):
+    head = tiny.random_head(pipeline.draft)
+    record = dataclasses.replace(head.record, tokenizer=text.vocabulary_digest(pipeline.tokenizer))
+    head = dataclasses.replace(head, record=record)
+    assert mcsd.Pipeline.from_pretrained(*folders, dtype="bfloat16", head=head).prepare(["Hi"]).plan.use_head
+    with pytest.raises(ValueError, match="layers 1, but this draft has 2"):
+        mcsd.Pipeline(pipeline.target, tiny.model(vocab=264), head=head)
+    with pytest.raises(ValueError, match="another tokenizer"):
+        mcsd.Pipeline(pipeline.target, tiny.model(vocab=264, layers=1), tiny.tokenizer(reverse=True), head=head)
+
+
+@pytest.mark.parametrize(("users", "expected"), [(None, "ours/compiled"), ("theirs", "theirs")])
+def test_compiled_programs_are_kept_unless_the_user_chose_where(tmp_path, monkeypatch, users, expected):
+    monkeypatch.setenv("MCSD_CACHE_DIR", str(tmp_path / "ours"))
+    jax.config.update("jax_compilation_cache_dir", users and str(tmp_path / users))
+    try:
+        keep_compiled_programs()
+        assert jax.config.jax_compilation_cache_dir == str(tmp_path / expected)
+    finally:
+        jax.config.update("jax_compilation_cache_dir", None)

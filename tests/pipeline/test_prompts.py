@@ -1,0 +1,83 @@
+import csv
+import gzip
+import io
+import json
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from mcsd_jax.pipeline.prompts import read_prompts
+
+MESSAGES = [{"role": "user", "content": "Hi"}]
+
+
+def read(tmp_path, name, data, **options):
+    (tmp_path / name).write_bytes(data if isinstance(data, bytes) else data.encode())
+    return [row.prompt for row in read_prompts(tmp_path / name, **options)]
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "expected"),
+    [
+        ("list.json", '["One", "Two"]', ["One", "Two"]),
+        ("alpaca.json", '[{"instruction": "Add", "input": "1 1", "output": "2"}, {"instruction": "Go", "input": ""}]', ["Add\n\n1 1", "Go"]),
+        ("seeds.jsonl", '{"instruction": "Add", "instances": [{"input": "1 1"}]}', ["Add\n\n1 1"]),
+        ("maths.jsonl", '{"question": "Why?", "answer": "So."}\n\n{"Prompt": "def f():\\n"}\n', ["Why?", "def f():\n"]),
+        ("turns.jsonl", '{"turns": ["First", "Second"], "category": "chat"}', ["First"]),
+        ("chat.jsonl", json.dumps({"messages": MESSAGES}) + "\n" + json.dumps(MESSAGES), [MESSAGES] * 2),
+        ("code.jsonl.gz", gzip.compress(b'{"prompt": "One"}'), ["One"]),
+        ("table.csv", 'id,prompt\n1,"One, two\nthree"\n,\n2,Four\n', ["One, two\nthree", "Four"]),
+        ("excel.CSV", "sep=;\nID; Prompt \n1;One, two\n;;\n", ["One, two"]),
+        ("tabs.tsv", "prompt\tid\nOne; two\t1\n", ["One; two"]),
+        ("column.csv", "prompt\nOne; two\n", ["One; two"]),
+        ("lines.txt", "One\n\n  \nTwo\u2028halves\n", ["One", "Two\u2028halves"]),
+    ],
+)
+def test_each_format_gives_its_prompts(tmp_path, name, data, expected):
+    assert read(tmp_path, name, data) == expected
+
+
+texts = st.text("abc é€\"',;\n{}", min_size=1).map(lambda text: f"a{text}")
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    prompts=st.lists(texts, min_size=1, max_size=4),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]),
+    line_end=st.sampled_from(["\n", "\r\n", "\r"]),
+    separator=st.sampled_from([",", ";", "\t", "|", None]),
+)
+def test_prompts_survive_however_the_file_was_saved(tmp_path, prompts, encoding, line_end, separator):
+    if separator is None:
+        name, text = "p.jsonl", "".join(json.dumps({"prompt": prompt}, ensure_ascii=False) + "\n" for prompt in prompts)
+    else:
+        csv.writer(table := io.StringIO(), delimiter=separator, lineterminator="\n").writerows([("n", "PROMPT"), *enumerate(prompts)])
+        name, text = "p.csv", table.getvalue()
+    assert read(tmp_path, name, text.replace("\n", line_end).encode(encoding)) == prompts
+
+
+def test_field_template_skip_and_limit(tmp_path):
+    data = "source,prompt\na,x\nb,y\nc,z\n"
+    assert read(tmp_path, "p.csv", data, field="Source", template="Q {0}: {prompt}", skip=1, limit=1) == ["Q {0}: b"]
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "cause"),
+    [
+        ("p.jsonl", '{"prompt": "a"}\n\n{"prompt": "b"\n{"prompt": "c"}', "line 3: not valid JSON"),
+        ("p.json", '[\n"a",\nb]', "line 3: not valid JSON"),
+        ("p.jsonl", '{"prompt": "a"}\n{"prompt": " "}', "line 2: the prompt is empty"),
+        ("p.jsonl", '{"prompt": 3}', "line 1: expected text"),
+        ("p.jsonl", '{"title": "a"}', r"\['title'\]; name one with --field"),
+        ("p.csv", "id,prompt\n1,a\n2,b,c\n", "line 3: more cells"),
+        ("p.csv", 'prompt\n"never closed\n', "not valid CSV"),
+        ("p.csv", "prompt,Prompt\na,b\n", "two columns"),
+        ("p.txt", "\n\n", "no prompts"),
+        ("p.txt", "é".encode() + b"\xff", "byte 2"),
+        ("p.jsonl.gz", gzip.compress(b'"a"' * 99)[:-9], "truncated"),
+    ],
+)
+def test_bad_file_names_the_place_and_cause(tmp_path, name, data, cause):
+    with pytest.raises(ValueError, match=cause):
+        read(tmp_path, name, data)

@@ -1,0 +1,137 @@
+"""Tiny models. Their weights come from their tensors' names, so none is stored."""
+
+import dataclasses
+import json
+import zlib
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from safetensors.numpy import save_file
+
+import mcsd_jax as mcsd
+from mcsd_jax.models.families import describe
+from mcsd_jax.models.layout import layout
+
+GREEDY = mcsd.Sampling(temperature=0)
+CHAT_TEMPLATE = "{% for m in messages %}<start>{{ m.role }}:{{ m.content }}<end>{% endfor %}<start>"
+
+
+def tensor(name, shape, seed=0):
+    # RandomState's stream is frozen across NumPy releases, which the stored fixtures rely on.
+    values = np.random.RandomState(zlib.crc32(name.encode()) ^ seed).standard_normal(shape).astype(np.float32)
+    is_scale = len(shape) == 1 and name.endswith("weight")
+    return 1 + 0.2 * values if is_scale else 0.25 * values
+
+
+def config(vocab=16, context=64, layers=2, **settings):
+    return {
+        "model_type": "llama",
+        "vocab_size": vocab,
+        "max_position_embeddings": context,
+        "num_hidden_layers": layers,
+        "hidden_size": 16,
+        "intermediate_size": 32,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 4,
+        "tie_word_embeddings": False,
+    } | settings
+
+
+def params(settings, noise=0.0, seed=0):
+    """With `noise`, a perturbed copy: a draft that agrees with its target often, but not always."""
+    shapes = {piece.name: piece.stored_shape for weight in layout(describe(settings)).values() for piece in weight.pieces}
+    return {
+        name: tensor(name, shape, seed) + noise * (tensor(name, shape, seed + 1) - tensor(name, shape, seed + 2))
+        for name, shape in shapes.items()
+    }
+
+
+def model(noise=0.0, seed=0, placing=None, **settings):
+    return mcsd.from_params(config(**settings), params(config(**settings), noise, seed), **(placing or {}))
+
+
+def pair(**settings):
+    return model(**settings), model(noise=0.15, **settings)
+
+
+def prompts(lengths, vocab=16, width=None):
+    """Random rows, padded with ids that no vocabulary has."""
+    tokens = np.random.default_rng(0).integers(vocab, size=(len(lengths), width or max(lengths)))
+    return np.where(np.arange(tokens.shape[1]) < np.array(lengths)[:, None], tokens, 10**6), np.array(lengths)
+
+
+def greedy_reference(target, tokens, lengths, new):
+    """Greedy decoding with no cache and no loop: a whole causal pass for each token."""
+    rows = np.arange(len(tokens))
+    text = np.pad(np.where(np.arange(tokens.shape[1]) < lengths[:, None], tokens, 0), ((0, 0), (0, new)))
+    for step in range(new):
+        logits = np.asarray(mcsd.logits(target, text[:, : target.context_length]))
+        text[rows, lengths + step] = logits[rows, lengths + step - 1].argmax(-1)
+    return text[rows[:, None], lengths[:, None] + np.arange(new)]
+
+
+def write_checkpoint(folder, settings, tensors, generation=None):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(settings))
+    if generation is not None:
+        (folder / "generation_config.json").write_text(json.dumps(generation))
+    save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
+def tokenizer(reverse=False):
+    """One token per byte, then `<start>` and `<end>`."""
+    import tokenizers
+    import transformers
+
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet(), reverse=reverse)
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({token: i for i, token in enumerate(alphabet)}, []))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    backend.add_special_tokens(["<start>", "<end>"])
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>", chat_template=CHAT_TEMPLATE)
+
+
+def write_text_model(folder, noise=0.0, generation=None, reverse=False):
+    settings = config(vocab=264, context=600, layers=1, eos_token_id=257)
+    tokenizer(reverse).save_pretrained(write_checkpoint(folder, settings, params(settings, noise), generation))
+    return folder
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Bigram:
+    """A model whose logits are a table's row for the last token, so that a test can choose `p` and `q`."""
+
+    table: jax.Array
+    context_length = 600
+    eos_ids = ()
+
+    @classmethod
+    def of(cls, probabilities):
+        """From a row per token, or one row for all."""
+        size = np.shape(probabilities)[-1]
+        with np.errstate(divide="ignore"):
+            return cls(jnp.asarray(np.log(np.broadcast_to(probabilities, (size, size))), jnp.float32))
+
+    @property
+    def vocab_size(self):
+        return len(self.table)
+
+    def __call__(self, tokens, positions, mask, cache):
+        nothing = jnp.zeros((1, len(tokens), 1, tokens.shape[1], 1))
+        return self.table[tokens], mcsd.KeyValues(nothing, nothing)
+
+    def logits(self, hidden):
+        return hidden
+
+    def init_cache(self, batch, capacity):
+        return mcsd.Cache.empty(layers=1, batch=batch, heads=1, capacity=capacity, head_dim=1)
+
+
+def random_head(draft, seed=0):
+    """A head whose predictions are spread over the whole range, and mean nothing."""
+    head = mcsd.Head.init(draft, jax.random.key(seed))
+    return dataclasses.replace(head, readout=20 * head.readout, bias=head.bias + 0.5)

@@ -1,0 +1,80 @@
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from mcsd_jax import Tree
+from mcsd_jax.proposal import Drawing, Kind, Proposal
+from mcsd_jax.verify import VERIFIERS
+from tests.verify.enumeration import bias, every_proposal, random_table
+
+ROUNDING = 2e-6
+# All of one size, so that each rule compiles once: deep, wider than the vocabulary, and bushy in two ways.
+TREES = [Tree(parents) for parents in ([-1, 0, 0, 1, 1, 3], [-1, 0, 0, 0, 0, 4], [-1, 0, 1, 2, 2, 2], [-1, 0, 0, 1, 2, 2])]
+KINDS = ["dense", "zeros", "one-hot"]
+
+
+def tables(seed, p_kind, q_kind):
+    rng = np.random.default_rng(seed)
+    p = random_table(rng, p_kind)
+    return p, p if q_kind == "equal" else random_table(rng, q_kind)
+
+
+@pytest.mark.parametrize("name", VERIFIERS)
+def test_output_has_the_target_distribution(name):
+    verifier = VERIFIERS[name]
+    for seed, tree in enumerate(TREES):
+        for p_kind in KINDS:
+            for q_kind in [*KINDS, "equal"]:
+                p, q = tables(seed, p_kind, q_kind)
+                assert bias(verifier.judge, *every_proposal(tree, q, verifier.drawing), p) < ROUNDING, (tree, p_kind, q_kind)
+
+
+@pytest.mark.parametrize("name", VERIFIERS)
+@settings(max_examples=20)
+@given(
+    seed=st.integers(0, 999),
+    parents=st.tuples(*(st.integers(0, node) for node in range(5))).map(lambda p: Tree([-1, *p])).filter(lambda t: t.depth <= 3),
+    kinds=st.tuples(st.sampled_from(KINDS), st.sampled_from([*KINDS, "equal"])),
+    picks=st.integers(0, 3),
+)
+def test_any_tree_with_fixed_picks_before_its_draws_is_exact(name, seed, parents, kinds, picks):
+    verifier, (p, q) = VERIFIERS[name], tables(seed, *kinds)
+    assert bias(verifier.judge, *every_proposal(parents, q, verifier.drawing, picks=picks), p) < ROUNDING
+
+
+@pytest.mark.parametrize(
+    ("rule", "drawing"),
+    [
+        ("with_replacement", Drawing.WITHOUT_REPLACEMENT),
+        ("without_replacement", Drawing.WITH_REPLACEMENT),
+        ("traversal", Drawing.WITH_REPLACEMENT),
+    ],
+)
+def test_enumeration_rejects_a_rule_that_assumes_the_wrong_q(rule, drawing):
+    p, q = tables(0, "dense", "dense")
+    assert bias(VERIFIERS[rule].judge, *every_proposal(TREES[0], q, drawing), p) > 1e-3
+
+
+def one_level(tokens, q):
+    nodes = len(tokens) + 1
+    return Proposal(
+        tokens=jnp.array([0, *tokens]),
+        parents=jnp.array([-1] + [0] * len(tokens)),
+        kinds=jnp.full(nodes, Kind.SAMPLED),
+        ancestors=jnp.eye(nodes, dtype=bool).at[:, 0].set(True),
+        q=jnp.array([q] * nodes),
+    )
+
+
+@pytest.mark.parametrize("name", VERIFIERS)
+def test_coin_of_zero_rejects_an_impossible_token(name):
+    verdict = VERIFIERS[name].judge(one_level([1], [0.5, 0.5]), jnp.array([[1.0, 0.0]] * 2), jnp.zeros(2))
+    assert (int(verdict.node), verdict.distribution.tolist()) == (0, [1.0, 0.0])
+
+
+@pytest.mark.parametrize("name", ["with_replacement", "without_replacement", "traversal"])
+def test_rejection_by_rounding_alone_keeps_p(name):
+    verdict = VERIFIERS[name].judge(one_level([1], [0.25, 0.75]), jnp.array([[0.25, 0.75]] * 2), jnp.ones(2))
+    assert (int(verdict.node), verdict.distribution.tolist()) == (0, [0.25, 0.75])
