@@ -30,6 +30,10 @@ if TYPE_CHECKING:
     from mcsd_jax.sampling import Prefix as Prefix
     from mcsd_jax.sampling import Sampling as Sampling
     from mcsd_jax.sharding import make_mesh as make_mesh
+    from mcsd_jax.train.distill import DistillRecipe as DistillRecipe
+    from mcsd_jax.train.distill import distill as distill
+    from mcsd_jax.train.head import HeadRecipe as HeadRecipe
+    from mcsd_jax.train.head import train_head as train_head
     from mcsd_jax.tree import DynamicTree as DynamicTree
     from mcsd_jax.tree import Tree as Tree
     from mcsd_jax.verify import Verifier as Verifier
@@ -56,6 +60,8 @@ _MODULES = {
     "pipeline.plan": ["Plan"],
     "sampling": ["Prefix", "Sampling"],
     "sharding": ["make_mesh"],
+    "train.distill": ["DistillRecipe", "distill"],
+    "train.head": ["HeadRecipe", "train_head"],
     "tree": ["DynamicTree", "Tree"],
     "verify": ["Verifier"],
 }

@@ -145,3 +145,8 @@ def on_first_process(action: Callable[..., None], *arguments: Any) -> None:
     if jax.process_index() == 0:
         action(*arguments)
     multihost_utils.sync_global_devices(f"after {action.__name__}")
+
+
+def agreed(value: int) -> int:
+    """The first process's `value`, for what each process would decide differently."""
+    return int(multihost_utils.broadcast_one_to_all(np.int32(value))) if jax.process_count() > 1 else value

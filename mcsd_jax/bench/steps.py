@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mcsd_jax.bench.compare import environment
-from mcsd_jax.bench.summary import format_table
+from mcsd_jax.bench.summary import format_estimate, format_table
 from mcsd_jax.decode.arguments import make_decoder, make_rows
 from mcsd_jax.decode.decoder import Decoder
 from mcsd_jax.models.cache import Cache
@@ -96,9 +96,7 @@ def format_step_costs(report: Mapping[str, Any]) -> str:
     rows = [
         [
             step["step"],
-            "{:.2f} ({:.2f} to {:.2f})".format(
-                *(1e3 * seconds for seconds in (step["seconds"], *step["seconds_range"]))
-            ),
+            format_estimate(1e3 * step["seconds"], [1e3 * seconds for seconds in step["seconds_range"]]),
             f"{step['plain_steps']:.2f}",
             f"{step['bandwidth_share']:.0%}",
         ]
@@ -109,7 +107,7 @@ def format_step_costs(report: Mapping[str, Any]) -> str:
         [
             format_table(["step", "ms (range)", "plain steps", "memory bandwidth"], rows),
             "",
-            f"- bandwidth: weights read, as a share of the {bandwidth['from']} {bandwidth['bytes_per_second'] / 1e9:.0f} GB/s",
+            f"- weights read, as a share of the {bandwidth['from']} {bandwidth['bytes_per_second'] / 1e9:.0f} GB/s",
             "- " + ", ".join(f"{name} {value}" for name, value in report["settings"].items()),
         ]
     )

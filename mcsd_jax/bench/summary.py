@@ -8,6 +8,8 @@ import numpy as np
 
 PLAIN, SPECULATIVE = "plain", "speculative"
 
+_COUNTS = ("seconds", "tokens", "rounds", "levels", "drafted", "accepted", "surplus")
+
 Run = Mapping[str, Any]
 
 
@@ -68,12 +70,11 @@ def speed_ratio(ours: Sequence[Run], theirs: Sequence[Run]) -> dict[str, Any]:
 
 def format_report(report: Mapping[str, Any]) -> str:
     """The report as Markdown, which reads well in a terminal too."""
-    settings = report["settings"]
     rows = [
         [
             f"{row['temperature']:g}",
             row["system"],
-            "{:.2f} ({:.1f} to {:.1f})".format(row["tokens_per_second"], *row["tokens_per_second_range"]),
+            format_estimate(row["tokens_per_second"], row["tokens_per_second_range"]),
             "1" if row["system"] == PLAIN else _ratio(row["against"].get(PLAIN)),
             _number(row["tokens_per_call"]),
             _number(row["tokens_per_call_with_surplus"]),
@@ -99,19 +100,20 @@ def format_report(report: Mapping[str, Any]) -> str:
     notes += [f"{name} ran in {dtype}, its fastest dtype here" for name, dtype in report.get("peer_dtypes", {}).items()]
     notes += [
         "compilation: " + ", ".join(f"{name} {seconds:.1f} s" for name, seconds in report["compile_seconds"].items()),
-        f"peak memory {report['peak_memory_bytes'] / 1e9:.2f} GB, of which weights {report['weight_bytes'] / 1e9:.2f} GB",
-        f"{settings['prompts']} prompts, batch {settings['batch_size']}, {settings['dtype']}, jax {settings['jax']}, {settings['hardware']}",
+        f"peak memory {report['peak_memory_bytes'] / 1e9:.2f} GB, weights {report['weight_bytes'] / 1e9:.2f} GB",
+        "{prompts} prompts, batch {batch_size}, {dtype}, jax {jax}, {hardware}".format_map(report["settings"]),
     ]
     return "\n".join([format_table(header, rows), "", *(f"- {note}" for note in notes)])
+
+
+def format_estimate(value: float, interval: Sequence[float] | None, *, digits: int = 2, unit: str = "") -> str:
+    return f"{value:.{digits}f}{unit}" + (f" ({interval[0]:.{digits}f} to {interval[1]:.{digits}f})" if interval else "")
 
 
 def format_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
     lines = [header, ["-" * width for width in widths], *rows]
     return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
-
-
-_COUNTS = ("seconds", "tokens", "rounds", "levels", "drafted", "accepted", "surplus")
 
 
 def _number(value: float | None) -> str:
@@ -121,4 +123,4 @@ def _number(value: float | None) -> str:
 def _ratio(ratio: Mapping[str, Any] | None) -> str:
     if ratio is None or ratio["ratio"] is None:
         return ""
-    return f"{ratio['ratio']:.2f}x" + (" ({:.2f} to {:.2f})".format(*ratio["interval"]) if ratio["interval"] else "")
+    return format_estimate(ratio["ratio"], ratio["interval"], unit="x")

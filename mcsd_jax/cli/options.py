@@ -67,11 +67,34 @@ def add_prompts(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(chat=True)
 
 
-def add_decoding(parser: argparse.ArgumentParser, *, several_temperatures: bool = False) -> None:
-    group = parser.add_argument_group("sampling (default: the target's generation_config.json)")
+def add_training(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--out", type=Path, metavar="FOLDER", help="where to save the result")
+    parser.add_argument("--work", type=Path, metavar="FOLDER", help="where to keep data and state; default: OUT-work")
+    parser.add_argument("--json", action="store_true", help="print the report as JSON instead of a table")
+    parser.add_argument("--max-prompt-tokens", type=count(1), metavar="N", help="leave out longer prompts; default: 512")
+    parser.add_argument("--epochs", type=count(1), metavar="N")
+    parser.add_argument("--learning-rate", type=float, metavar="X")
+    add_models(parser)
+    add_prompts(parser)
+
+
+def training_of(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The arguments that `train_head` and `distill` share."""
+    require(arguments, "target_model", "draft_model", "prompts", "out")
+    prompts = [row.prompt for row in prompts_of(arguments)]
+    names = ("out", "work", "seed", "progress", "max_new_tokens", "max_prompt_tokens", "batch_size", "chat")
+    return {"pipeline": pipeline_of(arguments), "prompts": prompts, **settings_of(arguments, *names)}
+
+
+def add_sampling(group: Any, *, several_temperatures: bool = False) -> None:
     group.add_argument("--temperature", type=float, nargs="+" if several_temperatures else None, help="0 is greedy")
     for name in SAMPLING:
         group.add_argument(f"--{name.replace('_', '-')}", type=int if name == "top_k" else float, metavar="X")
+
+
+def add_decoding(parser: argparse.ArgumentParser, *, several_temperatures: bool = False) -> None:
+    group = parser.add_argument_group("sampling (default: the target's generation_config.json)")
+    add_sampling(group, several_temperatures=several_temperatures)
     group.add_argument(
         "--sampling-type",
         choices=("argmax", "sampling"),

@@ -54,7 +54,7 @@ def generate(
         eos_ids: tokens that end a row; by default the target's own. `()` never ends early.
         head: predicts acceptance, so that drafting stops early. `tree` is then the most that is drafted.
         stop_threshold: stop drafting once the risk of a rejection passes this (one value, or one per row). With a
-            head or a dynamic tree the default is 0.7. Without a head, the risk comes from the draft's own probabilities.
+            head or a dynamic tree the default is 0.7. Without a head, the draft's own probabilities give the risk.
         min_depth: levels drafted before stopping is considered.
         tree_attention: if false, the target scores each candidate as its own sequence, which is only slower.
         trace: also return each round's tree and accepted path.

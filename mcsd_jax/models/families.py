@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from mcsd_jax.models.architecture import Architecture, LayerAttention
@@ -205,8 +205,6 @@ _UNSUPPORTED = ("quantization_config", "add_cross_attention", "use_bidirectional
 
 def describe(config: Mapping[str, Any]) -> Architecture:
     """The architecture that the contents of a `config.json` describe."""
-    from transformers import AutoConfig  # slow to import, and not needed for a user's own model
-
     kind = config.get("model_type")
     if not isinstance(kind, str) or kind not in FAMILIES:
         raise ValueError(
@@ -222,7 +220,20 @@ def describe(config: Mapping[str, Any]) -> Architecture:
             "the config's auto_map asks for the checkpoint's own code, which never runs; implement mcsd.Model"
         )
     try:
-        # transformers rewrites nested settings in place
-        return FAMILIES[kind].describe(AutoConfig.for_model(**copy.deepcopy(dict(config))))
+        return FAMILIES[kind].describe(_with_defaults(config))
     except Exception as error:  # transformers has many kinds of error for a bad value
         raise ValueError(f"cannot use this {kind} config: {' '.join(str(error).split())}") from error
+
+
+def with_layers(config: Mapping[str, Any], kept: Sequence[int]) -> dict[str, Any]:
+    """The config of a model that has only some of these layers."""
+    full = _with_defaults(config)
+    depth = dict.fromkeys(("num_hidden_layers", full.attribute_map.get("num_hidden_layers", "num_hidden_layers")), len(kept))
+    kinds = getattr(full, "layer_types", None)
+    return {**config, **depth, **({"layer_types": [kinds[layer] for layer in kept]} if kinds else {})}
+
+
+def _with_defaults(config: Mapping[str, Any]) -> Config:
+    from transformers import AutoConfig  # slow to import, and not needed for a user's own model
+
+    return AutoConfig.for_model(**copy.deepcopy(dict(config)))  # it rewrites nested settings in place

@@ -10,7 +10,6 @@ from typing import Any, overload
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 
 from mcsd_jax import hardware
@@ -33,7 +32,7 @@ from mcsd_jax.pipeline.compilation import keep_compiled_programs
 from mcsd_jax.pipeline.plan import Plan, default_plan
 from mcsd_jax.pipeline.text import Prompt, Tokenizer
 from mcsd_jax.sampling import Sampling
-from mcsd_jax.sharding import Axes, Placement, to_host
+from mcsd_jax.sharding import Axes, Placement, agreed, to_host
 
 Name = str | os.PathLike[str]
 
@@ -197,7 +196,7 @@ class Pipeline:
             max_new_tokens=max_new_tokens,
             sampling=sampling.for_batch(len(prompts)),
             draft_sampling=(draft_sampling or sampling).for_batch(len(prompts), "draft_sampling"),
-            seed=_fresh_seed() if seed is None else whole_number(seed, "seed", least=0),
+            seed=agreed(secrets.randbits(31)) if seed is None else whole_number(seed, "seed", least=0),
             plan=plan,
             batch_size=batch_size,
             decoder=decoder,
@@ -316,8 +315,3 @@ class Pipeline:
 def _source(model: Model) -> Source:
     source = getattr(model, "source", None)
     return source if isinstance(source, Source) else Source({}, name=type(model).__name__)
-
-
-def _fresh_seed() -> int:
-    seed = np.int32(secrets.randbits(31))
-    return int(multihost_utils.broadcast_one_to_all(seed) if jax.process_count() > 1 else seed)

@@ -1,0 +1,28 @@
+"""Fine-tune a draft on the target's answers."""
+
+import argparse
+import dataclasses
+import json
+
+from mcsd_jax.cli import options
+from mcsd_jax.cli.terminal import note
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_training(parser)
+    group = parser.add_argument_group("recipe")
+    group.add_argument("--loss", choices=("kl", "tv"), help="forward KL (the default) or total variation")
+    group.add_argument("--layers", type=options.count(1), metavar="N", help="first cut the draft to this many layers")
+    group.add_argument("--rows-per-step", type=options.count(1), metavar="N", help="default: 4")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from mcsd_jax.bench.summary import format_estimate, format_table
+    from mcsd_jax.train.distill import DistillRecipe, distill
+
+    recipe = DistillRecipe(**options.settings_of(arguments, *(field.name for field in dataclasses.fields(DistillRecipe))))
+    report = distill(recipe=recipe, **options.training_of(arguments)).report
+    rows = [[k, *(format_estimate(**rate, digits=3) for rate in rates.values())] for k, rates in report["acceptance"].items()]
+    table = format_table(["held-out acceptance", "before (95%)", "after (95%)", "gain (95%)"], rows)
+    print(json.dumps(report, indent=1) if arguments.json else table)
+    note(f"saved the draft to {arguments.out}: {report['training_answers']} answers, {report['held_out_answers']} held out")

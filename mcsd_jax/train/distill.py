@@ -1,0 +1,143 @@
+"""Fine-tuning a draft on the target's own answers (DistillSpec, Zhou et al., arXiv 2310.08461)."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from mcsd_jax.arrays import whole_number
+from mcsd_jax.checkpoints import store
+from mcsd_jax.checkpoints.save import save_model
+from mcsd_jax.models.families import describe, with_layers
+from mcsd_jax.models.protocol import Model, placement_of
+from mcsd_jax.models.scoring import hidden_states, map_positions
+from mcsd_jax.models.transformer import Transformer
+from mcsd_jax.pipeline.pipeline import Pipeline
+from mcsd_jax.pipeline.text import Prompt
+from mcsd_jax.sampling import Sampling
+from mcsd_jax.train import loop
+from mcsd_jax.train.acceptance import compare_acceptance, held_out_acceptance
+from mcsd_jax.train.answers import Answers, Split, answer_prompts, fingerprint, join
+
+Logprobs = Float[Array, "*positions vocab"]
+
+DIVERGENCES: dict[str, Callable[[Logprobs, Logprobs], Float[Array, "*positions"]]] = {
+    "kl": lambda log_p, log_q: jnp.where(log_p > -jnp.inf, jnp.exp(log_p) * (log_p - log_q), 0).sum(-1),
+    "tv": lambda log_p, log_q: jnp.abs(jnp.exp(log_p) - jnp.exp(log_q)).sum(-1) / 2,
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DistillRecipe:
+    """How to fine-tune.
+
+    Attributes:
+        loss: `"kl"`, the forward KL divergence, or `"tv"`, total variation, which is 1 minus the acceptance chance.
+        layers: first cut the draft to this many, spread from its first layer to its last.
+        rows_per_step: answers in each step, for each part of the mesh's data axis.
+    """
+
+    loss: str = "kl"
+    layers: int | None = None
+    epochs: int = 1
+    learning_rate: float = 1e-4
+    rows_per_step: int = 4
+
+    def __post_init__(self) -> None:
+        if self.loss not in DIVERGENCES:
+            raise ValueError(f"loss must be one of {', '.join(DIVERGENCES)}; got {self.loss!r}")
+        if not 0 < self.learning_rate < np.inf:
+            raise ValueError(f"learning_rate must be a finite number over 0, got {self.learning_rate}")
+        for name in ("epochs", "rows_per_step", *(["layers"] if self.layers is not None else [])):
+            whole_number(getattr(self, name), name, least=1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Distilled:
+    """The new draft, and its held-out acceptance at k = 1 and k = 4 beside the old one's."""
+
+    draft: Transformer
+    report: dict[str, Any]
+
+
+def distill(
+    pipeline: Pipeline,
+    prompts: Sequence[Prompt],
+    out: str | os.PathLike[str],
+    *,
+    recipe: DistillRecipe | None = None,
+    work: str | os.PathLike[str] | None = None,
+    seed: int = 0,
+    progress: bool = True,
+    **answering: Any,
+) -> Distilled:
+    """Fine-tune the pipeline's draft in float32, on its mesh if it has one, and save it to `out`.
+
+    Run again, it goes on from where it was stopped. The other arguments are those of `train_head`.
+    """
+    recipe, work, target, original = recipe or DistillRecipe(), loop.work_folder(out, work), pipeline.target, pipeline.draft
+    if not isinstance(original, Transformer):
+        raise TypeError("the pipeline needs a draft that came from load_model or from_params")
+    store.check_destination(out, "model")
+    draft = original if recipe.layers is None else keep_layers(original, recipe.layers)
+    answers = answer_prompts(pipeline, prompts, work, sampling=Sampling(), seed=seed, progress=progress, **answering)
+    places, rows = answers.places(Split.TRAINING, Split.CALIBRATION), recipe.rows_per_step * placement_of(target).data_ways
+    steps_per_epoch = -(-len(places) // rows)
+    steps = recipe.epochs * steps_per_epoch
+
+    def batch_at(step: int) -> tuple[Model, Answers]:
+        epoch, number = divmod(step, steps_per_epoch)
+        order = np.resize(np.random.default_rng([seed, epoch]).permutation(len(places)), (steps_per_epoch, rows))
+        return target, join([answers.row(*places[index]) for index in order[number]])
+
+    def loss(draft: Model, target: Model, batch: Answers) -> Array:
+        def by_row(draft: Model, target: Model, batch: Answers) -> Array:
+            return divergence(DIVERGENCES[recipe.loss], target, draft, batch)
+
+        return placement_of(target).run(by_row, draft, target, batch, batch=rows).sum() / batch.lengths.sum()
+
+    settings = {"draft": fingerprint(original), **dataclasses.asdict(recipe), "rows": rows, "seed": seed}
+    trained = loop.fit(
+        jax.tree.map(lambda array: array.astype(jnp.float32), draft),
+        loss,
+        loop.adamw(recipe.learning_rate, steps),
+        batch_at,
+        steps=steps,
+        folder=loop.stage_folder(work, "distilling", settings),
+        progress=progress,
+    )
+    save_model(trained, out, tokenizer=pipeline.tokenizer)
+    before, after = (held_out_acceptance(target, model, answers) for model in (original, trained))
+    sizes = {"training_answers": len(places), "held_out_answers": len(before), "held_out_tokens": int(before[:, 0].sum())}
+    return Distilled(trained, {"settings": settings | pipeline.describe(), **sizes, "acceptance": compare_acceptance(before, after)})
+
+
+def divergence(measure: Callable[[Logprobs, Logprobs], Array], target: Model, draft: Model, answers: Answers) -> Float[Array, "batch"]:
+    """Each answer's sum of `measure` over its tokens, on the vocabulary that both models have."""
+    shared = min(target.vocab_size, draft.vocab_size)
+
+    def chunk(target_hidden: Array, draft_hidden: Array) -> Array:
+        both = target.logits(target_hidden.astype(jnp.float32)), draft.logits(draft_hidden)
+        return measure(*(jax.nn.log_softmax(logits[..., :shared]) for logits in both))
+
+    values = map_positions(chunk, answers.hidden, answers.before_each_token(hidden_states(draft, answers.sequences)))
+    return jnp.where(answers.mask, values, 0).sum(-1)
+
+
+def keep_layers(model: Transformer, count: int) -> Transformer:
+    """A shallower model, with `count` of the layers, evenly spread."""
+    total = len(model.architecture.layers)
+    if count > total:
+        raise ValueError(f"layers must be at most the draft's {total}, got {count}")
+    kept = np.linspace(0, total - 1, count).round().astype(int).tolist()
+    source, old = dataclasses.replace(model.source, config=with_layers(model.source.config, kept)), model.weights
+    weights = {path: array for path, array in old.items() if not path.startswith("blocks.")}
+    for new, layer in enumerate(kept):
+        prefix = f"blocks.{layer}."
+        weights |= {f"blocks.{new}.{path.removeprefix(prefix)}": a for path, a in old.items() if path.startswith(prefix)}
+    return Transformer(describe(source.config), weights, source, model.placement)

@@ -1,0 +1,83 @@
+"""A training loop that can be killed at any point, and goes on from its last save."""
+
+import hashlib
+import json
+import os
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+import optax
+from tqdm.auto import tqdm
+
+from mcsd_jax.checkpoints import store
+from mcsd_jax.sharding import agreed
+
+Trained = TypeVar("Trained")
+
+SAVE_EVERY_SECONDS = 120.0
+
+
+def work_folder(out: str | os.PathLike[str], given: str | os.PathLike[str] | None) -> Path:
+    """Where a run keeps its data and state: by default beside its output, so that the output stays small."""
+    out = Path(out).expanduser().resolve()
+    return out.with_name(f"{out.name}-work") if given is None else Path(given).expanduser()
+
+
+def stage_folder(work: Path, stage: str, settings: Mapping[str, Any]) -> Path:
+    """A folder for each choice of settings, so that runs share the costly answers and never mix the rest."""
+    return work / f"{stage}-{hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:10]}"
+
+
+def adamw(learning_rate: float, steps: int, weight_decay: float = 0.0) -> optax.GradientTransformation:
+    """With a short warm-up, a cosine decay and clipped gradients."""
+    warm_up = steps // 20
+    schedule = optax.warmup_cosine_decay_schedule(learning_rate / (warm_up + 1), learning_rate, warm_up, steps)
+    return optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule, weight_decay=weight_decay))
+
+
+def fit(
+    initial: Trained,
+    loss: Callable[..., jax.Array],
+    optimizer: optax.GradientTransformation,
+    batch_at: Callable[[int], tuple[Any, ...]],
+    *,
+    steps: int,
+    folder: Path,
+    progress: bool,
+) -> Trained:
+    """Minimise `loss(trained, *batch_at(step))`. Batches depend on the step alone, so a resumed run ends the same."""
+    leaves, structure = jax.tree.flatten((initial, optimizer.init(initial)))
+    # Orbax stores no empty array. Those that are not on a mesh stay free to join one.
+    like = {
+        str(index): jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=leaf.sharding if leaf.committed else None)
+        for index, leaf in enumerate(leaves)
+        if leaf.size
+    }
+    done = 0
+    if store.holds_save(folder):
+        saved = store.open_save(folder, "training")
+        restored, done = saved.restore(like), saved.metadata["step"]
+        leaves = [restored.get(str(index), leaf) for index, leaf in enumerate(leaves)]
+
+    @jax.jit
+    def update(leaves: list[jax.Array], *batch: Any) -> tuple[list[jax.Array], jax.Array]:
+        trained, state = jax.tree.unflatten(structure, leaves)
+        value, gradients = jax.value_and_grad(loss)(trained, *batch)
+        updates, state = optimizer.update(gradients, state, trained)
+        return jax.tree.leaves((optax.apply_updates(trained, updates), state)), value
+
+    saved_at = time.monotonic()
+    with tqdm(range(done, steps), "training", total=steps, initial=done, unit="step", disable=not progress) as bar:
+        for step in bar:
+            leaves, value = update(leaves, *batch_at(step))
+            if not np.isfinite(value):
+                raise ValueError(f"the loss is not finite at step {step + 1}; lower the learning rate, or use float32")
+            bar.set_postfix(loss=f"{float(value):.3f}", refresh=False)
+            if agreed(step + 1 == steps or time.monotonic() - saved_at >= SAVE_EVERY_SECONDS):
+                store.save(folder, "training", {index: leaves[int(index)] for index in like}, {"step": step + 1})
+                saved_at = time.monotonic()
+    return jax.tree.unflatten(structure, leaves)[0]
