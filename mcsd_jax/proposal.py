@@ -21,6 +21,7 @@ class Drawing(enum.Enum):
 
     WITH_REPLACEMENT = enum.auto()
     WITHOUT_REPLACEMENT = enum.auto()
+    PICKS_THEN_ONE = enum.auto()  # the draft's top picks, and last a draw from the rest of `q`
 
 
 @jax.tree_util.register_dataclass
@@ -28,8 +29,8 @@ class Drawing(enum.Enum):
 class Proposal:
     """One row's tree, or with a leading axis a batch of them.
 
-    Node 0 is the root. A parent comes before its children, siblings stand together in the order drawn, and the
-    children of a void node are void.
+    Node 0 is the root. A parent comes before its children, live siblings stand together in the order drawn, and
+    the children of a void node are void.
 
     Attributes:
         tokens: each node's token.
@@ -56,10 +57,9 @@ class Proposal:
         return self.ancestors.sum(-1, dtype=jnp.int32) - 1
 
     @property
-    def ranks(self) -> Int[Array, "*batch nodes"]:
-        """Each node's place among its live siblings."""
-        siblings = (self.parents[..., :, None] == self.parents[..., None, :]) & self.live[..., None, :]
-        return jnp.tril(siblings, -1).sum(-1, dtype=jnp.int32)
+    def earlier_siblings(self) -> Bool[Array, "*batch nodes nodes"]:
+        """For each node, its live siblings that are tried before it."""
+        return jnp.tril((self.parents[..., :, None] == self.parents[..., None, :]) & self.live[..., None, :], -1)
 
     def path_to(self, node: Int[Array, ""], length: int) -> Int[Array, "length"]:
         """The nodes from the root down to `node`, which is then repeated."""

@@ -1,5 +1,6 @@
 """From logical axes to a mesh. No other module writes a `PartitionSpec`."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -94,7 +95,7 @@ class Placement:
         """Pin the leading axes of traced arrays, and replicate the others."""
         if self.mesh is None:
             return arrays
-        mesh = self.mesh.update(axis_types=(AxisType.Auto,) * len(self.mesh.axis_names))
+        mesh = _all_auto(self.mesh)
 
         def pin(array: jax.Array) -> jax.Array:
             even = [None if a == "batch" and n % self.data_ways else a for a, n in zip(axes, array.shape, strict=False)]
@@ -114,6 +115,19 @@ class Placement:
         with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
             return jax.sharding.auto_axes(pinned, out_sharding=rows)(*arguments)
 
+    def with_auto_axes(self, arrays: PyTree) -> PyTree:
+        """The same concrete arrays, for programs that hand their state to one another within `auto_context`."""
+
+        def relabel(array: Any) -> Any:
+            if not isinstance(sharding := getattr(array, "sharding", None), NamedSharding) or self.mesh is None:
+                return array
+            return jax.device_put(array, sharding.update(mesh=_all_auto(self.mesh)))
+
+        return jax.tree.map(relabel, arrays)
+
+    def auto_context(self) -> contextlib.AbstractContextManager:
+        return contextlib.nullcontext() if self.mesh is None else jax.set_mesh(_all_auto(self.mesh))
+
     def _spec(self, axes: Sequence[str | None]) -> PartitionSpec:
         table = {"batch": self.data, **dict.fromkeys(self.split, self.model)}
         return PartitionSpec(*(table.get(axis or "") or None for axis in axes))
@@ -122,6 +136,10 @@ class Placement:
         """Only Explicit axes may stand in an array's type."""
         explicit = self.mesh.explicit_axes if self.mesh else ()
         return PartitionSpec(*(tuple(n for n in _names(part) if n in explicit) or None for part in self._spec(axes)))
+
+
+def _all_auto(mesh: Mesh) -> Mesh:
+    return mesh.update(axis_types=(AxisType.Auto,) * len(mesh.axis_names))
 
 
 def _names(axes: str | Sequence[str] | None) -> tuple[str, ...]:

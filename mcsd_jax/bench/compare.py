@@ -17,7 +17,8 @@ from mcsd_jax import __version__, hardware
 from mcsd_jax.bench.peers import Peers
 from mcsd_jax.bench.summary import PLAIN, summarise
 from mcsd_jax.checkpoints.files import read_json
-from mcsd_jax.pipeline.pipeline import Job, Pipeline
+from mcsd_jax.pipeline.job import Job
+from mcsd_jax.pipeline.pipeline import Pipeline
 from mcsd_jax.pipeline.prompts import PromptRow
 from mcsd_jax.sharding import on_first_process
 from mcsd_jax.textfiles import write_json
@@ -62,15 +63,15 @@ def compare(
     report = _open_report(out, _resolved(pipeline, cases, peers))
 
     for name, job in cases[0].items():
-        report["compile_seconds"].setdefault(name, pipeline.compile(job))
-        pipeline.warm_up(job)
+        report["compile_seconds"].setdefault(name, job.compile())
+        job.warm_up()
     held = {id(leaf): leaf for job in cases[0].values() for leaf in jax.tree.leaves((pipeline.draft, job.decoder))}
     report["weight_bytes"] = sum(
         leaf.addressable_shards[0].data.nbytes for leaf in held.values() if isinstance(leaf, jax.Array)
     )
 
     with contextlib.ExitStack() as stack:
-        runners: dict[str, System] = dict.fromkeys(systems, lambda job, indices: _time_ours(pipeline, job, indices))
+        runners: dict[str, System] = dict.fromkeys(systems, _time_ours)
         if peers:
             runners |= _start_peers(stack, pipeline, first, report)
         names = list(runners)
@@ -103,9 +104,9 @@ def environment() -> dict[str, str]:
     return {"hardware": hardware.description(), "mcsd_jax": __version__, **versions}
 
 
-def _time_ours(pipeline: Pipeline, job: Job, indices: Sequence[int]) -> Counts:
+def _time_ours(job: Job, indices: Sequence[int]) -> Counts:
     began = time.perf_counter()
-    answers = pipeline.answer_batch(job, indices)
+    answers = job.run(indices)
     seconds = time.perf_counter() - began
     stats = jax.tree.map(lambda *counts: sum(counts), *(answer.stats for answer in answers))
     return {"seconds": seconds, "tokens": sum(len(answer.tokens) for answer in answers), **dataclasses.asdict(stats)}

@@ -13,7 +13,7 @@ import numpy as np
 from mcsd_jax.bench.compare import environment
 from mcsd_jax.bench.summary import format_estimate, format_table
 from mcsd_jax.decode.arguments import make_decoder, make_rows
-from mcsd_jax.decode.decoder import Decoder
+from mcsd_jax.decode.stream import decode_by_rounds
 from mcsd_jax.models.cache import Cache
 from mcsd_jax.models.prefill import causal, prefill
 from mcsd_jax.models.protocol import Model, feed
@@ -52,10 +52,10 @@ def step_costs(
         raise ValueError(f"the timed rounds need a context of over {longest} tokens, which these models lack")
     tokens = np.random.default_rng(0).integers(target.vocab_size, size=(batch, context), dtype=np.int32)
     cache = jax.jit(prefill, static_argnums=3)(target, tokens, np.full(batch, context, np.int32), longest)
-    steps = {"plain step": rounds(target, None, tokens, longest - context, tree)}
+    steps = {"plain step": _rounds(target, None, tokens, longest - context, tree)}
     steps |= {f"score {nodes} nodes": functools.partial(_score, target, cache, nodes) for nodes in NODES}
     if draft is not None:
-        steps["whole round"] = rounds(target, draft, tokens, longest - context, tree)
+        steps["whole round"] = _rounds(target, draft, tokens, longest - context, tree)
     seconds = time_in_turns(steps, repeats)
 
     bandwidth, target_bytes = peak_bandwidth or _measured_bandwidth(), _bytes_read(target)
@@ -124,21 +124,12 @@ def time_in_turns(steps: Mapping[str, Step], repeats: int) -> dict[str, list[flo
     return {name: times[1:] for name, times in seconds.items()}
 
 
-def rounds(target: Model, draft: Model | None, tokens: np.ndarray, max_new_tokens: int, tree: TreeLike) -> Step:
+def _rounds(target: Model, draft: Model | None, tokens: np.ndarray, max_new_tokens: int, tree: TreeLike) -> Step:
     """A function that runs the next round each time that it is called."""
     depth = max(parse_tree(tree).depth, 1)
     decoder = make_decoder(target, draft, max_new_tokens=max_new_tokens, tree=tree, eos_ids=(), min_depth=depth)
-    state = jax.jit(Decoder.start)(decoder, make_rows(decoder, tokens, key=jax.random.key(0)))
-    # Flattened once, or walking the models would add to every timed call.
-    leaves, structure = jax.tree.flatten(jax.device_put(decoder))
-    advance = jax.jit(lambda leaves, state: jax.tree.unflatten(structure, leaves).round(state), donate_argnums=1)
-
-    def step() -> Any:
-        nonlocal state
-        state = advance(leaves, state)
-        return state.lengths
-
-    return step
+    rows = make_rows(decoder, tokens, key=jax.random.key(0))
+    return functools.partial(next, decode_by_rounds(decoder, rows, lambda _: np.zeros(len(tokens), bool)))
 
 
 @functools.partial(jax.jit, static_argnums=2)

@@ -53,9 +53,10 @@ def _compare(arguments: argparse.Namespace) -> tuple[dict[str, Any], str]:
 
     options.require(arguments, "prompts")
     rows, systems = options.prompts_of(arguments), {}
-    if arguments.run_baseline or arguments.draft_model is None:
+    speculates = arguments.draft_model is not None or arguments.lookup
+    if arguments.run_baseline or not speculates:
         systems[summary.PLAIN] = {"plan": Plan()}
-    if arguments.draft_model is not None:
+    if speculates:
         systems[summary.SPECULATIVE] = options.settings_of(arguments, *options.PLAN)
     systems |= {str(plan): {"plan": plan} for plan in map(Plan.parse, arguments.compare)}
     if arguments.peers:

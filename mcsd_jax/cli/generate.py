@@ -3,7 +3,7 @@
 import argparse
 import json
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,6 +12,7 @@ from mcsd_jax.cli.terminal import note, printable
 
 if TYPE_CHECKING:
     from mcsd_jax.pipeline.answer import Answer
+    from mcsd_jax.pipeline.job import Job
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,6 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--out", type=Path, metavar="FILE", help="write JSON Lines there instead, and resume if it has some"
     )
     parser.add_argument("--run-baseline", action="store_true", help="also time plain decoding, and show the speed-up")
+    parser.add_argument("--stream", action="store_true", help="show the text as it is made, one prompt at a time")
+    parser.add_argument("--stop", nargs="+", metavar="TEXT", help="end an answer before any of these")
     options.add_models(parser)
     options.add_prompts(parser)
     options.add_decoding(parser)
@@ -40,10 +43,14 @@ def run(arguments: argparse.Namespace) -> None:
     prompts += [row.prompt for row in options.prompts_of(arguments)]
     if not prompts:
         raise ValueError("give a prompt as an argument, or a file of them with --prompts")
+    if arguments.stream and arguments.json:
+        raise ValueError("--stream and --json both write to stdout; choose one")
+    if arguments.stream:
+        arguments.batch_size = 1
     options.check_decoding(arguments)
     pipeline = options.pipeline_of(arguments)
     shared = options.settings_of(
-        arguments, "max_new_tokens", "temperature", "seed", "chat", "batch_size", *options.SAMPLING
+        arguments, "max_new_tokens", "temperature", "seed", "chat", "batch_size", "stop", *options.SAMPLING
     )
     settings = shared | options.settings_of(arguments, *options.PLAN)
     if arguments.out is None:
@@ -56,10 +63,11 @@ def run(arguments: argparse.Namespace) -> None:
         return
 
     note(f"compiling for {job.plan}; seed {job.seed}")
-    pipeline.warm_up(job)
-    meter, quiet = _Meter(), not (arguments.progress and arguments.out)
+    job.warm_up(by_rounds=arguments.stream)
+    answers = _streamed(job, done) if arguments.stream else job.answers(done)
+    meter, quiet = _Meter(), not (arguments.progress and arguments.out) or arguments.stream
     for index, answer in enumerate(
-        tqdm(pipeline.answers(job, done), total=len(prompts), initial=done, disable=quiet), done
+        tqdm(answers, total=len(prompts), initial=done, disable=quiet), done
     ):
         meter.add([answer])
         row = results.result_row(pipeline, job, index, answer)
@@ -67,17 +75,29 @@ def run(arguments: argparse.Namespace) -> None:
             on_first_process(results.append_row, arguments.out, row)
         if arguments.json:
             print(json.dumps(row), flush=True)
-        elif arguments.out is None:
+        elif arguments.out is None and not arguments.stream:
             print("\n" * (index > 0) + printable(answer.text), flush=True)
     note(f"\n{meter}")
 
     if arguments.run_baseline:
         note("timing plain decoding of the same prompts")
         job = pipeline.prepare(prompts, **{**shared, "plan": Plan(), "seed": job.seed})
-        pipeline.warm_up(job)
+        job.warm_up()
         plain = _Meter()
-        plain.add(pipeline.answers(job, done))
+        plain.add(job.answers(done))
         note(f"{plain}\nspeed-up: {meter.speed / plain.speed:.2f}x" if plain.tokens else str(plain))
+
+
+def _streamed(job: "Job", start: int) -> "Iterator[Answer]":
+    from mcsd_jax.pipeline.stream import Stream
+
+    for index in range(start, len(job.prompts)):
+        print("\n" * (index > start), end="")
+        for piece in (stream := Stream(job, index)):
+            print(printable(piece), end="", flush=True)
+        print(flush=True)
+        assert stream.answer is not None
+        yield stream.answer
 
 
 class _Meter:

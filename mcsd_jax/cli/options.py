@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from mcsd_jax.pipeline.prompts import PromptRow
 
 SAMPLING = ("top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
-PLAN = ("tree", "verifier", "stop_threshold", "min_depth", "tree_attention", "int8_draft")
+PLAN = ("tree", "verifier", "stop_threshold", "min_depth", "tree_attention", "int8_draft", "lookup")
 
 
 def count(least: int) -> Callable[[str], int]:
@@ -104,7 +104,7 @@ def add_decoding(parser: argparse.ArgumentParser, *, several_temperatures: bool 
     group = parser.add_argument_group("speculation (default: the fastest known for this device)")
     group.add_argument("--tree", help="4x2x2, parents such as [-1,0,0,1], or dynamic:size=16,depth=6")
     group.add_argument("--k-config", dest="tree", metavar="4,2,2", help="the paper's method with this tree")
-    group.add_argument("--verifier", help="without_replacement (the default), with_replacement, naive, ...")
+    group.add_argument("--verifier", help="without_replacement (the default), with_replacement, naive, traversal, univer")
     group.add_argument("--replacement", nargs=0, action=_editing(_replacement), help="draw candidates with replacement")
     group.add_argument(
         "--naive-sampling", nargs=0, action=_editing(_naive), help="accept a candidate that the target draws too"
@@ -112,6 +112,7 @@ def add_decoding(parser: argparse.ArgumentParser, *, several_temperatures: bool 
     group.add_argument("--head", metavar="FOLDER", help="an acceptance head")
     group.add_argument("--stop-threshold", type=float, metavar="X", help="stop drafting at this risk of a rejection")
     group.add_argument("--min-depth", type=count(1), metavar="N", help="levels that are always drafted")
+    group.add_argument("--lookup", action="store_const", const=True, help="also draft from the text so far")
     group.add_argument("--int8-draft", action=argparse.BooleanOptionalAction, help="quantise the draft")
     group.add_argument(
         "--disable-tree-attn",

@@ -13,6 +13,7 @@ from mcsd_jax.draft.base import Drafter
 from mcsd_jax.draft.dynamic import DynamicShape
 from mcsd_jax.draft.fixed import FixedShape
 from mcsd_jax.draft.head import Head
+from mcsd_jax.draft.lookup import LookupDrafter
 from mcsd_jax.draft.model import ModelDrafter
 from mcsd_jax.draft.plain import NoDrafter
 from mcsd_jax.draft.shape import Shape
@@ -36,6 +37,7 @@ def make_decoder(
     adaptive: bool = False,
     min_depth: int = 2,
     tree_attention: bool = True,
+    lookup: bool = False,
     trace: bool = False,
 ) -> Decoder:
     """The parts of a call that every row shares."""
@@ -58,6 +60,10 @@ def make_decoder(
             if adaptive or isinstance(tree, DynamicTree):
                 raise ValueError("scoring without tree attention needs a fixed tree, with no head or stop_threshold")
             leaves = tuple(sorted(set(range(tree.size)) - set(tree.parents)))
+    if lookup:
+        if not tree_attention:
+            raise ValueError("scoring without tree attention needs a fixed tree; leave out lookup")
+        drafter = LookupDrafter(drafter)
     ends = as_array(target.eos_ids if eos_ids is None else eos_ids, "eos_ids", np.int32).reshape(-1)
     if eos_ids is not None and is_concrete(ends) and not all(0 <= end < target.vocab_size for end in np.asarray(ends)):
         raise ValueError(f"eos_ids must lie in the vocabulary (0 to {target.vocab_size - 1}), got {eos_ids}")

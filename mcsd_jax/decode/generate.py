@@ -33,6 +33,7 @@ def generate(
     stop_threshold: Any = None,
     min_depth: int = 2,
     tree_attention: bool = True,
+    lookup: bool = False,
     trace: bool = False,
 ) -> Result:
     """Continue each prompt with exactly the target's distribution.
@@ -57,6 +58,7 @@ def generate(
             head or a dynamic tree the default is 0.7. Without a head, the draft's own probabilities give the risk.
         min_depth: levels drafted before stopping is considered.
         tree_attention: if false, the target scores each candidate as its own sequence, which is only slower.
+        lookup: also propose what followed an earlier match of the text's end. It needs no draft model.
         trace: also return each round's tree and accepted path.
 
     Raises:
@@ -73,6 +75,7 @@ def generate(
         adaptive=stop_threshold is not None,
         min_depth=min_depth,
         tree_attention=tree_attention,
+        lookup=lookup,
         trace=trace,
     )
     rows = make_rows(

@@ -39,6 +39,8 @@ def score_tree(target: Model, cache: Cache, proposal: Proposal, width: int | Non
 def score_live_nodes(target: Model, cache: Cache, proposal: Proposal) -> Scores:
     """`score_tree` at the narrowest of a few compiled widths that covers every row's live nodes."""
     widths = call_widths(proposal.tokens.shape[1])
+    if len(widths) == 1:
+        return score_tree(target, cache, proposal)
     needed = jnp.where(proposal.live, jnp.arange(widths[-1]) + 1, 0).max()
     # The branches only read the cache: written inside one, it would be copied.
     branches = [functools.partial(score_tree, target, cache, proposal, width) for width in widths]

@@ -57,6 +57,9 @@ class Drafter(Protocol):
     def init(self, tokens: Int[Array, "batch width"], lengths: Int[Array, "batch"], capacity: int) -> Any:
         """The state for these prompts. Sequences never grow past `capacity`."""
 
+    def catch_up(self, state: Any, context: Context, most: int) -> Any:
+        """The state once it has read the tokens, `most` or fewer a row, that `commit` was not told of."""
+
     def propose(self, state: Any, context: Context) -> tuple[Proposal, Any]:
         """A tree per row, and whatever `commit` needs to know of the work done."""
 

@@ -58,6 +58,9 @@ class DynamicShape:
     def children(self) -> int:
         return self.tree.children
 
+    def broods(self, level: Int[Array, ""]) -> Int[Array, "fed"]:
+        return jnp.full(self.fed, self.children)
+
     def choose(self, level: Level, context: Context) -> Choice:
         batch, greedy = len(level.q), context.sampling.greedy[:, None, None]
         typical = typical_acceptance(level.fed.confidence, greedy[..., 0])

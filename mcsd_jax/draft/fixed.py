@@ -49,6 +49,9 @@ class FixedShape:
     def children(self) -> int:
         return max(self.tree.ranks) + 1
 
+    def broods(self, level: Int[Array, ""]) -> Int[Array, "fed"]:
+        return (jnp.asarray(self._candidates())[level] // self.children == jnp.arange(self.fed)[:, None]).sum(-1)
+
     def choose(self, level: Level, context: Context) -> Choice:
         batch = len(level.q)
         candidates = jnp.asarray(self._candidates())[level.number]

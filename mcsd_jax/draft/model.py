@@ -15,7 +15,7 @@ from mcsd_jax.draft.base import Context
 from mcsd_jax.draft.shape import PREVIOUS, ROOT, Level, Nodes, Shape
 from mcsd_jax.keys import Purpose, uniforms
 from mcsd_jax.models.cache import Cache, KeyValues, Pending
-from mcsd_jax.models.prefill import prefill
+from mcsd_jax.models.prefill import causal, prefill
 from mcsd_jax.models.protocol import Model, feed
 from mcsd_jax.proposal import Drawing, Kind, Proposal
 from mcsd_jax.sampling import Prefix, Sampling, fit_vocabulary, node_prefixes, policy_logits
@@ -65,6 +65,20 @@ class ModelDrafter:
     def init(self, tokens: Int[Array, "batch width"], lengths: Int[Array, "batch"], capacity: int) -> Cache:
         return prefill(self.model, tokens, self._cached(lengths), capacity)
 
+    def catch_up(self, cache: Cache, context: Context, most: int) -> Cache:
+        offsets, mask = causal(len(context.lengths), most)
+
+        def missing(cache: Cache) -> Array:
+            return jnp.where(context.active, self._cached(context.lengths) - cache.lengths, 0)
+
+        def read(cache: Cache) -> Cache:
+            positions = cache.lengths[:, None] + offsets
+            _, entries = feed(self.model, _take(context.tokens, positions), positions, mask, cache)
+            return cache.append(entries, missing(cache).clip(max=most))
+
+        # A loop that runs once or not at all: written inside a cond, the cache would be copied.
+        return jax.lax.while_loop(lambda cache: missing(cache).any(), read, cache)
+
     def propose(self, cache: Cache, context: Context) -> tuple[Proposal, _Work]:
         slots, room = self.depth * self.shape.fed, int(self._starts[-1]) + max(self.shape.fed, *self.shape.widths)
         start = _Growth(
@@ -105,7 +119,7 @@ class ModelDrafter:
         from_root = _take(work.slots, path)
         from_previous = jnp.roll(from_root, 1, axis=1).at[:, 0].set(PREVIOUS)
         kept = work.entries.take(jnp.where(context.lengths[:, None] > 1, from_previous, from_root))
-        return cache.append(kept, self._cached(context.lengths + emitted) - cache.lengths)
+        return cache.append(kept, self._cached(context.lengths + emitted) - self._cached(context.lengths))
 
     def _cached(self, lengths: Int[Array, "batch"]) -> Int[Array, "batch"]:
         return (lengths - 2).clip(0, self.model.context_length)
@@ -139,20 +153,21 @@ class ModelDrafter:
         )
         q = draft_distribution(self.model.logits(hidden), context.sampling, prefixes, self.vocab_size)
 
-        tokens, found = self._draw(context, number, q)
+        picks = self._picks(context, number)
+        tokens, found = self._draw(context, number, q, picks)
         fertile = growth.growing[:, None] & fed.live & (fed.positions < self.model.context_length) & (q.sum(-1) > 0)
         level = Level(number, fed, hidden, q, found & fertile[..., None], jnp.take_along_axis(q, tokens, axis=2))
         choice = self.shape.choose(level, context)
+        if self.drawing is Drawing.PICKS_THEN_ONE:
+            q = jax.vmap(jax.vmap(_without_picks))(q, tokens, picks & found)
 
         parents = choice.candidates.clip(0) // self.shape.children
-        tokens, confidence = _take(
-            (tokens.reshape(len(q), -1), level.confidence.reshape(len(q), -1)), choice.candidates
-        )
+        flattened = [each.reshape(len(q), -1) for each in (tokens, level.confidence, picks)]
+        tokens, confidence, picked = _take(flattened, choice.candidates)
         itself = jnp.arange(fed.ancestors.shape[2]) == next_start + jnp.arange(parents.shape[1])[:, None]
-        kind = jnp.where(context.sampling.greedy[:, None], Kind.FIXED, Kind.SAMPLED)
         children = Nodes(
             tokens=tokens,
-            kinds=jnp.where(choice.used, kind, Kind.VOID),
+            kinds=jnp.where(choice.used, jnp.where(picked, Kind.FIXED, Kind.SAMPLED), Kind.VOID),
             parents=start + parents,
             positions=_take(fed.positions, parents) + 1,
             ancestors=_take(fed.ancestors, parents) | itself,
@@ -168,18 +183,23 @@ class ModelDrafter:
             entries=_write(growth.entries, cache.encode(entries), number * width, axis=3),
         )
 
+    def _picks(self, context: Context, level: Int[Array, ""]) -> Bool[Array, "batch fed children"]:
+        """Which candidates are the draft's top picks rather than draws: in a greedy row, all."""
+        before_last = jnp.arange(self.shape.children) < self.shape.broods(level)[:, None] - 1
+        return context.sampling.greedy[:, None, None] | (before_last & (self.drawing is Drawing.PICKS_THEN_ONE))
+
     def _draw(
-        self, context: Context, level: Int[Array, ""], q: Float[Array, "batch fed vocab"]
+        self, context: Context, level: Int[Array, ""], q: Float[Array, "batch fed vocab"], picks: Bool[Array, "batch fed children"]
     ) -> tuple[Int[Array, "batch fed children"], Bool[Array, "batch fed children"]]:
-        """Candidate children of every node fed: top picks in greedy rows, and draws from `q` in the others."""
+        """Candidate children of every node fed, and whether `q` had anything left for each."""
         fed, children = self.shape.fed, self.shape.children
         draw = functools.partial(draw_several, replace=self.drawing is Drawing.WITH_REPLACEMENT)
 
-        def draw_row(q: Array, key: Array, round_: Array, greedy: Array) -> tuple[Array, Array]:
+        def draw_row(q: Array, picks: Array, key: Array, round_: Array) -> tuple[Array, Array]:
             numbers = uniforms(key, round_, Purpose.DRAFT, fed * children, first=level * fed * children)
-            return jax.vmap(draw)(q, numbers.reshape(fed, children, 2), jnp.full((fed, children), greedy))
+            return jax.vmap(draw)(q, numbers.reshape(fed, children, 2), picks)
 
-        return jax.vmap(draw_row)(q, context.keys, context.rounds, context.sampling.greedy)
+        return jax.vmap(draw_row)(q, picks, context.keys, context.rounds)
 
 
 def draft_distribution(
@@ -191,6 +211,11 @@ def draft_distribution(
     logits = fit_vocabulary(logits.astype(jnp.float32), vocab_size)
     q = jax.nn.softmax(policy_logits(logits, dataclasses.replace(sampling, **plain), prefixes))  # type: ignore[arg-type]
     return jnp.where(jnp.isfinite(q.sum(-1, keepdims=True)), q, 0.0)
+
+
+def _without_picks(q: Float[Array, "vocab"], tokens: Int[Array, "children"], picks: Bool[Array, "children"]) -> Array:
+    rest = q.at[jnp.where(picks, tokens, len(q))].set(0.0, mode="drop")
+    return rest / jnp.maximum(rest.sum(), jnp.finfo(rest.dtype).tiny)
 
 
 def _seed(context: Context, room: int) -> Nodes:

@@ -23,6 +23,9 @@ class NoDrafter:
     def init(self, *_: Any, **__: Any) -> None:
         return None
 
+    def catch_up(self, *_: Any, **__: Any) -> None:
+        return None
+
     def propose(self, state: None, context: Context) -> tuple[Proposal, None]:
         root = jnp.take_along_axis(context.tokens, context.lengths[:, None] - 1, axis=1, mode="clip")
         return Proposal(

@@ -80,6 +80,9 @@ class Shape(Protocol):
     def adaptive(self) -> bool:
         """Whether proposals often end in void nodes."""
 
+    def broods(self, level: Int[Array, ""]) -> Int[Array, "fed"]:
+        """The most children that each node fed at this level may get."""
+
     def choose(self, level: Level, context: Context) -> Choice:
         """The next level, in `max(widths)` slots."""
 

@@ -29,6 +29,8 @@ from mcsd_jax.pipeline import text
 from mcsd_jax.pipeline.answer import Answer
 from mcsd_jax.pipeline.batches import bucket, length_bucket, pad_prompts, prompt_keys
 from mcsd_jax.pipeline.compilation import keep_compiled_programs
+from mcsd_jax.pipeline.job import Job
+from mcsd_jax.pipeline.stream import Stream
 from mcsd_jax.pipeline.plan import Plan, default_plan
 from mcsd_jax.pipeline.text import Prompt, Tokenizer
 from mcsd_jax.sampling import Sampling
@@ -38,31 +40,6 @@ Name = str | os.PathLike[str]
 
 _PLAN_SETTINGS = {field.name for field in dataclasses.fields(Plan)}
 _SAMPLING_SETTINGS = {field.name for field in dataclasses.fields(Sampling)}
-
-
-@dataclasses.dataclass(frozen=True)
-class Job:
-    """Prompts with every setting checked and resolved. `sampling` and `draft_sampling` have a value per prompt."""
-
-    prompts: list[Prompt]
-    tokens: list[list[int]]
-    max_new_tokens: int
-    sampling: Sampling
-    draft_sampling: Sampling
-    seed: int
-    plan: Plan
-    batch_size: int
-    decoder: Decoder
-
-    def batches(self, start: int = 0) -> list[range]:
-        """The indices of the prompts in each batch, from prompt `start` on."""
-        firsts = range(start, len(self.prompts), self.batch_size)
-        return [range(first, min(first + self.batch_size, len(self.prompts))) for first in firsts]
-
-    def settings(self, index: int = 0) -> dict[str, Any]:
-        """What was resolved for one prompt, for reports."""
-        sampling = {name: round(values[index].item(), 7) for name, values in self.sampling.numbers().items()}
-        return {"max_new_tokens": self.max_new_tokens, **sampling}
 
 
 class Pipeline:
@@ -138,17 +115,22 @@ class Pipeline:
                 as in `Sampling`, each one value or one per prompt. Those left out come from the checkpoint's
                 `generation_config.json`, which means greedy decoding unless it says `do_sample`.
             draft_sampling: a `Sampling` for the draft, if it is to differ.
+            stop: strings before which the text ends.
             seed: fixes the tokens, for one plan and one release. By default a fresh one is drawn.
             chat: false leaves out the tokenizer's chat template.
             eos_ids: by default the target's own.
-            tree, verifier, stop_threshold, min_depth, tree_attention, use_head, int8_draft: as in `Plan`. Without
-                `tree`, the plan is the fastest known for this device.
+            tree, verifier, stop_threshold, min_depth, tree_attention, use_head, int8_draft, lookup: as in `Plan`.
+                Without `tree`, the plan is the fastest known for this device.
             plan: an earlier `answer.plan`, or its `to_dict()`, to repeat.
             batch_size: prompts decoded at once.
         """
         single = isinstance(prompts, str) or text.is_conversation(prompts)
-        answers = list(self.answers(self.prepare([prompts] if single else prompts, **settings)))
+        answers = list(self.prepare([prompts] if single else prompts, **settings).answers())
         return answers[0] if single else answers
+
+    def stream(self, prompt: Prompt, **settings: Any) -> Stream:
+        """Yield one prompt's text as it is made. The settings are those of `generate`, and so is `stream.answer`."""
+        return Stream(self.prepare([prompt], **settings))
 
     def prepare(
         self,
@@ -156,6 +138,7 @@ class Pipeline:
         *,
         max_new_tokens: int = 128,
         draft_sampling: Sampling | None = None,
+        stop: str | Sequence[str] | None = None,
         seed: int | None = None,
         chat: bool = True,
         eos_ids: Sequence[int] | None = None,
@@ -167,7 +150,9 @@ class Pipeline:
         if unknown := settings.keys() - _PLAN_SETTINGS - _SAMPLING_SETTINGS:
             raise TypeError(f"generate has no setting {min(unknown)!r}; see help(Pipeline.generate)")
         given = {name: value for name, value in settings.items() if value is not None}
-        prompts = list(prompts)
+        prompts, stop = list(prompts), (stop,) if isinstance(stop, str) else tuple(stop or ())
+        if not all(isinstance(each, str) and each for each in stop):
+            raise ValueError(f"stop must be strings that are not empty, got {stop!r}")
         tokens = [self._encode(prompt, index, chat) for index, prompt in enumerate(prompts)]
         if batch_size is None:
             batch_size = hardware.default_batch() * placement_of(self.target).data_ways
@@ -189,10 +174,13 @@ class Pipeline:
             adaptive=plan.stop_threshold is not None,
             min_depth=plan.min_depth,
             tree_attention=plan.tree_attention,
+            lookup=plan.lookup,
         )
         return Job(
             prompts=prompts,
             tokens=tokens,
+            tokenizer=self.tokenizer,
+            stop=stop,
             max_new_tokens=max_new_tokens,
             sampling=sampling.for_batch(len(prompts)),
             draft_sampling=(draft_sampling or sampling).for_batch(len(prompts), "draft_sampling"),
@@ -200,48 +188,6 @@ class Pipeline:
             plan=plan,
             batch_size=batch_size,
             decoder=decoder,
-        )
-
-    def answers(self, job: Job, start: int = 0) -> Iterator[Answer]:
-        """The answers from prompt `start` on, in order, a batch at a time."""
-        for indices in job.batches(start):
-            yield from self.answer_batch(job, indices)
-
-    def answer_batch(self, job: Job, indices: Sequence[int]) -> list[Answer]:
-        result = to_host(decode(job.decoder, self._rows(job, indices)))
-        return [self._answer(job, index, result, row) for row, index in enumerate(indices)]
-
-    def compile(self, job: Job) -> float:
-        """Compile every program that the job needs, or fetch it from the cache. Returns the seconds taken."""
-        began = time.perf_counter()
-        for rows in self._each_shape(job):
-            decode.lower(job.decoder, rows).compile()
-        return time.perf_counter() - began
-
-    def warm_up(self, job: Job) -> None:
-        """Run each of those programs for one token, since kernels set themselves up on first use."""
-        for rows in self._each_shape(job):
-            brief = dataclasses.replace(rows, lengths=rows.lengths.clip(max=3), budgets=rows.budgets.clip(max=1))
-            jax.block_until_ready(decode(job.decoder, brief))
-
-    def _each_shape(self, job: Job) -> list[Rows]:
-        return list({(rows := self._rows(job, indices)).prompts.shape: rows for indices in job.batches()}.values())
-
-    def _rows(self, job: Job, indices: Sequence[int]) -> Rows:
-        """Some of a job's prompts, padded to one of a few shapes."""
-        count = min(bucket(len(indices)), job.batch_size)
-        tokens, lengths = pad_prompts([job.tokens[index] for index in indices], count, self.target.context_length)
-        chosen = np.resize(np.array(indices), count)
-        sampling, draft_sampling = jax.tree.map(lambda values: values[chosen], (job.sampling, job.draft_sampling))
-        return make_rows(
-            job.decoder,
-            tokens,
-            lengths=lengths,
-            key=prompt_keys(job.seed, indices, count),
-            sampling=sampling,
-            draft_sampling=draft_sampling,
-            stop_threshold=job.plan.stop_threshold,
-            budgets=np.where(np.arange(count) < len(indices), job.max_new_tokens, 0),
         )
 
     @property
@@ -296,20 +242,6 @@ class Pipeline:
                 "tokens; use the model's own tokenizer"
             )
         return tokens
-
-    def _answer(self, job: Job, index: int, result: Result, row: int) -> Answer:
-        length, reason = int(result.lengths[row]), FinishReason(int(result.finish_reason[row]))
-        tokens = result.tokens[row, :length].tolist()
-        return Answer(
-            prompt=job.prompts[index],
-            text=text.decode(self.tokenizer, job.tokens[index], tokens[:-1] if reason is FinishReason.EOS else tokens),
-            tokens=tokens,
-            logprobs=result.logprobs[row, :length].tolist(),
-            finish_reason=reason,
-            stats=jax.tree.map(lambda counts: int(counts[row]), result.stats),
-            plan=job.plan,
-            seed=job.seed,
-        )
 
 
 def _source(model: Model) -> Source:

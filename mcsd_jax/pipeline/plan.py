@@ -18,8 +18,8 @@ class Plan:
     """Settings that change the speed, and which tokens a seed gives, but never their distribution.
 
     Attributes:
-        tree: as text, or None for plain decoding.
-        verifier, stop_threshold, min_depth, tree_attention: as for `generate`.
+        tree: as text, or None for no draft model.
+        verifier, stop_threshold, min_depth, tree_attention, lookup: as for `generate`.
         use_head: whether the pipeline's acceptance head decides where drafting stops.
         int8_draft: whether the draft is quantised first.
     """
@@ -31,6 +31,7 @@ class Plan:
     tree_attention: bool = True
     use_head: bool = False
     int8_draft: bool = False
+    lookup: bool = False
 
     def __post_init__(self) -> None:
         find_verifier(self.verifier)
@@ -76,11 +77,12 @@ class Plan:
 
     def __str__(self) -> str:
         if self.tree is None:
-            return "plain decoding"
+            return "look-up drafts" if self.lookup else "plain decoding"
         notes = {
             "acceptance head": self.use_head,
             f"stop threshold {self.stop_threshold}": self.stop_threshold is not None,
             f"min depth {self.min_depth}": self.min_depth != Plan.min_depth,
+            "look-up drafts": self.lookup,
             "int8 draft": self.int8_draft,
             "no tree attention": not self.tree_attention,
         }

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from mcsd_jax.pipeline.answer import Answer
-from mcsd_jax.pipeline.pipeline import Job, Pipeline
+from mcsd_jax.pipeline.job import Job
+from mcsd_jax.pipeline.pipeline import Pipeline
 from mcsd_jax.pipeline.text import Prompt
 
 VERSION = 1

@@ -1,7 +1,7 @@
 """Acceptance rules. A new one is a file here and a line in `VERIFIERS`."""
 
 from mcsd_jax.proposal import Drawing
-from mcsd_jax.verify import naive, traversal, with_replacement, without_replacement
+from mcsd_jax.verify import naive, traversal, univer, with_replacement, without_replacement
 from mcsd_jax.verify.base import Verdict, Verifier
 
 __all__ = ["VERIFIERS", "Verdict", "Verifier", "find_verifier"]
@@ -12,6 +12,7 @@ VERIFIERS = {
     "naive": Verifier(Drawing.WITH_REPLACEMENT, naive.judge),
     "naive_without_replacement": Verifier(Drawing.WITHOUT_REPLACEMENT, naive.judge),
     "traversal": Verifier(Drawing.WITHOUT_REPLACEMENT, traversal.judge),
+    "univer": Verifier(Drawing.PICKS_THEN_ONE, univer.judge),
 }
 
 

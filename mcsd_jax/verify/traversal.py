@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from mcsd_jax.proposal import Kind, Proposal
 from mcsd_jax.verify.base import Verdict, ratio, without
+from mcsd_jax.verify.post_order import first_to_pass
 
 
 class _Weighing(NamedTuple):
@@ -49,16 +50,7 @@ def judge(proposal: Proposal, p: Float[Array, "nodes vocab"], coins: Float[Array
     start = _Weighing(numbers[0], p[0], proposal.q[0], (numbers == 0).astype(p.dtype))
     end, residuals = jax.lax.scan(weigh, start, numbers[1:])
     odds = end.weights.at[0].set(1.0)
-    node = first_in_post_order(proposal, (coins < odds) | (numbers == 0))
+    node = first_to_pass(proposal, coins, odds)
     last_child = jnp.where((proposal.parents == node) & proposal.live, numbers, 0).max()
     distribution = p[node] if nodes == 1 else jnp.where(last_child > 0, residuals[last_child - 1], p[node])
     return Verdict(node, distribution, odds)
-
-
-def first_in_post_order(proposal: Proposal, passed: Bool[Array, "nodes"]) -> Int[Array, ""]:
-    """The first node that passed, taking a node's children in order and then the node."""
-    below = proposal.ancestors & proposal.live[:, None]
-    sizes = below.sum(0)
-    earlier_siblings = jnp.tril(proposal.parents[:, None] == proposal.parents, -1)
-    to_the_left = (below * (earlier_siblings * sizes).sum(1)).sum(1)
-    return jnp.where(passed, to_the_left + sizes, len(sizes) + 1).argmin()

@@ -11,7 +11,7 @@ from mcsd_jax.proposal import Drawing
 from mcsd_jax.verify import VERIFIERS
 from tests import reference, tiny
 
-VOCAB, NEW, ROWS, PROMPT = 4, 4, 3000, [2, 1]
+VOCAB, NEW, ROWS, PROMPT = 4, 4, 3000, [2, 1, 3, 0, 2, 1, 3]
 LEAST_P_VALUE = 1e-4
 PENALTIES = {"repetition_penalty": 1.6, "presence_penalty": 0.3, "frequency_penalty": 0.4}
 # The target's settings and the draft's. Each pair gets its own rows of one batch.
@@ -53,7 +53,7 @@ def p_values(target, draft, **options):
         draft_sampling=per_row([case for _, case in CASES]),
         **options,
     )
-    assert draft is None or 0 < result.stats.accepted.sum() < result.stats.levels.sum(), "both outcomes must occur"
+    assert not result.stats.drafted.any() or 0 < result.stats.accepted.sum() < result.stats.levels.sum(), "both outcomes must occur"
     outcomes = np.ravel_multi_index(np.asarray(result.tokens).T, (VOCAB,) * NEW).reshape(len(CASES), ROWS)
     return [
         reference.fit(np.bincount(rows, minlength=VOCAB**NEW), exact(target, settings))
@@ -85,6 +85,13 @@ def test_dynamic_tree_from_an_int8_draft_samples_the_target(models):
     target, draft = models
     options = {"tree": "dynamic:size=6,depth=3", "verifier": "traversal", "min_depth": 1}
     assert min(p_values(target, mcsd.quantize(draft), **options)) > LEAST_P_VALUE
+
+
+@pytest.mark.parametrize("verifier", [None, "traversal", "univer"])
+def test_loop_with_look_up_drafts_samples_the_target(models, verifier):
+    target, draft = models
+    options = {"tree": "2x2", "verifier": verifier} if verifier else {}
+    assert min(p_values(target, verifier and draft, lookup=True, **options)) > LEAST_P_VALUE
 
 
 def test_chi_square_rejects_a_rule_that_assumes_the_wrong_q(models):

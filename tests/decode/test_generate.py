@@ -164,7 +164,7 @@ def test_processor_sees_each_nodes_own_path():
     assert result.tokens[0].tolist() == [1, 2, 4, 7, 3, 0]
 
 
-@pytest.mark.parametrize("verifier", ["without_replacement", "traversal"])
+@pytest.mark.parametrize("verifier", ["without_replacement", "traversal", "univer"])
 def test_nonfinite_logits_end_only_the_row_that_reaches_them(pair, greedy, verifier):
     bad = next(token for token in range(16) if token in greedy[0, 1:] and token not in [TOKENS[0, 0], *TOKENS[1], *greedy[1, :6]])
     params = tiny.params(tiny.config())

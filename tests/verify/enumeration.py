@@ -41,6 +41,17 @@ def sibling_draws(q, count, drawing):
 
 def every_proposal(tree, q, drawing, *, picks=0):
     """All the trees that a drafter may draw, and their chances. Each node's first `picks` children are top picks."""
+
+    def count_picks(parent):
+        brood = tree.parents.count(parent)
+        return min(max(picks, brood - 1 if drawing is Drawing.PICKS_THEN_ONE else 0), brood, VOCAB)
+
+    def drawn_from(parent, path):
+        here = q[code(path)].copy()
+        if drawing is Drawing.PICKS_THEN_ONE:  # the first `picks` stay in it, as a look-up's guess does
+            here[np.argsort(-here)[picks : count_picks(parent)]] = 0
+        return here / (here.sum() or 1)
+
     trees = [({0: ()}, 1.0)]  # each live node's path
     for parent in sorted(set(tree.parents[1:])):
         children, grown = [node for node, of in enumerate(tree.parents) if of == parent], []
@@ -49,21 +60,21 @@ def every_proposal(tree, q, drawing, *, picks=0):
                 grown.append((paths, chance))
                 continue
             here = q[code(paths[parent])]
-            fixed = np.argsort(-here)[: min(picks, len(children))].tolist()
-            for drawn, odds in sibling_draws(here, len(children) - len(fixed), drawing):
+            fixed = np.argsort(-here)[: count_picks(parent)].tolist()
+            for drawn, odds in sibling_draws(drawn_from(parent, paths[parent]), len(children) - len(fixed), drawing):
                 tokens = zip(children, [*fixed, *drawn], strict=True)
                 grown.append((paths | {n: (*paths[parent], t) for n, t in tokens if t is not None}, chance * odds))
         trees = grown
     ancestors = np.eye(tree.size, dtype=bool)
     for node in range(1, tree.size):
         ancestors[node] |= ancestors[tree.parents[node]]
-    nodes, kinds = range(tree.size), [Kind.FIXED if rank < min(picks, VOCAB) else Kind.SAMPLED for rank in tree.ranks]
+    nodes, kinds = range(tree.size), [Kind.FIXED if rank < count_picks(parent) else Kind.SAMPLED for rank, parent in zip(tree.ranks, tree.parents, strict=True)]
     proposals = Proposal(
         tokens=np.array([[(0, *paths.get(node, ()))[-1] for node in nodes] for paths, _ in trees], np.int32),
         parents=np.tile(np.array(tree.parents, np.int32), (len(trees), 1)),
         kinds=np.array([[kinds[node] if node in paths else Kind.VOID for node in nodes] for paths, _ in trees], np.int32),
         ancestors=np.tile(ancestors, (len(trees), 1, 1)),
-        q=np.array([[q[code(paths.get(node, ()))] for node in nodes] for paths, _ in trees], np.float32),
+        q=np.array([[drawn_from(node, paths.get(node, ())) for node in nodes] for paths, _ in trees], np.float32),
     )
     return proposals, np.array([chance for _, chance in trees])
 

@@ -29,7 +29,7 @@ def every_draft(shape, monkeypatch):
     scripts = np.array([(pairs[0], *rest) for rest in itertools.product(pairs, repeat=DEPTH * shape.fed - 1)], np.int32)
     scripts, batch, chances = scripts.reshape(len(scripts), DEPTH, shape.fed, -1), len(scripts), []
 
-    def scripted_draw(self, context, level, q):
+    def scripted_draw(self, context, level, q, picks):
         tokens = jnp.asarray(scripts[:, len(chances)])
         drawn = jnp.take_along_axis(q, tokens, axis=2)
         chance = (drawn / (1 - (drawn.cumsum(-1) - drawn))).prod(-1)

@@ -74,7 +74,7 @@ def test_coin_of_zero_rejects_an_impossible_token(name):
     assert (int(verdict.node), verdict.distribution.tolist()) == (0, [1.0, 0.0])
 
 
-@pytest.mark.parametrize("name", ["with_replacement", "without_replacement", "traversal"])
+@pytest.mark.parametrize("name", ["with_replacement", "without_replacement", "traversal", "univer"])
 def test_rejection_by_rounding_alone_keeps_p(name):
     verdict = VERIFIERS[name].judge(one_level([1], [0.25, 0.75]), jnp.array([[0.25, 0.75]] * 2), jnp.ones(2))
     assert (int(verdict.node), verdict.distribution.tolist()) == (0, [0.25, 0.75])

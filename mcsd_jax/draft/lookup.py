@@ -1,0 +1,102 @@
+"""Look-up drafts: guess that the text goes on as it did after the longest earlier match of its end."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from mcsd_jax.draft.base import Context, Drafter
+from mcsd_jax.proposal import Kind, Proposal
+
+GUESSES = 7  # with the root, the 8 nodes that cost little more than one
+_LONGEST_MATCH = 8
+
+
+class _Work(NamedTuple):
+    state: Any  # the other drafter's, brought up to date
+    work: Any
+    origins: Int[Array, "batch size"]  # each node's number in the other drafter's tree, and -1 for a guess
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class LookupDrafter:
+    """Adds a chain of guesses to the tree of `other`, as the root's first child. Fixed before any draw, it is free."""
+
+    other: Drafter
+    adaptive = True
+
+    @property
+    def size(self) -> int:
+        return self.other.size + GUESSES
+
+    @property
+    def depth(self) -> int:
+        return max(self.other.depth, GUESSES)
+
+    def init(self, tokens: Int[Array, "batch width"], lengths: Int[Array, "batch"], capacity: int) -> Any:
+        return self.other.init(tokens, lengths, capacity)
+
+    def catch_up(self, state: Any, context: Context, most: int) -> Any:
+        return self.other.catch_up(state, context, most)
+
+    def propose(self, state: Any, context: Context) -> tuple[Proposal, _Work]:
+        state = self.catch_up(state, context, GUESSES + 1)
+        proposal, work = self.other.propose(state, context)
+        # An accepted guess shuts out a model's own tree, so beside one it takes a longer match.
+        shortest = 3 if self.other.depth else 1
+        guesses, live = jax.vmap(guess, (0, 0, None))(context.tokens, context.lengths, shortest)
+        proposal, origins = jax.vmap(_graft)(proposal, guesses, live)
+        return proposal, _Work(state, work, origins)
+
+    def commit(
+        self,
+        state: Any,
+        work: _Work,
+        context: Context,
+        path: Int[Array, "batch depth+1"],
+        emitted: Int[Array, "batch"],
+        hidden: Float[Array, "batch nodes width"],
+    ) -> Any:
+        path = jnp.take_along_axis(work.origins, path, axis=1)
+        places = (work.origins[:, None] == jnp.arange(self.other.size)[:, None]).argmax(-1)
+        # The other drafter never saw the guesses, so it reads a row that took them at the next `catch_up`.
+        emitted = jnp.where((path < 0).any(-1), 0, emitted)
+        hidden = jnp.take_along_axis(hidden, places[..., None], axis=1)
+        return self.other.commit(work.state, work.work, context, path[:, : self.other.depth + 1].clip(0), emitted, hidden)
+
+
+def guess(
+    tokens: Int[Array, "capacity"], length: Int[Array, ""], shortest: int
+) -> tuple[Int[Array, "guesses"], Bool[Array, "guesses"]]:
+    """What followed the longest match, the latest if several tie, and which of it to propose."""
+    ends, back = jnp.arange(len(tokens))[:, None], jnp.arange(_LONGEST_MATCH)
+    same = (ends >= back) & (ends < length - 1) & (tokens[ends - back] == tokens[length - 1 - back])
+    matched = jnp.cumprod(same, axis=1).sum(1)
+    end = (matched * len(tokens) + ends[:, 0]).argmax()
+    # A match near the end is a repetition, which is taken to go on.
+    places = end + 1 + jnp.arange(GUESSES) % jnp.maximum(length - 1 - end, 1)
+    live = (matched[end] >= shortest) & (jnp.arange(GUESSES) < 2 * matched[end])
+    return jnp.where(live, jnp.take(tokens, places, mode="clip"), 0), live
+
+
+def _graft(
+    proposal: Proposal, guesses: Int[Array, "guesses"], live: Bool[Array, "guesses"]
+) -> tuple[Proposal, Int[Array, "size"]]:
+    """One row's tree with the chain on its root, and void nodes last."""
+    size, chain = len(proposal.tokens), jnp.arange(GUESSES, dtype=jnp.int32)
+    ancestors = jax.scipy.linalg.block_diag(proposal.ancestors, jnp.tri(GUESSES, dtype=bool)).at[:, 0].set(True)
+    parents = jnp.concatenate([proposal.parents, jnp.where(chain > 0, size + chain - 1, 0)])
+    kinds = jnp.concatenate([proposal.kinds, jnp.where(live, Kind.FIXED, Kind.VOID).astype(proposal.kinds.dtype)])
+    origins = jnp.pad(jnp.arange(size, dtype=jnp.int32), (0, GUESSES), constant_values=-1)
+    order = jnp.lexsort((origins, parents, kinds == Kind.VOID))
+    grafted = Proposal(
+        tokens=jnp.concatenate([proposal.tokens, guesses])[order],
+        parents=jnp.argsort(order).astype(jnp.int32)[parents[order]].at[0].set(-1),
+        kinds=kinds[order],
+        ancestors=ancestors[order][:, order],
+        q=proposal.q[origins[order].clip(0)],  # a guess has no sampled child, so its own is never read
+    )
+    return grafted, origins[order]

@@ -1,0 +1,147 @@
+"""Prompts that are ready to decode, and the ways to run them."""
+
+import collections
+import dataclasses
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from mcsd_jax.decode.arguments import make_rows
+from mcsd_jax.decode.decoder import Decoder
+from mcsd_jax.decode.generate import decode
+from mcsd_jax.decode.result import RUNNING, FinishReason, Result
+from mcsd_jax.decode.state import Rows
+from mcsd_jax.decode.stream import decode_by_rounds
+from mcsd_jax.pipeline import text
+from mcsd_jax.pipeline.answer import Answer
+from mcsd_jax.pipeline.batches import bucket, pad_prompts, prompt_keys
+from mcsd_jax.pipeline.plan import Plan
+from mcsd_jax.pipeline.text import Prompt, Tokenizer
+from mcsd_jax.sampling import Sampling
+from mcsd_jax.sharding import to_host
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Job:
+    """Prompts with every setting checked and resolved. `sampling` and `draft_sampling` have a value per prompt."""
+
+    prompts: list[Prompt]
+    tokens: list[list[int]]
+    tokenizer: Tokenizer
+    decoder: Decoder
+    plan: Plan
+    sampling: Sampling
+    draft_sampling: Sampling
+    max_new_tokens: int
+    stop: tuple[str, ...]
+    seed: int
+    batch_size: int
+
+    def settings(self, index: int = 0) -> dict[str, Any]:
+        """What was resolved for one prompt, for reports."""
+        sampling = {name: round(values[index].item(), 7) for name, values in self.sampling.numbers().items()}
+        return {"max_new_tokens": self.max_new_tokens, **sampling, **({"stop": list(self.stop)} if self.stop else {})}
+
+    def batches(self, start: int = 0) -> list[range]:
+        """The indices of the prompts in each batch, from prompt `start` on."""
+        firsts = range(start, len(self.prompts), self.batch_size)
+        return [range(first, min(first + self.batch_size, len(self.prompts))) for first in firsts]
+
+    def answers(self, start: int = 0) -> Iterator[Answer]:
+        """The answers from prompt `start` on, in order, a batch at a time."""
+        for indices in self.batches(start):
+            yield from self.run(indices)
+
+    def run(self, indices: Sequence[int]) -> list[Answer]:
+        """Answer one batch: in one compiled call, unless stop strings need the host to read each round's text."""
+        if self.stop:
+            return collections.deque(self.run_by_rounds(indices), maxlen=1).pop()
+        result = to_host(decode(self.decoder, self._rows(indices)))
+        return [self._answer(index, result, row) for row, index in enumerate(indices)]
+
+    def run_by_rounds(self, indices: Sequence[int]) -> Iterator[list[Answer]]:
+        """One batch's answers as they stand after each round. One that has not ended yet has the reason `STOP`."""
+        rows = self._rows(indices)
+        answers: list[Answer] = []
+        stopped = np.zeros(len(rows.prompts), bool)
+        for result in decode_by_rounds(self.decoder, rows, lambda _: stopped):
+            latest = [answers[row] if stopped[row] else self._answer(index, result, row) for row, index in enumerate(indices)]
+            answers = [self._cut_at_stop(index, answer) for index, answer in zip(indices, latest, strict=True)]
+            stopped[: len(answers)] |= [cut is not whole for cut, whole in zip(answers, latest, strict=True)]
+            yield answers
+
+    def compile(self) -> float:
+        """Compile the loop for each shape of batch, or fetch it from the cache. Returns the seconds taken."""
+        began = time.perf_counter()
+        for rows in self._each_shape():
+            decode.lower(self.decoder, rows).compile()
+        return time.perf_counter() - began
+
+    def warm_up(self, *, by_rounds: bool = False) -> None:
+        """Run each program that the job needs for one token, since kernels set themselves up on first use."""
+        for rows in self._each_shape():
+            brief = dataclasses.replace(rows, lengths=rows.lengths.clip(max=3), budgets=rows.budgets.clip(max=1))
+            if by_rounds or self.stop:
+                next(decode_by_rounds(self.decoder, brief, lambda _: ()))
+            else:
+                jax.block_until_ready(decode(self.decoder, brief))
+
+    def _each_shape(self) -> list[Rows]:
+        return list({(rows := self._rows(indices)).prompts.shape: rows for indices in self.batches()}.values())
+
+    def _rows(self, indices: Sequence[int]) -> Rows:
+        """Some of the prompts, padded to one of a few shapes."""
+        count = min(bucket(len(indices)), self.batch_size)
+        tokens, lengths = pad_prompts([self.tokens[index] for index in indices], count, self.decoder.target.context_length)
+        chosen = np.resize(np.array(indices), count)
+        sampling, draft_sampling = jax.tree.map(lambda values: values[chosen], (self.sampling, self.draft_sampling))
+        return make_rows(
+            self.decoder,
+            tokens,
+            lengths=lengths,
+            key=prompt_keys(self.seed, indices, count),
+            sampling=sampling,
+            draft_sampling=draft_sampling,
+            stop_threshold=self.plan.stop_threshold,
+            budgets=np.where(np.arange(count) < len(indices), self.max_new_tokens, 0),
+        )
+
+    def _answer(self, index: int, result: Result, row: int) -> Answer:
+        length, code = int(result.lengths[row]), int(result.finish_reason[row])
+        tokens, reason = result.tokens[row, :length].tolist(), FinishReason.STOP if code == RUNNING else FinishReason(code)
+        return Answer(
+            prompt=self.prompts[index],
+            text=self._text(index, tokens[:-1] if reason is FinishReason.EOS else tokens),
+            tokens=tokens,
+            logprobs=result.logprobs[row, :length].tolist(),
+            finish_reason=reason,
+            stats=jax.tree.map(lambda counts: int(counts[row]), result.stats),
+            plan=self.plan,
+            seed=self.seed,
+        )
+
+    def _cut_at_stop(self, index: int, answer: Answer) -> Answer:
+        """End the answer at the token that completes a stop string, wherever its round happened to end."""
+        if not any(stop in answer.text for stop in self.stop):
+            return answer
+        total = len(answer.tokens)
+        for kept in range(max(total - self.decoder.drafter.depth, 1), total + 1):
+            so_far = answer.text if kept == total else self._text(index, answer.tokens[:kept])
+            if found := [so_far.index(stop) for stop in self.stop if stop in so_far]:
+                break
+        stats = answer.stats  # every round but the last also emitted one token of the target's own
+        accepted, surplus = min(stats.accepted, kept - (stats.rounds - 1)), stats.surplus + total - kept
+        return dataclasses.replace(
+            answer,
+            text=so_far[: min(found)],
+            tokens=answer.tokens[:kept],
+            logprobs=answer.logprobs[:kept],
+            finish_reason=FinishReason.STOP,
+            stats=dataclasses.replace(stats, accepted=accepted, surplus=surplus),
+        )
+
+    def _text(self, index: int, tokens: Sequence[int]) -> str:
+        return text.decode(self.tokenizer, self.tokens[index], tokens)

@@ -1,0 +1,69 @@
+import itertools
+
+import jax
+import numpy as np
+import pytest
+
+import mcsd_jax as mcsd
+from mcsd_jax.cli.terminal import printable
+from tests import tiny
+
+TEXT = "abc€dé.XYZ!"  # no byte repeats, so that a bigram model can recite it
+
+
+@pytest.fixture(scope="module")
+def reciter():
+    """Answers the prompt "#" with `TEXT`, a byte a token and three tokens a round. "XY" is one token too."""
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_tokens(["XY"])
+    table = np.eye(264)
+    for before, after in itertools.pairwise(tokenizer.encode(f"#{TEXT}<end>")):
+        table[before] = np.eye(264)[after]
+    return mcsd.Pipeline(tiny.Bigram.of(table), tiny.Bigram.of(table), tokenizer)
+
+
+SETTINGS = {"chat": False, "tree": "1x1", "eos_ids": [257], "seed": 0}
+
+
+def test_pieces_join_to_the_text_with_no_broken_character(reciter):
+    stream = reciter.stream("#", **SETTINGS)
+    assert list(stream) == ["abc", "€", "dé", ".XYZ", "!"]
+    assert stream.answer == reciter.generate("#", **SETTINGS)
+    stream = reciter.stream("a", **SETTINGS)  # now the rounds end inside the characters
+    assert list(stream) == ["bc", "€d", "é.", "XYZ!"]
+
+
+@pytest.mark.parametrize(
+    ("stop", "text", "tokens"),
+    [(["c€d"], "ab", 7), ([".X"], "abc€dé", 11), (["bc", "ab"], "", 2), (["€x", "!?"], TEXT, 14)],
+)
+def test_text_ends_before_a_stop_string_and_never_shows_part_of_it(reciter, stop, text, tokens):
+    stream = reciter.stream("#", stop=stop, **SETTINGS)
+    assert "".join(stream) == stream.answer.text == text
+    assert len(stream.answer.tokens) == tokens
+    assert stream.answer.finish_reason.name == ("EOS" if text == TEXT else "STOP")
+
+
+def test_rows_of_a_batch_stop_separately(reciter):
+    answers = reciter.generate(["#", "d", "Z"], stop=["b", "Y"], **SETTINGS)
+    assert [(answer.text, answer.stats.rounds) for answer in answers] == [("a", 1), ("é.X", 2), ("!", 1)]
+
+
+def test_stream_that_is_left_keeps_what_was_produced(reciter):
+    stream = reciter.stream("#", **SETTINGS)
+    assert (next(stream), stream.answer.text, stream.answer.finish_reason) == ("abc", "abc", mcsd.FinishReason.STOP)
+
+
+def test_command_streams_the_same_text(mcsd_command, folders, pipeline):
+    models = "--target-model", folders[0], "--draft-model", folders[1], "--dtype", "float32"
+    _, out, _ = mcsd_command("generate", "Hello", "--stream", "--temperature", 1, "--seed", 1, *models)
+    assert out == printable(pipeline.generate("Hello", temperature=1, seed=1).text) + "\n"
+
+
+def test_streaming_on_an_explicit_mesh_gives_the_single_device_tokens(folders, pipeline):
+    if jax.device_count() < 4:
+        pytest.skip("needs 4 devices")
+    sharded = mcsd.Pipeline.from_pretrained(*folders, dtype="float32", mesh=jax.make_mesh((2, 2), ("data", "model")))
+    settings = {"temperature": 1, "seed": 0, "max_new_tokens": 12, "plan": pipeline.prepare(["Hi"]).plan}
+    stream = sharded.stream("Hi", **settings)
+    assert "".join(stream) == pipeline.generate("Hi", **settings).text
