@@ -41,7 +41,9 @@ def probabilities(logits, sampling):
 def test_settings_give_the_distribution_of_transformers(seed, filters, penalties):
     logits = 2 * np.random.default_rng(seed).standard_normal(40, np.float32)
     expected = reference.distribution(reference.penalised(logits, PROMPT, ANSWER, **penalties), **filters)
-    np.testing.assert_allclose(probabilities(logits, Sampling(**filters, **penalties).for_batch(1)), expected, atol=1e-5)
+    np.testing.assert_allclose(
+        probabilities(logits, Sampling(**filters, **penalties).for_batch(1)), expected, atol=1e-5
+    )
 
 
 @pytest.mark.parametrize(

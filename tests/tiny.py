@@ -41,7 +41,9 @@ def config(vocab=16, context=64, layers=2, **settings):
 
 def params(settings, noise=0.0, seed=0):
     """With `noise`, a perturbed copy: a draft that agrees with its target often, but not always."""
-    shapes = {piece.name: piece.stored_shape for weight in layout(describe(settings)).values() for piece in weight.pieces}
+    shapes = {
+        piece.name: piece.stored_shape for weight in layout(describe(settings)).values() for piece in weight.pieces
+    }
     return {
         name: tensor(name, shape, seed) + noise * (tensor(name, shape, seed + 1) - tensor(name, shape, seed + 2))
         for name, shape in shapes.items()
@@ -91,7 +93,9 @@ def tokenizer(reverse=False):
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = tokenizers.decoders.ByteLevel()
     backend.add_special_tokens(["<start>", "<end>"])
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>", chat_template=CHAT_TEMPLATE)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token="<end>", chat_template=CHAT_TEMPLATE
+    )
 
 
 def write_text_model(folder, noise=0.0, generation=None, reverse=False):

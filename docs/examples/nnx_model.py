@@ -11,7 +11,9 @@ class NnxModel(nnx.Module):
         self.heads, self.head_dim = heads, width // heads
         self.embed = nnx.Embed(vocab, width, rngs=rngs)
         self.embed_position = nnx.Embed(context, width, rngs=rngs)
-        self.projections = nnx.List(nnx.LinearGeneral(width, (3, heads, self.head_dim), rngs=rngs) for _ in range(layers))
+        self.projections = nnx.List(
+            nnx.LinearGeneral(width, (3, heads, self.head_dim), rngs=rngs) for _ in range(layers)
+        )
         self.output = nnx.Linear(width, vocab, rngs=rngs)
 
     def __call__(self, tokens, positions, mask, cache):

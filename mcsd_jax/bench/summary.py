@@ -107,7 +107,9 @@ def format_report(report: Mapping[str, Any]) -> str:
 
 
 def format_estimate(value: float, interval: Sequence[float] | None, *, digits: int = 2, unit: str = "") -> str:
-    return f"{value:.{digits}f}{unit}" + (f" ({interval[0]:.{digits}f} to {interval[1]:.{digits}f})" if interval else "")
+    return f"{value:.{digits}f}{unit}" + (
+        f" ({interval[0]:.{digits}f} to {interval[1]:.{digits}f})" if interval else ""
+    )
 
 
 def format_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

@@ -20,9 +20,14 @@ def run(arguments: argparse.Namespace) -> None:
     from mcsd_jax.bench.summary import format_estimate, format_table
     from mcsd_jax.train.distill import DistillRecipe, distill
 
-    recipe = DistillRecipe(**options.settings_of(arguments, *(field.name for field in dataclasses.fields(DistillRecipe))))
+    recipe = DistillRecipe(
+        **options.settings_of(arguments, *(field.name for field in dataclasses.fields(DistillRecipe)))
+    )
     report = distill(recipe=recipe, **options.training_of(arguments)).report
-    rows = [[k, *(format_estimate(**rate, digits=3) for rate in rates.values())] for k, rates in report["acceptance"].items()]
+    rows = [
+        [k, *(format_estimate(**rate, digits=3) for rate in rates.values())]
+        for k, rates in report["acceptance"].items()
+    ]
     table = format_table(["held-out acceptance", "before (95%)", "after (95%)", "gain (95%)"], rows)
     print(json.dumps(report, indent=1) if arguments.json else table)
-    note(f"saved the draft to {arguments.out}: {report['training_answers']} answers, {report['held_out_answers']} held out")
+    note(f"saved to {arguments.out}: {report['training_answers']} answers, {report['held_out_answers']} held out")

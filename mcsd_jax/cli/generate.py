@@ -66,9 +66,7 @@ def run(arguments: argparse.Namespace) -> None:
     job.warm_up(by_rounds=arguments.stream)
     answers = _streamed(job, done) if arguments.stream else job.answers(done)
     meter, quiet = _Meter(), not (arguments.progress and arguments.out) or arguments.stream
-    for index, answer in enumerate(
-        tqdm(answers, total=len(prompts), initial=done, disable=quiet), done
-    ):
+    for index, answer in enumerate(tqdm(answers, total=len(prompts), initial=done, disable=quiet), done):
         meter.add([answer])
         row = results.result_row(pipeline, job, index, answer)
         if arguments.out is not None:

@@ -71,7 +71,9 @@ def add_training(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", type=Path, metavar="FOLDER", help="where to save the result")
     parser.add_argument("--work", type=Path, metavar="FOLDER", help="where to keep data and state; default: OUT-work")
     parser.add_argument("--json", action="store_true", help="print the report as JSON instead of a table")
-    parser.add_argument("--max-prompt-tokens", type=count(1), metavar="N", help="leave out longer prompts; default: 512")
+    parser.add_argument(
+        "--max-prompt-tokens", type=count(1), metavar="N", help="leave out longer prompts; default: 512"
+    )
     parser.add_argument("--epochs", type=count(1), metavar="N")
     parser.add_argument("--learning-rate", type=float, metavar="X")
     add_models(parser)
@@ -104,7 +106,9 @@ def add_decoding(parser: argparse.ArgumentParser, *, several_temperatures: bool 
     group = parser.add_argument_group("speculation (default: the fastest known for this device)")
     group.add_argument("--tree", help="4x2x2, parents such as [-1,0,0,1], or dynamic:size=16,depth=6")
     group.add_argument("--k-config", dest="tree", metavar="4,2,2", help="the paper's method with this tree")
-    group.add_argument("--verifier", help="without_replacement (the default), with_replacement, naive, traversal, univer")
+    group.add_argument(
+        "--verifier", help="without_replacement (the default), with_replacement, naive, traversal, univer"
+    )
     group.add_argument("--replacement", nargs=0, action=_editing(_replacement), help="draw candidates with replacement")
     group.add_argument(
         "--naive-sampling", nargs=0, action=_editing(_naive), help="accept a candidate that the target draws too"

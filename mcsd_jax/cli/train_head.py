@@ -14,9 +14,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("recipe")
     group.add_argument("--blocks", type=options.count(0), metavar="N", help="residual blocks; default: 3")
     group.add_argument("--rejection-weight", type=float, metavar="X", help="default: 1; the paper: 6")
-    group.add_argument("--mixing-ratio", type=float, metavar="X", help="feed the draft a mix, as the paper does with 0.15")
+    group.add_argument(
+        "--mixing-ratio", type=float, metavar="X", help="feed the draft a mix, as the paper does with 0.15"
+    )
     group.add_argument("--no-calibration", dest="calibrate", action="store_false", help="as in the paper")
-    group.add_argument("--no-confidence", dest="use_confidence", action="store_false", help="read the hidden state alone, as in the paper")
+    group.add_argument(
+        "--no-confidence",
+        dest="use_confidence",
+        action="store_false",
+        help="read the hidden state alone, as in the paper",
+    )
     group.add_argument("--draws", type=options.count(1), metavar="N", help="drafted tokens per position; default: 4")
 
 
@@ -35,4 +42,4 @@ def run(arguments: argparse.Namespace) -> None:
     ]
     table = format_table(["decoding", "predictor", "held-out loss", "calibration error"], rows)
     print(json.dumps(report, indent=1) if arguments.json else table)
-    note(f"saved the head to {arguments.out}: {report['training_examples']} examples, {report['held_out_examples']} held out")
+    note(f"saved to {arguments.out}: {report['training_examples']} examples, {report['held_out_examples']} held out")

@@ -44,5 +44,7 @@ def _start(structure: Any, leaves: list[Array], rows: Rows) -> State:
 def _round(structure: Any, leaves: list[Array], state: State, stopped: Bool[Array, "batch"]) -> tuple[State, Result]:
     decoder: Decoder = jax.tree.unflatten(structure, leaves)
     ends = state.active & jnp.pad(stopped, (0, len(state.active) - len(stopped)))
-    state = decoder.round(dataclasses.replace(state, finish_reason=jnp.where(ends, int(FinishReason.STOP), state.finish_reason)))
+    state = decoder.round(
+        dataclasses.replace(state, finish_reason=jnp.where(ends, int(FinishReason.STOP), state.finish_reason))
+    )
     return state, decoder.result(state, len(stopped))

@@ -65,7 +65,9 @@ class LookupDrafter:
         # The other drafter never saw the guesses, so it reads a row that took them at the next `catch_up`.
         emitted = jnp.where((path < 0).any(-1), 0, emitted)
         hidden = jnp.take_along_axis(hidden, places[..., None], axis=1)
-        return self.other.commit(work.state, work.work, context, path[:, : self.other.depth + 1].clip(0), emitted, hidden)
+        return self.other.commit(
+            work.state, work.work, context, path[:, : self.other.depth + 1].clip(0), emitted, hidden
+        )
 
 
 def guess(

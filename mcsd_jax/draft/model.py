@@ -189,7 +189,11 @@ class ModelDrafter:
         return context.sampling.greedy[:, None, None] | (before_last & (self.drawing is Drawing.PICKS_THEN_ONE))
 
     def _draw(
-        self, context: Context, level: Int[Array, ""], q: Float[Array, "batch fed vocab"], picks: Bool[Array, "batch fed children"]
+        self,
+        context: Context,
+        level: Int[Array, ""],
+        q: Float[Array, "batch fed vocab"],
+        picks: Bool[Array, "batch fed children"],
     ) -> tuple[Int[Array, "batch fed children"], Bool[Array, "batch fed children"]]:
         """Candidate children of every node fed, and whether `q` had anything left for each."""
         fed, children = self.shape.fed, self.shape.children

@@ -24,7 +24,9 @@ def check_model(model: Model, *, tolerance: float | None = None) -> None:
     """
     require_model(model, "model")
     if not all(isinstance(leaf, jax.Array | np.ndarray | int | float) for leaf in jax.tree.leaves(model)):
-        raise TypeError("model must be a pytree of arrays; register its class, as jax.tree_util.register_dataclass does")
+        raise TypeError(
+            "model must be a pytree of arrays; register its class, as jax.tree_util.register_dataclass does"
+        )
     if model.context_length < _TOKENS:
         raise ValueError(f"the check needs a context of {_TOKENS} tokens, and the model has {model.context_length}")
     cache = jax.eval_shape(lambda model: placement_of(model).run(_cache_type, model, batch=1), model)
@@ -36,8 +38,16 @@ def check_model(model: Model, *, tolerance: float | None = None) -> None:
     for got, wanted, fault in (
         (decoyed, other_decoys, "does not obey the mask: a token that it hides changed the logits of others"),
         (decoyed, expected, "does not obey positions: the logits changed when the same tokens stood at other indices"),
-        (cached, expected[:, _HALF:], "misreads its cache: return keys and values as `attend` got them, layer by layer"),
-        (pending, expected[:, _HALF:], "ignores `cache.pending`, which a draft needs: pass the cache to `attend` whole"),
+        (
+            cached,
+            expected[:, _HALF:],
+            "misreads its cache: return keys and values as `attend` got them, layer by layer",
+        ),
+        (
+            pending,
+            expected[:, _HALF:],
+            "ignores `cache.pending`, which a draft needs: pass the cache to `attend` whole",
+        ),
     ):
         if not (gap := np.abs(got - wanted).max()) <= tolerance * np.ptp(expected):
             raise ValueError(f"the model {fault} (logits differ by {gap:.3g})")

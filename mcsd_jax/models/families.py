@@ -228,7 +228,9 @@ def describe(config: Mapping[str, Any]) -> Architecture:
 def with_layers(config: Mapping[str, Any], kept: Sequence[int]) -> dict[str, Any]:
     """The config of a model that has only some of these layers."""
     full = _with_defaults(config)
-    depth = dict.fromkeys(("num_hidden_layers", full.attribute_map.get("num_hidden_layers", "num_hidden_layers")), len(kept))
+    depth = dict.fromkeys(
+        ("num_hidden_layers", full.attribute_map.get("num_hidden_layers", "num_hidden_layers")), len(kept)
+    )
     kinds = getattr(full, "layer_types", None)
     return {**config, **depth, **({"layer_types": [kinds[layer] for layer in kept]} if kinds else {})}
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from mcsd_jax.decode.result import FinishReason, Stats
 from mcsd_jax.pipeline.plan import Plan
-from mcsd_jax.pipeline.text import Prompt
+from mcsd_jax.pipeline.prompts import Prompt
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -19,7 +19,8 @@ from mcsd_jax.pipeline import text
 from mcsd_jax.pipeline.answer import Answer
 from mcsd_jax.pipeline.batches import bucket, pad_prompts, prompt_keys
 from mcsd_jax.pipeline.plan import Plan
-from mcsd_jax.pipeline.text import Prompt, Tokenizer
+from mcsd_jax.pipeline.prompts import Prompt
+from mcsd_jax.pipeline.text import Tokenizer
 from mcsd_jax.sampling import Sampling
 from mcsd_jax.sharding import to_host
 
@@ -68,7 +69,9 @@ class Job:
         answers: list[Answer] = []
         stopped = np.zeros(len(rows.prompts), bool)
         for result in decode_by_rounds(self.decoder, rows, lambda _: stopped):
-            latest = [answers[row] if stopped[row] else self._answer(index, result, row) for row, index in enumerate(indices)]
+            latest = [
+                answers[row] if stopped[row] else self._answer(index, result, row) for row, index in enumerate(indices)
+            ]
             answers = [self._cut_at_stop(index, answer) for index, answer in zip(indices, latest, strict=True)]
             stopped[: len(answers)] |= [cut is not whole for cut, whole in zip(answers, latest, strict=True)]
             yield answers
@@ -95,7 +98,9 @@ class Job:
     def _rows(self, indices: Sequence[int]) -> Rows:
         """Some of the prompts, padded to one of a few shapes."""
         count = min(bucket(len(indices)), self.batch_size)
-        tokens, lengths = pad_prompts([self.tokens[index] for index in indices], count, self.decoder.target.context_length)
+        tokens, lengths = pad_prompts(
+            [self.tokens[index] for index in indices], count, self.decoder.target.context_length
+        )
         chosen = np.resize(np.array(indices), count)
         sampling, draft_sampling = jax.tree.map(lambda values: values[chosen], (self.sampling, self.draft_sampling))
         return make_rows(
@@ -111,7 +116,10 @@ class Job:
 
     def _answer(self, index: int, result: Result, row: int) -> Answer:
         length, code = int(result.lengths[row]), int(result.finish_reason[row])
-        tokens, reason = result.tokens[row, :length].tolist(), FinishReason.STOP if code == RUNNING else FinishReason(code)
+        tokens, reason = (
+            result.tokens[row, :length].tolist(),
+            FinishReason.STOP if code == RUNNING else FinishReason(code),
+        )
         return Answer(
             prompt=self.prompts[index],
             text=self._text(index, tokens[:-1] if reason is FinishReason.EOS else tokens),

@@ -4,37 +4,31 @@ import dataclasses
 import functools
 import os
 import secrets
-import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, overload
 
-import jax
-import numpy as np
 from jax.sharding import Mesh
 
 from mcsd_jax import hardware
 from mcsd_jax.arrays import whole_number
 from mcsd_jax.checkpoints.heads import load_head
 from mcsd_jax.checkpoints.load import Checkpoint, draft_placement
-from mcsd_jax.decode.arguments import make_decoder, make_rows
-from mcsd_jax.decode.decoder import Decoder
-from mcsd_jax.decode.generate import decode
-from mcsd_jax.decode.result import FinishReason, Result
-from mcsd_jax.decode.state import Rows
+from mcsd_jax.decode.arguments import make_decoder
 from mcsd_jax.draft.head import Head
 from mcsd_jax.models.protocol import Model, placement_of, require_model
 from mcsd_jax.models.quantize import quantize
 from mcsd_jax.models.transformer import Source, Transformer
 from mcsd_jax.pipeline import text
 from mcsd_jax.pipeline.answer import Answer
-from mcsd_jax.pipeline.batches import bucket, length_bucket, pad_prompts, prompt_keys
+from mcsd_jax.pipeline.batches import bucket, length_bucket
 from mcsd_jax.pipeline.compilation import keep_compiled_programs
 from mcsd_jax.pipeline.job import Job
-from mcsd_jax.pipeline.stream import Stream
 from mcsd_jax.pipeline.plan import Plan, default_plan
-from mcsd_jax.pipeline.text import Prompt, Tokenizer
+from mcsd_jax.pipeline.prompts import Prompt, is_conversation
+from mcsd_jax.pipeline.stream import Stream
+from mcsd_jax.pipeline.text import Tokenizer
 from mcsd_jax.sampling import Sampling
-from mcsd_jax.sharding import Axes, Placement, agreed, to_host
+from mcsd_jax.sharding import Axes, Placement, agreed
 
 Name = str | os.PathLike[str]
 
@@ -124,7 +118,7 @@ class Pipeline:
             plan: an earlier `answer.plan`, or its `to_dict()`, to repeat.
             batch_size: prompts decoded at once.
         """
-        single = isinstance(prompts, str) or text.is_conversation(prompts)
+        single = isinstance(prompts, str) or is_conversation(prompts)
         answers = list(self.prepare([prompts] if single else prompts, **settings).answers())
         return answers[0] if single else answers
 

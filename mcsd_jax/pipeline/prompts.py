@@ -6,15 +6,15 @@ import io
 import itertools
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from mcsd_jax.pipeline.text import Prompt, is_conversation
 from mcsd_jax.textfiles import read_text
 
 _FIELDS = ("messages", "prompt", "instruction", "question", "turns", "text")
 
+Prompt = str | Sequence[Mapping[str, Any]]  # text, or chat messages
 Record = tuple[str, Any]  # where it stands in the file, and what it holds
 
 
@@ -56,6 +56,12 @@ def read_prompts(
     if not rows:
         raise ValueError(f"{path} has no prompts" + (f" after the first {skip}" if skip else ""))
     return rows
+
+
+def is_conversation(value: Any) -> bool:
+    if not isinstance(value, list | tuple) or not value:
+        return False
+    return all(isinstance(message, Mapping) and {"role", "content"} <= message.keys() for message in value)
 
 
 def fill(template: str | None, prompt: Prompt) -> Prompt:

@@ -9,7 +9,7 @@ from typing import Any
 from mcsd_jax.pipeline.answer import Answer
 from mcsd_jax.pipeline.job import Job
 from mcsd_jax.pipeline.pipeline import Pipeline
-from mcsd_jax.pipeline.text import Prompt
+from mcsd_jax.pipeline.prompts import Prompt
 
 VERSION = 1
 

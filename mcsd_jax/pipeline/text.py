@@ -3,15 +3,15 @@
 import hashlib
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from mcsd_jax.checkpoints.files import TOKENIZER_FILES, CheckpointError, Files
 from mcsd_jax.checkpoints.load import tokenizer_files
 from mcsd_jax.models.transformer import Source
+from mcsd_jax.pipeline.prompts import Prompt, is_conversation
 
 Tokenizer = Any  # a transformers tokenizer
-Prompt = str | Sequence[Mapping[str, Any]]  # text, or chat messages
 
 
 def pair_tokenizer(target: Source, draft: Source | None, given: Tokenizer | None = None) -> Tokenizer:
@@ -92,12 +92,6 @@ def decode(tokenizer: Tokenizer, prompt: Sequence[int], tokens: Sequence[int]) -
 
     before, joined = text(prompt[-4:]), text([*prompt[-4:], *tokens])
     return joined.removeprefix(before) if joined.startswith(before) else text(tokens)
-
-
-def is_conversation(value: Any) -> bool:
-    if not isinstance(value, list | tuple) or not value:
-        return False
-    return all(isinstance(message, Mapping) and {"role", "content"} <= message.keys() for message in value)
 
 
 def _tokenize(tokenizer: Tokenizer, text: str, *, special: bool) -> list[int]:

@@ -19,7 +19,9 @@ from mcsd_jax.verify import without_replacement
 CANDIDATES = 4
 
 
-def acceptance_at_k(p: Float[Array, "vocab"], q: Float[Array, "vocab"], uniforms: Float[Array, "k 2"]) -> Float[Array, "k"]:
+def acceptance_at_k(
+    p: Float[Array, "vocab"], q: Float[Array, "vocab"], uniforms: Float[Array, "k 2"]
+) -> Float[Array, "k"]:
     """An unbiased estimate of the chance that one of the first 1, 2, ... children is accepted, without replacement."""
     tokens, found = draw_several(q, uniforms, jnp.zeros(len(uniforms), bool), replace=False)
     nodes = len(tokens) + 1
@@ -49,7 +51,10 @@ def compare_acceptance(before: Float[np.ndarray, "rows 1+k"], after: Float[np.nd
     old, new = (total[:, 1:] / total[:, :1] for total in totals)
 
     def estimate(rates: np.ndarray) -> dict[str, Any]:
-        return {"value": float(rates[0]), "interval": np.percentile(rates[1:], [2.5, 97.5]).tolist() if len(before) > 1 else None}
+        return {
+            "value": float(rates[0]),
+            "interval": np.percentile(rates[1:], [2.5, 97.5]).tolist() if len(before) > 1 else None,
+        }
 
     rates = {"before": old, "after": new, "gain": new - old}
     return {f"k={k}": {name: estimate(each[:, k - 1]) for name, each in rates.items()} for k in (1, CANDIDATES)}
@@ -64,7 +69,9 @@ def _sums(target: Model, draft: Model, answer: Answers, key: Key[Array, ""]) -> 
             return jax.vmap(jax.vmap(acceptance_at_k))(p, q, uniforms)
 
         draft_hidden = answer.before_each_token(hidden_states(draft, answer.sequences))
-        rates = map_positions(chunk, answer.hidden, draft_hidden, jax.random.uniform(key, (*answer.mask.shape, CANDIDATES, 2)))
+        rates = map_positions(
+            chunk, answer.hidden, draft_hidden, jax.random.uniform(key, (*answer.mask.shape, CANDIDATES, 2))
+        )
         return jnp.column_stack([answer.lengths, jnp.where(answer.mask[..., None], rates, 0).sum(1)])
 
     return placement_of(target).run(at_positions, target, draft, answer, key, batch=1)

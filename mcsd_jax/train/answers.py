@@ -34,7 +34,7 @@ from mcsd_jax.models.scoring import hidden_width, text_prefixes
 from mcsd_jax.pipeline.batches import pad_prompts, prompt_keys
 from mcsd_jax.pipeline.pipeline import Pipeline
 from mcsd_jax.pipeline.plan import Plan
-from mcsd_jax.pipeline.text import Prompt
+from mcsd_jax.pipeline.prompts import Prompt
 from mcsd_jax.sampling import Prefix, Sampling
 from mcsd_jax.sharding import on_first_process, to_host
 from mcsd_jax.textfiles import replacing, write_json
@@ -131,7 +131,12 @@ class AnswerFolder:
     def places(self, *splits: Split) -> list[tuple[int, int]]:
         """The batch and row of each answer in these splits."""
         batches = (self[batch].indices for batch in range(self.batches))
-        return [(batch, row) for batch, indices in enumerate(batches) for row, i in enumerate(indices) if Split.of(int(i)) in splits]
+        return [
+            (batch, row)
+            for batch, indices in enumerate(batches)
+            for row, i in enumerate(indices)
+            if Split.of(int(i)) in splits
+        ]
 
     def row(self, batch: int, row: int) -> Answers:
         return self[batch].row(row)
@@ -153,7 +158,7 @@ def answer_prompts(
     batch_size: int | None = None,
     chat: bool = True,
 ) -> AnswerFolder:
-    """The target's answers, in `work`. A prompt over `max_prompt_tokens` is left out: it would widen its whole batch."""
+    """The target's answers, in `work`. A very long prompt is left out, since it would widen its whole batch."""
     if np.any(sampling.for_batch(1).greedy):
         raise ValueError("temperature must be over 0: greedy decoding is always trained for as well")
     job = pipeline.prepare(prompts, chat=chat, max_new_tokens=max_new_tokens, plan=Plan())
@@ -162,7 +167,9 @@ def answer_prompts(
     if len(kept) < len(Split):
         raise ValueError(f"training needs at least {len(Split)} prompts of up to {longest} tokens, got {len(kept)}")
     if len(kept) < len(job.tokens):
-        warnings.warn(f"{len(job.tokens) - len(kept)} prompts are over {longest} tokens, and are left out", stacklevel=3)
+        warnings.warn(
+            f"{len(job.tokens) - len(kept)} prompts are over {longest} tokens, and are left out", stacklevel=3
+        )
     if batch_size is None:
         batch_size = 4 * hardware.default_batch() * placement_of(pipeline.target).data_ways
     return _collect(

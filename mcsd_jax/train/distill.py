@@ -18,7 +18,7 @@ from mcsd_jax.models.protocol import Model, placement_of
 from mcsd_jax.models.scoring import hidden_states, map_positions
 from mcsd_jax.models.transformer import Transformer
 from mcsd_jax.pipeline.pipeline import Pipeline
-from mcsd_jax.pipeline.text import Prompt
+from mcsd_jax.pipeline.prompts import Prompt
 from mcsd_jax.sampling import Sampling
 from mcsd_jax.train import loop
 from mcsd_jax.train.acceptance import compare_acceptance, held_out_acceptance
@@ -80,13 +80,21 @@ def distill(
 
     Run again, it goes on from where it was stopped. The other arguments are those of `train_head`.
     """
-    recipe, work, target, original = recipe or DistillRecipe(), loop.work_folder(out, work), pipeline.target, pipeline.draft
+    recipe, work, target, original = (
+        recipe or DistillRecipe(),
+        loop.work_folder(out, work),
+        pipeline.target,
+        pipeline.draft,
+    )
     if not isinstance(original, Transformer):
         raise TypeError("the pipeline needs a draft that came from load_model or from_params")
     store.check_destination(out, "model")
     draft = original if recipe.layers is None else keep_layers(original, recipe.layers)
     answers = answer_prompts(pipeline, prompts, work, sampling=Sampling(), seed=seed, progress=progress, **answering)
-    places, rows = answers.places(Split.TRAINING, Split.CALIBRATION), recipe.rows_per_step * placement_of(target).data_ways
+    places, rows = (
+        answers.places(Split.TRAINING, Split.CALIBRATION),
+        recipe.rows_per_step * placement_of(target).data_ways,
+    )
     steps_per_epoch = -(-len(places) // rows)
     steps = recipe.epochs * steps_per_epoch
 
@@ -113,11 +121,19 @@ def distill(
     )
     save_model(trained, out, tokenizer=pipeline.tokenizer)
     before, after = (held_out_acceptance(target, model, answers) for model in (original, trained))
-    sizes = {"training_answers": len(places), "held_out_answers": len(before), "held_out_tokens": int(before[:, 0].sum())}
-    return Distilled(trained, {"settings": settings | pipeline.describe(), **sizes, "acceptance": compare_acceptance(before, after)})
+    sizes = {
+        "training_answers": len(places),
+        "held_out_answers": len(before),
+        "held_out_tokens": int(before[:, 0].sum()),
+    }
+    return Distilled(
+        trained, {"settings": settings | pipeline.describe(), **sizes, "acceptance": compare_acceptance(before, after)}
+    )
 
 
-def divergence(measure: Callable[[Logprobs, Logprobs], Array], target: Model, draft: Model, answers: Answers) -> Float[Array, "batch"]:
+def divergence(
+    measure: Callable[[Logprobs, Logprobs], Array], target: Model, draft: Model, answers: Answers
+) -> Float[Array, "batch"]:
     """Each answer's sum of `measure` over its tokens, on the vocabulary that both models have."""
     shared = min(target.vocab_size, draft.vocab_size)
 
@@ -139,5 +155,7 @@ def keep_layers(model: Transformer, count: int) -> Transformer:
     weights = {path: array for path, array in old.items() if not path.startswith("blocks.")}
     for new, layer in enumerate(kept):
         prefix = f"blocks.{layer}."
-        weights |= {f"blocks.{new}.{path.removeprefix(prefix)}": a for path, a in old.items() if path.startswith(prefix)}
+        weights |= {
+            f"blocks.{new}.{path.removeprefix(prefix)}": a for path, a in old.items() if path.startswith(prefix)
+        }
     return Transformer(describe(source.config), weights, source, model.placement)

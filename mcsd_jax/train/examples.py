@@ -96,7 +96,9 @@ def build_examples(
             columns = [(name, array.dtype, array.shape[-1:]) for name, array in found._asdict().items()]
             yield Split.of(int(index)), np.rec.fromarrays([array[used] for array in found], columns).view(np.ndarray)
 
-    missing = [batch for batch in range(len(answers)) if not all(examples.file(batch, split).exists() for split in Split)]
+    missing = [
+        batch for batch in range(len(answers)) if not all(examples.file(batch, split).exists() for split in Split)
+    ]
     for batch in tqdm(missing, "drafting", unit="batch", disable=not progress):
         rows = list(of_batch(answers[batch]))
         for split in Split:
@@ -107,7 +109,14 @@ def build_examples(
 
 @functools.partial(jax.jit, static_argnames=("draws", "mixing_ratio"))
 def _label(
-    target: Model, draft: Model, answer: Answers, sampling: Sampling, key: Key[Array, ""], *, draws: int, mixing_ratio: float | None
+    target: Model,
+    draft: Model,
+    answer: Answers,
+    sampling: Sampling,
+    key: Key[Array, ""],
+    *,
+    draws: int,
+    mixing_ratio: float | None,
 ) -> tuple[Examples, Bool[Array, "1 draws new"]]:
     """One answer's examples, and which of them count."""
 
@@ -116,7 +125,9 @@ def _label(
         hidden, entries = feed(draft, answer.sequences, positions, mask, None)
         draft_logits, target_logits = draft.logits(answer.before_each_token(hidden)), answer.logits(target)
         greedy = dataclasses.replace(sampling, temperature=jnp.zeros(1))
-        q, plain_q = (draft_distribution(draft_logits, s, answer.prefixes, target.vocab_size)[0] for s in (sampling, greedy))
+        q, plain_q = (
+            draft_distribution(draft_logits, s, answer.prefixes, target.vocab_size)[0] for s in (sampling, greedy)
+        )
         p = jax.nn.softmax(policy_logits(target_logits, sampling, answer.prefixes))[0]
         best = policy_logits(target_logits, greedy, answer.prefixes)[0].argmax(-1)
 

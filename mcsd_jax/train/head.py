@@ -15,7 +15,8 @@ from mcsd_jax.checkpoints import store
 from mcsd_jax.checkpoints.heads import save_head
 from mcsd_jax.draft.head import GREEDY, SAMPLED, Head, HeadRecord, confidence_features, draft_shape
 from mcsd_jax.pipeline.pipeline import Pipeline
-from mcsd_jax.pipeline.text import Prompt, vocabulary_digest
+from mcsd_jax.pipeline.prompts import Prompt
+from mcsd_jax.pipeline.text import vocabulary_digest
 from mcsd_jax.sampling import Sampling
 from mcsd_jax.train import loop
 from mcsd_jax.train.answers import Split, answer_prompts, fingerprint
@@ -94,7 +95,9 @@ def train_head(
     drafting: dict[str, Any] = {"draws": recipe.draws, "mixing_ratio": recipe.mixing_ratio, "seed": seed}
     identity = {"draft": fingerprint(pipeline.draft), **drafting}
     folder = loop.stage_folder(work, "examples", identity)
-    examples = build_examples(pipeline.target, pipeline.draft, answers, folder, sampling=sampling, progress=progress, **drafting)
+    examples = build_examples(
+        pipeline.target, pipeline.draft, answers, folder, sampling=sampling, progress=progress, **drafting
+    )
 
     counts, sample = examples.counts(Split.TRAINING), examples.sample(Split.TRAINING)
     steps = max(recipe.epochs * int(counts.sum()) // _EXAMPLES_PER_STEP, 1)
@@ -124,7 +127,9 @@ def train_head(
     )
     models = pipeline.describe()
     numbers = {name: float(value) for name, value in sampling.numbers().items()}
-    record = HeadRecord(draft_shape(pipeline.draft), vocabulary_digest(pipeline.tokenizer), models["draft"], models["target"], numbers)
+    record = HeadRecord(
+        draft_shape(pipeline.draft), vocabulary_digest(pipeline.tokenizer), models["draft"], models["target"], numbers
+    )
     head = dataclasses.replace(head, **trained, record=record)
     if recipe.calibrate:
         head = _refit(head, examples.sample(Split.CALIBRATION), recipe.use_confidence, rescale=True)
@@ -132,12 +137,16 @@ def train_head(
     held_out = examples.sample(Split.HELD_OUT)
     settings = {**models, **numbers, **dataclasses.asdict(recipe), "seed": seed}
     sizes = {"training_examples": int(counts.sum()), "held_out_examples": len(held_out.labels)}
-    return TrainedHead(head, {"settings": settings, **sizes, "held_out": _scores(head, held_out, sample.labels.mean(0))})
+    return TrainedHead(
+        head, {"settings": settings, **sizes, "held_out": _scores(head, held_out, sample.labels.mean(0))}
+    )
 
 
 def _logits(head: Head, examples: Examples) -> Float[Array, "examples 2"]:
     """Each read-out, given the confidence that it sees when decoding."""
-    return jnp.stack([head.logits(examples.hidden, examples.confidence[:, i])[:, i] for i in _READ_OUTS.values()], axis=-1)
+    return jnp.stack(
+        [head.logits(examples.hidden, examples.confidence[:, i])[:, i] for i in _READ_OUTS.values()], axis=-1
+    )
 
 
 def _refit(head: Head, examples: Examples, use_confidence: bool, *, rescale: bool) -> Head:
@@ -146,7 +155,9 @@ def _refit(head: Head, examples: Examples, use_confidence: bool, *, rescale: boo
     from_blocks, fitted = np.asarray(_logits(bare, examples)), []
     for index in _READ_OUTS.values():
         confidence = np.asarray(confidence_features(examples.confidence[:, index]))
-        features = np.column_stack([from_blocks[:, index] * rescale, confidence * use_confidence, np.ones(len(confidence))])
+        features = np.column_stack(
+            [from_blocks[:, index] * rescale, confidence * use_confidence, np.ones(len(confidence))]
+        )
         fitted.append(logistic_fit(features, np.asarray(examples.labels[:, index])))
     weights = jnp.asarray(np.stack(fitted, axis=-1), jnp.float32)
     readout = head.readout * weights[0] if rescale else head.readout
@@ -160,6 +171,9 @@ def _scores(head: Head, examples: Examples, constant: Any) -> dict[str, dict[str
         "draft's probability": np.asarray(examples.confidence),
     }
     return {
-        mode: {name: score_predictions(each[:, index], np.asarray(examples.labels[:, index])) for name, each in predictions.items()}
+        mode: {
+            name: score_predictions(each[:, index], np.asarray(examples.labels[:, index]))
+            for name, each in predictions.items()
+        }
         for mode, index in _READ_OUTS.items()
     }

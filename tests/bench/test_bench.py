@@ -13,7 +13,9 @@ from mcsd_jax.models.layout import count_parameters
 def bench(folders, mcsd_command, tmp_path):
     (tmp_path / "prompts.json").write_text('["One", "Two", "Three"]')
     models = "--target-model", folders[0], "--draft-model", folders[1], "--dtype", "float32"
-    return lambda *flags: mcsd_command("bench", *models, "--datapath", tmp_path / "prompts.json", "--max-new-tokens", 8, *flags)
+    return lambda *flags: mcsd_command(
+        "bench", *models, "--datapath", tmp_path / "prompts.json", "--max-new-tokens", 8, *flags
+    )
 
 
 def test_figures_are_ratios_of_totals():
@@ -21,11 +23,21 @@ def test_figures_are_ratios_of_totals():
         return {"system": system, "temperature": 0, "group": "set", "tokens": tokens, "seconds": seconds, **counts}
 
     counts = {"rounds": 5, "levels": 15, "drafted": 35, "accepted": 6, "surplus": 1}
-    runs = [run("plain", 10, 5, rounds=10), run("ours", 10, 1, **counts), run("plain", 10, 5, rounds=10), run("ours", 10, 4, **counts)]
+    runs = [
+        run("plain", 10, 5, rounds=10),
+        run("ours", 10, 1, **counts),
+        run("plain", 10, 5, rounds=10),
+        run("ours", 10, 4, **counts),
+    ]
     plain, ours = summarise(runs, baseline="plain")
     assert (plain["speed_up"], plain["acceptance_rate"]) == (1, None)
     expected = {"speed_up": 2, "tokens_per_second": 4, "tokens_per_call": 2, "tokens_per_call_with_surplus": 2.2}
-    expected |= {"acceptance_rate": 0.4, "discard_rate": 2.9, "verification_rate": 0.5, "tokens_per_second_range": [2.5, 10]}
+    expected |= {
+        "acceptance_rate": 0.4,
+        "discard_rate": 2.9,
+        "verification_rate": 0.5,
+        "tokens_per_second_range": [2.5, 10],
+    }
     assert ours.items() >= expected.items()
     assert ours["against"]["plain"]["interval"] == [1.25, 5]
 
@@ -34,12 +46,16 @@ def test_systems_take_turns_and_the_report_records_its_settings(bench, tmp_path)
     status, table, _ = bench("--temperature", 0, 1, "--out", tmp_path / "report.json")
     report = json.loads((tmp_path / "report.json").read_text())
     order = [(run["prompt"], run["temperature"], run["system"]) for run in report["runs"]]
-    assert order[:6] == [
-        (0, 0, "plain"), (0, 0, "speculative"), (0, 1, "plain"), (0, 1, "speculative"), (1, 0, "speculative"), (1, 0, "plain")
-    ]  # fmt: skip
+    assert order[:4] == [(0, temperature, system) for temperature in (0, 1) for system in ("plain", "speculative")]
+    assert order[4:6] == [(1, 0, "speculative"), (1, 0, "plain")]
     assert (status, len(order), len(report["summary"])) == (0, 12, 4)
-    assert report["settings"]["plans"]["plain"]["tree"] is None and report["settings"]["sampling"][1]["temperature"] == 1
-    assert report["peak_memory_bytes"] > report["weight_bytes"] > 0 and report["compile_seconds"].keys() == {"plain", "speculative"}
+    assert (
+        report["settings"]["plans"]["plain"]["tree"] is None and report["settings"]["sampling"][1]["temperature"] == 1
+    )
+    assert report["peak_memory_bytes"] > report["weight_bytes"] > 0 and report["compile_seconds"].keys() == {
+        "plain",
+        "speculative",
+    }
     assert all(word in table for word in ("speed-up", "tokens/call", "acceptance", "compilation", "peak memory"))
 
 
@@ -65,7 +81,12 @@ def test_interrupted_bench_goes_on_and_another_run_is_refused(bench, tmp_path, m
 def test_peers_run_at_their_fastest_dtype(bench):
     pytest.importorskip("torch")
     report = json.loads(bench("--peers", "--json", "--temperature", 0, 1, "--limit", 1)[1])
-    assert {run["system"] for run in report["runs"]} == {"plain", "speculative", "transformers plain", "transformers assisted"}
+    assert {run["system"] for run in report["runs"]} == {
+        "plain",
+        "speculative",
+        "transformers plain",
+        "transformers assisted",
+    }
     assert all(0 < run["rounds"] <= run["tokens"] <= 8 for run in report["runs"])
     for name, seconds in report["peer_trials"].items():
         assert seconds[report["peer_dtypes"][name]] == min(seconds.values())
@@ -74,12 +95,17 @@ def test_peers_run_at_their_fastest_dtype(bench):
 def test_step_costs_report_times_and_nothing_that_depends_on_the_weights(bench):
     status, out, _ = bench("--random-weights", "--json", "--tree", "2x1", "--context", 8, "--peak-bandwidth", 10)
     steps = {step["step"]: step for step in json.loads(out)["steps"]}
-    assert (status, list(steps)) == (0, ["plain step", *(f"score {n} nodes" for n in (8, 16, 32, 64, 128)), "whole round"])
+    assert (status, list(steps)) == (
+        0,
+        ["plain step", *(f"score {n} nodes" for n in (8, 16, 32, 64, 128)), "whole round"],
+    )
     read = 4 * (264 * 16 + 3 * 16 + 2 * 16 * 16 + 2 * 8 * 16 + 3 * 32 * 16)  # all but the table that is only looked up
     assert steps["plain step"]["bandwidth_share"] == pytest.approx(read / steps["plain step"]["seconds"] / 10e9)
     assert "accept" not in out and "speed" not in out
 
 
-@pytest.mark.parametrize(("name", "count"), [("llama-3-8b", 8_030_261_248), ("llama-3.2-1b", 1_235_814_400), ("llama-2-7b", 6_738_415_616)])
+@pytest.mark.parametrize(
+    ("name", "count"), [("llama-3-8b", 8_030_261_248), ("llama-3.2-1b", 1_235_814_400), ("llama-2-7b", 6_738_415_616)]
+)
 def test_named_architectures_have_their_published_sizes(name, count):
     assert count_parameters(describe(SHAPES[name])) == count

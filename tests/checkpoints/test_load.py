@@ -50,7 +50,9 @@ def test_any_of_several_end_tokens_ends_a_row(tmp_path):
     tokens, lengths = tiny.prompts([2, 5])
     plain = tiny.greedy_reference(tiny.model(), tokens, lengths, 6).tolist()
     ends = [plain[0][3], plain[1][1]]
-    model = mcsd.load_model(tiny.write_checkpoint(tmp_path, CONFIG | {"eos_token_id": 0}, PARAMS, {"eos_token_id": ends}))
+    model = mcsd.load_model(
+        tiny.write_checkpoint(tmp_path, CONFIG | {"eos_token_id": 0}, PARAMS, {"eos_token_id": ends})
+    )
     result = mcsd.generate(model, model, tokens, lengths=lengths, max_new_tokens=6, tree="1x1", sampling=tiny.GREEDY)
     assert model.eos_ids == tuple(ends) and len(set(ends)) == 2
     assert result.lengths.tolist() == [min(row.index(end) for end in ends if end in row) + 1 for row in plain]
@@ -142,9 +144,16 @@ def test_bin_weights_without_the_extra_say_how_to_convert(tmp_path, monkeypatch,
 def test_convert_reads_bin_weights(tmp_path, mcsd_command, dtype, zipped):
     torch = pytest.importorskip("torch")
     tensors = {name: torch.from_numpy(array).to(getattr(torch, dtype)) for name, array in PARAMS.items()}
-    write_shards(tmp_path, tensors, lambda part, path: torch.save(part, path, _use_new_zipfile_serialization=zipped), "pytorch_model.bin")
+    write_shards(
+        tmp_path,
+        tensors,
+        lambda part, path: torch.save(part, path, _use_new_zipfile_serialization=zipped),
+        "pytorch_model.bin",
+    )
     assert mcsd_command("convert", tmp_path, tmp_path / "converted")[0] == 0
-    assert_holds(mcsd.load_model(tmp_path / "converted", dtype=dtype), {n: t.float().numpy() for n, t in tensors.items()})
+    assert_holds(
+        mcsd.load_model(tmp_path / "converted", dtype=dtype), {n: t.float().numpy() for n, t in tensors.items()}
+    )
 
 
 @pytest.mark.torch

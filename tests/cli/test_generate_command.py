@@ -52,7 +52,11 @@ def test_other_runs_output_is_never_overwritten(command, tmp_path):
     command("One", "--out", out)
     notes.write_text("my notes")
     before = out.read_bytes()
-    for arguments, cause in [(("Two",), "prompt"), (("One", "--temperature", 1), "settings"), (("One", "--tree", "2"), "plan")]:
+    for arguments, cause in [
+        (("Two",), "prompt"),
+        (("One", "--temperature", 1), "settings"),
+        (("One", "--tree", "2"), "plan"),
+    ]:
         status, _, errors = command(*arguments, "--out", out)
         assert status == 2 and f"differs in {cause}" in errors
     assert command("One", "--out", notes)[0] == 2
@@ -82,8 +86,14 @@ def test_flags_of_the_papers_code_keep_their_meaning(flags, expected):
     ("name", "data"),
     [
         ("a.yaml", b"k_config: [4, 2]\nsampling-type: sampling\ntop-k: 5\nno-chat: true\nprompts: [a, b]\nseed:\n"),
-        ("b.yaml", "Tree: 4,2\r\ntemperature: 1\r\ntop_k: 5\r\nno_chat: yes\r\nprompts:\r\n- a\r\n- b\r\n".encode("utf-16")),
-        ("c.json", b'\xef\xbb\xbf{\n\t"version": 1, "tree": "4,2", "top-k": 5, "no-chat": true, "prompts": ["a", "b"]}'),
+        (
+            "b.yaml",
+            "Tree: 4,2\r\ntemperature: 1\r\ntop_k: 5\r\nno_chat: yes\r\nprompts:\r\n- a\r\n- b\r\n".encode("utf-16"),
+        ),
+        (
+            "c.json",
+            b'\xef\xbb\xbf{\n\t"version": 1, "tree": "4,2", "top-k": 5, "no-chat": true, "prompts": ["a", "b"]}',
+        ),
     ],
 )
 def test_config_gives_settings_and_flags_win(tmp_path, name, data):
@@ -148,6 +158,8 @@ def test_control_characters_are_shown_not_obeyed():
 
 
 def test_help_imports_nothing_slow():
-    result = subprocess.run([sys.executable, "-X", "importtime", "-m", "mcsd_jax", "--help"], capture_output=True, text=True)
+    result = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "mcsd_jax", "--help"], capture_output=True, text=True
+    )
     imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
     assert "generate" in result.stdout and not imported & {"jax", "numpy", "transformers"}

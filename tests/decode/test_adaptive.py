@@ -28,7 +28,9 @@ class Counting(tiny.Bigram):
 
 def constant_head(draft, sampled, greedy):
     head = mcsd.Head.init(draft, jax.random.key(0))
-    return dataclasses.replace(head, readout=0 * head.readout, bias=jax.scipy.special.logit(jnp.array([sampled, greedy])))
+    return dataclasses.replace(
+        head, readout=0 * head.readout, bias=jax.scipy.special.logit(jnp.array([sampled, greedy]))
+    )
 
 
 def first_round_levels(result):
@@ -62,7 +64,9 @@ def test_tree_stops_by_the_sum_over_its_deepest_level(with_head):
     # Each level has twice the nodes at 0.4 the chance, so the sums are 0.8, 0.64, 0.512. A head learns each one late.
     floors = np.array([0.9, 0.7, 0.6]) if with_head else np.array([0.7, 0.6, 0.5])
     options = {"head": head, "stop_threshold": 1 - floors, "min_depth": 1}
-    result = mcsd.generate(model, model, np.zeros((3, 1), int), max_new_tokens=1, tree="2x2x2x2x1", sampling=GREEDY, **options)
+    result = mcsd.generate(
+        model, model, np.zeros((3, 1), int), max_new_tokens=1, tree="2x2x2x2x1", sampling=GREEDY, **options
+    )
     assert result.stats.levels.tolist() == [2, 3, 4]
 
 

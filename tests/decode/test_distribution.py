@@ -33,12 +33,18 @@ def exact(target, settings):
         scores = reference.penalised(row[place], PROMPT, answer[:place], **penalties)
         return reference.distribution(scores, **filters)[answer[place]]
 
-    return [np.prod([chance(row, answer, place) for place in range(NEW)]) for row, answer in zip(logits, answers, strict=True)]
+    return [
+        np.prod([chance(row, answer, place) for place in range(NEW)])
+        for row, answer in zip(logits, answers, strict=True)
+    ]
 
 
 def per_row(cases):
     return mcsd.Sampling(
-        **{name: np.repeat([case.get(name, off) for case in cases], ROWS) for name, off in mcsd.Sampling().numbers().items()}
+        **{
+            name: np.repeat([case.get(name, off) for case in cases], ROWS)
+            for name, off in mcsd.Sampling().numbers().items()
+        }
     )
 
 
@@ -53,7 +59,9 @@ def p_values(target, draft, **options):
         draft_sampling=per_row([case for _, case in CASES]),
         **options,
     )
-    assert not result.stats.drafted.any() or 0 < result.stats.accepted.sum() < result.stats.levels.sum(), "both outcomes must occur"
+    assert not result.stats.drafted.any() or 0 < result.stats.accepted.sum() < result.stats.levels.sum(), (
+        "both outcomes must occur"
+    )
     outcomes = np.ravel_multi_index(np.asarray(result.tokens).T, (VOCAB,) * NEW).reshape(len(CASES), ROWS)
     return [
         reference.fit(np.bincount(rows, minlength=VOCAB**NEW), exact(target, settings))

@@ -76,7 +76,11 @@ def test_length_limit_cuts_an_accepted_path(count):
     model = tiny.Bigram.of(np.roll(np.eye(8), 1, axis=1))
     result = mcsd.generate(model, model, [[0]], max_new_tokens=count, tree="1x1x1x1", sampling=GREEDY)
     assert result.tokens.tolist() == [list(range(1, count + 1))]
-    assert (result.finish_reason[0], result.stats.rounds[0], result.stats.surplus[0]) == (FinishReason.LENGTH, 1, 5 - count)
+    assert (result.finish_reason[0], result.stats.rounds[0], result.stats.surplus[0]) == (
+        FinishReason.LENGTH,
+        1,
+        5 - count,
+    )
 
 
 def test_end_token_inside_path_ends_row():
@@ -91,13 +95,19 @@ def test_end_token_inside_path_ends_row():
 def test_tables_padded_to_different_sizes_work(target_rows, draft_rows):
     target, draft = tiny.model(vocab=target_rows, layers=1), tiny.model(vocab=draft_rows, layers=1)
     tokens, lengths = np.array([[target_rows - 1, 5]] * 2), np.array([2, 2])
-    result = mcsd.generate(target, draft, tokens, key=KEY, max_new_tokens=NEW, tree="2x1", sampling=Sampling(temperature=[0, 1]))
+    result = mcsd.generate(
+        target, draft, tokens, key=KEY, max_new_tokens=NEW, tree="2x1", sampling=Sampling(temperature=[0, 1])
+    )
     np.testing.assert_array_equal(result.tokens[0], tiny.greedy_reference(target, tokens, lengths, NEW)[0])
-    assert result.lengths.tolist() == [NEW] * 2 and result.tokens.max() < target_rows and result.stats.accepted.sum() > 0
+    assert (
+        result.lengths.tolist() == [NEW] * 2 and result.tokens.max() < target_rows and result.stats.accepted.sum() > 0
+    )
 
 
 def test_full_context_ends_the_row_after_the_targets_own_tokens():
-    target, draft = tiny.pair(context=40, model_type="gpt2", head_dim=None)  # learned positions have no row past the end
+    target, draft = tiny.pair(
+        context=40, model_type="gpt2", head_dim=None
+    )  # learned positions have no row past the end
     tokens, lengths = tiny.prompts([37, 40])
     result = mcsd.generate(target, draft, tokens, lengths=lengths, max_new_tokens=8, tree="2x1x1x1", sampling=GREEDY)
     expected = tiny.greedy_reference(target, tokens[:1], lengths[:1], 3)[0]
@@ -166,7 +176,11 @@ def test_processor_sees_each_nodes_own_path():
 
 @pytest.mark.parametrize("verifier", ["without_replacement", "traversal", "univer"])
 def test_nonfinite_logits_end_only_the_row_that_reaches_them(pair, greedy, verifier):
-    bad = next(token for token in range(16) if token in greedy[0, 1:] and token not in [TOKENS[0, 0], *TOKENS[1], *greedy[1, :6]])
+    bad = next(
+        token
+        for token in range(16)
+        if token in greedy[0, 1:] and token not in [TOKENS[0, 0], *TOKENS[1], *greedy[1, :6]]
+    )
     params = tiny.params(tiny.config())
     params["model.embed_tokens.weight"][bad] = np.nan
     result = run(mcsd.from_params(tiny.config(), params), pair[1], TOKENS, sampling=GREEDY, verifier=verifier)
@@ -198,7 +212,7 @@ def test_new_weights_settings_and_keys_do_not_recompile(pair, compilations):
     first = run(*pair, TOKENS)
     others = tiny.model(seed=5), tiny.model(seed=7)
     compilations.clear()
-    run(*others, TOKENS, lengths=[3, 2, 1][::-1], key=jax.random.key(1), sampling=Sampling(temperature=[0, 1, 2], top_k=3))
+    run(*others, TOKENS, lengths=[1, 2, 3], key=jax.random.key(1), sampling=Sampling(temperature=[0, 1, 2], top_k=3))
     old_style = run(*pair, TOKENS, key=jax.random.PRNGKey(0))
     assert "jit(decode)" not in compilations
     np.testing.assert_array_equal(old_style.tokens, first.tokens)
@@ -211,7 +225,9 @@ def test_inside_a_scan_bad_traced_values_end_their_rows_alone():
     def steps(model, tokens, lengths, temperature):
         def step(_, key):
             sampling = Sampling(temperature=temperature)
-            return None, mcsd.generate(model, model, tokens, lengths=lengths, key=key, max_new_tokens=2, tree="2", sampling=sampling)
+            return None, mcsd.generate(
+                model, model, tokens, lengths=lengths, key=key, max_new_tokens=2, tree="2", sampling=sampling
+            )
 
         return jax.lax.scan(step, None, jax.random.split(jax.random.key(0, impl="rbg"), 2))[1]
 

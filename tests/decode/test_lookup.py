@@ -24,19 +24,31 @@ def test_guess_follows_the_longest_earlier_match(text, expected):
 
 def test_look_up_alone_speeds_up_text_that_repeats():
     model = tiny.Bigram.of(np.roll(np.eye(5), 1, axis=1))
-    result = mcsd.generate(model, None, [[0, 1, 2, 3, 4, 0, 1, 2, 3]], max_new_tokens=16, sampling=tiny.GREEDY, lookup=True)
+    result = mcsd.generate(
+        model, None, [[0, 1, 2, 3, 4, 0, 1, 2, 3]], max_new_tokens=16, sampling=tiny.GREEDY, lookup=True
+    )
     assert (result.tokens[0].tolist(), result.stats.rounds[0]) == ([(4 + step) % 5 for step in range(16)], 2)
 
 
 def test_draft_model_keeps_up_with_rounds_that_take_the_guesses():
     target, (tokens, lengths) = tiny.model(vocab=4), tiny.prompts([1, 12, 20], vocab=4)
     result = mcsd.generate(
-        target, target, tokens, lengths=lengths, max_new_tokens=40, tree="1x1", sampling=tiny.GREEDY, lookup=True, trace=True
+        target,
+        target,
+        tokens,
+        lengths=lengths,
+        max_new_tokens=40,
+        tree="1x1",
+        sampling=tiny.GREEDY,
+        lookup=True,
+        trace=True,
     )
     np.testing.assert_array_equal(result.tokens, tiny.greedy_reference(target, tokens, lengths, 40))
     assert result.trace.accepted.sum(-1).max() > 3, "some round must go deeper than the model's own tree"
     # The draft is the target, so a stale cache would show as a wrong first pick.
-    for row, (trace_tokens, parents, accepted) in enumerate(zip(result.trace.tokens, result.trace.parents, result.trace.accepted, strict=True)):
+    for row, (trace_tokens, parents, accepted) in enumerate(
+        zip(result.trace.tokens, result.trace.parents, result.trace.accepted, strict=True)
+    ):
         emitted = np.cumsum(accepted.sum(-1)) - accepted.sum(-1)
         for round_ in range(result.stats.rounds[row]):
             own = trace_tokens[round_][(parents[round_] == 0) & (trace_tokens[round_] >= 0)][-1]

@@ -43,21 +43,27 @@ def test_tree_logits_equal_those_of_each_path_alone(name):
     for node, parent in enumerate(parents[1:], 1):
         paths.append([*paths[parent], node])
     ancestors = np.array([np.isin(range(len(parents)), path) for path in paths])
-    proposal = Proposal(tokens[None], np.array([parents]), np.full((1, len(parents)), Kind.FIXED), ancestors[None], None)
+    proposal = Proposal(
+        tokens[None], np.array([parents]), np.full((1, len(parents)), Kind.FIXED), ancestors[None], None
+    )
 
     @jax.jit
     def score(model, proposal):
         return score_tree(model, prefill(model, jnp.asarray(prefix[None]), jnp.array([6]), 16), proposal).logits[0]
 
     alone = np.asarray(mcsd.logits(model, [np.resize([*prefix, *tokens[path]], 12) for path in paths]))
-    np.testing.assert_allclose(score(model, proposal), [alone[n, 5 + len(path)] for n, path in enumerate(paths)], atol=1e-4)
+    np.testing.assert_allclose(
+        score(model, proposal), [alone[n, 5 + len(path)] for n, path in enumerate(paths)], atol=1e-4
+    )
 
 
 @pytest.mark.parametrize(("target", "draft"), list(zip(ONE_OF_EACH, ONE_OF_EACH[1:] + ONE_OF_EACH[:1], strict=True)))
 def test_greedy_output_equals_plain_with_a_draft_of_another_family(target, draft):
     target, draft = (mcsd.from_params(CONFIGS[name], tensors(name)) for name in (target, draft))
     # So broad a tree has some accepted nodes even from an unrelated draft.
-    result = mcsd.generate(target, draft, TOKENS[:, :4], max_new_tokens=10, tree="16x2", sampling=tiny.GREEDY, eos_ids=())
+    result = mcsd.generate(
+        target, draft, TOKENS[:, :4], max_new_tokens=10, tree="16x2", sampling=tiny.GREEDY, eos_ids=()
+    )
     np.testing.assert_array_equal(result.tokens, tiny.greedy_reference(target, TOKENS[:, :4], np.array([4]), 10))
 
 
@@ -79,10 +85,15 @@ def test_smollm2_logits_equal_those_of_transformers():
 
 @pytest.mark.hub
 def test_gpt2_with_distilgpt2_as_draft_equals_transformers():
-    models = {name: mcsd.load_model(f"{owner}/{name}", dtype="float32") for owner, name in [("openai-community", "gpt2"), ("distilbert", "distilgpt2")]}
+    models = {
+        name: mcsd.load_model(f"{owner}/{name}", dtype="float32")
+        for owner, name in [("openai-community", "gpt2"), ("distilbert", "distilgpt2")]
+    }
     for name, model in models.items():
         logits = mcsd.logits(model, OUTPUTS[f"{name} tokens"])
         np.testing.assert_allclose(logits[..., SAMPLED_IDS], OUTPUTS[f"{name} logits"], atol=2e-3)
-    result = mcsd.generate(*models.values(), OUTPUTS["gpt2 tokens"], max_new_tokens=16, tree="2x1x1", sampling=tiny.GREEDY)
+    result = mcsd.generate(
+        *models.values(), OUTPUTS["gpt2 tokens"], max_new_tokens=16, tree="2x1x1", sampling=tiny.GREEDY
+    )
     np.testing.assert_array_equal(result.tokens, OUTPUTS["gpt2 greedy"])
     assert result.stats.rounds[0] < 12

@@ -49,7 +49,14 @@ def test_seed_and_plan_repeat_a_run_at_any_batch_size(pipeline):
 
 def test_many_lengths_and_temperatures_take_few_compilations(pipeline, compilations):
     for index in range(20):
-        answer = pipeline.generate("x" * (1 + 20 * index), temperature=index / 10, top_p=1 - index / 50, max_new_tokens=1 + index, seed=0, tree="3")
+        answer = pipeline.generate(
+            "x" * (1 + 20 * index),
+            temperature=index / 10,
+            top_p=1 - index / 50,
+            max_new_tokens=1 + index,
+            seed=0,
+            tree="3",
+        )
         assert answer.plan.tree == "3"
     assert compilations.count("jit(decode)") == 2
 

@@ -21,7 +21,11 @@ def read(tmp_path, name, data, **options):
     ("name", "data", "expected"),
     [
         ("list.json", '["One", "Two"]', ["One", "Two"]),
-        ("alpaca.json", '[{"instruction": "Add", "input": "1 1", "output": "2"}, {"instruction": "Go", "input": ""}]', ["Add\n\n1 1", "Go"]),
+        (
+            "alpaca.json",
+            '[{"instruction": "Add", "input": "1 1", "output": "2"}, {"instruction": "Go", "input": ""}]',
+            ["Add\n\n1 1", "Go"],
+        ),
         ("seeds.jsonl", '{"instruction": "Add", "instances": [{"input": "1 1"}]}', ["Add\n\n1 1"]),
         ("maths.jsonl", '{"question": "Why?", "answer": "So."}\n\n{"Prompt": "def f():\\n"}\n', ["Why?", "def f():\n"]),
         ("turns.jsonl", '{"turns": ["First", "Second"], "category": "chat"}', ["First"]),
@@ -52,7 +56,9 @@ def test_prompts_survive_however_the_file_was_saved(tmp_path, prompts, encoding,
     if separator is None:
         name, text = "p.jsonl", "".join(json.dumps({"prompt": prompt}, ensure_ascii=False) + "\n" for prompt in prompts)
     else:
-        csv.writer(table := io.StringIO(), delimiter=separator, lineterminator="\n").writerows([("n", "PROMPT"), *enumerate(prompts)])
+        csv.writer(table := io.StringIO(), delimiter=separator, lineterminator="\n").writerows(
+            [("n", "PROMPT"), *enumerate(prompts)]
+        )
         name, text = "p.csv", table.getvalue()
     assert read(tmp_path, name, text.replace("\n", line_end).encode(encoding)) == prompts
 

@@ -20,7 +20,9 @@ def test_two_processes_give_the_single_device_tokens(folders, pipeline, tmp_path
         port = probe.getsockname()[1]
     command = [sys.executable, "-m", "tests.sharded.host", str(port)]
     hosts = [
-        subprocess.Popen([*command, str(index), *folders, tmp_path], stdout=subprocess.PIPE, text=True, cwd=pytestconfig.rootpath)
+        subprocess.Popen(
+            [*command, str(index), *folders, tmp_path], stdout=subprocess.PIPE, text=True, cwd=pytestconfig.rootpath
+        )
         for index in range(2)
     ]
     try:

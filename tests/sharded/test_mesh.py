@@ -22,7 +22,12 @@ from tests import tiny
 WIDE = {"vocab": 32, "hidden_size": 32, "intermediate_size": 128, "num_attention_heads": 8, "num_key_value_heads": 8}
 TOKENS, LENGTHS = tiny.prompts([1, 7, 12, 3])
 run = functools.partial(
-    mcsd.generate, lengths=LENGTHS, key=jax.random.key(0), max_new_tokens=10, tree="2x2", sampling=mcsd.Sampling(temperature=[0, 1, 1, 0.7], top_p=0.9)
+    mcsd.generate,
+    lengths=LENGTHS,
+    key=jax.random.key(0),
+    max_new_tokens=10,
+    tree="2x2",
+    sampling=mcsd.Sampling(temperature=[0, 1, 1, 0.7], top_p=0.9),
 )
 
 
@@ -67,7 +72,11 @@ def test_callers_own_mesh_and_axis_names_work(folder, on_one_device, kind):
         result = jax.jit(run)(target, draft, tokens)
     np.testing.assert_array_equal(result.tokens, on_one_device.tokens)
     assert result.tokens.sharding.shard_shape(result.tokens.shape) == (1, 10)
-    np.testing.assert_allclose(mcsd.logprobs(target, result.sequences).sum(), mcsd.logprobs(tiny.model(**WIDE), on_one_device.sequences).sum(), rtol=1e-4)
+    np.testing.assert_allclose(
+        mcsd.logprobs(target, result.sequences).sum(),
+        mcsd.logprobs(tiny.model(**WIDE), on_one_device.sequences).sum(),
+        rtol=1e-4,
+    )
 
 
 def test_batch_that_the_data_axis_does_not_divide_has_no_padding_row(folder, on_one_device):
@@ -105,7 +114,9 @@ def test_saved_model_restores_onto_any_mesh(folder, tmp_path):
         restored = mcsd.load_model(tmp_path, mesh=mesh, dtype="float32")
         assert all(map(np.array_equal, jax.tree.leaves(restored), jax.tree.leaves(tiny.model(**WIDE))))
         assert shares(restored).max() == pytest.approx(share, rel=0.05)
-    assert not any(array.committed for array in jax.tree.leaves(restored)), "it must be free to draft for a sharded target"
+    assert not any(array.committed for array in jax.tree.leaves(restored)), (
+        "it must be free to draft for a sharded target"
+    )
 
 
 @pytest.mark.parametrize(
@@ -137,7 +148,10 @@ def round_text(layers):
 def collectives(text, kind):
     """The number of elements in each such operation's result."""
     results = re.findall(rf"= (.*?) {kind}(?:-start)?\(", text)
-    return [sum(math.prod(map(int, re.findall(r"\d+", shape))) for shape in re.findall(r"\[[\d,]*\]", each)) for each in results]
+    return [
+        sum(math.prod(map(int, re.findall(r"\d+", shape))) for shape in re.findall(r"\[[\d,]*\]", each))
+        for each in results
+    ]
 
 
 def test_round_has_two_all_reduces_per_layer_and_gathers_no_weights_or_cache():
@@ -190,7 +204,9 @@ def test_training_with_rollouts_compiles_once_and_follows_each_steps_weights(com
 def abstract_model(name, placement):
     architecture = describe(SHAPES[name])
     placement = placement.dividing(architecture.divisible_axes)
-    return Transformer(architecture, abstract_weights(architecture, jnp.bfloat16, placement), Source(SHAPES[name]), placement)
+    return Transformer(
+        architecture, abstract_weights(architecture, jnp.bfloat16, placement), Source(SHAPES[name]), placement
+    )
 
 
 @pytest.mark.parametrize("platform", ["tpu", "cuda"])
@@ -203,7 +219,10 @@ def test_whole_loop_lowers_for_a_70b_target(platform, monkeypatch):
     tokens = jax.ShapeDtypeStruct((8, 3000), jnp.int32)
     exported = jax.export.export(loop, platforms=[platform])(target, draft, tokens=tokens, key=jax.random.key(0))
     assert (exported.platforms, exported.nr_devices) == ((platform,), 8)
-    assert exported.out_avals[0].shape == (8, 1024) and "optimization_barrier" not in exported.mlir_module().split("func.func")[1]
+    assert (
+        exported.out_avals[0].shape == (8, 1024)
+        and "optimization_barrier" not in exported.mlir_module().split("func.func")[1]
+    )
     # The figures of docs/sharding.md.
     sizes = [bytes_per_device(model.architecture, jnp.bfloat16, model.placement) for model in (target, draft)]
     assert [round(size / 1e9, 2) for size in sizes] == [17.64, 2.47]

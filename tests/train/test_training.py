@@ -31,7 +31,16 @@ def training_flags(folders, tmp_path):
 def test_examples_hold_the_drafts_state_and_the_true_chance_of_acceptance(pipeline, tmp_path, mixing_ratio):
     options = {"sampling": mcsd.Sampling(), "seed": 0}
     answers = answer_prompts(pipeline, PROMPTS[:8], tmp_path, **options, **SIZES)
-    built = build_examples(pipeline.target, pipeline.draft, answers, tmp_path, draws=1, mixing_ratio=mixing_ratio, progress=False, **options)
+    built = build_examples(
+        pipeline.target,
+        pipeline.draft,
+        answers,
+        tmp_path,
+        draws=1,
+        mixing_ratio=mixing_ratio,
+        progress=False,
+        **options,
+    )
     examples, answer = built.sample(Split.HELD_OUT), answers.row(*answers.places(Split.HELD_OUT)[0])
     start, length = int(answer.starts[0]), int(answer.lengths[0])
     text = answer.sequences[:, : start + length]
@@ -67,7 +76,14 @@ def test_train_head_beats_a_constant_and_serves_generate(mcsd_command, training_
 
 def test_papers_recipe_reads_the_hidden_state_alone_and_leans_to_rejection(pipeline, tmp_path):
     def mean_prediction(weight):
-        recipe = mcsd.HeadRecipe(rejection_weight=weight, mixing_ratio=0.15, calibrate=False, use_confidence=False, learning_rate=0.03, epochs=4)
+        recipe = mcsd.HeadRecipe(
+            rejection_weight=weight,
+            mixing_ratio=0.15,
+            calibrate=False,
+            use_confidence=False,
+            learning_rate=0.03,
+            epochs=4,
+        )
         head = mcsd.train_head(pipeline, PROMPTS, tmp_path / "head", recipe=recipe, **SIZES).head
         assert not head.confidence_readout.any()
         return head(jax.random.normal(jax.random.key(0), (256, 16)), np.full(256, 0.5), False).mean()

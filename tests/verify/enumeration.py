@@ -68,11 +68,19 @@ def every_proposal(tree, q, drawing, *, picks=0):
     ancestors = np.eye(tree.size, dtype=bool)
     for node in range(1, tree.size):
         ancestors[node] |= ancestors[tree.parents[node]]
-    nodes, kinds = range(tree.size), [Kind.FIXED if rank < count_picks(parent) else Kind.SAMPLED for rank, parent in zip(tree.ranks, tree.parents, strict=True)]
+    nodes, kinds = (
+        range(tree.size),
+        [
+            Kind.FIXED if rank < count_picks(parent) else Kind.SAMPLED
+            for rank, parent in zip(tree.ranks, tree.parents, strict=True)
+        ],
+    )
     proposals = Proposal(
         tokens=np.array([[(0, *paths.get(node, ()))[-1] for node in nodes] for paths, _ in trees], np.int32),
         parents=np.tile(np.array(tree.parents, np.int32), (len(trees), 1)),
-        kinds=np.array([[kinds[node] if node in paths else Kind.VOID for node in nodes] for paths, _ in trees], np.int32),
+        kinds=np.array(
+            [[kinds[node] if node in paths else Kind.VOID for node in nodes] for paths, _ in trees], np.int32
+        ),
         ancestors=np.tile(ancestors, (len(trees), 1, 1)),
         q=np.array([[drawn_from(node, paths.get(node, ())) for node in nodes] for paths, _ in trees], np.float32),
     )

@@ -46,7 +46,9 @@ def every_draft(shape, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(ModelDrafter, "_draw", scripted_draw)
         # Unrolled, so that each level's chances can leave the loop.
-        patch.setattr(jax.lax, "while_loop", lambda _, body, state: functools.reduce(lambda s, _: body(s), range(DEPTH), state))
+        patch.setattr(
+            jax.lax, "while_loop", lambda _, body, state: functools.reduce(lambda s, _: body(s), range(DEPTH), state)
+        )
         proposals, total = propose(ModelDrafter(draft(), shape, Drawing.WITHOUT_REPLACEMENT, VOCAB))
     return jax.device_get(proposals), np.asarray(total, np.float64)
 

@@ -11,7 +11,9 @@ from tests.verify.enumeration import bias, every_proposal, random_table
 
 ROUNDING = 2e-6
 # All of one size, so that each rule compiles once: deep, wider than the vocabulary, and bushy in two ways.
-TREES = [Tree(parents) for parents in ([-1, 0, 0, 1, 1, 3], [-1, 0, 0, 0, 0, 4], [-1, 0, 1, 2, 2, 2], [-1, 0, 0, 1, 2, 2])]
+TREES = [
+    Tree(parents) for parents in ([-1, 0, 0, 1, 1, 3], [-1, 0, 0, 0, 0, 4], [-1, 0, 1, 2, 2, 2], [-1, 0, 0, 1, 2, 2])
+]
 KINDS = ["dense", "zeros", "one-hot"]
 
 
@@ -28,14 +30,20 @@ def test_output_has_the_target_distribution(name):
         for p_kind in KINDS:
             for q_kind in [*KINDS, "equal"]:
                 p, q = tables(seed, p_kind, q_kind)
-                assert bias(verifier.judge, *every_proposal(tree, q, verifier.drawing), p) < ROUNDING, (tree, p_kind, q_kind)
+                assert bias(verifier.judge, *every_proposal(tree, q, verifier.drawing), p) < ROUNDING, (
+                    tree,
+                    p_kind,
+                    q_kind,
+                )
 
 
 @pytest.mark.parametrize("name", VERIFIERS)
 @settings(max_examples=20)
 @given(
     seed=st.integers(0, 999),
-    parents=st.tuples(*(st.integers(0, node) for node in range(5))).map(lambda p: Tree([-1, *p])).filter(lambda t: t.depth <= 3),
+    parents=st.tuples(*(st.integers(0, node) for node in range(5)))
+    .map(lambda p: Tree([-1, *p]))
+    .filter(lambda t: t.depth <= 3),
     kinds=st.tuples(st.sampled_from(KINDS), st.sampled_from([*KINDS, "equal"])),
     picks=st.integers(0, 3),
 )
