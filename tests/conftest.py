@@ -9,6 +9,8 @@ from tests import tiny
 jax.config.update("jax_num_cpu_devices", 8)
 # Nearly all of the suite's time is compilation, and tiny models gain nothing from optimised machine code.
 jax.config.update("jax_disable_most_optimizations", True)
+if jax.__version_info__ < (0, 11):  # its older code generator compiles three times as fast
+    os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_cpu_use_fusion_emitters=false".strip()
 os.environ["MCSD_CACHE_DIR"] = ""
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the workers share a GPU
 

@@ -32,7 +32,7 @@ class _Yield(NamedTuple):
     logprobs: Float[Array, "*batch depth+1"]
     sampling_logprobs: Float[Array, "*batch depth+1"]
     finite: Bool[Array, "*batch depth+1"]
-    count: Int[Array, "*batch"]  # the accepted tokens, and one more
+    length: Int[Array, "*batch"]  # the accepted tokens, and one more
 
 
 @jax.tree_util.register_dataclass
@@ -186,13 +186,13 @@ class Decoder:
         places = jnp.arange(offered.tokens.shape[1], dtype=jnp.int32)
 
         def first(found: Array) -> Array:
-            return jnp.where(found & (places < offered.count[:, None]), places, len(places) + 1).min(-1)
+            return jnp.where(found & (places < offered.length[:, None]), places, len(places) + 1).min(-1)
 
         to_end = first((offered.tokens[..., None] == self.eos_ids).any(-1)) + 1
         to_budget = state.rows.budgets - state.emitted
         to_context = self.target.context_length - state.lengths
         to_fault = first(~offered.finite)
-        count = jnp.stack([offered.count, to_end, to_budget, to_context, to_fault]).min(0)
+        count = jnp.stack([offered.length, to_end, to_budget, to_context, to_fault]).min(0)
         reason = _first_reason(
             (count == to_end, FinishReason.EOS),
             (count == to_budget, FinishReason.LENGTH),
@@ -226,8 +226,8 @@ def _round_stats(active: Array, proposal: Proposal, offered: _Yield, count: Arra
         rounds=jnp.ones_like(count),
         levels=jnp.where(proposal.live, proposal.depths, 0).max(-1),
         drafted=proposal.live.sum(-1, dtype=jnp.int32) - 1,
-        accepted=jnp.minimum(offered.count - 1, count),
-        surplus=offered.count - count,
+        accepted=jnp.minimum(offered.length - 1, count),
+        surplus=offered.length - count,
     )
     return jax.tree.map(lambda counts: jnp.where(active, counts, 0), stats)
 

@@ -43,7 +43,7 @@ class Source:
     @property
     def eos_ids(self) -> tuple[int, ...]:
         given = (settings.get("eos_token_id") for settings in (self.generation_config, self.config))
-        ids = next((ids for ids in given if ids is not None), [])
+        ids: Any = next((ids for ids in given if ids is not None), [])
         ids = ids if isinstance(ids, list | tuple) else [ids]
         if not all(isinstance(token, int) for token in ids):
             raise ValueError(f"{self.name}: eos_token_id must be a token id or a list of them, got {ids}")
@@ -126,7 +126,8 @@ class Transformer(nnx.Module):
         The loop is slower per call but compiles as one layer, which suits a draft's few prefill calls.
         """
         size = sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(self.blocks))
-        if size > _LARGEST_ROLLED or len(set(self.architecture.layers)) > 1 or self.placement.mesh is not None:
+        repeats = len(self.blocks) > 1 and len(set(self.architecture.layers)) == 1
+        if size > _LARGEST_ROLLED or not repeats or self.placement.mesh is not None:
             return self
         twin = jax.tree.map(lambda array: array, self)
         twin.blocks = nnx.List([jax.tree.map(lambda *arrays: jnp.stack(arrays), *self.blocks)])

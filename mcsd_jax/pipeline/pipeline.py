@@ -59,7 +59,7 @@ class Pipeline:
         self.head = head if isinstance(head, Head | None) else load_head(head)
         if draft is not None:
             require_model(draft, "draft")
-        self.tokenizer = text.pair_tokenizer(_source(target), draft and _source(draft), tokenizer)
+        self.tokenizer = text.pair_tokenizer(_source(target), None if draft is None else _source(draft), tokenizer)
         if self.head is not None:
             if draft is None:
                 raise ValueError("head predicts a draft's acceptance; pass a draft too")
@@ -85,7 +85,7 @@ class Pipeline:
         """Load both models by hub name or folder. On a mesh the target is split, and so is a large draft."""
         first, second = Checkpoint.open(target), None if draft is None else Checkpoint.open(draft)
         # Whatever else can fail does so before the weights are downloaded.
-        tokenizer = text.pair_tokenizer(first.source, second and second.source, tokenizer)
+        tokenizer = text.pair_tokenizer(first.source, None if second is None else second.source, tokenizer)
         head = head if isinstance(head, Head | None) else load_head(head)
         return cls(
             first.load(dtype, Placement.on(mesh, axes)),

@@ -49,7 +49,7 @@ def test_output_layer_of_its_own_is_not_ignored_by_a_tied_config(tmp_path):
 def test_any_of_several_end_tokens_ends_a_row(tmp_path):
     tokens, lengths = tiny.prompts([2, 5])
     plain = tiny.greedy_reference(tiny.model(), tokens, lengths, 6).tolist()
-    ends = [plain[0][3], plain[1][1]]
+    ends = [plain[0][1], plain[1][2]]
     model = mcsd.load_model(
         tiny.write_checkpoint(tmp_path, CONFIG | {"eos_token_id": 0}, PARAMS, {"eos_token_id": ends})
     )

@@ -30,7 +30,7 @@ def read(tmp_path, name, data, **options):
         ("maths.jsonl", '{"question": "Why?", "answer": "So."}\n\n{"Prompt": "def f():\\n"}\n', ["Why?", "def f():\n"]),
         ("turns.jsonl", '{"turns": ["First", "Second"], "category": "chat"}', ["First"]),
         ("chat.jsonl", json.dumps({"messages": MESSAGES}) + "\n" + json.dumps(MESSAGES), [MESSAGES] * 2),
-        ("code.jsonl.gz", gzip.compress(b'{"prompt": "One"}'), ["One"]),
+        ("code.jsonl.gz", gzip.compress(b'{"prompt": "One"}', mtime=0), ["One"]),
         ("table.csv", 'id,prompt\n1,"One, two\nthree"\n,\n2,Four\n', ["One, two\nthree", "Four"]),
         ("excel.CSV", "sep=;\nID; Prompt \n1;One, two\n;;\n", ["One, two"]),
         ("tabs.tsv", "prompt\tid\nOne; two\t1\n", ["One; two"]),
@@ -81,7 +81,7 @@ def test_field_template_skip_and_limit(tmp_path):
         ("p.csv", "prompt,Prompt\na,b\n", "two columns"),
         ("p.txt", "\n\n", "no prompts"),
         ("p.txt", "é".encode() + b"\xff", "byte 2"),
-        ("p.jsonl.gz", gzip.compress(b'"a"' * 99)[:-9], "truncated"),
+        ("p.jsonl.gz", gzip.compress(b'"a"' * 99, mtime=0)[:-9], "truncated"),
     ],
 )
 def test_bad_file_names_the_place_and_cause(tmp_path, name, data, cause):

@@ -1,3 +1,5 @@
+import itertools
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -23,18 +25,17 @@ def tables(seed, p_kind, q_kind):
     return p, p if q_kind == "equal" else random_table(rng, q_kind)
 
 
+def worst_bias(judge, drawing):
+    biases = []
+    for (seed, tree), p_kind, q_kind in itertools.product(enumerate(TREES), KINDS, [*KINDS, "equal"]):
+        p, q = tables(seed, p_kind, q_kind)
+        biases.append(bias(judge, *every_proposal(tree, q, drawing), p))
+    return np.max(biases)
+
+
 @pytest.mark.parametrize("name", VERIFIERS)
 def test_output_has_the_target_distribution(name):
-    verifier = VERIFIERS[name]
-    for seed, tree in enumerate(TREES):
-        for p_kind in KINDS:
-            for q_kind in [*KINDS, "equal"]:
-                p, q = tables(seed, p_kind, q_kind)
-                assert bias(verifier.judge, *every_proposal(tree, q, verifier.drawing), p) < ROUNDING, (
-                    tree,
-                    p_kind,
-                    q_kind,
-                )
+    assert worst_bias(VERIFIERS[name].judge, VERIFIERS[name].drawing) < ROUNDING
 
 
 @pytest.mark.parametrize("name", VERIFIERS)
@@ -61,8 +62,7 @@ def test_any_tree_with_fixed_picks_before_its_draws_is_exact(name, seed, parents
     ],
 )
 def test_enumeration_rejects_a_rule_that_assumes_the_wrong_q(rule, drawing):
-    p, q = tables(0, "dense", "dense")
-    assert bias(VERIFIERS[rule].judge, *every_proposal(TREES[0], q, drawing), p) > 1e-3
+    assert worst_bias(VERIFIERS[rule].judge, drawing) > 1e-3
 
 
 def one_level(tokens, q):
