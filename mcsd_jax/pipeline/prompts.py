@@ -102,7 +102,8 @@ def _table(text: str, field: str | None) -> Iterator[Record]:
     wanted = {_key(field)} if field else set(_FIELDS)
 
     def rows(separator: str) -> Iterator[tuple[int, list[str]]]:
-        reader = csv.reader(io.StringIO(text), delimiter=separator, strict=True)
+        spaced = f"{separator} " in text.lstrip().partition("\n")[0]  # then the space belongs to the separator
+        reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=spaced, strict=True)
         try:
             for cells in reader:
                 if "".join(cells).strip(",;\t| ") and not (

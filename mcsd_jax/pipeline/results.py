@@ -40,7 +40,9 @@ def read_results(path: Path) -> Iterator[dict[str, Any]]:
 def resume(path: Path, pipeline: Pipeline, prompts: Sequence[Prompt], settings: Mapping[str, Any]) -> tuple[Job, int]:
     """The job, with the seed and plan of the rows in `path`, and how many of its prompts those have answered."""
     first = next(read_results(path), {})
-    inherited: dict[str, Any] = {name: first[name] for name in ("seed", "plan") if name in first and settings.get(name) is None}
+    inherited: dict[str, Any] = {
+        name: first[name] for name in ("seed", "plan") if name in first and settings.get(name) is None
+    }
     job, done = pipeline.prepare(prompts, **{**settings, **inherited}), 0
     for index, row in enumerate(read_results(path)):
         expected: dict[str, Any] = {"prompt": None}

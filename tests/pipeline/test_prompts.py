@@ -34,6 +34,7 @@ def read(tmp_path, name, data, **options):
         ("table.csv", 'id,prompt\n1,"One, two\nthree"\n,\n2,Four\n', ["One, two\nthree", "Four"]),
         ("excel.CSV", "sep=;\nID; Prompt \n1;One, two\n;;\n", ["One, two"]),
         ("tabs.tsv", "prompt\tid\nOne; two\t1\n", ["One; two"]),
+        ("spaced.csv", 'id, prompt\n1, "One, two"\n2, Three\n', ["One, two", "Three"]),
         ("column.csv", "prompt\nOne; two\n", ["One; two"]),
         ("lines.txt", "One\n\n  \nTwo\u2028halves\n", ["One", "Two\u2028halves"]),
     ],
