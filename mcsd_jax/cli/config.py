@@ -3,7 +3,7 @@
 import argparse
 import difflib
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -24,14 +24,19 @@ class Parser(argparse.ArgumentParser):
 
 def parse_with_config(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Namespace:
     """Parse `argv` on top of the settings in its `--config` file, so that flags win."""
-    path = getattr(parser.parse_intermixed_args(argv), "config", None)
+    # The intermixed parser takes prompts between flags, but loses the meaning of "--".
+    parse: Callable[..., argparse.Namespace] = parser.parse_args if "--" in argv else parser.parse_intermixed_args
+    path = getattr(parse(argv), "config", None)
     arguments = argparse.Namespace()
     for key, value in ({} if path is None else _read(path)).items():
         try:
             arguments = parser.parse_args(_as_flags(parser, str(key), value), arguments)
         except ValueError as error:
             raise ValueError(f"{path}: {error}") from None
-    return parser.parse_intermixed_args(argv, arguments)
+    for action in parser._actions:
+        if not action.option_strings:  # a config sets no positional argument, and argparse warns if it finds one set
+            vars(arguments).pop(action.dest, None)
+    return parse(argv, arguments)
 
 
 def _read(path: Path) -> dict[Any, Any]:

@@ -24,10 +24,12 @@ def read_results(path: Path) -> Iterator[dict[str, Any]]:
         return
     with path.open("rb") as file:
         for number, line in enumerate(file, 1):
+            if not line.strip():
+                continue
             try:
                 row = json.loads(line)
             except (ValueError, RecursionError):
-                if not line.endswith(b"\n") and b'{"prompt": '.startswith(line[:11]):
+                if not any(end in line for end in b"\r\n") and b'{"prompt": '.startswith(line[:11]):
                     return
                 row = None
             if not isinstance(row, dict) or not {"prompt", "plan", "seed", "settings"} <= row.keys():
@@ -58,13 +60,14 @@ def resume(path: Path, pipeline: Pipeline, prompts: Sequence[Prompt], settings: 
 
 
 def keep_rows(path: Path, count: int) -> None:
-    """Make the file end after `count` whole lines, ready for `append_row`."""
+    """Make the file end after `count` whole rows, ready for `append_row`."""
     path.parent.mkdir(parents=True, exist_ok=True)
     path.touch()
     with path.open("r+b") as file:
         last = b"\n"
-        for _ in range(count):
+        while count and last:
             last = file.readline()
+            count -= bool(last.strip())
         file.truncate(file.tell())
         file.write(b"" if last.endswith(b"\n") else b"\n")
 

@@ -47,6 +47,17 @@ def test_interrupted_run_resumes_without_losing_or_repeating_a_row(command, tmp_
     assert out.read_bytes() == whole
 
 
+def test_edited_results_are_resumed_or_refused_but_never_lost(command, tmp_path):
+    out = tmp_path / "out.jsonl"
+    command("One", "Two", "--out", out)
+    rows = out.read_bytes().splitlines()
+    out.write_bytes(b"\r".join(rows))
+    assert (command("One", "Two", "Three", "--out", out)[0], out.read_bytes()) == (2, b"\r".join(rows))
+    out.write_bytes(b"\r\n\r\n".join([*rows, b""]))
+    assert command("One", "Two", "Three", "--out", out)[0] == 0
+    assert [json.loads(line)["prompt"] for line in out.read_text().splitlines() if line] == ["One", "Two", "Three"]
+
+
 def test_other_runs_output_is_never_overwritten(command, tmp_path):
     out, notes = tmp_path / "out.jsonl", tmp_path / "notes.txt"
     command("One", "--out", out)
@@ -119,6 +130,10 @@ def test_bad_config_names_the_file_and_cause(tmp_path, config, cause):
     (tmp_path / "bad.yaml").write_text(config)
     with pytest.raises(ValueError, match=f"bad.yaml.*{cause}"):
         parsed("--config", tmp_path / "bad.yaml")
+
+
+def test_prompt_may_look_like_a_flag_after_two_dashes():
+    assert parsed("--seed", 1, "--", "-x", "--json").prompt == ["-x", "--json"]
 
 
 def test_shipped_configs_parse(pytestconfig):
