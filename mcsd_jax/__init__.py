@@ -4,12 +4,14 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from mcsd_jax.bench.tree_picture import plot_tree as plot_tree
     from mcsd_jax.checkpoints.heads import load_head as load_head
     from mcsd_jax.checkpoints.heads import save_head as save_head
     from mcsd_jax.checkpoints.load import load_model as load_model
     from mcsd_jax.checkpoints.save import save_model as save_model
     from mcsd_jax.decode.generate import generate as generate
     from mcsd_jax.decode.result import FinishReason as FinishReason
+    from mcsd_jax.decode.result import Origin as Origin
     from mcsd_jax.decode.result import Result as Result
     from mcsd_jax.decode.result import Stats as Stats
     from mcsd_jax.decode.result import Trace as Trace
@@ -21,9 +23,10 @@ if TYPE_CHECKING:
     from mcsd_jax.models.params import from_params as from_params
     from mcsd_jax.models.params import to_params as to_params
     from mcsd_jax.models.protocol import Model as Model
-    from mcsd_jax.models.quantize import quantize as quantize
     from mcsd_jax.models.scoring import logits as logits
     from mcsd_jax.models.scoring import logprobs as logprobs
+    from mcsd_jax.models.shrink import keep_tokens as keep_tokens
+    from mcsd_jax.models.shrink import quantize as quantize
     from mcsd_jax.pipeline.answer import Answer as Answer
     from mcsd_jax.pipeline.pipeline import Pipeline as Pipeline
     from mcsd_jax.pipeline.plan import Plan as Plan
@@ -36,24 +39,26 @@ if TYPE_CHECKING:
     from mcsd_jax.train.head import train_head as train_head
     from mcsd_jax.tree import DynamicTree as DynamicTree
     from mcsd_jax.tree import Tree as Tree
+    from mcsd_jax.tune.search import tune_plan as tune_plan
     from mcsd_jax.verify import Verifier as Verifier
 
 __version__ = "0.1.0"
 
 # Imported on first use, so that `mcsd --help` does not wait for JAX.
 _MODULES = {
+    "bench.tree_picture": ["plot_tree"],
     "checkpoints.heads": ["load_head", "save_head"],
     "checkpoints.load": ["load_model"],
     "checkpoints.save": ["save_model"],
     "decode.generate": ["generate"],
-    "decode.result": ["FinishReason", "Result", "Stats", "Trace"],
+    "decode.result": ["FinishReason", "Origin", "Result", "Stats", "Trace"],
     "draft.head": ["Head"],
     "models.attention": ["attend"],
     "models.cache": ["Cache", "KeyValues"],
     "models.check": ["check_model"],
     "models.params": ["from_params", "to_params"],
     "models.protocol": ["Model"],
-    "models.quantize": ["quantize"],
+    "models.shrink": ["keep_tokens", "quantize"],
     "models.scoring": ["logits", "logprobs"],
     "pipeline.answer": ["Answer"],
     "pipeline.pipeline": ["Pipeline"],
@@ -63,6 +68,7 @@ _MODULES = {
     "train.distill": ["DistillRecipe", "distill"],
     "train.head": ["HeadRecipe", "train_head"],
     "tree": ["DynamicTree", "Tree"],
+    "tune.search": ["tune_plan"],
     "verify": ["Verifier"],
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}

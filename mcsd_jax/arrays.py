@@ -54,6 +54,11 @@ def whole_number(value: Any, name: str, *, least: int) -> int:
     return number
 
 
+def require_positive(value: float, name: str) -> None:
+    if not 0 < value < np.inf:
+        raise ValueError(f"{name} must be a finite number over 0, got {value}")
+
+
 def checked_tokens(tokens: Any, lengths: Any, vocab_size: int, context_length: int) -> tuple[AnyArray, AnyArray]:
     """Rows of token ids and their lengths, as int32. Padding may hold anything."""
     tokens = as_array(tokens, "tokens", np.int32)

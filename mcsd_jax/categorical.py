@@ -42,6 +42,12 @@ def draw_several(
     return jax.lax.scan(step, (blocks, _mass(blocks), blocks.max(-1)), (uniforms, picks))[1]
 
 
+def without_picks(q: Float[Array, "vocab"], tokens: Int[Array, "children"], picks: Bool[Array, "children"]) -> Array:
+    """What a draw that follows these top picks is drawn from."""
+    rest = jnp.asarray(q).at[jnp.where(picks, tokens, len(q))].set(0.0, mode="drop")
+    return rest / jnp.maximum(rest.sum(), jnp.finfo(rest.dtype).tiny)
+
+
 def _blocks(weights: Float[Array, "vocab"]) -> Float[Array, "blocks size"]:
     size = 2 ** math.ceil(math.log2(weights.size) / 2)
     return jnp.pad(weights, (0, -weights.size % size), constant_values=_TAKEN).reshape(-1, size)

@@ -20,19 +20,15 @@ def attention_block() -> int:
 
 def prefill_chunk(batch: int) -> int:
     """Prompt tokens per row and call: enough to keep the multipliers busy, and few enough to waste little padding."""
-    return max(rows_at_full_speed() // batch, 8) if on_cpu() else max(512 // batch, 64)
+    if not on_cpu():
+        return max(512 // batch, 64)
+    rows_at_full_speed = 32 if "avx512f" in cpu_info().get("flags", "") else 16  # bound by arithmetic, not by memory
+    return max(rows_at_full_speed // batch, 8)
 
 
 def default_batch() -> int:
     """Prompts that a pipeline decodes at once on each device."""
     return 4 if on_cpu() else 16
-
-
-def rows_at_full_speed() -> int:
-    """The fewest rows with which a matrix product is bound by arithmetic rather than by memory."""
-    if not on_cpu():
-        return 128
-    return 32 if "avx512f" in cpu_info().get("flags", "") else 16
 
 
 def fastest_dtype(stored: str, parameters: int, *, overflows_float16: bool) -> str:

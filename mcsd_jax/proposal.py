@@ -38,6 +38,7 @@ class Proposal:
         kinds: each node's `Kind`.
         ancestors: for each node, the nodes on its path from the root, itself included: the tree attention mask.
         q: at each node, the distribution from which its first sampled child was drawn.
+        draft_calls: the calls of a model that the tree took, if it took any.
     """
 
     tokens: Int[Array, "*batch nodes"]
@@ -45,6 +46,7 @@ class Proposal:
     kinds: Int[Array, "*batch nodes"]
     ancestors: Bool[Array, "*batch nodes nodes"]
     q: Float[Array, "*batch nodes vocab"]
+    draft_calls: Int[Array, "*batch"] | None = None
 
     @property
     def live(self) -> Bool[Array, "*batch nodes"]:

@@ -152,6 +152,8 @@ def log_probability(logits: Float[Array, "*nodes vocab"], tokens: Int[Array, "*n
 
 def fit_vocabulary(logits: Float[Array, "*nodes draft_vocab"], size: int) -> Float[Array, "*nodes vocab"]:
     """A draft's logits over the target's vocabulary, since models pad their tables to different sizes."""
+    if logits.shape[-1] == size:
+        return logits
     missing = max(size - logits.shape[-1], 0)
     return jnp.pad(logits[..., :size], [(0, 0)] * (logits.ndim - 1) + [(0, missing)], constant_values=-jnp.inf)
 

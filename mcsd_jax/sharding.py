@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import json
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -150,7 +151,7 @@ def to_host(arrays: PyTree) -> PyTree:
     """Whole NumPy arrays on every process."""
 
     def fetch(array: jax.Array) -> Any:
-        if array.is_fully_addressable or array.is_fully_replicated:
+        if not isinstance(array, jax.Array) or array.is_fully_addressable or array.is_fully_replicated:
             return np.asarray(array)
         return multihost_utils.process_allgather(array, tiled=True)
 
@@ -168,3 +169,11 @@ def on_first_process(action: Callable[..., None], *arguments: Any) -> None:
 def agreed(value: int) -> int:
     """The first process's `value`, for what each process would decide differently."""
     return int(multihost_utils.broadcast_one_to_all(np.int32(value))) if jax.process_count() > 1 else value
+
+
+def agreed_json(value: Any) -> Any:
+    """`agreed` for anything that JSON can hold."""
+    text = np.frombuffer(json.dumps(value).encode(), np.uint8)
+    if jax.process_count() > 1:
+        text = np.asarray(multihost_utils.broadcast_one_to_all(np.resize(text, agreed(len(text)))), np.uint8)
+    return json.loads(text.tobytes())

@@ -35,12 +35,22 @@ def read_text(path: Path) -> str:
 
 
 @contextlib.contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """The error of a failed write, as on a full disk, does not say which file it was."""
+    try:
+        yield
+    except OSError as error:
+        error.filename = error.filename or (str(path) if error.errno else None)
+        raise
+
+
+@contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` only once it is complete."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
-        with partial.open("wb") as file:
+        with naming(path), partial.open("wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
@@ -49,9 +59,13 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         partial.unlink(missing_ok=True)
 
 
-def write_json(path: Path, contents: Any) -> None:
+def write_text(path: Path, text: str) -> None:
     with replacing(path) as file:
-        file.write(json.dumps(contents, indent=1).encode() + b"\n")
+        file.write(text.encode())
+
+
+def write_json(path: Path, contents: Any) -> None:
+    write_text(path, json.dumps(contents, indent=1) + "\n")
 
 
 def _decode(data: bytes) -> str:

@@ -59,10 +59,12 @@ class Tree:
 
     @classmethod
     def parse(cls, tree: "Tree | str | Sequence[int]") -> "Tree":
-        """Read `"4x2x2"`, `(4, 2, 2)`, or a list of parents such as `"[-1, 0, 0, 1]"`."""
+        """Read `"4x2x2"`, `(4, 2, 2)`, `"chain:5"`, or a list of parents such as `"[-1, 0, 0, 1]"`."""
         if isinstance(tree, Tree):
             return tree
         if isinstance(tree, str):
+            if chain := re.fullmatch(r"chain:([0-9]+)", tree):
+                return cls.chain(int(chain[1]))
             if not re.fullmatch(r"\s*[\[(]?\s*-?[0-9]+(\s*[xX,]\s*-?[0-9]+)*\s*,?\s*[\])]?\s*", tree):
                 raise ValueError(f"tree: cannot read {tree!r}; write it like '4x2x2', or as parents like '[-1,0,0,1]'")
             tree = [int(number) for number in re.findall(r"-?[0-9]+", tree)]
@@ -80,6 +82,10 @@ class Tree:
     def depth(self) -> int:
         """Levels below the root: the draft calls that a round costs."""
         return self.depths[-1]
+
+    @property
+    def is_chain(self) -> bool:
+        return self.size == self.depth + 1
 
     @cached_property
     def depths(self) -> tuple[int, ...]:
@@ -103,6 +109,8 @@ class Tree:
         """The shortest text that `parse` reads back."""
         children = Counter(self.parents)
         branching = [{children[n] for n in range(self.size) if self.depths[n] == level} for level in range(self.depth)]
+        if self.is_chain and self.depth > 4:
+            return f"chain:{self.depth}"
         if branching and all(len(counts) == 1 for counts in branching):
             return "x".join(str(min(counts)) for counts in branching)
         return json.dumps(self.parents, separators=(",", ":"))

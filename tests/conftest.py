@@ -32,6 +32,14 @@ def pipeline(folders):
     return mcsd.Pipeline.from_pretrained(*folders, dtype="float32")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def steady_measurements():
+    """No test depends on a clock: `tree="auto"` sees a device on which 8 nodes pay."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("mcsd_jax.pipeline.measure.measure", lambda *arguments: tiny.measurement(batch=arguments[-1]))
+        yield
+
+
 @pytest.fixture
 def compilations():
     """The names of the programs compiled since the test began."""

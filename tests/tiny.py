@@ -12,6 +12,7 @@ from safetensors.numpy import save_file
 import mcsd_jax as mcsd
 from mcsd_jax.models.families import describe
 from mcsd_jax.models.layout import layout
+from mcsd_jax.pipeline.measure import Measurement
 
 GREEDY = mcsd.Sampling(temperature=0)
 CHAT_TEMPLATE = "{% for m in messages %}<start>{{ m.role }}:{{ m.content }}<end>{% endfor %}<start>"
@@ -125,14 +126,18 @@ class Bigram:
         return len(self.table)
 
     def __call__(self, tokens, positions, mask, cache):
-        nothing = jnp.zeros((1, len(tokens), 1, tokens.shape[1], 1))
-        return self.table[tokens], mcsd.KeyValues(nothing, nothing)
+        return self.table[tokens], mcsd.KeyValues.nothing(*tokens.shape)
 
     def logits(self, hidden):
         return hidden
 
     def init_cache(self, batch, capacity):
         return mcsd.Cache.empty(layers=1, batch=batch, heads=1, capacity=capacity, head_dim=1)
+
+
+def measurement(**changes):
+    costs = {"target": {1: 1.0, 8: 1.3, 16: 2.0}, "draft": {2: 0.16}, "int8_draft": {2: 0.09}}
+    return Measurement(**{"batch": 1, "acceptance": 0.75, **costs, **changes})
 
 
 def random_head(draft, seed=0):

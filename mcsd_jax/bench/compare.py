@@ -2,9 +2,7 @@
 
 import contextlib
 import dataclasses
-import hashlib
-import importlib.metadata
-import json
+import itertools
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -13,17 +11,14 @@ from typing import Any
 import jax
 from tqdm.auto import tqdm
 
-from mcsd_jax import __version__, hardware
+from mcsd_jax import hardware
+from mcsd_jax.bench import reports
+from mcsd_jax.bench.llama_cpp import LLAMA_CPP, time_llama_cpp
 from mcsd_jax.bench.peers import Peers
-from mcsd_jax.bench.summary import PLAIN, summarise
-from mcsd_jax.checkpoints.files import read_json
+from mcsd_jax.bench.summary import summarise
 from mcsd_jax.pipeline.job import Job
 from mcsd_jax.pipeline.pipeline import Pipeline
 from mcsd_jax.pipeline.prompts import PromptRow
-from mcsd_jax.sharding import on_first_process
-from mcsd_jax.textfiles import write_json
-
-VERSION = 1
 
 Counts = dict[str, Any]
 System = Callable[[Job, Sequence[int]], Counts]
@@ -35,7 +30,8 @@ def compare(
     systems: Mapping[str, Mapping[str, Any]],
     *,
     temperatures: Sequence[float | None] = (None,),
-    peers: bool = False,
+    peers: Sequence[str] = (),
+    llama_cpp: Sequence[str] = (),
     out: Path | None = None,
     progress: bool = True,
     **settings: Any,
@@ -43,27 +39,39 @@ def compare(
     """Time each system on each prompt, prefill included and compilation left out, and return the report.
 
     Args:
-        systems: by name, the settings of `Pipeline.generate` that are each one's own. `PLAIN` names the baseline.
+        systems: by name, the settings of `Pipeline.generate` that are each one's own. The first is the baseline.
         temperatures: each is a comparison of its own; None is the checkpoint's.
-        peers: also time `transformers`.
+        peers: the ways of `transformers` to time too, as `bench.peers` names them.
+        llama_cpp: the address of a `llama-server` to time too: one for all, or one per temperature.
         out: the report is kept here after every measurement, and a run that finds one goes on from it.
         settings: those of `Pipeline.generate` that all systems share.
     """
     prompts, settings = [row.prompt for row in rows], {"seed": 0, "batch_size": 1, **settings}
+    # A resumed run keeps the plans that it began with, whatever the device measures now.
+    earlier = {name: {"plan": plan} for name, plan in reports.stored_plans(out).items()}
     cases = [
         {
-            name: pipeline.prepare(prompts, temperature=temperature, **{**settings, **own})
+            name: pipeline.prepare(prompts, temperature=temperature, **{**settings, **earlier.get(name, {}), **own})
             for name, own in systems.items()
         }
         for temperature in temperatures
     ]
     first = next(iter(cases[0].values()))
-    if peers and first.batch_size > 1:
-        raise ValueError("transformers' assisted generation takes one prompt at a time; use a batch size of 1")
-    report = _open_report(out, _resolved(pipeline, cases, peers))
+    if len(llama_cpp) not in (0, 1, len(cases)):
+        raise ValueError(f"give one llama.cpp server, or one for each of the {len(cases)} temperatures")
+    if (peers or llama_cpp) and first.batch_size > 1:
+        raise ValueError("peers take one prompt at a time; use a batch size of 1")
+    resolved = reports.settings_of(pipeline, [next(iter(case.values())) for case in cases]) | {
+        "peers": [*peers, *[LLAMA_CPP] * bool(llama_cpp)]
+    }
+    resolved["plans"] = {name: job.plan.to_dict() for name, job in cases[0].items()}
+    report = reports.open_report(
+        out, "bench", resolved, compile_seconds={}, working_bytes={}, peak_memory_bytes=0, runs=[]
+    )
 
     for name, job in cases[0].items():
-        report["compile_seconds"].setdefault(name, job.compile())
+        seconds, report["working_bytes"][name] = job.compile()
+        report["compile_seconds"].setdefault(name, seconds)
         job.warm_up()
     held = {id(leaf): leaf for job in cases[0].values() for leaf in jax.tree.leaves((pipeline.draft, job.decoder))}
     report["weight_bytes"] = sum(
@@ -73,7 +81,14 @@ def compare(
     with contextlib.ExitStack() as stack:
         runners: dict[str, System] = dict.fromkeys(systems, _time_ours)
         if peers:
-            runners |= _start_peers(stack, pipeline, first, report)
+            runners |= _start_peers(stack, pipeline, peers, first, report)
+        if llama_cpp:
+            servers = dict(
+                zip((each["temperature"] for each in report["settings"]["sampling"]), itertools.cycle(llama_cpp))
+            )
+            runners[LLAMA_CPP] = lambda job, indices: time_llama_cpp(
+                servers[job.settings()["temperature"]], job, indices[0]
+            )
         names = list(runners)
         turns = [
             (case, indices, names[(turn + number) % len(names)])  # no system always follows the same one
@@ -92,16 +107,10 @@ def compare(
             }
             report["runs"].append(place | runners[name](job, indices))
             report["peak_memory_bytes"] = max(report["peak_memory_bytes"], hardware.peak_memory())
-            _save(out, report)
-    report["summary"] = summarise(report["runs"], baseline=PLAIN)
-    _save(out, report)
+            reports.save(out, report)
+    report["summary"] = summarise(report["runs"], baseline=next(iter(systems)))
+    reports.save(out, report)
     return report
-
-
-def environment() -> dict[str, str]:
-    """What a figure was measured on."""
-    versions = {name: importlib.metadata.version(name) for name in ("jax", "transformers")}
-    return {"hardware": hardware.description(), "mcsd_jax": __version__, **versions}
 
 
 def _time_ours(job: Job, indices: Sequence[int]) -> Counts:
@@ -113,10 +122,10 @@ def _time_ours(job: Job, indices: Sequence[int]) -> Counts:
 
 
 def _start_peers(
-    stack: contextlib.ExitStack, pipeline: Pipeline, job: Job, report: dict[str, Any]
+    stack: contextlib.ExitStack, pipeline: Pipeline, names: Sequence[str], job: Job, report: dict[str, Any]
 ) -> dict[str, System]:
     models = pipeline.describe()
-    peers = stack.enter_context(Peers.start(models["target"], models["draft"]))
+    peers = stack.enter_context(Peers.start(models["target"], models["draft"], names))
     if "peer_trials" not in report:
         report["peer_trials"] = peers.time_dtypes(sorted(job.tokens, key=len)[len(job.tokens) // 2], job.settings())
     peers.dtypes = {name: min(trials, key=trials.get) for name, trials in report["peer_trials"].items()}
@@ -128,42 +137,3 @@ def _start_peers(
         )
 
     return {name: system(name) for name in peers.dtypes}
-
-
-def _resolved(pipeline: Pipeline, cases: Sequence[Mapping[str, Job]], peers: bool) -> dict[str, Any]:
-    jobs = [next(iter(case.values())) for case in cases]
-    return {
-        **environment(),
-        **pipeline.describe(),
-        "plans": {name: job.plan.to_dict() for name, job in cases[0].items()},
-        "sampling": [job.settings() for job in jobs],
-        "prompts": len(jobs[0].prompts),
-        "prompts_sha256": hashlib.sha256(json.dumps(jobs[0].tokens).encode()).hexdigest(),
-        "seed": jobs[0].seed,
-        "batch_size": jobs[0].batch_size,
-        "peers": peers,
-    }
-
-
-def _open_report(path: Path | None, settings: Mapping[str, Any]) -> dict[str, Any]:
-    report: dict[str, Any] = {"format": "bench", "version": VERSION, "settings": settings}
-    report |= {"compile_seconds": {}, "peak_memory_bytes": 0, "runs": []}
-    if path is None or not path.exists():
-        _save(path, report)  # a place that cannot be written fails now, not after the work
-        return report
-    earlier = read_json(path)
-    if (
-        any(not isinstance(earlier.get(name), type(value)) for name, value in report.items())
-        or earlier["format"] != "bench"
-    ):
-        raise ValueError(f"{path} is not a report of mcsd bench on prompts; write to another file")
-    if earlier["version"] != VERSION:
-        raise ValueError(f"{path} has format version {earlier['version']}; upgrade mcsd-jax, or write to another file")
-    if changed := [name for name, value in settings.items() if earlier["settings"].get(name) != value]:
-        raise ValueError(f"{path} is from a run that differs in {', '.join(changed)}; write to another file")
-    return earlier
-
-
-def _save(path: Path | None, report: Mapping[str, Any]) -> None:
-    if path is not None:
-        on_first_process(write_json, path, report)

@@ -15,19 +15,21 @@ _loaded: dict[tuple[str, str], Any] = {}  # in the peers' process: models by nam
 
 
 class Peers:
-    """Runs both peers, each at the dtype that is fastest for it."""
+    """Runs each peer at the dtype that is fastest for it."""
 
-    def __init__(self, target: str, draft: str | None, worker: concurrent.futures.Executor) -> None:
-        self._models: dict[str, tuple[str, ...]] = {PLAIN: (target,)} | ({ASSISTED: (target, draft)} if draft else {})
-        self._worker = worker
+    def __init__(self, models: Mapping[str, Sequence[str]], worker: concurrent.futures.Executor) -> None:
+        self._models, self._worker = models, worker
         self.dtypes: dict[str, str] = {}
 
     @classmethod
     @contextlib.contextmanager
-    def start(cls, target: str, draft: str | None) -> Iterator["Peers"]:
+    def start(cls, target: str, draft: str | None, names: Sequence[str]) -> Iterator["Peers"]:
         require_torch()
+        if draft is None and ASSISTED in names:
+            raise ValueError("assisted generation needs a draft model")
+        models: dict[str, Any] = {name: (target, draft) if name == ASSISTED else (target,) for name in names}
         with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as worker:
-            yield cls(target, draft, worker)
+            yield cls(models, worker)
 
     def time_dtypes(self, prompt: Sequence[int], settings: Mapping[str, Any]) -> dict[str, dict[str, float]]:
         """Seconds per peer and dtype for a quarter-size request, which keeps the shares of prefill and decoding."""
@@ -52,7 +54,7 @@ class Peers:
 
 def require_torch() -> None:
     if importlib.util.find_spec("torch") is None:
-        raise ValueError("timing transformers needs PyTorch; run `pip install 'mcsd-jax[torch]'`")
+        raise ValueError("timing transformers needs PyTorch; install the torch extra, or run `pip install torch`")
 
 
 def _unload() -> None:

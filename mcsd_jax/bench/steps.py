@@ -1,28 +1,31 @@
 """What single steps cost on this device: the terms of the speed-up that do not depend on the text."""
 
+import dataclasses
 import functools
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mcsd_jax.bench.compare import environment
+from mcsd_jax import hardware
+from mcsd_jax.bench.reports import environment
 from mcsd_jax.bench.summary import format_estimate, format_table
 from mcsd_jax.decode.arguments import make_decoder, make_rows
 from mcsd_jax.decode.stream import decode_by_rounds
-from mcsd_jax.models.cache import Cache
+from mcsd_jax.models.cache import Cache, KeyValues
 from mcsd_jax.models.prefill import causal, prefill
 from mcsd_jax.models.protocol import Model, feed
-from mcsd_jax.models.quantize import quantize
+from mcsd_jax.models.shrink import quantize
 from mcsd_jax.models.transformer import Transformer
 from mcsd_jax.tree import TreeLike, parse_tree
 
 VERSION = 1
 NODES = (8, 16, 32, 64, 128)
+_OVERHEAD = "round without its models"
 
 Step = Callable[[], Any]
 
@@ -35,10 +38,12 @@ def step_costs(
     int8_draft: bool = False,
     batch: int = 1,
     context: int = 128,
+    nodes: Sequence[int] = NODES,
+    verifier: str = "without_replacement",
     repeats: int = 7,
     peak_bandwidth: float | None = None,
 ) -> dict[str, Any]:
-    """Time a plain step, scoring 8 to 128 nodes, and a whole round at full depth, taking turns.
+    """Time a plain step, scoring some `nodes`, and a whole round at full depth, taking turns. Prefill is timed once.
 
     Args:
         context: tokens in the cache.
@@ -51,16 +56,25 @@ def step_costs(
     if longest >= min(model.context_length for model in (target, draft) if model is not None):
         raise ValueError(f"the timed rounds need a context of over {longest} tokens, which these models lack")
     tokens = np.random.default_rng(0).integers(target.vocab_size, size=(batch, context), dtype=np.int32)
-    cache = jax.jit(prefill, static_argnums=3)(target, tokens, np.full(batch, context, np.int32), longest)
-    steps = {"plain step": _rounds(target, None, tokens, longest - context, tree)}
-    steps |= {f"score {nodes} nodes": functools.partial(_score, target, cache, nodes) for nodes in NODES}
-    if draft is not None:
-        steps["whole round"] = _rounds(target, draft, tokens, longest - context, tree)
-    seconds = time_in_turns(steps, repeats)
+    prompts = target, tokens, np.full(batch, context, np.int32)
+    read_prompts, began = jax.jit(prefill, static_argnums=3).lower(*prompts, longest).compile(), time.perf_counter()
+    cache = jax.block_until_ready(read_prompts(*prompts))
+    prefill_seconds = time.perf_counter() - began
 
+    rounds = functools.partial(_rounds, tokens, longest - context, tree, verifier)
+    steps = {"plain step": rounds(target, None)}
+    steps |= {f"score {count} nodes": functools.partial(_score, target, cache, count) for count in nodes}
+    if draft is not None:
+        free = _FreeModel(jax.random.normal(jax.random.key(0), (target.vocab_size,)), target.context_length)
+        steps |= {"whole round": rounds(target, draft), _OVERHEAD: rounds(free, free)}
+    seconds = time_in_turns(steps, repeats) | {"prefill": [prefill_seconds]}
+
+    peak_memory = hardware.peak_memory()
     bandwidth, target_bytes = peak_bandwidth or _measured_bandwidth(), _bytes_read(target)
     read = dict.fromkeys(steps, target_bytes) | {
-        "whole round": target_bytes + (tree.depth * _bytes_read(draft) if draft else 0)
+        _OVERHEAD: 0,
+        "prefill": target_bytes,
+        "whole round": target_bytes + (tree.depth * _bytes_read(draft) if draft else 0),
     }
     settings: dict[str, Any] = {
         "target": target.source.name,
@@ -69,6 +83,7 @@ def step_costs(
     }
     settings |= {
         "tree": str(tree),
+        "verifier": verifier,
         "int8_draft": int8_draft,
         "batch": batch,
         "context": context,
@@ -79,6 +94,7 @@ def step_costs(
         "version": VERSION,
         "settings": environment() | settings,
         "bandwidth": {"bytes_per_second": bandwidth, "from": "given" if peak_bandwidth else "measured"},
+        "peak_memory_bytes": peak_memory,
         "steps": [
             {
                 "step": name,
@@ -108,6 +124,7 @@ def format_step_costs(report: Mapping[str, Any]) -> str:
             format_table(["step", "ms (range)", "plain steps", "memory bandwidth"], rows),
             "",
             f"- weights read, as a share of the {bandwidth['from']} {bandwidth['bytes_per_second'] / 1e9:.0f} GB/s",
+            f"- peak memory {report['peak_memory_bytes'] / 1e9:.2f} GB, with a cache for each kind of step",
             "- " + ", ".join(f"{name} {value}" for name, value in report["settings"].items()),
         ]
     )
@@ -124,10 +141,37 @@ def time_in_turns(steps: Mapping[str, Step], repeats: int) -> dict[str, list[flo
     return {name: times[1:] for name, times in seconds.items()}
 
 
-def _rounds(target: Model, draft: Model | None, tokens: np.ndarray, max_new_tokens: int, tree: TreeLike) -> Step:
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _FreeModel:
+    """Costs next to nothing, which leaves a round its sampling, verification and bookkeeping."""
+
+    scores: jax.Array
+    context_length: int = dataclasses.field(metadata={"static": True})
+    eos_ids = ()
+
+    @property
+    def vocab_size(self) -> int:
+        return len(self.scores)
+
+    def __call__(self, tokens: jax.Array, *_: Any, **__: Any) -> tuple[jax.Array, KeyValues]:
+        return 1.0 + tokens[..., None] % 2, KeyValues.nothing(*tokens.shape)
+
+    def logits(self, hidden: jax.Array) -> jax.Array:
+        return hidden * self.scores
+
+    def init_cache(self, batch: int, capacity: int) -> Cache:
+        return Cache.empty(layers=1, batch=batch, heads=1, capacity=capacity, head_dim=1)
+
+
+def _rounds(
+    tokens: np.ndarray, max_new_tokens: int, tree: TreeLike, verifier: str, target: Model, draft: Model | None
+) -> Step:
     """A function that runs the next round each time that it is called."""
     depth = max(parse_tree(tree).depth, 1)
-    decoder = make_decoder(target, draft, max_new_tokens=max_new_tokens, tree=tree, eos_ids=(), min_depth=depth)
+    decoder = make_decoder(
+        target, draft, max_new_tokens=max_new_tokens, tree=tree, verifier=verifier, eos_ids=(), min_depth=depth
+    )
     rows = make_rows(decoder, tokens, key=jax.random.key(0))
     return functools.partial(next, decode_by_rounds(decoder, rows, lambda _: np.zeros(len(tokens), bool)))
 

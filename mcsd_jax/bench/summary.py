@@ -1,7 +1,7 @@
 """From single measurements to the figures of a report, and its table."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,21 +15,26 @@ Run = Mapping[str, Any]
 
 def summarise(runs: Sequence[Run], *, baseline: str) -> list[dict[str, Any]]:
     """Figures per temperature and system. `against` has its speed as a multiple of each other system's."""
-    grouped: dict[float, dict[str, list[Run]]] = defaultdict(lambda: defaultdict(list))
-    for run in runs:
-        grouped[run["temperature"]][run["system"]].append(run)
     summary = []
-    for temperature, systems in grouped.items():
+    for temperature, at_temperature in grouped(runs, "temperature").items():
+        systems = grouped(at_temperature, "system")
         for name, own in systems.items():
             against = {other: speed_ratio(own, theirs) for other, theirs in systems.items() if other != name}
-            speed_up = 1.0 if name == baseline else against.get(baseline, {}).get("ratio")
+            speed_up = 1.0 if name == baseline else against[baseline]["ratio"]
             by_group = {
-                group: figures([run for run in own if run["group"] == group])
-                for group in dict.fromkeys(run["group"] for run in own)
+                group: figures(part) | {"speed_up": speed_ratio(part, grouped(systems[baseline], "group")[group])}
+                for group, part in grouped(own, "group").items()
             }
-            row = {"temperature": temperature, "system": name, "speed_up": speed_up}
+            row = {"temperature": temperature, "system": name, "baseline": baseline, "speed_up": speed_up}
             summary.append(row | figures(own) | {"against": against, "groups": by_group})
     return summary
+
+
+def grouped(runs: Iterable[Any], field: str) -> dict[Any, list[Any]]:
+    groups = defaultdict(list)
+    for run in runs:
+        groups[run[field]].append(run)
+    return dict(groups)
 
 
 def figures(runs: Sequence[Run]) -> dict[str, Any]:
@@ -75,7 +80,7 @@ def format_report(report: Mapping[str, Any]) -> str:
             f"{row['temperature']:g}",
             row["system"],
             format_estimate(row["tokens_per_second"], row["tokens_per_second_range"]),
-            "1" if row["system"] == PLAIN else _ratio(row["against"].get(PLAIN)),
+            "1" if row["system"] == row["baseline"] else format_ratio(row["against"][row["baseline"]]),
             _number(row["tokens_per_call"]),
             _number(row["tokens_per_call_with_surplus"]),
             _number(row["acceptance_rate"]),
@@ -92,18 +97,25 @@ def format_report(report: Mapping[str, Any]) -> str:
         "acceptance",
     ]
     notes = [
-        f"{SPECULATIVE} against {other} at temperature {row['temperature']:g}: {_ratio(ratio)}"
+        f"{SPECULATIVE} against {other} at temperature {row['temperature']:g}: {format_ratio(ratio)}"
         for row in report["summary"]
         for other, ratio in row["against"].items()
-        if row["system"] == SPECULATIVE and other != PLAIN
+        if row["system"] == SPECULATIVE and other != row["baseline"]
     ]
     notes += [f"{name} ran in {dtype}, its fastest dtype here" for name, dtype in report.get("peer_dtypes", {}).items()]
     notes += [
-        "compilation: " + ", ".join(f"{name} {seconds:.1f} s" for name, seconds in report["compile_seconds"].items()),
+        *(
+            f"{name}: compilation {seconds:.1f} s, working memory {report['working_bytes'][name] / 1e9:.2f} GB"
+            for name, seconds in report["compile_seconds"].items()
+        ),
         f"peak memory {report['peak_memory_bytes'] / 1e9:.2f} GB, weights {report['weight_bytes'] / 1e9:.2f} GB",
-        "{prompts} prompts, batch {batch_size}, {dtype}, jax {jax}, {hardware}".format_map(report["settings"]),
+        format_setting(report),
     ]
-    return "\n".join([format_table(header, rows), "", *(f"- {note}" for note in notes)])
+    return format_table(header, rows, notes)
+
+
+def format_setting(report: Mapping[str, Any]) -> str:
+    return "{prompts} prompts, batch {batch_size}, {dtype}, jax {jax}, {hardware}".format_map(report["settings"])
 
 
 def format_estimate(value: float, interval: Sequence[float] | None, *, digits: int = 2, unit: str = "") -> str:
@@ -112,17 +124,18 @@ def format_estimate(value: float, interval: Sequence[float] | None, *, digits: i
     )
 
 
-def format_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+def format_table(header: Sequence[str], rows: Sequence[Sequence[str]], notes: Sequence[str] = ()) -> str:
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
     lines = [header, ["-" * width for width in widths], *rows]
-    return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
+    table = "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
+    return "\n".join([table, "", *(f"- {note}" for note in notes)]) if notes else table
 
 
 def _number(value: float | None) -> str:
     return "" if value is None else f"{value:.2f}"
 
 
-def _ratio(ratio: Mapping[str, Any] | None) -> str:
+def format_ratio(ratio: Mapping[str, Any] | None, *, digits: int = 2) -> str:
     if ratio is None or ratio["ratio"] is None:
         return ""
-    return format_estimate(ratio["ratio"], ratio["interval"], unit="x")
+    return format_estimate(ratio["ratio"], ratio["interval"], digits=digits, unit="x")

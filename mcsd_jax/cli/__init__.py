@@ -5,11 +5,18 @@ import sys
 from collections.abc import Sequence
 
 from mcsd_jax import __version__
-from mcsd_jax.cli import bench, convert, distill, generate, train_head
+from mcsd_jax.cli import bench, convert, distill, generate, train_head, tune
 from mcsd_jax.cli.config import Parser, parse_with_config
-from mcsd_jax.cli.terminal import printable
+from mcsd_jax.terminal import printable
 
-_COMMANDS = {"generate": generate, "bench": bench, "train-head": train_head, "distill": distill, "convert": convert}
+_COMMANDS = {
+    "generate": generate,
+    "bench": bench,
+    "tune": tune,
+    "train-head": train_head,
+    "distill": distill,
+    "convert": convert,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,17 +1,28 @@
-"""Time speculative against plain decoding on a prompt file, or single steps with random weights."""
+"""Time decoding on prompt files, run the papers' experiments, or time single steps with random weights."""
 
 import argparse
 import json
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mcsd_jax.cli import options
-from mcsd_jax.cli.terminal import printable
+from mcsd_jax.terminal import printable
+
+if TYPE_CHECKING:
+    from mcsd_jax.pipeline.plan import Plan
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the report as JSON instead of a table")
     parser.add_argument("--out", type=Path, metavar="FILE", help="keep the report there as JSON, and resume from it")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the report as a PNG; needs the plots extra")
+    parser.add_argument(
+        "--experiment",
+        choices=_EXPERIMENTS,
+        default="time",
+        help="time: whole answers (the default); sweep: many plans, by their calls; acceptance: against k, by rule",
+    )
+    parser.add_argument("--work", type=Path, metavar="FOLDER", help="where stored answers are kept; default: OUT-work")
     parser.add_argument(
         "--run-baseline",
         action=argparse.BooleanOptionalAction,
@@ -19,9 +30,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="time plain decoding too (the default)",
     )
     parser.add_argument(
-        "--compare", nargs="+", default=[], metavar="PLAN", help="more systems: each a tree, or a plan as JSON"
+        "--compare", nargs="+", default=[], metavar="PLAN", help="the plans to run: each a tree, or settings as JSON"
     )
-    parser.add_argument("--peers", action="store_true", help="time transformers too; needs the torch extra")
+    parser.add_argument(
+        "--peers", nargs="+", default=[], choices=("plain", "assisted"), help="time transformers too; needs PyTorch"
+    )
+    parser.add_argument(
+        "--llama-cpp",
+        nargs="+",
+        default=[],
+        metavar="URL",
+        help="time your llama-server too: one, or one a temperature",
+    )
     group = parser.add_argument_group("step costs")
     group.add_argument(
         "--random-weights",
@@ -31,6 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--context", type=options.count(1), default=128, metavar="N", help="tokens in the cache; default: 128"
     )
+    group.add_argument("--nodes", nargs="+", type=options.count(1), metavar="N", help="to score; default: 8 to 128")
     group.add_argument(
         "--peak-bandwidth", type=options.count(1), metavar="GB/s", help="of one device; default: measured"
     )
@@ -42,36 +63,68 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     options.require(arguments, "target_model")
     options.check_decoding(arguments)
-    report, table = _step_costs(arguments) if arguments.random_weights else _compare(arguments)
+    report, table = _step_costs(arguments) if arguments.random_weights else _on_prompts(arguments)
     print(json.dumps(report, indent=1) if arguments.json else printable(table))
 
 
-def _compare(arguments: argparse.Namespace) -> tuple[dict[str, Any], str]:
+def _on_prompts(arguments: argparse.Namespace) -> tuple[dict[str, Any], str]:
+    from mcsd_jax.bench import plots
+    from mcsd_jax.pipeline.plan import parse_plans
+    from mcsd_jax.sharding import on_first_process
+
+    options.require(arguments, "prompts")
+    if arguments.plot is not None:
+        plots.require_matplotlib()
+        if arguments.plot.suffix.lower() != ".png":
+            raise ValueError(f"--plot writes a PNG; give a name that ends in .png, not {arguments.plot}")
+    names = ("out", "progress", "max_new_tokens", "seed", "chat", "batch_size", *options.SAMPLING)
+    shared = {"rows": options.prompts_of(arguments), "temperatures": options.temperatures_of(arguments)}
+    plans = [plan for text in arguments.compare for plan in parse_plans(text)]
+    report, table = _EXPERIMENTS[arguments.experiment](
+        arguments, plans, shared | options.settings_of(arguments, *names)
+    )
+    if arguments.plot is not None:
+        on_first_process(plots.save_plot, report, arguments.plot)
+    return report, table
+
+
+def _time(arguments: argparse.Namespace, plans: "list[Plan]", shared: dict[str, Any]) -> tuple[dict[str, Any], str]:
     from mcsd_jax.bench import peers, summary
     from mcsd_jax.bench.compare import compare
     from mcsd_jax.pipeline.plan import Plan
 
-    options.require(arguments, "prompts")
-    rows, systems = options.prompts_of(arguments), {}
-    speculates = arguments.draft_model is not None or arguments.lookup
-    if arguments.run_baseline or not speculates:
-        systems[summary.PLAIN] = {"plan": Plan()}
-    if speculates:
-        systems[summary.SPECULATIVE] = options.settings_of(arguments, *options.PLAN)
-    systems |= {str(plan): {"plan": plan} for plan in map(Plan.parse, arguments.compare)}
-    if arguments.peers:
+    own, systems = options.settings_of(arguments, *options.PLAN), {}
+    if own or (arguments.draft_model is not None and not plans):
+        systems[summary.SPECULATIVE] = own
+    systems |= {str(plan): {"plan": plan} for plan in plans}
+    if arguments.run_baseline or not systems:
+        systems = {summary.PLAIN: {"plan": Plan()}, **systems}
+    wanted = [{"plain": peers.PLAIN, "assisted": peers.ASSISTED}[name] for name in arguments.peers]
+    if wanted:
         peers.require_torch()
     report = compare(
-        options.pipeline_of(arguments),
-        rows,
-        systems,
-        temperatures=options.temperatures_of(arguments),
-        peers=arguments.peers,
-        out=arguments.out,
-        progress=arguments.progress,
-        **options.settings_of(arguments, "max_new_tokens", "seed", "chat", "batch_size", *options.SAMPLING),
+        options.pipeline_of(arguments), systems=systems, peers=wanted, llama_cpp=arguments.llama_cpp, **shared
     )
     return report, summary.format_report(report)
+
+
+def _sweep(arguments: argparse.Namespace, plans: "list[Plan]", shared: dict[str, Any]) -> tuple[dict[str, Any], str]:
+    from mcsd_jax.bench.sweep import format_sweep, sweep
+
+    options.require(arguments, "compare")
+    report = sweep(options.pipeline_of(arguments), plans=plans, work=arguments.work, **shared)
+    return report, format_sweep(report)
+
+
+def _acceptance(arguments: argparse.Namespace, _: "list[Plan]", shared: dict[str, Any]) -> tuple[dict[str, Any], str]:
+    from mcsd_jax.bench.acceptance import acceptance, format_acceptance
+
+    options.require(arguments, "draft_model")
+    report = acceptance(options.pipeline_of(arguments), work=arguments.work, **shared)
+    return report, format_acceptance(report)
+
+
+_EXPERIMENTS = {"time": _time, "sweep": _sweep, "acceptance": _acceptance}
 
 
 def _step_costs(arguments: argparse.Namespace) -> tuple[dict[str, Any], str]:
@@ -88,7 +141,7 @@ def _step_costs(arguments: argparse.Namespace) -> tuple[dict[str, Any], str]:
         tree=arguments.tree or "4x2x2",
         int8_draft=bool(arguments.int8_draft),
         batch=arguments.batch_size or 1,
-        context=arguments.context,
+        **options.settings_of(arguments, "context", "nodes", "verifier"),
         peak_bandwidth=arguments.peak_bandwidth and arguments.peak_bandwidth * 1e9,
     )
     if arguments.out is not None:

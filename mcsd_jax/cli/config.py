@@ -59,7 +59,7 @@ def _plain(node: Any, depth: int) -> Any:
     """Values stay text, as flags are: YAML's own types would read `0x2` as a number and `no` as false."""
     if node.id == "scalar":
         return None if node.tag.endswith(":null") else node.value
-    if depth > 2:
+    if depth > 3:
         raise ValueError(f"line {node.start_mark.line + 1} is nested too deeply")
     if node.id == "sequence":
         return [_plain(item, depth + 1) for item in node.value]
@@ -88,6 +88,6 @@ def _as_flags(parser: argparse.ArgumentParser, key: str, value: Any) -> list[str
     ]
     if actions[key].nargs == "+" and len(values) != 1:
         return [f"--{key}", *values]
-    if len(values) != 1 and actions[key].dest != "tree":
+    if len(values) != 1 and key not in ("tree", "k-config"):
         raise ValueError(f"{key} takes one value, got {len(values)}")
     return [f"--{key}={','.join(values)}"]

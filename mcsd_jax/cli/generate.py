@@ -2,13 +2,14 @@
 
 import argparse
 import json
+import sys
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mcsd_jax.cli import options
-from mcsd_jax.cli.terminal import note, printable
+from mcsd_jax.terminal import COLOURS, coloured, note, printable
 
 if TYPE_CHECKING:
     from mcsd_jax.pipeline.answer import Answer
@@ -23,6 +24,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--run-baseline", action="store_true", help="also time plain decoding, and show the speed-up")
     parser.add_argument("--stream", action="store_true", help="show the text as it is made, one prompt at a time")
+    parser.add_argument(
+        "--colour", "--color", action="store_true", help="stream, and colour each token by where it came from"
+    )
+    parser.add_argument("--samples", type=options.count(1), metavar="N", help="answers to each prompt; default: 1")
     parser.add_argument("--stop", nargs="+", metavar="TEXT", help="end an answer before any of these")
     options.add_models(parser)
     options.add_prompts(parser)
@@ -32,6 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from tqdm.auto import tqdm
 
+    from mcsd_jax.decode.result import FinishReason
     from mcsd_jax.pipeline import results
     from mcsd_jax.pipeline.plan import Plan
     from mcsd_jax.pipeline.prompts import fill
@@ -43,6 +49,7 @@ def run(arguments: argparse.Namespace) -> None:
     prompts += [row.prompt for row in options.prompts_of(arguments)]
     if not prompts:
         raise ValueError("give a prompt as an argument, or a file of them with --prompts")
+    arguments.stream |= arguments.colour
     if arguments.stream and arguments.json:
         raise ValueError("--stream and --json both write to stdout; choose one")
     if arguments.stream:
@@ -50,7 +57,7 @@ def run(arguments: argparse.Namespace) -> None:
     options.check_decoding(arguments)
     pipeline = options.pipeline_of(arguments)
     shared = options.settings_of(
-        arguments, "max_new_tokens", "temperature", "seed", "chat", "batch_size", "stop", *options.SAMPLING
+        arguments, "max_new_tokens", "temperature", "seed", "chat", "batch_size", "stop", "samples", *options.SAMPLING
     )
     settings = shared | options.settings_of(arguments, *options.PLAN)
     if arguments.out is None:
@@ -58,15 +65,15 @@ def run(arguments: argparse.Namespace) -> None:
     else:
         job, done = results.resume(arguments.out, pipeline, prompts, settings)
         on_first_process(results.keep_rows, arguments.out, done)
-    if done == len(prompts):
+    if done == len(job.prompts):
         note(f"{arguments.out} already has all {done} answers")
         return
 
     note(f"compiling for {job.plan}; seed {job.seed}")
     job.warm_up(by_rounds=arguments.stream)
-    answers = _streamed(job, done) if arguments.stream else job.answers(done)
-    meter, quiet = _Meter(), not (arguments.progress and arguments.out) or arguments.stream
-    for index, answer in enumerate(tqdm(answers, total=len(prompts), initial=done, disable=quiet), done):
+    answers = _streamed(job, done, arguments.colour) if arguments.stream else job.answers(done)
+    meter, quiet = _Meter(), not (arguments.progress and _has_room_for_bar(arguments, job))
+    for index, answer in enumerate(tqdm(answers, total=len(job.prompts), initial=done, disable=quiet), done):
         meter.add([answer])
         row = results.result_row(pipeline, job, index, answer)
         if arguments.out is not None:
@@ -75,6 +82,8 @@ def run(arguments: argparse.Namespace) -> None:
             print(json.dumps(row), flush=True)
         elif arguments.out is None and not arguments.stream:
             print("\n" * (index > 0) + printable(answer.text), flush=True)
+        if answer.finish_reason is FinishReason.NONFINITE:
+            note(f"answer {index + 1} ends early: the model's logits were not finite; try --dtype float32")
     note(f"\n{meter}")
 
     if arguments.run_baseline:
@@ -86,14 +95,21 @@ def run(arguments: argparse.Namespace) -> None:
         note(f"{plain}\nspeed-up: {meter.speed / plain.speed:.2f}x" if plain.tokens else str(plain))
 
 
-def _streamed(job: "Job", start: int) -> "Iterator[Answer]":
+def _has_room_for_bar(arguments: argparse.Namespace, job: "Job") -> bool:
+    """Answers that appear on the terminal show the progress themselves."""
+    on_terminal = (arguments.out is None or arguments.json or arguments.stream) and sys.stdout.isatty()
+    return len(job.batches()) > 1 and not on_terminal
+
+
+def _streamed(job: "Job", start: int, colour: bool) -> "Iterator[Answer]":
     from mcsd_jax.pipeline.stream import Stream
 
+    if colour:
+        print(", ".join(coloured(name.replace("_", " ").lower(), name) for name in COLOURS), file=sys.stderr)
     for index in range(start, len(job.prompts)):
         print("\n" * (index > start), end="")
-        for piece in (stream := Stream(job, index)):
-            print(printable(piece), end="", flush=True)
-        print(flush=True)
+        stream = Stream(job, index)
+        stream.show(colour=colour)
         assert stream.answer is not None
         yield stream.answer
 

@@ -1,8 +1,10 @@
 """The flags that commands share, and what they make."""
 
 import argparse
+import collections
+import itertools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +15,7 @@ if TYPE_CHECKING:
     from mcsd_jax.pipeline.prompts import PromptRow
 
 SAMPLING = ("top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
-PLAN = ("tree", "verifier", "stop_threshold", "min_depth", "tree_attention", "int8_draft", "lookup")
+PLAN = ("tree", "verifier", "stop_threshold", "min_depth", "tree_attention", "int8_draft", "draft_vocabulary", "lookup")
 
 
 def count(least: int) -> Callable[[str], int]:
@@ -60,6 +62,7 @@ def add_prompts(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--template", nargs="+", help="text around {prompt}: one for all, or one per file")
     group.add_argument("--skip", type=count(0), default=0, metavar="N", help="leave out the first N of each file")
     group.add_argument("--limit", type=count(1), metavar="N", help="take at most N from each file")
+    group.add_argument("--limit-per-category", type=count(1), metavar="N", help="for files whose rows have a category")
     group.add_argument("--no-chat", dest="chat", action="store_false", help="do not apply the chat template")
     group.add_argument("--max-new-tokens", type=count(1), default=128, metavar="N", help="default: 128")
     group.add_argument("--batch-size", type=count(1), metavar="N", help="prompts decoded at once")
@@ -103,12 +106,12 @@ def add_decoding(parser: argparse.ArgumentParser, *, several_temperatures: bool 
         action=_editing(_sampling_type),
         help="greedy, or temperature 1 with no filter",
     )
-    group = parser.add_argument_group("speculation (default: the fastest known for this device)")
-    group.add_argument("--tree", help="4x2x2, parents such as [-1,0,0,1], or dynamic:size=16,depth=6")
-    group.add_argument("--k-config", dest="tree", metavar="4,2,2", help="the paper's method with this tree")
+    group = parser.add_argument_group("speculation (default: what measures fastest on this device)")
+    group.add_argument("--tree", help="auto, none, 4x2x2, chain:5, parents such as [-1,0,0,1], or dynamic:size=16")
     group.add_argument(
-        "--verifier", help="without_replacement (the default), with_replacement, naive, traversal, univer"
+        "--k-config", metavar="4,2,2", action=_editing(_k_config), help="the paper's method with this tree"
     )
+    group.add_argument("--verifier", help="without_replacement, with_replacement, naive, traversal or univer")
     group.add_argument("--replacement", nargs=0, action=_editing(_replacement), help="draw candidates with replacement")
     group.add_argument(
         "--naive-sampling", nargs=0, action=_editing(_naive), help="accept a candidate that the target draws too"
@@ -118,6 +121,7 @@ def add_decoding(parser: argparse.ArgumentParser, *, several_temperatures: bool 
     group.add_argument("--min-depth", type=count(1), metavar="N", help="levels that are always drafted")
     group.add_argument("--lookup", action="store_const", const=True, help="also draft from the text so far")
     group.add_argument("--int8-draft", action=argparse.BooleanOptionalAction, help="quantise the draft")
+    group.add_argument("--draft-vocabulary", type=count(1), metavar="N", help="draft only the N lowest token ids")
     group.add_argument(
         "--disable-tree-attn",
         dest="tree_attention",
@@ -152,11 +156,13 @@ def prompts_of(arguments: argparse.Namespace) -> "list[PromptRow]":
     if len(templates) not in (1, len(files)):
         raise ValueError(f"--template takes one template, or one for each of the {len(files)} prompt files")
     options = {"field": arguments.field, "skip": arguments.skip, "limit": arguments.limit}
-    return [
+    rows = [
         row
         for index, file in enumerate(files)
         for row in read_prompts(file, template=templates[index % len(templates)], **options)
     ]
+    seen: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
+    return [row for row in rows if next(seen[row.group]) < (arguments.limit_per_category or len(rows))]
 
 
 def settings_of(arguments: argparse.Namespace, *names: str) -> dict[str, Any]:
@@ -169,7 +175,7 @@ def check_decoding(arguments: argparse.Namespace) -> None:
     from mcsd_jax.pipeline.plan import Plan
     from mcsd_jax.sampling import Sampling
 
-    Plan(**settings_of(arguments, *PLAN))
+    Plan(**{name: value for name, value in settings_of(arguments, *PLAN).items() if (name, value) != ("tree", "auto")})
     for temperature in temperatures_of(arguments):
         Sampling(temperature=temperature or 0, **settings_of(arguments, *SAMPLING)).for_batch(1)
 
@@ -209,6 +215,10 @@ def _editing(edit: Callable[[argparse.Namespace, Any], None]) -> type[argparse.A
 
 def _datapath(arguments: argparse.Namespace, path: Path) -> None:
     arguments.prompts, arguments.chat = [path], False
+
+
+def _k_config(arguments: argparse.Namespace, tree: str) -> None:
+    arguments.tree, arguments.verifier = tree, arguments.verifier or "without_replacement"
 
 
 def _sampling_type(arguments: argparse.Namespace, kind: str) -> None:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from mcsd_jax.categorical import draw
-from mcsd_jax.decode.result import RUNNING, FinishReason, Result, Stats, Trace
+from mcsd_jax.decode.result import RUNNING, FinishReason, Origin, Result, Stats, Trace
 from mcsd_jax.decode.score import Scores, score_live_nodes, score_paths, score_tree
 from mcsd_jax.decode.state import Rows, State
 from mcsd_jax.draft.base import Context, Drafter
@@ -31,6 +31,7 @@ class _Yield(NamedTuple):
     tokens: Int[Array, "*batch depth+1"]
     logprobs: Float[Array, "*batch depth+1"]
     sampling_logprobs: Float[Array, "*batch depth+1"]
+    origins: Int[Array, "*batch depth+1"]
     finite: Bool[Array, "*batch depth+1"]
     length: Int[Array, "*batch"]  # the accepted tokens, and one more
 
@@ -77,8 +78,9 @@ class Decoder:
             lengths=rows.lengths,
             logprobs=blank,
             sampling_logprobs=blank,
+            origins=jnp.full_like(blank, -1, jnp.int32),
             finish_reason=finish_reason,
-            stats=Stats(zeros, zeros, zeros, zeros, zeros),
+            stats=Stats(*(zeros for _ in dataclasses.fields(Stats))),
             trace=Trace(void, void, jnp.full_like(void, Kind.VOID), void >= 0) if self.trace else None,
             cache=prefill(self.target, prompts, to_read - 1, capacity),
             draft=self.drafter.init(prompts, to_read, capacity),
@@ -117,6 +119,7 @@ class Decoder:
             lengths=state.lengths + count,
             logprobs=_extend(state.logprobs, state.emitted, offered.logprobs, count),
             sampling_logprobs=_extend(state.sampling_logprobs, state.emitted, offered.sampling_logprobs, count),
+            origins=_extend(state.origins, state.emitted, offered.origins, count),
             finish_reason=finish_reason,
             stats=jax.tree.map(operator.add, state.stats, _round_stats(state.active, proposal, offered, count)),
             trace=state.trace and _record(state.trace, state, proposal, offered),
@@ -138,6 +141,7 @@ class Decoder:
             answer_mask=(positions >= starts) & (positions < state.lengths[:, None]),
             logprobs=state.logprobs,
             sampling_logprobs=state.sampling_logprobs,
+            origins=state.origins,
             finish_reason=state.finish_reason,
             stats=state.stats,
             trace=state.trace,
@@ -174,12 +178,15 @@ class Decoder:
         verdict = self.verifier.judge(proposal, p, uniforms(key, round_, Purpose.COIN, len(p))[:, 0])
         last = draw(verdict.distribution, uniforms(key, round_, Purpose.EMIT, 1)[0])
         path, accepted = proposal.path_to(verdict.node, self.drafter.depth + 1), proposal.depths[verdict.node]
-        tokens = jnp.where(jnp.arange(len(path)) < accepted, proposal.tokens[jnp.roll(path, -1)], last)
+        drafted, nodes = jnp.arange(len(path)) < accepted, jnp.roll(path, -1)
+        tokens = jnp.where(drafted, proposal.tokens[nodes], last)
+        origins = jnp.where(proposal.earlier_siblings[nodes].any(-1), Origin.LATER_CANDIDATE, Origin.FIRST_CANDIDATE)
+        origins = jnp.where(drafted, origins, Origin.TARGET).astype(jnp.int32)
         normaliser = jax.nn.logsumexp(logits[path], axis=-1)
         logprobs = logits[path, tokens] - normaliser
         sampling_logprobs = jnp.log(p[path, tokens])
         finite = jnp.isfinite(normaliser) & ~jnp.isnan(sampling_logprobs)
-        return _Yield(path, tokens, logprobs, sampling_logprobs, finite, accepted + 1)
+        return _Yield(path, tokens, logprobs, sampling_logprobs, origins, finite, accepted + 1)
 
     def _cut(self, state: State, offered: _Yield) -> tuple[Int[Array, "batch"], Int[Array, "batch"]]:
         """How many of the offered tokens each row emits, and its finish reason after them."""
@@ -222,12 +229,15 @@ def _extend(row: Array, start: Int[Array, ""], values: Array, count: Int[Array, 
 
 
 def _round_stats(active: Array, proposal: Proposal, offered: _Yield, count: Array) -> Stats:
+    calls = jnp.zeros_like(count) if proposal.draft_calls is None else proposal.draft_calls
     stats = Stats(
         rounds=jnp.ones_like(count),
-        levels=jnp.where(proposal.live, proposal.depths, 0).max(-1),
+        # A dynamic tree may keep no node of the last level that it drafted.
+        levels=jnp.maximum(jnp.where(proposal.live, proposal.depths, 0).max(-1), calls),
         drafted=proposal.live.sum(-1, dtype=jnp.int32) - 1,
         accepted=jnp.minimum(offered.length - 1, count),
         surplus=offered.length - count,
+        draft_calls=calls,
     )
     return jax.tree.map(lambda counts: jnp.where(active, counts, 0), stats)
 

@@ -20,6 +20,14 @@ class FinishReason(enum.IntEnum):
     STOP = 5  # the caller ended it
 
 
+class Origin(enum.IntEnum):
+    """Where an emitted token came from."""
+
+    TARGET = 0  # the one token that ends each round
+    FIRST_CANDIDATE = 1
+    LATER_CANDIDATE = 2  # what a chain would have missed
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Stats:
@@ -27,10 +35,11 @@ class Stats:
 
     Attributes:
         rounds: target calls.
-        levels: levels drafted, which is the draft calls that the row needed.
+        levels: levels drafted, by a model or by look-up.
         drafted: candidates that the target scored.
         accepted: candidates that were emitted.
         surplus: tokens that the last round yielded past the row's end. The paper's code counts them as output.
+        draft_calls: calls of the draft model that the row needed.
     """
 
     rounds: Int[Array, "*batch"]
@@ -38,6 +47,7 @@ class Stats:
     drafted: Int[Array, "*batch"]
     accepted: Int[Array, "*batch"]
     surplus: Int[Array, "*batch"]
+    draft_calls: Int[Array, "*batch"]
 
 
 @jax.tree_util.register_dataclass
@@ -68,6 +78,7 @@ class Result:
         answer_mask: marks the answer in `sequences`.
         logprobs: the target's log-softmax at each new token, before temperature and filters; 0 past the end.
         sampling_logprobs: the same after them: the policy that was really sampled.
+        origins: each new token's `Origin`, then -1.
         finish_reason: a `FinishReason` per row.
         stats: counts per row.
         trace: each round's tree, if it was asked for.
@@ -79,6 +90,7 @@ class Result:
     answer_mask: Bool[Array, "batch width+max_new_tokens"]
     logprobs: Float[Array, "batch max_new_tokens"]
     sampling_logprobs: Float[Array, "batch max_new_tokens"]
+    origins: Int[Array, "batch max_new_tokens"]
     finish_reason: Int[Array, "batch"]
     stats: Stats
     trace: Trace | None

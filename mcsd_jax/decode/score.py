@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from mcsd_jax import hardware
 from mcsd_jax.models.cache import Cache, KeyValues
 from mcsd_jax.models.prefill import causal
 from mcsd_jax.models.protocol import Model, feed
@@ -48,8 +49,9 @@ def score_live_nodes(target: Model, cache: Cache, proposal: Proposal) -> Scores:
 
 
 def call_widths(size: int) -> list[int]:
-    """At most three, since each compiles the target again. Under 8 nodes a call gets no cheaper."""
-    narrower = [width for width in (8 << doublings for doublings in range(8)) if width < size]
+    """At most three, since each compiles the target again. Under 8 nodes only a CPU saves a little more."""
+    least = 4 if hardware.on_cpu() and size <= 16 else 8
+    narrower = [width for width in (least << doublings for doublings in range(8)) if width < size]
     return sorted({*narrower[:1], *narrower[-1:], size})
 
 

@@ -43,7 +43,7 @@ class State:
         rows: the prompts and settings, which never change.
         tokens: each row's prompt and answer so far, then -1.
         lengths: how many tokens that is. The last one is the next round's root.
-        logprobs, sampling_logprobs, stats, trace: as in `Result`, so far.
+        logprobs, sampling_logprobs, origins, stats, trace: as in `Result`, so far.
         finish_reason: a `FinishReason`, or `RUNNING`.
         cache: the target's, which holds every token but the root.
         draft: the drafter's own state.
@@ -54,6 +54,7 @@ class State:
     lengths: Int[Array, "batch"]
     logprobs: Float[Array, "batch max_new_tokens"]
     sampling_logprobs: Float[Array, "batch max_new_tokens"]
+    origins: Int[Array, "batch max_new_tokens"]
     finish_reason: Int[Array, "batch"]
     stats: Stats
     trace: Trace | None

@@ -94,7 +94,8 @@ def _graft(
     kinds = jnp.concatenate([proposal.kinds, jnp.where(live, Kind.FIXED, Kind.VOID).astype(proposal.kinds.dtype)])
     origins = jnp.pad(jnp.arange(size, dtype=jnp.int32), (0, GUESSES), constant_values=-1)
     order = jnp.lexsort((origins, parents, kinds == Kind.VOID))
-    grafted = Proposal(
+    grafted = dataclasses.replace(
+        proposal,
         tokens=jnp.concatenate([proposal.tokens, guesses])[order],
         parents=jnp.argsort(order).astype(jnp.int32)[parents[order]].at[0].set(-1),
         kinds=kinds[order],

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from mcsd_jax.categorical import draw_several
+from mcsd_jax.categorical import draw_several, without_picks
 from mcsd_jax.draft.base import Context
 from mcsd_jax.draft.shape import PREVIOUS, ROOT, Level, Nodes, Shape
 from mcsd_jax.keys import Purpose, uniforms
@@ -28,6 +28,7 @@ class _Growth(NamedTuple):
 
     level: Int[Array, ""]
     growing: Bool[Array, "batch"]
+    calls: Int[Array, "batch"]  # those that each row needed
     nodes: Nodes
     q: Float[Array, "batch depth*fed vocab"]
     entries: KeyValues
@@ -84,6 +85,7 @@ class ModelDrafter:
         start = _Growth(
             level=jnp.zeros((), jnp.int32),
             growing=context.active & (context.lengths <= self.model.context_length),
+            calls=jnp.zeros_like(context.lengths),
             nodes=_seed(context, room),
             q=jnp.zeros((len(context.lengths), slots, self.vocab_size), jnp.float32),
             entries=cache.blank(slots),
@@ -104,6 +106,7 @@ class ModelDrafter:
             kinds=nodes.kinds,
             ancestors=jnp.take_along_axis(nodes.ancestors, kept[:, None], axis=2),
             q=_take(end.q, kept_slots),
+            draft_calls=end.calls,
         )
         return proposal, _Work(end.entries, kept_slots)
 
@@ -154,12 +157,12 @@ class ModelDrafter:
         q = draft_distribution(self.model.logits(hidden), context.sampling, prefixes, self.vocab_size)
 
         picks = self._picks(context, number)
-        tokens, found = self._draw(context, number, q, picks)
+        tokens, found = self._draw(context, number, q, picks, prefixes)
         fertile = growth.growing[:, None] & fed.live & (fed.positions < self.model.context_length) & (q.sum(-1) > 0)
         level = Level(number, fed, hidden, q, found & fertile[..., None], jnp.take_along_axis(q, tokens, axis=2))
         choice = self.shape.choose(level, context)
         if self.drawing is Drawing.PICKS_THEN_ONE:
-            q = jax.vmap(jax.vmap(_without_picks))(q, tokens, picks & found)
+            q = jax.vmap(jax.vmap(without_picks))(q, tokens, picks & found)
 
         parents = choice.candidates.clip(0) // self.shape.children
         flattened = [each.reshape(len(q), -1) for each in (tokens, level.confidence, picks)]
@@ -178,6 +181,7 @@ class ModelDrafter:
         return _Growth(
             level=number + 1,
             growing=choice.goes_on & choice.used.any(-1),
+            calls=growth.calls + growth.growing,
             nodes=_write(growth.nodes, children, next_start, axis=1),
             q=_write(growth.q, q, number * width, axis=1),
             entries=_write(growth.entries, cache.encode(entries), number * width, axis=3),
@@ -194,6 +198,7 @@ class ModelDrafter:
         level: Int[Array, ""],
         q: Float[Array, "batch fed vocab"],
         picks: Bool[Array, "batch fed children"],
+        prefixes: Callable[[], Prefix],
     ) -> tuple[Int[Array, "batch fed children"], Bool[Array, "batch fed children"]]:
         """Candidate children of every node fed, and whether `q` had anything left for each."""
         fed, children = self.shape.fed, self.shape.children
@@ -215,11 +220,6 @@ def draft_distribution(
     logits = fit_vocabulary(logits.astype(jnp.float32), vocab_size)
     q = jax.nn.softmax(policy_logits(logits, dataclasses.replace(sampling, **plain), prefixes))  # type: ignore[arg-type]
     return jnp.where(jnp.isfinite(q.sum(-1, keepdims=True)), q, 0.0)
-
-
-def _without_picks(q: Float[Array, "vocab"], tokens: Int[Array, "children"], picks: Bool[Array, "children"]) -> Array:
-    rest = q.at[jnp.where(picks, tokens, len(q))].set(0.0, mode="drop")
-    return rest / jnp.maximum(rest.sum(), jnp.finfo(rest.dtype).tiny)
 
 
 def _seed(context: Context, room: int) -> Nodes:

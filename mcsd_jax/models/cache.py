@@ -24,6 +24,11 @@ class KeyValues:
         """From each layer's keys and values, both `[batch, heads, tokens, dim]`."""
         return cls(jnp.stack([keys for keys, _ in layers]), jnp.stack([values for _, values in layers]))
 
+    @classmethod
+    def nothing(cls, batch: int, tokens: int) -> "KeyValues":
+        """For a stand-in that attends to nothing, and whose cache has one layer and head of size 1."""
+        return cls(*[jnp.zeros((1, batch, 1, tokens, 1), jnp.float32)] * 2)
+
     def take(self, indices: Int[Array, "batch kept"]) -> "KeyValues":
         """Some tokens of each row, such as an accepted path."""
         pick = jax.vmap(lambda row, kept: jnp.take(row, kept, axis=2, mode="clip"), in_axes=(1, 0), out_axes=1)

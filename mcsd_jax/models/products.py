@@ -1,7 +1,6 @@
 """Matrix products and look-ups, each in the form that its platform runs fastest. Results are float32."""
 
 import functools
-import math
 
 import jax
 import jax.numpy as jnp
@@ -81,11 +80,15 @@ def _product(left: Array, right: Array) -> Array:
 
 
 def _linear_on_cpu(inputs: Array, weight: Array) -> Array:
+    batch, tokens = inputs.shape[:2]
     if weight.dtype == jnp.float32:
+        spare = -batch * tokens % 8
+        if batch * tokens > 4 and spare and spare % batch == 0:  # 5 to 7 rows take a third longer than 8, and so on up
+            return _linear_on_cpu(jnp.pad(inputs, ((0, 0), (0, spare // batch), (0, 0))), weight)[:, :tokens]
         # With the weight on the left it is streamed rather than repacked, so 8 rows cost little more than 1.
         # The barrier stops XLA from folding the transposition back into the product.
         return jnp.moveaxis(jax.lax.optimization_barrier(_product(weight, inputs)), (-2, -1), (0, 1))
-    if math.prod(inputs.shape[:-1]) == 1:  # XLA would convert the whole weight for a single row
+    if batch * tokens == 1:  # XLA would convert the whole weight for a single row
         return _linear_on_cpu(jnp.concatenate([inputs, inputs], axis=1), weight)[:, :1]
     if weight.ndim == 2:
         return _product(inputs, weight)

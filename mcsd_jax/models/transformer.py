@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 from mcsd_jax.models.architecture import Architecture
 from mcsd_jax.models.cache import Cache, KeyValues
 from mcsd_jax.models.layers import Block, Linear, Norm, Weights, cache_heads
+from mcsd_jax.sampling import fit_vocabulary
 from mcsd_jax.sharding import Placement
 
 # Layers are unrolled, since a CPU runs a scan over stacked weights several times slower. Jitted, they trace once.
@@ -140,7 +141,8 @@ class Transformer(nnx.Module):
         if (cap := self.architecture.logit_softcap) is not None:
             logits = cap * jnp.tanh(logits / cap)
         # Computed in parts, then gathered once, so that sampling needs no collectives.
-        return self.placement.constrain(self.placement.constrain(logits, "batch", None, "vocab"), "batch")
+        logits = self.placement.constrain(self.placement.constrain(logits, "batch", None, "vocab"), "batch")
+        return fit_vocabulary(logits, self.vocab_size)  # `keep_tokens` shortens the output layer
 
     def init_cache(self, batch: int, capacity: int) -> Cache:
         cache = Cache.empty(

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from mcsd_jax.decode.result import FinishReason, Stats
+from mcsd_jax.decode.result import FinishReason, Origin, Stats
 from mcsd_jax.pipeline.plan import Plan
 from mcsd_jax.pipeline.prompts import Prompt
 
@@ -16,6 +16,7 @@ class Answer:
         text: the new text, without special tokens.
         tokens: the new tokens, the end token included.
         logprobs: the target's log-probability of each, before temperature and filters.
+        origins: where each came from.
         stats: rounds, and candidates drafted and accepted, as integers.
         plan, seed: pass both back, with the same sampling settings, to get the same tokens.
     """
@@ -24,6 +25,7 @@ class Answer:
     text: str
     tokens: list[int]
     logprobs: list[float]
+    origins: list[Origin]
     finish_reason: FinishReason
     stats: Stats
     plan: Plan

@@ -19,23 +19,26 @@ def length_bucket(max_new_tokens: int, context_length: int) -> int:
     return min(bucket(max_new_tokens, _LEAST_LENGTH), context_length)
 
 
+def width_bucket(longest_prompt: int, context_length: int) -> int:
+    return min(bucket(longest_prompt, _LEAST_WIDTH), context_length)
+
+
 def pad_prompts(
     prompts: Sequence[Sequence[int]], rows: int, context_length: int
 ) -> tuple[Int[np.ndarray, "rows width"], Int[np.ndarray, "rows"]]:
     """Tokens and lengths. Rows beyond the prompts hold one token."""
     lengths = np.array([*map(len, prompts), *[1] * (rows - len(prompts))], np.int32)
-    tokens = np.zeros((rows, min(bucket(int(lengths.max()), _LEAST_WIDTH), context_length)), np.int32)
+    tokens = np.zeros((rows, width_bucket(int(lengths.max()), context_length)), np.int32)
     for row, prompt in zip(tokens, prompts, strict=False):
         row[: len(prompt)] = prompt
     return tokens, lengths
 
 
-def prompt_keys(seed: int, indices: Sequence[int], rows: int) -> Key[Array, "rows"]:
-    """A prompt's key comes from the seed and its index in the whole input, whatever batch it falls in."""
-    words = np.array(divmod(seed % 2**64, 2**32), np.uint32)
-    return _fold(words, np.pad(np.array(indices, np.uint32), (0, rows - len(indices))))
+def prompt_keys(seeds: Sequence[int], numbers: Sequence[int]) -> Key[Array, "rows"]:
+    """A prompt's key comes from its seed and its number in the whole input, whatever batch it falls in."""
+    return _fold(np.array([divmod(seed % 2**64, 2**32) for seed in seeds], np.uint32), np.array(numbers, np.uint32))
 
 
 @jax.jit
-def _fold(words: Array, indices: Array) -> Key[Array, "rows"]:
-    return jax.vmap(jax.random.fold_in, (None, 0))(jax.random.wrap_key_data(words, impl="threefry2x32"), indices)
+def _fold(words: Array, numbers: Array) -> Key[Array, "rows"]:
+    return jax.vmap(jax.random.fold_in)(jax.random.wrap_key_data(words, impl="threefry2x32"), numbers)

@@ -12,22 +12,27 @@ import numpy as np
 from mcsd_jax.decode.arguments import make_rows
 from mcsd_jax.decode.decoder import Decoder
 from mcsd_jax.decode.generate import decode
-from mcsd_jax.decode.result import RUNNING, FinishReason, Result
+from mcsd_jax.decode.result import RUNNING, FinishReason, Origin, Result
 from mcsd_jax.decode.state import Rows
 from mcsd_jax.decode.stream import decode_by_rounds
-from mcsd_jax.pipeline import text
 from mcsd_jax.pipeline.answer import Answer
 from mcsd_jax.pipeline.batches import bucket, pad_prompts, prompt_keys
 from mcsd_jax.pipeline.plan import Plan
 from mcsd_jax.pipeline.prompts import Prompt
 from mcsd_jax.pipeline.text import Tokenizer
+from mcsd_jax.pipeline.text import decode as decode_text
 from mcsd_jax.sampling import Sampling
 from mcsd_jax.sharding import to_host
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Job:
-    """Prompts with every setting checked and resolved. `sampling` and `draft_sampling` have a value per prompt."""
+    """Prompts with every setting checked and resolved. A prompt appears once for each of its samples.
+
+    Attributes:
+        sampling, draft_sampling: with a value per prompt.
+        seeds, key_numbers: each prompt's key is its seed's, folded with its number.
+    """
 
     prompts: list[Prompt]
     tokens: list[list[int]]
@@ -38,13 +43,26 @@ class Job:
     draft_sampling: Sampling
     max_new_tokens: int
     stop: tuple[str, ...]
-    seed: int
+    seeds: list[int]
+    key_numbers: list[int]
     batch_size: int
+
+    @property
+    def seed(self) -> int:
+        """The first prompt's, which is every prompt's unless each was given its own."""
+        return self.seeds[0]
 
     def settings(self, index: int = 0) -> dict[str, Any]:
         """What was resolved for one prompt, for reports."""
         sampling = {name: round(values[index].item(), 7) for name, values in self.sampling.numbers().items()}
         return {"max_new_tokens": self.max_new_tokens, **sampling, **({"stop": list(self.stop)} if self.stop else {})}
+
+    @property
+    def shared_sampling(self) -> Sampling:
+        """The one `Sampling` of all prompts, in plain numbers."""
+        if any((values != values[0]).any() for values in self.sampling.numbers().values()):
+            raise ValueError("sampling settings must be the same for every prompt here")
+        return jax.tree.map(lambda values: values[0].item(), self.sampling)
 
     def batches(self, start: int = 0) -> list[range]:
         """The indices of the prompts in each batch, from prompt `start` on."""
@@ -76,12 +94,14 @@ class Job:
             stopped[: len(answers)] |= [cut is not whole for cut, whole in zip(answers, latest, strict=True)]
             yield answers
 
-    def compile(self) -> float:
-        """Compile the loop for each shape of batch, or fetch it from the cache. Returns the seconds taken."""
+    def compile(self) -> tuple[float, int]:
+        """Compile the loop for each shape of batch, or fetch it from the cache.
+
+        Returns the seconds taken, and the most bytes that a call needs on a device besides the weights.
+        """
         began = time.perf_counter()
-        for rows in self._each_shape():
-            decode.lower(self.decoder, rows).compile()
-        return time.perf_counter() - began
+        needs: list[Any] = [decode.lower(self.decoder, rows).compile().memory_analysis() for rows in self._each_shape()]
+        return time.perf_counter() - began, max(need.temp_size_in_bytes if need else 0 for need in needs)
 
     def warm_up(self, *, by_rounds: bool = False) -> None:
         """Run each program that the job needs for one token, since kernels set themselves up on first use."""
@@ -107,7 +127,7 @@ class Job:
             self.decoder,
             tokens,
             lengths=lengths,
-            key=prompt_keys(self.seed, indices, count),
+            key=prompt_keys([self.seeds[index] for index in chosen], [self.key_numbers[index] for index in chosen]),
             sampling=sampling,
             draft_sampling=draft_sampling,
             stop_threshold=self.plan.stop_threshold,
@@ -122,13 +142,14 @@ class Job:
         )
         return Answer(
             prompt=self.prompts[index],
-            text=self._text(index, tokens[:-1] if reason is FinishReason.EOS else tokens),
+            text=self.text(index, tokens[:-1] if reason is FinishReason.EOS else tokens),
             tokens=tokens,
             logprobs=result.logprobs[row, :length].tolist(),
+            origins=list(map(Origin, result.origins[row, :length])),
             finish_reason=reason,
             stats=jax.tree.map(lambda counts: int(counts[row]), result.stats),
             plan=self.plan,
-            seed=self.seed,
+            seed=self.seeds[index],
         )
 
     def _cut_at_stop(self, index: int, answer: Answer) -> Answer:
@@ -137,7 +158,7 @@ class Job:
             return answer
         total = len(answer.tokens)
         for kept in range(max(total - self.decoder.drafter.depth, 1), total + 1):
-            so_far = answer.text if kept == total else self._text(index, answer.tokens[:kept])
+            so_far = answer.text if kept == total else self.text(index, answer.tokens[:kept])
             if found := [so_far.index(stop) for stop in self.stop if stop in so_far]:
                 break
         stats = answer.stats  # every round but the last also emitted one token of the target's own
@@ -147,9 +168,11 @@ class Job:
             text=so_far[: min(found)],
             tokens=answer.tokens[:kept],
             logprobs=answer.logprobs[:kept],
+            origins=answer.origins[:kept],
             finish_reason=FinishReason.STOP,
             stats=dataclasses.replace(stats, accepted=accepted, surplus=surplus),
         )
 
-    def _text(self, index: int, tokens: Sequence[int]) -> str:
-        return text.decode(self.tokenizer, self.tokens[index], tokens)
+    def text(self, index: int, tokens: Sequence[int]) -> str:
+        """What `tokens` add to one of the prompts."""
+        return decode_text(self.tokenizer, self.tokens[index], tokens)

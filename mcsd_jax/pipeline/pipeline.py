@@ -1,29 +1,29 @@
 """A target, a draft and a tokenizer, behind one call."""
 
 import dataclasses
-import functools
 import os
 import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any, overload
 
+import jax
+import numpy as np
 from jax.sharding import Mesh
+from tqdm.auto import tqdm
 
-from mcsd_jax import hardware
 from mcsd_jax.arrays import whole_number
 from mcsd_jax.checkpoints.heads import load_head
 from mcsd_jax.checkpoints.load import Checkpoint, draft_placement
-from mcsd_jax.decode.arguments import make_decoder
 from mcsd_jax.draft.head import Head
 from mcsd_jax.models.protocol import Model, placement_of, require_model
-from mcsd_jax.models.quantize import quantize
-from mcsd_jax.models.transformer import Source, Transformer
-from mcsd_jax.pipeline import text
+from mcsd_jax.models.transformer import Source
+from mcsd_jax.pipeline import memory, text
 from mcsd_jax.pipeline.answer import Answer
-from mcsd_jax.pipeline.batches import bucket, length_bucket
+from mcsd_jax.pipeline.batches import length_bucket, width_bucket
 from mcsd_jax.pipeline.compilation import keep_compiled_programs
 from mcsd_jax.pipeline.job import Job
-from mcsd_jax.pipeline.plan import Plan, default_plan
+from mcsd_jax.pipeline.plan import Plan
+from mcsd_jax.pipeline.planner import Planner
 from mcsd_jax.pipeline.prompts import Prompt, is_conversation
 from mcsd_jax.pipeline.stream import Stream
 from mcsd_jax.pipeline.text import Tokenizer
@@ -55,20 +55,37 @@ class Pipeline:
         head: Head | Name | None = None,
     ) -> None:
         require_model(target, "target")
-        self.target, self.draft = target, draft
-        self.head = head if isinstance(head, Head | None) else load_head(head)
+        head = head if isinstance(head, Head | None) else load_head(head)
         if draft is not None:
             require_model(draft, "draft")
-        self.tokenizer = text.pair_tokenizer(_source(target), None if draft is None else _source(draft), tokenizer)
-        if self.head is not None:
+        tokenizer = text.pair_tokenizer(_source(target), None if draft is None else _source(draft), tokenizer)
+        if head is not None:
             if draft is None:
                 raise ValueError("head predicts a draft's acceptance; pass a draft too")
-            self.head.check_fits(draft)
-            if self.head.record.tokenizer not in (None, text.vocabulary_digest(self.tokenizer)):
+            head.check_fits(draft)
+            if head.record.tokenizer not in (None, text.vocabulary_digest(tokenizer)):
                 raise ValueError(
-                    f"head was trained for {self.head.record.draft}, which has another tokenizer; train a new one"
+                    f"head was trained for {head.record.draft}, which has another tokenizer; train a new one"
                 )
+        self.planner = Planner(target, draft, head, tokenizer)
         keep_compiled_programs()
+
+    # Read-only, since what the planner remembers is for these models. For others, make another pipeline.
+    @property
+    def target(self) -> Model:
+        return self.planner.target
+
+    @property
+    def draft(self) -> Model | None:
+        return self.planner.draft
+
+    @property
+    def head(self) -> Head | None:
+        return self.planner.head
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.planner.tokenizer
 
     @classmethod
     def from_pretrained(
@@ -95,12 +112,15 @@ class Pipeline:
         )
 
     @overload
-    def generate(self, prompts: Prompt, **settings: Any) -> Answer: ...  # type: ignore[overload-overlap]
+    def generate(self, prompts: Prompt, *, samples: None = None, **settings: Any) -> Answer: ...  # type: ignore[overload-overlap]
 
     @overload
-    def generate(self, prompts: Sequence[Prompt], **settings: Any) -> list[Answer]: ...
+    def generate(self, prompts: Sequence[Prompt], *, samples: None = None, **settings: Any) -> list[Answer]: ...
 
-    def generate(self, prompts: Any, **settings: Any) -> Answer | list[Answer]:
+    @overload
+    def generate(self, prompts: Prompt | Sequence[Prompt], *, samples: int, **settings: Any) -> list[Any]: ...
+
+    def generate(self, prompts: Any, *, samples: int | None = None, progress: bool = True, **settings: Any) -> Any:
         """Answer one prompt, or a list of them. A prompt is a string or a list of chat messages.
 
         Keyword Args:
@@ -110,20 +130,30 @@ class Pipeline:
                 `generation_config.json`, which means greedy decoding unless it says `do_sample`.
             draft_sampling: a `Sampling` for the draft, if it is to differ.
             stop: strings before which the text ends.
-            seed: fixes the tokens, for one plan and one release. By default a fresh one is drawn.
+            seed: fixes the tokens, for one plan and one release. By default a fresh one is drawn. With one per
+                prompt, each gets the answer that it would get alone.
+            samples: if given, each prompt gets a list of this many answers in place of one.
             chat: false leaves out the tokenizer's chat template.
             eos_ids: by default the target's own.
-            tree, verifier, stop_threshold, min_depth, tree_attention, use_head, int8_draft, lookup: as in `Plan`.
-                Without `tree`, the plan is the fastest known for this device.
+            tree, verifier, stop_threshold, min_depth, tree_attention, use_head, int8_draft, draft_vocabulary, lookup:
+                as in `Plan`. The default `tree="auto"` is the plan expected to be fastest on this device, which may be
+                plain decoding. A named tree gets the rule that suits it best, and nothing else that is not asked for.
             plan: an earlier `answer.plan`, or its `to_dict()`, to repeat.
-            batch_size: prompts decoded at once.
+            batch_size: prompts decoded at once; by default as many as suit the device and fit its memory.
+            progress: false hides the bar that several batches get.
         """
         single = isinstance(prompts, str) or is_conversation(prompts)
-        answers = list(self.prepare([prompts] if single else prompts, **settings).answers())
+        job = self.prepare([prompts] if single else prompts, samples=1 if samples is None else samples, **settings)
+        quiet = not progress or len(job.batches()) < 2
+        answers: list[Any] = list(tqdm(job.answers(), total=len(job.prompts), unit="answer", disable=quiet))
+        if samples is not None:
+            answers = [answers[first : first + samples] for first in range(0, len(answers), samples)]
         return answers[0] if single else answers
 
     def stream(self, prompt: Prompt, **settings: Any) -> Stream:
         """Yield one prompt's text as it is made. The settings are those of `generate`, and so is `stream.answer`."""
+        if "samples" in settings:
+            raise TypeError("a stream is one answer; use generate for several samples")
         return Stream(self.prepare([prompt], **settings))
 
     def prepare(
@@ -133,7 +163,8 @@ class Pipeline:
         max_new_tokens: int = 128,
         draft_sampling: Sampling | None = None,
         stop: str | Sequence[str] | None = None,
-        seed: int | None = None,
+        seed: int | Sequence[int] | None = None,
+        samples: int = 1,
         chat: bool = True,
         eos_ids: Sequence[int] | None = None,
         plan: Plan | Mapping[str, Any] | None = None,
@@ -148,37 +179,32 @@ class Pipeline:
         if not all(isinstance(each, str) and each for each in stop):
             raise ValueError(f"stop must be strings that are not empty, got {stop!r}")
         tokens = [self._encode(prompt, index, chat) for index, prompt in enumerate(prompts)]
-        if batch_size is None:
-            batch_size = hardware.default_batch() * placement_of(self.target).data_ways
-        batch_size = min(whole_number(batch_size, "batch_size", least=1), bucket(len(prompts)))
-        plan = self._plan(plan, batch_size, {name: given[name] for name in given.keys() & _PLAN_SETTINGS})
         sampling = dataclasses.replace(
             self.default_sampling, **{name: given[name] for name in given.keys() & _SAMPLING_SETTINGS}
-        )
+        ).for_batch(len(prompts))
+        draft_sampling = (draft_sampling or sampling).for_batch(len(prompts), "draft_sampling")
+        rows = np.repeat(np.arange(len(prompts)), whole_number(samples, "samples", least=1))
+        seeds, key_numbers = _seeds(seed, len(prompts), samples)
+
         context_length = self.target.context_length
         max_new_tokens = min(whole_number(max_new_tokens, "max_new_tokens", least=1), context_length)
-        decoder = make_decoder(
-            self.target,
-            None if plan.tree is None else self._int8_draft if plan.int8_draft else self.draft,
-            max_new_tokens=length_bucket(max_new_tokens, context_length),
-            tree=plan.tree or "1",
-            verifier=plan.verifier,
-            eos_ids=eos_ids,
-            head=self.head if plan.use_head else None,
-            adaptive=plan.stop_threshold is not None,
-            min_depth=plan.min_depth,
-            tree_attention=plan.tree_attention,
-            lookup=plan.lookup,
-        )
+        length = length_bucket(max_new_tokens, context_length)
+        slots = min(width_bucket(max(map(len, tokens), default=1), context_length) + length, context_length)
+        batch_size = memory.batch_size_for(self.target, self.draft, batch_size, rows=len(rows), slots=slots)
+        # Last, since it may take a while to measure.
+        plan = self.planner.resolve(plan, batch_size, {name: given[name] for name in given.keys() & _PLAN_SETTINGS})
+        decoder = self.planner.decoder(plan, length, eos_ids)
+        memory.check_tree(decoder, batch_size, slots)
         return Job(
-            prompts=prompts,
-            tokens=tokens,
+            prompts=[prompts[row] for row in rows],
+            tokens=[tokens[row] for row in rows],
             tokenizer=self.tokenizer,
             stop=stop,
             max_new_tokens=max_new_tokens,
-            sampling=sampling.for_batch(len(prompts)),
-            draft_sampling=(draft_sampling or sampling).for_batch(len(prompts), "draft_sampling"),
-            seed=agreed(secrets.randbits(31)) if seed is None else whole_number(seed, "seed", least=0),
+            sampling=jax.tree.map(lambda values: values[rows], sampling),
+            draft_sampling=jax.tree.map(lambda values: values[rows], draft_sampling),
+            seeds=seeds,
+            key_numbers=key_numbers,
             plan=plan,
             batch_size=batch_size,
             decoder=decoder,
@@ -199,27 +225,6 @@ class Pipeline:
         mesh = placement_of(self.target).mesh
         return names | {"dtype": str(getattr(self.target, "dtype", None)), "mesh": mesh and dict(mesh.shape)}
 
-    @functools.cached_property
-    def _int8_draft(self) -> Model:
-        return quantize(self.draft)  # type: ignore[arg-type]
-
-    def _plan(self, plan: Plan | Mapping[str, Any] | None, batch: int, given: Mapping[str, Any]) -> Plan:
-        if plan is None and self.draft is None:
-            plan = Plan()
-        elif plan is None and "tree" not in given and given.get("tree_attention", True):
-            placement = placement_of(self.target)
-            can_quantize = isinstance(self.draft, Transformer) and placement.mesh is None
-            plan = default_plan(max(batch // placement.data_ways, 1), can_quantize=can_quantize)
-            plan = dataclasses.replace(plan, use_head=self.head is not None)
-        elif plan is None:
-            plan = Plan(tree="4x2x2", use_head=self.head is not None)
-        plan = dataclasses.replace(plan if isinstance(plan, Plan) else Plan.from_dict(plan), **given)
-        if self.draft is None and plan.tree is not None:
-            raise ValueError(f"the tree {plan.tree} needs a draft model; give the pipeline one, or leave the tree out")
-        if plan.use_head and self.head is None:
-            raise ValueError("the plan uses an acceptance head; give the pipeline one with head=")
-        return plan
-
     def _encode(self, prompt: Prompt, index: int, chat: bool) -> list[int]:
         try:
             tokens = text.encode(self.tokenizer, prompt, chat=chat)
@@ -236,6 +241,16 @@ class Pipeline:
                 "tokens; use the model's own tokenizer"
             )
         return tokens
+
+
+def _seeds(seed: Any, prompts: int, samples: int) -> tuple[list[int], list[int]]:
+    """Each sample's seed, and its number among those that share the seed."""
+    if np.ndim(seed) == 0:
+        seed = agreed(secrets.randbits(31)) if seed is None else whole_number(seed, "seed", least=0)
+        return [seed] * (prompts * samples), list(range(prompts * samples))
+    if len(seed) != prompts:
+        raise ValueError(f"seed must be one number or one per prompt ({prompts}), got {len(seed)}")
+    return [whole_number(each, "seed", least=0) for each in seed for _ in range(samples)], [*range(samples)] * prompts
 
 
 def _source(model: Model) -> Source:

@@ -1,11 +1,11 @@
-"""How a pipeline speculates, and what it chooses when it is not told."""
+"""How a pipeline speculates."""
 
 import dataclasses
+import itertools
 import json
 from collections.abc import Mapping
 from typing import Any
 
-from mcsd_jax import hardware
 from mcsd_jax.arrays import whole_number
 from mcsd_jax.tree import DynamicTree, parse_tree
 from mcsd_jax.verify import find_verifier
@@ -18,10 +18,11 @@ class Plan:
     """Settings that change the speed, and which tokens a seed gives, but never their distribution.
 
     Attributes:
-        tree: as text, or None for no draft model.
+        tree: as text, or None (also written `"none"`) for no draft model.
         verifier, stop_threshold, min_depth, tree_attention, lookup: as for `generate`.
         use_head: whether the pipeline's acceptance head decides where drafting stops.
         int8_draft: whether the draft is quantised first.
+        draft_vocabulary: if set, the draft proposes only this many of the lowest ids.
     """
 
     tree: str | None = None
@@ -31,6 +32,7 @@ class Plan:
     tree_attention: bool = True
     use_head: bool = False
     int8_draft: bool = False
+    draft_vocabulary: int | None = None
     lookup: bool = False
 
     def __post_init__(self) -> None:
@@ -38,8 +40,10 @@ class Plan:
         whole_number(self.min_depth, "min_depth", least=1)
         if self.stop_threshold is not None and not 0 <= self.stop_threshold <= 1:
             raise ValueError(f"stop_threshold must be between 0 and 1, got {self.stop_threshold}")
+        if self.draft_vocabulary is not None:
+            whole_number(self.draft_vocabulary, "draft_vocabulary", least=1)
         if self.tree is not None:
-            object.__setattr__(self, "tree", str(parse_tree(self.tree)))
+            object.__setattr__(self, "tree", None if is_word(self.tree, "none") else str(parse_tree(self.tree)))
 
     def to_dict(self) -> dict[str, Any]:
         """For JSON, with the format's version."""
@@ -57,24 +61,6 @@ class Plan:
             raise ValueError(f"a plan has no setting {unknown[0]!r}; it has {', '.join(names)}")
         return cls(**settings)
 
-    @classmethod
-    def parse(cls, text: str) -> "Plan":
-        """A tree, or the settings as JSON. A config file writes their names with dashes, and their values as text."""
-        if not text.lstrip().startswith("{"):
-            return cls(tree=text)
-        try:
-            given = {name.replace("-", "_"): value for name, value in json.loads(text).items()}
-            typed = {
-                name: json.loads(v)
-                for name, v in given.items()
-                if isinstance(v, str) and name not in ("tree", "verifier")
-            }
-        except json.JSONDecodeError:
-            raise ValueError(
-                f"cannot read the plan {text!r}; write it like {json.dumps({'tree': '4x2x2', 'use_head': True})}"
-            ) from None
-        return cls.from_dict(given | typed)
-
     def __str__(self) -> str:
         if self.tree is None:
             return "look-up drafts" if self.lookup else "plain decoding"
@@ -84,15 +70,38 @@ class Plan:
             f"min depth {self.min_depth}": self.min_depth != Plan.min_depth,
             "look-up drafts": self.lookup,
             "int8 draft": self.int8_draft,
+            f"draft vocabulary {self.draft_vocabulary}": self.draft_vocabulary is not None,
             "no tree attention": not self.tree_attention,
         }
         return ", ".join([f"tree {self.tree}", self.verifier, *(note for note, holds in notes.items() if holds)])
 
 
-def default_plan(batch: int, *, can_quantize: bool) -> Plan:
-    """The fastest plan known for this kind of device. Nodes are nearly free until the batch's rows use them up."""
-    if hardware.on_cpu():
-        tree = DynamicTree(size=min(max(16 // batch, 2), 8))
-        return Plan(tree=str(tree), verifier="traversal", min_depth=1, int8_draft=can_quantize)
-    # Here a draft call costs its launches rather than its width, so the tree is broad and shallow.
-    return Plan(tree=str(DynamicTree(size=min(max(hardware.rows_at_full_speed() // batch, 4), 32), depth=5, beam=8)))
+def is_word(tree: Any, word: str) -> bool:
+    return isinstance(tree, str) and tree == word  # an array would be compared element by element
+
+
+def best_verifier(tree: str | None, *, stops_early: bool) -> str:
+    """`univer` needs to know a node's number of children before they are drawn, and heads are trained on draws."""
+    return "traversal" if stops_early or tree is None or isinstance(parse_tree(tree), DynamicTree) else "univer"
+
+
+def parse_plans(text: str) -> list[Plan]:
+    """A tree, or settings as JSON, where a list gives a plan for each of its values.
+
+    A config file writes the settings' names with dashes, and their values as text.
+    """
+    if not text.lstrip().startswith("{"):
+        return [Plan(tree=text)]
+
+    def typed(name: str, value: Any) -> Any:
+        return json.loads(value) if isinstance(value, str) and name not in ("tree", "verifier") else value
+
+    try:
+        grid = {
+            name.replace("-", "_"): [typed(name, each) for each in (value if isinstance(value, list) else [value])]
+            for name, value in json.loads(text).items()
+        }
+    except json.JSONDecodeError:
+        example = json.dumps({"tree": "4x2x2", "use_head": True})
+        raise ValueError(f"cannot read the plan {text!r}; write it like {example}") from None
+    return [Plan.from_dict(dict(zip(grid, values, strict=True))) for values in itertools.product(*grid.values())]

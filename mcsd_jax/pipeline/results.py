@@ -10,6 +10,7 @@ from mcsd_jax.pipeline.answer import Answer
 from mcsd_jax.pipeline.job import Job
 from mcsd_jax.pipeline.pipeline import Pipeline
 from mcsd_jax.pipeline.prompts import Prompt
+from mcsd_jax.textfiles import naming
 
 VERSION = 1
 
@@ -48,8 +49,8 @@ def resume(path: Path, pipeline: Pipeline, prompts: Sequence[Prompt], settings: 
     job, done = pipeline.prepare(prompts, **{**settings, **inherited}), 0
     for index, row in enumerate(read_results(path)):
         expected: dict[str, Any] = {"prompt": None}
-        if index < len(prompts):
-            expected = {"prompt": prompts[index], "seed": job.seed, "plan": job.plan.to_dict()}
+        if index < len(job.prompts):
+            expected = {"prompt": job.prompts[index], "seed": job.seed, "plan": job.plan.to_dict()}
             expected["settings"] = _settings(pipeline, job, index)
         if changed := [name for name, value in expected.items() if row[name] != value]:
             raise ValueError(
@@ -73,7 +74,7 @@ def keep_rows(path: Path, count: int) -> None:
 
 
 def append_row(path: Path, row: Mapping[str, Any]) -> None:
-    with path.open("ab") as file:
+    with naming(path), path.open("ab") as file:
         file.write(json.dumps(row).encode() + b"\n")
         file.flush()
         os.fsync(file.fileno())

@@ -7,34 +7,46 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Key
 
-from mcsd_jax.categorical import draw_several
+from mcsd_jax.categorical import draw_several, without_picks
 from mcsd_jax.models.protocol import Model, placement_of
 from mcsd_jax.models.scoring import hidden_states, map_positions
-from mcsd_jax.proposal import Kind, Proposal
+from mcsd_jax.proposal import Drawing, Kind, Proposal
 from mcsd_jax.sampling import fit_vocabulary
 from mcsd_jax.sharding import to_host
 from mcsd_jax.train.answers import AnswerFolder, Answers, Split, join
-from mcsd_jax.verify import without_replacement
+from mcsd_jax.verify import VERIFIERS, Verifier
 
 CANDIDATES = 4
 
 
 def acceptance_at_k(
-    p: Float[Array, "vocab"], q: Float[Array, "vocab"], uniforms: Float[Array, "k 2"]
+    p: Float[Array, "vocab"],
+    q: Float[Array, "vocab"],
+    uniforms: Float[Array, "k 2"],
+    verifier: Verifier = VERIFIERS["without_replacement"],
 ) -> Float[Array, "k"]:
-    """An unbiased estimate of the chance that one of the first 1, 2, ... children is accepted, without replacement."""
-    tokens, found = draw_several(q, uniforms, jnp.zeros(len(uniforms), bool), replace=False)
-    nodes = len(tokens) + 1
+    """An unbiased estimate of the chance that the root accepts one of 1, 2, ... k children."""
+    count = len(uniforms)
+    if verifier.drawing is not Drawing.PICKS_THEN_ONE:
+        return _accepted_by_each(p, q, uniforms, jnp.zeros(count, bool), verifier)
+    # Here fewer children are not a prefix of more.
+    picks = (jnp.arange(k) < k - 1 for k in range(1, count + 1))
+    return jnp.stack([_accepted_by_each(p, q, uniforms[: len(each)], each, verifier)[-1] for each in picks])
+
+
+def _accepted_by_each(p: Array, q: Array, uniforms: Array, picks: Array, verifier: Verifier) -> Float[Array, "k"]:
+    tokens, found = draw_several(q, uniforms, picks, replace=verifier.drawing is Drawing.WITH_REPLACEMENT)
+    nodes, kinds = len(tokens) + 1, jnp.where(found, jnp.where(picks, Kind.FIXED, Kind.SAMPLED), Kind.VOID)
     proposal = Proposal(
         tokens=jnp.pad(tokens, (1, 0)),
         parents=jnp.zeros(nodes, jnp.int32).at[0].set(-1),
-        kinds=jnp.where(jnp.pad(found, (1, 0), constant_values=True), Kind.SAMPLED, Kind.VOID),
+        kinds=jnp.pad(kinds, (1, 0), constant_values=Kind.FIXED),
         ancestors=jnp.eye(nodes, dtype=bool).at[:, 0].set(True),
-        q=jnp.broadcast_to(q, (nodes, len(q))),
+        q=jnp.broadcast_to(without_picks(q, tokens, picks & found), (nodes, len(q))),
     )
-    # With coins that never pass, the rule reports each child's chance given that those before it failed.
-    odds = without_replacement.judge(proposal, jnp.broadcast_to(p, proposal.q.shape), jnp.ones(nodes)).odds[1:]
-    return (1 - jnp.cumprod(1 - odds)).at[0].set(jnp.minimum(p, q).sum())
+    # With coins that never pass, a rule reports each child's chance given that those before it failed.
+    odds = verifier.judge(proposal, jnp.broadcast_to(p, proposal.q.shape), jnp.ones(nodes)).odds[1:]
+    return 1 - jnp.cumprod(1 - odds)
 
 
 def held_out_acceptance(target: Model, draft: Model, answers: AnswerFolder) -> Float[np.ndarray, "rows 1+k"]:
@@ -66,7 +78,8 @@ def _sums(target: Model, draft: Model, answer: Answers, key: Key[Array, ""]) -> 
         def chunk(target_hidden: Array, draft_hidden: Array, uniforms: Array) -> Array:
             p = jax.nn.softmax(target.logits(target_hidden.astype(jnp.float32)))
             q = jax.nn.softmax(fit_vocabulary(draft.logits(draft_hidden), target.vocab_size))
-            return jax.vmap(jax.vmap(acceptance_at_k))(p, q, uniforms)
+            rates = jax.vmap(jax.vmap(acceptance_at_k))(p, q, uniforms)
+            return rates.at[..., 0].set(jnp.minimum(p, q).sum(-1))  # exact, for one child
 
         draft_hidden = answer.before_each_token(hidden_states(draft, answer.sequences))
         rates = map_positions(

@@ -10,19 +10,20 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from mcsd_jax.arrays import whole_number
+from mcsd_jax.arrays import require_positive, whole_number
 from mcsd_jax.checkpoints import store
 from mcsd_jax.checkpoints.save import save_model
-from mcsd_jax.models.families import describe, with_layers
 from mcsd_jax.models.protocol import Model, placement_of
 from mcsd_jax.models.scoring import hidden_states, map_positions
+from mcsd_jax.models.shrink import keep_layers
 from mcsd_jax.models.transformer import Transformer
 from mcsd_jax.pipeline.pipeline import Pipeline
 from mcsd_jax.pipeline.prompts import Prompt
 from mcsd_jax.sampling import Sampling
 from mcsd_jax.train import loop
 from mcsd_jax.train.acceptance import compare_acceptance, held_out_acceptance
-from mcsd_jax.train.answers import Answers, Split, answer_prompts, fingerprint, join
+from mcsd_jax.train.answering import answer_prompts, fingerprint
+from mcsd_jax.train.answers import Answers, Split, join
 
 Logprobs = Float[Array, "*positions vocab"]
 
@@ -51,8 +52,7 @@ class DistillRecipe:
     def __post_init__(self) -> None:
         if self.loss not in DIVERGENCES:
             raise ValueError(f"loss must be one of {', '.join(DIVERGENCES)}; got {self.loss!r}")
-        if not 0 < self.learning_rate < np.inf:
-            raise ValueError(f"learning_rate must be a finite number over 0, got {self.learning_rate}")
+        require_positive(self.learning_rate, "learning_rate")
         for name in ("epochs", "rows_per_step", *(["layers"] if self.layers is not None else [])):
             whole_number(getattr(self, name), name, least=1)
 
@@ -143,19 +143,3 @@ def divergence(
 
     values = map_positions(chunk, answers.hidden, answers.before_each_token(hidden_states(draft, answers.sequences)))
     return jnp.where(answers.mask, values, 0).sum(-1)
-
-
-def keep_layers(model: Transformer, count: int) -> Transformer:
-    """A shallower model, with `count` of the layers, evenly spread."""
-    total = len(model.architecture.layers)
-    if count > total:
-        raise ValueError(f"layers must be at most the draft's {total}, got {count}")
-    kept = np.linspace(0, total - 1, count).round().astype(int).tolist()
-    source, old = dataclasses.replace(model.source, config=with_layers(model.source.config, kept)), model.weights
-    weights = {path: array for path, array in old.items() if not path.startswith("blocks.")}
-    for new, layer in enumerate(kept):
-        prefix = f"blocks.{layer}."
-        weights |= {
-            f"blocks.{new}.{path.removeprefix(prefix)}": a for path, a in old.items() if path.startswith(prefix)
-        }
-    return Transformer(describe(source.config), weights, source, model.placement)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from mcsd_jax.arrays import whole_number
+from mcsd_jax.arrays import require_positive, whole_number
 from mcsd_jax.checkpoints import store
 from mcsd_jax.checkpoints.heads import save_head
 from mcsd_jax.draft.head import GREEDY, SAMPLED, Head, HeadRecord, confidence_features, draft_shape
@@ -19,7 +19,8 @@ from mcsd_jax.pipeline.prompts import Prompt
 from mcsd_jax.pipeline.text import vocabulary_digest
 from mcsd_jax.sampling import Sampling
 from mcsd_jax.train import loop
-from mcsd_jax.train.answers import Split, answer_prompts, fingerprint
+from mcsd_jax.train.answering import answer_prompts, fingerprint
+from mcsd_jax.train.answers import Split
 from mcsd_jax.train.calibration import logistic_fit, score_predictions
 from mcsd_jax.train.examples import Examples, build_examples
 
@@ -54,8 +55,7 @@ class HeadRecipe:
         for name, least in (("blocks", 0), ("draws", 1), ("epochs", 1)):
             whole_number(getattr(self, name), name, least=least)
         for name in ("rejection_weight", "learning_rate"):
-            if not 0 < getattr(self, name) < np.inf:
-                raise ValueError(f"{name} must be a finite number over 0, got {getattr(self, name)}")
+            require_positive(getattr(self, name), name)
         if self.mixing_ratio is not None and not 0 <= self.mixing_ratio < 1:
             raise ValueError(f"mixing_ratio must be at least 0 and under 1, got {self.mixing_ratio}")
 

@@ -9,15 +9,6 @@ from mcsd_jax.models.families import describe
 from mcsd_jax.models.layout import count_parameters
 
 
-@pytest.fixture
-def bench(folders, mcsd_command, tmp_path):
-    (tmp_path / "prompts.json").write_text('["One", "Two", "Three"]')
-    models = "--target-model", folders[0], "--draft-model", folders[1], "--dtype", "float32"
-    return lambda *flags: mcsd_command(
-        "bench", *models, "--datapath", tmp_path / "prompts.json", "--max-new-tokens", 8, *flags
-    )
-
-
 def test_figures_are_ratios_of_totals():
     def run(system, tokens, seconds, **counts):
         return {"system": system, "temperature": 0, "group": "set", "tokens": tokens, "seconds": seconds, **counts}
@@ -80,7 +71,7 @@ def test_interrupted_bench_goes_on_and_another_run_is_refused(bench, tmp_path, m
 @pytest.mark.torch
 def test_peers_run_at_their_fastest_dtype(bench):
     pytest.importorskip("torch")
-    report = json.loads(bench("--peers", "--json", "--temperature", 0, 1, "--limit", 1)[1])
+    report = json.loads(bench("--peers", "plain", "assisted", "--json", "--temperature", 0, 1, "--limit", 1)[1])
     assert {run["system"] for run in report["runs"]} == {
         "plain",
         "speculative",
@@ -93,11 +84,13 @@ def test_peers_run_at_their_fastest_dtype(bench):
 
 
 def test_step_costs_report_times_and_nothing_that_depends_on_the_weights(bench):
-    status, out, _ = bench("--random-weights", "--json", "--tree", "2x1", "--context", 8, "--peak-bandwidth", 10)
+    status, out, _ = bench(
+        "--random-weights", "--json", "--tree", "2x1", "--context", 8, "--nodes", 8, 16, "--peak-bandwidth", 10
+    )
     steps = {step["step"]: step for step in json.loads(out)["steps"]}
     assert (status, list(steps)) == (
         0,
-        ["plain step", *(f"score {n} nodes" for n in (8, 16, 32, 64, 128)), "whole round"],
+        ["plain step", "score 8 nodes", "score 16 nodes", "whole round", "round without its models", "prefill"],
     )
     read = 4 * (264 * 16 + 3 * 16 + 2 * 16 * 16 + 2 * 8 * 16 + 3 * 32 * 16)  # all but the table that is only looked up
     assert steps["plain step"]["bandwidth_share"] == pytest.approx(read / steps["plain step"]["seconds"] / 10e9)

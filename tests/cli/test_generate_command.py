@@ -1,4 +1,5 @@
 import argparse
+import errno
 import json
 import subprocess
 import sys
@@ -7,7 +8,9 @@ import pytest
 
 from mcsd_jax.cli import generate
 from mcsd_jax.cli.config import Parser, parse_with_config
-from mcsd_jax.cli.terminal import printable
+from mcsd_jax.pipeline.plan import parse_plans
+from mcsd_jax.terminal import printable
+from tests import tiny
 
 
 @pytest.fixture
@@ -39,12 +42,34 @@ def test_json_has_one_object_per_prompt_in_order(command, pipeline, tmp_path):
 
 @pytest.mark.parametrize("cut", [0, 5, -1, -40])
 def test_interrupted_run_resumes_without_losing_or_repeating_a_row(command, tmp_path, cut):
-    out, arguments = tmp_path / "out.jsonl", ("One", "Two", "Three", "--temperature", 1)
+    out, arguments = tmp_path / "out.jsonl", ("One", "Two", "Three", "--temperature", 1, "--samples", 2)
     command(*arguments, "--out", out)
     whole = out.read_bytes()
-    out.write_bytes(whole[: whole.index(b'{"prompt": "Three"') + cut])
+    out.write_bytes(whole[: whole.rindex(b'{"prompt": "Three"') + cut])
     assert command(*arguments, "--out", out)[0] == 0
     assert out.read_bytes() == whole
+
+
+def test_resumed_run_keeps_its_automatic_plan(command, tmp_path, monkeypatch):
+    command("One", "--out", tmp_path / "out.jsonl")
+    monkeypatch.setattr("mcsd_jax.pipeline.measure.measure", lambda *_: tiny.measurement(acceptance=0.0))
+    command("One", "Two", "--out", tmp_path / "out.jsonl")
+    first, second = (json.loads(line)["plan"] for line in (tmp_path / "out.jsonl").read_text().splitlines())
+    assert first == second and first["tree"]
+
+
+def test_full_disk_names_the_file_and_keeps_earlier_rows(command, tmp_path, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    out = tmp_path / "out.jsonl"
+    command("One", "--out", out)
+    before = out.read_bytes()
+    monkeypatch.setattr("os.fsync", full)
+    status, _, errors = command("One", "Two", "--out", out)
+    assert (
+        status == 2 and errors.endswith(f"No space left on device: '{out}'\n") and out.read_bytes().startswith(before)
+    )
 
 
 def test_edited_results_are_resumed_or_refused_but_never_lost(command, tmp_path):
@@ -77,7 +102,8 @@ def test_other_runs_output_is_never_overwritten(command, tmp_path):
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [
-        (["--k-config", "4,2,2"], {"tree": "4,2,2", "verifier": None}),
+        (["--k-config", "4,2,2"], {"tree": "4,2,2", "verifier": "without_replacement"}),
+        (["--replacement", "--k-config", "2"], {"verifier": "with_replacement"}),
         (["--replacement"], {"verifier": "with_replacement"}),
         (["--naive-sampling"], {"verifier": "naive_without_replacement"}),
         (["--naive-sampling", "--replacement"], {"verifier": "naive"}),
@@ -139,11 +165,12 @@ def test_prompt_may_look_like_a_flag_after_two_dashes():
 def test_shipped_configs_parse(pytestconfig):
     from mcsd_jax.cli import _COMMANDS
 
-    paths = sorted((pytestconfig.rootpath / "configs").glob("*.yaml"))
+    paths = sorted((pytestconfig.rootpath / "configs").rglob("*.yaml"))
     for path in paths:
         name = next((name for name in _COMMANDS if path.name.startswith(name)), "generate")
         _COMMANDS[name].add_arguments(parser := Parser())
-        assert parse_with_config(parser, ["--config", str(path)]).target_model
+        arguments = parse_with_config(parser, ["--config", str(path)])
+        assert arguments.target_model and all(map(parse_plans, getattr(arguments, "compare", [])))
     assert len(paths) >= 2
 
 

@@ -102,6 +102,18 @@ def test_loop_with_look_up_drafts_samples_the_target(models, verifier):
     assert min(p_values(target, verifier and draft, lookup=True, **options)) > LEAST_P_VALUE
 
 
+@pytest.mark.parametrize(("verifier", "tree"), [("traversal", "dynamic:size=5,depth=3"), ("univer", "2x2x1")])
+def test_every_addition_at_once_on_a_mesh_samples_the_target(models, verifier, tree):
+    if jax.device_count() < 4:
+        pytest.skip("needs 4 devices")
+    mesh = mcsd.make_mesh(data=2, model=2)
+    target = tiny.model(vocab=VOCAB, layers=1, placing={"mesh": mesh})
+    draft = tiny.model(vocab=VOCAB, layers=1, noise=0.5, placing={"mesh": mesh, "replicate": verifier == "univer"})
+    options = {"head": tiny.random_head(draft), "stop_threshold": 0.5, "min_depth": 1, "lookup": True}
+    cheaper = mcsd.keep_tokens(mcsd.quantize(draft), 3 if verifier == "univer" else 2)
+    assert min(p_values(target, cheaper, tree=tree, verifier=verifier, **options)) > LEAST_P_VALUE
+
+
 def test_chi_square_rejects_a_rule_that_assumes_the_wrong_q(models):
     wrong = mcsd.Verifier(Drawing.WITHOUT_REPLACEMENT, VERIFIERS["with_replacement"].judge)
     assert min(p_values(*models, tree="3x2", verifier=wrong)) < 1e-9

@@ -69,8 +69,31 @@ def test_settings_not_given_come_from_the_generation_config(tmp_path, pipeline):
     assert pipeline.prepare(["Hello"]).settings()["temperature"] == 0
 
 
-def test_named_tree_gets_none_of_the_defaults_additions(pipeline):
-    assert pipeline.prepare(["Hello"], tree=(4, 2, 2)).plan == mcsd.Plan(tree="4x2x2")
+def test_seed_per_prompt_gives_each_the_answer_that_it_gets_alone(pipeline):
+    settings = {"temperature": 1, "max_new_tokens": 16, "batch_size": 1}
+    together = pipeline.generate(["One", "Two"], seed=[7, 2**40], **settings)
+    assert together == [pipeline.generate("One", seed=7, **settings), pipeline.generate("Two", seed=2**40, **settings)]
+
+
+def test_samples_differ_and_keep_their_prompts_settings(pipeline):
+    greedy, sampled = pipeline.generate(["One", "Two"], samples=3, temperature=[0, 1], seed=0, max_new_tokens=16)
+    assert [len({tuple(answer.tokens) for answer in each}) for each in (greedy, sampled)] == [1, 3]
+    assert [answer.prompt for answer in greedy + sampled] == ["One"] * 3 + ["Two"] * 3
+    assert [answer.prompt for answer in pipeline.generate("One", samples=1)] == ["One"]
+
+
+def test_batch_shrinks_to_fit_unless_it_was_asked_for(pipeline, monkeypatch):
+    row = 3 * 4 * 32 * 264 + 2 * 384 * 2 * 8 * 4  # 32 nodes, and the caches of both models
+    monkeypatch.setattr("mcsd_jax.hardware.free_memory", lambda device: 5 * row)
+    assert pipeline.prepare(["Hi"] * 64).batch_size == 2
+    for settings in ({"batch_size": 64}, {"tree": "30x30"}):
+        with pytest.raises(ValueError, match="GB free; use a smaller batch, tree"):
+            pipeline.prepare(["Hi"] * 64, **settings)
+
+
+def test_named_tree_gets_the_best_rule_and_nothing_else(pipeline):
+    assert pipeline.prepare(["Hello"], tree=(4, 2, 2)).plan == mcsd.Plan(tree="4x2x2", verifier="univer")
+    assert pipeline.prepare(["Hello"], tree="dynamic").plan == mcsd.Plan(tree="dynamic", verifier="traversal")
     assert mcsd.Pipeline(pipeline.target).prepare(["Hello"]).plan == mcsd.Plan()
 
 
@@ -104,6 +127,9 @@ def test_model_without_a_tokenizer_asks_for_one(tmp_path):
         ("Hi", {"temperature": -1}, "temperature"),
         ("Hi", {"temprature": 1}, "no setting 'temprature'"),
         ("Hi", {"max_new_tokens": 0}, "max_new_tokens"),
+        ("Hi", {"batch_size": 10**6}, "limit"),
+        ("Hi", {"seed": [1, 2]}, "one per prompt"),
+        ("Hi", {"samples": 0}, "samples"),
         ("Hi", {"plan": {"version": 2}}, "upgrade"),
         ("Hi", {"plan": mcsd.Plan(tree="2", use_head=True)}, "head="),
     ],

@@ -1,11 +1,13 @@
 import itertools
+import re
 
 import jax
 import numpy as np
 import pytest
 
 import mcsd_jax as mcsd
-from mcsd_jax.cli.terminal import printable
+from mcsd_jax.pipeline.job import Job
+from mcsd_jax.terminal import printable
 from tests import tiny
 
 TEXT = "abc€dé.XYZ!"  # no byte repeats, so that a bigram model can recite it
@@ -44,6 +46,22 @@ def test_text_ends_before_a_stop_string_and_never_shows_part_of_it(reciter, stop
     assert stream.answer.finish_reason.name == ("EOS" if text == TEXT else "STOP")
 
 
+@pytest.mark.parametrize("stop", [[], ["€x", "cd"], ["é"]])
+def test_each_token_comes_with_its_origin(reciter, stop):
+    pieces = list(reciter.stream("#", stop=stop, **SETTINGS).with_origins())
+    by_character = [(character, origin is mcsd.Origin.TARGET) for piece, origin in pieces for character in piece]
+    expected = [(character, character in "c€éZ") for character in TEXT]
+    assert by_character == expected[: 5 if stop == ["é"] else None]
+
+
+def test_origins_tell_first_candidates_from_later_ones():
+    target = tiny.Bigram.of(np.eye(3)[[1, 2, 0]])
+    draft = tiny.Bigram.of([[0.1, 0.6, 0.3], [0.6, 0.1, 0.3], [0.1, 0.6, 0.3]])
+    result = mcsd.generate(target, draft, [[0]], max_new_tokens=4, tree="2x2x2", sampling=tiny.GREEDY, eos_ids=[0])
+    origin = mcsd.Origin
+    assert result.origins[0].tolist() == [origin.FIRST_CANDIDATE, origin.LATER_CANDIDATE, origin.TARGET, -1]
+
+
 def test_rows_of_a_batch_stop_separately(reciter):
     answers = reciter.generate(["#", "d", "Z"], stop=["b", "Y"], **SETTINGS)
     assert [(answer.text, answer.stats.rounds) for answer in answers] == [("a", 1), ("é.X", 2), ("!", 1)]
@@ -58,6 +76,30 @@ def test_command_streams_the_same_text(mcsd_command, folders, pipeline):
     models = "--target-model", folders[0], "--draft-model", folders[1], "--dtype", "float32"
     _, out, _ = mcsd_command("generate", "Hello", "--stream", "--temperature", 1, "--seed", 1, *models)
     assert out == printable(pipeline.generate("Hello", temperature=1, seed=1).text) + "\n"
+    _, coloured, _ = mcsd_command("generate", "Hello", "--colour", "--temperature", 1, "--seed", 1, *models)
+    assert re.sub(r"\x1b\[\d+m", "", coloured) == out and {"32", "35", "39"} <= set(
+        re.findall(r"\x1b\[(\d+)m", coloured)
+    )
+
+
+def test_ctrl_c_keeps_the_text_shown_and_the_rows_written(mcsd_command, folders, pipeline, tmp_path, monkeypatch):
+    run = Job.run_by_rounds
+
+    def interrupted(job, indices):
+        yield from itertools.islice(run(job, indices), 3 if indices == [1] else None)
+        if indices == [1]:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Job, "run_by_rounds", interrupted)
+    models = "--target-model", folders[0], "--draft-model", folders[1], "--dtype", "float32"
+    status, out, errors = mcsd_command("generate", "One", "Two", "--stream", "--out", tmp_path / "out.jsonl", *models)
+    whole = "\n\n".join(printable(pipeline.generate(prompt).text) for prompt in ("One", "Two"))
+    assert (status, errors.endswith("interrupted\n"), (tmp_path / "out.jsonl").read_text().count("\n")) == (
+        130,
+        True,
+        1,
+    )
+    assert whole.startswith(out) and len(printable(pipeline.generate("One").text)) < len(out) < len(whole)
 
 
 def test_streaming_on_an_explicit_mesh_gives_the_single_device_tokens(folders, pipeline):

@@ -15,6 +15,7 @@ def main(port, process, target, draft, scratch):
         address, 2, int(process), coordinator_bind_address=address, cluster_detection_method="deactivate"
     )
     import mcsd_jax as mcsd
+    from mcsd_jax.pipeline.measure import measurement
     from tests.sharded.test_hosts import PROMPTS, SETTINGS, TOKENS
 
     across = mcsd.load_model(target, mesh=mcsd.make_mesh(model=4), dtype="float32")  # split between the hosts
@@ -28,7 +29,8 @@ def main(port, process, target, draft, scratch):
         "split_between_hosts": mcsd.generate(across, None, TOKENS, **options).tokens.addressable_data(0).tolist(),
         "own_rows": rows.addressable_data(0).tolist(),
         "answers": [answer.tokens for answer in pipeline.generate(PROMPTS, seed=0, **SETTINGS)],
-        "fresh_seed": pipeline.prepare(PROMPTS).seed,
+        "fresh_seed": (automatic := pipeline.prepare(PROMPTS)).seed,
+        "automatic": [str(automatic.plan), str(measurement(pipeline.target, pipeline.draft, pipeline.tokenizer, 4))],
     }
     print(json.dumps(report))
 

@@ -41,4 +41,4 @@ def test_two_processes_give_the_single_device_tokens(folders, pipeline, tmp_path
         assert report["own_rows"] == rows[2 * index : 2 * index + 2]
         assert (report["split_between_hosts"], report["answers"]) == (plain, answers)
         assert report["share"] == pytest.approx(0.25, abs=0.03)
-    assert reports[0]["fresh_seed"] == reports[1]["fresh_seed"]
+    assert all(reports[0][name] == reports[1][name] for name in ("fresh_seed", "automatic"))

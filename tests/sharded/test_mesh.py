@@ -138,7 +138,7 @@ def round_text(layers):
     mesh, settings = mcsd.make_mesh(data=2, model=4), WIDE | {"context": 400, "hidden_size": 64, "head_dim": 16}
     target = tiny.model(layers=layers, placing={"mesh": mesh}, **settings)
     draft = tiny.model(layers=1, placing={"mesh": mesh, "replicate": True}, **settings)
-    decoder = make_decoder(target, draft, max_new_tokens=200, tree="2x2")
+    decoder = make_decoder(target, draft, max_new_tokens=200, tree="1x2x2")  # 8 nodes, so a CPU pads none
     rows = make_rows(decoder, TOKENS, lengths=LENGTHS, key=jax.random.key(0))
     state = jax.jit(Decoder.start)(decoder, rows)
     np.testing.assert_allclose(shares(state.cache.entries), 1 / 8)
@@ -155,12 +155,12 @@ def collectives(text, kind):
 
 
 def test_round_has_two_all_reduces_per_layer_and_gathers_no_weights_or_cache():
-    shallow, deep, hidden, logits = round_text(1), round_text(3), 2 * 7 * 64, 2 * 7 * 32
+    shallow, deep, hidden, logits = round_text(1), round_text(3), 2 * 8 * 64, 2 * 8 * 32
     assert collectives(shallow, "all-reduce").count(hidden) == 1 + 2 * 1  # the embedding's, then the layers'
     assert collectives(deep, "all-reduce").count(hidden) == 1 + 2 * 3
     assert collectives(deep, "all-gather").count(logits) == 1
     for kind in ("all-reduce", "all-gather", "all-to-all", "collective-permute", "reduce-scatter"):
-        assert max(collectives(deep, kind), default=0) <= hidden  # the smallest matrix or cache has over 4 times that
+        assert max(collectives(deep, kind), default=0) <= hidden  # the smallest matrix or cache has 4 times that
         if kind == "all-reduce":  # besides, a few single numbers that steer loops
             assert set(collectives(deep, kind)) - {hidden} <= set(range(8))
         else:

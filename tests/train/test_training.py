@@ -6,11 +6,12 @@ import pytest
 
 import mcsd_jax as mcsd
 from mcsd_jax.checkpoints import store
-from mcsd_jax.train import answers as answers_module
+from mcsd_jax.models.shrink import keep_layers
+from mcsd_jax.train import answering
 from mcsd_jax.train.acceptance import acceptance_at_k
-from mcsd_jax.train.answers import Split, answer_prompts
+from mcsd_jax.train.answering import answer_prompts
+from mcsd_jax.train.answers import Split
 from mcsd_jax.train.calibration import logistic_fit, score_predictions
-from mcsd_jax.train.distill import keep_layers
 from mcsd_jax.train.examples import build_examples
 from tests import reference, tiny
 from tests.fixtures.make_fixtures import CONFIGS
@@ -106,7 +107,7 @@ def test_killed_training_goes_on_to_the_same_result(pipeline, tmp_path, monkeypa
 
         return counted
 
-    monkeypatch.setattr(answers_module, "_answer", killed_at(answered, 2, answers_module._answer))
+    monkeypatch.setattr(answering, "_answer", killed_at(answered, 2, answering._answer))
     monkeypatch.setattr(store, "save", killed_at(saved, 3, store.save))
     for _ in range(2):
         with pytest.raises(KeyboardInterrupt):

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from mcsd_jax import DynamicTree, Sampling, Tree
+from mcsd_jax import DynamicTree, Sampling, Tree, make_mesh, quantize
 from mcsd_jax.draft.base import Context
 from mcsd_jax.draft.dynamic import DynamicShape
 from mcsd_jax.draft.fixed import FixedShape
+from mcsd_jax.draft.lookup import GUESSES, _graft
 from mcsd_jax.draft.model import ModelDrafter
 from mcsd_jax.proposal import Drawing
 from mcsd_jax.verify import VERIFIERS
@@ -22,17 +23,18 @@ from tests.verify.enumeration import DEPTH, VOCAB, bias, random_table
 BUSHY, DYNAMIC = Tree([-1, 0, 0, 1, 2, 3]), DynamicTree(size=5, depth=DEPTH, beam=2, children=2)
 
 
-def every_draft(shape, monkeypatch):
+def every_draft(shape, monkeypatch, drawing=Drawing.WITHOUT_REPLACEMENT, model=None):
     """Run the drafter on every sequence of draws without replacement. Returns the proposals and their chances."""
     pairs = list(itertools.permutations(range(VOCAB), shape.children))
     # One entry per level and node fed. The first call's first node is not the root, and gets no children.
     scripts = np.array([(pairs[0], *rest) for rest in itertools.product(pairs, repeat=DEPTH * shape.fed - 1)], np.int32)
     scripts, batch, chances = scripts.reshape(len(scripts), DEPTH, shape.fed, -1), len(scripts), []
 
-    def scripted_draw(self, context, level, q, picks):
+    def scripted_draw(self, context, level, q, picks, prefixes):
         tokens = jnp.asarray(scripts[:, len(chances)])
         drawn = jnp.take_along_axis(q, tokens, axis=2)
-        chance = (drawn / (1 - (drawn.cumsum(-1) - drawn))).prod(-1)
+        left = 1 - (drawn.cumsum(-1) - drawn)
+        chance = jnp.where(picks, tokens == q.argmax(-1, keepdims=True), drawn / left).prod(-1)
         chances.append(chance[:, 0 if chances else 1 :].prod(-1))
         return tokens, jnp.ones(tokens.shape, bool)
 
@@ -49,8 +51,9 @@ def every_draft(shape, monkeypatch):
         patch.setattr(
             jax.lax, "while_loop", lambda _, body, state: functools.reduce(lambda s, _: body(s), range(DEPTH), state)
         )
-        proposals, total = propose(ModelDrafter(draft(), shape, Drawing.WITHOUT_REPLACEMENT, VOCAB))
-    return jax.device_get(proposals), np.asarray(total, np.float64)
+        proposals, total = propose(ModelDrafter(model or draft(), shape, drawing, VOCAB))
+    possible = np.asarray(total) > 0
+    return jax.tree.map(lambda array: np.asarray(array)[possible], proposals), np.asarray(total, np.float64)[possible]
 
 
 def draft():
@@ -72,6 +75,20 @@ def test_adaptive_draft_is_exact(name, monkeypatch):
     assert len(np.unique(proposals.parents * proposals.live, axis=0)) > 1, "the shape must depend on the draws"
     for rule, kind in itertools.product(["without_replacement", "traversal"], ["dense", "zeros"]):
         assert bias(VERIFIERS[rule].judge, proposals, chances, random_table(np.random.default_rng(0), kind)) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("rule", "name"), [("univer", "tree with a head"), ("univer", "dynamic"), ("traversal", "dynamic with a head")]
+)
+def test_int8_draft_on_a_mesh_is_exact_alone_and_beside_a_look_up(rule, name, monkeypatch):
+    model = tiny.model(vocab=VOCAB, layers=1, placing={"mesh": make_mesh(model=min(jax.device_count(), 2))})
+    proposals, chances = every_draft(SHAPES[name](), monkeypatch, VERIFIERS[rule].drawing, quantize(model))
+    grafted, _ = jax.vmap(_graft, (0, None, None))(proposals, jnp.arange(GUESSES) % VOCAB, jnp.arange(GUESSES) < 2)
+    size = proposals.tokens.shape[1] + 2  # the rest are void
+    kept = {name: getattr(grafted, name)[:, :size] for name in ("tokens", "parents", "kinds", "q")}
+    grafted = dataclasses.replace(grafted, **kept, ancestors=grafted.ancestors[:, :size, :size])
+    for each in (proposals, jax.device_get(grafted)):
+        assert bias(VERIFIERS[rule].judge, each, chances, random_table(np.random.default_rng(0), "dense")) < 1e-5
 
 
 @jax.tree_util.register_dataclass

@@ -1,0 +1,71 @@
+"""Find the fastest plan for this device and your prompts, and write it as a config file."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from mcsd_jax.cli import config, options
+from mcsd_jax.terminal import note
+
+if TYPE_CHECKING:
+    from mcsd_jax.pipeline.plan import Plan
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--out", type=Path, metavar="FILE", help="write the config there, instead of to stdout")
+    parser.add_argument("--work", type=Path, metavar="FOLDER", help="keep the target's answers there, to use again")
+    parser.add_argument("--json", action="store_true", help="print the plan and the trials as JSON")
+    parser.add_argument("--head", metavar="FOLDER", help="an acceptance head to try")
+    options.add_models(parser)
+    options.add_prompts(parser)
+    options.add_sampling(parser.add_argument_group("sampling (default: the target's generation_config.json)"))
+
+
+def run(arguments: argparse.Namespace) -> None:
+    import yaml
+
+    from mcsd_jax.bench.summary import format_ratio, format_table
+    from mcsd_jax.pipeline.measure import measurement
+    from mcsd_jax.pipeline.plan import Plan
+    from mcsd_jax.sharding import on_first_process
+    from mcsd_jax.textfiles import write_text
+    from mcsd_jax.tune.search import tune_plan
+
+    options.require(arguments, "target_model", "draft_model")
+    if arguments.out is not None and arguments.out.exists():
+        raise ValueError(f"{arguments.out} exists already; write to another file")
+    prompts, pipeline = [row.prompt for row in options.prompts_of(arguments)], options.pipeline_of(arguments)
+    batch_size, trials = arguments.batch_size or 1, []
+    if prompts:
+        names = ("work", "seed", "progress", "max_new_tokens", "chat", "temperature", *options.SAMPLING)
+        tuned = tune_plan(pipeline, prompts, batch_size=batch_size, **options.settings_of(arguments, *names))
+        plan, trials = tuned.plan, tuned.trials
+        rows = [
+            [str(Plan.from_dict(each["plan"])), f"{each['tokens_per_call']:.2f}", format_ratio(each["speed_up"])]
+            for each in trials
+        ]
+        note(format_table(["plan", "tokens/call", "estimated speed-up (95%)"], rows, [f"picked {plan}"]))
+    else:
+        measurement(pipeline.target, pipeline.draft, pipeline.tokenizer, batch_size, refresh=True)  # type: ignore[arg-type]
+        plan = pipeline.planner.automatic_plan(batch_size)
+    text = yaml.safe_dump(_as_config(arguments, plan, batch_size), sort_keys=False)
+    if arguments.json:
+        print(json.dumps({"plan": plan.to_dict(), "trials": trials}, indent=1))
+    elif arguments.out is None:
+        print(text, end="")
+    if arguments.out is not None:
+        on_first_process(write_text, arguments.out, text)
+
+
+def _as_config(arguments: argparse.Namespace, plan: "Plan", batch_size: int) -> dict[str, Any]:
+    """The models and the plan, as flags of `generate` and `bench`."""
+    settings = {
+        "version": config.VERSION,
+        **options.settings_of(arguments, "target_model", "draft_model", "tokenizer", "dtype", "mesh"),
+        "head": arguments.head if plan.use_head else None,
+        "batch_size": batch_size,
+        **{name: getattr(plan, name) for name in options.PLAN if name != "tree_attention"},
+        "tree": plan.tree or "none",
+    }
+    return {name.replace("_", "-"): value for name, value in settings.items() if value is not None}

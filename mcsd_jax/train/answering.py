@@ -1,0 +1,193 @@
+"""Letting the target answer prompts, and recording its hidden states."""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import tempfile
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+from tqdm.auto import tqdm
+
+from mcsd_jax import hardware
+from mcsd_jax.arrays import whole_number
+from mcsd_jax.checkpoints.files import read_json
+from mcsd_jax.decode.arguments import make_decoder, make_rows
+from mcsd_jax.decode.decoder import Decoder
+from mcsd_jax.decode.result import Result
+from mcsd_jax.decode.state import Rows
+from mcsd_jax.draft.base import Context
+from mcsd_jax.draft.plain import NoDrafter
+from mcsd_jax.models.protocol import Model, placement_of
+from mcsd_jax.models.scoring import hidden_width
+from mcsd_jax.pipeline.batches import bucket, pad_prompts, prompt_keys
+from mcsd_jax.pipeline.job import Job
+from mcsd_jax.pipeline.pipeline import Pipeline
+from mcsd_jax.pipeline.plan import Plan
+from mcsd_jax.pipeline.prompts import Prompt
+from mcsd_jax.sampling import Sampling
+from mcsd_jax.sharding import on_first_process, to_host
+from mcsd_jax.textfiles import replacing, write_json
+from mcsd_jax.train.answers import AnswerFolder, Answers, Split, as_float16
+
+VERSION = 1
+
+
+def answer_prompts(
+    pipeline: Pipeline,
+    prompts: Sequence[Prompt],
+    work: Path,
+    *,
+    sampling: Sampling,
+    seed: int,
+    progress: bool,
+    max_new_tokens: int = 128,
+    max_prompt_tokens: int = 512,
+    batch_size: int | None = None,
+    chat: bool = True,
+) -> AnswerFolder:
+    """The target's answers, in `work`. A very long prompt is left out, since it would widen its whole batch."""
+    if np.any(sampling.for_batch(1).greedy):
+        raise ValueError("temperature must be over 0: greedy decoding is always trained for as well")
+    job = pipeline.prepare(prompts, chat=chat, max_new_tokens=max_new_tokens, plan=Plan())
+    longest = min(whole_number(max_prompt_tokens, "max_prompt_tokens", least=1), pipeline.target.context_length - 1)
+    kept = [tokens for tokens in job.tokens if len(tokens) <= longest]
+    if len(kept) < len(Split):
+        raise ValueError(f"training needs at least {len(Split)} prompts of up to {longest} tokens, got {len(kept)}")
+    if len(kept) < len(job.tokens):
+        warnings.warn(
+            f"{len(job.tokens) - len(kept)} prompts are over {longest} tokens, and are left out", stacklevel=3
+        )
+    return collect(
+        pipeline.target,
+        kept,
+        work / "answers",
+        max_new_tokens=job.max_new_tokens,
+        sampling=sampling,
+        half_greedy=True,
+        batch_size=batch_size,
+        seed=seed,
+        progress=progress,
+    )
+
+
+def collect(
+    target: Model,
+    prompts: Sequence[Sequence[int]],
+    folder: Path,
+    *,
+    max_new_tokens: int,
+    sampling: Sampling,
+    seed: int,
+    progress: bool,
+    half_greedy: bool = False,
+    batch_size: int | None = None,
+) -> AnswerFolder:
+    """Answer the prompts, leaving out the batches that `folder` already has."""
+    if batch_size is None:
+        batch_size = 4 * hardware.default_batch() * placement_of(target).data_ways
+    batch_size = whole_number(batch_size, "batch_size", least=1)
+    settings = {
+        "target": fingerprint(target),
+        "prompts": hashlib.sha256(json.dumps(prompts).encode()).hexdigest(),
+        "max_new_tokens": max_new_tokens,
+        "sampling": sampling.numbers(),
+        "batch_size": batch_size,
+        "seed": seed,
+    }
+    _claim(folder / "answers.json", {"version": VERSION, **settings})
+    order = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))  # so that a batch has little padding
+    batch_size = min(batch_size, len(order))
+    answers = AnswerFolder(folder, -(-len(order) // batch_size))
+    decoder = make_decoder(target, None, max_new_tokens=max_new_tokens, tree="1")
+    decoder = dataclasses.replace(decoder, drafter=_Recorder(target.vocab_size, max_new_tokens, hidden_width(target)))
+    missing = [batch for batch in range(len(answers)) if not answers.file(batch).exists()]
+    done = len(answers) - len(missing)
+    for batch in tqdm(missing, "answering", total=len(answers), initial=done, unit="batch", disable=not progress):
+        indices = order[batch * batch_size :][:batch_size]
+        count = min(bucket(len(indices)), batch_size)
+        tokens, lengths = pad_prompts([prompts[index] for index in indices], count, target.context_length)
+        greedy = half_greedy & ((batch * batch_size + np.arange(count)) % 2 == 1)
+        rows = make_rows(
+            decoder,
+            tokens,
+            lengths=lengths,
+            key=prompt_keys([seed] * count, np.resize(indices, count).tolist()),
+            sampling=dataclasses.replace(sampling, temperature=np.where(greedy, 0, sampling.temperature)),
+            budgets=np.where(np.arange(count) < len(indices), max_new_tokens, 0),
+        )
+        result, hidden = to_host(_answer(decoder, rows))
+        made = Answers(result.sequences, lengths, result.lengths, hidden, np.array(indices))  # type: ignore[arg-type]
+        on_first_process(_write, answers.file(batch), made, len(indices))
+    return answers
+
+
+def _claim(path: Path, settings: Mapping[str, Any]) -> None:
+    """Record a run's settings, or check that the run which is being resumed had the same."""
+    settings = json.loads(json.dumps(settings))
+    earlier = read_json(path) if path.exists() else settings
+    if changed := [name for name in settings if earlier.get(name) != settings[name]]:
+        raise ValueError(
+            f"{path.parent} holds a run with another {', '.join(changed)}; use the same settings, or a new folder"
+        )
+    on_first_process(write_json, path, settings)
+
+
+def fingerprint(model: Model) -> dict[str, Any]:
+    """Enough to notice that a run is being resumed with another model."""
+    name = getattr(getattr(model, "source", None), "name", type(model).__name__)
+    return {"name": name, "parameters": sum(int(np.size(leaf)) for leaf in jax.tree.leaves(model))}
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Recorder(NoDrafter):
+    """Drafts nothing, and keeps the hidden state that it is shown each round."""
+
+    rounds: int
+    width: int
+
+    def init(self, tokens: Array, lengths: Array, capacity: int) -> Any:  # type: ignore[override]
+        return jnp.zeros((len(tokens), self.rounds, self.width), jnp.float16)
+
+    def commit(self, kept: Array, work: None, context: Context, path: Array, emitted: Array, hidden: Array) -> Any:  # type: ignore[override]
+        latest = as_float16(jnp.where(emitted[:, None] > 0, hidden[:, 0], 0))
+        return kept.at[jnp.arange(len(kept)), context.rounds].set(latest, mode="drop")
+
+
+@jax.jit
+def _answer(decoder: Decoder, rows: Rows) -> tuple[Result, Float[Array, "batch new hidden"]]:
+    def run(decoder: Decoder, rows: Rows) -> tuple[Result, Array]:
+        end = decoder.finish(decoder.start(rows))
+        return decoder.result(end, len(rows.prompts)), end.draft
+
+    return placement_of(decoder.target).run(run, decoder, rows, batch=len(rows.prompts))
+
+
+def _write(path: Path, answers: Answers, rows: int) -> None:
+    with replacing(path) as file:
+        np.savez(file, **{name: array[:rows] for name, array in answers._asdict().items()})
+
+
+@contextlib.contextmanager
+def answers_to(job: Job, work: Path | None, *, progress: bool) -> Iterator[AnswerFolder]:
+    """The answers to all of a job's prompts, with its settings: kept in `work`, or only while they are in use."""
+    if work is None and jax.process_count() > 1:
+        raise ValueError("the hosts need a folder that they share for the answers; name one with --out")
+    with tempfile.TemporaryDirectory() as scratch:
+        yield collect(
+            job.decoder.target,
+            job.tokens,
+            (work or Path(scratch)) / f"answers-at-{job.settings()['temperature']:g}",
+            max_new_tokens=job.max_new_tokens,
+            sampling=job.shared_sampling,
+            seed=job.seed,
+            progress=progress,
+        )

@@ -1,0 +1,1 @@
+"""Judging plans on stored answers, with no call of the target."""

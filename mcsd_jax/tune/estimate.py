@@ -1,0 +1,113 @@
+"""A plan's speed, from the calls that it would make and what those cost."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from mcsd_jax import hardware
+from mcsd_jax.decode.result import Stats
+from mcsd_jax.decode.score import call_widths
+from mcsd_jax.draft.lookup import LookupDrafter
+from mcsd_jax.draft.model import ModelDrafter
+from mcsd_jax.models.protocol import placement_of
+from mcsd_jax.pipeline.costs import Call, time_calls
+from mcsd_jax.pipeline.pipeline import Pipeline
+from mcsd_jax.pipeline.plan import Plan
+from mcsd_jax.sampling import Sampling
+from mcsd_jax.train.answers import AnswerFolder, Split, join
+from mcsd_jax.tune.replay import replay
+
+Run = dict[str, Any]  # one batch's totals, with its `calls` by name
+Costs = Mapping[str, Sequence[float]]  # by name, the seconds of each repeat
+
+PREFILL = "prefill"
+_RESAMPLES = 2000
+
+
+@dataclasses.dataclass(frozen=True)
+class Estimator:
+    """Judges plans on `answers`, as if they had been decoded `batch` at a time."""
+
+    pipeline: Pipeline
+    answers: AnswerFolder
+    sampling: Sampling
+    batch: int
+    seed: int
+
+    def count(self, plan: Plan) -> list[Run]:
+        """What each batch would have taken."""
+        places, width, runs = self.answers.places(*Split), self.answers.longest(), []  # one width compiles once
+        unit = math.lcm(self.batch, placement_of(self.pipeline.target).data_ways)
+        parts = math.ceil(len(places) / (2 * hardware.default_batch()))
+        at_once = unit * math.ceil(len(places) / parts / unit)
+        for first in range(0, len(places), at_once):
+            rows = [self.answers.row(*place) for place in places[first : first + at_once]]
+            padding = [rows[0]._replace(lengths=0 * rows[0].lengths)] * (at_once - len(rows))
+            answers = join(rows + padding, width)
+            decoder = self.pipeline.planner.decoder(plan, answers.hidden.shape[1])
+            rounds = replay(decoder, answers, self.sampling, plan.stop_threshold, self.seed)
+            for start in range(0, len(rows), self.batch):
+                own = slice(start, min(start + self.batch, len(rows)))
+                theirs = jax.tree.map(lambda counts, own=own: counts[own], rounds)
+                totals = {name: int(counts.sum()) for name, counts in vars(theirs).items()}
+                place = {"prompt": int(answers.indices[start]), "tokens": int(answers.lengths[own].sum())}
+                runs.append(place | totals | {"calls": self._calls(plan, theirs, int(answers.starts[own].sum()))})
+        return runs
+
+    def time(self, plans: Sequence[Plan], repeats: int = 25) -> dict[str, list[float]]:
+        """The cost of every call that these plans may make. A prefill's is per token."""
+        calls: dict[str, Call] = {}
+        chunk = hardware.prefill_chunk(1)
+        for plan in plans:
+            for role, (model, widths) in self._models(plan).items():
+                shapes = {f"{role}, {width}": (self.batch, width, True) for width in widths}
+                for name, (batch, width, logits) in (shapes | {f"{role}, {PREFILL}": (1, chunk, False)}).items():
+                    calls[name] = calls.get(name) or Call(model, batch=batch, width=width, logits=logits)
+        return {
+            name: [each / chunk for each in seconds] if name.endswith(PREFILL) else seconds
+            for name, seconds in time_calls(calls, repeats).items()
+        }
+
+    def _models(self, plan: Plan) -> dict[str, tuple[Any, list[int]]]:
+        """The target and then any draft, by name, with the widths at which each is called."""
+        drafter = self.pipeline.planner.decoder(plan, 1).drafter
+        models = {"target": (self.pipeline.target, call_widths(drafter.size) if drafter.adaptive else [drafter.size])}
+        drafter = drafter.other if isinstance(drafter, LookupDrafter) else drafter
+        if isinstance(drafter, ModelDrafter):
+            vocabulary = f" of {plan.draft_vocabulary} tokens" if plan.draft_vocabulary else ""
+            models[f"{'int8 ' * plan.int8_draft}draft{vocabulary}"] = drafter.model, [drafter.shape.fed]
+        return models
+
+    def _calls(self, plan: Plan, rounds: Stats, prompt_tokens: int) -> dict[str, int]:
+        """In each round a batch pays for its largest tree and its deepest draft."""
+        models = self._models(plan)
+        (_, widths), nodes = models.pop("target"), 1 + rounds.drafted.max(0)[rounds.rounds.any(0)]
+        calls = collections.Counter(f"target, {widths[index]}" for index in np.searchsorted(widths, nodes))
+        calls[f"target, {PREFILL}"] = prompt_tokens
+        for role, (_, [width]) in models.items():
+            calls[f"{role}, {width}"], calls[f"{role}, {PREFILL}"] = int(rounds.draft_calls.max(0).sum()), prompt_tokens
+        return dict(calls)
+
+
+def seconds_of(run: Run, costs: Costs) -> float:
+    return sum(count * float(np.median(costs[name])) for name, count in run["calls"].items())
+
+
+def speed_ratio(ours: Sequence[Run], theirs: Sequence[Run], costs: Costs, *, prefill: bool = True) -> dict[str, Any]:
+    """The ratio of speeds on the same answers, with a 95% interval from resampling both answers and timings."""
+    names = [name for name in costs if prefill or not name.endswith(PREFILL)]
+    counts = np.array([[[run["calls"].get(name, 0) for name in names] for run in runs] for runs in (ours, theirs)])
+    timings, random = np.array([costs[name] for name in names]).T, np.random.default_rng(0)
+
+    def ratio(answers: Any, repeats: Any) -> np.ndarray:
+        seconds = (counts[:, answers].sum(-2) * np.median(timings[repeats], axis=-2)).sum(-1)
+        return seconds[1] / seconds[0]
+
+    resampled = ratio(*(random.integers(size, size=(_RESAMPLES, size)) for size in (len(ours), len(timings))))
+    interval = np.percentile(resampled, [2.5, 97.5]).tolist() if len(ours) > 1 else None
+    return {"ratio": float(ratio(slice(None), slice(None))), "interval": interval}

@@ -1,0 +1,169 @@
+"""The rounds in which a plan would have made an answer that the target has given already.
+
+The real drafter runs, and a script stands in for the target. A greedy answer's rounds come out exactly. For a sampled
+one, the candidates along the answer are drawn given the token that came out: under the paper's rule, that token `x`
+was the next candidate with probability `min(1, q[x] / p[x])`, and otherwise a rejected one was, drawn from `(q - p)+`.
+The counts then have the distribution of a real run's, and plans that are compared share both text and luck.
+"""
+
+import dataclasses
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from mcsd_jax.categorical import draw
+from mcsd_jax.decode.arguments import make_rows
+from mcsd_jax.decode.decoder import Decoder
+from mcsd_jax.decode.result import Stats
+from mcsd_jax.decode.state import Rows, State
+from mcsd_jax.draft.base import Context, Drafter
+from mcsd_jax.draft.lookup import LookupDrafter
+from mcsd_jax.draft.model import ModelDrafter
+from mcsd_jax.keys import Purpose, uniforms
+from mcsd_jax.models.cache import Cache, KeyValues
+from mcsd_jax.models.protocol import Model, placement_of
+from mcsd_jax.pipeline.batches import prompt_keys
+from mcsd_jax.proposal import Drawing
+from mcsd_jax.sampling import Prefix, Sampling, policy_logits
+from mcsd_jax.sharding import Placement, to_host
+from mcsd_jax.train.answers import Answers
+from mcsd_jax.verify import VERIFIERS, Verifier, naive
+from mcsd_jax.verify.base import residual, without
+
+_STATIC = {"static": True}
+_WALKS = ("without_replacement", "with_replacement")
+
+
+def replay(decoder: Decoder, answers: Answers, sampling: Sampling, stop_threshold: float | None, seed: int) -> Stats:
+    """Each round's counts, `[batch, max_new_tokens]`. `sampling` is what the answers were made with."""
+    target, drafter, batch = decoder.target, decoder.drafter, len(answers.starts)
+    check_replayable(decoder, sampling)
+    if _needs_hindsight(decoder, sampling):
+        drafter = _with_hindsight(drafter, answers.sequences, _policy(target, answers, sampling.for_batch(batch)))
+    rows = make_rows(
+        decoder,
+        answers.sequences,
+        lengths=answers.starts,
+        key=prompt_keys([seed + 1] * batch, answers.indices.tolist()),  # not the keys that made the answers
+        sampling=sampling,
+        stop_threshold=stop_threshold,
+        budgets=answers.lengths,
+    )
+    scripted = dataclasses.replace(
+        decoder,
+        target=_Script(answers.sequences, target.vocab_size, target.context_length, placement_of(target)),
+        drafter=drafter,
+        verifier=Verifier(decoder.verifier.drawing, naive.judge),
+        eos_ids=decoder.eos_ids[:0],
+        separate_leaves=None,
+    )
+    return to_host(_rounds(scripted, dataclasses.replace(rows, sampling=Sampling().for_batch(batch))))
+
+
+def check_replayable(decoder: Decoder, sampling: Sampling) -> None:
+    if _needs_hindsight(decoder, sampling) and decoder.verifier not in [VERIFIERS[name] for name in _WALKS]:
+        raise ValueError(f"sampled answers can be replayed only with the paper's rules: naive, {', '.join(_WALKS)}")
+
+
+def _needs_hindsight(decoder: Decoder, sampling: Sampling) -> bool:
+    """Otherwise the target's token owes nothing to the candidates."""
+    return not np.all(sampling.for_batch(1).greedy) and decoder.verifier.judge is not naive.judge
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Script:
+    """A target that is certain of each row's next token, which it looks up by position."""
+
+    sequences: Int[Array, "batch width"]
+    vocab_size: int = dataclasses.field(metadata=_STATIC)
+    context_length: int = dataclasses.field(metadata=_STATIC)
+    placement: Placement = dataclasses.field(metadata=_STATIC)
+    eos_ids = ()
+
+    def __call__(self, tokens: Array, positions: Array, mask: Array, cache: Cache | None) -> tuple[Array, KeyValues]:
+        following = jnp.take_along_axis(self.sequences, positions + 1, axis=1, mode="clip").clip(0)
+        return following[..., None], KeyValues.nothing(*tokens.shape)
+
+    def logits(self, hidden: Array) -> Array:
+        return jnp.where(hidden == jnp.arange(self.vocab_size), 0.0, -jnp.inf)
+
+    def init_cache(self, batch: int, capacity: int) -> Cache:
+        return Cache.empty(layers=1, batch=batch, heads=1, capacity=capacity, head_dim=1)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Hindsight(ModelDrafter):
+    """Draws the children of a node on the answer given the answer's next token, and of any other as usual."""
+
+    sequences: Int[Array, "batch width"]
+    p: Float[Array, "batch new vocab"]
+
+    def _draw(
+        self, context: Context, level: Array, q: Array, picks: Array, prefixes: Callable[[], Prefix]
+    ) -> tuple[Int[Array, "batch fed children"], Bool[Array, "batch fed children"]]:
+        fed, children = self.shape.fed, self.shape.children
+
+        def at_row(q: Array, prefix: Prefix, sequence: Array, p: Array, key: Array, round_: Array) -> Any:
+            def at_node(q: Array, prefix: Prefix, number: Array) -> Any:
+                same = (prefix.tokens[: len(sequence)] == sequence) | (jnp.arange(len(sequence)) >= prefix.length)
+                following, place = sequence.at[prefix.length].get(mode="fill"), prefix.length - prefix.prompt_length
+                on_answer = same.all() & (following >= 0)
+                # On the answer, the numbers depend on the place alone, so that every plan has the same luck.
+                # The verifier's coins are free for this, since the script leaves it nothing to decide.
+                numbers = jnp.where(
+                    on_answer,
+                    uniforms(key, place, Purpose.COIN, 2 * children),
+                    uniforms(key, round_, Purpose.DRAFT, 2 * children, first=(level * fed + number) * 2 * children),
+                )
+                return self._children(p[place], q, following, on_answer, numbers.reshape(children, 4))
+
+            return jax.vmap(at_node)(q, prefix, jnp.arange(fed))
+
+        return jax.vmap(at_row)(q, prefixes(), self.sequences, self.p, context.keys, context.rounds)
+
+    def _children(self, p: Array, q: Array, token: Array, awaited: Array, numbers: Float[Array, "children 4"]) -> Any:
+        def child(state: tuple[Array, Array, Array], numbers: Array) -> tuple[Any, tuple[Array, Array]]:
+            p, q, awaited = state
+            hit = awaited & (numbers[0] * p[token] < q[token])
+            drawn = jnp.where(hit, token, draw(jnp.where(awaited, jnp.maximum(q - p, 0), q), numbers[2:]))
+            rest = q if self.drawing is Drawing.WITH_REPLACEMENT else without(q, drawn)
+            return (residual(p, q), rest, awaited & ~hit), (drawn, q[drawn] > 0)
+
+        return jax.lax.scan(child, (p, q, awaited), numbers)[1]
+
+
+def _with_hindsight(drafter: Drafter, sequences: Array, p: Array) -> Drafter:
+    if isinstance(drafter, LookupDrafter):
+        return LookupDrafter(_with_hindsight(drafter.other, sequences, p))
+    return _Hindsight(**vars(drafter), sequences=sequences, p=p) if isinstance(drafter, ModelDrafter) else drafter
+
+
+@jax.jit
+def _policy(target: Model, answers: Answers, sampling: Sampling) -> Float[Array, "batch new vocab"]:
+    def run(target: Model, answers: Answers, sampling: Sampling) -> Array:
+        return jax.nn.softmax(policy_logits(answers.logits(target), sampling, answers.prefixes))
+
+    return placement_of(target).run(run, target, answers, sampling, batch=len(answers.starts))
+
+
+@jax.jit
+def _rounds(decoder: Decoder, rows: Rows) -> Stats:
+    def run(decoder: Decoder, rows: Rows) -> Stats:
+        def step(carried: tuple[State, Stats]) -> tuple[State, Stats]:
+            before, log = carried
+            after = decoder.round(before)
+            added = jax.tree.map(operator.sub, after.stats, before.stats)
+            return after, jax.tree.map(lambda old, new: old.at[:, before.stats.rounds.max()].set(new), log, added)
+
+        start = decoder.start(rows)
+        log = jax.tree.map(lambda zeros: jnp.tile(zeros[:, None], decoder.max_new_tokens), start.stats)
+        return jax.lax.while_loop(lambda carried: carried[0].active.any(), step, (start, log))[1]
+
+    return placement_of(decoder.target).run(run, decoder, rows, batch=len(rows.prompts))

@@ -1,0 +1,44 @@
+import json
+
+import pytest
+
+from mcsd_jax.tree import parse_tree
+from mcsd_jax.tune.estimate import Estimator
+from tests import tiny
+
+
+@pytest.fixture
+def tune(folders, mcsd_command):
+    models = "--target-model", folders[0], "--draft-model", folders[1], "--dtype", "float32"
+    return lambda *flags: mcsd_command("tune", *models, *flags)
+
+
+def test_tuned_config_gives_the_fastest_plan_tried(tune, mcsd_command, pipeline, tmp_path, monkeypatch):
+    class Costs(dict):
+        """A device on which up to 4 nodes are free, and more are dear."""
+
+        def __init__(self, *_, **__):
+            roles, widths = ("target", "draft", "int8 draft"), (1, 2, 4, 8, 11, 16, "prefill")
+            super().__init__({f"{role}, {width}": [1e-6] for role in roles for width in widths})
+            self.update({f"target, {width}": [1.0 if width <= 4 else 9.0] for width in widths[:-1]})
+
+    monkeypatch.setattr(Estimator, "time", Costs)
+    (tmp_path / "prompts.txt").write_text("One\nTwo\n")
+    config = tmp_path / "tuned.yaml"
+    status, out, _ = tune("--prompts", tmp_path / "prompts.txt", "--max-new-tokens", 24, "--out", config, "--json")
+    report = json.loads(out)
+    assert (status, parse_tree(report["plan"]["tree"]).size, report["plan"]["verifier"]) == (0, 4, "traversal")
+    speeds = {json.dumps(trial["plan"] | {"verifier": "traversal"}): trial["speed_up"] for trial in report["trials"]}
+    assert speeds[json.dumps(report["plan"])]["ratio"] > max(each["ratio"] for each in speeds.values()) / 1.01
+    row = json.loads(mcsd_command("generate", "--config", config, "Hi", "--json", "--max-new-tokens", 8)[1])
+    assert (row["plan"], row["tokens"]) == (report["plan"], pipeline.generate("Hi", max_new_tokens=8).tokens)
+    before = config.read_bytes()
+    assert (tune("--out", config)[0], config.read_bytes()) == (2, before)
+
+
+def test_config_may_say_plain_decoding(tune, mcsd_command, tmp_path, monkeypatch):
+    monkeypatch.setattr("mcsd_jax.pipeline.measure.measure", lambda *_: tiny.measurement(acceptance=0.0))
+    _, config, errors = tune()
+    (tmp_path / "tuned.yaml").write_text(config)
+    row = json.loads(mcsd_command("generate", "--config", tmp_path / "tuned.yaml", "Hi", "--json")[1])
+    assert "picked plain decoding" in errors and (row["plan"]["tree"], row["drafted"]) == (None, 0)
