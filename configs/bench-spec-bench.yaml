@@ -1,0 +1,10 @@
+# Spec-Bench by category: the first turn of the first questions of each.
+version: 1
+target-model: HuggingFaceTB/SmolLM2-1.7B-Instruct
+draft-model: HuggingFaceTB/SmolLM2-135M-Instruct
+prompts: [data/spec_bench.jsonl]
+limit-per-category: 2
+max-new-tokens: 64
+temperature: 0
+out: runs/spec-bench.json
+plot: runs/spec-bench.png
