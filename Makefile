@@ -3,13 +3,16 @@ VENV ?= .venv
 PROMPT ?= Write a Python function that checks whether a number is prime.
 export PROMPT
 
-.PHONY: demo test lint
+.PHONY: demo test examples lint
 
 demo: $(VENV)/installed
 	$(VENV)/bin/mcsd generate --config configs/smollm2-1.7b.yaml --run-baseline -- "$$PROMPT"
 
 test: $(VENV)/installed-dev
 	$(VENV)/bin/pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+examples:
+	$(MAKE) test ARGS="-m examples"
 
 lint: $(VENV)/installed-dev
 	$(VENV)/bin/ruff check .
