@@ -26,6 +26,12 @@ def prefill_chunk(batch: int) -> int:
     return max(rows_at_full_speed // batch, 8)
 
 
+def streamed_int8_rows() -> int:
+    """The most rows for which a CPU's plain vector instructions beat XLA's int8 kernel. Measured only with AVX2."""
+    flags = cpu_info().get("flags", "")
+    return 4 if "avx2" in flags and "vnni" not in flags else 0
+
+
 def default_batch() -> int:
     """Prompts that a pipeline decodes at once on each device."""
     return 4 if on_cpu() else 16

@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from mcsd_jax import hardware
+
 
 def linear(
     inputs: Float[Array, "batch tokens in"], weight: Float[Array, "*out in"]
@@ -88,9 +90,26 @@ def _linear_on_cpu(inputs: Array, weight: Array) -> Array:
         # With the weight on the left it is streamed rather than repacked, so 8 rows cost little more than 1.
         # The barrier stops XLA from folding the transposition back into the product.
         return jnp.moveaxis(jax.lax.optimization_barrier(_product(weight, inputs)), (-2, -1), (0, 1))
+    if weight.dtype == jnp.int8 and batch * tokens <= hardware.streamed_int8_rows() and len(weight) % 2 == 0:
+        return _streamed_int8(inputs, weight)
     if batch * tokens == 1:  # XLA would convert the whole weight for a single row
         return _linear_on_cpu(jnp.concatenate([inputs, inputs], axis=1), weight)[:, :1]
     if weight.ndim == 2:
         return _product(inputs, weight)
     # As a batch of products, since XLA would otherwise copy a stacked weight to flatten it.
     return jnp.moveaxis(jax.vmap(_product)(jnp.stack([inputs] * len(weight)), weight), 0, 2)
+
+
+def _streamed_int8(inputs: Int[Array, "batch tokens in"], weight: Int[Array, "*out in"]) -> Array:
+    """XLA's own int8 product repacks the weight at every call. One reduction with several sums reads it in place."""
+    rows = inputs.reshape(-1, inputs.shape[-1]).astype(jnp.int32)
+    # A 1 that XLA cannot foresee. Or it would quantise the inputs again for every output, and hoist a 32-bit copy of
+    # the weight out of the decoding loop.
+    one, size = jnp.maximum(rows[0, 0] >> 8, 1), len(weight) // 2
+    rows = jax.lax.div(rows, one)
+    halves = [jax.lax.dynamic_slice_in_dim(weight, one + start - 1, size).astype(jnp.int32) for start in (0, size)]
+    terms = [row * half for row in rows for half in halves]
+    sums = jax.lax.reduce(
+        terms, [jnp.int32(0)] * len(terms), lambda a, b: list(map(jax.lax.add, a, b)), [weight.ndim - 1]
+    )
+    return jnp.stack(sums).reshape(*inputs.shape[:-1], *weight.shape[:-1])
