@@ -32,6 +32,15 @@ def streamed_int8_rows() -> int:
     return 4 if "avx2" in flags and "vnni" not in flags else 0
 
 
+def cache_stages(max_new_tokens: int) -> list[int]:
+    """The new tokens that a cache holds at first, and each time that it grows, which compiles the round again.
+
+    Clearing a large cache takes a CPU as long as a short answer does. An accelerator does it in milliseconds.
+    """
+    early = (256, 4096) if on_cpu() else ()
+    return [*(room for room in early if 4 * room < max_new_tokens), max_new_tokens]
+
+
 def default_batch() -> int:
     """Prompts that a pipeline decodes at once on each device."""
     return 4 if on_cpu() else 16

@@ -173,7 +173,7 @@ def _rounds(
         target, draft, max_new_tokens=max_new_tokens, tree=tree, verifier=verifier, eos_ids=(), min_depth=depth
     )
     rows = make_rows(decoder, tokens, key=jax.random.key(0))
-    return functools.partial(next, decode_by_rounds(decoder, rows, lambda _: np.zeros(len(tokens), bool)))
+    return functools.partial(next, decode_by_rounds(decoder, rows))
 
 
 @functools.partial(jax.jit, static_argnums=2)

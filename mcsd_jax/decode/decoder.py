@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import operator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ from mcsd_jax.decode.score import Scores, score_live_nodes, score_paths, score_t
 from mcsd_jax.decode.state import Rows, State
 from mcsd_jax.draft.base import Context, Drafter
 from mcsd_jax.keys import Purpose, row_keys, uniforms
+from mcsd_jax.models.cache import Cache
 from mcsd_jax.models.prefill import prefill
 from mcsd_jax.models.protocol import Model, placement_of
 from mcsd_jax.proposal import Kind, Proposal
@@ -22,6 +23,16 @@ from mcsd_jax.sampling import node_prefixes, policy_logits
 from mcsd_jax.verify import Verifier
 
 _STATIC = {"static": True}
+
+
+class Examined(NamedTuple):
+    """A round's trees once both models have seen them. `work` is the drafter's own."""
+
+    context: Context
+    proposal: Proposal
+    work: Any
+    scores: Scores
+    p: Float[Array, "batch nodes vocab"]
 
 
 class _Yield(NamedTuple):
@@ -53,8 +64,11 @@ class Decoder:
     trace: bool = dataclasses.field(metadata=_STATIC)
     separate_leaves: tuple[int, ...] | None = dataclasses.field(metadata=_STATIC)
 
-    def start(self, rows: Rows) -> State:
-        """Prefill all but the last token of each prompt, so that every new token comes from a round."""
+    def start(self, rows: Rows, room: int | None = None) -> State:
+        """Prefill all but the last token of each prompt, so that every new token comes from a round.
+
+        With `room`, the caches hold only that many new tokens, and the driver must `grow` them in time.
+        """
         placement, context_length = placement_of(self.target), self.target.context_length
         rows = dataclasses.replace(rows, keys=row_keys(rows.keys, len(rows.prompts)))
         rows = placement.constrain(_pad_batch(rows, -len(rows.prompts) % placement.data_ways), "batch")
@@ -68,8 +82,7 @@ class Decoder:
             (rows.lengths == context_length, FinishReason.CONTEXT),
         )
         to_read = jnp.where(finish_reason == RUNNING, rows.lengths, 1)
-        # Room for a whole path past the end, since a write that overhangs would be moved back without a word.
-        capacity = min(width + self.max_new_tokens, max(width, context_length)) + self.drafter.depth + 1
+        capacity = self._capacity(rows, room or self.max_new_tokens)
         zeros, blank = jnp.zeros(batch, jnp.int32), jnp.zeros((batch, self.max_new_tokens), jnp.float32)
         void = jnp.full((batch, self.max_new_tokens, self.drafter.size), -1, jnp.int32)
         return State(
@@ -88,6 +101,10 @@ class Decoder:
 
     def round(self, state: State) -> State:
         """Give every active row at least one more token, with one target call."""
+        return self.advance(state, self.examine(state))
+
+    def examine(self, state: State) -> Examined:
+        """The first half of a round: draft and score."""
         rows = state.rows
         context = Context(
             state.tokens,
@@ -105,16 +122,18 @@ class Decoder:
         proposal = dataclasses.replace(
             proposal, kinds=jnp.where(fits & state.active[:, None], proposal.kinds, Kind.VOID)
         )
-
         scores = self._score(state, proposal)
-
         prefixes = functools.partial(node_prefixes, context.history, proposal.tokens, positions, proposal.ancestors)
         p = jax.nn.softmax(policy_logits(scores.logits, rows.sampling, prefixes))
-        offered = jax.vmap(self._verify)(proposal, scores.logits, p, rows.keys, state.stats.rounds)
+        return Examined(context, proposal, work, scores, p)
 
+    def advance(self, state: State, examined: Examined) -> State:
+        """The second half: verify and commit."""
+        context, proposal, work, scores, p = examined
+        offered = jax.vmap(self._verify)(proposal, scores.logits, p, state.rows.keys, state.stats.rounds)
         count, finish_reason = self._cut(state, offered)
         return State(
-            rows=rows,
+            rows=state.rows,
             tokens=_extend(state.tokens, state.lengths, offered.tokens, count),
             lengths=state.lengths + count,
             logprobs=_extend(state.logprobs, state.emitted, offered.logprobs, count),
@@ -125,6 +144,15 @@ class Decoder:
             trace=state.trace and _record(state.trace, state, proposal, offered),
             cache=state.cache.append(scores.entries.take(offered.path), count),
             draft=self.drafter.commit(state.draft, work, context, offered.path, count, scores.hidden),
+        )
+
+    def grow(self, state: State, room: int) -> State:
+        """The same state, with caches that hold that many new tokens."""
+        capacity = self._capacity(state.rows, room)
+        return jax.tree.map(
+            lambda part: part.grown(capacity) if isinstance(part, Cache) else part,
+            state,
+            is_leaf=lambda part: isinstance(part, Cache),
         )
 
     def finish(self, state: State) -> State:
@@ -147,6 +175,11 @@ class Decoder:
             trace=state.trace,
         )
         return jax.tree.map(lambda array: array[:batch], result)
+
+    def _capacity(self, rows: Rows, room: int) -> int:
+        """A whole path fits past the end, since a write that overhangs would be moved back without a word."""
+        width = rows.prompts.shape[1]
+        return min(width + room, max(width, self.target.context_length)) + self.drafter.depth + 1
 
     def _valid(self, rows: Rows) -> Bool[Array, "batch"]:
         width = rows.prompts.shape[1]

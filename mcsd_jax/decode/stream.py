@@ -1,8 +1,8 @@
-"""The Python driver: the same round, one call at a time, for streaming and for stopping rows from the host."""
+"""The Python driver: the same round, one call at a time, so that the host can stream, stop rows and grow caches."""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool
 
+from mcsd_jax import hardware
 from mcsd_jax.decode.decoder import Decoder
 from mcsd_jax.decode.result import RUNNING, FinishReason, Result
 from mcsd_jax.decode.state import Rows, State
@@ -17,27 +18,38 @@ from mcsd_jax.models.protocol import placement_of
 from mcsd_jax.sharding import to_host
 
 
-def decode_by_rounds(decoder: Decoder, rows: Rows, should_stop: Callable[[Result], Any]) -> Iterator[Result]:
-    """The result so far, on the host, after each round. `should_stop` marks rows that are to end there."""
-    placement, batch = placement_of(decoder.target), len(rows.prompts)
+def decode_by_rounds(
+    decoder: Decoder, rows: Rows, stopped: Bool[np.ndarray, "batch"] | None = None
+) -> Iterator[Result]:
+    """The result so far, on the host, after each round. Between rounds, the caller may mark rows in `stopped`."""
+    placement = placement_of(decoder.target)
     # Flattened once, or walking the models would add to every round.
     leaves, structure = jax.tree.flatten(placement.with_auto_axes(decoder))
+    room, *larger = hardware.cache_stages(decoder.max_new_tokens)
     with placement.auto_context():
-        state = _start(structure, leaves, rows)
-    stopped = np.zeros(batch, bool)
+        state = _start(structure, leaves, rows, room)
+    stopped = np.zeros(len(rows.prompts), bool) if stopped is None else stopped
     while True:
         with placement.auto_context():
             state, on_device = _round(structure, leaves, state, stopped)
             result = to_host(on_device)
         yield result
-        stopped = np.asarray(should_stop(result), bool)
         if not ((result.finish_reason == RUNNING) & ~stopped).any():
             return
+        while larger and result.lengths.max() > room:
+            room, *larger = larger
+            with placement.auto_context():
+                state = _grow(structure, leaves, state, room)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _start(structure: Any, leaves: list[Array], rows: Rows) -> State:
-    return jax.tree.unflatten(structure, leaves).start(rows)
+@functools.partial(jax.jit, static_argnums=(0, 3))
+def _start(structure: Any, leaves: list[Array], rows: Rows, room: int) -> State:
+    return jax.tree.unflatten(structure, leaves).start(rows, room)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 3))
+def _grow(structure: Any, leaves: list[Array], state: State, room: int) -> State:
+    return jax.tree.unflatten(structure, leaves).grow(state, room)
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=2)

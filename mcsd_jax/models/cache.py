@@ -73,10 +73,8 @@ class Cache:
         cls, *, layers: int, batch: int, heads: int, capacity: int, head_dim: int, dtype: DTypeLike = jnp.float32
     ) -> "Cache":
         """A cache for `heads` key/value heads, with at least `capacity` slots per row."""
-        block, dtype = hardware.attention_block(), jnp.dtype(dtype)
-        if capacity > block:
-            capacity += -capacity % block
-        shape, stored = (layers, batch, heads, capacity, head_dim), jnp.uint16 if dtype.itemsize == 2 else dtype
+        dtype, shape = jnp.dtype(dtype), (layers, batch, heads, _whole_blocks(capacity), head_dim)
+        stored = jnp.uint16 if dtype.itemsize == 2 else dtype
         return cls(
             KeyValues(jnp.zeros(shape, stored), jnp.zeros(shape, stored)), jnp.zeros(batch, jnp.int32), None, dtype
         )
@@ -84,6 +82,11 @@ class Cache:
     @property
     def capacity(self) -> int:
         return self.entries.keys.shape[3]
+
+    def grown(self, capacity: int) -> "Cache":
+        """The same contents, with at least `capacity` slots per row."""
+        padding = [(0, 0)] * 3 + [(0, max(_whole_blocks(capacity) - self.capacity, 0)), (0, 0)]
+        return dataclasses.replace(self, entries=jax.tree.map(lambda array: jnp.pad(array, padding), self.entries))
 
     def blank(self, tokens: int) -> KeyValues:
         """Room for that many tokens outside the cache, in its storage type."""
@@ -116,6 +119,11 @@ class Cache:
 
         stored = jax.tree.map(append, self.entries, self.encode(entries))
         return dataclasses.replace(self, entries=stored, lengths=self.lengths + counts)
+
+
+def _whole_blocks(capacity: int) -> int:
+    block = hardware.attention_block()
+    return capacity + -capacity % block if capacity > block else capacity
 
 
 def _write(slots: Array, new: Array, starts: Int[Array, "batch"]) -> Array:

@@ -27,7 +27,7 @@ def prefill(model: Model, tokens: Int[Array, "batch width"], counts: Int[Array, 
 
     # A CPU gains nothing from a wider call, so short rows need not be padded to the longest.
     def add_row(row: Array, cache: Cache) -> Cache:
-        alone = _prefill_together(model, tokens[row][None], counts[row][None], capacity)
+        alone = _prefill_together(model, tokens[row][None], counts[row][None], tokens.shape[1])
         place = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=row, axis=1)
         return dataclasses.replace(cache, entries=jax.tree.map(place, cache.entries, alone.entries))
 

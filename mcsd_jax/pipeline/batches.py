@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Int, Key
 
-# Unused width and unused length cost memory but no time, so the buckets can be coarse.
+# Unused width and unused length cost memory but little time, so the buckets can be coarse.
 _LEAST_WIDTH, _LEAST_LENGTH = 256, 128
 
 

@@ -4,11 +4,12 @@ import collections
 import dataclasses
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
+from mcsd_jax import hardware
 from mcsd_jax.decode.arguments import make_rows
 from mcsd_jax.decode.decoder import Decoder
 from mcsd_jax.decode.generate import decode
@@ -23,6 +24,8 @@ from mcsd_jax.pipeline.text import Tokenizer
 from mcsd_jax.pipeline.text import decode as decode_text
 from mcsd_jax.sampling import Sampling
 from mcsd_jax.sharding import to_host
+
+Item = TypeVar("Item")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -75,18 +78,19 @@ class Job:
             yield from self.run(indices)
 
     def run(self, indices: Sequence[int]) -> list[Answer]:
-        """Answer one batch: in one compiled call, unless stop strings need the host to read each round's text."""
+        """Answer one batch: in one compiled call, unless the host has to read each round's text or grow the caches."""
         if self.stop:
-            return collections.deque(self.run_by_rounds(indices), maxlen=1).pop()
-        result = to_host(decode(self.decoder, self._rows(indices)))
+            return _last(self.run_by_rounds(indices))
+        rows = self.rows(indices)
+        result = _last(decode_by_rounds(self.decoder, rows)) if self._grows else to_host(decode(self.decoder, rows))
         return [self._answer(index, result, row) for row, index in enumerate(indices)]
 
     def run_by_rounds(self, indices: Sequence[int]) -> Iterator[list[Answer]]:
         """One batch's answers as they stand after each round. One that has not ended yet has the reason `STOP`."""
-        rows = self._rows(indices)
+        rows = self.rows(indices)
         answers: list[Answer] = []
         stopped = np.zeros(len(rows.prompts), bool)
-        for result in decode_by_rounds(self.decoder, rows, lambda _: stopped):
+        for result in decode_by_rounds(self.decoder, rows, stopped):
             latest = [
                 answers[row] if stopped[row] else self._answer(index, result, row) for row, index in enumerate(indices)
             ]
@@ -107,15 +111,12 @@ class Job:
         """Run each program that the job needs for one token, since kernels set themselves up on first use."""
         for rows in self._each_shape():
             brief = dataclasses.replace(rows, lengths=rows.lengths.clip(max=3), budgets=rows.budgets.clip(max=1))
-            if by_rounds or self.stop:
-                next(decode_by_rounds(self.decoder, brief, lambda _: ()))
+            if by_rounds or self.stop or self._grows:
+                next(decode_by_rounds(self.decoder, brief))
             else:
                 jax.block_until_ready(decode(self.decoder, brief))
 
-    def _each_shape(self) -> list[Rows]:
-        return list({(rows := self._rows(indices)).prompts.shape: rows for indices in self.batches()}.values())
-
-    def _rows(self, indices: Sequence[int]) -> Rows:
+    def rows(self, indices: Sequence[int]) -> Rows:
         """Some of the prompts, padded to one of a few shapes."""
         count = min(bucket(len(indices)), self.batch_size)
         tokens, lengths = pad_prompts(
@@ -133,6 +134,13 @@ class Job:
             stop_threshold=self.plan.stop_threshold,
             budgets=np.where(np.arange(count) < len(indices), self.max_new_tokens, 0),
         )
+
+    @property
+    def _grows(self) -> bool:
+        return len(hardware.cache_stages(self.decoder.max_new_tokens)) > 1
+
+    def _each_shape(self) -> list[Rows]:
+        return list({(rows := self.rows(indices)).prompts.shape: rows for indices in self.batches()}.values())
 
     def _answer(self, index: int, result: Result, row: int) -> Answer:
         length, code = int(result.lengths[row]), int(result.finish_reason[row])
@@ -176,3 +184,7 @@ class Job:
     def text(self, index: int, tokens: Sequence[int]) -> str:
         """What `tokens` add to one of the prompts."""
         return decode_text(self.tokenizer, self.tokens[index], tokens)
+
+
+def _last(items: Iterator[Item]) -> Item:
+    return collections.deque(items, maxlen=1).pop()

@@ -54,6 +54,21 @@ def test_each_token_comes_with_its_origin(reciter, stop):
     assert by_character == expected[: 5 if stop == ["é"] else None]
 
 
+def test_caches_that_grow_give_the_same_answers(folders, monkeypatch):
+    mesh = mcsd.make_mesh(model=min(jax.device_count(), 2))
+    pipeline = mcsd.Pipeline.from_pretrained(*folders, dtype="float32", mesh=mesh)
+    settings = {"chat": False, "tree": "1", "verifier": "naive", "eos_ids": [262, 263], "temperature": 1, "seed": 0}
+    prompts = ["ab" * 128, "Hi"]  # the first fills its width, and so leaves no slack
+    whole = [each.tokens for each in pipeline.generate(prompts, max_new_tokens=200, **settings)]
+    capacities, grown = [], mcsd.Cache.grown
+    monkeypatch.setattr("mcsd_jax.hardware.cache_stages", lambda most: [120, most])
+    monkeypatch.setattr(mcsd.Cache, "grown", lambda self, size: capacities.append(self.capacity) or grown(self, size))
+    pipeline.generate(prompts, max_new_tokens=200, **settings | {"eos_ids": [tokens[0] for tokens in whole]})
+    assert not capacities
+    assert [each.tokens for each in pipeline.generate(prompts, max_new_tokens=200, **settings)] == whole
+    assert len(whole[0]) == 200 and capacities == [384, 384]
+
+
 def test_origins_tell_first_candidates_from_later_ones():
     target = tiny.Bigram.of(np.eye(3)[[1, 2, 0]])
     draft = tiny.Bigram.of([[0.1, 0.6, 0.3], [0.6, 0.1, 0.3], [0.1, 0.6, 0.3]])
