@@ -6,5 +6,8 @@ prompts: [data/alpaca_seed_tasks.jsonl, data/wmt_ende.json, data/gsm8k_test.json
 limit: 3
 max-new-tokens: 128
 temperature: [0, 1]
-peers: [plain, assisted]
+tree: auto
+compare:
+  - {tree: "chain:7", verifier: traversal, int8-draft: true}  # the best fixed chain
+peers: [assisted]
 out: runs/bench-smollm2-1.7b.json

@@ -14,6 +14,7 @@ from tqdm.auto import tqdm
 from mcsd_jax.bench import reports
 from mcsd_jax.bench.summary import format_estimate, format_table, grouped
 from mcsd_jax.draft.model import draft_distribution
+from mcsd_jax.intervals import ratio_of_totals
 from mcsd_jax.models.protocol import Model, placement_of
 from mcsd_jax.models.scoring import hidden_states
 from mcsd_jax.pipeline.pipeline import Pipeline
@@ -78,13 +79,10 @@ def summarise(runs: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
     for temperature, at_temperature in grouped(runs, "temperature").items():
         for group, own in grouped(at_temperature, "group").items():
             tokens = np.array([run["tokens"] for run in own])
-            resamples = np.random.default_rng(0).integers(len(own), size=(2000, len(own)))
             for rule in own[0]["accepted"]:
-                sums = np.array([run["accepted"][rule] for run in own])
-                resampled = sums[resamples].sum(1) / tokens[resamples].sum(1, keepdims=True)
+                rates, intervals = ratio_of_totals(np.array([run["accepted"][rule] for run in own]), tokens[:, None])
                 row = {"temperature": temperature, "group": group, "rule": rule, "tokens": int(tokens.sum())}
-                intervals = np.percentile(resampled, [2.5, 97.5], axis=0).tolist() if len(own) > 1 else None
-                summary.append(row | {"rates": (sums.sum(0) / tokens.sum()).tolist(), "intervals": intervals})
+                summary.append(row | {"rates": rates, "intervals": intervals})
     return summary
 
 

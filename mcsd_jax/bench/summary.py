@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from mcsd_jax.intervals import bootstrap
+
 PLAIN, SPECULATIVE = "plain", "speculative"
 
 _COUNTS = ("seconds", "tokens", "rounds", "levels", "drafted", "accepted", "surplus")
@@ -64,13 +66,11 @@ def speed_ratio(ours: Sequence[Run], theirs: Sequence[Run]) -> dict[str, Any]:
     if not counts[1, :, 0].all():
         return {"ratio": None, "interval": None}
 
-    def ratio(totals: np.ndarray) -> np.ndarray:
-        speeds = totals[..., 0] / totals[..., 1]
-        return speeds[0] / speeds[1]
+    def ratio(prompts: np.ndarray) -> np.ndarray:
+        tokens, seconds = np.moveaxis(counts[:, prompts].sum(2), -1, 0)
+        return (tokens[0] / seconds[0]) / (tokens[1] / seconds[1])
 
-    resampled = np.random.default_rng(0).integers(len(ours), size=(2000, len(ours)))
-    interval = np.percentile(ratio(counts[:, resampled].sum(2)), [2.5, 97.5]).tolist()
-    return {"ratio": float(ratio(counts.sum(1))), "interval": interval if len(ours) > 1 else None}
+    return dict(zip(("ratio", "interval"), bootstrap(ratio, len(ours)), strict=True))
 
 
 def format_report(report: Mapping[str, Any]) -> str:

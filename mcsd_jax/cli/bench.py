@@ -20,7 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--experiment",
         choices=_EXPERIMENTS,
         default="time",
-        help="time: whole answers (the default); sweep: many plans, by their calls; acceptance: against k, by rule",
+        help="time: whole answers (the default); sweep: many plans, by their calls; acceptance: against k, by rule; "
+        "rules: tokens per call by rule, in the same rounds",
     )
     parser.add_argument("--work", type=Path, metavar="FOLDER", help="where stored answers are kept; default: OUT-work")
     parser.add_argument(
@@ -74,6 +75,8 @@ def _on_prompts(arguments: argparse.Namespace) -> tuple[dict[str, Any], str]:
 
     options.require(arguments, "prompts")
     if arguments.plot is not None:
+        if arguments.experiment == "rules":
+            raise ValueError("the rules experiment gives a table and no picture; leave out --plot")
         plots.require_matplotlib()
         if arguments.plot.suffix.lower() != ".png":
             raise ValueError(f"--plot writes a PNG; give a name that ends in .png, not {arguments.plot}")
@@ -124,7 +127,15 @@ def _acceptance(arguments: argparse.Namespace, _: "list[Plan]", shared: dict[str
     return report, format_acceptance(report)
 
 
-_EXPERIMENTS = {"time": _time, "sweep": _sweep, "acceptance": _acceptance}
+def _rules(arguments: argparse.Namespace, plans: "list[Plan]", shared: dict[str, Any]) -> tuple[dict[str, Any], str]:
+    from mcsd_jax.bench.rules import compare_rules, format_rules
+
+    options.require(arguments, "compare")
+    report = compare_rules(options.pipeline_of(arguments), plans=plans, **shared)
+    return report, format_rules(report)
+
+
+_EXPERIMENTS = {"time": _time, "sweep": _sweep, "acceptance": _acceptance, "rules": _rules}
 
 
 def _step_costs(arguments: argparse.Namespace) -> tuple[dict[str, Any], str]:

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float, Key
 
 from mcsd_jax.categorical import draw_several, without_picks
+from mcsd_jax.intervals import ratio_of_totals
 from mcsd_jax.models.protocol import Model, placement_of
 from mcsd_jax.models.scoring import hidden_states, map_positions
 from mcsd_jax.proposal import Drawing, Kind, Proposal
@@ -57,19 +58,12 @@ def held_out_acceptance(target: Model, draft: Model, answers: AnswerFolder) -> F
 
 def compare_acceptance(before: Float[np.ndarray, "rows 1+k"], after: Float[np.ndarray, "rows 1+k"]) -> dict[str, Any]:
     """The rates at k = 1 and k = 4, each with a 95% interval from resampling the answers in pairs."""
-    resamples = np.random.default_rng(0).integers(len(before), size=(2000, len(before)))
-    # The first row of each is the sample itself.
-    totals = [np.array([sums.sum(0), *(sums[rows].sum(0) for rows in resamples)]) for sums in (before, after)]
-    old, new = (total[:, 1:] / total[:, :1] for total in totals)
+    sums, lengths = {"before": before, "after": after, "gain": after - before}, before[:, 0]
 
-    def estimate(rates: np.ndarray) -> dict[str, Any]:
-        return {
-            "value": float(rates[0]),
-            "interval": np.percentile(rates[1:], [2.5, 97.5]).tolist() if len(before) > 1 else None,
-        }
+    def estimate(accepted: np.ndarray) -> dict[str, Any]:
+        return dict(zip(("value", "interval"), ratio_of_totals(accepted, lengths), strict=True))
 
-    rates = {"before": old, "after": new, "gain": new - old}
-    return {f"k={k}": {name: estimate(each[:, k - 1]) for name, each in rates.items()} for k in (1, CANDIDATES)}
+    return {f"k={k}": {name: estimate(each[:, k]) for name, each in sums.items()} for k in (1, CANDIDATES)}
 
 
 @jax.jit

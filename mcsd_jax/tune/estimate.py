@@ -14,6 +14,7 @@ from mcsd_jax.decode.result import Stats
 from mcsd_jax.decode.score import call_widths
 from mcsd_jax.draft.lookup import LookupDrafter
 from mcsd_jax.draft.model import ModelDrafter
+from mcsd_jax.intervals import bootstrap
 from mcsd_jax.models.protocol import placement_of
 from mcsd_jax.pipeline.costs import Call, time_calls
 from mcsd_jax.pipeline.pipeline import Pipeline
@@ -26,7 +27,6 @@ Run = dict[str, Any]  # one batch's totals, with its `calls` by name
 Costs = Mapping[str, Sequence[float]]  # by name, the seconds of each repeat
 
 PREFILL = "prefill"
-_RESAMPLES = 2000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,12 +102,10 @@ def speed_ratio(ours: Sequence[Run], theirs: Sequence[Run], costs: Costs, *, pre
     """The ratio of speeds on the same answers, with a 95% interval from resampling both answers and timings."""
     names = [name for name in costs if prefill or not name.endswith(PREFILL)]
     counts = np.array([[[run["calls"].get(name, 0) for name in names] for run in runs] for runs in (ours, theirs)])
-    timings, random = np.array([costs[name] for name in names]).T, np.random.default_rng(0)
+    timings = np.array([costs[name] for name in names]).T
 
-    def ratio(answers: Any, repeats: Any) -> np.ndarray:
+    def ratio(answers: np.ndarray, repeats: np.ndarray) -> np.ndarray:
         seconds = (counts[:, answers].sum(-2) * np.median(timings[repeats], axis=-2)).sum(-1)
         return seconds[1] / seconds[0]
 
-    resampled = ratio(*(random.integers(size, size=(_RESAMPLES, size)) for size in (len(ours), len(timings))))
-    interval = np.percentile(resampled, [2.5, 97.5]).tolist() if len(ours) > 1 else None
-    return {"ratio": float(ratio(slice(None), slice(None))), "interval": interval}
+    return dict(zip(("ratio", "interval"), bootstrap(ratio, len(ours), len(timings)), strict=True))

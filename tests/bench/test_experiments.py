@@ -1,3 +1,4 @@
+import functools
 import http.server
 import io
 import itertools
@@ -11,7 +12,9 @@ import pytest
 
 import mcsd_jax as mcsd
 from mcsd_jax.bench.acceptance import BOUND, GREEDY, independent_draws_bound
+from mcsd_jax.bench.rules import compare_rules
 from mcsd_jax.pipeline.plan import Plan, parse_plans
+from mcsd_jax.pipeline.prompts import PromptRow
 from mcsd_jax.tune.estimate import Estimator
 from mcsd_jax.verify import VERIFIERS
 from tests import tiny
@@ -52,6 +55,27 @@ def test_acceptance_rises_with_k_and_stays_under_the_bound(bench, tmp_path):
     assert all(0 <= each[0] < each[-1] <= 1 for each in rates.values())
     assert (rates["naive"] < rates[BOUND]).all()
     assert "k = 8" in bench(*flags)[1] and json.loads((tmp_path / "report.json").read_text()) == report
+
+
+def test_rules_expect_the_tokens_that_the_papers_formulas_give(tmp_path):
+    def model(first_two):
+        return tiny.Bigram.of([*first_two, *[0] * 256])
+
+    pipeline = mcsd.Pipeline(model([1 / 3, 2 / 3]), model([2 / 3, 1 / 3]), tiny.tokenizer())
+    plans = parse_plans('{"tree": "1x1", "verifier": ["without_replacement", "traversal"]}')
+    run = functools.partial(compare_rules, pipeline, [PromptRow("Hi", "set")] * 4, plans, out=tmp_path / "rules.json")
+    report = run(temperatures=[1], max_new_tokens=512)
+    # The example of Sun et al. (arXiv 2403.10444): 10/9 accepted token by token, and 11/9 as a whole path.
+    assert [row["tokens_per_call"] for row in report["summary"]] == pytest.approx([19 / 9, 20 / 9], abs=0.06)
+    low, high = report["summary"][1]["gain"]["interval"]
+    assert 1.02 < low < high < 1.09 and run(temperatures=[1], max_new_tokens=512) == report
+
+
+def test_rules_that_draw_differently_get_trees_of_their_own(bench):
+    flags = "--experiment", "rules", "--compare", '{"tree": "3", "verifier": ["naive", "univer"]}', "--temperature", 1
+    naive, univer = json.loads(bench(*flags, "--json")[1])["summary"]
+    assert 1 <= naive["tokens_per_call"] < univer["tokens_per_call"] <= 2
+    assert "no picture" in bench(*flags, "--plot", "rules.png")[2]
 
 
 def test_bound_is_the_least_over_all_sets():
