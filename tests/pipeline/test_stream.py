@@ -57,7 +57,7 @@ def test_each_token_comes_with_its_origin(reciter, stop):
 def test_caches_that_grow_give_the_same_answers(folders, monkeypatch):
     mesh = mcsd.make_mesh(model=min(jax.device_count(), 2))
     pipeline = mcsd.Pipeline.from_pretrained(*folders, dtype="float32", mesh=mesh)
-    settings = {"chat": False, "tree": "1", "verifier": "naive", "eos_ids": [262, 263], "temperature": 1, "seed": 0}
+    settings = {"chat": False, "tree": "1", "verifier": "naive", "eos_ids": [], "temperature": 1, "seed": 0}
     prompts = ["ab" * 128, "Hi"]  # the first fills its width, and so leaves no slack
     whole = [each.tokens for each in pipeline.generate(prompts, max_new_tokens=200, **settings)]
     capacities, grown = [], mcsd.Cache.grown
