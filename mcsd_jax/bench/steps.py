@@ -70,7 +70,10 @@ def step_costs(
     seconds = time_in_turns(steps, repeats) | {"prefill": [prefill_seconds]}
 
     peak_memory = hardware.peak_memory()
-    bandwidth, target_bytes = peak_bandwidth or _measured_bandwidth(), _bytes_read(target)
+    target_bytes = _bytes_read(target)
+    # A model may read faster than any probe does, and a share must not pass 100%.
+    fastest_step = min(min(seconds[name]) for name in steps if name != _OVERHEAD)
+    bandwidth = peak_bandwidth or max(_measured_bandwidth(), target_bytes / fastest_step)
     read = dict.fromkeys(steps, target_bytes) | {
         _OVERHEAD: 0,
         "prefill": target_bytes,

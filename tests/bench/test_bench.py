@@ -97,6 +97,12 @@ def test_step_costs_report_times_and_nothing_that_depends_on_the_weights(bench):
     assert "accept" not in out and "speed" not in out
 
 
+def test_no_step_reads_faster_than_the_measured_bandwidth(bench, monkeypatch):
+    monkeypatch.setattr("mcsd_jax.bench.steps._measured_bandwidth", lambda: 1.0)
+    report = json.loads(bench("--random-weights", "--json", "--tree", "2x1", "--context", 8, "--nodes", 8, 16)[1])
+    assert all(0 < step["bandwidth_share"] <= 1 for step in report["steps"][:3])
+
+
 @pytest.mark.parametrize(
     ("name", "count"), [("llama-3-8b", 8_030_261_248), ("llama-3.2-1b", 1_235_814_400), ("llama-2-7b", 6_738_415_616)]
 )
