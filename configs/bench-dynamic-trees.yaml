@@ -8,7 +8,7 @@ limit: 3
 temperature: [0, 1]
 compare:
   - 4x2x2
-  - {tree: "dynamic:size=8,depth=7,beam=2", stop-threshold: 0.8, min-depth: 1, int8-draft: true}
+  - {tree: "dynamic:size=8,depth=7,beam=2", stop-threshold: 0.7, min-depth: 1, int8-draft: true}
   - {tree: "dynamic:size=29,depth=8,beam=4", stop-threshold: 0.95, int8-draft: true}
 work: runs/answers-smollm2-1.7b
 out: runs/dynamic-trees.json

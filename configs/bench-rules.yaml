@@ -10,7 +10,7 @@ temperature: 1
 compare:
   - tree: "dynamic:size=8,depth=7,beam=2"
     verifier: [without_replacement, traversal]
-    stop-threshold: 0.8
+    stop-threshold: 0.7
     min-depth: 1
     int8-draft: true
   - {tree: "[-1,0,0,1,1,3,5,6]", verifier: [without_replacement, traversal, univer], int8-draft: true}

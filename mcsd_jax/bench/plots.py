@@ -54,7 +54,7 @@ def save_plot(report: Report, path: Path) -> None:
 def _sweep(report: Report) -> Any:
     """Discard rate against verification rate: a line for the fixed chains, and one for each tree's thresholds."""
     rows = [row for row in report["summary"] if report["plans"][row["system"]]["tree"] is not None]
-    if all(row["kind"].endswith("fixed") for row in rows):  # then there is no trade-off to trace
+    if len(grouped(rows, "system")) == 1 or all(row["kind"].endswith("fixed") for row in rows):  # no trade-off to trace
         return _timings(report)
     temperatures, groups = grouped(rows, "temperature"), [_ALL, *list(rows[0]["groups"])[:4]]
     colours = {"fixed": "0.2", "head": "C3", "confidence": "C0"}
