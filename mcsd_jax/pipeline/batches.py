@@ -23,6 +23,11 @@ def width_bucket(longest_prompt: int, context_length: int) -> int:
     return min(bucket(longest_prompt, _LEAST_WIDTH), context_length)
 
 
+def cache_slots(prompts: Sequence[Sequence[int]], new_tokens: int, context_length: int) -> int:
+    """What a row's cache holds, in the batch with the longest prompt."""
+    return min(width_bucket(max(map(len, prompts), default=1), context_length) + new_tokens, context_length)
+
+
 def pad_prompts(
     prompts: Sequence[Sequence[int]], rows: int, context_length: int
 ) -> tuple[Int[np.ndarray, "rows width"], Int[np.ndarray, "rows"]]:

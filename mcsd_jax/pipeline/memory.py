@@ -16,15 +16,17 @@ _ARRAYS_PER_NODE = 3  # over the vocabulary: logits, `p` and `q`
 _USUAL_NODES = 32
 
 
-def batch_size_for(target: Model, draft: Model | None, asked: int | None, *, rows: int, slots: int) -> int:
-    """The size that was asked for, or the device's usual one, halved until it fits with room to spare."""
+def batch_size_for(
+    target: Model, draft: Model | None, asked: int | None, *, rows: int, slots: int, scale: int = 1
+) -> int:
+    """The size that was asked for, or `scale` times the device's usual one, halved until it fits with room to spare."""
     if asked is not None:
         if whole_number(asked, "batch_size", least=1) > MAX_BATCH:
             raise ValueError(f"batch_size must be at most {MAX_BATCH}, which is the limit; got {asked}")
         batch = min(asked, bucket(rows))
         _check(target, draft, batch, 1, slots)
         return batch
-    batch = min(hardware.default_batch() * placement_of(target).data_ways, bucket(rows))
+    batch = min(scale * hardware.default_batch() * placement_of(target).data_ways, bucket(rows))
     while batch > 1 and agreed(2 * _needed(target, draft, batch, _USUAL_NODES, slots) > _free(target, draft)):
         batch //= 2
     return batch

@@ -19,7 +19,7 @@ from mcsd_jax.models.protocol import Model, placement_of, require_model
 from mcsd_jax.models.transformer import Source
 from mcsd_jax.pipeline import memory, text
 from mcsd_jax.pipeline.answer import Answer
-from mcsd_jax.pipeline.batches import length_bucket, width_bucket
+from mcsd_jax.pipeline.batches import cache_slots, length_bucket
 from mcsd_jax.pipeline.compilation import keep_compiled_programs
 from mcsd_jax.pipeline.job import Job
 from mcsd_jax.pipeline.plan import Plan
@@ -189,7 +189,7 @@ class Pipeline:
         context_length = self.target.context_length
         max_new_tokens = min(whole_number(max_new_tokens, "max_new_tokens", least=1), context_length)
         length = length_bucket(max_new_tokens, context_length)
-        slots = min(width_bucket(max(map(len, tokens), default=1), context_length) + length, context_length)
+        slots = cache_slots(tokens, length, context_length)
         batch_size = memory.batch_size_for(self.target, self.draft, batch_size, rows=len(rows), slots=slots)
         # Last, since it may take a while to measure.
         plan = self.planner.resolve(plan, batch_size, {name: given[name] for name in given.keys() & _PLAN_SETTINGS})

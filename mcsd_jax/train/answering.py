@@ -16,7 +16,6 @@ import numpy as np
 from jaxtyping import Array, Float
 from tqdm.auto import tqdm
 
-from mcsd_jax import hardware
 from mcsd_jax.arrays import whole_number
 from mcsd_jax.checkpoints.files import read_json
 from mcsd_jax.decode.arguments import make_decoder, make_rows
@@ -27,7 +26,8 @@ from mcsd_jax.draft.base import Context
 from mcsd_jax.draft.plain import NoDrafter
 from mcsd_jax.models.protocol import Model, placement_of
 from mcsd_jax.models.scoring import hidden_width
-from mcsd_jax.pipeline.batches import bucket, pad_prompts, prompt_keys
+from mcsd_jax.pipeline import memory
+from mcsd_jax.pipeline.batches import bucket, cache_slots, pad_prompts, prompt_keys
 from mcsd_jax.pipeline.job import Job
 from mcsd_jax.pipeline.pipeline import Pipeline
 from mcsd_jax.pipeline.plan import Plan
@@ -91,9 +91,12 @@ def collect(
     batch_size: int | None = None,
 ) -> AnswerFolder:
     """Answer the prompts, leaving out the batches that `folder` already has."""
-    if batch_size is None:
-        batch_size = 4 * hardware.default_batch() * placement_of(target).data_ways
-    batch_size = whole_number(batch_size, "batch_size", least=1)
+    record = folder / "answers.json"
+    if batch_size is None and record.exists():  # the free memory may have changed since
+        batch_size = read_json(record).get("batch_size")
+    slots = cache_slots(prompts, max_new_tokens, target.context_length)
+    # Plain decoding feeds one token a row, so it gains from more rows than a tree does.
+    batch_size = memory.batch_size_for(target, None, batch_size, rows=len(prompts), slots=slots, scale=4)
     settings = {
         "target": fingerprint(target),
         "prompts": hashlib.sha256(json.dumps(prompts).encode()).hexdigest(),
@@ -102,7 +105,7 @@ def collect(
         "batch_size": batch_size,
         "seed": seed,
     }
-    _claim(folder / "answers.json", {"version": VERSION, **settings})
+    _claim(record, {"version": VERSION, **settings})
     order = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))  # so that a batch has little padding
     batch_size = min(batch_size, len(order))
     answers = AnswerFolder(folder, -(-len(order) // batch_size))

@@ -62,6 +62,14 @@ def test_examples_hold_the_drafts_state_and_the_true_chance_of_acceptance(pipeli
     assert (len(states) == length) == (mixing_ratio is None)
 
 
+def test_answers_are_made_in_batches_that_fit_and_a_resumed_run_keeps_them(pipeline, tmp_path, monkeypatch):
+    options = {"sampling": mcsd.Sampling(), "seed": 0, **SIZES, "batch_size": None}
+    row = 3 * 4 * 32 * 264 + 2 * 280 * 8 * 4  # 32 nodes, and the target's cache
+    for rows_free in (17, 1000):
+        monkeypatch.setattr("mcsd_jax.hardware.free_memory", lambda device, rows=rows_free: rows * row)
+        assert len(answer_prompts(pipeline, PROMPTS, tmp_path, **options)) == len(PROMPTS) // 8
+
+
 def test_train_head_beats_a_constant_and_serves_generate(mcsd_command, training_flags, folders, pipeline, tmp_path):
     status, out, _ = mcsd_command("train-head", *training_flags)
     scores = json.loads(out)["held_out"]
