@@ -82,7 +82,9 @@ def is_word(tree: Any, word: str) -> bool:
 
 def best_verifier(tree: str | None, *, stops_early: bool) -> str:
     """`univer` needs to know a node's number of children before they are drawn, and heads are trained on draws."""
-    return "traversal" if stops_early or tree is None or isinstance(parse_tree(tree), DynamicTree) else "univer"
+    if tree is None:  # every rule gives the same, and the default shares its program with `Plan()`
+        return Plan.verifier
+    return "traversal" if stops_early or isinstance(parse_tree(tree), DynamicTree) else "univer"
 
 
 def parse_plans(text: str) -> list[Plan]:

@@ -95,6 +95,7 @@ def test_named_tree_gets_the_best_rule_and_nothing_else(pipeline):
     assert pipeline.prepare(["Hello"], tree=(4, 2, 2)).plan == mcsd.Plan(tree="4x2x2", verifier="univer")
     assert pipeline.prepare(["Hello"], tree="dynamic").plan == mcsd.Plan(tree="dynamic", verifier="traversal")
     assert mcsd.Pipeline(pipeline.target).prepare(["Hello"]).plan == mcsd.Plan()
+    assert pipeline.prepare(["Hello"], tree="none").plan == mcsd.Plan()
 
 
 def test_different_tokenizers_name_both_models_and_a_token(folders, tmp_path):
