@@ -42,6 +42,18 @@ def decode_by_rounds(
                 state = _grow(structure, leaves, state, room)
 
 
+def compile_rounds(decoder: Decoder, rows: Rows) -> list[jax.stages.Compiled]:
+    """The two programs that `decode_by_rounds` runs until its caches first grow."""
+    placement = placement_of(decoder.target)
+    leaves, structure = jax.tree.flatten(placement.with_auto_axes(decoder))
+    idle = dataclasses.replace(rows, budgets=0 * rows.budgets)  # so that no prompt is read
+    first = structure, leaves, idle, hardware.cache_stages(decoder.max_new_tokens)[0]
+    with placement.auto_context():
+        start = _start.lower(*first).compile()
+        # From a real state: its shapes alone do not say which arrays are committed to a device.
+        return [start, _round.lower(structure, leaves, _start(*first), np.zeros(len(rows.prompts), bool)).compile()]
+
+
 @functools.partial(jax.jit, static_argnums=(0, 3))
 def _start(structure: Any, leaves: list[Array], rows: Rows, room: int) -> State:
     return jax.tree.unflatten(structure, leaves).start(rows, room)

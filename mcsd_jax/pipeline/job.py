@@ -15,7 +15,7 @@ from mcsd_jax.decode.decoder import Decoder
 from mcsd_jax.decode.generate import decode
 from mcsd_jax.decode.result import RUNNING, FinishReason, Origin, Result
 from mcsd_jax.decode.state import Rows
-from mcsd_jax.decode.stream import decode_by_rounds
+from mcsd_jax.decode.stream import compile_rounds, decode_by_rounds
 from mcsd_jax.pipeline.answer import Answer
 from mcsd_jax.pipeline.batches import bucket, pad_prompts, prompt_keys
 from mcsd_jax.pipeline.plan import Plan
@@ -82,7 +82,7 @@ class Job:
         if self.stop:
             return _last(self.run_by_rounds(indices))
         rows = self.rows(indices)
-        result = _last(decode_by_rounds(self.decoder, rows)) if self._grows else to_host(decode(self.decoder, rows))
+        result = _last(decode_by_rounds(self.decoder, rows)) if self._by_rounds else to_host(decode(self.decoder, rows))
         return [self._answer(index, result, row) for row, index in enumerate(indices)]
 
     def run_by_rounds(self, indices: Sequence[int]) -> Iterator[list[Answer]]:
@@ -99,19 +99,25 @@ class Job:
             yield answers
 
     def compile(self) -> tuple[float, int]:
-        """Compile the loop for each shape of batch, or fetch it from the cache.
+        """Compile what `run` begins with for each shape of batch, or fetch it from the cache.
 
-        Returns the seconds taken, and the most bytes that a call needs on a device besides the weights.
+        Returns the seconds taken, and the most bytes that one of those calls needs on a device besides the weights.
         """
-        began = time.perf_counter()
-        needs: list[Any] = [decode.lower(self.decoder, rows).compile().memory_analysis() for rows in self._each_shape()]
-        return time.perf_counter() - began, max(need.temp_size_in_bytes if need else 0 for need in needs)
+        began, programs = time.perf_counter(), []
+        for rows in self._each_shape():
+            programs += (
+                compile_rounds(self.decoder, rows) if self._by_rounds else [decode.lower(self.decoder, rows).compile()]
+            )
+        needs: list[Any] = [program.memory_analysis() for program in programs]
+        # Between rounds, the caches are an output.
+        most = max(need.temp_size_in_bytes + need.output_size_in_bytes if need else 0 for need in needs)
+        return time.perf_counter() - began, most
 
     def warm_up(self, *, by_rounds: bool = False) -> None:
         """Run each program that the job needs for one token, since kernels set themselves up on first use."""
         for rows in self._each_shape():
             brief = dataclasses.replace(rows, lengths=rows.lengths.clip(max=3), budgets=rows.budgets.clip(max=1))
-            if by_rounds or self.stop or self._grows:
+            if by_rounds or self._by_rounds:
                 next(decode_by_rounds(self.decoder, brief))
             else:
                 jax.block_until_ready(decode(self.decoder, brief))
@@ -136,8 +142,8 @@ class Job:
         )
 
     @property
-    def _grows(self) -> bool:
-        return len(hardware.cache_stages(self.decoder.max_new_tokens)) > 1
+    def _by_rounds(self) -> bool:
+        return bool(self.stop) or len(hardware.cache_stages(self.decoder.max_new_tokens)) > 1
 
     def _each_shape(self) -> list[Rows]:
         return list({(rows := self.rows(indices)).prompts.shape: rows for indices in self.batches()}.values())

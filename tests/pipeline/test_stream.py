@@ -69,6 +69,19 @@ def test_caches_that_grow_give_the_same_answers(folders, monkeypatch):
     assert len(whole[0]) == 200 and capacities == [384, 384]
 
 
+@pytest.mark.parametrize("settings", [{"stop": "Z"}, {"max_new_tokens": 200}, {}], ids=str)
+def test_job_compiles_the_programs_that_it_runs(reciter, compilations, monkeypatch, settings):
+    monkeypatch.setattr("mcsd_jax.hardware.cache_stages", lambda most: sorted({128, most}))
+    job = reciter.prepare(["#"] * 2, **SETTINGS | settings)
+    job.rows([0, 1])
+    compilations.clear()
+    job.compile()
+    programs = {"jit(_start)", "jit(_round)"} if settings else {"jit(decode)"}
+    assert set(compilations) == programs
+    job.warm_up()
+    assert sorted(compilations) == sorted(programs)
+
+
 def test_origins_tell_first_candidates_from_later_ones():
     target = tiny.Bigram.of(np.eye(3)[[1, 2, 0]])
     draft = tiny.Bigram.of([[0.1, 0.6, 0.3], [0.6, 0.1, 0.3], [0.1, 0.6, 0.3]])
