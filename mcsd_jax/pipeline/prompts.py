@@ -6,6 +6,7 @@ import io
 import itertools
 import json
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from typing import Any
 from mcsd_jax.textfiles import read_text
 
 _FIELDS = ("messages", "prompt", "instruction", "question", "turns", "text")
+_SPACE, _SPACE_OR_COMMA = re.compile(r"\s*"), re.compile(r"[\s,]*")
 
 Prompt = str | Sequence[Mapping[str, Any]]  # text, or chat messages
 Record = tuple[str, Any]  # where it stands in the file, and what it holds
@@ -79,8 +81,18 @@ def _lines(text: str, field: str | None) -> Iterator[Record]:
 
 def _json(text: str, field: str | None) -> Iterator[Record]:
     """One list, or one value after another, as in JSON Lines."""
-    decoder, position, line = json.JSONDecoder(), 0, 1
-    while (start := json.decoder.WHITESPACE.match(text, position).end()) < len(text):  # type: ignore[attr-defined]
+    for line, start, value in _values(text, 0, 1, _SPACE):
+        if isinstance(value, list) and not is_conversation(value):
+            items = itertools.islice(_values(text, start + 1, line, _SPACE_OR_COMMA), len(value))
+            yield from ((f"line {line}, item {number}", item) for number, (line, _, item) in enumerate(items, 1))
+        else:
+            yield f"line {line}", value
+
+
+def _values(text: str, position: int, line: int, gap: re.Pattern[str]) -> Iterator[tuple[int, int, Any]]:
+    """The JSON values from `position` on, which is in `line`, each with the line and position where it starts."""
+    decoder = json.JSONDecoder()
+    while (start := gap.match(text, position).end()) < len(text):  # type: ignore[union-attr]
         line += text.count("\n", position, start)
         try:
             value, end = decoder.raw_decode(text, start)
@@ -90,10 +102,7 @@ def _json(text: str, field: str | None) -> Iterator[Record]:
             ) from None
         except RecursionError:
             raise ValueError(f"line {line}: the JSON is nested too deeply") from None
-        if isinstance(value, list) and not is_conversation(value):
-            yield from ((f"item {number}", item) for number, item in enumerate(value, 1))
-        else:
-            yield f"line {line}", value
+        yield line, start, value
         line, position = line + text.count("\n", start, end), end
 
 
@@ -155,7 +164,7 @@ def _prompt(record: Mapping[str, Any], field: str | None) -> Any:
     if name == "instruction" and not field and isinstance(value, str):  # Alpaca, in either of its forms
         instances = record.get("instances")
         first = instances[0] if isinstance(instances, list) and instances and isinstance(instances[0], dict) else record
-        return f"{value}\n\n{first['input']}" if str(first.get("input") or "").strip() else value
+        return "\n\n".join(part for part in (value, str(first.get("input") or "")) if part.strip())
     return value
 
 
