@@ -111,7 +111,26 @@ def format_report(report: Mapping[str, Any]) -> str:
         f"peak memory {report['peak_memory_bytes'] / 1e9:.2f} GB, weights {report['weight_bytes'] / 1e9:.2f} GB",
         format_setting(report),
     ]
-    return format_table(header, rows, notes)
+    return format_by_set(report["summary"]) + format_table(header, rows, notes)
+
+
+def format_by_set(summary: Sequence[Mapping[str, Any]]) -> str:
+    """A table to go above the totals, or nothing if there is only one set."""
+    rows = [
+        [
+            f"{row['temperature']:g}",
+            row["system"],
+            group,
+            _number(part["tokens_per_call"]),
+            format_ratio(part["speed_up"]),
+        ]
+        for row in summary
+        if row["system"] != row["baseline"] and len(row["groups"]) > 1
+        for group, part in row["groups"].items()
+    ]
+    return (
+        format_table(["temperature", "system", "set", "tokens/call", "speed-up (95%)"], rows) + "\n\n" if rows else ""
+    )
 
 
 def format_setting(report: Mapping[str, Any]) -> str:

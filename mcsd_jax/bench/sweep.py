@@ -7,7 +7,7 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from mcsd_jax.bench import reports
-from mcsd_jax.bench.summary import figures, format_ratio, format_setting, format_table, grouped
+from mcsd_jax.bench.summary import figures, format_by_set, format_ratio, format_setting, format_table, grouped
 from mcsd_jax.pipeline.pipeline import Pipeline
 from mcsd_jax.pipeline.plan import Plan
 from mcsd_jax.pipeline.prompts import PromptRow
@@ -111,4 +111,5 @@ def format_sweep(report: reports.Report) -> str:
         "speeds follow from call counts and the measured cost of a call; * marks the fastest plan of each kind",
         format_setting(report),
     ]
-    return format_table([*header, "over the best fixed chain", "without prefill"], rows, notes)
+    by_set = format_by_set([row for row in report["summary"] if row["best_of_kind"]])
+    return by_set + format_table([*header, "over the best fixed chain", "without prefill"], rows, notes)

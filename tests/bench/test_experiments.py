@@ -94,6 +94,17 @@ def test_timings_are_plotted_with_names_as_text(bench, tmp_path):
     assert (tmp_path / "plot.png").read_bytes().startswith(PNG)
 
 
+@pytest.mark.parametrize("experiment", ["time", "sweep"])
+def test_table_has_a_row_for_each_category(bench, tmp_path, experiment):
+    (tmp_path / "sets.json").write_text(json.dumps([{"prompt": "Hi", "category": name} for name in "abcde"]))
+    flags = "--prompts", tmp_path / "sets.json", "--out", tmp_path / "report.json", "--plot", tmp_path / "plot.png"
+    table = bench("--experiment", experiment, "--compare", "1", "--temperature", 1, *flags)[1].partition("\n\n")[0]
+    shown = [[cell.strip() for cell in line.split("|")[3:5]] for line in table.splitlines()[-5:]]
+    groups = json.loads((tmp_path / "report.json").read_text())["summary"][-1]["groups"]
+    assert shown == [[name, f"{groups[name]['tokens_per_call']:.2f}"] for name in "abcde"]
+    assert (tmp_path / "plot.png").read_bytes().startswith(PNG)
+
+
 def test_resumed_bench_keeps_its_automatic_plan(bench, tmp_path, monkeypatch):
     first = json.loads(bench("--out", tmp_path / "report.json", "--json")[1])
     monkeypatch.setattr("mcsd_jax.pipeline.measure.measure", lambda *_: tiny.measurement(acceptance=0.0))
