@@ -25,9 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     import yaml
 
-    from mcsd_jax.bench.summary import format_ratio, format_table
     from mcsd_jax.pipeline.measure import measurement
-    from mcsd_jax.pipeline.plan import Plan
     from mcsd_jax.sharding import on_first_process
     from mcsd_jax.textfiles import write_text
     from mcsd_jax.tune.search import tune_plan
@@ -41,11 +39,7 @@ def run(arguments: argparse.Namespace) -> None:
         names = ("work", "seed", "progress", "max_new_tokens", "chat", "temperature", *options.SAMPLING)
         tuned = tune_plan(pipeline, prompts, batch_size=batch_size, **options.settings_of(arguments, *names))
         plan, trials = tuned.plan, tuned.trials
-        rows = [
-            [str(Plan.from_dict(each["plan"])), f"{each['tokens_per_call']:.2f}", format_ratio(each["speed_up"])]
-            for each in trials
-        ]
-        note(format_table(["plan", "tokens/call", "estimated speed-up (95%)"], rows, [f"picked {plan}"]))
+        note(_table(trials, plan))
     else:
         measurement(pipeline.target, pipeline.draft, pipeline.tokenizer, batch_size, refresh=True)  # type: ignore[arg-type]
         plan = pipeline.planner.automatic_plan(batch_size)
@@ -56,6 +50,26 @@ def run(arguments: argparse.Namespace) -> None:
         print(text, end="")
     if arguments.out is not None:
         on_first_process(write_text, arguments.out, text)
+
+
+def _table(trials: list[dict[str, Any]], picked: "Plan") -> str:
+    """What all the trees share is said once, which keeps the rows narrow."""
+    from mcsd_jax.bench.summary import format_ratio, format_table
+    from mcsd_jax.pipeline.plan import Plan
+
+    names = [str(Plan.from_dict(each["plan"])).split(", ") for each in trials]
+    trees = [name for name, each in zip(names, trials, strict=True) if each["plan"]["tree"]]
+    shared = [part for part in trees[0][1:] if all(part in name for name in trees)]
+    rows = [
+        [
+            ", ".join(part for part in name if part not in shared),
+            f"{each['tokens_per_call']:.2f}",
+            format_ratio(each["speed_up"]),
+        ]
+        for name, each in zip(names, trials, strict=True)
+    ]
+    notes = [f"every tree above has: {', '.join(shared)}", f"picked {picked}"]
+    return format_table(["plan", "tokens/call", "estimated speed-up (95%)"], rows, notes)
 
 
 def _as_config(arguments: argparse.Namespace, plan: "Plan", batch_size: int) -> dict[str, Any]:

@@ -25,9 +25,10 @@ def test_tuned_config_gives_the_fastest_plan_tried(tune, mcsd_command, pipeline,
     monkeypatch.setattr(Estimator, "time", Costs)
     (tmp_path / "prompts.txt").write_text("One\nTwo\n")
     config = tmp_path / "tuned.yaml"
-    status, out, _ = tune("--prompts", tmp_path / "prompts.txt", "--max-new-tokens", 24, "--out", config, "--json")
+    status, out, table = tune("--prompts", tmp_path / "prompts.txt", "--max-new-tokens", 24, "--out", config, "--json")
     report = json.loads(out)
     assert (status, parse_tree(report["plan"]["tree"]).size, report["plan"]["verifier"]) == (0, 4, "traversal")
+    assert table.count("min depth 1") == 2 and table.count("| tree ") == len(report["trials"]) - 2
     speeds = {json.dumps(trial["plan"] | {"verifier": "traversal"}): trial["speed_up"] for trial in report["trials"]}
     assert speeds[json.dumps(report["plan"])]["ratio"] > max(each["ratio"] for each in speeds.values()) / 1.01
     row = json.loads(mcsd_command("generate", "--config", config, "Hi", "--json", "--max-new-tokens", 8)[1])
