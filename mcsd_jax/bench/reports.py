@@ -1,16 +1,13 @@
 """Reports on disk: saved after every measurement, so that a run which finds one goes on from it."""
 
-import hashlib
 import importlib.metadata
-import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from mcsd_jax import __version__, hardware
-from mcsd_jax.checkpoints.files import read_json
+from mcsd_jax.checkpoints.files import CheckpointError, read_json
+from mcsd_jax.pipeline.identity import digest, require_same_run
 from mcsd_jax.pipeline.job import Job
 from mcsd_jax.pipeline.pipeline import Pipeline
 from mcsd_jax.sharding import on_first_process
@@ -32,10 +29,9 @@ def settings_of(pipeline: Pipeline, jobs: Sequence[Job]) -> dict[str, Any]:
     return {
         **environment(),
         **pipeline.describe(),
-        "head_sha256": pipeline.head and hashlib.sha256(np.asarray(pipeline.head.readout).tobytes()).hexdigest(),
         "sampling": [job.settings() for job in jobs],
         "prompts": len(jobs[0].prompts),
-        "prompts_sha256": hashlib.sha256(json.dumps(jobs[0].tokens).encode()).hexdigest(),
+        "prompts_sha256": digest(jobs[0].tokens),
         "seed": jobs[0].seed,
         "batch_size": jobs[0].batch_size,
     }
@@ -47,19 +43,18 @@ def open_report(path: Path | None, kind: str, settings: Mapping[str, Any], **emp
     if path is None or not path.exists():
         save(path, report)  # a place that cannot be written fails now, not after the work
         return report
-    earlier = read_json(path)
+    earlier = _read(path)
     if earlier.get("format") == kind and earlier.get("version") != VERSION:
         raise ValueError(f"{path} has format version {earlier.get('version')}; upgrade mcsd-jax, or use another file")
     if earlier.get("format") != kind or any(not isinstance(earlier.get(k), type(v)) for k, v in report.items()):
         raise ValueError(f"{path} is not a report of this kind of benchmark; write to another file")
-    if changed := [name for name, value in settings.items() if earlier["settings"].get(name) != value]:
-        raise ValueError(f"{path} is from a run that differs in {', '.join(changed)}; write to another file")
+    require_same_run(earlier["settings"], settings, place=path, remedy="write to another file")
     return earlier
 
 
 def stored_plans(path: Path | None) -> dict[str, Any]:
     """Each system's plan in an earlier report, if there is one."""
-    report = read_json(path) if path is not None and path.exists() else {}
+    report = _read(path) if path is not None and path.exists() else {}
     plans = report["settings"].get("plans") if isinstance(report.get("settings"), dict) else None
     return plans if isinstance(plans, dict) else {}
 
@@ -67,3 +62,10 @@ def stored_plans(path: Path | None) -> dict[str, Any]:
 def save(path: Path | None, report: Report) -> None:
     if path is not None:
         on_first_process(write_json, path, report)
+
+
+def _read(path: Path) -> Report:
+    try:
+        return read_json(path)
+    except CheckpointError:
+        raise ValueError(f"{path} is not a report of mcsd bench, or is damaged; write to another file") from None

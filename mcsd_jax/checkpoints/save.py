@@ -12,7 +12,7 @@ from mcsd_jax.checkpoints import store
 from mcsd_jax.checkpoints.files import TOKENIZER_FILES
 from mcsd_jax.checkpoints.load import Checkpoint, tokenizer_files
 from mcsd_jax.models.layout import layout
-from mcsd_jax.models.transformer import Transformer
+from mcsd_jax.models.transformer import Source, Transformer
 from mcsd_jax.sharding import Placement
 
 
@@ -56,7 +56,16 @@ def convert(
     mesh: Mesh | None = None,
 ) -> Transformer:
     """Save any checkpoint in our format, by default in its own dtype. This alone reads PyTorch `.bin` files."""
-    store.check_destination(folder, "model")
-    model = Checkpoint.open(name, revision).load(dtype, Placement.on(mesh), allow_pickle=True)
+    checkpoint = Checkpoint.open(name, revision)
+    check_keeps_inputs(folder, checkpoint.source)
+    model = checkpoint.load(dtype, Placement.on(mesh), allow_pickle=True)
     save_model(model, folder)
     return model
+
+
+def check_keeps_inputs(folder: str | os.PathLike[str], *inputs: Source) -> None:
+    """Raise unless a model can be saved in `folder` without replacing one that it is made from."""
+    destination = store.check_destination(folder, "model").parent
+    for source in inputs:
+        if source.location == str(destination):
+            raise ValueError(f"saving to {folder} would replace {source.name}, which is an input; use another folder")

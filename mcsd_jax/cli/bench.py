@@ -2,7 +2,6 @@
 
 import argparse
 import json
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mcsd_jax.cli import options
@@ -14,8 +13,12 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the report as JSON instead of a table")
-    parser.add_argument("--out", type=Path, metavar="FILE", help="keep the report there as JSON, and resume from it")
-    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the report as a PNG; needs the plots extra")
+    parser.add_argument(
+        "--out", type=options.output_file, metavar="FILE", help="keep the report there as JSON, and resume from it"
+    )
+    parser.add_argument(
+        "--plot", type=options.output_file, metavar="FILE", help="draw the report as a PNG; needs the plots extra"
+    )
     parser.add_argument(
         "--experiment",
         choices=_EXPERIMENTS,
@@ -23,7 +26,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="time: whole answers (the default); sweep: many plans, by their calls; acceptance: against k, by rule; "
         "rules: tokens per call by rule, in the same rounds",
     )
-    parser.add_argument("--work", type=Path, metavar="FOLDER", help="where stored answers are kept; default: OUT-work")
+    parser.add_argument(
+        "--work", type=options.path, metavar="FOLDER", help="where stored answers are kept; default: OUT-work"
+    )
     parser.add_argument(
         "--run-baseline",
         action=argparse.BooleanOptionalAction,
@@ -49,9 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="time single steps; a model may be an architecture such as llama-3-8b",
     )
-    group.add_argument(
-        "--context", type=options.count(1), default=128, metavar="N", help="tokens in the cache; default: 128"
-    )
+    group.add_argument("--context", type=options.count(1), metavar="N", help="tokens in the cache; default: 128")
     group.add_argument("--nodes", nargs="+", type=options.count(1), metavar="N", help="to score; default: 8 to 128")
     group.add_argument(
         "--peak-bandwidth", type=options.count(1), metavar="GB/s", help="of one device; default: measured"
@@ -74,6 +77,11 @@ def _on_prompts(arguments: argparse.Namespace) -> tuple[dict[str, Any], str]:
     from mcsd_jax.sharding import on_first_process
 
     options.require(arguments, "prompts")
+    options.note_unused(arguments, ("context", "nodes", "peak_bandwidth"), "without --random-weights")
+    if arguments.experiment != "time":
+        options.note_unused(
+            arguments, (*options.PLAN, "peers", "llama_cpp"), f"with --experiment {arguments.experiment}"
+        )
     if arguments.plot is not None:
         if arguments.experiment == "rules":
             raise ValueError("the rules experiment gives a table and no picture; leave out --plot")
@@ -106,7 +114,11 @@ def _time(arguments: argparse.Namespace, plans: "list[Plan]", shared: dict[str, 
     if wanted:
         peers.require_torch()
     report = compare(
-        options.pipeline_of(arguments), systems=systems, peers=wanted, llama_cpp=arguments.llama_cpp, **shared
+        options.pipeline_of(arguments, shared["rows"]),
+        systems=systems,
+        peers=wanted,
+        llama_cpp=arguments.llama_cpp,
+        **shared,
     )
     return report, summary.format_report(report)
 
@@ -115,7 +127,7 @@ def _sweep(arguments: argparse.Namespace, plans: "list[Plan]", shared: dict[str,
     from mcsd_jax.bench.sweep import format_sweep, sweep
 
     options.require(arguments, "compare")
-    report = sweep(options.pipeline_of(arguments), plans=plans, work=arguments.work, **shared)
+    report = sweep(options.pipeline_of(arguments, shared["rows"]), plans=plans, work=arguments.work, **shared)
     return report, format_sweep(report)
 
 
@@ -123,7 +135,7 @@ def _acceptance(arguments: argparse.Namespace, _: "list[Plan]", shared: dict[str
     from mcsd_jax.bench.acceptance import acceptance, format_acceptance
 
     options.require(arguments, "draft_model")
-    report = acceptance(options.pipeline_of(arguments), work=arguments.work, **shared)
+    report = acceptance(options.pipeline_of(arguments, shared["rows"]), work=arguments.work, **shared)
     return report, format_acceptance(report)
 
 
@@ -131,7 +143,7 @@ def _rules(arguments: argparse.Namespace, plans: "list[Plan]", shared: dict[str,
     from mcsd_jax.bench.rules import compare_rules, format_rules
 
     options.require(arguments, "compare")
-    report = compare_rules(options.pipeline_of(arguments), plans=plans, **shared)
+    report = compare_rules(options.pipeline_of(arguments, shared["rows"]), plans=plans, **shared)
     return report, format_rules(report)
 
 
@@ -146,6 +158,7 @@ def _step_costs(arguments: argparse.Namespace) -> tuple[dict[str, Any], str]:
 
     if arguments.out is not None and arguments.out.exists():
         raise ValueError(f"{arguments.out} exists already; write to another file")
+    options.note_unused(arguments, ("prompts", "compare", "plot", "peers", "llama_cpp"), "with --random-weights")
     mesh = options.mesh_of(arguments)
     report = step_costs(
         *random_pair(arguments.target_model, arguments.draft_model, arguments.dtype, mesh),

@@ -17,26 +17,36 @@ class Parser(argparse.ArgumentParser):
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options, allow_abbrev=False)  # an abbreviation would break when a flag is added
+        self.register("action", None, _Store)
 
     def error(self, message: str) -> NoReturn:
         raise ValueError(message)
 
 
+class _Store(argparse.Action):
+    """A list flag that is given again adds its values, where argparse would drop the earlier ones."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
+        if self.nargs == "+":
+            earlier = getattr(namespace, self.dest)
+            kept = earlier if isinstance(earlier, list) and earlier is not self.default else []
+            values = kept + (values or ["--"])  # before Python 3.13, argparse removes that value
+        setattr(namespace, self.dest, values)
+
+
 def parse_with_config(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Namespace:
-    """Parse `argv` on top of the settings in its `--config` file, so that flags win."""
+    """Parse `argv` with the settings in its `--config` file as the parser's defaults, so that flags win."""
     # The intermixed parser takes prompts between flags, but loses the meaning of "--".
     parse: Callable[..., argparse.Namespace] = parser.parse_args if "--" in argv else parser.parse_intermixed_args
     path = getattr(parse(argv), "config", None)
-    arguments = argparse.Namespace()
+    positional = {action.dest for action in parser._actions if not action.option_strings}
     for key, value in ({} if path is None else _read(path)).items():
         try:
-            arguments = parser.parse_args(_as_flags(parser, str(key), value), arguments)
+            settings = vars(parser.parse_args(_as_flags(parser, str(key), value)))
         except ValueError as error:
             raise ValueError(f"{path}: {error}") from None
-    for action in parser._actions:
-        if not action.option_strings:  # a config sets no positional argument, and argparse warns if it finds one set
-            vars(arguments).pop(action.dest, None)
-    return parse(argv, arguments)
+        parser.set_defaults(**{name: settings[name] for name in settings.keys() - positional})
+    return parse(argv)
 
 
 def _read(path: Path) -> dict[Any, Any]:
@@ -86,8 +96,8 @@ def _as_flags(parser: argparse.ArgumentParser, key: str, value: Any) -> list[str
     values = [
         item if isinstance(item, str) else json.dumps(item) for item in (value if isinstance(value, list) else [value])
     ]
-    if actions[key].nargs == "+" and len(values) != 1:
-        return [f"--{key}", *values]
+    if actions[key].nargs == "+":
+        return [f"--{key}={each}" for each in values]  # joined, since a value may begin with a dash
     if len(values) != 1 and key not in ("tree", "k-config"):
         raise ValueError(f"{key} takes one value, got {len(values)}")
     return [f"--{key}={','.join(values)}"]

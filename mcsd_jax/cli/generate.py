@@ -5,7 +5,6 @@ import json
 import sys
 import time
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mcsd_jax.cli import options
@@ -20,7 +19,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prompt", nargs="*", help="prompts to answer, before those of --prompts")
     parser.add_argument("--json", action="store_true", help="print one JSON object per prompt")
     parser.add_argument(
-        "--out", type=Path, metavar="FILE", help="write JSON Lines there instead, and resume if it has some"
+        "--out",
+        type=options.output_file,
+        metavar="FILE",
+        help="write JSON Lines there instead, and resume if it has some",
     )
     parser.add_argument("--run-baseline", action="store_true", help="also time plain decoding, and show the speed-up")
     parser.add_argument("--stream", action="store_true", help="show the text as it is made, one prompt at a time")
@@ -28,7 +30,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--colour", "--color", action="store_true", help="stream, and colour each token by where it came from"
     )
     parser.add_argument("--samples", type=options.count(1), metavar="N", help="answers to each prompt; default: 1")
-    parser.add_argument("--stop", nargs="+", metavar="TEXT", help="end an answer before any of these")
+    parser.add_argument(
+        "--stop", nargs="+", metavar="TEXT", help=r"end an answer before any of these; in bash, a new line is $'\n'"
+    )
     options.add_models(parser)
     options.add_prompts(parser)
     options.add_decoding(parser)
@@ -46,16 +50,20 @@ def run(arguments: argparse.Namespace) -> None:
     prompts = [fill((arguments.template or [None])[0], prompt) for prompt in arguments.prompt]
     if not all(map(str.strip, arguments.prompt)):
         raise ValueError("a prompt is empty")
-    prompts += [row.prompt for row in options.prompts_of(arguments)]
+    rows = options.prompts_of(arguments)
+    prompts += [row.prompt for row in rows]
     if not prompts:
-        raise ValueError("give a prompt as an argument, or a file of them with --prompts")
+        hint = "; --stop and --template take every word after them, so put the prompt first"
+        raise ValueError(
+            "give a prompt, or a file of them with --prompts" + hint * bool(arguments.stop or arguments.template)
+        )
     arguments.stream |= arguments.colour
     if arguments.stream and arguments.json:
         raise ValueError("--stream and --json both write to stdout; choose one")
     if arguments.stream:
         arguments.batch_size = 1
     options.check_decoding(arguments)
-    pipeline = options.pipeline_of(arguments)
+    pipeline = options.pipeline_of(arguments, rows)
     shared = options.settings_of(
         arguments, "max_new_tokens", "temperature", "seed", "chat", "batch_size", "stop", "samples", *options.SAMPLING
     )

@@ -4,9 +4,11 @@ import argparse
 import collections
 import itertools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from mcsd_jax.terminal import note
 
 if TYPE_CHECKING:
     from jax.sharding import Mesh
@@ -29,8 +31,22 @@ def count(least: int) -> Callable[[str], int]:
     return parse
 
 
+def path(text: str) -> Path:
+    """The type of a flag that takes a path. No shell expands the `~` in a config file."""
+    return Path(text).expanduser()
+
+
+def output_file(text: str) -> Path:
+    """The type of a flag that takes a file to write, which a later run may read back."""
+    if (file := path(text)).exists() and not file.is_file():
+        raise argparse.ArgumentTypeError(f"{text} is a folder or a device; name a file")
+    if file.suffix.lower() == ".gz":
+        raise argparse.ArgumentTypeError(f"the file is not compressed; leave .gz out of {text}")
+    return file
+
+
 def add_config(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--config", type=Path, metavar="FILE", help="read these settings from YAML or JSON; flags win")
+    parser.add_argument("--config", type=path, metavar="FILE", help="read these settings from YAML or JSON; flags win")
 
 
 def add_models(parser: argparse.ArgumentParser) -> None:
@@ -54,15 +70,15 @@ def add_mesh(group: Any) -> None:
 
 def add_prompts(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("prompts")
-    group.add_argument("--prompts", nargs="+", type=Path, metavar="FILE", help="JSON, JSON Lines, CSV, or one per line")
+    group.add_argument("--prompts", nargs="+", type=path, metavar="FILE", help="JSON, JSON Lines, CSV, or one per line")
     group.add_argument(
-        "--datapath", type=Path, metavar="FILE", action=_editing(_datapath), help="--prompts with --no-chat"
+        "--datapath", type=path, metavar="FILE", action=_editing(_datapath), help="--prompts with --no-chat"
     )
     group.add_argument("--field", help="the key or column that holds the prompt")
     group.add_argument("--template", nargs="+", help="text around {prompt}: one for all, or one per file")
     group.add_argument("--skip", type=count(0), default=0, metavar="N", help="leave out the first N of each file")
     group.add_argument("--limit", type=count(1), metavar="N", help="take at most N from each file")
-    group.add_argument("--limit-per-category", type=count(1), metavar="N", help="for files whose rows have a category")
+    group.add_argument("--limit-per-category", type=count(1), metavar="N", help="a file without categories is one")
     group.add_argument("--no-chat", dest="chat", action="store_false", help="do not apply the chat template")
     group.add_argument("--max-new-tokens", type=count(1), default=128, metavar="N", help="default: 128")
     group.add_argument("--batch-size", type=count(1), metavar="N", help="prompts decoded at once")
@@ -71,8 +87,8 @@ def add_prompts(parser: argparse.ArgumentParser) -> None:
 
 
 def add_training(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--out", type=Path, metavar="FOLDER", help="where to save the result")
-    parser.add_argument("--work", type=Path, metavar="FOLDER", help="where to keep data and state; default: OUT-work")
+    parser.add_argument("--out", type=path, metavar="FOLDER", help="where to save the result")
+    parser.add_argument("--work", type=path, metavar="FOLDER", help="where to keep data and state; default: OUT-work")
     parser.add_argument("--json", action="store_true", help="print the report as JSON instead of a table")
     parser.add_argument(
         "--max-prompt-tokens", type=count(1), metavar="N", help="leave out longer prompts; default: 512"
@@ -86,9 +102,10 @@ def add_training(parser: argparse.ArgumentParser) -> None:
 def training_of(arguments: argparse.Namespace) -> dict[str, Any]:
     """The arguments that `train_head` and `distill` share."""
     require(arguments, "target_model", "draft_model", "prompts", "out")
-    prompts = [row.prompt for row in prompts_of(arguments)]
+    rows = prompts_of(arguments)
+    pipeline, prompts = pipeline_of(arguments, rows), [row.prompt for row in rows]
     names = ("out", "work", "seed", "progress", "max_new_tokens", "max_prompt_tokens", "batch_size", "chat")
-    return {"pipeline": pipeline_of(arguments), "prompts": prompts, **settings_of(arguments, *names)}
+    return {"pipeline": pipeline, "prompts": prompts, **settings_of(arguments, *names)}
 
 
 def add_sampling(group: Any, *, several_temperatures: bool = False) -> None:
@@ -137,6 +154,12 @@ def require(arguments: argparse.Namespace, *names: str) -> None:
             raise ValueError(f"--{name.replace('_', '-')} is needed, as a flag or in --config")
 
 
+def note_unused(arguments: argparse.Namespace, names: Sequence[str], when: str) -> None:
+    """Say which settings do nothing. That is no error, since one config may serve several runs."""
+    if given := [f"--{name.replace('_', '-')}" for name in names if getattr(arguments, name)]:
+        note(f"mcsd: ignoring {', '.join(given)} {when}")
+
+
 def mesh_of(arguments: argparse.Namespace) -> "Mesh | None":
     if arguments.mesh is None:
         return None
@@ -155,6 +178,8 @@ def prompts_of(arguments: argparse.Namespace) -> "list[PromptRow]":
     files, templates = arguments.prompts or [], arguments.template or [None]
     if len(templates) not in (1, len(files)):
         raise ValueError(f"--template takes one template, or one for each of the {len(files)} prompt files")
+    if not files:
+        note_unused(arguments, ("field", "skip", "limit", "limit_per_category"), "without --prompts")
     options = {"field": arguments.field, "skip": arguments.skip, "limit": arguments.limit}
     rows = [
         row
@@ -178,6 +203,8 @@ def check_decoding(arguments: argparse.Namespace) -> None:
     Plan(**{name: value for name, value in settings_of(arguments, *PLAN).items() if (name, value) != ("tree", "auto")})
     for temperature in temperatures_of(arguments):
         Sampling(temperature=temperature or 0, **settings_of(arguments, *SAMPLING)).for_batch(1)
+    if arguments.draft_model is None:
+        note_unused(arguments, ("int8_draft", "draft_vocabulary", "min_depth"), "without --draft-model")
 
 
 def temperatures_of(arguments: argparse.Namespace) -> list[float | None]:
@@ -185,7 +212,8 @@ def temperatures_of(arguments: argparse.Namespace) -> list[float | None]:
     return list(dict.fromkeys(given)) if isinstance(given, list) else [given]
 
 
-def pipeline_of(arguments: argparse.Namespace) -> "Pipeline":
+def pipeline_of(arguments: argparse.Namespace, rows: "Sequence[PromptRow]") -> "Pipeline":
+    """The models. `rows` are checked against them here, where an error can still name the file and line."""
     require(arguments, "target_model")
     from mcsd_jax.pipeline.pipeline import Pipeline
 
@@ -193,7 +221,7 @@ def pipeline_of(arguments: argparse.Namespace) -> "Pipeline":
         from huggingface_hub.utils import disable_progress_bars
 
         disable_progress_bars()
-    return Pipeline.from_pretrained(
+    pipeline = Pipeline.from_pretrained(
         arguments.target_model,
         arguments.draft_model,
         dtype=arguments.dtype,
@@ -201,6 +229,9 @@ def pipeline_of(arguments: argparse.Namespace) -> "Pipeline":
         head=getattr(arguments, "head", None),
         tokenizer=arguments.tokenizer,
     )
+    for row in rows:
+        pipeline.encode(row.prompt, chat=arguments.chat, name=row.place)
+    return pipeline
 
 
 def _editing(edit: Callable[[argparse.Namespace, Any], None]) -> type[argparse.Action]:

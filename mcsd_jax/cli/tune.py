@@ -2,7 +2,6 @@
 
 import argparse
 import json
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mcsd_jax.cli import config, options
@@ -13,8 +12,12 @@ if TYPE_CHECKING:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--out", type=Path, metavar="FILE", help="write the config there, instead of to stdout")
-    parser.add_argument("--work", type=Path, metavar="FOLDER", help="keep the target's answers there, to use again")
+    parser.add_argument(
+        "--out", type=options.output_file, metavar="FILE", help="write the config there, instead of to stdout"
+    )
+    parser.add_argument(
+        "--work", type=options.path, metavar="FOLDER", help="keep the target's answers there, to use again"
+    )
     parser.add_argument("--json", action="store_true", help="print the plan and the trials as JSON")
     parser.add_argument("--head", metavar="FOLDER", help="an acceptance head to try")
     options.add_models(parser)
@@ -33,7 +36,8 @@ def run(arguments: argparse.Namespace) -> None:
     options.require(arguments, "target_model", "draft_model")
     if arguments.out is not None and arguments.out.exists():
         raise ValueError(f"{arguments.out} exists already; write to another file")
-    prompts, pipeline = [row.prompt for row in options.prompts_of(arguments)], options.pipeline_of(arguments)
+    rows = options.prompts_of(arguments)
+    prompts, pipeline = [row.prompt for row in rows], options.pipeline_of(arguments, rows)
     batch_size, trials = arguments.batch_size or 1, []
     if prompts:
         names = ("work", "seed", "progress", "max_new_tokens", "chat", "temperature", *options.SAMPLING)
@@ -73,13 +77,15 @@ def _table(trials: list[dict[str, Any]], picked: "Plan") -> str:
 
 
 def _as_config(arguments: argparse.Namespace, plan: "Plan", batch_size: int) -> dict[str, Any]:
-    """The models and the plan, as flags of `generate` and `bench`."""
+    """The plan and what it was tuned for, as flags of `generate` and `bench`."""
     settings = {
         "version": config.VERSION,
         **options.settings_of(arguments, "target_model", "draft_model", "tokenizer", "dtype", "mesh"),
         "head": arguments.head if plan.use_head else None,
+        **options.settings_of(arguments, "temperature", *options.SAMPLING),
+        "no_chat": None if arguments.chat else True,
         "batch_size": batch_size,
-        **{name: getattr(plan, name) for name in options.PLAN if name != "tree_attention"},
+        **{name: getattr(plan, name) for name in options.PLAN if plan.tree and name != "tree_attention"},
         "tree": plan.tree or "none",
     }
     return {name.replace("_", "-"): value for name, value in settings.items() if value is not None}

@@ -46,6 +46,7 @@ class Job:
     draft_sampling: Sampling
     max_new_tokens: int
     stop: tuple[str, ...]
+    samples: int
     seeds: list[int]
     key_numbers: list[int]
     batch_size: int

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import hashlib
 import json
 import statistics
 import time
@@ -20,6 +19,7 @@ from mcsd_jax.models.transformer import Transformer
 from mcsd_jax.pipeline import text
 from mcsd_jax.pipeline.compilation import cache_folder
 from mcsd_jax.pipeline.costs import Call, few_layers, time_calls
+from mcsd_jax.pipeline.identity import digest, weights_digest
 from mcsd_jax.pipeline.text import Tokenizer
 from mcsd_jax.sampling import fit_vocabulary
 from mcsd_jax.sharding import agreed, agreed_json, to_host
@@ -121,18 +121,13 @@ def _overlap(target: Model, draft: Model, target_hidden: jax.Array, draft_hidden
 
 
 def _path(target: Model, draft: Model, batch: int) -> Path | None:
-    """Named for all that the figures depend on. Some weights are part of that, since names can be reused."""
-    if (folder := cache_folder()) is None:
-        return None
-    digest = hashlib.sha256(repr((__version__, jax.__version__, hardware.description(), batch)).encode())
+    """Named for all that the figures depend on."""
+    parts: list[object] = [__version__, jax.__version__, hardware.description(), batch]
     for model in (target, draft):
-        leaves, placement = jax.tree.leaves(model), placement_of(model)
-        shapes = [(np.shape(leaf), getattr(leaf, "dtype", None)) for leaf in leaves]
-        digest.update(repr((shapes, placement.data_ways, placement.model_ways)).encode())
-        for leaf in leaves[-8:]:
-            local = leaf.addressable_data(0) if isinstance(leaf, jax.Array) else np.asarray(leaf)
-            digest.update(np.asarray(local[(slice(16),) * local.ndim]).tobytes())
-    return folder / "measurements" / f"{digest.hexdigest()[:24]}.json"
+        shapes = [(np.shape(leaf), str(getattr(leaf, "dtype", None))) for leaf in jax.tree.leaves(model)]
+        parts += [shapes, placement_of(model).data_ways, placement_of(model).model_ways, weights_digest(model)]
+    folder = cache_folder()
+    return folder and folder / "measurements" / f"{digest(parts)}.json"
 
 
 def _from_json(stored: dict) -> Measurement:

@@ -1,6 +1,7 @@
 """A target, a draft and a tokenizer, behind one call."""
 
 import dataclasses
+import functools
 import os
 import secrets
 from collections.abc import Mapping, Sequence
@@ -21,6 +22,7 @@ from mcsd_jax.pipeline import memory, text
 from mcsd_jax.pipeline.answer import Answer
 from mcsd_jax.pipeline.batches import cache_slots, length_bucket
 from mcsd_jax.pipeline.compilation import keep_compiled_programs
+from mcsd_jax.pipeline.identity import weights_digest
 from mcsd_jax.pipeline.job import Job
 from mcsd_jax.pipeline.plan import Plan
 from mcsd_jax.pipeline.planner import Planner
@@ -154,6 +156,7 @@ class Pipeline:
         """Yield one prompt's text as it is made. The settings are those of `generate`, and so is `stream.answer`."""
         if "samples" in settings:
             raise TypeError("a stream is one answer; use generate for several samples")
+        settings.pop("progress", None)  # it has no bar to hide
         return Stream(self.prepare([prompt], **settings))
 
     def prepare(
@@ -178,7 +181,7 @@ class Pipeline:
         prompts, stop = list(prompts), (stop,) if isinstance(stop, str) else tuple(stop or ())
         if not all(isinstance(each, str) and each for each in stop):
             raise ValueError(f"stop must be strings that are not empty, got {stop!r}")
-        tokens = [self._encode(prompt, index, chat) for index, prompt in enumerate(prompts)]
+        tokens = [self.encode(prompt, chat=chat, name=f"prompt {number}") for number, prompt in enumerate(prompts, 1)]
         sampling = dataclasses.replace(
             self.default_sampling, **{name: given[name] for name in given.keys() & _SAMPLING_SETTINGS}
         ).for_batch(len(prompts))
@@ -203,6 +206,7 @@ class Pipeline:
             max_new_tokens=max_new_tokens,
             sampling=jax.tree.map(lambda values: values[rows], sampling),
             draft_sampling=jax.tree.map(lambda values: values[rows], draft_sampling),
+            samples=samples,
             seeds=seeds,
             key_numbers=key_numbers,
             plan=plan,
@@ -223,21 +227,28 @@ class Pipeline:
         models = {"target": self.target, "draft": self.draft}
         names = {role: model and _source(model).name for role, model in models.items()}
         mesh = placement_of(self.target).mesh
-        return names | {"dtype": str(getattr(self.target, "dtype", None)), "mesh": mesh and dict(mesh.shape)}
+        placing = {"dtype": str(getattr(self.target, "dtype", None)), "mesh": mesh and dict(mesh.shape)}
+        return names | placing | self._digests
 
-    def _encode(self, prompt: Prompt, index: int, chat: bool) -> list[int]:
+    @functools.cached_property
+    def _digests(self) -> dict[str, str | None]:
+        held = {"target": self.target, "draft": self.draft, "head": self.head}
+        return {f"{role}_weights_sha256": None if each is None else weights_digest(each) for role, each in held.items()}
+
+    def encode(self, prompt: Prompt, *, chat: bool = True, name: str = "prompt") -> list[int]:
+        """The tokens that the target reads. If it cannot, the error calls the prompt by `name`."""
         try:
             tokens = text.encode(self.tokenizer, prompt, chat=chat)
         except ValueError as error:
-            raise ValueError(f"prompt {index + 1}: {error}") from None
+            raise ValueError(f"{name}: {error}") from None
         if not 0 < len(tokens) <= self.target.context_length:
             raise ValueError(
-                f"prompt {index + 1} has {len(tokens)} tokens, and the model's context holds 1 to "
+                f"{name} has {len(tokens)} tokens, and the model's context holds 1 to "
                 f"{self.target.context_length}; change its length"
             )
         if max(tokens) >= self.target.vocab_size:
             raise ValueError(
-                f"prompt {index + 1} has token id {max(tokens)}, but the model has only {self.target.vocab_size} "
+                f"{name} has token id {max(tokens)}, but the model has only {self.target.vocab_size} "
                 "tokens; use the model's own tokenizer"
             )
         return tokens

@@ -22,10 +22,16 @@ Record = tuple[str, Any]  # where it stands in the file, and what it holds
 
 @dataclasses.dataclass(frozen=True)
 class PromptRow:
-    """A prompt, and the set that it belongs to: its file's name, or its `category` if it has one."""
+    """A prompt from a file.
+
+    Attributes:
+        group: the set that it belongs to: its file's name, or its `category` if it has one.
+        place: its file and line, for messages.
+    """
 
     prompt: Prompt
     group: str
+    place: str = ""
 
 
 def read_prompts(
@@ -50,7 +56,9 @@ def read_prompts(
     try:
         for place, record in itertools.islice(reader(text, field), skip, None if limit is None else skip + limit):
             try:
-                rows.append(_row(record, field, template, path.name.partition(".")[0]))
+                prompt, category = _row(record, field)
+                group = category or path.name.partition(".")[0]
+                rows.append(PromptRow(fill(template, prompt), group, f"{path}, {place}"))
             except ValueError as error:
                 raise ValueError(f"{place}: {error}") from None
     except ValueError as error:
@@ -64,6 +72,13 @@ def is_conversation(value: Any) -> bool:
     if not isinstance(value, list | tuple) or not value:
         return False
     return all(isinstance(message, Mapping) and {"role", "content"} <= message.keys() for message in value)
+
+
+def require_content(prompt: Any) -> None:
+    """Raise if there is nothing to answer: blank text, or a blank last message."""
+    last = (prompt[-1]["content"] or "") if is_conversation(prompt) else prompt
+    if isinstance(last, str) and not last.strip():
+        raise ValueError("the prompt is empty" if last is prompt else "the last message is empty")
 
 
 def fill(template: str | None, prompt: Prompt) -> Prompt:
@@ -112,7 +127,10 @@ def _table(text: str, field: str | None) -> Iterator[Record]:
 
     def rows(separator: str) -> Iterator[tuple[int, list[str]]]:
         spaced = f"{separator} " in text.lstrip().partition("\n")[0]  # then the space belongs to the separator
-        reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=spaced, strict=True)
+        quote = None if separator == "\t" and _has_bare_quotes(text) else '"'
+        reader = csv.reader(
+            io.StringIO(text), delimiter=separator, quotechar=quote, skipinitialspace=spaced, strict=True
+        )
         try:
             for cells in reader:
                 if "".join(cells).strip(",;\t| ") and not (
@@ -139,18 +157,27 @@ def _table(text: str, field: str | None) -> Iterator[Record]:
         yield f"line {line}", dict(zip(header, [*cells, *[""] * len(header)], strict=False))
 
 
-def _row(record: Any, field: str | None, template: str | None, group: str) -> PromptRow:
-    prompt = record
+def _has_bare_quotes(text: str) -> bool:
+    """A spreadsheet quotes cells between tabs too, but most programs do not. Text after a closing quote shows which."""
+    try:
+        list(csv.reader(io.StringIO(text), delimiter="\t", strict=True))
+    except csv.Error as error:
+        return "expected after" in str(error)
+    return False
+
+
+def _row(record: Any, field: str | None) -> tuple[Prompt, str]:
+    """The prompt, and its category if it has one."""
+    prompt, category = record, ""
     if isinstance(record, Mapping):
         record = {_key(name): value for name, value in record.items()}
-        prompt, group = _prompt(record, field), str(record.get("category") or group)
+        prompt, category = _prompt(record, field), str(record.get("category") or "")
     elif field:
         raise ValueError(f"there is no field {field!r}, since the row is not an object or a table's row")
     if not isinstance(prompt, str) and not is_conversation(prompt):
         raise ValueError(f"expected text or chat messages, got {prompt!r:.60}")
-    if isinstance(prompt, str) and not prompt.strip():
-        raise ValueError("the prompt is empty")
-    return PromptRow(fill(template, prompt), group)
+    require_content(prompt)
+    return prompt, category
 
 
 def _prompt(record: Mapping[str, Any], field: str | None) -> Any:

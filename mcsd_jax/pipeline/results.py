@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mcsd_jax.pipeline.answer import Answer
+from mcsd_jax.pipeline.identity import digest, require_same_run
 from mcsd_jax.pipeline.job import Job
 from mcsd_jax.pipeline.pipeline import Pipeline
 from mcsd_jax.pipeline.prompts import Prompt
@@ -16,7 +17,8 @@ VERSION = 1
 
 
 def result_row(pipeline: Pipeline, job: Job, index: int, answer: Answer) -> dict[str, Any]:
-    return {**answer.to_dict(), "settings": _settings(pipeline, job, index), "version": VERSION}
+    place = {"index": index // job.samples, "sample": index % job.samples}
+    return {**answer.to_dict(), **place, "settings": _settings(pipeline, job, index), "version": VERSION}
 
 
 def read_results(path: Path) -> Iterator[dict[str, Any]]:
@@ -48,14 +50,12 @@ def resume(path: Path, pipeline: Pipeline, prompts: Sequence[Prompt], settings: 
     }
     job, done = pipeline.prepare(prompts, **{**settings, **inherited}), 0
     for index, row in enumerate(read_results(path)):
-        expected: dict[str, Any] = {"prompt": None}
-        if index < len(job.prompts):
-            expected = {"prompt": job.prompts[index], "seed": job.seed, "plan": job.plan.to_dict()}
-            expected["settings"] = _settings(pipeline, job, index)
-        if changed := [name for name, value in expected.items() if row[name] != value]:
-            raise ValueError(
-                f"{path}, line {index + 1} is from a run that differs in {changed[0]}; write to another file"
-            )
+        if index == len(job.prompts):
+            raise ValueError(f"{path} has more answers than the {index} of this run; write to another file")
+        now = {"prompt": job.prompts[index], "seed": job.seed, "plan": job.plan.to_dict()}
+        now["settings"] = _settings(pipeline, job, index)
+        earlier = {name: row[name] for name in now}
+        require_same_run(earlier, now, place=f"{path}, row {index + 1}", remedy="write to another file")
         done = index + 1
     return job, done
 
@@ -81,4 +81,5 @@ def append_row(path: Path, row: Mapping[str, Any]) -> None:
 
 
 def _settings(pipeline: Pipeline, job: Job, index: int) -> dict[str, Any]:
-    return {**pipeline.describe(), **job.settings(index), "prompt_tokens": len(job.tokens[index])}
+    tokens = {"prompt_tokens": len(job.tokens[index]), "prompt_tokens_sha256": digest(job.tokens[index])}
+    return {**pipeline.describe(), **job.settings(index), **tokens}

@@ -9,7 +9,7 @@ from typing import Any
 from mcsd_jax.checkpoints.files import TOKENIZER_FILES, CheckpointError, Files
 from mcsd_jax.checkpoints.load import tokenizer_files
 from mcsd_jax.models.transformer import Source
-from mcsd_jax.pipeline.prompts import Prompt, is_conversation
+from mcsd_jax.pipeline.prompts import Prompt, is_conversation, require_content
 
 Tokenizer = Any  # a transformers tokenizer
 
@@ -63,9 +63,8 @@ def vocabulary_digest(tokenizer: Tokenizer) -> str:
 def encode(tokenizer: Tokenizer, prompt: Prompt, *, chat: bool = True) -> list[int]:
     """A prompt's tokens, in the chat template if there is one and `chat` is set."""
     use_template = chat and bool(getattr(tokenizer, "chat_template", None))
+    require_content(prompt)
     if isinstance(prompt, str):
-        if not prompt.strip():
-            raise ValueError("the prompt is empty")
         if not use_template:
             return _tokenize(tokenizer, prompt, special=True)
         prompt = [{"role": "user", "content": prompt}]
@@ -79,7 +78,7 @@ def encode(tokenizer: Tokenizer, prompt: Prompt, *, chat: bool = True) -> list[i
 
     try:
         text = tokenizer.apply_chat_template(list(prompt), tokenize=False, add_generation_prompt=True)
-    except TemplateError as error:
+    except (TemplateError, TypeError) as error:  # the second if it joins content that is not text
         raise ValueError(f"the chat template refuses these messages: {error}") from None
     return _tokenize(tokenizer, text, special=False)  # the template has written them
 

@@ -2,11 +2,9 @@
 
 import contextlib
 import dataclasses
-import hashlib
-import json
 import tempfile
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +26,7 @@ from mcsd_jax.models.protocol import Model, placement_of
 from mcsd_jax.models.scoring import hidden_width
 from mcsd_jax.pipeline import memory
 from mcsd_jax.pipeline.batches import bucket, cache_slots, pad_prompts, prompt_keys
+from mcsd_jax.pipeline.identity import digest, require_same_run, weights_digest
 from mcsd_jax.pipeline.job import Job
 from mcsd_jax.pipeline.pipeline import Pipeline
 from mcsd_jax.pipeline.plan import Plan
@@ -92,20 +91,24 @@ def collect(
 ) -> AnswerFolder:
     """Answer the prompts, leaving out the batches that `folder` already has."""
     record = folder / "answers.json"
-    if batch_size is None and record.exists():  # the free memory may have changed since
-        batch_size = read_json(record).get("batch_size")
+    earlier = read_json(record) if record.exists() else None
+    if batch_size is None and earlier:  # the free memory may have changed since
+        batch_size = earlier.get("batch_size")
     slots = cache_slots(prompts, max_new_tokens, target.context_length)
     # Plain decoding feeds one token a row, so it gains from more rows than a tree does.
     batch_size = memory.batch_size_for(target, None, batch_size, rows=len(prompts), slots=slots, scale=4)
     settings = {
-        "target": fingerprint(target),
-        "prompts": hashlib.sha256(json.dumps(prompts).encode()).hexdigest(),
+        "version": VERSION,
+        "target_weights_sha256": weights_digest(target),
+        "prompts_sha256": digest(prompts),
         "max_new_tokens": max_new_tokens,
         "sampling": sampling.numbers(),
         "batch_size": batch_size,
         "seed": seed,
     }
-    _claim(record, {"version": VERSION, **settings})
+    if earlier is not None:
+        require_same_run(earlier, settings, place=folder, remedy="use the same settings, or a new folder")
+    on_first_process(write_json, record, settings)
     order = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))  # so that a batch has little padding
     batch_size = min(batch_size, len(order))
     answers = AnswerFolder(folder, -(-len(order) // batch_size))
@@ -130,23 +133,6 @@ def collect(
         made = Answers(result.sequences, lengths, result.lengths, hidden, np.array(indices))  # type: ignore[arg-type]
         on_first_process(_write, answers.file(batch), made, len(indices))
     return answers
-
-
-def _claim(path: Path, settings: Mapping[str, Any]) -> None:
-    """Record a run's settings, or check that the run which is being resumed had the same."""
-    settings = json.loads(json.dumps(settings))
-    earlier = read_json(path) if path.exists() else settings
-    if changed := [name for name in settings if earlier.get(name) != settings[name]]:
-        raise ValueError(
-            f"{path.parent} holds a run with another {', '.join(changed)}; use the same settings, or a new folder"
-        )
-    on_first_process(write_json, path, settings)
-
-
-def fingerprint(model: Model) -> dict[str, Any]:
-    """Enough to notice that a run is being resumed with another model."""
-    name = getattr(getattr(model, "source", None), "name", type(model).__name__)
-    return {"name": name, "parameters": sum(int(np.size(leaf)) for leaf in jax.tree.leaves(model))}
 
 
 @jax.tree_util.register_static

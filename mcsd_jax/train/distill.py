@@ -11,8 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from mcsd_jax.arrays import require_positive, whole_number
-from mcsd_jax.checkpoints import store
-from mcsd_jax.checkpoints.save import save_model
+from mcsd_jax.checkpoints.save import check_keeps_inputs, save_model
 from mcsd_jax.models.protocol import Model, placement_of
 from mcsd_jax.models.scoring import hidden_states, map_positions
 from mcsd_jax.models.shrink import keep_layers
@@ -22,7 +21,7 @@ from mcsd_jax.pipeline.prompts import Prompt
 from mcsd_jax.sampling import Sampling
 from mcsd_jax.train import loop
 from mcsd_jax.train.acceptance import compare_acceptance, held_out_acceptance
-from mcsd_jax.train.answering import answer_prompts, fingerprint
+from mcsd_jax.train.answering import answer_prompts
 from mcsd_jax.train.answers import Answers, Split, join
 
 Logprobs = Float[Array, "*positions vocab"]
@@ -88,7 +87,7 @@ def distill(
     )
     if not isinstance(original, Transformer):
         raise TypeError("the pipeline needs a draft that came from load_model or from_params")
-    store.check_destination(out, "model")
+    check_keeps_inputs(out, *(model.source for model in (target, original) if isinstance(model, Transformer)))
     draft = original if recipe.layers is None else keep_layers(original, recipe.layers)
     answers = answer_prompts(pipeline, prompts, work, sampling=Sampling(), seed=seed, progress=progress, **answering)
     places, rows = (
@@ -109,14 +108,14 @@ def distill(
 
         return placement_of(target).run(by_row, draft, target, batch, batch=rows).sum() / batch.lengths.sum()
 
-    settings = {"draft": fingerprint(original), **dataclasses.asdict(recipe), "rows": rows, "seed": seed}
+    models, settings = pipeline.describe(), {**dataclasses.asdict(recipe), "rows": rows, "seed": seed}
     trained = loop.fit(
         jax.tree.map(lambda array: array.astype(jnp.float32), draft),
         loss,
         loop.adamw(recipe.learning_rate, steps),
         batch_at,
         steps=steps,
-        folder=loop.stage_folder(work, "distilling", settings),
+        folder=loop.stage_folder(work, "distilling", {"draft": models["draft_weights_sha256"], **settings}),
         progress=progress,
     )
     save_model(trained, out, tokenizer=pipeline.tokenizer)
@@ -126,9 +125,7 @@ def distill(
         "held_out_answers": len(before),
         "held_out_tokens": int(before[:, 0].sum()),
     }
-    return Distilled(
-        trained, {"settings": settings | pipeline.describe(), **sizes, "acceptance": compare_acceptance(before, after)}
-    )
+    return Distilled(trained, {"settings": settings | models, **sizes, "acceptance": compare_acceptance(before, after)})
 
 
 def divergence(

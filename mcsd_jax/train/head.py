@@ -19,7 +19,7 @@ from mcsd_jax.pipeline.prompts import Prompt
 from mcsd_jax.pipeline.text import vocabulary_digest
 from mcsd_jax.sampling import Sampling
 from mcsd_jax.train import loop
-from mcsd_jax.train.answering import answer_prompts, fingerprint
+from mcsd_jax.train.answering import answer_prompts
 from mcsd_jax.train.answers import Split
 from mcsd_jax.train.calibration import logistic_fit, score_predictions
 from mcsd_jax.train.examples import Examples, build_examples
@@ -93,7 +93,8 @@ def train_head(
     store.check_destination(out, "head")
     answers = answer_prompts(pipeline, prompts, work, sampling=sampling, seed=seed, progress=progress, **answering)
     drafting: dict[str, Any] = {"draws": recipe.draws, "mixing_ratio": recipe.mixing_ratio, "seed": seed}
-    identity = {"draft": fingerprint(pipeline.draft), **drafting}
+    models = pipeline.describe()
+    identity = {"draft": models["draft_weights_sha256"], **drafting}
     folder = loop.stage_folder(work, "examples", identity)
     examples = build_examples(
         pipeline.target, pipeline.draft, answers, folder, sampling=sampling, progress=progress, **drafting
@@ -125,7 +126,6 @@ def train_head(
         folder=loop.stage_folder(work, "training", identity | dataclasses.asdict(recipe)),
         progress=progress,
     )
-    models = pipeline.describe()
     numbers = {name: float(value) for name, value in sampling.numbers().items()}
     record = HeadRecord(
         draft_shape(pipeline.draft), vocabulary_digest(pipeline.tokenizer), models["draft"], models["target"], numbers

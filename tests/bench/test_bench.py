@@ -66,6 +66,9 @@ def test_interrupted_bench_goes_on_and_another_run_is_refused(bench, tmp_path, m
     assert (len(first), len(report["runs"]), len(timed), report["runs"][:3]) == (3, 6, 7, first)
     status, _, errors = bench("--out", out, "--seed", 1)
     assert (status, "differs in seed" in errors, json.loads(out.read_text())) == (2, True, report)
+    assert "temperature (0.0 then, 1.0 now)" in bench("--out", out, "--temperature", 1)[2]
+    out.write_text("my notes")
+    assert "write to another file" in bench("--out", out)[2] and out.read_text() == "my notes"
 
 
 @pytest.mark.torch

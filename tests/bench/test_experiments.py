@@ -87,8 +87,8 @@ def test_bound_is_the_least_over_all_sets():
 
 def test_timings_are_plotted_with_names_as_text(bench, tmp_path):
     rows = [{"prompt": "Hi", "category": name} for name in (r"$\notmath$", "b", "c", "d", "e", "b")]
-    (tmp_path / "sets.json").write_text(json.dumps(rows))
-    flags = "--prompts", tmp_path / "sets.json", "--limit-per-category", 1, "--plot", tmp_path / "plot.png", "--json"
+    (tmp_path / "prompts.json").write_text(json.dumps(rows))
+    flags = "--limit-per-category", 1, "--plot", tmp_path / "plot.png", "--json"
     # The names stand in the legend, and then on the axis.
     assert [json.loads(bench(*flags, "--limit", limit)[1])["settings"]["prompts"] for limit in (1, 6)] == [1, 5]
     assert (tmp_path / "plot.png").read_bytes().startswith(PNG)
@@ -96,8 +96,8 @@ def test_timings_are_plotted_with_names_as_text(bench, tmp_path):
 
 @pytest.mark.parametrize("experiment", ["time", "sweep"])
 def test_table_has_a_row_for_each_category(bench, tmp_path, experiment):
-    (tmp_path / "sets.json").write_text(json.dumps([{"prompt": "Hi", "category": name} for name in "abcde"]))
-    flags = "--prompts", tmp_path / "sets.json", "--out", tmp_path / "report.json", "--plot", tmp_path / "plot.png"
+    (tmp_path / "prompts.json").write_text(json.dumps([{"prompt": "Hi", "category": name} for name in "abcde"]))
+    flags = "--out", tmp_path / "report.json", "--plot", tmp_path / "plot.png"
     table = bench("--experiment", experiment, "--compare", "1", "--temperature", 1, *flags)[1].partition("\n\n")[0]
     shown = [[cell.strip() for cell in line.split("|")[3:5]] for line in table.splitlines()[-5:]]
     groups = json.loads((tmp_path / "report.json").read_text())["summary"][-1]["groups"]

@@ -1,6 +1,7 @@
 import argparse
 import errno
 import json
+import shutil
 import subprocess
 import sys
 
@@ -48,6 +49,17 @@ def test_interrupted_run_resumes_without_losing_or_repeating_a_row(command, tmp_
     out.write_bytes(whole[: whole.rindex(b'{"prompt": "Three"') + cut])
     assert command(*arguments, "--out", out)[0] == 0
     assert out.read_bytes() == whole
+    places = [(row["index"], row["sample"]) for row in map(json.loads, whole.splitlines())]
+    assert places == [(index, sample) for index in range(3) for sample in range(2)]
+
+
+def test_resumed_run_knows_its_models_by_their_weights(command, folders, tmp_path):
+    out, moved = tmp_path / "out.jsonl", shutil.copytree(folders[0], tmp_path / "moved")
+    command("One", "--out", out)
+    assert command("One", "Two", "--out", out, "--target-model", moved)[0] == 0
+    shutil.copytree(folders[1], moved, dirs_exist_ok=True)
+    status, _, errors = command("One", "Two", "Three", "--out", out, "--target-model", moved)
+    assert (status, "differs in target weights" in errors, len(out.read_text().splitlines())) == (2, True, 2)
 
 
 def test_resumed_run_keeps_its_automatic_plan(command, tmp_path, monkeypatch):
@@ -89,9 +101,10 @@ def test_other_runs_output_is_never_overwritten(command, tmp_path):
     notes.write_text("my notes")
     before = out.read_bytes()
     for arguments, cause in [
-        (("Two",), "prompt"),
-        (("One", "--temperature", 1), "settings"),
-        (("One", "--tree", "2"), "plan"),
+        (("Two",), "prompt ('One' then, 'Two' now)"),
+        (("One", "--temperature", 1), "temperature (0.0 then, 1.0 now)"),
+        (("One", "--tree", "2"), "tree"),
+        (("One", "--no-chat"), "prompt_tokens"),
     ]:
         status, _, errors = command(*arguments, "--out", out)
         assert status == 2 and f"differs in {cause}" in errors
@@ -158,6 +171,25 @@ def test_bad_config_names_the_file_and_cause(tmp_path, config, cause):
         parsed("--config", tmp_path / "bad.yaml")
 
 
+def test_list_flags_add_up_and_replace_the_configs(tmp_path):
+    (config := tmp_path / "lists.yaml").write_text("stop: ['---', '-->', '--', '# #']\nprompts: [a]\ntemplate: []")
+    arguments = parsed("--config", config, "--prompts", "b", "c", "--json", "--prompts", "d")
+    assert (arguments.stop, arguments.template) == (["---", "-->", "--", "# #"], None)
+    assert [path.name for path in arguments.prompts] == ["b", "c", "d"]
+    assert parsed("--stop", "x", "--stop", "y", "--config", config).stop == ["x", "y"]
+
+
+def test_flags_that_do_nothing_are_named(command):
+    status, _, errors = command("One", "--limit", 1)
+    assert status == 0 and "ignoring --limit without --prompts" in errors
+
+
+def test_prompt_that_the_model_cannot_read_is_named_by_file_and_line(command, tmp_path):
+    (tmp_path / "long.txt").write_text("One\n\n" + "x" * 700)
+    status, _, errors = command("--prompts", tmp_path / "long.txt")
+    assert status == 2 and "long.txt, line 3 has" in errors
+
+
 def test_prompt_may_look_like_a_flag_after_two_dashes():
     assert parsed("--seed", 1, "--", "-x", "--json").prompt == ["-x", "--json"]
 
@@ -178,6 +210,9 @@ def test_shipped_configs_parse(pytestconfig):
     ("arguments", "cause"),
     [
         ((), "give a prompt"),
+        (("--stop", "END", "Hi"), "put the prompt first"),
+        (("Hi", "--out", "."), "name a file"),
+        (("Hi", "--out", "answers.jsonl.gz"), "not compressed"),
         (("",), "empty"),
         (("x" * 700,), "context"),
         (("Hi", "--temperature", "nan"), "temperature"),

@@ -1,4 +1,5 @@
 import json
+import os
 
 import jax
 import numpy as np
@@ -123,8 +124,19 @@ def test_killed_training_goes_on_to_the_same_result(pipeline, tmp_path, monkeypa
     resumed = train(pipeline, PROMPTS, tmp_path / "resumed", **SIZES)
     assert len(answered) == 3 + 1 and [call[3]["step"] for call in saved[:5]] == [1, 2, 3, 3, 4]
     assert resumed.report == whole.report
-    with pytest.raises(ValueError, match="another prompts"):
+    with pytest.raises(ValueError, match="differs in prompts"):
         train(pipeline, PROMPTS[1:], tmp_path / "resumed", **SIZES)
+
+
+def test_no_command_saves_over_a_model_that_it_reads(mcsd_command, training_flags, pipeline, tmp_path):
+    mcsd.save_model(pipeline.target, saved := tmp_path / "saved")
+    for arguments in (
+        ("distill", *training_flags, "--target-model", saved, "--out", f"{saved}/"),
+        ("distill", *training_flags, "--draft-model", saved, "--out", os.path.relpath(saved)),
+        ("convert", saved, saved, "--dtype", "bfloat16"),
+    ):
+        status, _, errors = mcsd_command(*arguments)
+        assert (status, "is an input" in errors, store.open_save(saved, "model").path.name) == (2, True, "save-1")
 
 
 @pytest.mark.parametrize("flags", [("--loss", "kl"), ("--loss", "tv", "--mesh", "2x2")])

@@ -39,7 +39,8 @@ def test_tuned_config_gives_the_fastest_plan_tried(tune, mcsd_command, pipeline,
 
 def test_config_may_say_plain_decoding(tune, mcsd_command, tmp_path, monkeypatch):
     monkeypatch.setattr("mcsd_jax.pipeline.measure.measure", lambda *_: tiny.measurement(acceptance=0.0))
-    _, config, errors = tune()
+    _, config, errors = tune("--temperature", 0.7, "--no-chat")
     (tmp_path / "tuned.yaml").write_text(config)
     row = json.loads(mcsd_command("generate", "--config", tmp_path / "tuned.yaml", "Hi", "--json")[1])
     assert "picked plain decoding" in errors and (row["plan"]["tree"], row["drafted"]) == (None, 0)
+    assert (row["settings"]["temperature"], row["settings"]["prompt_tokens"], "verifier" in config) == (0.7, 2, False)
