@@ -117,16 +117,13 @@ def _timings(report: Report) -> Any:
 
 def _acceptance(report: Report) -> Any:
     """Acceptance against k: a panel for each set, and a line for each rule."""
-    sets, several = (
-        grouped(report["summary"], "group"),
-        len({row["temperature"] for row in report["summary"]} - {0}) > 1,
-    )
+    sets, sampled = grouped(report["summary"], "group"), {row["temperature"] for row in report["summary"]} - {0}
     columns = min(len(sets), 4)
     with new_figure(3.1 * max(columns, 2), 3 * math.ceil(len(sets) / columns) + 0.7) as figure:
         panels = figure.subplots(math.ceil(len(sets) / columns), columns, sharey=True, squeeze=False).ravel()
         for panel, (group, rows) in zip(panels, sets.items(), strict=False):
             for row in rows:
-                label = row["rule"] + f", temperature {row['temperature']:g}" * several
+                label = row["rule"] + f", temperature {row['temperature']:g}" * (len(sampled) > 1)
                 ks, dashed = range(1, len(row["rates"]) + 1), row["rule"].startswith("bound")
                 [line] = panel.plot(ks, row["rates"], "--" if dashed else ".-", linewidth=1, label=label)
                 if row["intervals"] is not None and not dashed:
@@ -134,7 +131,9 @@ def _acceptance(report: Report) -> Any:
             panel.set(title=group, xlabel="candidates, k")
         for panel in panels[len(sets) :]:
             panel.remove()
-        panels[0].set_ylabel("acceptance")
+        panels[0].set_ylabel(
+            f"acceptance, sampled at temperature {min(sampled):g}" if len(sampled) == 1 else "acceptance"
+        )
         _legend(figure, panels[0], max(columns, 2))
     return figure
 
