@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from mcsd_jax import lazy
 from mcsd_jax.models.architecture import Architecture, LayerAttention
 from mcsd_jax.models.rotary import Rotary
 
@@ -236,6 +237,6 @@ def with_layers(config: Mapping[str, Any], kept: Sequence[int]) -> dict[str, Any
 
 
 def _with_defaults(config: Mapping[str, Any]) -> Config:
-    from transformers import AutoConfig  # slow to import, and not needed for a user's own model
-
-    return AutoConfig.for_model(**copy.deepcopy(dict(config)))  # it rewrites nested settings in place
+    return lazy.transformers().AutoConfig.for_model(
+        **copy.deepcopy(dict(config))
+    )  # it rewrites nested settings in place

@@ -6,6 +6,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+from mcsd_jax import lazy
 from mcsd_jax.checkpoints.files import TOKENIZER_FILES, CheckpointError, Files
 from mcsd_jax.checkpoints.load import tokenizer_files
 from mcsd_jax.models.transformer import Source
@@ -31,14 +32,13 @@ def load_tokenizer(source: Source) -> Tokenizer:
 
 
 def find_tokenizer(source: Source) -> Tokenizer | None:
-    from transformers import AutoTokenizer  # slow to import
-
     files = tokenizer_files(source)
     # Given a config alone, transformers would make up an empty tokenizer.
     if files is None or not any(map(files.find, TOKENIZER_FILES)):
         return None
+    auto_tokenizer = lazy.transformers().AutoTokenizer
     try:
-        return AutoTokenizer.from_pretrained(files.location, revision=files.revision, trust_remote_code=False)
+        return auto_tokenizer.from_pretrained(files.location, revision=files.revision, trust_remote_code=False)
     except Exception as error:  # the tokenizers library raises plain Exception
         cause = " ".join(str(error).split())
         raise CheckpointError(f"cannot load the tokenizer of {source.name}: {cause}") from error
