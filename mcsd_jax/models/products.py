@@ -55,9 +55,16 @@ def mix(
 
 @jax.custom_jvp
 def look_up(table: Float[Array, "rows width"], indices: Int[Array, "*shape"]) -> Float[Array, "*shape width"]:
-    """Rows of `table`. 16-bit floats are read as bits, or a CPU converts the whole table first."""
-    stored = table.view(jnp.uint16) if table.dtype.itemsize == 2 else table
-    return jnp.take(stored, indices, axis=0, mode="clip").view(table.dtype).astype(jnp.float32)
+    """Rows of `table`."""
+    take = functools.partial(jnp.take, axis=0, mode="clip")
+
+    def as_bits(table: Array, indices: Array) -> Array:
+        # Or a CPU converts the whole table first. The barrier keeps the view in the loop; hoisted, it would be a copy.
+        table, indices = jax.lax.optimization_barrier((table, indices))
+        return take(table.view(jnp.uint16), indices).view(table.dtype)
+
+    on_cpu = as_bits if table.dtype.itemsize == 2 else take
+    return jax.lax.platform_dependent(table, indices, cpu=on_cpu, default=take).astype(jnp.float32)
 
 
 @look_up.defjvp
@@ -83,17 +90,18 @@ def _product(left: Array, right: Array) -> Array:
 
 def _linear_on_cpu(inputs: Array, weight: Array) -> Array:
     batch, tokens = inputs.shape[:2]
-    if weight.dtype == jnp.float32:
-        spare = -batch * tokens % 8
-        if batch * tokens > 4 and spare and spare % batch == 0:  # 5 to 7 rows take a third longer than 8, and so on up
-            return _linear_on_cpu(jnp.pad(inputs, ((0, 0), (0, spare // batch), (0, 0))), weight)[:, :tokens]
-        # With the weight on the left it is streamed rather than repacked, so 8 rows cost little more than 1.
-        # The barrier stops XLA from folding the transposition back into the product.
-        return jnp.moveaxis(jax.lax.optimization_barrier(_product(weight, inputs)), (-2, -1), (0, 1))
-    if weight.dtype == jnp.int8 and batch * tokens <= hardware.streamed_int8_rows() and len(weight) % 2 == 0:
+    rows, spare = batch * tokens, -batch * tokens % 8
+    if weight.dtype == jnp.int8 and rows <= hardware.streamed_int8_rows() and len(weight) % 2 == 0:
         return _streamed_int8(inputs, weight)
-    if batch * tokens == 1:  # XLA would convert the whole weight for a single row
+    if weight.dtype != jnp.float32 and rows == 1:  # XLA would convert the whole weight for a single row
         return _linear_on_cpu(jnp.concatenate([inputs, inputs], axis=1), weight)[:, :1]
+    if weight.dtype == jnp.float32 and rows > 4 and spare and spare % batch == 0:
+        # 5 to 7 rows take a third longer than 8, and so on up.
+        return _linear_on_cpu(jnp.pad(inputs, ((0, 0), (0, spare // batch), (0, 0))), weight)[:, :tokens]
+    if weight.dtype != jnp.int8:
+        # On the left the weight is streamed, so 8 rows cost little more than 1. On the right it is repacked, and a loop
+        # keeps a transposed copy of a 16-bit one. The barrier stops XLA from swapping the operands back.
+        return jnp.moveaxis(jax.lax.optimization_barrier(_product(weight, inputs)), (-2, -1), (0, 1))
     if weight.ndim == 2:
         return _product(inputs, weight)
     # As a batch of products, since XLA would otherwise copy a stacked weight to flatten it.

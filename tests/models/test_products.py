@@ -3,7 +3,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import mcsd_jax as mcsd
 from mcsd_jax.models.products import linear
+from tests import tiny
 
 
 @pytest.fixture(autouse=True)
@@ -20,11 +22,31 @@ def test_int8_product_is_exact(rows, outputs):
     np.testing.assert_array_equal(jax.jit(lambda *pair: linear(*pair))(inputs, weight), expected)
 
 
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="guards against a rewrite of the CPU's compiler")
-def test_loop_of_int8_products_keeps_no_wider_copy_of_the_weight():
-    def repeat(inputs, weight, times):
-        return jax.lax.fori_loop(0, times, lambda _, x: (linear(x, weight) >> 9).astype(jnp.int8), inputs)
+on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="guards against a rewrite of the CPU's compiler")
+USERS_COMPILER = {"xla_cpu_use_fusion_emitters": True} if jax.__version_info__ < (0, 11) else {}  # undoes conftest.py
 
-    weight = np.ones((512, 512), np.int8)
-    compiled = jax.jit(repeat).lower(np.ones((1, 2, 512), np.int8), weight, 3).compile()
+
+@on_cpu
+@pytest.mark.parametrize("dtype", [jnp.int8, jnp.bfloat16, jnp.float32])
+@pytest.mark.parametrize("rows", [(1, 1), (1, 2), (2, 4)])
+@pytest.mark.parametrize("outputs", [(1024,), (2, 1024)])
+def test_loop_of_products_keeps_no_copy_of_the_weight(dtype, rows, outputs):
+    def repeat(inputs, weight, times):
+        def step(_, x):
+            return linear(x, weight).reshape(*rows, -1, 1024).max(2).astype(dtype)
+
+        return jax.lax.fori_loop(0, times, step, inputs)
+
+    weight = np.ones((*outputs, 1024), dtype)
+    compiled = jax.jit(repeat).lower(np.ones((*rows, 1024), dtype), weight, 3).compile(USERS_COMPILER)
     assert compiled.memory_analysis().temp_size_in_bytes < weight.nbytes / 2
+
+
+@on_cpu
+def test_decoding_in_bfloat16_keeps_no_copy_of_the_embeddings():
+    def decode(model, prompt):
+        return mcsd.generate(model, model, prompt, key=jax.random.key(0), max_new_tokens=8, tree="2x1").tokens
+
+    model = tiny.model(vocab=4096, hidden_size=512, layers=1, tie_word_embeddings=True, placing={"dtype": "bfloat16"})
+    compiled = jax.jit(decode).lower(model, np.ones((1, 40), np.int32)).compile(USERS_COMPILER)
+    assert compiled.memory_analysis().temp_size_in_bytes < model.weights["embedding.weight"].nbytes / 2
