@@ -42,6 +42,8 @@ class Plan:
             raise ValueError(f"stop_threshold must be between 0 and 1, got {self.stop_threshold}")
         if self.draft_vocabulary is not None:
             whole_number(self.draft_vocabulary, "draft_vocabulary", least=1)
+        if is_word(self.tree, "auto"):
+            raise ValueError("a plan holds one tree, and 'auto' picks a whole plan; give it by itself, as tree=auto")
         if self.tree is not None:
             object.__setattr__(self, "tree", None if is_word(self.tree, "none") else str(parse_tree(self.tree)))
 

@@ -27,6 +27,11 @@ def test_list_in_a_plan_gives_a_plan_for_each_value():
     assert plans == [Plan(tree=t, stop_threshold=h, use_head=True) for t in ("2", "1x1x1x1x1") for h in (0.5, 0.9)]
 
 
+def test_auto_among_the_plans_is_sent_to_the_tree_setting(bench):
+    status, _, error = bench("--compare", "auto")
+    assert status != 0 and "give it by itself, as tree=auto" in error
+
+
 def test_sweep_resumes_and_names_the_best_plan_of_each_kind(bench, pipeline, tmp_path, monkeypatch):
     plans = "1", "1x1", '{"tree": "1x1", "stop_threshold": [0.2, 0.99], "min_depth": 1}'
     flags = "--experiment", "sweep", "--temperature", 1, "--out", tmp_path / "sweep.json"
