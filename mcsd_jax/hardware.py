@@ -80,12 +80,16 @@ def peak_memory() -> int:
 
 
 def description() -> str:
-    """The devices, in words for a report."""
+    """The devices in words. Stored timings are reused only where these are the same."""
     if not on_cpu():
         return f"{jax.device_count()} x {jax.devices()[0].device_kind}"
-    flags = cpu_info().get("flags", "").split()
+    info = cpu_info()
+    flags = info.get("flags", "").split()
     vectors = next((name for name in ("avx512_bf16", "avx512f", "avx2") if name in flags), platform.machine())
-    return f"{cpu_info().get('model name') or platform.processor()} ({vectors}), {os.cpu_count()} cores"
+    # Virtual machines give several generations of a processor one name.
+    generation = [f"{key} {info[key]}" for key in ("cpu family", "model") if key in info]
+    name = info.get("model name") or platform.processor()
+    return f"{name} ({', '.join([*generation, vectors])}), {os.cpu_count()} cores"
 
 
 def host_memory() -> float:
@@ -102,5 +106,7 @@ def cpu_info() -> dict[str, str]:
 
 
 def _cpu_is_fast_at_bfloat16() -> bool:
-    # Intel's processors have the same instructions, but multiply a tree's worth of rows faster in float32.
-    return cpu_info().get("vendor_id") == "AuthenticAMD" and "avx512_bf16" in cpu_info().get("flags", "")
+    # Intel's processors and Zen 4 have the same instructions, but multiply a tree's worth of rows faster in float32.
+    info, zen_5 = cpu_info(), 26
+    recent_amd = info.get("vendor_id") == "AuthenticAMD" and int(info.get("cpu family", 0)) >= zen_5
+    return recent_amd and "avx512_bf16" in info.get("flags", "")
