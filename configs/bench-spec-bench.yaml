@@ -3,7 +3,7 @@ version: 1
 target-model: HuggingFaceTB/SmolLM2-1.7B-Instruct
 draft-model: HuggingFaceTB/SmolLM2-135M-Instruct
 prompts: [data/spec_bench.jsonl]
-limit-per-category: 5
+limit-per-category: 3
 max-new-tokens: 64
 temperature: 0
 tree: auto
