@@ -6,9 +6,10 @@ per token, and only the first of several draws reads the whole vocabulary.
 
 import math
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
+
+from mcsd_jax.kernels.platforms import repeat
 
 _TAKEN = -1.0  # ranks below a token of weight 0
 
@@ -28,18 +29,25 @@ def draw_several(
     Where `picks` is set the token is the heaviest one left, and is never put back.
     """
 
-    def step(left: tuple[Array, Array, Array], inputs: tuple[Array, Array]) -> tuple[tuple, tuple[Array, Array]]:
-        (blocks, masses, peaks), (uniform, pick) = left, inputs
-        block = jnp.where(pick, peaks.argmax(), _invert(masses, uniform[0]))
-        row = blocks[block]
-        index = jnp.where(pick, row.argmax(), _invert(row, uniform[1]))
-        found = jnp.where(pick, row[index] >= 0, row[index] > 0)
-        row = jnp.where((jnp.arange(row.size) == index) & (pick | (not replace)), _TAKEN, row)
-        left = blocks.at[block].set(row), masses.at[block].set(_mass(row)), peaks.at[block].set(row.max())
-        return left, (jnp.where(found, block * row.size + index, 0).astype(jnp.int32), found)
+    blocks, draws = _blocks(weights), jnp.arange(len(picks))
+    size, picks = blocks.shape[1], jnp.asarray(picks)
+    kept_out = picks | (not replace)
 
-    blocks = _blocks(weights)
-    return jax.lax.scan(step, (blocks, _mass(blocks), blocks.max(-1)), (uniforms, picks))[1]
+    def step(number: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
+        (masses, peaks, tokens, found), uniform, pick = state, jnp.asarray(uniforms)[number], picks[number]
+        block = jnp.where(pick, peaks.argmax(), _invert(masses, uniform[0]))
+        ids = block * size + jnp.arange(size)
+        row = jnp.where(((ids[:, None] == tokens) & found & kept_out).any(1), _TAKEN, blocks[block])
+        index = jnp.where(pick, row.argmax(), _invert(row, uniform[1]))
+        exists = jnp.where(pick, row[index] >= 0, row[index] > 0)
+        row = jnp.where((jnp.arange(size) == index) & kept_out[number], _TAKEN, row)
+        here, now = jnp.arange(len(blocks)) == block, (draws == number) & exists
+        masses, peaks = jnp.where(here, _mass(row), masses), jnp.where(here, row.max(), peaks)
+        return masses, peaks, jnp.where(now, block * size + index, tokens).astype(jnp.int32), found | now
+
+    start: tuple[Array, ...] = _mass(blocks), blocks.max(-1), jnp.zeros(len(picks), jnp.int32), jnp.zeros_like(picks)
+    *_, tokens, found = repeat(step, start, most=len(picks))
+    return tokens, found
 
 
 def without_picks(q: Float[Array, "vocab"], tokens: Int[Array, "children"], picks: Bool[Array, "children"]) -> Array:
@@ -61,6 +69,6 @@ def _invert(weights: Float[Array, "size"], uniform: Float[Array, ""]) -> Int[Arr
     """The inverse of the cumulative distribution. Rounding never makes it land on a weight of 0."""
     weights = jnp.maximum(weights, 0)
     totals = jnp.cumsum(weights)
-    last = jnp.where(weights > 0, jnp.arange(weights.size), 0).max()
-    beyond = (totals > uniform * totals[-1]) & (weights > 0)
-    return jnp.where(beyond.any(), beyond.argmax(), last).astype(jnp.int32)
+    numbers, some = jnp.arange(weights.size, dtype=jnp.int32), weights > 0
+    first_beyond = jnp.where(some & (totals > uniform * totals[-1]), numbers, weights.size).min()
+    return jnp.minimum(first_beyond, jnp.where(some, numbers, 0).max())

@@ -1,11 +1,23 @@
 """A drafted tree: where drafters and verifiers meet."""
 
+import collections
 import dataclasses
 import enum
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
+
+from mcsd_jax.tree import Tree
+
+# For each level from the root down: the most nodes in it that have children, and the most children that one has.
+Bounds = tuple[tuple[int, int], ...]
+
+
+def tree_bounds(tree: Tree) -> Bounds:
+    broods = collections.Counter(tree.parents[1:])
+    levels = [[count for node, count in broods.items() if tree.depths[node] == level] for level in range(tree.depth)]
+    return tuple((len(counts), max(counts)) for counts in levels)
 
 
 class Kind(enum.IntEnum):
@@ -39,6 +51,7 @@ class Proposal:
         ancestors: for each node, the nodes on its path from the root, itself included: the tree attention mask.
         q: at each node, the distribution from which its first sampled child was drawn.
         draft_calls: the calls of a model that the tree took, if it took any.
+        bounds: what is known of the shape before it is drawn, which saves a rule some steps.
     """
 
     tokens: Int[Array, "*batch nodes"]
@@ -47,6 +60,14 @@ class Proposal:
     ancestors: Bool[Array, "*batch nodes nodes"]
     q: Float[Array, "*batch nodes vocab"]
     draft_calls: Int[Array, "*batch"] | None = None
+    bounds: Bounds | None = dataclasses.field(default=None, metadata={"static": True})
+
+    @property
+    def level_bounds(self) -> Bounds:
+        """`bounds`, or else ones that hold for any tree of this size."""
+        size = self.tokens.shape[-1]
+        loose = tuple((size // 2 if level else 1, size - 1) for level in range(size - 1))
+        return loose if self.bounds is None else self.bounds
 
     @property
     def live(self) -> Bool[Array, "*batch nodes"]:

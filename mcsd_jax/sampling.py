@@ -1,6 +1,7 @@
 """From logits to the distribution that is sampled."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,6 +11,9 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from mcsd_jax.arrays import as_array, is_concrete, per_row
+from mcsd_jax.kernels.threshold import ALL_BITS, threshold
+
+_ROUGH_BITS = 16  # a float's exponent and 9 bits more
 
 Setting = Any  # a number, or an array with one per row; traced values are welcome
 
@@ -98,11 +102,16 @@ _RANGES: dict[str, tuple[Callable[[Any], Any], str]] = {
 
 
 def policy_logits(
-    logits: Float[Array, "batch nodes vocab"], sampling: Sampling, prefixes: Callable[[], Prefix]
+    logits: Float[Array, "batch nodes vocab"],
+    sampling: Sampling,
+    prefixes: Callable[[], Prefix],
+    *,
+    rough: bool = False,
 ) -> Float[Array, "batch nodes vocab"]:
     """The logits that are sampled: a dropped token has -inf.
 
     `sampling` has one value per row. `prefixes` gives each node's text, and runs only if something reads it.
+    With `rough`, top-k and top-p take half the time, and also keep tokens within 0.2% of the last one's probability.
     """
     # Each cond is outside any vmap, so a step that no row uses costs nothing.
     penalised = (
@@ -119,7 +128,8 @@ def policy_logits(
     shifted = logits - jax.lax.stop_gradient(logits.max(-1, keepdims=True))
     scaled = shifted / jnp.where(settings.greedy, 1.0, settings.temperature)
     filtered = ~sampling.greedy & ((sampling.top_k > 0) | (sampling.top_p < 1) | (sampling.min_p > 0))
-    kept = jax.lax.cond(filtered.any(), _filter, lambda x, _: x != -jnp.inf, jax.lax.stop_gradient(scaled), settings)
+    search = functools.partial(_filter, _ROUGH_BITS if rough else ALL_BITS)
+    kept = jax.lax.cond(filtered.any(), search, lambda x, _: x != -jnp.inf, jax.lax.stop_gradient(scaled), settings)
     kept = jax.lax.cond(
         sampling.greedy.any(),
         lambda: jnp.where(settings.greedy, jnp.arange(logits.shape[-1]) == logits.argmax(-1, keepdims=True), kept),
@@ -171,12 +181,14 @@ def _penalise(logits: Float[Array, "vocab"], prefix: Prefix, sampling: Sampling)
     return jnp.where(counts(0) > 0, shrunk, logits) - penalty
 
 
-def _filter(scaled: Float[Array, "batch nodes vocab"], settings: Sampling) -> Bool[Array, "batch nodes vocab"]:
+def _filter(
+    bits: int, scaled: Float[Array, "batch nodes vocab"], settings: Sampling
+) -> Bool[Array, "batch nodes vocab"]:
     weights = jnp.exp(scaled)  # the likeliest token has 1
 
     def floor(used: Array, worth: Callable[[], tuple[Array, Array]]) -> Array:
         off = jnp.zeros((*weights.shape[:-1], 1), weights.dtype)
-        return jax.lax.cond(used.any(), lambda: jnp.where(used, _threshold(weights, *worth()), off), lambda: off)
+        return jax.lax.cond(used.any(), lambda: jnp.where(used, threshold(weights, *worth(), bits), off), lambda: off)
 
     top_k = floor(settings.top_k > 0, lambda: (jnp.ones((), jnp.int32), settings.top_k))
 
@@ -186,18 +198,3 @@ def _filter(scaled: Float[Array, "batch nodes vocab"], settings: Sampling) -> Bo
 
     top_p = floor(settings.top_p < 1, nucleus)
     return ~(weights < jnp.maximum(jnp.maximum(top_k, top_p), settings.min_p))  # keeps a NaN, so that it is noticed
-
-
-def _threshold(weights: Float[Array, "*nodes vocab"], worth: Array, needed: Array) -> Float[Array, "*nodes 1"]:
-    """The greatest weight such that the tokens at or over it are together worth `needed`.
-
-    Floats from 0 to 1 order as their 30 low bits do, so fixing one bit a pass is exact, and needs no sort.
-    """
-    bits = jax.lax.bitcast_convert_type(weights, jnp.int32)
-
-    def refine(step: Array, found: Array) -> Array:
-        trial = found | (1 << (29 - step)).astype(jnp.int32)
-        return jnp.where(jnp.where(bits >= trial, worth, 0).sum(-1, keepdims=True) >= needed, trial, found)
-
-    found = jax.lax.fori_loop(0, 30, refine, jnp.zeros_like(bits[..., :1]))
-    return jnp.minimum(jax.lax.bitcast_convert_type(found, jnp.float32), 1.0)

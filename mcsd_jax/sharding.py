@@ -71,6 +71,11 @@ class Placement:
         return dataclasses.replace(self, split=frozenset(a for a, size in sizes.items() if size % self.model_ways == 0))
 
     @property
+    def devices(self) -> list[Any]:
+        """The mesh's devices, or else the one that JAX puts new arrays on."""
+        return list(self.mesh.devices.flat if self.mesh else jax.device_put(np.int8(0)).devices())
+
+    @property
     def data_ways(self) -> int:
         return math.prod(self.mesh.shape[axis] for axis in self.data) if self.mesh else 1
 

@@ -11,11 +11,12 @@ from typing import Any
 import jax
 from tqdm.auto import tqdm
 
-from mcsd_jax import hardware
 from mcsd_jax.bench import reports
 from mcsd_jax.bench.llama_cpp import LLAMA_CPP, time_llama_cpp
 from mcsd_jax.bench.peers import Peers
 from mcsd_jax.bench.summary import summarise
+from mcsd_jax.kernels import hardware
+from mcsd_jax.models.protocol import devices_of
 from mcsd_jax.pipeline.job import Job
 from mcsd_jax.pipeline.pipeline import Pipeline
 from mcsd_jax.pipeline.prompts import PromptRow
@@ -106,7 +107,8 @@ def compare(
                 "group": rows[indices[0]].group,
             }
             report["runs"].append(place | runners[name](job, indices))
-            report["peak_memory_bytes"] = max(report["peak_memory_bytes"], hardware.peak_memory())
+            peak = hardware.peak_memory(devices_of(pipeline.target))
+            report["peak_memory_bytes"] = max(report["peak_memory_bytes"], peak)
             reports.save(out, report)
     report["summary"] = summarise(report["runs"], baseline=next(iter(systems)))
     reports.save(out, report)

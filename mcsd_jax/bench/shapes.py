@@ -68,7 +68,8 @@ def random_model(name: str, dtype: Any, placement: Placement) -> Transformer:
     """Each device makes its own share of the weights."""
     source = Source(shape_config(name), name=name)
     architecture = describe(source.config)
-    dtype, placement = resolve_dtype(dtype, architecture, "bfloat16"), placement.dividing(architecture.divisible_axes)
+    placement = placement.dividing(architecture.divisible_axes)
+    dtype = resolve_dtype(dtype, architecture, "bfloat16", placement)
     check_fits(name, architecture, dtype, placement)
 
     def make(index: int, weight: Weight) -> jax.Array:

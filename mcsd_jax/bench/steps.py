@@ -11,14 +11,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mcsd_jax import hardware
 from mcsd_jax.bench.reports import environment
 from mcsd_jax.bench.summary import format_estimate, format_table
 from mcsd_jax.decode.arguments import make_decoder, make_rows
 from mcsd_jax.decode.stream import decode_by_rounds
+from mcsd_jax.kernels import hardware
 from mcsd_jax.models.cache import Cache, KeyValues
 from mcsd_jax.models.prefill import causal, prefill
-from mcsd_jax.models.protocol import Model, feed
+from mcsd_jax.models.protocol import Model, devices_of, feed
 from mcsd_jax.models.shrink import quantize
 from mcsd_jax.models.transformer import Transformer
 from mcsd_jax.tree import TreeLike, parse_tree
@@ -69,7 +69,7 @@ def step_costs(
         steps |= {"whole round": rounds(target, draft), _OVERHEAD: rounds(free, free)}
     seconds = time_in_turns(steps, repeats) | {"prefill": [prefill_seconds]}
 
-    peak_memory = hardware.peak_memory()
+    peak_memory = hardware.peak_memory(devices_of(target))
     target_bytes = _bytes_read(target)
     # A model may read faster than any probe does, and a share must not pass 100%.
     fastest_step = min(min(seconds[name]) for name in steps if name != _OVERHEAD)
@@ -95,7 +95,7 @@ def step_costs(
     return {
         "format": "step costs",
         "version": VERSION,
-        "settings": environment() | settings,
+        "settings": environment(target) | settings,
         "bandwidth": {"bytes_per_second": bandwidth, "from": "given" if peak_bandwidth else "measured"},
         "peak_memory_bytes": peak_memory,
         "steps": [

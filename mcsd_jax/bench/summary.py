@@ -134,7 +134,8 @@ def format_by_set(summary: Sequence[Mapping[str, Any]]) -> str:
 
 
 def format_setting(report: Mapping[str, Any]) -> str:
-    return "{prompts} prompts, batch {batch_size}, {dtype}, jax {jax}, {hardware}".format_map(report["settings"])
+    settings = {"kernels": "XLA", **report["settings"]}
+    return "{prompts} prompts, batch {batch_size}, {dtype}, {kernels} kernels, jax {jax}, {hardware}".format_map(settings)
 
 
 def format_estimate(value: float, interval: Sequence[float] | None, *, digits: int = 2, unit: str = "") -> str:

@@ -13,10 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from mcsd_jax import hardware
 from mcsd_jax.checkpoints import store
 from mcsd_jax.checkpoints.files import CheckpointError, Files, read_json
 from mcsd_jax.checkpoints.tensors import Index, Tensor, open_tensors
+from mcsd_jax.kernels import hardware
 from mcsd_jax.models.architecture import Architecture
 from mcsd_jax.models.families import FAMILIES, describe
 from mcsd_jax.models.layout import OUTPUT_LAYER, Weight, count_parameters, layout
@@ -79,7 +79,7 @@ class Checkpoint:
         """Read the weights. A `dtype` of None keeps the one that they are stored in."""
         placement = placement.dividing(self.architecture.divisible_axes)
         if self.saved is not None:
-            dtype = self._dtype(dtype, str(self.saved.metadata.get("dtype")))
+            dtype = self._dtype(dtype, str(self.saved.metadata.get("dtype")), placement)
             check_fits(self.source.name, self.architecture, dtype, placement)
             weights = self.saved.restore(abstract_weights(self.architecture, dtype, placement))
             return Transformer(self.architecture, weights, self.source, placement)
@@ -100,19 +100,21 @@ class Checkpoint:
             if not tensor.is_float:
                 raise CheckpointError(f"{source.name}: {name} holds {tensor.dtype}; use an unquantised checkpoint")
         stored = Counter(tensor.dtype for tensor in tensors.values() if len(tensor.shape) > 1).most_common(1)[0][0]
-        dtype = self._dtype(dtype, stored.replace("float64", "float32"))
+        dtype = self._dtype(dtype, stored.replace("float64", "float32"), placement)
         check_fits(source.name, architecture, dtype, placement)
         weights = {path: _read(weight, tensors, dtype, placement) for path, weight in layout(architecture).items()}
         return Transformer(architecture, weights, source, placement)
 
-    def _dtype(self, asked: Any, stored: str) -> jnp.dtype:
-        return resolve_dtype(stored if asked is None else asked, self.architecture, stored)
+    def _dtype(self, asked: Any, stored: str, placement: Placement) -> jnp.dtype:
+        return resolve_dtype(stored if asked is None else asked, self.architecture, stored, placement)
 
 
-def resolve_dtype(asked: Any, architecture: Architecture, stored: str) -> jnp.dtype:
+def resolve_dtype(asked: Any, architecture: Architecture, stored: str, placement: Placement) -> jnp.dtype:
     if _is_auto(asked):
         overflows = FAMILIES[architecture.family].overflows_float16
-        asked = hardware.fastest_dtype(stored, count_parameters(architecture), overflows_float16=overflows)
+        asked = hardware.fastest_dtype(
+            placement.devices, stored, count_parameters(architecture), overflows_float16=overflows
+        )
     return checked_dtype(asked)
 
 
@@ -138,7 +140,7 @@ def draft_placement(architecture: Architecture, mesh: Mesh | None, axes: Axes | 
 def check_fits(name: str, architecture: Architecture, dtype: jnp.dtype, placement: Placement) -> None:
     """Raise if a device says that it has too little memory left for its share of the weights."""
     needed = bytes_per_device(architecture, dtype, placement)
-    for device in placement.mesh.local_devices if placement.mesh else jax.local_devices()[:1]:
+    for device in hardware.local(placement.devices):
         if (free := hardware.free_memory(device)) is not None and free < needed:
             raise CheckpointError(
                 f"{name} needs {needed:,} bytes per device in {dtype}, and {device} has {free:,} free; "

@@ -8,6 +8,7 @@ from mcsd_jax.cli import options
 from mcsd_jax.terminal import printable
 
 if TYPE_CHECKING:
+    from mcsd_jax.pipeline.pipeline import Pipeline
     from mcsd_jax.pipeline.plan import Plan
 
 
@@ -99,6 +100,12 @@ def _on_prompts(arguments: argparse.Namespace) -> tuple[dict[str, Any], str]:
     return report, table
 
 
+def _pipeline(arguments: argparse.Namespace, shared: dict[str, Any]) -> "Pipeline":
+    from mcsd_jax.bench.reports import stored_settings
+
+    return options.pipeline_of(arguments, shared["rows"], stored_settings(arguments.out))
+
+
 def _time(arguments: argparse.Namespace, plans: "list[Plan]", shared: dict[str, Any]) -> tuple[dict[str, Any], str]:
     from mcsd_jax.bench import peers, summary
     from mcsd_jax.bench.compare import compare
@@ -114,7 +121,7 @@ def _time(arguments: argparse.Namespace, plans: "list[Plan]", shared: dict[str, 
     if wanted:
         peers.require_torch()
     report = compare(
-        options.pipeline_of(arguments, shared["rows"]),
+        _pipeline(arguments, shared),
         systems=systems,
         peers=wanted,
         llama_cpp=arguments.llama_cpp,
@@ -127,7 +134,7 @@ def _sweep(arguments: argparse.Namespace, plans: "list[Plan]", shared: dict[str,
     from mcsd_jax.bench.sweep import format_sweep, sweep
 
     options.require(arguments, "compare")
-    report = sweep(options.pipeline_of(arguments, shared["rows"]), plans=plans, work=arguments.work, **shared)
+    report = sweep(_pipeline(arguments, shared), plans=plans, work=arguments.work, **shared)
     return report, format_sweep(report)
 
 
@@ -135,7 +142,7 @@ def _acceptance(arguments: argparse.Namespace, _: "list[Plan]", shared: dict[str
     from mcsd_jax.bench.acceptance import acceptance, format_acceptance
 
     options.require(arguments, "draft_model")
-    report = acceptance(options.pipeline_of(arguments, shared["rows"]), work=arguments.work, **shared)
+    report = acceptance(_pipeline(arguments, shared), work=arguments.work, **shared)
     return report, format_acceptance(report)
 
 
@@ -143,7 +150,7 @@ def _rules(arguments: argparse.Namespace, plans: "list[Plan]", shared: dict[str,
     from mcsd_jax.bench.rules import compare_rules, format_rules
 
     options.require(arguments, "compare")
-    report = compare_rules(options.pipeline_of(arguments, shared["rows"]), plans=plans, **shared)
+    report = compare_rules(_pipeline(arguments, shared), plans=plans, **shared)
     return report, format_rules(report)
 
 

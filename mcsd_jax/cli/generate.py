@@ -63,7 +63,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.stream:
         arguments.batch_size = 1
     options.check_decoding(arguments)
-    pipeline = options.pipeline_of(arguments, rows)
+    pipeline = options.pipeline_of(arguments, rows, results.stored_settings(arguments.out))
     shared = options.settings_of(
         arguments, "max_new_tokens", "temperature", "seed", "chat", "batch_size", "stop", "samples", *options.SAMPLING
     )

@@ -4,7 +4,7 @@ import argparse
 import collections
 import itertools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Mapping, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -212,8 +212,14 @@ def temperatures_of(arguments: argparse.Namespace) -> list[float | None]:
     return list(dict.fromkeys(given)) if isinstance(given, list) else [given]
 
 
-def pipeline_of(arguments: argparse.Namespace, rows: "Sequence[PromptRow]") -> "Pipeline":
-    """The models. `rows` are checked against them here, where an error can still name the file and line."""
+def pipeline_of(
+    arguments: argparse.Namespace, rows: "Sequence[PromptRow]", resumed: Mapping[str, Any] | None = None
+) -> "Pipeline":
+    """The models. `rows` are checked against them here, where an error can still name the file and line.
+
+    Args:
+        resumed: the settings of a run that goes on. It keeps its dtype, whatever `auto` would choose now.
+    """
     require(arguments, "target_model")
     from mcsd_jax.pipeline.pipeline import Pipeline
 
@@ -224,7 +230,7 @@ def pipeline_of(arguments: argparse.Namespace, rows: "Sequence[PromptRow]") -> "
     pipeline = Pipeline.from_pretrained(
         arguments.target_model,
         arguments.draft_model,
-        dtype=arguments.dtype,
+        dtype=(resumed or {}).get("dtype", "auto") if arguments.dtype == "auto" else arguments.dtype,
         mesh=mesh_of(arguments),
         head=getattr(arguments, "head", None),
         tokenizer=arguments.tokenizer,

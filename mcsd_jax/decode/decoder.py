@@ -15,9 +15,9 @@ from mcsd_jax.decode.score import Scores, score_live_nodes, score_paths, score_t
 from mcsd_jax.decode.state import Rows, State
 from mcsd_jax.draft.base import Context, Drafter
 from mcsd_jax.keys import Purpose, row_keys, uniforms
-from mcsd_jax.models.cache import Cache
 from mcsd_jax.models.prefill import prefill
 from mcsd_jax.models.protocol import Model, placement_of
+from mcsd_jax.models.stages import loop_in_stages, map_caches
 from mcsd_jax.proposal import Kind, Proposal
 from mcsd_jax.sampling import node_prefixes, policy_logits
 from mcsd_jax.verify import Verifier
@@ -149,15 +149,18 @@ class Decoder:
     def grow(self, state: State, room: int) -> State:
         """The same state, with caches that hold that many new tokens."""
         capacity = self._capacity(state.rows, room)
-        return jax.tree.map(
-            lambda part: part.grown(capacity) if isinstance(part, Cache) else part,
-            state,
-            is_leaf=lambda part: isinstance(part, Cache),
-        )
+        return map_caches(lambda cache: cache.grown(capacity), state)
 
     def finish(self, state: State) -> State:
         """Run rounds on the device until no row is active."""
-        return jax.lax.while_loop(lambda state: state.active.any(), self.round, state)
+        return loop_in_stages(
+            lambda state: state.active.any(),
+            self.round,
+            state,
+            needed=lambda state: jnp.where(state.active, state.lengths, 0).max() + self.drafter.depth + 1,
+            most=state.cache.capacity,
+            capacity=state.cache.capacity,
+        )
 
     def result(self, state: State, batch: int) -> Result:
         """The first `batch` rows: those that the caller gave."""

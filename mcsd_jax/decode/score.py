@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from mcsd_jax import hardware
+from mcsd_jax.kernels.platforms import Platform, by_platform
 from mcsd_jax.models.cache import Cache, KeyValues
 from mcsd_jax.models.prefill import causal
 from mcsd_jax.models.protocol import Model, feed
@@ -39,18 +39,20 @@ def score_tree(target: Model, cache: Cache, proposal: Proposal, width: int | Non
 
 def score_live_nodes(target: Model, cache: Cache, proposal: Proposal) -> Scores:
     """`score_tree` at the narrowest of a few compiled widths that covers every row's live nodes."""
-    widths = call_widths(proposal.tokens.shape[1])
-    if len(widths) == 1:
-        return score_tree(target, cache, proposal)
-    needed = jnp.where(proposal.live, jnp.arange(widths[-1]) + 1, 0).max()
-    # The branches only read the cache: written inside one, it would be copied.
-    branches = [functools.partial(score_tree, target, cache, proposal, width) for width in widths]
-    return jax.lax.switch((needed > jnp.array(widths)).sum(), branches)
+    size = proposal.tokens.shape[1]
+
+    def at_one_of(widths: list[int]) -> Scores:
+        needed = jnp.where(proposal.live, jnp.arange(size) + 1, 0).max()
+        # The branches only read the cache: written inside one, it would be copied.
+        branches = [functools.partial(score_tree, target, cache, proposal, width) for width in widths]
+        return jax.lax.switch((needed > jnp.array(widths)).sum(), branches)
+
+    return by_platform(functools.partial(call_widths, size), at_one_of)
 
 
-def call_widths(size: int) -> list[int]:
-    """At most three, since each compiles the target again. Under 8 nodes only a CPU saves a little more."""
-    least = 4 if hardware.on_cpu() and size <= 16 else 8
+def call_widths(size: int, platform: Platform) -> list[int]:
+    """At most three, since each compiles the target again."""
+    least = max(platform.free_width, 8 * (size > 16))
     narrower = [width for width in (least << doublings for doublings in range(8)) if width < size]
     return sorted({*narrower[:1], *narrower[-1:], size})
 

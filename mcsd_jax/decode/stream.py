@@ -10,11 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool
 
-from mcsd_jax import hardware
 from mcsd_jax.decode.decoder import Decoder
 from mcsd_jax.decode.result import RUNNING, FinishReason, Result
 from mcsd_jax.decode.state import Rows, State
-from mcsd_jax.models.protocol import placement_of
+from mcsd_jax.models.protocol import placement_of, platform_of
 from mcsd_jax.sharding import to_host
 
 
@@ -25,7 +24,7 @@ def decode_by_rounds(
     placement = placement_of(decoder.target)
     # Flattened once, or walking the models would add to every round.
     leaves, structure = jax.tree.flatten(placement.with_auto_axes(decoder))
-    room, *larger = hardware.cache_stages(decoder.max_new_tokens)
+    room, *larger = platform_of(decoder.target).cache_rooms(decoder.max_new_tokens)
     with placement.auto_context():
         state = _start(structure, leaves, rows, room)
     stopped = np.zeros(len(rows.prompts), bool) if stopped is None else stopped
@@ -47,7 +46,7 @@ def compile_rounds(decoder: Decoder, rows: Rows) -> list[jax.stages.Compiled]:
     placement = placement_of(decoder.target)
     leaves, structure = jax.tree.flatten(placement.with_auto_axes(decoder))
     idle = dataclasses.replace(rows, budgets=0 * rows.budgets)  # so that no prompt is read
-    first = structure, leaves, idle, hardware.cache_stages(decoder.max_new_tokens)[0]
+    first = structure, leaves, idle, platform_of(decoder.target).cache_rooms(decoder.max_new_tokens)[0]
     with placement.auto_context():
         start = _start.lower(*first).compile()
         # From a real state: its shapes alone do not say which arrays are committed to a device.

@@ -16,6 +16,7 @@ from jaxtyping import Array, Bool, Float, Int
 from mcsd_jax.draft.base import Context
 from mcsd_jax.draft.head import Head
 from mcsd_jax.draft.shape import ROOT, Choice, Level, Nodes, predict
+from mcsd_jax.proposal import Bounds
 from mcsd_jax.tree import DynamicTree
 
 
@@ -57,6 +58,11 @@ class DynamicShape:
     @property
     def children(self) -> int:
         return self.tree.children
+
+    @property
+    def bounds(self) -> Bounds:
+        children, parents = min(self.children, self.size - 1), min(self.tree.beam, max((self.size - 1) // 2, 1))
+        return ((1, children), *[(parents, children)] * (self.tree.depth - 1))
 
     def broods(self, level: Int[Array, ""]) -> Int[Array, "fed"]:
         return jnp.full(self.fed, self.children)

@@ -13,6 +13,7 @@ from jaxtyping import Array, Int
 from mcsd_jax.draft.base import Context
 from mcsd_jax.draft.head import Head
 from mcsd_jax.draft.shape import ROOT, Choice, Level, Nodes, predict
+from mcsd_jax.proposal import Bounds, tree_bounds
 from mcsd_jax.tree import Tree
 
 
@@ -48,6 +49,10 @@ class FixedShape:
     @property
     def children(self) -> int:
         return max(self.tree.ranks) + 1
+
+    @property
+    def bounds(self) -> Bounds:
+        return tree_bounds(self.tree)
 
     def broods(self, level: Int[Array, ""]) -> Int[Array, "fed"]:
         return (jnp.asarray(self._candidates())[level] // self.children == jnp.arange(self.fed)[:, None]).sum(-1)

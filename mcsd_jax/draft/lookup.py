@@ -1,6 +1,7 @@
 """Look-up drafts: guess that the text goes on as it did after the longest earlier match of its end."""
 
 import dataclasses
+import itertools
 from typing import Any, NamedTuple
 
 import jax
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from mcsd_jax.draft.base import Context, Drafter
-from mcsd_jax.proposal import Kind, Proposal
+from mcsd_jax.proposal import Bounds, Kind, Proposal
 
 GUESSES = 7  # with the root, the 8 nodes that cost little more than one
 _LONGEST_MATCH = 8
@@ -101,5 +102,13 @@ def _graft(
         kinds=kinds[order],
         ancestors=ancestors[order][:, order],
         q=proposal.q[origins[order].clip(0)],  # a guess has no sampled child, so its own is never read
+        bounds=_with_chain(proposal.level_bounds),
     )
     return grafted, origins[order]
+
+
+def _with_chain(bounds: Bounds) -> Bounds:
+    """The root has one more child, and each level of the chain one more parent."""
+    (_, of_root), *deeper = itertools.chain(bounds, [(0, 0)] * (GUESSES - len(bounds)))
+    chained = [(parents + (level < GUESSES), max(children, 1)) for level, (parents, children) in enumerate(deeper, 1)]
+    return ((1, of_root + 1), *chained)

@@ -107,6 +107,7 @@ class ModelDrafter:
             ancestors=jnp.take_along_axis(nodes.ancestors, kept[:, None], axis=2),
             q=_take(end.q, kept_slots),
             draft_calls=end.calls,
+            bounds=self.shape.bounds,
         )
         return proposal, _Work(end.entries, kept_slots)
 
@@ -218,7 +219,8 @@ def draft_distribution(
     off = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
     plain = {name: jnp.where(sampling.greedy, value, getattr(sampling, name)) for name, value in off.items()}
     logits = fit_vocabulary(logits.astype(jnp.float32), vocab_size)
-    q = jax.nn.softmax(policy_logits(logits, dataclasses.replace(sampling, **plain), prefixes))  # type: ignore[arg-type]
+    sampling = dataclasses.replace(sampling, **plain)  # type: ignore[arg-type]
+    q = jax.nn.softmax(policy_logits(logits, sampling, prefixes, rough=True))  # any `q` is exact, if it is drawn from
     return jnp.where(jnp.isfinite(q.sum(-1, keepdims=True)), q, 0.0)
 
 

@@ -7,7 +7,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from mcsd_jax.draft.base import Context
 from mcsd_jax.draft.head import Head
-from mcsd_jax.proposal import Kind
+from mcsd_jax.proposal import Bounds, Kind
 
 # The draft has not seen the last accepted token, so its first call feeds that as well as the root. The levels follow.
 PREVIOUS, ROOT = 0, 1
@@ -79,6 +79,10 @@ class Shape(Protocol):
     @property
     def adaptive(self) -> bool:
         """Whether proposals often end in void nodes."""
+
+    @property
+    def bounds(self) -> Bounds:
+        """As in `Proposal`."""
 
     def broods(self, level: Int[Array, ""]) -> Int[Array, "fed"]:
         """The most children that each node fed at this level may get."""

@@ -3,15 +3,15 @@
 import math
 from collections.abc import Callable, Mapping
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
+from mcsd_jax.kernels.norm import rms_norm
+from mcsd_jax.kernels.products import linear, look_up
 from mcsd_jax.models.architecture import ACTIVATIONS, Architecture, LayerAttention
 from mcsd_jax.models.attention import attend
 from mcsd_jax.models.cache import Cache
-from mcsd_jax.models.products import int8_linear, linear, look_up
 from mcsd_jax.models.rotary import Angles, rotate
 from mcsd_jax.sharding import Placement
 
@@ -31,8 +31,7 @@ class Linear(nnx.Module):
         self.bias = _parameter(weights, f"{path}.bias")
 
     def __call__(self, inputs: Float[Array, "batch tokens in"]) -> Float[Array, "batch tokens *out"]:
-        weight = self.weight.get_value()
-        outputs = linear(inputs, weight) if self.scale is None else int8_linear(inputs, weight, self.scale.get_value())
+        outputs = linear(inputs, self.weight.get_value(), None if self.scale is None else self.scale.get_value())
         return outputs if self.bias is None else outputs + self.bias.get_value()
 
     def rows(self, indices: Int[Array, "batch tokens"]) -> Float[Array, "batch tokens in"]:
@@ -52,9 +51,8 @@ class Norm(nnx.Module):
     def __call__(self, x: Float[Array, "*leading width"]) -> Float[Array, "*leading width"]:
         if self.centred:
             x -= x.mean(-1, keepdims=True)
-        x *= jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + self.epsilon)
-        if self.weight is not None:
-            x *= self.weight.get_value().astype(jnp.float32) + self.offset
+        weight = None if self.weight is None else self.weight.get_value()
+        x = rms_norm(x, weight, epsilon=self.epsilon, offset=self.offset)
         return x if self.bias is None else x + self.bias.get_value()
 
 

@@ -2,8 +2,10 @@
 
 from typing import Any, Protocol, runtime_checkable
 
+import jax
 from jaxtyping import Array, Bool, Float, Int
 
+from mcsd_jax.kernels.platforms import Platform
 from mcsd_jax.models.cache import Cache, KeyValues
 from mcsd_jax.sharding import Placement
 
@@ -58,6 +60,17 @@ def require_model(model: Any, name: str) -> None:
 
 def placement_of(model: Model) -> Placement:
     return getattr(model, "placement", Placement())
+
+
+def devices_of(model: Model) -> list[Any]:
+    """Where a model's calls run. For use outside a trace."""
+    placement = placement_of(model)
+    held = (leaf.devices() for leaf in jax.tree.leaves(model) if isinstance(leaf, jax.Array) and placement.mesh is None)
+    return list(next(held, None) or placement.devices)
+
+
+def platform_of(model: Model) -> Platform:
+    return Platform.of(devices_of(model)[0])
 
 
 def feed(

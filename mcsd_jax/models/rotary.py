@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 Settings = Mapping[str, Any]
-Angles = tuple[Float[Array, "batch 1 tokens half"], Float[Array, "batch 1 tokens half"]]
+Angles = tuple[Float[Array, "batch 1 tokens 2 half"], Float[Array, "batch 1 tokens 2 half"]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,14 +36,16 @@ class Rotary:
         return cls(tuple(frequencies.tolist()), gain)
 
     def angles(self, positions: Int[Array, "batch tokens"]) -> Angles:
-        """The cosines and sines that `rotate` takes."""
+        """The columns of each pair's rotation matrix, for `rotate`."""
         radians = positions[:, None, :, None].astype(jnp.float32) * np.array(self.frequencies, np.float32)
-        return self.gain * jnp.cos(radians), self.gain * jnp.sin(radians)
+        cos, sin = self.gain * jnp.cos(radians), self.gain * jnp.sin(radians)
+        return jnp.stack([cos, sin], axis=-2), jnp.stack([-sin, cos], axis=-2)
 
 
 def rotate(vectors: Float[Array, "batch heads tokens dim"], angles: Angles) -> Float[Array, "batch heads tokens dim"]:
-    (cos, sin), (first, second) = angles, jnp.split(vectors, 2, axis=-1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+    """Channels `i` and `i + half` turn as a pair. With no concatenation, XLA fuses this with what comes next."""
+    (from_first, from_second), halves = angles, vectors.reshape(*vectors.shape[:-1], 2, -1)
+    return (halves[..., :1, :] * from_first + halves[..., 1:, :] * from_second).reshape(vectors.shape)
 
 
 def _blend(base: np.ndarray, factor: float, stretched: np.ndarray) -> np.ndarray:

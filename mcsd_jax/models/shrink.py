@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from mcsd_jax.arrays import whole_number
-from mcsd_jax.models import products
+from mcsd_jax.kernels import products
 from mcsd_jax.models.families import describe, with_layers
 from mcsd_jax.models.transformer import Transformer
 

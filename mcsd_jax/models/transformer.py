@@ -20,8 +20,6 @@ from mcsd_jax.sharding import Placement
 _run_block = jax.jit(Block.__call__)
 _run_block_for_gradients = jax.jit(jax.checkpoint(Block.__call__))
 
-_LARGEST_ROLLED = 2**28  # bytes
-
 
 @dataclasses.dataclass(frozen=True)
 class Source:
@@ -103,36 +101,11 @@ class Transformer(nnx.Module):
         rotaries = dict.fromkeys(layer.rotary for layer in architecture.layers)
         angles = {rotary: rotary and rotary.angles(positions) for rotary in rotaries}
         run = _run_block_for_gradients if cache is None else _run_block
-
-        def apply(x: Array, numbered: tuple[Any, Block]) -> tuple[Array, tuple[Array, Array]]:
-            layer, block = numbered
-            x, (keys, values) = run(block, x, positions, angles[block.attention.rotary], mask, cache, layer)
-            return x, (keys.astype(self.dtype), values.astype(self.dtype))
-
-        layers = np.arange(len(architecture.layers), dtype=np.int32)
-        if len(self.blocks) < len(layers):  # rolled
-            x, stacked = jax.lax.scan(apply, x, (layers, self.blocks[0]))
-            entries = KeyValues(*stacked)
-        else:
-            by_layer = []
-            for numbered in zip(layers, self.blocks, strict=True):
-                x, entry = apply(x, numbered)
-                by_layer.append(entry)
-            entries = KeyValues.stack(by_layer)
-        return x if self.final_norm is None else self.final_norm(x), entries
-
-    def rolled(self) -> "Transformer":
-        """The same model with its layers stacked into a loop, if it is small enough for the copies to cost little.
-
-        The loop is slower per call but compiles as one layer, which suits a draft's few prefill calls.
-        """
-        size = sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(self.blocks))
-        repeats = len(self.blocks) > 1 and len(set(self.architecture.layers)) == 1
-        if size > _LARGEST_ROLLED or not repeats or self.placement.mesh is not None:
-            return self
-        twin = jax.tree.map(lambda array: array, self)
-        twin.blocks = nnx.List([jax.tree.map(lambda *arrays: jnp.stack(arrays), *self.blocks)])
-        return twin
+        by_layer = []
+        for layer, block in enumerate(self.blocks):
+            x, (keys, values) = run(block, x, positions, angles[block.attention.rotary], mask, cache, np.int32(layer))
+            by_layer.append((keys.astype(self.dtype), values.astype(self.dtype)))
+        return x if self.final_norm is None else self.final_norm(x), KeyValues.stack(by_layer)
 
     def logits(self, hidden: Float[Array, "batch tokens width"]) -> Float[Array, "batch tokens vocab"]:
         if self.project_out is not None:

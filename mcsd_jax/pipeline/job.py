@@ -9,13 +9,13 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from mcsd_jax import hardware
 from mcsd_jax.decode.arguments import make_rows
 from mcsd_jax.decode.decoder import Decoder
 from mcsd_jax.decode.generate import decode
 from mcsd_jax.decode.result import RUNNING, FinishReason, Origin, Result
 from mcsd_jax.decode.state import Rows
 from mcsd_jax.decode.stream import compile_rounds, decode_by_rounds
+from mcsd_jax.models.protocol import platform_of
 from mcsd_jax.pipeline.answer import Answer
 from mcsd_jax.pipeline.batches import bucket, pad_prompts, prompt_keys
 from mcsd_jax.pipeline.plan import Plan
@@ -144,7 +144,8 @@ class Job:
 
     @property
     def _by_rounds(self) -> bool:
-        return bool(self.stop) or len(hardware.cache_stages(self.decoder.max_new_tokens)) > 1
+        platform = platform_of(self.decoder.target)
+        return bool(self.stop) or (platform.starts_small and len(platform.cache_rooms(self.decoder.max_new_tokens)) > 1)
 
     def _each_shape(self) -> list[Rows]:
         return list({(rows := self.rows(indices)).prompts.shape: rows for indices in self.batches()}.values())

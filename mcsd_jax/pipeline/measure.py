@@ -11,13 +11,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mcsd_jax import __version__, hardware
-from mcsd_jax.models.protocol import Model, placement_of
+from mcsd_jax import __version__
+from mcsd_jax.folders import cache_folder
+from mcsd_jax.kernels import hardware
+from mcsd_jax.models.protocol import Model, devices_of, placement_of, platform_of
 from mcsd_jax.models.scoring import hidden_states
 from mcsd_jax.models.shrink import quantize
 from mcsd_jax.models.transformer import Transformer
 from mcsd_jax.pipeline import text
-from mcsd_jax.pipeline.compilation import cache_folder
 from mcsd_jax.pipeline.costs import Call, few_layers, time_calls
 from mcsd_jax.pipeline.identity import digest, weights_digest
 from mcsd_jax.pipeline.text import Tokenizer
@@ -25,6 +26,7 @@ from mcsd_jax.sampling import fit_vocabulary
 from mcsd_jax.sharding import agreed, agreed_json, to_host
 from mcsd_jax.textfiles import write_json
 
+_METHOD = 2  # raised when what is measured, or the code that runs it, changes: older measurements are then not found
 _LARGEST_TREE = 64
 _SECONDS_FOR_WIDER_TREES = 15.0
 
@@ -79,7 +81,7 @@ def measure(target: Model, draft: Model, tokenizer: Tokenizer, batch: int) -> Me
     """Times ever wider trees, until they get dear or time runs out."""
     began, acceptance = time.monotonic(), estimate_acceptance(target, draft, tokenizer)
     calls = {("target", 1): Call(target, batch=batch, width=1)}
-    size = max(8 * placement_of(target).data_ways // batch, 2)  # under 8 tokens a call gets no cheaper
+    size = max(platform_of(target).free_width * placement_of(target).data_ways // batch, 2)
     while True:
         calls["target", size] = Call(target, batch=batch, width=size)
         plain, tree = map(min, time_calls({width: calls["target", width] for width in (1, size)}, 3).values())
@@ -122,12 +124,14 @@ def _overlap(target: Model, draft: Model, target_hidden: jax.Array, draft_hidden
 
 def _path(target: Model, draft: Model, batch: int) -> Path | None:
     """Named for all that the figures depend on."""
-    parts: list[object] = [__version__, jax.__version__, hardware.description(), batch]
+    devices = devices_of(target)
+    parts: list[object] = [_METHOD, __version__, jax.__version__, batch]
+    parts += [hardware.description(devices), hardware.native_build(devices)]
     for model in (target, draft):
         shapes = [(np.shape(leaf), str(getattr(leaf, "dtype", None))) for leaf in jax.tree.leaves(model)]
         parts += [shapes, placement_of(model).data_ways, placement_of(model).model_ways, weights_digest(model)]
-    folder = cache_folder()
-    return folder and folder / "measurements" / f"{digest(parts)}.json"
+    folder = cache_folder("measurements")
+    return folder and folder / f"{digest(parts)}.json"
 
 
 def _from_json(stored: dict) -> Measurement:

@@ -4,10 +4,10 @@ import math
 
 import jax
 
-from mcsd_jax import hardware
 from mcsd_jax.arrays import whole_number
 from mcsd_jax.decode.decoder import Decoder
-from mcsd_jax.models.protocol import Model, placement_of
+from mcsd_jax.kernels import hardware
+from mcsd_jax.models.protocol import Model, devices_of, placement_of, platform_of
 from mcsd_jax.pipeline.batches import bucket
 from mcsd_jax.sharding import agreed
 
@@ -26,7 +26,7 @@ def batch_size_for(
         batch = min(asked, bucket(rows))
         _check(target, draft, batch, 1, slots)
         return batch
-    batch = min(scale * hardware.default_batch() * placement_of(target).data_ways, bucket(rows))
+    batch = min(scale * platform_of(target).default_batch * placement_of(target).data_ways, bucket(rows))
     while batch > 1 and agreed(2 * _needed(target, draft, batch, _USUAL_NODES, slots) > _free(target, draft)):
         batch //= 2
     return batch
@@ -52,12 +52,12 @@ def _needed(target: Model, draft: Model | None, batch: int, nodes: int, slots: i
     row = 4.0 * _ARRAYS_PER_NODE * nodes * target.vocab_size
     for model in (target,) if draft is None else (target, draft):
         with placement_of(model).auto_context():
-            cache = jax.eval_shape(lambda model=model: model.init_cache(1, 1)).entries
-        row += 2 * slots * cache.keys.size * cache.keys.dtype.itemsize / placement_of(model).model_ways
+            slot = jax.eval_shape(lambda model=model: model.init_cache(1, 1).blank(1))
+        row += 2 * slots * slot.keys.size * slot.keys.dtype.itemsize / placement_of(model).model_ways
     return math.ceil(batch / placement_of(target).data_ways) * row
 
 
 def _free(target: Model, draft: Model | None) -> float:
-    if (free := hardware.free_memory(jax.local_devices()[0])) is not None:
+    if (free := hardware.free_memory(hardware.local(devices_of(target))[0])) is not None:
         return free
     return hardware.host_memory() - sum(getattr(leaf, "nbytes", 0) for leaf in jax.tree.leaves((target, draft)))

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from mcsd_jax.arrays import whole_number
-from mcsd_jax.tree import DynamicTree, parse_tree
+from mcsd_jax.tree import parse_tree
 from mcsd_jax.verify import find_verifier
 
 VERSION = 1
@@ -82,11 +82,9 @@ def is_word(tree: Any, word: str) -> bool:
     return isinstance(tree, str) and tree == word  # an array would be compared element by element
 
 
-def best_verifier(tree: str | None, *, stops_early: bool) -> str:
-    """`univer` needs to know a node's number of children before they are drawn, and heads are trained on draws."""
-    if tree is None:  # every rule gives the same, and the default shares its program with `Plan()`
-        return Plan.verifier
-    return "traversal" if stops_early or isinstance(parse_tree(tree), DynamicTree) else "univer"
+def best_verifier(tree: str | None) -> str:
+    """The rule that measures best. With no tree all give the same, and the default shares its program with `Plan()`."""
+    return Plan.verifier if tree is None else "traversal"
 
 
 def parse_plans(text: str) -> list[Plan]:

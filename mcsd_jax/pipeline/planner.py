@@ -84,6 +84,5 @@ class Planner:
             plan = self.automatic_plan(batch)
         else:
             tree, use_head = named.tree if "tree" in given else "4x2x2", given.get("use_head", self.head is not None)
-            verifier = best_verifier(tree, stops_early=use_head or named.stop_threshold is not None)
-            plan = Plan(tree=tree, verifier=verifier, use_head=use_head)
+            plan = Plan(tree=tree, verifier=best_verifier(tree), use_head=use_head)
         return dataclasses.replace(plan, **given)

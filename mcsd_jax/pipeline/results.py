@@ -42,6 +42,12 @@ def read_results(path: Path) -> Iterator[dict[str, Any]]:
             yield row
 
 
+def stored_settings(path: Path | None) -> dict[str, Any]:
+    """Those of the first row in `path`, if it has one."""
+    settings = path and next(read_results(path), {}).get("settings")
+    return settings if isinstance(settings, dict) else {}
+
+
 def resume(path: Path, pipeline: Pipeline, prompts: Sequence[Prompt], settings: Mapping[str, Any]) -> tuple[Job, int]:
     """The job, with the seed and plan of the rows in `path`, and how many of its prompts those have answered."""
     first = next(read_results(path), {})

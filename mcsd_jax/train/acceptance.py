@@ -44,6 +44,7 @@ def _accepted_by_each(p: Array, q: Array, uniforms: Array, picks: Array, verifie
         kinds=jnp.pad(kinds, (1, 0), constant_values=Kind.FIXED),
         ancestors=jnp.eye(nodes, dtype=bool).at[:, 0].set(True),
         q=jnp.broadcast_to(without_picks(q, tokens, picks & found), (nodes, len(q))),
+        bounds=((1, nodes - 1),),
     )
     # With coins that never pass, a rule reports each child's chance given that those before it failed.
     odds = verifier.judge(proposal, jnp.broadcast_to(p, proposal.q.shape), jnp.ones(nodes)).odds[1:]

@@ -9,13 +9,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from mcsd_jax import hardware
 from mcsd_jax.decode.result import Stats
 from mcsd_jax.decode.score import call_widths
 from mcsd_jax.draft.lookup import LookupDrafter
 from mcsd_jax.draft.model import ModelDrafter
 from mcsd_jax.intervals import bootstrap
-from mcsd_jax.models.protocol import placement_of
+from mcsd_jax.kernels.platforms import Platform
+from mcsd_jax.models.protocol import placement_of, platform_of
 from mcsd_jax.pipeline.costs import Call, time_calls
 from mcsd_jax.pipeline.pipeline import Pipeline
 from mcsd_jax.pipeline.plan import Plan
@@ -43,7 +43,7 @@ class Estimator:
         """What each batch would have taken."""
         places, width, runs = self.answers.places(*Split), self.answers.longest(), []  # one width compiles once
         unit = math.lcm(self.batch, placement_of(self.pipeline.target).data_ways)
-        parts = math.ceil(len(places) / (2 * hardware.default_batch()))
+        parts = math.ceil(len(places) / (2 * self._platform.default_batch))
         at_once = unit * math.ceil(len(places) / parts / unit)
         for first in range(0, len(places), at_once):
             rows = [self.answers.row(*place) for place in places[first : first + at_once]]
@@ -62,7 +62,7 @@ class Estimator:
     def time(self, plans: Sequence[Plan], repeats: int = 25) -> dict[str, list[float]]:
         """The cost of every call that these plans may make. A prefill's is per token."""
         calls: dict[str, Call] = {}
-        chunk = hardware.prefill_chunk(1)
+        chunk = self._platform.prefill_chunk(1)
         for plan in plans:
             for role, (model, widths) in self._models(plan).items():
                 shapes = {f"{role}, {width}": (self.batch, width, True) for width in widths}
@@ -73,10 +73,15 @@ class Estimator:
             for name, seconds in time_calls(calls, repeats).items()
         }
 
+    @property
+    def _platform(self) -> Platform:
+        return platform_of(self.pipeline.target)
+
     def _models(self, plan: Plan) -> dict[str, tuple[Any, list[int]]]:
         """The target and then any draft, by name, with the widths at which each is called."""
         drafter = self.pipeline.planner.decoder(plan, 1).drafter
-        models = {"target": (self.pipeline.target, call_widths(drafter.size) if drafter.adaptive else [drafter.size])}
+        widths = call_widths(drafter.size, self._platform) if drafter.adaptive else [drafter.size]
+        models = {"target": (self.pipeline.target, widths)}
         drafter = drafter.other if isinstance(drafter, LookupDrafter) else drafter
         if isinstance(drafter, ModelDrafter):
             vocabulary = f" of {plan.draft_vocabulary} tokens" if plan.draft_vocabulary else ""

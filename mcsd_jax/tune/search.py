@@ -74,9 +74,7 @@ def tune_plan(
         }
         for plan, runs in counts.items()
     ]
-    if best.tree is not None:
-        best = dataclasses.replace(best, verifier=best_verifier(best.tree, stops_early=True))
-    return Tuned(best, trials)
+    return Tuned(dataclasses.replace(best, verifier=best_verifier(best.tree)), trials)
 
 
 def _variations(pipeline: Pipeline) -> list[Callable[[Plan], list[Plan]]]:

@@ -1,56 +1,95 @@
 """Traversal Verification (Weng et al., arXiv 2505.12398). On a chain it is block verification (arXiv 2403.10444).
 
 It judges whole paths, so a likely token can make up for an unlikely one before it. Each node gets a weight from
-the top down, and the path ends at the first node in post-order whose coin passes.
+the top down, and the path ends at the first node in post-order whose coin passes. The parents of a level are weighed
+side by side, so the steps that wait for one another are the levels times the siblings, whatever the tree's size.
 """
 
+import functools
+import itertools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from mcsd_jax.kernels.platforms import repeat
 from mcsd_jax.proposal import Kind, Proposal
 from mcsd_jax.verify.base import Verdict, ratio, without
 from mcsd_jax.verify.post_order import first_to_pass
 
 
-class _Weighing(NamedTuple):
-    parent: Int[Array, ""]  # whose children are being weighed
-    p: Float[Array, "vocab"]
-    q: Float[Array, "vocab"]
-    weights: Float[Array, "nodes"]  # a parent's falls with each child weighed
+class _Parent(NamedTuple):
+    """A node after some of its children have been weighed."""
+
+    weight: Float[Array, "*parents"]
+    p: Float[Array, "*parents vocab"]
+    q: Float[Array, "*parents vocab"]
 
 
 def judge(proposal: Proposal, p: Float[Array, "nodes vocab"], coins: Float[Array, "nodes"]) -> Verdict:
     """Siblings must have been drawn without replacement."""
-    nodes, vocab = p.shape
+    nodes, levels = len(p), proposal.level_bounds
+    if not levels:
+        return Verdict(jnp.zeros((), int), p[0], jnp.ones(1, p.dtype))
+    by_level, by_rank = _tables(proposal)
+
+    def weigh(parents: Int[Array, "parents"], weights: Array, most: int) -> tuple[_Parent, Float[Array, "nodes"]]:
+        """The parents after their last child, and `weights` with those of the children."""
+        children = by_rank.at[parents].get(mode="fill", fill_value=nodes)
+
+        def weigh_rank(rank: Array, state: tuple[_Parent, Array]) -> tuple[_Parent, Array]:
+            after, own = jax.vmap(functools.partial(_weigh_child, proposal))(state[0], children[:, rank])
+            return after, jnp.where(jnp.arange(by_rank.shape[1]) == rank, own[:, None], state[1])
+
+        start = _Parent(*(jnp.take(array, parents, axis=0, mode="clip") for array in (weights, p, proposal.q)))
+        state, needed = (start, jnp.zeros(children.shape, p.dtype)), (children < nodes).sum(1).max()
+        after, of_children = repeat(weigh_rank, state, most=most, needed=needed)
+        return after, weights.at[children].set(of_children, mode="drop")
+
+    def weigh_level(first: int, width: int, most: int, level: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        parents = by_level[first + level, :width]
+        after, weights = weigh(parents, state[0], most)
+        return weights, state[1].at[parents].set(after.weight, mode="drop")
+
+    # A node's weight is what its parent gave it. What is left after its last child is its chance to pass.
+    state, first = (jnp.zeros(nodes, p.dtype).at[0].set(1.0), jnp.zeros(nodes, p.dtype)), 0
+    for (width, most), alike in itertools.groupby(levels):
+        count, needed = len(list(alike)), (by_level[first:, 0] < nodes).sum()
+        state = repeat(functools.partial(weigh_level, first, width, most), state, most=count, needed=needed, unroll=1)
+        first += count
+    weights, left = state
+    odds = jnp.where(by_rank[:, 0] < nodes, left, weights).at[0].set(1.0)
+    node = first_to_pass(proposal, coins, odds)
+    # Weighing one node again costs less than keeping what every node owes.
+    return Verdict(node, weigh(node[None], weights, by_rank.shape[1])[0].p[0], odds)
+
+
+def _weigh_child(proposal: Proposal, parent: _Parent, child: Int[Array, ""]) -> tuple[_Parent, Float[Array, ""]]:
+    """The parent once `child` has failed, and the child's weight. One past the last node changes nothing."""
+    (weight, p, q), exists = parent, child < len(proposal.tokens)
+    token, sampled = proposal.tokens[child], exists & (proposal.kinds[child] == Kind.SAMPLED)
+    excess = jnp.maximum(weight * p - jnp.where(sampled, q, jnp.arange(len(p)) == token), 0.0)
+    mass = excess.sum()
+    after = _Parent(
+        # A node whose `p` is not finite keeps its weight, so that the fault is reached and reported.
+        weight=jnp.where(exists & ~jnp.isnan(mass), ratio(mass, mass + (1 - weight)), weight),
+        p=jnp.where(exists & (mass > 0), ratio(excess, mass), p),
+        q=jnp.where(sampled, without(q, token), q),
+    )
+    return after, jnp.minimum(ratio(weight * p[token], jnp.where(sampled, q[token], 1.0)), 1.0)
+
+
+def _tables(proposal: Proposal) -> tuple[Int[Array, "levels parents"], Int[Array, "nodes children"]]:
+    """The parents in each level, and the children of each node in order. Both are padded with the number of nodes."""
+    nodes, bounds = len(proposal.tokens), proposal.level_bounds
     numbers = jnp.arange(nodes, dtype=jnp.int32)
 
-    def weigh(at: _Weighing, child: Array) -> tuple[_Weighing, Array]:
-        parent, token = proposal.parents[child], proposal.tokens[child]
-        sampled, weight = proposal.kinds[child] == Kind.SAMPLED, at.weights[parent]
-        target = jnp.where(parent == at.parent, at.p, p[parent])
-        draft = jnp.where(parent == at.parent, at.q, proposal.q[parent])
-        drawn_from = jnp.where(sampled, draft, jnp.arange(vocab) == token)
-        excess = jnp.maximum(weight * target - drawn_from, 0.0)
-        mass = excess.sum()
-        # A node whose `p` is not finite keeps its weight, so that the fault is reached and reported.
-        left = jnp.where(jnp.isnan(mass), weight, ratio(mass, mass + (1 - weight)))
-        own = jnp.minimum(ratio(weight * target[token], drawn_from[token]), 1.0)
-        weighed = _Weighing(
-            parent=parent,
-            p=jnp.where(mass > 0, ratio(excess, mass), target),
-            q=jnp.where(sampled, without(draft, token), draft),
-            weights=at.weights.at[parent].set(left).at[child].set(own),
-        )
-        at = jax.tree.map(lambda new, old: jnp.where(proposal.live[child], new, old), weighed, at)
-        return at, at.p
+    def listed(members: Array, most: int) -> Array:
+        places = jnp.where(members, jnp.cumsum(members, axis=1) - 1, -1)
+        return jnp.where(places[:, None] == jnp.arange(most)[:, None], numbers, nodes).min(-1)
 
-    start = _Weighing(numbers[0], p[0], proposal.q[0], (numbers == 0).astype(p.dtype))
-    end, residuals = jax.lax.scan(weigh, start, numbers[1:])
-    odds = end.weights.at[0].set(1.0)
-    node = first_to_pass(proposal, coins, odds)
-    last_child = jnp.where((proposal.parents == node) & proposal.live, numbers, 0).max()
-    distribution = p[node] if nodes == 1 else jnp.where(last_child > 0, residuals[last_child - 1], p[node])
-    return Verdict(node, distribution, odds)
+    children = (proposal.parents == numbers[:, None]) & proposal.live
+    parents = (proposal.depths == jnp.arange(len(bounds))[:, None]) & children.any(1)
+    most_parents, most_children = map(max, zip(*bounds, strict=True))
+    return listed(parents, most_parents), listed(children, most_children)

@@ -71,6 +71,19 @@ def test_interrupted_bench_goes_on_and_another_run_is_refused(bench, tmp_path, m
     assert "write to another file" in bench("--out", out)[2] and out.read_text() == "my notes"
 
 
+def test_report_is_resumed_on_its_own_kernels_unless_it_names_none(bench, tmp_path, monkeypatch):
+    monkeypatch.setattr("mcsd_jax.kernels.hardware.native_build", lambda devices: None)
+    _, table, _ = bench("--out", out := tmp_path / "report.json")
+    monkeypatch.setattr("mcsd_jax.kernels.hardware.native_build", lambda devices: "a build")
+    assert "XLA kernels" in table and "differs in kernels" in bench("--out", out)[2]
+    report = json.loads(out.read_text())
+    del report["settings"]["kernels"]  # as the first release wrote it
+    out.write_text(json.dumps(report))
+    with pytest.warns(UserWarning, match="MCSD_NATIVE=0"):
+        assert bench("--out", out)[0] == 0
+    assert json.loads(out.read_text())["runs"] == report["runs"]
+
+
 @pytest.mark.torch
 def test_peers_run_at_their_fastest_dtype(bench):
     pytest.importorskip("torch")

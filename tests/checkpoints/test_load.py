@@ -122,7 +122,7 @@ def test_hub_failure_gives_the_remedy(monkeypatch, error, cause):
 
 def test_model_too_large_for_the_device_is_refused_with_the_bytes_needed(tmp_path, monkeypatch):
     needed = sum(array.nbytes for array in PARAMS.values())
-    monkeypatch.setattr("mcsd_jax.hardware.free_memory", lambda device: needed - 1)
+    monkeypatch.setattr("mcsd_jax.kernels.hardware.free_memory", lambda device: needed - 1)
     folder = tiny.write_checkpoint(tmp_path, CONFIG, PARAMS)
     with pytest.raises(ValueError, match=f"needs {needed:,} bytes"):
         mcsd.load_model(folder, dtype="float32")

@@ -70,6 +70,14 @@ def test_resumed_run_keeps_its_automatic_plan(command, tmp_path, monkeypatch):
     assert first == second and first["tree"]
 
 
+def test_resumed_run_keeps_the_dtype_that_auto_once_chose(command, tmp_path):
+    out = tmp_path / "out.jsonl"
+    command("One", "--out", out, "--tree", "none", "--dtype", "bfloat16")
+    assert command("One", "Two", "--out", out, "--dtype", "auto")[0] == 0
+    assert [json.loads(row)["settings"]["dtype"] for row in out.read_text().splitlines()] == ["bfloat16"] * 2
+    assert "differs in dtype" in command("One", "Two", "--out", out)[2]
+
+
 def test_full_disk_names_the_file_and_keeps_earlier_rows(command, tmp_path, monkeypatch):
     def full(_):
         raise OSError(errno.ENOSPC, "No space left on device")

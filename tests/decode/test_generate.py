@@ -51,13 +51,6 @@ def test_cache_of_several_blocks_gives_the_same_tokens():
     np.testing.assert_array_equal(result.tokens, tiny.greedy_reference(target, tokens, lengths, NEW))
 
 
-def test_accelerator_settings_give_the_same_tokens(greedy, monkeypatch):
-    monkeypatch.setattr("mcsd_jax.hardware.on_cpu", lambda: False)
-    monkeypatch.setattr("mcsd_jax.models.transformer._LARGEST_ROLLED", 0)
-    result = run(*tiny.pair(), TOKENS, tree="3x1", sampling=GREEDY)  # a tree of its own, so that it is traced anew
-    np.testing.assert_array_equal(result.tokens, greedy)
-
-
 @pytest.mark.parametrize("temperature", [0, 1e-6, 1])
 def test_target_as_its_own_draft_accepts_every_level(pair, temperature):
     result = run(pair[0], pair[0], TOKENS, sampling=Sampling(temperature=temperature))

@@ -84,7 +84,7 @@ def test_samples_differ_and_keep_their_prompts_settings(pipeline):
 
 def test_batch_shrinks_to_fit_unless_it_was_asked_for(pipeline, monkeypatch):
     row = 3 * 4 * 32 * 264 + 2 * 384 * 2 * 8 * 4  # 32 nodes, and the caches of both models
-    monkeypatch.setattr("mcsd_jax.hardware.free_memory", lambda device: 5 * row)
+    monkeypatch.setattr("mcsd_jax.kernels.hardware.free_memory", lambda device: 5 * row)
     assert pipeline.prepare(["Hi"] * 64).batch_size == 2
     for settings in ({"batch_size": 64}, {"tree": "30x30"}):
         with pytest.raises(ValueError, match="GB free; use a smaller batch, tree"):
@@ -92,7 +92,7 @@ def test_batch_shrinks_to_fit_unless_it_was_asked_for(pipeline, monkeypatch):
 
 
 def test_named_tree_gets_the_best_rule_and_nothing_else(pipeline):
-    assert pipeline.prepare(["Hello"], tree=(4, 2, 2)).plan == mcsd.Plan(tree="4x2x2", verifier="univer")
+    assert pipeline.prepare(["Hello"], tree=(4, 2, 2)).plan == mcsd.Plan(tree="4x2x2", verifier="traversal")
     assert pipeline.prepare(["Hello"], tree="dynamic").plan == mcsd.Plan(tree="dynamic", verifier="traversal")
     assert mcsd.Pipeline(pipeline.target).prepare(["Hello"]).plan == mcsd.Plan()
     assert pipeline.prepare(["Hello"], tree="none").plan == mcsd.Plan()

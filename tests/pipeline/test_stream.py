@@ -61,7 +61,7 @@ def test_caches_that_grow_give_the_same_answers(folders, monkeypatch):
     prompts = ["ab" * 128, "Hi"]  # the first fills its width, and so leaves no slack
     whole = [each.tokens for each in pipeline.generate(prompts, max_new_tokens=200, **settings)]
     capacities, grown = [], mcsd.Cache.grown
-    monkeypatch.setattr("mcsd_jax.hardware.cache_stages", lambda most: [120, most])
+    monkeypatch.setattr("mcsd_jax.kernels.platforms.Platform.cache_rooms", lambda _, most: [120, most])
     monkeypatch.setattr(mcsd.Cache, "grown", lambda self, size: capacities.append(self.capacity) or grown(self, size))
     pipeline.generate(prompts, max_new_tokens=200, **settings | {"eos_ids": [tokens[0] for tokens in whole]})
     assert not capacities
@@ -71,7 +71,7 @@ def test_caches_that_grow_give_the_same_answers(folders, monkeypatch):
 
 @pytest.mark.parametrize("settings", [{"stop": "Z"}, {"max_new_tokens": 200}, {}], ids=str)
 def test_job_compiles_the_programs_that_it_runs(reciter, compilations, monkeypatch, settings):
-    monkeypatch.setattr("mcsd_jax.hardware.cache_stages", lambda most: sorted({128, most}))
+    monkeypatch.setattr("mcsd_jax.kernels.platforms.Platform.cache_rooms", lambda _, most: sorted({128, most}))
     job = reciter.prepare(["#"] * 2, **SETTINGS | settings)
     job.rows([0, 1])
     compilations.clear()

@@ -210,8 +210,7 @@ def abstract_model(name, placement):
 
 
 @pytest.mark.parametrize("platform", ["tpu", "cuda"])
-def test_whole_loop_lowers_for_a_70b_target(platform, monkeypatch):
-    monkeypatch.setattr("mcsd_jax.hardware.on_cpu", lambda: False)
+def test_whole_loop_lowers_for_a_70b_target(platform):
     mesh = mcsd.make_mesh(model=8)
     target = abstract_model("llama-3-70b", Placement.on(mesh))
     draft = abstract_model("llama-3.2-1b", Placement.on(mesh, replicate=True))

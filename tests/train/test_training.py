@@ -67,7 +67,7 @@ def test_answers_are_made_in_batches_that_fit_and_a_resumed_run_keeps_them(pipel
     options = {"sampling": mcsd.Sampling(), "seed": 0, **SIZES, "batch_size": None}
     row = 3 * 4 * 32 * 264 + 2 * 280 * 8 * 4  # 32 nodes, and the target's cache
     for rows_free in (17, 1000):
-        monkeypatch.setattr("mcsd_jax.hardware.free_memory", lambda device, rows=rows_free: rows * row)
+        monkeypatch.setattr("mcsd_jax.kernels.hardware.free_memory", lambda device, rows=rows_free: rows * row)
         assert len(answer_prompts(pipeline, PROMPTS, tmp_path, **options)) == len(PROMPTS) // 8
 
 

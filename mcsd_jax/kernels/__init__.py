@@ -1,0 +1,1 @@
+"""Everything that differs by platform. Only speed and memory depend on it."""

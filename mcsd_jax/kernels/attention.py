@@ -1,0 +1,141 @@
+"""Attention to a stored prefix and to masked further tokens."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from mcsd_jax.kernels import slots
+from mcsd_jax.kernels.dispatch import NATIVE_FLOATS, native_or
+from mcsd_jax.kernels.platforms import ALIGNMENT, by_platform
+from mcsd_jax.kernels.products import precision
+
+Pair = tuple[Array, Array]  # keys and values
+
+
+class Earlier(NamedTuple):
+    """The stored tokens that a call attends to.
+
+    Attributes:
+        cached: each row's prefix, of which a token sees the slots from its entry in `firsts` up to `lengths`.
+        pending: tokens that the mask shows or hides, if there are any.
+    """
+
+    cached: Pair
+    firsts: Int[Array, "batch tokens"]
+    lengths: Int[Array, "batch"]
+    pending: Pair | None
+    layer: Int[Array, ""]
+
+
+class _Softmax(NamedTuple):
+    """A softmax-weighted sum over the keys seen so far, with weights relative to `peak`."""
+
+    peak: Float[Array, "batch kv_heads queries 1"]
+    mass: Float[Array, "batch kv_heads queries 1"]
+    total: Float[Array, "batch kv_heads queries dim"]
+
+    @property
+    def mean(self) -> Float[Array, "batch kv_heads queries dim"]:
+        return self.total / self.mass
+
+    def merge(self, other: "_Softmax") -> "_Softmax":
+        peak = jnp.maximum(self.peak, other.peak)
+        mine, theirs = jnp.exp(self.peak - peak), jnp.exp(other.peak - peak)
+        return _Softmax(peak, mine * self.mass + theirs * other.mass, mine * self.total + theirs * other.total)
+
+
+@functools.partial(jax.jit, static_argnames=("window", "softcap"), inline=True)
+def attention(
+    queries: Float[Array, "batch heads tokens dim"],
+    own: Pair,
+    mask: Bool[Array, "batch tokens pending+tokens"],
+    earlier: Earlier | None,
+    *,
+    window: int | None,
+    softcap: float | None,
+) -> Float[Array, "batch heads tokens dim"]:
+    """The queries are scaled already, and all keys and values have one type. No token sees over `window` slots."""
+    portable = functools.partial(_portable, window=window, softcap=softcap)
+    if earlier is None or own[0].dtype.name not in NATIVE_FLOATS:
+        return portable(queries, own, mask, earlier)
+    return native_or(portable, functools.partial(_native, softcap=softcap), queries, own, mask, earlier)
+
+
+def _native(queries: Array, own: Pair, mask: Array, earlier: Earlier, *, softcap: float | None) -> Array:
+    pending = earlier.pending or [array[:, :, :, :0] for array in earlier.cached]
+    indices = (array.astype(jnp.int32) for array in (earlier.layer, earlier.firsts, earlier.lengths))
+    call = jax.ffi.ffi_call("mcsd_attention", jax.ShapeDtypeStruct(queries.shape, jnp.float32))
+    return call(queries, *own, *pending, *earlier.cached, *indices, mask, softcap=np.float32(softcap or 0))
+
+
+def _portable(
+    queries: Array,
+    own: Pair,
+    mask: Array,
+    earlier: Earlier | None,
+    *,
+    window: int | None,
+    softcap: float | None,
+) -> Array:
+    keys, values = own
+    grouped = queries.reshape(*keys.shape[:2], -1, keys.shape[3])
+    if earlier is not None and earlier.pending is not None:
+        pending = [slots.read(array, earlier.layer, 0, array.shape[3]) for array in earlier.pending]
+        keys, values = (jnp.concatenate(pair, axis=2) for pair in zip(pending, own, strict=True))
+    # A mask hides a key, but a weight of 0 does not hide a value, so a NaN moves from the one to the other.
+    finite = jnp.isfinite(values)
+    keys, values = jnp.where(finite, keys, jnp.nan), jnp.where(finite, values, 0)
+    if earlier is None:
+        return _softmax(_product("bhqd,bhkd->bhqk", grouped, keys), values, mask, softcap).mean.reshape(queries.shape)
+    # Transposed, or XLA joins it with the product over the cache, and copies the cache to do so.
+    new = _softmax(_product("bhqd,bhkd->bhkq", grouped, keys).swapaxes(2, 3), values, mask, softcap)
+    cached, firsts, lengths, _, layer = earlier
+    capacity = cached[0].shape[3]
+
+    def over_slots(start: Array | int, size: int) -> _Softmax:
+        numbers = jnp.reshape(start, (-1, 1, 1)) + jnp.arange(size)
+        visible = (numbers >= firsts[..., None]) & (numbers < lengths[:, None, None])
+        keys, values = (slots.read(array, layer, start, size) for array in cached)
+        return _softmax(_product("bhqd,bhkd->bhqk", grouped, keys), values, visible, softcap)
+
+    def add_block(block: Array, so_far: _Softmax) -> _Softmax:
+        return so_far.merge(over_slots(block * ALIGNMENT, ALIGNMENT))
+
+    def over_cache(by_blocks: bool) -> _Softmax:
+        if by_blocks:  # only those in use
+            return jax.lax.fori_loop(firsts.min().clip(0) // ALIGNMENT, -(-lengths.max() // ALIGNMENT), add_block, new)
+        if window is not None and 3 * window < capacity:  # copying each row's window beats reading every slot
+            return new.merge(over_slots((lengths - window).clip(0), window))
+        return new.merge(over_slots(0, capacity))
+
+    softmax = by_platform(lambda platform: platform.cheap_loops and capacity > ALIGNMENT, over_cache)
+    return softmax.mean.reshape(queries.shape)
+
+
+def _softmax(
+    scores: Float[Array, "batch kv_heads group*tokens keys"],
+    values: Float[Array, "batch kv_heads keys dim"],
+    visible: Bool[Array, "batch tokens keys"],
+    softcap: float | None,
+) -> _Softmax:
+    if softcap is not None:
+        scores = softcap * jnp.tanh(scores / softcap)
+    scores = jnp.where(jnp.tile(visible, (1, scores.shape[2] // visible.shape[1], 1))[:, None], scores, -jnp.inf)
+    peak = jax.lax.stop_gradient(scores.max(-1, keepdims=True, initial=jnp.finfo(jnp.float32).min))
+    weights = jnp.exp(scores - peak)
+    return _Softmax(peak, weights.sum(-1, keepdims=True), _product("bhqk,bhkd->bhqd", weights, values))
+
+
+def _product(subscripts: str, computed: Array, stored: Array) -> Array:
+    def in_stored_type(computed: Array, stored: Array) -> Array:
+        operands = computed.astype(stored.dtype), stored
+        return jnp.einsum(subscripts, *operands, precision=precision(stored), preferred_element_type=jnp.float32)
+
+    def widened(computed: Array, stored: Array) -> Array:  # a CPU has no fast batched product of 16-bit floats
+        return in_stored_type(computed, stored.astype(jnp.float32))
+
+    return jax.lax.platform_dependent(computed, stored, cpu=widened, default=in_stored_type)

@@ -1,0 +1,79 @@
+"""What the devices are, how much memory they have, and which dtype suits them."""
+
+import functools
+import os
+import platform
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from mcsd_jax.kernels import native
+
+Device = Any  # jax.Device, which type checkers cannot follow
+
+
+def native_build(devices: Sequence[Device]) -> str | None:
+    """The name of the native kernels that a program on these devices runs, if it runs any."""
+    return native.load() if len(devices) == 1 and devices[0].platform == "cpu" else None
+
+
+def fastest_dtype(devices: Sequence[Device], stored: str, parameters: int, *, overflows_float16: bool) -> str:
+    """The dtype behind `"auto"`, for a checkpoint of that many parameters `stored` in some dtype."""
+    device = devices[0]
+    if device.platform == "cpu":
+        fits = 4 * parameters < 0.75 * host_memory()
+        return "float32" if fits and not (stored == "bfloat16" and native_build(devices)) else "bfloat16"
+    if device.platform == "gpu":
+        capability = str(getattr(device, "compute_capability", ""))
+        has_bfloat16 = not capability.replace(".", "").isdigit() or float(capability) >= 8
+        if stored == "float16" or not has_bfloat16:
+            return "float32" if overflows_float16 else "float16"
+    return "bfloat16"
+
+
+def local(devices: Sequence[Device]) -> list[Device]:
+    """Those that this process drives."""
+    return [device for device in devices if device.process_index == device.client.process_index()]
+
+
+def free_memory(device: Device) -> int | None:
+    """Bytes that the device can still give, if it says."""
+    stats = device.memory_stats() or {}
+    return stats["bytes_limit"] - stats.get("bytes_in_use", 0) if "bytes_limit" in stats else None
+
+
+def peak_memory(devices: Sequence[Device]) -> int:
+    """The most bytes that this process has held on the fullest of its devices, or for a CPU in main memory."""
+    stats = [device.memory_stats() or {} for device in local(devices)]
+    if peaks := [each["peak_bytes_in_use"] for each in stats if "peak_bytes_in_use" in each]:
+        return max(peaks)
+    import resource  # not on Windows, where the rest of this module works
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def description(devices: Sequence[Device]) -> str:
+    """The devices in words. Stored timings are reused only where these are the same."""
+    if devices[0].platform != "cpu":
+        return f"{len(devices)} x {devices[0].device_kind}"
+    info = cpu_info()
+    flags = info.get("flags", "").split()
+    vectors = next((name for name in ("avx512_bf16", "avx512f", "avx2") if name in flags), platform.machine())
+    # Virtual machines give several generations of a processor one name.
+    generation = [f"{key} {info[key]}" for key in ("cpu family", "model") if key in info]
+    name = info.get("model name") or platform.processor()
+    return f"{name} ({', '.join([*generation, vectors])}), {os.cpu_count()} cores"
+
+
+def host_memory() -> float:
+    """Bytes of main memory, or infinity where the system does not say."""
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else float("inf")
+
+
+@functools.cache
+def cpu_info() -> dict[str, str]:
+    """The first processor's entry in `/proc/cpuinfo`, or nothing on other systems."""
+    path = Path("/proc/cpuinfo")
+    lines = path.read_text().split("\n\n")[0].splitlines() if path.exists() else []
+    return {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}

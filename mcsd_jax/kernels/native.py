@@ -1,0 +1,71 @@
+"""Building and loading the CPU kernels in `cpp/`.
+
+They are compiled on first use, for this processor and this `jaxlib`, which keeps the wheel pure.
+"""
+
+import ctypes
+import functools
+import hashlib
+import os
+import platform
+import shlex
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import jax
+import jaxlib
+
+from mcsd_jax.folders import cache_folder
+
+SOURCES = Path(__file__).with_name("cpp")
+FLAGS = ("-std=c++17", "-O3", "-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math", "-pthread")
+_TARGETS = ("mcsd_linear", "mcsd_norm", "mcsd_attention", "mcsd_write")
+
+
+@functools.cache
+def load() -> str | None:
+    """Register the kernels with XLA, and return a name for this build. If they cannot serve, say so and return None."""
+    if os.environ.get("MCSD_NATIVE") == "0":
+        cause = "MCSD_NATIVE=0"
+    else:
+        try:
+            return _load()
+        except FileNotFoundError as error:
+            cause = f"there is no {error.filename}; install a C++ compiler, or name one in CXX"
+        except subprocess.CalledProcessError as error:
+            lines = error.stderr.splitlines() or [f"status {error.returncode}"]
+            cause = f"{error.cmd[0]} failed: {next((line for line in lines if 'error' in line), lines[0])}"
+        except (OSError, ValueError, RuntimeError) as error:
+            cause = " ".join(str(error).split())
+    print(f"mcsd: using XLA's slower CPU kernels in place of the native ones ({cause})", file=sys.stderr)
+    return None
+
+
+def _load() -> str:
+    this_processor = "-mcpu=native" if platform.machine() in ("arm64", "aarch64") else "-march=native"
+    compiler = [*shlex.split(os.environ.get("CXX") or "c++"), *FLAGS, this_processor]
+    # The compiler's macros name its version and the processor's features: machines may share a home folder.
+    parts = [jaxlib.__version__, *compiler, *sorted(_run(*compiler, "-dM", "-E", "-x", "c++", os.devnull).splitlines())]
+    parts += [path.read_text() for path in sorted(SOURCES.iterdir())]
+    name = hashlib.sha256("\n".join(parts).encode()).hexdigest()[:16]
+    folder = cache_folder("kernels")
+    try:
+        library = ctypes.CDLL(str(folder / f"{name}.so")) if folder else _build(compiler, None)
+    except OSError:  # not built yet, or damaged
+        library = _build(compiler, folder / f"{name}.so" if folder and os.access(folder, os.W_OK) else None)
+    for target in _TARGETS:
+        jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(getattr(library, target)), platform="cpu")
+    return name
+
+
+def _build(compiler: list[str], keep: Path | None) -> ctypes.CDLL:
+    with tempfile.TemporaryDirectory(dir=keep and keep.parent) as scratch:
+        built = Path(scratch, "kernels.so")
+        _run(*compiler, "-shared", "-fPIC", "-isystem", jax.ffi.include_dir(), SOURCES / "handlers.cc", "-o", built)
+        return ctypes.CDLL(str(built.replace(keep) if keep else built))  # others see all of it or nothing
+
+
+def _run(*command: str | Path) -> str:
+    return subprocess.run(command, check=True, capture_output=True, text=True, errors="replace").stdout

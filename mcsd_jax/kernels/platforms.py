@@ -1,0 +1,124 @@
+"""The shapes and loops that suit each kind of device.
+
+Inside a program the kind is that of the platform which it is lowered for, and outside it is that of the model's
+devices. It is never the host's, so a program that is exported for a TPU gets a TPU's shapes wherever it was traced.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+from jaxtyping import Array
+
+Choice = TypeVar("Choice")
+PyTree = TypeVar("PyTree")
+
+ALIGNMENT = 128  # cache slots: a TPU's lanes, and a whole number of a GPU's tiles
+_FIRST_STAGE = 2048  # slots; reading that many costs an 8B model a fiftieth of reading its weights, for each row
+
+
+def aligned(slots: int) -> int:
+    return max(slots + -slots % ALIGNMENT, ALIGNMENT)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Platform:
+    """What differs between a CPU and an accelerator.
+
+    Attributes:
+        cheap_loops: whether a loop of unknown length costs only its passes. A GPU waits for the host at each.
+        prefill_tokens: per call; enough to keep the multipliers busy, and few enough to waste little on padding.
+        least_prefill_chunk: per row and call, however large the batch.
+        prefills_rows_alone: whether a wider call gains nothing, so that short rows need not wait for the longest.
+        free_width: the tokens under which a call gets no cheaper.
+        threshold_bits: settled by each pass of the search for a filter's threshold.
+        starts_small: whether clearing a large cache takes as long as a short answer, so that the host should grow it.
+        default_batch: prompts that a pipeline decodes at once on each device.
+    """
+
+    cheap_loops: bool
+    prefill_tokens: int
+    least_prefill_chunk: int
+    prefills_rows_alone: bool
+    free_width: int
+    threshold_bits: int
+    starts_small: bool
+    default_batch: int
+
+    @staticmethod
+    def of(device: Any) -> "Platform":
+        return CPU if device.platform == "cpu" else ACCELERATOR
+
+    def prefill_chunk(self, batch: int) -> int:
+        """Prompt tokens per row and call."""
+        return max(self.prefill_tokens // batch, self.least_prefill_chunk)
+
+    def cache_rooms(self, max_new_tokens: int) -> list[int]:
+        """The new tokens that the host gives a cache room for at first, and each time that it grows it."""
+        if self.starts_small:
+            return [*(room for room in (256, 4096) if 4 * room < max_new_tokens), max_new_tokens]
+        return _doubling(1024, max_new_tokens)
+
+    def stages(self, most: int, capacity: int) -> list[int]:
+        """The cache slots in each stage of a compiled loop that needs up to `most` of them.
+
+        Where loops are cheap one stage will do, since attention then finds the length in use for itself.
+        """
+        sizes = [capacity] if self.cheap_loops else _doubling(_FIRST_STAGE, capacity)
+        return sizes[: 1 + sum(size < most for size in sizes)]
+
+
+def _doubling(first: int, last: int) -> list[int]:
+    """Each size is compiled, so one that is near the last is left out."""
+    return [*(size for times in range(last.bit_length()) if 3 * (size := first << times) <= 2 * last), last]
+
+
+CPU = Platform(
+    cheap_loops=True,
+    prefill_tokens=16,
+    least_prefill_chunk=8,
+    prefills_rows_alone=True,
+    free_width=4,
+    threshold_bits=1,
+    starts_small=True,
+    default_batch=4,
+)
+ACCELERATOR = Platform(
+    cheap_loops=False,
+    prefill_tokens=512,
+    least_prefill_chunk=64,
+    prefills_rows_alone=False,
+    free_width=8,
+    threshold_bits=4,
+    starts_small=False,
+    default_batch=16,
+)
+
+
+def every() -> tuple[Platform, Platform]:
+    return CPU, ACCELERATOR
+
+
+def by_platform(choose: Callable[[Platform], Choice], function: Callable[[Choice], PyTree]) -> PyTree:
+    """`function(choose(platform))`. Each choice is traced, and only the platform's own is compiled."""
+    for_cpu, for_others = map(choose, every())
+    if for_cpu == for_others:
+        return function(for_cpu)
+    return jax.lax.platform_dependent(cpu=lambda: function(for_cpu), default=lambda: function(for_others))
+
+
+def repeat(
+    step: Callable[[Any, PyTree], PyTree], state: PyTree, *, most: int, needed: Array | None = None, unroll: int = 4
+) -> PyTree:
+    """`fori_loop` for `most` steps, or for as few as are `needed` where that is faster. Spare steps must do no harm.
+
+    An accelerator runs `unroll` of them at a time, which lets small steps share kernels.
+    """
+
+    def loop(cheap: bool) -> PyTree:
+        if not cheap:
+            return jax.lax.fori_loop(0, most, step, state, unroll=min(most, unroll))
+        return jax.lax.fori_loop(0, most if needed is None else needed.clip(max=most), step, state)
+
+    return by_platform(lambda platform: platform.cheap_loops and most > 1, loop)

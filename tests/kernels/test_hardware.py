@@ -1,0 +1,44 @@
+import types
+
+import pytest
+
+from mcsd_jax.kernels import hardware, native
+
+CPU = types.SimpleNamespace(platform="cpu")
+
+
+def test_generations_of_a_processor_with_one_name_are_told_apart(monkeypatch):
+    monkeypatch.setattr("os.cpu_count", lambda: 2)
+
+    def described(**info):
+        info |= {"model name": "AMD EPYC", "flags": "avx2 avx512f"}
+        monkeypatch.setattr(hardware, "cpu_info", lambda: info)
+        return hardware.description([CPU])
+
+    assert described(**{"cpu family": "25", "model": "17"}) == "AMD EPYC (cpu family 25, model 17, avx512f), 2 cores"
+    assert described(**{"cpu family": "26", "model": "2"}) == "AMD EPYC (cpu family 26, model 2, avx512f), 2 cores"
+    assert described() == "AMD EPYC (avx512f), 2 cores"
+
+
+@pytest.mark.parametrize(
+    ("devices", "build", "stored", "memory", "expected"),
+    [
+        (1, "a build", "bfloat16", 32e9, "bfloat16"),
+        (1, "a build", "float32", 32e9, "float32"),
+        (1, "a build", "float16", 32e9, "float32"),  # bfloat16 would round it
+        (1, None, "bfloat16", 32e9, "float32"),
+        (2, "a build", "bfloat16", 32e9, "float32"),  # a mesh runs XLA's products
+        (1, None, "bfloat16", 8e9, "bfloat16"),
+    ],
+)
+def test_a_cpu_gets_bfloat16_only_where_it_is_faster_or_needed(monkeypatch, devices, build, stored, memory, expected):
+    monkeypatch.setattr(native, "load", lambda: build)
+    monkeypatch.setattr(hardware, "host_memory", lambda: memory)
+    assert hardware.fastest_dtype([CPU] * devices, stored, 2 * 10**9, overflows_float16=False) == expected
+
+
+def test_an_accelerators_choices_do_not_depend_on_its_host(monkeypatch):
+    monkeypatch.setattr(native, "load", lambda: pytest.fail("only a CPU needs the kernels"))
+    t4 = types.SimpleNamespace(platform="gpu", compute_capability="7.5", device_kind="Tesla T4")
+    assert hardware.fastest_dtype([t4], "bfloat16", 10**9, overflows_float16=False) == "float16"
+    assert hardware.description([t4, t4]) == "2 x Tesla T4"
