@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-import itertools
+import functools
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -12,7 +12,7 @@ import jax
 from tqdm.auto import tqdm
 
 from mcsd_jax.bench import reports
-from mcsd_jax.bench.llama_cpp import LLAMA_CPP, time_llama_cpp
+from mcsd_jax.bench.llama_cpp import time_llama_cpp
 from mcsd_jax.bench.peers import Peers
 from mcsd_jax.bench.summary import summarise
 from mcsd_jax.kernels import hardware
@@ -32,7 +32,7 @@ def compare(
     *,
     temperatures: Sequence[float | None] = (None,),
     peers: Sequence[str] = (),
-    llama_cpp: Sequence[str] = (),
+    servers: Mapping[str, Sequence[str]] | None = None,
     out: Path | None = None,
     progress: bool = True,
     **settings: Any,
@@ -43,7 +43,7 @@ def compare(
         systems: by name, the settings of `Pipeline.generate` that are each one's own. The first is the baseline.
         temperatures: each is a comparison of its own; None is the checkpoint's.
         peers: the ways of `transformers` to time too, as `bench.peers` names them.
-        llama_cpp: the address of a `llama-server` to time too: one for all, or one per temperature.
+        servers: by name, the addresses of each `llama-server` to time too: one for all, or one per temperature.
         out: the report is kept here after every measurement, and a run that finds one goes on from it.
         settings: those of `Pipeline.generate` that all systems share.
     """
@@ -57,14 +57,13 @@ def compare(
         }
         for temperature in temperatures
     ]
-    first = next(iter(cases[0].values()))
-    if len(llama_cpp) not in (0, 1, len(cases)):
+    first, servers = next(iter(cases[0].values())), servers or {}
+    if any(len(urls) not in (1, len(cases)) for urls in servers.values()):
         raise ValueError(f"give one llama.cpp server, or one for each of the {len(cases)} temperatures")
-    if (peers or llama_cpp) and first.batch_size > 1:
+    if (peers or servers) and first.batch_size > 1:
         raise ValueError("peers take one prompt at a time; use a batch size of 1")
-    resolved = reports.settings_of(pipeline, [next(iter(case.values())) for case in cases]) | {
-        "peers": [*peers, *[LLAMA_CPP] * bool(llama_cpp)]
-    }
+    resolved = reports.settings_of(pipeline, [next(iter(case.values())) for case in cases])
+    resolved["peers"] = [*peers, *servers]
     resolved["plans"] = {name: job.plan.to_dict() for name, job in cases[0].items()}
     report = reports.open_report(
         out, "bench", resolved, compile_seconds={}, working_bytes={}, peak_memory_bytes=0, runs=[]
@@ -83,13 +82,8 @@ def compare(
         runners: dict[str, System] = dict.fromkeys(systems, _time_ours)
         if peers:
             runners |= _start_peers(stack, pipeline, peers, first, report)
-        if llama_cpp:
-            servers = dict(
-                zip((each["temperature"] for each in report["settings"]["sampling"]), itertools.cycle(llama_cpp))
-            )
-            runners[LLAMA_CPP] = lambda job, indices: time_llama_cpp(
-                servers[job.settings()["temperature"]], job, indices[0]
-            )
+        in_order = [each["temperature"] for each in resolved["sampling"]]
+        runners |= {name: functools.partial(time_llama_cpp, urls, in_order) for name, urls in servers.items()}
         names = list(runners)
         turns = [
             (case, indices, names[(turn + number) % len(names)])  # no system always follows the same one

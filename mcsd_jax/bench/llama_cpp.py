@@ -3,25 +3,36 @@
 import json
 import time
 import urllib.request
+from collections.abc import Sequence
 from typing import Any
 
 from mcsd_jax.pipeline.job import Job
 
-LLAMA_CPP = "llama.cpp"
+LLAMA_CPP, LLAMA_CPP_PLAIN = "llama.cpp", "llama.cpp plain"
 
 
-def time_llama_cpp(url: str, job: Job, index: int) -> dict[str, Any]:
-    """Send one prompt's own tokens and settings, with the server's prompt cache off so that prefill counts."""
+def time_llama_cpp(
+    urls: Sequence[str], temperatures: Sequence[float], job: Job, indices: Sequence[int]
+) -> dict[str, Any]:
+    """Send one prompt's own tokens and settings, with the server's prompt cache off so that prefill counts.
+
+    There is one server for all of the run's `temperatures`, or one for each.
+    """
+    [index] = indices
+    settings = job.settings(index)
+    url = urls[temperatures.index(settings["temperature"]) % len(urls)]
     if not url.startswith(("http://", "https://")):
         raise ValueError(f"the address of a llama-server looks like http://127.0.0.1:8080, got {url!r}")
-    settings = job.settings(index)
     request = {
         "prompt": job.tokens[index],
         "n_predict": settings["max_new_tokens"],
         "repeat_penalty": settings["repetition_penalty"],
+        "repeat_last_n": len(job.tokens[index]) + settings["max_new_tokens"],
         "seed": job.seed + index,
         "cache_prompt": False,
+        "samplers": ["penalties", "temperature", "top_k", "top_p", "min_p"],  # its own order has temperature last
         **{name: settings[name] for name in ("temperature", "top_k", "top_p", "min_p")},
+        **{name: settings[name] for name in ("presence_penalty", "frequency_penalty")},
     }
     began = time.perf_counter()
     try:

@@ -56,7 +56,9 @@ def open_report(path: Path | None, kind: str, settings: Mapping[str, Any], **emp
     if "kernels" not in earlier["settings"]:  # the first release had only XLA's, and did not say so
         settings = dict(settings)
         if settings.pop("kernels") != "XLA":
-            warnings.warn(f"{path} was begun without the native kernels; MCSD_NATIVE=0 times the rest alike", stacklevel=2)
+            warnings.warn(
+                f"{path} was begun without the native kernels; MCSD_NATIVE=0 times the rest alike", stacklevel=2
+            )
     require_same_run(earlier["settings"], settings, place=path, remedy="write to another file")
     return earlier
 

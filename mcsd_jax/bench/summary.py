@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from mcsd_jax.bench.llama_cpp import LLAMA_CPP_PLAIN
 from mcsd_jax.intervals import bootstrap
 
 PLAIN, SPECULATIVE = "plain", "speculative"
@@ -97,10 +98,11 @@ def format_report(report: Mapping[str, Any]) -> str:
         "acceptance",
     ]
     notes = [
-        f"{SPECULATIVE} against {other} at temperature {row['temperature']:g}: {format_ratio(ratio)}"
+        f"{row['system']} against {other} at temperature {row['temperature']:g}: {format_ratio(ratio)}"
         for row in report["summary"]
         for other, ratio in row["against"].items()
-        if row["system"] == SPECULATIVE and other != row["baseline"]
+        if (row["system"] == SPECULATIVE and other != row["baseline"])
+        or (row["system"], other) == (PLAIN, LLAMA_CPP_PLAIN)
     ]
     notes += [f"{name} ran in {dtype}, its fastest dtype here" for name, dtype in report.get("peer_dtypes", {}).items()]
     notes += [
@@ -135,7 +137,9 @@ def format_by_set(summary: Sequence[Mapping[str, Any]]) -> str:
 
 def format_setting(report: Mapping[str, Any]) -> str:
     settings = {"kernels": "XLA", **report["settings"]}
-    return "{prompts} prompts, batch {batch_size}, {dtype}, {kernels} kernels, jax {jax}, {hardware}".format_map(settings)
+    return "{prompts} prompts, batch {batch_size}, {dtype}, {kernels} kernels, jax {jax}, {hardware}".format_map(
+        settings
+    )
 
 
 def format_estimate(value: float, interval: Sequence[float] | None, *, digits: int = 2, unit: str = "") -> str:

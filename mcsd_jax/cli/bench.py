@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from mcsd_jax.pipeline.pipeline import Pipeline
     from mcsd_jax.pipeline.plan import Plan
 
+_PEERS = ("peers", "llama_cpp", "llama_cpp_plain")
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the report as JSON instead of a table")
@@ -49,6 +51,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="URL",
         help="time your llama-server too: one, or one a temperature",
     )
+    parser.add_argument(
+        "--llama-cpp-plain", nargs="+", default=[], metavar="URL", help="likewise, a llama-server that has no draft"
+    )
     group = parser.add_argument_group("step costs")
     group.add_argument(
         "--random-weights",
@@ -80,9 +85,7 @@ def _on_prompts(arguments: argparse.Namespace) -> tuple[dict[str, Any], str]:
     options.require(arguments, "prompts")
     options.note_unused(arguments, ("context", "nodes", "peak_bandwidth"), "without --random-weights")
     if arguments.experiment != "time":
-        options.note_unused(
-            arguments, (*options.PLAN, "peers", "llama_cpp"), f"with --experiment {arguments.experiment}"
-        )
+        options.note_unused(arguments, (*options.PLAN, *_PEERS), f"with --experiment {arguments.experiment}")
     if arguments.plot is not None:
         if arguments.experiment == "rules":
             raise ValueError("the rules experiment gives a table and no picture; leave out --plot")
@@ -107,7 +110,7 @@ def _pipeline(arguments: argparse.Namespace, shared: dict[str, Any]) -> "Pipelin
 
 
 def _time(arguments: argparse.Namespace, plans: "list[Plan]", shared: dict[str, Any]) -> tuple[dict[str, Any], str]:
-    from mcsd_jax.bench import peers, summary
+    from mcsd_jax.bench import llama_cpp, peers, summary
     from mcsd_jax.bench.compare import compare
     from mcsd_jax.pipeline.plan import Plan
 
@@ -120,11 +123,12 @@ def _time(arguments: argparse.Namespace, plans: "list[Plan]", shared: dict[str, 
     wanted = [{"plain": peers.PLAIN, "assisted": peers.ASSISTED}[name] for name in arguments.peers]
     if wanted:
         peers.require_torch()
+    servers = {llama_cpp.LLAMA_CPP: arguments.llama_cpp, llama_cpp.LLAMA_CPP_PLAIN: arguments.llama_cpp_plain}
     report = compare(
         _pipeline(arguments, shared),
         systems=systems,
         peers=wanted,
-        llama_cpp=arguments.llama_cpp,
+        servers={name: urls for name, urls in servers.items() if urls},
         **shared,
     )
     return report, summary.format_report(report)
@@ -165,7 +169,7 @@ def _step_costs(arguments: argparse.Namespace) -> tuple[dict[str, Any], str]:
 
     if arguments.out is not None and arguments.out.exists():
         raise ValueError(f"{arguments.out} exists already; write to another file")
-    options.note_unused(arguments, ("prompts", "compare", "plot", "peers", "llama_cpp"), "with --random-weights")
+    options.note_unused(arguments, ("prompts", "compare", "plot", *_PEERS), "with --random-weights")
     mesh = options.mesh_of(arguments)
     report = step_costs(
         *random_pair(arguments.target_model, arguments.draft_model, arguments.dtype, mesh),
