@@ -1,21 +1,35 @@
+import gc
 import os
 
 import hypothesis
 import jax
 import pytest
 
+from mcsd_jax.kernels import native
 from tests import tiny
 
 jax.config.update("jax_num_cpu_devices", 8)
 # Nearly all of the suite's time is compilation, and tiny models gain nothing from optimised machine code.
 jax.config.update("jax_disable_most_optimizations", True)
+jax.config.update("jax_traceback_in_locations_limit", 0)
+gc.set_threshold(200_000)  # tracing makes many objects, and few cycles
+_flags = [os.environ.get("XLA_FLAGS", ""), "--xla_cpu_parallel_codegen_split_count=1"]  # every core has a worker
 if jax.__version_info__ < (0, 11):  # its older code generator compiles three times as fast
-    os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_cpu_use_fusion_emitters=false".strip()
+    _flags.append("--xla_cpu_use_fusion_emitters=false")
+os.environ["XLA_FLAGS"] = " ".join(_flags).strip()
 os.environ["MCSD_CACHE_DIR"] = ""
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the workers share a GPU
 
 hypothesis.settings.register_profile("quick", max_examples=60, deadline=None, derandomize=True, database=None)
 hypothesis.settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def kernels_built_once(pytestconfig):
+    """They alone are kept between runs, under a name that follows their source."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MCSD_CACHE_DIR", str(pytestconfig.cache.mkdir("mcsd")))
+        native.load()
 
 
 @pytest.fixture(scope="session")
