@@ -90,6 +90,8 @@ def measure(target: Model, draft: Model, tokenizer: Tokenizer, batch: int) -> Me
         ):
             break
         size *= 2
+    if size >= 8:  # the step from cheap to dear often lies between two powers of two
+        calls["target", 3 * size // 4] = Call(target, batch=batch, width=3 * size // 4)
     cut, share = few_layers(draft)
     drafts = {"draft": cut} | ({"int8_draft": quantize(cut)} if isinstance(cut, Transformer) else {})
     for width in {beam_for(2), beam_for(size)}:

@@ -33,6 +33,7 @@ struct Linear {
 
  private:
   static constexpr int kTileTokens = 4, kStrands = kRegisters == 32 ? 4 : 3;
+  static constexpr int kLoneTileTokens = kRegisters == 32 ? 6 : 4;  // a wider tile pays only if it saves a second pass
   static constexpr Size kTokensAtOnce = 64;
   static constexpr Size kStep = VECTOR_BYTES / sizeof(Stored);  // the numbers in a vector of weights
   static constexpr Size kPanelBytes = 128 << 10;  // of each strand; they stay cached until every token has met them
@@ -51,7 +52,8 @@ struct Linear {
   };
 
   Size steps() const { return ceil_div(width, kStep); }
-  Size tile_tokens(Size first) const { return std::min<Size>(tokens - first, kTileTokens); }
+  Size whole_tile() const { return tokens <= kLoneTileTokens ? tokens : kTileTokens; }
+  Size tile_tokens(Size first) const { return std::min(tokens - first, whole_tile()); }
   Operand* tile_operands(const Packed& packed, Size first) const {
     return packed.operands + first * steps() * Format::kParts;
   }
@@ -62,7 +64,7 @@ struct Linear {
     parallel_for(pool, tokens, kTileTokens, [&](Size begin, Size end) {
       for (Size token = begin; token < end; ++token) pack(token, packed);
     });
-    Size row_bytes = width * sizeof(Stored), passes = ceil_div(tokens, kTileTokens);
+    Size row_bytes = width * sizeof(Stored), passes = ceil_div(tokens, whole_tile());
     Size depth = std::clamp<Size>(kPanelBytes / row_bytes, 1, kLanes);
     parallel_for(pool, rows, 2 * kStrands * depth, [&](Size begin, Size end) {
       Size strand = ceil_div(end - begin, kStrands);
@@ -71,7 +73,7 @@ struct Linear {
         uintptr_t ahead = uintptr_t(weight + first * width) + (passes > 1 ? depth * row_bytes : kNearBytes);
         Size count = std::min(depth, begin + strand - first), pace = passes * kLineBytes / VECTOR_BYTES;
         Panel panel{first, count, strand, end, ahead, pace};
-        for (Size token = 0; token < tokens; token += kTileTokens) multiply_panel<kTileTokens>(packed, token, panel);
+        for (Size pass = 0; pass < passes; ++pass) multiply_panel<kLoneTileTokens>(packed, pass * kTileTokens, panel);
       }
     });
   }
@@ -80,7 +82,7 @@ struct Linear {
   void pack(Size token, Packed& packed) const {
     Stored* row = scratch<Stored, Linear>(width);
     packed.scales[token] = Format::narrow(inputs + token * width, width, row);
-    Size place = token % kTileTokens, first = token - place;
+    Size place = token % whole_tile(), first = token - place;
     Operand* operand = tile_operands(packed, first) + place;
     for (Size at = 0; at < width; at += kStep) {
       Bits stored = load<Bits>(row + at, (width - at) * sizeof(Stored));
