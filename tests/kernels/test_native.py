@@ -15,6 +15,7 @@ BUILDS = {
     "portable": ("", ""),
     "avx2": ("avx2 fma", AVX2),
     "avx-512": ("avx512bw", f"{AVX2} -mavx512bw"),
+    "avx-512 with bfloat16": ("avx512bw avx512_bf16", f"{AVX2} -mavx512bw -mavx512bf16"),
     "the tiles of avx-512": ("avx2 fma", f"{AVX2} -DVECTOR_BYTES=64 -Wno-psabi"),
 }
 

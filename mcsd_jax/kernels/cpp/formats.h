@@ -29,6 +29,11 @@ struct Float32 {
 
 struct BFloat16 : Float32 {
   using Stored = uint16_t;
+#if BFLOAT16_PAIRS
+  using Operand = Bits;
+
+  static INLINE Operand widen(Bits stored, int) { return stored; }
+#else
   static constexpr int kParts = 2;
 
   static INLINE Operand widen(Bits stored, int part) {
@@ -41,6 +46,7 @@ struct BFloat16 : Float32 {
     return Floats(part ? stored & 0xffff0000u : stored << 16);
 #endif
   }
+#endif
 
   static INLINE float value(Stored stored) {
     uint32_t bits = uint32_t{stored} << 16;

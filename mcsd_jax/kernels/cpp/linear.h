@@ -32,8 +32,9 @@ struct Linear {
   }
 
  private:
-  static constexpr int kTileTokens = 4, kStrands = kRegisters == 32 ? 4 : 3;
-  static constexpr int kLoneTileTokens = kRegisters == 32 ? 6 : 4;  // a wider tile pays only if it saves a second pass
+  static constexpr bool kPairs = std::is_same_v<Operand, Bits>;  // nothing is widened, so registers hold more strands
+  static constexpr int kTileTokens = 4, kStrands = kPairs ? 6 : kRegisters == 32 ? 4 : 3;
+  static constexpr int kLoneTileTokens = kStrands == 4 ? 6 : 4;  // a wider tile pays only if it saves a second pass
   static constexpr Size kTokensAtOnce = 64;
   static constexpr Size kStep = VECTOR_BYTES / sizeof(Stored);  // the numbers in a vector of weights
   static constexpr Size kPanelBytes = 128 << 10;  // of each strand; they stay cached until every token has met them

@@ -28,6 +28,13 @@
 #define SPELT_OUT 0
 #endif
 
+// One instruction multiplies pairs of bfloat16, and adds them to float32 sums. On AMD's that doubles the arithmetic.
+#if defined(__AVX512BF16__) && VECTOR_BYTES == 64
+#define BFLOAT16_PAIRS 1
+#else
+#define BFLOAT16_PAIRS 0
+#endif
+
 #define INLINE inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 32")
 
@@ -123,6 +130,10 @@ INLINE Ints multiply_add(Shorts a, Shorts b, Ints sum) {
   return sum + (Ints(Bits(products) << 16) >> 16) + (products >> 16);
 #endif
 }
+#endif
+
+#if BFLOAT16_PAIRS
+INLINE Floats multiply_add(Bits a, Bits b, Floats sum) { return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b)); }
 #endif
 
 // e^x for x of at most 0, to float32's precision. It never reaches 0, and keeps a NaN.
