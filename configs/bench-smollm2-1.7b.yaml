@@ -1,4 +1,4 @@
-# The headline table of docs/performance.md, which says where the prompt files come from. About an hour on 2 cores.
+# The headline table of docs/performance.md, which says where the prompt files come from. About 30 minutes on 2 cores.
 version: 1
 target-model: HuggingFaceTB/SmolLM2-1.7B-Instruct
 draft-model: HuggingFaceTB/SmolLM2-135M-Instruct
@@ -7,7 +7,5 @@ limit: 3
 max-new-tokens: 128
 temperature: [0, 1]
 tree: auto
-compare:
-  - {tree: "chain:7", verifier: traversal, int8-draft: true}  # the best fixed chain
 peers: [assisted]
 out: runs/bench-smollm2-1.7b.json
