@@ -3,7 +3,7 @@ VENV ?= .venv
 PROMPT ?= Write a Python function that checks whether a number is prime.
 export PROMPT
 
-.PHONY: demo test examples lint
+.PHONY: demo test slow lint
 
 demo: $(VENV)/installed
 	$(VENV)/bin/mcsd generate --config configs/smollm2-1.7b.yaml --run-baseline -- "$$PROMPT"
@@ -11,8 +11,8 @@ demo: $(VENV)/installed
 test: $(VENV)/installed-dev
 	$(VENV)/bin/pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
-examples:
-	$(MAKE) test ARGS="-m examples"
+slow:
+	$(MAKE) test ARGS="-m 'slow or examples or sanitizer'"
 
 lint: $(VENV)/installed-dev
 	$(VENV)/bin/ruff check .

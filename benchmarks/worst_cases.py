@@ -7,7 +7,7 @@ import mcsd_jax as mcsd
 from mcsd_jax.bench.compare import compare
 from mcsd_jax.bench.shapes import random_model
 from mcsd_jax.bench.summary import format_report
-from mcsd_jax.pipeline.prompts import read_prompts
+from mcsd_jax.pipeline.prompt_files import read_prompts
 from mcsd_jax.sharding import Placement
 
 DEFAULT_AGAINST_PLAIN: dict[str, dict[str, Any]] = {"plain": {"tree": "none"}, "default": {}}

@@ -14,8 +14,11 @@ if TYPE_CHECKING:
     from mcsd_jax.decode.result import Origin as Origin
     from mcsd_jax.decode.result import Result as Result
     from mcsd_jax.decode.result import Stats as Stats
+    from mcsd_jax.decode.result import TopLogprobs as TopLogprobs
     from mcsd_jax.decode.result import Trace as Trace
     from mcsd_jax.draft.head import Head as Head
+    from mcsd_jax.errors import InputError as InputError
+    from mcsd_jax.errors import InputTypeError as InputTypeError
     from mcsd_jax.models.attention import attend as attend
     from mcsd_jax.models.cache import Cache as Cache
     from mcsd_jax.models.cache import KeyValues as KeyValues
@@ -30,7 +33,7 @@ if TYPE_CHECKING:
     from mcsd_jax.pipeline.answer import Answer as Answer
     from mcsd_jax.pipeline.pipeline import Pipeline as Pipeline
     from mcsd_jax.pipeline.plan import Plan as Plan
-    from mcsd_jax.sampling import Prefix as Prefix
+    from mcsd_jax.processors import Prefix as Prefix
     from mcsd_jax.sampling import Sampling as Sampling
     from mcsd_jax.sharding import make_mesh as make_mesh
     from mcsd_jax.train.distill import DistillRecipe as DistillRecipe
@@ -51,8 +54,9 @@ _MODULES = {
     "checkpoints.load": ["load_model"],
     "checkpoints.save": ["save_model"],
     "decode.generate": ["generate"],
-    "decode.result": ["FinishReason", "Origin", "Result", "Stats", "Trace"],
+    "decode.result": ["FinishReason", "Origin", "Result", "Stats", "TopLogprobs", "Trace"],
     "draft.head": ["Head"],
+    "errors": ["InputError", "InputTypeError"],
     "models.attention": ["attend"],
     "models.cache": ["Cache", "KeyValues"],
     "models.check": ["check_model"],
@@ -63,7 +67,8 @@ _MODULES = {
     "pipeline.answer": ["Answer"],
     "pipeline.pipeline": ["Pipeline"],
     "pipeline.plan": ["Plan"],
-    "sampling": ["Prefix", "Sampling"],
+    "processors": ["Prefix"],
+    "sampling": ["Sampling"],
     "sharding": ["make_mesh"],
     "train.distill": ["DistillRecipe", "distill"],
     "train.head": ["HeadRecipe", "train_head"],

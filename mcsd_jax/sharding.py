@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import json
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -12,7 +12,8 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from mcsd_jax.arrays import whole_number
+from mcsd_jax.arrays import standard_promotion, whole_number
+from mcsd_jax.errors import InputError, InputTypeError, one_line
 
 Axes = Mapping[str, str | Sequence[str] | None]
 PyTree = TypeVar("PyTree")
@@ -24,7 +25,7 @@ def make_mesh(*, data: int = 1, model: int | None = None) -> Mesh:
     data = whole_number(data, "data", least=1)
     model = max(available // data, 1) if model is None else whole_number(model, "model", least=1)
     if data * model > available:
-        raise ValueError(f"a mesh of data={data} by model={model} needs {data * model} devices; JAX sees {available}")
+        raise InputError(f"a mesh of data={data} by model={model} needs {data * model} devices; JAX sees {available}")
     return jax.make_mesh((data, model), ("data", "model"), (AxisType.Auto,) * 2, devices=jax.devices()[: data * model])
 
 
@@ -49,21 +50,21 @@ class Placement:
         """Read `axes`, which names the mesh axes that serve as "data" and as "model"."""
         if mesh is None:
             if axes is not None:
-                raise ValueError("axes names the axes of a mesh; pass mesh= too")
+                raise InputError("axes names the axes of a mesh; pass mesh= too")
             return cls()
         if not isinstance(mesh, Mesh | jax.sharding.AbstractMesh):
-            raise TypeError(f"mesh must be a jax.sharding.Mesh, as make_mesh returns; got {mesh!r}")
+            raise InputTypeError(f"mesh must be a jax.sharding.Mesh, as make_mesh returns; got {mesh!r}")
         if axes is None:
             axes = {role: role for role in ("data", "model") if role in mesh.axis_names}
             if not axes and not replicate:
-                raise ValueError(
+                raise InputError(
                     f"mesh has axes {mesh.axis_names}; say which is which with axes={{'data': ..., 'model': ...}}"
                 )
         if unknown := set(axes) - {"data", "model"}:
-            raise ValueError(f"axes takes the keys 'data' and 'model', got {sorted(unknown)}")
+            raise InputError(f"axes takes the keys 'data' and 'model', got {sorted(unknown)}")
         data, model = (_names(axes.get(role)) for role in ("data", "model"))
         if not set(data + model) <= set(mesh.axis_names) or len(set(data + model)) < len(data + model):
-            raise ValueError(f"axes must name each of the mesh's axes {mesh.axis_names} at most once, got {dict(axes)}")
+            raise InputError(f"axes must name each of the mesh's axes {mesh.axis_names} at most once, got {dict(axes)}")
         return cls(mesh, data, () if replicate else model)
 
     def dividing(self, sizes: Mapping[str, int]) -> "Placement":
@@ -109,6 +110,7 @@ class Placement:
 
         return jax.tree.map(pin, arrays)
 
+    @standard_promotion()
     def run(self, function: Callable[..., PyTree], *arguments: Any, batch: int) -> PyTree:
         """Trace `function`, written for Auto axes, on any mesh. Its results are sharded like the batch."""
 
@@ -131,8 +133,13 @@ class Placement:
 
         return jax.tree.map(relabel, arrays)
 
-    def auto_context(self) -> contextlib.AbstractContextManager:
-        return contextlib.nullcontext() if self.mesh is None else jax.set_mesh(_all_auto(self.mesh))
+    @contextlib.contextmanager
+    def auto_context(self) -> Iterator[None]:
+        with (
+            standard_promotion(),
+            contextlib.nullcontext() if self.mesh is None else jax.set_mesh(_all_auto(self.mesh)),
+        ):
+            yield
 
     def _spec(self, axes: Sequence[str | None]) -> PartitionSpec:
         table = {"batch": self.data, **dict.fromkeys(self.split, self.model)}
@@ -164,11 +171,20 @@ def to_host(arrays: PyTree) -> PyTree:
 
 
 def on_first_process(action: Callable[..., None], *arguments: Any) -> None:
-    """Change a shared file once, while the other processes wait."""
+    """Change a shared file once, while the other processes wait. If that fails, all of them raise."""
     multihost_utils.sync_global_devices(f"before {action.__name__}")
-    if jax.process_index() == 0:
-        action(*arguments)
-    multihost_utils.sync_global_devices(f"after {action.__name__}")
+    failure = "it was interrupted"
+    try:
+        if jax.process_index() == 0:
+            action(*arguments)
+        failure = ""
+    except Exception as error:
+        failure = one_line(error)
+        raise
+    finally:
+        failure = agreed_json(failure)
+    if failure:
+        raise InputError(f"on the first host: {failure}")
 
 
 def agreed(value: int) -> int:

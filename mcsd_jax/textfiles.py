@@ -1,36 +1,45 @@
 """Reading text files as people save them, and writing files whole or not at all."""
 
-import codecs
 import contextlib
 import gzip
 import json
 import os
+import warnings
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-# UTF-32's marks come first, since they begin as UTF-16's do.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
+from mcsd_jax.errors import InputError
+
+# Left to guess among all encodings, the detector misreads short Western files.
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 
 
-def read_text(path: Path) -> str:
-    """A file in Unicode or Windows-1252, gzipped or not, with its line ends as `\\n`."""
+def read_text(path: Path, encoding: str | None = None) -> str:
+    """A file, gzipped or not, with its line ends as `\\n`. Any but Unicode and Windows-1252 needs its `encoding`."""
+    import chardet
+
     data = path.read_bytes()
     try:
-        text = _decode(gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data)
+        data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
     except (EOFError, gzip.BadGzipFile, zlib.error):
-        raise ValueError(f"{path} is a truncated or damaged gzip file") from None
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not valid text at byte {error.start}; save it as UTF-8") from None
+        raise InputError(f"{path} is a truncated or damaged gzip file") from None
+    sample = data.ljust(1) * (1 + 64 // (len(data) + 1))  # the detector wants more than a word
+    name = (
+        encoding or chardet.detect(sample, include_encodings=_ENCODINGS, max_bytes=len(sample))["encoding"] or "utf-8"
+    )
+    remedy = "save it as UTF-8, or name a prompt file's encoding with --encoding"
+    try:
+        text = data.decode(name).removeprefix("\ufeff")
+    except LookupError:
+        raise InputError(f"there is no text encoding {name!r}; name one like utf-8, cp1251 or shift_jis") from None
+    except UnicodeError as error:
+        raise InputError(f"{path} is not valid {name} at byte {getattr(error, 'start', 0)}; {remedy}") from None
     if "\0" in text:
-        raise ValueError(f"{path} is not a text file: it holds NUL bytes")
+        raise InputError(f"{path} is not {name} text: it holds NUL bytes; {remedy}")
+    if not encoding and not name.lower().startswith("utf") and not text.isascii():
+        warnings.warn(f"{path} is not Unicode, and is read as {name}; if that is wrong, {remedy}", stacklevel=2)
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
@@ -66,18 +75,3 @@ def write_text(path: Path, text: str) -> None:
 
 def write_json(path: Path, contents: Any) -> None:
     write_text(path, json.dumps(contents, indent=1) + "\n")
-
-
-def _decode(data: bytes) -> str:
-    for mark, encoding in _MARKS.items():
-        if data.startswith(mark):
-            return data.decode(encoding)
-    if data.count(0) > len(data) // 4:  # UTF-16 without its mark
-        return data.decode("utf-16-le" if data[1::2].count(0) > data[::2].count(0) else "utf-16-be")
-    try:
-        return data.decode("utf-8")
-    except UnicodeDecodeError:
-        # A file that has some valid multi-byte characters is damaged UTF-8, and would only be garbled.
-        if not data.decode("utf-8", "ignore").isascii():
-            raise
-        return data.decode("cp1252")

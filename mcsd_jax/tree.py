@@ -1,12 +1,15 @@
 """The shape of a draft: which node hangs from which."""
 
 import dataclasses
+import itertools
 import json
 import operator
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+
+from mcsd_jax.errors import InputError, InputTypeError
 
 MAX_NODES = 1024
 MAX_DEPTH = 64
@@ -25,12 +28,12 @@ class Tree:
     def __init__(self, parents: Iterable[int]) -> None:
         listed = _integers(parents)
         if not listed or listed[0] != -1:
-            raise ValueError(f"tree: a list of parents starts with -1, for the root; got {listed[:8]}")
+            raise InputError(f"tree: a list of parents starts with -1, for the root; got {listed[:8]}")
         _check_size(len(listed))
         children: list[list[int]] = [[] for _ in listed]
         for node, parent in enumerate(listed[1:], start=1):
             if not 0 <= parent < node:
-                raise ValueError(f"tree: node {node} has parent {parent}; a parent must be an earlier node")
+                raise InputError(f"tree: node {node} has parent {parent}; a parent must be an earlier node")
             children[parent].append(node)
         order, renumbered = [0], [-1]
         for index, node in enumerate(order):
@@ -38,7 +41,7 @@ class Tree:
             renumbered += [index] * len(children[node])
         object.__setattr__(self, "parents", tuple(renumbered))
         if self.depth > MAX_DEPTH:
-            raise ValueError(f"tree is {self.depth} levels deep; the limit is {MAX_DEPTH}")
+            raise InputError(f"tree is {self.depth} levels deep; the limit is {MAX_DEPTH}")
 
     @classmethod
     def from_k_config(cls, branching: Iterable[int]) -> "Tree":
@@ -46,7 +49,7 @@ class Tree:
         parents, level = [-1], range(1)
         for count in _integers(branching):
             if count < 1:
-                raise ValueError(f"tree: every level needs at least 1 child per node, got {count}")
+                raise InputError(f"tree: every level needs at least 1 child per node, got {count}")
             _check_size(len(parents) + len(level) * count)
             parents += [parent for parent in level for _ in range(count)]
             level = range(level.stop, len(parents))
@@ -63,14 +66,14 @@ class Tree:
         if isinstance(tree, Tree):
             return tree
         if isinstance(tree, str):
-            if chain := re.fullmatch(r"chain:([0-9]+)", tree):
+            if chain := re.fullmatch(r"chain:([0-9]{1,18})", tree):
                 return cls.chain(int(chain[1]))
-            if not re.fullmatch(r"\s*[\[(]?\s*-?[0-9]+(\s*[xX,]\s*-?[0-9]+)*\s*,?\s*[\])]?\s*", tree):
-                raise ValueError(f"tree: cannot read {tree!r}; write it like '4x2x2', or as parents like '[-1,0,0,1]'")
+            if not re.fullmatch(r"\s*[\[(]?\s*-?[0-9]{1,18}(\s*[xX,]\s*-?[0-9]{1,18})*\s*,?\s*[\])]?\s*", tree):
+                raise InputError(f"tree: cannot read {tree!r}; write it like '4x2x2', or as parents like '[-1,0,0,1]'")
             tree = [int(number) for number in re.findall(r"-?[0-9]+", tree)]
         numbers = _integers(tree)
         if not numbers:
-            raise ValueError("tree is empty; write it like '4x2x2', or pass no draft for plain decoding")
+            raise InputError("tree is empty; write it like '4x2x2', or pass no draft for plain decoding")
         return cls(numbers) if numbers[0] == -1 else cls.from_k_config(numbers)
 
     @property
@@ -143,7 +146,7 @@ class DynamicTree:
         }.items():
             [value] = _integers([getattr(self, name)])
             if not least <= value <= most:
-                raise ValueError(f"tree: {name} must be between {least} and {most}, which is the limit; got {value}")
+                raise InputError(f"tree: {name} must be between {least} and {most}, which is the limit; got {value}")
         object.__setattr__(self, "depth", min(self.depth, self.size - 1))
 
     def __str__(self) -> str:
@@ -159,18 +162,18 @@ def parse_tree(tree: TreeLike) -> Tree | DynamicTree:
         return tree
     if not (isinstance(tree, str) and tree.startswith("dynamic")):
         return Tree.parse(tree)
-    if not re.fullmatch(r"dynamic([:,] *(size|depth|beam|children)=[0-9]+)*", tree):
-        raise ValueError(f"tree: cannot read {tree!r}; write it like 'dynamic:size=8,depth=7,beam=2,children=4'")
+    if not re.fullmatch(r"dynamic([:,] *(size|depth|beam|children)=[0-9]{1,18})*", tree):
+        raise InputError(f"tree: cannot read {tree!r}; write it like 'dynamic:size=8,depth=7,beam=2,children=4'")
     return DynamicTree(**{name: int(value) for name, value in re.findall(r"(\w+)=([0-9]+)", tree)})
 
 
 def _integers(values: Iterable[int]) -> list[int]:
     try:
-        return [operator.index(value) for value in values]
+        return [operator.index(value) for value in itertools.islice(values, MAX_NODES + 1)]  # more would be refused
     except TypeError:
-        raise TypeError(f"tree must be a string like '4x2x2', whole numbers or a Tree; got {values!r}") from None
+        raise InputTypeError(f"tree must be a string like '4x2x2', whole numbers or a Tree; got {values!r}") from None
 
 
 def _check_size(nodes: int) -> None:
     if nodes > MAX_NODES:
-        raise ValueError(f"tree has over {MAX_NODES} nodes, which is the limit; use fewer children or levels")
+        raise InputError(f"tree has over {MAX_NODES} nodes, which is the limit; use fewer children or levels")

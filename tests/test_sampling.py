@@ -60,11 +60,28 @@ def test_settings_give_the_distribution_of_transformers(seed, filters, penalties
         {"repetition_penalty": 0},
         {"frequency_penalty": float("inf")},
         {"processor": 3},
+        {"logit_bias": [1, 2]},
+        {"logit_bias": {"cat": 1}},
+        {"logit_bias": {1: float("nan")}},
+        {"min_new_tokens": -1},
     ],
 )
 def test_bad_setting_is_named(settings):
     with pytest.raises((ValueError, TypeError), match=next(iter(settings))):
         Sampling(**settings).for_batch(2)
+
+
+@pytest.mark.parametrize(
+    ("logits", "settings", "kept"),
+    [
+        (np.linspace(1, 0, 40), {"temperature": 1e8, "top_k": 3}, [0, 1, 2]),
+        (np.linspace(0, 1, 40), {"temperature": 1e30, "top_p": 0.06}, [37, 38, 39]),
+        (np.zeros(40), {"top_p": 0.06}, [0, 1, 2]),
+        (np.r_[0, 2, 2, 3, np.zeros(36)], {"top_k": 2}, [1, 2, 3]),
+    ],
+)
+def test_filters_keep_what_the_manual_says_at_any_temperature_and_with_ties(logits, settings, kept):
+    assert np.flatnonzero(probabilities(logits.astype(np.float32), Sampling(**settings).for_batch(1))).tolist() == kept
 
 
 WEIGHTS = np.array([0, 3, 0, 1, 2, 0, 0, 0, 0, 4, 0], np.float32) / 10

@@ -1,6 +1,7 @@
 """Tiny models. Their weights come from their tensors' names, so none is stored."""
 
 import dataclasses
+import itertools
 import json
 import zlib
 
@@ -16,6 +17,12 @@ from mcsd_jax.pipeline.measure import Measurement
 
 GREEDY = mcsd.Sampling(temperature=0)
 CHAT_TEMPLATE = "{% for m in messages %}<start>{{ m.role }}:{{ m.content }}<end>{% endfor %}<start>"
+BOS_TEMPLATE = (
+    "{{ bos_token }}{% for tool in tools or [] %}[{{ tool.function.name }}]{% endfor %}"
+    "{% for m in messages %}{{ m.role + ':' + m.content }}"
+    "{% for call in m.tool_calls or [] %}{{ call.function.arguments | items | list }}{% endfor %}<turn>{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{{ '' if enable_thinking is not false else 'no thoughts' }}{% endif %}"
+)
 
 
 def tensor(name, shape, seed=0):
@@ -99,8 +106,36 @@ def tokenizer(reverse=False):
     )
 
 
-def write_text_model(folder, noise=0.0, generation=None, reverse=False):
-    settings = config(vocab=264, context=600, layers=1, eos_token_id=257)
+def byte_fallback_tokenizer(template=BOS_TEMPLATE):
+    """As Llama 2's: a few pieces, a token per byte for the rest, and a first token that it adds by itself."""
+    import tokenizers
+    import transformers
+    from tokenizers import decoders, normalizers, processors
+
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "o", "k", "ok", "▁ok", "鳥"]
+    merges = [("o", "k"), ("▁", "ok")]
+    model = tokenizers.models.BPE({piece: i for i, piece in enumerate(pieces)}, merges, byte_fallback=True)
+    backend = tokenizers.Tokenizer(model)
+    backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    steps = decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)
+    backend.decoder = decoders.Sequence(list(steps))
+    backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    backend.add_special_tokens(["<unk>", "<s>", "</s>", "<turn>"])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=template
+    )
+
+
+def reciting(tokens, tokenizer, size=272):
+    """A pipeline whose models follow each of `tokens` with the next. None may repeat."""
+    table = np.eye(size)
+    for before, after in itertools.pairwise(tokens):
+        table[before] = np.eye(size)[after]
+    return mcsd.Pipeline(Bigram.of(table), Bigram.of(table), tokenizer)
+
+
+def write_text_model(folder, noise=0.0, generation=None, reverse=False, **settings):
+    settings = config(vocab=264, context=600, layers=1, eos_token_id=257) | settings
     tokenizer(reverse).save_pretrained(write_checkpoint(folder, settings, params(settings, noise), generation))
     return folder
 

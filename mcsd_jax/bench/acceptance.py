@@ -19,7 +19,7 @@ from mcsd_jax.models.protocol import Model, placement_of
 from mcsd_jax.models.scoring import hidden_states
 from mcsd_jax.pipeline.pipeline import Pipeline
 from mcsd_jax.pipeline.plan import Plan
-from mcsd_jax.pipeline.prompts import PromptRow
+from mcsd_jax.pipeline.prompt_files import PromptRow
 from mcsd_jax.sampling import Sampling, policy_logits
 from mcsd_jax.sharding import to_host
 from mcsd_jax.train.acceptance import acceptance_at_k
@@ -49,7 +49,7 @@ def acceptance(
     jobs = [pipeline.prepare([row.prompt for row in rows], temperature=each, **settings) for each in temperatures]
     report = reports.open_report(out, "acceptance", reports.settings_of(pipeline, jobs), runs=[])
     for job in jobs:
-        temperature, sampling = job.settings()["temperature"], job.shared_sampling.for_batch(1)
+        temperature, sampling = job.settings()["temperature"], job.rows([0]).sampling
         done = sum(run["temperature"] == temperature for run in report["runs"])
         with answers_to(job, work or (out and work_folder(out, None)), progress=progress) as answers:
             width = answers.longest()

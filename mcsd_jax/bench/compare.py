@@ -15,11 +15,14 @@ from mcsd_jax.bench import reports
 from mcsd_jax.bench.llama_cpp import time_llama_cpp
 from mcsd_jax.bench.peers import Peers
 from mcsd_jax.bench.summary import summarise
+from mcsd_jax.errors import InputError
 from mcsd_jax.kernels import hardware
 from mcsd_jax.models.protocol import devices_of
 from mcsd_jax.pipeline.job import Job
 from mcsd_jax.pipeline.pipeline import Pipeline
-from mcsd_jax.pipeline.prompts import PromptRow
+from mcsd_jax.pipeline.prompt_files import PromptRow
+
+_NOT_IN_TRANSFORMERS = ("presence_penalty", "frequency_penalty", "stop")
 
 Counts = dict[str, Any]
 System = Callable[[Job, Sequence[int]], Counts]
@@ -59,9 +62,13 @@ def compare(
     ]
     first, servers = next(iter(cases[0].values())), servers or {}
     if any(len(urls) not in (1, len(cases)) for urls in servers.values()):
-        raise ValueError(f"give one llama.cpp server, or one for each of the {len(cases)} temperatures")
+        raise InputError(f"give one llama.cpp server, or one for each of the {len(cases)} temperatures")
     if (peers or servers) and first.batch_size > 1:
-        raise ValueError("peers take one prompt at a time; use a batch size of 1")
+        raise InputError("peers take one prompt at a time; use a batch size of 1")
+    lacking = {"transformers": (peers, _NOT_IN_TRANSFORMERS), "llama.cpp": (servers, ("min_new_tokens",))}
+    for peer, (is_timed, unknown) in lacking.items():
+        if is_timed and (unmatched := [name for name in unknown if first.settings().get(name)]):
+            raise InputError(f"{peer} cannot be given the same {unmatched[0]}; leave out one of the two")
     resolved = reports.settings_of(pipeline, [next(iter(case.values())) for case in cases])
     resolved["peers"] = [*peers, *servers]
     resolved["plans"] = {name: job.plan.to_dict() for name, job in cases[0].items()}

@@ -6,6 +6,7 @@ import urllib.request
 from collections.abc import Sequence
 from typing import Any
 
+from mcsd_jax.errors import InputError
 from mcsd_jax.pipeline.job import Job
 
 LLAMA_CPP, LLAMA_CPP_PLAIN = "llama.cpp", "llama.cpp plain"
@@ -22,7 +23,7 @@ def time_llama_cpp(
     settings = job.settings(index)
     url = urls[temperatures.index(settings["temperature"]) % len(urls)]
     if not url.startswith(("http://", "https://")):
-        raise ValueError(f"the address of a llama-server looks like http://127.0.0.1:8080, got {url!r}")
+        raise InputError(f"the address of a llama-server looks like http://127.0.0.1:8080, got {url!r}")
     request = {
         "prompt": job.tokens[index],
         "n_predict": settings["max_new_tokens"],
@@ -33,6 +34,9 @@ def time_llama_cpp(
         "samplers": ["penalties", "temperature", "top_k", "top_p", "min_p"],  # its own order has temperature last
         **{name: settings[name] for name in ("temperature", "top_k", "top_p", "min_p")},
         **{name: settings[name] for name in ("presence_penalty", "frequency_penalty")},
+        "stop": list(job.stop),
+        "ignore_eos": not len(job.decoder.eos_ids),
+        "logit_bias": [[int(token), add != "-inf" and add] for token, add in settings.get("logit_bias", {}).items()],
     }
     began = time.perf_counter()
     try:
@@ -40,5 +44,5 @@ def time_llama_cpp(
             timings = json.load(response)["timings"]
         seconds, tokens = time.perf_counter() - began, int(timings["predicted_n"])
     except (OSError, ValueError, KeyError, TypeError) as error:
-        raise ValueError(f"there is no answer from a llama-server at {url}: {error}") from None
+        raise InputError(f"there is no answer from a llama-server at {url}: {error}") from None
     return {"seconds": seconds, "tokens": tokens, "rounds": tokens - timings.get("draft_n_accepted", 0)}

@@ -8,6 +8,8 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from mcsd_jax.errors import InputError
+
 PLAIN, ASSISTED = "transformers plain", "transformers assisted"
 
 _DTYPES = ("float32", "bfloat16", "float16")
@@ -26,7 +28,7 @@ class Peers:
     def start(cls, target: str, draft: str | None, names: Sequence[str]) -> Iterator["Peers"]:
         require_torch()
         if draft is None and ASSISTED in names:
-            raise ValueError("assisted generation needs a draft model")
+            raise InputError("assisted generation needs a draft model")
         models: dict[str, Any] = {name: (target, draft) if name == ASSISTED else (target,) for name in names}
         with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as worker:
             yield cls(models, worker)
@@ -54,7 +56,7 @@ class Peers:
 
 def require_torch() -> None:
     if importlib.util.find_spec("torch") is None:
-        raise ValueError("timing transformers needs PyTorch; install the torch extra, or run `pip install torch`")
+        raise InputError("timing transformers needs PyTorch; install the torch extra, or run `pip install torch`")
 
 
 def _unload() -> None:
@@ -92,6 +94,9 @@ def _generate(
     if settings["temperature"] > 0:
         options |= {name: settings[name] for name in ("temperature", "top_k", "top_p")}
         options |= {"do_sample": True, "min_p": settings["min_p"] or None}
+    options |= {"min_new_tokens": settings.get("min_new_tokens")}
+    if bias := settings.get("logit_bias"):
+        options["sequence_bias"] = {(int(token),): float(add) for token, add in bias.items()}
     options |= {"eos_token_id": list(eos_ids)} if eos_ids else {"min_new_tokens": settings["max_new_tokens"]}
     calls: list[None] = []
     hook = target.register_forward_hook(lambda *_: calls.append(None))

@@ -12,6 +12,8 @@ import numpy as np
 
 from mcsd_jax.bench.reports import Report
 from mcsd_jax.bench.summary import grouped
+from mcsd_jax.errors import InputError
+from mcsd_jax.terminal import spelt_out
 from mcsd_jax.textfiles import replacing
 
 _STYLE = {
@@ -25,12 +27,11 @@ _STYLE = {
     "grid.color": "0.92",
     "legend.frameon": False,
 }
-_ALL = "all prompts"
 
 
 def require_matplotlib() -> None:
     if importlib.util.find_spec("matplotlib") is None:
-        raise ValueError("pictures need matplotlib; install the plots extra, or run `pip install matplotlib`")
+        raise InputError("pictures need matplotlib; install the plots extra, or run `pip install matplotlib`")
 
 
 @contextlib.contextmanager
@@ -56,7 +57,7 @@ def _sweep(report: Report) -> Any:
     rows = [row for row in report["summary"] if report["plans"][row["system"]]["tree"] is not None]
     if len(grouped(rows, "system")) == 1 or all(row["kind"].endswith("fixed") for row in rows):  # no trade-off to trace
         return _timings(report)
-    temperatures, groups = grouped(rows, "temperature"), [_ALL, *list(rows[0]["groups"])[:4]]
+    temperatures, groups = grouped(rows, "temperature"), [None, *list(rows[0]["groups"])[:4]]
     colours = {"fixed": "0.2", "head": "C3", "confidence": "C0"}
 
     def line_of(row: dict[str, Any]) -> str:
@@ -70,7 +71,7 @@ def _sweep(report: Report) -> Any:
             shapes = list(dict.fromkeys(label.partition(",")[0] + label.partition("(")[2] for label in lines))
             for panel, group in zip(panels, groups, strict=True):
                 for label, members in lines.items():
-                    parts = [row if group == _ALL else row["groups"][group] for row in members]
+                    parts = [row if group is None else row["groups"][group] for row in members]
                     shape = shapes.index(label.partition(",")[0] + label.partition("(")[2])
                     panel.plot(
                         *zip(*sorted((part["discard_rate"], part["verification_rate"]) for part in parts), strict=True),
@@ -81,7 +82,8 @@ def _sweep(report: Report) -> Any:
                         linewidth=1,
                         label=label,
                     )
-                panel.set(title=f"{group}, temperature {temperature:g}", xlabel="discard rate")
+                name = "all prompts" if group is None else _shown(group)
+                panel.set(title=f"{name}, temperature {temperature:g}", xlabel="discard rate")
             panels[0].set_ylabel("verification rate")
         _legend(figure, grid[0, 0], len(groups))
     return figure
@@ -108,7 +110,7 @@ def _timings(report: Report) -> Any:
             speed.axvline(1, color="0.4", linewidth=0.8)
             calls.set(xlabel="tokens per call", title=f"temperature {temperature:g}")
             speed.set(xlabel="speed-up (95%)", title=f"temperature {temperature:g}")
-        panels[0].set_yticks(range(len(lines)), [textwrap.fill(line, 42) for line in lines], parse_math=False)
+        panels[0].set_yticks(range(len(lines)), [textwrap.fill(_shown(line), 42) for line in lines], parse_math=False)
         figure.suptitle(f"against: {rows[0]['baseline']}", fontsize="medium")
         panels[0].set_ylim(len(lines) - 0.5, -0.5)
         _legend(figure, panels[0], min(len(series), 4))
@@ -128,7 +130,7 @@ def _acceptance(report: Report) -> Any:
                 [line] = panel.plot(ks, row["rates"], "--" if dashed else ".-", linewidth=1, label=label)
                 if row["intervals"] is not None and not dashed:
                     panel.fill_between(ks, *row["intervals"], color=line.get_color(), alpha=0.07, linewidth=0)
-            panel.set(title=group, xlabel="candidates, k")
+            panel.set(title=_shown(group), xlabel="candidates, k")
         for panel in panels[len(sets) :]:
             panel.remove()
         panels[0].set_ylabel(
@@ -139,4 +141,11 @@ def _acceptance(report: Report) -> Any:
 
 
 def _legend(figure: Any, panel: Any, columns: int) -> None:
-    figure.legend(*panel.get_legend_handles_labels(), loc="outside lower center", ncols=columns)
+    lines = panel.get_lines()
+    legend = figure.legend(lines, ["label"] * len(lines), loc="outside lower center", ncols=columns)
+    for text, line in zip(legend.get_texts(), lines, strict=True):  # given at once, one that begins with _ is dropped
+        text.set_text(_shown(line.get_label()))
+
+
+def _shown(name: str) -> str:
+    return spelt_out(name, one_line=True)

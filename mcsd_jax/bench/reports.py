@@ -8,6 +8,7 @@ from typing import Any
 
 from mcsd_jax import __version__
 from mcsd_jax.checkpoints.files import CheckpointError, read_json
+from mcsd_jax.errors import InputError
 from mcsd_jax.kernels import hardware
 from mcsd_jax.models.protocol import Model, devices_of
 from mcsd_jax.pipeline.identity import digest, require_same_run
@@ -50,9 +51,9 @@ def open_report(path: Path | None, kind: str, settings: Mapping[str, Any], **emp
         return report
     earlier = _read(path)
     if earlier.get("format") == kind and earlier.get("version") != VERSION:
-        raise ValueError(f"{path} has format version {earlier.get('version')}; upgrade mcsd-jax, or use another file")
+        raise InputError(f"{path} has format version {earlier.get('version')}; upgrade mcsd-jax, or use another file")
     if earlier.get("format") != kind or any(not isinstance(earlier.get(k), type(v)) for k, v in report.items()):
-        raise ValueError(f"{path} is not a report of this kind of benchmark; write to another file")
+        raise InputError(f"{path} is not a report of this kind of benchmark; write to another file")
     if "kernels" not in earlier["settings"]:  # the first release had only XLA's, and did not say so
         settings = dict(settings)
         if settings.pop("kernels") != "XLA":
@@ -84,4 +85,4 @@ def _read(path: Path) -> Report:
     try:
         return read_json(path)
     except CheckpointError:
-        raise ValueError(f"{path} is not a report of mcsd bench, or is damaged; write to another file") from None
+        raise InputError(f"{path} is not a report of mcsd bench, or is damaged; write to another file") from None

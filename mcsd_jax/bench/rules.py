@@ -19,7 +19,7 @@ from mcsd_jax.intervals import ratio_of_totals
 from mcsd_jax.models.protocol import placement_of
 from mcsd_jax.pipeline.pipeline import Pipeline
 from mcsd_jax.pipeline.plan import Plan
-from mcsd_jax.pipeline.prompts import PromptRow
+from mcsd_jax.pipeline.prompt_files import PromptRow
 from mcsd_jax.sharding import to_host
 from mcsd_jax.verify import Verifier
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from mcsd_jax.checkpoints.load import Checkpoint, check_fits, draft_placement, resolve_dtype
+from mcsd_jax.errors import InputError
 from mcsd_jax.models.families import describe
 from mcsd_jax.models.layout import Weight, layout
 from mcsd_jax.models.transformer import Source, Transformer
@@ -50,8 +51,8 @@ def shape_config(name: str) -> dict[str, Any]:
     """The config of one of `SHAPES`, or of any checkpoint, of which only the config is fetched."""
     try:
         return SHAPES.get(name.lower()) or dict(Checkpoint.open(name).source.config)
-    except ValueError as error:
-        raise ValueError(f"{error}; the named architectures are {', '.join(SHAPES)}") from None
+    except InputError as error:
+        raise InputError(f"{error}; the named architectures are {', '.join(SHAPES)}") from None
 
 
 def random_pair(

@@ -15,6 +15,7 @@ from mcsd_jax.bench.reports import environment
 from mcsd_jax.bench.summary import format_estimate, format_table
 from mcsd_jax.decode.arguments import make_decoder, make_rows
 from mcsd_jax.decode.stream import decode_by_rounds
+from mcsd_jax.errors import InputError
 from mcsd_jax.kernels import hardware
 from mcsd_jax.models.cache import Cache, KeyValues
 from mcsd_jax.models.prefill import causal, prefill
@@ -54,7 +55,7 @@ def step_costs(
         draft = quantize(draft)
     longest = context + (repeats + 1) * (tree.depth + 1)
     if longest >= min(model.context_length for model in (target, draft) if model is not None):
-        raise ValueError(f"the timed rounds need a context of over {longest} tokens, which these models lack")
+        raise InputError(f"the timed rounds need a context of over {longest} tokens, which these models lack")
     tokens = np.random.default_rng(0).integers(target.vocab_size, size=(batch, context), dtype=np.int32)
     prompts = target, tokens, np.full(batch, context, np.int32)
     read_prompts, began = jax.jit(prefill, static_argnums=3).lower(*prompts, longest).compile(), time.perf_counter()

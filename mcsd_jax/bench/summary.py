@@ -1,5 +1,6 @@
 """From single measurements to the figures of a report, and its table."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -8,9 +9,11 @@ import numpy as np
 
 from mcsd_jax.bench.llama_cpp import LLAMA_CPP_PLAIN
 from mcsd_jax.intervals import bootstrap
+from mcsd_jax.terminal import spelt_out
 
 PLAIN, SPECULATIVE = "plain", "speculative"
 
+_MARKUP = re.compile(r"[\\|<`]|(?<!\w)[_*](?=\S)|(?<=\])\(")
 _COUNTS = ("seconds", "tokens", "rounds", "levels", "drafted", "accepted", "surplus")
 
 Run = Mapping[str, Any]
@@ -149,6 +152,8 @@ def format_estimate(value: float, interval: Sequence[float] | None, *, digits: i
 
 
 def format_table(header: Sequence[str], rows: Sequence[Sequence[str]], notes: Sequence[str] = ()) -> str:
+    """In Markdown. A cell may hold a user's text, which must not end it, or be taken for markup."""
+    rows = [[spelt_out(_MARKUP.sub(r"\\\g<0>", cell), one_line=True) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
     lines = [header, ["-" * width for width in widths], *rows]
     table = "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)

@@ -10,7 +10,7 @@ from mcsd_jax.bench import reports
 from mcsd_jax.bench.summary import figures, format_by_set, format_ratio, format_setting, format_table, grouped
 from mcsd_jax.pipeline.pipeline import Pipeline
 from mcsd_jax.pipeline.plan import Plan
-from mcsd_jax.pipeline.prompts import PromptRow
+from mcsd_jax.pipeline.prompt_files import PromptRow
 from mcsd_jax.train.answering import answers_to
 from mcsd_jax.train.loop import work_folder
 from mcsd_jax.tree import DynamicTree, parse_tree
@@ -40,13 +40,13 @@ def sweep(
     jobs = [pipeline.prepare([row.prompt for row in rows], temperature=each, **settings) for each in temperatures]
     for job in jobs:
         for plan in plans:
-            check_replayable(pipeline.planner.decoder(plan, 1), job.shared_sampling)
+            check_replayable(pipeline.planner.decoder(plan, 1), job.sampling.shared())
     report = reports.open_report(out, "sweep", reports.settings_of(pipeline, jobs), runs=[])
     for job in jobs:
         temperature = job.settings()["temperature"]
         done = {run["system"] for run in report["runs"] if run["temperature"] == temperature}
         with answers_to(job, work or (out and work_folder(out, None)), progress=progress) as answers:
-            estimator = Estimator(pipeline, answers, job.shared_sampling, job.batch_size, job.seed)
+            estimator = Estimator(pipeline, answers, job, job.batch_size)
             for name in tqdm([name for name in named if name not in done], "replaying", disable=not progress):
                 for run in estimator.count(named[name]):
                     place = {"system": name, "temperature": temperature, "group": rows[run["prompt"]].group}

@@ -6,8 +6,9 @@ import jax
 import numpy as np
 
 from mcsd_jax.bench.plots import new_figure
+from mcsd_jax.checkpoints.tokenizers import Tokenizer
 from mcsd_jax.decode.result import Result
-from mcsd_jax.pipeline.text import Tokenizer
+from mcsd_jax.errors import InputError
 from mcsd_jax.sharding import to_host
 
 _STYLES = {
@@ -21,10 +22,10 @@ _STYLES = {
 def plot_tree(result: Result, tokenizer: Tokenizer, *, row: int = 0, round: int = 0) -> Any:
     """A matplotlib figure of one round of `generate(..., trace=True)`. It needs the `plots` extra."""
     if result.trace is None:
-        raise ValueError("result has no trees; call generate with trace=True")
+        raise InputError("result has no trees; call generate with trace=True")
     result = to_host(result)
     if not (0 <= row < len(result.lengths) and 0 <= round < result.stats.rounds[row]):
-        raise ValueError(f"there is no round {round} of row {row}; the rows have {result.stats.rounds.tolist()} rounds")
+        raise InputError(f"there is no round {round} of row {row}; the rows have {result.stats.rounds.tolist()} rounds")
     trace: Any = jax.tree.map(lambda array: array[row], result.trace)
     tokens, parents, accepted = (each[round].tolist() for each in (trace.tokens, trace.parents, trace.accepted))
     roles = {node: "accepted" if accepted[node] else "discarded" for node, token in enumerate(tokens) if token >= 0}

@@ -5,7 +5,6 @@ import math
 import os
 from collections import Counter
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -14,8 +13,10 @@ import numpy as np
 from jax.sharding import Mesh
 
 from mcsd_jax.checkpoints import store
-from mcsd_jax.checkpoints.files import CheckpointError, Files, read_json
+from mcsd_jax.checkpoints.adapters import Adapter
+from mcsd_jax.checkpoints.files import TOKENIZER_FILES, CheckpointError, Files, is_remote, read_json
 from mcsd_jax.checkpoints.tensors import Index, Tensor, open_tensors
+from mcsd_jax.errors import InputError
 from mcsd_jax.kernels import hardware
 from mcsd_jax.models.architecture import Architecture
 from mcsd_jax.models.families import FAMILIES, describe
@@ -37,7 +38,8 @@ def load_model(
     """Load a checkpoint, shard by shard, straight to its devices. Code in a checkpoint never runs.
 
     Args:
-        name: a Hugging Face hub name, a folder of safetensors files, or a folder that `save_model` wrote.
+        name: a Hugging Face hub name, a folder of safetensors files, or a folder that `save_model` wrote. A LoRA
+            adapter is merged into its base.
         dtype: `"float32"`, `"bfloat16"`, `"float16"`, or `"auto"`: the fastest here that holds the values well.
         revision: a hub branch, tag or commit.
         mesh: splits the model over its axis "model", and batches over its axis "data".
@@ -58,22 +60,26 @@ class Checkpoint:
     architecture: Architecture
     files: Files
     saved: store.Saved | None
+    adapter: Adapter | None
 
     @classmethod
     def open(cls, name: str | os.PathLike[str], revision: str | None = None) -> "Checkpoint":
-        files, saved = Files.at(name, revision), None
-        if files.is_local and store.holds_save(files.location):
-            saved = store.open_save(files.location, "model")
-            files = Files(str(saved.path))
+        own, saved = None if is_remote(name) else Files.at(name, revision), None
+        if own is None or (own.is_local and store.holds_save(own.location)):
+            saved = store.open_save(name, "model")
+            own = Files(str(saved.local_files))
+        adapter = Adapter.find(own)
+        files = own if adapter is None else adapter.base()
         config = read_json(files.require("config.json"))
         try:
             architecture = describe(config)
-        except ValueError as error:
+        except InputError as error:
             raise CheckpointError(f"{name}: {error}") from error
-        generation = files.find("generation_config.json")
-        location = str(saved.path.parent) if saved else files.location
-        source = Source(config, read_json(generation) if generation else {}, str(name), location, files.revision)
-        return cls(source, architecture, files, saved)
+        generation = own.find("generation_config.json") or files.find("generation_config.json")
+        home = own if adapter is not None and any(map(own.find, TOKENIZER_FILES)) else files
+        location = str(saved.path.parent) if saved else home.location
+        source = Source.of(config, read_json(generation) if generation else None, str(name), location, home.revision)
+        return cls(source, architecture, files, saved, adapter)
 
     def load(self, dtype: Any, placement: Placement, *, allow_pickle: bool = False) -> Transformer:
         """Read the weights. A `dtype` of None keeps the one that they are stored in."""
@@ -86,15 +92,19 @@ class Checkpoint:
 
         if dtype is not None and not _is_auto(dtype):  # before a long download
             check_fits(self.source.name, self.architecture, checked_dtype(dtype), placement)
-        tensors = open_tensors(self.files, allow_pickle=allow_pickle)
         architecture, source = self.architecture, self.source
+        tensors = open_tensors(self.files, allow_pickle=allow_pickle)
         names = match_names(architecture, {name: tensor.shape for name, tensor in tensors.items()}, source.name)
-        embedding = tensors[names[layout(architecture)["embedding.weight"].pieces[0].name]]
-        if architecture.tied_embeddings and not _equal(embedding, tensors.get(OUTPUT_LAYER, embedding)):
+        embedding = names[layout(architecture)["embedding.weight"].pieces[0].name]
+        tensors.setdefault(OUTPUT_LAYER, tensors[embedding])
+        if self.adapter is not None:
+            conv1d = FAMILIES[architecture.family].conv1d
+            tensors = self.adapter.merge(tensors, conv1d=conv1d, allow_pickle=allow_pickle)
+        if architecture.tied_embeddings and not _equal(tensors[embedding], tensors[OUTPUT_LAYER]):
             # As in transformers, an output layer of its own outweighs the config.
-            untied = dataclasses.replace(source, config={**source.config, "tie_word_embeddings": False})
-            checkpoint = dataclasses.replace(self, source=untied, architecture=describe(untied.config))
-            return checkpoint.load(dtype, placement, allow_pickle=allow_pickle)
+            source = dataclasses.replace(source, config={**source.config, "tie_word_embeddings": False})
+            architecture = describe(source.config)
+        names = match_names(architecture, {name: tensor.shape for name, tensor in tensors.items()}, source.name)
         tensors = {name: tensors[found] for name, found in names.items()}
         for name, tensor in tensors.items():
             if not tensor.is_float:
@@ -146,15 +156,6 @@ def check_fits(name: str, architecture: Architecture, dtype: jnp.dtype, placemen
                 f"{name} needs {needed:,} bytes per device in {dtype}, and {device} has {free:,} free; "
                 "split it over more devices with mesh=, or use a 16-bit dtype"
             )
-
-
-def tokenizer_files(source: Source) -> Files | None:
-    """Where the source keeps its tokenizer now. A saved folder's contents move with each save."""
-    if source.location is None:
-        return None
-    if Path(source.location).is_absolute() and store.holds_save(source.location):
-        return Files(str(store.open_save(source.location, "model").path))
-    return Files(source.location, source.revision)
 
 
 def _is_auto(dtype: Any) -> bool:

@@ -1,50 +1,53 @@
 """Saving a model with Orbax."""
 
+import contextlib
 import json
 import os
-import shutil
 from pathlib import Path
 from typing import Any
 
 from jax.sharding import Mesh
 
 from mcsd_jax.checkpoints import store
-from mcsd_jax.checkpoints.files import TOKENIZER_FILES
-from mcsd_jax.checkpoints.load import Checkpoint, tokenizer_files
-from mcsd_jax.models.layout import layout
-from mcsd_jax.models.transformer import Source, Transformer
+from mcsd_jax.checkpoints.files import CheckpointError
+from mcsd_jax.checkpoints.load import Checkpoint
+from mcsd_jax.checkpoints.tokenizers import copy_tokenizer, find_tokenizer
+from mcsd_jax.errors import InputError
+from mcsd_jax.models.params import whole_weights
+from mcsd_jax.models.transformer import GENERATION, Source, Transformer
 from mcsd_jax.sharding import Placement
 
 
 def save_model(model: Transformer, folder: str | os.PathLike[str], *, tokenizer: Any = None) -> None:
     """Write a folder that `load_model` restores onto any mesh, and that is enough for a `Pipeline`.
 
-    An interrupted save leaves the folder's previous checkpoint whole. With several hosts, all of them call this.
+    A save that is interrupted, or that would not load, leaves the folder's previous checkpoint whole. With several
+    hosts, all of them call this.
 
     Args:
-        tokenizer: to save instead of the one where the model came from.
+        folder: on this machine, or in a bucket such as `gs://bucket/model`.
+        tokenizer: to save instead of the one where the model came from. If there is neither, a folder that held the
+            same architecture keeps its own.
     """
-    if not isinstance(model, Transformer):
-        raise TypeError(
-            f"model must come from load_model or from_params; save a {type(model).__name__} with Orbax itself"
-        )
-    if model.weights.keys() != layout(model.architecture).keys():
-        raise ValueError("an int8 copy is not saved; save the original, and quantize it after loading")
-    source = model.source
+    weights, source = whole_weights(model), model.source
 
     def add_files(path: Path) -> None:
-        for filename, settings in (
-            ("config.json", source.config),
-            ("generation_config.json", source.generation_config),
-        ):
-            (path / filename).write_text(json.dumps(dict(settings), indent=2, default=str))
+        config = {name: value for name, value in source.config.items() if name != GENERATION}
+        (path / "config.json").write_text(json.dumps(config, indent=2, default=str))
+        if generation := dict(source.generation_config):  # an empty file would hide the config's own settings
+            (path / "generation_config.json").write_text(json.dumps(generation, indent=2, default=str))
         if tokenizer is not None:
             tokenizer.save_pretrained(path)
-        elif files := tokenizer_files(source):
-            for found in filter(None, map(files.find, TOKENIZER_FILES)):
-                shutil.copyfile(found, path / found.name)
+        elif not copy_tokenizer(source, path) and store.holds_save(folder):
+            with contextlib.suppress(CheckpointError):  # a damaged save may be replaced
+                if (previous := Checkpoint.open(folder)).architecture == model.architecture:
+                    copy_tokenizer(previous.source, path)
+        staged = Checkpoint.open(path)
+        if staged.architecture != model.architecture:
+            raise CheckpointError("the model's source.config describes another model, so the save would not load")
+        find_tokenizer(staged.source)
 
-    store.save(folder, "model", model.weights, {"dtype": model.dtype.name}, add_files)
+    store.save(folder, "model", weights, {"dtype": model.dtype.name}, add_files)
 
 
 def convert(
@@ -58,14 +61,15 @@ def convert(
     """Save any checkpoint in our format, by default in its own dtype. This alone reads PyTorch `.bin` files."""
     checkpoint = Checkpoint.open(name, revision)
     check_keeps_inputs(folder, checkpoint.source)
-    model = checkpoint.load(dtype, Placement.on(mesh), allow_pickle=True)
-    save_model(model, folder)
+    with store.reserved(folder, "model"):
+        model = checkpoint.load(dtype, Placement.on(mesh), allow_pickle=True)
+        save_model(model, folder)
     return model
 
 
 def check_keeps_inputs(folder: str | os.PathLike[str], *inputs: Source) -> None:
-    """Raise unless a model can be saved in `folder` without replacing one that it is made from."""
-    destination = store.check_destination(folder, "model").parent
+    """Raise if a save in `folder` would replace a model that it is made from."""
+    destination = store.place(folder)
     for source in inputs:
-        if source.location == str(destination):
-            raise ValueError(f"saving to {folder} would replace {source.name}, which is an input; use another folder")
+        if source.location == str(destination) and store.holds_save(destination):
+            raise InputError(f"saving to {folder} would replace {source.name}, which is an input; use another folder")

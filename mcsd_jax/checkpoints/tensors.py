@@ -31,21 +31,22 @@ class Tensor:
         return self.dtype in _SAFETENSORS_DTYPES.values()
 
 
-def open_tensors(files: Files, *, allow_pickle: bool) -> dict[str, Tensor]:
+def open_tensors(files: Files, *, allow_pickle: bool, adapter: bool = False) -> dict[str, Tensor]:
     """Every tensor of a checkpoint in one file or several, by name. None is read yet."""
-    if paths := _find(files, "model.safetensors"):
+    safe, pickled = ("adapter_model",) * 2 if adapter else ("model", "pytorch_model")
+    if paths := _find(files, f"{safe}.safetensors"):
         return {name: tensor for path in paths for name, tensor in _open_safetensors(path).items()}
     if not allow_pickle:
         # Asking the hub whether a .bin file exists would download it.
-        has_pickle = files.is_local and _find(files, "pytorch_model.bin")
-        found = "has only PyTorch .bin weights" if has_pickle else "has no model.safetensors; if it has .bin weights"
+        has_pickle = files.is_local and _find(files, f"{pickled}.bin")
+        found = "has only PyTorch .bin weights" if has_pickle else f"has no {safe}.safetensors; if it has .bin weights"
         raise CheckpointError(
             f"{files.location} {found}: install the extra with `pip install 'mcsd-jax[torch]'`, then run "
             f"`mcsd convert {files.location} FOLDER`"
         )
-    if paths := _find(files, "pytorch_model.bin"):
+    if paths := _find(files, f"{pickled}.bin"):
         return {name: tensor for path in paths for name, tensor in _open_pickle(path).items()}
-    raise CheckpointError(f"{files.location} has neither model.safetensors nor pytorch_model.bin; is it complete?")
+    raise CheckpointError(f"{files.location} has neither {safe}.safetensors nor {pickled}.bin; is it complete?")
 
 
 def _find(files: Files, filename: str) -> list[Path]:

@@ -1,13 +1,17 @@
 """The `mcsd` command. Its modules import JAX only once they run, so that `--help` answers at once."""
 
+import contextlib
 import os
 import sys
+import traceback
+import warnings
 from collections.abc import Sequence
 
 from mcsd_jax import __version__
 from mcsd_jax.cli import bench, convert, distill, generate, train_head, tune
 from mcsd_jax.cli.config import Parser, parse_with_config
-from mcsd_jax.terminal import printable
+from mcsd_jax.errors import InputError, InputTypeError, one_line
+from mcsd_jax.terminal import note
 
 _COMMANDS = {
     "generate": generate,
@@ -20,25 +24,42 @@ _COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command. Bad input gives status 2 and a one-line cause."""
+    """Run a command. Bad input gives status 2 and a one-line cause; a fault of ours gives 1 and its traceback."""
     parser = Parser(prog="mcsd", description="Multi-candidate speculative decoding in JAX.")
     parser.add_argument("--version", action="version", version=f"mcsd {__version__}")
     subparsers = parser.add_subparsers(dest="command", required=True)
     for name, command in _COMMANDS.items():
         command.add_arguments(subparsers.add_parser(name, help=command.__doc__, description=command.__doc__))
     argv = list(sys.argv[1:] if argv is None else argv)
+    writes_files = False
     try:
-        name = parser.parse_known_args(argv)[0].command
-        _COMMANDS[name].run(parse_with_config(subparsers.choices[name], argv[argv.index(name) + 1 :]))
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: note(f"mcsd: warning: {' '.join(str(message).split())}")
+            name = parser.parse_known_args(argv)[0].command
+            arguments = parse_with_config(subparsers.choices[name], argv[argv.index(name) + 1 :])
+            writes_files = any(getattr(arguments, each, None) for each in ("out", "plot", "folder"))
+            _COMMANDS[name].run(arguments)
+            sys.stdout.flush()
     except KeyboardInterrupt:
-        print("\nmcsd: interrupted", file=sys.stderr)
+        note("\nmcsd: interrupted")
         return 130
-    except BrokenPipeError:  # the reader has what it wanted
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
-    except (ValueError, TypeError, OSError) as error:
+    except BrokenPipeError:  # the reader has what it wanted, but a file may not be whole
+        _drop_output()
+        with contextlib.suppress(BrokenPipeError):
+            if writes_files:
+                note("mcsd: stopped, since its output was closed; run it again to finish its files")
+        return 141 if writes_files else 0
+    except (InputError, InputTypeError, OSError) as error:
         if os.environ.get("MCSD_TRACEBACK"):
             raise
-        print(f"mcsd: error: {printable(' '.join(str(error).split()))}", file=sys.stderr)
+        note(f"mcsd: error: {one_line(error)}")
         return 2
+    except Exception:
+        note(f"{traceback.format_exc()}mcsd: this is a fault in mcsd_jax or a library under it, and not in your input")
+        return 1
     return 0
+
+
+def _drop_output() -> None:
+    """Or Python complains again when it flushes stdout at its exit."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

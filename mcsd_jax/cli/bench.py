@@ -5,6 +5,7 @@ import json
 from typing import TYPE_CHECKING, Any
 
 from mcsd_jax.cli import options
+from mcsd_jax.errors import InputError
 from mcsd_jax.terminal import printable
 
 if TYPE_CHECKING:
@@ -61,7 +62,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="time single steps; a model may be an architecture such as llama-3-8b",
     )
     group.add_argument("--context", type=options.count(1), metavar="N", help="tokens in the cache; default: 128")
-    group.add_argument("--nodes", nargs="+", type=options.count(1), metavar="N", help="to score; default: 8 to 128")
+    group.add_argument(
+        "--nodes", nargs="+", type=options.count(1, 1024), metavar="N", help="to score; default: 8 to 128"
+    )
     group.add_argument(
         "--peak-bandwidth", type=options.count(1), metavar="GB/s", help="of one device; default: measured"
     )
@@ -71,9 +74,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from mcsd_jax.locks import locked_file
+
     options.require(arguments, "target_model")
     options.check_decoding(arguments)
-    report, table = _step_costs(arguments) if arguments.random_weights else _on_prompts(arguments)
+    with locked_file(arguments.out):
+        report, table = _step_costs(arguments) if arguments.random_weights else _on_prompts(arguments)
     print(json.dumps(report, indent=1) if arguments.json else printable(table))
 
 
@@ -88,11 +94,11 @@ def _on_prompts(arguments: argparse.Namespace) -> tuple[dict[str, Any], str]:
         options.note_unused(arguments, (*options.PLAN, *_PEERS), f"with --experiment {arguments.experiment}")
     if arguments.plot is not None:
         if arguments.experiment == "rules":
-            raise ValueError("the rules experiment gives a table and no picture; leave out --plot")
+            raise InputError("the rules experiment gives a table and no picture; leave out --plot")
         plots.require_matplotlib()
         if arguments.plot.suffix.lower() != ".png":
-            raise ValueError(f"--plot writes a PNG; give a name that ends in .png, not {arguments.plot}")
-    names = ("out", "progress", "max_new_tokens", "seed", "chat", "batch_size", *options.SAMPLING)
+            raise InputError(f"--plot writes a PNG; give a name that ends in .png, not {arguments.plot}")
+    names = ("out", "progress", "max_new_tokens", "seed", "batch_size", *options.CHAT, *options.SAMPLING)
     shared = {"rows": options.prompts_of(arguments), "temperatures": options.temperatures_of(arguments)}
     plans = [plan for text in arguments.compare for plan in parse_plans(text)]
     report, table = _EXPERIMENTS[arguments.experiment](
@@ -168,7 +174,7 @@ def _step_costs(arguments: argparse.Namespace) -> tuple[dict[str, Any], str]:
     from mcsd_jax.textfiles import write_json
 
     if arguments.out is not None and arguments.out.exists():
-        raise ValueError(f"{arguments.out} exists already; write to another file")
+        raise InputError(f"{arguments.out} exists already; write to another file")
     options.note_unused(arguments, ("prompts", "compare", "plot", *_PEERS), "with --random-weights")
     mesh = options.mesh_of(arguments)
     report = step_costs(

@@ -3,13 +3,19 @@
 import argparse
 import difflib
 import json
+import re
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+from mcsd_jax.errors import InputError
 from mcsd_jax.textfiles import read_text
 
 VERSION = 1
+
+_TEXTS = ("stop", "template")
+_OBJECTS = ("chat-template-kwargs", "logit-bias", "tools")  # these flags take JSON, whose values keep their types
 
 
 class Parser(argparse.ArgumentParser):
@@ -20,7 +26,7 @@ class Parser(argparse.ArgumentParser):
         self.register("action", None, _Store)
 
     def error(self, message: str) -> NoReturn:
-        raise ValueError(message)
+        raise InputError(message)
 
 
 class _Store(argparse.Action):
@@ -43,8 +49,8 @@ def parse_with_config(parser: argparse.ArgumentParser, argv: Sequence[str]) -> a
     for key, value in ({} if path is None else _read(path)).items():
         try:
             settings = vars(parser.parse_args(_as_flags(parser, str(key), value)))
-        except ValueError as error:
-            raise ValueError(f"{path}: {error}") from None
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from None
         parser.set_defaults(**{name: settings[name] for name in settings.keys() - positional})
     return parse(argv)
 
@@ -53,30 +59,47 @@ def _read(path: Path) -> dict[Any, Any]:
     import yaml
 
     text = read_text(path)
+    if path.suffix.lower() == ".json":  # read as YAML, to which tabs and these characters mean something else
+        text = re.sub("[\x7f-\x9f\u2028\u2029]", lambda found: f"\\u{ord(found[0]):04x}", text.expandtabs(1))
     try:
-        document = yaml.compose(text.expandtabs(1) if path.suffix.lower() == ".json" else text, yaml.SafeLoader)
+        document = yaml.compose(text, yaml.SafeLoader)
         settings = {} if document is None else _plain(document, depth=0)
     except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is not a valid config: {error}") from None
+        raise InputError(f"{path} is not a valid config: {error}") from None
     if not isinstance(settings, dict):
-        raise ValueError(f"{path} must map settings to values, such as 'max-new-tokens: 64'")
+        raise InputError(f"{path} must map settings to values, such as 'max-new-tokens: 64'")
     if (version := settings.pop("version", str(VERSION))) != str(VERSION):
-        raise ValueError(f"{path} has format version {version}, and this release reads {VERSION}; upgrade mcsd-jax")
+        raise InputError(f"{path} has format version {version}, and this release reads {VERSION}; upgrade mcsd-jax")
     return settings
 
 
 def _plain(node: Any, depth: int) -> Any:
     """Values stay text, as flags are: YAML's own types would read `0x2` as a number and `no` as false."""
-    if node.id == "scalar":
-        return None if node.tag.endswith(":null") else node.value
+    if node.id == "scalar":  # JSON writes an emoji as two halves, which YAML does not join
+        return None if node.tag.endswith(":null") else node.value.encode("utf-16", "surrogatepass").decode("utf-16")
     if depth > 3:
-        raise ValueError(f"line {node.start_mark.line + 1} is nested too deeply")
+        raise InputError(f"line {node.start_mark.line + 1} is nested too deeply")
     if node.id == "sequence":
         return [_plain(item, depth + 1) for item in node.value]
     keys = [str(key.value).lower().replace("_", "-") for key, _ in node.value]
     if repeated := [key for key in keys if keys.count(key) > 1]:
-        raise ValueError(f"{repeated[0]!r} is set twice")
-    return {key: _plain(value, depth + 1) for key, (_, value) in zip(keys, node.value, strict=True)}
+        raise InputError(f"{repeated[0]!r} is set twice")
+    return {key: _value(key, value, depth + 1) for key, (_, value) in zip(keys, node.value, strict=True)}
+
+
+def _value(key: str, node: Any, depth: int) -> Any:
+    import yaml
+
+    if key in _OBJECTS and node.id != "scalar":
+        return json.dumps(yaml.safe_load(yaml.serialize(node)), default=str)
+    for item in (node.value if node.id == "sequence" else [node]) if key in _TEXTS else ():
+        line, rest = item.start_mark.line + 1, item.end_mark.buffer[item.end_mark.pointer :]
+        before_hashes = re.match(r" +#\S", rest) and item.id == "scalar" and item.style is None
+        if item.id != "scalar" or (item.tag.endswith(":null") and (item is not node or before_hashes)):
+            raise InputError(f"line {line}: YAML does not read this {key} as text; quote it")
+        if before_hashes:
+            warnings.warn(f"line {line} of the config: {key} ends at the #; to keep that, quote it", stacklevel=1)
+    return _plain(node, depth)
 
 
 def _as_flags(parser: argparse.ArgumentParser, key: str, value: Any) -> list[str]:
@@ -84,13 +107,13 @@ def _as_flags(parser: argparse.ArgumentParser, key: str, value: Any) -> list[str
     known = [name for name in actions if name not in ("config", "help")]
     if key not in known:
         close = difflib.get_close_matches(key, known, 1)
-        raise ValueError(f"there is no setting {key!r}; " + (f"did you mean {close[0]!r}?" if close else "see --help"))
+        raise InputError(f"there is no setting {key!r}; " + (f"did you mean {close[0]!r}?" if close else "see --help"))
     if value is None:
         return []
     if actions[key].nargs == 0:
         switch = {"true": True, "yes": True, "false": False, "no": False}.get(str(value).lower())
         if switch is None:
-            raise ValueError(f"{key} must be true or false, got {value!r}")
+            raise InputError(f"{key} must be true or false, got {value!r}")
         opposite = [f"--no-{key}"] if f"no-{key}" in actions else []
         return [f"--{key}"] if switch else opposite
     values = [
@@ -99,5 +122,5 @@ def _as_flags(parser: argparse.ArgumentParser, key: str, value: Any) -> list[str
     if actions[key].nargs == "+":
         return [f"--{key}={each}" for each in values]  # joined, since a value may begin with a dash
     if len(values) != 1 and key not in ("tree", "k-config"):
-        raise ValueError(f"{key} takes one value, got {len(values)}")
+        raise InputError(f"{key} takes one value, got {len(values)}")
     return [f"--{key}={','.join(values)}"]

@@ -3,6 +3,7 @@
 import argparse
 
 from mcsd_jax.cli import options
+from mcsd_jax.errors import InputError
 from mcsd_jax.terminal import note
 
 
@@ -20,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     source, folder = getattr(arguments, "source", arguments.target_model), getattr(arguments, "folder", arguments.out)
     if source is None or folder is None:
-        raise ValueError("give the checkpoint and a folder to save it in: mcsd convert SOURCE FOLDER")
+        raise InputError("give the checkpoint and a folder to save it in: mcsd convert SOURCE FOLDER")
     from mcsd_jax.checkpoints.save import convert
 
     model = convert(source, folder, dtype=arguments.dtype, revision=arguments.revision, mesh=options.mesh_of(arguments))

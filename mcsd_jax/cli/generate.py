@@ -8,11 +8,14 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from mcsd_jax.cli import options
+from mcsd_jax.errors import InputError
 from mcsd_jax.terminal import COLOURS, coloured, note, printable
 
 if TYPE_CHECKING:
     from mcsd_jax.pipeline.answer import Answer
     from mcsd_jax.pipeline.job import Job
+    from mcsd_jax.pipeline.prompt_files import PromptRow
+    from mcsd_jax.pipeline.prompts import Prompt
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,45 +36,64 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--stop", nargs="+", metavar="TEXT", help=r"end an answer before any of these; in bash, a new line is $'\n'"
     )
+    group = parser.add_argument_group("what an answer holds")
+    group.add_argument("--logprobs", action="store_true", help="in JSON, each token's log-probability")
+    group.add_argument(
+        "--top-logprobs", type=options.count(0), metavar="N", help="in JSON, also the N likeliest tokens in its place"
+    )
+    group.add_argument("--keep-columns", action="store_true", help="in JSON, the other columns of the prompt's row")
+    group.add_argument(
+        "--keep-special-tokens", dest="skip_special_tokens", action="store_false", help="leave them in the text"
+    )
     options.add_models(parser)
     options.add_prompts(parser)
     options.add_decoding(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from mcsd_jax.locks import locked_file
+    from mcsd_jax.pipeline.prompts import fill
+
+    prompts = [fill((arguments.template or [None])[0], prompt) for prompt in arguments.prompt]
+    if not all(map(str.strip, arguments.prompt)):
+        raise InputError("a prompt is empty")
+    rows = options.prompts_of(arguments)
+    prompts += [row.prompt for row in rows]
+    if not prompts:
+        hint = "; --stop and --template take every word after them, so put the prompt first"
+        raise InputError(
+            "give a prompt, or a file of them with --prompts" + hint * bool(arguments.stop or arguments.template)
+        )
+    arguments.stream |= arguments.colour
+    if arguments.stream and arguments.json:
+        raise InputError("--stream and --json both write to stdout; choose one")
+    if arguments.stream:
+        arguments.batch_size = 1
+    options.check_decoding(arguments)
+    if not arguments.json and arguments.out is None:
+        options.note_unused(arguments, ("logprobs", "top_logprobs", "keep_columns"), "without --json or --out")
+    with locked_file(arguments.out):
+        _answer(arguments, prompts, rows)
+
+
+def _answer(arguments: argparse.Namespace, prompts: "list[Prompt]", rows: "list[PromptRow]") -> None:
     from tqdm.auto import tqdm
 
     from mcsd_jax.decode.result import FinishReason
     from mcsd_jax.pipeline import results
     from mcsd_jax.pipeline.plan import Plan
-    from mcsd_jax.pipeline.prompts import fill
     from mcsd_jax.sharding import on_first_process
 
-    prompts = [fill((arguments.template or [None])[0], prompt) for prompt in arguments.prompt]
-    if not all(map(str.strip, arguments.prompt)):
-        raise ValueError("a prompt is empty")
-    rows = options.prompts_of(arguments)
-    prompts += [row.prompt for row in rows]
-    if not prompts:
-        hint = "; --stop and --template take every word after them, so put the prompt first"
-        raise ValueError(
-            "give a prompt, or a file of them with --prompts" + hint * bool(arguments.stop or arguments.template)
-        )
-    arguments.stream |= arguments.colour
-    if arguments.stream and arguments.json:
-        raise ValueError("--stream and --json both write to stdout; choose one")
-    if arguments.stream:
-        arguments.batch_size = 1
-    options.check_decoding(arguments)
+    columns = [*({} for _ in arguments.prompt), *(row.columns for row in rows)]
+    layout = results.Layout(arguments.logprobs, columns if arguments.keep_columns else None)
     pipeline = options.pipeline_of(arguments, rows, results.stored_settings(arguments.out))
-    shared = options.settings_of(
-        arguments, "max_new_tokens", "temperature", "seed", "chat", "batch_size", "stop", "samples", *options.SAMPLING
-    )
+    names = ("max_new_tokens", "temperature", "seed", "batch_size", "stop", "samples", "top_logprobs")
+    shared = options.settings_of(arguments, *names, "skip_special_tokens", *options.CHAT, *options.SAMPLING)
     settings = shared | options.settings_of(arguments, *options.PLAN)
     if arguments.out is None:
         job, done = pipeline.prepare(prompts, **settings), 0
     else:
-        job, done = results.resume(arguments.out, pipeline, prompts, settings)
+        job, done = results.resume(arguments.out, pipeline, prompts, settings, layout)
         on_first_process(results.keep_rows, arguments.out, done)
     if done == len(job.prompts):
         note(f"{arguments.out} already has all {done} answers")
@@ -83,7 +105,7 @@ def run(arguments: argparse.Namespace) -> None:
     meter, quiet = _Meter(), not (arguments.progress and _has_room_for_bar(arguments, job))
     for index, answer in enumerate(tqdm(answers, total=len(job.prompts), initial=done, disable=quiet), done):
         meter.add([answer])
-        row = results.result_row(pipeline, job, index, answer)
+        row = results.result_row(pipeline, job, index, answer, layout)
         if arguments.out is not None:
             on_first_process(results.append_row, arguments.out, row)
         if arguments.json:

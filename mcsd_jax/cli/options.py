@@ -3,29 +3,36 @@
 import argparse
 import collections
 import itertools
+import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from mcsd_jax.errors import InputError
 from mcsd_jax.terminal import note
+from mcsd_jax.textfiles import read_text
 
 if TYPE_CHECKING:
     from jax.sharding import Mesh
 
     from mcsd_jax.pipeline.pipeline import Pipeline
-    from mcsd_jax.pipeline.prompts import PromptRow
+    from mcsd_jax.pipeline.prompt_files import PromptRow
 
-SAMPLING = ("top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
+_NUMBERS = ("top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
+SAMPLING = (*_NUMBERS, "logit_bias", "min_new_tokens")
+CHAT = ("chat", "tools", "chat_template_kwargs", "continue_final_message")
 PLAN = ("tree", "verifier", "stop_threshold", "min_depth", "tree_attention", "int8_draft", "draft_vocabulary", "lookup")
 
 
-def count(least: int) -> Callable[[str], int]:
+def count(least: int, most: int | None = None) -> Callable[[str], int]:
     """The type of a flag that takes a whole number."""
 
     def parse(text: str) -> int:
         if not re.fullmatch(r"[0-9]+", text) or int(text) < least:
             raise argparse.ArgumentTypeError(f"must be a whole number, {least} or more; got {text!r}")
+        if most is not None and int(text) > most:
+            raise argparse.ArgumentTypeError(f"must be at most {most:,}, which is the limit; got {text}")
         return int(text)
 
     return parse
@@ -33,7 +40,17 @@ def count(least: int) -> Callable[[str], int]:
 
 def path(text: str) -> Path:
     """The type of a flag that takes a path. No shell expands the `~` in a config file."""
+    if "://" in text:
+        raise argparse.ArgumentTypeError(f"must be on this machine, not at {text}")
     return Path(text).expanduser()
+
+
+def json_value(text: str) -> Any:
+    """The type of a flag that takes JSON, or a file of it."""
+    try:
+        return json.loads(text if text.lstrip().startswith(("{", "[")) else read_text(path(text)))
+    except (ValueError, OSError, RecursionError) as error:
+        raise argparse.ArgumentTypeError(f"must be JSON, or a file of it: {error}") from None
 
 
 def output_file(text: str) -> Path:
@@ -75,19 +92,27 @@ def add_prompts(parser: argparse.ArgumentParser) -> None:
         "--datapath", type=path, metavar="FILE", action=_editing(_datapath), help="--prompts with --no-chat"
     )
     group.add_argument("--field", help="the key or column that holds the prompt")
+    group.add_argument("--encoding", metavar="NAME", help="of the prompt files, such as cp1251; default: Unicode")
     group.add_argument("--template", nargs="+", help="text around {prompt}: one for all, or one per file")
     group.add_argument("--skip", type=count(0), default=0, metavar="N", help="leave out the first N of each file")
     group.add_argument("--limit", type=count(1), metavar="N", help="take at most N from each file")
     group.add_argument("--limit-per-category", type=count(1), metavar="N", help="a file without categories is one")
     group.add_argument("--no-chat", dest="chat", action="store_false", help="do not apply the chat template")
-    group.add_argument("--max-new-tokens", type=count(1), default=128, metavar="N", help="default: 128")
-    group.add_argument("--batch-size", type=count(1), metavar="N", help="prompts decoded at once")
+    group.add_argument("--tools", type=json_value, metavar="JSON", help="schemas for the chat template, or their file")
+    group.add_argument(
+        "--chat-template-kwargs", type=json_value, metavar="JSON", help="such as '{\"enable_thinking\": false}'"
+    )
+    group.add_argument(
+        "--continue-final-message", action="store_const", const=True, help="go on with a chat's last message"
+    )
+    group.add_argument("--max-new-tokens", type=count(1), metavar="N", help="default: 128")
+    group.add_argument("--batch-size", type=count(1, 4096), metavar="N", help="prompts decoded at once")
     group.add_argument("--seed", type=count(0))
     parser.set_defaults(chat=True)
 
 
 def add_training(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--out", type=path, metavar="FOLDER", help="where to save the result")
+    parser.add_argument("--out", metavar="FOLDER", help="where to save the result; it may begin gs://")
     parser.add_argument("--work", type=path, metavar="FOLDER", help="where to keep data and state; default: OUT-work")
     parser.add_argument("--json", action="store_true", help="print the report as JSON instead of a table")
     parser.add_argument(
@@ -104,14 +129,16 @@ def training_of(arguments: argparse.Namespace) -> dict[str, Any]:
     require(arguments, "target_model", "draft_model", "prompts", "out")
     rows = prompts_of(arguments)
     pipeline, prompts = pipeline_of(arguments, rows), [row.prompt for row in rows]
-    names = ("out", "work", "seed", "progress", "max_new_tokens", "max_prompt_tokens", "batch_size", "chat")
+    names = ("out", "work", "seed", "progress", "max_new_tokens", "max_prompt_tokens", "batch_size", *CHAT)
     return {"pipeline": pipeline, "prompts": prompts, **settings_of(arguments, *names)}
 
 
 def add_sampling(group: Any, *, several_temperatures: bool = False) -> None:
     group.add_argument("--temperature", type=float, nargs="+" if several_temperatures else None, help="0 is greedy")
-    for name in SAMPLING:
+    for name in _NUMBERS:
         group.add_argument(f"--{name.replace('_', '-')}", type=int if name == "top_k" else float, metavar="X")
+    group.add_argument("--logit-bias", type=json_value, metavar="JSON", help="by token id, such as '{\"13\": -5}'")
+    group.add_argument("--min-new-tokens", type=count(0), metavar="N", help="hold back the end token for this long")
 
 
 def add_decoding(parser: argparse.ArgumentParser, *, several_temperatures: bool = False) -> None:
@@ -151,7 +178,7 @@ def add_decoding(parser: argparse.ArgumentParser, *, several_temperatures: bool 
 def require(arguments: argparse.Namespace, *names: str) -> None:
     for name in names:
         if not getattr(arguments, name):
-            raise ValueError(f"--{name.replace('_', '-')} is needed, as a flag or in --config")
+            raise InputError(f"--{name.replace('_', '-')} is needed, as a flag or in --config")
 
 
 def note_unused(arguments: argparse.Namespace, names: Sequence[str], when: str) -> None:
@@ -165,22 +192,22 @@ def mesh_of(arguments: argparse.Namespace) -> "Mesh | None":
         return None
     from mcsd_jax.sharding import make_mesh
 
-    if sizes := re.fullmatch(r"(?:([0-9]+)[x,])?([0-9]+)", arguments.mesh):
+    if sizes := re.fullmatch(r"(?:([0-9]{1,9})[x,])?([0-9]{1,9})", arguments.mesh):
         return make_mesh(data=int(sizes[1] or 1), model=int(sizes[2]))
-    if not re.fullmatch(r"((data|model)=[0-9]+(,|$))+", arguments.mesh):
-        raise ValueError(f"--mesh: cannot read {arguments.mesh!r}; write it like 2x4, or data=2,model=4")
+    if not re.fullmatch(r"((data|model)=[0-9]{1,9}(,|$))+", arguments.mesh):
+        raise InputError(f"--mesh: cannot read {arguments.mesh!r}; write it like 2x4, or data=2,model=4")
     return make_mesh(**{name: int(size) for name, size in re.findall(r"(\w+)=([0-9]+)", arguments.mesh)})
 
 
 def prompts_of(arguments: argparse.Namespace) -> "list[PromptRow]":
-    from mcsd_jax.pipeline.prompts import read_prompts
+    from mcsd_jax.pipeline.prompt_files import read_prompts
 
     files, templates = arguments.prompts or [], arguments.template or [None]
     if len(templates) not in (1, len(files)):
-        raise ValueError(f"--template takes one template, or one for each of the {len(files)} prompt files")
+        raise InputError(f"--template takes one template, or one for each of the {len(files)} prompt files")
     if not files:
-        note_unused(arguments, ("field", "skip", "limit", "limit_per_category"), "without --prompts")
-    options = {"field": arguments.field, "skip": arguments.skip, "limit": arguments.limit}
+        note_unused(arguments, ("field", "encoding", "skip", "limit", "limit_per_category"), "without --prompts")
+    options = settings_of(arguments, "field", "skip", "limit", "encoding")
     rows = [
         row
         for index, file in enumerate(files)
@@ -236,7 +263,7 @@ def pipeline_of(
         tokenizer=arguments.tokenizer,
     )
     for row in rows:
-        pipeline.encode(row.prompt, chat=arguments.chat, name=row.place)
+        pipeline.encode(row.prompt, name=row.place, **settings_of(arguments, *CHAT))
     return pipeline
 
 

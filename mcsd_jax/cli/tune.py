@@ -5,6 +5,7 @@ import json
 from typing import TYPE_CHECKING, Any
 
 from mcsd_jax.cli import config, options
+from mcsd_jax.errors import InputError
 from mcsd_jax.terminal import note
 
 if TYPE_CHECKING:
@@ -26,6 +27,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from mcsd_jax.locks import locked_file
+
+    options.require(arguments, "target_model", "draft_model")
+    with locked_file(arguments.out):
+        _tune(arguments)
+
+
+def _tune(arguments: argparse.Namespace) -> None:
     import yaml
 
     from mcsd_jax.pipeline.measure import measurement
@@ -33,14 +42,13 @@ def run(arguments: argparse.Namespace) -> None:
     from mcsd_jax.textfiles import write_text
     from mcsd_jax.tune.search import tune_plan
 
-    options.require(arguments, "target_model", "draft_model")
     if arguments.out is not None and arguments.out.exists():
-        raise ValueError(f"{arguments.out} exists already; write to another file")
+        raise InputError(f"{arguments.out} exists already; write to another file")
     rows = options.prompts_of(arguments)
     prompts, pipeline = [row.prompt for row in rows], options.pipeline_of(arguments, rows)
     batch_size, trials = arguments.batch_size or 1, []
     if prompts:
-        names = ("work", "seed", "progress", "max_new_tokens", "chat", "temperature", *options.SAMPLING)
+        names = ("work", "seed", "progress", "max_new_tokens", "temperature", *options.CHAT, *options.SAMPLING)
         tuned = tune_plan(pipeline, prompts, batch_size=batch_size, **options.settings_of(arguments, *names))
         plan, trials = tuned.plan, tuned.trials
         note(_table(trials, plan))
@@ -48,12 +56,12 @@ def run(arguments: argparse.Namespace) -> None:
         measurement(pipeline.target, pipeline.draft, pipeline.tokenizer, batch_size, refresh=True)  # type: ignore[arg-type]
         plan = pipeline.planner.automatic_plan(batch_size)
     text = yaml.safe_dump(_as_config(arguments, plan, batch_size), sort_keys=False)
+    if arguments.out is not None:
+        on_first_process(write_text, arguments.out, text)
     if arguments.json:
         print(json.dumps({"plan": plan.to_dict(), "trials": trials}, indent=1))
     elif arguments.out is None:
         print(text, end="")
-    if arguments.out is not None:
-        on_first_process(write_text, arguments.out, text)
 
 
 def _table(trials: list[dict[str, Any]], picked: "Plan") -> str:
@@ -82,10 +90,11 @@ def _as_config(arguments: argparse.Namespace, plan: "Plan", batch_size: int) -> 
         "version": config.VERSION,
         **options.settings_of(arguments, "target_model", "draft_model", "tokenizer", "dtype", "mesh"),
         "head": arguments.head if plan.use_head else None,
-        **options.settings_of(arguments, "temperature", *options.SAMPLING),
+        **options.settings_of(arguments, "temperature", *options.SAMPLING, *options.CHAT[1:]),
         "no_chat": None if arguments.chat else True,
         "batch_size": batch_size,
         **{name: getattr(plan, name) for name in options.PLAN if plan.tree and name != "tree_attention"},
         "tree": plan.tree or "none",
+        "lookup": plan.lookup or None,
     }
     return {name.replace("_", "-"): value for name, value in settings.items() if value is not None}

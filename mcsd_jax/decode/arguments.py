@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from mcsd_jax.arrays import AnyArray, as_array, checked_tokens, is_concrete, per_row, whole_number
+from mcsd_jax.arrays import AnyArray, as_array, checked_tokens, is_concrete, per_row, standard_promotion, whole_number
 from mcsd_jax.decode.decoder import Decoder
 from mcsd_jax.decode.state import Rows
 from mcsd_jax.draft.base import Drafter
@@ -17,12 +17,14 @@ from mcsd_jax.draft.lookup import LookupDrafter
 from mcsd_jax.draft.model import ModelDrafter
 from mcsd_jax.draft.plain import NoDrafter
 from mcsd_jax.draft.shape import Shape
+from mcsd_jax.errors import InputError, InputTypeError
 from mcsd_jax.models.protocol import Model, placement_of, require_model
 from mcsd_jax.sampling import Sampling
 from mcsd_jax.tree import DynamicTree, TreeLike, parse_tree
 from mcsd_jax.verify import Verifier, find_verifier
 
 DEFAULT_STOP_THRESHOLD = 0.7  # as in the code of SpecDec++
+_MOST_NEW_TOKENS, _MOST_TOP_LOGPROBS = 2**24, 1024
 
 
 def make_decoder(
@@ -39,6 +41,7 @@ def make_decoder(
     tree_attention: bool = True,
     lookup: bool = False,
     trace: bool = False,
+    top_logprobs: int = 0,
 ) -> Decoder:
     """The parts of a call that every row shares."""
     require_model(target, "target")
@@ -46,7 +49,7 @@ def make_decoder(
     drafter: Drafter = NoDrafter(target.vocab_size)
     leaves = None
     if draft is None and (head is not None or adaptive):
-        raise ValueError("head and stop_threshold decide how far a draft goes; pass a draft, or leave them out")
+        raise InputError("head and stop_threshold decide how far a draft goes; pass a draft, or leave them out")
     if draft is not None and tree.depth:
         _check_draft(target, draft, head)
         min_depth, adaptive = whole_number(min_depth, "min_depth", least=1), adaptive or head is not None
@@ -58,19 +61,21 @@ def make_decoder(
         drafter = ModelDrafter(draft, shape, verifier.drawing, target.vocab_size)
         if not tree_attention:
             if adaptive or isinstance(tree, DynamicTree):
-                raise ValueError("scoring without tree attention needs a fixed tree, with no head or stop_threshold")
+                raise InputError("scoring without tree attention needs a fixed tree, with no head or stop_threshold")
             leaves = tuple(sorted(set(range(tree.size)) - set(tree.parents)))
     if lookup:
         if not tree_attention:
-            raise ValueError("scoring without tree attention needs a fixed tree; leave out lookup")
+            raise InputError("scoring without tree attention needs a fixed tree; leave out lookup")
         drafter = LookupDrafter(drafter)
     ends = as_array(target.eos_ids if eos_ids is None else eos_ids, "eos_ids", np.int32).reshape(-1)
     if eos_ids is not None and is_concrete(ends) and not all(0 <= end < target.vocab_size for end in np.asarray(ends)):
-        raise ValueError(f"eos_ids must lie in the vocabulary (0 to {target.vocab_size - 1}), got {eos_ids}")
-    max_new_tokens = whole_number(max_new_tokens, "max_new_tokens", least=1)
-    return Decoder(target, drafter, ends, verifier, max_new_tokens, bool(trace), leaves)
+        raise InputError(f"eos_ids must lie in the vocabulary (0 to {target.vocab_size - 1}), got {eos_ids}")
+    max_new_tokens = whole_number(max_new_tokens, "max_new_tokens", least=1, most=_MOST_NEW_TOKENS)
+    top = whole_number(top_logprobs or 0, "top_logprobs", least=0, most=min(_MOST_TOP_LOGPROBS, target.vocab_size))
+    return Decoder(target, drafter, ends, verifier, max_new_tokens, bool(trace), leaves, top)
 
 
+@standard_promotion()
 def make_rows(
     decoder: Decoder,
     tokens: Any,
@@ -85,17 +90,20 @@ def make_rows(
     """The parts of a call that each row has its own of."""
     tokens, lengths = checked_tokens(tokens, lengths, decoder.target.vocab_size, decoder.target.context_length)
     batch = len(tokens)
-    sampling = _checked_sampling(Sampling() if sampling is None else sampling, batch, "sampling")
-    draft_sampling = sampling if draft_sampling is None else _checked_sampling(draft_sampling, batch, "draft_sampling")
+    sampling = _checked_sampling(Sampling() if sampling is None else sampling, decoder, batch, "sampling")
+    if draft_sampling is None:
+        draft_sampling = sampling
+    else:
+        draft_sampling = _checked_sampling(draft_sampling, decoder, batch, "draft_sampling")
     if key is None:
         if not all(is_concrete(each.temperature) and np.all(each.greedy) for each in (sampling, draft_sampling)):
-            raise TypeError("key is needed for sampling; pass key=jax.random.key(0), or set the temperature to 0")
+            raise InputTypeError("key is needed for sampling; pass key=jax.random.key(0), or set the temperature to 0")
         key = jax.random.key(0)
     threshold = as_array(
         DEFAULT_STOP_THRESHOLD if stop_threshold is None else stop_threshold, "stop_threshold", np.float32
     )
     if is_concrete(threshold) and not all(0 <= value <= 1 for value in np.ravel(threshold)):
-        raise ValueError(f"stop_threshold must be between 0 and 1, got {stop_threshold}")
+        raise InputError(f"stop_threshold must be between 0 and 1, got {stop_threshold}")
     return Rows(
         prompts=tokens,
         lengths=lengths,
@@ -112,17 +120,17 @@ def make_rows(
 def _check_draft(target: Model, draft: Model, head: Head | None) -> None:
     require_model(draft, "draft")
     if placement_of(draft).mesh not in (None, placement_of(target).mesh):
-        raise ValueError("draft is on a mesh that the target is not on; load both with the same mesh=")
+        raise InputError("draft is on a mesh that the target is not on; load both with the same mesh=")
     if head is not None:
         if not isinstance(head, Head):
-            raise TypeError(f"head must be what load_head returns, got {type(head).__name__}")
+            raise InputTypeError(f"head must be what load_head returns, got {type(head).__name__}")
         head.check_fits(draft)
 
 
-def _checked_sampling(sampling: Sampling, batch: int, name: str) -> Sampling:
+def _checked_sampling(sampling: Sampling, decoder: Decoder, batch: int, name: str) -> Sampling:
     if not isinstance(sampling, Sampling):
-        raise TypeError(f"{name} must be a mcsd.Sampling, such as Sampling(temperature=0.7); got {sampling!r}")
-    return sampling.for_batch(batch, name)
+        raise InputTypeError(f"{name} must be a mcsd.Sampling, such as Sampling(temperature=0.7); got {sampling!r}")
+    return sampling.for_batch(batch, name).for_model(decoder.target.vocab_size, decoder.eos_ids, name)
 
 
 def _checked_key(key: Any, batch: int) -> AnyArray:
@@ -130,7 +138,7 @@ def _checked_key(key: Any, batch: int) -> AnyArray:
     if dtype is not None and dtype == np.uint32 and key.shape[-1:] in ((2,), (4,)):  # an old-style key
         key = jax.random.wrap_key_data(key, impl="threefry2x32" if key.shape[-1] == 2 else "rbg")
     elif dtype is None or not jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
-        raise TypeError(f"key must be a JAX random key, such as jax.random.key(0); got {key!r}")
+        raise InputTypeError(f"key must be a JAX random key, such as jax.random.key(0); got {key!r}")
     if key.shape not in ((), (batch,)):
-        raise ValueError(f"key must be one key or one per row ({batch}), got shape {key.shape}")
+        raise InputError(f"key must be one key or one per row ({batch}), got shape {key.shape}")
     return key

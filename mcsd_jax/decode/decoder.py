@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from mcsd_jax.categorical import draw
-from mcsd_jax.decode.result import RUNNING, FinishReason, Origin, Result, Stats, Trace
+from mcsd_jax.decode.result import RUNNING, FinishReason, Origin, Result, Stats, TopLogprobs, Trace
 from mcsd_jax.decode.score import Scores, score_live_nodes, score_paths, score_tree
 from mcsd_jax.decode.state import Rows, State
 from mcsd_jax.draft.base import Context, Drafter
@@ -18,6 +18,7 @@ from mcsd_jax.keys import Purpose, row_keys, uniforms
 from mcsd_jax.models.prefill import prefill
 from mcsd_jax.models.protocol import Model, placement_of
 from mcsd_jax.models.stages import loop_in_stages, map_caches
+from mcsd_jax.processors import map_rows
 from mcsd_jax.proposal import Kind, Proposal
 from mcsd_jax.sampling import node_prefixes, policy_logits
 from mcsd_jax.verify import Verifier
@@ -43,6 +44,7 @@ class _Yield(NamedTuple):
     logprobs: Float[Array, "*batch depth+1"]
     sampling_logprobs: Float[Array, "*batch depth+1"]
     origins: Int[Array, "*batch depth+1"]
+    top_logprobs: TopLogprobs | None
     finite: Bool[Array, "*batch depth+1"]
     length: Int[Array, "*batch"]  # the accepted tokens, and one more
 
@@ -54,6 +56,7 @@ class Decoder:
 
     Attributes:
         separate_leaves: if set, the paths to these nodes are scored as separate sequences, without tree attention.
+        top_logprobs: how many of the likeliest tokens to report at each step.
     """
 
     target: Model
@@ -63,6 +66,7 @@ class Decoder:
     max_new_tokens: int = dataclasses.field(metadata=_STATIC)
     trace: bool = dataclasses.field(metadata=_STATIC)
     separate_leaves: tuple[int, ...] | None = dataclasses.field(metadata=_STATIC)
+    top_logprobs: int = dataclasses.field(metadata=_STATIC)
 
     def start(self, rows: Rows, room: int | None = None) -> State:
         """Prefill all but the last token of each prompt, so that every new token comes from a round.
@@ -71,7 +75,8 @@ class Decoder:
         """
         placement, context_length = placement_of(self.target), self.target.context_length
         rows = dataclasses.replace(rows, keys=row_keys(rows.keys, len(rows.prompts)))
-        rows = placement.constrain(_pad_batch(rows, -len(rows.prompts) % placement.data_ways), "batch")
+        rows = _pad_batch(rows, -len(rows.prompts) % placement.data_ways)
+        rows = map_rows(lambda array: placement.constrain(array, "batch"), rows)
         batch, width = rows.prompts.shape
         valid = self._valid(rows)
         rows = dataclasses.replace(rows, lengths=rows.lengths.clip(0, width))
@@ -85,6 +90,7 @@ class Decoder:
         capacity = self._capacity(rows, room or self.max_new_tokens)
         zeros, blank = jnp.zeros(batch, jnp.int32), jnp.zeros((batch, self.max_new_tokens), jnp.float32)
         void = jnp.full((batch, self.max_new_tokens, self.drafter.size), -1, jnp.int32)
+        top = jnp.zeros((*blank.shape, self.top_logprobs), jnp.float32)
         return State(
             rows=rows,
             tokens=jnp.pad(prompts, ((0, 0), (0, self.max_new_tokens)), constant_values=-1),
@@ -95,6 +101,7 @@ class Decoder:
             finish_reason=finish_reason,
             stats=Stats(*(zeros for _ in dataclasses.fields(Stats))),
             trace=Trace(void, void, jnp.full_like(void, Kind.VOID), void >= 0) if self.trace else None,
+            top_logprobs=TopLogprobs(jnp.full_like(top, -1, jnp.int32), top) if self.top_logprobs else None,
             cache=prefill(self.target, prompts, to_read - 1, capacity),
             draft=self.drafter.init(prompts, to_read, capacity),
         )
@@ -142,6 +149,9 @@ class Decoder:
             finish_reason=finish_reason,
             stats=jax.tree.map(operator.add, state.stats, _round_stats(state.active, proposal, offered, count)),
             trace=state.trace and _record(state.trace, state, proposal, offered),
+            top_logprobs=jax.tree.map(
+                lambda old, new: _extend(old, state.emitted, new, count), state.top_logprobs, offered.top_logprobs
+            ),
             cache=state.cache.append(scores.entries.take(offered.path), count),
             draft=self.drafter.commit(state.draft, work, context, offered.path, count, scores.hidden),
         )
@@ -176,6 +186,7 @@ class Decoder:
             finish_reason=state.finish_reason,
             stats=state.stats,
             trace=state.trace,
+            top_logprobs=state.top_logprobs,
         )
         return jax.tree.map(lambda array: array[:batch], result)
 
@@ -222,7 +233,11 @@ class Decoder:
         logprobs = logits[path, tokens] - normaliser
         sampling_logprobs = jnp.log(p[path, tokens])
         finite = jnp.isfinite(normaliser) & ~jnp.isnan(sampling_logprobs)
-        return _Yield(path, tokens, logprobs, sampling_logprobs, origins, finite, accepted + 1)
+        top = None
+        if self.top_logprobs:
+            best, ids = jax.lax.top_k(logits[path], self.top_logprobs)
+            top = TopLogprobs(ids, best - normaliser[:, None])
+        return _Yield(path, tokens, logprobs, sampling_logprobs, origins, top, finite, accepted + 1)
 
     def _cut(self, state: State, offered: _Yield) -> tuple[Int[Array, "batch"], Int[Array, "batch"]]:
         """How many of the offered tokens each row emits, and its finish reason after them."""
@@ -253,7 +268,7 @@ def _pad_batch(rows: Rows, extra: int) -> Rows:
     """Add rows that emit nothing, so that the data axis divides the batch."""
     if not extra:
         return rows
-    padded = jax.tree.map(lambda array: jnp.concatenate([array, *[array[:1]] * extra]), rows)
+    padded = map_rows(lambda array: jnp.concatenate([array, *[array[:1]] * extra]), rows)
     return dataclasses.replace(padded, budgets=jnp.pad(rows.budgets, (0, extra)))
 
 

@@ -35,6 +35,7 @@ def generate(
     tree_attention: bool = True,
     lookup: bool = False,
     trace: bool = False,
+    top_logprobs: int = 0,
 ) -> Result:
     """Continue each prompt with exactly the target's distribution.
 
@@ -60,6 +61,7 @@ def generate(
         tree_attention: if false, the target scores each candidate as its own sequence, which is only slower.
         lookup: also propose what followed an earlier match of the text's end. It needs no draft model.
         trace: also return each round's tree and accepted path.
+        top_logprobs: also return this many of the likeliest tokens at each step.
 
     Raises:
         ValueError, TypeError: for a bad shape, type or concrete value. A bad traced value ends its row as `INVALID`.
@@ -77,6 +79,7 @@ def generate(
         tree_attention=tree_attention,
         lookup=lookup,
         trace=trace,
+        top_logprobs=top_logprobs,
     )
     rows = make_rows(
         decoder,

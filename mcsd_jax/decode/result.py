@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+from typing import NamedTuple
 
 import jax
 from jaxtyping import Array, Bool, Float, Int
@@ -66,6 +67,13 @@ class Trace:
     accepted: Bool[Array, "batch rounds nodes"]
 
 
+class TopLogprobs(NamedTuple):
+    """The likeliest tokens in the place of each new one, best first, and their `logprobs`. Past the end, -1 and 0."""
+
+    ids: Int[Array, "*batch tokens top"]
+    logprobs: Float[Array, "*batch tokens top"]
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Result:
@@ -82,6 +90,7 @@ class Result:
         finish_reason: a `FinishReason` per row.
         stats: counts per row.
         trace: each round's tree, if it was asked for.
+        top_logprobs: the target's likeliest tokens at each step, if they were asked for.
     """
 
     tokens: Int[Array, "batch max_new_tokens"]
@@ -94,3 +103,4 @@ class Result:
     finish_reason: Int[Array, "batch"]
     stats: Stats
     trace: Trace | None
+    top_logprobs: TopLogprobs | None = None

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jaxtyping import Array, Bool, Float, Int, Key
 
-from mcsd_jax.decode.result import RUNNING, Stats, Trace
+from mcsd_jax.decode.result import RUNNING, Stats, TopLogprobs, Trace
 from mcsd_jax.models.cache import Cache
 from mcsd_jax.sampling import Sampling
 
@@ -43,7 +43,7 @@ class State:
         rows: the prompts and settings, which never change.
         tokens: each row's prompt and answer so far, then -1.
         lengths: how many tokens that is. The last one is the next round's root.
-        logprobs, sampling_logprobs, origins, stats, trace: as in `Result`, so far.
+        logprobs, sampling_logprobs, origins, stats, trace, top_logprobs: as in `Result`, so far.
         finish_reason: a `FinishReason`, or `RUNNING`.
         cache: the target's, which holds every token but the root.
         draft: the drafter's own state.
@@ -58,6 +58,7 @@ class State:
     finish_reason: Int[Array, "batch"]
     stats: Stats
     trace: Trace | None
+    top_logprobs: TopLogprobs | None
     cache: Cache
     draft: Any
 

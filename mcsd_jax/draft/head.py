@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Key
 
+from mcsd_jax.arrays import standard_promotion
+from mcsd_jax.errors import InputError
 from mcsd_jax.models.protocol import Model
 from mcsd_jax.models.scoring import hidden_width
 
@@ -70,12 +72,14 @@ class Head:
             record=HeadRecord(shape),
         )
 
+    @standard_promotion()
     def __call__(
         self, hidden: Float[Array, "*nodes width"], confidence: Float[Array, "*nodes"], greedy: Bool[Array, "*nodes"]
     ) -> Float[Array, "*nodes"]:
         logits = self.logits(hidden, confidence)
         return jax.nn.sigmoid(jnp.where(greedy, logits[..., GREEDY], logits[..., SAMPLED]))
 
+    @standard_promotion()
     def logits(
         self, hidden: Float[Array, "*nodes width"], confidence: Float[Array, "*nodes"]
     ) -> Float[Array, "*nodes 2"]:
@@ -89,7 +93,7 @@ class Head:
         shape, expected = draft_shape(draft), self.record.architecture
         for name in sorted(shape.keys() | expected.keys()):
             if shape.get(name) != expected.get(name):
-                raise ValueError(
+                raise InputError(
                     f"head was trained for {self.record.draft or 'a draft'} with {name} {expected.get(name)}, but this "
                     f"draft has {shape.get(name)}; train a head for it with mcsd train-head"
                 )

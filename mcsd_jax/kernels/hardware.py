@@ -1,16 +1,24 @@
 """What the devices are, how much memory they have, and which dtype suits them."""
 
+import contextlib
 import functools
 import os
 import platform
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 from mcsd_jax.kernels import native
 
 Device = Any  # jax.Device, which type checkers cannot follow
+
+_CGROUP_FILES = {  # by the controller's name, which version 2 leaves out
+    "": ("memory.max", "memory.current", "{}_file"),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_{}_file"),
+}
 
 
 def native_build(devices: Sequence[Device]) -> str | None:
@@ -66,9 +74,30 @@ def description(devices: Sequence[Device]) -> str:
     return f"{name} ({', '.join([*generation, vectors])}), {os.cpu_count()} cores"
 
 
-def host_memory() -> float:
-    """Bytes of main memory, or infinity where the system does not say."""
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else float("inf")
+def host_memory() -> int:
+    """Bytes of main memory, or the container's limit."""
+    return min([psutil.virtual_memory().total, *(limit for limit, _ in _container_limits())])
+
+
+def free_host_memory() -> int:
+    """Bytes that this process can still take."""
+    return min([psutil.virtual_memory().available, *(limit - used for limit, used in _container_limits())])
+
+
+def _container_limits(root: Path = Path("/")) -> Iterator[tuple[int, int]]:
+    """The limit of each control group around this process, and what it holds that cannot be dropped."""
+    listing = root / "proc/self/cgroup"
+    for line in listing.read_text().splitlines() if listing.exists() else ():
+        _, controller, group = line.split(":", 2)
+        if controller not in _CGROUP_FILES:
+            continue
+        limit, usage, droppable = _CGROUP_FILES[controller]
+        for level in (Path(group), *Path(group).parents):
+            folder = root / "sys/fs/cgroup" / controller / level.relative_to("/")
+            with contextlib.suppress(OSError, ValueError):  # it is hidden, or has no limit
+                counts = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                files = sum(int(counts.get(droppable.format(kind), 0)) for kind in ("active", "inactive"))
+                yield int((folder / limit).read_text()), int((folder / usage).read_text()) - files
 
 
 @functools.cache

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import jax
 
+from mcsd_jax.errors import InputError
 from mcsd_jax.models.rotary import Rotary
 
 _tanh_gelu = functools.partial(jax.nn.gelu, approximate=True)
@@ -68,13 +69,13 @@ class Architecture:
 
     def __post_init__(self) -> None:
         if self.activation not in ACTIVATIONS:
-            raise ValueError(
+            raise InputError(
                 f"the activation {self.activation!r} is not supported; these are: {', '.join(ACTIVATIONS)}"
             )
         if not self.layers or min(self.vocab_size, self.context_length, self.width, self.kv_heads, self.ff_width) < 1:
-            raise ValueError("the config gives a size or a number of layers under 1")
+            raise InputError("the config gives a size or a number of layers under 1")
         if self.heads % self.kv_heads:
-            raise ValueError(f"the config's {self.heads} heads are no multiple of its {self.kv_heads} key/value heads")
+            raise InputError(f"the config's {self.heads} heads are no multiple of its {self.kv_heads} key/value heads")
 
     @property
     def divisible_axes(self) -> dict[str, int]:

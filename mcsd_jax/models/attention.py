@@ -3,10 +3,12 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from mcsd_jax.arrays import standard_promotion
 from mcsd_jax.kernels.attention import Earlier, attention
 from mcsd_jax.models.cache import Cache
 
 
+@standard_promotion()
 def attend(
     queries: Float[Array, "batch heads tokens dim"],
     keys: Float[Array, "batch kv_heads tokens dim"],

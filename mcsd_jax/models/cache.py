@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
+from mcsd_jax.arrays import standard_promotion
 from mcsd_jax.kernels import slots
 from mcsd_jax.kernels.platforms import aligned
 
@@ -112,6 +113,7 @@ class Cache:
         keys, values = (slots.read(array, layer, start, size) for array in (entries.keys, entries.values))
         return keys, values
 
+    @standard_promotion()
     def append(self, entries: KeyValues, counts: Int[Array, "batch"]) -> "Cache":
         """Keep the first `counts` of `entries` in each row. There must be room for all of `entries`."""
         kept = (jnp.arange(entries.keys.shape[3]) < counts[:, None])[None, :, None, :, None]

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mcsd_jax.errors import InputError, InputTypeError
 from mcsd_jax.models.cache import Cache, Pending
 from mcsd_jax.models.prefill import causal
 from mcsd_jax.models.protocol import Model, placement_of, require_model
@@ -24,17 +25,17 @@ def check_model(model: Model, *, tolerance: float | None = None) -> None:
     """
     require_model(model, "model")
     if not all(isinstance(leaf, jax.Array | np.ndarray | int | float) for leaf in jax.tree.leaves(model)):
-        raise TypeError(
+        raise InputTypeError(
             "model must be a pytree of arrays; register its class, as jax.tree_util.register_dataclass does"
         )
     if model.context_length < _TOKENS:
-        raise ValueError(f"the check needs a context of {_TOKENS} tokens, and the model has {model.context_length}")
+        raise InputError(f"the check needs a context of {_TOKENS} tokens, and the model has {model.context_length}")
     cache = jax.eval_shape(lambda model: placement_of(model).run(_cache_type, model, batch=1), model)
     tolerance = tolerance or (3e-2 if cache.dtype.itemsize == 2 else 1e-4)
     found = jax.jit(lambda model: placement_of(model).run(_score_each_way, model, batch=1))(model)
     expected, decoyed, other_decoys, cached, pending = (np.asarray(logits, np.float32) for logits in found)
     if expected.shape != (1, _TOKENS, model.vocab_size) or not np.isfinite(expected).all():
-        raise ValueError(f"logits must be finite, of shape [batch, tokens, {model.vocab_size}]; got {expected.shape}")
+        raise InputError(f"logits must be finite, of shape [batch, tokens, {model.vocab_size}]; got {expected.shape}")
     for got, wanted, fault in (
         (decoyed, other_decoys, "does not obey the mask: a token that it hides changed the logits of others"),
         (decoyed, expected, "does not obey positions: the logits changed when the same tokens stood at other indices"),
@@ -50,12 +51,12 @@ def check_model(model: Model, *, tolerance: float | None = None) -> None:
         ),
     ):
         if not (gap := np.abs(got - wanted).max()) <= tolerance * np.ptp(expected):
-            raise ValueError(f"the model {fault} (logits differ by {gap:.3g})")
+            raise InputError(f"the model {fault} (logits differ by {gap:.3g})")
 
 
 def _cache_type(model: Model) -> jax.Array:
     if not isinstance(cache := model.init_cache(1, 1), Cache):
-        raise TypeError(f"init_cache must return a mcsd.Cache, as Cache.empty does; got {type(cache).__name__}")
+        raise InputTypeError(f"init_cache must return a mcsd.Cache, as Cache.empty does; got {type(cache).__name__}")
     return jnp.zeros(1, cache.dtype)
 
 
@@ -77,7 +78,7 @@ def _score_each_way(model: Model) -> tuple[Any, ...]:
     empty = model.init_cache(1, 2 * _TOKENS)
     _, entries = model(jnp.asarray(text[:, head]), positions[:, head], mask[:, head, head], empty)
     if entries.keys.shape != empty.blank(_HALF).keys.shape:
-        raise ValueError(
+        raise InputError(
             f"the model returns keys of shape {entries.keys.shape}, where its cache takes "
             f"{empty.blank(_HALF).keys.shape}: [layers, batch, heads, tokens, dim]"
         )

@@ -1,13 +1,17 @@
 """The model families: how each one's `transformers` config and tensor names map to the one transformer."""
 
-import copy
 import dataclasses
+import functools
+import json
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from mcsd_jax import lazy
+from mcsd_jax.errors import InputError, one_line
 from mcsd_jax.models.architecture import Architecture, LayerAttention
-from mcsd_jax.models.rotary import Rotary
+from mcsd_jax.models.rotary import Rotary, stretched_length
 
 Config = Any  # a transformers.PreTrainedConfig, which has filled in its family's defaults
 
@@ -35,24 +39,24 @@ def _rotary_model(config: Config, *, windows: list[int | None] | None = None, **
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     kinds = getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers
     if unknown := set(kinds) - {"full_attention", "sliding_attention"}:
-        raise ValueError(
+        raise InputError(
             f"the config's layer_types has {sorted(unknown)}; only full and sliding attention are supported"
         )
     if windows is None:
         windows = [config.sliding_window if kind == "sliding_attention" else None for kind in kinds]
-    rope, context_length = config.rope_parameters, config.max_position_embeddings
+    rope, trained_length = config.rope_parameters, config.max_position_embeddings
     scale = differences.pop("scale", head_dim**-0.5)
     return Architecture(
         family=config.model_type,
         vocab_size=config.vocab_size,
-        context_length=context_length,
+        context_length=stretched_length(rope, trained_length),
         width=config.hidden_size,
         heads=config.num_attention_heads,
         kv_heads=config.num_key_value_heads or config.num_attention_heads,
         head_dim=head_dim,
         ff_width=config.intermediate_size,
         layers=tuple(
-            LayerAttention(scale, Rotary.from_settings(rope.get(kind, rope), head_dim, context_length), window)
+            LayerAttention(scale, Rotary.from_settings(rope.get(kind, rope), head_dim, trained_length), window)
             for kind, window in zip(kinds, windows, strict=True)
         ),
         activation=differences.pop("activation", None) or config.hidden_act,
@@ -192,6 +196,7 @@ _GPT2_NAMES = {
 FAMILIES = {
     "llama": Family(_llama, _LLAMA_NAMES),
     "mistral": Family(_mistral, _LLAMA_NAMES),
+    "ministral": Family(_rotary_model, _LLAMA_NAMES),
     "qwen2": Family(_qwen2, _LLAMA_NAMES),
     "qwen3": Family(_qwen3, _LLAMA_NAMES),
     "gemma2": Family(_gemma2, _GEMMA_NAMES, overflows_float16=True),
@@ -208,22 +213,23 @@ def describe(config: Mapping[str, Any]) -> Architecture:
     """The architecture that the contents of a `config.json` describe."""
     kind = config.get("model_type")
     if not isinstance(kind, str) or kind not in FAMILIES:
-        raise ValueError(
+        raise InputError(
             f"the architecture {kind!r} is not supported; use one of {', '.join(FAMILIES)}, or implement mcsd.Model"
         )
     for setting in _UNSUPPORTED:
         if config.get(setting):
-            raise ValueError(f"the config sets {setting}, which is not supported; use a checkpoint without it")
+            raise InputError(f"the config sets {setting}, which is not supported; use a checkpoint without it")
     if config.get("is_causal") is False:
-        raise ValueError("the config sets is_causal to false; use a causal language model")
-    if config.get("auto_map"):
-        raise ValueError(
+        raise InputError("the config sets is_causal to false; use a causal language model")
+    if {"AutoConfig", "AutoModelForCausalLM"} & set(config.get("auto_map") or ()):  # other classes do not generate
+        raise InputError(
             "the config's auto_map asks for the checkpoint's own code, which never runs; implement mcsd.Model"
         )
     try:
-        return FAMILIES[kind].describe(_with_defaults(config))
+        full = _with_defaults(config)
+        return dataclasses.replace(FAMILIES[full.model_type].describe(full), family=kind)
     except Exception as error:  # transformers has many kinds of error for a bad value
-        raise ValueError(f"cannot use this {kind} config: {' '.join(str(error).split())}") from error
+        raise InputError(f"cannot use this {kind} config: {one_line(error)}") from error
 
 
 def with_layers(config: Mapping[str, Any], kept: Sequence[int]) -> dict[str, Any]:
@@ -237,6 +243,15 @@ def with_layers(config: Mapping[str, Any], kept: Sequence[int]) -> dict[str, Any
 
 
 def _with_defaults(config: Mapping[str, Any]) -> Config:
-    return lazy.transformers().AutoConfig.for_model(
-        **copy.deepcopy(dict(config))
-    )  # it rewrites nested settings in place
+    settings = {name: value for name, value in config.items() if name not in ("auto_map", "generation_config")}
+    return _loaded(
+        json.dumps(settings, default=lambda value: value.tolist() if hasattr(value, "tolist") else str(value))
+    )
+
+
+@functools.lru_cache
+def _loaded(text: str) -> Config:
+    """Through a file, since only then does `transformers` apply all its rules, such as which family a config means."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(text)
+        return lazy.transformers().AutoConfig.from_pretrained(folder, trust_remote_code=False)

@@ -6,9 +6,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import traverse_util
 from jax.sharding import Mesh
 
+from mcsd_jax.arrays import is_concrete
+from mcsd_jax.errors import InputError, InputTypeError
 from mcsd_jax.models.architecture import Architecture
 from mcsd_jax.models.families import FAMILIES, describe
 from mcsd_jax.models.layout import OUTPUT_LAYER, Piece, Weight, layout
@@ -33,7 +36,7 @@ def from_params(
     """A model from arrays under `transformers`' names. It works inside `jit`, and gradients flow through it.
 
     Args:
-        config: the contents of a `config.json`, or a `transformers` config.
+        config: a model's `source.config`, the contents of a `config.json`, or a `transformers` config.
         params: a flat or nested mapping, such as `{"model.embed_tokens.weight": ...}`.
         dtype: what to cast the weights to; by default they stay as they are.
         mesh, axes, replicate: as for `load_model`.
@@ -43,21 +46,29 @@ def from_params(
     placement = Placement.on(mesh, axes, replicate=replicate).dividing(architecture.divisible_axes)
     flat = traverse_util.flatten_dict(dict(params), sep=".")
     names = match_names(architecture, {name: tuple(jnp.shape(array)) for name, array in flat.items()}, "params")
+    embedding = flat[names[layout(architecture)["embedding.weight"].pieces[0].name]]
+    if architecture.tied_embeddings and _known_to_differ(embedding, flat.get(OUTPUT_LAYER, embedding)):
+        untied = {**config, "tie_word_embeddings": False}  # as in `load_model`
+        return from_params(untied, params, dtype=dtype, mesh=mesh, axes=axes, replicate=replicate)
     cast = None if dtype is None else checked_dtype(dtype)
+
+    def read(name: str, index: tuple[slice, ...]) -> jax.Array:
+        if not jnp.issubdtype((array := jnp.asarray(flat[names[name]])).dtype, jnp.floating):
+            raise InputError(f"params: {name!r} holds {array.dtype}, which needs its scales; give unquantised weights")
+        return jnp.asarray(array, cast)[index]
 
     def build(weight: Weight) -> jax.Array:
         whole = tuple(slice(0, size) for size in weight.shape)
-        array = assemble(weight, whole, lambda name, index: jnp.asarray(flat[names[name]], cast)[index], jnp.stack)
-        return placement.put(array, *weight.axes)
+        return placement.put(assemble(weight, whole, read, jnp.stack), *weight.axes)
 
     weights = {path: build(weight) for path, weight in layout(architecture).items()}
-    return Transformer(architecture, weights, Source(config), placement)
+    return Transformer(architecture, weights, Source.of(config, None), placement)
 
 
 def to_params(model: Transformer) -> dict[str, jax.Array]:
     """The model's weights under `transformers`' names: the inverse of `from_params`."""
     parts: dict[str, list[tuple[Piece, jax.Array]]] = {}
-    arrays = model.weights
+    arrays = whole_weights(model)
     for path, weight in layout(model.architecture).items():
         for index, piece in enumerate(weight.pieces):
             parts.setdefault(piece.name, []).append(
@@ -67,10 +78,24 @@ def to_params(model: Transformer) -> dict[str, jax.Array]:
     return {name: array.T if parts[name][0][0].transposed else array for name, array in joined.items()}
 
 
+def whole_weights(model: Transformer) -> dict[str, jax.Array]:
+    """The model's weights. Raises unless they are those that its config describes, and so would load again."""
+    if not isinstance(model, Transformer):
+        raise InputTypeError(f"model must come from load_model or from_params, got a {type(model).__name__}")
+    weights, needed = model.weights, layout(model.architecture)
+    shapes = {path: array.shape for path, array in weights.items() if jnp.issubdtype(array.dtype, jnp.floating)}
+    if shapes != {path: weight.shape for path, weight in needed.items()}:
+        raise InputError(
+            "the model's weights are not those of its config, as after quantize or keep_tokens; "
+            "use the original here, and make the cheaper copy after loading it"
+        )
+    return weights
+
+
 def config_dict(config: Any) -> Mapping[str, Any]:
     config = config.to_dict() if hasattr(config, "to_dict") else config
     if not isinstance(config, Mapping):
-        raise TypeError(f"config must be a dict or a transformers config, got {type(config).__name__}")
+        raise InputTypeError(f"config must be a dict or a transformers config, got {type(config).__name__}")
     return config
 
 
@@ -78,7 +103,7 @@ def checked_dtype(dtype: Any) -> jnp.dtype:
     for name in DTYPES:
         if dtype == name if isinstance(dtype, str) else dtype == jnp.dtype(name) or dtype is getattr(jnp, name):
             return jnp.dtype(name)
-    raise ValueError(f"dtype must be one of auto, {', '.join(DTYPES)}; got {dtype!r}")
+    raise InputError(f"dtype must be one of auto, {', '.join(DTYPES)}; got {dtype!r}")
 
 
 def match_names(architecture: Architecture, shapes: Mapping[str, tuple[int, ...]], origin: str) -> dict[str, str]:
@@ -94,16 +119,20 @@ def match_names(architecture: Architecture, shapes: Mapping[str, tuple[int, ...]
             spellings.append(OUTPUT_LAYER)
         found = next((spelling for spelling in spellings if spelling in shapes), None)
         if found is None:
-            raise ValueError(f"{origin} has no tensor {name!r}, which its config needs; is it complete?")
+            raise InputError(f"{origin} has no tensor {name!r}, which its config needs; is it complete?")
         if shapes[found] != piece.stored_shape:
-            raise ValueError(
+            raise InputError(
                 f"{origin}: {found!r} has shape {shapes[found]}, but the config needs {piece.stored_shape}"
             )
         names[name] = found
     spare = sorted(name for name in set(shapes) - {*names.values(), OUTPUT_LAYER} if not _BUFFERS.fullmatch(name))
     if spare:
-        raise ValueError(f"{origin} has {len(spare)} tensors that its config has no place for, such as {spare[0]!r}")
+        raise InputError(f"{origin} has {len(spare)} tensors that its config has no place for, such as {spare[0]!r}")
     return names
+
+
+def _known_to_differ(first: Any, second: Any) -> bool:
+    return first is not second and is_concrete(first) and is_concrete(second) and not np.array_equal(first, second)
 
 
 def assemble(

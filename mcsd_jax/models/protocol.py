@@ -5,6 +5,7 @@ from typing import Any, Protocol, runtime_checkable
 import jax
 from jaxtyping import Array, Bool, Float, Int
 
+from mcsd_jax.errors import InputTypeError
 from mcsd_jax.kernels.platforms import Platform
 from mcsd_jax.models.cache import Cache, KeyValues
 from mcsd_jax.sharding import Placement
@@ -52,7 +53,7 @@ def require_model(model: Any, name: str) -> None:
     """Raise unless `model` has every member of the protocol."""
     members = ("vocab_size", "context_length", "eos_ids", "__call__", "logits", "init_cache")
     if missing := [member for member in members if not hasattr(model, member)]:
-        raise TypeError(
+        raise InputTypeError(
             f"{name} must be a model, as load_model returns or mcsd.Model describes; "
             f"this {type(model).__name__} has no {', '.join(missing)}"
         )

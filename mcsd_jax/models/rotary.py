@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from mcsd_jax.errors import InputError
+
 Settings = Mapping[str, Any]
 Angles = tuple[Float[Array, "batch 1 tokens 2 half"], Float[Array, "batch 1 tokens 2 half"]]
 
@@ -25,9 +27,9 @@ class Rotary:
         """From a config's `rope_parameters`."""
         kind = settings.get("rope_type", "default")
         if kind not in _SCALINGS:
-            raise ValueError(f"the rotary scaling {kind!r} is not supported; these are: {', '.join(_SCALINGS)}")
+            raise InputError(f"the rotary scaling {kind!r} is not supported; these are: {', '.join(_SCALINGS)}")
         if settings.get("partial_rotary_factor") not in (None, 1):
-            raise ValueError("the config sets partial_rotary_factor, which is not supported; use a model without it")
+            raise InputError("the config sets partial_rotary_factor, which is not supported; use a model without it")
         base = settings["rope_theta"] ** -(np.arange(0, head_dim, 2) / head_dim)
         given = {name: value for name, value in settings.items() if value is not None}
         original = given.setdefault("original_max_position_embeddings", context_length)
@@ -40,6 +42,17 @@ class Rotary:
         radians = positions[:, None, :, None].astype(jnp.float32) * np.array(self.frequencies, np.float32)
         cos, sin = self.gain * jnp.cos(radians), self.gain * jnp.sin(radians)
         return jnp.stack([cos, sin], axis=-2), jnp.stack([-sin, cos], axis=-2)
+
+
+def stretched_length(settings: Settings, trained_length: int) -> int:
+    """The context, where a config adds scaling but leaves `max_position_embeddings` as it was, as Qwen's cards say to.
+
+    Llama 3's scaling, and Gemma 3's for each kind of layer, come with the final length.
+    """
+    if settings.get("rope_type") not in ("yarn", "linear") or settings.get("factor") is None:
+        return trained_length
+    original = settings.get("original_max_position_embeddings") or trained_length
+    return max(trained_length, int(original * settings["factor"]))
 
 
 def rotate(vectors: Float[Array, "batch heads tokens dim"], angles: Angles) -> Float[Array, "batch heads tokens dim"]:

@@ -1,6 +1,7 @@
 """Scoring given text in one causal pass, without a cache, so that it has a gradient."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -8,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from mcsd_jax.arrays import as_array, checked_tokens, per_row
+from mcsd_jax.arrays import as_array, checked_tokens, per_row, standard_promotion
+from mcsd_jax.errors import InputTypeError
 from mcsd_jax.models.prefill import causal
 from mcsd_jax.models.protocol import Model, feed, placement_of, require_model
 from mcsd_jax.sampling import Prefix, Sampling, log_probability, policy_logits
@@ -23,15 +25,29 @@ def logits(model: Model, tokens: Any) -> Float[Array, "batch width vocab"]:
     return _logits(model, tokens)
 
 
+@standard_promotion()
 def logprobs(
-    model: Model, tokens: Any, *, lengths: Any = None, sampling: Sampling | None = None, prompt_lengths: Any = 0
+    model: Model,
+    tokens: Any,
+    *,
+    lengths: Any = None,
+    sampling: Sampling | None = None,
+    prompt_lengths: Any = 0,
+    tolerance: Any = None,
+    eos_ids: Sequence[int] | None = None,
 ) -> Float[Array, "batch width"]:
     """The log-probability of each token given those before it: 0 for the first token, and past `lengths`.
 
-    Without `lengths`, a row ends where its padding of -1 starts, as in `Result.sequences`.
-    With `sampling` it is taken after penalties, temperature and filters, and is -inf for a token that they drop;
-    presence and frequency penalties count from `prompt_lengths` on. It is
-    differentiable, and holds the logits of only a few positions at a time, in the backward pass too.
+    It is differentiable, and holds the logits of only a few positions at a time, in the backward pass too.
+
+    Args:
+        lengths: by default a row ends where its padding of -1 starts, as in `Result.sequences`.
+        sampling: take it after bias, penalties, temperature and filters. A token that they drop gets -inf.
+        prompt_lengths: where presence and frequency penalties, and `min_new_tokens`, begin to count.
+        tolerance: rounding can move a token that was sampled to just outside a filter, so one whose logit is within
+            this of the filter's edge counts as inside. The default is infinity for a 16-bit model, and else 0.001.
+            Pass infinity to score a 16-bit rollout with float32 weights.
+        eos_ids: those that `min_new_tokens` holds back; by default the model's own.
     """
     require_model(model, "model")
     tokens = as_array(tokens, "tokens", np.int32)
@@ -39,9 +55,15 @@ def logprobs(
         lengths = ((tokens != -1) * np.arange(tokens.shape[1])).max(1) + 1
     tokens, lengths = checked_tokens(tokens, lengths, model.vocab_size, model.context_length)
     if not isinstance(sampling, Sampling | None):
-        raise TypeError(f"sampling must be a mcsd.Sampling, got {sampling!r}")
+        raise InputTypeError(f"sampling must be a mcsd.Sampling, got {sampling!r}")
     prompt_lengths = per_row(as_array(prompt_lengths, "prompt_lengths", np.int32), len(tokens), "prompt_lengths")
-    return _logprobs(model, tokens, lengths, prompt_lengths, sampling and sampling.for_batch(len(tokens)))
+    if sampling is not None:
+        ends = as_array(model.eos_ids if eos_ids is None else eos_ids, "eos_ids", np.int32).reshape(-1)
+        sampling = sampling.for_batch(len(tokens)).for_model(model.vocab_size, ends)
+    if tolerance is None:
+        is_rough = any(getattr(leaf, "dtype", None) in (jnp.bfloat16, jnp.float16) for leaf in jax.tree.leaves(model))
+        tolerance = np.inf if is_rough else 1e-3
+    return _logprobs(model, tokens, lengths, prompt_lengths, sampling, as_array(tolerance, "tolerance", np.float32))
 
 
 def hidden_states(model: Model, tokens: Int[Array, "batch width"]) -> Float[Array, "batch width hidden"]:
@@ -83,12 +105,16 @@ def _logits(model: Model, tokens: Array) -> Array:
 
 
 @jax.jit
-def _logprobs(model: Model, tokens: Array, lengths: Array, prompt_lengths: Array, sampling: Sampling | None) -> Array:
-    def score(model: Model, tokens: Array, lengths: Array, prompt_lengths: Array, sampling: Sampling | None) -> Array:
+def _logprobs(model: Model, tokens: Array, *settings: Any) -> Array:
+    def score(
+        model: Model, tokens: Array, lengths: Array, prompt_lengths: Array, sampling: Sampling | None, tolerance: Array
+    ) -> Array:
         def score_chunk(hidden: Array, following: Array, positions: Array) -> Array:
             scores = model.logits(hidden).astype(jnp.float32)
             if sampling is not None:
-                scores = policy_logits(scores, sampling, lambda: text_prefixes(tokens, positions, prompt_lengths))
+                spared = jnp.where(jnp.arange(scores.shape[-1]) == following[..., None], tolerance, -jnp.inf)
+                prefixes = functools.partial(text_prefixes, tokens, positions, prompt_lengths)
+                scores = policy_logits(scores, sampling, prefixes, spared=spared)
             return log_probability(scores, following)
 
         positions, _ = causal(*tokens.shape)
@@ -97,4 +123,4 @@ def _logprobs(model: Model, tokens: Array, lengths: Array, prompt_lengths: Array
         scores = jnp.where((tokens >= 0) & (tokens < model.vocab_size), scores, jnp.nan)
         return jnp.where((positions > 0) & (positions < lengths[:, None]), scores, 0.0)
 
-    return placement_of(model).run(score, model, tokens, lengths, prompt_lengths, sampling, batch=len(tokens))
+    return placement_of(model).run(score, model, tokens, *settings, batch=len(tokens))

@@ -10,11 +10,15 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
+from mcsd_jax.arrays import standard_promotion
+from mcsd_jax.errors import InputError
 from mcsd_jax.models.architecture import Architecture
 from mcsd_jax.models.cache import Cache, KeyValues
 from mcsd_jax.models.layers import Block, Linear, Norm, Weights, cache_heads
 from mcsd_jax.sampling import fit_vocabulary
 from mcsd_jax.sharding import Placement
+
+GENERATION = "generation_config"
 
 # Layers are unrolled, since a CPU runs a scan over stacked weights several times slower. Jitted, they trace once.
 _run_block = jax.jit(Block.__call__)
@@ -26,11 +30,11 @@ class Source:
     """Where a model came from. All sources compare equal, so that another checkpoint does not recompile.
 
     Attributes:
-        config: the contents of `config.json`.
+        config: the contents of `config.json`, and under "generation_config" those of the next, for `from_params`.
         generation_config: the contents of `generation_config.json`.
         name: what to call the model in messages and reports.
         location: the hub name or folder that has its tokenizer, if any does.
-        revision: the hub branch, tag or commit.
+        revision: the hub commit.
     """
 
     config: Mapping[str, Any] = dataclasses.field(compare=False, repr=False)
@@ -39,13 +43,21 @@ class Source:
     location: str | None = dataclasses.field(default=None, compare=False)
     revision: str | None = dataclasses.field(default=None, compare=False)
 
+    @classmethod
+    def of(cls, config: Mapping[str, Any], generation_config: Mapping[str, Any] | None, *origin: Any) -> "Source":
+        """Without a `generation_config`, the one that `config` carries is taken, if any."""
+        generation_config = config.get(GENERATION) if generation_config is None else generation_config
+        if not isinstance(generation_config, Mapping) or not generation_config:
+            return cls(config, {}, *origin)
+        return cls({**config, GENERATION: generation_config}, generation_config, *origin)
+
     @property
     def eos_ids(self) -> tuple[int, ...]:
         given = (settings.get("eos_token_id") for settings in (self.generation_config, self.config))
         ids: Any = next((ids for ids in given if ids is not None), [])
         ids = ids if isinstance(ids, list | tuple) else [ids]
         if not all(isinstance(token, int) for token in ids):
-            raise ValueError(f"{self.name}: eos_token_id must be a token id or a list of them, got {ids}")
+            raise InputError(f"{self.name}: eos_token_id must be a token id or a list of them, got {ids}")
         return tuple(ids)
 
 
@@ -85,6 +97,7 @@ class Transformer(nnx.Module):
         """Every array, by its path in `layout`."""
         return {".".join(map(str, path)): p.get_value() for path, p in nnx.to_flat_state(nnx.state(self, nnx.Param))}
 
+    @standard_promotion()
     def __call__(
         self,
         tokens: Int[Array, "batch tokens"],
@@ -107,6 +120,7 @@ class Transformer(nnx.Module):
             by_layer.append((keys.astype(self.dtype), values.astype(self.dtype)))
         return x if self.final_norm is None else self.final_norm(x), KeyValues.stack(by_layer)
 
+    @standard_promotion()
     def logits(self, hidden: Float[Array, "batch tokens width"]) -> Float[Array, "batch tokens vocab"]:
         if self.project_out is not None:
             hidden = self.project_out(hidden)

@@ -13,12 +13,13 @@ class Answer:
     """The answer to one prompt.
 
     Attributes:
-        text: the new text, without special tokens.
+        text: the new text; without special tokens, unless they were asked for.
         tokens: the new tokens, the end token included.
         logprobs: the target's log-probability of each, before temperature and filters.
         origins: where each came from.
         stats: rounds, and candidates drafted and accepted, as integers.
         plan, seed: pass both back, with the same sampling settings, to get the same tokens.
+        top_logprobs: if asked for, the likeliest ids in the place of each token, best first, with their `logprobs`.
     """
 
     prompt: Prompt
@@ -30,18 +31,22 @@ class Answer:
     stats: Stats
     plan: Plan
     seed: int
+    top_logprobs: list[dict[int, float]] | None = None
 
     @property
     def tokens_per_call(self) -> float:
         """Tokens per call of the target: the paper's block efficiency."""
         return len(self.tokens) / max(int(self.stats.rounds), 1)
 
-    def to_dict(self) -> dict[str, Any]:
-        """For JSON."""
+    def to_dict(self, *, logprobs: bool = False) -> dict[str, Any]:
+        """For JSON. It has the `logprobs` on request, and any `top_logprobs` as pairs."""
+        pairs = None if self.top_logprobs is None else [[*map(list, top.items())] for top in self.top_logprobs]
         return {
             "prompt": self.prompt,
             "text": self.text,
             "tokens": self.tokens,
+            **({"logprobs": self.logprobs} if logprobs or pairs is not None else {}),
+            **({} if pairs is None else {"top_logprobs": pairs}),
             "finish_reason": self.finish_reason.name.lower(),
             **dataclasses.asdict(self.stats),
             "plan": self.plan.to_dict(),

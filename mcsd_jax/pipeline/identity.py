@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
+from mcsd_jax.errors import InputError
 from mcsd_jax.sharding import agreed_json
 
 # One model can go by several paths, and one path can hold several models in turn, so weights count and names do not.
@@ -33,11 +34,11 @@ def weights_digest(model: PyTree) -> str:
 def require_same_run(earlier: Mapping[str, Any], now: Mapping[str, Any], *, place: object, remedy: str) -> None:
     """Raise with the first setting that differs from those stored at `place`."""
     for difference in _differences("", earlier, json.loads(json.dumps(now))):
-        raise ValueError(f"{place} is from a run that differs in {difference}; {remedy}")
+        raise InputError(f"{place} is from a run that differs in {difference}; {remedy}")
 
 
 def _differences(name: str, earlier: Any, now: Any) -> Iterator[str]:
-    if earlier == now or name in _NAMES:
+    if earlier == now or name in _NAMES or json.dumps(earlier) == json.dumps(now):  # a NaN is not equal to itself
         return
     if isinstance(earlier, dict) and isinstance(now, dict):
         for key in now | earlier:

@@ -3,8 +3,8 @@
 import collections
 import dataclasses
 import time
-from collections.abc import Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -20,8 +20,8 @@ from mcsd_jax.pipeline.answer import Answer
 from mcsd_jax.pipeline.batches import bucket, pad_prompts, prompt_keys
 from mcsd_jax.pipeline.plan import Plan
 from mcsd_jax.pipeline.prompts import Prompt
-from mcsd_jax.pipeline.text import Tokenizer
-from mcsd_jax.pipeline.text import decode as decode_text
+from mcsd_jax.pipeline.transcript import Spelling, Transcript
+from mcsd_jax.processors import map_rows
 from mcsd_jax.sampling import Sampling
 from mcsd_jax.sharding import to_host
 
@@ -35,17 +35,20 @@ class Job:
     Attributes:
         sampling, draft_sampling: with a value per prompt.
         seeds, key_numbers: each prompt's key is its seed's, folded with its number.
+        unusual: further settings for reports, which name them only where they are not the default.
     """
 
     prompts: list[Prompt]
     tokens: list[list[int]]
-    tokenizer: Tokenizer
+    spelling: Spelling
     decoder: Decoder
     plan: Plan
     sampling: Sampling
     draft_sampling: Sampling
     max_new_tokens: int
     stop: tuple[str, ...]
+    skip_special_tokens: bool
+    unusual: Mapping[str, Any]
     samples: int
     seeds: list[int]
     key_numbers: list[int]
@@ -58,15 +61,7 @@ class Job:
 
     def settings(self, index: int = 0) -> dict[str, Any]:
         """What was resolved for one prompt, for reports."""
-        sampling = {name: round(values[index].item(), 7) for name, values in self.sampling.numbers().items()}
-        return {"max_new_tokens": self.max_new_tokens, **sampling, **({"stop": list(self.stop)} if self.stop else {})}
-
-    @property
-    def shared_sampling(self) -> Sampling:
-        """The one `Sampling` of all prompts, in plain numbers."""
-        if any((values != values[0]).any() for values in self.sampling.numbers().values()):
-            raise ValueError("sampling settings must be the same for every prompt here")
-        return jax.tree.map(lambda values: values[0].item(), self.sampling)
+        return {"max_new_tokens": self.max_new_tokens, **self.sampling.as_json(index), **self.unusual}
 
     def batches(self, start: int = 0) -> list[range]:
         """The indices of the prompts in each batch, from prompt `start` on."""
@@ -81,23 +76,25 @@ class Job:
     def run(self, indices: Sequence[int]) -> list[Answer]:
         """Answer one batch: in one compiled call, unless the host has to read each round's text or grow the caches."""
         if self.stop:
-            return _last(self.run_by_rounds(indices))
+            return _last(self.run_by_rounds(indices)).answers()
         rows = self.rows(indices)
         result = _last(decode_by_rounds(self.decoder, rows)) if self._by_rounds else to_host(decode(self.decoder, rows))
-        return [self._answer(index, result, row) for row, index in enumerate(indices)]
+        progress = Progress(self, indices, result, [self.transcript(index) for index in indices])
+        progress.read()
+        return progress.answers()
 
-    def run_by_rounds(self, indices: Sequence[int]) -> Iterator[list[Answer]]:
-        """One batch's answers as they stand after each round. One that has not ended yet has the reason `STOP`."""
-        rows = self.rows(indices)
-        answers: list[Answer] = []
+    def run_by_rounds(self, indices: Sequence[int]) -> Iterator["Progress"]:
+        """One batch as it stands after each round."""
+        rows, transcripts = self.rows(indices), [self.transcript(index) for index in indices]
         stopped = np.zeros(len(rows.prompts), bool)
         for result in decode_by_rounds(self.decoder, rows, stopped):
-            latest = [
-                answers[row] if stopped[row] else self._answer(index, result, row) for row, index in enumerate(indices)
-            ]
-            answers = [self._cut_at_stop(index, answer) for index, answer in zip(indices, latest, strict=True)]
-            stopped[: len(answers)] |= [cut is not whole for cut, whole in zip(answers, latest, strict=True)]
-            yield answers
+            (progress := Progress(self, indices, result, transcripts)).read()
+            stopped[: len(indices)] = [transcript.stopped for transcript in transcripts]
+            yield progress
+
+    def transcript(self, index: int) -> Transcript:
+        """An empty one, for the answer to one of the prompts."""
+        return Transcript(self.spelling, self.tokens[index], self.stop, skip_special=self.skip_special_tokens)
 
     def compile(self) -> tuple[float, int]:
         """Compile what `run` begins with for each shape of batch, or fetch it from the cache.
@@ -130,7 +127,7 @@ class Job:
             [self.tokens[index] for index in indices], count, self.decoder.target.context_length
         )
         chosen = np.resize(np.array(indices), count)
-        sampling, draft_sampling = jax.tree.map(lambda values: values[chosen], (self.sampling, self.draft_sampling))
+        sampling, draft_sampling = map_rows(lambda values: values[chosen], (self.sampling, self.draft_sampling))
         return make_rows(
             self.decoder,
             tokens,
@@ -150,48 +147,53 @@ class Job:
     def _each_shape(self) -> list[Rows]:
         return list({(rows := self.rows(indices)).prompts.shape: rows for indices in self.batches()}.values())
 
-    def _answer(self, index: int, result: Result, row: int) -> Answer:
-        length, code = int(result.lengths[row]), int(result.finish_reason[row])
-        tokens, reason = (
-            result.tokens[row, :length].tolist(),
-            FinishReason.STOP if code == RUNNING else FinishReason(code),
-        )
+
+class Progress(NamedTuple):
+    """A batch of a job's prompts, with their tokens and their text so far."""
+
+    job: Job
+    indices: Sequence[int]
+    result: Result
+    transcripts: list[Transcript]
+
+    def read(self) -> None:
+        """Bring the transcripts up to the result."""
+        for row, transcript in enumerate(self.transcripts):
+            length, reason = int(self.result.lengths[row]), self.result.finish_reason[row]
+            for count, token in enumerate(self.result.tokens[row, transcript.tokens : length], transcript.tokens + 1):
+                transcript.add(int(token), is_end=count == length and bool(reason == FinishReason.EOS))
+            if reason != RUNNING:
+                transcript.close()
+
+    def answers(self) -> list[Answer]:
+        """One that has not ended yet has the reason `STOP`."""
+        return [self._answer(row, index) for row, index in enumerate(self.indices)]
+
+    def _answer(self, row: int, index: int) -> Answer:
+        """It ends at the token that completes a stop string, wherever its round happened to end."""
+        result, transcript = jax.tree.map(lambda array: array[row], self.result), self.transcripts[row]
+        kept, stats, code = transcript.tokens, jax.tree.map(int, result.stats), int(result.finish_reason)
+        if transcript.stopped:  # every round but the last also emitted one token of the target's own
+            accepted, surplus = min(stats.accepted, kept - stats.rounds + 1), stats.surplus + int(result.lengths) - kept
+            stats = dataclasses.replace(stats, accepted=accepted, surplus=surplus)
         return Answer(
-            prompt=self.prompts[index],
-            text=self.text(index, tokens[:-1] if reason is FinishReason.EOS else tokens),
-            tokens=tokens,
-            logprobs=result.logprobs[row, :length].tolist(),
-            origins=list(map(Origin, result.origins[row, :length])),
-            finish_reason=reason,
-            stats=jax.tree.map(lambda counts: int(counts[row]), result.stats),
-            plan=self.plan,
-            seed=self.seeds[index],
+            prompt=self.job.prompts[index],
+            text=transcript.text,
+            tokens=result.tokens[:kept].tolist(),
+            logprobs=result.logprobs[:kept].tolist(),
+            top_logprobs=result.top_logprobs and _as_dicts(*(array[:kept].tolist() for array in result.top_logprobs)),
+            origins=list(map(Origin, result.origins[:kept])),
+            finish_reason=FinishReason.STOP if transcript.stopped or code == RUNNING else FinishReason(code),
+            stats=stats,
+            plan=self.job.plan,
+            seed=self.job.seeds[index],
         )
 
-    def _cut_at_stop(self, index: int, answer: Answer) -> Answer:
-        """End the answer at the token that completes a stop string, wherever its round happened to end."""
-        if not any(stop in answer.text for stop in self.stop):
-            return answer
-        total = len(answer.tokens)
-        for kept in range(max(total - self.decoder.drafter.depth, 1), total + 1):
-            so_far = answer.text if kept == total else self.text(index, answer.tokens[:kept])
-            if found := [so_far.index(stop) for stop in self.stop if stop in so_far]:
-                break
-        stats = answer.stats  # every round but the last also emitted one token of the target's own
-        accepted, surplus = min(stats.accepted, kept - (stats.rounds - 1)), stats.surplus + total - kept
-        return dataclasses.replace(
-            answer,
-            text=so_far[: min(found)],
-            tokens=answer.tokens[:kept],
-            logprobs=answer.logprobs[:kept],
-            origins=answer.origins[:kept],
-            finish_reason=FinishReason.STOP,
-            stats=dataclasses.replace(stats, accepted=accepted, surplus=surplus),
-        )
 
-    def text(self, index: int, tokens: Sequence[int]) -> str:
-        """What `tokens` add to one of the prompts."""
-        return decode_text(self.tokenizer, self.tokens[index], tokens)
+def _as_dicts(ids: list[list[int]], logprobs: list[list[float]]) -> list[dict[int, float]]:
+    """Without the tokens that cannot come at all."""
+    places = (zip(*place, strict=True) for place in zip(ids, logprobs, strict=True))
+    return [{token: logprob for token, logprob in place if logprob > -np.inf} for place in places]
 
 
 def _last(items: Iterator[Item]) -> Item:

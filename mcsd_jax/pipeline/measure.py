@@ -12,16 +12,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from mcsd_jax import __version__
+from mcsd_jax.checkpoints.tokenizers import Tokenizer
 from mcsd_jax.folders import cache_folder
 from mcsd_jax.kernels import hardware
 from mcsd_jax.models.protocol import Model, devices_of, placement_of, platform_of
 from mcsd_jax.models.scoring import hidden_states
 from mcsd_jax.models.shrink import quantize
 from mcsd_jax.models.transformer import Transformer
-from mcsd_jax.pipeline import text
+from mcsd_jax.pipeline.chat import Chat
 from mcsd_jax.pipeline.costs import Call, few_layers, time_calls
 from mcsd_jax.pipeline.identity import digest, weights_digest
-from mcsd_jax.pipeline.text import Tokenizer
 from mcsd_jax.sampling import fit_vocabulary
 from mcsd_jax.sharding import agreed, agreed_json, to_host
 from mcsd_jax.textfiles import write_json
@@ -104,10 +104,10 @@ def measure(target: Model, draft: Model, tokenizer: Tokenizer, batch: int) -> Me
 
 def estimate_acceptance(target: Model, draft: Model, tokenizer: Tokenizer) -> float:
     """The mean of `sum(min(p, q))` at temperature 1: enough to tell a good draft from a poor one."""
-    answer = text.encode(tokenizer, _ANSWER, chat=False)
+    answer = Chat(tokenizer, use_template=False).encode(_ANSWER)
     room = min(target.context_length, draft.context_length, 128)
     tokens, placement = (
-        np.array([text.encode(tokenizer, _QUESTION) + answer], np.int32)[:, -room:],
+        np.array([Chat(tokenizer).encode(_QUESTION) + answer], np.int32)[:, -room:],
         placement_of(target),
     )
     with placement.auto_context():

@@ -4,10 +4,10 @@ import dataclasses
 import functools
 import os
 import secrets
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, overload
 
-import jax
 import numpy as np
 from jax.sharding import Mesh
 from tqdm.auto import tqdm
@@ -15,25 +15,31 @@ from tqdm.auto import tqdm
 from mcsd_jax.arrays import whole_number
 from mcsd_jax.checkpoints.heads import load_head
 from mcsd_jax.checkpoints.load import Checkpoint, draft_placement
+from mcsd_jax.checkpoints.tokenizers import Tokenizer
 from mcsd_jax.draft.head import Head
+from mcsd_jax.errors import InputError, InputTypeError
 from mcsd_jax.models.protocol import Model, placement_of, require_model
 from mcsd_jax.models.transformer import Source
-from mcsd_jax.pipeline import memory, text
+from mcsd_jax.pipeline import memory, vocabulary
 from mcsd_jax.pipeline.answer import Answer
 from mcsd_jax.pipeline.batches import cache_slots, length_bucket
+from mcsd_jax.pipeline.chat import Chat, as_prompt, as_prompts
 from mcsd_jax.pipeline.compilation import keep_compiled_programs
+from mcsd_jax.pipeline.defaults import Defaults
 from mcsd_jax.pipeline.identity import weights_digest
 from mcsd_jax.pipeline.job import Job
 from mcsd_jax.pipeline.plan import Plan
 from mcsd_jax.pipeline.planner import Planner
-from mcsd_jax.pipeline.prompts import Prompt, is_conversation
+from mcsd_jax.pipeline.prompts import Prompt
 from mcsd_jax.pipeline.stream import Stream
-from mcsd_jax.pipeline.text import Tokenizer
+from mcsd_jax.pipeline.transcript import Spelling
+from mcsd_jax.processors import map_rows
 from mcsd_jax.sampling import Sampling
 from mcsd_jax.sharding import Axes, Placement, agreed
 
 Name = str | os.PathLike[str]
 
+_MOST_ANSWERS = 2**24
 _PLAN_SETTINGS = {field.name for field in dataclasses.fields(Plan)}
 _SAMPLING_SETTINGS = {field.name for field in dataclasses.fields(Sampling)}
 
@@ -60,13 +66,13 @@ class Pipeline:
         head = head if isinstance(head, Head | None) else load_head(head)
         if draft is not None:
             require_model(draft, "draft")
-        tokenizer = text.pair_tokenizer(_source(target), None if draft is None else _source(draft), tokenizer)
+        tokenizer = vocabulary.pair_tokenizer(_source(target), None if draft is None else _source(draft), tokenizer)
         if head is not None:
             if draft is None:
-                raise ValueError("head predicts a draft's acceptance; pass a draft too")
+                raise InputError("head predicts a draft's acceptance; pass a draft too")
             head.check_fits(draft)
-            if head.record.tokenizer not in (None, text.vocabulary_digest(tokenizer)):
-                raise ValueError(
+            if head.record.tokenizer not in (None, vocabulary.vocabulary_digest(tokenizer)):
+                raise InputError(
                     f"head was trained for {head.record.draft}, which has another tokenizer; train a new one"
                 )
         self.planner = Planner(target, draft, head, tokenizer)
@@ -104,7 +110,7 @@ class Pipeline:
         """Load both models by hub name or folder. On a mesh the target is split, and so is a large draft."""
         first, second = Checkpoint.open(target), None if draft is None else Checkpoint.open(draft)
         # Whatever else can fail does so before the weights are downloaded.
-        tokenizer = text.pair_tokenizer(first.source, None if second is None else second.source, tokenizer)
+        tokenizer = vocabulary.pair_tokenizer(first.source, None if second is None else second.source, tokenizer)
         head = head if isinstance(head, Head | None) else load_head(head)
         return cls(
             first.load(dtype, Placement.on(mesh, axes)),
@@ -123,20 +129,23 @@ class Pipeline:
     def generate(self, prompts: Prompt | Sequence[Prompt], *, samples: int, **settings: Any) -> list[Any]: ...
 
     def generate(self, prompts: Any, *, samples: int | None = None, progress: bool = True, **settings: Any) -> Any:
-        """Answer one prompt, or a list of them. A prompt is a string or a list of chat messages.
+        """Answer one prompt, or a list of them. A prompt is a string, a list of chat messages, or token ids.
 
         Keyword Args:
             max_new_tokens: 128 by default.
-            temperature, top_k, top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty, processor:
-                as in `Sampling`, each one value or one per prompt. Those left out come from the checkpoint's
-                `generation_config.json`, which means greedy decoding unless it says `do_sample`.
+            temperature, top_k, top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty, processor,
+            logit_bias, min_new_tokens: as in `Sampling`, each one value or one per prompt. Those left out come from
+                the checkpoint's `generation_config.json`, which means greedy decoding unless it says `do_sample`.
             draft_sampling: a `Sampling` for the draft, if it is to differ.
-            stop: strings before which the text ends.
+            stop: strings before which the text ends. They may be special tokens.
             seed: fixes the tokens, for one plan and one release. By default a fresh one is drawn. With one per
                 prompt, each gets the answer that it would get alone.
             samples: if given, each prompt gets a list of this many answers in place of one.
             chat: false leaves out the tokenizer's chat template.
-            eos_ids: by default the target's own.
+            tools, chat_template_kwargs, continue_final_message: as for the tokenizer's `apply_chat_template`.
+            eos_ids: by default the target's own, the tokenizer's, and the one that ends a turn of its template.
+            top_logprobs: how many of the likeliest tokens to report in the place of each new one.
+            skip_special_tokens: false keeps them in the text, the end token included.
             tree, verifier, stop_threshold, min_depth, tree_attention, use_head, int8_draft, draft_vocabulary, lookup:
                 as in `Plan`. The default `tree="auto"` is the plan expected to be fastest on this device, which may be
                 plain decoding. A named tree gets the rule that suits it best, and nothing else that is not asked for.
@@ -144,8 +153,8 @@ class Pipeline:
             batch_size: prompts decoded at once; by default as many as suit the device and fit its memory.
             progress: false hides the bar that several batches get.
         """
-        single = isinstance(prompts, str) or is_conversation(prompts)
-        job = self.prepare([prompts] if single else prompts, samples=1 if samples is None else samples, **settings)
+        prompts, single = as_prompts(prompts)
+        job = self.prepare(prompts, samples=1 if samples is None else samples, **settings)
         quiet = not progress or len(job.batches()) < 2
         answers: list[Any] = list(tqdm(job.answers(), total=len(job.prompts), unit="answer", disable=quiet))
         if samples is not None:
@@ -155,57 +164,72 @@ class Pipeline:
     def stream(self, prompt: Prompt, **settings: Any) -> Stream:
         """Yield one prompt's text as it is made. The settings are those of `generate`, and so is `stream.answer`."""
         if "samples" in settings:
-            raise TypeError("a stream is one answer; use generate for several samples")
+            raise InputTypeError("a stream is one answer; use generate for several samples")
         settings.pop("progress", None)  # it has no bar to hide
-        return Stream(self.prepare([prompt], **settings))
+        return Stream(self.prepare([as_prompt(prompt)], **settings))
 
     def prepare(
         self,
-        prompts: Sequence[Prompt],
+        prompts: Prompt | Sequence[Prompt],
         *,
-        max_new_tokens: int = 128,
+        max_new_tokens: int | None = None,
         draft_sampling: Sampling | None = None,
         stop: str | Sequence[str] | None = None,
         seed: int | Sequence[int] | None = None,
         samples: int = 1,
         chat: bool = True,
+        tools: Sequence[Any] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
         eos_ids: Sequence[int] | None = None,
+        top_logprobs: int = 0,
+        skip_special_tokens: bool = True,
         plan: Plan | Mapping[str, Any] | None = None,
         batch_size: int | None = None,
         **settings: Any,
     ) -> Job:
         """Check every prompt and resolve the settings of `generate`, before anything is decoded."""
         if unknown := settings.keys() - _PLAN_SETTINGS - _SAMPLING_SETTINGS:
-            raise TypeError(f"generate has no setting {min(unknown)!r}; see help(Pipeline.generate)")
+            raise InputTypeError(f"generate has no setting {min(unknown)!r}; see help(Pipeline.generate)")
         given = {name: value for name, value in settings.items() if value is not None}
-        prompts, stop = list(prompts), (stop,) if isinstance(stop, str) else tuple(stop or ())
-        if not all(isinstance(each, str) and each for each in stop):
-            raise ValueError(f"stop must be strings that are not empty, got {stop!r}")
-        tokens = [self.encode(prompt, chat=chat, name=f"prompt {number}") for number, prompt in enumerate(prompts, 1)]
-        sampling = dataclasses.replace(
-            self.default_sampling, **{name: given[name] for name in given.keys() & _SAMPLING_SETTINGS}
-        ).for_batch(len(prompts))
+        prompts, stop = as_prompts(prompts)[0], _stop_strings(self._defaults.stop if stop is None else stop)
+        samples = whole_number(samples, "samples", least=1, most=_MOST_ANSWERS // max(len(prompts), 1))
+        reader = Chat(self.tokenizer, chat, tools, chat_template_kwargs, continue_final_message)
+        tokens = [self._encode(reader, prompt, f"prompt {number}") for number, prompt in enumerate(prompts, 1)]
+        sampling = self._sampling({name: given[name] for name in given.keys() & _SAMPLING_SETTINGS})
+        sampling = sampling.for_batch(len(prompts))
+        if not isinstance(draft_sampling, Sampling | None):
+            raise InputTypeError(f"draft_sampling must be a mcsd.Sampling, got {draft_sampling!r:.80}")
         draft_sampling = (draft_sampling or sampling).for_batch(len(prompts), "draft_sampling")
-        rows = np.repeat(np.arange(len(prompts)), whole_number(samples, "samples", least=1))
+        sampling.for_model(self.target.vocab_size, np.zeros(0, np.int32))  # checks the biased ids
+        rows = np.repeat(np.arange(len(prompts)), samples)
         seeds, key_numbers = _seeds(seed, len(prompts), samples)
+        self._warn_of_unapplied(has_length=max_new_tokens is not None)
 
         context_length = self.target.context_length
-        max_new_tokens = min(whole_number(max_new_tokens, "max_new_tokens", least=1), context_length)
+        max_new_tokens = 128 if max_new_tokens is None else whole_number(max_new_tokens, "max_new_tokens", least=1)
+        max_new_tokens = min(max_new_tokens, context_length)
         length = length_bucket(max_new_tokens, context_length)
         slots = cache_slots(tokens, length, context_length)
         batch_size = memory.batch_size_for(self.target, self.draft, batch_size, rows=len(rows), slots=slots)
         # Last, since it may take a while to measure.
         plan = self.planner.resolve(plan, batch_size, {name: given[name] for name in given.keys() & _PLAN_SETTINGS})
-        decoder = self.planner.decoder(plan, length, eos_ids)
-        memory.check_tree(decoder, batch_size, slots)
+        decoder = self.planner.decoder(plan, length, self.eos_ids if eos_ids is None else eos_ids, top_logprobs)
+        memory.check_tree(decoder, self.draft if plan.tree else None, batch_size, slots)
+        unusual: dict[str, Any] = {"stop": list(stop)} if stop else {}
+        unusual |= {} if eos_ids is None else {"eos_ids": decoder.eos_ids.tolist()}
+        unusual |= {"top_logprobs": decoder.top_logprobs} if top_logprobs else {}
+        unusual |= {} if skip_special_tokens else {"skip_special_tokens": False}
         return Job(
             prompts=[prompts[row] for row in rows],
             tokens=[tokens[row] for row in rows],
-            tokenizer=self.tokenizer,
+            spelling=Spelling(self.tokenizer),
             stop=stop,
+            skip_special_tokens=skip_special_tokens,
+            unusual=unusual,
             max_new_tokens=max_new_tokens,
-            sampling=jax.tree.map(lambda values: values[rows], sampling),
-            draft_sampling=jax.tree.map(lambda values: values[rows], draft_sampling),
+            sampling=map_rows(lambda values: values[rows], sampling),
+            draft_sampling=map_rows(lambda values: values[rows], draft_sampling),
             samples=samples,
             seeds=seeds,
             key_numbers=key_numbers,
@@ -217,10 +241,13 @@ class Pipeline:
     @property
     def default_sampling(self) -> Sampling:
         """What the checkpoint's `generation_config.json` asks for."""
-        config = _source(self.target).generation_config
-        names = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
-        asked = Sampling(**{name: config[name] for name in names if config.get(name) is not None})
-        return asked if config.get("do_sample") else dataclasses.replace(asked, temperature=0.0)
+        return self._defaults.sampling
+
+    @property
+    def eos_ids(self) -> tuple[int, ...]:
+        """The tokens that end an answer by default: some checkpoints name theirs only in the tokenizer."""
+        named = (*self.target.eos_ids, *Chat(self.tokenizer).end_tokens())
+        return tuple(dict.fromkeys(int(token) for token in named if 0 <= token < self.target.vocab_size))
 
     def describe(self) -> dict[str, Any]:
         """The models, for reports."""
@@ -230,28 +257,72 @@ class Pipeline:
         placing = {"dtype": str(getattr(self.target, "dtype", None)), "mesh": mesh and dict(mesh.shape)}
         return names | placing | self._digests
 
+    def encode(
+        self,
+        prompt: Prompt,
+        *,
+        chat: bool = True,
+        tools: Sequence[Any] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
+        name: str = "prompt",
+    ) -> list[int]:
+        """The tokens that the target reads. If it cannot, the error calls the prompt by `name`."""
+        reader = Chat(self.tokenizer, chat, tools, chat_template_kwargs, continue_final_message)
+        return self._encode(reader, as_prompt(prompt), name)
+
     @functools.cached_property
     def _digests(self) -> dict[str, str | None]:
         held = {"target": self.target, "draft": self.draft, "head": self.head}
         return {f"{role}_weights_sha256": None if each is None else weights_digest(each) for role, each in held.items()}
 
-    def encode(self, prompt: Prompt, *, chat: bool = True, name: str = "prompt") -> list[int]:
-        """The tokens that the target reads. If it cannot, the error calls the prompt by `name`."""
+    @functools.cached_property
+    def _defaults(self) -> Defaults:
+        return Defaults.of(_source(self.target))
+
+    def _sampling(self, given: dict[str, Any]) -> Sampling:
+        """The checkpoint's, with `given` on top. Its bias stays, for the tokens that a given one does not name."""
+        own, bias = self.default_sampling.logit_bias, given.get("logit_bias")
+
+        def merged(row: Any) -> Any:
+            return {str(token): add for token, add in [*own.items(), *row.items()]} if isinstance(row, Mapping) else row  # type: ignore[union-attr]
+
+        if own and bias is not None:
+            given["logit_bias"] = [merged(row or {}) for row in bias] if isinstance(bias, list) else merged(bias)
+        return dataclasses.replace(self.default_sampling, **given)
+
+    def _warn_of_unapplied(self, *, has_length: bool) -> None:
+        replaced = ("max_new_tokens", "max_length") if has_length else ()
+        if named := [f"{key}={value!r:.40}" for key, value in self._defaults.unapplied.items() if key not in replaced]:
+            warnings.warn(
+                f"{_source(self.target).name} asks for {', '.join(named)}, which is not applied", stacklevel=4
+            )
+
+    def _encode(self, reader: Chat, prompt: Prompt, name: str) -> list[int]:
         try:
-            tokens = text.encode(self.tokenizer, prompt, chat=chat)
-        except ValueError as error:
-            raise ValueError(f"{name}: {error}") from None
+            tokens = reader.encode(prompt)
+        except InputError as error:
+            raise InputError(f"{name}: {error}") from None
         if not 0 < len(tokens) <= self.target.context_length:
-            raise ValueError(
+            raise InputError(
                 f"{name} has {len(tokens)} tokens, and the model's context holds 1 to "
                 f"{self.target.context_length}; change its length"
             )
-        if max(tokens) >= self.target.vocab_size:
-            raise ValueError(
-                f"{name} has token id {max(tokens)}, but the model has only {self.target.vocab_size} "
-                "tokens; use the model's own tokenizer"
+        if outside := [token for token in tokens if not 0 <= token < self.target.vocab_size]:
+            raise InputError(
+                f"{name} has token id {outside[0]}, but the model's ids are 0 to {self.target.vocab_size - 1}; "
+                "use the model's own tokenizer, and no padding"
             )
         return tokens
+
+
+def _stop_strings(stop: Any) -> tuple[str, ...]:
+    strings = (
+        tuple(stop) if isinstance(stop, Iterable) and not isinstance(stop, str) else () if stop is None else (stop,)
+    )
+    if not all(isinstance(each, str) and each for each in strings):
+        raise InputError(f"stop must be strings that are not empty, got {stop!r}")
+    return strings
 
 
 def _seeds(seed: Any, prompts: int, samples: int) -> tuple[list[int], list[int]]:
@@ -260,7 +331,7 @@ def _seeds(seed: Any, prompts: int, samples: int) -> tuple[list[int], list[int]]
         seed = agreed(secrets.randbits(31)) if seed is None else whole_number(seed, "seed", least=0)
         return [seed] * (prompts * samples), list(range(prompts * samples))
     if len(seed) != prompts:
-        raise ValueError(f"seed must be one number or one per prompt ({prompts}), got {len(seed)}")
+        raise InputError(f"seed must be one number or one per prompt ({prompts}), got {len(seed)}")
     return [whole_number(each, "seed", least=0) for each in seed for _ in range(samples)], [*range(samples)] * prompts
 
 

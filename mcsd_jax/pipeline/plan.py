@@ -3,14 +3,19 @@
 import dataclasses
 import itertools
 import json
+import math
 from collections.abc import Mapping
 from typing import Any
 
-from mcsd_jax.arrays import whole_number
+import numpy as np
+
+from mcsd_jax.arrays import as_array, whole_number
+from mcsd_jax.errors import InputError
 from mcsd_jax.tree import parse_tree
 from mcsd_jax.verify import find_verifier
 
 VERSION = 1
+_MOST_PLANS = 10_000
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -38,12 +43,15 @@ class Plan:
     def __post_init__(self) -> None:
         find_verifier(self.verifier)
         whole_number(self.min_depth, "min_depth", least=1)
-        if self.stop_threshold is not None and not 0 <= self.stop_threshold <= 1:
-            raise ValueError(f"stop_threshold must be between 0 and 1, got {self.stop_threshold}")
+        if (
+            self.stop_threshold is not None
+            and not 0 <= as_array(self.stop_threshold, "stop_threshold", np.float32) <= 1
+        ):
+            raise InputError(f"stop_threshold must be between 0 and 1, got {self.stop_threshold}")
         if self.draft_vocabulary is not None:
             whole_number(self.draft_vocabulary, "draft_vocabulary", least=1)
         if is_word(self.tree, "auto"):
-            raise ValueError("a plan holds one tree, and 'auto' picks a whole plan; give it by itself, as tree=auto")
+            raise InputError("a plan holds one tree, and 'auto' picks a whole plan; give it by itself, as tree=auto")
         if self.tree is not None:
             object.__setattr__(self, "tree", None if is_word(self.tree, "none") else str(parse_tree(self.tree)))
 
@@ -55,12 +63,12 @@ class Plan:
     def from_dict(cls, stored: Mapping[str, Any]) -> "Plan":
         settings = dict(stored)
         if (version := settings.pop("version", VERSION)) != VERSION:
-            raise ValueError(
+            raise InputError(
                 f"the plan has format version {version!r}, and this release reads {VERSION}; upgrade mcsd-jax"
             )
         names = [field.name for field in dataclasses.fields(cls)]
         if unknown := [name for name in settings if name not in names]:
-            raise ValueError(f"a plan has no setting {unknown[0]!r}; it has {', '.join(names)}")
+            raise InputError(f"a plan has no setting {unknown[0]!r}; it has {', '.join(names)}")
         return cls(**settings)
 
     def __str__(self) -> str:
@@ -105,5 +113,6 @@ def parse_plans(text: str) -> list[Plan]:
         }
     except json.JSONDecodeError:
         example = json.dumps({"tree": "4x2x2", "use_head": True})
-        raise ValueError(f"cannot read the plan {text!r}; write it like {example}") from None
+        raise InputError(f"cannot read the plan {text!r}; write it like {example}") from None
+    whole_number(math.prod(map(len, grid.values())), "the number of plans", least=0, most=_MOST_PLANS)
     return [Plan.from_dict(dict(zip(grid, values, strict=True))) for values in itertools.product(*grid.values())]

@@ -8,15 +8,16 @@ from typing import Any
 import jax
 from tqdm.auto import tqdm
 
+from mcsd_jax.checkpoints.tokenizers import Tokenizer
 from mcsd_jax.decode.arguments import make_decoder
 from mcsd_jax.decode.decoder import Decoder
 from mcsd_jax.draft.head import Head
+from mcsd_jax.errors import InputError, InputTypeError
 from mcsd_jax.models.protocol import Model
 from mcsd_jax.models.shrink import keep_tokens, quantize
 from mcsd_jax.pipeline import auto
 from mcsd_jax.pipeline.measure import measurement
 from mcsd_jax.pipeline.plan import Plan, best_verifier, is_word
-from mcsd_jax.pipeline.text import Tokenizer
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -41,13 +42,15 @@ class Planner:
                 tqdm.write(f"mcsd: {reason}", file=sys.stderr)
         return self._automatic_plans[batch_size]
 
-    def decoder(self, plan: Plan, max_new_tokens: int, eos_ids: Sequence[int] | None = None) -> Decoder:
+    def decoder(
+        self, plan: Plan, max_new_tokens: int, eos_ids: Sequence[int] | None = None, top_logprobs: int = 0
+    ) -> Decoder:
         """The loop that follows `plan`."""
         drafts = plan.tree is not None
         if drafts and self.draft is None:
-            raise ValueError(f"the tree {plan.tree} needs a draft model; give the pipeline one, or leave the tree out")
+            raise InputError(f"the tree {plan.tree} needs a draft model; give the pipeline one, or leave the tree out")
         if plan.use_head and self.head is None:
-            raise ValueError("the plan uses an acceptance head; give the pipeline one with head=")
+            raise InputError("the plan uses an acceptance head; give the pipeline one with head=")
         return make_decoder(
             self.target,
             self._draft_for(plan.int8_draft, plan.draft_vocabulary) if drafts else None,
@@ -60,6 +63,7 @@ class Planner:
             min_depth=plan.min_depth,
             tree_attention=plan.tree_attention,
             lookup=plan.lookup,
+            top_logprobs=top_logprobs,
         )
 
     def _draft_for(self, int8: bool, vocabulary: int | None) -> Model:
@@ -77,7 +81,9 @@ class Planner:
             del given["tree"]
         named = Plan(**given)
         if self.draft is None and named.stop_threshold is not None:
-            raise ValueError("stop_threshold decides how far a draft goes; give the pipeline a draft, or leave it out")
+            raise InputError("stop_threshold decides how far a draft goes; give the pipeline a draft, or leave it out")
+        if not isinstance(plan, Plan | Mapping | None):
+            raise InputTypeError(f"plan must be a mcsd.Plan, or its to_dict(); got {plan!r:.80}")
         if plan is not None:
             plan = plan if isinstance(plan, Plan) else Plan.from_dict(plan)
         elif self.draft is None or ("tree" not in given and named.tree_attention):

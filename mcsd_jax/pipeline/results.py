@@ -1,11 +1,13 @@
 """Answers as JSON Lines, written as they finish, so that an interrupted run goes on where it stopped."""
 
+import dataclasses
 import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from mcsd_jax.errors import InputError
 from mcsd_jax.pipeline.answer import Answer
 from mcsd_jax.pipeline.identity import digest, require_same_run
 from mcsd_jax.pipeline.job import Job
@@ -16,9 +18,22 @@ from mcsd_jax.textfiles import naming
 VERSION = 1
 
 
-def result_row(pipeline: Pipeline, job: Job, index: int, answer: Answer) -> dict[str, Any]:
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """What a row holds besides the usual.
+
+    Attributes:
+        columns: for each prompt, the other columns of its row in the input.
+    """
+
+    logprobs: bool = False
+    columns: Sequence[Mapping[str, Any]] | None = None
+
+
+def result_row(pipeline: Pipeline, job: Job, index: int, answer: Answer, layout: Layout) -> dict[str, Any]:
     place = {"index": index // job.samples, "sample": index % job.samples}
-    return {**answer.to_dict(), **place, "settings": _settings(pipeline, job, index), "version": VERSION}
+    inputs = _inputs(pipeline, job, index, layout)
+    return {**answer.to_dict(logprobs=layout.logprobs), **place, **inputs, "version": VERSION}
 
 
 def read_results(path: Path) -> Iterator[dict[str, Any]]:
@@ -36,9 +51,9 @@ def read_results(path: Path) -> Iterator[dict[str, Any]]:
                     return
                 row = None
             if not isinstance(row, dict) or not {"prompt", "plan", "seed", "settings"} <= row.keys():
-                raise ValueError(f"{path}, line {number} is not a result of mcsd generate; write to another file")
+                raise InputError(f"{path}, line {number} is not a result of mcsd generate; write to another file")
             if row.get("version") != VERSION:
-                raise ValueError(f"{path} has format version {row.get('version')!r}; upgrade mcsd-jax")
+                raise InputError(f"{path} has format version {row.get('version')!r}; upgrade mcsd-jax")
             yield row
 
 
@@ -48,7 +63,9 @@ def stored_settings(path: Path | None) -> dict[str, Any]:
     return settings if isinstance(settings, dict) else {}
 
 
-def resume(path: Path, pipeline: Pipeline, prompts: Sequence[Prompt], settings: Mapping[str, Any]) -> tuple[Job, int]:
+def resume(
+    path: Path, pipeline: Pipeline, prompts: Sequence[Prompt], settings: Mapping[str, Any], layout: Layout
+) -> tuple[Job, int]:
     """The job, with the seed and plan of the rows in `path`, and how many of its prompts those have answered."""
     first = next(read_results(path), {})
     inherited: dict[str, Any] = {
@@ -57,10 +74,10 @@ def resume(path: Path, pipeline: Pipeline, prompts: Sequence[Prompt], settings: 
     job, done = pipeline.prepare(prompts, **{**settings, **inherited}), 0
     for index, row in enumerate(read_results(path)):
         if index == len(job.prompts):
-            raise ValueError(f"{path} has more answers than the {index} of this run; write to another file")
-        now = {"prompt": job.prompts[index], "seed": job.seed, "plan": job.plan.to_dict()}
-        now["settings"] = _settings(pipeline, job, index)
-        earlier = {name: row[name] for name in now}
+            raise InputError(f"{path} has more answers than the {index} of this run; write to another file")
+        now: dict[str, Any] = {"prompt": job.prompts[index], "seed": job.seed, "plan": job.plan.to_dict()}
+        now |= {"columns": None, **_inputs(pipeline, job, index, layout)}
+        earlier = {name: row.get(name) for name in now}
         require_same_run(earlier, now, place=f"{path}, row {index + 1}", remedy="write to another file")
         done = index + 1
     return job, done
@@ -86,6 +103,15 @@ def append_row(path: Path, row: Mapping[str, Any]) -> None:
         os.fsync(file.fileno())
 
 
-def _settings(pipeline: Pipeline, job: Job, index: int) -> dict[str, Any]:
+def _inputs(pipeline: Pipeline, job: Job, index: int, layout: Layout) -> dict[str, Any]:
     tokens = {"prompt_tokens": len(job.tokens[index]), "prompt_tokens_sha256": digest(job.tokens[index])}
-    return {**pipeline.describe(), **job.settings(index), **tokens}
+    settings = {
+        **pipeline.describe(),
+        **job.settings(index),
+        **tokens,
+        **({"logprobs": True} if layout.logprobs else {}),
+    }
+    return {
+        **({} if layout.columns is None else {"columns": layout.columns[index // job.samples]}),
+        "settings": settings,
+    }

@@ -22,6 +22,8 @@ from mcsd_jax.decode.result import Result
 from mcsd_jax.decode.state import Rows
 from mcsd_jax.draft.base import Context
 from mcsd_jax.draft.plain import NoDrafter
+from mcsd_jax.errors import InputError, InputTypeError
+from mcsd_jax.locks import locked_folder
 from mcsd_jax.models.protocol import Model, placement_of
 from mcsd_jax.models.scoring import hidden_width
 from mcsd_jax.pipeline import memory
@@ -50,31 +52,35 @@ def answer_prompts(
     max_new_tokens: int = 128,
     max_prompt_tokens: int = 512,
     batch_size: int | None = None,
-    chat: bool = True,
+    **encoding: Any,
 ) -> AnswerFolder:
     """The target's answers, in `work`. A very long prompt is left out, since it would widen its whole batch."""
     if np.any(sampling.for_batch(1).greedy):
-        raise ValueError("temperature must be over 0: greedy decoding is always trained for as well")
-    job = pipeline.prepare(prompts, chat=chat, max_new_tokens=max_new_tokens, plan=Plan())
+        raise InputError("temperature must be over 0: greedy decoding is always trained for as well")
+    if unknown := encoding.keys() - {"chat", "tools", "chat_template_kwargs", "continue_final_message"}:
+        raise InputTypeError(f"training has no setting {min(unknown)!r}")
+    job = pipeline.prepare(prompts, max_new_tokens=max_new_tokens, plan=Plan(), **encoding)
     longest = min(whole_number(max_prompt_tokens, "max_prompt_tokens", least=1), pipeline.target.context_length - 1)
     kept = [tokens for tokens in job.tokens if len(tokens) <= longest]
     if len(kept) < len(Split):
-        raise ValueError(f"training needs at least {len(Split)} prompts of up to {longest} tokens, got {len(kept)}")
+        raise InputError(f"training needs at least {len(Split)} prompts of up to {longest} tokens, got {len(kept)}")
     if len(kept) < len(job.tokens):
         warnings.warn(
             f"{len(job.tokens) - len(kept)} prompts are over {longest} tokens, and are left out", stacklevel=3
         )
-    return collect(
-        pipeline.target,
-        kept,
-        work / "answers",
-        max_new_tokens=job.max_new_tokens,
-        sampling=sampling,
-        half_greedy=True,
-        batch_size=batch_size,
-        seed=seed,
-        progress=progress,
-    )
+    with locked_folder(work):
+        return collect(
+            pipeline.target,
+            kept,
+            work / "answers",
+            max_new_tokens=job.max_new_tokens,
+            sampling=sampling,
+            eos_ids=pipeline.eos_ids,
+            half_greedy=True,
+            batch_size=batch_size,
+            seed=seed,
+            progress=progress,
+        )
 
 
 def collect(
@@ -86,6 +92,7 @@ def collect(
     sampling: Sampling,
     seed: int,
     progress: bool,
+    eos_ids: Sequence[int] | None = None,
     half_greedy: bool = False,
     batch_size: int | None = None,
 ) -> AnswerFolder:
@@ -97,12 +104,13 @@ def collect(
     slots = cache_slots(prompts, max_new_tokens, target.context_length)
     # Plain decoding feeds one token a row, so it gains from more rows than a tree does.
     batch_size = memory.batch_size_for(target, None, batch_size, rows=len(prompts), slots=slots, scale=4)
+    bias = sampling.for_batch(1).as_json(0).get("logit_bias")
     settings = {
         "version": VERSION,
         "target_weights_sha256": weights_digest(target),
         "prompts_sha256": digest(prompts),
         "max_new_tokens": max_new_tokens,
-        "sampling": sampling.numbers(),
+        "sampling": sampling.numbers() | ({"logit_bias": bias} if bias else {}),
         "batch_size": batch_size,
         "seed": seed,
     }
@@ -112,7 +120,7 @@ def collect(
     order = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))  # so that a batch has little padding
     batch_size = min(batch_size, len(order))
     answers = AnswerFolder(folder, -(-len(order) // batch_size))
-    decoder = make_decoder(target, None, max_new_tokens=max_new_tokens, tree="1")
+    decoder = make_decoder(target, None, max_new_tokens=max_new_tokens, tree="1", eos_ids=eos_ids)
     decoder = dataclasses.replace(decoder, drafter=_Recorder(target.vocab_size, max_new_tokens, hidden_width(target)))
     missing = [batch for batch in range(len(answers)) if not answers.file(batch).exists()]
     done = len(answers) - len(missing)
@@ -169,14 +177,17 @@ def _write(path: Path, answers: Answers, rows: int) -> None:
 def answers_to(job: Job, work: Path | None, *, progress: bool) -> Iterator[AnswerFolder]:
     """The answers to all of a job's prompts, with its settings: kept in `work`, or only while they are in use."""
     if work is None and jax.process_count() > 1:
-        raise ValueError("the hosts need a folder that they share for the answers; name one with --out")
-    with tempfile.TemporaryDirectory() as scratch:
+        raise InputError("the hosts need a folder that they share for the answers; name one with --out")
+    name = f"answers-at-{job.settings()['temperature']:g}"
+    name += f"-ending-{digest(job.unusual['eos_ids'])}" if "eos_ids" in job.unusual else ""
+    with tempfile.TemporaryDirectory() as scratch, locked_folder(work):
         yield collect(
             job.decoder.target,
             job.tokens,
-            (work or Path(scratch)) / f"answers-at-{job.settings()['temperature']:g}",
+            (work or Path(scratch)) / name,
+            eos_ids=job.decoder.eos_ids.tolist(),
             max_new_tokens=job.max_new_tokens,
-            sampling=job.shared_sampling,
+            sampling=job.sampling.shared(),
             seed=job.seed,
             progress=progress,
         )

@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from mcsd_jax.errors import InputError
 from mcsd_jax.models.protocol import Model
 from mcsd_jax.models.scoring import text_prefixes
 from mcsd_jax.sampling import Prefix
@@ -121,4 +122,4 @@ class AnswerFolder:
             with self.file(batch).open("rb") as file, np.load(file) as arrays:
                 return [arrays[name] for name in names]
         except (zipfile.BadZipFile, EOFError, KeyError, ValueError):
-            raise ValueError(f"{self.file(batch)} is damaged; delete it, and it is made again") from None
+            raise InputError(f"{self.file(batch)} is damaged; delete it, and it is made again") from None

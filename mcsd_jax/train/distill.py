@@ -3,6 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -10,8 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from mcsd_jax.arrays import require_positive, whole_number
+from mcsd_jax.arrays import require_positive, standard_promotion, whole_number
+from mcsd_jax.checkpoints import store
 from mcsd_jax.checkpoints.save import check_keeps_inputs, save_model
+from mcsd_jax.errors import InputError, InputTypeError
+from mcsd_jax.locks import locked_folder
 from mcsd_jax.models.protocol import Model, placement_of
 from mcsd_jax.models.scoring import hidden_states, map_positions
 from mcsd_jax.models.shrink import keep_layers
@@ -22,7 +26,7 @@ from mcsd_jax.sampling import Sampling
 from mcsd_jax.train import loop
 from mcsd_jax.train.acceptance import compare_acceptance, held_out_acceptance
 from mcsd_jax.train.answering import answer_prompts
-from mcsd_jax.train.answers import Answers, Split, join
+from mcsd_jax.train.answers import AnswerFolder, Answers, Split, join
 
 Logprobs = Float[Array, "*positions vocab"]
 
@@ -50,10 +54,10 @@ class DistillRecipe:
 
     def __post_init__(self) -> None:
         if self.loss not in DIVERGENCES:
-            raise ValueError(f"loss must be one of {', '.join(DIVERGENCES)}; got {self.loss!r}")
+            raise InputError(f"loss must be one of {', '.join(DIVERGENCES)}; got {self.loss!r}")
         require_positive(self.learning_rate, "learning_rate")
         for name in ("epochs", "rows_per_step", *(["layers"] if self.layers is not None else [])):
-            whole_number(getattr(self, name), name, least=1)
+            whole_number(getattr(self, name), name, least=1, most=2**20)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,6 +68,7 @@ class Distilled:
     report: dict[str, Any]
 
 
+@standard_promotion()
 def distill(
     pipeline: Pipeline,
     prompts: Sequence[Prompt],
@@ -86,10 +91,30 @@ def distill(
         pipeline.draft,
     )
     if not isinstance(original, Transformer):
-        raise TypeError("the pipeline needs a draft that came from load_model or from_params")
+        raise InputTypeError("the pipeline needs a draft that came from load_model or from_params")
     check_keeps_inputs(out, *(model.source for model in (target, original) if isinstance(model, Transformer)))
     draft = original if recipe.layers is None else keep_layers(original, recipe.layers)
+    store.check_destination(out, "model")
     answers = answer_prompts(pipeline, prompts, work, sampling=Sampling(), seed=seed, progress=progress, **answering)
+    with store.reserved(out, "model"), locked_folder(work):
+        trained, report = _train(pipeline, draft, answers, recipe, work, seed=seed, progress=progress)
+        save_model(trained, out, tokenizer=pipeline.tokenizer)
+    before, after = (held_out_acceptance(target, model, answers) for model in (original, trained))
+    sizes = {"held_out_answers": len(before), "held_out_tokens": int(before[:, 0].sum())}
+    return Distilled(trained, report | sizes | {"acceptance": compare_acceptance(before, after)})
+
+
+def _train(
+    pipeline: Pipeline,
+    draft: Transformer,
+    answers: AnswerFolder,
+    recipe: DistillRecipe,
+    work: Path,
+    *,
+    seed: int,
+    progress: bool,
+) -> tuple[Transformer, dict[str, Any]]:
+    target = pipeline.target
     places, rows = (
         answers.places(Split.TRAINING, Split.CALIBRATION),
         recipe.rows_per_step * placement_of(target).data_ways,
@@ -118,14 +143,7 @@ def distill(
         folder=loop.stage_folder(work, "distilling", {"draft": models["draft_weights_sha256"], **settings}),
         progress=progress,
     )
-    save_model(trained, out, tokenizer=pipeline.tokenizer)
-    before, after = (held_out_acceptance(target, model, answers) for model in (original, trained))
-    sizes = {
-        "training_answers": len(places),
-        "held_out_answers": len(before),
-        "held_out_tokens": int(before[:, 0].sum()),
-    }
-    return Distilled(trained, {"settings": settings | models, **sizes, "acceptance": compare_acceptance(before, after)})
+    return trained, {"settings": settings | models, "training_answers": len(places)}
 
 
 def divergence(

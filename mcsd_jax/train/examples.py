@@ -14,6 +14,7 @@ from tqdm.auto import tqdm
 
 from mcsd_jax.categorical import draw
 from mcsd_jax.draft.model import draft_distribution
+from mcsd_jax.errors import InputError
 from mcsd_jax.models.cache import Pending
 from mcsd_jax.models.prefill import causal
 from mcsd_jax.models.protocol import Model, feed, placement_of
@@ -63,14 +64,14 @@ class ExampleFolder:
         """All of a split, or `most` examples spread over it."""
         counts = self.counts(split)
         if not counts.sum():
-            raise ValueError(f"the {split.name.lower()} prompts gave no examples; use more prompts, or longer answers")
+            raise InputError(f"the {split.name.lower()} prompts gave no examples; use more prompts, or longer answers")
         return self.take(split, counts, np.linspace(0, counts.sum() - 1, min(most, counts.sum())).round().astype(int))
 
     def _open(self, batch: int, split: Split) -> np.ndarray:
         try:
             return np.load(self.file(batch, split), mmap_mode="r")
         except (ValueError, EOFError):
-            raise ValueError(f"{self.file(batch, split)} is damaged; delete it, and it is made again") from None
+            raise InputError(f"{self.file(batch, split)} is damaged; delete it, and it is made again") from None
 
 
 def build_examples(

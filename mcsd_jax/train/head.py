@@ -3,6 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -10,17 +11,19 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from mcsd_jax.arrays import require_positive, whole_number
+from mcsd_jax.arrays import require_positive, standard_promotion, whole_number
 from mcsd_jax.checkpoints import store
 from mcsd_jax.checkpoints.heads import save_head
 from mcsd_jax.draft.head import GREEDY, SAMPLED, Head, HeadRecord, confidence_features, draft_shape
+from mcsd_jax.errors import InputError
+from mcsd_jax.locks import locked_folder
 from mcsd_jax.pipeline.pipeline import Pipeline
 from mcsd_jax.pipeline.prompts import Prompt
-from mcsd_jax.pipeline.text import vocabulary_digest
+from mcsd_jax.pipeline.vocabulary import vocabulary_digest
 from mcsd_jax.sampling import Sampling
 from mcsd_jax.train import loop
 from mcsd_jax.train.answering import answer_prompts
-from mcsd_jax.train.answers import Split
+from mcsd_jax.train.answers import AnswerFolder, Split
 from mcsd_jax.train.calibration import logistic_fit, score_predictions
 from mcsd_jax.train.examples import Examples, build_examples
 
@@ -52,12 +55,12 @@ class HeadRecipe:
     learning_rate: float = 3e-4
 
     def __post_init__(self) -> None:
-        for name, least in (("blocks", 0), ("draws", 1), ("epochs", 1)):
-            whole_number(getattr(self, name), name, least=least)
+        for name, least, most in (("blocks", 0, 1024), ("draws", 1, 1024), ("epochs", 1, 2**20)):
+            whole_number(getattr(self, name), name, least=least, most=most)
         for name in ("rejection_weight", "learning_rate"):
             require_positive(getattr(self, name), name)
         if self.mixing_ratio is not None and not 0 <= self.mixing_ratio < 1:
-            raise ValueError(f"mixing_ratio must be at least 0 and under 1, got {self.mixing_ratio}")
+            raise InputError(f"mixing_ratio must be at least 0 and under 1, got {self.mixing_ratio}")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,6 +71,7 @@ class TrainedHead:
     report: dict[str, Any]
 
 
+@standard_promotion()
 def train_head(
     pipeline: Pipeline,
     prompts: Sequence[Prompt],
@@ -85,19 +89,37 @@ def train_head(
     Args:
         sampling: what the sampled read-out is for; by default temperature 1. The greedy one is trained too.
         work: where the answers, examples and training state are kept; by default `out` with `-work` added.
-        answering: `max_new_tokens`, `max_prompt_tokens`, `batch_size` and `chat`, as for `answer_prompts`.
+        answering: `max_new_tokens`, `max_prompt_tokens`, `batch_size`, and the options of `Pipeline.encode`.
     """
     recipe, sampling, work = recipe or HeadRecipe(), sampling or Sampling(), loop.work_folder(out, work)
     if pipeline.draft is None:
-        raise ValueError("a head is trained for a draft; give the pipeline one")
+        raise InputError("a head is trained for a draft; give the pipeline one")
     store.check_destination(out, "head")
     answers = answer_prompts(pipeline, prompts, work, sampling=sampling, seed=seed, progress=progress, **answering)
+    with store.reserved(out, "head"), locked_folder(work):
+        trained = _train(pipeline, answers, recipe, sampling, work, seed=seed, progress=progress)
+        save_head(trained.head, out)
+    return trained
+
+
+def _train(
+    pipeline: Pipeline,
+    answers: AnswerFolder,
+    recipe: HeadRecipe,
+    sampling: Sampling,
+    work: Path,
+    *,
+    seed: int,
+    progress: bool,
+) -> TrainedHead:
+    assert pipeline.draft is not None
     drafting: dict[str, Any] = {"draws": recipe.draws, "mixing_ratio": recipe.mixing_ratio, "seed": seed}
     models = pipeline.describe()
     identity = {"draft": models["draft_weights_sha256"], **drafting}
     folder = loop.stage_folder(work, "examples", identity)
+    policy = sampling.for_batch(1).for_model(pipeline.target.vocab_size, np.array(pipeline.eos_ids, np.int32))
     examples = build_examples(
-        pipeline.target, pipeline.draft, answers, folder, sampling=sampling, progress=progress, **drafting
+        pipeline.target, pipeline.draft, answers, folder, sampling=policy, progress=progress, **drafting
     )
 
     counts, sample = examples.counts(Split.TRAINING), examples.sample(Split.TRAINING)
@@ -133,7 +155,6 @@ def train_head(
     head = dataclasses.replace(head, **trained, record=record)
     if recipe.calibrate:
         head = _refit(head, examples.sample(Split.CALIBRATION), recipe.use_confidence, rescale=True)
-    save_head(head, out)
     held_out = examples.sample(Split.HELD_OUT)
     settings = {**models, **numbers, **dataclasses.asdict(recipe), "seed": seed}
     sizes = {"training_examples": int(counts.sum()), "held_out_examples": len(held_out.labels)}

@@ -14,6 +14,8 @@ import optax
 from tqdm.auto import tqdm
 
 from mcsd_jax.checkpoints import store
+from mcsd_jax.checkpoints.files import is_remote
+from mcsd_jax.errors import InputError
 from mcsd_jax.sharding import agreed
 
 Trained = TypeVar("Trained")
@@ -23,6 +25,8 @@ SAVE_EVERY_SECONDS = 120.0
 
 def work_folder(out: str | os.PathLike[str], given: str | os.PathLike[str] | None) -> Path:
     """Where a run keeps its data and state: by default beside its output, so that the output stays small."""
+    if is_remote(out if given is None else given):
+        raise InputError("the work folder cannot be in a bucket; name one on this machine with work= or --work")
     out = Path(out).expanduser().resolve()
     return out.with_name(f"{out.name}-work") if given is None else Path(given).expanduser()
 
@@ -75,7 +79,7 @@ def fit(
         for step in bar:
             leaves, value = update(leaves, *batch_at(step))
             if not np.isfinite(value):
-                raise ValueError(f"the loss is not finite at step {step + 1}; lower the learning rate, or use float32")
+                raise InputError(f"the loss is not finite at step {step + 1}; lower the learning rate, or use float32")
             bar.set_postfix(loss=f"{float(value):.3f}", refresh=False)
             if agreed(step + 1 == steps or time.monotonic() - saved_at >= SAVE_EVERY_SECONDS):
                 store.save(folder, "training", {index: leaves[int(index)] for index in like}, {"step": step + 1})

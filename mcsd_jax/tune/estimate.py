@@ -17,10 +17,10 @@ from mcsd_jax.intervals import bootstrap
 from mcsd_jax.kernels.platforms import Platform
 from mcsd_jax.models.protocol import placement_of, platform_of
 from mcsd_jax.pipeline.costs import Call, time_calls
+from mcsd_jax.pipeline.job import Job
 from mcsd_jax.pipeline.pipeline import Pipeline
 from mcsd_jax.pipeline.plan import Plan
-from mcsd_jax.sampling import Sampling
-from mcsd_jax.train.answers import AnswerFolder, Split, join
+from mcsd_jax.train.answers import AnswerFolder, Answers, Split, join
 from mcsd_jax.tune.replay import replay
 
 Run = dict[str, Any]  # one batch's totals, with its `calls` by name
@@ -31,13 +31,12 @@ PREFILL = "prefill"
 
 @dataclasses.dataclass(frozen=True)
 class Estimator:
-    """Judges plans on `answers`, as if they had been decoded `batch` at a time."""
+    """Judges plans on `answers`, as if they had been decoded with the settings of `job`, `batch` at a time."""
 
     pipeline: Pipeline
     answers: AnswerFolder
-    sampling: Sampling
+    job: Job
     batch: int
-    seed: int
 
     def count(self, plan: Plan) -> list[Run]:
         """What each batch would have taken."""
@@ -46,11 +45,12 @@ class Estimator:
         parts = math.ceil(len(places) / (2 * self._platform.default_batch))
         at_once = unit * math.ceil(len(places) / parts / unit)
         for first in range(0, len(places), at_once):
-            rows = [self.answers.row(*place) for place in places[first : first + at_once]]
+            rows = [self._up_to_stop(self.answers.row(*place)) for place in places[first : first + at_once]]
             padding = [rows[0]._replace(lengths=0 * rows[0].lengths)] * (at_once - len(rows))
             answers = join(rows + padding, width)
-            decoder = self.pipeline.planner.decoder(plan, answers.hidden.shape[1])
-            rounds = replay(decoder, answers, self.sampling, plan.stop_threshold, self.seed)
+            decoder = self.pipeline.planner.decoder(plan, answers.hidden.shape[1], self.job.decoder.eos_ids.tolist())
+            sampling, draft_sampling = self.job.sampling.shared(), self.job.draft_sampling.shared()
+            rounds = replay(decoder, answers, sampling, plan.stop_threshold, self.job.seed, draft_sampling)
             for start in range(0, len(rows), self.batch):
                 own = slice(start, min(start + self.batch, len(rows)))
                 theirs = jax.tree.map(lambda counts, own=own: counts[own], rounds)
@@ -76,6 +76,12 @@ class Estimator:
     @property
     def _platform(self) -> Platform:
         return platform_of(self.pipeline.target)
+
+    def _up_to_stop(self, row: Answers) -> Answers:
+        transcript = self.job.transcript(int(row.indices[0]))
+        for token in row.sequences[0, row.starts[0] :][: row.lengths[0]] if self.job.stop else ():
+            transcript.add(int(token))
+        return row._replace(lengths=0 * row.lengths + transcript.tokens) if transcript.stopped else row
 
     def _models(self, plan: Plan) -> dict[str, tuple[Any, list[int]]]:
         """The target and then any draft, by name, with the widths at which each is called."""

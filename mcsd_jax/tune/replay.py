@@ -24,6 +24,7 @@ from mcsd_jax.decode.state import Rows, State
 from mcsd_jax.draft.base import Context, Drafter
 from mcsd_jax.draft.lookup import LookupDrafter
 from mcsd_jax.draft.model import ModelDrafter
+from mcsd_jax.errors import InputError
 from mcsd_jax.keys import Purpose, uniforms
 from mcsd_jax.models.cache import Cache, KeyValues
 from mcsd_jax.models.protocol import Model, placement_of
@@ -39,21 +40,29 @@ _STATIC = {"static": True}
 _WALKS = ("without_replacement", "with_replacement")
 
 
-def replay(decoder: Decoder, answers: Answers, sampling: Sampling, stop_threshold: float | None, seed: int) -> Stats:
+def replay(
+    decoder: Decoder,
+    answers: Answers,
+    sampling: Sampling,
+    stop_threshold: float | None,
+    seed: int,
+    draft_sampling: Sampling | None = None,
+) -> Stats:
     """Each round's counts, `[batch, max_new_tokens]`. `sampling` is what the answers were made with."""
     target, drafter, batch = decoder.target, decoder.drafter, len(answers.starts)
     check_replayable(decoder, sampling)
-    if _needs_hindsight(decoder, sampling):
-        drafter = _with_hindsight(drafter, answers.sequences, _policy(target, answers, sampling.for_batch(batch)))
     rows = make_rows(
         decoder,
         answers.sequences,
         lengths=answers.starts,
         key=prompt_keys([seed + 1] * batch, answers.indices.tolist()),  # not the keys that made the answers
         sampling=sampling,
+        draft_sampling=draft_sampling,
         stop_threshold=stop_threshold,
         budgets=answers.lengths,
     )
+    if _needs_hindsight(decoder, sampling) and not np.all(rows.draft_sampling.greedy):  # top picks are never drawn
+        drafter = _with_hindsight(drafter, answers.sequences, _policy(target, answers, rows.sampling))
     scripted = dataclasses.replace(
         decoder,
         target=_Script(answers.sequences, target.vocab_size, target.context_length, placement_of(target)),
@@ -67,7 +76,7 @@ def replay(decoder: Decoder, answers: Answers, sampling: Sampling, stop_threshol
 
 def check_replayable(decoder: Decoder, sampling: Sampling) -> None:
     if _needs_hindsight(decoder, sampling) and decoder.verifier not in [VERIFIERS[name] for name in _WALKS]:
-        raise ValueError(f"sampled answers can be replayed only with the paper's rules: naive, {', '.join(_WALKS)}")
+        raise InputError(f"sampled answers can be replayed only with the paper's rules: naive, {', '.join(_WALKS)}")
 
 
 def _needs_hindsight(decoder: Decoder, sampling: Sampling) -> bool:

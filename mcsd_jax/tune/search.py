@@ -3,11 +3,11 @@
 import dataclasses
 import os
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 from tqdm.auto import tqdm
 
+from mcsd_jax.errors import InputError
 from mcsd_jax.models.transformer import Transformer
 from mcsd_jax.pipeline import auto
 from mcsd_jax.pipeline.measure import beam_for, measurement
@@ -16,6 +16,7 @@ from mcsd_jax.pipeline.plan import Plan, best_verifier
 from mcsd_jax.pipeline.prompts import Prompt
 from mcsd_jax.sharding import agreed
 from mcsd_jax.train.answering import answers_to
+from mcsd_jax.train.loop import work_folder
 from mcsd_jax.tree import MAX_NODES, DynamicTree, parse_tree
 from mcsd_jax.tune.estimate import Estimator, speed_ratio
 
@@ -48,16 +49,16 @@ def tune_plan(
         settings: those of `Pipeline.generate` that are not part of a plan.
     """
     if pipeline.draft is None:
-        raise ValueError("tuning needs a draft model; give the pipeline one")
+        raise InputError("tuning needs a draft model; give the pipeline one")
     job = pipeline.prepare(prompts, plan=Plan(), batch_size=batch_size, seed=seed, **settings)
     if len(job.prompts) < batch_size:
-        raise ValueError(f"tuning for a batch of {batch_size} needs at least as many prompts, got {len(job.prompts)}")
+        raise InputError(f"tuning for a batch of {batch_size} needs at least as many prompts, got {len(job.prompts)}")
     measured = measurement(pipeline.target, pipeline.draft, pipeline.tokenizer, batch_size, refresh=True)
     start = auto.best_tree(measured, use_head=pipeline.head is not None).plan
     # Plans are ranked under the rule that can be replayed. The stronger one adds to them all.
     best = dataclasses.replace(start, verifier="without_replacement")
-    with answers_to(job, None if work is None else Path(work), progress=progress) as answers:
-        estimator = Estimator(pipeline, answers, job.shared_sampling, batch_size, seed)
+    with answers_to(job, None if work is None else work_folder(work, work), progress=progress) as answers:
+        estimator = Estimator(pipeline, answers, job, batch_size)
         counts = {plan: estimator.count(plan) for plan in (Plan(), best)}
         for vary in tqdm(_variations(pipeline), "tuning", disable=not progress):
             others = [plan for plan in vary(best) if plan != best]

@@ -1,5 +1,6 @@
 """Acceptance rules. A new one is a file here and a line in `VERIFIERS`."""
 
+from mcsd_jax.errors import InputError
 from mcsd_jax.proposal import Drawing
 from mcsd_jax.verify import naive, traversal, univer, with_replacement, without_replacement
 from mcsd_jax.verify.base import Verdict, Verifier
@@ -20,5 +21,5 @@ def find_verifier(verifier: str | Verifier) -> Verifier:
     if isinstance(verifier, Verifier):
         return verifier
     if not isinstance(verifier, str) or verifier not in VERIFIERS:
-        raise ValueError(f"verifier must be one of {', '.join(VERIFIERS)}, or a Verifier; got {verifier!r}")
+        raise InputError(f"verifier must be one of {', '.join(VERIFIERS)}, or a Verifier; got {verifier!r}")
     return VERIFIERS[verifier]

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from mcsd_jax.errors import InputError, InputTypeError
 from mcsd_jax.proposal import Drawing, Proposal
 
 
@@ -29,13 +30,22 @@ class Verifier:
     """A rule under which the output follows the target's distribution `p`, whatever was drafted.
 
     Attributes:
-        drawing: how the drafter must draw siblings.
+        drawing: how the drafter must draw siblings: a `Drawing`, or its name, such as "with_replacement".
         judge: maps one row's proposal, `p` at each node and a uniform coin per node to a verdict. The caller
             supplies the randomness, so a test can enumerate it.
     """
 
     drawing: Drawing
     judge: Callable[[Proposal, Float[Array, "nodes vocab"], Float[Array, "nodes"]], Verdict]
+
+    def __post_init__(self) -> None:
+        drawing = Drawing.__members__.get(self.drawing.upper()) if isinstance(self.drawing, str) else self.drawing
+        if not isinstance(drawing, Drawing):
+            names = ", ".join(Drawing.__members__).lower()
+            raise InputError(f"a Verifier's drawing must be one of {names}; got {self.drawing!r}")
+        if not callable(self.judge):
+            raise InputTypeError(f"a Verifier's judge must be a function, got {self.judge!r}")
+        object.__setattr__(self, "drawing", drawing)
 
 
 def ratio(numerator: Array, denominator: Array) -> Array:

@@ -1,10 +1,11 @@
 import json
+import re
 
 import pytest
 
-from mcsd_jax.bench import compare
+from mcsd_jax.bench import compare, plots
 from mcsd_jax.bench.shapes import SHAPES
-from mcsd_jax.bench.summary import summarise
+from mcsd_jax.bench.summary import format_by_set, summarise
 from mcsd_jax.models.families import describe
 from mcsd_jax.models.layout import count_parameters
 
@@ -79,8 +80,8 @@ def test_report_is_resumed_on_its_own_kernels_unless_it_names_none(bench, tmp_pa
     report = json.loads(out.read_text())
     del report["settings"]["kernels"]  # as the first release wrote it
     out.write_text(json.dumps(report))
-    with pytest.warns(UserWarning, match="MCSD_NATIVE=0"):
-        assert bench("--out", out)[0] == 0
+    status, _, errors = bench("--out", out)
+    assert status == 0 and "mcsd: warning:" in errors and "MCSD_NATIVE=0" in errors
     assert json.loads(out.read_text())["runs"] == report["runs"]
 
 
@@ -124,3 +125,17 @@ def test_no_step_reads_faster_than_the_measured_bandwidth(bench, monkeypatch):
 )
 def test_named_architectures_have_their_published_sizes(name, count):
     assert count_parameters(describe(SHAPES[name])) == count
+
+
+def test_names_of_sets_stay_text_in_tables_and_legends():
+    names = ["a|b", "_x", "c\x1b[2J\nd"]
+    runs = [
+        {"system": system, "temperature": 0, "group": name, "tokens": 4, "seconds": 1, "rounds": 2}
+        for system in ("plain", "ours")
+        for name in names
+    ]
+    summary = summarise(runs, baseline="plain")
+    cells = [re.split(r"(?<!\\)\|", line)[3].strip() for line in format_by_set(summary).split("\n")[2:-2]]
+    assert cells == [r"a\|b", r"\_x", r"c\x1b[2J\nd"]
+    [legend] = plots._timings({"summary": summary}).legends
+    assert [text.get_text() for text in legend.get_texts()] == ["a|b", "_x", r"c\x1b[2J\nd"]

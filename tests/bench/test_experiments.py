@@ -15,7 +15,7 @@ from mcsd_jax.bench.acceptance import BOUND, GREEDY, independent_draws_bound
 from mcsd_jax.bench.rules import compare_rules
 from mcsd_jax.bench.summary import format_report
 from mcsd_jax.pipeline.plan import Plan, parse_plans
-from mcsd_jax.pipeline.prompts import PromptRow
+from mcsd_jax.pipeline.prompt_files import PromptRow
 from mcsd_jax.tune.estimate import Estimator
 from mcsd_jax.verify import VERIFIERS
 from tests import tiny
@@ -131,16 +131,26 @@ def test_llama_cpp_gets_the_same_tokens_and_settings(bench, pipeline):
         threading.Thread(target=server.serve_forever).start()
         url = f"http://127.0.0.1:{server.server_port}"
         flags = "--llama-cpp", url, "--llama-cpp-plain", url, "--limit", 1, "--temperature", 0.5
-        _, out, _ = bench(*flags, "--presence-penalty", 0.25, "--frequency-penalty", 0.125, "--json")
+        _, out, _ = bench(
+            *flags,
+            "--presence-penalty",
+            0.25,
+            "--frequency-penalty",
+            0.125,
+            "--logit-bias",
+            '{"7": -Infinity, "9": 2}',
+            "--json",
+        )
         server.shutdown()
     expected = {"prompt": pipeline.tokenizer.encode("One"), "temperature": 0.5, "top_k": 0, "cache_prompt": False}
-    expected |= {"presence_penalty": 0.25, "frequency_penalty": 0.125}
+    expected |= {"presence_penalty": 0.25, "frequency_penalty": 0.125, "logit_bias": [[7, False], [9, 2]]}
     expected |= {"samplers": ["penalties", "temperature", "top_k", "top_p", "min_p"]}
     assert requests[0] == requests[1] and requests[0].items() >= expected.items()
     assert requests[0]["repeat_last_n"] >= len(requests[0]["prompt"]) + requests[0]["n_predict"]
     calls = {row["system"]: row["tokens_per_call"] for row in json.loads(out)["summary"]}
     assert calls["llama.cpp"] == calls["llama.cpp plain"] == 4
     assert "plain against llama.cpp plain at temperature 0.5" in format_report(json.loads(out))
+    assert "cannot be given the same min_new_tokens" in bench(*flags, "--min-new-tokens", 2)[2]
     status, _, errors = bench(*flags)
     assert (status, "no answer from a llama-server" in errors) == (2, True)
 

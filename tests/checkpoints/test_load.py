@@ -5,11 +5,11 @@ import jax
 import ml_dtypes
 import numpy as np
 import pytest
-from huggingface_hub import errors
 from safetensors.numpy import save_file
 
 import mcsd_jax as mcsd
 from tests import tiny
+from tests.fixtures.make_fixtures import CONFIGS, TOKENS
 
 CONFIG = tiny.config()
 PARAMS = tiny.params(CONFIG)
@@ -103,21 +103,85 @@ def test_integer_weights_are_refused(tmp_path):
         mcsd.load_model(tiny.write_checkpoint(tmp_path, CONFIG, params))
 
 
+def test_auto_map_for_other_classes_is_ignored_and_its_code_never_runs(tmp_path):
+    folder = tiny.write_checkpoint(tmp_path, CONFIG | {"auto_map": {"AutoModel": "custom.Encoder"}}, PARAMS)
+    (folder / "custom.py").write_text("raise SystemExit")
+    assert_holds(mcsd.load_model(folder, dtype="float32"), PARAMS)
+
+
 @pytest.mark.parametrize(
-    ("error", "cause"),
+    ("scaling", "length"),
     [
-        (errors.GatedRepoError, "is gated"),
-        (errors.RepositoryNotFoundError, "check the name"),
-        (errors.LocalEntryNotFoundError, "the hub can be reached"),
+        ({"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}, 128),
+        ({"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8}, 32),
+        ({"type": "linear", "factor": 2.0}, 64),
     ],
 )
-def test_hub_failure_gives_the_remedy(monkeypatch, error, cause):
-    def download(*_, **__):
-        raise error.__new__(error)
+def test_rotary_scaling_stretches_the_context(scaling, length):
+    assert tiny.model(model_type="qwen2", context=32, rope_scaling=scaling).context_length == length
 
-    monkeypatch.setattr("mcsd_jax.checkpoints.files.hf_hub_download", download)
-    with pytest.raises(ValueError, match=f"owner/model.*{cause}"):
-        mcsd.load_model("owner/model")
+
+def test_params_and_config_keep_the_generation_settings(tmp_path):
+    generation = {"eos_token_id": [257, 7], "do_sample": True, "temperature": 0.6}
+    loaded = mcsd.load_model(tiny.write_text_model(tmp_path, generation=generation))
+    again = mcsd.from_params(loaded.source.config, mcsd.to_params(loaded))
+    assert (again.eos_ids, mcsd.Pipeline(again, None, tiny.tokenizer()).default_sampling.temperature) == ((257, 7), 0.6)
+
+
+def test_tokenizer_that_is_only_a_sentencepiece_model_loads_and_is_saved(tmp_path):
+    import sentencepiece
+
+    settings = tiny.config(vocab=280)
+    folder = tiny.write_checkpoint(tmp_path / "vicuna", settings, tiny.params(settings))
+    options = {"model_type": "bpe", "vocab_size": 280, "byte_fallback": True, "minloglevel": 2}
+    with (folder / "tokenizer.model").open("wb") as file:
+        text = iter(["the sky is blue", "is the sea blue too"] * 9)
+        sentencepiece.SentencePieceTrainer.train(sentence_iterator=text, model_writer=file, **options)
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer", "add_bos_token": true}')
+    expected = sentencepiece.SentencePieceProcessor(str(folder / "tokenizer.model")).encode("the 猫 is", add_bos=True)
+    mcsd.save_model(mcsd.load_model(folder), tmp_path / "saved")
+    for name in ("vicuna", "saved"):
+        assert mcsd.Pipeline.from_pretrained(tmp_path / name).encode("the 猫 is") == expected
+
+
+def write_adapter(folder, **settings):
+    """Returns the weights that merging should give."""
+    expected, factors = dict(PARAMS), {}
+    for module in ("model.layers.0.self_attn.v_proj", "model.layers.1.mlp.down_proj"):
+        rows, columns = PARAMS[f"{module}.weight"].shape
+        down, up = tiny.tensor(module, (2, columns)), tiny.tensor(module, (rows, 2), 1)
+        factors |= {f"base_model.model.{module}.lora_{name}.weight": each for name, each in (("A", down), ("B", up))}
+        expected[f"{module}.weight"] = PARAMS[f"{module}.weight"] + 4 * (up @ down)
+    folder.mkdir(exist_ok=True)
+    save_file(factors, folder / "adapter_model.safetensors")
+    settings = {"peft_type": "LORA", "r": 2, "lora_alpha": 8} | settings
+    (folder / "adapter_config.json").write_text(json.dumps(settings))
+    return expected
+
+
+@pytest.mark.parametrize("place", ["base", "adapter"])
+def test_lora_adapter_is_merged_beside_its_base_or_alone(tmp_path, place):
+    base = tiny.write_checkpoint(tmp_path / "base", CONFIG, PARAMS)
+    expected = write_adapter(tmp_path / place, base_model_name_or_path=str(base))
+    assert_holds(mcsd.load_model(tmp_path / place, dtype="float32"), expected)
+    write_adapter(tmp_path / place, base_model_name_or_path=str(base), use_dora=True)
+    with pytest.raises(ValueError, match="use_dora"):
+        mcsd.load_model(tmp_path / place)
+
+
+@pytest.mark.parametrize("settings", [{}, {"use_rslora": True, "alpha_pattern": {"c_fc": 3}}])
+@pytest.mark.torch
+def test_lora_adapter_gives_the_logits_of_peft(tmp_path, settings):
+    torch, peft = pytest.importorskip("torch"), pytest.importorskip("peft")
+    from transformers import AutoModelForCausalLM
+
+    config = CONFIGS["gpt2"]
+    base = AutoModelForCausalLM.from_pretrained(tiny.write_checkpoint(tmp_path / "base", config, tiny.params(config)))
+    options = {"r": 2, "target_modules": ["c_attn", "c_fc"], "fan_in_fan_out": True, "init_lora_weights": False}
+    adapted = peft.get_peft_model(base, peft.LoraConfig(**options, **settings)).eval()
+    adapted.save_pretrained(tmp_path / "adapter")
+    expected = adapted(torch.from_numpy(TOKENS)).logits.detach().numpy()
+    np.testing.assert_allclose(mcsd.logits(mcsd.load_model(tmp_path / "adapter"), TOKENS), expected, atol=1e-4)
 
 
 def test_model_too_large_for_the_device_is_refused_with_the_bytes_needed(tmp_path, monkeypatch):

@@ -1,11 +1,12 @@
 import json
 import shutil
-from pathlib import Path
+import types
 
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
+from etils import epath
 
 import mcsd_jax as mcsd
 from tests import tiny
@@ -28,7 +29,7 @@ def test_converted_folder_is_enough_for_a_pipeline(folders, pipeline, tmp_path, 
     restored = mcsd.Pipeline.from_pretrained(moved, folders[1], dtype="float32")
     assert restored.generate("Hello", seed=0, temperature=1) == pipeline.generate("Hello", seed=0, temperature=1)
     assert json.loads((moved / "mcsd.json").read_text())["version"] == 1
-    assert sorted(entry.name for entry in moved.iterdir()) == ["mcsd.json", "save-3"]
+    assert sorted(entry.name for entry in moved.iterdir()) == [".mcsd.lock", "mcsd.json", "save-3"]
 
 
 def test_saved_model_loads_at_another_dtype(tmp_path):
@@ -38,7 +39,7 @@ def test_saved_model_loads_at_another_dtype(tmp_path):
     assert same_weights(restored, model) and restored.dtype == np.float32
 
 
-@pytest.mark.parametrize(("owner", "step"), [(ocp.StandardCheckpointer, "save"), (Path, "replace")])
+@pytest.mark.parametrize(("owner", "step"), [(ocp.StandardCheckpointer, "save"), (type(epath.Path()), "replace")])
 def test_interrupted_save_leaves_the_previous_checkpoint_whole(tmp_path, monkeypatch, owner, step):
     old, new = tiny.model(), tiny.model(seed=9, vocab=20)
     mcsd.save_model(old, tmp_path)
@@ -54,16 +55,63 @@ def test_interrupted_save_leaves_the_previous_checkpoint_whole(tmp_path, monkeyp
     assert same_weights(mcsd.load_model(tmp_path, dtype="float32"), new)
 
 
-def test_save_never_touches_a_folder_of_other_files(tmp_path):
-    (tmp_path / "notes.txt").write_text("mine")
+@pytest.mark.parametrize("name", ["notes.txt", "save-7/notes.txt", "save-1/arrays/mine", "save-1/config.json"])
+def test_save_never_touches_a_folder_of_other_files(tmp_path, name):
+    (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / name).write_text("mine")
     with pytest.raises(ValueError, match="other files"):
         mcsd.save_model(tiny.model(), tmp_path)
-    assert [entry.name for entry in tmp_path.iterdir()] == ["notes.txt"]
+    assert [entry for entry in tmp_path.rglob("*") if entry.is_file()] == [tmp_path / name]
 
 
-def test_quantised_copy_is_not_saved_as_if_it_were_a_checkpoint(tmp_path):
-    with pytest.raises(ValueError, match="quantize"):
-        mcsd.save_model(mcsd.quantize(tiny.model()), tmp_path)
+def test_save_deletes_only_what_an_earlier_save_wrote(tmp_path):
+    mcsd.save_model(tiny.model(), tmp_path)
+    mine = [tmp_path / name for name in ("save-1/notes.txt", "save-2/config.json", "save-7/arrays/0")]
+    for path in mine:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("mine")
+    for seed in (1, 2):
+        mcsd.save_model(tiny.model(seed=seed), tmp_path)
+    assert [path.read_text() for path in mine] == ["mine"] * 3 and list(mine[0].parent.iterdir()) == mine[:1]
+    assert same_weights(mcsd.load_model(tmp_path, dtype="float32"), tiny.model(seed=2))
+
+
+@pytest.mark.parametrize("shrink", [mcsd.quantize, lambda model: mcsd.keep_tokens(model, 8)])
+def test_cheaper_copy_is_neither_saved_nor_exported_as_if_it_were_the_model(tmp_path, shrink):
+    mcsd.save_model(model := tiny.model(), tmp_path)
+    for store in (lambda copy: mcsd.save_model(copy, tmp_path), mcsd.to_params):
+        with pytest.raises(ValueError, match="quantize or keep_tokens"):
+            store(shrink(model))
+    assert same_weights(mcsd.load_model(tmp_path, dtype="float32"), model)
+
+
+def test_save_keeps_every_file_of_the_tokenizer(tmp_path):
+    tokenizer = tiny.tokenizer()
+    tokenizer.chat_template = {"default": tiny.CHAT_TEMPLATE, "tool_use": "tools"}
+    tokenizer.save_pretrained(source := tiny.write_text_model(tmp_path / "source"))
+    model = mcsd.load_model(source)
+    for each in (model, mcsd.from_params(model.source.config, mcsd.to_params(model))):  # the second has no tokenizer
+        mcsd.save_model(each, tmp_path / "saved")
+        assert mcsd.Pipeline.from_pretrained(tmp_path / "saved").tokenizer.chat_template == tokenizer.chat_template
+
+
+def test_bucket_is_never_taken_for_a_local_folder(tmp_path, monkeypatch):
+    (bucket := tmp_path / "bucket").mkdir()
+    (here := tmp_path / "here").mkdir()
+    monkeypatch.chdir(here)
+    addresses, real = [], epath.Path
+
+    def path(*parts):
+        addresses.append(str(parts[0]))
+        return real(str(parts[0]).replace("gs://bucket", str(bucket)), *parts[1:])
+
+    monkeypatch.setattr("mcsd_jax.checkpoints.store.epath", types.SimpleNamespace(Path=path))
+    mcsd.save_model(tiny.model(), "gs://bucket/x")
+    assert addresses[0] == "gs://bucket/x" and (bucket / "x" / "mcsd.json").exists()
+    assert same_weights(mcsd.load_model("gs://bucket/x", dtype="float32"), tiny.model())
+    with pytest.raises(ValueError, match="neither a folder nor in a bucket"):
+        mcsd.save_model(tiny.model(), "nowhere://bucket/x")
+    assert not list(here.iterdir())
 
 
 def test_newer_format_and_damaged_arrays_are_named(tmp_path):

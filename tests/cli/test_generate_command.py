@@ -171,12 +171,60 @@ def test_config_gives_settings_and_flags_win(tmp_path, name, data):
         ("version: 2", "upgrade"),
         ("- a list", "must map"),
         ("tree: [4", "not a valid config"),
+        ("stop:\n- ###", "line 2.*quote it"),
+        ("stop: ###", "quote it"),
+        ("stop:\n- User:", "quote it"),
+        ("stop: [null]", "quote it"),
+        ("template: {prompt}", "quote it"),
+        ('stop: "\\ud83d"', "not a valid config"),
     ],
 )
 def test_bad_config_names_the_file_and_cause(tmp_path, config, cause):
     (tmp_path / "bad.yaml").write_text(config)
     with pytest.raises(ValueError, match=f"bad.yaml.*{cause}"):
         parsed("--config", tmp_path / "bad.yaml")
+
+
+def test_config_keeps_emoji_and_the_types_of_template_options(tmp_path):
+    settings = {"stop": ["😀", "a\u2028b"], "chat-template-kwargs": {"enable_thinking": False, "n": 2}}
+    for in_ascii in (True, False):
+        (tmp_path / "c.json").write_text(json.dumps(settings, ensure_ascii=in_ascii))
+        arguments = parsed("--config", tmp_path / "c.json")
+        assert [arguments.stop, arguments.chat_template_kwargs] == list(settings.values())
+
+
+def test_rows_can_carry_log_probabilities_and_the_inputs_other_columns(command, pipeline, tmp_path):
+    (prompts := tmp_path / "p.csv").write_text("ID,prompt\n007,One\n8,Two\n")
+    flags = "--prompts", prompts, "--out", tmp_path / "out.jsonl", "--keep-columns", "--top-logprobs", 2, "--samples", 2
+    rows = [json.loads(line) for line in command(*flags, "--json")[1].splitlines()]
+    answer = pipeline.generate("One", max_new_tokens=6, top_logprobs=2)
+    assert [row["columns"] for row in rows] == [{"ID": "007"}] * 2 + [{"ID": "8"}] * 2
+    assert (rows[0]["logprobs"], [dict(top) for top in rows[0]["top_logprobs"]]) == (
+        answer.logprobs,
+        answer.top_logprobs,
+    )
+    assert "already has all 4" in command(*flags)[2]
+    prompts.write_text("ID,prompt\n1,One\n8,Two\n")
+    assert "differs in ID" in command(*flags)[2]
+
+
+def test_closed_pipe_is_a_failure_only_if_a_file_is_left_short(command, tmp_path, monkeypatch):
+    def closed(*_, **__):
+        raise BrokenPipeError
+
+    monkeypatch.setattr(generate, "print", closed, raising=False)
+    monkeypatch.setattr("mcsd_jax.cli._drop_output", lambda: None)
+    assert (command("One", "Two", "--json")[0], command("One", "Two", "--json", "--out", tmp_path / "f")[0]) == (0, 141)
+
+
+@pytest.mark.parametrize("error", [ValueError, TypeError])
+def test_fault_of_ours_is_not_blamed_on_the_input(command, monkeypatch, error):
+    def broken(*_, **__):
+        raise error("shapes differ")
+
+    monkeypatch.setattr("mcsd_jax.pipeline.chat.Chat._tokenize", broken)
+    status, _, errors = command("One")
+    assert (status, "Traceback" in errors, "not in your input" in errors) == (1, True, True)
 
 
 def test_list_flags_add_up_and_replace_the_configs(tmp_path):
@@ -225,6 +273,9 @@ def test_shipped_configs_parse(pytestconfig):
         (("x" * 700,), "context"),
         (("Hi", "--temperature", "nan"), "temperature"),
         (("Hi", "--tree", "100x100x100x100"), "limit"),
+        (("Hi", "--samples", "10000000000"), "limit"),
+        (("Hi", "--out", "gs://bucket/answers.jsonl"), "on this machine"),
+        (("Hi", "--logit-bias", "{13: 1}"), "must be JSON"),
         (("Hi", "--verifier", "best"), "verifier"),
         (("Hi", "--max-new-tokens", "0"), "max-new-tokens"),
         (("Hi", "--mesh", "big"), "--mesh"),

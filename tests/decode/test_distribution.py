@@ -103,6 +103,7 @@ def test_loop_with_look_up_drafts_samples_the_target(models, verifier):
 
 
 @pytest.mark.parametrize(("verifier", "tree"), [("traversal", "dynamic:size=5,depth=3"), ("univer", "2x2x1")])
+@pytest.mark.slow
 def test_every_addition_at_once_on_a_mesh_samples_the_target(models, verifier, tree):
     if jax.device_count() < 4:
         pytest.skip("needs 4 devices")

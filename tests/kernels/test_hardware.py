@@ -42,3 +42,25 @@ def test_an_accelerators_choices_do_not_depend_on_its_host(monkeypatch):
     t4 = types.SimpleNamespace(platform="gpu", compute_capability="7.5", device_kind="Tesla T4")
     assert hardware.fastest_dtype([t4], "bfloat16", 10**9, overflows_float16=False) == "float16"
     assert hardware.description([t4, t4]) == "2 x Tesla T4"
+
+
+@pytest.mark.parametrize(
+    ("listing", "folder", "files"),
+    [
+        ("0::/jobs/mine", "jobs", {"memory.max": 900, "memory.current": 700, "memory.stat": "inactive_file 200"}),
+        (
+            "3:cpu:/\n4:memory:/hidden",
+            "memory",
+            {"memory.limit_in_bytes": 900, "memory.usage_in_bytes": 700, "memory.stat": "total_active_file 200"},
+        ),
+    ],
+)
+def test_containers_limit_bounds_the_memory(tmp_path, monkeypatch, listing, folder, files):
+    for name, text in {
+        "proc/self/cgroup": listing,
+        **{f"sys/fs/cgroup/{folder}/{n}": t for n, t in files.items()},
+    }.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    monkeypatch.setattr(hardware._container_limits, "__defaults__", (tmp_path,))
+    assert (hardware.host_memory(), hardware.free_host_memory()) == (900, 400)

@@ -35,3 +35,16 @@ def test_int8_copy_is_close_to_its_model():
     model, (tokens, _) = tiny.model(tie_word_embeddings=True), tiny.prompts([12])
     exact, rough = (np.asarray(mcsd.logits(each, tokens)) for each in (model, mcsd.quantize(model)))
     assert 0 < np.abs(exact - rough).mean() < 0.05 * exact.std()
+
+
+def test_sampled_token_stays_in_the_support_when_it_is_scored_again():
+    model, sampling = tiny.model(vocab=200, placing={"dtype": "bfloat16"}), mcsd.Sampling(temperature=3, top_p=0.5)
+    result = mcsd.generate(
+        model, None, np.ones((128, 2), int), key=jax.random.key(0), max_new_tokens=40, sampling=sampling
+    )
+    lenient, strict = (
+        np.asarray(mcsd.logprobs(model, result.sequences, sampling=sampling, **options))[np.asarray(result.answer_mask)]
+        for options in ({}, {"tolerance": 0})
+    )
+    assert np.isinf(strict).any() and np.isfinite(lenient).all()
+    np.testing.assert_allclose(lenient, np.asarray(result.sampling_logprobs)[np.asarray(result.tokens) >= 0], atol=0.1)

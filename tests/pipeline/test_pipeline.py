@@ -1,13 +1,17 @@
 import dataclasses
+import itertools
 import json
+import os
+import subprocess
+import sys
 
 import jax
 import numpy as np
 import pytest
 
 import mcsd_jax as mcsd
-from mcsd_jax.pipeline import text
-from mcsd_jax.pipeline.compilation import keep_compiled_programs
+from mcsd_jax.pipeline import vocabulary
+from mcsd_jax.pipeline.compilation import keep_compiled_programs, remove_damaged
 from tests import tiny
 
 MESSAGES = [{"role": "user", "content": "Hello"}]
@@ -61,14 +65,6 @@ def test_many_lengths_and_temperatures_take_few_compilations(pipeline, compilati
     assert compilations.count("jit(decode)") == 2
 
 
-def test_settings_not_given_come_from_the_generation_config(tmp_path, pipeline):
-    asked = {"temperature": 0.6, "top_p": 0.9, "repetition_penalty": 1.1}
-    folder = tiny.write_text_model(tmp_path, generation=asked | {"do_sample": True})
-    resolved = mcsd.Pipeline.from_pretrained(folder).prepare(["Hello"], top_p=0.5).settings()
-    assert resolved.items() >= (asked | {"top_p": 0.5, "top_k": 0}).items()
-    assert pipeline.prepare(["Hello"]).settings()["temperature"] == 0
-
-
 def test_seed_per_prompt_gives_each_the_answer_that_it_gets_alone(pipeline):
     settings = {"temperature": 1, "max_new_tokens": 16, "batch_size": 1}
     together = pipeline.generate(["One", "Two"], seed=[7, 2**40], **settings)
@@ -91,6 +87,19 @@ def test_batch_shrinks_to_fit_unless_it_was_asked_for(pipeline, monkeypatch):
             pipeline.prepare(["Hi"] * 64, **settings)
 
 
+def test_batch_is_counted_against_free_memory_and_a_replicated_cache_in_full(folders, monkeypatch):
+    if jax.device_count() < 3:
+        pytest.skip("needs 3 devices")
+    pipeline = mcsd.Pipeline.from_pretrained(folders[0], dtype="float32", mesh=mcsd.make_mesh(model=3))  # of 4 heads
+    needed = 3 * 8 * (3 * 4 * 264 + 2 * 384 * 8 * 4)  # on 3 devices, 8 rows of logits and of the whole cache
+    monkeypatch.setattr("mcsd_jax.kernels.hardware.free_memory", lambda device: None)
+    monkeypatch.setattr("mcsd_jax.kernels.hardware.free_host_memory", lambda: needed)
+    assert pipeline.prepare(["Hi"] * 8, batch_size=8).batch_size == 8
+    monkeypatch.setattr("mcsd_jax.kernels.hardware.free_host_memory", lambda: needed - 3)
+    with pytest.raises(ValueError, match="GB free"):
+        pipeline.prepare(["Hi"] * 8, batch_size=8)
+
+
 def test_named_tree_gets_the_best_rule_and_nothing_else(pipeline):
     assert pipeline.prepare(["Hello"], tree=(4, 2, 2)).plan == mcsd.Plan(tree="4x2x2", verifier="traversal")
     assert pipeline.prepare(["Hello"], tree="dynamic").plan == mcsd.Plan(tree="dynamic", verifier="traversal")
@@ -109,7 +118,22 @@ def test_different_tokenizers_name_both_models_and_a_token(folders, tmp_path):
 def test_chat_model_may_add_tokens_to_its_drafts():
     chat = tiny.tokenizer()
     chat.add_special_tokens({"pad_token": "<tool>"})
-    assert text.check_same_vocabulary(chat, tiny.tokenizer(), "chat", "base") is None
+    assert vocabulary.check_same_vocabulary(chat, tiny.tokenizer(), "chat", "base") is None
+
+
+def test_added_token_may_take_a_reserved_ones_place():
+    import tokenizers
+    import transformers
+
+    def made(third, added):
+        backend = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0, "b": 1, third: 2, "c": 3}, []))
+        backend.add_special_tokens(added)
+        return transformers.PreTrainedTokenizerFast(tokenizer_object=backend)
+
+    for pair in itertools.permutations([made("<think>", ["<think>"]), made("<unused0>", [])]):
+        assert vocabulary.check_same_vocabulary(*pair, "first", "second") is None
+    with pytest.raises(ValueError, match="id 2 is 'd'"):
+        vocabulary.check_same_vocabulary(made("d", []), made("<unused0>", []), "first", "second")
 
 
 def test_model_without_a_tokenizer_asks_for_one(tmp_path):
@@ -123,7 +147,16 @@ def test_model_without_a_tokenizer_asks_for_one(tmp_path):
         (["Fine", " "], {}, "prompt 2: the prompt is empty"),
         ("x" * 700, {}, "context holds 1 to 600"),
         ("\ud800", {}, "not valid Unicode"),
-        ([3], {}, "must be a string"),
+        ([3.5], {}, "must be a string"),
+        (b"Hi", {}, "must be a string"),
+        ({"first": "Hi"}, {}, "must be a string"),
+        ([3, -1], {}, "token id -1"),
+        ("Hi", {"samples": 10**10}, "limit"),
+        ("Hi", {"tree": "chain:1000000000"}, "limit"),
+        ("Hi", {"top_logprobs": 10**6}, "limit"),
+        ("Hi", {"logit_bias": {264: 1.0}}, "outside the vocabulary"),
+        ("Hi", {"stop": 3}, "stop must be strings"),
+        ("Hi", {"tools": [{}], "chat": False}, "tools needs a chat template"),
         (MESSAGES, {"chat": False}, "chat template"),
         ("Hi", {"temperature": -1}, "temperature"),
         ("Hi", {"temprature": 1}, "no setting 'temprature'"),
@@ -136,13 +169,13 @@ def test_model_without_a_tokenizer_asks_for_one(tmp_path):
     ],
 )
 def test_bad_input_names_the_cause(pipeline, prompts, settings, cause):
-    with pytest.raises((ValueError, TypeError), match=cause):
+    with pytest.raises((mcsd.InputError, mcsd.InputTypeError), match=cause):
         pipeline.generate(prompts, **settings)
 
 
 def test_head_fits_its_architecture_and_tokenizer_at_any_dtype_and_refuses_others(folders, pipeline):
     head = tiny.random_head(pipeline.draft)
-    record = dataclasses.replace(head.record, tokenizer=text.vocabulary_digest(pipeline.tokenizer))
+    record = dataclasses.replace(head.record, tokenizer=vocabulary.vocabulary_digest(pipeline.tokenizer))
     head = dataclasses.replace(head, record=record)
     assert mcsd.Pipeline.from_pretrained(*folders, dtype="bfloat16", head=head).prepare(["Hi"]).plan.use_head
     with pytest.raises(ValueError, match="layers 1, but this draft has 2"):
@@ -160,3 +193,14 @@ def test_compiled_programs_are_kept_unless_the_user_chose_where(tmp_path, monkey
         assert jax.config.jax_compilation_cache_dir == str(tmp_path / expected)
     finally:
         jax.config.update("jax_compilation_cache_dir", None)
+
+
+def test_truncated_compiled_program_is_removed_and_a_whole_one_stays(tmp_path):
+    script = "import jax, mcsd_jax.pipeline.compilation as c; c.keep_compiled_programs()"
+    script += "; jax.jit(abs)(1); jax.jit(lambda x: -x)(1)"
+    environment = os.environ | {"MCSD_CACHE_DIR": str(tmp_path), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    subprocess.run([sys.executable, "-c", script], env=environment, check=True)
+    cut, *whole = sorted((tmp_path / "compiled").glob("*-cache"))
+    cut.write_bytes(cut.read_bytes()[:-20])
+    remove_damaged(cut.parent)
+    assert whole and sorted(cut.parent.glob("*-cache")) == whole

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from mcsd_jax.pipeline.prompts import read_prompts
+from mcsd_jax.pipeline.prompt_files import read_prompts
 
 MESSAGES = [{"role": "user", "content": "Hi"}]
 
@@ -39,6 +39,17 @@ def read(tmp_path, name, data, **options):
         ("bare.tsv", 'id\tprompt\n1\t"Hi" he said\n2\t"Bye"\n', ['"Hi" he said', '"Bye"']),
         ("spaced.csv", 'id, prompt\n1, "One, two"\n2, Three\n', ["One, two", "Three"]),
         ("column.csv", "prompt\nOne; two\n", ["One; two"]),
+        ("dolly.jsonl", '{"instruction": "Sum up", "context": "A tale"}', ["Sum up\n\nA tale"]),
+        ("squad.csv", "context,question\nA tale,Who?\n", ["Who?\n\nA tale"]),
+        (
+            "chats.csv",
+            'messages\n"[{""role"": ""user"", ""content"": ""Hi""}]"\n[urgent] Hi',
+            [MESSAGES, "[urgent] Hi"],
+        ),
+        ("pandas.csv", f',prompt\n0,"{MESSAGES}"\n1,"[1, 2]"', [MESSAGES, "[1, 2]"]),
+        ("ids.jsonl", '[1, 2]\n{"input_ids": [3]}', [[1, 2], [3]]),
+        ("indented.json", '{\n "prompt": "One"\n}\n{\n "prompt": "Two"\n}', ["One", "Two"]),
+        ("word.txt", "Hi".encode("utf-16-le"), ["Hi"]),
         ("lines.txt", "One\n\n  \nTwo\u2028halves\n", ["One", "Two\u2028halves"]),
     ],
 )
@@ -49,6 +60,7 @@ def test_each_format_gives_its_prompts(tmp_path, name, data, expected):
 texts = st.text("abc é€\"',;\n{}", min_size=1).map(lambda text: f"a{text}")
 
 
+@pytest.mark.filterwarnings("ignore:.*not Unicode")
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     prompts=st.lists(texts, min_size=1, max_size=4),
@@ -67,6 +79,28 @@ def test_prompts_survive_however_the_file_was_saved(tmp_path, prompts, encoding,
     assert read(tmp_path, name, text.replace("\n", line_end).encode(encoding)) == prompts
 
 
+@pytest.mark.parametrize(
+    ("name", "data", "expected", "warning"),
+    [
+        ("p.txt", "Почему".encode("cp1251"), ["Ïî÷åìó"], "read as Windows-1252.*--encoding"),
+        ("p.txt", "é".encode() + b"\xff", ["Ã©ÿ"], "is not Unicode"),
+        ("p.tsv", 'id\tprompt\n1\t"Hi\n2\tBye"\n', ["Hi\n2\tBye"], '" joins lines 2 to 3'),
+        ("p.csv", "My prompts\n\nid;prompt\n1;Hi\n", ["Hi"], "taking line 3 as the header"),
+        ("p.jsonl", '{"prompt": "Hi", "system": "Be brief"}', ["Hi"], "leave out system"),
+    ],
+)
+def test_doubtful_reading_is_named(tmp_path, name, data, expected, warning):
+    with pytest.warns(UserWarning, match=warning):
+        assert read(tmp_path, name, data) == expected
+
+
+@pytest.mark.parametrize(("text", "encoding"), [("Почему", "cp1251"), ("なぜ", "shift_jis")])
+def test_any_encoding_can_be_named(tmp_path, text, encoding):
+    assert read(tmp_path, "p.txt", text.encode(encoding), encoding=encoding) == [text]
+    with pytest.raises(ValueError, match="no text encoding 'klingon'"):
+        read(tmp_path, "p.txt", text, encoding="klingon")
+
+
 def test_field_template_skip_and_limit(tmp_path):
     data = "source,prompt\na,x\nb,y\nc,z\n"
     assert read(tmp_path, "p.csv", data, field="Source", template="Q {0}: {prompt}", skip=1, limit=1) == ["Q {0}: b"]
@@ -78,7 +112,11 @@ def test_field_template_skip_and_limit(tmp_path):
         ("p.jsonl", '{"prompt": "a"}\n\n{"prompt": "b"\n{"prompt": "c"}', "line 3: not valid JSON"),
         ("p.json", '[\n"a",\nb]', "line 3: not valid JSON"),
         ("p.jsonl", '{"prompt": "a"}\n{"prompt": " "}', "line 2: the prompt is empty"),
-        ("p.json", '[\n {"prompt":\n  "a"},\n "b", {"prompt": ""}\n]', "line 4, item 3: the prompt is empty"),
+        (
+            "p.json",
+            '[\n {"prompt":\n  "a"},\n "b", {"prompt": ""}\n]',
+            "item 3 of the list at line 1: the prompt is empty",
+        ),
         ("p.jsonl", '{"instruction": " ", "input": ""}', "line 1: the prompt is empty"),
         ("p.jsonl", '{"messages": [{"role": "user", "content": " "}]}', "line 1: the last message is empty"),
         ("p.tsv", 'id\tprompt\n1\t"never closed\n', "not valid CSV"),
@@ -88,7 +126,8 @@ def test_field_template_skip_and_limit(tmp_path):
         ("p.csv", 'prompt\n"never closed\n', "not valid CSV"),
         ("p.csv", "prompt,Prompt\na,b\n", "two columns"),
         ("p.txt", "\n\n", "no prompts"),
-        ("p.txt", "é".encode() + b"\xff", "byte 2"),
+        ("p.txt", b"caf\x81", "not valid .* at byte .*--encoding"),
+        ("p.csv", 'messages\n"[{role: user}]"\n', "line 2: messages must be a JSON list"),
         ("p.jsonl.gz", gzip.compress(b'"a"' * 99, mtime=0)[:-9], "truncated"),
     ],
 )

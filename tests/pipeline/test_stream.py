@@ -18,10 +18,7 @@ def reciter():
     """Answers the prompt "#" with `TEXT`, a byte a token and three tokens a round. "XY" is one token too."""
     tokenizer = tiny.tokenizer()
     tokenizer.add_tokens(["XY"])
-    table = np.eye(264)
-    for before, after in itertools.pairwise(tokenizer.encode(f"#{TEXT}<end>")):
-        table[before] = np.eye(264)[after]
-    return mcsd.Pipeline(tiny.Bigram.of(table), tiny.Bigram.of(table), tokenizer)
+    return tiny.reciting(tokenizer.encode(f"#{TEXT}<end>"), tokenizer, 264)
 
 
 SETTINGS = {"chat": False, "tree": "1x1", "eos_ids": [257], "seed": 0}
@@ -54,6 +51,7 @@ def test_each_token_comes_with_its_origin(reciter, stop):
     assert by_character == expected[: 5 if stop == ["é"] else None]
 
 
+@pytest.mark.slow
 def test_caches_that_grow_give_the_same_answers(folders, monkeypatch):
     mesh = mcsd.make_mesh(model=min(jax.device_count(), 2))
     pipeline = mcsd.Pipeline.from_pretrained(*folders, dtype="float32", mesh=mesh)
@@ -88,6 +86,29 @@ def test_origins_tell_first_candidates_from_later_ones():
     result = mcsd.generate(target, draft, [[0]], max_new_tokens=4, tree="2x2x2", sampling=tiny.GREEDY, eos_ids=[0])
     origin = mcsd.Origin
     assert result.origins[0].tolist() == [origin.FIRST_CANDIDATE, origin.LATER_CANDIDATE, origin.TARGET, -1]
+
+
+def test_bytes_that_end_the_prompt_spoil_no_character_of_the_answer():
+    tokenizer = tiny.byte_fallback_tokenizer()
+    answer = tokenizer.convert_tokens_to_ids(["<0x0A>", "<0xE7>", "<0x8C>", "<0xAB>", "ok", "</s>"])
+    pipeline = tiny.reciting([tokenizer.encode("犬鳥")[-1], *answer], tokenizer)
+    stream = pipeline.stream("犬鳥", chat=False, tree="1x1")
+    assert ("".join(stream), stream.answer.text, stream.answer.tokens) == ("\n猫ok", "\n猫ok", answer)
+
+
+def test_special_tokens_end_a_turn_stop_an_answer_and_may_be_kept():
+    tokenizer = tiny.byte_fallback_tokenizer()
+    tokens = tokenizer.convert_tokens_to_ids(["o", "k", "<s>", "ok", "<turn>", "▁ok", "</s>"])
+    pipeline = tiny.reciting(tokens, tokenizer)  # whose models name no end token
+
+    def answer(prompt=tokens[:1], **settings):
+        got = pipeline.generate(prompt, tree="1x1", **settings)
+        return got.text, len(got.tokens), got.finish_reason.name
+
+    assert (answer(), answer(tokens[5:6])) == (("kok", 4, "EOS"), ("", 1, "EOS"))
+    assert answer(skip_special_tokens=False) == ("k<s>ok<turn>", 4, "EOS")
+    assert (answer(stop="<s>"), answer(stop="k<s>o")) == (("k", 2, "STOP"), ("", 3, "STOP"))
+    assert (answer(stop="ko"), answer(stop="s>")) == (("", 3, "STOP"), ("kok", 4, "EOS"))
 
 
 def test_rows_of_a_batch_stop_separately(reciter):

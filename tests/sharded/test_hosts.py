@@ -14,6 +14,7 @@ PROMPTS = ["One", "Two words", "Three of them"]
 SETTINGS = {"max_new_tokens": 8, "temperature": 1, "tree": "2x1"}
 
 
+@pytest.mark.slow
 def test_two_processes_give_the_single_device_tokens(folders, pipeline, tmp_path, pytestconfig):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -26,7 +26,7 @@ PROMPTS = ["One", "Two words", "And three more"]
 def test_greedy_replay_has_the_counts_of_the_real_run(pipeline, plan):
     job = pipeline.prepare(PROMPTS, max_new_tokens=24, plan=plan)
     with answers_to(job, None, progress=False) as answers:
-        runs = Estimator(pipeline, answers, job.shared_sampling, 1, 0).count(plan)
+        runs = Estimator(pipeline, answers, job, 1).count(plan)
     for run, answer in zip(runs, job.answers(), strict=True):
         real = dataclasses.asdict(answer.stats)
         # A replay cannot know what would have followed the answer's end.
@@ -51,6 +51,20 @@ def test_sampled_replay_has_the_mean_counts_of_real_runs(tmp_path, tree, verifie
     for name in ("rounds", "drafted", "draft_calls"):
         ours, theirs = getattr(replayed, name).sum(1), np.asarray(getattr(real, name))
         assert abs(ours.mean() - theirs.mean()) < 4 * np.sqrt((ours.var() + theirs.var()) / rows) < 0.04 * theirs.mean()
+
+
+@pytest.mark.slow
+def test_replay_honours_end_tokens_stop_strings_and_the_drafts_settings(pipeline):
+    plan = mcsd.Plan(tree="2x1")
+    whole = pipeline.generate(PROMPTS, max_new_tokens=24, plan=plan, batch_size=1)
+    stop = next(letter for letter in whole[1].text[3:] if letter != "\ufffd")
+    blind = mcsd.Sampling(temperature=0, logit_bias={0: 99.0, 1: 99.0})
+    for settings in ({"eos_ids": whole[0].tokens[5:6]}, {"stop": stop}, {"draft_sampling": blind}):
+        job = pipeline.prepare(PROMPTS, max_new_tokens=24, plan=plan, batch_size=1, **settings)
+        with answers_to(job, None, progress=False) as answers:
+            replayed = [(run["tokens"], run["rounds"]) for run in Estimator(pipeline, answers, job, 1).count(plan)]
+        real, usual = ([(len(each.tokens), each.stats.rounds) for each in run] for run in (job.answers(), whole))
+        assert replayed == real != usual
 
 
 def test_speed_follows_from_calls_and_their_costs():

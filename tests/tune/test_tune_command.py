@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from mcsd_jax import Plan
 from mcsd_jax.tree import parse_tree
 from mcsd_jax.tune.estimate import Estimator
 from tests import tiny
@@ -13,6 +14,7 @@ def tune(folders, mcsd_command):
     return lambda *flags: mcsd_command("tune", *models, *flags)
 
 
+@pytest.mark.slow
 def test_tuned_config_gives_the_fastest_plan_tried(tune, mcsd_command, pipeline, tmp_path, monkeypatch):
     class Costs(dict):
         """A device on which up to 4 nodes are free, and more are dear."""
@@ -44,3 +46,10 @@ def test_config_may_say_plain_decoding(tune, mcsd_command, tmp_path, monkeypatch
     row = json.loads(mcsd_command("generate", "--config", tmp_path / "tuned.yaml", "Hi", "--json")[1])
     assert "picked plain decoding" in errors and (row["plan"]["tree"], row["drafted"]) == (None, 0)
     assert (row["settings"]["temperature"], row["settings"]["prompt_tokens"], "verifier" in config) == (0.7, 2, False)
+
+
+def test_config_keeps_look_up_where_it_wins_alone(tune, mcsd_command, tmp_path, monkeypatch):
+    monkeypatch.setattr("mcsd_jax.pipeline.planner.Planner.automatic_plan", lambda *_: Plan(lookup=True))
+    tune("--out", tmp_path / "tuned.yaml", "--logit-bias", '{"3": -1.5}')
+    row = json.loads(mcsd_command("generate", "--config", tmp_path / "tuned.yaml", "Hi", "--json")[1])
+    assert (row["plan"], row["settings"]["logit_bias"]) == (Plan(lookup=True).to_dict(), {"3": -1.5})

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mcsd_jax import Tree
+from mcsd_jax import Tree, Verifier
 from mcsd_jax.proposal import Drawing, Kind, Proposal
 from mcsd_jax.verify import VERIFIERS
 from tests.verify.enumeration import bias, every_proposal, random_table
@@ -86,3 +86,11 @@ def test_coin_of_zero_rejects_an_impossible_token(name):
 def test_rejection_by_rounding_alone_keeps_p(name):
     verdict = VERIFIERS[name].judge(one_level([1], [0.25, 0.75]), jnp.array([[0.25, 0.75]] * 2), jnp.ones(2))
     assert (int(verdict.node), verdict.distribution.tolist()) == (0, [0.25, 0.75])
+
+
+def test_rule_may_name_its_drawing_and_any_other_value_is_refused():
+    judge = VERIFIERS["with_replacement"].judge
+    assert Verifier("with_replacement", judge) == VERIFIERS["with_replacement"]
+    for drawing in ("replace", True, 1, None):
+        with pytest.raises(ValueError, match="drawing must be one of"):
+            Verifier(drawing, judge)

@@ -1,0 +1,51 @@
+"""A checkpoint's tokenizer: finding, loading and copying it."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+from mcsd_jax import lazy
+from mcsd_jax.checkpoints import store
+from mcsd_jax.checkpoints.files import TOKENIZER_FILES, CheckpointError, Files, is_remote
+from mcsd_jax.errors import one_line
+from mcsd_jax.models.transformer import Source
+
+Tokenizer = Any  # a transformers tokenizer
+
+
+def find_tokenizer(source: Source) -> Tokenizer | None:
+    """The source's own, if it has one."""
+    return None if (files := _files(source)) is None else _load(files, source.name)
+
+
+def copy_tokenizer(source: Source, folder: Path) -> bool:
+    """Copy its files as they are, if it has one. Raises if they do not load."""
+    if (files := _files(source)) is None:
+        return False
+    names = {*TOKENIZER_FILES, *_load(files, source.name).vocab_files_names.values()}
+    found = list(filter(None, map(files.find, sorted(names))))
+    for path in found:
+        shutil.copyfile(path, folder / path.name)
+    if (templates := found[0].parent / "additional_chat_templates").is_dir():
+        shutil.copytree(templates, folder / templates.name, copy_function=shutil.copyfile)
+    return True
+
+
+def _files(source: Source) -> Files | None:
+    """Where the source keeps its tokenizer now. A saved folder's contents move with each save."""
+    if source.location is None:
+        return None
+    files = Files(source.location, source.revision)
+    if (files.is_local or is_remote(files.location)) and store.holds_save(files.location):
+        files = Files(str(store.open_save(files.location, "model").local_files))
+    # All are fetched here, since transformers takes a file that it cannot reach to be absent.
+    # And given a config alone, it would make up an empty tokenizer.
+    return files if list(filter(None, map(files.find, TOKENIZER_FILES))) else None
+
+
+def _load(files: Files, name: str) -> Tokenizer:
+    auto_tokenizer = lazy.transformers().AutoTokenizer
+    try:
+        return auto_tokenizer.from_pretrained(files.location, revision=files.revision, trust_remote_code=False)
+    except Exception as error:  # the tokenizers library raises plain Exception
+        raise CheckpointError(f"cannot load the tokenizer of {name}: {one_line(error)}") from error

@@ -1,0 +1,123 @@
+"""From an answer's tokens to its text, a token at a time, up to the first stop string."""
+
+import codecs
+import collections
+import functools
+import re
+from collections.abc import Iterator, Sequence
+
+from mcsd_jax.checkpoints.tokenizers import Tokenizer
+
+# A byte-level vocabulary writes each visible byte as itself, and the others in order from U+0100.
+_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTES = {chr(byte): byte for byte in _VISIBLE}
+_BYTES |= {chr(0x100 + rank): byte for rank, byte in enumerate(sorted(set(range(0x100)) - set(_VISIBLE)))}
+
+
+class Spelling:
+    """The bytes that each token adds to a text.
+
+    Decoded as a run, one stray byte would spoil the whole characters beside it, and the first space would be dropped.
+    """
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer, self._before = tokenizer, tokenizer.encode("a", add_special_tokens=False)
+        self.of = functools.cache(self._of)
+
+    def _of(self, token: int, skip_special: bool) -> bytes:
+        decode = functools.partial(
+            self._tokenizer.decode, skip_special_tokens=skip_special, clean_up_tokenization_spaces=False
+        )
+        text = decode([*self._before, token]).removeprefix(decode(self._before))
+        if "\ufffd" in text:  # part of a character
+            name = self._tokenizer.convert_ids_to_tokens(token)
+            if byte := re.fullmatch(r"<0x([0-9A-F]{2})>", name):
+                return bytes.fromhex(byte[1])
+            if set(name) <= _BYTES.keys():
+                return bytes(_BYTES[letter] for letter in name)
+        return text.encode()
+
+
+class Transcript:
+    """An answer's text so far.
+
+    Attributes:
+        tokens: how many it has read. It reads none after the one that completes a stop string.
+    """
+
+    def __init__(
+        self, spelling: Spelling, prompt: Sequence[int], stop: Sequence[str] = (), *, skip_special: bool = True
+    ) -> None:
+        self.tokens, self._spelling, self._skip_special = 0, spelling, skip_special
+        self._watchers = [_Watcher(each) for each in stop]
+        self._pieces: list[str] = []
+        self._untaken: collections.deque[tuple[str, int]] = collections.deque()
+        self._length = self._taken = 0
+        self._cut: int | None = None
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._decoder.decode(b"".join(spelling.of(token, False) for token in prompt[-3:]))  # it may end in a character
+
+    @property
+    def text(self) -> str:
+        return "".join(self._pieces)[: self._cut]
+
+    @property
+    def stopped(self) -> bool:
+        return self._cut is not None
+
+    def add(self, token: int, *, is_end: bool = False) -> None:
+        """An end token counts as special, and completes no stop string."""
+        if self.stopped:
+            return
+        self.tokens += 1
+        spelt = b"" if is_end and self._skip_special else self._spelling.of(token, self._skip_special)
+        piece = self._decoder.decode(spelt)
+        if self._watchers and not is_end:
+            hidden = "" if spelt else self._spelling.of(token, False).decode(errors="replace")
+            starts = [watcher.read(piece, hidden, self._length) for watcher in self._watchers]
+            self._cut = min((start for start in starts if start is not None), default=None)
+        self._append(piece)
+
+    def close(self) -> None:
+        """No more tokens come, so nothing is held back. Half a character becomes U+FFFD."""
+        self._watchers = []
+        if self.tokens:
+            self._append(self._decoder.decode(b"", final=True))
+
+    def take(self) -> Iterator[tuple[str, int]]:
+        """The text that is new and cannot begin a stop string, in pieces, each with the number of its last token."""
+        held = [start for watcher in self._watchers if (start := watcher.possible_start()) is not None]
+        settled = min(held, default=self._length) if self._cut is None else self._cut
+        while self._taken < settled:
+            piece, token = self._untaken.popleft()
+            piece, rest = piece[: settled - self._taken], piece[settled - self._taken :]
+            if rest:
+                self._untaken.appendleft((rest, token))
+            self._taken += len(piece)
+            yield piece, token
+
+    def _append(self, piece: str) -> None:
+        if piece:
+            self._pieces.append(piece)
+            self._untaken.append((piece, self.tokens - 1))
+            self._length += len(piece)
+
+
+class _Watcher:
+    """Looks for one stop string. Of the special tokens that the text leaves out, it sees those that it names."""
+
+    def __init__(self, stop: str) -> None:
+        self._stop, self._tail = stop, ""
+        self._places: list[int] = []  # in the text, of each character of the tail
+
+    def read(self, piece: str, hidden: str, place: int) -> int | None:
+        """Where in the text the stop string begins, if this completes it."""
+        hidden = hidden if hidden in self._stop else ""
+        tail, places = self._tail + hidden + piece, [*self._places, *[place] * len(hidden)]
+        places += range(place, place + len(piece))
+        self._tail, self._places = tail[-len(self._stop) :], places[-len(self._stop) :]
+        return places[tail.index(self._stop)] if self._stop in tail else None
+
+    def possible_start(self) -> int | None:
+        """Where in the text it begins, if further tokens complete it."""
+        return next((place for at, place in enumerate(self._places) if self._stop.startswith(self._tail[at:])), None)

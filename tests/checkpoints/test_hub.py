@@ -1,0 +1,95 @@
+"""Loading from a hub of our own, on loopback, that fails or changes in chosen ways."""
+
+import hashlib
+import http.server
+import threading
+
+import huggingface_hub
+import pytest
+
+import mcsd_jax as mcsd
+from tests import tiny
+from tests.checkpoints.test_load import CONFIG, PARAMS, assert_holds, write_shards
+
+FIRST, SECOND = "a" * 40, "b" * 40
+
+
+class Hub(http.server.BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        revision, name = self.path.split("/resolve/")[1].split("/", 1)
+        commit = self.server.head if revision == "main" else revision
+        path, fault = self.server.root / commit / name, self.server.fault(name)
+        if fault == "hang up":
+            self.close_connection = True
+            return b""
+        status, code = fault or ((200, "") if path.exists() else (404, "EntryNotFound"))
+        data = path.read_bytes() if status == 200 else b""
+        self.send_response(status)
+        headers = {"X-Repo-Commit": commit, "X-Error-Code": code, "ETag": hashlib.sha1(data).hexdigest()}
+        for header in (headers | {"Content-Length": len(data)}).items():
+            self.send_header(*header)
+        self.end_headers()
+        return data
+
+    def do_GET(self):
+        self.wfile.write(self.do_HEAD())
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    for commit, params in {FIRST: PARAMS, SECOND: tiny.params(CONFIG, seed=5)}.items():
+        (tmp_path / commit).mkdir()
+        (write_shards(tmp_path / commit, params) / "generation_config.json").write_text('{"eos_token_id": [2, 7]}')
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.root, server.head, server.fault = tmp_path, FIRST, lambda name: None
+        address, constants = f"http://127.0.0.1:{server.server_port}", huggingface_hub.constants
+        monkeypatch.setattr(constants, "ENDPOINT", address)
+        monkeypatch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", address + "/{repo_id}/resolve/{revision}/{filename}"
+        )
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setattr("time.sleep", lambda seconds: None)  # between retries
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.mark.parametrize("fault", [(503, ""), (429, ""), (403, ""), "hang up"], ids=str)
+@pytest.mark.parametrize("file", ["config.json", "generation_config.json", "adapter_config.json", "part-1-model"])
+def test_unreachable_file_is_never_taken_to_be_absent(hub, file, fault):
+    hub.fault = lambda name: fault if name.startswith(file) else None
+    with pytest.raises(mcsd.InputError, match=rf"^owner/model could not be downloaded, at {file}.*can be reached.*$"):
+        mcsd.load_model("owner/model")
+    hub.fault = lambda name: None
+    assert mcsd.load_model("owner/model").eos_ids == (2, 7)
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ((403, "GatedRepo"), "is gated"),
+        ((404, "RepoNotFound"), "check the name"),
+        ((404, "RevisionNotFound"), "revision"),
+    ],
+)
+def test_refusal_gives_the_remedy(hub, fault, cause):
+    hub.fault = lambda name: fault
+    with pytest.raises(ValueError, match=f"owner/model.*{cause}"):
+        mcsd.load_model("owner/model")
+
+
+def test_push_between_two_shards_changes_nothing(hub):
+    hub.fault = lambda name: setattr(hub, "head", SECOND) if name.startswith("part-0") else None
+    assert_holds(mcsd.load_model("owner/model", dtype="float32"), PARAMS)
+    assert mcsd.load_model("owner/model").source.revision == SECOND
+
+
+def test_model_that_was_downloaded_loads_while_the_hub_is_down(hub):
+    mcsd.load_model("owner/model")
+    hub.fault = lambda name: (503, "")
+    assert mcsd.load_model("owner/model").eos_ids == (2, 7)
