@@ -7,8 +7,8 @@ import mcsd_jax as mcsd
 from mcsd_jax.bench.compare import compare
 from mcsd_jax.bench.shapes import random_model
 from mcsd_jax.bench.summary import format_report
-from mcsd_jax.pipeline.prompt_files import read_prompts
-from mcsd_jax.sharding import Placement
+from mcsd_jax.core.sharding import Placement
+from mcsd_jax.files.prompts import read_prompts
 
 DEFAULT_AGAINST_PLAIN: dict[str, dict[str, Any]] = {"plain": {"tree": "none"}, "default": {}}
 LONG_AGAINST_SHORT = {f"a limit of {limit}": {"max_new_tokens": limit} for limit in (128, 4096)}

@@ -9,7 +9,15 @@ if TYPE_CHECKING:
     from mcsd_jax.checkpoints.heads import save_head as save_head
     from mcsd_jax.checkpoints.load import load_model as load_model
     from mcsd_jax.checkpoints.save import save_model as save_model
+    from mcsd_jax.core.errors import InputError as InputError
+    from mcsd_jax.core.errors import InputTypeError as InputTypeError
+    from mcsd_jax.core.processors import Prefix as Prefix
+    from mcsd_jax.core.sampling import Sampling as Sampling
+    from mcsd_jax.core.sharding import make_mesh as make_mesh
+    from mcsd_jax.core.tree import DynamicTree as DynamicTree
+    from mcsd_jax.core.tree import Tree as Tree
     from mcsd_jax.decode.generate import generate as generate
+    from mcsd_jax.decode.plan import Plan as Plan
     from mcsd_jax.decode.result import FinishReason as FinishReason
     from mcsd_jax.decode.result import Origin as Origin
     from mcsd_jax.decode.result import Result as Result
@@ -17,11 +25,9 @@ if TYPE_CHECKING:
     from mcsd_jax.decode.result import TopLogprobs as TopLogprobs
     from mcsd_jax.decode.result import Trace as Trace
     from mcsd_jax.draft.head import Head as Head
-    from mcsd_jax.errors import InputError as InputError
-    from mcsd_jax.errors import InputTypeError as InputTypeError
-    from mcsd_jax.models.attention import attend as attend
-    from mcsd_jax.models.cache import Cache as Cache
-    from mcsd_jax.models.cache import KeyValues as KeyValues
+    from mcsd_jax.models.cache.attend import attend as attend
+    from mcsd_jax.models.cache.full import Cache as Cache
+    from mcsd_jax.models.cache.full import KeyValues as KeyValues
     from mcsd_jax.models.check import check_model as check_model
     from mcsd_jax.models.params import from_params as from_params
     from mcsd_jax.models.params import to_params as to_params
@@ -32,16 +38,10 @@ if TYPE_CHECKING:
     from mcsd_jax.models.shrink import quantize as quantize
     from mcsd_jax.pipeline.answer import Answer as Answer
     from mcsd_jax.pipeline.pipeline import Pipeline as Pipeline
-    from mcsd_jax.pipeline.plan import Plan as Plan
-    from mcsd_jax.processors import Prefix as Prefix
-    from mcsd_jax.sampling import Sampling as Sampling
-    from mcsd_jax.sharding import make_mesh as make_mesh
     from mcsd_jax.train.distill import DistillRecipe as DistillRecipe
     from mcsd_jax.train.distill import distill as distill
     from mcsd_jax.train.head import HeadRecipe as HeadRecipe
     from mcsd_jax.train.head import train_head as train_head
-    from mcsd_jax.tree import DynamicTree as DynamicTree
-    from mcsd_jax.tree import Tree as Tree
     from mcsd_jax.tune.search import tune_plan as tune_plan
     from mcsd_jax.verify import Verifier as Verifier
 
@@ -56,9 +56,9 @@ _MODULES = {
     "decode.generate": ["generate"],
     "decode.result": ["FinishReason", "Origin", "Result", "Stats", "TopLogprobs", "Trace"],
     "draft.head": ["Head"],
-    "errors": ["InputError", "InputTypeError"],
-    "models.attention": ["attend"],
-    "models.cache": ["Cache", "KeyValues"],
+    "core.errors": ["InputError", "InputTypeError"],
+    "models.cache.attend": ["attend"],
+    "models.cache.full": ["Cache", "KeyValues"],
     "models.check": ["check_model"],
     "models.params": ["from_params", "to_params"],
     "models.protocol": ["Model"],
@@ -66,13 +66,13 @@ _MODULES = {
     "models.scoring": ["logits", "logprobs"],
     "pipeline.answer": ["Answer"],
     "pipeline.pipeline": ["Pipeline"],
-    "pipeline.plan": ["Plan"],
-    "processors": ["Prefix"],
-    "sampling": ["Sampling"],
-    "sharding": ["make_mesh"],
+    "decode.plan": ["Plan"],
+    "core.processors": ["Prefix"],
+    "core.sampling": ["Sampling"],
+    "core.sharding": ["make_mesh"],
     "train.distill": ["DistillRecipe", "distill"],
     "train.head": ["HeadRecipe", "train_head"],
-    "tree": ["DynamicTree", "Tree"],
+    "core.tree": ["DynamicTree", "Tree"],
     "tune.search": ["tune_plan"],
     "verify": ["Verifier"],
 }

@@ -50,7 +50,7 @@ def pipeline(folders):
 def steady_measurements():
     """No test depends on a clock: `tree="auto"` sees a device on which 8 nodes pay."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("mcsd_jax.pipeline.measure.measure", lambda *arguments: tiny.measurement(batch=arguments[-1]))
+        patch.setattr("mcsd_jax.planning.measure.measure", lambda *arguments: tiny.measurement(batch=arguments[-1]))
         yield
 
 

@@ -13,7 +13,7 @@ from safetensors.numpy import save_file
 import mcsd_jax as mcsd
 from mcsd_jax.models.families import describe
 from mcsd_jax.models.layout import layout
-from mcsd_jax.pipeline.measure import Measurement
+from mcsd_jax.planning.measure import Measurement
 
 GREEDY = mcsd.Sampling(temperature=0)
 CHAT_TEMPLATE = "{% for m in messages %}<start>{{ m.role }}:{{ m.content }}<end>{% endfor %}<start>"

@@ -11,20 +11,20 @@ import numpy as np
 from jaxtyping import Array, Float, Key
 from tqdm.auto import tqdm
 
+from mcsd_jax.answers.acceptance import acceptance_at_k
+from mcsd_jax.answers.answering import answers_to
+from mcsd_jax.answers.intervals import ratio_of_totals
+from mcsd_jax.answers.stored import Answers, Split, join
 from mcsd_jax.bench import reports
 from mcsd_jax.bench.summary import format_estimate, format_table, grouped
+from mcsd_jax.core.sampling import Sampling, policy_logits
+from mcsd_jax.core.sharding import to_host
+from mcsd_jax.decode.plan import Plan
 from mcsd_jax.draft.model import draft_distribution
-from mcsd_jax.intervals import ratio_of_totals
+from mcsd_jax.files.prompts import PromptRow
 from mcsd_jax.models.protocol import Model, placement_of
 from mcsd_jax.models.scoring import hidden_states
 from mcsd_jax.pipeline.pipeline import Pipeline
-from mcsd_jax.pipeline.plan import Plan
-from mcsd_jax.pipeline.prompt_files import PromptRow
-from mcsd_jax.sampling import Sampling, policy_logits
-from mcsd_jax.sharding import to_host
-from mcsd_jax.train.acceptance import acceptance_at_k
-from mcsd_jax.train.answering import answers_to
-from mcsd_jax.train.answers import Answers, Split, join
 from mcsd_jax.train.loop import work_folder
 from mcsd_jax.verify import VERIFIERS
 

@@ -15,12 +15,12 @@ from mcsd_jax.bench import reports
 from mcsd_jax.bench.llama_cpp import time_llama_cpp
 from mcsd_jax.bench.peers import Peers
 from mcsd_jax.bench.summary import summarise
-from mcsd_jax.errors import InputError
+from mcsd_jax.core.errors import InputError
+from mcsd_jax.files.prompts import PromptRow
 from mcsd_jax.kernels import hardware
 from mcsd_jax.models.protocol import devices_of
 from mcsd_jax.pipeline.job import Job
 from mcsd_jax.pipeline.pipeline import Pipeline
-from mcsd_jax.pipeline.prompt_files import PromptRow
 
 _NOT_IN_TRANSFORMERS = ("presence_penalty", "frequency_penalty", "stop")
 

@@ -6,7 +6,7 @@ import urllib.request
 from collections.abc import Sequence
 from typing import Any
 
-from mcsd_jax.errors import InputError
+from mcsd_jax.core.errors import InputError
 from mcsd_jax.pipeline.job import Job
 
 LLAMA_CPP, LLAMA_CPP_PLAIN = "llama.cpp", "llama.cpp plain"

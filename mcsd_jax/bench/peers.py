@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from mcsd_jax.errors import InputError
+from mcsd_jax.core.errors import InputError
 
 PLAIN, ASSISTED = "transformers plain", "transformers assisted"
 

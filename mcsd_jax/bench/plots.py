@@ -12,9 +12,9 @@ import numpy as np
 
 from mcsd_jax.bench.reports import Report
 from mcsd_jax.bench.summary import grouped
-from mcsd_jax.errors import InputError
-from mcsd_jax.terminal import spelt_out
-from mcsd_jax.textfiles import replacing
+from mcsd_jax.core.errors import InputError
+from mcsd_jax.files.text import replacing
+from mcsd_jax.text.terminal import spelt_out
 
 _STYLE = {
     "text.parse_math": False,  # names of sets and tokens are text, whatever dollar signs they hold

@@ -8,14 +8,14 @@ from typing import Any
 
 from mcsd_jax import __version__
 from mcsd_jax.checkpoints.files import CheckpointError, read_json
-from mcsd_jax.errors import InputError
+from mcsd_jax.checkpoints.identity import digest, require_same_run
+from mcsd_jax.core.errors import InputError
+from mcsd_jax.core.sharding import on_first_process
+from mcsd_jax.files.text import write_json
 from mcsd_jax.kernels import hardware
 from mcsd_jax.models.protocol import Model, devices_of
-from mcsd_jax.pipeline.identity import digest, require_same_run
 from mcsd_jax.pipeline.job import Job
 from mcsd_jax.pipeline.pipeline import Pipeline
-from mcsd_jax.sharding import on_first_process
-from mcsd_jax.textfiles import write_json
 
 VERSION = 1
 

@@ -11,16 +11,16 @@ import numpy as np
 from jaxtyping import Array, Float, Int, Key
 from tqdm.auto import tqdm
 
+from mcsd_jax.answers.intervals import ratio_of_totals
 from mcsd_jax.bench import reports
 from mcsd_jax.bench.summary import format_estimate, format_ratio, format_setting, format_table, grouped
+from mcsd_jax.core.sharding import to_host
 from mcsd_jax.decode.decoder import Decoder, Examined
+from mcsd_jax.decode.plan import Plan
 from mcsd_jax.decode.state import Rows, State
-from mcsd_jax.intervals import ratio_of_totals
+from mcsd_jax.files.prompts import PromptRow
 from mcsd_jax.models.protocol import placement_of
 from mcsd_jax.pipeline.pipeline import Pipeline
-from mcsd_jax.pipeline.plan import Plan
-from mcsd_jax.pipeline.prompt_files import PromptRow
-from mcsd_jax.sharding import to_host
 from mcsd_jax.verify import Verifier
 
 _TOSSES = 16  # of each round's coins

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from mcsd_jax.checkpoints.load import Checkpoint, check_fits, draft_placement, resolve_dtype
-from mcsd_jax.errors import InputError
+from mcsd_jax.core.errors import InputError
+from mcsd_jax.core.sharding import Placement
 from mcsd_jax.models.families import describe
 from mcsd_jax.models.layout import Weight, layout
 from mcsd_jax.models.transformer import Source, Transformer
-from mcsd_jax.sharding import Placement
 
 
 def _llama(

@@ -13,16 +13,16 @@ import numpy as np
 
 from mcsd_jax.bench.reports import environment
 from mcsd_jax.bench.summary import format_estimate, format_table
+from mcsd_jax.core.errors import InputError
+from mcsd_jax.core.tree import TreeLike, parse_tree
 from mcsd_jax.decode.arguments import make_decoder, make_rows
 from mcsd_jax.decode.stream import decode_by_rounds
-from mcsd_jax.errors import InputError
 from mcsd_jax.kernels import hardware
-from mcsd_jax.models.cache import Cache, KeyValues
+from mcsd_jax.models.cache.full import Cache, KeyValues
 from mcsd_jax.models.prefill import causal, prefill
 from mcsd_jax.models.protocol import Model, devices_of, feed
 from mcsd_jax.models.shrink import quantize
 from mcsd_jax.models.transformer import Transformer
-from mcsd_jax.tree import TreeLike, parse_tree
 
 VERSION = 1
 NODES = (8, 16, 32, 64, 128)

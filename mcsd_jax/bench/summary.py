@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from mcsd_jax.answers.intervals import bootstrap
 from mcsd_jax.bench.llama_cpp import LLAMA_CPP_PLAIN
-from mcsd_jax.intervals import bootstrap
-from mcsd_jax.terminal import spelt_out
+from mcsd_jax.text.terminal import spelt_out
 
 PLAIN, SPECULATIVE = "plain", "speculative"
 

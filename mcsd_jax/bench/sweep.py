@@ -6,14 +6,14 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
+from mcsd_jax.answers.answering import answers_to
 from mcsd_jax.bench import reports
 from mcsd_jax.bench.summary import figures, format_by_set, format_ratio, format_setting, format_table, grouped
+from mcsd_jax.core.tree import DynamicTree, parse_tree
+from mcsd_jax.decode.plan import Plan
+from mcsd_jax.files.prompts import PromptRow
 from mcsd_jax.pipeline.pipeline import Pipeline
-from mcsd_jax.pipeline.plan import Plan
-from mcsd_jax.pipeline.prompt_files import PromptRow
-from mcsd_jax.train.answering import answers_to
 from mcsd_jax.train.loop import work_folder
-from mcsd_jax.tree import DynamicTree, parse_tree
 from mcsd_jax.tune.estimate import Costs, Estimator, Run, seconds_of, speed_ratio
 from mcsd_jax.tune.replay import check_replayable
 

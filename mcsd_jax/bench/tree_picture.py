@@ -7,9 +7,9 @@ import numpy as np
 
 from mcsd_jax.bench.plots import new_figure
 from mcsd_jax.checkpoints.tokenizers import Tokenizer
+from mcsd_jax.core.errors import InputError
+from mcsd_jax.core.sharding import to_host
 from mcsd_jax.decode.result import Result
-from mcsd_jax.errors import InputError
-from mcsd_jax.sharding import to_host
 
 _STYLES = {
     "already emitted": {"facecolor": "white", "edgecolor": "0.2"},

@@ -14,7 +14,7 @@ from typing import Any
 import huggingface_hub as hub
 from huggingface_hub import errors
 
-from mcsd_jax.errors import InputError, InputTypeError, one_line
+from mcsd_jax.core.errors import InputError, InputTypeError, one_line
 
 ADAPTER_CONFIG = "adapter_config.json"
 TOKENIZER_FILES = (

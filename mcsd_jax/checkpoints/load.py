@@ -16,14 +16,14 @@ from mcsd_jax.checkpoints import store
 from mcsd_jax.checkpoints.adapters import Adapter
 from mcsd_jax.checkpoints.files import TOKENIZER_FILES, CheckpointError, Files, is_remote, read_json
 from mcsd_jax.checkpoints.tensors import Index, Tensor, open_tensors
-from mcsd_jax.errors import InputError
+from mcsd_jax.core.errors import InputError
+from mcsd_jax.core.sharding import Axes, Placement
 from mcsd_jax.kernels import hardware
 from mcsd_jax.models.architecture import Architecture
 from mcsd_jax.models.families import FAMILIES, describe
 from mcsd_jax.models.layout import OUTPUT_LAYER, Weight, count_parameters, layout
 from mcsd_jax.models.params import assemble, checked_dtype, match_names
 from mcsd_jax.models.transformer import Source, Transformer
-from mcsd_jax.sharding import Axes, Placement
 
 
 def load_model(

@@ -12,10 +12,10 @@ from mcsd_jax.checkpoints import store
 from mcsd_jax.checkpoints.files import CheckpointError
 from mcsd_jax.checkpoints.load import Checkpoint
 from mcsd_jax.checkpoints.tokenizers import copy_tokenizer, find_tokenizer
-from mcsd_jax.errors import InputError
+from mcsd_jax.core.errors import InputError
+from mcsd_jax.core.sharding import Placement
 from mcsd_jax.models.params import whole_weights
 from mcsd_jax.models.transformer import GENERATION, Source, Transformer
-from mcsd_jax.sharding import Placement
 
 
 def save_model(model: Transformer, folder: str | os.PathLike[str], *, tokenizer: Any = None) -> None:

@@ -21,9 +21,9 @@ import numpy as np
 from etils import epath
 
 from mcsd_jax.checkpoints.files import TOKENIZER_FILES, CheckpointError, is_remote, read_json
-from mcsd_jax.errors import one_line
-from mcsd_jax.locks import locked_folder
-from mcsd_jax.sharding import agreed_json, on_first_process
+from mcsd_jax.core.errors import one_line
+from mcsd_jax.core.sharding import agreed_json, on_first_process
+from mcsd_jax.files.locks import locked_folder
 
 MANIFEST = "mcsd.json"
 VERSIONS = {"model": 1, "head": 1, "training": 1}

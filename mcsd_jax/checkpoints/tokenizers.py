@@ -4,10 +4,10 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from mcsd_jax import lazy
 from mcsd_jax.checkpoints import store
 from mcsd_jax.checkpoints.files import TOKENIZER_FILES, CheckpointError, Files, is_remote
-from mcsd_jax.errors import one_line
+from mcsd_jax.core import lazy
+from mcsd_jax.core.errors import one_line
 from mcsd_jax.models.transformer import Source
 
 Tokenizer = Any  # a transformers tokenizer

@@ -5,12 +5,12 @@ import json
 from typing import TYPE_CHECKING, Any
 
 from mcsd_jax.cli import options
-from mcsd_jax.errors import InputError
-from mcsd_jax.terminal import printable
+from mcsd_jax.core.errors import InputError
+from mcsd_jax.text.terminal import printable
 
 if TYPE_CHECKING:
+    from mcsd_jax.decode.plan import Plan
     from mcsd_jax.pipeline.pipeline import Pipeline
-    from mcsd_jax.pipeline.plan import Plan
 
 _PEERS = ("peers", "llama_cpp", "llama_cpp_plain")
 
@@ -74,7 +74,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from mcsd_jax.locks import locked_file
+    from mcsd_jax.files.locks import locked_file
 
     options.require(arguments, "target_model")
     options.check_decoding(arguments)
@@ -85,8 +85,8 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _on_prompts(arguments: argparse.Namespace) -> tuple[dict[str, Any], str]:
     from mcsd_jax.bench import plots
-    from mcsd_jax.pipeline.plan import parse_plans
-    from mcsd_jax.sharding import on_first_process
+    from mcsd_jax.core.sharding import on_first_process
+    from mcsd_jax.decode.plan import parse_plans
 
     options.require(arguments, "prompts")
     options.note_unused(arguments, ("context", "nodes", "peak_bandwidth"), "without --random-weights")
@@ -118,7 +118,7 @@ def _pipeline(arguments: argparse.Namespace, shared: dict[str, Any]) -> "Pipelin
 def _time(arguments: argparse.Namespace, plans: "list[Plan]", shared: dict[str, Any]) -> tuple[dict[str, Any], str]:
     from mcsd_jax.bench import llama_cpp, peers, summary
     from mcsd_jax.bench.compare import compare
-    from mcsd_jax.pipeline.plan import Plan
+    from mcsd_jax.decode.plan import Plan
 
     own, systems = options.settings_of(arguments, *options.PLAN), {}
     if own or (arguments.draft_model is not None and not plans):
@@ -170,8 +170,8 @@ _EXPERIMENTS = {"time": _time, "sweep": _sweep, "acceptance": _acceptance, "rule
 def _step_costs(arguments: argparse.Namespace) -> tuple[dict[str, Any], str]:
     from mcsd_jax.bench.shapes import random_pair
     from mcsd_jax.bench.steps import format_step_costs, step_costs
-    from mcsd_jax.sharding import on_first_process
-    from mcsd_jax.textfiles import write_json
+    from mcsd_jax.core.sharding import on_first_process
+    from mcsd_jax.files.text import write_json
 
     if arguments.out is not None and arguments.out.exists():
         raise InputError(f"{arguments.out} exists already; write to another file")

@@ -3,8 +3,8 @@
 import argparse
 
 from mcsd_jax.cli import options
-from mcsd_jax.errors import InputError
-from mcsd_jax.terminal import note
+from mcsd_jax.core.errors import InputError
+from mcsd_jax.text.terminal import note
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

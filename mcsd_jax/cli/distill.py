@@ -5,7 +5,7 @@ import dataclasses
 import json
 
 from mcsd_jax.cli import options
-from mcsd_jax.terminal import note
+from mcsd_jax.text.terminal import note
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

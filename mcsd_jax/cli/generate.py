@@ -8,14 +8,14 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from mcsd_jax.cli import options
-from mcsd_jax.errors import InputError
-from mcsd_jax.terminal import COLOURS, coloured, note, printable
+from mcsd_jax.core.errors import InputError
+from mcsd_jax.text.terminal import COLOURS, coloured, note, printable
 
 if TYPE_CHECKING:
+    from mcsd_jax.core.prompts import Prompt
+    from mcsd_jax.files.prompts import PromptRow
     from mcsd_jax.pipeline.answer import Answer
     from mcsd_jax.pipeline.job import Job
-    from mcsd_jax.pipeline.prompt_files import PromptRow
-    from mcsd_jax.pipeline.prompts import Prompt
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,8 +51,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from mcsd_jax.locks import locked_file
-    from mcsd_jax.pipeline.prompts import fill
+    from mcsd_jax.core.prompts import fill
+    from mcsd_jax.files.locks import locked_file
 
     prompts = [fill((arguments.template or [None])[0], prompt) for prompt in arguments.prompt]
     if not all(map(str.strip, arguments.prompt)):
@@ -79,10 +79,10 @@ def run(arguments: argparse.Namespace) -> None:
 def _answer(arguments: argparse.Namespace, prompts: "list[Prompt]", rows: "list[PromptRow]") -> None:
     from tqdm.auto import tqdm
 
+    from mcsd_jax.core.sharding import on_first_process
+    from mcsd_jax.decode.plan import Plan
     from mcsd_jax.decode.result import FinishReason
     from mcsd_jax.pipeline import results
-    from mcsd_jax.pipeline.plan import Plan
-    from mcsd_jax.sharding import on_first_process
 
     columns = [*({} for _ in arguments.prompt), *(row.columns for row in rows)]
     layout = results.Layout(arguments.logprobs, columns if arguments.keep_columns else None)

@@ -9,15 +9,15 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from mcsd_jax.errors import InputError
-from mcsd_jax.terminal import note
-from mcsd_jax.textfiles import read_text
+from mcsd_jax.core.errors import InputError
+from mcsd_jax.files.text import read_text
+from mcsd_jax.text.terminal import note
 
 if TYPE_CHECKING:
     from jax.sharding import Mesh
 
+    from mcsd_jax.files.prompts import PromptRow
     from mcsd_jax.pipeline.pipeline import Pipeline
-    from mcsd_jax.pipeline.prompt_files import PromptRow
 
 _NUMBERS = ("top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 SAMPLING = (*_NUMBERS, "logit_bias", "min_new_tokens")
@@ -190,7 +190,7 @@ def note_unused(arguments: argparse.Namespace, names: Sequence[str], when: str) 
 def mesh_of(arguments: argparse.Namespace) -> "Mesh | None":
     if arguments.mesh is None:
         return None
-    from mcsd_jax.sharding import make_mesh
+    from mcsd_jax.core.sharding import make_mesh
 
     if sizes := re.fullmatch(r"(?:([0-9]{1,9})[x,])?([0-9]{1,9})", arguments.mesh):
         return make_mesh(data=int(sizes[1] or 1), model=int(sizes[2]))
@@ -200,7 +200,7 @@ def mesh_of(arguments: argparse.Namespace) -> "Mesh | None":
 
 
 def prompts_of(arguments: argparse.Namespace) -> "list[PromptRow]":
-    from mcsd_jax.pipeline.prompt_files import read_prompts
+    from mcsd_jax.files.prompts import read_prompts
 
     files, templates = arguments.prompts or [], arguments.template or [None]
     if len(templates) not in (1, len(files)):
@@ -224,8 +224,8 @@ def settings_of(arguments: argparse.Namespace, *names: str) -> dict[str, Any]:
 
 def check_decoding(arguments: argparse.Namespace) -> None:
     """Refuse bad settings before any model loads."""
-    from mcsd_jax.pipeline.plan import Plan
-    from mcsd_jax.sampling import Sampling
+    from mcsd_jax.core.sampling import Sampling
+    from mcsd_jax.decode.plan import Plan
 
     Plan(**{name: value for name, value in settings_of(arguments, *PLAN).items() if (name, value) != ("tree", "auto")})
     for temperature in temperatures_of(arguments):

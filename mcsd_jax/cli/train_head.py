@@ -5,7 +5,7 @@ import dataclasses
 import json
 
 from mcsd_jax.cli import options
-from mcsd_jax.terminal import note
+from mcsd_jax.text.terminal import note
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from mcsd_jax.bench.summary import format_table
-    from mcsd_jax.sampling import Sampling
+    from mcsd_jax.core.sampling import Sampling
     from mcsd_jax.train.head import HeadRecipe, train_head
 
     recipe = HeadRecipe(**options.settings_of(arguments, *(field.name for field in dataclasses.fields(HeadRecipe))))

@@ -6,7 +6,18 @@ from typing import Any
 import jax
 import numpy as np
 
-from mcsd_jax.arrays import AnyArray, as_array, checked_tokens, is_concrete, per_row, standard_promotion, whole_number
+from mcsd_jax.core.arrays import (
+    AnyArray,
+    as_array,
+    checked_tokens,
+    is_concrete,
+    per_row,
+    standard_promotion,
+    whole_number,
+)
+from mcsd_jax.core.errors import InputError, InputTypeError
+from mcsd_jax.core.sampling import Sampling
+from mcsd_jax.core.tree import DynamicTree, TreeLike, parse_tree
 from mcsd_jax.decode.decoder import Decoder
 from mcsd_jax.decode.state import Rows
 from mcsd_jax.draft.base import Drafter
@@ -17,10 +28,7 @@ from mcsd_jax.draft.lookup import LookupDrafter
 from mcsd_jax.draft.model import ModelDrafter
 from mcsd_jax.draft.plain import NoDrafter
 from mcsd_jax.draft.shape import Shape
-from mcsd_jax.errors import InputError, InputTypeError
 from mcsd_jax.models.protocol import Model, placement_of, require_model
-from mcsd_jax.sampling import Sampling
-from mcsd_jax.tree import DynamicTree, TreeLike, parse_tree
 from mcsd_jax.verify import Verifier, find_verifier
 
 DEFAULT_STOP_THRESHOLD = 0.7  # as in the code of SpecDec++

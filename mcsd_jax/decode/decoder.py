@@ -9,18 +9,18 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from mcsd_jax.categorical import draw
+from mcsd_jax.core.categorical import draw
+from mcsd_jax.core.keys import Purpose, row_keys, uniforms
+from mcsd_jax.core.processors import map_rows
+from mcsd_jax.core.proposal import Kind, Proposal
+from mcsd_jax.core.sampling import node_prefixes, policy_logits
 from mcsd_jax.decode.result import RUNNING, FinishReason, Origin, Result, Stats, TopLogprobs, Trace
 from mcsd_jax.decode.score import Scores, score_live_nodes, score_paths, score_tree
 from mcsd_jax.decode.state import Rows, State
 from mcsd_jax.draft.base import Context, Drafter
-from mcsd_jax.keys import Purpose, row_keys, uniforms
+from mcsd_jax.models.cache.stages import loop_in_stages, map_caches
 from mcsd_jax.models.prefill import prefill
 from mcsd_jax.models.protocol import Model, placement_of
-from mcsd_jax.models.stages import loop_in_stages, map_caches
-from mcsd_jax.processors import map_rows
-from mcsd_jax.proposal import Kind, Proposal
-from mcsd_jax.sampling import node_prefixes, policy_logits
 from mcsd_jax.verify import Verifier
 
 _STATIC = {"static": True}

@@ -5,14 +5,14 @@ from typing import Any
 
 import jax
 
+from mcsd_jax.core.sampling import Sampling
+from mcsd_jax.core.tree import TreeLike
 from mcsd_jax.decode.arguments import make_decoder, make_rows
 from mcsd_jax.decode.decoder import Decoder
 from mcsd_jax.decode.result import Result
 from mcsd_jax.decode.state import Rows
 from mcsd_jax.draft.head import Head
 from mcsd_jax.models.protocol import Model, placement_of
-from mcsd_jax.sampling import Sampling
-from mcsd_jax.tree import TreeLike
 from mcsd_jax.verify import Verifier
 
 

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from mcsd_jax.core.proposal import Proposal
 from mcsd_jax.kernels.platforms import Platform, by_platform
-from mcsd_jax.models.cache import Cache, KeyValues
+from mcsd_jax.models.cache.full import Cache, KeyValues
 from mcsd_jax.models.prefill import causal
 from mcsd_jax.models.protocol import Model, feed
-from mcsd_jax.proposal import Proposal
 
 
 class Scores(NamedTuple):

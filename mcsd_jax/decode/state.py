@@ -6,9 +6,9 @@ from typing import Any
 import jax
 from jaxtyping import Array, Bool, Float, Int, Key
 
+from mcsd_jax.core.sampling import Sampling
 from mcsd_jax.decode.result import RUNNING, Stats, TopLogprobs, Trace
-from mcsd_jax.models.cache import Cache
-from mcsd_jax.sampling import Sampling
+from mcsd_jax.models.cache.full import Cache
 
 
 @jax.tree_util.register_dataclass

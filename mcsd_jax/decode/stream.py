@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool
 
+from mcsd_jax.core.sharding import to_host
 from mcsd_jax.decode.decoder import Decoder
 from mcsd_jax.decode.result import RUNNING, FinishReason, Result
 from mcsd_jax.decode.state import Rows, State
 from mcsd_jax.models.protocol import placement_of, platform_of
-from mcsd_jax.sharding import to_host
 
 
 def decode_by_rounds(

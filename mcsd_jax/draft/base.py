@@ -6,8 +6,8 @@ from typing import Any, Protocol
 import jax
 from jaxtyping import Array, Bool, Float, Int, Key
 
-from mcsd_jax.proposal import Proposal
-from mcsd_jax.sampling import Prefix, Sampling
+from mcsd_jax.core.proposal import Proposal
+from mcsd_jax.core.sampling import Prefix, Sampling
 
 
 @jax.tree_util.register_dataclass

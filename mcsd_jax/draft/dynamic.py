@@ -13,11 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from mcsd_jax.core.proposal import Bounds
+from mcsd_jax.core.tree import DynamicTree
 from mcsd_jax.draft.base import Context
 from mcsd_jax.draft.head import Head
 from mcsd_jax.draft.shape import ROOT, Choice, Level, Nodes, predict
-from mcsd_jax.proposal import Bounds
-from mcsd_jax.tree import DynamicTree
 
 
 def typical_acceptance(confidence: Float[Array, "*nodes"], greedy: Bool[Array, "*nodes"]) -> Float[Array, "*nodes"]:

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
+from mcsd_jax.core.proposal import Bounds, tree_bounds
+from mcsd_jax.core.tree import Tree
 from mcsd_jax.draft.base import Context
 from mcsd_jax.draft.head import Head
 from mcsd_jax.draft.shape import ROOT, Choice, Level, Nodes, predict
-from mcsd_jax.proposal import Bounds, tree_bounds
-from mcsd_jax.tree import Tree
 
 
 @jax.tree_util.register_dataclass

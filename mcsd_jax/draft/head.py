@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Key
 
-from mcsd_jax.arrays import standard_promotion
-from mcsd_jax.errors import InputError
+from mcsd_jax.core.arrays import standard_promotion
+from mcsd_jax.core.errors import InputError
 from mcsd_jax.models.protocol import Model
 from mcsd_jax.models.scoring import hidden_width
 

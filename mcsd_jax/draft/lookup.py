@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from mcsd_jax.core.proposal import Bounds, Kind, Proposal
 from mcsd_jax.draft.base import Context, Drafter
-from mcsd_jax.proposal import Bounds, Kind, Proposal
 
 GUESSES = 7  # with the root, the 8 nodes that cost little more than one
 _LONGEST_MATCH = 8

@@ -10,15 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from mcsd_jax.categorical import draw_several, without_picks
+from mcsd_jax.core.categorical import draw_several, without_picks
+from mcsd_jax.core.keys import Purpose, uniforms
+from mcsd_jax.core.proposal import Drawing, Kind, Proposal
+from mcsd_jax.core.sampling import Prefix, Sampling, fit_vocabulary, node_prefixes, policy_logits
 from mcsd_jax.draft.base import Context
 from mcsd_jax.draft.shape import PREVIOUS, ROOT, Level, Nodes, Shape
-from mcsd_jax.keys import Purpose, uniforms
-from mcsd_jax.models.cache import Cache, KeyValues, Pending
+from mcsd_jax.models.cache.full import Cache, KeyValues, Pending
 from mcsd_jax.models.prefill import causal, prefill
 from mcsd_jax.models.protocol import Model, feed
-from mcsd_jax.proposal import Drawing, Kind, Proposal
-from mcsd_jax.sampling import Prefix, Sampling, fit_vocabulary, node_prefixes, policy_logits
 
 PyTree = TypeVar("PyTree")
 

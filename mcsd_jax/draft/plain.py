@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from mcsd_jax.core.proposal import Kind, Proposal
 from mcsd_jax.draft.base import Context
-from mcsd_jax.proposal import Kind, Proposal
 
 
 @jax.tree_util.register_static

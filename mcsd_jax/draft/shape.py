@@ -5,9 +5,9 @@ from typing import NamedTuple, Protocol
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from mcsd_jax.core.proposal import Bounds, Kind
 from mcsd_jax.draft.base import Context
 from mcsd_jax.draft.head import Head
-from mcsd_jax.proposal import Bounds, Kind
 
 # The draft has not seen the last accepted token, so its first call feeds that as well as the root. The levels follow.
 PREVIOUS, ROOT = 0, 1

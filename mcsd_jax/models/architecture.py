@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 import jax
 
-from mcsd_jax.errors import InputError
-from mcsd_jax.models.rotary import Rotary
+from mcsd_jax.core.errors import InputError
+from mcsd_jax.models.layers.rotary import Rotary
 
 _tanh_gelu = functools.partial(jax.nn.gelu, approximate=True)
 

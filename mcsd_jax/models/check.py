@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mcsd_jax.errors import InputError, InputTypeError
-from mcsd_jax.models.cache import Cache, Pending
+from mcsd_jax.core.errors import InputError, InputTypeError
+from mcsd_jax.models.cache.full import Cache, Pending
 from mcsd_jax.models.prefill import causal
 from mcsd_jax.models.protocol import Model, placement_of, require_model
 

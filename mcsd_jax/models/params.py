@@ -10,13 +10,13 @@ import numpy as np
 from flax import traverse_util
 from jax.sharding import Mesh
 
-from mcsd_jax.arrays import is_concrete
-from mcsd_jax.errors import InputError, InputTypeError
+from mcsd_jax.core.arrays import is_concrete
+from mcsd_jax.core.errors import InputError, InputTypeError
+from mcsd_jax.core.sharding import Axes, Placement
 from mcsd_jax.models.architecture import Architecture
 from mcsd_jax.models.families import FAMILIES, describe
 from mcsd_jax.models.layout import OUTPUT_LAYER, Piece, Weight, layout
 from mcsd_jax.models.transformer import Source, Transformer
-from mcsd_jax.sharding import Axes, Placement
 
 DTYPES = ("float32", "bfloat16", "float16")
 

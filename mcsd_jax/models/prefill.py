@@ -9,9 +9,9 @@ from jaxtyping import Array, Bool, Int
 
 from mcsd_jax.kernels import platforms
 from mcsd_jax.kernels.platforms import Platform, by_platform
-from mcsd_jax.models.cache import Cache
+from mcsd_jax.models.cache.full import Cache
+from mcsd_jax.models.cache.stages import loop_in_stages
 from mcsd_jax.models.protocol import Model, feed, placement_of
-from mcsd_jax.models.stages import loop_in_stages
 
 
 def causal(batch: int, width: int) -> tuple[Int[Array, "batch width"], Bool[Array, "batch width width"]]:

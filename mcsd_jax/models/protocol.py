@@ -5,10 +5,10 @@ from typing import Any, Protocol, runtime_checkable
 import jax
 from jaxtyping import Array, Bool, Float, Int
 
-from mcsd_jax.errors import InputTypeError
+from mcsd_jax.core.errors import InputTypeError
+from mcsd_jax.core.sharding import Placement
 from mcsd_jax.kernels.platforms import Platform
-from mcsd_jax.models.cache import Cache, KeyValues
-from mcsd_jax.sharding import Placement
+from mcsd_jax.models.cache.full import Cache, KeyValues
 
 
 @runtime_checkable

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from mcsd_jax.arrays import as_array, checked_tokens, per_row, standard_promotion
-from mcsd_jax.errors import InputTypeError
+from mcsd_jax.core.arrays import as_array, checked_tokens, per_row, standard_promotion
+from mcsd_jax.core.errors import InputTypeError
+from mcsd_jax.core.sampling import Prefix, Sampling, log_probability, policy_logits
 from mcsd_jax.models.prefill import causal
 from mcsd_jax.models.protocol import Model, feed, placement_of, require_model
-from mcsd_jax.sampling import Prefix, Sampling, log_probability, policy_logits
 
 _POSITIONS_AT_ONCE = 32
 

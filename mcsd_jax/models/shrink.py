@@ -5,8 +5,8 @@ import dataclasses
 import jax
 import numpy as np
 
-from mcsd_jax.arrays import standard_promotion, whole_number
-from mcsd_jax.errors import InputError, InputTypeError
+from mcsd_jax.core.arrays import standard_promotion, whole_number
+from mcsd_jax.core.errors import InputError, InputTypeError
 from mcsd_jax.kernels import products
 from mcsd_jax.models.families import describe, with_layers
 from mcsd_jax.models.transformer import Transformer

@@ -10,13 +10,13 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
-from mcsd_jax.arrays import standard_promotion
-from mcsd_jax.errors import InputError
+from mcsd_jax.core.arrays import standard_promotion
+from mcsd_jax.core.errors import InputError
+from mcsd_jax.core.sampling import fit_vocabulary
+from mcsd_jax.core.sharding import Placement
 from mcsd_jax.models.architecture import Architecture
-from mcsd_jax.models.cache import Cache, KeyValues
-from mcsd_jax.models.layers import Block, Linear, Norm, Weights, cache_heads
-from mcsd_jax.sampling import fit_vocabulary
-from mcsd_jax.sharding import Placement
+from mcsd_jax.models.cache.full import Cache, KeyValues
+from mcsd_jax.models.layers.block import Block, Linear, Norm, Weights, cache_heads
 
 GENERATION = "generation_config"
 

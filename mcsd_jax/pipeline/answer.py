@@ -3,9 +3,9 @@
 import dataclasses
 from typing import Any
 
+from mcsd_jax.core.prompts import Prompt
+from mcsd_jax.decode.plan import Plan
 from mcsd_jax.decode.result import FinishReason, Origin, Stats
-from mcsd_jax.pipeline.plan import Plan
-from mcsd_jax.pipeline.prompts import Prompt
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

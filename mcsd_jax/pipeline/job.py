@@ -9,21 +9,21 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import numpy as np
 
+from mcsd_jax.core.processors import map_rows
+from mcsd_jax.core.prompts import Prompt
+from mcsd_jax.core.sampling import Sampling
+from mcsd_jax.core.sharding import to_host
 from mcsd_jax.decode.arguments import make_rows
 from mcsd_jax.decode.decoder import Decoder
 from mcsd_jax.decode.generate import decode
+from mcsd_jax.decode.plan import Plan
 from mcsd_jax.decode.result import RUNNING, FinishReason, Origin, Result
 from mcsd_jax.decode.state import Rows
 from mcsd_jax.decode.stream import compile_rounds, decode_by_rounds
+from mcsd_jax.engine.batches import bucket, pad_prompts, prompt_keys
 from mcsd_jax.models.protocol import platform_of
 from mcsd_jax.pipeline.answer import Answer
-from mcsd_jax.pipeline.batches import bucket, pad_prompts, prompt_keys
-from mcsd_jax.pipeline.plan import Plan
-from mcsd_jax.pipeline.prompts import Prompt
-from mcsd_jax.pipeline.transcript import Spelling, Transcript
-from mcsd_jax.processors import map_rows
-from mcsd_jax.sampling import Sampling
-from mcsd_jax.sharding import to_host
+from mcsd_jax.text.transcript import Spelling, Transcript
 
 Item = TypeVar("Item")
 

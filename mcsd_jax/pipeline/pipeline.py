@@ -12,30 +12,31 @@ import numpy as np
 from jax.sharding import Mesh
 from tqdm.auto import tqdm
 
-from mcsd_jax.arrays import whole_number
 from mcsd_jax.checkpoints.heads import load_head
+from mcsd_jax.checkpoints.identity import weights_digest
 from mcsd_jax.checkpoints.load import Checkpoint, draft_placement
 from mcsd_jax.checkpoints.tokenizers import Tokenizer
+from mcsd_jax.core.arrays import whole_number
+from mcsd_jax.core.errors import InputError, InputTypeError
+from mcsd_jax.core.processors import map_rows
+from mcsd_jax.core.prompts import Prompt
+from mcsd_jax.core.sampling import Sampling
+from mcsd_jax.core.sharding import Axes, Placement, agreed
+from mcsd_jax.decode.plan import Plan
 from mcsd_jax.draft.head import Head
-from mcsd_jax.errors import InputError, InputTypeError
+from mcsd_jax.engine import memory
+from mcsd_jax.engine.batches import cache_slots, length_bucket
+from mcsd_jax.engine.compilation import keep_compiled_programs
 from mcsd_jax.models.protocol import Model, placement_of, require_model
 from mcsd_jax.models.transformer import Source
-from mcsd_jax.pipeline import memory, vocabulary
 from mcsd_jax.pipeline.answer import Answer
-from mcsd_jax.pipeline.batches import cache_slots, length_bucket
-from mcsd_jax.pipeline.chat import Chat, as_prompt, as_prompts
-from mcsd_jax.pipeline.compilation import keep_compiled_programs
 from mcsd_jax.pipeline.defaults import Defaults
-from mcsd_jax.pipeline.identity import weights_digest
 from mcsd_jax.pipeline.job import Job
-from mcsd_jax.pipeline.plan import Plan
-from mcsd_jax.pipeline.planner import Planner
-from mcsd_jax.pipeline.prompts import Prompt
 from mcsd_jax.pipeline.stream import Stream
-from mcsd_jax.pipeline.transcript import Spelling
-from mcsd_jax.processors import map_rows
-from mcsd_jax.sampling import Sampling
-from mcsd_jax.sharding import Axes, Placement, agreed
+from mcsd_jax.planning.planner import Planner
+from mcsd_jax.text import vocabulary
+from mcsd_jax.text.chat import Chat, as_prompt, as_prompts
+from mcsd_jax.text.transcript import Spelling
 
 Name = str | os.PathLike[str]
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from mcsd_jax.decode.result import Origin
 from mcsd_jax.pipeline.answer import Answer
 from mcsd_jax.pipeline.job import Job, Progress
-from mcsd_jax.terminal import coloured, printable
+from mcsd_jax.text.terminal import coloured, printable
 
 
 class Stream:

@@ -11,22 +11,22 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from mcsd_jax.arrays import require_positive, standard_promotion, whole_number
+from mcsd_jax.answers.acceptance import compare_acceptance, held_out_acceptance
+from mcsd_jax.answers.answering import answer_prompts
+from mcsd_jax.answers.stored import AnswerFolder, Answers, Split, join
 from mcsd_jax.checkpoints import store
 from mcsd_jax.checkpoints.save import check_keeps_inputs, save_model
-from mcsd_jax.errors import InputError, InputTypeError
-from mcsd_jax.locks import locked_folder
+from mcsd_jax.core.arrays import require_positive, standard_promotion, whole_number
+from mcsd_jax.core.errors import InputError, InputTypeError
+from mcsd_jax.core.prompts import Prompt
+from mcsd_jax.core.sampling import Sampling
+from mcsd_jax.files.locks import locked_folder
 from mcsd_jax.models.protocol import Model, placement_of
 from mcsd_jax.models.scoring import hidden_states, map_positions
 from mcsd_jax.models.shrink import keep_layers
 from mcsd_jax.models.transformer import Transformer
 from mcsd_jax.pipeline.pipeline import Pipeline
-from mcsd_jax.pipeline.prompts import Prompt
-from mcsd_jax.sampling import Sampling
 from mcsd_jax.train import loop
-from mcsd_jax.train.acceptance import compare_acceptance, held_out_acceptance
-from mcsd_jax.train.answering import answer_prompts
-from mcsd_jax.train.answers import AnswerFolder, Answers, Split, join
 
 Logprobs = Float[Array, "*positions vocab"]
 

@@ -12,17 +12,17 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Key
 from tqdm.auto import tqdm
 
-from mcsd_jax.categorical import draw
+from mcsd_jax.answers.stored import AnswerFolder, Answers, Split, as_float16, join
+from mcsd_jax.core.categorical import draw
+from mcsd_jax.core.errors import InputError
+from mcsd_jax.core.sampling import Sampling, policy_logits
+from mcsd_jax.core.sharding import on_first_process, to_host
 from mcsd_jax.draft.model import draft_distribution
-from mcsd_jax.errors import InputError
-from mcsd_jax.models.cache import Pending
+from mcsd_jax.files.text import replacing
+from mcsd_jax.models.cache.full import Pending
 from mcsd_jax.models.prefill import causal
 from mcsd_jax.models.protocol import Model, feed, placement_of
 from mcsd_jax.models.scoring import hidden_states
-from mcsd_jax.sampling import Sampling, policy_logits
-from mcsd_jax.sharding import on_first_process, to_host
-from mcsd_jax.textfiles import replacing
-from mcsd_jax.train.answers import AnswerFolder, Answers, Split, as_float16, join
 from mcsd_jax.verify.base import ratio
 
 

@@ -11,19 +11,19 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from mcsd_jax.arrays import require_positive, standard_promotion, whole_number
+from mcsd_jax.answers.answering import answer_prompts
+from mcsd_jax.answers.stored import AnswerFolder, Split
 from mcsd_jax.checkpoints import store
 from mcsd_jax.checkpoints.heads import save_head
+from mcsd_jax.core.arrays import require_positive, standard_promotion, whole_number
+from mcsd_jax.core.errors import InputError
+from mcsd_jax.core.prompts import Prompt
+from mcsd_jax.core.sampling import Sampling
 from mcsd_jax.draft.head import GREEDY, SAMPLED, Head, HeadRecord, confidence_features, draft_shape
-from mcsd_jax.errors import InputError
-from mcsd_jax.locks import locked_folder
+from mcsd_jax.files.locks import locked_folder
 from mcsd_jax.pipeline.pipeline import Pipeline
-from mcsd_jax.pipeline.prompts import Prompt
-from mcsd_jax.pipeline.vocabulary import vocabulary_digest
-from mcsd_jax.sampling import Sampling
+from mcsd_jax.text.vocabulary import vocabulary_digest
 from mcsd_jax.train import loop
-from mcsd_jax.train.answering import answer_prompts
-from mcsd_jax.train.answers import AnswerFolder, Split
 from mcsd_jax.train.calibration import logistic_fit, score_predictions
 from mcsd_jax.train.examples import Examples, build_examples
 

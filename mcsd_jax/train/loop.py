@@ -15,8 +15,8 @@ from tqdm.auto import tqdm
 
 from mcsd_jax.checkpoints import store
 from mcsd_jax.checkpoints.files import is_remote
-from mcsd_jax.errors import InputError
-from mcsd_jax.sharding import agreed
+from mcsd_jax.core.errors import InputError
+from mcsd_jax.core.sharding import agreed
 
 Trained = TypeVar("Trained")
 

@@ -9,18 +9,18 @@ from typing import Any
 import jax
 import numpy as np
 
+from mcsd_jax.answers.intervals import bootstrap
+from mcsd_jax.answers.stored import AnswerFolder, Answers, Split, join
+from mcsd_jax.decode.plan import Plan
 from mcsd_jax.decode.result import Stats
 from mcsd_jax.decode.score import call_widths
 from mcsd_jax.draft.lookup import LookupDrafter
 from mcsd_jax.draft.model import ModelDrafter
-from mcsd_jax.intervals import bootstrap
 from mcsd_jax.kernels.platforms import Platform
 from mcsd_jax.models.protocol import placement_of, platform_of
-from mcsd_jax.pipeline.costs import Call, time_calls
 from mcsd_jax.pipeline.job import Job
 from mcsd_jax.pipeline.pipeline import Pipeline
-from mcsd_jax.pipeline.plan import Plan
-from mcsd_jax.train.answers import AnswerFolder, Answers, Split, join
+from mcsd_jax.planning.costs import Call, time_calls
 from mcsd_jax.tune.replay import replay
 
 Run = dict[str, Any]  # one batch's totals, with its `calls` by name

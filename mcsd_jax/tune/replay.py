@@ -16,7 +16,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from mcsd_jax.categorical import draw
+from mcsd_jax.answers.stored import Answers
+from mcsd_jax.core.categorical import draw
+from mcsd_jax.core.errors import InputError
+from mcsd_jax.core.keys import Purpose, uniforms
+from mcsd_jax.core.proposal import Drawing
+from mcsd_jax.core.sampling import Prefix, Sampling, policy_logits
+from mcsd_jax.core.sharding import Placement, to_host
 from mcsd_jax.decode.arguments import make_rows
 from mcsd_jax.decode.decoder import Decoder
 from mcsd_jax.decode.result import Stats
@@ -24,15 +30,9 @@ from mcsd_jax.decode.state import Rows, State
 from mcsd_jax.draft.base import Context, Drafter
 from mcsd_jax.draft.lookup import LookupDrafter
 from mcsd_jax.draft.model import ModelDrafter
-from mcsd_jax.errors import InputError
-from mcsd_jax.keys import Purpose, uniforms
-from mcsd_jax.models.cache import Cache, KeyValues
+from mcsd_jax.engine.batches import prompt_keys
+from mcsd_jax.models.cache.full import Cache, KeyValues
 from mcsd_jax.models.protocol import Model, placement_of
-from mcsd_jax.pipeline.batches import prompt_keys
-from mcsd_jax.proposal import Drawing
-from mcsd_jax.sampling import Prefix, Sampling, policy_logits
-from mcsd_jax.sharding import Placement, to_host
-from mcsd_jax.train.answers import Answers
 from mcsd_jax.verify import VERIFIERS, Verifier, naive
 from mcsd_jax.verify.base import residual, without
 

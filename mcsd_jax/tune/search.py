@@ -7,17 +7,17 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from mcsd_jax.errors import InputError
+from mcsd_jax.answers.answering import answers_to
+from mcsd_jax.core.errors import InputError
+from mcsd_jax.core.prompts import Prompt
+from mcsd_jax.core.sharding import agreed
+from mcsd_jax.core.tree import MAX_NODES, DynamicTree, parse_tree
+from mcsd_jax.decode.plan import Plan, best_verifier
 from mcsd_jax.models.transformer import Transformer
-from mcsd_jax.pipeline import auto
-from mcsd_jax.pipeline.measure import beam_for, measurement
 from mcsd_jax.pipeline.pipeline import Pipeline
-from mcsd_jax.pipeline.plan import Plan, best_verifier
-from mcsd_jax.pipeline.prompts import Prompt
-from mcsd_jax.sharding import agreed
-from mcsd_jax.train.answering import answers_to
+from mcsd_jax.planning import auto
+from mcsd_jax.planning.measure import beam_for, measurement
 from mcsd_jax.train.loop import work_folder
-from mcsd_jax.tree import MAX_NODES, DynamicTree, parse_tree
 from mcsd_jax.tune.estimate import Estimator, speed_ratio
 
 _LEAST_GAIN = 1.01  # under this, a change is as likely to be noise

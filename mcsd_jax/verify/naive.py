@@ -5,7 +5,7 @@ import dataclasses
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from mcsd_jax.proposal import Kind, Proposal
+from mcsd_jax.core.proposal import Kind, Proposal
 from mcsd_jax.verify.base import Verdict
 from mcsd_jax.verify.walk import walk
 

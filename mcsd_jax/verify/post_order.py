@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from mcsd_jax.proposal import Proposal
+from mcsd_jax.core.proposal import Proposal
 
 
 def first_to_pass(proposal: Proposal, coins: Float[Array, "nodes"], odds: Float[Array, "nodes"]) -> Int[Array, ""]:

@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from mcsd_jax.core.proposal import Kind, Proposal
 from mcsd_jax.kernels.platforms import repeat
-from mcsd_jax.proposal import Kind, Proposal
 from mcsd_jax.verify.base import Verdict, ratio, without
 from mcsd_jax.verify.post_order import first_to_pass
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from mcsd_jax.proposal import Kind, Proposal
+from mcsd_jax.core.proposal import Kind, Proposal
 from mcsd_jax.verify.base import Verdict, ratio
 from mcsd_jax.verify.post_order import first_to_pass
 

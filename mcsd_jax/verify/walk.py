@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from mcsd_jax.proposal import Kind, Proposal
+from mcsd_jax.core.proposal import Kind, Proposal
 from mcsd_jax.verify.base import Verdict, ratio, residual
 
 

@@ -2,7 +2,7 @@
 
 from jaxtyping import Array, Float
 
-from mcsd_jax.proposal import Proposal
+from mcsd_jax.core.proposal import Proposal
 from mcsd_jax.verify.base import Verdict
 from mcsd_jax.verify.walk import walk
 

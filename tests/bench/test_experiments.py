@@ -14,8 +14,8 @@ import mcsd_jax as mcsd
 from mcsd_jax.bench.acceptance import BOUND, GREEDY, independent_draws_bound
 from mcsd_jax.bench.rules import compare_rules
 from mcsd_jax.bench.summary import format_report
-from mcsd_jax.pipeline.plan import Plan, parse_plans
-from mcsd_jax.pipeline.prompt_files import PromptRow
+from mcsd_jax.decode.plan import Plan, parse_plans
+from mcsd_jax.files.prompts import PromptRow
 from mcsd_jax.tune.estimate import Estimator
 from mcsd_jax.verify import VERIFIERS
 from tests import tiny
@@ -113,7 +113,7 @@ def test_table_has_a_row_for_each_category(bench, tmp_path, experiment):
 
 def test_resumed_bench_keeps_its_automatic_plan(bench, tmp_path, monkeypatch):
     first = json.loads(bench("--out", tmp_path / "report.json", "--json")[1])
-    monkeypatch.setattr("mcsd_jax.pipeline.measure.measure", lambda *_: tiny.measurement(acceptance=0.0))
+    monkeypatch.setattr("mcsd_jax.planning.measure.measure", lambda *_: tiny.measurement(acceptance=0.0))
     assert json.loads(bench("--out", tmp_path / "report.json", "--json")[1])["settings"] == first["settings"]
 
 

@@ -9,8 +9,8 @@ import pytest
 
 from mcsd_jax.cli import generate
 from mcsd_jax.cli.config import Parser, parse_with_config
-from mcsd_jax.pipeline.plan import parse_plans
-from mcsd_jax.terminal import printable
+from mcsd_jax.decode.plan import parse_plans
+from mcsd_jax.text.terminal import printable
 from tests import tiny
 
 
@@ -64,7 +64,7 @@ def test_resumed_run_knows_its_models_by_their_weights(command, folders, tmp_pat
 
 def test_resumed_run_keeps_its_automatic_plan(command, tmp_path, monkeypatch):
     command("One", "--out", tmp_path / "out.jsonl")
-    monkeypatch.setattr("mcsd_jax.pipeline.measure.measure", lambda *_: tiny.measurement(acceptance=0.0))
+    monkeypatch.setattr("mcsd_jax.planning.measure.measure", lambda *_: tiny.measurement(acceptance=0.0))
     command("One", "Two", "--out", tmp_path / "out.jsonl")
     first, second = (json.loads(line)["plan"] for line in (tmp_path / "out.jsonl").read_text().splitlines())
     assert first == second and first["tree"]
@@ -222,7 +222,7 @@ def test_fault_of_ours_is_not_blamed_on_the_input(command, monkeypatch, error):
     def broken(*_, **__):
         raise error("shapes differ")
 
-    monkeypatch.setattr("mcsd_jax.pipeline.chat.Chat._tokenize", broken)
+    monkeypatch.setattr("mcsd_jax.text.chat.Chat._tokenize", broken)
     status, _, errors = command("One")
     assert (status, "Traceback" in errors, "not in your input" in errors) == (1, True, True)
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import mcsd_jax as mcsd
-from mcsd_jax.proposal import Drawing
+from mcsd_jax.core.proposal import Drawing
 from mcsd_jax.verify import VERIFIERS
 from tests import reference, tiny
 

@@ -7,7 +7,7 @@ import pytest
 
 import mcsd_jax as mcsd
 from mcsd_jax import FinishReason, Sampling
-from mcsd_jax.proposal import Kind
+from mcsd_jax.core.proposal import Kind
 from tests import reference, tiny
 from tests.tiny import GREEDY
 

@@ -11,8 +11,8 @@ from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
 import mcsd_jax as mcsd
+from mcsd_jax.core.sampling import policy_logits
 from mcsd_jax.kernels import native, platforms
-from mcsd_jax.sampling import policy_logits
 from mcsd_jax.verify import VERIFIERS
 from tests import tiny
 from tests.verify.enumeration import bias, every_proposal, random_table

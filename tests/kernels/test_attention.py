@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mcsd_jax as mcsd
-from mcsd_jax.models.cache import Pending
+from mcsd_jax.models.cache.full import Pending
 
 
 def case(dtype, *, lengths, tokens=3, pending=2, heads=2, group=2, dim=5):

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import mcsd_jax as mcsd
+from mcsd_jax.core.proposal import Kind, Proposal
 from mcsd_jax.decode.score import score_tree
 from mcsd_jax.models.prefill import prefill
-from mcsd_jax.proposal import Kind, Proposal
 from tests import tiny
 from tests.fixtures.make_fixtures import CONFIGS, FOLDER, SAMPLED_IDS, TOKENS
 

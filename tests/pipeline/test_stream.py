@@ -7,7 +7,7 @@ import pytest
 
 import mcsd_jax as mcsd
 from mcsd_jax.pipeline.job import Job
-from mcsd_jax.terminal import printable
+from mcsd_jax.text.terminal import printable
 from tests import tiny
 
 TEXT = "abc€dé.XYZ!"  # no byte repeats, so that a bigram model can recite it

@@ -15,7 +15,7 @@ def main(port, process, target, draft, scratch):
         address, 2, int(process), coordinator_bind_address=address, cluster_detection_method="deactivate"
     )
     import mcsd_jax as mcsd
-    from mcsd_jax.pipeline.measure import measurement
+    from mcsd_jax.planning.measure import measurement
     from tests.sharded.test_hosts import PROMPTS, SETTINGS, TOKENS
 
     across = mcsd.load_model(target, mesh=mcsd.make_mesh(model=4), dtype="float32")  # split between the hosts

@@ -12,11 +12,11 @@ from jax.sharding import AxisType, PartitionSpec
 import mcsd_jax as mcsd
 from mcsd_jax.bench.shapes import SHAPES
 from mcsd_jax.checkpoints.load import abstract_weights, bytes_per_device
+from mcsd_jax.core.sharding import Placement
 from mcsd_jax.decode.arguments import make_decoder, make_rows
 from mcsd_jax.decode.decoder import Decoder
 from mcsd_jax.models.families import describe
 from mcsd_jax.models.transformer import Source, Transformer
-from mcsd_jax.sharding import Placement
 from tests import tiny
 
 WIDE = {"vocab": 32, "hidden_size": 32, "intermediate_size": 128, "num_attention_heads": 8, "num_key_value_heads": 8}

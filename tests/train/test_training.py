@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 import mcsd_jax as mcsd
+from mcsd_jax.answers import answering
+from mcsd_jax.answers.acceptance import acceptance_at_k
+from mcsd_jax.answers.answering import answer_prompts
+from mcsd_jax.answers.stored import Split
 from mcsd_jax.checkpoints import store
 from mcsd_jax.models.shrink import keep_layers
-from mcsd_jax.train import answering
-from mcsd_jax.train.acceptance import acceptance_at_k
-from mcsd_jax.train.answering import answer_prompts
-from mcsd_jax.train.answers import Split
 from mcsd_jax.train.calibration import logistic_fit, score_predictions
 from mcsd_jax.train.examples import build_examples
 from tests import reference, tiny

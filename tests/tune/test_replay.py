@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import mcsd_jax as mcsd
+from mcsd_jax.answers.answering import answers_to, collect
 from mcsd_jax.decode.arguments import make_decoder
-from mcsd_jax.train.answering import answers_to, collect
 from mcsd_jax.tune import replay
 from mcsd_jax.tune.estimate import Estimator, speed_ratio
 from tests import tiny

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from mcsd_jax import Plan
-from mcsd_jax.tree import parse_tree
+from mcsd_jax.core.tree import parse_tree
 from mcsd_jax.tune.estimate import Estimator
 from tests import tiny
 
@@ -40,7 +40,7 @@ def test_tuned_config_gives_the_fastest_plan_tried(tune, mcsd_command, pipeline,
 
 
 def test_config_may_say_plain_decoding(tune, mcsd_command, tmp_path, monkeypatch):
-    monkeypatch.setattr("mcsd_jax.pipeline.measure.measure", lambda *_: tiny.measurement(acceptance=0.0))
+    monkeypatch.setattr("mcsd_jax.planning.measure.measure", lambda *_: tiny.measurement(acceptance=0.0))
     _, config, errors = tune("--temperature", 0.7, "--no-chat")
     (tmp_path / "tuned.yaml").write_text(config)
     row = json.loads(mcsd_command("generate", "--config", tmp_path / "tuned.yaml", "Hi", "--json")[1])
@@ -49,7 +49,7 @@ def test_config_may_say_plain_decoding(tune, mcsd_command, tmp_path, monkeypatch
 
 
 def test_config_keeps_look_up_where_it_wins_alone(tune, mcsd_command, tmp_path, monkeypatch):
-    monkeypatch.setattr("mcsd_jax.pipeline.planner.Planner.automatic_plan", lambda *_: Plan(lookup=True))
+    monkeypatch.setattr("mcsd_jax.planning.planner.Planner.automatic_plan", lambda *_: Plan(lookup=True))
     tune("--out", tmp_path / "tuned.yaml", "--logit-bias", '{"3": -1.5}')
     row = json.loads(mcsd_command("generate", "--config", tmp_path / "tuned.yaml", "Hi", "--json")[1])
     assert (row["plan"], row["settings"]["logit_bias"]) == (Plan(lookup=True).to_dict(), {"3": -1.5})

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mcsd_jax.proposal import Drawing, Kind, Proposal
+from mcsd_jax.core.proposal import Drawing, Kind, Proposal
 
 VOCAB, DEPTH = 3, 3
 PATHS = (VOCAB + 1) ** (DEPTH + 1)

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mcsd_jax import Tree, Verifier
-from mcsd_jax.proposal import Drawing, Kind, Proposal
+from mcsd_jax.core.proposal import Drawing, Kind, Proposal
 from mcsd_jax.verify import VERIFIERS
 from tests.verify.enumeration import bias, every_proposal, random_table
 

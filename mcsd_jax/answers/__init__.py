@@ -1,0 +1,1 @@
+"""The target's stored answers, and statistics over them."""

@@ -1,0 +1,193 @@
+"""Letting the target answer prompts, and recording its hidden states."""
+
+import contextlib
+import dataclasses
+import tempfile
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+from tqdm.auto import tqdm
+
+from mcsd_jax.answers.stored import AnswerFolder, Answers, Split, as_float16
+from mcsd_jax.checkpoints.files import read_json
+from mcsd_jax.checkpoints.identity import digest, require_same_run, weights_digest
+from mcsd_jax.core.arrays import whole_number
+from mcsd_jax.core.errors import InputError, InputTypeError
+from mcsd_jax.core.prompts import Prompt
+from mcsd_jax.core.sampling import Sampling
+from mcsd_jax.core.sharding import on_first_process, to_host
+from mcsd_jax.decode.arguments import make_decoder, make_rows
+from mcsd_jax.decode.decoder import Decoder
+from mcsd_jax.decode.plan import Plan
+from mcsd_jax.decode.result import Result
+from mcsd_jax.decode.state import Rows
+from mcsd_jax.draft.base import Context
+from mcsd_jax.draft.plain import NoDrafter
+from mcsd_jax.engine import memory
+from mcsd_jax.engine.batches import bucket, cache_slots, pad_prompts, prompt_keys
+from mcsd_jax.files.locks import locked_folder
+from mcsd_jax.files.text import replacing, write_json
+from mcsd_jax.models.protocol import Model, placement_of
+from mcsd_jax.models.scoring import hidden_width
+from mcsd_jax.pipeline.job import Job
+from mcsd_jax.pipeline.pipeline import Pipeline
+
+VERSION = 1
+
+
+def answer_prompts(
+    pipeline: Pipeline,
+    prompts: Sequence[Prompt],
+    work: Path,
+    *,
+    sampling: Sampling,
+    seed: int,
+    progress: bool,
+    max_new_tokens: int = 128,
+    max_prompt_tokens: int = 512,
+    batch_size: int | None = None,
+    **encoding: Any,
+) -> AnswerFolder:
+    """The target's answers, in `work`. A very long prompt is left out, since it would widen its whole batch."""
+    if np.any(sampling.for_batch(1).greedy):
+        raise InputError("temperature must be over 0: greedy decoding is always trained for as well")
+    if unknown := encoding.keys() - {"chat", "tools", "chat_template_kwargs", "continue_final_message"}:
+        raise InputTypeError(f"training has no setting {min(unknown)!r}")
+    job = pipeline.prepare(prompts, max_new_tokens=max_new_tokens, plan=Plan(), **encoding)
+    longest = min(whole_number(max_prompt_tokens, "max_prompt_tokens", least=1), pipeline.target.context_length - 1)
+    kept = [tokens for tokens in job.tokens if len(tokens) <= longest]
+    if len(kept) < len(Split):
+        raise InputError(f"training needs at least {len(Split)} prompts of up to {longest} tokens, got {len(kept)}")
+    if len(kept) < len(job.tokens):
+        warnings.warn(
+            f"{len(job.tokens) - len(kept)} prompts are over {longest} tokens, and are left out", stacklevel=3
+        )
+    with locked_folder(work):
+        return collect(
+            pipeline.target,
+            kept,
+            work / "answers",
+            max_new_tokens=job.max_new_tokens,
+            sampling=sampling,
+            eos_ids=pipeline.eos_ids,
+            half_greedy=True,
+            batch_size=batch_size,
+            seed=seed,
+            progress=progress,
+        )
+
+
+def collect(
+    target: Model,
+    prompts: Sequence[Sequence[int]],
+    folder: Path,
+    *,
+    max_new_tokens: int,
+    sampling: Sampling,
+    seed: int,
+    progress: bool,
+    eos_ids: Sequence[int] | None = None,
+    half_greedy: bool = False,
+    batch_size: int | None = None,
+) -> AnswerFolder:
+    """Answer the prompts, leaving out the batches that `folder` already has."""
+    record = folder / "answers.json"
+    earlier = read_json(record) if record.exists() else None
+    if batch_size is None and earlier:  # the free memory may have changed since
+        batch_size = earlier.get("batch_size")
+    slots = cache_slots(prompts, max_new_tokens, target.context_length)
+    # Plain decoding feeds one token a row, so it gains from more rows than a tree does.
+    batch_size = memory.batch_size_for(target, None, batch_size, rows=len(prompts), slots=slots, scale=4)
+    bias = sampling.for_batch(1).as_json(0).get("logit_bias")
+    settings = {
+        "version": VERSION,
+        "target_weights_sha256": weights_digest(target),
+        "prompts_sha256": digest(prompts),
+        "max_new_tokens": max_new_tokens,
+        "sampling": sampling.numbers() | ({"logit_bias": bias} if bias else {}),
+        "batch_size": batch_size,
+        "seed": seed,
+    }
+    if earlier is not None:
+        require_same_run(earlier, settings, place=folder, remedy="use the same settings, or a new folder")
+    on_first_process(write_json, record, settings)
+    order = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))  # so that a batch has little padding
+    batch_size = min(batch_size, len(order))
+    answers = AnswerFolder(folder, -(-len(order) // batch_size))
+    decoder = make_decoder(target, None, max_new_tokens=max_new_tokens, tree="1", eos_ids=eos_ids)
+    decoder = dataclasses.replace(decoder, drafter=_Recorder(target.vocab_size, max_new_tokens, hidden_width(target)))
+    missing = [batch for batch in range(len(answers)) if not answers.file(batch).exists()]
+    done = len(answers) - len(missing)
+    for batch in tqdm(missing, "answering", total=len(answers), initial=done, unit="batch", disable=not progress):
+        indices = order[batch * batch_size :][:batch_size]
+        count = min(bucket(len(indices)), batch_size)
+        tokens, lengths = pad_prompts([prompts[index] for index in indices], count, target.context_length)
+        greedy = half_greedy & ((batch * batch_size + np.arange(count)) % 2 == 1)
+        rows = make_rows(
+            decoder,
+            tokens,
+            lengths=lengths,
+            key=prompt_keys([seed] * count, np.resize(indices, count).tolist()),
+            sampling=dataclasses.replace(sampling, temperature=np.where(greedy, 0, sampling.temperature)),
+            budgets=np.where(np.arange(count) < len(indices), max_new_tokens, 0),
+        )
+        result, hidden = to_host(_answer(decoder, rows))
+        made = Answers(result.sequences, lengths, result.lengths, hidden, np.array(indices))  # type: ignore[arg-type]
+        on_first_process(_write, answers.file(batch), made, len(indices))
+    return answers
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Recorder(NoDrafter):
+    """Drafts nothing, and keeps the hidden state that it is shown each round."""
+
+    rounds: int
+    width: int
+
+    def init(self, tokens: Array, lengths: Array, capacity: int) -> Any:  # type: ignore[override]
+        return jnp.zeros((len(tokens), self.rounds, self.width), jnp.float16)
+
+    def commit(self, kept: Array, work: None, context: Context, path: Array, emitted: Array, hidden: Array) -> Any:  # type: ignore[override]
+        latest = as_float16(jnp.where(emitted[:, None] > 0, hidden[:, 0], 0))
+        return kept.at[jnp.arange(len(kept)), context.rounds].set(latest, mode="drop")
+
+
+@jax.jit
+def _answer(decoder: Decoder, rows: Rows) -> tuple[Result, Float[Array, "batch new hidden"]]:
+    def run(decoder: Decoder, rows: Rows) -> tuple[Result, Array]:
+        end = decoder.finish(decoder.start(rows))
+        return decoder.result(end, len(rows.prompts)), end.draft
+
+    return placement_of(decoder.target).run(run, decoder, rows, batch=len(rows.prompts))
+
+
+def _write(path: Path, answers: Answers, rows: int) -> None:
+    with replacing(path) as file:
+        np.savez(file, **{name: array[:rows] for name, array in answers._asdict().items()})
+
+
+@contextlib.contextmanager
+def answers_to(job: Job, work: Path | None, *, progress: bool) -> Iterator[AnswerFolder]:
+    """The answers to all of a job's prompts, with its settings: kept in `work`, or only while they are in use."""
+    if work is None and jax.process_count() > 1:
+        raise InputError("the hosts need a folder that they share for the answers; name one with --out")
+    name = f"answers-at-{job.settings()['temperature']:g}"
+    name += f"-ending-{digest(job.unusual['eos_ids'])}" if "eos_ids" in job.unusual else ""
+    with tempfile.TemporaryDirectory() as scratch, locked_folder(work):
+        yield collect(
+            job.decoder.target,
+            job.tokens,
+            (work or Path(scratch)) / name,
+            eos_ids=job.decoder.eos_ids.tolist(),
+            max_new_tokens=job.max_new_tokens,
+            sampling=job.sampling.shared(),
+            seed=job.seed,
+            progress=progress,
+        )

@@ -1,0 +1,52 @@
+"""Telling whether a stored run is the one that is being resumed."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import PyTree
+
+from mcsd_jax.core.errors import InputError
+from mcsd_jax.core.sharding import agreed_json
+
+# One model can go by several paths, and one path can hold several models in turn, so weights count and names do not.
+_NAMES = ("target", "draft")
+
+
+def digest(value: Any) -> str:
+    """Identifies anything that JSON can hold."""
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
+
+
+def weights_digest(model: PyTree) -> str:
+    """Identifies weights by a corner of each array, rounded so that float32 and bfloat16 agree. All hosts call this."""
+    leaves = [leaf if isinstance(leaf, jax.Array) else np.asarray(leaf) for leaf in jax.tree.leaves(model)]
+    arrays = [leaf for leaf in leaves if jnp.issubdtype(leaf.dtype, jnp.number)]
+    local = [array.addressable_data(0) if isinstance(array, jax.Array) else array for array in arrays]
+    corners = jax.device_get([array[(slice(8),) * array.ndim] for array in local])
+    return agreed_json(digest([np.asarray(corner).astype(jnp.bfloat16).tobytes().hex() for corner in corners]))
+
+
+def require_same_run(earlier: Mapping[str, Any], now: Mapping[str, Any], *, place: object, remedy: str) -> None:
+    """Raise with the first setting that differs from those stored at `place`."""
+    for difference in _differences("", earlier, json.loads(json.dumps(now))):
+        raise InputError(f"{place} is from a run that differs in {difference}; {remedy}")
+
+
+def _differences(name: str, earlier: Any, now: Any) -> Iterator[str]:
+    if earlier == now or name in _NAMES or json.dumps(earlier) == json.dumps(now):  # a NaN is not equal to itself
+        return
+    if isinstance(earlier, dict) and isinstance(now, dict):
+        for key in now | earlier:
+            yield from _differences(key, earlier.get(key), now.get(key))
+    elif isinstance(earlier, list) and isinstance(now, list) and len(earlier) == len(now):
+        for pair in zip(earlier, now, strict=True):
+            yield from _differences(name, *pair)
+    elif name.endswith("_sha256"):
+        yield name.removesuffix("_sha256").replace("_", " ")
+    else:
+        yield f"{name} ({earlier!r:.60} then, {now!r:.60} now)"

@@ -1,0 +1,1 @@
+"""What everything else is made of: trees, proposals, sampling, keys and sharding."""

@@ -1,0 +1,99 @@
+"""Checks on array arguments. Concrete values stay on the host, so that checking them compiles nothing."""
+
+import contextlib
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mcsd_jax.core.errors import InputError, InputTypeError
+
+AnyArray = Any  # a NumPy array, a JAX array or a tracer
+
+
+@contextlib.contextmanager
+def standard_promotion() -> Iterator[None]:
+    """Our code is written for JAX's usual rules for ranks and dtypes, whatever stricter ones the caller has set."""
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield
+
+
+def is_concrete(value: AnyArray) -> bool:
+    """Whether this process can read every element now."""
+    if isinstance(value, jax.core.Tracer):
+        return False
+    return not isinstance(value, jax.Array) or value.is_fully_addressable
+
+
+def as_array(value: Any, name: str, dtype: type[np.int32] | type[np.float32]) -> AnyArray:
+    """`value` as an array of `dtype`, refusing conversions that would change it."""
+    if not isinstance(value, jax.Array):
+        on_device = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value))
+        try:
+            value = jnp.asarray(value) if on_device else np.asarray(value)
+        except (TypeError, ValueError):
+            raise InputError(f"{name} must be a rectangular array of numbers; pad its rows to one width") from None
+    whole = dtype is np.int32
+    if value.size and not jnp.issubdtype(value.dtype, jnp.integer if whole else jnp.number):
+        raise InputTypeError(f"{name} must hold {'whole numbers' if whole else 'numbers'}, got {value.dtype}")
+    if whole and isinstance(value, np.ndarray):
+        limits = np.iinfo(np.int32)
+        value = value.astype(np.float64).clip(limits.min, limits.max)  # a wrapped id could pass for a valid one
+    return value.astype(dtype)
+
+
+def per_row(value: AnyArray, batch: int, name: str) -> AnyArray:
+    """One value per row, from one value or `batch` of them."""
+    if value.shape == (batch,):
+        return value
+    if value.shape != ():
+        raise InputError(f"{name} must be one value or one per row ({batch}), got shape {value.shape}")
+    return (jnp if isinstance(value, jax.Array) else np).broadcast_to(value, (batch,))
+
+
+def whole_number(value: Any, name: str, *, least: int, most: int | None = None) -> int:
+    """A static integer from `least` to `most`."""
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise InputTypeError(f"{name} must be a Python integer, known when the call is traced; got {value!r}") from None
+    if number < least:
+        raise InputError(f"{name} must be at least {least}, got {number}")
+    if most is not None and number > most:
+        raise InputError(f"{name} must be at most {most:,}, which is the limit; got {number}")
+    return number
+
+
+def require_positive(value: float, name: str) -> None:
+    if not 0 < value < np.inf:
+        raise InputError(f"{name} must be a finite number over 0, got {value}")
+
+
+def checked_tokens(tokens: Any, lengths: Any, vocab_size: int, context_length: int) -> tuple[AnyArray, AnyArray]:
+    """Rows of token ids and their lengths, as int32. Padding may hold anything."""
+    tokens = as_array(tokens, "tokens", np.int32)
+    if tokens.ndim != 2 or 0 in tokens.shape:
+        raise InputError(f"tokens must have shape [batch, width], neither of them 0; got {tokens.shape}")
+    batch, width = tokens.shape
+    lengths = per_row(as_array(width if lengths is None else lengths, "lengths", np.int32), batch, "lengths")
+    if not is_concrete(lengths):
+        return tokens, lengths
+    known = np.asarray(lengths)
+    if known.min() < 1 or known.max() > width:
+        raise InputError(f"lengths must be between 1 and the width of tokens ({width}), got {known.tolist()}")
+    if known.max() > context_length:
+        raise InputError(
+            f"tokens: row {known.argmax()} has {known.max()} tokens, but the model's context holds "
+            f"{context_length}; shorten it"
+        )
+    if is_concrete(tokens):
+        ids = np.where(np.arange(width) < known[:, None], np.asarray(tokens), 0)
+        for row, column in np.argwhere((ids < 0) | (ids >= vocab_size))[:1]:
+            raise InputError(
+                f"tokens[{row}, {column}] is {ids[row, column]}, outside the vocabulary (0 to {vocab_size - 1}); "
+                "check the tokenizer, and pass lengths if this is padding"
+            )
+    return tokens, lengths

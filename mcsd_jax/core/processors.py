@@ -1,0 +1,180 @@
+"""What steers logits besides plain numbers: a bias for some tokens, and the user's own function of the text so far."""
+
+import dataclasses
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from mcsd_jax.core.arrays import AnyArray, as_array, is_concrete
+from mcsd_jax.core.errors import InputError, InputTypeError
+
+PyTree = TypeVar("PyTree")
+
+_STATIC = {"static": True}
+_ALWAYS = np.iinfo(np.int32).max
+
+
+class Prefix(NamedTuple):
+    """The text whose next token is being chosen. At a node of a tree it ends with that node's own path.
+
+    Attributes:
+        tokens: the prompt and the answer so far, then -1.
+        length: how many tokens that is.
+        prompt_length: how many of them are the prompt.
+    """
+
+    tokens: Int[Array, "*nodes capacity"]
+    length: Int[Array, "*nodes"]
+    prompt_length: Int[Array, "*nodes"]
+
+
+Processor = Callable[[Float[Array, "vocab"], Prefix], Float[Array, "vocab"]]
+
+
+class Bias(NamedTuple):
+    """`values` are added to the logits of `ids` while the answer is shorter than `until`. Padding has 0 for that."""
+
+    ids: Int[Array, "batch entries"]
+    values: Float[Array, "batch entries"]
+    until: Int[Array, "batch entries"]
+
+    @classmethod
+    def of(cls, given: Any, batch: int, name: str) -> "Bias":
+        """From a mapping of ids to biases, or from one for each row."""
+        if isinstance(given, Bias):
+            return jax.tree.map(lambda array: _module(array).broadcast_to(array, (batch, array.shape[1])), given)
+        rows = [given] if isinstance(given, Mapping) else given
+        if not isinstance(rows, list | tuple) or not all(isinstance(row, Mapping | None) for row in rows):
+            raise InputTypeError(f"{name} must map token ids to numbers, like {{13: -5.0}}; got {given!r:.80}")
+        if rows is given and len(rows) != batch:
+            raise InputError(f"{name} must be one mapping or one per row ({batch}), got {len(rows)}")
+        entries = [[(_token_id(key, name), value, _ALWAYS) for key, value in (row or {}).items()] for row in rows]
+        width = max(1 << (max(map(len, entries), default=0) - 1).bit_length(), 16)  # so that few widths are compiled
+        padded = [row + [(0, 0.0, 0)] * (width - len(row)) for row in entries]
+        dtypes: tuple[Any, ...] = np.int32, np.float32, np.int32
+        ids, values, until = (
+            as_array([[entry[part] for entry in row] for row in padded], name, dtype).reshape(len(rows), width)
+            for part, dtype in enumerate(dtypes)
+        )
+        if is_concrete(values) and not np.all(np.asarray(values) < np.inf):
+            raise InputError(f"{name} must hold finite numbers, or -inf to rule a token out; got {given!r:.80}")
+        return cls.of(cls(ids, values, until), batch, name)
+
+    @classmethod
+    def ruling_out(cls, ids: Int[AnyArray, "entries"], until: Int[AnyArray, "batch"]) -> "Bias":
+        numpy = _module(ids, until)
+        return cls(*numpy.broadcast_arrays(ids[None], np.float32(-np.inf), until[:, None]))
+
+    def joined(self, other: "Bias | None") -> "Bias":
+        return self if other is None else jax.tree.map(lambda *two: _module(*two).concatenate(two, 1), self, other)
+
+    def as_dict(self, row: int) -> dict[int, float]:
+        """One row's, as it was given."""
+        entries = zip(*(np.asarray(array[row]).tolist() for array in self), strict=True)
+        return {token: value for token, value, until in entries if until == _ALWAYS}
+
+    def add_to(self, logits: Float[Array, "batch nodes vocab"], prefixes: Prefix) -> Float[Array, "batch nodes vocab"]:
+        def at_node(logits: Array, answered: Array, bias: Bias) -> Array:
+            added = jnp.where(jnp.maximum(answered, 0) < bias.until, bias.values, 0.0)
+            return logits.at[bias.ids].add(added, mode="drop")
+
+        return jax.vmap(jax.vmap(at_node, (0, 0, None)))(logits, prefixes.length - prefixes.prompt_length, self)
+
+
+class Shared(NamedTuple):
+    """An array that all rows read, among others that have an entry for each row."""
+
+    array: AnyArray
+
+
+def map_rows(function: Callable[[AnyArray], Any], tree: PyTree) -> PyTree:
+    """`jax.tree.map` over the arrays that have an entry for each row."""
+    return jax.tree.map(lambda leaf: leaf if _is_shared(leaf) else function(leaf), tree, is_leaf=_is_shared)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Processors:
+    """The rows' processors, taken apart so that their arrays are data and all else is static.
+
+    Attributes:
+        arrays: for each leaf, a `Shared` array, the rows' own stacked, or None where it is one of the `constants`.
+    """
+
+    arrays: tuple[Any, ...]
+    constants: tuple[Any, ...] = dataclasses.field(metadata=_STATIC)
+    structure: Any = dataclasses.field(metadata=_STATIC)
+
+    @classmethod
+    def of(cls, given: Any, name: str = "processor") -> "Processors":
+        """From one processor, or a list with one for each row."""
+        if isinstance(given, Processors):
+            return given
+        rows = given if isinstance(given, list | tuple) and not callable(given) else [given]
+        if not rows or not all(map(callable, rows)):
+            raise InputTypeError(f"{name} must be a function of logits and a Prefix, or one per row; got {given!r:.80}")
+        leaves, structures = zip(*map(jax.tree.flatten, rows), strict=True)
+        if any(structure != structures[0] for structure in structures):
+            raise InputError(f"{name}: rows may differ only in their arrays; give each a Partial of one function")
+        arrays, constants = [], []
+        for first, *others in zip(*leaves, strict=True):
+            is_array = isinstance(first, np.ndarray | np.generic | jax.Array)
+            same = all(other is first or (not is_array and other == first) for other in others)
+            constants.append(first if same and not is_array else None)
+            arrays.append(_stacked([first, *others], name) if not same else Shared(first) if is_array else None)
+        return cls(tuple(arrays), tuple(constants), structures[0])
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is one function with no arrays."""
+        return all(array is None for array in self.arrays)
+
+    @property
+    def rows(self) -> int | None:
+        """How many rows there are arrays for, if any array differs between them."""
+        return next((len(array) for array in self.arrays if array is not None and not _is_shared(array)), None)
+
+    @property
+    def function(self) -> Processor:
+        """Put together again, for one row."""
+        arrays = [array.array if _is_shared(array) else array for array in self.arrays]
+        leaves = [constant if array is None else array for array, constant in zip(arrays, self.constants, strict=True)]
+        return jax.tree.unflatten(self.structure, leaves)
+
+    def __call__(self, logits: Float[Array, "vocab"], prefix: Prefix) -> Float[Array, "vocab"]:
+        return self.function(logits, prefix)
+
+    def apply(self, logits: Float[Array, "batch nodes vocab"], prefixes: Prefix) -> Float[Array, "batch nodes vocab"]:
+        axes = jax.tree.map(lambda leaf: None if _is_shared(leaf) else 0, self, is_leaf=_is_shared)
+        processed = jax.vmap(jax.vmap(operator.call, (None, 0, 0)), (axes, 0, 0))(self, logits, prefixes)
+        if jnp.shape(processed) != logits.shape:
+            raise InputError(f"processor must return logits of the shape that it is given, {logits.shape[2:]}")
+        return processed.astype(jnp.float32)
+
+
+def _stacked(leaves: Sequence[Any], name: str) -> AnyArray:
+    numeric = all(isinstance(leaf, np.ndarray | np.generic | jax.Array | int | float) for leaf in leaves)
+    if not numeric or len({np.shape(leaf) for leaf in leaves}) > 1:
+        raise InputError(f"{name}: rows may differ only in their arrays, which must have one shape; pad the shorter")
+    return _module(*leaves).stack(leaves)
+
+
+def _token_id(key: Any, name: str) -> int:
+    """JSON writes an id as text."""
+    if not (text := str(key)).isdecimal():
+        raise InputError(f"{name} must have token ids as its keys, got {key!r}")
+    return int(text[:18])
+
+
+def _is_shared(node: Any) -> bool:
+    return isinstance(node, Shared)
+
+
+def _module(*arrays: AnyArray) -> Any:
+    """What is on the host stays there."""
+    return jnp if any(isinstance(array, jax.Array) for array in arrays) else np

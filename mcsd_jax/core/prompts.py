@@ -1,0 +1,36 @@
+"""What a prompt is: text, chat messages or token ids."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from mcsd_jax.core.errors import InputError
+
+Message = Mapping[str, Any]
+Prompt = str | Sequence[Message] | Sequence[int]
+
+
+def is_conversation(value: Any) -> bool:
+    def is_message(item: Any) -> bool:
+        return isinstance(item, Mapping) and "role" in item and ("content" in item or item["role"] == "assistant")
+
+    return isinstance(value, list | tuple) and bool(value) and all(map(is_message, value))
+
+
+def is_token_ids(value: Any) -> bool:
+    return isinstance(value, list | tuple) and bool(value) and all(type(item) is int for item in value)
+
+
+def require_content(prompt: Any) -> None:
+    """Raise if there is nothing to answer: blank text, or a blank last message from the user."""
+    if isinstance(prompt, str) and not prompt.strip():
+        raise InputError("the prompt is empty")
+    if is_conversation(prompt) and prompt[-1]["role"] == "user" and not str(prompt[-1]["content"] or "").strip():
+        raise InputError("the last message is empty")
+
+
+def fill(template: str | None, prompt: Prompt) -> Prompt:
+    if template is None:
+        return prompt
+    if "{prompt}" not in template or not isinstance(prompt, str):
+        raise InputError("a template must contain {prompt}, and cannot hold chat messages or token ids")
+    return template.replace("{prompt}", prompt)

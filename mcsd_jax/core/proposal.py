@@ -1,0 +1,89 @@
+"""A drafted tree: where drafters and verifiers meet."""
+
+import collections
+import dataclasses
+import enum
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from mcsd_jax.core.tree import Tree
+
+# For each level from the root down: the most nodes in it that have children, and the most children that one has.
+Bounds = tuple[tuple[int, int], ...]
+
+
+def tree_bounds(tree: Tree) -> Bounds:
+    broods = collections.Counter(tree.parents[1:])
+    levels = [[count for node, count in broods.items() if tree.depths[node] == level] for level in range(tree.depth)]
+    return tuple((len(counts), max(counts)) for counts in levels)
+
+
+class Kind(enum.IntEnum):
+    """How a node got its token."""
+
+    VOID = 0  # it has none, and is never accepted
+    SAMPLED = 1  # drawn from its parent's `q`
+    FIXED = 2  # settled without a draw, as a top pick is
+
+
+class Drawing(enum.Enum):
+    """How a verifier needs siblings to be drawn."""
+
+    WITH_REPLACEMENT = enum.auto()
+    WITHOUT_REPLACEMENT = enum.auto()
+    PICKS_THEN_ONE = enum.auto()  # the draft's top picks, and last a draw from the rest of `q`
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Proposal:
+    """One row's tree, or with a leading axis a batch of them.
+
+    Node 0 is the root. A parent comes before its children, live siblings stand together in the order drawn, and
+    the children of a void node are void.
+
+    Attributes:
+        tokens: each node's token.
+        parents: each node's parent, and -1 for the root. It is data, so the shape may change between rounds.
+        kinds: each node's `Kind`.
+        ancestors: for each node, the nodes on its path from the root, itself included: the tree attention mask.
+        q: at each node, the distribution from which its first sampled child was drawn.
+        draft_calls: the calls of a model that the tree took, if it took any.
+        bounds: what is known of the shape before it is drawn, which saves a rule some steps.
+    """
+
+    tokens: Int[Array, "*batch nodes"]
+    parents: Int[Array, "*batch nodes"]
+    kinds: Int[Array, "*batch nodes"]
+    ancestors: Bool[Array, "*batch nodes nodes"]
+    q: Float[Array, "*batch nodes vocab"]
+    draft_calls: Int[Array, "*batch"] | None = None
+    bounds: Bounds | None = dataclasses.field(default=None, metadata={"static": True})
+
+    @property
+    def level_bounds(self) -> Bounds:
+        """`bounds`, or else ones that hold for any tree of this size."""
+        size = self.tokens.shape[-1]
+        loose = tuple((size // 2 if level else 1, size - 1) for level in range(size - 1))
+        return loose if self.bounds is None else self.bounds
+
+    @property
+    def live(self) -> Bool[Array, "*batch nodes"]:
+        """The nodes that hold a token."""
+        return self.kinds != Kind.VOID
+
+    @property
+    def depths(self) -> Int[Array, "*batch nodes"]:
+        """Each node's distance from the root."""
+        return self.ancestors.sum(-1, dtype=jnp.int32) - 1
+
+    @property
+    def earlier_siblings(self) -> Bool[Array, "*batch nodes nodes"]:
+        """For each node, its live siblings that are tried before it."""
+        return jnp.tril((self.parents[..., :, None] == self.parents[..., None, :]) & self.live[..., None, :], -1)
+
+    def path_to(self, node: Int[Array, ""], length: int) -> Int[Array, "length"]:
+        """The nodes from the root down to `node`, which is then repeated."""
+        return jnp.nonzero(self.ancestors[node], size=length, fill_value=node)[0].astype(jnp.int32)

@@ -1,0 +1,256 @@
+"""From logits to the distribution that is sampled."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from mcsd_jax.core.arrays import AnyArray, as_array, is_concrete, per_row
+from mcsd_jax.core.errors import InputError
+from mcsd_jax.core.processors import Bias, Prefix, Processor, Processors, map_rows
+from mcsd_jax.kernels.threshold import ALL_BITS, ordered, threshold
+
+_ROUGH_BITS = 16  # a float's sign, its exponent and 7 bits more
+
+Setting = Any  # a number, or an array with one per row; traced values are welcome
+
+
+@jax.tree_util.register_pytree_with_keys_class
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """How to sample. Each value is one number or one per row, and changing it never recompiles.
+
+    The steps apply in the order of `transformers`: bias, penalties, `processor`, temperature, top-k, top-p, min-p.
+
+    Attributes:
+        temperature: 0 is greedy decoding.
+        top_k: keep the k likeliest tokens; 0 keeps all. Tokens that tie with the last one stay too.
+        top_p: keep the fewest likeliest tokens that hold this much probability, and of those that tie the lowest ids;
+            1 keeps all.
+        min_p: drop tokens under this share of the likeliest one's probability; 0 keeps all.
+        repetition_penalty: shrinks the logits of tokens in the prompt or the answer, as in `transformers`; 1 is off.
+        presence_penalty: is taken once from the logit of each token in the answer.
+        frequency_penalty: is taken from it once for each time that it is there.
+        processor: a pure function from one node's logits and `Prefix` to new logits. The function is static. If it
+            is a pytree, such as a `jax.tree_util.Partial`, its arrays are data, and a list gives each row its own.
+        logit_bias: maps token ids to what is added to their logits; -inf rules a token out.
+        min_new_tokens: no end token comes before the answer has this many others.
+    """
+
+    temperature: Setting = 1.0
+    top_k: Setting = 0
+    top_p: Setting = 1.0
+    min_p: Setting = 0.0
+    repetition_penalty: Setting = 1.0
+    presence_penalty: Setting = 0.0
+    frequency_penalty: Setting = 0.0
+    processor: Processor | Sequence[Processor] | None = None
+    logit_bias: Mapping[int, Setting] | Sequence[Mapping[int, Setting] | None] | Bias | None = None
+    min_new_tokens: Setting | None = None
+
+    def for_batch(self, batch: int, name: str = "sampling") -> "Sampling":
+        """The same settings with one value per row. Raises on a concrete value out of range."""
+        values: dict[str, Any] = {}
+        for field, (is_valid, expected) in self._ranges.items():
+            label = f"{name}.{field}"
+            value = as_array(getattr(self, field), label, np.int32 if field in _WHOLE else np.float32)
+            if is_concrete(value) and not np.all(is_valid(np.asarray(value))):
+                raise InputError(f"{label} must be {expected}, got {getattr(self, field)}")
+            values[field] = per_row(value, batch, label)
+        if self.logit_bias is not None:
+            values["logit_bias"] = Bias.of(self.logit_bias, batch, f"{name}.logit_bias")
+        if self.processor is not None:
+            values["processor"] = Processors.of(self.processor, f"{name}.processor")
+            if (rows := values["processor"].rows) not in (None, batch):
+                raise InputError(f"{name}.processor must be one function or one per row ({batch}), got {rows}")
+        return dataclasses.replace(self, **values)
+
+    def for_model(self, vocab_size: int, eos_ids: Int[AnyArray, "ends"], name: str = "sampling") -> "Sampling":
+        """After `for_batch`: check the biased ids, and turn `min_new_tokens` into a bias against the end tokens."""
+        bias: Any = self.logit_bias
+        if bias is not None and is_concrete(bias.ids) and (largest := np.max(bias.ids, initial=0)) >= vocab_size:
+            raise InputError(f"{name}.logit_bias has id {largest}, outside the vocabulary (0 to {vocab_size - 1})")
+        if self.min_new_tokens is None:
+            return self
+        ending = Bias.ruling_out(eos_ids, self.min_new_tokens)
+        return dataclasses.replace(self, logit_bias=ending.joined(bias), min_new_tokens=None)
+
+    def numbers(self) -> dict[str, Setting]:
+        """The settings that are numbers, by name."""
+        return {field: getattr(self, field) for field in self._ranges}
+
+    def as_json(self, row: int) -> dict[str, Any]:
+        """After `for_batch`: one row's settings, for reports. JSON has no infinity, so that is text."""
+        settings = {name: round(values[row].item(), 7) for name, values in self.numbers().items()}
+        if isinstance(self.logit_bias, Bias) and (bias := sorted(self.logit_bias.as_dict(row).items())):
+            settings["logit_bias"] = {str(token): round(add, 7) if add > -np.inf else "-inf" for token, add in bias}
+        return settings
+
+    def shared(self) -> "Sampling":
+        """After `for_batch`: the one `Sampling` of all rows, in plain numbers."""
+
+        def first(values: np.ndarray) -> Any:
+            if (values != values[0]).any():
+                raise InputError("sampling settings must be the same for every prompt here")
+            return values[0].item() if values.ndim == 1 else values[:1]
+
+        if self.processor is not None and Processors.of(self.processor).rows is not None:
+            raise InputError("the processor must be the same for every prompt here")
+        return map_rows(first, self)
+
+    @property
+    def valid(self) -> Bool[Array, "batch"]:
+        """The rows whose settings are all in range."""
+        return jnp.stack([is_valid(getattr(self, field)) for field, (is_valid, _) in _RANGES.items()]).all(0)
+
+    @property
+    def greedy(self) -> Bool[Array, "batch"]:
+        """The rows at temperature 0, or too near it to divide by."""
+        return self.temperature < 1e-30
+
+    @property
+    def _ranges(self) -> dict[str, tuple[Callable[[Any], Any], str]]:
+        return _RANGES | ({} if self.min_new_tokens is None else {"min_new_tokens": _RANGES["top_k"]})
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], None]:
+        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        values["processor"] = None if self.processor is None else Processors.of(self.processor)
+        return [(jax.tree_util.GetAttrKey(name), value) for name, value in values.items()], None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, children: Sequence[Any]) -> "Sampling":
+        values = {field.name: child for field, child in zip(dataclasses.fields(cls), children, strict=True)}
+        if isinstance(processor := values["processor"], Processors) and processor.is_plain:
+            values["processor"] = processor.function
+        return cls(**values)
+
+
+_WHOLE = ("top_k", "min_new_tokens")
+_RANGES: dict[str, tuple[Callable[[Any], Any], str]] = {
+    "temperature": (lambda value: (value >= 0) & (value < np.inf), "a finite number, 0 (greedy) or more"),
+    "top_k": (lambda value: value >= 0, "0 (off) or more"),
+    "top_p": (lambda value: (value >= 0) & (value <= 1), "between 0 and 1 (off)"),
+    "min_p": (lambda value: (value >= 0) & (value <= 1), "between 0 (off) and 1"),
+    "repetition_penalty": (lambda value: (value > 0) & (value < np.inf), "a finite number over 0 (1 is off)"),
+    "presence_penalty": (lambda value: abs(value) < np.inf, "a finite number"),
+    "frequency_penalty": (lambda value: abs(value) < np.inf, "a finite number"),
+}
+
+
+def policy_logits(
+    logits: Float[Array, "batch nodes vocab"],
+    sampling: Sampling,
+    prefixes: Callable[[], Prefix],
+    *,
+    rough: bool = False,
+    spared: Float[Array, "batch nodes vocab"] | None = None,
+) -> Float[Array, "batch nodes vocab"]:
+    """The logits that are sampled: a dropped token has -inf.
+
+    Args:
+        sampling: has one value per row.
+        prefixes: gives each node's text, and runs only if something reads it.
+        rough: top-k and top-p take half the time, and also keep tokens that nearly tie with the last one.
+        spared: a token whose logit lies less than this far under one that the filters keep is kept too.
+    """
+    if isinstance(sampling.logit_bias, Bias):
+        logits = sampling.logit_bias.add_to(logits, prefixes())
+    numbers = dataclasses.replace(sampling, processor=None, logit_bias=None)
+    # Each cond is outside any vmap, so a step that no row uses costs nothing.
+    penalised = (
+        (sampling.repetition_penalty != 1) | (sampling.presence_penalty != 0) | (sampling.frequency_penalty != 0)
+    )
+    penalise = jax.vmap(jax.vmap(_penalise, (0, 0, None)))
+    logits = jax.lax.cond(penalised.any(), lambda x: penalise(x, prefixes(), numbers), lambda x: x, logits)
+    if sampling.processor is not None:
+        logits = Processors.of(sampling.processor).apply(logits, prefixes())
+    settings = jax.tree.map(lambda value: value[:, None, None], numbers)
+    shifted = logits - jax.lax.stop_gradient(logits.max(-1, keepdims=True))
+    scaled = shifted / jnp.where(settings.greedy, 1.0, settings.temperature)
+    filtered = ~sampling.greedy & ((sampling.top_k > 0) | (sampling.top_p < 1) | (sampling.min_p > 0))
+    # Tokens are ranked before the temperature, which may round them together.
+    fixed = jax.lax.stop_gradient((shifted if rough else logits, scaled))
+    kept = jax.lax.cond(filtered.any(), lambda: _filter(*fixed, settings, rough), lambda: fixed[1] != -jnp.inf)
+    kept = jax.lax.cond(
+        sampling.greedy.any(),
+        lambda: jnp.where(settings.greedy, jnp.arange(logits.shape[-1]) == logits.argmax(-1, keepdims=True), kept),
+        lambda: kept,
+    )
+    if spared is not None:
+        kept |= jnp.where(kept, logits, jnp.inf).min(-1, keepdims=True) - logits < spared
+    return jnp.where(kept, scaled, -jnp.inf)
+
+
+def node_prefixes(
+    history: Prefix,
+    tokens: Int[Array, "batch all_nodes"],
+    positions: Int[Array, "batch all_nodes"],
+    ancestors: Bool[Array, "batch nodes all_nodes"],
+) -> Prefix:
+    """Each row's `history`, continued by the path to each of some nodes."""
+
+    def continued(history: Prefix, tokens: Array, positions: Array, path: Array) -> Prefix:
+        places = jnp.where(path, positions, len(history.tokens))
+        length = jnp.where(path, positions, 0).max() + 1
+        return Prefix(history.tokens.at[places].set(tokens, mode="drop"), length, history.prompt_length)
+
+    return jax.vmap(jax.vmap(continued, (None, None, None, 0)))(history, tokens, positions, ancestors)
+
+
+def log_probability(logits: Float[Array, "*nodes vocab"], tokens: Int[Array, "*nodes"]) -> Float[Array, "*nodes"]:
+    """The log-softmax of `logits` at `tokens`."""
+    chosen = jnp.take_along_axis(logits, tokens[..., None], axis=-1, mode="clip")[..., 0]
+    return chosen - jax.nn.logsumexp(logits, axis=-1)
+
+
+def fit_vocabulary(logits: Float[Array, "*nodes draft_vocab"], size: int) -> Float[Array, "*nodes vocab"]:
+    """A draft's logits over the target's vocabulary, since models pad their tables to different sizes."""
+    if logits.shape[-1] == size:
+        return logits
+    missing = max(size - logits.shape[-1], 0)
+    return jnp.pad(logits[..., :size], [(0, 0)] * (logits.ndim - 1) + [(0, missing)], constant_values=-jnp.inf)
+
+
+def _penalise(logits: Float[Array, "vocab"], prefix: Prefix, sampling: Sampling) -> Float[Array, "vocab"]:
+    places = jnp.arange(len(prefix.tokens))
+
+    def counts(start: Array | int) -> Array:
+        counted = (places >= start) & (places < prefix.length)
+        return jnp.zeros_like(logits).at[prefix.tokens].add(counted.astype(logits.dtype), mode="drop")
+
+    shrunk = jnp.where(logits > 0, logits / sampling.repetition_penalty, logits * sampling.repetition_penalty)
+    answered = counts(prefix.prompt_length)
+    penalty = sampling.presence_penalty * (answered > 0) + sampling.frequency_penalty * answered
+    return jnp.where(counts(0) > 0, shrunk, logits) - penalty
+
+
+def _filter(
+    logits: Float[Array, "batch nodes vocab"],
+    scaled: Float[Array, "batch nodes vocab"],
+    settings: Sampling,
+    rough: bool,
+) -> Bool[Array, "batch nodes vocab"]:
+    ranks, weights = ordered(logits), jnp.exp(scaled)  # the likeliest token weighs 1
+    bits, everything = _ROUGH_BITS if rough else ALL_BITS, jnp.ones(ranks.shape, bool)
+
+    def where_used(used: Array, keep: Callable[[], Array]) -> Array:
+        return jax.lax.cond(used.any(), lambda: keep() | ~used, lambda: everything)
+
+    def nucleus() -> Array:
+        left = jnp.where(top_k, weights, 0)
+        needed = jnp.maximum(settings.top_p * left.sum(-1, keepdims=True), 1.0)
+        last = threshold(ranks, left, needed, bits)
+        if rough:
+            return ranks >= last
+        above, tied = ranks > last, ranks == last
+        earlier = jnp.cumsum(tied, axis=-1, dtype=jnp.int32) - 1
+        held = jnp.where(above, left, 0).sum(-1, keepdims=True) + earlier * left
+        return above | (tied & ((earlier == 0) | (held < needed)))
+
+    top_k = where_used(settings.top_k > 0, lambda: ranks >= threshold(ranks, jnp.int32(1), settings.top_k, bits))
+    kept = top_k & where_used(settings.top_p < 1, nucleus) & (weights >= settings.min_p)
+    return kept | jnp.isnan(weights)  # so that it is noticed

@@ -1,0 +1,200 @@
+"""From logical axes to a mesh. No other module writes a `PartitionSpec`."""
+
+import contextlib
+import dataclasses
+import json
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from mcsd_jax.core.arrays import standard_promotion, whole_number
+from mcsd_jax.core.errors import InputError, InputTypeError, one_line
+
+Axes = Mapping[str, str | Sequence[str] | None]
+PyTree = TypeVar("PyTree")
+
+
+def make_mesh(*, data: int = 1, model: int | None = None) -> Mesh:
+    """A mesh that splits the batch `data` ways and the model `model` ways (default: over the devices left)."""
+    available = jax.device_count()
+    data = whole_number(data, "data", least=1)
+    model = max(available // data, 1) if model is None else whole_number(model, "model", least=1)
+    if data * model > available:
+        raise InputError(f"a mesh of data={data} by model={model} needs {data * model} devices; JAX sees {available}")
+    return jax.make_mesh((data, model), ("data", "model"), (AxisType.Auto,) * 2, devices=jax.devices()[: data * model])
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """Where a model's arrays live. `Placement()` is one device, and changes nothing.
+
+    Attributes:
+        mesh: the caller's mesh, with Auto or Explicit axes.
+        data: the mesh axes that split the logical axis "batch".
+        model: the mesh axes that split the logical axes in `split`.
+        split: those of the model's logical axes whose size divides evenly. The rest are replicated.
+    """
+
+    mesh: Mesh | None = None
+    data: tuple[str, ...] = ()
+    model: tuple[str, ...] = ()
+    split: frozenset[str] = frozenset()
+
+    @classmethod
+    def on(cls, mesh: Mesh | None, axes: Axes | None = None, *, replicate: bool = False) -> "Placement":
+        """Read `axes`, which names the mesh axes that serve as "data" and as "model"."""
+        if mesh is None:
+            if axes is not None:
+                raise InputError("axes names the axes of a mesh; pass mesh= too")
+            return cls()
+        if not isinstance(mesh, Mesh | jax.sharding.AbstractMesh):
+            raise InputTypeError(f"mesh must be a jax.sharding.Mesh, as make_mesh returns; got {mesh!r}")
+        if axes is None:
+            axes = {role: role for role in ("data", "model") if role in mesh.axis_names}
+            if not axes and not replicate:
+                raise InputError(
+                    f"mesh has axes {mesh.axis_names}; say which is which with axes={{'data': ..., 'model': ...}}"
+                )
+        if unknown := set(axes) - {"data", "model"}:
+            raise InputError(f"axes takes the keys 'data' and 'model', got {sorted(unknown)}")
+        data, model = (_names(axes.get(role)) for role in ("data", "model"))
+        if not set(data + model) <= set(mesh.axis_names) or len(set(data + model)) < len(data + model):
+            raise InputError(f"axes must name each of the mesh's axes {mesh.axis_names} at most once, got {dict(axes)}")
+        return cls(mesh, data, () if replicate else model)
+
+    def dividing(self, sizes: Mapping[str, int]) -> "Placement":
+        """Split those logical axes whose number of units the model axis divides."""
+        return dataclasses.replace(self, split=frozenset(a for a, size in sizes.items() if size % self.model_ways == 0))
+
+    @property
+    def devices(self) -> list[Any]:
+        """The mesh's devices, or else the one that JAX puts new arrays on."""
+        return list(self.mesh.devices.flat if self.mesh else jax.device_put(np.int8(0)).devices())
+
+    @property
+    def data_ways(self) -> int:
+        return math.prod(self.mesh.shape[axis] for axis in self.data) if self.mesh else 1
+
+    @property
+    def model_ways(self) -> int:
+        return math.prod(self.mesh.shape[axis] for axis in self.model) if self.mesh else 1
+
+    def sharding(self, *axes: str | None) -> NamedSharding | None:
+        """The sharding of an array with these logical axes."""
+        return NamedSharding(self.mesh, self._spec(axes)) if self.mesh else None
+
+    def put(self, array: jax.Array, *axes: str | None) -> jax.Array:
+        """Move an array, traced or not, to its place on the mesh."""
+        if self.mesh is None:
+            return array
+        if not isinstance(array, jax.core.Tracer):
+            return jax.device_put(array, self.sharding(*axes))
+        if AxisType.Explicit in self.mesh.axis_types:
+            return jax.sharding.reshard(array, NamedSharding(self.mesh, self._explicit_spec(axes)))
+        return self.constrain(array, *axes)
+
+    def constrain(self, arrays: PyTree, *axes: str | None) -> PyTree:
+        """Pin the leading axes of traced arrays, and replicate the others."""
+        if self.mesh is None:
+            return arrays
+        mesh = _all_auto(self.mesh)
+
+        def pin(array: jax.Array) -> jax.Array:
+            even = [None if a == "batch" and n % self.data_ways else a for a, n in zip(axes, array.shape, strict=False)]
+            return jax.lax.with_sharding_constraint(array, NamedSharding(mesh, self._spec(even)))
+
+        return jax.tree.map(pin, arrays)
+
+    @standard_promotion()
+    def run(self, function: Callable[..., PyTree], *arguments: Any, batch: int) -> PyTree:
+        """Trace `function`, written for Auto axes, on any mesh. Its results are sharded like the batch."""
+
+        def pinned(*arguments: Any) -> PyTree:
+            return self.constrain(function(*arguments), "batch")
+
+        if self.mesh is None or AxisType.Explicit not in self.mesh.axis_types:
+            return pinned(*arguments)
+        rows = self._explicit_spec([None if batch % self.data_ways else "batch"])
+        with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
+            return jax.sharding.auto_axes(pinned, out_sharding=rows)(*arguments)
+
+    def with_auto_axes(self, arrays: PyTree) -> PyTree:
+        """The same concrete arrays, for programs that hand their state to one another within `auto_context`."""
+
+        def relabel(array: Any) -> Any:
+            if not isinstance(sharding := getattr(array, "sharding", None), NamedSharding) or self.mesh is None:
+                return array
+            return jax.device_put(array, sharding.update(mesh=_all_auto(self.mesh)))
+
+        return jax.tree.map(relabel, arrays)
+
+    @contextlib.contextmanager
+    def auto_context(self) -> Iterator[None]:
+        with (
+            standard_promotion(),
+            contextlib.nullcontext() if self.mesh is None else jax.set_mesh(_all_auto(self.mesh)),
+        ):
+            yield
+
+    def _spec(self, axes: Sequence[str | None]) -> PartitionSpec:
+        table = {"batch": self.data, **dict.fromkeys(self.split, self.model)}
+        return PartitionSpec(*(table.get(axis or "") or None for axis in axes))
+
+    def _explicit_spec(self, axes: Sequence[str | None]) -> PartitionSpec:
+        """Only Explicit axes may stand in an array's type."""
+        explicit = self.mesh.explicit_axes if self.mesh else ()
+        return PartitionSpec(*(tuple(n for n in _names(part) if n in explicit) or None for part in self._spec(axes)))
+
+
+def _all_auto(mesh: Mesh) -> Mesh:
+    return mesh.update(axis_types=(AxisType.Auto,) * len(mesh.axis_names))
+
+
+def _names(axes: str | Sequence[str] | None) -> tuple[str, ...]:
+    return (axes,) if isinstance(axes, str) else tuple(axes or ())
+
+
+def to_host(arrays: PyTree) -> PyTree:
+    """Whole NumPy arrays on every process."""
+
+    def fetch(array: jax.Array) -> Any:
+        if not isinstance(array, jax.Array) or array.is_fully_addressable or array.is_fully_replicated:
+            return np.asarray(array)
+        return multihost_utils.process_allgather(array, tiled=True)
+
+    return jax.tree.map(fetch, arrays)
+
+
+def on_first_process(action: Callable[..., None], *arguments: Any) -> None:
+    """Change a shared file once, while the other processes wait. If that fails, all of them raise."""
+    multihost_utils.sync_global_devices(f"before {action.__name__}")
+    failure = "it was interrupted"
+    try:
+        if jax.process_index() == 0:
+            action(*arguments)
+        failure = ""
+    except Exception as error:
+        failure = one_line(error)
+        raise
+    finally:
+        failure = agreed_json(failure)
+    if failure:
+        raise InputError(f"on the first host: {failure}")
+
+
+def agreed(value: int) -> int:
+    """The first process's `value`, for what each process would decide differently."""
+    return int(multihost_utils.broadcast_one_to_all(np.int32(value))) if jax.process_count() > 1 else value
+
+
+def agreed_json(value: Any) -> Any:
+    """`agreed` for anything that JSON can hold."""
+    text = np.frombuffer(json.dumps(value).encode(), np.uint8)
+    if jax.process_count() > 1:
+        text = np.asarray(multihost_utils.broadcast_one_to_all(np.resize(text, agreed(len(text)))), np.uint8)
+    return json.loads(text.tobytes())

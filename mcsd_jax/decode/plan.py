@@ -1,0 +1,118 @@
+"""How a pipeline speculates."""
+
+import dataclasses
+import itertools
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from mcsd_jax.core.arrays import as_array, whole_number
+from mcsd_jax.core.errors import InputError
+from mcsd_jax.core.tree import parse_tree
+from mcsd_jax.verify import find_verifier
+
+VERSION = 1
+_MOST_PLANS = 10_000
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Plan:
+    """Settings that change the speed, and which tokens a seed gives, but never their distribution.
+
+    Attributes:
+        tree: as text, or None (also written `"none"`) for no draft model.
+        verifier, stop_threshold, min_depth, tree_attention, lookup: as for `generate`.
+        use_head: whether the pipeline's acceptance head decides where drafting stops.
+        int8_draft: whether the draft is quantised first.
+        draft_vocabulary: if set, the draft proposes only this many of the lowest ids.
+    """
+
+    tree: str | None = None
+    verifier: str = "without_replacement"
+    stop_threshold: float | None = None
+    min_depth: int = 2
+    tree_attention: bool = True
+    use_head: bool = False
+    int8_draft: bool = False
+    draft_vocabulary: int | None = None
+    lookup: bool = False
+
+    def __post_init__(self) -> None:
+        find_verifier(self.verifier)
+        whole_number(self.min_depth, "min_depth", least=1)
+        if (
+            self.stop_threshold is not None
+            and not 0 <= as_array(self.stop_threshold, "stop_threshold", np.float32) <= 1
+        ):
+            raise InputError(f"stop_threshold must be between 0 and 1, got {self.stop_threshold}")
+        if self.draft_vocabulary is not None:
+            whole_number(self.draft_vocabulary, "draft_vocabulary", least=1)
+        if is_word(self.tree, "auto"):
+            raise InputError("a plan holds one tree, and 'auto' picks a whole plan; give it by itself, as tree=auto")
+        if self.tree is not None:
+            object.__setattr__(self, "tree", None if is_word(self.tree, "none") else str(parse_tree(self.tree)))
+
+    def to_dict(self) -> dict[str, Any]:
+        """For JSON, with the format's version."""
+        return {"version": VERSION, **dataclasses.asdict(self)}
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> "Plan":
+        settings = dict(stored)
+        if (version := settings.pop("version", VERSION)) != VERSION:
+            raise InputError(
+                f"the plan has format version {version!r}, and this release reads {VERSION}; upgrade mcsd-jax"
+            )
+        names = [field.name for field in dataclasses.fields(cls)]
+        if unknown := [name for name in settings if name not in names]:
+            raise InputError(f"a plan has no setting {unknown[0]!r}; it has {', '.join(names)}")
+        return cls(**settings)
+
+    def __str__(self) -> str:
+        if self.tree is None:
+            return "look-up drafts" if self.lookup else "plain decoding"
+        notes = {
+            "acceptance head": self.use_head,
+            f"stop threshold {self.stop_threshold}": self.stop_threshold is not None,
+            f"min depth {self.min_depth}": self.min_depth != Plan.min_depth,
+            "look-up drafts": self.lookup,
+            "int8 draft": self.int8_draft,
+            f"draft vocabulary {self.draft_vocabulary}": self.draft_vocabulary is not None,
+            "no tree attention": not self.tree_attention,
+        }
+        return ", ".join([f"tree {self.tree}", self.verifier, *(note for note, holds in notes.items() if holds)])
+
+
+def is_word(tree: Any, word: str) -> bool:
+    return isinstance(tree, str) and tree == word  # an array would be compared element by element
+
+
+def best_verifier(tree: str | None) -> str:
+    """The rule that measures best. With no tree all give the same, and the default shares its program with `Plan()`."""
+    return Plan.verifier if tree is None else "traversal"
+
+
+def parse_plans(text: str) -> list[Plan]:
+    """A tree, or settings as JSON, where a list gives a plan for each of its values.
+
+    A config file writes the settings' names with dashes, and their values as text.
+    """
+    if not text.lstrip().startswith("{"):
+        return [Plan(tree=text)]
+
+    def typed(name: str, value: Any) -> Any:
+        return json.loads(value) if isinstance(value, str) and name not in ("tree", "verifier") else value
+
+    try:
+        grid = {
+            name.replace("-", "_"): [typed(name, each) for each in (value if isinstance(value, list) else [value])]
+            for name, value in json.loads(text).items()
+        }
+    except json.JSONDecodeError:
+        example = json.dumps({"tree": "4x2x2", "use_head": True})
+        raise InputError(f"cannot read the plan {text!r}; write it like {example}") from None
+    whole_number(math.prod(map(len, grid.values())), "the number of plans", least=0, most=_MOST_PLANS)
+    return [Plan.from_dict(dict(zip(grid, values, strict=True))) for values in itertools.product(*grid.values())]

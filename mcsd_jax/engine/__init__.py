@@ -1,0 +1,1 @@
+"""Fitting prompts to the device: batches, memory and compiled programs."""

@@ -1,0 +1,73 @@
+"""How many rows fit, so that a batch which cannot is refused before it exhausts memory."""
+
+import math
+
+import jax
+
+from mcsd_jax.core.arrays import whole_number
+from mcsd_jax.core.errors import InputError
+from mcsd_jax.core.sharding import agreed
+from mcsd_jax.decode.decoder import Decoder
+from mcsd_jax.engine.batches import bucket
+from mcsd_jax.kernels import hardware
+from mcsd_jax.models.protocol import Model, devices_of, placement_of, platform_of
+
+MAX_BATCH = 4096
+_ARRAYS_PER_NODE = 3  # over the vocabulary: logits, `p` and `q`
+_USUAL_NODES = 32
+
+
+def batch_size_for(
+    target: Model, draft: Model | None, asked: int | None, *, rows: int, slots: int, scale: int = 1
+) -> int:
+    """The size that was asked for, or `scale` times the device's usual one, halved until it fits with room to spare."""
+    if asked is not None:
+        if whole_number(asked, "batch_size", least=1) > MAX_BATCH:
+            raise InputError(f"batch_size must be at most {MAX_BATCH}, which is the limit; got {asked}")
+        batch = min(asked, bucket(rows))
+        _check(target, draft, batch, 1, slots)
+        return batch
+    batch = min(scale * platform_of(target).default_batch * placement_of(target).data_ways, bucket(rows))
+    while batch > 1 and agreed(2 * _needed(target, draft, batch, _USUAL_NODES, slots) > _free(target)):
+        batch //= 2
+    return batch
+
+
+def check_tree(decoder: Decoder, draft: Model | None, batch: int, slots: int) -> None:
+    """Without tree attention, each leaf has a cache of its own."""
+    copies = 1 + len(decoder.separate_leaves or ())
+    _check(decoder.target, draft, batch, decoder.drafter.size, slots, copies)
+
+
+def _check(target: Model, draft: Model | None, batch: int, nodes: int, slots: int, copies: int = 1) -> None:
+    needed, free = _needed(target, draft, batch, nodes, slots, copies), _free(target)
+    if agreed(needed > free):
+        raise InputError(
+            f"a batch of {batch} with {slots} cache slots and {nodes} nodes a row needs {needed / 1e9:.1f} GB or more, "
+            f"and the limit is the {free / 1e9:.1f} GB free; use a smaller batch, tree or max_new_tokens"
+        )
+
+
+def _needed(target: Model, draft: Model | None, batch: int, nodes: int, slots: int, copies: int = 1) -> float:
+    """The least bytes on each device, with that many `copies` of the target's cache."""
+    logits = 4 * _ARRAYS_PER_NODE * nodes * target.vocab_size * math.ceil(batch / placement_of(target).data_ways)
+    return (
+        logits
+        + copies * _cache_bytes(target, batch, slots)
+        + (0 if draft is None else _cache_bytes(draft, batch, slots))
+    )
+
+
+def _cache_bytes(model: Model, batch: int, slots: int) -> float:
+    placement = placement_of(model)
+    with placement.auto_context():
+        keys = jax.eval_shape(lambda: model.init_cache(1, 1).blank(1)).keys
+    ways = placement.model_ways if "heads" in placement.split else 1  # heads that do not divide are replicated
+    return 2 * math.ceil(batch / placement.data_ways) * slots * keys.size * keys.dtype.itemsize / ways
+
+
+def _free(target: Model) -> float:
+    """On each device. CPUs share the host's memory."""
+    devices = hardware.local(devices_of(target))
+    stated = [free for device in devices if (free := hardware.free_memory(device)) is not None]
+    return min(stated) if stated else hardware.free_host_memory() / len(devices)

@@ -1,0 +1,1 @@
+"""Prompt files, and writes that lose nothing."""

@@ -1,0 +1,46 @@
+"""Attention over a cached prefix and a masked set of new tokens."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from mcsd_jax.core.arrays import standard_promotion
+from mcsd_jax.kernels.attention import Earlier, attention
+from mcsd_jax.models.cache.full import Cache
+
+
+@standard_promotion()
+def attend(
+    queries: Float[Array, "batch heads tokens dim"],
+    keys: Float[Array, "batch kv_heads tokens dim"],
+    values: Float[Array, "batch kv_heads tokens dim"],
+    *,
+    positions: Int[Array, "batch tokens"],
+    mask: Bool[Array, "batch tokens tokens"],
+    cache: Cache | None,
+    layer: Int[Array, ""] | int,
+    scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+) -> Float[Array, "batch heads tokens dim"]:
+    """Attend to `layer` of the cache and to the new tokens that `mask` allows. Differentiable without a cache.
+
+    Args:
+        scale: multiplies the scores; the default is `dim ** -0.5`.
+        window: each token sees only this many positions, its own included.
+        softcap: bounds the scores with a tanh.
+    """
+    batch, _, tokens, dim = queries.shape
+    queries = queries.astype(jnp.float32) * (dim**-0.5 if scale is None else scale)
+    positions, mask = jnp.broadcast_to(positions, (batch, tokens)), jnp.broadcast_to(mask, (batch, tokens, tokens))
+    firsts = jnp.zeros_like(positions) if window is None else positions - window + 1
+    key_positions, earlier = positions, None
+    if cache is not None:
+        keys, values, pending = keys.astype(cache.dtype), values.astype(cache.dtype), cache.pending
+        held = None if pending is None else (pending.entries.keys, pending.entries.values)
+        earlier = Earlier((cache.entries.keys, cache.entries.values), firsts, cache.lengths, held, jnp.asarray(layer))
+        if pending is not None:
+            key_positions = jnp.concatenate([pending.positions, positions], axis=1)
+            mask = jnp.concatenate([pending.visible, mask], axis=2)
+    if window is not None:  # by position: a tree's nodes do not stand in the order of their positions
+        mask &= key_positions[:, None, :] >= firsts[:, :, None]
+    return attention(queries, (keys, values), mask, earlier, window=window, softcap=softcap)

@@ -1,0 +1,126 @@
+"""The keys and values of the tokens that a model has seen."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Float, Int, Shaped
+
+from mcsd_jax.core.arrays import standard_promotion
+from mcsd_jax.kernels import slots
+from mcsd_jax.kernels.platforms import aligned
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class KeyValues:
+    """Keys and values of some tokens, in every layer."""
+
+    keys: Shaped[Array, "layers batch heads tokens dim"]
+    values: Shaped[Array, "layers batch heads tokens dim"]
+
+    @classmethod
+    def stack(cls, layers: Sequence[tuple[Array, Array]]) -> "KeyValues":
+        """From each layer's keys and values, both `[batch, heads, tokens, dim]`."""
+        return cls(jnp.stack([keys for keys, _ in layers]), jnp.stack([values for _, values in layers]))
+
+    @classmethod
+    def nothing(cls, batch: int, tokens: int) -> "KeyValues":
+        """For a stand-in that attends to nothing, and whose cache has one layer and head of size 1."""
+        return cls(*[jnp.zeros((1, batch, 1, tokens, 1), jnp.float32)] * 2)
+
+    def take(self, indices: Int[Array, "batch kept"]) -> "KeyValues":
+        """Some tokens of each row, such as an accepted path."""
+        pick = jax.vmap(lambda row, kept: jnp.take(row, kept, axis=2, mode="clip"), in_axes=(1, 0), out_axes=1)
+        return jax.tree.map(lambda array: pick(array, indices), self)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Pending:
+    """Tokens that were fed but may yet be dropped: the earlier levels of a draft.
+
+    Attributes:
+        entries: their keys and values, as the cache stores them.
+        positions: their positions.
+        visible: which of them each token of the next call may see.
+    """
+
+    entries: KeyValues
+    positions: Int[Array, "batch pending"]
+    visible: Bool[Array, "batch tokens pending"]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Cache:
+    """Each row's prefix, with the token at position `i` in slot `i`. Models only read it, through `attend`.
+
+    Attributes:
+        entries: the slots, of which there is a multiple of 128.
+        lengths: the slots in use in each row.
+        pending: further tokens to attend to, if any.
+        dtype: the type of the keys and values.
+    """
+
+    entries: KeyValues
+    lengths: Int[Array, "batch"]
+    pending: Pending | None
+    dtype: jnp.dtype = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def empty(
+        cls, *, layers: int, batch: int, heads: int, capacity: int, head_dim: int, dtype: DTypeLike = jnp.float32
+    ) -> "Cache":
+        """A cache for `heads` key/value heads, with at least `capacity` slots per row."""
+        dtype, shape = jnp.dtype(dtype), (layers, batch, heads, aligned(capacity), head_dim)
+        entries = KeyValues(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
+        return cls(entries, jnp.zeros(batch, jnp.int32), None, dtype)
+
+    @property
+    def capacity(self) -> int:
+        return self.entries.keys.shape[3]
+
+    def grown(self, capacity: int) -> "Cache":
+        """The same contents, with at least `capacity` slots per row."""
+        padding = [(0, 0)] * 3 + [(0, max(aligned(capacity) - self.capacity, 0)), (0, 0)]
+        return dataclasses.replace(self, entries=jax.tree.map(lambda array: jnp.pad(array, padding), self.entries))
+
+    def first(self, capacity: int) -> "Cache":
+        """A copy of that many slots of each row."""
+        return dataclasses.replace(self, entries=jax.tree.map(lambda array: array[:, :, :, :capacity], self.entries))
+
+    def over(self, larger: "Cache") -> "Cache":
+        """This cache, with the further slots of `larger`: the inverse of `first`."""
+        place = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=0, axis=3)
+        return dataclasses.replace(self, entries=jax.tree.map(place, larger.entries, self.entries))
+
+    def blank(self, tokens: int) -> KeyValues:
+        """Room for that many tokens outside the cache."""
+        return jax.tree.map(lambda a: jnp.zeros((*a.shape[:3], tokens, a.shape[4]), a.dtype), self.entries)
+
+    def encode(self, entries: KeyValues) -> KeyValues:
+        """`entries` in the cache's type."""
+        return jax.tree.map(lambda array: array.astype(self.dtype), entries)
+
+    def read(
+        self, entries: KeyValues, layer: Int[Array, ""] | int, start: Array | int, size: int
+    ) -> tuple[Float[Array, "batch heads size dim"], Float[Array, "batch heads size dim"]]:
+        """One layer's keys and values at some slots of stored `entries`."""
+        keys, values = (slots.read(array, layer, start, size) for array in (entries.keys, entries.values))
+        return keys, values
+
+    @standard_promotion()
+    def append(self, entries: KeyValues, counts: Int[Array, "batch"]) -> "Cache":
+        """Keep the first `counts` of `entries` in each row. There must be room for all of `entries`."""
+        kept = (jnp.arange(entries.keys.shape[3]) < counts[:, None])[None, :, None, :, None]
+
+        def append(stored: Array, new: Array) -> Array:
+            # Unused slots stay 0: attention gives them no weight, but a NaN there would still spread.
+            return slots.write(stored, jnp.where(kept, new, 0), self.lengths)
+
+        stored = jax.tree.map(append, self.entries, self.encode(entries))
+        return dataclasses.replace(self, entries=stored, lengths=self.lengths + counts)

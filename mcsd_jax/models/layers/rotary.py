@@ -1,0 +1,104 @@
+"""Rotary position embeddings, and the published ways to stretch them."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from mcsd_jax.core.errors import InputError
+
+Settings = Mapping[str, Any]
+Angles = tuple[Float[Array, "batch 1 tokens 2 half"], Float[Array, "batch 1 tokens 2 half"]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Rotary:
+    """Radians per position for each pair of channels, and a gain on the rotated vector."""
+
+    frequencies: tuple[float, ...]
+    gain: float = 1.0
+
+    @classmethod
+    def from_settings(cls, settings: Settings, head_dim: int, context_length: int) -> "Rotary":
+        """From a config's `rope_parameters`."""
+        kind = settings.get("rope_type", "default")
+        if kind not in _SCALINGS:
+            raise InputError(f"the rotary scaling {kind!r} is not supported; these are: {', '.join(_SCALINGS)}")
+        if settings.get("partial_rotary_factor") not in (None, 1):
+            raise InputError("the config sets partial_rotary_factor, which is not supported; use a model without it")
+        base = settings["rope_theta"] ** -(np.arange(0, head_dim, 2) / head_dim)
+        given = {name: value for name, value in settings.items() if value is not None}
+        original = given.setdefault("original_max_position_embeddings", context_length)
+        given.setdefault("factor", context_length / original)
+        frequencies, gain = _SCALINGS[kind](base, given)
+        return cls(tuple(frequencies.tolist()), gain)
+
+    def angles(self, positions: Int[Array, "batch tokens"]) -> Angles:
+        """The columns of each pair's rotation matrix, for `rotate`."""
+        radians = positions[:, None, :, None].astype(jnp.float32) * np.array(self.frequencies, np.float32)
+        cos, sin = self.gain * jnp.cos(radians), self.gain * jnp.sin(radians)
+        return jnp.stack([cos, sin], axis=-2), jnp.stack([-sin, cos], axis=-2)
+
+
+def stretched_length(settings: Settings, trained_length: int) -> int:
+    """The context, where a config adds scaling but leaves `max_position_embeddings` as it was, as Qwen's cards say to.
+
+    Llama 3's scaling, and Gemma 3's for each kind of layer, come with the final length.
+    """
+    if settings.get("rope_type") not in ("yarn", "linear") or settings.get("factor") is None:
+        return trained_length
+    original = settings.get("original_max_position_embeddings") or trained_length
+    return max(trained_length, int(original * settings["factor"]))
+
+
+def rotate(vectors: Float[Array, "batch heads tokens dim"], angles: Angles) -> Float[Array, "batch heads tokens dim"]:
+    """Channels `i` and `i + half` turn as a pair. With no concatenation, XLA fuses this with what comes next."""
+    (from_first, from_second), halves = angles, vectors.reshape(*vectors.shape[:-1], 2, -1)
+    return (halves[..., :1, :] * from_first + halves[..., 1:, :] * from_second).reshape(vectors.shape)
+
+
+def _blend(base: np.ndarray, factor: float, stretched: np.ndarray) -> np.ndarray:
+    """Slow each frequency by `factor` to the degree `stretched`, from 0 to 1."""
+    stretched = stretched.clip(0, 1)
+    return base * (1 - stretched + stretched / factor)
+
+
+def _llama3(base: np.ndarray, settings: Settings) -> tuple[np.ndarray, float]:
+    turns = base * settings["original_max_position_embeddings"] / (2 * math.pi)
+    low, high = settings["low_freq_factor"], settings["high_freq_factor"]
+    return _blend(base, settings["factor"], (high - turns) / max(high - low, 1e-9)), 1.0
+
+
+def _yarn(base: np.ndarray, settings: Settings) -> tuple[np.ndarray, float]:
+    """YaRN (Peng et al., arXiv 2309.00071)."""
+    factor, pairs = settings["factor"], len(base)
+
+    def pair_that_makes(turns: float) -> float:
+        wavelengths = settings["original_max_position_embeddings"] / (2 * math.pi * turns)
+        return pairs * math.log(wavelengths) / math.log(settings["rope_theta"])
+
+    def gain(strength: float) -> float:
+        return 1 + 0.1 * strength * math.log(max(factor, 1))
+
+    low, high = pair_that_makes(settings.get("beta_fast") or 32), pair_that_makes(settings.get("beta_slow") or 1)
+    if settings.get("truncate", True):
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, 2 * pairs - 1)
+    frequencies = _blend(base, factor, (np.arange(pairs) - low) / (high - low or 1e-3))
+    if settings.get("mscale") and settings.get("mscale_all_dim"):
+        return frequencies, settings.get(
+            "attention_factor", gain(settings["mscale"]) / gain(settings["mscale_all_dim"])
+        )
+    return frequencies, settings.get("attention_factor", gain(1))
+
+
+_SCALINGS: dict[str, Callable[[np.ndarray, Settings], tuple[np.ndarray, float]]] = {
+    "default": lambda base, _: (base, 1.0),
+    "linear": lambda base, settings: (base / settings["factor"], 1.0),
+    "llama3": _llama3,
+    "yarn": _yarn,
+}

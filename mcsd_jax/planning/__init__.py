@@ -1,0 +1,1 @@
+"""Measuring a device, and picking a plan."""

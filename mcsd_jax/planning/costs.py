@@ -1,0 +1,97 @@
+"""What a call of a model costs on this device, found in a second or two rather than by compiling the whole model."""
+
+import dataclasses
+import functools
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from mcsd_jax.core.categorical import draw_several
+from mcsd_jax.models.cache.full import Cache
+from mcsd_jax.models.prefill import causal
+from mcsd_jax.models.protocol import Model, feed, placement_of
+from mcsd_jax.models.shrink import keep_layers
+from mcsd_jax.models.transformer import Transformer
+
+Name = TypeVar("Name")
+
+_CONTEXT = 128
+_BYTES_TIMED = 2**28  # enough weights that starting a call is a small part of it
+
+
+class Call:
+    """A model's call on `width` tokens a row. A few layers are timed, and stand for them all.
+
+    Args:
+        logits: whether the call goes on to the output layer and a draw, as all but a prefill's do.
+        share: the part of the model that `model` is, if `few_layers` has cut it already.
+    """
+
+    def __init__(self, model: Model, *, batch: int, width: int, logits: bool = True, share: float = 1.0) -> None:
+        model, own_share = few_layers(model)
+        self._share, self._placement = share * own_share, placement_of(model)
+        # Flattened once, or walking the model would be timed too.
+        leaves, structure = jax.tree.flatten(self._placement.with_auto_axes(model))
+        tokens = np.random.default_rng(0).integers(model.vocab_size, size=(batch, width), dtype=np.int32)
+        with self._placement.auto_context():
+            self._body = functools.partial(_body, structure, leaves, tokens, _cache(structure, leaves, batch))
+            hidden = self._body()
+            self._idle = functools.partial(_idle, hidden)
+            self._output = functools.partial(_output, structure, leaves, hidden) if logits else self._idle
+            jax.block_until_ready((self._idle(), self._output()))
+
+    def seconds(self) -> float:
+        """One measurement, without the host's round trip, which the compiled loop does not pay."""
+        with self._placement.auto_context():
+            _seconds(self._idle)  # wakes the device
+            idle, body, output = map(_seconds, (self._idle, self._body, self._output))
+        return max(body - idle, 0.1 * body) / self._share + max(output - idle, 0)
+
+
+def time_calls(calls: Mapping[Name, Call], repeats: int) -> dict[Name, list[float]]:
+    """Taking turns treats the calls alike on a noisy machine, and keeps each one's weights out of its caches."""
+    turns = [[call.seconds() for call in calls.values()] for _ in range(repeats)]
+    return {name: list(seconds) for name, seconds in zip(calls, zip(*turns, strict=True), strict=True)}
+
+
+def few_layers(model: Model) -> tuple[Model, float]:
+    """A model to time in place of `model`, and its share of the layers."""
+    if not isinstance(model, Transformer):
+        return model, 1.0
+    layer_bytes, total = sum(array.nbytes for array in jax.tree.leaves(model.blocks[0])), len(model.blocks)
+    count = min(max(_BYTES_TIMED * model.placement.model_ways // layer_bytes, 2), 6, total)
+    return keep_layers(model, count), count / total
+
+
+def _seconds(function: Callable[[], Any]) -> float:
+    began = time.perf_counter()
+    jax.block_until_ready(function())
+    return time.perf_counter() - began
+
+
+@functools.partial(jax.jit, static_argnums=(0, 2))
+def _cache(structure: Any, leaves: list[Array], batch: int) -> Cache:
+    cache = jax.tree.unflatten(structure, leaves).init_cache(batch, 2 * _CONTEXT)
+    return dataclasses.replace(cache, lengths=cache.lengths + _CONTEXT)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _body(structure: Any, leaves: list[Array], tokens: Int[Array, "batch width"], cache: Cache) -> Array:
+    offsets, mask = causal(*tokens.shape)
+    return feed(jax.tree.unflatten(structure, leaves), tokens, _CONTEXT + offsets, mask, cache)[0]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _output(structure: Any, leaves: list[Array], hidden: Float[Array, "batch width hidden"]) -> Array:
+    weights = jax.nn.softmax(jax.tree.unflatten(structure, leaves).logits(hidden).astype(jnp.float32))
+    return jax.vmap(jax.vmap(lambda row: draw_several(row, row[:2][None], row[:1] < 0, replace=False)[0]))(weights)
+
+
+@jax.jit
+def _idle(hidden: Array) -> Array:
+    return hidden[:, 0, 0]

@@ -1,0 +1,147 @@
+"""The quick look at a pair on this device that `tree="auto"` is based on, kept on disk."""
+
+import contextlib
+import dataclasses
+import json
+import statistics
+import time
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mcsd_jax import __version__
+from mcsd_jax.checkpoints.identity import digest, weights_digest
+from mcsd_jax.checkpoints.tokenizers import Tokenizer
+from mcsd_jax.core.sampling import fit_vocabulary
+from mcsd_jax.core.sharding import agreed, agreed_json, to_host
+from mcsd_jax.files.text import write_json
+from mcsd_jax.kernels import hardware
+from mcsd_jax.kernels.folders import cache_folder
+from mcsd_jax.models.protocol import Model, devices_of, placement_of, platform_of
+from mcsd_jax.models.scoring import hidden_states
+from mcsd_jax.models.shrink import quantize
+from mcsd_jax.models.transformer import Transformer
+from mcsd_jax.planning.costs import Call, few_layers, time_calls
+from mcsd_jax.text.chat import Chat
+
+_METHOD = 2  # raised when what is measured, or the code that runs it, changes: older measurements are then not found
+_LARGEST_TREE = 64
+_SECONDS_FOR_WIDER_TREES = 15.0
+
+_QUESTION = "What is an average, and how do I compute one in Python?"
+_ANSWER = """An average is a single number that stands for a whole set of values. To find it, add the values together \
+and divide the sum by how many there are. For example, the average of 4, 8 and 9 is 21 / 3 = 7.
+
+```python
+def average(numbers):
+    return sum(numbers) / len(numbers)
+```
+
+Bear in mind that one unusual value can pull the result a long way, so the median is often a better guide."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Measurement:
+    """A pair at one batch size.
+
+    Attributes:
+        acceptance: the chance that the first candidate is accepted, along a short built-in answer.
+        target, draft, int8_draft: seconds per call, by tokens a row. The last is empty if there is no such draft.
+    """
+
+    batch: int
+    acceptance: float
+    target: dict[int, float]
+    draft: dict[int, float]
+    int8_draft: dict[int, float]
+
+
+def beam_for(size: int) -> int:
+    """The nodes that each draft call feeds, in an automatic tree of this size."""
+    return 2 if size <= 16 else 8
+
+
+def measurement(target: Model, draft: Model, tokenizer: Tokenizer, batch: int, *, refresh: bool = False) -> Measurement:
+    """From disk if it is there. Every process gets the first one's figures, and so the same plan."""
+    path, stored = _path(target, draft, batch), None
+    if path is not None and not refresh:
+        with contextlib.suppress(OSError, ValueError, TypeError, AttributeError):  # a damaged file is made again
+            stored = dataclasses.asdict(_from_json(json.loads(path.read_bytes())))
+    if (stored := agreed_json(stored)) is None:
+        stored = agreed_json(dataclasses.asdict(measure(target, draft, tokenizer, batch)))
+        if path is not None and jax.process_index() == 0:
+            with contextlib.suppress(OSError):
+                write_json(path, stored)
+    return _from_json(stored)
+
+
+def measure(target: Model, draft: Model, tokenizer: Tokenizer, batch: int) -> Measurement:
+    """Times ever wider trees, until they get dear or time runs out."""
+    began, acceptance = time.monotonic(), estimate_acceptance(target, draft, tokenizer)
+    calls = {("target", 1): Call(target, batch=batch, width=1)}
+    size = max(platform_of(target).free_width * placement_of(target).data_ways // batch, 2)
+    while True:
+        calls["target", size] = Call(target, batch=batch, width=size)
+        plain, tree = map(min, time_calls({width: calls["target", width] for width in (1, size)}, 3).values())
+        if agreed(
+            2 * size > _LARGEST_TREE or tree > 1.7 * plain or time.monotonic() - began > _SECONDS_FOR_WIDER_TREES
+        ):
+            break
+        size *= 2
+    if size >= 8:  # the step from cheap to dear often lies between two powers of two
+        calls["target", 3 * size // 4] = Call(target, batch=batch, width=3 * size // 4)
+    cut, share = few_layers(draft)
+    drafts = {"draft": cut} | ({"int8_draft": quantize(cut)} if isinstance(cut, Transformer) else {})
+    for width in {beam_for(2), beam_for(size)}:
+        calls |= {(name, width): Call(each, batch=batch, width=width, share=share) for name, each in drafts.items()}
+    seconds: dict[str, dict[int, float]] = {"target": {}, "draft": {}, "int8_draft": {}}
+    for (name, width), times in time_calls(calls, 7).items():
+        seconds[name][width] = statistics.median(times)
+    return Measurement(batch, acceptance, **seconds)
+
+
+def estimate_acceptance(target: Model, draft: Model, tokenizer: Tokenizer) -> float:
+    """The mean of `sum(min(p, q))` at temperature 1: enough to tell a good draft from a poor one."""
+    answer = Chat(tokenizer, use_template=False).encode(_ANSWER)
+    room = min(target.context_length, draft.context_length, 128)
+    tokens, placement = (
+        np.array([Chat(tokenizer).encode(_QUESTION) + answer], np.int32)[:, -room:],
+        placement_of(target),
+    )
+    with placement.auto_context():
+        # Outside `jit` the layers share one small program, which compiles far sooner than a whole model's.
+        models = placement.with_auto_axes((target, draft))
+        hidden = [hidden_states(model, jnp.asarray(tokens)) for model in models]
+        overlap = to_host(_overlap(*models, *hidden))
+    return float(np.nan_to_num(overlap[0, -len(answer) :]).mean())
+
+
+@jax.jit
+def _overlap(target: Model, draft: Model, target_hidden: jax.Array, draft_hidden: jax.Array) -> jax.Array:
+    both = target.logits(target_hidden), fit_vocabulary(draft.logits(draft_hidden), target.vocab_size)
+    return jnp.minimum(*(jax.nn.softmax(logits.astype(jnp.float32)) for logits in both)).sum(-1)
+
+
+def _path(target: Model, draft: Model, batch: int) -> Path | None:
+    """Named for all that the figures depend on."""
+    devices = devices_of(target)
+    parts: list[object] = [_METHOD, __version__, jax.__version__, batch]
+    parts += [hardware.description(devices), hardware.native_build(devices)]
+    for model in (target, draft):
+        shapes = [(np.shape(leaf), str(getattr(leaf, "dtype", None))) for leaf in jax.tree.leaves(model)]
+        parts += [shapes, placement_of(model).data_ways, placement_of(model).model_ways, weights_digest(model)]
+    folder = cache_folder("measurements")
+    return folder and folder / f"{digest(parts)}.json"
+
+
+def _from_json(stored: dict) -> Measurement:
+    fields = Measurement(**stored)
+    target, draft, int8_draft = (
+        {int(width): float(seconds) for width, seconds in times.items()}
+        for times in (fields.target, fields.draft, fields.int8_draft)
+    )
+    if not (1 in target and len(target) > 1 and beam_for(max(target)) in draft):
+        raise ValueError("the measurement is incomplete")
+    return Measurement(int(fields.batch), float(fields.acceptance), target, draft, int8_draft)

@@ -1,0 +1,1 @@
+"""Tokenizers, chat templates, and the way back from tokens to text."""

@@ -1,0 +1,162 @@
+"""From a prompt in any of its forms to the tokens that the target reads."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from mcsd_jax.checkpoints.tokenizers import Tokenizer
+from mcsd_jax.core.errors import InputError, InputTypeError, one_line
+from mcsd_jax.core.prompts import Message, Prompt, is_conversation, is_token_ids, require_content
+
+_MARK = "zq7mark"  # stands for a message's text, to find what a template writes around it
+
+
+def as_prompts(given: Any) -> tuple[list[Prompt], bool]:
+    """A list of prompts, and whether `given` was a single one."""
+    given = _plain(given)
+    if isinstance(given, str | Mapping | bytes) or not isinstance(given, Iterable):
+        return [as_prompt(given)], True
+    items = [_plain(item) for item in given]
+    if is_conversation(items) or is_token_ids(items):
+        return [items], True  # type: ignore[list-item]
+    return [as_prompt(item) for item in items], False
+
+
+def as_prompt(given: Any) -> Prompt:
+    """Text, messages or token ids, in Python's own types. A lone message is a chat."""
+    given = _plain(given)
+    items = [given] if isinstance(given, Mapping) else given
+    items = [_plain(item) for item in items] if isinstance(items, list | tuple) else items
+    if not (isinstance(items, str) or is_conversation(items) or is_token_ids(items)):
+        raise InputTypeError(
+            f"a prompt must be a string, a list of messages with 'role' and 'content', or token ids; got {given!r:.80}"
+        )
+    return items
+
+
+@dataclasses.dataclass(frozen=True)
+class Chat:
+    """A tokenizer, and how to use its chat template. The options are those of `apply_chat_template`."""
+
+    tokenizer: Tokenizer
+    use_template: bool = True
+    tools: Sequence[Any] | None = None
+    template_kwargs: Mapping[str, Any] | None = None
+    continue_final_message: bool = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.template_kwargs, Mapping | None):
+            raise InputTypeError(f"chat_template_kwargs must map names to values, got {self.template_kwargs!r:.80}")
+        if not isinstance(self.tools, list | tuple | None):
+            raise InputTypeError(f"tools must be a list of JSON schemas or functions, got {self.tools!r:.80}")
+        names = [*(self.template_kwargs or ()), *["tools"] * bool(self.tools)]
+        if (names or self.continue_final_message) and not self._applies:
+            name = next(iter(names), "continue_final_message")
+            raise InputError(f"{name} needs a chat template, and it is absent or turned off")
+        for name in names:
+            if name not in str(self.tokenizer.chat_template):
+                warnings.warn(f"the chat template never reads {name}, so that changes nothing", stacklevel=4)
+
+    def encode(self, prompt: Prompt) -> list[int]:
+        if is_token_ids(prompt):
+            return list(prompt)  # type: ignore[arg-type]
+        require_content(prompt)
+        if isinstance(prompt, str):
+            if self._is_rendered(prompt):
+                return self._tokenize(prompt, special=False)
+            if not self._applies:
+                tokens = self._tokenize(prompt, special=True)
+                first = getattr(self.tokenizer, "bos_token", None)
+                is_doubled = first and prompt.startswith(first) and tokens[:1] == tokens[1:2]
+                return tokens[1:] if is_doubled and tokens != self._tokenize(prompt, special=False) else tokens
+            prompt = [{"role": "user", "content": prompt}]
+        if not self._applies:
+            raise InputError("chat messages need a chat template, and it is absent or turned off; pass a string")
+        messages = [self._with_readable_parts(message) for message in prompt]  # type: ignore[arg-type]
+        try:
+            text = self._render(messages)
+        except InputError:  # OpenAI's clients write some things that templates do not expect
+            text = self._render([_as_templates_expect(message) for message in messages])
+        return self._tokenize(text, special=False)  # the template has written them
+
+    def end_tokens(self) -> list[int]:
+        """The tokenizer's end token, and the added token with which its template ends the assistant's turn."""
+        turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": _MARK}]
+        closing = self._around_mark(turns, add_generation_prompt=False)[1].lstrip()
+        added = {str(token): number for number, token in self.tokenizer.added_tokens_decoder.items()}
+        ends = sorted((name for name in added if closing.startswith(name)), key=len)[-1:]
+        return [token for token in (self.tokenizer.eos_token_id, *map(added.get, ends)) if token is not None]
+
+    @property
+    def _applies(self) -> bool:
+        return self.use_template and bool(getattr(self.tokenizer, "chat_template", None))
+
+    def _render(self, messages: Sequence[Message], **options: Any) -> str:
+        continues = self.continue_final_message
+        options = {"add_generation_prompt": not continues, **(self.template_kwargs or {}), **options}
+        options |= {"tools": list(self.tools)} if self.tools else {}
+        options |= {"continue_final_message": True} if continues else {}
+        try:
+            return self.tokenizer.apply_chat_template(list(messages), tokenize=False, **options)
+        except Exception as error:  # a template is a program, and may fail in any way
+            raise InputError(f"the chat template refuses these messages: {one_line(error)}") from None
+
+    def _around_mark(self, messages: Sequence[Message], **options: Any) -> tuple[str, str]:
+        """What the template writes before and after the mark, or nothing if it cannot render the messages."""
+        with contextlib.suppress(InputError):
+            before, mark, after = Chat(self.tokenizer)._render(messages, **options).partition(_MARK)
+            return (before, after) if mark else ("", "")
+        return "", ""
+
+    def _is_rendered(self, text: str) -> bool:
+        """Whether it begins as the template does, and has the template's words between a question and its answer."""
+        question = {"role": "user", "content": _MARK}
+        before, after = self._around_mark([question])
+        if not before or not after.strip() or after.strip() not in text:
+            return False
+        with_system = self._around_mark([{"role": "system", "content": "Hi"}, question])[0]
+        return text.startswith(os.path.commonprefix([before, with_system]) or before)  # noqa: RUF071
+
+    def _with_readable_parts(self, message: Message) -> Message:
+        """Content in parts is joined for a template that reads only strings, and would print the list."""
+        if not isinstance(parts := message.get("content"), list | tuple):
+            return message
+        texts = [part.get("text") if isinstance(part, Mapping) else part for part in parts]
+        if not all(isinstance(text, str) for text in texts):
+            raise InputError("a message has a part that is not text, such as an image; these models read only text")
+        before, after = self._around_mark([{"role": "user", "content": [{"type": "text", "text": _MARK}]}])
+        reads_parts = (before or after) and "'type'" not in before and '"type"' not in before
+        return message if reads_parts else {**message, "content": "\n".join(texts)}  # type: ignore[arg-type]
+
+    def _tokenize(self, text: str, *, special: bool) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InputError(f"the prompt is not valid Unicode at character {error.start}") from None
+        return self.tokenizer.encode(text, add_special_tokens=special, verbose=False)
+
+
+def _plain(value: Any) -> Any:
+    """An array as a list, and a client's message object as a dictionary."""
+    if hasattr(value, "model_dump"):
+        return value.model_dump(exclude_none=True)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return dataclasses.asdict(value)
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _as_templates_expect(message: Message) -> Message:
+    """With text as its content, no null fields, and each call's arguments as an object instead of JSON."""
+
+    def parsed(call: Any) -> Any:
+        with contextlib.suppress(KeyError, TypeError, ValueError):
+            return {**call, "function": {**call["function"], "arguments": json.loads(call["function"]["arguments"])}}
+        return call
+
+    fields = {"content": "", **{name: value for name, value in message.items() if value is not None}}
+    calls = fields.get("tool_calls")
+    return fields | ({"tool_calls": [parsed(call) for call in calls]} if isinstance(calls, list) else {})

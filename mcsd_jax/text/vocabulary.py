@@ -1,0 +1,45 @@
+"""The one tokenizer that a target and its draft share."""
+
+import hashlib
+import json
+import os
+
+from mcsd_jax.checkpoints.files import CheckpointError, Files
+from mcsd_jax.checkpoints.tokenizers import Tokenizer, find_tokenizer
+from mcsd_jax.core.errors import InputError
+from mcsd_jax.models.transformer import Source
+
+
+def pair_tokenizer(target: Source, draft: Source | None, given: Tokenizer | None = None) -> Tokenizer:
+    """The tokenizer `given`, by name or as an object, or else the target's. It must be the draft's too."""
+    if isinstance(given, str | os.PathLike):
+        files = Files.at(given)
+        target, given = Source({}, name=str(given), location=files.location, revision=files.revision), None
+    tokenizer = find_tokenizer(target) if given is None else given
+    if tokenizer is None:
+        raise CheckpointError(f"cannot find a tokenizer for {target.name}; name one with tokenizer= or --tokenizer")
+    if draft is not None and (drafts := find_tokenizer(draft)) is not None:
+        check_same_vocabulary(tokenizer, drafts, target.name, draft.name)
+    return tokenizer
+
+
+def check_same_vocabulary(target: Tokenizer, draft: Tokenizer, target_name: str, draft_name: str) -> None:
+    """Raise if an id is different text to the two models. Either may add a token, also in a reserved one's place."""
+    ours, theirs = _ordinary_tokens(target), _ordinary_tokens(draft)
+    added = target.added_tokens_decoder.keys() | draft.added_tokens_decoder.keys()
+    for token_id in sorted((ours.keys() | theirs.keys()) - added):
+        if (mine := ours.get(token_id)) != (other := theirs.get(token_id)):
+            raise InputError(
+                f"{target_name} and {draft_name} have different tokenizers: id {token_id} is {mine!r} in the first "
+                f"and {other!r} in the second; choose a draft with the target's tokenizer"
+            )
+
+
+def vocabulary_digest(tokenizer: Tokenizer) -> str:
+    """Identifies a vocabulary, leaving out added tokens."""
+    return hashlib.sha256(json.dumps(sorted(_ordinary_tokens(tokenizer).items())).encode()).hexdigest()[:16]
+
+
+def _ordinary_tokens(tokenizer: Tokenizer) -> dict[int, str]:
+    added = tokenizer.added_tokens_decoder.keys()
+    return {token_id: token for token, token_id in tokenizer.get_vocab().items() if token_id not in added}
