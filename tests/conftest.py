@@ -9,14 +9,15 @@ from mcsd_jax.kernels import native
 from tests import tiny
 
 jax.config.update("jax_num_cpu_devices", 8)
-# Nearly all of the suite's time is compilation, and tiny models gain nothing from optimised machine code.
-jax.config.update("jax_disable_most_optimizations", True)
-jax.config.update("jax_traceback_in_locations_limit", 0)
 gc.set_threshold(200_000)  # tracing makes many objects, and few cycles
-_flags = [os.environ.get("XLA_FLAGS", ""), "--xla_cpu_parallel_codegen_split_count=1"]  # every core has a worker
-if jax.__version_info__ < (0, 11):  # its older code generator compiles three times as fast
-    _flags.append("--xla_cpu_use_fusion_emitters=false")
-os.environ["XLA_FLAGS"] = " ".join(_flags).strip()
+# Nearly all of the suite's time is compilation, so only one lane of CI compiles as users do.
+if not os.environ.get("OPTIMISED"):
+    jax.config.update("jax_disable_most_optimizations", True)
+    jax.config.update("jax_traceback_in_locations_limit", 0)
+    _flags = [os.environ.get("XLA_FLAGS", ""), "--xla_cpu_parallel_codegen_split_count=1"]  # every core has a worker
+    if jax.__version_info__ < (0, 11):  # its older code generator compiles three times as fast
+        _flags.append("--xla_cpu_use_fusion_emitters=false")
+    os.environ["XLA_FLAGS"] = " ".join(_flags).strip()
 os.environ["MCSD_CACHE_DIR"] = ""
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the workers share a GPU
 
@@ -44,6 +45,16 @@ def pipeline(folders):
     import mcsd_jax as mcsd
 
     return mcsd.Pipeline.from_pretrained(*folders, dtype="float32")
+
+
+@pytest.fixture(scope="session")
+def deep_pipeline(tmp_path_factory):
+    """With several layers, which a fault in the order of layers or of their caches needs in order to show."""
+    import mcsd_jax as mcsd
+
+    root = tmp_path_factory.mktemp("deep")
+    pair = (tiny.write_text_model(root / f"{noise}", noise, num_hidden_layers=3) for noise in (0.0, 0.1))
+    return mcsd.Pipeline.from_pretrained(*pair, dtype="float32")
 
 
 @pytest.fixture(scope="session", autouse=True)

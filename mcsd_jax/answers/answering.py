@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 import tempfile
 import warnings
 from collections.abc import Iterator, Sequence
@@ -15,7 +16,7 @@ from jaxtyping import Array, Float
 from tqdm.auto import tqdm
 
 from mcsd_jax.answers.stored import AnswerFolder, Answers, Split, as_float16
-from mcsd_jax.checkpoints.files import read_json
+from mcsd_jax.checkpoints.files import is_remote, read_json
 from mcsd_jax.checkpoints.identity import digest, require_same_run, weights_digest
 from mcsd_jax.core.arrays import whole_number
 from mcsd_jax.core.errors import InputError, InputTypeError
@@ -23,12 +24,10 @@ from mcsd_jax.core.prompts import Prompt
 from mcsd_jax.core.sampling import Sampling
 from mcsd_jax.core.sharding import on_first_process, to_host
 from mcsd_jax.decode.arguments import make_decoder, make_rows
-from mcsd_jax.decode.decoder import Decoder
+from mcsd_jax.decode.decoder import Decoder, Examined
 from mcsd_jax.decode.plan import Plan
 from mcsd_jax.decode.result import Result
-from mcsd_jax.decode.state import Rows
-from mcsd_jax.draft.base import Context
-from mcsd_jax.draft.plain import NoDrafter
+from mcsd_jax.decode.state import Rows, State
 from mcsd_jax.engine import memory
 from mcsd_jax.engine.batches import bucket, cache_slots, pad_prompts, prompt_keys
 from mcsd_jax.files.locks import locked_folder
@@ -39,6 +38,14 @@ from mcsd_jax.pipeline.job import Job
 from mcsd_jax.pipeline.pipeline import Pipeline
 
 VERSION = 1
+
+
+def work_folder(out: str | os.PathLike[str], given: str | os.PathLike[str] | None) -> Path:
+    """Where a run keeps its data and state: by default beside its output, so that the output stays small."""
+    if is_remote(out if given is None else given):
+        raise InputError("the work folder cannot be in a bucket; name one on this machine with work= or --work")
+    out = Path(out).expanduser().resolve()
+    return out.with_name(f"{out.name}-work") if given is None else Path(given).expanduser()
 
 
 def answer_prompts(
@@ -120,8 +127,7 @@ def collect(
     order = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))  # so that a batch has little padding
     batch_size = min(batch_size, len(order))
     answers = AnswerFolder(folder, -(-len(order) // batch_size))
-    decoder = make_decoder(target, None, max_new_tokens=max_new_tokens, tree="1", eos_ids=eos_ids)
-    decoder = dataclasses.replace(decoder, drafter=_Recorder(target.vocab_size, max_new_tokens, hidden_width(target)))
+    decoder = make_decoder(target, None, Plan(), max_new_tokens=max_new_tokens, eos_ids=eos_ids)
     missing = [batch for batch in range(len(answers)) if not answers.file(batch).exists()]
     done = len(answers) - len(missing)
     for batch in tqdm(missing, "answering", total=len(answers), initial=done, unit="batch", disable=not progress):
@@ -143,28 +149,18 @@ def collect(
     return answers
 
 
-@jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class _Recorder(NoDrafter):
-    """Drafts nothing, and keeps the hidden state that it is shown each round."""
-
-    rounds: int
-    width: int
-
-    def init(self, tokens: Array, lengths: Array, capacity: int) -> Any:  # type: ignore[override]
-        return jnp.zeros((len(tokens), self.rounds, self.width), jnp.float16)
-
-    def commit(self, kept: Array, work: None, context: Context, path: Array, emitted: Array, hidden: Array) -> Any:  # type: ignore[override]
-        latest = as_float16(jnp.where(emitted[:, None] > 0, hidden[:, 0], 0))
-        return kept.at[jnp.arange(len(kept)), context.rounds].set(latest, mode="drop")
-
-
 @jax.jit
 def _answer(decoder: Decoder, rows: Rows) -> tuple[Result, Float[Array, "batch new hidden"]]:
     def run(decoder: Decoder, rows: Rows) -> tuple[Result, Array]:
-        end = decoder.finish(decoder.start(rows))
-        return decoder.result(end, len(rows.prompts)), end.draft
+        def record(kept: Array, before: State, examined: Examined, after: State) -> Array:
+            latest = jnp.where((after.lengths > before.lengths)[:, None], examined.scores.hidden[:, 0], 0)
+            return kept.at[jnp.arange(batch), before.stats.rounds[:batch]].set(as_float16(latest[:batch]), mode="drop")
 
+        batch = len(rows.prompts)
+        end, hidden = decoder.run(rows, jnp.zeros((batch, decoder.max_new_tokens, width), jnp.float16), record)
+        return decoder.result(end, batch), hidden
+
+    width = hidden_width(decoder.target)
     return placement_of(decoder.target).run(run, decoder, rows, batch=len(rows.prompts))
 
 

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Key
 from tqdm.auto import tqdm
 
 from mcsd_jax.answers.acceptance import acceptance_at_k
-from mcsd_jax.answers.answering import answers_to
+from mcsd_jax.answers.answering import answers_to, work_folder
 from mcsd_jax.answers.intervals import ratio_of_totals
 from mcsd_jax.answers.stored import Answers, Split, join
 from mcsd_jax.bench import reports
@@ -20,12 +20,11 @@ from mcsd_jax.bench.summary import format_estimate, format_table, grouped
 from mcsd_jax.core.sampling import Sampling, policy_logits
 from mcsd_jax.core.sharding import to_host
 from mcsd_jax.decode.plan import Plan
-from mcsd_jax.draft.model import draft_distribution
+from mcsd_jax.draft.context import draft_distribution
 from mcsd_jax.files.prompts import PromptRow
-from mcsd_jax.models.protocol import Model, placement_of
+from mcsd_jax.models.protocol import Model, placement_of, require_model
 from mcsd_jax.models.scoring import hidden_states
 from mcsd_jax.pipeline.pipeline import Pipeline
-from mcsd_jax.train.loop import work_folder
 from mcsd_jax.verify import VERIFIERS
 
 MOST = 8
@@ -45,6 +44,7 @@ def acceptance(
     **settings: Any,
 ) -> reports.Report:
     """The arguments are those of `sweep`."""
+    require_model(pipeline.draft, "the pipeline's draft")
     settings = {"seed": 0, **settings, "plan": Plan()}
     jobs = [pipeline.prepare([row.prompt for row in rows], temperature=each, **settings) for each in temperatures]
     report = reports.open_report(out, "acceptance", reports.settings_of(pipeline, jobs), runs=[])

@@ -1,12 +1,12 @@
 """llama.cpp as a peer, through a `llama-server` that the user has started with the same models."""
 
 import json
-import time
 import urllib.request
 from collections.abc import Sequence
 from typing import Any
 
 from mcsd_jax.core.errors import InputError
+from mcsd_jax.core.timing import Stopwatch
 from mcsd_jax.pipeline.job import Job
 
 LLAMA_CPP, LLAMA_CPP_PLAIN = "llama.cpp", "llama.cpp plain"
@@ -38,11 +38,11 @@ def time_llama_cpp(
         "ignore_eos": not len(job.decoder.eos_ids),
         "logit_bias": [[int(token), add != "-inf" and add] for token, add in settings.get("logit_bias", {}).items()],
     }
-    began = time.perf_counter()
+    watch = Stopwatch()
     try:
         with urllib.request.urlopen(f"{url.rstrip('/')}/completion", json.dumps(request).encode()) as response:
             timings = json.load(response)["timings"]
-        seconds, tokens = time.perf_counter() - began, int(timings["predicted_n"])
+        seconds, tokens = watch.seconds(), int(timings["predicted_n"])
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(f"there is no answer from a llama-server at {url}: {error}") from None
     return {"seconds": seconds, "tokens": tokens, "rounds": tokens - timings.get("draft_n_accepted", 0)}

@@ -4,11 +4,11 @@ import concurrent.futures
 import contextlib
 import importlib.util
 import multiprocessing
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from mcsd_jax.core.errors import InputError
+from mcsd_jax.core.timing import Stopwatch
 
 PLAIN, ASSISTED = "transformers plain", "transformers assisted"
 
@@ -102,12 +102,12 @@ def _generate(
     hook = target.register_forward_hook(lambda *_: calls.append(None))
     tokens = torch.tensor([prompt], device=target.device)
     torch.manual_seed(seed)
-    began = time.perf_counter()
+    watch = Stopwatch()
     with torch.inference_mode():
         output = target.generate(
             tokens, attention_mask=torch.ones_like(tokens), assistant_model=draft[0] if draft else None, **options
         )
         new_tokens = output[0, len(prompt) :].tolist()
-    seconds = time.perf_counter() - began
+    seconds = watch.seconds()
     hook.remove()
     return {"seconds": seconds, "tokens": len(new_tokens), "rounds": len(calls)}

@@ -45,11 +45,16 @@ def new_figure(width: float, height: float) -> Iterator[Any]:
         yield Figure(figsize=(width, height), dpi=110, layout="constrained")
 
 
-def save_plot(report: Report, path: Path) -> None:
-    """Draw any report of `mcsd bench` on prompts, as a PNG."""
-    figure = {"bench": _timings, "sweep": _sweep, "acceptance": _acceptance}[report["format"]](report)
+def figure_of(report: Report) -> Any:
+    """Draw any report of `mcsd bench` on prompts."""
+    return {"bench": _timings, "sweep": _sweep, "acceptance": _acceptance}[report["format"]](report)
+
+
+def save_plot(report: Report, path: Path) -> Any:
+    figure = figure_of(report)
     with replacing(path) as file:
         figure.savefig(file, format="png")
+    return figure
 
 
 def _sweep(report: Report) -> Any:

@@ -38,7 +38,7 @@ def compare_rules(
 ) -> reports.Report:
     """Of plans that differ only in their rule, the first decodes, and all are asked what each round would give.
 
-    The other arguments are those of `compare`.
+    The other arguments are those of `time_systems`.
     """
     families: dict[Plan, list[Plan]] = {}
     for plan in dict.fromkeys(plans):
@@ -98,17 +98,18 @@ def _judge(decoders: list[Decoder], rows: Rows) -> tuple[Int[Array, "1"], Float[
 
     def run(decoders: list[Decoder], rows: Rows) -> tuple[Array, Array]:
         first = decoders[0]
-        one_per_drawing = {decoder.verifier.drawing: decoder for decoder in reversed(decoders)}
+        others = {decoder.verifier.drawing: decoder for decoder in reversed(decoders)}
+        del others[first.verifier.drawing]
 
-        def step(carried: tuple[State, Array]) -> tuple[State, Array]:
-            state, totals = carried
-            trees = {drawing: decoder.examine(state) for drawing, decoder in one_per_drawing.items()}
+        def watch(totals: Array, state: State, examined: Examined, _: State) -> Array:
+            trees = {drawing: decoder.examine(state) for drawing, decoder in others.items()}
             key = jax.random.fold_in(jax.random.split(state.rows.keys[0])[1], state.stats.rounds[0])
-            expected = [_expected_tokens(each.verifier, trees[each.verifier.drawing], key) for each in decoders]
-            return first.advance(state, trees[first.verifier.drawing]), totals + jnp.stack(expected)
+            rules = [decoder.verifier for decoder in decoders]
+            return totals + jnp.stack(
+                [_expected_tokens(rule, trees.get(rule.drawing, examined), key) for rule in rules]
+            )
 
-        start = first.start(rows), jnp.zeros(len(decoders), jnp.float32)
-        end, totals = jax.lax.while_loop(lambda carried: carried[0].active.any(), step, start)
+        end, totals = first.run(rows, jnp.zeros(len(decoders), jnp.float32), watch)
         return end.stats.rounds[:1], totals[None]
 
     return placement_of(decoders[0].target).run(run, decoders, rows, batch=1)

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import statistics
-import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -14,8 +13,10 @@ import numpy as np
 from mcsd_jax.bench.reports import environment
 from mcsd_jax.bench.summary import format_estimate, format_table
 from mcsd_jax.core.errors import InputError
+from mcsd_jax.core.timing import Stopwatch, in_turns, seconds_of
 from mcsd_jax.core.tree import TreeLike, parse_tree
 from mcsd_jax.decode.arguments import make_decoder, make_rows
+from mcsd_jax.decode.plan import Plan
 from mcsd_jax.decode.stream import decode_by_rounds
 from mcsd_jax.kernels import hardware
 from mcsd_jax.models.cache.full import Cache, KeyValues
@@ -48,7 +49,7 @@ def step_costs(
 
     Args:
         context: tokens in the cache.
-        peak_bandwidth: bytes per second and device. By default, the fastest read measured here.
+        peak_bandwidth: bytes per second and device. By default, that of XLA's fastest bare read, which a step may beat.
     """
     tree = parse_tree(tree)
     if int8_draft and draft is not None:
@@ -58,9 +59,9 @@ def step_costs(
         raise InputError(f"the timed rounds need a context of over {longest} tokens, which these models lack")
     tokens = np.random.default_rng(0).integers(target.vocab_size, size=(batch, context), dtype=np.int32)
     prompts = target, tokens, np.full(batch, context, np.int32)
-    read_prompts, began = jax.jit(prefill, static_argnums=3).lower(*prompts, longest).compile(), time.perf_counter()
-    cache = jax.block_until_ready(read_prompts(*prompts))
-    prefill_seconds = time.perf_counter() - began
+    read_prompts, watch = jax.jit(prefill, static_argnums=3).lower(*prompts, longest).compile(), Stopwatch()
+    cache, _ = jax.block_until_ready(read_prompts(*prompts))
+    prefill_seconds = watch.seconds()
 
     rounds = functools.partial(_rounds, tokens, longest - context, tree, verifier)
     steps = {"plain step": rounds(target, None)}
@@ -72,9 +73,7 @@ def step_costs(
 
     peak_memory = hardware.peak_memory(devices_of(target))
     target_bytes = _bytes_read(target)
-    # A model may read faster than any probe does, and a share must not pass 100%.
-    fastest_step = min(min(seconds[name]) for name in steps if name != _OVERHEAD)
-    bandwidth = peak_bandwidth or max(_measured_bandwidth(), target_bytes / fastest_step)
+    bandwidth = peak_bandwidth or _measured_bandwidth()
     read = dict.fromkeys(steps, target_bytes) | {
         _OVERHEAD: 0,
         "prefill": target_bytes,
@@ -136,12 +135,7 @@ def format_step_costs(report: Mapping[str, Any]) -> str:
 
 def time_in_turns(steps: Mapping[str, Step], repeats: int) -> dict[str, list[float]]:
     """Seconds for each repeat of each step, after one that compiles it."""
-    seconds: dict[str, list[float]] = {name: [] for name in steps}
-    for _ in range(repeats + 1):
-        for name, step in steps.items():
-            began = time.perf_counter()
-            jax.block_until_ready(step())
-            seconds[name].append(time.perf_counter() - began)
+    seconds = in_turns({name: functools.partial(seconds_of, step) for name, step in steps.items()}, repeats + 1)
     return {name: times[1:] for name, times in seconds.items()}
 
 
@@ -173,9 +167,8 @@ def _rounds(
 ) -> Step:
     """A function that runs the next round each time that it is called."""
     depth = max(parse_tree(tree).depth, 1)
-    decoder = make_decoder(
-        target, draft, max_new_tokens=max_new_tokens, tree=tree, verifier=verifier, eos_ids=(), min_depth=depth
-    )
+    plan = Plan(tree=str(tree), verifier=verifier, min_depth=depth)
+    decoder = make_decoder(target, draft, plan, max_new_tokens=max_new_tokens, eos_ids=())
     rows = make_rows(decoder, tokens, key=jax.random.key(0))
     return functools.partial(next, decode_by_rounds(decoder, rows))
 
@@ -183,7 +176,7 @@ def _rounds(
 @functools.partial(jax.jit, static_argnums=2)
 def _score(target: Model, cache: Cache, nodes: int) -> jax.Array:
     offsets, mask = causal(len(cache.lengths), nodes)
-    return target.logits(feed(target, offsets, cache.lengths[:, None] + offsets, mask, cache)[0])
+    return target.logits(feed(target, offsets, cache.lengths[:, None] + offsets, mask, cache).hidden)
 
 
 def _bytes_read(model: Transformer) -> int:

@@ -6,14 +6,13 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from mcsd_jax.answers.answering import answers_to
+from mcsd_jax.answers.answering import answers_to, work_folder
 from mcsd_jax.bench import reports
 from mcsd_jax.bench.summary import figures, format_by_set, format_ratio, format_setting, format_table, grouped
 from mcsd_jax.core.tree import DynamicTree, parse_tree
 from mcsd_jax.decode.plan import Plan
 from mcsd_jax.files.prompts import PromptRow
 from mcsd_jax.pipeline.pipeline import Pipeline
-from mcsd_jax.train.loop import work_folder
 from mcsd_jax.tune.estimate import Costs, Estimator, Run, seconds_of, speed_ratio
 from mcsd_jax.tune.replay import check_replayable
 
@@ -33,7 +32,7 @@ def sweep(
 ) -> reports.Report:
     """Let the target answer once, replay each plan on those answers, and time single calls.
 
-    The arguments are those of `compare`. The answers are kept in `work`, by default beside `out`.
+    The arguments are those of `time_systems`. The answers are kept in `work`, by default beside `out`.
     """
     named = {str(plan): plan for plan in (Plan(), *plans)}
     settings = {"seed": 0, "batch_size": 1, **settings, "plan": Plan()}

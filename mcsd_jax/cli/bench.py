@@ -91,7 +91,9 @@ def _on_prompts(arguments: argparse.Namespace) -> tuple[dict[str, Any], str]:
     options.require(arguments, "prompts")
     options.note_unused(arguments, ("context", "nodes", "peak_bandwidth"), "without --random-weights")
     if arguments.experiment != "time":
-        options.note_unused(arguments, (*options.PLAN, *_PEERS), f"with --experiment {arguments.experiment}")
+        options.note_unused(
+            arguments, (*options.plan_names(arguments), *_PEERS), f"with --experiment {arguments.experiment}"
+        )
     if arguments.plot is not None:
         if arguments.experiment == "rules":
             raise InputError("the rules experiment gives a table and no picture; leave out --plot")
@@ -117,10 +119,10 @@ def _pipeline(arguments: argparse.Namespace, shared: dict[str, Any]) -> "Pipelin
 
 def _time(arguments: argparse.Namespace, plans: "list[Plan]", shared: dict[str, Any]) -> tuple[dict[str, Any], str]:
     from mcsd_jax.bench import llama_cpp, peers, summary
-    from mcsd_jax.bench.compare import compare
+    from mcsd_jax.bench.turns import time_systems
     from mcsd_jax.decode.plan import Plan
 
-    own, systems = options.settings_of(arguments, *options.PLAN), {}
+    own, systems = options.settings_of(arguments, *options.plan_names(arguments)), {}
     if own or (arguments.draft_model is not None and not plans):
         systems[summary.SPECULATIVE] = own
     systems |= {str(plan): {"plan": plan} for plan in plans}
@@ -130,7 +132,7 @@ def _time(arguments: argparse.Namespace, plans: "list[Plan]", shared: dict[str, 
     if wanted:
         peers.require_torch()
     servers = {llama_cpp.LLAMA_CPP: arguments.llama_cpp, llama_cpp.LLAMA_CPP_PLAIN: arguments.llama_cpp_plain}
-    report = compare(
+    report = time_systems(
         _pipeline(arguments, shared),
         systems=systems,
         peers=wanted,

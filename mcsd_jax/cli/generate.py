@@ -3,12 +3,12 @@
 import argparse
 import json
 import sys
-import time
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from mcsd_jax.cli import options
 from mcsd_jax.core.errors import InputError
+from mcsd_jax.core.timing import Stopwatch
 from mcsd_jax.text.terminal import COLOURS, coloured, note, printable
 
 if TYPE_CHECKING:
@@ -89,7 +89,7 @@ def _answer(arguments: argparse.Namespace, prompts: "list[Prompt]", rows: "list[
     pipeline = options.pipeline_of(arguments, rows, results.stored_settings(arguments.out))
     names = ("max_new_tokens", "temperature", "seed", "batch_size", "stop", "samples", "top_logprobs")
     shared = options.settings_of(arguments, *names, "skip_special_tokens", *options.CHAT, *options.SAMPLING)
-    settings = shared | options.settings_of(arguments, *options.PLAN)
+    settings = shared | options.settings_of(arguments, *options.plan_names(arguments))
     if arguments.out is None:
         job, done = pipeline.prepare(prompts, **settings), 0
     else:
@@ -148,12 +148,12 @@ class _Meter:
     """Counts tokens and target calls from the moment that it is made."""
 
     def __init__(self) -> None:
-        self.began, self.seconds, self.tokens, self.rounds = time.perf_counter(), 0.0, 0, 0
+        self.watch, self.seconds, self.tokens, self.rounds = Stopwatch(), 0.0, 0, 0
 
     def add(self, answers: "Iterable[Answer]") -> None:
         for answer in answers:
             self.tokens, self.rounds = self.tokens + len(answer.tokens), self.rounds + int(answer.stats.rounds)
-        self.seconds = time.perf_counter() - self.began
+        self.seconds = self.watch.seconds()
 
     @property
     def speed(self) -> float:

@@ -22,7 +22,6 @@ if TYPE_CHECKING:
 _NUMBERS = ("top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 SAMPLING = (*_NUMBERS, "logit_bias", "min_new_tokens")
 CHAT = ("chat", "tools", "chat_template_kwargs", "continue_final_message")
-PLAN = ("tree", "verifier", "stop_threshold", "min_depth", "tree_attention", "int8_draft", "draft_vocabulary", "lookup")
 
 
 def count(least: int, most: int | None = None) -> Callable[[str], int]:
@@ -222,12 +221,25 @@ def settings_of(arguments: argparse.Namespace, *names: str) -> dict[str, Any]:
     return {name: value for name in names if (value := getattr(arguments, name)) is not None}
 
 
+def plan_names(arguments: argparse.Namespace) -> list[str]:
+    """The settings of a `Plan` that this command has flags for."""
+    from mcsd_jax.decode.plan import Plan
+
+    return [name for name in vars(Plan()) if hasattr(arguments, name)]
+
+
 def check_decoding(arguments: argparse.Namespace) -> None:
     """Refuse bad settings before any model loads."""
     from mcsd_jax.core.sampling import Sampling
     from mcsd_jax.decode.plan import Plan
 
-    Plan(**{name: value for name, value in settings_of(arguments, *PLAN).items() if (name, value) != ("tree", "auto")})
+    Plan(
+        **{
+            name: value
+            for name, value in settings_of(arguments, *plan_names(arguments)).items()
+            if (name, value) != ("tree", "auto")
+        }
+    )
     for temperature in temperatures_of(arguments):
         Sampling(temperature=temperature or 0, **settings_of(arguments, *SAMPLING)).for_batch(1)
     if arguments.draft_model is None:

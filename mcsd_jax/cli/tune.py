@@ -93,7 +93,11 @@ def _as_config(arguments: argparse.Namespace, plan: "Plan", batch_size: int) -> 
         **options.settings_of(arguments, "temperature", *options.SAMPLING, *options.CHAT[1:]),
         "no_chat": None if arguments.chat else True,
         "batch_size": batch_size,
-        **{name: getattr(plan, name) for name in options.PLAN if plan.tree and name != "tree_attention"},
+        **{
+            name: value
+            for name, value in vars(plan).items()
+            if plan.tree and name not in ("tree_attention", "use_head")
+        },
         "tree": plan.tree or "none",
         "lookup": plan.lookup or None,
     }

@@ -4,8 +4,10 @@ import collections
 import dataclasses
 import enum
 
+import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from mcsd_jax.core.tree import Tree
@@ -61,6 +63,31 @@ class Proposal:
     q: Float[Array, "*batch nodes vocab"]
     draft_calls: Int[Array, "*batch"] | None = None
     bounds: Bounds | None = dataclasses.field(default=None, metadata={"static": True})
+
+    @classmethod
+    def of(
+        cls,
+        tree: Tree,
+        tokens: Int[Array, "batch nodes"],
+        kinds: Int[Array, "batch nodes"],
+        q: Float[Array, "batch first_nodes vocab"],
+        draft_calls: Int[Array, ""] | int = 0,
+    ) -> "Proposal":
+        """A fixed `tree`, whose nodes are numbered level by level. `q` may end with the last node that has children."""
+        chex.assert_shape([tokens, kinds], (None, tree.size), custom_message="a token and a kind for each node")
+        ancestors, batch = np.eye(tree.size, dtype=bool), len(tokens)
+        for node, parent in enumerate(tree.parents[1:], 1):
+            ancestors[node] |= ancestors[parent]
+        kinds = jnp.where(((kinds == Kind.VOID)[:, None] & ancestors[None]).any(-1), Kind.VOID, kinds)
+        return cls(
+            tokens=tokens.astype(jnp.int32),
+            parents=jnp.tile(jnp.array(tree.parents, jnp.int32), (batch, 1)),
+            kinds=kinds.astype(jnp.int32),
+            ancestors=jnp.tile(ancestors, (batch, 1, 1)),
+            q=jnp.pad(q, ((0, 0), (0, tree.size - q.shape[1]), (0, 0))),
+            draft_calls=jnp.full(batch, draft_calls, jnp.int32),
+            bounds=tree_bounds(tree),
+        )
 
     @property
     def level_bounds(self) -> Bounds:

@@ -17,19 +17,22 @@ from mcsd_jax.core.arrays import (
 )
 from mcsd_jax.core.errors import InputError, InputTypeError
 from mcsd_jax.core.sampling import Sampling
-from mcsd_jax.core.tree import DynamicTree, TreeLike, parse_tree
+from mcsd_jax.core.tree import DynamicTree, Tree, parse_tree
 from mcsd_jax.decode.decoder import Decoder
+from mcsd_jax.decode.plan import OWN, Plan, shapes_itself
 from mcsd_jax.decode.state import Rows
 from mcsd_jax.draft.base import Drafter
 from mcsd_jax.draft.dynamic import DynamicShape
+from mcsd_jax.draft.expander import Expander
 from mcsd_jax.draft.fixed import FixedShape
+from mcsd_jax.draft.growing import TreeDrafter
 from mcsd_jax.draft.head import Head
 from mcsd_jax.draft.lookup import LookupDrafter
-from mcsd_jax.draft.model import ModelDrafter
 from mcsd_jax.draft.plain import NoDrafter
 from mcsd_jax.draft.shape import Shape
+from mcsd_jax.draft.token_model import TokenModel
 from mcsd_jax.models.protocol import Model, placement_of, require_model
-from mcsd_jax.verify import Verifier, find_verifier
+from mcsd_jax.verify import find_verifier
 
 DEFAULT_STOP_THRESHOLD = 0.7  # as in the code of SpecDec++
 _MOST_NEW_TOKENS, _MOST_TOP_LOGPROBS = 2**24, 1024
@@ -37,50 +40,37 @@ _MOST_NEW_TOKENS, _MOST_TOP_LOGPROBS = 2**24, 1024
 
 def make_decoder(
     target: Model,
-    draft: Model | None,
+    draft: Model | Drafter | None,
+    plan: Plan,
     *,
     max_new_tokens: int,
-    tree: TreeLike,
-    verifier: str | Verifier = "without_replacement",
     eos_ids: Sequence[int] | None = None,
     head: Head | None = None,
-    adaptive: bool = False,
-    min_depth: int = 2,
-    tree_attention: bool = True,
-    lookup: bool = False,
     trace: bool = False,
     top_logprobs: int = 0,
 ) -> Decoder:
-    """The parts of a call that every row shares."""
+    """The parts of a call that every row shares. `draft` is as cheap already as the plan asks."""
     require_model(target, "target")
-    tree, verifier = parse_tree(tree), find_verifier(verifier)
-    drafter: Drafter = NoDrafter(target.vocab_size)
-    leaves = None
-    if draft is None and (head is not None or adaptive):
-        raise InputError("head and stop_threshold decide how far a draft goes; pass a draft, or leave them out")
-    if draft is not None and tree.depth:
-        _check_draft(target, draft, head)
-        min_depth, adaptive = whole_number(min_depth, "min_depth", least=1), adaptive or head is not None
-        shape: Shape = (
-            DynamicShape(head, min_depth, tree)
-            if isinstance(tree, DynamicTree)
-            else FixedShape(head, min_depth, tree, adaptive)
-        )
-        drafter = ModelDrafter(draft, shape, verifier.drawing, target.vocab_size)
-        if not tree_attention:
-            if adaptive or isinstance(tree, DynamicTree):
-                raise InputError("scoring without tree attention needs a fixed tree, with no head or stop_threshold")
-            leaves = tuple(sorted(set(range(tree.size)) - set(tree.parents)))
-    if lookup:
-        if not tree_attention:
-            raise InputError("scoring without tree attention needs a fixed tree; leave out lookup")
+    drafter, leaves = NoDrafter() if plan.tree is None or draft is None else _drafter(target, draft, plan, head), None
+    if not plan.tree_attention and (drafter.depth or plan.lookup):
+        if (
+            plan.lookup
+            or plan.tree == OWN
+            or drafter.adaptive
+            or not isinstance(tree := parse_tree(plan.tree or ""), Tree)
+        ):
+            raise InputError(
+                "scoring without tree attention needs a fixed tree, with no head, stop_threshold or lookup"
+            )
+        leaves = tuple(sorted(set(range(tree.size)) - set(tree.parents)))
+    if plan.lookup:
         drafter = LookupDrafter(drafter)
     ends = as_array(target.eos_ids if eos_ids is None else eos_ids, "eos_ids", np.int32).reshape(-1)
     if eos_ids is not None and is_concrete(ends) and not all(0 <= end < target.vocab_size for end in np.asarray(ends)):
         raise InputError(f"eos_ids must lie in the vocabulary (0 to {target.vocab_size - 1}), got {eos_ids}")
     max_new_tokens = whole_number(max_new_tokens, "max_new_tokens", least=1, most=_MOST_NEW_TOKENS)
     top = whole_number(top_logprobs or 0, "top_logprobs", least=0, most=min(_MOST_TOP_LOGPROBS, target.vocab_size))
-    return Decoder(target, drafter, ends, verifier, max_new_tokens, bool(trace), leaves, top)
+    return Decoder(target, drafter, ends, find_verifier(plan.verifier), max_new_tokens, bool(trace), leaves, top)
 
 
 @standard_promotion()
@@ -125,14 +115,36 @@ def make_rows(
     )
 
 
-def _check_draft(target: Model, draft: Model, head: Head | None) -> None:
-    require_model(draft, "draft")
-    if placement_of(draft).mesh not in (None, placement_of(target).mesh):
-        raise InputError("draft is on a mesh that the target is not on; load both with the same mesh=")
+def require_draft(draft: Any, head: Head | None) -> None:
+    """Raise unless it is a model or a drafter, and one that `head` fits."""
+    if not isinstance(draft, Drafter):
+        require_model(draft, "draft")
+    elif any(isinstance(leaf, Drafter | Expander) for leaf in jax.tree.leaves(draft)):
+        raise InputTypeError("a drafter must be a pytree; use jax.tree_util.register_dataclass, or register_static")
     if head is not None:
         if not isinstance(head, Head):
             raise InputTypeError(f"head must be what load_head returns, got {type(head).__name__}")
+        if isinstance(draft, Drafter):
+            raise InputError("a head is trained for a draft model; leave it out beside a Drafter")
         head.check_fits(draft)
+
+
+def _drafter(target: Model, draft: Model | Drafter, plan: Plan, head: Head | None) -> Drafter:
+    require_draft(draft, head)
+    if shapes_itself(draft) != (plan.tree == OWN):
+        raise InputError(f"tree must be {OWN!r} for a drafter that shapes its own, and for no other; got {plan.tree}")
+    if shapes_itself(draft):
+        return draft  # type: ignore[return-value]
+    if not isinstance(draft, Drafter) and placement_of(draft).mesh not in (None, placement_of(target).mesh):
+        raise InputError("draft is on a mesh that the target is not on; load both with the same mesh=")
+    if not (tree := parse_tree(plan.tree or "")).depth:
+        return NoDrafter()
+    shape: Shape = (
+        DynamicShape(head, plan.min_depth, tree)
+        if isinstance(tree, DynamicTree)
+        else FixedShape(head, plan.min_depth, tree, head is not None or plan.stop_threshold is not None)
+    )
+    return TreeDrafter(draft.expander if isinstance(draft, TreeDrafter) else TokenModel(draft), shape)  # type: ignore[arg-type]
 
 
 def _checked_sampling(sampling: Sampling, decoder: Decoder, batch: int, name: str) -> Sampling:

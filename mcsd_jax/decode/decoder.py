@@ -3,33 +3,38 @@
 import dataclasses
 import functools
 import operator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from mcsd_jax.core.categorical import draw
+from mcsd_jax.core.errors import InputError
 from mcsd_jax.core.keys import Purpose, row_keys, uniforms
-from mcsd_jax.core.processors import map_rows
+from mcsd_jax.core.processors import Prefix, map_rows
 from mcsd_jax.core.proposal import Kind, Proposal
 from mcsd_jax.core.sampling import node_prefixes, policy_logits
 from mcsd_jax.decode.result import RUNNING, FinishReason, Origin, Result, Stats, TopLogprobs, Trace
 from mcsd_jax.decode.score import Scores, score_live_nodes, score_paths, score_tree
 from mcsd_jax.decode.state import Rows, State
-from mcsd_jax.draft.base import Context, Drafter
-from mcsd_jax.models.cache.stages import loop_in_stages, map_caches
-from mcsd_jax.models.prefill import prefill
+from mcsd_jax.draft.base import Drafter
+from mcsd_jax.draft.context import Context, Request, Tokens, roll
+from mcsd_jax.models.cache import groups
+from mcsd_jax.models.cache.stages import loop_in_stages
+from mcsd_jax.models.prefill import Seen, prefill
 from mcsd_jax.models.protocol import Model, placement_of
 from mcsd_jax.verify import Verifier
 
 _STATIC = {"static": True}
+_REAL_DICE = jax.tree_util.Partial(roll)
 
 
 class Examined(NamedTuple):
     """A round's trees once both models have seen them. `work` is the drafter's own."""
 
-    context: Context
     proposal: Proposal
     work: Any
     scores: Scores
@@ -57,6 +62,7 @@ class Decoder:
     Attributes:
         separate_leaves: if set, the paths to these nodes are scored as separate sequences, without tree attention.
         top_logprobs: how many of the likeliest tokens to report at each step.
+        dice: settles a drafter's draws, from the rows' keys and rounds.
     """
 
     target: Model
@@ -67,6 +73,7 @@ class Decoder:
     trace: bool = dataclasses.field(metadata=_STATIC)
     separate_leaves: tuple[int, ...] | None = dataclasses.field(metadata=_STATIC)
     top_logprobs: int = dataclasses.field(metadata=_STATIC)
+    dice: Callable[[Array, Array, Request], Tokens] = _REAL_DICE
 
     def start(self, rows: Rows, room: int | None = None) -> State:
         """Prefill all but the last token of each prompt, so that every new token comes from a round.
@@ -88,6 +95,7 @@ class Decoder:
         )
         to_read = jnp.where(finish_reason == RUNNING, rows.lengths, 1)
         capacity = self._capacity(rows, room or self.max_new_tokens)
+        cache, draft = prefill(self.target, prompts, to_read - 1, capacity, self.drafter)
         zeros, blank = jnp.zeros(batch, jnp.int32), jnp.zeros((batch, self.max_new_tokens), jnp.float32)
         void = jnp.full((batch, self.max_new_tokens, self.drafter.size), -1, jnp.int32)
         top = jnp.zeros((*blank.shape, self.top_logprobs), jnp.float32)
@@ -102,47 +110,65 @@ class Decoder:
             stats=Stats(*(zeros for _ in dataclasses.fields(Stats))),
             trace=Trace(void, void, jnp.full_like(void, Kind.VOID), void >= 0) if self.trace else None,
             top_logprobs=TopLogprobs(jnp.full_like(top, -1, jnp.int32), top) if self.top_logprobs else None,
-            cache=prefill(self.target, prompts, to_read - 1, capacity),
-            draft=self.drafter.init(prompts, to_read, capacity),
+            cache=cache,
+            draft=draft,
         )
 
     def round(self, state: State) -> State:
         """Give every active row at least one more token, with one target call."""
         return self.advance(state, self.examine(state))
 
-    def examine(self, state: State) -> Examined:
-        """The first half of a round: draft and score."""
+    def propose(self, state: State) -> tuple[Proposal, Any]:
+        """The drafter's trees, and its work."""
         rows = state.rows
         context = Context(
-            state.tokens,
-            state.lengths,
-            rows.lengths,
-            state.active,
-            rows.keys,
-            state.stats.rounds,
-            rows.draft_sampling,
-            rows.stop_threshold,
+            target=self.target,
+            cache=state.cache,
+            text=state.text,
+            active=state.active,
+            sampling=rows.draft_sampling,
+            stop_threshold=rows.stop_threshold,
+            drawing=self.verifier.drawing,
+            dice=functools.partial(self.dice, rows.keys, state.stats.rounds),
         )
         proposal, work = self.drafter.propose(state.draft, context)
+        nodes, what = (len(rows.prompts), self.drafter.size), "a proposal, for each row and each of the drafter's nodes"
+        chex.assert_shape([proposal.tokens, proposal.parents, proposal.kinds], nodes, custom_message=what)
+        chex.assert_shape(proposal.q, (*nodes, self.target.vocab_size), custom_message=what)
+        if len(proposal.bounds or ()) > self.drafter.depth:
+            raise InputError(f"the drafter's depth is {self.drafter.depth}, but it proposes a deeper tree")
+        return proposal, work
+
+    def examine(self, state: State) -> Examined:
+        """The first half of a round: draft and score."""
+        proposal, work = self.propose(state)
         positions = state.lengths[:, None] - 1 + proposal.depths
         fits = positions < self.target.context_length
         proposal = dataclasses.replace(
             proposal, kinds=jnp.where(fits & state.active[:, None], proposal.kinds, Kind.VOID)
         )
         scores = self._score(state, proposal)
-        prefixes = functools.partial(node_prefixes, context.history, proposal.tokens, positions, proposal.ancestors)
-        p = jax.nn.softmax(policy_logits(scores.logits, rows.sampling, prefixes))
-        return Examined(context, proposal, work, scores, p)
+        prefixes = functools.partial(node_prefixes, state.text, proposal.tokens, positions, proposal.ancestors)
+        p = jax.nn.softmax(policy_logits(scores.logits, state.rows.sampling, prefixes))
+        return Examined(proposal, work, scores, p)
 
     def advance(self, state: State, examined: Examined) -> State:
         """The second half: verify and commit."""
-        context, proposal, work, scores, p = examined
+        proposal, work, scores, p = examined
         offered = jax.vmap(self._verify)(proposal, scores.logits, p, state.rows.keys, state.stats.rounds)
         count, finish_reason = self._cut(state, offered)
+        text = Prefix(
+            _extend(state.tokens, state.lengths, offered.tokens, count), state.lengths + count, state.rows.lengths
+        )
+        positions = state.lengths[:, None] - 1 + jnp.arange(offered.path.shape[1], dtype=jnp.int32)
+        hidden, states = jax.tree.map(
+            lambda nodes: jnp.take_along_axis(nodes, offered.path[..., None], axis=1), (scores.hidden, scores.states)
+        )
+        seen = Seen(self.target, text, positions, count, hidden, states, offered.path, work)
         return State(
             rows=state.rows,
-            tokens=_extend(state.tokens, state.lengths, offered.tokens, count),
-            lengths=state.lengths + count,
+            tokens=text.tokens,
+            lengths=text.length,
             logprobs=_extend(state.logprobs, state.emitted, offered.logprobs, count),
             sampling_logprobs=_extend(state.sampling_logprobs, state.emitted, offered.sampling_logprobs, count),
             origins=_extend(state.origins, state.emitted, offered.origins, count),
@@ -152,24 +178,33 @@ class Decoder:
             top_logprobs=jax.tree.map(
                 lambda old, new: _extend(old, state.emitted, new, count), state.top_logprobs, offered.top_logprobs
             ),
-            cache=state.cache.append(scores.entries.take(offered.path), count),
-            draft=self.drafter.commit(state.draft, work, context, offered.path, count, scores.hidden),
+            cache=groups.commit(state.cache, scores.entries, offered.path, count),
+            draft=self.drafter.observe(state.draft, seen),
         )
 
     def grow(self, state: State, room: int) -> State:
         """The same state, with caches that hold that many new tokens."""
         capacity = self._capacity(state.rows, room)
-        return map_caches(lambda cache: cache.grown(capacity), state)
+        return groups.map_groups(lambda group: group.grown(capacity), state)
 
-    def finish(self, state: State) -> State:
-        """Run rounds on the device until no row is active."""
+    def run(
+        self, rows: Rows, log: Any = None, watch: Callable[[Any, State, Examined, State], Any] | None = None
+    ) -> tuple[State, Any]:
+        """Run rounds until no row is active. After each, `log` becomes `watch(log, before, examined, after)`."""
+
+        def step(carried: tuple[State, Any]) -> tuple[State, Any]:
+            before, log = carried
+            after = self.advance(before, examined := self.examine(before))
+            return after, log if watch is None else watch(log, before, examined, after)
+
+        capacity = groups.capacity_of((start := self.start(rows)).cache)
         return loop_in_stages(
-            lambda state: state.active.any(),
-            self.round,
-            state,
-            needed=lambda state: jnp.where(state.active, state.lengths, 0).max() + self.drafter.depth + 1,
-            most=state.cache.capacity,
-            capacity=state.cache.capacity,
+            lambda carried: carried[0].active.any(),
+            step,
+            (start, log),
+            needed=lambda carried: jnp.where(carried[0].active, carried[0].lengths, 0).max() + self.drafter.depth + 1,
+            most=capacity,
+            capacity=capacity,
         )
 
     def result(self, state: State, batch: int) -> Result:
@@ -210,8 +245,12 @@ class Decoder:
 
     def _score(self, state: State, proposal: Proposal) -> Scores:
         if self.separate_leaves is not None:
-            return score_paths(self.target, state.cache, proposal, self.separate_leaves, self.drafter.depth)
-        return (score_live_nodes if self.drafter.adaptive else score_tree)(self.target, state.cache, proposal)
+            return score_paths(
+                self.target, state.cache, proposal, self.drafter.layers, self.separate_leaves, self.drafter.depth
+            )
+        return (score_live_nodes if self.drafter.adaptive else score_tree)(
+            self.target, state.cache, proposal, self.drafter.layers
+        )
 
     def _verify(
         self,
@@ -223,6 +262,7 @@ class Decoder:
     ) -> _Yield:
         """One row's accepted path, and the token after it."""
         verdict = self.verifier.judge(proposal, p, uniforms(key, round_, Purpose.COIN, len(p))[:, 0])
+        chex.assert_shape([verdict.node, verdict.distribution], [(), p.shape[1:]], custom_message="a verdict")
         last = draw(verdict.distribution, uniforms(key, round_, Purpose.EMIT, 1)[0])
         path, accepted = proposal.path_to(verdict.node, self.drafter.depth + 1), proposal.depths[verdict.node]
         drafted, nodes = jnp.arange(len(path)) < accepted, jnp.roll(path, -1)

@@ -5,12 +5,15 @@ from typing import Any
 
 import jax
 
+from mcsd_jax.core.errors import InputError
 from mcsd_jax.core.sampling import Sampling
-from mcsd_jax.core.tree import TreeLike
-from mcsd_jax.decode.arguments import make_decoder, make_rows
+from mcsd_jax.core.tree import TreeLike, parse_tree
+from mcsd_jax.decode.arguments import DEFAULT_STOP_THRESHOLD, make_decoder, make_rows
 from mcsd_jax.decode.decoder import Decoder
+from mcsd_jax.decode.plan import OWN, Plan, shapes_itself
 from mcsd_jax.decode.result import Result
 from mcsd_jax.decode.state import Rows
+from mcsd_jax.draft.base import Drafter
 from mcsd_jax.draft.head import Head
 from mcsd_jax.models.protocol import Model, placement_of
 from mcsd_jax.verify import Verifier
@@ -18,7 +21,7 @@ from mcsd_jax.verify import Verifier
 
 def generate(
     target: Model,
-    draft: Model | None,
+    draft: Model | Drafter | None,
     tokens: Any,
     *,
     lengths: Any = None,
@@ -44,13 +47,14 @@ def generate(
 
     Args:
         target: the model whose distribution the output has.
-        draft: a faster model with the same tokenizer, or None for plain decoding.
+        draft: a faster model with the same tokenizer, a `Drafter`, or None for plain decoding.
         tokens: integers `[batch, width]`, padded on the right with anything.
         lengths: of each prompt; by default every row is full.
         key: one key, from which row `i` takes `fold_in(key, i)`, or one per row. Greedy decoding needs none.
         max_new_tokens: the most tokens per row.
-        tree: the candidates of a round: `"4x2x2"`, `(4, 2, 2)`, a `Tree`, `"dynamic"` or a `DynamicTree`.
-        verifier: the acceptance rule, by name.
+        tree: the candidates of a round: `"4x2x2"`, `(4, 2, 2)`, a `Tree`, `"dynamic"` or a `DynamicTree`. A drafter
+            that shapes its own tree ignores it.
+        verifier: the acceptance rule, by name or as a `Verifier`.
         sampling: the target's settings; by default temperature 1 with no filter.
         draft_sampling: the draft's settings; by default the target's. They change only the speed.
         eos_ids: tokens that end a row; by default the target's own. `()` never ends early.
@@ -66,18 +70,23 @@ def generate(
     Raises:
         ValueError, TypeError: for a bad shape, type or concrete value. A bad traced value ends its row as `INVALID`.
     """
-    decoder = make_decoder(
-        target,
-        draft,
-        max_new_tokens=max_new_tokens,
-        tree=tree,
+    if draft is None and (head is not None or stop_threshold is not None):
+        raise InputError("head and stop_threshold decide how far a draft goes; pass a draft, or leave them out")
+    plan = Plan(
+        tree=OWN if shapes_itself(draft) else str(parse_tree(tree)),
         verifier=verifier,
-        eos_ids=eos_ids,
-        head=head,
-        adaptive=stop_threshold is not None,
+        stop_threshold=None if stop_threshold is None else DEFAULT_STOP_THRESHOLD,  # the rows carry the real ones
         min_depth=min_depth,
         tree_attention=tree_attention,
         lookup=lookup,
+    )
+    decoder = make_decoder(
+        target,
+        draft,
+        plan,
+        max_new_tokens=max_new_tokens,
+        eos_ids=eos_ids,
+        head=head,
         trace=trace,
         top_logprobs=top_logprobs,
     )
@@ -99,7 +108,7 @@ def decode(decoder: Decoder, rows: Rows) -> Result:
     batch = len(rows.prompts)
 
     def run(decoder: Decoder, rows: Rows) -> Result:
-        return decoder.result(decoder.finish(decoder.start(rows)), batch)
+        return decoder.result(decoder.run(rows)[0], batch)
 
     # Sampling has no gradient, so a loss may call this on the weights that it differentiates.
     return placement_of(decoder.target).run(run, *jax.lax.stop_gradient((decoder, rows)), batch=batch)

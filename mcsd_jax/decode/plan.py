@@ -1,4 +1,4 @@
-"""How a pipeline speculates."""
+"""How to speculate: the one object in which those settings travel."""
 
 import dataclasses
 import itertools
@@ -12,9 +12,12 @@ import numpy as np
 from mcsd_jax.core.arrays import as_array, whole_number
 from mcsd_jax.core.errors import InputError
 from mcsd_jax.core.tree import parse_tree
-from mcsd_jax.verify import find_verifier
+from mcsd_jax.draft.base import Drafter
+from mcsd_jax.draft.growing import TreeDrafter
+from mcsd_jax.verify import VERIFIERS, Verifier, find_verifier
 
 VERSION = 1
+OWN = "own"
 _MOST_PLANS = 10_000
 
 
@@ -23,15 +26,16 @@ class Plan:
     """Settings that change the speed, and which tokens a seed gives, but never their distribution.
 
     Attributes:
-        tree: as text, or None (also written `"none"`) for no draft model.
+        tree: as text, or None (also written `"none"`) for no draft model, or `"own"` for a drafter's own shape.
         verifier, stop_threshold, min_depth, tree_attention, lookup: as for `generate`.
         use_head: whether the pipeline's acceptance head decides where drafting stops.
         int8_draft: whether the draft is quantised first.
         draft_vocabulary: if set, the draft proposes only this many of the lowest ids.
+        drafter: the name of a `Drafter` that takes the place of a draft model, for reports.
     """
 
     tree: str | None = None
-    verifier: str = "without_replacement"
+    verifier: str | Verifier = "without_replacement"
     stop_threshold: float | None = None
     min_depth: int = 2
     tree_attention: bool = True
@@ -39,9 +43,13 @@ class Plan:
     int8_draft: bool = False
     draft_vocabulary: int | None = None
     lookup: bool = False
+    drafter: str | None = None
 
     def __post_init__(self) -> None:
-        find_verifier(self.verifier)
+        if (rule := find_verifier(self.verifier)) == VERIFIERS.get(rule.name):
+            object.__setattr__(self, "verifier", rule.name)
+        elif rule.name in VERIFIERS:
+            raise InputError(f"the rule's name {rule.name!r} is taken; give the Verifier another")
         whole_number(self.min_depth, "min_depth", least=1)
         if (
             self.stop_threshold is not None
@@ -52,12 +60,13 @@ class Plan:
             whole_number(self.draft_vocabulary, "draft_vocabulary", least=1)
         if is_word(self.tree, "auto"):
             raise InputError("a plan holds one tree, and 'auto' picks a whole plan; give it by itself, as tree=auto")
-        if self.tree is not None:
+        if self.tree is not None and not is_word(self.tree, OWN):
             object.__setattr__(self, "tree", None if is_word(self.tree, "none") else str(parse_tree(self.tree)))
 
     def to_dict(self) -> dict[str, Any]:
-        """For JSON, with the format's version."""
-        return {"version": VERSION, **dataclasses.asdict(self)}
+        """For JSON, with the format's version. Of a rule of your own it holds only the name."""
+        settings = vars(self) | {"verifier": find_verifier(self.verifier).name}
+        return {"version": VERSION, **{name: value for name, value in settings.items() if name != "drafter" or value}}
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "Plan":
@@ -83,14 +92,19 @@ class Plan:
             f"draft vocabulary {self.draft_vocabulary}": self.draft_vocabulary is not None,
             "no tree attention": not self.tree_attention,
         }
-        return ", ".join([f"tree {self.tree}", self.verifier, *(note for note, holds in notes.items() if holds)])
+        shape = [f"drafter {self.drafter}"] * bool(self.drafter) + [f"tree {self.tree}"] * (self.tree != OWN)
+        return ", ".join([*shape, find_verifier(self.verifier).name, *(note for note, holds in notes.items() if holds)])
+
+
+def shapes_itself(draft: Any) -> bool:
+    return isinstance(draft, Drafter) and not isinstance(draft, TreeDrafter)
 
 
 def is_word(tree: Any, word: str) -> bool:
     return isinstance(tree, str) and tree == word  # an array would be compared element by element
 
 
-def best_verifier(tree: str | None) -> str:
+def best_verifier(tree: str | None) -> str | Verifier:
     """The rule that measures best. With no tree all give the same, and the default shares its program with `Plan()`."""
     return Plan.verifier if tree is None else "traversal"
 

@@ -1,8 +1,7 @@
 """The target's one call of a round."""
 
-import dataclasses
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,41 +9,43 @@ from jaxtyping import Array, Float, Int
 
 from mcsd_jax.core.proposal import Proposal
 from mcsd_jax.kernels.platforms import Platform, by_platform
-from mcsd_jax.models.cache.full import Cache, KeyValues
+from mcsd_jax.models.cache import groups
 from mcsd_jax.models.prefill import causal
 from mcsd_jax.models.protocol import Model, feed
 
 
 class Scores(NamedTuple):
-    """The target's view of every node. The entries are in the cache's storage type."""
+    """The target's view of every node: its `Output`, with the entries as they are stored, and the logits."""
 
     hidden: Float[Array, "batch nodes width"]
+    entries: Any
+    states: tuple[Float[Array, "batch nodes width"], ...]
     logits: Float[Array, "batch nodes vocab"]
-    entries: KeyValues
 
 
-def score_tree(target: Model, cache: Cache, proposal: Proposal, width: int | None = None) -> Scores:
+def score_tree(
+    target: Model, cache: Any, proposal: Proposal, layers: tuple[int, ...] = (), width: int | None = None
+) -> Scores:
     """Tree attention: a node sees the prefix, its ancestors and itself. Nodes from `width` on get zeros."""
     size = proposal.tokens.shape[1]
     fed = slice(width or size)
-    positions = cache.lengths[:, None] + proposal.depths[:, fed]
-    hidden, entries = feed(target, proposal.tokens[:, fed], positions, proposal.ancestors[:, fed, fed], cache)
+    positions = groups.lengths_of(cache)[:, None] + proposal.depths[:, fed]
+    output = feed(target, proposal.tokens[:, fed], positions, proposal.ancestors[:, fed, fed], cache, layers)
+    hidden, states, logits = jax.tree.map(
+        lambda array: jnp.pad(array, [(0, 0), (0, size - fed.stop), (0, 0)]),
+        (output.hidden, output.states, target.logits(output.hidden).astype(jnp.float32)),
+    )
+    return Scores(hidden, groups.encode(cache, output.entries, size), states, logits)
 
-    def pad(array: Array, axis: int) -> Array:
-        return jnp.pad(array, [(0, size - fed.stop if index == axis else 0) for index in range(array.ndim)])
 
-    logits = target.logits(hidden).astype(jnp.float32)
-    return Scores(pad(hidden, 1), pad(logits, 1), jax.tree.map(lambda array: pad(array, 3), cache.encode(entries)))
-
-
-def score_live_nodes(target: Model, cache: Cache, proposal: Proposal) -> Scores:
+def score_live_nodes(target: Model, cache: Any, proposal: Proposal, layers: tuple[int, ...]) -> Scores:
     """`score_tree` at the narrowest of a few compiled widths that covers every row's live nodes."""
     size = proposal.tokens.shape[1]
 
     def at_one_of(widths: list[int]) -> Scores:
         needed = jnp.where(proposal.live, jnp.arange(size) + 1, 0).max()
         # The branches only read the cache: written inside one, it would be copied.
-        branches = [functools.partial(score_tree, target, cache, proposal, width) for width in widths]
+        branches = [functools.partial(score_tree, target, cache, proposal, layers, width) for width in widths]
         return jax.lax.switch((needed > jnp.array(widths)).sum(), branches)
 
     return by_platform(functools.partial(call_widths, size), at_one_of)
@@ -57,27 +58,22 @@ def call_widths(size: int, platform: Platform) -> list[int]:
     return sorted({*narrower[:1], *narrower[-1:], size})
 
 
-def score_paths(target: Model, cache: Cache, proposal: Proposal, leaves: tuple[int, ...], depth: int) -> Scores:
+def score_paths(
+    target: Model, cache: Any, proposal: Proposal, layers: tuple[int, ...], leaves: tuple[int, ...], depth: int
+) -> Scores:
     """The same scores without tree attention: the path to each leaf is a sequence with its own copy of the cache."""
-    batch, copies, ends = len(cache.lengths), len(leaves), jnp.array(leaves)
+    batch, copies, ends = len(proposal.tokens), len(leaves), jnp.array(leaves)
     paths = jax.vmap(lambda row: jax.vmap(lambda leaf: row.path_to(leaf, depth + 1))(ends))(proposal)
     tokens = jnp.take_along_axis(proposal.tokens, paths.reshape(batch, -1), axis=1).reshape(batch * copies, -1)
-    repeated = dataclasses.replace(
-        cache,
-        entries=jax.tree.map(lambda array: jnp.repeat(array, copies, axis=1), cache.entries),
-        lengths=jnp.repeat(cache.lengths, copies),
-    )
-    offsets, mask = causal(*tokens.shape)
-    hidden, entries = feed(target, tokens, repeated.lengths[:, None] + offsets, mask, repeated)
-
-    def by_row(array: Array) -> Array:
-        layers, _, heads, _, dim = array.shape
-        return (
-            array.reshape(layers, batch, copies, heads, -1, dim).swapaxes(2, 3).reshape(layers, batch, heads, -1, dim)
-        )
-
+    repeated, (offsets, mask) = groups.map_groups(lambda group: group.repeated(copies), cache), causal(*tokens.shape)
+    output = feed(target, tokens, groups.lengths_of(repeated)[:, None] + offsets, mask, repeated, layers)
     # Each node takes its scores from the first path that holds it.
     slots: Int[Array, "batch nodes"] = proposal.ancestors[:, ends].argmax(1) * (depth + 1) + proposal.depths
-    hidden = jnp.take_along_axis(hidden.reshape(batch, -1, hidden.shape[-1]), slots[..., None], axis=1)
-    entries = jax.tree.map(by_row, cache.encode(entries)).take(slots)
-    return Scores(hidden, target.logits(hidden).astype(jnp.float32), entries)
+    hidden, states = jax.tree.map(
+        lambda array: jnp.take_along_axis(array.reshape(batch, -1, array.shape[-1]), slots[..., None], axis=1),
+        (output.hidden, output.states),
+    )
+    entries = groups.map_groups(
+        lambda group, new: group.encode(new).joined_rows(copies).take(slots), cache, output.entries
+    )
+    return Scores(hidden, entries, states, target.logits(hidden).astype(jnp.float32))

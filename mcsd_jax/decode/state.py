@@ -6,9 +6,9 @@ from typing import Any
 import jax
 from jaxtyping import Array, Bool, Float, Int, Key
 
+from mcsd_jax.core.processors import Prefix
 from mcsd_jax.core.sampling import Sampling
 from mcsd_jax.decode.result import RUNNING, Stats, TopLogprobs, Trace
-from mcsd_jax.models.cache.full import Cache
 
 
 @jax.tree_util.register_dataclass
@@ -59,12 +59,16 @@ class State:
     stats: Stats
     trace: Trace | None
     top_logprobs: TopLogprobs | None
-    cache: Cache
+    cache: Any
     draft: Any
 
     @property
     def active(self) -> Bool[Array, "batch"]:
         return self.finish_reason == RUNNING
+
+    @property
+    def text(self) -> Prefix:
+        return Prefix(self.tokens, self.lengths, self.rows.lengths)
 
     @property
     def emitted(self) -> Int[Array, "batch"]:

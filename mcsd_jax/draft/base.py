@@ -1,75 +1,37 @@
 """The contract of a drafter."""
 
-import dataclasses
-from typing import Any, Protocol
-
-import jax
-from jaxtyping import Array, Bool, Float, Int, Key
+import abc
+from typing import Any
 
 from mcsd_jax.core.proposal import Proposal
-from mcsd_jax.core.sampling import Prefix, Sampling
+from mcsd_jax.draft.context import Context
+from mcsd_jax.models.prefill import Observer
+from mcsd_jax.models.protocol import Model
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Context:
-    """What a drafter knows of each row.
+class Drafter(Observer, abc.ABC):
+    """A pytree that proposes trees. A subclass gives `size`, `depth` and `propose`; `check_drafter` tests it.
+
+    One that keeps a state also gives `init` and `observe`, and in `layers` names the target's states that it reads.
 
     Attributes:
-        tokens: the prompt and the answer so far.
-        lengths: how many of them there are. The last is the root.
-        prompt_lengths: how many of them are the prompt.
-        active: the rows that have not finished.
-        keys, rounds: with a purpose and a node, these fix every draw.
-        sampling: the draft's own settings.
-        stop_threshold: the risk of a rejection at which an adaptive drafter stops.
+        size: nodes in a proposal, the root included.
+        depth: the most levels below the root.
     """
 
-    tokens: Int[Array, "batch capacity"]
-    lengths: Int[Array, "batch"]
-    prompt_lengths: Int[Array, "batch"]
-    active: Bool[Array, "batch"]
-    keys: Key[Array, "batch"]
-    rounds: Int[Array, "batch"]
-    sampling: Sampling
-    stop_threshold: Float[Array, "batch"]
+    size: int
+    depth: int
 
-    @property
-    def history(self) -> Prefix:
-        return Prefix(self.tokens, self.lengths, self.prompt_lengths)
-
-
-class Drafter(Protocol):
-    """A pytree that proposes trees. It owns its state, which the loop only carries."""
-
-    @property
-    def size(self) -> int:
-        """Nodes in a proposal, the root included."""
-
-    @property
-    def depth(self) -> int:
-        """The most levels below the root."""
+    @abc.abstractmethod
+    def propose(self, state: Any, context: Context) -> tuple[Proposal, Any]:
+        """A tree for each row, and whatever `observe` needs to know of the work done."""
 
     @property
     def adaptive(self) -> bool:
         """Whether proposals often end in void nodes, so that narrower target calls are worth compiling."""
+        return False
 
-    def init(self, tokens: Int[Array, "batch width"], lengths: Int[Array, "batch"], capacity: int) -> Any:
-        """The state for these prompts. Sequences never grow past `capacity`."""
-
-    def catch_up(self, state: Any, context: Context, most: int) -> Any:
-        """The state once it has read the tokens, `most` or fewer a row, that `commit` was not told of."""
-
-    def propose(self, state: Any, context: Context) -> tuple[Proposal, Any]:
-        """A tree per row, and whatever `commit` needs to know of the work done."""
-
-    def commit(
-        self,
-        state: Any,
-        work: Any,
-        context: Context,
-        path: Int[Array, "batch depth+1"],
-        emitted: Int[Array, "batch"],
-        hidden: Float[Array, "batch nodes width"],
-    ) -> Any:
-        """The state after each row emitted that many tokens along `path`. `hidden` is the target's, per node."""
+    @property
+    def model_calls(self) -> tuple[tuple[Model, int], ...]:
+        """The models that each of its `draft_calls` runs, with the tokens fed for each row, to price a plan by."""
+        return ()

@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from mcsd_jax.core.proposal import Bounds
 from mcsd_jax.core.tree import DynamicTree
-from mcsd_jax.draft.base import Context
+from mcsd_jax.draft.context import Context
 from mcsd_jax.draft.head import Head
 from mcsd_jax.draft.shape import ROOT, Choice, Level, Nodes, predict
 

@@ -12,7 +12,7 @@ from jaxtyping import Array, Int
 
 from mcsd_jax.core.proposal import Bounds, tree_bounds
 from mcsd_jax.core.tree import Tree
-from mcsd_jax.draft.base import Context
+from mcsd_jax.draft.context import Context
 from mcsd_jax.draft.head import Head
 from mcsd_jax.draft.shape import ROOT, Choice, Level, Nodes, predict
 

@@ -6,69 +6,75 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Int
 
 from mcsd_jax.core.proposal import Bounds, Kind, Proposal
-from mcsd_jax.draft.base import Context, Drafter
+from mcsd_jax.draft.base import Drafter
+from mcsd_jax.draft.context import Context
+from mcsd_jax.models.prefill import Seen
+from mcsd_jax.models.protocol import Model
 
 GUESSES = 7  # with the root, the 8 nodes that cost little more than one
 _LONGEST_MATCH = 8
 
 
 class _Work(NamedTuple):
-    state: Any  # the other drafter's, brought up to date
-    work: Any
+    work: Any  # the other drafter's
     origins: Int[Array, "batch size"]  # each node's number in the other drafter's tree, and -1 for a guess
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class LookupDrafter:
+class LookupDrafter(Drafter):
     """Adds a chain of guesses to the tree of `other`, as the root's first child. Fixed before any draw, it is free."""
 
     other: Drafter
     adaptive = True
 
     @property
-    def size(self) -> int:
+    def size(self) -> int:  # type: ignore[override]
         return self.other.size + GUESSES
 
     @property
-    def depth(self) -> int:
+    def depth(self) -> int:  # type: ignore[override]
         return max(self.other.depth, GUESSES)
 
-    def init(self, tokens: Int[Array, "batch width"], lengths: Int[Array, "batch"], capacity: int) -> Any:
-        return self.other.init(tokens, lengths, capacity)
+    @property
+    def layers(self) -> tuple[int, ...]:
+        return self.other.layers
 
-    def catch_up(self, state: Any, context: Context, most: int) -> Any:
-        return self.other.catch_up(state, context, most)
+    @property
+    def model_calls(self) -> tuple[tuple[Model, int], ...]:
+        return self.other.model_calls
+
+    def init(self, batch: int, capacity: int) -> Any:
+        return self.other.init(batch, capacity)
 
     def propose(self, state: Any, context: Context) -> tuple[Proposal, _Work]:
-        state = self.catch_up(state, context, GUESSES + 1)
         proposal, work = self.other.propose(state, context)
         # An accepted guess shuts out a model's own tree, so beside one it takes a longer match.
         shortest = 3 if self.other.depth else 1
-        guesses, live = jax.vmap(guess, (0, 0, None))(context.tokens, context.lengths, shortest)
+        guesses, live = jax.vmap(guess, (0, 0, None))(context.text.tokens, context.text.length, shortest)
         proposal, origins = jax.vmap(_graft)(proposal, guesses, live)
-        return proposal, _Work(state, work, origins)
+        return proposal, _Work(work, origins)
 
-    def commit(
-        self,
-        state: Any,
-        work: _Work,
-        context: Context,
-        path: Int[Array, "batch depth+1"],
-        emitted: Int[Array, "batch"],
-        hidden: Float[Array, "batch nodes width"],
-    ) -> Any:
-        path = jnp.take_along_axis(work.origins, path, axis=1)
-        places = (work.origins[:, None] == jnp.arange(self.other.size)[:, None]).argmax(-1)
-        # The other drafter never saw the guesses, so it reads a row that took them at the next `catch_up`.
-        emitted = jnp.where((path < 0).any(-1), 0, emitted)
-        hidden = jnp.take_along_axis(hidden, places[..., None], axis=1)
-        return self.other.commit(
-            work.state, work.work, context, path[:, : self.other.depth + 1].clip(0), emitted, hidden
+    def observe(self, state: Any, seen: Seen) -> Any:
+        if seen.path is None:
+            return self.other.observe(state, seen)
+        path = jnp.take_along_axis(seen.work.origins, seen.path, axis=1)
+        guessed = jnp.where((path < 0).any(-1), seen.counts, 0)
+        positions, hidden, states, path = jax.tree.map(
+            lambda array: array[:, : self.other.depth + 1], (seen.positions, seen.hidden, seen.states, path.clip(0))
         )
+        own = Seen(seen.target, seen.text, positions, seen.counts - guessed, hidden, states, path, seen.work.work)
+        # The other drafter never saw the guesses, so it reads them as it does a prompt. The loop runs once or not
+        # at all: written inside a cond, a cache would be copied.
+        afresh = seen._replace(counts=guessed, path=None, work=None)
+        return jax.lax.while_loop(
+            lambda carried: carried[0],
+            lambda carried: (jnp.bool(False), self.other.observe(carried[1], afresh)),
+            (guessed.any(), self.other.observe(state, own)),
+        )[1]
 
 
 def guess(

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from mcsd_jax.core.proposal import Bounds, Kind
-from mcsd_jax.draft.base import Context
+from mcsd_jax.draft.context import Context
 from mcsd_jax.draft.head import Head
 
 # The draft has not seen the last accepted token, so its first call feeds that as well as the root. The levels follow.

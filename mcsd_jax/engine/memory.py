@@ -8,8 +8,10 @@ from mcsd_jax.core.arrays import whole_number
 from mcsd_jax.core.errors import InputError
 from mcsd_jax.core.sharding import agreed
 from mcsd_jax.decode.decoder import Decoder
+from mcsd_jax.draft.base import Drafter
 from mcsd_jax.engine.batches import bucket
 from mcsd_jax.kernels import hardware
+from mcsd_jax.models.cache.groups import groups
 from mcsd_jax.models.protocol import Model, devices_of, placement_of, platform_of
 
 MAX_BATCH = 4096
@@ -18,7 +20,7 @@ _USUAL_NODES = 32
 
 
 def batch_size_for(
-    target: Model, draft: Model | None, asked: int | None, *, rows: int, slots: int, scale: int = 1
+    target: Model, draft: Model | Drafter | None, asked: int | None, *, rows: int, slots: int, scale: int = 1
 ) -> int:
     """The size that was asked for, or `scale` times the device's usual one, halved until it fits with room to spare."""
     if asked is not None:
@@ -33,13 +35,13 @@ def batch_size_for(
     return batch
 
 
-def check_tree(decoder: Decoder, draft: Model | None, batch: int, slots: int) -> None:
+def check_tree(decoder: Decoder, draft: Model | Drafter | None, batch: int, slots: int) -> None:
     """Without tree attention, each leaf has a cache of its own."""
     copies = 1 + len(decoder.separate_leaves or ())
     _check(decoder.target, draft, batch, decoder.drafter.size, slots, copies)
 
 
-def _check(target: Model, draft: Model | None, batch: int, nodes: int, slots: int, copies: int = 1) -> None:
+def _check(target: Model, draft: Model | Drafter | None, batch: int, nodes: int, slots: int, copies: int = 1) -> None:
     needed, free = _needed(target, draft, batch, nodes, slots, copies), _free(target)
     if agreed(needed > free):
         raise InputError(
@@ -48,22 +50,22 @@ def _check(target: Model, draft: Model | None, batch: int, nodes: int, slots: in
         )
 
 
-def _needed(target: Model, draft: Model | None, batch: int, nodes: int, slots: int, copies: int = 1) -> float:
+def _needed(target: Model, draft: Model | Drafter | None, batch: int, nodes: int, slots: int, copies: int = 1) -> float:
     """The least bytes on each device, with that many `copies` of the target's cache."""
     logits = 4 * _ARRAYS_PER_NODE * nodes * target.vocab_size * math.ceil(batch / placement_of(target).data_ways)
     return (
         logits
         + copies * _cache_bytes(target, batch, slots)
-        + (0 if draft is None else _cache_bytes(draft, batch, slots))
+        + (0 if draft is None or isinstance(draft, Drafter) else _cache_bytes(draft, batch, slots))
     )
 
 
 def _cache_bytes(model: Model, batch: int, slots: int) -> float:
     placement = placement_of(model)
     with placement.auto_context():
-        keys = jax.eval_shape(lambda: model.init_cache(1, 1).blank(1)).keys
+        row = sum(group.bytes_per_row(slots) for group in groups(jax.eval_shape(lambda: model.init_cache(1, 1))))
     ways = placement.model_ways if "heads" in placement.split else 1  # heads that do not divide are replicated
-    return 2 * math.ceil(batch / placement.data_ways) * slots * keys.size * keys.dtype.itemsize / ways
+    return math.ceil(batch / placement.data_ways) * row / ways
 
 
 def _free(target: Model) -> float:

@@ -1,6 +1,5 @@
 """A check that a user's own model keeps the contract of `Model`."""
 
-import dataclasses
 from typing import Any
 
 import jax
@@ -8,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mcsd_jax.core.errors import InputError, InputTypeError
-from mcsd_jax.models.cache.full import Cache, Pending
+from mcsd_jax.models.cache import groups
 from mcsd_jax.models.prefill import causal
 from mcsd_jax.models.protocol import Model, placement_of, require_model
 
@@ -55,9 +54,9 @@ def check_model(model: Model, *, tolerance: float | None = None) -> None:
 
 
 def _cache_type(model: Model) -> jax.Array:
-    if not isinstance(cache := model.init_cache(1, 1), Cache):
+    if not (found := groups.groups(cache := model.init_cache(1, 1))):
         raise InputTypeError(f"init_cache must return a mcsd.Cache, as Cache.empty does; got {type(cache).__name__}")
-    return jnp.zeros(1, cache.dtype)
+    return jnp.zeros(1, getattr(found[0], "dtype", jnp.float32))
 
 
 def _score_each_way(model: Model) -> tuple[Any, ...]:
@@ -77,17 +76,20 @@ def _score_each_way(model: Model) -> tuple[Any, ...]:
     head, tail = slice(_HALF), slice(_HALF, None)
     empty = model.init_cache(1, 2 * _TOKENS)
     _, entries = model(jnp.asarray(text[:, head]), positions[:, head], mask[:, head, head], empty)
-    if entries.keys.shape != empty.blank(_HALF).keys.shape:
+    returned, taken = (
+        [array.shape for array in jax.tree.leaves(each)]
+        for each in (entries, groups.map_groups(lambda group: group.blank(_HALF), empty))
+    )
+    if returned != taken:
         raise InputError(
-            f"the model returns keys of shape {entries.keys.shape}, where its cache takes "
-            f"{empty.blank(_HALF).keys.shape}: [layers, batch, heads, tokens, dim]"
+            f"the model returns keys and values of shapes {returned}, where its cache takes {taken}: "
+            "[layers, batch, heads, tokens, dim]"
         )
     rest = jnp.asarray(text[:, tail]), positions[:, tail], mask[:, tail, tail]
-    pending = Pending(empty.encode(entries), positions[:, head], mask[:, tail, head])
     return (
         logits(jnp.asarray(text), positions, mask, None),
         with_decoys(1),
         with_decoys(2),
-        logits(*rest, empty.append(entries, jnp.full(1, _HALF, jnp.int32))),
-        logits(*rest, dataclasses.replace(empty, pending=pending)),
+        logits(*rest, groups.append(empty, entries, jnp.full(1, _HALF, jnp.int32))),
+        logits(*rest, groups.with_pending(empty, entries, positions[:, head], mask[:, tail, head])),
     )

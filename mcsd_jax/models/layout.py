@@ -1,15 +1,12 @@
-"""The one table of a transformer's weights: shape, logical axes, and where a checkpoint keeps each."""
+"""All the weights that a transformer's parts declare: shape, logical axes, and where a checkpoint keeps each."""
 
 import dataclasses
 import math
-from collections.abc import Iterator
 
-from mcsd_jax.models.architecture import Architecture
+from mcsd_jax.models.architecture import Architecture, Axis, Matrix
 from mcsd_jax.models.families import FAMILIES
 
 OUTPUT_LAYER = "lm_head.weight"
-
-Axis = tuple[str | None, int]  # a logical name, if a mesh may split it, and a size
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,48 +60,18 @@ def layout(architecture: Architecture) -> dict[str, Weight]:
             start, shape = fused.index(role) * shape[0], (len(fused) * shape[0], *shape[1:])
         return Piece(name, shape[::-1], transposed=len(shape) == 2, start=start)
 
-    def linear(path: str, out: Axis, in_: Axis, bias: bool = False, layer: int | None = None) -> None:
-        roles = {"key_value": ("key", "value"), "gate_up": ("gate", "up")}.get(path, (path,))
-        add(path, roles, layer, "weight", out, in_)
-        if bias:
-            add(path, roles, layer, "bias", out)
-
-    def norm(path: str, size: int, layer: int | None = None) -> None:
-        for parameter in ("weight", "bias")[: a.norm_weights * (1 + a.layer_norm)]:
-            add(path, (path,), layer, parameter, (None, size))
-
-    width: Axis = (None, a.width)
-    embedded: Axis = (None, a.embedding_width or a.width)
-    heads, ff = ("heads", a.heads * a.head_dim), ("ff", a.ff_width)
-
-    linear("embedding", ("vocab", a.vocab_size), embedded)
-    if a.position_offset is not None:
-        linear("position_embedding", (None, a.context_length + a.position_offset), width)
-    if a.embedding_width:
-        linear("project_in", width, embedded)
-        linear("project_out", embedded, width)
-    for layer in range(len(a.layers)):
-        linear("query", heads, width, a.qkv_bias, layer)
-        linear("key_value", ("kv_heads", a.kv_heads * a.head_dim), width, a.qkv_bias, layer)
-        linear("out", width, heads, a.out_bias, layer)
-        linear("gate_up" if a.gated else "up", ff, width, a.ff_bias, layer)
-        linear("down", width, ff, a.ff_bias, layer)
-        for path, size in _layer_norms(a):
-            norm(path, size, layer)
-    if a.final_norm:
-        norm("final_norm", a.width)
-    if not a.tied_embeddings:
-        linear("output", ("vocab", a.vocab_size), embedded)
+    parts = [(None, a.modules), *enumerate(layer.modules(a) for layer in a.layers)]
+    for layer, modules in parts:
+        for path, module in modules.items():
+            if isinstance(module, Matrix):
+                add(path, module.pieces or (path,), layer, "weight", module.outputs, module.inputs)
+                if module.bias:
+                    add(path, module.pieces or (path,), layer, "bias", module.outputs)
+            else:
+                for parameter in ("weight", "bias")[: a.norm_weights * (1 + a.layer_norm)]:
+                    add(path, (path,), layer, parameter, (None, module.size))
     return weights
 
 
 def count_parameters(architecture: Architecture) -> int:
     return sum(math.prod(weight.shape) for weight in layout(architecture).values())
-
-
-def _layer_norms(a: Architecture) -> Iterator[tuple[str, int]]:
-    yield from (("attention_norm", a.width), ("ff_norm", a.width))
-    if a.norm_outputs:
-        yield from (("attention_output_norm", a.width), ("ff_output_norm", a.width))
-    if a.norm_heads:
-        yield from (("query_norm", a.head_dim), ("key_norm", a.head_dim))

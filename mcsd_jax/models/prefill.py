@@ -1,17 +1,56 @@
 """Filling a cache with prompts."""
 
-import dataclasses
-import functools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float, Int
 
+from mcsd_jax.core.processors import Prefix
 from mcsd_jax.kernels import platforms
 from mcsd_jax.kernels.platforms import Platform, by_platform
-from mcsd_jax.models.cache.full import Cache
+from mcsd_jax.models.cache import groups
 from mcsd_jax.models.cache.stages import loop_in_stages
 from mcsd_jax.models.protocol import Model, feed, placement_of
+
+
+class Seen(NamedTuple):
+    """Tokens that the target has just read, and that stay: a chunk of the prompts, or a round's accepted paths.
+
+    Attributes:
+        target: to borrow weights from.
+        text: each row's tokens as far as they are known, which is at least one past these.
+        positions: of these tokens in it.
+        counts: how many of them are real in each row, which may be none.
+        hidden, states: the target's `Output` for them.
+        path, work: if the drafter proposed these tokens itself, their nodes and what `propose` returned.
+    """
+
+    target: Model
+    text: Prefix
+    positions: Int[Array, "batch tokens"]
+    counts: Int[Array, "batch"]
+    hidden: Float[Array, "batch tokens width"]
+    states: tuple[Float[Array, "batch tokens width"], ...]
+    path: Int[Array, "batch tokens"] | None = None
+    work: Any = None
+
+
+class Observer:
+    """Follows what the target reads. Its state is a pytree of caches, and of arrays whose first axis is the batch."""
+
+    @property
+    def layers(self) -> tuple[int, ...]:
+        """Those of the target whose states it reads."""
+        return ()
+
+    def init(self, batch: int, capacity: int) -> Any:
+        """The state before any token. Rows never grow past `capacity`."""
+        return None
+
+    def observe(self, state: Any, seen: Seen) -> Any:
+        """The state after these tokens."""
+        return state
 
 
 def causal(batch: int, width: int) -> tuple[Int[Array, "batch width"], Bool[Array, "batch width width"]]:
@@ -20,61 +59,72 @@ def causal(batch: int, width: int) -> tuple[Int[Array, "batch width"], Bool[Arra
     return positions, positions[:, :, None] >= positions[:, None, :]
 
 
-def prefill(model: Model, tokens: Int[Array, "batch width"], counts: Int[Array, "batch"], capacity: int) -> Cache:
-    """A cache of at least `capacity` slots that holds each row's first `counts` tokens."""
-    batch, width = tokens.shape
+def prefill(
+    model: Model,
+    tokens: Int[Array, "batch width"],
+    counts: Int[Array, "batch"],
+    capacity: int,
+    observer: Observer | None = None,
+) -> tuple[Any, Any]:
+    """A cache of at least `capacity` slots that holds each row's first `counts` tokens, and the observer's state."""
+    (batch, width), observer = tokens.shape, observer or Observer()
 
     def way(platform: Platform) -> tuple[bool, int]:
         alone = platform.prefills_rows_alone and batch > 1 and placement_of(model).mesh is None
         return alone, min(platform.prefill_chunk(1 if alone else batch), width)
 
-    # The last chunk is written whole, and the cache has one shape on every platform.
-    padded = max(width + -width % chunk for _, chunk in map(way, platforms.every()))
-    empty = model.init_cache(batch, max(capacity, padded))
+    def empty(batch: int, capacity: int) -> tuple[Any, Any]:
+        return model.init_cache(batch, capacity), observer.init(batch, capacity)
 
-    def fill(way: tuple[bool, int]) -> Cache:
+    # The last chunk is written whole, and the cache has one shape on every platform.
+    start = empty(batch, max(capacity, *(width + -width % chunk for _, chunk in map(way, platforms.every()))))
+
+    def fill(way: tuple[bool, int]) -> tuple[Any, Any]:
         alone, chunk = way
-        return (_row_by_row if alone else _together)(model, tokens, counts, chunk, empty)
+
+        def add_row(row: Array, filled: tuple[Any, Any]) -> tuple[Any, Any]:
+            own = _read(model, observer, tokens[row][None], counts[row][None], chunk, empty(1, width + -width % chunk))
+            return groups.with_row(filled, row, own)
+
+        return (
+            jax.lax.fori_loop(0, batch, add_row, start)
+            if alone
+            else _read(model, observer, tokens, counts, chunk, start)
+        )
 
     return by_platform(way, fill)
 
 
-def _row_by_row(
-    model: Model, tokens: Int[Array, "batch width"], counts: Int[Array, "batch"], chunk: int, empty: Cache
-) -> Cache:
-    def add_row(row: Array, cache: Cache) -> Cache:
-        alone = _together(model, tokens[row][None], counts[row][None], chunk, model.init_cache(1, padded))
-        place = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=row, axis=1)
-        return dataclasses.replace(cache, entries=jax.tree.map(place, cache.entries, alone.entries))
-
-    batch, padded = len(tokens), tokens.shape[1] + -tokens.shape[1] % chunk
-    return dataclasses.replace(jax.lax.fori_loop(0, batch, add_row, empty), lengths=counts)
-
-
-def _together(
-    model: Model, tokens: Int[Array, "batch width"], counts: Int[Array, "batch"], chunk: int, empty: Cache
-) -> Cache:
+def _read(
+    model: Model,
+    observer: Observer,
+    tokens: Int[Array, "batch width"],
+    counts: Int[Array, "batch"],
+    chunk: int,
+    empty: tuple[Any, Any],
+) -> tuple[Any, Any]:
     """Chunk by chunk up to the longest row, so that unused width costs nothing and memory stays bounded."""
     batch, width = tokens.shape
-    tokens = jnp.pad(tokens, ((0, 0), (0, -width % chunk)))
-    offsets, mask = causal(batch, chunk)
+    tokens = jnp.pad(tokens, ((0, 0), (0, -width % chunk)), constant_values=-1)
+    (offsets, mask), text = causal(batch, chunk), Prefix(tokens, counts + 1, counts + 1)
 
-    def read(cache: Cache) -> Int[Array, ""]:
-        return cache.lengths.max()
+    def done(filled: tuple[Any, Any]) -> Int[Array, ""]:
+        return groups.lengths_of(filled[0]).max()
 
-    def add_chunk(cache: Cache) -> Cache:
-        start = read(cache)
-        _, entries = feed(model, jax.lax.dynamic_slice_in_dim(tokens, start, chunk, 1), start + offsets, mask, cache)
-        # Rows that have ended write their zeros in the same place as the others, where there is sure to be room.
-        level = dataclasses.replace(cache, lengths=jnp.full_like(counts, start))
-        longer = level.append(entries, (counts - start).clip(0, chunk))
-        return dataclasses.replace(longer, lengths=counts.clip(max=start + chunk))
+    def add_chunk(filled: tuple[Any, Any]) -> tuple[Any, Any]:
+        (cache, state), start = filled, done(filled)
+        positions, real = start + offsets, (counts - start).clip(0, chunk)
+        output = feed(
+            model, jax.lax.dynamic_slice_in_dim(tokens, start, chunk, 1), positions, mask, cache, observer.layers
+        )
+        seen = Seen(model, text, positions, real, output.hidden, output.states)
+        return groups.append(cache, output.entries, real), observer.observe(state, seen)
 
     return loop_in_stages(
-        lambda cache: read(cache) < counts.max(),
+        lambda filled: done(filled) < counts.max(),
         add_chunk,
         empty,
-        needed=lambda cache: read(cache) + chunk,
+        needed=lambda filled: done(filled) + chunk,
         most=tokens.shape[1],
-        capacity=empty.capacity,
+        capacity=groups.capacity_of(empty[0]),
     )

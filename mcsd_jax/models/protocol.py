@@ -1,7 +1,9 @@
 """What a model must offer to serve as target or draft."""
 
-from typing import Any, Protocol, runtime_checkable
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
+import chex
 import jax
 from jaxtyping import Array, Bool, Float, Int
 
@@ -11,11 +13,26 @@ from mcsd_jax.kernels.platforms import Platform
 from mcsd_jax.models.cache.full import Cache, KeyValues
 
 
+class Output(NamedTuple):
+    """What a call of a model gives.
+
+    Attributes:
+        hidden: the last hidden states, for `model.logits`.
+        entries: what these tokens would add to the cache: `KeyValues`, or those of each of its groups.
+        states: for each layer that was asked for, the residual stream that enters it. After the last comes one more.
+    """
+
+    hidden: Float[Array, "batch tokens width"]
+    entries: Any
+    states: tuple[Float[Array, "batch tokens width"], ...] = ()
+
+
 @runtime_checkable
 class Model(Protocol):
     """Any pytree with these members. It never sees a tree, only tokens with positions and a mask.
 
-    A sharded model also has a `placement`. `check_model` tests whether an implementation keeps the contract.
+    A sharded model also has a `placement`. One whose layers a drafter may read also has `with_states`, which takes
+    the arguments of `__call__` and then the layers, and returns an `Output`. `check_model` tests an implementation.
     """
 
     @property
@@ -46,7 +63,10 @@ class Model(Protocol):
         """The scores of the next token."""
 
     def init_cache(self, batch: int, capacity: int) -> Cache:
-        """An empty cache with at least `capacity` slots per row, as `Cache.empty` makes."""
+        """An empty cache with at least `capacity` slots per row, as `Cache.empty` makes.
+
+        Layers of several kinds may have a group each, in a tuple or a dict. A call's entries then come in one alike.
+        """
 
 
 def require_model(model: Any, name: str) -> None:
@@ -79,7 +99,14 @@ def feed(
     tokens: Int[Array, "batch tokens"],
     positions: Int[Array, "batch tokens"],
     mask: Bool[Array, "batch tokens tokens"],
-    cache: Cache | None,
-) -> tuple[Float[Array, "batch tokens width"], KeyValues]:
-    """Call `model` with ids and positions in range, since a look-up out of range gives NaN even for padding."""
-    return model(tokens.clip(0, model.vocab_size - 1), positions.clip(0, model.context_length - 1), mask, cache)
+    cache: Any,
+    layers: Sequence[int] = (),
+) -> Output:
+    """Call any model, and get the states that enter `layers` too. Layers that nothing then reads cost nothing."""
+    # In range, since a look-up out of range gives NaN even for padding.
+    arguments = tokens.clip(0, model.vocab_size - 1), positions.clip(0, model.context_length - 1), mask, cache
+    if layers and not hasattr(model, "with_states"):
+        raise InputTypeError(f"the drafter reads layers {tuple(layers)}, but {type(model).__name__} has no with_states")
+    output = model.with_states(*arguments, tuple(layers)) if layers else Output(*model(*arguments))  # type: ignore[attr-defined]
+    chex.assert_equal_shape_prefix([tokens, output.hidden, *output.states], 2, custom_message="the model's states")
+    return output

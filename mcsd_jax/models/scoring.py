@@ -67,7 +67,7 @@ def logprobs(
 
 
 def hidden_states(model: Model, tokens: Int[Array, "batch width"]) -> Float[Array, "batch width hidden"]:
-    return feed(model, placement_of(model).constrain(tokens, "batch"), *causal(*tokens.shape), None)[0]
+    return feed(model, placement_of(model).constrain(tokens, "batch"), *causal(*tokens.shape), None).hidden
 
 
 def hidden_width(model: Model) -> int:

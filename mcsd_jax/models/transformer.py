@@ -14,9 +14,12 @@ from mcsd_jax.core.arrays import standard_promotion
 from mcsd_jax.core.errors import InputError
 from mcsd_jax.core.sampling import fit_vocabulary
 from mcsd_jax.core.sharding import Placement
-from mcsd_jax.models.architecture import Architecture
+from mcsd_jax.models.architecture import Architecture, Step
 from mcsd_jax.models.cache.full import Cache, KeyValues
-from mcsd_jax.models.layers.block import Block, Linear, Norm, Weights, cache_heads
+from mcsd_jax.models.layers.attention import cache_heads
+from mcsd_jax.models.layers.block import Block
+from mcsd_jax.models.layers.modules import Linear, Norm, Weights
+from mcsd_jax.models.protocol import Output
 
 GENERATION = "generation_config"
 
@@ -74,8 +77,8 @@ class Transformer(nnx.Module):
         self.position_embedding = linear("position_embedding")
         self.project_in, self.project_out = linear("project_in"), linear("project_out")
         self.blocks = nnx.List(
-            Block(weights, f"blocks.{layer}", architecture, attention, placement)
-            for layer, attention in enumerate(architecture.layers)
+            Block(weights, f"blocks.{number}", architecture, layer, placement)
+            for number, layer in enumerate(architecture.layers)
         )
         self.final_norm = Norm(weights, "final_norm", architecture) if architecture.final_norm else None
         self.output = linear("output")
@@ -97,7 +100,6 @@ class Transformer(nnx.Module):
         """Every array, by its path in `layout`."""
         return {".".join(map(str, path)): p.get_value() for path, p in nnx.to_flat_state(nnx.state(self, nnx.Param))}
 
-    @standard_promotion()
     def __call__(
         self,
         tokens: Int[Array, "batch tokens"],
@@ -105,20 +107,36 @@ class Transformer(nnx.Module):
         mask: Bool[Array, "batch tokens tokens"],
         cache: Cache | None,
     ) -> tuple[Float[Array, "batch tokens width"], KeyValues]:
+        output = self.with_states(tokens, positions, mask, cache, ())
+        return output.hidden, output.entries
+
+    @standard_promotion()
+    def with_states(
+        self,
+        tokens: Int[Array, "batch tokens"],
+        positions: Int[Array, "batch tokens"],
+        mask: Bool[Array, "batch tokens tokens"],
+        cache: Cache | None,
+        layers: tuple[int, ...],
+    ) -> Output:
         architecture = self.architecture
+        if not all(0 <= layer <= len(self.blocks) for layer in layers):
+            raise InputError(f"layers must be between 0 and the model's {len(self.blocks)}, got {layers}")
         x = self.placement.constrain(self.embedding.rows(tokens), "batch") * architecture.embedding_scale
         if self.project_in is not None:
             x = self.project_in(x)
         if self.position_embedding is not None:
             x += self.position_embedding.rows(positions + (architecture.position_offset or 0))
-        rotaries = dict.fromkeys(layer.rotary for layer in architecture.layers)
+        rotaries = dict.fromkeys(layer.mixer.rotary for layer in architecture.layers)
         angles = {rotary: rotary and rotary.angles(positions) for rotary in rotaries}
         run = _run_block_for_gradients if cache is None else _run_block
-        by_layer = []
-        for layer, block in enumerate(self.blocks):
-            x, (keys, values) = run(block, x, positions, angles[block.attention.rotary], mask, cache, np.int32(layer))
-            by_layer.append((keys.astype(self.dtype), values.astype(self.dtype)))
-        return x if self.final_norm is None else self.final_norm(x), KeyValues.stack(by_layer)
+        by_layer, states = [], [x]
+        for number, block in enumerate(self.blocks):
+            x, entries = run(block, x, Step(positions, angles[block.layer.mixer.rotary], mask, cache, np.int32(number)))  # type: ignore[arg-type]
+            by_layer.append(jax.tree.map(lambda array: array.astype(self.dtype), entries))
+            states.append(x)
+        hidden = x if self.final_norm is None else self.final_norm(x)
+        return Output(hidden, KeyValues.stack(by_layer), tuple(states[layer] for layer in layers))
 
     @standard_promotion()
     def logits(self, hidden: Float[Array, "batch tokens width"]) -> Float[Array, "batch tokens vocab"]:

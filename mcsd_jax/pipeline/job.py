@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -13,6 +12,7 @@ from mcsd_jax.core.processors import map_rows
 from mcsd_jax.core.prompts import Prompt
 from mcsd_jax.core.sampling import Sampling
 from mcsd_jax.core.sharding import to_host
+from mcsd_jax.core.timing import Stopwatch
 from mcsd_jax.decode.arguments import make_rows
 from mcsd_jax.decode.decoder import Decoder
 from mcsd_jax.decode.generate import decode
@@ -101,7 +101,7 @@ class Job:
 
         Returns the seconds taken, and the most bytes that one of those calls needs on a device besides the weights.
         """
-        began, programs = time.perf_counter(), []
+        watch, programs = Stopwatch(), []
         for rows in self._each_shape():
             programs += (
                 compile_rounds(self.decoder, rows) if self._by_rounds else [decode.lower(self.decoder, rows).compile()]
@@ -109,7 +109,7 @@ class Job:
         needs: list[Any] = [program.memory_analysis() for program in programs]
         # Between rounds, the caches are an output.
         most = max(need.temp_size_in_bytes + need.output_size_in_bytes if need else 0 for need in needs)
-        return time.perf_counter() - began, most
+        return watch.seconds(), most
 
     def warm_up(self, *, by_rounds: bool = False) -> None:
         """Run each program that the job needs for one token, since kernels set themselves up on first use."""

@@ -22,7 +22,9 @@ from mcsd_jax.core.processors import map_rows
 from mcsd_jax.core.prompts import Prompt
 from mcsd_jax.core.sampling import Sampling
 from mcsd_jax.core.sharding import Axes, Placement, agreed
+from mcsd_jax.decode.arguments import require_draft
 from mcsd_jax.decode.plan import Plan
+from mcsd_jax.draft.base import Drafter
 from mcsd_jax.draft.head import Head
 from mcsd_jax.engine import memory
 from mcsd_jax.engine.batches import cache_slots, length_bucket
@@ -41,7 +43,7 @@ from mcsd_jax.text.transcript import Spelling
 Name = str | os.PathLike[str]
 
 _MOST_ANSWERS = 2**24
-_PLAN_SETTINGS = {field.name for field in dataclasses.fields(Plan)}
+_PLAN_SETTINGS = {field.name for field in dataclasses.fields(Plan)} - {"drafter"}
 _SAMPLING_SETTINGS = {field.name for field in dataclasses.fields(Sampling)}
 
 
@@ -50,7 +52,7 @@ class Pipeline:
 
     Args:
         target: the model that answers.
-        draft: a faster model with the same tokenizer, or None for plain decoding.
+        draft: a faster model with the same tokenizer, a `Drafter`, or None for plain decoding.
         tokenizer: a `transformers` tokenizer, or where to find one; by default the target's own.
         head: an acceptance head for the draft, or its folder.
     """
@@ -58,7 +60,7 @@ class Pipeline:
     def __init__(
         self,
         target: Model,
-        draft: Model | None = None,
+        draft: Model | Drafter | None = None,
         tokenizer: Tokenizer | Name | None = None,
         *,
         head: Head | Name | None = None,
@@ -66,12 +68,11 @@ class Pipeline:
         require_model(target, "target")
         head = head if isinstance(head, Head | None) else load_head(head)
         if draft is not None:
-            require_model(draft, "draft")
+            require_draft(draft, head)
         tokenizer = vocabulary.pair_tokenizer(_source(target), None if draft is None else _source(draft), tokenizer)
         if head is not None:
             if draft is None:
                 raise InputError("head predicts a draft's acceptance; pass a draft too")
-            head.check_fits(draft)
             if head.record.tokenizer not in (None, vocabulary.vocabulary_digest(tokenizer)):
                 raise InputError(
                     f"head was trained for {head.record.draft}, which has another tokenizer; train a new one"
@@ -85,7 +86,7 @@ class Pipeline:
         return self.planner.target
 
     @property
-    def draft(self) -> Model | None:
+    def draft(self) -> Model | Drafter | None:
         return self.planner.draft
 
     @property
@@ -336,6 +337,6 @@ def _seeds(seed: Any, prompts: int, samples: int) -> tuple[list[int], list[int]]
     return [whole_number(each, "seed", least=0) for each in seed for _ in range(samples)], [*range(samples)] * prompts
 
 
-def _source(model: Model) -> Source:
+def _source(model: Model | Drafter) -> Source:
     source = getattr(model, "source", None)
     return source if isinstance(source, Source) else Source({}, name=type(model).__name__)

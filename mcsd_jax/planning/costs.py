@@ -1,10 +1,7 @@
 """What a call of a model costs on this device, found in a second or two rather than by compiling the whole model."""
 
-import dataclasses
 import functools
-import time
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,13 +9,13 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from mcsd_jax.core.categorical import draw_several
+from mcsd_jax.core.timing import seconds_of
 from mcsd_jax.models.cache.full import Cache
+from mcsd_jax.models.cache.groups import with_lengths
 from mcsd_jax.models.prefill import causal
 from mcsd_jax.models.protocol import Model, feed, placement_of
 from mcsd_jax.models.shrink import keep_layers
 from mcsd_jax.models.transformer import Transformer
-
-Name = TypeVar("Name")
 
 _CONTEXT = 128
 _BYTES_TIMED = 2**28  # enough weights that starting a call is a small part of it
@@ -45,18 +42,12 @@ class Call:
             self._output = functools.partial(_output, structure, leaves, hidden) if logits else self._idle
             jax.block_until_ready((self._idle(), self._output()))
 
-    def seconds(self) -> float:
-        """One measurement, without the host's round trip, which the compiled loop does not pay."""
+    def __call__(self) -> float:
+        """One measurement in seconds, without the host's round trip, which the compiled loop does not pay."""
         with self._placement.auto_context():
-            _seconds(self._idle)  # wakes the device
-            idle, body, output = map(_seconds, (self._idle, self._body, self._output))
+            seconds_of(self._idle)  # wakes the device
+            idle, body, output = map(seconds_of, (self._idle, self._body, self._output))
         return max(body - idle, 0.1 * body) / self._share + max(output - idle, 0)
-
-
-def time_calls(calls: Mapping[Name, Call], repeats: int) -> dict[Name, list[float]]:
-    """Taking turns treats the calls alike on a noisy machine, and keeps each one's weights out of its caches."""
-    turns = [[call.seconds() for call in calls.values()] for _ in range(repeats)]
-    return {name: list(seconds) for name, seconds in zip(calls, zip(*turns, strict=True), strict=True)}
 
 
 def few_layers(model: Model) -> tuple[Model, float]:
@@ -68,22 +59,16 @@ def few_layers(model: Model) -> tuple[Model, float]:
     return keep_layers(model, count), count / total
 
 
-def _seconds(function: Callable[[], Any]) -> float:
-    began = time.perf_counter()
-    jax.block_until_ready(function())
-    return time.perf_counter() - began
-
-
 @functools.partial(jax.jit, static_argnums=(0, 2))
 def _cache(structure: Any, leaves: list[Array], batch: int) -> Cache:
     cache = jax.tree.unflatten(structure, leaves).init_cache(batch, 2 * _CONTEXT)
-    return dataclasses.replace(cache, lengths=cache.lengths + _CONTEXT)
+    return with_lengths(cache, jnp.full(batch, _CONTEXT, jnp.int32))
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _body(structure: Any, leaves: list[Array], tokens: Int[Array, "batch width"], cache: Cache) -> Array:
     offsets, mask = causal(*tokens.shape)
-    return feed(jax.tree.unflatten(structure, leaves), tokens, _CONTEXT + offsets, mask, cache)[0]
+    return feed(jax.tree.unflatten(structure, leaves), tokens, _CONTEXT + offsets, mask, cache).hidden
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import json
 import statistics
-import time
 from pathlib import Path
 
 import jax
@@ -16,6 +15,7 @@ from mcsd_jax.checkpoints.identity import digest, weights_digest
 from mcsd_jax.checkpoints.tokenizers import Tokenizer
 from mcsd_jax.core.sampling import fit_vocabulary
 from mcsd_jax.core.sharding import agreed, agreed_json, to_host
+from mcsd_jax.core.timing import Stopwatch, in_turns
 from mcsd_jax.files.text import write_json
 from mcsd_jax.kernels import hardware
 from mcsd_jax.kernels.folders import cache_folder
@@ -23,7 +23,7 @@ from mcsd_jax.models.protocol import Model, devices_of, placement_of, platform_o
 from mcsd_jax.models.scoring import hidden_states
 from mcsd_jax.models.shrink import quantize
 from mcsd_jax.models.transformer import Transformer
-from mcsd_jax.planning.costs import Call, few_layers, time_calls
+from mcsd_jax.planning.costs import Call, few_layers
 from mcsd_jax.text.chat import Chat
 
 _METHOD = 2  # raised when what is measured, or the code that runs it, changes: older measurements are then not found
@@ -79,15 +79,13 @@ def measurement(target: Model, draft: Model, tokenizer: Tokenizer, batch: int, *
 
 def measure(target: Model, draft: Model, tokenizer: Tokenizer, batch: int) -> Measurement:
     """Times ever wider trees, until they get dear or time runs out."""
-    began, acceptance = time.monotonic(), estimate_acceptance(target, draft, tokenizer)
+    watch, acceptance = Stopwatch(), estimate_acceptance(target, draft, tokenizer)
     calls = {("target", 1): Call(target, batch=batch, width=1)}
     size = max(platform_of(target).free_width * placement_of(target).data_ways // batch, 2)
     while True:
         calls["target", size] = Call(target, batch=batch, width=size)
-        plain, tree = map(min, time_calls({width: calls["target", width] for width in (1, size)}, 3).values())
-        if agreed(
-            2 * size > _LARGEST_TREE or tree > 1.7 * plain or time.monotonic() - began > _SECONDS_FOR_WIDER_TREES
-        ):
+        plain, tree = map(min, in_turns({width: calls["target", width] for width in (1, size)}, 3).values())
+        if agreed(2 * size > _LARGEST_TREE or tree > 1.7 * plain or watch.seconds() > _SECONDS_FOR_WIDER_TREES):
             break
         size *= 2
     if size >= 8:  # the step from cheap to dear often lies between two powers of two
@@ -97,7 +95,7 @@ def measure(target: Model, draft: Model, tokenizer: Tokenizer, batch: int) -> Me
     for width in {beam_for(2), beam_for(size)}:
         calls |= {(name, width): Call(each, batch=batch, width=width, share=share) for name, each in drafts.items()}
     seconds: dict[str, dict[int, float]] = {"target": {}, "draft": {}, "int8_draft": {}}
-    for (name, width), times in time_calls(calls, 7).items():
+    for (name, width), times in in_turns(calls, 7).items():
         seconds[name][width] = statistics.median(times)
     return Measurement(batch, acceptance, **seconds)
 

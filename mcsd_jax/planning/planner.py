@@ -12,7 +12,9 @@ from mcsd_jax.checkpoints.tokenizers import Tokenizer
 from mcsd_jax.core.errors import InputError, InputTypeError
 from mcsd_jax.decode.arguments import make_decoder
 from mcsd_jax.decode.decoder import Decoder
-from mcsd_jax.decode.plan import Plan, best_verifier, is_word
+from mcsd_jax.decode.plan import OWN, Plan, best_verifier, is_word, shapes_itself
+from mcsd_jax.draft.base import Drafter
+from mcsd_jax.draft.growing import TreeDrafter
 from mcsd_jax.draft.head import Head
 from mcsd_jax.models.protocol import Model
 from mcsd_jax.models.shrink import keep_tokens, quantize
@@ -25,16 +27,18 @@ class Planner:
     """Holds the models, and remembers the automatic plans and the cheaper drafts that it has made for them."""
 
     target: Model
-    draft: Model | None
+    draft: Model | Drafter | None
     head: Head | None
     tokenizer: Tokenizer
     _automatic_plans: dict[int, Plan] = dataclasses.field(default_factory=dict, init=False)
-    _drafts: dict[tuple[bool, int | None], Model] = dataclasses.field(default_factory=dict, init=False)
+    _drafts: dict[tuple[bool, int | None], Any] = dataclasses.field(default_factory=dict, init=False)
 
     def automatic_plan(self, batch_size: int = 1) -> Plan:
         """What `tree="auto"` means at this batch size. The first use of each says on stderr what it is, and why."""
         if self.draft is None:
             return Plan()
+        if isinstance(self.draft, Drafter):  # whose calls cannot be measured apart
+            return self._named(OWN if shapes_itself(self.draft) else "dynamic")
         if batch_size not in self._automatic_plans:
             measured = measurement(self.target, self.draft, self.tokenizer, batch_size)
             self._automatic_plans[batch_size], reason = auto.choose(measured, use_head=self.head is not None)
@@ -51,24 +55,21 @@ class Planner:
             raise InputError(f"the tree {plan.tree} needs a draft model; give the pipeline one, or leave the tree out")
         if plan.use_head and self.head is None:
             raise InputError("the plan uses an acceptance head; give the pipeline one with head=")
+        draft = self._draft_for(plan.int8_draft, plan.draft_vocabulary) if drafts else None
+        head = self.head if plan.use_head else None
         return make_decoder(
             self.target,
-            self._draft_for(plan.int8_draft, plan.draft_vocabulary) if drafts else None,
+            draft,
+            plan,
             max_new_tokens=max_new_tokens,
-            tree=plan.tree or "1",
-            verifier=plan.verifier,
             eos_ids=eos_ids,
-            head=self.head if drafts and plan.use_head else None,
-            adaptive=drafts and plan.stop_threshold is not None,
-            min_depth=plan.min_depth,
-            tree_attention=plan.tree_attention,
-            lookup=plan.lookup,
+            head=head,
             top_logprobs=top_logprobs,
         )
 
-    def _draft_for(self, int8: bool, vocabulary: int | None) -> Model:
+    def _draft_for(self, int8: bool, vocabulary: int | None) -> Any:
         if not int8 and vocabulary is None:
-            return self.draft  # type: ignore[return-value]
+            return self.draft
         if (int8, vocabulary) not in self._drafts:
             self._drafts[int8, vocabulary] = (
                 quantize(self.draft) if vocabulary is None else keep_tokens(self._draft_for(int8, None), vocabulary)  # type: ignore[arg-type]
@@ -85,10 +86,14 @@ class Planner:
         if not isinstance(plan, Plan | Mapping | None):
             raise InputTypeError(f"plan must be a mcsd.Plan, or its to_dict(); got {plan!r:.80}")
         if plan is not None:
-            plan = plan if isinstance(plan, Plan) else Plan.from_dict(plan)
+            plan = plan if isinstance(plan, Plan) else Plan.from_dict({**plan, **given})
         elif self.draft is None or ("tree" not in given and named.tree_attention):
             plan = self.automatic_plan(batch)
         else:
-            tree, use_head = named.tree if "tree" in given else "4x2x2", given.get("use_head", self.head is not None)
-            plan = Plan(tree=tree, verifier=best_verifier(tree), use_head=use_head)
+            plan = self._named(named.tree if "tree" in given else "4x2x2")
         return dataclasses.replace(plan, **given)
+
+    def _named(self, tree: str | None) -> Plan:
+        own = self.draft.expander if isinstance(self.draft, TreeDrafter) else self.draft
+        name = type(own).__name__ if tree and isinstance(self.draft, Drafter) else None
+        return Plan(tree=tree, verifier=best_verifier(tree), use_head=self.head is not None, drafter=name)

@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from mcsd_jax.answers.acceptance import compare_acceptance, held_out_acceptance
-from mcsd_jax.answers.answering import answer_prompts
+from mcsd_jax.answers.answering import answer_prompts, work_folder
 from mcsd_jax.answers.stored import AnswerFolder, Answers, Split, join
 from mcsd_jax.checkpoints import store
 from mcsd_jax.checkpoints.save import check_keeps_inputs, save_model
@@ -86,7 +86,7 @@ def distill(
     """
     recipe, work, target, original = (
         recipe or DistillRecipe(),
-        loop.work_folder(out, work),
+        work_folder(out, work),
         pipeline.target,
         pipeline.draft,
     )

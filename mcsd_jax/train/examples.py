@@ -17,9 +17,9 @@ from mcsd_jax.core.categorical import draw
 from mcsd_jax.core.errors import InputError
 from mcsd_jax.core.sampling import Sampling, policy_logits
 from mcsd_jax.core.sharding import on_first_process, to_host
-from mcsd_jax.draft.model import draft_distribution
+from mcsd_jax.draft.context import draft_distribution
 from mcsd_jax.files.text import replacing
-from mcsd_jax.models.cache.full import Pending
+from mcsd_jax.models.cache.groups import with_pending
 from mcsd_jax.models.prefill import causal
 from mcsd_jax.models.protocol import Model, feed, placement_of
 from mcsd_jax.models.scoring import hidden_states
@@ -123,7 +123,7 @@ def _label(
 
     def run(target: Model, draft: Model, answer: Answers, sampling: Sampling, key: Array) -> tuple[Examples, Array]:
         positions, mask = causal(*answer.sequences.shape)
-        hidden, entries = feed(draft, answer.sequences, positions, mask, None)
+        hidden, entries, _ = feed(draft, answer.sequences, positions, mask, None)
         draft_logits, target_logits = draft.logits(answer.before_each_token(hidden)), answer.logits(target)
         greedy = dataclasses.replace(sampling, temperature=jnp.zeros(1))
         q, plain_q = (
@@ -139,9 +139,9 @@ def _label(
         if mixing_ratio is None:
             # Each token hangs as a leaf on its true prefix, so one call gives every state in its exact context.
             leaves, cache = jnp.tile(at, draws)[None], draft.init_cache(1, 1)
-            pending = Pending(cache.encode(entries), positions, positions[:, None] < leaves[..., None])
+            cache = with_pending(cache, entries, positions, positions[:, None] < leaves[..., None])
             alone = jnp.eye(leaves.size, dtype=bool)[None]
-            states = feed(draft, tokens.reshape(1, -1), leaves, alone, dataclasses.replace(cache, pending=pending))[0]
+            states = feed(draft, tokens.reshape(1, -1), leaves, alone, cache).hidden
         else:
             # The paper's way: drafted tokens replace most of the answer, and each follows the mix before it.
             used &= jax.random.uniform(mix_key, tokens.shape) >= mixing_ratio

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from mcsd_jax.answers.answering import answer_prompts
+from mcsd_jax.answers.answering import answer_prompts, work_folder
 from mcsd_jax.answers.stored import AnswerFolder, Split
 from mcsd_jax.checkpoints import store
 from mcsd_jax.checkpoints.heads import save_head
@@ -19,6 +19,7 @@ from mcsd_jax.core.arrays import require_positive, standard_promotion, whole_num
 from mcsd_jax.core.errors import InputError
 from mcsd_jax.core.prompts import Prompt
 from mcsd_jax.core.sampling import Sampling
+from mcsd_jax.draft.base import Drafter
 from mcsd_jax.draft.head import GREEDY, SAMPLED, Head, HeadRecord, confidence_features, draft_shape
 from mcsd_jax.files.locks import locked_folder
 from mcsd_jax.pipeline.pipeline import Pipeline
@@ -91,9 +92,9 @@ def train_head(
         work: where the answers, examples and training state are kept; by default `out` with `-work` added.
         answering: `max_new_tokens`, `max_prompt_tokens`, `batch_size`, and the options of `Pipeline.encode`.
     """
-    recipe, sampling, work = recipe or HeadRecipe(), sampling or Sampling(), loop.work_folder(out, work)
-    if pipeline.draft is None:
-        raise InputError("a head is trained for a draft; give the pipeline one")
+    recipe, sampling, work = recipe or HeadRecipe(), sampling or Sampling(), work_folder(out, work)
+    if pipeline.draft is None or isinstance(pipeline.draft, Drafter):
+        raise InputError("a head is trained for a draft model; give the pipeline one")
     store.check_destination(out, "head")
     answers = answer_prompts(pipeline, prompts, work, sampling=sampling, seed=seed, progress=progress, **answering)
     with store.reserved(out, "head"), locked_folder(work):
@@ -112,7 +113,7 @@ def _train(
     seed: int,
     progress: bool,
 ) -> TrainedHead:
-    assert pipeline.draft is not None
+    assert pipeline.draft is not None and not isinstance(pipeline.draft, Drafter)
     drafting: dict[str, Any] = {"draws": recipe.draws, "mixing_ratio": recipe.mixing_ratio, "seed": seed}
     models = pipeline.describe()
     identity = {"draft": models["draft_weights_sha256"], **drafting}

@@ -2,8 +2,6 @@
 
 import hashlib
 import json
-import os
-import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,21 +12,13 @@ import optax
 from tqdm.auto import tqdm
 
 from mcsd_jax.checkpoints import store
-from mcsd_jax.checkpoints.files import is_remote
 from mcsd_jax.core.errors import InputError
 from mcsd_jax.core.sharding import agreed
+from mcsd_jax.core.timing import Stopwatch
 
 Trained = TypeVar("Trained")
 
 SAVE_EVERY_SECONDS = 120.0
-
-
-def work_folder(out: str | os.PathLike[str], given: str | os.PathLike[str] | None) -> Path:
-    """Where a run keeps its data and state: by default beside its output, so that the output stays small."""
-    if is_remote(out if given is None else given):
-        raise InputError("the work folder cannot be in a bucket; name one on this machine with work= or --work")
-    out = Path(out).expanduser().resolve()
-    return out.with_name(f"{out.name}-work") if given is None else Path(given).expanduser()
 
 
 def stage_folder(work: Path, stage: str, settings: Mapping[str, Any]) -> Path:
@@ -74,14 +64,14 @@ def fit(
         updates, state = optimizer.update(gradients, state, trained)
         return jax.tree.leaves((optax.apply_updates(trained, updates), state)), value
 
-    saved_at = time.monotonic()
+    since_save = Stopwatch()
     with tqdm(range(done, steps), "training", total=steps, initial=done, unit="step", disable=not progress) as bar:
         for step in bar:
             leaves, value = update(leaves, *batch_at(step))
             if not np.isfinite(value):
                 raise InputError(f"the loss is not finite at step {step + 1}; lower the learning rate, or use float32")
             bar.set_postfix(loss=f"{float(value):.3f}", refresh=False)
-            if agreed(step + 1 == steps or time.monotonic() - saved_at >= SAVE_EVERY_SECONDS):
+            if agreed(step + 1 == steps or since_save.seconds() >= SAVE_EVERY_SECONDS):
                 store.save(folder, "training", {index: leaves[int(index)] for index in like}, {"step": step + 1})
-                saved_at = time.monotonic()
+                since_save = Stopwatch()
     return jax.tree.unflatten(structure, leaves)[0]

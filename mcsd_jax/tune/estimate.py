@@ -11,16 +11,17 @@ import numpy as np
 
 from mcsd_jax.answers.intervals import bootstrap
 from mcsd_jax.answers.stored import AnswerFolder, Answers, Split, join
+from mcsd_jax.core.errors import InputError
+from mcsd_jax.core.timing import in_turns
 from mcsd_jax.decode.plan import Plan
 from mcsd_jax.decode.result import Stats
 from mcsd_jax.decode.score import call_widths
-from mcsd_jax.draft.lookup import LookupDrafter
-from mcsd_jax.draft.model import ModelDrafter
+from mcsd_jax.draft.base import Drafter
 from mcsd_jax.kernels.platforms import Platform
 from mcsd_jax.models.protocol import placement_of, platform_of
 from mcsd_jax.pipeline.job import Job
 from mcsd_jax.pipeline.pipeline import Pipeline
-from mcsd_jax.planning.costs import Call, time_calls
+from mcsd_jax.planning.costs import Call
 from mcsd_jax.tune.replay import replay
 
 Run = dict[str, Any]  # one batch's totals, with its `calls` by name
@@ -37,6 +38,10 @@ class Estimator:
     answers: AnswerFolder
     job: Job
     batch: int
+
+    def __post_init__(self) -> None:
+        if isinstance(self.pipeline.draft, Drafter):
+            raise InputError("only a draft model can be replayed; time a Drafter with mcsd.compare")
 
     def count(self, plan: Plan) -> list[Run]:
         """What each batch would have taken."""
@@ -70,7 +75,7 @@ class Estimator:
                     calls[name] = calls.get(name) or Call(model, batch=batch, width=width, logits=logits)
         return {
             name: [each / chunk for each in seconds] if name.endswith(PREFILL) else seconds
-            for name, seconds in time_calls(calls, repeats).items()
+            for name, seconds in in_turns(calls, repeats).items()
         }
 
     @property
@@ -88,10 +93,9 @@ class Estimator:
         drafter = self.pipeline.planner.decoder(plan, 1).drafter
         widths = call_widths(drafter.size, self._platform) if drafter.adaptive else [drafter.size]
         models = {"target": (self.pipeline.target, widths)}
-        drafter = drafter.other if isinstance(drafter, LookupDrafter) else drafter
-        if isinstance(drafter, ModelDrafter):
+        for model, width in drafter.model_calls:
             vocabulary = f" of {plan.draft_vocabulary} tokens" if plan.draft_vocabulary else ""
-            models[f"{'int8 ' * plan.int8_draft}draft{vocabulary}"] = drafter.model, [drafter.shape.fed]
+            models[f"{'int8 ' * plan.int8_draft}draft{vocabulary}"] = model, [width]
         return models
 
     def _calls(self, plan: Plan, rounds: Stats, prompt_tokens: int) -> dict[str, int]:

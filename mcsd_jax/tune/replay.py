@@ -8,28 +8,24 @@ The counts then have the distribution of a real run's, and plans that are compar
 
 import dataclasses
 import operator
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from mcsd_jax.answers.stored import Answers
 from mcsd_jax.core.categorical import draw
 from mcsd_jax.core.errors import InputError
 from mcsd_jax.core.keys import Purpose, uniforms
-from mcsd_jax.core.proposal import Drawing
 from mcsd_jax.core.sampling import Prefix, Sampling, policy_logits
 from mcsd_jax.core.sharding import Placement, to_host
 from mcsd_jax.decode.arguments import make_rows
-from mcsd_jax.decode.decoder import Decoder
+from mcsd_jax.decode.decoder import Decoder, Examined
 from mcsd_jax.decode.result import Stats
 from mcsd_jax.decode.state import Rows, State
-from mcsd_jax.draft.base import Context, Drafter
-from mcsd_jax.draft.lookup import LookupDrafter
-from mcsd_jax.draft.model import ModelDrafter
+from mcsd_jax.draft.context import Request, Tokens
 from mcsd_jax.engine.batches import prompt_keys
 from mcsd_jax.models.cache.full import Cache, KeyValues
 from mcsd_jax.models.protocol import Model, placement_of
@@ -49,7 +45,7 @@ def replay(
     draft_sampling: Sampling | None = None,
 ) -> Stats:
     """Each round's counts, `[batch, max_new_tokens]`. `sampling` is what the answers were made with."""
-    target, drafter, batch = decoder.target, decoder.drafter, len(answers.starts)
+    target, dice, batch = decoder.target, decoder.dice, len(answers.starts)
     check_replayable(decoder, sampling)
     rows = make_rows(
         decoder,
@@ -62,11 +58,11 @@ def replay(
         budgets=answers.lengths,
     )
     if _needs_hindsight(decoder, sampling) and not np.all(rows.draft_sampling.greedy):  # top picks are never drawn
-        drafter = _with_hindsight(drafter, answers.sequences, _policy(target, answers, rows.sampling))
+        dice = jax.tree_util.Partial(_hindsight, answers.sequences, _policy(target, answers, rows.sampling))
     scripted = dataclasses.replace(
         decoder,
         target=_Script(answers.sequences, target.vocab_size, target.context_length, placement_of(target)),
-        drafter=drafter,
+        dice=dice,
         verifier=Verifier(decoder.verifier.drawing, naive.judge),
         eos_ids=decoder.eos_ids[:0],
         separate_leaves=None,
@@ -106,52 +102,41 @@ class _Script:
         return Cache.empty(layers=1, batch=batch, heads=1, capacity=capacity, head_dim=1)
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class _Hindsight(ModelDrafter):
-    """Draws the children of a node on the answer given the answer's next token, and of any other as usual."""
+def _hindsight(
+    sequences: Int[Array, "batch width"],
+    p: Float[Array, "batch new vocab"],
+    keys: Array,
+    rounds: Array,
+    request: Request,
+) -> Tokens:
+    """Dice that draw the children of a node on the answer given the answer's next token, and of any other as usual."""
+    _, nodes, children = request.picks.shape
 
-    sequences: Int[Array, "batch width"]
-    p: Float[Array, "batch new vocab"]
+    def at_row(q: Array, prefix: Prefix, sequence: Array, p: Array, key: Array, round_: Array) -> Tokens:
+        def at_node(q: Array, prefix: Prefix, number: Array) -> Tokens:
+            same = (prefix.tokens[: len(sequence)] == sequence) | (jnp.arange(len(sequence)) >= prefix.length)
+            following, place = sequence.at[prefix.length].get(mode="fill"), prefix.length - prefix.prompt_length
+            on_answer = same.all() & (following >= 0)
+            # On the answer, the numbers depend on the place alone, so that every plan has the same luck.
+            # The verifier's coins are free for this, since the script leaves it nothing to decide.
+            numbers = jnp.where(
+                on_answer,
+                uniforms(key, place, Purpose.COIN, 2 * children),
+                uniforms(key, round_, Purpose.DRAFT, 2 * children, first=2 * (request.first + number * children)),
+            )
 
-    def _draw(
-        self, context: Context, level: Array, q: Array, picks: Array, prefixes: Callable[[], Prefix]
-    ) -> tuple[Int[Array, "batch fed children"], Bool[Array, "batch fed children"]]:
-        fed, children = self.shape.fed, self.shape.children
+            def child(state: tuple[Array, Array, Array], numbers: Array) -> tuple[Any, tuple[Array, Array]]:
+                p, q, awaited = state
+                hit = awaited & (numbers[0] * p[following] < q[following])
+                drawn = jnp.where(hit, following, draw(jnp.where(awaited, jnp.maximum(q - p, 0), q), numbers[2:]))
+                rest = q if request.replace else without(q, drawn)
+                return (residual(p, q), rest, awaited & ~hit), (drawn, q[drawn] > 0)
 
-        def at_row(q: Array, prefix: Prefix, sequence: Array, p: Array, key: Array, round_: Array) -> Any:
-            def at_node(q: Array, prefix: Prefix, number: Array) -> Any:
-                same = (prefix.tokens[: len(sequence)] == sequence) | (jnp.arange(len(sequence)) >= prefix.length)
-                following, place = sequence.at[prefix.length].get(mode="fill"), prefix.length - prefix.prompt_length
-                on_answer = same.all() & (following >= 0)
-                # On the answer, the numbers depend on the place alone, so that every plan has the same luck.
-                # The verifier's coins are free for this, since the script leaves it nothing to decide.
-                numbers = jnp.where(
-                    on_answer,
-                    uniforms(key, place, Purpose.COIN, 2 * children),
-                    uniforms(key, round_, Purpose.DRAFT, 2 * children, first=(level * fed + number) * 2 * children),
-                )
-                return self._children(p[place], q, following, on_answer, numbers.reshape(children, 4))
+            return jax.lax.scan(child, (p[place], q, on_answer), numbers.reshape(children, 4))[1]
 
-            return jax.vmap(at_node)(q, prefix, jnp.arange(fed))
+        return jax.vmap(at_node)(q, prefix, jnp.arange(nodes))
 
-        return jax.vmap(at_row)(q, prefixes(), self.sequences, self.p, context.keys, context.rounds)
-
-    def _children(self, p: Array, q: Array, token: Array, awaited: Array, numbers: Float[Array, "children 4"]) -> Any:
-        def child(state: tuple[Array, Array, Array], numbers: Array) -> tuple[Any, tuple[Array, Array]]:
-            p, q, awaited = state
-            hit = awaited & (numbers[0] * p[token] < q[token])
-            drawn = jnp.where(hit, token, draw(jnp.where(awaited, jnp.maximum(q - p, 0), q), numbers[2:]))
-            rest = q if self.drawing is Drawing.WITH_REPLACEMENT else without(q, drawn)
-            return (residual(p, q), rest, awaited & ~hit), (drawn, q[drawn] > 0)
-
-        return jax.lax.scan(child, (p, q, awaited), numbers)[1]
-
-
-def _with_hindsight(drafter: Drafter, sequences: Array, p: Array) -> Drafter:
-    if isinstance(drafter, LookupDrafter):
-        return LookupDrafter(_with_hindsight(drafter.other, sequences, p))
-    return _Hindsight(**vars(drafter), sequences=sequences, p=p) if isinstance(drafter, ModelDrafter) else drafter
+    return jax.vmap(at_row)(request.q, request.prefixes(), sequences, p, keys, rounds)
 
 
 @jax.jit
@@ -165,14 +150,11 @@ def _policy(target: Model, answers: Answers, sampling: Sampling) -> Float[Array,
 @jax.jit
 def _rounds(decoder: Decoder, rows: Rows) -> Stats:
     def run(decoder: Decoder, rows: Rows) -> Stats:
-        def step(carried: tuple[State, Stats]) -> tuple[State, Stats]:
-            before, log = carried
-            after = decoder.round(before)
+        def watch(log: Stats, before: State, _: Examined, after: State) -> Stats:
             added = jax.tree.map(operator.sub, after.stats, before.stats)
-            return after, jax.tree.map(lambda old, new: old.at[:, before.stats.rounds.max()].set(new), log, added)
+            return jax.tree.map(lambda old, new: old.at[:, before.stats.rounds.max()].set(new[: len(old)]), log, added)
 
-        start = decoder.start(rows)
-        log = jax.tree.map(lambda zeros: jnp.tile(zeros[:, None], decoder.max_new_tokens), start.stats)
-        return jax.lax.while_loop(lambda carried: carried[0].active.any(), step, (start, log))[1]
+        blank = jnp.zeros((len(rows.prompts), decoder.max_new_tokens), jnp.int32)
+        return decoder.run(rows, Stats(*(blank for _ in dataclasses.fields(Stats))), watch)[1]
 
     return placement_of(decoder.target).run(run, decoder, rows, batch=len(rows.prompts))

@@ -7,17 +7,17 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from mcsd_jax.answers.answering import answers_to
+from mcsd_jax.answers.answering import answers_to, work_folder
 from mcsd_jax.core.errors import InputError
 from mcsd_jax.core.prompts import Prompt
 from mcsd_jax.core.sharding import agreed
 from mcsd_jax.core.tree import MAX_NODES, DynamicTree, parse_tree
 from mcsd_jax.decode.plan import Plan, best_verifier
+from mcsd_jax.draft.base import Drafter
 from mcsd_jax.models.transformer import Transformer
 from mcsd_jax.pipeline.pipeline import Pipeline
 from mcsd_jax.planning import auto
 from mcsd_jax.planning.measure import beam_for, measurement
-from mcsd_jax.train.loop import work_folder
 from mcsd_jax.tune.estimate import Estimator, speed_ratio
 
 _LEAST_GAIN = 1.01  # under this, a change is as likely to be noise
@@ -48,7 +48,7 @@ def tune_plan(
         work: where to keep the answers, for a run that is stopped or repeated.
         settings: those of `Pipeline.generate` that are not part of a plan.
     """
-    if pipeline.draft is None:
+    if pipeline.draft is None or isinstance(pipeline.draft, Drafter):
         raise InputError("tuning needs a draft model; give the pipeline one")
     job = pipeline.prepare(prompts, plan=Plan(), batch_size=batch_size, seed=seed, **settings)
     if len(job.prompts) < batch_size:
@@ -95,9 +95,7 @@ def _variations(pipeline: Pipeline) -> list[Callable[[Plan], list[Plan]]]:
     def switching(name: str) -> Callable[[Plan], list[Plan]]:
         return lambda plan: [dataclasses.replace(plan, **{name: not getattr(plan, name)})]  # type: ignore[arg-type]
 
-    variations = [sizes, thresholds, switching("lookup"), *[switching("use_head")] * (pipeline.head is not None)]
+    variations = [sizes, thresholds, *[switching("use_head")] * (pipeline.head is not None)]
     if isinstance(pipeline.draft, Transformer):
         variations.append(switching("int8_draft"))
-        if half := pipeline.draft.vocab_size // 2048 * 1024:
-            variations.append(lambda plan: [dataclasses.replace(plan, draft_vocabulary=half)])
     return [*variations, lambda _: [Plan(), Plan(lookup=True)]]

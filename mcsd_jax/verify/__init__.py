@@ -8,12 +8,15 @@ from mcsd_jax.verify.base import Verdict, Verifier
 __all__ = ["VERIFIERS", "Verdict", "Verifier", "find_verifier"]
 
 VERIFIERS = {
-    "without_replacement": Verifier(Drawing.WITHOUT_REPLACEMENT, without_replacement.judge),
-    "with_replacement": Verifier(Drawing.WITH_REPLACEMENT, with_replacement.judge),
-    "naive": Verifier(Drawing.WITH_REPLACEMENT, naive.judge),
-    "naive_without_replacement": Verifier(Drawing.WITHOUT_REPLACEMENT, naive.judge),
-    "traversal": Verifier(Drawing.WITHOUT_REPLACEMENT, traversal.judge),
-    "univer": Verifier(Drawing.PICKS_THEN_ONE, univer.judge),
+    rule.name: rule
+    for rule in (
+        Verifier(Drawing.WITHOUT_REPLACEMENT, without_replacement.judge, "without_replacement"),
+        Verifier(Drawing.WITH_REPLACEMENT, with_replacement.judge, "with_replacement"),
+        Verifier(Drawing.WITH_REPLACEMENT, naive.judge, "naive"),
+        Verifier(Drawing.WITHOUT_REPLACEMENT, naive.judge, "naive_without_replacement"),
+        Verifier(Drawing.WITHOUT_REPLACEMENT, traversal.judge, "traversal"),
+        Verifier(Drawing.PICKS_THEN_ONE, univer.judge, "univer"),
+    )
 }
 
 

@@ -17,7 +17,8 @@ class Verdict(NamedTuple):
     Attributes:
         node: the end of the accepted path; the root if nothing was accepted.
         distribution: where the token after that path is drawn from.
-        odds: the chance with which each node's coin passed or would have, and 0 where it was not consulted.
+        odds: the chance with which each node's coin passed or would have, and 0 where it was not consulted. A rule
+            may use a coin only as `coin < odds`, and the root's not at all: `check_verifier` relies on that.
     """
 
     node: Int[Array, ""]
@@ -33,10 +34,12 @@ class Verifier:
         drawing: how the drafter must draw siblings: a `Drawing`, or its name, such as "with_replacement".
         judge: maps one row's proposal, `p` at each node and a uniform coin per node to a verdict. The caller
             supplies the randomness, so a test can enumerate it.
+        name: what plans and reports call it; by default the judge's own.
     """
 
     drawing: Drawing
     judge: Callable[[Proposal, Float[Array, "nodes vocab"], Float[Array, "nodes"]], Verdict]
+    name: str = dataclasses.field(default="", compare=False)
 
     def __post_init__(self) -> None:
         drawing = Drawing.__members__.get(self.drawing.upper()) if isinstance(self.drawing, str) else self.drawing
@@ -46,6 +49,7 @@ class Verifier:
         if not callable(self.judge):
             raise InputTypeError(f"a Verifier's judge must be a function, got {self.judge!r}")
         object.__setattr__(self, "drawing", drawing)
+        object.__setattr__(self, "name", self.name or getattr(self.judge, "__name__", "own rule"))
 
 
 def ratio(numerator: Array, denominator: Array) -> Array:

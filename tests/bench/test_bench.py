@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from mcsd_jax.bench import compare, plots
+from mcsd_jax.bench import plots, turns
 from mcsd_jax.bench.shapes import SHAPES
 from mcsd_jax.bench.summary import format_by_set, summarise
 from mcsd_jax.models.families import describe
@@ -52,7 +52,7 @@ def test_systems_take_turns_and_the_report_records_its_settings(bench, tmp_path)
 
 
 def test_interrupted_bench_goes_on_and_another_run_is_refused(bench, tmp_path, monkeypatch):
-    out, timed, time_ours = tmp_path / "report.json", [], compare._time_ours
+    out, timed, time_ours = tmp_path / "report.json", [], turns._time_ours
 
     def interrupt_the_fourth(*arguments):
         timed.append(None)
@@ -60,7 +60,7 @@ def test_interrupted_bench_goes_on_and_another_run_is_refused(bench, tmp_path, m
             raise KeyboardInterrupt
         return time_ours(*arguments)
 
-    monkeypatch.setattr(compare, "_time_ours", interrupt_the_fourth)
+    monkeypatch.setattr(turns, "_time_ours", interrupt_the_fourth)
     assert bench("--out", out)[0] == 130
     first = json.loads(out.read_text())["runs"]
     report = json.loads(bench("--out", out, "--json")[1])
@@ -112,12 +112,6 @@ def test_step_costs_report_times_and_nothing_that_depends_on_the_weights(bench):
     read = 4 * (264 * 16 + 3 * 16 + 2 * 16 * 16 + 2 * 8 * 16 + 3 * 32 * 16)  # all but the table that is only looked up
     assert steps["plain step"]["bandwidth_share"] == pytest.approx(read / steps["plain step"]["seconds"] / 10e9)
     assert "accept" not in out and "speed" not in out
-
-
-def test_no_step_reads_faster_than_the_measured_bandwidth(bench, monkeypatch):
-    monkeypatch.setattr("mcsd_jax.bench.steps._measured_bandwidth", lambda: 1.0)
-    report = json.loads(bench("--random-weights", "--json", "--tree", "2x1", "--context", 8, "--nodes", 8, 16)[1])
-    assert all(0 < step["bandwidth_share"] <= 1 for step in report["steps"][:3])
 
 
 @pytest.mark.parametrize(

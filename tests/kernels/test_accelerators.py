@@ -14,8 +14,8 @@ import mcsd_jax as mcsd
 from mcsd_jax.core.sampling import policy_logits
 from mcsd_jax.kernels import native, platforms
 from mcsd_jax.verify import VERIFIERS
+from mcsd_jax.verify.enumeration import bias, every_proposal, random_table
 from tests import tiny
-from tests.verify.enumeration import bias, every_proposal, random_table
 
 LAYERS, VOCAB, DEPTH, CHILDREN = 3, 40, 6, 4
 
@@ -119,7 +119,7 @@ class TestOnACpu:
             monkeypatch.setattr(platforms, name, dataclasses.replace(platforms.ACCELERATOR, prefill_tokens=64))
         settings = {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}
         target, draft = tiny.pair(context=400, **settings)
-        assert [layer.window for layer in target.architecture.layers] == [None, 20]
+        assert [layer.mixer.window for layer in target.architecture.layers] == [None, 20]
         for lengths in ([118, 3], [150, 140]):  # past the first stage in the answer, and in the prompt
             tokens, lengths = tiny.prompts(lengths, width=160)
             result = mcsd.generate(
@@ -139,7 +139,7 @@ class TestOnACpu:
         tree, rule, random = mcsd.Tree([-1, 0, 0, 1, 2, 2]), VERIFIERS["traversal"], np.random.default_rng(0)
         proposals, chances = every_proposal(tree, random_table(random, "zeros"), rule.drawing)
         proposals = dataclasses.replace(proposals, bounds=((1, 3), (3, 3), (3, 3)))
-        assert bias(rule.judge, proposals, chances, random_table(random, "dense")) < 2e-6
+        assert abs(bias(rule.judge, proposals, chances, random_table(random, "dense")).error) < 2e-6
 
 
 def prefixes():

@@ -49,7 +49,7 @@ def test_tree_logits_equal_those_of_each_path_alone(name):
 
     @jax.jit
     def score(model, proposal):
-        return score_tree(model, prefill(model, jnp.asarray(prefix[None]), jnp.array([6]), 16), proposal).logits[0]
+        return score_tree(model, prefill(model, jnp.asarray(prefix[None]), jnp.array([6]), 16)[0], proposal).logits[0]
 
     alone = np.asarray(mcsd.logits(model, [np.resize([*prefix, *tokens[path]], 12) for path in paths]))
     np.testing.assert_allclose(

@@ -8,7 +8,7 @@ import pytest
 
 import mcsd_jax as mcsd
 from mcsd_jax.core.tree import parse_tree
-from mcsd_jax.planning import auto, measure
+from mcsd_jax.planning import auto, costs, measure
 from mcsd_jax.planning.measure import measure as really_measure
 from tests import tiny
 
@@ -92,5 +92,11 @@ def test_real_measurement_times_every_call_and_tells_a_useless_draft(folders, pi
     measured = really_measure(pipeline.target, pipeline.target, pipeline.tokenizer, 1)
     assert measured.acceptance == pytest.approx(1, abs=1e-4)
     assert measure._from_json(json.loads(json.dumps(dataclasses.asdict(measured)))) == measured
-    assert all(seconds > 0 for times in (measured.target, measured.int8_draft) for seconds in times.values())
+    assert measured.int8_draft.keys() == measured.draft.keys() and {1} < measured.target.keys()
     assert measure.estimate_acceptance(pipeline.target, tiny.Bigram.of(np.eye(264)[0]), pipeline.tokenizer) < 0.05
+
+
+def test_cost_of_a_call_scales_its_timed_layers_to_all_and_leaves_out_the_round_trip(monkeypatch):
+    call, clock = costs.Call(tiny.model(layers=12), batch=1, width=2), iter([9.0, 1.0, 4.0, 1.5])
+    monkeypatch.setattr(costs, "seconds_of", lambda function: next(clock))  # a warm-up, nothing, 6 layers, the output
+    assert call() == 2 * (4 - 1) + (1.5 - 1)

@@ -138,7 +138,7 @@ def round_text(layers):
     mesh, settings = mcsd.make_mesh(data=2, model=4), WIDE | {"context": 400, "hidden_size": 64, "head_dim": 16}
     target = tiny.model(layers=layers, placing={"mesh": mesh}, **settings)
     draft = tiny.model(layers=1, placing={"mesh": mesh, "replicate": True}, **settings)
-    decoder = make_decoder(target, draft, max_new_tokens=200, tree="1x2x2")  # 8 nodes, so a CPU pads none
+    decoder = make_decoder(target, draft, mcsd.Plan(tree="1x2x2"), max_new_tokens=200)  # 8 nodes, so a CPU pads none
     rows = make_rows(decoder, TOKENS, lengths=LENGTHS, key=jax.random.key(0))
     state = jax.jit(Decoder.start)(decoder, rows)
     np.testing.assert_allclose(shares(state.cache.entries), 1 / 8)

@@ -45,7 +45,7 @@ def test_sampled_replay_has_the_mean_counts_of_real_runs(tmp_path, tree, verifie
     options = {"max_new_tokens": new, "sampling": mcsd.Sampling(temperature=0.8)}
     answers = collect(target, [[1, 2]] * rows, tmp_path, seed=0, progress=False, batch_size=rows, **options)[0]
     plan = {"tree": tree, "verifier": verifier, "min_depth": 1}
-    decoder = make_decoder(target, draft, max_new_tokens=new, **plan)
+    decoder = make_decoder(target, draft, mcsd.Plan(**plan), max_new_tokens=new)
     replayed = replay.replay(decoder, answers, options["sampling"], None, 0)
     real = mcsd.generate(target, draft, [[1, 2]] * rows, key=jax.random.key(5), **options, **plan).stats
     for name in ("rounds", "drafted", "draft_calls"):

@@ -1,21 +1,16 @@
-import itertools
-
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import mcsd_jax as mcsd
 from mcsd_jax import Tree, Verifier
 from mcsd_jax.core.proposal import Drawing, Kind, Proposal
 from mcsd_jax.verify import VERIFIERS
-from tests.verify.enumeration import bias, every_proposal, random_table
+from mcsd_jax.verify.check import ROUNDING, TREES
+from mcsd_jax.verify.enumeration import bias, every_proposal, random_table
 
-ROUNDING = 2e-6
-# All of one size, so that each rule compiles once: deep, wider than the vocabulary, and bushy in two ways.
-TREES = [
-    Tree(parents) for parents in ([-1, 0, 0, 1, 1, 3], [-1, 0, 0, 0, 0, 4], [-1, 0, 1, 2, 2, 2], [-1, 0, 0, 1, 2, 2])
-]
 KINDS = ["dense", "zeros", "one-hot"]
 
 
@@ -25,17 +20,9 @@ def tables(seed, p_kind, q_kind):
     return p, p if q_kind == "equal" else random_table(rng, q_kind)
 
 
-def worst_bias(judge, drawing):
-    biases = []
-    for (seed, tree), p_kind, q_kind in itertools.product(enumerate(TREES), KINDS, [*KINDS, "equal"]):
-        p, q = tables(seed, p_kind, q_kind)
-        biases.append(bias(judge, *every_proposal(tree, q, drawing), p))
-    return np.max(biases)
-
-
 @pytest.mark.parametrize("name", VERIFIERS)
 def test_output_has_the_target_distribution(name):
-    assert worst_bias(VERIFIERS[name].judge, VERIFIERS[name].drawing) < ROUNDING
+    assert mcsd.check_verifier(name, trees=TREES[2:]) is None
 
 
 @pytest.mark.parametrize("name", VERIFIERS)
@@ -50,7 +37,7 @@ def test_output_has_the_target_distribution(name):
 )
 def test_any_tree_with_fixed_picks_before_its_draws_is_exact(name, seed, parents, kinds, picks):
     verifier, (p, q) = VERIFIERS[name], tables(seed, *kinds)
-    assert bias(verifier.judge, *every_proposal(parents, q, verifier.drawing, picks=picks), p) < ROUNDING
+    assert abs(bias(verifier.judge, *every_proposal(parents, q, verifier.drawing, picks=picks), p).error) < ROUNDING
 
 
 @pytest.mark.parametrize(
@@ -62,7 +49,16 @@ def test_any_tree_with_fixed_picks_before_its_draws_is_exact(name, seed, parents
     ],
 )
 def test_enumeration_rejects_a_rule_that_assumes_the_wrong_q(rule, drawing):
-    assert worst_bias(VERIFIERS[rule].judge, drawing) > 1e-3
+    with pytest.raises(ValueError, match=r"is not exact: the output begins \[\d\] with chance .* The tree is 2,"):
+        mcsd.check_verifier(Verifier(drawing, VERIFIERS[rule].judge), trees=["2"])
+
+
+def test_check_is_not_deceived_by_a_rule_whose_coins_do_not_follow_its_odds():
+    def lenient(proposal, p, coins):
+        return VERIFIERS["without_replacement"].judge(proposal, p, coins**2)
+
+    with pytest.raises(ValueError, match="uses a coin otherwise"):
+        mcsd.check_verifier(Verifier("without_replacement", lenient))
 
 
 def one_level(tokens, q):

@@ -1,7 +1,8 @@
-"""The keys and values of the tokens that a model has seen."""
+"""The group for attention layers, which keeps the keys and values of every token."""
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 
 import jax
@@ -12,6 +13,7 @@ from jaxtyping import Array, Bool, Float, Int, Shaped
 from mcsd_jax.core.arrays import standard_promotion
 from mcsd_jax.kernels import slots
 from mcsd_jax.kernels.platforms import aligned
+from mcsd_jax.models.cache.groups import Group
 
 
 @jax.tree_util.register_dataclass
@@ -37,6 +39,20 @@ class KeyValues:
         pick = jax.vmap(lambda row, kept: jnp.take(row, kept, axis=2, mode="clip"), in_axes=(1, 0), out_axes=1)
         return jax.tree.map(lambda array: pick(array, indices), self)
 
+    def written(self, new: "KeyValues", start: Int[Array, ""]) -> "KeyValues":
+        """With `new` in the place of the tokens from `start` on."""
+        return jax.tree.map(lambda old, new: jax.lax.dynamic_update_slice_in_dim(old, new, start, 3), self, new)
+
+    def joined_rows(self, count: int) -> "KeyValues":
+        """With the tokens of every `count` rows in one row."""
+
+        def join(array: Array) -> Array:
+            layers, rows, heads, _, dim = array.shape
+            by_row = array.reshape(layers, rows // count, count, heads, -1, dim).swapaxes(2, 3)
+            return by_row.reshape(layers, rows // count, heads, -1, dim)
+
+        return jax.tree.map(join, self)
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -56,7 +72,7 @@ class Pending:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Cache:
+class Cache(Group):
     """Each row's prefix, with the token at position `i` in slot `i`. Models only read it, through `attend`.
 
     Attributes:
@@ -102,9 +118,30 @@ class Cache:
         """Room for that many tokens outside the cache."""
         return jax.tree.map(lambda a: jnp.zeros((*a.shape[:3], tokens, a.shape[4]), a.dtype), self.entries)
 
-    def encode(self, entries: KeyValues) -> KeyValues:
-        """`entries` in the cache's type."""
-        return jax.tree.map(lambda array: array.astype(self.dtype), entries)
+    def encode(self, entries: KeyValues, tokens: int | None = None) -> KeyValues:
+        """`entries` in the cache's type, padded to that many `tokens`."""
+        padding = [(0, 0)] * 3 + [(0, tokens - entries.keys.shape[3] if tokens else 0), (0, 0)]
+        return jax.tree.map(lambda array: jnp.pad(array.astype(self.dtype), padding), entries)
+
+    def with_pending(self, entries: KeyValues, positions: Array, visible: Array) -> "Cache":
+        return dataclasses.replace(self, pending=Pending(self.encode(entries), positions, visible))
+
+    def with_row(self, row: Int[Array, ""], alone: "Cache") -> "Cache":
+        place = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=row, axis=1)
+        entries, lengths = jax.tree.map(place, self.entries, alone.entries), self.lengths.at[row].set(alone.lengths[0])
+        return dataclasses.replace(self, entries=entries, lengths=lengths)
+
+    def repeated(self, copies: int) -> "Cache":
+        """With that many copies of each row."""
+        entries = jax.tree.map(lambda array: jnp.repeat(array, copies, axis=1), self.entries)
+        return dataclasses.replace(self, entries=entries, lengths=jnp.repeat(self.lengths, copies))
+
+    def bytes_per_row(self, tokens: int) -> int:
+        layers, _, heads, _, dim = self.entries.keys.shape
+        return math.prod((2, layers, heads, tokens, dim, self.dtype.itemsize))
+
+    def commit(self, entries: KeyValues, path: Int[Array, "batch depth"], counts: Int[Array, "batch"]) -> "Cache":
+        return self.append(entries.take(path), counts)
 
     def read(
         self, entries: KeyValues, layer: Int[Array, ""] | int, start: Array | int, size: int

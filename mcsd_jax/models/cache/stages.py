@@ -2,26 +2,15 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 from jaxtyping import Array, Bool, Int
 
 from mcsd_jax.kernels.platforms import by_platform
-from mcsd_jax.models.cache.full import Cache
+from mcsd_jax.models.cache.groups import map_groups
 
 PyTree = TypeVar("PyTree")
-
-
-def map_caches(function: Callable[..., Cache], state: PyTree, *others: PyTree) -> PyTree:
-    """`state` with each cache replaced by `function` of it, and of its counterparts in `others`."""
-
-    def is_cache(part: Any) -> bool:
-        return isinstance(part, Cache)
-
-    return jax.tree.map(
-        lambda part, *rest: function(part, *rest) if is_cache(part) else part, state, *others, is_leaf=is_cache
-    )
 
 
 def loop_in_stages(
@@ -43,9 +32,9 @@ def loop_in_stages(
     def stage(state: PyTree, slots: int) -> PyTree:
         if slots == capacity:
             return jax.lax.while_loop(goes_on, step, state)
-        small = map_caches(lambda cache: cache.first(slots), state)
+        small = map_groups(lambda group: group.first(slots), state)
         small = jax.lax.while_loop(lambda small: goes_on(small) & (needed(small) <= slots), step, small)
-        return map_caches(Cache.over, small, state)
+        return map_groups(lambda group, larger: group.over(larger), small, state)
 
     return by_platform(
         lambda platform: platform.stages(most, capacity), lambda stages: functools.reduce(stage, stages, state)

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ from mcsd_jax.bench.llama_cpp import time_llama_cpp
 from mcsd_jax.bench.peers import Peers
 from mcsd_jax.bench.summary import summarise
 from mcsd_jax.core.errors import InputError
+from mcsd_jax.core.timing import Stopwatch
 from mcsd_jax.files.prompts import PromptRow
 from mcsd_jax.kernels import hardware
 from mcsd_jax.models.protocol import devices_of
@@ -28,7 +28,7 @@ Counts = dict[str, Any]
 System = Callable[[Job, Sequence[int]], Counts]
 
 
-def compare(
+def time_systems(
     pipeline: Pipeline,
     rows: Sequence[PromptRow],
     systems: Mapping[str, Mapping[str, Any]],
@@ -43,7 +43,8 @@ def compare(
     """Time each system on each prompt, prefill included and compilation left out, and return the report.
 
     Args:
-        systems: by name, the settings of `Pipeline.generate` that are each one's own. The first is the baseline.
+        systems: by name, the settings of `Pipeline.generate` that are each one's own, and any `draft` of its own.
+            The first is the baseline.
         temperatures: each is a comparison of its own; None is the checkpoint's.
         peers: the ways of `transformers` to time too, as `bench.peers` names them.
         servers: by name, the addresses of each `llama-server` to time too: one for all, or one per temperature.
@@ -53,13 +54,18 @@ def compare(
     prompts, settings = [row.prompt for row in rows], {"seed": 0, "batch_size": 1, **settings}
     # A resumed run keeps the plans that it began with, whatever the device measures now.
     earlier = {name: {"plan": plan} for name, plan in reports.stored_plans(out).items()}
-    cases = [
-        {
-            name: pipeline.prepare(prompts, temperature=temperature, **{**settings, **earlier.get(name, {}), **own})
-            for name, own in systems.items()
-        }
-        for temperature in temperatures
-    ]
+    pipelines = {
+        name: Pipeline(pipeline.target, own["draft"], pipeline.tokenizer) if "draft" in own else pipeline
+        for name, own in systems.items()
+    }
+    if not rows or any("temperature" in own for own in systems.values()):
+        raise InputError("a comparison needs prompts, and the same temperature for every system")
+
+    def job_of(name: str, temperature: float | None) -> Job:
+        own = {key: value for key, value in systems[name].items() if key != "draft"}
+        return pipelines[name].prepare(prompts, temperature=temperature, **{**settings, **earlier.get(name, {}), **own})
+
+    cases = [{name: job_of(name, temperature) for name in systems} for temperature in temperatures]
     first, servers = next(iter(cases[0].values())), servers or {}
     if any(len(urls) not in (1, len(cases)) for urls in servers.values()):
         raise InputError(f"give one llama.cpp server, or one for each of the {len(cases)} temperatures")
@@ -117,9 +123,9 @@ def compare(
 
 
 def _time_ours(job: Job, indices: Sequence[int]) -> Counts:
-    began = time.perf_counter()
+    watch = Stopwatch()
     answers = job.run(indices)
-    seconds = time.perf_counter() - began
+    seconds = watch.seconds()
     stats = jax.tree.map(lambda *counts: sum(counts), *(answer.stats for answer in answers))
     return {"seconds": seconds, "tokens": sum(len(answer.tokens) for answer in answers), **dataclasses.asdict(stats)}
 

@@ -1,0 +1,219 @@
+"""Growing a tree one level at a time: its draws, its shape and where it stops."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple, TypeVar
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from mcsd_jax.core.proposal import Kind, Proposal
+from mcsd_jax.core.sampling import Prefix, node_prefixes
+from mcsd_jax.draft.base import Drafter
+from mcsd_jax.draft.context import Context
+from mcsd_jax.draft.expander import Expander, Frontier
+from mcsd_jax.draft.shape import PREVIOUS, ROOT, Level, Nodes, Shape
+from mcsd_jax.models.prefill import Seen
+from mcsd_jax.models.protocol import Model
+
+PyTree = TypeVar("PyTree")
+
+
+class _Growth(NamedTuple):
+    """The trees after `level` draft calls. `q` and `work` have a slot for each node that a call may feed."""
+
+    level: Int[Array, ""]
+    growing: Bool[Array, "batch"]
+    calls: Int[Array, "batch"]  # those that each row needed
+    nodes: Nodes
+    q: Float[Array, "batch depth*fed vocab"]
+    work: Any
+
+
+class _Work(NamedTuple):
+    """The expander's own, and the slot of each node proposed."""
+
+    work: Any
+    slots: Int[Array, "batch size"]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class TreeDrafter(Drafter):
+    """Grows any `tree` over an `Expander`. The plan gives it its `shape`."""
+
+    expander: Expander
+    shape: Shape = None  # type: ignore[assignment]
+
+    @property
+    def size(self) -> int:  # type: ignore[override]
+        return self.shape.size
+
+    @property
+    def depth(self) -> int:  # type: ignore[override]
+        return len(self.shape.widths)
+
+    @property
+    def adaptive(self) -> bool:
+        return self.shape.adaptive
+
+    @property
+    def layers(self) -> tuple[int, ...]:
+        return self.expander.layers
+
+    @property
+    def model_calls(self) -> tuple[tuple[Model, int], ...]:
+        return tuple((model, self.shape.fed) for model in self.expander.models)
+
+    def init(self, batch: int, capacity: int) -> Any:
+        return self.expander.init(batch, capacity)
+
+    def observe(self, state: Any, seen: Seen) -> Any:
+        if seen.path is not None:
+            seen = seen._replace(path=_take(seen.work.slots, seen.path), work=seen.work.work)
+        return self.expander.observe(state, seen)
+
+    def propose(self, state: Any, context: Context) -> tuple[Proposal, _Work]:
+        slots, room = self.depth * self.shape.fed, int(self._starts[-1]) + max(self.shape.fed, *self.shape.widths)
+        lengths = context.text.length
+        start = _Growth(
+            level=jnp.zeros((), jnp.int32),
+            growing=context.active & (lengths <= self._context_length),
+            calls=jnp.zeros_like(lengths),
+            nodes=_seed(context.text, room),
+            q=jnp.zeros((len(lengths), slots, context.target.vocab_size), jnp.float32),
+            work=self.expander.begin(state, slots),
+        )
+        # A loop compiles the model once whatever the depth, and lets every row stop early.
+        end = jax.lax.while_loop(
+            lambda growth: (growth.level < self.depth) & growth.growing.any(),
+            functools.partial(self._grow, state, context),
+            start,
+        )
+        kept = self.shape.keep(end.nodes)
+        nodes = _take(end.nodes, kept)
+        # A node that was never fed has no children, so nothing reads the slot that it gets here.
+        kept_slots = self._slots(kept)
+        proposal = Proposal(
+            tokens=nodes.tokens,
+            parents=(nodes.parents[..., None] == kept[:, None]).argmax(-1).astype(jnp.int32).at[:, 0].set(-1),
+            kinds=nodes.kinds,
+            ancestors=jnp.take_along_axis(nodes.ancestors, kept[:, None], axis=2),
+            q=_take(end.q, kept_slots),
+            draft_calls=end.calls,
+            bounds=self.shape.bounds,
+        )
+        return proposal, _Work(end.work, kept_slots)
+
+    def _slots(self, nodes: Int[Array, "batch nodes"]) -> Int[Array, "batch nodes"]:
+        return (nodes[..., None] == self._fed_nodes).argmax(-1)
+
+    @property
+    def _context_length(self) -> int:
+        return self.expander.context_length or np.iinfo(np.int32).max
+
+    @property
+    def _starts(self) -> Int[np.ndarray, "depth+1"]:
+        """The first node of each level."""
+        return np.cumsum([PREVIOUS, 2, *self.shape.widths[:-1]], dtype=np.int32)
+
+    @property
+    def _fed_nodes(self) -> Int[np.ndarray, "depth*fed"]:
+        """The node that each slot of each call feeds, and -1 for padding."""
+        nodes = self._starts[:-1, None] + np.arange(self.shape.fed, dtype=np.int32)
+        return np.where(nodes < self._starts[1:, None], nodes, -1).ravel()
+
+    def _grow(self, state: Any, context: Context, growth: _Growth) -> _Growth:
+        """Expand one level, and hang the next one from it."""
+        number, width = growth.level, self.shape.fed
+        start, next_start = (jnp.asarray(self._starts)[index] for index in (number, number + 1))
+        fed = _window(growth.nodes, start, width, axis=1)
+
+        frontier = Frontier(
+            tokens=fed.tokens,
+            positions=fed.positions,
+            mask=_window(fed.ancestors, start, width, axis=2) | jnp.eye(width, dtype=bool),
+            slot=number * width,
+            parent_slots=self._slots(fed.parents),
+            slot_positions=growth.nodes.positions[:, self._fed_nodes],
+            visible=fed.ancestors[..., self._fed_nodes] & (self._fed_nodes >= 0) & (self._fed_nodes < start),
+        )
+        hidden, logits, work = self.expander.expand(state, growth.work, frontier, context)
+        chex.assert_shape(logits, (*fed.tokens.shape, None), custom_message="an expander's logits")
+        prefixes = functools.partial(
+            node_prefixes, context.text, growth.nodes.tokens, growth.nodes.positions, fed.ancestors
+        )
+        q = context.distribution(logits, prefixes)
+        drawn = context.draw(
+            q,
+            number,
+            self.shape.children,
+            broods=self.shape.broods(number),
+            wanted=growth.growing[:, None] & fed.live & (fed.positions < self._context_length),
+            prefixes=prefixes,
+            per_step=width * self.shape.children,
+        )
+        level = Level(number, fed, hidden, q, drawn.kinds != Kind.VOID, jnp.take_along_axis(q, drawn.tokens, axis=2))
+        choice = self.shape.choose(level, context)
+
+        parents = choice.candidates.clip(0) // self.shape.children
+        flattened = [each.reshape(len(q), -1) for each in (drawn.tokens, level.confidence, drawn.kinds)]
+        tokens, confidence, kinds = _take(flattened, choice.candidates)
+        itself = jnp.arange(fed.ancestors.shape[2]) == next_start + jnp.arange(parents.shape[1])[:, None]
+        children = Nodes(
+            tokens=tokens,
+            kinds=jnp.where(choice.used, kinds, Kind.VOID),
+            parents=start + parents,
+            positions=_take(fed.positions, parents) + 1,
+            ancestors=_take(fed.ancestors, parents) | itself,
+            confidence=confidence,
+            reach=choice.reach,
+            priority=choice.priority,
+        )
+        return _Growth(
+            level=number + 1,
+            growing=choice.goes_on & choice.used.any(-1),
+            calls=growth.calls + growth.growing,
+            nodes=_write(growth.nodes, children, next_start, axis=1),
+            q=_write(growth.q, drawn.q, number * width, axis=1),
+            work=work,
+        )
+
+
+def _seed(text: Prefix, room: int) -> Nodes:
+    """Each row's last two tokens, then void nodes."""
+    numbers = jnp.arange(room, dtype=jnp.int32)
+    positions = text.length[:, None] - 1 - ROOT + numbers
+    is_root = jnp.broadcast_to(numbers == ROOT, positions.shape)
+    sees_previous = is_root[:, :, None] & (numbers == PREVIOUS) & (text.length > 1)[:, None, None]
+    certain = is_root.astype(jnp.float32)
+    return Nodes(
+        tokens=jnp.take_along_axis(text.tokens, positions.clip(0), axis=1, mode="clip"),
+        kinds=jnp.where(is_root, Kind.FIXED, Kind.VOID).astype(jnp.int32),
+        parents=jnp.full_like(positions, PREVIOUS),
+        positions=positions,
+        ancestors=jnp.eye(room, dtype=bool) | sees_previous,
+        confidence=certain,
+        reach=certain,
+        priority=certain,
+    )
+
+
+def _take(arrays: PyTree, indices: Int[Array, "batch taken"]) -> PyTree:
+    take = jax.vmap(functools.partial(jnp.take, axis=0, mode="clip"))
+    return jax.tree.map(lambda array: take(array, indices), arrays)
+
+
+def _window(arrays: PyTree, start: Array, size: int, axis: int) -> PyTree:
+    return jax.tree.map(lambda array: jax.lax.dynamic_slice_in_dim(array, start, size, axis), arrays)
+
+
+def _write(arrays: PyTree, updates: PyTree, start: Array, axis: int) -> PyTree:
+    return jax.tree.map(
+        lambda array, update: jax.lax.dynamic_update_slice_in_dim(array, update.astype(array.dtype), start, axis),
+        arrays,
+        updates,
+    )

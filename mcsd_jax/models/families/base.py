@@ -1,0 +1,107 @@
+"""What a family has to say, and the two kinds of model that most are variants of."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from mcsd_jax.core.errors import InputError
+from mcsd_jax.models.architecture import Architecture, FeedForward, Layer
+from mcsd_jax.models.layers.attention import Attention
+from mcsd_jax.models.layers.dense import Dense
+from mcsd_jax.models.layers.rotary import Rotary, stretched_length
+
+Config = Any  # a transformers.PreTrainedConfig, which has filled in its family's defaults
+
+LLAMA_NAMES = {
+    "embedding": "embed_tokens",
+    "final_norm": "norm",
+    "attention_norm": "layers.{}.input_layernorm",
+    "query": "layers.{}.self_attn.q_proj",
+    "key": "layers.{}.self_attn.k_proj",
+    "value": "layers.{}.self_attn.v_proj",
+    "query_norm": "layers.{}.self_attn.q_norm",
+    "key_norm": "layers.{}.self_attn.k_norm",
+    "out": "layers.{}.self_attn.o_proj",
+    "ff_norm": "layers.{}.post_attention_layernorm",
+    "gate": "layers.{}.mlp.gate_proj",
+    "up": "layers.{}.mlp.up_proj",
+    "down": "layers.{}.mlp.down_proj",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Family:
+    """How to read one `model_type`.
+
+    Attributes:
+        describe: from the config to the architecture.
+        names: the checkpoint's name for each of our modules, where `{}` stands for the layer.
+        prefix: what `transformers` puts before those names, the output layer's apart.
+        conv1d: whether layers store their matrices as `[in, out]`, with query, key and value in one.
+        overflows_float16: whether activations pass float16's range.
+    """
+
+    describe: Callable[[Config], Architecture]
+    names: Mapping[str, str]
+    prefix: str = "model."
+    conv1d: bool = False
+    overflows_float16: bool = False
+
+
+def rotary_attention(config: Config, **differences: Any) -> list[Attention]:
+    """Each layer's attention, with the window and the rotary settings of its kind. `differences` apply to all."""
+    kinds = getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers
+    if unknown := set(kinds) - {"full_attention", "sliding_attention"}:
+        raise InputError(
+            f"the config's layer_types has {sorted(unknown)}; only full and sliding attention are supported"
+        )
+    rope, dim = config.rope_parameters, _head_dim(config)
+
+    def of_kind(kind: str) -> Attention:
+        rotary = Rotary.from_settings(rope.get(kind, rope), dim, config.max_position_embeddings)
+        window = getattr(config, "sliding_window", None) if kind == "sliding_attention" else None
+        return dataclasses.replace(Attention(scale=dim**-0.5, rotary=rotary, window=window), **differences)
+
+    return [of_kind(kind) for kind in kinds]
+
+
+def rotary_model(
+    config: Config, mixers: Sequence[Attention], feed_forward: FeedForward | None = None, **differences: Any
+) -> Architecture:
+    """A model like Llama, with a mixer for each layer. `differences` are fields of `Architecture`."""
+    return Architecture(
+        family=config.model_type,
+        vocab_size=config.vocab_size,
+        context_length=stretched_length(config.rope_parameters, config.max_position_embeddings),
+        width=config.hidden_size,
+        heads=config.num_attention_heads,
+        kv_heads=config.num_key_value_heads or config.num_attention_heads,
+        head_dim=_head_dim(config),
+        ff_width=config.intermediate_size,
+        layers=tuple(Layer(mixer, feed_forward or Dense(config.hidden_act)) for mixer in mixers),
+        tied_embeddings=config.tie_word_embeddings,
+        norm_epsilon=config.rms_norm_eps,
+        **differences,
+    )
+
+
+def learned_position_model(config: Config, scales: Sequence[float], *, bias: bool, **differences: Any) -> Architecture:
+    """A model like GPT-2, with the scale of each layer's attention."""
+    dense = Dense(config.activation_function, gated=False, bias=bias)
+    return Architecture(
+        family=config.model_type,
+        vocab_size=config.vocab_size,
+        context_length=config.max_position_embeddings,
+        width=config.hidden_size,
+        heads=config.num_attention_heads,
+        kv_heads=config.num_attention_heads,
+        head_dim=config.hidden_size // config.num_attention_heads,
+        layers=tuple(Layer(Attention(scale=scale, qkv_bias=bias, out_bias=bias), dense) for scale in scales),
+        tied_embeddings=config.tie_word_embeddings,
+        layer_norm=True,
+        **differences,
+    )
+
+
+def _head_dim(config: Config) -> int:
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads

@@ -1,0 +1,11 @@
+"""Mistral, with one window for all layers."""
+
+from mcsd_jax.models.architecture import Architecture
+from mcsd_jax.models.families.base import LLAMA_NAMES, Config, Family, rotary_attention, rotary_model
+
+
+def describe(config: Config) -> Architecture:
+    return rotary_model(config, rotary_attention(config, window=config.sliding_window))
+
+
+FAMILY = Family(describe, LLAMA_NAMES)

@@ -1,0 +1,50 @@
+"""The modules that hold weights. Each computes in float32 between products."""
+
+from collections.abc import Mapping
+
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from mcsd_jax.kernels.norm import rms_norm
+from mcsd_jax.kernels.products import linear, look_up
+from mcsd_jax.models.architecture import Architecture
+
+Weights = Mapping[str, Array]  # by the paths of `layout`
+
+
+def _parameter(weights: Weights, path: str) -> nnx.Param | None:
+    return nnx.Param(weights[path]) if path in weights else None
+
+
+class Linear(nnx.Module):
+    """A matrix stored `[out, in]`, which also serves as a table of embeddings."""
+
+    def __init__(self, weights: Weights, path: str) -> None:
+        self.weight = nnx.Param(weights[f"{path}.weight"])
+        self.scale = _parameter(weights, f"{path}.scale")  # per row, if the matrix is int8
+        self.bias = _parameter(weights, f"{path}.bias")
+
+    def __call__(self, inputs: Float[Array, "batch tokens in"]) -> Float[Array, "batch tokens *out"]:
+        outputs = linear(inputs, self.weight.get_value(), None if self.scale is None else self.scale.get_value())
+        return outputs if self.bias is None else outputs + self.bias.get_value()
+
+    def rows(self, indices: Int[Array, "batch tokens"]) -> Float[Array, "batch tokens in"]:
+        return look_up(self.weight.get_value(), indices)
+
+
+class Norm(nnx.Module):
+    """RMS or layer normalisation over the last axis."""
+
+    def __init__(self, weights: Weights, path: str, architecture: Architecture) -> None:
+        self.weight = _parameter(weights, f"{path}.weight")
+        self.bias = _parameter(weights, f"{path}.bias")
+        self.centred = architecture.layer_norm
+        self.epsilon = architecture.norm_epsilon
+        self.offset = architecture.norm_offset
+
+    def __call__(self, x: Float[Array, "*leading width"]) -> Float[Array, "*leading width"]:
+        if self.centred:
+            x -= x.mean(-1, keepdims=True)
+        weight = None if self.weight is None else self.weight.get_value()
+        x = rms_norm(x, weight, epsilon=self.epsilon, offset=self.offset)
+        return x if self.bias is None else x + self.bias.get_value()
