@@ -14,6 +14,7 @@ from mcsd_jax.kernels.platforms import ALIGNMENT, by_platform
 from mcsd_jax.kernels.products import precision
 
 Pair = tuple[Array, Array]  # keys and values
+_Part = tuple[Float[Array, "batch kv_heads queries keys"], Float[Array, "batch kv_heads keys dim"]]  # scores, values
 
 
 class Earlier(NamedTuple):
@@ -90,49 +91,58 @@ def _portable(
     finite = jnp.isfinite(values)
     keys, values = jnp.where(finite, keys, jnp.nan), jnp.where(finite, values, 0)
     if earlier is None:
-        return _softmax(_product("bhqd,bhkd->bhqk", grouped, keys), values, mask, softcap).mean.reshape(queries.shape)
-    # Transposed, or XLA joins it with the product over the cache, and copies the cache to do so.
-    new = _softmax(_product("bhqd,bhkd->bhkq", grouped, keys).swapaxes(2, 3), values, mask, softcap)
+        scores = _masked(_product("bhqd,bhkd->bhqk", grouped, keys), mask, softcap)
+        return _softmax((scores, values)).mean.reshape(queries.shape)
+    # Kept apart, or XLA joins this with the product over the cache, and copies the cache to do so.
+    new = _masked(_product("bhqd,bhkd->bhqk", grouped, keys, apart=True), mask, softcap), values
     cached, firsts, lengths, _, layer = earlier
     capacity = cached[0].shape[3]
 
-    def over_slots(start: Array | int, size: int) -> _Softmax:
+    def of_slots(start: Array | int, size: int) -> _Part:
         numbers = jnp.reshape(start, (-1, 1, 1)) + jnp.arange(size)
         visible = (numbers >= firsts[..., None]) & (numbers < lengths[:, None, None])
         keys, values = (slots.read(array, layer, start, size) for array in cached)
-        return _softmax(_product("bhqd,bhkd->bhqk", grouped, keys), values, visible, softcap)
+        return _masked(_product("bhqd,bhkd->bhqk", grouped, keys), visible, softcap), values
 
     def add_block(block: Array, so_far: _Softmax) -> _Softmax:
-        return so_far.merge(over_slots(block * ALIGNMENT, ALIGNMENT))
+        return so_far.merge(_softmax(of_slots(block * ALIGNMENT, ALIGNMENT)))
 
     def over_cache(by_blocks: bool) -> _Softmax:
         if by_blocks:  # only those in use
-            return jax.lax.fori_loop(firsts.min().clip(0) // ALIGNMENT, -(-lengths.max() // ALIGNMENT), add_block, new)
+            blocks = firsts.min().clip(0) // ALIGNMENT, -(-lengths.max() // ALIGNMENT)
+            return jax.lax.fori_loop(*blocks, add_block, _softmax(new))
         if window is not None and 3 * window < capacity:  # copying each row's window beats reading every slot
-            return new.merge(over_slots((lengths - window).clip(0), window))
-        return new.merge(over_slots(0, capacity))
+            return _softmax(new, of_slots((lengths - window).clip(0), window))
+        return _softmax(new, of_slots(0, capacity))
 
     softmax = by_platform(lambda platform: platform.cheap_loops and capacity > ALIGNMENT, over_cache)
     return softmax.mean.reshape(queries.shape)
 
 
-def _softmax(
+def _masked(
     scores: Float[Array, "batch kv_heads group*tokens keys"],
-    values: Float[Array, "batch kv_heads keys dim"],
     visible: Bool[Array, "batch tokens keys"],
     softcap: float | None,
-) -> _Softmax:
+) -> Float[Array, "batch kv_heads group*tokens keys"]:
     if softcap is not None:
         scores = softcap * jnp.tanh(scores / softcap)
-    scores = jnp.where(jnp.tile(visible, (1, scores.shape[2] // visible.shape[1], 1))[:, None], scores, -jnp.inf)
-    peak = jax.lax.stop_gradient(scores.max(-1, keepdims=True, initial=jnp.finfo(jnp.float32).min))
-    weights = jnp.exp(scores - peak)
-    return _Softmax(peak, weights.sum(-1, keepdims=True), _product("bhqk,bhkd->bhqd", weights, values))
+    return jnp.where(jnp.tile(visible, (1, scores.shape[2] // visible.shape[1], 1))[:, None], scores, -jnp.inf)
 
 
-def _product(subscripts: str, computed: Array, stored: Array) -> Array:
+def _softmax(*parts: _Part) -> _Softmax:
+    """The parts share a peak, which one kernel finds."""
+    joined = jax.lax.stop_gradient(jnp.concatenate([scores for scores, _ in parts], axis=-1))
+    peak = joined.max(-1, keepdims=True, initial=jnp.finfo(jnp.float32).min)
+    weighted = [(jnp.exp(scores - peak), values) for scores, values in parts]
+    masses = [weights.sum(-1, keepdims=True) for weights, _ in weighted]
+    totals = [_product("bhqk,bhkd->bhqd", weights, values) for weights, values in weighted]
+    return _Softmax(peak, *(functools.reduce(jnp.add, each) for each in (masses, totals)))
+
+
+def _product(subscripts: str, computed: Array, stored: Array, *, apart: bool = False) -> Array:
     def in_stored_type(computed: Array, stored: Array) -> Array:
-        operands = computed.astype(stored.dtype), stored
+        computed = computed.astype(stored.dtype)
+        operands = jax.lax.optimization_barrier(computed) if apart else computed, stored
         return jnp.einsum(subscripts, *operands, precision=precision(stored), preferred_element_type=jnp.float32)
 
     def widened(computed: Array, stored: Array) -> Array:  # a CPU has no fast batched product of 16-bit floats

@@ -219,7 +219,9 @@ def test_whole_loop_lowers_for_a_70b_target(platform):
     exported = jax.export.export(loop, platforms=[platform])(target, draft, tokens=tokens, key=jax.random.key(0))
     assert (exported.platforms, exported.nr_devices) == ((platform,), 8)
     assert exported.out_avals[0].shape == (8, 1024)
-    assert "optimization_barrier" not in exported.mlir_module(), "what only a CPU needs must not reach an accelerator"
+    barriers = re.findall(r"optimization_barrier .* : (.*) loc", exported.mlir_module())
+    is_queries = re.compile(r"tensor<8x8x\d+x(64|128)xbf16>").fullmatch  # attention's own
+    assert barriers and all(map(is_queries, barriers)), "what only a CPU needs must not reach an accelerator"
     # The figures of docs/sharding.md.
     sizes = [bytes_per_device(model.architecture, jnp.bfloat16, model.placement) for model in (target, draft)]
     assert [round(size / 1e9, 2) for size in sizes] == [17.64, 2.47]
