@@ -102,6 +102,11 @@ class Files:
         except errors.RevisionNotFoundError:
             remedy = f"has no revision {self.revision!r}"
         except Exception as error:  # each layer of the network has errors of its own
+            answers = (getattr(each, "response", None) for each in (error, error.__cause__))
+            if any(
+                getattr(answer, "status_code", None) == 404 for answer in answers
+            ):  # a mirror says no more than that
+                return None
             if hub.try_to_load_from_cache(self.location, filename, revision=self.revision) is hub._CACHED_NO_EXIST:
                 return None
             cause = one_line(error.__cause__ or error)[:200] if error.args else "no answer"

@@ -83,6 +83,11 @@ def test_refusal_gives_the_remedy(hub, fault, cause):
         mcsd.load_model("owner/model")
 
 
+def test_mirror_that_answers_a_bare_404_lacks_that_file(hub):
+    hub.fault = lambda name: None if (hub.root / FIRST / name).exists() else (404, "")
+    assert mcsd.load_model("owner/model").eos_ids == (2, 7)
+
+
 def test_push_between_two_shards_changes_nothing(hub):
     hub.fault = lambda name: setattr(hub, "head", SECOND) if name.startswith("part-0") else None
     assert_holds(mcsd.load_model("owner/model", dtype="float32"), PARAMS)
