@@ -154,7 +154,10 @@ def add_decoding(parser: argparse.ArgumentParser, *, several_temperatures: bool 
     group.add_argument(
         "--k-config", metavar="4,2,2", action=_editing(_k_config), help="the paper's method with this tree"
     )
-    group.add_argument("--verifier", help="without_replacement, with_replacement, naive, traversal or univer")
+    group.add_argument(
+        "--verifier",
+        help="traversal, univer, without_replacement, with_replacement, naive or naive_without_replacement",
+    )
     group.add_argument("--replacement", nargs=0, action=_editing(_replacement), help="draw candidates with replacement")
     group.add_argument(
         "--naive-sampling", nargs=0, action=_editing(_naive), help="accept a candidate that the target draws too"

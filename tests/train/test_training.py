@@ -11,6 +11,7 @@ from mcsd_jax.answers.acceptance import acceptance_at_k
 from mcsd_jax.answers.answering import answer_prompts
 from mcsd_jax.answers.stored import Split
 from mcsd_jax.checkpoints import store
+from mcsd_jax.models.families import with_layers
 from mcsd_jax.models.shrink import keep_layers
 from mcsd_jax.train.calibration import logistic_fit, score_predictions
 from mcsd_jax.train.examples import build_examples
@@ -158,6 +159,11 @@ def test_cut_draft_keeps_its_first_and_last_layers_and_loads_again(name, tmp_pat
     cut = mcsd.load_model(tmp_path, dtype="float32")
     assert cut.architecture.layers == model.architecture.layers[::5]
     np.testing.assert_array_equal(cut.weights["blocks.1.down.weight"], model.weights["blocks.5.down.weight"])
+
+
+def test_every_list_with_an_entry_per_layer_is_cut_with_the_layers():
+    settings = tiny.config(layers=3, no_rope_layers=[1, 1, 0], eos_token_id=[1, 2, 3])
+    assert with_layers(settings, [0, 2]) == settings | {"num_hidden_layers": 2, "no_rope_layers": [1, 0]}
 
 
 def test_acceptance_at_k_matches_a_worked_example():

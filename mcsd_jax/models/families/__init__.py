@@ -59,8 +59,12 @@ def with_layers(config: Mapping[str, Any], kept: Sequence[int]) -> dict[str, Any
     depth = dict.fromkeys(
         ("num_hidden_layers", full.attribute_map.get("num_hidden_layers", "num_hidden_layers")), len(kept)
     )
-    kinds = getattr(full, "layer_types", None)
-    return {**config, **depth, **({"layer_types": [kinds[layer] for layer in kept]} if kinds else {})}
+    by_layer = {
+        name: [values[layer] for layer in kept]
+        for name, values in full.to_dict().items()
+        if "layer" in name and isinstance(values, list) and len(values) == full.num_hidden_layers
+    }
+    return {**config, **depth, **by_layer}
 
 
 def _with_defaults(config: Mapping[str, Any]) -> Config:
