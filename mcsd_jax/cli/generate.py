@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 from mcsd_jax.cli import options
 from mcsd_jax.core.errors import InputError
-from mcsd_jax.core.timing import Stopwatch
 from mcsd_jax.text.terminal import COLOURS, coloured, note, printable
 
 if TYPE_CHECKING:
@@ -148,6 +147,8 @@ class _Meter:
     """Counts tokens and target calls from the moment that it is made."""
 
     def __init__(self) -> None:
+        from mcsd_jax.core.timing import Stopwatch
+
         self.watch, self.seconds, self.tokens, self.rounds = Stopwatch(), 0.0, 0, 0
 
     def add(self, answers: "Iterable[Answer]") -> None:

@@ -66,9 +66,9 @@ class Tree:
         if isinstance(tree, Tree):
             return tree
         if isinstance(tree, str):
-            if chain := re.fullmatch(r"chain:([0-9]{1,18})", tree):
+            if chain := re.fullmatch(r"chain:([0-9]{1,99})", tree):
                 return cls.chain(int(chain[1]))
-            if not re.fullmatch(r"\s*[\[(]?\s*-?[0-9]{1,18}(\s*[xX,]\s*-?[0-9]{1,18})*\s*,?\s*[\])]?\s*", tree):
+            if not re.fullmatch(r"\s*[\[(]?\s*-?[0-9]{1,99}(\s*[xX,]\s*-?[0-9]{1,99})*\s*,?\s*[\])]?\s*", tree):
                 raise InputError(f"tree: cannot read {tree!r}; write it like '4x2x2', or as parents like '[-1,0,0,1]'")
             tree = [int(number) for number in re.findall(r"-?[0-9]+", tree)]
         numbers = _integers(tree)
@@ -162,7 +162,7 @@ def parse_tree(tree: TreeLike) -> Tree | DynamicTree:
         return tree
     if not (isinstance(tree, str) and tree.startswith("dynamic")):
         return Tree.parse(tree)
-    if not re.fullmatch(r"dynamic([:,] *(size|depth|beam|children)=[0-9]{1,18})*", tree):
+    if not re.fullmatch(r"dynamic([:,] *(size|depth|beam|children)=[0-9]{1,99})*", tree):
         raise InputError(f"tree: cannot read {tree!r}; write it like 'dynamic:size=8,depth=7,beam=2,children=4'")
     return DynamicTree(**{name: int(value) for name, value in re.findall(r"(\w+)=([0-9]+)", tree)})
 

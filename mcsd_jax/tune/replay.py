@@ -92,7 +92,8 @@ class _Script:
     eos_ids = ()
 
     def __call__(self, tokens: Array, positions: Array, mask: Array, cache: Cache | None) -> tuple[Array, KeyValues]:
-        following = jnp.take_along_axis(self.sequences, positions + 1, axis=1, mode="clip").clip(0)
+        rows = self.sequences[: len(tokens)]  # a prefill may give it one row at a time, and reads nothing of the result
+        following = jnp.take_along_axis(rows, positions + 1, axis=1, mode="clip").clip(0)
         return following[..., None], KeyValues.nothing(*tokens.shape)
 
     def logits(self, hidden: Array) -> Array:

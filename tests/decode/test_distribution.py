@@ -84,6 +84,7 @@ def test_plain_decoding_samples_the_target(models):
 
 
 @pytest.mark.parametrize("tree", ["1x1x1", "2x2x1", "dynamic:size=6,depth=3"])
+@pytest.mark.slow
 def test_loop_with_a_random_head_samples_the_target(models, tree):
     options = {"head": tiny.random_head(models[1]), "stop_threshold": 0.5, "min_depth": 1}
     assert min(p_values(*models, tree=tree, **options)) > LEAST_P_VALUE

@@ -151,6 +151,7 @@ def test_ctrl_c_keeps_the_text_shown_and_the_rows_written(mcsd_command, folders,
     assert whole.startswith(out) and len(printable(pipeline.generate("One").text)) < len(out) < len(whole)
 
 
+@pytest.mark.slow
 def test_streaming_on_an_explicit_mesh_gives_the_single_device_tokens(folders, pipeline):
     if jax.device_count() < 4:
         pytest.skip("needs 4 devices")

@@ -63,6 +63,7 @@ def test_mesh_gives_the_single_device_tokens(folder, on_one_device, data, ways, 
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.slow
 def test_callers_own_mesh_and_axis_names_work(folder, on_one_device, kind):
     mesh = jax.make_mesh((2, 2, 2), ("dp", "fsdp", "tp"), (kind,) * 3)
     target = mcsd.load_model(folder, mesh=mesh, axes={"data": ("dp", "fsdp"), "model": "tp"}, dtype="float32")
@@ -168,6 +169,7 @@ def test_round_has_two_all_reduces_per_layer_and_gathers_no_weights_or_cache():
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.slow
 def test_training_with_rollouts_compiles_once_and_follows_each_steps_weights(compilations, kind):
     mesh, settings = jax.make_mesh((2, 4), ("data", "model"), (kind,) * 2), tiny.config(layers=1, **WIDE)
     draft, optimizer = tiny.model(noise=0.15, layers=1, **WIDE), optax.sgd(0.05)
@@ -210,6 +212,7 @@ def abstract_model(name, placement):
 
 
 @pytest.mark.parametrize("platform", ["tpu", "cuda"])
+@pytest.mark.slow
 def test_whole_loop_lowers_for_a_70b_target(platform):
     mesh = mcsd.make_mesh(model=8)
     target = abstract_model("llama-3-70b", Placement.on(mesh))
