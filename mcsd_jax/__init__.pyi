@@ -3,6 +3,8 @@
 from .bench.comparison import Comparison as Comparison
 from .bench.comparison import compare as compare
 from .bench.tree_picture import plot_tree as plot_tree
+from .checkpoints.drafters import load_drafter as load_drafter
+from .checkpoints.drafters import save_drafter as save_drafter
 from .checkpoints.heads import load_head as load_head
 from .checkpoints.heads import save_head as save_head
 from .checkpoints.load import load_model as load_model
@@ -51,6 +53,8 @@ from .pipeline.answer import Answer as Answer
 from .pipeline.pipeline import Pipeline as Pipeline
 from .train.distill import DistillRecipe as DistillRecipe
 from .train.distill import distill as distill
+from .train.drafter import DrafterRecipe as DrafterRecipe
+from .train.drafter import train_drafter as train_drafter
 from .train.head import HeadRecipe as HeadRecipe
 from .train.head import train_head as train_head
 from .tune.search import tune_plan as tune_plan

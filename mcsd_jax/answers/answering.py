@@ -5,7 +5,7 @@ import dataclasses
 import os
 import tempfile
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from jaxtyping import Array, Float
 from tqdm.auto import tqdm
 
 from mcsd_jax.answers.stored import AnswerFolder, Answers, Split, as_float16
+from mcsd_jax.answers.texts import Recorder, Text, TextFolder
 from mcsd_jax.checkpoints.files import is_remote, read_json
 from mcsd_jax.checkpoints.identity import digest, require_same_run, weights_digest
 from mcsd_jax.core.arrays import whole_number
@@ -59,22 +60,15 @@ def answer_prompts(
     max_new_tokens: int = 128,
     max_prompt_tokens: int = 512,
     batch_size: int | None = None,
+    texts: TextFolder | None = None,
     **encoding: Any,
 ) -> AnswerFolder:
     """The target's answers, in `work`. A very long prompt is left out, since it would widen its whole batch."""
     if np.any(sampling.for_batch(1).greedy):
         raise InputError("temperature must be over 0: greedy decoding is always trained for as well")
-    if unknown := encoding.keys() - {"chat", "tools", "chat_template_kwargs", "continue_final_message"}:
-        raise InputTypeError(f"training has no setting {min(unknown)!r}")
+    check_encoding(encoding)
     job = pipeline.prepare(prompts, max_new_tokens=max_new_tokens, plan=Plan(), **encoding)
-    longest = min(whole_number(max_prompt_tokens, "max_prompt_tokens", least=1), pipeline.target.context_length - 1)
-    kept = [tokens for tokens in job.tokens if len(tokens) <= longest]
-    if len(kept) < len(Split):
-        raise InputError(f"training needs at least {len(Split)} prompts of up to {longest} tokens, got {len(kept)}")
-    if len(kept) < len(job.tokens):
-        warnings.warn(
-            f"{len(job.tokens) - len(kept)} prompts are over {longest} tokens, and are left out", stacklevel=3
-        )
+    kept = [job.tokens[index] for index in short_enough(job.tokens, max_prompt_tokens, pipeline.target)]
     with locked_folder(work):
         return collect(
             pipeline.target,
@@ -85,9 +79,26 @@ def answer_prompts(
             eos_ids=pipeline.eos_ids,
             half_greedy=True,
             batch_size=batch_size,
+            texts=texts,
             seed=seed,
             progress=progress,
         )
+
+
+def check_encoding(encoding: Mapping[str, Any]) -> None:
+    if unknown := encoding.keys() - {"chat", "tools", "chat_template_kwargs", "continue_final_message"}:
+        raise InputTypeError(f"training has no setting {min(unknown)!r}")
+
+
+def short_enough(prompts: Sequence[Sequence[int]], max_prompt_tokens: int, target: Model) -> list[int]:
+    """The indices of the prompts to train on."""
+    longest = min(whole_number(max_prompt_tokens, "max_prompt_tokens", least=1), target.context_length - 1)
+    kept = [index for index, tokens in enumerate(prompts) if len(tokens) <= longest]
+    if len(kept) < len(Split):
+        raise InputError(f"training needs at least {len(Split)} prompts of up to {longest} tokens, got {len(kept)}")
+    if len(kept) < len(prompts):
+        warnings.warn(f"{len(prompts) - len(kept)} prompts are over {longest} tokens, and are left out", stacklevel=4)
+    return kept
 
 
 def collect(
@@ -102,8 +113,9 @@ def collect(
     eos_ids: Sequence[int] | None = None,
     half_greedy: bool = False,
     batch_size: int | None = None,
+    texts: TextFolder | None = None,
 ) -> AnswerFolder:
-    """Answer the prompts, leaving out the batches that `folder` already has."""
+    """Answer the prompts, leaving out the batches that `folder` already has. New answers also go to `texts`."""
     record = folder / "answers.json"
     earlier = read_json(record) if record.exists() else None
     if batch_size is None and earlier:  # the free memory may have changed since
@@ -128,6 +140,8 @@ def collect(
     batch_size = min(batch_size, len(order))
     answers = AnswerFolder(folder, -(-len(order) // batch_size))
     decoder = make_decoder(target, None, Plan(), max_new_tokens=max_new_tokens, eos_ids=eos_ids)
+    if texts is not None:
+        decoder = dataclasses.replace(decoder, drafter=Recorder(texts.layers, hidden_width(target)))
     missing = [batch for batch in range(len(answers)) if not answers.file(batch).exists()]
     done = len(answers) - len(missing)
     for batch in tqdm(missing, "answering", total=len(answers), initial=done, unit="batch", disable=not progress):
@@ -143,22 +157,24 @@ def collect(
             sampling=dataclasses.replace(sampling, temperature=np.where(greedy, 0, sampling.temperature)),
             budgets=np.where(np.arange(count) < len(indices), max_new_tokens, 0),
         )
-        result, hidden = to_host(_answer(decoder, rows))
+        result, hidden, states = to_host(_answer(decoder, rows))
         made = Answers(result.sequences, lengths, result.lengths, hidden, np.array(indices))  # type: ignore[arg-type]
+        if texts is not None:
+            on_first_process(_write_texts, texts, made, states)
         on_first_process(_write, answers.file(batch), made, len(indices))
     return answers
 
 
 @jax.jit
-def _answer(decoder: Decoder, rows: Rows) -> tuple[Result, Float[Array, "batch new hidden"]]:
-    def run(decoder: Decoder, rows: Rows) -> tuple[Result, Array]:
+def _answer(decoder: Decoder, rows: Rows) -> tuple[Result, Float[Array, "batch new hidden"], Any]:
+    def run(decoder: Decoder, rows: Rows) -> tuple[Result, Array, Any]:
         def record(kept: Array, before: State, examined: Examined, after: State) -> Array:
             latest = jnp.where((after.lengths > before.lengths)[:, None], examined.scores.hidden[:, 0], 0)
             return kept.at[jnp.arange(batch), before.stats.rounds[:batch]].set(as_float16(latest[:batch]), mode="drop")
 
         batch = len(rows.prompts)
         end, hidden = decoder.run(rows, jnp.zeros((batch, decoder.max_new_tokens, width), jnp.float16), record)
-        return decoder.result(end, batch), hidden
+        return decoder.result(end, batch), hidden, jax.tree.map(lambda states: states[:batch], end.draft)
 
     width = hidden_width(decoder.target)
     return placement_of(decoder.target).run(run, decoder, rows, batch=len(rows.prompts))
@@ -167,6 +183,12 @@ def _answer(decoder: Decoder, rows: Rows) -> tuple[Result, Float[Array, "batch n
 def _write(path: Path, answers: Answers, rows: int) -> None:
     with replacing(path) as file:
         np.savez(file, **{name: array[:rows] for name, array in answers._asdict().items()})
+
+
+def _write_texts(texts: TextFolder, answers: Answers, states: np.ndarray) -> None:
+    for row, index in enumerate(answers.indices):
+        start, end = int(answers.starts[row]), int(answers.starts[row] + answers.lengths[row])
+        texts.write(int(index), Text(np.asarray(answers.sequences[row, :end]), start, states[row, : end - 1]))
 
 
 @contextlib.contextmanager

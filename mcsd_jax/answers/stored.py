@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from mcsd_jax.answers.texts import Text
 from mcsd_jax.core.errors import InputError
 from mcsd_jax.core.sampling import Prefix
 from mcsd_jax.models.protocol import Model
@@ -113,6 +114,11 @@ class AnswerFolder:
 
     def row(self, batch: int, row: int) -> Answers:
         return self[batch].row(row)
+
+    def texts(self, batch: int) -> list[tuple[int, Text]]:
+        """Each prompt's index, and its tokens with its answer's."""
+        rows = zip(*self._read(batch, "indices", "sequences", "starts", "lengths"), strict=True)
+        return [(int(index), Text(tokens[: start + length], int(start))) for index, tokens, start, length in rows]
 
     def file(self, batch: int) -> Path:
         return self.path / f"{batch:06}.npz"

@@ -1,17 +1,27 @@
 """Models with random weights in well-known shapes, for timing without a download."""
 
+import contextlib
+import dataclasses
 import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh
 
+from mcsd_jax.checkpoints.drafter_configs import OURS, design_of, usual_layers
+from mcsd_jax.checkpoints.drafters import DrafterFiles, beside
+from mcsd_jax.checkpoints.files import CheckpointError
 from mcsd_jax.checkpoints.load import Checkpoint, check_fits, draft_placement, resolve_dtype
 from mcsd_jax.core.errors import InputError
 from mcsd_jax.core.sharding import Placement
+from mcsd_jax.core.subset import Subset
+from mcsd_jax.draft.growing import TreeDrafter
+from mcsd_jax.draft.network import Network
+from mcsd_jax.models.architecture import Architecture
 from mcsd_jax.models.families import describe
-from mcsd_jax.models.layout import Weight, layout
+from mcsd_jax.models.layout import Layout, layout
 from mcsd_jax.models.transformer import Source, Transformer
 
 
@@ -45,6 +55,13 @@ SHAPES = {
     "smollm2-360m": _llama(32, 960, 2560, 15, 5, 49152, tied=True),
     "smollm2-1.7b": _llama(24, 2048, 8192, 32, 32, 49152, tied=True),
 }
+_BLOCKS = {"num_hidden_layers": 5, "mask_token_id": 0}
+# The usual published sizes. Their layers are as wide as the target's.
+DRAFTERS: dict[str, dict[str, Any]] = {
+    "eagle3": {"draft_vocab_size": 32000},
+    "dflash": {**_BLOCKS, "block_size": 16},
+    "dspark": {**_BLOCKS, "block_size": 7, "markov_rank": 256, "enable_confidence_head": True},
+}
 
 
 def shape_config(name: str) -> dict[str, Any]:
@@ -52,17 +69,44 @@ def shape_config(name: str) -> dict[str, Any]:
     try:
         return SHAPES.get(name.lower()) or dict(Checkpoint.open(name).source.config)
     except InputError as error:
-        raise InputError(f"{error}; the named architectures are {', '.join(SHAPES)}") from None
+        raise InputError(
+            f"{error}; the named architectures are {', '.join(SHAPES)}, and the drafters {', '.join(DRAFTERS)}"
+        ) from None
 
 
 def random_pair(
     target: str, draft: str | None, dtype: Any, mesh: Mesh | None
-) -> tuple[Transformer, Transformer | None]:
+) -> tuple[Transformer, Transformer | TreeDrafter | None]:
     """Placed on the mesh as a `Pipeline` places them."""
-    drafter = (
-        None if draft is None else random_model(draft, dtype, draft_placement(describe(shape_config(draft)), mesh))
-    )
-    return random_model(target, dtype, Placement.on(mesh)), drafter
+    design = None if draft is None else drafter_design(draft, describe(shape_config(target)))
+    drafted = None
+    if draft is not None and design is None:
+        drafted = random_model(draft, dtype, draft_placement(layout(describe(shape_config(draft))), mesh))
+    model = random_model(target, dtype, Placement.on(mesh))
+    return model, drafted if design is None else random_drafter(design, model)
+
+
+def drafter_design(name: str, target: Architecture) -> Network | None:
+    """One of `DRAFTERS` in the target's sizes, or a checkpoint's. None if the name is a draft model's."""
+    if name.lower() not in DRAFTERS:
+        found = None
+        with contextlib.suppress(CheckpointError):  # `shape_config` then says what is wrong, with the names that work
+            found = None if name.lower() in SHAPES else DrafterFiles.find(name)
+        return found and found.design(target.shape, None, None)
+    settings, depth = DRAFTERS[name.lower()], len(target.layers)
+    config = _llama(1, target.width, target.ff_width, target.heads, target.kv_heads, target.vocab_size) | settings
+    layers = np.linspace(1, depth, 5).astype(int).tolist() if "block_size" in settings else usual_layers(depth)
+    config |= {"head_dim": target.head_dim, "architectures": [name], OURS: {"layers": layers}}
+    config["draft_vocab_size"] = min(config.get("draft_vocab_size", target.vocab_size), target.vocab_size)
+    return dataclasses.replace(design_of(config, **target.shape), source=Source(config, name=name))
+
+
+def random_drafter(design: Network, target: Transformer) -> TreeDrafter:
+    design = beside(design, target)
+    covered = design.outputs or target.vocab_size
+    subset = Subset.of(np.arange(covered), target.vocab_size) if covered < target.vocab_size else None
+    weights = _random_weights(design.source.name, design.layout(), target.dtype, design.placement)
+    return TreeDrafter(dataclasses.replace(design, weights=weights, subset=subset))
 
 
 def random_model(name: str, dtype: Any, placement: Placement) -> Transformer:
@@ -71,13 +115,15 @@ def random_model(name: str, dtype: Any, placement: Placement) -> Transformer:
     architecture = describe(source.config)
     placement = placement.dividing(architecture.divisible_axes)
     dtype = resolve_dtype(dtype, architecture, "bfloat16", placement)
-    check_fits(name, architecture, dtype, placement)
+    return Transformer(architecture, _random_weights(name, layout(architecture), dtype, placement), source, placement)
 
-    def make(index: int, weight: Weight) -> jax.Array:
-        return _noise(index, weight.shape, dtype, placement, weight.axes)
 
-    weights = {path: make(index, weight) for index, (path, weight) in enumerate(layout(architecture).items())}
-    return Transformer(architecture, weights, source, placement)
+def _random_weights(name: str, needed: Layout, dtype: Any, placement: Placement) -> dict[str, jax.Array]:
+    check_fits(name, needed, dtype, placement)
+    return {
+        path: _noise(index, each.shape, dtype, placement, each.axes)
+        for index, (path, each) in enumerate(needed.items())
+    }
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))

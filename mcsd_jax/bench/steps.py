@@ -18,12 +18,13 @@ from mcsd_jax.core.tree import TreeLike, parse_tree
 from mcsd_jax.decode.arguments import make_decoder, make_rows
 from mcsd_jax.decode.plan import Plan
 from mcsd_jax.decode.stream import decode_by_rounds
+from mcsd_jax.draft.growing import TreeDrafter
 from mcsd_jax.kernels import hardware
 from mcsd_jax.models.cache.full import Cache, KeyValues
 from mcsd_jax.models.prefill import causal, prefill
 from mcsd_jax.models.protocol import Model, devices_of, feed
-from mcsd_jax.models.shrink import quantize
 from mcsd_jax.models.transformer import Transformer
+from mcsd_jax.planning.planner import int8_copy
 
 VERSION = 1
 NODES = (8, 16, 32, 64, 128)
@@ -34,7 +35,7 @@ Step = Callable[[], Any]
 
 def step_costs(
     target: Transformer,
-    draft: Transformer | None,
+    draft: Transformer | TreeDrafter | None,
     *,
     tree: TreeLike = "4x2x2",
     int8_draft: bool = False,
@@ -53,9 +54,9 @@ def step_costs(
     """
     tree = parse_tree(tree)
     if int8_draft and draft is not None:
-        draft = quantize(draft)
+        draft = int8_copy(draft)
     longest = context + (repeats + 1) * (tree.depth + 1)
-    if longest >= min(model.context_length for model in (target, draft) if model is not None):
+    if longest >= min(model.context_length for model in (target, draft) if isinstance(model, Transformer)):
         raise InputError(f"the timed rounds need a context of over {longest} tokens, which these models lack")
     tokens = np.random.default_rng(0).integers(target.vocab_size, size=(batch, context), dtype=np.int32)
     prompts = target, tokens, np.full(batch, context, np.int32)
@@ -77,7 +78,7 @@ def step_costs(
     read = dict.fromkeys(steps, target_bytes) | {
         _OVERHEAD: 0,
         "prefill": target_bytes,
-        "whole round": target_bytes + (tree.depth * _bytes_read(draft) if draft else 0),
+        "whole round": target_bytes + _drafting_bytes(draft, tree.depth, target),
     }
     settings: dict[str, Any] = {
         "target": target.source.name,
@@ -162,9 +163,7 @@ class _FreeModel:
         return Cache.empty(layers=1, batch=batch, heads=1, capacity=capacity, head_dim=1)
 
 
-def _rounds(
-    tokens: np.ndarray, max_new_tokens: int, tree: TreeLike, verifier: str, target: Model, draft: Model | None
-) -> Step:
+def _rounds(tokens: np.ndarray, max_new_tokens: int, tree: TreeLike, verifier: str, target: Model, draft: Any) -> Step:
     """A function that runs the next round each time that it is called."""
     depth = max(parse_tree(tree).depth, 1)
     plan = Plan(tree=str(tree), verifier=verifier, min_depth=depth)
@@ -179,10 +178,28 @@ def _score(target: Model, cache: Cache, nodes: int) -> jax.Array:
     return target.logits(feed(target, offsets, cache.lengths[:, None] + offsets, mask, cache).hidden)
 
 
-def _bytes_read(model: Transformer) -> int:
+def _bytes_read(model: Any) -> int:
     """The weights that a call reads on each device. Of a table that is only looked up, it reads next to nothing."""
-    unread = {"position_embedding.weight", *([] if model.output is None else ["embedding.weight"])}
-    return sum(array.addressable_shards[0].data.nbytes for path, array in model.weights.items() if path not in unread)
+    tied = isinstance(model, Transformer) and model.output is None
+    read = (
+        array
+        for path, array in model.weights.items()
+        if "embedding" not in path or (tied and path == "embedding.weight")
+    )
+    return sum(map(_bytes_of, read))
+
+
+def _drafting_bytes(draft: Any, depth: int, target: Transformer) -> int:
+    if not isinstance(draft, TreeDrafter):
+        return depth * _bytes_read(draft) if draft else 0
+    network: Any = draft.expander
+    once = _bytes_of(network.weights["fc.weight"])
+    borrowed = 0 if network.outputs else _bytes_of((target.output or target.embedding).weight.get_value())
+    return once + (_bytes_read(network) - once + borrowed) * (1 if network.one_pass else depth)
+
+
+def _bytes_of(array: jax.Array) -> int:
+    return array.addressable_shards[0].data.nbytes
 
 
 def _measured_bandwidth() -> float:

@@ -14,6 +14,7 @@ from jax.sharding import Mesh
 
 from mcsd_jax.checkpoints import store
 from mcsd_jax.checkpoints.adapters import Adapter
+from mcsd_jax.checkpoints.drafter_configs import kind_of
 from mcsd_jax.checkpoints.files import TOKENIZER_FILES, CheckpointError, Files, is_remote, read_json
 from mcsd_jax.checkpoints.tensors import Index, Tensor, open_tensors
 from mcsd_jax.core.errors import InputError
@@ -21,7 +22,7 @@ from mcsd_jax.core.sharding import Axes, Placement
 from mcsd_jax.kernels import hardware
 from mcsd_jax.models.architecture import Architecture
 from mcsd_jax.models.families import FAMILIES, describe
-from mcsd_jax.models.layout import OUTPUT_LAYER, Weight, count_parameters, layout
+from mcsd_jax.models.layout import OUTPUT_LAYER, Layout, Weight, count_parameters, layout
 from mcsd_jax.models.params import assemble, checked_dtype, match_names
 from mcsd_jax.models.transformer import Source, Transformer
 
@@ -71,6 +72,10 @@ class Checkpoint:
         adapter = Adapter.find(own)
         files = own if adapter is None else adapter.base()
         config = read_json(files.require("config.json"))
+        if kind_of(config):
+            raise CheckpointError(
+                f"{name} is a drafter, and no language model; give it as the draft, or to load_drafter"
+            )
         try:
             architecture = describe(config)
         except InputError as error:
@@ -86,12 +91,12 @@ class Checkpoint:
         placement = placement.dividing(self.architecture.divisible_axes)
         if self.saved is not None:
             dtype = self._dtype(dtype, str(self.saved.metadata.get("dtype")), placement)
-            check_fits(self.source.name, self.architecture, dtype, placement)
-            weights = self.saved.restore(abstract_weights(self.architecture, dtype, placement))
+            check_fits(self.source.name, layout(self.architecture), dtype, placement)
+            weights = self.saved.restore(abstract_weights(layout(self.architecture), dtype, placement))
             return Transformer(self.architecture, weights, self.source, placement)
 
         if dtype is not None and not _is_auto(dtype):  # before a long download
-            check_fits(self.source.name, self.architecture, checked_dtype(dtype), placement)
+            check_fits(self.source.name, layout(self.architecture), checked_dtype(dtype), placement)
         architecture, source = self.architecture, self.source
         tensors = open_tensors(self.files, allow_pickle=allow_pickle)
         names = match_names(architecture, {name: tensor.shape for name, tensor in tensors.items()}, source.name)
@@ -111,8 +116,10 @@ class Checkpoint:
                 raise CheckpointError(f"{source.name}: {name} holds {tensor.dtype}; use an unquantised checkpoint")
         stored = Counter(tensor.dtype for tensor in tensors.values() if len(tensor.shape) > 1).most_common(1)[0][0]
         dtype = self._dtype(dtype, stored.replace("float64", "float32"), placement)
-        check_fits(source.name, architecture, dtype, placement)
-        weights = {path: _read(weight, tensors, dtype, placement) for path, weight in layout(architecture).items()}
+        check_fits(source.name, layout(architecture), dtype, placement)
+        weights = {
+            path: read_weight(weight, tensors, dtype, placement) for path, weight in layout(architecture).items()
+        }
         return Transformer(architecture, weights, source, placement)
 
     def _dtype(self, asked: Any, stored: str, placement: Placement) -> jnp.dtype:
@@ -123,33 +130,33 @@ def resolve_dtype(asked: Any, architecture: Architecture, stored: str, placement
     if _is_auto(asked):
         overflows = FAMILIES[architecture.family].overflows_float16
         asked = hardware.fastest_dtype(
-            placement.devices, stored, count_parameters(architecture), overflows_float16=overflows
+            placement.devices, stored, count_parameters(layout(architecture)), overflows_float16=overflows
         )
     return checked_dtype(asked)
 
 
-def abstract_weights(architecture: Architecture, dtype: Any, placement: Placement) -> dict[str, Any]:
+def abstract_weights(needed: Layout, dtype: Any, placement: Placement) -> dict[str, Any]:
     """Each weight's shape, dtype and sharding."""
     return {
         path: jax.ShapeDtypeStruct(weight.shape, dtype, sharding=placement.sharding(*weight.axes))
-        for path, weight in layout(architecture).items()
+        for path, weight in needed.items()
     }
 
 
-def bytes_per_device(architecture: Architecture, dtype: Any, placement: Placement) -> int:
-    weights = abstract_weights(architecture, dtype, placement).values()
+def bytes_per_device(needed: Layout, dtype: Any, placement: Placement) -> int:
+    weights = abstract_weights(needed, dtype, placement).values()
     shapes = (weight.sharding.shard_shape(weight.shape) if weight.sharding else weight.shape for weight in weights)
     return sum(map(math.prod, shapes)) * jnp.dtype(dtype).itemsize
 
 
-def draft_placement(architecture: Architecture, mesh: Mesh | None, axes: Axes | None = None) -> Placement:
+def draft_placement(needed: Layout, mesh: Mesh | None, axes: Axes | None = None) -> Placement:
     """A small draft is copied to each device, which saves its collectives. A large one is cheaper to read in parts."""
-    return Placement.on(mesh, axes, replicate=count_parameters(architecture) < 1.5e9)
+    return Placement.on(mesh, axes, replicate=count_parameters(needed) < 1.5e9)
 
 
-def check_fits(name: str, architecture: Architecture, dtype: jnp.dtype, placement: Placement) -> None:
+def check_fits(name: str, weights: Layout, dtype: jnp.dtype, placement: Placement) -> None:
     """Raise if a device says that it has too little memory left for its share of the weights."""
-    needed = bytes_per_device(architecture, dtype, placement)
+    needed = bytes_per_device(weights, dtype, placement)
     for device in hardware.local(placement.devices):
         if (free := hardware.free_memory(device)) is not None and free < needed:
             raise CheckpointError(
@@ -162,7 +169,7 @@ def _is_auto(dtype: Any) -> bool:
     return isinstance(dtype, str) and dtype == "auto"
 
 
-def _read(weight: Weight, tensors: Mapping[str, Tensor], dtype: jnp.dtype, placement: Placement) -> jax.Array:
+def read_weight(weight: Weight, tensors: Mapping[str, Tensor], dtype: jnp.dtype, placement: Placement) -> jax.Array:
     def shard(index: Index | None) -> np.ndarray:
         parts = zip(index or [slice(None)] * len(weight.shape), weight.shape, strict=True)
         bounded = tuple(slice(*part.indices(size)[:2]) for part, size in parts)

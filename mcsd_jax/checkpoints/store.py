@@ -26,7 +26,7 @@ from mcsd_jax.core.sharding import agreed_json, on_first_process
 from mcsd_jax.files.locks import locked_folder
 
 MANIFEST = "mcsd.json"
-VERSIONS = {"model": 1, "head": 1, "training": 1}
+VERSIONS = {"model": 1, "head": 2, "training": 1, "drafter": 1}  # each earlier one is read too
 
 _SAVE = re.compile(r"save-([0-9]+)")
 _ARRAYS, _WRITTEN = "arrays", ".mcsd-written"
@@ -75,6 +75,11 @@ def holds_save(folder: Name) -> bool:
     return (is_remote(folder) or Path(folder).expanduser().is_dir()) and (place(folder) / MANIFEST).exists()
 
 
+def kind_of(folder: Name) -> Any:
+    """What the folder holds a save of, if anything."""
+    return read_json(place(folder) / MANIFEST).get("format") if holds_save(folder) else None
+
+
 def open_save(name: Name, kind: str) -> Saved:
     folder = place(name)
     if not holds_save(folder):
@@ -82,7 +87,7 @@ def open_save(name: Name, kind: str) -> Saved:
     manifest = read_json(folder / MANIFEST)
     if manifest.get("format") != kind:
         raise CheckpointError(f"{folder} holds a {manifest.get('format')!r}, not a {kind}; use another folder")
-    if manifest.get("version") != VERSIONS[kind]:
+    if manifest.get("version") not in range(1, VERSIONS[kind] + 1):
         raise CheckpointError(
             f"{folder} has {kind} format version {manifest.get('version')!r}, and this release reads "
             f"{VERSIONS[kind]}; upgrade mcsd-jax"

@@ -59,7 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--random-weights",
         action="store_true",
-        help="time single steps; a model may be an architecture such as llama-3-8b",
+        help="time single steps; a model may be an architecture such as llama-3-8b, or eagle3 or dflash",
     )
     group.add_argument("--context", type=options.count(1), metavar="N", help="tokens in the cache; default: 128")
     group.add_argument(

@@ -20,6 +20,7 @@ def run(arguments: argparse.Namespace) -> None:
     from mcsd_jax.bench.summary import format_estimate, format_table
     from mcsd_jax.train.distill import DistillRecipe, distill
 
+    options.require(arguments, "target_model", "draft_model")
     recipe = DistillRecipe(
         **options.settings_of(arguments, *(field.name for field in dataclasses.fields(DistillRecipe)))
     )

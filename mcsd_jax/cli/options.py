@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 _NUMBERS = ("top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 SAMPLING = (*_NUMBERS, "logit_bias", "min_new_tokens")
+DRAFTER = ("draft_layers", "draft_rope_theta")
 CHAT = ("chat", "tools", "chat_template_kwargs", "continue_final_message")
 
 
@@ -70,7 +71,11 @@ def add_models(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--disable-tqdm", dest="progress", action="store_false", help="show no progress bars")
     group = parser.add_argument_group("models")
     group.add_argument("--target-model", metavar="NAME", help="a hub name or a folder")
-    group.add_argument("--draft-model", metavar="NAME", help="a faster model with the same tokenizer")
+    group.add_argument("--draft-model", metavar="NAME", help="a faster model with the same tokenizer, or a drafter")
+    group.add_argument(
+        "--draft-layers", nargs="+", type=count(0), metavar="N", help="the target's that a drafter reads"
+    )
+    group.add_argument("--draft-rope-theta", type=float, metavar="X", help="in place of a drafter's own")
     group.add_argument("--tokenizer", metavar="NAME", help="default: the target's")
     group.add_argument("--dtype", choices=("auto", "float32", "bfloat16", "float16"), default="auto")
     group.add_argument("--fp16", dest="dtype", action="store_const", const="float16", help="--dtype float16")
@@ -124,12 +129,18 @@ def add_training(parser: argparse.ArgumentParser) -> None:
 
 
 def training_of(arguments: argparse.Namespace) -> dict[str, Any]:
-    """The arguments that `train_head` and `distill` share."""
-    require(arguments, "target_model", "draft_model", "prompts", "out")
-    rows = prompts_of(arguments)
+    """The arguments that every training takes."""
+    require(arguments, "target_model", "prompts", "out")
+    rows, answers = prompts_of(arguments), {}
+    if (field := getattr(arguments, "answer_field", None)) is not None:
+        if lacking := next((row for row in rows if not row.columns.get(field)), None):
+            raise InputError(
+                f"{lacking.place} has no answer under {field!r}; it has {', '.join(lacking.columns) or 'no more'}"
+            )
+        answers = {"answers": [row.columns[field] for row in rows]}
     pipeline, prompts = pipeline_of(arguments, rows), [row.prompt for row in rows]
     names = ("out", "work", "seed", "progress", "max_new_tokens", "max_prompt_tokens", "batch_size", *CHAT)
-    return {"pipeline": pipeline, "prompts": prompts, **settings_of(arguments, *names)}
+    return {"pipeline": pipeline, "prompts": prompts, **answers, **settings_of(arguments, *names)}
 
 
 def add_sampling(group: Any, *, several_temperatures: bool = False) -> None:
@@ -275,7 +286,7 @@ def pipeline_of(
         dtype=(resumed or {}).get("dtype", "auto") if arguments.dtype == "auto" else arguments.dtype,
         mesh=mesh_of(arguments),
         head=getattr(arguments, "head", None),
-        tokenizer=arguments.tokenizer,
+        **settings_of(arguments, "tokenizer", *DRAFTER),
     )
     for row in rows:
         pipeline.encode(row.prompt, name=row.place, **settings_of(arguments, *CHAT))

@@ -12,6 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_training(parser)
     options.add_sampling(parser.add_argument_group("sampling to train for, besides greedy (default: temperature 1)"))
     group = parser.add_argument_group("recipe")
+    group.add_argument("--judges", choices=("drawn", "fed"), help="a token as it is drawn (the default), or once fed")
     group.add_argument("--blocks", type=options.count(0), metavar="N", help="residual blocks; default: 3")
     group.add_argument("--rejection-weight", type=float, metavar="X", help="default: 1; the paper: 6")
     group.add_argument(
@@ -32,6 +33,7 @@ def run(arguments: argparse.Namespace) -> None:
     from mcsd_jax.core.sampling import Sampling
     from mcsd_jax.train.head import HeadRecipe, train_head
 
+    options.require(arguments, "target_model", "draft_model")
     recipe = HeadRecipe(**options.settings_of(arguments, *(field.name for field in dataclasses.fields(HeadRecipe))))
     sampling = Sampling(**options.settings_of(arguments, "temperature", *options.SAMPLING))
     report = train_head(recipe=recipe, sampling=sampling, **options.training_of(arguments)).report

@@ -88,7 +88,7 @@ def _as_config(arguments: argparse.Namespace, plan: "Plan", batch_size: int) -> 
     """The plan and what it was tuned for, as flags of `generate` and `bench`."""
     settings = {
         "version": config.VERSION,
-        **options.settings_of(arguments, "target_model", "draft_model", "tokenizer", "dtype", "mesh"),
+        **options.settings_of(arguments, "target_model", "draft_model", *options.DRAFTER, "tokenizer", "dtype", "mesh"),
         "head": arguments.head if plan.use_head else None,
         **options.settings_of(arguments, "temperature", *options.SAMPLING, *options.CHAT[1:]),
         "no_chat": None if arguments.chat else True,
@@ -96,7 +96,7 @@ def _as_config(arguments: argparse.Namespace, plan: "Plan", batch_size: int) -> 
         **{
             name: value
             for name, value in vars(plan).items()
-            if plan.tree and name not in ("tree_attention", "use_head")
+            if plan.tree and name not in ("tree_attention", "use_head", "drafter")
         },
         "tree": plan.tree or "none",
         "lookup": plan.lookup or None,

@@ -1,6 +1,7 @@
 """From logits to the distribution that is sampled."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 from mcsd_jax.core.arrays import AnyArray, as_array, is_concrete, per_row
 from mcsd_jax.core.errors import InputError
 from mcsd_jax.core.processors import Bias, Prefix, Processor, Processors, map_rows
+from mcsd_jax.core.subset import Subset, over_all_tokens
 from mcsd_jax.kernels.threshold import ALL_BITS, ordered, threshold
 
 _ROUGH_BITS = 16  # a float's sign, its exponent and 7 bits more
@@ -148,6 +150,7 @@ def policy_logits(
     *,
     rough: bool = False,
     spared: Float[Array, "batch nodes vocab"] | None = None,
+    subset: Subset | None = None,
 ) -> Float[Array, "batch nodes vocab"]:
     """The logits that are sampled: a dropped token has -inf.
 
@@ -156,18 +159,25 @@ def policy_logits(
         prefixes: gives each node's text, and runs only if something reads it.
         rough: top-k and top-p take half the time, and also keep tokens that nearly tie with the last one.
         spared: a token whose logit lies less than this far under one that the filters keep is kept too.
+        subset: the tokens that `logits` are for, if not all.
     """
+
+    def steer(step: Callable[[Array, Prefix], Array], logits: Array) -> Array:
+        return over_all_tokens(lambda whole: step(whole, prefixes()), logits, subset)
+
     if isinstance(sampling.logit_bias, Bias):
-        logits = sampling.logit_bias.add_to(logits, prefixes())
+        logits = steer(sampling.logit_bias.add_to, logits)
     numbers = dataclasses.replace(sampling, processor=None, logit_bias=None)
     # Each cond is outside any vmap, so a step that no row uses costs nothing.
     penalised = (
         (sampling.repetition_penalty != 1) | (sampling.presence_penalty != 0) | (sampling.frequency_penalty != 0)
     )
-    penalise = jax.vmap(jax.vmap(_penalise, (0, 0, None)))
-    logits = jax.lax.cond(penalised.any(), lambda x: penalise(x, prefixes(), numbers), lambda x: x, logits)
+    penalise = jax.vmap(jax.vmap(_penalise, (None, 0, 0)))
+    logits = jax.lax.cond(
+        penalised.any(), lambda x: steer(functools.partial(penalise, numbers), x), lambda x: x, logits
+    )
     if sampling.processor is not None:
-        logits = Processors.of(sampling.processor).apply(logits, prefixes())
+        logits = steer(Processors.of(sampling.processor).apply, logits)
     settings = jax.tree.map(lambda value: value[:, None, None], numbers)
     shifted = logits - jax.lax.stop_gradient(logits.max(-1, keepdims=True))
     scaled = shifted / jnp.where(settings.greedy, 1.0, settings.temperature)
@@ -215,7 +225,7 @@ def fit_vocabulary(logits: Float[Array, "*nodes draft_vocab"], size: int) -> Flo
     return jnp.pad(logits[..., :size], [(0, 0)] * (logits.ndim - 1) + [(0, missing)], constant_values=-jnp.inf)
 
 
-def _penalise(logits: Float[Array, "vocab"], prefix: Prefix, sampling: Sampling) -> Float[Array, "vocab"]:
+def _penalise(sampling: Sampling, logits: Float[Array, "vocab"], prefix: Prefix) -> Float[Array, "vocab"]:
     places = jnp.arange(len(prefix.tokens))
 
     def counts(start: Array | int) -> Array:

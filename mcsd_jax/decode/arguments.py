@@ -28,6 +28,7 @@ from mcsd_jax.draft.fixed import FixedShape
 from mcsd_jax.draft.growing import TreeDrafter
 from mcsd_jax.draft.head import Head
 from mcsd_jax.draft.lookup import LookupDrafter
+from mcsd_jax.draft.network import Network
 from mcsd_jax.draft.plain import NoDrafter
 from mcsd_jax.draft.shape import Shape
 from mcsd_jax.draft.token_model import TokenModel
@@ -135,7 +136,10 @@ def _drafter(target: Model, draft: Model | Drafter, plan: Plan, head: Head | Non
         raise InputError(f"tree must be {OWN!r} for a drafter that shapes its own, and for no other; got {plan.tree}")
     if shapes_itself(draft):
         return draft  # type: ignore[return-value]
-    if not isinstance(draft, Drafter) and placement_of(draft).mesh not in (None, placement_of(target).mesh):
+    source: Any = draft.expander if isinstance(draft, TreeDrafter) else TokenModel(draft)  # type: ignore[arg-type]
+    if isinstance(source, Network):
+        source.check_fits(target)
+    if placement_of(getattr(source, "model", source)).mesh not in (None, placement_of(target).mesh):
         raise InputError("draft is on a mesh that the target is not on; load both with the same mesh=")
     if not (tree := parse_tree(plan.tree or "")).depth:
         return NoDrafter()
@@ -144,7 +148,7 @@ def _drafter(target: Model, draft: Model | Drafter, plan: Plan, head: Head | Non
         if isinstance(tree, DynamicTree)
         else FixedShape(head, plan.min_depth, tree, head is not None or plan.stop_threshold is not None)
     )
-    return TreeDrafter(draft.expander if isinstance(draft, TreeDrafter) else TokenModel(draft), shape)  # type: ignore[arg-type]
+    return TreeDrafter(source, shape)
 
 
 def _checked_sampling(sampling: Sampling, decoder: Decoder, batch: int, name: str) -> Sampling:

@@ -17,6 +17,7 @@ from mcsd_jax.core.errors import InputError
 from mcsd_jax.core.processors import Prefix
 from mcsd_jax.core.proposal import Proposal
 from mcsd_jax.core.sampling import Sampling
+from mcsd_jax.core.subset import widened
 from mcsd_jax.decode.arguments import make_decoder, make_rows
 from mcsd_jax.decode.decoder import Decoder
 from mcsd_jax.decode.plan import OWN, Plan, shapes_itself
@@ -116,7 +117,8 @@ def _propose(record: Any, decoder: Decoder, rows: Rows, scripts: Int[Array, "row
                 raise InputError(
                     f"the check takes draws for up to {_MOST_NODES} nodes and children; check a smaller version"
                 )
-            asked = _lumped(request.q), request.picks, request.wanted, jnp.full(batch, request.replace)
+            q = _lumped(widened(request.q, request.subset))
+            asked = q, request.picks, request.wanted, jnp.full(batch, request.replace)
             jax.debug.callback(record, request.step, *asked)
             tokens = scripts.take(np.arange(batch), 0, mode="clip")[:, request.step, :nodes, :children]
             return tokens.clip(0), tokens >= 0

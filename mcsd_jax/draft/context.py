@@ -14,6 +14,7 @@ from mcsd_jax.core.keys import Purpose, uniforms
 from mcsd_jax.core.processors import Prefix
 from mcsd_jax.core.proposal import Drawing, Kind
 from mcsd_jax.core.sampling import Sampling, fit_vocabulary, policy_logits
+from mcsd_jax.core.subset import Subset, columns_of
 from mcsd_jax.models.protocol import Model
 
 Prefixes = Callable[[], Prefix]  # the text at each node, made only if something reads it
@@ -21,7 +22,7 @@ Tokens = tuple[Int[Array, "batch nodes children"], Bool[Array, "batch nodes chil
 
 
 class Request(NamedTuple):
-    """One call of `Context.draw`. Its random numbers are those from `first` on."""
+    """One call of `Context.draw`. Its random numbers are those from `first` on, and `q` is over any `subset`."""
 
     q: Float[Array, "batch nodes vocab"]
     picks: Bool[Array, "batch nodes children"]
@@ -30,6 +31,7 @@ class Request(NamedTuple):
     step: Int[Array, ""] | int
     first: Int[Array, ""] | int
     prefixes: Prefixes
+    subset: Subset | None
 
 
 class Drawn(NamedTuple):
@@ -68,10 +70,14 @@ class Context:
         return jnp.take_along_axis(self.text.tokens, self.text.length[:, None] - 1, axis=1, mode="clip")
 
     def distribution(
-        self, logits: Float[Array, "batch nodes draft_vocab"], prefixes: Prefixes | None = None
+        self,
+        logits: Float[Array, "batch nodes draft_vocab"],
+        prefixes: Prefixes | None = None,
+        subset: Subset | None = None,
     ) -> Float[Array, "batch nodes vocab"]:
         """A `q` for each node, under the draft's settings. Without `prefixes`, penalties see only `text`."""
-        return draft_distribution(logits, self.sampling, prefixes or self._text_at(logits), self.target.vocab_size)
+        prefixes = prefixes or self._text_at(logits)
+        return draft_distribution(logits, self.sampling, prefixes, self.target.vocab_size, subset)
 
     def draw(
         self,
@@ -83,6 +89,7 @@ class Context:
         wanted: Bool[Array, "batch nodes"] | None = None,
         prefixes: Prefixes | None = None,
         per_step: int = 2**15,
+        subset: Subset | None = None,
     ) -> Drawn:
         """Children for each node, drawn as the verifier needs. A greedy row gets the top picks.
 
@@ -91,15 +98,16 @@ class Context:
             broods: how many of each node's children will be proposed, if not all.
             wanted: the nodes that are to get children, if not all.
             per_step: the most tokens that any call draws for a row.
+            subset: the tokens that `q` is over, if not all.
         """
         last = jnp.full(q.shape[1], children - 1) if broods is None else broods - 1
         leading = (jnp.arange(children) < last[:, None]) & (self.drawing is Drawing.PICKS_THEN_ONE)
         picks = self.sampling.greedy[:, None, None] | leading[None]
         wanted = (q.sum(-1) > 0) & (True if wanted is None else wanted)
         replace, prefixes = self.drawing is Drawing.WITH_REPLACEMENT, prefixes or self._text_at(q)
-        tokens, found = self.dice(Request(q, picks, wanted, replace, step, step * per_step, prefixes))
+        tokens, found = self.dice(Request(q, picks, wanted, replace, step, step * per_step, prefixes, subset))
         if self.drawing is Drawing.PICKS_THEN_ONE:
-            q = jax.vmap(jax.vmap(without_picks))(q, tokens, picks & found)
+            q = jax.vmap(jax.vmap(without_picks))(q, columns_of(tokens, subset), picks & found)
         kinds = jnp.where(found & wanted[..., None], jnp.where(picks, Kind.FIXED, Kind.SAMPLED), Kind.VOID)
         return Drawn(tokens, kinds.astype(jnp.int32), q)
 
@@ -115,16 +123,22 @@ def roll(keys: Key[Array, "batch"], rounds: Int[Array, "batch"], request: Reques
         numbers = uniforms(key, round_, Purpose.DRAFT, nodes * children, request.first).reshape(nodes, children, 2)
         return jax.vmap(functools.partial(draw_several, replace=request.replace))(q, numbers, picks)
 
-    return jax.vmap(at_row)(request.q, request.picks, keys, rounds)
+    columns, found = jax.vmap(at_row)(request.q, request.picks, keys, rounds)
+    return columns if request.subset is None else request.subset.ids[columns], found
 
 
 def draft_distribution(
-    logits: Float[Array, "batch nodes draft_vocab"], sampling: Sampling, prefixes: Prefixes, vocab_size: int
+    logits: Float[Array, "batch nodes draft_vocab"],
+    sampling: Sampling,
+    prefixes: Prefixes,
+    vocab_size: int,
+    subset: Subset | None = None,
 ) -> Float[Array, "batch nodes vocab"]:
     """`q`, or zeros where it is not finite. Greedy rows get it at temperature 1, unfiltered, to rank their picks."""
     off = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
     plain = {name: jnp.where(sampling.greedy, value, getattr(sampling, name)) for name, value in off.items()}
-    logits = fit_vocabulary(logits.astype(jnp.float32), vocab_size)
+    logits = fit_vocabulary(logits.astype(jnp.float32), vocab_size if subset is None else len(subset.ids))
     sampling = dataclasses.replace(sampling, **plain)  # type: ignore[arg-type]
-    q = jax.nn.softmax(policy_logits(logits, sampling, prefixes, rough=True))  # any `q` is exact, if it is drawn from
+    # Rough filters will do: any `q` is exact, if it is drawn from.
+    q = jax.nn.softmax(policy_logits(logits, sampling, prefixes, rough=True, subset=subset))
     return jnp.where(jnp.isfinite(q.sum(-1, keepdims=True)), q, 0.0)

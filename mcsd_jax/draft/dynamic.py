@@ -17,7 +17,7 @@ from mcsd_jax.core.proposal import Bounds
 from mcsd_jax.core.tree import DynamicTree
 from mcsd_jax.draft.context import Context
 from mcsd_jax.draft.head import Head
-from mcsd_jax.draft.shape import ROOT, Choice, Level, Nodes, predict
+from mcsd_jax.draft.shape import ROOT, Choice, Level, Nodes, chances, survival_of
 
 
 def typical_acceptance(confidence: Float[Array, "*nodes"], greedy: Bool[Array, "*nodes"]) -> Float[Array, "*nodes"]:
@@ -34,7 +34,7 @@ class DynamicShape:
     """Grows `tree`, until the leading node of a level is too unlikely to be accepted.
 
     Attributes:
-        head: predicts the acceptance of the nodes fed, in place of `typical_acceptance`.
+        head: predicts the acceptance of each token, in place of `typical_acceptance`.
         min_depth: levels that are always drafted.
     """
 
@@ -69,19 +69,20 @@ class DynamicShape:
 
     def choose(self, level: Level, context: Context) -> Choice:
         batch, greedy = len(level.q), context.sampling.greedy[:, None, None]
-        typical = typical_acceptance(level.fed.confidence, greedy[..., 0])
-        survival = level.fed.reach * predict(self.head, typical, level, context)
-
-        # Top picks exclude one another. A sampled child is tried only if the earlier ones fail, and then fares worse.
-        chance = typical_acceptance(level.confidence, greedy)
-        discount = 0.8 ** np.arange(self.children, dtype=np.float32)
-        tried = _before_each(jnp.cumprod(1 - discount * chance, axis=-1), 1.0)
-        reach = survival[..., None] * jnp.where(greedy, 1.0, tried * discount)
 
         # The confidence to expect of a draw from what the earlier siblings left of `q`.
         mass, squares = (_before_each(jnp.cumsum(level.confidence**power, axis=-1), 0.0) for power in (1, 2))
-        expected = (jnp.square(level.q).sum(-1, keepdims=True) - squares) / jnp.maximum(1 - mass, 1e-3)
-        before_draw = typical_acceptance(expected.clip(0, 1), greedy)
+        expected = (level.sharpness - squares) / jnp.maximum(1 - mass, 1e-3)
+        before_draw, chance = (typical_acceptance(each, greedy) for each in (expected.clip(0, 1), level.confidence))
+        if level.prospect is not None:
+            correction = jnp.where(greedy, 1.0, level.prospect[..., None] / before_draw[..., :1])
+            before_draw, chance = (jnp.minimum(each * correction, 1.0) for each in (before_draw, chance))
+        chance = chances(self.head, chance, level, context)
+
+        # Top picks exclude one another. A sampled child is tried only if the earlier ones fail, and then fares worse.
+        discount = 0.8 ** np.arange(self.children, dtype=np.float32)
+        tried = _before_each(jnp.cumprod(1 - discount * chance, axis=-1), 1.0)
+        reach = survival_of(self.head, level, context)[..., None] * jnp.where(greedy, 1.0, tried * discount)
         priority = jnp.minimum(reach * jnp.where(greedy, chance, before_draw), level.fed.priority[..., None])
         in_beam = (jnp.arange(self.fed) < self.tree.beam) | (level.number == 0)
         priority = jax.lax.cummin(jnp.where(level.live & in_beam[:, None], priority, -1.0), axis=2)
@@ -90,7 +91,7 @@ class DynamicShape:
         reach, chance = (jnp.take_along_axis(each.reshape(batch, -1), candidates, axis=1) for each in (reach, chance))
         # Only the leader decides, since whatever another level adds ranks below it.
         likely = (reach[:, 0] * chance[:, 0] >= 1 - context.stop_threshold) | (level.number + 1 < self.min_depth)
-        return Choice(candidates, best >= 0, reach, best, likely)
+        return Choice(candidates, best >= 0, chance, reach, best, likely)
 
     def keep(self, nodes: Nodes) -> Int[Array, "batch size"]:
         best, kept = jax.lax.top_k(jnp.where(nodes.live, nodes.priority, -1.0)[:, ROOT:], self.size)

@@ -3,8 +3,10 @@
 import abc
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from mcsd_jax.core.subset import Subset
 from mcsd_jax.draft.context import Context
 from mcsd_jax.models.prefill import Observer
 from mcsd_jax.models.protocol import Model
@@ -32,7 +34,15 @@ class Frontier(NamedTuple):
 
 
 class Expander(Observer, abc.ABC):
-    """A pytree that gives logits. It draws nothing, so it cannot bias the output. `observe` gets paths as slots."""
+    """A pytree that gives logits. It draws nothing, so it cannot bias the output. `observe` gets paths as slots.
+
+    Attributes:
+        subset: the tokens that its logits are for, if not all.
+        one_pass: whether `begin` runs its network, once for all levels.
+    """
+
+    subset: Subset | None = None
+    one_pass = False
 
     @abc.abstractmethod
     def expand(
@@ -40,8 +50,21 @@ class Expander(Observer, abc.ABC):
     ) -> tuple[Float[Array, "batch fed width"], Float[Array, "batch fed draft_vocab"], Any]:
         """Each node's hidden state and logits, and `work` with whatever its descendants need."""
 
-    def begin(self, state: Any, slots: int) -> Any:
-        """A round's `work` before its first call."""
+    def begin(self, state: Any, context: Context, depth: int, fed: int) -> Any:
+        """A round's `work` before the first of up to `depth` calls, each of `fed` nodes."""
+        return None
+
+    def acceptance(self, hidden: Float[Array, "batch fed width"]) -> Float[Array, "batch fed"] | None:
+        """Its own estimate of the chance that a draw at each node is accepted, if it makes one."""
+        return None
+
+    def embed(self, tokens: Int[Array, "batch tokens"]) -> Float[Array, "batch tokens embedding"]:
+        """What an acceptance head is told of these candidates."""
+        return jnp.zeros((*tokens.shape, 0))
+
+    @property
+    def most_depth(self) -> int | None:
+        """Levels past this stay empty."""
         return None
 
     @property

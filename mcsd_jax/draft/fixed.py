@@ -14,7 +14,7 @@ from mcsd_jax.core.proposal import Bounds, tree_bounds
 from mcsd_jax.core.tree import Tree
 from mcsd_jax.draft.context import Context
 from mcsd_jax.draft.head import Head
-from mcsd_jax.draft.shape import ROOT, Choice, Level, Nodes, predict
+from mcsd_jax.draft.shape import ROOT, Choice, Level, Nodes, chances, survival_of
 
 
 @jax.tree_util.register_dataclass
@@ -25,7 +25,7 @@ class FixedShape:
     That chance is the sum, over the level's nodes, of the product of predictions along each one's path.
 
     Attributes:
-        head: predicts each token's acceptance. Without one, the prediction is the draft's own probability.
+        head: predicts each token's acceptance. Without one, the drafter's own estimate or probability serves.
         min_depth: levels that are always drafted.
     """
 
@@ -61,12 +61,15 @@ class FixedShape:
         batch = len(level.q)
         candidates = jnp.asarray(self._candidates())[level.number]
         used = (candidates >= 0) & level.live.reshape(batch, -1)[:, candidates]
-        survival = level.fed.reach * predict(self.head, level.fed.confidence, level, context)
+        survival = survival_of(self.head, level, context)
         reach = jnp.where(used, survival[:, candidates // self.children], 0.0)
-        # A head judges a token once it has been fed, but the draft's probability is known as soon as it is drawn.
-        deepest = reach * level.confidence.reshape(batch, -1)[:, candidates] if self.head is None else survival
+        own = level.confidence if level.prospect is None else level.prospect[..., None] + 0 * level.confidence
+        chance = chances(self.head, own, level, context).reshape(batch, -1)[:, candidates]
+        deepest = reach * chance if self.head is None or self.head.judges_drawn else survival
         likely = (deepest.sum(-1) >= 1 - context.stop_threshold) | (level.number + 1 < self.min_depth)
-        return Choice(jnp.broadcast_to(candidates, used.shape), used, reach, reach, likely | (not self.adaptive))
+        return Choice(
+            jnp.broadcast_to(candidates, used.shape), used, chance, reach, reach, likely | (not self.adaptive)
+        )
 
     def keep(self, nodes: Nodes) -> Int[Array, "batch size"]:
         return jnp.broadcast_to(ROOT + jnp.arange(self.size), (len(nodes.tokens), self.size))

@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from mcsd_jax.core.proposal import Kind, Proposal
 from mcsd_jax.core.sampling import Prefix, node_prefixes
+from mcsd_jax.core.subset import columns_of, widened
 from mcsd_jax.draft.base import Drafter
 from mcsd_jax.draft.context import Context
 from mcsd_jax.draft.expander import Expander, Frontier
@@ -29,7 +30,7 @@ class _Growth(NamedTuple):
     growing: Bool[Array, "batch"]
     calls: Int[Array, "batch"]  # those that each row needed
     nodes: Nodes
-    q: Float[Array, "batch depth*fed vocab"]
+    q: Float[Array, "batch depth*fed covered"]
     work: Any
 
 
@@ -68,6 +69,11 @@ class TreeDrafter(Drafter):
     def model_calls(self) -> tuple[tuple[Model, int], ...]:
         return tuple((model, self.shape.fed) for model in self.expander.models)
 
+    @property
+    def source(self) -> Any:
+        """Where its weights came from, if from a checkpoint."""
+        return getattr(self.expander, "source", None)
+
     def init(self, batch: int, capacity: int) -> Any:
         return self.expander.init(batch, capacity)
 
@@ -78,18 +84,21 @@ class TreeDrafter(Drafter):
 
     def propose(self, state: Any, context: Context) -> tuple[Proposal, _Work]:
         slots, room = self.depth * self.shape.fed, int(self._starts[-1]) + max(self.shape.fed, *self.shape.widths)
-        lengths = context.text.length
+        lengths, subset = context.text.length, self.expander.subset
+        depth = min(self.depth, self.expander.most_depth or self.depth)
         start = _Growth(
             level=jnp.zeros((), jnp.int32),
             growing=context.active & (lengths <= self._context_length),
             calls=jnp.zeros_like(lengths),
             nodes=_seed(context.text, room),
-            q=jnp.zeros((len(lengths), slots, context.target.vocab_size), jnp.float32),
-            work=self.expander.begin(state, slots),
+            q=jnp.zeros(
+                (len(lengths), slots, context.target.vocab_size if subset is None else len(subset.ids)), jnp.float32
+            ),
+            work=self.expander.begin(state, context, self.depth, self.shape.fed),
         )
         # A loop compiles the model once whatever the depth, and lets every row stop early.
         end = jax.lax.while_loop(
-            lambda growth: (growth.level < self.depth) & growth.growing.any(),
+            lambda growth: (growth.level < depth) & growth.growing.any(),
             functools.partial(self._grow, state, context),
             start,
         )
@@ -102,8 +111,8 @@ class TreeDrafter(Drafter):
             parents=(nodes.parents[..., None] == kept[:, None]).argmax(-1).astype(jnp.int32).at[:, 0].set(-1),
             kinds=nodes.kinds,
             ancestors=jnp.take_along_axis(nodes.ancestors, kept[:, None], axis=2),
-            q=_take(end.q, kept_slots),
-            draft_calls=end.calls,
+            q=widened(_take(end.q, kept_slots), subset),
+            draft_calls=end.calls.clip(max=1) if self.expander.one_pass else end.calls,
             bounds=self.shape.bounds,
         )
         return proposal, _Work(end.work, kept_slots)
@@ -128,7 +137,7 @@ class TreeDrafter(Drafter):
 
     def _grow(self, state: Any, context: Context, growth: _Growth) -> _Growth:
         """Expand one level, and hang the next one from it."""
-        number, width = growth.level, self.shape.fed
+        number, width, subset = growth.level, self.shape.fed, self.expander.subset
         start, next_start = (jnp.asarray(self._starts)[index] for index in (number, number + 1))
         fed = _window(growth.nodes, start, width, axis=1)
 
@@ -146,7 +155,7 @@ class TreeDrafter(Drafter):
         prefixes = functools.partial(
             node_prefixes, context.text, growth.nodes.tokens, growth.nodes.positions, fed.ancestors
         )
-        q = context.distribution(logits, prefixes)
+        q = context.distribution(logits, prefixes, subset)
         drawn = context.draw(
             q,
             number,
@@ -155,8 +164,19 @@ class TreeDrafter(Drafter):
             wanted=growth.growing[:, None] & fed.live & (fed.positions < self._context_length),
             prefixes=prefixes,
             per_step=width * self.shape.children,
+            subset=subset,
         )
-        level = Level(number, fed, hidden, q, drawn.kinds != Kind.VOID, jnp.take_along_axis(q, drawn.tokens, axis=2))
+        embedded = self.expander.embed(drawn.tokens.reshape(len(q), -1))
+        level = Level(
+            number=number,
+            fed=fed,
+            hidden=hidden,
+            q=q,
+            prospect=self.expander.acceptance(hidden),
+            live=drawn.kinds != Kind.VOID,
+            confidence=jnp.take_along_axis(q, columns_of(drawn.tokens, subset), axis=2, mode="clip"),
+            embedded=embedded.reshape(*drawn.tokens.shape, embedded.shape[-1]),
+        )
         choice = self.shape.choose(level, context)
 
         parents = choice.candidates.clip(0) // self.shape.children
@@ -170,6 +190,7 @@ class TreeDrafter(Drafter):
             positions=_take(fed.positions, parents) + 1,
             ancestors=_take(fed.ancestors, parents) | itself,
             confidence=confidence,
+            chance=choice.chance,
             reach=choice.reach,
             priority=choice.priority,
         )
@@ -197,6 +218,7 @@ def _seed(text: Prefix, room: int) -> Nodes:
         positions=positions,
         ancestors=jnp.eye(room, dtype=bool) | sees_previous,
         confidence=certain,
+        chance=certain,
         reach=certain,
         priority=certain,
     )

@@ -2,11 +2,11 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Key
+from jaxtyping import Array, Bool, Float, Int, Key
 
 from mcsd_jax.core.arrays import standard_promotion
 from mcsd_jax.core.errors import InputError
@@ -14,7 +14,7 @@ from mcsd_jax.models.protocol import Model
 from mcsd_jax.models.scoring import hidden_width
 
 SAMPLED, GREEDY = 0, 1  # the two read-outs
-_CONFIDENCE_FEATURES = 3
+_CONFIDENCE_FEATURES, _JOINT_WIDTH = 3, 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,18 +35,34 @@ class HeadRecord:
     sampling: Mapping[str, float] = dataclasses.field(default_factory=dict, compare=False)
 
 
+class Candidate(NamedTuple):
+    """What is known of a token as soon as it is drawn, besides its own probability.
+
+    Attributes:
+        embedding: the draft's.
+        sharpness: the sum of the squares of the `q` that it was drawn from.
+    """
+
+    embedding: Float[Array, "*nodes embedding"]
+    sharpness: Float[Array, "*nodes"]
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Head:
-    """Predicts, from the draft's hidden state at a drafted token, the chance that the target accepts that token.
+    """Predicts the chance that the target accepts a drafted token.
 
-    The paper's residual blocks feed two read-outs, one for sampled and one for greedy decoding. Each also sees the
-    draft's probability for the token, which a short training run cannot recover from the hidden state.
+    The paper's head reads the draft's hidden state at that token, and so has to wait until a draft call has fed it.
+    One with `joint` weights reads the parent's state and the `Candidate`, and judges the token as it is drawn.
+
+    Residual blocks feed two read-outs, one for sampled and one for greedy decoding. Each also sees the draft's
+    probability for the token, which a short training run cannot recover from the hidden state.
 
     Attributes:
         blocks, block_biases: each block is `x + silu(x @ block + bias)`.
         readout, confidence_readout, bias: from the last block and from the probability to the two logits.
         input_scale: brings the hidden states to unit size.
+        joint, joint_readout: a small layer over the last block and the candidate, and from it to the two logits.
     """
 
     blocks: Float[Array, "blocks width width"]
@@ -56,12 +72,22 @@ class Head:
     bias: Float[Array, "2"]
     input_scale: Float[Array, "width"]
     record: HeadRecord = dataclasses.field(metadata={"static": True})
+    joint: Float[Array, "inputs joint"] | None = None
+    joint_readout: Float[Array, "joint 2"] | None = None
 
     @classmethod
-    def init(cls, draft: Model, key: Key[Array, ""], *, blocks: int = 3) -> "Head":
+    def init(cls, draft: Model, key: Key[Array, ""], *, blocks: int = 3, judges_drawn: bool = False) -> "Head":
         """An untrained head for `draft`."""
         shape = draft_shape(draft)
         width, (block_key, readout_key) = shape["width"], jax.random.split(key)
+        inputs = (
+            width + jax.eval_shape(embedding_of, draft, jnp.zeros((1, 1), jnp.int32)).shape[-1] if judges_drawn else 0
+        )
+        # The few numbers that say most start as large as all the rest together.
+        scale = jnp.pad(
+            jnp.full((inputs, 1), 0.1 * width**-0.5), ((0, 2 * _CONFIDENCE_FEATURES + 1), (0, 0)), constant_values=1.0
+        )
+        joint = scale * jax.random.normal(jax.random.fold_in(key, 2), (len(scale), _JOINT_WIDTH), jnp.float32)
         return cls(
             blocks=0.1 * width**-0.5 * jax.random.normal(block_key, (blocks, width, width), jnp.float32),
             block_biases=jnp.zeros((blocks, width), jnp.float32),
@@ -70,23 +96,46 @@ class Head:
             bias=jnp.zeros(2, jnp.float32),
             input_scale=jnp.ones(width, jnp.float32),
             record=HeadRecord(shape),
+            joint=joint if judges_drawn else None,
+            joint_readout=jnp.zeros((_JOINT_WIDTH, 2), jnp.float32) if judges_drawn else None,
         )
+
+    @property
+    def judges_drawn(self) -> bool:
+        return self.joint is not None
 
     @standard_promotion()
     def __call__(
-        self, hidden: Float[Array, "*nodes width"], confidence: Float[Array, "*nodes"], greedy: Bool[Array, "*nodes"]
+        self,
+        hidden: Float[Array, "*nodes width"],
+        confidence: Float[Array, "*nodes"],
+        greedy: Bool[Array, "*nodes"],
+        candidate: Candidate | None = None,
     ) -> Float[Array, "*nodes"]:
-        logits = self.logits(hidden, confidence)
+        logits = self.logits(hidden, confidence, candidate)
         return jax.nn.sigmoid(jnp.where(greedy, logits[..., GREEDY], logits[..., SAMPLED]))
 
     @standard_promotion()
     def logits(
-        self, hidden: Float[Array, "*nodes width"], confidence: Float[Array, "*nodes"]
+        self,
+        hidden: Float[Array, "*nodes width"],
+        confidence: Float[Array, "*nodes"],
+        candidate: Candidate | None = None,
     ) -> Float[Array, "*nodes 2"]:
-        x = hidden.astype(jnp.float32) * self.input_scale
+        """Siblings may share one `hidden`, by broadcasting. Without a `candidate` the joint layer is left out."""
+        x, features = hidden.astype(jnp.float32) * self.input_scale, confidence_features(confidence)
         for block, bias in zip(self.blocks, self.block_biases, strict=True):
             x += jax.nn.silu(x @ block + bias)
-        return x @ self.readout + confidence_features(confidence) @ self.confidence_readout + self.bias
+        logits = x @ self.readout + features @ self.confidence_readout + self.bias
+        if self.joint is None or candidate is None:
+            return logits
+        embedding = candidate.embedding.astype(jnp.float32)
+        embedding *= jax.lax.rsqrt(jnp.square(embedding).sum(-1, keepdims=True) / max(embedding.shape[-1], 1) + 1e-12)
+        sharpness = jnp.broadcast_to(confidence_features(candidate.sharpness), features.shape)
+        own = jnp.concatenate([embedding, features, sharpness, jnp.ones_like(features[..., :1])], axis=-1)
+        return (
+            logits + jax.nn.silu(x @ self.joint[: x.shape[-1]] + own @ self.joint[x.shape[-1] :]) @ self.joint_readout
+        )
 
     def check_fits(self, draft: Model) -> None:
         """Raise unless `draft` has the architecture that the head was made for. Its dtype and weights may differ."""
@@ -97,6 +146,11 @@ class Head:
                     f"head was trained for {self.record.draft or 'a draft'} with {name} {expected.get(name)}, but this "
                     f"draft has {shape.get(name)}; train a head for it with mcsd train-head"
                 )
+
+
+def embedding_of(draft: Any, tokens: Int[Array, "batch tokens"]) -> Float[Array, "batch tokens embedding"]:
+    """Of no width, for a model of one's own that has no `embed`."""
+    return draft.embed(tokens) if hasattr(draft, "embed") else jnp.zeros((*tokens.shape, 0))
 
 
 def confidence_features(confidence: Float[Array, "*nodes"]) -> Float[Array, "*nodes features"]:

@@ -7,7 +7,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from mcsd_jax.core.proposal import Bounds, Kind
 from mcsd_jax.draft.context import Context
-from mcsd_jax.draft.head import Head
+from mcsd_jax.draft.head import Candidate, Head
 
 # The draft has not seen the last accepted token, so its first call feeds that as well as the root. The levels follow.
 PREVIOUS, ROOT = 0, 1
@@ -18,6 +18,7 @@ class Nodes(NamedTuple):
 
     Attributes:
         confidence: the parent's `q` at this token.
+        chance: the predicted chance that it is accepted if it is tried.
         reach: the predicted chance that the verifier gets as far as trying this node.
         priority: orders the nodes of a dynamic tree.
     """
@@ -28,6 +29,7 @@ class Nodes(NamedTuple):
     positions: Int[Array, "batch nodes"]
     ancestors: Bool[Array, "batch nodes all_nodes"]
     confidence: Float[Array, "batch nodes"]
+    chance: Float[Array, "batch nodes"]
     reach: Float[Array, "batch nodes"]
     priority: Float[Array, "batch nodes"]
 
@@ -37,14 +39,25 @@ class Nodes(NamedTuple):
 
 
 class Level(NamedTuple):
-    """What one draft call found: candidate children for each node that it fed."""
+    """What one draft call found: candidate children for each node that it fed.
+
+    Attributes:
+        prospect: the expander's own estimate of the chance that a draw at each node is accepted, if it makes one.
+    """
 
     number: Int[Array, ""]  # 0 is the call that feeds the root
     fed: Nodes
     hidden: Float[Array, "batch fed width"]
-    q: Float[Array, "batch fed vocab"]
+    q: Float[Array, "batch fed covered"]
+    prospect: Float[Array, "batch fed"] | None
     live: Bool[Array, "batch fed children"]
     confidence: Float[Array, "batch fed children"]
+    embedded: Float[Array, "batch fed children embedding"]
+
+    @property
+    def sharpness(self) -> Float[Array, "batch fed 1"]:
+        """The confidence to expect of a draw."""
+        return jnp.square(self.q).sum(-1, keepdims=True)
 
 
 class Choice(NamedTuple):
@@ -52,6 +65,7 @@ class Choice(NamedTuple):
 
     candidates: Int[Array, "batch slots"]  # into the flattened `[fed, children]`
     used: Bool[Array, "batch slots"]
+    chance: Float[Array, "batch slots"]
     reach: Float[Array, "batch slots"]
     priority: Float[Array, "batch slots"]
     goes_on: Bool[Array, "batch"]
@@ -94,10 +108,19 @@ class Shape(Protocol):
         """The nodes to propose, in the order that `Proposal` requires."""
 
 
-def predict(
-    head: Head | None, default: Float[Array, "batch fed"], level: Level, context: Context
-) -> Float[Array, "batch fed"]:
-    """The chance that each node fed is accepted if it is tried: by the head, or else `default`. The root's is 1."""
-    if head is not None:
-        default = jnp.nan_to_num(head(level.hidden, level.fed.confidence, context.sampling.greedy[:, None]))
-    return jnp.where(level.number == 0, 1.0, default)
+def survival_of(head: Head | None, level: Level, context: Context) -> Float[Array, "batch fed"]:
+    """The chance that each node fed is accepted. The paper's head can say only now."""
+    if head is None or head.judges_drawn:
+        return level.fed.reach * level.fed.chance
+    chance = jnp.nan_to_num(head(level.hidden, level.fed.confidence, context.sampling.greedy[:, None]))
+    return level.fed.reach * jnp.where(level.number == 0, 1.0, chance)
+
+
+def chances(
+    head: Head | None, default: Float[Array, "batch fed children"], level: Level, context: Context
+) -> Float[Array, "batch fed children"]:
+    """The chance that each candidate is accepted if it is tried: by a head that can say so soon, or else `default`."""
+    if head is None or not head.judges_drawn:
+        return default
+    greedy, candidate = context.sampling.greedy[:, None, None], Candidate(level.embedded, level.sharpness)
+    return jnp.nan_to_num(head(level.hidden[:, :, None], level.confidence, greedy, candidate))

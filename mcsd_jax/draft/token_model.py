@@ -9,6 +9,7 @@ from jaxtyping import Array
 
 from mcsd_jax.draft.context import Context
 from mcsd_jax.draft.expander import Expander, Frontier
+from mcsd_jax.draft.head import embedding_of
 from mcsd_jax.draft.shape import PREVIOUS
 from mcsd_jax.models.cache import groups
 from mcsd_jax.models.prefill import Seen, causal
@@ -33,8 +34,11 @@ class TokenModel(Expander):
     def init(self, batch: int, capacity: int) -> Any:
         return self.model.init_cache(batch, capacity)
 
-    def begin(self, state: Any, slots: int) -> Any:
-        return groups.map_groups(lambda group: group.blank(slots), state)
+    def begin(self, state: Any, context: Context, depth: int, fed: int) -> Any:
+        return groups.map_groups(lambda group: group.blank(depth * fed), state)
+
+    def embed(self, tokens: Array) -> Array:
+        return embedding_of(self.model, tokens)
 
     def expand(self, state: Any, work: Any, frontier: Frontier, context: Context) -> tuple[Array, Array, Any]:
         cache = groups.with_pending(state, work, frontier.slot_positions, frontier.visible)

@@ -1,6 +1,8 @@
 """How many rows fit, so that a batch which cannot is refused before it exhausts memory."""
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import jax
 
@@ -12,6 +14,7 @@ from mcsd_jax.draft.base import Drafter
 from mcsd_jax.engine.batches import bucket
 from mcsd_jax.kernels import hardware
 from mcsd_jax.models.cache.groups import groups
+from mcsd_jax.models.prefill import Observer
 from mcsd_jax.models.protocol import Model, devices_of, placement_of, platform_of
 
 MAX_BATCH = 4096
@@ -53,17 +56,17 @@ def _check(target: Model, draft: Model | Drafter | None, batch: int, nodes: int,
 def _needed(target: Model, draft: Model | Drafter | None, batch: int, nodes: int, slots: int, copies: int = 1) -> float:
     """The least bytes on each device, with that many `copies` of the target's cache."""
     logits = 4 * _ARRAYS_PER_NODE * nodes * target.vocab_size * math.ceil(batch / placement_of(target).data_ways)
-    return (
-        logits
-        + copies * _cache_bytes(target, batch, slots)
-        + (0 if draft is None or isinstance(draft, Drafter) else _cache_bytes(draft, batch, slots))
+    own = getattr(draft, "expander", draft)
+    drafts = (
+        0 if own is None else _cache_bytes(own, own.init if isinstance(own, Observer) else own.init_cache, batch, slots)
     )
+    return logits + copies * _cache_bytes(target, target.init_cache, batch, slots) + drafts
 
 
-def _cache_bytes(model: Model, batch: int, slots: int) -> float:
-    placement = placement_of(model)
+def _cache_bytes(owner: Any, empty: Callable[[int, int], Any], batch: int, slots: int) -> float:
+    placement = placement_of(owner)
     with placement.auto_context():
-        row = sum(group.bytes_per_row(slots) for group in groups(jax.eval_shape(lambda: model.init_cache(1, 1))))
+        row = sum(group.bytes_per_row(slots) for group in groups(jax.eval_shape(lambda: empty(1, 1))))
     ways = placement.model_ways if "heads" in placement.split else 1  # heads that do not divide are replicated
     return math.ceil(batch / placement.data_ways) * row / ways
 

@@ -35,6 +35,7 @@ class Platform:
         threshold_bits: settled by each pass of the search for a filter's threshold.
         starts_small: whether clearing a large cache takes as long as a short answer, so that the host should grow it.
         default_batch: prompts that a pipeline decodes at once on each device.
+        trains_in_bfloat16: whether products and their gradients are faster in it than in float32.
     """
 
     cheap_loops: bool
@@ -45,6 +46,7 @@ class Platform:
     threshold_bits: int
     starts_small: bool
     default_batch: int
+    trains_in_bfloat16: bool
 
     @staticmethod
     def of(device: Any) -> "Platform":
@@ -83,6 +85,7 @@ CPU = Platform(
     threshold_bits=1,
     starts_small=True,
     default_batch=4,
+    trains_in_bfloat16=False,
 )
 ACCELERATOR = Platform(
     cheap_loops=False,
@@ -93,6 +96,7 @@ ACCELERATOR = Platform(
     threshold_bits=4,
     starts_small=False,
     default_batch=16,
+    trains_in_bfloat16=True,
 )
 
 

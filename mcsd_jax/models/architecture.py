@@ -107,6 +107,11 @@ class Architecture:
             raise InputError(f"the config's {self.heads} heads are no multiple of its {self.kv_heads} key/value heads")
 
     @property
+    def shape(self) -> dict[str, int]:
+        """What a drafter that reads its states has to fit."""
+        return {"depth": len(self.layers), "width": self.width, "vocab_size": self.vocab_size}
+
+    @property
     def divisible_axes(self) -> dict[str, int]:
         """The logical axes that a mesh may split, and how many units each has."""
         return {"heads": self.heads, "kv_heads": self.kv_heads, "ff": self.ff_width, "vocab": self.vocab_size}

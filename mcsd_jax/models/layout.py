@@ -35,7 +35,10 @@ class Weight:
     pieces: tuple[Piece, ...]
 
 
-def layout(architecture: Architecture) -> dict[str, Weight]:
+Layout = dict[str, Weight]  # by path
+
+
+def layout(architecture: Architecture) -> Layout:
     """Every weight by its path in the `Transformer`. Matrices are `[out, in]`."""
     a, family = architecture, FAMILIES[architecture.family]
     weights: dict[str, Weight] = {}
@@ -73,5 +76,5 @@ def layout(architecture: Architecture) -> dict[str, Weight]:
     return weights
 
 
-def count_parameters(architecture: Architecture) -> int:
-    return sum(math.prod(weight.shape) for weight in layout(architecture).values())
+def count_parameters(weights: Layout) -> int:
+    return sum(math.prod(weight.shape) for weight in weights.values())

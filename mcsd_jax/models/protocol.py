@@ -32,7 +32,8 @@ class Model(Protocol):
     """Any pytree with these members. It never sees a tree, only tokens with positions and a mask.
 
     A sharded model also has a `placement`. One whose layers a drafter may read also has `with_states`, which takes
-    the arguments of `__call__` and then the layers, and returns an `Output`. `check_model` tests an implementation.
+    the arguments of `__call__` and then the layers, and returns an `Output`. A loaded drafter also needs
+    `embed`, from tokens to embeddings, and `depth`, the number of layers. `check_model` tests an implementation.
     """
 
     @property

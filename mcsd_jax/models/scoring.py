@@ -75,6 +75,14 @@ def hidden_width(model: Model) -> int:
     return jax.eval_shape(lambda model: placement_of(model).run(hidden_states, model, token, batch=1), model).shape[-1]
 
 
+def shape_of(target: Any) -> dict[str, int]:
+    """What a drafter has to know of a target whose states it reads. A model of one's own states its `depth`."""
+    require_model(target, "target")
+    if missing := [name for name in ("with_states", "embed", "depth") if not hasattr(target, name)]:
+        raise InputTypeError(f"the drafter reads the target's layers, but {type(target).__name__} has no {missing[0]}")
+    return {"depth": target.depth, "width": hidden_width(target), "vocab_size": target.vocab_size}
+
+
 def text_prefixes(
     tokens: Int[Array, "batch width"], lengths: Int[Array, "batch prefixes"], prompt_lengths: Int[Array, "batch"]
 ) -> Prefix:

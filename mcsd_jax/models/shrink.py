@@ -14,15 +14,21 @@ from mcsd_jax.models.transformer import Transformer
 _quantize = jax.jit(products.quantize)
 
 
-@standard_promotion()
 def quantize(draft: Transformer) -> Transformer:
     """A copy with int8 matrices, for drafting."""
-    weights = _untied_weights(draft)
+    weights = quantized_weights(_untied_weights(draft))
+    return Transformer(draft.architecture, weights, draft.source, draft.placement)
+
+
+@standard_promotion()
+def quantized_weights(weights: dict[str, jax.Array]) -> dict[str, jax.Array]:
+    """Each matrix as int8 with a scale. Tables that are only looked up stay as they are."""
+    weights = dict(weights)
     for path, array in list(weights.items()):
         module, _, parameter = path.rpartition(".")
         if parameter == "weight" and array.ndim > 1 and "embedding" not in module and f"{module}.scale" not in weights:
             weights[path], weights[f"{module}.scale"] = _quantize(array)
-    return Transformer(draft.architecture, weights, draft.source, draft.placement)
+    return weights
 
 
 def keep_tokens(draft: Transformer, count: int) -> Transformer:

@@ -16,7 +16,7 @@ from mcsd_jax.core.sampling import fit_vocabulary
 from mcsd_jax.core.sharding import Placement
 from mcsd_jax.models.architecture import Architecture, Step
 from mcsd_jax.models.cache.full import Cache, KeyValues
-from mcsd_jax.models.layers.attention import cache_heads
+from mcsd_jax.models.layers.attention import empty_cache
 from mcsd_jax.models.layers.block import Block
 from mcsd_jax.models.layers.modules import Linear, Norm, Weights
 from mcsd_jax.models.protocol import Output
@@ -92,6 +92,10 @@ class Transformer(nnx.Module):
         return self.architecture.context_length
 
     @property
+    def depth(self) -> int:
+        return len(self.blocks)
+
+    @property
     def dtype(self) -> jnp.dtype:
         return self.embedding.weight.get_value().dtype
 
@@ -122,7 +126,7 @@ class Transformer(nnx.Module):
         architecture = self.architecture
         if not all(0 <= layer <= len(self.blocks) for layer in layers):
             raise InputError(f"layers must be between 0 and the model's {len(self.blocks)}, got {layers}")
-        x = self.placement.constrain(self.embedding.rows(tokens), "batch") * architecture.embedding_scale
+        x = self.embed(tokens) * architecture.embedding_scale
         if self.project_in is not None:
             x = self.project_in(x)
         if self.position_embedding is not None:
@@ -138,24 +142,26 @@ class Transformer(nnx.Module):
         hidden = x if self.final_norm is None else self.final_norm(x)
         return Output(hidden, KeyValues.stack(by_layer), tuple(states[layer] for layer in layers))
 
+    def embed(self, tokens: Int[Array, "batch tokens"]) -> Float[Array, "batch tokens width"]:
+        """Rows of the table of embeddings, with no scale."""
+        return self.placement.constrain(self.embedding.rows(tokens), "batch")
+
     @standard_promotion()
     def logits(self, hidden: Float[Array, "batch tokens width"]) -> Float[Array, "batch tokens vocab"]:
+        return self._logits(hidden, self.architecture.logit_softcap)
+
+    def uncapped_logits(self, hidden: Float[Array, "batch tokens width"]) -> Float[Array, "batch tokens vocab"]:
+        return self._logits(hidden, None)
+
+    def init_cache(self, batch: int, capacity: int) -> Cache:
+        return empty_cache(self.architecture, self.placement, batch, capacity, self.dtype)
+
+    def _logits(self, hidden: Array, cap: float | None) -> Array:
         if self.project_out is not None:
             hidden = self.project_out(hidden)
         logits = (self.embedding if self.output is None else self.output)(hidden)
-        if (cap := self.architecture.logit_softcap) is not None:
+        if cap is not None:
             logits = cap * jnp.tanh(logits / cap)
         # Computed in parts, then gathered once, so that sampling needs no collectives.
         logits = self.placement.constrain(self.placement.constrain(logits, "batch", None, "vocab"), "batch")
         return fit_vocabulary(logits, self.vocab_size)  # `keep_tokens` shortens the output layer
-
-    def init_cache(self, batch: int, capacity: int) -> Cache:
-        cache = Cache.empty(
-            layers=len(self.architecture.layers),
-            batch=batch,
-            heads=cache_heads(self.architecture, self.placement),
-            capacity=capacity,
-            head_dim=self.architecture.head_dim,
-            dtype=self.dtype,
-        )
-        return dataclasses.replace(cache, entries=self.placement.constrain(cache.entries, None, "batch", "heads"))

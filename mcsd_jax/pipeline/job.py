@@ -23,6 +23,7 @@ from mcsd_jax.decode.stream import compile_rounds, decode_by_rounds
 from mcsd_jax.engine.batches import bucket, pad_prompts, prompt_keys
 from mcsd_jax.models.protocol import platform_of
 from mcsd_jax.pipeline.answer import Answer
+from mcsd_jax.planning.doubts import Doubts
 from mcsd_jax.text.transcript import Spelling, Transcript
 
 Item = TypeVar("Item")
@@ -53,6 +54,7 @@ class Job:
     seeds: list[int]
     key_numbers: list[int]
     batch_size: int
+    doubts: Doubts
 
     @property
     def seed(self) -> int:
@@ -167,7 +169,9 @@ class Progress(NamedTuple):
 
     def answers(self) -> list[Answer]:
         """One that has not ended yet has the reason `STOP`."""
-        return [self._answer(row, index) for row, index in enumerate(self.indices)]
+        answers = [self._answer(row, index) for row, index in enumerate(self.indices)]
+        self.job.doubts.after_answering([answer.stats for answer in answers])
+        return answers
 
     def _answer(self, row: int, index: int) -> Answer:
         """It ends at the token that completes a stop string, wherever its round happened to end."""

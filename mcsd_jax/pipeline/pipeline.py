@@ -12,6 +12,7 @@ import numpy as np
 from jax.sharding import Mesh
 from tqdm.auto import tqdm
 
+from mcsd_jax.checkpoints.drafters import DrafterFiles
 from mcsd_jax.checkpoints.heads import load_head
 from mcsd_jax.checkpoints.identity import weights_digest
 from mcsd_jax.checkpoints.load import Checkpoint, draft_placement
@@ -29,6 +30,7 @@ from mcsd_jax.draft.head import Head
 from mcsd_jax.engine import memory
 from mcsd_jax.engine.batches import cache_slots, length_bucket
 from mcsd_jax.engine.compilation import keep_compiled_programs
+from mcsd_jax.models.layout import layout
 from mcsd_jax.models.protocol import Model, placement_of, require_model
 from mcsd_jax.models.transformer import Source
 from mcsd_jax.pipeline.answer import Answer
@@ -108,18 +110,29 @@ class Pipeline:
         axes: Axes | None = None,
         head: Head | Name | None = None,
         tokenizer: Tokenizer | Name | None = None,
+        draft_layers: Sequence[int] | None = None,
+        draft_rope_theta: float | None = None,
     ) -> "Pipeline":
-        """Load both models by hub name or folder. On a mesh the target is split, and so is a large draft."""
-        first, second = Checkpoint.open(target), None if draft is None else Checkpoint.open(draft)
+        """Load both by hub name or folder. On a mesh the target is split, and so is a large draft.
+
+        The draft may be a small model, or anything that `load_drafter` reads, which takes the last two arguments.
+        """
         # Whatever else can fail does so before the weights are downloaded.
+        first, load_draft = Checkpoint.open(target), None
+        drafter = None if draft is None else DrafterFiles.find(draft)
+        if drafter is not None:
+            design = drafter.design(first.architecture.shape, draft_layers, draft_rope_theta)
+            load_draft = functools.partial(drafter.load, design, dtype=dtype)
+        elif draft_layers is not None or draft_rope_theta is not None:
+            raise InputError("draft_layers and draft_rope_theta are for an EAGLE-3 or DFlash drafter; leave them out")
+        second = None if draft is None or drafter else Checkpoint.open(draft)
         tokenizer = vocabulary.pair_tokenizer(first.source, None if second is None else second.source, tokenizer)
         head = head if isinstance(head, Head | None) else load_head(head)
-        return cls(
-            first.load(dtype, Placement.on(mesh, axes)),
-            None if second is None else second.load(dtype, draft_placement(second.architecture, mesh, axes)),
-            tokenizer,
-            head=head,
-        )
+        model = first.load(dtype, Placement.on(mesh, axes))
+        if second is not None:
+            placement = draft_placement(layout(second.architecture), mesh, axes)
+            return cls(model, second.load(dtype, placement), tokenizer, head=head)
+        return cls(model, load_draft and load_draft(model), tokenizer, head=head)
 
     @overload
     def generate(self, prompts: Prompt, *, samples: None = None, **settings: Any) -> Answer: ...  # type: ignore[overload-overlap]
@@ -218,6 +231,8 @@ class Pipeline:
         plan = self.planner.resolve(plan, batch_size, {name: given[name] for name in given.keys() & _PLAN_SETTINGS})
         decoder = self.planner.decoder(plan, length, self.eos_ids if eos_ids is None else eos_ids, top_logprobs)
         memory.check_tree(decoder, self.draft if plan.tree else None, batch_size, slots)
+        if plan.tree and reader.thinks:
+            self.planner.doubts.with_thinking_on()
         unusual: dict[str, Any] = {"stop": list(stop)} if stop else {}
         unusual |= {} if eos_ids is None else {"eos_ids": decoder.eos_ids.tolist()}
         unusual |= {"top_logprobs": decoder.top_logprobs} if top_logprobs else {}
@@ -238,6 +253,7 @@ class Pipeline:
             plan=plan,
             batch_size=batch_size,
             decoder=decoder,
+            doubts=self.planner.doubts,
         )
 
     @property

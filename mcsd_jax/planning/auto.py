@@ -36,7 +36,7 @@ def best_tree(measured: Measurement, *, use_head: bool) -> Option:
     options = [
         _option(measured, acceptance, size, depth, use_head)
         for size in measured.target.keys() - {1}
-        for depth in range(1, min(size, _DEEPEST + 1))
+        for depth in range(1, min(size, (measured.most_depth or _DEEPEST) + 1))
     ]
     return max(options, key=lambda option: option.speed_up)
 
@@ -68,11 +68,14 @@ def _option(measured: Measurement, acceptance: float, size: int, depth: int, use
     scoring, level = measured.target[size] / plain, (measured.int8_draft if int8 else measured.draft)[beam] / plain
     tokens = expected_tokens(acceptance, size, depth)
     # A lone row stops after about as many levels as it gains tokens. A batch waits for its boldest row.
-    speed_up = tokens / (scoring + level * (min(depth, tokens) if measured.batch == 1 else depth))
+    speed_up = tokens / (
+        scoring + measured.draft_round / plain + level * (min(depth, tokens) if measured.batch == 1 else depth)
+    )
     # One more level pays while the tokens that it may add are worth more than its time.
     threshold = min(max(1 - level * speed_up / max(acceptance, 0.1), 0.3), 0.95)
+    depth = min(size if measured.batch == 1 and size <= _DEEPEST else depth, measured.most_depth or size)
     plan = Plan(
-        tree=str(DynamicTree(size=size, depth=size if measured.batch == 1 and size <= _DEEPEST else depth, beam=beam)),
+        tree=str(DynamicTree(size=size, depth=depth, beam=beam)),
         verifier="traversal",
         stop_threshold=round(20 * threshold) / 20,
         min_depth=1,

@@ -1,5 +1,6 @@
 """What a call of a model costs on this device, found in a second or two rather than by compiling the whole model."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -9,15 +10,21 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from mcsd_jax.core.categorical import draw_several
+from mcsd_jax.core.processors import Prefix
 from mcsd_jax.core.timing import seconds_of
+from mcsd_jax.core.tree import DynamicTree
+from mcsd_jax.draft.dynamic import DynamicShape
+from mcsd_jax.draft.growing import TreeDrafter
 from mcsd_jax.models.cache.full import Cache
 from mcsd_jax.models.cache.groups import with_lengths
-from mcsd_jax.models.prefill import causal
+from mcsd_jax.models.prefill import Seen, causal
 from mcsd_jax.models.protocol import Model, feed, placement_of
+from mcsd_jax.models.scoring import hidden_width
 from mcsd_jax.models.shrink import keep_layers
 from mcsd_jax.models.transformer import Transformer
+from mcsd_jax.planning.agreement import trial_context
 
-_CONTEXT = 128
+_CONTEXT, _LEVELS_TIMED = 128, 4
 _BYTES_TIMED = 2**28  # enough weights that starting a call is a small part of it
 
 
@@ -50,6 +57,34 @@ class Call:
         return max(body - idle, 0.1 * body) / self._share + max(output - idle, 0)
 
 
+class DrafterCalls:
+    """A drafter's own work, in a tree whose calls feed `width` nodes a row. One program is run to two depths."""
+
+    def __init__(self, target: Model, drafter: TreeDrafter, *, batch: int, width: int) -> None:
+        self._placement, self._depth = (
+            placement_of(target),
+            min(_LEVELS_TIMED, drafter.expander.most_depth or _LEVELS_TIMED),
+        )
+        shape = DynamicShape(None, 1, DynamicTree(size=4 * width, depth=self._depth, beam=width))
+        leaves, structure = jax.tree.flatten(self._placement.with_auto_axes((target, drafter.expander)))
+        with self._placement.auto_context():
+            state, tokens = _drafter_state(structure, leaves, batch), np.zeros((batch, _CONTEXT), np.int32)
+            self._run = functools.partial(_drafter_round, structure, shape, leaves, state, tokens)
+            jax.block_until_ready(self._run(1))
+
+    def level(self) -> float:
+        first, all_levels = self._seconds(1), self._seconds(self._depth)
+        return max(all_levels - first, 0.1 * first) / max(self._depth - 1, 1)
+
+    def round(self) -> float:
+        """Without its levels."""
+        return max(self._seconds(1) - self.level(), 0.0)
+
+    def _seconds(self, depth: int) -> float:
+        with self._placement.auto_context():
+            return seconds_of(functools.partial(self._run, depth))
+
+
 def few_layers(model: Model) -> tuple[Model, float]:
     """A model to time in place of `model`, and its share of the layers."""
     if not isinstance(model, Transformer):
@@ -75,6 +110,27 @@ def _body(structure: Any, leaves: list[Array], tokens: Int[Array, "batch width"]
 def _output(structure: Any, leaves: list[Array], hidden: Float[Array, "batch width hidden"]) -> Array:
     weights = jax.nn.softmax(jax.tree.unflatten(structure, leaves).logits(hidden).astype(jnp.float32))
     return jax.vmap(jax.vmap(lambda row: draw_several(row, row[:2][None], row[:1] < 0, replace=False)[0]))(weights)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 2))
+def _drafter_state(structure: Any, leaves: list[Array], batch: int) -> Any:
+    state = jax.tree.unflatten(structure, leaves)[1].init(batch, 2 * _CONTEXT)
+    return with_lengths(state, jnp.full(batch, _CONTEXT - 1 - _LEVELS_TIMED, jnp.int32))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _drafter_round(
+    structure: Any, shape: DynamicShape, leaves: list[Array], state: Any, tokens: Array, depth: int
+) -> Array:
+    target, expander = jax.tree.unflatten(structure, leaves)
+    batch, lengths = len(tokens), jnp.full(len(tokens), _CONTEXT, jnp.int32)
+    text, positions = Prefix(tokens, lengths, lengths), _CONTEXT - 1 - _LEVELS_TIMED + causal(batch, _LEVELS_TIMED)[0]
+    states = jnp.cos(tokens[:, :_LEVELS_TIMED, None] + jnp.arange(hidden_width(target), dtype=jnp.float32))
+    seen = Seen(
+        target, text, positions, jnp.full(batch, _LEVELS_TIMED, jnp.int32), states, (states,) * len(expander.layers)
+    )
+    drafter = TreeDrafter(expander, dataclasses.replace(shape, min_depth=depth))
+    return drafter.propose(expander.observe(state, seen), trial_context(target, text))[0].tokens
 
 
 @jax.jit

@@ -4,42 +4,31 @@ import contextlib
 import dataclasses
 import json
 import statistics
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from mcsd_jax import __version__
 from mcsd_jax.checkpoints.identity import digest, weights_digest
 from mcsd_jax.checkpoints.tokenizers import Tokenizer
-from mcsd_jax.core.sampling import fit_vocabulary
-from mcsd_jax.core.sharding import agreed, agreed_json, to_host
+from mcsd_jax.core.sharding import agreed, agreed_json
 from mcsd_jax.core.timing import Stopwatch, in_turns
+from mcsd_jax.draft.growing import TreeDrafter
 from mcsd_jax.files.text import write_json
 from mcsd_jax.kernels import hardware
 from mcsd_jax.kernels.folders import cache_folder
 from mcsd_jax.models.protocol import Model, devices_of, placement_of, platform_of
-from mcsd_jax.models.scoring import hidden_states
 from mcsd_jax.models.shrink import quantize
 from mcsd_jax.models.transformer import Transformer
-from mcsd_jax.planning.costs import Call, few_layers
-from mcsd_jax.text.chat import Chat
+from mcsd_jax.planning.agreement import estimate_acceptance
+from mcsd_jax.planning.costs import Call, DrafterCalls, few_layers
 
 _METHOD = 2  # raised when what is measured, or the code that runs it, changes: older measurements are then not found
 _LARGEST_TREE = 64
 _SECONDS_FOR_WIDER_TREES = 15.0
-
-_QUESTION = "What is an average, and how do I compute one in Python?"
-_ANSWER = """An average is a single number that stands for a whole set of values. To find it, add the values together \
-and divide the sum by how many there are. For example, the average of 4, 8 and 9 is 21 / 3 = 7.
-
-```python
-def average(numbers):
-    return sum(numbers) / len(numbers)
-```
-
-Bear in mind that one unusual value can pull the result a long way, so the median is often a better guide."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +38,8 @@ class Measurement:
     Attributes:
         acceptance: the chance that the first candidate is accepted, along a short built-in answer.
         target, draft, int8_draft: seconds per call, by tokens a row. The last is empty if there is no such draft.
+        draft_round: what a drafter takes in each round besides its levels, to follow the target or for its one pass.
+        most_depth: of a drafter that has a limit.
     """
 
     batch: int
@@ -56,6 +47,8 @@ class Measurement:
     target: dict[int, float]
     draft: dict[int, float]
     int8_draft: dict[int, float]
+    draft_round: float = 0.0
+    most_depth: int | None = None
 
 
 def beam_for(size: int) -> int:
@@ -63,7 +56,9 @@ def beam_for(size: int) -> int:
     return 2 if size <= 16 else 8
 
 
-def measurement(target: Model, draft: Model, tokenizer: Tokenizer, batch: int, *, refresh: bool = False) -> Measurement:
+def measurement(
+    target: Model, draft: Model | TreeDrafter, tokenizer: Tokenizer, batch: int, *, refresh: bool = False
+) -> Measurement:
     """From disk if it is there. Every process gets the first one's figures, and so the same plan."""
     path, stored = _path(target, draft, batch), None
     if path is not None and not refresh:
@@ -77,10 +72,10 @@ def measurement(target: Model, draft: Model, tokenizer: Tokenizer, batch: int, *
     return _from_json(stored)
 
 
-def measure(target: Model, draft: Model, tokenizer: Tokenizer, batch: int) -> Measurement:
+def measure(target: Model, draft: Model | TreeDrafter, tokenizer: Tokenizer, batch: int) -> Measurement:
     """Times ever wider trees, until they get dear or time runs out."""
     watch, acceptance = Stopwatch(), estimate_acceptance(target, draft, tokenizer)
-    calls = {("target", 1): Call(target, batch=batch, width=1)}
+    calls: dict[tuple[str, int], Callable[[], float]] = {("target", 1): Call(target, batch=batch, width=1)}
     size = max(platform_of(target).free_width * placement_of(target).data_ways // batch, 2)
     while True:
         calls["target", size] = Call(target, batch=batch, width=size)
@@ -90,44 +85,31 @@ def measure(target: Model, draft: Model, tokenizer: Tokenizer, batch: int) -> Me
         size *= 2
     if size >= 8:  # the step from cheap to dear often lies between two powers of two
         calls["target", 3 * size // 4] = Call(target, batch=batch, width=3 * size // 4)
-    cut, share = few_layers(draft)
-    drafts = {"draft": cut} | ({"int8_draft": quantize(cut)} if isinstance(cut, Transformer) else {})
-    for width in {beam_for(2), beam_for(size)}:
-        calls |= {(name, width): Call(each, batch=batch, width=width, share=share) for name, each in drafts.items()}
-    seconds: dict[str, dict[int, float]] = {"target": {}, "draft": {}, "int8_draft": {}}
+    widths = {beam_for(2), beam_for(size)}
+    if isinstance(draft, TreeDrafter):
+        for width in widths:
+            timed = DrafterCalls(target, draft, batch=batch, width=width)
+            calls |= {("draft", width): timed.level, ("round", width): timed.round}
+    else:
+        cut, share = few_layers(draft)
+        drafts = {"draft": cut} | ({"int8_draft": quantize(cut)} if isinstance(cut, Transformer) else {})
+        for width in widths:
+            calls |= {(name, width): Call(each, batch=batch, width=width, share=share) for name, each in drafts.items()}
+    seconds: dict[str, Any] = {"target": {}, "draft": {}, "int8_draft": {}, "round": {}}
     for (name, width), times in in_turns(calls, 7).items():
         seconds[name][width] = statistics.median(times)
-    return Measurement(batch, acceptance, **seconds)
+    fixed = max(seconds.pop("round").values(), default=0.0)
+    most_depth = draft.expander.most_depth if isinstance(draft, TreeDrafter) else None
+    return Measurement(batch, acceptance, **seconds, draft_round=fixed, most_depth=most_depth)
 
 
-def estimate_acceptance(target: Model, draft: Model, tokenizer: Tokenizer) -> float:
-    """The mean of `sum(min(p, q))` at temperature 1: enough to tell a good draft from a poor one."""
-    answer = Chat(tokenizer, use_template=False).encode(_ANSWER)
-    room = min(target.context_length, draft.context_length, 128)
-    tokens, placement = (
-        np.array([Chat(tokenizer).encode(_QUESTION) + answer], np.int32)[:, -room:],
-        placement_of(target),
-    )
-    with placement.auto_context():
-        # Outside `jit` the layers share one small program, which compiles far sooner than a whole model's.
-        models = placement.with_auto_axes((target, draft))
-        hidden = [hidden_states(model, jnp.asarray(tokens)) for model in models]
-        overlap = to_host(_overlap(*models, *hidden))
-    return float(np.nan_to_num(overlap[0, -len(answer) :]).mean())
-
-
-@jax.jit
-def _overlap(target: Model, draft: Model, target_hidden: jax.Array, draft_hidden: jax.Array) -> jax.Array:
-    both = target.logits(target_hidden), fit_vocabulary(draft.logits(draft_hidden), target.vocab_size)
-    return jnp.minimum(*(jax.nn.softmax(logits.astype(jnp.float32)) for logits in both)).sum(-1)
-
-
-def _path(target: Model, draft: Model, batch: int) -> Path | None:
+def _path(target: Model, draft: Any, batch: int) -> Path | None:
     """Named for all that the figures depend on."""
     devices = devices_of(target)
     parts: list[object] = [_METHOD, __version__, jax.__version__, batch]
     parts += [hardware.description(devices), hardware.native_build(devices)]
-    for model in (target, draft):
+    parts += [getattr(draft, "layers", None)] * isinstance(draft, TreeDrafter)
+    for model in (target, getattr(draft, "expander", draft)):
         shapes = [(np.shape(leaf), str(getattr(leaf, "dtype", None))) for leaf in jax.tree.leaves(model)]
         parts += [shapes, placement_of(model).data_ways, placement_of(model).model_ways, weights_digest(model)]
     folder = cache_folder("measurements")
@@ -142,4 +124,7 @@ def _from_json(stored: dict) -> Measurement:
     )
     if not (1 in target and len(target) > 1 and beam_for(max(target)) in draft):
         raise ValueError("the measurement is incomplete")
-    return Measurement(int(fields.batch), float(fields.acceptance), target, draft, int8_draft)
+    most_depth = fields.most_depth and int(fields.most_depth)
+    return Measurement(
+        int(fields.batch), float(fields.acceptance), target, draft, int8_draft, float(fields.draft_round), most_depth
+    )

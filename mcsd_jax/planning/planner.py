@@ -1,6 +1,7 @@
 """From a pipeline's settings to a plan, and from a plan to the loop that follows it."""
 
 import dataclasses
+import functools
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -16,10 +17,18 @@ from mcsd_jax.decode.plan import OWN, Plan, best_verifier, is_word, shapes_itsel
 from mcsd_jax.draft.base import Drafter
 from mcsd_jax.draft.growing import TreeDrafter
 from mcsd_jax.draft.head import Head
+from mcsd_jax.draft.network import Network
 from mcsd_jax.models.protocol import Model
 from mcsd_jax.models.shrink import keep_tokens, quantize
 from mcsd_jax.planning import auto
+from mcsd_jax.planning.doubts import Doubts
 from mcsd_jax.planning.measure import measurement
+
+
+def int8_copy(draft: Any) -> Any:
+    """Of a draft model, or of a loaded drafter."""
+    network = getattr(draft, "expander", None)
+    return TreeDrafter(network.quantized()) if isinstance(network, Network) else quantize(draft)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -33,15 +42,21 @@ class Planner:
     _automatic_plans: dict[int, Plan] = dataclasses.field(default_factory=dict, init=False)
     _drafts: dict[tuple[bool, int | None], Any] = dataclasses.field(default_factory=dict, init=False)
 
+    @functools.cached_property
+    def doubts(self) -> Doubts:
+        return Doubts(self.draft)
+
     def automatic_plan(self, batch_size: int = 1) -> Plan:
         """What `tree="auto"` means at this batch size. The first use of each says on stderr what it is, and why."""
         if self.draft is None:
             return Plan()
-        if isinstance(self.draft, Drafter):  # whose calls cannot be measured apart
-            return self._named(OWN if shapes_itself(self.draft) else "dynamic")
+        if shapes_itself(self.draft):
+            return self._named(OWN)
         if batch_size not in self._automatic_plans:
-            measured = measurement(self.target, self.draft, self.tokenizer, batch_size)
-            self._automatic_plans[batch_size], reason = auto.choose(measured, use_head=self.head is not None)
+            measured = measurement(self.target, self.draft, self.tokenizer, batch_size)  # type: ignore[arg-type]
+            self.doubts.after_measuring(measured.acceptance)
+            plan, reason = auto.choose(measured, use_head=self.head is not None)
+            self._automatic_plans[batch_size] = dataclasses.replace(plan, drafter=self._named(plan.tree).drafter)
             if jax.process_index() == 0:
                 tqdm.write(f"mcsd: {reason}", file=sys.stderr)
         return self._automatic_plans[batch_size]
@@ -72,7 +87,7 @@ class Planner:
             return self.draft
         if (int8, vocabulary) not in self._drafts:
             self._drafts[int8, vocabulary] = (
-                quantize(self.draft) if vocabulary is None else keep_tokens(self._draft_for(int8, None), vocabulary)  # type: ignore[arg-type]
+                int8_copy(self.draft) if vocabulary is None else keep_tokens(self._draft_for(int8, None), vocabulary)  # type: ignore[arg-type]
             )
         return self._drafts[int8, vocabulary]
 
@@ -93,7 +108,11 @@ class Planner:
             plan = self._named(named.tree if "tree" in given else "4x2x2")
         return dataclasses.replace(plan, **given)
 
+    @property
+    def drafter_name(self) -> str | None:
+        """For reports, unless the draft is a model."""
+        return type(getattr(self.draft, "expander", self.draft)).__name__ if isinstance(self.draft, Drafter) else None
+
     def _named(self, tree: str | None) -> Plan:
-        own = self.draft.expander if isinstance(self.draft, TreeDrafter) else self.draft
-        name = type(own).__name__ if tree and isinstance(self.draft, Drafter) else None
+        name = self.drafter_name if tree else None
         return Plan(tree=tree, verifier=best_verifier(tree), use_head=self.head is not None, drafter=name)

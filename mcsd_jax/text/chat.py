@@ -92,6 +92,12 @@ class Chat:
         return [token for token in (self.tokenizer.eos_token_id, *map(added.get, ends)) if token is not None]
 
     @property
+    def thinks(self) -> bool:
+        """Whether the template has a thinking mode that was not turned off."""
+        has_mode = self._applies and "enable_thinking" in str(self.tokenizer.chat_template)
+        return has_mode and (self.template_kwargs or {}).get("enable_thinking") is not False
+
+    @property
     def _applies(self) -> bool:
         return self.use_template and bool(getattr(self.tokenizer, "chat_template", None))
 

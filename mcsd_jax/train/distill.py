@@ -8,7 +8,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float
 
 from mcsd_jax.answers.acceptance import compare_acceptance, held_out_acceptance
@@ -119,13 +118,10 @@ def _train(
         answers.places(Split.TRAINING, Split.CALIBRATION),
         recipe.rows_per_step * placement_of(target).data_ways,
     )
-    steps_per_epoch = -(-len(places) // rows)
-    steps = recipe.epochs * steps_per_epoch
+    steps = recipe.epochs * -(-len(places) // rows)
 
     def batch_at(step: int) -> tuple[Model, Answers]:
-        epoch, number = divmod(step, steps_per_epoch)
-        order = np.resize(np.random.default_rng([seed, epoch]).permutation(len(places)), (steps_per_epoch, rows))
-        return target, join([answers.row(*places[index]) for index in order[number]])
+        return target, join([answers.row(*places[index]) for index in loop.shuffled(len(places), rows, step, seed)])
 
     def loss(draft: Model, target: Model, batch: Answers) -> Array:
         def by_row(draft: Model, target: Model, batch: Answers) -> Array:

@@ -18,6 +18,7 @@ from mcsd_jax.core.errors import InputError
 from mcsd_jax.core.sampling import Sampling, policy_logits
 from mcsd_jax.core.sharding import on_first_process, to_host
 from mcsd_jax.draft.context import draft_distribution
+from mcsd_jax.draft.head import embedding_of
 from mcsd_jax.files.text import replacing
 from mcsd_jax.models.cache.groups import with_pending
 from mcsd_jax.models.prefill import causal
@@ -30,14 +31,17 @@ class Examples(NamedTuple):
     """Drafted tokens. The last axis of two is that of the head's read-outs: sampled, then greedy.
 
     Attributes:
-        hidden: the draft's state once it has been fed the token.
+        hidden: the draft's state once it has been fed the token, or for a head that judges at the draw its parent's.
         confidence: the draft's probability for it.
         labels: the chance that it is accepted: `min(1, p / q)`, and whether it is the target's top pick.
+        embedding, sharpness: as in `Candidate`, for such a head.
     """
 
     hidden: Float[Array, "*examples width"]
     confidence: Float[Array, "*examples 2"]
     labels: Float[Array, "*examples 2"]
+    embedding: Float[Array, "*examples embedding"] | None = None
+    sharpness: Float[Array, "*examples 2"] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +62,7 @@ class ExampleFolder:
         starts = np.cumsum(counts) - counts
         batches = np.searchsorted(starts, numbers, side="right") - 1
         rows = np.concatenate([self._open(b, split)[numbers[batches == b] - starts[b]] for b in np.unique(batches)])
-        return Examples(*(np.ascontiguousarray(rows[name]) for name in Examples._fields))  # type: ignore[arg-type]
+        return Examples(*(np.ascontiguousarray(rows[name]) for name in rows.dtype.names or ()))  # type: ignore[arg-type]
 
     def sample(self, split: Split, most: int = 50_000) -> Examples:
         """All of a split, or `most` examples spread over it."""
@@ -83,19 +87,21 @@ def build_examples(
     sampling: Sampling,
     draws: int,
     mixing_ratio: float | None,
+    judges_drawn: bool = False,
     seed: int,
     progress: bool,
 ) -> ExampleFolder:
     """Draw `draws` tokens at each position of each answer, leaving out the batches that `folder` already has."""
     examples, settings = ExampleFolder(folder, len(answers)), sampling.for_batch(1)
-    label = functools.partial(_label, draws=draws, mixing_ratio=mixing_ratio)
+    label = functools.partial(_label, draws=draws, mixing_ratio=mixing_ratio, judges_drawn=judges_drawn)
 
     def of_batch(batch: Answers) -> Iterator[tuple[Split, np.ndarray]]:
         for row, index in enumerate(batch.indices):
             key = jax.random.fold_in(jax.random.key(seed), index)
             found, used = to_host(label(target, draft, join([batch.row(row)]), settings, key))
-            columns = [(name, array.dtype, array.shape[-1:]) for name, array in found._asdict().items()]
-            yield Split.of(int(index)), np.rec.fromarrays([array[used] for array in found], columns).view(np.ndarray)
+            arrays = {name: array[used] for name, array in found._asdict().items() if array is not None}
+            columns = [(name, array.dtype, array.shape[-1:]) for name, array in arrays.items()]
+            yield Split.of(int(index)), np.rec.fromarrays(list(arrays.values()), columns).view(np.ndarray)
 
     missing = [
         batch for batch in range(len(answers)) if not all(examples.file(batch, split).exists() for split in Split)
@@ -108,7 +114,7 @@ def build_examples(
     return examples
 
 
-@functools.partial(jax.jit, static_argnames=("draws", "mixing_ratio"))
+@functools.partial(jax.jit, static_argnames=("draws", "mixing_ratio", "judges_drawn"))
 def _label(
     target: Model,
     draft: Model,
@@ -118,13 +124,15 @@ def _label(
     *,
     draws: int,
     mixing_ratio: float | None,
+    judges_drawn: bool,
 ) -> tuple[Examples, Bool[Array, "1 draws new"]]:
     """One answer's examples, and which of them count."""
 
     def run(target: Model, draft: Model, answer: Answers, sampling: Sampling, key: Array) -> tuple[Examples, Array]:
         positions, mask = causal(*answer.sequences.shape)
         hidden, entries, _ = feed(draft, answer.sequences, positions, mask, None)
-        draft_logits, target_logits = draft.logits(answer.before_each_token(hidden)), answer.logits(target)
+        parents = answer.before_each_token(hidden)
+        draft_logits, target_logits = draft.logits(parents), answer.logits(target)
         greedy = dataclasses.replace(sampling, temperature=jnp.zeros(1))
         q, plain_q = (
             draft_distribution(draft_logits, s, answer.prefixes, target.vocab_size)[0] for s in (sampling, greedy)
@@ -136,7 +144,9 @@ def _label(
         tokens = jax.vmap(lambda numbers: jax.vmap(draw)(q, numbers))(jax.random.uniform(draw_key, (draws, len(q), 2)))
         at = answer.starts + places
         used = jnp.broadcast_to(answer.mask[0] & (at < draft.context_length) & (q.sum(-1) > 0), tokens.shape)
-        if mixing_ratio is None:
+        if judges_drawn:
+            states = jnp.repeat(parents, draws, axis=0)
+        elif mixing_ratio is None:
             # Each token hangs as a leaf on its true prefix, so one call gives every state in its exact context.
             leaves, cache = jnp.tile(at, draws)[None], draft.init_cache(1, 1)
             cache = with_pending(cache, entries, positions, positions[:, None] < leaves[..., None])
@@ -154,6 +164,10 @@ def _label(
             confidence=jnp.stack([confidence, plain_q[places, tokens]], axis=-1),
             labels=jnp.stack([jnp.minimum(ratio(p[places, tokens], confidence), 1.0), tokens == best], axis=-1),
         )
+        if judges_drawn:
+            sharpness = jnp.stack([jnp.square(each).sum(-1) for each in (q, plain_q)], axis=-1)
+            embedding = as_float16(embedding_of(draft, tokens))
+            found = found._replace(embedding=embedding, sharpness=jnp.broadcast_to(sharpness, found.labels.shape))
         return jax.tree.map(lambda array: array[None], (found, used))
 
     return placement_of(target).run(run, target, draft, answer, sampling, key, batch=1)

@@ -20,7 +20,7 @@ from mcsd_jax.core.errors import InputError
 from mcsd_jax.core.prompts import Prompt
 from mcsd_jax.core.sampling import Sampling
 from mcsd_jax.draft.base import Drafter
-from mcsd_jax.draft.head import GREEDY, SAMPLED, Head, HeadRecord, confidence_features, draft_shape
+from mcsd_jax.draft.head import GREEDY, SAMPLED, Candidate, Head, HeadRecord, confidence_features, draft_shape
 from mcsd_jax.files.locks import locked_folder
 from mcsd_jax.pipeline.pipeline import Pipeline
 from mcsd_jax.text.vocabulary import vocabulary_digest
@@ -44,6 +44,8 @@ class HeadRecipe:
         calibrate: refit the read-outs' scale and offset on rows of their own, so that predictions are probabilities.
         use_confidence: let the read-outs see the draft's probability for the token.
         draws: tokens drafted at each position of each answer.
+        judges: `"drawn"` judges a token as it is drawn, from its parent's state and its embedding. `"fed"` waits for
+            its own state, as in the paper. The default is `"drawn"`, unless one of the paper's inputs is asked for.
     """
 
     blocks: int = 3
@@ -54,6 +56,7 @@ class HeadRecipe:
     draws: int = 4
     epochs: int = 2
     learning_rate: float = 3e-4
+    judges: str | None = None
 
     def __post_init__(self) -> None:
         for name, least, most in (("blocks", 0, 1024), ("draws", 1, 1024), ("epochs", 1, 2**20)):
@@ -62,6 +65,14 @@ class HeadRecipe:
             require_positive(getattr(self, name), name)
         if self.mixing_ratio is not None and not 0 <= self.mixing_ratio < 1:
             raise InputError(f"mixing_ratio must be at least 0 and under 1, got {self.mixing_ratio}")
+        if self.judges not in (None, "drawn", "fed"):
+            raise InputError(f"judges must be drawn or fed, got {self.judges!r}")
+        if self.judges == "drawn" and not self.judges_drawn:
+            raise InputError("a head that judges at the draw needs the confidence, and takes no mixing_ratio; use fed")
+
+    @property
+    def judges_drawn(self) -> bool:
+        return self.judges != "fed" and self.mixing_ratio is None and self.use_confidence
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,6 +126,10 @@ def _train(
 ) -> TrainedHead:
     assert pipeline.draft is not None and not isinstance(pipeline.draft, Drafter)
     drafting: dict[str, Any] = {"draws": recipe.draws, "mixing_ratio": recipe.mixing_ratio, "seed": seed}
+    drafting |= (
+        {"judges_drawn": True} if recipe.judges_drawn else {}
+    )  # stored runs of the paper's form keep their folders
+    stored_recipe = {name: value for name, value in dataclasses.asdict(recipe).items() if name != "judges"}
     models = pipeline.describe()
     identity = {"draft": models["draft_weights_sha256"], **drafting}
     folder = loop.stage_folder(work, "examples", identity)
@@ -125,7 +140,7 @@ def _train(
 
     counts, sample = examples.counts(Split.TRAINING), examples.sample(Split.TRAINING)
     steps = max(recipe.epochs * int(counts.sum()) // _EXAMPLES_PER_STEP, 1)
-    head = Head.init(pipeline.draft, jax.random.key(seed), blocks=recipe.blocks)
+    head = Head.init(pipeline.draft, jax.random.key(seed), blocks=recipe.blocks, judges_drawn=recipe.judges_drawn)
     size = np.sqrt(np.square(sample.hidden, dtype=np.float32).mean(0)) + 1e-3
     head = dataclasses.replace(head, input_scale=jnp.asarray(1 / size), readout=jnp.zeros_like(head.readout))
     # Starting from the best use of the confidence alone, the blocks need only learn what that misses.
@@ -141,12 +156,12 @@ def _train(
         return -(accepted * jax.nn.log_sigmoid(logits) + rejected * jax.nn.log_sigmoid(-logits)).mean()
 
     trained = loop.fit(
-        {name: getattr(head, name) for name in ("blocks", "block_biases", "readout", "bias")},
+        {name: getattr(head, name) for name in ("blocks", "block_biases", "readout", "bias", "joint", "joint_readout")},
         loss,
         loop.adamw(recipe.learning_rate, steps, weight_decay=0.1),
         batch_at,
         steps=steps,
-        folder=loop.stage_folder(work, "training", identity | dataclasses.asdict(recipe)),
+        folder=loop.stage_folder(work, "training", identity | stored_recipe),
         progress=progress,
     )
     numbers = {name: float(value) for name, value in sampling.numbers().items()}
@@ -157,7 +172,7 @@ def _train(
     if recipe.calibrate:
         head = _refit(head, examples.sample(Split.CALIBRATION), recipe.use_confidence, rescale=True)
     held_out = examples.sample(Split.HELD_OUT)
-    settings = {**models, **numbers, **dataclasses.asdict(recipe), "seed": seed}
+    settings = {**models, **numbers, **stored_recipe, "judges": "drawn" if recipe.judges_drawn else "fed", "seed": seed}
     sizes = {"training_examples": int(counts.sum()), "held_out_examples": len(held_out.labels)}
     return TrainedHead(
         head, {"settings": settings, **sizes, "held_out": _scores(head, held_out, sample.labels.mean(0))}
@@ -166,9 +181,12 @@ def _train(
 
 def _logits(head: Head, examples: Examples) -> Float[Array, "examples 2"]:
     """Each read-out, given the confidence that it sees when decoding."""
-    return jnp.stack(
-        [head.logits(examples.hidden, examples.confidence[:, i])[:, i] for i in _READ_OUTS.values()], axis=-1
-    )
+
+    def of(index: int) -> Array:
+        candidate = None if examples.sharpness is None else Candidate(examples.embedding, examples.sharpness[:, index])  # type: ignore[arg-type]
+        return head.logits(examples.hidden, examples.confidence[:, index], candidate)[:, index]
+
+    return jnp.stack([of(index) for index in _READ_OUTS.values()], axis=-1)
 
 
 def _refit(head: Head, examples: Examples, use_confidence: bool, *, rescale: bool) -> Head:
@@ -182,8 +200,9 @@ def _refit(head: Head, examples: Examples, use_confidence: bool, *, rescale: boo
         )
         fitted.append(logistic_fit(features, np.asarray(examples.labels[:, index])))
     weights = jnp.asarray(np.stack(fitted, axis=-1), jnp.float32)
-    readout = head.readout * weights[0] if rescale else head.readout
-    return dataclasses.replace(head, readout=readout, confidence_readout=weights[1:-1], bias=weights[-1])
+    readouts = {"readout": head.readout, "joint_readout": head.joint_readout}
+    readouts = jax.tree.map(lambda readout: readout * weights[0], readouts) if rescale else readouts
+    return dataclasses.replace(head, **readouts, confidence_readout=weights[1:-1], bias=weights[-1])  # type: ignore[arg-type]
 
 
 def _scores(head: Head, examples: Examples, constant: Any) -> dict[str, dict[str, dict[str, float]]]:

@@ -1,5 +1,6 @@
 """A training loop that can be killed at any point, and goes on from its last save."""
 
+import functools
 import hashlib
 import json
 from collections.abc import Callable, Mapping
@@ -7,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from tqdm.auto import tqdm
@@ -33,6 +35,13 @@ def adamw(learning_rate: float, steps: int, weight_decay: float = 0.0) -> optax.
     return optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule, weight_decay=weight_decay))
 
 
+def shuffled(count: int, size: int, step: int, seed: int) -> np.ndarray:
+    """Which `size` of `count` items a step takes. Each epoch takes them all, in an order of its own."""
+    steps_per_epoch = -(-count // size)
+    epoch, number = divmod(step, steps_per_epoch)
+    return np.resize(np.random.default_rng([seed, epoch]).permutation(count), (steps_per_epoch, size))[number]
+
+
 def fit(
     initial: Trained,
     loss: Callable[..., jax.Array],
@@ -44,6 +53,7 @@ def fit(
     progress: bool,
 ) -> Trained:
     """Minimise `loss(trained, *batch_at(step))`. Batches depend on the step alone, so a resumed run ends the same."""
+    initial = jax.tree.map(jnp.copy, initial)  # each step writes over its inputs, and these may be the caller's
     leaves, structure = jax.tree.flatten((initial, optimizer.init(initial)))
     # Orbax stores no empty array. Those that are not on a mesh stay free to join one.
     like = {
@@ -57,7 +67,7 @@ def fit(
         restored, done = saved.restore(like), saved.metadata["step"]
         leaves = [restored.get(str(index), leaf) for index, leaf in enumerate(leaves)]
 
-    @jax.jit
+    @functools.partial(jax.jit, donate_argnums=0)
     def update(leaves: list[jax.Array], *batch: Any) -> tuple[list[jax.Array], jax.Array]:
         trained, state = jax.tree.unflatten(structure, leaves)
         value, gradients = jax.value_and_grad(loss)(trained, *batch)

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,23 +11,25 @@ import numpy as np
 
 from mcsd_jax.answers.intervals import bootstrap
 from mcsd_jax.answers.stored import AnswerFolder, Answers, Split, join
+from mcsd_jax.answers.texts import Text, TextFolder, with_states
 from mcsd_jax.core.errors import InputError
+from mcsd_jax.core.sharding import agreed, on_first_process
 from mcsd_jax.core.timing import in_turns
-from mcsd_jax.decode.plan import Plan
+from mcsd_jax.decode.plan import Plan, shapes_itself
 from mcsd_jax.decode.result import Stats
 from mcsd_jax.decode.score import call_widths
-from mcsd_jax.draft.base import Drafter
+from mcsd_jax.draft.growing import TreeDrafter
 from mcsd_jax.kernels.platforms import Platform
 from mcsd_jax.models.protocol import placement_of, platform_of
 from mcsd_jax.pipeline.job import Job
 from mcsd_jax.pipeline.pipeline import Pipeline
-from mcsd_jax.planning.costs import Call
+from mcsd_jax.planning.costs import Call, DrafterCalls
 from mcsd_jax.tune.replay import replay
 
 Run = dict[str, Any]  # one batch's totals, with its `calls` by name
 Costs = Mapping[str, Sequence[float]]  # by name, the seconds of each repeat
 
-PREFILL = "prefill"
+PREFILL, _ROUND, _LEVEL = "prefill", "round", "level"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,8 +42,8 @@ class Estimator:
     batch: int
 
     def __post_init__(self) -> None:
-        if isinstance(self.pipeline.draft, Drafter):
-            raise InputError("only a draft model can be replayed; time a Drafter with mcsd.compare")
+        if shapes_itself(self.pipeline.draft):
+            raise InputError("a drafter that shapes its own tree cannot be replayed; time it with mcsd.compare")
 
     def count(self, plan: Plan) -> list[Run]:
         """What each batch would have taken."""
@@ -55,7 +57,8 @@ class Estimator:
             answers = join(rows + padding, width)
             decoder = self.pipeline.planner.decoder(plan, answers.hidden.shape[1], self.job.decoder.eos_ids.tolist())
             sampling, draft_sampling = self.job.sampling.shared(), self.job.draft_sampling.shared()
-            rounds = replay(decoder, answers, sampling, plan.stop_threshold, self.job.seed, draft_sampling)
+            states = self._states(answers) if self._drafter(plan) else None
+            rounds = replay(decoder, answers, sampling, plan.stop_threshold, self.job.seed, draft_sampling, states)
             for start in range(0, len(rows), self.batch):
                 own = slice(start, min(start + self.batch, len(rows)))
                 theirs = jax.tree.map(lambda counts, own=own: counts[own], rounds)
@@ -66,9 +69,12 @@ class Estimator:
 
     def time(self, plans: Sequence[Plan], repeats: int = 25) -> dict[str, list[float]]:
         """The cost of every call that these plans may make. A prefill's is per token."""
-        calls: dict[str, Call] = {}
+        calls: dict[str, Callable[[], float]] = {}
         chunk = self._platform.prefill_chunk(1)
         for plan in plans:
+            if (drafter := self._drafter(plan)) and (names := _names(plan, drafter))[_LEVEL] not in calls:
+                timed = DrafterCalls(self.pipeline.target, drafter, batch=self.batch, width=drafter.shape.fed)
+                calls |= {names[_ROUND]: timed.round, names[_LEVEL]: timed.level}
             for role, (model, widths) in self._models(plan).items():
                 shapes = {f"{role}, {width}": (self.batch, width, True) for width in widths}
                 for name, (batch, width, logits) in (shapes | {f"{role}, {PREFILL}": (1, chunk, False)}).items():
@@ -82,6 +88,25 @@ class Estimator:
     def _platform(self) -> Platform:
         return platform_of(self.pipeline.target)
 
+    def _drafter(self, plan: Plan) -> TreeDrafter | None:
+        """The plan's, unless it grows its trees with a draft model or has none."""
+        if not isinstance(self.pipeline.draft, TreeDrafter):
+            return None
+        drafter = self.pipeline.planner.decoder(dataclasses.replace(plan, lookup=False), 1).drafter
+        return drafter if isinstance(drafter, TreeDrafter) else None
+
+    def _states(self, answers: Answers) -> Any:
+        """The target reads each answer once, however many plans are replayed."""
+        layers = self.pipeline.draft.layers  # type: ignore[union-attr]
+        texts, rows = TextFolder(self.answers.path / "-".join(map(str, ("states", *layers))), layers), []
+        for index, tokens, start in zip(answers.indices.tolist(), answers.sequences, answers.starts, strict=True):
+            if not agreed(texts.file(index).exists()):
+                text = with_states(self.pipeline.target, Text(tokens[tokens >= 0], int(start)), layers)
+                on_first_process(texts.write, index, text)
+            states: Any = texts.read(index).states
+            rows.append(np.pad(states, [(0, len(tokens) - len(states)), (0, 0)]))
+        return np.stack(rows)
+
     def _up_to_stop(self, row: Answers) -> Answers:
         transcript = self.job.transcript(int(row.indices[0]))
         for token in row.sequences[0, row.starts[0] :][: row.lengths[0]] if self.job.stop else ():
@@ -93,7 +118,7 @@ class Estimator:
         drafter = self.pipeline.planner.decoder(plan, 1).drafter
         widths = call_widths(drafter.size, self._platform) if drafter.adaptive else [drafter.size]
         models = {"target": (self.pipeline.target, widths)}
-        for model, width in drafter.model_calls:
+        for model, width in () if self._drafter(plan) else drafter.model_calls:
             vocabulary = f" of {plan.draft_vocabulary} tokens" if plan.draft_vocabulary else ""
             models[f"{'int8 ' * plan.int8_draft}draft{vocabulary}"] = model, [width]
         return models
@@ -106,7 +131,14 @@ class Estimator:
         calls[f"target, {PREFILL}"] = prompt_tokens
         for role, (_, [width]) in models.items():
             calls[f"{role}, {width}"], calls[f"{role}, {PREFILL}"] = int(rounds.draft_calls.max(0).sum()), prompt_tokens
+        if drafter := self._drafter(plan):  # it reads a prompt for next to nothing
+            names = _names(plan, drafter)
+            calls[names[_ROUND]], calls[names[_LEVEL]] = len(nodes), int(rounds.levels.max(0).sum())
         return dict(calls)
+
+
+def _names(plan: Plan, drafter: TreeDrafter) -> dict[str, str]:
+    return {part: f"{'int8 ' * plan.int8_draft}drafter's {part}, {drafter.shape.fed}" for part in (_ROUND, _LEVEL)}
 
 
 def seconds_of(run: Run, costs: Costs) -> float:

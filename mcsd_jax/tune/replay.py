@@ -13,21 +13,26 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, UInt16
 
 from mcsd_jax.answers.stored import Answers
+from mcsd_jax.answers.texts import unpacked
 from mcsd_jax.core.categorical import draw
 from mcsd_jax.core.errors import InputError
 from mcsd_jax.core.keys import Purpose, uniforms
+from mcsd_jax.core.proposal import Proposal
 from mcsd_jax.core.sampling import Prefix, Sampling, policy_logits
 from mcsd_jax.core.sharding import Placement, to_host
+from mcsd_jax.core.subset import widened
 from mcsd_jax.decode.arguments import make_rows
 from mcsd_jax.decode.decoder import Decoder, Examined
 from mcsd_jax.decode.result import Stats
 from mcsd_jax.decode.state import Rows, State
-from mcsd_jax.draft.context import Request, Tokens
+from mcsd_jax.draft.base import Drafter
+from mcsd_jax.draft.context import Context, Request, Tokens
 from mcsd_jax.engine.batches import prompt_keys
 from mcsd_jax.models.cache.full import Cache, KeyValues
+from mcsd_jax.models.prefill import Seen
 from mcsd_jax.models.protocol import Model, placement_of
 from mcsd_jax.verify import VERIFIERS, Verifier, naive
 from mcsd_jax.verify.base import residual, without
@@ -43,8 +48,12 @@ def replay(
     stop_threshold: float | None,
     seed: int,
     draft_sampling: Sampling | None = None,
+    states: UInt16[Array, "batch width packed"] | None = None,
 ) -> Stats:
-    """Each round's counts, `[batch, max_new_tokens]`. `sampling` is what the answers were made with."""
+    """Each round's counts, `[batch, max_new_tokens]`. `sampling` is what the answers were made with.
+
+    A drafter that is no draft model needs the target's `packed` states along the answers.
+    """
     target, dice, batch = decoder.target, decoder.dice, len(answers.starts)
     check_replayable(decoder, sampling)
     rows = make_rows(
@@ -62,6 +71,7 @@ def replay(
     scripted = dataclasses.replace(
         decoder,
         target=_Script(answers.sequences, target.vocab_size, target.context_length, placement_of(target)),
+        drafter=decoder.drafter if states is None else _Shown(decoder.drafter, target, answers.sequences, states),
         dice=dice,
         verifier=Verifier(decoder.verifier.drawing, naive.judge),
         eos_ids=decoder.eos_ids[:0],
@@ -103,6 +113,34 @@ class _Script:
         return Cache.empty(layers=1, batch=batch, heads=1, capacity=capacity, head_dim=1)
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Shown(Drafter):
+    """Shows `other` the real target, and the states that it had along the answers, in the place of the script's."""
+
+    other: Drafter
+    target: Model
+    sequences: Int[Array, "batch width"]
+    states: UInt16[Array, "batch width packed"]
+
+    size = property(lambda self: self.other.size)  # type: ignore[assignment]
+    depth = property(lambda self: self.other.depth)  # type: ignore[assignment]
+
+    def init(self, batch: int, capacity: int) -> Any:
+        return self.other.init(batch, capacity)
+
+    def propose(self, state: Any, context: Context) -> tuple[Proposal, Any]:
+        return self.other.propose(state, dataclasses.replace(context, target=self.target, cache=None))
+
+    def observe(self, state: Any, seen: Seen) -> Any:
+        # A prefill may take one row at a time. Any answer that begins with a row's text has that row's states.
+        width = self.sequences.shape[1]
+        later = jnp.arange(width) >= seen.text.length[:, None, None]
+        rows = ((seen.text.tokens[:, None, :width] == self.sequences) | later).all(-1).argmax(-1)
+        states, hidden = unpacked(self.states[rows[:, None], seen.positions], len(self.other.layers))
+        return self.other.observe(state, seen._replace(target=self.target, hidden=hidden, states=tuple(states)))
+
+
 def _hindsight(
     sequences: Int[Array, "batch width"],
     p: Float[Array, "batch new vocab"],
@@ -137,7 +175,7 @@ def _hindsight(
 
         return jax.vmap(at_node)(q, prefix, jnp.arange(nodes))
 
-    return jax.vmap(at_row)(request.q, request.prefixes(), sequences, p, keys, rounds)
+    return jax.vmap(at_row)(widened(request.q, request.subset), request.prefixes(), sequences, p, keys, rounds)
 
 
 @jax.jit

@@ -12,8 +12,8 @@ from mcsd_jax.core.errors import InputError
 from mcsd_jax.core.prompts import Prompt
 from mcsd_jax.core.sharding import agreed
 from mcsd_jax.core.tree import MAX_NODES, DynamicTree, parse_tree
-from mcsd_jax.decode.plan import Plan, best_verifier
-from mcsd_jax.draft.base import Drafter
+from mcsd_jax.decode.plan import Plan, best_verifier, shapes_itself
+from mcsd_jax.draft.network import Network
 from mcsd_jax.models.transformer import Transformer
 from mcsd_jax.pipeline.pipeline import Pipeline
 from mcsd_jax.planning import auto
@@ -48,15 +48,15 @@ def tune_plan(
         work: where to keep the answers, for a run that is stopped or repeated.
         settings: those of `Pipeline.generate` that are not part of a plan.
     """
-    if pipeline.draft is None or isinstance(pipeline.draft, Drafter):
-        raise InputError("tuning needs a draft model; give the pipeline one")
+    if pipeline.draft is None or shapes_itself(pipeline.draft):
+        raise InputError("tuning needs a draft model, or a drafter that takes any tree; give the pipeline one")
     job = pipeline.prepare(prompts, plan=Plan(), batch_size=batch_size, seed=seed, **settings)
     if len(job.prompts) < batch_size:
         raise InputError(f"tuning for a batch of {batch_size} needs at least as many prompts, got {len(job.prompts)}")
-    measured = measurement(pipeline.target, pipeline.draft, pipeline.tokenizer, batch_size, refresh=True)
+    measured = measurement(pipeline.target, pipeline.draft, pipeline.tokenizer, batch_size, refresh=True)  # type: ignore[arg-type]
     start = auto.best_tree(measured, use_head=pipeline.head is not None).plan
     # Plans are ranked under the rule that can be replayed. The stronger one adds to them all.
-    best = dataclasses.replace(start, verifier="without_replacement")
+    best = dataclasses.replace(start, verifier="without_replacement", drafter=pipeline.planner.drafter_name)
     with answers_to(job, None if work is None else work_folder(work, work), progress=progress) as answers:
         estimator = Estimator(pipeline, answers, job, batch_size)
         counts = {plan: estimator.count(plan) for plan in (Plan(), best)}
@@ -96,6 +96,6 @@ def _variations(pipeline: Pipeline) -> list[Callable[[Plan], list[Plan]]]:
         return lambda plan: [dataclasses.replace(plan, **{name: not getattr(plan, name)})]  # type: ignore[arg-type]
 
     variations = [sizes, thresholds, *[switching("use_head")] * (pipeline.head is not None)]
-    if isinstance(pipeline.draft, Transformer):
+    if isinstance(getattr(pipeline.draft, "expander", pipeline.draft), Transformer | Network):
         variations.append(switching("int8_draft"))
     return [*variations, lambda _: [Plan(), Plan(lookup=True)]]

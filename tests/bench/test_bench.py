@@ -7,7 +7,7 @@ from mcsd_jax.bench import plots, turns
 from mcsd_jax.bench.shapes import SHAPES
 from mcsd_jax.bench.summary import format_by_set, summarise
 from mcsd_jax.models.families import describe
-from mcsd_jax.models.layout import count_parameters
+from mcsd_jax.models.layout import count_parameters, layout
 
 
 def test_figures_are_ratios_of_totals():
@@ -118,7 +118,7 @@ def test_step_costs_report_times_and_nothing_that_depends_on_the_weights(bench):
     ("name", "count"), [("llama-3-8b", 8_030_261_248), ("llama-3.2-1b", 1_235_814_400), ("llama-2-7b", 6_738_415_616)]
 )
 def test_named_architectures_have_their_published_sizes(name, count):
-    assert count_parameters(describe(SHAPES[name])) == count
+    assert count_parameters(layout(describe(SHAPES[name]))) == count
 
 
 def test_names_of_sets_stay_text_in_tables_and_legends():

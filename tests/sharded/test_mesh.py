@@ -16,6 +16,7 @@ from mcsd_jax.core.sharding import Placement
 from mcsd_jax.decode.arguments import make_decoder, make_rows
 from mcsd_jax.decode.decoder import Decoder
 from mcsd_jax.models.families import describe
+from mcsd_jax.models.layout import layout
 from mcsd_jax.models.transformer import Source, Transformer
 from tests import tiny
 
@@ -207,7 +208,7 @@ def abstract_model(name, placement):
     architecture = describe(SHAPES[name])
     placement = placement.dividing(architecture.divisible_axes)
     return Transformer(
-        architecture, abstract_weights(architecture, jnp.bfloat16, placement), Source(SHAPES[name]), placement
+        architecture, abstract_weights(layout(architecture), jnp.bfloat16, placement), Source(SHAPES[name]), placement
     )
 
 
@@ -226,5 +227,5 @@ def test_whole_loop_lowers_for_a_70b_target(platform):
     is_queries = re.compile(r"tensor<8x8x\d+x(64|128)xbf16>").fullmatch  # attention's own
     assert barriers and all(map(is_queries, barriers)), "what only a CPU needs must not reach an accelerator"
     # The figures of docs/sharding.md.
-    sizes = [bytes_per_device(model.architecture, jnp.bfloat16, model.placement) for model in (target, draft)]
+    sizes = [bytes_per_device(layout(model.architecture), jnp.bfloat16, model.placement) for model in (target, draft)]
     assert [round(size / 1e9, 2) for size in sizes] == [17.64, 2.47]

@@ -10,12 +10,25 @@ from jaxtyping import Array
 from mcsd_jax.core.sharding import Placement
 from mcsd_jax.models.architecture import Architecture, Matrix, Modules, Scale, States, Step
 from mcsd_jax.models.cache.attend import attend
-from mcsd_jax.models.layers.rotary import Rotary, rotate
+from mcsd_jax.models.cache.full import Cache
+from mcsd_jax.models.layers.rotary import Angles, Rotary, rotate
 
 
 def cache_heads(architecture: Architecture, placement: Placement) -> int:
     """Key/value heads as cached: repeated just enough that each device holds those that its queries read."""
     return math.lcm(architecture.kv_heads, placement.model_ways if "heads" in placement.split else 1)
+
+
+def empty_cache(architecture: Architecture, placement: Placement, batch: int, capacity: int, dtype: Any) -> Cache:
+    cache = Cache.empty(
+        layers=len(architecture.layers),
+        batch=batch,
+        heads=cache_heads(architecture, placement),
+        capacity=capacity,
+        head_dim=architecture.head_dim,
+        dtype=dtype,
+    )
+    return dataclasses.replace(cache, entries=placement.constrain(cache.entries, None, "batch", "heads"))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -46,7 +59,8 @@ class Attention:
             **dict.fromkeys(("query_norm", "key_norm") * self.norm_heads, Scale(dim)),
         }
 
-    def __call__(self, block: Any, x: States, step: Step) -> tuple[States, tuple[Array, Array]]:
+    def heads(self, block: Any, x: States, angles: Angles | None) -> tuple[Array, Array, Array]:
+        """Queries, keys and values, each `[batch, heads, tokens, dim]`."""
         architecture, key_value = block.architecture, block.key_value(x)
         queries, keys, values = (
             projected.reshape(*x.shape[:2], -1, architecture.head_dim).swapaxes(1, 2)
@@ -54,11 +68,14 @@ class Attention:
         )
         if self.norm_heads:
             queries, keys = block.query_norm(queries), block.key_norm(keys)
-        if step.angles is not None:
-            queries, keys = rotate(queries, step.angles), rotate(keys, step.angles)
+        if angles is not None:
+            queries, keys = rotate(queries, angles), rotate(keys, angles)
         copies = cache_heads(architecture, block.placement) // architecture.kv_heads
         keys, values = (jnp.repeat(heads, copies, axis=1) for heads in (keys, values))
-        queries, keys, values = block.placement.constrain((queries, keys, values), "batch", "heads")
+        return block.placement.constrain((queries, keys, values), "batch", "heads")
+
+    def __call__(self, block: Any, x: States, step: Step) -> tuple[States, tuple[Array, Array]]:
+        queries, keys, values = self.heads(block, x, step.angles)
         attended = attend(
             queries,
             keys,

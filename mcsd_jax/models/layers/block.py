@@ -27,8 +27,11 @@ class Block(nnx.Module):
 
     def __call__(self, x: States, step: Step) -> tuple[States, Any]:
         branch, entries = self.layer.mixer(self, self._before("attention", x), step)
+        return self.after_mixer(x, branch), entries
+
+    def after_mixer(self, x: States, branch: States) -> States:
         x = self._add("attention", x, branch)
-        return self._add("ff", x, self.layer.feed_forward(self, self._before("ff", x))), entries
+        return self._add("ff", x, self.layer.feed_forward(self, self._before("ff", x)))
 
     def _before(self, part: str, x: States) -> States:
         return getattr(self, f"{part}_norm")(x) if self.architecture.norm_inputs else x

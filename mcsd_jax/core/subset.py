@@ -1,0 +1,44 @@
+"""The part of the target's vocabulary that a drafter covers."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+
+class Subset(NamedTuple):
+    """Some of the target's tokens, each with a column of the drafter's logits.
+
+    Attributes:
+        ids: each column's token.
+        columns: each token's column, and one past the last if it has none.
+    """
+
+    ids: Int[Array, "covered"]
+    columns: Int[Array, "vocab"]
+
+    @classmethod
+    def of(cls, ids: Int[np.ndarray, "covered"], vocab_size: int) -> "Subset":
+        columns = np.full(vocab_size, len(ids), np.int32)
+        columns[ids] = np.arange(len(ids))
+        return cls(jnp.asarray(ids, jnp.int32), jnp.asarray(columns))
+
+
+def widened(
+    values: Float[Array, "*nodes covered"], subset: Subset | None, fill: float = 0.0
+) -> Float[Array, "*nodes vocab"]:
+    """With `fill` for the tokens that are not covered. No subset means the whole vocabulary."""
+    return values if subset is None else jnp.take(values, subset.columns, axis=-1, mode="fill", fill_value=fill)
+
+
+def over_all_tokens(
+    change: Callable[[Array], Array], logits: Float[Array, "*nodes covered"], subset: Subset | None
+) -> Float[Array, "*nodes covered"]:
+    """For a `change` that finds a token's logit by its id."""
+    return change(logits) if subset is None else change(widened(logits, subset, -np.inf))[..., subset.ids]
+
+
+def columns_of(tokens: Int[Array, "*shape"], subset: Subset | None) -> Int[Array, "*shape"]:
+    return tokens if subset is None else subset.columns[tokens]

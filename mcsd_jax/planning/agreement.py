@@ -1,0 +1,90 @@
+"""A quick estimate of how often a draft is accepted, along one short built-in answer."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from mcsd_jax.checkpoints.drafter_configs import OURS
+from mcsd_jax.checkpoints.tokenizers import Tokenizer
+from mcsd_jax.core.processors import Prefix
+from mcsd_jax.core.proposal import Drawing
+from mcsd_jax.core.sampling import Sampling, fit_vocabulary
+from mcsd_jax.core.sharding import to_host
+from mcsd_jax.core.tree import Tree
+from mcsd_jax.draft.context import Context, roll
+from mcsd_jax.draft.fixed import FixedShape
+from mcsd_jax.draft.growing import TreeDrafter
+from mcsd_jax.models.prefill import Seen, causal
+from mcsd_jax.models.protocol import Model, Output, feed, placement_of
+from mcsd_jax.models.scoring import hidden_states
+from mcsd_jax.text.chat import Chat
+
+_ROOTS = 32  # a drafter is tried at this many places, each in a row of its own
+
+_QUESTION = "What is an average, and how do I compute one in Python?"
+_ANSWER = """An average is a single number that stands for a whole set of values. To find it, add the values together \
+and divide the sum by how many there are. For example, the average of 4, 8 and 9 is 21 / 3 = 7.
+
+```python
+def average(numbers):
+    return sum(numbers) / len(numbers)
+```
+
+Bear in mind that one unusual value can pull the result a long way, so the median is often a better guide."""
+
+
+def estimate_acceptance(target: Model, draft: Model | TreeDrafter, tokenizer: Tokenizer) -> float:
+    """The mean of `sum(min(p, q))` at temperature 1: enough to tell a good draft from a poor one."""
+    if (trained := recorded_acceptance(draft)) is not None:
+        return trained
+    answer, placement = Chat(tokenizer, use_template=False).encode(_ANSWER), placement_of(target)
+    room = min(target.context_length, getattr(draft, "context_length", 128), 128)
+    tokens = np.array([Chat(tokenizer).encode(_QUESTION) + answer], np.int32)[:, -room:]
+    with placement.auto_context():
+        # Outside `jit` the layers share one small program, which compiles far sooner than a whole model's.
+        target, draft = placement.with_auto_axes((target, draft))
+        if isinstance(draft, TreeDrafter):
+            output = feed(target, jnp.asarray(tokens), *causal(*tokens.shape), None, draft.layers)
+            roots = np.linspace(max(tokens.shape[1] - len(answer), 0), tokens.shape[1] - 1, _ROOTS).astype(np.int32)
+            overlap = to_host(_drafter_overlap(target, draft.expander, tokens, output._replace(entries=None), roots))
+        else:
+            hidden = [hidden_states(model, jnp.asarray(tokens)) for model in (target, draft)]
+            overlap = to_host(_overlap(target, draft, *hidden))[0, -len(answer) :]
+    return float(np.nan_to_num(overlap).mean())
+
+
+def recorded_acceptance(draft: Any) -> float | None:
+    """On its own held-out texts, for a drafter from `train_drafter`."""
+    source = draft.source if isinstance(draft, TreeDrafter) else None
+    return None if source is None else source.config.get(OURS, {}).get("acceptance")
+
+
+def trial_context(target: Model, text: Prefix) -> Context:
+    """For a drafter that runs outside a decoder: at temperature 1, and stopping as soon as it may."""
+    batch = len(text.length)
+    dice = functools.partial(roll, jax.random.split(jax.random.key(0), batch), jnp.zeros(batch, jnp.int32))
+    sampling, no_risk = jax.tree.map(jnp.asarray, Sampling().for_batch(batch)), jnp.full(batch, -1.0)
+    return Context(target, None, text, jnp.ones(batch, bool), sampling, no_risk, Drawing.WITHOUT_REPLACEMENT, dice)
+
+
+@jax.jit
+def _overlap(target: Model, draft: Model, target_hidden: Array, draft_hidden: Array) -> Array:
+    both = target.logits(target_hidden), fit_vocabulary(draft.logits(draft_hidden), target.vocab_size)
+    return jnp.minimum(*(jax.nn.softmax(logits.astype(jnp.float32)) for logits in both)).sum(-1)
+
+
+@jax.jit
+def _drafter_overlap(
+    target: Model, expander: Any, tokens: Int[Array, "1 width"], output: Output, roots: Int[Array, "roots"]
+) -> Float[Array, "roots"]:
+    drafter = TreeDrafter(expander, FixedShape(None, 1, Tree.chain(1), False))
+    tokens, (hidden, _, states) = jax.tree.map(lambda array: jnp.repeat(array, len(roots), axis=0), (tokens, output))
+    text = Prefix(tokens, roots + 1, roots + 1)
+    seen = Seen(target, text, causal(*tokens.shape)[0], roots, hidden, states)
+    proposal, _ = drafter.propose(drafter.observe(drafter.init(*tokens.shape), seen), trial_context(target, text))
+    p = jax.nn.softmax(target.logits(output.hidden[:, roots])[0].astype(jnp.float32))
+    return jnp.minimum(p, proposal.q[:, 0]).sum(-1)
