@@ -6,7 +6,7 @@ import jax
 import pytest
 
 from mcsd_jax.kernels import native
-from tests import tiny
+from tests import drafters, tiny
 
 jax.config.update("jax_num_cpu_devices", 8)
 gc.set_threshold(200_000)  # tracing makes many objects, and few cycles
@@ -38,6 +38,14 @@ def folders(tmp_path_factory):
     """A target and its draft as `transformers` folders, with a byte-level tokenizer."""
     root = tmp_path_factory.mktemp("pair")
     return tiny.write_text_model(root / "target"), tiny.write_text_model(root / "draft", noise=0.25)
+
+
+@pytest.fixture(scope="session")
+def drafter_folder(tmp_path_factory):
+    """A DFlash drafter for the target in `folders`."""
+    reads = {"target_layer_ids": [-1, 0, 0], "mask_token_id": 3}
+    settings = {"vocab_size": 264, "num_target_layers": 1, "dflash_config": reads}
+    return drafters.write(tmp_path_factory.mktemp("dflash"), "dflash, z-lab", settings)
 
 
 @pytest.fixture(scope="session")

@@ -23,7 +23,13 @@ def commands(page):
     return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("mcsd ")]
 
 
+@pytest.fixture
+def folders(folders, drafter_folder):
+    return *folders, drafter_folder
+
+
 def with_tiny_models(text, folders):
+    text = re.sub(r"(z-lab|AngelSlim)/[\w.-]+", str(folders[2]), re.sub(r"Qwen/[\w.-]+", str(folders[0]), text))
     return re.sub(r"HuggingFaceTB/SmolLM2-([\w.]+)-Instruct", lambda name: str(folders[name[1] == "135M"]), text)
 
 

@@ -175,7 +175,9 @@ def measurement(**changes):
     return Measurement(**{"batch": 1, "acceptance": 0.75, **costs, **changes})
 
 
-def random_head(draft, seed=0):
+def random_head(draft, seed=0, judges_drawn=False):
     """A head whose predictions are spread over the whole range, and mean nothing."""
-    head = mcsd.Head.init(draft, jax.random.key(seed))
-    return dataclasses.replace(head, readout=20 * head.readout, bias=head.bias + 0.5)
+    head = mcsd.Head.init(draft, jax.random.key(seed), judges_drawn=judges_drawn)
+    joint_readout = jax.tree.map(lambda zeros: jnp.asarray(tensor("joint", zeros.shape)), head.joint_readout)
+    readout = head.readout * (1 if judges_drawn else 20)  # a parent's state must not drown the token
+    return dataclasses.replace(head, readout=readout, bias=head.bias + 0.5, joint_readout=joint_readout)

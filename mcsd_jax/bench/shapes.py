@@ -92,7 +92,7 @@ def drafter_design(name: str, target: Architecture) -> Network | None:
         found = None
         with contextlib.suppress(CheckpointError):  # `shape_config` then says what is wrong, with the names that work
             found = None if name.lower() in SHAPES else DrafterFiles.find(name)
-        return found and found.design(target.shape, None, None)
+        return None if found is None else found.design(target.shape, None, None)
     settings, depth = DRAFTERS[name.lower()], len(target.layers)
     config = _llama(1, target.width, target.ff_width, target.heads, target.kv_heads, target.vocab_size) | settings
     layers = np.linspace(1, depth, 5).astype(int).tolist() if "block_size" in settings else usual_layers(depth)

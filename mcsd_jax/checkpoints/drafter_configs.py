@@ -152,10 +152,11 @@ def _eagle3(config: Config, depth: int, shared: dict[str, Any]) -> Eagle3:
                 "if it is seldom accepted, name others with layers= or --draft-layers",
                 stacklevel=5,
             )
-    flags = ("norm_before_fc", "fc_norm", "norm_before_residual", "norm_output")
+    names = ("norm_before_fc", "fc_norm", "norm_before_residual", "norm_output")
+    flags: dict[str, Any] = {name: bool(settings.get(name)) for name in names}
     return Eagle3(
         **shared,
-        **{flag: bool(settings.get(flag)) for flag in flags},
+        **flags,
         layers=layers,
         outputs=settings.get("draft_vocab_size") or shared["architecture"].vocab_size,
         # Any other stored table is the target's, or was never filled.

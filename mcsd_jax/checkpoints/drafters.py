@@ -151,7 +151,7 @@ class DrafterFiles:
 def beside(design: Network, target: Model) -> Network:
     """On the target's mesh, as a draft model of its size would be."""
     theirs = placement_of(target)
-    axes = theirs.mesh and {"data": theirs.data, "model": theirs.model}
+    axes = None if theirs.mesh is None else {"data": theirs.data, "model": theirs.model}
     return design.placed(draft_placement(design.layout(), theirs.mesh, axes))
 
 

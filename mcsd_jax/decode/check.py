@@ -61,6 +61,9 @@ def every_draft(decoder: Decoder, prompt: Any, stop_threshold: float | None = No
     """Each tree that the drafter can propose, and its chance. Tokens past the first three count as one."""
     if (size := decoder.drafter.size) > _MOST_NODES or decoder.target.vocab_size < VOCAB:
         raise InputError(f"the check needs {VOCAB} tokens, and a tree of up to {_MOST_NODES} nodes; got {size} nodes")
+    subset = getattr(getattr(decoder.drafter, "expander", None), "subset", None)
+    if subset is not None and not np.isin(np.arange(VOCAB), subset.ids).all():
+        raise InputError(f"the check draws the ids under {VOCAB}, which this drafter's vocabulary does not all have")
     sampling = Sampling(temperature=1.5, processor=_three_tokens)
     tokens = np.tile(prompt, (_ROWS, 1))
     rows = make_rows(decoder, tokens, key=jax.random.key(0), sampling=sampling, stop_threshold=stop_threshold)

@@ -127,7 +127,7 @@ class Head:
         for block, bias in zip(self.blocks, self.block_biases, strict=True):
             x += jax.nn.silu(x @ block + bias)
         logits = x @ self.readout + features @ self.confidence_readout + self.bias
-        if self.joint is None or candidate is None:
+        if self.joint is None or self.joint_readout is None or candidate is None:
             return logits
         embedding = candidate.embedding.astype(jnp.float32)
         embedding *= jax.lax.rsqrt(jnp.square(embedding).sum(-1, keepdims=True) / max(embedding.shape[-1], 1) + 1e-12)

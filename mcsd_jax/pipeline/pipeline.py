@@ -132,7 +132,7 @@ class Pipeline:
         if second is not None:
             placement = draft_placement(layout(second.architecture), mesh, axes)
             return cls(model, second.load(dtype, placement), tokenizer, head=head)
-        return cls(model, load_draft and load_draft(model), tokenizer, head=head)
+        return cls(model, None if load_draft is None else load_draft(model), tokenizer, head=head)
 
     @overload
     def generate(self, prompts: Prompt, *, samples: None = None, **settings: Any) -> Answer: ...  # type: ignore[overload-overlap]

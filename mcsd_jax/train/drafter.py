@@ -182,7 +182,8 @@ def _sample_states(target: Model, corpus: Corpus) -> list[np.ndarray]:
     """Those that the drafter reads, along a few answers."""
     texts, layers = [corpus.texts.read(index) for index in corpus.training[:8]], corpus.texts.layers
     known: Any = [with_states(target, text, layers) if text.states is None else text for text in texts]
-    return to_host(unpacked(jnp.concatenate([text.states[text.start - 1 :] for text in known]), len(layers))[0])  # type: ignore[return-value]
+    states: Any = unpacked(jnp.concatenate([text.states[text.start - 1 :] for text in known]), len(layers))[0]
+    return to_host(states)
 
 
 def _held_out(drafter: Eagle3, target: Model, rows: Array, corpus: Corpus, steps: int) -> list[dict[str, float]]:

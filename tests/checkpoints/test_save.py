@@ -128,10 +128,10 @@ def test_newer_format_and_damaged_arrays_are_named(tmp_path):
 
 @pytest.mark.parametrize("blocks", [0, 3])
 def test_head_comes_back_with_its_record(tmp_path, blocks):
-    head = mcsd.Head.init(tiny.model(), jax.random.key(0), blocks=blocks)
+    head = mcsd.Head.init(tiny.model(), jax.random.key(0), blocks=blocks, judges_drawn=blocks > 0)
     mcsd.save_head(head, tmp_path)
     restored = mcsd.load_head(tmp_path)
     assert all(map(np.array_equal, jax.tree.leaves(restored), jax.tree.leaves(head)))
-    assert vars(restored.record) == vars(head.record)
+    assert vars(restored.record) == vars(head.record) and restored.judges_drawn == (blocks > 0)
     with pytest.raises(ValueError, match="not a model"):
         mcsd.load_model(tmp_path)

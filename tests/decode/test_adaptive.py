@@ -26,8 +26,8 @@ class Counting(tiny.Bigram):
         return super().__call__(tokens, *rest)
 
 
-def constant_head(draft, sampled, greedy):
-    head = mcsd.Head.init(draft, jax.random.key(0))
+def constant_head(draft, sampled, greedy, judges_drawn=False):
+    head = mcsd.Head.init(draft, jax.random.key(0), judges_drawn=judges_drawn)
     return dataclasses.replace(
         head, readout=0 * head.readout, bias=jax.scipy.special.logit(jnp.array([sampled, greedy]))
     )
@@ -38,7 +38,9 @@ def first_round_levels(result):
     return (np.array(mcsd.Tree(parents).depths) * live).max(-1).tolist()
 
 
-def test_chain_stops_by_the_papers_rule_and_each_row_by_itself():
+# 0.8 ** 4 is under 0.5, and 0.8 ** 6 and 0.5 ** 2 are under 0.3. The paper's head finds so one draw later.
+@pytest.mark.parametrize(("judges_drawn", "levels"), [(False, [3, 5, 7, 10, 3]), (True, [3, 4, 6, 10, 3])])
+def test_chain_stops_by_the_papers_rule_and_each_row_by_itself(judges_drawn, levels):
     model = tiny.Bigram.of([0.5, 0.5])
     result = mcsd.generate(
         model,
@@ -48,13 +50,12 @@ def test_chain_stops_by_the_papers_rule_and_each_row_by_itself():
         max_new_tokens=1,
         tree=mcsd.Tree.chain(10),
         sampling=mcsd.Sampling(temperature=[1, 1, 1, 1, 0]),
-        head=constant_head(model, sampled=0.8, greedy=0.5),
+        head=constant_head(model, sampled=0.8, greedy=0.5, judges_drawn=judges_drawn),
         stop_threshold=[0.0, 0.5, 0.7, 1.0, 0.7],
         min_depth=3,
         trace=True,
     )
-    # 0.8 ** 4 is under 0.5, 0.8 ** 6 and 0.5 ** 2 are under 0.3, and the call that finds so draws one more token.
-    assert first_round_levels(result) == result.stats.levels.tolist() == [3, 5, 7, 10, 3]
+    assert first_round_levels(result) == result.stats.levels.tolist() == levels
 
 
 @pytest.mark.parametrize("with_head", [True, False])

@@ -83,10 +83,13 @@ def test_plain_decoding_samples_the_target(models):
     assert min(p_values(models[0], None)) > LEAST_P_VALUE
 
 
-@pytest.mark.parametrize("tree", ["1x1x1", "2x2x1", "dynamic:size=6,depth=3"])
+@pytest.mark.parametrize(
+    ("tree", "judges_drawn"),
+    [("1x1x1", False), ("2x2x1", False), ("dynamic:size=6,depth=3", False), ("dynamic:size=6,depth=3", True)],
+)
 @pytest.mark.slow
-def test_loop_with_a_random_head_samples_the_target(models, tree):
-    options = {"head": tiny.random_head(models[1]), "stop_threshold": 0.5, "min_depth": 1}
+def test_loop_with_a_random_head_samples_the_target(models, tree, judges_drawn):
+    options = {"head": tiny.random_head(models[1], judges_drawn=judges_drawn), "stop_threshold": 0.5, "min_depth": 1}
     assert min(p_values(*models, tree=tree, **options)) > LEAST_P_VALUE
 
 

@@ -18,11 +18,13 @@ from tests import tiny
 
 BUSHY, DYNAMIC = "[-1,0,0,1,2,3]", "dynamic:size=5,depth=3,beam=2,children=2"
 SHAPES = {
-    "chain with a head": ("chain:3", True),
-    "tree with a head": (BUSHY, True),
+    "chain with a head": ("chain:3", "fed"),
+    "tree with a head": (BUSHY, "fed"),
+    "tree with a head for draws": (BUSHY, "drawn"),
     "tree by confidence": (BUSHY, False),
     "dynamic": (DYNAMIC, False),
-    "dynamic with a head": (DYNAMIC, True),
+    "dynamic with a head": (DYNAMIC, "fed"),
+    "dynamic with a head for draws": (DYNAMIC, "drawn"),
 }
 STOPPING = {"stop_threshold": 0.6, "min_depth": 1}
 
@@ -32,8 +34,9 @@ def draft(**options):
 
 
 def drafts(name, model, rule="traversal"):
-    tree, has_head = SHAPES[name]
-    plan, head = mcsd.Plan(tree=tree, verifier=rule, **STOPPING), tiny.random_head(draft()) if has_head else None
+    tree, judges = SHAPES[name]
+    plan = mcsd.Plan(tree=tree, verifier=rule, **STOPPING)
+    head = tiny.random_head(draft(), judges_drawn=judges == "drawn") if judges else None
     return every_draft(make_decoder(model, model, plan, max_new_tokens=1, head=head), [1], plan.stop_threshold)
 
 

@@ -23,18 +23,8 @@ FEW = {"logit_bias": dict.fromkeys((70, 71, 72), 30.0), "max_new_tokens": 20}
 
 
 @pytest.fixture(scope="module")
-def saved(tmp_path_factory):
-    settings = {
-        "vocab_size": 264,
-        "num_target_layers": 1,
-        "dflash_config": {"target_layer_ids": [-1, 0, 0], "mask_token_id": 3},
-    }
-    return drafters.write(tmp_path_factory.mktemp("dflash"), "dflash, z-lab", settings)
-
-
-@pytest.fixture(scope="module")
-def drafted(folders, saved):
-    return mcsd.Pipeline.from_pretrained(folders[0], saved)
+def drafted(folders, drafter_folder):
+    return mcsd.Pipeline.from_pretrained(folders[0], drafter_folder)
 
 
 def test_pipeline_recognises_a_drafter_and_streams_the_targets_text(pipeline, drafted):
@@ -56,16 +46,16 @@ def test_replay_counts_the_rounds_of_a_real_run(pipeline, kind):
 
 
 @pytest.mark.slow
-def test_tune_and_step_costs_take_a_drafter(folders, saved, tmp_path, mcsd_command):
+def test_tune_and_step_costs_take_a_drafter(folders, drafter_folder, tmp_path, mcsd_command):
     (prompts := tmp_path / "prompts.txt").write_text("\n".join(PROMPTS))
-    models = ["--target-model", folders[0], "--draft-model", saved, "--draft-layers", 1, 0, 1]
+    models = ["--target-model", folders[0], "--draft-model", drafter_folder, "--draft-layers", 1, 0, 1]
     status, _, error = mcsd_command(
         "tune", *models, "--prompts", prompts, "--max-new-tokens", 6, "--out", tmp_path / "plan.yaml"
     )
     assert status == 0, error
     assert "draft-layers" in (tmp_path / "plan.yaml").read_text()
     assert mcsd_command("generate", "--config", tmp_path / "plan.yaml", "--max-new-tokens", 3, "Hi")[0] == 0
-    for name in (saved, "eagle3"):
+    for name in (drafter_folder, "eagle3"):
         flags = ["--random-weights", "--nodes", 8, "--tree", "2x1", "--peak-bandwidth", 10, "--json"]
         status, report, error = mcsd_command("bench", *models[:2], "--draft-model", name, *flags)
         assert status == 0, error
@@ -93,12 +83,12 @@ def test_estimate_tells_a_drafter_that_knows_the_target_from_one_that_does_not(p
     assert estimate_acceptance(sharp, mcsd.TreeDrafter(Flat()), pipeline.tokenizer) == pytest.approx(1 / 264, abs=1e-4)
 
 
-def test_drafter_that_is_hardly_ever_accepted_is_reported_once_with_likely_causes(folders, saved, drafted):
+def test_drafter_that_is_hardly_ever_accepted_is_reported_once_with_likely_causes(folders, drafter_folder, drafted):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         Doubts(drafted.draft).after_answering([Stats(100, 100, 700, 60, 0, 100)])
         Doubts(drafted.draft).after_answering([Stats(100, 0, 0, 0, 0, 0)])  # plain decoding
-    fresh = mcsd.Pipeline.from_pretrained(folders[0], saved)
+    fresh = mcsd.Pipeline.from_pretrained(folders[0], drafter_folder)
     with pytest.warns(UserWarning, match="hardly ever accepted .* Likely causes: .*--draft-layers") as caught:
         for _ in range(2):
             fresh.generate(

@@ -64,6 +64,30 @@ def test_examples_hold_the_drafts_state_and_the_true_chance_of_acceptance(pipeli
     assert (len(states) == length) == (mixing_ratio is None)
 
 
+def test_head_is_told_the_same_of_a_draw_in_training_as_in_decoding(pipeline, tmp_path, monkeypatch):
+    options, told = {"sampling": mcsd.Sampling(), "seed": 0}, []
+    answers = answer_prompts(pipeline, PROMPTS[:8], tmp_path, **options, **SIZES)
+    drafting = {"draws": 1, "mixing_ratio": None, "judges_drawn": True, "progress": False}
+    examples = build_examples(pipeline.target, pipeline.draft, answers, tmp_path, **drafting, **options)
+    example = jax.tree.map(lambda array: array[0], examples.sample(Split.HELD_OUT))
+    answer = answers.row(*answers.places(Split.HELD_OUT)[0])
+    token = np.abs(pipeline.draft.weights["embedding.weight"] - example.embedding).sum(-1).argmin()
+
+    def listen(head, hidden, confidence, greedy, candidate):
+        jax.debug.callback(lambda *inputs: told.append(inputs), hidden, confidence, *candidate)
+        return confidence
+
+    monkeypatch.setattr(mcsd.Head, "__call__", listen)
+    head, prompt = tiny.random_head(pipeline.draft, judges_drawn=True), answer.sequences[:, : answer.starts[0]]
+    every_token = {"tree": "264", "head": head, "key": jax.random.key(0), "max_new_tokens": 1, "trace": True}
+    drawn = mcsd.generate(pipeline.target, pipeline.draft, prompt, **every_token).trace.tokens[0, 0, 1:].tolist()
+    jax.effects_barrier()
+    hidden, confidence, embedding, sharpness = (np.asarray(array[0, 1]) for array in told[0])  # the root's
+    child = drawn.index(token)
+    np.testing.assert_allclose([hidden[0], embedding[child]], [example.hidden, example.embedding], atol=5e-3)
+    np.testing.assert_allclose([confidence[child], sharpness[0]], [example.confidence[0], example.sharpness[0]], 1e-3)
+
+
 def test_answers_are_made_in_batches_that_fit_and_a_resumed_run_keeps_them(pipeline, tmp_path, monkeypatch):
     options = {"sampling": mcsd.Sampling(), "seed": 0, **SIZES, "batch_size": None}
     row = 3 * 4 * 32 * 264 + 2 * 280 * 8 * 4  # 32 nodes, and the target's cache
@@ -77,7 +101,8 @@ def test_train_head_beats_a_constant_and_serves_generate(mcsd_command, training_
     scores = json.loads(out)["held_out"]
     assert status == 0 and all(each.keys() == {"head", "constant", "draft's probability"} for each in scores.values())
     assert all(each["head"]["loss"] < each["constant"]["loss"] for each in scores.values())
-    record = mcsd.load_head(tmp_path / "out").record
+    record = (head := mcsd.load_head(tmp_path / "out")).record
+    assert head.judges_drawn and head.joint_readout.any()
     assert (record.target, record.draft, record.sampling["temperature"]) == (*map(str, folders), 1)
     flags = "--head", tmp_path / "out", "--tree", "1x1x1x1", "--stop-threshold", 0.5, "--min-depth", 1
     row = json.loads(mcsd_command("generate", "Hello", *training_flags[:4], *FLAGS, *flags)[1])
@@ -96,7 +121,7 @@ def test_papers_recipe_reads_the_hidden_state_alone_and_leans_to_rejection(pipel
             epochs=4,
         )
         head = mcsd.train_head(pipeline, PROMPTS, tmp_path / "head", recipe=recipe, **SIZES).head
-        assert not head.confidence_readout.any()
+        assert not head.confidence_readout.any() and not head.judges_drawn
         return head(jax.random.normal(jax.random.key(0), (256, 16)), np.full(256, 0.5), False).mean()
 
     assert mean_prediction(6) < mean_prediction(1) - 0.05
