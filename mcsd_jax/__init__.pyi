@@ -57,6 +57,7 @@ from .train.drafter import DrafterRecipe as DrafterRecipe
 from .train.drafter import train_drafter as train_drafter
 from .train.head import HeadRecipe as HeadRecipe
 from .train.head import train_head as train_head
+from .train.refresh import refresh_draft as refresh_draft
 from .tune.search import tune_plan as tune_plan
 from .verify import Verifier as Verifier
 from .verify.base import Verdict as Verdict

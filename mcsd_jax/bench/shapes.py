@@ -121,7 +121,7 @@ def random_model(name: str, dtype: Any, placement: Placement) -> Transformer:
 def _random_weights(name: str, needed: Layout, dtype: Any, placement: Placement) -> dict[str, jax.Array]:
     check_fits(name, needed, dtype, placement)
     return {
-        path: _noise(index, each.shape, dtype, placement, each.axes)
+        path: _noise(index, each.shape, dtype, placement, each.axes_on(placement))
         for index, (path, each) in enumerate(needed.items())
     }
 

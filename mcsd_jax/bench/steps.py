@@ -15,16 +15,15 @@ from mcsd_jax.bench.summary import format_estimate, format_table
 from mcsd_jax.core.errors import InputError
 from mcsd_jax.core.timing import Stopwatch, in_turns, seconds_of
 from mcsd_jax.core.tree import TreeLike, parse_tree
-from mcsd_jax.decode.arguments import make_decoder, make_rows
+from mcsd_jax.decode.arguments import cheaper, make_decoder, make_rows
 from mcsd_jax.decode.plan import Plan
-from mcsd_jax.decode.stream import decode_by_rounds
 from mcsd_jax.draft.growing import TreeDrafter
+from mcsd_jax.engine.programs import Slots
 from mcsd_jax.kernels import hardware
 from mcsd_jax.models.cache.full import Cache, KeyValues
 from mcsd_jax.models.prefill import causal, prefill
 from mcsd_jax.models.protocol import Model, devices_of, feed
 from mcsd_jax.models.transformer import Transformer
-from mcsd_jax.planning.planner import int8_copy
 
 VERSION = 1
 NODES = (8, 16, 32, 64, 128)
@@ -54,7 +53,7 @@ def step_costs(
     """
     tree = parse_tree(tree)
     if int8_draft and draft is not None:
-        draft = int8_copy(draft)
+        draft = cheaper(draft, int8=True)
     longest = context + (repeats + 1) * (tree.depth + 1)
     if longest >= min(model.context_length for model in (target, draft) if isinstance(model, Transformer)):
         raise InputError(f"the timed rounds need a context of over {longest} tokens, which these models lack")
@@ -169,7 +168,8 @@ def _rounds(tokens: np.ndarray, max_new_tokens: int, tree: TreeLike, verifier: s
     plan = Plan(tree=str(tree), verifier=verifier, min_depth=depth)
     decoder = make_decoder(target, draft, plan, max_new_tokens=max_new_tokens, eos_ids=())
     rows = make_rows(decoder, tokens, key=jax.random.key(0))
-    return functools.partial(next, decode_by_rounds(decoder, rows))
+    slots = Slots.started(decoder, rows)
+    return functools.partial(slots.run, np.arange(len(slots)) < len(tokens), max_new_tokens, one_round=True)
 
 
 @functools.partial(jax.jit, static_argnums=2)

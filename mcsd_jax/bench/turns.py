@@ -51,7 +51,7 @@ def time_systems(
         out: the report is kept here after every measurement, and a run that finds one goes on from it.
         settings: those of `Pipeline.generate` that all systems share.
     """
-    prompts, settings = [row.prompt for row in rows], {"seed": 0, "batch_size": 1, **settings}
+    prompts, settings = [row.prompt for row in rows], {"seed": 0, "batch_size": 1, "prefix_cache": False, **settings}
     # A resumed run keeps the plans that it began with, whatever the device measures now.
     earlier = {name: {"plan": plan} for name, plan in reports.stored_plans(out).items()}
     pipelines = {
@@ -83,9 +83,12 @@ def time_systems(
     )
 
     for name, job in cases[0].items():
-        seconds, report["working_bytes"][name] = job.compile()
-        report["compile_seconds"].setdefault(name, seconds)
-        job.warm_up()
+        shapes = {job.rows(indices).prompts.shape: indices for indices in job.batches()}.values()
+        seconds, needs = zip(*map(job.compile, shapes), strict=True)
+        report["working_bytes"][name] = max(needs)
+        report["compile_seconds"].setdefault(name, sum(seconds))
+        for indices in shapes:
+            job.warm_up(indices)
     held = {id(leaf): leaf for job in cases[0].values() for leaf in jax.tree.leaves((pipeline.draft, job.decoder))}
     report["weight_bytes"] = sum(
         leaf.addressable_shards[0].data.nbytes for leaf in held.values() if isinstance(leaf, jax.Array)

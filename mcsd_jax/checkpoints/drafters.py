@@ -15,6 +15,7 @@ from safetensors.numpy import save as as_safetensors
 
 from mcsd_jax.checkpoints import store
 from mcsd_jax.checkpoints.drafter_configs import OURS, design_of, kind_of, with_overrides
+from mcsd_jax.checkpoints.export import check_empty
 from mcsd_jax.checkpoints.files import CheckpointError, Files, is_remote, read_json
 from mcsd_jax.checkpoints.load import abstract_weights, check_fits, draft_placement, read_weight
 from mcsd_jax.checkpoints.tensors import Tensor, open_tensors
@@ -151,7 +152,7 @@ class DrafterFiles:
 def beside(design: Network, target: Model) -> Network:
     """On the target's mesh, as a draft model of its size would be."""
     theirs = placement_of(target)
-    axes = None if theirs.mesh is None else {"data": theirs.data, "model": theirs.model}
+    axes = None if theirs.mesh is None else {"data": theirs.data, "fsdp": theirs.fsdp, "model": theirs.model}
     return design.placed(draft_placement(design.layout(), theirs.mesh, axes))
 
 
@@ -182,12 +183,7 @@ def check_exportable(network: Network, folder: Name) -> None:
     other_norms = network.norm_before_fc or network.norm_before_residual or network.norm_output
     if other_norms or network.architecture.family != "llama" or "rope_theta" in network.source.config.get(OURS, {}):
         raise InputError("SpecForge's class would misread this drafter's norms or positions; save it as orbax")
-
-    def look(path: Path) -> None:
-        if is_remote(folder) or path.is_file() or any(path.glob("[!.]*")):
-            raise CheckpointError(f"{folder} cannot take the export; name a new or empty folder on this machine")
-
-    on_first_process(look, Path(folder).expanduser())
+    check_empty(folder)
 
 
 def _export(network: Any, folder: Name) -> None:

@@ -43,8 +43,8 @@ def load_model(
             adapter is merged into its base.
         dtype: `"float32"`, `"bfloat16"`, `"float16"`, or `"auto"`: the fastest here that holds the values well.
         revision: a hub branch, tag or commit.
-        mesh: splits the model over its axis "model", and batches over its axis "data".
-        axes: for a mesh with other names, such as `{"data": ("dp", "fsdp"), "model": "tp"}`.
+        mesh: splits the model over its axis "model", and batches over its axis "data". An axis "fsdp" splits both.
+        axes: for a mesh with other names, such as `{"data": "dp", "fsdp": "fsdp", "model": "tp"}`.
         replicate: copy the weights to every device instead, as suits a small draft.
 
     Raises:
@@ -138,7 +138,7 @@ def resolve_dtype(asked: Any, architecture: Architecture, stored: str, placement
 def abstract_weights(needed: Layout, dtype: Any, placement: Placement) -> dict[str, Any]:
     """Each weight's shape, dtype and sharding."""
     return {
-        path: jax.ShapeDtypeStruct(weight.shape, dtype, sharding=placement.sharding(*weight.axes))
+        path: jax.ShapeDtypeStruct(weight.shape, dtype, sharding=placement.sharding(*weight.axes_on(placement)))
         for path, weight in needed.items()
     }
 
@@ -177,7 +177,7 @@ def read_weight(weight: Weight, tensors: Mapping[str, Tensor], dtype: jnp.dtype,
         array[...] = assemble(weight, bounded, lambda name, wanted: tensors[name].read(wanted), np.stack)
         return array
 
-    sharding = placement.sharding(*weight.axes)
+    sharding = placement.sharding(*weight.axes_on(placement))
     array = jax.make_array_from_callback(weight.shape, sharding, shard) if sharding else jax.device_put(shard(None))
     return array.block_until_ready()  # or host buffers pile up behind the transfers
 

@@ -1,4 +1,4 @@
-"""Saving a model with Orbax."""
+"""Saving a model."""
 
 import contextlib
 import json
@@ -9,6 +9,7 @@ from typing import Any
 from jax.sharding import Mesh
 
 from mcsd_jax.checkpoints import store
+from mcsd_jax.checkpoints.export import check_empty, export_model
 from mcsd_jax.checkpoints.files import CheckpointError
 from mcsd_jax.checkpoints.load import Checkpoint
 from mcsd_jax.checkpoints.tokenizers import copy_tokenizer, find_tokenizer
@@ -18,7 +19,9 @@ from mcsd_jax.models.params import whole_weights
 from mcsd_jax.models.transformer import GENERATION, Source, Transformer
 
 
-def save_model(model: Transformer, folder: str | os.PathLike[str], *, tokenizer: Any = None) -> None:
+def save_model(
+    model: Transformer, folder: str | os.PathLike[str], *, tokenizer: Any = None, format: str = "orbax"
+) -> None:
     """Write a folder that `load_model` restores onto any mesh, and that is enough for a `Pipeline`.
 
     A save that is interrupted, or that would not load, leaves the folder's previous checkpoint whole. With several
@@ -28,11 +31,17 @@ def save_model(model: Transformer, folder: str | os.PathLike[str], *, tokenizer:
         folder: on this machine, or in a bucket such as `gs://bucket/model`.
         tokenizer: to save instead of the one where the model came from. If there is neither, a folder that held the
             same architecture keeps its own.
+        format: `"safetensors"` writes what `transformers` opens, to a new or empty folder on this machine.
     """
+    if format not in ("orbax", "safetensors"):
+        raise InputError(f"format must be orbax or safetensors, got {format!r}")
     weights, source = whole_weights(model), model.source
 
     def add_files(path: Path) -> None:
         config = {name: value for name, value in source.config.items() if name != GENERATION}
+        if format == "safetensors":
+            config.pop("torch_dtype", None)
+            config |= {"dtype": model.dtype.name, "tie_word_embeddings": model.architecture.tied_embeddings}
         (path / "config.json").write_text(json.dumps(config, indent=2, default=str))
         if generation := dict(source.generation_config):  # an empty file would hide the config's own settings
             (path / "generation_config.json").write_text(json.dumps(generation, indent=2, default=str))
@@ -47,7 +56,10 @@ def save_model(model: Transformer, folder: str | os.PathLike[str], *, tokenizer:
             raise CheckpointError("the model's source.config describes another model, so the save would not load")
         find_tokenizer(staged.source)
 
-    store.save(folder, "model", weights, {"dtype": model.dtype.name}, add_files)
+    if format == "safetensors":
+        export_model(model, folder, add_files)
+    else:
+        store.save(folder, "model", weights, {"dtype": model.dtype.name}, add_files)
 
 
 def convert(
@@ -57,13 +69,16 @@ def convert(
     dtype: Any = None,
     revision: str | None = None,
     mesh: Mesh | None = None,
+    format: str = "orbax",
 ) -> Transformer:
-    """Save any checkpoint in our format, by default in its own dtype. This alone reads PyTorch `.bin` files."""
+    """Save any checkpoint anew, by default in its own dtype. This alone reads PyTorch `.bin` files."""
     checkpoint = Checkpoint.open(name, revision)
     check_keeps_inputs(folder, checkpoint.source)
-    with store.reserved(folder, "model"):
+    if format != "orbax":
+        check_empty(folder)
+    with store.reserved(folder, "model") if format == "orbax" else contextlib.nullcontext():
         model = checkpoint.load(dtype, Placement.on(mesh), allow_pickle=True)
-        save_model(model, folder)
+        save_model(model, folder, format=format)
     return model
 
 

@@ -1,4 +1,4 @@
-"""Save a checkpoint with Orbax. This also reads PyTorch .bin weights, with the torch extra."""
+"""Save a checkpoint with Orbax, or for transformers. This also reads PyTorch .bin weights, with the torch extra."""
 
 import argparse
 
@@ -13,6 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--target-model", metavar="NAME", help="the source, as a flag")
     parser.add_argument("--out", metavar="FOLDER", help="the folder, as a flag")
     parser.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), help="default: the source's own")
+    parser.add_argument("--format", choices=("orbax", "safetensors"), default="orbax")
     parser.add_argument("--revision", help="a hub branch, tag or commit")
     options.add_mesh(parser)
     options.add_config(parser)
@@ -24,5 +25,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise InputError("give the checkpoint and a folder to save it in: mcsd convert SOURCE FOLDER")
     from mcsd_jax.checkpoints.save import convert
 
-    model = convert(source, folder, dtype=arguments.dtype, revision=arguments.revision, mesh=options.mesh_of(arguments))
+    model = convert(
+        source, folder, mesh=options.mesh_of(arguments), **options.settings_of(arguments, "dtype", "revision", "format")
+    )
     note(f"saved {source} in {model.dtype.name} to {folder}")

@@ -35,6 +35,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--stop", nargs="+", metavar="TEXT", help=r"end an answer before any of these; in bash, a new line is $'\n'"
     )
+    parser.add_argument(
+        "--no-prefix-cache", dest="prefix_cache", action="store_false", help="read every prompt whole, and keep nothing"
+    )
     group = parser.add_argument_group("what an answer holds")
     group.add_argument("--logprobs", action="store_true", help="in JSON, each token's log-probability")
     group.add_argument(
@@ -86,7 +89,7 @@ def _answer(arguments: argparse.Namespace, prompts: "list[Prompt]", rows: "list[
     columns = [*({} for _ in arguments.prompt), *(row.columns for row in rows)]
     layout = results.Layout(arguments.logprobs, columns if arguments.keep_columns else None)
     pipeline = options.pipeline_of(arguments, rows, results.stored_settings(arguments.out))
-    names = ("max_new_tokens", "temperature", "seed", "batch_size", "stop", "samples", "top_logprobs")
+    names = ("max_new_tokens", "temperature", "seed", "batch_size", "stop", "samples", "top_logprobs", "prefix_cache")
     shared = options.settings_of(arguments, *names, "skip_special_tokens", *options.CHAT, *options.SAMPLING)
     settings = shared | options.settings_of(arguments, *options.plan_names(arguments))
     if arguments.out is None:
@@ -99,7 +102,7 @@ def _answer(arguments: argparse.Namespace, prompts: "list[Prompt]", rows: "list[
         return
 
     note(f"compiling for {job.plan}; seed {job.seed}")
-    job.warm_up(by_rounds=arguments.stream)
+    job.warm_up(range(done, len(job.prompts)), by_rounds=arguments.stream)
     answers = _streamed(job, done, arguments.colour) if arguments.stream else job.answers(done)
     meter, quiet = _Meter(), not (arguments.progress and _has_room_for_bar(arguments, job))
     for index, answer in enumerate(tqdm(answers, total=len(job.prompts), initial=done, disable=quiet), done):
@@ -117,8 +120,9 @@ def _answer(arguments: argparse.Namespace, prompts: "list[Prompt]", rows: "list[
 
     if arguments.run_baseline:
         note("timing plain decoding of the same prompts")
+        pipeline.prefix_cache.clear()
         job = pipeline.prepare(prompts, **{**shared, "plan": Plan(), "seed": job.seed})
-        job.warm_up()
+        job.warm_up(range(done, len(job.prompts)))
         plain = _Meter()
         plain.add(job.answers(done))
         note(f"{plain}\nspeed-up: {meter.speed / plain.speed:.2f}x" if plain.tokens else str(plain))

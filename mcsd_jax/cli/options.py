@@ -85,7 +85,7 @@ def add_models(parser: argparse.ArgumentParser) -> None:
 
 def add_mesh(group: Any) -> None:
     group.add_argument(
-        "--mesh", metavar="DxM", help="split batches D ways and the model M ways: 2x4, or data=2,model=4"
+        "--mesh", metavar="DxM", help="split batches D ways and the model M ways: 2x4, or data=2,fsdp=2,model=2"
     )
 
 
@@ -110,7 +110,7 @@ def add_prompts(parser: argparse.ArgumentParser) -> None:
         "--continue-final-message", action="store_const", const=True, help="go on with a chat's last message"
     )
     group.add_argument("--max-new-tokens", type=count(1), metavar="N", help="default: 128")
-    group.add_argument("--batch-size", type=count(1, 4096), metavar="N", help="prompts decoded at once")
+    group.add_argument("--batch-size", type=count(1, 4096), metavar="N", help="slots: prompts decoded at once")
     group.add_argument("--seed", type=count(0))
     parser.set_defaults(chat=True)
 
@@ -176,6 +176,7 @@ def add_decoding(parser: argparse.ArgumentParser, *, several_temperatures: bool 
     group.add_argument("--head", metavar="FOLDER", help="an acceptance head")
     group.add_argument("--stop-threshold", type=float, metavar="X", help="stop drafting at this risk of a rejection")
     group.add_argument("--min-depth", type=count(1), metavar="N", help="levels that are always drafted")
+    group.add_argument("--tail-rows", type=count(1), metavar="N", help="speculate only on a batch's last N rows")
     group.add_argument("--lookup", action="store_const", const=True, help="also draft from the text so far")
     group.add_argument("--int8-draft", action=argparse.BooleanOptionalAction, help="quantise the draft")
     group.add_argument("--draft-vocabulary", type=count(1), metavar="N", help="draft only the N lowest token ids")
@@ -207,7 +208,7 @@ def mesh_of(arguments: argparse.Namespace) -> "Mesh | None":
 
     if sizes := re.fullmatch(r"(?:([0-9]{1,9})[x,])?([0-9]{1,9})", arguments.mesh):
         return make_mesh(data=int(sizes[1] or 1), model=int(sizes[2]))
-    if not re.fullmatch(r"((data|model)=[0-9]{1,9}(,|$))+", arguments.mesh):
+    if not re.fullmatch(r"((data|fsdp|model)=[0-9]{1,9}(,|$))+", arguments.mesh):
         raise InputError(f"--mesh: cannot read {arguments.mesh!r}; write it like 2x4, or data=2,model=4")
     return make_mesh(**{name: int(size) for name, size in re.findall(r"(\w+)=([0-9]+)", arguments.mesh)})
 

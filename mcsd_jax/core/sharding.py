@@ -18,15 +18,23 @@ from mcsd_jax.core.errors import InputError, InputTypeError, one_line
 Axes = Mapping[str, str | Sequence[str] | None]
 PyTree = TypeVar("PyTree")
 
+_ROLES = ("data", "fsdp", "model")
 
-def make_mesh(*, data: int = 1, model: int | None = None) -> Mesh:
-    """A mesh that splits the batch `data` ways and the model `model` ways (default: over the devices left)."""
+
+def make_mesh(*, data: int = 1, model: int | None = None, fsdp: int = 1) -> Mesh:
+    """A mesh that splits the batch `data` ways and the model `model` ways (default: over the devices left).
+
+    An `fsdp` axis splits the batch further, and the stored weights too.
+    """
     available = jax.device_count()
-    data = whole_number(data, "data", least=1)
-    model = max(available // data, 1) if model is None else whole_number(model, "model", least=1)
-    if data * model > available:
-        raise InputError(f"a mesh of data={data} by model={model} needs {data * model} devices; JAX sees {available}")
-    return jax.make_mesh((data, model), ("data", "model"), (AxisType.Auto,) * 2, devices=jax.devices()[: data * model])
+    data, fsdp = whole_number(data, "data", least=1), whole_number(fsdp, "fsdp", least=1)
+    model = max(available // (data * fsdp), 1) if model is None else whole_number(model, "model", least=1)
+    sizes = {"data": data, **({"fsdp": fsdp} if fsdp > 1 else {}), "model": model}
+    if (needed := math.prod(sizes.values())) > available:
+        shape = " by ".join(f"{name}={size}" for name, size in sizes.items())
+        raise InputError(f"a mesh of {shape} needs {needed} devices; JAX sees {available}")
+    kinds = (AxisType.Auto,) * len(sizes)
+    return jax.make_mesh(tuple(sizes.values()), tuple(sizes), kinds, devices=jax.devices()[:needed])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,16 +46,18 @@ class Placement:
         data: the mesh axes that split the logical axis "batch".
         model: the mesh axes that split the logical axes in `split`.
         split: those of the model's logical axes whose size divides evenly. The rest are replicated.
+        fsdp: those of `data` that also split each stored matrix.
     """
 
     mesh: Mesh | None = None
     data: tuple[str, ...] = ()
     model: tuple[str, ...] = ()
     split: frozenset[str] = frozenset()
+    fsdp: tuple[str, ...] = ()
 
     @classmethod
     def on(cls, mesh: Mesh | None, axes: Axes | None = None, *, replicate: bool = False) -> "Placement":
-        """Read `axes`, which names the mesh axes that serve as "data" and as "model"."""
+        """Read `axes`, which names the mesh axes that serve as "data", "fsdp" and "model"."""
         if mesh is None:
             if axes is not None:
                 raise InputError("axes names the axes of a mesh; pass mesh= too")
@@ -55,17 +65,18 @@ class Placement:
         if not isinstance(mesh, Mesh | jax.sharding.AbstractMesh):
             raise InputTypeError(f"mesh must be a jax.sharding.Mesh, as make_mesh returns; got {mesh!r}")
         if axes is None:
-            axes = {role: role for role in ("data", "model") if role in mesh.axis_names}
-            if not axes and not replicate:
+            axes = {role: role for role in _ROLES if role in mesh.axis_names}
+            if not axes.keys() - {"fsdp"} and len(axes) < len(mesh.axis_names) and not replicate:
                 raise InputError(
                     f"mesh has axes {mesh.axis_names}; say which is which with axes={{'data': ..., 'model': ...}}"
                 )
-        if unknown := set(axes) - {"data", "model"}:
-            raise InputError(f"axes takes the keys 'data' and 'model', got {sorted(unknown)}")
-        data, model = (_names(axes.get(role)) for role in ("data", "model"))
+        if unknown := set(axes) - set(_ROLES):
+            raise InputError(f"axes takes the keys 'data', 'fsdp' and 'model', got {sorted(unknown)}")
+        data, fsdp, model = (_names(axes.get(role)) for role in _ROLES)
+        data += tuple(name for name in fsdp if name not in data)
         if not set(data + model) <= set(mesh.axis_names) or len(set(data + model)) < len(data + model):
             raise InputError(f"axes must name each of the mesh's axes {mesh.axis_names} at most once, got {dict(axes)}")
-        return cls(mesh, data, () if replicate else model)
+        return cls(mesh, data) if replicate else cls(mesh, data, model, fsdp=fsdp)
 
     def dividing(self, sizes: Mapping[str, int]) -> "Placement":
         """Split those logical axes whose number of units the model axis divides."""
@@ -83,6 +94,12 @@ class Placement:
     @property
     def model_ways(self) -> int:
         return math.prod(self.mesh.shape[axis] for axis in self.model) if self.mesh else 1
+
+    def stored(self, axes: Sequence[str | None], shape: Sequence[int]) -> tuple[str | None, ...]:
+        """A weight's logical axes as it is held: "fsdp" takes the last side of a matrix that is free and divides."""
+        ways = math.prod(self.mesh.shape[axis] for axis in self.fsdp) if self.mesh and len(shape) > 1 else 1
+        free = [side for side, size in enumerate(shape) if axes[side] not in self.split and size % ways == 0]
+        return tuple("fsdp" if ways > 1 and [side] == free[-1:] else axis for side, axis in enumerate(axes))
 
     def sharding(self, *axes: str | None) -> NamedSharding | None:
         """The sharding of an array with these logical axes."""
@@ -142,7 +159,7 @@ class Placement:
             yield
 
     def _spec(self, axes: Sequence[str | None]) -> PartitionSpec:
-        table = {"batch": self.data, **dict.fromkeys(self.split, self.model)}
+        table = {"batch": self.data, "fsdp": self.fsdp, **dict.fromkeys(self.split, self.model)}
         return PartitionSpec(*(table.get(axis or "") or None for axis in axes))
 
     def _explicit_spec(self, axes: Sequence[str | None]) -> PartitionSpec:

@@ -19,6 +19,7 @@ from mcsd_jax.core.errors import InputError, InputTypeError
 from mcsd_jax.core.sampling import Sampling
 from mcsd_jax.core.tree import DynamicTree, Tree, parse_tree
 from mcsd_jax.decode.decoder import Decoder
+from mcsd_jax.decode.ending import PADDING
 from mcsd_jax.decode.plan import OWN, Plan, shapes_itself
 from mcsd_jax.decode.state import Rows
 from mcsd_jax.draft.base import Drafter
@@ -33,6 +34,7 @@ from mcsd_jax.draft.plain import NoDrafter
 from mcsd_jax.draft.shape import Shape
 from mcsd_jax.draft.token_model import TokenModel
 from mcsd_jax.models.protocol import Model, placement_of, require_model
+from mcsd_jax.models.shrink import keep_tokens, quantize
 from mcsd_jax.verify import find_verifier
 
 DEFAULT_STOP_THRESHOLD = 0.7  # as in the code of SpecDec++
@@ -49,6 +51,7 @@ def make_decoder(
     head: Head | None = None,
     trace: bool = False,
     top_logprobs: int = 0,
+    stop_sequences: Any = None,
 ) -> Decoder:
     """The parts of a call that every row shares. `draft` is as cheap already as the plan asks."""
     require_model(target, "target")
@@ -71,7 +74,26 @@ def make_decoder(
         raise InputError(f"eos_ids must lie in the vocabulary (0 to {target.vocab_size - 1}), got {eos_ids}")
     max_new_tokens = whole_number(max_new_tokens, "max_new_tokens", least=1, most=_MOST_NEW_TOKENS)
     top = whole_number(top_logprobs or 0, "top_logprobs", least=0, most=min(_MOST_TOP_LOGPROBS, target.vocab_size))
-    return Decoder(target, drafter, ends, find_verifier(plan.verifier), max_new_tokens, bool(trace), leaves, top)
+    if (tail_rows := plan.tail_rows if drafter.depth else None) and trace:
+        raise InputError("a trace holds trees of one size; leave it out, or use a plan without tail_rows")
+    verifier, stops = find_verifier(plan.verifier), _checked_stops(stop_sequences, target.vocab_size)
+    return Decoder(target, drafter, ends, verifier, max_new_tokens, bool(trace), leaves, top, tail_rows, stops)
+
+
+def check_plan(plan: Plan, draft: Any, head: Head | None, give: str) -> None:
+    """Raise unless there is all that it needs. `give` says how the user would supply it."""
+    if plan.tree is not None and draft is None:
+        raise InputError(f"the tree {plan.tree} needs a draft model; {give} one, or leave the tree out")
+    if plan.use_head and head is None:
+        raise InputError(f"the plan uses an acceptance head; {give} one with head=")
+
+
+def cheaper(draft: Any, int8: bool, vocabulary: int | None = None) -> Any:
+    """A draft model or a loaded drafter, as cheap as a plan asks."""
+    if int8:
+        network = getattr(draft, "expander", None)
+        draft = TreeDrafter(network.quantized()) if isinstance(network, Network) else quantize(draft)
+    return draft if vocabulary is None else keep_tokens(draft, vocabulary)
 
 
 @standard_promotion()
@@ -85,15 +107,24 @@ def make_rows(
     draft_sampling: Sampling | None = None,
     stop_threshold: Any = None,
     budgets: Any = None,
+    samples: int = 1,
 ) -> Rows:
-    """The parts of a call that each row has its own of."""
+    """The parts of a call that each row has its own of. With `samples`, some may be given for each of those."""
     tokens, lengths = checked_tokens(tokens, lengths, decoder.target.vocab_size, decoder.target.context_length)
-    batch = len(tokens)
-    sampling = _checked_sampling(Sampling() if sampling is None else sampling, decoder, batch, "sampling")
-    if draft_sampling is None:
-        draft_sampling = sampling
-    else:
-        draft_sampling = _checked_sampling(draft_sampling, decoder, batch, "draft_sampling")
+
+    def batch_of(given: Any) -> int:
+        """Whether it has an entry for each prompt, or for each of their samples."""
+        return len(tokens) * (samples if np.shape(given)[:1] == (samples * len(tokens),) else 1)
+
+    def checked(sampling: Any, name: str) -> Sampling:
+        if not isinstance(sampling, Sampling):
+            raise InputTypeError(f"{name} must be a mcsd.Sampling, such as Sampling(temperature=0.7); got {sampling!r}")
+        given = (value for value in vars(sampling).values() if isinstance(value, list | tuple) or np.ndim(value))
+        batch = len(tokens) * (samples if samples * len(tokens) in map(len, given) else 1)
+        return sampling.for_batch(batch, name).for_model(decoder.target.vocab_size, decoder.eos_ids, name)
+
+    sampling = checked(Sampling() if sampling is None else sampling, "sampling")
+    draft_sampling = sampling if draft_sampling is None else checked(draft_sampling, "draft_sampling")
     if key is None:
         if not all(is_concrete(each.temperature) and np.all(each.greedy) for each in (sampling, draft_sampling)):
             raise InputTypeError("key is needed for sampling; pass key=jax.random.key(0), or set the temperature to 0")
@@ -103,16 +134,20 @@ def make_rows(
     )
     if is_concrete(threshold) and not all(0 <= value <= 1 for value in np.ravel(threshold)):
         raise InputError(f"stop_threshold must be between 0 and 1, got {stop_threshold}")
+    limits = as_array(decoder.max_new_tokens if budgets is None else budgets, "budgets", np.int32)
+    if is_concrete(limits) and not all(0 <= limit <= decoder.max_new_tokens for limit in np.ravel(limits)):
+        raise InputError(f"budgets must be between 0 and max_new_tokens ({decoder.max_new_tokens}), got {budgets}")
+    key = _checked_key(key)
+    if key.shape not in ((), (batch_of(key),)):
+        raise InputError(f"key must be one key or one per row ({samples * len(tokens)}), got shape {key.shape}")
     return Rows(
         prompts=tokens,
         lengths=lengths,
-        budgets=per_row(
-            as_array(decoder.max_new_tokens if budgets is None else budgets, "budgets", np.int32), batch, "budgets"
-        ),
-        keys=_checked_key(key, batch),
+        budgets=per_row(limits, batch_of(limits), "budgets"),
+        keys=key,
         sampling=sampling,
         draft_sampling=draft_sampling,
-        stop_threshold=per_row(threshold, batch, "stop_threshold"),
+        stop_threshold=per_row(threshold, batch_of(threshold), "stop_threshold"),
     )
 
 
@@ -151,18 +186,25 @@ def _drafter(target: Model, draft: Model | Drafter, plan: Plan, head: Head | Non
     return TreeDrafter(source, shape)
 
 
-def _checked_sampling(sampling: Sampling, decoder: Decoder, batch: int, name: str) -> Sampling:
-    if not isinstance(sampling, Sampling):
-        raise InputTypeError(f"{name} must be a mcsd.Sampling, such as Sampling(temperature=0.7); got {sampling!r}")
-    return sampling.for_batch(batch, name).for_model(decoder.target.vocab_size, decoder.eos_ids, name)
+def _checked_stops(given: Any, vocab_size: int) -> AnyArray | None:
+    """As one array, with any padding on the left."""
+    if given is None or (isinstance(given, list | tuple) and not given):
+        return None
+    if isinstance(given, list | tuple) and all(isinstance(each, list | tuple) for each in given):
+        given = [[PADDING] * (max(map(len, given)) - len(each)) + list(each) for each in given]
+    elif np.ndim(given) != 2:
+        raise InputError(f"stop_sequences must be lists of token ids, like [[198, 198]]; got {given!r:.80}")
+    stops = as_array(given, "stop_sequences", np.int32)
+    for stop in np.asarray(stops) if is_concrete(stops) else ():
+        if not len(ids := stop[np.cumsum(stop != PADDING) > 0]) or ids.min() < 0 or ids.max() >= vocab_size:
+            raise InputError(f"each stop sequence must hold ids from 0 to {vocab_size - 1}, got {ids.tolist()}")
+    return stops
 
 
-def _checked_key(key: Any, batch: int) -> AnyArray:
+def _checked_key(key: Any) -> AnyArray:
     dtype = getattr(key, "dtype", None)
     if dtype is not None and dtype == np.uint32 and key.shape[-1:] in ((2,), (4,)):  # an old-style key
         key = jax.random.wrap_key_data(key, impl="threefry2x32" if key.shape[-1] == 2 else "rbg")
     elif dtype is None or not jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
         raise InputTypeError(f"key must be a JAX random key, such as jax.random.key(0); got {key!r}")
-    if key.shape not in ((), (batch,)):
-        raise InputError(f"key must be one key or one per row ({batch}), got shape {key.shape}")
     return key

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -17,7 +18,8 @@ from mcsd_jax.core.keys import Purpose, row_keys, uniforms
 from mcsd_jax.core.processors import Prefix, map_rows
 from mcsd_jax.core.proposal import Kind, Proposal
 from mcsd_jax.core.sampling import node_prefixes, policy_logits
-from mcsd_jax.decode.result import RUNNING, FinishReason, Origin, Result, Stats, TopLogprobs, Trace
+from mcsd_jax.decode.ending import cut, reason_at_start
+from mcsd_jax.decode.result import Origin, Result, Stats, TopLogprobs, Trace
 from mcsd_jax.decode.score import Scores, score_live_nodes, score_paths, score_tree
 from mcsd_jax.decode.state import Rows, State
 from mcsd_jax.draft.base import Drafter
@@ -62,6 +64,7 @@ class Decoder:
     Attributes:
         separate_leaves: if set, the paths to these nodes are scored as separate sequences, without tree attention.
         top_logprobs: how many of the likeliest tokens to report at each step.
+        tail_rows: as in `Plan`. The drivers that keep slots follow it.
         dice: settles a drafter's draws, from the rows' keys and rounds.
     """
 
@@ -73,29 +76,35 @@ class Decoder:
     trace: bool = dataclasses.field(metadata=_STATIC)
     separate_leaves: tuple[int, ...] | None = dataclasses.field(metadata=_STATIC)
     top_logprobs: int = dataclasses.field(metadata=_STATIC)
+    tail_rows: int | None = dataclasses.field(default=None, metadata=_STATIC)
+    stop_sequences: Int[Array, "stops longest"] | None = None
     dice: Callable[[Array, Array, Request], Tokens] = _REAL_DICE
 
-    def start(self, rows: Rows, room: int | None = None) -> State:
+    def start(self, rows: Rows, samples: int = 1) -> State:
         """Prefill all but the last token of each prompt, so that every new token comes from a round.
 
-        With `room`, the caches hold only that many new tokens, and the driver must `grow` them in time.
+        Each `samples` rows in a row have one prompt, which is read once.
         """
-        placement, context_length = placement_of(self.target), self.target.context_length
-        rows = dataclasses.replace(rows, keys=row_keys(rows.keys, len(rows.prompts)))
-        rows = _pad_batch(rows, -len(rows.prompts) % placement.data_ways)
-        rows = map_rows(lambda array: placement.constrain(array, "batch"), rows)
+        state = self.unread(self.placed(rows, samples))
+        capacity = self.capacity(rows.prompts.shape[1], self.max_new_tokens)
+        reading = prefill(self.target, *state.to_read(samples), capacity, self.drafter)
+        return state.having(groups.repeated(reading, samples) if samples > 1 else reading)
+
+    def placed(self, rows: Rows, samples: int = 1) -> Rows:
+        """With a key for each row, and with further rows that emit nothing until the data axis divides the batch."""
+        placement, batch = placement_of(self.target), len(rows.prompts)
+        rows = dataclasses.replace(rows, keys=row_keys(rows.keys, batch))
+        if extra := -batch % math.lcm(samples, placement.data_ways):
+            padded = map_rows(lambda array: jnp.concatenate([array, *[array[:1]] * extra]), rows)
+            rows = dataclasses.replace(padded, budgets=jnp.pad(rows.budgets, (0, extra)))
+        return map_rows(lambda array: placement.constrain(array, "batch"), rows)
+
+    def unread(self, rows: Rows) -> State:
+        """The state before the first round, which lacks only the `Reading` of the prompts."""
         batch, width = rows.prompts.shape
-        valid = self._valid(rows)
+        finish_reason = reason_at_start(rows, self.target, self.max_new_tokens)
         rows = dataclasses.replace(rows, lengths=rows.lengths.clip(0, width))
         prompts = jnp.where(jnp.arange(width) < rows.lengths[:, None], rows.prompts, -1)
-        finish_reason = _first_reason(
-            (~valid, FinishReason.INVALID),
-            (rows.budgets == 0, FinishReason.LENGTH),
-            (rows.lengths == context_length, FinishReason.CONTEXT),
-        )
-        to_read = jnp.where(finish_reason == RUNNING, rows.lengths, 1)
-        capacity = self._capacity(rows, room or self.max_new_tokens)
-        cache, draft = prefill(self.target, prompts, to_read - 1, capacity, self.drafter)
         zeros, blank = jnp.zeros(batch, jnp.int32), jnp.zeros((batch, self.max_new_tokens), jnp.float32)
         void = jnp.full((batch, self.max_new_tokens, self.drafter.size), -1, jnp.int32)
         top = jnp.zeros((*blank.shape, self.top_logprobs), jnp.float32)
@@ -110,8 +119,8 @@ class Decoder:
             stats=Stats(*(zeros for _ in dataclasses.fields(Stats))),
             trace=Trace(void, void, jnp.full_like(void, Kind.VOID), void >= 0) if self.trace else None,
             top_logprobs=TopLogprobs(jnp.full_like(top, -1, jnp.int32), top) if self.top_logprobs else None,
-            cache=cache,
-            draft=draft,
+            cache=None,
+            draft=None,
         )
 
     def round(self, state: State) -> State:
@@ -156,7 +165,15 @@ class Decoder:
         """The second half: verify and commit."""
         proposal, work, scores, p = examined
         offered = jax.vmap(self._verify)(proposal, scores.logits, p, state.rows.keys, state.stats.rounds)
-        count, finish_reason = self._cut(state, offered)
+        count, finish_reason = cut(
+            state,
+            offered.tokens,
+            offered.length,
+            offered.finite,
+            eos_ids=self.eos_ids,
+            stop_sequences=self.stop_sequences,
+            context_length=self.target.context_length,
+        )
         text = Prefix(
             _extend(state.tokens, state.lengths, offered.tokens, count), state.lengths + count, state.rows.lengths
         )
@@ -182,26 +199,35 @@ class Decoder:
             draft=self.drafter.observe(state.draft, seen),
         )
 
-    def grow(self, state: State, room: int) -> State:
-        """The same state, with caches that hold that many new tokens."""
-        capacity = self._capacity(state.rows, room)
-        return groups.map_groups(lambda group: group.grown(capacity), state)
-
     def run(
         self, rows: Rows, log: Any = None, watch: Callable[[Any, State, Examined, State], Any] | None = None
     ) -> tuple[State, Any]:
         """Run rounds until no row is active. After each, `log` becomes `watch(log, before, examined, after)`."""
+        return self.run_while(lambda state: state.active.any(), self.start(rows), log, watch)
+
+    def run_while(
+        self,
+        goes_on: Callable[[State], Bool[Array, ""]],
+        state: State,
+        log: Any = None,
+        watch: Callable[[Any, State, Examined, State], Any] | None = None,
+        *,
+        in_stages: bool = True,
+    ) -> tuple[State, Any]:
+        """`run`, from any state and up to any point. Stages cost a copy of the cache, which one round cannot repay."""
 
         def step(carried: tuple[State, Any]) -> tuple[State, Any]:
             before, log = carried
             after = self.advance(before, examined := self.examine(before))
             return after, log if watch is None else watch(log, before, examined, after)
 
-        capacity = groups.capacity_of((start := self.start(rows)).cache)
+        if not in_stages:
+            return jax.lax.while_loop(lambda carried: goes_on(carried[0]), step, (state, log))
+        capacity = groups.capacity_of(state.cache)
         return loop_in_stages(
-            lambda carried: carried[0].active.any(),
+            lambda carried: goes_on(carried[0]),
             step,
-            (start, log),
+            (state, log),
             needed=lambda carried: jnp.where(carried[0].active, carried[0].lengths, 0).max() + self.drafter.depth + 1,
             most=capacity,
             capacity=capacity,
@@ -225,23 +251,9 @@ class Decoder:
         )
         return jax.tree.map(lambda array: array[:batch], result)
 
-    def _capacity(self, rows: Rows, room: int) -> int:
-        """A whole path fits past the end, since a write that overhangs would be moved back without a word."""
-        width = rows.prompts.shape[1]
+    def capacity(self, width: int, room: int) -> int:
+        """For `room` new tokens. A whole path fits past the end, since a write that overhangs would be moved back."""
         return min(width + room, max(width, self.target.context_length)) + self.drafter.depth + 1
-
-    def _valid(self, rows: Rows) -> Bool[Array, "batch"]:
-        width = rows.prompts.shape[1]
-        known = (rows.prompts >= 0) & (rows.prompts < self.target.vocab_size)
-        return (
-            (known | (jnp.arange(width) >= rows.lengths[:, None])).all(-1)
-            & (rows.lengths >= 1)
-            & (rows.lengths <= min(width, self.target.context_length))
-            & rows.sampling.valid
-            & rows.draft_sampling.valid
-            & (rows.stop_threshold >= 0)
-            & (rows.stop_threshold <= 1)
-        )
 
     def _score(self, state: State, proposal: Proposal) -> Scores:
         if self.separate_leaves is not None:
@@ -278,38 +290,6 @@ class Decoder:
             best, ids = jax.lax.top_k(logits[path], self.top_logprobs)
             top = TopLogprobs(ids, best - normaliser[:, None])
         return _Yield(path, tokens, logprobs, sampling_logprobs, origins, top, finite, accepted + 1)
-
-    def _cut(self, state: State, offered: _Yield) -> tuple[Int[Array, "batch"], Int[Array, "batch"]]:
-        """How many of the offered tokens each row emits, and its finish reason after them."""
-        places = jnp.arange(offered.tokens.shape[1], dtype=jnp.int32)
-
-        def first(found: Array) -> Array:
-            return jnp.where(found & (places < offered.length[:, None]), places, len(places) + 1).min(-1)
-
-        to_end = first((offered.tokens[..., None] == self.eos_ids).any(-1)) + 1
-        to_budget = state.rows.budgets - state.emitted
-        to_context = self.target.context_length - state.lengths
-        to_fault = first(~offered.finite)
-        count = jnp.stack([offered.length, to_end, to_budget, to_context, to_fault]).min(0)
-        reason = _first_reason(
-            (count == to_end, FinishReason.EOS),
-            (count == to_budget, FinishReason.LENGTH),
-            (count == to_context, FinishReason.CONTEXT),
-            (count == to_fault, FinishReason.NONFINITE),
-        )
-        return jnp.where(state.active, count, 0), jnp.where(state.active, reason, state.finish_reason)
-
-
-def _first_reason(*cases: tuple[Bool[Array, "batch"], FinishReason]) -> Int[Array, "batch"]:
-    return jnp.select([holds for holds, _ in cases], [int(reason) for _, reason in cases], RUNNING).astype(jnp.int32)
-
-
-def _pad_batch(rows: Rows, extra: int) -> Rows:
-    """Add rows that emit nothing, so that the data axis divides the batch."""
-    if not extra:
-        return rows
-    padded = map_rows(lambda array: jnp.concatenate([array, *[array[:1]] * extra]), rows)
-    return dataclasses.replace(padded, budgets=jnp.pad(rows.budgets, (0, extra)))
 
 
 @jax.vmap

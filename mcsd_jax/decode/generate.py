@@ -1,22 +1,29 @@
 """The compiled driver: one program from prompt to last token."""
 
-from collections.abc import Sequence
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 
+from mcsd_jax.core.arrays import whole_number
 from mcsd_jax.core.errors import InputError
 from mcsd_jax.core.sampling import Sampling
 from mcsd_jax.core.tree import TreeLike, parse_tree
-from mcsd_jax.decode.arguments import DEFAULT_STOP_THRESHOLD, make_decoder, make_rows
+from mcsd_jax.decode.arguments import DEFAULT_STOP_THRESHOLD, cheaper, check_plan, make_decoder, make_rows
 from mcsd_jax.decode.decoder import Decoder
+from mcsd_jax.decode.padding import without_padding
 from mcsd_jax.decode.plan import OWN, Plan, shapes_itself
+from mcsd_jax.decode.refill import decode_in_slots
 from mcsd_jax.decode.result import Result
 from mcsd_jax.decode.state import Rows
 from mcsd_jax.draft.base import Drafter
 from mcsd_jax.draft.head import Head
 from mcsd_jax.models.protocol import Model, placement_of
 from mcsd_jax.verify import Verifier
+
+_MOST_SAMPLES = 2**20
 
 
 def generate(
@@ -39,11 +46,17 @@ def generate(
     lookup: bool = False,
     trace: bool = False,
     top_logprobs: int = 0,
+    attention_mask: Any = None,
+    samples: int = 1,
+    slots: int | None = None,
+    budgets: Any = None,
+    stop_sequences: Any = None,
+    plan: Plan | Mapping[str, Any] | None = None,
 ) -> Result:
     """Continue each prompt with exactly the target's distribution.
 
     A pure function: it compiles itself, and also works inside `jax.jit` or `lax.scan`. Shapes, `tree`, `verifier`,
-    `max_new_tokens` and the number of `eos_ids` are static. Weights, lengths, keys and sampling values are data.
+    `plan`, `max_new_tokens`, `samples`, `slots` and the number of `eos_ids` are static. The other numbers are data.
 
     Args:
         target: the model whose distribution the output has.
@@ -66,30 +79,45 @@ def generate(
         lookup: also propose what followed an earlier match of the text's end. It needs no draft model.
         trace: also return each round's tree and accepted path.
         top_logprobs: also return this many of the likeliest tokens at each step.
+        attention_mask: in place of `lengths`, 1 at each real token, so that the padding may be on either side.
+        samples: rows for each prompt, which is read once. Keys, budgets and settings may be per prompt or per row.
+        slots: decode this many rows at a time, and refill each as it ends. No row's tokens depend on it.
+        budgets: each row's own limit on new tokens, at most `max_new_tokens`.
+        stop_sequences: lists of ids. An answer ends with the first that it completes.
+        plan: such as an `answer.plan`, in place of `tree`, `verifier`, `min_depth`, `tree_attention` and `lookup`.
 
     Raises:
         ValueError, TypeError: for a bad shape, type or concrete value. A bad traced value ends its row as `INVALID`.
     """
     if draft is None and (head is not None or stop_threshold is not None):
         raise InputError("head and stop_threshold decide how far a draft goes; pass a draft, or leave them out")
-    plan = Plan(
-        tree=OWN if shapes_itself(draft) else str(parse_tree(tree)),
-        verifier=verifier,
-        stop_threshold=None if stop_threshold is None else DEFAULT_STOP_THRESHOLD,  # the rows carry the real ones
-        min_depth=min_depth,
-        tree_attention=tree_attention,
-        lookup=lookup,
+    named = Plan(
+        tree=str(parse_tree(tree)), verifier=verifier, min_depth=min_depth, tree_attention=tree_attention, lookup=lookup
     )
+    if plan is None:
+        plan = dataclasses.replace(named, tree=OWN if shapes_itself(draft) else named.tree, use_head=head is not None)
+    elif named != Plan(tree="4x2x2"):
+        raise InputError("a plan has its own tree, verifier, min_depth, tree_attention and lookup; leave those out")
+    else:
+        plan = Plan.of(plan)
+        check_plan(plan, draft, head, "pass")
+    if stop_threshold is None:
+        stop_threshold = plan.stop_threshold
+    else:
+        plan = dataclasses.replace(plan, stop_threshold=DEFAULT_STOP_THRESHOLD)  # the rows carry the real ones
     decoder = make_decoder(
         target,
-        draft,
+        cheaper(draft, plan.int8_draft, plan.draft_vocabulary) if plan.tree else None,
         plan,
         max_new_tokens=max_new_tokens,
         eos_ids=eos_ids,
-        head=head,
+        head=head if plan.use_head else None,
         trace=trace,
         top_logprobs=top_logprobs,
+        stop_sequences=stop_sequences,
     )
+    tokens, lengths = without_padding(target, tokens, lengths, attention_mask)
+    samples = whole_number(samples, "samples", least=1, most=_MOST_SAMPLES)
     rows = make_rows(
         decoder,
         tokens,
@@ -98,17 +126,24 @@ def generate(
         sampling=sampling,
         draft_sampling=draft_sampling,
         stop_threshold=stop_threshold,
+        budgets=budgets,
+        samples=samples,
     )
-    return decode(decoder, rows)
+    batch = samples * len(rows.prompts)
+    return decode(decoder, rows, samples, batch if slots is None else min(whole_number(slots, "slots", least=1), batch))
 
 
-@jax.jit
-def decode(decoder: Decoder, rows: Rows) -> Result:
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def decode(decoder: Decoder, rows: Rows, samples: int, slots: int) -> Result:
     """Run rounds until every row has finished."""
-    batch = len(rows.prompts)
+    batch = samples * len(rows.prompts)
 
     def run(decoder: Decoder, rows: Rows) -> Result:
-        return decoder.result(decoder.run(rows)[0], batch)
+        rows = rows.for_samples(samples)
+        if slots < batch or (decoder.tail_rows or slots) < slots:
+            return decode_in_slots(decoder, rows, samples, slots)
+        end, _ = decoder.run_while(lambda state: state.active.any(), decoder.start(rows, samples))
+        return decoder.result(end, batch)
 
     # Sampling has no gradient, so a loss may call this on the weights that it differentiates.
     return placement_of(decoder.target).run(run, *jax.lax.stop_gradient((decoder, rows)), batch=batch)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from mcsd_jax.core.arrays import as_array, whole_number
-from mcsd_jax.core.errors import InputError
+from mcsd_jax.core.errors import InputError, InputTypeError
 from mcsd_jax.core.tree import parse_tree
 from mcsd_jax.draft.base import Drafter
 from mcsd_jax.draft.growing import TreeDrafter
@@ -19,6 +19,7 @@ from mcsd_jax.verify import VERIFIERS, Verifier, find_verifier
 VERSION = 1
 OWN = "own"
 _MOST_PLANS = 10_000
+_OPTIONAL = ("drafter", "tail_rows")  # stored only where they are set, so that a plan without them reads as it did
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -31,6 +32,8 @@ class Plan:
         use_head: whether the pipeline's acceptance head decides where drafting stops.
         int8_draft: whether the draft is quantised first.
         draft_vocabulary: if set, the draft proposes only this many of the lowest ids.
+        tail_rows: if set, a larger batch is decoded plainly, and only its last so many rows speculate. What a seed
+            gives a row then depends on when the other rows end.
         drafter: the name of a `Drafter` that takes the place of a draft model, for reports.
     """
 
@@ -44,6 +47,7 @@ class Plan:
     draft_vocabulary: int | None = None
     lookup: bool = False
     drafter: str | None = None
+    tail_rows: int | None = None
 
     def __post_init__(self) -> None:
         if (rule := find_verifier(self.verifier)) == VERIFIERS.get(rule.name):
@@ -56,8 +60,9 @@ class Plan:
             and not 0 <= as_array(self.stop_threshold, "stop_threshold", np.float32) <= 1
         ):
             raise InputError(f"stop_threshold must be between 0 and 1, got {self.stop_threshold}")
-        if self.draft_vocabulary is not None:
-            whole_number(self.draft_vocabulary, "draft_vocabulary", least=1)
+        for name in ("draft_vocabulary", "tail_rows"):
+            if getattr(self, name) is not None:
+                whole_number(getattr(self, name), name, least=1)
         if is_word(self.tree, "auto"):
             raise InputError("a plan holds one tree, and 'auto' picks a whole plan; give it by itself, as tree=auto")
         if self.tree is not None and not is_word(self.tree, OWN):
@@ -66,7 +71,17 @@ class Plan:
     def to_dict(self) -> dict[str, Any]:
         """For JSON, with the format's version. Of a rule of your own it holds only the name."""
         settings = vars(self) | {"verifier": find_verifier(self.verifier).name}
-        return {"version": VERSION, **{name: value for name, value in settings.items() if name != "drafter" or value}}
+        return {
+            "version": VERSION,
+            **{name: value for name, value in settings.items() if name not in _OPTIONAL or value},
+        }
+
+    @classmethod
+    def of(cls, plan: Any, **changes: Any) -> "Plan":
+        """From a plan or its `to_dict()`."""
+        if not isinstance(plan, Plan | Mapping):
+            raise InputTypeError(f"plan must be a mcsd.Plan, or its to_dict(); got {plan!r:.80}")
+        return dataclasses.replace(plan, **changes) if isinstance(plan, Plan) else cls.from_dict({**plan, **changes})
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "Plan":
@@ -90,6 +105,7 @@ class Plan:
             "look-up drafts": self.lookup,
             "int8 draft": self.int8_draft,
             f"draft vocabulary {self.draft_vocabulary}": self.draft_vocabulary is not None,
+            f"for the last {self.tail_rows} rows": self.tail_rows is not None,
             "no tree attention": not self.tree_attention,
         }
         shape = [f"drafter {self.drafter}"] * bool(self.drafter) + [f"tree {self.tree}"] * (self.tree != OWN)

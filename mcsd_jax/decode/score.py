@@ -65,7 +65,7 @@ def score_paths(
     batch, copies, ends = len(proposal.tokens), len(leaves), jnp.array(leaves)
     paths = jax.vmap(lambda row: jax.vmap(lambda leaf: row.path_to(leaf, depth + 1))(ends))(proposal)
     tokens = jnp.take_along_axis(proposal.tokens, paths.reshape(batch, -1), axis=1).reshape(batch * copies, -1)
-    repeated, (offsets, mask) = groups.map_groups(lambda group: group.repeated(copies), cache), causal(*tokens.shape)
+    repeated, (offsets, mask) = groups.repeated(cache, copies), causal(*tokens.shape)
     output = feed(target, tokens, groups.lengths_of(repeated)[:, None] + offsets, mask, repeated, layers)
     # Each node takes its scores from the first path that holds it.
     slots: Int[Array, "batch nodes"] = proposal.ancestors[:, ends].argmax(1) * (depth + 1) + proposal.depths

@@ -4,11 +4,14 @@ import dataclasses
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Key
 
-from mcsd_jax.core.processors import Prefix
+from mcsd_jax.core.keys import row_keys
+from mcsd_jax.core.processors import Prefix, map_rows
 from mcsd_jax.core.sampling import Sampling
 from mcsd_jax.decode.result import RUNNING, Stats, TopLogprobs, Trace
+from mcsd_jax.models.prefill import Reading
 
 
 @jax.tree_util.register_dataclass
@@ -32,6 +35,16 @@ class Rows:
     sampling: Sampling
     draft_sampling: Sampling
     stop_threshold: Float[Array, "batch"]
+
+    def for_samples(self, samples: int) -> "Rows":
+        """That many rows for each prompt. What is given for each of those rows already stays as it is."""
+        if samples == 1:
+            return self
+        prompts, keys = len(self.prompts), self.keys
+        if keys.shape == (prompts,):
+            keys = jax.vmap(lambda key: row_keys(key, samples))(row_keys(keys, prompts)).ravel()
+        rows = dataclasses.replace(self, keys=keys)
+        return map_rows(lambda each: jnp.repeat(each, samples, 0) if each.shape[:1] == (prompts,) else each, rows)
 
 
 @jax.tree_util.register_dataclass
@@ -73,3 +86,15 @@ class State:
     @property
     def emitted(self) -> Int[Array, "batch"]:
         return self.lengths - self.rows.lengths
+
+    @property
+    def reading(self) -> Reading:
+        return Reading(self.cache, self.draft)
+
+    def having(self, reading: Reading) -> "State":
+        return dataclasses.replace(self, **reading._asdict())
+
+    def to_read(self, samples: int = 1) -> tuple[Int[Array, "prompts width"], Int[Array, "prompts"]]:
+        """Before the first round: the prompt of each `samples` rows, and how many of its tokens the caches need."""
+        counts = jnp.where(self.active, self.lengths - 1, 0).reshape(-1, samples).max(1)
+        return self.tokens[::samples, : self.rows.prompts.shape[1]], counts

@@ -17,7 +17,7 @@ from mcsd_jax.draft.base import Drafter
 from mcsd_jax.draft.context import Context
 from mcsd_jax.draft.expander import Expander, Frontier
 from mcsd_jax.draft.shape import PREVIOUS, ROOT, Level, Nodes, Shape
-from mcsd_jax.models.prefill import Seen
+from mcsd_jax.models.prefill import Observer, Seen
 from mcsd_jax.models.protocol import Model
 
 PyTree = TypeVar("PyTree")
@@ -64,6 +64,10 @@ class TreeDrafter(Drafter):
     @property
     def layers(self) -> tuple[int, ...]:
         return self.expander.layers
+
+    @property
+    def reader(self) -> Observer:
+        return self.expander
 
     @property
     def model_calls(self) -> tuple[tuple[Model, int], ...]:

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Int
 from mcsd_jax.core.proposal import Bounds, Kind, Proposal
 from mcsd_jax.draft.base import Drafter
 from mcsd_jax.draft.context import Context
-from mcsd_jax.models.prefill import Seen
+from mcsd_jax.models.prefill import Observer, Seen
 from mcsd_jax.models.protocol import Model
 
 GUESSES = 7  # with the root, the 8 nodes that cost little more than one
@@ -42,6 +42,10 @@ class LookupDrafter(Drafter):
     @property
     def layers(self) -> tuple[int, ...]:
         return self.other.layers
+
+    @property
+    def reader(self) -> Observer:
+        return self.other.reader
 
     @property
     def model_calls(self) -> tuple[tuple[Model, int], ...]:

@@ -54,6 +54,8 @@ class Network(Expander):
     placement: Placement = static(default=Placement())
     source: Source = static(default=Source({}))
 
+    rewinds = True
+
     @abc.abstractmethod
     def own_layout(self) -> dict[str, Weight]:
         """The weights that it adds to those of ordinary layers, or has in another shape."""

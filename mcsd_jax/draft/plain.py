@@ -10,6 +10,7 @@ from mcsd_jax.core.proposal import Kind, Proposal
 from mcsd_jax.core.tree import Tree
 from mcsd_jax.draft.base import Drafter
 from mcsd_jax.draft.context import Context
+from mcsd_jax.models.prefill import Observer, Seen
 
 
 @jax.tree_util.register_static
@@ -24,3 +25,25 @@ class NoDrafter(Drafter):
         root = context.root
         q = jnp.zeros((len(root), 1, context.target.vocab_size), jnp.float32)
         return Proposal.of(Tree([-1]), root, jnp.full_like(root, Kind.FIXED), q), None
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Resting(NoDrafter):
+    """Keeps another drafter's state up to date, so that it can take over."""
+
+    follower: Observer
+
+    @property
+    def reader(self) -> Observer:
+        return self.follower
+
+    @property
+    def layers(self) -> tuple[int, ...]:
+        return self.follower.layers
+
+    def init(self, batch: int, capacity: int) -> Any:
+        return self.follower.init(batch, capacity)
+
+    def observe(self, state: Any, seen: Seen) -> Any:
+        return self.follower.observe(state, seen._replace(path=None, work=None))

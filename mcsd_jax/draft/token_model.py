@@ -23,6 +23,8 @@ class TokenModel(Expander):
 
     model: Model
 
+    rewinds = True
+
     @property
     def context_length(self) -> int:
         return self.model.context_length

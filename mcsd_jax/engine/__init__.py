@@ -1,1 +1,1 @@
-"""Fitting prompts to the device: batches, memory and compiled programs."""
+"""Fitting prompts to the device: slots, admission, prefixes, memory and compiled programs."""

@@ -29,11 +29,11 @@ def cache_slots(prompts: Sequence[Sequence[int]], new_tokens: int, context_lengt
 
 
 def pad_prompts(
-    prompts: Sequence[Sequence[int]], rows: int, context_length: int
+    prompts: Sequence[Sequence[int]], rows: int, context_length: int, longest: int = 1
 ) -> tuple[Int[np.ndarray, "rows width"], Int[np.ndarray, "rows"]]:
-    """Tokens and lengths. Rows beyond the prompts hold one token."""
+    """Tokens and lengths. Rows beyond the prompts hold one token, and a prompt of `longest` would fit."""
     lengths = np.array([*map(len, prompts), *[1] * (rows - len(prompts))], np.int32)
-    tokens = np.zeros((rows, width_bucket(int(lengths.max()), context_length)), np.int32)
+    tokens = np.zeros((rows, width_bucket(max(int(lengths.max()), longest), context_length)), np.int32)
     for row, prompt in zip(tokens, prompts, strict=False):
         row[: len(prompt)] = prompt
     return tokens, lengths

@@ -38,6 +38,11 @@ def batch_size_for(
     return batch
 
 
+def prefix_bytes(target: Model) -> int:
+    """What a cache of prefixes may take on each device, unless the user says."""
+    return agreed(int(_free(target) / 8) >> 20) << 20
+
+
 def check_tree(decoder: Decoder, draft: Model | Drafter | None, batch: int, slots: int) -> None:
     """Without tree attention, each leaf has a cache of its own."""
     copies = 1 + len(decoder.separate_leaves or ())

@@ -16,6 +16,8 @@ from mcsd_jax.kernels.products import precision
 Pair = tuple[Array, Array]  # keys and values
 _Part = tuple[Float[Array, "batch kv_heads queries keys"], Float[Array, "batch kv_heads keys dim"]]  # scores, values
 
+_QUERIES_AT_ONCE = 256
+
 
 class Earlier(NamedTuple):
     """The stored tokens that a call attends to.
@@ -91,8 +93,7 @@ def _portable(
     finite = jnp.isfinite(values)
     keys, values = jnp.where(finite, keys, jnp.nan), jnp.where(finite, values, 0)
     if earlier is None:
-        scores = _masked(_product("bhqd,bhkd->bhqk", grouped, keys), mask, softcap)
-        return _softmax((scores, values)).mean.reshape(queries.shape)
+        return _without_cache(queries, keys, values, mask, softcap)
     # Kept apart, or XLA joins this with the product over the cache, and copies the cache to do so.
     new = _masked(_product("bhqd,bhkd->bhqk", grouped, keys, apart=True), mask, softcap), values
     cached, firsts, lengths, _, layer = earlier
@@ -117,6 +118,24 @@ def _portable(
 
     softmax = by_platform(lambda platform: platform.cheap_loops and capacity > ALIGNMENT, over_cache)
     return softmax.mean.reshape(queries.shape)
+
+
+def _without_cache(queries: Array, keys: Array, values: Array, mask: Array, softcap: float | None) -> Array:
+    """A long text goes a block of queries at a time, so that neither pass holds the scores of every pair of tokens."""
+
+    def of_block(queries: Array, mask: Array) -> Array:
+        grouped = queries.reshape(*keys.shape[:2], -1, keys.shape[3])
+        scores = _masked(_product("bhqd,bhkd->bhqk", grouped, keys), mask, softcap)
+        return _softmax((scores, values)).mean.reshape(queries.shape)
+
+    def blocks(array: Array) -> Array:
+        padded = jnp.pad(array, [(0, 0)] * (array.ndim - 2) + [(0, -tokens % _QUERIES_AT_ONCE), (0, 0)], mode="edge")
+        return jnp.moveaxis(padded.reshape(*array.shape[:-2], -1, _QUERIES_AT_ONCE, array.shape[-1]), -3, 0)
+
+    if (tokens := queries.shape[2]) <= 2 * _QUERIES_AT_ONCE:
+        return of_block(queries, mask)
+    attended = jax.lax.map(jax.checkpoint(lambda block: of_block(*block)), (blocks(queries), blocks(mask)))
+    return jnp.moveaxis(attended, 0, 2).reshape(*queries.shape[:2], -1, queries.shape[3])[:, :, :tokens]
 
 
 def _masked(

@@ -34,6 +34,7 @@ class Platform:
         free_width: the tokens under which a call gets no cheaper.
         threshold_bits: settled by each pass of the search for a filter's threshold.
         starts_small: whether clearing a large cache takes as long as a short answer, so that the host should grow it.
+        lanes: prompts that each device reads side by side, to refill its slots.
         default_batch: prompts that a pipeline decodes at once on each device.
         trains_in_bfloat16: whether products and their gradients are faster in it than in float32.
     """
@@ -45,6 +46,7 @@ class Platform:
     free_width: int
     threshold_bits: int
     starts_small: bool
+    lanes: int
     default_batch: int
     trains_in_bfloat16: bool
 
@@ -84,6 +86,7 @@ CPU = Platform(
     free_width=4,
     threshold_bits=1,
     starts_small=True,
+    lanes=1,
     default_batch=4,
     trains_in_bfloat16=False,
 )
@@ -95,6 +98,7 @@ ACCELERATOR = Platform(
     free_width=8,
     threshold_bits=4,
     starts_small=False,
+    lanes=8,
     default_batch=16,
     trains_in_bfloat16=True,
 )

@@ -35,6 +35,14 @@ def write(slots: Slots, new: Slots, starts: Int[Array, "batch"]) -> Slots:
     return native_or(_portable_write, _native_write, slots, new, starts)
 
 
+def write_rows(slots: Slots, new: Slots, first: Int[Array, ""] | int) -> Slots:
+    """`slots` with `new` at the start of the rows from `first` on."""
+    update = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=first, axis=1)
+    return jax.lax.platform_dependent(
+        slots, new, cpu=lambda slots, new: update(_bits(slots), _bits(new)).view(slots.dtype), default=update
+    )
+
+
 def pick(take: Callable[[Array, Any], Array], array: Array, indices: Any) -> Array:
     """`take(array, indices)`, for a small part of a large array. With 16-bit floats it has no gradient."""
 

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 
+from mcsd_jax.core.sharding import Placement
 from mcsd_jax.models.architecture import Architecture, Axis, Matrix
 from mcsd_jax.models.families import FAMILIES
 
@@ -33,6 +34,9 @@ class Weight:
     shape: tuple[int, ...]
     axes: tuple[str | None, ...]
     pieces: tuple[Piece, ...]
+
+    def axes_on(self, placement: Placement) -> tuple[str | None, ...]:
+        return placement.stored(self.axes, self.shape)
 
 
 Layout = dict[str, Weight]  # by path

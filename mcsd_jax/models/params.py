@@ -1,5 +1,6 @@
 """Between our weights and arrays under `transformers`' names."""
 
+import operator
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -12,10 +13,10 @@ from jax.sharding import Mesh
 
 from mcsd_jax.core.arrays import is_concrete
 from mcsd_jax.core.errors import InputError, InputTypeError
-from mcsd_jax.core.sharding import Axes, Placement
+from mcsd_jax.core.sharding import Axes, Placement, to_host
 from mcsd_jax.models.architecture import Architecture
 from mcsd_jax.models.families import FAMILIES, describe
-from mcsd_jax.models.layout import OUTPUT_LAYER, Piece, Weight, layout
+from mcsd_jax.models.layout import OUTPUT_LAYER, Layout, Piece, Weight, layout
 from mcsd_jax.models.transformer import Source, Transformer
 
 DTYPES = ("float32", "bfloat16", "float16")
@@ -59,7 +60,7 @@ def from_params(
 
     def build(weight: Weight) -> jax.Array:
         whole = tuple(slice(0, size) for size in weight.shape)
-        return placement.put(assemble(weight, whole, read, jnp.stack), *weight.axes)
+        return placement.put(assemble(weight, whole, read, jnp.stack), *weight.axes_on(placement))
 
     weights = {path: build(weight) for path, weight in layout(architecture).items()}
     return Transformer(architecture, weights, Source.of(config, None), placement)
@@ -67,15 +68,41 @@ def from_params(
 
 def to_params(model: Transformer) -> dict[str, jax.Array]:
     """The model's weights under `transformers`' names: the inverse of `from_params`."""
-    parts: dict[str, list[tuple[Piece, jax.Array]]] = {}
     arrays = whole_weights(model)
-    for path, weight in layout(model.architecture).items():
+    return named_tensors(layout(model.architecture), arrays, jnp.concatenate)
+
+
+def named_tensors(weights: Layout, arrays: Mapping[str, Any], concatenate: Callable[..., Any]) -> dict[str, Any]:
+    """Some of our weights, as the tensors of a checkpoint."""
+    parts: dict[str, list[tuple[Piece, Any]]] = {}
+    for path, weight in weights.items():
         for index, piece in enumerate(weight.pieces):
             parts.setdefault(piece.name, []).append(
                 (piece, arrays[path][index] if len(weight.pieces) > 1 else arrays[path])
             )
-    joined = {name: jnp.concatenate([array for _, array in found]) for name, found in parts.items()}
+    joined = {name: concatenate([array for _, array in found]) for name, found in parts.items()}
     return {name: array.T if parts[name][0][0].transposed else array for name, array in joined.items()}
+
+
+def with_weights_of(old: Any, new: Any, name: str) -> Any:
+    """`old` with a copy of the values of `new`, in its own dtypes and places, so that it needs no new program."""
+    if isinstance(new, Mapping) and isinstance(old, Transformer):
+        new = from_params(old.source.config, new)
+    (paths, structure), given = jax.tree.flatten_with_path(old), jax.tree.flatten_with_path(new)[0]
+    shapes = ({jax.tree_util.keystr(path): np.shape(leaf) for path, leaf in each} for each in (paths, given))
+    if differing := sorted(operator.xor(*(each.items() for each in shapes))):
+        raise InputError(f"the new {name} differs from the old in its weight {differing[0][0]}; make a new pipeline")
+    if getattr(new, "architecture", None) != getattr(old, "architecture", None):
+        raise InputError(f"the new {name} has another architecture than the old; make a new pipeline")
+
+    def like(old: Any, new: Any) -> Any:
+        if not isinstance(old, jax.Array):
+            return new
+        if old.committed:  # a copy, since a training step may donate the caller's
+            return jax.device_put(new.astype(old.dtype), old.sharding, may_alias=False)
+        return jnp.array(to_host(new) if getattr(new, "committed", False) else new, old.dtype)
+
+    return jax.tree.unflatten(structure, [like(held, leaf) for (_, held), (_, leaf) in zip(paths, given, strict=True)])
 
 
 def whole_weights(model: Transformer) -> dict[str, jax.Array]:

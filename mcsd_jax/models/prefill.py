@@ -1,5 +1,6 @@
 """Filling a cache with prompts."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -52,6 +53,32 @@ class Observer:
         """The state after these tokens."""
         return state
 
+    @property
+    def reader(self) -> "Observer":
+        """The part of it that owns the state. Drafters with the same one share their prefixes."""
+        return self
+
+    @property
+    def rewinds(self) -> bool:
+        """Whether its state is right again after its caches are cut short, once it has observed one more token."""
+        return False
+
+
+class Reading(NamedTuple):
+    """What a model and its observer keep of some rows of text."""
+
+    cache: Any
+    draft: Any
+
+    @classmethod
+    def blank(cls, model: Model, observer: Observer, batch: int, capacity: int) -> "Reading":
+        return cls(model.init_cache(batch, capacity), observer.init(batch, capacity))
+
+    def resized(self, model: Model, observer: Observer, capacity: int) -> "Reading":
+        blank = Reading.blank(model, observer, len(groups.lengths_of(self.cache)), capacity)
+        is_same = jax.tree.map(jnp.shape, jax.tree.leaves(blank)) == jax.tree.map(jnp.shape, jax.tree.leaves(self))
+        return self if is_same else groups.with_rows(blank, 0, self)
+
 
 def causal(batch: int, width: int) -> tuple[Int[Array, "batch width"], Bool[Array, "batch width width"]]:
     """The positions and mask of ordinary text."""
@@ -65,66 +92,66 @@ def prefill(
     counts: Int[Array, "batch"],
     capacity: int,
     observer: Observer | None = None,
-) -> tuple[Any, Any]:
+) -> Reading:
     """A cache of at least `capacity` slots that holds each row's first `counts` tokens, and the observer's state."""
     (batch, width), observer = tokens.shape, observer or Observer()
+    way, blank = functools.partial(_way, model, batch, width), functools.partial(Reading.blank, model, observer)
+    start = blank(batch, prefill_capacity(model, batch, width, capacity))
 
-    def way(platform: Platform) -> tuple[bool, int]:
-        alone = platform.prefills_rows_alone and batch > 1 and placement_of(model).mesh is None
-        return alone, min(platform.prefill_chunk(1 if alone else batch), width)
-
-    def empty(batch: int, capacity: int) -> tuple[Any, Any]:
-        return model.init_cache(batch, capacity), observer.init(batch, capacity)
-
-    # The last chunk is written whole, and the cache has one shape on every platform.
-    start = empty(batch, max(capacity, *(width + -width % chunk for _, chunk in map(way, platforms.every()))))
-
-    def fill(way: tuple[bool, int]) -> tuple[Any, Any]:
+    def fill(way: tuple[bool, int]) -> Reading:
         alone, chunk = way
+        read = functools.partial(read_on, model, observer, chunk=chunk, most=width + -width % chunk)
 
-        def add_row(row: Array, filled: tuple[Any, Any]) -> tuple[Any, Any]:
-            own = _read(model, observer, tokens[row][None], counts[row][None], chunk, empty(1, width + -width % chunk))
-            return groups.with_row(filled, row, own)
+        def add_row(row: Array, filled: Reading) -> Reading:
+            own = read(blank(1, width + -width % chunk), tokens[row][None], counts[row][None])
+            return groups.with_rows(filled, row, own)
 
-        return (
-            jax.lax.fori_loop(0, batch, add_row, start)
-            if alone
-            else _read(model, observer, tokens, counts, chunk, start)
-        )
+        return jax.lax.fori_loop(0, batch, add_row, start) if alone else read(start, tokens, counts)
 
     return by_platform(way, fill)
 
 
-def _read(
+def prefill_capacity(model: Model, batch: int, width: int, least: int) -> int:
+    """The last chunk is written whole, and the cache has one shape on every platform."""
+    return max(least, *(width + -width % _way(model, batch, width, each)[1] for each in platforms.every()))
+
+
+def read_on(
     model: Model,
     observer: Observer,
+    known: Reading,
     tokens: Int[Array, "batch width"],
     counts: Int[Array, "batch"],
+    *,
     chunk: int,
-    empty: tuple[Any, Any],
-) -> tuple[Any, Any]:
-    """Chunk by chunk up to the longest row, so that unused width costs nothing and memory stays bounded."""
-    batch, width = tokens.shape
-    tokens = jnp.pad(tokens, ((0, 0), (0, -width % chunk)), constant_values=-1)
-    (offsets, mask), text = causal(batch, chunk), Prefix(tokens, counts + 1, counts + 1)
+    most: int,
+) -> Reading:
+    """Go on from what is `known` of each row, up to its first `counts` tokens. No chunk ends past slot `most`.
 
-    def done(filled: tuple[Any, Any]) -> Int[Array, ""]:
-        return groups.lengths_of(filled[0]).max()
+    It goes by chunks until the longest row is read, so that unused width costs nothing and memory stays bounded.
+    """
+    tokens = jnp.pad(tokens, ((0, 0), (0, -tokens.shape[1] % chunk)), constant_values=-1)
+    (offsets, mask), text = causal(len(tokens), chunk), Prefix(tokens, counts + 1, counts + 1)
 
-    def add_chunk(filled: tuple[Any, Any]) -> tuple[Any, Any]:
-        (cache, state), start = filled, done(filled)
-        positions, real = start + offsets, (counts - start).clip(0, chunk)
-        output = feed(
-            model, jax.lax.dynamic_slice_in_dim(tokens, start, chunk, 1), positions, mask, cache, observer.layers
-        )
+    def add_chunk(known: Reading) -> Reading:
+        starts = groups.lengths_of(known.cache)
+        positions, real = starts[:, None] + offsets, (counts - starts).clip(0, chunk)
+        fed = jnp.take_along_axis(tokens, positions, axis=1, mode="clip")
+        output = feed(model, fed, positions, mask, known.cache, observer.layers)
         seen = Seen(model, text, positions, real, output.hidden, output.states)
-        return groups.append(cache, output.entries, real), observer.observe(state, seen)
+        return Reading(groups.append(known.cache, output.entries, real), observer.observe(known.draft, seen))
 
     return loop_in_stages(
-        lambda filled: done(filled) < counts.max(),
+        lambda known: (groups.lengths_of(known.cache) < counts).any(),
         add_chunk,
-        empty,
-        needed=lambda filled: done(filled) + chunk,
-        most=tokens.shape[1],
-        capacity=groups.capacity_of(empty[0]),
+        known,
+        needed=lambda known: groups.lengths_of(known.cache).max() + chunk,
+        most=most,
+        capacity=groups.capacity_of(known.cache),
     )
+
+
+def _way(model: Model, batch: int, width: int, platform: Platform) -> tuple[bool, int]:
+    """Whether each row is read alone, and its tokens in each call."""
+    alone = platform.prefills_rows_alone and batch > 1 and placement_of(model).mesh is None
+    return alone, min(platform.prefill_chunk(1 if alone else batch), width)

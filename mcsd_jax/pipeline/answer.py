@@ -20,6 +20,7 @@ class Answer:
         stats: rounds, and candidates drafted and accepted, as integers.
         plan, seed: pass both back, with the same sampling settings, to get the same tokens.
         top_logprobs: if asked for, the likeliest ids in the place of each token, best first, with their `logprobs`.
+        cached_tokens: those of the prompt that were not read again.
     """
 
     prompt: Prompt
@@ -32,6 +33,7 @@ class Answer:
     plan: Plan
     seed: int
     top_logprobs: list[dict[int, float]] | None = None
+    cached_tokens: int = dataclasses.field(default=0, compare=False)
 
     @property
     def tokens_per_call(self) -> float:

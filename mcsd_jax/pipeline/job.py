@@ -1,9 +1,9 @@
 """Prompts that are ready to decode, and the ways to run them."""
 
-import collections
 import dataclasses
+import functools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -11,22 +11,18 @@ import numpy as np
 from mcsd_jax.core.processors import map_rows
 from mcsd_jax.core.prompts import Prompt
 from mcsd_jax.core.sampling import Sampling
-from mcsd_jax.core.sharding import to_host
 from mcsd_jax.core.timing import Stopwatch
 from mcsd_jax.decode.arguments import make_rows
 from mcsd_jax.decode.decoder import Decoder
-from mcsd_jax.decode.generate import decode
 from mcsd_jax.decode.plan import Plan
 from mcsd_jax.decode.result import RUNNING, FinishReason, Origin, Result
 from mcsd_jax.decode.state import Rows
-from mcsd_jax.decode.stream import compile_rounds, decode_by_rounds
 from mcsd_jax.engine.batches import bucket, pad_prompts, prompt_keys
-from mcsd_jax.models.protocol import platform_of
+from mcsd_jax.engine.prefixes import PrefixCache
+from mcsd_jax.engine.scheduler import Scheduler, Update
 from mcsd_jax.pipeline.answer import Answer
 from mcsd_jax.planning.doubts import Doubts
 from mcsd_jax.text.transcript import Spelling, Transcript
-
-Item = TypeVar("Item")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -55,6 +51,7 @@ class Job:
     key_numbers: list[int]
     batch_size: int
     doubts: Doubts
+    prefixes: PrefixCache | None
 
     @property
     def seed(self) -> int:
@@ -66,67 +63,43 @@ class Job:
         return {"max_new_tokens": self.max_new_tokens, **self.sampling.as_json(index), **self.unusual}
 
     def batches(self, start: int = 0) -> list[range]:
-        """The indices of the prompts in each batch, from prompt `start` on."""
+        """The indices of the prompts from `start` on, in as many at a time as there are slots."""
         firsts = range(start, len(self.prompts), self.batch_size)
         return [range(first, min(first + self.batch_size, len(self.prompts))) for first in firsts]
 
     def answers(self, start: int = 0) -> Iterator[Answer]:
-        """The answers from prompt `start` on, in order, a batch at a time."""
-        for indices in self.batches(start):
-            yield from self.run(indices)
+        """The answers from prompt `start` on, in order, each as soon as it and all before it have ended."""
+        return self._in_order(range(start, len(self.prompts)))
 
     def run(self, indices: Sequence[int]) -> list[Answer]:
-        """Answer one batch: in one compiled call, unless the host has to read each round's text or grow the caches."""
-        if self.stop:
-            return _last(self.run_by_rounds(indices)).answers()
-        rows = self.rows(indices)
-        result = _last(decode_by_rounds(self.decoder, rows)) if self._by_rounds else to_host(decode(self.decoder, rows))
-        progress = Progress(self, indices, result, [self.transcript(index) for index in indices])
-        progress.read()
-        return progress.answers()
+        """Answer some of the prompts."""
+        return list(self._in_order(indices))
 
     def run_by_rounds(self, indices: Sequence[int]) -> Iterator["Progress"]:
-        """One batch as it stands after each round."""
-        rows, transcripts = self.rows(indices), [self.transcript(index) for index in indices]
-        stopped = np.zeros(len(rows.prompts), bool)
-        for result in decode_by_rounds(self.decoder, rows, stopped):
-            (progress := Progress(self, indices, result, transcripts)).read()
-            stopped[: len(indices)] = [transcript.stopped for transcript in transcripts]
-            yield progress
+        """Each of these prompts as it stands after each of its rounds."""
+        return self._progress(indices, by_rounds=True)
 
     def transcript(self, index: int) -> Transcript:
         """An empty one, for the answer to one of the prompts."""
         return Transcript(self.spelling, self.tokens[index], self.stop, skip_special=self.skip_special_tokens)
 
-    def compile(self) -> tuple[float, int]:
-        """Compile what `run` begins with for each shape of batch, or fetch it from the cache.
+    def compile(self, indices: Sequence[int] | None = None) -> tuple[float, int]:
+        """Compile the large programs that answer these prompts, by default all, or fetch them from the cache.
 
-        Returns the seconds taken, and the most bytes that one of those calls needs on a device besides the weights.
+        Returns the seconds taken, and the most bytes that one of them needs on a device besides the weights.
         """
-        watch, programs = Stopwatch(), []
-        for rows in self._each_shape():
-            programs += (
-                compile_rounds(self.decoder, rows) if self._by_rounds else [decode.lower(self.decoder, rows).compile()]
-            )
-        needs: list[Any] = [program.memory_analysis() for program in programs]
-        # Between rounds, the caches are an output.
-        most = max(need.temp_size_in_bytes + need.output_size_in_bytes if need else 0 for need in needs)
+        watch, most = Stopwatch(), self._scheduler(indices or range(len(self.prompts)), False).working_bytes()
         return watch.seconds(), most
 
-    def warm_up(self, *, by_rounds: bool = False) -> None:
-        """Run each program that the job needs for one token, since kernels set themselves up on first use."""
-        for rows in self._each_shape():
-            brief = dataclasses.replace(rows, lengths=rows.lengths.clip(max=3), budgets=rows.budgets.clip(max=1))
-            if by_rounds or self._by_rounds:
-                next(decode_by_rounds(self.decoder, brief))
-            else:
-                jax.block_until_ready(decode(self.decoder, brief))
+    def warm_up(self, indices: Sequence[int] | None = None, *, by_rounds: bool = False) -> None:
+        """Run the programs that answer these prompts, by default all, for one token."""
+        self._scheduler(indices or range(len(self.prompts)), by_rounds).warm_up()
 
-    def rows(self, indices: Sequence[int]) -> Rows:
-        """Some of the prompts, padded to one of a few shapes."""
+    def rows(self, indices: Sequence[int], longest: int = 1) -> Rows:
+        """Some of the prompts, padded to one of a few shapes, which a prompt of `longest` would fit."""
         count = min(bucket(len(indices)), self.batch_size)
         tokens, lengths = pad_prompts(
-            [self.tokens[index] for index in indices], count, self.decoder.target.context_length
+            [self.tokens[index] for index in indices], count, self.decoder.target.context_length, longest
         )
         chosen = np.resize(np.array(indices), count)
         sampling, draft_sampling = map_rows(lambda values: values[chosen], (self.sampling, self.draft_sampling))
@@ -141,56 +114,84 @@ class Job:
             budgets=np.where(np.arange(count) < len(indices), self.max_new_tokens, 0),
         )
 
+    def _scheduler(self, indices: Sequence[int], by_rounds: bool) -> Scheduler:
+        longest = max(len(self.tokens[index]) for index in indices)
+        return Scheduler(
+            decoder=self.decoder,
+            requests=indices,
+            prompts=self.tokens,
+            row_of=functools.lru_cache(1)(lambda index: self.rows([index], longest)),
+            slots=min(bucket(len(indices)), self.batch_size),
+            prefixes=self.prefixes,
+            by_rounds=by_rounds or bool(self.stop),
+        )
+
+    def _progress(self, indices: Sequence[int], *, by_rounds: bool) -> Iterator["Progress"]:
+        running: dict[int, Progress] = {}
+        for update in self._scheduler(indices, by_rounds).updates(lambda index: index not in running):
+            progress = running.pop(update.request, None) or Progress(self, update.request)
+            progress.add(update)
+            if not progress.has_ended:
+                running[update.request] = progress
+            yield progress
+
+    def _in_order(self, indices: Sequence[int]) -> Iterator[Answer]:
+        ended: dict[int, Answer] = {}
+        progress = self._progress(indices, by_rounds=False)
+        for index in indices:
+            while index not in ended:
+                if (latest := next(progress)).has_ended:
+                    ended[latest.index] = latest.answer()
+            yield ended.pop(index)
+        if indices:
+            next(progress, None)  # so that a row which a stop string ended is kept as a prefix too
+
+
+class Progress:
+    """One prompt of a job, with its tokens and its text so far."""
+
+    def __init__(self, job: Job, index: int) -> None:
+        self.job, self.index, self.transcript = job, index, job.transcript(index)
+        self.origins: list[Origin] = []
+        self._updates: list[Update] = []
+
     @property
-    def _by_rounds(self) -> bool:
-        platform = platform_of(self.decoder.target)
-        return bool(self.stop) or (platform.starts_small and len(platform.cache_rooms(self.decoder.max_new_tokens)) > 1)
+    def has_ended(self) -> bool:
+        return self.transcript.stopped or bool(self._updates[-1].news.finish_reason != RUNNING)
 
-    def _each_shape(self) -> list[Rows]:
-        return list({(rows := self.rows(indices)).prompts.shape: rows for indices in self.batches()}.values())
+    def add(self, update: Update) -> None:
+        self._updates.append(update)
+        self.origins += map(Origin, update.news.origins)
+        tokens, reason = update.news.tokens.tolist(), int(update.news.finish_reason)
+        for count, token in enumerate(tokens, 1):
+            self.transcript.add(token, is_end=count == len(tokens) and reason == FinishReason.EOS)
+        if reason != RUNNING:
+            self.transcript.close()
 
-
-class Progress(NamedTuple):
-    """A batch of a job's prompts, with their tokens and their text so far."""
-
-    job: Job
-    indices: Sequence[int]
-    result: Result
-    transcripts: list[Transcript]
-
-    def read(self) -> None:
-        """Bring the transcripts up to the result."""
-        for row, transcript in enumerate(self.transcripts):
-            length, reason = int(self.result.lengths[row]), self.result.finish_reason[row]
-            for count, token in enumerate(self.result.tokens[row, transcript.tokens : length], transcript.tokens + 1):
-                transcript.add(int(token), is_end=count == length and bool(reason == FinishReason.EOS))
-            if reason != RUNNING:
-                transcript.close()
-
-    def answers(self) -> list[Answer]:
-        """One that has not ended yet has the reason `STOP`."""
-        answers = [self._answer(row, index) for row, index in enumerate(self.indices)]
-        self.job.doubts.after_answering([answer.stats for answer in answers])
-        return answers
-
-    def _answer(self, row: int, index: int) -> Answer:
-        """It ends at the token that completes a stop string, wherever its round happened to end."""
-        result, transcript = jax.tree.map(lambda array: array[row], self.result), self.transcripts[row]
-        kept, stats, code = transcript.tokens, jax.tree.map(int, result.stats), int(result.finish_reason)
+    def answer(self) -> Answer:
+        """It ends at the token that completes a stop string. One that has not ended yet has the reason `STOP`."""
+        transcript, kept = self.transcript, self.transcript.tokens
+        result: Result = jax.tree.map(
+            lambda *parts: np.concatenate(parts)[:kept] if parts[0].ndim else int(parts[-1]),
+            *(update.news for update in self._updates),
+        )
+        stats, code = result.stats, int(result.finish_reason)
         if transcript.stopped:  # every round but the last also emitted one token of the target's own
-            accepted, surplus = min(stats.accepted, kept - stats.rounds + 1), stats.surplus + int(result.lengths) - kept
+            accepted, surplus = min(stats.accepted, kept - stats.rounds + 1), stats.surplus + result.lengths - kept
             stats = dataclasses.replace(stats, accepted=accepted, surplus=surplus)
+        self.job.doubts.after_answering([stats])
         return Answer(
-            prompt=self.job.prompts[index],
+            prompt=self.job.prompts[self.index],
             text=transcript.text,
-            tokens=result.tokens[:kept].tolist(),
-            logprobs=result.logprobs[:kept].tolist(),
-            top_logprobs=result.top_logprobs and _as_dicts(*(array[:kept].tolist() for array in result.top_logprobs)),
-            origins=list(map(Origin, result.origins[:kept])),
+            tokens=result.tokens.tolist(),
+            logprobs=result.logprobs.tolist(),
+            top_logprobs=result.top_logprobs and _as_dicts(*(array.tolist() for array in result.top_logprobs)),
+            origins=self.origins[:kept],
             finish_reason=FinishReason.STOP if transcript.stopped or code == RUNNING else FinishReason(code),
             stats=stats,
             plan=self.job.plan,
-            seed=self.job.seeds[index],
+            seed=self.job.seeds[self.index],
+            cached_tokens=self._updates[0].cached,
         )
 
 
@@ -198,7 +199,3 @@ def _as_dicts(ids: list[list[int]], logprobs: list[list[float]]) -> list[dict[in
     """Without the tokens that cannot come at all."""
     places = (zip(*place, strict=True) for place in zip(ids, logprobs, strict=True))
     return [{token: logprob for token, logprob in place if logprob > -np.inf} for place in places]
-
-
-def _last(items: Iterator[Item]) -> Item:
-    return collections.deque(items, maxlen=1).pop()

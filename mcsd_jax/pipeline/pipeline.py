@@ -30,7 +30,9 @@ from mcsd_jax.draft.head import Head
 from mcsd_jax.engine import memory
 from mcsd_jax.engine.batches import cache_slots, length_bucket
 from mcsd_jax.engine.compilation import keep_compiled_programs
+from mcsd_jax.engine.prefixes import PrefixCache
 from mcsd_jax.models.layout import layout
+from mcsd_jax.models.params import with_weights_of
 from mcsd_jax.models.protocol import Model, placement_of, require_model
 from mcsd_jax.models.transformer import Source
 from mcsd_jax.pipeline.answer import Answer
@@ -57,6 +59,9 @@ class Pipeline:
         draft: a faster model with the same tokenizer, a `Drafter`, or None for plain decoding.
         tokenizer: a `transformers` tokenizer, or where to find one; by default the target's own.
         head: an acceptance head for the draft, or its folder.
+
+    Attributes:
+        prefix_cache: the texts that it has read lately, with their `nbytes`, a limit `most_bytes`, and `clear()`.
     """
 
     def __init__(
@@ -80,9 +85,10 @@ class Pipeline:
                     f"head was trained for {head.record.draft}, which has another tokenizer; train a new one"
                 )
         self.planner = Planner(target, draft, head, tokenizer)
+        self.prefix_cache = PrefixCache()
         keep_compiled_programs()
 
-    # Read-only, since what the planner remembers is for these models. For others, make another pipeline.
+    # Read-only, since what the planner remembers is for these models. `update` gives them new weights.
     @property
     def target(self) -> Model:
         return self.planner.target
@@ -134,6 +140,21 @@ class Pipeline:
             return cls(model, second.load(dtype, placement), tokenizer, head=head)
         return cls(model, None if load_draft is None else load_draft(model), tokenizer, head=head)
 
+    def update(self, *, target: Any = None, draft: Any = None) -> None:
+        """Take new weights, without compiling again, and forget the cached prefixes.
+
+        Each is a model of the same shapes as the old one, or its arrays under `transformers`' names. They are copied
+        to the old one's dtype and sharding, so float32 master weights may be given as they are.
+        """
+        if draft is not None and self.draft is None:
+            raise InputError("the pipeline has no draft to update; make one that has")
+        self.planner = self.planner.with_models(
+            self.target if target is None else with_weights_of(self.target, target, "target"),
+            self.draft if draft is None else with_weights_of(self.draft, draft, "draft"),
+        )
+        self.prefix_cache.clear()
+        vars(self).pop("_digests", None)
+
     @overload
     def generate(self, prompts: Prompt, *, samples: None = None, **settings: Any) -> Answer: ...  # type: ignore[overload-overlap]
 
@@ -161,11 +182,12 @@ class Pipeline:
             eos_ids: by default the target's own, the tokenizer's, and the one that ends a turn of its template.
             top_logprobs: how many of the likeliest tokens to report in the place of each new one.
             skip_special_tokens: false keeps them in the text, the end token included.
-            tree, verifier, stop_threshold, min_depth, tree_attention, use_head, int8_draft, draft_vocabulary, lookup:
-                as in `Plan`. The default `tree="auto"` is the plan expected to be fastest on this device, which may be
-                plain decoding. A named tree gets the rule that suits it best, and nothing else that is not asked for.
+            tree, verifier, stop_threshold, min_depth, tree_attention, use_head, int8_draft, draft_vocabulary, lookup,
+            tail_rows: as in `Plan`. The default `tree="auto"` is the plan expected to be fastest on this device, which
+                may be plain decoding. A named tree gets the rule that suits it best, and nothing else unasked.
             plan: an earlier `answer.plan`, or its `to_dict()`, to repeat.
-            batch_size: prompts decoded at once; by default as many as suit the device and fit its memory.
+            batch_size: slots, each refilled as its answer ends; by default as many as suit the device and its memory.
+            prefix_cache: false reads every prompt whole, and keeps nothing.
             progress: false hides the bar that several batches get.
         """
         prompts, single = as_prompts(prompts)
@@ -201,6 +223,7 @@ class Pipeline:
         skip_special_tokens: bool = True,
         plan: Plan | Mapping[str, Any] | None = None,
         batch_size: int | None = None,
+        prefix_cache: bool = True,
         **settings: Any,
     ) -> Job:
         """Check every prompt and resolve the settings of `generate`, before anything is decoded."""
@@ -228,7 +251,10 @@ class Pipeline:
         slots = cache_slots(tokens, length, context_length)
         batch_size = memory.batch_size_for(self.target, self.draft, batch_size, rows=len(rows), slots=slots)
         # Last, since it may take a while to measure.
-        plan = self.planner.resolve(plan, batch_size, {name: given[name] for name in given.keys() & _PLAN_SETTINGS})
+        named = {name: given[name] for name in given.keys() & _PLAN_SETTINGS}
+        plan = self.planner.resolve(plan, batch_size, named, seeded=seed is not None and not np.all(sampling.greedy))
+        if prefix_cache and self.prefix_cache.most_bytes is None:
+            self.prefix_cache.most_bytes = memory.prefix_bytes(self.target)
         decoder = self.planner.decoder(plan, length, self.eos_ids if eos_ids is None else eos_ids, top_logprobs)
         memory.check_tree(decoder, self.draft if plan.tree else None, batch_size, slots)
         if plan.tree and reader.thinks:
@@ -254,6 +280,7 @@ class Pipeline:
             batch_size=batch_size,
             decoder=decoder,
             doubts=self.planner.doubts,
+            prefixes=self.prefix_cache if prefix_cache else None,
         )
 
     @property

@@ -18,7 +18,7 @@ class Stream:
     @property
     def answer(self) -> Answer | None:
         """The whole answer once the stream ends. If it is left or interrupted, what there was by then."""
-        return None if self._progress is None else self._progress.answers()[0]
+        return None if self._progress is None else self._progress.answer()
 
     def __iter__(self) -> "Stream":
         return self
@@ -44,5 +44,4 @@ class Stream:
 
     def _ready(self) -> Iterator[tuple[str, Origin]]:
         if self._progress is not None:
-            origins = self._progress.result.origins[0]
-            yield from ((piece, Origin(int(origins[token]))) for piece, token in self._progress.transcripts[0].take())
+            yield from ((piece, self._progress.origins[token]) for piece, token in self._progress.transcript.take())

@@ -10,25 +10,18 @@ import jax
 from tqdm.auto import tqdm
 
 from mcsd_jax.checkpoints.tokenizers import Tokenizer
-from mcsd_jax.core.errors import InputError, InputTypeError
-from mcsd_jax.decode.arguments import make_decoder
+from mcsd_jax.core.errors import InputError
+from mcsd_jax.decode.arguments import cheaper, check_plan, make_decoder
 from mcsd_jax.decode.decoder import Decoder
 from mcsd_jax.decode.plan import OWN, Plan, best_verifier, is_word, shapes_itself
 from mcsd_jax.draft.base import Drafter
-from mcsd_jax.draft.growing import TreeDrafter
 from mcsd_jax.draft.head import Head
-from mcsd_jax.draft.network import Network
 from mcsd_jax.models.protocol import Model
-from mcsd_jax.models.shrink import keep_tokens, quantize
 from mcsd_jax.planning import auto
 from mcsd_jax.planning.doubts import Doubts
-from mcsd_jax.planning.measure import measurement
+from mcsd_jax.planning.measure import Measurement, measurement
 
-
-def int8_copy(draft: Any) -> Any:
-    """Of a draft model, or of a loaded drafter."""
-    network = getattr(draft, "expander", None)
-    return TreeDrafter(network.quantized()) if isinstance(network, Network) else quantize(draft)
+_TAIL_SHARE = 4  # a tail has at most this share of a batch's rows
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -39,38 +32,57 @@ class Planner:
     draft: Model | Drafter | None
     head: Head | None
     tokenizer: Tokenizer
-    _automatic_plans: dict[int, Plan] = dataclasses.field(default_factory=dict, init=False)
-    _drafts: dict[tuple[bool, int | None], Any] = dataclasses.field(default_factory=dict, init=False)
+    _automatic_plans: dict[tuple[int, bool], Plan] = dataclasses.field(default_factory=dict)
+    _measured: dict[int, Measurement] = dataclasses.field(default_factory=dict)
+    _drafts: dict[tuple[bool, int | None], Any] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
     def doubts(self) -> Doubts:
         return Doubts(self.draft)
 
-    def automatic_plan(self, batch_size: int = 1) -> Plan:
-        """What `tree="auto"` means at this batch size. The first use of each says on stderr what it is, and why."""
+    def with_models(self, target: Model, draft: Model | Drafter | None) -> "Planner":
+        """For new weights, which change no cost."""
+        return dataclasses.replace(
+            self, target=target, draft=draft, _drafts=self._drafts if draft is self.draft else {}
+        )
+
+    def automatic_plan(self, batch_size: int = 1, *, seeded: bool = False) -> Plan:
+        """What `tree="auto"` means at this batch size. The first use of each says on stderr what it is, and why.
+
+        Args:
+            seeded: whether a row's sampled tokens have to follow from its seed alone, which rules out a tail.
+        """
         if self.draft is None:
             return Plan()
         if shapes_itself(self.draft):
             return self._named(OWN)
-        if batch_size not in self._automatic_plans:
-            measured = measurement(self.target, self.draft, self.tokenizer, batch_size)  # type: ignore[arg-type]
-            self.doubts.after_measuring(measured.acceptance)
-            plan, reason = auto.choose(measured, use_head=self.head is not None)
-            self._automatic_plans[batch_size] = dataclasses.replace(plan, drafter=self._named(plan.tree).drafter)
-            if jax.process_index() == 0:
+        if (case := (batch_size, seeded and batch_size > 1)) not in self._automatic_plans:
+            plan, reason = self._best_at(batch_size)
+            if plan.tree is None and batch_size > 1 and not seeded:
+                tail, why = self._best_at(rows := max(batch_size // _TAIL_SHARE, 1))
+                if tail.tree is not None:
+                    plan, reason = (
+                        dataclasses.replace(tail, tail_rows=rows),
+                        f"{reason}; for the last {rows} rows, {why}",
+                    )
+            plan = dataclasses.replace(plan, drafter=self._named(plan.tree).drafter)
+            if jax.process_index() == 0 and plan != self._automatic_plans.get((batch_size, not seeded)):
                 tqdm.write(f"mcsd: {reason}", file=sys.stderr)
-        return self._automatic_plans[batch_size]
+            self._automatic_plans[case] = plan
+        return self._automatic_plans[case]
+
+    def _best_at(self, batch_size: int) -> tuple[Plan, str]:
+        if batch_size not in self._measured:
+            self._measured[batch_size] = measurement(self.target, self.draft, self.tokenizer, batch_size)  # type: ignore[arg-type]
+            self.doubts.after_measuring(self._measured[batch_size].acceptance)
+        return auto.choose(self._measured[batch_size], use_head=self.head is not None)
 
     def decoder(
         self, plan: Plan, max_new_tokens: int, eos_ids: Sequence[int] | None = None, top_logprobs: int = 0
     ) -> Decoder:
         """The loop that follows `plan`."""
-        drafts = plan.tree is not None
-        if drafts and self.draft is None:
-            raise InputError(f"the tree {plan.tree} needs a draft model; give the pipeline one, or leave the tree out")
-        if plan.use_head and self.head is None:
-            raise InputError("the plan uses an acceptance head; give the pipeline one with head=")
-        draft = self._draft_for(plan.int8_draft, plan.draft_vocabulary) if drafts else None
+        check_plan(plan, self.draft, self.head, "give the pipeline")
+        draft = None if plan.tree is None else self._draft_for(plan.int8_draft, plan.draft_vocabulary)
         head = self.head if plan.use_head else None
         return make_decoder(
             self.target,
@@ -86,24 +98,22 @@ class Planner:
         if not int8 and vocabulary is None:
             return self.draft
         if (int8, vocabulary) not in self._drafts:
-            self._drafts[int8, vocabulary] = (
-                int8_copy(self.draft) if vocabulary is None else keep_tokens(self._draft_for(int8, None), vocabulary)  # type: ignore[arg-type]
-            )
+            self._drafts[int8, vocabulary] = cheaper(self.draft, int8, vocabulary)
         return self._drafts[int8, vocabulary]
 
-    def resolve(self, plan: Plan | Mapping[str, Any] | None, batch: int, given: dict[str, Any]) -> Plan:
+    def resolve(
+        self, plan: Plan | Mapping[str, Any] | None, batch: int, given: dict[str, Any], *, seeded: bool = False
+    ) -> Plan:
         """`plan`, or else the one that `given` implies, with the settings in `given` on top."""
         if is_word(given.get("tree"), "auto"):
             del given["tree"]
         named = Plan(**given)
         if self.draft is None and named.stop_threshold is not None:
             raise InputError("stop_threshold decides how far a draft goes; give the pipeline a draft, or leave it out")
-        if not isinstance(plan, Plan | Mapping | None):
-            raise InputTypeError(f"plan must be a mcsd.Plan, or its to_dict(); got {plan!r:.80}")
         if plan is not None:
-            plan = plan if isinstance(plan, Plan) else Plan.from_dict({**plan, **given})
-        elif self.draft is None or ("tree" not in given and named.tree_attention):
-            plan = self.automatic_plan(batch)
+            return Plan.of(plan, **given)
+        if self.draft is None or ("tree" not in given and named.tree_attention):
+            plan = self.automatic_plan(batch, seeded=seeded)
         else:
             plan = self._named(named.tree if "tree" in given else "4x2x2")
         return dataclasses.replace(plan, **given)

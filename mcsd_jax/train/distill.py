@@ -125,7 +125,9 @@ def _train(
 
     def loss(draft: Model, target: Model, batch: Answers) -> Array:
         def by_row(draft: Model, target: Model, batch: Answers) -> Array:
-            return divergence(DIVERGENCES[recipe.loss], target, draft, batch)
+            hidden = batch.before_each_token(hidden_states(draft, batch.sequences))
+            values = divergences(DIVERGENCES[recipe.loss], target, draft, batch.hidden, hidden)
+            return jnp.where(batch.mask, values, 0).sum(-1)
 
         return placement_of(target).run(by_row, draft, target, batch, batch=rows).sum() / batch.lengths.sum()
 
@@ -142,15 +144,18 @@ def _train(
     return trained, {"settings": settings | models, "training_answers": len(places)}
 
 
-def divergence(
-    measure: Callable[[Logprobs, Logprobs], Array], target: Model, draft: Model, answers: Answers
-) -> Float[Array, "batch"]:
-    """Each answer's sum of `measure` over its tokens, on the vocabulary that both models have."""
+def divergences(
+    measure: Callable[[Logprobs, Logprobs], Array],
+    target: Model,
+    draft: Model,
+    target_hidden: Float[Array, "batch tokens width"],
+    draft_hidden: Float[Array, "batch tokens draft_width"],
+) -> Float[Array, "batch tokens"]:
+    """`measure` at each position, on the vocabulary that both models have."""
     shared = min(target.vocab_size, draft.vocab_size)
 
     def chunk(target_hidden: Array, draft_hidden: Array) -> Array:
         both = target.logits(target_hidden.astype(jnp.float32)), draft.logits(draft_hidden)
         return measure(*(jax.nn.log_softmax(logits[..., :shared]) for logits in both))
 
-    values = map_positions(chunk, answers.hidden, answers.before_each_token(hidden_states(draft, answers.sequences)))
-    return jnp.where(answers.mask, values, 0).sum(-1)
+    return map_positions(chunk, target_hidden, draft_hidden)

@@ -32,11 +32,9 @@ from mcsd_jax.text.chat import as_prompts
 from mcsd_jax.train import loop
 from mcsd_jax.train.corpus import Corpus, gather
 from mcsd_jax.train.first_weights import first_weights, new_config, output_rows
-from mcsd_jax.train.unrolled import Batch, Scores, score
+from mcsd_jax.train.unrolled import Batch, Scores, mean_loss, score
 
 Name = str | os.PathLike[str]
-
-_STEP_DECAY = 0.8  # the paper's weight of each further step
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -154,8 +152,7 @@ def _train(
 
     def loss(weights: dict[str, Array], design: Eagle3, *given: Any) -> Array:
         weights = jax.tree.map(lambda array: array.astype(jnp.bfloat16), weights) if fast else weights
-        sums = _score(dataclasses.replace(design, weights=weights), *given, recipe.steps)
-        return (sums.loss.sum(0) / sums.tokens.sum(0).clip(1) * _STEP_DECAY ** np.arange(recipe.steps)).sum()
+        return mean_loss(_score(dataclasses.replace(design, weights=weights), *given, recipe.steps))
 
     rate = recipe.learning_rate or 1 / design.target_width
     settings = dataclasses.asdict(recipe) | {"layers": design.layers, "learning_rate": rate, "rows": size, "seed": seed}

@@ -73,6 +73,7 @@ def first_weights(
     weights["output.weight"] = centred / np.sqrt(np.square(centred).sum(-1).mean())
     layout = design.layout()
     placed = {
-        path: design.placement.put(jnp.asarray(each, jnp.float32), *layout[path].axes) for path, each in weights.items()
+        path: design.placement.put(jnp.asarray(each, jnp.float32), *layout[path].axes_on(design.placement))
+        for path, each in weights.items()
     }
     return dataclasses.replace(design, weights=placed)

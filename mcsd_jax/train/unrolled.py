@@ -20,6 +20,7 @@ from mcsd_jax.models.scoring import map_positions
 
 Heads = Float[Array, "batch heads tokens dim"]
 
+_STEP_DECAY = 0.8  # the paper's weight of each further step
 _MOST_LOGITS = 2**24  # held for the backward pass of a step; more are computed again
 
 
@@ -91,6 +92,11 @@ def score(drafter: Eagle3, target: Model, rows: Float[Array, "covered width"], b
         values = map_positions(compare, *pair) if predicted.size * len(rows) > _MOST_LOGITS else compare(*pair)
         by_step.append([counted.sum(-1), *(jnp.where(covered, each, 0).sum(-1) for each in values)])
     return Scores(*(jnp.stack(each, axis=-1).astype(jnp.float32) for each in zip(*by_step, strict=True)))
+
+
+def mean_loss(sums: Scores) -> Float[Array, ""]:
+    by_step = sums.loss.sum(0) / sums.tokens.sum(0).clip(1)
+    return (by_step * _STEP_DECAY ** np.arange(len(by_step))).sum()
 
 
 def unroll(

@@ -7,9 +7,11 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 from etils import epath
+from safetensors.numpy import load_file
 
 import mcsd_jax as mcsd
 from tests import tiny
+from tests.fixtures.make_fixtures import CONFIGS
 
 
 def same_weights(first, second):
@@ -135,3 +137,30 @@ def test_head_comes_back_with_its_record(tmp_path, blocks):
     assert vars(restored.record) == vars(head.record) and restored.judges_drawn == (blocks > 0)
     with pytest.raises(ValueError, match="not a model"):
         mcsd.load_model(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2-unscaled", "gemma3"])
+def test_export_has_the_tensors_of_transformers_in_files_of_bounded_size(name, tmp_path, monkeypatch):
+    monkeypatch.setattr("mcsd_jax.checkpoints.export._FILE_BYTES", 1000)
+    model = mcsd.from_params(CONFIGS[name], tiny.params(CONFIGS[name]), dtype="bfloat16")
+    mcsd.save_model(model, tmp_path, format="safetensors")
+    files = list(tmp_path.glob("*.safetensors"))
+    stored = {name: array for file in files for name, array in load_file(file).items()}
+    assert len(files) > 3 and not list(tmp_path.glob(".*"))
+    jax.tree.map(np.testing.assert_array_equal, stored, mcsd.to_params(model))
+    jax.tree.map(np.testing.assert_array_equal, mcsd.load_model(tmp_path, dtype="bfloat16").weights, model.weights)
+    with pytest.raises(ValueError, match="new or empty folder"):
+        mcsd.save_model(model, tmp_path, format="safetensors")
+
+
+@pytest.mark.torch
+def test_transformers_opens_an_export_and_its_tokenizer(folders, pipeline, tmp_path, mcsd_command):
+    import torch
+    import transformers
+
+    assert mcsd_command("convert", folders[0], tmp_path, "--format", "safetensors")[0] == 0
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    tokens = tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}], return_dict=False)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)(torch.tensor([tokens])).logits
+    assert tokens == pipeline.encode("Hi")
+    np.testing.assert_allclose(theirs.detach(), mcsd.logits(pipeline.target, [tokens]), atol=1e-4)

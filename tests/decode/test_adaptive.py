@@ -8,22 +8,8 @@ import numpy as np
 import pytest
 
 import mcsd_jax as mcsd
-from tests import tiny
+from tests import logged, tiny
 from tests.tiny import GREEDY
-
-CALLS = []
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Counting(tiny.Bigram):
-    """Notes each call that really runs: the model's name, and how many tokens it is fed."""
-
-    name: str = dataclasses.field(default="", metadata={"static": True})
-
-    def __call__(self, tokens, *rest):
-        jax.debug.callback(lambda fed: CALLS.append((self.name, fed.shape[1])), tokens)
-        return super().__call__(tokens, *rest)
 
 
 def constant_head(draft, sampled, greedy, judges_drawn=False):
@@ -73,12 +59,11 @@ def test_tree_stops_by_the_sum_over_its_deepest_level(with_head):
 
 @pytest.mark.parametrize(("threshold", "draft_calls", "width"), [(0.3, 4, 8), (0.7, 12, 16), (1.0, 20, 21)])
 def test_short_draft_costs_fewer_calls_and_a_narrower_target_call(threshold, draft_calls, width):
-    target, draft = (dataclasses.replace(Counting.of([0.9, 0.1]), name=name) for name in ("target", "draft"))
-    CALLS.clear()
+    target, draft = (dataclasses.replace(logged.Logged.of([0.9, 0.1]), name=name) for name in ("target", "draft"))
     options = {"max_new_tokens": 1, "tree": mcsd.Tree.chain(20), "sampling": GREEDY, "stop_threshold": threshold}
-    jax.block_until_ready(mcsd.generate(target, draft, [[0]], **options))
-    jax.effects_barrier()
-    assert sorted(CALLS) == [("draft", 2)] * draft_calls + [("target", width)]
+    with logged.calls() as calls:
+        jax.block_until_ready(mcsd.generate(target, draft, [[0]], **options))
+    assert sorted(calls) == [("draft", 1, 2)] * draft_calls + [("target", 1, width)]
 
 
 def test_greedy_output_with_a_random_head_equals_plain_decoding():

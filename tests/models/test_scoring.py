@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -29,6 +31,22 @@ def test_gradient_of_logprobs_never_holds_all_logits():
     model, tokens = tiny.model(vocab=20000, context=512, layers=1), np.zeros((1, 512), np.int32)
     program = jax.jit(jax.grad(lambda model: mcsd.logprobs(model, tokens).sum())).lower(model).compile()
     assert program.memory_analysis().temp_size_in_bytes < 512 * 20000 * 4
+
+
+@pytest.mark.slow
+def test_long_text_gets_the_same_gradient_without_holding_the_scores_of_every_pair(monkeypatch):
+    model = tiny.model(context=2048, layers=1, model_type="mistral", sliding_window=700)
+    tokens, _ = tiny.prompts([2000])
+
+    def program():
+        return jax.jit(jax.grad(lambda model: mcsd.logprobs(model, tokens).mean())).lower(model).compile()
+
+    in_blocks = program()
+    monkeypatch.setattr("mcsd_jax.kernels.attention._QUERIES_AT_ONCE", 2000)
+    jax.clear_caches()
+    whole = program()
+    assert 4 * in_blocks.memory_analysis().temp_size_in_bytes < whole.memory_analysis().temp_size_in_bytes
+    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-5), in_blocks(model), whole(model))
 
 
 def test_int8_copy_is_close_to_its_model():

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import mcsd_jax as mcsd
+from mcsd_jax.engine.programs import Slots
 from mcsd_jax.pipeline.job import Job
 from mcsd_jax.text.terminal import printable
 from tests import tiny
@@ -58,26 +59,26 @@ def test_caches_that_grow_give_the_same_answers(folders, monkeypatch):
     settings = {"chat": False, "tree": "1", "verifier": "naive", "eos_ids": [], "temperature": 1, "seed": 0}
     prompts = ["ab" * 128, "Hi"]  # the first fills its width, and so leaves no slack
     whole = [each.tokens for each in pipeline.generate(prompts, max_new_tokens=200, **settings)]
-    capacities, grown = [], mcsd.Cache.grown
+    capacities, grow = [], Slots.grow
     monkeypatch.setattr("mcsd_jax.kernels.platforms.Platform.cache_rooms", lambda _, most: [120, most])
-    monkeypatch.setattr(mcsd.Cache, "grown", lambda self, size: capacities.append(self.capacity) or grown(self, size))
+    monkeypatch.setattr(Slots, "grow", lambda self, size: capacities.append(size) or grow(self, size))
     pipeline.generate(prompts, max_new_tokens=200, **settings | {"eos_ids": [tokens[0] for tokens in whole]})
     assert not capacities
     assert [each.tokens for each in pipeline.generate(prompts, max_new_tokens=200, **settings)] == whole
-    assert len(whole[0]) == 200 and capacities == [384, 384]
+    assert len(whole[0]) == 200 and capacities == [256 + 256 + 2]
 
 
 @pytest.mark.parametrize("settings", [{"stop": "Z"}, {"max_new_tokens": 200}, {}], ids=str)
 def test_job_compiles_the_programs_that_it_runs(reciter, compilations, monkeypatch, settings):
     monkeypatch.setattr("mcsd_jax.kernels.platforms.Platform.cache_rooms", lambda _, most: sorted({128, most}))
     job = reciter.prepare(["#"] * 2, **SETTINGS | settings)
-    job.rows([0, 1])
-    compilations.clear()
     job.compile()
-    programs = {"jit(_start)", "jit(_round)"} if settings else {"jit(decode)"}
-    assert set(compilations) == programs
+    compilations.clear()
     job.warm_up()
-    assert sorted(compilations) == sorted(programs)
+    assert not {"jit(_read)", "jit(_run)"} & set(compilations)
+    compilations.clear()
+    assert [answer.text for answer in job.answers()] == [TEXT.split(settings.get("stop", "?"))[0]] * 2
+    assert not compilations
 
 
 def test_origins_tell_first_candidates_from_later_ones():

@@ -229,3 +229,16 @@ def test_whole_loop_lowers_for_a_70b_target(platform):
     # The figures of docs/sharding.md.
     sizes = [bytes_per_device(layout(model.architecture), jnp.bfloat16, model.placement) for model in (target, draft)]
     assert [round(size / 1e9, 2) for size in sizes] == [17.64, 2.47]
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, pytest.param(AxisType.Explicit, marks=pytest.mark.slow)], ids=str)
+def test_fsdp_axis_splits_the_weights_and_changes_no_token(folder, on_one_device, kind, tmp_path):
+    mesh = jax.make_mesh((2, 2, 2), ("dp", "fsdp", "tp"), (kind,) * 3)
+    placing = {"mesh": mesh, "axes": {"data": "dp", "fsdp": "fsdp", "model": "tp"}}
+    target = mcsd.load_model(folder, dtype="float32", **placing)
+    draft = tiny.model(noise=0.15, placing=placing | {"replicate": True}, **WIDE)
+    mcsd.save_model(target, tmp_path)
+    for model in (target, mcsd.load_model(tmp_path, **placing), tiny.model(placing=placing, **WIDE)):
+        np.testing.assert_allclose(shares(model), 1 / 4, atol=0.01)
+    np.testing.assert_allclose(shares(draft), 1)
+    np.testing.assert_array_equal(run(target, draft, TOKENS).tokens, on_one_device.tokens)

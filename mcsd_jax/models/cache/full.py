@@ -87,6 +87,8 @@ class Cache(Group):
     pending: Pending | None
     dtype: jnp.dtype = dataclasses.field(metadata={"static": True})
 
+    rewinds = True
+
     @classmethod
     def empty(
         cls, *, layers: int, batch: int, heads: int, capacity: int, head_dim: int, dtype: DTypeLike = jnp.float32
@@ -126,10 +128,21 @@ class Cache(Group):
     def with_pending(self, entries: KeyValues, positions: Array, visible: Array) -> "Cache":
         return dataclasses.replace(self, pending=Pending(self.encode(entries), positions, visible))
 
-    def with_row(self, row: Int[Array, ""], alone: "Cache") -> "Cache":
-        place = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=row, axis=1)
-        entries, lengths = jax.tree.map(place, self.entries, alone.entries), self.lengths.at[row].set(alone.lengths[0])
+    def take(self, rows: Int[Array, "taken"]) -> "Cache":
+        take = functools.partial(jnp.take, axis=1, mode="clip")
+        entries = jax.tree.map(lambda array: slots.pick(take, array, rows), self.entries)
+        return dataclasses.replace(self, entries=entries, lengths=self.lengths[rows])
+
+    def with_rows(self, first: Int[Array, ""] | int, rows: "Cache") -> "Cache":
+        place = functools.partial(slots.write_rows, first=first)
+        entries = jax.tree.map(place, self.entries, rows.first(self.capacity).entries)
+        lengths = jax.lax.dynamic_update_slice_in_dim(self.lengths, rows.lengths, first, 0)
         return dataclasses.replace(self, entries=entries, lengths=lengths)
+
+    def rewound(self, length: Int[Array, ""]) -> "Cache":
+        kept = jnp.arange(self.capacity)[:, None] < length
+        entries = jax.tree.map(lambda array: jnp.where(kept, array, 0), self.entries)
+        return dataclasses.replace(self, entries=entries, lengths=self.lengths.clip(max=length))
 
     def repeated(self, copies: int) -> "Cache":
         """With that many copies of each row."""

@@ -6,7 +6,10 @@ from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
+
+from mcsd_jax.core.processors import Shared
 
 PyTree = TypeVar("PyTree")
 
@@ -16,9 +19,11 @@ class Group(abc.ABC):
 
     Attributes:
         lengths: the tokens that each row has read.
+        rewinds: whether it can forget its latest tokens.
     """
 
     lengths: Int[Array, "batch"]
+    rewinds = False
 
     @abc.abstractmethod
     def encode(self, entries: Any, tokens: int | None = None) -> Any:
@@ -33,8 +38,16 @@ class Group(abc.ABC):
         """Keep each row's first `counts` of the nodes on `path`."""
 
     @abc.abstractmethod
-    def with_row(self, row: Int[Array, ""], alone: Self) -> Self:
-        """With the one row of `alone` in the place of `row`."""
+    def take(self, rows: Int[Array, "taken"]) -> Self:
+        """A copy of these rows."""
+
+    @abc.abstractmethod
+    def with_rows(self, first: Int[Array, ""] | int, rows: Self) -> Self:
+        """With `rows` in the place of those from `first` on. Slots that only one of the two has are left alone."""
+
+    @abc.abstractmethod
+    def repeated(self, copies: int) -> Self:
+        """With that many copies of each row, side by side."""
 
     @abc.abstractmethod
     def bytes_per_row(self, tokens: int) -> int:
@@ -46,13 +59,14 @@ class Group(abc.ABC):
     def capacity(self) -> int:
         return 0
 
-    def grown(self, capacity: int) -> Self:
-        return self
-
     def first(self, capacity: int) -> Self:
         return self
 
     def over(self, larger: Self) -> Self:
+        return self
+
+    def rewound(self, length: Int[Array, ""]) -> Self:
+        """As it was after at most that many tokens. Unless it `rewinds`, it has read no more than those."""
         return self
 
 
@@ -97,13 +111,30 @@ def with_pending(
     return map_groups(lambda group, held: group.with_pending(held, positions, visible), cache, entries)
 
 
-def with_row(tree: PyTree, row: Int[Array, ""], alone: PyTree) -> PyTree:
-    """For groups, and beside them any arrays whose first axis is the batch."""
+def take(tree: PyTree, rows: Int[Array, "taken"]) -> PyTree:
+    return _by_row(lambda group: group.take(rows), lambda array: array[rows], tree)
 
-    def place(part: Any, own: Any) -> Any:
-        return part.with_row(row, own) if _is_group(part) else jax.lax.dynamic_update_slice_in_dim(part, own, row, 0)
 
-    return jax.tree.map(place, tree, alone, is_leaf=_is_group)
+def repeated(tree: PyTree, copies: int) -> PyTree:
+    return _by_row(lambda group: group.repeated(copies), lambda array: jnp.repeat(array, copies, axis=0), tree)
+
+
+def with_rows(tree: PyTree, first: Int[Array, ""] | int, rows: PyTree) -> PyTree:
+    """`tree` with `rows` in the place of those from `first` on. They may have been made for another capacity."""
+
+    def place(array: Array, new: Array) -> Array:
+        return jax.lax.dynamic_update_slice_in_dim(array, new[tuple(map(slice, array.shape))], first, 0)
+
+    return _by_row(lambda group, new: group.with_rows(first, new), place, tree, rows)
+
+
+def _by_row(of_group: Callable[..., Any], of_array: Callable[..., Any], tree: PyTree, *others: PyTree) -> PyTree:
+    """For a pytree of groups, and of arrays whose first axis is the batch."""
+
+    def change(part: Any, *rest: Any) -> Any:
+        return part if isinstance(part, Shared) else (of_group if _is_group(part) else of_array)(part, *rest)
+
+    return jax.tree.map(change, tree, *others, is_leaf=lambda part: isinstance(part, Group | Shared))
 
 
 def _is_group(part: Any) -> bool:

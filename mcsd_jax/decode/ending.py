@@ -1,0 +1,76 @@
+"""When a row ends, and why."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int
+
+from mcsd_jax.decode.result import RUNNING, FinishReason
+from mcsd_jax.decode.state import Rows, State
+from mcsd_jax.models.protocol import Model
+
+PADDING = -1  # before a stop sequence that is shorter than the longest
+_IN_THE_PROMPT = -2
+
+
+def reason_at_start(rows: Rows, target: Model, max_new_tokens: int) -> Int[Array, "batch"]:
+    """Why each row cannot begin, or `RUNNING`."""
+    width = rows.prompts.shape[1]
+    known = (rows.prompts >= 0) & (rows.prompts < target.vocab_size)
+    valid = (
+        (known | (jnp.arange(width) >= rows.lengths[:, None])).all(-1)
+        & (rows.lengths >= 1)
+        & (rows.lengths <= min(width, target.context_length))
+        & (rows.budgets >= 0)
+        & (rows.budgets <= max_new_tokens)
+        & rows.sampling.valid
+        & rows.draft_sampling.valid
+        & (rows.stop_threshold >= 0)
+        & (rows.stop_threshold <= 1)
+    )
+    return _first_reason(
+        (~valid, FinishReason.INVALID),
+        (rows.budgets == 0, FinishReason.LENGTH),
+        (rows.lengths == target.context_length, FinishReason.CONTEXT),
+    )
+
+
+def cut(
+    state: State,
+    tokens: Int[Array, "batch places"],
+    offered: Int[Array, "batch"],
+    finite: Bool[Array, "batch places"],
+    *,
+    eos_ids: Int[Array, "ends"],
+    stop_sequences: Int[Array, "stops longest"] | None,
+    context_length: int,
+) -> tuple[Int[Array, "batch"], Int[Array, "batch"]]:
+    """How many of its first `offered` tokens each row emits, and its finish reason after them."""
+    places = jnp.arange(tokens.shape[1], dtype=jnp.int32)
+
+    def first(found: Array) -> Array:
+        return jnp.where(found & (places < offered[:, None]), places, len(places) + 1).min(-1)
+
+    limits = {FinishReason.EOS: first((tokens[..., None] == eos_ids).any(-1)) + 1}
+    if stop_sequences is not None:
+        limits[FinishReason.STOP] = first(_completes(state, tokens, stop_sequences)) + 1
+    limits[FinishReason.LENGTH] = state.rows.budgets - state.emitted
+    limits[FinishReason.CONTEXT] = context_length - state.lengths
+    limits[FinishReason.NONFINITE] = first(~finite)
+    count = jnp.stack([offered, *limits.values()]).min(0)
+    reason = _first_reason(*((count == limit, reason) for reason, limit in limits.items()))
+    return jnp.where(state.active, count, 0), jnp.where(state.active, reason, state.finish_reason)
+
+
+def _completes(
+    state: State, tokens: Int[Array, "batch places"], stops: Int[Array, "stops longest"]
+) -> Bool[Array, "batch places"]:
+    """Whether the answer would end with a stop sequence, after each of these tokens."""
+    longest = stops.shape[1]
+    back = state.lengths[:, None] + jnp.arange(1 - longest, 0)
+    before = jnp.take_along_axis(state.tokens, back.clip(0), axis=1)
+    recent = jnp.concatenate([jnp.where(back >= state.rows.lengths[:, None], before, _IN_THE_PROMPT), tokens], axis=1)
+    ends = recent[:, jnp.arange(tokens.shape[1])[:, None] + jnp.arange(longest)]
+    return (((ends[:, :, None] == stops) | (stops == PADDING)).all(-1) & (stops[:, -1] != PADDING)).any(-1)
+
+
+def _first_reason(*cases: tuple[Bool[Array, "batch"], FinishReason]) -> Int[Array, "batch"]:
+    return jnp.select([holds for holds, _ in cases], [int(reason) for _, reason in cases], RUNNING).astype(jnp.int32)

@@ -1,0 +1,95 @@
+"""Refilling slots inside one compiled call."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int
+
+from mcsd_jax.decode import slots
+from mcsd_jax.decode.decoder import Decoder
+from mcsd_jax.decode.result import Result
+from mcsd_jax.decode.state import Rows, State
+from mcsd_jax.kernels import platforms
+from mcsd_jax.models.cache import groups
+from mcsd_jax.models.prefill import Reading, prefill, prefill_capacity
+from mcsd_jax.models.protocol import placement_of
+
+
+class _Queue(NamedTuple):
+    """The loop between two refills.
+
+    Attributes:
+        owners: the row in each slot. A free one has the number of rows.
+        admitted: how many rows have been given a slot.
+        ahead: the next few prompts, which were read side by side.
+    """
+
+    state: State
+    owners: Int[Array, "slots"]
+    admitted: Int[Array, ""]
+    ahead: Reading
+    results: Result
+
+
+def decode_in_slots(decoder: Decoder, rows: Rows, samples: int, count: int) -> Result:
+    """Decode `count` rows at a time, in order. Each `samples` rows in a row have one prompt, which is read once."""
+    (batch, width), placement = rows.prompts.shape, placement_of(decoder.target)
+    rows, ways = decoder.placed(rows, samples), placement.data_ways
+    tail_rows = decoder.tail_rows if decoder.tail_rows and decoder.tail_rows < count else 0
+    first = slots.before_the_tail(decoder) if tail_rows else decoder
+    unread = first.unread(rows)
+    prompts, counts = unread.to_read(samples)
+    lanes = ways * min(max(each.lanes for each in platforms.every()), -(-min(count, batch // samples) // ways))
+    capacity = prefill_capacity(decoder.target, lanes, width, decoder.capacity(width, decoder.max_new_tokens))
+    state, free = slots.empty(first, rows, count, capacity), len(rows.prompts)
+
+    def read_ahead(prompt: Array) -> Reading:
+        numbers = prompt + jnp.arange(lanes)
+        given = prompts[numbers.clip(max=len(prompts) - 1)], counts.at[numbers].get(mode="fill", fill_value=0)
+        return prefill(decoder.target, *placement.constrain(given, "batch"), capacity, first.drafter)
+
+    def has_room(queue: _Queue) -> Bool[Array, ""]:
+        return (queue.admitted < batch) & (queue.owners[:count] == free).any()
+
+    def admit_next(queue: _Queue) -> _Queue:
+        row, slot = queue.admitted, (queue.owners == free).argmax()
+        # It runs once or not at all: written inside a cond, a cache would be copied.
+        _, ahead = jax.lax.while_loop(
+            lambda carried: carried[0],
+            lambda _: (jnp.bool(False), read_ahead(row // samples)),
+            (row % (samples * lanes) == 0, queue.ahead),
+        )
+        request, reading = groups.take(rows, row[None]), groups.take(ahead, (row // samples % lanes)[None])
+        state = slots.admit(first, queue.state, slot, request, reading, capacity)
+        return _Queue(state, queue.owners.at[slot].set(row), row + 1, ahead, queue.results)
+
+    def is_busy(queue: _Queue, state: State) -> Bool[Array, ""]:
+        none_ended = (state.active == (queue.owners != free)).all()
+        return jnp.where(queue.admitted < batch, none_ended, state.active.sum() > tail_rows)
+
+    def refill_and_run(queue: _Queue) -> _Queue:
+        queue = jax.lax.while_loop(has_room, admit_next, queue)
+        state, _ = first.run_while(functools.partial(is_busy, queue), queue.state)
+        results = _noted(queue.results, first, state, queue.owners)
+        return queue._replace(state=state, owners=jnp.where(state.active, queue.owners, free), results=results)
+
+    queue = _Queue(
+        state=state,
+        owners=jnp.full(len(state.active), free, jnp.int32),
+        admitted=jnp.int32(0),
+        ahead=Reading.blank(decoder.target, first.drafter, lanes, capacity),
+        results=first.result(unread, batch),
+    )
+    queue = jax.lax.while_loop(lambda queue: queue.admitted < batch, refill_and_run, queue)
+    if not tail_rows:
+        return queue.results
+    last = jnp.argsort(~queue.state.active)[: tail_rows + -tail_rows % ways]
+    state, _ = decoder.run_while(lambda state: state.active.any(), slots.tail(decoder, queue.state, last, capacity))
+    return _noted(queue.results, decoder, state, queue.owners[last])
+
+
+def _noted(results: Result, decoder: Decoder, state: State, owners: Int[Array, "slots"]) -> Result:
+    latest = decoder.result(state, len(owners))
+    return jax.tree.map(lambda every, some: every.at[owners].set(some, mode="drop"), results, latest)

@@ -1,0 +1,153 @@
+"""A rollout engine for Tunix."""
+
+import functools
+import importlib
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.sharding import Mesh
+from jaxtyping import Array, Float, Int
+from tunix.rl.rollout import base_rollout
+
+from mcsd_jax.core.errors import InputError
+from mcsd_jax.core.sampling import Sampling
+from mcsd_jax.core.sharding import Axes, to_host
+from mcsd_jax.decode.generate import generate
+from mcsd_jax.draft.base import Drafter
+from mcsd_jax.models.params import from_params
+from mcsd_jax.models.protocol import Model
+from mcsd_jax.models.scoring import logprobs
+
+_FAMILIES = ("llama3", "qwen2", "qwen3")
+
+
+class SpeculativeRollout(base_rollout.BaseRollout):
+    """Give a `functools.partial` of it as a cluster config's `rollout_engine`. Tunix adds the first four arguments.
+
+    Args:
+        config: the actor's `transformers` config, or the contents of its `config.json`.
+        draft: a draft model or a drafter. You may replace this attribute, as with what `refresh_draft` returns.
+        axes: as for `load_model`; by default the mesh's "tp" splits the model, and its other axes the batch.
+        options: any further arguments of `generate`, such as `slots` and `plan`.
+
+    Attributes:
+        target: its copy of the actor, as of the last time that Tunix synced the weights.
+        latest: the `Result` of its last call.
+    """
+
+    def __init__(
+        self,
+        *,
+        rollout_actor: nnx.Module,
+        tokenizer: Any,
+        mesh: Mesh,
+        rollout_config: base_rollout.RolloutConfig,
+        config: Any,
+        draft: Model | Drafter | None = None,
+        axes: Axes | None = None,
+        **options: Any,
+    ) -> None:
+        package = type(rollout_actor).__module__.rpartition(".")[0]
+        if package.removeprefix("tunix.models.") not in _FAMILIES:
+            raise InputError(f"the actor must be one of Tunix's {', '.join(_FAMILIES)}; got {type(rollout_actor)}")
+        if jax.tree.leaves(nnx.state(rollout_actor, nnx.LoRAParam)):
+            raise InputError("the actor has LoRA weights, which this engine would leave out; train the full weights")
+        names = mesh.axis_names
+        axes = axes or {"data": [name for name in names if name != "tp"], "model": "tp" if "tp" in names else None}
+        placing: Mapping[str, Any] = {"mesh": mesh, "axes": axes} if mesh.size > 1 else {}
+        export = importlib.import_module(f"{package}.params").export_to_hf_state_dict
+
+        @jax.jit
+        def converted(state: nnx.State) -> Model:
+            actor: Any = nnx.merge(graph, state)
+            return from_params(config, export(actor, actor.config), dtype=rollout_config.data_type, **placing)
+
+        graph, state = nnx.split(rollout_actor)
+        self._actor, self._tokenizer, self._converted, self._options = rollout_actor, tokenizer, converted, options
+        self._temperature, self._calls = rollout_config.temperature, itertools.count()
+        self.target, self.draft, self.latest = converted(state), draft, None
+
+    def generate(
+        self,
+        prompts: Sequence[str] | None,
+        rollout_config: base_rollout.RolloutConfig,
+        prompt_token_ids: Sequence[Sequence[int]] | None = None,
+        **_: Any,
+    ) -> base_rollout.RolloutOutput:
+        settings = rollout_config
+        if settings.beam_size or settings.return_logits or settings.num_logprobs > 1:
+            raise InputError(
+                "this engine has no beam_size, return_logits or num_logprobs; leave those out of the config"
+            )
+        rows = [tuple(row) for row in prompt_token_ids or map(self._encode, prompts or ())]
+        lengths, width = np.array([len(row) for row in rows]), settings.max_prompt_length
+        if lengths.max() > width:
+            raise InputError(f"a prompt has {lengths.max()} tokens; raise max_prompt_length, which is {width}")
+        padded = np.array([[self.pad_id()] * (width - len(row)) + list(row) for row in rows], np.int32)
+        # Tunix repeats a prompt for each sample of its group.
+        samples = math.gcd(*(len(list(group)) for _, group in itertools.groupby(rows)))
+        seed = 0 if settings.seed is None else settings.seed
+        result = generate(
+            self.target,
+            self.draft,
+            padded[::samples],
+            attention_mask=np.arange(width) >= width - lengths[::samples, None],
+            samples=samples,
+            key=jax.random.fold_in(jax.random.key(seed) if isinstance(seed, int) else seed, next(self._calls)),
+            max_new_tokens=settings.max_tokens_to_generate,
+            sampling=Sampling(temperature=0)  # what Tunix means by no top_p
+            if settings.top_p is None
+            else Sampling(temperature=settings.temperature, top_p=settings.top_p, top_k=max(settings.top_k or 0, 0)),
+            eos_ids=settings.eos_tokens or [self.eos_id()],
+            **self._options,
+        )
+        self.latest = result  # type: ignore[assignment]
+        tokens, chances, counts = to_host((result.tokens, result.sampling_logprobs, result.lengths))
+        answers = [row[:count] for row, count in zip(tokens, counts, strict=True)]
+        return base_rollout.RolloutOutput(
+            text=[self._tokenizer.decode(answer.tolist()) for answer in answers],
+            logits=None,
+            tokens=answers,
+            left_padded_prompt_tokens=padded,
+            logprobs=[row[:count] for row, count in zip(chances, counts, strict=True)]
+            if settings.return_logprobs
+            else None,
+            prompt_lengths=lengths,
+        )
+
+    def get_per_token_logps(
+        self, prompt_tokens: Int[Array, "batch width"], completion_tokens: Int[Array, "batch new"]
+    ) -> Float[Array, "batch new"]:
+        """At the rollouts' temperature, as Tunix scores its actor and its reference."""
+        return _scored(self.target, prompt_tokens, completion_tokens, self.pad_id(), self._temperature or 1.0)
+
+    def update_params(self, params: Any, filter_types: Any = None) -> None:
+        self.target = self._converted(nnx.merge_state(nnx.state(self._actor), params))
+
+    def pad_id(self) -> int:
+        return self._tokenizer.pad_id()
+
+    def eos_id(self) -> int:
+        return self._tokenizer.eos_id()
+
+    def model(self) -> nnx.Module:
+        return self._actor
+
+    def _encode(self, prompt: str) -> list[int]:
+        """As Tunix's own sampler does."""
+        first = self._tokenizer.bos_id()
+        return self._tokenizer.dedup_bos_ids([first] * bool(first) + self._tokenizer.encode(prompt))
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _scored(target: Model, prompts: Array, completions: Array, pad: int, temperature: float) -> Array:
+    padding = (prompts != pad).argmax(1)
+    text = jax.vmap(jnp.roll)(jnp.concatenate([prompts, completions], axis=1), -padding)
+    scores = logprobs(target, text, lengths=text.shape[1] - padding, sampling=Sampling(temperature=temperature))
+    return jax.vmap(jnp.roll)(scores, padding)[:, prompts.shape[1] :]
