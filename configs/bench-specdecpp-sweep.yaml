@@ -9,13 +9,9 @@ skip: 20  # the rows for tuning
 limit: 6
 temperature: 1
 compare:
-  - {tree: ["chain:2", "chain:3", "chain:4", "chain:5", "chain:6", "chain:7"], int8-draft: true}
-  - {tree: "chain:7", use-head: true, stop-threshold: [0.5, 0.6, 0.7, 0.8], min-depth: 1, int8-draft: true}
+  - {tree: ["chain:3", "chain:5"], int8-draft: true}
+  - {tree: "chain:7", use-head: true, stop-threshold: [0.5, 0.65, 0.8], min-depth: 1, int8-draft: true}
   - {tree: "chain:7", stop-threshold: [0.7, 0.85, 0.95], min-depth: 1, int8-draft: true}
-  # Trees of 8 nodes, which cost the target as little as a chain does.
-  - {tree: ["[-1,0,0,1,1,3,5,6]", "[-1,0,0,1,3,4,5,6]"], int8-draft: true}
-  - {tree: "[-1,0,0,1,3,4,5,6]", use-head: true, stop-threshold: [0.55, 0.7], min-depth: 1, int8-draft: true}
-  - {tree: "[-1,0,0,1,3,4,5,6]", stop-threshold: [0.7, 0.85], min-depth: 1, int8-draft: true}
-  - {tree: dynamic, use-head: [true, false], stop-threshold: 0.7, min-depth: 1, int8-draft: true}
+  - {tree: dynamic, use-head: [true, false], stop-threshold: [0.55, 0.7], min-depth: 1, int8-draft: true}
 out: runs/specdecpp-sweep.json
 plot: runs/specdecpp-sweep.png

@@ -179,5 +179,5 @@ def random_head(draft, seed=0, judges_drawn=False):
     """A head whose predictions are spread over the whole range, and mean nothing."""
     head = mcsd.Head.init(draft, jax.random.key(seed), judges_drawn=judges_drawn)
     joint_readout = jax.tree.map(lambda zeros: jnp.asarray(tensor("joint", zeros.shape)), head.joint_readout)
-    readout = head.readout * (1 if judges_drawn else 20)  # a parent's state must not drown the token
-    return dataclasses.replace(head, readout=readout, bias=head.bias + 0.5, joint_readout=joint_readout)
+    readout, bias = (head.readout, -0.25) if judges_drawn else (20 * head.readout, 0.5)  # its joint layer spreads them
+    return dataclasses.replace(head, readout=readout, bias=head.bias + bias, joint_readout=joint_readout)

@@ -53,7 +53,7 @@ def time_systems(
     """
     prompts, settings = [row.prompt for row in rows], {"seed": 0, "batch_size": 1, "prefix_cache": False, **settings}
     # A resumed run keeps the plans that it began with, whatever the device measures now.
-    earlier = {name: {"plan": plan} for name, plan in reports.stored_plans(out).items()}
+    earlier: dict[str, Any] = {name: {"plan": plan} for name, plan in reports.stored_plans(out).items()}
     pipelines = {
         name: Pipeline(pipeline.target, own["draft"], pipeline.tokenizer) if "draft" in own else pipeline
         for name, own in systems.items()
@@ -63,7 +63,9 @@ def time_systems(
 
     def job_of(name: str, temperature: float | None) -> Job:
         own = {key: value for key, value in systems[name].items() if key != "draft"}
-        return pipelines[name].prepare(prompts, temperature=temperature, **{**settings, **earlier.get(name, {}), **own})
+        job = pipelines[name].prepare(prompts, temperature=temperature, **{**settings, **earlier.get(name, {}), **own})
+        earlier.setdefault(name, {"plan": job.plan})  # one for all temperatures
+        return job
 
     cases = [{name: job_of(name, temperature) for name in systems} for temperature in temperatures]
     first, servers = next(iter(cases[0].values())), servers or {}

@@ -91,6 +91,7 @@ def generate(
     """
     if draft is None and (head is not None or stop_threshold is not None):
         raise InputError("head and stop_threshold decide how far a draft goes; pass a draft, or leave them out")
+    tree = "4x2x2" if shapes_itself(draft) else tree
     named = Plan(
         tree=str(parse_tree(tree)), verifier=verifier, min_depth=min_depth, tree_attention=tree_attention, lookup=lookup
     )

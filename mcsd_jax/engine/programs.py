@@ -62,7 +62,8 @@ class Reader:
 
     def __init__(self, decoder: Decoder, lanes: int, width: int, capacity: int) -> None:
         self.models, self.lanes, self._width = _Models(decoder.target, decoder.drafter.reader), lanes, width
-        self.chunk = min(platform_of(decoder.target).prefill_chunk(lanes), width)
+        ways = placement_of(decoder.target).data_ways
+        self.chunk = min(platform_of(decoder.target).prefill_chunk(lanes if lanes % ways else lanes // ways), width)
         self._call, self._capacity = _Caller(self.models), aligned(max(capacity, width + self.chunk))
         self._spare = [blank := self._call(_blank, capacity=self._capacity)]
         self._at_home = self._call.home_of(blank)

@@ -34,7 +34,7 @@ class Platform:
         free_width: the tokens under which a call gets no cheaper.
         threshold_bits: settled by each pass of the search for a filter's threshold.
         starts_small: whether clearing a large cache takes as long as a short answer, so that the host should grow it.
-        lanes: prompts that each device reads side by side, to refill its slots.
+        lanes: prompts that are read side by side, to refill slots.
         default_batch: prompts that a pipeline decodes at once on each device.
         trains_in_bfloat16: whether products and their gradients are faster in it than in float32.
     """

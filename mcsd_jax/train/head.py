@@ -45,7 +45,8 @@ class HeadRecipe:
         use_confidence: let the read-outs see the draft's probability for the token.
         draws: tokens drafted at each position of each answer.
         judges: `"drawn"` judges a token as it is drawn, from its parent's state and its embedding. `"fed"` waits for
-            its own state, as in the paper. The default is `"drawn"`, unless one of the paper's inputs is asked for.
+            its own state, as in the paper. The default is `"drawn"`, unless one of the paper's inputs is asked for,
+            or the work folder has this run in the other form.
     """
 
     blocks: int = 3
@@ -126,12 +127,14 @@ def _train(
 ) -> TrainedHead:
     assert pipeline.draft is not None and not isinstance(pipeline.draft, Drafter)
     drafting: dict[str, Any] = {"draws": recipe.draws, "mixing_ratio": recipe.mixing_ratio, "seed": seed}
-    drafting |= (
-        {"judges_drawn": True} if recipe.judges_drawn else {}
-    )  # stored runs of the paper's form keep their folders
     stored_recipe = {name: value for name, value in dataclasses.asdict(recipe).items() if name != "judges"}
     models = pipeline.describe()
     identity = {"draft": models["draft_weights_sha256"], **drafting}
+    # A run of the paper's form has no mark of that in its folders' names, and goes on in the form that it began in.
+    if recipe.judges is None and store.holds_save(loop.stage_folder(work, "training", identity | stored_recipe)):
+        recipe = dataclasses.replace(recipe, judges="fed")
+    if recipe.judges_drawn:
+        drafting["judges_drawn"] = identity["judges_drawn"] = True
     folder = loop.stage_folder(work, "examples", identity)
     policy = sampling.for_batch(1).for_model(pipeline.target.vocab_size, np.array(pipeline.eos_ids, np.int32))
     examples = build_examples(

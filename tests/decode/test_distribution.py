@@ -52,7 +52,8 @@ def p_values(target, draft, **options):
     result = mcsd.generate(
         target,
         draft,
-        np.tile(PROMPT, (ROWS * len(CASES), 1)),
+        np.tile(PROMPT, (len(CASES), 1)),
+        samples=ROWS,
         key=jax.random.key(0),
         max_new_tokens=NEW,
         sampling=per_row([case for case, _ in CASES]),

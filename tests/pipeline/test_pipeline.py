@@ -62,7 +62,7 @@ def test_many_lengths_and_temperatures_take_few_compilations(pipeline, compilati
             tree="3",
         )
         assert answer.plan.tree == "3"
-    assert compilations.count("jit(decode)") == 2
+    assert compilations.count("jit(_read)") == compilations.count("jit(_run)") == 2
 
 
 def test_seed_per_prompt_gives_each_the_answer_that_it_gets_alone(pipeline):

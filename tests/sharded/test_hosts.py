@@ -11,7 +11,7 @@ import mcsd_jax as mcsd
 
 TOKENS = np.arange(12).reshape(4, 3)
 PROMPTS = ["One", "Two words", "Three of them"]
-SETTINGS = {"max_new_tokens": 8, "temperature": 1, "tree": "2x1"}
+SETTINGS = {"max_new_tokens": 8, "temperature": 1, "tree": "2x1", "batch_size": 2}  # so that a slot is refilled
 
 
 @pytest.mark.slow

@@ -127,7 +127,7 @@ def test_saved_model_restores_onto_any_mesh(folder, tmp_path):
         (lambda: {"mesh": mcsd.make_mesh(data=4, model=4)}, "needs 16 devices"),
         (lambda: {"mesh": jax.make_mesh((8,), ("x",))}, "axes="),
         (lambda: {"mesh": mcsd.make_mesh(), "axes": {"model": "tp"}}, "at most once"),
-        (lambda: {"mesh": mcsd.make_mesh(), "axes": {"batch": "data"}}, "'data' and 'model'"),
+        (lambda: {"mesh": mcsd.make_mesh(), "axes": {"batch": "data"}}, "'data', 'fsdp' and 'model'"),
         (lambda: {"axes": {"model": "tp"}}, "mesh="),
     ],
 )
