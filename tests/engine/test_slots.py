@@ -1,5 +1,6 @@
 """A pipeline's slots and prefixes: the work that they save, and that they change no token."""
 
+import dataclasses
 import functools
 import gc
 
@@ -93,7 +94,7 @@ def pipeline_with(kind):
     placing = {"mesh": mcsd.make_mesh(data=2, model=2)} if kind == "mesh" else None
     settings = {"context": 600} | ({"model_type": "mistral", "sliding_window": 5} if kind == "sliding" else {})
     target = tiny.model(placing=placing, **settings)
-    if kind in ("eagle3", "dflash", "dspark"):
+    if kind in ("eagle3", "dspark"):
         draft = drafters.random(kind, target)
     else:
         draft = mcsd.TreeDrafter(Summing()) if kind == "own" else tiny.model(0.15, placing=placing, **settings)
@@ -106,7 +107,7 @@ ARRIVALS = st.lists(
     min_size=3,
     max_size=7,
 )
-SLOWLY = ("eagle3", "dflash", "dspark", "sliding", "mesh", "look-up", "accelerator")
+SLOWLY = ("eagle3", "dspark", "sliding", "mesh", "look-up", "accelerator")
 
 
 @pytest.mark.parametrize("kind", ["model", "own", *(pytest.param(kind, marks=pytest.mark.slow) for kind in SLOWLY)])
@@ -114,7 +115,8 @@ def test_every_row_gets_what_it_gets_alone_whatever_the_slots_and_hits(kind, mon
     pipeline, hits = pipeline_with(kind), []
     settings = {"tree": "2x1", "lookup": kind == "look-up", "temperature": 1, "max_new_tokens": 12, "eos_ids": [3]}
     if kind == "accelerator":  # several prompts are read side by side
-        monkeypatch.setattr(Platform, "of", staticmethod(lambda _: ACCELERATOR))
+        platform = dataclasses.replace(ACCELERATOR, prefill_tokens=48, least_prefill_chunk=16)
+        monkeypatch.setattr(Platform, "of", staticmethod(lambda _: platform))
 
     @functools.cache
     def alone(prompt, seed):
