@@ -4,6 +4,7 @@ import functools
 import importlib
 import itertools
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -21,8 +22,9 @@ from mcsd_jax.core.sharding import Axes, to_host
 from mcsd_jax.decode.generate import generate
 from mcsd_jax.draft.base import Drafter
 from mcsd_jax.models.params import from_params
+from mcsd_jax.models.prefill import causal
 from mcsd_jax.models.protocol import Model
-from mcsd_jax.models.scoring import logprobs
+from mcsd_jax.models.scoring import logits, logprobs
 
 _FAMILIES = ("llama3", "qwen2", "qwen3")
 
@@ -58,6 +60,8 @@ class SpeculativeRollout(base_rollout.BaseRollout):
             raise InputError(f"the actor must be one of Tunix's {', '.join(_FAMILIES)}; got {type(rollout_actor)}")
         if jax.tree.leaves(nnx.state(rollout_actor, nnx.LoRAParam)):
             raise InputError("the actor has LoRA weights, which this engine would leave out; train the full weights")
+        if not all(leaf.devices() <= set(mesh.devices.flat) for leaf in jax.tree.leaves(nnx.state(rollout_actor))):
+            raise InputError("the actor is on other devices than the rollout's mesh; give both roles one mesh")
         names = mesh.axis_names
         axes = axes or {"data": [name for name in names if name != "tp"], "model": "tp" if "tp" in names else None}
         placing: Mapping[str, Any] = {"mesh": mesh, "axes": axes} if mesh.size > 1 else {}
@@ -72,6 +76,7 @@ class SpeculativeRollout(base_rollout.BaseRollout):
         self._actor, self._tokenizer, self._converted, self._options = rollout_actor, tokenizer, converted, options
         self._temperature, self._calls = rollout_config.temperature, itertools.count()
         self.target, self.draft, self.latest = converted(state), draft, None
+        _warn_unless_alike(self.target, rollout_actor)
 
     def generate(
         self,
@@ -128,6 +133,8 @@ class SpeculativeRollout(base_rollout.BaseRollout):
         return _scored(self.target, prompt_tokens, completion_tokens, self.pad_id(), self._temperature or 1.0)
 
     def update_params(self, params: Any, filter_types: Any = None) -> None:
+        if filter_types is None:  # only offloading gives none
+            raise InputError("this engine keeps its weights on the devices; turn offload_to_cpu off")
         self.target = self._converted(nnx.merge_state(nnx.state(self._actor), params))
 
     def pad_id(self) -> int:
@@ -136,13 +143,31 @@ class SpeculativeRollout(base_rollout.BaseRollout):
     def eos_id(self) -> int:
         return self._tokenizer.eos_id()
 
-    def model(self) -> nnx.Module:
-        return self._actor
+    def model(self) -> None:
+        """It has no model of Tunix's own. Given the actor, Tunix would take the weights for shared, and never sync."""
 
     def _encode(self, prompt: str) -> list[int]:
         """As Tunix's own sampler does."""
         first = self._tokenizer.bos_id()
         return self._tokenizer.dedup_bos_ids([first] * bool(first) + self._tokenizer.encode(prompt))
+
+
+def _warn_unless_alike(target: Model, actor: nnx.Module) -> None:
+    """Rollouts from another function than the actor's are off-policy, and nothing else would tell."""
+    tokens = np.random.default_rng(0).integers(target.vocab_size, size=(1, min(128, target.context_length)))
+    positions, mask = causal(*tokens.shape)
+    graph, state = nnx.split(actor)
+    theirs = jax.jit(lambda state: nnx.merge(graph, state)(tokens, positions, None, mask)[0])(state)  # type: ignore[operator]
+    ours, theirs = (
+        each - each.mean(-1, keepdims=True) for each in to_host((logits(target, tokens), theirs.astype(np.float32)))
+    )
+    is_rough = any(leaf.dtype.itemsize < 4 for leaf in jax.tree.leaves((target, state)))
+    if (gap := np.abs(ours - theirs).mean()) > (0.2 if is_rough else 0.01):
+        warnings.warn(
+            f"the actor's logits differ from those that config describes, by {gap:.2g} on average, so the rollouts are "
+            "off-policy; compare their rotary settings: Tunix 0.1.8's Llama has rope_theta 1e6 and no scaling",
+            stacklevel=3,
+        )
 
 
 @functools.partial(jax.jit, static_argnums=3)
