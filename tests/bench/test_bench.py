@@ -100,6 +100,7 @@ def test_peers_run_at_their_fastest_dtype(bench):
         assert seconds[report["peer_dtypes"][name]] == min(seconds.values())
 
 
+@pytest.mark.slow
 def test_step_costs_report_times_and_nothing_that_depends_on_the_weights(bench):
     status, out, _ = bench(
         "--random-weights", "--json", "--tree", "2x1", "--context", 8, "--nodes", 8, 16, "--peak-bandwidth", 10

@@ -94,6 +94,7 @@ def test_loop_with_a_random_head_samples_the_target(models, tree, judges_drawn):
     assert min(p_values(*models, tree=tree, **options)) > LEAST_P_VALUE
 
 
+@pytest.mark.slow
 def test_dynamic_tree_from_an_int8_draft_samples_the_target(models):
     target, draft = models
     options = {"tree": "dynamic:size=6,depth=3", "verifier": "traversal", "min_depth": 1}
@@ -101,6 +102,7 @@ def test_dynamic_tree_from_an_int8_draft_samples_the_target(models):
 
 
 @pytest.mark.parametrize("verifier", [None, "traversal", "univer"])
+@pytest.mark.slow
 def test_loop_with_look_up_drafts_samples_the_target(models, verifier):
     target, draft = models
     options = {"tree": "2x2", "verifier": verifier} if verifier else {}

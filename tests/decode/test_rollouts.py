@@ -77,6 +77,7 @@ def test_stop_sequences_end_an_answer_wherever_they_fall_in_a_round():
     assert result.finish_reason.tolist() == [mcsd.FinishReason.STOP] * 6 + [mcsd.FinishReason.EOS]
 
 
+@pytest.mark.slow
 def test_plan_with_a_tail_and_a_cheaper_draft_works_inside_jit():
     target, _ = tiny.pair()
     plan = mcsd.Plan(tree="1x1", tail_rows=2, int8_draft=True).to_dict()

@@ -59,6 +59,7 @@ def test_drafter_passes_its_check_and_broken_ones_do_not(change, cause):
             mcsd.check_drafter(drafter, tiny.model())
 
 
+@pytest.mark.slow
 def test_both_work_in_a_pipeline_a_plan_a_comparison_and_a_plot(deep_pipeline, tmp_path):
     rule, drafter = defined(RULE, "rule"), defined(DRAFTER, "EarlyExit")(layer=2, depth=2)
     own, settings = mcsd.Pipeline(deep_pipeline.target, drafter), {"max_new_tokens": 24, "eos_ids": []}

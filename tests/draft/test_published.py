@@ -119,6 +119,7 @@ def test_dspark_estimates_acceptance_as_its_publishers_do(name, outputs, tmp_pat
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_loop_samples_the_target(kind, options):
     target = tiny.model(vocab=VOCAB, layers=1)
     assert min(p_values(target, drafters.random(kind, target), **options)) > LEAST_P_VALUE

@@ -107,10 +107,10 @@ ARRIVALS = st.lists(
     min_size=3,
     max_size=7,
 )
-SLOWLY = ("eagle3", "dspark", "sliding", "mesh", "look-up", "accelerator")
+SLOWLY = ("own", "eagle3", "dspark", "sliding", "mesh", "look-up", "accelerator")
 
 
-@pytest.mark.parametrize("kind", ["model", "own", *(pytest.param(kind, marks=pytest.mark.slow) for kind in SLOWLY)])
+@pytest.mark.parametrize("kind", ["model", *(pytest.param(kind, marks=pytest.mark.slow) for kind in SLOWLY)])
 def test_every_row_gets_what_it_gets_alone_whatever_the_slots_and_hits(kind, monkeypatch):
     pipeline, hits = pipeline_with(kind), []
     settings = {"tree": "2x1", "lookup": kind == "look-up", "temperature": 1, "max_new_tokens": 12, "eos_ids": [3]}
@@ -193,9 +193,8 @@ def test_new_weights_compile_nothing_and_use_no_old_prefix(compilations):
         pipeline.update(target=tiny.model(layers=1, context=600))
 
 
-@pytest.mark.parametrize(
-    "kind", ["model", pytest.param("eagle3", marks=pytest.mark.slow), pytest.param("mesh", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("kind", ["model", "eagle3", "mesh"])
+@pytest.mark.slow
 def test_only_the_last_rows_speculate_and_the_drafter_has_caught_up(kind):
     pipeline, prompts = pipeline_with(kind), [STEMS[0][:length] for length in (30, 1, 9, 4)]
     if kind == "model":  # the target itself, so that every draft is right if its cache is

@@ -166,6 +166,7 @@ def test_no_command_saves_over_a_model_that_it_reads(mcsd_command, training_flag
 
 
 @pytest.mark.parametrize("flags", [("--loss", "kl"), ("--loss", "tv", "--mesh", "2x2")])
+@pytest.mark.slow
 def test_distilled_draft_is_accepted_more_often(mcsd_command, training_flags, pipeline, tmp_path, flags):
     if "--mesh" in flags and jax.device_count() < 4:
         pytest.skip("needs 4 devices")

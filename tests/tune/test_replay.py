@@ -39,6 +39,7 @@ def test_greedy_replay_has_the_counts_of_the_real_run(pipeline, plan):
     ("tree", "verifier"),
     [("3x2", "with_replacement"), ("dynamic:size=5,depth=3", "without_replacement"), ("2x1", "naive")],
 )
+@pytest.mark.slow
 def test_sampled_replay_has_the_mean_counts_of_real_runs(tmp_path, tree, verifier):
     random, rows, new = np.random.default_rng(0), 2000, 16
     target, draft = (tiny.Bigram.of(random.dirichlet(np.ones(5), size=5)) for _ in range(2))
