@@ -116,7 +116,7 @@ class Scheduler:
         rooms = platform.cache_rooms(decoder.max_new_tokens) if grows else [decoder.max_new_tokens]
         first = before_the_tail(decoder) if (decoder.tail_rows or self.slots) < self.slots else decoder
         different = len({tuple(self.prompts[request]) for request in self.requests[: 4 * self.slots]})
-        # Every part of the data axis holds a whole copy of each reading, so a wide one gets a lane for each and no more.
+        # Each part of the data axis holds a copy of every reading, so a wide axis gets only one lane a part.
         lanes = min(ways * max(platform.lanes // ways, 1), self.slots, bucket(different))
         capacity = self._capacity(rooms[0])
         reader = Reader(first, lanes, like.prompts.shape[1], capacity)

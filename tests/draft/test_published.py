@@ -110,10 +110,10 @@ def test_dspark_estimates_acceptance_as_its_publishers_do(name, outputs, tmp_pat
     [
         ("eagle3", {"tree": "dynamic:size=6,depth=3", "verifier": "traversal", "min_depth": 1}),
         ("dspark", {"tree": "2x2", "verifier": "univer", "stop_threshold": 0.6, "min_depth": 1}),
-        pytest.param("dflash", {"tree": "dynamic:size=6,depth=3", "verifier": "traversal"}, marks=pytest.mark.slow),
-        pytest.param("dspark", {"tree": "dynamic:size=6,depth=3", "lookup": True}, marks=pytest.mark.slow),
+        ("dflash", {"tree": "dynamic:size=6,depth=3", "verifier": "traversal"}),
+        ("dspark", {"tree": "dynamic:size=6,depth=3", "lookup": True}),
         *(
-            pytest.param("eagle3", {"tree": "3x2", "verifier": rule}, marks=pytest.mark.slow)
+            ("eagle3", {"tree": "3x2", "verifier": rule})
             for rule in ("univer", "without_replacement", "with_replacement", "naive")
         ),
     ],
