@@ -7,4 +7,5 @@ template: ["{prompt}", "{prompt}\nWork through it step by step.", "Complete this
 skip: 40  # the rows before are for benchmarks
 limit: 32
 top-k: 50
+judges: fed
 out: runs/head-smollm2-360m
