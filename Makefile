@@ -3,7 +3,7 @@ VENV ?= .venv
 PROMPT ?= Write a Python function that checks whether a number is prime.
 export PROMPT
 
-.PHONY: demo test slow lint
+.PHONY: demo test slow thorough lint
 
 demo: $(VENV)/installed
 	$(VENV)/bin/mcsd generate --config configs/smollm2-1.7b.yaml --run-baseline -- "$$PROMPT"
@@ -13,6 +13,9 @@ test: $(VENV)/installed-dev
 
 slow:
 	$(MAKE) test ARGS="-m 'slow or examples or sanitizer'"
+
+thorough:
+	$(MAKE) test ARGS="-m thorough"
 
 lint: $(VENV)/installed-dev
 	$(VENV)/bin/ruff check .

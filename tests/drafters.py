@@ -26,6 +26,8 @@ def layouts():
 
 def tensors(shapes, covered=COVERED):
     def make(name, shape):
+        if name.endswith("token_ordering"):
+            return np.random.RandomState(0).permutation(shape[0])
         if name == "d2t":
             return (covered - np.arange(len(covered))) if shape[0] == len(covered) else np.zeros(shape, np.int64)
         return np.isin(np.arange(shape[0]), covered) if name == "t2d" else tiny.tensor(name, shape, seed=7)

@@ -28,7 +28,7 @@ BOS_TEMPLATE = (
 def tensor(name, shape, seed=0):
     # RandomState's stream is frozen across NumPy releases, which the stored fixtures rely on.
     values = np.random.RandomState(zlib.crc32(name.encode()) ^ seed).standard_normal(shape).astype(np.float32)
-    is_scale = len(shape) == 1 and name.endswith("weight")
+    is_scale = len(shape) == 1 and name.endswith(("weight", "scale", "scalar"))
     return 1 + 0.2 * values if is_scale else 0.25 * values
 
 

@@ -18,8 +18,8 @@ from mcsd_jax.draft.base import Drafter
 from mcsd_jax.draft.context import Context
 from mcsd_jax.draft.plain import NoDrafter
 from mcsd_jax.files.text import replacing
-from mcsd_jax.models.prefill import Seen, causal
-from mcsd_jax.models.protocol import Model, feed, placement_of
+from mcsd_jax.models.prefill import Seen
+from mcsd_jax.models.protocol import Model, causal, feed, placement_of
 
 VERSION = 1
 
@@ -56,7 +56,7 @@ def text_bucket(length: int) -> int:
 def states_of(
     target: Model, tokens: Int[Array, "batch width"], layers: tuple[int, ...]
 ) -> UInt16[Array, "batch width packed"]:
-    output = feed(target, tokens, *causal(*tokens.shape), None, layers)
+    output = feed(target, tokens, causal(*tokens.shape)[0], None, None, layers)
     return packed(output.states, output.hidden)
 
 

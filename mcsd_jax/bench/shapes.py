@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 from mcsd_jax.checkpoints.drafter_configs import OURS, design_of, usual_layers
 from mcsd_jax.checkpoints.drafters import DrafterFiles, beside
 from mcsd_jax.checkpoints.files import CheckpointError
-from mcsd_jax.checkpoints.load import Checkpoint, check_fits, draft_placement, resolve_dtype
+from mcsd_jax.checkpoints.load import Checkpoint, check_fits, draft_placement, quantised, resolve_dtype
 from mcsd_jax.core.errors import InputError
 from mcsd_jax.core.sharding import Placement
 from mcsd_jax.core.subset import Subset
@@ -54,6 +54,16 @@ SHAPES = {
     "smollm2-135m": _llama(30, 576, 1536, 9, 3, 49152, tied=True),
     "smollm2-360m": _llama(32, 960, 2560, 15, 5, 49152, tied=True),
     "smollm2-1.7b": _llama(24, 2048, 8192, 32, 32, 49152, tied=True),
+    # `transformers` has these sizes as its defaults.
+    "smollm3-3b": {"model_type": "smollm3"},
+    "mixtral-8x7b": {"model_type": "mixtral"},
+    "qwen3.5-9b": {"model_type": "qwen3_5_text"},
+    "qwen3.5-35b-a3b": {"model_type": "qwen3_5_moe_text"},
+    "qwen3-30b-a3b": _llama(48, 2048, 6144, 32, 4, 151936)
+    | {"model_type": "qwen3_moe", "head_dim": 128, "num_experts": 128, "moe_intermediate_size": 768},
+    "gemma-4-e2b": _llama(35, 1536, 6144, 8, 1, 262144, tied=True)
+    | {"model_type": "gemma4_text", "num_kv_shared_layers": 20, "use_double_wide_mlp": True}
+    | {"layer_types": (["sliding_attention"] * 4 + ["full_attention"]) * 7},
 }
 _BLOCKS = {"num_hidden_layers": 5, "mask_token_id": 0}
 # The usual published sizes. Their layers are as wide as the target's.
@@ -75,14 +85,14 @@ def shape_config(name: str) -> dict[str, Any]:
 
 
 def random_pair(
-    target: str, draft: str | None, dtype: Any, mesh: Mesh | None
+    target: str, draft: str | None, dtype: Any, mesh: Mesh | None, *, int8_target: bool = False
 ) -> tuple[Transformer, Transformer | TreeDrafter | None]:
     """Placed on the mesh as a `Pipeline` places them."""
     design = None if draft is None else drafter_design(draft, describe(shape_config(target)))
     drafted = None
     if draft is not None and design is None:
         drafted = random_model(draft, dtype, draft_placement(layout(describe(shape_config(draft))), mesh))
-    model = random_model(target, dtype, Placement.on(mesh))
+    model = random_model(target, dtype, Placement.on(mesh), int8=int8_target)
     return model, drafted if design is None else random_drafter(design, model)
 
 
@@ -109,21 +119,25 @@ def random_drafter(design: Network, target: Transformer) -> TreeDrafter:
     return TreeDrafter(dataclasses.replace(design, weights=weights, subset=subset))
 
 
-def random_model(name: str, dtype: Any, placement: Placement) -> Transformer:
+def random_model(name: str, dtype: Any, placement: Placement, *, int8: bool = False) -> Transformer:
     """Each device makes its own share of the weights."""
     source = Source(shape_config(name), name=name)
     architecture = describe(source.config)
     placement = placement.dividing(architecture.divisible_axes)
     dtype = resolve_dtype(dtype, architecture, "bfloat16", placement)
-    return Transformer(architecture, _random_weights(name, layout(architecture), dtype, placement), source, placement)
+    weights = _random_weights(name, layout(architecture), dtype, placement, int8=int8)
+    return Transformer(architecture, weights, source, placement)
 
 
-def _random_weights(name: str, needed: Layout, dtype: Any, placement: Placement) -> dict[str, jax.Array]:
-    check_fits(name, needed, dtype, placement)
-    return {
-        path: _noise(index, each.shape, dtype, placement, each.axes_on(placement))
+def _random_weights(
+    name: str, needed: Layout, dtype: Any, placement: Placement, *, int8: bool = False
+) -> dict[str, jax.Array]:
+    check_fits(name, needed, dtype, placement, int8=int8)
+    weights = (
+        (path, _noise(index, each.shape, dtype, placement, each.axes_on(placement)))
         for index, (path, each) in enumerate(needed.items())
-    }
+    )
+    return quantised(weights, dtype) if int8 else dict(weights)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))

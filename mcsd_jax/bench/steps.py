@@ -21,8 +21,10 @@ from mcsd_jax.draft.growing import TreeDrafter
 from mcsd_jax.engine.programs import Slots
 from mcsd_jax.kernels import hardware
 from mcsd_jax.models.cache.full import Cache, KeyValues
-from mcsd_jax.models.prefill import causal, prefill
-from mcsd_jax.models.protocol import Model, devices_of, feed
+from mcsd_jax.models.cache.groups import lengths_of
+from mcsd_jax.models.prefill import prefill
+from mcsd_jax.models.protocol import Model, causal, devices_of, feed
+from mcsd_jax.models.shrink import is_int8
 from mcsd_jax.models.transformer import Transformer
 
 VERSION = 1
@@ -88,6 +90,7 @@ def step_costs(
         "tree": str(tree),
         "verifier": verifier,
         "int8_draft": int8_draft,
+        "int8_target": is_int8(target),
         "batch": batch,
         "context": context,
         "model_ways": target.placement.model_ways,
@@ -173,9 +176,9 @@ def _rounds(tokens: np.ndarray, max_new_tokens: int, tree: TreeLike, verifier: s
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def _score(target: Model, cache: Cache, nodes: int) -> jax.Array:
-    offsets, mask = causal(len(cache.lengths), nodes)
-    return target.logits(feed(target, offsets, cache.lengths[:, None] + offsets, mask, cache).hidden)
+def _score(target: Model, cache: Any, nodes: int) -> jax.Array:
+    offsets, mask = causal(len(lengths := lengths_of(cache)), nodes)
+    return target.logits(feed(target, offsets, lengths[:, None] + offsets, mask, cache).hidden)
 
 
 def _bytes_read(model: Any) -> int:

@@ -10,6 +10,7 @@ import numpy as np
 
 from mcsd_jax.checkpoints.files import ADAPTER_CONFIG, CheckpointError, Files, read_json
 from mcsd_jax.checkpoints.tensors import Index, Tensor, open_tensors
+from mcsd_jax.models.stored_names import of_text_model
 
 # With any of these, the adapted model is not the base plus two factors.
 _UNSUPPORTED = ("use_dora", "use_qalora", "layer_replication", "alora_invocation_tokens", "trainable_token_indices")
@@ -53,7 +54,7 @@ class Adapter:
         """The adapted model's tensors. With `conv1d`, the layers' matrices are stored `[in, out]`."""
         stored = open_tensors(self.files, allow_pickle=allow_pickle, adapter=True)
         own = {name.removeprefix("base_model.model.").replace(".base_layer.", "."): t for name, t in stored.items()}
-        merged = dict(base)
+        own, merged = of_text_model(own), dict(base)
 
         def in_base(name: str) -> str:
             spellings = name, name.partition(".")[2]  # a checkpoint of the bare network lacks the first part

@@ -6,8 +6,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mcsd_jax.core.errors import InputError
+from mcsd_jax.draft.assistant import Assistant
 from mcsd_jax.draft.dflash import DFlash
 from mcsd_jax.draft.eagle3 import Eagle3
+from mcsd_jax.draft.multi_token import MultiToken
 from mcsd_jax.draft.network import Network
 from mcsd_jax.models.architecture import Architecture
 from mcsd_jax.models.families import describe
@@ -15,6 +17,8 @@ from mcsd_jax.models.families import describe
 OURS = "mcsd"  # the key under which our own saves add to a config
 Config = Mapping[str, Any]
 
+MULTI_TOKEN = "mtp"
+_IMPLEMENTED = ("eagle3", "dflash", "dspark", "assistant", MULTI_TOKEN)
 _MUSE = "muse_glimmer_assistant"
 # What stands in a config's names for its class. The first that matches decides.
 _KINDS = {
@@ -22,7 +26,8 @@ _KINDS = {
     "dflash2": "DFlash 2",
     "domino": "Domino",
     "xpress": "XPress",
-    "gemma4assistant": "a Gemma 4 assistant",
+    "gemma4assistant": "assistant",
+    "gemma4unifiedassistant": "assistant",
     "eagle3": "eagle3",
     "dspark": "dspark",
     "dflash": "dflash",
@@ -40,7 +45,9 @@ _SETTINGS = {
 
 
 def kind_of(config: Config) -> str | None:
-    """Either "eagle3", "dflash" or "dspark"; or the name of a kind that is not implemented; or None for a model."""
+    """One of `_IMPLEMENTED`; or the name of a kind that is not; or None for a model."""
+    if isinstance(config.get(OURS), Mapping) and config[OURS].get("kind") == MULTI_TOKEN:
+        return MULTI_TOKEN
     settings = _flat(config)
     names = [config.get(key) for key in ("speculators_model_type", "architectures", "model_type")]
     spelling = f"{names}{settings.get('projector_type')}".lower().replace("_", "")
@@ -63,8 +70,16 @@ def design_of(config: Config, *, depth: int, width: int, vocab_size: int) -> Net
     kind, settings = kind_of(config), _flat(config)
     if kind is None:
         raise InputError("it is a language model, and no EAGLE-3 or DFlash drafter; load it with load_model")
-    if kind not in ("eagle3", "dflash", "dspark"):
+    if kind not in _IMPLEMENTED:
         raise InputError(f"it is {kind}, which is not implemented; use an EAGLE-3, DFlash or DSpark drafter")
+    if kind in ("assistant", MULTI_TOKEN):
+        if config.get(OURS, {}).get("layers") or "rope_theta" in config.get(OURS, {}):
+            raise InputError("it reads the target's last state, so layers and rope_theta do not apply; leave them out")
+        own = _assistant(config) if kind == "assistant" else _multi_token(config)
+        _require_same(
+            {"width": (own.target_width, width), "vocabulary": (own.architecture.vocab_size, vocab_size)}, config
+        )
+        return own
     try:
         architecture = _architecture(config, vocab_size)
         target_width = settings.get("target_hidden_size") or architecture.width
@@ -202,3 +217,26 @@ def _dflash(config: Config, kind: str, shared: dict[str, Any]) -> DFlash:
     if not 1 <= design.most_depth <= 1024:
         raise InputError(f"its block_size of {design.block_size} is out of range")
     return design
+
+
+def _multi_token(config: Config) -> MultiToken:
+    """`config` is that of the model that carries it."""
+    theirs = describe(config)
+    with_attention = [layer for layer in theirs.layers if layer.mixer.rotary is not None]
+    if not theirs.family.startswith("qwen3_5") or not with_attention:
+        raise InputError(f"a multi-token head is implemented for Qwen3.5's family, and this is {theirs.family}")
+    return MultiToken(architecture=dataclasses.replace(theirs, layers=(with_attention[-1],)), target_width=theirs.width)
+
+
+def _assistant(config: Config) -> Assistant:
+    """The defaults are those of `transformers`."""
+    if not isinstance(text := config.get("text_config"), Mapping):
+        raise InputError("its config has no text_config")
+    text = {"model_type": "gemma4_text", **text, "tie_word_embeddings": config.get("tie_word_embeddings", True)}
+    architecture = describe(text | {"num_kv_shared_layers": len(describe(text).layers)})
+    clusters = config.get("num_centroids", 2048) if config.get("use_ordered_embeddings") else 0
+    chosen = config.get("centroid_intermediate_top_k", 32)
+    if clusters and (architecture.vocab_size % clusters or not 1 <= chosen <= clusters):
+        raise InputError(f"it cannot choose {chosen} of {clusters} equal clusters of {architecture.vocab_size} tokens")
+    sizes = {"target_width": config.get("backbone_hidden_size", 1536), "outputs": architecture.vocab_size}
+    return Assistant(architecture=architecture, **sizes, clusters=clusters, chosen=chosen)

@@ -14,11 +14,11 @@ import numpy as np
 from safetensors.numpy import save as as_safetensors
 
 from mcsd_jax.checkpoints import store
-from mcsd_jax.checkpoints.drafter_configs import OURS, design_of, kind_of, with_overrides
+from mcsd_jax.checkpoints.drafter_configs import MULTI_TOKEN, OURS, design_of, kind_of, with_overrides
 from mcsd_jax.checkpoints.export import check_empty
 from mcsd_jax.checkpoints.files import CheckpointError, Files, is_remote, read_json
-from mcsd_jax.checkpoints.load import abstract_weights, check_fits, draft_placement, read_weight
-from mcsd_jax.checkpoints.tensors import Tensor, open_tensors
+from mcsd_jax.checkpoints.load import Checkpoint, abstract_weights, check_fits, draft_placement, read_weight
+from mcsd_jax.checkpoints.tensors import Tensor, open_tensors, stacked
 from mcsd_jax.core.errors import InputError, InputTypeError
 from mcsd_jax.core.sharding import on_first_process, to_host
 from mcsd_jax.core.subset import Subset
@@ -29,6 +29,7 @@ from mcsd_jax.files.text import replacing, write_json
 from mcsd_jax.models.params import checked_dtype
 from mcsd_jax.models.protocol import Model, placement_of
 from mcsd_jax.models.scoring import shape_of
+from mcsd_jax.models.stored_names import HEAD_PREFIX, with_fused_experts
 from mcsd_jax.models.transformer import Source
 
 Name = str | os.PathLike[str]
@@ -36,7 +37,7 @@ Name = str | os.PathLike[str]
 _RENAMED = {"model.": "", "midlayer.": "layers.0.", "encoder.fc.": "fc.", "encoder.output_norm_enc.": "hidden_norm."}
 # The target's own tables, and what only training reads.
 _UNUSED = re.compile(r"(embed_tokens|lm_head|verifier_norm|verifier_lm_head)\.weight|d2t|t2d|.*rotary_emb\.inv_freq")
-_IDS = "ids"
+_IDS, _ORDERING = "ids", "masked_embedding.token_ordering"
 
 
 def load_drafter(
@@ -48,12 +49,13 @@ def load_drafter(
     layers: Sequence[int] | None = None,
     rope_theta: float | None = None,
 ) -> TreeDrafter:
-    """Load an EAGLE-3, DFlash or DSpark drafter for `target`, onto its devices. Its files say which kind it is.
+    """Load an EAGLE-3, DFlash or DSpark drafter, or a Gemma 4 assistant, onto the devices of `target`.
 
-    It borrows the target's embedding, and any output layer that they share, at each call.
+    Its files say which kind it is. At each call it borrows the target's embedding, and its output layer if shared.
 
     Args:
         name: a hub name, a folder in a published layout, or one that `train_drafter` or `save_drafter` wrote.
+            `"mtp"` is the multi-token head in the target's own checkpoint, and a Qwen3.5 model's name gives that one's.
         dtype: by default the target's.
         layers: the target's layers whose inputs it reads, counted from 0, in place of what its config says.
         rope_theta: in place of its config's. Some early trainers ignored that, and used 10,000.
@@ -61,9 +63,18 @@ def load_drafter(
     Raises:
         ValueError: if it is damaged, of a kind that is not implemented, or made for a target of another shape.
     """
+    if means_head(name):
+        if (source := getattr(target, "source", None)) is None or source.location is None:
+            raise CheckpointError("the target came from no checkpoint; name one that has the multi-token head")
+        name, revision = source.location, source.revision
     if (found := DrafterFiles.find(name, revision)) is None:
-        raise CheckpointError(f"{name} is no EAGLE-3 or DFlash drafter; load a draft model with load_model")
+        found = DrafterFiles.head_of(Checkpoint.open(name, revision))
     return found.load(found.design(shape_of(target), layers, rope_theta), target, dtype)
+
+
+def means_head(name: Name) -> bool:
+    """Whether it asks for the target's multi-token head, and is no folder of that name."""
+    return name == MULTI_TOKEN and not Path(name).is_dir()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,6 +100,20 @@ class DrafterFiles:
         )
         return cls(str(name), config, files, saved) if kind_of(config) else None
 
+    @classmethod
+    def head_of(cls, model: Checkpoint) -> "DrafterFiles":
+        name = model.source.name
+        if not model.architecture.family.startswith("qwen3_5"):
+            raise CheckpointError(
+                f"{name} is no EAGLE-3 or DFlash drafter, nor a Qwen3.5 model with a multi-token head; "
+                "load a draft model with load_model"
+            )
+        if model.saved is not None:
+            raise CheckpointError(f"{name} was saved without a multi-token head; give load_drafter the original's name")
+        return cls(
+            f"{name}'s multi-token head", {**model.source.config, OURS: {"kind": MULTI_TOKEN}}, model.files, None
+        )
+
     def design(self, target: Mapping[str, int], layers: Sequence[int] | None, rope_theta: float | None) -> Network:
         """For a target of this shape."""
         config = with_overrides(self.config, layers, rope_theta)
@@ -101,6 +126,7 @@ class DrafterFiles:
     def load(self, design: Network, target: Model, dtype: Any) -> TreeDrafter:
         auto = isinstance(dtype, str) and dtype == "auto"
         dtype = checked_dtype(getattr(target, "dtype", "float32") if auto else dtype)
+        design.check_fits(target)
         design = beside(design, target)
         needed, placement = design.layout(), design.placement
         check_fits(self.name, needed, dtype, placement)
@@ -110,11 +136,31 @@ class DrafterFiles:
             weights = self.saved.restore(like)
             ids = np.asarray(weights.pop(_IDS)) if _IDS in weights else None
         else:
-            tensors = {_canonical(name): each for name, each in open_tensors(self.files, allow_pickle=True).items()}
-            ids, found = self._ids(design, tensors.get("d2t"), target.vocab_size), self._matched(design, tensors)
+            tensors = self._tensors()
+            if getattr(design, "clusters", 0):
+                ids = self._ordering(tensors.pop(_ORDERING, None), target.vocab_size)
+            else:
+                ids = self._ids(design, tensors.get("d2t"), target.vocab_size)
+            found = self._matched(design, tensors)
             weights = {path: read_weight(weight, found, dtype, placement) for path, weight in needed.items()}
         subset = None if ids is None else Subset.of(ids, target.vocab_size)
         return TreeDrafter(dataclasses.replace(design, weights=weights, subset=subset))
+
+    def _tensors(self) -> dict[str, Tensor]:
+        tensors = open_tensors(self.files, allow_pickle=True)
+        if kind_of(self.config) == MULTI_TOKEN:
+            tensors = {
+                name.removeprefix(HEAD_PREFIX): each for name, each in tensors.items() if name.startswith(HEAD_PREFIX)
+            }
+            if not tensors:
+                raise CheckpointError(f"{self.name} is not in its files, as after many fine-tunes; use another draft")
+        return with_fused_experts({_canonical(name): each for name, each in tensors.items()}, stacked)
+
+    def _ordering(self, stored: Tensor | None, vocab_size: int) -> np.ndarray:
+        ids = np.zeros(0) if stored is None else stored.read((slice(None),))
+        if not np.array_equal(np.sort(ids), np.arange(vocab_size)):
+            raise CheckpointError(f"{self.name} needs {_ORDERING}, with each of the target's tokens once")
+        return ids
 
     def _matched(self, design: Network, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The tensor for each piece of the design's weights. Raises on any that is missing, misshapen or spare."""

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import os
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -16,14 +16,17 @@ from mcsd_jax.checkpoints import store
 from mcsd_jax.checkpoints.adapters import Adapter
 from mcsd_jax.checkpoints.drafter_configs import kind_of
 from mcsd_jax.checkpoints.files import TOKENIZER_FILES, CheckpointError, Files, is_remote, read_json
-from mcsd_jax.checkpoints.tensors import Index, Tensor, open_tensors
+from mcsd_jax.checkpoints.tensors import Index, Tensor, open_tensors, stacked
 from mcsd_jax.core.errors import InputError
 from mcsd_jax.core.sharding import Axes, Placement
 from mcsd_jax.kernels import hardware
 from mcsd_jax.models.architecture import Architecture
 from mcsd_jax.models.families import FAMILIES, describe
+from mcsd_jax.models.families.wrappers import text_config
 from mcsd_jax.models.layout import OUTPUT_LAYER, Layout, Weight, count_parameters, layout
 from mcsd_jax.models.params import assemble, checked_dtype, match_names
+from mcsd_jax.models.shrink import as_int8, takes_int8
+from mcsd_jax.models.stored_names import of_text_model, with_fused_experts
 from mcsd_jax.models.transformer import Source, Transformer
 
 
@@ -35,22 +38,24 @@ def load_model(
     mesh: Mesh | None = None,
     axes: Axes | None = None,
     replicate: bool = False,
+    int8: bool = False,
 ) -> Transformer:
     """Load a checkpoint, shard by shard, straight to its devices. Code in a checkpoint never runs.
 
     Args:
         name: a Hugging Face hub name, a folder of safetensors files, or a folder that `save_model` wrote. A LoRA
-            adapter is merged into its base.
+            adapter is merged into its base. Of a multimodal checkpoint, only the text model is read.
         dtype: `"float32"`, `"bfloat16"`, `"float16"`, or `"auto"`: the fastest here that holds the values well.
         revision: a hub branch, tag or commit.
         mesh: splits the model over its axis "model", and batches over its axis "data". An axis "fsdp" splits both.
         axes: for a mesh with other names, such as `{"data": "dp", "fsdp": "fsdp", "model": "tp"}`.
         replicate: copy the weights to every device instead, as suits a small draft.
+        int8: hold the matrices as int8, in half the memory, and compute in `dtype`. That is a slightly different model.
 
     Raises:
         ValueError: if the checkpoint is missing, damaged, unsupported or too large for the devices.
     """
-    return Checkpoint.open(name, revision).load(dtype, Placement.on(mesh, axes, replicate=replicate))
+    return Checkpoint.open(name, revision).load(dtype, Placement.on(mesh, axes, replicate=replicate), int8=int8)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,7 +82,7 @@ class Checkpoint:
                 f"{name} is a drafter, and no language model; give it as the draft, or to load_drafter"
             )
         try:
-            architecture = describe(config)
+            architecture = describe(config := dict(text_config(config)))
         except InputError as error:
             raise CheckpointError(f"{name}: {error}") from error
         generation = own.find("generation_config.json") or files.find("generation_config.json")
@@ -86,21 +91,21 @@ class Checkpoint:
         source = Source.of(config, read_json(generation) if generation else None, str(name), location, home.revision)
         return cls(source, architecture, files, saved, adapter)
 
-    def load(self, dtype: Any, placement: Placement, *, allow_pickle: bool = False) -> Transformer:
+    def load(self, dtype: Any, placement: Placement, *, allow_pickle: bool = False, int8: bool = False) -> Transformer:
         """Read the weights. A `dtype` of None keeps the one that they are stored in."""
         placement = placement.dividing(self.architecture.divisible_axes)
         if self.saved is not None:
             dtype = self._dtype(dtype, str(self.saved.metadata.get("dtype")), placement)
-            check_fits(self.source.name, layout(self.architecture), dtype, placement)
-            weights = self.saved.restore(abstract_weights(layout(self.architecture), dtype, placement))
+            check_fits(self.source.name, layout(self.architecture), dtype, placement, int8=int8)
+            like = abstract_weights(layout(self.architecture), dtype, placement)
+            weights = quantised(self.saved.one_by_one(like), dtype) if int8 else self.saved.restore(like)
             return Transformer(self.architecture, weights, self.source, placement)
 
         if dtype is not None and not _is_auto(dtype):  # before a long download
-            check_fits(self.source.name, layout(self.architecture), checked_dtype(dtype), placement)
+            check_fits(self.source.name, layout(self.architecture), checked_dtype(dtype), placement, int8=int8)
         architecture, source = self.architecture, self.source
-        tensors = open_tensors(self.files, allow_pickle=allow_pickle)
-        names = match_names(architecture, {name: tensor.shape for name, tensor in tensors.items()}, source.name)
-        embedding = names[layout(architecture)["embedding.weight"].pieces[0].name]
+        tensors = of_text_model(open_tensors(self.files, allow_pickle=allow_pickle))
+        embedding = self._names(architecture, tensors)[layout(architecture)["embedding.weight"].pieces[0].name]
         tensors.setdefault(OUTPUT_LAYER, tensors[embedding])
         if self.adapter is not None:
             conv1d = FAMILIES[architecture.family].conv1d
@@ -109,18 +114,20 @@ class Checkpoint:
             # As in transformers, an output layer of its own outweighs the config.
             source = dataclasses.replace(source, config={**source.config, "tie_word_embeddings": False})
             architecture = describe(source.config)
-        names = match_names(architecture, {name: tensor.shape for name, tensor in tensors.items()}, source.name)
-        tensors = {name: tensors[found] for name, found in names.items()}
+        tensors = with_fused_experts(tensors, stacked)
+        tensors = {name: tensors[found] for name, found in self._names(architecture, tensors).items()}
         for name, tensor in tensors.items():
             if not tensor.is_float:
                 raise CheckpointError(f"{source.name}: {name} holds {tensor.dtype}; use an unquantised checkpoint")
         stored = Counter(tensor.dtype for tensor in tensors.values() if len(tensor.shape) > 1).most_common(1)[0][0]
         dtype = self._dtype(dtype, stored.replace("float64", "float32"), placement)
-        check_fits(source.name, layout(architecture), dtype, placement)
-        weights = {
-            path: read_weight(weight, tensors, dtype, placement) for path, weight in layout(architecture).items()
-        }
-        return Transformer(architecture, weights, source, placement)
+        check_fits(source.name, layout(architecture), dtype, placement, int8=int8)
+        read = ((path, read_weight(weight, tensors, dtype, placement)) for path, weight in layout(architecture).items())
+        return Transformer(architecture, quantised(read, dtype) if int8 else dict(read), source, placement)
+
+    def _names(self, architecture: Architecture, tensors: Mapping[str, Tensor]) -> dict[str, str]:
+        shapes = {name: tensor.shape for name, tensor in with_fused_experts(tensors, stacked).items()}
+        return match_names(architecture, shapes, self.source.name)
 
     def _dtype(self, asked: Any, stored: str, placement: Placement) -> jnp.dtype:
         return resolve_dtype(stored if asked is None else asked, self.architecture, stored, placement)
@@ -143,10 +150,18 @@ def abstract_weights(needed: Layout, dtype: Any, placement: Placement) -> dict[s
     }
 
 
-def bytes_per_device(needed: Layout, dtype: Any, placement: Placement) -> int:
-    weights = abstract_weights(needed, dtype, placement).values()
-    shapes = (weight.sharding.shard_shape(weight.shape) if weight.sharding else weight.shape for weight in weights)
-    return sum(map(math.prod, shapes)) * jnp.dtype(dtype).itemsize
+def quantised(weights: Iterable[tuple[str, jax.Array]], dtype: Any) -> dict[str, jax.Array]:
+    """Each weight is done with before the next is read, so that only one is ever held as floats."""
+    done = (jax.block_until_ready(as_int8(path, array, dtype)) for path, array in weights)
+    return {path: array for each in done for path, array in each.items()}
+
+
+def bytes_per_device(needed: Layout, dtype: Any, placement: Placement, *, int8: bool = False) -> int:
+    return sum(
+        math.prod(weight.sharding.shard_shape(weight.shape) if weight.sharding else weight.shape)
+        * (1 if int8 and takes_int8(path, weight.ndim) else weight.dtype.itemsize)
+        for path, weight in abstract_weights(needed, dtype, placement).items()
+    )
 
 
 def draft_placement(needed: Layout, mesh: Mesh | None, axes: Axes | None = None) -> Placement:
@@ -154,14 +169,14 @@ def draft_placement(needed: Layout, mesh: Mesh | None, axes: Axes | None = None)
     return Placement.on(mesh, axes, replicate=count_parameters(needed) < 1.5e9)
 
 
-def check_fits(name: str, weights: Layout, dtype: jnp.dtype, placement: Placement) -> None:
+def check_fits(name: str, weights: Layout, dtype: jnp.dtype, placement: Placement, *, int8: bool = False) -> None:
     """Raise if a device says that it has too little memory left for its share of the weights."""
-    needed = bytes_per_device(weights, dtype, placement)
+    needed = bytes_per_device(weights, dtype, placement, int8=int8)
     for device in hardware.local(placement.devices):
         if (free := hardware.free_memory(device)) is not None and free < needed:
             raise CheckpointError(
-                f"{name} needs {needed:,} bytes per device in {dtype}, and {device} has {free:,} free; "
-                "split it over more devices with mesh=, or use a 16-bit dtype"
+                f"{name} needs {needed:,} bytes per device in {'int8' if int8 else dtype}, and {device} has "
+                f"{free:,} free; split it over more devices with mesh=, or use a 16-bit dtype or int8 weights"
             )
 
 

@@ -12,7 +12,7 @@ import json
 import os
 import re
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -47,15 +47,20 @@ class Saved:
         """A folder on this machine with the files beside the arrays."""
         return Path(_fetched(self.path).name if is_remote(self.path) else self.path)
 
-    def restore(self, like: Any) -> Any:
+    def one_by_one(self, like: Mapping[str, Any]) -> Iterator[tuple[str, jax.Array]]:
+        return ((name, self.restore({name: spec}, part=True)[name]) for name, spec in like.items())
+
+    def restore(self, like: Any, *, part: bool = False) -> Any:
         """The arrays, with the dtypes and shardings of `like`, a tree of `ShapeDtypeStruct`."""
         import orbax.checkpoint as ocp  # slow to import, and most runs never need it
 
         here = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
         placed = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=a.sharding or here), like)
         try:
-            with ocp.StandardCheckpointer() as checkpointer:
-                arrays = checkpointer.restore(self.path / _ARRAYS, placed)
+            with ocp.PyTreeCheckpointer() if part else ocp.StandardCheckpointer() as checkpointer:
+                each = ocp.checkpoint_utils.construct_restore_args(placed)
+                options = {"restore_args": each, "partial_restore": True} if part else {}
+                arrays = checkpointer.restore(self.path / _ARRAYS, placed, **options)
         except Exception as error:  # Orbax passes on its storage layer's errors as they come
             cause = one_line(error)[:200]
             raise CheckpointError(f"{self.path.parent} is damaged ({cause}); copy or save it again") from error

@@ -49,6 +49,22 @@ def open_tensors(files: Files, *, allow_pickle: bool, adapter: bool = False) -> 
     raise CheckpointError(f"{files.location} has neither {safe}.safetensors nor {pickled}.bin; is it complete?")
 
 
+def stacked(experts: list[list[Tensor]]) -> Tensor:
+    """One tensor `[experts, rows, columns]`, in which each expert has the rows of its own tensors in turn."""
+    height, width = experts[0][0].shape
+
+    def read(index: Index) -> np.ndarray:
+        which, rows, columns = index
+        spans = [(max(rows.start - top, 0), min(rows.stop - top, height)) for top in range(0, shape[1], height)]
+        wanted = [(part, slice(start, stop)) for part, (start, stop) in enumerate(spans) if start < stop]
+        return np.stack(
+            [np.concatenate([own[part].read((span, columns)) for part, span in wanted]) for own in experts[which]]
+        )
+
+    shape = len(experts), len(experts[0]) * height, width
+    return Tensor(shape, experts[0][0].dtype, read)
+
+
 def _find(files: Files, filename: str) -> list[Path]:
     if path := files.find(filename):
         return [path]

@@ -178,9 +178,9 @@ def _step_costs(arguments: argparse.Namespace) -> tuple[dict[str, Any], str]:
     if arguments.out is not None and arguments.out.exists():
         raise InputError(f"{arguments.out} exists already; write to another file")
     options.note_unused(arguments, ("prompts", "compare", "plot", *_PEERS), "with --random-weights")
-    mesh = options.mesh_of(arguments)
+    mesh, int8 = options.mesh_of(arguments), bool(arguments.int8_target)
     report = step_costs(
-        *random_pair(arguments.target_model, arguments.draft_model, arguments.dtype, mesh),
+        *random_pair(arguments.target_model, arguments.draft_model, arguments.dtype, mesh, int8_target=int8),
         tree=arguments.tree or "4x2x2",
         int8_draft=bool(arguments.int8_draft),
         batch=arguments.batch_size or 1,

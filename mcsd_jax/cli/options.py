@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 _NUMBERS = ("top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 SAMPLING = (*_NUMBERS, "logit_bias", "min_new_tokens")
-DRAFTER = ("draft_layers", "draft_rope_theta")
+LOADING = ("draft_layers", "draft_rope_theta", "int8_target")
 CHAT = ("chat", "tools", "chat_template_kwargs", "continue_final_message")
 
 
@@ -71,7 +71,7 @@ def add_models(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--disable-tqdm", dest="progress", action="store_false", help="show no progress bars")
     group = parser.add_argument_group("models")
     group.add_argument("--target-model", metavar="NAME", help="a hub name or a folder")
-    group.add_argument("--draft-model", metavar="NAME", help="a faster model with the same tokenizer, or a drafter")
+    group.add_argument("--draft-model", metavar="NAME", help="a small model with the same tokenizer, a drafter, or mtp")
     group.add_argument(
         "--draft-layers", nargs="+", type=count(0), metavar="N", help="the target's that a drafter reads"
     )
@@ -79,6 +79,7 @@ def add_models(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--tokenizer", metavar="NAME", help="default: the target's")
     group.add_argument("--dtype", choices=("auto", "float32", "bfloat16", "float16"), default="auto")
     group.add_argument("--fp16", dest="dtype", action="store_const", const="float16", help="--dtype float16")
+    group.add_argument("--int8-target", action="store_const", const=True, help="hold its weights in half the memory")
     group.add_argument("--auto-model", action="store_true", help="no effect: the config names the family")
     add_mesh(group)
 
@@ -287,7 +288,7 @@ def pipeline_of(
         dtype=(resumed or {}).get("dtype", "auto") if arguments.dtype == "auto" else arguments.dtype,
         mesh=mesh_of(arguments),
         head=getattr(arguments, "head", None),
-        **settings_of(arguments, "tokenizer", *DRAFTER),
+        **settings_of(arguments, "tokenizer", *LOADING),
     )
     for row in rows:
         pipeline.encode(row.prompt, name=row.place, **settings_of(arguments, *CHAT))

@@ -88,7 +88,7 @@ def _as_config(arguments: argparse.Namespace, plan: "Plan", batch_size: int) -> 
     """The plan and what it was tuned for, as flags of `generate` and `bench`."""
     settings = {
         "version": config.VERSION,
-        **options.settings_of(arguments, "target_model", "draft_model", *options.DRAFTER, "tokenizer", "dtype", "mesh"),
+        **options.settings_of(arguments, "target_model", "draft_model", *options.LOADING, "tokenizer", "dtype", "mesh"),
         "head": arguments.head if plan.use_head else None,
         **options.settings_of(arguments, "temperature", *options.SAMPLING, *options.CHAT[1:]),
         "no_chat": None if arguments.chat else True,

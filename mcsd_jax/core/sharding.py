@@ -127,6 +127,29 @@ class Placement:
 
         return jax.tree.map(pin, arrays)
 
+    def summed_over(
+        self, axis: str, function: Callable[..., jax.Array], *arguments: tuple[Any, Sequence[str | None]]
+    ) -> jax.Array:
+        """`function` of each device's own part of some arrays, which come with their axes, added up across `axis`.
+
+        It is for work that the compiler cannot split, such as a sort. The first array and the result are batched.
+        """
+        arrays = [array for array, _ in arguments]
+        if self.mesh is None:
+            return function(*arrays)
+        uneven = {"batch"} if len(arrays[0]) % self.data_ways else set()
+
+        def spec(axes: Sequence[str | None]) -> PartitionSpec:
+            return self._spec([None if each in uneven else each for each in axes])
+
+        return jax.shard_map(
+            lambda *parts: function(*parts)[None],
+            mesh=_all_auto(self.mesh),
+            in_specs=tuple(spec(axes) for _, axes in arguments),
+            out_specs=spec([axis, "batch"]),
+            check_vma=False,
+        )(*arrays).sum(0)
+
     @standard_promotion()
     def run(self, function: Callable[..., PyTree], *arguments: Any, batch: int) -> PyTree:
         """Trace `function`, written for Auto axes, on any mesh. Its results are sharded like the batch."""

@@ -10,8 +10,7 @@ from jaxtyping import Array, Float, Int
 from mcsd_jax.core.proposal import Proposal
 from mcsd_jax.kernels.platforms import Platform, by_platform
 from mcsd_jax.models.cache import groups
-from mcsd_jax.models.prefill import causal
-from mcsd_jax.models.protocol import Model, feed
+from mcsd_jax.models.protocol import Model, causal, feed
 
 
 class Scores(NamedTuple):

@@ -74,7 +74,7 @@ class DFlash(Network):
     def observe(self, state: Cache, seen: Seen) -> Cache:
         features = self.norm("hidden_norm")(self.linear("fc")(jnp.concatenate(seen.states, axis=-1)))
         entries = [
-            block.layer.mixer.heads(block, features, block.layer.mixer.rotary.angles(seen.positions))[1:]
+            block.layer.mixer.key_values(block, features, block.layer.mixer.rotary.angles(seen.positions))
             for block in self.blocks()
         ]
         return state.append(KeyValues.stack(entries), seen.counts)

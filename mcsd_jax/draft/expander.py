@@ -39,10 +39,12 @@ class Expander(Observer, abc.ABC):
     Attributes:
         subset: the tokens that its logits are for, if not all.
         one_pass: whether `begin` runs its network, once for all levels.
+        reads_cache: whether it attends to the target's cache, which a trial or a replay then has to fill.
     """
 
     subset: Subset | None = None
     one_pass = False
+    reads_cache = False
 
     @abc.abstractmethod
     def expand(

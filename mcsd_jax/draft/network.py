@@ -13,8 +13,8 @@ from mcsd_jax.core.sharding import Placement
 from mcsd_jax.core.subset import Subset
 from mcsd_jax.draft.expander import Expander
 from mcsd_jax.models.architecture import Architecture, States
+from mcsd_jax.models.arrangement import Arrangement
 from mcsd_jax.models.cache.full import Cache
-from mcsd_jax.models.layers.attention import empty_cache
 from mcsd_jax.models.layers.block import Block
 from mcsd_jax.models.layers.modules import Linear, Norm
 from mcsd_jax.models.layout import Piece, Weight, layout
@@ -76,7 +76,7 @@ class Network(Expander):
         """Raise if it was loaded for a target of another shape."""
         theirs = target.architecture.shape if hasattr(target, "architecture") else shape_of(target)
         covers = self.subset is None or len(self.subset.columns) == theirs["vocab_size"]
-        if theirs["width"] != self.target_width or theirs["depth"] < max(self.layers) or not covers:
+        if theirs["width"] != self.target_width or theirs["depth"] < max(self.layers, default=0) or not covers:
             raise InputError(f"{self.source.name} was loaded for a target of another shape; load it for this one")
 
     def placed(self, placement: Placement) -> Self:
@@ -91,7 +91,7 @@ class Network(Expander):
         return self.weights["final_norm.weight"].dtype
 
     def empty_cache(self, batch: int, capacity: int) -> Cache:
-        return empty_cache(self.architecture, self.placement, batch, capacity, self.dtype)
+        return Arrangement.of(self.architecture, lean=False).empty(batch, capacity, self.dtype, self.placement)
 
     def linear(self, path: str) -> Linear:
         return Linear(self.weights, path)

@@ -12,8 +12,8 @@ from mcsd_jax.draft.expander import Expander, Frontier
 from mcsd_jax.draft.head import embedding_of
 from mcsd_jax.draft.shape import PREVIOUS
 from mcsd_jax.models.cache import groups
-from mcsd_jax.models.prefill import Seen, causal
-from mcsd_jax.models.protocol import Model, feed
+from mcsd_jax.models.prefill import Seen
+from mcsd_jax.models.protocol import Model, cache_of, causal, feed
 
 
 @jax.tree_util.register_dataclass
@@ -34,7 +34,7 @@ class TokenModel(Expander):
         return (self.model,)
 
     def init(self, batch: int, capacity: int) -> Any:
-        return self.model.init_cache(batch, capacity)
+        return cache_of(self.model, batch, capacity)
 
     def begin(self, state: Any, context: Context, depth: int, fed: int) -> Any:
         return groups.map_groups(lambda group: group.blank(depth * fed), state)
@@ -51,13 +51,13 @@ class TokenModel(Expander):
         return hidden, self.model.logits(hidden), work
 
     def observe(self, state: Any, seen: Seen) -> Any:
-        (offsets, mask), cached = causal(*seen.positions.shape), groups.lengths_of(state)
+        (offsets, _), cached = causal(*seen.positions.shape), groups.lengths_of(state)
         missing = (seen.text.length - 2).clip(0, self.model.context_length) - cached
         counts = jnp.where(seen.counts > 0, missing.clip(max=offsets.shape[1]), 0)
         if seen.path is None:
             positions = cached[:, None] + offsets
             tokens = jnp.take_along_axis(seen.text.tokens, positions, axis=1, mode="clip")
-            return groups.append(state, feed(self.model, tokens, positions, mask, state).entries, counts)
+            return groups.append(state, feed(self.model, tokens, positions, None, state).entries, counts)
         # It has fed these already, after the token before the root, if there is one.
         from_previous = jnp.roll(seen.path, 1, axis=1).at[:, 0].set(PREVIOUS)
         return groups.commit(state, seen.work, jnp.where(seen.positions[:, :1] > 0, from_previous, seen.path), counts)

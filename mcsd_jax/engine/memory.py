@@ -1,7 +1,7 @@
 """How many rows fit, so that a batch which cannot is refused before it exhausts memory."""
 
+import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -15,7 +15,7 @@ from mcsd_jax.engine.batches import bucket
 from mcsd_jax.kernels import hardware
 from mcsd_jax.models.cache.groups import groups
 from mcsd_jax.models.prefill import Observer
-from mcsd_jax.models.protocol import Model, devices_of, placement_of, platform_of
+from mcsd_jax.models.protocol import Model, cache_of, devices_of, placement_of, platform_of
 
 MAX_BATCH = 4096
 _ARRAYS_PER_NODE = 3  # over the vocabulary: logits, `p` and `q`
@@ -62,13 +62,12 @@ def _needed(target: Model, draft: Model | Drafter | None, batch: int, nodes: int
     """The least bytes on each device, with that many `copies` of the target's cache."""
     logits = 4 * _ARRAYS_PER_NODE * nodes * target.vocab_size * math.ceil(batch / placement_of(target).data_ways)
     own = getattr(draft, "expander", draft)
-    drafts = (
-        0 if own is None else _cache_bytes(own, own.init if isinstance(own, Observer) else own.init_cache, batch, slots)
-    )
-    return logits + copies * _cache_bytes(target, target.init_cache, batch, slots) + drafts
+    drafts = 0 if own is None else _cache_bytes(own, batch, slots)
+    return logits + copies * _cache_bytes(target, batch, slots) + drafts
 
 
-def _cache_bytes(owner: Any, empty: Callable[[int, int], Any], batch: int, slots: int) -> float:
+def _cache_bytes(owner: Any, batch: int, slots: int) -> float:
+    empty = owner.init if isinstance(owner, Observer) else functools.partial(cache_of, owner)
     placement = placement_of(owner)
     with placement.auto_context():
         row = sum(group.bytes_per_row(slots) for group in groups(jax.eval_shape(lambda: empty(1, 1))))

@@ -22,8 +22,7 @@ from mcsd_jax.core.sharding import Axes, to_host
 from mcsd_jax.decode.generate import generate
 from mcsd_jax.draft.base import Drafter
 from mcsd_jax.models.params import from_params
-from mcsd_jax.models.prefill import causal
-from mcsd_jax.models.protocol import Model
+from mcsd_jax.models.protocol import Model, causal
 from mcsd_jax.models.scoring import logits, logprobs
 
 _FAMILIES = ("llama3", "qwen2", "qwen3")

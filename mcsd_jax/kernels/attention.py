@@ -51,7 +51,7 @@ class _Softmax(NamedTuple):
         return _Softmax(peak, mine * self.mass + theirs * other.mass, mine * self.total + theirs * other.total)
 
 
-@functools.partial(jax.jit, static_argnames=("window", "softcap"), inline=True)
+@functools.partial(jax.jit, static_argnames=("window", "softcap", "wraps"), inline=True)
 def attention(
     queries: Float[Array, "batch heads tokens dim"],
     own: Pair,
@@ -60,9 +60,13 @@ def attention(
     *,
     window: int | None,
     softcap: float | None,
+    wraps: bool = False,
 ) -> Float[Array, "batch heads tokens dim"]:
-    """The queries are scaled already, and all keys and values have one type. No token sees over `window` slots."""
-    portable = functools.partial(_portable, window=window, softcap=softcap)
+    """The queries are scaled already, and all keys and values have one type. No token sees over `window` slots.
+
+    If the cache `wraps`, it holds only the latest positions, each in the slot of its remainder.
+    """
+    portable = functools.partial(_portable, window=window, softcap=softcap, wraps=wraps)
     if earlier is None or own[0].dtype.name not in NATIVE_FLOATS:
         return portable(queries, own, mask, earlier)
     return native_or(portable, functools.partial(_native, softcap=softcap), queries, own, mask, earlier)
@@ -83,6 +87,7 @@ def _portable(
     *,
     window: int | None,
     softcap: float | None,
+    wraps: bool,
 ) -> Array:
     keys, values = own
     grouped = queries.reshape(*keys.shape[:2], -1, keys.shape[3])
@@ -101,7 +106,11 @@ def _portable(
 
     def of_slots(start: Array | int, size: int) -> _Part:
         numbers = jnp.reshape(start, (-1, 1, 1)) + jnp.arange(size)
-        visible = (numbers >= firsts[..., None]) & (numbers < lengths[:, None, None])
+        if wraps:
+            last = lengths[:, None, None] - 1
+            visible = last - (last - numbers) % capacity >= firsts[..., None].clip(0)
+        else:
+            visible = (numbers >= firsts[..., None]) & (numbers < lengths[:, None, None])
         keys, values = (slots.read(array, layer, start, size) for array in cached)
         return _masked(_product("bhqd,bhkd->bhqk", grouped, keys), visible, softcap), values
 
@@ -112,11 +121,11 @@ def _portable(
         if by_blocks:  # only those in use
             blocks = firsts.min().clip(0) // ALIGNMENT, -(-lengths.max() // ALIGNMENT)
             return jax.lax.fori_loop(*blocks, add_block, _softmax(new))
-        if window is not None and 3 * window < capacity:  # copying each row's window beats reading every slot
+        if window is not None and 3 * window < capacity and not wraps:  # copying a window beats reading every slot
             return _softmax(new, of_slots((lengths - window).clip(0), window))
         return _softmax(new, of_slots(0, capacity))
 
-    softmax = by_platform(lambda platform: platform.cheap_loops and capacity > ALIGNMENT, over_cache)
+    softmax = by_platform(lambda platform: platform.cheap_loops and capacity > ALIGNMENT and not wraps, over_cache)
     return softmax.mean.reshape(queries.shape)
 
 

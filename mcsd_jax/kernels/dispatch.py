@@ -22,14 +22,15 @@ NATIVE_FLOATS = ("float32", "bfloat16")
 _kernel = core.Primitive("mcsd_kernel")
 
 
-def native_or(portable: Form, custom_call: Form, *operands: Any) -> Array:
-    """`portable(*operands)`, or `custom_call` of them in a program for one CPU. Neither may close over arrays."""
+def native_or(portable: Form, custom_call: Form, *operands: Any, on_tpu: Form | None = None) -> Array:
+    """`portable(*operands)`, or `custom_call` of them in a program for one CPU. No form may close over arrays."""
     leaves, structure = jax.tree.flatten(operands)
     traced = jax.make_jaxpr(portable)(*operands)
     return _kernel.bind(
         *leaves,
         portable=lambda *leaves: core.jaxpr_as_fun(traced)(*leaves)[0],
         custom_call=lambda *leaves: custom_call(*jax.tree.unflatten(structure, leaves)),
+        on_tpu=on_tpu and (lambda *leaves: on_tpu(*jax.tree.unflatten(structure, leaves))),
         result=traced.out_avals[0],
     )
 
@@ -39,6 +40,10 @@ def _lower(context: Any, *operands: Any, portable: Form, custom_call: Form, on_c
     alone = getattr(module.axis_context, "num_devices", None) == 1
     is_native = on_cpu and alone and not module.lowering_parameters.for_export and native.load()
     return mlir.lower_fun(custom_call if is_native else portable, multiple_results=False)(context, *operands)
+
+
+def _lower_for_tpu(context: Any, *operands: Any, portable: Form, on_tpu: Form | None, **_: Any) -> Any:
+    return mlir.lower_fun(on_tpu or portable, multiple_results=False)(context, *operands)
 
 
 def _differentiate(primals: Sequence[Array], tangents: Sequence[Any], *, portable: Form, **_: Any) -> Any:
@@ -60,5 +65,6 @@ _kernel.def_impl(lambda *operands, portable, **_: portable(*operands))
 _kernel.def_abstract_eval(lambda *_, result, **__: result)
 mlir.register_lowering(_kernel, _lower)
 mlir.register_lowering(_kernel, functools.partial(_lower, on_cpu=True), platform="cpu")
+mlir.register_lowering(_kernel, _lower_for_tpu, platform="tpu")
 ad.primitive_jvps[_kernel] = _differentiate
 batching.fancy_primitive_batchers[_kernel] = _batch

@@ -4,6 +4,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, Shaped
 
 from mcsd_jax.kernels.dispatch import NATIVE_FLOATS, native_or
@@ -20,11 +21,36 @@ def linear(
     return native_or(_portable_linear, _native_linear, inputs, weight, scale)
 
 
-def quantize(array: Float[Array, "*rows in"]) -> tuple[Int[Array, "*rows in"], Float[Array, "*rows"]]:
-    """Each row as int8, and the scale that restores it."""
+@functools.partial(jax.jit, inline=True)
+def widened_linear(
+    inputs: Float[Array, "batch tokens in"], weight: Int[Array, "*out in"], gain: Float[Array, "*out"]
+) -> Float[Array, "batch tokens *out"]:
+    """`linear` for a weight that is only held as int8: the inputs keep at least the precision of `gain`."""
+
+    def portable(inputs: Array, weight: Array, gain: Array) -> Array:
+        # The barrier keeps the widening inside a loop. Hoisted, it would undo the saving.
+        inputs, weight = jax.lax.optimization_barrier((inputs, weight))
+        return _portable_linear(inputs, weight.astype(gain.dtype), None) * gain.astype(jnp.float32)
+
+    def custom_call(inputs: Array, weight: Array, gain: Array) -> Array:
+        flat = inputs.reshape(-1, inputs.shape[-1]).astype(jnp.float32)
+        call = jax.ffi.ffi_call("mcsd_grouped", jax.ShapeDtypeStruct((len(flat), gain.size), jnp.float32))
+        outputs = call(flat, jnp.zeros(len(flat), jnp.int32), weight, gain.astype(jnp.float32))  # one group
+        return outputs.reshape(*inputs.shape[:-1], *gain.shape)
+
+    return native_or(portable, custom_call, inputs, weight, gain)
+
+
+def quantize(
+    array: Float[Array, "*rows in"], dtype: DTypeLike = jnp.float32
+) -> tuple[Int[Array, "*rows in"], Float[Array, "*rows"]]:
+    """Each row as int8, and the scale in `dtype` that restores it."""
     array = array.astype(jnp.float32)
-    scale = jnp.maximum(jnp.abs(array).max(-1) / 127, jnp.finfo(jnp.float32).tiny)
-    return jnp.round(array / scale[..., None]).astype(jnp.int8), scale
+    scale = jnp.maximum(jnp.abs(array).max(-1) / 127, float(jnp.finfo(dtype).tiny))
+    if dtype == jnp.float32:
+        return jnp.round(array / scale[..., None]).astype(jnp.int8), scale
+    scale = jax.lax.reduce_precision(scale, jnp.finfo(dtype).nexp, jnp.finfo(dtype).nmant)
+    return jnp.round(array / scale[..., None]).clip(-127, 127).astype(jnp.int8), scale.astype(dtype)
 
 
 @jax.custom_jvp

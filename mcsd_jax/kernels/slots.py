@@ -35,6 +35,28 @@ def write(slots: Slots, new: Slots, starts: Int[Array, "batch"]) -> Slots:
     return native_or(_portable_write, _native_write, slots, new, starts)
 
 
+@functools.partial(jax.jit, inline=True)
+def write_around(ring: Slots, new: Slots, starts: Int[Array, "batch"], counts: Int[Array, "batch"]) -> Slots:
+    """`ring` with each row's first `counts` of `new` from its start on, going round as often as it takes."""
+
+    def portable(ring: Array, new: Array, starts: Array, counts: Array) -> Array:
+        size, offsets = ring.shape[3], jnp.arange(new.shape[3])
+        lasts = (offsets < counts[:, None]) & (offsets >= counts[:, None] - size)
+        places = jnp.where(lasts, (starts[:, None] + offsets) % size, size)
+        places = jnp.broadcast_to(places[:, None], new.shape[:4])
+        put = jax.vmap(jax.vmap(jax.vmap(lambda head, new, places: head.at[places].set(new, mode="drop"))))
+        return jax.lax.platform_dependent(
+            ring, new, places, cpu=lambda ring, new, at: put(_bits(ring), _bits(new), at).view(ring.dtype), default=put
+        )
+
+    def custom_call(ring: Array, new: Array, *indices: Array) -> Array:
+        like = jax.ShapeDtypeStruct(ring.shape, ring.dtype)
+        call = jax.ffi.ffi_call("mcsd_write_around", like, input_output_aliases={0: 0})
+        return call(ring, new, *(array.astype(jnp.int32) for array in indices))
+
+    return native_or(portable, custom_call, ring, new, starts, counts)
+
+
 def write_rows(slots: Slots, new: Slots, first: Int[Array, ""] | int) -> Slots:
     """`slots` with `new` at the start of the rows from `first` on."""
     update = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=first, axis=1)

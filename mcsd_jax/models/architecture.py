@@ -1,16 +1,29 @@
 """Everything about a transformer but its weights. Models that share it share compiled programs."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
 from jaxtyping import Array, Bool, Float, Int
 
 from mcsd_jax.core.errors import InputError
+from mcsd_jax.models.cache.memories import Memory
 from mcsd_jax.models.layers.rotary import Angles, Rotary
 
-Axis = tuple[str | None, int]  # a logical name, if a mesh may split it, and a size
 States = Float[Array, "batch tokens width"]
+
+
+class Axis(NamedTuple):
+    """A side of a weight: `units` of `each` numbers. If it has a logical name, a mesh may split it between units."""
+
+    name: str | None
+    units: int
+    each: int = 1
+
+    @property
+    def size(self) -> int:
+        return self.units * self.each
 
 
 class Matrix(NamedTuple):
@@ -22,54 +35,101 @@ class Matrix(NamedTuple):
     pieces: tuple[str, ...] = ()
 
 
+class Stack(NamedTuple):
+    """Declares a `Linear` with a matrix for each expert."""
+
+    experts: Axis
+    outputs: Axis
+    inputs: Axis
+
+
 class Scale(NamedTuple):
     """Declares a `Norm`."""
 
     size: int
 
 
-Modules = Mapping[str, Matrix | Scale]  # by the names under which they are stored
+class Plain(NamedTuple):
+    """Declares a `Constant`."""
+
+    axes: tuple[Axis, ...]
+
+
+Module = Matrix | Stack | Scale | Plain
+Modules = Mapping[str, Module]  # by the names under which they are stored
 
 
 class Step(NamedTuple):
-    """What a mixer is told of a call. `layer` is its place in the cache."""
+    """What a layer is told of a call.
+
+    Attributes:
+        mask: None for ordinary text.
+        cache, layer: its group of the cache, and its place there.
+        borrowed: the entries of its mixer's `donor`.
+        embedded: its own embedding of the tokens, if the model has one for each layer.
+    """
 
     positions: Int[Array, "batch tokens"]
     angles: Angles | None
-    mask: Bool[Array, "batch tokens tokens"]
+    mask: Bool[Array, "batch tokens tokens"] | None
     cache: Any
     layer: Int[Array, ""]
+    borrowed: Any = None
+    embedded: Float[Array, "batch tokens dim"] | None = None
 
 
-class Mixer(Protocol):
-    """The part of a layer that reads other tokens. It is static: its weights are attributes of the `block`."""
+class Part(Protocol):
+    """A part of a layer is static: its weights are attributes of the `block` that it is called with."""
+
+    def modules(self, architecture: "Architecture") -> Modules: ...
+
+
+class Mixer(Part, Protocol):
+    """The part that reads other tokens."""
 
     @property
     def rotary(self) -> Rotary | None: ...
 
-    def modules(self, architecture: "Architecture") -> Modules: ...
+    @property
+    def donor(self) -> int | None:
+        """The layer whose memory it reads, if it keeps none itself."""
+
+    def memory(self, architecture: "Architecture", *, lean: bool) -> Memory: ...
 
     def __call__(self, block: Any, x: States, step: Step) -> tuple[States, Any]:
         """Its branch, and its entries for the cache."""
 
 
-class FeedForward(Protocol):
-    """The part that takes each token alone."""
+class FeedForward(Part, Protocol):
+    """The part that takes each token alone. `stream` is `x` before the layer's norm."""
 
-    def modules(self, architecture: "Architecture") -> Modules: ...
+    def __call__(self, block: Any, x: States, stream: States) -> States: ...
 
-    def __call__(self, block: Any, x: States) -> States: ...
+
+class Epilogue(Part, Protocol):
+    """A last change to the residual stream."""
+
+    def __call__(self, block: Any, x: States, step: Step) -> States: ...
+
+
+class LayerEmbedding(Part, Protocol):
+    """Gives each layer an embedding of its own, from the tokens and their usual one."""
+
+    def __call__(self, own: Any, tokens: Array, x: States) -> Float[Array, "batch tokens layers dim"]: ...
 
 
 @dataclasses.dataclass(frozen=True)
 class Layer:
     mixer: Mixer
     feed_forward: FeedForward
+    epilogue: Epilogue | None = None
 
     def modules(self, architecture: "Architecture") -> Modules:
         norms = ("attention_norm", "ff_norm", *("attention_output_norm", "ff_output_norm") * architecture.norm_outputs)
-        parts = {**self.mixer.modules(architecture), **self.feed_forward.modules(architecture)}
-        return parts | dict.fromkeys(norms, Scale(architecture.width))
+        parts = (part.modules(architecture) for part in (self.mixer, self.feed_forward, self.epilogue) if part)
+        return {name: each for part in parts for name, each in part.items()} | dict.fromkeys(
+            norms, Scale(architecture.width)
+        )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -98,6 +158,7 @@ class Architecture:
     embedding_scale: float = 1.0
     embedding_width: int | None = None  # if projected to and from `width`
     position_offset: int | None = None  # if positions are learned: the row of position 0
+    layer_embedding: LayerEmbedding | None = None
     logit_softcap: float | None = None
 
     def __post_init__(self) -> None:
@@ -113,20 +174,24 @@ class Architecture:
 
     @property
     def divisible_axes(self) -> dict[str, int]:
-        """The logical axes that a mesh may split, and how many units each has."""
-        return {"heads": self.heads, "kv_heads": self.kv_heads, "ff": self.ff_width, "vocab": self.vocab_size}
+        """The logical axes that a mesh may split, each with the most equal parts that all its weights have."""
+        units: dict[str, int] = {}
+        for modules in (self.modules, *(layer.modules(self) for layer in set(self.layers))):
+            for axis in (axis for module in modules.values() for axis in axes_of(module)):
+                if axis.name is not None:
+                    units[axis.name] = math.gcd(units.get(axis.name, 0), axis.units)
+        return units
 
     @property
     def modules(self) -> Modules:
         """Those outside the layers."""
-        width, embedded, vocab = (
-            (None, self.width),
-            (None, self.embedding_width or self.width),
-            ("vocab", self.vocab_size),
-        )
-        modules: dict[str, Matrix | Scale] = {"embedding": Matrix(vocab, embedded)}
+        width, embedded = Axis(None, self.width), Axis(None, self.embedding_width or self.width)
+        vocab = Axis("vocab", self.vocab_size)
+        modules: dict[str, Module] = {"embedding": Matrix(vocab, embedded)}
         if self.position_offset is not None:
-            modules["position_embedding"] = Matrix((None, self.context_length + self.position_offset), width)
+            modules["position_embedding"] = Matrix(Axis(None, self.context_length + self.position_offset), width)
+        if self.layer_embedding is not None:
+            modules |= {f"by_layer.{name}": each for name, each in self.layer_embedding.modules(self).items()}
         if self.embedding_width:
             modules |= {"project_in": Matrix(width, embedded), "project_out": Matrix(embedded, width)}
         if self.final_norm:
@@ -134,3 +199,10 @@ class Architecture:
         if not self.tied_embeddings:
             modules["output"] = Matrix(vocab, embedded)
         return modules
+
+
+def axes_of(module: Module) -> tuple[Axis, ...]:
+    """Those of its weight, or of each piece of it."""
+    if isinstance(module, Scale):
+        return (Axis(None, module.size),)
+    return module.axes if isinstance(module, Plain) else tuple(each for each in module if isinstance(each, Axis))

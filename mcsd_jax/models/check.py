@@ -8,8 +8,7 @@ import numpy as np
 
 from mcsd_jax.core.errors import InputError, InputTypeError
 from mcsd_jax.models.cache import groups
-from mcsd_jax.models.prefill import causal
-from mcsd_jax.models.protocol import Model, placement_of, require_model
+from mcsd_jax.models.protocol import Model, causal, placement_of, require_model
 
 _TOKENS, _HALF = 6, 3
 
@@ -56,7 +55,8 @@ def check_model(model: Model, *, tolerance: float | None = None) -> None:
 def _cache_type(model: Model) -> jax.Array:
     if not (found := groups.groups(cache := model.init_cache(1, 1))):
         raise InputTypeError(f"init_cache must return a mcsd.Cache, as Cache.empty does; got {type(cache).__name__}")
-    return jnp.zeros(1, getattr(found[0], "dtype", jnp.float32))
+    dtypes = (jnp.dtype(getattr(group, "dtype", jnp.float32)) for group in found)
+    return jnp.zeros(1, min(dtypes, key=lambda dtype: dtype.itemsize))
 
 
 def _score_each_way(model: Model) -> tuple[Any, ...]:

@@ -1,10 +1,11 @@
 """All the weights that a transformer's parts declare: shape, logical axes, and where a checkpoint keeps each."""
 
+import collections
 import dataclasses
 import math
 
 from mcsd_jax.core.sharding import Placement
-from mcsd_jax.models.architecture import Architecture, Axis, Matrix
+from mcsd_jax.models.architecture import Architecture, Matrix, Module, Modules, Plain, Scale, Stack, axes_of
 from mcsd_jax.models.families import FAMILIES
 
 OUTPUT_LAYER = "lm_head.weight"
@@ -12,19 +13,20 @@ OUTPUT_LAYER = "lm_head.weight"
 
 @dataclasses.dataclass(frozen=True)
 class Piece:
-    """Some rows of a checkpoint's tensor.
+    """A part of a checkpoint's tensor.
 
     Attributes:
         name: the tensor's name in `transformers`.
         stored_shape: its shape there.
         transposed: whether it is stored `[in, out]`.
-        start: the first row, after any transposition.
+        start, axis: where it begins, and along which axis, after any transposition.
     """
 
     name: str
     stored_shape: tuple[int, ...]
     transposed: bool = False
     start: int = 0
+    axis: int = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,40 +46,45 @@ Layout = dict[str, Weight]  # by path
 
 def layout(architecture: Architecture) -> Layout:
     """Every weight by its path in the `Transformer`. Matrices are `[out, in]`."""
-    a, family = architecture, FAMILIES[architecture.family]
-    weights: dict[str, Weight] = {}
-
-    def add(path: str, roles: tuple[str, ...], layer: int | None, parameter: str, *axes: Axis) -> None:
-        shape, names = tuple(size for _, size in axes), tuple(name for name, _ in axes)
-        pieces = tuple(piece(role, layer, parameter, shape) for role in roles)
-        if len(pieces) > 1:
-            shape, names = (len(pieces), *shape), (None, *names)
-        weights[f"{path}.{parameter}" if layer is None else f"blocks.{layer}.{path}.{parameter}"] = Weight(
-            shape, names, pieces
-        )
-
-    def piece(role: str, layer: int | None, parameter: str, shape: tuple[int, ...]) -> Piece:
-        if role == "output":
-            return Piece(OUTPUT_LAYER, shape)
-        name = f"{family.prefix}{family.names[role].format(layer)}.{parameter}"
-        if not family.conv1d or layer is None:
-            return Piece(name, shape)
-        fused, start = ("query", "key", "value"), 0
-        if role in fused:
-            start, shape = fused.index(role) * shape[0], (len(fused) * shape[0], *shape[1:])
-        return Piece(name, shape[::-1], transposed=len(shape) == 2, start=start)
-
-    parts = [(None, a.modules), *enumerate(layer.modules(a) for layer in a.layers)]
-    for layer, modules in parts:
-        for path, module in modules.items():
-            if isinstance(module, Matrix):
-                add(path, module.pieces or (path,), layer, "weight", module.outputs, module.inputs)
-                if module.bias:
-                    add(path, module.pieces or (path,), layer, "bias", module.outputs)
-            else:
-                for parameter in ("weight", "bias")[: a.norm_weights * (1 + a.layer_norm)]:
-                    add(path, (path,), layer, parameter, (None, module.size))
+    weights = _weights(architecture, architecture.modules, None)
+    for number, layer in enumerate(architecture.layers):
+        own = _weights(architecture, layer.modules(architecture), number)
+        weights |= {f"blocks.{number}.{path}": weight for path, weight in own.items()}
     return weights
+
+
+def _weights(architecture: Architecture, modules: Modules, layer: int | None) -> Layout:
+    """Pieces with one stored name lie in that tensor one after another, in the order that they are declared."""
+    family, weights = FAMILIES[architecture.family], {}
+    lengths: collections.Counter[str] = collections.Counter()
+    for path, module in modules.items():
+        for parameter in _parameters(architecture, module):
+            axes, pieces = axes_of(module)[: 1 if parameter == "bias" else None], []
+            shape, names = tuple(axis.size for axis in axes), tuple(axis.name for axis in axes)
+            transposed, along = family.conv1d and layer is not None and len(shape) == 2, int(isinstance(module, Stack))
+            for role in getattr(module, "pieces", ()) or (path,):
+                name = OUTPUT_LAYER if role == "output" else family.prefix + family.names[role].format(layer)
+                name += f".{parameter}" if isinstance(module, Matrix | Scale) and role != "output" else ""
+                pieces.append(Piece(name, shape, transposed, lengths[name], along))
+                lengths[name] += shape[along]
+            if len(pieces) > 1:
+                shape, names = (len(pieces), *shape), (None, *names)
+            weights[f"{path}.{parameter}"] = Weight(shape, names, tuple(pieces))
+
+    def within_its_tensor(piece: Piece) -> Piece:
+        shape = [lengths[piece.name] if axis == piece.axis else size for axis, size in enumerate(piece.stored_shape)]
+        return dataclasses.replace(piece, stored_shape=tuple(shape[:: -1 if piece.transposed else 1]))
+
+    return {
+        path: dataclasses.replace(weight, pieces=tuple(map(within_its_tensor, weight.pieces)))
+        for path, weight in weights.items()
+    }
+
+
+def _parameters(architecture: Architecture, module: Module) -> tuple[str, ...]:
+    if isinstance(module, Scale):
+        return ("weight", "bias")[: architecture.norm_weights * (1 + architecture.layer_norm)]
+    return ("values",) if isinstance(module, Plain) else ("weight", "bias")[: 1 + getattr(module, "bias", False)]
 
 
 def count_parameters(weights: Layout) -> int:

@@ -16,7 +16,10 @@ from mcsd_jax.core.errors import InputError, InputTypeError
 from mcsd_jax.core.sharding import Axes, Placement, to_host
 from mcsd_jax.models.architecture import Architecture
 from mcsd_jax.models.families import FAMILIES, describe
+from mcsd_jax.models.families.wrappers import text_config
 from mcsd_jax.models.layout import OUTPUT_LAYER, Layout, Piece, Weight, layout
+from mcsd_jax.models.shrink import is_int8, with_int8_weights
+from mcsd_jax.models.stored_names import of_text_model, with_fused_experts
 from mcsd_jax.models.transformer import Source, Transformer
 
 DTYPES = ("float32", "bfloat16", "float16")
@@ -45,7 +48,8 @@ def from_params(
     config = config_dict(config)
     architecture = describe(config)
     placement = Placement.on(mesh, axes, replicate=replicate).dividing(architecture.divisible_axes)
-    flat = traverse_util.flatten_dict(dict(params), sep=".")
+    flat = of_text_model(traverse_util.flatten_dict(dict(params), sep="."))
+    flat = with_fused_experts(flat, lambda experts: jnp.stack([jnp.concatenate(each) for each in experts]))
     names = match_names(architecture, {name: tuple(jnp.shape(array)) for name, array in flat.items()}, "params")
     embedding = flat[names[layout(architecture)["embedding.weight"].pieces[0].name]]
     if architecture.tied_embeddings and _known_to_differ(embedding, flat.get(OUTPUT_LAYER, embedding)):
@@ -80,7 +84,7 @@ def named_tensors(weights: Layout, arrays: Mapping[str, Any], concatenate: Calla
             parts.setdefault(piece.name, []).append(
                 (piece, arrays[path][index] if len(weight.pieces) > 1 else arrays[path])
             )
-    joined = {name: concatenate([array for _, array in found]) for name, found in parts.items()}
+    joined = {name: concatenate([array for _, array in found], found[0][0].axis) for name, found in parts.items()}
     return {name: array.T if parts[name][0][0].transposed else array for name, array in joined.items()}
 
 
@@ -88,6 +92,8 @@ def with_weights_of(old: Any, new: Any, name: str) -> Any:
     """`old` with a copy of the values of `new`, in its own dtypes and places, so that it needs no new program."""
     if isinstance(new, Mapping) and isinstance(old, Transformer):
         new = from_params(old.source.config, new)
+    if is_int8(old) and isinstance(new, Transformer):
+        new = with_int8_weights(new, old.dtype)
     (paths, structure), given = jax.tree.flatten_with_path(old), jax.tree.flatten_with_path(new)[0]
     shapes = ({jax.tree_util.keystr(path): np.shape(leaf) for path, leaf in each} for each in (paths, given))
     if differing := sorted(operator.xor(*(each.items() for each in shapes))):
@@ -113,7 +119,7 @@ def whole_weights(model: Transformer) -> dict[str, jax.Array]:
     shapes = {path: array.shape for path, array in weights.items() if jnp.issubdtype(array.dtype, jnp.floating)}
     if shapes != {path: weight.shape for path, weight in needed.items()}:
         raise InputError(
-            "the model's weights are not those of its config, as after quantize or keep_tokens; "
+            "the model's weights are not those of its config, as with int8 weights or keep_tokens; "
             "use the original here, and make the cheaper copy after loading it"
         )
     return weights
@@ -123,7 +129,7 @@ def config_dict(config: Any) -> Mapping[str, Any]:
     config = config.to_dict() if hasattr(config, "to_dict") else config
     if not isinstance(config, Mapping):
         raise InputTypeError(f"config must be a dict or a transformers config, got {type(config).__name__}")
-    return config
+    return text_config(config)
 
 
 def checked_dtype(dtype: Any) -> jnp.dtype:
@@ -135,13 +141,13 @@ def checked_dtype(dtype: Any) -> jnp.dtype:
 
 def match_names(architecture: Architecture, shapes: Mapping[str, tuple[int, ...]], origin: str) -> dict[str, str]:
     """For each tensor that the architecture needs, its name in `shapes`. Raises on any that is missing or spare."""
-    prefix = FAMILIES[architecture.family].prefix
+    family = FAMILIES[architecture.family]
     weights = layout(architecture)
     needed = {piece.name: piece for weight in weights.values() for piece in weight.pieces}
     names = {}
     for name, piece in needed.items():
         # A checkpoint of the bare network lacks the first part of the prefix.
-        spellings = [name, name.removeprefix(prefix.partition(".")[0] + ".")]
+        spellings = [name, name.removeprefix(family.prefix.partition(".")[0] + ".")]
         if architecture.tied_embeddings and piece in weights["embedding.weight"].pieces:
             spellings.append(OUTPUT_LAYER)
         found = next((spelling for spelling in spellings if spelling in shapes), None)
@@ -153,7 +159,7 @@ def match_names(architecture: Architecture, shapes: Mapping[str, tuple[int, ...]
             )
         names[name] = found
     spare = sorted(name for name in set(shapes) - {*names.values(), OUTPUT_LAYER} if not _BUFFERS.fullmatch(name))
-    if spare:
+    if spare := [name for name in spare if not re.fullmatch(family.spare, name)]:
         raise InputError(f"{origin} has {len(spare)} tensors that its config has no place for, such as {spare[0]!r}")
     return names
 
@@ -167,10 +173,12 @@ def assemble(
 ) -> Any:
     """The part `index` of a weight, reading only what it needs of each piece."""
     stacked = len(weight.pieces) > 1
-    rows, *rest = index[stacked:]
 
     def part(piece: Piece) -> Any:
-        wanted = (slice(rows.start + piece.start, rows.stop + piece.start), *rest)
+        wanted = tuple(
+            slice(span.start + piece.start, span.stop + piece.start) if axis == piece.axis else span
+            for axis, span in enumerate(index[stacked:])
+        )
         return read(piece.name, wanted[::-1]).T if piece.transposed else read(piece.name, wanted)
 
     return stack([part(piece) for piece in weight.pieces[index[0]]]) if stacked else part(weight.pieces[0])

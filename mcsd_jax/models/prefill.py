@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from mcsd_jax.core.processors import Prefix
 from mcsd_jax.kernels import platforms
 from mcsd_jax.kernels.platforms import Platform, by_platform
 from mcsd_jax.models.cache import groups
 from mcsd_jax.models.cache.stages import loop_in_stages
-from mcsd_jax.models.protocol import Model, feed, placement_of
+from mcsd_jax.models.protocol import Model, cache_of, causal, feed, placement_of
 
 
 class Seen(NamedTuple):
@@ -35,6 +35,13 @@ class Seen(NamedTuple):
     states: tuple[Float[Array, "batch tokens width"], ...]
     path: Int[Array, "batch tokens"] | None = None
     work: Any = None
+
+    def latest(
+        self, values: Float[Array, "batch tokens dim"], earlier: Float[Array, "batch dim"]
+    ) -> Float[Array, "batch dim"]:
+        """The value at each row's last real token, or the `earlier` one if it has none."""
+        last = jnp.take_along_axis(values, (self.counts - 1).clip(0)[:, None, None], axis=1)[:, 0]
+        return jnp.where(self.counts[:, None] > 0, last, earlier)
 
 
 class Observer:
@@ -72,18 +79,12 @@ class Reading(NamedTuple):
 
     @classmethod
     def blank(cls, model: Model, observer: Observer, batch: int, capacity: int) -> "Reading":
-        return cls(model.init_cache(batch, capacity), observer.init(batch, capacity))
+        return cls(cache_of(model, batch, capacity), observer.init(batch, capacity))
 
     def resized(self, model: Model, observer: Observer, capacity: int) -> "Reading":
         blank = Reading.blank(model, observer, len(groups.lengths_of(self.cache)), capacity)
         is_same = jax.tree.map(jnp.shape, jax.tree.leaves(blank)) == jax.tree.map(jnp.shape, jax.tree.leaves(self))
         return self if is_same else groups.with_rows(blank, 0, self)
-
-
-def causal(batch: int, width: int) -> tuple[Int[Array, "batch width"], Bool[Array, "batch width width"]]:
-    """The positions and mask of ordinary text."""
-    positions = jnp.broadcast_to(jnp.arange(width, dtype=jnp.int32), (batch, width))
-    return positions, positions[:, :, None] >= positions[:, None, :]
 
 
 def prefill(
@@ -131,13 +132,13 @@ def read_on(
     It goes by chunks until the longest row is read, so that unused width costs nothing and memory stays bounded.
     """
     tokens = jnp.pad(tokens, ((0, 0), (0, -tokens.shape[1] % chunk)), constant_values=-1)
-    (offsets, mask), text = causal(len(tokens), chunk), Prefix(tokens, counts + 1, counts + 1)
+    (offsets, _), text = causal(len(tokens), chunk), Prefix(tokens, counts + 1, counts + 1)
 
     def add_chunk(known: Reading) -> Reading:
         starts = groups.lengths_of(known.cache)
         positions, real = starts[:, None] + offsets, (counts - starts).clip(0, chunk)
         fed = jnp.take_along_axis(tokens, positions, axis=1, mode="clip")
-        output = feed(model, fed, positions, mask, known.cache, observer.layers)
+        output = feed(model, fed, positions, None, known.cache, observer.layers)
         seen = Seen(model, text, positions, real, output.hidden, output.states)
         return Reading(groups.append(known.cache, output.entries, real), observer.observe(known.draft, seen))
 

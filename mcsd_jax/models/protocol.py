@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import chex
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from mcsd_jax.core.errors import InputTypeError
@@ -95,19 +96,35 @@ def platform_of(model: Model) -> Platform:
     return Platform.of(devices_of(model)[0])
 
 
+def causal(batch: int, width: int) -> tuple[Int[Array, "batch width"], Bool[Array, "batch width width"]]:
+    """The positions and mask of ordinary text."""
+    positions = jnp.broadcast_to(jnp.arange(width, dtype=jnp.int32), (batch, width))
+    return positions, positions[:, :, None] >= positions[:, None, :]
+
+
+def cache_of(model: Model, batch: int, capacity: int) -> Any:
+    """The smallest that the model offers."""
+    return getattr(model, "lean_cache", model.init_cache)(batch, capacity)
+
+
 def feed(
     model: Model,
     tokens: Int[Array, "batch tokens"],
     positions: Int[Array, "batch tokens"],
-    mask: Bool[Array, "batch tokens tokens"],
+    mask: Bool[Array, "batch tokens tokens"] | None,
     cache: Any,
     layers: Sequence[int] = (),
 ) -> Output:
-    """Call any model, and get the states that enter `layers` too. Layers that nothing then reads cost nothing."""
+    """Call any model, and get the states that enter `layers` too. Layers that nothing then reads cost nothing.
+
+    A `mask` of None means ordinary text, in which each token sees those before it.
+    """
+    if mask is None and not getattr(model, "is_recurrent", False):
+        mask = causal(*tokens.shape)[1]
     # In range, since a look-up out of range gives NaN even for padding.
     arguments = tokens.clip(0, model.vocab_size - 1), positions.clip(0, model.context_length - 1), mask, cache
     if layers and not hasattr(model, "with_states"):
         raise InputTypeError(f"the drafter reads layers {tuple(layers)}, but {type(model).__name__} has no with_states")
-    output = model.with_states(*arguments, tuple(layers)) if layers else Output(*model(*arguments))  # type: ignore[attr-defined]
+    output = model.with_states(*arguments, tuple(layers)) if layers else Output(*model(*arguments))  # type: ignore[attr-defined, arg-type]
     chex.assert_equal_shape_prefix([tokens, output.hidden, *output.states], 2, custom_message="the model's states")
     return output

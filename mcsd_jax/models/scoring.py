@@ -12,8 +12,7 @@ from jaxtyping import Array, Float, Int
 from mcsd_jax.core.arrays import as_array, checked_tokens, per_row, standard_promotion
 from mcsd_jax.core.errors import InputTypeError
 from mcsd_jax.core.sampling import Prefix, Sampling, log_probability, policy_logits
-from mcsd_jax.models.prefill import causal
-from mcsd_jax.models.protocol import Model, feed, placement_of, require_model
+from mcsd_jax.models.protocol import Model, causal, feed, placement_of, require_model
 
 _POSITIONS_AT_ONCE = 32
 
@@ -67,7 +66,7 @@ def logprobs(
 
 
 def hidden_states(model: Model, tokens: Int[Array, "batch width"]) -> Float[Array, "batch width hidden"]:
-    return feed(model, placement_of(model).constrain(tokens, "batch"), *causal(*tokens.shape), None).hidden
+    return feed(model, placement_of(model).constrain(tokens, "batch"), causal(*tokens.shape)[0], None, None).hidden
 
 
 def hidden_width(model: Model) -> int:

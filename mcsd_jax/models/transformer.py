@@ -15,10 +15,10 @@ from mcsd_jax.core.errors import InputError
 from mcsd_jax.core.sampling import fit_vocabulary
 from mcsd_jax.core.sharding import Placement
 from mcsd_jax.models.architecture import Architecture, Step
-from mcsd_jax.models.cache.full import Cache, KeyValues
-from mcsd_jax.models.layers.attention import empty_cache
+from mcsd_jax.models.arrangement import Arrangement
+from mcsd_jax.models.cache.memories import StateMemory
 from mcsd_jax.models.layers.block import Block
-from mcsd_jax.models.layers.modules import Linear, Norm, Weights
+from mcsd_jax.models.layers.modules import Declared, Linear, Norm, Weights
 from mcsd_jax.models.protocol import Output
 
 GENERATION = "generation_config"
@@ -76,6 +76,8 @@ class Transformer(nnx.Module):
         self.embedding = Linear(weights, "embedding")
         self.position_embedding = linear("position_embedding")
         self.project_in, self.project_out = linear("project_in"), linear("project_out")
+        by_layer = architecture.layer_embedding
+        self.by_layer = by_layer and Declared(weights, "by_layer", architecture, by_layer.modules(architecture))
         self.blocks = nnx.List(
             Block(weights, f"blocks.{number}", architecture, layer, placement)
             for number, layer in enumerate(architecture.layers)
@@ -96,6 +98,11 @@ class Transformer(nnx.Module):
         return len(self.blocks)
 
     @property
+    def is_recurrent(self) -> bool:
+        """Whether it reads ordinary text faster when its mask is None."""
+        return any(isinstance(each, StateMemory) for each in Arrangement.of(self.architecture, lean=False).members)
+
+    @property
     def dtype(self) -> jnp.dtype:
         return self.embedding.weight.get_value().dtype
 
@@ -108,9 +115,9 @@ class Transformer(nnx.Module):
         self,
         tokens: Int[Array, "batch tokens"],
         positions: Int[Array, "batch tokens"],
-        mask: Bool[Array, "batch tokens tokens"],
-        cache: Cache | None,
-    ) -> tuple[Float[Array, "batch tokens width"], KeyValues]:
+        mask: Bool[Array, "batch tokens tokens"] | None,
+        cache: Any,
+    ) -> tuple[Float[Array, "batch tokens width"], Any]:
         output = self.with_states(tokens, positions, mask, cache, ())
         return output.hidden, output.entries
 
@@ -119,8 +126,8 @@ class Transformer(nnx.Module):
         self,
         tokens: Int[Array, "batch tokens"],
         positions: Int[Array, "batch tokens"],
-        mask: Bool[Array, "batch tokens tokens"],
-        cache: Cache | None,
+        mask: Bool[Array, "batch tokens tokens"] | None,
+        cache: Any,
         layers: tuple[int, ...],
     ) -> Output:
         architecture = self.architecture
@@ -134,13 +141,23 @@ class Transformer(nnx.Module):
         rotaries = dict.fromkeys(layer.mixer.rotary for layer in architecture.layers)
         angles = {rotary: rotary and rotary.angles(positions) for rotary in rotaries}
         run = _run_block_for_gradients if cache is None else _run_block
-        by_layer, states = [], [x]
+        arrangement, embedded = Arrangement.behind(cache, architecture), None
+        if architecture.layer_embedding is not None:
+            embedded = self.placement.constrain(architecture.layer_embedding(self.by_layer, tokens, x), "batch")
+        entries: list[Any] = []
+        states = [x]
         for number, block in enumerate(self.blocks):
-            x, entries = run(block, x, Step(positions, angles[block.layer.mixer.rotary], mask, cache, np.int32(number)))  # type: ignore[arg-type]
-            by_layer.append(jax.tree.map(lambda array: array.astype(self.dtype), entries))
+            donor = (mixer := block.layer.mixer).donor
+            group, place = arrangement.place(cache, number if donor is None else donor)
+            borrowed, own = (
+                None if donor is None else entries[donor],
+                None if embedded is None else embedded[:, :, number],
+            )
+            x, added = run(block, x, Step(positions, angles[mixer.rotary], mask, group, np.int32(place), borrowed, own))  # type: ignore[arg-type]
+            entries.append(added)
             states.append(x)
         hidden = x if self.final_norm is None else self.final_norm(x)
-        return Output(hidden, KeyValues.stack(by_layer), tuple(states[layer] for layer in layers))
+        return Output(hidden, arrangement.stack(entries, self.dtype), tuple(states[layer] for layer in layers))
 
     def embed(self, tokens: Int[Array, "batch tokens"]) -> Float[Array, "batch tokens width"]:
         """Rows of the table of embeddings, with no scale."""
@@ -153,8 +170,13 @@ class Transformer(nnx.Module):
     def uncapped_logits(self, hidden: Float[Array, "batch tokens width"]) -> Float[Array, "batch tokens vocab"]:
         return self._logits(hidden, None)
 
-    def init_cache(self, batch: int, capacity: int) -> Cache:
-        return empty_cache(self.architecture, self.placement, batch, capacity, self.dtype)
+    def init_cache(self, batch: int, capacity: int) -> Any:
+        """One `Cache`, or a tuple of groups if the layers keep different things."""
+        return Arrangement.of(self.architecture, lean=False).empty(batch, capacity, self.dtype, self.placement)
+
+    def lean_cache(self, batch: int, capacity: int) -> Any:
+        """What decoding uses: sliding layers have a group of their own, which holds only their window."""
+        return Arrangement.of(self.architecture, lean=True).empty(batch, capacity, self.dtype, self.placement)
 
     def _logits(self, hidden: Array, cap: float | None) -> Array:
         if self.project_out is not None:

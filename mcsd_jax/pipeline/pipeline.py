@@ -12,7 +12,7 @@ import numpy as np
 from jax.sharding import Mesh
 from tqdm.auto import tqdm
 
-from mcsd_jax.checkpoints.drafters import DrafterFiles
+from mcsd_jax.checkpoints.drafters import DrafterFiles, means_head
 from mcsd_jax.checkpoints.heads import load_head
 from mcsd_jax.checkpoints.identity import weights_digest
 from mcsd_jax.checkpoints.load import Checkpoint, draft_placement
@@ -31,9 +31,11 @@ from mcsd_jax.engine import memory
 from mcsd_jax.engine.batches import cache_slots, length_bucket
 from mcsd_jax.engine.compilation import keep_compiled_programs
 from mcsd_jax.engine.prefixes import PrefixCache
+from mcsd_jax.models.families.wrappers import MEDIA
 from mcsd_jax.models.layout import layout
 from mcsd_jax.models.params import with_weights_of
 from mcsd_jax.models.protocol import Model, placement_of, require_model
+from mcsd_jax.models.shrink import is_int8
 from mcsd_jax.models.transformer import Source
 from mcsd_jax.pipeline.answer import Answer
 from mcsd_jax.pipeline.defaults import Defaults
@@ -118,14 +120,20 @@ class Pipeline:
         tokenizer: Tokenizer | Name | None = None,
         draft_layers: Sequence[int] | None = None,
         draft_rope_theta: float | None = None,
+        int8_target: bool = False,
     ) -> "Pipeline":
         """Load both by hub name or folder. On a mesh the target is split, and so is a large draft.
 
-        The draft may be a small model, or anything that `load_drafter` reads, which takes the last two arguments.
+        Args:
+            draft: a small model, or anything that `load_drafter` reads, such as `"mtp"`.
+            draft_layers, draft_rope_theta: for `load_drafter`.
+            int8_target: as `int8` in `load_model`. The output is then exact for the quantised model.
         """
         # Whatever else can fail does so before the weights are downloaded.
         first, load_draft = Checkpoint.open(target), None
-        drafter = None if draft is None else DrafterFiles.find(draft)
+        drafter = (
+            None if draft is None else DrafterFiles.head_of(first) if means_head(draft) else DrafterFiles.find(draft)
+        )
         if drafter is not None:
             design = drafter.design(first.architecture.shape, draft_layers, draft_rope_theta)
             load_draft = functools.partial(drafter.load, design, dtype=dtype)
@@ -134,7 +142,7 @@ class Pipeline:
         second = None if draft is None or drafter else Checkpoint.open(draft)
         tokenizer = vocabulary.pair_tokenizer(first.source, None if second is None else second.source, tokenizer)
         head = head if isinstance(head, Head | None) else load_head(head)
-        model = first.load(dtype, Placement.on(mesh, axes))
+        model = first.load(dtype, Placement.on(mesh, axes), int8=int8_target)
         if second is not None:
             placement = draft_placement(layout(second.architecture), mesh, axes)
             return cls(model, second.load(dtype, placement), tokenizer, head=head)
@@ -300,7 +308,7 @@ class Pipeline:
         names = {role: model and _source(model).name for role, model in models.items()}
         mesh = placement_of(self.target).mesh
         placing = {"dtype": str(getattr(self.target, "dtype", None)), "mesh": mesh and dict(mesh.shape)}
-        return names | placing | self._digests
+        return names | placing | ({"int8_target": True} if is_int8(self.target) else {}) | self._digests
 
     def encode(
         self,
@@ -357,6 +365,11 @@ class Pipeline:
             raise InputError(
                 f"{name} has token id {outside[0]}, but the model's ids are 0 to {self.target.vocab_size - 1}; "
                 "use the model's own tokenizer, and no padding"
+            )
+        if media := set(_source(self.target).config.get(MEDIA, ())).intersection(tokens):
+            raise InputError(
+                f"{name} has token id {min(media)}, which stands for an image, a video or a sound; "
+                "only the text model is loaded, so leave it out"
             )
         return tokens
 

@@ -18,8 +18,9 @@ from mcsd_jax.core.tree import Tree
 from mcsd_jax.draft.context import Context, roll
 from mcsd_jax.draft.fixed import FixedShape
 from mcsd_jax.draft.growing import TreeDrafter
-from mcsd_jax.models.prefill import Seen, causal
-from mcsd_jax.models.protocol import Model, Output, feed, placement_of
+from mcsd_jax.models.cache import groups
+from mcsd_jax.models.prefill import Seen
+from mcsd_jax.models.protocol import Model, Output, causal, feed, placement_of
 from mcsd_jax.models.scoring import hidden_states
 from mcsd_jax.text.chat import Chat
 
@@ -41,20 +42,26 @@ def estimate_acceptance(target: Model, draft: Model | TreeDrafter, tokenizer: To
     """The mean of `sum(min(p, q))` at temperature 1: enough to tell a good draft from a poor one."""
     if (trained := recorded_acceptance(draft)) is not None:
         return trained
-    answer, placement = Chat(tokenizer, use_template=False).encode(_ANSWER), placement_of(target)
+    answer, placement = sample_text(tokenizer), placement_of(target)
     room = min(target.context_length, getattr(draft, "context_length", 128), 128)
     tokens = np.array([Chat(tokenizer).encode(_QUESTION) + answer], np.int32)[:, -room:]
     with placement.auto_context():
         # Outside `jit` the layers share one small program, which compiles far sooner than a whole model's.
         target, draft = placement.with_auto_axes((target, draft))
         if isinstance(draft, TreeDrafter):
-            output = feed(target, jnp.asarray(tokens), *causal(*tokens.shape), None, draft.layers)
+            output = feed(target, jnp.asarray(tokens), causal(*tokens.shape)[0], None, None, draft.layers)
             roots = np.linspace(max(tokens.shape[1] - len(answer), 0), tokens.shape[1] - 1, _ROOTS).astype(np.int32)
-            overlap = to_host(_drafter_overlap(target, draft.expander, tokens, output._replace(entries=None), roots))
+            output = output if draft.expander.reads_cache else output._replace(entries=None)
+            overlap = to_host(_drafter_overlap(target, draft.expander, tokens, output, roots))
         else:
             hidden = [hidden_states(model, jnp.asarray(tokens)) for model in (target, draft)]
             overlap = to_host(_overlap(target, draft, *hidden))[0, -len(answer) :]
     return float(np.nan_to_num(overlap).mean())
+
+
+def sample_text(tokenizer: Tokenizer) -> list[int]:
+    """Real text to time calls on, since random tokens would wake other experts."""
+    return Chat(tokenizer, use_template=False).encode(_ANSWER)
 
 
 def recorded_acceptance(draft: Any) -> float | None:
@@ -63,12 +70,12 @@ def recorded_acceptance(draft: Any) -> float | None:
     return None if source is None else source.config.get(OURS, {}).get("acceptance")
 
 
-def trial_context(target: Model, text: Prefix) -> Context:
+def trial_context(target: Model, text: Prefix, cache: Any) -> Context:
     """For a drafter that runs outside a decoder: at temperature 1, and stopping as soon as it may."""
     batch = len(text.length)
     dice = functools.partial(roll, jax.random.split(jax.random.key(0), batch), jnp.zeros(batch, jnp.int32))
     sampling, no_risk = jax.tree.map(jnp.asarray, Sampling().for_batch(batch)), jnp.full(batch, -1.0)
-    return Context(target, None, text, jnp.ones(batch, bool), sampling, no_risk, Drawing.WITHOUT_REPLACEMENT, dice)
+    return Context(target, cache, text, jnp.ones(batch, bool), sampling, no_risk, Drawing.WITHOUT_REPLACEMENT, dice)
 
 
 @jax.jit
@@ -82,9 +89,14 @@ def _drafter_overlap(
     target: Model, expander: Any, tokens: Int[Array, "1 width"], output: Output, roots: Int[Array, "roots"]
 ) -> Float[Array, "roots"]:
     drafter = TreeDrafter(expander, FixedShape(None, 1, Tree.chain(1), False))
-    tokens, (hidden, _, states) = jax.tree.map(lambda array: jnp.repeat(array, len(roots), axis=0), (tokens, output))
+    tokens, hidden, states = groups.repeated((tokens, output.hidden, output.states), len(roots))
+    cache = None
+    if output.entries is not None:
+        cache = groups.append(target.init_cache(1, tokens.shape[1]), output.entries, roots[-1:])
+        cache = groups.with_lengths(groups.repeated(cache, len(roots)), roots)
     text = Prefix(tokens, roots + 1, roots + 1)
     seen = Seen(target, text, causal(*tokens.shape)[0], roots, hidden, states)
-    proposal, _ = drafter.propose(drafter.observe(drafter.init(*tokens.shape), seen), trial_context(target, text))
+    state = drafter.observe(drafter.init(*tokens.shape), seen)
+    proposal, _ = drafter.propose(state, trial_context(target, text, cache))
     p = jax.nn.softmax(target.logits(output.hidden[:, roots])[0].astype(jnp.float32))
     return jnp.minimum(p, proposal.q[:, 0]).sum(-1)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -15,16 +16,14 @@ from mcsd_jax.core.timing import seconds_of
 from mcsd_jax.core.tree import DynamicTree
 from mcsd_jax.draft.dynamic import DynamicShape
 from mcsd_jax.draft.growing import TreeDrafter
-from mcsd_jax.models.cache.full import Cache
 from mcsd_jax.models.cache.groups import with_lengths
-from mcsd_jax.models.prefill import Seen, causal
-from mcsd_jax.models.protocol import Model, feed, placement_of
+from mcsd_jax.models.prefill import Seen
+from mcsd_jax.models.protocol import Model, cache_of, causal, feed, placement_of
 from mcsd_jax.models.scoring import hidden_width
-from mcsd_jax.models.shrink import keep_layers
 from mcsd_jax.models.transformer import Transformer
 from mcsd_jax.planning.agreement import trial_context
 
-_CONTEXT, _LEVELS_TIMED = 128, 4
+_CONTEXT, _LEVELS_TIMED, _MOST_LAYERS = 128, 4, 6
 _BYTES_TIMED = 2**28  # enough weights that starting a call is a small part of it
 
 
@@ -32,16 +31,19 @@ class Call:
     """A model's call on `width` tokens a row. A few layers are timed, and stand for them all.
 
     Args:
+        text: tokens to feed, each row from another place in it.
         logits: whether the call goes on to the output layer and a draw, as all but a prefill's do.
         share: the part of the model that `model` is, if `few_layers` has cut it already.
     """
 
-    def __init__(self, model: Model, *, batch: int, width: int, logits: bool = True, share: float = 1.0) -> None:
+    def __init__(
+        self, model: Model, text: Sequence[int], *, batch: int, width: int, logits: bool = True, share: float = 1.0
+    ) -> None:
         model, own_share = few_layers(model)
         self._share, self._placement = share * own_share, placement_of(model)
         # Flattened once, or walking the model would be timed too.
         leaves, structure = jax.tree.flatten(self._placement.with_auto_axes(model))
-        tokens = np.random.default_rng(0).integers(model.vocab_size, size=(batch, width), dtype=np.int32)
+        tokens = np.resize(np.array(text, np.int32), (batch, width))
         with self._placement.auto_context():
             self._body = functools.partial(_body, structure, leaves, tokens, _cache(structure, leaves, batch))
             hidden = self._body()
@@ -86,22 +88,31 @@ class DrafterCalls:
 
 
 def few_layers(model: Model) -> tuple[Model, float]:
-    """A model to time in place of `model`, and its share of the layers."""
+    """A model to time in place of `model`, and its share of the layers' weights.
+
+    It has the first layers, whose inputs and so whose routing are the real ones, and if it can one of each kind.
+    """
     if not isinstance(model, Transformer):
         return model, 1.0
-    layer_bytes, total = sum(array.nbytes for array in jax.tree.leaves(model.blocks[0])), len(model.blocks)
-    count = min(max(_BYTES_TIMED * model.placement.model_ways // layer_bytes, 2), 6, total)
-    return keep_layers(model, count), count / total
+    layers, sizes = model.architecture.layers, [sum(a.nbytes for a in jax.tree.leaves(each)) for each in model.blocks]
+    kinds = [(layer.mixer.memory(model.architecture, lean=True), layer.feed_forward) for layer in layers[:_MOST_LAYERS]]
+    enough = max(_BYTES_TIMED * model.placement.model_ways // sizes[0], 2, 1 + max(map(kinds.index, kinds)))
+    count = min(enough, len(kinds))
+    architecture = dataclasses.replace(model.architecture, layers=layers[:count])
+    return Transformer(architecture, model.weights, model.source, model.placement), sum(sizes[:count]) / sum(sizes)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 2))
-def _cache(structure: Any, leaves: list[Array], batch: int) -> Cache:
-    cache = jax.tree.unflatten(structure, leaves).init_cache(batch, 2 * _CONTEXT)
-    return with_lengths(cache, jnp.full(batch, _CONTEXT, jnp.int32))
+def _cache(structure: Any, leaves: list[Array], batch: int) -> Any:
+    return _used_cache(jax.tree.unflatten(structure, leaves), batch)
+
+
+def _used_cache(model: Model, batch: int) -> Any:
+    return with_lengths(cache_of(model, batch, 2 * _CONTEXT), jnp.full(batch, _CONTEXT, jnp.int32))
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _body(structure: Any, leaves: list[Array], tokens: Int[Array, "batch width"], cache: Cache) -> Array:
+def _body(structure: Any, leaves: list[Array], tokens: Int[Array, "batch width"], cache: Any) -> Array:
     offsets, mask = causal(*tokens.shape)
     return feed(jax.tree.unflatten(structure, leaves), tokens, _CONTEXT + offsets, mask, cache).hidden
 
@@ -114,8 +125,10 @@ def _output(structure: Any, leaves: list[Array], hidden: Float[Array, "batch wid
 
 @functools.partial(jax.jit, static_argnums=(0, 2))
 def _drafter_state(structure: Any, leaves: list[Array], batch: int) -> Any:
-    state = jax.tree.unflatten(structure, leaves)[1].init(batch, 2 * _CONTEXT)
-    return with_lengths(state, jnp.full(batch, _CONTEXT - 1 - _LEVELS_TIMED, jnp.int32))
+    """The target's cache, if the drafter reads it, and the drafter's own state."""
+    target, expander = jax.tree.unflatten(structure, leaves)
+    state = with_lengths(expander.init(batch, 2 * _CONTEXT), jnp.full(batch, _CONTEXT - 1 - _LEVELS_TIMED, jnp.int32))
+    return _used_cache(target, batch) if expander.reads_cache else None, state
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -130,7 +143,8 @@ def _drafter_round(
         target, text, positions, jnp.full(batch, _LEVELS_TIMED, jnp.int32), states, (states,) * len(expander.layers)
     )
     drafter = TreeDrafter(expander, dataclasses.replace(shape, min_depth=depth))
-    return drafter.propose(expander.observe(state, seen), trial_context(target, text))[0].tokens
+    cache, own = state
+    return drafter.propose(expander.observe(own, seen), trial_context(target, text, cache))[0].tokens
 
 
 @jax.jit

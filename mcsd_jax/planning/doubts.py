@@ -23,7 +23,7 @@ class Doubts:
         self._said: set[str] = set()
 
     def with_thinking_on(self) -> None:
-        if not self._is_ours:
+        if not self._is_ours and self._network is not None and self._network.layers:  # a maker's own has seen both
             self._warn(
                 "thinking",
                 "may have been trained with thinking off, as many are, and then gains far less with it on; if so, "

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import statistics
 from collections.abc import Callable
@@ -23,10 +24,10 @@ from mcsd_jax.kernels.folders import cache_folder
 from mcsd_jax.models.protocol import Model, devices_of, placement_of, platform_of
 from mcsd_jax.models.shrink import quantize
 from mcsd_jax.models.transformer import Transformer
-from mcsd_jax.planning.agreement import estimate_acceptance
+from mcsd_jax.planning.agreement import estimate_acceptance, sample_text
 from mcsd_jax.planning.costs import Call, DrafterCalls, few_layers
 
-_METHOD = 2  # raised when what is measured, or the code that runs it, changes: older measurements are then not found
+_METHOD = 3  # raised when what is measured, or the code that runs it, changes: older measurements are then not found
 _LARGEST_TREE = 64
 _SECONDS_FOR_WIDER_TREES = 15.0
 
@@ -75,16 +76,17 @@ def measurement(
 def measure(target: Model, draft: Model | TreeDrafter, tokenizer: Tokenizer, batch: int) -> Measurement:
     """Times ever wider trees, until they get dear or time runs out."""
     watch, acceptance = Stopwatch(), estimate_acceptance(target, draft, tokenizer)
-    calls: dict[tuple[str, int], Callable[[], float]] = {("target", 1): Call(target, batch=batch, width=1)}
+    call = functools.partial(Call, text=sample_text(tokenizer), batch=batch)
+    calls: dict[tuple[str, int], Callable[[], float]] = {("target", 1): call(target, width=1)}
     size = max(platform_of(target).free_width * placement_of(target).data_ways // batch, 2)
     while True:
-        calls["target", size] = Call(target, batch=batch, width=size)
+        calls["target", size] = call(target, width=size)
         plain, tree = map(min, in_turns({width: calls["target", width] for width in (1, size)}, 3).values())
         if agreed(2 * size > _LARGEST_TREE or tree > 1.7 * plain or watch.seconds() > _SECONDS_FOR_WIDER_TREES):
             break
         size *= 2
     if size >= 8:  # the step from cheap to dear often lies between two powers of two
-        calls["target", 3 * size // 4] = Call(target, batch=batch, width=3 * size // 4)
+        calls["target", 3 * size // 4] = call(target, width=3 * size // 4)
     widths = {beam_for(2), beam_for(size)}
     if isinstance(draft, TreeDrafter):
         for width in widths:
@@ -94,7 +96,7 @@ def measure(target: Model, draft: Model | TreeDrafter, tokenizer: Tokenizer, bat
         cut, share = few_layers(draft)
         drafts = {"draft": cut} | ({"int8_draft": quantize(cut)} if isinstance(cut, Transformer) else {})
         for width in widths:
-            calls |= {(name, width): Call(each, batch=batch, width=width, share=share) for name, each in drafts.items()}
+            calls |= {(name, width): call(each, width=width, share=share) for name, each in drafts.items()}
     seconds: dict[str, Any] = {"target": {}, "draft": {}, "int8_draft": {}, "round": {}}
     for (name, width), times in in_turns(calls, 7).items():
         seconds[name][width] = statistics.median(times)

@@ -129,11 +129,13 @@ class Chat:
 
     def _with_readable_parts(self, message: Message) -> Message:
         """Content in parts is joined for a template that reads only strings, and would print the list."""
-        if not isinstance(parts := message.get("content"), list | tuple):
-            return message
-        texts = [part.get("text") if isinstance(part, Mapping) else part for part in parts]
-        if not all(isinstance(text, str) for text in texts):
+        parts = message.get("content")
+        listed = parts if isinstance(parts, list | tuple) else ()
+        texts = [part.get("text") if isinstance(part, Mapping) else part for part in listed]
+        if message.get("images") or not all(isinstance(text, str) for text in texts):
             raise InputError("a message has a part that is not text, such as an image; these models read only text")
+        if listed is not parts:
+            return message
         before, after = self._around_mark([{"role": "user", "content": [{"type": "text", "text": _MARK}]}])
         reads_parts = (before or after) and "'type'" not in before and '"type"' not in before
         return message if reads_parts else {**message, "content": "\n".join(texts)}  # type: ignore[arg-type]

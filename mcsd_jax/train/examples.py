@@ -21,8 +21,7 @@ from mcsd_jax.draft.context import draft_distribution
 from mcsd_jax.draft.head import embedding_of
 from mcsd_jax.files.text import replacing
 from mcsd_jax.models.cache.groups import with_pending
-from mcsd_jax.models.prefill import causal
-from mcsd_jax.models.protocol import Model, feed, placement_of
+from mcsd_jax.models.protocol import Model, causal, feed, placement_of
 from mcsd_jax.models.scoring import hidden_states
 from mcsd_jax.verify.base import ratio
 
@@ -129,8 +128,8 @@ def _label(
     """One answer's examples, and which of them count."""
 
     def run(target: Model, draft: Model, answer: Answers, sampling: Sampling, key: Array) -> tuple[Examples, Array]:
-        positions, mask = causal(*answer.sequences.shape)
-        hidden, entries, _ = feed(draft, answer.sequences, positions, mask, None)
+        positions, _ = causal(*answer.sequences.shape)
+        hidden, entries, _ = feed(draft, answer.sequences, positions, None, None)
         parents = answer.before_each_token(hidden)
         draft_logits, target_logits = draft.logits(parents), answer.logits(target)
         greedy = dataclasses.replace(sampling, temperature=jnp.zeros(1))

@@ -14,8 +14,7 @@ from mcsd_jax.core.subset import columns_of
 from mcsd_jax.draft.eagle3 import Eagle3
 from mcsd_jax.kernels.products import linear
 from mcsd_jax.models.architecture import States
-from mcsd_jax.models.prefill import causal
-from mcsd_jax.models.protocol import Model
+from mcsd_jax.models.protocol import Model, causal
 from mcsd_jax.models.scoring import map_positions
 
 Heads = Float[Array, "batch heads tokens dim"]
@@ -111,7 +110,8 @@ def unroll(
     features, (positions, _) = drafter.features(states), causal(*tokens.shape)
 
     def heads(block: Any, inputs: States, positions: Array) -> tuple[Heads, Heads, Heads]:
-        return block.layer.mixer.heads(block, inputs, block.layer.mixer.rotary.angles(positions))
+        mixer, angles = block.layer.mixer, block.layer.mixer.rotary.angles(positions)
+        return mixer.queries(block, inputs, angles)[0], *mixer.key_values(block, inputs, angles)
 
     def only_entries(_: int, block: Any, inputs: States) -> tuple[States, Any]:
         return features, heads(block, inputs, positions)[1:]

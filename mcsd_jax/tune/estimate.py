@@ -23,6 +23,7 @@ from mcsd_jax.kernels.platforms import Platform
 from mcsd_jax.models.protocol import placement_of, platform_of
 from mcsd_jax.pipeline.job import Job
 from mcsd_jax.pipeline.pipeline import Pipeline
+from mcsd_jax.planning.agreement import sample_text
 from mcsd_jax.planning.costs import Call, DrafterCalls
 from mcsd_jax.tune.replay import replay
 
@@ -70,7 +71,7 @@ class Estimator:
     def time(self, plans: Sequence[Plan], repeats: int = 25) -> dict[str, list[float]]:
         """The cost of every call that these plans may make. A prefill's is per token."""
         calls: dict[str, Callable[[], float]] = {}
-        chunk = self._platform.prefill_chunk(1)
+        chunk, text = self._platform.prefill_chunk(1), sample_text(self.pipeline.tokenizer)
         for plan in plans:
             if (drafter := self._drafter(plan)) and (names := _names(plan, drafter))[_LEVEL] not in calls:
                 timed = DrafterCalls(self.pipeline.target, drafter, batch=self.batch, width=drafter.shape.fed)
@@ -78,7 +79,7 @@ class Estimator:
             for role, (model, widths) in self._models(plan).items():
                 shapes = {f"{role}, {width}": (self.batch, width, True) for width in widths}
                 for name, (batch, width, logits) in (shapes | {f"{role}, {PREFILL}": (1, chunk, False)}).items():
-                    calls[name] = calls.get(name) or Call(model, batch=batch, width=width, logits=logits)
+                    calls[name] = calls.get(name) or Call(model, text, batch=batch, width=width, logits=logits)
         return {
             name: [each / chunk for each in seconds] if name.endswith(PREFILL) else seconds
             for name, seconds in in_turns(calls, repeats).items()

@@ -31,9 +31,10 @@ from mcsd_jax.decode.state import Rows, State
 from mcsd_jax.draft.base import Drafter
 from mcsd_jax.draft.context import Context, Request, Tokens
 from mcsd_jax.engine.batches import prompt_keys
+from mcsd_jax.models.cache import groups
 from mcsd_jax.models.cache.full import Cache, KeyValues
-from mcsd_jax.models.prefill import Seen
-from mcsd_jax.models.protocol import Model, placement_of
+from mcsd_jax.models.prefill import Reading, Seen
+from mcsd_jax.models.protocol import Model, cache_of, feed, placement_of
 from mcsd_jax.verify import VERIFIERS, Verifier, naive
 from mcsd_jax.verify.base import residual, without
 
@@ -116,7 +117,10 @@ class _Script:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class _Shown(Drafter):
-    """Shows `other` the real target, and the states that it had along the answers, in the place of the script's."""
+    """Shows `other` the real target, and the states that it had along the answers, in the place of the script's.
+
+    If it reads the target's cache, the target has to run along the answers again, to fill one.
+    """
 
     other: Drafter
     target: Model
@@ -127,10 +131,13 @@ class _Shown(Drafter):
     depth = property(lambda self: self.other.depth)  # type: ignore[assignment]
 
     def init(self, batch: int, capacity: int) -> Any:
-        return self.other.init(batch, capacity)
+        reads_cache = getattr(self.other.reader, "reads_cache", False)
+        return Reading(
+            cache_of(self.target, batch, capacity) if reads_cache else None, self.other.init(batch, capacity)
+        )
 
     def propose(self, state: Any, context: Context) -> tuple[Proposal, Any]:
-        return self.other.propose(state, dataclasses.replace(context, target=self.target, cache=None))
+        return self.other.propose(state.draft, dataclasses.replace(context, target=self.target, cache=state.cache))
 
     def observe(self, state: Any, seen: Seen) -> Any:
         # A prefill may take one row at a time. Any answer that begins with a row's text has that row's states.
@@ -138,7 +145,11 @@ class _Shown(Drafter):
         later = jnp.arange(width) >= seen.text.length[:, None, None]
         rows = ((seen.text.tokens[:, None, :width] == self.sequences) | later).all(-1).argmax(-1)
         states, hidden = unpacked(self.states[rows[:, None], seen.positions], len(self.other.layers))
-        return self.other.observe(state, seen._replace(target=self.target, hidden=hidden, states=tuple(states)))
+        if (cache := state.cache) is not None:
+            tokens = jnp.take_along_axis(seen.text.tokens, seen.positions, axis=1, mode="clip")
+            cache = groups.append(cache, feed(self.target, tokens, seen.positions, None, cache).entries, seen.counts)
+        seen = seen._replace(target=self.target, hidden=hidden, states=tuple(states))
+        return Reading(cache, self.other.observe(state.draft, seen))
 
 
 def _hindsight(

@@ -58,7 +58,8 @@ def error_of(drafter, target, expected):
     assert found[0].sum(0).min() >= 3 and found[0, :, 0].sum() > found[0, :, -1].sum(), "some rounds must end early"
     ids = COVERED if expected.shape[-1] == len(COVERED) else np.arange(16)
     np.testing.assert_allclose(q[found][:, ids].sum(-1), 1, atol=1e-5)
-    return np.abs(np.log(q[..., ids]) - np.asarray(jax.nn.log_softmax(expected)))[found].max()
+    ours, theirs = (np.log(np.maximum(each, 1e-30)) for each in (q[..., ids], np.asarray(jax.nn.softmax(expected))))
+    return np.abs(ours - theirs)[found].max()
 
 
 @pytest.fixture(scope="module")

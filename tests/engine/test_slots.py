@@ -16,7 +16,7 @@ import mcsd_jax as mcsd
 from mcsd_jax.engine.prefixes import PrefixCache
 from mcsd_jax.kernels.platforms import ACCELERATOR, Platform
 from mcsd_jax.models.prefill import Reading
-from tests import drafters, logged, tiny
+from tests import drafters, families, logged, tiny
 
 END = 250
 SHARED = np.random.default_rng(0).integers(200, size=1500).tolist()
@@ -91,6 +91,8 @@ class Summing(mcsd.Expander):
 
 @functools.cache
 def pipeline_with(kind):
+    if kind in families.CONFIGS:
+        return mcsd.Pipeline(*(families.model(kind, noise, context=600) for noise in (0, 0.15)), tiny.tokenizer())
     placing = {"mesh": mcsd.make_mesh(data=2, model=2)} if kind == "mesh" else None
     settings = {"context": 600} | ({"model_type": "mistral", "sliding_window": 5} if kind == "sliding" else {})
     target = tiny.model(placing=placing, **settings)
@@ -107,10 +109,18 @@ ARRIVALS = st.lists(
     min_size=3,
     max_size=7,
 )
-SLOWLY = ("own", "eagle3", "dspark", "sliding", "mesh", "look-up", "accelerator")
+SLOWLY = ("own", "eagle3", "dspark", "sliding", "mesh", "look-up", "accelerator", "qwen3.5")
+THOROUGHLY = ("qwen3.5-moe", "gemma4", "gemma4-moe", "qwen3-moe", "mixtral", "smollm3")
 
 
-@pytest.mark.parametrize("kind", ["model", *(pytest.param(kind, marks=pytest.mark.slow) for kind in SLOWLY)])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "model",
+        *(pytest.param(kind, marks=pytest.mark.slow) for kind in SLOWLY),
+        *(pytest.param(kind, marks=pytest.mark.thorough) for kind in THOROUGHLY),
+    ],
+)
 def test_every_row_gets_what_it_gets_alone_whatever_the_slots_and_hits(kind, monkeypatch):
     pipeline, hits = pipeline_with(kind), []
     settings = {"tree": "2x1", "lookup": kind == "look-up", "temperature": 1, "max_new_tokens": 12, "eos_ids": [3]}

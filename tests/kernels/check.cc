@@ -61,11 +61,12 @@ struct Held {
   }
 };
 
-template <class Format>
+template <class Format, class Weights = Format, class Inputs = Format>
 void check_linear(Size tokens, Size rows, Size width, bool spoilt) {
   std::vector<float> inputs = noise(tokens * width, spoilt), outputs(tokens * rows, 1e9);
-  Held<Format> weight(noise(rows * width, spoilt), width), rounded(inputs, width);
-  const float* scales = std::is_same_v<Format, Int8> ? weight.scales.data() : nullptr;
+  Held<Weights> weight(noise(rows * width, spoilt), width);
+  Held<Inputs> rounded(inputs, width);
+  const float* scales = std::is_same_v<Weights, Int8> ? weight.scales.data() : nullptr;
   Pool pool;
   Linear<Format>{inputs.data(), weight.stored.data(), scales, outputs.data(), tokens, rows, width}.run(pool);
   for (Size at = 0; at < tokens * rows; ++at) {
@@ -98,7 +99,8 @@ void check_attention(Size dim, bool spoilt) {
     values.emplace_back(noise(batch * heads * count * dim, spoilt), dim);
   }
   Size columns = slots[1] + tokens;
-  std::vector<int32_t> lengths{int32_t(between(0, slots[0])), int32_t(slots[0])}, firsts(batch * tokens);
+  std::vector<int32_t> lengths{int32_t(between(0, slots[0])), int32_t(between(slots[0], 3 * slots[0]))};  // one wraps
+  std::vector<int32_t> firsts(batch * tokens);
   for (int32_t& first : firsts) first = between(-30, 40);
   auto visible = std::make_unique<bool[]>(batch * tokens * columns);
   for (Size at = 0; at < batch * tokens * columns; ++at)
@@ -118,8 +120,10 @@ void check_attention(Size dim, bool spoilt) {
     double mass = 0;
     for (int i = 0; i < 3; ++i) {
       for (Size slot = 0; slot < slots[i]; ++slot) {
-        if (i ? !visible[token * columns + (i - 1) * slots[1] + slot] : slot < firsts[token] || slot >= lengths[row])
-          continue;
+        Size position = slot;
+        while (position + slots[0] < lengths[row]) position += slots[0];
+        bool is_cached = position >= firsts[token] && position < lengths[row];
+        if (i ? !visible[token * columns + (i - 1) * slots[1] + slot] : !is_cached) continue;
         Size at = (head * slots[i] + slot) * dim;
         double score = 0;
         for (Size d = 0; d < dim; ++d) score += queries[query * dim + d] * keys[i].exact[at + d];
@@ -147,5 +151,7 @@ void check() {
 
 int main() {
   check<Float32>(), check<BFloat16>(), check<Int8>();
+  for (Size tokens = 1; tokens < 40; tokens += 2)
+    check_linear<WidenedInt8, Int8, Float32>(tokens, between(1, 200), between(1, 140), tokens % 3 == 0);
   std::printf("%ld compared, %ld wrong\n", compared, wrong);
 }

@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mcsd_jax as mcsd
+from mcsd_jax.kernels.grouped import grouped_linear
 from mcsd_jax.kernels.norm import rms_norm
 from mcsd_jax.kernels.products import linear, quantize
 from tests import tiny
@@ -50,6 +51,19 @@ def test_values_that_are_not_finite_reach_their_own_outputs_and_no_others(jit, d
         np.isfinite(outputs[0]), np.outer(np.isfinite(inputs[0]).all(1), np.isfinite(weight).all(1))
     )
     np.testing.assert_allclose(outputs, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@settings(max_examples=12)
+@given(chosen=st.lists(st.integers(0, 4), min_size=1, max_size=5), rows=st.sampled_from([3, 23]))
+def test_each_row_meets_only_its_own_expert(jit, dtype, chosen, rows):
+    random, experts = np.random.default_rng(0), np.sort(np.resize(chosen, rows))
+    inputs, weight = random.standard_normal((rows, 70), np.float32), random.standard_normal((5, 9, 70), np.float32)
+    weight[np.setdiff1d(range(5), experts)] = np.nan
+    weight, gain = held_as(weight, dtype)
+    exact = np.float64(weight) * (1 if gain is None else gain[..., None])
+    expected = np.einsum("ri,roi->ro", np.float64(inputs.astype(dtype) if gain is None else inputs), exact[experts])
+    np.testing.assert_allclose(jit(grouped_linear)(inputs, experts, weight, gain), expected, rtol=1e-5, atol=3e-5)
 
 
 @pytest.mark.parametrize(("dtype", "width"), [(jnp.bfloat16, 37), (jnp.float32, 3), (jnp.float32, 64)])

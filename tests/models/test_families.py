@@ -1,25 +1,14 @@
-import json
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import mcsd_jax as mcsd
-from mcsd_jax.core.proposal import Kind, Proposal
-from mcsd_jax.decode.score import score_tree
-from mcsd_jax.models.prefill import prefill
-from tests import tiny
-from tests.fixtures.make_fixtures import CONFIGS, FOLDER, SAMPLED_IDS, TOKENS
+from tests import families, tiny
+from tests.families import OUTPUTS, SHAPES, tensors
+from tests.fixtures.make_fixtures import CONFIGS, SAMPLED_IDS, TOKENS
 
-SHAPES = json.loads((FOLDER / "tensor_shapes.json").read_text())
-with np.load(FOLDER / "transformers_outputs.npz") as stored:
-    OUTPUTS = dict(stored)
 ONE_OF_EACH = ["llama-3", "mistral", "qwen2", "qwen3", "gemma2", "gemma3", "opt-350m", "gpt2"]
-
-
-def tensors(name):
-    return {key: tiny.tensor(key, shape) for key, shape in SHAPES[name].items()}
 
 
 @pytest.mark.parametrize("name", CONFIGS)
@@ -28,33 +17,16 @@ def test_logits_equal_those_of_transformers(name, tmp_path):
     np.testing.assert_allclose(mcsd.logits(model, TOKENS), OUTPUTS[name], atol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["llama", "opt-350m", "gpt2"])
+@pytest.mark.parametrize("name", ["llama", "opt-350m", "gpt2", "gemma4-moe"])
 def test_params_come_back_as_they_went_in(name):
     back = mcsd.to_params(mcsd.from_params(CONFIGS[name], tensors(name)))
     assert back.keys() == SHAPES[name].keys()
     assert all(np.array_equal(back[key], array) for key, array in tensors(name).items())
 
 
-@pytest.mark.parametrize("name", ONE_OF_EACH)
+@pytest.mark.parametrize("name", ONE_OF_EACH + families.EVERY_KIND + families.FURTHER)
 def test_tree_logits_equal_those_of_each_path_alone(name):
-    """The tree has more nodes than the sliding windows have positions."""
-    model, parents = mcsd.from_params(CONFIGS[name], tensors(name)), mcsd.Tree.parse("2x2x1x1x1").parents
-    prefix, tokens, paths = TOKENS[0, :6], np.random.default_rng(0).integers(24, size=len(parents)), [[0]]
-    for node, parent in enumerate(parents[1:], 1):
-        paths.append([*paths[parent], node])
-    ancestors = np.array([np.isin(range(len(parents)), path) for path in paths])
-    proposal = Proposal(
-        tokens[None], np.array([parents]), np.full((1, len(parents)), Kind.FIXED), ancestors[None], None
-    )
-
-    @jax.jit
-    def score(model, proposal):
-        return score_tree(model, prefill(model, jnp.asarray(prefix[None]), jnp.array([6]), 16)[0], proposal).logits[0]
-
-    alone = np.asarray(mcsd.logits(model, [np.resize([*prefix, *tokens[path]], 12) for path in paths]))
-    np.testing.assert_allclose(
-        score(model, proposal), [alone[n, 5 + len(path)] for n, path in enumerate(paths)], atol=1e-4
-    )
+    assert families.tree_error(name) < 1e-4
 
 
 @pytest.mark.parametrize(("target", "draft"), list(zip(ONE_OF_EACH, ONE_OF_EACH[1:] + ONE_OF_EACH[:1], strict=True)))

@@ -97,6 +97,6 @@ def test_real_measurement_times_every_call_and_tells_a_useless_draft(folders, pi
 
 
 def test_cost_of_a_call_scales_its_timed_layers_to_all_and_leaves_out_the_round_trip(monkeypatch):
-    call, clock = costs.Call(tiny.model(layers=12), batch=1, width=2), iter([9.0, 1.0, 4.0, 1.5])
+    call, clock = costs.Call(tiny.model(layers=12), [1, 2], batch=1, width=2), iter([9.0, 1.0, 4.0, 1.5])
     monkeypatch.setattr(costs, "seconds_of", lambda function: next(clock))  # a warm-up, nothing, 6 layers, the output
     assert call() == 2 * (4 - 1) + (1.5 - 1)

@@ -17,8 +17,8 @@ struct Attention {
 
   const float* queries;  // [batch, kv_heads, group, tokens, dim], scaled
   KeyValues cached, pending, own;
-  const int32_t* firsts;   // [batch, tokens]: the first cached slot that each token sees
-  const int32_t* lengths;  // [batch]: the cached slots in use
+  const int32_t* firsts;   // [batch, tokens]: the first cached position that each token sees
+  const int32_t* lengths;  // [batch]: the positions cached, each in the slot of its remainder
   const bool* visible;     // [batch, tokens, pending slots + own slots]
   float softcap;           // 0 for none
   float* outputs;          // like the queries
@@ -58,7 +58,7 @@ struct Attention {
     std::fill_n(memory, room, Floats{});
     Block block{memory, memory + kKeys * n, {}};
     Query asked[kQueries];
-    Size length = std::clamp<Size>(lengths[row], 0, cached.slots), earliest = length;
+    Size length = std::max<Size>(lengths[row], 0), earliest = length;
     for (Size q = 0; q < count; ++q) {
       Floats* vector = memory + 2 * (kKeys + q) * n;
       asked[q] = {row * tokens + (first_query + q) % tokens, vector, vector + n};
@@ -69,8 +69,8 @@ struct Attention {
     auto read = [&](const KeyValues& source, Size begin, Size end, auto sees) {
       for (Size slot = begin; slot < end; slot += kKeys) {
         int size = std::min<Size>(kKeys, end - slot);
-        for (int k = 0; k < size; ++k) {
-          Size at = (head * source.slots + slot + k) * dim;
+        for (Size k = 0, held = slot % source.slots; k < size; ++k, held = held + 1 < source.slots ? held + 1 : 0) {
+          Size at = (head * source.slots + held) * dim;
           widen(source.keys + at, block.keys + k * n);
           widen(source.values + at, block.values + k * n);
         }
@@ -82,6 +82,7 @@ struct Attention {
       }
     };
     Size columns = pending.slots + own.slots;
+    earliest = std::max(earliest, length - cached.slots);
     read(cached, earliest, length, [&](Size token, int slot) { return slot >= firsts[token]; });
     read(pending, 0, pending.slots, [&](Size token, Size slot) { return visible[token * columns + slot]; });
     read(own, 0, own.slots, [&](Size token, Size slot) { return visible[token * columns + pending.slots + slot]; });

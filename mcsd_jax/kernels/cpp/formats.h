@@ -83,4 +83,16 @@ struct Int8 {
   }
 };
 
+// Weights that are only held as int8. The inputs stay floats.
+struct WidenedInt8 {
+  using Stored = int8_t;
+  using Operand = Floats;
+  using Sum = Floats;
+  static constexpr int kParts = 4;
+
+  static INLINE Operand widen(Bits stored, int part) {
+    return __builtin_convertvector(Ints(stored << (24 - 8 * part)) >> 24, Floats);
+  }
+};
+
 }  // namespace mcsd

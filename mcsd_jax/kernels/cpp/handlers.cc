@@ -43,6 +43,26 @@ ffi::Error linear(ffi::ThreadPool pool, F32 inputs, Any weight, F32 scales, ffi:
   return ffi::Error::Success();
 }
 
+// Each run of tokens with one expert is a product with that expert's matrix.
+ffi::Error grouped(ffi::ThreadPool pool, F32 inputs, S32 experts, Any weight, F32 gains, ffi::Result<F32> outputs) {
+  Size tokens = inputs.dimensions()[0], width = inputs.dimensions()[1], rows = outputs->dimensions()[1];
+  const int32_t* chosen = experts.typed_data();
+  auto run = [&](auto format) {
+    using Format = decltype(format);
+    for (Size first = 0, end = 0; first < tokens; first = end) {
+      while (end < tokens && chosen[end] == chosen[first]) ++end;
+      Size row = std::clamp<Size>(chosen[first] * rows, 0, weight.element_count() / width - rows);
+      const float *given = inputs.typed_data() + first * width,
+                  *scales = gains.element_count() ? gains.typed_data() + row : nullptr;
+      float* found = outputs->typed_data() + first * rows;
+      Linear<Format>{given, stored<Format>(weight) + row * width, scales, found, end - first, rows, width}.run(pool);
+    }
+  };
+  if (weight.element_type() != ffi::S8) return with_floats(weight, run);
+  run(WidenedInt8{});
+  return ffi::Error::Success();
+}
+
 ffi::Error norm(F32 inputs, Any weight, float epsilon, float offset, ffi::Result<F32> outputs) {
   Size width = weight.element_count(), rows = inputs.element_count() / width;
   return with_floats(weight, [&](auto format) {
@@ -94,11 +114,27 @@ ffi::Error write_slots(Any slots, Any added, S32 starts, ffi::Result<Any> writte
   return ffi::Error::Success();
 }
 
+// As `write_slots`, for a ring, and for only each row's first `counts` tokens.
+ffi::Error write_around(Any ring, Any added, S32 starts, S32 counts, ffi::Result<Any> written) {
+  auto shape = ring.dimensions();
+  Size tokens = added.dimensions()[3], bytes = shape[4] * ffi::ByteWidth(ring.element_type());
+  for (Size head = 0; head < shape[0] * shape[1] * shape[2]; ++head) {
+    Size row = head / shape[2] % shape[1], start = std::max(starts.typed_data()[row], 0);
+    for (Size token = 0; token < std::min<Size>(counts.typed_data()[row], tokens); ++token) {
+      std::memcpy(static_cast<char*>(written->untyped_data()) + (head * shape[3] + (start + token) % shape[3]) * bytes,
+                  static_cast<const char*>(added.untyped_data()) + (head * tokens + token) * bytes, bytes);
+    }
+  }
+  return ffi::Error::Success();
+}
+
 }  // namespace
 
 // clang-format off
 XLA_FFI_DEFINE_HANDLER_SYMBOL(mcsd_linear, linear, ffi::Ffi::Bind().Ctx<ffi::ThreadPool>()
     .Arg<F32>().Arg<Any>().Arg<F32>().Ret<F32>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(mcsd_grouped, grouped, ffi::Ffi::Bind().Ctx<ffi::ThreadPool>()
+    .Arg<F32>().Arg<S32>().Arg<Any>().Arg<F32>().Ret<F32>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(mcsd_norm, norm, ffi::Ffi::Bind()
     .Arg<F32>().Arg<Any>().Attr<float>("epsilon").Attr<float>("offset").Ret<F32>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(mcsd_attention, attention, ffi::Ffi::Bind().Ctx<ffi::ThreadPool>()
@@ -106,3 +142,5 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(mcsd_attention, attention, ffi::Ffi::Bind().Ctx<ff
     .Arg<S32>().Arg<S32>().Arg<S32>().Arg<Pred>().Attr<float>("softcap").Ret<F32>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(mcsd_write, write_slots, ffi::Ffi::Bind()
     .Arg<Any>().Arg<Any>().Arg<S32>().Ret<Any>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(mcsd_write_around, write_around, ffi::Ffi::Bind()
+    .Arg<Any>().Arg<Any>().Arg<S32>().Arg<S32>().Ret<Any>());

@@ -81,14 +81,21 @@ struct Linear {
 
   // Rounds a token's inputs to the weight's format, and lays them out in the order that a tile reads them.
   void pack(Size token, Packed& packed) const {
-    Stored* row = scratch<Stored, Linear>(width);
-    packed.scales[token] = Format::narrow(inputs + token * width, width, row);
-    Size place = token % whole_tile(), first = token - place;
+    Size place = token % whole_tile(), first = token - place, stride = tile_tokens(first);
     Operand* operand = tile_operands(packed, first) + place;
-    for (Size at = 0; at < width; at += kStep) {
-      Bits stored = load<Bits>(row + at, (width - at) * sizeof(Stored));
-      for (int part = 0; part < Format::kParts; ++part, operand += tile_tokens(first)) {
-        *operand = Format::widen(stored, part);
+    const float* given = inputs + token * width;
+    if constexpr (std::is_same_v<Format, WidenedInt8>) {
+      packed.scales[token] = 1;
+      for (Size at = 0; at < steps() * kStep; ++at) {
+        Size part = at / kStep * Format::kParts + at % Format::kParts;
+        operand[part * stride][at % kStep / Format::kParts] = at < width ? given[at] : 0;
+      }
+    } else {
+      Stored* row = scratch<Stored, Linear>(width);
+      packed.scales[token] = Format::narrow(given, width, row);
+      for (Size at = 0; at < width; at += kStep) {
+        Bits stored = load<Bits>(row + at, (width - at) * sizeof(Stored));
+        for (int part = 0; part < Format::kParts; ++part, operand += stride) *operand = Format::widen(stored, part);
       }
     }
   }

@@ -33,7 +33,7 @@ def attend(
     queries = queries.astype(jnp.float32) * (dim**-0.5 if scale is None else scale)
     positions, mask = jnp.broadcast_to(positions, (batch, tokens)), jnp.broadcast_to(mask, (batch, tokens, tokens))
     firsts = jnp.zeros_like(positions) if window is None else positions - window + 1
-    key_positions, earlier = positions, None
+    key_positions, earlier, wraps = positions, None, cache is not None and cache.wraps
     if cache is not None:
         keys, values, pending = keys.astype(cache.dtype), values.astype(cache.dtype), cache.pending
         held = None if pending is None else (pending.entries.keys, pending.entries.values)
@@ -43,4 +43,4 @@ def attend(
             mask = jnp.concatenate([pending.visible, mask], axis=2)
     if window is not None:  # by position: a tree's nodes do not stand in the order of their positions
         mask &= key_positions[:, None, :] >= firsts[:, :, None]
-    return attention(queries, (keys, values), mask, earlier, window=window, softcap=softcap)
+    return attention(queries, (keys, values), mask, earlier, window=window, softcap=softcap, wraps=wraps)

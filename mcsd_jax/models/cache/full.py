@@ -3,71 +3,31 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
-from jaxtyping import Array, Bool, Float, Int, Shaped
+from jaxtyping import Array, Float, Int, Shaped
 
 from mcsd_jax.core.arrays import standard_promotion
 from mcsd_jax.kernels import slots
 from mcsd_jax.kernels.platforms import aligned
+from mcsd_jax.models.cache.entries import Entries, Pending
 from mcsd_jax.models.cache.groups import Group
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class KeyValues:
+class KeyValues(Entries):
     """Keys and values of some tokens, in every layer."""
 
     keys: Shaped[Array, "layers batch heads tokens dim"]
     values: Shaped[Array, "layers batch heads tokens dim"]
 
     @classmethod
-    def stack(cls, layers: Sequence[tuple[Array, Array]]) -> "KeyValues":
-        """From each layer's keys and values, both `[batch, heads, tokens, dim]`."""
-        return cls(jnp.stack([keys for keys, _ in layers]), jnp.stack([values for _, values in layers]))
-
-    @classmethod
     def nothing(cls, batch: int, tokens: int) -> "KeyValues":
         """For a stand-in that attends to nothing, and whose cache has one layer and head of size 1."""
         return cls(*[jnp.zeros((1, batch, 1, tokens, 1), jnp.float32)] * 2)
-
-    def take(self, indices: Int[Array, "batch kept"]) -> "KeyValues":
-        """Some tokens of each row, such as an accepted path."""
-        pick = jax.vmap(lambda row, kept: jnp.take(row, kept, axis=2, mode="clip"), in_axes=(1, 0), out_axes=1)
-        return jax.tree.map(lambda array: pick(array, indices), self)
-
-    def written(self, new: "KeyValues", start: Int[Array, ""]) -> "KeyValues":
-        """With `new` in the place of the tokens from `start` on."""
-        return jax.tree.map(lambda old, new: jax.lax.dynamic_update_slice_in_dim(old, new, start, 3), self, new)
-
-    def joined_rows(self, count: int) -> "KeyValues":
-        """With the tokens of every `count` rows in one row."""
-
-        def join(array: Array) -> Array:
-            layers, rows, heads, _, dim = array.shape
-            by_row = array.reshape(layers, rows // count, count, heads, -1, dim).swapaxes(2, 3)
-            return by_row.reshape(layers, rows // count, heads, -1, dim)
-
-        return jax.tree.map(join, self)
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Pending:
-    """Tokens that were fed but may yet be dropped: the earlier levels of a draft.
-
-    Attributes:
-        entries: their keys and values, as the cache stores them.
-        positions: their positions.
-        visible: which of them each token of the next call may see.
-    """
-
-    entries: KeyValues
-    positions: Int[Array, "batch pending"]
-    visible: Bool[Array, "batch tokens pending"]
 
 
 @jax.tree_util.register_dataclass
@@ -88,6 +48,7 @@ class Cache(Group):
     dtype: jnp.dtype = dataclasses.field(metadata={"static": True})
 
     rewinds = True
+    wraps = False
 
     @classmethod
     def empty(
@@ -122,8 +83,7 @@ class Cache(Group):
 
     def encode(self, entries: KeyValues, tokens: int | None = None) -> KeyValues:
         """`entries` in the cache's type, padded to that many `tokens`."""
-        padding = [(0, 0)] * 3 + [(0, tokens - entries.keys.shape[3] if tokens else 0), (0, 0)]
-        return jax.tree.map(lambda array: jnp.pad(array.astype(self.dtype), padding), entries)
+        return jax.tree.map(lambda array: array.astype(self.dtype), entries).padded(tokens)
 
     def with_pending(self, entries: KeyValues, positions: Array, visible: Array) -> "Cache":
         return dataclasses.replace(self, pending=Pending(self.encode(entries), positions, visible))

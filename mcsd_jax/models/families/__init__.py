@@ -11,17 +11,41 @@ from typing import Any
 from mcsd_jax.core import lazy
 from mcsd_jax.core.errors import InputError, one_line
 from mcsd_jax.models.architecture import Architecture
-from mcsd_jax.models.families import gemma2, gemma3, gpt2, llama, ministral, mistral, opt, qwen2, qwen3
+from mcsd_jax.models.families import (
+    gemma2,
+    gemma3,
+    gemma4,
+    gpt2,
+    llama,
+    ministral,
+    mistral,
+    mixtral,
+    opt,
+    qwen2,
+    qwen3,
+    qwen3_5,
+    qwen3_5_moe,
+    qwen3_moe,
+    smollm3,
+)
 from mcsd_jax.models.families.base import Config
+from mcsd_jax.models.families.wrappers import text_config
 
 FAMILIES = {
     "llama": llama.FAMILY,
     "mistral": mistral.FAMILY,
     "ministral": ministral.FAMILY,
+    "mixtral": mixtral.FAMILY,
+    "smollm3": smollm3.FAMILY,
     "qwen2": qwen2.FAMILY,
     "qwen3": qwen3.FAMILY,
+    "qwen3_moe": qwen3_moe.FAMILY,
+    "qwen3_5_text": qwen3_5.FAMILY,
+    "qwen3_5_moe_text": qwen3_5_moe.FAMILY,
     "gemma2": gemma2.FAMILY,
     "gemma3_text": gemma3.FAMILY,
+    "gemma4_text": gemma4.FAMILY,
+    "gemma4_unified_text": gemma4.FAMILY,
     "opt": opt.FAMILY,
     "gpt2": gpt2.FAMILY,
 }
@@ -32,13 +56,13 @@ _UNSUPPORTED = ("quantization_config", "add_cross_attention", "use_bidirectional
 
 def describe(config: Mapping[str, Any]) -> Architecture:
     """The architecture that the contents of a `config.json` describe."""
-    kind = config.get("model_type")
+    kind = (config := text_config(config)).get("model_type")
     if not isinstance(kind, str) or kind not in FAMILIES:
         raise InputError(
             f"the architecture {kind!r} is not supported; use one of {', '.join(FAMILIES)}, or implement mcsd.Model"
         )
     for setting in _UNSUPPORTED:
-        if config.get(setting):
+        if config.get(setting) and config[setting] != "vision":  # only images would be read in both directions
             raise InputError(f"the config sets {setting}, which is not supported; use a checkpoint without it")
     if config.get("is_causal") is False:
         raise InputError("the config sets is_causal to false; use a causal language model")

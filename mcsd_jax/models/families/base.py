@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from mcsd_jax.core.errors import InputError
-from mcsd_jax.models.architecture import Architecture, FeedForward, Layer
+from mcsd_jax.models.architecture import Architecture, FeedForward, Layer, Mixer
 from mcsd_jax.models.layers.attention import Attention
 from mcsd_jax.models.layers.dense import Dense
 from mcsd_jax.models.layers.rotary import Rotary, stretched_length
@@ -26,6 +26,9 @@ LLAMA_NAMES = {
     "gate": "layers.{}.mlp.gate_proj",
     "up": "layers.{}.mlp.up_proj",
     "down": "layers.{}.mlp.down_proj",
+    "router": "layers.{}.mlp.gate",
+    **dict.fromkeys(("expert_gate", "expert_up"), "layers.{}.mlp.experts.gate_up_proj"),
+    "expert_down": "layers.{}.mlp.experts.down_proj",
 }
 
 
@@ -35,10 +38,12 @@ class Family:
 
     Attributes:
         describe: from the config to the architecture.
-        names: the checkpoint's name for each of our modules, where `{}` stands for the layer.
+        names: the checkpoint's name for each of our modules, where `{}` stands for the layer. Modules with
+            one name lie in one tensor.
         prefix: what `transformers` puts before those names, the output layer's apart.
-        conv1d: whether layers store their matrices as `[in, out]`, with query, key and value in one.
+        conv1d: whether layers store their matrices as `[in, out]`.
         overflows_float16: whether activations pass float16's range.
+        spare: a pattern for tensors that a checkpoint may hold although no layer reads them.
     """
 
     describe: Callable[[Config], Architecture]
@@ -46,6 +51,7 @@ class Family:
     prefix: str = "model."
     conv1d: bool = False
     overflows_float16: bool = False
+    spare: str = ""
 
 
 def rotary_attention(config: Config, **differences: Any) -> list[Attention]:
@@ -66,9 +72,16 @@ def rotary_attention(config: Config, **differences: Any) -> list[Attention]:
 
 
 def rotary_model(
-    config: Config, mixers: Sequence[Attention], feed_forward: FeedForward | None = None, **differences: Any
+    config: Config, mixers: Sequence[Mixer], feed_forward: FeedForward | None = None, **differences: Any
 ) -> Architecture:
     """A model like Llama, with a mixer for each layer. `differences` are fields of `Architecture`."""
+    return layered_model(
+        config, [Layer(mixer, feed_forward or Dense(config.hidden_act)) for mixer in mixers], **differences
+    )
+
+
+def layered_model(config: Config, layers: Sequence[Layer], **differences: Any) -> Architecture:
+    """`rotary_model`, for layers that differ in more than their mixers."""
     return Architecture(
         family=config.model_type,
         vocab_size=config.vocab_size,
@@ -77,8 +90,8 @@ def rotary_model(
         heads=config.num_attention_heads,
         kv_heads=config.num_key_value_heads or config.num_attention_heads,
         head_dim=_head_dim(config),
-        ff_width=config.intermediate_size,
-        layers=tuple(Layer(mixer, feed_forward or Dense(config.hidden_act)) for mixer in mixers),
+        ff_width=differences.pop("ff_width", None) or config.intermediate_size,
+        layers=tuple(layers),
         tied_embeddings=config.tie_word_embeddings,
         norm_epsilon=config.rms_norm_eps,
         **differences,

@@ -1,34 +1,19 @@
 """The mixer of softmax attention."""
 
 import dataclasses
-import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
-from mcsd_jax.core.sharding import Placement
-from mcsd_jax.models.architecture import Architecture, Matrix, Modules, Scale, States, Step
+from mcsd_jax.kernels.norm import rms_norm
+from mcsd_jax.models.architecture import Architecture, Axis, Matrix, Module, Modules, Scale, States, Step
 from mcsd_jax.models.cache.attend import attend
-from mcsd_jax.models.cache.full import Cache
+from mcsd_jax.models.cache.memories import KeyMemory
 from mcsd_jax.models.layers.rotary import Angles, Rotary, rotate
 
-
-def cache_heads(architecture: Architecture, placement: Placement) -> int:
-    """Key/value heads as cached: repeated just enough that each device holds those that its queries read."""
-    return math.lcm(architecture.kv_heads, placement.model_ways if "heads" in placement.split else 1)
-
-
-def empty_cache(architecture: Architecture, placement: Placement, batch: int, capacity: int, dtype: Any) -> Cache:
-    cache = Cache.empty(
-        layers=len(architecture.layers),
-        batch=batch,
-        heads=cache_heads(architecture, placement),
-        capacity=capacity,
-        head_dim=architecture.head_dim,
-        dtype=dtype,
-    )
-    return dataclasses.replace(cache, entries=placement.constrain(cache.entries, None, "batch", "heads"))
+Heads = Float[Array, "batch heads tokens dim"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -38,54 +23,76 @@ class Attention:
     Attributes:
         scale, window, softcap: as for `attend`.
         rotary: None if this layer takes no positions.
-        norm_heads: whether each query and key is normalised.
+        head_dim, kv_heads: if they are not the architecture's.
+        norm_heads, norm_values: whether each query and key is normalised, and each value.
+        gated: whether each query comes with a gate for its head's output.
+        keys_as_values: whether one projection gives both.
+        donor: the layer whose keys and values it reads, if it makes none.
     """
 
     scale: float
     rotary: Rotary | None = None
     window: int | None = None
     softcap: float | None = None
+    head_dim: int | None = None
+    kv_heads: int | None = None
     qkv_bias: bool = False
     out_bias: bool = False
     norm_heads: bool = False
+    norm_values: bool = False
+    gated: bool = False
+    keys_as_values: bool = False
+    donor: int | None = None
+
+    def memory(self, architecture: Architecture, *, lean: bool = False) -> KeyMemory:
+        slides = lean and self.window is not None and self.window < architecture.context_length
+        sizes = self.kv_heads or architecture.kv_heads, self.head_dim or architecture.head_dim
+        return KeyMemory(*sizes, self.window if slides else None)
 
     def modules(self, architecture: Architecture) -> Modules:
-        width, dim = (None, architecture.width), architecture.head_dim
-        heads, kv_heads = ("heads", architecture.heads * dim), ("kv_heads", architecture.kv_heads * dim)
-        return {
-            "query": Matrix(heads, width, self.qkv_bias),
-            "key_value": Matrix(kv_heads, width, self.qkv_bias, ("key", "value")),
-            "out": Matrix(width, heads, self.out_bias),
-            **dict.fromkeys(("query_norm", "key_norm") * self.norm_heads, Scale(dim)),
-        }
+        width, memory = Axis(None, architecture.width), self.memory(architecture)
+        heads, kv_heads = Axis("heads", architecture.heads, memory.dim), Axis("kv_heads", memory.kv_heads, memory.dim)
+        queries = heads._replace(each=2 * memory.dim) if self.gated else heads
+        modules: dict[str, Module] = {"query": Matrix(queries, width, self.qkv_bias)}
+        if self.donor is None:
+            name, pieces = ("key", ()) if self.keys_as_values else ("key_value", ("key", "value"))
+            modules[name] = Matrix(kv_heads, width, self.qkv_bias, pieces)
+        modules["out"] = Matrix(width, heads, self.out_bias)
+        norms = ("query_norm", "key_norm") if self.donor is None else ("query_norm",)
+        return modules | dict.fromkeys(norms * self.norm_heads, Scale(memory.dim))
 
-    def heads(self, block: Any, x: States, angles: Angles | None) -> tuple[Array, Array, Array]:
-        """Queries, keys and values, each `[batch, heads, tokens, dim]`."""
-        architecture, key_value = block.architecture, block.key_value(x)
-        queries, keys, values = (
-            projected.reshape(*x.shape[:2], -1, architecture.head_dim).swapaxes(1, 2)
-            for projected in (block.query(x), key_value[:, :, 0], key_value[:, :, 1])
-        )
-        if self.norm_heads:
-            queries, keys = block.query_norm(queries), block.key_norm(keys)
-        if angles is not None:
-            queries, keys = rotate(queries, angles), rotate(keys, angles)
-        copies = cache_heads(architecture, block.placement) // architecture.kv_heads
+    def queries(self, block: Any, x: States, angles: Angles | None) -> tuple[Heads, Heads | None]:
+        """With their gates."""
+        queries = block.query(x).reshape(*x.shape[:2], block.architecture.heads, -1).swapaxes(1, 2)
+        queries, gates = jnp.split(queries, 2, axis=-1) if self.gated else (queries, None)
+        queries = block.query_norm(queries) if self.norm_heads else queries
+        return block.placement.constrain((rotate(queries, angles), gates), "batch", "heads")
+
+    def key_values(self, block: Any, x: States, angles: Angles | None) -> tuple[Heads, Heads]:
+        """As they are cached."""
+        memory = self.memory(block.architecture)
+        both = block.key(x)[:, :, None] if self.keys_as_values else block.key_value(x)
+        keys, values = (both[:, :, which].reshape(*x.shape[:2], -1, memory.dim).swapaxes(1, 2) for which in (0, -1))
+        keys = rotate(block.key_norm(keys) if self.norm_heads else keys, angles)
+        if self.norm_values:
+            values = rms_norm(values, None, epsilon=block.architecture.norm_epsilon, offset=0.0)
+        copies = memory.heads(block.placement) // memory.kv_heads
         keys, values = (jnp.repeat(heads, copies, axis=1) for heads in (keys, values))
-        return block.placement.constrain((queries, keys, values), "batch", "heads")
+        return block.placement.constrain((keys, values), "batch", "heads")
 
-    def __call__(self, block: Any, x: States, step: Step) -> tuple[States, tuple[Array, Array]]:
-        queries, keys, values = self.heads(block, x, step.angles)
+    def __call__(self, block: Any, x: States, step: Step) -> tuple[States, tuple[Heads, Heads]]:
+        queries, gates = self.queries(block, x, step.angles)
+        entries = self.key_values(block, x, step.angles) if self.donor is None else step.borrowed
         attended = attend(
             queries,
-            keys,
-            values,
+            *entries,
             positions=step.positions,
-            mask=step.mask,
+            mask=jnp.tri(x.shape[1], dtype=bool) if step.mask is None else step.mask,
             cache=step.cache,
             layer=step.layer,
             scale=self.scale,
             window=self.window,
             softcap=self.softcap,
         )
-        return block.out(attended.swapaxes(1, 2).reshape(*x.shape[:2], -1)), (keys, values)
+        attended = attended if gates is None else attended * jax.nn.sigmoid(gates)
+        return block.out(attended.swapaxes(1, 2).reshape(*x.shape[:2], -1)), entries

@@ -2,14 +2,12 @@
 
 from typing import Any
 
-from flax import nnx
-
 from mcsd_jax.core.sharding import Placement
-from mcsd_jax.models.architecture import Architecture, Layer, Matrix, States, Step
-from mcsd_jax.models.layers.modules import Linear, Norm, Weights
+from mcsd_jax.models.architecture import Architecture, Layer, States, Step
+from mcsd_jax.models.layers.modules import Declared, Weights
 
 
-class Block(nnx.Module):
+class Block(Declared):
     """A mixer, then a feed-forward part, each added to the residual stream.
 
     Their modules are attributes here, side by side: stored runs depend on the order of a model's arrays.
@@ -19,19 +17,16 @@ class Block(nnx.Module):
         self, weights: Weights, path: str, architecture: Architecture, layer: Layer, placement: Placement
     ) -> None:
         self.architecture, self.layer, self.placement = architecture, layer, placement
-        for name, module in layer.modules(architecture).items():
-            own = f"{path}.{name}"
-            setattr(
-                self, name, Linear(weights, own) if isinstance(module, Matrix) else Norm(weights, own, architecture)
-            )
+        super().__init__(weights, path, architecture, layer.modules(architecture))
 
     def __call__(self, x: States, step: Step) -> tuple[States, Any]:
         branch, entries = self.layer.mixer(self, self._before("attention", x), step)
-        return self.after_mixer(x, branch), entries
+        x = self.after_mixer(x, branch)
+        return x if self.layer.epilogue is None else self.layer.epilogue(self, x, step), entries
 
     def after_mixer(self, x: States, branch: States) -> States:
         x = self._add("attention", x, branch)
-        return self._add("ff", x, self.layer.feed_forward(self, self._before("ff", x)))
+        return self._add("ff", x, self.layer.feed_forward(self, self._before("ff", x), x))
 
     def _before(self, part: str, x: States) -> States:
         return getattr(self, f"{part}_norm")(x) if self.architecture.norm_inputs else x

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from mcsd_jax.core.errors import InputError
-from mcsd_jax.models.architecture import Architecture, Matrix, Modules, States
+from mcsd_jax.models.architecture import Architecture, Axis, Matrix, Modules, States
 
 _tanh_gelu = functools.partial(jax.nn.gelu, approximate=True)
 
@@ -23,27 +23,35 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 }
 
 
+def activation_named(name: str) -> Callable[[jax.Array], jax.Array]:
+    if name not in ACTIVATIONS:
+        raise InputError(f"the activation {name!r} is not supported; these are: {', '.join(ACTIVATIONS)}")
+    return ACTIVATIONS[name]
+
+
 @dataclasses.dataclass(frozen=True)
 class Dense:
-    """Up, through the activation, and down. If it is gated, the activation of one projection multiplies another."""
+    """Up, through the activation, and down. If it is gated, the activation of one projection multiplies another.
+
+    Attributes:
+        widening: times the architecture's `ff_width`.
+    """
 
     activation: str
     gated: bool = True
     bias: bool = False
+    widening: int = 1
 
     def __post_init__(self) -> None:
-        if self.activation not in ACTIVATIONS:
-            raise InputError(
-                f"the activation {self.activation!r} is not supported; these are: {', '.join(ACTIVATIONS)}"
-            )
+        activation_named(self.activation)
 
     def modules(self, architecture: Architecture) -> Modules:
-        width, ff = (None, architecture.width), ("ff", architecture.ff_width)
+        width, ff = Axis(None, architecture.width), Axis("ff", self.widening * architecture.ff_width)
         name, pieces = ("gate_up", ("gate", "up")) if self.gated else ("up", ())
         return {name: Matrix(ff, width, self.bias, pieces), "down": Matrix(width, ff, self.bias)}
 
-    def __call__(self, block: Any, x: States) -> States:
-        activation = ACTIVATIONS[self.activation]
+    def __call__(self, block: Any, x: States, stream: States) -> States:
+        activation = activation_named(self.activation)
         if not self.gated:
             return block.down(activation(block.up(x)))
         both = block.gate_up(x)

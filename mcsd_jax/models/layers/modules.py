@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping
 
+import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from mcsd_jax.kernels.norm import rms_norm
-from mcsd_jax.kernels.products import linear, look_up
-from mcsd_jax.models.architecture import Architecture
+from mcsd_jax.kernels.products import linear, look_up, widened_linear
+from mcsd_jax.models.architecture import Architecture, Modules, Plain, Scale
 
 Weights = Mapping[str, Array]  # by the paths of `layout`
 
@@ -21,11 +22,15 @@ class Linear(nnx.Module):
 
     def __init__(self, weights: Weights, path: str) -> None:
         self.weight = nnx.Param(weights[f"{path}.weight"])
-        self.scale = _parameter(weights, f"{path}.scale")  # per row, if the matrix is int8
+        # An int8 matrix has a factor for each row: a `scale` if its inputs are rounded to int8 too, or else a `gain`.
+        self.scale, self.gain = _parameter(weights, f"{path}.scale"), _parameter(weights, f"{path}.gain")
         self.bias = _parameter(weights, f"{path}.bias")
 
     def __call__(self, inputs: Float[Array, "batch tokens in"]) -> Float[Array, "batch tokens *out"]:
-        outputs = linear(inputs, self.weight.get_value(), None if self.scale is None else self.scale.get_value())
+        if self.gain is not None:
+            outputs = widened_linear(inputs, self.weight.get_value(), self.gain.get_value())
+        else:
+            outputs = linear(inputs, self.weight.get_value(), None if self.scale is None else self.scale.get_value())
         return outputs if self.bias is None else outputs + self.bias.get_value()
 
     def rows(self, indices: Int[Array, "batch tokens"]) -> Float[Array, "batch tokens in"]:
@@ -48,3 +53,25 @@ class Norm(nnx.Module):
         weight = None if self.weight is None else self.weight.get_value()
         x = rms_norm(x, weight, epsilon=self.epsilon, offset=self.offset)
         return x if self.bias is None else x + self.bias.get_value()
+
+
+class Constant(nnx.Module):
+    """An array that its part uses as it sees fit."""
+
+    def __init__(self, weights: Weights, path: str) -> None:
+        self.values = nnx.Param(weights[f"{path}.values"])
+
+    def __call__(self) -> Float[Array, "*shape"]:
+        return self.values.get_value().astype(jnp.float32)
+
+
+class Declared(nnx.Module):
+    """Has an attribute for each of some `modules`."""
+
+    def __init__(self, weights: Weights, path: str, architecture: Architecture, modules: Modules) -> None:
+        for name, module in modules.items():
+            own = f"{path}.{name}"
+            if isinstance(module, Scale):
+                setattr(self, name, Norm(weights, own, architecture))
+            else:
+                setattr(self, name, (Constant if isinstance(module, Plain) else Linear)(weights, own))

@@ -28,7 +28,7 @@ class Rotary:
         kind = settings.get("rope_type", "default")
         if kind not in _SCALINGS:
             raise InputError(f"the rotary scaling {kind!r} is not supported; these are: {', '.join(_SCALINGS)}")
-        if settings.get("partial_rotary_factor") not in (None, 1):
+        if settings.get("partial_rotary_factor") not in (None, 1) and kind != "proportional":
             raise InputError("the config sets partial_rotary_factor, which is not supported; use a model without it")
         base = settings["rope_theta"] ** -(np.arange(0, head_dim, 2) / head_dim)
         given = {name: value for name, value in settings.items() if value is not None}
@@ -55,8 +55,14 @@ def stretched_length(settings: Settings, trained_length: int) -> int:
     return max(trained_length, int(original * settings["factor"]))
 
 
-def rotate(vectors: Float[Array, "batch heads tokens dim"], angles: Angles) -> Float[Array, "batch heads tokens dim"]:
+def rotate(
+    vectors: Float[Array, "batch heads tokens dim"], angles: Angles | None
+) -> Float[Array, "batch heads tokens dim"]:
     """Channels `i` and `i + half` turn as a pair. With no concatenation, XLA fuses this with what comes next."""
+    if angles is None:
+        return vectors
+    if (turning := 2 * angles[0].shape[-1]) < vectors.shape[-1]:
+        return jnp.concatenate([rotate(vectors[..., :turning], angles), vectors[..., turning:]], axis=-1)
     (from_first, from_second), halves = angles, vectors.reshape(*vectors.shape[:-1], 2, -1)
     return (halves[..., :1, :] * from_first + halves[..., 1:, :] * from_second).reshape(vectors.shape)
 
@@ -96,9 +102,16 @@ def _yarn(base: np.ndarray, settings: Settings) -> tuple[np.ndarray, float]:
     return frequencies, settings.get("attention_factor", gain(1))
 
 
+def _proportional(base: np.ndarray, settings: Settings) -> tuple[np.ndarray, float]:
+    """Only the fastest pairs turn."""
+    turning = int(settings.get("partial_rotary_factor", 1) * len(base))
+    return np.where(np.arange(len(base)) < turning, base / settings["factor"], 0), 1.0
+
+
 _SCALINGS: dict[str, Callable[[np.ndarray, Settings], tuple[np.ndarray, float]]] = {
     "default": lambda base, _: (base, 1.0),
     "linear": lambda base, settings: (base / settings["factor"], 1.0),
     "llama3": _llama3,
     "yarn": _yarn,
+    "proportional": _proportional,
 }

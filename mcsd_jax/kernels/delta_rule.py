@@ -1,0 +1,115 @@
+"""The gated delta rule (Yang et al., arXiv 2412.06464), for a whole tree at once (TreeWY, arXiv 2608.20961).
+
+A token decays the state `S`, and then adds `key x delta`, where `delta = strength * (value - key @ S)`. So the state
+at a node is the root's, decayed, plus a term for each ancestor, and all the deltas solve one triangular system.
+Everything is float32. The `group` value heads that share a key head lie side by side on the last axis.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+CHUNK = 64  # tokens of ordinary text that are solved together
+
+State = Float[Array, "*heads key_dim group*value_dim"]
+Values = Float[Array, "batch heads tokens group*value_dim"]
+
+_einsum = functools.partial(jnp.einsum, precision=jax.lax.Precision.HIGHEST)
+
+
+class Inputs(NamedTuple):
+    queries: Float[Array, "batch heads tokens key_dim"]
+    keys: Float[Array, "batch heads tokens key_dim"]
+    values: Values
+    decays: Float[Array, "batch heads tokens group"]  # logarithms
+    strengths: Float[Array, "batch heads tokens group"]
+
+
+class Writes(NamedTuple):
+    """All that is needed to apply some tokens to a state."""
+
+    keys: Float[Array, "*heads tokens key_dim"]
+    deltas: Float[Array, "*heads tokens group*value_dim"]
+    decays: Float[Array, "*heads tokens group"]
+
+
+def over_tree(
+    state: State, inputs: Inputs, visible: Bool[Array, "batch tokens pending+tokens"], pending: Writes | None = None
+) -> tuple[Values, Values]:
+    """Each token's output and delta. A token sees itself and its ancestors, all of which stand before it."""
+    (tokens, group), keys, decays = inputs.decays.shape[2:], inputs.keys, inputs.decays
+    if pending is not None:
+        keys, decays = jnp.concatenate([pending.keys, keys], 2), jnp.concatenate([pending.decays, decays], 2)
+    on_path = jnp.where(visible[:, None, None], decays.swapaxes(2, 3)[:, :, :, None], 0)  # [b, h, g, tokens, seen]
+    fading = jnp.where(visible[:, None, None], jnp.exp(_sums_after(on_path)), 0)
+
+    # Keys and queries read the same things, so they go through each product together.
+    readers = jnp.stack([inputs.keys, inputs.queries], 2)
+    weights = _einsum("bhrtd,bhsd->bhrts", readers, keys)[:, :, :, None] * fading[:, :, None]
+    read = (
+        _by_group(_einsum("bhrtd,bhdv->bhrtv", readers, state), group) * jnp.exp(on_path.sum(-1))[:, :, None, ..., None]
+    )
+    if pending is not None:
+        read += _einsum("bhrgts,bhgsv->bhrgtv", weights[..., :-tokens], _by_group(pending.deltas, group))
+
+    strengths, own = _by_group(inputs.strengths, group), weights[..., -tokens:]
+    wanted = strengths * (_by_group(inputs.values, group) - read[:, :, 0])
+    deltas = _einsum("bhgts,bhgsv->bhgtv", _inverse(strengths * own[:, :, 0]), wanted)
+    outputs = read[:, :, 1] + _einsum("bhgts,bhgsv->bhgtv", own[:, :, 1], deltas)
+    return _side_by_side(outputs), _side_by_side(deltas)
+
+
+def over_text(state: State, inputs: Inputs) -> tuple[Values, Values]:
+    """`over_tree` for ordinary text, a chunk at a time, so that the cost grows only with the length."""
+    batch, heads, tokens, _ = inputs.keys.shape
+    if tokens <= CHUNK:
+        return over_tree(state, inputs, jnp.tri(tokens, dtype=bool)[None])
+
+    def chunks(array: Array) -> Array:
+        padded = jnp.pad(array, [(0, 0), (0, 0), (0, -tokens % CHUNK), (0, 0)])
+        return jnp.moveaxis(padded.reshape(batch, heads, -1, CHUNK, array.shape[3]), 2, 0)
+
+    def step(state: State, chunk: Inputs) -> tuple[State, tuple[Values, Values]]:
+        outputs, deltas = over_text(state, chunk)
+        return advanced(state, Writes(chunk.keys, deltas, chunk.decays)), (outputs, deltas)
+
+    _, found = jax.lax.scan(jax.checkpoint(step), state, jax.tree.map(chunks, inputs))
+    return jax.tree.map(lambda a: jnp.moveaxis(a, 0, 2).reshape(batch, heads, -1, a.shape[-1])[:, :, :tokens], found)
+
+
+def advanced(state: State, writes: Writes) -> State:
+    """After these tokens, in order. One that is all zeros changes nothing."""
+    decays = writes.decays.swapaxes(-1, -2)
+    spread = functools.partial(jnp.repeat, repeats=state.shape[-1] // decays.shape[-2], axis=-1)
+    faded = writes.deltas * spread(jnp.exp(_sums_after(decays)).swapaxes(-1, -2))
+    return state * spread(jnp.exp(decays.sum(-1)))[..., None, :] + _einsum("...td,...tv->...dv", writes.keys, faded)
+
+
+def _sums_after(terms: Float[Array, "*leading tokens"]) -> Float[Array, "*leading tokens"]:
+    """A difference of two running sums would lose a small term after a large one."""
+    return _einsum("...i,ij->...j", terms, jnp.tri(terms.shape[-1], k=-1, dtype=jnp.float32))
+
+
+def _inverse(lower: Float[Array, "*leading n n"]) -> Float[Array, "*leading n n"]:
+    """Of the identity plus what `lower` has below its diagonal. Each step joins pairs of blocks, so no loop is left."""
+    rows, columns = np.indices(lower.shape[-2:])
+    joining_step = np.where(rows > columns, np.frexp(rows ^ columns)[1], 0)
+    inverse = np.float32(rows == columns) - jnp.where(joining_step == 1, lower, 0)
+    for step in range(2, joining_step.max() + 1):
+        across = _einsum("...ij,...jk->...ik", jnp.where(joining_step == step, lower, 0), inverse)
+        inverse -= _einsum("...ij,...jk->...ik", inverse, across)
+    return inverse
+
+
+def _by_group(
+    array: Float[Array, "*leading tokens group*dim"], group: int
+) -> Float[Array, "*leading group tokens dim"]:
+    return array.reshape(*array.shape[:-1], group, -1).swapaxes(-2, -3)
+
+
+def _side_by_side(array: Float[Array, "batch heads group tokens dim"]) -> Values:
+    return array.swapaxes(2, 3).reshape(*array.shape[:2], array.shape[3], -1)

@@ -1,0 +1,52 @@
+"""Which group of the cache each of a transformer's layers uses."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from mcsd_jax.core.sharding import Placement
+from mcsd_jax.models.architecture import Architecture
+from mcsd_jax.models.cache.groups import groups
+from mcsd_jax.models.cache.memories import Memory
+from mcsd_jax.models.cache.window import Window
+
+
+@dataclasses.dataclass(frozen=True)
+class Arrangement:
+    """A cache is the lone group, or a tuple if there are several. A call's entries come in the same form.
+
+    Attributes:
+        members: each group's layers.
+    """
+
+    members: dict[Memory, list[int]]
+
+    @classmethod
+    def of(cls, architecture: Architecture, *, lean: bool) -> "Arrangement":
+        """Unless it is `lean`, sliding layers keep every token, as other layers do."""
+        members: dict[Memory, list[int]] = {}
+        for number, layer in enumerate(architecture.layers):
+            if layer.mixer.donor is None:
+                members.setdefault(layer.mixer.memory(architecture, lean=lean), []).append(number)
+        return cls(members)
+
+    @classmethod
+    def behind(cls, cache: Any, architecture: Architecture) -> "Arrangement":
+        return cls.of(architecture, lean=any(isinstance(group, Window) for group in groups(cache)))
+
+    def empty(self, batch: int, capacity: int, dtype: Any, placement: Placement) -> Any:
+        members = self.members.items()
+        return _joined([memory.empty(len(layers), batch, capacity, dtype, placement) for memory, layers in members])
+
+    def place(self, cache: Any, layer: int) -> tuple[Any, int]:
+        """A layer's group, and its number there."""
+        group, layers = next(each for each in enumerate(self.members.values()) if layer in each[1])
+        return None if cache is None else groups(cache)[group], layers.index(layer)
+
+    def stack(self, by_layer: Sequence[Any], dtype: Any) -> Any:
+        members = self.members.items()
+        return _joined([memory.stack([by_layer[layer] for layer in layers], dtype) for memory, layers in members])
+
+
+def _joined(parts: list[Any]) -> Any:
+    return parts[0] if len(parts) == 1 else tuple(parts)

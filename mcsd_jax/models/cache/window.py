@@ -1,0 +1,39 @@
+"""The group for sliding layers, which keeps only the latest tokens."""
+
+import dataclasses
+
+import jax
+from jaxtyping import Array, Int
+
+from mcsd_jax.kernels import slots
+from mcsd_jax.models.cache.full import Cache, KeyValues
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Window(Cache):
+    """A ring, with position `i` in slot `i % capacity`. A tree needs no room in it, since only its path is written.
+
+    Attributes:
+        most: the slots that it stops growing at. With fewer, its rows are too short to wrap.
+    """
+
+    most: int = dataclasses.field(metadata={"static": True})
+
+    rewinds = False
+    wraps = True
+
+    def grown(self, capacity: int) -> Cache:
+        return super().grown(min(capacity, self.most))
+
+    def rewound(self, length: Int[Array, ""]) -> "Window":
+        return self
+
+    def bytes_per_row(self, tokens: int) -> int:
+        return super().bytes_per_row(min(tokens, self.most))
+
+    def append(self, entries: KeyValues, counts: Int[Array, "batch"]) -> "Window":
+        stored = jax.tree.map(
+            lambda ring, new: slots.write_around(ring, new, self.lengths, counts), self.entries, self.encode(entries)
+        )
+        return dataclasses.replace(self, entries=stored, lengths=self.lengths + counts)

@@ -1,0 +1,49 @@
+"""The text model of Qwen3.5 and its successors: gated delta-nets, with attention in every few layers."""
+
+from typing import Any
+
+from mcsd_jax.core.errors import InputError
+from mcsd_jax.models.architecture import Architecture, FeedForward, Mixer
+from mcsd_jax.models.cache.memories import StateMemory
+from mcsd_jax.models.families.base import LLAMA_NAMES, Config, Family, rotary_model
+from mcsd_jax.models.layers.attention import Attention
+from mcsd_jax.models.layers.delta_net import DeltaNet
+from mcsd_jax.models.layers.rotary import Rotary
+
+_DELTA_NAMES = {
+    **dict.fromkeys(("delta_query", "delta_key", "delta_value"), "in_proj_qkv"),
+    **dict.fromkeys(("query_taps", "key_taps", "value_taps"), "conv1d.weight"),
+    "delta_gate": "in_proj_z",
+    "delta_decay": "in_proj_a",
+    "delta_strength": "in_proj_b",
+    "decay_log_scale": "A_log",
+    "decay_bias": "dt_bias",
+    "delta_norm": "norm.weight",
+    "delta_out": "out_proj",
+}
+NAMES = LLAMA_NAMES | {ours: "layers.{}.linear_attn." + theirs for ours, theirs in _DELTA_NAMES.items()}
+
+
+def describe(config: Config, feed_forward: FeedForward | None = None, **differences: Any) -> Architecture:
+    group, left_over = divmod(config.linear_num_value_heads, config.linear_num_key_heads)
+    if left_over:
+        raise InputError("linear_num_value_heads is no multiple of linear_num_key_heads")
+    dims = config.linear_key_head_dim, config.linear_value_head_dim
+    sizes = StateMemory(config.linear_num_key_heads, group, *dims, taps=config.linear_conv_kernel_dim)
+    # For text, the three axes of its positions are equal, and so act as one.
+    rope, bias = dict(config.rope_parameters), config.attention_bias
+    turning = int(config.head_dim * rope.pop("partial_rotary_factor", 1))
+    rotary = Rotary.from_settings(rope, turning, config.max_position_embeddings)
+    kinds: dict[str, Mixer] = {
+        "linear_attention": DeltaNet(sizes, config.hidden_act),
+        "full_attention": Attention(
+            scale=config.head_dim**-0.5, rotary=rotary, qkv_bias=bias, out_bias=bias, norm_heads=True, gated=True
+        ),
+    }
+    if unknown := set(config.layer_types) - kinds.keys():
+        raise InputError(f"the config's layer_types has {sorted(unknown)}; this family has {' and '.join(kinds)}")
+    mixers = [kinds[kind] for kind in config.layer_types]
+    return rotary_model(config, mixers, feed_forward, norm_offset=1.0, **differences)
+
+
+FAMILY = Family(describe, NAMES)

@@ -1,0 +1,24 @@
+"""The text model inside a multimodal checkpoint."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from mcsd_jax.core.errors import InputError
+
+# Each one's text model is of the type with "_text" after it.
+WRAPPERS = ("gemma3", "gemma4", "gemma4_unified", "qwen3_5", "qwen3_5_moe")
+MEDIA = "media_token_ids"  # in a text config of ours: the tokens that stand for an image, a video or a sound
+
+
+def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The config itself, unless it is a wrapper's."""
+    if (kind := config.get("model_type")) not in WRAPPERS:
+        return config
+    if not isinstance(text := config.get("text_config"), Mapping):
+        raise InputError(f"the {kind} config has no text_config")
+    shared = ("eos_token_id", "quantization_config", "auto_map", "generation_config")
+    text = {**text, **{name: config[name] for name in shared if config.get(name) is not None}}
+    names = (f"{medium}_token_{word}" for medium in ("image", "video", "audio", "boi") for word in ("id", "index"))
+    text |= {"model_type": f"{kind}_text", MEDIA: [config[name] for name in names if config.get(name) is not None]}
+    text |= {"tie_word_embeddings": True} if config.get("tie_word_embeddings") else {}
+    return text | ({"final_logit_softcapping": None} if kind == "gemma3" else {})  # its wrapper never applies one

@@ -1,0 +1,77 @@
+"""The parts that only Gemma 4 has."""
+
+import dataclasses
+from typing import Any
+
+from jaxtyping import Array, Float, Int
+
+from mcsd_jax.kernels.norm import rms_norm
+from mcsd_jax.models.architecture import Architecture, Axis, Matrix, Modules, Plain, Scale, States, Step
+from mcsd_jax.models.layers.dense import Dense, activation_named
+from mcsd_jax.models.layers.experts import Experts
+
+
+@dataclasses.dataclass(frozen=True)
+class PerLayerEmbedding:
+    """For each layer, a row of a second table, and a projection of the usual embedding."""
+
+    vocab_size: int
+    layers: int
+    dim: int
+
+    def modules(self, architecture: Architecture) -> Modules:
+        all_layers = Axis(None, self.layers, self.dim)
+        return {
+            "embedding": Matrix(Axis("vocab", self.vocab_size), all_layers),
+            "projection": Matrix(all_layers, Axis(None, architecture.width)),
+            "norm": Scale(self.dim),
+        }
+
+    def __call__(
+        self, own: Any, tokens: Int[Array, "batch tokens"], x: States
+    ) -> Float[Array, "batch tokens layers dim"]:
+        shape = (*tokens.shape, self.layers, self.dim)
+        projected = own.norm((own.projection(x) * x.shape[-1] ** -0.5).reshape(shape))
+        return (projected + own.embedding.rows(tokens).reshape(shape) * self.dim**0.5) * 0.5**0.5
+
+
+@dataclasses.dataclass(frozen=True)
+class Ending:
+    """Adds the layer's own embedding through a gate, unless its `dim` is 0, and then scales the whole stream."""
+
+    dim: int
+    activation: str
+
+    def modules(self, architecture: Architecture) -> Modules:
+        own, width = Axis(None, self.dim), Axis(None, architecture.width)
+        gated = {"own_gate": Matrix(own, width), "own_out": Matrix(width, own), "own_norm": Scale(width.size)}
+        return {**(gated if self.dim else {}), "stream_scale": Plain((Axis(None, 1),))}  # type: ignore[dict-item]
+
+    def __call__(self, block: Any, x: States, step: Step) -> States:
+        if step.embedded is not None:
+            x += block.own_norm(block.own_out(activation_named(self.activation)(block.own_gate(x)) * step.embedded))
+        return x * block.stream_scale()
+
+
+@dataclasses.dataclass(frozen=True)
+class BesideDense:
+    """Experts beside a dense part. Each has its own norms, and so has the router."""
+
+    experts: Experts
+    dense: Dense
+
+    def modules(self, architecture: Architecture) -> Modules:
+        return {
+            **self.dense.modules(architecture),
+            **self.experts.modules(architecture),
+            **dict.fromkeys(("dense_output_norm", "expert_norm", "expert_output_norm"), Scale(architecture.width)),
+            "router_scale": Plain((Axis(None, architecture.width),)),
+            "expert_scale": Plain((Axis(None, self.experts.count),)),
+        }
+
+    def __call__(self, block: Any, x: States, stream: States) -> States:
+        normed = rms_norm(stream, block.router_scale(), epsilon=block.architecture.norm_epsilon, offset=0.0)
+        shares, chosen = self.experts.route(block, normed * x.shape[-1] ** -0.5)
+        routed = self.experts.mix(block, block.expert_norm(stream), shares * block.expert_scale()[chosen], chosen)
+        dense, routed = block.placement.constrain((self.dense(block, x, stream), routed), "batch")
+        return block.dense_output_norm(dense) + block.expert_output_norm(routed)

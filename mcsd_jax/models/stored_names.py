@@ -1,0 +1,49 @@
+"""From the names that published checkpoints use to those of `transformers`' text models, which `layout` gives."""
+
+import collections
+import re
+from collections.abc import Callable, Mapping
+from typing import TypeVar
+
+from mcsd_jax.core.errors import InputError
+
+Held = TypeVar("Held")
+
+HEAD_PREFIX = "mtp."  # of a multi-token head, which is a drafter's concern
+_WRAPPED = re.compile(r"(model\.)?language_model\.(model\.)?")
+_EXPERT = re.compile(r"(?P<stack>.*\.experts)\.(?P<number>\d+)\.(?P<matrix>(gate|up|down)_proj|w[123])\.weight")
+_MIXTRAL = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+_FUSED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+
+
+def of_text_model(tensors: Mapping[str, Held]) -> dict[str, Held]:
+    """Without a wrapper's prefix and its other towers."""
+    is_wrapped, found = any(map(_WRAPPED.match, tensors)), {}
+    for name, tensor in tensors.items():
+        if prefix := _WRAPPED.match(name):
+            name = (
+                name[prefix.end() :] if name[prefix.end() :].startswith("lm_head.") else f"model.{name[prefix.end() :]}"
+            )
+        elif name.startswith(HEAD_PREFIX) or (is_wrapped and not name.startswith("lm_head.")):
+            continue
+        found[name.replace(".block_sparse_moe.", ".mlp.")] = tensor
+    return found
+
+
+def with_fused_experts(tensors: Mapping[str, Held], fuse: Callable[[list[list[Held]]], Held]) -> dict[str, Held]:
+    """If each expert has tensors of its own, `fuse` joins each one's rows, and stacks the experts."""
+    found: dict[str, Held] = {}
+    stacks: dict[str, dict[tuple[int, str], Held]] = collections.defaultdict(dict)
+    for name, tensor in tensors.items():
+        if part := _EXPERT.fullmatch(name):
+            stacks[part["stack"]][int(part["number"]), _MIXTRAL.get(part["matrix"], part["matrix"])] = tensor
+        else:
+            found[name] = tensor
+    for stack, parts in stacks.items():
+        for name, matrices in _FUSED.items():
+            keys = [[(number, matrix) for matrix in matrices] for number in range(max(parts)[0] + 1)]
+            for key in (key for expert in keys for key in expert):
+                if key not in parts or parts[key].shape != parts[keys[0][0]].shape:  # type: ignore[attr-defined]
+                    raise InputError(f"the tensor {stack}.{key[0]}.{key[1]} is missing or misshapen; is it complete?")
+            found[f"{stack}.{name}"] = fuse([[parts[key] for key in expert] for expert in keys])
+    return found
