@@ -1,5 +1,6 @@
 import gc
 import os
+from pathlib import Path
 
 import hypothesis
 import jax
@@ -31,6 +32,14 @@ def kernels_built_once(pytestconfig):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MCSD_CACHE_DIR", str(pytestconfig.cache.mkdir("mcsd")))
         native.load()
+
+
+@pytest.fixture(autouse=True)
+def room_for_programs():
+    """Every compiled program maps memory, and XLA crashes at Linux's limit of 65,530 mappings."""
+    if (mappings := Path("/proc/self/maps")).exists() and mappings.read_bytes().count(b"\n") > 30_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(scope="session")

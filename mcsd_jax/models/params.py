@@ -119,7 +119,7 @@ def whole_weights(model: Transformer) -> dict[str, jax.Array]:
     shapes = {path: array.shape for path, array in weights.items() if jnp.issubdtype(array.dtype, jnp.floating)}
     if shapes != {path: weight.shape for path, weight in needed.items()}:
         raise InputError(
-            "the model's weights are not those of its config, as with int8 weights or keep_tokens; "
+            "the model's weights are not those of its config, as after int8=True, quantize or keep_tokens; "
             "use the original here, and make the cheaper copy after loading it"
         )
     return weights

@@ -1,5 +1,7 @@
 """Recurrent, sliding and shared layers, and experts, through the whole loop."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -41,12 +43,14 @@ def test_gradient_of_logprobs_equals_a_finite_difference(name):
     direction = {key: tiny.tensor("direction", array.shape) / 100 for key, array in params.items()}
 
     @jax.jit
-    @jax.value_and_grad
+    @functools.partial(jax.grad, has_aux=True)
     def loss(step):
         moved = jax.tree.map(lambda array, change: array + step * change, params, direction)
-        return mcsd.logprobs(mcsd.from_params(config, moved), tokens).sum()
+        scores = mcsd.logprobs(mcsd.from_params(config, moved), tokens)
+        return scores.sum(), scores
 
-    assert loss(0.0)[1] == pytest.approx((loss(0.02)[0] - loss(-0.02)[0]) / 0.04, rel=0.02)
+    difference = (loss(0.02)[1] - loss(-0.02)[1]).sum()  # token by token, since the sums differ by only a few roundings
+    np.testing.assert_allclose(loss(0.0)[0], difference / 0.04, rtol=0.02)
 
 
 def test_token_that_is_not_finite_spoils_only_the_nodes_that_see_it():
