@@ -105,7 +105,7 @@ class Plan:
             "look-up drafts": self.lookup,
             "int8 draft": self.int8_draft,
             f"draft vocabulary {self.draft_vocabulary}": self.draft_vocabulary is not None,
-            f"for the last {self.tail_rows} rows": self.tail_rows is not None,
+            f"once the running rows are down to {self.tail_rows}": self.tail_rows is not None,
             "no tree attention": not self.tree_attention,
         }
         shape = [f"drafter {self.drafter}"] * bool(self.drafter) + [f"tree {self.tree}"] * (self.tree != OWN)

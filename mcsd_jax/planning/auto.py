@@ -63,7 +63,8 @@ def expected_tokens(acceptance: float, size: int, depth: int) -> float:
 
 
 def _option(measured: Measurement, acceptance: float, size: int, depth: int, use_head: bool) -> Option:
-    beam, plain = beam_for(size), measured.target[1]
+    # A tree that was timed as cheaper than one token shows that the one token's time is noise.
+    beam, plain = beam_for(size), min(measured.target.values())
     int8 = measured.int8_draft.get(beam, math.inf) < _MOST_INT8_COST * measured.draft[beam]
     scoring, level = measured.target[size] / plain, (measured.int8_draft if int8 else measured.draft)[beam] / plain
     tokens = expected_tokens(acceptance, size, depth)

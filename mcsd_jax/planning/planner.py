@@ -61,10 +61,8 @@ class Planner:
             if plan.tree is None and batch_size > 1 and not seeded:
                 tail, why = self._best_at(rows := max(batch_size // _TAIL_SHARE, 1))
                 if tail.tree is not None:
-                    plan, reason = (
-                        dataclasses.replace(tail, tail_rows=rows),
-                        f"{reason}; for the last {rows} rows, {why}",
-                    )
+                    plan = dataclasses.replace(tail, tail_rows=rows)
+                    reason += f"; once the running rows are down to {rows}, {why}"
             plan = dataclasses.replace(plan, drafter=self._named(plan.tree).drafter)
             if jax.process_index() == 0 and plan != self._automatic_plans.get((batch_size, not seeded)):
                 tqdm.write(f"mcsd: {reason}", file=sys.stderr)

@@ -25,6 +25,7 @@ ACCELERATOR = {
         ({}, 8, True),
         (ACCELERATOR, 32, False),
         ({"acceptance": 0.02}, None, False),  # too weak
+        ({"acceptance": 0.03, "target": {1: 1.0, 4: 0.7}}, None, False),  # as weak, with a noisy plain step
         ({"draft": {2: 0.8}, "int8_draft": {}}, None, False),  # too slow
         ({"batch": 32, "target": {1: 1.0, 2: 1.9}}, None, False),  # the device is busy already
     ],
