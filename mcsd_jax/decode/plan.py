@@ -121,7 +121,7 @@ def is_word(tree: Any, word: str) -> bool:
 
 
 def best_verifier(tree: str | None) -> str | Verifier:
-    """The rule that measures best. With no tree all give the same, and the default shares its program with `Plan()`."""
+    """The rule with a clear gain. With no tree all give the same, and the default shares its program with `Plan()`."""
     return Plan.verifier if tree is None else "traversal"
 
 
