@@ -13,7 +13,8 @@ from jax.sharding import Mesh
 from mcsd_jax.checkpoints.drafter_configs import OURS, design_of, usual_layers
 from mcsd_jax.checkpoints.drafters import DrafterFiles, beside
 from mcsd_jax.checkpoints.files import CheckpointError
-from mcsd_jax.checkpoints.load import Checkpoint, check_fits, draft_placement, quantised, resolve_dtype
+from mcsd_jax.checkpoints.load import Checkpoint, draft_placement, resolve_dtype
+from mcsd_jax.checkpoints.weights import check_fits, rounded_in_turn
 from mcsd_jax.core.errors import InputError
 from mcsd_jax.core.sharding import Placement
 from mcsd_jax.core.subset import Subset
@@ -85,14 +86,14 @@ def shape_config(name: str) -> dict[str, Any]:
 
 
 def random_pair(
-    target: str, draft: str | None, dtype: Any, mesh: Mesh | None, *, int8_target: bool = False
+    target: str, draft: str | None, dtype: Any, mesh: Mesh | None, *, target_bits: int | None = None
 ) -> tuple[Transformer, Transformer | TreeDrafter | None]:
     """Placed on the mesh as a `Pipeline` places them."""
     design = None if draft is None else drafter_design(draft, describe(shape_config(target)))
     drafted = None
     if draft is not None and design is None:
         drafted = random_model(draft, dtype, draft_placement(layout(describe(shape_config(draft))), mesh))
-    model = random_model(target, dtype, Placement.on(mesh), int8=int8_target)
+    model = random_model(target, dtype, Placement.on(mesh), bits=target_bits)
     return model, drafted if design is None else random_drafter(design, model)
 
 
@@ -119,25 +120,25 @@ def random_drafter(design: Network, target: Transformer) -> TreeDrafter:
     return TreeDrafter(dataclasses.replace(design, weights=weights, subset=subset))
 
 
-def random_model(name: str, dtype: Any, placement: Placement, *, int8: bool = False) -> Transformer:
+def random_model(name: str, dtype: Any, placement: Placement, *, bits: int | None = None) -> Transformer:
     """Each device makes its own share of the weights."""
     source = Source(shape_config(name), name=name)
     architecture = describe(source.config)
     placement = placement.dividing(architecture.divisible_axes)
     dtype = resolve_dtype(dtype, architecture, "bfloat16", placement)
-    weights = _random_weights(name, layout(architecture), dtype, placement, int8=int8)
+    weights = _random_weights(name, layout(architecture), dtype, placement, bits=bits)
     return Transformer(architecture, weights, source, placement)
 
 
 def _random_weights(
-    name: str, needed: Layout, dtype: Any, placement: Placement, *, int8: bool = False
-) -> dict[str, jax.Array]:
-    check_fits(name, needed, dtype, placement, int8=int8)
+    name: str, needed: Layout, dtype: Any, placement: Placement, *, bits: int | None = None
+) -> dict[str, Any]:
+    check_fits(name, needed, dtype, placement, bits=bits)
     weights = (
         (path, _noise(index, each.shape, dtype, placement, each.axes_on(placement)))
         for index, (path, each) in enumerate(needed.items())
     )
-    return quantised(weights, dtype) if int8 else dict(weights)
+    return rounded_in_turn(weights, needed, placement, bits)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))

@@ -39,7 +39,7 @@ def step_costs(
     draft: Transformer | TreeDrafter | None,
     *,
     tree: TreeLike = "4x2x2",
-    int8_draft: bool = False,
+    draft_bits: int | None = None,
     batch: int = 1,
     context: int = 128,
     nodes: Sequence[int] = NODES,
@@ -54,8 +54,7 @@ def step_costs(
         peak_bandwidth: bytes per second and device. By default, that of XLA's fastest bare read, which a step may beat.
     """
     tree = parse_tree(tree)
-    if int8_draft and draft is not None:
-        draft = cheaper(draft, int8=True)
+    draft = draft and cheaper(draft, draft_bits)
     longest = context + (repeats + 1) * (tree.depth + 1)
     if longest >= min(model.context_length for model in (target, draft) if isinstance(model, Transformer)):
         raise InputError(f"the timed rounds need a context of over {longest} tokens, which these models lack")
@@ -89,7 +88,8 @@ def step_costs(
     settings |= {
         "tree": str(tree),
         "verifier": verifier,
-        "int8_draft": int8_draft,
+        "int8_draft": draft_bits == 8,
+        "int4_draft": draft_bits == 4,
         "int8_target": is_int8(target),
         "batch": batch,
         "context": context,
@@ -201,8 +201,8 @@ def _drafting_bytes(draft: Any, depth: int, target: Transformer) -> int:
     return once + (_bytes_read(network) - once + borrowed) * (1 if network.one_pass else depth)
 
 
-def _bytes_of(array: jax.Array) -> int:
-    return array.addressable_shards[0].data.nbytes
+def _bytes_of(weight: Any) -> int:
+    return sum(array.addressable_shards[0].data.nbytes for array in jax.tree.leaves(weight))
 
 
 def _measured_bandwidth() -> float:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from mcsd_jax.checkpoints.files import ADAPTER_CONFIG, CheckpointError, Files, read_json
-from mcsd_jax.checkpoints.tensors import Index, Tensor, open_tensors
+from mcsd_jax.checkpoints.tensors import QUANTIZED, Index, Tensor, open_tensors
 from mcsd_jax.models.stored_names import of_text_model
 
 # With any of these, the adapted model is not the base plus two factors.
@@ -90,4 +90,5 @@ def _adapted(weight: Tensor, up: Tensor, down: Tensor, scale: float, transposed:
         change = up.read((rows, rank)).astype(np.float32) @ down.read((rank, columns)).astype(np.float32)
         return weight.read(index).astype(np.float32) + scale * (change.T if transposed else change)
 
-    return dataclasses.replace(weight, read=read)
+    # Rounding the sum would lose most of the change, so a quantised matrix that is adapted is held as floats.
+    return Tensor(weight.shape, up.dtype if weight.dtype == QUANTIZED else weight.dtype, read)

@@ -13,12 +13,14 @@ import jax.numpy as jnp
 import numpy as np
 from safetensors.numpy import save as as_safetensors
 
-from mcsd_jax.checkpoints import store
+from mcsd_jax.checkpoints import quantized, store
 from mcsd_jax.checkpoints.drafter_configs import MULTI_TOKEN, OURS, design_of, kind_of, with_overrides
 from mcsd_jax.checkpoints.export import check_empty
 from mcsd_jax.checkpoints.files import CheckpointError, Files, is_remote, read_json
-from mcsd_jax.checkpoints.load import Checkpoint, abstract_weights, check_fits, draft_placement, read_weight
+from mcsd_jax.checkpoints.gguf.finding import names_gguf
+from mcsd_jax.checkpoints.load import Checkpoint, draft_placement
 from mcsd_jax.checkpoints.tensors import Tensor, open_tensors, stacked
+from mcsd_jax.checkpoints.weights import abstract_weights, check_fits, read_weights, splittable
 from mcsd_jax.core.errors import InputError, InputTypeError
 from mcsd_jax.core.sharding import on_first_process, to_host
 from mcsd_jax.core.subset import Subset
@@ -26,6 +28,7 @@ from mcsd_jax.draft.eagle3 import Eagle3
 from mcsd_jax.draft.growing import TreeDrafter
 from mcsd_jax.draft.network import Network
 from mcsd_jax.files.text import replacing, write_json
+from mcsd_jax.kernels.quantized import Quantized
 from mcsd_jax.models.params import checked_dtype
 from mcsd_jax.models.protocol import Model, placement_of
 from mcsd_jax.models.scoring import shape_of
@@ -89,6 +92,8 @@ class DrafterFiles:
     @classmethod
     def find(cls, name: Name, revision: str | None = None) -> "DrafterFiles | None":
         """None if it is anything else, such as a language model."""
+        if names_gguf(name):
+            return None
         files, saved = None if is_remote(name) else Files.at(name, revision), None
         if files is None or (files.is_local and store.holds_save(files.location)):
             if store.kind_of(name) != "drafter":
@@ -108,11 +113,13 @@ class DrafterFiles:
                 f"{name} is no EAGLE-3 or DFlash drafter, nor a Qwen3.5 model with a multi-token head; "
                 "load a draft model with load_model"
             )
-        if model.saved is not None:
-            raise CheckpointError(f"{name} was saved without a multi-token head; give load_drafter the original's name")
-        return cls(
-            f"{name}'s multi-token head", {**model.source.config, OURS: {"kind": MULTI_TOKEN}}, model.files, None
-        )
+        if model.stored is not None:
+            raise CheckpointError(
+                f"{name} is a saved model or a GGUF file, whose multi-token head is not read; "
+                "give load_drafter the original's name"
+            )
+        config = {**model.source.config, "quantization_config": model.quantization, OURS: {"kind": MULTI_TOKEN}}
+        return cls(f"{name}'s multi-token head", config, model.files, None)
 
     def design(self, target: Mapping[str, int], layers: Sequence[int] | None, rope_theta: float | None) -> Network:
         """For a target of this shape."""
@@ -129,8 +136,8 @@ class DrafterFiles:
         design.check_fits(target)
         design = beside(design, target)
         needed, placement = design.layout(), design.placement
-        check_fits(self.name, needed, dtype, placement)
         if self.saved is not None:
+            check_fits(self.name, needed, dtype, placement)
             like = abstract_weights(needed, dtype, placement)
             like |= {_IDS: jax.ShapeDtypeStruct((design.outputs,), jnp.int32)} if self.saved.metadata.get(_IDS) else {}
             weights = self.saved.restore(like)
@@ -142,12 +149,14 @@ class DrafterFiles:
             else:
                 ids = self._ids(design, tensors.get("d2t"), target.vocab_size)
             found = self._matched(design, tensors)
-            weights = {path: read_weight(weight, found, dtype, placement) for path, weight in needed.items()}
+            design = dataclasses.replace(design, placement=splittable(placement, needed, found))
+            weights = read_weights(self.name, needed, found, dtype, design.placement)
         subset = None if ids is None else Subset.of(ids, target.vocab_size)
         return TreeDrafter(dataclasses.replace(design, weights=weights, subset=subset))
 
     def _tensors(self) -> dict[str, Tensor]:
         tensors = open_tensors(self.files, allow_pickle=True)
+        tensors = quantized.with_quantized(tensors, quantized.settings_of(self.config, self.files), self.files)
         if kind_of(self.config) == MULTI_TOKEN:
             tensors = {
                 name.removeprefix(HEAD_PREFIX): each for name, each in tensors.items() if name.startswith(HEAD_PREFIX)
@@ -172,8 +181,6 @@ class DrafterFiles:
                 raise CheckpointError(
                     f"{self.name}: {name!r} has shape {tensor.shape}, but its config needs {piece.stored_shape}"
                 )
-            if not tensor.is_float:
-                raise CheckpointError(f"{self.name}: {name} holds {tensor.dtype}; use an unquantised drafter")
             found[piece.name] = tensor
         if spare := sorted(name for name in tensors.keys() - map(_canonical, found) if not _UNUSED.fullmatch(name)):
             raise CheckpointError(f"{self.name} is a variant that is not implemented: it has the tensor {spare[0]!r}")
@@ -212,6 +219,8 @@ def save_drafter(drafter: TreeDrafter, folder: Name, *, format: str = "orbax") -
     network = getattr(drafter, "expander", None)
     if not isinstance(network, Network):
         raise InputTypeError(f"drafter must come from load_drafter or train_drafter, got a {type(drafter).__name__}")
+    if any(isinstance(weight, Quantized | tuple) for weight in network.weights.values()):
+        raise InputError("a quantised drafter cannot be saved; keep the checkpoint that it came from")
     if format == "specforge":
         return _export(network, folder)
     if format != "orbax":

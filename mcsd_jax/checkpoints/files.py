@@ -60,6 +60,30 @@ class Files:
         first = next(filter(None, map(moving._download, ("config.json", ADAPTER_CONFIG, *TOKENIZER_FILES))), None)
         return moving if first is None else cls(name, first.parent.name)  # the hub's cache has a folder per commit
 
+    @classmethod
+    def listed(cls, name: str, revision: str | None = None) -> "Files":
+        """As `at`, for a repository that may have no config."""
+        is_folder = Path(name).expanduser().is_dir() or name.startswith((".", "/", "~")) or name.count("/") > 1
+        return cls.at(name) if is_folder else cls(name, revision)
+
+    def names(self) -> list[str]:
+        """Those of all its files. If the hub cannot be reached, they are those that were downloaded before."""
+        folder = Path(self.location)
+        if not self.is_local:
+            try:
+                with _quiet_retries():
+                    return hub.list_repo_files(self.location, revision=self.revision)
+            except Exception as error:  # each layer of the network has errors of its own
+                try:
+                    folder = Path(
+                        hub.snapshot_download(
+                            self.location, revision=self.revision, local_files_only=True, allow_patterns=[]
+                        )
+                    )
+                except (errors.LocalEntryNotFoundError, errors.HFValidationError):
+                    raise CheckpointError(f"{self.location} {self._remedy(error, 'its list of files')}") from None
+        return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+
     @property
     def is_local(self) -> bool:
         return Path(self.location).is_absolute()
@@ -93,28 +117,31 @@ class Files:
                 return Path(hub.hf_hub_download(self.location, filename, revision=self.revision))
         except errors.RemoteEntryNotFoundError:
             return None
-        except errors.GatedRepoError:
-            remedy = "is gated; accept its terms on its hub page, then run `hf auth login`"
-        except (errors.RepositoryNotFoundError, errors.HFValidationError):
-            remedy = (
-                "is neither a folder nor a model on the hub; check the name, or run `hf auth login` if it is private"
-            )
-        except errors.RevisionNotFoundError:
-            remedy = f"has no revision {self.revision!r}"
         except Exception as error:  # each layer of the network has errors of its own
             answers = (getattr(each, "response", None) for each in (error, error.__cause__))
-            if any(
-                getattr(answer, "status_code", None) == 404 for answer in answers
-            ):  # a mirror says no more than that
-                return None
-            if hub.try_to_load_from_cache(self.location, filename, revision=self.revision) is hub._CACHED_NO_EXIST:
-                return None
-            cause = one_line(error.__cause__ or error)[:200] if error.args else "no answer"
-            remedy = (
-                f"could not be downloaded, at {filename} ({cause}); check that the hub can be reached, or set "
-                "HF_HUB_OFFLINE=1 to use only what was downloaded before"
+            is_absent = any(getattr(answer, "status_code", None) == 404 for answer in answers)  # as a mirror says it
+            is_known = isinstance(
+                error, errors.RepositoryNotFoundError | errors.RevisionNotFoundError | errors.HFValidationError
             )
-        raise CheckpointError(f"{self.location} {remedy}")
+            if not is_known and (is_absent or self._is_known_to_lack(filename)):
+                return None
+            raise CheckpointError(f"{self.location} {self._remedy(error, filename)}") from None
+
+    def _is_known_to_lack(self, filename: str) -> bool:
+        return hub.try_to_load_from_cache(self.location, filename, revision=self.revision) is hub._CACHED_NO_EXIST
+
+    def _remedy(self, error: Exception, wanted: str) -> str:
+        if isinstance(error, errors.GatedRepoError):
+            return "is gated; accept its terms on its hub page, then run `hf auth login`"
+        if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
+            return "is neither a folder nor a model on the hub; check the name, or run `hf auth login` if it is private"
+        if isinstance(error, errors.RevisionNotFoundError):
+            return f"has no revision {self.revision!r}"
+        cause = one_line(error.__cause__ or error)[:200] if error.args else "no answer"
+        return (
+            f"could not be downloaded, at {wanted} ({cause}); check that the hub can be reached, or set "
+            "HF_HUB_OFFLINE=1 to use only what was downloaded before"
+        )
 
 
 def read_json(path: Any) -> dict[str, Any]:

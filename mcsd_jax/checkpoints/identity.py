@@ -1,5 +1,6 @@
 """Telling whether a stored run is the one that is being resumed."""
 
+import dataclasses
 import hashlib
 import json
 from collections.abc import Iterator, Mapping
@@ -12,6 +13,7 @@ from jaxtyping import PyTree
 
 from mcsd_jax.core.errors import InputError
 from mcsd_jax.core.sharding import agreed_json
+from mcsd_jax.kernels.quantized import Quantized
 
 # One model can go by several paths, and one path can hold several models in turn, so weights count and names do not.
 _NAMES = ("target", "draft")
@@ -24,11 +26,30 @@ def digest(value: Any) -> str:
 
 def weights_digest(model: PyTree) -> str:
     """Identifies weights by a corner of each array, rounded so that float32 and bfloat16 agree. All hosts call this."""
-    leaves = [leaf if isinstance(leaf, jax.Array) else np.asarray(leaf) for leaf in jax.tree.leaves(model)]
-    arrays = [leaf for leaf in leaves if jnp.issubdtype(leaf.dtype, jnp.number)]
-    local = [array.addressable_data(0) if isinstance(array, jax.Array) else array for array in arrays]
-    corners = jax.device_get([array[(slice(8),) * array.ndim] for array in local])
-    return agreed_json(digest([np.asarray(corner).astype(jnp.bfloat16).tobytes().hex() for corner in corners]))
+    held = jax.tree.leaves(model, is_leaf=lambda leaf: isinstance(leaf, Quantized))
+    return agreed_json(
+        digest([corner.astype(jnp.bfloat16).tobytes().hex() for each in held for corner in _corners(each)])
+    )
+
+
+def _corners(held: Any) -> list[np.ndarray]:
+    """Those of a quantised weight are the same however its rows are arranged."""
+    if isinstance(held, Quantized):
+        tops = jax.tree.map(lambda array: _corner(array, (*[8] * (array.ndim - 1), None)), held)
+        arrays = jax.tree.leaves(
+            dataclasses.replace(tops, padding=held.padding * (held.codes.shape[-2] <= 8)).arranged(1)
+        )
+        return [_corner(array, (8,) * array.ndim) for array in arrays]
+    held = held if isinstance(held, jax.Array) else np.asarray(held)
+    return [_corner(held, (8,) * held.ndim)] if jnp.issubdtype(held.dtype, jnp.number) else []
+
+
+def _corner(array: Any, sizes: tuple[int | None, ...]) -> np.ndarray:
+    if isinstance(array, jax.Array):
+        array = array.addressable_data(0)
+        # NumPy sees a CPU's array in place. A slice by JAX would compile a program for each shape.
+        array = np.asarray(array) if array.device.platform == "cpu" else array
+    return np.asarray(array[tuple(map(slice, sizes))])
 
 
 def require_same_run(earlier: Mapping[str, Any], now: Mapping[str, Any], *, place: object, remedy: str) -> None:

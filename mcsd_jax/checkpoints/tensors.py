@@ -1,9 +1,11 @@
 """Reading parts of the tensors in `safetensors` and PyTorch files."""
 
-import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+import itertools
+import json
+import math
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,23 +14,67 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from mcsd_jax.checkpoints.files import CheckpointError, Files, read_json
+from mcsd_jax.kernels.quantized import Quantized
 
 Index = tuple[slice, ...]
+Rows = Callable[[tuple[int, ...], slice], Quantized | None]
 
-_SAFETENSORS_DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+QUANTIZED = "quantised"  # in place of a dtype
+_FLOATS = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+_SAFETENSORS_DTYPES = _FLOATS | {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "F8_E8M0": "float8_e8m0fnu"}
+_SAFETENSORS_DTYPES |= {
+    f"{kind[0].upper()}{bits}": f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)
+}
 
 
 @dataclasses.dataclass(frozen=True)
 class Tensor:
-    """A tensor on disk."""
+    """A tensor on disk.
+
+    Attributes:
+        read: gives a part of it, as floats if it is quantised.
+        rows: from the index of one of its matrices and some of that matrix's outputs, to those rows as they are
+            quantised, or to None if they are not.
+    """
 
     shape: tuple[int, ...]
     dtype: str
     read: Callable[[Index], np.ndarray]
+    rows: Rows = lambda matrix, rows: None
+
+    @classmethod
+    def quantized(cls, shape: tuple[int, ...], rows: Callable[[tuple[int, ...], slice], Quantized]) -> "Tensor":
+        def read(index: Index) -> np.ndarray:
+            *stack, outputs, inputs = (*index, *(slice(0, size) for size in shape[len(index) :]))
+            spans = [range(size)[span] for span, size in zip(stack, shape, strict=False)]
+            parts = [np.asarray(rows(matrix, outputs).dequantized())[:, inputs] for matrix in itertools.product(*spans)]
+            return np.reshape(parts, (*map(len, spans), *parts[0].shape))
+
+        return cls(shape, QUANTIZED, read, rows)
 
     @property
-    def is_float(self) -> bool:
-        return self.dtype in _SAFETENSORS_DTYPES.values()
+    def is_weight(self) -> bool:
+        """Whether `read` gives the numbers that a layer needs, as bare codes are not."""
+        return self.dtype == QUANTIZED or self.dtype in _FLOATS.values()
+
+    def whole(self) -> np.ndarray:
+        return self.read(tuple(slice(0, size) for size in self.shape))
+
+    def changed(self, change: Callable[[np.ndarray], np.ndarray], shape: tuple[int, ...] | None = None) -> "Tensor":
+        """A function of the whole of a small tensor, in float32."""
+        return Tensor(shape or self.shape, "float32", lambda index: change(self.whole().astype(np.float32))[index])
+
+    def transposed(self) -> "Tensor":
+        """A matrix `[out, in]` as one `[in, out]`. Its `rows` are still its outputs."""
+        return dataclasses.replace(self, shape=self.shape[::-1], read=lambda index: self.read(index[::-1]).T)
+
+    def matrix(self, number: int) -> "Tensor":
+        """One of a stack."""
+
+        def read(index: Index) -> np.ndarray:
+            return self.read((slice(number, number + 1), *index))[0]
+
+        return Tensor(self.shape[1:], self.dtype, read, lambda _, rows: self.rows((number,), rows))
 
 
 def open_tensors(files: Files, *, allow_pickle: bool, adapter: bool = False) -> dict[str, Tensor]:
@@ -61,8 +107,25 @@ def stacked(experts: list[list[Tensor]]) -> Tensor:
             [np.concatenate([own[part].read((span, columns)) for part, span in wanted]) for own in experts[which]]
         )
 
+    def own_rows(matrix: tuple[int, ...], rows: slice) -> Quantized | None:  # a weight's rows are all of one tensor
+        part, start = divmod(rows.start, height)
+        return experts[matrix[0]][part].rows((), slice(start, start + rows.stop - rows.start))
+
     shape = len(experts), len(experts[0]) * height, width
-    return Tensor(shape, experts[0][0].dtype, read)
+    unreadable = (each for own in experts for each in own if not each.is_weight)
+    return Tensor(shape, next(unreadable, experts[0][0]).dtype, read, own_rows)
+
+
+def by_expert(tensor: Tensor, stack: str, matrix: str) -> dict[str, Tensor]:
+    """A stack of matrices, under the names of a checkpoint in which each expert has its own tensors."""
+    return {f"{stack}.{number}.{matrix}.weight": tensor.matrix(number) for number in range(tensor.shape[0])}
+
+
+def mapped(path: Path, offset: int, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """A part of a file. Map it anew for each read: a mapping that stayed open would keep the whole file resident."""
+    if not math.prod(shape):
+        return np.zeros(shape, dtype)
+    return np.asarray(np.memmap(path, dtype, "r", offset, shape or 1)).reshape(shape)
 
 
 def _find(files: Files, filename: str) -> list[Path]:
@@ -76,28 +139,21 @@ def _find(files: Files, filename: str) -> list[Path]:
     return [files.require(shard) for shard in sorted(set(shards.values()))]
 
 
-@contextlib.contextmanager
-def _safetensors(path: Path) -> Iterator[Any]:
+def _open_safetensors(path: Path) -> dict[str, Tensor]:
+    """The library checks the file. It cannot give NumPy 8-bit floats, and copies what it reads, so we map the data."""
     try:
-        with safe_open(path, "numpy") as file:
-            yield file
+        with safe_open(path, "numpy"), path.open("rb") as file:
+            length = int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(length))
     except SafetensorError as error:
         raise CheckpointError(f"{path} is truncated or damaged ({error}); download it again") from None
 
+    def described(entry: Mapping[str, Any]) -> Tensor:
+        shape, dtype = tuple(entry["shape"]), _SAFETENSORS_DTYPES.get(entry["dtype"], entry["dtype"].lower())
+        offset = 8 + length + entry["data_offsets"][0]
+        return Tensor(shape, dtype, lambda index: mapped(path, offset, shape, dtype)[index])
 
-def _open_safetensors(path: Path) -> dict[str, Tensor]:
-    def read(name: str, index: Index) -> np.ndarray:
-        # Opened anew each time: a mapping that stayed open would keep the whole file resident.
-        with _safetensors(path) as file:
-            return file.get_slice(name)[index]
-
-    def describe(name: str, view: Any) -> Tensor:
-        dtype = _SAFETENSORS_DTYPES.get(view.get_dtype(), view.get_dtype())
-        return Tensor(tuple(view.get_shape()), dtype, functools.partial(read, name))
-
-    with _safetensors(path) as file:
-        names = file.keys()
-        return {name: describe(name, file.get_slice(name)) for name in names}
+    return {name: described(entry) for name, entry in header.items() if name != "__metadata__"}
 
 
 def _open_pickle(path: Path) -> dict[str, Tensor]:

@@ -1,11 +1,15 @@
 """A checkpoint's tokenizer: finding, loading and copying it."""
 
+import os
 import shutil
 from pathlib import Path
 from typing import Any
 
 from mcsd_jax.checkpoints import store
 from mcsd_jax.checkpoints.files import TOKENIZER_FILES, CheckpointError, Files, is_remote
+from mcsd_jax.checkpoints.gguf.file import GGUF
+from mcsd_jax.checkpoints.gguf.finding import find_gguf, names_gguf
+from mcsd_jax.checkpoints.gguf.tokenizer import has_tokenizer, tokenizer_of
 from mcsd_jax.core import lazy
 from mcsd_jax.core.errors import one_line
 from mcsd_jax.models.transformer import Source
@@ -15,11 +19,23 @@ Tokenizer = Any  # a transformers tokenizer
 
 def find_tokenizer(source: Source) -> Tokenizer | None:
     """The source's own, if it has one."""
+    if _is_gguf(source):
+        return _of_gguf(GGUF.open(Path(source.location or "")))
     return None if (files := _files(source)) is None else _load(files, source.name)
+
+
+def source_of_tokenizer(name: str | os.PathLike[str]) -> Source:
+    """For a hub name, a folder or a GGUF file that is to give only its tokenizer."""
+    if names_gguf(name):
+        return Source({}, name=str(name), location=str(find_gguf(name)))
+    files = Files.at(name)
+    return Source({}, name=str(name), location=files.location, revision=files.revision)
 
 
 def copy_tokenizer(source: Source, folder: Path) -> bool:
     """Copy its files as they are, if it has one. Raises if they do not load."""
+    if _is_gguf(source):
+        return (tokenizer := find_tokenizer(source)) is not None and bool(tokenizer.save_pretrained(folder))
     if (files := _files(source)) is None:
         return False
     names = {*TOKENIZER_FILES, *_load(files, source.name).vocab_files_names.values()}
@@ -29,6 +45,19 @@ def copy_tokenizer(source: Source, folder: Path) -> bool:
     if (templates := found[0].parent / "additional_chat_templates").is_dir():
         shutil.copytree(templates, folder / templates.name, copy_function=shutil.copyfile)
     return True
+
+
+def _is_gguf(source: Source) -> bool:
+    return source.location is not None and Path(source.location).is_file()
+
+
+def _of_gguf(file: GGUF) -> Tokenizer | None:
+    try:
+        return tokenizer_of(file) if has_tokenizer(file) else None
+    except CheckpointError:
+        raise
+    except Exception as error:  # the tokenizers library raises plain Exception
+        raise CheckpointError(f"cannot load the tokenizer of {file.path}: {one_line(error)}") from error
 
 
 def _files(source: Source) -> Files | None:

@@ -178,11 +178,11 @@ def _step_costs(arguments: argparse.Namespace) -> tuple[dict[str, Any], str]:
     if arguments.out is not None and arguments.out.exists():
         raise InputError(f"{arguments.out} exists already; write to another file")
     options.note_unused(arguments, ("prompts", "compare", "plot", *_PEERS), "with --random-weights")
-    mesh, int8 = options.mesh_of(arguments), bool(arguments.int8_target)
+    mesh, bits = options.mesh_of(arguments), 8 if arguments.int8_target else None
     report = step_costs(
-        *random_pair(arguments.target_model, arguments.draft_model, arguments.dtype, mesh, int8_target=int8),
+        *random_pair(arguments.target_model, arguments.draft_model, arguments.dtype, mesh, target_bits=bits),
         tree=arguments.tree or "4x2x2",
-        int8_draft=bool(arguments.int8_draft),
+        draft_bits=4 if arguments.int4_draft else 8 if arguments.int8_draft else None,
         batch=arguments.batch_size or 1,
         **options.settings_of(arguments, "context", "nodes", "verifier"),
         peak_bandwidth=arguments.peak_bandwidth and arguments.peak_bandwidth * 1e9,

@@ -179,7 +179,8 @@ def add_decoding(parser: argparse.ArgumentParser, *, several_temperatures: bool 
     group.add_argument("--min-depth", type=count(1), metavar="N", help="levels that are always drafted")
     group.add_argument("--tail-rows", type=count(1), metavar="N", help="speculate only on a batch's last N rows")
     group.add_argument("--lookup", action="store_const", const=True, help="also draft from the text so far")
-    group.add_argument("--int8-draft", action=argparse.BooleanOptionalAction, help="quantise the draft")
+    group.add_argument("--int8-draft", action=argparse.BooleanOptionalAction, help="quantise the draft to 8 bits")
+    group.add_argument("--int4-draft", action=argparse.BooleanOptionalAction, help="quantise the draft to 4 bits")
     group.add_argument("--draft-vocabulary", type=count(1), metavar="N", help="draft only the N lowest token ids")
     group.add_argument(
         "--disable-tree-attn",
@@ -259,7 +260,7 @@ def check_decoding(arguments: argparse.Namespace) -> None:
     for temperature in temperatures_of(arguments):
         Sampling(temperature=temperature or 0, **settings_of(arguments, *SAMPLING)).for_batch(1)
     if arguments.draft_model is None:
-        note_unused(arguments, ("int8_draft", "draft_vocabulary", "min_depth"), "without --draft-model")
+        note_unused(arguments, ("int8_draft", "int4_draft", "draft_vocabulary", "min_depth"), "without --draft-model")
 
 
 def temperatures_of(arguments: argparse.Namespace) -> list[float | None]:

@@ -95,6 +95,14 @@ class Placement:
     def model_ways(self) -> int:
         return math.prod(self.mesh.shape[axis] for axis in self.model) if self.mesh else 1
 
+    def ways(self, axis: str | None) -> int:
+        """The parts that a logical axis is split into."""
+        return math.prod(self.mesh.shape[name] for name in _names(self._spec([axis])[0])) if self.mesh else 1
+
+    def fitting(self, axes: Sequence[str | None], shape: Sequence[int]) -> list[str | None]:
+        """The logical axes of an array's first sides, without those that cannot split their side evenly."""
+        return [None if size % self.ways(axis) else axis for axis, size in zip(axes, shape, strict=False)]
+
     def stored(self, axes: Sequence[str | None], shape: Sequence[int]) -> tuple[str | None, ...]:
         """A weight's logical axes as it is held: "fsdp" takes the last side of a matrix that is free and divides."""
         ways = math.prod(self.mesh.shape[axis] for axis in self.fsdp) if self.mesh and len(shape) > 1 else 1
@@ -109,6 +117,10 @@ class Placement:
         """Move an array, traced or not, to its place on the mesh."""
         if self.mesh is None:
             return array
+        if isinstance(array, np.ndarray):  # each host takes only its own parts
+            return jax.make_array_from_callback(
+                array.shape, NamedSharding(self.mesh, self._spec(axes)), array.__getitem__
+            )
         if not isinstance(array, jax.core.Tracer):
             return jax.device_put(array, self.sharding(*axes))
         if AxisType.Explicit in self.mesh.axis_types:
@@ -137,16 +149,15 @@ class Placement:
         arrays = [array for array, _ in arguments]
         if self.mesh is None:
             return function(*arrays)
-        uneven = {"batch"} if len(arrays[0]) % self.data_ways else set()
 
-        def spec(axes: Sequence[str | None]) -> PartitionSpec:
-            return self._spec([None if each in uneven else each for each in axes])
+        def specs(arrays: Any, axes: Sequence[str | None]) -> Any:
+            return jax.tree.map(lambda array: self._spec(self.fitting(axes, array.shape)), arrays)
 
         return jax.shard_map(
             lambda *parts: function(*parts)[None],
             mesh=_all_auto(self.mesh),
-            in_specs=tuple(spec(axes) for _, axes in arguments),
-            out_specs=spec([axis, "batch"]),
+            in_specs=tuple(specs(*argument) for argument in arguments),
+            out_specs=self._spec([axis, *self.fitting(["batch"], arrays[0].shape)]),
             check_vma=False,
         )(*arrays).sum(0)
 

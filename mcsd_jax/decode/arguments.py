@@ -88,11 +88,11 @@ def check_plan(plan: Plan, draft: Any, head: Head | None, give: str) -> None:
         raise InputError(f"the plan uses an acceptance head; {give} one with head=")
 
 
-def cheaper(draft: Any, int8: bool, vocabulary: int | None = None) -> Any:
+def cheaper(draft: Any, bits: int | None, vocabulary: int | None = None) -> Any:
     """A draft model or a loaded drafter, as cheap as a plan asks."""
-    if int8:
+    if bits is not None:
         network = getattr(draft, "expander", None)
-        draft = TreeDrafter(network.quantized()) if isinstance(network, Network) else quantize(draft)
+        draft = TreeDrafter(network.quantized(bits)) if isinstance(network, Network) else quantize(draft, bits=bits)
     return draft if vocabulary is None else keep_tokens(draft, vocabulary)
 
 

@@ -108,7 +108,7 @@ def generate(
         plan = dataclasses.replace(plan, stop_threshold=DEFAULT_STOP_THRESHOLD)  # the rows carry the real ones
     decoder = make_decoder(
         target,
-        cheaper(draft, plan.int8_draft, plan.draft_vocabulary) if plan.tree else None,
+        cheaper(draft, plan.draft_bits, plan.draft_vocabulary) if plan.tree else None,
         plan,
         max_new_tokens=max_new_tokens,
         eos_ids=eos_ids,

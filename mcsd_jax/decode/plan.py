@@ -19,7 +19,8 @@ from mcsd_jax.verify import VERIFIERS, Verifier, find_verifier
 VERSION = 1
 OWN = "own"
 _MOST_PLANS = 10_000
-_OPTIONAL = ("drafter", "tail_rows")  # stored only where they are set, so that a plan without them reads as it did
+# These are stored only where they are set, so that earlier releases read the plans without them.
+_OPTIONAL = ("drafter", "tail_rows", "int4_draft")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -30,7 +31,7 @@ class Plan:
         tree: as text, or None (also written `"none"`) for no draft model, or `"own"` for a drafter's own shape.
         verifier, stop_threshold, min_depth, tree_attention, lookup: as for `generate`.
         use_head: whether the pipeline's acceptance head decides where drafting stops.
-        int8_draft: whether the draft is quantised first.
+        int8_draft, int4_draft: whether the draft is quantised first, to 8 bits or to 4. The second outweighs the first.
         draft_vocabulary: if set, the draft proposes only this many of the lowest ids.
         tail_rows: if set, a larger batch is decoded plainly, and only its last so many rows speculate. What a seed
             gives a row then depends on when the other rows end.
@@ -48,6 +49,7 @@ class Plan:
     lookup: bool = False
     drafter: str | None = None
     tail_rows: int | None = None
+    int4_draft: bool = False
 
     def __post_init__(self) -> None:
         if (rule := find_verifier(self.verifier)) == VERIFIERS.get(rule.name):
@@ -67,6 +69,10 @@ class Plan:
             raise InputError("a plan holds one tree, and 'auto' picks a whole plan; give it by itself, as tree=auto")
         if self.tree is not None and not is_word(self.tree, OWN):
             object.__setattr__(self, "tree", None if is_word(self.tree, "none") else str(parse_tree(self.tree)))
+
+    @property
+    def draft_bits(self) -> int | None:
+        return 4 if self.int4_draft else 8 if self.int8_draft else None
 
     def to_dict(self) -> dict[str, Any]:
         """For JSON, with the format's version. Of a rule of your own it holds only the name."""
@@ -103,7 +109,7 @@ class Plan:
             f"stop threshold {self.stop_threshold}": self.stop_threshold is not None,
             f"min depth {self.min_depth}": self.min_depth != Plan.min_depth,
             "look-up drafts": self.lookup,
-            "int8 draft": self.int8_draft,
+            f"int{self.draft_bits} draft": self.draft_bits is not None,
             f"draft vocabulary {self.draft_vocabulary}": self.draft_vocabulary is not None,
             f"once the running rows are down to {self.tail_rows}": self.tail_rows is not None,
             "no tree attention": not self.tree_attention,

@@ -5,7 +5,7 @@ They keep no cache, so a node knows its path only through its parent's output. E
 
 import dataclasses
 import math
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,8 @@ from jaxtyping import Array, Float, Int
 from mcsd_jax.core.errors import InputError
 from mcsd_jax.draft.context import Context
 from mcsd_jax.draft.expander import Frontier
-from mcsd_jax.draft.network import Network, static, stored_as
+from mcsd_jax.draft.network import Network, stored_as
+from mcsd_jax.kernels.quantized import static
 from mcsd_jax.models.architecture import States, Step
 from mcsd_jax.models.arrangement import Arrangement
 from mcsd_jax.models.cache.attend import attend
@@ -55,14 +56,6 @@ class Assistant(Network):
         super().check_fits(target)
         for layer in self.architecture.layers:
             _donor(target, layer.mixer)
-
-    def quantized(self) -> Self:
-        """With clusters, rows of the output layer are only looked up."""
-        kept = {"output.weight": self.weights["output.weight"]} if self.clusters else {}
-        rest = dataclasses.replace(
-            self, weights={path: each for path, each in self.weights.items() if path not in kept}
-        )
-        return dataclasses.replace(self, weights=Network.quantized(rest).weights | kept)
 
     def init(self, batch: int, capacity: int) -> Float[Array, "batch target_width"]:
         return jnp.zeros((batch, self.target_width), jnp.float32)

@@ -14,7 +14,8 @@ from jaxtyping import Array, Float
 from mcsd_jax.core.sampling import fit_vocabulary
 from mcsd_jax.draft.context import Context
 from mcsd_jax.draft.expander import Frontier
-from mcsd_jax.draft.network import Network, static, stored_as
+from mcsd_jax.draft.network import Network, stored_as
+from mcsd_jax.kernels.quantized import static
 from mcsd_jax.models.architecture import Step
 from mcsd_jax.models.cache.full import Cache, KeyValues
 from mcsd_jax.models.layout import Weight

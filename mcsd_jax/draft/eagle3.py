@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from mcsd_jax.draft.network import static, stored_as
+from mcsd_jax.draft.network import stored_as
 from mcsd_jax.draft.stepping import Mix, Stepping
+from mcsd_jax.kernels.quantized import static
 from mcsd_jax.models.architecture import States
 from mcsd_jax.models.layout import Weight, layout
 from mcsd_jax.models.protocol import Model

@@ -12,6 +12,7 @@ from mcsd_jax.core.sampling import fit_vocabulary
 from mcsd_jax.core.sharding import Placement
 from mcsd_jax.core.subset import Subset
 from mcsd_jax.draft.expander import Expander
+from mcsd_jax.kernels.quantized import static
 from mcsd_jax.models.architecture import Architecture, States
 from mcsd_jax.models.arrangement import Arrangement
 from mcsd_jax.models.cache.full import Cache
@@ -22,10 +23,6 @@ from mcsd_jax.models.protocol import Model
 from mcsd_jax.models.scoring import shape_of
 from mcsd_jax.models.shrink import quantized_weights
 from mcsd_jax.models.transformer import Source
-
-
-def static(**options: Any) -> Any:
-    return dataclasses.field(metadata={"static": True}, **options)
 
 
 def stored_as(name: str, *shape: int, axis: str | None = None) -> Weight:
@@ -44,7 +41,7 @@ class Network(Expander):
         own_embedding: false if it borrows the target's.
     """
 
-    weights: dict[str, Array] = dataclasses.field(default_factory=dict, repr=False)
+    weights: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False)
     subset: Subset | None = dataclasses.field(default=None, repr=False)
     architecture: Architecture = static(repr=False)
     layers: tuple[int, ...] = static(default=())
@@ -83,12 +80,12 @@ class Network(Expander):
         axes = self.architecture.divisible_axes | {"vocab": self.outputs or self.architecture.vocab_size}
         return dataclasses.replace(self, placement=placement.dividing(axes))
 
-    def quantized(self) -> Self:
-        return dataclasses.replace(self, weights=quantized_weights(self.weights))
+    def quantized(self, bits: int) -> Self:
+        return dataclasses.replace(self, weights=quantized_weights(self.weights, self.layout(), self.placement, bits))
 
     @property
     def dtype(self) -> jnp.dtype:
-        return self.weights["final_norm.weight"].dtype
+        return self.weights["fc.weight"].dtype
 
     def empty_cache(self, batch: int, capacity: int) -> Cache:
         return Arrangement.of(self.architecture, lean=False).empty(batch, capacity, self.dtype, self.placement)

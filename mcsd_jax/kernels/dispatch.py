@@ -17,7 +17,7 @@ from mcsd_jax.kernels import native
 
 Form = Callable[..., Any]
 
-NATIVE_FLOATS = ("float32", "bfloat16")
+NATIVE_FLOATS = ("float32", "bfloat16", "float16")
 
 _kernel = core.Primitive("mcsd_kernel")
 

@@ -30,8 +30,9 @@ def fastest_dtype(devices: Sequence[Device], stored: str, parameters: int, *, ov
     """The dtype behind `"auto"`, for a checkpoint of that many parameters `stored` in some dtype."""
     device = devices[0]
     if device.platform == "cpu":
-        fits = 4 * parameters < 0.75 * host_memory()
-        return "float32" if fits and not (stored == "bfloat16" and native_build(devices)) else "bfloat16"
+        if (stored == "bfloat16" or (stored == "float16" and not overflows_float16)) and native_build(devices):
+            return stored
+        return "float32" if 4 * parameters < 0.75 * host_memory() else "bfloat16"
     if device.platform == "gpu":
         capability = str(getattr(device, "compute_capability", ""))
         has_bfloat16 = not capability.replace(".", "").isdigit() or float(capability) >= 8

@@ -21,7 +21,7 @@ from mcsd_jax.kernels.folders import cache_folder
 
 SOURCES = Path(__file__).with_name("cpp")
 FLAGS = ("-std=c++17", "-O3", "-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math", "-pthread")
-_TARGETS = ("mcsd_linear", "mcsd_grouped", "mcsd_norm", "mcsd_attention", "mcsd_write", "mcsd_write_around")
+_TARGETS = ("mcsd_linear", "mcsd_quantized_linear", "mcsd_norm", "mcsd_attention", "mcsd_write", "mcsd_write_around")
 
 
 @functools.cache

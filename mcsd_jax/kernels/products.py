@@ -1,67 +1,35 @@
-"""Matrix products and look-ups. Results are float32."""
+"""Matrix products and look-ups, for weights that are arrays or quantised. Results are float32."""
 
 import functools
 
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int, Shaped
+import numpy as np
+from jaxtyping import Array, Float, Int
 
 from mcsd_jax.kernels.dispatch import NATIVE_FLOATS, native_or
+from mcsd_jax.kernels.quantized import Quantized
 from mcsd_jax.kernels.slots import pick
 
-
-@functools.partial(jax.jit, inline=True)
-def linear(
-    inputs: Float[Array, "batch tokens in"], weight: Shaped[Array, "*out in"], scale: Float[Array, "*out"] | None = None
-) -> Float[Array, "batch tokens *out"]:
-    """`inputs @ weight.T`, with each token's inputs rounded to the weight's type. An int8 weight has a `scale`."""
-    if weight.dtype.name not in (*NATIVE_FLOATS, "int8"):
-        return _portable_linear(inputs, weight, scale)
-    return native_or(_portable_linear, _native_linear, inputs, weight, scale)
+Matrices = Float[Array, "*out in"] | Quantized
 
 
 @functools.partial(jax.jit, inline=True)
-def widened_linear(
-    inputs: Float[Array, "batch tokens in"], weight: Int[Array, "*out in"], gain: Float[Array, "*out"]
-) -> Float[Array, "batch tokens *out"]:
-    """`linear` for a weight that is only held as int8: the inputs keep at least the precision of `gain`."""
+def linear(inputs: Float[Array, "batch tokens in"], weight: Matrices) -> Float[Array, "batch tokens *out"]:
+    """`inputs @ weight.T`. Each token's inputs may be rounded to the weight's `dtype`.
 
-    def portable(inputs: Array, weight: Array, gain: Array) -> Array:
-        # The barrier keeps the widening inside a loop. Hoisted, it would undo the saving.
-        inputs, weight = jax.lax.optimization_barrier((inputs, weight))
-        return _portable_linear(inputs, weight.astype(gain.dtype), None) * gain.astype(jnp.float32)
-
-    def custom_call(inputs: Array, weight: Array, gain: Array) -> Array:
-        flat = inputs.reshape(-1, inputs.shape[-1]).astype(jnp.float32)
-        call = jax.ffi.ffi_call("mcsd_grouped", jax.ShapeDtypeStruct((len(flat), gain.size), jnp.float32))
-        outputs = call(flat, jnp.zeros(len(flat), jnp.int32), weight, gain.astype(jnp.float32))  # one group
-        return outputs.reshape(*inputs.shape[:-1], *gain.shape)
-
-    return native_or(portable, custom_call, inputs, weight, gain)
+    On a CPU, a quantised weight whose `dtype` has 16 bits meets inputs that are rounded to 8 bits, 32 at a time.
+    """
+    if isinstance(weight, Quantized) and weight.order is not None:
+        inputs = inputs[..., weight.order[0]]
+    if not has_native_product(weight):
+        return _portable_linear(inputs, weight)
+    return native_or(_portable_linear, _native_linear, inputs, weight)
 
 
-def quantize(
-    array: Float[Array, "*rows in"], dtype: DTypeLike = jnp.float32
-) -> tuple[Int[Array, "*rows in"], Float[Array, "*rows"]]:
-    """Each row as int8, and the scale in `dtype` that restores it."""
-    array = array.astype(jnp.float32)
-    scale = jnp.maximum(jnp.abs(array).max(-1) / 127, float(jnp.finfo(dtype).tiny))
-    if dtype == jnp.float32:
-        return jnp.round(array / scale[..., None]).astype(jnp.int8), scale
-    scale = jax.lax.reduce_precision(scale, jnp.finfo(dtype).nexp, jnp.finfo(dtype).nmant)
-    return jnp.round(array / scale[..., None]).clip(-127, 127).astype(jnp.int8), scale.astype(dtype)
-
-
-@jax.custom_jvp
-def look_up(table: Float[Array, "rows width"], indices: Int[Array, "*shape"]) -> Float[Array, "*shape width"]:
-    """Rows of `table`."""
-    return pick(functools.partial(jnp.take, axis=0, mode="clip"), table, indices).astype(jnp.float32)
-
-
-@look_up.defjvp
-def _look_up_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    return look_up(*primals), jnp.take(tangents[0], primals[1], axis=0, mode="clip").astype(jnp.float32)
+def look_up(table: Matrices, indices: Int[Array, "*shape"]) -> Float[Array, "*shape in"]:
+    """Rows of a single matrix."""
+    return table.take(indices).dequantized() if isinstance(table, Quantized) else _look_up(table, indices)
 
 
 def precision(operand: Array) -> jax.lax.Precision | None:
@@ -69,24 +37,58 @@ def precision(operand: Array) -> jax.lax.Precision | None:
     return jax.lax.Precision.HIGHEST if operand.dtype == jnp.float32 else None
 
 
-def _native_linear(inputs: Array, weight: Array, scale: Array | None) -> Array:
-    outputs = jax.ShapeDtypeStruct((*inputs.shape[:-1], *weight.shape[:-1]), jnp.float32)
-    scale = jnp.zeros(0) if scale is None else scale
-    return jax.ffi.ffi_call("mcsd_linear", outputs)(inputs.astype(jnp.float32), weight, scale.astype(jnp.float32))
+def has_native_product(weight: Matrices) -> bool:
+    return weight.panel > 1 if isinstance(weight, Quantized) else weight.dtype.name in NATIVE_FLOATS
 
 
-def _portable_linear(inputs: Array, weight: Array, scale: Array | None) -> Array:
-    product = functools.partial(jax.lax.platform_dependent, cpu=_weight_first, default=_product)
-    if scale is None:
-        return product(inputs.astype(weight.dtype), weight)
-    inputs, input_scale = quantize(inputs)
-    return product(inputs, weight) * jnp.expand_dims(input_scale, range(2, 1 + weight.ndim)) * scale
+def native_product(
+    inputs: Float[Array, "tokens in"], experts: Int[Array, "_tokens"], weight: Matrices, rows: int
+) -> Float[Array, "tokens rows"]:
+    """The custom call. The weight holds a matrix of that many `rows` for each expert; with no `experts`, only one."""
+    outputs = jax.ShapeDtypeStruct((len(inputs), rows), jnp.float32)
+    operands = inputs.astype(jnp.float32), experts.astype(jnp.int32)
+    if not isinstance(weight, Quantized):
+        return jax.ffi.ffi_call("mcsd_linear", outputs)(*operands, weight)
+    absent, coding = [jnp.zeros(0, jnp.float32)] * 2, weight.coding
+    return jax.ffi.ffi_call("mcsd_quantized_linear", outputs)(
+        *operands,
+        weight.codes,
+        *[*weight.scales, *absent][:2],
+        *[*weight.offsets, *absent][:2],
+        table=np.array(coding.table, np.int8),
+        zero=np.int32(coding.zero),
+        largest=np.int32(coding.largest),
+        in_floats=weight.dtype == jnp.float32 or jnp.issubdtype(weight.codes.dtype, jnp.floating),
+    )
+
+
+def widened(weight: Quantized) -> tuple[Float[Array, "*out in"], Float[Array, "*out"] | None]:
+    """In its `dtype`, and any factor that each output then lacks: a whole row's scale costs less after the product."""
+    if weight.groups > 1 or weight.offsets or len(weight.scales) > 1:
+        return weight.floats().astype(weight.dtype), None
+    return weight.values().astype(weight.dtype), weight.arranged(1).scales[0][..., 0].astype(jnp.float32)
+
+
+def _native_linear(inputs: Array, weight: Matrices) -> Array:
+    *stack, rows, width = weight.shape
+    padded = rows + (weight.padding if isinstance(weight, Quantized) and stack else 0)
+    outputs = native_product(inputs.reshape(-1, width), jnp.zeros(0), weight, int(np.prod(stack)) * padded)
+    return outputs.reshape(*inputs.shape[:-1], *stack, padded)[..., :rows]
+
+
+def _portable_linear(inputs: Array, weight: Matrices) -> Array:
+    factor = None
+    if isinstance(weight, Quantized):
+        # The barrier keeps the widening inside a loop. Hoisted, it would keep a copy of the whole model as floats.
+        inputs, weight = jax.lax.optimization_barrier((inputs, weight))
+        weight, factor = widened(weight)  # type: ignore[arg-type]
+    outputs = jax.lax.platform_dependent(inputs.astype(weight.dtype), weight, cpu=_weight_first, default=_product)
+    return outputs if factor is None else outputs * factor
 
 
 def _product(left: Array, right: Array) -> Array:
-    summed_in = jnp.int32 if right.dtype == jnp.int8 else jnp.float32
     over = ((left.ndim - 1,), (right.ndim - 1,)), ((), ())
-    return jax.lax.dot_general(left, right, over, precision=precision(right), preferred_element_type=summed_in)
+    return jax.lax.dot_general(left, right, over, precision=precision(right), preferred_element_type=jnp.float32)
 
 
 def _weight_first(inputs: Array, weight: Array) -> Array:
@@ -95,3 +97,13 @@ def _weight_first(inputs: Array, weight: Array) -> Array:
         return _weight_first(jnp.concatenate([inputs, inputs], axis=1), weight)[:, :1]
     # The barrier stops XLA from swapping the operands back.
     return jnp.moveaxis(jax.lax.optimization_barrier(_product(weight, inputs)), (-2, -1), (0, 1))
+
+
+@jax.custom_jvp
+def _look_up(table: Array, indices: Array) -> Array:
+    return pick(functools.partial(jnp.take, axis=0, mode="clip"), table, indices).astype(jnp.float32)
+
+
+@_look_up.defjvp
+def _look_up_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    return _look_up(*primals), jnp.take(tangents[0], primals[1], axis=0, mode="clip").astype(jnp.float32)

@@ -73,13 +73,17 @@ def pick(take: Callable[[Array, Any], Array], array: Array, indices: Any) -> Arr
         array, indices = jax.lax.optimization_barrier((array, indices))
         return take(_bits(array), indices).view(array.dtype)
 
-    if array.dtype.itemsize != 2:
+    if not _is_small_float(array):
         return take(array, indices)
     return jax.lax.platform_dependent(array, indices, cpu=as_bits, default=take)
 
 
 def _bits(array: Array) -> Array:
-    return array.view(jnp.uint16) if array.dtype.itemsize == 2 else array
+    return array.view(f"uint{8 * array.dtype.itemsize}") if _is_small_float(array) else array
+
+
+def _is_small_float(array: Array) -> bool:
+    return array.dtype.itemsize <= 2 and jnp.issubdtype(array.dtype, jnp.floating)
 
 
 def _native_write(slots: Array, new: Array, starts: Array) -> Array:

@@ -14,11 +14,12 @@ from jax.sharding import Mesh
 from mcsd_jax.core.arrays import is_concrete
 from mcsd_jax.core.errors import InputError, InputTypeError
 from mcsd_jax.core.sharding import Axes, Placement, to_host
+from mcsd_jax.kernels.quantized import Quantized
+from mcsd_jax.kernels.rounding import BITS, rounded
 from mcsd_jax.models.architecture import Architecture
 from mcsd_jax.models.families import FAMILIES, describe
 from mcsd_jax.models.families.wrappers import text_config
 from mcsd_jax.models.layout import OUTPUT_LAYER, Layout, Piece, Weight, layout
-from mcsd_jax.models.shrink import is_int8, with_int8_weights
 from mcsd_jax.models.stored_names import of_text_model, with_fused_experts
 from mcsd_jax.models.transformer import Source, Transformer
 
@@ -92,8 +93,10 @@ def with_weights_of(old: Any, new: Any, name: str) -> Any:
     """`old` with a copy of the values of `new`, in its own dtypes and places, so that it needs no new program."""
     if isinstance(new, Mapping) and isinstance(old, Transformer):
         new = from_params(old.source.config, new)
-    if is_int8(old) and isinstance(new, Transformer):
-        new = with_int8_weights(new, old.dtype)
+    if isinstance(old, Transformer) and isinstance(new, Transformer) and new.architecture == old.architecture:
+        theirs = old.weights
+        weights = {path: _held_like(theirs.get(path), each, name) for path, each in new.weights.items()}
+        new = Transformer(new.architecture, weights, new.source, new.placement)
     (paths, structure), given = jax.tree.flatten_with_path(old), jax.tree.flatten_with_path(new)[0]
     shapes = ({jax.tree_util.keystr(path): np.shape(leaf) for path, leaf in each} for each in (paths, given))
     if differing := sorted(operator.xor(*(each.items() for each in shapes))):
@@ -111,16 +114,29 @@ def with_weights_of(old: Any, new: Any, name: str) -> Any:
     return jax.tree.unflatten(structure, [like(held, leaf) for (_, held), (_, leaf) in zip(paths, given, strict=True)])
 
 
+def _held_like(old: Any, new: Any, name: str) -> Any:
+    """Floats are rounded as the old weight was. A weight that is quantised already has to be of the old one's type."""
+    if isinstance(old, tuple) and isinstance(new, tuple):
+        return tuple(_held_like(*pair, name) for pair in zip(old, new, strict=True))
+    if not isinstance(old, Quantized) or isinstance(new, tuple):
+        return new
+    if not isinstance(new, Quantized) and old.coding.bits in BITS:
+        new = rounded(new.astype(old.dtype), bits=old.coding.bits)
+    if not isinstance(new, Quantized) or new.kind != old.kind:
+        raise InputError(f"the new {name} is not quantised as the old one is; make a new pipeline")
+    return new.arranged(old.panel)
+
+
 def whole_weights(model: Transformer) -> dict[str, jax.Array]:
     """The model's weights. Raises unless they are those that its config describes, and so would load again."""
     if not isinstance(model, Transformer):
         raise InputTypeError(f"model must come from load_model or from_params, got a {type(model).__name__}")
     weights, needed = model.weights, layout(model.architecture)
-    shapes = {path: array.shape for path, array in weights.items() if jnp.issubdtype(array.dtype, jnp.floating)}
+    shapes = {path: each.shape for path, each in weights.items() if not isinstance(each, Quantized | tuple)}
     if shapes != {path: weight.shape for path, weight in needed.items()}:
         raise InputError(
-            "the model's weights are not those of its config, as after int8=True, quantize or keep_tokens; "
-            "use the original here, and make the cheaper copy after loading it"
+            "the model's weights are not the floats that its config describes, as in a quantised checkpoint or after "
+            "int8=True, quantize or keep_tokens; use the original here, and make the cheaper copy after loading it"
         )
     return weights
 

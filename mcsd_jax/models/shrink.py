@@ -1,6 +1,7 @@
 """Cheaper copies of a model. With one as the draft the output stays exact, since the verifier uses the copy's `q`."""
 
 import dataclasses
+import math
 import re
 from typing import Any
 
@@ -9,63 +10,92 @@ import numpy as np
 
 from mcsd_jax.core.arrays import standard_promotion, whole_number
 from mcsd_jax.core.errors import InputError, InputTypeError
-from mcsd_jax.kernels import products
+from mcsd_jax.core.sharding import Placement
+from mcsd_jax.kernels.quantized import PANEL, Coding, Quantized
+from mcsd_jax.kernels.rounding import BITS, rounded
 from mcsd_jax.models.families import describe, with_layers
-from mcsd_jax.models.layout import layout
+from mcsd_jax.models.layers.modules import Held, Weights, pieces_of, shape_of
+from mcsd_jax.models.layout import Layout, Weight, layout
 from mcsd_jax.models.transformer import Transformer
 
-_quantize = jax.jit(products.quantize, static_argnums=1)
 # Tables that are only looked up, and small matrices whose rounding would change a decision.
 _KEPT_AS_FLOATS = re.compile("embedding|router|delta_rates")
 
 
-def quantize(draft: Transformer) -> Transformer:
-    """A copy with int8 matrices, for drafting."""
-    weights = quantized_weights(_untied_weights(draft))
+def quantize(draft: Transformer, *, bits: int = 8) -> Transformer:
+    """A copy whose matrices are rounded to 8 or 4 bits, for drafting. Any that are quantised already stay so.
+
+    Raises:
+        ValueError: if most of the model is quantised already, to more bits than that.
+    """
+    untied = layout(dataclasses.replace(_checked(draft).architecture, tied_embeddings=False))
+    weights = quantized_weights(_untied_weights(draft), untied, draft.placement, bits)
     return Transformer(draft.architecture, weights, draft.source, draft.placement)
 
 
-@standard_promotion()
-def quantized_weights(weights: dict[str, jax.Array]) -> dict[str, jax.Array]:
-    """Each matrix as int8 with a scale, which rounds its inputs too. An expert's has a gain, which does not."""
-    weights = dict(weights)
-    for path, array in list(weights.items()):
-        if ".expert_" in path:
-            weights |= as_int8(path, array, array.dtype)
-        elif takes_int8(path, array.ndim) and array.dtype != np.int8:
-            weights[path], weights[f"{path.removesuffix('.weight')}.scale"] = _quantize(array, np.float32)
-    return weights
+def quantized_weights(weights: Weights, needed: Layout, placement: Placement, bits: int) -> dict[str, Held]:
+    if bits not in BITS:
+        raise InputError(f"bits must be 4 or 8, got {bits!r}")
+    if (held := bits_of(weights)) > bits and held <= max(BITS):
+        raise InputError(
+            f"the model is quantised to {held} bits already, and is never rounded again; "
+            f"quantise its original, or load a checkpoint of {bits} bits"
+        )
+    return {path: with_bits(path, held, needed[path], placement, bits) for path, held in weights.items()}
 
 
-def takes_int8(path: str, ndim: int) -> bool:
+def takes_rounding(path: str, ndim: int) -> bool:
     return path.endswith(".weight") and ndim > 1 and not _KEPT_AS_FLOATS.search(path)
 
 
 @standard_promotion()
-def as_int8(path: str, array: jax.Array, dtype: Any) -> dict[str, jax.Array]:
-    """What stands for one weight in a model that only holds its matrices as int8, and computes in `dtype`."""
-    if not takes_int8(path, array.ndim) or array.dtype == np.int8:
-        return {path: array}
-    return dict(zip((path, f"{path.removesuffix('.weight')}.gain"), _quantize(array.astype(dtype), dtype), strict=True))
+def with_bits(path: str, held: Held, weight: Weight, placement: Placement, bits: int) -> Held:
+    """One weight of a model, rounded if it is a matrix of floats."""
+    if isinstance(held, Quantized | tuple) or not takes_rounding(path, held.ndim):
+        return held
+    quantized = rounded(held, bits=bits, panel=panel_on(placement))
+    return placed(quantized, weight.axes_on(placement), placement)
 
 
-def with_int8_weights(model: Transformer, dtype: Any) -> Transformer:
-    """As `load_model(int8=True)` would give it."""
-    weights = {name: new for path, old in model.weights.items() for name, new in as_int8(path, old, dtype).items()}
-    return Transformer(model.architecture, weights, model.source, model.placement)
+def panel_on(placement: Placement) -> int:
+    """The rows in a panel of a quantised weight there. Only a CPU's own kernels want more than one."""
+    return PANEL if placement.mesh is None and placement.devices[0].platform == "cpu" else 1
+
+
+def placed(weight: Quantized, axes: tuple[str | None, ...], placement: Placement) -> Quantized:
+    """With each of its arrays on the mesh, as an array with these logical axes would be."""
+    if placement.mesh is None:
+        return weight
+    weight = weight.divisible(placement.ways(axes[-1]))
+    return jax.tree.map(lambda array: placement.put(array, *placement.fitting(axes, array.shape)), weight)
+
+
+def bits_of(weights: Weights) -> int:
+    """Those that most of a model's matrices are held in, by their number of weights."""
+    counts: dict[int, int] = {}
+    for path, held in weights.items():
+        for piece in pieces_of(held) if "embedding" not in path else ():
+            bits = piece.coding.bits if isinstance(piece, Quantized) else 8 * piece.dtype.itemsize
+            counts[bits] = counts.get(bits, 0) + math.prod(piece.shape)
+    return max(counts, key=counts.__getitem__)
 
 
 def is_int8(model: Any) -> bool:
-    return isinstance(model, Transformer) and any(path.endswith(".gain") for path in model.weights)
+    """Whether its matrices are held as `load_model(int8=True)` holds them."""
+    held = model.weights.values() if isinstance(model, Transformer) else ()
+    return any(isinstance(each, Quantized) and (each.coding, each.groups) == (Coding(8), 1) for each in held)
 
 
 def keep_tokens(draft: Transformer, count: int) -> Transformer:
     """A copy that proposes only the first `count` ids, which in a BPE vocabulary are the commonest tokens."""
-    weights, placement = _untied_weights(draft), draft.placement
+    weights, placement = _untied_weights(_checked(draft)), draft.placement
     if whole_number(count, "draft_vocabulary", least=1) % placement.model_ways:
         raise InputError(f"draft_vocabulary must be a multiple of the mesh's model axis, {placement.model_ways}")
-    for path in weights.keys() & {"output.weight", "output.scale", "output.gain"}:
-        weights[path] = jax.jit(lambda rows: rows[:count], out_shardings=placement.sharding("vocab"))(weights[path])
+    output: Any = weights["output.weight"]
+    if isinstance(output, Quantized):
+        weights["output.weight"] = placed(output.first_rows(count), ("vocab", None), placement)
+    else:
+        weights["output.weight"] = jax.jit(lambda rows: rows[:count], out_shardings=placement.sharding("vocab"))(output)
     return Transformer(draft.architecture, weights, draft.source, placement)
 
 
@@ -83,16 +113,20 @@ def keep_layers(model: Transformer, count: int) -> Transformer:
             f"blocks.{new}.{path.removeprefix(prefix)}": a for path, a in old.items() if path.startswith(prefix)
         }
     architecture = describe(source.config)
-    if any(path not in weights or weights[path].shape != each.shape for path, each in layout(architecture).items()):
+    if any(path not in weights or shape_of(weights[path]) != each.shape for path, each in layout(architecture).items()):
         raise InputError(
             f"the layers of this {architecture.family} model depend on their places, so none can be left out"
         )
     return Transformer(architecture, weights, source, model.placement)
 
 
-def _untied_weights(draft: Transformer) -> dict[str, jax.Array]:
-    """With an output matrix of its own, so that look-ups keep the original table."""
+def _checked(draft: Transformer) -> Transformer:
     if not isinstance(draft, Transformer):
         raise InputTypeError(f"draft must come from load_model or from_params, got a {type(draft).__name__}")
+    return draft
+
+
+def _untied_weights(draft: Transformer) -> dict[str, Held]:
+    """With an output matrix of its own, so that look-ups keep the original table."""
     weights = draft.weights
     return {"output.weight": weights["embedding.weight"], **weights}

@@ -107,8 +107,8 @@ class Transformer(nnx.Module):
         return self.embedding.weight.get_value().dtype
 
     @property
-    def weights(self) -> dict[str, Array]:
-        """Every array, by its path in `layout`."""
+    def weights(self) -> dict[str, Any]:
+        """Every weight, as an array or quantised, by its path in `layout`."""
         return {".".join(map(str, path)): p.get_value() for path, p in nnx.to_flat_state(nnx.state(self, nnx.Param))}
 
     def __call__(

@@ -27,7 +27,7 @@ from mcsd_jax.models.transformer import Transformer
 from mcsd_jax.planning.agreement import estimate_acceptance, sample_text
 from mcsd_jax.planning.costs import Call, DrafterCalls, few_layers
 
-_METHOD = 3  # raised when what is measured, or the code that runs it, changes: older measurements are then not found
+_METHOD = 4  # raised when what is measured, or the code that runs it, changes: older measurements are then not found
 _LARGEST_TREE = 64
 _SECONDS_FOR_WIDER_TREES = 15.0
 

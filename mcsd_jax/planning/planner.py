@@ -34,7 +34,7 @@ class Planner:
     tokenizer: Tokenizer
     _automatic_plans: dict[tuple[int, bool], Plan] = dataclasses.field(default_factory=dict)
     _measured: dict[int, Measurement] = dataclasses.field(default_factory=dict)
-    _drafts: dict[tuple[bool, int | None], Any] = dataclasses.field(default_factory=dict)
+    _drafts: dict[tuple[int | None, int | None], Any] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
     def doubts(self) -> Doubts:
@@ -80,7 +80,7 @@ class Planner:
     ) -> Decoder:
         """The loop that follows `plan`."""
         check_plan(plan, self.draft, self.head, "give the pipeline")
-        draft = None if plan.tree is None else self._draft_for(plan.int8_draft, plan.draft_vocabulary)
+        draft = None if plan.tree is None else self._draft_for(plan.draft_bits, plan.draft_vocabulary)
         head = self.head if plan.use_head else None
         return make_decoder(
             self.target,
@@ -92,12 +92,12 @@ class Planner:
             top_logprobs=top_logprobs,
         )
 
-    def _draft_for(self, int8: bool, vocabulary: int | None) -> Any:
-        if not int8 and vocabulary is None:
+    def _draft_for(self, bits: int | None, vocabulary: int | None) -> Any:
+        if bits is None and vocabulary is None:
             return self.draft
-        if (int8, vocabulary) not in self._drafts:
-            self._drafts[int8, vocabulary] = cheaper(self.draft, int8, vocabulary)
-        return self._drafts[int8, vocabulary]
+        if (bits, vocabulary) not in self._drafts:
+            self._drafts[bits, vocabulary] = cheaper(self.draft, bits, vocabulary)
+        return self._drafts[bits, vocabulary]
 
     def resolve(
         self, plan: Plan | Mapping[str, Any] | None, batch: int, given: dict[str, Any], *, seeded: bool = False

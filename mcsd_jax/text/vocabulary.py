@@ -4,8 +4,8 @@ import hashlib
 import json
 import os
 
-from mcsd_jax.checkpoints.files import CheckpointError, Files
-from mcsd_jax.checkpoints.tokenizers import Tokenizer, find_tokenizer
+from mcsd_jax.checkpoints.files import CheckpointError
+from mcsd_jax.checkpoints.tokenizers import Tokenizer, find_tokenizer, source_of_tokenizer
 from mcsd_jax.core.errors import InputError
 from mcsd_jax.models.transformer import Source
 
@@ -13,8 +13,7 @@ from mcsd_jax.models.transformer import Source
 def pair_tokenizer(target: Source, draft: Source | None, given: Tokenizer | None = None) -> Tokenizer:
     """The tokenizer `given`, by name or as an object, or else the target's. It must be the draft's too."""
     if isinstance(given, str | os.PathLike):
-        files = Files.at(given)
-        target, given = Source({}, name=str(given), location=files.location, revision=files.revision), None
+        target, given = source_of_tokenizer(given), None
     tokenizer = find_tokenizer(target) if given is None else given
     if tokenizer is None:
         raise CheckpointError(f"cannot find a tokenizer for {target.name}; name one with tokenizer= or --tokenizer")

@@ -121,7 +121,7 @@ class Estimator:
         models = {"target": (self.pipeline.target, widths)}
         for model, width in () if self._drafter(plan) else drafter.model_calls:
             vocabulary = f" of {plan.draft_vocabulary} tokens" if plan.draft_vocabulary else ""
-            models[f"{'int8 ' * plan.int8_draft}draft{vocabulary}"] = model, [width]
+            models[f"{_rounding(plan)}draft{vocabulary}"] = model, [width]
         return models
 
     def _calls(self, plan: Plan, rounds: Stats, prompt_tokens: int) -> dict[str, int]:
@@ -138,8 +138,12 @@ class Estimator:
         return dict(calls)
 
 
+def _rounding(plan: Plan) -> str:
+    return f"int{plan.draft_bits} " if plan.draft_bits else ""
+
+
 def _names(plan: Plan, drafter: TreeDrafter) -> dict[str, str]:
-    return {part: f"{'int8 ' * plan.int8_draft}drafter's {part}, {drafter.shape.fed}" for part in (_ROUND, _LEVEL)}
+    return {part: f"{_rounding(plan)}drafter's {part}, {drafter.shape.fed}" for part in (_ROUND, _LEVEL)}
 
 
 def seconds_of(run: Run, costs: Costs) -> float:

@@ -11,7 +11,7 @@ from jax.sharding import AxisType, PartitionSpec
 
 import mcsd_jax as mcsd
 from mcsd_jax.bench.shapes import SHAPES
-from mcsd_jax.checkpoints.load import abstract_weights, bytes_per_device
+from mcsd_jax.checkpoints.weights import abstract_weights, bytes_per_device
 from mcsd_jax.core.sharding import Placement
 from mcsd_jax.decode.arguments import make_decoder, make_rows
 from mcsd_jax.decode.decoder import Decoder

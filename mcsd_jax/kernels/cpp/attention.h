@@ -95,13 +95,12 @@ struct Attention {
 
   // Also fetches the same row of the next block.
   INLINE void widen(const Stored* __restrict row, Floats* vectors) const {
-    float* __restrict to = reinterpret_cast<float*>(vectors);
     for (Size d = 0; d < dim; d += kLineBytes / sizeof *row) prefetch(uintptr_t(row + d) + kKeys * dim * sizeof *row);
     Size d = 0;
-    for (; d + kChunk <= dim; d += kChunk) {
-      for (int c = 0; c < kChunk; ++c) to[d + c] = Format::value(row[d + c]);
+    for (; d + kChunk <= dim; d += kChunk, vectors += kChunkVectors) {
+      UNROLL for (int c = 0; c < kChunkVectors; ++c) vectors[c] = Format::values(row + d + c * kLanes);
     }
-    for (; d < dim; ++d) to[d] = Format::value(row[d]);
+    for (; d < dim; d += kLanes) *vectors++ = first_values<Format>(row + d, dim - d);
   }
 
   void add_block(const Block& block, int size, Query& query) const {

@@ -1,8 +1,10 @@
 // The kernels as XLA's custom calls. `native.py` builds this file, and the Python callers see to the shapes.
 
 #include "attention.h"
+#include "integer_linear.h"
 #include "linear.h"
 #include "norm.h"
+#include "widened_linear.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace ffi = xla::ffi;
@@ -25,41 +27,94 @@ template <class Run>
 ffi::Error with_floats(const Any& buffer, const Run& run) {
   if (buffer.element_type() == ffi::F32) run(Float32{});
   else if (buffer.element_type() == ffi::BF16) run(BFloat16{});
-  else return ffi::Error::InvalidArgument("the native kernels read float32 and bfloat16");
+  else if (buffer.element_type() == ffi::F16) run(Float16{});
+  else return ffi::Error::InvalidArgument("the native kernels read float32, bfloat16 and float16");
   return ffi::Error::Success();
 }
 
-ffi::Error linear(ffi::ThreadPool pool, F32 inputs, Any weight, F32 scales, ffi::Result<F32> outputs) {
-  Size width = inputs.dimensions().back(), tokens = inputs.element_count() / width,
-       rows = weight.element_count() / width;
-  auto run = [&](auto format) {
-    using Format = decltype(format);
-    const float* scaled_by = scales.element_count() ? scales.typed_data() : nullptr;
-    Linear<Format>{inputs.typed_data(), stored<Format>(weight), scaled_by, outputs->typed_data(), tokens, rows, width}
-        .run(pool);
-  };
-  if (weight.element_type() != ffi::S8) return with_floats(weight, run);
-  run(Int8{});
-  return ffi::Error::Success();
-}
-
-// Each run of tokens with one expert is a product with that expert's matrix.
-ffi::Error grouped(ffi::ThreadPool pool, F32 inputs, S32 experts, Any weight, F32 gains, ffi::Result<F32> outputs) {
-  Size tokens = inputs.dimensions()[0], width = inputs.dimensions()[1], rows = outputs->dimensions()[1];
+// Calls `run(first, count, expert)` for each run of tokens with one expert. Without `experts` they all are one run.
+template <class Run>
+void for_each_expert(const S32& experts, Size tokens, Size most, const Run& run) {
+  if (!experts.element_count()) return tokens ? run(0, tokens, 0) : void();
   const int32_t* chosen = experts.typed_data();
-  auto run = [&](auto format) {
+  for (Size first = 0, end = 0; first < tokens; first = end) {
+    while (end < tokens && chosen[end] == chosen[first]) ++end;
+    run(first, end - first, std::clamp<Size>(chosen[first], 0, most - 1));
+  }
+}
+
+// Calls `run(first, count)` for as many tokens at a time as a cache holds the inputs of.
+template <class Run>
+void in_batches(Size first, Size count, const Run& run) {
+  constexpr Size kMostTokens = 72;
+  for (Size end = first + count; first < end; first += kMostTokens) run(first, std::min(end - first, kMostTokens));
+}
+
+// The inputs are [tokens, width], the weight is [experts, rows, width], and the outputs are [tokens, rows].
+ffi::Error linear(ffi::ThreadPool pool, F32 inputs, S32 experts, Any weight, ffi::Result<F32> outputs) {
+  Size tokens = inputs.dimensions()[0], width = inputs.dimensions()[1], rows = outputs->dimensions()[1];
+  return with_floats(weight, [&](auto format) {
     using Format = decltype(format);
-    for (Size first = 0, end = 0; first < tokens; first = end) {
-      while (end < tokens && chosen[end] == chosen[first]) ++end;
-      Size row = std::clamp<Size>(chosen[first] * rows, 0, weight.element_count() / width - rows);
-      const float *given = inputs.typed_data() + first * width,
-                  *scales = gains.element_count() ? gains.typed_data() + row : nullptr;
+    for_each_expert(experts, tokens, weight.element_count() / (rows * width), [&](Size first, Size count, Size expert) {
+      in_batches(first, count, [&](Size first, Size count) {
+        Linear<Format>{inputs.typed_data() + first * width,
+                       stored<Format>(weight) + expert * rows * width,
+                       outputs->typed_data() + first * rows,
+                       count,
+                       rows,
+                       width}
+            .run(pool);
+      });
+    });
+  });
+}
+
+Type type_of(const Any& buffer) {
+  switch (buffer.element_type()) {
+    case ffi::U8:
+      return Type::kNibbles;
+    case ffi::S8:
+      return Type::kInt8;
+    case ffi::F8E4M3FN:
+      return Type::kFloat8;
+    case ffi::F16:
+      return Type::kFloat16;
+    case ffi::BF16:
+      return Type::kBFloat16;
+    default:
+      return Type::kFloat32;
+  }
+}
+
+// As `linear`, where each array of the weight is [experts, panels, its numbers in a panel]. An absent one is empty.
+ffi::Error quantized_linear(ffi::ThreadPool pool, F32 inputs, S32 experts, Any codes, Any scales, Any coarse_scales,
+                            Any offsets, Any coarse_offsets, ffi::Span<const int8_t> table, int32_t zero,
+                            int32_t largest, bool in_floats, ffi::Result<F32> outputs) {
+  Size tokens = inputs.dimensions()[0], width = inputs.dimensions()[1], rows = outputs->dimensions()[1];
+  Size matrices = codes.element_count() / codes.dimensions().back() / ceil_div(rows, kPanel);
+  for_each_expert(experts, tokens, matrices, [&](Size first, Size count, Size expert) {
+    auto own = [&](const Any& array) {
+      return static_cast<const uint8_t*>(array.untyped_data()) + expert * (array.size_bytes() / matrices);
+    };
+    auto factor = [&](const Any& array) {
+      return array.element_count() ? Factor{own(array), type_of(array), array.dimensions().back() / kPanel} : Factor{};
+    };
+    QuantizedMatrix weight{own(codes),
+                           type_of(codes),
+                           table.size() ? table.begin() : nullptr,
+                           zero,
+                           largest,
+                           {factor(scales), factor(coarse_scales)},
+                           {factor(offsets), factor(coarse_offsets)},
+                           rows,
+                           width};
+    in_batches(first, count, [&](Size first, Size count) {
+      const float* given = inputs.typed_data() + first * width;
       float* found = outputs->typed_data() + first * rows;
-      Linear<Format>{given, stored<Format>(weight) + row * width, scales, found, end - first, rows, width}.run(pool);
-    }
-  };
-  if (weight.element_type() != ffi::S8) return with_floats(weight, run);
-  run(WidenedInt8{});
+      if (in_floats) WidenedLinear{given, weight, found, count}.run(pool);
+      else integer_linear(pool, given, weight, found, count);
+    });
+  });
   return ffi::Error::Success();
 }
 
@@ -132,9 +187,11 @@ ffi::Error write_around(Any ring, Any added, S32 starts, S32 counts, ffi::Result
 
 // clang-format off
 XLA_FFI_DEFINE_HANDLER_SYMBOL(mcsd_linear, linear, ffi::Ffi::Bind().Ctx<ffi::ThreadPool>()
-    .Arg<F32>().Arg<Any>().Arg<F32>().Ret<F32>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(mcsd_grouped, grouped, ffi::Ffi::Bind().Ctx<ffi::ThreadPool>()
-    .Arg<F32>().Arg<S32>().Arg<Any>().Arg<F32>().Ret<F32>());
+    .Arg<F32>().Arg<S32>().Arg<Any>().Ret<F32>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(mcsd_quantized_linear, quantized_linear, ffi::Ffi::Bind().Ctx<ffi::ThreadPool>()
+    .Arg<F32>().Arg<S32>().Arg<Any>().Arg<Any>().Arg<Any>().Arg<Any>().Arg<Any>()
+    .Attr<ffi::Span<const int8_t>>("table").Attr<int32_t>("zero").Attr<int32_t>("largest").Attr<bool>("in_floats")
+    .Ret<F32>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(mcsd_norm, norm, ffi::Ffi::Bind()
     .Arg<F32>().Arg<Any>().Attr<float>("epsilon").Attr<float>("offset").Ret<F32>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(mcsd_attention, attention, ffi::Ffi::Bind().Ctx<ffi::ThreadPool>()

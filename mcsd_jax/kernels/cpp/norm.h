@@ -12,11 +12,14 @@ void rms_norm(const float* inputs, const typename Format::Stored* weight, float 
   for (Size row = 0; row < rows; ++row, inputs += width, outputs += width) {
     Floats squares{};
     for (Size at = 0; at < width; at += kLanes) {
-      Floats some = load<Floats>(inputs + at, (width - at) * sizeof(float));
+      Floats some = first_values<Float32>(inputs + at, width - at);
       squares += some * some;
     }
     float scale = 1 / std::sqrt(total(squares) / width + epsilon);
-    for (Size at = 0; at < width; ++at) outputs[at] = inputs[at] * scale * (Format::value(weight[at]) + offset);
+    for (Size at = 0; at < width; at += kLanes) {
+      Floats gain = first_values<Format>(weight + at, width - at) + offset;
+      store(first_values<Float32>(inputs + at, width - at) * scale * gain, outputs + at, (width - at) * sizeof(float));
+    }
   }
 }
 

@@ -8,6 +8,8 @@
 
 #if defined(__AVX2__)
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 // A test sets the width by hand, to run the tiles of a wider processor than its own.
@@ -19,6 +21,18 @@
 #else
 #define VECTOR_BYTES 16
 #endif
+#endif
+
+// `X86(name)` is the intrinsic of that name for a whole vector, and `VNNI` is its product of bytes.
+#if defined(__AVX512BW__) && VECTOR_BYTES == 64
+#define X86(name) _mm512_##name
+#elif defined(__AVX2__) && VECTOR_BYTES == 32
+#define X86(name) _mm256_##name
+#endif
+#if defined(__AVX512VNNI__) && VECTOR_BYTES == 64
+#define VNNI _mm512_dpbusd_epi32
+#elif defined(__AVXVNNI__) && VECTOR_BYTES == 32
+#define VNNI _mm256_dpbusd_avx_epi32
 #endif
 
 // A tile fills all 16 of AVX2's registers. GCC then spills its sums, unless the innermost instructions are spelt out.
@@ -45,6 +59,8 @@ using Floats = float __attribute__((vector_size(VECTOR_BYTES)));
 using Ints = int32_t __attribute__((vector_size(VECTOR_BYTES)));
 using Bits = uint32_t __attribute__((vector_size(VECTOR_BYTES)));
 using Shorts = int16_t __attribute__((vector_size(VECTOR_BYTES)));
+using Halves = uint16_t __attribute__((vector_size(VECTOR_BYTES)));
+using Register = long long __attribute__((vector_size(VECTOR_BYTES)));  // as x86's intrinsics take integers
 
 constexpr int kLanes = VECTOR_BYTES / 4;
 #if defined(__aarch64__) || VECTOR_BYTES == 64
@@ -54,6 +70,15 @@ constexpr int kRegisters = 16;
 #endif
 
 constexpr Size ceil_div(Size total, Size part) { return (total + part - 1) / part; }
+
+// Calls `run(std::integral_constant<int, count>)`, for a `count` of at most `kMost`.
+template <int kMost, class Run>
+INLINE void with_constant(Size count, const Run& run) {
+  if constexpr (kMost > 1) {
+    if (count < kMost) return with_constant<kMost - 1>(count, run);
+  }
+  run(std::integral_constant<int, kMost>{});
+}
 
 constexpr Size kLineBytes = 64;
 
@@ -67,6 +92,31 @@ INLINE Vector load(const void* from, Size bytes = sizeof(Vector)) {
   if (bytes >= Size{sizeof vector}) std::memcpy(&vector, from, sizeof vector);
   else if (bytes > 0) std::memcpy(&vector, from, bytes);
   return vector;
+}
+
+// Hides an address from the compiler, which then cannot spend registers on keeping what it points to.
+template <class Item>
+INLINE Item* afresh(Item* address) {
+  asm volatile("" : "+r"(address));
+  return address;
+}
+
+INLINE Floats splat(float value) { return value - Floats{}; }
+INLINE Bits splat(uint32_t value) { return value - Bits{}; }
+
+// Replaces each byte, which is under 16, with that entry of `table`.
+INLINE Bits look_up(const int8_t* table, Bits bytes) {
+#if defined(X86)
+  Bits copies{};
+  UNROLL for (int lane = 0; lane < kLanes; ++lane) copies[lane] = load<uint32_t>(table + lane % 4 * 4);
+  return Bits(X86(shuffle_epi8)(Register(copies), Register(bytes)));
+#elif defined(__aarch64__)
+  return Bits(vqtbl1q_s8(vld1q_s8(table), uint8x16_t(bytes)));
+#else
+  auto each = reinterpret_cast<unsigned char*>(&bytes);
+  for (int i = 0; i < VECTOR_BYTES; ++i) each[i] = table[each[i]];
+  return bytes;
+#endif
 }
 
 INLINE void store(Floats vector, float* to, Size bytes) {
@@ -121,10 +171,8 @@ INLINE Ints multiply_add(Shorts a, Shorts b, Ints sum) {
 INLINE Floats multiply_add(Floats a, Floats b, Floats sum) { return sum + a * b; }
 
 INLINE Ints multiply_add(Shorts a, Shorts b, Ints sum) {
-#if defined(__AVX512BW__) && VECTOR_BYTES == 64
-  return sum + Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
-#elif defined(__AVX2__) && VECTOR_BYTES == 32
-  return sum + Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+#if defined(X86)
+  return sum + Ints(X86(madd_epi16)(Register(a), Register(b)));
 #else
   Ints products = Ints(a * b);  // both factors were int8, so 16 bits hold them
   return sum + (Ints(Bits(products) << 16) >> 16) + (products >> 16);

@@ -29,7 +29,7 @@ from mcsd_jax.models.families import (
     smollm3,
 )
 from mcsd_jax.models.families.base import Config
-from mcsd_jax.models.families.wrappers import text_config
+from mcsd_jax.models.families.wrappers import QUANTIZATION, text_config
 
 FAMILIES = {
     "llama": llama.FAMILY,
@@ -51,7 +51,7 @@ FAMILIES = {
 }
 
 # Each of these changes the output when it is set, in a way that the transformer does not implement.
-_UNSUPPORTED = ("quantization_config", "add_cross_attention", "use_bidirectional_attention", "pruned_heads")
+_UNSUPPORTED = ("add_cross_attention", "use_bidirectional_attention", "pruned_heads")
 
 
 def describe(config: Mapping[str, Any]) -> Architecture:
@@ -92,7 +92,9 @@ def with_layers(config: Mapping[str, Any], kept: Sequence[int]) -> dict[str, Any
 
 
 def _with_defaults(config: Mapping[str, Any]) -> Config:
-    settings = {name: value for name, value in config.items() if name not in ("auto_map", "generation_config")}
+    settings = {
+        name: value for name, value in config.items() if name not in ("auto_map", "generation_config", *QUANTIZATION)
+    }
     return _loaded(
         json.dumps(settings, default=lambda value: value.tolist() if hasattr(value, "tolist") else str(value))
     )

@@ -7,6 +7,7 @@ from mcsd_jax.core.errors import InputError
 
 # Each one's text model is of the type with "_text" after it.
 WRAPPERS = ("gemma3", "gemma4", "gemma4_unified", "qwen3_5", "qwen3_5_moe")
+QUANTIZATION = ("quantization", "quantization_config")  # MLX writes the first, and other libraries the second
 MEDIA = "media_token_ids"  # in a text config of ours: the tokens that stand for an image, a video or a sound
 
 
@@ -16,7 +17,7 @@ def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
         return config
     if not isinstance(text := config.get("text_config"), Mapping):
         raise InputError(f"the {kind} config has no text_config")
-    shared = ("eos_token_id", "quantization_config", "auto_map", "generation_config")
+    shared = ("eos_token_id", *QUANTIZATION, "auto_map", "generation_config")
     text = {**text, **{name: config[name] for name in shared if config.get(name) is not None}}
     names = (f"{medium}_token_{word}" for medium in ("image", "video", "audio", "boi") for word in ("id", "index"))
     text |= {"model_type": f"{kind}_text", MEDIA: [config[name] for name in names if config.get(name) is not None]}

@@ -54,17 +54,13 @@ class Experts:
         return shares / shares.sum(-1, keepdims=True) if self.normalised else shares, chosen
 
     def mix(self, block: Any, x: States, shares: Shares, chosen: Chosen) -> States:
-        stacks = block.expert_gate, block.expert_up, block.expert_down
-        gate, up, down = (
-            (each.weight.get_value(), None if each.gain is None else each.gain.get_value()) for each in stacks
-        )
+        gate, up, down = (each.weight.get_value() for each in (block.expert_gate, block.expert_up, block.expert_down))
         return block.placement.summed_over(
             "expert_ff",
             functools.partial(_mix, activation_named(self.activation)),
             *((array, ["batch"]) for array in (x, shares, chosen)),
-            *((pair, [None, "expert_ff"]) for pair in (gate, up)),
-            (down[0], [None, None, "expert_ff"]),
-            (down[1], []),
+            *((weight, [None, "expert_ff"]) for weight in (gate, up)),
+            (down, [None, None, "expert_ff"]),
         )
 
 
@@ -83,9 +79,9 @@ class WithShared:
         return self.experts(block, x, stream) + jax.nn.sigmoid(block.shared_router(x)) * self.shared(block, x, stream)
 
 
-def _mix(activation: Any, x: States, shares: Shares, chosen: Chosen, gate: Any, up: Any, *down: Any) -> States:
+def _mix(activation: Any, x: States, shares: Shares, chosen: Chosen, gate: Any, up: Any, down: Any) -> States:
     order = jnp.argsort(chosen.ravel())
     experts, rows = chosen.ravel()[order], x.reshape(-1, x.shape[-1])[order // chosen.shape[-1]]
-    inner = activation(grouped_linear(rows, experts, *gate)) * grouped_linear(rows, experts, *up)
-    outputs = grouped_linear(inner, experts, *down)[jnp.argsort(order)]
+    inner = activation(grouped_linear(rows, experts, gate)) * grouped_linear(rows, experts, up)
+    outputs = grouped_linear(inner, experts, down)[jnp.argsort(order)]
     return (outputs.reshape(*chosen.shape, -1) * shares[..., None]).sum(2)

@@ -1,16 +1,26 @@
 """The modules that hold weights. Each computes in float32 between products."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from mcsd_jax.kernels.norm import rms_norm
-from mcsd_jax.kernels.products import linear, look_up, widened_linear
+from mcsd_jax.kernels.products import Matrices, linear, look_up
 from mcsd_jax.models.architecture import Architecture, Modules, Plain, Scale
 
-Weights = Mapping[str, Array]  # by the paths of `layout`
+Held = Matrices | tuple[Matrices, ...]  # a tuple has the pieces of a fused matrix that are quantised in different ways
+Weights = Mapping[str, Any]  # each is `Held`, by the paths of `layout`
+
+
+def pieces_of(held: Held) -> tuple[Matrices, ...]:
+    return held if isinstance(held, tuple) else (held,)
+
+
+def shape_of(held: Held) -> tuple[int, ...]:
+    return (len(held), *held[0].shape) if isinstance(held, tuple) else held.shape
 
 
 def _parameter(weights: Weights, path: str) -> nnx.Param | None:
@@ -22,15 +32,13 @@ class Linear(nnx.Module):
 
     def __init__(self, weights: Weights, path: str) -> None:
         self.weight = nnx.Param(weights[f"{path}.weight"])
-        # An int8 matrix has a factor for each row: a `scale` if its inputs are rounded to int8 too, or else a `gain`.
-        self.scale, self.gain = _parameter(weights, f"{path}.scale"), _parameter(weights, f"{path}.gain")
         self.bias = _parameter(weights, f"{path}.bias")
 
     def __call__(self, inputs: Float[Array, "batch tokens in"]) -> Float[Array, "batch tokens *out"]:
-        if self.gain is not None:
-            outputs = widened_linear(inputs, self.weight.get_value(), self.gain.get_value())
+        if isinstance(weight := self.weight.get_value(), tuple):
+            outputs = jnp.stack([linear(inputs, piece) for piece in weight], axis=2)
         else:
-            outputs = linear(inputs, self.weight.get_value(), None if self.scale is None else self.scale.get_value())
+            outputs = linear(inputs, weight)
         return outputs if self.bias is None else outputs + self.bias.get_value()
 
     def rows(self, indices: Int[Array, "batch tokens"]) -> Float[Array, "batch tokens in"]:

@@ -108,10 +108,18 @@ def _proportional(base: np.ndarray, settings: Settings) -> tuple[np.ndarray, flo
     return np.where(np.arange(len(base)) < turning, base / settings["factor"], 0), 1.0
 
 
+def _longrope(base: np.ndarray, settings: Settings) -> tuple[np.ndarray, float]:
+    """Only with the same divisors at every length, which is how a GGUF file's scaling reads."""
+    if settings["short_factor"] != settings["long_factor"] or settings["factor"] > 1:
+        raise InputError("the rotary scaling 'longrope' is not supported where it changes with the text's length")
+    return base / np.array(settings["long_factor"]), settings.get("attention_factor", 1.0)
+
+
 _SCALINGS: dict[str, Callable[[np.ndarray, Settings], tuple[np.ndarray, float]]] = {
     "default": lambda base, _: (base, 1.0),
     "linear": lambda base, settings: (base / settings["factor"], 1.0),
     "llama3": _llama3,
     "yarn": _yarn,
     "proportional": _proportional,
+    "longrope": _longrope,
 }

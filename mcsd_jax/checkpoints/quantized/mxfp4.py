@@ -1,0 +1,25 @@
+"""MXFP4: 4-bit floats, with a power of two for each 32."""
+
+from typing import Any
+
+import numpy as np
+
+from mcsd_jax.checkpoints.quantized.base import DOUBLED_E2M1, Settings, Tensors, powers_of_two, rows_of, stems, take
+from mcsd_jax.checkpoints.tensors import Tensor
+from mcsd_jax.kernels.quantized import Quantized
+
+
+def convert(tensors: Tensors, settings: Settings) -> None:
+    for joint in "_.":
+        for stem in stems(tensors, f"{joint}blocks"):
+            blocks = take(tensors, f"{stem}{joint}blocks", dtypes=["uint8"])
+            name = stem if stem.endswith(".weight") or len(blocks.shape) > 3 else f"{stem}.weight"
+            tensors[name] = scaled(blocks, take(tensors, f"{stem}{joint}scales", blocks.shape[:-1], ["uint8"]))
+
+
+def scaled(codes: Tensor, exponents: Tensor) -> Tensor:
+    def rows(*at: Any) -> Quantized:
+        scales = powers_of_two(rows_of(exponents, *at).view(np.uint8), 0.5)
+        return Quantized((scales,), rows_of(codes, *at).view(np.uint8).reshape(len(scales), -1), DOUBLED_E2M1)
+
+    return Tensor.quantized((*exponents.shape[:-1], 32 * exponents.shape[-1]), rows)

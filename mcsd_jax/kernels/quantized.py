@@ -1,0 +1,209 @@
+"""The one kind of quantised weight. It holds every supported layout without loss, as NumPy or JAX arrays."""
+
+import dataclasses
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import jax
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, Int, Shaped, UInt8
+
+from mcsd_jax.kernels.slots import pick
+
+PANEL = 16  # the rows that a CPU's kernels take side by side
+_WORD = 4  # the bytes of codes that each row of a panel has in turn
+_LEAST_GROUP = 16  # of those kernels
+
+
+@dataclasses.dataclass(frozen=True)
+class Coding:
+    """What the codes mean: a code's value is `code - zero`, or `table[code] - zero`.
+
+    Codes of 8 bits are signed, or are floats. Narrower ones count from 0.
+    """
+
+    bits: int
+    zero: int = 0
+    table: tuple[int, ...] = ()
+
+    @classmethod
+    def of_values(cls, values: Sequence[int]) -> "Coding":
+        """For codes of 4 bits that stand for these values. The kernels are fastest if no entry is negative."""
+        zero = -min(values) if max(values) - min(values) < 128 else 0
+        return cls(4, zero, tuple(value + zero for value in values))
+
+    @property
+    def largest(self) -> int:
+        """A bound on the size of a value."""
+        ends = self.table or ((-128, 127) if self.bits == 8 else (0, 2**self.bits - 1))
+        return max(abs(end - self.zero) for end in ends)
+
+
+def static(**options: Any) -> Any:
+    """A field of a dataclass that is part of its pytree's structure."""
+    return dataclasses.field(metadata={"static": True}, **options)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Quantized:
+    """Matrices `[*stack, rows, columns]`, in which `weight = scale * value(code) - offset`.
+
+    Attributes:
+        scales, offsets: each is the product of up to two factors, the finer first. A factor has a number for each
+            equal group of a row's columns. There may be no offsets.
+        codes: int8 or float8, or uint8 with two codes in each byte, the first in the low half.
+        order: if the columns are shuffled, the input that each one meets.
+        dtype: that of the arithmetic.
+        panel: 1, or `PANEL` if the arrays are arranged for a CPU, with that many rows in each of theirs.
+        padding: the rows that only fill up the last panel.
+    """
+
+    scales: tuple[Shaped[Array, "*stack rows _groups"], ...]
+    codes: Shaped[Array, "*stack rows bytes"]
+    coding: Coding = static()
+    offsets: tuple[Shaped[Array, "*stack rows _groups"], ...] = ()
+    order: Int[Array, "*stack 1 columns"] | None = None
+    dtype: np.dtype = static(default=np.dtype("float32"))
+    panel: int = static(default=1)
+    padding: int = static(default=0)
+
+    @classmethod
+    def of(cls, codes: UInt8[ArrayLike, "*stack rows columns"], coding: Coding, scales: Any, **rest: Any) -> Self:
+        """From a byte for each code."""
+        given: Any = codes
+        if coding.bits > 4 or given.shape[-1] % 2:
+            return cls(scales, given.view(np.int8), coding, **rest)
+        pairs = given.view(np.uint16)
+        return cls(scales, (pairs | pairs >> 4).astype(np.uint8), coding, **rest)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        *stack, panels, size = self.codes.shape
+        return *stack, panels * self.panel - self.padding, size // self.panel * (2 if self.has_nibbles else 1)
+
+    @property
+    def ndim(self) -> int:
+        return self.codes.ndim
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(self))
+
+    @property
+    def has_nibbles(self) -> bool:
+        return self.codes.dtype == np.uint8
+
+    @property
+    def groups(self) -> int:
+        """Those of the finest factor."""
+        return max(factor.shape[-1] for factor in (*self.scales, *self.offsets)) // self.panel
+
+    @property
+    def kind(self) -> tuple[Any, ...]:
+        """Matrices of one kind and width can share their arrays."""
+        factors = [[(each.dtype, each.shape[-1] // self.panel) for each in own] for own in (self.scales, self.offsets)]
+        return self.coding, self.codes.dtype, factors, self.order is None
+
+    def values(self) -> Float[Array, "*stack rows columns"]:
+        """Those of the codes, before any scale, and in the codes' own order."""
+        codes, coding = self.arranged(1).codes, self.coding
+        if self.has_nibbles:
+            codes = (codes[..., None] >> np.array([0, 4], np.uint8) & 15).reshape(*codes.shape[:-1], -1)
+        if coding.table:
+            codes = _entries(coding.table, codes)
+        return codes.astype(np.float32) - np.float32(coding.zero)
+
+    def floats(self) -> Float[Array, "*stack rows columns"]:
+        """The weights in float32, in the codes' own order."""
+        plain = self.arranged(1)
+        weights = _by_group(operator.mul, plain.values(), _product(plain.scales))
+        return _by_group(operator.sub, weights, _product(plain.offsets)) if plain.offsets else weights
+
+    def dequantized(self) -> Float[Array, "*stack rows columns"]:
+        """The matrices that it stands for."""
+        weights = self.floats()
+        if self.order is None:
+            return weights
+        return weights.__array_namespace__().take_along_axis(weights, self.order.argsort(-1), axis=-1)
+
+    def take(self, indices: Int[Array, "*shape"]) -> "Quantized":
+        """Some rows of a single matrix."""
+        indices = indices.clip(0, self.shape[0] - 1)
+
+        def rows(array: Array, unit: int) -> Array:
+            def own(array: Array, indices: Array) -> Array:
+                if self.panel == 1:
+                    return array[indices]
+                by_row = array.reshape(len(array), -1, self.panel, unit)[indices // self.panel, :, indices % self.panel]
+                return by_row.reshape(*indices.shape, -1)
+
+            return pick(own, array, indices)
+
+        order = None if self.order is None else self.order.reshape(*[1] * indices.ndim, -1)
+        return self._with_arrays(rows, panel=1, padding=0, order=order)
+
+    def first_rows(self, count: int) -> "Quantized":
+        panels = min(-(-count // self.panel), self.codes.shape[-2])
+        padding = panels * self.panel - min(count, self.shape[-2])
+        return self._with_arrays(lambda array, _: array[..., :panels, :], padding=padding)
+
+    @property
+    def suits_panels(self) -> bool:
+        return self.shape[-1] // self.groups % _LEAST_GROUP == 0
+
+    def arranged(self, panel: int) -> "Quantized":
+        """The same weights in panels of 1 or `PANEL` rows. They get the latter only if the kernels can then run."""
+        if panel == self.panel or not self.suits_panels:
+            return self
+        *stack, rows, _ = self.shape
+        padding = -rows % panel
+
+        def rearranged(array: Any, unit: int) -> Any:
+            if panel == 1:
+                swapped = array.reshape(*array.shape[:-1], -1, self.panel, unit).swapaxes(-2, -3)
+                return swapped.reshape(*stack, rows + self.padding, -1)[..., :rows, :]
+            if padding:
+                array = array.__array_namespace__().pad(array, [*[(0, 0)] * len(stack), (0, padding), (0, 0)])
+            words = array.view(np.uint32) if unit == _WORD and isinstance(array, np.ndarray) else array
+            shape = *stack, (rows + padding) // panel, panel, array.shape[-1] // unit, -1
+            return words.reshape(shape).swapaxes(-2, -3).reshape(*shape[:-3], -1).view(array.dtype)
+
+        return self._with_arrays(rearranged, panel=panel, padding=padding)
+
+    def divisible(self, ways: int) -> "Quantized":
+        """The same weights, with groups so small that a mesh can split the columns `ways` ways between them."""
+
+        def refined(factor: Array) -> Array:
+            groups = factor.shape[-1]
+            return factor if groups == 1 else factor.repeat(ways // math.gcd(ways, groups), -1)
+
+        scales, offsets = (tuple(map(refined, each)) for each in (self.scales, self.offsets))
+        if self.codes.shape[-1] % ways == 0:
+            return dataclasses.replace(self, scales=scales, offsets=offsets)
+        # Two devices cannot share a byte, so each code gets one.
+        codes = self.values().astype(np.int8)
+        return dataclasses.replace(self, scales=scales, offsets=offsets, codes=codes, coding=Coding(8))
+
+    def _with_arrays(self, change: Callable[[Array, int], Array], **changes: Any) -> "Quantized":
+        """`change` gets each array that has rows, and how many of its items stay together in a panel."""
+        scales, offsets = (tuple(change(factor, 1) for factor in each) for each in (self.scales, self.offsets))
+        return dataclasses.replace(self, codes=change(self.codes, _WORD), scales=scales, offsets=offsets, **changes)
+
+
+def _entries(table: tuple[int, ...], codes: Any) -> Any:
+    """`table[codes]` by shifts, since an accelerator cannot fuse a gather into a product."""
+    words, where = np.array(table, np.int8).view(np.uint32), codes.__array_namespace__().where
+    word = where(codes < 8, where(codes < 4, words[0], words[1]), where(codes < 12, words[2], words[3]))
+    return (word << (24 - 8 * (codes & 3)).astype(np.uint32)).view(np.int32) >> 24
+
+
+def _by_group(combine: Callable[[Any, Any], Any], array: Any, factor: Any) -> Any:
+    return combine(array.reshape(*factor.shape, -1), factor[..., None]).reshape(array.shape)
+
+
+def _product(factors: Sequence[Any]) -> Any:
+    return functools.reduce(functools.partial(_by_group, operator.mul), (each.astype(np.float32) for each in factors))

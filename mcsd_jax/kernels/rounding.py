@@ -1,0 +1,42 @@
+"""Quantising a matrix of floats, by rounding each weight to its nearest code."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from mcsd_jax.kernels.quantized import Coding, Quantized
+
+BITS = (4, 8)
+_GROUP = 32
+
+
+@functools.partial(jax.jit, static_argnames=("bits", "panel"))
+def rounded(weight: Float[Array, "*stack rows columns"], *, bits: int, panel: int = 1) -> Quantized:
+    """With 8 bits each row has a scale. With 4, each 32 columns have a scale and an offset, which span their range.
+
+    The scales and the arithmetic are in the weight's dtype.
+    """
+    dtype, weight = weight.dtype, weight.astype(jnp.float32)
+    if bits == 8:
+        scale = _scale(jnp.abs(weight).max(-1, keepdims=True) / 127, dtype)
+        codes = jnp.round(weight / scale).clip(-127, 127).astype(jnp.int8)
+        return Quantized((scale.astype(dtype),), codes, Coding(8), dtype=dtype).arranged(panel)
+    groups = weight.reshape(*weight.shape[:-1], -1, math.gcd(weight.shape[-1], _GROUP))
+    offset = _held_as(-groups.min(-1), dtype)
+    scale = _scale((groups.max(-1) + offset) / 15, dtype)
+    codes = jnp.round((groups + offset[..., None]) / scale[..., None]).clip(0, 15).astype(jnp.uint8)
+    factors: Any = {"scales": (scale.astype(dtype),), "offsets": (offset.astype(dtype),)}
+    return Quantized.of(codes.reshape(weight.shape), Coding(4), **factors, dtype=dtype).arranged(panel)
+
+
+def _scale(exact: Array, dtype: jnp.dtype) -> Array:
+    return _held_as(jnp.maximum(exact, float(jnp.finfo(dtype).tiny)), dtype)
+
+
+def _held_as(array: Array, dtype: jnp.dtype) -> Array:
+    """Rounded to `dtype` and still in float32. XLA may drop a cast there and back."""
+    return jax.lax.reduce_precision(array, jnp.finfo(dtype).nexp, jnp.finfo(dtype).nmant)
