@@ -29,7 +29,8 @@ def score_tree(
     size = proposal.tokens.shape[1]
     fed = slice(width or size)
     positions = groups.lengths_of(cache)[:, None] + proposal.depths[:, fed]
-    output = feed(target, proposal.tokens[:, fed], positions, proposal.ancestors[:, fed, fed], cache, layers)
+    mask = proposal.ancestors[:, fed, fed]
+    output = feed(target, proposal.tokens[:, fed], positions, mask, cache, layers, proposal.live[:, fed])
     hidden, states, logits = jax.tree.map(
         lambda array: jnp.pad(array, [(0, 0), (0, size - fed.stop), (0, 0)]),
         (output.hidden, output.states, target.logits(output.hidden).astype(jnp.float32)),

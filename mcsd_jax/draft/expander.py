@@ -22,6 +22,7 @@ class Frontier(NamedTuple):
         slot: that of the first of them.
         parent_slots: that of each one's parent.
         slot_positions, visible: the position of the node in every slot, and the earlier slots on each one's path.
+        live: false for the slots that hold no node. Nothing reads their results.
     """
 
     tokens: Int[Array, "batch fed"]
@@ -31,6 +32,7 @@ class Frontier(NamedTuple):
     parent_slots: Int[Array, "batch fed"]
     slot_positions: Int[Array, "batch slots"]
     visible: Bool[Array, "batch fed slots"]
+    live: Bool[Array, "batch fed"] | None = None
 
 
 class Expander(Observer, abc.ABC):

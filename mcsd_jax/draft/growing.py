@@ -153,6 +153,7 @@ class TreeDrafter(Drafter):
             parent_slots=self._slots(fed.parents),
             slot_positions=growth.nodes.positions[:, self._fed_nodes],
             visible=fed.ancestors[..., self._fed_nodes] & (self._fed_nodes >= 0) & (self._fed_nodes < start),
+            live=fed.live | (number == 0),
         )
         hidden, logits, work = self.expander.expand(state, growth.work, frontier, context)
         chex.assert_shape(logits, (*fed.tokens.shape, None), custom_message="an expander's logits")

@@ -44,7 +44,9 @@ class TokenModel(Expander):
 
     def expand(self, state: Any, work: Any, frontier: Frontier, context: Context) -> tuple[Array, Array, Any]:
         cache = groups.with_pending(state, work, frontier.slot_positions, frontier.visible)
-        hidden, entries, _ = feed(self.model, frontier.tokens, frontier.positions, frontier.mask, cache)
+        hidden, entries, _ = feed(
+            self.model, frontier.tokens, frontier.positions, frontier.mask, cache, live=frontier.live
+        )
         work = groups.map_groups(
             lambda group, old, new: old.written(group.encode(new), frontier.slot), state, work, entries
         )
@@ -57,7 +59,8 @@ class TokenModel(Expander):
         if seen.path is None:
             positions = cached[:, None] + offsets
             tokens = jnp.take_along_axis(seen.text.tokens, positions, axis=1, mode="clip")
-            return groups.append(state, feed(self.model, tokens, positions, None, state).entries, counts)
+            output = feed(self.model, tokens, positions, None, state, live=offsets < counts[:, None])
+            return groups.append(state, output.entries, counts)
         # It has fed these already, after the token before the root, if there is one.
         from_previous = jnp.roll(seen.path, 1, axis=1).at[:, 0].set(PREVIOUS)
         return groups.commit(state, seen.work, jnp.where(seen.positions[:, :1] > 0, from_previous, seen.path), counts)

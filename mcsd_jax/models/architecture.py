@@ -67,6 +67,7 @@ class Step(NamedTuple):
         cache, layer: its group of the cache, and its place there.
         borrowed: the entries of its mixer's `donor`.
         embedded: its own embedding of the tokens, if the model has one for each layer.
+        live: the tokens that are not padding, if some may be. The others have a state of 0.
     """
 
     positions: Int[Array, "batch tokens"]
@@ -76,6 +77,7 @@ class Step(NamedTuple):
     layer: Int[Array, ""]
     borrowed: Any = None
     embedded: Float[Array, "batch tokens dim"] | None = None
+    live: Bool[Array, "batch tokens"] | None = None
 
 
 class Part(Protocol):

@@ -138,7 +138,7 @@ def read_on(
         starts = groups.lengths_of(known.cache)
         positions, real = starts[:, None] + offsets, (counts - starts).clip(0, chunk)
         fed = jnp.take_along_axis(tokens, positions, axis=1, mode="clip")
-        output = feed(model, fed, positions, None, known.cache, observer.layers)
+        output = feed(model, fed, positions, None, known.cache, observer.layers, offsets < real[:, None])
         seen = Seen(model, text, positions, real, output.hidden, output.states)
         return Reading(groups.append(known.cache, output.entries, real), observer.observe(known.draft, seen))
 

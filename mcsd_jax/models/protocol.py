@@ -114,10 +114,12 @@ def feed(
     mask: Bool[Array, "batch tokens tokens"] | None,
     cache: Any,
     layers: Sequence[int] = (),
+    live: Bool[Array, "batch tokens"] | None = None,
 ) -> Output:
     """Call any model, and get the states that enter `layers` too. Layers that nothing then reads cost nothing.
 
-    A `mask` of None means ordinary text, in which each token sees those before it.
+    A `mask` of None means ordinary text, in which each token sees those before it. Tokens that are not `live` get
+    results that mean nothing, so no live token may see one.
     """
     if mask is None and not getattr(model, "is_recurrent", False):
         mask = causal(*tokens.shape)[1]
@@ -125,6 +127,10 @@ def feed(
     arguments = tokens.clip(0, model.vocab_size - 1), positions.clip(0, model.context_length - 1), mask, cache
     if layers and not hasattr(model, "with_states"):
         raise InputTypeError(f"the drafter reads layers {tuple(layers)}, but {type(model).__name__} has no with_states")
-    output = model.with_states(*arguments, tuple(layers)) if layers else Output(*model(*arguments))  # type: ignore[attr-defined, arg-type]
+    own: Any = model
+    if getattr(model, "skips_padding", False):
+        output = own.with_states(*arguments, tuple(layers), live)
+    else:
+        output = own.with_states(*arguments, tuple(layers)) if layers else Output(*own(*arguments))
     chex.assert_equal_shape_prefix([tokens, output.hidden, *output.states], 2, custom_message="the model's states")
     return output

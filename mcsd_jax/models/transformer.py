@@ -103,6 +103,11 @@ class Transformer(nnx.Module):
         return any(isinstance(each, StateMemory) for each in Arrangement.of(self.architecture, lean=False).members)
 
     @property
+    def skips_padding(self) -> bool:
+        """Whether a token whose state is 0 keeps it through every layer, so that native kernels can leave it out."""
+        return not self.architecture.layer_norm and not self.is_recurrent
+
+    @property
     def dtype(self) -> jnp.dtype:
         return self.embedding.weight.get_value().dtype
 
@@ -129,6 +134,7 @@ class Transformer(nnx.Module):
         mask: Bool[Array, "batch tokens tokens"] | None,
         cache: Any,
         layers: tuple[int, ...],
+        live: Bool[Array, "batch tokens"] | None = None,
     ) -> Output:
         architecture = self.architecture
         if not all(0 <= layer <= len(self.blocks) for layer in layers):
@@ -138,6 +144,7 @@ class Transformer(nnx.Module):
             x = self.project_in(x)
         if self.position_embedding is not None:
             x += self.position_embedding.rows(positions + (architecture.position_offset or 0))
+        x = x if live is None else jnp.where(live[..., None], x, 0)
         rotaries = dict.fromkeys(layer.mixer.rotary for layer in architecture.layers)
         angles = {rotary: rotary and rotary.angles(positions) for rotary in rotaries}
         run = _run_block_for_gradients if cache is None else _run_block
@@ -153,7 +160,9 @@ class Transformer(nnx.Module):
                 None if donor is None else entries[donor],
                 None if embedded is None else embedded[:, :, number],
             )
-            x, added = run(block, x, Step(positions, angles[mixer.rotary], mask, group, np.int32(place), borrowed, own))  # type: ignore[arg-type]
+            x, added = run(
+                block, x, Step(positions, angles[mixer.rotary], mask, group, np.int32(place), borrowed, own, live)
+            )  # type: ignore[arg-type]
             entries.append(added)
             states.append(x)
         hidden = x if self.final_norm is None else self.final_norm(x)

@@ -4,6 +4,7 @@
 #include "integer_linear.h"
 #include "linear.h"
 #include "norm.h"
+#include "product.h"
 #include "widened_linear.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -32,39 +33,22 @@ ffi::Error with_floats(const Any& buffer, const Run& run) {
   return ffi::Error::Success();
 }
 
-// Calls `run(first, count, expert)` for each run of tokens with one expert. Without `experts` they all are one run.
-template <class Run>
-void for_each_expert(const S32& experts, Size tokens, Size most, const Run& run) {
-  if (!experts.element_count()) return tokens ? run(0, tokens, 0) : void();
-  const int32_t* chosen = experts.typed_data();
-  for (Size first = 0, end = 0; first < tokens; first = end) {
-    while (end < tokens && chosen[end] == chosen[first]) ++end;
-    run(first, end - first, std::clamp<Size>(chosen[first], 0, most - 1));
-  }
+// For inputs [tokens, width] and outputs [tokens, rows]. With no `experts`, there is one matrix.
+Product product_of(const F32& inputs, const S32& experts, ffi::Result<F32>& outputs) {
+  auto given = inputs.dimensions();
+  const int32_t* chosen = experts.element_count() ? experts.typed_data() : nullptr;
+  return {inputs.typed_data(), chosen, outputs->typed_data(), given[0], outputs->dimensions()[1], given[1]};
 }
 
-// Calls `run(first, count)` for as many tokens at a time as a cache holds the inputs of.
-template <class Run>
-void in_batches(Size first, Size count, const Run& run) {
-  constexpr Size kMostTokens = 72;
-  for (Size end = first + count; first < end; first += kMostTokens) run(first, std::min(end - first, kMostTokens));
-}
-
-// The inputs are [tokens, width], the weight is [experts, rows, width], and the outputs are [tokens, rows].
+// The weight is [experts, rows, width].
 ffi::Error linear(ffi::ThreadPool pool, F32 inputs, S32 experts, Any weight, ffi::Result<F32> outputs) {
-  Size tokens = inputs.dimensions()[0], width = inputs.dimensions()[1], rows = outputs->dimensions()[1];
+  Product product = product_of(inputs, experts, outputs);
+  Size size = product.rows * product.width;
   return with_floats(weight, [&](auto format) {
     using Format = decltype(format);
-    for_each_expert(experts, tokens, weight.element_count() / (rows * width), [&](Size first, Size count, Size expert) {
-      in_batches(first, count, [&](Size first, Size count) {
-        Linear<Format>{inputs.typed_data() + first * width,
-                       stored<Format>(weight) + expert * rows * width,
-                       outputs->typed_data() + first * rows,
-                       count,
-                       rows,
-                       width}
-            .run(pool);
-      });
+    product.in_batches(weight.element_count() / size, [&](Size expert, const float* given, float* found, Size tokens) {
+      Linear<Format>{given, stored<Format>(weight) + expert * size, found, tokens, product.rows, product.width}.run(
+          pool);
     });
   });
 }
@@ -90,30 +74,20 @@ Type type_of(const Any& buffer) {
 ffi::Error quantized_linear(ffi::ThreadPool pool, F32 inputs, S32 experts, Any codes, Any scales, Any coarse_scales,
                             Any offsets, Any coarse_offsets, ffi::Span<const int8_t> table, int32_t zero,
                             int32_t largest, bool in_floats, ffi::Result<F32> outputs) {
-  Size tokens = inputs.dimensions()[0], width = inputs.dimensions()[1], rows = outputs->dimensions()[1];
-  Size matrices = codes.element_count() / codes.dimensions().back() / ceil_div(rows, kPanel);
-  for_each_expert(experts, tokens, matrices, [&](Size first, Size count, Size expert) {
+  Product product = product_of(inputs, experts, outputs);
+  Size matrices = codes.element_count() / codes.dimensions().back() / ceil_div(product.rows, kPanel);
+  product.in_batches(matrices, [&](Size expert, const float* given, float* found, Size tokens) {
     auto own = [&](const Any& array) {
       return static_cast<const uint8_t*>(array.untyped_data()) + expert * (array.size_bytes() / matrices);
     };
     auto factor = [&](const Any& array) {
       return array.element_count() ? Factor{own(array), type_of(array), array.dimensions().back() / kPanel} : Factor{};
     };
-    QuantizedMatrix weight{own(codes),
-                           type_of(codes),
-                           table.size() ? table.begin() : nullptr,
-                           zero,
-                           largest,
-                           {factor(scales), factor(coarse_scales)},
-                           {factor(offsets), factor(coarse_offsets)},
-                           rows,
-                           width};
-    in_batches(first, count, [&](Size first, Size count) {
-      const float* given = inputs.typed_data() + first * width;
-      float* found = outputs->typed_data() + first * rows;
-      if (in_floats) WidenedLinear{given, weight, found, count}.run(pool);
-      else integer_linear(pool, given, weight, found, count);
-    });
+    Factors by{factor(scales), factor(coarse_scales)}, less{factor(offsets), factor(coarse_offsets)};
+    const int8_t* entries = table.size() ? table.begin() : nullptr;
+    QuantizedMatrix weight{own(codes), type_of(codes), entries, zero, largest, by, less, product.rows, product.width};
+    if (in_floats) WidenedLinear{given, weight, found, tokens}.run(pool);
+    else integer_linear(pool, given, weight, found, tokens);
   });
   return ffi::Error::Success();
 }

@@ -70,18 +70,20 @@ struct IntegerLinear {
     int32_t largest = 0;  // as bits, which order as the magnitudes do, with NaN on top
     for (int i = 0; i < kSize; ++i) largest = std::max(largest, load<int32_t>(given + i) & 0x7fffffff);
     to.scale = std::max(load<float>(&largest) / 127, std::numeric_limits<float>::min());
-    int32_t whole[kSize], totals[2] = {};
     // Adding this leaves the nearest whole number in the low bits. With a scale that is not finite, any will do.
     constexpr float kRounder = 0x1.8p23f;
-    for (int i = 0; i < kSize; ++i) {
-      float shifted = given[i] / to.scale + kRounder;
-      whole[i] = int8_t(load<uint32_t>(&shifted));
+    float inverse = 1 / to.scale;
+    Ints whole[kSize / kLanes], sums{};
+    UNROLL for (int v = 0; v < kSize / kLanes; ++v) {
+      Bits shifted = Bits(load<Floats>(given + v * kLanes) * inverse + kRounder);
+      sums += whole[v] = Ints(shifted << 24) >> 24;
     }
-    UNROLL for (int i = 0; i < kSize; ++i) {
-      int32_t value = whole[i / 8 * 8 + partner(i % 8, kNibbles)];
-      to.values[i / 4 * 4 + Dot::place(i % 4)] = value;
-      totals[i % 4 / 2] += value;
-    }
+    Input narrow[kSize];
+    for (int i = 0; i < kSize; ++i) narrow[i] = load<int32_t>(reinterpret_cast<const char*>(whole) + 4 * i);
+    UNROLL for (int i = 0; i < kSize; ++i) to.values[i / 4 * 4 + Dot::place(i % 4)] =
+        narrow[i / 8 * 8 + partner(i % 8, kNibbles)];
+    int32_t totals[2] = {};
+    UNROLL for (int lane = 0; lane < kLanes; ++lane) totals[(kNibbles ? lane / 4 : lane / 2) % 2] += sums[lane];
     to.start = Dot::start(weight.zero + Dot::kBias, totals[0], totals[1]);
     to.total = to.scale * (totals[0] + totals[1]);
   }

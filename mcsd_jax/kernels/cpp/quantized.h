@@ -135,7 +135,9 @@ struct QuantizedMatrix {
 
 // Stores the sums of a panel, without the rows that only fill the last one up.
 INLINE void store_panel(const PanelFloats& sums, Size panel, Size rows, float* outputs) {
-  std::memcpy(outputs + panel * kPanel, &sums, std::min<Size>(kPanel, rows - panel * kPanel) * sizeof(float));
+  Size count = rows - panel * kPanel;
+  if (count >= kPanel) std::memcpy(outputs + panel * kPanel, &sums, sizeof sums);
+  else std::memcpy(outputs + panel * kPanel, &sums, count * sizeof(float));
 }
 
 // A tile is a panel against a few tokens, whose sums stay in registers. Tokens are shared evenly among the tiles.

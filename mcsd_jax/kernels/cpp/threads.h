@@ -13,7 +13,8 @@ namespace mcsd {
 // Calls `body(begin, end)` on ranges that cover 0 to `count`. They shrink to `grain`, so that threads end together.
 //
 // Each thread goes through a share of its own, which keeps its reads of memory in one stream, and then helps with the
-// others. The caller is one of the threads, so a busy pool delays nothing. A helper that starts late finds nothing left.
+// others. The caller is one of the threads, so a busy pool delays nothing. A helper that starts late finds nothing
+// left.
 template <class Pool, class Body>
 void parallel_for(Pool& pool, Size count, Size grain, const Body& body) {
   Size threads = std::min<Size>(pool.num_threads(), count / grain);

@@ -95,4 +95,5 @@ class Attention:
             softcap=self.softcap,
         )
         attended = attended if gates is None else attended * jax.nn.sigmoid(gates)
+        attended = attended if step.live is None else jnp.where(step.live[:, None, :, None], attended, 0)
         return block.out(attended.swapaxes(1, 2).reshape(*x.shape[:2], -1)), entries
