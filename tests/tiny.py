@@ -11,8 +11,11 @@ import numpy as np
 from safetensors.numpy import save_file
 
 import mcsd_jax as mcsd
+from mcsd_jax.core.sharding import Placement
+from mcsd_jax.kernels.quantized import Quantized
 from mcsd_jax.models.families import describe
 from mcsd_jax.models.layout import layout
+from mcsd_jax.models.params import named_tensors
 from mcsd_jax.planning.measure import Measurement
 
 GREEDY = mcsd.Sampling(temperature=0)
@@ -181,3 +184,23 @@ def random_head(draft, seed=0, judges_drawn=False):
     joint_readout = jax.tree.map(lambda zeros: jnp.asarray(tensor("joint", zeros.shape)), head.joint_readout)
     readout, bias = (head.readout, -0.25) if judges_drawn else (20 * head.readout, 0.5)  # its joint layer spreads them
     return dataclasses.replace(head, readout=readout, bias=head.bias + bias, joint_readout=joint_readout)
+
+
+def as_floats(model):
+    """The model of floats that a quantised one stands for, on one device."""
+
+    def floats(held):
+        if isinstance(held, tuple):
+            return np.stack([floats(piece) for piece in held])
+        held = jax.tree.map(np.asarray, held)
+        return held.dequantized() if isinstance(held, Quantized) else held.astype(np.float32)
+
+    weights = {path: jax.device_put(floats(held)) for path, held in model.weights.items()}
+    return type(model)(model.architecture, weights, model.source, Placement())
+
+
+def assert_stands_for(model, tensors, **tolerance):
+    found = named_tensors(layout(model.architecture), jax.device_get(as_floats(model).weights), np.concatenate)
+    assert found.keys() == tensors.keys()
+    for name, values in tensors.items():
+        np.testing.assert_allclose(found[name], values, **{"rtol": 1e-6, "atol": 1e-7} | tolerance, err_msg=name)

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from mcsd_jax import __version__
 from mcsd_jax.cli import bench, convert, distill, generate, train_drafter, train_head, tune
 from mcsd_jax.cli.config import Parser, parse_with_config
+from mcsd_jax.core import lazy
 from mcsd_jax.core.errors import InputError, InputTypeError, one_line
 from mcsd_jax.text.terminal import note
 
@@ -31,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     subparsers = parser.add_subparsers(dest="command", required=True)
     for name, command in _COMMANDS.items():
         command.add_arguments(subparsers.add_parser(name, help=command.__doc__, description=command.__doc__))
-    argv = list(sys.argv[1:] if argv is None else argv)
+    owns_process, argv = argv is None, list(sys.argv[1:] if argv is None else argv)
     writes_files = False
     try:
         with warnings.catch_warnings():
@@ -39,6 +40,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             name = parser.parse_known_args(argv)[0].command
             arguments = parse_with_config(subparsers.choices[name], argv[argv.index(name) + 1 :])
             writes_files = any(getattr(arguments, each, None) for each in ("out", "plot", "folder"))
+            if owns_process and name != "bench":  # its peers may need PyTorch
+                lazy.import_transformers_without_torch()
             _COMMANDS[name].run(arguments)
             sys.stdout.flush()
     except KeyboardInterrupt:

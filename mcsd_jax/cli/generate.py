@@ -101,7 +101,7 @@ def _answer(arguments: argparse.Namespace, prompts: "list[Prompt]", rows: "list[
         note(f"{arguments.out} already has all {done} answers")
         return
 
-    note(f"compiling for {job.plan}; seed {job.seed}")
+    note(f"{job.plan}; seed {job.seed}")
     job.warm_up(range(done, len(job.prompts)), by_rounds=arguments.stream)
     answers = _streamed(job, done, arguments.colour) if arguments.stream else job.answers(done)
     meter, quiet = _Meter(), not (arguments.progress and _has_room_for_bar(arguments, job))

@@ -1,6 +1,7 @@
 """`transformers` is slow to import, and a user's own model does not need it."""
 
 import logging
+import sys
 from types import ModuleType
 
 
@@ -17,3 +18,17 @@ def transformers() -> ModuleType:
     finally:
         logger.removeFilter(is_relevant)
     return transformers
+
+
+def import_transformers_without_torch() -> None:
+    """Where PyTorch is installed, `transformers` spends seconds on importing it for a config or a tokenizer.
+
+    It asks only once whether it is there. So this is for a process that is ours and runs none of its models.
+    """
+    if "torch" in sys.modules:
+        return
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    try:
+        transformers().utils.is_torch_available()
+    finally:
+        del sys.modules["torch"]

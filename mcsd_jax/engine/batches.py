@@ -6,6 +6,8 @@ import jax
 import numpy as np
 from jaxtyping import Array, Int, Key
 
+from mcsd_jax.kernels.kept import Kept
+
 # Unused width and unused length cost memory but little time, so the buckets can be coarse.
 _LEAST_WIDTH, _LEAST_LENGTH = 256, 128
 
@@ -44,6 +46,6 @@ def prompt_keys(seeds: Sequence[int], numbers: Sequence[int]) -> Key[Array, "row
     return _fold(np.array([divmod(seed % 2**64, 2**32) for seed in seeds], np.uint32), np.array(numbers, np.uint32))
 
 
-@jax.jit
+@Kept
 def _fold(words: Array, numbers: Array) -> Key[Array, "rows"]:
     return jax.vmap(jax.random.fold_in)(jax.random.wrap_key_data(words, impl="threefry2x32"), numbers)

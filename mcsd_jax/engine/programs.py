@@ -18,6 +18,7 @@ from mcsd_jax.decode import slots
 from mcsd_jax.decode.decoder import Decoder
 from mcsd_jax.decode.result import FinishReason, Result
 from mcsd_jax.decode.state import Rows, State
+from mcsd_jax.kernels.kept import Kept, Signature
 from mcsd_jax.kernels.platforms import aligned
 from mcsd_jax.models.cache import groups
 from mcsd_jax.models.prefill import Observer, Reading, read_on
@@ -38,15 +39,16 @@ class _Caller:
 
     def __init__(self, held: _Models | Decoder) -> None:
         self._placement = placement_of(held.target)
-        self._leaves, self._structure = jax.tree.flatten(self._placement.with_auto_axes(held))
+        self._leaves, structure = jax.tree.flatten(self._placement.with_auto_axes(held))
+        self._signature = Signature.of(self._leaves, structure)
         self._home = next((leaf.sharding for leaf in self._leaves if getattr(leaf, "committed", False)), None)
 
     def __call__(self, program: Any, *arguments: Any, **static: Any) -> Any:
         with self._placement.auto_context():
-            return program(self._structure, self._leaves, *arguments, **static)
+            return program(self._signature, self._leaves, *arguments, **static)
 
     def working_bytes(self, program: Any, *arguments: Any, **static: Any) -> int:
-        need = self(program.lower, *arguments, **static).compile().memory_analysis()
+        need = self(program.compiled, *arguments, **static).memory_analysis()
         return need.temp_size_in_bytes + need.output_size_in_bytes if need else 0
 
     def home_of(self, arrays: PyTree) -> Callable[[PyTree], PyTree]:
@@ -147,15 +149,15 @@ class Slots:
         return (self._state, owned, np.int32(room), np.int32(1 if one_round else _NO_LIMIT)), in_stages
 
 
-def _program(*static: str, donates: bool = False) -> Callable[[Callable[..., Any]], Any]:
-    """Jits a function of some models, which it is given as their structure and leaves."""
+def _program(*static: str, donates: bool = False, doing: str = "") -> Callable[[Callable[..., Any]], Kept]:
+    """Compiles a function of some models, which it is given as their signature and leaves."""
 
-    def compiled(function: Callable[..., Any]) -> Any:
-        def flat(structure: Any, leaves: list[Array], *arguments: Any, **options: Any) -> Any:
-            return function(jax.tree.unflatten(structure, leaves), *arguments, **options)
+    def compiled(function: Callable[..., Any]) -> Kept:
+        def flat(signature: Signature, leaves: list[Array], *arguments: Any, **options: Any) -> Any:
+            return function(jax.tree.unflatten(signature.structure, leaves), *arguments, **options)
 
         flat.__name__ = function.__name__
-        return jax.jit(flat, static_argnums=0, static_argnames=static, donate_argnums=(2,) * donates)
+        return Kept(flat, static, doing=doing, flat=True, donate_argnums=(2,) * donates)
 
     return compiled
 
@@ -170,7 +172,7 @@ def _resumed(models: _Models, earlier: Reading, kept: Int[Array, ""], *, capacit
     return groups.map_groups(lambda group: group.rewound(kept), earlier.resized(*models, capacity))
 
 
-@_program("chunk", donates=True)
+@_program("chunk", donates=True, doing="the prefill")
 def _read(models: _Models, starts: list[Reading], tokens: Array, counts: Array, *, chunk: int) -> list[Reading]:
     lanes, known = len(starts), starts[0]
     if lanes > 1:
@@ -208,7 +210,7 @@ def _grown(decoder: Decoder, state: State, *, capacity: int) -> State:
     return state.having(state.reading.resized(decoder.target, decoder.drafter, capacity))
 
 
-@_program("in_stages", donates=True)
+@_program("in_stages", donates=True, doing="the decoding loop")
 def _run(
     decoder: Decoder, start: State, owned: Array, room: Array, rounds: Array, *, in_stages: bool
 ) -> tuple[State, Result]:

@@ -23,14 +23,23 @@ _CGROUP_FILES = {  # by the controller's name, which version 2 leaves out
 
 def native_build(devices: Sequence[Device]) -> str | None:
     """The name of the native kernels that a program on these devices runs, if it runs any."""
-    return native.load() if len(devices) == 1 and devices[0].platform == "cpu" else None
+    return native.load() if _is_one_cpu(devices) else None
+
+
+def expects_native(devices: Sequence[Device]) -> bool:
+    """Whether `native_build` should find any. It starts on them, and does not wait."""
+    return _is_one_cpu(devices) and native.begin()
+
+
+def _is_one_cpu(devices: Sequence[Device]) -> bool:
+    return len(devices) == 1 and devices[0].platform == "cpu"
 
 
 def fastest_dtype(devices: Sequence[Device], stored: str, parameters: int, *, overflows_float16: bool) -> str:
     """The dtype behind `"auto"`, for a checkpoint of that many parameters `stored` in some dtype."""
     device = devices[0]
     if device.platform == "cpu":
-        if (stored == "bfloat16" or (stored == "float16" and not overflows_float16)) and native_build(devices):
+        if (stored == "bfloat16" or (stored == "float16" and not overflows_float16)) and expects_native(devices):
             return stored
         return "float32" if 4 * parameters < 0.75 * host_memory() else "bfloat16"
     if device.platform == "gpu":

@@ -9,9 +9,11 @@ import hashlib
 import os
 import platform
 import shlex
+import shutil
 import subprocess
 import sys
 import tempfile
+import threading
 from pathlib import Path
 
 import jax
@@ -22,11 +24,29 @@ from mcsd_jax.kernels.folders import cache_folder
 SOURCES = Path(__file__).with_name("cpp")
 FLAGS = ("-std=c++17", "-O3", "-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math", "-pthread")
 _TARGETS = ("mcsd_linear", "mcsd_quantized_linear", "mcsd_norm", "mcsd_attention", "mcsd_write", "mcsd_write_around")
+_LOADING = threading.Lock()
+
+
+def load() -> str | None:
+    """Register the kernels with XLA, and return a name for this build. If they cannot serve, say so and return None."""
+    with _LOADING:
+        return _loaded()
+
+
+def begin() -> bool:
+    """Start on `load` while other work goes on, and say whether there is a compiler for it."""
+    if os.environ.get("MCSD_NATIVE") == "0" or not shutil.which(_compiler()[0]):
+        return load() is not None
+    threading.Thread(target=load).start()
+    return True
+
+
+def _compiler() -> list[str]:
+    return shlex.split(os.environ.get("CXX") or "") or ["c++"]
 
 
 @functools.cache
-def load() -> str | None:
-    """Register the kernels with XLA, and return a name for this build. If they cannot serve, say so and return None."""
+def _loaded() -> str | None:
     if os.environ.get("MCSD_NATIVE") == "0":
         cause = "MCSD_NATIVE=0"
     else:
@@ -45,7 +65,7 @@ def load() -> str | None:
 
 def _load() -> str:
     this_processor = "-mcpu=native" if platform.machine() in ("arm64", "aarch64") else "-march=native"
-    compiler = [*shlex.split(os.environ.get("CXX") or "c++"), *FLAGS, this_processor]
+    compiler = [*_compiler(), *FLAGS, this_processor]
     # The compiler's macros name its version and the processor's features: machines may share a home folder.
     parts = [jaxlib.__version__, *compiler, *sorted(_run(*compiler, "-dM", "-E", "-x", "c++", os.devnull).splitlines())]
     parts += [path.read_text() for path in sorted(SOURCES.iterdir())]
@@ -61,6 +81,7 @@ def _load() -> str:
 
 
 def _build(compiler: list[str], keep: Path | None) -> ctypes.CDLL:
+    print("mcsd: compiling the kernels for this processor", file=sys.stderr)
     with tempfile.TemporaryDirectory(dir=keep and keep.parent) as scratch:
         built = Path(scratch, "kernels.so")
         _run(*compiler, "-shared", "-fPIC", "-isystem", jax.ffi.include_dir(), SOURCES / "handlers.cc", "-o", built)

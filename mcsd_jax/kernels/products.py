@@ -1,5 +1,6 @@
 """Matrix products and look-ups, for weights that are arrays or quantised. Results are float32."""
 
+import dataclasses
 import functools
 
 import jax
@@ -27,6 +28,7 @@ def linear(inputs: Float[Array, "batch tokens in"], weight: Matrices) -> Float[A
     return native_or(_portable_linear, _native_linear, inputs, weight)
 
 
+@functools.partial(jax.jit, inline=True)
 def look_up(table: Matrices, indices: Int[Array, "*shape"]) -> Float[Array, "*shape in"]:
     """Rows of a single matrix."""
     return table.take(indices).dequantized() if isinstance(table, Quantized) else _look_up(table, indices)
@@ -81,9 +83,16 @@ def _portable_linear(inputs: Array, weight: Matrices) -> Array:
     if isinstance(weight, Quantized):
         # The barrier keeps the widening inside a loop. Hoisted, it would keep a copy of the whole model as floats.
         inputs, weight = jax.lax.optimization_barrier((inputs, weight))
-        weight, factor = widened(weight)  # type: ignore[arg-type]
+        codes = jax.lax.platform_dependent(inputs, weight.codes, cpu=_after, default=lambda _, codes: codes)  # type: ignore[union-attr]
+        weight, factor = widened(dataclasses.replace(weight, codes=codes))  # type: ignore[arg-type]
     outputs = jax.lax.platform_dependent(inputs.astype(weight.dtype), weight, cpu=_weight_first, default=_product)
     return outputs if factor is None else outputs * factor
+
+
+def _after(inputs: Array, codes: Array) -> Array:
+    """The same codes. XLA's CPU backend sees through a barrier, and would widen all layers before one product."""
+    never = (inputs[0, 0, 0] > jnp.inf).astype(jnp.uint8)
+    return (codes.view(jnp.uint8) | never).view(codes.dtype)
 
 
 def _product(left: Array, right: Array) -> Array:

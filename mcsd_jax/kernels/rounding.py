@@ -8,13 +8,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from mcsd_jax.kernels.kept import Kept
 from mcsd_jax.kernels.quantized import Coding, Quantized
 
 BITS = (4, 8)
 _GROUP = 32
 
 
-@functools.partial(jax.jit, static_argnames=("bits", "panel"))
+@functools.partial(Kept, static=("bits", "panel"))
 def rounded(weight: Float[Array, "*stack rows columns"], *, bits: int, panel: int = 1) -> Quantized:
     """With 8 bits each row has a scale. With 4, each 32 columns have a scale and an offset, which span their range.
 

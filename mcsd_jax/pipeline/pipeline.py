@@ -29,7 +29,7 @@ from mcsd_jax.draft.base import Drafter
 from mcsd_jax.draft.head import Head
 from mcsd_jax.engine import memory
 from mcsd_jax.engine.batches import cache_slots, length_bucket
-from mcsd_jax.engine.compilation import keep_compiled_programs
+from mcsd_jax.engine.jax_cache import keep_compiled_programs
 from mcsd_jax.engine.prefixes import PrefixCache
 from mcsd_jax.models.families.wrappers import MEDIA
 from mcsd_jax.models.layout import layout

@@ -21,6 +21,7 @@ from mcsd_jax.draft.growing import TreeDrafter
 from mcsd_jax.files.text import write_json
 from mcsd_jax.kernels import hardware
 from mcsd_jax.kernels.folders import cache_folder
+from mcsd_jax.kernels.notes import say
 from mcsd_jax.models.protocol import Model, devices_of, placement_of, platform_of
 from mcsd_jax.models.shrink import quantize
 from mcsd_jax.models.transformer import Transformer
@@ -75,6 +76,7 @@ def measurement(
 
 def measure(target: Model, draft: Model | TreeDrafter, tokenizer: Tokenizer, batch: int) -> Measurement:
     """Times ever wider trees, until they get dear or time runs out."""
+    say(f"timing this pair at batch {batch}, to choose a plan")
     watch, acceptance = Stopwatch(), estimate_acceptance(target, draft, tokenizer)
     call = functools.partial(Call, text=sample_text(tokenizer), batch=batch)
     calls: dict[tuple[str, int], Callable[[], float]] = {("target", 1): call(target, width=1)}

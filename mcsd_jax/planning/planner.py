@@ -2,12 +2,8 @@
 
 import dataclasses
 import functools
-import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
-
-import jax
-from tqdm.auto import tqdm
 
 from mcsd_jax.checkpoints.tokenizers import Tokenizer
 from mcsd_jax.core.errors import InputError
@@ -16,6 +12,7 @@ from mcsd_jax.decode.decoder import Decoder
 from mcsd_jax.decode.plan import OWN, Plan, best_verifier, is_word, shapes_itself
 from mcsd_jax.draft.base import Drafter
 from mcsd_jax.draft.head import Head
+from mcsd_jax.kernels.notes import say
 from mcsd_jax.models.protocol import Model
 from mcsd_jax.planning import auto
 from mcsd_jax.planning.doubts import Doubts
@@ -64,8 +61,8 @@ class Planner:
                     plan = dataclasses.replace(tail, tail_rows=rows)
                     reason += f"; once the running rows are down to {rows}, {why}"
             plan = dataclasses.replace(plan, drafter=self._named(plan.tree).drafter)
-            if jax.process_index() == 0 and plan != self._automatic_plans.get((batch_size, not seeded)):
-                tqdm.write(f"mcsd: {reason}", file=sys.stderr)
+            if plan != self._automatic_plans.get((batch_size, not seeded)):
+                say(reason)
             self._automatic_plans[case] = plan
         return self._automatic_plans[case]
 

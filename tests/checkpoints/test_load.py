@@ -65,7 +65,7 @@ def test_any_of_several_end_tokens_ends_a_row(tmp_path):
         ({"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "'dynamic' is not supported"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"hidden_act": "mish"}, "'mish' is not supported"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config"),
+        ({"quantization_config": {"quant_method": "hqq"}}, r"quantization_config.*hqq"),
         ({"auto_map": {"AutoModelForCausalLM": "modeling.Custom"}}, "own code"),
         ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ({"num_hidden_layers": 3}, "no tensor 'model.layers.2"),
@@ -99,7 +99,7 @@ def test_damaged_checkpoint_names_the_file(tmp_path, filename, change, cause):
 
 def test_integer_weights_are_refused(tmp_path):
     params = PARAMS | {"lm_head.weight": PARAMS["lm_head.weight"].astype(np.int8)}
-    with pytest.raises(ValueError, match="unquantised"):
+    with pytest.raises(ValueError, match="lm_head.weight holds int8"):
         mcsd.load_model(tiny.write_checkpoint(tmp_path, CONFIG, params))
 
 

@@ -25,14 +25,15 @@ def test_generations_of_a_processor_with_one_name_are_told_apart(monkeypatch):
     [
         (1, "a build", "bfloat16", 32e9, "bfloat16"),
         (1, "a build", "float32", 32e9, "float32"),
-        (1, "a build", "float16", 32e9, "float32"),  # bfloat16 would round it
+        (1, "a build", "float16", 32e9, "float16"),
+        (1, None, "float16", 32e9, "float32"),  # bfloat16 would round it
         (1, None, "bfloat16", 32e9, "float32"),
         (2, "a build", "bfloat16", 32e9, "float32"),  # a mesh runs XLA's products
         (1, None, "bfloat16", 8e9, "bfloat16"),
     ],
 )
-def test_a_cpu_gets_bfloat16_only_where_it_is_faster_or_needed(monkeypatch, devices, build, stored, memory, expected):
-    monkeypatch.setattr(native, "load", lambda: build)
+def test_a_cpu_gets_16_bits_only_where_they_are_faster_or_needed(monkeypatch, devices, build, stored, memory, expected):
+    monkeypatch.setattr(native, "begin", lambda: bool(build))
     monkeypatch.setattr(hardware, "host_memory", lambda: memory)
     assert hardware.fastest_dtype([CPU] * devices, stored, 2 * 10**9, overflows_float16=False) == expected
 

@@ -9,14 +9,17 @@ import pytest
 
 from mcsd_jax.kernels import hardware, native
 
-AVX2 = "-mavx2 -mfma"
+AVX2 = "-mavx2 -mfma -mf16c"
 # The processor's features that each build needs, and its flags.
 BUILDS = {
     "portable": ("", ""),
     "avx2": ("avx2 fma", AVX2),
     "avx-512": ("avx512bw", f"{AVX2} -mavx512bw"),
     "avx-512 with bfloat16": ("avx512bw avx512_bf16", f"{AVX2} -mavx512bw -mavx512bf16"),
-    "the tiles of avx-512": ("avx2 fma", f"{AVX2} -DVECTOR_BYTES=64 -Wno-psabi"),
+    "avx-512 with vnni": ("avx512bw avx512_vnni", f"{AVX2} -mavx512bw -mavx512vnni"),
+    "avx2 with vnni": ("avx2 avx_vnni", f"{AVX2} -mavxvnni"),
+    "arm with dot products": ("asimddp", "-march=armv8.2-a+dotprod"),
+    "the tiles of avx-512, with vnni imitated": ("avx2 fma", f"{AVX2} -DVECTOR_BYTES=64 -DIMITATE_VNNI -Wno-psabi"),
 }
 
 
@@ -24,7 +27,9 @@ BUILDS = {
 @pytest.mark.parametrize("build", BUILDS)
 def test_kernels_equal_plain_loops_and_touch_only_their_own_memory(kernels, build, tmp_path):
     features, flags = (each.split() for each in BUILDS[build])
-    if not set(features) <= set(hardware.cpu_info().get("flags", "").split()):
+    if not set(features) <= {
+        flag for key in ("flags", "Features") for flag in hardware.cpu_info().get(key, "").split()
+    }:
         pytest.skip("this processor cannot run it")
     compiler, source = shlex.split(os.environ.get("CXX", "c++")), Path(__file__).with_name("check.cc")
     checked = ["-O1", "-Wall", "-Werror", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
@@ -39,7 +44,7 @@ def load(monkeypatch, tmp_path):
     """`native.load` in a new process, as it were, with an empty cache folder."""
     monkeypatch.setenv("MCSD_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.delenv("MCSD_NATIVE", raising=False)
-    return native.load.__wrapped__
+    return native._loaded.__wrapped__
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -6,24 +8,25 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mcsd_jax as mcsd
+from mcsd_jax.kernels import native
 from mcsd_jax.kernels.grouped import grouped_linear
 from mcsd_jax.kernels.norm import rms_norm
-from mcsd_jax.kernels.products import linear, quantize
+from mcsd_jax.kernels.products import linear
+from mcsd_jax.kernels.quantized import PANEL
+from mcsd_jax.kernels.rounding import rounded
 from tests import tiny
 
-DTYPES = [jnp.int8, jnp.bfloat16, jnp.float32]
+DTYPES = [jnp.float16, jnp.bfloat16, jnp.float32]
 
 
-def held_as(weight, dtype):
-    return tuple(map(np.asarray, quantize(weight))) if dtype == jnp.int8 else (weight.astype(dtype), None)
+def met_by(inputs, dtype):
+    """The inputs as a product with such a weight takes them. Only the native kernel leaves them whole for float16."""
+    return np.float64(inputs if dtype == jnp.float16 and native.load() else inputs.astype(dtype))
 
 
-def reference(inputs, weight, scale):
-    def exact(array, scale):
-        return np.asarray(array, np.float64) * (1 if scale is None else np.asarray(scale, np.float64)[..., None])
-
+def reference(inputs, weight):
     with np.errstate(invalid="ignore"):
-        return np.tensordot(exact(*held_as(inputs, weight.dtype)), exact(weight, scale), (-1, -1))
+        return np.tensordot(met_by(inputs, weight.dtype), np.float64(weight), (-1, -1))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -36,8 +39,8 @@ def reference(inputs, weight, scale):
 def test_product_equals_the_reference(jit, dtype, rows, outputs, width):
     random = np.random.default_rng(0)
     inputs, weight = (random.standard_normal((*shape, width), np.float32) for shape in (rows, outputs))
-    held = held_as(weight, dtype)
-    np.testing.assert_allclose(jit(linear)(inputs, *held), reference(inputs, *held), rtol=1e-5, atol=3e-5)
+    held = weight.astype(dtype)
+    np.testing.assert_allclose(jit(linear)(inputs, held), reference(inputs, held), rtol=1e-5, atol=3e-5)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -45,8 +48,8 @@ def test_values_that_are_not_finite_reach_their_own_outputs_and_no_others(jit, d
     random = np.random.default_rng(0)
     inputs, weight = random.standard_normal((1, 6, 37), np.float32), random.standard_normal((11, 37), np.float32)
     inputs[0, 1, 36], inputs[0, 4, 0], weight[3, 0], weight[10, 36] = np.nan, np.inf, -np.inf, np.nan
-    held = held_as(weight, dtype)
-    outputs, expected = np.asarray(jit(linear)(inputs, *held)), reference(inputs, *held)
+    held = weight.astype(dtype)
+    outputs, expected = np.asarray(jit(linear)(inputs, held)), reference(inputs, held)
     np.testing.assert_array_equal(
         np.isfinite(outputs[0]), np.outer(np.isfinite(inputs[0]).all(1), np.isfinite(weight).all(1))
     )
@@ -60,13 +63,14 @@ def test_each_row_meets_only_its_own_expert(jit, dtype, chosen, rows):
     random, experts = np.random.default_rng(0), np.sort(np.resize(chosen, rows))
     inputs, weight = random.standard_normal((rows, 70), np.float32), random.standard_normal((5, 9, 70), np.float32)
     weight[np.setdiff1d(range(5), experts)] = np.nan
-    weight, gain = held_as(weight, dtype)
-    exact = np.float64(weight) * (1 if gain is None else gain[..., None])
-    expected = np.einsum("ri,roi->ro", np.float64(inputs.astype(dtype) if gain is None else inputs), exact[experts])
-    np.testing.assert_allclose(jit(grouped_linear)(inputs, experts, weight, gain), expected, rtol=1e-5, atol=3e-5)
+    weight = weight.astype(dtype)
+    expected = np.einsum("ri,roi->ro", met_by(inputs, dtype), np.float64(weight)[experts])
+    np.testing.assert_allclose(jit(grouped_linear)(inputs, experts, weight), expected, rtol=1e-5, atol=3e-5)
 
 
-@pytest.mark.parametrize(("dtype", "width"), [(jnp.bfloat16, 37), (jnp.float32, 3), (jnp.float32, 64)])
+@pytest.mark.parametrize(
+    ("dtype", "width"), [(jnp.bfloat16, 37), (jnp.float16, 21), (jnp.float32, 3), (jnp.float32, 64)]
+)
 def test_norm_equals_the_reference(jit, dtype, width):
     random = np.random.default_rng(0)
     x, weight = random.standard_normal((2, 3, width), np.float32), random.standard_normal(width).astype(dtype)
@@ -81,18 +85,27 @@ USERS_COMPILER = {"xla_cpu_use_fusion_emitters": True} if jax.__version_info__ <
 
 
 @on_cpu
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32])
 @pytest.mark.parametrize("rows", [(1, 1), (1, 2), (2, 4)])
 @pytest.mark.parametrize("outputs", [(1024,), (2, 1024)])
 def test_loop_of_products_keeps_no_copy_of_the_weight(jit, dtype, rows, outputs):
-    def repeat(inputs, weight, scale, times):
-        return jax.lax.fori_loop(
-            0, times, lambda _, x: linear(x, weight, scale).reshape(*rows, -1, 1024).max(2), inputs
-        )
+    def repeat(inputs, weight, times):
+        return jax.lax.fori_loop(0, times, lambda _, x: linear(x, weight).reshape(*rows, -1, 1024).max(2), inputs)
 
-    weight, scale = np.ones((*outputs, 1024), dtype), np.ones(outputs, np.float32) if dtype == jnp.int8 else None
-    compiled = jit(repeat).lower(np.ones((*rows, 1024), np.float32), weight, scale, 3).compile(USERS_COMPILER)
+    weight = np.ones((*outputs, 1024), dtype)
+    compiled = jit(repeat).lower(np.ones((*rows, 1024), np.float32), weight, 3).compile(USERS_COMPILER)
     assert compiled.memory_analysis().temp_size_in_bytes < weight.nbytes / 2
+
+
+@on_cpu
+@pytest.mark.parametrize("bits", [4, 8])
+def test_loop_of_quantised_products_widens_one_matrix_at_a_time(jit, bits):
+    def repeat(inputs, weights, times):
+        return jax.lax.fori_loop(0, times, lambda _, x: functools.reduce(linear, weights, x), inputs)
+
+    weights = [rounded(jnp.ones((256, 256), jnp.bfloat16), bits=bits, panel=PANEL)] * 12
+    compiled = jit(repeat).lower(np.ones((1, 2, 256), np.float32), weights, 3).compile(USERS_COMPILER)
+    assert compiled.memory_analysis().temp_size_in_bytes < 4 * 256 * 256 * 4
 
 
 @on_cpu

@@ -100,11 +100,13 @@ def test_heads_that_do_not_divide_are_replicated(ways):
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_each_device_is_given_only_its_shard(tmp_path, monkeypatch, family):
-    from mcsd_jax.checkpoints import load
+    from mcsd_jax.checkpoints import weights
 
-    settings, sizes, allocate = tiny.config(model_type=family, **WIDE), [], load._aligned
+    settings, sizes, allocate = tiny.config(model_type=family, **WIDE), [], weights._aligned
     tiny.write_checkpoint(tmp_path, settings, tiny.params(settings))
-    monkeypatch.setattr(load, "_aligned", lambda shape, dtype: sizes.append(math.prod(shape)) or allocate(shape, dtype))
+    monkeypatch.setattr(
+        weights, "_aligned", lambda shape, dtype: sizes.append(math.prod(shape)) or allocate(shape, dtype)
+    )
     model = mcsd.load_model(tmp_path, mesh=mcsd.make_mesh(model=8), dtype="float32")
     assert max(sizes) == max(array.addressable_shards[0].data.size for array in jax.tree.leaves(model))
     assert all(np.array_equal(array, tiny.params(settings)[name]) for name, array in mcsd.to_params(model).items())

@@ -31,6 +31,11 @@ def config_of(file: GGUF) -> Config:
         raise CheckpointError(f"{file.path} sets {file.architecture}{unapplied[0]}, which is not supported")
     if "token_embd.weight" not in file.tensors:
         raise CheckpointError(f"{file.path} has no tensor 'token_embd.weight'; is it complete?")
+    # A damaged size could otherwise take minutes, and all memory, to be found wrong.
+    most = max(len(file.tensors), *(max(each.shape) for each in file.tensors.values()))
+    for key in (".block_count", ".embedding_length", ".attention.key_length"):
+        if not isinstance(size := file.get(key, 0), int) or size > most:
+            raise CheckpointError(f"{file.path} is damaged: its tensors cannot have the {key[1:]} {size!r:.40}")
     shared = {
         "vocab_size": file.tensors["token_embd.weight"].shape[0],
         "tie_word_embeddings": "output.weight" not in file.tensors,
@@ -116,9 +121,9 @@ def _experts(file: GGUF) -> Config:
 
 
 def _qwen3_moe(file: GGUF) -> Config:
-    dense = [layer for layer in range(file.get(".block_count")) if f"blk.{layer}.ffn_down.weight" in file.tensors]
-    own = {"mlp_only_layers": dense, "norm_topk_prob": file.get(".expert_weights_norm", True)}
-    return _rotary_model(file, "qwen3_moe") | _experts(file) | own
+    return (
+        _rotary_model(file, "qwen3_moe") | _experts(file) | {"norm_topk_prob": file.get(".expert_weights_norm", True)}
+    )
 
 
 def _qwen3_5(file: GGUF, kind: str = "qwen3_5_text") -> Config:

@@ -62,7 +62,7 @@ def unpacked(packed: np.ndarray, bits: int) -> UInt8[np.ndarray, "*rows codes"]:
     return np.packbits(codes, axis=-1, bitorder="little")[..., 0]
 
 
-def by_blocks(scales: Tensor, shape: tuple[int, ...], block: tuple[int, int] | None = None) -> Factor:
+def by_blocks(name: str, scales: Tensor, shape: tuple[int, ...], block: tuple[int, int] | None = None) -> Factor:
     """The factor of a matrix that has a number for each block, or for each row, or only one.
 
     Args:
@@ -75,7 +75,7 @@ def by_blocks(scales: Tensor, shape: tuple[int, ...], block: tuple[int, int] | N
     if block is not None and len(own) == 2 and counts == (-(-height // block[0]), -(-width // block[1])):
         sizes = block
     elif scales.shape[: len(stack)] != tuple(stack) or (sizes[0] * counts[0], sizes[1] * counts[1]) != (height, width):
-        raise InputError(f"scales of shape {scales.shape} do not fit a matrix of shape {shape}")
+        raise InputError(f"the scales of {name!r} have shape {scales.shape}, which does not fit its own, {shape}")
     group = math.gcd(sizes[1], width) if counts[1] > 1 else width
 
     def factor(matrix: tuple[int, ...], rows: slice) -> np.ndarray:

@@ -39,30 +39,37 @@ def convert(tensors: Tensors, settings: Settings) -> None:
         tensors.pop(f"{name}_zero_point", None)  # floats have none, but older releases wrote zeros
         if codes.dtype == fp8.FLOAT8:
             block = next((each["block_structure"] for each in schemes if each.get("block_structure")), None)
-            tensors[name] = fp8.scaled(codes, fp8.as_exponents(scales), block and tuple(block))
+            tensors[name] = fp8.scaled(name, codes, fp8.as_exponents(scales), block and tuple(block))
         elif codes.dtype != "uint8":
             raise InputError(f"{name!r} has a scale and holds {codes.dtype}, which is not supported")
         elif scales.dtype == "uint8":
-            tensors[name] = mxfp4.scaled(codes, scales)
+            tensors[name] = mxfp4.scaled(name, codes, scales)
         else:
-            tensors[name] = nvfp4.scaled(codes, scales, take(tensors, f"{name}_global_scale").changed(np.reciprocal))
+            tensors[name] = nvfp4.scaled(
+                name, codes, scales, take(tensors, f"{name}_global_scale").changed(np.reciprocal)
+            )
 
 
 def _integers(tensors: Tensors, name: str, codes: Tensor, scales: Tensor, schemes: list[Settings]) -> Tensor:
     is_packed, shape, bits = codes.dtype == "int32", codes.shape, 8
     if is_packed:
         shape = tuple(take(tensors, f"{name}_shape").whole().tolist())
+        if len(shape) != len(codes.shape):
+            raise InputError(f"{name}_shape holds {shape}, which does not fit {name}_packed")
         fitting = {each["num_bits"] for each in schemes if -(-shape[-1] * each["num_bits"] // 32) == codes.shape[-1]}
         if len(fitting) != 1 or shape[:-1] != codes.shape[:-1]:
             raise InputError(f"{name}_packed has shape {codes.shape}, which fits no num_bits for a matrix {shape}")
         (bits,) = fitting
     is_symmetric = any(each.get("symmetric", True) for each in schemes)
     zeros = tensors.pop(f"{name}_zero_point", None) if is_symmetric else take(tensors, f"{name}_zero_point")
+    if zeros is not None and is_packed:
+        words = -(-shape[-2] * bits // 32) if zeros.dtype == "int32" else shape[-2]
+        take({f"{name}_zero_point": zeros}, f"{name}_zero_point", (*shape[:-2], words, scales.shape[-1]))
     index = tensors.pop(f"{name}_g_idx", None)
     order, in_turn = None, slice(None)
     if index is not None and index.whole().min() >= 0:  # one that was never set holds -1
         order, in_turn = sorted_by_group(np.array(index.whole()), shuffles=True)  # type: ignore[assignment]
-    scale = by_blocks(scales, shape)
+    scale = by_blocks(name, scales, shape)
 
     def own_rows(*at: Any) -> Quantized:
         own = rows_of(codes, *at)

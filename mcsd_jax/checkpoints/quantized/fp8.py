@@ -12,11 +12,12 @@ def convert(tensors: Tensors, settings: Settings) -> None:
     for ending in ("_scale_inv", "_scale"):  # despite the first one's name, both multiply
         for name in stems(tensors, ending):
             if name.endswith((".weight", "_proj")):
-                tensors[name] = scaled(take(tensors, name, dtypes=[FLOAT8]), take(tensors, name + ending), tuple(block))
+                codes = take(tensors, name, dtypes=[FLOAT8])
+                tensors[name] = scaled(name, codes, take(tensors, name + ending), tuple(block))
 
 
-def scaled(codes: Tensor, scales: Tensor, block: tuple[int, int] | None = None) -> Tensor:
-    scale = by_blocks(scales, codes.shape, block)
+def scaled(name: str, codes: Tensor, scales: Tensor, block: tuple[int, int] | None = None) -> Tensor:
+    scale = by_blocks(name, scales, codes.shape, block)
     return Tensor.quantized(codes.shape, lambda *at: Quantized((scale(*at),), rows_of(codes, *at), Coding(8)))
 
 

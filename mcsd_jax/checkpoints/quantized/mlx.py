@@ -40,12 +40,12 @@ def _matrix(tensors: Tensors, stem: str, group: int) -> Tensor:
         raise InputError(f"{stem}.scales of shape {scales.shape} do not fit its weight with groups of {group}")
     if scales.dtype == "uint8":
         if bits == 8:
-            return fp8.scaled(_viewed(words, fp8.FLOAT8), fp8.as_exponents(scales))
+            return fp8.scaled(stem, _viewed(words, fp8.FLOAT8), fp8.as_exponents(scales))
         if group == 32:
-            return mxfp4.scaled(words, scales)
+            return mxfp4.scaled(stem, words, scales)
         ones = np.ones(shape[:-2], np.float32)
         return nvfp4.scaled(
-            _viewed(words, "uint8"), _viewed(scales, fp8.FLOAT8), Tensor(ones.shape, "float32", ones.__getitem__)
+            stem, _viewed(words, "uint8"), _viewed(scales, fp8.FLOAT8), Tensor(ones.shape, "float32", ones.__getitem__)
         )
     biases = take(tensors, f"{stem}.biases", scales.shape)
 

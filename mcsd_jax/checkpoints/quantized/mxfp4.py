@@ -1,11 +1,13 @@
 """MXFP4: 4-bit floats, with a power of two for each 32."""
 
+import math
 from typing import Any
 
 import numpy as np
 
 from mcsd_jax.checkpoints.quantized.base import DOUBLED_E2M1, Settings, Tensors, powers_of_two, rows_of, stems, take
 from mcsd_jax.checkpoints.tensors import Tensor
+from mcsd_jax.core.errors import InputError
 from mcsd_jax.kernels.quantized import Quantized
 
 
@@ -14,10 +16,13 @@ def convert(tensors: Tensors, settings: Settings) -> None:
         for stem in stems(tensors, f"{joint}blocks"):
             blocks = take(tensors, f"{stem}{joint}blocks", dtypes=["uint8"])
             name = stem if stem.endswith(".weight") or len(blocks.shape) > 3 else f"{stem}.weight"
-            tensors[name] = scaled(blocks, take(tensors, f"{stem}{joint}scales", blocks.shape[:-1], ["uint8"]))
+            tensors[name] = scaled(name, blocks, take(tensors, f"{stem}{joint}scales", blocks.shape[:-1], ["uint8"]))
 
 
-def scaled(codes: Tensor, exponents: Tensor) -> Tensor:
+def scaled(name: str, codes: Tensor, exponents: Tensor) -> Tensor:
+    if math.prod(codes.shape) * np.dtype(codes.dtype).itemsize != 16 * math.prod(exponents.shape):
+        raise InputError(f"the scales of {name!r} have shape {exponents.shape}, and it needs one for each 32 weights")
+
     def rows(*at: Any) -> Quantized:
         scales = powers_of_two(rows_of(exponents, *at).view(np.uint8), 0.5)
         return Quantized((scales,), rows_of(codes, *at).view(np.uint8).reshape(len(scales), -1), DOUBLED_E2M1)

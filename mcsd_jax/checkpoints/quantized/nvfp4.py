@@ -26,13 +26,13 @@ def convert_modelopt(tensors: Tensors, settings: Settings) -> None:
     )
     for name in stems(tensors, "_scale_2"):
         codes, scales = take(tensors, name, dtypes=["uint8"]), take(tensors, f"{name}_scale", dtypes=[fp8.FLOAT8])
-        tensors[name] = scaled(codes, scales, take(tensors, f"{name}_scale_2"))
+        tensors[name] = scaled(name, codes, scales, take(tensors, f"{name}_scale_2"))
     fp8.convert(tensors, {})
 
 
-def scaled(codes: Tensor, scales: Tensor, whole_scale: Tensor) -> Tensor:
+def scaled(name: str, codes: Tensor, scales: Tensor, whole_scale: Tensor) -> Tensor:
     shape = *codes.shape[:-1], 2 * codes.shape[-1]
-    fine, coarse = by_blocks(scales, shape), by_blocks(whole_scale, shape)
+    fine, coarse = by_blocks(name, scales, shape), by_blocks(name, whole_scale, shape)
 
     def rows(*at: Any) -> Quantized:
         return Quantized((fine(*at), coarse(*at).astype(np.float32) / 2), rows_of(codes, *at), DOUBLED_E2M1)

@@ -1,10 +1,12 @@
 """What a mixer says that it has to remember. Layers that say the same share a group."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
@@ -35,7 +37,12 @@ class KeyMemory:
         return cache if most is None else Window(**vars(cache), most=most)
 
     def stack(self, layers: Sequence[Sequence[Array]], dtype: Any) -> KeyValues:
-        return KeyValues.stack([[array.astype(dtype) for array in layer] for layer in layers])
+        return _stacked(layers, dtype)
+
+
+@functools.partial(jax.jit, static_argnums=1, inline=True)  # one program, where a model runs outside `jit`
+def _stacked(layers: Sequence[Sequence[Array]], dtype: Any) -> KeyValues:
+    return KeyValues.stack([[array.astype(dtype) for array in layer] for layer in layers])
 
 
 @dataclasses.dataclass(frozen=True)

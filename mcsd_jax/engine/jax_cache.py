@@ -1,4 +1,4 @@
-"""Keeping compiled programs between processes."""
+"""JAX's own cache of compiled programs, for those that `kernels.kept` cannot keep."""
 
 import contextlib
 from pathlib import Path

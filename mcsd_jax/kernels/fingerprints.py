@@ -1,0 +1,61 @@
+"""Names for static values that are the same in every process."""
+
+import dataclasses
+import enum
+import hashlib
+import types
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+# The code of these is known from a version or from the package's source. A user's own may change under the same name.
+_KNOWN_PACKAGES = ("mcsd_jax", "jax", "jaxlib", "flax", "numpy", "builtins", "collections", "copyreg", "functools")
+_PLAIN = type(None), bool, int, float, str, bytes, enum.Enum, np.dtype, np.generic
+
+
+class UnknownValueError(Exception):
+    """A value holds a user's code, or something else that only this process can identify."""
+
+
+def fingerprint(value: Any) -> str:
+    """Two values that would be traced differently never share one."""
+    seen: dict[int, tuple[Any, str]] = {}  # each value is held, so that no other takes its id
+
+    def name(value: Any) -> str:
+        if isinstance(value, _PLAIN):
+            return repr(value)
+        if isinstance(value, type | types.BuiltinFunctionType):
+            return _known(value)
+        if id(value) not in seen:
+            parts = sorted(map(name, value)) if isinstance(value, set | frozenset) else map(name, _parts(value))
+            seen[id(value)] = value, hashlib.sha256(repr([_known(type(value)), *parts]).encode()).hexdigest()
+        return seen[id(value)][1]
+
+    try:
+        return name(value)
+    except (TypeError, RecursionError) as error:
+        raise UnknownValueError from error
+
+
+def _parts(value: Any) -> list[Any]:
+    if isinstance(value, jax.tree_util.PyTreeDef):
+        return [value.num_leaves, value.node_data(), *value.children()]
+    if isinstance(value, types.FunctionType):
+        captured = [cell.cell_contents for cell in value.__closure__ or ()]
+        return [_known(value), value.__code__.co_firstlineno, value.__defaults__, value.__kwdefaults__, *captured]
+    if isinstance(value, tuple | list):
+        return list(value)
+    if isinstance(value, Mapping):
+        return list(value.items())
+    if dataclasses.is_dataclass(value):  # as `jit` compares them
+        return [getattr(value, field.name) for field in dataclasses.fields(value) if field.compare]
+    _known(type(value))
+    return list(value.__reduce_ex__(2))
+
+
+def _known(code: Any) -> str:
+    if str(code.__module__).partition(".")[0] not in _KNOWN_PACKAGES:
+        raise UnknownValueError(code)
+    return f"{code.__module__}.{code.__qualname__}"

@@ -1,0 +1,176 @@
+"""Compiled programs that are kept between processes, so that a later run neither traces nor compiles them.
+
+JAX's own cache finds a program by its lowered text, and so has to trace it first. Here it is found by what the trace
+would depend on: the package's source, the libraries and their settings, the device, and the arguments' structure.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import os
+import pickle
+import sys
+import tempfile
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax.experimental import serialize_executable
+from jax.experimental.compilation_cache import compilation_cache
+
+from mcsd_jax.kernels import hardware
+from mcsd_jax.kernels.fingerprints import UnknownValueError, fingerprint
+from mcsd_jax.kernels.folders import cache_folder
+from mcsd_jax.kernels.notes import say
+
+_MOST_IN_MEMORY = 64  # for each function
+
+
+@dataclasses.dataclass(frozen=True)
+class Signature:
+    """All that a program knows of some arguments. Made once, it saves each call a walk over a model's arrays.
+
+    Attributes:
+        devices: those that arrays are committed to.
+    """
+
+    structure: Any
+    types: tuple[Any, ...]
+    devices: frozenset[Any]
+    is_concrete: bool
+
+    @classmethod
+    def of(cls, leaves: Sequence[Any], structure: Any) -> "Signature":
+        is_concrete = not any(isinstance(leaf, jax.core.Tracer | jax.ShapeDtypeStruct) for leaf in leaves)
+        placed = (leaf.devices() for leaf in leaves if is_concrete and getattr(leaf, "committed", False))
+        types = tuple((each.shape, str(each.dtype), each.weak_type) for each in map(jax.typeof, leaves))
+        return cls(structure, types, frozenset().union(*placed), is_concrete)
+
+
+class Kept:
+    """`jax.jit` of a function whose keyword arguments are static, and which closes over nothing.
+
+    On a mesh, under a transformation, or with a user's own code in its arguments, it is only `jax.jit`.
+
+    Args:
+        doing: what the program is for, if compiling it takes long enough to say so.
+        flat: whether its first two arguments are a `Signature` and the leaves that it describes.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        static: Sequence[str] = (),
+        *,
+        doing: str = "",
+        flat: bool = False,
+        **options: Any,
+    ) -> None:
+        @functools.wraps(function)
+        def traced(*arguments: Any, **settings: Any) -> Any:
+            if doing:
+                say(
+                    f"tracing {doing}, to find it in JAX's cache or to compile it"
+                    if _may_be_cached()
+                    else f"compiling {doing}"
+                )
+            return function(*arguments, **settings)
+
+        self._name, self._flat = f"{function.__module__}.{function.__name__}", int(flat)
+        self._jitted = jax.jit(traced, static_argnums=(0,) * flat, static_argnames=static, **options)
+        self._programs: dict[Any, jax.stages.Compiled | None] = {}
+
+    def __call__(self, *arguments: Any, **static: Any) -> Any:
+        if (program := self._program(arguments, static)) is None:
+            return self._jitted(*arguments, **static)
+        return program(*arguments[self._flat :])
+
+    def compiled(self, *arguments: Any, **static: Any) -> jax.stages.Compiled:
+        return self._program(arguments, static) or self._jitted.lower(*arguments, **static).compile()
+
+    def _program(self, arguments: tuple[Any, ...], static: dict[str, Any]) -> jax.stages.Compiled | None:
+        if not _is_keeping():
+            return None
+        signatures = *arguments[: self._flat], Signature.of(*jax.tree.flatten(arguments[2 * self._flat :]))
+        devices = frozenset().union(*(each.devices for each in signatures))
+        if len(devices) > 1 or not all(each.is_concrete for each in signatures):
+            return None
+        key = (
+            signatures,
+            tuple(static.items()),
+            repr([item for item in jax.config.values.items() if "cache" not in item[0]]),
+        )
+        if key not in self._programs:
+            if len(self._programs) >= _MOST_IN_MEMORY:
+                del self._programs[next(iter(self._programs))]
+            self._programs[key] = self._found(
+                key, next(iter(devices or jax.device_put(0).devices())), arguments, static
+            )
+        return self._programs[key]
+
+    def _found(self, key: Any, device: Any, arguments: tuple[Any, ...], static: dict[str, Any]) -> Any:
+        signatures, *rest = key
+        try:
+            described = [(each.structure, each.types, bool(each.devices)) for each in signatures]
+            name = fingerprint([self._name, _environment(device), described, rest])
+        except UnknownValueError:
+            return None
+        if (folder := cache_folder("programs")) is None:
+            return None
+        inputs = jax.tree.structure((arguments[self._flat :], {}))
+        with contextlib.suppress(Exception):  # a file that is missing or damaged is made again
+            code, outputs = pickle.loads(zlib.decompress((folder / name).read_bytes()))
+            return serialize_executable.deserialize_and_load(code, inputs, outputs, device.client, [device])
+        with _without_jax_cache():
+            program = self._jitted.lower(*arguments, **static).compile()
+        with contextlib.suppress(Exception):  # the disk may be full, or the device unable to write its programs
+            _write(folder / name, zlib.compress(pickle.dumps(serialize_executable.serialize(program)[::2]), 1))
+        return program
+
+
+def _is_keeping() -> bool:
+    """Not if the user has turned JAX's cache off, or has given it a folder, which other machines may share."""
+    settings, folder = jax.config.values, cache_folder("compiled")
+    is_ours = folder is not None and settings["jax_compilation_cache_dir"] in (None, str(folder))
+    is_usual = not settings["jax_disable_jit"] and jax.sharding.get_abstract_mesh().empty and jax.process_count() == 1
+    return is_ours and is_usual and settings["jax_enable_compilation_cache"]
+
+
+@contextlib.contextmanager
+def _without_jax_cache() -> Iterator[None]:
+    """A CPU's program that came from there has lost its code when it is written again."""
+    before = jax.config.values["jax_enable_compilation_cache"]
+    try:
+        jax.config.update("jax_enable_compilation_cache", False)
+        compilation_cache.reset_cache()
+        yield
+    finally:
+        jax.config.update("jax_enable_compilation_cache", before)
+        compilation_cache.reset_cache()
+
+
+def _may_be_cached() -> bool:
+    return jax.config.values["jax_enable_compilation_cache"] and jax.config.values["jax_compilation_cache_dir"]
+
+
+@functools.cache
+def _environment(device: Any) -> list[Any]:
+    source = hashlib.sha256()
+    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
+        source.update(path.read_bytes())
+    versions = [metadata.version(name) for name in ("jax", "jaxlib", "flax", "numpy")]
+    flags = [os.environ.get(name) for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")]
+    processor = hardware.description([device]), hardware.cpu_info().get("flags"), hardware.cpu_info().get("Features")
+    runtime = sys.version, device.id, device.client.platform_version, hardware.native_build([device])
+    return [source.hexdigest(), versions, flags, processor, runtime]
+
+
+def _write(path: Path, contents: bytes) -> None:
+    """Other processes see all of it or nothing."""
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        Path(scratch, path.name).write_bytes(contents)
+        Path(scratch, path.name).replace(path)

@@ -1,0 +1,117 @@
+"""Quantised safetensors checkpoints."""
+
+import json
+
+import jax
+import numpy as np
+import pytest
+
+import mcsd_jax as mcsd
+from mcsd_jax.kernels.quantized import Quantized
+from mcsd_jax.models.layers.modules import pieces_of
+from tests import drafters, families, layouts, tiny
+
+TOKENS = np.arange(14).reshape(2, 7) * 2
+
+
+@pytest.mark.parametrize("config", [layouts.CONFIG, layouts.EXPERTS], ids=["dense", "experts"])
+@pytest.mark.parametrize("layout", layouts.LAYOUTS)
+def test_weights_stay_quantised_and_stand_for_those_of_the_layouts_equation(layout, config, tmp_path):
+    folder, floats = layouts.write(tmp_path, layout, config)
+    model = mcsd.load_model(folder, dtype="float32")
+    tiny.assert_stands_for(model, floats)
+    matrices = (
+        held for path, held in model.weights.items() if "blocks" in path and "norm" not in path and "router" not in path
+    )
+    assert all(isinstance(piece, Quantized) for held in matrices for piece in pieces_of(held))
+
+
+@pytest.mark.parametrize(
+    ("layout", "config"),
+    [
+        ("gptq, shuffled", layouts.EXPERTS),
+        ("mlx, 6 bits", layouts.CONFIG),
+        pytest.param("fp8", layouts.EXPERTS, marks=pytest.mark.slow),
+        pytest.param("compressed nvfp4", layouts.EXPERTS, marks=pytest.mark.slow),
+    ],
+)
+@pytest.mark.parametrize("ways", [1, pytest.param(4, marks=pytest.mark.slow)])
+def test_logits_are_those_of_the_floats_on_one_device_and_on_a_mesh(layout, config, ways, tmp_path):
+    if jax.device_count() < 2 * ways - 1:
+        pytest.skip("needs 8 devices")
+    folder, floats = layouts.write(tmp_path, layout, config)
+    model = mcsd.load_model(folder, dtype="float32", mesh=mcsd.make_mesh(data=2, model=ways) if ways > 1 else None)
+    expected = mcsd.logits(mcsd.from_params(config, floats), TOKENS)
+    np.testing.assert_allclose(mcsd.logits(model, TOKENS), expected, atol=2e-4)
+
+
+@pytest.mark.slow
+def test_a_published_drafter_reads_a_quantised_target_inside_jit(tmp_path):
+    target = mcsd.load_model(layouts.write(tmp_path / "target", "mlx, 4 bits")[0], dtype="float32")
+    draft = drafters.random("dflash", target)
+    decode = jax.jit(lambda *models: mcsd.generate(*models, TOKENS, max_new_tokens=8, tree="2x1", sampling=tiny.GREEDY))
+    expected = tiny.greedy_reference(tiny.as_floats(target), TOKENS, np.array([7, 7]), 8)
+    np.testing.assert_array_equal(decode(target, draft).tokens, expected)
+
+
+def test_mlx_may_give_a_module_its_own_groups_and_changes_qwen3_5s_norms(tmp_path):
+    config = families.config("qwen3.5") | {"intermediate_size": 64}
+    floats, name = tiny.params(config), "model.layers.0.mlp.down_proj"
+    tensors = {
+        key: each + key.endswith(("layernorm.weight", "_norm.weight", "model.norm.weight"))
+        for key, each in floats.items()
+    }
+    tensors = {key: each.swapaxes(1, 2).copy() if "conv1d" in key else each for key, each in tensors.items()}
+    own, floats[f"{name}.weight"] = layouts.mlx(np.random.default_rng(0), (16, 64), bits=5)
+    settings = {"bits": 4, "group_size": 64, name: {"bits": 5, "group_size": 32}}
+    tiny.write_checkpoint(
+        tmp_path, config | {"quantization": settings}, tensors | {f"{name}.{k}": v for k, v in own.items()}
+    )
+    tiny.assert_stands_for(mcsd.load_model(tmp_path, dtype="float32"), floats, atol=1e-6)
+
+
+def test_older_modelopt_says_so_in_a_file_of_its_own(tmp_path):
+    config, tensors, floats = layouts.contents("modelopt nvfp4")
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": config.pop("quantization_config")}))
+    tiny.assert_stands_for(mcsd.load_model(tiny.write_checkpoint(tmp_path, config, tensors), dtype="float32"), floats)
+
+
+def test_an_adapter_is_merged_into_a_quantised_base_without_rounding(tmp_path):
+    base, floats = layouts.write(tmp_path / "base", "awq")
+    name, down, up = "model.layers.0.self_attn.v_proj", tiny.tensor("a", (2, 64)), tiny.tensor("b", (32, 2))
+    settings = {"peft_type": "LORA", "lora_alpha": 2, "base_model_name_or_path": str(base)}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(settings))
+    tiny.save_file({f"{name}.lora_A.weight": down, f"{name}.lora_B.weight": up}, tmp_path / "adapter_model.safetensors")
+    floats[f"{name}.weight"] += up @ down
+    tiny.assert_stands_for(mcsd.load_model(tmp_path, dtype="float32"), floats)
+
+
+@pytest.mark.parametrize(
+    "layout",
+    ["fp8", "compressed w4a16, zero points", "compressed nvfp4", "awq", "gptq, shuffled", "mlx, 4 bits", "mxfp4"],
+)
+def test_a_missing_or_misshapen_part_is_named(layout, tmp_path):
+    config, tensors, _ = layouts.contents(layout)
+    for name in (name for name in tensors if "down_proj" in name and "input" not in name):
+        wrong = np.resize(tensors[name], [size + 5 for size in tensors[name].shape])
+        for damaged in ({key: each for key, each in tensors.items() if key != name}, tensors | {name: wrong}):
+            with pytest.raises(mcsd.InputError, match="down_proj"):
+                mcsd.load_model(tiny.write_checkpoint(tmp_path, config, damaged))
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"quant_method": "bitsandbytes"}, "quant_method 'bitsandbytes'.*awq"),
+        ({"quant_method": "awq", "version": "gemv"}, "version 'gemv'"),
+        ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "checkpoint_format 'marlin'"),
+        ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "quant_algo 'w4a8_awq'"),
+        ({"quant_method": "compressed-tensors", "format": "marlin-24"}, "format 'marlin-24'"),
+        ({"quant_method": "compressed-tensors", "transform_config": {"config_groups": {"R1": {}}}}, "transform_config"),
+        ("fp8", "JSON object"),
+    ],
+)
+def test_a_layout_that_we_lack_is_named_before_any_weights_are_needed(settings, cause, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(layouts.CONFIG | {"quantization_config": settings}))
+    with pytest.raises(mcsd.InputError, match=cause):
+        mcsd.load_model(tmp_path)

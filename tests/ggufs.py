@@ -1,0 +1,68 @@
+"""GGUF files, written by llama.cpp's own package."""
+
+import json
+
+import gguf
+import numpy as np
+
+from tests import tiny
+
+TYPES = gguf.GGMLQuantizationType
+WIDTH, VOCAB = 256, 264
+CONFIG = tiny.config(vocab=VOCAB, layers=1, hidden_size=WIDTH, intermediate_size=WIDTH, head_dim=64, context=600)
+_HALVES = {
+    "Q4_1": [0, 2],
+    "Q5_1": [0, 2],
+    "Q2_K": [80, 82],
+    "Q3_K": [108],
+    "Q4_K": [0, 2],
+    "Q5_K": [0, 2],
+    "Q6_K": [208],
+}
+
+
+def blocks(kind, shape, seed=0):
+    """Random bytes, with scales of a sensible size."""
+    weights, size = gguf.GGML_QUANT_SIZES[TYPES[kind]]
+    random = np.random.default_rng(seed)
+    octets = random.integers(256, size=(*shape[:-1], shape[-1] // weights, size), dtype=np.uint8)
+    if kind == "MXFP4":
+        octets[..., 0] = random.integers(119, 123, size=octets.shape[:-1])
+    for at in () if kind == "MXFP4" else _HALVES.get(kind, [0]):
+        octets[..., at : at + 2] = random.normal(size=(*octets.shape[:-1], 1)).astype(np.float16).view(np.uint8)
+    if kind != "MXFP4":
+        spread = gguf.dequantize(octets.reshape(*shape[:-1], -1), TYPES[kind]).std()
+        for at in _HALVES.get(kind, [0]):
+            octets[..., at : at + 2].view(np.float16)[...] *= 0.1 / spread
+    return octets.reshape(*shape[:-1], -1)
+
+
+def write_llama(path, kinds=None, usual="Q4_K", metadata=None, without=(), **options):
+    """A model with a byte-level tokenizer. Returns its tensors as floats, under `transformers`' names."""
+    writer, floats = gguf.GGUFWriter(path, "llama", **options), {}
+    sizes = {"block_count": 1, "context_length": 600, "embedding_length": WIDTH, "feed_forward_length": WIDTH}
+    for key, value in (sizes | {"attention.head_count": 4, "attention.head_count_kv": 2}).items():
+        writer.add_uint32(f"llama.{key}", value)
+    writer.add_layer_norm_rms_eps(1e-6)
+    described = json.loads(tiny.tokenizer().backend_tokenizer.to_str())
+    tokens = [*described["model"]["vocab"], "<start>", "<end>", *(f"[PAD{n}]" for n in range(258, VOCAB))]
+    own = {"model": "gpt2", "pre": "gpt-2", "tokens": tokens, "token_type": [1] * 256 + [3] * 2 + [5] * 6}
+    given = {f"tokenizer.ggml.{key}": value for key, value in (own | {"eos_token_id": 257}).items()}
+    for key, value in (given | {"tokenizer.chat_template": tiny.CHAT_TEMPLATE} | (metadata or {})).items():
+        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 1)
+    for seed, (name, values) in enumerate(tiny.params(CONFIG).items()):
+        theirs = names.get_name(name, try_suffixes=[".weight"])
+        if (module := theirs.split(".")[-2]) in without:
+            continue
+        kind = "F32" if values.ndim == 1 else (kinds or {}).get(module, usual)
+        stored = gguf.quantize(values, TYPES[kind]) if "F" in kind[:2] else blocks(kind, values.shape, seed)
+        writer.add_tensor(theirs, stored, raw_dtype=TYPES[kind])
+        floats[name] = gguf.dequantize(stored, TYPES[kind])
+        if module in ("attn_q", "attn_k"):
+            floats[name] = floats[name].reshape(-1, 32, 2, WIDTH).swapaxes(1, 2).reshape(-1, WIDTH)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return floats
