@@ -3,10 +3,17 @@ VENV ?= .venv
 PROMPT ?= Write a Python function that checks whether a number is prime.
 export PROMPT
 
-.PHONY: demo test slow thorough lint
+.PHONY: demo accelerator test slow thorough lint
 
 demo: $(VENV)/installed
 	$(VENV)/bin/mcsd generate --config configs/smollm2-1.7b.yaml --run-baseline -- "$$PROMPT"
+
+# A Python that has the package's needs is used as it is. Otherwise a fresh one gets the JAX for the device at hand.
+DEVICE_JAX = $(if $(shell command -v nvidia-smi),jax[cuda12],$(if $(wildcard /dev/accel* /dev/vfio/[0-9]*),jax[tpu],jax))
+ACCELERATOR = -m mcsd_jax accelerator --out runs/accelerator.json $(ARGS)
+accelerator:
+	@if $(PYTHON) -c 'import mcsd_jax.bench.accelerator' 2>/dev/null; then $(PYTHON) $(ACCELERATOR); else \
+	  $(MAKE) $(VENV)/installed && $(VENV)/bin/pip install -q -e . '$(DEVICE_JAX)' && $(VENV)/bin/python $(ACCELERATOR); fi
 
 test: $(VENV)/installed-dev
 	$(VENV)/bin/pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)

@@ -1,4 +1,4 @@
-# The headline table of docs/performance.md, which says where the prompt files come from. About 30 minutes on 2 cores.
+# Beside transformers. docs/performance.md says where the prompt files come from. About 30 minutes on 2 cores.
 version: 1
 target-model: HuggingFaceTB/SmolLM2-1.7B-Instruct
 draft-model: HuggingFaceTB/SmolLM2-135M-Instruct

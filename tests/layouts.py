@@ -48,6 +48,7 @@ def integers(random, shape, bits, group, *, symmetric=False, shuffled=False):
     groups = -(-shape[1] // group)
     group_of = (random.permutation if shuffled else np.arange)(shape[1]) // group
     codes, scales = random.integers(2**bits, size=shape), scales_of(random, (shape[0], groups), 0.3 / 2**bits)
+    scales = scales.astype(ml_dtypes.float8_e5m2).astype(np.float16)  # which keeps an oracle in float16 exact
     zeros = np.full(scales.shape, 2 ** (bits - 1)) if symmetric else random.integers(2**bits, size=scales.shape)
     return (
         codes,
@@ -90,7 +91,7 @@ def w8a8(random, shape):
 
 def nvfp4(random, shape, *, modelopt=False):
     codes, scales = random.integers(16, size=shape), scales_of(random, (shape[0], shape[1] // 16), 40, FLOAT8)
-    whole = scales_of(random, (), 0.001, np.float32)
+    whole = np.float32(2.0 ** random.integers(-11, -8))  # which keeps an oracle in bfloat16 exact
     own = {"weight": packed(codes, 4, np.uint8), "weight_scale_2": whole}
     own = own if modelopt else {"weight_packed": own["weight"], "weight_global_scale": 1 / whole[None]}
     return own | {"weight_scale": scales}, E2M1[codes] * spread(scales, shape) * whole
@@ -145,7 +146,7 @@ LAYOUTS = {
     "modelopt nvfp4": (_with(nvfp4, modelopt=True), {"quant_method": "modelopt", "quant_algo": "NVFP4"}),
     "modelopt fp8": (fp8, {"quant_method": "modelopt", "quant_algo": "FP8"}),
     "mxfp4": (mxfp4, {"quant_method": "mxfp4"}),
-    "awq": (awq, {"quant_method": "awq", "bits": 4, "group_size": 32, "zero_point": True, "version": "GEMM"}),
+    "awq": (awq, {"quant_method": "awq", "bits": 4, "group_size": 32, "zero_point": True, "version": "gemm"}),
     "gptq": (_with(gptq, symmetric=True), _GPTQ | {"sym": True}),
     "gptq, shuffled": (_with(gptq, shuffled=True), _GPTQ | {"desc_act": True}),
     "gptq, 3 bits and a short group": (_with(gptq, bits=3, group=64), _GPTQ | {"bits": 3, "group_size": 64}),

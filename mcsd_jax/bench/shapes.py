@@ -44,6 +44,7 @@ def _llama(
 
 # Sizes from each model's published config.
 SHAPES = {
+    "tiny": _llama(3, 64, 128, 4, 2, 256),  # to try a command out
     "llama-68m": _llama(2, 768, 3072, 12, 12, 32000),
     "llama-2-7b": _llama(32, 4096, 11008, 32, 32, 32000),
     "llama-2-13b": _llama(40, 5120, 13824, 40, 40, 32000),

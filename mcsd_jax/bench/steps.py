@@ -21,9 +21,9 @@ from mcsd_jax.draft.growing import TreeDrafter
 from mcsd_jax.engine.programs import Slots
 from mcsd_jax.kernels import hardware
 from mcsd_jax.models.cache.full import Cache, KeyValues
-from mcsd_jax.models.cache.groups import lengths_of
+from mcsd_jax.models.cache.groups import lengths_of, with_lengths
 from mcsd_jax.models.prefill import prefill
-from mcsd_jax.models.protocol import Model, causal, devices_of, feed
+from mcsd_jax.models.protocol import Model, cache_of, causal, devices_of, feed
 from mcsd_jax.models.shrink import is_int8
 from mcsd_jax.models.transformer import Transformer
 
@@ -61,24 +61,24 @@ def step_costs(
     tokens = np.random.default_rng(0).integers(target.vocab_size, size=(batch, context), dtype=np.int32)
     prompts = target, tokens, np.full(batch, context, np.int32)
     read_prompts, watch = jax.jit(prefill, static_argnums=3).lower(*prompts, longest).compile(), Stopwatch()
-    cache, _ = jax.block_until_ready(read_prompts(*prompts))
+    jax.block_until_ready(read_prompts(*prompts))
     prefill_seconds = watch.seconds()
 
-    rounds = functools.partial(_rounds, tokens, longest - context, tree, verifier)
-    steps = {"plain step": rounds(target, None)}
-    steps |= {f"score {count} nodes": functools.partial(_score, target, cache, count) for count in nodes}
+    round_of = functools.partial(rounds, tokens, longest - context, tree, verifier)
+    steps = {"plain step": round_of(target, None)}
+    steps |= {f"score {count} nodes": scoring(target, tokens.shape, count) for count in nodes}
     if draft is not None:
         free = _FreeModel(jax.random.normal(jax.random.key(0), (target.vocab_size,)), target.context_length)
-        steps |= {"whole round": rounds(target, draft), _OVERHEAD: rounds(free, free)}
+        steps |= {"whole round": round_of(target, draft), _OVERHEAD: round_of(free, free)}
     seconds = time_in_turns(steps, repeats) | {"prefill": [prefill_seconds]}
 
     peak_memory = hardware.peak_memory(devices_of(target))
-    target_bytes = _bytes_read(target)
-    bandwidth = peak_bandwidth or _measured_bandwidth()
+    target_bytes = bytes_read(target)
+    bandwidth = peak_bandwidth or measured_bandwidth()
     read = dict.fromkeys(steps, target_bytes) | {
         _OVERHEAD: 0,
         "prefill": target_bytes,
-        "whole round": target_bytes + _drafting_bytes(draft, tree.depth, target),
+        "whole round": target_bytes + drafting_bytes(draft, tree.depth, target),
     }
     settings: dict[str, Any] = {
         "target": target.source.name,
@@ -165,23 +165,37 @@ class _FreeModel:
         return Cache.empty(layers=1, batch=batch, heads=1, capacity=capacity, head_dim=1)
 
 
-def _rounds(tokens: np.ndarray, max_new_tokens: int, tree: TreeLike, verifier: str, target: Model, draft: Any) -> Step:
+def rounds(tokens: np.ndarray, max_new_tokens: int, tree: TreeLike, verifier: str, target: Model, draft: Any) -> Step:
     """A function that runs the next round each time that it is called."""
     depth = max(parse_tree(tree).depth, 1)
     plan = Plan(tree=str(tree), verifier=verifier, min_depth=depth)
     decoder = make_decoder(target, draft, plan, max_new_tokens=max_new_tokens, eos_ids=())
     rows = make_rows(decoder, tokens, key=jax.random.key(0))
-    slots = Slots.started(decoder, rows)
+    slots = Slots.unread(decoder, rows)
     return functools.partial(slots.run, np.arange(len(slots)) < len(tokens), max_new_tokens, one_round=True)
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def _score(target: Model, cache: Any, nodes: int) -> jax.Array:
-    offsets, mask = causal(len(lengths := lengths_of(cache)), nodes)
+def scoring(target: Model, cached: tuple[int, ...], nodes: int) -> Step:
+    """A function that scores some `nodes` for each row, after a cache of `[batch, tokens]`."""
+    # Flattened once, or walking the model would be timed too.
+    leaves, structure = jax.tree.flatten(target)
+    return functools.partial(_score, structure, leaves, _cache(structure, leaves, *cached), nodes)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 2, 3))
+def _cache(structure: Any, leaves: list[jax.Array], batch: int, tokens: int) -> Any:
+    return with_lengths(
+        cache_of(jax.tree.unflatten(structure, leaves), batch, tokens), jnp.full(batch, tokens, jnp.int32)
+    )
+
+
+@functools.partial(jax.jit, static_argnums=(0, 3))
+def _score(structure: Any, leaves: list[jax.Array], cache: Any, nodes: int) -> jax.Array:
+    target, (offsets, mask) = jax.tree.unflatten(structure, leaves), causal(len(lengths := lengths_of(cache)), nodes)
     return target.logits(feed(target, offsets, lengths[:, None] + offsets, mask, cache).hidden)
 
 
-def _bytes_read(model: Any) -> int:
+def bytes_read(model: Any) -> int:
     """The weights that a call reads on each device. Of a table that is only looked up, it reads next to nothing."""
     tied = isinstance(model, Transformer) and model.output is None
     read = (
@@ -192,20 +206,20 @@ def _bytes_read(model: Any) -> int:
     return sum(map(_bytes_of, read))
 
 
-def _drafting_bytes(draft: Any, depth: int, target: Transformer) -> int:
+def drafting_bytes(draft: Any, depth: int, target: Transformer) -> int:
     if not isinstance(draft, TreeDrafter):
-        return depth * _bytes_read(draft) if draft else 0
+        return depth * bytes_read(draft) if draft else 0
     network: Any = draft.expander
     once = _bytes_of(network.weights["fc.weight"])
     borrowed = 0 if network.outputs else _bytes_of((target.output or target.embedding).weight.get_value())
-    return once + (_bytes_read(network) - once + borrowed) * (1 if network.one_pass else depth)
+    return once + (bytes_read(network) - once + borrowed) * (1 if network.one_pass else depth)
 
 
 def _bytes_of(weight: Any) -> int:
     return sum(array.addressable_shards[0].data.nbytes for array in jax.tree.leaves(weight))
 
 
-def _measured_bandwidth() -> float:
+def measured_bandwidth() -> float:
     """The faster of two ways to read an array that no processor cache holds."""
     array = jnp.ones((2**14, 2**14), jnp.float32)
     reads = {"sum": jax.jit(lambda a: a.sum(-1)), "product": jax.jit(lambda a: a @ a[0])}

@@ -72,7 +72,7 @@ class Files:
         if not self.is_local:
             try:
                 with _quiet_retries():
-                    return hub.list_repo_files(self.location, revision=self.revision)
+                    return hub.HfApi().list_repo_files(self.location, revision=self.revision)
             except Exception as error:  # each layer of the network has errors of its own
                 try:
                     folder = Path(

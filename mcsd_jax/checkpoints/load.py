@@ -104,7 +104,7 @@ class Checkpoint:
             raise CheckpointError(
                 f"{name} is a drafter, and no language model; give it as the draft, or to load_drafter"
             )
-        architecture, config = _described(name, config), text_config(config)
+        architecture, config = _described(name, config), dict(text_config(config))
         quantization = quantized.settings_of(config, files)
         config = {setting: value for setting, value in config.items() if setting not in QUANTIZATION}
         generation = own.find("generation_config.json") or files.find("generation_config.json")

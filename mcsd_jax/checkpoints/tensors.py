@@ -45,7 +45,8 @@ class Tensor:
     @classmethod
     def quantized(cls, shape: tuple[int, ...], rows: Callable[[tuple[int, ...], slice], Quantized]) -> "Tensor":
         def read(index: Index) -> np.ndarray:
-            *stack, outputs, inputs = (*index, *(slice(0, size) for size in shape[len(index) :]))
+            padded = index + tuple(slice(0, size) for size in shape[len(index) :])
+            stack, (outputs, inputs) = padded[:-2], padded[-2:]
             spans = [range(size)[span] for span, size in zip(stack, shape, strict=False)]
             parts = [np.asarray(rows(matrix, outputs).dequantized())[:, inputs] for matrix in itertools.product(*spans)]
             return np.reshape(parts, (*map(len, spans), *parts[0].shape))

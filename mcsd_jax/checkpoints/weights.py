@@ -90,7 +90,7 @@ def bytes_per_device(
     total = 0.0
     for path, weight in abstract_weights(needed, dtype, placement).items():
         each = weight.dtype.itemsize
-        if bits and takes_rounding(path, weight.ndim):
+        if bits and takes_rounding(path, weight.ndim, bits):
             each = 1 if bits == 8 else 1 / 2 + each / 16  # with a scale and an offset for each 32
         count = math.prod(weight.sharding.shard_shape(weight.shape) if weight.sharding else weight.shape)
         total += count * (sizes or {}).get(path, each)
@@ -159,7 +159,7 @@ def _read_quantized(
                 f"{name}: the experts in {piece.name} are quantised in different ways, which is not supported"
             )
         if order is not None:
-            order[matrix] = part.order
+            order[matrix] = np.asarray(part.order)
         targets, sources = (
             jax.tree.leaves(dataclasses.replace(each, order=None)) for each in (whole, part.arranged(panel))
         )

@@ -107,9 +107,9 @@ class Slots:
         return cls(decoder, capacity, _empty, like, count=count)
 
     @classmethod
-    def started(cls, decoder: Decoder, rows: Rows) -> "Slots":
-        """With all of `rows` read at once."""
-        return cls(decoder, decoder.capacity(rows.prompts.shape[1], decoder.max_new_tokens), _started, rows)
+    def unread(cls, decoder: Decoder, rows: Rows) -> "Slots":
+        """For timing: the caches are as long as the prompts, and hold zeros. That saves compiling a prefill."""
+        return cls(decoder, decoder.capacity(rows.prompts.shape[1], decoder.max_new_tokens), _unread, rows)
 
     def __len__(self) -> int:
         return len(self._state.lengths)
@@ -190,9 +190,14 @@ def _empty(decoder: Decoder, like: Rows, *, count: int, capacity: int) -> State:
 
 
 @_program("capacity")
-def _started(decoder: Decoder, rows: Rows, *, capacity: int) -> State:
-    state = decoder.start(rows)
-    return state.having(state.reading.resized(decoder.target, decoder.drafter, capacity))
+def _unread(decoder: Decoder, rows: Rows, *, capacity: int) -> State:
+    state = decoder.unread(decoder.placed(rows))
+    blank = Reading.blank(decoder.target, decoder.drafter, len(state.lengths), capacity)
+    return state.having(
+        groups.with_lengths(blank, (state.lengths - 2).clip(0))._replace(
+            cache=groups.with_lengths(blank.cache, state.lengths - 1)
+        )
+    )
 
 
 @_program("capacity")

@@ -12,8 +12,9 @@ import os
 import pickle
 import sys
 import tempfile
+import threading
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -125,7 +126,7 @@ class Kept:
         with contextlib.suppress(Exception):  # a file that is missing or damaged is made again
             code, outputs = pickle.loads(zlib.decompress((folder / name).read_bytes()))
             return serialize_executable.deserialize_and_load(code, inputs, outputs, device.client, [device])
-        with _without_jax_cache():
+        with _JAX_CACHE_PAUSED:
             program = self._jitted.lower(*arguments, **static).compile()
         with contextlib.suppress(Exception):  # the disk may be full, or the device unable to write its programs
             _write(folder / name, zlib.compress(pickle.dumps(serialize_executable.serialize(program)[::2]), 1))
@@ -137,20 +138,29 @@ def _is_keeping() -> bool:
     settings, folder = jax.config.values, cache_folder("compiled")
     is_ours = folder is not None and settings["jax_compilation_cache_dir"] in (None, str(folder))
     is_usual = not settings["jax_disable_jit"] and jax.sharding.get_abstract_mesh().empty and jax.process_count() == 1
-    return is_ours and is_usual and settings["jax_enable_compilation_cache"]
+    return is_ours and is_usual and (settings["jax_enable_compilation_cache"] or _JAX_CACHE_PAUSED.threads > 0)
 
 
-@contextlib.contextmanager
-def _without_jax_cache() -> Iterator[None]:
-    """A CPU's program that came from there has lost its code when it is written again."""
-    before = jax.config.values["jax_enable_compilation_cache"]
-    try:
-        jax.config.update("jax_enable_compilation_cache", False)
-        compilation_cache.reset_cache()
-        yield
-    finally:
-        jax.config.update("jax_enable_compilation_cache", before)
-        compilation_cache.reset_cache()
+class _Pause:
+    """Turns JAX's cache off while any thread compiles. A CPU's program from there loses its code if written again."""
+
+    def __init__(self) -> None:
+        self.threads, self._lock = 0, threading.Lock()
+
+    def __enter__(self) -> None:
+        self._count(1)
+
+    def __exit__(self, *_: object) -> None:
+        self._count(-1)
+
+    def _count(self, change: int) -> None:
+        with self._lock:
+            self.threads += change
+            jax.config.update("jax_enable_compilation_cache", not self.threads)
+            compilation_cache.reset_cache()
+
+
+_JAX_CACHE_PAUSED = _Pause()
 
 
 def _may_be_cached() -> bool:

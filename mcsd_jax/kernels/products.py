@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +15,9 @@ from mcsd_jax.kernels.quantized import Quantized
 from mcsd_jax.kernels.slots import pick
 
 Matrices = Float[Array, "*out in"] | Quantized
+
+_MOST_WIDENED, _PARTS = 2**27, 8  # an output layer is widened in parts, since as floats it can take a gigabyte
+_FEW_TOKENS = 4  # each widens the weight again, which up to here should cost less than writing it out as floats
 
 
 @functools.partial(jax.jit, inline=True)
@@ -66,27 +71,56 @@ def native_product(
 
 def widened(weight: Quantized) -> tuple[Float[Array, "*out in"], Float[Array, "*out"] | None]:
     """In its `dtype`, and any factor that each output then lacks: a whole row's scale costs less after the product."""
-    if weight.groups > 1 or weight.offsets or len(weight.scales) > 1:
+    if not _scales_whole_rows(weight):
         return weight.floats().astype(weight.dtype), None
-    return weight.values().astype(weight.dtype), weight.arranged(1).scales[0][..., 0].astype(jnp.float32)
+    return weight.values(weight.dtype), weight.arranged(1).scales[0][..., 0].astype(jnp.float32)
 
 
 def _native_linear(inputs: Array, weight: Matrices) -> Array:
     *stack, rows, width = weight.shape
     padded = rows + (weight.padding if isinstance(weight, Quantized) and stack else 0)
-    outputs = native_product(inputs.reshape(-1, width), jnp.zeros(0), weight, int(np.prod(stack)) * padded)
+    outputs = native_product(inputs.reshape(-1, width), jnp.zeros(0), weight, math.prod(stack) * padded)
     return outputs.reshape(*inputs.shape[:-1], *stack, padded)[..., :rows]
 
 
 def _portable_linear(inputs: Array, weight: Matrices) -> Array:
-    factor = None
-    if isinstance(weight, Quantized):
-        # The barrier keeps the widening inside a loop. Hoisted, it would keep a copy of the whole model as floats.
-        inputs, weight = jax.lax.optimization_barrier((inputs, weight))
-        codes = jax.lax.platform_dependent(inputs, weight.codes, cpu=_after, default=lambda _, codes: codes)  # type: ignore[union-attr]
-        weight, factor = widened(dataclasses.replace(weight, codes=codes))  # type: ignore[arg-type]
-    outputs = jax.lax.platform_dependent(inputs.astype(weight.dtype), weight, cpu=_weight_first, default=_product)
+    if not isinstance(weight, Quantized):
+        return jax.lax.platform_dependent(inputs.astype(weight.dtype), weight, cpu=_weight_first, default=_product)
+
+    def on_cpu(inputs: Array, weight: Quantized) -> Array:
+        return _widened_product(inputs, dataclasses.replace(weight, codes=_after(inputs, weight.codes)), _weight_first)
+
+    # XLA for a GPU fuses groups' scales into a sum of products, but not into a product on its tensor cores.
+    is_few = math.prod(inputs.shape[:-1]) <= _FEW_TOKENS and not _scales_whole_rows(weight)
+    on_gpu = _summed_products if is_few else _widened_product
+    # The barrier keeps the widening inside a loop. Hoisted, it would keep a copy of the whole model as floats.
+    operands = jax.lax.optimization_barrier((inputs.astype(weight.dtype), weight))
+    return jax.lax.platform_dependent(*operands, cpu=on_cpu, cuda=on_gpu, rocm=on_gpu, default=_widened_product)
+
+
+def _scales_whole_rows(weight: Quantized) -> bool:
+    return weight.groups == 1 and not weight.offsets and len(weight.scales) == 1
+
+
+def _widened_product(inputs: Array, weight: Quantized, product: Callable[[Array, Array], Array] | None = None) -> Array:
+    parts = math.gcd(weight.shape[0], _PARTS) if math.prod(weight.shape) > _MOST_WIDENED else 1
+    if parts > 1 and weight.ndim == 2 and weight.panel == 1 and not _scales_whole_rows(weight):
+        # Each part has every few rows, so that a mesh which splits the rows splits every part alike.
+        by_part = jax.tree.map(
+            lambda array: array.reshape(-1, parts, array.shape[-1]), dataclasses.replace(weight, order=None)
+        )
+
+        def of_part(part: Array) -> Array:
+            return (product or _product)(inputs, widened(jax.tree.map(lambda array: array[:, part], by_part))[0])
+
+        return jnp.moveaxis(jax.lax.map(of_part, jnp.arange(parts)), 0, -1).reshape(*inputs.shape[:-1], -1)
+    matrices, factor = widened(weight)
+    outputs = (product or _product)(inputs, matrices)
     return outputs if factor is None else outputs * factor
+
+
+def _summed_products(inputs: Array, weight: Quantized) -> Array:
+    return (jnp.expand_dims(inputs.astype(jnp.float32), range(2, 1 + weight.ndim)) * weight.floats()).sum(-1)
 
 
 def _after(inputs: Array, codes: Array) -> Array:

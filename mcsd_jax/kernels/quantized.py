@@ -13,6 +13,8 @@ from jaxtyping import Array, ArrayLike, Float, Int, Shaped, UInt8
 
 from mcsd_jax.kernels.slots import pick
 
+Held = Any  # an array of NumPy's while a checkpoint is read, and of JAX's afterwards
+
 PANEL = 16  # the rows that a CPU's kernels take side by side
 _WORD = 4  # the bytes of codes that each row of a panel has in turn
 _LEAST_GROUP = 16  # of those kernels
@@ -62,11 +64,11 @@ class Quantized:
         padding: the rows that only fill up the last panel.
     """
 
-    scales: tuple[Shaped[Array, "*stack rows _groups"], ...]
-    codes: Shaped[Array, "*stack rows bytes"]
+    scales: tuple[Shaped[Held, "*stack rows _groups"], ...]
+    codes: Shaped[Held, "*stack rows bytes"]
     coding: Coding = static()
-    offsets: tuple[Shaped[Array, "*stack rows _groups"], ...] = ()
-    order: Int[Array, "*stack 1 columns"] | None = None
+    offsets: tuple[Shaped[Held, "*stack rows _groups"], ...] = ()
+    order: Int[Held, "*stack 1 columns"] | None = None
     dtype: np.dtype = static(default=np.dtype("float32"))
     panel: int = static(default=1)
     padding: int = static(default=0)
@@ -108,14 +110,14 @@ class Quantized:
         factors = [[(each.dtype, each.shape[-1] // self.panel) for each in own] for own in (self.scales, self.offsets)]
         return self.coding, self.codes.dtype, factors, self.order is None
 
-    def values(self) -> Float[Array, "*stack rows columns"]:
+    def values(self, dtype: Any = np.float32) -> Float[Array, "*stack rows columns"]:
         """Those of the codes, before any scale, and in the codes' own order."""
         codes, coding = self.arranged(1).codes, self.coding
         if self.has_nibbles:
             codes = (codes[..., None] >> np.array([0, 4], np.uint8) & 15).reshape(*codes.shape[:-1], -1)
         if coding.table:
             codes = _entries(coding.table, codes)
-        return codes.astype(np.float32) - np.float32(coding.zero)
+        return codes.astype(dtype) - np.array(coding.zero, dtype) if coding.zero else codes.astype(dtype)
 
     def floats(self) -> Float[Array, "*stack rows columns"]:
         """The weights in float32, in the codes' own order."""

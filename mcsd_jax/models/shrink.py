@@ -29,7 +29,7 @@ def quantize(draft: Transformer, *, bits: int = 8) -> Transformer:
         ValueError: if most of the model is quantised already, to more bits than that.
     """
     untied = layout(dataclasses.replace(_checked(draft).architecture, tied_embeddings=False))
-    weights = quantized_weights(_untied_weights(draft), untied, draft.placement, bits)
+    weights = quantized_weights(_untied_weights(draft) if bits == 8 else draft.weights, untied, draft.placement, bits)
     return Transformer(draft.architecture, weights, draft.source, draft.placement)
 
 
@@ -44,14 +44,16 @@ def quantized_weights(weights: Weights, needed: Layout, placement: Placement, bi
     return {path: with_bits(path, held, needed[path], placement, bits) for path, held in weights.items()}
 
 
-def takes_rounding(path: str, ndim: int) -> bool:
-    return path.endswith(".weight") and ndim > 1 and not _KEPT_AS_FLOATS.search(path)
+def takes_rounding(path: str, ndim: int, bits: int = 8) -> bool:
+    """Beside matrices of 4 bits, a table of embeddings in floats would be a fifth of a model, or more."""
+    is_matrix = path.endswith(".weight") and ndim > 1
+    return is_matrix and (not _KEPT_AS_FLOATS.search(path) or (bits == 4 and path == "embedding.weight"))
 
 
 @standard_promotion()
 def with_bits(path: str, held: Held, weight: Weight, placement: Placement, bits: int) -> Held:
     """One weight of a model, rounded if it is a matrix of floats."""
-    if isinstance(held, Quantized | tuple) or not takes_rounding(path, held.ndim):
+    if isinstance(held, Quantized | tuple) or not takes_rounding(path, held.ndim, bits):
         return held
     quantized = rounded(held, bits=bits, panel=panel_on(placement))
     return placed(quantized, weight.axes_on(placement), placement)

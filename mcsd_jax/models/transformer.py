@@ -144,7 +144,9 @@ class Transformer(nnx.Module):
             x = self.project_in(x)
         if self.position_embedding is not None:
             x += self.position_embedding.rows(positions + (architecture.position_offset or 0))
-        x = x if live is None else jnp.where(live[..., None], x, 0)
+        if live is not None:  # only a CPU's kernels gain by it
+            live = jax.lax.platform_dependent(live, cpu=lambda live: live, default=jnp.ones_like)
+            x = jnp.where(live[..., None], x, 0)
         rotaries = dict.fromkeys(layer.mixer.rotary for layer in architecture.layers)
         angles = {rotary: rotary and rotary.angles(positions) for rotary in rotaries}
         run = _run_block_for_gradients if cache is None else _run_block
@@ -160,9 +162,8 @@ class Transformer(nnx.Module):
                 None if donor is None else entries[donor],
                 None if embedded is None else embedded[:, :, number],
             )
-            x, added = run(
-                block, x, Step(positions, angles[mixer.rotary], mask, group, np.int32(place), borrowed, own, live)
-            )  # type: ignore[arg-type]
+            rotation: Any = angles[mixer.rotary]
+            x, added = run(block, x, Step(positions, rotation, mask, group, np.int32(place), borrowed, own, live))  # type: ignore[arg-type]
             entries.append(added)
             states.append(x)
         hidden = x if self.final_norm is None else self.final_norm(x)

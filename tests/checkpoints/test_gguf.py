@@ -99,7 +99,7 @@ def test_a_mesh_splits_inside_blocks_without_loss(file, ways):
     model, tokens = mcsd.load_model(file[0], dtype="float32", mesh=mcsd.make_mesh(**ways)), np.arange(18).reshape(2, 9)
     tiny.assert_stands_for(model, file[1])
     out = model.weights["blocks.0.out.weight"]
-    assert all(each.addressable_shards[0].data.size * 4 == each.size for each in jax.tree.leaves(out))
+    assert out.codes.addressable_shards[0].data.size * 4 == out.codes.size
     np.testing.assert_allclose(mcsd.logits(model, tokens), mcsd.logits(tiny.as_floats(model), tokens), atol=1e-4)
 
 

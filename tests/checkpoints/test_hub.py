@@ -2,13 +2,14 @@
 
 import hashlib
 import http.server
+import json
 import threading
 
 import huggingface_hub
 import pytest
 
 import mcsd_jax as mcsd
-from tests import tiny
+from tests import ggufs, tiny
 from tests.checkpoints.test_load import CONFIG, PARAMS, assert_holds, write_shards
 
 FIRST, SECOND = "a" * 40, "b" * 40
@@ -32,6 +33,14 @@ class Hub(http.server.BaseHTTPRequestHandler):
         return data
 
     def do_GET(self):
+        if "/tree/" in self.path:
+            paths = (self.server.root / self.server.head).iterdir()
+            data = json.dumps([{"type": "file", "path": path.name, "size": 1, "oid": "0"} for path in paths]).encode()
+            self.send_response(503 if self.server.fault("the list") else 200)
+            self.send_header("Content-Length", len(data))
+            self.end_headers()
+            self.wfile.write(data)
+            return
         self.wfile.write(self.do_HEAD())
 
     def log_message(self, *_):
@@ -98,3 +107,15 @@ def test_model_that_was_downloaded_loads_while_the_hub_is_down(hub):
     mcsd.load_model("owner/model")
     hub.fault = lambda name: (503, "")
     assert mcsd.load_model("owner/model").eos_ids == (2, 7)
+
+
+def test_a_type_downloads_only_its_own_parts_and_opens_again_with_no_hub(hub, tmp_path):
+    ggufs.write_llama(tmp_path / FIRST / "model-Q8_0.gguf", usual="Q8_0")
+    floats = ggufs.write_llama(tmp_path / FIRST / "model-Q4_K_M.gguf", split_max_tensors=8)
+    tiny.assert_stands_for(mcsd.load_model("owner/model:q4_k_m", dtype="float32"), floats)
+    fetched = sorted(path.name for path in (tmp_path / "cache").rglob("*.gguf"))
+    assert fetched == [f"model-Q4_K_M-0000{part}-of-00002.gguf" for part in (1, 2)]
+    hub.fault = lambda name: (503, "")
+    assert mcsd.Pipeline.from_pretrained("owner/model:Q4_K_M").eos_ids == (257,)
+    with pytest.raises(mcsd.InputError, match="could not be downloaded, at its list of files"):
+        mcsd.load_model("owner/other:Q4_K_M")

@@ -99,7 +99,7 @@ def test_damaged_checkpoint_names_the_file(tmp_path, filename, change, cause):
 
 def test_integer_weights_are_refused(tmp_path):
     params = PARAMS | {"lm_head.weight": PARAMS["lm_head.weight"].astype(np.int8)}
-    with pytest.raises(ValueError, match="lm_head.weight holds int8"):
+    with pytest.raises(ValueError, match=r"lm_head\.weight holds int8"):
         mcsd.load_model(tiny.write_checkpoint(tmp_path, CONFIG, params))
 
 

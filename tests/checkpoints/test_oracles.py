@@ -14,7 +14,7 @@ def assert_same_logits(name, theirs):
     import torch
 
     with torch.no_grad():
-        expected = theirs.float()(torch.from_numpy(TOKENS)).logits.numpy()
+        expected = theirs(torch.from_numpy(TOKENS)).logits.numpy()
     np.testing.assert_allclose(mcsd.logits(mcsd.load_model(name, dtype="float32"), TOKENS), expected, atol=2e-4)
 
 
@@ -37,7 +37,9 @@ def test_fp8_gives_the_logits_of_transformers(tmp_path):
     assert_same_logits(folder, loaded(folder, quantization_config=FineGrainedFP8Config(dequantize=True)))
 
 
-@pytest.mark.parametrize("layout", [name for name in layouts.LAYOUTS if name.startswith("compressed")])
+@pytest.mark.parametrize(
+    "layout", [name for name in layouts.LAYOUTS if "compressed" in name and "shuffled" not in name]
+)
 def test_compressed_tensors_give_the_logits_of_transformers(layout, tmp_path):
     from transformers import CompressedTensorsConfig
 

@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mcsd_jax.checkpoints.quantized.base import DOUBLED_E2M1
+from mcsd_jax.kernels import products
 from mcsd_jax.kernels.grouped import grouped_linear
 from mcsd_jax.kernels.products import linear, look_up
 from mcsd_jax.kernels.quantized import PANEL, Coding, Quantized
@@ -110,3 +111,12 @@ def test_an_accelerator_widens_the_weight_behind_a_barrier_inside_the_loop(platf
     [loop] = [line for line in text.splitlines() if "stablehlo.while" in line]
     assert "64x32xui8" in loop and "64x64x" not in loop and "stablehlo.gather" not in text
     assert text.index("stablehlo.while") < text.index("optimization_barrier") < text.index("64x64x")
+
+
+@pytest.mark.parametrize("form", ["summed", "in parts"])
+def test_the_forms_for_an_accelerator_equal_the_product_with_the_floats(form, monkeypatch):
+    monkeypatch.setattr(products, "_MOST_WIDENED", 100)
+    weight, floats = random_weight(Coding(4), (24, 64), 2, dtype=jnp.float32)
+    inputs = np.random.default_rng(1).standard_normal((2, 3, 64), np.float32)
+    found = jax.jit(products._summed_products if form == "summed" else products._widened_product)(inputs, weight)
+    np.testing.assert_allclose(found, inputs @ floats.T, atol=1e-4)

@@ -119,7 +119,7 @@ class _Header:
     def __init__(self, contents: mmap.mmap) -> None:
         self._contents, self._place = contents, 8
 
-    def read(self) -> tuple[dict[str, Any], list[tuple[str, tuple[int, ...], int, int]], int]:
+    def read(self) -> tuple[dict[str, Any], list[Any], int]:
         """The metadata; each tensor's name, shape, type and offset; and the header's length."""
         tensors, keys = self._numbers("QQ")
         metadata = {self._string(): self._value(*self._numbers("I")) for _ in range(keys)}

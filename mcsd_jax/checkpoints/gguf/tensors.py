@@ -82,7 +82,9 @@ class _View:
         if len(shape) > 1:
             return Tensor.quantized(tuple(shape), self._quantized)
         return Tensor(
-            tuple(shape), "float32", lambda index: self._quantized((), slice(None)).floats()[0, self.rows][index]
+            tuple(shape),
+            "float32",
+            lambda index: np.asarray(self._quantized((), slice(None)).floats())[0, self.rows][index],
         )
 
     @property
@@ -106,7 +108,8 @@ class _View:
 
 def tensors_of(file: GGUF, config: Mapping[str, Any]) -> dict[str, Tensor]:
     """One that we do not know keeps its own name, for the loader's error."""
-    family, is_qwen3_5, found = FAMILIES[config["model_type"]], file.architecture.startswith("qwen35"), {}
+    family, is_qwen3_5 = FAMILIES[config["model_type"]], file.architecture.startswith("qwen35")
+    found: dict[str, Tensor] = {}
     modules = _MODULES | (_QWEN3_5 if is_qwen3_5 else {})
     for name, view in _views(file, config).items():
         layer, module, parameter = _NAME.fullmatch(name).group("layer", "module", "parameter")  # type: ignore[union-attr]
@@ -124,7 +127,7 @@ def tensors_of(file: GGUF, config: Mapping[str, Any]) -> dict[str, Tensor]:
             stack = (family.prefix + family.names.get("expert_down", name)).format(layer).removesuffix(".down_proj")
             is_fused = f"blk.{layer}.ffn_gate_up_exps.weight" in file.tensors
             found |= {f"{stack}.down_proj": tensor} if is_fused else by_expert(tensor, stack, f"{matrix[1]}_proj")
-        elif (ours := modules.get(module)) in family.names:
+        elif (ours := modules.get(module, "")) in family.names:
             found[family.prefix + family.names[ours].format(layer) + parameter * (ours not in _BARE)] = tensor
         else:
             found[OUTPUT_LAYER if name == "output.weight" else name] = tensor

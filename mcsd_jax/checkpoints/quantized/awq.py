@@ -31,4 +31,6 @@ def _rows(codes: Tensor, scales: Tensor, zeros: Tensor | None, _: tuple[int, ...
         in_order = unpacked(words, 4).reshape(len(words), -1, 8)[..., _NIBBLES].reshape(len(words), -1)
         return np.ascontiguousarray(in_order.T[rows.start % 8 :][: rows.stop - rows.start])
 
-    return with_zero_points(outputs(codes), 4, scales.read((slice(None), rows)).T, zeros and outputs(zeros))
+    return with_zero_points(
+        outputs(codes), 4, scales.read((slice(None), rows)).T, None if zeros is None else outputs(zeros)
+    )

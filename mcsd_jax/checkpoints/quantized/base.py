@@ -62,7 +62,7 @@ def unpacked(packed: np.ndarray, bits: int) -> UInt8[np.ndarray, "*rows codes"]:
     return np.packbits(codes, axis=-1, bitorder="little")[..., 0]
 
 
-def by_blocks(name: str, scales: Tensor, shape: tuple[int, ...], block: tuple[int, int] | None = None) -> Factor:
+def by_blocks(name: str, scales: Tensor, shape: tuple[int, ...], block: tuple[int, ...] | None = None) -> Factor:
     """The factor of a matrix that has a number for each block, or for each row, or only one.
 
     Args:
@@ -73,7 +73,7 @@ def by_blocks(name: str, scales: Tensor, shape: tuple[int, ...], block: tuple[in
     counts = (*own, 1, 1)[:2]
     sizes = height // max(counts[0], 1), width // max(counts[1], 1)
     if block is not None and len(own) == 2 and counts == (-(-height // block[0]), -(-width // block[1])):
-        sizes = block
+        sizes = block[0], block[1]
     elif scales.shape[: len(stack)] != tuple(stack) or (sizes[0] * counts[0], sizes[1] * counts[1]) != (height, width):
         raise InputError(f"the scales of {name!r} have shape {scales.shape}, which does not fit its own, {shape}")
     group = math.gcd(sizes[1], width) if counts[1] > 1 else width

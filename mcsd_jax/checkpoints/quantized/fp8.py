@@ -16,7 +16,7 @@ def convert(tensors: Tensors, settings: Settings) -> None:
                 tensors[name] = scaled(name, codes, take(tensors, name + ending), tuple(block))
 
 
-def scaled(name: str, codes: Tensor, scales: Tensor, block: tuple[int, int] | None = None) -> Tensor:
+def scaled(name: str, codes: Tensor, scales: Tensor, block: tuple[int, ...] | None = None) -> Tensor:
     scale = by_blocks(name, scales, codes.shape, block)
     return Tensor.quantized(codes.shape, lambda *at: Quantized((scale(*at),), rows_of(codes, *at), Coding(8)))
 

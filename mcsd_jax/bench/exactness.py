@@ -1,0 +1,74 @@
+"""Checks of exactness that run on the device at hand, with a small model in float32."""
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+
+from mcsd_jax.core.sampling import Sampling
+from mcsd_jax.decode.generate import generate
+from mcsd_jax.kernels.rounding import BITS
+from mcsd_jax.models.families import describe
+from mcsd_jax.models.layout import layout
+from mcsd_jax.models.params import from_params
+from mcsd_jax.models.scoring import logits
+from mcsd_jax.models.shrink import quantize
+from mcsd_jax.models.transformer import Transformer
+
+_VOCAB, _ROWS, _TREE = 8, 4096, "dynamic:size=8,depth=3,beam=2"
+_CONFIG = {"model_type": "llama", "vocab_size": _VOCAB, "num_hidden_layers": 1, "hidden_size": 64}
+_CONFIG |= {"intermediate_size": 64, "num_attention_heads": 2, "max_position_embeddings": 64, "eos_token_id": None}
+_PROMPT = [3, 1, 4]
+
+
+def small_model(noise: float = 0.0) -> Transformer:
+    """With `noise`, a draft that agrees with it often, but not always."""
+    own, added = np.random.default_rng(0), np.random.default_rng(1)
+    shapes = {piece.name: piece.stored_shape for each in layout(describe(_CONFIG)).values() for piece in each.pieces}
+    params = {
+        name: (len(shape) == 1) + 0.1 * (own.standard_normal(shape) + noise * added.standard_normal(shape))
+        for name, shape in shapes.items()
+    }
+    return from_params(_CONFIG, params, dtype="float32")
+
+
+def run_checks() -> list[dict[str, Any]]:
+    target, draft = quantize(small_model(), bits=4), small_model(noise=0.5)
+    checks = {f"{bits}-bit products equal those of their floats": functools.partial(_products, bits) for bits in BITS}
+    checks["greedy tokens are the target's own"] = functools.partial(_greedy, target, draft)
+    checks["sampled tokens follow the target's distribution"] = functools.partial(_sampled, target, draft)
+    return [dict(zip(("check", "passed", "found"), (name, *check()), strict=True)) for name, check in checks.items()]
+
+
+def _products(bits: int) -> tuple[bool, str]:
+    """For one token and for many, which a GPU computes in different ways."""
+    model = quantize(small_model(), bits=bits)
+    held = jax.device_get(model.weights)
+    floats = {path: each if isinstance(each, np.ndarray) else each.dequantized() for path, each in held.items()}
+    tokens = np.resize(_PROMPT, (1, 12))
+    expected = np.asarray(logits(Transformer(model.architecture, floats, model.source, model.placement), tokens))
+    error = max(np.abs(logits(model, tokens[:, :count]) - expected[:, :count]).max() for count in (1, 12))
+    return bool(error < 1e-3), f"logits differ by {error:.1e}"
+
+
+def _greedy(target: Transformer, draft: Transformer) -> tuple[bool, str]:
+    prompts, greedy = np.arange(2 * _VOCAB).reshape(-1, 2) // 2, Sampling(temperature=0)
+    result = generate(target, draft, prompts, max_new_tokens=24, tree=_TREE, verifier="traversal", sampling=greedy)
+    scores = np.asarray(logits(target, result.sequences))[:, 1:-1]
+    # A token within rounding of the best is as right as the best.
+    shortfall = scores.max(-1) - np.take_along_axis(scores, np.asarray(result.tokens)[..., None], -1)[..., 0]
+    wrong = int((~(shortfall < 1e-3)).sum())
+    return wrong == 0, f"{wrong} of {shortfall.size} differ"
+
+
+def _sampled(target: Transformer, draft: Transformer) -> tuple[bool, str]:
+    """Pearson's test of the first two tokens together, with its statistic as a normal deviate (Wilson and Hilferty)."""
+    settings: dict[str, Any] = {"max_new_tokens": 2, "tree": _TREE, "verifier": "traversal", "key": jax.random.key(0)}
+    tokens = np.asarray(generate(target, draft, np.tile(_PROMPT, (_ROWS, 1)), **settings).tokens)
+    p = np.asarray(jax.nn.softmax(logits(target, [[*_PROMPT, first] for first in range(_VOCAB)])), np.float64)
+    expected = _ROWS * (p[0, -2, :, None] * p[:, -1]).ravel()
+    counts, freedom = np.bincount(tokens[:, 0] * _VOCAB + tokens[:, 1], minlength=_VOCAB**2), _VOCAB**2 - 1
+    statistic, variance = (np.square(counts - expected) / expected).sum() / freedom, 2 / (9 * freedom)
+    deviate = (statistic ** (1 / 3) - 1 + variance) / variance**0.5
+    return bool(deviate < 4), f"{_ROWS} samples lie {deviate:.1f} standard deviations from it"
