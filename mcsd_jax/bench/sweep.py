@@ -9,6 +9,7 @@ from tqdm.auto import tqdm
 from mcsd_jax.answers.answering import answers_to, work_folder
 from mcsd_jax.bench import reports
 from mcsd_jax.bench.summary import figures, format_by_set, format_ratio, format_setting, format_table, grouped
+from mcsd_jax.core.errors import InputError
 from mcsd_jax.core.tree import DynamicTree, parse_tree
 from mcsd_jax.decode.plan import Plan
 from mcsd_jax.files.prompts import PromptRow
@@ -34,6 +35,10 @@ def sweep(
 
     The arguments are those of `time_systems`. The answers are kept in `work`, by default beside `out`.
     """
+    if timed := next((plan for plan in plans if not plan.tree_attention or plan.tail_rows), None):
+        raise InputError(
+            f"a replay cannot show what tree_attention or tail_rows changes, so time the plan {timed} instead"
+        )
     named = {str(plan): plan for plan in (Plan(), *plans)}
     settings = {"seed": 0, "batch_size": 1, **settings, "plan": Plan()}
     jobs = [pipeline.prepare([row.prompt for row in rows], temperature=each, **settings) for each in temperatures]

@@ -18,7 +18,7 @@ from mcsd_jax.core.processors import Prefix
 from mcsd_jax.core.proposal import Proposal
 from mcsd_jax.core.sampling import Sampling
 from mcsd_jax.core.subset import widened
-from mcsd_jax.decode.arguments import make_decoder, make_rows
+from mcsd_jax.decode.arguments import cheaper, make_decoder, make_rows
 from mcsd_jax.decode.decoder import Decoder
 from mcsd_jax.decode.plan import OWN, Plan, shapes_itself
 from mcsd_jax.decode.state import Rows
@@ -46,6 +46,7 @@ def check_drafter(
         settings: of a `Plan`. The default `tree` is "2x1", unless the drafter shapes its own.
     """
     plan = Plan(**{"tree": OWN if shapes_itself(drafter) else "2x1", "verifier": "traversal", **settings})
+    drafter = cheaper(drafter, plan.draft_bits, plan.draft_vocabulary)
     decoder = make_decoder(target, drafter, plan, max_new_tokens=1, head=head)
     proposals, chances = every_draft(decoder, prompt, plan.stop_threshold)
     for seed, kind in enumerate(("dense", "zeros")):

@@ -26,6 +26,13 @@ from mcsd_jax.verify import Verifier
 _MOST_SAMPLES = 2**20
 
 
+class _Default(str):
+    """The default tree, which is told apart from the same one by name."""
+
+
+_DEFAULT_TREE = _Default("4x2x2")
+
+
 def generate(
     target: Model,
     draft: Model | Drafter | None,
@@ -34,16 +41,16 @@ def generate(
     lengths: Any = None,
     key: Any = None,
     max_new_tokens: int = 128,
-    tree: TreeLike = "4x2x2",
-    verifier: str | Verifier = "without_replacement",
+    tree: TreeLike = _DEFAULT_TREE,
+    verifier: str | Verifier | None = None,
     sampling: Sampling | None = None,
     draft_sampling: Sampling | None = None,
     eos_ids: Sequence[int] | None = None,
     head: Head | None = None,
     stop_threshold: Any = None,
-    min_depth: int = 2,
-    tree_attention: bool = True,
-    lookup: bool = False,
+    min_depth: int | None = None,
+    tree_attention: bool | None = None,
+    lookup: bool | None = None,
     trace: bool = False,
     top_logprobs: int = 0,
     attention_mask: Any = None,
@@ -67,14 +74,14 @@ def generate(
         max_new_tokens: the most tokens per row.
         tree: the candidates of a round: `"4x2x2"`, `(4, 2, 2)`, a `Tree`, `"dynamic"` or a `DynamicTree`. A drafter
             that shapes its own tree ignores it.
-        verifier: the acceptance rule, by name or as a `Verifier`.
+        verifier: the acceptance rule, by name or as a `Verifier`; by default `"without_replacement"`.
         sampling: the target's settings; by default temperature 1 with no filter.
         draft_sampling: the draft's settings; by default the target's. They change only the speed.
         eos_ids: tokens that end a row; by default the target's own. `()` never ends early.
         head: predicts acceptance, so that drafting stops early. `tree` is then the most that is drafted.
         stop_threshold: stop drafting once the risk of a rejection passes this (one value, or one per row). With a
             head or a dynamic tree the default is 0.7. Without a head, the draft's own probabilities give the risk.
-        min_depth: levels drafted before stopping is considered.
+        min_depth: levels drafted before stopping is considered; by default 2.
         tree_attention: if false, the target scores each candidate as its own sequence, which is only slower.
         lookup: also propose what followed an earlier match of the text's end. It needs no draft model.
         trace: also return each round's tree and accepted path.
@@ -91,13 +98,11 @@ def generate(
     """
     if draft is None and (head is not None or stop_threshold is not None):
         raise InputError("head and stop_threshold decide how far a draft goes; pass a draft, or leave them out")
-    tree = "4x2x2" if shapes_itself(draft) else tree
-    named = Plan(
-        tree=str(parse_tree(tree)), verifier=verifier, min_depth=min_depth, tree_attention=tree_attention, lookup=lookup
-    )
+    settings = {"verifier": verifier, "min_depth": min_depth, "tree_attention": tree_attention, "lookup": lookup}
+    named: dict[str, Any] = {name: value for name, value in settings.items() if value is not None}
     if plan is None:
-        plan = dataclasses.replace(named, tree=OWN if shapes_itself(draft) else named.tree, use_head=head is not None)
-    elif named != Plan(tree="4x2x2"):
+        plan = Plan(tree=OWN if shapes_itself(draft) else str(parse_tree(tree)), use_head=head is not None, **named)
+    elif named or tree is not _DEFAULT_TREE:
         raise InputError("a plan has its own tree, verifier, min_depth, tree_attention and lookup; leave those out")
     else:
         plan = Plan.of(plan)

@@ -1,7 +1,6 @@
 """Prompts that are padded on either side."""
 
 import functools
-import warnings
 from typing import Any
 
 import jax
@@ -19,7 +18,7 @@ def without_padding(model: Model, tokens: Any, lengths: Any, attention_mask: Any
     """Tokens and lengths, with each row's real tokens first."""
     tokens = as_array(tokens, "tokens", np.int32)
     if attention_mask is None:
-        _warn_of_left_padding(model, tokens)
+        _refuse_left_padding(model, tokens)
         return tokens, lengths
     if lengths is not None:
         raise InputError("attention_mask takes the place of lengths; give one of the two")
@@ -39,12 +38,12 @@ def _packed(placement: Placement, tokens: Array, mask: Array) -> tuple[Array, Ar
     return placement.run(pack, tokens, mask != 0, batch=len(tokens))
 
 
-def _warn_of_left_padding(model: Model, tokens: Any) -> None:
-    """One such token may begin a text, as where it is also the model's first token. Two hardly do."""
-    pad = getattr(getattr(model, "source", None), "config", {}).get("pad_token_id")
-    if isinstance(pad, int) and is_concrete(tokens) and tokens.ndim == 2 and tokens.shape[1] > 2:
-        for [row] in np.argwhere((np.asarray(tokens)[:, :2] == pad).all(1))[:1]:
-            warnings.warn(
-                f"row {row} of tokens begins with padding (id {pad}), which is read as text; pass attention_mask",
-                stacklevel=4,
+def _refuse_left_padding(model: Model, tokens: Any) -> None:
+    """One such token may begin a text where it is also a first or an end token. Two hardly do."""
+    config = getattr(getattr(model, "source", None), "config", {})
+    if isinstance(pad := config.get("pad_token_id"), int) and is_concrete(tokens) and tokens.ndim == 2:
+        count = 2 if pad in (config.get("bos_token_id"), *model.eos_ids) else 1
+        for [row] in np.argwhere((np.asarray(tokens)[:, :count] == pad).all(1) & (tokens.shape[1] > count))[:1]:
+            raise InputError(
+                f"row {row} of tokens begins with padding (id {pad}); pass attention_mask, with 1 at any real token"
             )

@@ -4,7 +4,6 @@ import functools
 import importlib
 import itertools
 import math
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -75,7 +74,7 @@ class SpeculativeRollout(base_rollout.BaseRollout):
         self._actor, self._tokenizer, self._converted, self._options = rollout_actor, tokenizer, converted, options
         self._temperature, self._calls = rollout_config.temperature, itertools.count()
         self.target, self.draft, self.latest = converted(state), draft, None
-        _warn_unless_alike(self.target, rollout_actor)
+        _require_alike(self.target, rollout_actor)
 
     def generate(
         self,
@@ -112,7 +111,12 @@ class SpeculativeRollout(base_rollout.BaseRollout):
             **self._options,
         )
         self.latest = result  # type: ignore[assignment]
-        tokens, chances, counts = to_host((result.tokens, result.sampling_logprobs, result.lengths))
+        chances = result.sampling_logprobs
+        if settings.return_logprobs and (settings.top_p != 1 or (settings.top_k or 0) > 0):
+            # Tunix's learner divides by probabilities that come before any filter.
+            completions = jnp.where(result.tokens < 0, self.pad_id(), result.tokens)
+            chances = _scored(self.target, padded, completions, self.pad_id(), settings.temperature or 1.0)
+        tokens, chances, counts = to_host((result.tokens, chances, result.lengths))
         answers = [row[:count] for row, count in zip(tokens, counts, strict=True)]
         return base_rollout.RolloutOutput(
             text=[self._tokenizer.decode(answer.tolist()) for answer in answers],
@@ -151,7 +155,7 @@ class SpeculativeRollout(base_rollout.BaseRollout):
         return self._tokenizer.dedup_bos_ids([first] * bool(first) + self._tokenizer.encode(prompt))
 
 
-def _warn_unless_alike(target: Model, actor: nnx.Module) -> None:
+def _require_alike(target: Model, actor: nnx.Module) -> None:
     """Rollouts from another function than the actor's are off-policy, and nothing else would tell."""
     tokens = np.random.default_rng(0).integers(target.vocab_size, size=(1, min(128, target.context_length)))
     positions, mask = causal(*tokens.shape)
@@ -162,10 +166,9 @@ def _warn_unless_alike(target: Model, actor: nnx.Module) -> None:
     )
     is_rough = any(leaf.dtype.itemsize < 4 for leaf in jax.tree.leaves((target, state)))
     if (gap := np.abs(ours - theirs).mean()) > (0.2 if is_rough else 0.01):
-        warnings.warn(
-            f"the actor's logits differ from those that config describes, by {gap:.2g} on average, so the rollouts are "
+        raise InputError(
+            f"the actor's logits differ from those that config describes, by {gap:.2g} on average, so rollouts would be "
             "off-policy; compare their rotary settings: Tunix 0.1.8's Llama has rope_theta 1e6 and no scaling",
-            stacklevel=3,
         )
 
 

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from mcsd_jax.core.arrays import as_array, checked_tokens, per_row, standard_promotion
-from mcsd_jax.core.errors import InputTypeError
+from mcsd_jax.core.arrays import as_array, checked_tokens, is_concrete, per_row, standard_promotion
+from mcsd_jax.core.errors import InputError, InputTypeError
 from mcsd_jax.core.sampling import Prefix, Sampling, log_probability, policy_logits
 from mcsd_jax.models.protocol import Model, causal, feed, placement_of, require_model
 
@@ -31,7 +31,7 @@ def logprobs(
     *,
     lengths: Any = None,
     sampling: Sampling | None = None,
-    prompt_lengths: Any = 0,
+    prompt_lengths: Any = None,
     tolerance: Any = None,
     eos_ids: Sequence[int] | None = None,
 ) -> Float[Array, "batch width"]:
@@ -42,10 +42,10 @@ def logprobs(
     Args:
         lengths: by default a row ends where its padding of -1 starts, as in `Result.sequences`.
         sampling: take it after bias, penalties, temperature and filters. A token that they drop gets -inf.
-        prompt_lengths: where presence and frequency penalties, and `min_new_tokens`, begin to count.
+        prompt_lengths: where presence and frequency penalties, and `min_new_tokens`, begin to count. They need it.
         tolerance: rounding can move a token that was sampled to just outside a filter, so one whose logit is within
-            this of the filter's edge counts as inside. The default is infinity for a 16-bit model, and else 0.001.
-            Pass infinity to score a 16-bit rollout with float32 weights.
+            this of the filter's edge counts as inside. The default is infinity for a 16-bit model. Otherwise it is 1,
+            which covers a 16-bit rollout that is scored with float32 weights.
         eos_ids: those that `min_new_tokens` holds back; by default the model's own.
     """
     require_model(model, "model")
@@ -55,14 +55,30 @@ def logprobs(
     tokens, lengths = checked_tokens(tokens, lengths, model.vocab_size, model.context_length)
     if not isinstance(sampling, Sampling | None):
         raise InputTypeError(f"sampling must be a mcsd.Sampling, got {sampling!r}")
-    prompt_lengths = per_row(as_array(prompt_lengths, "prompt_lengths", np.int32), len(tokens), "prompt_lengths")
+    needs_prompts = np.zeros(len(tokens), bool)
+    if sampling is not None and prompt_lengths is None:
+        needs_prompts = _counts_the_answer(sampling.for_batch(len(tokens)))
+        if is_concrete(needs_prompts) and np.any(needs_prompts):
+            raise InputError(
+                "presence and frequency penalties, and min_new_tokens, count only the answer; pass prompt_lengths"
+            )
+    prompt_lengths = as_array(0 if prompt_lengths is None else prompt_lengths, "prompt_lengths", np.int32)
+    prompt_lengths = per_row(prompt_lengths, len(tokens), "prompt_lengths")
     if sampling is not None:
         ends = as_array(model.eos_ids if eos_ids is None else eos_ids, "eos_ids", np.int32).reshape(-1)
         sampling = sampling.for_batch(len(tokens)).for_model(model.vocab_size, ends)
     if tolerance is None:
         is_rough = any(getattr(leaf, "dtype", None) in (jnp.bfloat16, jnp.float16) for leaf in jax.tree.leaves(model))
-        tolerance = np.inf if is_rough else 1e-3
-    return _logprobs(model, tokens, lengths, prompt_lengths, sampling, as_array(tolerance, "tolerance", np.float32))
+        tolerance = np.inf if is_rough else 1.0
+    scores = _logprobs(model, tokens, lengths, prompt_lengths, sampling, as_array(tolerance, "tolerance", np.float32))
+    # A traced penalty cannot raise, and must not give a wrong number.
+    return scores if is_concrete(needs_prompts) else scores + jnp.where(needs_prompts, jnp.nan, 0.0)[:, None]
+
+
+def _counts_the_answer(sampling: Sampling) -> Any:
+    """For each row, whether its settings depend on where its prompt ends."""
+    held_back = False if sampling.min_new_tokens is None else sampling.min_new_tokens > 0
+    return (sampling.presence_penalty != 0) | (sampling.frequency_penalty != 0) | held_back
 
 
 def hidden_states(model: Model, tokens: Int[Array, "batch width"]) -> Float[Array, "batch width hidden"]:

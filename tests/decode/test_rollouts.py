@@ -115,6 +115,8 @@ def test_traced_budget_out_of_range_ends_only_its_row():
         ({"stop_sequences": [[2]]}, "from 0 to 1"),
         ({"slots": 0}, "slots must be at least 1"),
         ({"plan": mcsd.Plan(), "tree": "2"}, "leave those out"),
+        ({"plan": mcsd.Plan(), "tree": "4x2x2"}, "leave those out"),
+        ({"plan": mcsd.Plan(), "min_depth": 2}, "leave those out"),
         ({"plan": mcsd.Plan(tree="2")}, "needs a draft"),
     ],
 )
@@ -123,10 +125,11 @@ def test_bad_arguments_are_refused(options, cause):
         mcsd.generate(tiny.Bigram.of([0.5, 0.5]), None, [[0, 1, 0]], sampling=GREEDY, **options)
 
 
-def test_padding_on_the_left_without_a_mask_is_warned_of():
-    run = functools.partial(mcsd.generate, draft=None, tokens=np.array([[4, 5, 6], [9, 9, 6]]), sampling=GREEDY)
-    with pytest.warns(UserWarning, match="row 1 .* pass attention_mask"):
-        jax.eval_shape(run, tiny.model(layers=1, pad_token_id=9))
+@pytest.mark.parametrize(("row", "first"), [([9, 9, 6], 9), ([9, 5, 6], 1)])
+def test_padding_on_the_left_without_a_mask_is_refused(row, first):
+    run = functools.partial(mcsd.generate, draft=None, tokens=np.array([[first, 5, 6], row]), sampling=GREEDY)
+    with pytest.raises(mcsd.InputError, match="row 1 .* pass attention_mask"):
+        jax.eval_shape(run, tiny.model(layers=1, pad_token_id=9, bos_token_id=first))
 
 
 @pytest.mark.slow

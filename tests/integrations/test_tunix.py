@@ -61,7 +61,6 @@ def assert_rollouts_follow_the_actor(cluster):
     return output
 
 
-@pytest.mark.filterwarnings("error:the actor's logits")
 def test_grpo_trains_on_rollouts_that_follow_its_actor(tmp_path):
     from tunix.rl.grpo import grpo_learner
 
@@ -79,7 +78,12 @@ def test_grpo_trains_on_rollouts_that_follow_its_actor(tmp_path):
 
 
 def test_config_of_another_model_and_a_prompt_that_does_not_fit_are_named(tmp_path):
-    with pytest.warns(UserWarning, match="off-policy"):
-        made = cluster(tmp_path, described=CONFIG | {"rope_theta": 500.0}, max_prompt_length=8)
+    with pytest.raises(mcsd.InputError, match="off-policy"):
+        cluster(tmp_path / "other", described=CONFIG | {"rope_theta": 500.0})
+    made = cluster(tmp_path, max_prompt_length=8)
     with pytest.raises(mcsd.InputError, match="12 tokens; raise max_prompt_length"):
         made.generate(PROMPTS)
+
+
+def test_log_probabilities_come_before_the_filters(tmp_path):
+    assert_rollouts_follow_the_actor(cluster(tmp_path, top_k=3))

@@ -67,3 +67,28 @@ def test_sampled_token_stays_in_the_support_when_it_is_scored_again():
     )
     assert np.isinf(strict).any() and np.isfinite(lenient).all()
     np.testing.assert_allclose(lenient, np.asarray(result.sampling_logprobs)[np.asarray(result.tokens) >= 0], atol=0.1)
+
+
+def test_a_16_bit_rollout_has_finite_scores_under_float32_weights():
+    rough, sampling = tiny.model(vocab=200, placing={"dtype": "bfloat16"}), mcsd.Sampling(temperature=3, top_p=0.5)
+    result = mcsd.generate(
+        rough, None, np.ones((128, 2), int), key=jax.random.key(0), max_new_tokens=40, sampling=sampling
+    )
+    usual, strict = (
+        np.asarray(mcsd.logprobs(tiny.model(vocab=200), result.sequences, sampling=sampling, **options))[:, 2:]
+        for options in ({}, {"tolerance": 1e-3})
+    )
+    assert np.isinf(strict).any() and np.isfinite(usual).all()
+
+
+@pytest.mark.parametrize("setting", [{"presence_penalty": 1.5}, {"frequency_penalty": [0, 1]}, {"min_new_tokens": 2}])
+def test_settings_that_count_the_answer_need_to_know_where_it_begins(setting):
+    with pytest.raises(mcsd.InputError, match="prompt_lengths"):
+        mcsd.logprobs(tiny.Bigram.of([0.5, 0.5]), [[0, 1]] * 2, sampling=mcsd.Sampling(**setting))
+
+
+def test_a_traced_penalty_without_prompt_lengths_gives_no_number():
+    def score(penalty):
+        return mcsd.logprobs(tiny.Bigram.of([0.5, 0.5]), [[0, 1]] * 2, sampling=mcsd.Sampling(presence_penalty=penalty))
+
+    assert np.isnan(jax.jit(score)(np.array([0.0, 1.0]))).all(1).tolist() == [False, True]

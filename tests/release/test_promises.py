@@ -15,7 +15,10 @@ from tests import tiny
 from tests.release import record
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/interface.json"))
-SAME_MEANING = {("Pipeline.prepare", "max_new_tokens"): "128"}  # the default is None now, which stands for this
+# These defaults are None now, which stands for the same.
+SAME_MEANING = {("Pipeline.prepare", "max_new_tokens"): "128", ("logprobs", "prompt_lengths"): "0"}
+SAME_MEANING |= {("generate", "verifier"): "'without_replacement'", ("generate", "min_depth"): "2"}
+SAME_MEANING |= {("generate", "tree_attention"): "True", ("generate", "lookup"): "False"}
 
 
 @pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
@@ -33,7 +36,13 @@ def breaks(name, then, now):
         return now[0] != then[0] or not set(then[1:]) <= set(now[1:])
     if not isinstance(then, dict):
         return now != then
-    now = {key: [kind, SAME_MEANING.get((name, key), default)] for key, (kind, default) in now.items()}
+    then, now = (
+        {
+            key: [kind, SAME_MEANING.get((name, key), default) if default == "None" else default]
+            for key, (kind, default) in each.items()
+        }
+        for each in (then, now)
+    )
     by_place = [[key for key, (kind, _) in each.items() if kind.startswith("POSITIONAL")] for each in (then, now)]
     return (
         any(now.get(key) != value for key, value in then.items())
