@@ -67,7 +67,7 @@ def answer_prompts(
     if np.any(sampling.for_batch(1).greedy):
         raise InputError("temperature must be over 0: greedy decoding is always trained for as well")
     check_encoding(encoding)
-    job = pipeline.prepare(prompts, max_new_tokens=max_new_tokens, plan=Plan(), **encoding)
+    job = pipeline.prepare(prompts, max_new_tokens=max_new_tokens, plan=Plan(), temperature=1, **encoding)
     kept = [job.tokens[index] for index in short_enough(job.tokens, max_prompt_tokens, pipeline.target)]
     with locked_folder(work):
         return collect(

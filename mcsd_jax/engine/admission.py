@@ -56,7 +56,7 @@ class Admission:
     def keep(self, text: np.ndarray, reading: Reading) -> None:
         if isinstance(self._reader.models.reader, NoDrafter):  # a draft model may have joined for the tail
             reading = reading._replace(draft=None)
-        self._prefixes.keep(self._weights, text, reading, slots=self._slots)
+        self._prefixes.keep(self._weights, text, reading, slots=self._slots, rewinds=self._reader.rewinds)
 
     def _read_next(self) -> None:
         """As many prompts as the reader takes, up to one that gains from waiting for an earlier one's reading."""

@@ -94,12 +94,17 @@ class PrefixCache:
         self._entries = [*(entry for entry in self._entries if entry is not best), best]
         return Hit(best.reading, spared[best])
 
-    def keep(self, weights: Weights, text: np.ndarray, reading: Reading, *, slots: int) -> None:
+    def keep(self, weights: Weights, text: np.ndarray, reading: Reading, *, slots: int, rewinds: bool) -> None:
+        """If it `rewinds`, it replaces the texts that it extends, since those can be cut from it."""
         shards = ((array.sharding.shard_shape(array.shape), array.dtype.itemsize) for array in jax.tree.leaves(reading))
         new = _Entry(weights, text, reading, sum(math.prod(shape) * size for shape, size in shards))
         if new.nbytes > (self.most_bytes or 0):
             return
-        others = (each for each in self._entries if each.weights is not weights or not np.array_equal(each.text, text))
+
+        def is_replaced(old: _Entry) -> bool:
+            return old.weights is weights and np.array_equal(old.text, text[: len(old.text)] if rewinds else text)
+
+        others = (each for each in self._entries if not is_replaced(each))
         self._entries = [*others, new][-max(_LEAST_TEXTS, 2 * slots) :]
         while self.nbytes > (self.most_bytes or 0):
             self._entries = self._entries[1:]

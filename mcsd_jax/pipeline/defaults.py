@@ -1,4 +1,4 @@
-"""The settings that a checkpoint asks for. Each that `transformers` would apply is applied, or named in a warning."""
+"""The settings that a checkpoint asks for. Each that `transformers` would apply is applied, or refused."""
 
 import dataclasses
 import math
@@ -14,10 +14,12 @@ from mcsd_jax.models.transformer import Source
 _NUMBERS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "min_new_tokens")
 _APPLIED = {*_NUMBERS, "do_sample", "eos_token_id", "stop_strings", "suppress_tokens", "bad_words_ids", "sequence_bias"}
 # These change only how the same tokens are computed or returned, or matter only beside a setting that is named.
+# An answer's length is the caller's to choose, and its `finish_reason` says when it was cut.
 _HARMLESS = re.compile(
     r"_.*|.*(cache|assistant|compile|lookup|lookbehind|batching|speculation).*|output_.*|return_dict.*"
     r"|(pad|bos|decoder_start)_token_id|transformers_version|length_penalty|early_stopping|diversity_penalty"
     r"|renormalize_logits|remove_invalid_values|low_memory|prefill_chunk_size|max_matching_ngram_size|use_mtp"
+    r"|max_new_tokens|max_length"
 )
 
 

@@ -154,6 +154,7 @@ class Progress:
         self.job, self.index, self.transcript = job, index, job.transcript(index)
         self.origins: list[Origin] = []
         self._updates: list[Update] = []
+        self._is_counted = False
 
     @property
     def has_ended(self) -> bool:
@@ -179,7 +180,9 @@ class Progress:
         if transcript.stopped:  # every round but the last also emitted one token of the target's own
             accepted, surplus = min(stats.accepted, kept - stats.rounds + 1), stats.surplus + result.lengths - kept
             stats = dataclasses.replace(stats, accepted=accepted, surplus=surplus)
-        self.job.doubts.after_answering([stats])
+        if self.has_ended and not self._is_counted:
+            self._is_counted = True
+            self.job.doubts.after_answering([stats])
         return Answer(
             prompt=self.job.prompts[self.index],
             text=transcript.text,

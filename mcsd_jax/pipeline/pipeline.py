@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import os
 import secrets
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, overload
 
@@ -49,6 +48,7 @@ from mcsd_jax.text.transcript import Spelling
 Name = str | os.PathLike[str]
 
 _MOST_ANSWERS = 2**24
+_FILTERS_OFF = {"top_k": 0, "top_p": 1, "min_p": 0}
 _PLAN_SETTINGS = {field.name for field in dataclasses.fields(Plan)} - {"drafter"}
 _SAMPLING_SETTINGS = {field.name for field in dataclasses.fields(Sampling)}
 
@@ -180,6 +180,7 @@ class Pipeline:
             temperature, top_k, top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty, processor,
             logit_bias, min_new_tokens: as in `Sampling`, each one value or one per prompt. Those left out come from
                 the checkpoint's `generation_config.json`, which means greedy decoding unless it says `do_sample`.
+                With no temperature named, a filter or several `samples` mean temperature 1.
             draft_sampling: a `Sampling` for the draft, if it is to differ.
             stop: strings before which the text ends. They may be special tokens.
             seed: fixes the tokens, for one plan and one release. By default a fresh one is drawn. With one per
@@ -242,7 +243,7 @@ class Pipeline:
         samples = whole_number(samples, "samples", least=1, most=_MOST_ANSWERS // max(len(prompts), 1))
         reader = Chat(self.tokenizer, chat, tools, chat_template_kwargs, continue_final_message)
         tokens = [self._encode(reader, prompt, f"prompt {number}") for number, prompt in enumerate(prompts, 1)]
-        sampling = self._sampling({name: given[name] for name in given.keys() & _SAMPLING_SETTINGS})
+        sampling = self._sampling({name: given[name] for name in given.keys() & _SAMPLING_SETTINGS}, samples)
         sampling = sampling.for_batch(len(prompts))
         if not isinstance(draft_sampling, Sampling | None):
             raise InputTypeError(f"draft_sampling must be a mcsd.Sampling, got {draft_sampling!r:.80}")
@@ -250,7 +251,6 @@ class Pipeline:
         sampling.for_model(self.target.vocab_size, np.zeros(0, np.int32))  # checks the biased ids
         rows = np.repeat(np.arange(len(prompts)), samples)
         seeds, key_numbers = _seeds(seed, len(prompts), samples)
-        self._warn_of_unapplied(has_length=max_new_tokens is not None)
 
         context_length = self.target.context_length
         max_new_tokens = 128 if max_new_tokens is None else whole_number(max_new_tokens, "max_new_tokens", least=1)
@@ -333,23 +333,27 @@ class Pipeline:
     def _defaults(self) -> Defaults:
         return Defaults.of(_source(self.target))
 
-    def _sampling(self, given: dict[str, Any]) -> Sampling:
+    def _sampling(self, given: dict[str, Any], samples: int) -> Sampling:
         """The checkpoint's, with `given` on top. Its bias stays, for the tokens that a given one does not name."""
+        if "temperature" not in given:
+            if named := [f"{key}={value!r:.40}" for key, value in self._defaults.unapplied.items()]:
+                raise InputError(
+                    f"{_source(self.target).name} asks for {', '.join(named)}, which is not implemented; "
+                    "name a temperature of your own to decode without it, such as 0 for greedy decoding"
+                )
+            filters = (np.any(np.asarray(given.get(name, off)) != off) for name, off in _FILTERS_OFF.items())
+            if self.default_sampling.temperature == 0 and (samples > 1 or any(filters)):
+                given["temperature"] = 1.0  # neither means anything when greedy
         own, bias = self.default_sampling.logit_bias, given.get("logit_bias")
 
         def merged(row: Any) -> Any:
             return {str(token): add for token, add in [*own.items(), *row.items()]} if isinstance(row, Mapping) else row  # type: ignore[union-attr]
 
         if own and bias is not None:
-            given["logit_bias"] = [merged(row or {}) for row in bias] if isinstance(bias, list) else merged(bias)
-        return dataclasses.replace(self.default_sampling, **given)
-
-    def _warn_of_unapplied(self, *, has_length: bool) -> None:
-        replaced = ("max_new_tokens", "max_length") if has_length else ()
-        if named := [f"{key}={value!r:.40}" for key, value in self._defaults.unapplied.items() if key not in replaced]:
-            warnings.warn(
-                f"{_source(self.target).name} asks for {', '.join(named)}, which is not applied", stacklevel=4
+            given["logit_bias"] = (
+                [merged(row or {}) for row in bias] if isinstance(bias, list | tuple) else merged(bias)
             )
+        return dataclasses.replace(self.default_sampling, **given)
 
     def _encode(self, reader: Chat, prompt: Prompt, name: str) -> list[int]:
         try:

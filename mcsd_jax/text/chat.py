@@ -76,11 +76,14 @@ class Chat:
             prompt = [{"role": "user", "content": prompt}]
         if not self._applies:
             raise InputError("chat messages need a chat template, and it is absent or turned off; pass a string")
-        messages = [self._with_readable_parts(message) for message in prompt]  # type: ignore[arg-type]
+        messages = [_with_parsed_calls(self._with_readable_parts(message)) for message in prompt]  # type: ignore[arg-type]
         try:
             text = self._render(messages)
         except InputError:  # OpenAI's clients write some things that templates do not expect
-            text = self._render([_as_templates_expect(message) for message in messages])
+            try:
+                text = self._render([_as_templates_expect(message) for message in messages])
+            except InputError:  # a few templates join the arguments to their own text
+                text = self._render([_as_templates_expect(self._with_readable_parts(each)) for each in prompt])  # type: ignore[arg-type]
         return self._tokenize(text, special=False)  # the template has written them
 
     def end_tokens(self) -> list[int]:
@@ -157,14 +160,18 @@ def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def _as_templates_expect(message: Message) -> Message:
-    """With text as its content, no null fields, and each call's arguments as an object instead of JSON."""
+def _with_parsed_calls(message: Message) -> Message:
+    """OpenAI's clients write a call's arguments as JSON. Templates take an object, and would quote the text again."""
 
     def parsed(call: Any) -> Any:
         with contextlib.suppress(KeyError, TypeError, ValueError):
             return {**call, "function": {**call["function"], "arguments": json.loads(call["function"]["arguments"])}}
         return call
 
-    fields = {"content": "", **{name: value for name, value in message.items() if value is not None}}
-    calls = fields.get("tool_calls")
-    return fields | ({"tool_calls": [parsed(call) for call in calls]} if isinstance(calls, list) else {})
+    calls = message.get("tool_calls")
+    return {**message, "tool_calls": [parsed(call) for call in calls]} if isinstance(calls, list | tuple) else message
+
+
+def _as_templates_expect(message: Message) -> Message:
+    """With text as its content, and no null fields."""
+    return {"content": "", **{name: value for name, value in message.items() if value is not None}}

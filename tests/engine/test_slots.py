@@ -227,3 +227,11 @@ def test_automatic_plan_has_a_tail_unless_a_seed_has_to_fix_the_samples(pipeline
     plan = prepare(temperature=1).plan
     assert plan.tail_rows == 2 and prepare(seed=0).plan == plan == mcsd.Plan.from_dict(plan.to_dict())
     assert prepare(temperature=1, seed=0).plan == mcsd.Plan()
+
+
+def test_a_chat_keeps_one_reading_however_many_turns_it_has(pipeline):
+    fresh, text = mcsd.Pipeline(pipeline.target, None, pipeline.tokenizer), [5, 6, 7]
+    for _ in range(30):
+        answer = fresh.generate(text, max_new_tokens=3, eos_ids=[])
+        assert len(fresh.prefix_cache) == 1 and answer.cached_tokens >= len(text) - 3
+        text = [*text, *answer.tokens, 9]

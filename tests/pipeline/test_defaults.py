@@ -37,10 +37,30 @@ def test_tokens_that_the_checkpoint_rules_out_stay_out(tmp_path, in_config):
         {"typical_p": 0.9},
         {"forced_bos_token_id": 0},
         {"begin_suppress_tokens": [3]},
-        {"max_new_tokens": 2048},
     ],
     ids=str,
 )
-def test_setting_that_is_not_applied_is_named(tmp_path, asked):
-    with pytest.warns(UserWarning, match=f"asks for {next(iter(asked))}=.*not applied"):
-        resolved(tiny.write_text_model(tmp_path, generation=asked))
+def test_setting_that_is_not_applied_is_refused_until_the_caller_names_a_sampling(tmp_path, asked):
+    folder = tiny.write_text_model(tmp_path, generation=asked)
+    with pytest.raises(mcsd.InputError, match=f"asks for {next(iter(asked))}=.*name a temperature"):
+        resolved(folder)
+    assert resolved(folder, temperature=0)["temperature"] == 0
+
+
+@pytest.mark.parametrize(
+    ("given", "temperature"),
+    [
+        ({"samples": 3}, 1),
+        ({"top_p": 0.9}, 1),
+        ({"top_k": [5]}, 1),
+        ({"top_p": 1.0}, 0),
+        ({"top_p": 0.9, "temperature": 0}, 0),
+    ],
+)
+def test_a_filter_or_several_samples_mean_sampling(pipeline, given, temperature):
+    assert pipeline.prepare("Hello", tree="none", **given).settings()["temperature"] == temperature
+
+
+def test_biases_in_a_tuple_keep_what_the_checkpoint_suppresses(tmp_path):
+    folder = tiny.write_text_model(tmp_path, generation={"suppress_tokens": [3]})
+    assert resolved(folder, logit_bias=({6: -1},))["logit_bias"] == {"3": "-inf", "6": -1}

@@ -160,3 +160,10 @@ def test_streaming_on_an_explicit_mesh_gives_the_single_device_tokens(folders, p
     settings = {"temperature": 1, "seed": 0, "max_new_tokens": 12, "plan": pipeline.prepare(["Hi"]).plan}
     stream = sharded.stream("Hi", **settings)
     assert "".join(stream) == pipeline.generate("Hi", **settings).text
+
+
+def test_an_answer_that_is_read_twice_counts_once(pipeline, monkeypatch):
+    counted = []
+    monkeypatch.setattr(pipeline.planner.doubts, "after_answering", counted.append)
+    list(stream := pipeline.stream("Hi", max_new_tokens=4))
+    assert stream.answer.tokens == stream.answer.tokens and len(counted) == 1

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import mcsd_jax as mcsd
+from mcsd_jax.text.chat import Chat
 from tests import tiny
 
 HI = {"role": "user", "content": "hi"}
@@ -82,3 +83,13 @@ def test_one_prompt_in_any_form_is_one_prompt(pipeline):
         assert pipeline.prepare(prompts).tokens == [tokens] * 2
     answers = [pipeline.generate(prompt, seed=0) for prompt in ("hi", HI, np.array(tokens))]
     assert all(isinstance(each, mcsd.Answer) and each.text == answers[0].text for each in answers)
+
+
+@pytest.mark.parametrize("written", ["{{ call.function.arguments | tojson }}", "{{ '' + call.function.arguments }}"])
+def test_a_calls_arguments_as_json_are_quoted_once(written):
+    tokenizer = tiny.byte_fallback_tokenizer(
+        "{% for m in messages %}{% for call in m.tool_calls %}" + written + "{% endfor %}{% endfor %}"
+    )
+    call = {"function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}
+    tokens = Chat(tokenizer).encode([{"role": "assistant", "content": "", "tool_calls": [call]}])
+    assert tokenizer.decode(tokens) == '{"city": "Oslo"}'
