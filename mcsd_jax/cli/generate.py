@@ -1,6 +1,7 @@
 """Answer prompts."""
 
 import argparse
+import collections
 import json
 import sys
 from collections.abc import Iterable, Iterator
@@ -15,6 +16,15 @@ if TYPE_CHECKING:
     from mcsd_jax.files.prompts import PromptRow
     from mcsd_jax.pipeline.answer import Answer
     from mcsd_jax.pipeline.job import Job
+
+_ENDINGS = {
+    "EOS": "ended by the model",
+    "STOP": "ended at a stop string",
+    "LENGTH": "cut at --max-new-tokens",
+    "CONTEXT": "cut at the end of the context",
+    "NONFINITE": "cut by logits that were not finite",
+    "INVALID": "invalid",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -53,10 +63,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from mcsd_jax.core.prompts import fill
+    from mcsd_jax.core.prompts import fill, with_system
     from mcsd_jax.files.locks import locked_file
 
-    prompts = [fill((arguments.template or [None])[0], prompt) for prompt in arguments.prompt]
+    prompts = [
+        with_system(fill((arguments.template or [None])[0], prompt), arguments.system) for prompt in arguments.prompt
+    ]
     if not all(map(str.strip, arguments.prompt)):
         raise InputError("a prompt is empty")
     rows = options.prompts_of(arguments)
@@ -116,7 +128,7 @@ def _answer(arguments: argparse.Namespace, prompts: "list[Prompt]", rows: "list[
             print("\n" * (index > 0) + printable(answer.text), flush=True)
         if answer.finish_reason is FinishReason.NONFINITE:
             note(f"answer {index + 1} ends early: the model's logits were not finite; try --dtype float32")
-    note(f"\n{meter}")
+    note(f"\n{meter}\n" + ", ".join(f"{count} {_ENDINGS[name]}" for name, count in meter.endings.most_common()))
 
     if arguments.run_baseline:
         note("timing plain decoding of the same prompts")
@@ -154,10 +166,12 @@ class _Meter:
         from mcsd_jax.core.timing import Stopwatch
 
         self.watch, self.seconds, self.tokens, self.rounds = Stopwatch(), 0.0, 0, 0
+        self.endings: collections.Counter[str] = collections.Counter()
 
     def add(self, answers: "Iterable[Answer]") -> None:
         for answer in answers:
             self.tokens, self.rounds = self.tokens + len(answer.tokens), self.rounds + int(answer.stats.rounds)
+            self.endings[answer.finish_reason.name] += 1
         self.seconds = self.watch.seconds()
 
     @property

@@ -98,7 +98,8 @@ def add_prompts(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument("--field", help="the key or column that holds the prompt")
     group.add_argument("--encoding", metavar="NAME", help="of the prompt files, such as cp1251; default: Unicode")
-    group.add_argument("--template", nargs="+", help="text around {prompt}: one for all, or one per file")
+    group.add_argument("--template", nargs="+", help="text with {prompt} or any {column}: one for all, or one per file")
+    group.add_argument("--system", metavar="TEXT", help="the system turn of each prompt that has none")
     group.add_argument("--skip", type=count(0), default=0, metavar="N", help="leave out the first N of each file")
     group.add_argument("--limit", type=count(1), metavar="N", help="take at most N from each file")
     group.add_argument("--limit-per-category", type=count(1), metavar="N", help="a file without categories is one")
@@ -223,7 +224,8 @@ def prompts_of(arguments: argparse.Namespace) -> "list[PromptRow]":
         raise InputError(f"--template takes one template, or one for each of the {len(files)} prompt files")
     if not files:
         note_unused(arguments, ("field", "encoding", "skip", "limit", "limit_per_category"), "without --prompts")
-    options = settings_of(arguments, "field", "skip", "limit", "encoding")
+    options = settings_of(arguments, "field", "skip", "limit", "encoding", "system")
+    options["keep_last_answer"] = bool(arguments.continue_final_message)
     rows = [
         row
         for index, file in enumerate(files)

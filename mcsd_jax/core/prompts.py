@@ -34,3 +34,13 @@ def fill(template: str | None, prompt: Prompt) -> Prompt:
     if "{prompt}" not in template or not isinstance(prompt, str):
         raise InputError("a template must contain {prompt}, and cannot hold chat messages or token ids")
     return template.replace("{prompt}", prompt)
+
+
+def with_system(prompt: Any, system: str | None) -> Any:
+    """As a chat that begins with this system turn, unless it has one of its own."""
+    if system is None:
+        return prompt
+    if is_token_ids(prompt):
+        raise InputError("token ids cannot be given a system turn")
+    turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    return turns if turns[0]["role"] == "system" else [{"role": "system", "content": system}, *turns]

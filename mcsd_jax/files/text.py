@@ -4,7 +4,6 @@ import contextlib
 import gzip
 import json
 import os
-import warnings
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,12 +11,12 @@ from typing import Any, BinaryIO
 
 from mcsd_jax.core.errors import InputError
 
-# Left to guess among all encodings, the detector misreads short Western files.
+# The last stands for every legacy encoding, which the detector would otherwise take for UTF-16.
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 
 
 def read_text(path: Path, encoding: str | None = None) -> str:
-    """A file, gzipped or not, with its line ends as `\\n`. Any but Unicode and Windows-1252 needs its `encoding`."""
+    """A file, gzipped or not, with its line ends as `\\n`. Any but Unicode needs its `encoding`."""
     import chardet
 
     data = path.read_bytes()
@@ -39,8 +38,11 @@ def read_text(path: Path, encoding: str | None = None) -> str:
     if "\0" in text:
         raise InputError(f"{path} is not {name} text: it holds NUL bytes; {remedy}")
     if not encoding and not name.lower().startswith("utf") and not text.isascii():
-        warnings.warn(f"{path} is not Unicode, and is read as {name}; if that is wrong, {remedy}", stacklevel=2)
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+        raise InputError(
+            f"{path} is not Unicode, and its encoding cannot be told for certain; {remedy}, such as cp1252"
+        )
+    # Files that were joined each bring a byte-order mark.
+    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\n\ufeff", "\n")
 
 
 @contextlib.contextmanager

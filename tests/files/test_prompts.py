@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from mcsd_jax.files.prompts import read_prompts
 
 MESSAGES = [{"role": "user", "content": "Hi"}]
+SYSTEM, ANSWER = {"role": "system", "content": "Be brief"}, {"role": "assistant", "content": "Hello"}
 
 
 def read(tmp_path, name, data, **options):
@@ -49,6 +50,17 @@ def read(tmp_path, name, data, **options):
         ("pandas.csv", f',prompt\n0,"{MESSAGES}"\n1,"[1, 2]"', [MESSAGES, "[1, 2]"]),
         ("ids.jsonl", '[1, 2]\n{"input_ids": [3]}', [[1, 2], [3]]),
         ("indented.json", '{\n "prompt": "One"\n}\n{\n "prompt": "Two"\n}', ["One", "Two"]),
+        ("titled.csv", "My prompts\n\nid;prompt\n1;Hi\n", ["Hi"]),
+        ("system.jsonl", '{"prompt": "Hi", "system": "Be brief"}', [[SYSTEM, *MESSAGES]]),
+        ("answered.jsonl", json.dumps({"messages": [*MESSAGES, ANSWER]}), [MESSAGES]),
+        (
+            "sharegpt.json",
+            '[{"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Yes"}]}]',
+            [MESSAGES],
+        ),
+        ("batch.jsonl", json.dumps({"custom_id": "1", "body": {"messages": MESSAGES}}), [MESSAGES]),
+        ("joined.jsonl", '\ufeff"One"\n\ufeff"Two"\n', ["One", "Two"]),
+        ("joined.txt", "\ufeffOne\n\ufeffTwo\n", ["One", "Two"]),
         ("word.txt", "Hi".encode("utf-16-le"), ["Hi"]),
         ("lines.txt", "One\n\n  \nTwo\u2028halves\n", ["One", "Two\u2028halves"]),
     ],
@@ -60,7 +72,6 @@ def test_each_format_gives_its_prompts(tmp_path, name, data, expected):
 texts = st.text("abc é€\"',;\n{}", min_size=1).map(lambda text: f"a{text}")
 
 
-@pytest.mark.filterwarnings("ignore:.*not Unicode")
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     prompts=st.lists(texts, min_size=1, max_size=4),
@@ -76,22 +87,21 @@ def test_prompts_survive_however_the_file_was_saved(tmp_path, prompts, encoding,
             [("n", "PROMPT"), *enumerate(prompts)]
         )
         name, text = "p.csv", table.getvalue()
-    assert read(tmp_path, name, text.replace("\n", line_end).encode(encoding)) == prompts
+    named = {"encoding": encoding} if encoding == "cp1252" else {}
+    assert read(tmp_path, name, text.replace("\n", line_end).encode(encoding), **named) == prompts
 
 
-@pytest.mark.parametrize(
-    ("name", "data", "expected", "warning"),
-    [
-        ("p.txt", "Почему".encode("cp1251"), ["Ïî÷åìó"], "read as Windows-1252.*--encoding"),
-        ("p.txt", "é".encode() + b"\xff", ["Ã©ÿ"], "is not Unicode"),
-        ("p.tsv", 'id\tprompt\n1\t"Hi\n2\tBye"\n', ["Hi\n2\tBye"], '" joins lines 2 to 3'),
-        ("p.csv", "My prompts\n\nid;prompt\n1;Hi\n", ["Hi"], "taking line 3 as the header"),
-        ("p.jsonl", '{"prompt": "Hi", "system": "Be brief"}', ["Hi"], "leave out system"),
-    ],
-)
-def test_doubtful_reading_is_named(tmp_path, name, data, expected, warning):
-    with pytest.warns(UserWarning, match=warning):
-        assert read(tmp_path, name, data) == expected
+def test_a_template_names_any_column_and_leaves_braces_in_values_alone(tmp_path):
+    data = json.dumps({"Question": "Is {choices} a set?", "choices": ["yes", "no"], "id": 1})
+    assert read(tmp_path, "p.jsonl", data, template="{question}\n{choices} {x}") == ["Is {choices} a set?\nyes\nno {x}"]
+    assert read(tmp_path, "p.csv", "id;article\n1;Long\n", template="Sum up: {article}") == ["Sum up: Long"]
+    assert read(tmp_path, "p.csv", "question,context\nWho?,Tale\n", template="{context}: {prompt}") == ["Tale: Who?"]
+
+
+def test_a_system_turn_goes_to_those_that_have_none_and_an_answer_may_be_continued(tmp_path):
+    data = json.dumps({"prompt": "Hi", "system": "Be brief"}) + "\n" + json.dumps([*MESSAGES, ANSWER])
+    expected = [[SYSTEM, *MESSAGES], [{"role": "system", "content": "Ours"}, *MESSAGES, ANSWER]]
+    assert read(tmp_path, "p.jsonl", data, system="Ours", keep_last_answer=True) == expected
 
 
 @pytest.mark.parametrize(("text", "encoding"), [("Почему", "cp1251"), ("なぜ", "shift_jis")])
@@ -126,6 +136,13 @@ def test_field_template_skip_and_limit(tmp_path):
         ("p.csv", 'prompt\n"never closed\n', "not valid CSV"),
         ("p.csv", "prompt,Prompt\na,b\n", "two columns"),
         ("p.txt", "\n\n", "no prompts"),
+        ("p.txt", "Почему".encode("cp1251"), "--encoding"),
+        ("p.txt", "为什么天空是蓝色的".encode("gbk"), "--encoding"),
+        ("p.txt", "é".encode() + b"\xff", "--encoding"),
+        ("p.tsv", 'id\tprompt\n1\t"Hi\n2\tBye"\n', 'line 2: a " joins it to line 3'),
+        ("p.csv", "Why?\ntext\nHow?\n", "rows above it"),
+        ("p.csv", "question,A,B\nWhich?,x,y\n", "line 2: the prompt would lack the row's A, B.*--template"),
+        ("p.jsonl", '{"prompt": "Hi", "history": [["a", "b"]]}', "would lack the row's history"),
         ("p.txt", b"caf\x81", "not valid .* at byte .*--encoding"),
         ("p.csv", 'messages\n"[{role: user}]"\n', "line 2: messages must be a JSON list"),
         ("p.jsonl.gz", gzip.compress(b'"a"' * 99, mtime=0)[:-9], "truncated"),
