@@ -14,6 +14,7 @@ from mcsd_jax.bench import reports
 from mcsd_jax.bench.llama_cpp import time_llama_cpp
 from mcsd_jax.bench.peers import Peers
 from mcsd_jax.bench.summary import summarise
+from mcsd_jax.checkpoints.identity import require_same_run
 from mcsd_jax.core.errors import InputError
 from mcsd_jax.core.timing import Stopwatch
 from mcsd_jax.files.prompts import PromptRow
@@ -58,6 +59,8 @@ def time_systems(
         name: Pipeline(pipeline.target, own["draft"], pipeline.tokenizer) if "draft" in own else pipeline
         for name, own in systems.items()
     }
+    if "samples" in settings or any("samples" in own for own in systems.values()):
+        raise InputError("a comparison times one answer to each prompt; repeat the prompts in place of samples")
     if not rows or any("temperature" in own for own in systems.values()):
         raise InputError("a comparison needs prompts, and the same temperature for every system")
 
@@ -83,6 +86,10 @@ def time_systems(
     report = reports.open_report(
         out, "bench", resolved, compile_seconds={}, working_bytes={}, peak_memory_bytes=0, runs=[]
     )
+
+    # The first releases did not record these, so their reports take those of the run that resumes them.
+    own = {name: [case[name].settings() for case in cases] for name in systems}
+    require_same_run(report.setdefault("systems", own), own, place=out, remedy="write to another file")
 
     for name, job in cases[0].items():
         shapes = {job.rows(indices).prompts.shape: indices for indices in job.batches()}.values()

@@ -71,13 +71,22 @@ def _load() -> str:
     parts += [path.read_text() for path in sorted(SOURCES.iterdir())]
     name = hashlib.sha256("\n".join(parts).encode()).hexdigest()[:16]
     folder = cache_folder("kernels")
+    kept = folder / f"{name}.so" if folder else None
     try:
-        library = ctypes.CDLL(str(folder / f"{name}.so")) if folder else _build(compiler, None)
+        library = _opened(kept) if kept else _build(compiler, None)
     except OSError:  # not built yet, or damaged
-        library = _build(compiler, folder / f"{name}.so" if folder and os.access(folder, os.W_OK) else None)
+        library = _build(compiler, kept if kept and os.access(kept.parent, os.W_OK) else None)
     for target in _TARGETS:
         jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(getattr(library, target)), platform="cpu")
     return name
+
+
+def _opened(path: Path) -> ctypes.CDLL:
+    """A library ends with its own hash, since one that was cut short would load, and then kill the process."""
+    contents = path.read_bytes()
+    if hashlib.sha256(contents[:-32]).digest() != contents[-32:]:
+        raise OSError(f"{path} is damaged")
+    return ctypes.CDLL(str(path))
 
 
 def _build(compiler: list[str], keep: Path | None) -> ctypes.CDLL:
@@ -85,6 +94,7 @@ def _build(compiler: list[str], keep: Path | None) -> ctypes.CDLL:
     with tempfile.TemporaryDirectory(dir=keep and keep.parent) as scratch:
         built = Path(scratch, "kernels.so")
         _run(*compiler, "-shared", "-fPIC", "-isystem", jax.ffi.include_dir(), SOURCES / "handlers.cc", "-o", built)
+        built.write_bytes((code := built.read_bytes()) + hashlib.sha256(code).digest())
         return ctypes.CDLL(str(built.replace(keep) if keep else built))  # others see all of it or nothing
 
 

@@ -42,6 +42,8 @@ def read_results(path: Path) -> Iterator[dict[str, Any]]:
         return
     with path.open("rb") as file:
         for number, line in enumerate(file, 1):
+            if b"\0" in line and not (line.partition(b"\0")[2] + file.read()).strip(b"\0"):
+                line = line.partition(b"\0")[0]  # a power cut leaves room for what was never written
             if not line.strip():
                 continue
             try:
@@ -92,6 +94,7 @@ def keep_rows(path: Path, count: int) -> None:
         while count and last:
             last = file.readline()
             count -= bool(last.strip())
+        file.seek(len(last.rstrip(b"\0")) - len(last), os.SEEK_CUR)
         file.truncate(file.tell())
         file.write(b"" if last.endswith(b"\n") else b"\n")
 

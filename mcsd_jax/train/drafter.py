@@ -18,6 +18,7 @@ from mcsd_jax.checkpoints import store
 from mcsd_jax.checkpoints.drafter_configs import OURS, design_of, usual_layers
 from mcsd_jax.checkpoints.drafters import beside, check_exportable, load_drafter, save_drafter
 from mcsd_jax.core.arrays import require_positive, standard_promotion, whole_number
+from mcsd_jax.core.errors import InputError
 from mcsd_jax.core.prompts import Prompt
 from mcsd_jax.core.sharding import to_host
 from mcsd_jax.core.subset import Subset
@@ -104,6 +105,10 @@ def train_drafter(
     store.check_destination(out, "drafter")
     if export is not None:
         check_exportable(design, export)
+        exported = Path(export).expanduser().resolve()
+        for other in (Path(each).expanduser().resolve() for each in (out, work)):
+            if exported.is_relative_to(other) or other.is_relative_to(exported):
+                raise InputError(f"the export needs a folder of its own, and {export} clashes with {other}")
     settings: dict[str, Any] = {"layers": design.layers, "keep_states": keep_states, "seed": seed, "progress": progress}
     corpus = gather(pipeline, as_prompts(prompts)[0], answers, work, **settings, **answering)
     with store.reserved(out, "drafter"), locked_folder(work):

@@ -3,9 +3,11 @@ import re
 
 import pytest
 
+import mcsd_jax as mcsd
 from mcsd_jax.bench import plots, turns
 from mcsd_jax.bench.shapes import SHAPES
 from mcsd_jax.bench.summary import format_by_set, summarise
+from mcsd_jax.bench.sweep import sweep
 from mcsd_jax.models.families import describe
 from mcsd_jax.models.layout import count_parameters, layout
 
@@ -134,3 +136,21 @@ def test_names_of_sets_stay_text_in_tables_and_legends():
     assert cells == [r"a\|b", r"\_x", r"c\x1b[2J\nd"]
     [legend] = plots._timings({"summary": summary}).legends
     assert [text.get_text() for text in legend.get_texts()] == ["a|b", "_x", r"c\x1b[2J\nd"]
+
+
+def test_a_comparison_is_not_resumed_with_other_settings_for_any_system(pipeline, tmp_path):
+    def compare(**own):
+        systems = {"first": {"tree": "none"}, "second": {"tree": "none", **own}}
+        return mcsd.compare(pipeline, ["Hi"], systems, plain=False, max_new_tokens=2, out=tmp_path / "out.json")
+
+    compare(max_new_tokens=3)
+    with pytest.raises(mcsd.InputError, match="differs in max_new_tokens"):
+        compare(max_new_tokens=4)
+    with pytest.raises(mcsd.InputError, match="in place of samples"):
+        compare(samples=2)
+
+
+def test_a_sweep_refuses_what_a_replay_cannot_show(pipeline):
+    for plan in (mcsd.Plan(tree="2", tree_attention=False), mcsd.Plan(tree="2", tail_rows=1)):
+        with pytest.raises(mcsd.InputError, match="a replay cannot show"):
+            sweep(pipeline, [], [plan])

@@ -299,3 +299,14 @@ def test_help_imports_nothing_slow():
     )
     imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
     assert "generate" in result.stdout and not imported & {"jax", "numpy", "transformers"}
+
+
+@pytest.mark.parametrize("lost", [0, 1, 40])
+def test_a_file_that_ends_in_nul_bytes_goes_on_from_its_last_whole_row(folders, mcsd_command, tmp_path, lost):
+    command = "generate", "--target-model", folders[0], "One", "Two", "--max-new-tokens", 2, "--out", tmp_path / "out"
+    assert "2 cut at --max-new-tokens" in mcsd_command(*command)[2]
+    whole = (tmp_path / "out").read_bytes()
+    (tmp_path / "out").write_bytes(whole[: len(whole) - lost] + bytes(100))
+    assert mcsd_command(*command)[0] == 0
+    rows = [json.loads(line) for line in (tmp_path / "out").read_bytes().splitlines()]
+    assert [row["tokens"] for row in rows] == [json.loads(line)["tokens"] for line in whole.splitlines()]

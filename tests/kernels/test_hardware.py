@@ -3,6 +3,7 @@ import types
 import pytest
 
 from mcsd_jax.kernels import hardware, native
+from mcsd_jax.kernels.folders import cache_folder
 
 CPU = types.SimpleNamespace(platform="cpu")
 
@@ -65,3 +66,15 @@ def test_containers_limit_bounds_the_memory(tmp_path, monkeypatch, listing, fold
         (tmp_path / name).write_text(f"{text}\n")
     monkeypatch.setattr(hardware._container_limits, "__defaults__", (tmp_path,))
     assert (hardware.host_memory(), hardware.free_host_memory()) == (900, 400)
+
+
+def test_the_cache_needs_no_home_folder(monkeypatch, tmp_path):
+    def no_home():
+        raise RuntimeError("Could not determine home directory.")
+
+    monkeypatch.setattr("pathlib.Path.home", no_home)
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    monkeypatch.setenv("MCSD_CACHE_DIR", str(tmp_path))
+    assert cache_folder("a") == tmp_path / "a"
+    monkeypatch.delenv("MCSD_CACHE_DIR")
+    assert cache_folder("a") is None

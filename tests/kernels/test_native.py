@@ -82,5 +82,5 @@ def test_a_build_is_kept_for_its_source_and_processor_and_a_damaged_one_is_made_
 
     monkeypatch.setenv("MCSD_CACHE_DIR", str(tmp_path / "damaged"))
     (damaged := tmp_path / "damaged" / "kernels" / f"{other_processor}.so").parent.mkdir(parents=True)
-    damaged.write_bytes(b"")
-    assert load() == other_processor and damaged.stat().st_size
+    damaged.write_bytes((whole := (built.parent / damaged.name).read_bytes())[: len(whole) // 2])
+    assert load() == other_processor and damaged.stat().st_size == len(whole)

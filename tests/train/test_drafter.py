@@ -123,3 +123,10 @@ def test_bad_request_is_refused_before_any_work(alone, tmp_path, options, messag
     with pytest.raises(mcsd.InputError, match=message):
         mcsd.train_drafter(alone, PROMPTS, tmp_path / "out", **options)
     assert not list(tmp_path.rglob("*.npz"))
+
+
+@pytest.mark.parametrize("export", ["out", "out/inner", "out-work", "."])
+def test_an_export_that_clashes_is_refused_before_any_work(pipeline, tmp_path, export):
+    with pytest.raises(mcsd.InputError, match="clashes"):
+        mcsd.train_drafter(pipeline, ["a", "b", "c"], tmp_path / "out", export=tmp_path / export)
+    assert not list(tmp_path.iterdir())
