@@ -42,6 +42,9 @@ _SETTINGS = {
     "parallel_drafting": "P-EAGLE",
     "medusa_num_heads": "Medusa",
 }
+# Each changes what vLLM computes for a drafter, unless it has this value.
+_NOT_IMPLEMENTED = {"use_swa": False, "attention_value_scale": 1, "is_neox_style": True}
+_PARTIAL = ("partial_rotary_factor", "mrope_section", "mrope_interleaved")
 
 
 def kind_of(config: Config) -> str | None:
@@ -80,6 +83,9 @@ def design_of(config: Config, *, depth: int, width: int, vocab_size: int) -> Net
             {"width": (own.target_width, width), "vocabulary": (own.architecture.vocab_size, vocab_size)}, config
         )
         return own
+    for name, neutral in _NOT_IMPLEMENTED.items():
+        if settings.get(name, neutral) != neutral:
+            raise InputError(f"its config sets {name} to {settings[name]!r}, which is not implemented")
     try:
         architecture = _architecture(config, vocab_size)
         target_width = settings.get("target_hidden_size") or architecture.width
@@ -120,6 +126,12 @@ def _architecture(config: Config, vocab_size: int) -> Architecture:
     layer = {"vocab_size": vocab_size, "model_type": "qwen3", **(config.get("transformer_layer_config") or config)}
     if layer["model_type"] == _MUSE:
         layer |= {"model_type": "qwen3", "use_sliding_window": True}
+    if str(layer["model_type"]).startswith("qwen3_5"):  # copied from the target, though the layers are plain Qwen3's
+        rope = {name: value for name, value in (layer.get("rope_parameters") or {}).items() if name not in _PARTIAL}
+        layer = {name: value for name, value in layer.items() if name not in _PARTIAL}
+        layer |= {"model_type": "qwen3", "rope_parameters": rope or None}
+    if "sliding_attention" in (layer.get("layer_types") or ()):
+        layer.setdefault("use_sliding_window", True)
     if layer["model_type"] not in ("llama", "qwen3"):
         raise InputError(f"its layers are of the type {layer['model_type']!r}; only llama and qwen3 are implemented")
     if kind_of(config) != "eagle3":  # whatever the config's type, the block's layers are Qwen3's
@@ -130,7 +142,18 @@ def _architecture(config: Config, vocab_size: int) -> Architecture:
             layer |= {name: {**layer[name], "rope_theta": theta}} if layer.get(name) else {}
     # Its own code is not needed, and its special tokens may lie outside a vocabulary that it left to the target.
     unused = ("auto_map", "is_causal", "pad_token_id", "bos_token_id", "eos_token_id")
-    return describe({name: value for name, value in layer.items() if name not in unused})
+    architecture = describe({name: value for name, value in layer.items() if name not in unused})
+    if architecture.family != "llama" or not layer.get("sliding_window") or layer.get("use_sliding_window") is False:
+        return architecture
+    # Llama itself has no window, so its config drops one.
+    kinds = layer.get("layer_types") or ["sliding_attention"] * len(architecture.layers)
+    windows = (layer["sliding_window"] if kind == "sliding_attention" else None for kind in kinds)
+    mixers = (
+        dataclasses.replace(each.mixer, window=window)
+        for each, window in zip(architecture.layers, windows, strict=False)
+    )  # type: ignore[type-var]
+    layers = (dataclasses.replace(each, mixer=mixer) for each, mixer in zip(architecture.layers, mixers, strict=False))
+    return dataclasses.replace(architecture, layers=tuple(layers))
 
 
 def _is_padding(architecture: Architecture, vocab_size: int) -> bool:
@@ -191,7 +214,7 @@ def _dflash(config: Config, kind: str, shared: dict[str, Any]) -> DFlash:
     if shared["target_width"] != architecture.width:
         raise InputError("it is narrower or wider than its target, which is implemented only for EAGLE-3")
     sliding_is_causal = config.get("model_type") != _MUSE and not settings.get("sliding_window_non_causal")
-    always = True if settings.get("causal_head") else settings.get("is_causal")
+    always = True if settings.get("causal_head") else settings.get("causal", settings.get("is_causal"))
     estimates = settings.get("enable_confidence_head", defaults or bool(settings.get("confidence_head_alpha")))
     inputs = architecture.width + rank * settings.get("confidence_head_with_markov", defaults)
     outputs = settings.get("draft_vocab_size") or architecture.vocab_size
@@ -203,7 +226,7 @@ def _dflash(config: Config, kind: str, shared: dict[str, Any]) -> DFlash:
         outputs=None if outputs == architecture.vocab_size else outputs,  # a whole stored one is the target's
         block_size=settings.get("block_size", 8 if is_nested else 16),
         mask_token=mask,
-        first_row=int(not settings.get("sample_from_anchor", kind == "dspark")),
+        first_row=int(not settings.get("sample_from_anchor", kind == "dspark" and not is_nested)),
         causal=tuple(
             bool(layer.mixer.window and sliding_is_causal if always is None else always)
             for layer in architecture.layers

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub as hub
 import ml_dtypes
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -83,6 +84,10 @@ def open_tensors(files: Files, *, allow_pickle: bool, adapter: bool = False) -> 
     safe, pickled = ("adapter_model",) * 2 if adapter else ("model", "pytorch_model")
     if paths := _find(files, f"{safe}.safetensors"):
         return {name: tensor for path in paths for name, tensor in _open_safetensors(path).items()}
+    if not files.is_local and hub.constants.HF_HUB_OFFLINE and not allow_pickle:
+        raise CheckpointError(
+            f"{files.location}: its weights were never downloaded, and HF_HUB_OFFLINE is set; unset it"
+        )
     if not allow_pickle:
         # Asking the hub whether a .bin file exists would download it.
         has_pickle = files.is_local and _find(files, f"{pickled}.bin")
@@ -130,11 +135,13 @@ def mapped(path: Path, offset: int, shape: tuple[int, ...], dtype: Any) -> np.nd
 
 
 def _find(files: Files, filename: str) -> list[Path]:
-    if path := files.find(filename):
-        return [path]
-    if (index := files.find(f"{filename}.index.json")) is None:
-        return []
+    path, index = files.find(filename), files.find(f"{filename}.index.json")
+    if index is None:
+        return [] if path is None else [path]
     shards = read_json(index).get("weight_map")
+    # An index that names the single file adds others to it. Any other one beside that file is left from an earlier save.
+    if path is not None and not (isinstance(shards, dict) and filename in shards.values()):
+        return [path]
     if not isinstance(shards, dict) or not shards or not all(isinstance(shard, str) for shard in shards.values()):
         raise CheckpointError(f"{index} has no weight_map from tensors to files; download it again")
     return [files.require(shard) for shard in sorted(set(shards.values()))]

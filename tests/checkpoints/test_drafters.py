@@ -136,3 +136,31 @@ def test_export_has_specforges_own_tensors(tmp_path, target):
     theirs, ours = (load_file(tmp_path / each / "model.safetensors") for each in ("in", "out"))
     del theirs["embed_tokens.weight"]
     jax.tree.map(lambda *pair: np.testing.assert_array_equal(*pair, strict=True), ours, theirs)
+
+
+def nested(name, **changes):
+    layer = drafters.layouts()[name]["config"]["transformer_layer_config"] | changes
+    return {"transformer_layer_config": {key: value for key, value in layer.items() if value is not None}}
+
+
+def test_speculators_dspark_drafts_from_the_first_mask_unless_it_says_otherwise(load):
+    assert load("dspark, speculators", {"sample_from_anchor": None}).first_row == 1
+
+
+def test_a_window_is_kept_however_it_is_written(load):
+    eagle = load(name := "eagle3, speculators", nested(name, sliding_window=4))
+    sliding = {"layer_types": ["sliding_attention", "full_attention"], "use_sliding_window": None, "sliding_window": 4}
+    dflash = load(name := "dflash, speculators", nested(name, **sliding))
+    assert [[layer.mixer.window for layer in each.architecture.layers] for each in (eagle, dflash)] == [[4], [4, None]]
+
+
+def test_a_drafter_for_qwen3_5_has_plain_layers_that_turn_the_whole_head(load):
+    copied = nested(name := "dflash, speculators", model_type="qwen3_5_text", partial_rotary_factor=0.25)
+    assert load(name, copied).architecture == load(name).architecture
+
+
+def test_dflash_follows_causal_and_refuses_settings_that_it_lacks(load):
+    assert load(ZLAB, {"causal": True}).causal == (True, True)
+    for name, value in {"use_swa": True, "attention_value_scale": 0.7, "is_neox_style": False}.items():
+        with pytest.raises(mcsd.InputError, match=f"sets {name}"):
+            load(ZLAB, {name: value})

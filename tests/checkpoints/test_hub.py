@@ -9,6 +9,7 @@ import huggingface_hub
 import pytest
 
 import mcsd_jax as mcsd
+from mcsd_jax.checkpoints.load import Checkpoint
 from tests import ggufs, tiny
 from tests.checkpoints.test_load import CONFIG, PARAMS, assert_holds, write_shards
 
@@ -119,3 +120,11 @@ def test_a_type_downloads_only_its_own_parts_and_opens_again_with_no_hub(hub, tm
     assert mcsd.Pipeline.from_pretrained("owner/model:Q4_K_M").eos_ids == (257,)
     with pytest.raises(mcsd.InputError, match="could not be downloaded, at its list of files"):
         mcsd.load_model("owner/other:Q4_K_M")
+
+
+@pytest.mark.filterwarnings("ignore:offline")
+def test_weights_that_were_never_downloaded_are_blamed_on_being_offline(hub, monkeypatch):
+    Checkpoint.open("owner/model")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(mcsd.InputError, match="never downloaded, and HF_HUB_OFFLINE"):
+        mcsd.load_model("owner/model")

@@ -232,3 +232,12 @@ def test_convert_never_runs_pickled_code(tmp_path, mcsd_command):
     torch.save({"weight": Payload()}, tmp_path / "pytorch_model.bin")
     status, _, errors = mcsd_command("convert", tmp_path, tmp_path / "converted")
     assert (status, "pickled code" in errors, evidence.exists()) == (2, True, False)
+
+
+def test_an_index_adds_files_to_the_single_one_that_it_names(tmp_path):
+    own = {name: values for name, values in PARAMS.items() if name != "model.norm.weight"}
+    tiny.write_checkpoint(tmp_path, CONFIG, own)
+    tiny.save_file({"model.norm.weight": PARAMS["model.norm.weight"]}, tmp_path / "more.safetensors")
+    shards = dict.fromkeys(own, "model.safetensors") | {"model.norm.weight": "more.safetensors"}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    tiny.assert_stands_for(mcsd.load_model(tmp_path, dtype="float32"), PARAMS)
