@@ -54,7 +54,7 @@ class Adapter:
         """The adapted model's tensors. With `conv1d`, the layers' matrices are stored `[in, out]`."""
         stored = open_tensors(self.files, allow_pickle=allow_pickle, adapter=True)
         own = {name.removeprefix("base_model.model.").replace(".base_layer.", "."): t for name, t in stored.items()}
-        own, merged = of_text_model(own), dict(base)
+        written, own, merged = of_text_model({name: name for name in own}), of_text_model(own), dict(base)
 
         def in_base(name: str) -> str:
             spellings = name, name.partition(".")[2]  # a checkpoint of the bare network lacks the first part
@@ -71,7 +71,10 @@ class Adapter:
             name, transposed = in_base(f"{module}.weight"), bool(found["embedding"]) or (conv1d and "." in module)
             if (up.shape[0], down.shape[1]) != merged[name].shape[:: -1 if transposed else 1]:
                 raise CheckpointError(f"{self.files.location}: the factors of {module!r} do not fit its base's shape")
-            merged[name] = _adapted(merged[name], up, down, self._scale(module, down.shape[0]), transposed)
+            scale = self._scale(
+                written[found[0]].rpartition(".lora_")[0], down.shape[0]
+            )  # patterns name PEFT's modules
+            merged[name] = _adapted(merged[name], up, down, scale, transposed)
         if own:
             raise CheckpointError(f"{self.files.location} has {min(own)!r}, which is no part of plain LoRA")
         return merged

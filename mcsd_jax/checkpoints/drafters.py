@@ -155,7 +155,7 @@ class DrafterFiles:
         return TreeDrafter(dataclasses.replace(design, weights=weights, subset=subset))
 
     def _tensors(self) -> dict[str, Tensor]:
-        tensors = open_tensors(self.files, allow_pickle=True)
+        tensors = open_tensors(self.files, allow_pickle=True, with_head=kind_of(self.config) == MULTI_TOKEN)
         tensors = quantized.with_quantized(tensors, quantized.settings_of(self.config, self.files), self.files)
         if kind_of(self.config) == MULTI_TOKEN:
             tensors = {

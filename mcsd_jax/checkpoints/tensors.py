@@ -79,10 +79,12 @@ class Tensor:
         return Tensor(self.shape[1:], self.dtype, read, lambda _, rows: self.rows((number,), rows))
 
 
-def open_tensors(files: Files, *, allow_pickle: bool, adapter: bool = False) -> dict[str, Tensor]:
+def open_tensors(
+    files: Files, *, allow_pickle: bool, adapter: bool = False, with_head: bool = False
+) -> dict[str, Tensor]:
     """Every tensor of a checkpoint in one file or several, by name. None is read yet."""
     safe, pickled = ("adapter_model",) * 2 if adapter else ("model", "pytorch_model")
-    if paths := _find(files, f"{safe}.safetensors"):
+    if paths := _find(files, f"{safe}.safetensors", with_head):
         return {name: tensor for path in paths for name, tensor in _open_safetensors(path).items()}
     if not files.is_local and hub.constants.HF_HUB_OFFLINE and not allow_pickle:
         raise CheckpointError(
@@ -134,14 +136,15 @@ def mapped(path: Path, offset: int, shape: tuple[int, ...], dtype: Any) -> np.nd
     return np.asarray(np.memmap(path, dtype, "r", offset, shape or 1)).reshape(shape)
 
 
-def _find(files: Files, filename: str) -> list[Path]:
-    path, index = files.find(filename), files.find(f"{filename}.index.json")
-    if index is None:
+def _find(files: Files, filename: str, with_head: bool = False) -> list[Path]:
+    # The hub is asked for an index beside a single file only for a head, so that a fetched model opens offline.
+    if (path := files.find(filename)) and not (files.is_local or with_head):
+        return [path]
+    if (index := files.find(f"{filename}.index.json")) is None:
         return [] if path is None else [path]
     shards = read_json(index).get("weight_map")
-    # An index that names the single file adds others to it. Any other one beside that file is left from an earlier save.
     if path is not None and not (isinstance(shards, dict) and filename in shards.values()):
-        return [path]
+        return [path]  # the index is left from an earlier save
     if not isinstance(shards, dict) or not shards or not all(isinstance(shard, str) for shard in shards.values()):
         raise CheckpointError(f"{index} has no weight_map from tensors to files; download it again")
     return [files.require(shard) for shard in sorted(set(shards.values()))]

@@ -193,8 +193,8 @@ def _require_whole(columns: Mapping[str, Any], field: str | None) -> None:
     parts = [name for name, value in columns.items() if _key(name) in _PARTS and value not in (None, "", [], {})]
     if not field and parts and {*map(_key, parts)} not in ({"a"}, {"b"}, {"c"}, {"d"}):
         raise InputError(
-            f"the prompt would lack the row's {', '.join(parts)}; add that with --template '{{prompt}} {{{parts[0]}}}', "
-            "or name the prompt's own column with --field"
+            f"the prompt would lack the row's {', '.join(parts)}; add that with --template "
+            f"'{{prompt}} {{{parts[0]}}}', or name the prompt's own column with --field"
         )
 
 

@@ -167,8 +167,8 @@ def _require_alike(target: Model, actor: nnx.Module) -> None:
     is_rough = any(leaf.dtype.itemsize < 4 for leaf in jax.tree.leaves((target, state)))
     if (gap := np.abs(ours - theirs).mean()) > (0.2 if is_rough else 0.01):
         raise InputError(
-            f"the actor's logits differ from those that config describes, by {gap:.2g} on average, so rollouts would be "
-            "off-policy; compare their rotary settings: Tunix 0.1.8's Llama has rope_theta 1e6 and no scaling",
+            f"the actor's logits differ from those that config describes, by {gap:.2g} on average, so rollouts "
+            "would be off-policy; compare their rotary settings: Tunix 0.1.8's Llama has rope_theta 1e6 and no scaling",
         )
 
 

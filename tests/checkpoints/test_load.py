@@ -241,3 +241,19 @@ def test_an_index_adds_files_to_the_single_one_that_it_names(tmp_path):
     shards = dict.fromkeys(own, "model.safetensors") | {"model.norm.weight": "more.safetensors"}
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
     tiny.assert_stands_for(mcsd.load_model(tmp_path, dtype="float32"), PARAMS)
+
+
+def test_an_alpha_pattern_names_a_module_as_the_adapter_does(tmp_path):
+    base, module = tiny.write_checkpoint(tmp_path / "base", CONFIG, PARAMS), "layers.0.self_attn.q_proj"
+    written, down, up = f"model.language_model.{module}", tiny.tensor("a", (2, 16)), tiny.tensor("b", (16, 2))
+    settings = {
+        "peft_type": "LORA",
+        "lora_alpha": 2,
+        "alpha_pattern": {written: 6},
+        "base_model_name_or_path": str(base),
+    }
+    (tmp_path / "adapter_config.json").write_text(json.dumps(settings))
+    factors = {f"base_model.model.{written}.lora_{name}.weight": each for name, each in {"A": down, "B": up}.items()}
+    tiny.save_file(factors, tmp_path / "adapter_model.safetensors")
+    changed = {f"model.{module}.weight": PARAMS[f"model.{module}.weight"] + 3 * up @ down}
+    tiny.assert_stands_for(mcsd.load_model(tmp_path, dtype="float32"), PARAMS | changed, atol=1e-6)

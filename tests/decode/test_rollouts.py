@@ -128,7 +128,7 @@ def test_bad_arguments_are_refused(options, cause):
 @pytest.mark.parametrize(("row", "first"), [([9, 9, 6], 9), ([9, 5, 6], 1)])
 def test_padding_on_the_left_without_a_mask_is_refused(row, first):
     run = functools.partial(mcsd.generate, draft=None, tokens=np.array([[first, 5, 6], row]), sampling=GREEDY)
-    with pytest.raises(mcsd.InputError, match="row 1 .* pass attention_mask"):
+    with pytest.raises(mcsd.InputError, match=r"row 1 .* pass attention_mask"):
         jax.eval_shape(run, tiny.model(layers=1, pad_token_id=9, bos_token_id=first))
 
 
