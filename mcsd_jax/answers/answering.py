@@ -85,6 +85,12 @@ def answer_prompts(
         )
 
 
+def identity_of_answers(work: Path) -> str | None:
+    """What all that is made from the answers in `work` is keyed on. Answers from releases 0.1 have none."""
+    record = work / "answers" / "answers.json"
+    return read_json(record).get("identity") if record.exists() else None
+
+
 def check_encoding(encoding: Mapping[str, Any]) -> None:
     if unknown := encoding.keys() - {"chat", "tools", "chat_template_kwargs", "continue_final_message"}:
         raise InputTypeError(f"training has no setting {min(unknown)!r}")
@@ -133,6 +139,8 @@ def collect(
         "batch_size": batch_size,
         "seed": seed,
     }
+    if earlier is None or "identity" in earlier:
+        settings["identity"] = digest(settings) if earlier is None else earlier["identity"]
     if earlier is not None:
         require_same_run(earlier, settings, place=folder, remedy="use the same settings, or a new folder")
     on_first_process(write_json, record, settings)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from tqdm.auto import tqdm
 
-from mcsd_jax.answers.answering import answer_prompts, check_encoding, short_enough
+from mcsd_jax.answers.answering import answer_prompts, check_encoding, identity_of_answers, short_enough
 from mcsd_jax.answers.texts import Text, TextFolder, with_states
 from mcsd_jax.checkpoints.identity import digest, weights_digest
 from mcsd_jax.core.errors import InputError
@@ -56,7 +56,9 @@ def gather(
     """Write the texts that `work` does not have yet. Without `answers`, the target gives them."""
     target, name = pipeline.target, "-".join(map(str, layers))
     if answers is None:
-        texts = TextFolder(work / f"answers-{name}", layers)
+        # The texts lie inside their answers' folder, and go with it. Releases 0.1 put them beside it.
+        is_beside = (work / "answers" / "answers.json").exists() and identity_of_answers(work) is None
+        texts = TextFolder(work / f"answers-{name}" if is_beside else work / "answers" / f"texts-{name}", layers)
         recording = texts if keep_states else None
         stored = answer_prompts(
             pipeline, prompts, work, sampling=Sampling(), seed=seed, progress=progress, texts=recording, **answering

@@ -13,6 +13,7 @@ import numpy as np
 import optax
 from tqdm.auto import tqdm
 
+from mcsd_jax.answers.answering import identity_of_answers
 from mcsd_jax.checkpoints import store
 from mcsd_jax.core.errors import InputError
 from mcsd_jax.core.sharding import agreed
@@ -25,6 +26,7 @@ SAVE_EVERY_SECONDS = 120.0
 
 def stage_folder(work: Path, stage: str, settings: Mapping[str, Any]) -> Path:
     """A folder for each choice of settings, so that runs share the costly answers and never mix the rest."""
+    settings = {**settings, "answers": identity} if (identity := identity_of_answers(work)) else settings
     return work / f"{stage}-{hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:10]}"
 
 

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 
 import jax
 import numpy as np
@@ -220,3 +221,16 @@ def test_calibration_recovers_known_odds():
 def test_bad_training_input_is_refused_before_any_work(mcsd_command, training_flags, tmp_path, arguments, cause):
     status, _, errors = mcsd_command(arguments[0], *training_flags, *arguments[1:])
     assert (status, cause in errors, (tmp_path / "out-work").exists()) == (2, True, False)
+
+
+@pytest.mark.slow
+def test_new_answers_in_an_old_work_folder_are_trained_on_anew(pipeline, tmp_path):
+    def weights(prompts):
+        trained = mcsd.distill(pipeline, prompts, tmp_path / "out", max_new_tokens=4, progress=False)
+        return np.asarray(trained.draft.weights["output.weight"])
+
+    first = weights(["a", "b", "c", "d"])
+    with pytest.raises(mcsd.InputError, match="answers is from a run that differs in prompts"):
+        weights(["e", "f", "g", "h"])
+    shutil.rmtree(tmp_path / "out-work" / "answers")
+    assert not np.array_equal(weights(["e", "f", "g", "h"]), first)
