@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from mcsd_jax.cli import options
-from mcsd_jax.core.errors import InputError
+from mcsd_jax.core.errors import InputError, PromptTooLongError
 from mcsd_jax.text.terminal import COLOURS, coloured, note, printable
 
 if TYPE_CHECKING:
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from mcsd_jax.files.prompts import PromptRow
     from mcsd_jax.pipeline.answer import Answer
     from mcsd_jax.pipeline.job import Job
+    from mcsd_jax.pipeline.pipeline import Pipeline
 
 _ENDINGS = {
     "EOS": "ended by the model",
@@ -48,6 +49,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--no-prefix-cache", dest="prefix_cache", action="store_false", help="read every prompt whole, and keep nothing"
     )
+    parser.add_argument(
+        "--skip-long-prompts", action="store_true", help="leave out rows that exceed the model's context"
+    )
     group = parser.add_argument_group("what an answer holds")
     group.add_argument("--logprobs", action="store_true", help="in JSON, each token's log-probability")
     group.add_argument(
@@ -72,8 +76,7 @@ def run(arguments: argparse.Namespace) -> None:
     if not all(map(str.strip, arguments.prompt)):
         raise InputError("a prompt is empty")
     rows = options.prompts_of(arguments)
-    prompts += [row.prompt for row in rows]
-    if not prompts:
+    if not prompts and not rows:
         hint = "; --stop and --template take every word after them, so put the prompt first"
         raise InputError(
             "give a prompt, or a file of them with --prompts" + hint * bool(arguments.stop or arguments.template)
@@ -98,9 +101,12 @@ def _answer(arguments: argparse.Namespace, prompts: "list[Prompt]", rows: "list[
     from mcsd_jax.decode.result import FinishReason
     from mcsd_jax.pipeline import results
 
+    pipeline = options.pipeline_of(arguments, (), results.stored_settings(arguments.out))
+    rows = [row for row in rows if _fits(pipeline, row, arguments)]
+    if not (prompts := [*prompts, *(row.prompt for row in rows)]):
+        raise InputError("every prompt is too long for the model's context")
     columns = [*({} for _ in arguments.prompt), *(row.columns for row in rows)]
     layout = results.Layout(arguments.logprobs, columns if arguments.keep_columns else None)
-    pipeline = options.pipeline_of(arguments, rows, results.stored_settings(arguments.out))
     names = ("max_new_tokens", "temperature", "seed", "batch_size", "stop", "samples", "top_logprobs", "prefix_cache")
     shared = options.settings_of(arguments, *names, "skip_special_tokens", *options.CHAT, *options.SAMPLING)
     settings = shared | options.settings_of(arguments, *options.plan_names(arguments))
@@ -138,6 +144,17 @@ def _answer(arguments: argparse.Namespace, prompts: "list[Prompt]", rows: "list[
         plain = _Meter()
         plain.add(job.answers(done))
         note(f"{plain}\nspeed-up: {meter.speed / plain.speed:.2f}x" if plain.tokens else str(plain))
+
+
+def _fits(pipeline: "Pipeline", row: "PromptRow", arguments: argparse.Namespace) -> bool:
+    try:
+        pipeline.encode(row.prompt, name=row.place, **options.settings_of(arguments, *options.CHAT))
+    except PromptTooLongError as error:
+        if not arguments.skip_long_prompts:
+            raise InputError(f"{error}, or leave such rows out with --skip-long-prompts") from None
+        note(f"mcsd: leaving out {row.place}, which is too long for the model's context")
+        return False
+    return True
 
 
 def _has_room_for_bar(arguments: argparse.Namespace, job: "Job") -> bool:

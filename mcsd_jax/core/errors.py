@@ -12,3 +12,7 @@ class InputTypeError(TypeError):
 def one_line(error: BaseException) -> str:
     """Another library's error, as the cause in one of ours."""
     return " ".join(str(error).split()) or type(error).__name__
+
+
+class PromptTooLongError(InputError):
+    """A prompt does not fit the model's context."""

@@ -17,7 +17,7 @@ from mcsd_jax.checkpoints.identity import weights_digest
 from mcsd_jax.checkpoints.load import Checkpoint, draft_placement
 from mcsd_jax.checkpoints.tokenizers import Tokenizer
 from mcsd_jax.core.arrays import whole_number
-from mcsd_jax.core.errors import InputError, InputTypeError
+from mcsd_jax.core.errors import InputError, InputTypeError, PromptTooLongError
 from mcsd_jax.core.processors import map_rows
 from mcsd_jax.core.prompts import Prompt
 from mcsd_jax.core.sampling import Sampling
@@ -361,7 +361,7 @@ class Pipeline:
         except InputError as error:
             raise InputError(f"{name}: {error}") from None
         if not 0 < len(tokens) <= self.target.context_length:
-            raise InputError(
+            raise (PromptTooLongError if tokens else InputError)(
                 f"{name} has {len(tokens)} tokens, and the model's context holds 1 to "
                 f"{self.target.context_length}; change its length"
             )

@@ -310,3 +310,13 @@ def test_a_file_that_ends_in_nul_bytes_goes_on_from_its_last_whole_row(folders, 
     assert mcsd_command(*command)[0] == 0
     rows = [json.loads(line) for line in (tmp_path / "out").read_bytes().splitlines()]
     assert [row["tokens"] for row in rows] == [json.loads(line)["tokens"] for line in whole.splitlines()]
+
+
+def test_a_row_that_is_too_long_is_named_and_can_be_left_out(folders, mcsd_command, tmp_path):
+    (tmp_path / "p.txt").write_text(f"One\n{'x' * 700}\nTwo\n")
+    command = "generate", "--target-model", folders[0], "--prompts", tmp_path / "p.txt", "--max-new-tokens", 2, "--json"
+    status, _, errors = mcsd_command(*command)
+    assert status == 2 and "line 2" in errors and "--skip-long-prompts" in errors
+    output = mcsd_command(*command, "--skip-long-prompts", "--system", "Hm")[1]
+    expected = [[{"role": "system", "content": "Hm"}, {"role": "user", "content": text}] for text in ("One", "Two")]
+    assert [json.loads(line)["prompt"] for line in output.splitlines()] == expected
