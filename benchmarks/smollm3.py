@@ -52,20 +52,10 @@ def main() -> None:
     prompts, answers = by_transformers()
     gc.collect()
     exact = in_float32(prompts, answers)
-    for int8 in (False, True):
-        gc.collect()
-        model = mcsd.load_model(NAME, dtype="bfloat16", int8=int8)
-        rounded = distributions(model, prompts, answers)
-        variation, kl = (
-            np.abs(exact - rounded).sum(-1) / 2,
-            (exact * np.log((exact + 1e-30) / (rounded + 1e-30))).sum(-1),
-        )
-        print(
-            f"{'int8' if int8 else 'bfloat16'}: {sum(array.nbytes for array in model.weights.values()) / 1e9:.2f} GB, "
-            f"total variation {variation.mean():.4f} (at most {variation.max():.3f}), KL {kl.mean():.5f}, "
-            f"same top token at {(exact.argmax(-1) == rounded.argmax(-1)).sum()} of {len(exact)}"
-        )
-        del model
+    gc.collect()
+    rounded = distributions(mcsd.load_model(NAME, dtype="bfloat16"), prompts, answers)
+    variation, same = np.abs(exact - rounded).sum(-1) / 2, (exact.argmax(-1) == rounded.argmax(-1)).sum()
+    print(f"bfloat16: total variation {variation.mean():.4f} (at most {variation.max():.3f}), same top token at {same}")
 
 
 if __name__ == "__main__":

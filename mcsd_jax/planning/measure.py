@@ -23,7 +23,7 @@ from mcsd_jax.kernels import hardware
 from mcsd_jax.kernels.folders import cache_folder
 from mcsd_jax.kernels.notes import say
 from mcsd_jax.models.protocol import Model, devices_of, placement_of, platform_of
-from mcsd_jax.models.shrink import quantize
+from mcsd_jax.models.shrink import bits_of, quantize
 from mcsd_jax.models.transformer import Transformer
 from mcsd_jax.planning.agreement import estimate_acceptance, sample_text
 from mcsd_jax.planning.costs import Call, DrafterCalls, few_layers
@@ -96,7 +96,9 @@ def measure(target: Model, draft: Model | TreeDrafter, tokenizer: Tokenizer, bat
             calls |= {("draft", width): timed.level, ("round", width): timed.round}
     else:
         cut, share = few_layers(draft)
-        drafts = {"draft": cut} | ({"int8_draft": quantize(cut)} if isinstance(cut, Transformer) else {})
+        drafts = {"draft": cut} | (
+            {"int8_draft": quantize(cut)} if isinstance(cut, Transformer) and bits_of(cut.weights) > 8 else {}
+        )
         for width in widths:
             calls |= {(name, width): call(each, width=width, share=share) for name, each in drafts.items()}
     seconds: dict[str, Any] = {"target": {}, "draft": {}, "int8_draft": {}, "round": {}}

@@ -20,6 +20,7 @@ from mcsd_jax.core.errors import InputError, InputTypeError
 from mcsd_jax.core.prompts import Prompt
 from mcsd_jax.core.sampling import Sampling
 from mcsd_jax.files.locks import locked_folder
+from mcsd_jax.models.params import whole_weights
 from mcsd_jax.models.protocol import Model, placement_of
 from mcsd_jax.models.scoring import hidden_states, map_positions
 from mcsd_jax.models.shrink import keep_layers
@@ -91,6 +92,7 @@ def distill(
     )
     if not isinstance(original, Transformer):
         raise InputTypeError("the pipeline needs a draft that came from load_model or from_params")
+    whole_weights(original)  # a quantised draft has no floats to train
     check_keeps_inputs(out, *(model.source for model in (target, original) if isinstance(model, Transformer)))
     draft = original if recipe.layers is None else keep_layers(original, recipe.layers)
     store.check_destination(out, "model")

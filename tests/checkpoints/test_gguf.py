@@ -70,6 +70,8 @@ def test_one_file_is_enough_for_a_pipeline_and_serves_as_its_own_draft(file, mcs
     assert (answer.tokens, answer.stats.rounds, pipeline.eos_ids) == (expected[0].tolist(), 2, (257,))
     with pytest.raises(mcsd.InputError, match="quantised checkpoint"):
         mcsd.save_model(pipeline.target, file[0].parent / "saved")
+    with pytest.raises(mcsd.InputError, match="quantised checkpoint"):
+        mcsd.distill(pipeline, ["a", "b", "c"], file[0].parent / "distilled")
 
 
 def test_quantised_weights_are_never_rounded_again(file, tmp_path):

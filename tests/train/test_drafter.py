@@ -63,7 +63,7 @@ def test_trained_drafter_is_accepted_and_its_export_drafts_the_same(trained, alo
 
 @pytest.mark.slow
 def test_states_kept_while_answering_are_those_of_a_second_reading(trained, alone):
-    texts = TextFolder(trained[0] / "out-work" / "answers-2-1-0", (2, 1, 0))
+    texts = TextFolder(trained[0] / "out-work" / "answers" / "texts-2-1-0", (2, 1, 0))
     kept = texts.read(5)
     again = with_states(alone.target, Text(kept.tokens, kept.start), texts.layers)
     assert kept.tokens[: kept.start].tolist() == alone.encode(PROMPTS[5])
