@@ -1,5 +1,6 @@
-# The headline table of docs/performance.md, which says how to make the files. Name the target with --target-model.
+# The headline table of docs/performance.md, which says how to make the files. --target-model names another type.
 version: 1
+target-model: models/1.7B-Q4_K_M.gguf
 draft-model: models/135M-Q8_0.gguf
 prompts: [data/alpaca_seed_tasks.jsonl, data/wmt_ende.json, data/gsm8k_test.jsonl, data/HumanEval.jsonl.gz]
 limit: 2

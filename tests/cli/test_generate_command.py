@@ -196,6 +196,7 @@ def test_config_keeps_emoji_and_the_types_of_template_options(tmp_path):
 def test_rows_can_carry_log_probabilities_and_the_inputs_other_columns(command, pipeline, tmp_path):
     (prompts := tmp_path / "p.csv").write_text("ID,prompt\n007,One\n8,Two\n")
     flags = "--prompts", prompts, "--out", tmp_path / "out.jsonl", "--keep-columns", "--top-logprobs", 2, "--samples", 2
+    flags += "--temperature", 0
     rows = [json.loads(line) for line in command(*flags, "--json")[1].splitlines()]
     answer = pipeline.generate("One", max_new_tokens=6, top_logprobs=2)
     assert [row["columns"] for row in rows] == [{"ID": "007"}] * 2 + [{"ID": "8"}] * 2

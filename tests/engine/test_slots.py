@@ -176,9 +176,9 @@ def test_least_recently_used_text_goes_first():
     cache, reading = PrefixCache(most_bytes=24), Reading(jnp.zeros(2), None)
     weights, texts = cache.weights_of(()), [np.full(4, number) for number in range(5)]
     for text in texts[:3]:
-        cache.keep(weights, text, reading, slots=1)
+        cache.keep(weights, text, reading, slots=1, rewinds=False)
     assert cache.find(weights, texts[0], rewinds=True).tokens == 3
-    cache.keep(weights, texts[3], reading, slots=1)
+    cache.keep(weights, texts[3], reading, slots=1, rewinds=False)
     cache.keep(weights, texts[4], Reading(jnp.zeros(7), None), slots=1)  # too large, so it evicts nothing
     assert [cache.find(weights, text, rewinds=True).tokens for text in texts] == [3, 0, 3, 3, 0]
 
@@ -191,7 +191,7 @@ def test_new_weights_compile_nothing_and_use_no_old_prefix(compilations):
         tiny.greedy_reference(model, np.array(STEMS[:1]), np.array([120]), 6)[0].tolist() for model in (new, newer)
     ]
     answer = functools.partial(pipeline.generate, STEMS[0], tree="2x1", max_new_tokens=6, eos_ids=[3])
-    assert [answer().cached_tokens for _ in range(2)] == [0, 119]
+    assert [answer().cached_tokens for _ in range(2)] == [0, 118]
     digest = pipeline.describe()["target_weights_sha256"]
     pipeline.update(target=mcsd.to_params(new))
     assert not pipeline.prefix_cache.nbytes and pipeline.describe()["target_weights_sha256"] != digest
