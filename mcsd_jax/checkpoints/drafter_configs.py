@@ -148,11 +148,8 @@ def _architecture(config: Config, vocab_size: int) -> Architecture:
     # Llama itself has no window, so its config drops one.
     kinds = layer.get("layer_types") or ["sliding_attention"] * len(architecture.layers)
     windows = (layer["sliding_window"] if kind == "sliding_attention" else None for kind in kinds)
-    mixers = (
-        dataclasses.replace(each.mixer, window=window)
-        for each, window in zip(architecture.layers, windows, strict=False)
-    )  # type: ignore[type-var]
-    layers = (dataclasses.replace(each, mixer=mixer) for each, mixer in zip(architecture.layers, mixers, strict=False))
+    pairs: Any = zip(architecture.layers, windows, strict=False)
+    layers = (dataclasses.replace(each, mixer=dataclasses.replace(each.mixer, window=size)) for each, size in pairs)
     return dataclasses.replace(architecture, layers=tuple(layers))
 
 

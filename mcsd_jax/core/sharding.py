@@ -85,7 +85,8 @@ class Placement:
     @property
     def devices(self) -> list[Any]:
         """The mesh's devices, or else the one that JAX puts new arrays on."""
-        return list(self.mesh.devices.flat if self.mesh else jax.device_put(np.int8(0)).devices())
+        with jax.ensure_compile_time_eval():  # `quantize` asks inside a trace too
+            return list(self.mesh.devices.flat if self.mesh else jax.device_put(np.int8(0)).devices())
 
     @property
     def data_ways(self) -> int:

@@ -18,7 +18,8 @@ def without_padding(model: Model, tokens: Any, lengths: Any, attention_mask: Any
     """Tokens and lengths, with each row's real tokens first."""
     tokens = as_array(tokens, "tokens", np.int32)
     if attention_mask is None:
-        _refuse_left_padding(model, tokens)
+        if lengths is None:  # which would say that each row begins with real tokens
+            _refuse_left_padding(model, tokens)
         return tokens, lengths
     if lengths is not None:
         raise InputError("attention_mask takes the place of lengths; give one of the two")

@@ -179,7 +179,9 @@ def test_least_recently_used_text_goes_first():
         cache.keep(weights, text, reading, slots=1, rewinds=False)
     assert cache.find(weights, texts[0], rewinds=True).tokens == 3
     cache.keep(weights, texts[3], reading, slots=1, rewinds=False)
-    cache.keep(weights, texts[4], Reading(jnp.zeros(7), None), slots=1)  # too large, so it evicts nothing
+    cache.keep(
+        weights, texts[4], Reading(jnp.zeros(7), None), slots=1, rewinds=False
+    )  # too large, so it evicts nothing
     assert [cache.find(weights, text, rewinds=True).tokens for text in texts] == [3, 0, 3, 3, 0]
 
 
