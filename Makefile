@@ -12,7 +12,7 @@ demo: $(VENV)/installed
 DEVICE_JAX = $(if $(shell command -v nvidia-smi),jax[cuda12],$(if $(wildcard /dev/accel* /dev/vfio/[0-9]*),jax[tpu],jax))
 ACCELERATOR = -m mcsd_jax accelerator --out runs/accelerator.json $(ARGS)
 accelerator:
-	@if $(PYTHON) -c 'import mcsd_jax.bench.accelerator' 2>/dev/null; then $(PYTHON) $(ACCELERATOR); else \
+	@if $(PYTHON) -c 'import mcsd_jax.lab.bench.accelerator' 2>/dev/null; then $(PYTHON) $(ACCELERATOR); else \
 	  $(MAKE) $(VENV)/installed && $(VENV)/bin/pip install -q -e . '$(DEVICE_JAX)' && $(VENV)/bin/python $(ACCELERATOR); fi
 
 test: $(VENV)/installed-dev

@@ -15,8 +15,8 @@ import numpy as np
 from jaxtyping import Float, Int
 
 import mcsd_jax as mcsd
-from mcsd_jax.core.timing import in_turns, seconds_of
-from mcsd_jax.files.prompts import read_prompts
+from mcsd_jax.system.timing import in_turns, seconds_of
+from mcsd_jax.text.prompt_files import read_prompts
 
 CONTEXT, CHUNKS, PREFILL = 256, 4, 500
 THREADS = "-t", str(os.cpu_count())

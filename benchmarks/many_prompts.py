@@ -12,11 +12,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 import mcsd_jax as mcsd
-from mcsd_jax.bench.llama_cpp import time_llama_cpp
-from mcsd_jax.core.timing import Stopwatch
-from mcsd_jax.files.prompts import read_prompts
-from mcsd_jax.files.text import write_json
+from mcsd_jax.lab.bench.llama_cpp import time_llama_cpp
 from mcsd_jax.pipeline.job import Job
+from mcsd_jax.system.files import write_json
+from mcsd_jax.system.timing import Stopwatch
+from mcsd_jax.text.prompt_files import read_prompts
 
 SETS = ("alpaca_seed_tasks.jsonl", "wmt_ende.json", "gsm8k_test.jsonl", "HumanEval.jsonl.gz")
 OUT = Path("runs/many-prompts.json")

@@ -1,7 +1,7 @@
 """A 4-bit copy of the target as its draft, beside a small draft. Run from the repository's root."""
 
 import mcsd_jax as mcsd
-from mcsd_jax.files.prompts import read_prompts
+from mcsd_jax.text.prompt_files import read_prompts
 
 FILES = "alpaca_seed_tasks.jsonl", "wmt_ende.json", "gsm8k_test.jsonl", "HumanEval.jsonl.gz"
 

@@ -11,7 +11,7 @@ import sys
 import tempfile
 import time
 
-from mcsd_jax.core.timing import in_turns
+from mcsd_jax.system.timing import in_turns
 
 PROMPT = "What is the capital of France?"
 THEIRS = f"""

@@ -1,4 +1,4 @@
-"""The drafter of configs/train-drafter-smollm2-360m.yaml, on questions that it never saw.
+"""The drafter of configs/train/drafter-smollm2-360m.yaml, on questions that it never saw.
 
 Run from the repository's root. It resumes from runs/.
 """
@@ -6,7 +6,7 @@ Run from the repository's root. It resumes from runs/.
 from typing import Any
 
 import mcsd_jax as mcsd
-from mcsd_jax.files.prompts import read_prompts
+from mcsd_jax.text.prompt_files import read_prompts
 
 
 def main() -> None:

@@ -3,9 +3,9 @@
 from typing import Any
 
 import mcsd_jax as mcsd
-from mcsd_jax.bench.shapes import random_model
 from mcsd_jax.core.sharding import Placement
-from mcsd_jax.files.prompts import read_prompts
+from mcsd_jax.lab.bench.shapes import random_model
+from mcsd_jax.text.prompt_files import read_prompts
 
 DEFAULT_AGAINST_PLAIN: dict[str, dict[str, Any]] = {"plain": {"tree": "none"}, "default": {}}
 LONG_AGAINST_SHORT = {f"a limit of {limit}": {"max_new_tokens": limit} for limit in (128, 4096)}

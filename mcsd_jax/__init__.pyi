@@ -1,16 +1,8 @@
 # The one list of exports: `lazy_loader` reads it at run time, and type checkers read it as it is.
 
-from .bench.comparison import Comparison as Comparison
-from .bench.comparison import compare as compare
-from .bench.tree_picture import plot_tree as plot_tree
-from .checkpoints.drafters import load_drafter as load_drafter
-from .checkpoints.drafters import save_drafter as save_drafter
-from .checkpoints.heads import load_head as load_head
-from .checkpoints.heads import save_head as save_head
-from .checkpoints.load import load_model as load_model
-from .checkpoints.save import save_model as save_model
-from .core.errors import InputError as InputError
-from .core.errors import InputTypeError as InputTypeError
+from .checks.drafter import check_drafter as check_drafter
+from .checks.model import check_model as check_model
+from .checks.verifier import check_verifier as check_verifier
 from .core.processors import Prefix as Prefix
 from .core.proposal import Drawing as Drawing
 from .core.proposal import Kind as Kind
@@ -19,7 +11,6 @@ from .core.sampling import Sampling as Sampling
 from .core.sharding import make_mesh as make_mesh
 from .core.tree import DynamicTree as DynamicTree
 from .core.tree import Tree as Tree
-from .decode.check import check_drafter as check_drafter
 from .decode.generate import generate as generate
 from .decode.plan import Plan as Plan
 from .decode.result import FinishReason as FinishReason
@@ -31,14 +22,30 @@ from .decode.result import Trace as Trace
 from .draft.base import Drafter as Drafter
 from .draft.context import Context as Context
 from .draft.context import Drawn as Drawn
-from .draft.expander import Expander as Expander
-from .draft.expander import Frontier as Frontier
 from .draft.growing import TreeDrafter as TreeDrafter
 from .draft.head import Head as Head
+from .draft.sources.base import Expander as Expander
+from .draft.sources.base import Frontier as Frontier
+from .lab.bench.comparison import Comparison as Comparison
+from .lab.bench.comparison import compare as compare
+from .lab.bench.tree_picture import plot_tree as plot_tree
+from .lab.train.distill import DistillRecipe as DistillRecipe
+from .lab.train.distill import distill as distill
+from .lab.train.drafter import DrafterRecipe as DrafterRecipe
+from .lab.train.drafter import train_drafter as train_drafter
+from .lab.train.head import HeadRecipe as HeadRecipe
+from .lab.train.head import train_head as train_head
+from .lab.train.refresh import refresh_draft as refresh_draft
+from .lab.tune.search import tune_plan as tune_plan
+from .loading.drafters import load_drafter as load_drafter
+from .loading.drafters import save_drafter as save_drafter
+from .loading.heads import load_head as load_head
+from .loading.heads import save_head as save_head
+from .loading.load import load_model as load_model
+from .loading.save import save_model as save_model
 from .models.cache.attend import attend as attend
 from .models.cache.full import Cache as Cache
 from .models.cache.full import KeyValues as KeyValues
-from .models.check import check_model as check_model
 from .models.params import from_params as from_params
 from .models.params import to_params as to_params
 from .models.prefill import Seen as Seen
@@ -51,18 +58,11 @@ from .models.shrink import keep_tokens as keep_tokens
 from .models.shrink import quantize as quantize
 from .pipeline.answer import Answer as Answer
 from .pipeline.pipeline import Pipeline as Pipeline
-from .train.distill import DistillRecipe as DistillRecipe
-from .train.distill import distill as distill
-from .train.drafter import DrafterRecipe as DrafterRecipe
-from .train.drafter import train_drafter as train_drafter
-from .train.head import HeadRecipe as HeadRecipe
-from .train.head import train_head as train_head
-from .train.refresh import refresh_draft as refresh_draft
-from .tune.search import tune_plan as tune_plan
+from .system.errors import InputError as InputError
+from .system.errors import InputTypeError as InputTypeError
 from .verify import Verifier as Verifier
 from .verify.base import Verdict as Verdict
 from .verify.base import residual as residual
 from .verify.base import without as without
-from .verify.check import check_verifier as check_verifier
 
 __version__: str

@@ -8,9 +8,9 @@ import jax
 import numpy as np
 
 import mcsd_jax as mcsd
-from mcsd_jax.bench.shapes import drafter_design
-from mcsd_jax.checkpoints.drafters import beside
 from mcsd_jax.core.subset import Subset
+from mcsd_jax.lab.bench.shapes import drafter_design
+from mcsd_jax.loading.drafters import beside
 from tests import tiny
 
 FIXTURES = Path(__file__).parent / "fixtures"

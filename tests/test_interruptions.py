@@ -17,9 +17,9 @@ from tests import tiny
 # in the folder. They are forked after the imports, and before JAX has threads.
 KILLED = """
 import itertools, json, os, signal, sys
-import orbax.checkpoint, mcsd_jax.cli, mcsd_jax.train.head, mcsd_jax.train.loop, mcsd_jax.core.lazy
-mcsd_jax.core.lazy.transformers().AutoTokenizer
-mcsd_jax.train.loop.SAVE_EVERY_SECONDS = 0
+import orbax.checkpoint, mcsd_jax.cli, mcsd_jax.lab.train.head, mcsd_jax.lab.train.loop, mcsd_jax.system.lazy
+mcsd_jax.system.lazy.transformers().AutoTokenizer
+mcsd_jax.lab.train.loop.SAVE_EVERY_SECONDS = 0
 folder, *command = sys.argv[1:]
 for line in sys.stdin:
     if not (child := os.fork()):

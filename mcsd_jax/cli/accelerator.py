@@ -18,8 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from mcsd_jax.bench.accelerator import format_trial, try_device
-    from mcsd_jax.files.locks import locked_file
+    from mcsd_jax.lab.bench.accelerator import format_trial, try_device
+    from mcsd_jax.system.locks import locked_file
 
     with locked_file(arguments.out):
         report = try_device(

@@ -5,7 +5,7 @@ import json
 from typing import TYPE_CHECKING, Any
 
 from mcsd_jax.cli import options
-from mcsd_jax.core.errors import InputError
+from mcsd_jax.system.errors import InputError
 from mcsd_jax.text.terminal import printable
 
 if TYPE_CHECKING:
@@ -74,7 +74,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from mcsd_jax.files.locks import locked_file
+    from mcsd_jax.system.locks import locked_file
 
     options.require(arguments, "target_model")
     options.check_decoding(arguments)
@@ -84,9 +84,9 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _on_prompts(arguments: argparse.Namespace) -> tuple[dict[str, Any], str]:
-    from mcsd_jax.bench import plots
-    from mcsd_jax.core.sharding import on_first_process
     from mcsd_jax.decode.plan import parse_plans
+    from mcsd_jax.lab.bench import plots
+    from mcsd_jax.system.hosts import on_first_process
 
     options.require(arguments, "prompts")
     options.note_unused(arguments, ("context", "nodes", "peak_bandwidth"), "without --random-weights")
@@ -112,15 +112,15 @@ def _on_prompts(arguments: argparse.Namespace) -> tuple[dict[str, Any], str]:
 
 
 def _pipeline(arguments: argparse.Namespace, shared: dict[str, Any]) -> "Pipeline":
-    from mcsd_jax.bench.reports import stored_settings
+    from mcsd_jax.lab.bench.reports import stored_settings
 
     return options.pipeline_of(arguments, shared["rows"], stored_settings(arguments.out))
 
 
 def _time(arguments: argparse.Namespace, plans: "list[Plan]", shared: dict[str, Any]) -> tuple[dict[str, Any], str]:
-    from mcsd_jax.bench import llama_cpp, peers, summary
-    from mcsd_jax.bench.turns import time_systems
     from mcsd_jax.decode.plan import Plan
+    from mcsd_jax.lab.bench import llama_cpp, peers, summary
+    from mcsd_jax.lab.bench.turns import time_systems
 
     own, systems = options.settings_of(arguments, *options.plan_names(arguments)), {}
     if own or (arguments.draft_model is not None and not plans):
@@ -143,7 +143,7 @@ def _time(arguments: argparse.Namespace, plans: "list[Plan]", shared: dict[str, 
 
 
 def _sweep(arguments: argparse.Namespace, plans: "list[Plan]", shared: dict[str, Any]) -> tuple[dict[str, Any], str]:
-    from mcsd_jax.bench.sweep import format_sweep, sweep
+    from mcsd_jax.lab.bench.sweep import format_sweep, sweep
 
     options.require(arguments, "compare")
     report = sweep(_pipeline(arguments, shared), plans=plans, work=arguments.work, **shared)
@@ -151,7 +151,7 @@ def _sweep(arguments: argparse.Namespace, plans: "list[Plan]", shared: dict[str,
 
 
 def _acceptance(arguments: argparse.Namespace, _: "list[Plan]", shared: dict[str, Any]) -> tuple[dict[str, Any], str]:
-    from mcsd_jax.bench.acceptance import acceptance, format_acceptance
+    from mcsd_jax.lab.bench.acceptance import acceptance, format_acceptance
 
     options.require(arguments, "draft_model")
     report = acceptance(_pipeline(arguments, shared), work=arguments.work, **shared)
@@ -159,7 +159,7 @@ def _acceptance(arguments: argparse.Namespace, _: "list[Plan]", shared: dict[str
 
 
 def _rules(arguments: argparse.Namespace, plans: "list[Plan]", shared: dict[str, Any]) -> tuple[dict[str, Any], str]:
-    from mcsd_jax.bench.rules import compare_rules, format_rules
+    from mcsd_jax.lab.bench.rules import compare_rules, format_rules
 
     options.require(arguments, "compare")
     report = compare_rules(_pipeline(arguments, shared), plans=plans, **shared)
@@ -170,10 +170,10 @@ _EXPERIMENTS = {"time": _time, "sweep": _sweep, "acceptance": _acceptance, "rule
 
 
 def _step_costs(arguments: argparse.Namespace) -> tuple[dict[str, Any], str]:
-    from mcsd_jax.bench.shapes import random_pair
-    from mcsd_jax.bench.steps import format_step_costs, step_costs
-    from mcsd_jax.core.sharding import on_first_process
-    from mcsd_jax.files.text import write_json
+    from mcsd_jax.lab.bench.shapes import random_pair
+    from mcsd_jax.lab.bench.steps import format_step_costs, step_costs
+    from mcsd_jax.system.files import write_json
+    from mcsd_jax.system.hosts import on_first_process
 
     if arguments.out is not None and arguments.out.exists():
         raise InputError(f"{arguments.out} exists already; write to another file")

@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from mcsd_jax.core.errors import InputError
-from mcsd_jax.files.text import read_text
+from mcsd_jax.system.errors import InputError
+from mcsd_jax.system.files import read_text
 
 VERSION = 1
 

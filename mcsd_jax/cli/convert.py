@@ -3,7 +3,7 @@
 import argparse
 
 from mcsd_jax.cli import options
-from mcsd_jax.core.errors import InputError
+from mcsd_jax.system.errors import InputError
 from mcsd_jax.text.terminal import note
 
 
@@ -23,7 +23,7 @@ def run(arguments: argparse.Namespace) -> None:
     source, folder = getattr(arguments, "source", arguments.target_model), getattr(arguments, "folder", arguments.out)
     if source is None or folder is None:
         raise InputError("give the checkpoint and a folder to save it in: mcsd convert SOURCE FOLDER")
-    from mcsd_jax.checkpoints.save import convert
+    from mcsd_jax.loading.save import convert
 
     model = convert(
         source, folder, mesh=options.mesh_of(arguments), **options.settings_of(arguments, "dtype", "revision", "format")

@@ -17,8 +17,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from mcsd_jax.bench.summary import format_estimate, format_table
-    from mcsd_jax.train.distill import DistillRecipe, distill
+    from mcsd_jax.lab.bench.summary import format_estimate, format_table
+    from mcsd_jax.lab.train.distill import DistillRecipe, distill
 
     options.require(arguments, "target_model", "draft_model")
     recipe = DistillRecipe(

@@ -8,15 +8,15 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from mcsd_jax.cli import options
-from mcsd_jax.core.errors import InputError, PromptTooLongError
+from mcsd_jax.system.errors import InputError, PromptTooLongError
 from mcsd_jax.text.terminal import COLOURS, coloured, note, printable
 
 if TYPE_CHECKING:
     from mcsd_jax.core.prompts import Prompt
-    from mcsd_jax.files.prompts import PromptRow
     from mcsd_jax.pipeline.answer import Answer
     from mcsd_jax.pipeline.job import Job
     from mcsd_jax.pipeline.pipeline import Pipeline
+    from mcsd_jax.text.prompt_files import PromptRow
 
 _ENDINGS = {
     "EOS": "ended by the model",
@@ -68,7 +68,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from mcsd_jax.core.prompts import fill, with_system
-    from mcsd_jax.files.locks import locked_file
+    from mcsd_jax.system.locks import locked_file
 
     prompts = [
         with_system(fill((arguments.template or [None])[0], prompt), arguments.system) for prompt in arguments.prompt
@@ -96,10 +96,10 @@ def run(arguments: argparse.Namespace) -> None:
 def _answer(arguments: argparse.Namespace, prompts: "list[Prompt]", rows: "list[PromptRow]") -> None:
     from tqdm.auto import tqdm
 
-    from mcsd_jax.core.sharding import on_first_process
     from mcsd_jax.decode.plan import Plan
     from mcsd_jax.decode.result import FinishReason
     from mcsd_jax.pipeline import results
+    from mcsd_jax.system.hosts import on_first_process
 
     pipeline = options.pipeline_of(arguments, (), results.stored_settings(arguments.out))
     rows = [row for row in rows if _fits(pipeline, row, arguments)]
@@ -180,7 +180,7 @@ class _Meter:
     """Counts tokens and target calls from the moment that it is made."""
 
     def __init__(self) -> None:
-        from mcsd_jax.core.timing import Stopwatch
+        from mcsd_jax.system.timing import Stopwatch
 
         self.watch, self.seconds, self.tokens, self.rounds = Stopwatch(), 0.0, 0, 0
         self.endings: collections.Counter[str] = collections.Counter()

@@ -9,15 +9,15 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from mcsd_jax.core.errors import InputError
-from mcsd_jax.files.text import read_text
+from mcsd_jax.system.errors import InputError
+from mcsd_jax.system.files import read_text
 from mcsd_jax.text.terminal import note
 
 if TYPE_CHECKING:
     from jax.sharding import Mesh
 
-    from mcsd_jax.files.prompts import PromptRow
     from mcsd_jax.pipeline.pipeline import Pipeline
+    from mcsd_jax.text.prompt_files import PromptRow
 
 _NUMBERS = ("top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 SAMPLING = (*_NUMBERS, "logit_bias", "min_new_tokens")
@@ -217,7 +217,7 @@ def mesh_of(arguments: argparse.Namespace) -> "Mesh | None":
 
 
 def prompts_of(arguments: argparse.Namespace) -> "list[PromptRow]":
-    from mcsd_jax.files.prompts import read_prompts
+    from mcsd_jax.text.prompt_files import read_prompts
 
     files, templates = arguments.prompts or [], arguments.template or [None]
     if len(templates) not in (1, len(files)):

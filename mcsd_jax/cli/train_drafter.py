@@ -24,8 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from mcsd_jax.bench.summary import format_table
-    from mcsd_jax.train.drafter import DrafterRecipe, train_drafter
+    from mcsd_jax.lab.bench.summary import format_table
+    from mcsd_jax.lab.train.drafter import DrafterRecipe, train_drafter
 
     recipe = DrafterRecipe(
         **options.settings_of(arguments, *(field.name for field in dataclasses.fields(DrafterRecipe)))

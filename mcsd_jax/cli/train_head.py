@@ -29,9 +29,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from mcsd_jax.bench.summary import format_table
     from mcsd_jax.core.sampling import Sampling
-    from mcsd_jax.train.head import HeadRecipe, train_head
+    from mcsd_jax.lab.bench.summary import format_table
+    from mcsd_jax.lab.train.head import HeadRecipe, train_head
 
     options.require(arguments, "target_model", "draft_model")
     recipe = HeadRecipe(**options.settings_of(arguments, *(field.name for field in dataclasses.fields(HeadRecipe))))

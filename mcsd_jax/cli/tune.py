@@ -5,7 +5,7 @@ import json
 from typing import TYPE_CHECKING, Any
 
 from mcsd_jax.cli import config, options
-from mcsd_jax.core.errors import InputError
+from mcsd_jax.system.errors import InputError
 from mcsd_jax.text.terminal import note
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from mcsd_jax.files.locks import locked_file
+    from mcsd_jax.system.locks import locked_file
 
     options.require(arguments, "target_model", "draft_model")
     with locked_file(arguments.out):
@@ -37,10 +37,10 @@ def run(arguments: argparse.Namespace) -> None:
 def _tune(arguments: argparse.Namespace) -> None:
     import yaml
 
-    from mcsd_jax.core.sharding import on_first_process
-    from mcsd_jax.files.text import write_text
+    from mcsd_jax.lab.tune.search import tune_plan
     from mcsd_jax.planning.measure import measurement
-    from mcsd_jax.tune.search import tune_plan
+    from mcsd_jax.system.files import write_text
+    from mcsd_jax.system.hosts import on_first_process
 
     if arguments.out is not None and arguments.out.exists():
         raise InputError(f"{arguments.out} exists already; write to another file")
@@ -66,8 +66,8 @@ def _tune(arguments: argparse.Namespace) -> None:
 
 def _table(trials: list[dict[str, Any]], picked: "Plan") -> str:
     """What all the trees share is said once, which keeps the rows narrow."""
-    from mcsd_jax.bench.summary import format_ratio, format_table
     from mcsd_jax.decode.plan import Plan
+    from mcsd_jax.lab.bench.summary import format_ratio, format_table
 
     names = [str(Plan.from_dict(each["plan"])).split(", ") for each in trials]
     trees = [name for name, each in zip(names, trials, strict=True) if each["plan"]["tree"]]

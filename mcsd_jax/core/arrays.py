@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mcsd_jax.core.errors import InputError, InputTypeError
+from mcsd_jax.system.errors import InputError, InputTypeError
 
 AnyArray = Any  # a NumPy array, a JAX array or a tracer
 

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from mcsd_jax.core.arrays import AnyArray, as_array, is_concrete
-from mcsd_jax.core.errors import InputError, InputTypeError
+from mcsd_jax.system.errors import InputError, InputTypeError
 
 PyTree = TypeVar("PyTree")
 

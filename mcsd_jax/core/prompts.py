@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from mcsd_jax.core.errors import InputError
+from mcsd_jax.system.errors import InputError
 
 Message = Mapping[str, Any]
 Prompt = str | Sequence[Message] | Sequence[int]

@@ -17,8 +17,10 @@ Bounds = tuple[tuple[int, int], ...]
 
 
 def tree_bounds(tree: Tree) -> Bounds:
-    broods = collections.Counter(tree.parents[1:])
-    levels = [[count for node, count in broods.items() if tree.depths[node] == level] for level in range(tree.depth)]
+    child_counts = collections.Counter(tree.parents[1:])
+    levels = [
+        [count for node, count in child_counts.items() if tree.depths[node] == level] for level in range(tree.depth)
+    ]
     return tuple((len(counts), max(counts)) for counts in levels)
 
 

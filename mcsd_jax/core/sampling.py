@@ -11,10 +11,10 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from mcsd_jax.core.arrays import AnyArray, as_array, is_concrete, per_row
-from mcsd_jax.core.errors import InputError
 from mcsd_jax.core.processors import Bias, Prefix, Processor, Processors, map_rows
 from mcsd_jax.core.subset import Subset, over_all_tokens
 from mcsd_jax.kernels.threshold import ALL_BITS, ordered, threshold
+from mcsd_jax.system.errors import InputError
 
 _ROUGH_BITS = 16  # a float's sign, its exponent and 7 bits more
 

@@ -2,18 +2,16 @@
 
 import contextlib
 import dataclasses
-import json
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from mcsd_jax.core.arrays import standard_promotion, whole_number
-from mcsd_jax.core.errors import InputError, InputTypeError, one_line
+from mcsd_jax.system.errors import InputError, InputTypeError
 
 Axes = Mapping[str, str | Sequence[str] | None]
 PyTree = TypeVar("PyTree")
@@ -209,44 +207,3 @@ def _all_auto(mesh: Mesh) -> Mesh:
 
 def _names(axes: str | Sequence[str] | None) -> tuple[str, ...]:
     return (axes,) if isinstance(axes, str) else tuple(axes or ())
-
-
-def to_host(arrays: PyTree) -> PyTree:
-    """Whole NumPy arrays on every process."""
-
-    def fetch(array: jax.Array) -> Any:
-        if not isinstance(array, jax.Array) or array.is_fully_addressable or array.is_fully_replicated:
-            return np.asarray(array)
-        return multihost_utils.process_allgather(array, tiled=True)
-
-    return jax.tree.map(fetch, arrays)
-
-
-def on_first_process(action: Callable[..., None], *arguments: Any) -> None:
-    """Change a shared file once, while the other processes wait. If that fails, all of them raise."""
-    multihost_utils.sync_global_devices(f"before {action.__name__}")
-    failure = "it was interrupted"
-    try:
-        if jax.process_index() == 0:
-            action(*arguments)
-        failure = ""
-    except Exception as error:
-        failure = one_line(error)
-        raise
-    finally:
-        failure = agreed_json(failure)
-    if failure:
-        raise InputError(f"on the first host: {failure}")
-
-
-def agreed(value: int) -> int:
-    """The first process's `value`, for what each process would decide differently."""
-    return int(multihost_utils.broadcast_one_to_all(np.int32(value))) if jax.process_count() > 1 else value
-
-
-def agreed_json(value: Any) -> Any:
-    """`agreed` for anything that JSON can hold."""
-    text = np.frombuffer(json.dumps(value).encode(), np.uint8)
-    if jax.process_count() > 1:
-        text = np.asarray(multihost_utils.broadcast_one_to_all(np.resize(text, agreed(len(text)))), np.uint8)
-    return json.loads(text.tobytes())

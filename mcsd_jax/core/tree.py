@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 
-from mcsd_jax.core.errors import InputError, InputTypeError
+from mcsd_jax.system.errors import InputError, InputTypeError
 
 MAX_NODES = 1024
 MAX_DEPTH = 64

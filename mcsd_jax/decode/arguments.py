@@ -15,7 +15,6 @@ from mcsd_jax.core.arrays import (
     standard_promotion,
     whole_number,
 )
-from mcsd_jax.core.errors import InputError, InputTypeError
 from mcsd_jax.core.sampling import Sampling
 from mcsd_jax.core.tree import DynamicTree, Tree, parse_tree
 from mcsd_jax.decode.decoder import Decoder
@@ -23,18 +22,19 @@ from mcsd_jax.decode.ending import PADDING
 from mcsd_jax.decode.plan import OWN, Plan, shapes_itself
 from mcsd_jax.decode.state import Rows
 from mcsd_jax.draft.base import Drafter
-from mcsd_jax.draft.dynamic import DynamicShape
-from mcsd_jax.draft.expander import Expander
-from mcsd_jax.draft.fixed import FixedShape
 from mcsd_jax.draft.growing import TreeDrafter
 from mcsd_jax.draft.head import Head
 from mcsd_jax.draft.lookup import LookupDrafter
-from mcsd_jax.draft.network import Network
 from mcsd_jax.draft.plain import NoDrafter
-from mcsd_jax.draft.shape import Shape
-from mcsd_jax.draft.token_model import TokenModel
+from mcsd_jax.draft.shapes.base import Shape
+from mcsd_jax.draft.shapes.dynamic import DynamicShape
+from mcsd_jax.draft.shapes.fixed import FixedShape
+from mcsd_jax.draft.sources.base import Expander
+from mcsd_jax.draft.sources.network import Network
+from mcsd_jax.draft.sources.token_model import TokenModel
 from mcsd_jax.models.protocol import Model, placement_of, require_model
 from mcsd_jax.models.shrink import keep_tokens, quantize
+from mcsd_jax.system.errors import InputError, InputTypeError
 from mcsd_jax.verify import find_verifier
 
 DEFAULT_STOP_THRESHOLD = 0.7  # as in the code of SpecDec++

@@ -13,7 +13,6 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from mcsd_jax.core.categorical import draw
-from mcsd_jax.core.errors import InputError
 from mcsd_jax.core.keys import Purpose, row_keys, uniforms
 from mcsd_jax.core.processors import Prefix, map_rows
 from mcsd_jax.core.proposal import Kind, Proposal
@@ -23,15 +22,16 @@ from mcsd_jax.decode.result import Origin, Result, Stats, TopLogprobs, Trace
 from mcsd_jax.decode.score import Scores, score_live_nodes, score_paths, score_tree
 from mcsd_jax.decode.state import Rows, State
 from mcsd_jax.draft.base import Drafter
-from mcsd_jax.draft.context import Context, Request, Tokens, roll
+from mcsd_jax.draft.context import Context, DrawRequest, Tokens, sample_children
 from mcsd_jax.models.cache import groups
 from mcsd_jax.models.cache.stages import loop_in_stages
 from mcsd_jax.models.prefill import Seen, prefill
 from mcsd_jax.models.protocol import Model, placement_of
+from mcsd_jax.system.errors import InputError
 from mcsd_jax.verify import Verifier
 
 _STATIC = {"static": True}
-_REAL_DICE = jax.tree_util.Partial(roll)
+_RANDOM_SAMPLER = jax.tree_util.Partial(sample_children)
 
 
 class Examined(NamedTuple):
@@ -65,7 +65,7 @@ class Decoder:
         separate_leaves: if set, the paths to these nodes are scored as separate sequences, without tree attention.
         top_logprobs: how many of the likeliest tokens to report at each step.
         tail_rows: as in `Plan`. The drivers that keep slots follow it.
-        dice: settles a drafter's draws, from the rows' keys and rounds.
+        sampler: settles a drafter's draws, from the rows' keys and rounds.
     """
 
     target: Model
@@ -78,7 +78,7 @@ class Decoder:
     top_logprobs: int = dataclasses.field(metadata=_STATIC)
     tail_rows: int | None = dataclasses.field(default=None, metadata=_STATIC)
     stop_sequences: Int[Array, "stops longest"] | None = None
-    dice: Callable[[Array, Array, Request], Tokens] = _REAL_DICE
+    sampler: Callable[[Array, Array, DrawRequest], Tokens] = _RANDOM_SAMPLER
 
     def start(self, rows: Rows, samples: int = 1) -> State:
         """Prefill all but the last token of each prompt, so that every new token comes from a round.
@@ -100,7 +100,7 @@ class Decoder:
         return map_rows(lambda array: placement.constrain(array, "batch"), rows)
 
     def unread(self, rows: Rows) -> State:
-        """The state before the first round, which lacks only the `Reading` of the prompts."""
+        """The state before the first round, which lacks only the `Caches` of the prompts."""
         batch, width = rows.prompts.shape
         finish_reason = reason_at_start(rows, self.target, self.max_new_tokens)
         rows = dataclasses.replace(rows, lengths=rows.lengths.clip(0, width))
@@ -123,10 +123,6 @@ class Decoder:
             draft=None,
         )
 
-    def round(self, state: State) -> State:
-        """Give every active row at least one more token, with one target call."""
-        return self.advance(state, self.examine(state))
-
     def propose(self, state: State) -> tuple[Proposal, Any]:
         """The drafter's trees, and its work."""
         rows = state.rows
@@ -138,7 +134,7 @@ class Decoder:
             sampling=rows.draft_sampling,
             stop_threshold=rows.stop_threshold,
             drawing=self.verifier.drawing,
-            dice=functools.partial(self.dice, rows.keys, state.stats.rounds),
+            sampler=functools.partial(self.sampler, rows.keys, state.stats.rounds),
         )
         proposal, work = self.drafter.propose(state.draft, context)
         nodes, what = (len(rows.prompts), self.drafter.size), "a proposal, for each row and each of the drafter's nodes"

@@ -8,7 +8,6 @@ from typing import Any
 import jax
 
 from mcsd_jax.core.arrays import whole_number
-from mcsd_jax.core.errors import InputError
 from mcsd_jax.core.sampling import Sampling
 from mcsd_jax.core.tree import TreeLike, parse_tree
 from mcsd_jax.decode.arguments import DEFAULT_STOP_THRESHOLD, cheaper, check_plan, make_decoder, make_rows
@@ -21,6 +20,7 @@ from mcsd_jax.decode.state import Rows
 from mcsd_jax.draft.base import Drafter
 from mcsd_jax.draft.head import Head
 from mcsd_jax.models.protocol import Model, placement_of
+from mcsd_jax.system.errors import InputError
 from mcsd_jax.verify import Verifier
 
 _MOST_SAMPLES = 2**20

@@ -9,9 +9,9 @@ import numpy as np
 from jaxtyping import Array, Bool, Int
 
 from mcsd_jax.core.arrays import as_array, is_concrete
-from mcsd_jax.core.errors import InputError
 from mcsd_jax.core.sharding import Placement
 from mcsd_jax.models.protocol import Model, placement_of
+from mcsd_jax.system.errors import InputError
 
 
 def without_padding(model: Model, tokens: Any, lengths: Any, attention_mask: Any) -> tuple[Any, Any]:

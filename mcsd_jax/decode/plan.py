@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from mcsd_jax.core.arrays import as_array, whole_number
-from mcsd_jax.core.errors import InputError, InputTypeError
 from mcsd_jax.core.tree import parse_tree
 from mcsd_jax.draft.base import Drafter
 from mcsd_jax.draft.growing import TreeDrafter
+from mcsd_jax.system.errors import InputError, InputTypeError
 from mcsd_jax.verify import VERIFIERS, Verifier, find_verifier
 
 VERSION = 1

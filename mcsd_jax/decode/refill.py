@@ -13,7 +13,7 @@ from mcsd_jax.decode.result import Result
 from mcsd_jax.decode.state import Rows, State
 from mcsd_jax.kernels import platforms
 from mcsd_jax.models.cache import groups
-from mcsd_jax.models.prefill import Reading, prefill, prefill_capacity
+from mcsd_jax.models.prefill import Caches, prefill, prefill_capacity
 from mcsd_jax.models.protocol import placement_of
 
 
@@ -29,7 +29,7 @@ class _Queue(NamedTuple):
     state: State
     owners: Int[Array, "slots"]
     admitted: Int[Array, ""]
-    ahead: Reading
+    ahead: Caches
     results: Result
 
 
@@ -45,7 +45,7 @@ def decode_in_slots(decoder: Decoder, rows: Rows, samples: int, count: int) -> R
     capacity = prefill_capacity(decoder.target, lanes, width, decoder.capacity(width, decoder.max_new_tokens))
     state, free = slots.empty(first, rows, count, capacity), len(rows.prompts)
 
-    def read_ahead(prompt: Array) -> Reading:
+    def read_ahead(prompt: Array) -> Caches:
         numbers = prompt + jnp.arange(lanes)
         given = prompts[numbers.clip(max=len(prompts) - 1)], counts.at[numbers].get(mode="fill", fill_value=0)
         return prefill(decoder.target, *placement.constrain(given, "batch"), capacity, first.drafter)
@@ -79,7 +79,7 @@ def decode_in_slots(decoder: Decoder, rows: Rows, samples: int, count: int) -> R
         state=state,
         owners=jnp.full(len(state.active), free, jnp.int32),
         admitted=jnp.int32(0),
-        ahead=Reading.blank(decoder.target, first.drafter, lanes, capacity),
+        ahead=Caches.blank(decoder.target, first.drafter, lanes, capacity),
         results=first.result(unread, batch),
     )
     queue = jax.lax.while_loop(lambda queue: queue.admitted < batch, refill_and_run, queue)

@@ -11,9 +11,9 @@ from jaxtyping import Array, Int
 from mcsd_jax.decode.decoder import Decoder
 from mcsd_jax.decode.state import Rows, State
 from mcsd_jax.draft.plain import NoDrafter, Resting
-from mcsd_jax.draft.token_model import TokenModel
+from mcsd_jax.draft.sources.token_model import TokenModel
 from mcsd_jax.models.cache import groups
-from mcsd_jax.models.prefill import Reading, prefill
+from mcsd_jax.models.prefill import Caches, prefill
 from mcsd_jax.models.protocol import placement_of
 
 
@@ -22,11 +22,11 @@ def empty(decoder: Decoder, like: Rows, slots: int, capacity: int) -> State:
     rows = groups.take(like, jnp.zeros(slots, jnp.int32))
     rows = decoder.placed(dataclasses.replace(rows, budgets=0 * rows.budgets))
     state = placement_of(decoder.target).constrain(dataclasses.replace(decoder.unread(rows), rows=None), "batch")  # type: ignore[arg-type]
-    reading = Reading.blank(decoder.target, decoder.drafter, len(rows.prompts), capacity)
+    reading = Caches.blank(decoder.target, decoder.drafter, len(rows.prompts), capacity)
     return dataclasses.replace(state, rows=rows).having(reading)
 
 
-def admit(decoder: Decoder, state: State, slot: Int[Array, ""], row: Rows, reading: Reading, capacity: int) -> State:
+def admit(decoder: Decoder, state: State, slot: Int[Array, ""], row: Rows, reading: Caches, capacity: int) -> State:
     """With one request in `slot`, of whose earlier row nothing is left."""
     reading = reading.resized(decoder.target, decoder.drafter, capacity)
     return groups.with_rows(state, slot, decoder.unread(row).having(reading))
@@ -34,15 +34,15 @@ def admit(decoder: Decoder, state: State, slot: Int[Array, ""], row: Rows, readi
 
 def before_the_tail(decoder: Decoder) -> Decoder:
     """Plain decoding. A draft model can catch up from the text alone; any other drafter has to follow along."""
-    reader = decoder.drafter.reader
-    drafter = NoDrafter() if isinstance(reader, TokenModel) else Resting(reader)
+    state_owner = decoder.drafter.state_owner
+    drafter = NoDrafter() if isinstance(state_owner, TokenModel) else Resting(state_owner)
     return dataclasses.replace(decoder, drafter=drafter, separate_leaves=None, tail_rows=None)
 
 
 def tail(decoder: Decoder, state: State, slots: Int[Array, "tail"], capacity: int) -> State:
     """Some slots of a state of `before_the_tail`, as a smaller state of `decoder`'s own."""
-    state, reader = groups.take(state, slots), decoder.drafter.reader
-    if isinstance(reader, TokenModel):
-        counts = jnp.where(state.active, state.lengths - 2, 0).clip(0, reader.context_length)
-        state = dataclasses.replace(state, draft=prefill(reader.model, state.tokens, counts, capacity).cache)
-    return state.having(state.reading.resized(decoder.target, reader, capacity))
+    state, state_owner = groups.take(state, slots), decoder.drafter.state_owner
+    if isinstance(state_owner, TokenModel):
+        counts = jnp.where(state.active, state.lengths - 2, 0).clip(0, state_owner.context_length)
+        state = dataclasses.replace(state, draft=prefill(state_owner.model, state.tokens, counts, capacity).cache)
+    return state.having(state.reading.resized(decoder.target, state_owner, capacity))

@@ -11,7 +11,7 @@ from mcsd_jax.core.keys import row_keys
 from mcsd_jax.core.processors import Prefix, map_rows
 from mcsd_jax.core.sampling import Sampling
 from mcsd_jax.decode.result import RUNNING, Stats, TopLogprobs, Trace
-from mcsd_jax.models.prefill import Reading
+from mcsd_jax.models.prefill import Caches
 
 
 @jax.tree_util.register_dataclass
@@ -88,10 +88,10 @@ class State:
         return self.lengths - self.rows.lengths
 
     @property
-    def reading(self) -> Reading:
-        return Reading(self.cache, self.draft)
+    def reading(self) -> Caches:
+        return Caches(self.cache, self.draft)
 
-    def having(self, reading: Reading) -> "State":
+    def having(self, reading: Caches) -> "State":
         return dataclasses.replace(self, **reading._asdict())
 
     def to_read(self, samples: int = 1) -> tuple[Int[Array, "prompts width"], Int[Array, "prompts"]]:

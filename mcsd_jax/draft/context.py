@@ -17,11 +17,11 @@ from mcsd_jax.core.sampling import Sampling, fit_vocabulary, policy_logits
 from mcsd_jax.core.subset import Subset, columns_of
 from mcsd_jax.models.protocol import Model
 
-Prefixes = Callable[[], Prefix]  # the text at each node, made only if something reads it
+NodeTexts = Callable[[], Prefix]  # the text at each node, made only if something reads it
 Tokens = tuple[Int[Array, "batch nodes children"], Bool[Array, "batch nodes children"]]  # and whether each exists
 
 
-class Request(NamedTuple):
+class DrawRequest(NamedTuple):
     """One call of `Context.draw`. Its random numbers are those from `first` on, and `q` is over any `subset`."""
 
     q: Float[Array, "batch nodes vocab"]
@@ -30,7 +30,7 @@ class Request(NamedTuple):
     replace: bool
     step: Int[Array, ""] | int
     first: Int[Array, ""] | int
-    prefixes: Prefixes
+    prefixes: NodeTexts
     subset: Subset | None
 
 
@@ -53,7 +53,7 @@ class Context:
         sampling: the draft's own settings.
         stop_threshold: the risk of a rejection at which an adaptive drafter stops.
         drawing: how the verifier needs siblings to be drawn.
-        dice: settles the draws. A check or a replay puts its own in their place.
+        sampler: settles the draws. A check or a replay puts its own in their place.
     """
 
     target: Model
@@ -63,7 +63,7 @@ class Context:
     sampling: Sampling
     stop_threshold: Float[Array, "batch"]
     drawing: Drawing
-    dice: Callable[[Request], Tokens]
+    sampler: Callable[[DrawRequest], Tokens]
 
     @property
     def root(self) -> Int[Array, "batch 1"]:
@@ -72,7 +72,7 @@ class Context:
     def distribution(
         self,
         logits: Float[Array, "batch nodes draft_vocab"],
-        prefixes: Prefixes | None = None,
+        prefixes: NodeTexts | None = None,
         subset: Subset | None = None,
     ) -> Float[Array, "batch nodes vocab"]:
         """A `q` for each node, under the draft's settings. Without `prefixes`, penalties see only `text`."""
@@ -85,9 +85,9 @@ class Context:
         step: Int[Array, ""] | int,
         children: int = 1,
         *,
-        broods: Int[Array, "nodes"] | None = None,
+        child_counts: Int[Array, "nodes"] | None = None,
         wanted: Bool[Array, "batch nodes"] | None = None,
-        prefixes: Prefixes | None = None,
+        prefixes: NodeTexts | None = None,
         per_step: int = 2**15,
         subset: Subset | None = None,
     ) -> Drawn:
@@ -95,28 +95,28 @@ class Context:
 
         Args:
             step: counts a round's calls from 0. Two calls with one number would share their luck, and bias the output.
-            broods: how many of each node's children will be proposed, if not all.
+            child_counts: how many of each node's children will be proposed, if not all.
             wanted: the nodes that are to get children, if not all.
             per_step: the most tokens that any call draws for a row.
             subset: the tokens that `q` is over, if not all.
         """
-        last = jnp.full(q.shape[1], children - 1) if broods is None else broods - 1
+        last = jnp.full(q.shape[1], children - 1) if child_counts is None else child_counts - 1
         leading = (jnp.arange(children) < last[:, None]) & (self.drawing is Drawing.PICKS_THEN_ONE)
         picks = self.sampling.greedy[:, None, None] | leading[None]
         wanted = (q.sum(-1) > 0) & (True if wanted is None else wanted)
         replace, prefixes = self.drawing is Drawing.WITH_REPLACEMENT, prefixes or self._text_at(q)
-        tokens, found = self.dice(Request(q, picks, wanted, replace, step, step * per_step, prefixes, subset))
+        tokens, found = self.sampler(DrawRequest(q, picks, wanted, replace, step, step * per_step, prefixes, subset))
         if self.drawing is Drawing.PICKS_THEN_ONE:
             q = jax.vmap(jax.vmap(without_picks))(q, columns_of(tokens, subset), picks & found)
         kinds = jnp.where(found & wanted[..., None], jnp.where(picks, Kind.FIXED, Kind.SAMPLED), Kind.VOID)
         return Drawn(tokens, kinds.astype(jnp.int32), q)
 
-    def _text_at(self, nodes: Array) -> Prefixes:
+    def _text_at(self, nodes: Array) -> NodeTexts:
         return lambda: jax.tree.map(lambda array: jnp.repeat(array[:, None], nodes.shape[1], axis=1), self.text)
 
 
-def roll(keys: Key[Array, "batch"], rounds: Int[Array, "batch"], request: Request) -> Tokens:
-    """The real dice."""
+def sample_children(keys: Key[Array, "batch"], rounds: Int[Array, "batch"], request: DrawRequest) -> Tokens:
+    """The real sampler."""
     _, nodes, children = request.picks.shape
 
     def at_row(q: Array, picks: Array, key: Array, round_: Array) -> Tokens:
@@ -130,7 +130,7 @@ def roll(keys: Key[Array, "batch"], rounds: Int[Array, "batch"], request: Reques
 def draft_distribution(
     logits: Float[Array, "batch nodes draft_vocab"],
     sampling: Sampling,
-    prefixes: Prefixes,
+    prefixes: NodeTexts,
     vocab_size: int,
     subset: Subset | None = None,
 ) -> Float[Array, "batch nodes vocab"]:

@@ -15,8 +15,8 @@ from mcsd_jax.core.sampling import Prefix, node_prefixes
 from mcsd_jax.core.subset import columns_of, widened
 from mcsd_jax.draft.base import Drafter
 from mcsd_jax.draft.context import Context
-from mcsd_jax.draft.expander import Expander, Frontier
-from mcsd_jax.draft.shape import PREVIOUS, ROOT, Level, Nodes, Shape
+from mcsd_jax.draft.shapes.base import PREVIOUS, ROOT, Level, Nodes, Shape
+from mcsd_jax.draft.sources.base import Expander, Frontier
 from mcsd_jax.models.prefill import Observer, Seen
 from mcsd_jax.models.protocol import Model
 
@@ -66,7 +66,7 @@ class TreeDrafter(Drafter):
         return self.expander.layers
 
     @property
-    def reader(self) -> Observer:
+    def state_owner(self) -> Observer:
         return self.expander
 
     @property
@@ -165,7 +165,7 @@ class TreeDrafter(Drafter):
             q,
             number,
             self.shape.children,
-            broods=self.shape.broods(number),
+            child_counts=self.shape.child_counts(number),
             wanted=growth.growing[:, None] & fed.live & (fed.positions < self._context_length),
             prefixes=prefixes,
             per_step=width * self.shape.children,

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Key
 
 from mcsd_jax.core.arrays import standard_promotion
-from mcsd_jax.core.errors import InputError
 from mcsd_jax.models.protocol import Model
 from mcsd_jax.models.scoring import hidden_width
+from mcsd_jax.system.errors import InputError
 
 SAMPLED, GREEDY = 0, 1  # the two read-outs
 _CONFIDENCE_FEATURES, _JOINT_WIDTH = 3, 64

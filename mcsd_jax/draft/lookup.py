@@ -44,8 +44,8 @@ class LookupDrafter(Drafter):
         return self.other.layers
 
     @property
-    def reader(self) -> Observer:
-        return self.other.reader
+    def state_owner(self) -> Observer:
+        return self.other.state_owner
 
     @property
     def model_calls(self) -> tuple[tuple[Model, int], ...]:

@@ -35,7 +35,7 @@ class Resting(NoDrafter):
     follower: Observer
 
     @property
-    def reader(self) -> Observer:
+    def state_owner(self) -> Observer:
         return self.follower
 
     @property

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from mcsd_jax.draft.plain import NoDrafter
-from mcsd_jax.engine.prefixes import Hit, PrefixCache, shared_length
+from mcsd_jax.engine.prefix_cache import Hit, PrefixCache, shared_length
 from mcsd_jax.engine.programs import Reader
-from mcsd_jax.models.prefill import Reading
+from mcsd_jax.models.prefill import Caches
 
 _LOOK_AHEAD = 64  # prompts that are searched for a shared beginning
 
@@ -19,7 +19,7 @@ class Ready(NamedTuple):
     """A request whose prompt is read. `cached` of its tokens did not have to be."""
 
     request: int
-    reading: Reading
+    reading: Caches
     cached: int
 
 
@@ -53,8 +53,8 @@ class Admission:
             self._read_next()
         return self._ready.popleft()
 
-    def keep(self, text: np.ndarray, reading: Reading) -> None:
-        if isinstance(self._reader.models.reader, NoDrafter):  # a draft model may have joined for the tail
+    def keep(self, text: np.ndarray, reading: Caches) -> None:
+        if isinstance(self._reader.models.state_owner, NoDrafter):  # a draft model may have joined for the tail
             reading = reading._replace(draft=None)
         self._prefixes.keep(self._weights, text, reading, slots=self._slots, rewinds=self._reader.rewinds)
 
@@ -87,7 +87,7 @@ class Admission:
             return hit
         return Hit(self._read([text[:fork]], [hit])[0], fork - 1)
 
-    def _read(self, texts: Sequence[np.ndarray], hits: Sequence[Hit]) -> list[Reading]:
+    def _read(self, texts: Sequence[np.ndarray], hits: Sequence[Hit]) -> list[Caches]:
         readings = self._reader.read([self._reader.resumed(*hit) for hit in hits], texts)
         for text, reading in zip(texts, readings, strict=True):
             self.keep(text, reading)

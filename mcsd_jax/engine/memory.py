@@ -1,21 +1,20 @@
 """How many rows fit, so that a batch which cannot is refused before it exhausts memory."""
 
-import functools
 import math
 from typing import Any
 
 import jax
 
 from mcsd_jax.core.arrays import whole_number
-from mcsd_jax.core.errors import InputError
-from mcsd_jax.core.sharding import agreed
 from mcsd_jax.decode.decoder import Decoder
 from mcsd_jax.draft.base import Drafter
 from mcsd_jax.engine.batches import bucket
 from mcsd_jax.kernels import hardware
 from mcsd_jax.models.cache.groups import groups
 from mcsd_jax.models.prefill import Observer
-from mcsd_jax.models.protocol import Model, cache_of, devices_of, placement_of, platform_of
+from mcsd_jax.models.protocol import Model, devices_of, placement_of, platform_of
+from mcsd_jax.system.errors import InputError
+from mcsd_jax.system.hosts import agreed
 
 MAX_BATCH = 4096
 _ARRAYS_PER_NODE = 3  # over the vocabulary: logits, `p` and `q`
@@ -67,7 +66,7 @@ def _needed(target: Model, draft: Model | Drafter | None, batch: int, nodes: int
 
 
 def _cache_bytes(owner: Any, batch: int, slots: int) -> float:
-    empty = owner.init if isinstance(owner, Observer) else functools.partial(cache_of, owner)
+    empty = owner.init if isinstance(owner, Observer) else owner.init_cache
     placement = placement_of(owner)
     with placement.auto_context():
         row = sum(group.bytes_per_row(slots) for group in groups(jax.eval_shape(lambda: empty(1, 1))))

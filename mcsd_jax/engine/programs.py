@@ -13,7 +13,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
-from mcsd_jax.core.sharding import to_host
 from mcsd_jax.decode import slots
 from mcsd_jax.decode.decoder import Decoder
 from mcsd_jax.decode.result import FinishReason, Result
@@ -21,8 +20,9 @@ from mcsd_jax.decode.state import Rows, State
 from mcsd_jax.kernels.kept import Kept, Signature
 from mcsd_jax.kernels.platforms import aligned
 from mcsd_jax.models.cache import groups
-from mcsd_jax.models.prefill import Observer, Reading, read_on
+from mcsd_jax.models.prefill import Caches, Observer, read_on
 from mcsd_jax.models.protocol import Model, placement_of, platform_of
+from mcsd_jax.system.hosts import to_host
 
 PyTree = TypeVar("PyTree")
 
@@ -31,7 +31,7 @@ _NO_LIMIT = np.iinfo(np.int32).max
 
 class _Models(NamedTuple):
     target: Model
-    reader: Observer
+    state_owner: Observer
 
 
 class _Caller:
@@ -63,22 +63,22 @@ class Reader:
     """Reads up to `lanes` prompts side by side, each from where an earlier reading leaves off."""
 
     def __init__(self, decoder: Decoder, lanes: int, width: int, capacity: int) -> None:
-        self.models, self.lanes, self._width = _Models(decoder.target, decoder.drafter.reader), lanes, width
+        self.models, self.lanes, self._width = _Models(decoder.target, decoder.drafter.state_owner), lanes, width
         ways = placement_of(decoder.target).data_ways
         self.chunk = min(platform_of(decoder.target).prefill_chunk(lanes if lanes % ways else lanes // ways), width)
         self._call, self._capacity = _Caller(self.models), aligned(max(capacity, width + self.chunk))
         self._spare = [blank := self._call(_blank, capacity=self._capacity)]
         self._at_home = self._call.home_of(blank)
-        draft_rewinds = self.models.reader.rewinds or not jax.tree.leaves(blank.draft)
+        draft_rewinds = self.models.state_owner.rewinds or not jax.tree.leaves(blank.draft)
         self.rewinds = draft_rewinds and all(group.rewinds for group in groups.groups(blank))
 
-    def resumed(self, earlier: Reading | None, kept: int) -> Reading:
+    def resumed(self, earlier: Caches | None, kept: int) -> Caches:
         """A copy of the first `kept` tokens of an earlier reading, or a blank one."""
         if earlier is not None:
             return self._at_home(self._call(_resumed, earlier, np.int32(kept), capacity=self._capacity))
         return self._at_home(self._spare.pop() if self._spare else self._call(_blank, capacity=self._capacity))
 
-    def read(self, starts: Sequence[Reading], texts: Sequence[np.ndarray]) -> list[Reading]:
+    def read(self, starts: Sequence[Caches], texts: Sequence[np.ndarray]) -> list[Caches]:
         """All but the last token of each text. It uses up the `starts`."""
         readings = self._call(_read, *self._arguments(starts, texts), chunk=self.chunk)
         return [self._at_home(reading) for reading in readings[: len(texts)]]
@@ -86,7 +86,7 @@ class Reader:
     def working_bytes(self) -> int:
         return self._call.working_bytes(_read, *self._arguments([], []), chunk=self.chunk)
 
-    def _arguments(self, starts: Sequence[Reading], texts: Sequence[np.ndarray]) -> tuple[Any, ...]:
+    def _arguments(self, starts: Sequence[Caches], texts: Sequence[np.ndarray]) -> tuple[Any, ...]:
         tokens, counts = np.full((self.lanes, self._width), -1, np.int32), np.zeros(self.lanes, np.int32)
         for lane, text in enumerate(texts):
             tokens[lane, : len(text)], counts[lane] = text, len(text) - 1
@@ -118,7 +118,7 @@ class Slots:
         """These slots, for `decoder` to go on with."""
         return Slots(decoder, self._capacity, _tail, self._state, np.array(chosen, np.int32))
 
-    def admit(self, slot: int, row: Rows, reading: Reading) -> None:
+    def admit(self, slot: int, row: Rows, reading: Caches) -> None:
         state = self._call(_admit, self._state, np.int32(slot), row, reading, capacity=self._capacity)
         self._state = self._at_home(state)
 
@@ -137,7 +137,7 @@ class Slots:
         """One row's, with no batch axis."""
         return to_host(self._call(_answer, self._state, np.int32(slot)))
 
-    def reading(self, slot: int) -> Reading:
+    def reading(self, slot: int) -> Caches:
         return self._call(_reading, self._state.reading, np.int32(slot))
 
     def working_bytes(self, *, one_round: bool) -> int:
@@ -163,17 +163,17 @@ def _program(*static: str, donates: bool = False, doing: str = "") -> Callable[[
 
 
 @_program("capacity")
-def _blank(models: _Models, *, capacity: int) -> Reading:
-    return Reading.blank(*models, 1, capacity)
+def _blank(models: _Models, *, capacity: int) -> Caches:
+    return Caches.blank(*models, 1, capacity)
 
 
 @_program("capacity")
-def _resumed(models: _Models, earlier: Reading, kept: Int[Array, ""], *, capacity: int) -> Reading:
+def _resumed(models: _Models, earlier: Caches, kept: Int[Array, ""], *, capacity: int) -> Caches:
     return groups.map_groups(lambda group: group.rewound(kept), earlier.resized(*models, capacity))
 
 
 @_program("chunk", donates=True, doing="the prefill")
-def _read(models: _Models, starts: list[Reading], tokens: Array, counts: Array, *, chunk: int) -> list[Reading]:
+def _read(models: _Models, starts: list[Caches], tokens: Array, counts: Array, *, chunk: int) -> list[Caches]:
     lanes, known = len(starts), starts[0]
     if lanes > 1:
         known = groups.repeated(known, lanes)
@@ -192,7 +192,7 @@ def _empty(decoder: Decoder, like: Rows, *, count: int, capacity: int) -> State:
 @_program("capacity")
 def _unread(decoder: Decoder, rows: Rows, *, capacity: int) -> State:
     state = decoder.unread(decoder.placed(rows))
-    blank = Reading.blank(decoder.target, decoder.drafter, len(state.lengths), capacity)
+    blank = Caches.blank(decoder.target, decoder.drafter, len(state.lengths), capacity)
     return state.having(
         groups.with_lengths(blank, (state.lengths - 2).clip(0))._replace(
             cache=groups.with_lengths(blank.cache, state.lengths - 1)
@@ -206,7 +206,7 @@ def _tail(decoder: Decoder, state: State, chosen: Array, *, capacity: int) -> St
 
 
 @_program("capacity", donates=True)
-def _admit(decoder: Decoder, state: State, slot: Array, row: Rows, reading: Reading, *, capacity: int) -> State:
+def _admit(decoder: Decoder, state: State, slot: Array, row: Rows, reading: Caches, *, capacity: int) -> State:
     return slots.admit(decoder, state, slot, row, reading, capacity)
 
 
@@ -235,7 +235,7 @@ def _answer(decoder: Decoder, state: State, slot: Array) -> Result:
 
 
 @_program()
-def _reading(_: Decoder, reading: Reading, slot: Array) -> Reading:
+def _reading(_: Decoder, reading: Caches, slot: Array) -> Caches:
     return groups.take(reading, slot[None])
 
 

@@ -17,7 +17,7 @@ from mcsd_jax.decode.slots import before_the_tail
 from mcsd_jax.decode.state import Rows
 from mcsd_jax.engine.admission import Admission
 from mcsd_jax.engine.batches import bucket
-from mcsd_jax.engine.prefixes import PrefixCache
+from mcsd_jax.engine.prefix_cache import PrefixCache
 from mcsd_jax.engine.programs import Reader, Slots
 from mcsd_jax.models.protocol import placement_of, platform_of
 

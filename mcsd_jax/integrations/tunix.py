@@ -15,14 +15,15 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 from tunix.rl.rollout import base_rollout
 
-from mcsd_jax.core.errors import InputError
 from mcsd_jax.core.sampling import Sampling
-from mcsd_jax.core.sharding import Axes, to_host
+from mcsd_jax.core.sharding import Axes
 from mcsd_jax.decode.generate import generate
 from mcsd_jax.draft.base import Drafter
 from mcsd_jax.models.params import from_params
 from mcsd_jax.models.protocol import Model, causal
 from mcsd_jax.models.scoring import logits, logprobs
+from mcsd_jax.system.errors import InputError
+from mcsd_jax.system.hosts import to_host
 
 _FAMILIES = ("llama3", "qwen2", "qwen3")
 

@@ -24,9 +24,9 @@ from jax.experimental import serialize_executable
 from jax.experimental.compilation_cache import compilation_cache
 
 from mcsd_jax.kernels import hardware
-from mcsd_jax.kernels.fingerprints import UnknownValueError, fingerprint
-from mcsd_jax.kernels.folders import cache_folder
-from mcsd_jax.kernels.notes import say
+from mcsd_jax.system.fingerprints import UnknownValueError, fingerprint
+from mcsd_jax.system.folders import cache_folder
+from mcsd_jax.system.notes import say
 
 _MOST_IN_MEMORY = 64  # for each function
 

@@ -19,7 +19,7 @@ from pathlib import Path
 import jax
 import jaxlib
 
-from mcsd_jax.kernels.folders import cache_folder
+from mcsd_jax.system.folders import cache_folder
 
 SOURCES = Path(__file__).with_name("cpp")
 FLAGS = ("-std=c++17", "-O3", "-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math", "-pthread")

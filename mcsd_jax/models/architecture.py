@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, Protocol
 
 from jaxtyping import Array, Bool, Float, Int
 
-from mcsd_jax.core.errors import InputError
 from mcsd_jax.models.cache.memories import Memory
 from mcsd_jax.models.layers.rotary import Angles, Rotary
+from mcsd_jax.system.errors import InputError
 
 States = Float[Array, "batch tokens width"]
 

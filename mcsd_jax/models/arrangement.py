@@ -8,7 +8,6 @@ from mcsd_jax.core.sharding import Placement
 from mcsd_jax.models.architecture import Architecture
 from mcsd_jax.models.cache.groups import groups
 from mcsd_jax.models.cache.memories import Memory
-from mcsd_jax.models.cache.window import Window
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,17 +21,13 @@ class Arrangement:
     members: dict[Memory, list[int]]
 
     @classmethod
-    def of(cls, architecture: Architecture, *, lean: bool) -> "Arrangement":
-        """Unless it is `lean`, sliding layers keep every token, as other layers do."""
+    def of(cls, architecture: Architecture, *, lean: bool = True) -> "Arrangement":
+        """A drafter turns `lean` off, so that its sliding layers keep every token and its cache can be cut short."""
         members: dict[Memory, list[int]] = {}
         for number, layer in enumerate(architecture.layers):
             if layer.mixer.donor is None:
                 members.setdefault(layer.mixer.memory(architecture, lean=lean), []).append(number)
         return cls(members)
-
-    @classmethod
-    def behind(cls, cache: Any, architecture: Architecture) -> "Arrangement":
-        return cls.of(architecture, lean=any(isinstance(group, Window) for group in groups(cache)))
 
     def empty(self, batch: int, capacity: int, dtype: Any, placement: Placement) -> Any:
         members = self.members.items()

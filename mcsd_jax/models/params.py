@@ -12,8 +12,7 @@ from flax import traverse_util
 from jax.sharding import Mesh
 
 from mcsd_jax.core.arrays import is_concrete
-from mcsd_jax.core.errors import InputError, InputTypeError
-from mcsd_jax.core.sharding import Axes, Placement, to_host
+from mcsd_jax.core.sharding import Axes, Placement
 from mcsd_jax.kernels.quantized import Quantized
 from mcsd_jax.kernels.rounding import BITS, rounded
 from mcsd_jax.models.architecture import Architecture
@@ -22,6 +21,8 @@ from mcsd_jax.models.families.wrappers import text_config
 from mcsd_jax.models.layout import OUTPUT_LAYER, Layout, Piece, Weight, layout
 from mcsd_jax.models.stored_names import of_text_model, with_fused_experts
 from mcsd_jax.models.transformer import Source, Transformer
+from mcsd_jax.system.errors import InputError, InputTypeError
+from mcsd_jax.system.hosts import to_host
 
 DTYPES = ("float32", "bfloat16", "float16")
 

@@ -12,7 +12,7 @@ from mcsd_jax.kernels import platforms
 from mcsd_jax.kernels.platforms import Platform, by_platform
 from mcsd_jax.models.cache import groups
 from mcsd_jax.models.cache.stages import loop_in_stages
-from mcsd_jax.models.protocol import Model, cache_of, causal, feed, placement_of
+from mcsd_jax.models.protocol import Model, causal, feed, placement_of
 
 
 class Seen(NamedTuple):
@@ -61,7 +61,7 @@ class Observer:
         return state
 
     @property
-    def reader(self) -> "Observer":
+    def state_owner(self) -> "Observer":
         """The part of it that owns the state. Drafters with the same one share their prefixes."""
         return self
 
@@ -71,18 +71,18 @@ class Observer:
         return False
 
 
-class Reading(NamedTuple):
+class Caches(NamedTuple):
     """What a model and its observer keep of some rows of text."""
 
     cache: Any
     draft: Any
 
     @classmethod
-    def blank(cls, model: Model, observer: Observer, batch: int, capacity: int) -> "Reading":
-        return cls(cache_of(model, batch, capacity), observer.init(batch, capacity))
+    def blank(cls, model: Model, observer: Observer, batch: int, capacity: int) -> "Caches":
+        return cls(model.init_cache(batch, capacity), observer.init(batch, capacity))
 
-    def resized(self, model: Model, observer: Observer, capacity: int) -> "Reading":
-        blank = Reading.blank(model, observer, len(groups.lengths_of(self.cache)), capacity)
+    def resized(self, model: Model, observer: Observer, capacity: int) -> "Caches":
+        blank = Caches.blank(model, observer, len(groups.lengths_of(self.cache)), capacity)
         is_same = jax.tree.map(jnp.shape, jax.tree.leaves(blank)) == jax.tree.map(jnp.shape, jax.tree.leaves(self))
         return self if is_same else groups.with_rows(blank, 0, self)
 
@@ -93,17 +93,17 @@ def prefill(
     counts: Int[Array, "batch"],
     capacity: int,
     observer: Observer | None = None,
-) -> Reading:
+) -> Caches:
     """A cache of at least `capacity` slots that holds each row's first `counts` tokens, and the observer's state."""
     (batch, width), observer = tokens.shape, observer or Observer()
-    way, blank = functools.partial(_way, model, batch, width), functools.partial(Reading.blank, model, observer)
+    way, blank = functools.partial(_way, model, batch, width), functools.partial(Caches.blank, model, observer)
     start = blank(batch, prefill_capacity(model, batch, width, capacity))
 
-    def fill(way: tuple[bool, int]) -> Reading:
+    def fill(way: tuple[bool, int]) -> Caches:
         alone, chunk = way
         read = functools.partial(read_on, model, observer, chunk=chunk, most=width + -width % chunk)
 
-        def add_row(row: Array, filled: Reading) -> Reading:
+        def add_row(row: Array, filled: Caches) -> Caches:
             own = read(blank(1, width + -width % chunk), tokens[row][None], counts[row][None])
             return groups.with_rows(filled, row, own)
 
@@ -120,13 +120,13 @@ def prefill_capacity(model: Model, batch: int, width: int, least: int) -> int:
 def read_on(
     model: Model,
     observer: Observer,
-    known: Reading,
+    known: Caches,
     tokens: Int[Array, "batch width"],
     counts: Int[Array, "batch"],
     *,
     chunk: int,
     most: int,
-) -> Reading:
+) -> Caches:
     """Go on from what is `known` of each row, up to its first `counts` tokens. No chunk ends past slot `most`.
 
     It goes by chunks until the longest row is read, so that unused width costs nothing and memory stays bounded.
@@ -134,13 +134,13 @@ def read_on(
     tokens = jnp.pad(tokens, ((0, 0), (0, -tokens.shape[1] % chunk)), constant_values=-1)
     (offsets, _), text = causal(len(tokens), chunk), Prefix(tokens, counts + 1, counts + 1)
 
-    def add_chunk(known: Reading) -> Reading:
+    def add_chunk(known: Caches) -> Caches:
         starts = groups.lengths_of(known.cache)
         positions, real = starts[:, None] + offsets, (counts - starts).clip(0, chunk)
         fed = jnp.take_along_axis(tokens, positions, axis=1, mode="clip")
         output = feed(model, fed, positions, None, known.cache, observer.layers, offsets < real[:, None])
         seen = Seen(model, text, positions, real, output.hidden, output.states)
-        return Reading(groups.append(known.cache, output.entries, real), observer.observe(known.draft, seen))
+        return Caches(groups.append(known.cache, output.entries, real), observer.observe(known.draft, seen))
 
     return loop_in_stages(
         lambda known: (groups.lengths_of(known.cache) < counts).any(),

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from mcsd_jax.core.errors import InputTypeError
 from mcsd_jax.core.sharding import Placement
 from mcsd_jax.kernels.platforms import Platform
 from mcsd_jax.models.cache.full import Cache, KeyValues
+from mcsd_jax.system.errors import InputTypeError
 
 
 class Output(NamedTuple):
@@ -100,11 +100,6 @@ def causal(batch: int, width: int) -> tuple[Int[Array, "batch width"], Bool[Arra
     """The positions and mask of ordinary text."""
     positions = jnp.broadcast_to(jnp.arange(width, dtype=jnp.int32), (batch, width))
     return positions, positions[:, :, None] >= positions[:, None, :]
-
-
-def cache_of(model: Model, batch: int, capacity: int) -> Any:
-    """The smallest that the model offers."""
-    return getattr(model, "lean_cache", model.init_cache)(batch, capacity)
 
 
 def feed(

@@ -10,9 +10,9 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from mcsd_jax.core.arrays import as_array, checked_tokens, is_concrete, per_row, standard_promotion
-from mcsd_jax.core.errors import InputError, InputTypeError
 from mcsd_jax.core.sampling import Prefix, Sampling, log_probability, policy_logits
 from mcsd_jax.models.protocol import Model, causal, feed, placement_of, require_model
+from mcsd_jax.system.errors import InputError, InputTypeError
 
 _POSITIONS_AT_ONCE = 32
 

@@ -9,7 +9,6 @@ import jax
 import numpy as np
 
 from mcsd_jax.core.arrays import standard_promotion, whole_number
-from mcsd_jax.core.errors import InputError, InputTypeError
 from mcsd_jax.core.sharding import Placement
 from mcsd_jax.kernels.quantized import PANEL, Coding, Quantized
 from mcsd_jax.kernels.rounding import BITS, rounded
@@ -17,6 +16,7 @@ from mcsd_jax.models.families import describe, with_layers
 from mcsd_jax.models.layers.modules import Held, Weights, pieces_of, shape_of
 from mcsd_jax.models.layout import Layout, Weight, layout
 from mcsd_jax.models.transformer import Transformer
+from mcsd_jax.system.errors import InputError, InputTypeError
 
 # Tables that are only looked up, and small matrices whose rounding would change a decision.
 _KEPT_AS_FLOATS = re.compile("embedding|router|delta_rates")

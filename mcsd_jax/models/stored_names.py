@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
-from mcsd_jax.core.errors import InputError
+from mcsd_jax.system.errors import InputError
 
 Held = TypeVar("Held")
 

@@ -11,7 +11,6 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
 from mcsd_jax.core.arrays import standard_promotion
-from mcsd_jax.core.errors import InputError
 from mcsd_jax.core.sampling import fit_vocabulary
 from mcsd_jax.core.sharding import Placement
 from mcsd_jax.models.architecture import Architecture, Step
@@ -20,6 +19,7 @@ from mcsd_jax.models.cache.memories import StateMemory
 from mcsd_jax.models.layers.block import Block
 from mcsd_jax.models.layers.modules import Declared, Linear, Norm, Weights
 from mcsd_jax.models.protocol import Output
+from mcsd_jax.system.errors import InputError
 
 GENERATION = "generation_config"
 
@@ -100,7 +100,7 @@ class Transformer(nnx.Module):
     @property
     def is_recurrent(self) -> bool:
         """Whether it reads ordinary text faster when its mask is None."""
-        return any(isinstance(each, StateMemory) for each in Arrangement.of(self.architecture, lean=False).members)
+        return any(isinstance(each, StateMemory) for each in Arrangement.of(self.architecture).members)
 
     @property
     def skips_padding(self) -> bool:
@@ -150,7 +150,7 @@ class Transformer(nnx.Module):
         rotaries = dict.fromkeys(layer.mixer.rotary for layer in architecture.layers)
         angles = {rotary: rotary and rotary.angles(positions) for rotary in rotaries}
         run = _run_block_for_gradients if cache is None else _run_block
-        arrangement, embedded = Arrangement.behind(cache, architecture), None
+        arrangement, embedded = Arrangement.of(architecture), None
         if architecture.layer_embedding is not None:
             embedded = self.placement.constrain(architecture.layer_embedding(self.by_layer, tokens, x), "batch")
         entries: list[Any] = []
@@ -181,12 +181,8 @@ class Transformer(nnx.Module):
         return self._logits(hidden, None)
 
     def init_cache(self, batch: int, capacity: int) -> Any:
-        """One `Cache`, or a tuple of groups if the layers keep different things."""
-        return Arrangement.of(self.architecture, lean=False).empty(batch, capacity, self.dtype, self.placement)
-
-    def lean_cache(self, batch: int, capacity: int) -> Any:
-        """What decoding uses: sliding layers have a group of their own, which holds only their window."""
-        return Arrangement.of(self.architecture, lean=True).empty(batch, capacity, self.dtype, self.placement)
+        """One `Cache`, or a tuple of groups if the layers keep different things. Sliding layers keep only a window."""
+        return Arrangement.of(self.architecture).empty(batch, capacity, self.dtype, self.placement)
 
     def _logits(self, hidden: Array, cap: float | None) -> Array:
         if self.project_out is not None:

@@ -6,10 +6,10 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from mcsd_jax.core import lazy
-from mcsd_jax.core.errors import InputError
 from mcsd_jax.core.sampling import Sampling
 from mcsd_jax.models.transformer import Source
+from mcsd_jax.system import lazy
+from mcsd_jax.system.errors import InputError
 
 _NUMBERS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "min_new_tokens")
 _APPLIED = {*_NUMBERS, "do_sample", "eos_token_id", "stop_strings", "suppress_tokens", "bad_words_ids", "sequence_bias"}

@@ -11,17 +11,17 @@ import numpy as np
 from mcsd_jax.core.processors import map_rows
 from mcsd_jax.core.prompts import Prompt
 from mcsd_jax.core.sampling import Sampling
-from mcsd_jax.core.timing import Stopwatch
 from mcsd_jax.decode.arguments import make_rows
 from mcsd_jax.decode.decoder import Decoder
 from mcsd_jax.decode.plan import Plan
 from mcsd_jax.decode.result import RUNNING, FinishReason, Origin, Result
 from mcsd_jax.decode.state import Rows
 from mcsd_jax.engine.batches import bucket, pad_prompts, prompt_keys
-from mcsd_jax.engine.prefixes import PrefixCache
+from mcsd_jax.engine.prefix_cache import PrefixCache
 from mcsd_jax.engine.scheduler import Scheduler, Update
 from mcsd_jax.pipeline.answer import Answer
-from mcsd_jax.planning.doubts import Doubts
+from mcsd_jax.planning.drafter_warnings import DrafterWarnings
+from mcsd_jax.system.timing import Stopwatch
 from mcsd_jax.text.transcript import Spelling, Transcript
 
 
@@ -50,7 +50,7 @@ class Job:
     seeds: list[int]
     key_numbers: list[int]
     batch_size: int
-    doubts: Doubts
+    drafter_warnings: DrafterWarnings
     prefixes: PrefixCache | None
 
     @property
@@ -182,7 +182,7 @@ class Progress:
             stats = dataclasses.replace(stats, accepted=accepted, surplus=surplus)
         if self.has_ended and not self._is_counted:
             self._is_counted = True
-            self.job.doubts.after_answering([stats])
+            self.job.drafter_warnings.after_answering([stats])
         return Answer(
             prompt=self.job.prompts[self.index],
             text=transcript.text,

@@ -11,25 +11,23 @@ import numpy as np
 from jax.sharding import Mesh
 from tqdm.auto import tqdm
 
-from mcsd_jax.checkpoints.drafters import DrafterFiles, means_head
-from mcsd_jax.checkpoints.heads import load_head
-from mcsd_jax.checkpoints.identity import weights_digest
-from mcsd_jax.checkpoints.load import Checkpoint, draft_placement
-from mcsd_jax.checkpoints.tokenizers import Tokenizer
 from mcsd_jax.core.arrays import whole_number
-from mcsd_jax.core.errors import InputError, InputTypeError, PromptTooLongError
 from mcsd_jax.core.processors import map_rows
 from mcsd_jax.core.prompts import Prompt
 from mcsd_jax.core.sampling import Sampling
-from mcsd_jax.core.sharding import Axes, Placement, agreed
+from mcsd_jax.core.sharding import Axes, Placement
 from mcsd_jax.decode.arguments import require_draft
 from mcsd_jax.decode.plan import Plan
 from mcsd_jax.draft.base import Drafter
 from mcsd_jax.draft.head import Head
 from mcsd_jax.engine import memory
 from mcsd_jax.engine.batches import cache_slots, length_bucket
-from mcsd_jax.engine.jax_cache import keep_compiled_programs
-from mcsd_jax.engine.prefixes import PrefixCache
+from mcsd_jax.engine.prefix_cache import PrefixCache
+from mcsd_jax.loading.drafters import DrafterFiles, means_head
+from mcsd_jax.loading.heads import load_head
+from mcsd_jax.loading.identity import weights_digest
+from mcsd_jax.loading.load import Checkpoint, draft_placement
+from mcsd_jax.loading.tokenizers import Tokenizer
 from mcsd_jax.models.families.wrappers import MEDIA
 from mcsd_jax.models.layout import layout
 from mcsd_jax.models.params import with_weights_of
@@ -41,6 +39,9 @@ from mcsd_jax.pipeline.defaults import Defaults
 from mcsd_jax.pipeline.job import Job
 from mcsd_jax.pipeline.stream import Stream
 from mcsd_jax.planning.planner import Planner
+from mcsd_jax.system.errors import InputError, InputTypeError, PromptTooLongError
+from mcsd_jax.system.hosts import agreed
+from mcsd_jax.system.jax_cache import keep_compiled_programs
 from mcsd_jax.text import vocabulary
 from mcsd_jax.text.chat import Chat, as_prompt, as_prompts
 from mcsd_jax.text.transcript import Spelling
@@ -266,7 +267,7 @@ class Pipeline:
         decoder = self.planner.decoder(plan, length, self.eos_ids if eos_ids is None else eos_ids, top_logprobs)
         memory.check_tree(decoder, self.draft if plan.tree else None, batch_size, slots)
         if plan.tree and reader.thinks:
-            self.planner.doubts.with_thinking_on()
+            self.planner.drafter_warnings.with_thinking_on()
         unusual: dict[str, Any] = {"stop": list(stop)} if stop else {}
         unusual |= {} if eos_ids is None else {"eos_ids": decoder.eos_ids.tolist()}
         unusual |= {"top_logprobs": decoder.top_logprobs} if top_logprobs else {}
@@ -287,7 +288,7 @@ class Pipeline:
             plan=plan,
             batch_size=batch_size,
             decoder=decoder,
-            doubts=self.planner.doubts,
+            drafter_warnings=self.planner.drafter_warnings,
             prefixes=self.prefix_cache if prefix_cache else None,
         )
 

@@ -7,13 +7,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from mcsd_jax.checkpoints.identity import digest, require_same_run
-from mcsd_jax.core.errors import InputError
 from mcsd_jax.core.prompts import Prompt
-from mcsd_jax.files.text import naming
+from mcsd_jax.loading.identity import digest, require_same_run
 from mcsd_jax.pipeline.answer import Answer
 from mcsd_jax.pipeline.job import Job
 from mcsd_jax.pipeline.pipeline import Pipeline
+from mcsd_jax.system.errors import InputError
+from mcsd_jax.system.files import naming
 
 VERSION = 1
 

@@ -8,20 +8,20 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from mcsd_jax.checkpoints.drafter_configs import OURS
-from mcsd_jax.checkpoints.tokenizers import Tokenizer
 from mcsd_jax.core.processors import Prefix
 from mcsd_jax.core.proposal import Drawing
 from mcsd_jax.core.sampling import Sampling, fit_vocabulary
-from mcsd_jax.core.sharding import to_host
 from mcsd_jax.core.tree import Tree
-from mcsd_jax.draft.context import Context, roll
-from mcsd_jax.draft.fixed import FixedShape
+from mcsd_jax.draft.context import Context, sample_children
 from mcsd_jax.draft.growing import TreeDrafter
+from mcsd_jax.draft.shapes.fixed import FixedShape
+from mcsd_jax.loading.drafter_configs import OURS
+from mcsd_jax.loading.tokenizers import Tokenizer
 from mcsd_jax.models.cache import groups
 from mcsd_jax.models.prefill import Seen
 from mcsd_jax.models.protocol import Model, Output, causal, feed, placement_of
 from mcsd_jax.models.scoring import hidden_states
+from mcsd_jax.system.hosts import to_host
 from mcsd_jax.text.chat import Chat
 
 _ROOTS = 32  # a drafter is tried at this many places, each in a row of its own
@@ -73,9 +73,11 @@ def recorded_acceptance(draft: Any) -> float | None:
 def trial_context(target: Model, text: Prefix, cache: Any) -> Context:
     """For a drafter that runs outside a decoder: at temperature 1, and stopping as soon as it may."""
     batch = len(text.length)
-    dice = functools.partial(roll, jax.random.split(jax.random.key(0), batch), jnp.zeros(batch, jnp.int32))
+    sampler = functools.partial(
+        sample_children, jax.random.split(jax.random.key(0), batch), jnp.zeros(batch, jnp.int32)
+    )
     sampling, no_risk = jax.tree.map(jnp.asarray, Sampling().for_batch(batch)), jnp.full(batch, -1.0)
-    return Context(target, cache, text, jnp.ones(batch, bool), sampling, no_risk, Drawing.WITHOUT_REPLACEMENT, dice)
+    return Context(target, cache, text, jnp.ones(batch, bool), sampling, no_risk, Drawing.WITHOUT_REPLACEMENT, sampler)
 
 
 @jax.jit

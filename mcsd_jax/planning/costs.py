@@ -12,16 +12,16 @@ from jaxtyping import Array, Float, Int
 
 from mcsd_jax.core.categorical import draw_several
 from mcsd_jax.core.processors import Prefix
-from mcsd_jax.core.timing import seconds_of
 from mcsd_jax.core.tree import DynamicTree
-from mcsd_jax.draft.dynamic import DynamicShape
 from mcsd_jax.draft.growing import TreeDrafter
+from mcsd_jax.draft.shapes.dynamic import DynamicShape
 from mcsd_jax.models.cache.groups import with_lengths
 from mcsd_jax.models.prefill import Seen
-from mcsd_jax.models.protocol import Model, cache_of, causal, feed, placement_of
+from mcsd_jax.models.protocol import Model, causal, feed, placement_of
 from mcsd_jax.models.scoring import hidden_width
 from mcsd_jax.models.transformer import Transformer
 from mcsd_jax.planning.agreement import trial_context
+from mcsd_jax.system.timing import seconds_of
 
 _CONTEXT, _LEVELS_TIMED, _MOST_LAYERS = 128, 4, 6
 _BYTES_TIMED = 2**28  # enough weights that starting a call is a small part of it
@@ -108,7 +108,7 @@ def _cache(structure: Any, leaves: list[Array], batch: int) -> Any:
 
 
 def _used_cache(model: Model, batch: int) -> Any:
-    return with_lengths(cache_of(model, batch, 2 * _CONTEXT), jnp.full(batch, _CONTEXT, jnp.int32))
+    return with_lengths(model.init_cache(batch, 2 * _CONTEXT), jnp.full(batch, _CONTEXT, jnp.int32))
 
 
 @functools.partial(jax.jit, static_argnums=0)

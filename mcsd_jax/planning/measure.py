@@ -13,20 +13,20 @@ import jax
 import numpy as np
 
 from mcsd_jax import __version__
-from mcsd_jax.checkpoints.identity import digest, weights_digest
-from mcsd_jax.checkpoints.tokenizers import Tokenizer
-from mcsd_jax.core.sharding import agreed, agreed_json
-from mcsd_jax.core.timing import Stopwatch, in_turns
 from mcsd_jax.draft.growing import TreeDrafter
-from mcsd_jax.files.text import write_json
 from mcsd_jax.kernels import hardware
-from mcsd_jax.kernels.folders import cache_folder
-from mcsd_jax.kernels.notes import say
+from mcsd_jax.loading.identity import digest, weights_digest
+from mcsd_jax.loading.tokenizers import Tokenizer
 from mcsd_jax.models.protocol import Model, devices_of, placement_of, platform_of
 from mcsd_jax.models.shrink import bits_of, quantize
 from mcsd_jax.models.transformer import Transformer
 from mcsd_jax.planning.agreement import estimate_acceptance, sample_text
 from mcsd_jax.planning.costs import Call, DrafterCalls, few_layers
+from mcsd_jax.system.files import write_json
+from mcsd_jax.system.folders import cache_folder
+from mcsd_jax.system.hosts import agreed, agreed_json
+from mcsd_jax.system.notes import say
+from mcsd_jax.system.timing import Stopwatch, in_turns
 
 _METHOD = 4  # raised when what is measured, or the code that runs it, changes: older measurements are then not found
 _LARGEST_TREE = 64

@@ -5,18 +5,18 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from mcsd_jax.checkpoints.tokenizers import Tokenizer
-from mcsd_jax.core.errors import InputError
 from mcsd_jax.decode.arguments import cheaper, check_plan, make_decoder
 from mcsd_jax.decode.decoder import Decoder
 from mcsd_jax.decode.plan import OWN, Plan, best_verifier, is_word, shapes_itself
 from mcsd_jax.draft.base import Drafter
 from mcsd_jax.draft.head import Head
-from mcsd_jax.kernels.notes import say
+from mcsd_jax.loading.tokenizers import Tokenizer
 from mcsd_jax.models.protocol import Model
 from mcsd_jax.planning import auto
-from mcsd_jax.planning.doubts import Doubts
+from mcsd_jax.planning.drafter_warnings import DrafterWarnings
 from mcsd_jax.planning.measure import Measurement, measurement
+from mcsd_jax.system.errors import InputError
+from mcsd_jax.system.notes import say
 
 _TAIL_SHARE = 4  # a tail has at most this share of a batch's rows
 
@@ -34,8 +34,8 @@ class Planner:
     _drafts: dict[tuple[int | None, int | None], Any] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
-    def doubts(self) -> Doubts:
-        return Doubts(self.draft)
+    def drafter_warnings(self) -> DrafterWarnings:
+        return DrafterWarnings(self.draft)
 
     def with_models(self, target: Model, draft: Model | Drafter | None) -> "Planner":
         """For new weights, which change no cost."""
@@ -69,7 +69,7 @@ class Planner:
     def _best_at(self, batch_size: int) -> tuple[Plan, str]:
         if batch_size not in self._measured:
             self._measured[batch_size] = measurement(self.target, self.draft, self.tokenizer, batch_size)  # type: ignore[arg-type]
-            self.doubts.after_measuring(self._measured[batch_size].acceptance)
+            self.drafter_warnings.after_measuring(self._measured[batch_size].acceptance)
         return auto.choose(self._measured[batch_size], use_head=self.head is not None)
 
     def decoder(

@@ -8,9 +8,9 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from mcsd_jax.checkpoints.tokenizers import Tokenizer
-from mcsd_jax.core.errors import InputError, InputTypeError, one_line
 from mcsd_jax.core.prompts import Message, Prompt, is_conversation, is_token_ids, require_content
+from mcsd_jax.loading.tokenizers import Tokenizer
+from mcsd_jax.system.errors import InputError, InputTypeError, one_line
 
 _MARK = "zq7mark"  # stands for a message's text, to find what a template writes around it
 

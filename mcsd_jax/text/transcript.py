@@ -6,7 +6,7 @@ import functools
 import re
 from collections.abc import Iterator, Sequence
 
-from mcsd_jax.checkpoints.tokenizers import Tokenizer
+from mcsd_jax.loading.tokenizers import Tokenizer
 
 # A byte-level vocabulary writes each visible byte as itself, and the others in order from U+0100.
 _VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]

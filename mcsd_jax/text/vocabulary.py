@@ -4,10 +4,10 @@ import hashlib
 import json
 import os
 
-from mcsd_jax.checkpoints.files import CheckpointError
-from mcsd_jax.checkpoints.tokenizers import Tokenizer, find_tokenizer, source_of_tokenizer
-from mcsd_jax.core.errors import InputError
+from mcsd_jax.loading.files import CheckpointError
+from mcsd_jax.loading.tokenizers import Tokenizer, find_tokenizer, source_of_tokenizer
 from mcsd_jax.models.transformer import Source
+from mcsd_jax.system.errors import InputError
 
 
 def pair_tokenizer(target: Source, draft: Source | None, given: Tokenizer | None = None) -> Tokenizer:

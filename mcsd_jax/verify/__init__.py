@@ -1,7 +1,7 @@
 """Acceptance rules. A new one is a file here and a line in `VERIFIERS`."""
 
-from mcsd_jax.core.errors import InputError
 from mcsd_jax.core.proposal import Drawing
+from mcsd_jax.system.errors import InputError
 from mcsd_jax.verify import naive, traversal, univer, with_replacement, without_replacement
 from mcsd_jax.verify.base import Verdict, Verifier
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from mcsd_jax.core.errors import InputError, InputTypeError
 from mcsd_jax.core.proposal import Drawing, Proposal
+from mcsd_jax.system.errors import InputError, InputTypeError
 
 
 class Verdict(NamedTuple):

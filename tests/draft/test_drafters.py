@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 import mcsd_jax as mcsd
+from mcsd_jax.checks.drafter import every_draft
+from mcsd_jax.checks.enumeration import VOCAB, bias, random_table
 from mcsd_jax.decode.arguments import make_decoder
-from mcsd_jax.decode.check import every_draft
-from mcsd_jax.draft.dynamic import DynamicShape
 from mcsd_jax.draft.lookup import GUESSES, _graft
+from mcsd_jax.draft.shapes.dynamic import DynamicShape
 from mcsd_jax.verify import VERIFIERS
-from mcsd_jax.verify.enumeration import VOCAB, bias, random_table
 from tests import tiny
 
 BUSHY, DYNAMIC = "[-1,0,0,1,2,3]", "dynamic:size=5,depth=3,beam=2,children=2"

@@ -11,7 +11,7 @@ import mcsd_jax as mcsd
 from mcsd_jax.core.subset import Subset
 from mcsd_jax.decode.arguments import make_decoder, make_rows
 from mcsd_jax.draft.context import draft_distribution
-from mcsd_jax.draft.expander import Frontier
+from mcsd_jax.draft.sources.base import Frontier
 from tests import drafters, tiny
 from tests.decode.test_distribution import LEAST_P_VALUE, VOCAB, p_values
 from tests.drafters import COVERED, LEVELS, TEXT
@@ -49,7 +49,7 @@ def drafts_along_text(decoder, rows):
 
 def error_of(drafter, target, expected):
     decoder = make_decoder(target, drafter, mcsd.Plan(tree=TREE, verifier="naive"), max_new_tokens=28, eos_ids=())
-    decoder, lengths = dataclasses.replace(decoder, dice=jax.tree_util.Partial(wrong_then_right)), np.array([2, 20])
+    decoder, lengths = dataclasses.replace(decoder, sampler=jax.tree_util.Partial(wrong_then_right)), np.array([2, 20])
     sampling = {"sampling": mcsd.Sampling(temperature=0, processor=follow_text), "draft_sampling": mcsd.Sampling()}
     prompts = np.tile(TEXT[:20], (2, 1))
     rows = make_rows(decoder, prompts, lengths=lengths, budgets=30 - lengths, key=jax.random.key(0), **sampling)

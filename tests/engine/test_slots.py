@@ -13,9 +13,9 @@ import pytest
 from flax import nnx
 
 import mcsd_jax as mcsd
-from mcsd_jax.engine.prefixes import PrefixCache
+from mcsd_jax.engine.prefix_cache import PrefixCache
 from mcsd_jax.kernels.platforms import ACCELERATOR, Platform
-from mcsd_jax.models.prefill import Reading
+from mcsd_jax.models.prefill import Caches
 from tests import drafters, families, logged, tiny
 
 END = 250
@@ -173,15 +173,13 @@ def test_every_row_gets_what_it_gets_alone_whatever_the_slots_and_hits(kind, mon
 
 
 def test_least_recently_used_text_goes_first():
-    cache, reading = PrefixCache(most_bytes=24), Reading(jnp.zeros(2), None)
+    cache, reading = PrefixCache(most_bytes=24), Caches(jnp.zeros(2), None)
     weights, texts = cache.weights_of(()), [np.full(4, number) for number in range(5)]
     for text in texts[:3]:
         cache.keep(weights, text, reading, slots=1, rewinds=False)
     assert cache.find(weights, texts[0], rewinds=True).tokens == 3
     cache.keep(weights, texts[3], reading, slots=1, rewinds=False)
-    cache.keep(
-        weights, texts[4], Reading(jnp.zeros(7), None), slots=1, rewinds=False
-    )  # too large, so it evicts nothing
+    cache.keep(weights, texts[4], Caches(jnp.zeros(7), None), slots=1, rewinds=False)  # too large, so it evicts nothing
     assert [cache.find(weights, text, rewinds=True).tokens for text in texts] == [3, 0, 3, 3, 0]
 
 

@@ -11,10 +11,10 @@ from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
 import mcsd_jax as mcsd
+from mcsd_jax.checks.enumeration import bias, every_proposal, random_table
 from mcsd_jax.core.sampling import policy_logits
 from mcsd_jax.kernels import native, platforms
 from mcsd_jax.verify import VERIFIERS
-from mcsd_jax.verify.enumeration import bias, every_proposal, random_table
 from tests import tiny
 
 LAYERS, VOCAB, DEPTH, CHILDREN = 3, 40, 6, 4

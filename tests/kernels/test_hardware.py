@@ -3,7 +3,7 @@ import types
 import pytest
 
 from mcsd_jax.kernels import hardware, native
-from mcsd_jax.kernels.folders import cache_folder
+from mcsd_jax.system.folders import cache_folder
 
 CPU = types.SimpleNamespace(platform="cpu")
 

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import mcsd_jax as mcsd
-from mcsd_jax.kernels.fingerprints import UnknownValueError, fingerprint
 from mcsd_jax.kernels.kept import Kept
+from mcsd_jax.system.fingerprints import UnknownValueError, fingerprint
 from tests import tiny
 
 

@@ -9,11 +9,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mcsd_jax.checkpoints.quantized.base import DOUBLED_E2M1
 from mcsd_jax.kernels import products
 from mcsd_jax.kernels.grouped import grouped_linear
 from mcsd_jax.kernels.products import linear, look_up
 from mcsd_jax.kernels.quantized import PANEL, Coding, Quantized
+from mcsd_jax.loading.quantized.base import DOUBLED_E2M1
 
 CODINGS = [Coding(4), Coding(3, 4), Coding(6, 32), Coding(8), Coding(8, -128), DOUBLED_E2M1]
 

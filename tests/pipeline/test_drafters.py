@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 
 import mcsd_jax as mcsd
-from mcsd_jax.answers.answering import answers_to
 from mcsd_jax.decode.result import Stats
+from mcsd_jax.lab.corpus.answering import answers_to
+from mcsd_jax.lab.tune.estimate import Estimator
 from mcsd_jax.planning import auto
 from mcsd_jax.planning.agreement import estimate_acceptance
-from mcsd_jax.planning.doubts import Doubts
+from mcsd_jax.planning.drafter_warnings import DrafterWarnings
 from mcsd_jax.planning.measure import measure
-from mcsd_jax.tune.estimate import Estimator
 from tests import drafters, tiny
 
 PROMPTS = ["Hi", "A longer prompt, which is read in several chunks", "Why?"]
@@ -86,8 +86,8 @@ def test_estimate_tells_a_drafter_that_knows_the_target_from_one_that_does_not(p
 def test_drafter_that_is_hardly_ever_accepted_is_reported_once_with_likely_causes(folders, drafter_folder, drafted):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        Doubts(drafted.draft).after_answering([Stats(100, 100, 700, 60, 0, 100)])
-        Doubts(drafted.draft).after_answering([Stats(100, 0, 0, 0, 0, 0)])  # plain decoding
+        DrafterWarnings(drafted.draft).after_answering([Stats(100, 100, 700, 60, 0, 100)])
+        DrafterWarnings(drafted.draft).after_answering([Stats(100, 0, 0, 0, 0, 0)])  # plain decoding
     fresh = mcsd.Pipeline.from_pretrained(folders[0], drafter_folder)
     with pytest.warns(UserWarning, match="hardly ever accepted .* Likely causes: .*--draft-layers") as caught:
         for _ in range(2):

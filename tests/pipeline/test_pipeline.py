@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import mcsd_jax as mcsd
-from mcsd_jax.engine.jax_cache import keep_compiled_programs, remove_damaged
+from mcsd_jax.system.jax_cache import keep_compiled_programs, remove_damaged
 from mcsd_jax.text import vocabulary
 from tests import tiny
 
@@ -196,7 +196,7 @@ def test_compiled_programs_are_kept_unless_the_user_chose_where(tmp_path, monkey
 
 
 def test_truncated_compiled_program_is_removed_and_a_whole_one_stays(tmp_path):
-    script = "import jax, mcsd_jax.engine.jax_cache as c; c.keep_compiled_programs()"
+    script = "import jax, mcsd_jax.system.jax_cache as c; c.keep_compiled_programs()"
     script += "; jax.jit(abs)(1); jax.jit(lambda x: -x)(1)"
     environment = os.environ | {"MCSD_CACHE_DIR": str(tmp_path), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
     subprocess.run([sys.executable, "-c", script], env=environment, check=True)

@@ -164,6 +164,6 @@ def test_streaming_on_an_explicit_mesh_gives_the_single_device_tokens(folders, p
 
 def test_an_answer_that_is_read_twice_counts_once(pipeline, monkeypatch):
     counted = []
-    monkeypatch.setattr(pipeline.planner.doubts, "after_answering", counted.append)
+    monkeypatch.setattr(pipeline.planner.drafter_warnings, "after_answering", counted.append)
     list(stream := pipeline.stream("Hi", max_new_tokens=4))
     assert stream.answer.tokens == stream.answer.tokens and len(counted) == 1

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import mcsd_jax as mcsd
-from mcsd_jax.bench.steps import format_step_costs
+from mcsd_jax.lab.bench.steps import format_step_costs
 from tests import tiny
 from tests.release import record
 
@@ -100,5 +100,5 @@ def test_stored_answers_and_training_state_give_the_same_result_with_no_new_work
 def test_report_is_resumed_with_all_its_runs(release, mcsd_command, monkeypatch, out):
     report = stored(out)
     machine = {name: report["settings"][name] for name in ("hardware", "mcsd_jax", "jax", "transformers")}
-    monkeypatch.setattr("mcsd_jax.bench.reports.environment", lambda target: {"kernels": "XLA", **machine})
+    monkeypatch.setattr("mcsd_jax.lab.bench.reports.environment", lambda target: {"kernels": "XLA", **machine})
     assert (mcsd_command(*record.COMMANDS[out], "--out", out)[0], stored(out)["runs"]) == (0, report["runs"])

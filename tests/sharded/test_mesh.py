@@ -10,11 +10,11 @@ import pytest
 from jax.sharding import AxisType, PartitionSpec
 
 import mcsd_jax as mcsd
-from mcsd_jax.bench.shapes import SHAPES
-from mcsd_jax.checkpoints.weights import abstract_weights, bytes_per_device
 from mcsd_jax.core.sharding import Placement
 from mcsd_jax.decode.arguments import make_decoder, make_rows
 from mcsd_jax.decode.decoder import Decoder
+from mcsd_jax.lab.bench.shapes import SHAPES
+from mcsd_jax.loading.weights import abstract_weights, bytes_per_device
 from mcsd_jax.models.families import describe
 from mcsd_jax.models.layout import layout
 from mcsd_jax.models.transformer import Source, Transformer
@@ -100,7 +100,7 @@ def test_heads_that_do_not_divide_are_replicated(ways):
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_each_device_is_given_only_its_shard(tmp_path, monkeypatch, family):
-    from mcsd_jax.checkpoints import weights
+    from mcsd_jax.loading import weights
 
     settings, sizes, allocate = tiny.config(model_type=family, **WIDE), [], weights._aligned
     tiny.write_checkpoint(tmp_path, settings, tiny.params(settings))

@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 
 import mcsd_jax as mcsd
 from mcsd_jax import Tree, Verifier
+from mcsd_jax.checks.enumeration import bias, every_proposal, random_table
+from mcsd_jax.checks.verifier import ROUNDING, TREES
 from mcsd_jax.core.proposal import Drawing, Kind, Proposal
 from mcsd_jax.verify import VERIFIERS
-from mcsd_jax.verify.check import ROUNDING, TREES
-from mcsd_jax.verify.enumeration import bias, every_proposal, random_table
 
 KINDS = ["dense", "zeros", "one-hot"]
 

@@ -7,7 +7,7 @@ import math
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int, Shaped
+from jaxtyping import Array, Int, Shaped
 
 from mcsd_jax.core.arrays import standard_promotion
 from mcsd_jax.kernels import slots
@@ -63,11 +63,6 @@ class Cache(Group):
     def capacity(self) -> int:
         return self.entries.keys.shape[3]
 
-    def grown(self, capacity: int) -> "Cache":
-        """The same contents, with at least `capacity` slots per row."""
-        padding = [(0, 0)] * 3 + [(0, max(aligned(capacity) - self.capacity, 0)), (0, 0)]
-        return dataclasses.replace(self, entries=jax.tree.map(lambda array: jnp.pad(array, padding), self.entries))
-
     def first(self, capacity: int) -> "Cache":
         """A copy of that many slots of each row."""
         return dataclasses.replace(self, entries=jax.tree.map(lambda array: array[:, :, :, :capacity], self.entries))
@@ -115,13 +110,6 @@ class Cache(Group):
 
     def commit(self, entries: KeyValues, path: Int[Array, "batch depth"], counts: Int[Array, "batch"]) -> "Cache":
         return self.append(entries.take(path), counts)
-
-    def read(
-        self, entries: KeyValues, layer: Int[Array, ""] | int, start: Array | int, size: int
-    ) -> tuple[Float[Array, "batch heads size dim"], Float[Array, "batch heads size dim"]]:
-        """One layer's keys and values at some slots of stored `entries`."""
-        keys, values = (slots.read(array, layer, start, size) for array in (entries.keys, entries.values))
-        return keys, values
 
     @standard_promotion()
     def append(self, entries: KeyValues, counts: Int[Array, "batch"]) -> "Cache":

@@ -23,9 +23,6 @@ class Window(Cache):
     rewinds = False
     wraps = True
 
-    def grown(self, capacity: int) -> Cache:
-        return super().grown(min(capacity, self.most))
-
     def rewound(self, length: Int[Array, ""]) -> "Window":
         return self
 

@@ -8,8 +8,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from mcsd_jax.core import lazy
-from mcsd_jax.core.errors import InputError, one_line
 from mcsd_jax.models.architecture import Architecture
 from mcsd_jax.models.families import (
     gemma2,
@@ -30,6 +28,8 @@ from mcsd_jax.models.families import (
 )
 from mcsd_jax.models.families.base import Config
 from mcsd_jax.models.families.wrappers import QUANTIZATION, text_config
+from mcsd_jax.system import lazy
+from mcsd_jax.system.errors import InputError, one_line
 
 FAMILIES = {
     "llama": llama.FAMILY,

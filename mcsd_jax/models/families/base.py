@@ -4,11 +4,11 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from mcsd_jax.core.errors import InputError
 from mcsd_jax.models.architecture import Architecture, FeedForward, Layer, Mixer
 from mcsd_jax.models.layers.attention import Attention
 from mcsd_jax.models.layers.dense import Dense
 from mcsd_jax.models.layers.rotary import Rotary, stretched_length
+from mcsd_jax.system.errors import InputError
 
 Config = Any  # a transformers.PreTrainedConfig, which has filled in its family's defaults
 

@@ -1,6 +1,5 @@
 """Gemma 4's text model. The "unified" one has neither experts nor an embedding for each layer."""
 
-from mcsd_jax.core.errors import InputError
 from mcsd_jax.models.architecture import Architecture, FeedForward, Layer
 from mcsd_jax.models.families import gemma2
 from mcsd_jax.models.families.base import Config, Family, layered_model
@@ -9,6 +8,7 @@ from mcsd_jax.models.layers.dense import Dense
 from mcsd_jax.models.layers.experts import Experts
 from mcsd_jax.models.layers.gemma4 import BesideDense, Ending, PerLayerEmbedding
 from mcsd_jax.models.layers.rotary import Rotary
+from mcsd_jax.system.errors import InputError
 
 NAMES = gemma2.NAMES | {
     "by_layer.embedding": "embed_tokens_per_layer",

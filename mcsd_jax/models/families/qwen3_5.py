@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from mcsd_jax.core.errors import InputError
 from mcsd_jax.models.architecture import Architecture, FeedForward, Mixer
 from mcsd_jax.models.cache.memories import StateMemory
 from mcsd_jax.models.families.base import LLAMA_NAMES, Config, Family, rotary_model
 from mcsd_jax.models.layers.attention import Attention
 from mcsd_jax.models.layers.delta_net import DeltaNet
 from mcsd_jax.models.layers.rotary import Rotary
+from mcsd_jax.system.errors import InputError
 
 _DELTA_NAMES = {
     **dict.fromkeys(("delta_query", "delta_key", "delta_value"), "in_proj_qkv"),

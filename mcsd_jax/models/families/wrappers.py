@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from mcsd_jax.core.errors import InputError
+from mcsd_jax.system.errors import InputError
 
 # Each one's text model is of the type with "_text" after it.
 WRAPPERS = ("gemma3", "gemma4", "gemma4_unified", "qwen3_5", "qwen3_5_moe")

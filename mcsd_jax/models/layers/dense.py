@@ -7,8 +7,8 @@ from typing import Any
 
 import jax
 
-from mcsd_jax.core.errors import InputError
 from mcsd_jax.models.architecture import Architecture, Axis, Matrix, Modules, States
+from mcsd_jax.system.errors import InputError
 
 _tanh_gelu = functools.partial(jax.nn.gelu, approximate=True)
 

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from mcsd_jax.core.errors import InputError
 from mcsd_jax.kernels.grouped import grouped_linear
 from mcsd_jax.models.architecture import Architecture, Axis, Matrix, Modules, Stack, States
 from mcsd_jax.models.layers.dense import Dense, activation_named
+from mcsd_jax.system.errors import InputError
 
 Shares = Float[Array, "batch tokens chosen"]
 Chosen = Int[Array, "batch tokens chosen"]

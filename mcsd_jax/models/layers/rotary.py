@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from mcsd_jax.core.errors import InputError
+from mcsd_jax.system.errors import InputError
 
 Settings = Mapping[str, Any]
 Angles = tuple[Float[Array, "batch 1 tokens 2 half"], Float[Array, "batch 1 tokens 2 half"]]

@@ -1,0 +1,1 @@
+"""Checks that a user's own model, rule or drafter keeps the output exact."""

@@ -1,0 +1,42 @@
+"""A check that a rule keeps the target's distribution."""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from mcsd_jax.checks.enumeration import after, bias, every_proposal, random_table
+from mcsd_jax.core.tree import Tree
+from mcsd_jax.system.errors import InputError
+from mcsd_jax.verify import Verifier, find_verifier
+
+ROUNDING = 2e-6
+# Small ones give a short counter-example. The rest are of one size, so that they compile once.
+TREES = ("1", "2", "[-1,0,0,1,1,3]", "[-1,0,0,0,0,4]", "[-1,0,1,2,2,2]", "[-1,0,0,1,2,2]")
+_MOST_NODES = 8
+_KINDS = ("dense", "zeros", "one-hot")
+
+
+def check_verifier(rule: Verifier | str, *, trees: Sequence[Tree | str] = TREES, seed: int = 0) -> None:
+    """Raise `ValueError`, with a small counter-example, unless the rule's output has exactly the target's distribution.
+
+    Every draw and every coin is enumerated, over 3 tokens. The distributions include zeros, certainties and a draft
+    that equals the target, and the children include top picks, which a greedy draft or a look-up gives.
+
+    Args:
+        trees: of up to 8 nodes. For a rule that is meant only for chains, say, give only those.
+        seed: chooses the distributions.
+    """
+    rule, random, parsed = find_verifier(rule), np.random.default_rng(seed), [Tree.parse(tree) for tree in trees]
+    if not parsed or max(tree.size for tree in parsed) > _MOST_NODES:
+        raise InputError(f"trees must be one or more, of up to {_MOST_NODES} nodes, which is the limit")
+    for tree, picks, p_kind, q_kind in itertools.product(parsed, (0, 1, 3), _KINDS, (*_KINDS, "equal")):
+        p = random_table(random, p_kind)
+        q = p if q_kind == "equal" else random_table(random, q_kind)
+        if abs((found := bias(rule.judge, *every_proposal(tree, q, rule.drawing, picks=picks), p)).error) > ROUNDING:
+            children = f"up to {picks} top picks at each node and then draws" if picks else "all children drawn"
+            raise InputError(
+                f"{rule.name} is not exact: {found}. The tree is {tree}, with {children} "
+                f"({rule.drawing.name.lower()}), and its root has p = {after(p, ()).round(3)} "
+                f"and q = {after(q, ()).round(3)}"
+            )

@@ -1,0 +1,1 @@
+"""Shapes of trees, which decide where candidates go. `base` states the contract."""

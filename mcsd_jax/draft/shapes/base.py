@@ -1,0 +1,126 @@
+"""The contract between the drafter, which calls the model, and a shape, which decides where candidates go."""
+
+from typing import NamedTuple, Protocol
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from mcsd_jax.core.proposal import Bounds, Kind
+from mcsd_jax.draft.context import Context
+from mcsd_jax.draft.head import Candidate, Head
+
+# The draft has not seen the last accepted token, so its first call feeds that as well as the root. The levels follow.
+PREVIOUS, ROOT = 0, 1
+
+
+class Nodes(NamedTuple):
+    """Some of the nodes drafted in a round. They are numbered from `PREVIOUS`, level by level.
+
+    Attributes:
+        confidence: the parent's `q` at this token.
+        chance: the predicted chance that it is accepted if it is tried.
+        reach: the predicted chance that the verifier gets as far as trying this node.
+        priority: orders the nodes of a dynamic tree.
+    """
+
+    tokens: Int[Array, "batch nodes"]
+    kinds: Int[Array, "batch nodes"]
+    parents: Int[Array, "batch nodes"]
+    positions: Int[Array, "batch nodes"]
+    ancestors: Bool[Array, "batch nodes all_nodes"]
+    confidence: Float[Array, "batch nodes"]
+    chance: Float[Array, "batch nodes"]
+    reach: Float[Array, "batch nodes"]
+    priority: Float[Array, "batch nodes"]
+
+    @property
+    def live(self) -> Bool[Array, "batch nodes"]:
+        return self.kinds != Kind.VOID
+
+
+class Level(NamedTuple):
+    """What one draft call found: candidate children for each node that it fed.
+
+    Attributes:
+        prospect: the expander's own estimate of the chance that a draw at each node is accepted, if it makes one.
+    """
+
+    number: Int[Array, ""]  # 0 is the call that feeds the root
+    fed: Nodes
+    hidden: Float[Array, "batch fed width"]
+    q: Float[Array, "batch fed covered"]
+    prospect: Float[Array, "batch fed"] | None
+    live: Bool[Array, "batch fed children"]
+    confidence: Float[Array, "batch fed children"]
+    embedded: Float[Array, "batch fed children embedding"]
+
+    @property
+    def sharpness(self) -> Float[Array, "batch fed 1"]:
+        """The confidence to expect of a draw."""
+        return jnp.square(self.q).sum(-1, keepdims=True)
+
+
+class Choice(NamedTuple):
+    """The candidates that make the next level. The first of them are fed next."""
+
+    candidates: Int[Array, "batch slots"]  # into the flattened `[fed, children]`
+    used: Bool[Array, "batch slots"]
+    chance: Float[Array, "batch slots"]
+    reach: Float[Array, "batch slots"]
+    priority: Float[Array, "batch slots"]
+    goes_on: Bool[Array, "batch"]
+
+
+class Shape(Protocol):
+    """A pytree that decides which candidates to keep. No node's place may depend on its own sampled token."""
+
+    @property
+    def size(self) -> int:
+        """Nodes in the proposal, the root included."""
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """Nodes drafted in each level."""
+
+    @property
+    def fed(self) -> int:
+        """Nodes fed to each draft call: at least 2."""
+
+    @property
+    def children(self) -> int:
+        """Candidates drawn at each node fed."""
+
+    @property
+    def adaptive(self) -> bool:
+        """Whether proposals often end in void nodes."""
+
+    @property
+    def bounds(self) -> Bounds:
+        """As in `Proposal`."""
+
+    def child_counts(self, level: Int[Array, ""]) -> Int[Array, "fed"]:
+        """The most children that each node fed at this level may get."""
+
+    def choose(self, level: Level, context: Context) -> Choice:
+        """The next level, in `max(widths)` slots."""
+
+    def keep(self, nodes: Nodes) -> Int[Array, "batch size"]:
+        """The nodes to propose, in the order that `Proposal` requires."""
+
+
+def survival_of(head: Head | None, level: Level, context: Context) -> Float[Array, "batch fed"]:
+    """The chance that each node fed is accepted. The paper's head can say only now."""
+    if head is None or head.judges_drawn:
+        return level.fed.reach * level.fed.chance
+    chance = jnp.nan_to_num(head(level.hidden, level.fed.confidence, context.sampling.greedy[:, None]))
+    return level.fed.reach * jnp.where(level.number == 0, 1.0, chance)
+
+
+def chances(
+    head: Head | None, default: Float[Array, "batch fed children"], level: Level, context: Context
+) -> Float[Array, "batch fed children"]:
+    """The chance that each candidate is accepted if it is tried: by a head that can say so soon, or else `default`."""
+    if head is None or not head.judges_drawn:
+        return default
+    greedy, candidate = context.sampling.greedy[:, None, None], Candidate(level.embedded, level.sharpness)
+    return jnp.nan_to_num(head(level.hidden[:, :, None], level.confidence, greedy, candidate))

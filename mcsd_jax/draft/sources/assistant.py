@@ -1,0 +1,126 @@
+"""Gemma 4's assistants: a few narrow layers that attend to the target's own keys and values.
+
+They keep no cache, so a node knows its path only through its parent's output. Every node has the root's position.
+"""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from mcsd_jax.draft.context import Context
+from mcsd_jax.draft.sources.base import Frontier
+from mcsd_jax.draft.sources.network import Network, stored_as
+from mcsd_jax.kernels.quantized import static
+from mcsd_jax.models.architecture import States, Step
+from mcsd_jax.models.arrangement import Arrangement
+from mcsd_jax.models.cache.attend import attend
+from mcsd_jax.models.layout import Weight
+from mcsd_jax.models.prefill import Seen
+from mcsd_jax.models.protocol import Model
+from mcsd_jax.system.errors import InputError
+
+Features = Float[Array, "batch slots target_width"]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Assistant(Network):
+    """Its state is the target's last hidden state.
+
+    Attributes:
+        clusters, chosen: if there are any, only the tokens of a node's best few are scored. The `subset` lists every
+            token, cluster by cluster.
+    """
+
+    clusters: int = static(default=0)
+    chosen: int = static(default=0)
+
+    reads_cache = True
+
+    def own_layout(self) -> dict[str, Weight]:
+        width, vocab = self.architecture.width, self.architecture.vocab_size
+        table = "embed_tokens.weight" if self.architecture.tied_embeddings else "lm_head.weight"
+        weights = {
+            "fc.weight": stored_as("pre_projection.weight", width, 2 * self.target_width),
+            "back.weight": stored_as("post_projection.weight", self.target_width, width),
+            "output.weight": stored_as(table, vocab, width, axis="vocab"),
+        }
+        centroids = stored_as("masked_embedding.centroids.weight", self.clusters, width)
+        return weights | ({"router.weight": centroids} if self.clusters else {})
+
+    def check_fits(self, target: Any) -> None:
+        super().check_fits(target)
+        for layer in self.architecture.layers:
+            _donor(target, layer.mixer)
+
+    def init(self, batch: int, capacity: int) -> Float[Array, "batch target_width"]:
+        return jnp.zeros((batch, self.target_width), jnp.float32)
+
+    def observe(self, state: Array, seen: Seen) -> Array:
+        return seen.latest(seen.hidden, state)
+
+    def begin(self, state: Array, context: Context, depth: int, fed: int) -> Features:
+        return jnp.repeat(state[:, None], depth * fed, axis=1)  # the root's parent is in the first slot
+
+    def expand(
+        self, state: Array, work: Features, frontier: Frontier, context: Context
+    ) -> tuple[Array, Array, Features]:
+        target: Any = context.target
+        embedded = self.embedded(target, frontier.tokens.clip(0)) * target.architecture.embedding_scale
+        features = jnp.take_along_axis(work, frontier.parent_slots[..., None], axis=1)
+        x = self.linear("fc")(jnp.concatenate([embedded, features], axis=-1))
+        positions = jnp.broadcast_to(context.text.length[:, None] - 1, frontier.tokens.shape)
+        for block in self.blocks():
+            mixer = block.layer.mixer
+            group, place = Arrangement.of(target.architecture).place(context.cache, _donor(target, mixer))
+            step = Step(positions, mixer.rotary.angles(positions), None, group, jnp.int32(place))
+            x = block.layer.epilogue(block, block.after_mixer(x, _attend(block, block.attention_norm(x), step)), step)
+        hidden = self.norm("final_norm")(x)
+        work = jax.lax.dynamic_update_slice_in_dim(work, self.linear("back")(hidden), frontier.slot, axis=1)
+        return hidden, self.logits(target, hidden), work
+
+    def logits(self, target: Model, hidden: States) -> Float[Array, "batch tokens covered"]:
+        if self.subset is None:
+            return super().logits(target, hidden)
+        members: Int[Array, "clusters size"] = self.subset.ids.reshape(self.clusters, -1)
+        _, best = jax.lax.top_k(self.linear("router")(hidden), self.chosen)
+        scores = (self.linear("output").rows(members[best]) * hidden[:, :, None, None]).sum(-1)
+        spread = jax.vmap(
+            jax.vmap(lambda best, scores: jnp.full(members.shape, -jnp.inf, jnp.float32).at[best].set(scores))
+        )
+        return self.placement.constrain(spread(best, scores).reshape(*hidden.shape[:2], -1), "batch")
+
+
+def _donor(target: Any, mixer: Any) -> int:
+    """The target's last layer that keeps keys of this kind: sliding or full."""
+    theirs = getattr(target, "architecture", None)
+    if theirs is not None and theirs.family.startswith("gemma4"):
+        for number, other in reversed([*enumerate(layer.mixer for layer in theirs.layers)]):
+            if other.donor is None and (other.window is None, other.head_dim) == (mixer.window is None, mixer.head_dim):
+                return number
+    raise InputError(
+        "a Gemma 4 assistant reads its target's keys, and these do not fit; use the Gemma 4 model that it is for"
+    )
+
+
+def _attend(block: Any, x: States, step: Step) -> States:
+    mixer, (batch, tokens, _), cached_heads = block.layer.mixer, x.shape, step.cache.entries.keys.shape[2]
+    queries, _ = mixer.queries(block, x, step.angles)
+    copies = math.lcm(queries.shape[1], cached_heads) // queries.shape[1]  # a mesh may have repeated the cached heads
+    none = jnp.zeros((batch, cached_heads, tokens, mixer.head_dim), jnp.float32)
+    attended = attend(
+        jnp.repeat(queries, copies, axis=1),
+        none,
+        none,
+        positions=step.positions,
+        mask=jnp.zeros((), bool),
+        cache=step.cache,
+        layer=step.layer,
+        scale=mixer.scale,
+        window=mixer.window and mixer.window + 2,  # the last cached token, and a whole window before it
+    )
+    return block.out(attended[:, ::copies].swapaxes(1, 2).reshape(batch, tokens, -1))

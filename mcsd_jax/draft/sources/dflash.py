@@ -1,0 +1,107 @@
+"""DFlash: one pass over a block of mask tokens gives the logits of every level of a tree.
+
+DSpark adds a correction that depends on a node's own token, and an estimate of acceptance.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from mcsd_jax.core.sampling import fit_vocabulary
+from mcsd_jax.draft.context import Context
+from mcsd_jax.draft.sources.base import Frontier
+from mcsd_jax.draft.sources.network import Network, stored_as
+from mcsd_jax.kernels.quantized import static
+from mcsd_jax.models.architecture import Step
+from mcsd_jax.models.cache.full import Cache, KeyValues
+from mcsd_jax.models.layout import Weight
+from mcsd_jax.models.prefill import Seen
+
+
+class _Rows(NamedTuple):
+    """The rows of the block that predict each level."""
+
+    hidden: Float[Array, "batch levels width"]
+    logits: Float[Array, "batch levels covered"]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DFlash(Network):
+    """Its state is each layer's keys and values of the target's features. The block's own are never kept.
+
+    Attributes:
+        block_size: the root, and the mask tokens after it.
+        first_row: the one that predicts the root's children.
+        causal: for each layer, whether a row is blind to the later ones.
+        bigram_rank: of DSpark's correction, or 0.
+        confidence_inputs: what DSpark's estimate reads: a row's state, and perhaps the token's bigram vector. Or 0.
+    """
+
+    block_size: int = static()
+    mask_token: int = static()
+    first_row: int = static(default=1)
+    causal: tuple[bool, ...] = static()
+    embedding_scale: float = static(default=1.0)
+    logit_scale: float = static(default=1.0)
+    logit_softcap: float | None = static(default=None)
+    bigram_rank: int = static(default=0)
+    confidence_inputs: int = static(default=0)
+
+    one_pass = True
+
+    @property
+    def most_depth(self) -> int:
+        return self.block_size - self.first_row
+
+    def own_layout(self) -> dict[str, Weight]:
+        vocab, rank = self.architecture.vocab_size, self.bigram_rank
+        weights = {"hidden_norm.weight": stored_as("hidden_norm.weight", self.architecture.width)}
+        if rank:
+            weights["bigram_embedding.weight"] = stored_as("markov_head.markov_w1.weight", vocab, rank)
+            weights["bigram.weight"] = stored_as("markov_head.markov_w2.weight", self.outputs or vocab, rank)
+        if self.confidence_inputs:
+            weights["confidence.weight"] = stored_as("confidence_head.proj.weight", 1, self.confidence_inputs)
+            weights["confidence.bias"] = stored_as("confidence_head.proj.bias", 1)
+        return weights
+
+    def init(self, batch: int, capacity: int) -> Cache:
+        return self.empty_cache(batch, capacity)
+
+    def observe(self, state: Cache, seen: Seen) -> Cache:
+        features = self.norm("hidden_norm")(self.linear("fc")(jnp.concatenate(seen.states, axis=-1)))
+        entries = [
+            block.layer.mixer.key_values(block, features, block.layer.mixer.rotary.angles(seen.positions))
+            for block in self.blocks()
+        ]
+        return state.append(KeyValues.stack(entries), seen.counts)
+
+    def begin(self, state: Cache, context: Context, depth: int, fed: int) -> _Rows:
+        rows = np.arange(self.block_size, dtype=np.int32)
+        positions, ahead = state.lengths[:, None] + rows, rows - rows[:, None]
+        x = self.embedded(context.target, jnp.where(rows == 0, context.root, self.mask_token)) * self.embedding_scale
+        for number, (block, causal) in enumerate(zip(self.blocks(), self.causal, strict=True)):
+            mixer = block.layer.mixer
+            mask = jnp.asarray(ahead < (1 if causal else mixer.window or self.block_size))[None]
+            x, _ = block(x, Step(positions, mixer.rotary.angles(positions), mask, state, jnp.int32(number)))
+        hidden = self.norm("final_norm")(x[:, self.first_row :][:, :depth])
+        logits = self.logits(context.target, hidden) * self.logit_scale
+        return _Rows(hidden, logits if (cap := self.logit_softcap) is None else cap * jnp.tanh(logits / cap))
+
+    def expand(self, state: Cache, work: _Rows, frontier: Frontier, context: Context) -> tuple[Array, Array, _Rows]:
+        fed = frontier.tokens.shape[1]
+        hidden, logits = (jnp.repeat(rows[:, frontier.slot // fed, None], fed, axis=1) for rows in work)
+        if self.bigram_rank:
+            vectors = self.linear("bigram_embedding").rows(frontier.tokens)
+            logits += fit_vocabulary(self.linear("bigram")(vectors), logits.shape[-1])
+            hidden = jnp.concatenate([hidden, vectors], axis=-1)
+        return hidden, logits, work
+
+    def acceptance(self, hidden: Float[Array, "batch fed width"]) -> Float[Array, "batch fed"] | None:
+        if not self.confidence_inputs:
+            return None
+        return jax.nn.sigmoid(self.linear("confidence")(hidden[..., : self.confidence_inputs])[..., 0])

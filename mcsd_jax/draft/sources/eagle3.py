@@ -1,0 +1,63 @@
+"""EAGLE-3 (Li et al., arXiv 2503.01840): one layer that reads three of the target's."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
+from mcsd_jax.draft.sources.network import stored_as
+from mcsd_jax.draft.sources.stepping import Mix, Stepping
+from mcsd_jax.kernels.quantized import static
+from mcsd_jax.models.architecture import States
+from mcsd_jax.models.layout import Weight, layout
+from mcsd_jax.models.protocol import Model
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Eagle3(Stepping):
+    """The flags have the names that checkpoints give them.
+
+    Attributes:
+        norm_before_fc, fc_norm: normalise the target's states first: all together, or each alone.
+        norm_before_residual: the residual stream starts from the normalised features.
+        norm_output: a child gets its parent's output after the final norm.
+    """
+
+    norm_before_fc: bool = static(default=False)
+    fc_norm: bool = static(default=False)
+    norm_before_residual: bool = static(default=False)
+    norm_output: bool = static(default=False)
+
+    def own_layout(self) -> dict[str, Weight]:
+        width, taps = self.architecture.width, len(self.layers)
+        doubled = layout(dataclasses.replace(self.architecture, width=2 * width))
+        weights = {path: doubled[path] for path in ("blocks.0.query.weight", "blocks.0.key_value.weight")}
+        weights["hidden_norm.weight"] = stored_as("layers.0.hidden_norm.weight", width)
+        if self.norm_before_fc:
+            weights["input_norm.weight"] = stored_as("input_norm.weight", taps * self.target_width)
+        for tap in range(taps * self.fc_norm):
+            weights[f"fc_norm.{tap}.weight"] = stored_as(f"fc_norm.{tap}.weight", self.target_width)
+        return weights
+
+    def features(self, states: Sequence[States]) -> States:
+        if self.fc_norm:
+            states = [self.norm(f"fc_norm.{tap}")(each) for tap, each in enumerate(states)]
+        joined = jnp.concatenate(states, axis=-1)
+        return self.linear("fc")(self.norm("input_norm")(joined) if self.norm_before_fc else joined)
+
+    def run(
+        self, target: Model, tokens: Int[Array, "batch tokens"], features: States, mix: Mix
+    ) -> tuple[States, States, list[Any]]:
+        normed, entries = self.norm("hidden_norm")(features), []
+        x = normed if self.norm_before_residual else features
+        for number, block in enumerate(self.blocks()):
+            inputs = block.attention_norm(x if number else self.embedded(target, tokens))
+            branch, own = mix(number, block, inputs if number else jnp.concatenate([inputs, normed], axis=-1))
+            x = block.after_mixer(x, branch)
+            entries.append(own)
+        hidden = self.norm("final_norm")(x)
+        return hidden, hidden if self.norm_output else x, entries

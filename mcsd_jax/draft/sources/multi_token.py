@@ -1,0 +1,41 @@
+"""The multi-token head that Qwen3.5's checkpoints carry: one more of the target's layers, used again at each level."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
+from mcsd_jax.draft.sources.network import stored_as
+from mcsd_jax.draft.sources.stepping import Mix, Stepping
+from mcsd_jax.models.architecture import States
+from mcsd_jax.models.layout import Weight
+from mcsd_jax.models.protocol import Model
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MultiToken(Stepping):
+    """Its features are states after a final norm: first the target's, and then its own."""
+
+    def own_layout(self) -> dict[str, Weight]:
+        width = self.architecture.width
+        return {
+            "fc.weight": stored_as("fc.weight", width, 2 * width),
+            "token_norm.weight": stored_as("pre_fc_norm_embedding.weight", width),
+            "hidden_norm.weight": stored_as("pre_fc_norm_hidden.weight", width),
+        }
+
+    def features(self, states: Sequence[States]) -> States:
+        return states[0]
+
+    def run(
+        self, target: Model, tokens: Int[Array, "batch tokens"], features: States, mix: Mix
+    ) -> tuple[States, States, list[Any]]:
+        halves = self.norm("token_norm")(self.embedded(target, tokens)), self.norm("hidden_norm")(features)
+        x, [block] = self.linear("fc")(jnp.concatenate(halves, axis=-1)), self.blocks()
+        branch, entries = mix(0, block, block.attention_norm(x))
+        hidden = self.norm("final_norm")(block.after_mixer(x, branch))
+        return hidden, hidden, [entries]

@@ -1,1 +1,0 @@
-"""Prompt files, and writes that lose nothing."""

@@ -1,0 +1,1 @@
+"""Research tools: the corpus of answers, replays, tuning, training and benchmarks."""

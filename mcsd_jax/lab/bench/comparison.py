@@ -1,0 +1,67 @@
+"""Comparing ways to decode, from Python."""
+
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from mcsd_jax.core.prompts import Prompt
+from mcsd_jax.decode.plan import Plan
+from mcsd_jax.lab.bench import plots, reports, summary
+from mcsd_jax.lab.bench.turns import time_systems
+from mcsd_jax.pipeline.pipeline import Pipeline
+from mcsd_jax.system.errors import InputTypeError
+from mcsd_jax.system.locks import locked_file
+from mcsd_jax.text.chat import as_prompts
+from mcsd_jax.text.prompt_files import PromptRow
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Comparison:
+    """Timings, and the figures made from them. Printed, it is a table."""
+
+    _report: reports.Report
+
+    def table(self) -> str:
+        """In Markdown."""
+        return summary.format_report(self._report)
+
+    def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
+        """A matplotlib figure, which is also saved as a PNG if there is a `path`. It needs the `plots` extra."""
+        return plots.figure_of(self._report) if path is None else plots.save_plot(self._report, Path(path))
+
+    def to_dict(self) -> dict[str, Any]:
+        """For JSON, as `mcsd bench` writes it: the `settings`, all `runs`, and a `summary` row for each system."""
+        return self._report
+
+    __repr__ = table
+
+
+def compare(
+    pipeline: Pipeline,
+    prompts: Sequence[Prompt],
+    systems: Mapping[str, Mapping[str, Any]],
+    *,
+    plain: bool = True,
+    out: str | os.PathLike[str] | None = None,
+    **settings: Any,
+) -> Comparison:
+    """Time each system on each prompt, in turns, with prefill included and compilation left out.
+
+    Args:
+        systems: by name, the settings of `Pipeline.generate` that are each one's own. One may also have a `draft`.
+        plain: whether plain decoding is timed too, as the baseline. Otherwise that is the first system.
+        out: a JSON file that is kept up to date, and from which an interrupted comparison goes on.
+        settings: those that all share. `temperature` may be a list, which gives a comparison for each.
+    """
+    if not (isinstance(systems, Mapping) and systems and all(isinstance(own, Mapping) for own in systems.values())):
+        raise InputTypeError(
+            f"systems must map names to settings, like {{'paper': {{'tree': '4x2x2'}}}}; got {systems!r:.80}"
+        )
+    rows, path = [PromptRow(prompt, "prompts") for prompt in as_prompts(prompts)[0]], None if out is None else Path(out)
+    given = settings.pop("temperature", None)
+    temperatures = list(dict.fromkeys(given)) if isinstance(given, list | tuple) else [given]
+    systems = {summary.PLAIN: {"plan": Plan()}, **systems} if plain else systems
+    with locked_file(path):
+        return Comparison(time_systems(pipeline, rows, systems, temperatures=temperatures, out=path, **settings))

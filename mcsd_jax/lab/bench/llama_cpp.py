@@ -1,0 +1,48 @@
+"""llama.cpp as a peer, through a `llama-server` that the user has started with the same models."""
+
+import json
+import urllib.request
+from collections.abc import Sequence
+from typing import Any
+
+from mcsd_jax.pipeline.job import Job
+from mcsd_jax.system.errors import InputError
+from mcsd_jax.system.timing import Stopwatch
+
+LLAMA_CPP, LLAMA_CPP_PLAIN = "llama.cpp", "llama.cpp plain"
+
+
+def time_llama_cpp(
+    urls: Sequence[str], temperatures: Sequence[float], job: Job, indices: Sequence[int], *, cache_prompt: bool = False
+) -> dict[str, Any]:
+    """Send one prompt's own tokens and settings. By default the server's prompt cache is off, so that prefill counts.
+
+    There is one server for all of the run's `temperatures`, or one for each.
+    """
+    [index] = indices
+    settings = job.settings(index)
+    url = urls[temperatures.index(settings["temperature"]) % len(urls)]
+    if not url.startswith(("http://", "https://")):
+        raise InputError(f"the address of a llama-server looks like http://127.0.0.1:8080, got {url!r}")
+    request = {
+        "prompt": job.tokens[index],
+        "n_predict": settings["max_new_tokens"],
+        "repeat_penalty": settings["repetition_penalty"],
+        "repeat_last_n": len(job.tokens[index]) + settings["max_new_tokens"],
+        "seed": job.seed + index,
+        "cache_prompt": cache_prompt,
+        "samplers": ["penalties", "temperature", "top_k", "top_p", "min_p"],  # its own order has temperature last
+        **{name: settings[name] for name in ("temperature", "top_k", "top_p", "min_p")},
+        **{name: settings[name] for name in ("presence_penalty", "frequency_penalty")},
+        "stop": list(job.stop),
+        "ignore_eos": not len(job.decoder.eos_ids),
+        "logit_bias": [[int(token), add != "-inf" and add] for token, add in settings.get("logit_bias", {}).items()],
+    }
+    watch = Stopwatch()
+    try:
+        with urllib.request.urlopen(f"{url.rstrip('/')}/completion", json.dumps(request).encode()) as response:
+            timings = json.load(response)["timings"]
+        seconds, tokens = watch.seconds(), int(timings["predicted_n"])
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"there is no answer from a llama-server at {url}: {error}") from None
+    return {"seconds": seconds, "tokens": tokens, "rounds": tokens - timings.get("draft_n_accepted", 0)}

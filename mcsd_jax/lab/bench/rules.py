@@ -1,0 +1,122 @@
+"""What each rule gains, judged in the same rounds. In runs of their own, the luck of the text would hide it."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, Key
+from tqdm.auto import tqdm
+
+from mcsd_jax.decode.decoder import Decoder, Examined
+from mcsd_jax.decode.plan import Plan
+from mcsd_jax.decode.state import Rows, State
+from mcsd_jax.lab.bench import reports
+from mcsd_jax.lab.bench.summary import format_estimate, format_ratio, format_setting, format_table, grouped
+from mcsd_jax.lab.corpus.intervals import ratio_of_totals
+from mcsd_jax.models.protocol import placement_of
+from mcsd_jax.pipeline.pipeline import Pipeline
+from mcsd_jax.system.hosts import to_host
+from mcsd_jax.text.prompt_files import PromptRow
+from mcsd_jax.verify import Verifier
+
+_TOSSES = 16  # of each round's coins
+
+
+def compare_rules(
+    pipeline: Pipeline,
+    rows: Sequence[PromptRow],
+    plans: Sequence[Plan],
+    *,
+    temperatures: Sequence[float | None] = (None,),
+    out: Path | None = None,
+    progress: bool = True,
+    **settings: Any,
+) -> reports.Report:
+    """Of plans that differ only in their rule, the first decodes, and all are asked what each round would give.
+
+    The other arguments are those of `time_systems`.
+    """
+    families: dict[Plan, list[Plan]] = {}
+    for plan in dict.fromkeys(plans):
+        families.setdefault(dataclasses.replace(plan, verifier=Plan.verifier), []).append(plan)
+    prompts, settings = [row.prompt for row in rows], {"seed": 0, **settings, "batch_size": 1}
+    cases = [
+        [pipeline.prepare(prompts, temperature=each, plan=plan, **settings) for plan in family]
+        for family in families.values()
+        for each in temperatures
+    ]
+    resolved = reports.settings_of(pipeline, [jobs[0] for jobs in cases[: len(temperatures)]])
+    report = reports.open_report(out, "rules", resolved | {"plans": {str(p): p.to_dict() for p in plans}}, runs=[])
+    turns, done = [(jobs, index) for jobs in cases for index in range(len(rows))], len(report["runs"])
+    for jobs, index in tqdm(turns[done:], "judging", total=len(turns), initial=done, disable=not progress):
+        rounds, tokens = to_host(_judge([job.decoder for job in jobs], jobs[0].rows([index])))
+        place = {"temperature": jobs[0].settings()["temperature"], "prompt": index, "baseline": str(jobs[0].plan)}
+        expected = {str(job.plan): float(each) for job, each in zip(jobs, tokens[0], strict=True)}
+        report["runs"].append(place | {"rounds": int(rounds[0]), "tokens": expected})
+        reports.save(out, report)
+    report["summary"] = summarise(report["runs"])
+    reports.save(out, report)
+    return report
+
+
+def summarise(runs: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Tokens per call, surplus included, and their ratio to the first rule's."""
+    summary = []
+    for temperature, at_temperature in grouped(runs, "temperature").items():
+        for baseline, own in grouped(at_temperature, "baseline").items():
+            tokens = {name: np.array([run["tokens"][name] for run in own]) for name in own[0]["tokens"]}
+            rounds = sum(run["rounds"] for run in own)
+            for name, each in tokens.items():
+                gain = dict(zip(("ratio", "interval"), ratio_of_totals(each, tokens[baseline]), strict=True))
+                row = {"temperature": temperature, "system": name, "baseline": baseline, "rounds": rounds}
+                summary.append(row | {"tokens_per_call": float(each.sum() / rounds), "gain": gain})
+    return summary
+
+
+def format_rules(report: reports.Report) -> str:
+    rows = [
+        [
+            f"{row['temperature']:g}",
+            row["system"],
+            str(row["rounds"]),
+            format_estimate(row["tokens_per_call"], None),
+            "1" if row["system"] == row["baseline"] else format_ratio(row["gain"], digits=3),
+        ]
+        for row in report["summary"]
+    ]
+    header = ["temperature", "plan", "rounds", "tokens/call", "over the first rule (95%)"]
+    return format_table(header, rows, [format_setting(report)])
+
+
+@jax.jit
+def _judge(decoders: list[Decoder], rows: Rows) -> tuple[Int[Array, "1"], Float[Array, "1 rules"]]:
+    """The rounds of the first decoder's answer, and the tokens that each rule would expect from them."""
+
+    def run(decoders: list[Decoder], rows: Rows) -> tuple[Array, Array]:
+        first = decoders[0]
+        others = {decoder.verifier.drawing: decoder for decoder in reversed(decoders)}
+        del others[first.verifier.drawing]
+
+        def watch(totals: Array, state: State, examined: Examined, _: State) -> Array:
+            trees = {drawing: decoder.examine(state) for drawing, decoder in others.items()}
+            key = jax.random.fold_in(jax.random.split(state.rows.keys[0])[1], state.stats.rounds[0])
+            rules = [decoder.verifier for decoder in decoders]
+            return totals + jnp.stack(
+                [_expected_tokens(rule, trees.get(rule.drawing, examined), key) for rule in rules]
+            )
+
+        end, totals = first.run(rows, jnp.zeros(len(decoders), jnp.float32), watch)
+        return end.stats.rounds[:1], totals[None]
+
+    return placement_of(decoders[0].target).run(run, decoders, rows, batch=1)
+
+
+def _expected_tokens(rule: Verifier, examined: Examined, key: Key[Array, ""]) -> Float[Array, ""]:
+    """For the first row: on a mesh, the others are padding."""
+    proposal, p = jax.tree.map(lambda rows: rows[0], (examined.proposal, examined.p))
+    coins = jax.random.uniform(key, (_TOSSES, len(p)), jnp.float32)
+    return 1 + proposal.depths[jax.vmap(lambda coins: rule.judge(proposal, p, coins).node)(coins)].mean()

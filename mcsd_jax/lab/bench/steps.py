@@ -1,0 +1,227 @@
+"""What single steps cost on this device: the terms of the speed-up that do not depend on the text."""
+
+import dataclasses
+import functools
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mcsd_jax.core.tree import TreeLike, parse_tree
+from mcsd_jax.decode.arguments import cheaper, make_decoder, make_rows
+from mcsd_jax.decode.plan import Plan
+from mcsd_jax.draft.growing import TreeDrafter
+from mcsd_jax.engine.programs import Slots
+from mcsd_jax.kernels import hardware
+from mcsd_jax.lab.bench.reports import environment
+from mcsd_jax.lab.bench.summary import format_estimate, format_table
+from mcsd_jax.models.cache.full import Cache, KeyValues
+from mcsd_jax.models.cache.groups import lengths_of, with_lengths
+from mcsd_jax.models.prefill import prefill
+from mcsd_jax.models.protocol import Model, causal, devices_of, feed
+from mcsd_jax.models.shrink import is_int8
+from mcsd_jax.models.transformer import Transformer
+from mcsd_jax.system.errors import InputError
+from mcsd_jax.system.timing import Stopwatch, in_turns, seconds_of
+
+VERSION = 1
+NODES = (8, 16, 32, 64, 128)
+_OVERHEAD = "round without its models"
+
+Step = Callable[[], Any]
+
+
+def step_costs(
+    target: Transformer,
+    draft: Transformer | TreeDrafter | None,
+    *,
+    tree: TreeLike = "4x2x2",
+    draft_bits: int | None = None,
+    batch: int = 1,
+    context: int = 128,
+    nodes: Sequence[int] = NODES,
+    verifier: str = "without_replacement",
+    repeats: int = 7,
+    peak_bandwidth: float | None = None,
+) -> dict[str, Any]:
+    """Time a plain step, scoring some `nodes`, and a whole round at full depth, taking turns. Prefill is timed once.
+
+    Args:
+        context: tokens in the cache.
+        peak_bandwidth: bytes per second and device. By default, that of XLA's fastest bare read, which a step may beat.
+    """
+    tree = parse_tree(tree)
+    draft = draft and cheaper(draft, draft_bits)
+    longest = context + (repeats + 1) * (tree.depth + 1)
+    if longest >= min(model.context_length for model in (target, draft) if isinstance(model, Transformer)):
+        raise InputError(f"the timed rounds need a context of over {longest} tokens, which these models lack")
+    tokens = np.random.default_rng(0).integers(target.vocab_size, size=(batch, context), dtype=np.int32)
+    prompts = target, tokens, np.full(batch, context, np.int32)
+    read_prompts, watch = jax.jit(prefill, static_argnums=3).lower(*prompts, longest).compile(), Stopwatch()
+    jax.block_until_ready(read_prompts(*prompts))
+    prefill_seconds = watch.seconds()
+
+    round_of = functools.partial(rounds, tokens, longest - context, tree, verifier)
+    steps = {"plain step": round_of(target, None)}
+    steps |= {f"score {count} nodes": scoring(target, tokens.shape, count) for count in nodes}
+    if draft is not None:
+        free = _FreeModel(jax.random.normal(jax.random.key(0), (target.vocab_size,)), target.context_length)
+        steps |= {"whole round": round_of(target, draft), _OVERHEAD: round_of(free, free)}
+    seconds = time_in_turns(steps, repeats) | {"prefill": [prefill_seconds]}
+
+    peak_memory = hardware.peak_memory(devices_of(target))
+    target_bytes = bytes_read(target)
+    bandwidth = peak_bandwidth or measured_bandwidth()
+    read = dict.fromkeys(steps, target_bytes) | {
+        _OVERHEAD: 0,
+        "prefill": target_bytes,
+        "whole round": target_bytes + drafting_bytes(draft, tree.depth, target),
+    }
+    settings: dict[str, Any] = {
+        "target": target.source.name,
+        "draft": draft and draft.source.name,
+        "dtype": target.dtype.name,
+    }
+    settings |= {
+        "tree": str(tree),
+        "verifier": verifier,
+        "int8_draft": draft_bits == 8,
+        "int4_draft": draft_bits == 4,
+        "int8_target": is_int8(target),
+        "batch": batch,
+        "context": context,
+        "model_ways": target.placement.model_ways,
+    }
+    return {
+        "format": "step costs",
+        "version": VERSION,
+        "settings": environment(target) | settings,
+        "bandwidth": {"bytes_per_second": bandwidth, "from": "given" if peak_bandwidth else "measured"},
+        "peak_memory_bytes": peak_memory,
+        "steps": [
+            {
+                "step": name,
+                "seconds": statistics.median(times),
+                "seconds_range": [min(times), max(times)],
+                "plain_steps": statistics.median(times) / statistics.median(seconds["plain step"]),
+                "bandwidth_share": read[name] / statistics.median(times) / bandwidth,
+            }
+            for name, times in seconds.items()
+        ],
+    }
+
+
+def format_step_costs(report: Mapping[str, Any]) -> str:
+    rows = [
+        [
+            step["step"],
+            format_estimate(1e3 * step["seconds"], [1e3 * seconds for seconds in step["seconds_range"]]),
+            f"{step['plain_steps']:.2f}",
+            f"{step['bandwidth_share']:.0%}",
+        ]
+        for step in report["steps"]
+    ]
+    bandwidth = report["bandwidth"]
+    return "\n".join(
+        [
+            format_table(["step", "ms (range)", "plain steps", "memory bandwidth"], rows),
+            "",
+            f"- weights read, as a share of the {bandwidth['from']} {bandwidth['bytes_per_second'] / 1e9:.0f} GB/s",
+            f"- peak memory {report['peak_memory_bytes'] / 1e9:.2f} GB, with a cache for each kind of step",
+            "- " + ", ".join(f"{name} {value}" for name, value in report["settings"].items()),
+        ]
+    )
+
+
+def time_in_turns(steps: Mapping[str, Step], repeats: int) -> dict[str, list[float]]:
+    """Seconds for each repeat of each step, after one that compiles it."""
+    seconds = in_turns({name: functools.partial(seconds_of, step) for name, step in steps.items()}, repeats + 1)
+    return {name: times[1:] for name, times in seconds.items()}
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _FreeModel:
+    """Costs next to nothing, which leaves a round its sampling, verification and bookkeeping."""
+
+    scores: jax.Array
+    context_length: int = dataclasses.field(metadata={"static": True})
+    eos_ids = ()
+
+    @property
+    def vocab_size(self) -> int:
+        return len(self.scores)
+
+    def __call__(self, tokens: jax.Array, *_: Any, **__: Any) -> tuple[jax.Array, KeyValues]:
+        return 1.0 + tokens[..., None] % 2, KeyValues.nothing(*tokens.shape)
+
+    def logits(self, hidden: jax.Array) -> jax.Array:
+        return hidden * self.scores
+
+    def init_cache(self, batch: int, capacity: int) -> Cache:
+        return Cache.empty(layers=1, batch=batch, heads=1, capacity=capacity, head_dim=1)
+
+
+def rounds(tokens: np.ndarray, max_new_tokens: int, tree: TreeLike, verifier: str, target: Model, draft: Any) -> Step:
+    """A function that runs the next round each time that it is called."""
+    depth = max(parse_tree(tree).depth, 1)
+    plan = Plan(tree=str(tree), verifier=verifier, min_depth=depth)
+    decoder = make_decoder(target, draft, plan, max_new_tokens=max_new_tokens, eos_ids=())
+    rows = make_rows(decoder, tokens, key=jax.random.key(0))
+    slots = Slots.unread(decoder, rows)
+    return functools.partial(slots.run, np.arange(len(slots)) < len(tokens), max_new_tokens, one_round=True)
+
+
+def scoring(target: Model, cached: tuple[int, ...], nodes: int) -> Step:
+    """A function that scores some `nodes` for each row, after a cache of `[batch, tokens]`."""
+    # Flattened once, or walking the model would be timed too.
+    leaves, structure = jax.tree.flatten(target)
+    return functools.partial(_score, structure, leaves, _cache(structure, leaves, *cached), nodes)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 2, 3))
+def _cache(structure: Any, leaves: list[jax.Array], batch: int, tokens: int) -> Any:
+    return with_lengths(
+        jax.tree.unflatten(structure, leaves).init_cache(batch, tokens), jnp.full(batch, tokens, jnp.int32)
+    )
+
+
+@functools.partial(jax.jit, static_argnums=(0, 3))
+def _score(structure: Any, leaves: list[jax.Array], cache: Any, nodes: int) -> jax.Array:
+    target, (offsets, mask) = jax.tree.unflatten(structure, leaves), causal(len(lengths := lengths_of(cache)), nodes)
+    return target.logits(feed(target, offsets, lengths[:, None] + offsets, mask, cache).hidden)
+
+
+def bytes_read(model: Any) -> int:
+    """The weights that a call reads on each device. Of a table that is only looked up, it reads next to nothing."""
+    tied = isinstance(model, Transformer) and model.output is None
+    read = (
+        array
+        for path, array in model.weights.items()
+        if "embedding" not in path or (tied and path == "embedding.weight")
+    )
+    return sum(map(_bytes_of, read))
+
+
+def drafting_bytes(draft: Any, depth: int, target: Transformer) -> int:
+    if not isinstance(draft, TreeDrafter):
+        return depth * bytes_read(draft) if draft else 0
+    network: Any = draft.expander
+    once = _bytes_of(network.weights["fc.weight"])
+    borrowed = 0 if network.outputs else _bytes_of((target.output or target.embedding).weight.get_value())
+    return once + (bytes_read(network) - once + borrowed) * (1 if network.one_pass else depth)
+
+
+def _bytes_of(weight: Any) -> int:
+    return sum(array.addressable_shards[0].data.nbytes for array in jax.tree.leaves(weight))
+
+
+def measured_bandwidth() -> float:
+    """The faster of two ways to read an array that no processor cache holds."""
+    array = jnp.ones((2**14, 2**14), jnp.float32)
+    reads = {"sum": jax.jit(lambda a: a.sum(-1)), "product": jax.jit(lambda a: a @ a[0])}
+    seconds = time_in_turns({name: functools.partial(read, array) for name, read in reads.items()}, 5)
+    return array.nbytes / min(map(min, seconds.values()))

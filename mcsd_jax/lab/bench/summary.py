@@ -1,0 +1,170 @@
+"""From single measurements to the figures of a report, and its table."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from mcsd_jax.lab.bench.llama_cpp import LLAMA_CPP_PLAIN
+from mcsd_jax.lab.corpus.intervals import bootstrap
+from mcsd_jax.text.terminal import spelt_out
+
+PLAIN, SPECULATIVE = "plain", "speculative"
+
+_MARKUP = re.compile(r"[\\|<`]|(?<!\w)[_*](?=\S)|(?<=\])\(")
+_COUNTS = ("seconds", "tokens", "rounds", "levels", "drafted", "accepted", "surplus")
+
+Run = Mapping[str, Any]
+
+
+def summarise(runs: Sequence[Run], *, baseline: str) -> list[dict[str, Any]]:
+    """Figures per temperature and system. `against` has its speed as a multiple of each other system's."""
+    summary = []
+    for temperature, at_temperature in grouped(runs, "temperature").items():
+        systems = grouped(at_temperature, "system")
+        for name, own in systems.items():
+            against = {other: speed_ratio(own, theirs) for other, theirs in systems.items() if other != name}
+            speed_up = 1.0 if name == baseline else against[baseline]["ratio"]
+            by_group = {
+                group: figures(part) | {"speed_up": speed_ratio(part, grouped(systems[baseline], "group")[group])}
+                for group, part in grouped(own, "group").items()
+            }
+            row = {"temperature": temperature, "system": name, "baseline": baseline, "speed_up": speed_up}
+            summary.append(row | figures(own) | {"against": against, "groups": by_group})
+    return summary
+
+
+def grouped(runs: Iterable[Any], field: str) -> dict[Any, list[Any]]:
+    groups = defaultdict(list)
+    for run in runs:
+        groups[run[field]].append(run)
+    return dict(groups)
+
+
+def figures(runs: Sequence[Run]) -> dict[str, Any]:
+    """Ratios of totals. One is None where the system does not report its counts, or its divisor is 0."""
+    total = {name: sum(run[name] for run in runs) for name in _COUNTS if name in runs[0]}
+
+    def share(numerator: float | None, denominator: str) -> float | None:
+        return None if numerator is None or not total.get(denominator) else numerator / total[denominator]
+
+    speeds = [run["tokens"] / run["seconds"] for run in runs]
+    drafts = "drafted" in total
+    return {
+        "tokens": total["tokens"],
+        "tokens_per_second": share(total["tokens"], "seconds"),
+        "tokens_per_second_range": [min(speeds), max(speeds)],
+        "tokens_per_call": share(total["tokens"], "rounds"),
+        "tokens_per_call_with_surplus": share(total["tokens"] + total["surplus"] if drafts else None, "rounds"),
+        "acceptance_rate": share(total.get("accepted"), "levels"),
+        "discard_rate": share(total["drafted"] - total["accepted"] if drafts else None, "tokens"),
+        "verification_rate": share(total["rounds"], "tokens"),
+    }
+
+
+def speed_ratio(ours: Sequence[Run], theirs: Sequence[Run]) -> dict[str, Any]:
+    """The ratio of tokens per second, with a 95% interval from resampling the prompts in pairs."""
+    counts = np.array([[[run["tokens"], run["seconds"]] for run in runs] for runs in (ours, theirs)])
+    if not counts[1, :, 0].all():
+        return {"ratio": None, "interval": None}
+
+    def ratio(prompts: np.ndarray) -> np.ndarray:
+        tokens, seconds = np.moveaxis(counts[:, prompts].sum(2), -1, 0)
+        return (tokens[0] / seconds[0]) / (tokens[1] / seconds[1])
+
+    return dict(zip(("ratio", "interval"), bootstrap(ratio, len(ours)), strict=True))
+
+
+def format_report(report: Mapping[str, Any]) -> str:
+    """The report as Markdown, which reads well in a terminal too."""
+    rows = [
+        [
+            f"{row['temperature']:g}",
+            row["system"],
+            format_estimate(row["tokens_per_second"], row["tokens_per_second_range"]),
+            "1" if row["system"] == row["baseline"] else format_ratio(row["against"][row["baseline"]]),
+            _number(row["tokens_per_call"]),
+            _number(row["tokens_per_call_with_surplus"]),
+            _number(row["acceptance_rate"]),
+        ]
+        for row in report["summary"]
+    ]
+    header = [
+        "temperature",
+        "system",
+        "tokens/s (range)",
+        "speed-up (95%)",
+        "tokens/call",
+        "with surplus",
+        "acceptance",
+    ]
+    notes = [
+        f"{row['system']} against {other} at temperature {row['temperature']:g}: {format_ratio(ratio)}"
+        for row in report["summary"]
+        for other, ratio in row["against"].items()
+        if (row["system"] == SPECULATIVE and other != row["baseline"])
+        or (row["system"], other) == (PLAIN, LLAMA_CPP_PLAIN)
+    ]
+    notes += [f"{name} ran in {dtype}, its fastest dtype here" for name, dtype in report.get("peer_dtypes", {}).items()]
+    notes += [
+        *(
+            f"{name}: compilation {seconds:.1f} s, working memory {report['working_bytes'][name] / 1e9:.2f} GB"
+            for name, seconds in report["compile_seconds"].items()
+        ),
+        f"peak memory {report['peak_memory_bytes'] / 1e9:.2f} GB, weights {report['weight_bytes'] / 1e9:.2f} GB",
+        format_setting(report),
+    ]
+    return format_by_set(report["summary"]) + format_table(header, rows, notes)
+
+
+def format_by_set(summary: Sequence[Mapping[str, Any]]) -> str:
+    """A table to go above the totals, or nothing if there is only one set."""
+    rows = [
+        [
+            f"{row['temperature']:g}",
+            row["system"],
+            group,
+            _number(part["tokens_per_call"]),
+            format_ratio(part["speed_up"]),
+        ]
+        for row in summary
+        if row["system"] != row["baseline"] and len(row["groups"]) > 1
+        for group, part in row["groups"].items()
+    ]
+    return (
+        format_table(["temperature", "system", "set", "tokens/call", "speed-up (95%)"], rows) + "\n\n" if rows else ""
+    )
+
+
+def format_setting(report: Mapping[str, Any]) -> str:
+    settings = {"kernels": "XLA", **report["settings"]}
+    return "{prompts} prompts, batch {batch_size}, {dtype}, {kernels} kernels, jax {jax}, {hardware}".format_map(
+        settings
+    )
+
+
+def format_estimate(value: float, interval: Sequence[float] | None, *, digits: int = 2, unit: str = "") -> str:
+    return f"{value:.{digits}f}{unit}" + (
+        f" ({interval[0]:.{digits}f} to {interval[1]:.{digits}f})" if interval else ""
+    )
+
+
+def format_table(header: Sequence[str], rows: Sequence[Sequence[str]], notes: Sequence[str] = ()) -> str:
+    """In Markdown. A cell may hold a user's text, which must not end it, or be taken for markup."""
+    rows = [[spelt_out(_MARKUP.sub(r"\\\g<0>", cell), one_line=True) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    lines = [header, ["-" * width for width in widths], *rows]
+    table = "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
+    return "\n".join([table, "", *(f"- {note}" for note in notes)]) if notes else table
+
+
+def _number(value: float | None) -> str:
+    return "" if value is None else f"{value:.2f}"
+
+
+def format_ratio(ratio: Mapping[str, Any] | None, *, digits: int = 2) -> str:
+    if ratio is None or ratio["ratio"] is None:
+        return ""
+    return format_estimate(ratio["ratio"], ratio["interval"], digits=digits, unit="x")

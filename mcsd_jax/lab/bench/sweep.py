@@ -1,0 +1,119 @@
+"""Many plans on the same answers, judged by their calls: the comparison of SpecDec++, at a draft's price."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from mcsd_jax.core.tree import DynamicTree, parse_tree
+from mcsd_jax.decode.plan import Plan
+from mcsd_jax.lab.bench import reports
+from mcsd_jax.lab.bench.summary import figures, format_by_set, format_ratio, format_setting, format_table, grouped
+from mcsd_jax.lab.corpus.answering import answers_to, work_folder
+from mcsd_jax.lab.replay import check_replayable
+from mcsd_jax.lab.tune.estimate import Costs, Estimator, Run, seconds_of, speed_ratio
+from mcsd_jax.pipeline.pipeline import Pipeline
+from mcsd_jax.system.errors import InputError
+from mcsd_jax.text.prompt_files import PromptRow
+
+FIXED_CHAIN = "chain, fixed"
+
+
+def sweep(
+    pipeline: Pipeline,
+    rows: Sequence[PromptRow],
+    plans: Sequence[Plan],
+    *,
+    temperatures: Sequence[float | None] = (None,),
+    out: Path | None = None,
+    work: Path | None = None,
+    progress: bool = True,
+    **settings: Any,
+) -> reports.Report:
+    """Let the target answer once, replay each plan on those answers, and time single calls.
+
+    The arguments are those of `time_systems`. The answers are kept in `work`, by default beside `out`.
+    """
+    if timed := next((plan for plan in plans if not plan.tree_attention or plan.tail_rows), None):
+        raise InputError(
+            f"a replay cannot show what tree_attention or tail_rows changes, so time the plan {timed} instead"
+        )
+    named = {str(plan): plan for plan in (Plan(), *plans)}
+    settings = {"seed": 0, "batch_size": 1, **settings, "plan": Plan()}
+    jobs = [pipeline.prepare([row.prompt for row in rows], temperature=each, **settings) for each in temperatures]
+    for job in jobs:
+        for plan in plans:
+            check_replayable(pipeline.planner.decoder(plan, 1), job.sampling.shared())
+    report = reports.open_report(out, "sweep", reports.settings_of(pipeline, jobs), runs=[])
+    for job in jobs:
+        temperature = job.settings()["temperature"]
+        done = {run["system"] for run in report["runs"] if run["temperature"] == temperature}
+        with answers_to(job, work or (out and work_folder(out, None)), progress=progress) as answers:
+            estimator = Estimator(pipeline, answers, job, job.batch_size)
+            for name in tqdm([name for name in named if name not in done], "replaying", disable=not progress):
+                for run in estimator.count(named[name]):
+                    place = {"system": name, "temperature": temperature, "group": rows[run["prompt"]].group}
+                    report["runs"].append(place | run)
+                reports.save(out, report)
+    report["plans"] = {name: plan.to_dict() for name, plan in named.items()}
+    report["call_seconds"] = estimator.time(list(named.values()))
+    report["summary"] = summarise(
+        [run for run in report["runs"] if run["system"] in named], named, report["call_seconds"]
+    )
+    reports.save(out, report)
+    return report
+
+
+def kind_of(plan: Plan) -> str:
+    """Its shape, and what decides where drafting stops."""
+    if plan.tree is None:
+        return str(plan)
+    tree = parse_tree(plan.tree)
+    shape = "dynamic tree" if isinstance(tree, DynamicTree) else "chain" if tree.is_chain else "tree"
+    stops = plan.stop_threshold is not None or isinstance(tree, DynamicTree)
+    return f"{shape}, {'head' if plan.use_head else 'confidence' if stops else 'fixed'}"
+
+
+def summarise(runs: Sequence[Run], plans: Mapping[str, Plan], costs: Costs) -> list[dict[str, Any]]:
+    """Figures per temperature and plan. `against` has its speed as a multiple of the best of each kind's."""
+    summary = []
+    timed = [run | {"seconds": seconds_of(run, costs)} for run in runs]
+    for temperature, at_temperature in grouped(timed, "temperature").items():
+        systems = grouped(at_temperature, "system")
+        by_speed = sorted(systems, key=lambda name: figures(systems[name])["tokens_per_second"])
+        best = {kind_of(plans[name]): systems[name] for name in by_speed}
+        for name, own in systems.items():
+            row = {"temperature": temperature, "system": name, "kind": kind_of(plans[name]), **figures(own)}
+            row["best_of_kind"] = best[row["kind"]] is own
+            row["against"] = {kind: speed_ratio(own, theirs, costs) for kind, theirs in best.items()}
+            row["against_without_prefill"] = {
+                kind: speed_ratio(own, theirs, costs, prefill=False) for kind, theirs in best.items()
+            }
+            row["baseline"], plain = str(Plan()), grouped(systems[str(Plan())], "group")
+            row["groups"] = {
+                group: figures(part) | {"speed_up": speed_ratio(part, plain[group], costs)}
+                for group, part in grouped(own, "group").items()
+            }
+            summary.append(row)
+    return summary
+
+
+def format_sweep(report: reports.Report) -> str:
+    rows = [
+        [
+            f"{row['temperature']:g}",
+            row["system"] + " *" * row["best_of_kind"],
+            *(f"{row[name]:.3f}" for name in ("tokens_per_call", "discard_rate", "verification_rate")),
+            format_ratio(row["against"][str(Plan())]),
+            *(format_ratio(row[name].get(FIXED_CHAIN), digits=3) for name in ("against", "against_without_prefill")),
+        ]
+        for row in report["summary"]
+    ]
+    header = ["temperature", "plan", "tokens/call", "discard rate", "verification rate", "speed-up (95%)"]
+    notes = [
+        "speeds follow from call counts and the measured cost of a call; * marks the fastest plan of each kind",
+        format_setting(report),
+    ]
+    by_set = format_by_set([row for row in report["summary"] if row["best_of_kind"]])
+    return by_set + format_table([*header, "over the best fixed chain", "without prefill"], rows, notes)

@@ -1,0 +1,160 @@
+"""Timing several systems on the same prompts, taking turns so that a noisy machine treats them alike."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+from tqdm.auto import tqdm
+
+from mcsd_jax.kernels import hardware
+from mcsd_jax.lab.bench import reports
+from mcsd_jax.lab.bench.llama_cpp import time_llama_cpp
+from mcsd_jax.lab.bench.peers import Peers
+from mcsd_jax.lab.bench.summary import summarise
+from mcsd_jax.loading.identity import require_same_run
+from mcsd_jax.models.protocol import devices_of
+from mcsd_jax.pipeline.job import Job
+from mcsd_jax.pipeline.pipeline import Pipeline
+from mcsd_jax.system.errors import InputError
+from mcsd_jax.system.timing import Stopwatch
+from mcsd_jax.text.prompt_files import PromptRow
+
+_NOT_IN_TRANSFORMERS = ("presence_penalty", "frequency_penalty", "stop")
+
+Counts = dict[str, Any]
+System = Callable[[Job, Sequence[int]], Counts]
+
+
+def time_systems(
+    pipeline: Pipeline,
+    rows: Sequence[PromptRow],
+    systems: Mapping[str, Mapping[str, Any]],
+    *,
+    temperatures: Sequence[float | None] = (None,),
+    peers: Sequence[str] = (),
+    servers: Mapping[str, Sequence[str]] | None = None,
+    out: Path | None = None,
+    progress: bool = True,
+    **settings: Any,
+) -> dict[str, Any]:
+    """Time each system on each prompt, prefill included and compilation left out, and return the report.
+
+    Args:
+        systems: by name, the settings of `Pipeline.generate` that are each one's own, and any `draft` of its own.
+            The first is the baseline.
+        temperatures: each is a comparison of its own; None is the checkpoint's.
+        peers: the ways of `transformers` to time too, as `bench.peers` names them.
+        servers: by name, the addresses of each `llama-server` to time too: one for all, or one per temperature.
+        out: the report is kept here after every measurement, and a run that finds one goes on from it.
+        settings: those of `Pipeline.generate` that all systems share.
+    """
+    prompts, settings = [row.prompt for row in rows], {"seed": 0, "batch_size": 1, "prefix_cache": False, **settings}
+    # A resumed run keeps the plans that it began with, whatever the device measures now.
+    earlier: dict[str, Any] = {name: {"plan": plan} for name, plan in reports.stored_plans(out).items()}
+    pipelines = {
+        name: Pipeline(pipeline.target, own["draft"], pipeline.tokenizer) if "draft" in own else pipeline
+        for name, own in systems.items()
+    }
+    if "samples" in settings or any("samples" in own for own in systems.values()):
+        raise InputError("a comparison times one answer to each prompt; repeat the prompts in place of samples")
+    if not rows or any("temperature" in own for own in systems.values()):
+        raise InputError("a comparison needs prompts, and the same temperature for every system")
+
+    def job_of(name: str, temperature: float | None) -> Job:
+        own = {key: value for key, value in systems[name].items() if key != "draft"}
+        job = pipelines[name].prepare(prompts, temperature=temperature, **{**settings, **earlier.get(name, {}), **own})
+        earlier.setdefault(name, {"plan": job.plan})  # one for all temperatures
+        return job
+
+    cases = [{name: job_of(name, temperature) for name in systems} for temperature in temperatures]
+    first, servers = next(iter(cases[0].values())), servers or {}
+    if any(len(urls) not in (1, len(cases)) for urls in servers.values()):
+        raise InputError(f"give one llama.cpp server, or one for each of the {len(cases)} temperatures")
+    if (peers or servers) and first.batch_size > 1:
+        raise InputError("peers take one prompt at a time; use a batch size of 1")
+    lacking = {"transformers": (peers, _NOT_IN_TRANSFORMERS), "llama.cpp": (servers, ("min_new_tokens",))}
+    for peer, (is_timed, unknown) in lacking.items():
+        if is_timed and (unmatched := [name for name in unknown if first.settings().get(name)]):
+            raise InputError(f"{peer} cannot be given the same {unmatched[0]}; leave out one of the two")
+    resolved = reports.settings_of(pipeline, [next(iter(case.values())) for case in cases])
+    resolved["peers"] = [*peers, *servers]
+    resolved["plans"] = {name: job.plan.to_dict() for name, job in cases[0].items()}
+    report = reports.open_report(
+        out, "bench", resolved, compile_seconds={}, working_bytes={}, peak_memory_bytes=0, runs=[]
+    )
+
+    # The first releases did not record these, so their reports take those of the run that resumes them.
+    own = {name: [case[name].settings() for case in cases] for name in systems}
+    require_same_run(report.setdefault("systems", own), own, place=out, remedy="write to another file")
+
+    for name, job in cases[0].items():
+        shapes = {job.rows(indices).prompts.shape: indices for indices in job.batches()}.values()
+        seconds, needs = zip(*map(job.compile, shapes), strict=True)
+        report["working_bytes"][name] = max(needs)
+        report["compile_seconds"].setdefault(name, sum(seconds))
+        for indices in shapes:
+            job.warm_up(indices)
+    held = {id(leaf): leaf for job in cases[0].values() for leaf in jax.tree.leaves((pipeline.draft, job.decoder))}
+    report["weight_bytes"] = sum(
+        leaf.addressable_shards[0].data.nbytes for leaf in held.values() if isinstance(leaf, jax.Array)
+    )
+
+    with contextlib.ExitStack() as stack:
+        runners: dict[str, System] = dict.fromkeys(systems, _time_ours)
+        if peers:
+            runners |= _start_peers(stack, pipeline, peers, first, report)
+        in_order = [each["temperature"] for each in resolved["sampling"]]
+        runners |= {name: functools.partial(time_llama_cpp, urls, in_order) for name, urls in servers.items()}
+        names = list(runners)
+        turns = [
+            (case, indices, names[(turn + number) % len(names)])  # no system always follows the same one
+            for number, indices in enumerate(first.batches())
+            for case in cases
+            for turn in range(len(names))
+        ]
+        done = len(report["runs"])
+        for case, indices, name in tqdm(turns[done:], "timing", total=len(turns), initial=done, disable=not progress):
+            job = case.get(name) or next(iter(case.values()))
+            place = {
+                "system": name,
+                "temperature": job.settings()["temperature"],
+                "prompt": indices[0],
+                "group": rows[indices[0]].group,
+            }
+            report["runs"].append(place | runners[name](job, indices))
+            peak = hardware.peak_memory(devices_of(pipeline.target))
+            report["peak_memory_bytes"] = max(report["peak_memory_bytes"], peak)
+            reports.save(out, report)
+    report["summary"] = summarise(report["runs"], baseline=next(iter(systems)))
+    reports.save(out, report)
+    return report
+
+
+def _time_ours(job: Job, indices: Sequence[int]) -> Counts:
+    watch = Stopwatch()
+    answers = job.run(indices)
+    seconds = watch.seconds()
+    stats = jax.tree.map(lambda *counts: sum(counts), *(answer.stats for answer in answers))
+    return {"seconds": seconds, "tokens": sum(len(answer.tokens) for answer in answers), **dataclasses.asdict(stats)}
+
+
+def _start_peers(
+    stack: contextlib.ExitStack, pipeline: Pipeline, names: Sequence[str], job: Job, report: dict[str, Any]
+) -> dict[str, System]:
+    models = pipeline.describe()
+    peers = stack.enter_context(Peers.start(models["target"], models["draft"], names))
+    if "peer_trials" not in report:
+        report["peer_trials"] = peers.time_dtypes(sorted(job.tokens, key=len)[len(job.tokens) // 2], job.settings())
+    peers.dtypes = {name: min(trials, key=trials.get) for name, trials in report["peer_trials"].items()}
+    report["peer_dtypes"] = peers.dtypes
+
+    def system(name: str) -> System:
+        return lambda job, indices: peers.run(
+            name, job.tokens[indices[0]], job.settings(), job.decoder.eos_ids.tolist(), job.seed + indices[0]
+        )
+
+    return {name: system(name) for name in peers.dtypes}

@@ -1,0 +1,211 @@
+"""The rounds in which a plan would have made an answer that the target has given already.
+
+The real drafter runs, and a script stands in for the target. A greedy answer's rounds come out exactly. For a sampled
+one, the candidates along the answer are drawn given the token that came out: under the paper's rule, that token `x`
+was the next candidate with probability `min(1, q[x] / p[x])`, and otherwise a rejected one was, drawn from `(q - p)+`.
+The counts then have the distribution of a real run's, and plans that are compared share both text and luck.
+"""
+
+import dataclasses
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, UInt16
+
+from mcsd_jax.core.categorical import draw
+from mcsd_jax.core.keys import Purpose, uniforms
+from mcsd_jax.core.proposal import Proposal
+from mcsd_jax.core.sampling import Prefix, Sampling, policy_logits
+from mcsd_jax.core.sharding import Placement
+from mcsd_jax.core.subset import widened
+from mcsd_jax.decode.arguments import make_rows
+from mcsd_jax.decode.decoder import Decoder, Examined
+from mcsd_jax.decode.result import Stats
+from mcsd_jax.decode.state import Rows, State
+from mcsd_jax.draft.base import Drafter
+from mcsd_jax.draft.context import Context, DrawRequest, Tokens
+from mcsd_jax.engine.batches import prompt_keys
+from mcsd_jax.lab.corpus.stored import Answers
+from mcsd_jax.lab.corpus.texts import unpacked
+from mcsd_jax.models.cache import groups
+from mcsd_jax.models.cache.full import Cache, KeyValues
+from mcsd_jax.models.prefill import Caches, Seen
+from mcsd_jax.models.protocol import Model, feed, placement_of
+from mcsd_jax.system.errors import InputError
+from mcsd_jax.system.hosts import to_host
+from mcsd_jax.verify import VERIFIERS, Verifier, naive
+from mcsd_jax.verify.base import residual, without
+
+_STATIC = {"static": True}
+_WALKS = ("without_replacement", "with_replacement")
+
+
+def replay(
+    decoder: Decoder,
+    answers: Answers,
+    sampling: Sampling,
+    stop_threshold: float | None,
+    seed: int,
+    draft_sampling: Sampling | None = None,
+    states: UInt16[Array, "batch width packed"] | None = None,
+) -> Stats:
+    """Each round's counts, `[batch, max_new_tokens]`. `sampling` is what the answers were made with.
+
+    A drafter that is no draft model needs the target's `packed` states along the answers.
+    """
+    target, sampler, batch = decoder.target, decoder.sampler, len(answers.starts)
+    check_replayable(decoder, sampling)
+    rows = make_rows(
+        decoder,
+        answers.sequences,
+        lengths=answers.starts,
+        key=prompt_keys([seed + 1] * batch, answers.indices.tolist()),  # not the keys that made the answers
+        sampling=sampling,
+        draft_sampling=draft_sampling,
+        stop_threshold=stop_threshold,
+        budgets=answers.lengths,
+    )
+    if _needs_hindsight(decoder, sampling) and not np.all(rows.draft_sampling.greedy):  # top picks are never drawn
+        sampler = jax.tree_util.Partial(_hindsight, answers.sequences, _policy(target, answers, rows.sampling))
+    scripted = dataclasses.replace(
+        decoder,
+        target=_Script(answers.sequences, target.vocab_size, target.context_length, placement_of(target)),
+        drafter=decoder.drafter if states is None else _Shown(decoder.drafter, target, answers.sequences, states),
+        sampler=sampler,
+        verifier=Verifier(decoder.verifier.drawing, naive.judge),
+        eos_ids=decoder.eos_ids[:0],
+        separate_leaves=None,
+    )
+    return to_host(_rounds(scripted, dataclasses.replace(rows, sampling=Sampling().for_batch(batch))))
+
+
+def check_replayable(decoder: Decoder, sampling: Sampling) -> None:
+    if _needs_hindsight(decoder, sampling) and decoder.verifier not in [VERIFIERS[name] for name in _WALKS]:
+        raise InputError(f"sampled answers can be replayed only with the paper's rules: naive, {', '.join(_WALKS)}")
+
+
+def _needs_hindsight(decoder: Decoder, sampling: Sampling) -> bool:
+    """Otherwise the target's token owes nothing to the candidates."""
+    return not np.all(sampling.for_batch(1).greedy) and decoder.verifier.judge is not naive.judge
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Script:
+    """A target that is certain of each row's next token, which it looks up by position."""
+
+    sequences: Int[Array, "batch width"]
+    vocab_size: int = dataclasses.field(metadata=_STATIC)
+    context_length: int = dataclasses.field(metadata=_STATIC)
+    placement: Placement = dataclasses.field(metadata=_STATIC)
+    eos_ids = ()
+
+    def __call__(self, tokens: Array, positions: Array, mask: Array, cache: Cache | None) -> tuple[Array, KeyValues]:
+        rows = self.sequences[: len(tokens)]  # a prefill may give it one row at a time, and reads nothing of the result
+        following = jnp.take_along_axis(rows, positions + 1, axis=1, mode="clip").clip(0)
+        return following[..., None], KeyValues.nothing(*tokens.shape)
+
+    def logits(self, hidden: Array) -> Array:
+        return jnp.where(hidden == jnp.arange(self.vocab_size), 0.0, -jnp.inf)
+
+    def init_cache(self, batch: int, capacity: int) -> Cache:
+        return Cache.empty(layers=1, batch=batch, heads=1, capacity=capacity, head_dim=1)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Shown(Drafter):
+    """Shows `other` the real target, and the states that it had along the answers, in the place of the script's.
+
+    If it reads the target's cache, the target has to run along the answers again, to fill one.
+    """
+
+    other: Drafter
+    target: Model
+    sequences: Int[Array, "batch width"]
+    states: UInt16[Array, "batch width packed"]
+
+    size = property(lambda self: self.other.size)  # type: ignore[assignment]
+    depth = property(lambda self: self.other.depth)  # type: ignore[assignment]
+
+    def init(self, batch: int, capacity: int) -> Any:
+        reads_cache = getattr(self.other.state_owner, "reads_cache", False)
+        return Caches(
+            self.target.init_cache(batch, capacity) if reads_cache else None, self.other.init(batch, capacity)
+        )
+
+    def propose(self, state: Any, context: Context) -> tuple[Proposal, Any]:
+        return self.other.propose(state.draft, dataclasses.replace(context, target=self.target, cache=state.cache))
+
+    def observe(self, state: Any, seen: Seen) -> Any:
+        # A prefill may take one row at a time. Any answer that begins with a row's text has that row's states.
+        width = self.sequences.shape[1]
+        later = jnp.arange(width) >= seen.text.length[:, None, None]
+        rows = ((seen.text.tokens[:, None, :width] == self.sequences) | later).all(-1).argmax(-1)
+        states, hidden = unpacked(self.states[rows[:, None], seen.positions], len(self.other.layers))
+        if (cache := state.cache) is not None:
+            tokens = jnp.take_along_axis(seen.text.tokens, seen.positions, axis=1, mode="clip")
+            cache = groups.append(cache, feed(self.target, tokens, seen.positions, None, cache).entries, seen.counts)
+        seen = seen._replace(target=self.target, hidden=hidden, states=tuple(states))
+        return Caches(cache, self.other.observe(state.draft, seen))
+
+
+def _hindsight(
+    sequences: Int[Array, "batch width"],
+    p: Float[Array, "batch new vocab"],
+    keys: Array,
+    rounds: Array,
+    request: DrawRequest,
+) -> Tokens:
+    """Dice that draw the children of a node on the answer given the answer's next token, and of any other as usual."""
+    _, nodes, children = request.picks.shape
+
+    def at_row(q: Array, prefix: Prefix, sequence: Array, p: Array, key: Array, round_: Array) -> Tokens:
+        def at_node(q: Array, prefix: Prefix, number: Array) -> Tokens:
+            same = (prefix.tokens[: len(sequence)] == sequence) | (jnp.arange(len(sequence)) >= prefix.length)
+            following, place = sequence.at[prefix.length].get(mode="fill"), prefix.length - prefix.prompt_length
+            on_answer = same.all() & (following >= 0)
+            # On the answer, the numbers depend on the place alone, so that every plan has the same luck.
+            # The verifier's coins are free for this, since the script leaves it nothing to decide.
+            numbers = jnp.where(
+                on_answer,
+                uniforms(key, place, Purpose.COIN, 2 * children),
+                uniforms(key, round_, Purpose.DRAFT, 2 * children, first=2 * (request.first + number * children)),
+            )
+
+            def child(state: tuple[Array, Array, Array], numbers: Array) -> tuple[Any, tuple[Array, Array]]:
+                p, q, awaited = state
+                hit = awaited & (numbers[0] * p[following] < q[following])
+                drawn = jnp.where(hit, following, draw(jnp.where(awaited, jnp.maximum(q - p, 0), q), numbers[2:]))
+                rest = q if request.replace else without(q, drawn)
+                return (residual(p, q), rest, awaited & ~hit), (drawn, q[drawn] > 0)
+
+            return jax.lax.scan(child, (p[place], q, on_answer), numbers.reshape(children, 4))[1]
+
+        return jax.vmap(at_node)(q, prefix, jnp.arange(nodes))
+
+    return jax.vmap(at_row)(widened(request.q, request.subset), request.prefixes(), sequences, p, keys, rounds)
+
+
+@jax.jit
+def _policy(target: Model, answers: Answers, sampling: Sampling) -> Float[Array, "batch new vocab"]:
+    def run(target: Model, answers: Answers, sampling: Sampling) -> Array:
+        return jax.nn.softmax(policy_logits(answers.logits(target), sampling, answers.prefixes))
+
+    return placement_of(target).run(run, target, answers, sampling, batch=len(answers.starts))
+
+
+@jax.jit
+def _rounds(decoder: Decoder, rows: Rows) -> Stats:
+    def run(decoder: Decoder, rows: Rows) -> Stats:
+        def watch(log: Stats, before: State, _: Examined, after: State) -> Stats:
+            added = jax.tree.map(operator.sub, after.stats, before.stats)
+            return jax.tree.map(lambda old, new: old.at[:, before.stats.rounds.max()].set(new[: len(old)]), log, added)
+
+        blank = jnp.zeros((len(rows.prompts), decoder.max_new_tokens), jnp.int32)
+        return decoder.run(rows, Stats(*(blank for _ in dataclasses.fields(Stats))), watch)[1]
+
+    return placement_of(decoder.target).run(run, decoder, rows, batch=len(rows.prompts))

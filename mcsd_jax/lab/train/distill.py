@@ -1,0 +1,163 @@
+"""Fine-tuning a draft on the target's own answers (DistillSpec, Zhou et al., arXiv 2310.08461)."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from mcsd_jax.core.arrays import require_positive, standard_promotion, whole_number
+from mcsd_jax.core.prompts import Prompt
+from mcsd_jax.core.sampling import Sampling
+from mcsd_jax.lab.corpus.acceptance import compare_acceptance, held_out_acceptance
+from mcsd_jax.lab.corpus.answering import answer_prompts, work_folder
+from mcsd_jax.lab.corpus.stored import AnswerFolder, Answers, Split, join
+from mcsd_jax.lab.train import loop
+from mcsd_jax.loading import store
+from mcsd_jax.loading.save import check_keeps_inputs, save_model
+from mcsd_jax.models.params import whole_weights
+from mcsd_jax.models.protocol import Model, placement_of
+from mcsd_jax.models.scoring import hidden_states, map_positions
+from mcsd_jax.models.shrink import keep_layers
+from mcsd_jax.models.transformer import Transformer
+from mcsd_jax.pipeline.pipeline import Pipeline
+from mcsd_jax.system.errors import InputError, InputTypeError
+from mcsd_jax.system.locks import locked_folder
+
+Logprobs = Float[Array, "*positions vocab"]
+
+DIVERGENCES: dict[str, Callable[[Logprobs, Logprobs], Float[Array, "*positions"]]] = {
+    "kl": lambda log_p, log_q: jnp.where(log_p > -jnp.inf, jnp.exp(log_p) * (log_p - log_q), 0).sum(-1),
+    "tv": lambda log_p, log_q: jnp.abs(jnp.exp(log_p) - jnp.exp(log_q)).sum(-1) / 2,
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DistillRecipe:
+    """How to fine-tune.
+
+    Attributes:
+        loss: `"kl"`, the forward KL divergence, or `"tv"`, total variation, which is 1 minus the acceptance chance.
+        layers: first cut the draft to this many, spread from its first layer to its last.
+        rows_per_step: answers in each step, for each part of the mesh's data axis.
+    """
+
+    loss: str = "kl"
+    layers: int | None = None
+    epochs: int = 1
+    learning_rate: float = 1e-4
+    rows_per_step: int = 4
+
+    def __post_init__(self) -> None:
+        if self.loss not in DIVERGENCES:
+            raise InputError(f"loss must be one of {', '.join(DIVERGENCES)}; got {self.loss!r}")
+        require_positive(self.learning_rate, "learning_rate")
+        for name in ("epochs", "rows_per_step", *(["layers"] if self.layers is not None else [])):
+            whole_number(getattr(self, name), name, least=1, most=2**20)
+
+
+@dataclasses.dataclass(frozen=True)
+class Distilled:
+    """The new draft, and its held-out acceptance at k = 1 and k = 4 beside the old one's."""
+
+    draft: Transformer
+    report: dict[str, Any]
+
+
+@standard_promotion()
+def distill(
+    pipeline: Pipeline,
+    prompts: Sequence[Prompt],
+    out: str | os.PathLike[str],
+    *,
+    recipe: DistillRecipe | None = None,
+    work: str | os.PathLike[str] | None = None,
+    seed: int = 0,
+    progress: bool = True,
+    **answering: Any,
+) -> Distilled:
+    """Fine-tune the pipeline's draft in float32, on its mesh if it has one, and save it to `out`.
+
+    Run again, it goes on from where it was stopped. The other arguments are those of `train_head`.
+    """
+    recipe, work, target, original = (
+        recipe or DistillRecipe(),
+        work_folder(out, work),
+        pipeline.target,
+        pipeline.draft,
+    )
+    if not isinstance(original, Transformer):
+        raise InputTypeError("the pipeline needs a draft that came from load_model or from_params")
+    whole_weights(original)  # a quantised draft has no floats to train
+    check_keeps_inputs(out, *(model.source for model in (target, original) if isinstance(model, Transformer)))
+    draft = original if recipe.layers is None else keep_layers(original, recipe.layers)
+    store.check_destination(out, "model")
+    answers = answer_prompts(pipeline, prompts, work, sampling=Sampling(), seed=seed, progress=progress, **answering)
+    with store.reserved(out, "model"), locked_folder(work):
+        trained, report = _train(pipeline, draft, answers, recipe, work, seed=seed, progress=progress)
+        save_model(trained, out, tokenizer=pipeline.tokenizer)
+    before, after = (held_out_acceptance(target, model, answers) for model in (original, trained))
+    sizes = {"held_out_answers": len(before), "held_out_tokens": int(before[:, 0].sum())}
+    return Distilled(trained, report | sizes | {"acceptance": compare_acceptance(before, after)})
+
+
+def _train(
+    pipeline: Pipeline,
+    draft: Transformer,
+    answers: AnswerFolder,
+    recipe: DistillRecipe,
+    work: Path,
+    *,
+    seed: int,
+    progress: bool,
+) -> tuple[Transformer, dict[str, Any]]:
+    target = pipeline.target
+    places, rows = (
+        answers.places(Split.TRAINING, Split.CALIBRATION),
+        recipe.rows_per_step * placement_of(target).data_ways,
+    )
+    steps = recipe.epochs * -(-len(places) // rows)
+
+    def batch_at(step: int) -> tuple[Model, Answers]:
+        return target, join([answers.row(*places[index]) for index in loop.shuffled(len(places), rows, step, seed)])
+
+    def loss(draft: Model, target: Model, batch: Answers) -> Array:
+        def by_row(draft: Model, target: Model, batch: Answers) -> Array:
+            hidden = batch.before_each_token(hidden_states(draft, batch.sequences))
+            values = divergences(DIVERGENCES[recipe.loss], target, draft, batch.hidden, hidden)
+            return jnp.where(batch.mask, values, 0).sum(-1)
+
+        return placement_of(target).run(by_row, draft, target, batch, batch=rows).sum() / batch.lengths.sum()
+
+    models, settings = pipeline.describe(), {**dataclasses.asdict(recipe), "rows": rows, "seed": seed}
+    trained = loop.fit(
+        jax.tree.map(lambda array: array.astype(jnp.float32), draft),
+        loss,
+        loop.adamw(recipe.learning_rate, steps),
+        batch_at,
+        steps=steps,
+        folder=loop.stage_folder(work, "distilling", {"draft": models["draft_weights_sha256"], **settings}),
+        progress=progress,
+    )
+    return trained, {"settings": settings | models, "training_answers": len(places)}
+
+
+def divergences(
+    measure: Callable[[Logprobs, Logprobs], Array],
+    target: Model,
+    draft: Model,
+    target_hidden: Float[Array, "batch tokens width"],
+    draft_hidden: Float[Array, "batch tokens draft_width"],
+) -> Float[Array, "batch tokens"]:
+    """`measure` at each position, on the vocabulary that both models have."""
+    shared = min(target.vocab_size, draft.vocab_size)
+
+    def chunk(target_hidden: Array, draft_hidden: Array) -> Array:
+        both = target.logits(target_hidden.astype(jnp.float32)), draft.logits(draft_hidden)
+        return measure(*(jax.nn.log_softmax(logits[..., :shared]) for logits in both))
+
+    return map_positions(chunk, target_hidden, draft_hidden)

@@ -1,0 +1,177 @@
+"""Examples for an acceptance head: tokens that the draft might propose along the target's answers."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Key
+from tqdm.auto import tqdm
+
+from mcsd_jax.core.categorical import draw
+from mcsd_jax.core.sampling import Sampling, policy_logits
+from mcsd_jax.draft.context import draft_distribution
+from mcsd_jax.draft.head import embedding_of
+from mcsd_jax.lab.corpus.stored import AnswerFolder, Answers, Split, as_float16, join
+from mcsd_jax.models.cache.groups import with_pending
+from mcsd_jax.models.protocol import Model, causal, feed, placement_of
+from mcsd_jax.models.scoring import hidden_states
+from mcsd_jax.system.errors import InputError
+from mcsd_jax.system.files import replacing
+from mcsd_jax.system.hosts import on_first_process, to_host
+from mcsd_jax.verify.base import ratio
+
+
+class Examples(NamedTuple):
+    """Drafted tokens. The last axis of two is that of the head's read-outs: sampled, then greedy.
+
+    Attributes:
+        hidden: the draft's state once it has been fed the token, or for a head that judges at the draw its parent's.
+        confidence: the draft's probability for it.
+        labels: the chance that it is accepted: `min(1, p / q)`, and whether it is the target's top pick.
+        embedding, sharpness: as in `Candidate`, for such a head.
+    """
+
+    hidden: Float[Array, "*examples width"]
+    confidence: Float[Array, "*examples 2"]
+    labels: Float[Array, "*examples 2"]
+    embedding: Float[Array, "*examples embedding"] | None = None
+    sharpness: Float[Array, "*examples 2"] | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class ExampleFolder:
+    """A file per batch of answers and split. Files are mapped, so only the examples taken are read."""
+
+    path: Path
+    batches: int
+
+    def file(self, batch: int, split: Split) -> Path:
+        return self.path / f"{batch:06}-{split.name.lower()}.npy"
+
+    def counts(self, split: Split) -> np.ndarray:
+        return np.array([len(self._open(batch, split)) for batch in range(self.batches)])
+
+    def take(self, split: Split, counts: np.ndarray, numbers: np.ndarray) -> Examples:
+        """The examples with these numbers, counting through the files, whose `counts` the caller keeps."""
+        starts = np.cumsum(counts) - counts
+        batches = np.searchsorted(starts, numbers, side="right") - 1
+        rows = np.concatenate([self._open(b, split)[numbers[batches == b] - starts[b]] for b in np.unique(batches)])
+        return Examples(*(np.ascontiguousarray(rows[name]) for name in rows.dtype.names or ()))  # type: ignore[arg-type]
+
+    def sample(self, split: Split, most: int = 50_000) -> Examples:
+        """All of a split, or `most` examples spread over it."""
+        counts = self.counts(split)
+        if not counts.sum():
+            raise InputError(f"the {split.name.lower()} prompts gave no examples; use more prompts, or longer answers")
+        return self.take(split, counts, np.linspace(0, counts.sum() - 1, min(most, counts.sum())).round().astype(int))
+
+    def _open(self, batch: int, split: Split) -> np.ndarray:
+        try:
+            return np.load(self.file(batch, split), mmap_mode="r")
+        except (ValueError, EOFError):
+            raise InputError(f"{self.file(batch, split)} is damaged; delete it, and it is made again") from None
+
+
+def build_examples(
+    target: Model,
+    draft: Model,
+    answers: AnswerFolder,
+    folder: Path,
+    *,
+    sampling: Sampling,
+    draws: int,
+    mixing_ratio: float | None,
+    judges_drawn: bool = False,
+    seed: int,
+    progress: bool,
+) -> ExampleFolder:
+    """Draw `draws` tokens at each position of each answer, leaving out the batches that `folder` already has."""
+    examples, settings = ExampleFolder(folder, len(answers)), sampling.for_batch(1)
+    label = functools.partial(_label, draws=draws, mixing_ratio=mixing_ratio, judges_drawn=judges_drawn)
+
+    def of_batch(batch: Answers) -> Iterator[tuple[Split, np.ndarray]]:
+        for row, index in enumerate(batch.indices):
+            key = jax.random.fold_in(jax.random.key(seed), index)
+            found, used = to_host(label(target, draft, join([batch.row(row)]), settings, key))
+            arrays = {name: array[used] for name, array in found._asdict().items() if array is not None}
+            columns = [(name, array.dtype, array.shape[-1:]) for name, array in arrays.items()]
+            yield Split.of(int(index)), np.rec.fromarrays(list(arrays.values()), columns).view(np.ndarray)
+
+    missing = [
+        batch for batch in range(len(answers)) if not all(examples.file(batch, split).exists() for split in Split)
+    ]
+    for batch in tqdm(missing, "drafting", unit="batch", disable=not progress):
+        rows = list(of_batch(answers[batch]))
+        for split in Split:
+            kept = np.concatenate([records if of is split else records[:0] for of, records in rows])
+            on_first_process(_write, examples.file(batch, split), kept)
+    return examples
+
+
+@functools.partial(jax.jit, static_argnames=("draws", "mixing_ratio", "judges_drawn"))
+def _label(
+    target: Model,
+    draft: Model,
+    answer: Answers,
+    sampling: Sampling,
+    key: Key[Array, ""],
+    *,
+    draws: int,
+    mixing_ratio: float | None,
+    judges_drawn: bool,
+) -> tuple[Examples, Bool[Array, "1 draws new"]]:
+    """One answer's examples, and which of them count."""
+
+    def run(target: Model, draft: Model, answer: Answers, sampling: Sampling, key: Array) -> tuple[Examples, Array]:
+        positions, _ = causal(*answer.sequences.shape)
+        hidden, entries, _ = feed(draft, answer.sequences, positions, None, None)
+        parents = answer.before_each_token(hidden)
+        draft_logits, target_logits = draft.logits(parents), answer.logits(target)
+        greedy = dataclasses.replace(sampling, temperature=jnp.zeros(1))
+        q, plain_q = (
+            draft_distribution(draft_logits, s, answer.prefixes, target.vocab_size)[0] for s in (sampling, greedy)
+        )
+        p = jax.nn.softmax(policy_logits(target_logits, sampling, answer.prefixes))[0]
+        best = policy_logits(target_logits, greedy, answer.prefixes)[0].argmax(-1)
+
+        (draw_key, mix_key), places = jax.random.split(key), jnp.arange(len(q))
+        tokens = jax.vmap(lambda numbers: jax.vmap(draw)(q, numbers))(jax.random.uniform(draw_key, (draws, len(q), 2)))
+        at = answer.starts + places
+        used = jnp.broadcast_to(answer.mask[0] & (at < draft.context_length) & (q.sum(-1) > 0), tokens.shape)
+        if judges_drawn:
+            states = jnp.repeat(parents, draws, axis=0)
+        elif mixing_ratio is None:
+            # Each token hangs as a leaf on its true prefix, so one call gives every state in its exact context.
+            leaves, cache = jnp.tile(at, draws)[None], draft.init_cache(1, 1)
+            cache = with_pending(cache, entries, positions, positions[:, None] < leaves[..., None])
+            alone = jnp.eye(leaves.size, dtype=bool)[None]
+            states = feed(draft, tokens.reshape(1, -1), leaves, alone, cache).hidden
+        else:
+            # The paper's way: drafted tokens replace most of the answer, and each follows the mix before it.
+            used &= jax.random.uniform(mix_key, tokens.shape) >= mixing_ratio
+            text = jnp.tile(answer.sequences, (draws, 1))
+            mixed = text.at[:, at].set(jnp.where(used, tokens, text[:, at]), mode="drop")
+            states = hidden_states(draft, mixed)[:, at]
+        confidence = q[places, tokens]
+        found = Examples(
+            hidden=as_float16(states.reshape(*tokens.shape, -1)),
+            confidence=jnp.stack([confidence, plain_q[places, tokens]], axis=-1),
+            labels=jnp.stack([jnp.minimum(ratio(p[places, tokens], confidence), 1.0), tokens == best], axis=-1),
+        )
+        if judges_drawn:
+            sharpness = jnp.stack([jnp.square(each).sum(-1) for each in (q, plain_q)], axis=-1)
+            embedding = as_float16(embedding_of(draft, tokens))
+            found = found._replace(embedding=embedding, sharpness=jnp.broadcast_to(sharpness, found.labels.shape))
+        return jax.tree.map(lambda array: array[None], (found, used))
+
+    return placement_of(target).run(run, target, draft, answer, sampling, key, batch=1)
+
+
+def _write(path: Path, records: np.ndarray) -> None:
+    with replacing(path) as file:
+        np.save(file, records)

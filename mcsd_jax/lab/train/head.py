@@ -1,0 +1,223 @@
+"""Training an acceptance head (SpecDec++, Huang et al., arXiv 2405.19715)."""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from mcsd_jax.core.arrays import require_positive, standard_promotion, whole_number
+from mcsd_jax.core.prompts import Prompt
+from mcsd_jax.core.sampling import Sampling
+from mcsd_jax.draft.base import Drafter
+from mcsd_jax.draft.head import GREEDY, SAMPLED, Candidate, Head, HeadRecord, confidence_features, draft_shape
+from mcsd_jax.lab.corpus.answering import answer_prompts, work_folder
+from mcsd_jax.lab.corpus.stored import AnswerFolder, Split
+from mcsd_jax.lab.train import loop
+from mcsd_jax.lab.train.calibration import logistic_fit, score_predictions
+from mcsd_jax.lab.train.examples import Examples, build_examples
+from mcsd_jax.loading import store
+from mcsd_jax.loading.heads import save_head
+from mcsd_jax.pipeline.pipeline import Pipeline
+from mcsd_jax.system.errors import InputError
+from mcsd_jax.system.locks import locked_folder
+from mcsd_jax.text.vocabulary import vocabulary_digest
+
+_READ_OUTS = {"sampled": SAMPLED, "greedy": GREEDY}
+_EXAMPLES_PER_STEP = 256
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class HeadRecipe:
+    """How to train. The paper's is `rejection_weight=6, mixing_ratio=0.15, calibrate=False, use_confidence=False`.
+
+    Attributes:
+        blocks: residual blocks before the read-outs.
+        rejection_weight: how much more a rejection counts in the loss than an acceptance.
+        mixing_ratio: if set, the draft is fed this share of the target's tokens among its own, as in the paper.
+            By default each drafted token follows the target's answer alone, as it does once all before it is accepted.
+        calibrate: refit the read-outs' scale and offset on rows of their own, so that predictions are probabilities.
+        use_confidence: let the read-outs see the draft's probability for the token.
+        draws: tokens drafted at each position of each answer.
+        judges: `"drawn"` judges a token as it is drawn, from its parent's state and its embedding. `"fed"` waits for
+            its own state, as in the paper. The default is `"drawn"`, unless one of the paper's inputs is asked for,
+            or the work folder has this run in the other form.
+    """
+
+    blocks: int = 3
+    rejection_weight: float = 1.0
+    mixing_ratio: float | None = None
+    calibrate: bool = True
+    use_confidence: bool = True
+    draws: int = 4
+    epochs: int = 2
+    learning_rate: float = 3e-4
+    judges: str | None = None
+
+    def __post_init__(self) -> None:
+        for name, least, most in (("blocks", 0, 1024), ("draws", 1, 1024), ("epochs", 1, 2**20)):
+            whole_number(getattr(self, name), name, least=least, most=most)
+        for name in ("rejection_weight", "learning_rate"):
+            require_positive(getattr(self, name), name)
+        if self.mixing_ratio is not None and not 0 <= self.mixing_ratio < 1:
+            raise InputError(f"mixing_ratio must be at least 0 and under 1, got {self.mixing_ratio}")
+        if self.judges not in (None, "drawn", "fed"):
+            raise InputError(f"judges must be drawn or fed, got {self.judges!r}")
+        if self.judges == "drawn" and not self.judges_drawn:
+            raise InputError("a head that judges at the draw needs the confidence, and takes no mixing_ratio; use fed")
+
+    @property
+    def judges_drawn(self) -> bool:
+        return self.judges != "fed" and self.mixing_ratio is None and self.use_confidence
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainedHead:
+    """A head, and for each read-out its held-out loss and calibration error beside those of two baselines."""
+
+    head: Head
+    report: dict[str, Any]
+
+
+@standard_promotion()
+def train_head(
+    pipeline: Pipeline,
+    prompts: Sequence[Prompt],
+    out: str | os.PathLike[str],
+    *,
+    recipe: HeadRecipe | None = None,
+    sampling: Sampling | None = None,
+    work: str | os.PathLike[str] | None = None,
+    seed: int = 0,
+    progress: bool = True,
+    **answering: Any,
+) -> TrainedHead:
+    """Train a head for the pipeline's pair, and save it to `out`. Run again, it goes on from where it was stopped.
+
+    Args:
+        sampling: what the sampled read-out is for; by default temperature 1. The greedy one is trained too.
+        work: where the answers, examples and training state are kept; by default `out` with `-work` added.
+        answering: `max_new_tokens`, `max_prompt_tokens`, `batch_size`, and the options of `Pipeline.encode`.
+    """
+    recipe, sampling, work = recipe or HeadRecipe(), sampling or Sampling(), work_folder(out, work)
+    if pipeline.draft is None or isinstance(pipeline.draft, Drafter):
+        raise InputError("a head is trained for a draft model; give the pipeline one")
+    store.check_destination(out, "head")
+    answers = answer_prompts(pipeline, prompts, work, sampling=sampling, seed=seed, progress=progress, **answering)
+    with store.reserved(out, "head"), locked_folder(work):
+        trained = _train(pipeline, answers, recipe, sampling, work, seed=seed, progress=progress)
+        save_head(trained.head, out)
+    return trained
+
+
+def _train(
+    pipeline: Pipeline,
+    answers: AnswerFolder,
+    recipe: HeadRecipe,
+    sampling: Sampling,
+    work: Path,
+    *,
+    seed: int,
+    progress: bool,
+) -> TrainedHead:
+    assert pipeline.draft is not None and not isinstance(pipeline.draft, Drafter)
+    drafting: dict[str, Any] = {"draws": recipe.draws, "mixing_ratio": recipe.mixing_ratio, "seed": seed}
+    stored_recipe = {name: value for name, value in dataclasses.asdict(recipe).items() if name != "judges"}
+    models = pipeline.describe()
+    identity = {"draft": models["draft_weights_sha256"], **drafting}
+    # A run of the paper's form has no mark of that in its folders' names, and goes on in the form that it began in.
+    if recipe.judges is None and store.holds_save(loop.stage_folder(work, "training", identity | stored_recipe)):
+        recipe = dataclasses.replace(recipe, judges="fed")
+    if recipe.judges_drawn:
+        drafting["judges_drawn"] = identity["judges_drawn"] = True
+    folder = loop.stage_folder(work, "examples", identity)
+    policy = sampling.for_batch(1).for_model(pipeline.target.vocab_size, np.array(pipeline.eos_ids, np.int32))
+    examples = build_examples(
+        pipeline.target, pipeline.draft, answers, folder, sampling=policy, progress=progress, **drafting
+    )
+
+    counts, sample = examples.counts(Split.TRAINING), examples.sample(Split.TRAINING)
+    steps = max(recipe.epochs * int(counts.sum()) // _EXAMPLES_PER_STEP, 1)
+    head = Head.init(pipeline.draft, jax.random.key(seed), blocks=recipe.blocks, judges_drawn=recipe.judges_drawn)
+    size = np.sqrt(np.square(sample.hidden, dtype=np.float32).mean(0)) + 1e-3
+    head = dataclasses.replace(head, input_scale=jnp.asarray(1 / size), readout=jnp.zeros_like(head.readout))
+    # Starting from the best use of the confidence alone, the blocks need only learn what that misses.
+    head = _refit(head, sample, recipe.use_confidence, rescale=False)
+
+    def batch_at(step: int) -> tuple[Examples]:
+        numbers = np.random.default_rng([seed, step]).integers(counts.sum(), size=_EXAMPLES_PER_STEP)
+        return (examples.take(Split.TRAINING, counts, numbers),)
+
+    def loss(trained: dict[str, Array], batch: Examples) -> Array:
+        logits = _logits(dataclasses.replace(head, **trained), batch)  # type: ignore[arg-type]
+        accepted, rejected = batch.labels, recipe.rejection_weight * (1 - batch.labels)
+        return -(accepted * jax.nn.log_sigmoid(logits) + rejected * jax.nn.log_sigmoid(-logits)).mean()
+
+    trained = loop.fit(
+        {name: getattr(head, name) for name in ("blocks", "block_biases", "readout", "bias", "joint", "joint_readout")},
+        loss,
+        loop.adamw(recipe.learning_rate, steps, weight_decay=0.1),
+        batch_at,
+        steps=steps,
+        folder=loop.stage_folder(work, "training", identity | stored_recipe),
+        progress=progress,
+    )
+    numbers = {name: float(value) for name, value in sampling.numbers().items()}
+    record = HeadRecord(
+        draft_shape(pipeline.draft), vocabulary_digest(pipeline.tokenizer), models["draft"], models["target"], numbers
+    )
+    head = dataclasses.replace(head, **trained, record=record)
+    if recipe.calibrate:
+        head = _refit(head, examples.sample(Split.CALIBRATION), recipe.use_confidence, rescale=True)
+    held_out = examples.sample(Split.HELD_OUT)
+    settings = {**models, **numbers, **stored_recipe, "judges": "drawn" if recipe.judges_drawn else "fed", "seed": seed}
+    sizes = {"training_examples": int(counts.sum()), "held_out_examples": len(held_out.labels)}
+    return TrainedHead(
+        head, {"settings": settings, **sizes, "held_out": _scores(head, held_out, sample.labels.mean(0))}
+    )
+
+
+def _logits(head: Head, examples: Examples) -> Float[Array, "examples 2"]:
+    """Each read-out, given the confidence that it sees when decoding."""
+
+    def of(index: int) -> Array:
+        candidate = None if examples.sharpness is None else Candidate(examples.embedding, examples.sharpness[:, index])  # type: ignore[arg-type]
+        return head.logits(examples.hidden, examples.confidence[:, index], candidate)[:, index]
+
+    return jnp.stack([of(index) for index in _READ_OUTS.values()], axis=-1)
+
+
+def _refit(head: Head, examples: Examples, use_confidence: bool, *, rescale: bool) -> Head:
+    """Fit each read-out's bias and use of the confidence, and if `rescale` the weight of what the blocks say."""
+    bare = dataclasses.replace(head, confidence_readout=0 * head.confidence_readout, bias=0 * head.bias)
+    from_blocks, fitted = np.asarray(_logits(bare, examples)), []
+    for index in _READ_OUTS.values():
+        confidence = np.asarray(confidence_features(examples.confidence[:, index]))
+        features = np.column_stack(
+            [from_blocks[:, index] * rescale, confidence * use_confidence, np.ones(len(confidence))]
+        )
+        fitted.append(logistic_fit(features, np.asarray(examples.labels[:, index])))
+    weights = jnp.asarray(np.stack(fitted, axis=-1), jnp.float32)
+    readouts = {"readout": head.readout, "joint_readout": head.joint_readout}
+    readouts = jax.tree.map(lambda readout: readout * weights[0], readouts) if rescale else readouts
+    return dataclasses.replace(head, **readouts, confidence_readout=weights[1:-1], bias=weights[-1])  # type: ignore[arg-type]
+
+
+def _scores(head: Head, examples: Examples, constant: Any) -> dict[str, dict[str, dict[str, float]]]:
+    predictions = {
+        "head": np.asarray(jax.nn.sigmoid(_logits(head, examples))),
+        "constant": np.broadcast_to(constant, examples.labels.shape),
+        "draft's probability": np.asarray(examples.confidence),
+    }
+    return {
+        mode: {
+            name: score_predictions(each[:, index], np.asarray(examples.labels[:, index]))
+            for name, each in predictions.items()
+        }
+        for mode, index in _READ_OUTS.items()
+    }

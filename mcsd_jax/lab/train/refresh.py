@@ -1,0 +1,121 @@
+"""Bringing a draft up to date with a target that is being trained, from the rollouts that training makes anyway."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, Bool, Int
+
+from mcsd_jax.core.arrays import require_positive, standard_promotion, whole_number
+from mcsd_jax.decode.result import Result
+from mcsd_jax.draft.growing import TreeDrafter
+from mcsd_jax.draft.sources.eagle3 import Eagle3
+from mcsd_jax.lab.train import loop
+from mcsd_jax.lab.train.distill import DIVERGENCES, divergences
+from mcsd_jax.lab.train.first_weights import output_rows
+from mcsd_jax.lab.train.unrolled import Batch, mean_loss, score
+from mcsd_jax.models.protocol import Model, placement_of, require_model
+from mcsd_jax.models.scoring import hidden_states
+from mcsd_jax.system.errors import InputTypeError
+
+Draft = TypeVar("Draft")
+
+_LEVELS = 3  # that an EAGLE-3 drafter's loss looks down
+
+
+@standard_promotion()
+def refresh_draft(
+    target: Model,
+    draft: Draft,
+    rollouts: Result,
+    *,
+    epochs: int = 1,
+    rows_per_step: int = 4,
+    learning_rate: float = 5e-5,
+) -> Draft:
+    """The draft after a little training towards `target`, along the answers in `rollouts`.
+
+    A pure function, which also works inside `jit`. It trains in float32, and returns the shapes, dtypes and
+    placement that it was given, so nothing is compiled again.
+
+    Args:
+        draft: a draft model, or an EAGLE-3 drafter.
+        rollouts: what `generate` returned. Only its `sequences` and `answer_mask` are read.
+        rows_per_step: for each part of the mesh's data axis.
+    """
+    require_model(target, "target")
+    network = getattr(draft, "expander", None)
+    if not isinstance(network, Eagle3) and not isinstance(draft, Model):
+        raise InputTypeError(f"draft must be a model or an EAGLE-3 drafter, got {type(network or draft).__name__}")
+    weights = draft if network is None else network.weights
+    if not all(jnp.issubdtype(leaf.dtype, jnp.floating) for leaf in jax.tree.leaves(weights)):
+        raise InputTypeError("a quantised draft cannot be trained; refresh the original, and quantise that again")
+    if not hasattr(rollouts, "answer_mask"):
+        raise InputTypeError(f"rollouts must be the Result of generate, got a {type(rollouts).__name__}")
+    require_positive(learning_rate, "learning_rate")
+    size = whole_number(rows_per_step, "rows_per_step", least=1) * placement_of(target).data_ways
+    count = len(rollouts.sequences)
+    steps = whole_number(epochs, "epochs", least=1) * -(-count // size)
+    order = np.stack([loop.shuffled(count, min(size, count), step, seed=0) for step in range(steps)])
+    trained: Any = _trained(weights, target, network, rollouts.sequences, rollouts.answer_mask, order, learning_rate)
+    trained = jax.tree.map(_placed_like, weights, trained)
+    return trained if network is None else TreeDrafter(dataclasses.replace(network, weights=trained))  # type: ignore[return-value]
+
+
+def _placed_like(old: Array, new: Array) -> Array:
+    is_placed = not isinstance(old, jax.core.Tracer) and getattr(old, "committed", False)
+    return jax.device_put(new, old.sharding) if is_placed else new
+
+
+@functools.partial(jax.jit, static_argnames="learning_rate")
+def _trained(
+    weights: Any,
+    target: Model,
+    network: Eagle3 | None,
+    sequences: Int[Array, "batch width"],
+    answered: Bool[Array, "batch width"],
+    order: Int[Array, "steps rows"],
+    learning_rate: float,
+) -> Any:
+    optimizer = loop.adamw(learning_rate, len(order))
+    loss_of = _model_loss if network is None else _drafter_loss(target, network)
+
+    def on_rows(weights: Any, target: Model, sequences: Array, answered: Array, rows: Array) -> Array:
+        given = placement_of(target).constrain((sequences[rows], answered[rows]), "batch")
+        return loss_of(weights, target, *given)[None]
+
+    def step(carried: tuple[Any, Any], rows: Array) -> tuple[tuple[Any, Any], None]:
+        def loss(weights: Any) -> Array:
+            return placement_of(target).run(on_rows, weights, target, sequences, answered, rows, batch=1).sum()
+
+        weights, state = carried
+        updates, state = optimizer.update(jax.grad(loss)(weights), state, weights)
+        return (optax.apply_updates(weights, updates), state), None
+
+    start = jax.tree.map(lambda array: array.astype(jnp.float32), weights)
+    (trained, _), _ = jax.lax.scan(step, (start, optimizer.init(start)), order)
+    return jax.tree.map(lambda new, old: new.astype(old.dtype), trained, weights)
+
+
+def _model_loss(draft: Model, target: Model, sequences: Array, answered: Array) -> Array:
+    states = (hidden_states(model, sequences)[:, :-1] for model in (target, draft))
+    values = divergences(DIVERGENCES["kl"], target, draft, *states)
+    return jnp.where(answered[:, 1:], values, 0).sum() / answered.sum().clip(1)
+
+
+def _drafter_loss(target: Model, network: Eagle3) -> Callable[..., Array]:
+    ids = jnp.arange(target.vocab_size) if network.subset is None else network.subset.ids
+    rows = output_rows(target, ids, jnp.eye(network.target_width)[None])
+
+    def loss(weights: dict[str, Array], target: Model, sequences: Array, answered: Array) -> Array:
+        starts, counts = answered.argmax(1), answered.sum(1)
+        slots = (starts - 2).clip(0)[:, None] + jnp.arange(sequences.shape[1])
+        batch = Batch(sequences.clip(0), starts + counts, slots, None)
+        return mean_loss(score(dataclasses.replace(network, weights=weights), target, rows, batch, _LEVELS))
+
+    return loss

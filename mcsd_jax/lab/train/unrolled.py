@@ -1,0 +1,154 @@
+"""EAGLE-3's multi-step loss: along a known text, the drafter goes on from its own outputs, as it does down a tree."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, UInt16
+
+from mcsd_jax.core.subset import columns_of
+from mcsd_jax.draft.sources.eagle3 import Eagle3
+from mcsd_jax.kernels.products import linear
+from mcsd_jax.lab.corpus.texts import Text, states_of, text_bucket, unpacked
+from mcsd_jax.models.architecture import States
+from mcsd_jax.models.protocol import Model, causal
+from mcsd_jax.models.scoring import map_positions
+
+Heads = Float[Array, "batch heads tokens dim"]
+
+_STEP_DECAY = 0.8  # the paper's weight of each further step
+_MOST_LOGITS = 2**24  # held for the backward pass of a step; more are computed again
+
+
+class Batch(NamedTuple):
+    """Texts, padded to one width.
+
+    Attributes:
+        slots: those that predict an answer's tokens, and then some that do not count.
+        states: the target's, if every text came with them.
+    """
+
+    tokens: Int[Array, "batch width"]
+    lengths: Int[Array, "batch"]
+    slots: Int[Array, "batch answered"]
+    states: UInt16[Array, "batch width packed"] | None
+
+    @classmethod
+    def of(cls, texts: Sequence[Text], longest_answer: int) -> "Batch":
+        lengths, starts = np.array([[len(text.tokens), text.start] for text in texts], np.int32).T
+        width, answered = text_bucket(lengths.max()), min(text_bucket((lengths - starts).max()), longest_answer)
+
+        def stacked(arrays: Sequence[Any]) -> Any:
+            return np.stack([np.pad(each, [(0, width - len(each)), (0, 0)][: each.ndim]) for each in arrays])
+
+        slots: Any = (starts - 2).clip(0)[:, None] + np.arange(answered, dtype=np.int32)
+        states = [text.states for text in texts]
+        return cls(
+            stacked([t.tokens for t in texts]),
+            lengths,
+            slots,
+            None if any(s is None for s in states) else stacked(states),
+        )
+
+
+class Scores(NamedTuple):
+    """Sums over the tokens of each answer, at each step.
+
+    Attributes:
+        agreed: where the drafter's top pick is the target's.
+        overlap: the chance that a draw at temperature 1 is accepted.
+    """
+
+    tokens: Float[Array, "batch steps"]
+    loss: Float[Array, "batch steps"]
+    agreed: Float[Array, "batch steps"]
+    overlap: Float[Array, "batch steps"]
+
+
+def score(drafter: Eagle3, target: Model, rows: Float[Array, "covered width"], batch: Batch, steps: int) -> Scores:
+    """Against the target's distribution over the covered tokens, whose `rows` of its output layer are given.
+
+    Where the text goes on with a token that is not covered there is no loss, and the drafter counts as wrong.
+    """
+    known = states_of(target, batch.tokens, drafter.layers) if batch.states is None else batch.states
+    states, target_hidden = unpacked(known, len(drafter.layers))
+    cap = getattr(getattr(target, "architecture", None), "logit_softcap", None)
+
+    def compare(hidden: States, target_hidden: States) -> tuple[Array, ...]:
+        log_q, logits = jax.nn.log_softmax(drafter.logits(target, hidden)), linear(target_hidden, rows)
+        p = jax.nn.softmax(logits if cap is None else cap * jnp.tanh(logits / cap))
+        return -(p * log_q).sum(-1), p.argmax(-1) == log_q.argmax(-1), jnp.minimum(p, jnp.exp(log_q)).sum(-1)
+
+    by_step = []
+    for step, hidden in enumerate(unroll(drafter, target, batch.tokens, states, batch.slots, steps)):
+        predicted = batch.slots + step + 2
+        counted = predicted < batch.lengths[:, None]
+        covered = counted & (columns_of(_at(batch.tokens, predicted), drafter.subset) < len(rows))
+        pair = hidden, _at(target_hidden, predicted - 1)
+        values = map_positions(compare, *pair) if predicted.size * len(rows) > _MOST_LOGITS else compare(*pair)
+        by_step.append([counted.sum(-1), *(jnp.where(covered, each, 0).sum(-1) for each in values)])
+    return Scores(*(jnp.stack(each, axis=-1).astype(jnp.float32) for each in zip(*by_step, strict=True)))
+
+
+def mean_loss(sums: Scores) -> Float[Array, ""]:
+    by_step = sums.loss.sum(0) / sums.tokens.sum(0).clip(1)
+    return (by_step * _STEP_DECAY ** np.arange(len(by_step))).sum()
+
+
+def unroll(
+    drafter: Eagle3,
+    target: Model,
+    tokens: Int[Array, "batch width"],
+    states: Sequence[States],
+    slots: Int[Array, "batch answered"],
+    steps: int,
+) -> Iterator[States]:
+    """What the output layer reads at each depth of a chain that starts from each of `slots` and follows the text."""
+    features, (positions, _) = drafter.features(states), causal(*tokens.shape)
+
+    def heads(block: Any, inputs: States, positions: Array) -> tuple[Heads, Heads, Heads]:
+        mixer, angles = block.layer.mixer, block.layer.mixer.rotary.angles(positions)
+        return mixer.queries(block, inputs, angles)[0], *mixer.key_values(block, inputs, angles)
+
+    def only_entries(_: int, block: Any, inputs: States) -> tuple[States, Any]:
+        return features, heads(block, inputs, positions)[1:]
+
+    *_, [cached] = drafter.run(target, _at(tokens, positions + 1), features, only_entries)
+    visible, own = positions[:, None] <= slots[..., None], []
+
+    def attend(step: int, _: int, block: Any, inputs: States) -> tuple[States, None]:
+        queries, *entries = heads(block, inputs, slots + step)
+        own.extend([entries] * (step > 0))  # the first step's are among the cached
+        attended = _attend(queries * block.layer.mixer.scale, cached, visible, tuple(own))
+        return block.out(attended.swapaxes(1, 2).reshape(*slots.shape, -1)), None
+
+    features = _at(features, slots)
+    for step in range(steps):
+        hidden, features, _ = drafter.run(
+            target, _at(tokens, slots + step + 1), features, functools.partial(attend, step)
+        )
+        yield hidden
+
+
+@jax.checkpoint
+def _attend(
+    queries: Heads, cached: Sequence[Heads], visible: Bool[Array, "batch tokens width"], own: Sequence[Any]
+) -> Heads:
+    """To the true slots up to a chain's start, and to that chain's `own` later ones."""
+    keys, values, *others = (
+        jnp.repeat(each, len(queries[0]) // len(each[0]), axis=1) for each in jax.tree.leaves((cached, own))
+    )
+    own = list(zip(others[::2], others[1::2], strict=True))
+    scores = jnp.where(visible[:, None], jnp.einsum("bhqd,bhkd->bhqk", queries, keys), -jnp.inf)
+    later = [(queries * own_keys).sum(-1, keepdims=True) for own_keys, _ in own]
+    peak = jax.lax.stop_gradient(functools.reduce(jnp.maximum, later, scores.max(-1, keepdims=True)))
+    weights, *others = (jnp.exp(each - peak) for each in (scores, *later))
+    total = jnp.einsum("bhqk,bhkd->bhqd", weights, values) + sum(w * v for w, (_, v) in zip(others, own, strict=True))
+    return total / (weights.sum(-1, keepdims=True) + sum(others))
+
+
+def _at(array: Array, places: Int[Array, "batch places"]) -> Array:
+    return jax.vmap(functools.partial(jnp.take, axis=0, mode="clip"))(array, places)

@@ -1,0 +1,262 @@
+"""From a drafter's `config.json`, in any published layout, to its design."""
+
+import dataclasses
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from mcsd_jax.draft.sources.assistant import Assistant
+from mcsd_jax.draft.sources.dflash import DFlash
+from mcsd_jax.draft.sources.eagle3 import Eagle3
+from mcsd_jax.draft.sources.multi_token import MultiToken
+from mcsd_jax.draft.sources.network import Network
+from mcsd_jax.models.architecture import Architecture
+from mcsd_jax.models.families import describe
+from mcsd_jax.system.errors import InputError
+
+OURS = "mcsd"  # the key under which our own saves add to a config
+Config = Mapping[str, Any]
+
+MULTI_TOKEN = "mtp"
+_IMPLEMENTED = ("eagle3", "dflash", "dspark", "assistant", MULTI_TOKEN)
+_MUSE = "muse_glimmer_assistant"
+# What stands in a config's names for its class. The first that matches decides.
+_KINDS = {
+    "peagle": "P-EAGLE",
+    "dflash2": "DFlash 2",
+    "domino": "Domino",
+    "xpress": "XPress",
+    "gemma4assistant": "assistant",
+    "gemma4unifiedassistant": "assistant",
+    "eagle3": "eagle3",
+    "dspark": "dspark",
+    "dflash": "dflash",
+    "museglimmerassistant": "dflash",
+    "eagle": "EAGLE-1 or EAGLE-2",
+    "medusa": "Medusa",
+}
+# Some publishers leave the target's class in place, and only a setting tells.
+_SETTINGS = {
+    "selector_rank": "DFlash 2",
+    "conv_kernel_size": "DFlash 2",
+    "parallel_drafting": "P-EAGLE",
+    "medusa_num_heads": "Medusa",
+}
+# Each changes what vLLM computes for a drafter, unless it has this value.
+_NOT_IMPLEMENTED = {"use_swa": False, "attention_value_scale": 1, "is_neox_style": True}
+_PARTIAL = ("partial_rotary_factor", "mrope_section", "mrope_interleaved")
+
+
+def kind_of(config: Config) -> str | None:
+    """One of `_IMPLEMENTED`; or the name of a kind that is not; or None for a model."""
+    if isinstance(config.get(OURS), Mapping) and config[OURS].get("kind") == MULTI_TOKEN:
+        return MULTI_TOKEN
+    settings = _flat(config)
+    names = [config.get(key) for key in ("speculators_model_type", "architectures", "model_type")]
+    spelling = f"{names}{settings.get('projector_type')}".lower().replace("_", "")
+    kind = next((kind for name, kind in _KINDS.items() if name in spelling), None)
+    if kind in (None, _KINDS["eagle"]):
+        kind = "dflash" if "dflash_config" in config else "eagle3" if "draft_vocab_size" in config else kind
+    variant = next((variant for name, variant in _SETTINGS.items() if settings.get(name)), None)
+    return variant if variant and (kind or variant == "Medusa") else kind or config.get("speculators_model_type")
+
+
+def with_overrides(config: Config, layers: Sequence[int] | None, rope_theta: float | None) -> dict[str, Any]:
+    """In the config itself, so that a save keeps them."""
+    given = {"layers": layers if layers is None else list(layers), "rope_theta": rope_theta}
+    given = {name: value for name, value in given.items() if value is not None}
+    return {**config, OURS: {**config.get(OURS, {}), **given}} if given else dict(config)
+
+
+def design_of(config: Config, *, depth: int, width: int, vocab_size: int) -> Network:
+    """For a target of this shape. Raises if the drafter is of a kind that is not implemented, or for another target."""
+    kind, settings = kind_of(config), _flat(config)
+    if kind is None:
+        raise InputError("it is a language model, and no EAGLE-3 or DFlash drafter; load it with load_model")
+    if kind not in _IMPLEMENTED:
+        raise InputError(f"it is {kind}, which is not implemented; use an EAGLE-3, DFlash or DSpark drafter")
+    if kind in ("assistant", MULTI_TOKEN):
+        if config.get(OURS, {}).get("layers") or "rope_theta" in config.get(OURS, {}):
+            raise InputError("it reads the target's last state, so layers and rope_theta do not apply; leave them out")
+        own = _assistant(config) if kind == "assistant" else _multi_token(config)
+        _require_same(
+            {"width": (own.target_width, width), "vocabulary": (own.architecture.vocab_size, vocab_size)}, config
+        )
+        return own
+    for name, neutral in _NOT_IMPLEMENTED.items():
+        if settings.get(name, neutral) != neutral:
+            raise InputError(f"its config sets {name} to {settings[name]!r}, which is not implemented")
+    try:
+        architecture = _architecture(config, vocab_size)
+        target_width = settings.get("target_hidden_size") or architecture.width
+        made_for = {"width": (target_width, width), "layers": (settings.get("num_target_layers") or depth, depth)}
+        made_for["vocabulary"] = (
+            vocab_size if _is_padding(architecture, vocab_size) else architecture.vocab_size,
+            vocab_size,
+        )
+        _require_same(made_for, config)
+        shared = {"architecture": architecture, "target_width": target_width}
+        design = _eagle3(config, depth, shared) if kind == "eagle3" else _dflash(config, kind, shared)
+        layers = tuple(config.get(OURS, {}).get("layers", design.layers))
+    except (TypeError, AttributeError, IndexError) as error:
+        raise InputError(f"its config has a value of the wrong type ({error})") from None
+    if not layers:
+        raise InputError("its config does not say which of the target's layers it reads; give them with layers=")
+    if not all(isinstance(layer, int) and 0 <= layer <= depth for layer in layers):
+        raise InputError(
+            f"it reads the inputs of layers {list(layers)}, and this target has {depth}; {_advice(config)}"
+        )
+    return dataclasses.replace(design, layers=layers)
+
+
+def usual_layers(depth: int) -> tuple[int, int, int]:
+    """Those that EAGLE-3's own code reads."""
+    return min(2, depth), depth // 2, max(depth - 3, 0)
+
+
+def _flat(config: Config) -> dict[str, Any]:
+    """Every setting, wherever its layout nests it."""
+    parts = config.get("transformer_layer_config"), config, config.get("eagle_config"), config.get("dflash_config")
+    return {
+        key: value for part in parts if isinstance(part, Mapping) for key, value in part.items() if value is not None
+    }
+
+
+def _architecture(config: Config, vocab_size: int) -> Architecture:
+    layer = {"vocab_size": vocab_size, "model_type": "qwen3", **(config.get("transformer_layer_config") or config)}
+    if layer["model_type"] == _MUSE:
+        layer |= {"model_type": "qwen3", "use_sliding_window": True}
+    if str(layer["model_type"]).startswith("qwen3_5"):  # copied from the target, though the layers are plain Qwen3's
+        rope = {name: value for name, value in (layer.get("rope_parameters") or {}).items() if name not in _PARTIAL}
+        layer = {name: value for name, value in layer.items() if name not in _PARTIAL}
+        layer |= {"model_type": "qwen3", "rope_parameters": rope or None}
+    if "sliding_attention" in (layer.get("layer_types") or ()):
+        layer.setdefault("use_sliding_window", True)
+    if layer["model_type"] not in ("llama", "qwen3"):
+        raise InputError(f"its layers are of the type {layer['model_type']!r}; only llama and qwen3 are implemented")
+    if kind_of(config) != "eagle3":  # whatever the config's type, the block's layers are Qwen3's
+        layer["model_type"] = "qwen3"
+    if (theta := config.get(OURS, {}).get("rope_theta")) is not None:
+        layer["rope_theta"] = theta
+        for name in ("rope_parameters", "rope_scaling"):
+            layer |= {name: {**layer[name], "rope_theta": theta}} if layer.get(name) else {}
+    # Its own code is not needed, and its special tokens may lie outside a vocabulary that it left to the target.
+    unused = ("auto_map", "is_causal", "pad_token_id", "bos_token_id", "eos_token_id")
+    architecture = describe({name: value for name, value in layer.items() if name not in unused})
+    if architecture.family != "llama" or not layer.get("sliding_window") or layer.get("use_sliding_window") is False:
+        return architecture
+    # Llama itself has no window, so its config drops one.
+    kinds = layer.get("layer_types") or ["sliding_attention"] * len(architecture.layers)
+    windows = (layer["sliding_window"] if kind == "sliding_attention" else None for kind in kinds)
+    pairs: Any = zip(architecture.layers, windows, strict=False)
+    layers = (dataclasses.replace(each, mixer=dataclasses.replace(each.mixer, window=size)) for each, size in pairs)
+    return dataclasses.replace(architecture, layers=tuple(layers))
+
+
+def _is_padding(architecture: Architecture, vocab_size: int) -> bool:
+    """Tables of one vocabulary are padded to slightly different sizes."""
+    return abs(architecture.vocab_size - vocab_size) <= vocab_size // 256
+
+
+def _require_same(made_for: Mapping[str, tuple[int, int]], config: Config) -> None:
+    for name, (theirs, ours) in made_for.items():
+        if theirs != ours:
+            raise InputError(f"it is for a target with {name} {theirs}, and this one has {ours}; {_advice(config)}")
+
+
+def _advice(config: Config) -> str:
+    verifier = (config.get("speculators_config") or {}).get("verifier") or {}
+    name = config.get(OURS, {}).get("target") or verifier.get("name_or_path") or config.get("target_model_name_or_path")
+    return f"use it with {name}" if name else "use the target that it was trained for"
+
+
+def _eagle3(config: Config, depth: int, shared: dict[str, Any]) -> Eagle3:
+    settings, is_nested = _flat(config), "transformer_layer_config" in config
+    if not is_nested and len(shared["architecture"].layers) > 1:
+        raise InputError("it has several layers that each read the embedding, which is not implemented")
+    if ids := settings.get("target_layer_ids"):
+        layers = tuple(layer + 1 for layer in ids)
+    elif ids := settings.get("eagle_aux_hidden_state_layer_ids"):
+        # Flat configs count outputs, from 1 by custom. Those that start from 2 have counted inputs.
+        layers = tuple(layer + (not is_nested and ids[0] != 2) for layer in ids)
+    else:
+        layers = usual_layers(depth)
+        if "layers" not in config.get(OURS, {}):
+            warnings.warn(
+                f"the drafter does not say which layers it reads, so the usual {list(layers)} are a guess; "
+                "if it is seldom accepted, name others with layers= or --draft-layers",
+                stacklevel=5,
+            )
+    names = ("norm_before_fc", "fc_norm", "norm_before_residual", "norm_output")
+    flags: dict[str, Any] = {name: bool(settings.get(name)) for name in names}
+    return Eagle3(
+        **shared,
+        **flags,
+        layers=layers,
+        outputs=settings.get("draft_vocab_size") or shared["architecture"].vocab_size,
+        # Any other stored table is the target's, or was never filled.
+        own_embedding=bool(settings.get("embed_requires_grad"))
+        or shared["target_width"] != shared["architecture"].width,
+    )
+
+
+def _dflash(config: Config, kind: str, shared: dict[str, Any]) -> DFlash:
+    settings, is_nested, architecture = _flat(config), "transformer_layer_config" in config, shared["architecture"]
+    defaults = is_nested and kind == "dspark"  # speculators turns all of DSpark on
+    rank = settings.get("markov_rank", 256 * defaults)
+    if rank and (bigram := settings.get("markov_head_type", "vanilla")) != "vanilla":
+        raise InputError(f"it is DSpark with markov_head_type {bigram!r}, which is not implemented; only 'vanilla' is")
+    if not isinstance(mask := settings.get("mask_token_id"), int) or not 0 <= mask < architecture.vocab_size:
+        raise InputError(f"its config needs a mask_token_id within the vocabulary, and has {mask!r}")
+    if shared["target_width"] != architecture.width:
+        raise InputError("it is narrower or wider than its target, which is implemented only for EAGLE-3")
+    sliding_is_causal = config.get("model_type") != _MUSE and not settings.get("sliding_window_non_causal")
+    always = True if settings.get("causal_head") else settings.get("causal", settings.get("is_causal"))
+    estimates = settings.get("enable_confidence_head", defaults or bool(settings.get("confidence_head_alpha")))
+    inputs = architecture.width + rank * settings.get("confidence_head_with_markov", defaults)
+    outputs = settings.get("draft_vocab_size") or architecture.vocab_size
+    design = DFlash(
+        **shared,
+        layers=tuple(
+            settings.get("aux_hidden_state_layer_ids") or (k + 1 for k in settings.get("target_layer_ids", ()))
+        ),
+        outputs=None if outputs == architecture.vocab_size else outputs,  # a whole stored one is the target's
+        block_size=settings.get("block_size", 8 if is_nested else 16),
+        mask_token=mask,
+        first_row=int(not settings.get("sample_from_anchor", kind == "dspark" and not is_nested)),
+        causal=tuple(
+            bool(layer.mixer.window and sliding_is_causal if always is None else always)
+            for layer in architecture.layers
+        ),
+        embedding_scale=float(settings.get("input_embedding_scale", 1)),
+        logit_scale=float(settings.get("output_multiplier", 1)),
+        logit_softcap=settings.get("final_logit_softcapping") or None,
+        bigram_rank=rank,
+        confidence_inputs=inputs * estimates,
+    )
+    if not 1 <= design.most_depth <= 1024:
+        raise InputError(f"its block_size of {design.block_size} is out of range")
+    return design
+
+
+def _multi_token(config: Config) -> MultiToken:
+    """`config` is that of the model that carries it."""
+    theirs = describe(config)
+    with_attention = [layer for layer in theirs.layers if layer.mixer.rotary is not None]
+    if not theirs.family.startswith("qwen3_5") or not with_attention:
+        raise InputError(f"a multi-token head is implemented for Qwen3.5's family, and this is {theirs.family}")
+    return MultiToken(architecture=dataclasses.replace(theirs, layers=(with_attention[-1],)), target_width=theirs.width)
+
+
+def _assistant(config: Config) -> Assistant:
+    """The defaults are those of `transformers`."""
+    if not isinstance(text := config.get("text_config"), Mapping):
+        raise InputError("its config has no text_config")
+    text = {"model_type": "gemma4_text", **text, "tie_word_embeddings": config.get("tie_word_embeddings", True)}
+    architecture = describe(text | {"num_kv_shared_layers": len(describe(text).layers)})
+    clusters = config.get("num_centroids", 2048) if config.get("use_ordered_embeddings") else 0
+    chosen = config.get("centroid_intermediate_top_k", 32)
+    if clusters and (architecture.vocab_size % clusters or not 1 <= chosen <= clusters):
+        raise InputError(f"it cannot choose {chosen} of {clusters} equal clusters of {architecture.vocab_size} tokens")
+    sizes = {"target_width": config.get("backbone_hidden_size", 1536), "outputs": architecture.vocab_size}
+    return Assistant(architecture=architecture, **sizes, clusters=clusters, chosen=chosen)

@@ -1,0 +1,280 @@
+"""Loading and saving drafters that read the target's hidden states."""
+
+import dataclasses
+import os
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from safetensors.numpy import save as as_safetensors
+
+from mcsd_jax.core.subset import Subset
+from mcsd_jax.draft.growing import TreeDrafter
+from mcsd_jax.draft.sources.eagle3 import Eagle3
+from mcsd_jax.draft.sources.network import Network
+from mcsd_jax.kernels.quantized import Quantized
+from mcsd_jax.loading import quantized, store
+from mcsd_jax.loading.drafter_configs import MULTI_TOKEN, OURS, design_of, kind_of, with_overrides
+from mcsd_jax.loading.export import check_empty
+from mcsd_jax.loading.files import CheckpointError, Files, is_remote, read_json
+from mcsd_jax.loading.gguf.finding import names_gguf
+from mcsd_jax.loading.load import Checkpoint, draft_placement
+from mcsd_jax.loading.tensors import Tensor, open_tensors, stacked
+from mcsd_jax.loading.weights import abstract_weights, check_fits, read_weights, splittable
+from mcsd_jax.models.params import checked_dtype
+from mcsd_jax.models.protocol import Model, placement_of
+from mcsd_jax.models.scoring import shape_of
+from mcsd_jax.models.stored_names import HEAD_PREFIX, with_fused_experts
+from mcsd_jax.models.transformer import Source
+from mcsd_jax.system.errors import InputError, InputTypeError
+from mcsd_jax.system.files import replacing, write_json
+from mcsd_jax.system.hosts import on_first_process, to_host
+
+Name = str | os.PathLike[str]
+
+_RENAMED = {"model.": "", "midlayer.": "layers.0.", "encoder.fc.": "fc.", "encoder.output_norm_enc.": "hidden_norm."}
+# The target's own tables, and what only training reads.
+_UNUSED = re.compile(r"(embed_tokens|lm_head|verifier_norm|verifier_lm_head)\.weight|d2t|t2d|.*rotary_emb\.inv_freq")
+_IDS, _ORDERING = "ids", "masked_embedding.token_ordering"
+
+
+def load_drafter(
+    name: Name,
+    target: Model,
+    *,
+    dtype: Any = "auto",
+    revision: str | None = None,
+    layers: Sequence[int] | None = None,
+    rope_theta: float | None = None,
+) -> TreeDrafter:
+    """Load an EAGLE-3, DFlash or DSpark drafter, or a Gemma 4 assistant, onto the devices of `target`.
+
+    Its files say which kind it is. At each call it borrows the target's embedding, and its output layer if shared.
+
+    Args:
+        name: a hub name, a folder in a published layout, or one that `train_drafter` or `save_drafter` wrote.
+            `"mtp"` is the multi-token head in the target's own checkpoint, and a Qwen3.5 model's name gives that one's.
+        dtype: by default the target's.
+        layers: the target's layers whose inputs it reads, counted from 0, in place of what its config says.
+        rope_theta: in place of its config's. Some early trainers ignored that, and used 10,000.
+
+    Raises:
+        ValueError: if it is damaged, of a kind that is not implemented, or made for a target of another shape.
+    """
+    if means_head(name):
+        if (source := getattr(target, "source", None)) is None or source.location is None:
+            raise CheckpointError("the target came from no checkpoint; name one that has the multi-token head")
+        name, revision = source.location, source.revision
+    if (found := DrafterFiles.find(name, revision)) is None:
+        found = DrafterFiles.head_of(Checkpoint.open(name, revision))
+    return found.load(found.design(shape_of(target), layers, rope_theta), target, dtype)
+
+
+def means_head(name: Name) -> bool:
+    """Whether it asks for the target's multi-token head, and is no folder of that name."""
+    return name == MULTI_TOKEN and not Path(name).is_dir()
+
+
+@dataclasses.dataclass(frozen=True)
+class DrafterFiles:
+    """A drafter whose config has been read, but not yet its weights."""
+
+    name: str
+    config: Mapping[str, Any]
+    files: Files
+    saved: store.Saved | None
+
+    @classmethod
+    def find(cls, name: Name, revision: str | None = None) -> "DrafterFiles | None":
+        """None if it is anything else, such as a language model."""
+        if names_gguf(name):
+            return None
+        files, saved = None if is_remote(name) else Files.at(name, revision), None
+        if files is None or (files.is_local and store.holds_save(files.location)):
+            if store.kind_of(name) != "drafter":
+                return None
+            saved = store.open_save(name, "drafter")
+            files = Files(str(saved.local_files))
+        config = (
+            read_json(path) if (path := files.require("config.json") if saved else files.find("config.json")) else {}
+        )
+        return cls(str(name), config, files, saved) if kind_of(config) else None
+
+    @classmethod
+    def head_of(cls, model: Checkpoint) -> "DrafterFiles":
+        name = model.source.name
+        if not model.architecture.family.startswith("qwen3_5"):
+            raise CheckpointError(
+                f"{name} is no EAGLE-3 or DFlash drafter, nor a Qwen3.5 model with a multi-token head; "
+                "load a draft model with load_model"
+            )
+        if model.stored is not None:
+            raise CheckpointError(
+                f"{name} is a saved model or a GGUF file, whose multi-token head is not read; "
+                "give load_drafter the original's name"
+            )
+        config = {**model.source.config, "quantization_config": model.quantization, OURS: {"kind": MULTI_TOKEN}}
+        return cls(f"{name}'s multi-token head", config, model.files, None)
+
+    def design(self, target: Mapping[str, int], layers: Sequence[int] | None, rope_theta: float | None) -> Network:
+        """For a target of this shape."""
+        config = with_overrides(self.config, layers, rope_theta)
+        try:
+            design = design_of(config, **target)
+        except InputError as error:
+            raise CheckpointError(f"{self.name}: {error}") from None
+        return dataclasses.replace(design, source=Source(config, name=self.name))
+
+    def load(self, design: Network, target: Model, dtype: Any) -> TreeDrafter:
+        auto = isinstance(dtype, str) and dtype == "auto"
+        dtype = checked_dtype(getattr(target, "dtype", "float32") if auto else dtype)
+        design.check_fits(target)
+        design = beside(design, target)
+        needed, placement = design.layout(), design.placement
+        if self.saved is not None:
+            check_fits(self.name, needed, dtype, placement)
+            like = abstract_weights(needed, dtype, placement)
+            like |= {_IDS: jax.ShapeDtypeStruct((design.outputs,), jnp.int32)} if self.saved.metadata.get(_IDS) else {}
+            weights = self.saved.restore(like)
+            ids = np.asarray(weights.pop(_IDS)) if _IDS in weights else None
+        else:
+            tensors = self._tensors()
+            if getattr(design, "clusters", 0):
+                ids = self._ordering(tensors.pop(_ORDERING, None), target.vocab_size)
+            else:
+                ids = self._ids(design, tensors.get("d2t"), target.vocab_size)
+            found = self._matched(design, tensors)
+            design = dataclasses.replace(design, placement=splittable(placement, needed, found))
+            weights = read_weights(self.name, needed, found, dtype, design.placement)
+        subset = None if ids is None else Subset.of(ids, target.vocab_size)
+        return TreeDrafter(dataclasses.replace(design, weights=weights, subset=subset))
+
+    def _tensors(self) -> dict[str, Tensor]:
+        tensors = open_tensors(self.files, allow_pickle=True, with_head=kind_of(self.config) == MULTI_TOKEN)
+        tensors = quantized.with_quantized(tensors, quantized.settings_of(self.config, self.files), self.files)
+        if kind_of(self.config) == MULTI_TOKEN:
+            tensors = {
+                name.removeprefix(HEAD_PREFIX): each for name, each in tensors.items() if name.startswith(HEAD_PREFIX)
+            }
+            if not tensors:
+                raise CheckpointError(f"{self.name} is not in its files, as after many fine-tunes; use another draft")
+        return with_fused_experts({_canonical(name): each for name, each in tensors.items()}, stacked)
+
+    def _ordering(self, stored: Tensor | None, vocab_size: int) -> np.ndarray:
+        ids = np.zeros(0) if stored is None else stored.read((slice(None),))
+        if not np.array_equal(np.sort(ids), np.arange(vocab_size)):
+            raise CheckpointError(f"{self.name} needs {_ORDERING}, with each of the target's tokens once")
+        return ids
+
+    def _matched(self, design: Network, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The tensor for each piece of the design's weights. Raises on any that is missing, misshapen or spare."""
+        found = {}
+        for piece in (piece for weight in design.layout().values() for piece in weight.pieces):
+            if (tensor := tensors.get(name := _canonical(piece.name))) is None:
+                raise CheckpointError(f"{self.name} has no tensor {name!r}, which its config needs; is it complete?")
+            if tensor.shape != piece.stored_shape:
+                raise CheckpointError(
+                    f"{self.name}: {name!r} has shape {tensor.shape}, but its config needs {piece.stored_shape}"
+                )
+            found[piece.name] = tensor
+        if spare := sorted(name for name in tensors.keys() - map(_canonical, found) if not _UNUSED.fullmatch(name)):
+            raise CheckpointError(f"{self.name} is a variant that is not implemented: it has the tensor {spare[0]!r}")
+        return found
+
+    def _ids(self, design: Network, offsets: Tensor | None, vocab_size: int) -> np.ndarray | None:
+        """The target's id for each row of the output layer, unless it has one for every token."""
+        if design.outputs is None or (offsets is None and design.outputs == design.architecture.vocab_size):
+            return None
+        if offsets is None or offsets.shape != (design.outputs,):
+            raise CheckpointError(
+                f"{self.name} drafts {design.outputs} of the target's tokens, but has no d2t of that size to say which"
+            )
+        ids = np.arange(design.outputs) + offsets.read((slice(None),)).astype(np.int64)
+        if design.outputs == design.architecture.vocab_size and (ids == np.arange(design.outputs)).all():
+            return None
+        if ids.min() < 0 or ids.max() >= vocab_size or max(Counter(ids.tolist()).values()) > 1:
+            raise CheckpointError(f"{self.name}: its d2t names a token twice, or one that the target does not have")
+        return ids
+
+
+def beside(design: Network, target: Model) -> Network:
+    """On the target's mesh, as a draft model of its size would be."""
+    theirs = placement_of(target)
+    axes = None if theirs.mesh is None else {"data": theirs.data, "fsdp": theirs.fsdp, "model": theirs.model}
+    return design.placed(draft_placement(design.layout(), theirs.mesh, axes))
+
+
+def save_drafter(drafter: TreeDrafter, folder: Name, *, format: str = "orbax") -> None:
+    """Write a folder that `load_drafter` reads. With several hosts, all of them call this.
+
+    Args:
+        format: `"orbax"` replaces an earlier save in one step, and may go to a bucket. `"specforge"` is the layout of
+            SpecForge's EAGLE-3 drafters, for other libraries, and needs a new or empty folder.
+    """
+    network = getattr(drafter, "expander", None)
+    if not isinstance(network, Network):
+        raise InputTypeError(f"drafter must come from load_drafter or train_drafter, got a {type(drafter).__name__}")
+    if any(isinstance(weight, Quantized | tuple) for weight in network.weights.values()):
+        raise InputError("a quantised drafter cannot be saved; keep the checkpoint that it came from")
+    if format == "specforge":
+        return _export(network, folder)
+    if format != "orbax":
+        raise InputError(f"format must be orbax or specforge, got {format!r}")
+    config = {**network.source.config, OURS: {**network.source.config.get(OURS, {}), "layers": list(network.layers)}}
+    arrays = network.weights | ({} if network.subset is None else {_IDS: network.subset.ids})
+    metadata = {"dtype": network.dtype.name, _IDS: network.subset is not None}
+    return store.save(folder, "drafter", arrays, metadata, lambda path: write_json(path / "config.json", config))
+
+
+def check_exportable(network: Network, folder: Name) -> None:
+    """Raise unless SpecForge's class would read it as we do, and `folder` has room."""
+    if not isinstance(network, Eagle3) or (len(network.layers), len(network.architecture.layers)) != (3, 1):
+        raise InputError("SpecForge's layout holds an EAGLE-3 drafter of one layer, which reads three of the target's")
+    other_norms = network.norm_before_fc or network.norm_before_residual or network.norm_output
+    if other_norms or network.architecture.family != "llama" or "rope_theta" in network.source.config.get(OURS, {}):
+        raise InputError("SpecForge's class would misread this drafter's norms or positions; save it as orbax")
+    check_empty(folder)
+
+
+def _export(network: Any, folder: Name) -> None:
+    check_exportable(network, folder)
+    weights, vocab = to_host(network.weights), network.architecture.vocab_size
+    tensors = {
+        _canonical(piece.name).replace("layers.0.", "midlayer."): weights[path][
+            index if len(weight.pieces) > 1 else ...
+        ]
+        for path, weight in network.layout().items()
+        for index, piece in enumerate(weight.pieces)
+    }
+    ids = np.arange(network.outputs or vocab) if network.subset is None else np.asarray(network.subset.ids, np.int64)
+    tensors |= {"d2t": ids - np.arange(len(ids)), "t2d": np.isin(np.arange(vocab), ids)}
+    given = network.source.config
+    config = {
+        name: value for name, value in (given.get("transformer_layer_config") or given).items() if name != "norm_output"
+    }
+    config |= {
+        "architectures": ["LlamaForCausalLMEagle3"],
+        "draft_vocab_size": len(ids),
+        "target_hidden_size": network.target_width,
+        "fc_norm": network.fc_norm,
+        "eagle_config": {"eagle_aux_hidden_state_layer_ids": [layer - 1 for layer in network.layers]},
+        OURS: {**given.get(OURS, {}), "layers": list(network.layers)},
+    }
+
+    def write(path: Path) -> None:
+        with replacing(path / "model.safetensors") as file:
+            file.write(as_safetensors(tensors, {"format": "pt"}))
+        write_json(path / "config.json", config)
+
+    on_first_process(write, Path(folder).expanduser())
+
+
+def _canonical(name: str) -> str:
+    for theirs, ours in _RENAMED.items():
+        name = ours + name.removeprefix(theirs) if name.startswith(theirs) else name
+    return name

@@ -1,0 +1,152 @@
+"""The container: a header of metadata and of tensors' places, and then the tensors' bytes."""
+
+import dataclasses
+import functools
+import math
+import mmap
+import re
+import struct
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mcsd_jax.loading.files import CheckpointError
+from mcsd_jax.loading.gguf.blocks import OTHER_TYPES, TYPES, BlockType
+from mcsd_jax.loading.tensors import mapped
+
+PART = re.compile(r"-(?P<number>\d{5})-of-(?P<count>\d{5})(?=\.gguf$)", re.IGNORECASE)
+_STRING, _ARRAY = 8, 9
+_NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+_REQUIRED: Any = object()
+
+
+@dataclasses.dataclass(frozen=True)
+class Stored:
+    """Where a tensor lies. Its `shape` has the inputs last, which is the reverse of the file's order."""
+
+    path: Path
+    offset: int
+    shape: tuple[int, ...]
+    type: BlockType
+
+    @property
+    def byte_shape(self) -> tuple[int, ...]:
+        return *self.shape[:-1], self.shape[-1] // self.type.weights * self.type.bytes
+
+    def octets(self) -> np.ndarray:
+        return mapped(self.path, self.offset, self.byte_shape, np.uint8)
+
+
+@dataclasses.dataclass(frozen=True)
+class GGUF:
+    """A model's file, or all its parts. `path` is the first."""
+
+    path: Path
+    metadata: Mapping[str, Any]
+    tensors: Mapping[str, Stored]
+
+    @classmethod
+    def open(cls, path: Path) -> "GGUF":
+        """Any part of a split model stands for all of it."""
+        paths = [path.with_name(name) for name in parts_of(path.name)]
+        if missing := [each for each in paths if not each.is_file()]:
+            raise CheckpointError(f"{missing[0]} is missing, and is one of the model's {len(paths)} parts; download it")
+        parts = [_read(each, each.stat().st_mtime_ns, each.stat().st_size) for each in paths]
+        metadata, tensors = parts[0].metadata, {name: each for part in parts for name, each in part.tensors.items()}
+        if (count := metadata.get("split.count") or 1) != len(parts):
+            raise CheckpointError(
+                f"{path} is one of {count} parts; keep them all in one folder, with names that end in "
+                f"-00001-of-{count:0>5}.gguf and so on"
+            )
+        if metadata.get("split.tensors.count", len(tensors)) != len(tensors):
+            raise CheckpointError(f"the parts of {path} are not of one model; download them all again")
+        return cls(paths[0], metadata, tensors)
+
+    @property
+    def architecture(self) -> str:
+        return self.get("general.architecture")
+
+    def get(self, key: str, default: Any = _REQUIRED) -> Any:
+        """A key that begins with a dot is one of the architecture's own."""
+        key = f"{self.architecture}{key}" if key.startswith(".") else key
+        if default is _REQUIRED and key not in self.metadata:
+            raise CheckpointError(f"{self.path} has no {key} in its metadata; convert the model again")
+        return self.metadata.get(key, default)
+
+
+def parts_of(name: str) -> list[str]:
+    """The names of all the files that belong with this one."""
+    if (found := PART.search(name)) is None:
+        return [name]
+    return [PART.sub(f"-{number:05}-of-{found['count']}", name) for number in range(1, max(int(found["count"]), 1) + 1)]
+
+
+@functools.lru_cache(maxsize=4)  # the config, the tokenizer and the weights are asked for in turn
+def _read(path: Path, changed: int, size: int) -> GGUF:
+    with path.open("rb") as file:
+        if (start := file.read(8))[:4] != b"GGUF":
+            raise CheckpointError(f"{path} is no GGUF file: it begins with {start!r}; download it again")
+        if start[4:] not in (b"\2\0\0\0", b"\3\0\0\0") and len(start) == 8:
+            raise CheckpointError(f"{path} is big-endian, or of a GGUF version other than 2 and 3; convert it again")
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as contents:
+            try:
+                metadata, entries, end = _Header(contents).read()
+                first = end + -end % metadata.get("general.alignment", 32)
+            except (struct.error, LookupError, OverflowError, RecursionError, TypeError, ZeroDivisionError):
+                raise CheckpointError(f"{path} is truncated or damaged, in its header; download it again") from None
+    tensors = {}
+    for name, shape, number, offset in entries:
+        if number not in TYPES:
+            raise CheckpointError(
+                f"{path}: {name} has the type {OTHER_TYPES.get(number, f'number {number}')}, which is not supported; "
+                f"choose a file with these: {', '.join(each.name for each in TYPES.values())}"
+            )
+        if not shape or shape[-1] % TYPES[number].weights:
+            raise CheckpointError(f"{path} is damaged: {name} of shape {shape} cannot be {TYPES[number].name}")
+        tensors[name] = Stored(path, first + offset, shape, TYPES[number])
+        if (needed := first + offset + math.prod(tensors[name].byte_shape)) > size:
+            raise CheckpointError(
+                f"{path} is truncated: {name} ends at byte {needed:,}, and the file has {size:,}; download it again"
+            )
+    return GGUF(path, metadata, tensors)
+
+
+class _Header:
+    """Reads it in order. The `gguf` package takes several seconds over a vocabulary, which is most of a start."""
+
+    def __init__(self, contents: mmap.mmap) -> None:
+        self._contents, self._place = contents, 8
+
+    def read(self) -> tuple[dict[str, Any], list[Any], int]:
+        """The metadata; each tensor's name, shape, type and offset; and the header's length."""
+        tensors, keys = self._numbers("QQ")
+        metadata = {self._string(): self._value(*self._numbers("I")) for _ in range(keys)}
+        entries = [
+            (self._string(), self._numbers(f"{self._numbers('I')[0]}Q")[::-1], *self._numbers("IQ"))
+            for _ in range(tensors)
+        ]
+        return metadata, entries, self._place
+
+    def _numbers(self, codes: str) -> tuple[Any, ...]:
+        numbers = struct.unpack_from(f"<{codes}", self._contents, self._place)
+        self._place += struct.calcsize(f"<{codes}")
+        return numbers
+
+    def _string(self) -> str:
+        start = self._place + 8
+        self._place = start + struct.unpack_from("<Q", self._contents, self._place)[0]
+        if self._place > len(self._contents):
+            raise IndexError
+        return self._contents[start : self._place].decode(errors="replace")
+
+    def _value(self, kind: int) -> Any:
+        if kind == _STRING:
+            return self._string()
+        if kind != _ARRAY:
+            return self._numbers(_NUMBERS[kind])[0]
+        kind, count = self._numbers("IQ")
+        if kind in _NUMBERS:
+            return list(self._numbers(f"{count}{_NUMBERS[kind]}"))
+        return [self._value(kind) for _ in range(count)]

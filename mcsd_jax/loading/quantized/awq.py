@@ -1,0 +1,36 @@
+"""AWQ (Lin et al., arXiv 2306.00978), as AutoAWQ's GEMM kernels store it."""
+
+import functools
+
+import numpy as np
+
+from mcsd_jax.kernels.quantized import Quantized
+from mcsd_jax.loading.quantized.base import Settings, Tensors, setting, stems, take, unpacked, with_zero_points
+from mcsd_jax.loading.tensors import Tensor
+from mcsd_jax.system.errors import InputError
+
+_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # where a word keeps each of its eight outputs
+
+
+def convert(tensors: Tensors, settings: Settings) -> None:
+    setting(settings, "bits", [4], 4)
+    setting(settings, "version", ["gemm"], settings.get("format") or "gemm")
+    for stem in stems(tensors, ".qweight"):
+        codes, scales = take(tensors, f"{stem}.qweight", dtypes=["int32"]), take(tensors, f"{stem}.scales")
+        (width, words), groups = codes.shape, scales.shape[0]
+        if scales.shape != (groups, 8 * words) or width % groups:
+            raise InputError(f"{stem}.scales of shape {scales.shape} do not fit its qweight of shape {codes.shape}")
+        has_zeros = settings.get("zero_point", True) or f"{stem}.qzeros" in tensors
+        zeros = take(tensors, f"{stem}.qzeros", (groups, words), ["int32"]) if has_zeros else None
+        tensors[f"{stem}.weight"] = Tensor.quantized((8 * words, width), functools.partial(_rows, codes, scales, zeros))
+
+
+def _rows(codes: Tensor, scales: Tensor, zeros: Tensor | None, _: tuple[int, ...], rows: slice) -> Quantized:
+    def outputs(packed: Tensor) -> np.ndarray:
+        words = packed.read((slice(None), slice(rows.start // 8, -(-rows.stop // 8))))
+        in_order = unpacked(words, 4).reshape(len(words), -1, 8)[..., _NIBBLES].reshape(len(words), -1)
+        return np.ascontiguousarray(in_order.T[rows.start % 8 :][: rows.stop - rows.start])
+
+    return with_zero_points(
+        outputs(codes), 4, scales.read((slice(None), rows)).T, None if zeros is None else outputs(zeros)
+    )

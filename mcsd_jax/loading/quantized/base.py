@@ -1,0 +1,108 @@
+"""What the layouts share."""
+
+import math
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from jaxtyping import Shaped, UInt8
+
+from mcsd_jax.kernels.quantized import Coding, Quantized
+from mcsd_jax.loading.tensors import Tensor
+from mcsd_jax.system.errors import InputError
+
+Settings = Mapping[str, Any]
+Tensors = dict[str, Tensor]
+Factor = Callable[[tuple[int, ...], slice], Shaped[np.ndarray, "rows groups"]]  # as `Tensor.rows`
+
+# Twice the values of the 4-bit floats, which makes them whole numbers. The scale has to take the half.
+DOUBLED_E2M1 = Coding.of_values([sign * value for sign in (1, -1) for value in (0, 1, 2, 3, 4, 6, 8, 12)])
+
+
+def stems(tensors: Tensors, ending: str) -> list[str]:
+    """What comes before `ending`, in the names that have it."""
+    return [name.removesuffix(ending) for name in tensors if name.endswith(ending)]
+
+
+def take(tensors: Tensors, name: str, shape: tuple[int, ...] | None = None, dtypes: Collection[str] = ()) -> Tensor:
+    """Remove a tensor that a layout needs."""
+    if (tensor := tensors.pop(name, None)) is None:
+        raise InputError(f"the tensor {name!r} is missing, and a quantised matrix needs it; is it complete?")
+    if shape not in (None, tensor.shape):
+        raise InputError(f"{name!r} has shape {tensor.shape}, but its matrix and the config need {shape}")
+    if dtypes and tensor.dtype not in dtypes:
+        raise InputError(f"{name!r} holds {tensor.dtype}, which is not supported there; it takes {' or '.join(dtypes)}")
+    return tensor
+
+
+def setting(settings: Settings, name: str, allowed: Collection[Any], default: Any = None) -> Any:
+    value = default if settings.get(name) is None else settings[name]
+    if (value := value.lower() if isinstance(value, str) else value) not in list(allowed):
+        raise InputError(
+            f"its quantization_config has {name} {value!r:.80}, which is not supported; "
+            f"these are: {', '.join(map(str, allowed))}"
+        )
+    return value
+
+
+def rows_of(tensor: Tensor, matrix: tuple[int, ...], rows: slice) -> np.ndarray:
+    return np.ascontiguousarray(tensor.read((*(slice(at, at + 1) for at in matrix), rows))[(0,) * len(matrix)])
+
+
+def unpacked(packed: np.ndarray, bits: int) -> UInt8[np.ndarray, "*rows codes"]:
+    """The codes that each row holds one after another, the first in the lowest bits."""
+    octets = np.ascontiguousarray(packed).view(np.uint8)
+    if 8 % bits == 0:
+        return np.stack([octets >> shift & 2**bits - 1 for shift in range(0, 8, bits)], -1).reshape(
+            *octets.shape[:-1], -1
+        )
+    stream = np.unpackbits(octets, axis=-1, bitorder="little")
+    codes = stream[..., : stream.shape[-1] // bits * bits].reshape(*octets.shape[:-1], -1, bits)
+    return np.packbits(codes, axis=-1, bitorder="little")[..., 0]
+
+
+def by_blocks(name: str, scales: Tensor, shape: tuple[int, ...], block: tuple[int, ...] | None = None) -> Factor:
+    """The factor of a matrix that has a number for each block, or for each row, or only one.
+
+    Args:
+        block: its rows and columns, if the last blocks may be cut short.
+    """
+    *stack, height, width = shape
+    own = scales.shape[len(stack) :]
+    counts = (*own, 1, 1)[:2]
+    sizes = height // max(counts[0], 1), width // max(counts[1], 1)
+    if block is not None and len(own) == 2 and counts == (-(-height // block[0]), -(-width // block[1])):
+        sizes = block[0], block[1]
+    elif scales.shape[: len(stack)] != tuple(stack) or (sizes[0] * counts[0], sizes[1] * counts[1]) != (height, width):
+        raise InputError(f"the scales of {name!r} have shape {scales.shape}, which does not fit its own, {shape}")
+    group = math.gcd(sizes[1], width) if counts[1] > 1 else width
+
+    def factor(matrix: tuple[int, ...], rows: slice) -> np.ndarray:
+        numbers = np.asarray(scales.whole()[matrix]).reshape(counts)[np.arange(rows.start, rows.stop) // sizes[0]]
+        return as_factor(numbers[:, np.arange(0, width, group) // sizes[1]])
+
+    return factor
+
+
+def as_factor(numbers: np.ndarray) -> np.ndarray:
+    """In a type that the kernels read."""
+    if numbers.dtype == ml_dtypes.float8_e8m0fnu:
+        return powers_of_two(numbers.view(np.uint8))
+    return numbers.astype(np.float32) if numbers.dtype == np.float64 else numbers
+
+
+def powers_of_two(exponents: UInt8[np.ndarray, "*shape"], times: float = 1) -> np.ndarray:
+    """The values of E8M0 codes."""
+    return (exponents.view(ml_dtypes.float8_e8m0fnu).astype(np.float32) * times).astype(ml_dtypes.bfloat16)
+
+
+def with_zero_points(
+    codes: np.ndarray, bits: int, scales: np.ndarray, zeros: np.ndarray | None, **rest: Any
+) -> Quantized:
+    """`scales * (codes - zeros)`, where both count from 0. With no `zeros`, the middle code is zero."""
+    middle = 2 ** (bits - 1)
+    offsets = () if zeros is None else ((zeros.astype(np.int16) - middle).astype(np.int8), scales)
+    if bits == 8:
+        return Quantized.of(codes ^ 0x80, Coding(8), (scales,), offsets=offsets, **rest)
+    return Quantized.of(codes, Coding(bits, middle), (scales,), offsets=offsets, **rest)

@@ -1,0 +1,28 @@
+"""FP8: E4M3 weights, with a scale for each block, for each row, or for the whole matrix."""
+
+from mcsd_jax.kernels.quantized import Coding, Quantized
+from mcsd_jax.loading.quantized.base import Settings, Tensors, by_blocks, rows_of, stems, take
+from mcsd_jax.loading.tensors import Tensor
+
+FLOAT8 = "float8_e4m3fn"
+
+
+def convert(tensors: Tensors, settings: Settings) -> None:
+    block = settings.get("weight_block_size") or (128, 128)
+    for ending in ("_scale_inv", "_scale"):  # despite the first one's name, both multiply
+        for name in stems(tensors, ending):
+            if name.endswith((".weight", "_proj")):
+                codes = take(tensors, name, dtypes=[FLOAT8])
+                tensors[name] = scaled(name, codes, take(tensors, name + ending), tuple(block))
+
+
+def scaled(name: str, codes: Tensor, scales: Tensor, block: tuple[int, ...] | None = None) -> Tensor:
+    scale = by_blocks(name, scales, codes.shape, block)
+    return Tensor.quantized(codes.shape, lambda *at: Quantized((scale(*at),), rows_of(codes, *at), Coding(8)))
+
+
+def as_exponents(scales: Tensor) -> Tensor:
+    """MXFP8 stores its scales, which are powers of two, as bytes."""
+    if scales.dtype != "uint8":
+        return scales
+    return Tensor(scales.shape, "float8_e8m0fnu", lambda index: scales.read(index).view("float8_e8m0fnu"))

@@ -1,0 +1,61 @@
+"""GPTQ (Frantar et al., arXiv 2210.17323), as AutoGPTQ and GPTQModel store it."""
+
+import functools
+
+import numpy as np
+
+from mcsd_jax.kernels.quantized import Quantized
+from mcsd_jax.loading.quantized.base import Settings, Tensors, setting, stems, take, unpacked, with_zero_points
+from mcsd_jax.loading.tensors import Tensor
+from mcsd_jax.system.errors import InputError
+
+
+def convert(tensors: Tensors, settings: Settings) -> None:
+    setting(settings, "bits", (2, 3, 4, 8), 4)
+    first_format = (
+        setting(settings, "checkpoint_format", ("gptq", "gptq_v2"), settings.get("format") or "gptq") == "gptq"
+    )
+    for stem in stems(tensors, ".qweight"):
+        tensors[f"{stem}.weight"] = _matrix(tensors, stem, settings, first_format)
+
+
+def _matrix(tensors: Tensors, stem: str, settings: Settings, first_format: bool) -> Tensor:
+    codes, scales = take(tensors, f"{stem}.qweight", dtypes=["int32"]), take(tensors, f"{stem}.scales")
+    zeros, height = take(tensors, f"{stem}.qzeros", dtypes=["int32"]), codes.shape[1]
+    shuffles, bits = bool(settings.get("desc_act")), settings.get("bits", 4)
+    if (index := take(tensors, f"{stem}.g_idx") if shuffles else tensors.pop(f"{stem}.g_idx", None)) is not None:
+        group_of, bits = (
+            np.array(index.whole()),
+            32 * codes.shape[0] // index.shape[0],
+        )  # a matrix may have its own bits
+    else:
+        width = 32 * codes.shape[0] // bits
+        group_of = np.arange(width) // (size if (size := settings.get("group_size", 128)) > 0 else width)
+    groups = int(group_of.max()) + 1
+    if (scales.shape, zeros.shape) != ((groups, height), (groups, -(-height * bits // 32))) or group_of.min() < 0:
+        raise InputError(f"the scales, qzeros and g_idx of {stem} do not fit its qweight of shape {codes.shape}")
+
+    @functools.cache
+    def zero_points() -> np.ndarray | None:
+        # The first format stores each of them less 1.
+        points = (unpacked(zeros.whole(), bits)[:, :height] + np.uint8(first_format)) & 2**bits - 1
+        return None if settings.get("sym", True) and (points == 2 ** (bits - 1)).all() else points.T
+
+    order, group_in_turn = sorted_by_group(group_of, shuffles)
+
+    def own_rows(_: tuple[int, ...], rows: slice) -> Quantized:
+        own, points = unpacked(codes.read((slice(None), rows)).T, bits)[:, : len(group_of)], zero_points()
+        own = np.ascontiguousarray(own if order is None else own[:, order[0]])
+        scale = scales.read((slice(None), rows)).T[:, group_in_turn]
+        return with_zero_points(
+            own, bits, scale, None if points is None else points[rows][:, group_in_turn], order=order
+        )
+
+    return Tensor.quantized((height, len(group_of)), own_rows)
+
+
+def sorted_by_group(group_of: np.ndarray, shuffles: bool) -> tuple[np.ndarray | None, np.ndarray]:
+    """The order that puts each group's columns side by side, and the group of each equal run of columns in it."""
+    order = np.argsort(group_of, kind="stable").astype(np.int32)
+    in_turn = group_of[order][:: np.gcd.reduce(np.bincount(group_of))]
+    return order[None] if shuffles or (np.diff(group_of) < 0).any() else None, in_turn

@@ -1,0 +1,228 @@
+"""Folders of Orbax arrays that survive an interrupted save.
+
+A folder holds `mcsd.json` and the one `save-N` folder that it names. A save fills the next such folder, and only
+then replaces `mcsd.json`, in one step. Each `save-N` begins with a list of its files, and nothing else is ever deleted.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import json
+import os
+import re
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from etils import epath
+
+from mcsd_jax.loading.files import TOKENIZER_FILES, CheckpointError, is_remote, read_json
+from mcsd_jax.system.errors import one_line
+from mcsd_jax.system.hosts import agreed_json, on_first_process
+from mcsd_jax.system.locks import locked_folder
+
+MANIFEST = "mcsd.json"
+VERSIONS = {"model": 1, "head": 2, "training": 1, "drafter": 1}  # each earlier one is read too
+
+_SAVE = re.compile(r"save-([0-9]+)")
+_ARRAYS, _WRITTEN = "arrays", ".mcsd-written"
+_UNLISTED = ("config.json", "generation_config.json", *TOKENIZER_FILES)  # in a save from before there were lists
+
+Name = str | os.PathLike[str]
+
+
+@dataclasses.dataclass(frozen=True)
+class Saved:
+    """The last complete save in a folder."""
+
+    path: epath.Path
+    metadata: dict[str, Any]
+
+    @property
+    def local_files(self) -> Path:
+        """A folder on this machine with the files beside the arrays."""
+        return Path(_fetched(self.path).name if is_remote(self.path) else self.path)
+
+    def one_by_one(self, like: Mapping[str, Any]) -> Iterator[tuple[str, jax.Array]]:
+        return ((name, self.restore({name: spec}, part=True)[name]) for name, spec in like.items())
+
+    def restore(self, like: Any, *, part: bool = False) -> Any:
+        """The arrays, with the dtypes and shardings of `like`, a tree of `ShapeDtypeStruct`."""
+        import orbax.checkpoint as ocp  # slow to import, and most runs never need it
+
+        here = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+        placed = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=a.sharding or here), like)
+        try:
+            with ocp.PyTreeCheckpointer() if part else ocp.StandardCheckpointer() as checkpointer:
+                each = ocp.checkpoint_utils.construct_restore_args(placed)
+                options = {"restore_args": each, "partial_restore": True} if part else {}
+                arrays = checkpointer.restore(self.path / _ARRAYS, placed, **options)
+        except Exception as error:  # Orbax passes on its storage layer's errors as they come
+            cause = one_line(error)[:200]
+            raise CheckpointError(f"{self.path.parent} is damaged ({cause}); copy or save it again") from error
+        return jax.tree.map(lambda array, spec: array if spec.sharding else _unpin(array), arrays, like)
+
+
+def place(folder: Name) -> epath.Path:
+    """A folder on this machine, or in a bucket."""
+    if not is_remote(folder):
+        return epath.Path(Path(folder).expanduser().resolve())
+    if not str(folder).startswith(("gs://", "s3://")):
+        raise CheckpointError(f"{folder} is neither a folder nor in a bucket; give a path, or one that begins gs://")
+    return epath.Path(folder)
+
+
+def holds_save(folder: Name) -> bool:
+    return (is_remote(folder) or Path(folder).expanduser().is_dir()) and (place(folder) / MANIFEST).exists()
+
+
+def kind_of(folder: Name) -> Any:
+    """What the folder holds a save of, if anything."""
+    return read_json(place(folder) / MANIFEST).get("format") if holds_save(folder) else None
+
+
+def open_save(name: Name, kind: str) -> Saved:
+    folder = place(name)
+    if not holds_save(folder):
+        raise CheckpointError(f"{folder} holds no saved {kind}: it has no {MANIFEST}")
+    manifest = read_json(folder / MANIFEST)
+    if manifest.get("format") != kind:
+        raise CheckpointError(f"{folder} holds a {manifest.get('format')!r}, not a {kind}; use another folder")
+    if manifest.get("version") not in range(1, VERSIONS[kind] + 1):
+        raise CheckpointError(
+            f"{folder} has {kind} format version {manifest.get('version')!r}, and this release reads "
+            f"{VERSIONS[kind]}; upgrade mcsd-jax"
+        )
+    if not _SAVE.fullmatch(str(manifest.get("save"))) or not isinstance(manifest.get("metadata"), dict):
+        raise CheckpointError(f"{folder / MANIFEST} is damaged; copy or save the folder again")
+    return Saved(folder / manifest["save"], manifest["metadata"])
+
+
+def check_destination(folder: Name, kind: str) -> None:
+    """Raise if `folder` holds anything but such a save."""
+
+    def look(path: epath.Path) -> None:
+        if holds_save(path):
+            open_save(path, kind)
+        elif path.exists() and not (path.is_dir() and all(map(_is_harmless, path.iterdir()))):
+            raise CheckpointError(f"{path} already holds other files; save the {kind} to a new or empty folder")
+
+    on_first_process(look, place(folder))
+
+
+def reserved(folder: Name, kind: str) -> contextlib.AbstractContextManager[None]:
+    """Keep other runs from saving in `folder`."""
+    check_destination(folder, kind)
+    return locked_folder(None if is_remote(folder) else Path(place(folder)))  # a bucket has no locks
+
+
+def save(
+    destination: Name,
+    kind: str,
+    arrays: Any,
+    metadata: Mapping[str, Any],
+    add_files: Callable[[Path], None] = lambda _: None,
+) -> None:
+    """Replace the folder's save. Every process calls this, on a file system that they share.
+
+    Args:
+        add_files: fills a scratch folder with the files to go beside the arrays. If it raises, nothing has changed.
+    """
+    import orbax.checkpoint as ocp
+
+    folder = place(destination)
+
+    def begin() -> None:
+        with tempfile.TemporaryDirectory() as scratch:
+            add_files(Path(scratch))
+            names = [file.relative_to(scratch).as_posix() for file in Path(scratch).rglob("*") if file.is_file()]
+            contents = {name: Path(scratch, name).read_bytes() for name in names}
+        if previous is not None and previous.exists() and _written(previous) is None:
+            _write(previous / _WRITTEN, json.dumps(_UNLISTED).encode())
+        _remove_saves(folder, but=previous)
+        manifest = {"format": kind, "version": VERSIONS[kind], "save": path.name, "metadata": metadata}
+        for name, data in {_WRITTEN: json.dumps(names).encode(), **contents}.items():
+            _write(path / name, data)
+        _write(path / MANIFEST, json.dumps(manifest, indent=2).encode())
+
+    def switch() -> None:
+        (path / MANIFEST).replace(folder / MANIFEST)
+        _remove_saves(folder, but=path)
+
+    with reserved(folder, kind):
+        previous = open_save(folder, kind).path if holds_save(folder) else None
+        numbers = itertools.count(1 if previous is None else int(previous.name.removeprefix("save-")) + 1)
+        path = folder / agreed_json(next(name for n in numbers if not (folder / (name := f"save-{n}")).exists()))
+        on_first_process(begin)
+        with ocp.StandardCheckpointer() as checkpointer:
+            checkpointer.save(path / _ARRAYS, jax.tree.map(_global, arrays))
+        on_first_process(switch)
+
+
+def _written(save: epath.Path) -> list[str] | None:
+    """The files that we put in `save` beside the arrays, or None if it is not ours."""
+    if not _SAVE.fullmatch(save.name) or Path(save).is_symlink() or not save.is_dir():
+        return None
+    if (save / _WRITTEN).exists():
+        with contextlib.suppress(ValueError):
+            return [name for name in json.loads((save / _WRITTEN).read_bytes()) if not re.search(r"^/|\.\.", name)]
+        return []  # interrupted while the list was written
+    with contextlib.suppress(CheckpointError):
+        if (save / MANIFEST).exists() and read_json(save / MANIFEST).get("save") == save.name:
+            return list(_UNLISTED)  # an earlier release was interrupted here
+    return None
+
+
+def _is_harmless(entry: epath.Path) -> bool:
+    """Whether it is hidden, or what an interrupted save left."""
+    is_empty_save = _SAVE.fullmatch(entry.name) and entry.is_dir() and not any(entry.iterdir())
+    return entry.name.startswith(".") or bool(is_empty_save) or _written(entry) is not None
+
+
+def _remove_saves(folder: epath.Path, *, but: epath.Path | None) -> None:
+    """What we wrote in them, that is. The list goes last, so that an interrupted removal can be finished."""
+    for save in list(folder.iterdir()) if folder.exists() else ():
+        if save == but or (names := _written(save)) is None:
+            continue
+        for arrays in list(save.iterdir()):
+            if re.fullmatch(rf"{_ARRAYS}(\.orbax-checkpoint-tmp.*)?", arrays.name):
+                arrays.rmtree()
+        for name in (*names, MANIFEST, _WRITTEN):
+            (save / name).unlink(missing_ok=True)
+        for emptied in sorted({(save / name).parent for name in (*names, _WRITTEN)}, reverse=True):
+            with contextlib.suppress(OSError, ValueError):  # it holds a file of the user's
+                emptied.rmdir()
+
+
+def _write(path: epath.Path, data: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as file:
+        file.write(data)
+        if not is_remote(path):
+            file.flush()
+            os.fsync(file.fileno())
+
+
+@functools.cache
+def _fetched(save: epath.Path) -> tempfile.TemporaryDirectory[str]:
+    copy = tempfile.TemporaryDirectory()
+    for name in _written(save) or _UNLISTED:
+        if (save / name).exists():
+            _write(epath.Path(copy.name, name), (save / name).read_bytes())
+    return copy
+
+
+def _global(array: jax.Array) -> Any:
+    # Orbax refuses an array that each process holds alone, but takes the first process's copy from its host.
+    return jax.device_get(array) if jax.process_count() > 1 and array.is_fully_addressable else array
+
+
+def _unpin(array: jax.Array) -> jax.Array:
+    """Orbax pins an array to its device, and then it could not join a computation on a mesh."""
+    on_host = np.array(array)
+    array.delete()  # so that only one array at a time exists twice
+    return jax.device_put(on_host)

@@ -1,0 +1,224 @@
+"""From a checkpoint's tensors to a model's weights on their devices, a few rows at a time and on every core."""
+
+import concurrent.futures
+import dataclasses
+import functools
+import math
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mcsd_jax.core.sharding import Placement
+from mcsd_jax.kernels import hardware
+from mcsd_jax.kernels.quantized import PANEL, Quantized
+from mcsd_jax.loading.files import CheckpointError
+from mcsd_jax.loading.tensors import Index, Tensor
+from mcsd_jax.models.layers.modules import Held
+from mcsd_jax.models.layout import Layout, Piece, Weight
+from mcsd_jax.models.params import assemble
+from mcsd_jax.models.shrink import panel_on, placed, takes_rounding, with_bits
+
+Tensors = Mapping[str, Tensor]
+
+_CHUNK = 2**21  # weights; few enough that the steps of their conversion stay in a processor's cache
+
+
+def read_weights(
+    name: str, needed: Layout, tensors: Tensors, dtype: jnp.dtype, placement: Placement, *, bits: int | None = None
+) -> dict[str, Held]:
+    """Quantised matrices stay as they are. If there are none and `bits` is given, the matrices are rounded to that."""
+    for stored, tensor in tensors.items():
+        if not tensor.is_weight:
+            raise CheckpointError(
+                f"{name}: {stored} holds {tensor.dtype}, and no quantization_config that we read says what that means"
+            )
+    samples = {path: _samples(path, weight, tensors) for path, weight in needed.items()}
+    is_quantized = any(each is not None for own in samples.values() for each in own)
+    bits = None if is_quantized else bits
+    sizes = {path: _bytes_each(own, needed[path], dtype) for path, own in samples.items() if any(own)}
+    check_fits(name, needed, dtype, placement, bits=bits, sizes=sizes)
+
+    def read(path: str, weight: Weight) -> Held:
+        if any(samples[path]):
+            return _read_pieces(name, weight, samples[path], tensors, dtype, placement)
+        # Beside quantised matrices, what the checkpoint kept in float32 is what it must not lose.
+        is_exact = is_quantized and tensors[weight.pieces[0].name].dtype == "float32"
+        is_exact &= not takes_rounding(path, len(weight.shape)) and "embedding" not in path
+        return _read_floats(weight, tensors, jnp.dtype("float32") if is_exact else dtype, placement)
+
+    return rounded_in_turn(((path, read(path, weight)) for path, weight in needed.items()), needed, placement, bits)
+
+
+def rounded_in_turn(
+    weights: Iterable[tuple[str, Held]], needed: Layout, placement: Placement, bits: int | None
+) -> dict[str, Held]:
+    """Each weight is done with before the next is read, so that only one is ever held as floats."""
+    if bits is None:
+        return dict(weights)
+    return {path: jax.block_until_ready(with_bits(path, held, needed[path], placement, bits)) for path, held in weights}
+
+
+def splittable(placement: Placement, needed: Layout, tensors: Tensors) -> Placement:
+    """Without a split of the experts' width if their columns are shuffled, since each device would need them all."""
+    downs = (_samples(path, weight, tensors)[0] for path, weight in needed.items() if "expert_down" in path)
+    if placement.mesh is None or not any(each is not None and each.order is not None for each in downs):
+        return placement
+    return dataclasses.replace(placement, split=placement.split - {"expert_ff"})
+
+
+def abstract_weights(needed: Layout, dtype: Any, placement: Placement) -> dict[str, Any]:
+    """Each weight's shape, dtype and sharding."""
+    return {
+        path: jax.ShapeDtypeStruct(weight.shape, dtype, sharding=placement.sharding(*weight.axes_on(placement)))
+        for path, weight in needed.items()
+    }
+
+
+def bytes_per_device(
+    needed: Layout,
+    dtype: Any,
+    placement: Placement,
+    *,
+    bits: int | None = None,
+    sizes: Mapping[str, float] | None = None,
+) -> int:
+    """`sizes` has the bytes for each weight of the matrices that are quantised already."""
+    total = 0.0
+    for path, weight in abstract_weights(needed, dtype, placement).items():
+        each = weight.dtype.itemsize
+        if bits and takes_rounding(path, weight.ndim, bits):
+            each = 1 if bits == 8 else 1 / 2 + each / 16  # with a scale and an offset for each 32
+        count = math.prod(weight.sharding.shard_shape(weight.shape) if weight.sharding else weight.shape)
+        total += count * (sizes or {}).get(path, each)
+    return round(total)
+
+
+def check_fits(name: str, weights: Layout, dtype: jnp.dtype, placement: Placement, **held: Any) -> None:
+    """Raise if a device says that it has too little memory left for its share. `held` is as for `bytes_per_device`."""
+    needed = bytes_per_device(weights, dtype, placement, **held)
+    form = (
+        "as it is quantised" if held.get("sizes") else f"in {held['bits']} bits" if held.get("bits") else f"in {dtype}"
+    )
+    for device in hardware.local(placement.devices):
+        if (free := hardware.free_memory(device)) is not None and free < needed:
+            raise CheckpointError(
+                f"{name} needs {needed:,} bytes per device {form}, and {device} has {free:,} free; "
+                "split it over more devices with mesh=, or use a 16-bit dtype, int8 weights or a quantised checkpoint"
+            )
+
+
+def _rows(piece: Piece, tensors: Tensors, matrix: tuple[int, ...], start: int, stop: int) -> Quantized | None:
+    return tensors[piece.name].rows(matrix, slice(piece.start + start, piece.start + stop))
+
+
+def _samples(path: str, weight: Weight, tensors: Tensors) -> list[Quantized | None]:
+    """The first row of each piece that is a quantised matrix."""
+    stack = len(weight.shape) - 2 - (len(weight.pieces) > 1)
+    if stack < 0 or not path.endswith(".weight"):
+        return [None] * len(weight.pieces)
+    return [_rows(piece, tensors, (0,) * stack, 0, 1) for piece in weight.pieces]
+
+
+def _bytes_each(samples: Sequence[Quantized | None], weight: Weight, dtype: jnp.dtype) -> float:
+    rows = [None if each is None else dataclasses.replace(each, order=None) for each in samples]
+    return float(np.mean([dtype.itemsize if row is None else row.nbytes / weight.shape[-1] for row in rows]))
+
+
+def _read_pieces(
+    name: str, weight: Weight, samples: Sequence[Any], tensors: Tensors, dtype: jnp.dtype, placement: Placement
+) -> Held:
+    """Those of one kind share their arrays, and so one product."""
+    if len(samples) == 1 or all(each and each.order is None and each.kind == samples[0].kind for each in samples):
+        return _read_quantized(name, weight, samples[0], tensors, dtype, placement)
+    alone = [Weight(weight.shape[1:], weight.axes[1:], (piece,)) for piece in weight.pieces]
+    return tuple(
+        _read_quantized(name, each, sample, tensors, dtype, placement)
+        if sample
+        else _read_floats(each, tensors, dtype, placement)
+        for each, sample in zip(alone, samples, strict=True)
+    )
+
+
+def _read_quantized(
+    name: str, weight: Weight, sample: Quantized, tensors: Tensors, dtype: jnp.dtype, placement: Placement
+) -> Quantized:
+    *stack, height, width = weight.shape
+    sample = sample.arranged(panel := panel_on(placement))
+    panels = -(-height // sample.panel)
+    whole = jax.tree.map(lambda array: _aligned((*stack, panels, array.shape[-1]), array.dtype), sample)
+    order = None if sample.order is None else np.empty((*stack, 1, width), np.int32)
+
+    def fill(matrix: tuple[int, ...], rows: slice) -> None:
+        piece, own = (weight.pieces[matrix[0]], ()) if len(weight.pieces) > 1 else (weight.pieces[0], matrix)
+        if (part := _rows(piece, tensors, own, rows.start, rows.stop)) is None or part.kind != sample.kind:
+            raise CheckpointError(
+                f"{name}: the experts in {piece.name} are quantised in different ways, which is not supported"
+            )
+        if order is not None:
+            order[matrix] = np.asarray(part.order)
+        targets, sources = (
+            jax.tree.leaves(dataclasses.replace(each, order=None)) for each in (whole, part.arranged(panel))
+        )
+        for target, source in zip(targets, sources, strict=True):
+            target[matrix][rows.start // sample.panel :][: len(source)] = source
+
+    _in_parallel(
+        [functools.partial(fill, matrix, rows) for matrix in np.ndindex(*stack) for rows in _chunks(height, width)]
+    )
+    whole = dataclasses.replace(whole, order=order, dtype=dtype, padding=panels * sample.panel - height)
+    on_devices = placed(whole, weight.axes_on(placement), placement) if placement.mesh else jax.device_put(whole)
+    return jax.block_until_ready(on_devices)
+
+
+def _read_floats(weight: Weight, tensors: Tensors, dtype: jnp.dtype, placement: Placement) -> jax.Array:
+    def shard(index: Index | None) -> np.ndarray:
+        parts = zip(index or [slice(None)] * len(weight.shape), weight.shape, strict=True)
+        bounded = [slice(*part.indices(size)[:2]) for part, size in parts]
+        array = _aligned(tuple(part.stop - part.start for part in bounded), dtype)
+        axis = max(array.ndim - 2, 0)
+
+        def fill(matrix: tuple[int, ...], rows: slice) -> None:
+            local = *(slice(at, at + 1) for at in matrix), rows
+            wanted = [
+                slice(own.start + base.start, own.stop + base.start) for own, base in zip(local, bounded, strict=False)
+            ]
+            array[local] = assemble(
+                weight, (*wanted, *bounded[axis + 1 :]), lambda name, at: tensors[name].read(at), _stacked
+            )
+
+        chunks = _chunks(array.shape[axis], math.prod(array.shape[axis + 1 :]))
+        _in_parallel(
+            [functools.partial(fill, matrix, rows) for matrix in np.ndindex(array.shape[:axis]) for rows in chunks]
+        )
+        return array
+
+    sharding = placement.sharding(*weight.axes_on(placement))
+    array = jax.make_array_from_callback(weight.shape, sharding, shard) if sharding else jax.device_put(shard(None))
+    return array.block_until_ready()  # or host buffers pile up behind the transfers
+
+
+def _stacked(arrays: Sequence[np.ndarray]) -> np.ndarray:
+    return arrays[0][None] if len(arrays) == 1 else np.stack(arrays)  # a view, where that will do
+
+
+def _chunks(height: int, width: int) -> list[slice]:
+    step = max(_CHUNK // width // PANEL, 1) * PANEL
+    return [slice(start, min(start + step, height)) for start in range(0, height, step)]
+
+
+def _in_parallel(tasks: Sequence[Callable[[], None]]) -> None:
+    if len(tasks) == 1:
+        return tasks[0]()
+    with concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
+        list(pool.map(lambda task: task(), tasks))
+
+
+def _aligned(shape: tuple[int, ...], dtype: jnp.dtype) -> np.ndarray:
+    """JAX adopts such an array on a CPU instead of copying it, and so keeps NumPy's huge pages, which read faster."""
+    size, alignment = math.prod(shape) * dtype.itemsize, 64
+    memory = np.empty(size + alignment, np.uint8)
+    return memory[-memory.ctypes.data % alignment :][:size].view(dtype).reshape(shape)

@@ -1,0 +1,1 @@
+"""The machine: its cache folder, clock, hosts, locks and safe writes."""

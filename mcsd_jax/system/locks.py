@@ -1,0 +1,41 @@
+"""One run at a time for each file or folder that we write."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import filelock
+import jax
+
+from mcsd_jax.system.errors import InputError
+from mcsd_jax.system.hosts import on_first_process
+
+
+def locked_file(path: Path | None) -> contextlib.AbstractContextManager[None]:
+    """Refuse other runs the file. Every host calls this, and the system frees the lock of one that is killed."""
+    if path is None:
+        return contextlib.nullcontext()
+    return _locked(path, path.resolve().with_name(f".{path.resolve().name}.lock"))
+
+
+def locked_folder(path: Path | None) -> contextlib.AbstractContextManager[None]:
+    """The same for a folder. Its lock is inside it, since its parent may be read-only."""
+    return contextlib.nullcontext() if path is None else _locked(path, path.resolve() / ".mcsd.lock")
+
+
+@contextlib.contextmanager
+def _locked(path: Path, lock_file: Path) -> Iterator[None]:
+    lock = filelock.FileLock(lock_file, timeout=0, is_singleton=True)  # so that its holder may take it again
+
+    def acquire() -> None:
+        try:
+            lock.acquire()
+        except filelock.Timeout:
+            raise InputError(f"another run is writing to {path}; wait for it to end, or write elsewhere") from None
+
+    on_first_process(acquire)
+    try:
+        yield
+    finally:
+        if jax.process_index() == 0:
+            lock.release()

@@ -1,0 +1,130 @@
+"""Loading from a hub of our own, on loopback, that fails or changes in chosen ways."""
+
+import hashlib
+import http.server
+import json
+import threading
+
+import huggingface_hub
+import pytest
+
+import mcsd_jax as mcsd
+from mcsd_jax.loading.load import Checkpoint
+from tests import ggufs, tiny
+from tests.loading.test_load import CONFIG, PARAMS, assert_holds, write_shards
+
+FIRST, SECOND = "a" * 40, "b" * 40
+
+
+class Hub(http.server.BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        revision, name = self.path.split("/resolve/")[1].split("/", 1)
+        commit = self.server.head if revision == "main" else revision
+        path, fault = self.server.root / commit / name, self.server.fault(name)
+        if fault == "hang up":
+            self.close_connection = True
+            return b""
+        status, code = fault or ((200, "") if path.exists() else (404, "EntryNotFound"))
+        data = path.read_bytes() if status == 200 else b""
+        self.send_response(status)
+        headers = {"X-Repo-Commit": commit, "X-Error-Code": code, "ETag": hashlib.sha1(data).hexdigest()}
+        for header in (headers | {"Content-Length": len(data)}).items():
+            self.send_header(*header)
+        self.end_headers()
+        return data
+
+    def do_GET(self):
+        if "/tree/" in self.path:
+            paths = (self.server.root / self.server.head).iterdir()
+            data = json.dumps([{"type": "file", "path": path.name, "size": 1, "oid": "0"} for path in paths]).encode()
+            self.send_response(503 if self.server.fault("the list") else 200)
+            self.send_header("Content-Length", len(data))
+            self.end_headers()
+            self.wfile.write(data)
+            return
+        self.wfile.write(self.do_HEAD())
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    for commit, params in {FIRST: PARAMS, SECOND: tiny.params(CONFIG, seed=5)}.items():
+        (tmp_path / commit).mkdir()
+        (write_shards(tmp_path / commit, params) / "generation_config.json").write_text('{"eos_token_id": [2, 7]}')
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.root, server.head, server.fault = tmp_path, FIRST, lambda name: None
+        address, constants = f"http://127.0.0.1:{server.server_port}", huggingface_hub.constants
+        monkeypatch.setattr(constants, "ENDPOINT", address)
+        monkeypatch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", address + "/{repo_id}/resolve/{revision}/{filename}"
+        )
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setattr("time.sleep", lambda seconds: None)  # between retries
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.mark.parametrize("fault", [(503, ""), (429, ""), (403, ""), "hang up"], ids=str)
+@pytest.mark.parametrize("file", ["config.json", "generation_config.json", "adapter_config.json", "part-1-model"])
+def test_unreachable_file_is_never_taken_to_be_absent(hub, file, fault):
+    hub.fault = lambda name: fault if name.startswith(file) else None
+    with pytest.raises(mcsd.InputError, match=rf"^owner/model could not be downloaded, at {file}.*can be reached.*$"):
+        mcsd.load_model("owner/model")
+    hub.fault = lambda name: None
+    assert mcsd.load_model("owner/model").eos_ids == (2, 7)
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ((403, "GatedRepo"), "is gated"),
+        ((404, "RepoNotFound"), "check the name"),
+        ((404, "RevisionNotFound"), "revision"),
+    ],
+)
+def test_refusal_gives_the_remedy(hub, fault, cause):
+    hub.fault = lambda name: fault
+    with pytest.raises(ValueError, match=f"owner/model.*{cause}"):
+        mcsd.load_model("owner/model")
+
+
+def test_mirror_that_answers_a_bare_404_lacks_that_file(hub):
+    hub.fault = lambda name: None if (hub.root / FIRST / name).exists() else (404, "")
+    assert mcsd.load_model("owner/model").eos_ids == (2, 7)
+
+
+def test_push_between_two_shards_changes_nothing(hub):
+    hub.fault = lambda name: setattr(hub, "head", SECOND) if name.startswith("part-0") else None
+    assert_holds(mcsd.load_model("owner/model", dtype="float32"), PARAMS)
+    assert mcsd.load_model("owner/model").source.revision == SECOND
+
+
+def test_model_that_was_downloaded_loads_while_the_hub_is_down(hub):
+    mcsd.load_model("owner/model")
+    hub.fault = lambda name: (503, "")
+    assert mcsd.load_model("owner/model").eos_ids == (2, 7)
+
+
+def test_a_type_downloads_only_its_own_parts_and_opens_again_with_no_hub(hub, tmp_path):
+    ggufs.write_llama(tmp_path / FIRST / "model-Q8_0.gguf", usual="Q8_0")
+    floats = ggufs.write_llama(tmp_path / FIRST / "model-Q4_K_M.gguf", split_max_tensors=8)
+    tiny.assert_stands_for(mcsd.load_model("owner/model:q4_k_m", dtype="float32"), floats)
+    fetched = sorted(path.name for path in (tmp_path / "cache").rglob("*.gguf"))
+    assert fetched == [f"model-Q4_K_M-0000{part}-of-00002.gguf" for part in (1, 2)]
+    hub.fault = lambda name: (503, "")
+    assert mcsd.Pipeline.from_pretrained("owner/model:Q4_K_M").eos_ids == (257,)
+    with pytest.raises(mcsd.InputError, match="could not be downloaded, at its list of files"):
+        mcsd.load_model("owner/other:Q4_K_M")
+
+
+@pytest.mark.filterwarnings("ignore:offline")
+def test_weights_that_were_never_downloaded_are_blamed_on_being_offline(hub, monkeypatch):
+    Checkpoint.open("owner/model")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(mcsd.InputError, match="never downloaded, and HF_HUB_OFFLINE"):
+        mcsd.load_model("owner/model")
