@@ -1,6 +1,6 @@
 """Compiled programs that are kept between processes, so that a later run neither traces nor compiles them.
 
-JAX's own cache finds a program by its lowered text, and so has to trace it first. Here it is found by what the trace
+JAX's own cache finds a program by its lowered text, and so has to trace it first. We find a program by what its trace
 would depend on: the package's source, the libraries and their settings, the device, and the arguments' structure.
 """
 
@@ -11,7 +11,6 @@ import hashlib
 import os
 import pickle
 import sys
-import tempfile
 import threading
 import zlib
 from collections.abc import Callable, Sequence
@@ -19,11 +18,14 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+import cachetools
 import jax
+import numpy as np
 from jax.experimental import serialize_executable
 from jax.experimental.compilation_cache import compilation_cache
 
 from mcsd_jax.kernels import hardware
+from mcsd_jax.system.files import replacing
 from mcsd_jax.system.fingerprints import UnknownValueError, fingerprint
 from mcsd_jax.system.folders import cache_folder
 from mcsd_jax.system.notes import say
@@ -33,33 +35,37 @@ _MOST_IN_MEMORY = 64  # for each function
 
 @dataclasses.dataclass(frozen=True)
 class Signature:
-    """All that a program knows of some arguments. Made once, it saves each call a walk over a model's arrays.
+    """The structure, types and devices of some arguments. Make one for a model once, so that no call walks its arrays.
 
     Attributes:
-        devices: those that arrays are committed to.
+        types: the shape, dtype and weak typing of each leaf.
+        devices: the devices that any of the arrays are committed to.
     """
 
-    structure: Any
-    types: tuple[Any, ...]
-    devices: frozenset[Any]
+    structure: jax.tree_util.PyTreeDef
+    types: tuple[tuple[tuple[int, ...], np.dtype, bool], ...]
+    devices: frozenset[hardware.Device]
     is_concrete: bool
 
     @classmethod
-    def of(cls, leaves: Sequence[Any], structure: Any) -> "Signature":
-        is_concrete = not any(isinstance(leaf, jax.core.Tracer | jax.ShapeDtypeStruct) for leaf in leaves)
+    def of(cls, leaves: Sequence[Any], structure: jax.tree_util.PyTreeDef) -> "Signature":
+        is_concrete = not any(isinstance(leaf, (jax.core.Tracer, jax.ShapeDtypeStruct)) for leaf in leaves)
         placed = (leaf.devices() for leaf in leaves if is_concrete and getattr(leaf, "committed", False))
-        types = tuple((each.shape, str(each.dtype), each.weak_type) for each in map(jax.typeof, leaves))
+        types = tuple((each.shape, each.dtype, each.weak_type) for each in map(jax.typeof, leaves))
         return cls(structure, types, frozenset().union(*placed), is_concrete)
+
+    def __hash__(self) -> int:
+        return hash((len(self.types), self.types[:32]))  # a model has hundreds, and equality settles the rest
 
 
 class Kept:
-    """`jax.jit` of a function whose keyword arguments are static, and which closes over nothing.
+    """`jax.jit` with programs that are kept on disk. The function's keywords must be static, with no closure.
 
-    On a mesh, under a transformation, or with a user's own code in its arguments, it is only `jax.jit`.
+    On a mesh, under a transformation, or with a user's own code in the arguments, this is plain `jax.jit`.
 
     Args:
-        doing: what the program is for, if compiling it takes long enough to say so.
-        flat: whether its first two arguments are a `Signature` and the leaves that it describes.
+        doing: what the program is for, if compiling it takes long enough to tell the user.
+        flat: whether the function's first two arguments are a `Signature` and the leaves that it describes.
     """
 
     def __init__(
@@ -83,7 +89,7 @@ class Kept:
 
         self._name, self._flat = f"{function.__module__}.{function.__name__}", int(flat)
         self._jitted = jax.jit(traced, static_argnums=(0,) * flat, static_argnames=static, **options)
-        self._programs: dict[Any, jax.stages.Compiled | None] = {}
+        self._programs: cachetools.LRUCache[object, jax.stages.Compiled | None] = cachetools.LRUCache(_MOST_IN_MEMORY)
 
     def __call__(self, *arguments: Any, **static: Any) -> Any:
         if (program := self._program(arguments, static)) is None:
@@ -94,30 +100,30 @@ class Kept:
         return self._program(arguments, static) or self._jitted.lower(*arguments, **static).compile()
 
     def _program(self, arguments: tuple[Any, ...], static: dict[str, Any]) -> jax.stages.Compiled | None:
-        if not _is_keeping():
+        if (settings := _SETTINGS.current()) is None or not jax.sharding.get_abstract_mesh().empty:
             return None
         signatures = *arguments[: self._flat], Signature.of(*jax.tree.flatten(arguments[2 * self._flat :]))
         devices = frozenset().union(*(each.devices for each in signatures))
         if len(devices) > 1 or not all(each.is_concrete for each in signatures):
             return None
-        key = (
-            signatures,
-            tuple(static.items()),
-            repr([item for item in jax.config.values.items() if "cache" not in item[0]]),
-        )
-        if key not in self._programs:
-            if len(self._programs) >= _MOST_IN_MEMORY:
-                del self._programs[next(iter(self._programs))]
-            self._programs[key] = self._found(
-                key, next(iter(devices or jax.device_put(0).devices())), arguments, static
-            )
-        return self._programs[key]
+        key = signatures, tuple(static.items()), settings
+        with contextlib.suppress(KeyError):
+            return self._programs[key]
+        device = next(iter(devices or jax.device_put(0).devices()))
+        self._programs[key] = program = self._load_or_compile(signatures, settings, device, arguments, static)
+        return program
 
-    def _found(self, key: Any, device: Any, arguments: tuple[Any, ...], static: dict[str, Any]) -> Any:
-        signatures, *rest = key
+    def _load_or_compile(
+        self,
+        signatures: Sequence[Signature],
+        settings: str,
+        device: hardware.Device,
+        arguments: tuple[Any, ...],
+        static: dict[str, Any],
+    ) -> jax.stages.Compiled | None:
         try:
-            described = [(each.structure, each.types, bool(each.devices)) for each in signatures]
-            name = fingerprint([self._name, _environment(device), described, rest])
+            described = [(each.structure, repr(each.types), bool(each.devices)) for each in signatures]
+            name = fingerprint([self._name, _environment(device), described, static, settings])
         except UnknownValueError:
             return None
         if (folder := cache_folder("programs")) is None:
@@ -128,21 +134,38 @@ class Kept:
             return serialize_executable.deserialize_and_load(code, inputs, outputs, device.client, [device])
         with _JAX_CACHE_PAUSED:
             program = self._jitted.lower(*arguments, **static).compile()
-        with contextlib.suppress(Exception):  # the disk may be full, or the device unable to write its programs
-            _write(folder / name, zlib.compress(pickle.dumps(serialize_executable.serialize(program)[::2]), 1))
+        # The disk may be full, or the device unable to write its programs.
+        with contextlib.suppress(Exception), replacing(folder / name) as file:
+            file.write(zlib.compress(pickle.dumps(serialize_executable.serialize(program)[::2]), 1))
         return program
 
 
+class _Settings:
+    """JAX's settings as text, which is worked out again only after one of them has changed."""
+
+    def __init__(self) -> None:
+        self._last: tuple[object, str | None] = None, None
+
+    def current(self) -> str | None:
+        """Return the settings that could change a trace, or None if no program is to be kept."""
+        seen, text = self._last
+        values = dict(jax.config.values)
+        if (now := (values, os.environ.get("MCSD_CACHE_DIR"))) != seen:
+            text = repr([item for item in values.items() if "cache" not in item[0]]) if _is_keeping() else None
+            self._last = now, text
+        return text
+
+
 def _is_keeping() -> bool:
-    """Not if the user has turned JAX's cache off, or has given it a folder, which other machines may share."""
+    """We keep nothing if the user has turned JAX's cache off, or has given it a folder that machines may share."""
     settings, folder = jax.config.values, cache_folder("compiled")
     is_ours = folder is not None and settings["jax_compilation_cache_dir"] in (None, str(folder))
-    is_usual = not settings["jax_disable_jit"] and jax.sharding.get_abstract_mesh().empty and jax.process_count() == 1
+    is_usual = not settings["jax_disable_jit"] and jax.process_count() == 1
     return is_ours and is_usual and (settings["jax_enable_compilation_cache"] or _JAX_CACHE_PAUSED.threads > 0)
 
 
 class _Pause:
-    """Turns JAX's cache off while any thread compiles. A CPU's program from there loses its code if written again."""
+    """Turns JAX's cache off while any thread compiles, since a CPU program from that cache cannot be saved again."""
 
     def __init__(self) -> None:
         self.threads, self._lock = 0, threading.Lock()
@@ -160,7 +183,7 @@ class _Pause:
             compilation_cache.reset_cache()
 
 
-_JAX_CACHE_PAUSED = _Pause()
+_JAX_CACHE_PAUSED, _SETTINGS = _Pause(), _Settings()
 
 
 def _may_be_cached() -> bool:
@@ -168,7 +191,8 @@ def _may_be_cached() -> bool:
 
 
 @functools.cache
-def _environment(device: Any) -> list[Any]:
+def _environment(device: hardware.Device) -> list[object]:
+    """Return all that a program depends on besides its arguments and JAX's settings."""
     source = hashlib.sha256()
     for path in sorted(Path(__file__).parents[1].rglob("*.py")):
         source.update(path.read_bytes())
@@ -177,10 +201,3 @@ def _environment(device: Any) -> list[Any]:
     processor = hardware.description([device]), hardware.cpu_info().get("flags"), hardware.cpu_info().get("Features")
     runtime = sys.version, device.id, device.client.platform_version, hardware.native_build([device])
     return [source.hexdigest(), versions, flags, processor, runtime]
-
-
-def _write(path: Path, contents: bytes) -> None:
-    """Other processes see all of it or nothing."""
-    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-        Path(scratch, path.name).write_bytes(contents)
-        Path(scratch, path.name).replace(path)

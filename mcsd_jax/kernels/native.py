@@ -11,7 +11,6 @@ import platform
 import shlex
 import shutil
 import subprocess
-import sys
 import tempfile
 import threading
 from pathlib import Path
@@ -19,7 +18,9 @@ from pathlib import Path
 import jax
 import jaxlib
 
+from mcsd_jax.system.errors import one_line
 from mcsd_jax.system.folders import cache_folder
+from mcsd_jax.system.notes import say
 
 SOURCES = Path(__file__).with_name("cpp")
 FLAGS = ("-std=c++17", "-O3", "-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math", "-pthread")
@@ -34,7 +35,7 @@ def load() -> str | None:
 
 
 def begin() -> bool:
-    """Start on `load` while other work goes on, and say whether there is a compiler for it."""
+    """Start `load` in the background, and return whether there is a compiler for it."""
     if os.environ.get("MCSD_NATIVE") == "0" or not shutil.which(_compiler()[0]):
         return load() is not None
     threading.Thread(target=load).start()
@@ -58,8 +59,8 @@ def _loaded() -> str | None:
             lines = error.stderr.splitlines() or [f"status {error.returncode}"]
             cause = f"{error.cmd[0]} failed: {next((line for line in lines if 'error' in line), lines[0])}"
         except (OSError, ValueError, RuntimeError) as error:
-            cause = " ".join(str(error).split())
-    print(f"mcsd: using XLA's slower CPU kernels in place of the native ones ({cause})", file=sys.stderr)
+            cause = one_line(error)
+    say(f"using XLA's slower CPU kernels in place of the native ones ({cause})")
     return None
 
 
@@ -82,7 +83,7 @@ def _load() -> str:
 
 
 def _opened(path: Path) -> ctypes.CDLL:
-    """A library ends with its own hash, since one that was cut short would load, and then kill the process."""
+    """Open a library after checking the hash at its end. A truncated one would load, and then kill the process."""
     contents = path.read_bytes()
     if hashlib.sha256(contents[:-32]).digest() != contents[-32:]:
         raise OSError(f"{path} is damaged")
@@ -90,12 +91,12 @@ def _opened(path: Path) -> ctypes.CDLL:
 
 
 def _build(compiler: list[str], keep: Path | None) -> ctypes.CDLL:
-    print("mcsd: compiling the kernels for this processor", file=sys.stderr)
+    say("compiling the kernels for this processor")
     with tempfile.TemporaryDirectory(dir=keep and keep.parent) as scratch:
         built = Path(scratch, "kernels.so")
         _run(*compiler, "-shared", "-fPIC", "-isystem", jax.ffi.include_dir(), SOURCES / "handlers.cc", "-o", built)
         built.write_bytes((code := built.read_bytes()) + hashlib.sha256(code).digest())
-        return ctypes.CDLL(str(built.replace(keep) if keep else built))  # others see all of it or nothing
+        return ctypes.CDLL(str(built.replace(keep) if keep else built))  # the rename is atomic
 
 
 def _run(*command: str | Path) -> str:

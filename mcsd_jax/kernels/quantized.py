@@ -62,6 +62,7 @@ class Quantized:
         dtype: that of the arithmetic.
         panel: 1, or `PANEL` if the arrays are arranged for a CPU, with that many rows in each of theirs.
         padding: the rows that only fill up the last panel.
+        rounded_here: whether we rounded it from floats, rather than read it from a quantised checkpoint.
     """
 
     scales: tuple[Shaped[Held, "*stack rows _groups"], ...]
@@ -72,6 +73,7 @@ class Quantized:
     dtype: np.dtype = static(default=np.dtype("float32"))
     panel: int = static(default=1)
     padding: int = static(default=0)
+    rounded_here: bool = static(default=False)
 
     @classmethod
     def of(cls, codes: UInt8[ArrayLike, "*stack rows columns"], coding: Coding, scales: Any, **rest: Any) -> Self:

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -25,13 +24,16 @@ def rounded(weight: Float[Array, "*stack rows columns"], *, bits: int, panel: in
     if bits == 8:
         scale = _scale(jnp.abs(weight).max(-1, keepdims=True) / 127, dtype)
         codes = jnp.round(weight / scale).clip(-127, 127).astype(jnp.int8)
-        return Quantized((scale.astype(dtype),), codes, Coding(8), dtype=dtype).arranged(panel)
+        return Quantized((scale.astype(dtype),), codes, Coding(8), dtype=dtype, rounded_here=True).arranged(panel)
     groups = weight.reshape(*weight.shape[:-1], -1, math.gcd(weight.shape[-1], _GROUP))
     offset = _held_as(-groups.min(-1), dtype)
     scale = _scale((groups.max(-1) + offset) / 15, dtype)
     codes = jnp.round((groups + offset[..., None]) / scale[..., None]).clip(0, 15).astype(jnp.uint8)
-    factors: Any = {"scales": (scale.astype(dtype),), "offsets": (offset.astype(dtype),)}
-    return Quantized.of(codes.reshape(weight.shape), Coding(4), **factors, dtype=dtype).arranged(panel)
+    scales, offsets = (scale.astype(dtype),), (offset.astype(dtype),)
+    nibbles = Quantized.of(
+        codes.reshape(weight.shape), Coding(4), scales, offsets=offsets, dtype=dtype, rounded_here=True
+    )
+    return nibbles.arranged(panel)
 
 
 def _scale(exact: Array, dtype: jnp.dtype) -> Array:

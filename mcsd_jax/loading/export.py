@@ -1,6 +1,5 @@
 """Writing a model as a folder that `transformers` opens."""
 
-import math
 import os
 import tempfile
 from collections.abc import Callable
@@ -8,6 +7,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+from huggingface_hub import split_state_dict_into_shards_factory
 from safetensors.numpy import save_file
 
 from mcsd_jax.loading.files import CheckpointError, is_remote
@@ -21,7 +21,7 @@ _FILE_BYTES = 2**31  # the host holds one file's weights at a time
 
 
 def check_empty(folder: str | os.PathLike[str]) -> None:
-    """An export has no record of its own files, so it never replaces any."""
+    """Raise unless `folder` is new or empty. An export keeps no list of its files, so it never replaces any."""
 
     def look(path: Path) -> None:
         if is_remote(folder) or path.is_file() or any(path.glob("[!.]*")):
@@ -31,39 +31,34 @@ def check_empty(folder: str | os.PathLike[str]) -> None:
 
 
 def export_model(model: Transformer, folder: str | os.PathLike[str], add_files: Callable[[Path], None]) -> None:
-    """The config comes last, so a folder that was cut short does not open as a model."""
-    weights, parts = whole_weights(model), _by_file(layout(model.architecture), model.dtype.itemsize)
+    """Write the weights beside the files of `add_files`. The config comes last, so a partial export does not open."""
+    weights = whole_weights(model)
+    by_tensor: dict[str, Layout] = {}  # our weights that are parts of one stored tensor must share a file
+    for path, weight in layout(model.architecture).items():
+        by_tensor.setdefault(weight.pieces[0].name, {})[path] = weight
+    split = split_state_dict_into_shards_factory(
+        by_tensor,
+        get_storage_size=lambda part: sum(weights[path].nbytes for path in part),
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=_FILE_BYTES,
+    )
     check_empty(folder)
     folder = Path(folder).expanduser()
     index: dict[str, str] = {}
     folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".export-", dir=folder) as name:
-        staged = Path(name)
+    with tempfile.TemporaryDirectory(prefix=".export-", dir=folder) as scratch:
+        staged = Path(scratch)
         on_first_process(add_files, staged)
-        for number, part in enumerate(parts, 1):
-            file = f"model-{number:05}-of-{len(parts):05}.safetensors" if len(parts) > 1 else "model.safetensors"
+        for file, names in split.filename_to_tensors.items():
+            part = {path: weight for name in names for path, weight in by_tensor[name].items()}
             tensors = named_tensors(part, to_host({path: weights[path] for path in part}), np.concatenate)
             on_first_process(save_file, jax.tree.map(np.ascontiguousarray, tensors), staged / file, {"format": "pt"})
             index |= dict.fromkeys(tensors, file)
 
         def publish() -> None:
-            if len(parts) > 1:
-                sizes = {"total_size": sum(array.nbytes for array in weights.values())}
-                write_json(staged / "model.safetensors.index.json", {"metadata": sizes, "weight_map": index})
+            if split.is_sharded:
+                write_json(staged / "model.safetensors.index.json", {"metadata": split.metadata, "weight_map": index})
             for path in sorted(staged.iterdir(), key=lambda path: path.name == "config.json"):
                 path.rename(folder / path.name)
 
         on_first_process(publish)
-
-
-def _by_file(weights: Layout, itemsize: int) -> list[Layout]:
-    """Weights that are parts of one stored tensor stay together."""
-    files: list[Layout] = [{}]
-    file_of: dict[str, Layout] = {}
-    held = 0
-    for path, weight in weights.items():
-        if (name := weight.pieces[0].name) not in file_of and held >= _FILE_BYTES:
-            files, held = [*files, {}], 0
-        file_of.setdefault(name, files[-1])[path] = weight
-        held += math.prod(weight.shape) * itemsize
-    return files

@@ -6,12 +6,12 @@ import json
 import logging
 import os
 import re
-import warnings
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import huggingface_hub as hub
+from etils import epath
 from huggingface_hub import errors
 
 from mcsd_jax.system.errors import InputError, InputTypeError, one_line
@@ -27,26 +27,36 @@ TOKENIZER_FILES = (
     "merges.txt",
     "chat_template.jinja",
 )
+# A model still loads if one of these is left out, but it then gives other answers.
+_SETTINGS_FILES = ("generation_config.json", "tokenizer_config.json", "chat_template.jinja")
 
 
 class CheckpointError(InputError):
     """A checkpoint is missing, damaged or of a kind that cannot be read."""
 
 
+class UnsupportedTokenizerError(CheckpointError):
+    """A tokenizer is whole, but is of a kind that cannot be built here, such as one that needs its own code."""
+
+
 def is_remote(name: str | os.PathLike[str]) -> bool:
-    """Whether it is an address such as `gs://bucket/folder`."""
+    """Return whether `name` is an address such as `gs://bucket/folder`."""
     return re.match(r"[A-Za-z][A-Za-z0-9+]+://", str(name)) is not None
 
 
 @dataclasses.dataclass(frozen=True)
 class Files:
-    """Fetches files one by one, so that only those needed are downloaded. On the hub, all are of one commit."""
+    """A folder, or one commit of a hub repository. Files are downloaded one by one, when they are needed.
+
+    `snapshot_download` is not used, since it falls back on a partial download when the hub cannot be reached.
+    """
 
     location: str
     revision: str | None = None
 
     @classmethod
-    def at(cls, name: str | os.PathLike[str], revision: str | None = None) -> "Files":
+    def at(cls, name: str | os.PathLike[str], revision: str | None = None, *, pin: bool = True) -> "Files":
+        """Find a folder or a repository. `pin` looks for a config, to resolve `revision` to a commit."""
         if not isinstance(name, str | os.PathLike):
             raise InputTypeError(f"a model's name must be a hub name or a folder, got {type(name).__name__}")
         path = Path(name).expanduser()
@@ -57,17 +67,12 @@ class Files:
         if isinstance(name, os.PathLike) or name.startswith((".", "/", "~")) or name.count("/") > 1 or not name:
             raise CheckpointError(f"there is no folder {str(name)!r}; give a folder, or a hub name like 'owner/model'")
         moving = cls(name, revision)
-        first = next(filter(None, map(moving._download, ("config.json", ADAPTER_CONFIG, *TOKENIZER_FILES))), None)
+        usual = ("config.json", ADAPTER_CONFIG, *TOKENIZER_FILES) if pin else ()
+        first = next(filter(None, map(moving._download, usual)), None)
         return moving if first is None else cls(name, first.parent.name)  # the hub's cache has a folder per commit
 
-    @classmethod
-    def listed(cls, name: str, revision: str | None = None) -> "Files":
-        """As `at`, for a repository that may have no config."""
-        is_folder = Path(name).expanduser().is_dir() or name.startswith((".", "/", "~")) or name.count("/") > 1
-        return cls.at(name) if is_folder else cls(name, revision)
-
     def names(self) -> list[str]:
-        """Those of all its files. If the hub cannot be reached, they are those that were downloaded before."""
+        """List all the files. If the hub cannot be reached, list those that were downloaded before."""
         folder = Path(self.location)
         if not self.is_local:
             try:
@@ -89,7 +94,7 @@ class Files:
         return Path(self.location).is_absolute()
 
     def find(self, filename: str) -> Path | None:
-        """The file's path on this machine, or None if the checkpoint has none. Raises if the hub does not say."""
+        """Return the file's local path, or None if the checkpoint has no such file. Raises if that cannot be told."""
         relative = PurePosixPath(filename)
         if relative.is_absolute() or ".." in relative.parts:
             raise CheckpointError(f"{self.location} names the file {filename!r}, which is outside it")
@@ -98,12 +103,17 @@ class Files:
             if path.is_symlink() and not path.exists():
                 raise CheckpointError(f"{path} is a broken link; copy or download it again")
             return path if path.is_file() else None
-        if (known := hub.try_to_load_from_cache(self.location, filename, revision=self.revision)) is not None:
-            return Path(known) if isinstance(known, str) else None  # it remembers what a commit lacks, too
-        if hub.constants.HF_HUB_OFFLINE:
-            warnings.warn(f"offline, so going on without {filename}, which {self.location} may have", stacklevel=2)
-            return None
-        return self._download(filename)
+        if (known := self._cached(filename)) is not None:
+            return Path(known) if isinstance(known, str) else None  # the cache also remembers what a commit lacks
+        if not hub.constants.HF_HUB_OFFLINE:
+            return self._download(filename)
+        # Every repository has a .gitattributes, and only a download of the whole repository fetches it.
+        if filename in _SETTINGS_FILES and not isinstance(self._cached(".gitattributes"), str):
+            raise CheckpointError(
+                f"HF_HUB_OFFLINE is set, and {self.location} may have a {filename} that was never downloaded; "
+                "load the model once without that setting, or give the folder that holds its files"
+            )
+        return None
 
     def require(self, filename: str) -> Path:
         if (path := self.find(filename)) is None:
@@ -123,12 +133,12 @@ class Files:
             is_known = isinstance(
                 error, errors.RepositoryNotFoundError | errors.RevisionNotFoundError | errors.HFValidationError
             )
-            if not is_known and (is_absent or self._is_known_to_lack(filename)):
+            if not is_known and (is_absent or self._cached(filename) is hub._CACHED_NO_EXIST):
                 return None
             raise CheckpointError(f"{self.location} {self._remedy(error, filename)}") from None
 
-    def _is_known_to_lack(self, filename: str) -> bool:
-        return hub.try_to_load_from_cache(self.location, filename, revision=self.revision) is hub._CACHED_NO_EXIST
+    def _cached(self, filename: str) -> object:
+        return hub.try_to_load_from_cache(self.location, filename, revision=self.revision)
 
     def _remedy(self, error: Exception, wanted: str) -> str:
         if isinstance(error, errors.GatedRepoError):
@@ -144,8 +154,8 @@ class Files:
         )
 
 
-def read_json(path: Any) -> dict[str, Any]:
-    """A JSON object, in any Unicode encoding."""
+def read_json(path: Path | epath.Path) -> dict[str, Any]:
+    """Read a JSON object, in any Unicode encoding."""
     try:
         contents = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
@@ -157,7 +167,7 @@ def read_json(path: Any) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def _quiet_retries() -> Iterator[None]:
-    """The hub's client logs each failed try, and our error says it once."""
+    """Silence the hub client's warning for each failed try, since our own error gives the cause once."""
     logger = logging.getLogger("huggingface_hub")
     level = logger.level
     logger.setLevel(logging.ERROR if level == logging.WARNING else level)

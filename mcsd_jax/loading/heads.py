@@ -11,7 +11,10 @@ from mcsd_jax.loading import store
 from mcsd_jax.loading.files import CheckpointError
 
 _ARRAYS = [field.name for field in dataclasses.fields(Head) if field.name != "record"]
-_JOINT = ("joint", "joint_readout")  # version 1 has neither
+_JOINT = (
+    "joint",
+    "joint_readout",
+)  # a head of version 1 has neither, and nor has one of version 2 that judges no draws
 
 
 def save_head(head: Head, folder: str | os.PathLike[str]) -> None:
@@ -22,7 +25,7 @@ def save_head(head: Head, folder: str | os.PathLike[str]) -> None:
 
 
 def load_head(folder: str | os.PathLike[str]) -> Head:
-    """The head that `mcsd train-head` or `save_head` wrote."""
+    """Load the head that `mcsd train-head` or `save_head` wrote."""
     saved = store.open_save(folder, "head")
     try:
         record = HeadRecord(**saved.metadata["record"])

@@ -15,12 +15,14 @@ from mcsd_jax.kernels import hardware
 from mcsd_jax.loading import quantized, store
 from mcsd_jax.loading.adapters import Adapter
 from mcsd_jax.loading.drafter_configs import kind_of
+from mcsd_jax.loading.end_tokens import with_end_tokens
 from mcsd_jax.loading.files import TOKENIZER_FILES, CheckpointError, Files, is_remote, read_json
 from mcsd_jax.loading.gguf.config import config_of, generation_config_of
 from mcsd_jax.loading.gguf.file import GGUF
 from mcsd_jax.loading.gguf.finding import find_gguf, model_files, names_gguf
 from mcsd_jax.loading.gguf.tensors import tensors_of
 from mcsd_jax.loading.tensors import QUANTIZED, Tensor, open_tensors, stacked
+from mcsd_jax.loading.tokenizers import peek_tokenizer
 from mcsd_jax.loading.weights import abstract_weights, check_fits, read_weights, rounded_in_turn, splittable
 from mcsd_jax.models.architecture import Architecture
 from mcsd_jax.models.families import FAMILIES, describe
@@ -44,6 +46,8 @@ def load_model(
 ) -> Transformer:
     """Load a checkpoint, shard by shard, straight to its devices. Code in a checkpoint never runs.
 
+    The model's `eos_ids` are those of its config, its tokenizer and its chat template.
+
     Args:
         name: a Hugging Face hub name, a folder of safetensors files, a folder that `save_model` wrote, or a GGUF file,
             by its path or as `"owner/repository:Q4_K_M"`. Quantised weights stay quantised. A LoRA adapter is merged
@@ -60,7 +64,10 @@ def load_model(
     Raises:
         ValueError: if the checkpoint is missing, damaged, unsupported or too large for the devices.
     """
-    return Checkpoint.open(name, revision).load(dtype, Placement.on(mesh, axes, replicate=replicate), int8=int8)
+    checkpoint = Checkpoint.open(name, revision)
+    tokenizer = peek_tokenizer(checkpoint.source)
+    model = checkpoint.load(dtype, Placement.on(mesh, axes, replicate=replicate), int8=int8)
+    return model if tokenizer is None else with_end_tokens(model, tokenizer)
 
 
 @dataclasses.dataclass(frozen=True)

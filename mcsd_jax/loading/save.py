@@ -10,10 +10,11 @@ from jax.sharding import Mesh
 
 from mcsd_jax.core.sharding import Placement
 from mcsd_jax.loading import store
+from mcsd_jax.loading.end_tokens import with_end_tokens
 from mcsd_jax.loading.export import check_empty, export_model
 from mcsd_jax.loading.files import CheckpointError
 from mcsd_jax.loading.load import Checkpoint
-from mcsd_jax.loading.tokenizers import copy_tokenizer, find_tokenizer
+from mcsd_jax.loading.tokenizers import copy_tokenizer, find_tokenizer, peek_tokenizer
 from mcsd_jax.models.params import whole_weights
 from mcsd_jax.models.transformer import GENERATION, Source, Transformer
 from mcsd_jax.system.errors import InputError
@@ -78,6 +79,8 @@ def convert(
         check_empty(folder)
     with store.reserved(folder, "model") if format == "orbax" else contextlib.nullcontext():
         model = checkpoint.load(dtype, Placement.on(mesh), allow_pickle=True)
+        if (tokenizer := peek_tokenizer(checkpoint.source)) is not None:
+            model = with_end_tokens(model, tokenizer)
         save_model(model, folder, format=format)
     return model
 

@@ -1,12 +1,15 @@
 """A checkpoint's tokenizer: finding, loading and copying it."""
 
+import contextlib
 import os
 import shutil
 from pathlib import Path
 from typing import Any
 
+import cachetools
+
 from mcsd_jax.loading import store
-from mcsd_jax.loading.files import TOKENIZER_FILES, CheckpointError, Files, is_remote
+from mcsd_jax.loading.files import TOKENIZER_FILES, CheckpointError, Files, UnsupportedTokenizerError, is_remote
 from mcsd_jax.loading.gguf.file import GGUF
 from mcsd_jax.loading.gguf.finding import find_gguf, names_gguf
 from mcsd_jax.loading.gguf.tokenizer import has_tokenizer, tokenizer_of
@@ -14,18 +17,32 @@ from mcsd_jax.models.transformer import Source
 from mcsd_jax.system import lazy
 from mcsd_jax.system.errors import one_line
 
-Tokenizer = Any  # a transformers tokenizer
+Tokenizer = Any  # a transformers tokenizer; the library is imported only when one is needed
+
+# What `peek_tokenizer` loaded for a target and a draft, by the state of the files. Each is handed out only once,
+# since a pipeline's owner may edit its tokenizer.
+_UNCLAIMED: cachetools.FIFOCache[object, Tokenizer] = cachetools.FIFOCache(maxsize=2)
 
 
 def find_tokenizer(source: Source) -> Tokenizer | None:
-    """The source's own, if it has one."""
-    if _is_gguf(source):
-        return _of_gguf(GGUF.open(Path(source.location or "")))
-    return None if (files := _files(source)) is None else _load(files, source.name)
+    """Load the source's own tokenizer, if it has one."""
+    if not (paths := _paths(source)):
+        return None
+    unclaimed = _UNCLAIMED.pop(_state(paths), None)
+    return _load(source, paths[0]) if unclaimed is None else unclaimed
+
+
+def peek_tokenizer(source: Source) -> Tokenizer | None:
+    """Load the source's tokenizer, and keep it for the next `find_tokenizer`. One of an unsupported kind gives None."""
+    with contextlib.suppress(UnsupportedTokenizerError):
+        if (tokenizer := find_tokenizer(source)) is not None:
+            _UNCLAIMED[_state(_paths(source))] = tokenizer
+            return tokenizer
+    return None
 
 
 def source_of_tokenizer(name: str | os.PathLike[str]) -> Source:
-    """For a hub name, a folder or a GGUF file that is to give only its tokenizer."""
+    """Return a `Source` for a hub name, a folder or a GGUF file of which only the tokenizer is wanted."""
     if names_gguf(name):
         return Source({}, name=str(name), location=str(find_gguf(name)))
     files = Files.at(name)
@@ -33,16 +50,15 @@ def source_of_tokenizer(name: str | os.PathLike[str]) -> Source:
 
 
 def copy_tokenizer(source: Source, folder: Path) -> bool:
-    """Copy its files as they are, if it has one. Raises if they do not load."""
-    if _is_gguf(source):
-        return (tokenizer := find_tokenizer(source)) is not None and bool(tokenizer.save_pretrained(folder))
-    if (files := _files(source)) is None:
+    """Copy the source's tokenizer files unchanged, and return whether it has any. Raises if they do not load."""
+    if (tokenizer := find_tokenizer(source)) is None:
         return False
-    names = {*TOKENIZER_FILES, *_load(files, source.name).vocab_files_names.values()}
-    found = list(filter(None, map(files.find, sorted(names))))
-    for path in found:
+    if _is_gguf(source):
+        return bool(tokenizer.save_pretrained(folder))
+    paths = _paths(source, *tokenizer.vocab_files_names.values())
+    for path in paths:
         shutil.copyfile(path, folder / path.name)
-    if (templates := found[0].parent / "additional_chat_templates").is_dir():
+    if (templates := paths[0].parent / "additional_chat_templates").is_dir():
         shutil.copytree(templates, folder / templates.name, copy_function=shutil.copyfile)
     return True
 
@@ -51,30 +67,33 @@ def _is_gguf(source: Source) -> bool:
     return source.location is not None and Path(source.location).is_file()
 
 
-def _of_gguf(file: GGUF) -> Tokenizer | None:
-    try:
-        return tokenizer_of(file) if has_tokenizer(file) else None
-    except CheckpointError:
-        raise
-    except Exception as error:  # the tokenizers library raises plain Exception
-        raise CheckpointError(f"cannot load the tokenizer of {file.path}: {one_line(error)}") from error
-
-
-def _files(source: Source) -> Files | None:
-    """Where the source keeps its tokenizer now. A saved folder's contents move with each save."""
+def _paths(source: Source, *further: str) -> list[Path]:
+    """Return the files that hold the source's tokenizer now. A saved folder's contents move with each save."""
     if source.location is None:
-        return None
+        return []
+    if _is_gguf(source):
+        return [Path(source.location)]
     files = Files(source.location, source.revision)
     if (files.is_local or is_remote(files.location)) and store.holds_save(files.location):
         files = Files(str(store.open_save(files.location, "model").local_files))
-    # All are fetched here, since transformers takes a file that it cannot reach to be absent.
-    # And given a config alone, it would make up an empty tokenizer.
-    return files if list(filter(None, map(files.find, TOKENIZER_FILES))) else None
+    # We fetch the files ourselves, since transformers takes a file that it cannot reach to be absent.
+    return list(filter(None, map(files.find, dict.fromkeys((*TOKENIZER_FILES, *further)))))
 
 
-def _load(files: Files, name: str) -> Tokenizer:
-    auto_tokenizer = lazy.transformers().AutoTokenizer
+def _state(paths: list[Path]) -> tuple[tuple[Path, int, int], ...]:
+    return tuple((path, path.stat().st_mtime_ns, path.stat().st_size) for path in paths)
+
+
+def _load(source: Source, first_file: Path) -> Tokenizer | None:
     try:
-        return auto_tokenizer.from_pretrained(files.location, revision=files.revision, trust_remote_code=False)
+        if _is_gguf(source):
+            return tokenizer_of(file) if has_tokenizer(file := GGUF.open(first_file)) else None
+        location = source.location if source.revision else first_file.parent
+        auto_tokenizer = lazy.transformers().AutoTokenizer
+        return auto_tokenizer.from_pretrained(location, revision=source.revision, trust_remote_code=False)
+    except CheckpointError:
+        raise
     except Exception as error:  # the tokenizers library raises plain Exception
-        raise CheckpointError(f"cannot load the tokenizer of {name}: {one_line(error)}") from error
+        is_unsupported = isinstance(error, ImportError) or "trust_remote_code" in str(error)
+        kind = UnsupportedTokenizerError if is_unsupported else CheckpointError
+        raise kind(f"cannot load the tokenizer of {source.name}: {one_line(error)}") from error

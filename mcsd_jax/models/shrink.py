@@ -10,7 +10,7 @@ import numpy as np
 
 from mcsd_jax.core.arrays import standard_promotion, whole_number
 from mcsd_jax.core.sharding import Placement
-from mcsd_jax.kernels.quantized import PANEL, Coding, Quantized
+from mcsd_jax.kernels.quantized import PANEL, Quantized
 from mcsd_jax.kernels.rounding import BITS, rounded
 from mcsd_jax.models.families import describe, with_layers
 from mcsd_jax.models.layers.modules import Held, Weights, pieces_of, shape_of
@@ -82,10 +82,10 @@ def bits_of(weights: Weights) -> int:
     return max(counts, key=counts.__getitem__)
 
 
-def is_int8(model: Any) -> bool:
-    """Whether its matrices are held as `load_model(int8=True)` holds them."""
+def is_int8(model: object) -> bool:
+    """Return whether we rounded the model to 8 bits, as `load_model(int8=True)` does. A quantised checkpoint is not."""
     held = model.weights.values() if isinstance(model, Transformer) else ()
-    return any(isinstance(each, Quantized) and (each.coding, each.groups) == (Coding(8), 1) for each in held)
+    return any(isinstance(each, Quantized) and each.rounded_here and each.coding.bits == 8 for each in held)
 
 
 def keep_tokens(draft: Transformer, count: int) -> Transformer:

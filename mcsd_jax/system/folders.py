@@ -1,17 +1,19 @@
-"""Where things are kept between processes."""
+"""The cache folder, which keeps kernels, compiled programs and measurements between processes."""
 
 import os
 from pathlib import Path
 
+import platformdirs
+
 
 def cache_folder(name: str) -> Path | None:
-    """A folder in `MCSD_CACHE_DIR`. There is none if that is set to nothing, or if the folder cannot be made."""
+    """Make and return a subfolder of the cache. Returns None if `MCSD_CACHE_DIR` is empty, or if that fails."""
     try:
         if (root := os.environ.get("MCSD_CACHE_DIR")) is None:
-            root = str(Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "mcsd_jax"))
+            root = platformdirs.user_cache_dir("mcsd_jax")
         if not root:
             return None
-        (folder := Path(root, name).absolute()).mkdir(parents=True, exist_ok=True)
+        (folder := Path(root, name).expanduser().absolute()).mkdir(parents=True, exist_ok=True)
     except (OSError, RuntimeError):  # the second means that there is no home folder
         return None
     return folder

@@ -1,13 +1,17 @@
 """JAX's own cache of compiled programs, for those that `kernels.kept` cannot keep."""
 
 import contextlib
+import importlib
+import sys
 from pathlib import Path
 
 import jax
-from jax._src.compilation_cache import decompress_executable
 from jax.experimental.compilation_cache import compilation_cache
 
 from mcsd_jax.system.folders import cache_folder
+
+# JAX compresses with Zstandard where that is installed, and otherwise with zlib.
+_ZSTD, _ZSTD_MAGIC = "compression.zstd" if sys.version_info >= (3, 14) else "zstandard", b"\x28\xb5\x2f\xfd"
 
 
 def keep_compiled_programs() -> None:
@@ -20,14 +24,15 @@ def keep_compiled_programs() -> None:
 
 
 def remove_damaged(folder: Path) -> None:
-    """JAX never replaces an entry that it cannot read, as after a kill or on a full disk. Each is checked once."""
+    """Delete entries that a kill or a full disk cut short, since JAX never replaces them. Each is checked once."""
     checked, checking = folder / ".checked", folder / ".checking"
     since = checked.stat().st_mtime if checked.exists() else 0
     checking.touch()
     for entry in folder.glob("*-cache"):
         if entry.stat().st_ctime >= since:
             try:
-                decompress_executable(entry.read_bytes())
+                data = entry.read_bytes()
+                importlib.import_module(_ZSTD if data.startswith(_ZSTD_MAGIC) else "zlib").decompress(data)
             except Exception:  # each compressor has errors of its own
                 entry.unlink()
     checking.replace(checked)

@@ -84,3 +84,15 @@ def test_a_second_command_lowers_nothing_and_gives_the_same_text(folders, tmp_pa
     assert "compiling the decoding loop" in first.stderr and "to MLIR" in first.stderr
     assert "ompiling" not in second.stderr and "to MLIR" not in second.stderr
     assert first.stdout == second.stdout
+
+
+def test_a_warm_call_touches_no_folder_and_still_notices_a_change_of_settings(new_process, monkeypatch):
+    make, traces = new_process
+    (kept := make())(ones := np.ones(2))
+    with monkeypatch.context() as patch:
+        patch.setattr("pathlib.Path.mkdir", lambda *_, **__: pytest.fail("made a folder"))
+        assert kept(ones).tolist() == [2, 2]
+    with jax.default_matmul_precision("highest"):
+        kept(ones)
+    kept(ones)
+    assert len(traces) == 2

@@ -10,6 +10,7 @@ import pytest
 
 import mcsd_jax as mcsd
 from mcsd_jax.loading.load import Checkpoint
+from mcsd_jax.loading.tokenizers import find_tokenizer
 from tests import ggufs, tiny
 from tests.loading.test_load import CONFIG, PARAMS, assert_holds, write_shards
 
@@ -122,9 +123,28 @@ def test_a_type_downloads_only_its_own_parts_and_opens_again_with_no_hub(hub, tm
         mcsd.load_model("owner/other:Q4_K_M")
 
 
-@pytest.mark.filterwarnings("ignore:offline")
 def test_weights_that_were_never_downloaded_are_blamed_on_being_offline(hub, monkeypatch):
-    Checkpoint.open("owner/model")
+    find_tokenizer(Checkpoint.open("owner/model").source)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(mcsd.InputError, match="never downloaded, and HF_HUB_OFFLINE"):
         mcsd.load_model("owner/model")
+
+
+@pytest.mark.parametrize("file", ["generation_config.json", "tokenizer_config.json", "chat_template.jinja"])
+def test_offline_settings_that_were_never_fetched_are_not_taken_to_be_absent(hub, tmp_path, monkeypatch, file):
+    mcsd.load_model("owner/model")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert mcsd.load_model("owner/model").eos_ids == (2, 7)
+    for path in (tmp_path / "cache").rglob(file):
+        path.unlink()
+    with pytest.raises(mcsd.InputError, match=f"HF_HUB_OFFLINE is set.*{file}"):
+        mcsd.load_model("owner/model")
+
+
+@pytest.mark.filterwarnings("error")
+def test_repository_that_was_downloaded_whole_loads_offline(hub, monkeypatch):
+    (hub.root / FIRST / ".gitattributes").write_text("*.safetensors filter=lfs")
+    for path in (hub.root / FIRST).iterdir():
+        huggingface_hub.hf_hub_download("owner/model", path.name)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert mcsd.load_model("owner/model").eos_ids == (2, 7)

@@ -7,6 +7,7 @@ import pytest
 import mcsd_jax as mcsd
 from mcsd_jax.kernels.quantized import Quantized
 from mcsd_jax.loading.identity import weights_digest
+from mcsd_jax.models.shrink import is_int8
 from tests import families, tiny
 from tests.fixtures.make_fixtures import CONFIGS, TOKENS
 
@@ -21,8 +22,8 @@ def test_int8_logits_are_those_of_the_rounded_weights(name, tmp_path):
         half_step = np.abs(original).max(-1, keepdims=True) / 254
         assert (np.abs(rounded.weights[path] - original) <= 1.001 * half_step).all(), path
     held = [
-        sum(np.prod(w.shape) for w in model.weights.values() if isinstance(w, Quantized) == is_int8)
-        for is_int8 in (False, True)
+        sum(np.prod(w.shape) for w in model.weights.values() if isinstance(w, Quantized) == quantized)
+        for quantized in (False, True)
     ]
     assert held[1] > held[0]
 
@@ -70,3 +71,16 @@ def test_pipeline_with_an_int8_target_is_exact_for_it_and_keeps_it_through_an_up
     answer = pipeline.generate(prompt[0].tolist(), tree="2x1", max_new_tokens=8, eos_ids=[])
     assert answer.tokens == tiny.greedy_reference(tiny.as_floats(pipeline.target), prompt, np.array([3]), 8)[0].tolist()
     assert pipeline.describe()["int8_target"]
+
+
+@pytest.mark.parametrize(("form", "codes"), [("int-quantized", "int8"), ("float-quantized", "float8_e4m3fn")])
+def test_a_checkpoint_with_a_scale_for_each_row_is_not_reported_as_an_int8_target(tmp_path, form, codes):
+    scheme = {"weights": {"num_bits": 8, "symmetric": True}}
+    settings = {"quant_method": "compressed-tensors", "format": form, "config_groups": {"all": scheme}}
+    config = tiny.config(layers=1, quantization_config=settings)
+    tensors = tiny.params(config)
+    for name in [name for name in tensors if name.endswith("proj.weight")]:
+        scales = np.full((len(tensors[name]), 1), 0.01, np.float32)
+        tensors |= {name: (tensors[name] / scales).astype(codes), f"{name}_scale": scales}
+    assert not is_int8(mcsd.load_model(tiny.write_checkpoint(tmp_path, config, tensors), int8=True))
+    assert is_int8(mcsd.quantize(tiny.model(layers=1))) and not is_int8(mcsd.quantize(tiny.model(layers=1), bits=4))

@@ -26,7 +26,7 @@ def find_gguf(name: str | os.PathLike[str], revision: str | None = None) -> Path
         return path.absolute()  # a link is not followed, since the parts find each other by their names
     if (asked := _WITH_TYPE.fullmatch(str(name))) is None:
         raise CheckpointError(f"there is no file {str(name)!r}; give its path, or a hub name like 'owner/model:Q4_K_M'")
-    files = Files.listed(asked["home"], revision)
+    files = Files.at(asked["home"], revision, pin=False)
     models = model_files(files)
     ending = re.compile(rf"(.*[-./])?{re.escape(asked['type'].removesuffix('.gguf'))}\.gguf", re.IGNORECASE)
     # Beside "model-Q4_K_M" there may be a variant such as "model-UD-Q4_K_M", which has to be asked for by name.

@@ -7,7 +7,7 @@ import tokenizers
 from tokenizers import AddedToken, Regex, decoders, normalizers, pre_tokenizers, processors
 from tokenizers.models import BPE
 
-from mcsd_jax.loading.files import CheckpointError
+from mcsd_jax.loading.files import UnsupportedTokenizerError
 from mcsd_jax.loading.gguf.file import GGUF
 from mcsd_jax.system import lazy
 
@@ -87,8 +87,10 @@ def _own(file: GGUF, key: str, *default: Any) -> Any:
     return file.get(f"tokenizer.ggml.{key}", *default)
 
 
-def _unsupported(file: GGUF, what: str) -> CheckpointError:
-    return CheckpointError(f"{file.path} has {what}, which is not supported; name the original with tokenizer=")
+def _unsupported(file: GGUF, what: str) -> UnsupportedTokenizerError:
+    return UnsupportedTokenizerError(
+        f"{file.path} has {what}, which is not supported; name the original with tokenizer="
+    )
 
 
 def _templates(file: GGUF) -> str | dict[str, str] | None:

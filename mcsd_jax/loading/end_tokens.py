@@ -1,0 +1,49 @@
+"""The end tokens that only a model's tokenizer or chat template names."""
+
+import copy
+import dataclasses
+from typing import TypeVar
+
+from mcsd_jax.loading.tokenizers import Tokenizer
+from mcsd_jax.models.transformer import GENERATION, Transformer
+
+AnyModel = TypeVar("AnyModel")
+
+_ANSWER = "zq7mark"  # stands for an answer's text, to find what a template writes after it
+
+
+def end_tokens(tokenizer: Tokenizer) -> list[int]:
+    """Return the tokenizer's end token, and then the added token with which its template ends the assistant's turn."""
+    turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": _ANSWER}]
+    try:
+        text = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=False)
+    except Exception:  # there may be no template, and a template is a program that may fail in any way
+        text = ""
+    closing = text.partition(_ANSWER)[2].lstrip()
+    added = {str(token): number for number, token in tokenizer.added_tokens_decoder.items()}
+    longest = sorted((name for name in added if closing.startswith(name)), key=len)[-1:]
+    return [token for token in (tokenizer.eos_token_id, *map(added.get, longest)) if token is not None]
+
+
+def with_end_tokens(model: AnyModel, tokenizer: Tokenizer) -> AnyModel:
+    """Return a model that shares the weights of `model`, and whose `eos_ids` include the tokenizer's `end_tokens`.
+
+    The ids are also written into `source.config`, so that `from_params` and `save_model` keep them. If no id is new,
+    or if `model` is a user's own, then `model` itself is returned.
+    """
+    if not isinstance(model, Transformer):
+        return model
+    named = (token for token in end_tokens(tokenizer) if 0 <= token < model.vocab_size)
+    if not (new := [token for token in dict.fromkeys(named) if token not in model.eos_ids]):
+        return model
+    source, ends = model.source, {"eos_token_id": [*model.eos_ids, *new]}
+    if source.generation_config:
+        generation = {**source.generation_config, **ends}
+        source = dataclasses.replace(
+            source, config={**source.config, GENERATION: generation}, generation_config=generation
+        )
+    else:  # a new generation config would hide the defaults that an older checkpoint keeps in its config
+        source = dataclasses.replace(source, config={**source.config, **ends})
+    extended = copy.copy(model)
+    extended.source, extended.eos_ids = source, source.eos_ids
+    return extended
