@@ -26,6 +26,11 @@ from .draft.growing import TreeDrafter as TreeDrafter
 from .draft.head import Head as Head
 from .draft.sources.base import Expander as Expander
 from .draft.sources.base import Frontier as Frontier
+from .engine.answer import Answer as Answer
+from .engine.engine import Engine as Engine
+from .engine.generation import Update as Update
+from .engine.request import Request as Request
+from .engine.scoring import Score as Score
 from .lab.bench.comparison import Comparison as Comparison
 from .lab.bench.comparison import compare as compare
 from .lab.bench.tree_picture import plot_tree as plot_tree
@@ -56,7 +61,6 @@ from .models.scoring import logits as logits
 from .models.scoring import logprobs as logprobs
 from .models.shrink import keep_tokens as keep_tokens
 from .models.shrink import quantize as quantize
-from .pipeline.answer import Answer as Answer
 from .pipeline.pipeline import Pipeline as Pipeline
 from .system.errors import InputError as InputError
 from .system.errors import InputTypeError as InputTypeError

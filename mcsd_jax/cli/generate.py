@@ -2,22 +2,25 @@
 
 import argparse
 import collections
+import dataclasses
 import json
 import sys
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from mcsd_jax.cli import options
-from mcsd_jax.system.errors import InputError, PromptTooLongError
+from mcsd_jax.system.errors import InputError, InputTypeError, PromptTooLongError
 from mcsd_jax.text.terminal import COLOURS, coloured, note, printable
 
 if TYPE_CHECKING:
     from mcsd_jax.core.prompts import Prompt
-    from mcsd_jax.pipeline.answer import Answer
+    from mcsd_jax.engine.answer import Answer
+    from mcsd_jax.engine.request import Request
     from mcsd_jax.pipeline.job import Job
     from mcsd_jax.pipeline.pipeline import Pipeline
     from mcsd_jax.text.prompt_files import PromptRow
 
+_WARM_TOKENS = 128  # Larger caches are compiled only if an answer grows into them.
 _ENDINGS = {
     "EOS": "ended by the model",
     "STOP": "ended at a stop string",
@@ -47,7 +50,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--stop", nargs="+", metavar="TEXT", help=r"end an answer before any of these; in bash, a new line is $'\n'"
     )
     parser.add_argument(
-        "--no-prefix-cache", dest="prefix_cache", action="store_false", help="read every prompt whole, and keep nothing"
+        "--no-prefix-cache",
+        dest="prefix_cache",
+        action="store_false",
+        help="prefill every prompt whole, and keep nothing",
     )
     parser.add_argument(
         "--skip-long-prompts", action="store_true", help="leave out rows that exceed the model's context"
@@ -98,32 +104,33 @@ def _answer(arguments: argparse.Namespace, prompts: "list[Prompt]", rows: "list[
 
     from mcsd_jax.decode.plan import Plan
     from mcsd_jax.decode.result import FinishReason
+    from mcsd_jax.engine.request import Request
     from mcsd_jax.pipeline import results
     from mcsd_jax.system.hosts import on_first_process
 
     pipeline = options.pipeline_of(arguments, (), results.stored_settings(arguments.out))
-    rows = [row for row in rows if _fits(pipeline, row, arguments)]
-    if not (prompts := [*prompts, *(row.prompt for row in rows)]):
+    of_rows = [(request, row) for row in rows if (request := _request(pipeline, row, arguments))]
+    if not (requests := [*map(Request, prompts), *(request for request, _ in of_rows)]):
         raise InputError("every prompt is too long for the model's context")
-    columns = [*({} for _ in arguments.prompt), *(row.columns for row in rows)]
+    columns = [*({} for _ in prompts), *(row.columns for _, row in of_rows)]
     layout = results.Layout(arguments.logprobs, columns if arguments.keep_columns else None)
     names = ("max_new_tokens", "temperature", "seed", "batch_size", "stop", "samples", "top_logprobs", "prefix_cache")
     shared = options.settings_of(arguments, *names, "skip_special_tokens", *options.CHAT, *options.SAMPLING)
     settings = shared | options.settings_of(arguments, *options.plan_names(arguments))
     if arguments.out is None:
-        job, done = pipeline.prepare(prompts, **settings), 0
+        job, done = pipeline.prepare(requests, **settings), 0
     else:
-        job, done = results.resume(arguments.out, pipeline, prompts, settings, layout)
+        job, done = results.resume(arguments.out, pipeline, requests, settings, layout)
         on_first_process(results.keep_rows, arguments.out, done)
-    if done == len(job.prompts):
+    if done == len(job):
         note(f"{arguments.out} already has all {done} answers")
         return
 
     note(f"{job.plan}; seed {job.seed}")
-    job.warm_up(range(done, len(job.prompts)), by_rounds=arguments.stream)
+    job.warm_up(range(done, len(job)), new_tokens=_WARM_TOKENS)
     answers = _streamed(job, done, arguments.colour) if arguments.stream else job.answers(done)
     meter, quiet = _Meter(), not (arguments.progress and _has_room_for_bar(arguments, job))
-    for index, answer in enumerate(tqdm(answers, total=len(job.prompts), initial=done, disable=quiet), done):
+    for index, answer in enumerate(tqdm(answers, total=len(job), initial=done, disable=quiet), done):
         meter.add([answer])
         row = results.result_row(pipeline, job, index, answer, layout)
         if arguments.out is not None:
@@ -139,28 +146,36 @@ def _answer(arguments: argparse.Namespace, prompts: "list[Prompt]", rows: "list[
     if arguments.run_baseline:
         note("timing plain decoding of the same prompts")
         pipeline.prefix_cache.clear()
-        job = pipeline.prepare(prompts, **{**shared, "plan": Plan(), "seed": job.seed})
-        job.warm_up(range(done, len(job.prompts)))
+        job = pipeline.prepare(requests, **{**shared, "plan": Plan(), "seed": job.seed})
+        job.warm_up(range(done, len(job)), new_tokens=_WARM_TOKENS)
         plain = _Meter()
         plain.add(job.answers(done))
         note(f"{plain}\nspeed-up: {meter.speed / plain.speed:.2f}x" if plain.tokens else str(plain))
 
 
-def _fits(pipeline: "Pipeline", row: "PromptRow", arguments: argparse.Namespace) -> bool:
+def _request(pipeline: "Pipeline", row: "PromptRow", arguments: argparse.Namespace) -> "Request | None":
+    """Checks a row here, where an error can still name its file and line. Returns None if it is to be left out."""
+    from mcsd_jax.engine.request import Request
+
     try:
-        pipeline.encode(row.prompt, name=row.place, **options.settings_of(arguments, *options.CHAT))
+        chat = Request(row.prompt, **options.settings_of(arguments, *options.CHAT) | row.settings)
+        pipeline.resolver.encode(row.prompt, pipeline.resolver.chat(chat), "the prompt")
+        if row.settings:
+            pipeline.resolver.task(dataclasses.replace(chat, temperature=chat.temperature or 0, seed=chat.seed or 0))
     except PromptTooLongError as error:
         if not arguments.skip_long_prompts:
-            raise InputError(f"{error}, or leave such rows out with --skip-long-prompts") from None
+            raise InputError(f"{row.place}: {error}, or leave such rows out with --skip-long-prompts") from None
         note(f"mcsd: leaving out {row.place}, which is too long for the model's context")
-        return False
-    return True
+        return None
+    except (InputError, InputTypeError) as error:
+        raise InputError(f"{row.place}: {error}") from None
+    return Request(row.prompt, **row.settings)
 
 
 def _has_room_for_bar(arguments: argparse.Namespace, job: "Job") -> bool:
     """Answers that appear on the terminal show the progress themselves."""
     on_terminal = (arguments.out is None or arguments.json or arguments.stream) and sys.stdout.isatty()
-    return len(job.batches()) > 1 and not on_terminal
+    return len(job) > job.batch_size and not on_terminal
 
 
 def _streamed(job: "Job", start: int, colour: bool) -> "Iterator[Answer]":
@@ -168,11 +183,10 @@ def _streamed(job: "Job", start: int, colour: bool) -> "Iterator[Answer]":
 
     if colour:
         print(", ".join(coloured(name.replace("_", " ").lower(), name) for name in COLOURS), file=sys.stderr)
-    for index in range(start, len(job.prompts)):
+    for index in range(start, len(job)):
         print("\n" * (index > start), end="")
         stream = Stream(job, index)
         stream.show(colour=colour)
-        assert stream.answer is not None
         yield stream.answer
 
 

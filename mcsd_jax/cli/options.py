@@ -7,7 +7,7 @@ import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from mcsd_jax.system.errors import InputError
 from mcsd_jax.system.files import read_text
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
     from mcsd_jax.pipeline.pipeline import Pipeline
     from mcsd_jax.text.prompt_files import PromptRow
+
+Row = TypeVar("Row")
 
 _NUMBERS = ("top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 SAMPLING = (*_NUMBERS, "logit_bias", "min_new_tokens")
@@ -66,35 +68,44 @@ def add_config(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", type=path, metavar="FILE", help="read these settings from YAML or JSON; flags win")
 
 
-def add_models(parser: argparse.ArgumentParser) -> None:
-    add_config(parser)
+def add_target(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
     parser.add_argument("--disable-tqdm", dest="progress", action="store_false", help="show no progress bars")
     group = parser.add_argument_group("models")
     group.add_argument("--target-model", metavar="NAME", help="a hub name or a folder")
-    group.add_argument("--draft-model", metavar="NAME", help="a small model with the same tokenizer, a drafter, or mtp")
-    group.add_argument(
-        "--draft-layers", nargs="+", type=count(0), metavar="N", help="the target's that a drafter reads"
-    )
-    group.add_argument("--draft-rope-theta", type=float, metavar="X", help="in place of a drafter's own")
     group.add_argument("--tokenizer", metavar="NAME", help="default: the target's")
     group.add_argument("--dtype", choices=("auto", "float32", "bfloat16", "float16"), default="auto")
     group.add_argument("--fp16", dest="dtype", action="store_const", const="float16", help="--dtype float16")
     group.add_argument("--int8-target", action="store_const", const=True, help="hold its weights in half the memory")
     group.add_argument("--auto-model", action="store_true", help="no effect: the config names the family")
     add_mesh(group)
+    parser.set_defaults(draft_model=None, draft_layers=None, draft_rope_theta=None, head=None)
+    return group
 
 
-def add_mesh(group: Any) -> None:
+def add_models(parser: argparse.ArgumentParser) -> None:
+    add_config(parser)
+    group = add_target(parser)
+    group.add_argument("--draft-model", metavar="NAME", help="a small model with the same tokenizer, a drafter, or mtp")
+    group.add_argument(
+        "--draft-layers", nargs="+", type=count(0), metavar="N", help="the target's layers that a drafter reads"
+    )
+    group.add_argument("--draft-rope-theta", type=float, metavar="X", help="in place of a drafter's own")
+
+
+def add_mesh(group: argparse._ActionsContainer) -> None:
     group.add_argument(
         "--mesh", metavar="DxM", help="split batches D ways and the model M ways: 2x4, or data=2,fsdp=2,model=2"
     )
 
 
-def add_prompts(parser: argparse.ArgumentParser) -> None:
+def add_prompt_files(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
     group = parser.add_argument_group("prompts")
-    group.add_argument("--prompts", nargs="+", type=path, metavar="FILE", help="JSON, JSON Lines, CSV, or one per line")
     group.add_argument(
-        "--datapath", type=path, metavar="FILE", action=_editing(_datapath), help="--prompts with --no-chat"
+        "--prompts",
+        nargs="+",
+        type=path,
+        metavar="FILE",
+        help="JSON, JSON Lines, CSV, Parquet, or one per line; - is stdin",
     )
     group.add_argument("--field", help="the key or column that holds the prompt")
     group.add_argument("--encoding", metavar="NAME", help="of the prompt files, such as cp1251; default: Unicode")
@@ -102,8 +113,6 @@ def add_prompts(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--system", metavar="TEXT", help="the system turn of each prompt that has none")
     group.add_argument("--skip", type=count(0), default=0, metavar="N", help="leave out the first N of each file")
     group.add_argument("--limit", type=count(1), metavar="N", help="take at most N from each file")
-    group.add_argument("--limit-per-category", type=count(1), metavar="N", help="a file without categories is one")
-    group.add_argument("--no-chat", dest="chat", action="store_false", help="do not apply the chat template")
     group.add_argument("--tools", type=json_value, metavar="JSON", help="schemas for the chat template, or their file")
     group.add_argument(
         "--chat-template-kwargs", type=json_value, metavar="JSON", help="such as '{\"enable_thinking\": false}'"
@@ -111,6 +120,16 @@ def add_prompts(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--continue-final-message", action="store_const", const=True, help="go on with a chat's last message"
     )
+    return group
+
+
+def add_prompts(parser: argparse.ArgumentParser) -> None:
+    group = add_prompt_files(parser)
+    group.add_argument(
+        "--datapath", type=path, metavar="FILE", action=_editing(_datapath), help="--prompts with --no-chat"
+    )
+    group.add_argument("--limit-per-category", type=count(1), metavar="N", help="a file without categories is one")
+    group.add_argument("--no-chat", dest="chat", action="store_false", help="do not apply the chat template")
     group.add_argument("--max-new-tokens", type=count(1), metavar="N", help="default: 128")
     group.add_argument("--batch-size", type=count(1, 4096), metavar="N", help="slots: prompts decoded at once")
     group.add_argument("--seed", type=count(0))
@@ -145,7 +164,7 @@ def training_of(arguments: argparse.Namespace) -> dict[str, Any]:
     return {"pipeline": pipeline, "prompts": prompts, **answers, **settings_of(arguments, *names)}
 
 
-def add_sampling(group: Any, *, several_temperatures: bool = False) -> None:
+def add_sampling(group: argparse._ActionsContainer, *, several_temperatures: bool = False) -> None:
     group.add_argument("--temperature", type=float, nargs="+" if several_temperatures else None, help="0 is greedy")
     for name in _NUMBERS:
         group.add_argument(f"--{name.replace('_', '-')}", type=int if name == "top_k" else float, metavar="X")
@@ -216,21 +235,25 @@ def mesh_of(arguments: argparse.Namespace) -> "Mesh | None":
     return make_mesh(**{name: int(size) for name, size in re.findall(r"(\w+)=([0-9]+)", arguments.mesh)})
 
 
-def prompts_of(arguments: argparse.Namespace) -> "list[PromptRow]":
-    from mcsd_jax.text.prompt_files import read_prompts
-
+def read_files(arguments: argparse.Namespace, read: Callable[..., list[Row]], **options: object) -> list[Row]:
+    """Returns the rows that `read` finds in each of the files of `--prompts`."""
     files, templates = arguments.prompts or [], arguments.template or [None]
     if len(templates) not in (1, len(files)):
         raise InputError(f"--template takes one template, or one for each of the {len(files)} prompt files")
-    if not files:
-        note_unused(arguments, ("field", "encoding", "skip", "limit", "limit_per_category"), "without --prompts")
-    options = settings_of(arguments, "field", "skip", "limit", "encoding", "system")
-    options["keep_last_answer"] = bool(arguments.continue_final_message)
-    rows = [
+    options |= settings_of(arguments, "field", "skip", "limit", "encoding", "system")
+    return [
         row
-        for index, file in enumerate(files)
-        for row in read_prompts(file, template=templates[index % len(templates)], **options)
+        for file, template in zip(files, itertools.cycle(templates))
+        for row in read(file, template=template, **options)
     ]
+
+
+def prompts_of(arguments: argparse.Namespace) -> "list[PromptRow]":
+    from mcsd_jax.text.prompt_files import read_prompts
+
+    if not arguments.prompts:
+        note_unused(arguments, ("field", "encoding", "skip", "limit", "limit_per_category"), "without --prompts")
+    rows = read_files(arguments, read_prompts, keep_last_answer=bool(arguments.continue_final_message))
     seen: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
     return [row for row in rows if next(seen[row.group]) < (arguments.limit_per_category or len(rows))]
 
@@ -290,7 +313,7 @@ def pipeline_of(
         arguments.draft_model,
         dtype=(resumed or {}).get("dtype", "auto") if arguments.dtype == "auto" else arguments.dtype,
         mesh=mesh_of(arguments),
-        head=getattr(arguments, "head", None),
+        head=arguments.head,
         **settings_of(arguments, "tokenizer", *LOADING),
     )
     for row in rows:

@@ -2,16 +2,18 @@
 
 import contextlib
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from mcsd_jax.system.errors import InputError, InputTypeError
 
-AnyArray = Any  # a NumPy array, a JAX array or a tracer
+AnyArray = Any  # A NumPy array, a JAX array or a tracer. Their stubs disagree too much for a union to serve.
+ArrayInput = ArrayLike | Sequence["ArrayInput"]  # What a user may pass: an array, a number, or nested lists of them.
 
 
 @contextlib.contextmanager

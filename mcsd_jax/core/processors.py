@@ -2,7 +2,7 @@
 
 import dataclasses
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -16,6 +16,8 @@ from mcsd_jax.system.errors import InputError, InputTypeError
 PyTree = TypeVar("PyTree")
 
 _STATIC = {"static": True}
+_MOST_COPIED = 2**20  # An array with more elements is held once, and not copied into each slot.
+_TRIAL_LENGTH = 512
 _ALWAYS = np.iinfo(np.int32).max
 
 
@@ -145,6 +147,26 @@ class Processors:
         arrays = [array.array if _is_shared(array) else array for array in self.arrays]
         leaves = [constant if array is None else array for array, constant in zip(arrays, self.constants, strict=True)]
         return jax.tree.unflatten(self.structure, leaves)
+
+    def for_slot(self) -> "Processors":
+        """Returns one row's processor with its small arrays as the row's own, so that other rows may have others."""
+
+        def own(leaf: Shared | AnyArray) -> Shared | AnyArray:
+            is_small = _is_shared(leaf) and np.size(leaf.array) <= _MOST_COPIED
+            return leaf.array[None] if is_small else leaf
+
+        return jax.tree.map(own, self, is_leaf=_is_shared)
+
+    def key(self) -> Hashable:
+        """Returns a value that is equal for two rows' processors if one batch can hold both."""
+        leaves, structure = jax.tree.flatten(self, is_leaf=_is_shared)
+        return structure, *(id(each.array) if _is_shared(each) else (each.shape, each.dtype) for each in leaves)
+
+    def check_fits(self, batch: int, vocab_size: int) -> None:
+        """Traces the function once, so that an error in it is raised before any decoding."""
+        lengths = jax.ShapeDtypeStruct((batch, 1), np.int32)
+        prefixes = Prefix(jax.ShapeDtypeStruct((batch, 1, _TRIAL_LENGTH), np.int32), lengths, lengths)  # type: ignore[arg-type]
+        jax.eval_shape(Processors.apply, self, jax.ShapeDtypeStruct((batch, 1, vocab_size), np.float32), prefixes)
 
     def __call__(self, logits: Float[Array, "vocab"], prefix: Prefix) -> Float[Array, "vocab"]:
         return self.function(logits, prefix)

@@ -71,15 +71,23 @@ class Sampling:
                 raise InputError(f"{name}.processor must be one function or one per row ({batch}), got {rows}")
         return dataclasses.replace(self, **values)
 
-    def for_model(self, vocab_size: int, eos_ids: Int[AnyArray, "ends"], name: str = "sampling") -> "Sampling":
-        """After `for_batch`: check the biased ids, and turn `min_new_tokens` into a bias against the end tokens."""
-        bias: Any = self.logit_bias
-        if bias is not None and is_concrete(bias.ids) and (largest := np.max(bias.ids, initial=0)) >= vocab_size:
+    def check_fits(self, vocab_size: int, name: str = "sampling") -> None:
+        """Raises if a biased id is outside the vocabulary, or if the processor cannot take a row of such logits.
+
+        It needs the result of `for_batch`, as do the methods below.
+        """
+        bias = self.logit_bias
+        if isinstance(bias, Bias) and is_concrete(bias.ids) and (largest := np.max(bias.ids, initial=0)) >= vocab_size:
             raise InputError(f"{name}.logit_bias has id {largest}, outside the vocabulary (0 to {vocab_size - 1})")
+        if self.processor is not None:
+            Processors.of(self.processor).check_fits(len(self.temperature), vocab_size)
+
+    def holding_back(self, eos_ids: Int[AnyArray, "ends"]) -> "Sampling":
+        """Returns the settings with `min_new_tokens` turned into a bias against the end tokens."""
         if self.min_new_tokens is None:
             return self
-        ending = Bias.ruling_out(eos_ids, self.min_new_tokens)
-        return dataclasses.replace(self, logit_bias=ending.joined(bias), min_new_tokens=None)
+        bias = Bias.ruling_out(eos_ids, self.min_new_tokens).joined(self.logit_bias)  # type: ignore[arg-type]
+        return dataclasses.replace(self, logit_bias=bias, min_new_tokens=None)
 
     def numbers(self) -> dict[str, Setting]:
         """The settings that are numbers, by name."""
@@ -165,17 +173,21 @@ def policy_logits(
     def steer(step: Callable[[Array, Prefix], Array], logits: Array) -> Array:
         return over_all_tokens(lambda whole: step(whole, prefixes()), logits, subset)
 
-    if isinstance(sampling.logit_bias, Bias):
-        logits = steer(sampling.logit_bias.add_to, logits)
-    numbers = dataclasses.replace(sampling, processor=None, logit_bias=None)
-    # Each cond is outside any vmap, so a step that no row uses costs nothing.
+    numbers, bias = dataclasses.replace(sampling, processor=None, logit_bias=None), sampling.logit_bias
     penalised = (
         (sampling.repetition_penalty != 1) | (sampling.presence_penalty != 0) | (sampling.frequency_penalty != 0)
-    )
-    penalise = jax.vmap(jax.vmap(_penalise, (None, 0, 0)))
-    logits = jax.lax.cond(
-        penalised.any(), lambda x: steer(functools.partial(penalise, numbers), x), lambda x: x, logits
-    )
+    ).any()
+
+    # Each cond is outside any vmap, so a step that no row uses costs nothing.
+    def penalise(logits: Array) -> Array:
+        step = functools.partial(jax.vmap(jax.vmap(_penalise, (None, 0, 0))), numbers)
+        return jax.lax.cond(penalised, functools.partial(steer, step), lambda x: x, logits)
+
+    if isinstance(bias, Bias):  # The conds are nested, so that a GPU waits once if no row uses either step.
+        is_steered = penalised | (bias.until > 0).any()
+        logits = jax.lax.cond(is_steered, lambda x: penalise(steer(bias.add_to, x)), lambda x: x, logits)
+    else:
+        logits = penalise(logits)
     if sampling.processor is not None:
         logits = steer(Processors.of(sampling.processor).apply, logits)
     settings = jax.tree.map(lambda value: value[:, None, None], numbers)

@@ -1,13 +1,15 @@
 """From the arguments of `generate` to a checked decoder and rows."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Int, Key
 
 from mcsd_jax.core.arrays import (
     AnyArray,
+    ArrayInput,
     as_array,
     checked_tokens,
     is_concrete,
@@ -19,21 +21,17 @@ from mcsd_jax.core.sampling import Sampling
 from mcsd_jax.core.tree import DynamicTree, Tree, parse_tree
 from mcsd_jax.decode.decoder import Decoder
 from mcsd_jax.decode.ending import PADDING
-from mcsd_jax.decode.plan import OWN, Plan, shapes_itself
+from mcsd_jax.decode.plan import OWN, Plan
 from mcsd_jax.decode.state import Rows
 from mcsd_jax.draft.base import Drafter
+from mcsd_jax.draft.convert import as_drafter
 from mcsd_jax.draft.growing import TreeDrafter
 from mcsd_jax.draft.head import Head
 from mcsd_jax.draft.lookup import LookupDrafter
 from mcsd_jax.draft.plain import NoDrafter
-from mcsd_jax.draft.shapes.base import Shape
 from mcsd_jax.draft.shapes.dynamic import DynamicShape
 from mcsd_jax.draft.shapes.fixed import FixedShape
-from mcsd_jax.draft.sources.base import Expander
-from mcsd_jax.draft.sources.network import Network
-from mcsd_jax.draft.sources.token_model import TokenModel
 from mcsd_jax.models.protocol import Model, placement_of, require_model
-from mcsd_jax.models.shrink import keep_tokens, quantize
 from mcsd_jax.system.errors import InputError, InputTypeError
 from mcsd_jax.verify import find_verifier
 
@@ -47,73 +45,72 @@ def make_decoder(
     plan: Plan,
     *,
     max_new_tokens: int,
-    eos_ids: Sequence[int] | None = None,
     head: Head | None = None,
     trace: bool = False,
     top_logprobs: int = 0,
-    stop_sequences: Any = None,
+    stop_sequences: ArrayInput | None = None,
 ) -> Decoder:
-    """The parts of a call that every row shares. `draft` is as cheap already as the plan asks."""
+    """Checks the parts of a call that every row shares. `draft` must already be as cheap as the plan asks."""
     require_model(target, "target")
-    drafter, leaves = NoDrafter() if plan.tree is None or draft is None else _drafter(target, draft, plan, head), None
-    if not plan.tree_attention and (drafter.depth or plan.lookup):
-        if (
-            plan.lookup
-            or plan.tree == OWN
-            or drafter.adaptive
-            or not isinstance(tree := parse_tree(plan.tree or ""), Tree)
-        ):
-            raise InputError(
-                "scoring without tree attention needs a fixed tree, with no head, stop_threshold or lookup"
-            )
-        leaves = tuple(sorted(set(range(tree.size)) - set(tree.parents)))
-    if plan.lookup:
-        drafter = LookupDrafter(drafter)
-    ends = as_array(target.eos_ids if eos_ids is None else eos_ids, "eos_ids", np.int32).reshape(-1)
-    if eos_ids is not None and is_concrete(ends) and not all(0 <= end < target.vocab_size for end in np.asarray(ends)):
-        raise InputError(f"eos_ids must lie in the vocabulary (0 to {target.vocab_size - 1}), got {eos_ids}")
-    max_new_tokens = whole_number(max_new_tokens, "max_new_tokens", least=1, most=_MOST_NEW_TOKENS)
-    top = whole_number(top_logprobs or 0, "top_logprobs", least=0, most=min(_MOST_TOP_LOGPROBS, target.vocab_size))
+    drafter = (
+        NoDrafter() if plan.tree is None or draft is None else _shaped(as_drafter(draft, head), target, plan, head)
+    )
+    leaves = None if plan.tree_attention or not (drafter.depth or plan.lookup) else _leaves(drafter, plan)
+    drafter = LookupDrafter(drafter) if plan.lookup else drafter
     if (tail_rows := plan.tail_rows if drafter.depth else None) and trace:
         raise InputError("a trace holds trees of one size; leave it out, or use a plan without tail_rows")
-    verifier, stops = find_verifier(plan.verifier), _checked_stops(stop_sequences, target.vocab_size)
-    return Decoder(target, drafter, ends, verifier, max_new_tokens, bool(trace), leaves, top, tail_rows, stops)
+    return Decoder(
+        target=target,
+        drafter=drafter,
+        verifier=find_verifier(plan.verifier),
+        max_new_tokens=whole_number(max_new_tokens, "max_new_tokens", least=1, most=_MOST_NEW_TOKENS),
+        trace=bool(trace),
+        separate_leaves=leaves,
+        top_logprobs=checked_top_logprobs(top_logprobs, target),
+        tail_rows=tail_rows,
+        stop_sequences=_checked_stops(stop_sequences, target.vocab_size),
+    )
 
 
-def check_plan(plan: Plan, draft: Any, head: Head | None, give: str) -> None:
-    """Raise unless there is all that it needs. `give` says how the user would supply it."""
+def check_plan(plan: Plan, draft: object, head: Head | None, give: str) -> None:
+    """Raises unless the plan has the draft and the head that it needs. `give` says how the user would supply one."""
     if plan.tree is not None and draft is None:
         raise InputError(f"the tree {plan.tree} needs a draft model; {give} one, or leave the tree out")
     if plan.use_head and head is None:
         raise InputError(f"the plan uses an acceptance head; {give} one with head=")
 
 
-def cheaper(draft: Any, bits: int | None, vocabulary: int | None = None) -> Any:
-    """A draft model or a loaded drafter, as cheap as a plan asks."""
-    if bits is not None:
-        network = getattr(draft, "expander", None)
-        draft = TreeDrafter(network.quantized(bits)) if isinstance(network, Network) else quantize(draft, bits=bits)
-    return draft if vocabulary is None else keep_tokens(draft, vocabulary)
+def checked_top_logprobs(count: int | None, target: Model) -> int:
+    return whole_number(count or 0, "top_logprobs", least=0, most=min(_MOST_TOP_LOGPROBS, target.vocab_size))
+
+
+def checked_eos_ids(eos_ids: ArrayInput | None, target: Model) -> Int[AnyArray, "ends"]:
+    ends = as_array(target.eos_ids if eos_ids is None else eos_ids, "eos_ids", np.int32).reshape(-1)
+    if eos_ids is not None and is_concrete(ends) and not all(0 <= end < target.vocab_size for end in np.asarray(ends)):
+        raise InputError(f"eos_ids must lie in the vocabulary (0 to {target.vocab_size - 1}), got {eos_ids}")
+    return ends
 
 
 @standard_promotion()
 def make_rows(
     decoder: Decoder,
-    tokens: Any,
+    tokens: ArrayInput,
     *,
-    lengths: Any = None,
-    key: Any = None,
+    lengths: ArrayInput | None = None,
+    key: Key[Array, "*batch"] | None = None,
     sampling: Sampling | None = None,
     draft_sampling: Sampling | None = None,
-    stop_threshold: Any = None,
-    budgets: Any = None,
+    stop_threshold: ArrayInput | None = None,
+    budgets: ArrayInput | None = None,
+    eos_ids: ArrayInput | None = None,
     samples: int = 1,
 ) -> Rows:
-    """The parts of a call that each row has its own of. With `samples`, some may be given for each of those."""
+    """Checks the arguments that each row has its own of. With `samples`, a value may be per prompt or per sample."""
+    ends = checked_eos_ids(eos_ids, decoder.target)
     tokens, lengths = checked_tokens(tokens, lengths, decoder.target.vocab_size, decoder.target.context_length)
 
     def batch_of(given: Any) -> int:
-        """Whether it has an entry for each prompt, or for each of their samples."""
+        """Returns the number of samples if `given` has a value for each, and otherwise the number of prompts."""
         return len(tokens) * (samples if np.shape(given)[:1] == (samples * len(tokens),) else 1)
 
     def checked(sampling: Any, name: str) -> Sampling:
@@ -121,7 +118,9 @@ def make_rows(
             raise InputTypeError(f"{name} must be a mcsd.Sampling, such as Sampling(temperature=0.7); got {sampling!r}")
         given = (value for value in vars(sampling).values() if isinstance(value, list | tuple) or np.ndim(value))
         batch = len(tokens) * (samples if samples * len(tokens) in map(len, given) else 1)
-        return sampling.for_batch(batch, name).for_model(decoder.target.vocab_size, decoder.eos_ids, name)
+        sampling = sampling.for_batch(batch, name)
+        sampling.check_fits(decoder.target.vocab_size, name)
+        return sampling.holding_back(ends)
 
     sampling = checked(Sampling() if sampling is None else sampling, "sampling")
     draft_sampling = sampling if draft_sampling is None else checked(draft_sampling, "draft_sampling")
@@ -137,6 +136,8 @@ def make_rows(
     limits = as_array(decoder.max_new_tokens if budgets is None else budgets, "budgets", np.int32)
     if is_concrete(limits) and not all(0 <= limit <= decoder.max_new_tokens for limit in np.ravel(limits)):
         raise InputError(f"budgets must be between 0 and max_new_tokens ({decoder.max_new_tokens}), got {budgets}")
+    if not is_concrete(limits):  # A traced budget cannot raise, but a negative one ends its row as INVALID.
+        limits = jnp.where(limits > decoder.max_new_tokens, -1, limits)
     key = _checked_key(key)
     if key.shape not in ((), (batch_of(key),)):
         raise InputError(f"key must be one key or one per row ({samples * len(tokens)}), got shape {key.shape}")
@@ -148,46 +149,38 @@ def make_rows(
         sampling=sampling,
         draft_sampling=draft_sampling,
         stop_threshold=per_row(threshold, batch_of(threshold), "stop_threshold"),
+        eos_ids=ends[None].repeat(len(tokens), axis=0),
+        wants_top_logprobs=np.ones(len(tokens), bool),  # type: ignore[arg-type]
     )
 
 
-def require_draft(draft: Any, head: Head | None) -> None:
-    """Raise unless it is a model or a drafter, and one that `head` fits."""
-    if not isinstance(draft, Drafter):
-        require_model(draft, "draft")
-    elif any(isinstance(leaf, Drafter | Expander) for leaf in jax.tree.leaves(draft)):
-        raise InputTypeError("a drafter must be a pytree; use jax.tree_util.register_dataclass, or register_static")
-    if head is not None:
-        if not isinstance(head, Head):
-            raise InputTypeError(f"head must be what load_head returns, got {type(head).__name__}")
-        if isinstance(draft, Drafter):
-            raise InputError("a head is trained for a draft model; leave it out beside a Drafter")
-        head.check_fits(draft)
-
-
-def _drafter(target: Model, draft: Model | Drafter, plan: Plan, head: Head | None) -> Drafter:
-    require_draft(draft, head)
-    if shapes_itself(draft) != (plan.tree == OWN):
+def _shaped(drafter: Drafter, target: Model, plan: Plan, head: Head | None) -> Drafter:
+    """Returns the drafter with the shape of tree that the plan names."""
+    if drafter.shapes_itself != (plan.tree == OWN):
         raise InputError(f"tree must be {OWN!r} for a drafter that shapes its own, and for no other; got {plan.tree}")
-    if shapes_itself(draft):
-        return draft  # type: ignore[return-value]
-    source: Any = draft.expander if isinstance(draft, TreeDrafter) else TokenModel(draft)  # type: ignore[arg-type]
-    if isinstance(source, Network):
-        source.check_fits(target)
-    if placement_of(getattr(source, "model", source)).mesh not in (None, placement_of(target).mesh):
+    if not isinstance(drafter, TreeDrafter):
+        return drafter
+    drafter.expander.check_fits(target)
+    if placement_of(drafter.expander).mesh not in (None, placement_of(target).mesh):
         raise InputError("draft is on a mesh that the target is not on; load both with the same mesh=")
     if not (tree := parse_tree(plan.tree or "")).depth:
         return NoDrafter()
-    shape: Shape = (
-        DynamicShape(head, plan.min_depth, tree)
-        if isinstance(tree, DynamicTree)
-        else FixedShape(head, plan.min_depth, tree, head is not None or plan.stop_threshold is not None)
-    )
-    return TreeDrafter(source, shape)
+    if isinstance(tree, DynamicTree):
+        return TreeDrafter(drafter.expander, DynamicShape(head, plan.min_depth, tree))
+    stops_early = head is not None or plan.stop_threshold is not None
+    return TreeDrafter(drafter.expander, FixedShape(head, plan.min_depth, tree, stops_early))
+
+
+def _leaves(drafter: Drafter, plan: Plan) -> tuple[int, ...]:
+    """Returns the nodes whose paths are scored as separate sequences, when tree attention is off."""
+    tree = None if plan.lookup or plan.tree == OWN or drafter.adaptive else parse_tree(plan.tree or "")
+    if not isinstance(tree, Tree):
+        raise InputError("scoring without tree attention needs a fixed tree, with no head, stop_threshold or lookup")
+    return tuple(sorted(set(range(tree.size)) - set(tree.parents)))
 
 
 def _checked_stops(given: Any, vocab_size: int) -> AnyArray | None:
-    """As one array, with any padding on the left."""
+    """Returns the stop sequences as one array, padded on the left."""
     if given is None or (isinstance(given, list | tuple) and not given):
         return None
     if isinstance(given, list | tuple) and all(isinstance(each, list | tuple) for each in given):

@@ -5,12 +5,12 @@ import functools
 import math
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import chex
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from mcsd_jax.core.categorical import draw
 from mcsd_jax.core.keys import Purpose, row_keys, uniforms
@@ -35,23 +35,22 @@ _RANDOM_SAMPLER = jax.tree_util.Partial(sample_children)
 
 
 class Examined(NamedTuple):
-    """A round's trees once both models have seen them. `work` is the drafter's own."""
+    """A round's trees, with the target's scores and its distribution `p` at each node. `work` is the drafter's."""
 
     proposal: Proposal
-    work: Any
+    work: PyTree
     scores: Scores
     p: Float[Array, "batch nodes vocab"]
 
 
 class _Yield(NamedTuple):
-    """What a round offers a row, before end tokens and limits. Token `i` follows node `path[i]`."""
+    """The tokens that a round offers a row, before end tokens and limits cut them. Token `i` follows `path[i]`."""
 
     path: Int[Array, "*batch depth+1"]
     tokens: Int[Array, "*batch depth+1"]
     logprobs: Float[Array, "*batch depth+1"]
     sampling_logprobs: Float[Array, "*batch depth+1"]
     origins: Int[Array, "*batch depth+1"]
-    top_logprobs: TopLogprobs | None
     finite: Bool[Array, "*batch depth+1"]
     length: Int[Array, "*batch"]  # the accepted tokens, and one more
 
@@ -59,18 +58,20 @@ class _Yield(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Decoder:
-    """The models and the method. A driver calls `start`, then `round` while any row is active, then `result`.
+    """The models and the method. A driver calls `start`, then `run_while`, then `result`.
 
     Attributes:
+        max_new_tokens: how many new tokens the state has room for in each row.
+        trace: whether the state records each round's tree.
         separate_leaves: if set, the paths to these nodes are scored as separate sequences, without tree attention.
-        top_logprobs: how many of the likeliest tokens to report at each step.
+        top_logprobs: how many of the likeliest tokens the state records at each step.
         tail_rows: as in `Plan`. The drivers that keep slots follow it.
-        sampler: settles a drafter's draws, from the rows' keys and rounds.
+        stop_sequences: runs of ids that end any row, padded on the left.
+        sampler: makes a drafter's draws, from the rows' keys and rounds. A check or a replay puts in its own.
     """
 
     target: Model
     drafter: Drafter
-    eos_ids: Int[Array, "ends"]
     verifier: Verifier = dataclasses.field(metadata=_STATIC)
     max_new_tokens: int = dataclasses.field(metadata=_STATIC)
     trace: bool = dataclasses.field(metadata=_STATIC)
@@ -81,17 +82,16 @@ class Decoder:
     sampler: Callable[[Array, Array, DrawRequest], Tokens] = _RANDOM_SAMPLER
 
     def start(self, rows: Rows, samples: int = 1) -> State:
-        """Prefill all but the last token of each prompt, so that every new token comes from a round.
+        """Prefills all but the last token of each prompt, so that every new token comes from a round.
 
-        Each `samples` rows in a row have one prompt, which is read once.
+        Each group of `samples` rows has one prompt, which is prefilled once.
         """
-        state = self.unread(self.placed(rows, samples))
-        capacity = self.capacity(rows.prompts.shape[1], self.max_new_tokens)
-        reading = prefill(self.target, *state.to_read(samples), capacity, self.drafter)
-        return state.having(groups.repeated(reading, samples) if samples > 1 else reading)
+        state = self.before_prefill(self.padded(rows, samples))
+        caches = prefill(self.target, *state.to_prefill(samples), self.capacity(rows), self.drafter)
+        return state.with_caches(groups.repeated(caches, samples) if samples > 1 else caches)
 
-    def placed(self, rows: Rows, samples: int = 1) -> Rows:
-        """With a key for each row, and with further rows that emit nothing until the data axis divides the batch."""
+    def padded(self, rows: Rows, samples: int = 1) -> Rows:
+        """Gives each row its own key, and adds rows that emit nothing until a mesh's data axis divides the batch."""
         placement, batch = placement_of(self.target), len(rows.prompts)
         rows = dataclasses.replace(rows, keys=row_keys(rows.keys, batch))
         if extra := -batch % math.lcm(samples, placement.data_ways):
@@ -99,10 +99,10 @@ class Decoder:
             rows = dataclasses.replace(padded, budgets=jnp.pad(rows.budgets, (0, extra)))
         return map_rows(lambda array: placement.constrain(array, "batch"), rows)
 
-    def unread(self, rows: Rows) -> State:
-        """The state before the first round, which lacks only the `Caches` of the prompts."""
+    def before_prefill(self, rows: Rows) -> State:
+        """Returns the state for the first round, without its caches."""
         batch, width = rows.prompts.shape
-        finish_reason = reason_at_start(rows, self.target, self.max_new_tokens)
+        finish_reason = reason_at_start(rows, self.target)
         rows = dataclasses.replace(rows, lengths=rows.lengths.clip(0, width))
         prompts = jnp.where(jnp.arange(width) < rows.lengths[:, None], rows.prompts, -1)
         zeros, blank = jnp.zeros(batch, jnp.int32), jnp.zeros((batch, self.max_new_tokens), jnp.float32)
@@ -116,15 +116,15 @@ class Decoder:
             sampling_logprobs=blank,
             origins=jnp.full_like(blank, -1, jnp.int32),
             finish_reason=finish_reason,
-            stats=Stats(*(zeros for _ in dataclasses.fields(Stats))),
+            stats=Stats.zeros(zeros),
             trace=Trace(void, void, jnp.full_like(void, Kind.VOID), void >= 0) if self.trace else None,
             top_logprobs=TopLogprobs(jnp.full_like(top, -1, jnp.int32), top) if self.top_logprobs else None,
             cache=None,
             draft=None,
         )
 
-    def propose(self, state: State) -> tuple[Proposal, Any]:
-        """The drafter's trees, and its work."""
+    def propose(self, state: State) -> tuple[Proposal, PyTree]:
+        """Asks the drafter for its trees. The second value is the work that its `observe` gets back."""
         rows = state.rows
         context = Context(
             target=self.target,
@@ -145,7 +145,7 @@ class Decoder:
         return proposal, work
 
     def examine(self, state: State) -> Examined:
-        """The first half of a round: draft and score."""
+        """Runs the first half of a round: the drafter proposes a tree, and the target scores it."""
         proposal, work = self.propose(state)
         positions = state.lengths[:, None] - 1 + proposal.depths
         fits = positions < self.target.context_length
@@ -158,7 +158,7 @@ class Decoder:
         return Examined(proposal, work, scores, p)
 
     def advance(self, state: State, examined: Examined) -> State:
-        """The second half: verify and commit."""
+        """Runs the second half of a round: the rule accepts a path, and the caches keep it."""
         proposal, work, scores, p = examined
         offered = jax.vmap(self._verify)(proposal, scores.logits, p, state.rows.keys, state.stats.rounds)
         count, finish_reason = cut(
@@ -166,7 +166,6 @@ class Decoder:
             offered.tokens,
             offered.length,
             offered.finite,
-            eos_ids=self.eos_ids,
             stop_sequences=self.stop_sequences,
             context_length=self.target.context_length,
         )
@@ -188,31 +187,33 @@ class Decoder:
             finish_reason=finish_reason,
             stats=jax.tree.map(operator.add, state.stats, _round_stats(state.active, proposal, offered, count)),
             trace=state.trace and _record(state.trace, state, proposal, offered),
-            top_logprobs=jax.tree.map(
-                lambda old, new: _extend(old, state.emitted, new, count), state.top_logprobs, offered.top_logprobs
-            ),
+            top_logprobs=self._with_top_logprobs(state, scores.logits, offered.path, count),
             cache=groups.commit(state.cache, scores.entries, offered.path, count),
             draft=self.drafter.observe(state.draft, seen),
         )
 
     def run(
-        self, rows: Rows, log: Any = None, watch: Callable[[Any, State, Examined, State], Any] | None = None
-    ) -> tuple[State, Any]:
-        """Run rounds until no row is active. After each, `log` becomes `watch(log, before, examined, after)`."""
+        self, rows: Rows, log: PyTree = None, watch: Callable[[PyTree, State, Examined, State], PyTree] | None = None
+    ) -> tuple[State, PyTree]:
+        """Runs rounds until no row is active. After each round, `log` becomes `watch(log, before, examined, after)`."""
         return self.run_while(lambda state: state.active.any(), self.start(rows), log, watch)
 
     def run_while(
         self,
         goes_on: Callable[[State], Bool[Array, ""]],
         state: State,
-        log: Any = None,
-        watch: Callable[[Any, State, Examined, State], Any] | None = None,
+        log: PyTree = None,
+        watch: Callable[[PyTree, State, Examined, State], PyTree] | None = None,
         *,
         in_stages: bool = True,
-    ) -> tuple[State, Any]:
-        """`run`, from any state and up to any point. Stages cost a copy of the cache, which one round cannot repay."""
+    ) -> tuple[State, PyTree]:
+        """Runs rounds from `state` for as long as `goes_on` holds. `log` and `watch` are as in `run`.
 
-        def step(carried: tuple[State, Any]) -> tuple[State, Any]:
+        Args:
+            in_stages: whether an accelerator works on the used part of a large cache, at the cost of copying it.
+        """
+
+        def step(carried: tuple[State, PyTree]) -> tuple[State, PyTree]:
             before, log = carried
             after = self.advance(before, examined := self.examine(before))
             return after, log if watch is None else watch(log, before, examined, after)
@@ -230,7 +231,7 @@ class Decoder:
         )
 
     def result(self, state: State, batch: int) -> Result:
-        """The first `batch` rows: those that the caller gave."""
+        """Returns the result of the first `batch` rows, which leaves out those that `padded` added."""
         starts, positions = state.rows.lengths[:, None], jnp.arange(state.tokens.shape[1])
         result = Result(
             tokens=jnp.take_along_axis(state.tokens, starts + jnp.arange(self.max_new_tokens), axis=1),
@@ -247,9 +248,13 @@ class Decoder:
         )
         return jax.tree.map(lambda array: array[:batch], result)
 
-    def capacity(self, width: int, room: int) -> int:
-        """For `room` new tokens. A whole path fits past the end, since a write that overhangs would be moved back."""
-        return min(width + room, max(width, self.target.context_length)) + self.drafter.depth + 1
+    def capacity(self, rows: Rows) -> int:
+        """Returns the positions that the caches need for whole answers to `rows`.
+
+        A whole path must fit past the last token, since a write that overhangs the cache would be moved back.
+        """
+        width = rows.prompts.shape[1]
+        return min(width + self.max_new_tokens, max(width, self.target.context_length)) + self.drafter.depth + 1
 
     def _score(self, state: State, proposal: Proposal) -> Scores:
         if self.separate_leaves is not None:
@@ -268,7 +273,7 @@ class Decoder:
         key: Array,
         round_: Array,
     ) -> _Yield:
-        """One row's accepted path, and the token after it."""
+        """Finds one row's accepted path, and draws the token that follows it."""
         verdict = self.verifier.judge(proposal, p, uniforms(key, round_, Purpose.COIN, len(p))[:, 0])
         chex.assert_shape([verdict.node, verdict.distribution], [(), p.shape[1:]], custom_message="a verdict")
         last = draw(verdict.distribution, uniforms(key, round_, Purpose.EMIT, 1)[0])
@@ -281,18 +286,29 @@ class Decoder:
         logprobs = logits[path, tokens] - normaliser
         sampling_logprobs = jnp.log(p[path, tokens])
         finite = jnp.isfinite(normaliser) & ~jnp.isnan(sampling_logprobs)
-        top = None
-        if self.top_logprobs:
-            best, ids = jax.lax.top_k(logits[path], self.top_logprobs)
-            top = TopLogprobs(ids, best - normaliser[:, None])
-        return _Yield(path, tokens, logprobs, sampling_logprobs, origins, top, finite, accepted + 1)
+        return _Yield(path, tokens, logprobs, sampling_logprobs, origins, finite, accepted + 1)
+
+    def _with_top_logprobs(
+        self, state: State, logits: Float[Array, "batch nodes vocab"], path: Array, count: Array
+    ) -> TopLogprobs | None:
+        """Returns the state's `top_logprobs`, extended by those at the nodes of the accepted paths."""
+
+        def extended() -> TopLogprobs | None:
+            on_path = jnp.take_along_axis(logits, path[..., None], axis=1)
+            best, ids = jax.lax.top_k(on_path, self.top_logprobs)
+            new = TopLogprobs(ids, best - jax.nn.logsumexp(on_path, axis=-1, keepdims=True))
+            return jax.tree.map(lambda old, new: _extend(old, state.emitted, new, count), state.top_logprobs, new)
+
+        if state.top_logprobs is None:
+            return None
+        return jax.lax.cond((state.rows.wants_top_logprobs & state.active).any(), extended, lambda: state.top_logprobs)
 
 
 @jax.vmap
 def _extend(row: Array, start: Int[Array, ""], values: Array, count: Int[Array, ""]) -> Array:
-    """Write the first `count` of `values` at `start`."""
+    """Writes the first `count` of `values` at `start`, wrapping around the end of `row`."""
     places = jnp.arange(len(values))
-    return row.at[jnp.where(places < count, start + places, len(row))].set(values, mode="drop")
+    return row.at[jnp.where(places < count, (start + places) % len(row), len(row))].set(values, mode="drop")
 
 
 def _round_stats(active: Array, proposal: Proposal, offered: _Yield, count: Array) -> Stats:

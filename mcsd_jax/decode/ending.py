@@ -11,8 +11,8 @@ PADDING = -1  # before a stop sequence that is shorter than the longest
 _IN_THE_PROMPT = -2
 
 
-def reason_at_start(rows: Rows, target: Model, max_new_tokens: int) -> Int[Array, "batch"]:
-    """Why each row cannot begin, or `RUNNING`."""
+def reason_at_start(rows: Rows, target: Model) -> Int[Array, "batch"]:
+    """Returns `RUNNING` for each row that can begin, and for any other the reason why it cannot."""
     width = rows.prompts.shape[1]
     known = (rows.prompts >= 0) & (rows.prompts < target.vocab_size)
     valid = (
@@ -20,7 +20,6 @@ def reason_at_start(rows: Rows, target: Model, max_new_tokens: int) -> Int[Array
         & (rows.lengths >= 1)
         & (rows.lengths <= min(width, target.context_length))
         & (rows.budgets >= 0)
-        & (rows.budgets <= max_new_tokens)
         & rows.sampling.valid
         & rows.draft_sampling.valid
         & (rows.stop_threshold >= 0)
@@ -39,17 +38,16 @@ def cut(
     offered: Int[Array, "batch"],
     finite: Bool[Array, "batch places"],
     *,
-    eos_ids: Int[Array, "ends"],
     stop_sequences: Int[Array, "stops longest"] | None,
     context_length: int,
 ) -> tuple[Int[Array, "batch"], Int[Array, "batch"]]:
-    """How many of its first `offered` tokens each row emits, and its finish reason after them."""
+    """Returns how many of its first `offered` tokens each row emits, and its finish reason after them."""
     places = jnp.arange(tokens.shape[1], dtype=jnp.int32)
 
     def first(found: Array) -> Array:
         return jnp.where(found & (places < offered[:, None]), places, len(places) + 1).min(-1)
 
-    limits = {FinishReason.EOS: first((tokens[..., None] == eos_ids).any(-1)) + 1}
+    limits = {FinishReason.EOS: first((tokens[..., None] == state.rows.eos_ids[:, None]).any(-1)) + 1}
     if stop_sequences is not None:
         limits[FinishReason.STOP] = first(_completes(state, tokens, stop_sequences)) + 1
     limits[FinishReason.LENGTH] = state.rows.budgets - state.emitted

@@ -6,24 +6,26 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
+from jaxtyping import Array, Key
 
-from mcsd_jax.core.arrays import whole_number
+from mcsd_jax.core.arrays import ArrayInput, is_concrete, whole_number
 from mcsd_jax.core.sampling import Sampling
 from mcsd_jax.core.tree import TreeLike, parse_tree
-from mcsd_jax.decode.arguments import DEFAULT_STOP_THRESHOLD, cheaper, check_plan, make_decoder, make_rows
+from mcsd_jax.decode.arguments import DEFAULT_STOP_THRESHOLD, check_plan, make_decoder, make_rows
 from mcsd_jax.decode.decoder import Decoder
-from mcsd_jax.decode.padding import without_padding
-from mcsd_jax.decode.plan import OWN, Plan, shapes_itself
+from mcsd_jax.decode.padding import cropped, padded_size, with_padded_prompts, without_padding
+from mcsd_jax.decode.plan import OWN, Plan
 from mcsd_jax.decode.refill import decode_in_slots
 from mcsd_jax.decode.result import Result
 from mcsd_jax.decode.state import Rows
 from mcsd_jax.draft.base import Drafter
+from mcsd_jax.draft.convert import as_drafter
 from mcsd_jax.draft.head import Head
 from mcsd_jax.models.protocol import Model, placement_of
 from mcsd_jax.system.errors import InputError
 from mcsd_jax.verify import Verifier
 
-_MOST_SAMPLES = 2**20
+_MOST_SAMPLES, _LEAST_NEW_TOKENS = 2**20, 32
 
 
 class _Default(str):
@@ -36,10 +38,10 @@ _DEFAULT_TREE = _Default("4x2x2")
 def generate(
     target: Model,
     draft: Model | Drafter | None,
-    tokens: Any,
+    tokens: ArrayInput,
     *,
-    lengths: Any = None,
-    key: Any = None,
+    lengths: ArrayInput | None = None,
+    key: Key[Array, "*batch"] | None = None,
     max_new_tokens: int = 128,
     tree: TreeLike = _DEFAULT_TREE,
     verifier: str | Verifier | None = None,
@@ -47,17 +49,17 @@ def generate(
     draft_sampling: Sampling | None = None,
     eos_ids: Sequence[int] | None = None,
     head: Head | None = None,
-    stop_threshold: Any = None,
+    stop_threshold: ArrayInput | None = None,
     min_depth: int | None = None,
     tree_attention: bool | None = None,
     lookup: bool | None = None,
     trace: bool = False,
     top_logprobs: int = 0,
-    attention_mask: Any = None,
+    attention_mask: ArrayInput | None = None,
     samples: int = 1,
     slots: int | None = None,
-    budgets: Any = None,
-    stop_sequences: Any = None,
+    budgets: ArrayInput | None = None,
+    stop_sequences: ArrayInput | None = None,
     plan: Plan | Mapping[str, Any] | None = None,
 ) -> Result:
     """Continue each prompt with exactly the target's distribution.
@@ -87,7 +89,7 @@ def generate(
         trace: also return each round's tree and accepted path.
         top_logprobs: also return this many of the likeliest tokens at each step.
         attention_mask: in place of `lengths`, 1 at each real token, so that the padding may be on either side.
-        samples: rows for each prompt, which is read once. Keys, budgets and settings may be per prompt or per row.
+        samples: rows for each prompt, which is prefilled once. Keys, budgets and settings may be per prompt or per row.
         slots: decode this many rows at a time, and refill each as it ends. No row's tokens depend on it.
         budgets: each row's own limit on new tokens, at most `max_new_tokens`.
         stop_sequences: lists of ids. An answer ends with the first that it completes.
@@ -100,8 +102,11 @@ def generate(
         raise InputError("head and stop_threshold decide how far a draft goes; pass a draft, or leave them out")
     settings = {"verifier": verifier, "min_depth": min_depth, "tree_attention": tree_attention, "lookup": lookup}
     named: dict[str, Any] = {name: value for name, value in settings.items() if value is not None}
+    drafter = None if draft is None else as_drafter(draft, head)
     if plan is None:
-        plan = Plan(tree=OWN if shapes_itself(draft) else str(parse_tree(tree)), use_head=head is not None, **named)
+        plan = Plan(
+            tree=OWN if drafter and drafter.shapes_itself else str(parse_tree(tree)), use_head=head is not None, **named
+        )
     elif named or tree is not _DEFAULT_TREE:
         raise InputError("a plan has its own tree, verifier, min_depth, tree_attention and lookup; leave those out")
     else:
@@ -113,10 +118,9 @@ def generate(
         plan = dataclasses.replace(plan, stop_threshold=DEFAULT_STOP_THRESHOLD)  # the rows carry the real ones
     decoder = make_decoder(
         target,
-        cheaper(draft, plan.draft_bits, plan.draft_vocabulary) if plan.tree else None,
+        drafter.cheaper(plan.draft_bits, plan.draft_vocabulary) if drafter and plan.tree else None,
         plan,
         max_new_tokens=max_new_tokens,
-        eos_ids=eos_ids,
         head=head if plan.use_head else None,
         trace=trace,
         top_logprobs=top_logprobs,
@@ -133,10 +137,16 @@ def generate(
         draft_sampling=draft_sampling,
         stop_threshold=stop_threshold,
         budgets=budgets,
+        eos_ids=eos_ids,
         samples=samples,
     )
     batch = samples * len(rows.prompts)
-    return decode(decoder, rows, samples, batch if slots is None else min(whole_number(slots, "slots", least=1), batch))
+    slots = batch if slots is None else min(whole_number(slots, "slots", least=1), batch)
+    if not is_concrete(rows.prompts):  # Inside the caller's own `jit`, padding would save no compilation.
+        return decode(decoder, rows, samples, slots)
+    roomy = dataclasses.replace(decoder, max_new_tokens=padded_size(decoder.max_new_tokens, _LEAST_NEW_TOKENS))
+    result = decode(roomy, with_padded_prompts(rows, target.context_length), samples, slots)
+    return cropped(result, rows.prompts.shape[1], decoder.max_new_tokens)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))

@@ -11,8 +11,6 @@ import numpy as np
 
 from mcsd_jax.core.arrays import as_array, whole_number
 from mcsd_jax.core.tree import parse_tree
-from mcsd_jax.draft.base import Drafter
-from mcsd_jax.draft.growing import TreeDrafter
 from mcsd_jax.system.errors import InputError, InputTypeError
 from mcsd_jax.verify import VERIFIERS, Verifier, find_verifier
 
@@ -116,10 +114,6 @@ class Plan:
         }
         shape = [f"drafter {self.drafter}"] * bool(self.drafter) + [f"tree {self.tree}"] * (self.tree != OWN)
         return ", ".join([*shape, find_verifier(self.verifier).name, *(note for note, holds in notes.items() if holds)])
-
-
-def shapes_itself(draft: Any) -> bool:
-    return isinstance(draft, Drafter) and not isinstance(draft, TreeDrafter)
 
 
 def is_word(tree: Any, word: str) -> bool:

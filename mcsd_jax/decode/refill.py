@@ -21,9 +21,10 @@ class _Queue(NamedTuple):
     """The loop between two refills.
 
     Attributes:
-        owners: the row in each slot. A free one has the number of rows.
+        owners: the row in each slot. A free slot holds the number of rows, which is no row's index.
         admitted: how many rows have been given a slot.
-        ahead: the next few prompts, which were read side by side.
+        ahead: the caches of the next few prompts, which were prefilled side by side.
+        results: what each row has given so far.
     """
 
     state: State
@@ -34,18 +35,18 @@ class _Queue(NamedTuple):
 
 
 def decode_in_slots(decoder: Decoder, rows: Rows, samples: int, count: int) -> Result:
-    """Decode `count` rows at a time, in order. Each `samples` rows in a row have one prompt, which is read once."""
+    """Decodes `count` rows at a time, in order. Each group of `samples` rows has one prompt, prefilled once."""
     (batch, width), placement = rows.prompts.shape, placement_of(decoder.target)
-    rows, ways = decoder.placed(rows, samples), placement.data_ways
+    rows, ways = decoder.padded(rows, samples), placement.data_ways
     tail_rows = decoder.tail_rows if decoder.tail_rows and decoder.tail_rows < count else 0
-    first = slots.before_the_tail(decoder) if tail_rows else decoder
-    unread = first.unread(rows)
-    prompts, counts = unread.to_read(samples)
+    first = slots.without_speculation(decoder) if tail_rows else decoder
+    start = first.before_prefill(rows)
+    prompts, counts = start.to_prefill(samples)
     lanes = ways * min(max(each.lanes for each in platforms.every()), -(-min(count, batch // samples) // ways))
-    capacity = prefill_capacity(decoder.target, lanes, width, decoder.capacity(width, decoder.max_new_tokens))
+    capacity = prefill_capacity(decoder.target, lanes, width, decoder.capacity(rows))
     state, free = slots.empty(first, rows, count, capacity), len(rows.prompts)
 
-    def read_ahead(prompt: Array) -> Caches:
+    def prefill_ahead(prompt: Array) -> Caches:
         numbers = prompt + jnp.arange(lanes)
         given = prompts[numbers.clip(max=len(prompts) - 1)], counts.at[numbers].get(mode="fill", fill_value=0)
         return prefill(decoder.target, *placement.constrain(given, "batch"), capacity, first.drafter)
@@ -55,14 +56,14 @@ def decode_in_slots(decoder: Decoder, rows: Rows, samples: int, count: int) -> R
 
     def admit_next(queue: _Queue) -> _Queue:
         row, slot = queue.admitted, (queue.owners == free).argmax()
-        # It runs once or not at all: written inside a cond, a cache would be copied.
+        # This loop runs once or not at all. It stands for a cond, inside which a written cache would be copied.
         _, ahead = jax.lax.while_loop(
             lambda carried: carried[0],
-            lambda _: (jnp.bool(False), read_ahead(row // samples)),
+            lambda _: (jnp.bool(False), prefill_ahead(row // samples)),
             (row % (samples * lanes) == 0, queue.ahead),
         )
-        request, reading = groups.take(rows, row[None]), groups.take(ahead, (row // samples % lanes)[None])
-        state = slots.admit(first, queue.state, slot, request, reading, capacity)
+        request, caches = groups.take(rows, row[None]), groups.take(ahead, (row // samples % lanes)[None])
+        state = slots.admit(first, queue.state, slot, first.before_prefill(request), caches, capacity)
         return _Queue(state, queue.owners.at[slot].set(row), row + 1, ahead, queue.results)
 
     def is_busy(queue: _Queue, state: State) -> Bool[Array, ""]:
@@ -80,13 +81,16 @@ def decode_in_slots(decoder: Decoder, rows: Rows, samples: int, count: int) -> R
         owners=jnp.full(len(state.active), free, jnp.int32),
         admitted=jnp.int32(0),
         ahead=Caches.blank(decoder.target, first.drafter, lanes, capacity),
-        results=first.result(unread, batch),
+        results=first.result(start, batch),
     )
     queue = jax.lax.while_loop(lambda queue: queue.admitted < batch, refill_and_run, queue)
     if not tail_rows:
         return queue.results
     last = jnp.argsort(~queue.state.active)[: tail_rows + -tail_rows % ways]
-    state, _ = decoder.run_while(lambda state: state.active.any(), slots.tail(decoder, queue.state, last, capacity))
+    tail, owner = groups.take(queue.state, last), decoder.drafter.state_owner
+    caches = slots.catch_up(owner, tail.caches, tail.tokens, jnp.where(tail.active, tail.lengths, 0), capacity)
+    tail = tail.with_caches(caches.resized(decoder.target, owner, capacity))
+    state, _ = decoder.run_while(lambda state: state.active.any(), tail)
     return _noted(queue.results, decoder, state, queue.owners[last])
 
 

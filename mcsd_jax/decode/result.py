@@ -50,6 +50,10 @@ class Stats:
     surplus: Int[Array, "*batch"]
     draft_calls: Int[Array, "*batch"]
 
+    @classmethod
+    def zeros(cls, zero: Int[Array, "*batch"] | int) -> "Stats":
+        return cls(*[zero] * len(dataclasses.fields(cls)))  # type: ignore[arg-type]
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)

@@ -1,11 +1,11 @@
 """The target's one call of a round."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, PyTree
 
 from mcsd_jax.core.proposal import Proposal
 from mcsd_jax.kernels.platforms import Platform, by_platform
@@ -17,13 +17,13 @@ class Scores(NamedTuple):
     """The target's view of every node: its `Output`, with the entries as they are stored, and the logits."""
 
     hidden: Float[Array, "batch nodes width"]
-    entries: Any
+    entries: PyTree
     states: tuple[Float[Array, "batch nodes width"], ...]
     logits: Float[Array, "batch nodes vocab"]
 
 
 def score_tree(
-    target: Model, cache: Any, proposal: Proposal, layers: tuple[int, ...] = (), width: int | None = None
+    target: Model, cache: PyTree, proposal: Proposal, layers: tuple[int, ...] = (), width: int | None = None
 ) -> Scores:
     """Tree attention: a node sees the prefix, its ancestors and itself. Nodes from `width` on get zeros."""
     size = proposal.tokens.shape[1]
@@ -38,7 +38,7 @@ def score_tree(
     return Scores(hidden, groups.encode(cache, output.entries, size), states, logits)
 
 
-def score_live_nodes(target: Model, cache: Any, proposal: Proposal, layers: tuple[int, ...]) -> Scores:
+def score_live_nodes(target: Model, cache: PyTree, proposal: Proposal, layers: tuple[int, ...]) -> Scores:
     """`score_tree` at the narrowest of a few compiled widths that covers every row's live nodes."""
     size = proposal.tokens.shape[1]
 
@@ -59,7 +59,7 @@ def call_widths(size: int, platform: Platform) -> list[int]:
 
 
 def score_paths(
-    target: Model, cache: Any, proposal: Proposal, layers: tuple[int, ...], leaves: tuple[int, ...], depth: int
+    target: Model, cache: PyTree, proposal: Proposal, layers: tuple[int, ...], leaves: tuple[int, ...], depth: int
 ) -> Scores:
     """The same scores without tree attention: the path to each leaf is a sequence with its own copy of the cache."""
     batch, copies, ends = len(proposal.tokens), len(leaves), jnp.array(leaves)

@@ -1,10 +1,12 @@
 """A state that outlives its rows: each slot of its batch takes one request after another.
 
-The host's scheduler and `generate(slots=)` are both made of these steps.
+The engine and `generate(slots=)` are both made of these steps.
 """
 
 import dataclasses
 
+import chex
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
@@ -13,36 +15,40 @@ from mcsd_jax.decode.state import Rows, State
 from mcsd_jax.draft.plain import NoDrafter, Resting
 from mcsd_jax.draft.sources.token_model import TokenModel
 from mcsd_jax.models.cache import groups
-from mcsd_jax.models.prefill import Caches, prefill
+from mcsd_jax.models.prefill import Caches, Observer, prefill
 from mcsd_jax.models.protocol import placement_of
 
 
 def empty(decoder: Decoder, like: Rows, slots: int, capacity: int) -> State:
-    """Idle slots, for requests with the shapes of `like`. The data axis may add a few."""
+    """Returns idle slots for requests with the shapes of `like`, and a few more if a mesh's data axis needs them."""
     rows = groups.take(like, jnp.zeros(slots, jnp.int32))
-    rows = decoder.placed(dataclasses.replace(rows, budgets=0 * rows.budgets))
-    state = placement_of(decoder.target).constrain(dataclasses.replace(decoder.unread(rows), rows=None), "batch")  # type: ignore[arg-type]
-    reading = Caches.blank(decoder.target, decoder.drafter, len(rows.prompts), capacity)
-    return dataclasses.replace(state, rows=rows).having(reading)
+    rows = decoder.padded(dataclasses.replace(rows, budgets=0 * rows.budgets))
+    state = dataclasses.replace(decoder.before_prefill(rows), rows=None)  # type: ignore[arg-type]
+    state = dataclasses.replace(placement_of(decoder.target).constrain(state, "batch"), rows=rows)
+    return state.with_caches(Caches.blank(decoder.target, decoder.drafter, len(rows.prompts), capacity))
 
 
-def admit(decoder: Decoder, state: State, slot: Int[Array, ""], row: Rows, reading: Caches, capacity: int) -> State:
-    """With one request in `slot`, of whose earlier row nothing is left."""
-    reading = reading.resized(decoder.target, decoder.drafter, capacity)
-    return groups.with_rows(state, slot, decoder.unread(row).having(reading))
+def admit(decoder: Decoder, state: State, slot: Int[Array, ""], row: State, caches: Caches, capacity: int) -> State:
+    """Puts a state of one row, with its prefilled `caches`, in `slot`. Nothing of the slot's last request is left."""
+    row = row.with_caches(caches.resized(decoder.target, decoder.drafter, capacity))
+    # A narrower array would overwrite only the start of the last request's.
+    chex.assert_trees_all_equal_shapes(row, jax.eval_shape(groups.take, state, slot[None]))
+    return groups.with_rows(state, slot, row)
 
 
-def before_the_tail(decoder: Decoder) -> Decoder:
-    """Plain decoding. A draft model can catch up from the text alone; any other drafter has to follow along."""
-    state_owner = decoder.drafter.state_owner
-    drafter = NoDrafter() if isinstance(state_owner, TokenModel) else Resting(state_owner)
+def without_speculation(decoder: Decoder) -> Decoder:
+    """Returns a decoder for plain decoding, whose rows `decoder` can take over after `catch_up`."""
+    owner = decoder.drafter.state_owner
+    # A draft model can catch up from the text alone. Any other drafter has to follow every round.
+    drafter = NoDrafter() if isinstance(owner, TokenModel) else Resting(owner)
     return dataclasses.replace(decoder, drafter=drafter, separate_leaves=None, tail_rows=None)
 
 
-def tail(decoder: Decoder, state: State, slots: Int[Array, "tail"], capacity: int) -> State:
-    """Some slots of a state of `before_the_tail`, as a smaller state of `decoder`'s own."""
-    state, state_owner = groups.take(state, slots), decoder.drafter.state_owner
-    if isinstance(state_owner, TokenModel):
-        counts = jnp.where(state.active, state.lengths - 2, 0).clip(0, state_owner.context_length)
-        state = dataclasses.replace(state, draft=prefill(state_owner.model, state.tokens, counts, capacity).cache)
-    return state.having(state.reading.resized(decoder.target, state_owner, capacity))
+def catch_up(
+    owner: Observer, caches: Caches, tokens: Int[Array, "batch width"], lengths: Int[Array, "batch"], capacity: int
+) -> Caches:
+    """Prefills a draft model that was left out of `caches`, for texts of these `lengths`."""
+    if not isinstance(owner, TokenModel):
+        return caches
+    counts = (lengths - 2).clip(0, owner.context_length)
+    return caches._replace(draft=prefill(owner.model, tokens, counts, capacity).cache)

@@ -1,11 +1,10 @@
 """What the loop is given for each row, and what it carries from round to round."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, Key
+from jaxtyping import Array, Bool, Float, Int, Key, PyTree
 
 from mcsd_jax.core.keys import row_keys
 from mcsd_jax.core.processors import Prefix, map_rows
@@ -17,15 +16,17 @@ from mcsd_jax.models.prefill import Caches
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Rows:
-    """Each row's prompt and settings. All of it is data, so none of it recompiles.
+    """Each row's prompt and settings. All of it is data, so changing a value compiles nothing.
 
     Attributes:
-        prompts: padded on the right with anything.
-        lengths: of the prompts.
-        budgets: the most new tokens. A row of padding has 0.
-        keys: one per row once decoding starts; before that, as the caller gave them.
-        sampling, draft_sampling: the settings of `p` and of `q`.
-        stop_threshold: for adaptive drafters.
+        prompts: token ids, padded on the right with anything.
+        lengths: how many tokens each prompt has.
+        budgets: the most new tokens that each row may get. A row that only pads the batch has 0.
+        keys: one random key per row once decoding starts. Before that, they are as the caller gave them.
+        sampling, draft_sampling: the settings that turn the target's logits into `p`, and the drafter's into `q`.
+        stop_threshold: the risk of a rejection at which an adaptive drafter stops.
+        eos_ids: the tokens that end each row, padded with -1.
+        wants_top_logprobs: whether each row needs its likeliest tokens. They are computed only while some row does.
     """
 
     prompts: Int[Array, "batch width"]
@@ -35,9 +36,11 @@ class Rows:
     sampling: Sampling
     draft_sampling: Sampling
     stop_threshold: Float[Array, "batch"]
+    eos_ids: Int[Array, "batch ends"]
+    wants_top_logprobs: Bool[Array, "batch"]
 
     def for_samples(self, samples: int) -> "Rows":
-        """That many rows for each prompt. What is given for each of those rows already stays as it is."""
+        """Returns `samples` rows for each prompt. A setting that already has a value for each of them is kept."""
         if samples == 1:
             return self
         prompts, keys = len(self.prompts), self.keys
@@ -52,13 +55,16 @@ class Rows:
 class State:
     """The loop between two rounds.
 
+    The arrays with a value for each new token are rings: token `i` of an answer is at `i % max_new_tokens`. In
+    `generate` they never wrap. The engine copies them to the host after each step, so its answers may be any length.
+
     Attributes:
-        rows: the prompts and settings, which never change.
+        rows: the prompts and settings, which a round never changes.
         tokens: each row's prompt and answer so far, then -1.
-        lengths: how many tokens that is. The last one is the next round's root.
+        lengths: how many tokens that is. The last of them is the root of the next round's tree.
         logprobs, sampling_logprobs, origins, stats, trace, top_logprobs: as in `Result`, so far.
         finish_reason: a `FinishReason`, or `RUNNING`.
-        cache: the target's, which holds every token but the root.
+        cache: the target's KV cache, which holds every token but the root.
         draft: the drafter's own state.
     """
 
@@ -72,8 +78,8 @@ class State:
     stats: Stats
     trace: Trace | None
     top_logprobs: TopLogprobs | None
-    cache: Any
-    draft: Any
+    cache: PyTree
+    draft: PyTree
 
     @property
     def active(self) -> Bool[Array, "batch"]:
@@ -88,13 +94,13 @@ class State:
         return self.lengths - self.rows.lengths
 
     @property
-    def reading(self) -> Caches:
+    def caches(self) -> Caches:
         return Caches(self.cache, self.draft)
 
-    def having(self, reading: Caches) -> "State":
-        return dataclasses.replace(self, **reading._asdict())
+    def with_caches(self, caches: Caches) -> "State":
+        return dataclasses.replace(self, **caches._asdict())
 
-    def to_read(self, samples: int = 1) -> tuple[Int[Array, "prompts width"], Int[Array, "prompts"]]:
-        """Before the first round: the prompt of each `samples` rows, and how many of its tokens the caches need."""
+    def to_prefill(self, samples: int = 1) -> tuple[Int[Array, "prompts width"], Int[Array, "prompts"]]:
+        """Returns the prompt of each group of `samples` rows, and how many of its tokens the caches need."""
         counts = jnp.where(self.active, self.lengths - 1, 0).reshape(-1, samples).max(1)
         return self.tokens[::samples, : self.rows.prompts.shape[1]], counts

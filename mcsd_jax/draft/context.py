@@ -3,11 +3,11 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, Key
+from jaxtyping import Array, Bool, Float, Int, Key, PyTree
 
 from mcsd_jax.core.categorical import draw_several, without_picks
 from mcsd_jax.core.keys import Purpose, uniforms
@@ -57,7 +57,7 @@ class Context:
     """
 
     target: Model
-    cache: Any
+    cache: PyTree
     text: Prefix
     active: Bool[Array, "batch"]
     sampling: Sampling

@@ -2,13 +2,13 @@
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from mcsd_jax.core.proposal import Kind, Proposal
 from mcsd_jax.core.sampling import Prefix, node_prefixes
@@ -18,9 +18,10 @@ from mcsd_jax.draft.context import Context
 from mcsd_jax.draft.shapes.base import PREVIOUS, ROOT, Level, Nodes, Shape
 from mcsd_jax.draft.sources.base import Expander, Frontier
 from mcsd_jax.models.prefill import Observer, Seen
-from mcsd_jax.models.protocol import Model
+from mcsd_jax.models.protocol import Model, backbone
+from mcsd_jax.models.source import Source
 
-PyTree = TypeVar("PyTree")
+Arrays = TypeVar("Arrays")
 
 
 class _Growth(NamedTuple):
@@ -31,13 +32,13 @@ class _Growth(NamedTuple):
     calls: Int[Array, "batch"]  # those that each row needed
     nodes: Nodes
     q: Float[Array, "batch depth*fed covered"]
-    work: Any
+    work: PyTree
 
 
 class _Work(NamedTuple):
     """The expander's own, and the slot of each node proposed."""
 
-    work: Any
+    work: PyTree
     slots: Int[Array, "batch size"]
 
 
@@ -48,6 +49,7 @@ class TreeDrafter(Drafter):
 
     expander: Expander
     shape: Shape = None  # type: ignore[assignment]
+    shapes_itself = False
 
     @property
     def size(self) -> int:  # type: ignore[override]
@@ -73,20 +75,24 @@ class TreeDrafter(Drafter):
     def model_calls(self) -> tuple[tuple[Model, int], ...]:
         return tuple((model, self.shape.fed) for model in self.expander.models)
 
-    @property
-    def source(self) -> Any:
-        """Where its weights came from, if from a checkpoint."""
-        return getattr(self.expander, "source", None)
+    def cheaper(self, bits: int | None, vocabulary: int | None) -> "TreeDrafter":
+        expander = self.expander if bits is None else self.expander.quantized(bits)
+        return TreeDrafter(expander if vocabulary is None else expander.with_first_tokens(vocabulary), self.shape)
 
-    def init(self, batch: int, capacity: int) -> Any:
+    @property
+    def source(self) -> Source:
+        """Where the expander's weights came from."""
+        return backbone(self.expander).source
+
+    def init(self, batch: int, capacity: int) -> PyTree:
         return self.expander.init(batch, capacity)
 
-    def observe(self, state: Any, seen: Seen) -> Any:
+    def observe(self, state: PyTree, seen: Seen) -> PyTree:
         if seen.path is not None:
             seen = seen._replace(path=_take(seen.work.slots, seen.path), work=seen.work.work)
         return self.expander.observe(state, seen)
 
-    def propose(self, state: Any, context: Context) -> tuple[Proposal, _Work]:
+    def propose(self, state: PyTree, context: Context) -> tuple[Proposal, _Work]:
         slots, room = self.depth * self.shape.fed, int(self._starts[-1]) + max(self.shape.fed, *self.shape.widths)
         lengths, subset = context.text.length, self.expander.subset
         depth = min(self.depth, self.expander.most_depth or self.depth)
@@ -139,7 +145,7 @@ class TreeDrafter(Drafter):
         nodes = self._starts[:-1, None] + np.arange(self.shape.fed, dtype=np.int32)
         return np.where(nodes < self._starts[1:, None], nodes, -1).ravel()
 
-    def _grow(self, state: Any, context: Context, growth: _Growth) -> _Growth:
+    def _grow(self, state: PyTree, context: Context, growth: _Growth) -> _Growth:
         """Expand one level, and hang the next one from it."""
         number, width, subset = growth.level, self.shape.fed, self.expander.subset
         start, next_start = (jnp.asarray(self._starts)[index] for index in (number, number + 1))
@@ -229,16 +235,16 @@ def _seed(text: Prefix, room: int) -> Nodes:
     )
 
 
-def _take(arrays: PyTree, indices: Int[Array, "batch taken"]) -> PyTree:
+def _take(arrays: Arrays, indices: Int[Array, "batch taken"]) -> Arrays:
     take = jax.vmap(functools.partial(jnp.take, axis=0, mode="clip"))
     return jax.tree.map(lambda array: take(array, indices), arrays)
 
 
-def _window(arrays: PyTree, start: Array, size: int, axis: int) -> PyTree:
+def _window(arrays: Arrays, start: Array, size: int, axis: int) -> Arrays:
     return jax.tree.map(lambda array: jax.lax.dynamic_slice_in_dim(array, start, size, axis), arrays)
 
 
-def _write(arrays: PyTree, updates: PyTree, start: Array, axis: int) -> PyTree:
+def _write(arrays: Arrays, updates: Arrays, start: Array, axis: int) -> Arrays:
     return jax.tree.map(
         lambda array, update: jax.lax.dynamic_update_slice_in_dim(array, update.astype(array.dtype), start, axis),
         arrays,

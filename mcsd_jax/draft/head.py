@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Key
 
 from mcsd_jax.core.arrays import standard_promotion
-from mcsd_jax.models.protocol import Model
+from mcsd_jax.models.protocol import Model, backbone
 from mcsd_jax.models.scoring import hidden_width
 from mcsd_jax.system.errors import InputError
 
@@ -148,9 +148,8 @@ class Head:
                 )
 
 
-def embedding_of(draft: Any, tokens: Int[Array, "batch tokens"]) -> Float[Array, "batch tokens embedding"]:
-    """Of no width, for a model of one's own that has no `embed`."""
-    return draft.embed(tokens) if hasattr(draft, "embed") else jnp.zeros((*tokens.shape, 0))
+def embedding_of(draft: Model, tokens: Int[Array, "batch tokens"]) -> Float[Array, "batch tokens embedding"]:
+    return backbone(draft).embed(tokens)
 
 
 def confidence_features(confidence: Float[Array, "*nodes"]) -> Float[Array, "*nodes features"]:

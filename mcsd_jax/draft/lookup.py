@@ -2,11 +2,11 @@
 
 import dataclasses
 import itertools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Int, PyTree
 
 from mcsd_jax.core.proposal import Bounds, Kind, Proposal
 from mcsd_jax.draft.base import Drafter
@@ -19,7 +19,7 @@ _LONGEST_MATCH = 8
 
 
 class _Work(NamedTuple):
-    work: Any  # the other drafter's
+    work: PyTree  # the other drafter's
     origins: Int[Array, "batch size"]  # each node's number in the other drafter's tree, and -1 for a guess
 
 
@@ -51,10 +51,10 @@ class LookupDrafter(Drafter):
     def model_calls(self) -> tuple[tuple[Model, int], ...]:
         return self.other.model_calls
 
-    def init(self, batch: int, capacity: int) -> Any:
+    def init(self, batch: int, capacity: int) -> PyTree:
         return self.other.init(batch, capacity)
 
-    def propose(self, state: Any, context: Context) -> tuple[Proposal, _Work]:
+    def propose(self, state: PyTree, context: Context) -> tuple[Proposal, _Work]:
         proposal, work = self.other.propose(state, context)
         # An accepted guess shuts out a model's own tree, so beside one it takes a longer match.
         shortest = 3 if self.other.depth else 1
@@ -62,7 +62,7 @@ class LookupDrafter(Drafter):
         proposal, origins = jax.vmap(_graft)(proposal, guesses, live)
         return proposal, _Work(work, origins)
 
-    def observe(self, state: Any, seen: Seen) -> Any:
+    def observe(self, state: PyTree, seen: Seen) -> PyTree:
         if seen.path is None:
             return self.other.observe(state, seen)
         path = jnp.take_along_axis(seen.work.origins, seen.path, axis=1)

@@ -1,10 +1,10 @@
 """Plain decoding: a tree that is only its root."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import PyTree
 
 from mcsd_jax.core.proposal import Kind, Proposal
 from mcsd_jax.core.tree import Tree
@@ -21,7 +21,7 @@ class NoDrafter(Drafter):
     size = 1
     depth = 0
 
-    def propose(self, state: Any, context: Context) -> tuple[Proposal, None]:
+    def propose(self, state: PyTree, context: Context) -> tuple[Proposal, None]:
         root = context.root
         q = jnp.zeros((len(root), 1, context.target.vocab_size), jnp.float32)
         return Proposal.of(Tree([-1]), root, jnp.full_like(root, Kind.FIXED), q), None
@@ -42,8 +42,8 @@ class Resting(NoDrafter):
     def layers(self) -> tuple[int, ...]:
         return self.follower.layers
 
-    def init(self, batch: int, capacity: int) -> Any:
+    def init(self, batch: int, capacity: int) -> PyTree:
         return self.follower.init(batch, capacity)
 
-    def observe(self, state: Any, seen: Seen) -> Any:
+    def observe(self, state: PyTree, seen: Seen) -> PyTree:
         return self.follower.observe(state, seen._replace(path=None, work=None))

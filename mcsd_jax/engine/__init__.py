@@ -1,1 +1,1 @@
-"""Fitting prompts to the device: slots, admission, prefixes, memory and compiled programs."""
+"""Requests in, updates out: slots, admission, cached prefixes, memory and compiled programs."""

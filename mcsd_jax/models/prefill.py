@@ -1,11 +1,11 @@
-"""Filling a cache with prompts."""
+"""Prefill: filling the KV caches with prompts, a chunk at a time."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, PyTree
 
 from mcsd_jax.core.processors import Prefix
 from mcsd_jax.kernels import platforms
@@ -16,15 +16,16 @@ from mcsd_jax.models.protocol import Model, causal, feed, placement_of
 
 
 class Seen(NamedTuple):
-    """Tokens that the target has just read, and that stay: a chunk of the prompts, or a round's accepted paths.
+    """Tokens that have just entered the target's KV cache: a chunk of the prompts, or a round's accepted paths.
 
     Attributes:
-        target: to borrow weights from.
+        target: the model, from which a drafter may borrow weights.
         text: each row's tokens as far as they are known, which is at least one past these.
-        positions: of these tokens in it.
+        positions: where these tokens stand in `text`.
         counts: how many of them are real in each row, which may be none.
         hidden, states: the target's `Output` for them.
-        path, work: if the drafter proposed these tokens itself, their nodes and what `propose` returned.
+        path: the node of each token, if the drafter proposed these tokens itself.
+        work: in that case, the second value that the drafter's `propose` returned.
     """
 
     target: Model
@@ -34,54 +35,58 @@ class Seen(NamedTuple):
     hidden: Float[Array, "batch tokens width"]
     states: tuple[Float[Array, "batch tokens width"], ...]
     path: Int[Array, "batch tokens"] | None = None
-    work: Any = None
+    work: PyTree = None
 
     def latest(
         self, values: Float[Array, "batch tokens dim"], earlier: Float[Array, "batch dim"]
     ) -> Float[Array, "batch dim"]:
-        """The value at each row's last real token, or the `earlier` one if it has none."""
+        """Returns the value at each row's last real token, or the `earlier` value for a row that has none."""
         last = jnp.take_along_axis(values, (self.counts - 1).clip(0)[:, None, None], axis=1)[:, 0]
         return jnp.where(self.counts[:, None] > 0, last, earlier)
 
 
 class Observer:
-    """Follows what the target reads. Its state is a pytree of caches, and of arrays whose first axis is the batch."""
+    """Keeps a state that follows the tokens in the target's KV cache. Every drafter is an observer.
+
+    The state is a pytree of caches, and of arrays whose first axis is the batch.
+    """
 
     @property
     def layers(self) -> tuple[int, ...]:
-        """Those of the target whose states it reads."""
+        """The target's layers whose hidden states `observe` needs."""
         return ()
 
-    def init(self, batch: int, capacity: int) -> Any:
-        """The state before any token. Rows never grow past `capacity`."""
+    def init(self, batch: int, capacity: int) -> PyTree:
+        """Returns the state before any token. No row grows past `capacity` tokens."""
         return None
 
-    def observe(self, state: Any, seen: Seen) -> Any:
-        """The state after these tokens."""
+    def observe(self, state: PyTree, seen: Seen) -> PyTree:
+        """Returns the state after the tokens that were `seen`."""
         return state
 
     @property
     def state_owner(self) -> "Observer":
-        """The part of it that owns the state. Drafters with the same one share their prefixes."""
+        """The part of this observer that defines its state. Drafters with the same owner share cached prefixes."""
         return self
 
     @property
     def rewinds(self) -> bool:
-        """Whether its state is right again after its caches are cut short, once it has observed one more token."""
+        """Whether a longer text's state can serve a shorter text, once its caches are cut and it observes one token."""
         return False
 
 
 class Caches(NamedTuple):
-    """What a model and its observer keep of some rows of text."""
+    """All that the models remember of some rows of text: the target's KV cache, and the drafter's state."""
 
-    cache: Any
-    draft: Any
+    cache: PyTree
+    draft: PyTree
 
     @classmethod
     def blank(cls, model: Model, observer: Observer, batch: int, capacity: int) -> "Caches":
         return cls(model.init_cache(batch, capacity), observer.init(batch, capacity))
 
     def resized(self, model: Model, observer: Observer, capacity: int) -> "Caches":
+        """Returns the same contents with room for `capacity` tokens, which every row must fit in."""
         blank = Caches.blank(model, observer, len(groups.lengths_of(self.cache)), capacity)
         is_same = jax.tree.map(jnp.shape, jax.tree.leaves(blank)) == jax.tree.map(jnp.shape, jax.tree.leaves(self))
         return self if is_same else groups.with_rows(blank, 0, self)
@@ -94,65 +99,65 @@ def prefill(
     capacity: int,
     observer: Observer | None = None,
 ) -> Caches:
-    """A cache of at least `capacity` slots that holds each row's first `counts` tokens, and the observer's state."""
+    """Returns caches that hold each row's first `counts` tokens, with room for at least `capacity`."""
     (batch, width), observer = tokens.shape, observer or Observer()
-    way, blank = functools.partial(_way, model, batch, width), functools.partial(Caches.blank, model, observer)
+    blank = functools.partial(Caches.blank, model, observer)
     start = blank(batch, prefill_capacity(model, batch, width, capacity))
 
-    def fill(way: tuple[bool, int]) -> Caches:
-        alone, chunk = way
-        read = functools.partial(read_on, model, observer, chunk=chunk, most=width + -width % chunk)
+    def fill(chunking: tuple[bool, int]) -> Caches:
+        row_by_row, chunk = chunking
+        padded_width = width + -width % chunk
+        extend = functools.partial(continue_prefill, model, observer, chunk=chunk, most=padded_width)
 
         def add_row(row: Array, filled: Caches) -> Caches:
-            own = read(blank(1, width + -width % chunk), tokens[row][None], counts[row][None])
-            return groups.with_rows(filled, row, own)
+            return groups.with_rows(filled, row, extend(blank(1, padded_width), tokens[row][None], counts[row][None]))
 
-        return jax.lax.fori_loop(0, batch, add_row, start) if alone else read(start, tokens, counts)
+        return jax.lax.fori_loop(0, batch, add_row, start) if row_by_row else extend(start, tokens, counts)
 
-    return by_platform(way, fill)
+    return by_platform(functools.partial(_chunking, model, batch, width), fill)
 
 
 def prefill_capacity(model: Model, batch: int, width: int, least: int) -> int:
-    """The last chunk is written whole, and the cache has one shape on every platform."""
-    return max(least, *(width + -width % _way(model, batch, width, each)[1] for each in platforms.every()))
+    """Returns a capacity that holds the whole last chunk on every platform, so that the cache has one shape on all."""
+    return max(least, *(width + -width % _chunking(model, batch, width, each)[1] for each in platforms.every()))
 
 
-def read_on(
+def continue_prefill(
     model: Model,
     observer: Observer,
-    known: Caches,
+    caches: Caches,
     tokens: Int[Array, "batch width"],
     counts: Int[Array, "batch"],
     *,
     chunk: int,
     most: int,
 ) -> Caches:
-    """Go on from what is `known` of each row, up to its first `counts` tokens. No chunk ends past slot `most`.
+    """Extends `caches` until they hold each row's first `counts` tokens. No chunk may end past position `most`.
 
-    It goes by chunks until the longest row is read, so that unused width costs nothing and memory stays bounded.
+    The loop stops when the longest row is done, so unused width costs nothing.
     """
     tokens = jnp.pad(tokens, ((0, 0), (0, -tokens.shape[1] % chunk)), constant_values=-1)
     (offsets, _), text = causal(len(tokens), chunk), Prefix(tokens, counts + 1, counts + 1)
 
-    def add_chunk(known: Caches) -> Caches:
-        starts = groups.lengths_of(known.cache)
+    def add_chunk(caches: Caches) -> Caches:
+        starts = groups.lengths_of(caches.cache)
         positions, real = starts[:, None] + offsets, (counts - starts).clip(0, chunk)
         fed = jnp.take_along_axis(tokens, positions, axis=1, mode="clip")
-        output = feed(model, fed, positions, None, known.cache, observer.layers, offsets < real[:, None])
+        output = feed(model, fed, positions, None, caches.cache, observer.layers, offsets < real[:, None])
         seen = Seen(model, text, positions, real, output.hidden, output.states)
-        return Caches(groups.append(known.cache, output.entries, real), observer.observe(known.draft, seen))
+        return Caches(groups.append(caches.cache, output.entries, real), observer.observe(caches.draft, seen))
 
     return loop_in_stages(
-        lambda known: (groups.lengths_of(known.cache) < counts).any(),
+        lambda caches: (groups.lengths_of(caches.cache) < counts).any(),
         add_chunk,
-        known,
-        needed=lambda known: groups.lengths_of(known.cache).max() + chunk,
+        caches,
+        needed=lambda caches: groups.lengths_of(caches.cache).max() + chunk,
         most=most,
-        capacity=groups.capacity_of(known.cache),
+        capacity=groups.capacity_of(caches.cache),
     )
 
 
-def _way(model: Model, batch: int, width: int, platform: Platform) -> tuple[bool, int]:
-    """Whether each row is read alone, and its tokens in each call."""
-    alone = platform.prefills_rows_alone and batch > 1 and placement_of(model).mesh is None
-    return alone, min(platform.prefill_chunk(1 if alone else batch), width)
+def _chunking(model: Model, batch: int, width: int, platform: Platform) -> tuple[bool, int]:
+    """Returns whether the rows are prefilled one by one, and how many tokens of a row each call takes."""
+    row_by_row = platform.prefills_rows_alone and batch > 1 and placement_of(model).mesh is None
+    return row_by_row, min(platform.prefill_chunk(1 if row_by_row else batch), width)

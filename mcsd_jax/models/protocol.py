@@ -1,17 +1,22 @@
-"""What a model must offer to serve as target or draft."""
+"""What a model must offer to serve as target or draft, and the one form in which the package calls it."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import chex
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from mcsd_jax.core.sharding import Placement
+from mcsd_jax.kernels.hardware import Device
 from mcsd_jax.kernels.platforms import Platform
 from mcsd_jax.models.cache.full import Cache, KeyValues
+from mcsd_jax.models.source import Source
 from mcsd_jax.system.errors import InputTypeError
+
+_MEMBERS = ("vocab_size", "context_length", "eos_ids", "__call__", "logits", "init_cache")
 
 
 class Output(NamedTuple):
@@ -19,18 +24,19 @@ class Output(NamedTuple):
 
     Attributes:
         hidden: the last hidden states, for `model.logits`.
-        entries: what these tokens would add to the cache: `KeyValues`, or those of each of its groups.
-        states: for each layer that was asked for, the residual stream that enters it. After the last comes one more.
+        entries: what these tokens would add to the KV cache: `KeyValues`, or those of each of its groups.
+        states: the residual stream that enters each layer that was asked for. Asking for one past the last layer
+            gives the stream that leaves it.
     """
 
     hidden: Float[Array, "batch tokens width"]
-    entries: Any
+    entries: PyTree
     states: tuple[Float[Array, "batch tokens width"], ...] = ()
 
 
 @runtime_checkable
 class Model(Protocol):
-    """Any pytree with these members. It never sees a tree, only tokens with positions and a mask.
+    """Any pytree with these members. A model never sees a tree, only tokens with positions and a mask.
 
     A sharded model also has a `placement`. One whose layers a drafter may read also has `with_states`, which takes
     the arguments of `__call__` and then the layers, and returns an `Output`. A loaded drafter also needs
@@ -56,37 +62,100 @@ class Model(Protocol):
         mask: Bool[Array, "batch tokens tokens"],
         cache: Cache | None,
     ) -> tuple[Float[Array, "batch tokens width"], KeyValues]:
-        """Hidden states, and the keys and values of these tokens.
+        """Returns the hidden states, and the keys and values of these tokens.
 
         Token `i` sees the cache, which is read-only, and token `j` where `mask[:, i, j]` is set. `attend` does that.
         """
 
     def logits(self, hidden: Float[Array, "batch tokens width"]) -> Float[Array, "batch tokens vocab"]:
-        """The scores of the next token."""
+        """Returns the scores of the next token."""
 
     def init_cache(self, batch: int, capacity: int) -> Cache:
-        """An empty cache with at least `capacity` slots per row, as `Cache.empty` makes.
+        """Returns an empty KV cache with room for at least `capacity` tokens in each row, as `Cache.empty` does.
 
-        Layers of several kinds may have a group each, in a tuple or a dict. A call's entries then come in one alike.
+        Layers of several kinds may have a cache each, in a tuple or a dict. A call then returns its keys and values
+        in the same structure.
         """
 
 
-def require_model(model: Any, name: str) -> None:
-    """Raise unless `model` has every member of the protocol."""
-    members = ("vocab_size", "context_length", "eos_ids", "__call__", "logits", "init_cache")
-    if missing := [member for member in members if not hasattr(model, member)]:
+class Backbone:
+    """A `Model` with every optional member filled in. `Transformer` is one, and `backbone` makes one of any other."""
+
+    placement: Placement
+    source: Source
+
+    def forward(
+        self,
+        tokens: Int[Array, "batch tokens"],
+        positions: Int[Array, "batch tokens"],
+        mask: Bool[Array, "batch tokens tokens"] | None,
+        cache: PyTree,
+        layers: tuple[int, ...],
+        live: Bool[Array, "batch tokens"] | None,
+    ) -> Output:
+        """Runs the layers. The arguments are those of `feed`."""
+        raise NotImplementedError
+
+    def embed(self, tokens: Int[Array, "batch tokens"]) -> Float[Array, "batch tokens width"]:
+        raise NotImplementedError
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _UserModel(Backbone):
+    """Supplies what a user's model leaves out, and passes every other member through to it."""
+
+    model: Any
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "model"), name)
+
+    def __call__(self, *arguments: Any) -> tuple[Array, KeyValues]:
+        return self.model(*arguments)
+
+    @property
+    def placement(self) -> Placement:  # type: ignore[override]
+        return getattr(self.model, "placement", Placement())
+
+    @property
+    def source(self) -> Source:  # type: ignore[override]
+        source = getattr(self.model, "source", None)
+        return source if isinstance(source, Source) else Source({}, name=type(self.model).__name__)
+
+    def forward(
+        self, tokens: Array, positions: Array, mask: Array | None, cache: PyTree, layers: tuple[int, ...], live: object
+    ) -> Output:
+        arguments = tokens, positions, causal(*tokens.shape)[1] if mask is None else mask, cache
+        if not layers:
+            return Output(*self.model(*arguments))
+        if not hasattr(self.model, "with_states"):
+            raise InputTypeError(f"the drafter reads layers {layers}, but {self.source.name} has no with_states")
+        return self.model.with_states(*arguments, layers)
+
+    def embed(self, tokens: Array) -> Array:
+        """Returns embeddings of width 0 if the model does not show its own."""
+        return self.model.embed(tokens) if hasattr(self.model, "embed") else jnp.zeros((*tokens.shape, 0))
+
+
+def backbone(model: object) -> Backbone:
+    return model if isinstance(model, Backbone) else _UserModel(model)
+
+
+def require_model(model: object, name: str) -> None:
+    """Raises unless `model` has every member of the protocol."""
+    if missing := [member for member in _MEMBERS if not hasattr(model, member)]:
         raise InputTypeError(
             f"{name} must be a model, as load_model returns or mcsd.Model describes; "
             f"this {type(model).__name__} has no {', '.join(missing)}"
         )
 
 
-def placement_of(model: Model) -> Placement:
-    return getattr(model, "placement", Placement())
+def placement_of(model: object) -> Placement:
+    return backbone(model).placement
 
 
-def devices_of(model: Model) -> list[Any]:
-    """Where a model's calls run. For use outside a trace."""
+def devices_of(model: Model) -> list[Device]:
+    """Returns the devices on which a model's calls run. It cannot be used inside a trace."""
     placement = placement_of(model)
     held = (leaf.devices() for leaf in jax.tree.leaves(model) if isinstance(leaf, jax.Array) and placement.mesh is None)
     return list(next(held, None) or placement.devices)
@@ -97,7 +166,7 @@ def platform_of(model: Model) -> Platform:
 
 
 def causal(batch: int, width: int) -> tuple[Int[Array, "batch width"], Bool[Array, "batch width width"]]:
-    """The positions and mask of ordinary text."""
+    """Returns the positions and the mask of ordinary text."""
     positions = jnp.broadcast_to(jnp.arange(width, dtype=jnp.int32), (batch, width))
     return positions, positions[:, :, None] >= positions[:, None, :]
 
@@ -107,25 +176,18 @@ def feed(
     tokens: Int[Array, "batch tokens"],
     positions: Int[Array, "batch tokens"],
     mask: Bool[Array, "batch tokens tokens"] | None,
-    cache: Any,
+    cache: PyTree,
     layers: Sequence[int] = (),
     live: Bool[Array, "batch tokens"] | None = None,
 ) -> Output:
-    """Call any model, and get the states that enter `layers` too. Layers that nothing then reads cost nothing.
+    """Calls any model, and also returns the states that enter `layers`. Layers that nothing then reads cost nothing.
 
-    A `mask` of None means ordinary text, in which each token sees those before it. Tokens that are not `live` get
-    results that mean nothing, so no live token may see one.
+    Args:
+        mask: None means ordinary text, in which each token sees those before it.
+        live: false for padding. Its results mean nothing, so no live token may see it.
     """
-    if mask is None and not getattr(model, "is_recurrent", False):
-        mask = causal(*tokens.shape)[1]
-    # In range, since a look-up out of range gives NaN even for padding.
-    arguments = tokens.clip(0, model.vocab_size - 1), positions.clip(0, model.context_length - 1), mask, cache
-    if layers and not hasattr(model, "with_states"):
-        raise InputTypeError(f"the drafter reads layers {tuple(layers)}, but {type(model).__name__} has no with_states")
-    own: Any = model
-    if getattr(model, "skips_padding", False):
-        output = own.with_states(*arguments, tuple(layers), live)
-    else:
-        output = own.with_states(*arguments, tuple(layers)) if layers else Output(*own(*arguments))
+    # Both are clipped, since a look-up out of range gives NaN even for padding.
+    tokens, positions = tokens.clip(0, model.vocab_size - 1), positions.clip(0, model.context_length - 1)
+    output = backbone(model).forward(tokens, positions, mask, cache, tuple(layers), live)
     chex.assert_equal_shape_prefix([tokens, output.hidden, *output.states], 2, custom_message="the model's states")
     return output

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from mcsd_jax.core.arrays import as_array, checked_tokens, is_concrete, per_row, standard_promotion
+from mcsd_jax.core.arrays import ArrayInput, as_array, checked_tokens, is_concrete, per_row, standard_promotion
 from mcsd_jax.core.sampling import Prefix, Sampling, log_probability, policy_logits
 from mcsd_jax.models.protocol import Model, causal, feed, placement_of, require_model
 from mcsd_jax.system.errors import InputError, InputTypeError
@@ -17,7 +17,7 @@ from mcsd_jax.system.errors import InputError, InputTypeError
 _POSITIONS_AT_ONCE = 32
 
 
-def logits(model: Model, tokens: Any) -> Float[Array, "batch width vocab"]:
+def logits(model: Model, tokens: ArrayInput) -> Float[Array, "batch width vocab"]:
     """Float32 logits for the token after each of `tokens`, an integer array `[batch, width]`."""
     require_model(model, "model")
     tokens, _ = checked_tokens(tokens, None, model.vocab_size, model.context_length)
@@ -27,12 +27,12 @@ def logits(model: Model, tokens: Any) -> Float[Array, "batch width vocab"]:
 @standard_promotion()
 def logprobs(
     model: Model,
-    tokens: Any,
+    tokens: ArrayInput,
     *,
-    lengths: Any = None,
+    lengths: ArrayInput | None = None,
     sampling: Sampling | None = None,
-    prompt_lengths: Any = None,
-    tolerance: Any = None,
+    prompt_lengths: ArrayInput | None = None,
+    tolerance: ArrayInput | None = None,
     eos_ids: Sequence[int] | None = None,
 ) -> Float[Array, "batch width"]:
     """The log-probability of each token given those before it: 0 for the first token, and past `lengths`.
@@ -66,7 +66,9 @@ def logprobs(
     prompt_lengths = per_row(prompt_lengths, len(tokens), "prompt_lengths")
     if sampling is not None:
         ends = as_array(model.eos_ids if eos_ids is None else eos_ids, "eos_ids", np.int32).reshape(-1)
-        sampling = sampling.for_batch(len(tokens)).for_model(model.vocab_size, ends)
+        sampling = sampling.for_batch(len(tokens))
+        sampling.check_fits(model.vocab_size)
+        sampling = sampling.holding_back(ends)
     if tolerance is None:
         is_rough = any(getattr(leaf, "dtype", None) in (jnp.bfloat16, jnp.float16) for leaf in jax.tree.leaves(model))
         tolerance = np.inf if is_rough else 1.0

@@ -1,14 +1,12 @@
 """The one transformer, in Flax NNX."""
 
-import dataclasses
-from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from mcsd_jax.core.arrays import standard_promotion
 from mcsd_jax.core.sampling import fit_vocabulary
@@ -18,53 +16,17 @@ from mcsd_jax.models.arrangement import Arrangement
 from mcsd_jax.models.cache.memories import StateMemory
 from mcsd_jax.models.layers.block import Block
 from mcsd_jax.models.layers.modules import Declared, Linear, Norm, Weights
-from mcsd_jax.models.protocol import Output
+from mcsd_jax.models.protocol import Backbone, Output, causal
+from mcsd_jax.models.source import GENERATION as GENERATION
+from mcsd_jax.models.source import Source
 from mcsd_jax.system.errors import InputError
-
-GENERATION = "generation_config"
 
 # Layers are unrolled, since a CPU runs a scan over stacked weights several times slower. Jitted, they trace once.
 _run_block = jax.jit(Block.__call__)
 _run_block_for_gradients = jax.jit(jax.checkpoint(Block.__call__))
 
 
-@dataclasses.dataclass(frozen=True)
-class Source:
-    """Where a model came from. All sources compare equal, so that another checkpoint does not recompile.
-
-    Attributes:
-        config: the contents of `config.json`, and under "generation_config" those of the next, for `from_params`.
-        generation_config: the contents of `generation_config.json`.
-        name: what to call the model in messages and reports.
-        location: the hub name or folder that has its tokenizer, if any does.
-        revision: the hub commit.
-    """
-
-    config: Mapping[str, Any] = dataclasses.field(compare=False, repr=False)
-    generation_config: Mapping[str, Any] = dataclasses.field(default_factory=dict, compare=False, repr=False)
-    name: str = dataclasses.field(default="unnamed model", compare=False)
-    location: str | None = dataclasses.field(default=None, compare=False)
-    revision: str | None = dataclasses.field(default=None, compare=False)
-
-    @classmethod
-    def of(cls, config: Mapping[str, Any], generation_config: Mapping[str, Any] | None, *origin: Any) -> "Source":
-        """Without a `generation_config`, the one that `config` carries is taken, if any."""
-        generation_config = config.get(GENERATION) if generation_config is None else generation_config
-        if not isinstance(generation_config, Mapping) or not generation_config:
-            return cls(config, {}, *origin)
-        return cls({**config, GENERATION: generation_config}, generation_config, *origin)
-
-    @property
-    def eos_ids(self) -> tuple[int, ...]:
-        given = (settings.get("eos_token_id") for settings in (self.generation_config, self.config))
-        ids: Any = next((ids for ids in given if ids is not None), [])
-        ids = ids if isinstance(ids, list | tuple) else [ids]
-        if not all(isinstance(token, int) for token in ids):
-            raise InputError(f"{self.name}: eos_token_id must be a token id or a list of them, got {ids}")
-        return tuple(ids)
-
-
-class Transformer(nnx.Module):
+class Transformer(nnx.Module, Backbone):
     """A decoder-only language model that meets the `Model` protocol. `load_model` and `from_params` make one."""
 
     def __init__(self, architecture: Architecture, weights: Weights, source: Source, placement: Placement) -> None:
@@ -99,13 +61,8 @@ class Transformer(nnx.Module):
 
     @property
     def is_recurrent(self) -> bool:
-        """Whether it reads ordinary text faster when its mask is None."""
+        """Whether some layers keep a recurrent state in place of keys and values."""
         return any(isinstance(each, StateMemory) for each in Arrangement.of(self.architecture).members)
-
-    @property
-    def skips_padding(self) -> bool:
-        """Whether a token whose state is 0 keeps it through every layer, so that native kernels can leave it out."""
-        return not self.architecture.layer_norm and not self.is_recurrent
 
     @property
     def dtype(self) -> jnp.dtype:
@@ -121,30 +78,34 @@ class Transformer(nnx.Module):
         tokens: Int[Array, "batch tokens"],
         positions: Int[Array, "batch tokens"],
         mask: Bool[Array, "batch tokens tokens"] | None,
-        cache: Any,
-    ) -> tuple[Float[Array, "batch tokens width"], Any]:
-        output = self.with_states(tokens, positions, mask, cache, ())
+        cache: PyTree,
+    ) -> tuple[Float[Array, "batch tokens width"], PyTree]:
+        output = self.forward(tokens, positions, mask, cache, ())
         return output.hidden, output.entries
 
     @standard_promotion()
-    def with_states(
+    def forward(
         self,
         tokens: Int[Array, "batch tokens"],
         positions: Int[Array, "batch tokens"],
         mask: Bool[Array, "batch tokens tokens"] | None,
-        cache: Any,
+        cache: PyTree,
         layers: tuple[int, ...],
         live: Bool[Array, "batch tokens"] | None = None,
     ) -> Output:
         architecture = self.architecture
         if not all(0 <= layer <= len(self.blocks) for layer in layers):
             raise InputError(f"layers must be between 0 and the model's {len(self.blocks)}, got {layers}")
+        if mask is None and not self.is_recurrent:  # Recurrent layers have a faster path for text with no mask.
+            mask = causal(*tokens.shape)[1]
+        if architecture.layer_norm or self.is_recurrent:  # These layers would not keep a state of 0 at 0.
+            live = None
         x = self.embed(tokens) * architecture.embedding_scale
         if self.project_in is not None:
             x = self.project_in(x)
         if self.position_embedding is not None:
             x += self.position_embedding.rows(positions + (architecture.position_offset or 0))
-        if live is not None:  # only a CPU's kernels gain by it
+        if live is not None:  # Padding gets a state of 0, which the native CPU kernels skip.
             live = jax.lax.platform_dependent(live, cpu=lambda live: live, default=jnp.ones_like)
             x = jnp.where(live[..., None], x, 0)
         rotaries = dict.fromkeys(layer.mixer.rotary for layer in architecture.layers)
@@ -153,7 +114,7 @@ class Transformer(nnx.Module):
         arrangement, embedded = Arrangement.of(architecture), None
         if architecture.layer_embedding is not None:
             embedded = self.placement.constrain(architecture.layer_embedding(self.by_layer, tokens, x), "batch")
-        entries: list[Any] = []
+        entries: list[PyTree] = []
         states = [x]
         for number, block in enumerate(self.blocks):
             donor = (mixer := block.layer.mixer).donor
@@ -169,6 +130,8 @@ class Transformer(nnx.Module):
         hidden = x if self.final_norm is None else self.final_norm(x)
         return Output(hidden, arrangement.stack(entries, self.dtype), tuple(states[layer] for layer in layers))
 
+    with_states = forward
+
     def embed(self, tokens: Int[Array, "batch tokens"]) -> Float[Array, "batch tokens width"]:
         """Rows of the table of embeddings, with no scale."""
         return self.placement.constrain(self.embedding.rows(tokens), "batch")
@@ -180,7 +143,7 @@ class Transformer(nnx.Module):
     def uncapped_logits(self, hidden: Float[Array, "batch tokens width"]) -> Float[Array, "batch tokens vocab"]:
         return self._logits(hidden, None)
 
-    def init_cache(self, batch: int, capacity: int) -> Any:
+    def init_cache(self, batch: int, capacity: int) -> PyTree:
         """One `Cache`, or a tuple of groups if the layers keep different things. Sliding layers keep only a window."""
         return Arrangement.of(self.architecture).empty(batch, capacity, self.dtype, self.placement)
 

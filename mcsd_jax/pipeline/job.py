@@ -1,204 +1,132 @@
-"""Prompts that are ready to decode, and the ways to run them."""
+"""The requests of one call, checked and resolved, and the loop that runs them through an engine."""
 
 import dataclasses
-import functools
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
-from mcsd_jax.core.processors import map_rows
+from mcsd_jax.core.arrays import whole_number
+from mcsd_jax.core.processors import Processors, map_rows
 from mcsd_jax.core.prompts import Prompt
 from mcsd_jax.core.sampling import Sampling
-from mcsd_jax.decode.arguments import make_rows
-from mcsd_jax.decode.decoder import Decoder
 from mcsd_jax.decode.plan import Plan
-from mcsd_jax.decode.result import RUNNING, FinishReason, Origin, Result
-from mcsd_jax.decode.state import Rows
-from mcsd_jax.engine.batches import bucket, pad_prompts, prompt_keys
-from mcsd_jax.engine.prefix_cache import PrefixCache
-from mcsd_jax.engine.scheduler import Scheduler, Update
-from mcsd_jax.pipeline.answer import Answer
-from mcsd_jax.planning.drafter_warnings import DrafterWarnings
-from mcsd_jax.system.timing import Stopwatch
-from mcsd_jax.text.transcript import Spelling, Transcript
+from mcsd_jax.engine.admission import LOOK_AHEAD
+from mcsd_jax.engine.answer import Answer
+from mcsd_jax.engine.engine import Engine, Models
+from mcsd_jax.engine.request import Request
+from mcsd_jax.engine.resolver import Resolver, Settings, Task, checked_seed
+from mcsd_jax.system.errors import InputError
+
+# The value of one of these settings is itself a list or a mapping, so a list does not mean one value per prompt.
+_NEVER_PER_PROMPT = ("stop", "eos_ids", "tools", "chat_template_kwargs")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Job:
-    """Prompts with every setting checked and resolved. A prompt appears once for each of its samples.
+    """What `Pipeline.prepare` returns. Its answers are numbered by prompt, and then by sample.
 
     Attributes:
-        sampling, draft_sampling: with a value per prompt.
-        seeds, key_numbers: each prompt's key is its seed's, folded with its number.
-        unusual: further settings for reports, which name them only where they are not the default.
+        tasks: one for each prompt, with the key of its first sample.
+        seed: the seed of the requests that have none of their own.
     """
 
-    prompts: list[Prompt]
-    tokens: list[list[int]]
-    spelling: Spelling
-    decoder: Decoder
-    plan: Plan
-    sampling: Sampling
-    draft_sampling: Sampling
-    max_new_tokens: int
-    stop: tuple[str, ...]
-    skip_special_tokens: bool
-    unusual: Mapping[str, Any]
+    pipe: Models
+    tasks: Sequence[Task]
     samples: int
-    seeds: list[int]
-    key_numbers: list[int]
+    seed: int
+    plan: Plan
     batch_size: int
-    drafter_warnings: DrafterWarnings
-    prefixes: PrefixCache | None
+    prefix_cache: bool
 
-    @property
-    def seed(self) -> int:
-        """The first prompt's, which is every prompt's unless each was given its own."""
-        return self.seeds[0]
+    def __len__(self) -> int:
+        return len(self.tasks) * self.samples
+
+    def task(self, index: int) -> Task:
+        prompt, sample = divmod(index, self.samples)
+        return self.tasks[prompt]._replace(key_number=self.tasks[prompt].key_number + sample)
 
     def settings(self, index: int = 0) -> dict[str, Any]:
-        """What was resolved for one prompt, for reports."""
-        return {"max_new_tokens": self.max_new_tokens, **self.sampling.as_json(index), **self.unusual}
+        """Returns what was resolved for one answer, for reports."""
+        return dict(self.task(index).settings.reported)
 
-    def batches(self, start: int = 0) -> list[range]:
-        """The indices of the prompts from `start` on, in as many at a time as there are slots."""
-        firsts = range(start, len(self.prompts), self.batch_size)
-        return [range(first, min(first + self.batch_size, len(self.prompts))) for first in firsts]
+    def batches(self) -> list[range]:
+        """Returns the indices of the answers, in groups of as many as there are slots."""
+        return [range(len(self))[first : first + self.batch_size] for first in range(0, len(self), self.batch_size)]
 
     def answers(self, start: int = 0) -> Iterator[Answer]:
-        """The answers from prompt `start` on, in order, each as soon as it and all before it have ended."""
-        return self._in_order(range(start, len(self.prompts)))
+        """Yields the answers from `start` on, in order, each as soon as it and all before it have ended."""
+        return self._in_order(range(start, len(self)))
 
     def run(self, indices: Sequence[int]) -> list[Answer]:
-        """Answer some of the prompts."""
         return list(self._in_order(indices))
 
-    def run_by_rounds(self, indices: Sequence[int]) -> Iterator["Progress"]:
-        """Each of these prompts as it stands after each of its rounds."""
-        return self._progress(indices, by_rounds=True)
+    def warm_up(self, indices: Sequence[int] | None = None, *, new_tokens: int = 2**31, measure: bool = False) -> int:
+        """Compiles the programs for these answers, by default all, so that timing them leaves compilation out.
 
-    def transcript(self, index: int) -> Transcript:
-        """An empty one, for the answer to one of the prompts."""
-        return Transcript(self.spelling, self.tokens[index], self.stop, skip_special=self.skip_special_tokens)
-
-    def compile(self, indices: Sequence[int] | None = None) -> tuple[float, int]:
-        """Compile the large programs that answer these prompts, by default all, or fetch them from the cache.
-
-        Returns the seconds taken, and the most bytes that one of them needs on a device besides the weights.
+        The other arguments and the result are those of `Engine.warm_up`.
         """
-        watch, most = Stopwatch(), self._scheduler(indices or range(len(self.prompts)), False).working_bytes()
-        return watch.seconds(), most
+        indices = range(len(self)) if indices is None else indices
+        tasks = [self.tasks[prompt] for prompt in dict.fromkeys(index // self.samples for index in indices)]
+        return self.engine(len(indices)).warm_up(tasks, new_tokens, measure=measure)
 
-    def warm_up(self, indices: Sequence[int] | None = None, *, by_rounds: bool = False) -> None:
-        """Run the programs that answer these prompts, by default all, for one token."""
-        self._scheduler(indices or range(len(self.prompts)), by_rounds).warm_up()
-
-    def rows(self, indices: Sequence[int], longest: int = 1) -> Rows:
-        """Some of the prompts, padded to one of a few shapes, which a prompt of `longest` would fit."""
-        count = min(bucket(len(indices)), self.batch_size)
-        tokens, lengths = pad_prompts(
-            [self.tokens[index] for index in indices], count, self.decoder.target.context_length, longest
-        )
-        chosen = np.resize(np.array(indices), count)
-        sampling, draft_sampling = map_rows(lambda values: values[chosen], (self.sampling, self.draft_sampling))
-        return make_rows(
-            self.decoder,
-            tokens,
-            lengths=lengths,
-            key=prompt_keys([self.seeds[index] for index in chosen], [self.key_numbers[index] for index in chosen]),
-            sampling=sampling,
-            draft_sampling=draft_sampling,
-            stop_threshold=self.plan.stop_threshold,
-            budgets=np.where(np.arange(count) < len(indices), self.max_new_tokens, 0),
-        )
-
-    def _scheduler(self, indices: Sequence[int], by_rounds: bool) -> Scheduler:
-        longest = max(len(self.tokens[index]) for index in indices)
-        return Scheduler(
-            decoder=self.decoder,
-            requests=indices,
-            prompts=self.tokens,
-            row_of=functools.lru_cache(1)(lambda index: self.rows([index], longest)),
-            slots=min(bucket(len(indices)), self.batch_size),
-            prefixes=self.prefixes,
-            by_rounds=by_rounds or bool(self.stop),
-        )
-
-    def _progress(self, indices: Sequence[int], *, by_rounds: bool) -> Iterator["Progress"]:
-        running: dict[int, Progress] = {}
-        for update in self._scheduler(indices, by_rounds).updates(lambda index: index not in running):
-            progress = running.pop(update.request, None) or Progress(self, update.request)
-            progress.add(update)
-            if not progress.has_ended:
-                running[update.request] = progress
-            yield progress
+    def engine(self, requests: int) -> Engine:
+        """Returns an engine with as many of the job's slots as that many requests can use."""
+        slots = min(self.batch_size, 1 << (requests - 1).bit_length())
+        return Engine(self.pipe, slots=slots, plan=self.plan, prefix_cache=self.prefix_cache)
 
     def _in_order(self, indices: Sequence[int]) -> Iterator[Answer]:
+        engine, later = self.engine(len(indices)), iter(indices)
         ended: dict[int, Answer] = {}
-        progress = self._progress(indices, by_rounds=False)
-        for index in indices:
-            while index not in ended:
-                if (latest := next(progress)).has_ended:
-                    ended[latest.index] = latest.answer()
-            yield ended.pop(index)
-        if indices:
-            next(progress, None)  # so that a row which a stop string ended is kept as a prefix too
+        for id in range(len(indices)):  # The engine numbers its requests from 0.
+            while id not in ended:
+                # It gets only the next few, so that a call for very many answers takes no more memory.
+                for index in itertools.islice(later, engine.slots + LOOK_AHEAD - engine.waiting):
+                    engine.add_task(self.task(index))
+                ended |= {update.id: update.answer for update in engine.step(for_throughput=True) if update.answer}
+            yield ended.pop(id)
 
 
-class Progress:
-    """One prompt of a job, with its tokens and its text so far."""
-
-    def __init__(self, job: Job, index: int) -> None:
-        self.job, self.index, self.transcript = job, index, job.transcript(index)
-        self.origins: list[Origin] = []
-        self._updates: list[Update] = []
-        self._is_counted = False
-
-    @property
-    def has_ended(self) -> bool:
-        return self.transcript.stopped or bool(self._updates[-1].news.finish_reason != RUNNING)
-
-    def add(self, update: Update) -> None:
-        self._updates.append(update)
-        self.origins += map(Origin, update.news.origins)
-        tokens, reason = update.news.tokens.tolist(), int(update.news.finish_reason)
-        for count, token in enumerate(tokens, 1):
-            self.transcript.add(token, is_end=count == len(tokens) and reason == FinishReason.EOS)
-        if reason != RUNNING:
-            self.transcript.close()
-
-    def answer(self) -> Answer:
-        """It ends at the token that completes a stop string. One that has not ended yet has the reason `STOP`."""
-        transcript, kept = self.transcript, self.transcript.tokens
-        result: Result = jax.tree.map(
-            lambda *parts: np.concatenate(parts)[:kept] if parts[0].ndim else int(parts[-1]),
-            *(update.news for update in self._updates),
-        )
-        stats, code = result.stats, int(result.finish_reason)
-        if transcript.stopped:  # every round but the last also emitted one token of the target's own
-            accepted, surplus = min(stats.accepted, kept - stats.rounds + 1), stats.surplus + result.lengths - kept
-            stats = dataclasses.replace(stats, accepted=accepted, surplus=surplus)
-        if self.has_ended and not self._is_counted:
-            self._is_counted = True
-            self.job.drafter_warnings.after_answering([stats])
-        return Answer(
-            prompt=self.job.prompts[self.index],
-            text=transcript.text,
-            tokens=result.tokens.tolist(),
-            logprobs=result.logprobs.tolist(),
-            top_logprobs=result.top_logprobs and _as_dicts(*(array.tolist() for array in result.top_logprobs)),
-            origins=self.origins[:kept],
-            finish_reason=FinishReason.STOP if transcript.stopped or code == RUNNING else FinishReason(code),
-            stats=stats,
-            plan=self.job.plan,
-            seed=self.job.seeds[self.index],
-            cached_tokens=self._updates[0].cached,
-        )
+def resolve_tasks(
+    resolver: Resolver, prompts: Sequence[Prompt | Request], settings: Mapping[str, Any], seed: int, samples: int
+) -> list[Task]:
+    """Returns a task for each prompt. A `Request` keeps its own settings, and takes the rest from `settings`."""
+    columns = {name: _per_prompt(name, value, len(prompts)) for name, value in settings.items()}
+    resolved: dict[tuple[tuple[str, int], ...], Settings] = {}
+    tasks = []
+    for number, prompt in enumerate(prompts):
+        own = prompt if isinstance(prompt, Request) else Request(prompt)
+        request = Request(own.prompt, **{name: column[number] for name, column in columns.items()} | own.given())
+        # Prompts that were given the very same values share their settings, a large `logit_bias` included.
+        if (
+            key := tuple((name, id(value)) for name, value in request.given().items() if name != "seed")
+        ) not in resolved:
+            resolved[key] = resolver.settings(request, samples=samples)
+        tokens = resolver.encode(request.prompt, resolved[key].chat, f"prompt {number + 1}")
+        keyed = (seed, number * samples) if request.seed is None else (checked_seed(request.seed), 0)
+        tasks.append(Task(request.prompt, tokens, resolved[key], *keyed))
+    return tasks
 
 
-def _as_dicts(ids: list[list[int]], logprobs: list[list[float]]) -> list[dict[int, float]]:
-    """Without the tokens that cannot come at all."""
-    places = (zip(*place, strict=True) for place in zip(ids, logprobs, strict=True))
-    return [{token: logprob for token, logprob in place if logprob > -np.inf} for place in places]
+def checked_samples(samples: int, prompts: int) -> int:
+    return whole_number(samples, "samples", least=1, most=2**24 // max(prompts, 1))
+
+
+def _per_prompt(name: str, value: Any, count: int) -> Sequence[Any]:
+    """Returns a value for each prompt, from one value for all or from a list of them."""
+    if isinstance(value, Sampling) and any(map(_is_list, vars(value).values())):
+        return _rows(value.for_batch(count, name), count)
+    if name in _NEVER_PER_PROMPT or not _is_list(value):
+        return [value] * count
+    if len(value) != count:
+        raise InputError(f"{name} must be one value or one per prompt ({count}), got {len(value)}")
+    return _rows(Processors.of(value), count) if name == "processor" else list(value)
+
+
+def _is_list(value: Any) -> bool:
+    return not callable(value) and (isinstance(value, list | tuple | range) or np.ndim(value) > 0)
+
+
+def _rows(batch: Sampling | Processors, count: int) -> list[Any]:
+    return [map_rows(lambda values, row=row: values[row : row + 1], batch) for row in range(count)]  # type: ignore[misc]

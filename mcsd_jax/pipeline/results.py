@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from mcsd_jax.core.prompts import Prompt
+from mcsd_jax.engine.answer import Answer
+from mcsd_jax.engine.request import Request
 from mcsd_jax.loading.identity import digest, require_same_run
-from mcsd_jax.pipeline.answer import Answer
 from mcsd_jax.pipeline.job import Job
 from mcsd_jax.pipeline.pipeline import Pipeline
 from mcsd_jax.system.errors import InputError
@@ -66,18 +66,22 @@ def stored_settings(path: Path | None) -> dict[str, Any]:
 
 
 def resume(
-    path: Path, pipeline: Pipeline, prompts: Sequence[Prompt], settings: Mapping[str, Any], layout: Layout
+    path: Path, pipeline: Pipeline, requests: Sequence[Request], settings: Mapping[str, Any], layout: Layout
 ) -> tuple[Job, int]:
-    """The job, with the seed and plan of the rows in `path`, and how many of its prompts those have answered."""
-    first = next(read_results(path), {})
-    inherited: dict[str, Any] = {
-        name: first[name] for name in ("seed", "plan") if name in first and settings.get(name) is None
-    }
-    job, done = pipeline.prepare(prompts, **{**settings, **inherited}), 0
+    """Returns the job, with the seed and plan of the rows in `path`, and how many of its answers those rows hold."""
+    samples = settings.get("samples", 1)
+    owners = (request for request in requests for _ in range(samples))
+    unseeded = (row for row, request in zip(read_results(path), owners, strict=False) if request.seed is None)
+    stored = {"plan": next(read_results(path), {}).get("plan"), "seed": next(unseeded, {}).get("seed")}
+    job, done = pipeline.prepare(requests, **{**stored, **settings}), 0
     for index, row in enumerate(read_results(path)):
-        if index == len(job.prompts):
+        if index == len(job):
             raise InputError(f"{path} has more answers than the {index} of this run; write to another file")
-        now: dict[str, Any] = {"prompt": job.prompts[index], "seed": job.seed, "plan": job.plan.to_dict()}
+        now: dict[str, Any] = {
+            "prompt": job.task(index).prompt,
+            "seed": job.task(index).seed,
+            "plan": job.plan.to_dict(),
+        }
         now |= {"columns": None, **_inputs(pipeline, job, index, layout)}
         earlier = {name: row.get(name) for name in now}
         require_same_run(earlier, now, place=f"{path}, row {index + 1}", remedy="write to another file")
@@ -107,7 +111,7 @@ def append_row(path: Path, row: Mapping[str, Any]) -> None:
 
 
 def _inputs(pipeline: Pipeline, job: Job, index: int, layout: Layout) -> dict[str, Any]:
-    tokens = {"prompt_tokens": len(job.tokens[index]), "prompt_tokens_sha256": digest(job.tokens[index])}
+    tokens = {"prompt_tokens": len(ids := job.task(index).tokens), "prompt_tokens_sha256": digest(ids)}
     settings = {
         **pipeline.describe(),
         **job.settings(index),

@@ -1,47 +1,55 @@
 """An answer's text, piece by piece."""
 
+import collections
 from collections.abc import Iterator
 
 from mcsd_jax.decode.result import Origin
-from mcsd_jax.pipeline.answer import Answer
-from mcsd_jax.pipeline.job import Job, Progress
+from mcsd_jax.engine.answer import Answer
+from mcsd_jax.pipeline.job import Job
 from mcsd_jax.text.terminal import coloured, printable
 
 
 class Stream:
-    """Yields strings that join to the answer's text."""
+    """Yields strings that join to the text of one of a job's answers."""
 
     def __init__(self, job: Job, index: int = 0) -> None:
-        self._rounds = job.run_by_rounds([index])
-        self._progress: Progress | None = None
+        self._engine = job.engine(1)
+        self._id = self._engine.add_task(job.task(index))
+        self._pieces: collections.deque[tuple[str, Origin]] = collections.deque()
+        self._answer: Answer | None = None
 
     @property
-    def answer(self) -> Answer | None:
-        """The whole answer once the stream ends. If it is left or interrupted, what there was by then."""
-        return None if self._progress is None else self._progress.answer()
+    def answer(self) -> Answer:
+        """The whole answer once the stream ends. If the stream is left or interrupted, what there was by then."""
+        return self._answer or self._engine.answer_so_far(self._id)
 
     def __iter__(self) -> "Stream":
         return self
 
     def __next__(self) -> str:
-        while not (text := "".join(piece for piece, _ in self._ready())):
-            self._progress = next(self._rounds)
-        return text
+        if not self._wait_for_text():
+            raise StopIteration
+        return "".join(self._pieces.popleft()[0] for _ in range(len(self._pieces)))
 
     def with_origins(self) -> Iterator[tuple[str, Origin]]:
-        """The same text a token at a time, with where each came from. A split character goes with its last token."""
-        yield from self._ready()
-        for progress in self._rounds:
-            self._progress = progress
-            yield from self._ready()
+        """Yields the same text a token at a time, with where each came from.
+
+        A character that is split between tokens comes with the last of them.
+        """
+        while self._wait_for_text():
+            yield self._pieces.popleft()
 
     def show(self, *, colour: bool = True) -> None:
-        """Print the text as it comes: first candidates in green, and later ones in magenta."""
+        """Prints the text as it comes: first candidates in green, and later ones in magenta."""
         with_colours = (coloured(piece, origin.name) for piece, origin in self.with_origins())
         for piece in with_colours if colour else map(printable, self):
             print(piece, end="", flush=True)
         print(flush=True)
 
-    def _ready(self) -> Iterator[tuple[str, Origin]]:
-        if self._progress is not None:
-            yield from ((piece, self._progress.origins[token]) for piece, token in self._progress.transcript.take())
+    def _wait_for_text(self) -> bool:
+        """Decodes until there is new text. Returns false if the answer ends first."""
+        while not self._pieces and self._engine.busy:
+            for update in self._engine.step():
+                self._pieces += update.pieces
+                self._answer = update.answer
+        return bool(self._pieces)

@@ -1,10 +1,9 @@
 """Warnings about a loaded drafter. One that is miswired still gives exact output, so nothing else would tell."""
 
 import warnings
-from collections.abc import Sequence
-from typing import Any
 
 from mcsd_jax.decode.result import Stats
+from mcsd_jax.draft.base import Drafter
 from mcsd_jax.draft.sources.network import Network
 from mcsd_jax.planning.agreement import recorded_acceptance
 
@@ -15,8 +14,8 @@ _LEAST_ROUNDS = 32
 class DrafterWarnings:
     """Says each at most once."""
 
-    def __init__(self, draft: Any) -> None:
-        network = getattr(draft, "expander", None)
+    def __init__(self, draft: Drafter | None) -> None:
+        network = draft and draft.state_owner
         self._network = network if isinstance(network, Network) else None
         self._is_ours = recorded_acceptance(draft) is not None
         self._rounds, self._accepted = 0, 0
@@ -34,9 +33,9 @@ class DrafterWarnings:
         if acceptance < _LEAST_ACCEPTED:
             self._seldom(f"{acceptance:.0%} of its first candidates in a short trial")
 
-    def after_answering(self, stats: Sequence[Stats]) -> None:
-        self._rounds += sum(int(each.rounds) for each in stats if each.draft_calls)
-        self._accepted += sum(int(each.accepted) for each in stats if each.draft_calls)
+    def after_answering(self, stats: Stats) -> None:
+        if stats.draft_calls:
+            self._rounds, self._accepted = self._rounds + int(stats.rounds), self._accepted + int(stats.accepted)
         if self._rounds >= _LEAST_ROUNDS and self._accepted < _LEAST_ACCEPTED * self._rounds:
             self._seldom(f"{self._accepted} tokens in {self._rounds} rounds")
 

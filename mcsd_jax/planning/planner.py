@@ -2,28 +2,34 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
-from mcsd_jax.decode.arguments import cheaper, check_plan, make_decoder
+from mcsd_jax.decode.arguments import check_plan, make_decoder
 from mcsd_jax.decode.decoder import Decoder
-from mcsd_jax.decode.plan import OWN, Plan, best_verifier, is_word, shapes_itself
+from mcsd_jax.decode.plan import OWN, Plan, best_verifier, is_word
 from mcsd_jax.draft.base import Drafter
+from mcsd_jax.draft.convert import as_drafter
 from mcsd_jax.draft.head import Head
 from mcsd_jax.loading.tokenizers import Tokenizer
 from mcsd_jax.models.protocol import Model
 from mcsd_jax.planning import auto
 from mcsd_jax.planning.drafter_warnings import DrafterWarnings
 from mcsd_jax.planning.measure import Measurement, measurement
-from mcsd_jax.system.errors import InputError
+from mcsd_jax.system.errors import InputError, InputTypeError
 from mcsd_jax.system.notes import say
 
+PLAN_SETTINGS = {field.name for field in dataclasses.fields(Plan)} - {"drafter"}
 _TAIL_SHARE = 4  # a tail has at most this share of a batch's rows
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Planner:
-    """Holds the models, and remembers the automatic plans and the cheaper drafts that it has made for them."""
+    """Holds a pipeline's models, and remembers the automatic plans and the cheaper drafters that it has made.
+
+    Attributes:
+        draft: as the user gave it. Everything but `Pipeline.draft` uses `drafter`.
+    """
 
     target: Model
     draft: Model | Drafter | None
@@ -31,11 +37,15 @@ class Planner:
     tokenizer: Tokenizer
     _automatic_plans: dict[tuple[int, bool], Plan] = dataclasses.field(default_factory=dict)
     _measured: dict[int, Measurement] = dataclasses.field(default_factory=dict)
-    _drafts: dict[tuple[int | None, int | None], Any] = dataclasses.field(default_factory=dict)
+    _drafts: dict[tuple[int | None, int | None], Drafter] = dataclasses.field(default_factory=dict)
+
+    @functools.cached_property
+    def drafter(self) -> Drafter | None:
+        return None if self.draft is None else as_drafter(self.draft, self.head)
 
     @functools.cached_property
     def drafter_warnings(self) -> DrafterWarnings:
-        return DrafterWarnings(self.draft)
+        return DrafterWarnings(self.drafter)
 
     def with_models(self, target: Model, draft: Model | Drafter | None) -> "Planner":
         """For new weights, which change no cost."""
@@ -49,9 +59,9 @@ class Planner:
         Args:
             seeded: whether a row's sampled tokens have to follow from its seed alone, which rules out a tail.
         """
-        if self.draft is None:
+        if self.drafter is None:
             return Plan()
-        if shapes_itself(self.draft):
+        if self.drafter.shapes_itself:
             return self._named(OWN)
         if (case := (batch_size, seeded and batch_size > 1)) not in self._automatic_plans:
             plan, reason = self._best_at(batch_size)
@@ -72,36 +82,23 @@ class Planner:
             self.drafter_warnings.after_measuring(self._measured[batch_size].acceptance)
         return auto.choose(self._measured[batch_size], use_head=self.head is not None)
 
-    def decoder(
-        self, plan: Plan, max_new_tokens: int, eos_ids: Sequence[int] | None = None, top_logprobs: int = 0
-    ) -> Decoder:
-        """The loop that follows `plan`."""
-        check_plan(plan, self.draft, self.head, "give the pipeline")
-        draft = None if plan.tree is None else self._draft_for(plan.draft_bits, plan.draft_vocabulary)
+    def decoder(self, plan: Plan, max_new_tokens: int) -> Decoder:
+        """Returns the loop that follows `plan`."""
+        check_plan(plan, self.drafter, self.head, "give the pipeline")
+        drafter, cheapness = None, (plan.draft_bits, plan.draft_vocabulary)
+        if plan.tree is not None and self.drafter is not None:
+            drafter = self._drafts.get(cheapness) or self.drafter.cheaper(*cheapness)
+            self._drafts[cheapness] = drafter
         head = self.head if plan.use_head else None
-        return make_decoder(
-            self.target,
-            draft,
-            plan,
-            max_new_tokens=max_new_tokens,
-            eos_ids=eos_ids,
-            head=head,
-            top_logprobs=top_logprobs,
-        )
-
-    def _draft_for(self, bits: int | None, vocabulary: int | None) -> Any:
-        if bits is None and vocabulary is None:
-            return self.draft
-        if (bits, vocabulary) not in self._drafts:
-            self._drafts[bits, vocabulary] = cheaper(self.draft, bits, vocabulary)
-        return self._drafts[bits, vocabulary]
+        return make_decoder(self.target, drafter, plan, max_new_tokens=max_new_tokens, head=head)
 
     def resolve(
-        self, plan: Plan | Mapping[str, Any] | None, batch: int, given: dict[str, Any], *, seeded: bool = False
+        self, plan: Plan | Mapping[str, Any] | None, batch: int, settings: Mapping[str, Any], *, seeded: bool = False
     ) -> Plan:
-        """`plan`, or else the one that `given` implies, with the settings in `given` on top."""
-        if is_word(given.get("tree"), "auto"):
-            del given["tree"]
+        """Returns `plan`, or else the plan that `settings` imply, with `settings` on top."""
+        if unknown := settings.keys() - PLAN_SETTINGS:
+            raise InputTypeError(f"there is no setting {min(unknown)!r}; see help(Pipeline.generate)")
+        given = {name: value for name, value in settings.items() if value is not None and not is_word(value, "auto")}
         named = Plan(**given)
         if self.draft is None and named.stop_threshold is not None:
             raise InputError("stop_threshold decides how far a draft goes; give the pipeline a draft, or leave it out")
@@ -115,8 +112,8 @@ class Planner:
 
     @property
     def drafter_name(self) -> str | None:
-        """For reports, unless the draft is a model."""
-        return type(getattr(self.draft, "expander", self.draft)).__name__ if isinstance(self.draft, Drafter) else None
+        """What plans and reports call the drafter, unless it is a draft model."""
+        return type(self.draft.state_owner).__name__ if isinstance(self.draft, Drafter) else None
 
     def _named(self, tree: str | None) -> Plan:
         name = self.drafter_name if tree else None

@@ -17,10 +17,10 @@ _MARK = "zq7mark"  # stands for a message's text, to find what a template writes
 
 def as_prompts(given: Any) -> tuple[list[Prompt], bool]:
     """A list of prompts, and whether `given` was a single one."""
-    given = _plain(given)
+    given = as_plain(given)
     if isinstance(given, str | Mapping | bytes) or not isinstance(given, Iterable):
         return [as_prompt(given)], True
-    items = [_plain(item) for item in given]
+    items = [as_plain(item) for item in given]
     if is_conversation(items) or is_token_ids(items):
         return [items], True  # type: ignore[list-item]
     return [as_prompt(item) for item in items], False
@@ -28,9 +28,9 @@ def as_prompts(given: Any) -> tuple[list[Prompt], bool]:
 
 def as_prompt(given: Any) -> Prompt:
     """Text, messages or token ids, in Python's own types. A lone message is a chat."""
-    given = _plain(given)
+    given = as_plain(given)
     items = [given] if isinstance(given, Mapping) else given
-    items = [_plain(item) for item in items] if isinstance(items, list | tuple) else items
+    items = [as_plain(item) for item in items] if isinstance(items, list | tuple) else items
     if not (isinstance(items, str) or is_conversation(items) or is_token_ids(items)):
         raise InputTypeError(
             f"a prompt must be a string, a list of messages with 'role' and 'content', or token ids; got {given!r:.80}"
@@ -61,18 +61,21 @@ class Chat:
             if name not in str(self.tokenizer.chat_template):
                 warnings.warn(f"the chat template never reads {name}, so that changes nothing", stacklevel=4)
 
-    def encode(self, prompt: Prompt) -> list[int]:
+    def encode(self, prompt: Prompt, *, ending: str | None = None) -> list[int]:
+        """Returns a prompt's tokens. An `ending` is joined to its text first, and lets that text be empty."""
         if is_token_ids(prompt):
             return list(prompt)  # type: ignore[arg-type]
-        require_content(prompt)
+        if ending is None:
+            require_content(prompt)
         if isinstance(prompt, str):
+            text = prompt + (ending or "")
             if self._is_rendered(prompt):
-                return self._tokenize(prompt, special=False)
+                return self.tokenize(text, special=False)
             if not self._applies:
-                tokens = self._tokenize(prompt, special=True)
+                tokens = self.tokenize(text, special=True)
                 first = getattr(self.tokenizer, "bos_token", None)
                 is_doubled = first and prompt.startswith(first) and tokens[:1] == tokens[1:2]
-                return tokens[1:] if is_doubled and tokens != self._tokenize(prompt, special=False) else tokens
+                return tokens[1:] if is_doubled and tokens != self.tokenize(text, special=False) else tokens
             prompt = [{"role": "user", "content": prompt}]
         if not self._applies:
             raise InputError("chat messages need a chat template, and it is absent or turned off; pass a string")
@@ -84,15 +87,7 @@ class Chat:
                 text = self._render([_as_templates_expect(message) for message in messages])
             except InputError:  # a few templates join the arguments to their own text
                 text = self._render([_as_templates_expect(self._with_readable_parts(each)) for each in prompt])  # type: ignore[arg-type]
-        return self._tokenize(text, special=False)  # the template has written them
-
-    def end_tokens(self) -> list[int]:
-        """The tokenizer's end token, and the added token with which its template ends the assistant's turn."""
-        turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": _MARK}]
-        closing = self._around_mark(turns, add_generation_prompt=False)[1].lstrip()
-        added = {str(token): number for number, token in self.tokenizer.added_tokens_decoder.items()}
-        ends = sorted((name for name in added if closing.startswith(name)), key=len)[-1:]
-        return [token for token in (self.tokenizer.eos_token_id, *map(added.get, ends)) if token is not None]
+        return self.tokenize(text + (ending or ""), special=False)  # The template has written the special tokens.
 
     @property
     def thinks(self) -> bool:
@@ -143,7 +138,7 @@ class Chat:
         reads_parts = (before or after) and "'type'" not in before and '"type"' not in before
         return message if reads_parts else {**message, "content": "\n".join(texts)}  # type: ignore[arg-type]
 
-    def _tokenize(self, text: str, *, special: bool) -> list[int]:
+    def tokenize(self, text: str, *, special: bool) -> list[int]:
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -151,7 +146,7 @@ class Chat:
         return self.tokenizer.encode(text, add_special_tokens=special, verbose=False)
 
 
-def _plain(value: Any) -> Any:
+def as_plain(value: Any) -> Any:
     """An array as a list, and a client's message object as a dictionary."""
     if hasattr(value, "model_dump"):
         return value.model_dump(exclude_none=True)

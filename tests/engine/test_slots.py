@@ -13,6 +13,8 @@ import pytest
 from flax import nnx
 
 import mcsd_jax as mcsd
+from mcsd_jax.decode import slots
+from mcsd_jax.decode.arguments import make_decoder, make_rows
 from mcsd_jax.engine.prefix_cache import PrefixCache
 from mcsd_jax.kernels.platforms import ACCELERATOR, Platform
 from mcsd_jax.models.prefill import Caches
@@ -172,15 +174,25 @@ def test_every_row_gets_what_it_gets_alone_whatever_the_slots_and_hits(kind, mon
     assert 0 in hits and {89, 119} & set(hits) and max(hits) > 123
 
 
+def test_a_slot_refuses_a_row_that_would_leave_part_of_the_last_one():
+    decoder = make_decoder(tiny.Bigram.of([0.5, 0.5]), None, mcsd.Plan(), max_new_tokens=4)
+    wide, narrow = (make_rows(decoder, [[0]], key=jax.random.key(0), eos_ids=ends) for ends in ([0, 1], [0]))
+    state, row = slots.empty(decoder, decoder.padded(wide), 2, 128), decoder.start(narrow)
+    with pytest.raises(AssertionError, match="eos_ids"):
+        slots.admit(decoder, state, jnp.int32(0), row, row.caches, 128)
+
+
 def test_least_recently_used_text_goes_first():
-    cache, reading = PrefixCache(most_bytes=24), Caches(jnp.zeros(2), None)
+    cache, caches = PrefixCache(most_bytes=24), Caches(jnp.zeros(2), None)
     weights, texts = cache.weights_of(()), [np.full(4, number) for number in range(5)]
     for text in texts[:3]:
-        cache.keep(weights, text, reading, slots=1, rewinds=False)
-    assert cache.find(weights, texts[0], rewinds=True).tokens == 3
-    cache.keep(weights, texts[3], reading, slots=1, rewinds=False)
-    cache.keep(weights, texts[4], Caches(jnp.zeros(7), None), slots=1, rewinds=False)  # too large, so it evicts nothing
-    assert [cache.find(weights, text, rewinds=True).tokens for text in texts] == [3, 0, 3, 3, 0]
+        cache.keep(weights, text, caches, most_texts=16, rewinds=False)
+    assert cache.find(weights, texts[0]).tokens == 3
+    cache.keep(weights, texts[3], caches, most_texts=16, rewinds=False)
+    cache.keep(
+        weights, texts[4], Caches(jnp.zeros(7), None), most_texts=16, rewinds=False
+    )  # too large, so it evicts nothing
+    assert [cache.find(weights, text).tokens for text in texts] == [3, 0, 3, 3, 0]
 
 
 def test_new_weights_compile_nothing_and_use_no_old_prefix(compilations):
@@ -229,7 +241,7 @@ def test_automatic_plan_has_a_tail_unless_a_seed_has_to_fix_the_samples(pipeline
     assert prepare(temperature=1, seed=0).plan == mcsd.Plan()
 
 
-def test_a_chat_keeps_one_reading_however_many_turns_it_has(pipeline):
+def test_a_chat_keeps_one_prefix_however_many_turns_it_has(pipeline):
     fresh, text = mcsd.Pipeline(pipeline.target, None, pipeline.tokenizer), [5, 6, 7]
     for _ in range(30):
         answer = fresh.generate(text, max_new_tokens=3, eos_ids=[])

@@ -1,16 +1,12 @@
 import dataclasses
 import itertools
 import json
-import os
-import subprocess
-import sys
 
 import jax
 import numpy as np
 import pytest
 
 import mcsd_jax as mcsd
-from mcsd_jax.system.jax_cache import keep_compiled_programs, remove_damaged
 from mcsd_jax.text import vocabulary
 from tests import tiny
 
@@ -57,12 +53,12 @@ def test_many_lengths_and_temperatures_take_few_compilations(pipeline, compilati
             "x" * (1 + 20 * index),
             temperature=index / 10,
             top_p=1 - index / 50,
-            max_new_tokens=1 + index,
+            max_new_tokens=1 + 5 * index,
             seed=0,
             tree="3",
         )
         assert answer.plan.tree == "3"
-    assert compilations.count("jit(_read)") == compilations.count("jit(_run)") == 2
+    assert compilations.count("jit(_prefill)") <= 1 and compilations.count("jit(_run)") == 1
 
 
 def test_seed_per_prompt_gives_each_the_answer_that_it_gets_alone(pipeline):
@@ -79,7 +75,7 @@ def test_samples_differ_and_keep_their_prompts_settings(pipeline):
 
 
 def test_batch_shrinks_to_fit_unless_it_was_asked_for(pipeline, monkeypatch):
-    row = 3 * 4 * 32 * 264 + 2 * 384 * 2 * 8 * 4  # 32 nodes, and the caches of both models
+    row = 3 * 4 * 32 * 264 + 2 * 512 * 2 * 8 * 4  # 32 nodes, and the caches of both models
     monkeypatch.setattr("mcsd_jax.kernels.hardware.free_memory", lambda device: 5 * row)
     assert pipeline.prepare(["Hi"] * 64).batch_size == 2
     for settings in ({"batch_size": 64}, {"tree": "30x30"}):
@@ -91,7 +87,7 @@ def test_batch_is_counted_against_free_memory_and_a_replicated_cache_in_full(fol
     if jax.device_count() < 3:
         pytest.skip("needs 3 devices")
     pipeline = mcsd.Pipeline.from_pretrained(folders[0], dtype="float32", mesh=mcsd.make_mesh(model=3))  # of 4 heads
-    needed = 3 * 8 * (3 * 4 * 264 + 2 * 384 * 8 * 4)  # on 3 devices, 8 rows of logits and of the whole cache
+    needed = 3 * 8 * (3 * 4 * 264 + 2 * 512 * 8 * 4)  # on 3 devices, 8 rows of logits and of the whole cache
     monkeypatch.setattr("mcsd_jax.kernels.hardware.free_memory", lambda device: None)
     monkeypatch.setattr("mcsd_jax.kernels.hardware.free_host_memory", lambda: needed)
     assert pipeline.prepare(["Hi"] * 8, batch_size=8).batch_size == 8
@@ -182,25 +178,3 @@ def test_head_fits_its_architecture_and_tokenizer_at_any_dtype_and_refuses_other
         mcsd.Pipeline(pipeline.target, tiny.model(vocab=264), head=head)
     with pytest.raises(ValueError, match="another tokenizer"):
         mcsd.Pipeline(pipeline.target, tiny.model(vocab=264, layers=1), tiny.tokenizer(reverse=True), head=head)
-
-
-@pytest.mark.parametrize(("users", "expected"), [(None, "ours/compiled"), ("theirs", "theirs")])
-def test_compiled_programs_are_kept_unless_the_user_chose_where(tmp_path, monkeypatch, users, expected):
-    monkeypatch.setenv("MCSD_CACHE_DIR", str(tmp_path / "ours"))
-    jax.config.update("jax_compilation_cache_dir", users and str(tmp_path / users))
-    try:
-        keep_compiled_programs()
-        assert jax.config.jax_compilation_cache_dir == str(tmp_path / expected)
-    finally:
-        jax.config.update("jax_compilation_cache_dir", None)
-
-
-def test_truncated_compiled_program_is_removed_and_a_whole_one_stays(tmp_path):
-    script = "import jax, mcsd_jax.system.jax_cache as c; c.keep_compiled_programs()"
-    script += "; jax.jit(abs)(1); jax.jit(lambda x: -x)(1)"
-    environment = os.environ | {"MCSD_CACHE_DIR": str(tmp_path), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
-    subprocess.run([sys.executable, "-c", script], env=environment, check=True)
-    cut, *whole = sorted((tmp_path / "compiled").glob("*-cache"))
-    cut.write_bytes(cut.read_bytes()[:-20])
-    remove_damaged(cut.parent)
-    assert whole and sorted(cut.parent.glob("*-cache")) == whole

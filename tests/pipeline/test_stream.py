@@ -1,4 +1,4 @@
-import itertools
+import collections
 import re
 
 import jax
@@ -6,8 +6,6 @@ import numpy as np
 import pytest
 
 import mcsd_jax as mcsd
-from mcsd_jax.engine.programs import Slots
-from mcsd_jax.pipeline.job import Job
 from mcsd_jax.text.terminal import printable
 from tests import tiny
 
@@ -52,30 +50,10 @@ def test_each_token_comes_with_its_origin(reciter, stop):
     assert by_character == expected[: 5 if stop == ["é"] else None]
 
 
-@pytest.mark.slow
-def test_caches_that_grow_give_the_same_answers(folders, monkeypatch):
-    mesh = mcsd.make_mesh(model=min(jax.device_count(), 2))
-    pipeline = mcsd.Pipeline.from_pretrained(*folders, dtype="float32", mesh=mesh)
-    settings = {"chat": False, "tree": "1", "verifier": "naive", "eos_ids": [], "temperature": 1, "seed": 0}
-    prompts = ["ab" * 128, "Hi"]  # the first fills its width, and so leaves no slack
-    whole = [each.tokens for each in pipeline.generate(prompts, max_new_tokens=200, **settings)]
-    capacities, grow = [], Slots.grow
-    monkeypatch.setattr("mcsd_jax.kernels.platforms.Platform.cache_rooms", lambda _, most: [120, most])
-    monkeypatch.setattr(Slots, "grow", lambda self, size: capacities.append(size) or grow(self, size))
-    pipeline.generate(prompts, max_new_tokens=200, **settings | {"eos_ids": [tokens[0] for tokens in whole]})
-    assert not capacities
-    assert [each.tokens for each in pipeline.generate(prompts, max_new_tokens=200, **settings)] == whole
-    assert len(whole[0]) == 200 and capacities == [256 + 256 + 2]
-
-
-@pytest.mark.parametrize("settings", [{"stop": "Z"}, {"max_new_tokens": 200}, {}], ids=str)
-def test_job_compiles_the_programs_that_it_runs(reciter, compilations, monkeypatch, settings):
-    monkeypatch.setattr("mcsd_jax.kernels.platforms.Platform.cache_rooms", lambda _, most: sorted({128, most}))
-    job = reciter.prepare(["#"] * 2, **SETTINGS | settings)
-    job.compile()
-    compilations.clear()
-    job.warm_up()
-    assert not {"jit(_read)", "jit(_run)"} & set(compilations)
+@pytest.mark.parametrize("settings", [{"stop": "Z"}, {"max_new_tokens": 200}, {"tail_rows": 1}], ids=str)
+def test_warm_up_compiles_every_program_that_a_job_runs(reciter, compilations, settings):
+    job = reciter.prepare(["#", "a#" * 240], **SETTINGS | settings)
+    assert job.warm_up(measure=True) > 0
     compilations.clear()
     assert [answer.text for answer in job.answers()] == [TEXT.split(settings.get("stop", "?"))[0]] * 2
     assert not compilations
@@ -133,14 +111,15 @@ def test_command_streams_the_same_text(mcsd_command, folders, pipeline):
 
 
 def test_ctrl_c_keeps_the_text_shown_and_the_rows_written(mcsd_command, folders, pipeline, tmp_path, monkeypatch):
-    run = Job.run_by_rounds
+    step, steps = mcsd.Engine.step, collections.Counter()
 
-    def interrupted(job, indices):
-        yield from itertools.islice(run(job, indices), 3 if indices == [1] else None)
-        if indices == [1]:
+    def interrupted(engine, **options):
+        steps[engine] += 1
+        if len(steps) == 2 and steps[engine] == 4:
             raise KeyboardInterrupt
+        return step(engine, **options)
 
-    monkeypatch.setattr(Job, "run_by_rounds", interrupted)
+    monkeypatch.setattr(mcsd.Engine, "step", interrupted)
     models = "--target-model", folders[0], "--draft-model", folders[1], "--dtype", "float32"
     status, out, errors = mcsd_command("generate", "One", "Two", "--stream", "--out", tmp_path / "out.jsonl", *models)
     whole = "\n\n".join(printable(pipeline.generate(prompt).text) for prompt in ("One", "Two"))

@@ -80,7 +80,7 @@ def test_settings_for_a_draft_do_no_harm_where_plain_decoding_is_picked(pipeline
     monkeypatch.setattr(measure, "measure", lambda *_: tiny.measurement(acceptance=0.0))
     fresh = mcsd.Pipeline(pipeline.target, pipeline.draft, pipeline.tokenizer, head=tiny.random_head(pipeline.draft))
     job = fresh.prepare(["Hi"], stop_threshold=0.5, int8_draft=True)
-    assert (job.plan.tree, job.decoder.drafter.size) == (None, 1)
+    assert (job.plan.tree, fresh.planner.decoder(job.plan, 1).drafter.size) == (None, 1)
 
 
 @pytest.mark.parametrize("sharded", [False, True])

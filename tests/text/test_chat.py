@@ -28,7 +28,7 @@ def test_options_give_the_tokens_of_apply_chat_template(chat):
         (chat.encode([HI], tools=TOOLS), theirs(chat, [HI], tools=TOOLS)),
         (chat.encode([HI], chat_template_kwargs={"enable_thinking": False}), theirs(chat, [HI], enable_thinking=False)),
         (chat.encode(begun, continue_final_message=True), theirs(chat, begun, continue_final_message=True)),
-        (chat.prepare(begun, tools=TOOLS, tree="none").tokens[0], theirs(chat, begun, tools=TOOLS)),
+        (chat.prepare(begun, tools=TOOLS, tree="none").task(0).tokens, theirs(chat, begun, tools=TOOLS)),
     ]
     assert all(ours == expected and ours.count(1) == 1 for ours, expected in found)
     assert len({tuple(ours) for ours, _ in found}) == len(found)
@@ -78,9 +78,9 @@ def test_rendered_text_is_not_wrapped_again_and_gets_no_second_first_token(chat)
 def test_one_prompt_in_any_form_is_one_prompt(pipeline):
     tokens = pipeline.encode("hi")
     for prompt in ("hi", HI, [HI], iter([HI]), tokens, np.array(tokens)):
-        assert pipeline.prepare(prompt).tokens == [tokens]
+        assert [task.tokens for task in pipeline.prepare(prompt).tasks] == [tokens]
     for prompts in ([tokens, "hi"], np.array([tokens] * 2), np.array(["hi"] * 2), [[HI], [HI]]):
-        assert pipeline.prepare(prompts).tokens == [tokens] * 2
+        assert [task.tokens for task in pipeline.prepare(prompts).tasks] == [tokens] * 2
     answers = [pipeline.generate(prompt, seed=0) for prompt in ("hi", HI, np.array(tokens))]
     assert all(isinstance(each, mcsd.Answer) and each.text == answers[0].text for each in answers)
 

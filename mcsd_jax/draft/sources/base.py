@@ -1,28 +1,33 @@
 """The contract between a `TreeDrafter`, which grows a tree, and the source that gives its nodes their logits."""
 
 import abc
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from mcsd_jax.core.subset import Subset
 from mcsd_jax.draft.context import Context
 from mcsd_jax.models.prefill import Observer
 from mcsd_jax.models.protocol import Model
+from mcsd_jax.system.errors import InputTypeError
 
 
 class Frontier(NamedTuple):
-    """The nodes to expand in one call. Each call has its own run of slots, one for each node.
+    """The nodes to expand in one call.
 
-    The first call has the token before the root, which gets no children, and then the root.
+    An expander may keep something for each node that it is fed in a round, such as its keys and values. It does so in
+    a buffer of `depth * fed` entries, and the fields below call an index into that buffer a slot. The first call of
+    a round gets the token before the root, which has no children, and then the root.
 
     Attributes:
+        tokens, positions: each node's token, and its position in the text.
         mask: which of these nodes each one sees.
-        slot: that of the first of them.
-        parent_slots: that of each one's parent.
-        slot_positions, visible: the position of the node in every slot, and the earlier slots on each one's path.
-        live: false for the slots that hold no node. Nothing reads their results.
+        slot: the index of the first of these nodes. The others follow it.
+        parent_slots: the index of each node's parent.
+        slot_positions: the position in the text of the node at each index.
+        visible: for each of these nodes, the earlier indices that lie on its path.
+        live: false where a node is only padding. Nothing reads the results there.
     """
 
     tokens: Int[Array, "batch fed"]
@@ -36,12 +41,14 @@ class Frontier(NamedTuple):
 
 
 class Expander(Observer, abc.ABC):
-    """A pytree that gives logits. It draws nothing, so it cannot bias the output. `observe` gets paths as slots.
+    """A pytree that gives the logits of a tree's nodes. It draws nothing, so it cannot bias the output.
+
+    A subclass must give `expand`. In its `observe`, `seen.path` holds the accepted nodes' indices, as in `Frontier`.
 
     Attributes:
         subset: the tokens that its logits are for, if not all.
-        one_pass: whether `begin` runs its network, once for all levels.
-        reads_cache: whether it attends to the target's cache, which a trial or a replay then has to fill.
+        one_pass: whether `begin` runs its network once for all levels, so that a round counts as one draft call.
+        reads_cache: whether it attends to the target's KV cache, which a trial or a replay then has to fill.
     """
 
     subset: Subset | None = None
@@ -50,33 +57,42 @@ class Expander(Observer, abc.ABC):
 
     @abc.abstractmethod
     def expand(
-        self, state: Any, work: Any, frontier: Frontier, context: Context
-    ) -> tuple[Float[Array, "batch fed width"], Float[Array, "batch fed draft_vocab"], Any]:
-        """Each node's hidden state and logits, and `work` with whatever its descendants need."""
+        self, state: PyTree, work: PyTree, frontier: Frontier, context: Context
+    ) -> tuple[Float[Array, "batch fed width"], Float[Array, "batch fed draft_vocab"], PyTree]:
+        """Returns each node's hidden state and logits, and `work` with whatever the node's descendants need."""
 
-    def begin(self, state: Any, context: Context, depth: int, fed: int) -> Any:
-        """A round's `work` before the first of up to `depth` calls, each of `fed` nodes."""
+    def begin(self, state: PyTree, context: Context, depth: int, fed: int) -> PyTree:
+        """Returns the `work` with which a round starts. Up to `depth` calls of `fed` nodes follow."""
         return None
 
     def acceptance(self, hidden: Float[Array, "batch fed width"]) -> Float[Array, "batch fed"] | None:
-        """Its own estimate of the chance that a draw at each node is accepted, if it makes one."""
+        """Returns the expander's own estimate of the chance that a draw at each node is accepted, if it makes one."""
         return None
 
     def embed(self, tokens: Int[Array, "batch tokens"]) -> Float[Array, "batch tokens embedding"]:
-        """What an acceptance head is told of these candidates."""
+        """Returns the embeddings of candidates, for an acceptance head."""
         return jnp.zeros((*tokens.shape, 0))
 
     @property
     def most_depth(self) -> int | None:
-        """Levels past this stay empty."""
+        """The most levels that it can draft, if there is a limit."""
         return None
 
     @property
     def context_length(self) -> int | None:
-        """Nodes from this position on get no children."""
+        """The position from which nodes get no children, if there is one."""
         return None
 
     @property
     def models(self) -> tuple[Model, ...]:
-        """Those that each call runs."""
+        """The language models that each call of `expand` runs."""
         return ()
+
+    def check_fits(self, target: Model) -> None:
+        """Raises if it cannot draft for `target`."""
+
+    def quantized(self, bits: int) -> "Expander":
+        raise InputTypeError(f"{type(self).__name__} cannot be quantised; leave out int8_draft and int4_draft")
+
+    def with_first_tokens(self, count: int) -> "Expander":
+        raise InputTypeError(f"draft_vocabulary is for a draft model, not for {type(self).__name__}; leave it out")

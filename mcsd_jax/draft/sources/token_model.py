@@ -1,25 +1,30 @@
 """Expanding nodes with a small language model."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
+from mcsd_jax.core.sharding import Placement
 from mcsd_jax.draft.context import Context
-from mcsd_jax.draft.head import embedding_of
 from mcsd_jax.draft.shapes.base import PREVIOUS
 from mcsd_jax.draft.sources.base import Expander, Frontier
 from mcsd_jax.models.cache import groups
 from mcsd_jax.models.prefill import Seen
-from mcsd_jax.models.protocol import Model, causal, feed
+from mcsd_jax.models.protocol import Model, backbone, causal, feed, placement_of
+from mcsd_jax.models.shrink import keep_tokens, quantize
+from mcsd_jax.models.source import Source
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class TokenModel(Expander):
-    """Its state is the model's cache, with all but each row's last two tokens. Its work is each slot's entries."""
+    """A draft model as an expander.
+
+    Its state is the model's KV cache, which holds all but each row's last two tokens. Its work in a round is the keys
+    and values of the nodes fed so far, of which only the accepted path enters the cache.
+    """
 
     model: Model
 
@@ -33,16 +38,30 @@ class TokenModel(Expander):
     def models(self) -> tuple[Model]:
         return (self.model,)
 
-    def init(self, batch: int, capacity: int) -> Any:
+    @property
+    def placement(self) -> Placement:
+        return placement_of(self.model)
+
+    @property
+    def source(self) -> Source:
+        return backbone(self.model).source
+
+    def quantized(self, bits: int) -> "TokenModel":
+        return TokenModel(quantize(self.model, bits=bits))  # type: ignore[arg-type]
+
+    def with_first_tokens(self, count: int) -> "TokenModel":
+        return TokenModel(keep_tokens(self.model, count))  # type: ignore[arg-type]
+
+    def init(self, batch: int, capacity: int) -> PyTree:
         return self.model.init_cache(batch, capacity)
 
-    def begin(self, state: Any, context: Context, depth: int, fed: int) -> Any:
+    def begin(self, state: PyTree, context: Context, depth: int, fed: int) -> PyTree:
         return groups.map_groups(lambda group: group.blank(depth * fed), state)
 
     def embed(self, tokens: Array) -> Array:
-        return embedding_of(self.model, tokens)
+        return backbone(self.model).embed(tokens)
 
-    def expand(self, state: Any, work: Any, frontier: Frontier, context: Context) -> tuple[Array, Array, Any]:
+    def expand(self, state: PyTree, work: PyTree, frontier: Frontier, context: Context) -> tuple[Array, Array, PyTree]:
         cache = groups.with_pending(state, work, frontier.slot_positions, frontier.visible)
         hidden, entries, _ = feed(
             self.model, frontier.tokens, frontier.positions, frontier.mask, cache, live=frontier.live
@@ -52,7 +71,7 @@ class TokenModel(Expander):
         )
         return hidden, self.model.logits(hidden), work
 
-    def observe(self, state: Any, seen: Seen) -> Any:
+    def observe(self, state: PyTree, seen: Seen) -> PyTree:
         (offsets, _), cached = causal(*seen.positions.shape), groups.lengths_of(state)
         missing = (seen.text.length - 2).clip(0, self.model.context_length) - cached
         counts = jnp.where(seen.counts > 0, missing.clip(max=offsets.shape[1]), 0)
@@ -61,6 +80,6 @@ class TokenModel(Expander):
             tokens = jnp.take_along_axis(seen.text.tokens, positions, axis=1, mode="clip")
             output = feed(self.model, tokens, positions, None, state, live=offsets < counts[:, None])
             return groups.append(state, output.entries, counts)
-        # It has fed these already, after the token before the root, if there is one.
+        # The model was fed the accepted path while it drafted, after the token before the root if there is one.
         from_previous = jnp.roll(seen.path, 1, axis=1).at[:, 0].set(PREVIOUS)
         return groups.commit(state, seen.work, jnp.where(seen.positions[:, :1] > 0, from_previous, seen.path), counts)

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from mcsd_jax.core.sampling import Sampling
-from mcsd_jax.models.transformer import Source
+from mcsd_jax.models.source import Source
 from mcsd_jax.system import lazy
 from mcsd_jax.system.errors import InputError
 

@@ -1,0 +1,280 @@
+"""The host's driver: requests arrive and leave at any time, and each gets a slot as soon as one is free.
+
+Which request gets which slot follows from the calls and the tokens, and never from a clock. So several hosts that
+make the same calls stay in step.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+import jax
+import numpy as np
+
+from mcsd_jax.decode.decoder import Decoder
+from mcsd_jax.decode.plan import Plan
+from mcsd_jax.decode.result import FinishReason
+from mcsd_jax.decode.slots import without_speculation
+from mcsd_jax.engine import memory
+from mcsd_jax.engine.admission import Admission
+from mcsd_jax.engine.answer import Answer
+from mcsd_jax.engine.batch import Batch
+from mcsd_jax.engine.generation import Generation, Update
+from mcsd_jax.engine.prefiller import Prefiller
+from mcsd_jax.engine.prefix_cache import PrefixCache
+from mcsd_jax.engine.request import Request
+from mcsd_jax.engine.resolver import Resolver, Settings, Task
+from mcsd_jax.engine.shapes import LEAST_CAPACITY, Shapes, capacity_for, processors_key
+from mcsd_jax.models.prefill import Caches
+from mcsd_jax.planning.planner import Planner
+from mcsd_jax.system.timing import Stopwatch
+from mcsd_jax.text.transcript import Spelling
+
+_TOKENS_PER_STEP = 128  # The device's state holds this many new tokens of each row between two steps.
+_HEADROOM = 128  # Caches are sized for this many tokens more than a text has, unless its limit comes sooner.
+_SHRINK_RATIO = 4  # Another capacity may have to be compiled, so caches shrink only when they are this much too large.
+_MOST_ROUNDS, _STEP_SECONDS = 16, 0.25
+_LEAST_CACHED_TEXTS = 16
+
+
+class Models(Protocol):
+    """What an engine needs of a `Pipeline`."""
+
+    planner: Planner
+    resolver: Resolver
+    prefix_cache: PrefixCache
+
+
+class Engine:
+    """Decodes requests that arrive and leave at any time. Each gets the answer that it would get alone.
+
+        engine = mcsd.Engine(pipe, slots=8)
+        engine.add(mcsd.Request("Why is the sky blue?", temperature=0.7))
+        while engine.busy:
+            for update in engine.step():
+                print(update.text, end="")
+
+    An engine is for one thread. On several hosts, every host has to make the same calls in the same order.
+
+    Args:
+        pipe: the `Pipeline` whose models, tokenizer and prefix cache it uses.
+        slots: how many requests are decoded at once; by default as many as suit the device and its memory.
+        plan, settings: how to speculate, as for `Pipeline.generate`. The default is `tree="auto"`.
+        prefix_cache: false prefills every prompt whole, and keeps nothing.
+    """
+
+    def __init__(
+        self,
+        pipe: Models,
+        *,
+        slots: int | None = None,
+        plan: Plan | Mapping[str, Any] | None = None,
+        prefix_cache: bool = True,
+        **settings: Any,
+    ) -> None:
+        self._pipe, self._shares = pipe, prefix_cache
+        self.slots = memory.slots_for(pipe.planner, slots, LEAST_CAPACITY)
+        self.plan = pipe.planner.resolve(plan, self.slots, settings, seeded=True)
+        if prefix_cache and pipe.prefix_cache.most_bytes is None:
+            pipe.prefix_cache.most_bytes = memory.prefix_bytes(pipe.planner.target)
+        self._spelling, self._ids = Spelling(pipe.planner.tokenizer), itertools.count()
+        self._unfinished: dict[int, Generation] = {}
+        self._updates: list[Update] = []
+        self._rounds_per_step, self._checked_capacity = 1, 0
+        self._restart()
+
+    @property
+    def busy(self) -> bool:
+        """Whether `step` has anything left to do or to report."""
+        return bool(self._unfinished or self._updates)
+
+    @property
+    def waiting(self) -> int:
+        """How many requests have no slot yet."""
+        return len(self._unfinished) - len(self._running)
+
+    def add(self, request: Request) -> int:
+        """Queues a request, and returns the id of its updates. A bad request raises here, and harms no other."""
+        task = self._pipe.resolver.task(request)
+        capacity = self._capacity(len(task.tokens) + task.settings.max_new_tokens)
+        if capacity > self._checked_capacity:
+            memory.check_fits(self._decoder, self.slots, capacity)
+            self._checked_capacity = capacity
+        return self.add_task(task)
+
+    def add_task(self, task: Task) -> int:
+        """Queues a request that is resolved already, and known to fit the memory."""
+        generation = Generation(next(self._ids), task, self.plan, self._spelling)
+        self._reserve(generation)
+        self._unfinished[generation.id] = generation
+        self._admission.add(generation.id, task.tokens)
+        return generation.id
+
+    def cancel(self, id: int) -> None:
+        """Ends a request, unless it has ended. The next step reports what it had, with the reason `STOP`."""
+        if (generation := self._unfinished.get(id)) is not None:
+            generation.end(FinishReason.STOP)
+            self._admission.remove(id)
+            self._report(generation)
+
+    def answer_so_far(self, id: int) -> Answer:
+        """Returns what an unfinished request has, without ending it."""
+        return self._unfinished[id].answer()
+
+    def step(self, *, for_throughput: bool = False) -> list[Update]:
+        """Prefills a few chunks of the waiting prompts, runs one round, and returns what is new.
+
+        If it is interrupted, nothing is lost: the next step prefills the unfinished texts again, and goes on.
+
+        Args:
+            for_throughput: fills the free slots before it decodes, and then runs rounds for up to a quarter of a
+                second. That is faster when nobody is watching the text arrive.
+        """
+        try:
+            if self._planner is not self._pipe.planner:  # The pipeline has new weights.
+                self._restart()
+            is_full = self._admission.advance(self.slots - len(self._running))
+            if self._running or self._admission.ready:
+                self._fill_slots()
+            if self._running and (is_full or not for_throughput):
+                self._decode(self._rounds_per_step if for_throughput else 1)
+        except BaseException:
+            self._restart()
+            raise
+        updates, self._updates = self._updates, []
+        return updates
+
+    def warm_up(self, tasks: Sequence[Task], new_tokens: int, *, measure: bool = False) -> int:
+        """Compiles and runs once every program that these tasks can need for their first `new_tokens` tokens.
+
+        Returns:
+            With `measure`, the most bytes that one of the programs needs on a device, besides the weights.
+        """
+        prefiller, brief = self._admission.prefiller, np.zeros(2, np.int32)
+        lengths = {len(task.tokens) for task in tasks}
+        side_by_side = (1, 2) if len({tuple(task.tokens) for task in tasks[: 4 * self.slots]}) > 1 else (1,)
+        prefilled, needs = [], [0]
+        for layout in sorted({prefiller.layout([length] * count) for length in lengths for count in side_by_side}):
+            blank = prefiller.start(prefiller.start(None, 0, layout.capacity), 0, layout.capacity)
+            prefilled += prefiller.extend(layout, [blank], [brief], [1])
+            needs += [prefiller.working_bytes(layout)] if measure else []
+
+        task = tasks[0]._replace(tokens=brief.tolist())
+        limit = min(new_tokens, max(each.settings.max_new_tokens for each in tasks))
+        span = range(min(lengths) + min(limit, _HEADROOM), max(lengths) + limit + 1)
+        capacities = {self._capacity(length) for length in span}
+        phases = {self._phase(requests) for requests in (1, self.slots)}
+        for capacity, (in_tail, slots) in itertools.product(sorted(capacities), sorted(phases)):
+            shapes = self._shapes_for([each.settings for each in tasks], slots, capacity)
+            batch, generation = self._new_batch(in_tail, shapes, task), Generation(0, task, self.plan, self._spelling)
+            for caches in prefilled:
+                self._admit(batch, shapes, 0, generation, caches)
+            batch.run(np.arange(len(batch)) == 0, 1)
+            jax.block_until_ready([batch.caches(0, other) for other in sorted(capacities)])
+            self._admit(batch, shapes, 0, generation, batch.caches(0, capacity))
+            needs += [batch.working_bytes()] if measure else []
+        return max(needs)
+
+    def _restart(self) -> None:
+        """Drops all that is on the device, and queues every unfinished request with its text so far."""
+        self._planner = planner = self._pipe.planner
+        self._decoder = planner.decoder(self.plan, _TOKENS_PER_STEP)
+        has_tail = (self._decoder.tail_rows or self.slots) < self.slots
+        self._crowd_decoder = without_speculation(self._decoder) if has_tail else self._decoder
+        prefiller = Prefiller(planner.target, self._crowd_decoder.drafter.state_owner, self.slots)
+        prefix_cache = self._pipe.prefix_cache if self._shares else None
+        self._admission = Admission(prefiller, prefix_cache, max(_LEAST_CACHED_TEXTS, 2 * self.slots))
+        self._running: dict[int, Generation] = {}  # These are by slot.
+        self._batch: Batch | None = None
+        self._shapes: Shapes | None = None
+        for generation in list(self._unfinished.values()):
+            if generation.finish_reason is None:
+                self._admission.add(generation.id, generation.text)
+            else:
+                self._report(generation)
+
+    def _fill_slots(self) -> None:
+        """Gives the batch the shapes that its requests need, and admits those that are prefilled."""
+        upcoming = [self._unfinished[id] for id in itertools.islice(self._admission.ids(), 2 * self.slots)]
+        members = [*self._running.values(), *upcoming]
+        capacity = max(generation.capacity for generation in members)
+        if self._shapes is not None and capacity <= self._shapes.capacity < _SHRINK_RATIO * capacity:
+            capacity = self._shapes.capacity
+        in_tail, slots = self._phase(len(self._unfinished))
+        shapes = self._shapes_for([generation.task.settings for generation in members], slots, capacity)
+        if self._batch is None or shapes != self._shapes:
+            batch, running = self._new_batch(in_tail, shapes, members[0].task), list(self._running.items())
+            for new_slot, (slot, generation) in enumerate(running):
+                caches = self._batch.caches(slot, capacity)  # type: ignore[union-attr]
+                self._admit(batch, shapes, new_slot, generation, caches)
+            self._batch, self._shapes, self._running = batch, shapes, dict(enumerate(self._running.values()))
+
+        ready = self._admission.ready
+        for slot in (slot for slot in range(shapes.slots) if slot not in self._running):
+            # A request with other processors waits until the running ones have ended.
+            if not ready or processors_key(self._unfinished[ready[0].id].task.settings) != shapes.processors:
+                break
+            id, caches, cached = ready.popleft()
+            self._running[slot] = generation = self._unfinished[id]
+            generation.cached_tokens = generation.cached_tokens if generation.tokens else cached
+            self._admit(self._batch, shapes, slot, generation, caches)
+
+    def _decode(self, rounds: int) -> None:
+        assert self._batch is not None
+        running = dict(self._running)
+        if any(generation.task.settings.stop for generation in running.values()):
+            rounds = 1  # Only the host can see a stop string.
+        watch, first = Stopwatch(), next(iter(running))
+        new = self._batch.run(np.isin(np.arange(len(self._batch)), list(running)), rounds)
+        if jax.process_count() > 1:  # The hosts' clocks would disagree.
+            self._rounds_per_step = _MOST_ROUNDS
+        else:
+            per_second = max(int(new.stats.rounds[first] - running[first].stats.rounds), 1) / watch.seconds()
+            self._rounds_per_step = int(np.clip(per_second * _STEP_SECONDS, 1, _MOST_ROUNDS))
+        for slot, generation in running.items():
+            generation.extend(new, slot)
+            self._report(generation)
+            if generation.length + self._decoder.drafter.depth >= generation.capacity:
+                self._reserve(generation)
+
+    def _report(self, generation: Generation) -> None:
+        """Notes a request's update for the step to return. If the request has ended, its slot is freed."""
+        self._updates.append(generation.update())
+        if generation.finish_reason is None:
+            return
+        del self._unfinished[generation.id]
+        self._planner.drafter_warnings.after_answering(generation.stats)
+        slot = next((slot for slot, owner in self._running.items() if owner is generation), None)
+        if slot is None or self._batch is None:
+            return
+        del self._running[slot]
+        if self._shares and generation.finish_reason is not FinishReason.NONFINITE:  # A chat's next turn will use it.
+            caches = self._batch.caches(slot, self._capacity(generation.length))
+            has_draft = self._batch.decoder.drafter.state_owner is self._admission.prefiller.models.observer
+            self._admission.keep(generation.text, caches if has_draft else caches._replace(draft=None))
+
+    def _phase(self, requests: int) -> tuple[bool, int]:
+        """Returns whether that many requests are in the plan's tail, and the slots that they are decoded in."""
+        tail_rows = self._decoder.tail_rows or self.slots
+        return (True, tail_rows) if requests <= tail_rows < self.slots else (False, self.slots)
+
+    def _new_batch(self, in_tail: bool, shapes: Shapes, like: Task) -> Batch:
+        decoder: Decoder = self._decoder if in_tail else self._crowd_decoder
+        decoder = dataclasses.replace(decoder, top_logprobs=shapes.top_logprobs)
+        return Batch.empty(decoder, shapes.row(like, like.tokens, self.plan.stop_threshold), shapes.slots)
+
+    def _admit(self, batch: Batch, shapes: Shapes, slot: int, generation: Generation, caches: Caches) -> None:
+        row = shapes.row(generation.task, generation.text, self.plan.stop_threshold)
+        batch.admit(slot, row, generation.length, generation.stats, caches)
+
+    def _shapes_for(self, settings: Sequence[Settings], slots: int, capacity: int) -> Shapes:
+        return Shapes.of(settings, slots, capacity, self._planner.target.vocab_size)
+
+    def _reserve(self, generation: Generation) -> None:
+        left = generation.task.settings.max_new_tokens - len(generation.tokens)
+        generation.capacity = self._capacity(generation.length + min(left, _HEADROOM))
+
+    def _capacity(self, length: int) -> int:
+        context_length = self._planner.target.context_length
+        return capacity_for(min(length, context_length), self._decoder.drafter.depth + 1, context_length)

@@ -1,0 +1,111 @@
+"""One request's answer, as the host puts it together from the results of each step."""
+
+import dataclasses
+
+import jax
+import numpy as np
+
+from mcsd_jax.decode.plan import Plan
+from mcsd_jax.decode.result import RUNNING, FinishReason, Origin, Result, Stats
+from mcsd_jax.engine.answer import Answer
+from mcsd_jax.engine.resolver import Task
+from mcsd_jax.text.transcript import Spelling, Transcript
+
+
+@dataclasses.dataclass(frozen=True)
+class Update:
+    """What one step of an `Engine` added to one request.
+
+    Attributes:
+        id: what `Engine.add` returned for the request.
+        pieces: the new text, a token at a time, with where each token came from.
+        answer: the whole answer in the request's last update, and None before that.
+    """
+
+    id: int
+    pieces: list[tuple[str, Origin]]
+    answer: Answer | None
+
+    @property
+    def text(self) -> str:
+        """The new text. It never holds half a character or the start of a stop string."""
+        return "".join(piece for piece, _ in self.pieces)
+
+
+class Generation:
+    """A task in an engine, with its answer so far.
+
+    Attributes:
+        tokens: the new tokens, with any that the last round made after a stop string.
+        finish_reason: None until the answer ends.
+        capacity: what its caches need until it outgrows them.
+    """
+
+    def __init__(self, id: int, task: Task, plan: Plan, spelling: Spelling) -> None:
+        self.id, self.task, self._plan, settings = id, task, plan, task.settings
+        self._transcript = Transcript(spelling, task.tokens, settings.stop, skip_special=settings.skip_special_tokens)
+        self.tokens: list[int] = []
+        self._logprobs: list[float] = []
+        self._origins: list[Origin] = []
+        self._top_logprobs: list[dict[int, float]] = []
+        self.stats = Stats.zeros(0)
+        self.finish_reason: FinishReason | None = None
+        self.cached_tokens = self.capacity = 0
+
+    @property
+    def text(self) -> list[int]:
+        """The prompt's tokens, and then the new ones."""
+        return self.task.tokens + self.tokens
+
+    @property
+    def length(self) -> int:
+        return len(self.task.tokens) + len(self.tokens)
+
+    def extend(self, new: Result, slot: int) -> None:
+        """Adds one slot's part of what `Batch.run` returned."""
+        count, reason = int(new.lengths[slot]), int(new.finish_reason[slot])
+        tokens = new.tokens[slot, :count].tolist()
+        self.tokens += tokens
+        self._logprobs += new.logprobs[slot, :count].tolist()
+        self._origins += map(Origin, new.origins[slot, :count].tolist())
+        if new.top_logprobs is not None and (top := self.task.settings.top_logprobs):
+            ids, logprobs = (array[slot, :count, :top].tolist() for array in new.top_logprobs)
+            self._top_logprobs += map(_possible_tokens, ids, logprobs)
+        self.stats = jax.tree.map(lambda counts: int(counts[slot]), new.stats)
+        for number, token in enumerate(tokens, 1):
+            self._transcript.add(token, is_end=number == count and reason == FinishReason.EOS)
+        if self._transcript.stopped or reason != RUNNING:
+            self.end(FinishReason.STOP if self._transcript.stopped else FinishReason(reason))
+
+    def end(self, reason: FinishReason) -> None:
+        self.finish_reason = reason
+        self._transcript.close()
+
+    def update(self) -> Update:
+        """Returns the text that no earlier update had, and the answer if it has ended."""
+        pieces = [(piece, self._origins[token]) for piece, token in self._transcript.take()]
+        return Update(self.id, pieces, None if self.finish_reason is None else self.answer())
+
+    def answer(self) -> Answer:
+        """Returns the answer up to the token that completes a stop string. If it is unfinished, its reason is STOP."""
+        kept, stats = self._transcript.tokens, self.stats
+        if self._transcript.stopped:  # Every round but the last also emitted one token of the target's own.
+            accepted, surplus = min(stats.accepted, kept - stats.rounds + 1), stats.surplus + len(self.tokens) - kept
+            stats = dataclasses.replace(stats, accepted=accepted, surplus=surplus)
+        return Answer(
+            prompt=self.task.prompt,
+            text=self._transcript.text,
+            tokens=self.tokens[:kept],
+            logprobs=self._logprobs[:kept],
+            top_logprobs=self._top_logprobs[:kept] if self.task.settings.top_logprobs else None,
+            origins=self._origins[:kept],
+            finish_reason=FinishReason.STOP if self.finish_reason is None else self.finish_reason,
+            stats=stats,
+            plan=self._plan,
+            seed=self.task.seed,
+            cached_tokens=self.cached_tokens,
+        )
+
+
+def _possible_tokens(ids: list[int], logprobs: list[float]) -> dict[int, float]:
+    return {token: logprob for token, logprob in zip(ids, logprobs, strict=True) if logprob > -np.inf}

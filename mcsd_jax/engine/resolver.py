@@ -1,0 +1,183 @@
+"""Checks a `Request`, fills in the checkpoint's defaults, and turns its prompt into tokens."""
+
+import dataclasses
+import functools
+import secrets
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mcsd_jax.core.arrays import whole_number
+from mcsd_jax.core.prompts import Prompt
+from mcsd_jax.core.sampling import Sampling
+from mcsd_jax.decode.arguments import checked_eos_ids, checked_top_logprobs
+from mcsd_jax.engine.defaults import Defaults
+from mcsd_jax.engine.request import Request
+from mcsd_jax.loading.end_tokens import end_tokens
+from mcsd_jax.loading.tokenizers import Tokenizer
+from mcsd_jax.models.families.wrappers import MEDIA
+from mcsd_jax.models.protocol import Model, backbone
+from mcsd_jax.system.errors import InputError, InputTypeError, PromptTooLongError
+from mcsd_jax.system.hosts import agreed
+from mcsd_jax.text.chat import Chat, as_prompt
+
+_DEFAULT_NEW_TOKENS = 128
+_FILTERS_OFF = {"top_k": 0, "top_p": 1, "min_p": 0}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class Settings:
+    """A request's settings, checked and complete. Requests that were given the same values share one of these.
+
+    Attributes:
+        sampling, draft_sampling: each for a batch of one row.
+        reported: the settings as results files and reports hold them.
+    """
+
+    chat: Chat
+    max_new_tokens: int
+    sampling: Sampling
+    draft_sampling: Sampling
+    stop: tuple[str, ...]
+    eos_ids: tuple[int, ...]
+    top_logprobs: int
+    skip_special_tokens: bool
+    reported: Mapping[str, Any]
+
+
+class Task(NamedTuple):
+    """A request that is ready to decode.
+
+    Attributes:
+        tokens: the prompt's ids.
+        seed, key_number: its random key is the seed's key folded with this number, so that the answers of a call
+            differ although they share a seed.
+    """
+
+    prompt: Prompt
+    tokens: list[int]
+    settings: Settings
+    seed: int
+    key_number: int = 0
+
+
+def checked_seed(seed: int | None) -> int:
+    """Returns `seed`, or for None a fresh seed on which all hosts agree."""
+    return agreed(secrets.randbits(31)) if seed is None else whole_number(seed, "seed", least=0)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Resolver:
+    """Resolves the requests for one target."""
+
+    target: Model
+    tokenizer: Tokenizer
+
+    @functools.cached_property
+    def defaults(self) -> Defaults:
+        return Defaults.of(backbone(self.target).source)
+
+    @functools.cached_property
+    def eos_ids(self) -> tuple[int, ...]:
+        """The target's end tokens and the tokenizer's. A user's own model may not name those of the tokenizer."""
+        named = (*self.target.eos_ids, *end_tokens(self.tokenizer))
+        return tuple(dict.fromkeys(int(token) for token in named if 0 <= token < self.target.vocab_size))
+
+    def task(self, request: Request) -> Task:
+        if not isinstance(request, Request):
+            raise InputTypeError(f"expected a mcsd.Request, got {request!r:.80}")
+        prompt, settings = as_prompt(request.prompt), self.settings(request)
+        return Task(prompt, self.encode(prompt, settings.chat), settings, checked_seed(request.seed))
+
+    def settings(self, request: Request, *, samples: int = 1) -> Settings:
+        """Resolves all but the prompt and the seed. `samples` is how many answers the prompt is to get."""
+        stop = _stop_strings(self.defaults.stop if request.stop is None else request.stop)
+        eos_ids = self.eos_ids if request.eos_ids is None else checked_eos_ids(request.eos_ids, self.target).tolist()
+        top_logprobs = checked_top_logprobs(request.top_logprobs, self.target)
+        skip_special_tokens = request.skip_special_tokens is None or bool(request.skip_special_tokens)
+        limit = _DEFAULT_NEW_TOKENS if request.max_new_tokens is None else request.max_new_tokens
+        limit = min(whole_number(limit, "max_new_tokens", least=1), self.target.context_length)
+        if not isinstance(request.draft_sampling, Sampling | None):
+            raise InputTypeError(f"draft_sampling must be a mcsd.Sampling, got {request.draft_sampling!r:.80}")
+        sampling = self._sampling(request, samples).for_batch(1)
+        draft_sampling = (request.draft_sampling or sampling).for_batch(1, "draft_sampling")
+
+        # These are reported only where they differ from the default.
+        optional = {
+            "stop": list(stop) or None,
+            "eos_ids": None if request.eos_ids is None else list(eos_ids),
+            "top_logprobs": top_logprobs or None,
+            "skip_special_tokens": None if skip_special_tokens else False,
+        }
+        reported = {"max_new_tokens": limit, **sampling.as_json(0)}
+        sampling.check_fits(self.target.vocab_size)
+        draft_sampling.check_fits(self.target.vocab_size, "draft_sampling")
+        return Settings(
+            chat=self.chat(request),
+            max_new_tokens=limit,
+            sampling=sampling,
+            draft_sampling=draft_sampling,
+            stop=stop,
+            eos_ids=tuple(eos_ids),
+            top_logprobs=top_logprobs,
+            skip_special_tokens=skip_special_tokens,
+            reported=reported | {name: value for name, value in optional.items() if value is not None},
+        )
+
+    def chat(self, request: Request) -> Chat:
+        options = request.tools, request.chat_template_kwargs, bool(request.continue_final_message)
+        return Chat(self.tokenizer, request.chat is None or bool(request.chat), *options)
+
+    def encode(self, prompt: Prompt, chat: Chat, name: str = "prompt") -> list[int]:
+        """Returns the tokens that the target is given. If it cannot take them, the error calls the prompt by `name`."""
+        try:
+            tokens = chat.encode(prompt)
+        except InputError as error:
+            raise InputError(f"{name}: {error}") from None
+        return self.checked_tokens(tokens, name)
+
+    def checked_tokens(self, tokens: list[int], name: str) -> list[int]:
+        if not 0 < len(tokens) <= self.target.context_length:
+            raise (PromptTooLongError if tokens else InputError)(
+                f"{name} has {len(tokens)} tokens, and the model's context holds 1 to "
+                f"{self.target.context_length}; change its length"
+            )
+        if outside := [token for token in tokens if not 0 <= token < self.target.vocab_size]:
+            raise InputError(
+                f"{name} has token id {outside[0]}, but the model's ids are 0 to {self.target.vocab_size - 1}; "
+                "use the model's own tokenizer, and no padding"
+            )
+        if media := set(backbone(self.target).source.config.get(MEDIA, ())).intersection(tokens):
+            raise InputError(
+                f"{name} has token id {min(media)}, which stands for an image, a video or a sound; "
+                "only the text model is loaded, so leave it out"
+            )
+        return tokens
+
+    def _sampling(self, request: Request, samples: int) -> Sampling:
+        """Returns the checkpoint's sampling settings, with those of the request on top."""
+        defaults = self.defaults.sampling
+        given = {name: value for name, value in request.given().items() if name in vars(defaults)}
+        if "temperature" not in given:
+            if named := [f"{key}={value!r:.40}" for key, value in self.defaults.unapplied.items()]:
+                raise InputError(
+                    f"{backbone(self.target).source.name} asks for {', '.join(named)}, which is not implemented; "
+                    "name a temperature of your own to decode without it, such as 0 for greedy decoding"
+                )
+            # Greedy decoding would ignore a filter, and would make all samples equal.
+            filtered = any(np.any(given.get(name, off) != off) for name, off in _FILTERS_OFF.items())
+            if defaults.temperature == 0 and (samples > 1 or filtered):
+                given["temperature"] = 1.0
+        if isinstance(defaults.logit_bias, Mapping) and isinstance(request.logit_bias, Mapping):
+            both = [*defaults.logit_bias.items(), *request.logit_bias.items()]
+            given["logit_bias"] = {str(token): value for token, value in both}  # JSON writes an id as text.
+        return dataclasses.replace(defaults, **given)
+
+
+def _stop_strings(stop: Any) -> tuple[str, ...]:
+    is_list = isinstance(stop, Iterable) and not isinstance(stop, str)
+    strings = tuple(stop) if is_list else () if stop is None else (stop,)
+    if not all(isinstance(each, str) and each for each in strings):
+        raise InputError(f"stop must be strings that are not empty, got {stop!r}")
+    return strings
