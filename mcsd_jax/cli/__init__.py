@@ -28,7 +28,7 @@ _COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command. Bad input gives status 2 and a one-line cause; a fault of ours gives 1 and its traceback."""
+    """Runs a command. Bad input gives status 2 and a one-line cause; a fault of ours gives 1 and its traceback."""
     parser = Parser(prog="mcsd", description="Multi-candidate speculative decoding in JAX.")
     parser.add_argument("--version", action="version", version=f"mcsd {__version__}")
     subparsers = parser.add_subparsers(dest="command", required=True)
@@ -42,14 +42,14 @@ def main(argv: Sequence[str] | None = None) -> int:
             name = parser.parse_known_args(argv)[0].command
             arguments = parse_with_config(subparsers.choices[name], argv[argv.index(name) + 1 :])
             writes_files = any(getattr(arguments, each, None) for each in ("out", "plot", "folder"))
-            if owns_process and name != "bench":  # its peers may need PyTorch
+            if owns_process and name != "bench":  # A benchmark's peers may need PyTorch.
                 lazy.import_transformers_without_torch()
             _COMMANDS[name].run(arguments)
             sys.stdout.flush()
     except KeyboardInterrupt:
         note("\nmcsd: interrupted")
         return 130
-    except BrokenPipeError:  # the reader has what it wanted, but a file may not be whole
+    except BrokenPipeError:  # The reader has what it wanted, but a file may not be whole.
         _drop_output()
         with contextlib.suppress(BrokenPipeError):
             if writes_files:
@@ -67,5 +67,5 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _drop_output() -> None:
-    """Or Python complains again when it flushes stdout at its exit."""
+    """Points stdout at nothing, or Python would complain again when it flushes stdout at its exit."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

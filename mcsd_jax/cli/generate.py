@@ -173,7 +173,7 @@ def _request(pipeline: "Pipeline", row: "PromptRow", arguments: argparse.Namespa
 
 
 def _has_room_for_bar(arguments: argparse.Namespace, job: "Job") -> bool:
-    """Answers that appear on the terminal show the progress themselves."""
+    """Returns whether to show a progress bar. Answers that appear on the terminal show the progress themselves."""
     on_terminal = (arguments.out is None or arguments.json or arguments.stream) and sys.stdout.isatty()
     return len(job) > job.batch_size and not on_terminal
 

@@ -28,7 +28,7 @@ CHAT = ("chat", "tools", "chat_template_kwargs", "continue_final_message")
 
 
 def count(least: int, most: int | None = None) -> Callable[[str], int]:
-    """The type of a flag that takes a whole number."""
+    """Returns the parser of a flag that takes a whole number."""
 
     def parse(text: str) -> int:
         if not re.fullmatch(r"[0-9]+", text) or int(text) < least:
@@ -41,14 +41,14 @@ def count(least: int, most: int | None = None) -> Callable[[str], int]:
 
 
 def path(text: str) -> Path:
-    """The type of a flag that takes a path. No shell expands the `~` in a config file."""
+    """Parses a flag that takes a path. No shell expands the `~` in a config file."""
     if "://" in text:
         raise argparse.ArgumentTypeError(f"must be on this machine, not at {text}")
     return Path(text).expanduser()
 
 
 def json_value(text: str) -> Any:
-    """The type of a flag that takes JSON, or a file of it."""
+    """Parses a flag that takes JSON, or the name of a file of JSON."""
     try:
         return json.loads(text if text.lstrip().startswith(("{", "[")) else read_text(path(text)))
     except (ValueError, OSError, RecursionError) as error:
@@ -56,7 +56,7 @@ def json_value(text: str) -> Any:
 
 
 def output_file(text: str) -> Path:
-    """The type of a flag that takes a file to write, which a later run may read back."""
+    """Parses a flag that takes a file to write, which a later run may read back."""
     if (file := path(text)).exists() and not file.is_file():
         raise argparse.ArgumentTypeError(f"{text} is a folder or a device; name a file")
     if file.suffix.lower() == ".gz":
@@ -150,7 +150,7 @@ def add_training(parser: argparse.ArgumentParser) -> None:
 
 
 def training_of(arguments: argparse.Namespace) -> dict[str, Any]:
-    """The arguments that every training takes."""
+    """Returns the arguments that every kind of training takes."""
     require(arguments, "target_model", "prompts", "out")
     rows, answers = prompts_of(arguments), {}
     if (field := getattr(arguments, "answer_field", None)) is not None:
@@ -218,7 +218,7 @@ def require(arguments: argparse.Namespace, *names: str) -> None:
 
 
 def note_unused(arguments: argparse.Namespace, names: Sequence[str], when: str) -> None:
-    """Say which settings do nothing. That is no error, since one config may serve several runs."""
+    """Says which settings do nothing. That is no error, since one config may serve several runs."""
     if given := [f"--{name.replace('_', '-')}" for name in names if getattr(arguments, name)]:
         note(f"mcsd: ignoring {', '.join(given)} {when}")
 
@@ -259,19 +259,19 @@ def prompts_of(arguments: argparse.Namespace) -> "list[PromptRow]":
 
 
 def settings_of(arguments: argparse.Namespace, *names: str) -> dict[str, Any]:
-    """Those of the named settings of `Pipeline.generate` that were given."""
+    """Returns those of the named settings that were given."""
     return {name: value for name in names if (value := getattr(arguments, name)) is not None}
 
 
 def plan_names(arguments: argparse.Namespace) -> list[str]:
-    """The settings of a `Plan` that this command has flags for."""
+    """Returns the settings of a `Plan` that this command has flags for."""
     from mcsd_jax.decode.plan import Plan
 
     return [name for name in vars(Plan()) if hasattr(arguments, name)]
 
 
 def check_decoding(arguments: argparse.Namespace) -> None:
-    """Refuse bad settings before any model loads."""
+    """Refuses bad settings before any model loads."""
     from mcsd_jax.core.sampling import Sampling
     from mcsd_jax.decode.plan import Plan
 
@@ -296,7 +296,7 @@ def temperatures_of(arguments: argparse.Namespace) -> list[float | None]:
 def pipeline_of(
     arguments: argparse.Namespace, rows: "Sequence[PromptRow]", resumed: Mapping[str, Any] | None = None
 ) -> "Pipeline":
-    """The models. `rows` are checked against them here, where an error can still name the file and line.
+    """Loads the models. `rows` are checked against them here, where an error can still name the file and line.
 
     Args:
         resumed: the settings of a run that goes on. It keeps its dtype, whatever `auto` would choose now.
@@ -322,7 +322,7 @@ def pipeline_of(
 
 
 def _editing(edit: Callable[[argparse.Namespace, Any], None]) -> type[argparse.Action]:
-    """The paper's flags set ours, so that whichever comes last wins, in a config file too."""
+    """Returns an action by which a flag of the paper's code sets ours, so that whichever flag comes last wins."""
 
     class Edit(argparse.Action):
         def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:

@@ -3,7 +3,7 @@
 import contextlib
 import operator
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, SupportsIndex
 
 import jax
 import jax.numpy as jnp
@@ -18,20 +18,20 @@ ArrayInput = ArrayLike | Sequence["ArrayInput"]  # What a user may pass: an arra
 
 @contextlib.contextmanager
 def standard_promotion() -> Iterator[None]:
-    """Our code is written for JAX's usual rules for ranks and dtypes, whatever stricter ones the caller has set."""
+    """Restores JAX's usual rules for ranks and dtypes, which our code assumes, if the caller has set stricter ones."""
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         yield
 
 
 def is_concrete(value: AnyArray) -> bool:
-    """Whether this process can read every element now."""
+    """Returns whether this process can read every element now. It cannot in a trace, or if other hosts hold some."""
     if isinstance(value, jax.core.Tracer):
         return False
     return not isinstance(value, jax.Array) or value.is_fully_addressable
 
 
 def as_array(value: Any, name: str, dtype: type[np.int32] | type[np.float32]) -> AnyArray:
-    """`value` as an array of `dtype`, refusing conversions that would change it."""
+    """Returns `value` as an array of `dtype`. A conversion that would change it is refused."""
     if not isinstance(value, jax.Array):
         on_device = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value))
         try:
@@ -43,12 +43,12 @@ def as_array(value: Any, name: str, dtype: type[np.int32] | type[np.float32]) ->
         raise InputTypeError(f"{name} must hold {'whole numbers' if whole else 'numbers'}, got {value.dtype}")
     if whole and isinstance(value, np.ndarray):
         limits = np.iinfo(np.int32)
-        value = value.astype(np.float64).clip(limits.min, limits.max)  # a wrapped id could pass for a valid one
+        value = value.astype(np.float64).clip(limits.min, limits.max)  # A wrapped id could pass for a valid one.
     return value.astype(dtype)
 
 
 def per_row(value: AnyArray, batch: int, name: str) -> AnyArray:
-    """One value per row, from one value or `batch` of them."""
+    """Returns one value per row, from one value or from `batch` of them."""
     if value.shape == (batch,):
         return value
     if value.shape != ():
@@ -56,8 +56,8 @@ def per_row(value: AnyArray, batch: int, name: str) -> AnyArray:
     return (jnp if isinstance(value, jax.Array) else np).broadcast_to(value, (batch,))
 
 
-def whole_number(value: Any, name: str, *, least: int, most: int | None = None) -> int:
-    """A static integer from `least` to `most`."""
+def whole_number(value: SupportsIndex, name: str, *, least: int, most: int | None = None) -> int:
+    """Returns `value` as a Python integer, and raises unless it lies between `least` and `most`."""
     try:
         number = operator.index(value)
     except TypeError:
@@ -74,8 +74,10 @@ def require_positive(value: float, name: str) -> None:
         raise InputError(f"{name} must be a finite number over 0, got {value}")
 
 
-def checked_tokens(tokens: Any, lengths: Any, vocab_size: int, context_length: int) -> tuple[AnyArray, AnyArray]:
-    """Rows of token ids and their lengths, as int32. Padding may hold anything."""
+def checked_tokens(
+    tokens: ArrayInput, lengths: ArrayInput | None, vocab_size: int, context_length: int
+) -> tuple[AnyArray, AnyArray]:
+    """Checks rows of token ids and their lengths, and returns both as int32. Padding may hold anything."""
     tokens = as_array(tokens, "tokens", np.int32)
     if tokens.ndim != 2 or 0 in tokens.shape:
         raise InputError(f"tokens must have shape [batch, width], neither of them 0; got {tokens.shape}")

@@ -11,11 +11,11 @@ from jaxtyping import Array, Bool, Float, Int
 
 from mcsd_jax.kernels.platforms import repeat
 
-_TAKEN = -1.0  # ranks below a token of weight 0
+_TAKEN = -1.0  # A token that has been taken ranks below one of weight 0.
 
 
 def draw(weights: Float[Array, "vocab"], uniforms: Float[Array, "2"]) -> Int[Array, ""]:
-    """One token, with a chance in proportion to its weight."""
+    """Draws one token, with a chance in proportion to its weight."""
     blocks = _blocks(weights)
     block = _invert(_mass(blocks), uniforms[0])
     return block * blocks.shape[1] + _invert(blocks[block], uniforms[1])
@@ -24,9 +24,9 @@ def draw(weights: Float[Array, "vocab"], uniforms: Float[Array, "2"]) -> Int[Arr
 def draw_several(
     weights: Float[Array, "vocab"], uniforms: Float[Array, "draws 2"], picks: Bool[Array, "draws"], *, replace: bool
 ) -> tuple[Int[Array, "draws"], Bool[Array, "draws"]]:
-    """Tokens in the order drawn, and whether anything was left for each.
+    """Returns tokens in the order drawn, and for each draw whether any token was left to take.
 
-    Where `picks` is set the token is the heaviest one left, and is never put back.
+    Where `picks` is set, there is no draw: the token is the heaviest one left, and it is never put back.
     """
 
     blocks, draws = _blocks(weights), jnp.arange(len(picks))
@@ -51,7 +51,7 @@ def draw_several(
 
 
 def without_picks(q: Float[Array, "vocab"], tokens: Int[Array, "children"], picks: Bool[Array, "children"]) -> Array:
-    """What a draw that follows these top picks is drawn from."""
+    """Returns `q` without the top picks, which is the distribution of a draw that follows them."""
     rest = jnp.asarray(q).at[jnp.where(picks, tokens, len(q))].set(0.0, mode="drop")
     return rest / jnp.maximum(rest.sum(), jnp.finfo(rest.dtype).tiny)
 
@@ -66,7 +66,7 @@ def _mass(weights: Float[Array, "*blocks size"]) -> Float[Array, "*blocks"]:
 
 
 def _invert(weights: Float[Array, "size"], uniform: Float[Array, ""]) -> Int[Array, ""]:
-    """The inverse of the cumulative distribution. Rounding never makes it land on a weight of 0."""
+    """Inverts the cumulative distribution at `uniform`. Rounding never makes the result land on a weight of 0."""
     weights = jnp.maximum(weights, 0)
     totals = jnp.cumsum(weights)
     numbers, some = jnp.arange(weights.size, dtype=jnp.int32), weights > 0

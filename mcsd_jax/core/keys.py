@@ -8,7 +8,7 @@ from jaxtyping import Array, Float, Int, Key
 
 
 class Purpose(enum.IntEnum):
-    """Keeps apart the draws of one round, since sharing one would bias the output."""
+    """What a random number is for. Two uses of one number would bias the output, so each purpose has its own."""
 
     DRAFT = 0
     COIN = 1
@@ -16,7 +16,7 @@ class Purpose(enum.IntEnum):
 
 
 def row_keys(key: Key[Array, "*batch"], batch: int) -> Key[Array, "batch"]:
-    """One threefry key per row, from one key of any type or one per row."""
+    """Returns a threefry key for each row, from one key of any type or from one key per row."""
     if key.ndim == 0:
         return jax.vmap(jax.random.fold_in, (None, 0))(_threefry(key), jnp.arange(batch))
     return jax.vmap(_threefry)(key)
@@ -25,7 +25,7 @@ def row_keys(key: Key[Array, "*batch"], batch: int) -> Key[Array, "batch"]:
 def uniforms(
     key: Key[Array, ""], round_: Int[Array, ""], purpose: Purpose, nodes: int, first: Int[Array, ""] | int = 0
 ) -> Float[Array, "nodes 2"]:
-    """Two numbers in [0, 1) for each node from `first` on, which do not depend on how many nodes there are."""
+    """Returns two numbers in [0, 1) for each node from `first` on. They do not depend on how many there are."""
     key = jax.random.fold_in(key, round_ * len(Purpose) + purpose)
     keys = jax.vmap(jax.random.fold_in, (None, 0))(key, first + jnp.arange(nodes))
     return jax.vmap(lambda key: jax.random.uniform(key, (2,), jnp.float32))(keys)

@@ -1,8 +1,9 @@
-"""What steers logits besides plain numbers: a bias for some tokens, and the user's own function of the text so far."""
+"""Two ways to steer the logits: a bias for some tokens, and the user's own function of the text so far."""
 
 import dataclasses
 import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from types import ModuleType
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -22,7 +23,7 @@ _ALWAYS = np.iinfo(np.int32).max
 
 
 class Prefix(NamedTuple):
-    """The text whose next token is being chosen. At a node of a tree it ends with that node's own path.
+    """The text whose next token is being chosen. At a node of a tree, the text ends with that node's own path.
 
     Attributes:
         tokens: the prompt and the answer so far, then -1.
@@ -39,7 +40,7 @@ Processor = Callable[[Float[Array, "vocab"], Prefix], Float[Array, "vocab"]]
 
 
 class Bias(NamedTuple):
-    """`values` are added to the logits of `ids` while the answer is shorter than `until`. Padding has 0 for that."""
+    """Adds `values` to the logits of `ids` while the answer is shorter than `until`, which is 0 for padding."""
 
     ids: Int[Array, "batch entries"]
     values: Float[Array, "batch entries"]
@@ -47,7 +48,7 @@ class Bias(NamedTuple):
 
     @classmethod
     def of(cls, given: Any, batch: int, name: str) -> "Bias":
-        """From a mapping of ids to biases, or from one for each row."""
+        """Builds a bias from one mapping of ids to values, or from a mapping for each row."""
         if isinstance(given, Bias):
             return jax.tree.map(lambda array: _module(array).broadcast_to(array, (batch, array.shape[1])), given)
         rows = [given] if isinstance(given, Mapping) else given
@@ -56,7 +57,7 @@ class Bias(NamedTuple):
         if rows is given and len(rows) != batch:
             raise InputError(f"{name} must be one mapping or one per row ({batch}), got {len(rows)}")
         entries = [[(_token_id(key, name), value, _ALWAYS) for key, value in (row or {}).items()] for row in rows]
-        width = max(1 << (max(map(len, entries), default=0) - 1).bit_length(), 16)  # so that few widths are compiled
+        width = max(1 << (max(map(len, entries), default=0) - 1).bit_length(), 16)  # Each width is compiled.
         padded = [row + [(0, 0.0, 0)] * (width - len(row)) for row in entries]
         dtypes: tuple[Any, ...] = np.int32, np.float32, np.int32
         ids, values, until = (
@@ -76,7 +77,7 @@ class Bias(NamedTuple):
         return self if other is None else jax.tree.map(lambda *two: _module(*two).concatenate(two, 1), self, other)
 
     def as_dict(self, row: int) -> dict[int, float]:
-        """One row's, as it was given."""
+        """Returns one row's bias as the user gave it."""
         entries = zip(*(np.asarray(array[row]).tolist() for array in self), strict=True)
         return {token: value for token, value, until in entries if until == _ALWAYS}
 
@@ -89,13 +90,13 @@ class Bias(NamedTuple):
 
 
 class Shared(NamedTuple):
-    """An array that all rows read, among others that have an entry for each row."""
+    """Marks an array that all rows share, in a pytree whose other arrays have an entry for each row."""
 
     array: AnyArray
 
 
 def map_rows(function: Callable[[AnyArray], Any], tree: PyTree) -> PyTree:
-    """`jax.tree.map` over the arrays that have an entry for each row."""
+    """Applies `function` to the arrays that have an entry for each row, and leaves the `Shared` ones alone."""
     return jax.tree.map(lambda leaf: leaf if _is_shared(leaf) else function(leaf), tree, is_leaf=_is_shared)
 
 
@@ -105,16 +106,17 @@ class Processors:
     """The rows' processors, taken apart so that their arrays are data and all else is static.
 
     Attributes:
-        arrays: for each leaf, a `Shared` array, the rows' own stacked, or None where it is one of the `constants`.
+        arrays: for each leaf of the processors' pytree, a `Shared` array, a stack of the rows' own arrays, or None.
+        constants: the leaves that are not arrays, such as the function itself, where `arrays` has None.
     """
 
     arrays: tuple[Any, ...]
     constants: tuple[Any, ...] = dataclasses.field(metadata=_STATIC)
-    structure: Any = dataclasses.field(metadata=_STATIC)
+    structure: jax.tree_util.PyTreeDef = dataclasses.field(metadata=_STATIC)
 
     @classmethod
     def of(cls, given: Any, name: str = "processor") -> "Processors":
-        """From one processor, or a list with one for each row."""
+        """Takes apart one processor, or a list with one for each row."""
         if isinstance(given, Processors):
             return given
         rows = given if isinstance(given, list | tuple) and not callable(given) else [given]
@@ -143,7 +145,7 @@ class Processors:
 
     @property
     def function(self) -> Processor:
-        """Put together again, for one row."""
+        """The processor put together again. Its arrays must be those of a single row."""
         arrays = [array.array if _is_shared(array) else array for array in self.arrays]
         leaves = [constant if array is None else array for array, constant in zip(arrays, self.constants, strict=True)]
         return jax.tree.unflatten(self.structure, leaves)
@@ -186,17 +188,17 @@ def _stacked(leaves: Sequence[Any], name: str) -> AnyArray:
     return _module(*leaves).stack(leaves)
 
 
-def _token_id(key: Any, name: str) -> int:
-    """JSON writes an id as text."""
+def _token_id(key: object, name: str) -> int:
+    """Accepts an id as text too, since that is how JSON writes a key."""
     if not (text := str(key)).isdecimal():
         raise InputError(f"{name} must have token ids as its keys, got {key!r}")
     return int(text[:18])
 
 
-def _is_shared(node: Any) -> bool:
+def _is_shared(node: object) -> bool:
     return isinstance(node, Shared)
 
 
-def _module(*arrays: AnyArray) -> Any:
-    """What is on the host stays there."""
+def _module(*arrays: AnyArray) -> ModuleType:
+    """Returns NumPy if all the arrays are on the host, so that they stay there, and otherwise `jax.numpy`."""
     return jnp if any(isinstance(array, jax.Array) for array in arrays) else np

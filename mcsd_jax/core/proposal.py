@@ -27,9 +27,9 @@ def tree_bounds(tree: Tree) -> Bounds:
 class Kind(enum.IntEnum):
     """How a node got its token."""
 
-    VOID = 0  # it has none, and is never accepted
-    SAMPLED = 1  # drawn from its parent's `q`
-    FIXED = 2  # settled without a draw, as a top pick is
+    VOID = 0  # The node has no token, and is never accepted.
+    SAMPLED = 1  # The token was drawn from its parent's `q`.
+    FIXED = 2  # The token was chosen without a draw, as a top pick is.
 
 
 class Drawing(enum.Enum):
@@ -37,7 +37,7 @@ class Drawing(enum.Enum):
 
     WITH_REPLACEMENT = enum.auto()
     WITHOUT_REPLACEMENT = enum.auto()
-    PICKS_THEN_ONE = enum.auto()  # the draft's top picks, and last a draw from the rest of `q`
+    PICKS_THEN_ONE = enum.auto()  # The top picks come first, and then one draw from the rest of `q`.
 
 
 @jax.tree_util.register_dataclass
@@ -55,7 +55,7 @@ class Proposal:
         ancestors: for each node, the nodes on its path from the root, itself included: the tree attention mask.
         q: at each node, the distribution from which its first sampled child was drawn.
         draft_calls: the calls of a model that the tree took, if it took any.
-        bounds: what is known of the shape before it is drawn, which saves a rule some steps.
+        bounds: limits on the tree's width that are known before it is drawn. They save a rule some steps.
     """
 
     tokens: Int[Array, "*batch nodes"]
@@ -75,7 +75,7 @@ class Proposal:
         q: Float[Array, "batch first_nodes vocab"],
         draft_calls: Int[Array, ""] | int = 0,
     ) -> "Proposal":
-        """A fixed `tree`, whose nodes are numbered level by level. `q` may end with the last node that has children."""
+        """Builds proposals with the shape of `tree`. `q` may end with the last node that has children."""
         chex.assert_shape([tokens, kinds], (None, tree.size), custom_message="a token and a kind for each node")
         ancestors, batch = np.eye(tree.size, dtype=bool), len(tokens)
         for node, parent in enumerate(tree.parents[1:], 1):
@@ -93,7 +93,7 @@ class Proposal:
 
     @property
     def level_bounds(self) -> Bounds:
-        """`bounds`, or else ones that hold for any tree of this size."""
+        """The `bounds` if they are known, and otherwise bounds that hold for any tree of this size."""
         size = self.tokens.shape[-1]
         loose = tuple((size // 2 if level else 1, size - 1) for level in range(size - 1))
         return loose if self.bounds is None else self.bounds
@@ -114,5 +114,5 @@ class Proposal:
         return jnp.tril((self.parents[..., :, None] == self.parents[..., None, :]) & self.live[..., None, :], -1)
 
     def path_to(self, node: Int[Array, ""], length: int) -> Int[Array, "length"]:
-        """The nodes from the root down to `node`, which is then repeated."""
+        """Returns the nodes from the root down to `node`, padded to `length` by repeating `node`."""
         return jnp.nonzero(self.ancestors[node], size=length, fill_value=node)[0].astype(jnp.int32)

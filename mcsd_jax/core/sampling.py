@@ -16,9 +16,9 @@ from mcsd_jax.core.subset import Subset, over_all_tokens
 from mcsd_jax.kernels.threshold import ALL_BITS, ordered, threshold
 from mcsd_jax.system.errors import InputError
 
-_ROUGH_BITS = 16  # a float's sign, its exponent and 7 bits more
+_ROUGH_BITS = 16  # These are a float's sign, its exponent and 7 bits more.
 
-Setting = Any  # a number, or an array with one per row; traced values are welcome
+Setting = Any  # A number, or an array with one per row. It may be traced.
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -55,7 +55,7 @@ class Sampling:
     min_new_tokens: Setting | None = None
 
     def for_batch(self, batch: int, name: str = "sampling") -> "Sampling":
-        """The same settings with one value per row. Raises on a concrete value out of range."""
+        """Returns the same settings with one value per row. Raises if a concrete value is out of range."""
         values: dict[str, Any] = {}
         for field, (is_valid, expected) in self._ranges.items():
             label = f"{name}.{field}"
@@ -90,11 +90,11 @@ class Sampling:
         return dataclasses.replace(self, logit_bias=bias, min_new_tokens=None)
 
     def numbers(self) -> dict[str, Setting]:
-        """The settings that are numbers, by name."""
+        """Returns the settings that are numbers, by name."""
         return {field: getattr(self, field) for field in self._ranges}
 
     def as_json(self, row: int) -> dict[str, Any]:
-        """After `for_batch`: one row's settings, for reports. JSON has no infinity, so that is text."""
+        """Returns one row's settings for a report. JSON has no infinity, so a bias of -inf is written as text."""
         settings = {name: round(values[row].item(), 7) for name, values in self.numbers().items()}
         if isinstance(self.logit_bias, Bias) and (bias := sorted(self.logit_bias.as_dict(row).items())):
             settings["logit_bias"] = {str(token): round(add, 7) if add > -np.inf else "-inf" for token, add in bias}
@@ -160,13 +160,13 @@ def policy_logits(
     spared: Float[Array, "batch nodes vocab"] | None = None,
     subset: Subset | None = None,
 ) -> Float[Array, "batch nodes vocab"]:
-    """The logits that are sampled: a dropped token has -inf.
+    """Returns the logits after bias, penalties, temperature and filters. A token that they drop has -inf.
 
     Args:
         sampling: has one value per row.
-        prefixes: gives each node's text, and runs only if something reads it.
-        rough: top-k and top-p take half the time, and also keep tokens that nearly tie with the last one.
-        spared: a token whose logit lies less than this far under one that the filters keep is kept too.
+        prefixes: a function that gives the text at each node. It runs only if a step needs the text.
+        rough: if true, top-k and top-p take half the time, and also keep tokens that nearly tie with the last one.
+        spared: for each token, how far below the filters' edge its logit may lie and still be kept.
         subset: the tokens that `logits` are for, if not all.
     """
 
@@ -213,7 +213,7 @@ def node_prefixes(
     positions: Int[Array, "batch all_nodes"],
     ancestors: Bool[Array, "batch nodes all_nodes"],
 ) -> Prefix:
-    """Each row's `history`, continued by the path to each of some nodes."""
+    """Returns the text at each of some nodes: its row's `history`, continued by the path to that node."""
 
     def continued(history: Prefix, tokens: Array, positions: Array, path: Array) -> Prefix:
         places = jnp.where(path, positions, len(history.tokens))
@@ -224,13 +224,13 @@ def node_prefixes(
 
 
 def log_probability(logits: Float[Array, "*nodes vocab"], tokens: Int[Array, "*nodes"]) -> Float[Array, "*nodes"]:
-    """The log-softmax of `logits` at `tokens`."""
+    """Returns the log-softmax of `logits` at `tokens`."""
     chosen = jnp.take_along_axis(logits, tokens[..., None], axis=-1, mode="clip")[..., 0]
     return chosen - jax.nn.logsumexp(logits, axis=-1)
 
 
 def fit_vocabulary(logits: Float[Array, "*nodes draft_vocab"], size: int) -> Float[Array, "*nodes vocab"]:
-    """A draft's logits over the target's vocabulary, since models pad their tables to different sizes."""
+    """Cuts or pads a draft's logits to the target's vocabulary, since models pad their tables to different sizes."""
     if logits.shape[-1] == size:
         return logits
     missing = max(size - logits.shape[-1], 0)
@@ -256,7 +256,7 @@ def _filter(
     settings: Sampling,
     rough: bool,
 ) -> Bool[Array, "batch nodes vocab"]:
-    ranks, weights = ordered(logits), jnp.exp(scaled)  # the likeliest token weighs 1
+    ranks, weights = ordered(logits), jnp.exp(scaled)  # The likeliest token weighs 1.
     bits, everything = _ROUGH_BITS if rough else ALL_BITS, jnp.ones(ranks.shape, bool)
 
     def where_used(used: Array, keep: Callable[[], Array]) -> Array:
@@ -275,4 +275,4 @@ def _filter(
 
     top_k = where_used(settings.top_k > 0, lambda: ranks >= threshold(ranks, jnp.int32(1), settings.top_k, bits))
     kept = top_k & where_used(settings.top_p < 1, nucleus) & (weights >= settings.min_p)
-    return kept | jnp.isnan(weights)  # so that it is noticed
+    return kept | jnp.isnan(weights)  # A NaN is kept, so that the decoder notices it.

@@ -11,6 +11,7 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from mcsd_jax.core.arrays import standard_promotion, whole_number
+from mcsd_jax.kernels.hardware import Device
 from mcsd_jax.system.errors import InputError, InputTypeError
 
 Axes = Mapping[str, str | Sequence[str] | None]
@@ -20,7 +21,7 @@ _ROLES = ("data", "fsdp", "model")
 
 
 def make_mesh(*, data: int = 1, model: int | None = None, fsdp: int = 1) -> Mesh:
-    """A mesh that splits the batch `data` ways and the model `model` ways (default: over the devices left).
+    """Returns a mesh that splits the batch `data` ways, and the model `model` ways or over the devices left.
 
     An `fsdp` axis splits the batch further, and the stored weights too.
     """
@@ -37,7 +38,7 @@ def make_mesh(*, data: int = 1, model: int | None = None, fsdp: int = 1) -> Mesh
 
 @dataclasses.dataclass(frozen=True)
 class Placement:
-    """Where a model's arrays live. `Placement()` is one device, and changes nothing.
+    """Where a model's arrays live on a mesh. `Placement()` stands for one device, and its methods change nothing.
 
     Attributes:
         mesh: the caller's mesh, with Auto or Explicit axes.
@@ -55,7 +56,7 @@ class Placement:
 
     @classmethod
     def on(cls, mesh: Mesh | None, axes: Axes | None = None, *, replicate: bool = False) -> "Placement":
-        """Read `axes`, which names the mesh axes that serve as "data", "fsdp" and "model"."""
+        """Builds a placement from `axes`, which names the mesh axes that serve as "data", "fsdp" and "model"."""
         if mesh is None:
             if axes is not None:
                 raise InputError("axes names the axes of a mesh; pass mesh= too")
@@ -77,13 +78,13 @@ class Placement:
         return cls(mesh, data) if replicate else cls(mesh, data, model, fsdp=fsdp)
 
     def dividing(self, sizes: Mapping[str, int]) -> "Placement":
-        """Split those logical axes whose number of units the model axis divides."""
+        """Returns a placement that splits each logical axis whose size, in `sizes`, the model axis divides."""
         return dataclasses.replace(self, split=frozenset(a for a, size in sizes.items() if size % self.model_ways == 0))
 
     @property
-    def devices(self) -> list[Any]:
+    def devices(self) -> list[Device]:
         """The mesh's devices, or else the one that JAX puts new arrays on."""
-        with jax.ensure_compile_time_eval():  # `quantize` asks inside a trace too
+        with jax.ensure_compile_time_eval():  # `quantize` asks for this inside a trace too.
             return list(self.mesh.devices.flat if self.mesh else jax.device_put(np.int8(0)).devices())
 
     @property
@@ -95,28 +96,28 @@ class Placement:
         return math.prod(self.mesh.shape[axis] for axis in self.model) if self.mesh else 1
 
     def ways(self, axis: str | None) -> int:
-        """The parts that a logical axis is split into."""
+        """Returns the number of parts that a logical axis is split into."""
         return math.prod(self.mesh.shape[name] for name in _names(self._spec([axis])[0])) if self.mesh else 1
 
     def fitting(self, axes: Sequence[str | None], shape: Sequence[int]) -> list[str | None]:
-        """The logical axes of an array's first sides, without those that cannot split their side evenly."""
+        """Returns `axes`, with None for each one whose dimension in `shape` cannot be split evenly."""
         return [None if size % self.ways(axis) else axis for axis, size in zip(axes, shape, strict=False)]
 
     def stored(self, axes: Sequence[str | None], shape: Sequence[int]) -> tuple[str | None, ...]:
-        """A weight's logical axes as it is held: "fsdp" takes the last side of a matrix that is free and divides."""
+        """Returns a weight's logical axes in storage. "fsdp" takes the last unsplit dimension that it divides."""
         ways = math.prod(self.mesh.shape[axis] for axis in self.fsdp) if self.mesh and len(shape) > 1 else 1
         free = [side for side, size in enumerate(shape) if axes[side] not in self.split and size % ways == 0]
         return tuple("fsdp" if ways > 1 and [side] == free[-1:] else axis for side, axis in enumerate(axes))
 
     def sharding(self, *axes: str | None) -> NamedSharding | None:
-        """The sharding of an array with these logical axes."""
+        """Returns the sharding of an array with these logical axes."""
         return NamedSharding(self.mesh, self._spec(axes)) if self.mesh else None
 
     def put(self, array: jax.Array, *axes: str | None) -> jax.Array:
-        """Move an array, traced or not, to its place on the mesh."""
+        """Moves an array, traced or not, to its place on the mesh."""
         if self.mesh is None:
             return array
-        if isinstance(array, np.ndarray):  # each host takes only its own parts
+        if isinstance(array, np.ndarray):  # Each host takes only its own parts.
             return jax.make_array_from_callback(
                 array.shape, NamedSharding(self.mesh, self._spec(axes)), array.__getitem__
             )
@@ -127,7 +128,7 @@ class Placement:
         return self.constrain(array, *axes)
 
     def constrain(self, arrays: PyTree, *axes: str | None) -> PyTree:
-        """Pin the leading axes of traced arrays, and replicate the others."""
+        """Shards the leading dimensions of traced arrays by these logical axes, and replicates the others."""
         if self.mesh is None:
             return arrays
         mesh = _all_auto(self.mesh)
@@ -141,9 +142,10 @@ class Placement:
     def summed_over(
         self, axis: str, function: Callable[..., jax.Array], *arguments: tuple[Any, Sequence[str | None]]
     ) -> jax.Array:
-        """`function` of each device's own part of some arrays, which come with their axes, added up across `axis`.
+        """Runs `function` on each device's own part of the `arguments`, and sums the results across `axis`.
 
-        It is for work that the compiler cannot split, such as a sort. The first array and the result are batched.
+        This is for work that the compiler cannot split, such as a sort. Each argument is an array with its logical
+        axes. The first array and the result have the batch as their first dimension.
         """
         arrays = [array for array, _ in arguments]
         if self.mesh is None:
@@ -162,7 +164,7 @@ class Placement:
 
     @standard_promotion()
     def run(self, function: Callable[..., PyTree], *arguments: Any, batch: int) -> PyTree:
-        """Trace `function`, written for Auto axes, on any mesh. Its results are sharded like the batch."""
+        """Traces `function`, which is written for Auto axes, on any mesh. Its results are sharded like the batch."""
 
         def pinned(*arguments: Any) -> PyTree:
             return self.constrain(function(*arguments), "batch")
@@ -174,7 +176,7 @@ class Placement:
             return jax.sharding.auto_axes(pinned, out_sharding=rows)(*arguments)
 
     def with_auto_axes(self, arrays: PyTree) -> PyTree:
-        """The same concrete arrays, for programs that hand their state to one another within `auto_context`."""
+        """Relabels concrete arrays as lying on Auto axes, so that programs can pass them on within `auto_context`."""
 
         def relabel(array: Any) -> Any:
             if not isinstance(sharding := getattr(array, "sharding", None), NamedSharding) or self.mesh is None:

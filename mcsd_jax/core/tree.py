@@ -62,7 +62,7 @@ class Tree:
 
     @classmethod
     def parse(cls, tree: "Tree | str | Sequence[int]") -> "Tree":
-        """Read `"4x2x2"`, `(4, 2, 2)`, `"chain:5"`, or a list of parents such as `"[-1, 0, 0, 1]"`."""
+        """Reads `"4x2x2"`, `(4, 2, 2)`, `"chain:5"`, or a list of parents such as `"[-1, 0, 0, 1]"`."""
         if isinstance(tree, Tree):
             return tree
         if isinstance(tree, str):
@@ -109,7 +109,7 @@ class Tree:
         return tuple(Counter(self.depths[1:]).values())
 
     def __str__(self) -> str:
-        """The shortest text that `parse` reads back."""
+        """Returns the shortest text that `parse` reads back."""
         children = Counter(self.parents)
         branching = [{children[n] for n in range(self.size) if self.depths[n] == level} for level in range(self.depth)]
         if self.is_chain and self.depth > 4:
@@ -157,7 +157,7 @@ TreeLike = Tree | DynamicTree | str | Sequence[int]
 
 
 def parse_tree(tree: TreeLike) -> Tree | DynamicTree:
-    """A fixed or a dynamic tree, from any way of writing one."""
+    """Returns a fixed or a dynamic tree, from any way of writing one."""
     if isinstance(tree, DynamicTree):
         return tree
     if not (isinstance(tree, str) and tree.startswith("dynamic")):
@@ -169,7 +169,7 @@ def parse_tree(tree: TreeLike) -> Tree | DynamicTree:
 
 def _integers(values: Iterable[int]) -> list[int]:
     try:
-        return [operator.index(value) for value in itertools.islice(values, MAX_NODES + 1)]  # more would be refused
+        return [operator.index(value) for value in itertools.islice(values, MAX_NODES + 1)]  # More would be refused.
     except TypeError:
         raise InputTypeError(f"tree must be a string like '4x2x2', whole numbers or a Tree; got {values!r}") from None
 

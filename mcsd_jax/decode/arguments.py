@@ -35,7 +35,7 @@ from mcsd_jax.models.protocol import Model, placement_of, require_model
 from mcsd_jax.system.errors import InputError, InputTypeError
 from mcsd_jax.verify import find_verifier
 
-DEFAULT_STOP_THRESHOLD = 0.7  # as in the code of SpecDec++
+DEFAULT_STOP_THRESHOLD = 0.7  # This is the value in the code of SpecDec++.
 _MOST_NEW_TOKENS, _MOST_TOP_LOGPROBS = 2**24, 1024
 
 
@@ -196,7 +196,9 @@ def _checked_stops(given: Any, vocab_size: int) -> AnyArray | None:
 
 def _checked_key(key: Any) -> AnyArray:
     dtype = getattr(key, "dtype", None)
-    if dtype is not None and dtype == np.uint32 and key.shape[-1:] in ((2,), (4,)):  # an old-style key
+    if (
+        dtype is not None and dtype == np.uint32 and key.shape[-1:] in ((2,), (4,))
+    ):  # This is a key from `jax.random.PRNGKey`.
         key = jax.random.wrap_key_data(key, impl="threefry2x32" if key.shape[-1] == 2 else "rbg")
     elif dtype is None or not jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
         raise InputTypeError(f"key must be a JAX random key, such as jax.random.key(0); got {key!r}")

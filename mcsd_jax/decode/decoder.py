@@ -52,7 +52,7 @@ class _Yield(NamedTuple):
     sampling_logprobs: Float[Array, "*batch depth+1"]
     origins: Int[Array, "*batch depth+1"]
     finite: Bool[Array, "*batch depth+1"]
-    length: Int[Array, "*batch"]  # the accepted tokens, and one more
+    length: Int[Array, "*batch"]  # It counts the accepted tokens, and one more.
 
 
 @jax.tree_util.register_dataclass

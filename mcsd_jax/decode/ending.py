@@ -7,7 +7,7 @@ from mcsd_jax.decode.result import RUNNING, FinishReason
 from mcsd_jax.decode.state import Rows, State
 from mcsd_jax.models.protocol import Model
 
-PADDING = -1  # before a stop sequence that is shorter than the longest
+PADDING = -1  # It stands before a stop sequence that is shorter than the longest.
 _IN_THE_PROMPT = -2
 
 
@@ -61,7 +61,7 @@ def cut(
 def _completes(
     state: State, tokens: Int[Array, "batch places"], stops: Int[Array, "stops longest"]
 ) -> Bool[Array, "batch places"]:
-    """Whether the answer would end with a stop sequence, after each of these tokens."""
+    """Returns whether the answer would end with a stop sequence, after each of these tokens."""
     longest = stops.shape[1]
     back = state.lengths[:, None] + jnp.arange(1 - longest, 0)
     before = jnp.take_along_axis(state.tokens, back.clip(0), axis=1)

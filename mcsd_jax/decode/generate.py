@@ -29,7 +29,7 @@ _MOST_SAMPLES, _LEAST_NEW_TOKENS = 2**20, 32
 
 
 class _Default(str):
-    """The default tree, which is told apart from the same one by name."""
+    """Marks the default tree, so that it can be told from the same tree named by the caller."""
 
 
 _DEFAULT_TREE = _Default("4x2x2")
@@ -62,7 +62,7 @@ def generate(
     stop_sequences: ArrayInput | None = None,
     plan: Plan | Mapping[str, Any] | None = None,
 ) -> Result:
-    """Continue each prompt with exactly the target's distribution.
+    """Continues each prompt with exactly the target's distribution.
 
     A pure function: it compiles itself, and also works inside `jax.jit` or `lax.scan`. Shapes, `tree`, `verifier`,
     `plan`, `max_new_tokens`, `samples`, `slots` and the number of `eos_ids` are static. The other numbers are data.
@@ -115,7 +115,7 @@ def generate(
     if stop_threshold is None:
         stop_threshold = plan.stop_threshold
     else:
-        plan = dataclasses.replace(plan, stop_threshold=DEFAULT_STOP_THRESHOLD)  # the rows carry the real ones
+        plan = dataclasses.replace(plan, stop_threshold=DEFAULT_STOP_THRESHOLD)  # The rows hold the real ones.
     decoder = make_decoder(
         target,
         drafter.cheaper(plan.draft_bits, plan.draft_vocabulary) if drafter and plan.tree else None,
@@ -151,7 +151,7 @@ def generate(
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def decode(decoder: Decoder, rows: Rows, samples: int, slots: int) -> Result:
-    """Run rounds until every row has finished."""
+    """Runs rounds until every row has finished."""
     batch = samples * len(rows.prompts)
 
     def run(decoder: Decoder, rows: Rows) -> Result:

@@ -73,7 +73,7 @@ class Plan:
         return 4 if self.int4_draft else 8 if self.int8_draft else None
 
     def to_dict(self) -> dict[str, Any]:
-        """For JSON, with the format's version. Of a rule of your own it holds only the name."""
+        """Returns the plan for JSON, with the format's version. A rule of your own is stored only by its name."""
         settings = vars(self) | {"verifier": find_verifier(self.verifier).name}
         return {
             "version": VERSION,
@@ -81,8 +81,8 @@ class Plan:
         }
 
     @classmethod
-    def of(cls, plan: Any, **changes: Any) -> "Plan":
-        """From a plan or its `to_dict()`."""
+    def of(cls, plan: object, **changes: Any) -> "Plan":
+        """Returns a plan from a plan or from its `to_dict()`, with `changes` on top."""
         if not isinstance(plan, Plan | Mapping):
             raise InputTypeError(f"plan must be a mcsd.Plan, or its to_dict(); got {plan!r:.80}")
         return dataclasses.replace(plan, **changes) if isinstance(plan, Plan) else cls.from_dict({**plan, **changes})
@@ -116,8 +116,8 @@ class Plan:
         return ", ".join([*shape, find_verifier(self.verifier).name, *(note for note, holds in notes.items() if holds)])
 
 
-def is_word(tree: Any, word: str) -> bool:
-    return isinstance(tree, str) and tree == word  # an array would be compared element by element
+def is_word(tree: object, word: str) -> bool:
+    return isinstance(tree, str) and tree == word  # An array would be compared element by element.
 
 
 def best_verifier(tree: str | None) -> str | Verifier:
@@ -126,7 +126,7 @@ def best_verifier(tree: str | None) -> str | Verifier:
 
 
 def parse_plans(text: str) -> list[Plan]:
-    """A tree, or settings as JSON, where a list gives a plan for each of its values.
+    """Reads a tree, or settings as JSON, in which a list gives a plan for each of its values.
 
     A config file writes the settings' names with dashes, and their values as text.
     """

@@ -7,26 +7,26 @@ from typing import NamedTuple
 import jax
 from jaxtyping import Array, Bool, Float, Int
 
-RUNNING = -1  # stands in for a finish reason until a row has one
+RUNNING = -1  # It stands in for a finish reason until a row has one.
 
 
 class FinishReason(enum.IntEnum):
     """Why a row ended."""
 
-    EOS = 0  # it emitted an end token
-    LENGTH = 1  # it reached `max_new_tokens`
-    CONTEXT = 2  # it filled the target's context
-    NONFINITE = 3  # the target's logits held a NaN or overflowed
-    INVALID = 4  # a traced argument was out of range
-    STOP = 5  # the caller ended it
+    EOS = 0  # It emitted an end token.
+    LENGTH = 1  # It reached `max_new_tokens`.
+    CONTEXT = 2  # It filled the target's context.
+    NONFINITE = 3  # The target's logits held a NaN, or overflowed.
+    INVALID = 4  # A traced argument was out of range.
+    STOP = 5  # A stop string or the caller ended it.
 
 
 class Origin(enum.IntEnum):
     """Where an emitted token came from."""
 
-    TARGET = 0  # the one token that ends each round
+    TARGET = 0  # The target itself adds one token at the end of each round.
     FIRST_CANDIDATE = 1
-    LATER_CANDIDATE = 2  # what a chain would have missed
+    LATER_CANDIDATE = 2  # A chain would have missed this token.
 
 
 @jax.tree_util.register_dataclass
@@ -72,7 +72,7 @@ class Trace:
 
 
 class TopLogprobs(NamedTuple):
-    """The likeliest tokens in the place of each new one, best first, and their `logprobs`. Past the end, -1 and 0."""
+    """The likeliest tokens at each step, best first, with their `logprobs`. Past an answer's end they are -1 and 0."""
 
     ids: Int[Array, "*batch tokens top"]
     logprobs: Float[Array, "*batch tokens top"]

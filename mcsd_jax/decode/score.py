@@ -14,7 +14,7 @@ from mcsd_jax.models.protocol import Model, causal, feed
 
 
 class Scores(NamedTuple):
-    """The target's view of every node: its `Output`, with the entries as they are stored, and the logits."""
+    """The target's `Output` and logits for every node. The `entries` are in the form that its cache stores."""
 
     hidden: Float[Array, "batch nodes width"]
     entries: PyTree
@@ -25,7 +25,10 @@ class Scores(NamedTuple):
 def score_tree(
     target: Model, cache: PyTree, proposal: Proposal, layers: tuple[int, ...] = (), width: int | None = None
 ) -> Scores:
-    """Tree attention: a node sees the prefix, its ancestors and itself. Nodes from `width` on get zeros."""
+    """Scores a tree in one call, in which a node sees the cache, its ancestors and itself.
+
+    Only the first `width` nodes are fed, if that is given. The rest get zeros.
+    """
     size = proposal.tokens.shape[1]
     fed = slice(width or size)
     positions = groups.lengths_of(cache)[:, None] + proposal.depths[:, fed]
@@ -39,7 +42,7 @@ def score_tree(
 
 
 def score_live_nodes(target: Model, cache: PyTree, proposal: Proposal, layers: tuple[int, ...]) -> Scores:
-    """`score_tree` at the narrowest of a few compiled widths that covers every row's live nodes."""
+    """Runs `score_tree` at the narrowest of a few compiled widths that covers every row's live nodes."""
     size = proposal.tokens.shape[1]
 
     def at_one_of(widths: list[int]) -> Scores:
@@ -61,7 +64,7 @@ def call_widths(size: int, platform: Platform) -> list[int]:
 def score_paths(
     target: Model, cache: PyTree, proposal: Proposal, layers: tuple[int, ...], leaves: tuple[int, ...], depth: int
 ) -> Scores:
-    """The same scores without tree attention: the path to each leaf is a sequence with its own copy of the cache."""
+    """Scores a tree without tree attention: the path to each leaf is a sequence with its own copy of the cache."""
     batch, copies, ends = len(proposal.tokens), len(leaves), jnp.array(leaves)
     paths = jax.vmap(lambda row: jax.vmap(lambda leaf: row.path_to(leaf, depth + 1))(ends))(proposal)
     tokens = jnp.take_along_axis(proposal.tokens, paths.reshape(batch, -1), axis=1).reshape(batch * copies, -1)

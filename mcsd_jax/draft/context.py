@@ -17,12 +17,20 @@ from mcsd_jax.core.sampling import Sampling, fit_vocabulary, policy_logits
 from mcsd_jax.core.subset import Subset, columns_of
 from mcsd_jax.models.protocol import Model
 
-NodeTexts = Callable[[], Prefix]  # the text at each node, made only if something reads it
-Tokens = tuple[Int[Array, "batch nodes children"], Bool[Array, "batch nodes children"]]  # and whether each exists
+NodeTexts = Callable[[], Prefix]  # It gives the text at each node, and runs only if something needs that.
+Tokens = tuple[Int[Array, "batch nodes children"], Bool[Array, "batch nodes children"]]  # Ids, and which exist.
 
 
 class DrawRequest(NamedTuple):
-    """One call of `Context.draw`. Its random numbers are those from `first` on, and `q` is over any `subset`."""
+    """What one call of `Context.draw` asks of the sampler.
+
+    Attributes:
+        q: each node's distribution, over the `subset` if there is one.
+        picks: the children that are to be top picks, and not draws.
+        wanted: the nodes that are to get children.
+        replace: whether siblings are drawn with replacement.
+        step, first: the call's number in its round, and the index of its first random number.
+    """
 
     q: Float[Array, "batch nodes vocab"]
     picks: Bool[Array, "batch nodes children"]
@@ -35,7 +43,7 @@ class DrawRequest(NamedTuple):
 
 
 class Drawn(NamedTuple):
-    """Children for some nodes, with their `Kind`s, and each node's `q` as its `Proposal` must state it."""
+    """The children that were drawn, their `Kind`s, and each parent's `q` as the `Proposal` must state it."""
 
     tokens: Int[Array, "batch nodes children"]
     kinds: Int[Array, "batch nodes children"]
@@ -47,13 +55,14 @@ class Context:
     """What a drafter knows of each row.
 
     Attributes:
-        target, cache: to borrow and to read. The cache holds every token but the root.
+        target: the target model, whose weights a drafter may borrow.
+        cache: the target's KV cache, which holds every token but the root. A drafter may read it.
         text: the prompt and the answer so far. Its last token is the root.
         active: the rows that have not finished.
         sampling: the draft's own settings.
         stop_threshold: the risk of a rejection at which an adaptive drafter stops.
         drawing: how the verifier needs siblings to be drawn.
-        sampler: settles the draws. A check or a replay puts its own in their place.
+        sampler: makes the draws. A check or a replay puts in its own.
     """
 
     target: Model
@@ -75,7 +84,7 @@ class Context:
         prefixes: NodeTexts | None = None,
         subset: Subset | None = None,
     ) -> Float[Array, "batch nodes vocab"]:
-        """A `q` for each node, under the draft's settings. Without `prefixes`, penalties see only `text`."""
+        """Returns each node's `q`, under the draft's settings. Without `prefixes`, penalties see only `text`."""
         prefixes = prefixes or self._text_at(logits)
         return draft_distribution(logits, self.sampling, prefixes, self.target.vocab_size, subset)
 
@@ -91,10 +100,10 @@ class Context:
         per_step: int = 2**15,
         subset: Subset | None = None,
     ) -> Drawn:
-        """Children for each node, drawn as the verifier needs. A greedy row gets the top picks.
+        """Draws children for each node, in the way that the verifier needs. A greedy row gets the top picks.
 
         Args:
-            step: counts a round's calls from 0. Two calls with one number would share their luck, and bias the output.
+            step: counts a round's calls from 0. Two calls with one step would reuse random numbers, which is biased.
             child_counts: how many of each node's children will be proposed, if not all.
             wanted: the nodes that are to get children, if not all.
             per_step: the most tokens that any call draws for a row.
@@ -116,7 +125,7 @@ class Context:
 
 
 def sample_children(keys: Key[Array, "batch"], rounds: Int[Array, "batch"], request: DrawRequest) -> Tokens:
-    """The real sampler."""
+    """Draws children with the rows' own random numbers."""
     _, nodes, children = request.picks.shape
 
     def at_row(q: Array, picks: Array, key: Array, round_: Array) -> Tokens:
@@ -134,11 +143,11 @@ def draft_distribution(
     vocab_size: int,
     subset: Subset | None = None,
 ) -> Float[Array, "batch nodes vocab"]:
-    """`q`, or zeros where it is not finite. Greedy rows get it at temperature 1, unfiltered, to rank their picks."""
+    """Returns `q`, or zeros where it is not finite. A greedy row gets it at temperature 1, to rank its top picks."""
     off = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
     plain = {name: jnp.where(sampling.greedy, value, getattr(sampling, name)) for name, value in off.items()}
     logits = fit_vocabulary(logits.astype(jnp.float32), vocab_size if subset is None else len(subset.ids))
     sampling = dataclasses.replace(sampling, **plain)  # type: ignore[arg-type]
-    # Rough filters will do: any `q` is exact, if it is drawn from.
+    # Rough filters will do, since the output is exact for any `q` that the tokens were really drawn from.
     q = jax.nn.softmax(policy_logits(logits, sampling, prefixes, rough=True, subset=subset))
     return jnp.where(jnp.isfinite(q.sum(-1, keepdims=True)), q, 0.0)

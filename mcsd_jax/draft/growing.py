@@ -25,18 +25,18 @@ Arrays = TypeVar("Arrays")
 
 
 class _Growth(NamedTuple):
-    """The trees after `level` draft calls. `q` and `work` have a slot for each node that a call may feed."""
+    """The trees after `level` draft calls. `q` and `work` have an entry for each node that any call may feed."""
 
     level: Int[Array, ""]
     growing: Bool[Array, "batch"]
-    calls: Int[Array, "batch"]  # those that each row needed
+    calls: Int[Array, "batch"]  # These are the draft calls that each row needed.
     nodes: Nodes
     q: Float[Array, "batch depth*fed covered"]
     work: PyTree
 
 
 class _Work(NamedTuple):
-    """The expander's own, and the slot of each node proposed."""
+    """The expander's work, and the index in it of each node that was proposed."""
 
     work: PyTree
     slots: Int[Array, "batch size"]
@@ -45,7 +45,7 @@ class _Work(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class TreeDrafter(Drafter):
-    """Grows any `tree` over an `Expander`. The plan gives it its `shape`."""
+    """Grows a tree from the logits of an `Expander`. Its `shape` is filled in from the plan's `tree`."""
 
     expander: Expander
     shape: Shape = None  # type: ignore[assignment]
@@ -114,7 +114,7 @@ class TreeDrafter(Drafter):
         )
         kept = self.shape.keep(end.nodes)
         nodes = _take(end.nodes, kept)
-        # A node that was never fed has no children, so nothing reads the slot that it gets here.
+        # A node that was never fed has no children, so nothing reads the index that it gets here.
         kept_slots = self._slots(kept)
         proposal = Proposal(
             tokens=nodes.tokens,
@@ -141,12 +141,12 @@ class TreeDrafter(Drafter):
 
     @property
     def _fed_nodes(self) -> Int[np.ndarray, "depth*fed"]:
-        """The node that each slot of each call feeds, and -1 for padding."""
+        """The node that is fed at each index of each call, and -1 for padding."""
         nodes = self._starts[:-1, None] + np.arange(self.shape.fed, dtype=np.int32)
         return np.where(nodes < self._starts[1:, None], nodes, -1).ravel()
 
     def _grow(self, state: PyTree, context: Context, growth: _Growth) -> _Growth:
-        """Expand one level, and hang the next one from it."""
+        """Feeds one level to the expander, and draws the next level from its logits."""
         number, width, subset = growth.level, self.shape.fed, self.expander.subset
         start, next_start = (jnp.asarray(self._starts)[index] for index in (number, number + 1))
         fed = _window(growth.nodes, start, width, axis=1)
@@ -216,7 +216,7 @@ class TreeDrafter(Drafter):
 
 
 def _seed(text: Prefix, room: int) -> Nodes:
-    """Each row's last two tokens, then void nodes."""
+    """Returns the nodes with which a round starts: each row's last two tokens, and then void nodes."""
     numbers = jnp.arange(room, dtype=jnp.int32)
     positions = text.length[:, None] - 1 - ROOT + numbers
     is_root = jnp.broadcast_to(numbers == ROOT, positions.shape)

@@ -13,7 +13,7 @@ from mcsd_jax.models.protocol import Model, backbone
 from mcsd_jax.models.scoring import hidden_width
 from mcsd_jax.system.errors import InputError
 
-SAMPLED, GREEDY = 0, 1  # the two read-outs
+SAMPLED, GREEDY = 0, 1  # These index the head's two read-outs.
 _CONFIDENCE_FEATURES, _JOINT_WIDTH = 3, 64
 
 
@@ -77,13 +77,13 @@ class Head:
 
     @classmethod
     def init(cls, draft: Model, key: Key[Array, ""], *, blocks: int = 3, judges_drawn: bool = False) -> "Head":
-        """An untrained head for `draft`."""
+        """Returns an untrained head for `draft`."""
         shape = draft_shape(draft)
         width, (block_key, readout_key) = shape["width"], jax.random.split(key)
         inputs = (
             width + jax.eval_shape(embedding_of, draft, jnp.zeros((1, 1), jnp.int32)).shape[-1] if judges_drawn else 0
         )
-        # The few numbers that say most start as large as all the rest together.
+        # The confidence features say the most, so their weights start as large as all the others together.
         scale = jnp.pad(
             jnp.full((inputs, 1), 0.1 * width**-0.5), ((0, 2 * _CONFIDENCE_FEATURES + 1), (0, 0)), constant_values=1.0
         )
@@ -122,7 +122,7 @@ class Head:
         confidence: Float[Array, "*nodes"],
         candidate: Candidate | None = None,
     ) -> Float[Array, "*nodes 2"]:
-        """Siblings may share one `hidden`, by broadcasting. Without a `candidate` the joint layer is left out."""
+        """Returns both read-outs. Siblings may share one `hidden`. The joint layer needs a `candidate`."""
         x, features = hidden.astype(jnp.float32) * self.input_scale, confidence_features(confidence)
         for block, bias in zip(self.blocks, self.block_biases, strict=True):
             x += jax.nn.silu(x @ block + bias)
@@ -138,7 +138,7 @@ class Head:
         )
 
     def check_fits(self, draft: Model) -> None:
-        """Raise unless `draft` has the architecture that the head was made for. Its dtype and weights may differ."""
+        """Raises unless `draft` has the architecture that the head was made for. Its dtype and weights may differ."""
         shape, expected = draft_shape(draft), self.record.architecture
         for name in sorted(shape.keys() | expected.keys()):
             if shape.get(name) != expected.get(name):
@@ -158,7 +158,7 @@ def confidence_features(confidence: Float[Array, "*nodes"]) -> Float[Array, "*no
 
 
 def draft_shape(draft: Model) -> dict[str, Any]:
-    """What tells one architecture from another. For a user's own model, what its protocol shows."""
+    """Returns the sizes that tell one draft architecture from another. Of a user's own model, only two are known."""
     if (architecture := getattr(draft, "architecture", None)) is not None:
         names = ("family", "width", "heads", "kv_heads", "head_dim", "ff_width", "vocab_size")
         return {name: getattr(architecture, name) for name in names} | {"layers": len(architecture.layers)}

@@ -14,19 +14,22 @@ from mcsd_jax.draft.context import Context
 from mcsd_jax.models.prefill import Observer, Seen
 from mcsd_jax.models.protocol import Model
 
-GUESSES = 7  # with the root, the 8 nodes that cost little more than one
+GUESSES = 7  # With the root they make 8 nodes, which cost little more than one.
 _LONGEST_MATCH = 8
 
 
 class _Work(NamedTuple):
-    work: PyTree  # the other drafter's
-    origins: Int[Array, "batch size"]  # each node's number in the other drafter's tree, and -1 for a guess
+    work: PyTree  # This is the other drafter's work.
+    origins: Int[Array, "batch size"]  # Each node's index in the other drafter's tree, or -1 for a guess.
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class LookupDrafter(Drafter):
-    """Adds a chain of guesses to the tree of `other`, as the root's first child. Fixed before any draw, it is free."""
+    """Adds a chain of guesses to the tree of `other`, as the root's first child.
+
+    The guesses do not depend on any random draw, so they cannot bias the output.
+    """
 
     other: Drafter
     adaptive = True
@@ -71,8 +74,8 @@ class LookupDrafter(Drafter):
             lambda array: array[:, : self.other.depth + 1], (seen.positions, seen.hidden, seen.states, path.clip(0))
         )
         own = Seen(seen.target, seen.text, positions, seen.counts - guessed, hidden, states, path, seen.work.work)
-        # The other drafter never saw the guesses, so it reads them as it does a prompt. The loop runs once or not
-        # at all: written inside a cond, a cache would be copied.
+        # The other drafter never saw the guesses, so it observes them as it does a prompt. The loop runs once or not
+        # at all. It stands for a cond, inside which a written cache would be copied.
         afresh = seen._replace(counts=guessed, path=None, work=None)
         return jax.lax.while_loop(
             lambda carried: carried[0],
@@ -84,7 +87,7 @@ class LookupDrafter(Drafter):
 def guess(
     tokens: Int[Array, "capacity"], length: Int[Array, ""], shortest: int
 ) -> tuple[Int[Array, "guesses"], Bool[Array, "guesses"]]:
-    """What followed the longest match, the latest if several tie, and which of it to propose."""
+    """Returns the tokens that followed the longest match, or the latest of several, and which of them to propose."""
     ends, back = jnp.arange(len(tokens))[:, None], jnp.arange(_LONGEST_MATCH)
     same = (ends >= back) & (ends < length - 1) & (tokens[ends - back] == tokens[length - 1 - back])
     matched = jnp.cumprod(same, axis=1).sum(1)
@@ -98,7 +101,7 @@ def guess(
 def _graft(
     proposal: Proposal, guesses: Int[Array, "guesses"], live: Bool[Array, "guesses"]
 ) -> tuple[Proposal, Int[Array, "size"]]:
-    """One row's tree with the chain on its root, and void nodes last."""
+    """Hangs the guesses from the root of one row's tree, and moves void nodes to the end."""
     size, chain = len(proposal.tokens), jnp.arange(GUESSES, dtype=jnp.int32)
     ancestors = jax.scipy.linalg.block_diag(proposal.ancestors, jnp.tri(GUESSES, dtype=bool)).at[:, 0].set(True)
     parents = jnp.concatenate([proposal.parents, jnp.where(chain > 0, size + chain - 1, 0)])
@@ -111,14 +114,14 @@ def _graft(
         parents=jnp.argsort(order).astype(jnp.int32)[parents[order]].at[0].set(-1),
         kinds=kinds[order],
         ancestors=ancestors[order][:, order],
-        q=proposal.q[origins[order].clip(0)],  # a guess has no sampled child, so its own is never read
+        q=proposal.q[origins[order].clip(0)],  # A guess has no sampled child, so its `q` is never read.
         bounds=_with_chain(proposal.level_bounds),
     )
     return grafted, origins[order]
 
 
 def _with_chain(bounds: Bounds) -> Bounds:
-    """The root has one more child, and each level of the chain one more parent."""
+    """Returns the bounds with one more child for the root, and one more parent in each level of the chain."""
     (_, of_root), *deeper = itertools.chain(bounds, [(0, 0)] * (GUESSES - len(bounds)))
     chained = [(parents + (level < GUESSES), max(children, 1)) for level, (parents, children) in enumerate(deeper, 1)]
     return ((1, of_root + 1), *chained)

@@ -20,7 +20,7 @@ class Answer:
         stats: rounds, and candidates drafted and accepted, as integers.
         plan, seed: pass both back, with the same sampling settings, to get the same tokens.
         top_logprobs: if asked for, the likeliest ids in the place of each token, best first, with their `logprobs`.
-        cached_tokens: those of the prompt that were not read again.
+        cached_tokens: how many of the prompt's tokens came from a cached prefix, and were not prefilled again.
     """
 
     prompt: Prompt
@@ -41,7 +41,7 @@ class Answer:
         return len(self.tokens) / max(int(self.stats.rounds), 1)
 
     def to_dict(self, *, logprobs: bool = False) -> dict[str, Any]:
-        """For JSON. It has the `logprobs` on request, and any `top_logprobs` as pairs."""
+        """Returns the answer for JSON, with its `logprobs` on request, and any `top_logprobs` as pairs."""
         pairs = None if self.top_logprobs is None else [[*map(list, top.items())] for top in self.top_logprobs]
         return {
             "prompt": self.prompt,

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mcsd_jax.core.sampling import Sampling
@@ -32,7 +32,7 @@ class Defaults:
     """
 
     sampling: Sampling
-    stop: Any
+    stop: str | Sequence[str] | None
     unapplied: Mapping[str, Any]
 
     @classmethod
@@ -53,7 +53,7 @@ class Defaults:
 
 
 def _bias(settings: Mapping[str, Any], ends: tuple[int, ...]) -> tuple[dict[int, float], dict[str, Any]]:
-    """The bias of single tokens, and the entries of several tokens, which a bias cannot express."""
+    """Returns the bias of single tokens, and the entries for runs of several tokens, which a bias cannot express."""
     entries = {
         "sequence_bias": settings.get("sequence_bias", ()),
         "bad_words_ids": [(ids, -math.inf) for ids in settings.get("bad_words_ids", ()) if ids not in _alone(ends)],
@@ -69,7 +69,7 @@ def _alone(tokens: Any) -> list[list[int]]:
 
 
 def _unapplied(settings: Mapping[str, Any]) -> dict[str, Any]:
-    if not settings:  # a user's own model, which needs no transformers
+    if not settings:  # This is a user's own model, which should not have to import transformers.
         return {}
     config = lazy.transformers().GenerationConfig
     neutral = vars(config()) | config._get_default_generation_params() | {"guidance_scale": 1}

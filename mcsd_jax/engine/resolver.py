@@ -171,7 +171,9 @@ class Resolver:
                 given["temperature"] = 1.0
         if isinstance(defaults.logit_bias, Mapping) and isinstance(request.logit_bias, Mapping):
             both = [*defaults.logit_bias.items(), *request.logit_bias.items()]
-            given["logit_bias"] = {str(token): value for token, value in both}  # JSON writes an id as text.
+            given["logit_bias"] = {
+                str(token): value for token, value in both
+            }  # Accepts an id as text too, since that is how JSON writes a key.
         return dataclasses.replace(defaults, **given)
 
 

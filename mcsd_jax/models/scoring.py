@@ -7,9 +7,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
-from mcsd_jax.core.arrays import ArrayInput, as_array, checked_tokens, is_concrete, per_row, standard_promotion
+from mcsd_jax.core.arrays import (
+    AnyArray,
+    ArrayInput,
+    as_array,
+    checked_tokens,
+    is_concrete,
+    per_row,
+    standard_promotion,
+)
 from mcsd_jax.core.sampling import Prefix, Sampling, log_probability, policy_logits
 from mcsd_jax.models.protocol import Model, causal, feed, placement_of, require_model
 from mcsd_jax.system.errors import InputError, InputTypeError
@@ -18,7 +26,7 @@ _POSITIONS_AT_ONCE = 32
 
 
 def logits(model: Model, tokens: ArrayInput) -> Float[Array, "batch width vocab"]:
-    """Float32 logits for the token after each of `tokens`, an integer array `[batch, width]`."""
+    """Returns float32 logits for the token after each of `tokens`, an integer array `[batch, width]`."""
     require_model(model, "model")
     tokens, _ = checked_tokens(tokens, None, model.vocab_size, model.context_length)
     return _logits(model, tokens)
@@ -35,7 +43,7 @@ def logprobs(
     tolerance: ArrayInput | None = None,
     eos_ids: Sequence[int] | None = None,
 ) -> Float[Array, "batch width"]:
-    """The log-probability of each token given those before it: 0 for the first token, and past `lengths`.
+    """Returns the log-probability of each token given those before it. The first token and padding get 0.
 
     It is differentiable, and holds the logits of only a few positions at a time, in the backward pass too.
 
@@ -77,8 +85,8 @@ def logprobs(
     return scores if is_concrete(needs_prompts) else scores + jnp.where(needs_prompts, jnp.nan, 0.0)[:, None]
 
 
-def _counts_the_answer(sampling: Sampling) -> Any:
-    """For each row, whether its settings depend on where its prompt ends."""
+def _counts_the_answer(sampling: Sampling) -> Bool[AnyArray, "batch"]:
+    """Returns for each row whether its settings depend on where its prompt ends."""
     held_back = False if sampling.min_new_tokens is None else sampling.min_new_tokens > 0
     return (sampling.presence_penalty != 0) | (sampling.frequency_penalty != 0) | held_back
 
@@ -93,7 +101,7 @@ def hidden_width(model: Model) -> int:
 
 
 def shape_of(target: Any) -> dict[str, int]:
-    """What a drafter has to know of a target whose states it reads. A model of one's own states its `depth`."""
+    """Returns the sizes of a target whose hidden states a drafter reads. A user's own model has to give its `depth`."""
     require_model(target, "target")
     if missing := [name for name in ("with_states", "embed", "depth") if not hasattr(target, name)]:
         raise InputTypeError(f"the drafter reads the target's layers, but {type(target).__name__} has no {missing[0]}")
@@ -103,13 +111,13 @@ def shape_of(target: Any) -> dict[str, int]:
 def text_prefixes(
     tokens: Int[Array, "batch width"], lengths: Int[Array, "batch prefixes"], prompt_lengths: Int[Array, "batch"]
 ) -> Prefix:
-    """Each row cut to several lengths."""
+    """Returns each row's text, cut to each of several lengths."""
     cut = jnp.where(jnp.arange(tokens.shape[1]) < lengths[..., None], tokens[:, None], -1)
     return Prefix(cut, lengths, jnp.broadcast_to(prompt_lengths[:, None], lengths.shape))
 
 
 def map_positions(function: Callable[..., Any], *arrays: Array) -> Any:
-    """Apply `function` to a few positions (axis 1) at a time, and recompute it for the gradient."""
+    """Applies `function` to a few positions (axis 1) at a time, and recomputes it for the gradient."""
     batch, width = arrays[0].shape[:2]
     size = min(_POSITIONS_AT_ONCE, width)
 

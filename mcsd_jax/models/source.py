@@ -14,7 +14,7 @@ class Source:
     """Where a model came from. All sources compare equal, so that another checkpoint does not recompile.
 
     Attributes:
-        config: the contents of `config.json`, and under "generation_config" those of the next, for `from_params`.
+        config: the contents of `config.json`. It carries the generation config too, so that `from_params` gets it.
         generation_config: the contents of `generation_config.json`.
         name: what to call the model in messages and reports.
         location: the hub name or folder that has its tokenizer, if any does.
@@ -29,7 +29,7 @@ class Source:
 
     @classmethod
     def of(cls, config: Mapping[str, Any], generation_config: Mapping[str, Any] | None, *origin: Any) -> "Source":
-        """Without a `generation_config`, the one that `config` carries is taken, if any."""
+        """Builds a source. Without a `generation_config`, it takes the one that `config` carries, if any."""
         generation_config = config.get(GENERATION) if generation_config is None else generation_config
         if not isinstance(generation_config, Mapping) or not generation_config:
             return cls(config, {}, *origin)

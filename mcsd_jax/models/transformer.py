@@ -133,7 +133,7 @@ class Transformer(nnx.Module, Backbone):
     with_states = forward
 
     def embed(self, tokens: Int[Array, "batch tokens"]) -> Float[Array, "batch tokens width"]:
-        """Rows of the table of embeddings, with no scale."""
+        """Returns the tokens' rows of the embedding table, before any scale."""
         return self.placement.constrain(self.embedding.rows(tokens), "batch")
 
     @standard_promotion()
@@ -155,4 +155,4 @@ class Transformer(nnx.Module, Backbone):
             logits = cap * jnp.tanh(logits / cap)
         # Computed in parts, then gathered once, so that sampling needs no collectives.
         logits = self.placement.constrain(self.placement.constrain(logits, "batch", None, "vocab"), "batch")
-        return fit_vocabulary(logits, self.vocab_size)  # `keep_tokens` shortens the output layer
+        return fit_vocabulary(logits, self.vocab_size)  # `keep_tokens` may have shortened the output layer.

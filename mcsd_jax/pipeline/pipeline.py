@@ -9,6 +9,8 @@ from typing import Any, overload
 
 import numpy as np
 from jax.sharding import Mesh
+from jax.typing import DTypeLike
+from jaxtyping import Array
 from tqdm.auto import tqdm
 
 from mcsd_jax.core.prompts import Prompt
@@ -111,7 +113,7 @@ class Pipeline:
         target: Name,
         draft: Name | None = None,
         *,
-        dtype: Any = "auto",
+        dtype: DTypeLike = "auto",
         mesh: Mesh | None = None,
         axes: Axes | None = None,
         head: Head | Name | None = None,
@@ -120,7 +122,7 @@ class Pipeline:
         draft_rope_theta: float | None = None,
         int8_target: bool = False,
     ) -> "Pipeline":
-        """Load both by hub name or folder. On a mesh the target is split, and so is a large draft.
+        """Loads both models by hub name or folder. On a mesh the target is split, and so is a large draft.
 
         Args:
             draft: a small model, or anything that `load_drafter` reads, such as `"mtp"`.
@@ -146,8 +148,13 @@ class Pipeline:
             return cls(model, second.load(dtype, placement), tokenizer, head=head)
         return cls(model, None if load_draft is None else load_draft(model), tokenizer, head=head)
 
-    def update(self, *, target: Any = None, draft: Any = None) -> None:
-        """Take new weights, without compiling again, and forget the cached prefixes.
+    def update(
+        self,
+        *,
+        target: Model | Mapping[str, Array] | None = None,
+        draft: Model | Drafter | Mapping[str, Array] | None = None,
+    ) -> None:
+        """Takes new weights, without compiling again, and forgets the cached prefixes.
 
         Each is a model of the same shapes as the old one, or its arrays under `transformers`' names. They are copied
         to the old one's dtype and sharding, so float32 master weights may be given as they are.

@@ -20,7 +20,7 @@ VERSION = 1
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """What a row holds besides the usual.
+    """The optional parts of each row of a results file.
 
     Attributes:
         columns: for each prompt, the other columns of its row in the input.
@@ -37,13 +37,13 @@ def result_row(pipeline: Pipeline, job: Job, index: int, answer: Answer, layout:
 
 
 def read_results(path: Path) -> Iterator[dict[str, Any]]:
-    """The complete rows of a results file. A last line that was cut off is no row."""
+    """Yields the complete rows of a results file. A last line that was cut off is left out."""
     if not path.exists():
         return
     with path.open("rb") as file:
         for number, line in enumerate(file, 1):
             if b"\0" in line and not (line.partition(b"\0")[2] + file.read()).strip(b"\0"):
-                line = line.partition(b"\0")[0]  # a power cut leaves room for what was never written
+                line = line.partition(b"\0")[0]  # A power cut leaves NUL bytes for what was never written.
             if not line.strip():
                 continue
             try:
@@ -60,7 +60,7 @@ def read_results(path: Path) -> Iterator[dict[str, Any]]:
 
 
 def stored_settings(path: Path | None) -> dict[str, Any]:
-    """Those of the first row in `path`, if it has one."""
+    """Returns the settings of the first row in `path`, if it has one."""
     settings = path and next(read_results(path), {}).get("settings")
     return settings if isinstance(settings, dict) else {}
 
@@ -90,7 +90,7 @@ def resume(
 
 
 def keep_rows(path: Path, count: int) -> None:
-    """Make the file end after `count` whole rows, ready for `append_row`."""
+    """Makes the file end after `count` whole rows, ready for `append_row`."""
     path.parent.mkdir(parents=True, exist_ok=True)
     path.touch()
     with path.open("r+b") as file:

@@ -12,11 +12,11 @@ from mcsd_jax.core.prompts import Message, Prompt, is_conversation, is_token_ids
 from mcsd_jax.loading.tokenizers import Tokenizer
 from mcsd_jax.system.errors import InputError, InputTypeError, one_line
 
-_MARK = "zq7mark"  # stands for a message's text, to find what a template writes around it
+_MARK = "zq7mark"  # It stands for a message's text, to find what a template writes around that.
 
 
-def as_prompts(given: Any) -> tuple[list[Prompt], bool]:
-    """A list of prompts, and whether `given` was a single one."""
+def as_prompts(given: object) -> tuple[list[Prompt], bool]:
+    """Returns a list of prompts, and whether `given` was a single one."""
     given = as_plain(given)
     if isinstance(given, str | Mapping | bytes) or not isinstance(given, Iterable):
         return [as_prompt(given)], True
@@ -26,8 +26,8 @@ def as_prompts(given: Any) -> tuple[list[Prompt], bool]:
     return [as_prompt(item) for item in items], False
 
 
-def as_prompt(given: Any) -> Prompt:
-    """Text, messages or token ids, in Python's own types. A lone message is a chat."""
+def as_prompt(given: object) -> Prompt:
+    """Returns text, messages or token ids in Python's own types. A lone message becomes a chat of one turn."""
     given = as_plain(given)
     items = [given] if isinstance(given, Mapping) else given
     items = [as_plain(item) for item in items] if isinstance(items, list | tuple) else items
@@ -82,10 +82,10 @@ class Chat:
         messages = [_with_parsed_calls(self._with_readable_parts(message)) for message in prompt]  # type: ignore[arg-type]
         try:
             text = self._render(messages)
-        except InputError:  # OpenAI's clients write some things that templates do not expect
+        except InputError:  # OpenAI's clients write some things that templates do not expect.
             try:
                 text = self._render([_as_templates_expect(message) for message in messages])
-            except InputError:  # a few templates join the arguments to their own text
+            except InputError:  # A few templates expect a call's arguments as text.
                 text = self._render([_as_templates_expect(self._with_readable_parts(each)) for each in prompt])  # type: ignore[arg-type]
         return self.tokenize(text + (ending or ""), special=False)  # The template has written the special tokens.
 
@@ -106,18 +106,18 @@ class Chat:
         options |= {"continue_final_message": True} if continues else {}
         try:
             return self.tokenizer.apply_chat_template(list(messages), tokenize=False, **options)
-        except Exception as error:  # a template is a program, and may fail in any way
+        except Exception as error:  # A template is a program, and may fail in any way.
             raise InputError(f"the chat template refuses these messages: {one_line(error)}") from None
 
     def _around_mark(self, messages: Sequence[Message], **options: Any) -> tuple[str, str]:
-        """What the template writes before and after the mark, or nothing if it cannot render the messages."""
+        """Returns what the template writes before and after the mark, or empty strings if it refuses the messages."""
         with contextlib.suppress(InputError):
             before, mark, after = Chat(self.tokenizer)._render(messages, **options).partition(_MARK)
             return (before, after) if mark else ("", "")
         return "", ""
 
     def _is_rendered(self, text: str) -> bool:
-        """Whether it begins as the template does, and has the template's words between a question and its answer."""
+        """Returns whether `text` has been through the template: it begins like one, and has an answer's opening."""
         question = {"role": "user", "content": _MARK}
         before, after = self._around_mark([question])
         if not before or not after.strip() or after.strip() not in text:
@@ -126,7 +126,7 @@ class Chat:
         return text.startswith(os.path.commonprefix([before, with_system]) or before)  # noqa: RUF071
 
     def _with_readable_parts(self, message: Message) -> Message:
-        """Content in parts is joined for a template that reads only strings, and would print the list."""
+        """Joins a message's parts into one string, if the template reads only strings and would print the list."""
         parts = message.get("content")
         listed = parts if isinstance(parts, list | tuple) else ()
         texts = [part.get("text") if isinstance(part, Mapping) else part for part in listed]
@@ -147,7 +147,7 @@ class Chat:
 
 
 def as_plain(value: Any) -> Any:
-    """An array as a list, and a client's message object as a dictionary."""
+    """Turns an array into a list, and a client's message object into a dictionary."""
     if hasattr(value, "model_dump"):
         return value.model_dump(exclude_none=True)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
@@ -168,5 +168,5 @@ def _with_parsed_calls(message: Message) -> Message:
 
 
 def _as_templates_expect(message: Message) -> Message:
-    """With text as its content, and no null fields."""
+    """Returns the message with text as its content, and with no null fields."""
     return {"content": "", **{name: value for name, value in message.items() if value is not None}}

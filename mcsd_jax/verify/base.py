@@ -17,8 +17,8 @@ class Verdict(NamedTuple):
     Attributes:
         node: the end of the accepted path; the root if nothing was accepted.
         distribution: where the token after that path is drawn from.
-        odds: the chance with which each node's coin passed or would have, and 0 where it was not consulted. A rule
-            may use a coin only as `coin < odds`, and the root's not at all: `check_verifier` relies on that.
+        odds: for each node, the chance that its coin passes, and 0 if the rule did not look at that coin. A rule
+            may use a coin only as `coin < odds`, and may not use the root's. `check_verifier` relies on that.
     """
 
     node: Int[Array, ""]
@@ -53,18 +53,18 @@ class Verifier:
 
 
 def ratio(numerator: Array, denominator: Array) -> Array:
-    """`numerator / denominator`, and 0 where the denominator is not positive."""
+    """Returns `numerator / denominator`, and 0 where the denominator is not positive."""
     return jnp.where(denominator > 0, numerator / jnp.where(denominator > 0, denominator, 1.0), 0.0)
 
 
 def residual(p: Float[Array, "vocab"], q: Float[Array, "vocab"]) -> Float[Array, "vocab"]:
-    """What the target still owes after a token drawn from `q` was rejected."""
+    """Returns the distribution that the target still owes after a token drawn from `q` was rejected."""
     excess = jnp.maximum(p - q, 0.0)
     # No excess means that the two agree, and that only rounding caused the rejection.
     return jnp.where(excess.sum() > 0, ratio(excess, excess.sum()), p)
 
 
 def without(q: Float[Array, "vocab"], token: Int[Array, ""]) -> Float[Array, "vocab"]:
-    """`q` given that the draw is not `token`."""
+    """Returns `q`, given that the draw is not `token`."""
     rest = jnp.where(jnp.arange(q.size) == token, 0.0, q)
     return ratio(rest, rest.sum())

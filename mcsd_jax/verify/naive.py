@@ -11,6 +11,6 @@ from mcsd_jax.verify.walk import walk
 
 
 def judge(proposal: Proposal, p: Float[Array, "nodes vocab"], coins: Float[Array, "nodes"]) -> Verdict:
-    """Asking each child in turn "is the draw you?" is the walk with every child taken as a fixed pick."""
+    """Runs the paper's walk with every child taken as a fixed pick, which accepts only what the target draws too."""
     fixed = dataclasses.replace(proposal, kinds=jnp.where(proposal.live, Kind.FIXED, Kind.VOID))
     return walk(fixed, p, coins, next_q=lambda q, _: q)

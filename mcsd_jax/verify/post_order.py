@@ -7,7 +7,7 @@ from mcsd_jax.core.proposal import Proposal
 
 
 def first_to_pass(proposal: Proposal, coins: Float[Array, "nodes"], odds: Float[Array, "nodes"]) -> Int[Array, ""]:
-    """The first node whose coin passes, taking a node's children in order and then the node. The root always does."""
+    """Returns the first node in post-order whose coin passes. The root comes last, and always passes."""
     below = proposal.ancestors & proposal.live[:, None]
     sizes = below.sum(0)
     to_the_left = (below * (proposal.earlier_siblings * sizes).sum(1)).sum(1)

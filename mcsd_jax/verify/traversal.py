@@ -35,7 +35,7 @@ def judge(proposal: Proposal, p: Float[Array, "nodes vocab"], coins: Float[Array
     by_level, by_rank = _tables(proposal)
 
     def weigh(parents: Int[Array, "parents"], weights: Array, most: int) -> tuple[_Parent, Float[Array, "nodes"]]:
-        """The parents after their last child, and `weights` with those of the children."""
+        """Weighs all children of `parents`. Returns the parents after that, and `weights` with the children's."""
         children = by_rank.at[parents].get(mode="fill", fill_value=nodes)
 
         def weigh_rank(rank: Array, state: tuple[_Parent, Array]) -> tuple[_Parent, Array]:
@@ -66,7 +66,7 @@ def judge(proposal: Proposal, p: Float[Array, "nodes vocab"], coins: Float[Array
 
 
 def _weigh_child(proposal: Proposal, parent: _Parent, child: Int[Array, ""]) -> tuple[_Parent, Float[Array, ""]]:
-    """The parent once `child` has failed, and the child's weight. One past the last node changes nothing."""
+    """Returns the parent once `child` has failed, and the child's weight. A child of padding changes nothing."""
     (weight, p, q), exists = parent, child < len(proposal.tokens)
     token, sampled = proposal.tokens[child], exists & (proposal.kinds[child] == Kind.SAMPLED)
     excess = jnp.maximum(weight * p - jnp.where(sampled, q, jnp.arange(len(p)) == token), 0.0)
@@ -81,7 +81,7 @@ def _weigh_child(proposal: Proposal, parent: _Parent, child: Int[Array, ""]) -> 
 
 
 def _tables(proposal: Proposal) -> tuple[Int[Array, "levels parents"], Int[Array, "nodes children"]]:
-    """The parents in each level, and the children of each node in order. Both are padded with the number of nodes."""
+    """Lists the parents in each level, and the children of each node. Both are padded with the number of nodes."""
     nodes, bounds = len(proposal.tokens), proposal.level_bounds
     numbers = jnp.arange(nodes, dtype=jnp.int32)
 

@@ -12,8 +12,8 @@ from mcsd_jax.verify.base import Verdict, ratio, residual
 
 
 class _Position(NamedTuple):
-    node: Int[Array, ""]  # the deepest node accepted
-    child: Int[Array, ""]  # its next child to try, or 0 if none is left
+    node: Int[Array, ""]  # This is the deepest node accepted so far.
+    child: Int[Array, ""]  # This is its next child to try, or 0 if none is left.
     p: Float[Array, "vocab"]
     q: Float[Array, "vocab"]
     odds: Float[Array, "nodes"]
@@ -25,9 +25,9 @@ def walk(
     coins: Float[Array, "nodes"],
     next_q: Callable[[Float[Array, "vocab"], Int[Array, ""]], Float[Array, "vocab"]],
 ) -> Verdict:
-    """From the root, try a node's children in order, and descend into the first one accepted.
+    """Starting at the root, tries a node's children in order, and descends into the first one that is accepted.
 
-    `next_q(q, token)` is what the sibling after a sampled `token` was drawn from.
+    `next_q(q, token)` gives the distribution from which the sibling after a sampled `token` was drawn.
     """
     nodes, vocab = p.shape
 

@@ -45,7 +45,7 @@ class Level(NamedTuple):
         prospect: the expander's own estimate of the chance that a draw at each node is accepted, if it makes one.
     """
 
-    number: Int[Array, ""]  # 0 is the call that feeds the root
+    number: Int[Array, ""]  # Call 0 is the one that feeds the root.
     fed: Nodes
     hidden: Float[Array, "batch fed width"]
     q: Float[Array, "batch fed covered"]
@@ -56,18 +56,18 @@ class Level(NamedTuple):
 
     @property
     def sharpness(self) -> Float[Array, "batch fed 1"]:
-        """The confidence to expect of a draw."""
+        """The sum of the squares of `q`, which is the expected `q` of a token that is drawn from it."""
         return jnp.square(self.q).sum(-1, keepdims=True)
 
 
 class Choice(NamedTuple):
     """The candidates that make the next level. The first of them are fed next."""
 
-    candidates: Int[Array, "batch slots"]  # into the flattened `[fed, children]`
-    used: Bool[Array, "batch slots"]
-    chance: Float[Array, "batch slots"]
-    reach: Float[Array, "batch slots"]
-    priority: Float[Array, "batch slots"]
+    candidates: Int[Array, "batch chosen"]  # These are indices into the flattened `[fed, children]`.
+    used: Bool[Array, "batch chosen"]
+    chance: Float[Array, "batch chosen"]
+    reach: Float[Array, "batch chosen"]
+    priority: Float[Array, "batch chosen"]
     goes_on: Bool[Array, "batch"]
 
 
@@ -99,17 +99,17 @@ class Shape(Protocol):
         """As in `Proposal`."""
 
     def child_counts(self, level: Int[Array, ""]) -> Int[Array, "fed"]:
-        """The most children that each node fed at this level may get."""
+        """Returns the most children that each node fed at this level may get."""
 
     def choose(self, level: Level, context: Context) -> Choice:
-        """The next level, in `max(widths)` slots."""
+        """Chooses the candidates that make the next level, padded to `max(widths)`."""
 
     def keep(self, nodes: Nodes) -> Int[Array, "batch size"]:
-        """The nodes to propose, in the order that `Proposal` requires."""
+        """Returns the nodes to propose, in the order that `Proposal` requires."""
 
 
 def survival_of(head: Head | None, level: Level, context: Context) -> Float[Array, "batch fed"]:
-    """The chance that each node fed is accepted. The paper's head can say only now."""
+    """Returns the chance that each node fed is accepted. SpecDec++'s head can judge a node only once it is fed."""
     if head is None or head.judges_drawn:
         return level.fed.reach * level.fed.chance
     chance = jnp.nan_to_num(head(level.hidden, level.fed.confidence, context.sampling.greedy[:, None]))
@@ -119,7 +119,10 @@ def survival_of(head: Head | None, level: Level, context: Context) -> Float[Arra
 def chances(
     head: Head | None, default: Float[Array, "batch fed children"], level: Level, context: Context
 ) -> Float[Array, "batch fed children"]:
-    """The chance that each candidate is accepted if it is tried: by a head that can say so soon, or else `default`."""
+    """Returns the chance that each candidate is accepted if it is tried.
+
+    A head that judges tokens as they are drawn predicts it. Without such a head, it is `default`.
+    """
     if head is None or not head.judges_drawn:
         return default
     greedy, candidate = context.sampling.greedy[:, None, None], Candidate(level.embedded, level.sharpness)

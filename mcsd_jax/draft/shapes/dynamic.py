@@ -41,7 +41,7 @@ class DynamicShape:
     head: Head | None
     min_depth: int
     tree: DynamicTree = dataclasses.field(metadata={"static": True})
-    adaptive = False  # there are nearly always enough candidates to fill the tree
+    adaptive = False  # There are nearly always enough candidates to fill the tree.
 
     @property
     def size(self) -> int:
@@ -70,7 +70,7 @@ class DynamicShape:
     def choose(self, level: Level, context: Context) -> Choice:
         batch, greedy = len(level.q), context.sampling.greedy[:, None, None]
 
-        # The confidence to expect of a draw from what the earlier siblings left of `q`.
+        # This is the expected `q` of a token that is drawn from what its earlier siblings left.
         mass, squares = (_before_each(jnp.cumsum(level.confidence**power, axis=-1), 0.0) for power in (1, 2))
         expected = (level.sharpness - squares) / jnp.maximum(1 - mass, 1e-3)
         before_draw, chance = (typical_acceptance(each, greedy) for each in (expected.clip(0, 1), level.confidence))
@@ -86,7 +86,7 @@ class DynamicShape:
         priority = jnp.minimum(reach * jnp.where(greedy, chance, before_draw), level.fed.priority[..., None])
         in_beam = (jnp.arange(self.fed) < self.tree.beam) | (level.number == 0)
         priority = jax.lax.cummin(jnp.where(level.live & in_beam[:, None], priority, -1.0), axis=2)
-        best, candidates = jax.lax.top_k(priority.reshape(batch, -1), self.widths[0])  # ties go to the earlier
+        best, candidates = jax.lax.top_k(priority.reshape(batch, -1), self.widths[0])  # A tie goes to the earlier node.
 
         reach, chance = (jnp.take_along_axis(each.reshape(batch, -1), candidates, axis=1) for each in (reach, chance))
         # Only the leader decides, since whatever another level adds ranks below it.
@@ -101,5 +101,5 @@ class DynamicShape:
 
 
 def _before_each(totals: Float[Array, "batch fed children"], first: float) -> Float[Array, "batch fed children"]:
-    """Running totals over siblings, each without its own term."""
+    """Shifts running totals over siblings by one, so that each leaves out its own term."""
     return jnp.roll(totals, 1, axis=-1).at[..., 0].set(first)

@@ -74,8 +74,8 @@ class FixedShape:
     def keep(self, nodes: Nodes) -> Int[Array, "batch size"]:
         return jnp.broadcast_to(ROOT + jnp.arange(self.size), (len(nodes.tokens), self.size))
 
-    def _candidates(self) -> Int[np.ndarray, "depth slots"]:
-        """Which candidate fills each slot of each level, and -1 for padding."""
+    def _candidates(self) -> Int[np.ndarray, "depth chosen"]:
+        """Returns the candidate that becomes each node of each level, and -1 for padding."""
         tree, table = self.tree, np.full((len(self.widths), max(self.widths)), -1, np.int32)
         firsts = [-ROOT, *map(tree.depths.index, range(1, tree.depth + 1))]
         for node in range(1, tree.size):

@@ -22,7 +22,7 @@ def attend(
     window: int | None = None,
     softcap: float | None = None,
 ) -> Float[Array, "batch heads tokens dim"]:
-    """Attend to `layer` of the cache and to the new tokens that `mask` allows. Differentiable without a cache.
+    """Attends to `layer` of the cache, and to the new tokens that `mask` allows. Without a cache it has a gradient.
 
     Args:
         scale: multiplies the scores; the default is `dim ** -0.5`.
@@ -41,6 +41,6 @@ def attend(
         if pending is not None:
             key_positions = jnp.concatenate([pending.positions, positions], axis=1)
             mask = jnp.concatenate([pending.visible, mask], axis=2)
-    if window is not None:  # by position: a tree's nodes do not stand in the order of their positions
+    if window is not None:  # It goes by position, since a tree's nodes do not stand in that order.
         mask &= key_positions[:, None, :] >= firsts[:, :, None]
     return attention(queries, (keys, values), mask, earlier, window=window, softcap=softcap, wraps=wraps)

@@ -2,11 +2,11 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Int, PyTree
 
 
 class Entries:
@@ -14,20 +14,20 @@ class Entries:
 
     @classmethod
     def stack(cls, layers: Sequence[Sequence[Array]]) -> Self:
-        """From each layer's arrays, which are `[batch, heads, tokens, dim]`."""
+        """Stacks each layer's arrays, which are `[batch, heads, tokens, dim]`."""
         return cls(*map(jnp.stack, zip(*layers, strict=True)))
 
     def take(self, indices: Int[Array, "batch kept"]) -> Self:
-        """Some tokens of each row, such as an accepted path."""
+        """Returns some tokens of each row, such as an accepted path."""
         pick = jax.vmap(lambda row, kept: jnp.take(row, kept, axis=2, mode="clip"), in_axes=(1, 0), out_axes=1)
         return jax.tree.map(lambda array: pick(array, indices), self)
 
     def written(self, new: Self, start: Int[Array, ""]) -> Self:
-        """With `new` in the place of the tokens from `start` on."""
+        """Returns the entries with `new` in the place of the tokens from `start` on."""
         return jax.tree.map(lambda old, new: jax.lax.dynamic_update_slice_in_dim(old, new, start, 3), self, new)
 
     def padded(self, tokens: int | None) -> Self:
-        """With zeros up to that many tokens."""
+        """Pads the entries with zeros, up to that many tokens."""
 
         def pad(array: Array) -> Array:
             return jnp.pad(array, [(0, 0)] * 3 + [(0, tokens - array.shape[3] if tokens else 0), (0, 0)])
@@ -35,7 +35,7 @@ class Entries:
         return jax.tree.map(pad, self)
 
     def joined_rows(self, count: int) -> Self:
-        """With the tokens of every `count` rows in one row."""
+        """Joins the tokens of every `count` rows into one row."""
 
         def join(array: Array) -> Array:
             layers, rows, heads, _, dim = array.shape
@@ -51,11 +51,11 @@ class Pending:
     """Tokens that were fed but may yet be dropped: the earlier levels of a draft.
 
     Attributes:
-        entries: theirs, as the cache stores them.
+        entries: their keys and values, as the cache stores them.
         positions: their positions.
         visible: which of them each token of the next call may see.
     """
 
-    entries: Any
+    entries: PyTree
     positions: Int[Array, "batch pending"]
     visible: Bool[Array, "batch tokens pending"]

@@ -26,18 +26,18 @@ class KeyValues(Entries):
 
     @classmethod
     def nothing(cls, batch: int, tokens: int) -> "KeyValues":
-        """For a stand-in that attends to nothing, and whose cache has one layer and head of size 1."""
+        """Returns entries for a model that has no attention, and whose cache has one layer and one head of size 1."""
         return cls(*[jnp.zeros((1, batch, 1, tokens, 1), jnp.float32)] * 2)
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Cache(Group):
-    """Each row's prefix, with the token at position `i` in slot `i`. Models only read it, through `attend`.
+    """A KV cache: the keys and values of each row's tokens, by position. Models only read it, through `attend`.
 
     Attributes:
-        entries: the slots, of which there is a multiple of 128.
-        lengths: the slots in use in each row.
+        entries: the keys and values. Their capacity is a multiple of 128 positions.
+        lengths: the positions in use in each row.
         pending: further tokens to attend to, if any.
         dtype: the type of the keys and values.
     """
@@ -54,7 +54,7 @@ class Cache(Group):
     def empty(
         cls, *, layers: int, batch: int, heads: int, capacity: int, head_dim: int, dtype: DTypeLike = jnp.float32
     ) -> "Cache":
-        """A cache for `heads` key/value heads, with at least `capacity` slots per row."""
+        """Returns a cache for `heads` key/value heads, with room for at least `capacity` tokens in each row."""
         dtype, shape = jnp.dtype(dtype), (layers, batch, heads, aligned(capacity), head_dim)
         entries = KeyValues(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
         return cls(entries, jnp.zeros(batch, jnp.int32), None, dtype)
@@ -64,20 +64,20 @@ class Cache(Group):
         return self.entries.keys.shape[3]
 
     def first(self, capacity: int) -> "Cache":
-        """A copy of that many slots of each row."""
+        """Returns a copy of the first `capacity` positions of each row."""
         return dataclasses.replace(self, entries=jax.tree.map(lambda array: array[:, :, :, :capacity], self.entries))
 
     def over(self, larger: "Cache") -> "Cache":
-        """This cache, with the further slots of `larger`: the inverse of `first`."""
+        """Returns this cache with the further positions of `larger`, which undoes `first`."""
         place = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=0, axis=3)
         return dataclasses.replace(self, entries=jax.tree.map(place, larger.entries, self.entries))
 
     def blank(self, tokens: int) -> KeyValues:
-        """Room for that many tokens outside the cache."""
+        """Returns empty entries for that many tokens, to be held outside the cache."""
         return jax.tree.map(lambda a: jnp.zeros((*a.shape[:3], tokens, a.shape[4]), a.dtype), self.entries)
 
     def encode(self, entries: KeyValues, tokens: int | None = None) -> KeyValues:
-        """`entries` in the cache's type, padded to that many `tokens`."""
+        """Returns `entries` in the cache's dtype, padded to that many `tokens`."""
         return jax.tree.map(lambda array: array.astype(self.dtype), entries).padded(tokens)
 
     def with_pending(self, entries: KeyValues, positions: Array, visible: Array) -> "Cache":
@@ -100,7 +100,7 @@ class Cache(Group):
         return dataclasses.replace(self, entries=entries, lengths=self.lengths.clip(max=length))
 
     def repeated(self, copies: int) -> "Cache":
-        """With that many copies of each row."""
+        """Returns a cache with that many copies of each row."""
         entries = jax.tree.map(lambda array: jnp.repeat(array, copies, axis=1), self.entries)
         return dataclasses.replace(self, entries=entries, lengths=jnp.repeat(self.lengths, copies))
 
@@ -113,11 +113,11 @@ class Cache(Group):
 
     @standard_promotion()
     def append(self, entries: KeyValues, counts: Int[Array, "batch"]) -> "Cache":
-        """Keep the first `counts` of `entries` in each row. There must be room for all of `entries`."""
+        """Keeps the first `counts` of `entries` in each row. There must be room for all of `entries`."""
         kept = (jnp.arange(entries.keys.shape[3]) < counts[:, None])[None, :, None, :, None]
 
         def append(stored: Array, new: Array) -> Array:
-            # Unused slots stay 0: attention gives them no weight, but a NaN there would still spread.
+            # Unused positions stay 0: attention gives them no weight, but a NaN there would still spread.
             return slots.write(stored, jnp.where(kept, new, 0), self.lengths)
 
         stored = jax.tree.map(append, self.entries, self.encode(entries))

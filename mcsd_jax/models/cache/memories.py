@@ -1,13 +1,13 @@
-"""What a mixer says that it has to remember. Layers that say the same share a group."""
+"""Descriptions of what a layer has to remember. Layers with equal descriptions share a group of the cache."""
 
 import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from mcsd_jax.core.sharding import Placement
@@ -19,35 +19,35 @@ from mcsd_jax.models.cache.window import Window
 
 @dataclasses.dataclass(frozen=True)
 class KeyMemory:
-    """Keys and values: of every token, or of the latest `window` and the one before."""
+    """A layer remembers the keys and values of every token, or of the latest `window` tokens and one more."""
 
     kv_heads: int
     dim: int
     window: int | None = None
 
     def heads(self, placement: Placement) -> int:
-        """As cached: repeated just enough that each device holds those that its queries read."""
+        """Returns the heads that are cached. They are repeated until each device holds those that its queries read."""
         return math.lcm(self.kv_heads, placement.model_ways if "heads" in placement.split else 1)
 
-    def empty(self, layers: int, batch: int, capacity: int, dtype: Any, placement: Placement) -> Cache:
+    def empty(self, layers: int, batch: int, capacity: int, dtype: DTypeLike, placement: Placement) -> Cache:
         most = None if self.window is None else aligned(self.window + 1)
         sizes = {"heads": self.heads(placement), "capacity": min(capacity, most or capacity), "head_dim": self.dim}
         cache = Cache.empty(layers=layers, batch=batch, **sizes, dtype=dtype)
         cache = dataclasses.replace(cache, entries=placement.constrain(cache.entries, None, "batch", "heads"))
         return cache if most is None else Window(**vars(cache), most=most)
 
-    def stack(self, layers: Sequence[Sequence[Array]], dtype: Any) -> KeyValues:
+    def stack(self, layers: Sequence[Sequence[Array]], dtype: DTypeLike) -> KeyValues:
         return _stacked(layers, dtype)
 
 
-@functools.partial(jax.jit, static_argnums=1, inline=True)  # one program, where a model runs outside `jit`
-def _stacked(layers: Sequence[Sequence[Array]], dtype: Any) -> KeyValues:
+@functools.partial(jax.jit, static_argnums=1, inline=True)  # Outside `jit`, this makes one program of all layers.
+def _stacked(layers: Sequence[Sequence[Array]], dtype: DTypeLike) -> KeyValues:
     return KeyValues.stack([[array.astype(dtype) for array in layer] for layer in layers])
 
 
 @dataclasses.dataclass(frozen=True)
 class StateMemory:
-    """A delta-net's state, by key head, and the inputs of a convolution with this many `taps`."""
+    """A delta-net layer remembers a state for each key head, and the latest inputs of a convolution of `taps`."""
 
     heads: int
     group: int
@@ -55,14 +55,14 @@ class StateMemory:
     value_dim: int
     taps: int
 
-    def empty(self, layers: int, batch: int, capacity: int, dtype: Any, placement: Placement) -> Recurrent:
+    def empty(self, layers: int, batch: int, capacity: int, dtype: DTypeLike, placement: Placement) -> Recurrent:
         values = self.group * self.value_dim
         shapes = (self.key_dim, values), (self.taps - 1, 2 * self.key_dim + values)
         arrays = [jnp.zeros((layers, batch, self.heads, *shape), jnp.float32) for shape in shapes]
         states, history = placement.constrain(arrays, None, "batch", "delta_heads")
         return Recurrent(states, history, jnp.zeros(batch, jnp.int32), None, self.group)
 
-    def stack(self, layers: Sequence[Sequence[Array]], dtype: Any) -> Updates:
+    def stack(self, layers: Sequence[Sequence[Array]], dtype: DTypeLike) -> Updates:
         return Updates.stack(layers)
 
 

@@ -42,7 +42,7 @@ class Recurrent(Group):
     group: int = dataclasses.field(metadata={"static": True})
 
     def blank(self, tokens: int) -> Updates:
-        """Room for that many tokens outside the cache."""
+        """Returns empty entries for that many tokens, to be held outside the cache."""
         dims = *self.states.shape[3:], self.group, self.history.shape[4]
         return Updates(*(jnp.zeros((*self.states.shape[:3], tokens, dim), jnp.float32) for dim in dims))
 

@@ -22,18 +22,18 @@ def loop_in_stages(
     most: int,
     capacity: int,
 ) -> PyTree:
-    """`while_loop`, which on an accelerator runs on small copies of the caches in `state` for as long as they suffice.
+    """Runs a `while_loop`. On an accelerator it uses small copies of the caches in `state` while those suffice.
 
     Args:
-        needed: the slots that the next step reads or writes.
-        most, capacity: the most that any step needs, and what the caches hold.
+        needed: gives the positions of the cache that the next step reads or writes.
+        most, capacity: the most positions that any step needs, and how many the caches hold.
     """
 
-    def stage(state: PyTree, slots: int) -> PyTree:
-        if slots == capacity:
+    def stage(state: PyTree, size: int) -> PyTree:
+        if size == capacity:
             return jax.lax.while_loop(goes_on, step, state)
-        small = map_groups(lambda group: group.first(slots), state)
-        small = jax.lax.while_loop(lambda small: goes_on(small) & (needed(small) <= slots), step, small)
+        small = map_groups(lambda group: group.first(size), state)
+        small = jax.lax.while_loop(lambda small: goes_on(small) & (needed(small) <= size), step, small)
         return map_groups(lambda group, larger: group.over(larger), small, state)
 
     return by_platform(

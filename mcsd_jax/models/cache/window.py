@@ -12,10 +12,10 @@ from mcsd_jax.models.cache.full import Cache, KeyValues
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Window(Cache):
-    """A ring, with position `i` in slot `i % capacity`. A tree needs no room in it, since only its path is written.
+    """A ring, with position `i` at index `i % capacity`. A tree needs no room in it, since only its path is written.
 
     Attributes:
-        most: the slots that it stops growing at. With fewer, its rows are too short to wrap.
+        most: the capacity at which it stops growing. A smaller ring holds only rows that are too short to wrap.
     """
 
     most: int = dataclasses.field(metadata={"static": True})
