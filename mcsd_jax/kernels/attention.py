@@ -23,7 +23,7 @@ class Earlier(NamedTuple):
     """The stored tokens that a call attends to.
 
     Attributes:
-        cached: each row's prefix, of which a token sees the slots from its entry in `firsts` up to `lengths`.
+        cached: each row's prefix, of which a token sees the positions from its entry in `firsts` up to `lengths`.
         pending: tokens that the mask shows or hides, if there are any.
     """
 
@@ -62,9 +62,10 @@ def attention(
     softcap: float | None,
     wraps: bool = False,
 ) -> Float[Array, "batch heads tokens dim"]:
-    """The queries are scaled already, and all keys and values have one type. No token sees over `window` slots.
+    """Attend to the `earlier` tokens, and to the call's `own` keys and values under `mask`.
 
-    If the cache `wraps`, it holds only the latest positions, each in the slot of its remainder.
+    The queries must be scaled already, and all keys and values must have one dtype. No token sees more than `window`
+    positions. A cache that `wraps` is a ring, which keeps position p at index p modulo its capacity.
     """
     portable = functools.partial(_portable, window=window, softcap=softcap, wraps=wraps)
     if earlier is None or own[0].dtype.name not in NATIVE_FLOATS:
@@ -94,17 +95,17 @@ def _portable(
     if earlier is not None and earlier.pending is not None:
         pending = [slots.read(array, earlier.layer, 0, array.shape[3]) for array in earlier.pending]
         keys, values = (jnp.concatenate(pair, axis=2) for pair in zip(pending, own, strict=True))
-    # A mask hides a key, but a weight of 0 does not hide a value, so a NaN moves from the one to the other.
+    # A mask hides a key, but a weight of 0 does not hide a value, so we move a value's NaN into its key.
     finite = jnp.isfinite(values)
     keys, values = jnp.where(finite, keys, jnp.nan), jnp.where(finite, values, 0)
     if earlier is None:
         return _without_cache(queries, keys, values, mask, softcap)
-    # Kept apart, or XLA joins this with the product over the cache, and copies the cache to do so.
+    # Without `apart`, XLA joins this product with the one over the cache, and copies the cache to do so.
     new = _masked(_product("bhqd,bhkd->bhqk", grouped, keys, apart=True), mask, softcap), values
     cached, firsts, lengths, _, layer = earlier
     capacity = cached[0].shape[3]
 
-    def of_slots(start: Array | int, size: int) -> _Part:
+    def of_span(start: Array | int, size: int) -> _Part:
         numbers = jnp.reshape(start, (-1, 1, 1)) + jnp.arange(size)
         if wraps:
             last = lengths[:, None, None] - 1
@@ -115,22 +116,22 @@ def _portable(
         return _masked(_product("bhqd,bhkd->bhqk", grouped, keys), visible, softcap), values
 
     def add_block(block: Array, so_far: _Softmax) -> _Softmax:
-        return so_far.merge(_softmax(of_slots(block * ALIGNMENT, ALIGNMENT)))
+        return so_far.merge(_softmax(of_span(block * ALIGNMENT, ALIGNMENT)))
 
     def over_cache(by_blocks: bool) -> _Softmax:
         if by_blocks:  # only those in use
             blocks = firsts.min().clip(0) // ALIGNMENT, -(-lengths.max() // ALIGNMENT)
             return jax.lax.fori_loop(*blocks, add_block, _softmax(new))
-        if window is not None and 3 * window < capacity and not wraps:  # copying a window beats reading every slot
-            return _softmax(new, of_slots((lengths - window).clip(0), window))
-        return _softmax(new, of_slots(0, capacity))
+        if window is not None and 3 * window < capacity and not wraps:  # copying a window beats reading the whole cache
+            return _softmax(new, of_span((lengths - window).clip(0), window))
+        return _softmax(new, of_span(0, capacity))
 
     softmax = by_platform(lambda platform: platform.cheap_loops and capacity > ALIGNMENT and not wraps, over_cache)
     return softmax.mean.reshape(queries.shape)
 
 
 def _without_cache(queries: Array, keys: Array, values: Array, mask: Array, softcap: float | None) -> Array:
-    """A long text goes a block of queries at a time, so that neither pass holds the scores of every pair of tokens."""
+    """Take a long text a block of queries at a time, so that the scores of all pairs of tokens are never held."""
 
     def of_block(queries: Array, mask: Array) -> Array:
         grouped = queries.reshape(*keys.shape[:2], -1, keys.shape[3])
@@ -158,7 +159,7 @@ def _masked(
 
 
 def _softmax(*parts: _Part) -> _Softmax:
-    """The parts share a peak, which one kernel finds."""
+    """Take one softmax over the scores of all the parts, with a single kernel to find their peak."""
     joined = jax.lax.stop_gradient(jnp.concatenate([scores for scores, _ in parts], axis=-1))
     peak = joined.max(-1, keepdims=True, initial=jnp.finfo(jnp.float32).min)
     weighted = [(jnp.exp(scores - peak), values) for scores, values in parts]

@@ -40,7 +40,7 @@ class Writes(NamedTuple):
 def over_tree(
     state: State, inputs: Inputs, visible: Bool[Array, "batch tokens pending+tokens"], pending: Writes | None = None
 ) -> tuple[Values, Values]:
-    """Each token's output and delta. A token sees itself and its ancestors, all of which stand before it."""
+    """Return each token's output and delta. A token sees itself and its ancestors, which must all stand before it."""
     (tokens, group), keys, decays = inputs.decays.shape[2:], inputs.keys, inputs.decays
     if pending is not None:
         keys, decays = jnp.concatenate([pending.keys, keys], 2), jnp.concatenate([pending.decays, decays], 2)
@@ -64,7 +64,7 @@ def over_tree(
 
 
 def over_text(state: State, inputs: Inputs) -> tuple[Values, Values]:
-    """`over_tree` for ordinary text, a chunk at a time, so that the cost grows only with the length."""
+    """Apply `over_tree` to ordinary text a chunk at a time, so that the cost is linear in the length."""
     batch, heads, tokens, _ = inputs.keys.shape
     if tokens <= CHUNK:
         return over_tree(state, inputs, jnp.tri(tokens, dtype=bool)[None])
@@ -82,7 +82,7 @@ def over_text(state: State, inputs: Inputs) -> tuple[Values, Values]:
 
 
 def advanced(state: State, writes: Writes) -> State:
-    """After these tokens, in order. One that is all zeros changes nothing."""
+    """Return the state after these tokens, in order. A token that is all zeros changes nothing."""
     decays = writes.decays.swapaxes(-1, -2)
     spread = functools.partial(jnp.repeat, repeats=state.shape[-1] // decays.shape[-2], axis=-1)
     faded = writes.deltas * spread(jnp.exp(_sums_after(decays)).swapaxes(-1, -2))
@@ -90,12 +90,12 @@ def advanced(state: State, writes: Writes) -> State:
 
 
 def _sums_after(terms: Float[Array, "*leading tokens"]) -> Float[Array, "*leading tokens"]:
-    """A difference of two running sums would lose a small term after a large one."""
+    """Sum the terms after each one. A difference of running sums would lose a small term after a large one."""
     return _einsum("...i,ij->...j", terms, jnp.tri(terms.shape[-1], k=-1, dtype=jnp.float32))
 
 
 def _inverse(lower: Float[Array, "*leading n n"]) -> Float[Array, "*leading n n"]:
-    """Of the identity plus what `lower` has below its diagonal. Each step joins pairs of blocks, so no loop is left."""
+    """Invert the identity plus the part of `lower` below its diagonal, by joining pairs of blocks in log n steps."""
     rows, columns = np.indices(lower.shape[-2:])
     joining_step = np.where(rows > columns, np.frexp(rows ^ columns)[1], 0)
     inverse = np.float32(rows == columns) - jnp.where(joining_step == 1, lower, 0)

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from mcsd_jax.kernels import native
 
@@ -22,8 +22,8 @@ NATIVE_FLOATS = ("float32", "bfloat16", "float16")
 _kernel = core.Primitive("mcsd_kernel")
 
 
-def native_or(portable: Form, custom_call: Form, *operands: Any, on_tpu: Form | None = None) -> Array:
-    """`portable(*operands)`, or `custom_call` of them in a program for one CPU. No form may close over arrays."""
+def native_or(portable: Form, custom_call: Form, *operands: PyTree, on_tpu: Form | None = None) -> Array:
+    """Return `portable(*operands)`, or `custom_call(*operands)` in a program for one CPU. No form may hold arrays."""
     leaves, structure = jax.tree.flatten(operands)
     traced = jax.make_jaxpr(portable)(*operands)
     return _kernel.bind(
@@ -35,18 +35,27 @@ def native_or(portable: Form, custom_call: Form, *operands: Any, on_tpu: Form | 
     )
 
 
-def _lower(context: Any, *operands: Any, portable: Form, custom_call: Form, on_cpu: bool = False, **_: Any) -> Any:
+def _lower(
+    context: mlir.LoweringRuleContext,
+    *operands: Any,
+    portable: Form,
+    custom_call: Form,
+    on_cpu: bool = False,
+    **_: object,
+) -> Any:
     module = context.module_context
     alone = getattr(module.axis_context, "num_devices", None) == 1
     is_native = on_cpu and alone and not module.lowering_parameters.for_export and native.load()
     return mlir.lower_fun(custom_call if is_native else portable, multiple_results=False)(context, *operands)
 
 
-def _lower_for_tpu(context: Any, *operands: Any, portable: Form, on_tpu: Form | None, **_: Any) -> Any:
+def _lower_for_tpu(
+    context: mlir.LoweringRuleContext, *operands: Any, portable: Form, on_tpu: Form | None, **_: object
+) -> Any:
     return mlir.lower_fun(on_tpu or portable, multiple_results=False)(context, *operands)
 
 
-def _differentiate(primals: Sequence[Array], tangents: Sequence[Any], *, portable: Form, **_: Any) -> Any:
+def _differentiate(primals: Sequence[Array], tangents: Sequence[Any], *, portable: Form, **_: object) -> Any:
     moving = {index: tangent for index, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)}
 
     def of_moving(moved: dict[int, Array]) -> Array:
@@ -55,7 +64,7 @@ def _differentiate(primals: Sequence[Array], tangents: Sequence[Any], *, portabl
     return jax.jvp(of_moving, ({index: primals[index] for index in moving},), (moving,))
 
 
-def _batch(_: Any, operands: Sequence[Array], axes: Sequence[int | None], **forms: Any) -> tuple[Array, int | None]:
+def _batch(_: object, operands: Sequence[Array], axes: Sequence[int | None], **forms: Any) -> tuple[Array, int | None]:
     if all(axis is None for axis in axes):
         return _kernel.bind(*operands, **forms), None
     return jax.vmap(forms["portable"], tuple(axes))(*operands), 0

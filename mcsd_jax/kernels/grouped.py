@@ -15,7 +15,7 @@ from mcsd_jax.kernels.quantized import Quantized
 def grouped_linear(
     inputs: Float[Array, "rows in"], experts: Int[Array, "rows"], weight: Matrices
 ) -> Float[Array, "rows out"]:
-    """The weight is `[experts, out, in]`, and the rows are sorted by their `experts`."""
+    """Multiply each row by its expert's matrix in `weight`, `[experts, out, in]`. Rows must be sorted by expert."""
     if isinstance(weight, Quantized) and weight.order is not None:
         inputs = jnp.take_along_axis(inputs, weight.order[experts, 0], axis=1)
     native = _native if has_native_product(weight) else _by_blocks
@@ -27,7 +27,7 @@ def _native(inputs: Array, experts: Array, weight: Matrices) -> Array:
 
 
 def _ragged(inputs: Array, experts: Array, weight: Matrices) -> Array:
-    if isinstance(weight, Quantized):  # it would widen every expert
+    if isinstance(weight, Quantized):  # `ragged_dot` would widen every expert
         return _by_blocks(inputs, experts, weight)
     over = jax.lax.RaggedDotDimensionNumbers((((1,), (2,)), ((), ())), [0], [0])
     operands = inputs.astype(weight.dtype), weight, _counts(experts, len(weight))
@@ -35,7 +35,7 @@ def _ragged(inputs: Array, experts: Array, weight: Matrices) -> Array:
 
 
 def _by_blocks(inputs: Array, experts: Array, weight: Matrices) -> Array:
-    """Off a TPU, `ragged_dot` gives every row to every expert. Here each expert's rows fill a few equal blocks."""
+    """Pad each expert's rows to equal blocks, since off a TPU `ragged_dot` gives every row to every expert."""
     rows, count, dtype = len(inputs), weight.shape[0], weight.dtype
     size = -(-rows // count)
     blocks, counts = (rows + min(rows, count) * (size - 1)) // size, _counts(experts, count)

@@ -22,12 +22,12 @@ _CGROUP_FILES = {  # by the controller's name, which version 2 leaves out
 
 
 def native_build(devices: Sequence[Device]) -> str | None:
-    """The name of the native kernels that a program on these devices runs, if it runs any."""
+    """Return the name of the native kernels that a program on these devices runs, or None if it runs none."""
     return native.load() if _is_one_cpu(devices) else None
 
 
 def expects_native(devices: Sequence[Device]) -> bool:
-    """Whether `native_build` should find any. It starts on them, and does not wait."""
+    """Return whether `native_build` is likely to succeed. This starts the build, and does not wait for it."""
     return _is_one_cpu(devices) and native.begin()
 
 
@@ -36,7 +36,7 @@ def _is_one_cpu(devices: Sequence[Device]) -> bool:
 
 
 def fastest_dtype(devices: Sequence[Device], stored: str, parameters: int, *, overflows_float16: bool) -> str:
-    """The dtype behind `"auto"`, for a checkpoint of that many parameters `stored` in some dtype."""
+    """Choose the dtype that `"auto"` means, for a checkpoint of that many `parameters` in the dtype `stored`."""
     device = devices[0]
     if device.platform == "cpu":
         if (stored == "bfloat16" or (stored == "float16" and not overflows_float16)) and expects_native(devices):
@@ -51,18 +51,18 @@ def fastest_dtype(devices: Sequence[Device], stored: str, parameters: int, *, ov
 
 
 def local(devices: Sequence[Device]) -> list[Device]:
-    """Those that this process drives."""
+    """Return the devices that belong to this process."""
     return [device for device in devices if device.process_index == device.client.process_index()]
 
 
 def free_memory(device: Device) -> int | None:
-    """Bytes that the device can still give, if it says."""
+    """Return the bytes that are free on the device, or None if it does not report them."""
     stats = device.memory_stats() or {}
     return stats["bytes_limit"] - stats.get("bytes_in_use", 0) if "bytes_limit" in stats else None
 
 
 def peak_memory(devices: Sequence[Device]) -> int:
-    """The most bytes that this process has held on the fullest of its devices, or for a CPU in main memory."""
+    """Return the most bytes that this process has held on any one device. For a CPU, that is main memory."""
     stats = [device.memory_stats() or {} for device in local(devices)]
     if peaks := [each["peak_bytes_in_use"] for each in stats if "peak_bytes_in_use" in each]:
         return max(peaks)
@@ -72,7 +72,7 @@ def peak_memory(devices: Sequence[Device]) -> int:
 
 
 def description(devices: Sequence[Device]) -> str:
-    """The devices in words. Stored timings are reused only where these are the same."""
+    """Describe the devices in words. Stored timings are reused only where the description is the same."""
     if devices[0].platform != "cpu":
         return f"{len(devices)} x {devices[0].device_kind}"
     info = cpu_info()
@@ -85,17 +85,17 @@ def description(devices: Sequence[Device]) -> str:
 
 
 def host_memory() -> int:
-    """Bytes of main memory, or the container's limit."""
+    """Return the bytes of main memory, or the container's limit if that is lower."""
     return min([psutil.virtual_memory().total, *(limit for limit, _ in _container_limits())])
 
 
 def free_host_memory() -> int:
-    """Bytes that this process can still take."""
+    """Return the bytes of main memory that this process can still take."""
     return min([psutil.virtual_memory().available, *(limit - used for limit, used in _container_limits())])
 
 
 def _container_limits(root: Path = Path("/")) -> Iterator[tuple[int, int]]:
-    """The limit of each control group around this process, and what it holds that cannot be dropped."""
+    """Yield the limit of each control group around this process, and its usage without the page cache."""
     listing = root / "proc/self/cgroup"
     for line in listing.read_text().splitlines() if listing.exists() else ():
         _, controller, group = line.split(":", 2)
@@ -112,7 +112,7 @@ def _container_limits(root: Path = Path("/")) -> Iterator[tuple[int, int]]:
 
 @functools.cache
 def cpu_info() -> dict[str, str]:
-    """The first processor's entry in `/proc/cpuinfo`, or nothing on other systems."""
+    """Return the first processor's entry in `/proc/cpuinfo`, or nothing on other systems."""
     path = Path("/proc/cpuinfo")
     lines = path.read_text().split("\n\n")[0].splitlines() if path.exists() else []
     return {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}

@@ -6,20 +6,22 @@ devices. It is never the host's, so a program that is exported for a TPU gets a 
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 from jaxtyping import Array
 
+from mcsd_jax.kernels.hardware import Device
+
 Choice = TypeVar("Choice")
 PyTree = TypeVar("PyTree")
 
-ALIGNMENT = 128  # cache slots: a TPU's lanes, and a whole number of a GPU's tiles
-_FIRST_STAGE = 2048  # slots; reading that many costs an 8B model a fiftieth of reading its weights, for each row
+ALIGNMENT = 128  # cache positions: a TPU's lanes, and a whole number of a GPU's tiles
+_FIRST_STAGE = 2048  # positions; reading that many costs an 8B model a fiftieth of reading its weights, for each row
 
 
-def aligned(slots: int) -> int:
-    return max(slots + -slots % ALIGNMENT, ALIGNMENT)
+def aligned(positions: int) -> int:
+    return max(positions + -positions % ALIGNMENT, ALIGNMENT)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -28,15 +30,15 @@ class Platform:
 
     Attributes:
         cheap_loops: whether a loop of unknown length costs only its passes. A GPU waits for the host at each.
-        prefill_tokens: per call; enough to keep the multipliers busy, and few enough to waste little on padding.
-        least_prefill_chunk: per row and call, however large the batch.
+        prefill_tokens: the tokens in one prefill call, enough to keep the device busy with little padding.
+        least_prefill_chunk: the fewest tokens that a prefill call takes of each row, however large the batch.
         prefills_rows_alone: whether a wider call gains nothing, so that short rows need not wait for the longest.
-        free_width: the tokens under which a call gets no cheaper.
-        threshold_bits: settled by each pass of the search for a filter's threshold.
+        free_width: the number of tokens under which a call gets no cheaper.
+        threshold_bits: the bits that each pass settles, in the search for a top-k or top-p threshold.
         starts_small: whether clearing a large cache takes as long as a short answer, so that the host should grow it.
-        lanes: prompts that are read side by side, to refill slots.
-        default_batch: prompts that a pipeline decodes at once on each device.
-        trains_in_bfloat16: whether products and their gradients are faster in it than in float32.
+        lanes: the prompts that are prefilled side by side, to refill the slots of a batch.
+        default_batch: the prompts that a pipeline decodes at once on each device.
+        trains_in_bfloat16: whether products and their gradients are faster in bfloat16 than in float32.
     """
 
     cheap_loops: bool
@@ -51,21 +53,21 @@ class Platform:
     trains_in_bfloat16: bool
 
     @staticmethod
-    def of(device: Any) -> "Platform":
+    def of(device: Device) -> "Platform":
         return CPU if device.platform == "cpu" else ACCELERATOR
 
     def prefill_chunk(self, batch: int) -> int:
-        """Prompt tokens per row and call."""
+        """Return the number of prompt tokens that one prefill call takes of each row."""
         return max(self.prefill_tokens // batch, self.least_prefill_chunk)
 
     def cache_rooms(self, max_new_tokens: int) -> list[int]:
-        """The new tokens that the host gives a cache room for at first, and each time that it grows it."""
+        """Return the numbers of new tokens that a cache has room for, at first and after each time that it grows."""
         if self.starts_small:
             return [*(room for room in (256, 4096) if 4 * room < max_new_tokens), max_new_tokens]
         return _doubling(1024, max_new_tokens)
 
     def stages(self, most: int, capacity: int) -> list[int]:
-        """The cache slots in each stage of a compiled loop that needs up to `most` of them.
+        """Return the cache's capacity in each stage of a compiled loop that needs up to `most` positions.
 
         Where loops are cheap one stage will do, since attention then finds the length in use for itself.
         """
@@ -74,7 +76,7 @@ class Platform:
 
 
 def _doubling(first: int, last: int) -> list[int]:
-    """Each size is compiled, so one that is near the last is left out."""
+    """Return sizes that double up to `last`. Each costs a compilation, so one that is near `last` is left out."""
     return [*(size for times in range(last.bit_length()) if 3 * (size := first << times) <= 2 * last), last]
 
 
@@ -109,7 +111,7 @@ def every() -> tuple[Platform, Platform]:
 
 
 def by_platform(choose: Callable[[Platform], Choice], function: Callable[[Choice], PyTree]) -> PyTree:
-    """`function(choose(platform))`. Each choice is traced, and only the platform's own is compiled."""
+    """Return `function(choose(platform))`. Each choice is traced, and only the platform's own is compiled."""
     for_cpu, for_others = map(choose, every())
     if for_cpu == for_others:
         return function(for_cpu)
@@ -117,11 +119,11 @@ def by_platform(choose: Callable[[Platform], Choice], function: Callable[[Choice
 
 
 def repeat(
-    step: Callable[[Any, PyTree], PyTree], state: PyTree, *, most: int, needed: Array | None = None, unroll: int = 4
+    step: Callable[[Array, PyTree], PyTree], state: PyTree, *, most: int, needed: Array | None = None, unroll: int = 4
 ) -> PyTree:
-    """`fori_loop` for `most` steps, or for as few as are `needed` where that is faster. Spare steps must do no harm.
+    """Run `step` `most` times, or only `needed` times where that is faster. Spare steps must do no harm.
 
-    An accelerator runs `unroll` of them at a time, which lets small steps share kernels.
+    An accelerator runs `unroll` steps at a time, which lets small steps share kernels.
     """
 
     def loop(cheap: bool) -> PyTree:

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import jax
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, Int, Shaped, UInt8
+from jaxtyping import Array, ArrayLike, DTypeLike, Float, Int, Shaped, UInt8
 
 from mcsd_jax.kernels.slots import pick
 
@@ -17,12 +17,12 @@ Held = Any  # an array of NumPy's while a checkpoint is read, and of JAX's after
 
 PANEL = 16  # the rows that a CPU's kernels take side by side
 _WORD = 4  # the bytes of codes that each row of a panel has in turn
-_LEAST_GROUP = 16  # of those kernels
+_LEAST_GROUP = 16  # the fewest columns to a scale that those kernels take
 
 
 @dataclasses.dataclass(frozen=True)
 class Coding:
-    """What the codes mean: a code's value is `code - zero`, or `table[code] - zero`.
+    """What the codes of a quantised weight mean: a code's value is `code - zero`, or `table[code] - zero`.
 
     Codes of 8 bits are signed, or are floats. Narrower ones count from 0.
     """
@@ -33,19 +33,19 @@ class Coding:
 
     @classmethod
     def of_values(cls, values: Sequence[int]) -> "Coding":
-        """For codes of 4 bits that stand for these values. The kernels are fastest if no entry is negative."""
+        """Return the 4-bit coding that stands for these values. The kernels are fastest if no entry is negative."""
         zero = -min(values) if max(values) - min(values) < 128 else 0
         return cls(4, zero, tuple(value + zero for value in values))
 
     @property
     def largest(self) -> int:
-        """A bound on the size of a value."""
+        """The largest magnitude that a value can have."""
         ends = self.table or ((-128, 127) if self.bits == 8 else (0, 2**self.bits - 1))
         return max(abs(end - self.zero) for end in ends)
 
 
 def static(**options: Any) -> Any:
-    """A field of a dataclass that is part of its pytree's structure."""
+    """Declare a dataclass field that is part of the pytree's structure, and is no leaf."""
     return dataclasses.field(metadata={"static": True}, **options)
 
 
@@ -58,9 +58,9 @@ class Quantized:
         scales, offsets: each is the product of up to two factors, the finer first. A factor has a number for each
             equal group of a row's columns. There may be no offsets.
         codes: int8 or float8, or uint8 with two codes in each byte, the first in the low half.
-        order: if the columns are shuffled, the input that each one meets.
-        dtype: that of the arithmetic.
-        panel: 1, or `PANEL` if the arrays are arranged for a CPU, with that many rows in each of theirs.
+        order: if the columns are shuffled, the input that each column multiplies.
+        dtype: the dtype of the arithmetic.
+        panel: 1, or `PANEL` if the arrays are arranged for a CPU, which interleaves that many rows in each stored row.
         padding: the rows that only fill up the last panel.
         rounded_here: whether we rounded it from floats, rather than read it from a quantised checkpoint.
     """
@@ -76,9 +76,11 @@ class Quantized:
     rounded_here: bool = static(default=False)
 
     @classmethod
-    def of(cls, codes: UInt8[ArrayLike, "*stack rows columns"], coding: Coding, scales: Any, **rest: Any) -> Self:
-        """From a byte for each code."""
-        given: Any = codes
+    def of(
+        cls, codes: UInt8[ArrayLike, "*stack rows columns"], coding: Coding, scales: tuple[Held, ...], **rest: Any
+    ) -> Self:
+        """Build a weight from one byte for each code. Codes of up to 4 bits are packed in pairs."""
+        given: Held = codes
         if coding.bits > 4 or given.shape[-1] % 2:
             return cls(scales, given.view(np.int8), coding, **rest)
         pairs = given.view(np.uint16)
@@ -103,17 +105,17 @@ class Quantized:
 
     @property
     def groups(self) -> int:
-        """Those of the finest factor."""
+        """The number of groups in a row, for the factor that has the most."""
         return max(factor.shape[-1] for factor in (*self.scales, *self.offsets)) // self.panel
 
     @property
-    def kind(self) -> tuple[Any, ...]:
-        """Matrices of one kind and width can share their arrays."""
+    def kind(self) -> tuple[object, ...]:
+        """A key that is equal for matrices that can be stacked in one `Quantized`, if their widths are equal too."""
         factors = [[(each.dtype, each.shape[-1] // self.panel) for each in own] for own in (self.scales, self.offsets)]
         return self.coding, self.codes.dtype, factors, self.order is None
 
-    def values(self, dtype: Any = np.float32) -> Float[Array, "*stack rows columns"]:
-        """Those of the codes, before any scale, and in the codes' own order."""
+    def values(self, dtype: DTypeLike = np.float32) -> Float[Array, "*stack rows columns"]:
+        """Return the codes' values, before any scale, with the columns in their stored order."""
         codes, coding = self.arranged(1).codes, self.coding
         if self.has_nibbles:
             codes = (codes[..., None] >> np.array([0, 4], np.uint8) & 15).reshape(*codes.shape[:-1], -1)
@@ -122,20 +124,20 @@ class Quantized:
         return codes.astype(dtype) - np.array(coding.zero, dtype) if coding.zero else codes.astype(dtype)
 
     def floats(self) -> Float[Array, "*stack rows columns"]:
-        """The weights in float32, in the codes' own order."""
+        """Return the weights in float32, with the columns in their stored order."""
         plain = self.arranged(1)
         weights = _by_group(operator.mul, plain.values(), _product(plain.scales))
         return _by_group(operator.sub, weights, _product(plain.offsets)) if plain.offsets else weights
 
     def dequantized(self) -> Float[Array, "*stack rows columns"]:
-        """The matrices that it stands for."""
+        """Return the weights in float32, with any shuffle of the columns undone."""
         weights = self.floats()
         if self.order is None:
             return weights
         return weights.__array_namespace__().take_along_axis(weights, self.order.argsort(-1), axis=-1)
 
     def take(self, indices: Int[Array, "*shape"]) -> "Quantized":
-        """Some rows of a single matrix."""
+        """Return some rows of a single matrix."""
         indices = indices.clip(0, self.shape[0] - 1)
 
         def rows(array: Array, unit: int) -> Array:
@@ -160,13 +162,13 @@ class Quantized:
         return self.shape[-1] // self.groups % _LEAST_GROUP == 0
 
     def arranged(self, panel: int) -> "Quantized":
-        """The same weights in panels of 1 or `PANEL` rows. They get the latter only if the kernels can then run."""
+        """Return the same weights in panels of 1 or `PANEL` rows. Weights that the kernels cannot run stay at 1."""
         if panel == self.panel or not self.suits_panels:
             return self
         *stack, rows, _ = self.shape
         padding = -rows % panel
 
-        def rearranged(array: Any, unit: int) -> Any:
+        def rearranged(array: Held, unit: int) -> Held:
             if panel == 1:
                 swapped = array.reshape(*array.shape[:-1], -1, self.panel, unit).swapaxes(-2, -3)
                 return swapped.reshape(*stack, rows + self.padding, -1)[..., :rows, :]
@@ -179,7 +181,7 @@ class Quantized:
         return self._with_arrays(rearranged, panel=panel, padding=padding)
 
     def divisible(self, ways: int) -> "Quantized":
-        """The same weights, with groups so small that a mesh can split the columns `ways` ways between them."""
+        """Return the same weights with smaller groups, so that splitting the columns `ways` ways cuts no group."""
 
         def refined(factor: Array) -> Array:
             groups = factor.shape[-1]
@@ -193,21 +195,21 @@ class Quantized:
         return dataclasses.replace(self, scales=scales, offsets=offsets, codes=codes, coding=Coding(8))
 
     def _with_arrays(self, change: Callable[[Array, int], Array], **changes: Any) -> "Quantized":
-        """`change` gets each array that has rows, and how many of its items stay together in a panel."""
+        """Apply `change` to each array that has rows, with the number of its items that stay together in a panel."""
         scales, offsets = (tuple(change(factor, 1) for factor in each) for each in (self.scales, self.offsets))
         return dataclasses.replace(self, codes=change(self.codes, _WORD), scales=scales, offsets=offsets, **changes)
 
 
-def _entries(table: tuple[int, ...], codes: Any) -> Any:
-    """`table[codes]` by shifts, since an accelerator cannot fuse a gather into a product."""
+def _entries(table: tuple[int, ...], codes: Held) -> Held:
+    """Compute `table[codes]` by shifts, since an accelerator cannot fuse a gather into a product."""
     words, where = np.array(table, np.int8).view(np.uint32), codes.__array_namespace__().where
     word = where(codes < 8, where(codes < 4, words[0], words[1]), where(codes < 12, words[2], words[3]))
     return (word << (24 - 8 * (codes & 3)).astype(np.uint32)).view(np.int32) >> 24
 
 
-def _by_group(combine: Callable[[Any, Any], Any], array: Any, factor: Any) -> Any:
+def _by_group(combine: Callable[[Held, Held], Held], array: Held, factor: Held) -> Held:
     return combine(array.reshape(*factor.shape, -1), factor[..., None]).reshape(array.shape)
 
 
-def _product(factors: Sequence[Any]) -> Any:
+def _product(factors: Sequence[Held]) -> Held:
     return functools.reduce(functools.partial(_by_group, operator.mul), (each.astype(np.float32) for each in factors))

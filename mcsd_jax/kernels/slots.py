@@ -1,43 +1,42 @@
 """Reading and writing the keys or the values of a cache.
 
-XLA's CPU backend converts a whole array of 16-bit floats to slice it or to write into it, so there it moves their bits.
+XLA's CPU backend converts a whole array of 16-bit floats to slice it or to write into it, so there we move their bits.
 """
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, PyTree
 
 from mcsd_jax.kernels.dispatch import native_or
 
-Slots = Float[Array, "layers batch heads slots dim"]
+Stored = Float[Array, "layers batch heads positions dim"]
 
 
 def read(
-    slots: Slots, layer: Int[Array, ""] | int, start: Array | int, size: int
+    stored: Stored, layer: Int[Array, ""] | int, start: Array | int, size: int
 ) -> Float[Array, "batch heads size dim"]:
-    """`size` slots of one layer, from one `start` or from one for each row."""
+    """Return `size` positions of one layer, from one `start` or from one for each row."""
     if jnp.ndim(start):
-        return jax.vmap(lambda row, start: read(row[:, None], layer, start, size)[0], (1, 0))(slots, start)
-    _, batch, heads, _, dim = slots.shape
+        return jax.vmap(lambda row, start: read(row[:, None], layer, start, size)[0], (1, 0))(stored, start)
+    _, batch, heads, _, dim = stored.shape
     corner = [jnp.asarray(index, jnp.int32) for index in (layer, 0, 0, start, 0)]
     return pick(
-        lambda slots, corner: jax.lax.dynamic_slice(slots, corner, (1, batch, heads, size, dim))[0], slots, corner
+        lambda stored, corner: jax.lax.dynamic_slice(stored, corner, (1, batch, heads, size, dim))[0], stored, corner
     )
 
 
 @functools.partial(jax.jit, inline=True)
-def write(slots: Slots, new: Slots, starts: Int[Array, "batch"]) -> Slots:
-    """`slots` with each row of `new` at its own start, or as near it as it fits."""
-    return native_or(_portable_write, _native_write, slots, new, starts)
+def write(stored: Stored, new: Stored, starts: Int[Array, "batch"]) -> Stored:
+    """Write each row of `new` at its own start, or as near to that as it fits."""
+    return native_or(_portable_write, _native_write, stored, new, starts)
 
 
 @functools.partial(jax.jit, inline=True)
-def write_around(ring: Slots, new: Slots, starts: Int[Array, "batch"], counts: Int[Array, "batch"]) -> Slots:
-    """`ring` with each row's first `counts` of `new` from its start on, going round as often as it takes."""
+def write_around(ring: Stored, new: Stored, starts: Int[Array, "batch"], counts: Int[Array, "batch"]) -> Stored:
+    """Write the first `counts` tokens of each row of `new` into `ring` from its start on, wrapping around the end."""
 
     def portable(ring: Array, new: Array, starts: Array, counts: Array) -> Array:
         size, offsets = ring.shape[3], jnp.arange(new.shape[3])
@@ -57,18 +56,18 @@ def write_around(ring: Slots, new: Slots, starts: Int[Array, "batch"], counts: I
     return native_or(portable, custom_call, ring, new, starts, counts)
 
 
-def write_rows(slots: Slots, new: Slots, first: Int[Array, ""] | int) -> Slots:
-    """`slots` with `new` at the start of the rows from `first` on."""
+def write_rows(stored: Stored, new: Stored, first: Int[Array, ""] | int) -> Stored:
+    """Write `new` at the beginning of the rows from `first` on."""
     update = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=first, axis=1)
     return jax.lax.platform_dependent(
-        slots, new, cpu=lambda slots, new: update(_bits(slots), _bits(new)).view(slots.dtype), default=update
+        stored, new, cpu=lambda stored, new: update(_bits(stored), _bits(new)).view(stored.dtype), default=update
     )
 
 
-def pick(take: Callable[[Array, Any], Array], array: Array, indices: Any) -> Array:
-    """`take(array, indices)`, for a small part of a large array. With 16-bit floats it has no gradient."""
+def pick(take: Callable[[Array, PyTree], Array], array: Array, indices: PyTree) -> Array:
+    """Return `take(array, indices)` without converting the whole array. With 16-bit floats there is no gradient."""
 
-    def as_bits(array: Array, indices: Any) -> Array:
+    def as_bits(array: Array, indices: PyTree) -> Array:
         # The barrier keeps the view inside a loop. Hoisted, it would be a copy.
         array, indices = jax.lax.optimization_barrier((array, indices))
         return take(_bits(array), indices).view(array.dtype)
@@ -86,23 +85,25 @@ def _is_small_float(array: Array) -> bool:
     return array.dtype.itemsize <= 2 and jnp.issubdtype(array.dtype, jnp.floating)
 
 
-def _native_write(slots: Array, new: Array, starts: Array) -> Array:
-    call = jax.ffi.ffi_call("mcsd_write", jax.ShapeDtypeStruct(slots.shape, slots.dtype), input_output_aliases={0: 0})
-    return call(slots, new, starts.astype(jnp.int32))
+def _native_write(stored: Array, new: Array, starts: Array) -> Array:
+    call = jax.ffi.ffi_call("mcsd_write", jax.ShapeDtypeStruct(stored.shape, stored.dtype), input_output_aliases={0: 0})
+    return call(stored, new, starts.astype(jnp.int32))
 
 
-def _portable_write(slots: Array, new: Array, starts: Array) -> Array:
-    def update(slots: Array, new: Array, start: Array) -> Array:
-        return jax.lax.dynamic_update_slice_in_dim(slots, new, start, slots.ndim - 2)
+def _portable_write(stored: Array, new: Array, starts: Array) -> Array:
+    def update(stored: Array, new: Array, start: Array) -> Array:
+        return jax.lax.dynamic_update_slice_in_dim(stored, new, start, stored.ndim - 2)
 
-    def on_cpu(slots: Array, new: Array, starts: Array) -> Array:
+    def on_cpu(stored: Array, new: Array, starts: Array) -> Array:
         if len(starts) == 1:
-            return update(_bits(slots), _bits(new), starts[0]).view(slots.dtype)
-        # Its scatter transposes the whole cache, unless every axis before the slots is indexed.
-        starts = jnp.broadcast_to(starts[:, None], slots.shape[:3])
-        return jax.vmap(jax.vmap(jax.vmap(update)))(_bits(slots), _bits(new), starts).view(slots.dtype)
+            return update(_bits(stored), _bits(new), starts[0]).view(stored.dtype)
+        # Its scatter transposes the whole cache, unless every axis before the positions is indexed.
+        starts = jnp.broadcast_to(starts[:, None], stored.shape[:3])
+        return jax.vmap(jax.vmap(jax.vmap(update)))(_bits(stored), _bits(new), starts).view(stored.dtype)
 
-    def elsewhere(slots: Array, new: Array, starts: Array) -> Array:
-        return update(slots, new, starts[0]) if len(starts) == 1 else jax.vmap(update, (1, 1, 0), 1)(slots, new, starts)
+    def elsewhere(stored: Array, new: Array, starts: Array) -> Array:
+        return (
+            update(stored, new, starts[0]) if len(starts) == 1 else jax.vmap(update, (1, 1, 0), 1)(stored, new, starts)
+        )
 
-    return jax.lax.platform_dependent(slots, new, starts, cpu=on_cpu, default=elsewhere)
+    return jax.lax.platform_dependent(stored, new, starts, cpu=on_cpu, default=elsewhere)

@@ -13,7 +13,7 @@ ALL_BITS = 32
 
 
 def ordered(scores: Float[Array, "*shape"]) -> UInt32[Array, "*shape"]:
-    """Whole numbers that order as the float32 `scores` do."""
+    """Map float32 `scores` to unsigned integers that have the same order."""
     bits = jax.lax.bitcast_convert_type(jnp.where(scores == 0, 0.0, scores), jnp.uint32)  # -0 ties with 0
     return jnp.where(scores < 0, ~bits, bits | np.uint32(1 << 31))
 
@@ -21,9 +21,10 @@ def ordered(scores: Float[Array, "*shape"]) -> UInt32[Array, "*shape"]:
 def threshold(
     ranks: UInt32[Array, "*nodes vocab"], worth: Array, needed: Array, bits: int
 ) -> UInt32[Array, "*nodes 1"]:
-    """The greatest number such that the tokens that rank at or over it are together worth `needed`, or else 0.
+    """Return the greatest rank such that the tokens at or over it are together worth `needed`, or else 0.
 
-    Each pass settles a few more of its leading `bits`. With fewer than `ALL_BITS`, it is rounded down.
+    For top-k each token is worth 1, and for top-p its probability. Each pass settles a few more of the result's leading
+    `bits`. With fewer than `ALL_BITS`, the result is rounded down.
     """
 
     def refine(at_once: int, passes: Array, found: Array) -> Array:

@@ -41,7 +41,8 @@ def _on_host(array: ArrayLike) -> np.ndarray:
         # JAX keeps the host's copy for as long as an array lives, so we copy from a short-lived alias.
         shards = [shard.data for shard in array.addressable_shards]
         array = jax.make_array_from_single_device_arrays(array.shape, array.sharding, shards)
-    return to_host(array)
+    whole: ArrayLike = to_host(array)
+    return np.asarray(whole)
 
 
 def _hash(numbers: np.ndarray) -> bytes:

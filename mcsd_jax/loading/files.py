@@ -13,8 +13,10 @@ from typing import Any
 import huggingface_hub as hub
 from etils import epath
 from huggingface_hub import errors
+from huggingface_hub.file_download import repo_folder_name
 
 from mcsd_jax.system.errors import InputError, InputTypeError, one_line
+from mcsd_jax.system.files import write_text
 
 ADAPTER_CONFIG = "adapter_config.json"
 TOKENIZER_FILES = (
@@ -29,6 +31,7 @@ TOKENIZER_FILES = (
 )
 # A model still loads if one of these is left out, but it then gives other answers.
 _SETTINGS_FILES = ("generation_config.json", "tokenizer_config.json", "chat_template.jinja")
+_ABSENT = ".mcsd-absent"  # after a file's name, in the hub cache's record of the files that a commit lacks
 
 
 class CheckpointError(InputError):
@@ -108,7 +111,8 @@ class Files:
         if not hub.constants.HF_HUB_OFFLINE:
             return self._download(filename)
         # Every repository has a .gitattributes, and only a download of the whole repository fetches it.
-        if filename in _SETTINGS_FILES and not isinstance(self._cached(".gitattributes"), str):
+        is_whole = isinstance(self._cached(".gitattributes"), str)
+        if filename in _SETTINGS_FILES and not is_whole and not self._was_absent(filename):
             raise CheckpointError(
                 f"HF_HUB_OFFLINE is set, and {self.location} may have a {filename} that was never downloaded; "
                 "load the model once without that setting, or give the folder that holds its files"
@@ -130,12 +134,23 @@ class Files:
         except Exception as error:  # each layer of the network has errors of its own
             answers = (getattr(each, "response", None) for each in (error, error.__cause__))
             is_absent = any(getattr(answer, "status_code", None) == 404 for answer in answers)  # as a mirror says it
-            is_known = isinstance(
+            if not isinstance(
                 error, errors.RepositoryNotFoundError | errors.RevisionNotFoundError | errors.HFValidationError
-            )
-            if not is_known and (is_absent or self._cached(filename) is hub._CACHED_NO_EXIST):
-                return None
+            ):
+                if is_absent:
+                    self._note_absent(filename)
+                if is_absent or self._was_absent(filename):
+                    return None
             raise CheckpointError(f"{self.location} {self._remedy(error, filename)}") from None
+
+    def _note_absent(self, filename: str) -> None:
+        """Record a mirror's bare 404, which the hub's client does not. Our own name keeps other libraries asking."""
+        repository = Path(hub.constants.HF_HUB_CACHE, repo_folder_name(repo_id=self.location, repo_type="model"))
+        with contextlib.suppress(OSError):  # the cache may be read-only
+            write_text(repository / ".no_exist" / (self.revision or "main") / f"{filename}{_ABSENT}", "")
+
+    def _was_absent(self, filename: str) -> bool:
+        return any(self._cached(name) is hub._CACHED_NO_EXIST for name in (filename, f"{filename}{_ABSENT}"))
 
     def _cached(self, filename: str) -> object:
         return hub.try_to_load_from_cache(self.location, filename, revision=self.revision)

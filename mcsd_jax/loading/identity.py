@@ -119,7 +119,7 @@ def _corner(array: jax.Array | np.ndarray, sizes: tuple[int | None, ...]) -> np.
     if isinstance(array, jax.Array):
         array = array.addressable_data(0)
         # NumPy sees a CPU's array in place. A slice by JAX would compile a program for each shape.
-        array = np.asarray(array) if array.device.platform == "cpu" else array
+        array = np.asarray(array) if next(iter(array.devices())).platform == "cpu" else array
     return np.asarray(array[tuple(map(slice, sizes))])
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
+from jax.typing import DTypeLike
 
 from mcsd_jax.core.sharding import Axes, Placement
 from mcsd_jax.kernels import hardware
@@ -37,7 +38,7 @@ from mcsd_jax.system.errors import InputError
 def load_model(
     name: str | os.PathLike[str],
     *,
-    dtype: Any = "auto",
+    dtype: DTypeLike = "auto",
     revision: str | None = None,
     mesh: Mesh | None = None,
     axes: Axes | None = None,
@@ -52,8 +53,8 @@ def load_model(
         name: a Hugging Face hub name, a folder of safetensors files, a folder that `save_model` wrote, or a GGUF file,
             by its path or as `"owner/repository:Q4_K_M"`. Quantised weights stay quantised. A LoRA adapter is merged
             into its base. Of a multimodal checkpoint, only the text model is read.
-        dtype: that of the arithmetic, and of weights that are not quantised: `"float32"`, `"bfloat16"`, `"float16"`,
-            or `"auto"`, the fastest here that holds the values well.
+        dtype: the dtype of the arithmetic, and of weights that are not quantised. It is `"float32"`, `"bfloat16"`,
+            `"float16"`, or `"auto"` for the fastest on this device that holds the values well.
         revision: a hub branch, tag or commit.
         mesh: splits the model over its axis "model", and batches over its axis "data". An axis "fsdp" splits both.
         axes: for a mesh with other names, such as `{"data": "dp", "fsdp": "fsdp", "model": "tp"}`.
@@ -75,7 +76,7 @@ class Checkpoint:
     """A checkpoint whose settings have been read and checked, but not yet its weights.
 
     Attributes:
-        stored: the file or the save that has its weights, unless `files` has them.
+        stored: the GGUF file or the Orbax save that has the weights, or None if `files` has them.
         quantization: the settings of quantised weights in `files`.
     """
 
@@ -120,8 +121,10 @@ class Checkpoint:
         source = Source.of(config, read_json(generation) if generation else None, str(name), location, home.revision)
         return cls(source, architecture, files, saved, adapter, quantization)
 
-    def load(self, dtype: Any, placement: Placement, *, allow_pickle: bool = False, int8: bool = False) -> Transformer:
-        """Read the weights. A `dtype` of None keeps the one that they are stored in."""
+    def load(
+        self, dtype: DTypeLike | None, placement: Placement, *, allow_pickle: bool = False, int8: bool = False
+    ) -> Transformer:
+        """Read the weights. A `dtype` of None keeps the stored one. The tokenizer's end tokens are not added here."""
         architecture, source, bits = self.architecture, self.source, 8 if int8 else None
         placement, needed = placement.dividing(architecture.divisible_axes), layout(architecture)
         if isinstance(saved := self.stored, store.Saved):
@@ -166,11 +169,11 @@ class Checkpoint:
         shapes = {name: tensor.shape for name, tensor in with_fused_experts(tensors, stacked).items()}
         return match_names(architecture, shapes, self.source.name)
 
-    def _dtype(self, asked: Any, stored: str, placement: Placement) -> jnp.dtype:
+    def _dtype(self, asked: DTypeLike | None, stored: str, placement: Placement) -> jnp.dtype:
         return resolve_dtype(stored if asked is None else asked, self.architecture, stored, placement)
 
 
-def resolve_dtype(asked: Any, architecture: Architecture, stored: str, placement: Placement) -> jnp.dtype:
+def resolve_dtype(asked: DTypeLike, architecture: Architecture, stored: str, placement: Placement) -> jnp.dtype:
     if _is_auto(asked):
         overflows = FAMILIES[architecture.family].overflows_float16
         asked = hardware.fastest_dtype(
@@ -192,14 +195,14 @@ def _described(name: str | os.PathLike[str], config: Mapping[str, Any]) -> Archi
 
 
 def _usual_dtype(tensors: Mapping[str, Tensor]) -> str:
-    """That of most matrices. Quantised ones count as having 16 bits, since with 32 they would be widened to floats."""
+    """Return the dtype of most matrices. A quantised checkpoint gets 16 bits, which allows the integer products."""
     counts = Counter(tensor.dtype for tensor in tensors.values() if len(tensor.shape) > 1 and tensor.is_weight)
     if QUANTIZED in counts:
         return "float16" if counts["float16"] > counts["bfloat16"] else "bfloat16"
     return max(counts, key=counts.__getitem__, default="float32").replace("float64", "float32")
 
 
-def _is_auto(dtype: Any) -> bool:
+def _is_auto(dtype: object) -> bool:
     return isinstance(dtype, str) and dtype == "auto"
 
 

@@ -4,9 +4,9 @@ import contextlib
 import json
 import os
 from pathlib import Path
-from typing import Any
 
 from jax.sharding import Mesh
+from jax.typing import DTypeLike
 
 from mcsd_jax.core.sharding import Placement
 from mcsd_jax.loading import store
@@ -14,14 +14,14 @@ from mcsd_jax.loading.end_tokens import with_end_tokens
 from mcsd_jax.loading.export import check_empty, export_model
 from mcsd_jax.loading.files import CheckpointError
 from mcsd_jax.loading.load import Checkpoint
-from mcsd_jax.loading.tokenizers import copy_tokenizer, find_tokenizer, peek_tokenizer
+from mcsd_jax.loading.tokenizers import Tokenizer, copy_tokenizer, find_tokenizer, peek_tokenizer
 from mcsd_jax.models.params import whole_weights
 from mcsd_jax.models.transformer import GENERATION, Source, Transformer
 from mcsd_jax.system.errors import InputError
 
 
 def save_model(
-    model: Transformer, folder: str | os.PathLike[str], *, tokenizer: Any = None, format: str = "orbax"
+    model: Transformer, folder: str | os.PathLike[str], *, tokenizer: Tokenizer | None = None, format: str = "orbax"
 ) -> None:
     """Write a folder that `load_model` restores onto any mesh, and that is enough for a `Pipeline`.
 
@@ -30,8 +30,8 @@ def save_model(
 
     Args:
         folder: on this machine, or in a bucket such as `gs://bucket/model`.
-        tokenizer: to save instead of the one where the model came from. If there is neither, a folder that held the
-            same architecture keeps its own.
+        tokenizer: saved in place of the one in the model's checkpoint. If there is neither, a folder that held the
+            same architecture keeps its tokenizer.
         format: `"safetensors"` writes what `transformers` opens, to a new or empty folder on this machine.
     """
     if format not in ("orbax", "safetensors"):
@@ -67,12 +67,12 @@ def convert(
     name: str | os.PathLike[str],
     folder: str | os.PathLike[str],
     *,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
     revision: str | None = None,
     mesh: Mesh | None = None,
     format: str = "orbax",
 ) -> Transformer:
-    """Save any checkpoint anew, by default in its own dtype. This alone reads PyTorch `.bin` files."""
+    """Load any checkpoint and save it, by default in its own dtype. Unlike `load_model`, this reads `.bin` files."""
     checkpoint = Checkpoint.open(name, revision)
     check_keeps_inputs(folder, checkpoint.source)
     if format != "orbax":

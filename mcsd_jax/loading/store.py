@@ -2,6 +2,7 @@
 
 A folder holds `mcsd.json` and the one `save-N` folder that it names. A save fills the next such folder, and only
 then replaces `mcsd.json`, in one step. Each `save-N` begins with a list of its files, and nothing else is ever deleted.
+Orbax's `CheckpointManager` is not used, since it deletes an old step whole, with any file that a user put there.
 """
 
 import contextlib
@@ -19,6 +20,7 @@ from typing import Any
 import jax
 import numpy as np
 from etils import epath
+from jaxtyping import PyTree
 
 from mcsd_jax.loading.files import TOKENIZER_FILES, CheckpointError, is_remote, read_json
 from mcsd_jax.system.errors import one_line
@@ -26,11 +28,11 @@ from mcsd_jax.system.hosts import agreed_json, on_first_process
 from mcsd_jax.system.locks import locked_folder
 
 MANIFEST = "mcsd.json"
-VERSIONS = {"model": 1, "head": 2, "training": 1, "drafter": 1}  # each earlier one is read too
+VERSIONS = {"model": 1, "head": 2, "training": 1, "drafter": 1}  # every earlier version is read too
 
 _SAVE = re.compile(r"save-([0-9]+)")
 _ARRAYS, _WRITTEN = "arrays", ".mcsd-written"
-_UNLISTED = ("config.json", "generation_config.json", *TOKENIZER_FILES)  # in a save from before there were lists
+_UNLISTED = ("config.json", "generation_config.json", *TOKENIZER_FILES)  # the files of an older save that has no list
 
 Name = str | os.PathLike[str]
 
@@ -47,11 +49,11 @@ class Saved:
         """A folder on this machine with the files beside the arrays."""
         return Path(_fetched(self.path).name if is_remote(self.path) else self.path)
 
-    def one_by_one(self, like: Mapping[str, Any]) -> Iterator[tuple[str, jax.Array]]:
+    def one_by_one(self, like: Mapping[str, jax.ShapeDtypeStruct]) -> Iterator[tuple[str, jax.Array]]:
         return ((name, self.restore({name: spec}, part=True)[name]) for name, spec in like.items())
 
-    def restore(self, like: Any, *, part: bool = False) -> Any:
-        """The arrays, with the dtypes and shardings of `like`, a tree of `ShapeDtypeStruct`."""
+    def restore(self, like: PyTree, *, part: bool = False) -> PyTree:
+        """Read the arrays with the dtypes and shardings of `like`, which lists all of them unless `part` is set."""
         import orbax.checkpoint as ocp  # slow to import, and most runs never need it
 
         here = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
@@ -68,7 +70,7 @@ class Saved:
 
 
 def place(folder: Name) -> epath.Path:
-    """A folder on this machine, or in a bucket."""
+    """Return the absolute path of a folder on this machine, or of one in a bucket."""
     if not is_remote(folder):
         return epath.Path(Path(folder).expanduser().resolve())
     if not str(folder).startswith(("gs://", "s3://")):
@@ -80,8 +82,8 @@ def holds_save(folder: Name) -> bool:
     return (is_remote(folder) or Path(folder).expanduser().is_dir()) and (place(folder) / MANIFEST).exists()
 
 
-def kind_of(folder: Name) -> Any:
-    """What the folder holds a save of, if anything."""
+def kind_of(folder: Name) -> str | None:
+    """Return the kind of the folder's save, such as "model" or "head", or None if it has no save."""
     return read_json(place(folder) / MANIFEST).get("format") if holds_save(folder) else None
 
 
@@ -103,7 +105,7 @@ def open_save(name: Name, kind: str) -> Saved:
 
 
 def check_destination(folder: Name, kind: str) -> None:
-    """Raise if `folder` holds anything but such a save."""
+    """Raise if `folder` holds anything but a save of this `kind`."""
 
     def look(path: epath.Path) -> None:
         if holds_save(path):
@@ -123,7 +125,7 @@ def reserved(folder: Name, kind: str) -> contextlib.AbstractContextManager[None]
 def save(
     destination: Name,
     kind: str,
-    arrays: Any,
+    arrays: PyTree,
     metadata: Mapping[str, Any],
     add_files: Callable[[Path], None] = lambda _: None,
 ) -> None:
@@ -164,7 +166,7 @@ def save(
 
 
 def _written(save: epath.Path) -> list[str] | None:
-    """The files that we put in `save` beside the arrays, or None if it is not ours."""
+    """List the files that we put in `save` beside the arrays, or return None if we did not make that folder."""
     if not _SAVE.fullmatch(save.name) or Path(save).is_symlink() or not save.is_dir():
         return None
     if (save / _WRITTEN).exists():
@@ -178,13 +180,13 @@ def _written(save: epath.Path) -> list[str] | None:
 
 
 def _is_harmless(entry: epath.Path) -> bool:
-    """Whether it is hidden, or what an interrupted save left."""
+    """Return whether `entry` is hidden, or was left by an interrupted save."""
     is_empty_save = _SAVE.fullmatch(entry.name) and entry.is_dir() and not any(entry.iterdir())
     return entry.name.startswith(".") or bool(is_empty_save) or _written(entry) is not None
 
 
 def _remove_saves(folder: epath.Path, *, but: epath.Path | None) -> None:
-    """What we wrote in them, that is. The list goes last, so that an interrupted removal can be finished."""
+    """Delete our own files from the other saves. Each list goes last, so that an interrupted removal can finish."""
     for save in list(folder.iterdir()) if folder.exists() else ():
         if save == but or (names := _written(save)) is None:
             continue
@@ -216,13 +218,13 @@ def _fetched(save: epath.Path) -> tempfile.TemporaryDirectory[str]:
     return copy
 
 
-def _global(array: jax.Array) -> Any:
+def _global(array: jax.Array) -> jax.Array | np.ndarray:
     # Orbax refuses an array that each process holds alone, but takes the first process's copy from its host.
     return jax.device_get(array) if jax.process_count() > 1 and array.is_fully_addressable else array
 
 
 def _unpin(array: jax.Array) -> jax.Array:
-    """Orbax pins an array to its device, and then it could not join a computation on a mesh."""
+    """Return an uncommitted copy. Orbax commits an array to one device, where it cannot join a program on a mesh."""
     on_host = np.array(array)
     array.delete()  # so that only one array at a time exists twice
     return jax.device_put(on_host)

@@ -12,6 +12,7 @@ from typing import Any
 import huggingface_hub as hub
 import ml_dtypes
 import numpy as np
+from numpy.typing import DTypeLike
 from safetensors import SafetensorError, safe_open
 
 from mcsd_jax.kernels.quantized import Quantized
@@ -33,9 +34,9 @@ class Tensor:
     """A tensor on disk.
 
     Attributes:
-        read: gives a part of it, as floats if it is quantised.
-        rows: from the index of one of its matrices and some of that matrix's outputs, to those rows as they are
-            quantised, or to None if they are not.
+        read: returns a part of the tensor, as floats if it is quantised.
+        rows: takes the index of a matrix in the stack and a range of its outputs. It returns those rows still
+            quantised, or None if the tensor is not quantised.
     """
 
     shape: tuple[int, ...]
@@ -56,22 +57,22 @@ class Tensor:
 
     @property
     def is_weight(self) -> bool:
-        """Whether `read` gives the numbers that a layer needs, as bare codes are not."""
+        """Whether `read` returns floats that a layer can use, rather than codes that lack their scales."""
         return self.dtype == QUANTIZED or self.dtype in _FLOATS.values()
 
     def whole(self) -> np.ndarray:
         return self.read(tuple(slice(0, size) for size in self.shape))
 
     def changed(self, change: Callable[[np.ndarray], np.ndarray], shape: tuple[int, ...] | None = None) -> "Tensor":
-        """A function of the whole of a small tensor, in float32."""
+        """Return the tensor that `change` makes of this one, in float32. Each read takes all of it."""
         return Tensor(shape or self.shape, "float32", lambda index: change(self.whole().astype(np.float32))[index])
 
     def transposed(self) -> "Tensor":
-        """A matrix `[out, in]` as one `[in, out]`. Its `rows` are still its outputs."""
+        """Return this `[out, in]` matrix as `[in, out]`. Its `rows` still selects outputs."""
         return dataclasses.replace(self, shape=self.shape[::-1], read=lambda index: self.read(index[::-1]).T)
 
     def matrix(self, number: int) -> "Tensor":
-        """One of a stack."""
+        """Return one matrix of a stack."""
 
         def read(index: Index) -> np.ndarray:
             return self.read((slice(number, number + 1), *index))[0]
@@ -82,7 +83,7 @@ class Tensor:
 def open_tensors(
     files: Files, *, allow_pickle: bool, adapter: bool = False, with_head: bool = False
 ) -> dict[str, Tensor]:
-    """Every tensor of a checkpoint in one file or several, by name. None is read yet."""
+    """Return every tensor of a checkpoint by name, from one file or several. No data is read yet."""
     safe, pickled = ("adapter_model",) * 2 if adapter else ("model", "pytorch_model")
     if paths := _find(files, f"{safe}.safetensors", with_head):
         return {name: tensor for path in paths for name, tensor in _open_safetensors(path).items()}
@@ -104,7 +105,7 @@ def open_tensors(
 
 
 def stacked(experts: list[list[Tensor]]) -> Tensor:
-    """One tensor `[experts, rows, columns]`, in which each expert has the rows of its own tensors in turn."""
+    """Join each expert's matrices along their rows, and stack the experts as `[experts, rows, columns]`."""
     height, width = experts[0][0].shape
 
     def read(index: Index) -> np.ndarray:
@@ -125,12 +126,12 @@ def stacked(experts: list[list[Tensor]]) -> Tensor:
 
 
 def by_expert(tensor: Tensor, stack: str, matrix: str) -> dict[str, Tensor]:
-    """A stack of matrices, under the names of a checkpoint in which each expert has its own tensors."""
+    """Split a stack of matrices, and name them as in a checkpoint where each expert has its own tensors."""
     return {f"{stack}.{number}.{matrix}.weight": tensor.matrix(number) for number in range(tensor.shape[0])}
 
 
-def mapped(path: Path, offset: int, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    """A part of a file. Map it anew for each read: a mapping that stayed open would keep the whole file resident."""
+def mapped(path: Path, offset: int, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+    """Map a part of a file. Do so anew for each read: a mapping that stayed open would keep the whole file resident."""
     if not math.prod(shape):
         return np.zeros(shape, dtype)
     return np.asarray(np.memmap(path, dtype, "r", offset, shape or 1)).reshape(shape)
@@ -151,7 +152,7 @@ def _find(files: Files, filename: str, with_head: bool = False) -> list[Path]:
 
 
 def _open_safetensors(path: Path) -> dict[str, Tensor]:
-    """The library checks the file. It cannot give NumPy 8-bit floats, and copies what it reads, so we map the data."""
+    """Let the library check the file, but map the data ourselves: it copies what it reads, and lacks 8-bit floats."""
     try:
         with safe_open(path, "numpy"), path.open("rb") as file:
             length = int.from_bytes(file.read(8), "little")
@@ -185,7 +186,7 @@ def _open_pickle(path: Path) -> dict[str, Tensor]:
     if not isinstance(state, dict) or not all(isinstance(tensor, torch.Tensor) for tensor in state.values()):
         raise CheckpointError(f"{path} is not a mapping from names to tensors; save the model's state_dict()")
 
-    def read(tensor: Any, index: Index) -> np.ndarray:
+    def read(tensor: torch.Tensor, index: Index) -> np.ndarray:
         part = tensor.detach()[index]
         return (
             part.view(torch.uint16).numpy().view(ml_dtypes.bfloat16) if part.dtype == torch.bfloat16 else part.numpy()

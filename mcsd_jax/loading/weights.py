@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from mcsd_jax.core.sharding import Placement
 from mcsd_jax.kernels import hardware
@@ -24,13 +25,13 @@ from mcsd_jax.models.shrink import panel_on, placed, takes_rounding, with_bits
 
 Tensors = Mapping[str, Tensor]
 
-_CHUNK = 2**21  # weights; few enough that the steps of their conversion stay in a processor's cache
+_CHUNK = 2**21  # the numbers converted at a time: few enough to stay in a processor's cache
 
 
 def read_weights(
     name: str, needed: Layout, tensors: Tensors, dtype: jnp.dtype, placement: Placement, *, bits: int | None = None
 ) -> dict[str, Held]:
-    """Quantised matrices stay as they are. If there are none and `bits` is given, the matrices are rounded to that."""
+    """Read every weight onto its devices. `bits` rounds the matrices, unless the checkpoint is quantised already."""
     for stored, tensor in tensors.items():
         if not tensor.is_weight:
             raise CheckpointError(
@@ -45,7 +46,7 @@ def read_weights(
     def read(path: str, weight: Weight) -> Held:
         if any(samples[path]):
             return _read_pieces(name, weight, samples[path], tensors, dtype, placement)
-        # Beside quantised matrices, what the checkpoint kept in float32 is what it must not lose.
+        # A quantised checkpoint keeps small tensors in float32 because they need the precision, so we do too.
         is_exact = is_quantized and tensors[weight.pieces[0].name].dtype == "float32"
         is_exact &= not takes_rounding(path, len(weight.shape)) and "embedding" not in path
         return _read_floats(weight, tensors, jnp.dtype("float32") if is_exact else dtype, placement)
@@ -56,22 +57,22 @@ def read_weights(
 def rounded_in_turn(
     weights: Iterable[tuple[str, Held]], needed: Layout, placement: Placement, bits: int | None
 ) -> dict[str, Held]:
-    """Each weight is done with before the next is read, so that only one is ever held as floats."""
+    """Round each weight before the next is read, so that only one is ever held as floats."""
     if bits is None:
         return dict(weights)
     return {path: jax.block_until_ready(with_bits(path, held, needed[path], placement, bits)) for path, held in weights}
 
 
 def splittable(placement: Placement, needed: Layout, tensors: Tensors) -> Placement:
-    """Without a split of the experts' width if their columns are shuffled, since each device would need them all."""
+    """Return `placement`, but leave experts whole if their columns are shuffled, since each device needs them all."""
     downs = (_samples(path, weight, tensors)[0] for path, weight in needed.items() if "expert_down" in path)
     if placement.mesh is None or not any(each is not None and each.order is not None for each in downs):
         return placement
     return dataclasses.replace(placement, split=placement.split - {"expert_ff"})
 
 
-def abstract_weights(needed: Layout, dtype: Any, placement: Placement) -> dict[str, Any]:
-    """Each weight's shape, dtype and sharding."""
+def abstract_weights(needed: Layout, dtype: DTypeLike, placement: Placement) -> dict[str, jax.ShapeDtypeStruct]:
+    """Return each weight's shape, dtype and sharding."""
     return {
         path: jax.ShapeDtypeStruct(weight.shape, dtype, sharding=placement.sharding(*weight.axes_on(placement)))
         for path, weight in needed.items()
@@ -80,13 +81,13 @@ def abstract_weights(needed: Layout, dtype: Any, placement: Placement) -> dict[s
 
 def bytes_per_device(
     needed: Layout,
-    dtype: Any,
+    dtype: DTypeLike,
     placement: Placement,
     *,
     bits: int | None = None,
     sizes: Mapping[str, float] | None = None,
 ) -> int:
-    """`sizes` has the bytes for each weight of the matrices that are quantised already."""
+    """Return the size of one device's share. `sizes` gives the bytes per number, for matrices that are quantised."""
     total = 0.0
     for path, weight in abstract_weights(needed, dtype, placement).items():
         each = weight.dtype.itemsize
@@ -97,12 +98,18 @@ def bytes_per_device(
     return round(total)
 
 
-def check_fits(name: str, weights: Layout, dtype: jnp.dtype, placement: Placement, **held: Any) -> None:
-    """Raise if a device says that it has too little memory left for its share. `held` is as for `bytes_per_device`."""
-    needed = bytes_per_device(weights, dtype, placement, **held)
-    form = (
-        "as it is quantised" if held.get("sizes") else f"in {held['bits']} bits" if held.get("bits") else f"in {dtype}"
-    )
+def check_fits(
+    name: str,
+    weights: Layout,
+    dtype: jnp.dtype,
+    placement: Placement,
+    *,
+    bits: int | None = None,
+    sizes: Mapping[str, float] | None = None,
+) -> None:
+    """Raise if a device reports too little free memory for its share, as `bytes_per_device` counts that."""
+    needed = bytes_per_device(weights, dtype, placement, bits=bits, sizes=sizes)
+    form = "as it is quantised" if sizes else f"in {bits} bits" if bits else f"in {dtype}"
     for device in hardware.local(placement.devices):
         if (free := hardware.free_memory(device)) is not None and free < needed:
             raise CheckpointError(
@@ -116,7 +123,7 @@ def _rows(piece: Piece, tensors: Tensors, matrix: tuple[int, ...], start: int, s
 
 
 def _samples(path: str, weight: Weight, tensors: Tensors) -> list[Quantized | None]:
-    """The first row of each piece that is a quantised matrix."""
+    """Return the first row of each piece, which shows how it is quantised, or None for a piece that is not."""
     stack = len(weight.shape) - 2 - (len(weight.pieces) > 1)
     if stack < 0 or not path.endswith(".weight"):
         return [None] * len(weight.pieces)
@@ -131,7 +138,7 @@ def _bytes_each(samples: Sequence[Quantized | None], weight: Weight, dtype: jnp.
 def _read_pieces(
     name: str, weight: Weight, samples: Sequence[Any], tensors: Tensors, dtype: jnp.dtype, placement: Placement
 ) -> Held:
-    """Those of one kind share their arrays, and so one product."""
+    """Read a quantised weight. Its pieces are fused if they are of one kind, and otherwise stay a tuple."""
     if len(samples) == 1 or all(each and each.order is None and each.kind == samples[0].kind for each in samples):
         return _read_quantized(name, weight, samples[0], tensors, dtype, placement)
     alone = [Weight(weight.shape[1:], weight.axes[1:], (piece,)) for piece in weight.pieces]
@@ -218,7 +225,7 @@ def _in_parallel(tasks: Sequence[Callable[[], None]]) -> None:
 
 
 def _aligned(shape: tuple[int, ...], dtype: jnp.dtype) -> np.ndarray:
-    """JAX adopts such an array on a CPU instead of copying it, and so keeps NumPy's huge pages, which read faster."""
+    """Allocate an aligned array. JAX adopts it on a CPU without a copy, which keeps NumPy's faster huge pages."""
     size, alignment = math.prod(shape) * dtype.itemsize, 64
     memory = np.empty(size + alignment, np.uint8)
     return memory[-memory.ctypes.data % alignment :][:size].view(dtype).reshape(shape)

@@ -3,19 +3,22 @@
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from mcsd_jax.models.cache.memories import Memory
 from mcsd_jax.models.layers.rotary import Angles, Rotary
 from mcsd_jax.system.errors import InputError
 
+if TYPE_CHECKING:
+    from mcsd_jax.models.layers.block import Block
+
 States = Float[Array, "batch tokens width"]
 
 
 class Axis(NamedTuple):
-    """A side of a weight: `units` of `each` numbers. If it has a logical name, a mesh may split it between units."""
+    """An axis of a weight, such as 8 heads (`units`) of 64 numbers (`each`). A mesh may split a named one by units."""
 
     name: str | None
     units: int
@@ -60,22 +63,22 @@ Modules = Mapping[str, Module]  # by the names under which they are stored
 
 
 class Step(NamedTuple):
-    """What a layer is told of a call.
+    """The inputs of one layer in one call of the model, besides the residual stream.
 
     Attributes:
-        mask: None for ordinary text.
-        cache, layer: its group of the cache, and its place there.
-        borrowed: the entries of its mixer's `donor`.
-        embedded: its own embedding of the tokens, if the model has one for each layer.
+        mask: None for ordinary causal text.
+        cache, layer: the layer's group of the cache, and its index in that group.
+        borrowed: the keys and values that the mixer's `donor` made in this call.
+        embedded: this layer's embedding of the tokens, if the model has one for each layer.
         live: the tokens that are not padding, if some may be. The others have a state of 0.
     """
 
     positions: Int[Array, "batch tokens"]
     angles: Angles | None
     mask: Bool[Array, "batch tokens tokens"] | None
-    cache: Any
+    cache: PyTree
     layer: Int[Array, ""]
-    borrowed: Any = None
+    borrowed: PyTree = None
     embedded: Float[Array, "batch tokens dim"] | None = None
     live: Bool[Array, "batch tokens"] | None = None
 
@@ -87,37 +90,37 @@ class Part(Protocol):
 
 
 class Mixer(Part, Protocol):
-    """The part that reads other tokens."""
+    """The part of a layer that reads other tokens, such as attention."""
 
     @property
     def rotary(self) -> Rotary | None: ...
 
     @property
     def donor(self) -> int | None:
-        """The layer whose memory it reads, if it keeps none itself."""
+        """The layer whose keys and values this mixer reads, if it keeps none itself."""
 
     def memory(self, architecture: "Architecture", *, lean: bool) -> Memory: ...
 
-    def __call__(self, block: Any, x: States, step: Step) -> tuple[States, Any]:
-        """Its branch, and its entries for the cache."""
+    def __call__(self, block: "Block", x: States, step: Step) -> tuple[States, PyTree]:
+        """Return the update to the residual stream, and the entries for the cache."""
 
 
 class FeedForward(Part, Protocol):
     """The part that takes each token alone. `stream` is `x` before the layer's norm."""
 
-    def __call__(self, block: Any, x: States, stream: States) -> States: ...
+    def __call__(self, block: "Block", x: States, stream: States) -> States: ...
 
 
 class Epilogue(Part, Protocol):
     """A last change to the residual stream."""
 
-    def __call__(self, block: Any, x: States, step: Step) -> States: ...
+    def __call__(self, block: "Block", x: States, step: Step) -> States: ...
 
 
 class LayerEmbedding(Part, Protocol):
     """Gives each layer an embedding of its own, from the tokens and their usual one."""
 
-    def __call__(self, own: Any, tokens: Array, x: States) -> Float[Array, "batch tokens layers dim"]: ...
+    def __call__(self, own: PyTree, tokens: Array, x: States) -> Float[Array, "batch tokens layers dim"]: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -136,7 +139,7 @@ class Layer:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Architecture:
-    """The defaults are Llama's. What belongs to one part of a layer is a setting of that part, and never goes here."""
+    """The settings of the whole model, with Llama's as defaults. A setting of one part of a layer goes in that part."""
 
     family: str
     vocab_size: int
@@ -153,8 +156,8 @@ class Architecture:
     layer_norm: bool = False  # centred and biased, rather than RMS
     norm_weights: bool = True
     norm_offset: float = 0.0  # added to the stored scale
-    norm_inputs: bool = True  # each branch's input; otherwise the sum after it
-    norm_outputs: bool = False  # each branch's output too
+    norm_inputs: bool = True  # whether each branch's input is normalised, rather than the sum after it
+    norm_outputs: bool = False  # whether each branch's output is normalised too
     final_norm: bool = True
 
     embedding_scale: float = 1.0
@@ -171,7 +174,7 @@ class Architecture:
 
     @property
     def shape(self) -> dict[str, int]:
-        """What a drafter that reads its states has to fit."""
+        """The sizes that a drafter must fit, if it reads this model's hidden states."""
         return {"depth": len(self.layers), "width": self.width, "vocab_size": self.vocab_size}
 
     @property
@@ -186,7 +189,7 @@ class Architecture:
 
     @property
     def modules(self) -> Modules:
-        """Those outside the layers."""
+        """The modules outside the layers."""
         width, embedded = Axis(None, self.width), Axis(None, self.embedding_width or self.width)
         vocab = Axis("vocab", self.vocab_size)
         modules: dict[str, Module] = {"embedding": Matrix(vocab, embedded)}
@@ -204,7 +207,7 @@ class Architecture:
 
 
 def axes_of(module: Module) -> tuple[Axis, ...]:
-    """Those of its weight, or of each piece of it."""
+    """Return the axes of the module's weight, or of each piece of a fused one."""
     if isinstance(module, Scale):
         return (Axis(None, module.size),)
     return module.axes if isinstance(module, Plain) else tuple(each for each in module if isinstance(each, Axis))

@@ -2,7 +2,8 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+
+from jaxtyping import DTypeLike, PyTree
 
 from mcsd_jax.core.sharding import Placement
 from mcsd_jax.models.architecture import Architecture
@@ -12,10 +13,12 @@ from mcsd_jax.models.cache.memories import Memory
 
 @dataclasses.dataclass(frozen=True)
 class Arrangement:
-    """A cache is the lone group, or a tuple if there are several. A call's entries come in the same form.
+    """The layers, grouped by what they keep in the cache.
+
+    A cache is a single group, or a tuple if there are several. A call's entries come in the same form.
 
     Attributes:
-        members: each group's layers.
+        members: the numbers of each group's layers.
     """
 
     members: dict[Memory, list[int]]
@@ -29,19 +32,19 @@ class Arrangement:
                 members.setdefault(layer.mixer.memory(architecture, lean=lean), []).append(number)
         return cls(members)
 
-    def empty(self, batch: int, capacity: int, dtype: Any, placement: Placement) -> Any:
+    def empty(self, batch: int, capacity: int, dtype: DTypeLike, placement: Placement) -> PyTree:
         members = self.members.items()
         return _joined([memory.empty(len(layers), batch, capacity, dtype, placement) for memory, layers in members])
 
-    def place(self, cache: Any, layer: int) -> tuple[Any, int]:
-        """A layer's group, and its number there."""
+    def place(self, cache: PyTree, layer: int) -> tuple[PyTree, int]:
+        """Return a layer's group of `cache`, and its index in that group."""
         group, layers = next(each for each in enumerate(self.members.values()) if layer in each[1])
         return None if cache is None else groups(cache)[group], layers.index(layer)
 
-    def stack(self, by_layer: Sequence[Any], dtype: Any) -> Any:
+    def stack(self, by_layer: Sequence[PyTree], dtype: DTypeLike) -> PyTree:
         members = self.members.items()
         return _joined([memory.stack([by_layer[layer] for layer in layers], dtype) for memory, layers in members])
 
 
-def _joined(parts: list[Any]) -> Any:
+def _joined(parts: list[PyTree]) -> PyTree:
     return parts[0] if len(parts) == 1 else tuple(parts)

@@ -17,9 +17,9 @@ class Piece:
 
     Attributes:
         name: the tensor's name in `transformers`.
-        stored_shape: its shape there.
-        transposed: whether it is stored `[in, out]`.
-        start, axis: where it begins, and along which axis, after any transposition.
+        stored_shape: the whole tensor's shape.
+        transposed: whether the tensor is stored `[in, out]`.
+        start, axis: where the piece begins, and along which axis, after any transposition.
     """
 
     name: str
@@ -45,7 +45,7 @@ Layout = dict[str, Weight]  # by path
 
 
 def layout(architecture: Architecture) -> Layout:
-    """Every weight by its path in the `Transformer`. Matrices are `[out, in]`."""
+    """Return every weight by its path in the `Transformer`. Matrices are `[out, in]`."""
     weights = _weights(architecture, architecture.modules, None)
     for number, layer in enumerate(architecture.layers):
         own = _weights(architecture, layer.modules(architecture), number)
@@ -54,7 +54,7 @@ def layout(architecture: Architecture) -> Layout:
 
 
 def _weights(architecture: Architecture, modules: Modules, layer: int | None) -> Layout:
-    """Pieces with one stored name lie in that tensor one after another, in the order that they are declared."""
+    """Lay out some modules. Pieces that share a stored tensor follow each other in the order of their declaration."""
     family, weights = FAMILIES[architecture.family], {}
     lengths: collections.Counter[str] = collections.Counter()
     for path, module in modules.items():

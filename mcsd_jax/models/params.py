@@ -1,4 +1,4 @@
-"""Between our weights and arrays under `transformers`' names."""
+"""Converting between our weights and arrays under `transformers`' names."""
 
 import operator
 import re
@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import traverse_util
 from jax.sharding import Mesh
+from jaxtyping import PyTree
 
 from mcsd_jax.core.arrays import is_concrete
 from mcsd_jax.core.sharding import Axes, Placement
@@ -31,7 +32,7 @@ _BUFFERS = re.compile(r".*\.(rotary_emb\.inv_freq|attn\.bias|attn\.masked_bias)"
 
 
 def from_params(
-    config: Any,
+    config: object,
     params: Mapping[str, Any],
     *,
     dtype: str | None = None,
@@ -39,7 +40,7 @@ def from_params(
     axes: Axes | None = None,
     replicate: bool = False,
 ) -> Transformer:
-    """A model from arrays under `transformers`' names. It works inside `jit`, and gradients flow through it.
+    """Build a model from arrays under `transformers`' names. It works inside `jit`, and gradients flow through it.
 
     Args:
         config: a model's `source.config`, the contents of a `config.json`, or a `transformers` config.
@@ -73,13 +74,13 @@ def from_params(
 
 
 def to_params(model: Transformer) -> dict[str, jax.Array]:
-    """The model's weights under `transformers`' names: the inverse of `from_params`."""
+    """Return the model's weights under `transformers`' names. This is the inverse of `from_params`."""
     arrays = whole_weights(model)
     return named_tensors(layout(model.architecture), arrays, jnp.concatenate)
 
 
 def named_tensors(weights: Layout, arrays: Mapping[str, Any], concatenate: Callable[..., Any]) -> dict[str, Any]:
-    """Some of our weights, as the tensors of a checkpoint."""
+    """Join and name some of our weights as the tensors of a checkpoint."""
     parts: dict[str, list[tuple[Piece, Any]]] = {}
     for path, weight in weights.items():
         for index, piece in enumerate(weight.pieces):
@@ -90,8 +91,8 @@ def named_tensors(weights: Layout, arrays: Mapping[str, Any], concatenate: Calla
     return {name: array.T if parts[name][0][0].transposed else array for name, array in joined.items()}
 
 
-def with_weights_of(old: Any, new: Any, name: str) -> Any:
-    """`old` with a copy of the values of `new`, in its own dtypes and places, so that it needs no new program."""
+def with_weights_of(old: PyTree, new: PyTree, name: str) -> PyTree:
+    """Return `old` with a copy of the values of `new`. Its dtypes and shardings stay, so nothing compiles again."""
     if isinstance(new, Mapping) and isinstance(old, Transformer):
         new = from_params(old.source.config, new)
     if isinstance(old, Transformer) and isinstance(new, Transformer) and new.architecture == old.architecture:
@@ -116,7 +117,7 @@ def with_weights_of(old: Any, new: Any, name: str) -> Any:
 
 
 def _held_like(old: Any, new: Any, name: str) -> Any:
-    """Floats are rounded as the old weight was. A weight that is quantised already has to be of the old one's type."""
+    """Round `new` as `old` was rounded. If `new` is quantised already, it must be of the same kind as `old`."""
     if isinstance(old, tuple) and isinstance(new, tuple):
         return tuple(_held_like(*pair, name) for pair in zip(old, new, strict=True))
     if not isinstance(old, Quantized) or isinstance(new, tuple):
@@ -129,7 +130,7 @@ def _held_like(old: Any, new: Any, name: str) -> Any:
 
 
 def whole_weights(model: Transformer) -> dict[str, jax.Array]:
-    """The model's weights. Raises unless they are those that its config describes, and so would load again."""
+    """Return the model's weights. Raises unless they are those that its config describes, and so would load again."""
     if not isinstance(model, Transformer):
         raise InputTypeError(f"model must come from load_model or from_params, got a {type(model).__name__}")
     weights, needed = model.weights, layout(model.architecture)
@@ -142,14 +143,14 @@ def whole_weights(model: Transformer) -> dict[str, jax.Array]:
     return weights
 
 
-def config_dict(config: Any) -> Mapping[str, Any]:
+def config_dict(config: object) -> Mapping[str, Any]:
     config = config.to_dict() if hasattr(config, "to_dict") else config
     if not isinstance(config, Mapping):
         raise InputTypeError(f"config must be a dict or a transformers config, got {type(config).__name__}")
     return text_config(config)
 
 
-def checked_dtype(dtype: Any) -> jnp.dtype:
+def checked_dtype(dtype: object) -> jnp.dtype:
     for name in DTYPES:
         if dtype == name if isinstance(dtype, str) else dtype == jnp.dtype(name) or dtype is getattr(jnp, name):
             return jnp.dtype(name)
@@ -157,7 +158,7 @@ def checked_dtype(dtype: Any) -> jnp.dtype:
 
 
 def match_names(architecture: Architecture, shapes: Mapping[str, tuple[int, ...]], origin: str) -> dict[str, str]:
-    """For each tensor that the architecture needs, its name in `shapes`. Raises on any that is missing or spare."""
+    """Map each tensor that the architecture needs to its name in `shapes`. Raises on a missing or spare one."""
     family = FAMILIES[architecture.family]
     weights = layout(architecture)
     needed = {piece.name: piece for weight in weights.values() for piece in weight.pieces}
@@ -181,14 +182,14 @@ def match_names(architecture: Architecture, shapes: Mapping[str, tuple[int, ...]
     return names
 
 
-def _known_to_differ(first: Any, second: Any) -> bool:
+def _known_to_differ(first: jax.Array, second: jax.Array) -> bool:
     return first is not second and is_concrete(first) and is_concrete(second) and not np.array_equal(first, second)
 
 
 def assemble(
     weight: Weight, index: tuple[slice, ...], read: Callable[[str, tuple[slice, ...]], Any], stack: Callable[..., Any]
 ) -> Any:
-    """The part `index` of a weight, reading only what it needs of each piece."""
+    """Build the part `index` of a weight, reading only what it needs of each piece."""
     stacked = len(weight.pieces) > 1
 
     def part(piece: Piece) -> Any:

@@ -9,7 +9,7 @@ from mcsd_jax.system.errors import InputError
 
 Held = TypeVar("Held")
 
-HEAD_PREFIX = "mtp."  # of a multi-token head, which is a drafter's concern
+HEAD_PREFIX = "mtp."  # of a multi-token head's tensors, which only `load_drafter` reads
 _WRAPPED = re.compile(r"(model\.)?language_model\.(model\.)?")
 _EXPERT = re.compile(r"(?P<stack>.*\.experts)\.(?P<number>\d+)\.(?P<matrix>(gate|up|down)_proj|w[123])\.weight")
 _MIXTRAL = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
@@ -17,7 +17,7 @@ _FUSED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
 def of_text_model(tensors: Mapping[str, Held]) -> dict[str, Held]:
-    """Without a wrapper's prefix and its other towers."""
+    """Return the text model's tensors, without a multimodal wrapper's prefix and its vision or audio towers."""
     is_wrapped, found = any(map(_WRAPPED.match, tensors)), {}
     for name, tensor in tensors.items():
         if prefix := _WRAPPED.match(name):
@@ -31,7 +31,7 @@ def of_text_model(tensors: Mapping[str, Held]) -> dict[str, Held]:
 
 
 def with_fused_experts(tensors: Mapping[str, Held], fuse: Callable[[list[list[Held]]], Held]) -> dict[str, Held]:
-    """If each expert has tensors of its own, `fuse` joins each one's rows, and stacks the experts."""
+    """Replace separate experts' tensors with stacks. `fuse` joins each expert's rows, and stacks the experts."""
     found: dict[str, Held] = {}
     stacks: dict[str, dict[tuple[int, str], Held]] = collections.defaultdict(dict)
     for name, tensor in tensors.items():

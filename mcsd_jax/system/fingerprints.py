@@ -19,11 +19,11 @@ class UnknownValueError(Exception):
     """A value holds a user's code, or something else that only this process can identify."""
 
 
-def fingerprint(value: Any) -> str:
-    """Two values that would be traced differently never share one."""
-    seen: dict[int, tuple[Any, str]] = {}  # each value is held, so that no other takes its id
+def fingerprint(value: object) -> str:
+    """Return a name for `value`. Two values that would be traced differently never have the same name."""
+    seen: dict[int, tuple[object, str]] = {}  # each value is held, so that no other takes its id
 
-    def name(value: Any) -> str:
+    def name(value: object) -> str:
         if isinstance(value, _PLAIN):
             return repr(value)
         if isinstance(value, type | types.BuiltinFunctionType):
@@ -39,7 +39,7 @@ def fingerprint(value: Any) -> str:
         raise UnknownValueError from error
 
 
-def _parts(value: Any) -> list[Any]:
+def _parts(value: object) -> list[object]:
     if isinstance(value, jax.tree_util.PyTreeDef):
         return [value.num_leaves, value.node_data(), *value.children()]
     if isinstance(value, types.FunctionType):

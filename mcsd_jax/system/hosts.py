@@ -1,4 +1,4 @@
-"""Keeping the processes of a run on several hosts in step. With one process, each of these does nothing more."""
+"""Keeping the processes of a run on several hosts in step. All of this also works with one process."""
 
 import json
 from collections.abc import Callable
@@ -14,9 +14,9 @@ PyTree = TypeVar("PyTree")
 
 
 def to_host(arrays: PyTree) -> PyTree:
-    """Whole NumPy arrays on every process."""
+    """Return the arrays as whole NumPy arrays, on every process."""
 
-    def fetch(array: jax.Array) -> Any:
+    def fetch(array: jax.Array) -> np.ndarray:
         if not isinstance(array, jax.Array) or array.is_fully_addressable or array.is_fully_replicated:
             return np.asarray(array)
         return multihost_utils.process_allgather(array, tiled=True)
@@ -24,8 +24,8 @@ def to_host(arrays: PyTree) -> PyTree:
     return jax.tree.map(fetch, arrays)
 
 
-def on_first_process(action: Callable[..., None], *arguments: Any) -> None:
-    """Change a shared file once, while the other processes wait. If that fails, all of them raise."""
+def on_first_process(action: Callable[..., None], *arguments: object) -> None:
+    """Run `action` on the first process, while the others wait. If it fails, all of them raise."""
     multihost_utils.sync_global_devices(f"before {action.__name__}")
     failure = "it was interrupted"
     try:
@@ -42,12 +42,12 @@ def on_first_process(action: Callable[..., None], *arguments: Any) -> None:
 
 
 def agreed(value: int) -> int:
-    """The first process's `value`, for what each process would decide differently."""
+    """Return the first process's `value` on every process, so that all of them decide alike."""
     return int(multihost_utils.broadcast_one_to_all(np.int32(value))) if jax.process_count() > 1 else value
 
 
-def agreed_json(value: Any) -> Any:
-    """`agreed` for anything that JSON can hold."""
+def agreed_json(value: object) -> Any:
+    """Return the first process's `value`, which may be anything that JSON can hold."""
     text = np.frombuffer(json.dumps(value).encode(), np.uint8)
     if jax.process_count() > 1:
         text = np.asarray(multihost_utils.broadcast_one_to_all(np.resize(text, agreed(len(text)))), np.uint8)

@@ -1,4 +1,4 @@
-"""`transformers` is slow to import, and a user's own model does not need it."""
+"""Importing `transformers` only when it is needed: it is slow to import, and a user's own model does not need it."""
 
 import logging
 import sys
@@ -6,7 +6,7 @@ from types import ModuleType
 
 
 def transformers() -> ModuleType:
-    """The library, without its warning that "models won't be available" without PyTorch: ours are."""
+    """Import the library, and hide its warning that "models won't be available" without PyTorch, since ours are."""
 
     def is_relevant(record: logging.LogRecord) -> bool:
         return "PyTorch was not found" not in record.getMessage()
@@ -21,9 +21,9 @@ def transformers() -> ModuleType:
 
 
 def import_transformers_without_torch() -> None:
-    """Where PyTorch is installed, `transformers` spends seconds on importing it for a config or a tokenizer.
+    """Make `transformers` believe that PyTorch is absent, which saves seconds when it loads a config or a tokenizer.
 
-    It asks only once whether it is there. So this is for a process that is ours and runs none of its models.
+    The library remembers this, so call it only in a process of our own that runs no PyTorch model.
     """
     if "torch" in sys.modules:
         return

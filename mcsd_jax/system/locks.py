@@ -12,14 +12,14 @@ from mcsd_jax.system.hosts import on_first_process
 
 
 def locked_file(path: Path | None) -> contextlib.AbstractContextManager[None]:
-    """Refuse other runs the file. Every host calls this, and the system frees the lock of one that is killed."""
+    """Keep other runs from writing the file. Every host calls this. The system frees the lock of a killed run."""
     if path is None:
         return contextlib.nullcontext()
     return _locked(path, path.resolve().with_name(f".{path.resolve().name}.lock"))
 
 
 def locked_folder(path: Path | None) -> contextlib.AbstractContextManager[None]:
-    """The same for a folder. Its lock is inside it, since its parent may be read-only."""
+    """Keep other runs from writing in the folder. The lock file is inside it, since its parent may be read-only."""
     return contextlib.nullcontext() if path is None else _locked(path, path.resolve() / ".mcsd.lock")
 
 

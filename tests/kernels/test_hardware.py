@@ -69,10 +69,8 @@ def test_containers_limit_bounds_the_memory(tmp_path, monkeypatch, listing, fold
 
 
 def test_the_cache_needs_no_home_folder(monkeypatch, tmp_path):
-    def no_home():
-        raise RuntimeError("Could not determine home directory.")
-
-    monkeypatch.setattr("pathlib.Path.home", no_home)
+    monkeypatch.delenv("HOME", raising=False)
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)  # as in a container whose user has no entry
     monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
     monkeypatch.setenv("MCSD_CACHE_DIR", str(tmp_path))
     assert cache_folder("a") == tmp_path / "a"

@@ -94,9 +94,13 @@ def test_refusal_gives_the_remedy(hub, fault, cause):
         mcsd.load_model("owner/model")
 
 
-def test_mirror_that_answers_a_bare_404_lacks_that_file(hub):
+def test_mirror_that_answers_a_bare_404_lacks_that_file_also_when_it_is_down_or_we_are_offline(hub, monkeypatch):
     hub.fault = lambda name: None if (hub.root / FIRST / name).exists() else (404, "")
     assert mcsd.load_model("owner/model").eos_ids == (2, 7)
+    hub.fault = lambda name: (503, "")
+    for offline in (False, True):
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", offline)
+        assert mcsd.load_model("owner/model").eos_ids == (2, 7)
 
 
 def test_push_between_two_shards_changes_nothing(hub):

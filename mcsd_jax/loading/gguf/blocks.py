@@ -18,7 +18,7 @@ _NONLINEAR = Coding.of_values([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 
 
 
 class BlockType(NamedTuple):
-    """`decode` is a function of blocks, or the name of a dtype."""
+    """A type whose blocks hold `weights` numbers in `bytes` bytes. For plain floats, `decode` names their dtype."""
 
     name: str
     weights: int
@@ -27,7 +27,7 @@ class BlockType(NamedTuple):
 
 
 def _fields(octets: Blocks, bits: int, run: int) -> UInt8[np.ndarray, "rows fields"]:
-    """Each `run` of bytes gives the lowest `bits` of all its bytes, then their next bits, and so on."""
+    """Unpack fields of `bits` bits. Each `run` of bytes gives the lowest field of every byte, then the next, etc."""
     runs = np.ascontiguousarray(octets).reshape(len(octets), -1, run)
     # NumPy is slow over short runs of single bytes, so eight are shifted at once where that is possible.
     words = runs.view(np.uint64) if run % 8 == 0 else runs
@@ -84,7 +84,10 @@ def _q3_k(blocks: Blocks) -> Quantized:
 
 
 def _with_six_bit_factors(blocks: Blocks, codes: np.ndarray, bits: int) -> Quantized:
-    """Four scales, four offsets, and the low halves of four more of each, whose top bits are in the first eight."""
+    """Add a block's 8 scales and 8 offsets, which are packed in 12 bytes.
+
+    The first 8 bytes hold four of each. The last 4 hold the low bits of the others, whose top bits are in the first 8.
+    """
     firsts = np.ascontiguousarray(blocks[..., 4:12]).view(np.uint32)
     lasts = np.ascontiguousarray(blocks[..., 12:16]).view(np.uint32)
 
@@ -140,7 +143,7 @@ TYPES = {
     23: BlockType("IQ4_XS", 256, 136, _iq4_xs),
     39: BlockType("MXFP4", 32, 17, _mxfp4),
 }
-# Those that we lack, for an error to name.
+# The types that we do not read, so that an error can name them.
 OTHER_TYPES = {9: "Q8_1", 15: "Q8_K", 16: "IQ2_XXS", 17: "IQ2_XS", 18: "IQ3_XXS", 19: "IQ1_S", 21: "IQ3_S", 22: "IQ2_S"}
 OTHER_TYPES |= {24: "I8", 25: "I16", 26: "I32", 27: "I64", 28: "F64", 29: "IQ1_M", 34: "TQ1_0", 35: "TQ2_0"}
 OTHER_TYPES |= {40: "NVFP4", 41: "Q1_0"}

@@ -54,15 +54,15 @@ def config_of(file: GGUF) -> Config:
 
 
 def generation_config_of(file: GGUF) -> Config:
-    """What the converter copied from `generation_config.json`."""
+    """Return the settings that the converter copied from `generation_config.json`."""
     given = {ours: file.get(f"general.sampling.{theirs}", None) for theirs, ours in _SAMPLING.items()}
     settings = {name: _decimal(value) for name, value in given.items() if value is not None}
     settings |= {"do_sample": True} if settings.get("temperature") else {}
     return settings | ({"suppress_tokens": ids} if (ids := file.get("tokenizer.ggml.suppress_tokens", None)) else {})
 
 
-def _decimal(number: Any) -> Any:
-    """The file has 0.7 as a float32, which is 0.699999988."""
+def _decimal(number: object) -> object:
+    """Return the shortest decimal for a float32, so that a stored 0.699999988 becomes 0.7 again."""
     return float(str(np.float32(number))) if isinstance(number, float) else number
 
 
@@ -96,7 +96,7 @@ def _rope(file: GGUF) -> Config:
 
 
 def _llama(file: GGUF) -> Config:
-    """Mistral and Mixtral go by this name too."""
+    """GGUF files also call Mistral and Mixtral "llama"."""
     experts, window = file.get(".expert_count", 0), file.get(".attention.sliding_window", 0) or None
     config = _rotary_model(file, "mixtral" if experts else "mistral" if window else "llama")
     if file.get(".rope.dimension_count", config["head_dim"]) != config["head_dim"]:
@@ -146,7 +146,7 @@ def _qwen3_5_moe(file: GGUF) -> Config:
 
 
 def _gemma(file: GGUF, kind: str, period: int) -> Config:
-    """Unless the file lists them, every layer slides but the last of each `period`."""
+    """Unless the file lists the sliding layers, every layer has a sliding window but the last of each `period`."""
     config, window = _rotary_model(file, kind), file.get(".attention.sliding_window", 0)
     slides = file.get(".attention.sliding_window_pattern", period if window else 1)
     if isinstance(slides, int):
@@ -159,7 +159,7 @@ def _gemma(file: GGUF, kind: str, period: int) -> Config:
 
 
 def _query_scalar(config: Config, deepest: int) -> Config:
-    """No file records it. As in llama.cpp, the one model that differs, that of 27B, is known by its depth."""
+    """Add the scale of the queries, which no file records. As in llama.cpp, the 27B model is known by its depth."""
     by_width = config["hidden_size"] // config["num_attention_heads"]
     return config | {
         "query_pre_attn_scalar": by_width if config["num_hidden_layers"] == deepest else config["head_dim"]
@@ -186,7 +186,7 @@ def _gemma4(file: GGUF) -> Config:
     widths, heads = (
         np.broadcast_to(config[name], depth).tolist() for name in ("intermediate_size", "num_key_value_heads")
     )
-    # The frequencies that do not turn have a huge divisor.
+    # The frequencies that do not rotate have a huge divisor.
     turning = np.mean(np.array(full.get("short_factor", [1])) < 1e9).item()
     config |= _two_ropes(
         file, {"rope_type": "proportional", "rope_theta": full["rope_theta"], "partial_rotary_factor": turning}

@@ -19,12 +19,12 @@ from mcsd_jax.loading.tensors import mapped
 PART = re.compile(r"-(?P<number>\d{5})-of-(?P<count>\d{5})(?=\.gguf$)", re.IGNORECASE)
 _STRING, _ARRAY = 8, 9
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
-_REQUIRED: Any = object()
+_REQUIRED = object()
 
 
 @dataclasses.dataclass(frozen=True)
 class Stored:
-    """Where a tensor lies. Its `shape` has the inputs last, which is the reverse of the file's order."""
+    """The location of a tensor in a file. Its `shape` has the inputs last, which is the reverse of the file's order."""
 
     path: Path
     offset: int
@@ -41,7 +41,7 @@ class Stored:
 
 @dataclasses.dataclass(frozen=True)
 class GGUF:
-    """A model's file, or all its parts. `path` is the first."""
+    """The header of a model's file, or of all its parts, of which `path` is the first."""
 
     path: Path
     metadata: Mapping[str, Any]
@@ -49,7 +49,7 @@ class GGUF:
 
     @classmethod
     def open(cls, path: Path) -> "GGUF":
-        """Any part of a split model stands for all of it."""
+        """Read the header. For a model in several parts, `path` may be any of them."""
         paths = [path.with_name(name) for name in parts_of(path.name)]
         if missing := [each for each in paths if not each.is_file()]:
             raise CheckpointError(f"{missing[0]} is missing, and is one of the model's {len(paths)} parts; download it")
@@ -68,8 +68,8 @@ class GGUF:
     def architecture(self) -> str:
         return self.get("general.architecture")
 
-    def get(self, key: str, default: Any = _REQUIRED) -> Any:
-        """A key that begins with a dot is one of the architecture's own."""
+    def get(self, key: str, default: object = _REQUIRED) -> Any:
+        """Return a value of the metadata. In a "llama" file, the key ".block_count" means "llama.block_count"."""
         key = f"{self.architecture}{key}" if key.startswith(".") else key
         if default is _REQUIRED and key not in self.metadata:
             raise CheckpointError(f"{self.path} has no {key} in its metadata; convert the model again")
@@ -77,7 +77,7 @@ class GGUF:
 
 
 def parts_of(name: str) -> list[str]:
-    """The names of all the files that belong with this one."""
+    """Return the names of all the parts of the model that the file `name` belongs to."""
     if (found := PART.search(name)) is None:
         return [name]
     return [PART.sub(f"-{number:05}-of-{found['count']}", name) for number in range(1, max(int(found["count"]), 1) + 1)]
@@ -114,13 +114,13 @@ def _read(path: Path, changed: int, size: int) -> GGUF:
 
 
 class _Header:
-    """Reads it in order. The `gguf` package takes several seconds over a vocabulary, which is most of a start."""
+    """A reader of the header. The `gguf` package takes several seconds over a vocabulary, so we do not use it."""
 
     def __init__(self, contents: mmap.mmap) -> None:
         self._contents, self._place = contents, 8
 
-    def read(self) -> tuple[dict[str, Any], list[Any], int]:
-        """The metadata; each tensor's name, shape, type and offset; and the header's length."""
+    def read(self) -> tuple[dict[str, Any], list[tuple[Any, ...]], int]:
+        """Return the metadata; each tensor's name, shape, type and offset; and the header's length."""
         tensors, keys = self._numbers("QQ")
         metadata = {self._string(): self._value(*self._numbers("I")) for _ in range(keys)}
         entries = [

@@ -17,7 +17,7 @@ def names_gguf(name: object) -> bool:
 
 
 def find_gguf(name: str | os.PathLike[str], revision: str | None = None) -> Path:
-    """Of a repository, it downloads only the file that is asked for, with its other parts."""
+    """Return the file's local path. From a repository, only that file and its other parts are downloaded."""
     if (path := Path(name).expanduser()).is_file():
         if path.suffix.lower() != ".gguf" and not _begins_as_gguf(path):
             raise CheckpointError(
@@ -41,7 +41,7 @@ def find_gguf(name: str | os.PathLike[str], revision: str | None = None) -> Path
 
 
 def model_files(files: Files) -> list[str]:
-    """The first part of each model, without the projectors for images."""
+    """List the first part of each GGUF model in `files`, leaving out the projectors for images."""
     names = (name for name in files.names() if name.lower().endswith(".gguf") and "mmproj" not in name.lower())
     return sorted({parts_of(name)[0] for name in names})
 
@@ -51,6 +51,6 @@ def _stem(name: str) -> str:
 
 
 def _begins_as_gguf(path: Path) -> bool:
-    """Ollama keeps its files under their digests."""
+    """Recognise a file by its first bytes, since Ollama's files are named for their digests and have no suffix."""
     with path.open("rb") as file:
         return file.read(4) == b"GGUF"

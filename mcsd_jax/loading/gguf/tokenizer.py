@@ -76,14 +76,14 @@ def tokenizer_of(file: GGUF) -> Any:
 
 
 def end_ids(file: GGUF) -> list[int]:
-    """Those that the file names, and the usual markers of an end. A file has room for one where models have several."""
+    """Return the end tokens that the file names, and the usual ones too, since a model may have more than fit there."""
     named = [_own(file, f"{role}_token_id", None) for role in ("eos", "eot", "eom")]
     tokens = zip(_own(file, "tokens", ()), _own(file, "token_type", ()), strict=False)
     usual = [number for number, (token, kind) in enumerate(tokens) if kind == _CONTROL and token in _ENDS]
     return [number for number in dict.fromkeys([*named, *usual]) if number is not None]
 
 
-def _own(file: GGUF, key: str, *default: Any) -> Any:
+def _own(file: GGUF, key: str, *default: object) -> Any:
     return file.get(f"tokenizer.ggml.{key}", *default)
 
 
@@ -137,7 +137,7 @@ def _sentencepiece(file: GGUF, tokens: Sequence[str], types: Sequence[int]) -> t
 
 
 def _implied_merges(vocabulary: dict[str, int], scores: Sequence[float]) -> list[tuple[str, str]]:
-    """SentencePiece joins the two neighbours that make the piece with the best score."""
+    """Return merges that imitate SentencePiece, which joins the two neighbours that make the best-scoring piece."""
     pieces = sorted(vocabulary, key=lambda piece: -scores[vocabulary[piece]])
     cuts = ((piece[:at], piece[at:]) for piece in pieces for at in range(len(piece) - 1, 0, -1))
     return [(left, right) for left, right in cuts if left in vocabulary and right in vocabulary]

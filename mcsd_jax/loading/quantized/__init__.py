@@ -21,12 +21,12 @@ LAYOUTS: dict[str, Callable[[Tensors, Settings], None]] = {
     "gptq": gptq.convert,
     "mlx": mlx.convert,
 }
-# These round activations or the cache, which we compute more precisely.
+# These tensors are for rounding activations or the KV cache, which we compute more precisely.
 _UNUSED = re.compile(r".*[._]((input|input_global|output|activation|[qkv]|kv|prob)_(scale|scale_ub|zero_point))")
 
 
 def settings_of(config: Mapping[str, Any], files: Files) -> Settings | None:
-    """How a checkpoint is quantised, if it is. Raises on a layout that we lack, before any weights are fetched."""
+    """Return a checkpoint's quantisation settings, or None. An unsupported layout raises, before any download."""
     if own := config.get(QUANTIZATION[0]):
         settings = {"quant_method": "mlx", **own} if isinstance(own, Mapping) else own
     elif not (settings := config.get(QUANTIZATION[1])):

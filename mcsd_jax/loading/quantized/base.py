@@ -21,12 +21,12 @@ DOUBLED_E2M1 = Coding.of_values([sign * value for sign in (1, -1) for value in (
 
 
 def stems(tensors: Tensors, ending: str) -> list[str]:
-    """What comes before `ending`, in the names that have it."""
+    """Return the names that end in `ending`, with that ending removed."""
     return [name.removesuffix(ending) for name in tensors if name.endswith(ending)]
 
 
 def take(tensors: Tensors, name: str, shape: tuple[int, ...] | None = None, dtypes: Collection[str] = ()) -> Tensor:
-    """Remove a tensor that a layout needs."""
+    """Remove and return a tensor that a layout needs, after checking its shape and dtype."""
     if (tensor := tensors.pop(name, None)) is None:
         raise InputError(f"the tensor {name!r} is missing, and a quantised matrix needs it; is it complete?")
     if shape not in (None, tensor.shape):
@@ -36,7 +36,7 @@ def take(tensors: Tensors, name: str, shape: tuple[int, ...] | None = None, dtyp
     return tensor
 
 
-def setting(settings: Settings, name: str, allowed: Collection[Any], default: Any = None) -> Any:
+def setting(settings: Settings, name: str, allowed: Collection[object], default: object = None) -> Any:
     value = default if settings.get(name) is None else settings[name]
     if (value := value.lower() if isinstance(value, str) else value) not in list(allowed):
         raise InputError(
@@ -51,7 +51,7 @@ def rows_of(tensor: Tensor, matrix: tuple[int, ...], rows: slice) -> np.ndarray:
 
 
 def unpacked(packed: np.ndarray, bits: int) -> UInt8[np.ndarray, "*rows codes"]:
-    """The codes that each row holds one after another, the first in the lowest bits."""
+    """Unpack the codes of each row, which lie one after another with the first in the lowest bits."""
     octets = np.ascontiguousarray(packed).view(np.uint8)
     if 8 % bits == 0:
         return np.stack([octets >> shift & 2**bits - 1 for shift in range(0, 8, bits)], -1).reshape(
@@ -63,10 +63,10 @@ def unpacked(packed: np.ndarray, bits: int) -> UInt8[np.ndarray, "*rows codes"]:
 
 
 def by_blocks(name: str, scales: Tensor, shape: tuple[int, ...], block: tuple[int, ...] | None = None) -> Factor:
-    """The factor of a matrix that has a number for each block, or for each row, or only one.
+    """Return a reader of a matrix's scales, of which there is one for each block, one for each row, or only one.
 
     Args:
-        block: its rows and columns, if the last blocks may be cut short.
+        block: the rows and columns of a block, if the last blocks may be cut short.
     """
     *stack, height, width = shape
     own = scales.shape[len(stack) :]
@@ -86,23 +86,23 @@ def by_blocks(name: str, scales: Tensor, shape: tuple[int, ...], block: tuple[in
 
 
 def as_factor(numbers: np.ndarray) -> np.ndarray:
-    """In a type that the kernels read."""
+    """Convert scales to a dtype that the kernels read."""
     if numbers.dtype == ml_dtypes.float8_e8m0fnu:
         return powers_of_two(numbers.view(np.uint8))
     return numbers.astype(np.float32) if numbers.dtype == np.float64 else numbers
 
 
 def powers_of_two(exponents: UInt8[np.ndarray, "*shape"], times: float = 1) -> np.ndarray:
-    """The values of E8M0 codes."""
+    """Return the values of E8M0 codes, multiplied by `times`."""
     return (exponents.view(ml_dtypes.float8_e8m0fnu).astype(np.float32) * times).astype(ml_dtypes.bfloat16)
 
 
 def with_zero_points(
-    codes: np.ndarray, bits: int, scales: np.ndarray, zeros: np.ndarray | None, **rest: Any
+    codes: np.ndarray, bits: int, scales: np.ndarray, zeros: np.ndarray | None, order: np.ndarray | None = None
 ) -> Quantized:
-    """`scales * (codes - zeros)`, where both count from 0. With no `zeros`, the middle code is zero."""
+    """Return `scales * (codes - zeros)`, for unsigned codes and zeros. With no `zeros`, the middle code is zero."""
     middle = 2 ** (bits - 1)
     offsets = () if zeros is None else ((zeros.astype(np.int16) - middle).astype(np.int8), scales)
     if bits == 8:
-        return Quantized.of(codes ^ 0x80, Coding(8), (scales,), offsets=offsets, **rest)
-    return Quantized.of(codes, Coding(bits, middle), (scales,), offsets=offsets, **rest)
+        return Quantized.of(codes ^ 0x80, Coding(8), (scales,), offsets=offsets, order=order)
+    return Quantized.of(codes, Coding(bits, middle), (scales,), offsets=offsets, order=order)

@@ -1,7 +1,5 @@
 """The layouts of `compressed-tensors`, which LLM Compressor writes. Each matrix is known by its own tensors."""
 
-from typing import Any
-
 import numpy as np
 
 from mcsd_jax.kernels.quantized import Quantized
@@ -71,18 +69,18 @@ def _integers(tensors: Tensors, name: str, codes: Tensor, scales: Tensor, scheme
         order, in_turn = sorted_by_group(np.array(index.whole()), shuffles=True)  # type: ignore[assignment]
     scale = by_blocks(name, scales, shape)
 
-    def own_rows(*at: Any) -> Quantized:
-        own = rows_of(codes, *at)
+    def own_rows(matrix: tuple[int, ...], span: slice) -> Quantized:
+        own = rows_of(codes, matrix, span)
         own = unpacked(own, bits)[:, : shape[-1]] if is_packed else own.view(np.uint8) ^ 0x80
         own = np.ascontiguousarray(own if order is None else own[:, order[0]])
-        points = None if zeros is None else _zero_points(zeros, bits, shape[-2], *at)[:, in_turn]
-        return with_zero_points(own, bits, scale(*at)[:, in_turn], points, order=order)
+        points = None if zeros is None else _zero_points(zeros, bits, shape[-2], matrix, span)[:, in_turn]
+        return with_zero_points(own, bits, scale(matrix, span)[:, in_turn], points, order=order)
 
     return Tensor.quantized(shape, own_rows)
 
 
 def _zero_points(zeros: Tensor, bits: int, height: int, matrix: tuple[int, ...], rows: slice) -> np.ndarray:
-    """Counted from 0. Packed ones lie along the outputs, and the others are signed."""
+    """Return unsigned zero points. Packed ones are stored along the outputs, and the others are stored signed."""
     stored = np.atleast_1d(zeros.whole()[matrix])
     if zeros.dtype == "int32":
         return unpacked(stored.T, bits).T[rows]

@@ -22,7 +22,7 @@ def scaled(name: str, codes: Tensor, scales: Tensor, block: tuple[int, ...] | No
 
 
 def as_exponents(scales: Tensor) -> Tensor:
-    """MXFP8 stores its scales, which are powers of two, as bytes."""
+    """Read scales that are stored as bytes as the powers of two that they stand for in MXFP8."""
     if scales.dtype != "uint8":
         return scales
     return Tensor(scales.shape, "float8_e8m0fnu", lambda index: scales.read(index).view("float8_e8m0fnu"))

@@ -1,7 +1,6 @@
 """The checkpoints of `mlx-lm`, which also rearranges a few of a model's tensors."""
 
 import re
-from typing import Any
 
 import numpy as np
 
@@ -23,7 +22,7 @@ def convert(tensors: Tensors, settings: Settings) -> None:
         tensors[f"{stem}.weight"] = _matrix(tensors, stem, own.get("group_size") or settings.get("group_size", 64))
     for found in filter(None, map(_EXPERTS.fullmatch, list(tensors))):
         tensors |= by_expert(tensors.pop(found[0]), f"{found['layer']}.experts", found["matrix"])
-    # Of Qwen3.5, it turns the convolutions and adds 1 to the norms.
+    # For Qwen3.5, mlx-lm transposes the convolutions and adds 1 to the norms.
     if turned := [name for name, each in tensors.items() if name.endswith("conv1d.weight") and each.shape[-1] == 1]:
         for name in turned:
             channels, taps, _ = tensors[name].shape
@@ -49,15 +48,17 @@ def _matrix(tensors: Tensors, stem: str, group: int) -> Tensor:
         )
     biases = take(tensors, f"{stem}.biases", scales.shape)
 
-    def rows(*at: Any) -> Quantized:
-        codes, factors = unpacked(rows_of(words, *at), bits), (rows_of(scales, *at),)
+    def rows(matrix: tuple[int, ...], span: slice) -> Quantized:
+        codes, factors = unpacked(rows_of(words, matrix, span), bits), (rows_of(scales, matrix, span),)
         coding = Coding(8, -128) if bits == 8 else Coding(bits)
-        return Quantized.of(codes ^ 0x80 if bits == 8 else codes, coding, factors, offsets=(-rows_of(biases, *at),))
+        return Quantized.of(
+            codes ^ 0x80 if bits == 8 else codes, coding, factors, offsets=(-rows_of(biases, matrix, span),)
+        )
 
     return Tensor.quantized(shape, rows)
 
 
 def _viewed(tensor: Tensor, dtype: str) -> Tensor:
-    """As items of one byte."""
+    """Reinterpret the tensor's bytes as a one-byte `dtype`."""
     shape = *tensor.shape[:-1], tensor.shape[-1] * np.dtype(tensor.dtype).itemsize
     return Tensor(shape, dtype, lambda index: tensor.whole().view(dtype)[index])

@@ -1,7 +1,6 @@
 """MXFP4: 4-bit floats, with a power of two for each 32."""
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -23,8 +22,8 @@ def scaled(name: str, codes: Tensor, exponents: Tensor) -> Tensor:
     if math.prod(codes.shape) * np.dtype(codes.dtype).itemsize != 16 * math.prod(exponents.shape):
         raise InputError(f"the scales of {name!r} have shape {exponents.shape}, and it needs one for each 32 weights")
 
-    def rows(*at: Any) -> Quantized:
-        scales = powers_of_two(rows_of(exponents, *at).view(np.uint8), 0.5)
-        return Quantized((scales,), rows_of(codes, *at).view(np.uint8).reshape(len(scales), -1), DOUBLED_E2M1)
+    def rows(matrix: tuple[int, ...], span: slice) -> Quantized:
+        scales = powers_of_two(rows_of(exponents, matrix, span).view(np.uint8), 0.5)
+        return Quantized((scales,), rows_of(codes, matrix, span).view(np.uint8).reshape(len(scales), -1), DOUBLED_E2M1)
 
     return Tensor.quantized((*exponents.shape[:-1], 32 * exponents.shape[-1]), rows)

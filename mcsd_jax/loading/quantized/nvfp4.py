@@ -1,21 +1,10 @@
 """NVFP4: 4-bit floats, with an E4M3 scale for each 16 and one more for the whole matrix."""
 
-from typing import Any
-
 import numpy as np
 
 from mcsd_jax.kernels.quantized import Quantized
 from mcsd_jax.loading.quantized import fp8
-from mcsd_jax.loading.quantized.base import (
-    DOUBLED_E2M1,
-    Settings,
-    Tensors,
-    by_blocks,
-    rows_of,
-    setting,
-    stems,
-    take,
-)
+from mcsd_jax.loading.quantized.base import DOUBLED_E2M1, Settings, Tensors, by_blocks, rows_of, setting, stems, take
 from mcsd_jax.loading.tensors import Tensor
 
 
@@ -34,7 +23,11 @@ def scaled(name: str, codes: Tensor, scales: Tensor, whole_scale: Tensor) -> Ten
     shape = *codes.shape[:-1], 2 * codes.shape[-1]
     fine, coarse = by_blocks(name, scales, shape), by_blocks(name, whole_scale, shape)
 
-    def rows(*at: Any) -> Quantized:
-        return Quantized((fine(*at), coarse(*at).astype(np.float32) / 2), rows_of(codes, *at), DOUBLED_E2M1)
+    def rows(matrix: tuple[int, ...], span: slice) -> Quantized:
+        return Quantized(
+            (fine(matrix, span), coarse(matrix, span).astype(np.float32) / 2),
+            rows_of(codes, matrix, span),
+            DOUBLED_E2M1,
+        )
 
     return Tensor.quantized(shape, rows)

@@ -55,7 +55,7 @@ _UNSUPPORTED = ("add_cross_attention", "use_bidirectional_attention", "pruned_he
 
 
 def describe(config: Mapping[str, Any]) -> Architecture:
-    """The architecture that the contents of a `config.json` describe."""
+    """Return the architecture that the contents of a `config.json` describe."""
     kind = (config := text_config(config)).get("model_type")
     if not isinstance(kind, str) or kind not in FAMILIES:
         raise InputError(
@@ -78,7 +78,7 @@ def describe(config: Mapping[str, Any]) -> Architecture:
 
 
 def with_layers(config: Mapping[str, Any], kept: Sequence[int]) -> dict[str, Any]:
-    """The config of a model that has only some of these layers."""
+    """Return the config of a model that has only some of these layers."""
     full = _with_defaults(config)
     depth = dict.fromkeys(
         ("num_hidden_layers", full.attribute_map.get("num_hidden_layers", "num_hidden_layers")), len(kept)
@@ -102,7 +102,7 @@ def _with_defaults(config: Mapping[str, Any]) -> Config:
 
 @functools.lru_cache
 def _loaded(text: str) -> Config:
-    """Through a file, since only then does `transformers` apply all its rules, such as which family a config means."""
+    """Load a config through a file, since only then does `transformers` apply all its rules, as for the family."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(text)
         return lazy.transformers().AutoConfig.from_pretrained(folder, trust_remote_code=False)

@@ -1,4 +1,4 @@
-"""What a family has to say, and the two kinds of model that most are variants of."""
+"""What a family must declare, and the two kinds of model that most are variants of."""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
@@ -37,10 +37,10 @@ class Family:
     """How to read one `model_type`.
 
     Attributes:
-        describe: from the config to the architecture.
+        describe: maps the config to the architecture.
         names: the checkpoint's name for each of our modules, where `{}` stands for the layer. Modules with
             one name lie in one tensor.
-        prefix: what `transformers` puts before those names, the output layer's apart.
+        prefix: what `transformers` puts before those names, except the output layer's.
         conv1d: whether layers store their matrices as `[in, out]`.
         overflows_float16: whether activations pass float16's range.
         spare: a pattern for tensors that a checkpoint may hold although no layer reads them.
@@ -55,7 +55,7 @@ class Family:
 
 
 def rotary_attention(config: Config, **differences: Any) -> list[Attention]:
-    """Each layer's attention, with the window and the rotary settings of its kind. `differences` apply to all."""
+    """Return each layer's attention, with the window and rotary settings of its kind. `differences` apply to all."""
     kinds = getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers
     if unknown := set(kinds) - {"full_attention", "sliding_attention"}:
         raise InputError(
@@ -74,14 +74,14 @@ def rotary_attention(config: Config, **differences: Any) -> list[Attention]:
 def rotary_model(
     config: Config, mixers: Sequence[Mixer], feed_forward: FeedForward | None = None, **differences: Any
 ) -> Architecture:
-    """A model like Llama, with a mixer for each layer. `differences` are fields of `Architecture`."""
+    """Describe a model like Llama, with a mixer for each layer. `differences` are fields of `Architecture`."""
     return layered_model(
         config, [Layer(mixer, feed_forward or Dense(config.hidden_act)) for mixer in mixers], **differences
     )
 
 
 def layered_model(config: Config, layers: Sequence[Layer], **differences: Any) -> Architecture:
-    """`rotary_model`, for layers that differ in more than their mixers."""
+    """Describe a model like Llama, whose layers differ in more than their mixers."""
     return Architecture(
         family=config.model_type,
         vocab_size=config.vocab_size,
@@ -99,7 +99,7 @@ def layered_model(config: Config, layers: Sequence[Layer], **differences: Any) -
 
 
 def learned_position_model(config: Config, scales: Sequence[float], *, bias: bool, **differences: Any) -> Architecture:
-    """A model like GPT-2, with the scale of each layer's attention."""
+    """Describe a model like GPT-2, with the scale of each layer's attention."""
     dense = Dense(config.activation_function, gated=False, bias=bias)
     return Architecture(
         family=config.model_type,

@@ -1,4 +1,4 @@
-"""SmolLM3, in which some layers take no positions."""
+"""SmolLM3, in which some layers have no rotary embedding."""
 
 import dataclasses
 
@@ -9,7 +9,7 @@ from mcsd_jax.models.layers.dense import Dense
 
 def describe(config: Config) -> Architecture:
     mixers = rotary_attention(config, qkv_bias=config.attention_bias, out_bias=config.attention_bias)
-    # Despite its name, the list has a 1 for each layer that does take them.
+    # Despite its name, the list has a 1 for each layer that does have one.
     mixers = [
         mixer if config.no_rope_layers[number] else dataclasses.replace(mixer, rotary=None)
         for number, mixer in enumerate(mixers)

@@ -5,14 +5,14 @@ from typing import Any
 
 from mcsd_jax.system.errors import InputError
 
-# Each one's text model is of the type with "_text" after it.
+# The text model of "gemma3" has the type "gemma3_text", and so on.
 WRAPPERS = ("gemma3", "gemma4", "gemma4_unified", "qwen3_5", "qwen3_5_moe")
 QUANTIZATION = ("quantization", "quantization_config")  # MLX writes the first, and other libraries the second
 MEDIA = "media_token_ids"  # in a text config of ours: the tokens that stand for an image, a video or a sound
 
 
 def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The config itself, unless it is a wrapper's."""
+    """Return the text model's config from a multimodal one. Any other config is returned unchanged."""
     if (kind := config.get("model_type")) not in WRAPPERS:
         return config
     if not isinstance(text := config.get("text_config"), Mapping):

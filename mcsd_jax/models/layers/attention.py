@@ -1,7 +1,6 @@
 """The mixer of softmax attention."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +10,7 @@ from mcsd_jax.kernels.norm import rms_norm
 from mcsd_jax.models.architecture import Architecture, Axis, Matrix, Module, Modules, Scale, States, Step
 from mcsd_jax.models.cache.attend import attend
 from mcsd_jax.models.cache.memories import KeyMemory
+from mcsd_jax.models.layers.block import Block
 from mcsd_jax.models.layers.rotary import Angles, Rotary, rotate
 
 Heads = Float[Array, "batch heads tokens dim"]
@@ -22,12 +22,12 @@ class Attention:
 
     Attributes:
         scale, window, softcap: as for `attend`.
-        rotary: None if this layer takes no positions.
-        head_dim, kv_heads: if they are not the architecture's.
+        rotary: None if this layer has no rotary embedding.
+        head_dim, kv_heads: these override the architecture's.
         norm_heads, norm_values: whether each query and key is normalised, and each value.
         gated: whether each query comes with a gate for its head's output.
-        keys_as_values: whether one projection gives both.
-        donor: the layer whose keys and values it reads, if it makes none.
+        keys_as_values: whether one projection gives both the keys and the values.
+        donor: the layer whose keys and values this one reads, if it makes none.
     """
 
     scale: float
@@ -61,15 +61,15 @@ class Attention:
         norms = ("query_norm", "key_norm") if self.donor is None else ("query_norm",)
         return modules | dict.fromkeys(norms * self.norm_heads, Scale(memory.dim))
 
-    def queries(self, block: Any, x: States, angles: Angles | None) -> tuple[Heads, Heads | None]:
-        """With their gates."""
+    def queries(self, block: Block, x: States, angles: Angles | None) -> tuple[Heads, Heads | None]:
+        """Return the queries, and their gates if the layer is `gated`."""
         queries = block.query(x).reshape(*x.shape[:2], block.architecture.heads, -1).swapaxes(1, 2)
         queries, gates = jnp.split(queries, 2, axis=-1) if self.gated else (queries, None)
         queries = block.query_norm(queries) if self.norm_heads else queries
         return block.placement.constrain((rotate(queries, angles), gates), "batch", "heads")
 
-    def key_values(self, block: Any, x: States, angles: Angles | None) -> tuple[Heads, Heads]:
-        """As they are cached."""
+    def key_values(self, block: Block, x: States, angles: Angles | None) -> tuple[Heads, Heads]:
+        """Return the keys and values, in the form that the KV cache holds."""
         memory = self.memory(block.architecture)
         both = block.key(x)[:, :, None] if self.keys_as_values else block.key_value(x)
         keys, values = (both[:, :, which].reshape(*x.shape[:2], -1, memory.dim).swapaxes(1, 2) for which in (0, -1))
@@ -80,7 +80,7 @@ class Attention:
         keys, values = (jnp.repeat(heads, copies, axis=1) for heads in (keys, values))
         return block.placement.constrain((keys, values), "batch", "heads")
 
-    def __call__(self, block: Any, x: States, step: Step) -> tuple[States, tuple[Heads, Heads]]:
+    def __call__(self, block: Block, x: States, step: Step) -> tuple[States, tuple[Heads, Heads]]:
         queries, gates = self.queries(block, x, step.angles)
         entries = self.key_values(block, x, step.angles) if self.donor is None else step.borrowed
         attended = attend(

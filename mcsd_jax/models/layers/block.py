@@ -1,6 +1,6 @@
 """One layer, with its weights."""
 
-from typing import Any
+from jaxtyping import PyTree
 
 from mcsd_jax.core.sharding import Placement
 from mcsd_jax.models.architecture import Architecture, Layer, States, Step
@@ -10,7 +10,7 @@ from mcsd_jax.models.layers.modules import Declared, Weights
 class Block(Declared):
     """A mixer, then a feed-forward part, each added to the residual stream.
 
-    Their modules are attributes here, side by side: stored runs depend on the order of a model's arrays.
+    The modules of both parts are direct attributes. Do not nest them: stored digests depend on the arrays' order.
     """
 
     def __init__(
@@ -19,7 +19,7 @@ class Block(Declared):
         self.architecture, self.layer, self.placement = architecture, layer, placement
         super().__init__(weights, path, architecture, layer.modules(architecture))
 
-    def __call__(self, x: States, step: Step) -> tuple[States, Any]:
+    def __call__(self, x: States, step: Step) -> tuple[States, PyTree]:
         branch, entries = self.layer.mixer(self, self._before("attention", x), step)
         x = self.after_mixer(x, branch)
         return x if self.layer.epilogue is None else self.layer.epilogue(self, x, step), entries

@@ -1,7 +1,6 @@
 """The mixer of a gated delta-net: a short convolution, and then a recurrent state."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +10,7 @@ from mcsd_jax.kernels import delta_rule
 from mcsd_jax.kernels.norm import rms_norm
 from mcsd_jax.models.architecture import Architecture, Axis, Matrix, Modules, Plain, States, Step
 from mcsd_jax.models.cache.memories import StateMemory
+from mcsd_jax.models.layers.block import Block
 from mcsd_jax.models.layers.dense import activation_named
 
 Channels = Float[Array, "batch heads tokens channels"]  # for each key head: its query, its key and its values
@@ -18,7 +18,7 @@ Channels = Float[Array, "batch heads tokens channels"]  # for each key head: its
 
 @dataclasses.dataclass(frozen=True)
 class DeltaNet:
-    """It takes no positions: a token's place is given by the tokens that it sees, which must stand before it."""
+    """A recurrent mixer. It ignores positions, and follows the mask, in which a token's ancestors must precede it."""
 
     sizes: StateMemory
     activation: str
@@ -48,14 +48,14 @@ class DeltaNet:
             "delta_out": Matrix(width, values),
         }
 
-    def __call__(self, block: Any, x: States, step: Step) -> tuple[States, tuple[Array, ...]]:
+    def __call__(self, block: Block, x: States, step: Step) -> tuple[States, tuple[Array, ...]]:
         (batch, tokens, _), sizes = x.shape, self.sizes
         cache = sizes.empty(1, batch, 0, x.dtype, block.placement) if step.cache is None else step.cache
         state, history, pending = jax.tree.map(
             lambda array: array[0 if step.cache is None else step.layer],
             (cache.states, cache.history, cache.pending and cache.pending.entries),
         )
-        # A weight of 0 does not hide a NaN, so one is taken out here, and given back only to the tokens that see it.
+        # A weight of 0 does not hide a NaN, so we remove it here, and give it back only to the tokens that see it.
         broken = ~jnp.isfinite(x).all(-1)
         x = jnp.where(broken[..., None], 0, x)
         query_key = block.delta_query_key(x)
@@ -85,8 +85,8 @@ class DeltaNet:
         branch = block.delta_out(outputs.reshape(batch, tokens, -1) * jax.nn.silu(block.delta_gate(x)))
         return jnp.where(broken[..., None], jnp.nan, branch), (inputs.keys, deltas, inputs.decays, channels)
 
-    def _inputs(self, block: Any, x: States, windows: list[Channels]) -> delta_rule.Inputs:
-        """`windows` has what each tap of the convolution reads, from the oldest token to each one itself."""
+    def _inputs(self, block: Block, x: States, windows: list[Channels]) -> delta_rule.Inputs:
+        """Compute the delta rule's inputs. `windows` holds what each tap of the convolution reads, oldest first."""
         sizes, stored = self.sizes, (block.query_taps(), block.key_taps(), block.value_taps())
         taps = jnp.concatenate([each.reshape(sizes.heads, 1, -1, sizes.taps) for each in stored], axis=2)
         mixed = activation_named(self.activation)(sum(each * taps[..., tap] for tap, each in enumerate(windows)))  # type: ignore[arg-type]
@@ -104,7 +104,7 @@ class DeltaNet:
 
 
 def _along_paths(channels: Channels, visible: Bool[Array, "batch tokens seen"], taps: int) -> list[Channels]:
-    """For each tap, the channels of each token's ancestor that far back. All see the cached ones, which come first."""
+    """Return, for each tap, the channels of each token's ancestor that far back. The cached tokens come first."""
     visible = jnp.pad(visible, [(0, 0), (0, 0), (taps - 1, 0)], constant_values=True)
     distances = jax.lax.cumsum(visible.astype(jnp.int32), axis=2, reverse=True) - 1
     ancestors = ((visible & (distances == distance)).argmax(-1) for distance in reversed(range(taps)))

@@ -3,11 +3,11 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 
 from mcsd_jax.models.architecture import Architecture, Axis, Matrix, Modules, States
+from mcsd_jax.models.layers.block import Block
 from mcsd_jax.system.errors import InputError
 
 _tanh_gelu = functools.partial(jax.nn.gelu, approximate=True)
@@ -31,10 +31,10 @@ def activation_named(name: str) -> Callable[[jax.Array], jax.Array]:
 
 @dataclasses.dataclass(frozen=True)
 class Dense:
-    """Up, through the activation, and down. If it is gated, the activation of one projection multiplies another.
+    """An MLP with one hidden layer. If it is `gated`, the activation of one projection multiplies another.
 
     Attributes:
-        widening: times the architecture's `ff_width`.
+        widening: the hidden layer's width, as a multiple of the architecture's `ff_width`.
     """
 
     activation: str
@@ -50,7 +50,7 @@ class Dense:
         name, pieces = ("gate_up", ("gate", "up")) if self.gated else ("up", ())
         return {name: Matrix(ff, width, self.bias, pieces), "down": Matrix(width, ff, self.bias)}
 
-    def __call__(self, block: Any, x: States, stream: States) -> States:
+    def __call__(self, block: Block, x: States, stream: States) -> States:
         activation = activation_named(self.activation)
         if not self.gated:
             return block.down(activation(block.up(x)))

@@ -2,14 +2,16 @@
 
 import dataclasses
 import functools
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from mcsd_jax.kernels.grouped import grouped_linear
+from mcsd_jax.kernels.products import Matrices
 from mcsd_jax.models.architecture import Architecture, Axis, Matrix, Modules, Stack, States
+from mcsd_jax.models.layers.block import Block
 from mcsd_jax.models.layers.dense import Dense, activation_named
 from mcsd_jax.system.errors import InputError
 
@@ -19,11 +21,11 @@ Chosen = Int[Array, "batch tokens chosen"]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Experts:
-    """A mesh splits the width of every expert, so that all devices have the same work however tokens are routed.
+    """A mixture of experts. A mesh splits every expert's width, so devices have equal work under any routing.
 
     Attributes:
-        count, chosen: the experts, and those that each token goes to.
-        normalised: whether the chosen ones' shares sum to 1.
+        count, chosen: the number of experts, and the number that each token goes to.
+        normalised: whether the chosen experts' shares sum to 1.
     """
 
     count: int
@@ -46,14 +48,14 @@ class Experts:
             "expert_down": Stack(experts, width, ff),
         }
 
-    def __call__(self, block: Any, x: States, stream: States) -> States:
+    def __call__(self, block: Block, x: States, stream: States) -> States:
         return self.mix(block, x, *self.route(block, x))
 
-    def route(self, block: Any, x: States) -> tuple[Shares, Chosen]:
+    def route(self, block: Block, x: States) -> tuple[Shares, Chosen]:
         shares, chosen = jax.lax.top_k(jax.nn.softmax(block.router(x)), self.chosen)
         return shares / shares.sum(-1, keepdims=True) if self.normalised else shares, chosen
 
-    def mix(self, block: Any, x: States, shares: Shares, chosen: Chosen) -> States:
+    def mix(self, block: Block, x: States, shares: Shares, chosen: Chosen) -> States:
         gate, up, down = (each.weight.get_value() for each in (block.expert_gate, block.expert_up, block.expert_down))
         return block.placement.summed_over(
             "expert_ff",
@@ -66,7 +68,7 @@ class Experts:
 
 @dataclasses.dataclass(frozen=True)
 class WithShared:
-    """Routed experts, and one that every token goes to, as far as its gate lets it."""
+    """Routed experts, plus a shared expert that every token goes to, scaled by a gate."""
 
     experts: Experts
     shared: Dense
@@ -75,11 +77,19 @@ class WithShared:
         gate = Matrix(Axis(None, 1), Axis(None, architecture.width))
         return {**self.experts.modules(architecture), **self.shared.modules(architecture), "shared_router": gate}
 
-    def __call__(self, block: Any, x: States, stream: States) -> States:
+    def __call__(self, block: Block, x: States, stream: States) -> States:
         return self.experts(block, x, stream) + jax.nn.sigmoid(block.shared_router(x)) * self.shared(block, x, stream)
 
 
-def _mix(activation: Any, x: States, shares: Shares, chosen: Chosen, gate: Any, up: Any, down: Any) -> States:
+def _mix(
+    activation: Callable[[Array], Array],
+    x: States,
+    shares: Shares,
+    chosen: Chosen,
+    gate: Matrices,
+    up: Matrices,
+    down: Matrices,
+) -> States:
     order = jnp.argsort(chosen.ravel())
     experts, rows = chosen.ravel()[order], x.reshape(-1, x.shape[-1])[order // chosen.shape[-1]]
     inner = activation(grouped_linear(rows, experts, gate)) * grouped_linear(rows, experts, up)

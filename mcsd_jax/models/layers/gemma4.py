@@ -1,19 +1,20 @@
 """The parts that only Gemma 4 has."""
 
 import dataclasses
-from typing import Any
 
 from jaxtyping import Array, Float, Int
 
 from mcsd_jax.kernels.norm import rms_norm
 from mcsd_jax.models.architecture import Architecture, Axis, Matrix, Modules, Plain, Scale, States, Step
+from mcsd_jax.models.layers.block import Block
 from mcsd_jax.models.layers.dense import Dense, activation_named
 from mcsd_jax.models.layers.experts import Experts
+from mcsd_jax.models.layers.modules import Declared
 
 
 @dataclasses.dataclass(frozen=True)
 class PerLayerEmbedding:
-    """For each layer, a row of a second table, and a projection of the usual embedding."""
+    """An embedding for each layer: the token's row of a second table, plus a projection of its usual embedding."""
 
     vocab_size: int
     layers: int
@@ -28,7 +29,7 @@ class PerLayerEmbedding:
         }
 
     def __call__(
-        self, own: Any, tokens: Int[Array, "batch tokens"], x: States
+        self, own: Declared, tokens: Int[Array, "batch tokens"], x: States
     ) -> Float[Array, "batch tokens layers dim"]:
         shape = (*tokens.shape, self.layers, self.dim)
         projected = own.norm((own.projection(x) * x.shape[-1] ** -0.5).reshape(shape))
@@ -47,7 +48,7 @@ class Ending:
         gated = {"own_gate": Matrix(own, width), "own_out": Matrix(width, own), "own_norm": Scale(width.size)}
         return {**(gated if self.dim else {}), "stream_scale": Plain((Axis(None, 1),))}  # type: ignore[dict-item]
 
-    def __call__(self, block: Any, x: States, step: Step) -> States:
+    def __call__(self, block: Block, x: States, step: Step) -> States:
         if step.embedded is not None:
             x += block.own_norm(block.own_out(activation_named(self.activation)(block.own_gate(x)) * step.embedded))
         return x * block.stream_scale()
@@ -69,7 +70,7 @@ class BesideDense:
             "expert_scale": Plain((Axis(None, self.experts.count),)),
         }
 
-    def __call__(self, block: Any, x: States, stream: States) -> States:
+    def __call__(self, block: Block, x: States, stream: States) -> States:
         normed = rms_norm(stream, block.router_scale(), epsilon=block.architecture.norm_epsilon, offset=0.0)
         shares, chosen = self.experts.route(block, normed * x.shape[-1] ** -0.5)
         routed = self.experts.mix(block, block.expert_norm(stream), shares * block.expert_scale()[chosen], chosen)

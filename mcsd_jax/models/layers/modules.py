@@ -1,7 +1,7 @@
 """The modules that hold weights. Each computes in float32 between products."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 from flax import nnx
@@ -64,7 +64,7 @@ class Norm(nnx.Module):
 
 
 class Constant(nnx.Module):
-    """An array that its part uses as it sees fit."""
+    """A weight that is neither a matrix nor a norm, such as a convolution's taps."""
 
     def __init__(self, weights: Weights, path: str) -> None:
         self.values = nnx.Param(weights[f"{path}.values"])
@@ -74,7 +74,11 @@ class Constant(nnx.Module):
 
 
 class Declared(nnx.Module):
-    """Has an attribute for each of some `modules`."""
+    """Holds a `Linear`, a `Norm` or a `Constant` for each of some `modules`, as an attribute of that name."""
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
 
     def __init__(self, weights: Weights, path: str, architecture: Architecture, modules: Modules) -> None:
         for name, module in modules.items():

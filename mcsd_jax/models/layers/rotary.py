@@ -24,7 +24,7 @@ class Rotary:
 
     @classmethod
     def from_settings(cls, settings: Settings, head_dim: int, context_length: int) -> "Rotary":
-        """From a config's `rope_parameters`."""
+        """Build the embedding that a config's `rope_parameters` describe."""
         kind = settings.get("rope_type", "default")
         if kind not in _SCALINGS:
             raise InputError(f"the rotary scaling {kind!r} is not supported; these are: {', '.join(_SCALINGS)}")
@@ -38,16 +38,17 @@ class Rotary:
         return cls(tuple(frequencies.tolist()), gain)
 
     def angles(self, positions: Int[Array, "batch tokens"]) -> Angles:
-        """The columns of each pair's rotation matrix, for `rotate`."""
+        """Return the columns of each pair's rotation matrix, for `rotate`."""
         radians = positions[:, None, :, None].astype(jnp.float32) * np.array(self.frequencies, np.float32)
         cos, sin = self.gain * jnp.cos(radians), self.gain * jnp.sin(radians)
         return jnp.stack([cos, sin], axis=-2), jnp.stack([-sin, cos], axis=-2)
 
 
 def stretched_length(settings: Settings, trained_length: int) -> int:
-    """The context, where a config adds scaling but leaves `max_position_embeddings` as it was, as Qwen's cards say to.
+    """Return the context length, stretched by any linear or YaRN scaling.
 
-    Llama 3's scaling, and Gemma 3's for each kind of layer, come with the final length.
+    Qwen's model cards say to add such scaling and leave `max_position_embeddings` as it was. The configs of Llama 3 and
+    Gemma 3 state the final length already.
     """
     if settings.get("rope_type") not in ("yarn", "linear") or settings.get("factor") is None:
         return trained_length
@@ -58,7 +59,7 @@ def stretched_length(settings: Settings, trained_length: int) -> int:
 def rotate(
     vectors: Float[Array, "batch heads tokens dim"], angles: Angles | None
 ) -> Float[Array, "batch heads tokens dim"]:
-    """Channels `i` and `i + half` turn as a pair. With no concatenation, XLA fuses this with what comes next."""
+    """Rotate channels `i` and `i + half` as a pair. With no concatenation, XLA fuses this with what comes next."""
     if angles is None:
         return vectors
     if (turning := 2 * angles[0].shape[-1]) < vectors.shape[-1]:
@@ -103,13 +104,13 @@ def _yarn(base: np.ndarray, settings: Settings) -> tuple[np.ndarray, float]:
 
 
 def _proportional(base: np.ndarray, settings: Settings) -> tuple[np.ndarray, float]:
-    """Only the fastest pairs turn."""
+    """Gemma 4's scaling, in which only the pairs with the highest frequencies rotate."""
     turning = int(settings.get("partial_rotary_factor", 1) * len(base))
     return np.where(np.arange(len(base)) < turning, base / settings["factor"], 0), 1.0
 
 
 def _longrope(base: np.ndarray, settings: Settings) -> tuple[np.ndarray, float]:
-    """Only with the same divisors at every length, which is how a GGUF file's scaling reads."""
+    """LongRoPE with the same divisors at every length, which is how we read a GGUF file's scaling."""
     if settings["short_factor"] != settings["long_factor"] or settings["factor"] > 1:
         raise InputError("the rotary scaling 'longrope' is not supported where it changes with the text's length")
     return base / np.array(settings["long_factor"]), settings.get("attention_factor", 1.0)
