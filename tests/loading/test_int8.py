@@ -6,7 +6,7 @@ import pytest
 
 import mcsd_jax as mcsd
 from mcsd_jax.kernels.quantized import Quantized
-from mcsd_jax.loading.identity import weights_digest
+from mcsd_jax.loading.identity import model_identity, weights_digest
 from mcsd_jax.models.shrink import is_int8
 from tests import families, tiny
 from tests.fixtures.make_fixtures import CONFIGS, TOKENS
@@ -58,6 +58,7 @@ def test_int8_is_the_same_from_a_save_and_on_a_mesh(tmp_path):
         split = mcsd.load_model(source, dtype="float32", int8=True, mesh=mesh)
         jax.tree.map(np.testing.assert_array_equal, tiny.as_floats(split).weights, tiny.as_floats(model).weights)
         assert split.weights["blocks.0.expert_up.weight"].codes.addressable_shards[0].data.shape == (3, 6, 16)
+        assert model_identity(split) == model_identity(model)
     np.testing.assert_allclose(mcsd.logits(split, TOKENS), mcsd.logits(model, TOKENS), atol=1e-4)
     with pytest.raises(mcsd.InputError, match=r"int8|quanti"):
         mcsd.save_model(model, tmp_path / "again")
