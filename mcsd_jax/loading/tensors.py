@@ -80,12 +80,10 @@ class Tensor:
         return Tensor(self.shape[1:], self.dtype, read, lambda _, rows: self.rows((number,), rows))
 
 
-def open_tensors(
-    files: Files, *, allow_pickle: bool, adapter: bool = False, with_head: bool = False
-) -> dict[str, Tensor]:
+def open_tensors(files: Files, *, allow_pickle: bool, adapter: bool = False) -> dict[str, Tensor]:
     """Return every tensor of a checkpoint by name, from one file or several. No data is read yet."""
     safe, pickled = ("adapter_model",) * 2 if adapter else ("model", "pytorch_model")
-    if paths := _find(files, f"{safe}.safetensors", with_head):
+    if paths := _find(files, f"{safe}.safetensors"):
         return {name: tensor for path in paths for name, tensor in _open_safetensors(path).items()}
     if not files.is_local and hub.constants.HF_HUB_OFFLINE and not allow_pickle:
         raise CheckpointError(
@@ -137,10 +135,9 @@ def mapped(path: Path, offset: int, shape: tuple[int, ...], dtype: DTypeLike) ->
     return np.asarray(np.memmap(path, dtype, "r", offset, shape or 1)).reshape(shape)
 
 
-def _find(files: Files, filename: str, with_head: bool = False) -> list[Path]:
-    # The hub is asked for an index beside a single file only for a head, so that a fetched model opens offline.
-    if (path := files.find(filename)) and not (files.is_local or with_head):
-        return [path]
+def _find(files: Files, filename: str) -> list[Path]:
+    """Return a single file, or the shards of its index. An index may list that file beside a multi-token head's."""
+    path = files.find(filename)
     if (index := files.find(f"{filename}.index.json")) is None:
         return [] if path is None else [path]
     shards = read_json(index).get("weight_map")
