@@ -1,4 +1,4 @@
-"""From a drafter's `config.json`, in any published layout, to its design."""
+"""Turns a drafter's `config.json`, in any published layout, into its design: a `Network` without weights."""
 
 import dataclasses
 import warnings
@@ -10,17 +10,18 @@ from mcsd_jax.draft.sources.dflash import DFlash
 from mcsd_jax.draft.sources.eagle3 import Eagle3
 from mcsd_jax.draft.sources.multi_token import MultiToken
 from mcsd_jax.draft.sources.network import Network
+from mcsd_jax.loading.drafter_keys import LAYER_KEYS, Config
 from mcsd_jax.models.architecture import Architecture
 from mcsd_jax.models.families import describe
+from mcsd_jax.models.layers.attention import Attention
 from mcsd_jax.system.errors import InputError
 
 OURS = "mcsd"  # the key under which our own saves add to a config
-Config = Mapping[str, Any]
 
 MULTI_TOKEN = "mtp"
 _IMPLEMENTED = ("eagle3", "dflash", "dspark", "assistant", MULTI_TOKEN)
 _MUSE = "muse_glimmer_assistant"
-# What stands in a config's names for its class. The first that matches decides.
+# The first of these words that occurs in a config's class or type names decides the drafter's kind.
 _KINDS = {
     "peagle": "P-EAGLE",
     "dflash2": "DFlash 2",
@@ -35,20 +36,17 @@ _KINDS = {
     "eagle": "EAGLE-1 or EAGLE-2",
     "medusa": "Medusa",
 }
-# Some publishers leave the target's class in place, and only a setting tells.
+# Some variants keep the class name of the kind that they extend, so only these settings identify them.
 _SETTINGS = {
     "selector_rank": "DFlash 2",
     "conv_kernel_size": "DFlash 2",
     "parallel_drafting": "P-EAGLE",
     "medusa_num_heads": "Medusa",
 }
-# Each changes what vLLM computes for a drafter, unless it has this value.
-_NOT_IMPLEMENTED = {"use_swa": False, "attention_value_scale": 1, "is_neox_style": True}
-_PARTIAL = ("partial_rotary_factor", "mrope_section", "mrope_interleaved")
 
 
 def kind_of(config: Config) -> str | None:
-    """One of `_IMPLEMENTED`; or the name of a kind that is not; or None for a model."""
+    """Returns the kind of drafter that a config describes, implemented or not, or None for a language model."""
     if isinstance(config.get(OURS), Mapping) and config[OURS].get("kind") == MULTI_TOKEN:
         return MULTI_TOKEN
     settings = _flat(config)
@@ -62,14 +60,14 @@ def kind_of(config: Config) -> str | None:
 
 
 def with_overrides(config: Config, layers: Sequence[int] | None, rope_theta: float | None) -> dict[str, Any]:
-    """In the config itself, so that a save keeps them."""
+    """Writes the caller's overrides into a copy of the config, so that a saved drafter keeps them."""
     given = {"layers": layers if layers is None else list(layers), "rope_theta": rope_theta}
     given = {name: value for name, value in given.items() if value is not None}
     return {**config, OURS: {**config.get(OURS, {}), **given}} if given else dict(config)
 
 
 def design_of(config: Config, *, depth: int, width: int, vocab_size: int) -> Network:
-    """For a target of this shape. Raises if the drafter is of a kind that is not implemented, or for another target."""
+    """Returns the design for a target of this shape. Raises if the kind is not implemented or the target differs."""
     kind, settings = kind_of(config), _flat(config)
     if kind is None:
         raise InputError("it is a language model, and no EAGLE-3 or DFlash drafter; load it with load_model")
@@ -83,9 +81,6 @@ def design_of(config: Config, *, depth: int, width: int, vocab_size: int) -> Net
             {"width": (own.target_width, width), "vocabulary": (own.architecture.vocab_size, vocab_size)}, config
         )
         return own
-    for name, neutral in _NOT_IMPLEMENTED.items():
-        if settings.get(name, neutral) != neutral:
-            raise InputError(f"its config sets {name} to {settings[name]!r}, which is not implemented")
     try:
         architecture = _architecture(config, vocab_size)
         target_width = settings.get("target_hidden_size") or architecture.width
@@ -95,8 +90,10 @@ def design_of(config: Config, *, depth: int, width: int, vocab_size: int) -> Net
             vocab_size,
         )
         _require_same(made_for, config)
-        shared = {"architecture": architecture, "target_width": target_width}
-        design = _eagle3(config, depth, shared) if kind == "eagle3" else _dflash(config, kind, shared)
+        if kind == "eagle3":
+            design: Network = _eagle3(config, architecture, target_width, depth)
+        else:
+            design = _dflash(config, architecture, target_width)
         layers = tuple(config.get(OURS, {}).get("layers", design.layers))
     except (TypeError, AttributeError, IndexError) as error:
         raise InputError(f"its config has a value of the wrong type ({error})") from None
@@ -110,12 +107,12 @@ def design_of(config: Config, *, depth: int, width: int, vocab_size: int) -> Net
 
 
 def usual_layers(depth: int) -> tuple[int, int, int]:
-    """Those that EAGLE-3's own code reads."""
+    """Returns the layers whose inputs EAGLE-3's own code reads."""
     return min(2, depth), depth // 2, max(depth - 3, 0)
 
 
 def _flat(config: Config) -> dict[str, Any]:
-    """Every setting, wherever its layout nests it."""
+    """Returns every setting that has a value, from whichever section its layout puts it in."""
     parts = config.get("transformer_layer_config"), config, config.get("eagle_config"), config.get("dflash_config")
     return {
         key: value for part in parts if isinstance(part, Mapping) for key, value in part.items() if value is not None
@@ -123,38 +120,46 @@ def _flat(config: Config) -> dict[str, Any]:
 
 
 def _architecture(config: Config, vocab_size: int) -> Architecture:
-    layer = {"vocab_size": vocab_size, "model_type": "qwen3", **(config.get("transformer_layer_config") or config)}
-    if layer["model_type"] == _MUSE:
-        layer |= {"model_type": "qwen3", "use_sliding_window": True}
-    if str(layer["model_type"]).startswith("qwen3_5"):  # copied from the target, though the layers are plain Qwen3's
-        rope = {name: value for name, value in (layer.get("rope_parameters") or {}).items() if name not in _PARTIAL}
-        layer = {name: value for name, value in layer.items() if name not in _PARTIAL}
-        layer |= {"model_type": "qwen3", "rope_parameters": rope or None}
-    if "sliding_attention" in (layer.get("layer_types") or ()):
+    """Returns the architecture of an EAGLE-3 or DFlash drafter's own layers."""
+    given = config.get("transformer_layer_config") or config
+    layer = {"vocab_size": vocab_size} | {name: value for name, value in given.items() if name in LAYER_KEYS}
+    layer["model_type"] = _layer_family(config, given.get("model_type", "qwen3"))
+    if given.get("model_type") == _MUSE or "sliding_attention" in (layer.get("layer_types") or ()):
         layer.setdefault("use_sliding_window", True)
-    if layer["model_type"] not in ("llama", "qwen3"):
-        raise InputError(f"its layers are of the type {layer['model_type']!r}; only llama and qwen3 are implemented")
-    if kind_of(config) != "eagle3":  # whatever the config's type, the block's layers are Qwen3's
-        layer["model_type"] = "qwen3"
-    if (theta := config.get(OURS, {}).get("rope_theta")) is not None:
-        layer["rope_theta"] = theta
-        for name in ("rope_parameters", "rope_scaling"):
-            layer |= {name: {**layer[name], "rope_theta": theta}} if layer.get(name) else {}
-    # Its own code is not needed, and its special tokens may lie outside a vocabulary that it left to the target.
-    unused = ("auto_map", "is_causal", "pad_token_id", "bos_token_id", "eos_token_id")
-    architecture = describe({name: value for name, value in layer.items() if name not in unused})
+
+    # speculators and DeepSpec copy the target's rotary settings, but their layers rotate the whole of each head.
+    is_copied = given is not config or str(given.get("model_type")).startswith("qwen3_")
+    theta = config.get(OURS, {}).get("rope_theta")
+    overrides = ({"partial_rotary_factor": 1.0} if is_copied else {}) | ({} if theta is None else {"rope_theta": theta})
+    layer |= overrides
+    for name in filter(layer.get, ("rope_parameters", "rope_scaling")):
+        # Multimodal rotary embeddings give a text token the same position on every axis, so they are the plain ones.
+        rotary = {key: value for key, value in layer[name].items() if "mrope" not in (key[:5], value)}
+        layer[name] = rotary | overrides or None
+    architecture = describe(layer)
     if architecture.family != "llama" or not layer.get("sliding_window") or layer.get("use_sliding_window") is False:
         return architecture
-    # Llama itself has no window, so its config drops one.
-    kinds = layer.get("layer_types") or ["sliding_attention"] * len(architecture.layers)
-    windows = (layer["sliding_window"] if kind == "sliding_attention" else None for kind in kinds)
-    pairs: Any = zip(architecture.layers, windows, strict=False)
-    layers = (dataclasses.replace(each, mixer=dataclasses.replace(each.mixer, window=size)) for each, size in pairs)
+
+    # Llama itself has no sliding window, so `describe` has dropped it.
+    layers = list(architecture.layers)
+    for number, kind in enumerate(layer.get("layer_types") or ["sliding_attention"] * len(layers)):
+        if kind == "sliding_attention" and isinstance(mixer := layers[number].mixer, Attention):
+            sliding = dataclasses.replace(mixer, window=layer["sliding_window"])
+            layers[number] = dataclasses.replace(layers[number], mixer=sliding)
     return dataclasses.replace(architecture, layers=tuple(layers))
 
 
+def _layer_family(config: Config, model_type: str) -> str:
+    """The drafter's class decides what its layers are, since `model_type` is often copied from the target."""
+    if kind_of(config) == "eagle3" and "Llama" in str(config.get("architectures")):
+        return "llama"
+    if model_type not in ("llama", _MUSE) and not model_type.startswith("qwen3"):
+        raise InputError(f"its layers are of the type {model_type!r}; only llama and qwen3 are implemented")
+    return "llama" if (kind_of(config), model_type) == ("eagle3", "llama") else "qwen3"
+
+
 def _is_padding(architecture: Architecture, vocab_size: int) -> bool:
-    """Tables of one vocabulary are padded to slightly different sizes."""
+    """Whether the sizes differ no more than two paddings of one vocabulary do."""
     return abs(architecture.vocab_size - vocab_size) <= vocab_size // 256
 
 
@@ -170,14 +175,14 @@ def _advice(config: Config) -> str:
     return f"use it with {name}" if name else "use the target that it was trained for"
 
 
-def _eagle3(config: Config, depth: int, shared: dict[str, Any]) -> Eagle3:
+def _eagle3(config: Config, architecture: Architecture, target_width: int, depth: int) -> Eagle3:
     settings, is_nested = _flat(config), "transformer_layer_config" in config
-    if not is_nested and len(shared["architecture"].layers) > 1:
+    if not is_nested and len(architecture.layers) > 1:
         raise InputError("it has several layers that each read the embedding, which is not implemented")
     if ids := settings.get("target_layer_ids"):
         layers = tuple(layer + 1 for layer in ids)
     elif ids := settings.get("eagle_aux_hidden_state_layer_ids"):
-        # Flat configs count outputs, from 1 by custom. Those that start from 2 have counted inputs.
+        # A flat config names layers by their outputs, and usually starts at 1. One that starts at 2 means inputs.
         layers = tuple(layer + (not is_nested and ids[0] != 2) for layer in ids)
     else:
         layers = usual_layers(depth)
@@ -187,40 +192,45 @@ def _eagle3(config: Config, depth: int, shared: dict[str, Any]) -> Eagle3:
                 "if it is seldom accepted, name others with layers= or --draft-layers",
                 stacklevel=5,
             )
-    names = ("norm_before_fc", "fc_norm", "norm_before_residual", "norm_output")
-    flags: dict[str, Any] = {name: bool(settings.get(name)) for name in names}
     return Eagle3(
-        **shared,
-        **flags,
+        architecture=architecture,
+        target_width=target_width,
         layers=layers,
-        outputs=settings.get("draft_vocab_size") or shared["architecture"].vocab_size,
-        # Any other stored table is the target's, or was never filled.
-        own_embedding=bool(settings.get("embed_requires_grad"))
-        or shared["target_width"] != shared["architecture"].width,
+        outputs=settings.get("draft_vocab_size") or architecture.vocab_size,
+        own_embedding=bool(settings.get("embed_requires_grad")) or target_width != architecture.width,
+        norm_before_fc=bool(settings.get("norm_before_fc")),
+        fc_norm=bool(settings.get("fc_norm")),
+        norm_before_residual=bool(settings.get("norm_before_residual")),
+        norm_output=bool(settings.get("norm_output")),
     )
 
 
-def _dflash(config: Config, kind: str, shared: dict[str, Any]) -> DFlash:
-    settings, is_nested, architecture = _flat(config), "transformer_layer_config" in config, shared["architecture"]
-    defaults = is_nested and kind == "dspark"  # speculators turns all of DSpark on
+def _dflash(config: Config, architecture: Architecture, target_width: int) -> DFlash:
+    settings, is_nested, kind = _flat(config), "transformer_layer_config" in config, kind_of(config)
+    defaults = is_nested and kind == "dspark"  # speculators turns all of DSpark's parts on by default
     rank = settings.get("markov_rank", 256 * defaults)
     if rank and (bigram := settings.get("markov_head_type", "vanilla")) != "vanilla":
         raise InputError(f"it is DSpark with markov_head_type {bigram!r}, which is not implemented; only 'vanilla' is")
     if not isinstance(mask := settings.get("mask_token_id"), int) or not 0 <= mask < architecture.vocab_size:
         raise InputError(f"its config needs a mask_token_id within the vocabulary, and has {mask!r}")
-    if shared["target_width"] != architecture.width:
+    if target_width != architecture.width:
         raise InputError("it is narrower or wider than its target, which is implemented only for EAGLE-3")
     sliding_is_causal = config.get("model_type") != _MUSE and not settings.get("sliding_window_non_causal")
-    always = True if settings.get("causal_head") else settings.get("causal", settings.get("is_causal"))
+    always = True if settings.get("causal_head") else settings.get("is_causal", settings.get("causal"))
     estimates = settings.get("enable_confidence_head", defaults or bool(settings.get("confidence_head_alpha")))
     inputs = architecture.width + rank * settings.get("confidence_head_with_markov", defaults)
     outputs = settings.get("draft_vocab_size") or architecture.vocab_size
+    # z-lab's drafters take embeddings as the target scales them. Other trainers read the bare table.
+    scale = float(settings.get("input_embedding_scale", 1))
+    follows_target = kind == "dflash" and "dflash_config" in config and scale == 1
     design = DFlash(
-        **shared,
+        architecture=architecture,
+        target_width=target_width,
+        own_embedding=bool(settings.get("embed_requires_grad")),
         layers=tuple(
             settings.get("aux_hidden_state_layer_ids") or (k + 1 for k in settings.get("target_layer_ids", ()))
         ),
-        outputs=None if outputs == architecture.vocab_size else outputs,  # a whole stored one is the target's
+        outputs=None if outputs == architecture.vocab_size else outputs,
         block_size=settings.get("block_size", 8 if is_nested else 16),
         mask_token=mask,
         first_row=int(not settings.get("sample_from_anchor", kind == "dspark" and not is_nested)),
@@ -228,7 +238,7 @@ def _dflash(config: Config, kind: str, shared: dict[str, Any]) -> DFlash:
             bool(layer.mixer.window and sliding_is_causal if always is None else always)
             for layer in architecture.layers
         ),
-        embedding_scale=float(settings.get("input_embedding_scale", 1)),
+        embedding_scale=None if follows_target else scale,
         logit_scale=float(settings.get("output_multiplier", 1)),
         logit_softcap=settings.get("final_logit_softcapping") or None,
         bigram_rank=rank,
@@ -240,7 +250,7 @@ def _dflash(config: Config, kind: str, shared: dict[str, Any]) -> DFlash:
 
 
 def _multi_token(config: Config) -> MultiToken:
-    """`config` is that of the model that carries it."""
+    """`config` is that of the model whose checkpoint carries the head."""
     theirs = describe(config)
     with_attention = [layer for layer in theirs.layers if layer.mixer.rotary is not None]
     if not theirs.family.startswith("qwen3_5") or not with_attention:
@@ -249,7 +259,7 @@ def _multi_token(config: Config) -> MultiToken:
 
 
 def _assistant(config: Config) -> Assistant:
-    """The defaults are those of `transformers`."""
+    """Settings that the config leaves out get the defaults of `transformers`."""
     if not isinstance(text := config.get("text_config"), Mapping):
         raise InputError("its config has no text_config")
     text = {"model_type": "gemma4_text", **text, "tie_word_embeddings": config.get("tie_word_embeddings", True)}

@@ -3,7 +3,6 @@
 import dataclasses
 import os
 import re
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 from safetensors.numpy import save as as_safetensors
 
 from mcsd_jax.core.subset import Subset
@@ -20,6 +20,8 @@ from mcsd_jax.draft.sources.network import Network
 from mcsd_jax.kernels.quantized import Quantized
 from mcsd_jax.loading import quantized, store
 from mcsd_jax.loading.drafter_configs import MULTI_TOKEN, OURS, design_of, kind_of, with_overrides
+from mcsd_jax.loading.drafter_keys import check_keys
+from mcsd_jax.loading.drafter_tables import with_trained_tables
 from mcsd_jax.loading.export import check_empty
 from mcsd_jax.loading.files import CheckpointError, Files, is_remote, read_json
 from mcsd_jax.loading.gguf.finding import names_gguf
@@ -38,33 +40,34 @@ from mcsd_jax.system.hosts import on_first_process, to_host
 Name = str | os.PathLike[str]
 
 _RENAMED = {"model.": "", "midlayer.": "layers.0.", "encoder.fc.": "fc.", "encoder.output_norm_enc.": "hidden_norm."}
-# The target's own tables, and what only training reads.
+# A checkpoint may hold these without their being read: tables that are borrowed, and what only training needs.
 _UNUSED = re.compile(r"(embed_tokens|lm_head|verifier_norm|verifier_lm_head)\.weight|d2t|t2d|.*rotary_emb\.inv_freq")
-_IDS, _ORDERING = "ids", "masked_embedding.token_ordering"
+_IDS, _TABLES, _ORDERING = "ids", "tables", "masked_embedding.token_ordering"
 
 
 def load_drafter(
     name: Name,
     target: Model,
     *,
-    dtype: Any = "auto",
+    dtype: DTypeLike = "auto",
     revision: str | None = None,
     layers: Sequence[int] | None = None,
     rope_theta: float | None = None,
 ) -> TreeDrafter:
     """Load an EAGLE-3, DFlash or DSpark drafter, or a Gemma 4 assistant, onto the devices of `target`.
 
-    Its files say which kind it is. At each call it borrows the target's embedding, and its output layer if shared.
+    The files say which kind of drafter they hold. Unless the drafter has a trained embedding or output layer of its
+    own, it borrows the target's at each call.
 
     Args:
         name: a hub name, a folder in a published layout, or one that `train_drafter` or `save_drafter` wrote.
-            `"mtp"` is the multi-token head in the target's own checkpoint, and a Qwen3.5 model's name gives that one's.
-        dtype: by default the target's.
-        layers: the target's layers whose inputs it reads, counted from 0, in place of what its config says.
-        rope_theta: in place of its config's. Some early trainers ignored that, and used 10,000.
+            `"mtp"` means the multi-token head in the target's checkpoint. A Qwen3.5 model's name means its head.
+        dtype: the dtype of the weights, which is the target's by default.
+        layers: the target's layers whose inputs the drafter reads, counted from 0. This overrides the config.
+        rope_theta: overrides the config's rotary base. Some early trainers ignored the config, and used 10,000.
 
     Raises:
-        ValueError: if it is damaged, of a kind that is not implemented, or made for a target of another shape.
+        ValueError: if the drafter is damaged, has a kind or setting that is not implemented, or is for another target.
     """
     if means_head(name):
         if (source := getattr(target, "source", None)) is None or source.location is None:
@@ -76,7 +79,7 @@ def load_drafter(
 
 
 def means_head(name: Name) -> bool:
-    """Whether it asks for the target's multi-token head, and is no folder of that name."""
+    """Whether `name` asks for the target's multi-token head. A folder of the same name takes precedence."""
     return name == MULTI_TOKEN and not Path(name).is_dir()
 
 
@@ -91,7 +94,7 @@ class DrafterFiles:
 
     @classmethod
     def find(cls, name: Name, revision: str | None = None) -> "DrafterFiles | None":
-        """None if it is anything else, such as a language model."""
+        """Returns None if `name` is not a drafter, as for a language model."""
         if names_gguf(name):
             return None
         files, saved = None if is_remote(name) else Files.at(name, revision), None
@@ -122,37 +125,50 @@ class DrafterFiles:
         return cls(f"{name}'s multi-token head", config, model.files, None)
 
     def design(self, target: Mapping[str, int], layers: Sequence[int] | None, rope_theta: float | None) -> Network:
-        """For a target of this shape."""
+        """Returns the drafter without its weights, for a target whose `shape_of` is given."""
         config = with_overrides(self.config, layers, rope_theta)
         try:
             design = design_of(config, **target)
+            if self.saved is None:  # a saved drafter was accepted when it was first loaded
+                check_keys(config, str(kind_of(config)))
         except InputError as error:
             raise CheckpointError(f"{self.name}: {error}") from None
         return dataclasses.replace(design, source=Source(config, name=self.name))
 
-    def load(self, design: Network, target: Model, dtype: Any) -> TreeDrafter:
+    def load(self, design: Network, target: Model, dtype: DTypeLike) -> TreeDrafter:
         auto = isinstance(dtype, str) and dtype == "auto"
         dtype = checked_dtype(getattr(target, "dtype", "float32") if auto else dtype)
         design.check_fits(target)
-        design = beside(design, target)
-        needed, placement = design.layout(), design.placement
-        if self.saved is not None:
-            check_fits(self.name, needed, dtype, placement)
-            like = abstract_weights(needed, dtype, placement)
-            like |= {_IDS: jax.ShapeDtypeStruct((design.outputs,), jnp.int32)} if self.saved.metadata.get(_IDS) else {}
-            weights = self.saved.restore(like)
-            ids = np.asarray(weights.pop(_IDS)) if _IDS in weights else None
+        design, ids = (
+            self._restored(self.saved, design, target, dtype) if self.saved else self._read(design, target, dtype)
+        )
+        return TreeDrafter(
+            dataclasses.replace(design, subset=None if ids is None else Subset.of(ids, target.vocab_size))
+        )
+
+    def _restored(
+        self, saved: store.Saved, design: Network, target: Model, dtype: jnp.dtype
+    ) -> tuple[Network, np.ndarray | None]:
+        """Returns the network in one of our own saves, and the tokens that it covers unless it covers all."""
+        like_ids = {_IDS: jax.ShapeDtypeStruct((design.outputs,), jnp.int32)} if saved.metadata.get(_IDS) else {}
+        design = beside(dataclasses.replace(design, **saved.metadata.get(_TABLES, {})), target)
+        check_fits(self.name, design.layout(), dtype, design.placement)
+        weights = saved.restore(abstract_weights(design.layout(), dtype, design.placement) | like_ids)
+        ids = np.asarray(weights.pop(_IDS)) if like_ids else None
+        return dataclasses.replace(design, weights=weights), ids
+
+    def _read(self, design: Network, target: Model, dtype: jnp.dtype) -> tuple[Network, np.ndarray | None]:
+        """Returns the network in a published layout, and the tokens that it covers unless it covers all."""
+        tensors = self._tensors()
+        if getattr(design, "clusters", 0):
+            ids: np.ndarray | None = self._ordering(tensors.pop(_ORDERING, None), target.vocab_size)
         else:
-            tensors = self._tensors()
-            if getattr(design, "clusters", 0):
-                ids = self._ordering(tensors.pop(_ORDERING, None), target.vocab_size)
-            else:
-                ids = self._ids(design, tensors.get("d2t"), target.vocab_size)
-            found = self._matched(design, tensors)
-            design = dataclasses.replace(design, placement=splittable(placement, needed, found))
-            weights = read_weights(self.name, needed, found, dtype, design.placement)
-        subset = None if ids is None else Subset.of(ids, target.vocab_size)
-        return TreeDrafter(dataclasses.replace(design, weights=weights, subset=subset))
+            ids = self._ids(design, tensors.get("d2t"), target.vocab_size)
+        design = beside(with_trained_tables(design, tensors, target), target)
+        needed, found = design.layout(), self._matched(design, tensors)
+        placement = splittable(design.placement, needed, found)
+        weights = read_weights(self.name, needed, found, dtype, placement)
+        return dataclasses.replace(design, weights=weights, placement=placement), ids
 
     def _tensors(self) -> dict[str, Tensor]:
         tensors = open_tensors(self.files, allow_pickle=True, with_head=kind_of(self.config) == MULTI_TOKEN)
@@ -172,7 +188,7 @@ class DrafterFiles:
         return ids
 
     def _matched(self, design: Network, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """The tensor for each piece of the design's weights. Raises on any that is missing, misshapen or spare."""
+        """Returns the tensor for each piece of the weights. Raises if a tensor is missing, misshapen or spare."""
         found = {}
         for piece in (piece for weight in design.layout().values() for piece in weight.pieces):
             if (tensor := tensors.get(name := _canonical(piece.name))) is None:
@@ -187,7 +203,7 @@ class DrafterFiles:
         return found
 
     def _ids(self, design: Network, offsets: Tensor | None, vocab_size: int) -> np.ndarray | None:
-        """The target's id for each row of the output layer, unless it has one for every token."""
+        """Returns the token of each row of the output layer, or None if the rows are the whole vocabulary in order."""
         if design.outputs is None or (offsets is None and design.outputs == design.architecture.vocab_size):
             return None
         if offsets is None or offsets.shape != (design.outputs,):
@@ -197,13 +213,13 @@ class DrafterFiles:
         ids = np.arange(design.outputs) + offsets.read((slice(None),)).astype(np.int64)
         if design.outputs == design.architecture.vocab_size and (ids == np.arange(design.outputs)).all():
             return None
-        if ids.min() < 0 or ids.max() >= vocab_size or max(Counter(ids.tolist()).values()) > 1:
+        if ids.min() < 0 or ids.max() >= vocab_size or len(np.unique(ids)) < len(ids):
             raise CheckpointError(f"{self.name}: its d2t names a token twice, or one that the target does not have")
         return ids
 
 
 def beside(design: Network, target: Model) -> Network:
-    """On the target's mesh, as a draft model of its size would be."""
+    """Places the design on the target's mesh, as a draft model of its size would be placed."""
     theirs = placement_of(target)
     axes = None if theirs.mesh is None else {"data": theirs.data, "fsdp": theirs.fsdp, "model": theirs.model}
     return design.placed(draft_placement(design.layout(), theirs.mesh, axes))
@@ -222,27 +238,30 @@ def save_drafter(drafter: TreeDrafter, folder: Name, *, format: str = "orbax") -
     if any(isinstance(weight, Quantized | tuple) for weight in network.weights.values()):
         raise InputError("a quantised drafter cannot be saved; keep the checkpoint that it came from")
     if format == "specforge":
-        return _export(network, folder)
+        return _export(check_exportable(network, folder), folder)
     if format != "orbax":
         raise InputError(f"format must be orbax or specforge, got {format!r}")
     config = {**network.source.config, OURS: {**network.source.config.get(OURS, {}), "layers": list(network.layers)}}
     arrays = network.weights | ({} if network.subset is None else {_IDS: network.subset.ids})
-    metadata = {"dtype": network.dtype.name, _IDS: network.subset is not None}
+    metadata: dict[str, object] = {"dtype": network.dtype.name, _IDS: network.subset is not None}
+    metadata[_TABLES] = {"own_embedding": network.own_embedding, "outputs": network.outputs}
     return store.save(folder, "drafter", arrays, metadata, lambda path: write_json(path / "config.json", config))
 
 
-def check_exportable(network: Network, folder: Name) -> None:
-    """Raise unless SpecForge's class would read it as we do, and `folder` has room."""
+def check_exportable(network: Network, folder: Name) -> Eagle3:
+    """Returns the network if SpecForge's class would read it as we do and `folder` is new or empty, or else raises."""
     if not isinstance(network, Eagle3) or (len(network.layers), len(network.architecture.layers)) != (3, 1):
         raise InputError("SpecForge's layout holds an EAGLE-3 drafter of one layer, which reads three of the target's")
     other_norms = network.norm_before_fc or network.norm_before_residual or network.norm_output
     if other_norms or network.architecture.family != "llama" or "rope_theta" in network.source.config.get(OURS, {}):
         raise InputError("SpecForge's class would misread this drafter's norms or positions; save it as orbax")
+    if network.outputs is None:
+        raise InputError("SpecForge's layout needs an output layer, and this drafter borrows one; save it as orbax")
     check_empty(folder)
+    return network
 
 
-def _export(network: Any, folder: Name) -> None:
-    check_exportable(network, folder)
+def _export(network: Eagle3, folder: Name) -> None:
     weights, vocab = to_host(network.weights), network.architecture.vocab_size
     tensors = {
         _canonical(piece.name).replace("layers.0.", "midlayer."): weights[path][

@@ -12,7 +12,7 @@ from mcsd_jax.core.subset import Subset
 from mcsd_jax.decode.arguments import make_decoder, make_rows
 from mcsd_jax.draft.context import draft_distribution
 from mcsd_jax.draft.sources.base import Frontier
-from tests import drafters, tiny
+from tests import drafters, families, tiny
 from tests.decode.test_distribution import LEAST_P_VALUE, VOCAB, p_values
 from tests.drafters import COVERED, LEVELS, TEXT
 
@@ -170,3 +170,29 @@ def test_reduced_vocabulary_is_steered_by_token_ids_and_sampled_at_its_own_size(
         jnp.where(np.isin(np.arange(16), COVERED), logits, -jnp.inf), sampling, lambda: prefix, 16
     )
     np.testing.assert_allclose(q, whole[..., COVERED], atol=1e-6)
+
+
+def test_zlabs_dflash_scales_its_embeddings_as_gemma_does(tmp_path):
+    target = families.model("gemma4", vocab=16)
+
+    def block_logits(**settings):
+        reads = {"dflash_config": {"target_layer_ids": [0, 1, 2], "mask_token_id": 3, **settings}}
+        network = mcsd.load_drafter(
+            drafters.write(tmp_path, "dflash, z-lab", reads | {"num_target_layers": 4}), target
+        ).expander
+        text = mcsd.Prefix(jnp.array([[5]]), *[jnp.array([1])] * 2)
+        context = mcsd.Context(target, None, text, *[None] * 5)
+        return jax.jit(lambda network: network.begin(network.init(1, 64), context, LEVELS, 1).logits)(network)
+
+    scaled = block_logits(input_embedding_scale=4.0)  # the square root of the width
+    np.testing.assert_allclose(block_logits(), scaled, atol=1e-6)
+    assert np.abs(block_logits(input_embedding_scale=2.0) - scaled).max() > 0.01
+
+
+@pytest.mark.slow
+def test_eagle3_that_borrows_part_of_the_output_layer_gives_the_targets_text(tmp_path):
+    target, (tokens, lengths) = drafters.target(), tiny.prompts([3, 5])
+    drafter = mcsd.load_drafter(drafters.write(tmp_path, "eagle3, SpecForge", changed={"lm_head.weight": None}), target)
+    result = mcsd.generate(target, drafter, tokens, lengths=lengths, max_new_tokens=8, sampling=tiny.GREEDY, tree="4x2")
+    np.testing.assert_array_equal(result.tokens, tiny.greedy_reference(target, tokens, lengths, 8))
+    assert result.stats.accepted.sum() > 0

@@ -1,11 +1,13 @@
 """Reading drafters' files, the mistakes that other libraries made with them included."""
 
+import json
+
 import jax
 import numpy as np
 import pytest
 
 import mcsd_jax as mcsd
-from tests import drafters, tiny
+from tests import drafters, families, tiny
 
 IDS = "eagle_aux_hidden_state_layer_ids"
 SPECFORGE, ZLAB, DSPARK = "eagle3, SpecForge", "dflash, z-lab", "dspark, DeepSpec"
@@ -154,13 +156,124 @@ def test_a_window_is_kept_however_it_is_written(load):
     assert [[layer.mixer.window for layer in each.architecture.layers] for each in (eagle, dflash)] == [[4], [4, None]]
 
 
-def test_a_drafter_for_qwen3_5_has_plain_layers_that_turn_the_whole_head(load):
-    copied = nested(name := "dflash, speculators", model_type="qwen3_5_text", partial_rotary_factor=0.25)
+@pytest.mark.parametrize("model_type", ["qwen3_5_text", "qwen3", "llama"])
+def test_speculators_drafter_for_qwen3_5_has_plain_layers_that_turn_the_whole_head(load, model_type):
+    rotary = {"rope_theta": 1e4, "rope_type": "default", "partial_rotary_factor": 0.25, "mrope_section": [1, 1, 2]}
+    copied = nested(name := "dflash, speculators", model_type=model_type, rope_parameters=rotary)
+    assert load(name, copied).architecture.layers == load(name, rope_theta=1e4).architecture.layers
+
+
+@pytest.mark.parametrize("name", [DSPARK, "eagle3, DeepSpec"])
+@pytest.mark.parametrize("family", ["qwen3.5", "qwen3.5-moe", "qwen3-moe"])
+def test_deepspec_drafter_has_plain_layers_though_it_copies_its_targets_whole_config(load, name, family):
+    import transformers
+
+    theirs, own = transformers.AutoConfig.for_model(**families.CONFIGS[family]), drafters.layouts()[name]["config"]
+    rotary = theirs.rope_parameters | own["rope_parameters"]
+    copied = theirs.to_dict() | own | {"model_type": theirs.model_type, "rope_parameters": rotary}
     assert load(name, copied).architecture == load(name).architecture
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"model_type": "phi3"},
+        {"model_type": "qwen2", "sliding_window": 4, "use_sliding_window": False},
+        {"rope_parameters": None, "rope_theta": 50.0, "rope_scaling": {"type": "mrope", "mrope_section": [1, 1, 2]}},
+    ],
+    ids=str,
+)
+def test_specforges_eagle3_has_llamas_layers_whatever_it_copies_from_its_target(load, settings):
+    assert load(SPECFORGE, settings).architecture == load(SPECFORGE).architecture
 
 
 def test_dflash_follows_causal_and_refuses_settings_that_it_lacks(load):
     assert load(ZLAB, {"causal": True}).causal == (True, True)
+    assert load(ZLAB, {"causal": True, "is_causal": False}).causal == (False, False)
     for name, value in {"use_swa": True, "attention_value_scale": 0.7, "is_neox_style": False}.items():
         with pytest.raises(mcsd.InputError, match=f"sets {name}"):
             load(ZLAB, {name: value})
+
+
+READS = {"target_layer_ids": [0, 3, 5], "mask_token_id": 3}
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "key"),
+    [
+        (ZLAB, {"next_years_setting": False}, "next_years_setting"),
+        (ZLAB, {"dflash_config": READS | {"swa_window_size": 4}}, "swa_window_size"),
+        (ZLAB, {"dflash_config": READS | {"rope_theta": 7.0}}, "rope_theta"),
+        (ZLAB, {"dflash_config": READS | {"attention_mode": "mla"}}, "attention_mode"),
+        (ZLAB, {"rope_parameters": {"rope_theta": 50.0, "interleaved": True}}, "rope_parameters.interleaved"),
+        (ZLAB, {"norm_before_residual": True}, "norm_before_residual"),
+        (SPECFORGE, {"logit_scale": 0.5}, "logit_scale"),
+        (SPECFORGE, {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        (SPECFORGE, {"eagle_config": {IDS: [1, 3, 5], "use_last_layernorm": False}}, "use_last_layernorm"),
+        ("eagle3, speculators", nested("eagle3, speculators", attention_multiplier=2), "attention_multiplier"),
+    ],
+)
+def test_a_key_that_could_change_the_drafts_and_is_not_followed_is_refused_by_name(load, name, settings, key):
+    with pytest.raises(mcsd.InputError, match=f"sets {key} to"):
+        load(name, settings)
+
+
+def test_keys_that_change_nothing_are_accepted(load):
+    exported = {IDS: [1, 3, 5], "use_aux_hidden_state": True, "use_mtp_layernorm": False, "parallel_draft_step": 1}
+    others = {
+        "_name_or_path": "x",
+        "torch_dtype": "float16",
+        "top_k": 50,
+        "image_token_id": 3,
+        "eagle_config": exported,
+    }
+    assert load(SPECFORGE, others).architecture == load(SPECFORGE).architecture
+
+
+def test_a_save_opens_although_its_config_has_an_unknown_key(tmp_path, target):
+    drafter = mcsd.load_drafter(drafters.write(tmp_path / "in", ZLAB), target)
+    mcsd.save_drafter(drafter, tmp_path / "out")
+    [path] = (tmp_path / "out").glob("*/config.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"note": "mine"}))
+    assert mcsd.load_drafter(tmp_path / "out", target).expander.architecture == drafter.expander.architecture
+
+
+EMBEDDING, OUTPUT = (tiny.params(drafters.TARGET)[f"{name}.weight"] for name in ("model.embed_tokens", "lm_head"))
+NOISE = tiny.tensor("noise", (16, 16))
+
+
+@pytest.mark.parametrize(
+    ("name", "stored", "path", "theirs"),
+    [
+        (SPECFORGE, "embed_tokens.weight", "embedding.weight", EMBEDDING),
+        (DSPARK, "embed_tokens.weight", "embedding.weight", EMBEDDING),
+        (DSPARK, "lm_head.weight", "output.weight", OUTPUT),
+    ],
+    ids=["eagle3 embedding", "dspark embedding", "dspark output layer"],
+)
+def test_a_stored_table_is_used_if_it_was_trained_and_not_if_it_is_a_copy_or_random(load, name, stored, path, theirs):
+    one_row, from_nothing = theirs + NOISE * (np.arange(16) == 3)[:, None], NOISE + NOISE[0]
+    for trained in (theirs + 0.1 * NOISE, one_row, from_nothing):
+        np.testing.assert_array_equal(load(name, changed={stored: trained}).weights[path], trained)
+    for unused in (theirs, theirs.astype(jax.numpy.bfloat16), 4 * NOISE, 0 * NOISE, np.nan * NOISE):
+        assert path not in load(name, changed={stored: unused}).weights
+
+
+@pytest.mark.parametrize("axes", [None, "Auto", "Explicit"])
+def test_copies_of_the_tables_are_recognised_beside_a_quantised_or_sharded_target(tmp_path, axes):
+    mesh = axes and jax.make_mesh((2, 2), ("data", "model"), (getattr(jax.sharding.AxisType, axes),) * 2)
+    target = drafters.target(mesh=mesh) if axes else mcsd.quantize(drafters.target())
+    folder = drafters.write(tmp_path, DSPARK, changed={"embed_tokens.weight": EMBEDDING, "lm_head.weight": OUTPUT})
+    assert not {"embedding.weight", "output.weight"} & mcsd.load_drafter(folder, target).expander.weights.keys()
+
+
+@pytest.mark.parametrize(("name", "tokens"), [(SPECFORGE, drafters.COVERED), ("eagle3, SpecForge, whole", range(16))])
+def test_eagle3_without_an_output_layer_borrows_the_targets_and_a_save_remembers_its_tables(
+    load, target, tmp_path, name, tokens
+):
+    network = load(name, changed={"lm_head.weight": None, "embed_tokens.weight": EMBEDDING + 0.1 * NOISE})
+    np.testing.assert_allclose(network.logits(target, NOISE[None])[0], NOISE @ OUTPUT[tokens].T, atol=1e-5)
+    mcsd.save_drafter(mcsd.TreeDrafter(network), tmp_path / "saved")
+    jax.tree.map(np.testing.assert_array_equal, mcsd.load_drafter(tmp_path / "saved", target).expander, network)
+    with pytest.raises(mcsd.InputError, match="needs an output layer"):
+        mcsd.save_drafter(mcsd.TreeDrafter(network), tmp_path / "exported", format="specforge")

@@ -1,11 +1,12 @@
 """Gemma 4's assistants: a few narrow layers that attend to the target's own keys and values.
 
-They keep no cache, so a node knows its path only through its parent's output. Every node has the root's position.
+An assistant keeps no KV cache, so a node learns of its ancestors only through its parent's output. Every node is given
+the root's position.
 """
 
 import dataclasses
 import math
-from typing import Any
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -13,27 +14,31 @@ from jaxtyping import Array, Float, Int
 
 from mcsd_jax.draft.context import Context
 from mcsd_jax.draft.sources.base import Frontier
-from mcsd_jax.draft.sources.network import Network, stored_as
+from mcsd_jax.draft.sources.network import Network, angles_of, attention_of, embedding_scale, stored_as
 from mcsd_jax.kernels.quantized import static
 from mcsd_jax.models.architecture import States, Step
 from mcsd_jax.models.arrangement import Arrangement
 from mcsd_jax.models.cache.attend import attend
+from mcsd_jax.models.layers.attention import Attention
+from mcsd_jax.models.layers.block import Block
 from mcsd_jax.models.layout import Weight
 from mcsd_jax.models.prefill import Seen
 from mcsd_jax.models.protocol import Model
+from mcsd_jax.models.transformer import Transformer
 from mcsd_jax.system.errors import InputError
 
-Features = Float[Array, "batch slots target_width"]
+Features = Float[Array, "batch nodes target_width"]
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Assistant(Network):
-    """Its state is the target's last hidden state.
+    """A Gemma 4 assistant. Between rounds it keeps only the target's last hidden state.
 
     Attributes:
-        clusters, chosen: if there are any, only the tokens of a node's best few are scored. The `subset` lists every
-            token, cluster by cluster.
+        clusters: the number of equal groups that the vocabulary is split into, or 0 to score every token. With
+            clusters, `subset` lists all the tokens, one cluster after another.
+        chosen: the number of clusters whose tokens are scored at each node.
     """
 
     clusters: int = static(default=0)
@@ -52,10 +57,10 @@ class Assistant(Network):
         centroids = stored_as("masked_embedding.centroids.weight", self.clusters, width)
         return weights | ({"router.weight": centroids} if self.clusters else {})
 
-    def check_fits(self, target: Any) -> None:
+    def check_fits(self, target: Model) -> None:
         super().check_fits(target)
         for layer in self.architecture.layers:
-            _donor(target, layer.mixer)
+            _donor(target, cast(Attention, layer.mixer))
 
     def init(self, batch: int, capacity: int) -> Float[Array, "batch target_width"]:
         return jnp.zeros((batch, self.target_width), jnp.float32)
@@ -64,21 +69,21 @@ class Assistant(Network):
         return seen.latest(seen.hidden, state)
 
     def begin(self, state: Array, context: Context, depth: int, fed: int) -> Features:
-        return jnp.repeat(state[:, None], depth * fed, axis=1)  # the root's parent is in the first slot
+        return jnp.repeat(state[:, None], depth * fed, axis=1)  # the root's parent has index 0
 
     def expand(
         self, state: Array, work: Features, frontier: Frontier, context: Context
     ) -> tuple[Array, Array, Features]:
-        target: Any = context.target
-        embedded = self.embedded(target, frontier.tokens.clip(0)) * target.architecture.embedding_scale
+        target = cast(Transformer, context.target)
+        embedded = self.embedded(target, frontier.tokens.clip(0)) * embedding_scale(target)
         features = jnp.take_along_axis(work, frontier.parent_slots[..., None], axis=1)
         x = self.linear("fc")(jnp.concatenate([embedded, features], axis=-1))
         positions = jnp.broadcast_to(context.text.length[:, None] - 1, frontier.tokens.shape)
         for block in self.blocks():
-            mixer = block.layer.mixer
-            group, place = Arrangement.of(target.architecture).place(context.cache, _donor(target, mixer))
-            step = Step(positions, mixer.rotary.angles(positions), None, group, jnp.int32(place))
-            x = block.layer.epilogue(block, block.after_mixer(x, _attend(block, block.attention_norm(x), step)), step)
+            group, place = Arrangement.of(target.architecture).place(context.cache, _donor(target, attention_of(block)))
+            step = Step(positions, angles_of(block, positions), None, group, jnp.int32(place))
+            x = block.after_mixer(x, _attend(block, block.attention_norm(x), step))
+            x = x if block.layer.epilogue is None else block.layer.epilogue(block, x, step)
         hidden = self.norm("final_norm")(x)
         work = jax.lax.dynamic_update_slice_in_dim(work, self.linear("back")(hidden), frontier.slot, axis=1)
         return hidden, self.logits(target, hidden), work
@@ -95,8 +100,8 @@ class Assistant(Network):
         return self.placement.constrain(spread(best, scores).reshape(*hidden.shape[:2], -1), "batch")
 
 
-def _donor(target: Any, mixer: Any) -> int:
-    """The target's last layer that keeps keys of this kind: sliding or full."""
+def _donor(target: Model, mixer: Attention) -> int:
+    """Returns the target's last layer that caches keys of the same kind as `mixer`, sliding or full."""
     theirs = getattr(target, "architecture", None)
     if theirs is not None and theirs.family.startswith("gemma4"):
         for number, other in reversed([*enumerate(layer.mixer for layer in theirs.layers)]):
@@ -107,8 +112,9 @@ def _donor(target: Any, mixer: Any) -> int:
     )
 
 
-def _attend(block: Any, x: States, step: Step) -> States:
-    mixer, (batch, tokens, _), cached_heads = block.layer.mixer, x.shape, step.cache.entries.keys.shape[2]
+def _attend(block: Block, x: States, step: Step) -> States:
+    """Attends to the target's cache alone. `attend` requires keys for the new tokens, so it gets masked zeros."""
+    mixer, (batch, tokens, _), cached_heads = attention_of(block), x.shape, step.cache.entries.keys.shape[2]
     queries, _ = mixer.queries(block, x, step.angles)
     copies = math.lcm(queries.shape[1], cached_heads) // queries.shape[1]  # a mesh may have repeated the cached heads
     none = jnp.zeros((batch, cached_heads, tokens, mixer.head_dim), jnp.float32)

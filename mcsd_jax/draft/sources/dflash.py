@@ -14,7 +14,7 @@ from jaxtyping import Array, Float
 from mcsd_jax.core.sampling import fit_vocabulary
 from mcsd_jax.draft.context import Context
 from mcsd_jax.draft.sources.base import Frontier
-from mcsd_jax.draft.sources.network import Network, stored_as
+from mcsd_jax.draft.sources.network import Network, angles_of, attention_of, embedding_scale, stored_as
 from mcsd_jax.kernels.quantized import static
 from mcsd_jax.models.architecture import Step
 from mcsd_jax.models.cache.full import Cache, KeyValues
@@ -23,7 +23,7 @@ from mcsd_jax.models.prefill import Seen
 
 
 class _Rows(NamedTuple):
-    """The rows of the block that predict each level."""
+    """The hidden state and logits of the block's row for each level of the tree."""
 
     hidden: Float[Array, "batch levels width"]
     logits: Float[Array, "batch levels covered"]
@@ -32,21 +32,23 @@ class _Rows(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DFlash(Network):
-    """Its state is each layer's keys and values of the target's features. The block's own are never kept.
+    """A DFlash or DSpark network. Its KV cache is made from the target's states, and never holds the block's own keys.
 
     Attributes:
-        block_size: the root, and the mask tokens after it.
-        first_row: the one that predicts the root's children.
-        causal: for each layer, whether a row is blind to the later ones.
-        bigram_rank: of DSpark's correction, or 0.
-        confidence_inputs: what DSpark's estimate reads: a row's state, and perhaps the token's bigram vector. Or 0.
+        block_size: the number of rows in a block, which holds the root and then mask tokens.
+        first_row: the row that predicts the root's children.
+        causal: for each layer, whether a row cannot attend to later rows.
+        embedding_scale: the factor on the block's embeddings, or None for the one that the target applies to its own.
+        bigram_rank: the rank of DSpark's correction, or 0 if there is none.
+        confidence_inputs: the input width of DSpark's acceptance estimate, or 0 if there is none. The estimate reads a
+            row's hidden state, followed in some drafters by the token's bigram vector.
     """
 
     block_size: int = static()
     mask_token: int = static()
     first_row: int = static(default=1)
     causal: tuple[bool, ...] = static()
-    embedding_scale: float = static(default=1.0)
+    embedding_scale: float | None = static(default=1.0)
     logit_scale: float = static(default=1.0)
     logit_softcap: float | None = static(default=None)
     bigram_rank: int = static(default=0)
@@ -75,19 +77,18 @@ class DFlash(Network):
     def observe(self, state: Cache, seen: Seen) -> Cache:
         features = self.norm("hidden_norm")(self.linear("fc")(jnp.concatenate(seen.states, axis=-1)))
         entries = [
-            block.layer.mixer.key_values(block, features, block.layer.mixer.rotary.angles(seen.positions))
-            for block in self.blocks()
+            attention_of(block).key_values(block, features, angles_of(block, seen.positions)) for block in self.blocks()
         ]
         return state.append(KeyValues.stack(entries), seen.counts)
 
     def begin(self, state: Cache, context: Context, depth: int, fed: int) -> _Rows:
         rows = np.arange(self.block_size, dtype=np.int32)
         positions, ahead = state.lengths[:, None] + rows, rows - rows[:, None]
-        x = self.embedded(context.target, jnp.where(rows == 0, context.root, self.mask_token)) * self.embedding_scale
+        scale = embedding_scale(context.target) if self.embedding_scale is None else self.embedding_scale
+        x = self.embedded(context.target, jnp.where(rows == 0, context.root, self.mask_token)) * scale
         for number, (block, causal) in enumerate(zip(self.blocks(), self.causal, strict=True)):
-            mixer = block.layer.mixer
-            mask = jnp.asarray(ahead < (1 if causal else mixer.window or self.block_size))[None]
-            x, _ = block(x, Step(positions, mixer.rotary.angles(positions), mask, state, jnp.int32(number)))
+            mask = jnp.asarray(ahead < (1 if causal else attention_of(block).window or self.block_size))[None]
+            x, _ = block(x, Step(positions, angles_of(block, positions), mask, state, jnp.int32(number)))
         hidden = self.norm("final_norm")(x[:, self.first_row :][:, :depth])
         logits = self.logits(context.target, hidden) * self.logit_scale
         return _Rows(hidden, logits if (cap := self.logit_softcap) is None else cap * jnp.tanh(logits / cap))

@@ -1,8 +1,7 @@
-"""EAGLE-3 (Li et al., arXiv 2503.01840): one layer that reads three of the target's."""
+"""EAGLE-3 (Li et al., arXiv 2503.01840): a drafter that reads the inputs of several target layers."""
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +11,7 @@ from mcsd_jax.draft.sources.network import stored_as
 from mcsd_jax.draft.sources.stepping import Mix, Stepping
 from mcsd_jax.kernels.quantized import static
 from mcsd_jax.models.architecture import States
+from mcsd_jax.models.cache.full import KeyValues
 from mcsd_jax.models.layout import Weight, layout
 from mcsd_jax.models.protocol import Model
 
@@ -19,12 +19,13 @@ from mcsd_jax.models.protocol import Model
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Eagle3(Stepping):
-    """The flags have the names that checkpoints give them.
+    """An EAGLE-3 network. Its flags have the names that published configs give them.
 
     Attributes:
-        norm_before_fc, fc_norm: normalise the target's states first: all together, or each alone.
-        norm_before_residual: the residual stream starts from the normalised features.
-        norm_output: a child gets its parent's output after the final norm.
+        norm_before_fc: whether the target's states are normalised together, after they are concatenated.
+        fc_norm: whether each of the target's states is normalised alone, before they are concatenated.
+        norm_before_residual: whether the residual stream starts from the normalised features.
+        norm_output: whether a child gets its parent's output after the final norm, rather than before it.
     """
 
     norm_before_fc: bool = static(default=False)
@@ -51,7 +52,7 @@ class Eagle3(Stepping):
 
     def run(
         self, target: Model, tokens: Int[Array, "batch tokens"], features: States, mix: Mix
-    ) -> tuple[States, States, list[Any]]:
+    ) -> tuple[States, States, list[KeyValues]]:
         normed, entries = self.norm("hidden_norm")(features), []
         x = normed if self.norm_before_residual else features
         for number, block in enumerate(self.blocks()):

@@ -1,8 +1,7 @@
-"""The multi-token head that Qwen3.5's checkpoints carry: one more of the target's layers, used again at each level."""
+"""The multi-token head in Qwen3.5's checkpoints: one extra layer like the target's, run once for each tree level."""
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +10,7 @@ from jaxtyping import Array, Int
 from mcsd_jax.draft.sources.network import stored_as
 from mcsd_jax.draft.sources.stepping import Mix, Stepping
 from mcsd_jax.models.architecture import States
+from mcsd_jax.models.cache.full import KeyValues
 from mcsd_jax.models.layout import Weight
 from mcsd_jax.models.protocol import Model
 
@@ -18,7 +18,7 @@ from mcsd_jax.models.protocol import Model
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MultiToken(Stepping):
-    """Its features are states after a final norm: first the target's, and then its own."""
+    """The head's features are hidden states after a final norm: the target's for the root, and its own below that."""
 
     def own_layout(self) -> dict[str, Weight]:
         width = self.architecture.width
@@ -33,7 +33,7 @@ class MultiToken(Stepping):
 
     def run(
         self, target: Model, tokens: Int[Array, "batch tokens"], features: States, mix: Mix
-    ) -> tuple[States, States, list[Any]]:
+    ) -> tuple[States, States, list[KeyValues]]:
         halves = self.norm("token_norm")(self.embedded(target, tokens)), self.norm("hidden_norm")(features)
         x, [block] = self.linear("fc")(jnp.concatenate(halves, axis=-1)), self.blocks()
         branch, entries = mix(0, block, block.attention_norm(x))

@@ -1,8 +1,8 @@
-"""What the drafters that read the target's hidden states share: a few layers, between the target's own tables."""
+"""The base class of drafters that read the target's hidden states and run a few transformer layers on them."""
 
 import abc
 import dataclasses
-from typing import Any, Self
+from typing import Self, cast
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
@@ -15,8 +15,10 @@ from mcsd_jax.kernels.quantized import static
 from mcsd_jax.models.architecture import Architecture, States
 from mcsd_jax.models.arrangement import Arrangement
 from mcsd_jax.models.cache.full import Cache
+from mcsd_jax.models.layers.attention import Attention
 from mcsd_jax.models.layers.block import Block
-from mcsd_jax.models.layers.modules import Linear, Norm
+from mcsd_jax.models.layers.modules import Held, Linear, Norm
+from mcsd_jax.models.layers.rotary import Angles
 from mcsd_jax.models.layout import Piece, Weight, layout
 from mcsd_jax.models.protocol import Model
 from mcsd_jax.models.scoring import shape_of
@@ -26,22 +28,25 @@ from mcsd_jax.system.errors import InputError
 
 
 def stored_as(name: str, *shape: int, axis: str | None = None) -> Weight:
-    """A weight that a checkpoint keeps whole. `axis` names its first, if a mesh may split that."""
+    """Describes a weight that is one tensor of a checkpoint. If a mesh may split its first axis, `axis` names it."""
     return Weight(shape, (axis, *[None] * (len(shape) - 1)), (Piece(name, shape),))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Network(Expander):
-    """Without its `weights` it is a design, whose `layout` says which it needs.
+    """A drafter's layers and weights. A network with no weights yet is called a design.
 
     Attributes:
-        architecture: that of its own layers.
-        layers, target_width: the target's states that it reads.
-        outputs: the rows of its own output layer, or None if it borrows the target's.
-        own_embedding: false if it borrows the target's.
+        weights: the arrays, under the paths that `layout` gives.
+        subset: the tokens that the drafter can propose, or None for the whole vocabulary.
+        architecture: the architecture of the drafter's own layers.
+        layers: the target's layers whose inputs the drafter reads.
+        target_width: the width of the target's hidden states.
+        outputs: the number of rows in the drafter's output layer, or None if it borrows the target's.
+        own_embedding: whether the drafter has an embedding, rather than borrowing the target's.
     """
 
-    weights: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False)
+    weights: dict[str, Held] = dataclasses.field(default_factory=dict, repr=False)
     subset: Subset | None = dataclasses.field(default=None, repr=False)
     architecture: Architecture = static(repr=False)
     layers: tuple[int, ...] = static(default=())
@@ -55,10 +60,10 @@ class Network(Expander):
 
     @abc.abstractmethod
     def own_layout(self) -> dict[str, Weight]:
-        """The weights that it adds to those of ordinary layers, or has in another shape."""
+        """Returns the weights that a subclass adds to those of ordinary layers, or holds in another shape."""
 
     def layout(self) -> dict[str, Weight]:
-        """Every weight by its path, as `models.layout` gives a model's."""
+        """Returns every weight by its path, as `models.layout` does for a model."""
         width, vocab = self.architecture.width, self.architecture.vocab_size
         weights = {path: each for path, each in layout(self.architecture).items() if path.startswith("blocks.")}
         weights["final_norm.weight"] = stored_as("norm.weight", width)
@@ -69,8 +74,8 @@ class Network(Expander):
             weights["embedding.weight"] = stored_as("embed_tokens.weight", vocab, width)
         return weights | self.own_layout()
 
-    def check_fits(self, target: Any) -> None:
-        """Raise if it was loaded for a target of another shape."""
+    def check_fits(self, target: Model) -> None:
+        """Raises if the drafter was loaded for a target of another shape."""
         theirs = target.architecture.shape if hasattr(target, "architecture") else shape_of(target)
         covers = self.subset is None or len(self.subset.columns) == theirs["vocab_size"]
         if theirs["width"] != self.target_width or theirs["depth"] < max(self.layers, default=0) or not covers:
@@ -85,7 +90,7 @@ class Network(Expander):
 
     @property
     def dtype(self) -> jnp.dtype:
-        return self.weights["fc.weight"].dtype
+        return cast(Array, self.weights["fc.weight"]).dtype  # a quantised matrix has a dtype too
 
     def empty_cache(self, batch: int, capacity: int) -> Cache:
         return Arrangement.of(self.architecture, lean=False).empty(batch, capacity, self.dtype, self.placement)
@@ -96,24 +101,45 @@ class Network(Expander):
     def norm(self, path: str) -> Norm:
         return Norm(self.weights, path, self.architecture)
 
-    def blocks(self) -> list[Any]:
+    def blocks(self) -> list[Block]:
         return [
             Block(self.weights, f"blocks.{number}", self.architecture, layer, self.placement)
             for number, layer in enumerate(self.architecture.layers)
         ]
 
-    def embedded(self, target: Any, tokens: Int[Array, "batch tokens"]) -> States:
-        rows = self.linear("embedding").rows(tokens) if self.own_embedding else target.embed(tokens)
+    def embedded(self, target: Model, tokens: Int[Array, "batch tokens"]) -> States:
+        rows = self.linear("embedding").rows(tokens) if self.own_embedding else target_embeddings(target, tokens)
         return self.placement.constrain(rows, "batch")
 
     def logits(self, target: Model, hidden: States) -> Float[Array, "batch tokens covered"]:
         if self.outputs is None:
-            return output_layer(target, hidden)
+            logits = output_layer(target, hidden)
+            return logits if self.subset is None else logits[..., self.subset.ids]
         logits = self.placement.constrain(self.linear("output")(hidden), "batch", None, "vocab")
         logits = self.placement.constrain(logits, "batch")
         return fit_vocabulary(logits, target.vocab_size) if self.subset is None else logits
 
 
+def attention_of(block: Block) -> Attention:
+    """Returns the block's mixer, which is attention in every drafter."""
+    return cast(Attention, block.layer.mixer)
+
+
+def angles_of(block: Block, positions: Int[Array, "batch tokens"]) -> Angles | None:
+    rotary = block.layer.mixer.rotary
+    return None if rotary is None else rotary.angles(positions)
+
+
+def target_embeddings(target: Model, tokens: Int[Array, "batch tokens"]) -> States:
+    """Returns unscaled rows of the target's embedding. `Network.check_fits` has made sure that it offers them."""
+    return target.embed(tokens)  # type: ignore[attr-defined]
+
+
+def embedding_scale(target: Model) -> float:
+    """Returns the factor by which the target multiplies its embeddings: the square root of the width, for Gemma."""
+    return target.architecture.embedding_scale if hasattr(target, "architecture") else 1.0
+
+
 def output_layer(target: Model, hidden: States) -> Float[Array, "batch tokens vocab"]:
-    """The target's logits before any cap on their size."""
+    """Returns the target's logits before any soft cap."""
     return getattr(target, "uncapped_logits", target.logits)(hidden)

@@ -1,13 +1,13 @@
-"""Drafters that go on from the target's own states, one token at a time.
+"""Drafters that continue from the target's hidden states one token at a time, as EAGLE does.
 
-Slot `i` pairs the target's features at position `i` with token `i + 1`. The target has not read a drafted node, so
-that node's slot takes its parent's output in the place of features.
+The drafter's input at position `i` pairs the target's features at position `i` with token `i + 1`. The target has not
+read a drafted node, so the node's children are paired with the drafter's own output in place of those features.
 """
 
 import abc
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,25 +16,29 @@ from jaxtyping import Array, Bool, Float, Int
 from mcsd_jax.draft.context import Context
 from mcsd_jax.draft.shapes.base import PREVIOUS
 from mcsd_jax.draft.sources.base import Frontier
-from mcsd_jax.draft.sources.network import Network
+from mcsd_jax.draft.sources.network import Network, angles_of
 from mcsd_jax.models.architecture import States, Step
 from mcsd_jax.models.cache.full import Cache, KeyValues
+from mcsd_jax.models.layers.block import Block
 from mcsd_jax.models.prefill import Seen
 from mcsd_jax.models.protocol import Model, causal
 
-Mix = Callable[[int, Any, States], tuple[States, Any]]  # a layer's attention, from its number, block and inputs
+# Runs a layer's attention, given the layer's number, block and inputs. It returns the output and the new cache entries.
+Mix = Callable[[int, Block, States], tuple[States, KeyValues]]
 
 
 class _State(NamedTuple):
-    """A slot for each token that the target has read, and the features in the last, which the root is paired with."""
+    """The KV cache of the tokens that the target has read, and the last one's features, to pair with the root."""
 
     cache: Cache
     features: Float[Array, "batch width"]
 
 
 class _Work(NamedTuple):
+    """The keys, values and outputs of the nodes that this round has expanded."""
+
     entries: KeyValues
-    outputs: Float[Array, "batch slots width"]
+    outputs: Float[Array, "batch nodes width"]
 
 
 class Stepping(Network):
@@ -42,19 +46,19 @@ class Stepping(Network):
 
     @abc.abstractmethod
     def features(self, states: Sequence[States]) -> States:
-        """From the target's states at its `layers`, or from the last hidden state if it names none."""
+        """Makes features from the target's states at `layers`, or from its last hidden state if `layers` is empty."""
 
     @abc.abstractmethod
     def run(
         self, target: Model, tokens: Int[Array, "batch tokens"], features: States, mix: Mix
-    ) -> tuple[States, States, list[Any]]:
-        """What the output layer reads, what a child takes as its features, and each layer's entries."""
+    ) -> tuple[States, States, list[KeyValues]]:
+        """Returns the input of the output layer, the features for each token's children, and the cache entries."""
 
     def init(self, batch: int, capacity: int) -> _State:
         return _State(self.empty_cache(batch, capacity), jnp.zeros((batch, self.architecture.width), jnp.float32))
 
     def observe(self, state: _State, seen: Seen) -> _State:
-        # Accepted nodes get their slots anew, from true features. Only the keys and values are ever computed.
+        # Accepted nodes are run again on the target's true features. Only their keys and values are used.
         following = jnp.take_along_axis(seen.text.tokens, seen.positions + 1, axis=1, mode="clip").clip(0)
         features, (_, mask) = self.features(seen.states or [seen.hidden]), causal(*following.shape)
         *_, entries = self.run(seen.target, following, features, _attending(state.cache, seen.positions, mask))
@@ -62,11 +66,12 @@ class Stepping(Network):
         return _State(state.cache.append(KeyValues.stack(entries), seen.counts), last)
 
     def begin(self, state: _State, context: Context, depth: int, fed: int) -> _Work:
-        # The root's parent is in the first slot, which so holds its features.
+        # The root's parent has index 0 among the outputs, so they start as its features.
         return _Work(state.cache.blank(depth * fed), jnp.repeat(state.features[:, None], depth * fed, axis=1))
 
     def expand(self, state: _State, work: _Work, frontier: Frontier, context: Context) -> tuple[Array, Array, _Work]:
-        # The root's slot is run again here, so that every level is alike. The token before it has one in the cache.
+        # The cache's last entry already pairs the root with its parent. Hiding that entry and running the root
+        # again lets every level of the tree share this code.
         cache = dataclasses.replace(state.cache, lengths=(state.cache.lengths - 1).clip(0))
         visible = frontier.visible.at[..., PREVIOUS].set(False)
         cache = cache.with_pending(work.entries, frontier.slot_positions - 1, visible)
@@ -82,8 +87,8 @@ class Stepping(Network):
 
 
 def _attending(cache: Cache, positions: Int[Array, "batch tokens"], mask: Bool[Array, "batch tokens tokens"]) -> Mix:
-    def mix(number: int, block: Any, inputs: States) -> tuple[States, Any]:
-        mixer = block.layer.mixer
-        return mixer(block, inputs, Step(positions, mixer.rotary.angles(positions), mask, cache, jnp.int32(number)))
+    def mix(number: int, block: Block, inputs: States) -> tuple[States, KeyValues]:
+        step = Step(positions, angles_of(block, positions), mask, cache, jnp.int32(number))
+        return block.layer.mixer(block, inputs, step)
 
     return mix

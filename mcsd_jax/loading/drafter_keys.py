@@ -1,0 +1,111 @@
+"""The keys that a drafter's config may have. A miswired drafter would only seem slow, so others are refused."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from mcsd_jax.system import lazy
+from mcsd_jax.system.errors import InputError
+
+Config = Mapping[str, Any]
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# These describe the drafter's own layers, as they would a Llama or Qwen3 model's.
+LAYER_KEYS = _names(
+    """model_type vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads
+    head_dim hidden_act rms_norm_eps attention_bias mlp_bias max_position_embeddings rope_theta rope_scaling
+    rope_parameters partial_rotary_factor layer_types sliding_window use_sliding_window max_window_layers"""
+)
+_ROTARY_KEYS = _names(
+    """rope_type type rope_theta factor original_max_position_embeddings low_freq_factor high_freq_factor beta_fast
+    beta_slow mscale mscale_all_dim attention_factor truncate short_factor long_factor partial_rotary_factor
+    mrope_section mrope_interleaved"""
+)
+_TARGET_KEYS = _names("target_hidden_size num_target_layers target_layer_ids draft_vocab_size embed_requires_grad")
+_BLOCK_KEYS = _TARGET_KEYS | _names(
+    """block_size mask_token_id aux_hidden_state_layer_ids sample_from_anchor is_causal causal causal_head
+    sliding_window_non_causal input_embedding_scale output_multiplier final_logit_softcapping markov_rank
+    markov_head_type enable_confidence_head confidence_head_alpha confidence_head_with_markov"""
+)
+# The keys that the design of each kind follows.
+_FOLLOWED = {
+    "eagle3": _TARGET_KEYS | _names("norm_before_fc fc_norm norm_before_residual norm_output"),
+    "dflash": _BLOCK_KEYS,
+    "dspark": _BLOCK_KEYS,
+    "assistant": _names(
+        """backbone_hidden_size use_ordered_embeddings num_centroids centroid_intermediate_top_k hidden_activation
+        global_head_dim num_global_key_value_heads per_layer_config attention_k_eq_v num_kv_shared_layers
+        hidden_size_per_layer_input vocab_size_per_layer_input use_double_wide_mlp enable_moe_block
+        use_bidirectional_attention final_logit_softcapping"""
+    ),
+}
+# Where a design does not follow one of these keys, the key must have a value that changes nothing.
+_NEUTRAL: dict[str, tuple[object, ...]] = {
+    **dict.fromkeys(("is_neox_style", "is_causal", "use_aux_hidden_state", "next_layer_regular"), (True,)),
+    **dict.fromkeys(("use_input_layernorm_in_first_layer", "use_last_layernorm"), (True,)),
+    **dict.fromkeys(("use_swa", "attention_sink_bias", "add_swa_attention_sink_bias", "shift_label"), (False,)),
+    **dict.fromkeys(("use_mtp_layernorm", "parallel_drafting", "add_cross_attention"), (False,)),
+    **dict.fromkeys(("norm_before_fc", "fc_norm", "norm_before_residual", "norm_output"), (False,)),
+    **dict.fromkeys(("attention_value_scale", "logit_scale", "parallel_draft_step"), (1,)),
+    "pure_draft_prefix_len": (0,),
+    "pruned_heads": ({},),
+    "attention_mode": ("gqa", "mha"),
+    "projector_type": ("dspark",),
+    "position_embedding_type": ("rope",),
+    "mtp_use_dedicated_embeddings": (False,),
+}
+_HARMLESS = re.compile(
+    r"""# Names, versions, and keys that are read for every kind.
+    _.* | .*_version | .*name_or_path | .*_token_(id|index) | architectures | auto_map | (torch_)?dtype | mcsd
+    | speculators_(config|model_type) | target_model_type | quantization(_config)? | eagle_aux_hidden_state_layer_ids
+    # Settings of training, or of a server.
+    | .*dropout | .*_pdrop | initializer_range | pretraining_tp | ttt_length | step_loss_decay | (num|max)_anchors
+    | draft_num_hidden_layers | num_speculative_tokens | parallel_draft_heads_num_layers | router_aux_loss_coef
+    # What transformers writes into any config.
+    | use_cache | output_(attentions|hidden_states|router_logits) | return_dict | torchscript | use_bfloat16
+    | tf_legacy_loss | is_(encoder_)?decoder | tie_encoder_decoder | chunk_size_feed_forward | id2label | label2id
+    | problem_type | has_no_defaults_at_init | base_model_\w+_plan
+    # These could matter only through tensors of their own, and every tensor's name and shape is checked.
+    # Most are copied from the config of a target that has experts or recurrent layers.
+    | tie_word_embeddings | has_lm_head | (qkv_)?bias | attn_output_gate | full_attention_interval | linear_\w+
+    | mamba_ssm_dtype | mtp_num_hidden_layers | mlp_only_layers | decoder_sparse_step | norm_topk_prob
+    | num_(local_)?experts | num_experts_per_tok | top_k_experts | (moe|expert|shared_expert)_intermediate_size""",
+    re.VERBOSE,
+)
+_SECTIONS = ("transformer_layer_config", "text_config", "eagle_config", "dflash_config")
+
+
+def check_keys(config: Config, kind: str) -> None:
+    """Raises an `InputError` that names a key which could change the drafts, and which we do not follow."""
+    if kind in _FOLLOWED:
+        unfollowed = _unfollowed(config, kind)
+    else:  # a multi-token head has its target's config, in which only these keys are about the head
+        unfollowed = ((name, value) for name, value in config.items() if name.startswith("mtp_"))
+    of_generation = lazy.transformers().GenerationConfig().to_dict()
+    for name, value in unfollowed:
+        if value is None or value in _NEUTRAL.get(name, ()) or _HARMLESS.fullmatch(name) or name in of_generation:
+            continue
+        if name in _NEUTRAL:
+            raise InputError(f"its config sets {name} to {value!r}, which is not implemented")
+        raise InputError(
+            f"its config sets {name} to {value!r}, an unknown setting that could change its drafts; "
+            "if you know that it does not, delete it from a copy of config.json"
+        )
+
+
+def _unfollowed(config: Config, kind: str) -> Iterator[tuple[str, object]]:
+    layer = config.get("text_config" if kind == "assistant" else "transformer_layer_config") or config
+    for section in (config, *(config[name] for name in _SECTIONS if isinstance(config.get(name), Mapping))):
+        for name, value in section.items():
+            # A key of the layers is read from one section. Elsewhere it may only repeat that value.
+            describes_layer = name in LAYER_KEYS and (name == "model_type" or value == layer.get(name))
+            if not (describes_layer or name in _FOLLOWED[kind] or (name in _SECTIONS and section is config)):
+                yield name, value
+    for section_name in ("rope_parameters", "rope_scaling"):
+        for name, value in (layer.get(section_name) or {}).items():
+            if name not in _ROTARY_KEYS and name not in (layer.get("layer_types") or ()):
+                yield f"{section_name}.{name}", value

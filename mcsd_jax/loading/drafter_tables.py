@@ -1,0 +1,81 @@
+"""Decides whether a drafter holds the embedding and output layer in its files, or borrows the target's.
+
+A config seldom says. A stored table may be a copy of the target's, a random one that its trainer never used, or one
+that was trained. Only the last is worth holding, and a sample of its rows tells them apart.
+"""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from mcsd_jax.draft.sources.dflash import DFlash
+from mcsd_jax.draft.sources.eagle3 import Eagle3
+from mcsd_jax.draft.sources.network import Network, output_layer, target_embeddings
+from mcsd_jax.loading.tensors import Tensor
+from mcsd_jax.models.protocol import Model, placement_of
+from mcsd_jax.system.hosts import to_host
+
+Rows = Float[np.ndarray, "sample width"]
+
+_SAMPLE, _PROBES = 512, 32
+# How far a row of a copy may be from the target's, relative to its norm: after rounding to 16 bits, or to 4.
+_ROUNDING, _QUANTISATION = 0.01, 0.2
+
+
+def with_trained_tables(design: Network, tensors: Mapping[str, Tensor], target: Model) -> Network:
+    """Returns the design with `own_embedding` and `outputs` set by what the files hold."""
+    if not isinstance(design, Eagle3 | DFlash) or design.target_width != design.architecture.width:
+        return design
+    embedding, output = tensors.get("embed_tokens.weight"), tensors.get("lm_head.weight")
+    vocab, width = design.architecture.vocab_size, design.architecture.width
+    shared = min(vocab, target.vocab_size)
+    tokens = np.linspace(0, shared - 1, min(shared, _SAMPLE)).astype(np.int32)
+    if isinstance(design, DFlash) and design.mask_token < shared:  # some trainers change this row alone
+        tokens = np.union1d(tokens, [design.mask_token])
+    is_quantized = any(not isinstance(each, Array) for each in getattr(target, "weights", {}).values())
+    tolerance = _QUANTISATION if is_quantized else _ROUNDING
+
+    if embedding is not None and embedding.shape == (vocab, width) and not design.own_embedding:
+        rows, theirs = (
+            _rows(embedding, tokens),
+            _from_target(target, lambda model: target_embeddings(model, jnp.asarray(tokens[None]))),
+        )
+        design = dataclasses.replace(design, own_embedding=_was_trained(rows, rows, theirs, tolerance))
+    if output is None:
+        return dataclasses.replace(design, outputs=None)
+    if design.outputs is None and output.shape == (vocab, width):
+        # A model does not expose its output layer, so the two are compared by their logits for a few random states.
+        probes, rows = np.random.default_rng(0).standard_normal((_PROBES, width), np.float32), _rows(output, tokens)
+        theirs = _from_target(target, lambda model: output_layer(model, jnp.asarray(probes[None]))[..., tokens])
+        if _was_trained(rows, rows @ probes.T, theirs.T, tolerance):
+            return dataclasses.replace(design, outputs=vocab)
+    return design
+
+
+def _was_trained(rows: Rows, ours: np.ndarray, theirs: np.ndarray, tolerance: float) -> bool:
+    """`ours` and `theirs` are the same view of the stored `rows` and of the target's."""
+    if not np.isfinite(rows).all():  # the table was allocated and never filled
+        return False
+    if ours.shape != theirs.shape:
+        return True
+    sizes = np.linalg.norm(theirs, axis=1)
+    if (np.linalg.norm(ours - theirs, axis=1) <= tolerance * np.maximum(sizes, sizes.mean())).all():
+        return False
+    resembles_the_targets = np.vdot(ours, theirs) > 0.3 * np.linalg.norm(ours) * np.linalg.norm(theirs)
+    return bool(resembles_the_targets or not _is_noise(rows))
+
+
+def _is_noise(rows: Rows) -> bool:
+    """Noise has a largest singular value near `std * (sqrt(height) + sqrt(width))`, and training raises it."""
+    return bool(np.linalg.norm(rows, 2) <= 1.2 * np.sqrt(np.square(rows).mean()) * np.sqrt(rows.shape).sum())
+
+
+def _rows(table: Tensor, tokens: Int[np.ndarray, "sample"]) -> Rows:
+    return np.concatenate([table.read((slice(token, token + 1),)) for token in tokens]).astype(np.float32)
+
+
+def _from_target(target: Model, function: Callable[[Model], Array]) -> np.ndarray:
+    return to_host(placement_of(target).run(function, target, batch=1))[0].astype(np.float32)
