@@ -3,7 +3,7 @@
 import dataclasses
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from mcsd_jax.draft.sources.assistant import Assistant
 from mcsd_jax.draft.sources.dflash import DFlash
@@ -122,7 +122,8 @@ def _flat(config: Config) -> dict[str, Any]:
 def _architecture(config: Config, vocab_size: int) -> Architecture:
     """Returns the architecture of an EAGLE-3 or DFlash drafter's own layers."""
     given = config.get("transformer_layer_config") or config
-    layer = {"vocab_size": vocab_size} | {name: value for name, value in given.items() if name in LAYER_KEYS}
+    layer = {name: value for name, value in given.items() if name in LAYER_KEYS}
+    layer.setdefault("vocab_size", vocab_size)
     layer["model_type"] = _layer_family(config, given.get("model_type", "qwen3"))
     if given.get("model_type") == _MUSE or "sliding_attention" in (layer.get("layer_types") or ()):
         layer.setdefault("use_sliding_window", True)
@@ -136,15 +137,20 @@ def _architecture(config: Config, vocab_size: int) -> Architecture:
         # Multimodal rotary embeddings give a text token the same position on every axis, so they are the plain ones.
         rotary = {key: value for key, value in layer[name].items() if "mrope" not in (key[:5], value)}
         layer[name] = rotary | overrides or None
-    architecture = describe(layer)
+    width, heads = layer.get("hidden_size"), layer.get("num_attention_heads")
+    if width and heads and layer.get("head_dim") and width % heads:
+        # Llama's config class insists that the heads divide the width, which a stated head size makes needless.
+        architecture = dataclasses.replace(describe(layer | {"hidden_size": heads * layer["head_dim"]}), width=width)
+    else:
+        architecture = describe(layer)
     if architecture.family != "llama" or not layer.get("sliding_window") or layer.get("use_sliding_window") is False:
         return architecture
 
     # Llama itself has no sliding window, so `describe` has dropped it.
     layers = list(architecture.layers)
     for number, kind in enumerate(layer.get("layer_types") or ["sliding_attention"] * len(layers)):
-        if kind == "sliding_attention" and isinstance(mixer := layers[number].mixer, Attention):
-            sliding = dataclasses.replace(mixer, window=layer["sliding_window"])
+        if kind == "sliding_attention":
+            sliding = dataclasses.replace(cast(Attention, layers[number].mixer), window=layer["sliding_window"])
             layers[number] = dataclasses.replace(layers[number], mixer=sliding)
     return dataclasses.replace(architecture, layers=tuple(layers))
 
@@ -235,7 +241,7 @@ def _dflash(config: Config, architecture: Architecture, target_width: int) -> DF
         mask_token=mask,
         first_row=int(not settings.get("sample_from_anchor", kind == "dspark" and not is_nested)),
         causal=tuple(
-            bool(layer.mixer.window and sliding_is_causal if always is None else always)
+            bool(cast(Attention, layer.mixer).window and sliding_is_causal if always is None else always)
             for layer in architecture.layers
         ),
         embedding_scale=None if follows_target else scale,

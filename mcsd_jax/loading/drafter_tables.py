@@ -78,4 +78,4 @@ def _rows(table: Tensor, tokens: Int[np.ndarray, "sample"]) -> Rows:
 
 
 def _from_target(target: Model, function: Callable[[Model], Array]) -> np.ndarray:
-    return to_host(placement_of(target).run(function, target, batch=1))[0].astype(np.float32)
+    return np.asarray(to_host(placement_of(target).run(function, target, batch=1))[0], np.float32)

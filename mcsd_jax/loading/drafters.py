@@ -242,7 +242,7 @@ def save_drafter(drafter: TreeDrafter, folder: Name, *, format: str = "orbax") -
     if format != "orbax":
         raise InputError(f"format must be orbax or specforge, got {format!r}")
     config = {**network.source.config, OURS: {**network.source.config.get(OURS, {}), "layers": list(network.layers)}}
-    arrays = network.weights | ({} if network.subset is None else {_IDS: network.subset.ids})
+    arrays = dict(network.weights) | ({} if network.subset is None else {_IDS: network.subset.ids})
     metadata: dict[str, object] = {"dtype": network.dtype.name, _IDS: network.subset is not None}
     metadata[_TABLES] = {"own_embedding": network.own_embedding, "outputs": network.outputs}
     return store.save(folder, "drafter", arrays, metadata, lambda path: write_json(path / "config.json", config))

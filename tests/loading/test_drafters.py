@@ -187,6 +187,13 @@ def test_specforges_eagle3_has_llamas_layers_whatever_it_copies_from_its_target(
     assert load(SPECFORGE, settings).architecture == load(SPECFORGE).architecture
 
 
+def test_eagle3_whose_heads_do_not_divide_its_width_loads(load):
+    changed = {"q_proj": (48, 32), "o_proj": (16, 48)}
+    changed = {f"midlayer.self_attn.{name}.weight": tiny.tensor(name, shape) for name, shape in changed.items()}
+    architecture = load(SPECFORGE, {"num_attention_heads": 6}, changed).architecture
+    assert (architecture.width, architecture.heads, architecture.head_dim) == (16, 6, 8)
+
+
 def test_dflash_follows_causal_and_refuses_settings_that_it_lacks(load):
     assert load(ZLAB, {"causal": True}).causal == (True, True)
     assert load(ZLAB, {"causal": True, "is_causal": False}).causal == (False, False)

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int
 
 from mcsd_jax.draft.context import Context
 from mcsd_jax.draft.sources.base import Frontier
-from mcsd_jax.draft.sources.network import Network, angles_of, attention_of, embedding_scale, stored_as
+from mcsd_jax.draft.sources.network import Network, angles_of, attention_input, attention_of, embedding_scale, stored_as
 from mcsd_jax.kernels.quantized import static
 from mcsd_jax.models.architecture import States, Step
 from mcsd_jax.models.arrangement import Arrangement
@@ -82,7 +82,7 @@ class Assistant(Network):
         for block in self.blocks():
             group, place = Arrangement.of(target.architecture).place(context.cache, _donor(target, attention_of(block)))
             step = Step(positions, angles_of(block, positions), None, group, jnp.int32(place))
-            x = block.after_mixer(x, _attend(block, block.attention_norm(x), step))
+            x = block.after_mixer(x, _attend(block, attention_input(block, x), step))
             x = x if block.layer.epilogue is None else block.layer.epilogue(block, x, step)
         hidden = self.norm("final_norm")(x)
         work = jax.lax.dynamic_update_slice_in_dim(work, self.linear("back")(hidden), frontier.slot, axis=1)
@@ -129,4 +129,4 @@ def _attend(block: Block, x: States, step: Step) -> States:
         scale=mixer.scale,
         window=mixer.window and mixer.window + 2,  # the last cached token, and a whole window before it
     )
-    return block.out(attended[:, ::copies].swapaxes(1, 2).reshape(batch, tokens, -1))
+    return block.out(attended[:, ::copies].swapaxes(1, 2).reshape(batch, tokens, -1))  # type: ignore[attr-defined]

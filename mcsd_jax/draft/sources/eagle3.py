@@ -7,11 +7,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from mcsd_jax.draft.sources.network import stored_as
-from mcsd_jax.draft.sources.stepping import Mix, Stepping
+from mcsd_jax.draft.sources.network import attention_input, stored_as
+from mcsd_jax.draft.sources.stepping import Entry, Mix, Stepping
 from mcsd_jax.kernels.quantized import static
 from mcsd_jax.models.architecture import States
-from mcsd_jax.models.cache.full import KeyValues
 from mcsd_jax.models.layout import Weight, layout
 from mcsd_jax.models.protocol import Model
 
@@ -51,12 +50,12 @@ class Eagle3(Stepping):
         return self.linear("fc")(self.norm("input_norm")(joined) if self.norm_before_fc else joined)
 
     def run(
-        self, target: Model, tokens: Int[Array, "batch tokens"], features: States, mix: Mix
-    ) -> tuple[States, States, list[KeyValues]]:
+        self, target: Model, tokens: Int[Array, "batch tokens"], features: States, mix: Mix[Entry]
+    ) -> tuple[States, States, list[Entry]]:
         normed, entries = self.norm("hidden_norm")(features), []
         x = normed if self.norm_before_residual else features
         for number, block in enumerate(self.blocks()):
-            inputs = block.attention_norm(x if number else self.embedded(target, tokens))
+            inputs = attention_input(block, x if number else self.embedded(target, tokens))
             branch, own = mix(number, block, inputs if number else jnp.concatenate([inputs, normed], axis=-1))
             x = block.after_mixer(x, branch)
             entries.append(own)

@@ -7,10 +7,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from mcsd_jax.draft.sources.network import stored_as
-from mcsd_jax.draft.sources.stepping import Mix, Stepping
+from mcsd_jax.draft.sources.network import attention_input, stored_as
+from mcsd_jax.draft.sources.stepping import Entry, Mix, Stepping
 from mcsd_jax.models.architecture import States
-from mcsd_jax.models.cache.full import KeyValues
 from mcsd_jax.models.layout import Weight
 from mcsd_jax.models.protocol import Model
 
@@ -32,10 +31,10 @@ class MultiToken(Stepping):
         return states[0]
 
     def run(
-        self, target: Model, tokens: Int[Array, "batch tokens"], features: States, mix: Mix
-    ) -> tuple[States, States, list[KeyValues]]:
+        self, target: Model, tokens: Int[Array, "batch tokens"], features: States, mix: Mix[Entry]
+    ) -> tuple[States, States, list[Entry]]:
         halves = self.norm("token_norm")(self.embedded(target, tokens)), self.norm("hidden_norm")(features)
         x, [block] = self.linear("fc")(jnp.concatenate(halves, axis=-1)), self.blocks()
-        branch, entries = mix(0, block, block.attention_norm(x))
+        branch, entries = mix(0, block, attention_input(block, x))
         hidden = self.norm("final_norm")(block.after_mixer(x, branch))
         return hidden, hidden, [entries]

@@ -17,7 +17,7 @@ from mcsd_jax.models.arrangement import Arrangement
 from mcsd_jax.models.cache.full import Cache
 from mcsd_jax.models.layers.attention import Attention
 from mcsd_jax.models.layers.block import Block
-from mcsd_jax.models.layers.modules import Held, Linear, Norm
+from mcsd_jax.models.layers.modules import Linear, Norm, Weights
 from mcsd_jax.models.layers.rotary import Angles
 from mcsd_jax.models.layout import Piece, Weight, layout
 from mcsd_jax.models.protocol import Model
@@ -46,7 +46,7 @@ class Network(Expander):
         own_embedding: whether the drafter has an embedding, rather than borrowing the target's.
     """
 
-    weights: dict[str, Held] = dataclasses.field(default_factory=dict, repr=False)
+    weights: Weights = dataclasses.field(default_factory=dict, repr=False)
     subset: Subset | None = dataclasses.field(default=None, repr=False)
     architecture: Architecture = static(repr=False)
     layers: tuple[int, ...] = static(default=())
@@ -90,7 +90,7 @@ class Network(Expander):
 
     @property
     def dtype(self) -> jnp.dtype:
-        return cast(Array, self.weights["fc.weight"]).dtype  # a quantised matrix has a dtype too
+        return self.weights["fc.weight"].dtype
 
     def empty_cache(self, batch: int, capacity: int) -> Cache:
         return Arrangement.of(self.architecture, lean=False).empty(batch, capacity, self.dtype, self.placement)
@@ -118,6 +118,10 @@ class Network(Expander):
         logits = self.placement.constrain(self.linear("output")(hidden), "batch", None, "vocab")
         logits = self.placement.constrain(logits, "batch")
         return fit_vocabulary(logits, target.vocab_size) if self.subset is None else logits
+
+
+def attention_input(block: Block, x: States) -> States:
+    return block.attention_norm(x)  # type: ignore[attr-defined]  # a block gets its modules when it is built
 
 
 def attention_of(block: Block) -> Attention:

@@ -7,7 +7,7 @@ read a drafted node, so the node's children are paired with the drafter's own ou
 import abc
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -23,8 +23,9 @@ from mcsd_jax.models.layers.block import Block
 from mcsd_jax.models.prefill import Seen
 from mcsd_jax.models.protocol import Model, causal
 
+Entry = TypeVar("Entry")  # a layer's new keys and values while decoding, and None in training
 # Runs a layer's attention, given the layer's number, block and inputs. It returns the output and the new cache entries.
-Mix = Callable[[int, Block, States], tuple[States, KeyValues]]
+Mix = Callable[[int, Block, States], tuple[States, Entry]]
 
 
 class _State(NamedTuple):
@@ -50,8 +51,8 @@ class Stepping(Network):
 
     @abc.abstractmethod
     def run(
-        self, target: Model, tokens: Int[Array, "batch tokens"], features: States, mix: Mix
-    ) -> tuple[States, States, list[KeyValues]]:
+        self, target: Model, tokens: Int[Array, "batch tokens"], features: States, mix: Mix[Entry]
+    ) -> tuple[States, States, list[Entry]]:
         """Returns the input of the output layer, the features for each token's children, and the cache entries."""
 
     def init(self, batch: int, capacity: int) -> _State:
@@ -86,8 +87,10 @@ class Stepping(Network):
         return hidden, self.logits(context.target, hidden), work
 
 
-def _attending(cache: Cache, positions: Int[Array, "batch tokens"], mask: Bool[Array, "batch tokens tokens"]) -> Mix:
-    def mix(number: int, block: Block, inputs: States) -> tuple[States, KeyValues]:
+def _attending(
+    cache: Cache, positions: Int[Array, "batch tokens"], mask: Bool[Array, "batch tokens tokens"]
+) -> Mix[Sequence[Array]]:
+    def mix(number: int, block: Block, inputs: States) -> tuple[States, Sequence[Array]]:
         step = Step(positions, angles_of(block, positions), mask, cache, jnp.int32(number))
         return block.layer.mixer(block, inputs, step)
 
