@@ -1,15 +1,14 @@
-"""EAGLE-3 (Li et al., arXiv 2503.01840): one layer that reads three of the target's."""
+"""EAGLE-3 (Li et al., arXiv 2503.01840): a drafter that reads the inputs of several target layers."""
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from mcsd_jax.draft.sources.network import stored_as
-from mcsd_jax.draft.sources.stepping import Mix, Stepping
+from mcsd_jax.draft.sources.network import attention_input, stored_as
+from mcsd_jax.draft.sources.stepping import Entry, Mix, Stepping
 from mcsd_jax.kernels.quantized import static
 from mcsd_jax.models.architecture import States
 from mcsd_jax.models.layout import Weight, layout
@@ -19,12 +18,13 @@ from mcsd_jax.models.protocol import Model
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Eagle3(Stepping):
-    """The flags have the names that checkpoints give them.
+    """An EAGLE-3 network. Its flags have the names that published configs give them.
 
     Attributes:
-        norm_before_fc, fc_norm: normalise the target's states first: all together, or each alone.
-        norm_before_residual: the residual stream starts from the normalised features.
-        norm_output: a child gets its parent's output after the final norm.
+        norm_before_fc: whether the target's states are normalised together, after they are concatenated.
+        fc_norm: whether each of the target's states is normalised alone, before they are concatenated.
+        norm_before_residual: whether the residual stream starts from the normalised features.
+        norm_output: whether a child gets its parent's output after the final norm, rather than before it.
     """
 
     norm_before_fc: bool = static(default=False)
@@ -50,12 +50,12 @@ class Eagle3(Stepping):
         return self.linear("fc")(self.norm("input_norm")(joined) if self.norm_before_fc else joined)
 
     def run(
-        self, target: Model, tokens: Int[Array, "batch tokens"], features: States, mix: Mix
-    ) -> tuple[States, States, list[Any]]:
+        self, target: Model, tokens: Int[Array, "batch tokens"], features: States, mix: Mix[Entry]
+    ) -> tuple[States, States, list[Entry]]:
         normed, entries = self.norm("hidden_norm")(features), []
         x = normed if self.norm_before_residual else features
         for number, block in enumerate(self.blocks()):
-            inputs = block.attention_norm(x if number else self.embedded(target, tokens))
+            inputs = attention_input(block, x if number else self.embedded(target, tokens))
             branch, own = mix(number, block, inputs if number else jnp.concatenate([inputs, normed], axis=-1))
             x = block.after_mixer(x, branch)
             entries.append(own)
