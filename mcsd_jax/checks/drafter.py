@@ -1,27 +1,31 @@
-"""A check that a drafter's tokens really were drawn from its `q`, and that its shape does not bias them."""
+"""Checks that a drafter's tokens really were drawn from its `q`, and that its tree's shape does not bias them.
+
+The drafter's random draws are replaced by a script, and it is run once for every script that it can meet.
+"""
 
 import dataclasses
 import functools
 import itertools
 import math
 import operator
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
-from mcsd_jax.checks.enumeration import VOCAB, bias, random_table, sibling_draws
+from mcsd_jax.checks.contract import CheckedDrafter, require_sizes, require_trees
+from mcsd_jax.checks.enumeration import VOCAB, Path, bias, random_table, sibling_draws
 from mcsd_jax.core.processors import Prefix
 from mcsd_jax.core.proposal import Proposal
 from mcsd_jax.core.sampling import Sampling
 from mcsd_jax.core.subset import widened
-from mcsd_jax.decode.arguments import cheaper, make_decoder, make_rows
+from mcsd_jax.decode.arguments import cheaper, check_plan, make_decoder, make_rows
 from mcsd_jax.decode.decoder import Decoder
 from mcsd_jax.decode.plan import OWN, Plan, shapes_itself
-from mcsd_jax.decode.state import Rows
+from mcsd_jax.decode.state import State
 from mcsd_jax.draft.base import Drafter
 from mcsd_jax.draft.context import DrawRequest, Tokens
 from mcsd_jax.draft.head import Head
@@ -29,135 +33,199 @@ from mcsd_jax.models.protocol import Model, placement_of
 from mcsd_jax.system.errors import InputError
 
 _ROUNDING = 1e-5
-_MOST_NODES, _MOST_SCRIPTS, _ROWS = 10, 20_000, 32
+_MOST_NODES, _MOST_SCRIPTS = 10, 20_000
+_ROWS = 32  # the scripts that run side by side, as one batch
+_ROUNDS = 3
+# In the first prompt no token recurs. The end of the second repeats 9 earlier tokens, for drafters that look back.
+_PROMPTS = ((1, 2, 0), (0, 1, 2, 1) * 3 + (0,))
 
-Script = Int[np.ndarray, "steps nodes children"]  # what each call of `Context.draw` gets, and -1 for nothing
+Script = Int[np.ndarray, "steps nodes children"]  # the tokens that each call of `Context.draw` gets; -1 is none
+Drafts = tuple[Proposal, Float[np.ndarray, "proposals"]]  # every tree that can be proposed, and the chance of each
+
+
+class _Draw(NamedTuple):
+    """What one call of `Context.draw` asks for. `q` is over the three tokens, and a fourth that stands for the rest."""
+
+    q: Float[np.ndarray, "*batch nodes 4"]
+    picks: Bool[np.ndarray, "*batch nodes children"]
+    wanted: Bool[np.ndarray, "*batch nodes"]
+    replace: Bool[np.ndarray, "*batch"]
 
 
 def check_drafter(
-    drafter: Drafter | Model, target: Model, *, head: Head | None = None, prompt: Any = (1, 2, 0), **settings: Any
+    drafter: Drafter | Model,
+    target: Model,
+    *,
+    head: Head | None = None,
+    prompt: Sequence[int] | None = None,
+    **settings: Any,
 ) -> None:
-    """Raise `ValueError`, with a counter-example, unless every exact rule stays exact with this drafter.
+    """Raises `ValueError`, with a counter-example, unless every exact rule stays exact with this drafter.
 
-    The drafter runs on `prompt`, once for every way that its draws can fall. `Context.distribution` then gives only
-    three tokens. Its tree may have up to 10 nodes, so check a small version of a large one.
+    The check follows three rounds of two prompts, one of which repeats itself. In each round it runs the drafter once
+    for every way that its draws can fall, with `Context.distribution` cut down to three tokens. The tree may have up
+    to 10 nodes, so check a small version of a large one.
 
     Args:
-        settings: of a `Plan`. The default `tree` is "2x1", unless the drafter shapes its own.
+        prompt: the token ids of a further prompt, for a drafter that does something only on certain texts.
+        settings: the settings of a `Plan`. The default `tree` is "2x1", unless the drafter shapes its own.
     """
-    plan = Plan(**{"tree": OWN if shapes_itself(drafter) else "2x1", "verifier": "traversal", **settings})
-    drafter = cheaper(drafter, plan.draft_bits, plan.draft_vocabulary)
-    decoder = make_decoder(target, drafter, plan, max_new_tokens=1, head=head)
-    proposals, chances = every_draft(decoder, prompt, plan.stop_threshold)
-    for seed, kind in enumerate(("dense", "zeros")):
-        found = bias(decoder.verifier.judge, proposals, chances, random_table(np.random.default_rng(seed), kind))
-        if abs(found.error) > _ROUNDING:
-            raise InputError(
-                f"{type(drafter).__name__} is not exact: {found}. Each sampled token must come from context.draw, the "
-                "proposal must state the q that this returns, and no node may be kept or dropped for its own token"
-            )
+    plan = Plan.from_dict({"tree": OWN if shapes_itself(drafter) else "2x1", "verifier": "traversal", **settings})
+    check_plan(plan, drafter, head, "give")
+    if plan.tree is None or plan.tail_rows is not None:
+        raise InputError("the check makes the drafter draft in every round; leave out tail_rows, and name a tree")
+    if isinstance(drafter, Drafter) and shapes_itself(drafter):
+        require_sizes(drafter)
+    name, drafter = type(drafter).__name__, cheaper(drafter, plan.draft_bits, plan.draft_vocabulary)
+    head = head if settings.get("use_head", True) else None
+    decoder = make_decoder(target, drafter, plan, max_new_tokens=_ROUNDS * _MOST_NODES, eos_ids=(), head=head)
+    prompts = [*([] if prompt is None else [prompt]), *(each[: target.context_length - 1] for each in _PROMPTS)]
+    for text, drafts in _drafts_by_round(decoder, prompts, plan.stop_threshold):
+        for seed, kind in enumerate(("dense", "zeros")):
+            found = bias(decoder.verifier.judge, *drafts, random_table(np.random.default_rng(seed), kind))
+            if abs(found.error) > _ROUNDING:
+                raise InputError(
+                    f"{name} is not exact: {found}, after the text {text}. Each sampled token must come from "
+                    "context.draw, the proposal must state the q that this returns, and no node may be kept or dropped "
+                    "for its own token. Mark a token that was not drawn as FIXED"
+                )
 
 
-def every_draft(decoder: Decoder, prompt: Any, stop_threshold: float | None = None) -> tuple[Proposal, np.ndarray]:
-    """Each tree that the drafter can propose, and its chance. Tokens past the first three count as one."""
+def every_draft(decoder: Decoder, prompt: Sequence[int], stop_threshold: float | None = None) -> Drafts:
+    """Returns every tree of the first round after `prompt`. All tokens past the first three count as one."""
+    return next(_drafts_by_round(decoder, [prompt], stop_threshold))[1]
+
+
+def _drafts_by_round(
+    decoder: Decoder, prompts: Sequence[Sequence[int]], stop_threshold: float | None
+) -> Iterator[tuple[list[int], Drafts]]:
+    """Decodes each prompt for a few rounds. Before each round, it yields the text so far and all possible drafts."""
     if (size := decoder.drafter.size) > _MOST_NODES or decoder.target.vocab_size < VOCAB:
         raise InputError(f"the check needs {VOCAB} tokens, and a tree of up to {_MOST_NODES} nodes; got {size} nodes")
     subset = getattr(getattr(decoder.drafter, "expander", None), "subset", None)
     if subset is not None and not np.isin(np.arange(VOCAB), subset.ids).all():
         raise InputError(f"the check draws the ids under {VOCAB}, which this drafter's vocabulary does not all have")
-    sampling = Sampling(temperature=1.5, processor=_three_tokens)
-    tokens = np.tile(prompt, (_ROWS, 1))
-    rows = make_rows(decoder, tokens, key=jax.random.key(0), sampling=sampling, stop_threshold=stop_threshold)
-    requests: dict[int, list[Any]] = {}
-    propose = jax.jit(
-        functools.partial(_propose, lambda step, *asked: requests.setdefault(int(step), []).append(asked))
-    )
+    draws: dict[int, list[_Draw]] = {}
+    start, advance, propose = _programs(decoder, stop_threshold, draws)
+    for prompt in prompts:
+        state = start(prompt, max(map(len, prompts)))
+        for number in range(_ROUNDS):
+            state = advance(state) if number else state
+            text, active = jax.device_get((state.text, state.active))
+            if not active[0]:  # the context is full
+                break
+            drafts = _enumerate(functools.partial(propose, state), draws, size, decoder.drafter.depth)
+            yield text.tokens[0, : text.length[0]].tolist(), drafts
 
-    def run(scripts: list[Script]) -> Iterator[tuple[int, Proposal]]:
-        """A chunk at a time, after each of which `requests` has its draws."""
-        for first in range(0, len(scripts), _ROWS):
-            requests.clear()
-            proposal = jax.device_get(
-                propose(decoder, rows, np.stack(scripts[first:][:_ROWS]).take(range(_ROWS), 0, mode="clip"))
-            )
-            jax.effects_barrier()
-            if any(len(calls) > 1 or not 0 <= step < size for step, calls in requests.items()):
-                raise InputError(f"the drafter must give each call of context.draw its own step, from 0 to {size - 1}")
-            yield first, jax.tree.map(operator.itemgetter(slice(len(scripts) - first)), proposal)
+
+def _programs(
+    decoder: Decoder, stop_threshold: float | None, draws: dict[int, list[_Draw]]
+) -> tuple[Callable[[Sequence[int], int], State], Callable[[State], State], Callable[[State, np.ndarray], Proposal]]:
+    """Returns functions that prefill a prompt, run a round, and draft by scripts, on a batch of identical rows."""
+    decoder = dataclasses.replace(decoder, drafter=CheckedDrafter(decoder.drafter))  # type: ignore[arg-type]
+
+    def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+        return functools.partial(
+            jax.jit(functools.partial(placement_of(decoder.target).run, function, batch=_ROWS)), decoder
+        )
+
+    def start(prompt: Sequence[int], width: int) -> State:
+        tokens, keys = [[*prompt, *[0] * (width - len(prompt))]] * _ROWS, jnp.repeat(jax.random.key(0), _ROWS)
+        settings: dict[str, Any] = {"lengths": [len(prompt)] * _ROWS, "key": keys, "stop_threshold": stop_threshold}
+        return prefill(
+            make_rows(decoder, tokens, sampling=Sampling(temperature=1.5, processor=_three_tokens), **settings)
+        )
+
+    def propose(decoder: Decoder, state: State, scripts: Int[Array, "rows steps nodes children"]) -> Proposal:
+        scripted = dataclasses.replace(decoder, sampler=lambda _, __, request: _follow(scripts, request, draws))
+        proposal, _ = scripted.propose(state)
+        lumped = dataclasses.replace(proposal, tokens=proposal.tokens.clip(max=VOCAB), q=_lumped(proposal.q))
+        return jax.tree.map(lambda array: array[:_ROWS], lumped)
+
+    prefill = compiled(Decoder.start)
+    return start, compiled(lambda decoder, state: decoder.advance(state, decoder.examine(state))), compiled(propose)
+
+
+def _follow(
+    scripts: Int[Array, "rows steps nodes children"], request: DrawRequest, draws: dict[int, list[_Draw]]
+) -> Tokens:
+    """Answers a call of `Context.draw` from each row's script, and adds what it asked for to `draws`, by its step."""
+    batch, nodes, children = request.picks.shape
+    if request.q.ndim != 3:
+        raise InputError(f"context.draw takes a q of shape [batch, nodes, vocab], got {list(request.q.shape)}")
+    if max(nodes, children) > _MOST_NODES:
+        raise InputError(f"the check takes draws for up to {_MOST_NODES} nodes and children; check a smaller version")
+
+    def record(step: Array, *asked: Array) -> None:
+        draws.setdefault(int(step), []).append(_Draw(*map(np.asarray, asked)))
+
+    q = _lumped(widened(request.q, request.subset))
+    jax.debug.callback(record, request.step, q, request.picks, request.wanted, jnp.full(batch, request.replace))
+    tokens = scripts.take(np.arange(batch), 0, mode="clip")[:, request.step, :nodes, :children]
+    return tokens.clip(0), tokens >= 0
+
+
+def _enumerate(
+    propose: Callable[[np.ndarray], Proposal], draws: dict[int, list[_Draw]], size: int, depth: int
+) -> Drafts:
+    """Extends each script by every outcome of the next draw, until the drafter draws no more."""
+
+    def run(scripts: list[Script]) -> Proposal:
+        draws.clear()
+        proposals = jax.device_get(propose(np.stack(scripts).take(range(_ROWS), 0, mode="clip")))
+        jax.effects_barrier()
+        if any(len(calls) > 1 or not 0 <= step < size for step, calls in draws.items()):
+            raise InputError(f"the drafter must give each call of context.draw its own step, from 0 to {size - 1}")
+        return jax.tree.map(operator.itemgetter(slice(len(scripts))), proposals)
 
     scripts, chances = [np.full((size, _MOST_NODES, _MOST_NODES), -1, np.int32)], [1.0]
     for step in itertools.count():
-        grown, proposals, goes_on = [], [], False
-        for first, proposal in run(scripts):
-            proposals.append(proposal)
-            goes_on |= any(later >= step for later in requests)
-            for row in range(len(proposal.tokens)):
-                script, chance = scripts[first + row], chances[first + row]
-                outcomes = (
-                    _outcomes(*(np.asarray(each)[row] for each in requests[step][0]))
-                    if step in requests
-                    else [((), 1.0)]
-                )
+        grown, batches, goes_on = [], [], False
+        for first in range(0, len(scripts), _ROWS):
+            batches.append(run(batch := scripts[first : first + _ROWS]))
+            goes_on |= any(later >= step for later in draws)
+            for row, (script, chance) in enumerate(zip(batch, chances[first:], strict=False)):
+                outcomes = _outcomes(_Draw(*(each[row] for each in draws[step][0]))) if step in draws else [([], 1.0)]
                 grown += [(_with_step(script, step, drawn), chance * odds) for drawn, odds in outcomes]
             if len(grown) > _MOST_SCRIPTS:
                 raise InputError(f"the drafter can draw in over {_MOST_SCRIPTS:,} ways; check a smaller version of it")
         if not goes_on:
             break
         scripts, chances = map(list, zip(*grown, strict=True))
-    return jax.tree.map(lambda *arrays: np.concatenate(arrays), *proposals), np.array(chances)
+    proposals = jax.tree.map(lambda *arrays: np.concatenate(arrays), *batches)
+    require_trees(proposals, depth)
+    return proposals, np.array(chances)
 
 
 def _three_tokens(logits: Float[Array, "vocab"], prefix: Prefix) -> Float[Array, "vocab"]:
-    """Their logits are brought to one scale, since a `q` that is all but certain would hide a fault."""
+    """Keeps the first three tokens, and standardises their logits, since a nearly certain `q` would hide a fault."""
     first = jnp.nan_to_num(logits[:VOCAB], neginf=-1e4)
     return jnp.full_like(logits, -jnp.inf).at[:VOCAB].set((first - first.mean()) / (first.std() + 1e-3))
-
-
-def _propose(record: Any, decoder: Decoder, rows: Rows, scripts: Int[Array, "rows steps nodes children"]) -> Proposal:
-    def run(decoder: Decoder, rows: Rows, scripts: Array) -> Proposal:
-        def scripted(_: Array, __: Array, request: DrawRequest) -> Tokens:
-            batch, nodes, children = request.picks.shape
-            if max(nodes, children) > _MOST_NODES:
-                raise InputError(
-                    f"the check takes draws for up to {_MOST_NODES} nodes and children; check a smaller version"
-                )
-            q = _lumped(widened(request.q, request.subset))
-            asked = q, request.picks, request.wanted, jnp.full(batch, request.replace)
-            jax.debug.callback(record, request.step, *asked)
-            tokens = scripts.take(np.arange(batch), 0, mode="clip")[:, request.step, :nodes, :children]
-            return tokens.clip(0), tokens >= 0
-
-        proposal, _ = dataclasses.replace(decoder, sampler=scripted).propose(decoder.start(rows))
-        lumped = dataclasses.replace(proposal, tokens=proposal.tokens.clip(max=VOCAB), q=_lumped(proposal.q))
-        return jax.tree.map(lambda array: array[:_ROWS], lumped)
-
-    return placement_of(decoder.target).run(run, decoder, rows, scripts, batch=_ROWS)
 
 
 def _lumped(q: Float[Array, "batch nodes vocab"]) -> Float[Array, "batch nodes 4"]:
     return jnp.concatenate([q[..., :VOCAB], q[..., VOCAB:].sum(-1, keepdims=True)], axis=-1)
 
 
-def _outcomes(q: np.ndarray, picks: np.ndarray, wanted: np.ndarray, replace: bool) -> list[tuple[Any, float]]:
-    """The children that one call can give a row's nodes, with their chances."""
+def _outcomes(draw: _Draw) -> list[tuple[list[Path], float]]:
+    """Returns each way that one call can give children to a row's nodes, with its chance."""
 
-    def of_node(node: int) -> list[tuple[Any, float]]:
-        if not wanted[node]:
+    def of_node(node: int) -> list[tuple[Path, float]]:
+        if not draw.wanted[node]:
             return [((), 1.0)]
-        if q[node, VOCAB] > 0:
+        if draw.q[node, VOCAB] > 0:
             raise InputError(f"the check can follow draws from {VOCAB} tokens only; take q from context.distribution")
-        left, count = q[node, :VOCAB].astype(np.float64), int(picks[node].sum())
+        left, count = draw.q[node, :VOCAB].astype(np.float64), int(draw.picks[node].sum())
         fixed = [*np.argsort(-left, kind="stable")[:count], *[-1] * (count - VOCAB)]
         left[fixed[:VOCAB]] = 0
-        return [
-            ((*fixed, *drawn), odds) for drawn, odds in sibling_draws(left, len(picks[node]) - count, replace=replace)
-        ]
+        ways = sibling_draws(left, len(draw.picks[node]) - count, replace=bool(draw.replace))
+        return [((*fixed, *drawn), odds) for drawn, odds in ways]
 
-    each_way = itertools.islice(itertools.product(*map(of_node, range(len(q)))), _MOST_SCRIPTS + 1)
+    each_way = itertools.islice(itertools.product(*map(of_node, range(len(draw.q)))), _MOST_SCRIPTS + 1)
     return [([drawn for drawn, _ in way], math.prod(odds for _, odds in way)) for way in each_way]
 
 
-def _with_step(script: Script, step: int, drawn: Any) -> Script:
+def _with_step(script: Script, step: int, drawn: list[Path]) -> Script:
     script = script.copy()
     for node, children in enumerate(drawn):
         script[step, node, : len(children)] = children

@@ -1,4 +1,4 @@
-"""The exact distribution of a round's output, by enumerating every draw and every coin.
+"""Computes the exact distribution of a round's output, by enumerating every draw and every coin.
 
 There are three tokens. A fourth stands for all others, which a drafter may propose and the target never wants.
 """
@@ -6,7 +6,7 @@ There are three tokens. A fourth stands for all others, which a drafter may prop
 import collections
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,17 +18,20 @@ from mcsd_jax.core.arrays import standard_promotion
 from mcsd_jax.core.proposal import Drawing, Kind, Proposal
 from mcsd_jax.core.tree import Tree
 from mcsd_jax.system.errors import InputError
+from mcsd_jax.verify.base import Verdict
 
 VOCAB = 3
-_BASE, _ROWS = VOCAB + 2, 1009  # a sequence is a number in that base, and has the table's row of its remainder
-_CHUNK = 256  # proposals judged at once; one shape compiles once
+# A sequence of tokens is coded as a number in this base. That number modulo `_ROWS` is its row in a `Table`.
+_BASE, _ROWS = VOCAB + 2, 1009
+_CHUNK = 256  # proposals are judged this many at a time, so that only one shape is compiled
 
 Table = Float[np.ndarray, "rows vocab"]  # a distribution after each sequence
 Path = tuple[int, ...]
+Judge = Callable[[Proposal, Array, Array], Verdict]
 
 
 class Bias(NamedTuple):
-    """The start of an output whose chance is most wrong."""
+    """The first `tokens` of an output, their `chance` under the rule, and how far that is from the target's."""
 
     error: float
     tokens: Path
@@ -39,12 +42,13 @@ class Bias(NamedTuple):
         return f"the output begins {list(self.tokens)} with chance {self.chance:.5f}, and the target's with {right:.5f}"
 
 
-def after(table: Table, path: Sequence[int]) -> np.ndarray:
+def after(table: Table, path: Sequence[int]) -> Float[np.ndarray, "vocab"]:
+    """Returns the distribution of the token that follows `path`."""
     return table[sum((token + 1) * _BASE**place for place, token in enumerate(path)) % _ROWS]
 
 
 def random_table(random: np.random.Generator, kind: str) -> Table:
-    """`kind` is "dense", "zeros" or "one-hot"."""
+    """Returns random distributions. `kind` is "dense", "zeros" for one impossible token in each, or "one-hot"."""
     table = random.dirichlet(np.ones(VOCAB), _ROWS)
     if kind == "zeros":
         table[np.arange(_ROWS), random.integers(VOCAB, size=_ROWS)] = 0
@@ -54,7 +58,7 @@ def random_table(random: np.random.Generator, kind: str) -> Table:
 
 
 def sibling_draws(q: np.ndarray, count: int, *, replace: bool) -> Iterator[tuple[Path, float]]:
-    """Each way to draw `count` siblings from `q`, with its chance. A void one is -1."""
+    """Yields each way to draw `count` siblings from `q`, with its chance. A sibling is -1 once `q` is used up."""
     if count == 0 or q.sum() == 0:
         yield (-1,) * count, 1.0
         return
@@ -65,19 +69,19 @@ def sibling_draws(q: np.ndarray, count: int, *, replace: bool) -> Iterator[tuple
 
 
 def every_proposal(tree: Tree, q: Table, drawing: Drawing, *, picks: int = 0) -> tuple[Proposal, np.ndarray]:
-    """All the trees that a drafter may draw, and their chances. Each node's first `picks` children are top picks."""
+    """Returns every tree that can be drawn, and its chance. Each node's first `picks` children are top picks."""
 
     def count_picks(parent: int) -> int:
-        brood = tree.parents.count(parent)
-        return min(max(picks, brood - 1 if drawing is Drawing.PICKS_THEN_ONE else 0), brood, VOCAB)
+        children = tree.parents.count(parent)
+        return min(max(picks, children - 1 if drawing is Drawing.PICKS_THEN_ONE else 0), children, VOCAB)
 
     def drawn_from(parent: int, path: Path) -> np.ndarray:
         here = after(q, path).copy()
-        if drawing is Drawing.PICKS_THEN_ONE:  # the first `picks` stay in it, as a look-up's guess does
+        if drawing is Drawing.PICKS_THEN_ONE:  # the first `picks` tokens stay in q, as a look-up's guess does
             here[np.argsort(-here)[picks : count_picks(parent)]] = 0
         return here / (here.sum() or 1)
 
-    def child_counts(parent: int, paths: dict[int, Path]) -> Iterator[tuple[dict[int, Path], float]]:
+    def ways_to_expand(parent: int, paths: dict[int, Path]) -> Iterator[tuple[dict[int, Path], float]]:
         if (path := paths.get(parent)) is None:
             yield {}, 1.0
             return
@@ -88,12 +92,14 @@ def every_proposal(tree: Tree, q: Table, drawing: Drawing, *, picks: int = 0) ->
         )
         draws = min(len(children) - len(fixed), 1 if drawing is Drawing.PICKS_THEN_ONE else len(children))
         for drawn, chance in sibling_draws(drawn_from(parent, path), draws, replace=replace):
-            tokens = zip(children, [*fixed, *drawn], strict=False)  # any further ones are void
+            tokens = zip(children, [*fixed, *drawn], strict=False)  # any further children are void
             yield {node: (*path, token) for node, token in tokens if token >= 0}, chance
 
     trees: list[tuple[dict[int, Path], float]] = [({0: ()}, 1.0)]  # each live node's path
     for parent in sorted(set(tree.parents[1:])):
-        trees = [(paths | more, chance * odds) for paths, chance in trees for more, odds in child_counts(parent, paths)]
+        trees = [
+            (paths | more, chance * odds) for paths, chance in trees for more, odds in ways_to_expand(parent, paths)
+        ]
     nodes, ancestors = range(tree.size), np.eye(tree.size, dtype=bool)
     for node in nodes[1:]:
         ancestors[node] |= ancestors[tree.parents[node]]
@@ -110,8 +116,8 @@ def every_proposal(tree: Tree, q: Table, drawing: Drawing, *, picks: int = 0) ->
     return Proposal(**arrays), np.array([chance for _, chance in trees])
 
 
-def bias(judge: Any, proposals: Proposal, chances: np.ndarray, p: Table) -> Bias:
-    """How far a round, followed by plain sampling from `p`, lies from plain sampling alone."""
+def bias(judge: Judge, proposals: Proposal, chances: np.ndarray, p: Table) -> Bias:
+    """Returns the largest gap between plain sampling from `p`, and one round that is followed by such sampling."""
     vocab = proposals.q.shape[-1]
     p, emitted, longest = np.pad(p, ((0, 0), (0, vocab - VOCAB))), collections.Counter[int](), 0
     for start in range(0, len(chances), _CHUNK):
@@ -137,6 +143,7 @@ def bias(judge: Any, proposals: Proposal, chances: np.ndarray, p: Table) -> Bias
 
 
 def _worst_start(emitted: collections.Counter[int], p: Table, length: int) -> Bias:
+    """Continues each output of the round to `length` tokens, and returns the start whose chance is most wrong."""
     codes, got, right = np.zeros((), int), np.zeros(()), np.ones(())
     for place in range(length):
         following, codes = p[codes % _ROWS], codes[..., None] + np.arange(1, p.shape[1] + 1) * _BASE**place
@@ -154,18 +161,19 @@ def _worst_start(emitted: collections.Counter[int], p: Table, length: int) -> Bi
 
 @functools.partial(jax.jit, static_argnums=0)
 @standard_promotion()
-def _judge_with_every_coin(judge: Any, proposals: Proposal, p: Float[Array, "rows nodes vocab"]) -> tuple[Array, ...]:
-    """For each way that the coins fall: the verdict, its chance, and whether coins at the edge of the odds agree."""
+def _judge_with_every_coin(judge: Judge, proposals: Proposal, p: Float[Array, "rows nodes vocab"]) -> tuple[Array, ...]:
+    """Returns the verdict for each way that the coins can pass or fail, and the chance of that way.
+
+    The rule is run with coins of 0 and 1, and again with coins just beside the odds that it stated. The last array
+    says whether both runs chose the same node.
+    """
     passes = np.array([(True, *rest) for rest in itertools.product([True, False], repeat=p.shape[1] - 1)])
 
     def judge_one(proposal: Proposal, p: Array, passing: Array) -> tuple[Array, ...]:
-        def toss(coins: Array, _: None) -> tuple[Array, Any]:
+        def toss(coins: Array, _: None) -> tuple[Array, tuple[Array, ...]]:
             node, distribution, odds = judge(proposal, p, coins)
-            return jnp.where(passing, 0.999 * odds, 0.999 * odds + 0.001).astype(jnp.float32).at[0].set(0.999), (
-                node,
-                distribution,
-                odds,
-            )
+            near_odds = jnp.where(passing, 0.999 * odds, 0.999 * odds + 0.001).astype(jnp.float32).at[0].set(0.999)
+            return near_odds, (node, distribution, odds)
 
         _, (nodes, distributions, odds) = jax.lax.scan(toss, jnp.where(passing, 0.0, 1.0).astype(jnp.float32), length=2)
         return nodes[0], distributions[0], jnp.where(passing, odds[0], 1 - odds[0])[1:].prod(), nodes[0] == nodes[1]

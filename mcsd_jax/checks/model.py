@@ -1,10 +1,9 @@
-"""A check that a user's own model keeps the contract of `Model`."""
-
-from typing import Any
+"""Checks that a user's own model keeps the contract of `Model`."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import PyTree
 
 from mcsd_jax.models.cache import groups
 from mcsd_jax.models.protocol import Model, causal, placement_of, require_model
@@ -14,12 +13,13 @@ _TOKENS, _HALF = 6, 3
 
 
 def check_model(model: Model, *, tolerance: float | None = None) -> None:
-    """Raise `ValueError`, naming the cause, unless `model` obeys masks and positions, and reads its cache rightly.
+    """Raises `ValueError`, naming the cause, unless `model` obeys masks and positions, and reads its cache rightly.
 
     Each test scores the same text in another way, and compares the logits with those of one causal pass.
 
     Args:
-        tolerance: as a share of the logits' range; by default 1e-4, or 3e-2 if the cache is a 16-bit type.
+        tolerance: the largest gap allowed, as a share of the logits' range. The default is 1e-4, or 3e-2 for a
+            16-bit KV cache.
     """
     require_model(model, "model")
     if not all(isinstance(leaf, jax.Array | np.ndarray | int | float) for leaf in jax.tree.leaves(model)):
@@ -53,21 +53,23 @@ def check_model(model: Model, *, tolerance: float | None = None) -> None:
 
 
 def _cache_type(model: Model) -> jax.Array:
+    """Returns an array of the narrowest dtype in the model's KV cache."""
     if not (found := groups.groups(cache := model.init_cache(1, 1))):
         raise InputTypeError(f"init_cache must return a mcsd.Cache, as Cache.empty does; got {type(cache).__name__}")
     dtypes = (jnp.dtype(getattr(group, "dtype", jnp.float32)) for group in found)
     return jnp.zeros(1, min(dtypes, key=lambda dtype: dtype.itemsize))
 
 
-def _score_each_way(model: Model) -> tuple[Any, ...]:
+def _score_each_way(model: Model) -> tuple[jax.Array, ...]:
+    """Returns a text's logits from one pass, beside two sets of decoys, after a cached half, and after a pending one."""
     text = np.random.default_rng(0).integers(model.vocab_size, size=(1, _TOKENS), dtype=np.int32)
     positions, mask = causal(1, _TOKENS)
 
-    def logits(*arguments: Any) -> jax.Array:
-        return model.logits(model(*arguments)[0])
+    def logits(tokens: jax.Array, positions: jax.Array, mask: jax.Array, cache: PyTree) -> jax.Array:
+        return model.logits(model(tokens, positions, mask, cache)[0])
 
     def with_decoys(shift: int) -> jax.Array:
-        """Before each token stands a sibling that nothing else may see."""
+        """Puts a decoy before each token, at the same position. The mask hides it from every other token."""
         tokens = jnp.stack([(text + shift) % model.vocab_size, text], axis=-1).reshape(1, -1)
         index = np.arange(2 * _TOKENS)
         sees = (index[:, None] == index) | ((index % 2 == 1) & (index // 2 < index[:, None] // 2))

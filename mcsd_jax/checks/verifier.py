@@ -1,4 +1,4 @@
-"""A check that a rule keeps the target's distribution."""
+"""Checks that a rule keeps the target's distribution."""
 
 import itertools
 from collections.abc import Sequence
@@ -11,21 +11,21 @@ from mcsd_jax.system.errors import InputError
 from mcsd_jax.verify import Verifier, find_verifier
 
 ROUNDING = 2e-6
-# Small ones give a short counter-example. The rest are of one size, so that they compile once.
+# The small trees give a short counter-example. The rest have one size, so that they share a compiled program.
 TREES = ("1", "2", "[-1,0,0,1,1,3]", "[-1,0,0,0,0,4]", "[-1,0,1,2,2,2]", "[-1,0,0,1,2,2]")
 _MOST_NODES = 8
 _KINDS = ("dense", "zeros", "one-hot")
 
 
 def check_verifier(rule: Verifier | str, *, trees: Sequence[Tree | str] = TREES, seed: int = 0) -> None:
-    """Raise `ValueError`, with a small counter-example, unless the rule's output has exactly the target's distribution.
+    """Raises `ValueError`, with a small counter-example, unless the rule's output has just the target's distribution.
 
     Every draw and every coin is enumerated, over 3 tokens. The distributions include zeros, certainties and a draft
     that equals the target, and the children include top picks, which a greedy draft or a look-up gives.
 
     Args:
-        trees: of up to 8 nodes. For a rule that is meant only for chains, say, give only those.
-        seed: chooses the distributions.
+        trees: the shapes to try, each of up to 8 nodes. For a rule that is meant only for chains, give only chains.
+        seed: chooses the random distributions.
     """
     rule, random, parsed = find_verifier(rule), np.random.default_rng(seed), [Tree.parse(tree) for tree in trees]
     if not parsed or max(tree.size for tree in parsed) > _MOST_NODES:

@@ -4,22 +4,23 @@ import argparse
 import difflib
 import json
 import re
-import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
+
+import yaml
 
 from mcsd_jax.system.errors import InputError
 from mcsd_jax.system.files import read_text
 
 VERSION = 1
 
-_TEXTS = ("stop", "template")
+_TEXTS = ("stop", "template", "system", "field", "answer-field", "ending-field")  # these flags take free text
 _OBJECTS = ("chat-template-kwargs", "logit-bias", "tools")  # these flags take JSON, whose values keep their types
 
 
 class Parser(argparse.ArgumentParser):
-    """Raises instead of exiting, so that every kind of bad input is reported in one way."""
+    """A parser that raises `InputError` and does not exit, so that all bad input is reported in one way."""
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options, allow_abbrev=False)  # an abbreviation would break when a flag is added
@@ -30,9 +31,11 @@ class Parser(argparse.ArgumentParser):
 
 
 class _Store(argparse.Action):
-    """A list flag that is given again adds its values, where argparse would drop the earlier ones."""
+    """Stores a flag's value. A list flag that is repeated keeps its earlier values, which argparse would drop."""
 
-    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
+    def __call__(
+        self, parser: object, namespace: argparse.Namespace, values: Any, option_string: object = None
+    ) -> None:
         if self.nargs == "+":
             earlier = getattr(namespace, self.dest)
             kept = earlier if isinstance(earlier, list) and earlier is not self.default else []
@@ -41,25 +44,23 @@ class _Store(argparse.Action):
 
 
 def parse_with_config(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Namespace:
-    """Parse `argv` with the settings in its `--config` file as the parser's defaults, so that flags win."""
+    """Parses `argv` with the settings in its `--config` file as the parser's defaults, so that flags win."""
     # The intermixed parser takes prompts between flags, but loses the meaning of "--".
     parse: Callable[..., argparse.Namespace] = parser.parse_args if "--" in argv else parser.parse_intermixed_args
     path = getattr(parse(argv), "config", None)
     positional = {action.dest for action in parser._actions if not action.option_strings}
     for key, value in ({} if path is None else _read(path)).items():
         try:
-            settings = vars(parser.parse_args(_as_flags(parser, str(key), value)))
+            settings = vars(parser.parse_args(_as_flags(parser, key, value)))
         except InputError as error:
             raise InputError(f"{path}: {error}") from None
         parser.set_defaults(**{name: settings[name] for name in settings.keys() - positional})
     return parse(argv)
 
 
-def _read(path: Path) -> dict[Any, Any]:
-    import yaml
-
+def _read(path: Path) -> dict[str, object]:
     text = read_text(path)
-    if path.suffix.lower() == ".json":  # read as YAML, to which tabs and these characters mean something else
+    if path.suffix.lower() == ".json":  # JSON is parsed as YAML, in which tabs and these characters mean more
         text = re.sub("[\x7f-\x9f\u2028\u2029]", lambda found: f"\\u{ord(found[0]):04x}", text.expandtabs(1))
     try:
         document = yaml.compose(text, yaml.SafeLoader)
@@ -73,13 +74,13 @@ def _read(path: Path) -> dict[Any, Any]:
     return settings
 
 
-def _plain(node: Any, depth: int) -> Any:
-    """Values stay text, as flags are: YAML's own types would read `0x2` as a number and `no` as false."""
-    if node.id == "scalar":  # JSON writes an emoji as two halves, which YAML does not join
+def _plain(node: yaml.Node, depth: int) -> object:
+    """Returns a node's value with each scalar as text. YAML's types would make `0x2` a number, and `no` false."""
+    if isinstance(node, yaml.ScalarNode):  # JSON writes an emoji as a surrogate pair, which YAML does not join
         return None if node.tag.endswith(":null") else node.value.encode("utf-16", "surrogatepass").decode("utf-16")
     if depth > 3:
         raise InputError(f"line {node.start_mark.line + 1} is nested too deeply")
-    if node.id == "sequence":
+    if isinstance(node, yaml.SequenceNode):
         return [_plain(item, depth + 1) for item in node.value]
     keys = [str(key.value).lower().replace("_", "-") for key, _ in node.value]
     if repeated := [key for key in keys if keys.count(key) > 1]:
@@ -87,22 +88,25 @@ def _plain(node: Any, depth: int) -> Any:
     return {key: _value(key, value, depth + 1) for key, (_, value) in zip(keys, node.value, strict=True)}
 
 
-def _value(key: str, node: Any, depth: int) -> Any:
-    import yaml
-
-    if key in _OBJECTS and node.id != "scalar":
+def _value(key: str, node: yaml.Node, depth: int) -> object:
+    if key in _OBJECTS and not isinstance(node, yaml.ScalarNode):
         return json.dumps(yaml.safe_load(yaml.serialize(node)), default=str)
-    for item in (node.value if node.id == "sequence" else [node]) if key in _TEXTS else ():
-        line, rest = item.start_mark.line + 1, item.end_mark.buffer[item.end_mark.pointer :]
-        before_hashes = re.match(r" +#\S", rest) and item.id == "scalar" and item.style is None
-        if item.id != "scalar" or (item.tag.endswith(":null") and (item is not node or before_hashes)):
-            raise InputError(f"line {line}: YAML does not read this {key} as text; quote it")
-        if before_hashes:
-            warnings.warn(f"line {line} of the config: {key} ends at the #; to keep that, quote it", stacklevel=1)
+    for item in (node.value if isinstance(node, yaml.SequenceNode) else [node]) if key in _TEXTS else ():
+        if not _is_whole_text(item) or (item.tag.endswith(":null") and item is not node):
+            raise InputError(f"line {item.start_mark.line + 1}: YAML does not read all of this {key} as text; quote it")
     return _plain(node, depth)
 
 
-def _as_flags(parser: argparse.ArgumentParser, key: str, value: Any) -> list[str]:
+def _is_whole_text(node: yaml.Node) -> bool:
+    """Whether YAML keeps all that was typed. Without quotes, it drops the `#1` of `Step #1`, and all of `!END`."""
+    if not isinstance(node, yaml.ScalarNode):
+        return False
+    source, start, end = str(node.start_mark.buffer), node.start_mark.pointer, node.end_mark.pointer
+    return node.style is not None or not (source[start] in "!&" or re.match(r"[ \t]+#\S", source[end:]))
+
+
+def _as_flags(parser: argparse.ArgumentParser, key: str, value: object) -> list[str]:
+    """Returns the command-line arguments that one setting of a config stands for."""
     actions = {flag[2:]: action for action in parser._actions for flag in action.option_strings if flag[:2] == "--"}
     known = [name for name in actions if name not in ("config", "help")]
     if key not in known:

@@ -5,7 +5,7 @@ import importlib
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -25,11 +25,17 @@ from mcsd_jax.models.scoring import logits, logprobs
 from mcsd_jax.system.errors import InputError
 from mcsd_jax.system.hosts import to_host
 
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig
+    from tunix.generate.tokenizer_adapter import TokenizerAdapter
+
 _FAMILIES = ("llama3", "qwen2", "qwen3")
 
 
 class SpeculativeRollout(base_rollout.BaseRollout):
-    """Give a `functools.partial` of it as a cluster config's `rollout_engine`. Tunix adds the first four arguments.
+    """Generates Tunix's rollouts by speculative decoding.
+
+    Give a `functools.partial` of this class as a cluster config's `rollout_engine`. Tunix adds the first four arguments.
 
     Args:
         config: the actor's `transformers` config, or the contents of its `config.json`.
@@ -38,18 +44,18 @@ class SpeculativeRollout(base_rollout.BaseRollout):
         options: any further arguments of `generate`, such as `slots` and `plan`.
 
     Attributes:
-        target: its copy of the actor, as of the last time that Tunix synced the weights.
-        latest: the `Result` of its last call.
+        target: the engine's copy of the actor, as of the last time that Tunix synced the weights.
+        latest: the `Result` of the last call of `generate`.
     """
 
     def __init__(
         self,
         *,
         rollout_actor: nnx.Module,
-        tokenizer: Any,
+        tokenizer: "TokenizerAdapter",
         mesh: Mesh,
         rollout_config: base_rollout.RolloutConfig,
-        config: Any,
+        config: "Mapping[str, Any] | PretrainedConfig",
         draft: Model | Drafter | None = None,
         axes: Axes | None = None,
         **options: Any,
@@ -82,7 +88,7 @@ class SpeculativeRollout(base_rollout.BaseRollout):
         prompts: Sequence[str] | None,
         rollout_config: base_rollout.RolloutConfig,
         prompt_token_ids: Sequence[Sequence[int]] | None = None,
-        **_: Any,
+        **_: object,
     ) -> base_rollout.RolloutOutput:
         settings = rollout_config
         if settings.beam_size or settings.return_logits or settings.num_logprobs > 1:
@@ -133,10 +139,10 @@ class SpeculativeRollout(base_rollout.BaseRollout):
     def get_per_token_logps(
         self, prompt_tokens: Int[Array, "batch width"], completion_tokens: Int[Array, "batch new"]
     ) -> Float[Array, "batch new"]:
-        """At the rollouts' temperature, as Tunix scores its actor and its reference."""
+        """Returns the completions' log-probabilities at the rollouts' temperature, as Tunix scores its own models."""
         return _scored(self.target, prompt_tokens, completion_tokens, self.pad_id(), self._temperature or 1.0)
 
-    def update_params(self, params: Any, filter_types: Any = None) -> None:
+    def update_params(self, params: nnx.State, filter_types: object = None) -> None:
         if filter_types is None:  # only offloading gives none
             raise InputError("this engine keeps its weights on the devices; turn offload_to_cpu off")
         self.target = self._converted(nnx.merge_state(nnx.state(self._actor), params))
@@ -148,16 +154,16 @@ class SpeculativeRollout(base_rollout.BaseRollout):
         return self._tokenizer.eos_id()
 
     def model(self) -> None:
-        """It has no model of Tunix's own. Given the actor, Tunix would take the weights for shared, and never sync."""
+        """Returns None. If this returned the actor, Tunix would assume that the weights are shared, and never sync."""
 
     def _encode(self, prompt: str) -> list[int]:
-        """As Tunix's own sampler does."""
+        """Tokenises a prompt as Tunix's own sampler does."""
         first = self._tokenizer.bos_id()
         return self._tokenizer.dedup_bos_ids([first] * bool(first) + self._tokenizer.encode(prompt))
 
 
 def _require_alike(target: Model, actor: nnx.Module) -> None:
-    """Rollouts from another function than the actor's are off-policy, and nothing else would tell."""
+    """Raises unless our copy gives the actor's logits. Otherwise the rollouts would be off-policy, unnoticed."""
     tokens = np.random.default_rng(0).integers(target.vocab_size, size=(1, min(128, target.context_length)))
     positions, mask = causal(*tokens.shape)
     graph, state = nnx.split(actor)
@@ -175,6 +181,7 @@ def _require_alike(target: Model, actor: nnx.Module) -> None:
 
 @functools.partial(jax.jit, static_argnums=3)
 def _scored(target: Model, prompts: Array, completions: Array, pad: int, temperature: float) -> Array:
+    """Returns each completion token's log-probability, given prompts that are padded on the left."""
     padding = (prompts != pad).argmax(1)
     text = jax.vmap(jnp.roll)(jnp.concatenate([prompts, completions], axis=1), -padding)
     scores = logprobs(target, text, lengths=text.shape[1] - padding, sampling=Sampling(temperature=temperature))

@@ -1,32 +1,32 @@
-"""Prompt files: JSON, JSON Lines, CSV, or a prompt per line."""
+"""Finds the prompt in each row of a file, with its settings and any endings to score."""
 
-import ast
-import contextlib
-import csv
 import dataclasses
-import io
 import itertools
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 from mcsd_jax.core.prompts import Prompt, fill, is_conversation, is_token_ids, require_content, with_system
 from mcsd_jax.system.errors import InputError
-from mcsd_jax.system.files import read_text
+from mcsd_jax.text.records import STDIN, TextRow, cell_value, column_key, read_records
+from mcsd_jax.text.row_settings import is_empty, settings_of, settings_of_request
 
 _FIELDS = ("messages", "conversations", "prompt", "instruction", "question", "turns", "text", "input_ids")
+_LISTS = ("conversations", "turns", "input_ids", "endings", "choices", "options")  # these columns hold lists
+_ENDINGS = ("ending", "endings", "continuation", "completion", "choices")
 _PASSAGES = {"instruction": ("input", "context"), "question": ("context",)}  # these follow the prompt
-# A prompt without one of these would be another question.
-_PARTS = ("tools", "input", "context", "passage", "article", "history", "choices", "options", "a", "b", "c", "d")
+# A prompt without one of these columns would be another question.
+_PART = re.compile(r"tools|input|context|passage|article|history|choices|options|(op|option|choice)[ _]?[a-e0-9]")
 _SYSTEM = ("system", "system_prompt")
-_SPEAKERS = {"human": "user", "gpt": "assistant"}  # ShareGPT's
-_TITLE_ROWS = 20
-_PLACE = re.compile(r"\{([^{}]+)\}")
+_SPEAKERS = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "model": "assistant"}  # in ShareGPT's files
+_PLACEHOLDER = re.compile(r"\\[a-z]{2,}\{(?!prompt\})[^{}]*\}|\{([^{}]+)\}")  # LaTeX's \boxed{answer} is none
 
-Record = tuple[str, Any]  # where it stands in the file, and what it holds
+Ending = str | Sequence[int]
+Row = TypeVar("Row")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,19 +34,24 @@ class PromptRow:
     """A prompt from a file.
 
     Attributes:
-        group: the set that it belongs to: its file's name, or its `category` if it has one.
+        group: the set that the prompt belongs to: its row's `category`, or else its file's name.
         place: its file and line, for messages.
-        columns: what else its row holds.
+        columns: the cells of its row that did not go into the prompt.
+        settings: the row's own settings, under the names that `Pipeline.generate` uses.
     """
 
     prompt: Prompt
     group: str
     place: str = ""
     columns: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
 
-class _Cells(dict[str, str]):
-    """A table's row, in which a list too is text."""
+class EndingsRow(NamedTuple):
+    """A context from a file, and the endings to score after it."""
+
+    context: PromptRow
+    endings: list[Ending]
 
 
 def read_prompts(
@@ -59,206 +64,258 @@ def read_prompts(
     encoding: str | None = None,
     system: str | None = None,
     keep_last_answer: bool = False,
+    row_settings: bool = True,
 ) -> list[PromptRow]:
-    """The prompts of a file, whose name gives its format.
+    """Reads the prompts of a file, whose name gives its format. The path `-` is standard input.
 
     Args:
-        field: the key or column that holds the prompt; by default the first there is of a few usual ones.
+        field: the key or column that holds the prompt. By default it is the first there is of a few usual ones.
         template: text in which `{prompt}` stands for each prompt, and any other column's name for its value.
         skip, limit: leave out the first `skip` prompts, and take at most `limit`.
-        encoding: needed if it is not Unicode.
+        encoding: is needed only for a file that is not Unicode.
         system: the system turn of each prompt that has none.
-        keep_last_answer: whether a chat that ends with the assistant's turn keeps it. As a rule it is a reference.
+        keep_last_answer: whether a chat keeps a last turn of the assistant's, which is usually a reference answer.
+        row_settings: whether columns such as `temperature` are settings. Otherwise they are only data.
     """
-    path = Path(path).expanduser()
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    text, rows = read_text(path, encoding), []
-    records = _json(text) if suffix in (".json", ".jsonl", ".ndjson") else _lines(text)
-    records = _table(text, field, template) if suffix in (".csv", ".tsv") else records
-    first = min(skip, len(text))
-    try:
-        for place, record in itertools.islice(records, first, first + min(limit or len(text), len(text))):
-            try:
-                prompt, columns = _row(record, field, template)
-                prompt, columns = _as_chat(prompt, columns, system, keep_last_answer)
-                group = str(_by_key(columns).get("category") or path.name.partition(".")[0])
-                rows.append(PromptRow(prompt, group, f"{path}, {place}", columns))
-            except InputError as error:
-                raise InputError(f"{place}: {error}") from None
-    except InputError as error:
-        raise InputError(f"{path}, {error}") from None
-    if not rows:
-        raise InputError(f"{path} has no prompts" + (f" after the first {skip}" if skip else ""))
-    return rows
+    reader = _Reader(Path(path).expanduser(), field, template, system, row_settings)
+
+    def prompt_row(place: str, record: object) -> PromptRow:
+        row = reader.row(place, record)
+        return row if keep_last_answer else _without_answer(row)
+
+    return reader.read(prompt_row, skip, limit, encoding)
 
 
-def _lines(text: str) -> Iterator[Record]:
-    # Not splitlines: it also breaks at characters that a prompt may contain.
-    return ((f"line {number}", line) for number, line in enumerate(text.split("\n"), 1) if line.strip())
+def read_endings(
+    path: str | os.PathLike[str],
+    *,
+    field: str | None = None,
+    template: str | None = None,
+    skip: int = 0,
+    limit: int | None = None,
+    encoding: str | None = None,
+    system: str | None = None,
+    ending_field: str | None = None,
+    row_settings: bool = True,
+) -> list[EndingsRow]:
+    """Reads each row's context, as `read_prompts` would, and the endings to score after it.
+
+    The endings are in the column `ending_field`, or else in the first there is of a few usual ones. If a row has
+    none and its chat ends with the assistant's turn, that turn is the ending.
+    """
+    reader = _Reader(Path(path).expanduser(), field, template, system, row_settings, (*_FIELDS, "context", "ctx"))
+    names = (column_key(ending_field),) if ending_field else _ENDINGS
+
+    def endings_row(place: str, record: object) -> EndingsRow:
+        cells = _by_key(record) if isinstance(record, Mapping) else {}
+        name = next((name for name in names if not is_empty(cells.get(name))), None)
+        row = reader.row(place, record, ending=name)
+        context = _without_answer(row)
+        if name is not None:
+            is_text, follows_ids = isinstance(record, TextRow), is_token_ids(context.prompt)
+            return EndingsRow(context, _endings(cells[name], name, is_text=is_text, follows_ids=follows_ids))
+        if ending_field or context.prompt == row.prompt:
+            raise InputError(f"there is no ending under {' or '.join(names)}; name its column with --ending-field")
+        return EndingsRow(context, _endings(row.prompt[len(context.prompt) :], "the last turn"))
+
+    return reader.read(endings_row, skip, limit, encoding)
 
 
-def _json(text: str) -> Iterator[Record]:
-    """One list, or one value after another, as in JSON Lines."""
-    decoder, something, line, start, end = json.JSONDecoder(), re.compile(r"[^\s\ufeff]"), 1, 0, 0
-    while found := something.search(text, end):
-        line, start = line + text.count("\n", start, found.start()), found.start()
+@dataclasses.dataclass
+class _Reader:
+    """Turns one file's records into rows. `named` holds the columns that the template names and the file has."""
+
+    path: Path
+    field: str | None
+    template: str | None
+    system: str | None
+    row_settings: bool
+    usual_fields: tuple[str, ...] = _FIELDS
+    named: frozenset[str] = frozenset()
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        return (column_key(self.field),) if self.field else self.usual_fields
+
+    def read(
+        self, convert: Callable[[str, object], Row], skip: int, limit: int | None, encoding: str | None
+    ) -> list[Row]:
+        source, rows = "standard input" if self.path == STDIN else str(self.path), []
+        placeholders = frozenset(column_key(name) for name in _PLACEHOLDER.findall(self.template or "") if name)
+        span = (min(each, sys.maxsize) for each in (skip, skip + (limit or sys.maxsize)))
         try:
-            value, end = decoder.raw_decode(text, start)
-        except json.JSONDecodeError as error:
-            raise InputError(
-                f"line {error.lineno if found[0] == '[' else line}: not valid JSON ({error.msg})"
-            ) from None
-        except (RecursionError, ValueError):
-            raise InputError(f"line {line}: the JSON is nested too deeply, or has too long a number") from None
-        if isinstance(value, list) and not is_conversation(value) and not is_token_ids(value):
-            yield from ((f"item {number} of the list at line {line}", item) for number, item in enumerate(value, 1))
-        else:
-            yield f"line {line}", value
+            records = list(itertools.islice(read_records(self.path, encoding, {*self.fields, *placeholders}), *span))
+        except InputError as error:
+            raise InputError(f"{source}{',' if str(error).startswith('line') else ':'} {error}") from None
+        if not records:
+            raise InputError(f"{source} has no prompts" + (f" after the first {skip}" if skip else ""))
+        present = {column_key(name) for _, record in records if isinstance(record, Mapping) for name in record}
+        # Beside {prompt}, braces that name no column are the template's own text.
+        required = {name for name in placeholders if name.isidentifier() and "prompt" not in placeholders}
+        self.named = (placeholders & present | required) - {"prompt"}
+        for place, record in records:
+            try:
+                rows.append(convert(f"{source}, {place}", record))
+            except InputError as error:
+                raise InputError(f"{source}, {place}: {error}") from None
+        return rows
 
+    def row(self, place: str, record: object, ending: str | None = None) -> PromptRow:
+        """Returns a record's prompt and all that goes with it. The column `ending` is no part of the prompt."""
+        if not isinstance(record, Mapping):
+            if sought := self.field or min(self.named, default=None):
+                raise InputError(f"there is no field {sought!r}, since the row is not an object or a table's row")
+            prompt = with_system(fill(self.template, _checked(record)), self.system)
+            return PromptRow(prompt, self._file_group(), place)
 
-def _table(text: str, field: str | None, template: str | None) -> Iterator[Record]:
-    """The header is the first row that names the prompt's column, and the separator is the one under which it does."""
-    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    named = {_key(name) for name in _PLACE.findall(template or "")}
-    wanted, lines = {_key(field)} if field else {*_FIELDS, *named}, io.StringIO(text).readlines()
-    headers = [
-        (number, separator, names)
-        for number, line in enumerate(lines[:_TITLE_ROWS])
-        for separator in ",;\t|"
-        if line.strip(",;\t| \n") and (names := next(csv.reader([line], delimiter=separator, skipinitialspace=True)))
-    ]
-    if not headers:
-        return
-    start, separator, _ = max(headers, key=lambda it: (bool(wanted & set(map(_key, it[2]))), -it[0], len(it[2])))
-    (_, header), *rows = _cells(lines, start, separator)
-    # A title has one cell, and so has a prompt that stands above a lone column's name.
-    above = (line for line in lines[:start] if line.strip(",;\t| \n") and not line.lower().startswith("sep="))
-    for line in above:
-        if len([cell for cell in next(csv.reader([line], delimiter=separator)) if cell.strip()]) >= len(header):
-            raise InputError(f"line {start + 1} looks like the header, but there are rows above it; put it first")
-    for name in wanted:
-        if [*map(_key, header)].count(name) > 1:
-            raise InputError(f"the header has two columns named {name!r}")
-    for span, cells in rows:
-        if any(cell.strip() for cell in cells[len(header) :]):
-            raise InputError(f"line {span[0]}: more cells than the header has; quote a prompt that has {separator!r}")
-        if separator == "\t" and len(span) > 1 and all(lines[at - 1].count("\t") == len(header) - 1 for at in span):
-            raise InputError(f'line {span[0]}: a " joins it to line {span[-1]}, though each has a whole row; remove it')
-        if "".join(cells).strip(",;\t| "):
-            yield f"line {span[0]}", _Cells(zip(map(str.strip, header), [*cells, *[""] * len(header)], strict=False))
+        settings = None if self.row_settings else {}
+        if isinstance(body := record.get("body"), Mapping) and "custom_id" in record:  # a line of an OpenAI batch file
+            settings = settings_of_request(record.get("url"), body) if self.row_settings else {}
+            record = {**{name: value for name, value in record.items() if name != "body"}, **body}
+        cells = _by_key(record)
+        prompt, used = self._prompt(
+            {name: cells[name] for name in cells if name != ending or name in self.named}, record
+        )
+        rest = {name: cells[name] for name in cells if name not in {*used, ending}}
+        if settings is None:
+            settings = settings_of(rest)
+        columns = {name: value for name, value in record.items() if column_key(name) in rest}
+        if not self.field:
+            _require_whole(columns, cells, has_tools=self.row_settings)
+        own_system = next(
+            (name for name in columns if column_key(name) in _SYSTEM and not is_empty(columns[name])), None
+        )
+        prompt = with_system(prompt, self.system if own_system is None else _as_text(columns.pop(own_system)))
+        group = self._file_group() if is_empty(rest.get("category")) else str(rest["category"])
+        return PromptRow(prompt, group, place, columns, settings)
 
+    def _file_group(self) -> str:
+        return "stdin" if self.path == STDIN else self.path.name.partition(".")[0]
 
-def _cells(lines: list[str], start: int, separator: str, quote: str | None = '"') -> list[tuple[range, list[str]]]:
-    """Each row from line `start` on, with the numbers of its lines."""
-    spaced = f"{separator} " in lines[start]  # then the space belongs to the separator
-    reader = csv.reader(lines[start:], delimiter=separator, quotechar=quote, skipinitialspace=spaced, strict=True)
-    rows, first = [], start + 1
-    try:
-        for cells in reader:
-            rows.append((range(first, first := start + reader.line_num + 1), cells))
-    except csv.Error as error:
-        if separator == "\t" and "expected after" in str(error):  # a spreadsheet quotes cells, but most programs do not
-            return _cells(lines, start, separator, None)
-        raise InputError(f'line {first}: not valid CSV ({error}); look for a stray "') from None
-    return rows
+    def _prompt(self, cells: Mapping[str, object], record: Mapping[str, object]) -> tuple[Prompt, set[str]]:
+        """Returns the prompt with the template applied, and the columns that went into it."""
+        if lacking := self.named - cells.keys():
+            raise InputError(f"the template names {min(lacking)!r}, which is not among {list(record)!r:.200}")
+        values, used = {name: cells[name] for name in self.named}, set(self.named)
+        if isinstance(record, TextRow):
+            values |= {name: cell_value(str(cells[name])) for name in self.named & {*_LISTS}}
+        if not self.named or "prompt" in map(column_key, _PLACEHOLDER.findall(self.template or "")):
+            unnamed = {name: cells[name] for name in cells if name in self.fields or name not in self.named}
+            values["prompt"], read = self._own_prompt(unnamed, is_text=isinstance(record, TextRow))
+            used.update(read)
+        if not self.named:
+            return fill(self.template, _checked(values["prompt"])), used
+        if not isinstance(values.get("prompt", ""), str):
+            raise InputError("a template cannot hold chat messages or token ids")
 
+        def filled(found: re.Match[str]) -> str:
+            return _as_text(values.get(column_key(found[1] or ""), found[0]))
 
-def _row(record: Any, field: str | None, template: str | None) -> tuple[Prompt, dict[str, Any]]:
-    """The prompt, and the other columns."""
-    prompt, columns, named = record, {}, set()
-    if isinstance(record, Mapping):
-        if isinstance(record.get("body"), Mapping) and "custom_id" in record:  # a line of an OpenAI batch file
-            record = {**{name: value for name, value in record.items() if name != "body"}, **record["body"]}
-        cells, read = _by_key(record), tuple[str, ...]()
-        named = {_key(name) for name in _PLACE.findall(template or "")} & cells.keys() - {"prompt"}
-        if "{prompt}" in (template or "") or not named:
-            prompt, read = _prompt(
-                {name: cells[name] for name in cells.keys() - (named - {*_FIELDS})},
-                field,
-                is_text=isinstance(record, _Cells),
+        # One pass leaves any braces in the values as they are.
+        return _checked(_PLACEHOLDER.sub(filled, self.template or "")), used
+
+    def _own_prompt(self, cells: Mapping[str, object], *, is_text: bool) -> tuple[object, tuple[str, ...]]:
+        """Returns what the prompt's column holds, followed by any passage, and the columns that were read."""
+        present = [name for name in self.fields if name in cells]
+        if not present:
+            sought = repr(self.field) if self.field else "for the prompt"
+            raise InputError(f"there is no field {sought} among {list(cells)!r:.200}; name one with --field")
+        name = next((name for name in present if cells[name] is not None), present[0])
+        value = cells[name]
+        if isinstance(value, str) and (is_text or name in ("messages", "conversations")):
+            value = _parsed(value, name)
+        if isinstance(value, list) and value and all(isinstance(turn, dict) and "from" in turn for turn in value):
+            value = [{"role": _SPEAKERS.get(str(t["from"]), t["from"]), "content": t.get("value")} for t in value]
+        if name == "turns" and isinstance(value, list) and value and not is_conversation(value):
+            return value[0], (name,)
+        if name in _PASSAGES and not self.field and isinstance(value, str):
+            instances = cells.get("instances")  # Alpaca's seed tasks keep their input there
+            instances = cell_value(instances) if isinstance(instances, str) else instances
+            first = (
+                instances[0] if isinstance(instances, list) and instances and isinstance(instances[0], dict) else cells
             )
-        columns = {name: value for name, value in record.items() if _key(name) not in {*read, *named}}
-        _require_whole(columns, field)
-    elif field:
-        raise InputError(f"there is no field {field!r}, since the row is not an object or a table's row")
-    if named and template:
-        prompt = _filled(template, {**{name: cells[name] for name in named}, "prompt": prompt})
+            passages = {
+                each: _as_text(first.get(each))
+                for each in _PASSAGES[name]
+                if not isinstance(first.get(each), list | dict)
+            }
+            return "\n\n".join(part for part in (value, *passages.values()) if part.strip()), (name, *passages)
+        return value, (name,)
+
+
+def _by_key(record: Mapping[str, object]) -> dict[str, object]:
+    return {column_key(name): value for name, value in record.items()}
+
+
+def _parsed(text: str, name: str) -> object:
+    """Returns the list that a cell spells, if it is a chat or its column holds lists. Otherwise it is text."""
+    value = cell_value(text)
+    if is_conversation(value) or (name in _LISTS and not isinstance(value, str)):
+        return value
+    looks_like_chat = re.match(r"\s*\[\s*\{" + ("" if name == "messages" else r"\s*.(role|content|from)\b"), text)
+    if looks_like_chat and isinstance(value, list) and "from" in value[0]:
+        return value
+    if looks_like_chat:
+        raise InputError(f"{name} must be a JSON list of objects with 'role' and 'content'")
+    if name in _LISTS and text.lstrip().startswith("["):
+        raise InputError(f"{name} must be a JSON list, got {text!r:.60}")
+    return text
+
+
+def _checked(prompt: object) -> Prompt:
     if not (isinstance(prompt, str) or is_conversation(prompt) or is_token_ids(prompt)):
         raise InputError(f"expected text, chat messages or token ids, got {prompt!r:.60}")
     require_content(prompt)
-    return prompt if named else fill(template, prompt), columns
+    return prompt
 
 
-def _require_whole(columns: Mapping[str, Any], field: str | None) -> None:
-    parts = [name for name, value in columns.items() if _key(name) in _PARTS and value not in (None, "", [], {})]
-    if not field and parts and {*map(_key, parts)} not in ({"a"}, {"b"}, {"c"}, {"d"}):
+def _as_text(value: object) -> str:
+    """A list gives a line for each item, and anything else that is not text is written as JSON."""
+    items = [] if is_empty(value) else value if isinstance(value, list) else [value]
+    return "\n".join(each if isinstance(each, str) else json.dumps(each, ensure_ascii=False) for each in items)
+
+
+def _require_whole(left_out: Mapping[str, object], cells: Mapping[str, object], *, has_tools: bool) -> None:
+    """Raises if a column that the prompt leaves out is plainly a part of the question."""
+    letters = {*"abcde"} if len(cells.keys() & {*"abcd"}) > 1 else set()
+    parts = [
+        name
+        for name, value in left_out.items()
+        if (_PART.fullmatch(key := column_key(name)) or key in letters)
+        and not (is_empty(value) or value == "[]" or (key == "tools" and has_tools))
+    ]
+    if parts:
         raise InputError(
             f"the prompt would lack the row's {', '.join(parts)}; add that with --template "
             f"'{{prompt}} {{{parts[0]}}}', or name the prompt's own column with --field"
         )
 
 
-def _filled(template: str, values: Mapping[str, Any]) -> str:
-    """In one pass, so that braces in a value stay as they are. A list gives a line for each item."""
-
-    def text(place: re.Match[str]) -> str:
-        value = values.get(_key(place[1]), place[0])
-        items = value if isinstance(value, list) else ["" if value is None else value]
-        return "\n".join(each if isinstance(each, str) else json.dumps(each, ensure_ascii=False) for each in items)
-
-    return _PLACE.sub(text, template)
-
-
-def _as_chat(
-    prompt: Any, columns: dict[str, Any], system: str | None, keep_last_answer: bool
-) -> tuple[Prompt, dict[str, Any]]:
-    own = next((name for name, value in columns.items() if _key(name) in _SYSTEM and value), None)
-    prompt = with_system(prompt, system if own is None else str(columns[own]))
-    if is_conversation(prompt) and len(prompt) > 1 and prompt[-1]["role"] == "assistant" and not keep_last_answer:
+def _without_answer(row: PromptRow) -> PromptRow:
+    """Leaves out the assistant's turns at the end of a chat."""
+    prompt = row.prompt
+    while is_conversation(prompt) and len(prompt) > 1 and prompt[-1]["role"] == "assistant":
         prompt = prompt[:-1]
-    return prompt, {name: value for name, value in columns.items() if name != own}
+    require_content(prompt)
+    return dataclasses.replace(row, prompt=prompt)
 
 
-def _prompt(record: Mapping[str, Any], field: str | None, *, is_text: bool) -> tuple[Any, tuple[str, ...]]:
-    """The prompt, and the fields that went into it."""
-    name = next((name for name in ([_key(field)] if field else _FIELDS) if name in record), None)
-    if name is None:
-        sought = repr(field) if field else "for the prompt"
-        raise InputError(f"there is no field {sought} among {list(record)!r:.200}; name one with --field")
-    value = record[name]
-    if isinstance(value, str) and (is_text or name == "messages"):
-        value = _listed(value, name)
-    if isinstance(value, list) and value and all(isinstance(turn, dict) and "from" in turn for turn in value):
-        speakers = (str(turn["from"]) for turn in value)
-        value = [
-            {"role": _SPEAKERS.get(who, who), "content": turn.get("value")}
-            for who, turn in zip(speakers, value, strict=True)
-        ]
-    if name == "turns" and isinstance(value, list) and value:
-        return value[0], (name,)
-    if name in _PASSAGES and not field and isinstance(value, str):
-        instances = record.get("instances")  # Alpaca's seed tasks keep their input there
-        first = instances[0] if isinstance(instances, list) and instances and isinstance(instances[0], dict) else record
-        passages = {each: first.get(each) or "" for each in _PASSAGES[name]}
-        passages = {each: str(text) for each, text in passages.items() if not isinstance(text, list | dict)}
-        return "\n\n".join(part for part in (value, *passages.values()) if part.strip()), (name, *passages)
-    return value, (name,)
+def _endings(value: object, name: str, *, is_text: bool = False, follows_ids: bool = False) -> list[Ending]:
+    """Returns the endings in one cell: a text, token ids, the assistant's turn, or a list of texts or of ids.
 
-
-def _listed(text: str, name: str) -> Any:
-    """The list that a cell spells as JSON, or as pandas does, if it stands for a prompt. Otherwise the text."""
-    for parse in (json.loads, ast.literal_eval) if text.lstrip().startswith("[") else ():
-        with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            if is_conversation(value := parse(text.strip())) or name in ("turns", "input_ids", "conversations"):
-                return value
-    if name == "messages" and re.match(r"\s*\[\s*\{", text):
-        raise InputError("messages must be a JSON list of objects with 'role' and 'content'")
-    return text
-
-
-def _by_key(record: Mapping[str, Any]) -> dict[str, Any]:
-    return {_key(name): value for name, value in record.items()}
-
-
-def _key(name: str) -> str:
-    return name.strip().casefold()
+    In a table, a cell such as `[1, 2]` is token ids only if the context is too.
+    """
+    if isinstance(value, str) and (name in _LISTS or is_text):
+        value = _parsed(value, name)
+    if isinstance(value, str) and is_text and isinstance(listed := cell_value(value), list) and listed:
+        value = listed if follows_ids or all(isinstance(each, str) for each in listed) else value
+    if isinstance(value, Mapping):  # as in ARC, whose choices have a label and a text
+        value = value.get("text", value)
+    if is_conversation(value) and len(value) == 1 and not value[0].get("tool_calls"):
+        value = value[0].get("content")
+    # In a column of several endings, [1, 2] may be two numbers or one ending's ids, so it is refused.
+    is_several = isinstance(value, list) and (name in _LISTS or not is_token_ids(value))
+    endings: list[Any] = value if is_several and isinstance(value, list) else [value]
+    if not endings or not all((isinstance(each, str) and each) or is_token_ids(each) for each in endings):
+        raise InputError(f"each ending in {name} must be text or a list of token ids, and not empty; got {value!r:.60}")
+    return endings

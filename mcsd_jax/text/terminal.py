@@ -1,4 +1,4 @@
-"""Showing text that a model or a file wrote."""
+"""Prints text from a model or a file safely on a terminal."""
 
 import re
 import sys
@@ -8,22 +8,22 @@ COLOURS = {"FIRST_CANDIDATE": 32, "LATER_CANDIDATE": 35, "TARGET": 39}  # green,
 
 
 def spelt_out(text: str, *, one_line: bool = False) -> str:
-    """`text` with its control characters as escapes, so that a terminal shows them instead of obeying them."""
+    """Returns `text` with its control characters as escapes, so that a terminal shows them and does not obey them."""
     text = _CONTROLS.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
     return text.replace("\n", "\\n").replace("\t", "\\t") if one_line else text
 
 
 def printable(text: str) -> str:
-    """`spelt_out`, in characters that stdout can take."""
+    """Returns `text` with escapes for control characters, and for any that stdout's encoding lacks."""
     encoding = sys.stdout.encoding or "utf-8"
     return spelt_out(text).encode(encoding, "backslashreplace").decode(encoding)
 
 
 def coloured(text: str, origin: str) -> str:
-    """Each piece resets its own colour, so that an interruption leaves none behind."""
+    """Returns `text` in the colour of an `Origin`. The colour is reset at once, in case the run is interrupted."""
     return f"\x1b[{COLOURS[origin]}m{printable(text)}\x1b[0m"
 
 
 def note(text: str) -> None:
-    """Progress goes to stderr, which leaves stdout to the results."""
+    """Prints a line of progress to stderr, so that stdout holds only results."""
     print(printable(text), file=sys.stderr, flush=True)

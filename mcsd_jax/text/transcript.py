@@ -1,4 +1,4 @@
-"""From an answer's tokens to its text, a token at a time, up to the first stop string."""
+"""Detokenises an answer one token at a time, up to its first stop string."""
 
 import codecs
 import collections
@@ -15,9 +15,10 @@ _BYTES |= {chr(0x100 + rank): byte for rank, byte in enumerate(sorted(set(range(
 
 
 class Spelling:
-    """The bytes that each token adds to a text.
+    """Looks up the bytes that each token adds to a text, as `of(token, skip_special)`.
 
-    Decoded as a run, one stray byte would spoil the whole characters beside it, and the first space would be dropped.
+    The tokenizer's own `decode` is not enough. It drops the first token's leading space, and one invalid byte makes
+    it lose the valid characters beside that byte.
     """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
@@ -29,7 +30,7 @@ class Spelling:
             self._tokenizer.decode, skip_special_tokens=skip_special, clean_up_tokenization_spaces=False
         )
         text = decode([*self._before, token]).removeprefix(decode(self._before))
-        if "\ufffd" in text:  # part of a character
+        if "\ufffd" in text:  # the token holds only part of a character
             name = self._tokenizer.convert_ids_to_tokens(token)
             if byte := re.fullmatch(r"<0x([0-9A-F]{2})>", name):
                 return bytes.fromhex(byte[1])
@@ -42,7 +43,7 @@ class Transcript:
     """An answer's text so far.
 
     Attributes:
-        tokens: how many it has read. It reads none after the one that completes a stop string.
+        tokens: how many tokens have been added. Those after the one that completes a stop string are ignored.
     """
 
     def __init__(
@@ -55,7 +56,8 @@ class Transcript:
         self._length = self._taken = 0
         self._cut: int | None = None
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._decoder.decode(b"".join(spelling.of(token, False) for token in prompt[-3:]))  # it may end in a character
+        # The prompt may end in the middle of a character, which the answer then completes.
+        self._decoder.decode(b"".join(spelling.of(token, False) for token in prompt[-3:]))
 
     @property
     def text(self) -> str:
@@ -66,7 +68,7 @@ class Transcript:
         return self._cut is not None
 
     def add(self, token: int, *, is_end: bool = False) -> None:
-        """An end token counts as special, and completes no stop string."""
+        """Adds the next token. An end token is treated as a special token, and never completes a stop string."""
         if self.stopped:
             return
         self.tokens += 1
@@ -79,13 +81,13 @@ class Transcript:
         self._append(piece)
 
     def close(self) -> None:
-        """No more tokens come, so nothing is held back. Half a character becomes U+FFFD."""
+        """Ends the answer, and releases any text that was held back. An incomplete character becomes U+FFFD."""
         self._watchers = []
         if self.tokens:
             self._append(self._decoder.decode(b"", final=True))
 
     def take(self) -> Iterator[tuple[str, int]]:
-        """The text that is new and cannot begin a stop string, in pieces, each with the number of its last token."""
+        """Yields each new piece of text with the index of its last token. Text that may begin a stop string waits."""
         held = [start for watcher in self._watchers if (start := watcher.possible_start()) is not None]
         settled = min(held, default=self._length) if self._cut is None else self._cut
         while self._taken < settled:
@@ -104,14 +106,14 @@ class Transcript:
 
 
 class _Watcher:
-    """Looks for one stop string. Of the special tokens that the text leaves out, it sees those that it names."""
+    """Looks for one stop string. A special token that the text leaves out still counts if the string contains it."""
 
     def __init__(self, stop: str) -> None:
         self._stop, self._tail = stop, ""
-        self._places: list[int] = []  # in the text, of each character of the tail
+        self._places: list[int] = []  # for each character of the tail, its offset in the text
 
     def read(self, piece: str, hidden: str, place: int) -> int | None:
-        """Where in the text the stop string begins, if this completes it."""
+        """Reads a token's text, which starts at offset `place`. Returns the stop string's offset once it is complete."""
         hidden = hidden if hidden in self._stop else ""
         tail, places = self._tail + hidden + piece, [*self._places, *[place] * len(hidden)]
         places += range(place, place + len(piece))
@@ -119,5 +121,5 @@ class _Watcher:
         return places[tail.index(self._stop)] if self._stop in tail else None
 
     def possible_start(self) -> int | None:
-        """Where in the text it begins, if further tokens complete it."""
+        """Returns the offset at which the stop string would begin, if further tokens could still complete it."""
         return next((place for at, place in enumerate(self._places) if self._stop.startswith(self._tail[at:])), None)

@@ -11,7 +11,7 @@ from mcsd_jax.system.errors import InputError
 
 
 def pair_tokenizer(target: Source, draft: Source | None, given: Tokenizer | None = None) -> Tokenizer:
-    """The tokenizer `given`, by name or as an object, or else the target's. It must be the draft's too."""
+    """Returns the `given` tokenizer, or else the target's, and raises if the draft's vocabulary differs from it."""
     if isinstance(given, str | os.PathLike):
         target, given = source_of_tokenizer(given), None
     tokenizer = find_tokenizer(target) if given is None else given
@@ -23,7 +23,7 @@ def pair_tokenizer(target: Source, draft: Source | None, given: Tokenizer | None
 
 
 def check_same_vocabulary(target: Tokenizer, draft: Tokenizer, target_name: str, draft_name: str) -> None:
-    """Raise if an id is different text to the two models. Either may add a token, also in a reserved one's place."""
+    """Raises if an id stands for different text in the two tokenizers. Added tokens are allowed to differ."""
     ours, theirs = _ordinary_tokens(target), _ordinary_tokens(draft)
     added = target.added_tokens_decoder.keys() | draft.added_tokens_decoder.keys()
     for token_id in sorted((ours.keys() | theirs.keys()) - added):
@@ -35,7 +35,7 @@ def check_same_vocabulary(target: Tokenizer, draft: Tokenizer, target_name: str,
 
 
 def vocabulary_digest(tokenizer: Tokenizer) -> str:
-    """Identifies a vocabulary, leaving out added tokens."""
+    """Returns a short hash of a vocabulary, without its added tokens."""
     return hashlib.sha256(json.dumps(sorted(_ordinary_tokens(tokenizer).items())).encode()).hexdigest()[:16]
 
 

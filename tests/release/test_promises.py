@@ -196,7 +196,8 @@ def test_stored_answers_teach_what_they_taught(release, name, mcsd_command, monk
     for save in [Path(name), *(manifest.parent for manifest in Path(f"{name}-work").glob("*/mcsd.json"))]:
         shutil.rmtree(save)
     forbid(monkeypatch, "mcsd_jax.decode.decoder.Decoder.advance", "the answers were generated")
-    assert mcsd_command(*record.COMMANDS[name], "--out", name)[0] == 0
+    form = ("--judges", "fed") if (release.name, name) == ("0b72b9b", "head") else ()  # the only form that it had
+    assert mcsd_command(*record.COMMANDS[name], *form, "--out", name)[0] == 0
     for ours, theirs in zip(weights(name), before, strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-3)
 
