@@ -61,7 +61,7 @@ def _cache_type(model: Model) -> jax.Array:
 
 
 def _score_each_way(model: Model) -> tuple[jax.Array, ...]:
-    """Returns a text's logits from one pass, beside two sets of decoys, after a cached half, and after a pending one."""
+    """Returns a text's logits from one pass, beside two sets of decoys, and after a cached or pending half."""
     text = np.random.default_rng(0).integers(model.vocab_size, size=(1, _TOKENS), dtype=np.int32)
     positions, mask = causal(1, _TOKENS)
 

@@ -36,10 +36,12 @@ class _Store(argparse.Action):
     def __call__(
         self, parser: object, namespace: argparse.Namespace, values: Any, option_string: object = None
     ) -> None:
+        if values == [] and self.nargs in (None, "+"):  # before Python 3.13, argparse removes a value of "--"
+            values = ["--"] if self.nargs else "--"
         if self.nargs == "+":
             earlier = getattr(namespace, self.dest)
             kept = earlier if isinstance(earlier, list) and earlier is not self.default else []
-            values = kept + (values or ["--"])  # before Python 3.13, argparse removes that value
+            values = kept + values
         setattr(namespace, self.dest, values)
 
 

@@ -35,7 +35,7 @@ _FAMILIES = ("llama3", "qwen2", "qwen3")
 class SpeculativeRollout(base_rollout.BaseRollout):
     """Generates Tunix's rollouts by speculative decoding.
 
-    Give a `functools.partial` of this class as a cluster config's `rollout_engine`. Tunix adds the first four arguments.
+    Give a `functools.partial` of it as a cluster config's `rollout_engine`. Tunix adds the first four arguments.
 
     Args:
         config: the actor's `transformers` config, or the contents of its `config.json`.

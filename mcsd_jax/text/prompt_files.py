@@ -168,8 +168,9 @@ class _Reader:
             prompt = with_system(fill(self.template, _checked(record)), self.system)
             return PromptRow(prompt, self._file_group(), place)
 
-        settings = None if self.row_settings else {}
-        if isinstance(body := record.get("body"), Mapping) and "custom_id" in record:  # a line of an OpenAI batch file
+        body = record.get("body") if "custom_id" in record else None  # in a line of an OpenAI batch file
+        settings: dict[str, Any] = {}
+        if isinstance(body, Mapping):
             settings = settings_of_request(record.get("url"), body) if self.row_settings else {}
             record = {**{name: value for name, value in record.items() if name != "body"}, **body}
         cells = _by_key(record)
@@ -177,7 +178,7 @@ class _Reader:
             {name: cells[name] for name in cells if name != ending or name in self.named}, record
         )
         rest = {name: cells[name] for name in cells if name not in {*used, ending}}
-        if settings is None:
+        if self.row_settings and not isinstance(body, Mapping):
             settings = settings_of(rest)
         columns = {name: value for name, value in record.items() if column_key(name) in rest}
         if not self.field:

@@ -50,7 +50,7 @@ def read_records(path: Path, encoding: str | None, columns: Set[str]) -> Iterato
     if suffix in (".json", ".jsonl", ".ndjson"):
         return _json(text)
     if suffix in (".csv", ".tsv"):
-        return _table(text, columns)
+        return _table(text, columns, "\t" if suffix == ".tsv" else ",")
     # `splitlines` would also break at characters that a prompt may contain.
     return (Record(f"line {number}", line) for number, line in enumerate(text.split("\n"), 1) if line.strip())
 
@@ -71,7 +71,7 @@ def cell_value(text: str) -> object:
 def _suffix_of_stream(text: str, columns: Set[str]) -> str:
     """Standard input has no name, so its first line gives its format."""
     first = text.lstrip().partition("\n")[0]
-    if _header([first], columns) is not None and not first.startswith(("{", "[")):
+    if _header([first], columns, ",") is not None and not first.startswith(("{", "[")):
         return ".csv"
     return ".json" if re.match(r'\{|\[\s*([\[{"]|\d+\s*,|$)|".*"\s*$', first) else ".txt"
 
@@ -116,12 +116,15 @@ def _json(text: str) -> Iterator[Record]:
             yield Record(f"line {line}", value)
 
 
-def _header(lines: list[str], columns: Set[str]) -> tuple[int, str] | None:
-    """Returns the index of the first line that names one of `columns`, and the separator under which it does."""
+def _header(lines: list[str], columns: Set[str], usual: str) -> tuple[int, str] | None:
+    """Returns the index of the first line that names one of `columns`, and the separator under which it does.
+
+    A header with only one column has the `usual` separator.
+    """
     for index, line in enumerate(lines[:_TITLE_ROWS]):
         names = {each: _split(line, each) for each in _SEPARATORS}
         if fitting := [each for each in _SEPARATORS if columns & set(map(column_key, names[each]))]:
-            return index, max(fitting, key=lambda each: len(names[each]))
+            return index, max(fitting, key=lambda each: (len(names[each]), each == usual))
     return None
 
 
@@ -130,12 +133,12 @@ def _split(line: str, separator: str) -> list[str]:
     return next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
 
 
-def _table(text: str, columns: Set[str]) -> Iterator[Record]:
+def _table(text: str, columns: Set[str], usual: str) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     lines = io.StringIO(text).readlines()
     if not text.strip(f"{_SEPARATORS} \n"):
         return
-    if (found := _header(lines, columns)) is None:
+    if (found := _header(lines, columns, usual)) is None:
         first = text.lstrip().partition("\n")[0]
         raise InputError(
             f"no header names the prompt's column; name one with --field (the first line is {first!r:.200})"
@@ -152,7 +155,8 @@ def _table(text: str, columns: Set[str]) -> Iterator[Record]:
     for span, cells in rows:
         if any(cell.strip() for cell in cells[len(header) :]):
             raise InputError(f"line {span[0]}: more cells than the header has; quote a prompt that has {separator!r}")
-        if separator == "\t" and len(span) > 1 and all("\t" in lines[number - 1] for number in span):
+        # A stray quote in a TSV file swallows the tabs of the rows that it joins, if they have any.
+        if separator == "\t" and any("\n" in cell and ("\t" in cell or len(header) == 1) for cell in cells):
             raise InputError(f'line {span[0]}: a " joins it to line {span[-1]}; remove it, or save the file as CSV')
         if "".join(cells).strip(f"{_SEPARATORS} ") and cells != header:  # files that were joined repeat the header
             padded = [*cells, *[""] * len(header)]

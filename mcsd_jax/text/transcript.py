@@ -113,7 +113,7 @@ class _Watcher:
         self._places: list[int] = []  # for each character of the tail, its offset in the text
 
     def read(self, piece: str, hidden: str, place: int) -> int | None:
-        """Reads a token's text, which starts at offset `place`. Returns the stop string's offset once it is complete."""
+        """Reads a token's text, which starts at offset `place`. Returns the stop string's offset, if complete."""
         hidden = hidden if hidden in self._stop else ""
         tail, places = self._tail + hidden + piece, [*self._places, *[place] * len(hidden)]
         places += range(place, place + len(piece))

@@ -40,6 +40,7 @@ def test_quoted_text_and_real_comments_are_read(tmp_path):
         tmp_path / "c.yaml", "stop: 'END ###' #why\nsystem: Use C#  # a comment\nseed: 1 #why\ntemplate:"
     )
     assert (arguments.stop, arguments.system, arguments.seed, arguments.template) == (["END ###"], "Use C#", 1, None)
+    assert parsed(tmp_path / "c.yaml", "system: '--'").system == "--"
 
 
 @pytest.mark.parametrize(("name", "dump"), [("c.yaml", yaml.safe_dump), ("c.json", json.dumps)])
