@@ -11,6 +11,7 @@ import mcsd_jax as mcsd
 from mcsd_jax.checks import drafter as checks
 from tests import tiny
 
+pytestmark = pytest.mark.slow  # each drafter compiles programs of its own
 FIXED, SAMPLED, VOID = mcsd.Kind.FIXED, mcsd.Kind.SAMPLED, mcsd.Kind.VOID
 
 
