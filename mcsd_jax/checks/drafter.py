@@ -22,12 +22,13 @@ from mcsd_jax.core.processors import Prefix
 from mcsd_jax.core.proposal import Proposal
 from mcsd_jax.core.sampling import Sampling
 from mcsd_jax.core.subset import widened
-from mcsd_jax.decode.arguments import cheaper, check_plan, make_decoder, make_rows
+from mcsd_jax.decode.arguments import check_plan, make_decoder, make_rows
 from mcsd_jax.decode.decoder import Decoder
-from mcsd_jax.decode.plan import OWN, Plan, shapes_itself
+from mcsd_jax.decode.plan import OWN, Plan
 from mcsd_jax.decode.state import State
 from mcsd_jax.draft.base import Drafter
 from mcsd_jax.draft.context import DrawRequest, Tokens
+from mcsd_jax.draft.convert import as_drafter
 from mcsd_jax.draft.head import Head
 from mcsd_jax.models.protocol import Model, placement_of
 from mcsd_jax.system.errors import InputError
@@ -70,15 +71,16 @@ def check_drafter(
         prompt: the token ids of a further prompt, for a drafter that does something only on certain texts.
         settings: the settings of a `Plan`. The default `tree` is "2x1", unless the drafter shapes its own.
     """
-    plan = Plan.from_dict({"tree": OWN if shapes_itself(drafter) else "2x1", "verifier": "traversal", **settings})
+    name, drafter = type(drafter).__name__, as_drafter(drafter)
+    plan = Plan.from_dict({"tree": OWN if drafter.shapes_itself else "2x1", "verifier": "traversal", **settings})
     check_plan(plan, drafter, head, "give")
     if plan.tree is None or plan.tail_rows is not None:
         raise InputError("the check makes the drafter draft in every round; leave out tail_rows, and name a tree")
-    if isinstance(drafter, Drafter) and shapes_itself(drafter):
+    if drafter.shapes_itself:
         require_sizes(drafter)
-    name, drafter = type(drafter).__name__, cheaper(drafter, plan.draft_bits, plan.draft_vocabulary)
+    drafter = drafter.cheaper(plan.draft_bits, plan.draft_vocabulary)
     head = head if settings.get("use_head", True) else None
-    decoder = make_decoder(target, drafter, plan, max_new_tokens=_ROUNDS * _MOST_NODES, eos_ids=(), head=head)
+    decoder = make_decoder(target, drafter, plan, max_new_tokens=_ROUNDS * _MOST_NODES, head=head)
     prompts = [*([] if prompt is None else [prompt]), *(each[: target.context_length - 1] for each in _PROMPTS)]
     for text, drafts in _drafts_by_round(decoder, prompts, plan.stop_threshold):
         for seed, kind in enumerate(("dense", "zeros")):
@@ -102,7 +104,7 @@ def _drafts_by_round(
     """Decodes each prompt for a few rounds. Before each round, it yields the text so far and all possible drafts."""
     if (size := decoder.drafter.size) > _MOST_NODES or decoder.target.vocab_size < VOCAB:
         raise InputError(f"the check needs {VOCAB} tokens, and a tree of up to {_MOST_NODES} nodes; got {size} nodes")
-    subset = getattr(getattr(decoder.drafter, "expander", None), "subset", None)
+    subset = getattr(decoder.drafter.state_owner, "subset", None)
     if subset is not None and not np.isin(np.arange(VOCAB), subset.ids).all():
         raise InputError(f"the check draws the ids under {VOCAB}, which this drafter's vocabulary does not all have")
     draws: dict[int, list[_Draw]] = {}
@@ -131,7 +133,12 @@ def _programs(
 
     def start(prompt: Sequence[int], width: int) -> State:
         tokens, keys = [[*prompt, *[0] * (width - len(prompt))]] * _ROWS, jnp.repeat(jax.random.key(0), _ROWS)
-        settings: dict[str, Any] = {"lengths": [len(prompt)] * _ROWS, "key": keys, "stop_threshold": stop_threshold}
+        settings: dict[str, Any] = {
+            "lengths": len(prompt),
+            "key": keys,
+            "eos_ids": (),
+            "stop_threshold": stop_threshold,
+        }
         return prefill(
             make_rows(decoder, tokens, sampling=Sampling(temperature=1.5, processor=_three_tokens), **settings)
         )

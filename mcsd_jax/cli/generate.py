@@ -58,6 +58,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--skip-long-prompts", action="store_true", help="leave out rows that exceed the model's context"
     )
+    parser.add_argument(
+        "--no-row-settings", dest="row_settings", action="store_false", help="columns such as seed are only data"
+    )
     group = parser.add_argument_group("what an answer holds")
     group.add_argument("--logprobs", action="store_true", help="in JSON, each token's log-probability")
     group.add_argument(

@@ -253,7 +253,8 @@ def prompts_of(arguments: argparse.Namespace) -> "list[PromptRow]":
 
     if not arguments.prompts:
         note_unused(arguments, ("field", "encoding", "skip", "limit", "limit_per_category"), "without --prompts")
-    rows = read_files(arguments, read_prompts, keep_last_answer=bool(arguments.continue_final_message))
+    keep, own = bool(arguments.continue_final_message), getattr(arguments, "row_settings", False)
+    rows = read_files(arguments, read_prompts, keep_last_answer=keep, row_settings=own)
     seen: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
     return [row for row in rows if next(seen[row.group]) < (arguments.limit_per_category or len(rows))]
 

@@ -25,7 +25,7 @@ def run(arguments: argparse.Namespace) -> None:
     from mcsd_jax.text.prompt_files import read_endings
 
     options.require(arguments, "target_model", "prompts")
-    rows = options.read_files(arguments, read_endings, ending_field=arguments.ending_field)
+    rows = options.read_files(arguments, read_endings, ending_field=arguments.ending_field, row_settings=False)
     pipeline = options.pipeline_of(arguments, ())
     settings = options.settings_of(arguments, *options.CHAT)
     for row, endings in rows:  # Every row is checked before any is scored.

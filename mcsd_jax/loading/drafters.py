@@ -31,8 +31,8 @@ from mcsd_jax.loading.weights import abstract_weights, check_fits, read_weights,
 from mcsd_jax.models.params import checked_dtype
 from mcsd_jax.models.protocol import Model, placement_of
 from mcsd_jax.models.scoring import shape_of
+from mcsd_jax.models.source import Source
 from mcsd_jax.models.stored_names import HEAD_PREFIX, with_fused_experts
-from mcsd_jax.models.transformer import Source
 from mcsd_jax.system.errors import InputError, InputTypeError
 from mcsd_jax.system.files import replacing, write_json
 from mcsd_jax.system.hosts import on_first_process, to_host
@@ -171,7 +171,7 @@ class DrafterFiles:
         return dataclasses.replace(design, weights=weights, placement=placement), ids
 
     def _tensors(self) -> dict[str, Tensor]:
-        tensors = open_tensors(self.files, allow_pickle=True, with_head=kind_of(self.config) == MULTI_TOKEN)
+        tensors = open_tensors(self.files, allow_pickle=True)
         tensors = quantized.with_quantized(tensors, quantized.settings_of(self.config, self.files), self.files)
         if kind_of(self.config) == MULTI_TOKEN:
             tensors = {

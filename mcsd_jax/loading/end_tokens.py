@@ -5,7 +5,8 @@ import dataclasses
 from typing import TypeVar
 
 from mcsd_jax.loading.tokenizers import Tokenizer
-from mcsd_jax.models.transformer import GENERATION, Transformer
+from mcsd_jax.models.source import GENERATION
+from mcsd_jax.models.transformer import Transformer
 
 AnyModel = TypeVar("AnyModel")
 

@@ -16,7 +16,8 @@ from jaxtyping import ArrayLike, PyTree
 from mcsd_jax.core.sharding import Placement
 from mcsd_jax.kernels.quantized import Quantized
 from mcsd_jax.loading.checksums import checksum
-from mcsd_jax.models.transformer import Source, Transformer
+from mcsd_jax.models.source import Source
+from mcsd_jax.models.transformer import Transformer
 from mcsd_jax.system import lazy
 from mcsd_jax.system.errors import InputError
 from mcsd_jax.system.hosts import agreed_json

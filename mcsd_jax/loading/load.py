@@ -30,8 +30,9 @@ from mcsd_jax.models.families import FAMILIES, describe
 from mcsd_jax.models.families.wrappers import QUANTIZATION, text_config
 from mcsd_jax.models.layout import OUTPUT_LAYER, Layout, count_parameters, layout
 from mcsd_jax.models.params import checked_dtype, match_names
+from mcsd_jax.models.source import Source
 from mcsd_jax.models.stored_names import of_text_model, with_fused_experts
-from mcsd_jax.models.transformer import Source, Transformer
+from mcsd_jax.models.transformer import Transformer
 from mcsd_jax.system.errors import InputError
 
 
@@ -113,6 +114,8 @@ class Checkpoint:
                 f"{name} is a drafter, and no language model; give it as the draft, or to load_drafter"
             )
         architecture, config = _described(name, config), dict(text_config(config))
+        if adapter is not None:
+            architecture = _described(name, config := adapter.resized(config))
         quantization = quantized.settings_of(config, files)
         config = {setting: value for setting, value in config.items() if setting not in QUANTIZATION}
         generation = own.find("generation_config.json") or files.find("generation_config.json")
@@ -137,11 +140,10 @@ class Checkpoint:
         if dtype is not None and not _is_auto(dtype) and not self.stored and not self.quantization:
             check_fits(source.name, needed, checked_dtype(dtype), placement, bits=bits)  # before a long download
         tensors = self._tensors(allow_pickle)
+        if self.adapter is not None:
+            tensors = self.adapter.merge(tensors, architecture, allow_pickle=allow_pickle)
         embedding = self._names(architecture, tensors)[layout(architecture)["embedding.weight"].pieces[0].name]
         tensors.setdefault(OUTPUT_LAYER, tensors[embedding])
-        if self.adapter is not None:
-            conv1d = FAMILIES[architecture.family].conv1d
-            tensors = self.adapter.merge(tensors, conv1d=conv1d, allow_pickle=allow_pickle)
         if architecture.tied_embeddings and not _equal(tensors[embedding], tensors[OUTPUT_LAYER]):
             # As in transformers, an output layer of its own outweighs the config.
             source = dataclasses.replace(source, config={**source.config, "tie_word_embeddings": False})

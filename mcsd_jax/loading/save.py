@@ -16,7 +16,8 @@ from mcsd_jax.loading.files import CheckpointError
 from mcsd_jax.loading.load import Checkpoint
 from mcsd_jax.loading.tokenizers import Tokenizer, copy_tokenizer, find_tokenizer, peek_tokenizer
 from mcsd_jax.models.params import whole_weights
-from mcsd_jax.models.transformer import GENERATION, Source, Transformer
+from mcsd_jax.models.source import GENERATION, Source
+from mcsd_jax.models.transformer import Transformer
 from mcsd_jax.system.errors import InputError
 
 

@@ -13,7 +13,7 @@ from mcsd_jax.loading.files import TOKENIZER_FILES, CheckpointError, Files, Unsu
 from mcsd_jax.loading.gguf.file import GGUF
 from mcsd_jax.loading.gguf.finding import find_gguf, names_gguf
 from mcsd_jax.loading.gguf.tokenizer import has_tokenizer, tokenizer_of
-from mcsd_jax.models.transformer import Source
+from mcsd_jax.models.source import Source
 from mcsd_jax.system import lazy
 from mcsd_jax.system.errors import one_line
 

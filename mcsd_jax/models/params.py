@@ -20,8 +20,9 @@ from mcsd_jax.models.architecture import Architecture
 from mcsd_jax.models.families import FAMILIES, describe
 from mcsd_jax.models.families.wrappers import text_config
 from mcsd_jax.models.layout import OUTPUT_LAYER, Layout, Piece, Weight, layout
+from mcsd_jax.models.source import Source
 from mcsd_jax.models.stored_names import of_text_model, with_fused_experts
-from mcsd_jax.models.transformer import Source, Transformer
+from mcsd_jax.models.transformer import Transformer
 from mcsd_jax.system.errors import InputError, InputTypeError
 from mcsd_jax.system.hosts import to_host
 

@@ -17,7 +17,6 @@ from mcsd_jax.models.cache.memories import StateMemory
 from mcsd_jax.models.layers.block import Block
 from mcsd_jax.models.layers.modules import Declared, Linear, Norm, Weights
 from mcsd_jax.models.protocol import Backbone, Output, causal
-from mcsd_jax.models.source import GENERATION as GENERATION
 from mcsd_jax.models.source import Source
 from mcsd_jax.system.errors import InputError
 

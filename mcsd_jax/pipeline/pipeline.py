@@ -85,7 +85,7 @@ class Pipeline:
                 raise InputError(
                     f"head was trained for {head.record.draft}, which has another tokenizer; train a new one"
                 )
-        self.planner = Planner(with_end_tokens(target, tokenizer), draft, head, tokenizer)
+        self.planner = Planner(with_end_tokens(target, tokenizer), with_end_tokens(draft, tokenizer), head, tokenizer)
         self.resolver = Resolver(self.target, tokenizer)
         self.prefix_cache = PrefixCache()
         keep_compiled_programs()

@@ -55,7 +55,8 @@ def read_results(path: Path) -> Iterator[dict[str, Any]]:
             if not isinstance(row, dict) or not {"prompt", "plan", "seed", "settings"} <= row.keys():
                 raise InputError(f"{path}, line {number} is not a result of mcsd generate; write to another file")
             if row.get("version") != VERSION:
-                raise InputError(f"{path} has format version {row.get('version')!r}; upgrade mcsd-jax")
+                remedy = "upgrade mcsd-jax" if isinstance(row.get("version"), int) else "it should be a number"
+                raise InputError(f"{path}, line {number} has format version {row.get('version')!r}; {remedy}")
             yield row
 
 

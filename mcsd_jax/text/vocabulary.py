@@ -6,7 +6,7 @@ import os
 
 from mcsd_jax.loading.files import CheckpointError
 from mcsd_jax.loading.tokenizers import Tokenizer, find_tokenizer, source_of_tokenizer
-from mcsd_jax.models.transformer import Source
+from mcsd_jax.models.source import Source
 from mcsd_jax.system.errors import InputError
 
 

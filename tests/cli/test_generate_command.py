@@ -251,12 +251,43 @@ def test_prompt_may_look_like_a_flag_after_two_dashes():
     assert parsed("--seed", 1, "--", "-x", "--json").prompt == ["-x", "--json"]
 
 
+def test_a_rows_own_settings_win_over_the_flags_and_are_resumed(mcsd_command, folders, pipeline, tmp_path):
+    rows = [{"prompt": "One", "seed": 3, "max_tokens": 2}, {"prompt": "Two"}, {"prompt": "Three", "temperature": 0}]
+    (path := tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    flags = "--target-model", folders[0], "--temperature", 1, "--max-new-tokens", 6, "--out", tmp_path / "out.jsonl"
+    assert [mcsd_command("generate", "--prompts", path, *flags, *more)[0] for more in (["--limit", 2], [])] == [0, 0]
+    first, second, third = map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())
+    assert first["tokens"] == pipeline.generate("One", temperature=1, seed=3, max_new_tokens=2, tree="none").tokens
+    assert third["tokens"] == pipeline.generate("Three", max_new_tokens=6).tokens
+    assert first["seed"] == 3 != second["seed"] == third["seed"] and len(second["tokens"]) == 6
+    path.write_text(json.dumps({"prompt": "One", "top_p": 2}))
+    status, _, errors = mcsd_command("generate", "--prompts", path, *flags[:2])
+    assert status == 2 and "rows.jsonl, line 1" in errors and "top_p" in errors
+
+
+@pytest.mark.parametrize("edit", [{"rope_theta": 500.0}, {"eos_token_id": [257, 5]}], ids=str)
+def test_results_of_a_model_whose_config_was_edited_are_not_resumed(mcsd_command, tmp_path, edit):
+    flags = (
+        "--target-model",
+        tiny.write_text_model(tmp_path / "model"),
+        "--max-new-tokens",
+        1,
+        "--out",
+        tmp_path / "out",
+    )
+    assert mcsd_command("generate", "One", *flags)[0] == 0
+    tiny.write_text_model(tmp_path / "model", **edit)
+    status, _, errors = mcsd_command("generate", "One", "Two", *flags)
+    assert status == 2 and "differs in target identity" in errors
+
+
 def test_shipped_configs_parse(pytestconfig):
     from mcsd_jax.cli import _COMMANDS
 
     paths = sorted((pytestconfig.rootpath / "configs").rglob("*.yaml"))
     for path in paths:
-        name = next((name for name in _COMMANDS if path.name.startswith(name)), "generate")
+        spellings = path.name, f"{path.parent.name}-{path.name}"
+        name = next((name for name in _COMMANDS if any(each.startswith(name) for each in spellings)), "generate")
         _COMMANDS[name].add_arguments(parser := Parser())
         arguments = parse_with_config(parser, ["--config", str(path)])
         assert arguments.target_model and all(map(parse_plans, getattr(arguments, "compare", [])))

@@ -48,11 +48,13 @@ def drafts_along_text(decoder, rows):
 
 
 def error_of(drafter, target, expected):
-    decoder = make_decoder(target, drafter, mcsd.Plan(tree=TREE, verifier="naive"), max_new_tokens=28, eos_ids=())
+    decoder = make_decoder(target, drafter, mcsd.Plan(tree=TREE, verifier="naive"), max_new_tokens=28)
     decoder, lengths = dataclasses.replace(decoder, sampler=jax.tree_util.Partial(wrong_then_right)), np.array([2, 20])
     sampling = {"sampling": mcsd.Sampling(temperature=0, processor=follow_text), "draft_sampling": mcsd.Sampling()}
     prompts = np.tile(TEXT[:20], (2, 1))
-    rows = make_rows(decoder, prompts, lengths=lengths, budgets=30 - lengths, key=jax.random.key(0), **sampling)
+    rows = make_rows(
+        decoder, prompts, lengths=lengths, budgets=30 - lengths, eos_ids=(), key=jax.random.key(0), **sampling
+    )
     q = np.asarray(drafts_along_text(decoder, rows))[:, 1:]
     found = ~np.isnan(q[..., 0])
     assert found[0].sum(0).min() >= 3 and found[0, :, 0].sum() > found[0, :, -1].sum(), "some rounds must end early"

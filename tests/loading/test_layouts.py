@@ -86,6 +86,14 @@ def test_an_adapter_is_merged_into_a_quantised_base_without_rounding(tmp_path):
     tiny.assert_stands_for(mcsd.load_model(tmp_path, dtype="float32"), floats)
 
 
+@pytest.mark.parametrize("size", ["128", [128, None], [1.5, 2], [0, 8], [8]], ids=str)
+def test_a_malformed_block_size_is_named(size, tmp_path):
+    config, tensors, _ = layouts.contents("fp8")
+    config = config | {"quantization_config": config["quantization_config"] | {"weight_block_size": size}}
+    with pytest.raises(mcsd.InputError, match="weight_block_size"):
+        mcsd.load_model(tiny.write_checkpoint(tmp_path, config, tensors))
+
+
 @pytest.mark.parametrize(
     "layout",
     ["fp8", "compressed w4a16, zero points", "compressed nvfp4", "awq", "gptq, shuffled", "mlx, 4 bits", "mxfp4"],

@@ -17,7 +17,8 @@ from mcsd_jax.lab.bench.shapes import SHAPES
 from mcsd_jax.loading.weights import abstract_weights, bytes_per_device
 from mcsd_jax.models.families import describe
 from mcsd_jax.models.layout import layout
-from mcsd_jax.models.transformer import Source, Transformer
+from mcsd_jax.models.source import Source
+from mcsd_jax.models.transformer import Transformer
 from tests import tiny
 
 WIDE = {"vocab": 32, "hidden_size": 32, "intermediate_size": 128, "num_attention_heads": 8, "num_key_value_heads": 8}

@@ -23,7 +23,7 @@ from mcsd_jax.models.layout import Piece, Weight, layout
 from mcsd_jax.models.protocol import Model
 from mcsd_jax.models.scoring import shape_of
 from mcsd_jax.models.shrink import quantized_weights
-from mcsd_jax.models.transformer import Source
+from mcsd_jax.models.source import Source
 from mcsd_jax.system.errors import InputError
 
 

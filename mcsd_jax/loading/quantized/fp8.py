@@ -1,6 +1,7 @@
 """FP8: E4M3 weights, with a scale for each block, for each row, or for the whole matrix."""
 
 from mcsd_jax.kernels.quantized import Coding, Quantized
+from mcsd_jax.loading.files import CheckpointError
 from mcsd_jax.loading.quantized.base import Settings, Tensors, by_blocks, rows_of, stems, take
 from mcsd_jax.loading.tensors import Tensor
 
@@ -9,6 +10,8 @@ FLOAT8 = "float8_e4m3fn"
 
 def convert(tensors: Tensors, settings: Settings) -> None:
     block = settings.get("weight_block_size") or (128, 128)
+    if not isinstance(block, list | tuple) or [type(size) for size in block] != [int, int] or min(block) < 1:
+        raise CheckpointError(f"weight_block_size must be two whole numbers, like [128, 128]; got {block!r}")
     for ending in ("_scale_inv", "_scale"):  # despite the first one's name, both multiply
         for name in stems(tensors, ending):
             if name.endswith((".weight", "_proj")):

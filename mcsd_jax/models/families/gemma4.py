@@ -31,6 +31,8 @@ OF_ANOTHER_MODEL = -1  # the donor of an assistant's layers, which read the targ
 
 
 def describe(config: Config) -> Architecture:
+    if getattr(config, "per_layer_config", None) is None:
+        raise InputError("Gemma 4 needs transformers 5.15 or later; run `pip install -U transformers`")
     depth, own_dim = config.num_hidden_layers, getattr(config, "hidden_size_per_layer_input", 0)
     mixers, ending = [_attention(config, number) for number in range(depth)], Ending(own_dim, config.hidden_activation)
     return layered_model(
