@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--experiment",
-        choices=_EXPERIMENTS,
+        choices=("time", "sweep", "acceptance", "rules"),
         default="time",
         help="time: whole answers (the default); sweep: many plans, by their calls; acceptance: against k, by rule; "
         "rules: tokens per call by rule, in the same rounds",
@@ -103,11 +103,10 @@ def _on_prompts(arguments: argparse.Namespace) -> tuple[dict[str, Any], str]:
     names = ("out", "progress", "max_new_tokens", "seed", "batch_size", *options.CHAT, *options.SAMPLING)
     shared = {"rows": options.prompts_of(arguments), "temperatures": options.temperatures_of(arguments)}
     plans = [plan for text in arguments.compare for plan in parse_plans(text)]
-    report, table = _EXPERIMENTS[arguments.experiment](
-        arguments, plans, shared | options.settings_of(arguments, *names)
-    )
+    shared |= options.settings_of(arguments, *names)
+    report, table = (_time if arguments.experiment == "time" else _experiment)(arguments, plans, shared)
     if arguments.plot is not None:
-        on_first_process(plots.save_plot, report, arguments.plot)
+        on_first_process(plots.save_png, plots.figure_of(report), arguments.plot)
     return report, table
 
 
@@ -142,34 +141,25 @@ def _time(arguments: argparse.Namespace, plans: "list[Plan]", shared: dict[str, 
     return report, summary.format_report(report)
 
 
-def _sweep(arguments: argparse.Namespace, plans: "list[Plan]", shared: dict[str, Any]) -> tuple[dict[str, Any], str]:
-    from mcsd_jax.lab.bench.sweep import format_sweep, sweep
+def _experiment(
+    arguments: argparse.Namespace, plans: "list[Plan]", shared: dict[str, Any]
+) -> tuple[dict[str, Any], str]:
+    from mcsd_jax.lab.bench import acceptance, rules, sweep
 
-    options.require(arguments, "compare")
-    report = sweep(_pipeline(arguments, shared), plans=plans, work=arguments.work, **shared)
-    return report, format_sweep(report)
-
-
-def _acceptance(arguments: argparse.Namespace, _: "list[Plan]", shared: dict[str, Any]) -> tuple[dict[str, Any], str]:
-    from mcsd_jax.lab.bench.acceptance import acceptance, format_acceptance
-
-    options.require(arguments, "draft_model")
-    report = acceptance(_pipeline(arguments, shared), work=arguments.work, **shared)
-    return report, format_acceptance(report)
-
-
-def _rules(arguments: argparse.Namespace, plans: "list[Plan]", shared: dict[str, Any]) -> tuple[dict[str, Any], str]:
-    from mcsd_jax.lab.bench.rules import compare_rules, format_rules
-
-    options.require(arguments, "compare")
-    report = compare_rules(_pipeline(arguments, shared), plans=plans, **shared)
-    return report, format_rules(report)
-
-
-_EXPERIMENTS = {"time": _time, "sweep": _sweep, "acceptance": _acceptance, "rules": _rules}
+    options.require(arguments, "draft_model" if arguments.experiment == "acceptance" else "compare")
+    pipeline = _pipeline(arguments, shared)
+    if arguments.experiment == "acceptance":
+        report = acceptance.acceptance(pipeline, work=arguments.work, **shared)
+        return report, acceptance.format_acceptance(report)
+    if arguments.experiment == "sweep":
+        report = sweep.sweep(pipeline, plans=plans, work=arguments.work, **shared)
+        return report, sweep.format_sweep(report)
+    report = rules.compare_rules(pipeline, plans=plans, **shared)
+    return report, rules.format_rules(report)
 
 
 def _step_costs(arguments: argparse.Namespace) -> tuple[dict[str, Any], str]:
+    from mcsd_jax.decode.plan import Plan
     from mcsd_jax.lab.bench.shapes import random_pair
     from mcsd_jax.lab.bench.steps import format_step_costs, step_costs
     from mcsd_jax.system.files import write_json
@@ -182,7 +172,7 @@ def _step_costs(arguments: argparse.Namespace) -> tuple[dict[str, Any], str]:
     report = step_costs(
         *random_pair(arguments.target_model, arguments.draft_model, arguments.dtype, mesh, target_bits=bits),
         tree=arguments.tree or "4x2x2",
-        draft_bits=4 if arguments.int4_draft else 8 if arguments.int8_draft else None,
+        draft_bits=Plan(**options.settings_of(arguments, "int4_draft", "int8_draft")).draft_bits,
         batch=arguments.batch_size or 1,
         **options.settings_of(arguments, "context", "nodes", "verifier"),
         peak_bandwidth=arguments.peak_bandwidth and arguments.peak_bandwidth * 1e9,

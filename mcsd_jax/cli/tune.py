@@ -65,7 +65,7 @@ def _tune(arguments: argparse.Namespace) -> None:
 
 
 def _table(trials: list[dict[str, Any]], picked: "Plan") -> str:
-    """What all the trees share is said once, which keeps the rows narrow."""
+    """Formats the trials. A note lists the settings that all the trees share, which keeps the rows narrow."""
     from mcsd_jax.decode.plan import Plan
     from mcsd_jax.lab.bench.summary import format_ratio, format_table
 
@@ -85,7 +85,7 @@ def _table(trials: list[dict[str, Any]], picked: "Plan") -> str:
 
 
 def _as_config(arguments: argparse.Namespace, plan: "Plan", batch_size: int) -> dict[str, Any]:
-    """The plan and what it was tuned for, as flags of `generate` and `bench`."""
+    """Returns the plan and what it was tuned for, as flags of `generate` and `bench`."""
     settings = {
         "version": config.VERSION,
         **options.settings_of(arguments, "target_model", "draft_model", *options.LOADING, "tokenizer", "dtype", "mesh"),

@@ -8,12 +8,11 @@ The counts then have the distribution of a real run's, and plans that are compar
 
 import dataclasses
 import operator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, UInt16
+from jaxtyping import Array, Float, Int, PyTree, UInt16
 
 from mcsd_jax.core.categorical import draw
 from mcsd_jax.core.keys import Purpose, uniforms
@@ -28,8 +27,7 @@ from mcsd_jax.decode.state import Rows, State
 from mcsd_jax.draft.base import Drafter
 from mcsd_jax.draft.context import Context, DrawRequest, Tokens
 from mcsd_jax.engine.batches import prompt_keys
-from mcsd_jax.lab.corpus.stored import Answers
-from mcsd_jax.lab.corpus.texts import unpacked
+from mcsd_jax.lab.corpus.states import Answers, unpacked
 from mcsd_jax.models.cache import groups
 from mcsd_jax.models.cache.full import Cache, KeyValues
 from mcsd_jax.models.prefill import Caches, Seen
@@ -50,11 +48,11 @@ def replay(
     stop_threshold: float | None,
     seed: int,
     draft_sampling: Sampling | None = None,
-    states: UInt16[Array, "batch width packed"] | None = None,
+    states: UInt16[np.ndarray, "batch width packed"] | None = None,
 ) -> Stats:
-    """Each round's counts, `[batch, max_new_tokens]`. `sampling` is what the answers were made with.
+    """Returns each round's counts, as `[batch, max_new_tokens]`. The answers were made with `sampling`.
 
-    A drafter that is no draft model needs the target's `packed` states along the answers.
+    A drafter that is not a draft model needs the target's packed `states` along the answers.
     """
     target, sampler, batch = decoder.target, decoder.sampler, len(answers.starts)
     check_replayable(decoder, sampling)
@@ -88,7 +86,7 @@ def check_replayable(decoder: Decoder, sampling: Sampling) -> None:
 
 
 def _needs_hindsight(decoder: Decoder, sampling: Sampling) -> bool:
-    """Otherwise the target's token owes nothing to the candidates."""
+    """Whether the target's token depends on the candidates, so that a replay must draw them given that token."""
     return not np.all(sampling.for_batch(1).greedy) and decoder.verifier.judge is not naive.judge
 
 
@@ -118,29 +116,29 @@ class _Script:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class _Shown(Drafter):
-    """Shows `other` the real target, and the states that it had along the answers, in the place of the script's.
+    """Wraps the drafter `other`, so that it sees the real target and its stored states in place of the script's.
 
-    If it reads the target's cache, the target has to run along the answers again, to fill one.
+    If that drafter reads the target's KV cache, the target runs along the answers again to fill one.
     """
 
     other: Drafter
     target: Model
     sequences: Int[Array, "batch width"]
-    states: UInt16[Array, "batch width packed"]
+    states: UInt16[Array | np.ndarray, "batch width packed"]
 
     size = property(lambda self: self.other.size)  # type: ignore[assignment]
     depth = property(lambda self: self.other.depth)  # type: ignore[assignment]
 
-    def init(self, batch: int, capacity: int) -> Any:
+    def init(self, batch: int, capacity: int) -> Caches:
         reads_cache = getattr(self.other.state_owner, "reads_cache", False)
         return Caches(
             self.target.init_cache(batch, capacity) if reads_cache else None, self.other.init(batch, capacity)
         )
 
-    def propose(self, state: Any, context: Context) -> tuple[Proposal, Any]:
+    def propose(self, state: Caches, context: Context) -> tuple[Proposal, PyTree]:
         return self.other.propose(state.draft, dataclasses.replace(context, target=self.target, cache=state.cache))
 
-    def observe(self, state: Any, seen: Seen) -> Any:
+    def observe(self, state: Caches, seen: Seen) -> Caches:
         # A prefill may take one row at a time. Any answer that begins with a row's text has that row's states.
         width = self.sequences.shape[1]
         later = jnp.arange(width) >= seen.text.length[:, None, None]
@@ -160,7 +158,7 @@ def _hindsight(
     rounds: Array,
     request: DrawRequest,
 ) -> Tokens:
-    """Dice that draw the children of a node on the answer given the answer's next token, and of any other as usual."""
+    """Draws the children of a node on the answer given the answer's next token, and those of other nodes as usual."""
     _, nodes, children = request.picks.shape
 
     def at_row(q: Array, prefix: Prefix, sequence: Array, p: Array, key: Array, round_: Array) -> Tokens:
@@ -168,15 +166,15 @@ def _hindsight(
             same = (prefix.tokens[: len(sequence)] == sequence) | (jnp.arange(len(sequence)) >= prefix.length)
             following, place = sequence.at[prefix.length].get(mode="fill"), prefix.length - prefix.prompt_length
             on_answer = same.all() & (following >= 0)
-            # On the answer, the numbers depend on the place alone, so that every plan has the same luck.
-            # The verifier's coins are free for this, since the script leaves it nothing to decide.
+            # On the answer, the random numbers depend only on the position, so every plan has the same luck.
+            # They come from the verifier's stream, which is unused since the script leaves nothing to decide.
             numbers = jnp.where(
                 on_answer,
                 uniforms(key, place, Purpose.COIN, 2 * children),
                 uniforms(key, round_, Purpose.DRAFT, 2 * children, first=2 * (request.first + number * children)),
             )
 
-            def child(state: tuple[Array, Array, Array], numbers: Array) -> tuple[Any, tuple[Array, Array]]:
+            def child(state: tuple[Array, Array, Array], numbers: Array) -> tuple[PyTree, tuple[Array, Array]]:
                 p, q, awaited = state
                 hit = awaited & (numbers[0] * p[following] < q[following])
                 drawn = jnp.where(hit, following, draw(jnp.where(awaited, jnp.maximum(q - p, 0), q), numbers[2:]))

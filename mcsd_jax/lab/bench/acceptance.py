@@ -1,6 +1,5 @@
 """The chance that one of k candidates is accepted, for each rule, along the target's own answers."""
 
-import functools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -8,20 +7,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Key
+from jaxtyping import Array, Float
 from tqdm.auto import tqdm
 
-from mcsd_jax.core.sampling import Sampling, policy_logits
 from mcsd_jax.decode.plan import Plan
-from mcsd_jax.draft.context import draft_distribution
 from mcsd_jax.lab.bench import reports
 from mcsd_jax.lab.bench.summary import format_estimate, format_table, grouped
-from mcsd_jax.lab.corpus.acceptance import acceptance_at_k
+from mcsd_jax.lab.corpus.acceptance import Distribution, Rates, acceptance_at_k, summed_acceptance
 from mcsd_jax.lab.corpus.answering import answers_to, work_folder
 from mcsd_jax.lab.corpus.intervals import ratio_of_totals
-from mcsd_jax.lab.corpus.stored import Answers, Split, join
-from mcsd_jax.models.protocol import Model, placement_of, require_model
-from mcsd_jax.models.scoring import hidden_states
+from mcsd_jax.models.protocol import require_model
 from mcsd_jax.pipeline.pipeline import Pipeline
 from mcsd_jax.system.hosts import to_host
 from mcsd_jax.text.prompt_files import PromptRow
@@ -29,8 +24,6 @@ from mcsd_jax.verify import VERIFIERS
 
 MOST = 8
 GREEDY, BOUND = "greedy", "bound for independent draws"
-
-Rates = dict[str, Float[Array, "k"]]
 
 
 def acceptance(
@@ -43,20 +36,22 @@ def acceptance(
     progress: bool = True,
     **settings: Any,
 ) -> reports.Report:
-    """The arguments are those of `sweep`."""
+    """Measures each rule's acceptance against k, and returns the report. The arguments are those of `sweep`."""
     require_model(pipeline.draft, "the pipeline's draft")
     settings = {"seed": 0, **settings, "plan": Plan()}
     jobs = [pipeline.prepare([row.prompt for row in rows], temperature=each, **settings) for each in temperatures]
     report = reports.open_report(out, "acceptance", reports.settings_of(pipeline, jobs), runs=[])
+    if "summary" in report:
+        return report
     for job in jobs:
         temperature, sampling = job.settings()["temperature"], job.rows([0]).sampling
+        rates = _greedy if sampling.greedy[0] else _sampled
         done = sum(run["temperature"] == temperature for run in report["runs"])
-        with answers_to(job, work or (out and work_folder(out, None)), progress=progress) as answers:
-            width = answers.longest()
-            for place in tqdm(answers.places(*Split)[done:], "verifying", disable=not progress):
-                answer = join([answers.row(*place)], width)
-                index, key = int(answer.indices[0]), jax.random.fold_in(jax.random.key(job.seed + 1), answer.indices[0])
-                sums = _sums(pipeline.target, pipeline.draft, answer, sampling, key, greedy=bool(sampling.greedy[0]))
+        with answers_to(pipeline, job, work or (out and work_folder(out, None)), progress=progress) as corpus:
+            for index in tqdm(range(done, corpus.size), "verifying", disable=not progress):
+                answer = corpus.answers([index], corpus.longest())
+                key = jax.random.fold_in(jax.random.key(job.seed + 1), index)
+                sums = summed_acceptance(pipeline.target, pipeline.draft, answer, sampling, key, rates=rates, k=MOST)
                 run = {"temperature": temperature, "prompt": index, "group": rows[index].group}
                 accepted = {rule: each[0].tolist() for rule, each in to_host(sums).items()}
                 report["runs"].append(run | {"tokens": int(answer.lengths[0]), "accepted": accepted})
@@ -67,14 +62,14 @@ def acceptance(
 
 
 def independent_draws_bound(p: Float[Array, "vocab"], q: Float[Array, "vocab"]) -> Float[Array, "k"]:
-    """`1 + min over sets A of p(A) - q(A)^k`, which no rule can beat (Hu et al., arXiv 2502.18779)."""
+    """Returns `1 + min over sets A of p(A) - q(A)^k`, which no rule can beat (Hu et al., arXiv 2502.18779)."""
     order = jnp.argsort(jnp.where(q > 0, p / q, jnp.inf))
     gaps = jnp.cumsum(p[order]) - jnp.cumsum(q[order]) ** jnp.arange(1, MOST + 1)[:, None]
     return 1 + gaps.min(-1, initial=0)
 
 
 def summarise(runs: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Rates per temperature, set and rule, with 95% intervals from resampling the answers."""
+    """Returns the rates per temperature, set and rule, with 95% intervals from resampling the answers."""
     summary = []
     for temperature, at_temperature in grouped(runs, "temperature").items():
         for group, own in grouped(at_temperature, "group").items():
@@ -103,25 +98,10 @@ def format_acceptance(report: reports.Report) -> str:
     return format_table(["temperature", "set", "rule", *(f"k = {k} (95%)" for k in shown)], rows)
 
 
-def _sampled(p: Array, q: Array, uniforms: Array) -> Rates:
+def _sampled(p: Distribution, q: Distribution, uniforms: Float[Array, "k 2"]) -> Rates:
     rates = {name: acceptance_at_k(p, q, uniforms, verifier) for name, verifier in VERIFIERS.items()}
     return rates | {BOUND: independent_draws_bound(p, q)}
 
 
-def _greedy(p: Array, q: Array, _: Array) -> Rates:
+def _greedy(p: Distribution, q: Distribution, _: Float[Array, "k 2"]) -> Rates:
     return {GREEDY: (q > q[p.argmax()]).sum() <= jnp.arange(MOST)}
-
-
-@functools.partial(jax.jit, static_argnames="greedy")
-def _sums(
-    target: Model, draft: Model, answer: Answers, sampling: Sampling, key: Key[Array, ""], *, greedy: bool
-) -> dict[str, Float[Array, "1 k"]]:
-    def run(target: Model, draft: Model, answer: Answers, sampling: Sampling, key: Array) -> dict[str, Array]:
-        draft_logits = draft.logits(answer.before_each_token(hidden_states(draft, answer.sequences)))
-        q = draft_distribution(draft_logits, sampling, answer.prefixes, target.vocab_size)[0]
-        p = jax.nn.softmax(policy_logits(answer.logits(target), sampling, answer.prefixes))[0]
-        at_each = _greedy if greedy else _sampled
-        rates = jax.lax.map(lambda each: at_each(*each), (p, q, jax.random.uniform(key, (len(p), MOST, 2))))
-        return jax.tree.map(lambda each: jnp.where(answer.mask[..., None], each, 0.0).sum(1), rates)
-
-    return placement_of(target).run(run, target, draft, answer, sampling, key, batch=1)

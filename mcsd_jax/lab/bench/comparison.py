@@ -4,7 +4,7 @@ import dataclasses
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mcsd_jax.core.prompts import Prompt
 from mcsd_jax.decode.plan import Plan
@@ -16,6 +16,9 @@ from mcsd_jax.system.locks import locked_file
 from mcsd_jax.text.chat import as_prompts
 from mcsd_jax.text.prompt_files import PromptRow
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Comparison:
@@ -24,15 +27,18 @@ class Comparison:
     _report: reports.Report
 
     def table(self) -> str:
-        """In Markdown."""
+        """Returns the table in Markdown."""
         return summary.format_report(self._report)
 
-    def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
-        """A matplotlib figure, which is also saved as a PNG if there is a `path`. It needs the `plots` extra."""
-        return plots.figure_of(self._report) if path is None else plots.save_plot(self._report, Path(path))
+    def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
+        """Returns a matplotlib figure, and saves it as a PNG if there is a `path`. It needs the `plots` extra."""
+        figure = plots.figure_of(self._report)
+        if path is not None:
+            plots.save_png(figure, Path(path))
+        return figure
 
     def to_dict(self) -> dict[str, Any]:
-        """For JSON, as `mcsd bench` writes it: the `settings`, all `runs`, and a `summary` row for each system."""
+        """Returns what `mcsd bench` writes as JSON: the `settings`, all `runs`, and a `summary` row per system."""
         return self._report
 
     __repr__ = table
@@ -53,7 +59,7 @@ def compare(
         systems: by name, the settings of `Pipeline.generate` that are each one's own. One may also have a `draft`.
         plain: whether plain decoding is timed too, as the baseline. Otherwise that is the first system.
         out: a JSON file that is kept up to date, and from which an interrupted comparison goes on.
-        settings: those that all share. `temperature` may be a list, which gives a comparison for each.
+        settings: the settings that all systems share. `temperature` may be a list, which gives a comparison for each.
     """
     if not (isinstance(systems, Mapping) and systems and all(isinstance(own, Mapping) for own in systems.values())):
         raise InputTypeError(

@@ -23,7 +23,7 @@ _PROMPT = [3, 1, 4]
 
 
 def small_model(noise: float = 0.0) -> Transformer:
-    """With `noise`, a draft that agrees with it often, but not always."""
+    """Returns the target of the checks. With `noise`, returns a draft that often agrees with that target."""
     own, added = np.random.default_rng(0), np.random.default_rng(1)
     shapes = {piece.name: piece.stored_shape for each in layout(describe(_CONFIG)).values() for piece in each.pieces}
     params = {
@@ -42,7 +42,7 @@ def run_checks() -> list[dict[str, Any]]:
 
 
 def _products(bits: int) -> tuple[bool, str]:
-    """For one token and for many, which a GPU computes in different ways."""
+    """Checks quantised products for one token and for many, which a GPU computes in different ways."""
     model = quantize(small_model(), bits=bits)
     held = jax.device_get(model.weights)
     floats = {path: each if isinstance(each, np.ndarray) else each.dequantized() for path, each in held.items()}
@@ -63,7 +63,7 @@ def _greedy(target: Transformer, draft: Transformer) -> tuple[bool, str]:
 
 
 def _sampled(target: Transformer, draft: Transformer) -> tuple[bool, str]:
-    """Pearson's test of the first two tokens together, with its statistic as a normal deviate (Wilson and Hilferty)."""
+    """Runs Pearson's test on the first two tokens. Its statistic becomes a normal deviate (Wilson and Hilferty)."""
     settings: dict[str, Any] = {"max_new_tokens": 2, "tree": _TREE, "verifier": "traversal", "key": jax.random.key(0)}
     tokens = np.asarray(generate(target, draft, np.tile(_PROMPT, (_ROWS, 1)), **settings).tokens)
     p = np.asarray(jax.nn.softmax(logits(target, [[*_PROMPT, first] for first in range(_VOCAB)])), np.float64)

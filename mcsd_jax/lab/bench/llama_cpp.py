@@ -3,7 +3,6 @@
 import json
 import urllib.request
 from collections.abc import Sequence
-from typing import Any
 
 from mcsd_jax.pipeline.job import Job
 from mcsd_jax.system.errors import InputError
@@ -14,7 +13,7 @@ LLAMA_CPP, LLAMA_CPP_PLAIN = "llama.cpp", "llama.cpp plain"
 
 def time_llama_cpp(
     urls: Sequence[str], temperatures: Sequence[float], job: Job, indices: Sequence[int], *, cache_prompt: bool = False
-) -> dict[str, Any]:
+) -> dict[str, float]:
     """Send one prompt's own tokens and settings. By default the server's prompt cache is off, so that prefill counts.
 
     There is one server for all of the run's `temperatures`, or one for each.

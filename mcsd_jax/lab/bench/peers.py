@@ -1,57 +1,61 @@
-"""`transformers`' own plain and assisted generation, in a process of their own so that our memory is ours alone."""
+"""`transformers`' own plain and assisted generation, in a separate process so that it adds nothing to our memory."""
 
 import concurrent.futures
 import contextlib
+import functools
 import importlib.util
 import multiprocessing
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from mcsd_jax.system.errors import InputError
 from mcsd_jax.system.timing import Stopwatch
 
+if TYPE_CHECKING:  # the peers' process imports this module, and should not load JAX
+    from transformers import PreTrainedModel
+
+    from mcsd_jax.pipeline.job import Job
+
 PLAIN, ASSISTED = "transformers plain", "transformers assisted"
 
 _DTYPES = ("float32", "bfloat16", "float16")
-_loaded: dict[tuple[str, str], Any] = {}  # in the peers' process: models by name and dtype
+_loaded: dict[tuple[str, str], "PreTrainedModel"] = {}  # in the peers' process: models by name and dtype
 
 
-class Peers:
-    """Runs each peer at the dtype that is fastest for it."""
+@contextlib.contextmanager
+def start_peers(
+    models: Mapping[str, Any], names: Sequence[str], job: "Job", report: dict[str, Any]
+) -> Iterator[dict[str, Callable[["Job", Sequence[int]], dict[str, float]]]]:
+    """Yields a function that times each peer on one prompt, at the dtype that is fastest for that peer.
 
-    def __init__(self, models: Mapping[str, Sequence[str]], worker: concurrent.futures.Executor) -> None:
-        self._models, self._worker = models, worker
-        self.dtypes: dict[str, str] = {}
+    Args:
+        models: what `Pipeline.describe` returns.
+        report: keeps the trials of the dtypes, so that a resumed run uses the same ones.
+    """
+    require_torch()
+    if models["draft"] is None and ASSISTED in names:
+        raise InputError("assisted generation needs a draft model")
+    paths = {PLAIN: [models["target"]], ASSISTED: [models["target"], models["draft"]]}
 
-    @classmethod
-    @contextlib.contextmanager
-    def start(cls, target: str, draft: str | None, names: Sequence[str]) -> Iterator["Peers"]:
-        require_torch()
-        if draft is None and ASSISTED in names:
-            raise InputError("assisted generation needs a draft model")
-        models: dict[str, Any] = {name: (target, draft) if name == ASSISTED else (target,) for name in names}
-        with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as worker:
-            yield cls(models, worker)
+    def run(name: str, job: "Job", indices: Sequence[int]) -> dict[str, float]:
+        request = job.tokens[indices[0]], job.settings(), job.decoder.eos_ids.tolist(), job.seed + indices[0]
+        return worker.submit(_generate, paths[name], report["peer_dtypes"][name], *request).result()
 
-    def time_dtypes(self, prompt: Sequence[int], settings: Mapping[str, Any]) -> dict[str, dict[str, float]]:
-        """Seconds per peer and dtype for a quarter-size request, which keeps the shares of prefill and decoding."""
-        prompt = prompt[-max(len(prompt) // 4, 1) :]
-        trial = {**settings, "temperature": 0, "max_new_tokens": max(settings["max_new_tokens"] // 4, 1)}
-        seconds: dict[str, dict[str, float]] = {name: {} for name in self._models}
-        for dtype in _DTYPES:
-            for name, models in self._models.items():
-                seconds[name][dtype] = self._worker.submit(_generate, models, dtype, prompt, trial, (), 0).result()[
-                    "seconds"
-                ]
-            self._worker.submit(_unload).result()
-        return seconds
-
-    def run(
-        self, name: str, prompt: Sequence[int], settings: Mapping[str, Any], eos_ids: Sequence[int], seed: int
-    ) -> dict[str, Any]:
-        return self._worker.submit(
-            _generate, self._models[name], self.dtypes[name], prompt, settings, eos_ids, seed
-        ).result()
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as worker:
+        if "peer_trials" not in report:
+            # A quarter of the median prompt and of its answer keeps the shares of prefill and decoding.
+            median = sorted(job.tokens, key=len)[len(job.tokens) // 2]
+            prompt = median[-max(len(median) // 4, 1) :]
+            trials: dict[str, dict[str, float]] = {name: {} for name in names}
+            short = job.settings() | {"temperature": 0, "max_new_tokens": max(job.max_new_tokens // 4, 1)}
+            for dtype in _DTYPES:
+                for name in names:
+                    trial = worker.submit(_generate, paths[name], dtype, prompt, short, (), 0)
+                    trials[name][dtype] = trial.result()["seconds"]
+                worker.submit(_unload).result()
+            report["peer_trials"] = trials
+        report["peer_dtypes"] = {name: min(each, key=each.get) for name, each in report["peer_trials"].items()}
+        yield {name: functools.partial(run, name) for name in names}
 
 
 def require_torch() -> None:
@@ -63,7 +67,7 @@ def _unload() -> None:
     _loaded.clear()
 
 
-def _load(name: str, dtype: str) -> Any:
+def _load(name: str, dtype: str) -> "PreTrainedModel":
     import torch
     import transformers
 
@@ -86,7 +90,7 @@ def _generate(
     settings: Mapping[str, Any],
     eos_ids: Sequence[int],
     seed: int,
-) -> dict[str, Any]:
+) -> dict[str, float]:
     import torch
 
     target, *draft = (_load(name, dtype) for name in names)

@@ -6,7 +6,7 @@ import math
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,6 +15,10 @@ from mcsd_jax.lab.bench.summary import grouped
 from mcsd_jax.system.errors import InputError
 from mcsd_jax.system.files import replacing
 from mcsd_jax.text.terminal import spelt_out
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 _STYLE = {
     "text.parse_math": False,  # names of sets and tokens are text, whatever dollar signs they hold
@@ -35,8 +39,8 @@ def require_matplotlib() -> None:
 
 
 @contextlib.contextmanager
-def new_figure(width: float, height: float) -> Iterator[Any]:
-    """A figure in our style, which touches none of pyplot's state."""
+def new_figure(width: float, height: float) -> Iterator["Figure"]:
+    """Yields a figure in our style, which touches none of pyplot's state."""
     require_matplotlib()
     import matplotlib
     from matplotlib.figure import Figure
@@ -45,20 +49,18 @@ def new_figure(width: float, height: float) -> Iterator[Any]:
         yield Figure(figsize=(width, height), dpi=110, layout="constrained")
 
 
-def figure_of(report: Report) -> Any:
+def figure_of(report: Report) -> "Figure":
     """Draw any report of `mcsd bench` on prompts."""
     return {"bench": _timings, "sweep": _sweep, "acceptance": _acceptance}[report["format"]](report)
 
 
-def save_plot(report: Report, path: Path) -> Any:
-    figure = figure_of(report)
+def save_png(figure: "Figure", path: Path) -> None:
     with replacing(path) as file:
         figure.savefig(file, format="png")
-    return figure
 
 
-def _sweep(report: Report) -> Any:
-    """Discard rate against verification rate: a line for the fixed chains, and one for each tree's thresholds."""
+def _sweep(report: Report) -> "Figure":
+    """Draws verification rate against discard rate, with a line for fixed chains and for each tree's thresholds."""
     rows = [row for row in report["summary"] if report["plans"][row["system"]]["tree"] is not None]
     if len(grouped(rows, "system")) == 1 or all(row["kind"].endswith("fixed") for row in rows):  # no trade-off to trace
         return _timings(report)
@@ -94,8 +96,8 @@ def _sweep(report: Report) -> Any:
     return figure
 
 
-def _timings(report: Report) -> Any:
-    """Tokens per call and speed-up: a line of dots for each system, or for each set if there are more of those."""
+def _timings(report: Report) -> "Figure":
+    """Draws tokens per call and speed-up, with a line of dots for each system, or for each set if there are more."""
     rows = [row for row in report["summary"] if row["system"] != row["baseline"]] or report["summary"]
     temperatures, systems, groups = grouped(rows, "temperature"), list(grouped(rows, "system")), list(rows[0]["groups"])
     by_set = len(groups) > max(len(systems), 4)
@@ -122,8 +124,8 @@ def _timings(report: Report) -> Any:
     return figure
 
 
-def _acceptance(report: Report) -> Any:
-    """Acceptance against k: a panel for each set, and a line for each rule."""
+def _acceptance(report: Report) -> "Figure":
+    """Draws acceptance against k, with a panel for each set, and a line for each rule."""
     sets, sampled = grouped(report["summary"], "group"), {row["temperature"] for row in report["summary"]} - {0}
     columns = min(len(sets), 4)
     with new_figure(3.1 * max(columns, 2), 3 * math.ceil(len(sets) / columns) + 0.7) as figure:
@@ -145,11 +147,11 @@ def _acceptance(report: Report) -> Any:
     return figure
 
 
-def _legend(figure: Any, panel: Any, columns: int) -> None:
+def _legend(figure: "Figure", panel: "Axes", columns: int) -> None:
     lines = panel.get_lines()
     legend = figure.legend(lines, ["label"] * len(lines), loc="outside lower center", ncols=columns)
-    for text, line in zip(legend.get_texts(), lines, strict=True):  # given at once, one that begins with _ is dropped
-        text.set_text(_shown(line.get_label()))
+    for text, line in zip(legend.get_texts(), lines, strict=True):  # legend() would drop a label that begins with _
+        text.set_text(_shown(str(line.get_label())))
 
 
 def _shown(name: str) -> str:

@@ -1,15 +1,15 @@
-"""Reports on disk: saved after every measurement, so that a run which finds one goes on from it."""
+"""Reports on disk. A report is saved after every measurement, and a run that finds one resumes it."""
 
 import importlib.metadata
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from mcsd_jax import __version__
 from mcsd_jax.kernels import hardware
+from mcsd_jax.lab.corpus.identity import steering_identity
 from mcsd_jax.loading.files import CheckpointError, read_json
-from mcsd_jax.loading.identity import digest, require_same_run
+from mcsd_jax.loading.identity import digest, model_identity, require_same_run
 from mcsd_jax.models.protocol import Model, devices_of
 from mcsd_jax.pipeline.job import Job
 from mcsd_jax.pipeline.pipeline import Pipeline
@@ -18,12 +18,13 @@ from mcsd_jax.system.files import write_json
 from mcsd_jax.system.hosts import on_first_process
 
 VERSION = 1
+_ENVIRONMENT = ("hardware", "kernels", "mcsd_jax", "jax", "transformers")
 
 Report = dict[str, Any]
 
 
 def environment(target: Model) -> dict[str, str]:
-    """What a figure was measured on."""
+    """Returns the hardware and the software that a figure is measured on."""
     versions = {name: importlib.metadata.version(name) for name in ("jax", "transformers")}
     devices = devices_of(target)
     kernels = "native" if hardware.native_build(devices) else "XLA"
@@ -31,20 +32,36 @@ def environment(target: Model) -> dict[str, str]:
 
 
 def settings_of(pipeline: Pipeline, jobs: Sequence[Job]) -> dict[str, Any]:
-    """What a resumed run must share with the first. There is a job for each temperature."""
+    """Returns the settings that a resumed run must share with the first. `jobs` has one job for each temperature."""
+    models = {"target": pipeline.target, "draft": pipeline.draft, "head": pipeline.head}
     return {
         **environment(pipeline.target),
         **pipeline.describe(),
+        **{f"{role}_identity_sha256": each and model_identity(each) for role, each in models.items()},
         "sampling": [job.settings() for job in jobs],
         "prompts": len(jobs[0].prompts),
         "prompts_sha256": digest(jobs[0].tokens),
         "seed": jobs[0].seed,
         "batch_size": jobs[0].batch_size,
+        "end_tokens_identity_sha256": digest(sorted(pipeline.eos_ids)),
+        "processor_or_sampling_identity_sha256": steering_identity(jobs[0]),
     }
 
 
-def open_report(path: Path | None, kind: str, settings: Mapping[str, Any], **empty: Any) -> Report:
-    """The report in `path` if it is of this run, or else a new one with the `empty` fields."""
+def open_report(
+    path: Path | None,
+    kind: str,
+    settings: Mapping[str, Any],
+    *,
+    adds_timings: Callable[[Report], bool] = lambda _: False,
+    **empty: object,
+) -> Report:
+    """Returns the report in `path`, or a new one with the `empty` fields. A report of another run is refused.
+
+    Args:
+        adds_timings: whether the caller will add timings to those in this report. Only then must the environment
+            be the same, so a finished report opens on any machine and with any release.
+    """
     report = {"format": kind, "version": VERSION, "settings": dict(settings), **empty}
     if path is None or not path.exists():
         save(path, report)  # a place that cannot be written fails now, not after the work
@@ -54,24 +71,22 @@ def open_report(path: Path | None, kind: str, settings: Mapping[str, Any], **emp
         raise InputError(f"{path} has format version {earlier.get('version')}; upgrade mcsd-jax, or use another file")
     if earlier.get("format") != kind or any(not isinstance(earlier.get(k), type(v)) for k, v in report.items()):
         raise InputError(f"{path} is not a report of this kind of benchmark; write to another file")
-    if "kernels" not in earlier["settings"]:  # the first release had only XLA's, and did not say so
-        settings = dict(settings)
-        if settings.pop("kernels") != "XLA":
-            warnings.warn(
-                f"{path} was begun without the native kernels; MCSD_NATIVE=0 times the rest alike", stacklevel=2
-            )
-    require_same_run(earlier["settings"], settings, place=path, remedy="write to another file")
+    # Releases 0.1 did not record each system's settings. The first had only XLA's kernels, and did not say so.
+    lacking = {"kernels": "XLA"} | {name: settings[name] for name in ("systems",) if name in settings}
+    stored = earlier["settings"] = lacking | earlier["settings"]
+    ignored = {} if adds_timings(earlier) else {name: stored.get(name) for name in _ENVIRONMENT}
+    require_same_run(stored, {**settings, **ignored}, place=path, remedy="write to another file")
     return earlier
 
 
 def stored_settings(path: Path | None) -> dict[str, Any]:
-    """Those of an earlier report, if there is one."""
+    """Returns the settings of an earlier report, if there is one."""
     settings = _read(path).get("settings") if path is not None and path.exists() else None
     return settings if isinstance(settings, dict) else {}
 
 
 def stored_plans(path: Path | None) -> dict[str, Any]:
-    """Each system's plan in an earlier report."""
+    """Returns each system's plan in an earlier report."""
     plans = stored_settings(path).get("plans")
     return plans if isinstance(plans, dict) else {}
 

@@ -1,4 +1,4 @@
-"""What each rule gains, judged in the same rounds. In runs of their own, the luck of the text would hide it."""
+"""What each verification rule gains, judged on the same rounds. In separate runs, noise would hide the gain."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ from mcsd_jax.system.hosts import to_host
 from mcsd_jax.text.prompt_files import PromptRow
 from mcsd_jax.verify import Verifier
 
-_TOSSES = 16  # of each round's coins
+_TOSSES = 16  # each round is verified this many times, with fresh random numbers
 
 
 def compare_rules(
@@ -36,7 +36,7 @@ def compare_rules(
     progress: bool = True,
     **settings: Any,
 ) -> reports.Report:
-    """Of plans that differ only in their rule, the first decodes, and all are asked what each round would give.
+    """Among plans that differ only in their rule, the first decodes, and each rule verifies the same rounds.
 
     The other arguments are those of `time_systems`.
     """
@@ -64,7 +64,7 @@ def compare_rules(
 
 
 def summarise(runs: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Tokens per call, surplus included, and their ratio to the first rule's."""
+    """Returns the tokens per call, surplus included, and their ratio to the first rule's."""
     summary = []
     for temperature, at_temperature in grouped(runs, "temperature").items():
         for baseline, own in grouped(at_temperature, "baseline").items():
@@ -94,7 +94,7 @@ def format_rules(report: reports.Report) -> str:
 
 @jax.jit
 def _judge(decoders: list[Decoder], rows: Rows) -> tuple[Int[Array, "1"], Float[Array, "1 rules"]]:
-    """The rounds of the first decoder's answer, and the tokens that each rule would expect from them."""
+    """Returns the rounds of the first decoder's answer, and the tokens that each rule would expect from them."""
 
     def run(decoders: list[Decoder], rows: Rows) -> tuple[Array, Array]:
         first = decoders[0]
@@ -116,7 +116,7 @@ def _judge(decoders: list[Decoder], rows: Rows) -> tuple[Int[Array, "1"], Float[
 
 
 def _expected_tokens(rule: Verifier, examined: Examined, key: Key[Array, ""]) -> Float[Array, ""]:
-    """For the first row: on a mesh, the others are padding."""
+    """Returns the tokens that `rule` expects from the first row's tree. Any other rows are padding for a mesh."""
     proposal, p = jax.tree.map(lambda rows: rows[0], (examined.proposal, examined.p))
     coins = jax.random.uniform(key, (_TOSSES, len(p)), jnp.float32)
     return 1 + proposal.depths[jax.vmap(lambda coins: rule.judge(proposal, p, coins).node)(coins)].mean()

@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
+from jax.typing import DTypeLike
+from jaxtyping import PyTree
 
 from mcsd_jax.core.sharding import Placement
 from mcsd_jax.core.subset import Subset
@@ -77,7 +79,7 @@ DRAFTERS: dict[str, dict[str, Any]] = {
 
 
 def shape_config(name: str) -> dict[str, Any]:
-    """The config of one of `SHAPES`, or of any checkpoint, of which only the config is fetched."""
+    """Returns the config of one of `SHAPES`, or of any checkpoint. No weights are fetched."""
     try:
         return SHAPES.get(name.lower()) or dict(Checkpoint.open(name).source.config)
     except InputError as error:
@@ -87,9 +89,9 @@ def shape_config(name: str) -> dict[str, Any]:
 
 
 def random_pair(
-    target: str, draft: str | None, dtype: Any, mesh: Mesh | None, *, target_bits: int | None = None
+    target: str, draft: str | None, dtype: DTypeLike, mesh: Mesh | None, *, target_bits: int | None = None
 ) -> tuple[Transformer, Transformer | TreeDrafter | None]:
-    """Placed on the mesh as a `Pipeline` places them."""
+    """Returns a target and a draft with random weights, placed on the mesh as a `Pipeline` places them."""
     design = None if draft is None else drafter_design(draft, describe(shape_config(target)))
     drafted = None
     if draft is not None and design is None:
@@ -99,7 +101,7 @@ def random_pair(
 
 
 def drafter_design(name: str, target: Architecture) -> Network | None:
-    """One of `DRAFTERS` in the target's sizes, or a checkpoint's. None if the name is a draft model's."""
+    """Returns one of `DRAFTERS` in the target's sizes, a checkpoint's drafter, or None if `name` is a draft model."""
     if name.lower() not in DRAFTERS:
         found = None
         with contextlib.suppress(CheckpointError):  # `shape_config` then says what is wrong, with the names that work
@@ -121,8 +123,8 @@ def random_drafter(design: Network, target: Transformer) -> TreeDrafter:
     return TreeDrafter(dataclasses.replace(design, weights=weights, subset=subset))
 
 
-def random_model(name: str, dtype: Any, placement: Placement, *, bits: int | None = None) -> Transformer:
-    """Each device makes its own share of the weights."""
+def random_model(name: str, dtype: DTypeLike, placement: Placement, *, bits: int | None = None) -> Transformer:
+    """Returns a model with random weights. Each device makes its own share of them."""
     source = Source(shape_config(name), name=name)
     architecture = describe(source.config)
     placement = placement.dividing(architecture.divisible_axes)
@@ -132,8 +134,8 @@ def random_model(name: str, dtype: Any, placement: Placement, *, bits: int | Non
 
 
 def _random_weights(
-    name: str, needed: Layout, dtype: Any, placement: Placement, *, bits: int | None = None
-) -> dict[str, Any]:
+    name: str, needed: Layout, dtype: jnp.dtype, placement: Placement, *, bits: int | None = None
+) -> dict[str, PyTree]:
     check_fits(name, needed, dtype, placement, bits=bits)
     weights = (
         (path, _noise(index, each.shape, dtype, placement, each.axes_on(placement)))
@@ -144,7 +146,7 @@ def _random_weights(
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
 def _noise(
-    seed: int, shape: tuple[int, ...], dtype: Any, placement: Placement, axes: tuple[str | None, ...]
+    seed: int, shape: tuple[int, ...], dtype: DTypeLike, placement: Placement, axes: tuple[str | None, ...]
 ) -> jax.Array:
     # A scrambled outer product: a true draw for each of billions of weights would take a CPU minutes.
     row_key, column_key = jax.random.split(jax.random.key(seed))

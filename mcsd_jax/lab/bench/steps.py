@@ -9,11 +9,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import PyTree
 
 from mcsd_jax.core.tree import TreeLike, parse_tree
 from mcsd_jax.decode.arguments import cheaper, make_decoder, make_rows
 from mcsd_jax.decode.plan import Plan
 from mcsd_jax.draft.growing import TreeDrafter
+from mcsd_jax.draft.sources.network import Network
 from mcsd_jax.engine.programs import Slots
 from mcsd_jax.kernels import hardware
 from mcsd_jax.lab.bench.reports import environment
@@ -31,7 +33,7 @@ VERSION = 1
 NODES = (8, 16, 32, 64, 128)
 _OVERHEAD = "round without its models"
 
-Step = Callable[[], Any]
+Step = Callable[[], object]
 
 
 def step_costs(
@@ -51,7 +53,7 @@ def step_costs(
 
     Args:
         context: tokens in the cache.
-        peak_bandwidth: bytes per second and device. By default, that of XLA's fastest bare read, which a step may beat.
+        peak_bandwidth: bytes per second and device. The default is XLA's fastest bare read, which a step may beat.
     """
     tree = parse_tree(tree)
     draft = draft and cheaper(draft, draft_bits)
@@ -80,12 +82,10 @@ def step_costs(
         "prefill": target_bytes,
         "whole round": target_bytes + drafting_bytes(draft, tree.depth, target),
     }
-    settings: dict[str, Any] = {
+    settings = {
         "target": target.source.name,
         "draft": draft and draft.source.name,
         "dtype": target.dtype.name,
-    }
-    settings |= {
         "tree": str(tree),
         "verifier": verifier,
         "int8_draft": draft_bits == 8,
@@ -124,20 +124,21 @@ def format_step_costs(report: Mapping[str, Any]) -> str:
         ]
         for step in report["steps"]
     ]
+    notes = [
+        format_bandwidth(report),
+        f"peak memory {report['peak_memory_bytes'] / 1e9:.2f} GB, with a cache for each kind of step",
+        ", ".join(f"{name} {value}" for name, value in report["settings"].items()),
+    ]
+    return format_table(["step", "ms (range)", "plain steps", "memory bandwidth"], rows, notes)
+
+
+def format_bandwidth(report: Mapping[str, Any]) -> str:
     bandwidth = report["bandwidth"]
-    return "\n".join(
-        [
-            format_table(["step", "ms (range)", "plain steps", "memory bandwidth"], rows),
-            "",
-            f"- weights read, as a share of the {bandwidth['from']} {bandwidth['bytes_per_second'] / 1e9:.0f} GB/s",
-            f"- peak memory {report['peak_memory_bytes'] / 1e9:.2f} GB, with a cache for each kind of step",
-            "- " + ", ".join(f"{name} {value}" for name, value in report["settings"].items()),
-        ]
-    )
+    return f"weights read, as a share of the {bandwidth['from']} {bandwidth['bytes_per_second'] / 1e9:.0f} GB/s"
 
 
 def time_in_turns(steps: Mapping[str, Step], repeats: int) -> dict[str, list[float]]:
-    """Seconds for each repeat of each step, after one that compiles it."""
+    """Returns the seconds of each repeat of each step, after a first call that compiles it."""
     seconds = in_turns({name: functools.partial(seconds_of, step) for name, step in steps.items()}, repeats + 1)
     return {name: times[1:] for name, times in seconds.items()}
 
@@ -145,7 +146,7 @@ def time_in_turns(steps: Mapping[str, Step], repeats: int) -> dict[str, list[flo
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class _FreeModel:
-    """Costs next to nothing, which leaves a round its sampling, verification and bookkeeping."""
+    """A model that costs next to nothing, so a round with it times only sampling, verification and bookkeeping."""
 
     scores: jax.Array
     context_length: int = dataclasses.field(metadata={"static": True})
@@ -155,7 +156,7 @@ class _FreeModel:
     def vocab_size(self) -> int:
         return len(self.scores)
 
-    def __call__(self, tokens: jax.Array, *_: Any, **__: Any) -> tuple[jax.Array, KeyValues]:
+    def __call__(self, tokens: jax.Array, *_: object, **__: object) -> tuple[jax.Array, KeyValues]:
         return 1.0 + tokens[..., None] % 2, KeyValues.nothing(*tokens.shape)
 
     def logits(self, hidden: jax.Array) -> jax.Array:
@@ -165,8 +166,15 @@ class _FreeModel:
         return Cache.empty(layers=1, batch=batch, heads=1, capacity=capacity, head_dim=1)
 
 
-def rounds(tokens: np.ndarray, max_new_tokens: int, tree: TreeLike, verifier: str, target: Model, draft: Any) -> Step:
-    """A function that runs the next round each time that it is called."""
+def rounds(
+    tokens: np.ndarray,
+    max_new_tokens: int,
+    tree: TreeLike,
+    verifier: str,
+    target: Model,
+    draft: Model | TreeDrafter | None,
+) -> Step:
+    """Returns a function that runs the next round each time that it is called."""
     depth = max(parse_tree(tree).depth, 1)
     plan = Plan(tree=str(tree), verifier=verifier, min_depth=depth)
     decoder = make_decoder(target, draft, plan, max_new_tokens=max_new_tokens, eos_ids=())
@@ -176,27 +184,21 @@ def rounds(tokens: np.ndarray, max_new_tokens: int, tree: TreeLike, verifier: st
 
 
 def scoring(target: Model, cached: tuple[int, ...], nodes: int) -> Step:
-    """A function that scores some `nodes` for each row, after a cache of `[batch, tokens]`."""
-    # Flattened once, or walking the model would be timed too.
-    leaves, structure = jax.tree.flatten(target)
-    return functools.partial(_score, structure, leaves, _cache(structure, leaves, *cached), nodes)
+    """Returns a function that scores some `nodes` for each row, after a cache of `[batch, tokens]`."""
+    batch, tokens = cached
+    leaves, structure = jax.tree.flatten(target)  # flattened once, or walking the model would be timed too
+
+    @jax.jit
+    def score(leaves: list[jax.Array], cache: PyTree) -> jax.Array:
+        target, (offsets, mask) = jax.tree.unflatten(structure, leaves), causal(batch, nodes)
+        return target.logits(feed(target, offsets, lengths_of(cache)[:, None] + offsets, mask, cache).hidden)
+
+    filled = jax.jit(lambda target: with_lengths(target.init_cache(batch, tokens), jnp.full(batch, tokens, jnp.int32)))
+    return functools.partial(score, leaves, filled(target))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 2, 3))
-def _cache(structure: Any, leaves: list[jax.Array], batch: int, tokens: int) -> Any:
-    return with_lengths(
-        jax.tree.unflatten(structure, leaves).init_cache(batch, tokens), jnp.full(batch, tokens, jnp.int32)
-    )
-
-
-@functools.partial(jax.jit, static_argnums=(0, 3))
-def _score(structure: Any, leaves: list[jax.Array], cache: Any, nodes: int) -> jax.Array:
-    target, (offsets, mask) = jax.tree.unflatten(structure, leaves), causal(len(lengths := lengths_of(cache)), nodes)
-    return target.logits(feed(target, offsets, lengths[:, None] + offsets, mask, cache).hidden)
-
-
-def bytes_read(model: Any) -> int:
-    """The weights that a call reads on each device. Of a table that is only looked up, it reads next to nothing."""
+def bytes_read(model: Transformer | Network) -> int:
+    """Returns the bytes of weights that a call reads on each device, less any table that is only looked up."""
     tied = isinstance(model, Transformer) and model.output is None
     read = (
         array
@@ -206,21 +208,22 @@ def bytes_read(model: Any) -> int:
     return sum(map(_bytes_of, read))
 
 
-def drafting_bytes(draft: Any, depth: int, target: Transformer) -> int:
+def drafting_bytes(draft: Transformer | TreeDrafter | None, depth: int, target: Transformer) -> int:
     if not isinstance(draft, TreeDrafter):
         return depth * bytes_read(draft) if draft else 0
-    network: Any = draft.expander
+    network = draft.expander
+    assert isinstance(network, Network)
     once = _bytes_of(network.weights["fc.weight"])
     borrowed = 0 if network.outputs else _bytes_of((target.output or target.embedding).weight.get_value())
     return once + (bytes_read(network) - once + borrowed) * (1 if network.one_pass else depth)
 
 
-def _bytes_of(weight: Any) -> int:
+def _bytes_of(weight: PyTree) -> int:
     return sum(array.addressable_shards[0].data.nbytes for array in jax.tree.leaves(weight))
 
 
 def measured_bandwidth() -> float:
-    """The faster of two ways to read an array that no processor cache holds."""
+    """Returns the bytes per second of the faster of two ways to read an array that no processor cache can hold."""
     array = jnp.ones((2**14, 2**14), jnp.float32)
     reads = {"sum": jax.jit(lambda a: a.sum(-1)), "product": jax.jit(lambda a: a @ a[0])}
     seconds = time_in_turns({name: functools.partial(read, array) for name, read in reads.items()}, 5)

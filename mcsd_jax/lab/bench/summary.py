@@ -3,9 +3,10 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
+from tabulate import tabulate
 
 from mcsd_jax.lab.bench.llama_cpp import LLAMA_CPP_PLAIN
 from mcsd_jax.lab.corpus.intervals import bootstrap
@@ -17,10 +18,11 @@ _MARKUP = re.compile(r"[\\|<`]|(?<!\w)[_*](?=\S)|(?<=\])\(")
 _COUNTS = ("seconds", "tokens", "rounds", "levels", "drafted", "accepted", "surplus")
 
 Run = Mapping[str, Any]
+Row = TypeVar("Row", bound=Run)
 
 
 def summarise(runs: Sequence[Run], *, baseline: str) -> list[dict[str, Any]]:
-    """Figures per temperature and system. `against` has its speed as a multiple of each other system's."""
+    """Returns a row per temperature and system. `against` compares its speed with each other system's."""
     summary = []
     for temperature, at_temperature in grouped(runs, "temperature").items():
         systems = grouped(at_temperature, "system")
@@ -36,7 +38,7 @@ def summarise(runs: Sequence[Run], *, baseline: str) -> list[dict[str, Any]]:
     return summary
 
 
-def grouped(runs: Iterable[Any], field: str) -> dict[Any, list[Any]]:
+def grouped(runs: Iterable[Row], field: str) -> dict[Any, list[Row]]:
     groups = defaultdict(list)
     for run in runs:
         groups[run[field]].append(run)
@@ -44,7 +46,7 @@ def grouped(runs: Iterable[Any], field: str) -> dict[Any, list[Any]]:
 
 
 def figures(runs: Sequence[Run]) -> dict[str, Any]:
-    """Ratios of totals. One is None where the system does not report its counts, or its divisor is 0."""
+    """Returns ratios of totals. A ratio is None if the system does not report its counts, or if its divisor is 0."""
     total = {name: sum(run[name] for run in runs) for name in _COUNTS if name in runs[0]}
 
     def share(numerator: float | None, denominator: str) -> float | None:
@@ -65,7 +67,7 @@ def figures(runs: Sequence[Run]) -> dict[str, Any]:
 
 
 def speed_ratio(ours: Sequence[Run], theirs: Sequence[Run]) -> dict[str, Any]:
-    """The ratio of tokens per second, with a 95% interval from resampling the prompts in pairs."""
+    """Returns the ratio of tokens per second, with a 95% interval from resampling the prompts in pairs."""
     counts = np.array([[[run["tokens"], run["seconds"]] for run in runs] for runs in (ours, theirs)])
     if not counts[1, :, 0].all():
         return {"ratio": None, "interval": None}
@@ -78,7 +80,7 @@ def speed_ratio(ours: Sequence[Run], theirs: Sequence[Run]) -> dict[str, Any]:
 
 
 def format_report(report: Mapping[str, Any]) -> str:
-    """The report as Markdown, which reads well in a terminal too."""
+    """Returns the report as Markdown, which reads well in a terminal too."""
     rows = [
         [
             f"{row['temperature']:g}",
@@ -120,7 +122,7 @@ def format_report(report: Mapping[str, Any]) -> str:
 
 
 def format_by_set(summary: Sequence[Mapping[str, Any]]) -> str:
-    """A table to go above the totals, or nothing if there is only one set."""
+    """Returns a table by set of prompts, to go above the totals, or nothing if there is only one set."""
     rows = [
         [
             f"{row['temperature']:g}",
@@ -139,10 +141,8 @@ def format_by_set(summary: Sequence[Mapping[str, Any]]) -> str:
 
 
 def format_setting(report: Mapping[str, Any]) -> str:
-    settings = {"kernels": "XLA", **report["settings"]}
-    return "{prompts} prompts, batch {batch_size}, {dtype}, {kernels} kernels, jax {jax}, {hardware}".format_map(
-        settings
-    )
+    line = "{prompts} prompts, batch {batch_size}, {dtype}, {kernels} kernels, jax {jax}, {hardware}"
+    return line.format_map(report["settings"])
 
 
 def format_estimate(value: float, interval: Sequence[float] | None, *, digits: int = 2, unit: str = "") -> str:
@@ -152,11 +152,9 @@ def format_estimate(value: float, interval: Sequence[float] | None, *, digits: i
 
 
 def format_table(header: Sequence[str], rows: Sequence[Sequence[str]], notes: Sequence[str] = ()) -> str:
-    """In Markdown. A cell may hold a user's text, which must not end it, or be taken for markup."""
+    """Returns a Markdown table and a list of notes. Cells are escaped, since they may hold a user's text."""
     rows = [[spelt_out(_MARKUP.sub(r"\\\g<0>", cell), one_line=True) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-    lines = [header, ["-" * width for width in widths], *rows]
-    table = "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
+    table = tabulate(rows, header, "github", disable_numparse=True)
     return "\n".join([table, "", *(f"- {note}" for note in notes)]) if notes else table
 
 

@@ -46,17 +46,20 @@ def sweep(
         for plan in plans:
             check_replayable(pipeline.planner.decoder(plan, 1), job.sampling.shared())
     report = reports.open_report(out, "sweep", reports.settings_of(pipeline, jobs), runs=[])
+    if "summary" in report and report.get("plans", {}).keys() == named.keys():
+        return report
     for job in jobs:
         temperature = job.settings()["temperature"]
         done = {run["system"] for run in report["runs"] if run["temperature"] == temperature}
-        with answers_to(job, work or (out and work_folder(out, None)), progress=progress) as answers:
-            estimator = Estimator(pipeline, answers, job, job.batch_size)
+        with answers_to(pipeline, job, work or (out and work_folder(out, None)), progress=progress) as corpus:
+            estimator = Estimator(pipeline, corpus, job, job.batch_size)
             for name in tqdm([name for name in named if name not in done], "replaying", disable=not progress):
                 for run in estimator.count(named[name]):
                     place = {"system": name, "temperature": temperature, "group": rows[run["prompt"]].group}
                     report["runs"].append(place | run)
                 reports.save(out, report)
     report["plans"] = {name: plan.to_dict() for name, plan in named.items()}
+    report["settings"] |= reports.environment(pipeline.target)  # only the calls' costs depend on it
     report["call_seconds"] = estimator.time(list(named.values()))
     report["summary"] = summarise(
         [run for run in report["runs"] if run["system"] in named], named, report["call_seconds"]
@@ -66,7 +69,7 @@ def sweep(
 
 
 def kind_of(plan: Plan) -> str:
-    """Its shape, and what decides where drafting stops."""
+    """Names a plan's shape, and what decides where its drafting stops."""
     if plan.tree is None:
         return str(plan)
     tree = parse_tree(plan.tree)
@@ -76,7 +79,7 @@ def kind_of(plan: Plan) -> str:
 
 
 def summarise(runs: Sequence[Run], plans: Mapping[str, Plan], costs: Costs) -> list[dict[str, Any]]:
-    """Figures per temperature and plan. `against` has its speed as a multiple of the best of each kind's."""
+    """Returns a row per temperature and plan. `against` compares its speed with the best plan of each kind."""
     summary = []
     timed = [run | {"seconds": seconds_of(run, costs)} for run in runs]
     for temperature, at_temperature in grouped(timed, "temperature").items():

@@ -1,6 +1,6 @@
 """One round's tree, drawn with its accepted path."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -11,7 +11,10 @@ from mcsd_jax.loading.tokenizers import Tokenizer
 from mcsd_jax.system.errors import InputError
 from mcsd_jax.system.hosts import to_host
 
-_STYLES = {
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_STYLES: dict[str, dict[str, Any]] = {
     "already emitted": {"facecolor": "white", "edgecolor": "0.2"},
     "accepted": {"facecolor": "#c9ecd0", "edgecolor": "#1d7a35"},
     "discarded": {"facecolor": "0.96", "edgecolor": "0.75"},
@@ -19,14 +22,14 @@ _STYLES = {
 }
 
 
-def plot_tree(result: Result, tokenizer: Tokenizer, *, row: int = 0, round: int = 0) -> Any:
-    """A matplotlib figure of one round of `generate(..., trace=True)`. It needs the `plots` extra."""
+def plot_tree(result: Result, tokenizer: Tokenizer, *, row: int = 0, round: int = 0) -> "Figure":
+    """Returns a matplotlib figure of one round of `generate(..., trace=True)`. It needs the `plots` extra."""
     if result.trace is None:
         raise InputError("result has no trees; call generate with trace=True")
     result = to_host(result)
     if not (0 <= row < len(result.lengths) and 0 <= round < result.stats.rounds[row]):
         raise InputError(f"there is no round {round} of row {row}; the rows have {result.stats.rounds.tolist()} rounds")
-    trace: Any = jax.tree.map(lambda array: array[row], result.trace)
+    trace = jax.tree.map(lambda array: array[row], result.trace)
     tokens, parents, accepted = (each[round].tolist() for each in (trace.tokens, trace.parents, trace.accepted))
     roles = {node: "accepted" if accepted[node] else "discarded" for node, token in enumerate(tokens) if token >= 0}
     roles[0] = "already emitted"
@@ -53,7 +56,7 @@ def plot_tree(result: Result, tokenizer: Tokenizer, *, row: int = 0, round: int 
 
 
 def _layout(parents: dict[int, int]) -> dict[int, tuple[int, float]]:
-    """Each node's depth and line: a line for each leaf, and a parent level with the middle of its children."""
+    """Returns each node's depth and line. Each leaf has its own line, and a parent lies midway between its children."""
     places: dict[int, tuple[int, float]] = {}
     lines = iter(range(len(parents)))
 

@@ -8,14 +8,16 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 from tqdm.auto import tqdm
 
 from mcsd_jax.kernels import hardware
 from mcsd_jax.lab.bench import reports
 from mcsd_jax.lab.bench.llama_cpp import time_llama_cpp
-from mcsd_jax.lab.bench.peers import Peers
+from mcsd_jax.lab.bench.peers import start_peers
 from mcsd_jax.lab.bench.summary import summarise
-from mcsd_jax.loading.identity import require_same_run
+from mcsd_jax.lab.corpus.identity import steering_identity
+from mcsd_jax.loading.identity import digest, model_identity
 from mcsd_jax.models.protocol import devices_of
 from mcsd_jax.pipeline.job import Job
 from mcsd_jax.pipeline.pipeline import Pipeline
@@ -25,7 +27,7 @@ from mcsd_jax.text.prompt_files import PromptRow
 
 _NOT_IN_TRANSFORMERS = ("presence_penalty", "frequency_penalty", "stop")
 
-Counts = dict[str, Any]
+Counts = dict[str, float]
 System = Callable[[Job, Sequence[int]], Counts]
 
 
@@ -47,27 +49,29 @@ def time_systems(
         systems: by name, the settings of `Pipeline.generate` that are each one's own, and any `draft` of its own.
             The first is the baseline.
         temperatures: each is a comparison of its own; None is the checkpoint's.
-        peers: the ways of `transformers` to time too, as `bench.peers` names them.
+        peers: which of `transformers`' ways to generate are timed too, by their names in `peers.py`.
         servers: by name, the addresses of each `llama-server` to time too: one for all, or one per temperature.
-        out: the report is kept here after every measurement, and a run that finds one goes on from it.
+        out: the report is kept here after every measurement, and a run that finds one resumes it.
         settings: those of `Pipeline.generate` that all systems share.
     """
     prompts, settings = [row.prompt for row in rows], {"seed": 0, "batch_size": 1, "prefix_cache": False, **settings}
     # A resumed run keeps the plans that it began with, whatever the device measures now.
-    earlier: dict[str, Any] = {name: {"plan": plan} for name, plan in reports.stored_plans(out).items()}
+    earlier = {name: {"plan": plan} for name, plan in reports.stored_plans(out).items()}
     pipelines = {
         name: Pipeline(pipeline.target, own["draft"], pipeline.tokenizer) if "draft" in own else pipeline
         for name, own in systems.items()
     }
     if "samples" in settings or any("samples" in own for own in systems.values()):
         raise InputError("a comparison times one answer to each prompt; repeat the prompts in place of samples")
+    if any(np.ndim(own.get("stop_threshold", 0)) for own in (settings, *systems.values())):
+        raise InputError("stop_threshold must be one number; give each threshold a system of its own")
     if not rows or any("temperature" in own for own in systems.values()):
         raise InputError("a comparison needs prompts, and the same temperature for every system")
 
     def job_of(name: str, temperature: float | None) -> Job:
         own = {key: value for key, value in systems[name].items() if key != "draft"}
         job = pipelines[name].prepare(prompts, temperature=temperature, **{**settings, **earlier.get(name, {}), **own})
-        earlier.setdefault(name, {"plan": job.plan})  # one for all temperatures
+        earlier.setdefault(name, {"plan": job.plan})  # a system uses one plan at all temperatures
         return job
 
     cases = [{name: job_of(name, temperature) for name in systems} for temperature in temperatures]
@@ -83,13 +87,17 @@ def time_systems(
     resolved = reports.settings_of(pipeline, [next(iter(case.values())) for case in cases])
     resolved["peers"] = [*peers, *servers]
     resolved["plans"] = {name: job.plan.to_dict() for name, job in cases[0].items()}
-    report = reports.open_report(
-        out, "bench", resolved, compile_seconds={}, working_bytes={}, peak_memory_bytes=0, runs=[]
+    resolved["systems"] = {name: [case[name].settings() for case in cases] for name in systems}
+    resolved["systems_identity_sha256"] = digest(
+        [
+            [steering_identity(job), systems[name].get("draft") and model_identity(systems[name]["draft"])]
+            for name, job in cases[0].items()
+        ]
     )
-
-    # The first releases did not record these, so their reports take those of the run that resumes them.
-    own = {name: [case[name].settings() for case in cases] for name in systems}
-    require_same_run(report.setdefault("systems", own), own, place=out, remedy="write to another file")
+    empty: reports.Report = {"compile_seconds": {}, "working_bytes": {}, "peak_memory_bytes": 0, "runs": []}
+    report = reports.open_report(out, "bench", resolved, adds_timings=lambda report: "summary" not in report, **empty)
+    if "summary" in report:
+        return report
 
     for name, job in cases[0].items():
         shapes = {job.rows(indices).prompts.shape: indices for indices in job.batches()}.values()
@@ -106,7 +114,7 @@ def time_systems(
     with contextlib.ExitStack() as stack:
         runners: dict[str, System] = dict.fromkeys(systems, _time_ours)
         if peers:
-            runners |= _start_peers(stack, pipeline, peers, first, report)
+            runners |= stack.enter_context(start_peers(pipeline.describe(), peers, first, report))
         in_order = [each["temperature"] for each in resolved["sampling"]]
         runners |= {name: functools.partial(time_llama_cpp, urls, in_order) for name, urls in servers.items()}
         names = list(runners)
@@ -140,21 +148,3 @@ def _time_ours(job: Job, indices: Sequence[int]) -> Counts:
     seconds = watch.seconds()
     stats = jax.tree.map(lambda *counts: sum(counts), *(answer.stats for answer in answers))
     return {"seconds": seconds, "tokens": sum(len(answer.tokens) for answer in answers), **dataclasses.asdict(stats)}
-
-
-def _start_peers(
-    stack: contextlib.ExitStack, pipeline: Pipeline, names: Sequence[str], job: Job, report: dict[str, Any]
-) -> dict[str, System]:
-    models = pipeline.describe()
-    peers = stack.enter_context(Peers.start(models["target"], models["draft"], names))
-    if "peer_trials" not in report:
-        report["peer_trials"] = peers.time_dtypes(sorted(job.tokens, key=len)[len(job.tokens) // 2], job.settings())
-    peers.dtypes = {name: min(trials, key=trials.get) for name, trials in report["peer_trials"].items()}
-    report["peer_dtypes"] = peers.dtypes
-
-    def system(name: str) -> System:
-        return lambda job, indices: peers.run(
-            name, job.tokens[indices[0]], job.settings(), job.decoder.eos_ids.tolist(), job.seed + indices[0]
-        )
-
-    return {name: system(name) for name in peers.dtypes}

@@ -1,1 +1,1 @@
-"""The target's stored answers, and statistics over them."""
+"""The corpus of the target's answers, which training, tuning and the experiments all read."""

@@ -1,41 +1,43 @@
-"""A draft's acceptance rate along stored answers, with no call of the target's body."""
+"""A draft's acceptance rate along the answers of a corpus."""
 
-from typing import Any
+import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array, Float, Key
+from jaxtyping import Array, Bool, Float, Key
 
 from mcsd_jax.core.categorical import draw_several, without_picks
 from mcsd_jax.core.proposal import Drawing, Kind, Proposal
-from mcsd_jax.core.sampling import fit_vocabulary
-from mcsd_jax.lab.corpus.intervals import ratio_of_totals
-from mcsd_jax.lab.corpus.stored import AnswerFolder, Answers, Split, join
+from mcsd_jax.core.sampling import Sampling, policy_logits
+from mcsd_jax.draft.context import draft_distribution
+from mcsd_jax.lab.corpus.states import Answers
 from mcsd_jax.models.protocol import Model, placement_of
-from mcsd_jax.models.scoring import hidden_states, map_positions
-from mcsd_jax.system.hosts import to_host
+from mcsd_jax.models.scoring import hidden_states
 from mcsd_jax.verify import VERIFIERS, Verifier
 
-CANDIDATES = 4
+Distribution = Float[Array, "vocab"]
+Rates = dict[str, Float[Array, "*batch k"]]
 
 
 def acceptance_at_k(
-    p: Float[Array, "vocab"],
-    q: Float[Array, "vocab"],
+    p: Distribution,
+    q: Distribution,
     uniforms: Float[Array, "k 2"],
     verifier: Verifier = VERIFIERS["without_replacement"],
 ) -> Float[Array, "k"]:
-    """An unbiased estimate of the chance that the root accepts one of 1, 2, ... k children."""
+    """Estimates, without bias, the chance that the root accepts one of 1, 2, ... k children."""
     count = len(uniforms)
     if verifier.drawing is not Drawing.PICKS_THEN_ONE:
         return _accepted_by_each(p, q, uniforms, jnp.zeros(count, bool), verifier)
-    # Here fewer children are not a prefix of more.
+    # Under this drawing only the last child is sampled, so each k needs a tree of its own.
     picks = (jnp.arange(k) < k - 1 for k in range(1, count + 1))
     return jnp.stack([_accepted_by_each(p, q, uniforms[: len(each)], each, verifier)[-1] for each in picks])
 
 
-def _accepted_by_each(p: Array, q: Array, uniforms: Array, picks: Array, verifier: Verifier) -> Float[Array, "k"]:
+def _accepted_by_each(
+    p: Distribution, q: Distribution, uniforms: Float[Array, "k 2"], picks: Bool[Array, "k"], verifier: Verifier
+) -> Float[Array, "k"]:
     tokens, found = draw_several(q, uniforms, picks, replace=verifier.drawing is Drawing.WITH_REPLACEMENT)
     nodes, kinds = len(tokens) + 1, jnp.where(found, jnp.where(picks, Kind.FIXED, Kind.SAMPLED), Kind.VOID)
     proposal = Proposal(
@@ -51,35 +53,24 @@ def _accepted_by_each(p: Array, q: Array, uniforms: Array, picks: Array, verifie
     return 1 - jnp.cumprod(1 - odds)
 
 
-def held_out_acceptance(target: Model, draft: Model, answers: AnswerFolder) -> Float[np.ndarray, "rows 1+k"]:
-    """For each held-out answer, its length and then its sums of acceptance at each k, at temperature 1."""
-    rows = (join([answers.row(*place)]) for place in answers.places(Split.HELD_OUT))
-    return np.concatenate([to_host(_sums(target, draft, row, jax.random.key(row.indices[0]))) for row in rows])
+@functools.partial(jax.jit, static_argnames=("rates", "k"))
+def summed_acceptance(
+    target: Model,
+    draft: Model,
+    answer: Answers,
+    sampling: Sampling,
+    key: Key[Array, ""],
+    *,
+    rates: Callable[[Distribution, Distribution, Float[Array, "k 2"]], Rates],
+    k: int,
+) -> Rates:
+    """Sums `rates(p, q, uniforms)` over the tokens of one answer. `p` is the target's distribution, `q` the draft's."""
 
+    def run(target: Model, draft: Model, answer: Answers, sampling: Sampling, key: Array) -> Rates:
+        draft_logits = draft.logits(answer.before_each_token(hidden_states(draft, answer.sequences)))
+        q = draft_distribution(draft_logits, sampling, answer.prefixes, target.vocab_size)[0]
+        p = jax.nn.softmax(policy_logits(answer.logits(target), sampling, answer.prefixes))[0]
+        by_token = jax.lax.map(lambda each: rates(*each), (p, q, jax.random.uniform(key, (len(p), k, 2))))
+        return jax.tree.map(lambda each: jnp.where(answer.mask[..., None], each, 0.0).sum(1), by_token)
 
-def compare_acceptance(before: Float[np.ndarray, "rows 1+k"], after: Float[np.ndarray, "rows 1+k"]) -> dict[str, Any]:
-    """The rates at k = 1 and k = 4, each with a 95% interval from resampling the answers in pairs."""
-    sums, lengths = {"before": before, "after": after, "gain": after - before}, before[:, 0]
-
-    def estimate(accepted: np.ndarray) -> dict[str, Any]:
-        return dict(zip(("value", "interval"), ratio_of_totals(accepted, lengths), strict=True))
-
-    return {f"k={k}": {name: estimate(each[:, k]) for name, each in sums.items()} for k in (1, CANDIDATES)}
-
-
-@jax.jit
-def _sums(target: Model, draft: Model, answer: Answers, key: Key[Array, ""]) -> Array:
-    def at_positions(target: Model, draft: Model, answer: Answers, key: Array) -> Array:
-        def chunk(target_hidden: Array, draft_hidden: Array, uniforms: Array) -> Array:
-            p = jax.nn.softmax(target.logits(target_hidden.astype(jnp.float32)))
-            q = jax.nn.softmax(fit_vocabulary(draft.logits(draft_hidden), target.vocab_size))
-            rates = jax.vmap(jax.vmap(acceptance_at_k))(p, q, uniforms)
-            return rates.at[..., 0].set(jnp.minimum(p, q).sum(-1))  # exact, for one child
-
-        draft_hidden = answer.before_each_token(hidden_states(draft, answer.sequences))
-        rates = map_positions(
-            chunk, answer.hidden, draft_hidden, jax.random.uniform(key, (*answer.mask.shape, CANDIDATES, 2))
-        )
-        return jnp.column_stack([answer.lengths, jnp.where(answer.mask[..., None], rates, 0).sum(1)])
-
-    return placement_of(target).run(at_positions, target, draft, answer, key, batch=1)
+    return placement_of(target).run(run, target, draft, answer, sampling, key, batch=1)

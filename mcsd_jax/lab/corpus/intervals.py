@@ -1,20 +1,21 @@
-"""Uncertainty, by resampling."""
+"""Confidence intervals, by the percentile bootstrap."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from jaxtyping import Float
 
 _RESAMPLES = 2000
 
+Value = float | list[float]
 
-def bootstrap(statistic: Callable[..., np.ndarray], *sizes: int) -> tuple[Any, Any]:
-    """A statistic and its 95% interval, as plain numbers or lists. A single answer gives no interval.
+
+def bootstrap(statistic: Callable[..., np.ndarray], *sizes: int) -> tuple[Value, list[Value] | None]:
+    """Returns a statistic and its 95% interval, as plain numbers or lists. A single answer gives no interval.
 
     Args:
         statistic: takes indices `[resamples, size]` into each sample, and returns `[resamples, ...]`.
-        sizes: of the samples, the answers' first.
+        sizes: the size of each independent sample. The first is the number of answers.
     """
     value = statistic(*(np.arange(size)[None] for size in sizes))[0].tolist()
     if sizes[0] < 2:
@@ -26,6 +27,6 @@ def bootstrap(statistic: Callable[..., np.ndarray], *sizes: int) -> tuple[Any, A
 
 def ratio_of_totals(
     numerators: Float[np.ndarray, "answers *shape"], denominators: Float[np.ndarray, "answers *#shape"]
-) -> tuple[Any, Any]:
-    """`bootstrap` for a rate over all answers, such as tokens per call."""
+) -> tuple[Value, list[Value] | None]:
+    """Returns a rate over all answers, such as tokens per call, and its interval."""
     return bootstrap(lambda rows: numerators[rows].sum(1) / denominators[rows].sum(1), len(numerators))

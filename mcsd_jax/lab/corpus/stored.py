@@ -1,30 +1,27 @@
-"""The target's answers, kept on disk batch by batch.
-
-Each answer is stored with the target's last hidden states. They are far smaller than its distributions, which
-the output layer alone recovers, so training never runs the target's body again.
-"""
+"""A corpus on disk: texts, and the target's hidden states along them."""
 
 import dataclasses
 import enum
-import zipfile
-from collections.abc import Sequence
+import functools
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Int, UInt16
 
-from mcsd_jax.core.sampling import Prefix
-from mcsd_jax.lab.corpus.texts import Text
+from mcsd_jax.lab.corpus import files, migration
+from mcsd_jax.lab.corpus.states import Answers, Text, stack_padded, teacher_force
+from mcsd_jax.loading.files import read_json
+from mcsd_jax.loading.identity import digest, model_identity, require_same_run
 from mcsd_jax.models.protocol import Model
-from mcsd_jax.models.scoring import text_prefixes
 from mcsd_jax.system.errors import InputError
+from mcsd_jax.system.files import write_json
+from mcsd_jax.system.hosts import agreed, agreed_json, on_first_process
 
 
 class Split(enum.Enum):
-    """Whole prompts are set aside, since the tokens of one answer are alike."""
+    """What a text is used for. Whole texts are set aside, since the tokens of one answer are alike."""
 
     TRAINING = enum.auto()
     HELD_OUT = enum.auto()
@@ -35,97 +32,111 @@ class Split(enum.Enum):
         return {1: cls.HELD_OUT, 2: cls.CALIBRATION}.get(index % 8, cls.TRAINING)
 
 
-class Answers(NamedTuple):
-    """A batch of answered prompts.
+@dataclasses.dataclass(frozen=True)
+class Corpus:
+    """Texts by index. The target runs over a text the first time that its states are needed, and they are then stored.
+
+    The caller holds the lock of the work folder while it uses a corpus, and every host makes the same calls.
 
     Attributes:
-        sequences: prompt and answer, then -1.
-        starts, lengths: where each answer starts, and how long it is.
-        hidden: the target's state from which each token of the answer was drawn.
-        indices: each prompt's place in the input.
+        record: the contents of `answers.json`.
+        size: the number of texts.
+        layers: the target's layers whose inputs a drafter reads, or None if no drafter reads this corpus.
     """
 
-    sequences: Int[Array, "batch width"]
-    starts: Int[Array, "batch"]
-    lengths: Int[Array, "batch"]
-    hidden: Float[Array, "batch new hidden"]
-    indices: Int[Array, "batch"]
-
-    @property
-    def mask(self) -> Bool[Array, "batch new"]:
-        return jnp.arange(self.hidden.shape[1]) < self.lengths[:, None]
-
-    def row(self, index: int) -> "Answers":
-        return jax.tree.map(lambda array: array[index : index + 1], self)
-
-    def logits(self, target: Model) -> Float[Array, "batch new vocab"]:
-        return target.logits(self.hidden.astype(jnp.float32)).astype(jnp.float32)
-
-    def prefixes(self) -> Prefix:
-        """The text before each token of the answers."""
-        return text_prefixes(self.sequences, self._positions, self.starts)
-
-    def before_each_token(self, states: Float[Array, "batch width hidden"]) -> Float[Array, "batch new hidden"]:
-        """From a model's states over `sequences`, those that predict the answers' tokens."""
-        return jnp.take_along_axis(states, self._positions[..., None] - 1, axis=1, mode="clip")
-
-    @property
-    def _positions(self) -> Int[Array, "batch new"]:
-        return self.starts[:, None] + jnp.arange(self.hidden.shape[1])
-
-
-def join(rows: Sequence[Answers], least_width: int = 1) -> Answers:
-    """One batch, at the least of a few widths that holds them all."""
-    width = -(-max(least_width, *(int((row.starts + row.lengths).max()) for row in rows)) // 128) * 128
-
-    def fitted(row: Answers) -> Answers:
-        missing = max(width - row.sequences.shape[1], 0)
-        return row._replace(sequences=np.pad(row.sequences[:, :width], ((0, 0), (0, missing)), constant_values=-1))  # type: ignore[arg-type]
-
-    return jax.tree.map(lambda *arrays: np.concatenate(arrays), *map(fitted, rows))
-
-
-def as_float16(states: Array) -> Array:
-    limit = float(jnp.finfo(jnp.float16).max)
-    return states.clip(-limit, limit).astype(jnp.float16)
-
-
-@dataclasses.dataclass(frozen=True)
-class AnswerFolder:
-    """The batches in a folder, which are read one at a time."""
-
     path: Path
-    batches: int
+    target: Model
+    record: Mapping[str, Any]
+    size: int
+    layers: tuple[int, ...] | None
 
-    def __len__(self) -> int:
-        return self.batches
+    @classmethod
+    def open(
+        cls, path: Path, target: Model, settings: Mapping[str, Any], size: int, layers: tuple[int, ...] | None
+    ) -> "Corpus":
+        """Opens or begins the corpus in `path`, and refuses one that was made with another target or `settings`."""
+        settings = {**settings, "target_identity_sha256": model_identity(target)}
+        new = {"version": files.VERSION, "settings": settings, "group_size": 64}
+        stored = read_json(path / files.RECORD) if agreed((path / files.RECORD).exists()) else None
+        record = migration.current_record(path, stored, new)
+        if record.get("version") != files.VERSION:
+            raise InputError(f"{path} has format version {record.get('version')!r}; upgrade mcsd-jax")
+        if any(not isinstance(record.get(name), type(value)) for name, value in new.items()):
+            raise InputError(f"{path / files.RECORD} is damaged; use a new folder")
+        require_same_run(record["settings"], settings, place=path, remedy="use the same settings, or a new folder")
+        on_first_process(write_json, path / files.RECORD, record)
+        on_first_process(migration.convert_files, path, record)
+        return cls(path, target, record, size, layers)
 
-    def __getitem__(self, batch: int) -> Answers:
-        return Answers(*self._read(batch, *Answers._fields))
+    def missing(self) -> list[int]:
+        """Returns the indices of the texts that have not been added yet."""
+        return agreed_json([index for index in range(self.size) if not self._file(files.TEXTS, index).exists()])
 
-    def places(self, *splits: Split) -> list[tuple[int, int]]:
-        """The batch and row of each answer in these splits, in the order of the prompts."""
-        found = [(int(i), b, row) for b in range(self.batches) for row, i in enumerate(*self._read(b, "indices"))]
-        return [(batch, row) for index, batch, row in sorted(found) if Split.of(index) in splits]
+    def add(self, index: int, text: Text) -> None:
+        on_first_process(self._replace_text, index, text)
+
+    def text(self, index: int) -> Text:
+        tokens, start = files.read_arrays(self._file(files.TEXTS, index), "tokens", "start")
+        return Text(tokens, int(start))
+
+    def indices(self, *splits: Split) -> list[int]:
+        return [index for index in range(self.size) if Split.of(index) in splits]
+
+    def groups(self) -> list[list[int]]:
+        """Divides the indices into groups with prompts of similar length, for a stage that writes a file per group."""
+        order, size = np.argsort(self._bounds[:, 0], kind="stable").tolist(), self.record["group_size"]
+        return [order[first : first + size] for first in range(0, self.size, size)]
 
     def longest(self) -> int:
-        """The most tokens of a prompt and its answer."""
-        return max(int(np.add(*self._read(batch, "starts", "lengths")).max()) for batch in range(self.batches))
+        """Returns the number of tokens in the longest text."""
+        return int(self._bounds[:, 1].max())
 
-    def row(self, batch: int, row: int) -> Answers:
-        return self[batch].row(row)
+    def answers(self, indices: Sequence[int], least_width: int = 1) -> Answers:
+        """Returns these texts as a batch. Its width is a multiple of 128, so that few widths are compiled."""
+        texts = [self.text(index) for index in indices]
+        starts, ends = np.array([[text.start, len(text.tokens)] for text in texts], np.int32).T
+        sequences = stack_padded([text.tokens for text in texts], -(-max(least_width, ends.max()) // 128) * 128, -1)
+        hidden = [self._computed(files.HIDDEN, index, "hidden") for index in indices]
+        padded = stack_padded(hidden, self.record["settings"]["max_new_tokens"])
+        return Answers(sequences, starts, ends - starts, padded, np.array(indices))  # type: ignore[arg-type]
 
-    def texts(self, batch: int) -> list[tuple[int, Text]]:
-        """Each prompt's index, and its tokens with its answer's."""
-        rows = zip(*self._read(batch, "indices", "sequences", "starts", "lengths"), strict=True)
-        return [(int(index), Text(tokens[: start + length], int(start))) for index, tokens, start, length in rows]
+    def states(self, indices: Sequence[int], width: int) -> UInt16[np.ndarray, "batch width packed"]:
+        """Returns the target's packed states at `layers` along these texts."""
+        assert self.layers is not None
+        return stack_padded([self._computed(files.states_part(self.layers), i, "states") for i in indices], width)
 
-    def file(self, batch: int) -> Path:
-        return self.path / f"{batch:06}.npz"
+    def stage_folder(self, stage: str, settings: Mapping[str, Any], draft: Model | None = None) -> Path:
+        """Returns the folder for work that is made from this corpus, `settings` and any `draft`.
 
-    def _read(self, batch: int, *names: str) -> list[Any]:
-        try:
-            with self.file(batch).open("rb") as file, np.load(file) as arrays:
-                return [arrays[name] for name in names]
-        except (zipfile.BadZipFile, EOFError, KeyError, ValueError):
-            raise InputError(f"{self.file(batch)} is damaged; delete it, and it is made again") from None
+        The name depends on all three, so runs share the costly answers and never mix anything else.
+        """
+        key = digest([self.record, sorted(settings.items()), draft and model_identity(draft)])
+        folder = self.path.with_name(f"{stage}-{key}")
+        migration.adopt_stage(self.path, self.record, stage, settings, draft, folder)
+        return folder
+
+    @functools.cached_property
+    def _bounds(self) -> Int[np.ndarray, "texts 2"]:
+        """The positions at which each answer starts and ends."""
+        return np.array([[text.start, len(text.tokens)] for text in map(self.text, range(self.size))])
+
+    def _computed(self, part: str, index: int, name: str) -> np.ndarray:
+        if not agreed(self._file(part, index).exists()):
+            hidden, states = teacher_force(self.target, self.text(index), self.layers or ())
+            on_first_process(self._add_states, index, hidden, states)
+        return files.read_arrays(self._file(part, index), name)[0]
+
+    def _add_states(self, index: int, hidden: np.ndarray, states: np.ndarray) -> None:
+        if not self._file(files.HIDDEN, index).exists():
+            files.write_arrays(self._file(files.HIDDEN, index), {"hidden": hidden})
+        if self.layers is not None:
+            files.write_arrays(self._file(files.states_part(self.layers), index), {"states": states})
+
+    def _replace_text(self, index: int, text: Text) -> None:
+        for part in self.path.iterdir():  # a text that is made again may differ from the one that its states are of
+            if part.is_dir():
+                self._file(part.name, index).unlink(missing_ok=True)
+        files.write_arrays(self._file(files.TEXTS, index), text._asdict())
+
+    def _file(self, part: str, index: int) -> Path:
+        return files.file_of(self.path, part, index)

@@ -7,9 +7,9 @@ from jaxtyping import Float
 def logistic_fit(
     features: Float[np.ndarray, "examples features"], labels: Float[np.ndarray, "examples"]
 ) -> Float[np.ndarray, "features"]:
-    """Logistic regression on soft labels, with a unit Gaussian prior that keeps it finite on few examples."""
+    """Fits a logistic regression to soft labels, with a unit Gaussian prior that keeps it finite on few examples."""
     features, weights = features.astype(np.float64), np.zeros(features.shape[1])
-    # The curvature is never over this, so each step lowers the loss, which Newton's own steps need not.
+    # This bounds the loss's curvature, so each step lowers the loss. Newton's own steps could raise it.
     curvature = features.T @ features / 4 + np.eye(len(weights))
     for _ in range(300):
         predictions = (1 + np.tanh(features @ weights / 2)) / 2
@@ -20,7 +20,7 @@ def logistic_fit(
 def score_predictions(
     predictions: Float[np.ndarray, "examples"], labels: Float[np.ndarray, "examples"]
 ) -> dict[str, float]:
-    """The cross-entropy, and the mean gap between prediction and outcome over ten bins of the prediction."""
+    """Returns the cross-entropy, and the mean gap between prediction and outcome over ten bins of the prediction."""
     clipped = predictions.astype(np.float64).clip(1e-4, 1 - 1e-4)
     gaps = np.bincount((10 * clipped).astype(int), predictions - labels)
     return {

@@ -3,19 +3,21 @@
 import dataclasses
 import os
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from mcsd_jax.core.arrays import require_positive, standard_promotion, whole_number
 from mcsd_jax.core.prompts import Prompt
 from mcsd_jax.core.sampling import Sampling
-from mcsd_jax.lab.corpus.acceptance import compare_acceptance, held_out_acceptance
-from mcsd_jax.lab.corpus.answering import answer_prompts, work_folder
-from mcsd_jax.lab.corpus.stored import AnswerFolder, Answers, Split, join
+from mcsd_jax.lab.corpus.acceptance import Distribution, Rates, acceptance_at_k, summed_acceptance
+from mcsd_jax.lab.corpus.answering import training_corpus, work_folder
+from mcsd_jax.lab.corpus.intervals import ratio_of_totals
+from mcsd_jax.lab.corpus.states import Answers
+from mcsd_jax.lab.corpus.stored import Corpus, Split
 from mcsd_jax.lab.train import loop
 from mcsd_jax.loading import store
 from mcsd_jax.loading.save import check_keeps_inputs, save_model
@@ -26,7 +28,9 @@ from mcsd_jax.models.shrink import keep_layers
 from mcsd_jax.models.transformer import Transformer
 from mcsd_jax.pipeline.pipeline import Pipeline
 from mcsd_jax.system.errors import InputError, InputTypeError
-from mcsd_jax.system.locks import locked_folder
+from mcsd_jax.system.hosts import to_host
+
+_CANDIDATES = 4  # the report gives acceptance with one candidate, and with this many
 
 Logprobs = Float[Array, "*positions vocab"]
 
@@ -82,48 +86,36 @@ def distill(
 ) -> Distilled:
     """Fine-tune the pipeline's draft in float32, on its mesh if it has one, and save it to `out`.
 
-    Run again, it goes on from where it was stopped. The other arguments are those of `train_head`.
+    A second call resumes an interrupted run. The other arguments are those of `train_head`.
     """
-    recipe, work, target, original = (
-        recipe or DistillRecipe(),
-        work_folder(out, work),
-        pipeline.target,
-        pipeline.draft,
-    )
+    recipe, work = recipe or DistillRecipe(), work_folder(out, work)
+    target, original = pipeline.target, pipeline.draft
     if not isinstance(original, Transformer):
         raise InputTypeError("the pipeline needs a draft that came from load_model or from_params")
-    whole_weights(original)  # a quantised draft has no floats to train
+    whole_weights(original)  # refuses a quantised draft, which has no floats to train
     check_keeps_inputs(out, *(model.source for model in (target, original) if isinstance(model, Transformer)))
     draft = original if recipe.layers is None else keep_layers(original, recipe.layers)
     store.check_destination(out, "model")
-    answers = answer_prompts(pipeline, prompts, work, sampling=Sampling(), seed=seed, progress=progress, **answering)
-    with store.reserved(out, "model"), locked_folder(work):
-        trained, report = _train(pipeline, draft, answers, recipe, work, seed=seed, progress=progress)
+    with (
+        training_corpus(pipeline, prompts, work, seed=seed, progress=progress, **answering) as corpus,
+        store.reserved(out, "model"),
+    ):
+        trained, report = _train(corpus, original, draft, recipe, seed=seed, progress=progress)
         save_model(trained, out, tokenizer=pipeline.tokenizer)
-    before, after = (held_out_acceptance(target, model, answers) for model in (original, trained))
-    sizes = {"held_out_answers": len(before), "held_out_tokens": int(before[:, 0].sum())}
-    return Distilled(trained, report | sizes | {"acceptance": compare_acceptance(before, after)})
+        report["settings"] |= pipeline.describe()
+        return Distilled(trained, report | _held_out(corpus, original, trained))
 
 
 def _train(
-    pipeline: Pipeline,
-    draft: Transformer,
-    answers: AnswerFolder,
-    recipe: DistillRecipe,
-    work: Path,
-    *,
-    seed: int,
-    progress: bool,
+    corpus: Corpus, original: Transformer, draft: Transformer, recipe: DistillRecipe, *, seed: int, progress: bool
 ) -> tuple[Transformer, dict[str, Any]]:
-    target = pipeline.target
-    places, rows = (
-        answers.places(Split.TRAINING, Split.CALIBRATION),
-        recipe.rows_per_step * placement_of(target).data_ways,
-    )
-    steps = recipe.epochs * -(-len(places) // rows)
+    """Trains `draft`, which is `original` after any cut."""
+    indices = corpus.indices(Split.TRAINING, Split.CALIBRATION)
+    rows = recipe.rows_per_step * placement_of(corpus.target).data_ways
+    steps = recipe.epochs * -(-len(indices) // rows)
 
     def batch_at(step: int) -> tuple[Model, Answers]:
-        return target, join([answers.row(*places[index]) for index in loop.shuffled(len(places), rows, step, seed)])
+        return corpus.target, corpus.answers([indices[each] for each in loop.shuffled(len(indices), rows, step, seed)])
 
     def loss(draft: Model, target: Model, batch: Answers) -> Array:
         def by_row(draft: Model, target: Model, batch: Answers) -> Array:
@@ -133,17 +125,42 @@ def _train(
 
         return placement_of(target).run(by_row, draft, target, batch, batch=rows).sum() / batch.lengths.sum()
 
-    models, settings = pipeline.describe(), {**dataclasses.asdict(recipe), "rows": rows, "seed": seed}
+    settings = {**dataclasses.asdict(recipe), "rows": rows, "seed": seed}
     trained = loop.fit(
         jax.tree.map(lambda array: array.astype(jnp.float32), draft),
         loss,
         loop.adamw(recipe.learning_rate, steps),
         batch_at,
         steps=steps,
-        folder=loop.stage_folder(work, "distilling", {"draft": models["draft_weights_sha256"], **settings}),
+        folder=corpus.stage_folder("distilling", settings, original),
         progress=progress,
     )
-    return trained, {"settings": settings | models, "training_answers": len(places)}
+    return trained, {"settings": settings, "training_answers": len(indices)}
+
+
+def _held_out(corpus: Corpus, original: Model, trained: Model) -> dict[str, Any]:
+    """Compares the two drafts' acceptance at temperature 1, with 95% intervals from resampling the answers in pairs."""
+
+    def sums(draft: Model, answer: Answers) -> Float[np.ndarray, "k"]:
+        sampling, key = Sampling().for_batch(1), jax.random.key(answer.indices[0])
+        found = summed_acceptance(corpus.target, draft, answer, sampling, key, rates=_rates, k=_CANDIDATES)
+        return to_host(found)["accepted"][0]
+
+    answers = (corpus.answers([index]) for index in corpus.indices(Split.HELD_OUT))
+    by_answer = [(answer.lengths[0], sums(original, answer), sums(trained, answer)) for answer in answers]
+    lengths, before, after = map(np.array, zip(*by_answer, strict=True))
+    acceptance = {
+        f"k={k}": {
+            name: dict(zip(("value", "interval"), ratio_of_totals(each[:, k - 1], lengths), strict=True))
+            for name, each in {"before": before, "after": after, "gain": after - before}.items()
+        }
+        for k in (1, _CANDIDATES)
+    }
+    return {"held_out_answers": len(lengths), "held_out_tokens": int(lengths.sum()), "acceptance": acceptance}
+
+
+def _rates(p: Distribution, q: Distribution, uniforms: Float[Array, "k 2"]) -> Rates:
+    return {"accepted": acceptance_at_k(p, q, uniforms).at[0].set(jnp.minimum(p, q).sum())}  # exact for one child
 
 
 def divergences(
@@ -153,7 +170,7 @@ def divergences(
     target_hidden: Float[Array, "batch tokens width"],
     draft_hidden: Float[Array, "batch tokens draft_width"],
 ) -> Float[Array, "batch tokens"]:
-    """`measure` at each position, on the vocabulary that both models have."""
+    """Applies `measure` at each position, over the vocabulary that both models have."""
     shared = min(target.vocab_size, draft.vocab_size)
 
     def chunk(target_hidden: Array, draft_hidden: Array) -> Array:

@@ -10,17 +10,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 from mcsd_jax.core.arrays import require_positive, standard_promotion, whole_number
 from mcsd_jax.core.prompts import Prompt
 from mcsd_jax.core.subset import Subset
 from mcsd_jax.draft.growing import TreeDrafter
 from mcsd_jax.draft.sources.eagle3 import Eagle3
-from mcsd_jax.lab.corpus.answering import work_folder
-from mcsd_jax.lab.corpus.texts import unpacked, with_states
+from mcsd_jax.lab.corpus.answering import training_corpus, work_folder
+from mcsd_jax.lab.corpus.states import teacher_force, unpacked
+from mcsd_jax.lab.corpus.stored import Corpus
 from mcsd_jax.lab.train import loop
-from mcsd_jax.lab.train.corpus import Corpus, gather
 from mcsd_jax.lab.train.first_weights import first_weights, new_config, output_rows
 from mcsd_jax.lab.train.unrolled import Batch, Scores, mean_loss, score
 from mcsd_jax.loading import store
@@ -32,10 +32,10 @@ from mcsd_jax.models.transformer import Source
 from mcsd_jax.pipeline.pipeline import Pipeline
 from mcsd_jax.system.errors import InputError
 from mcsd_jax.system.hosts import to_host
-from mcsd_jax.system.locks import locked_folder
-from mcsd_jax.text.chat import as_prompts
 
 Name = str | os.PathLike[str]
+
+_HELD_OUT_EVERY, _MOST_HELD_OUT = 32, 256
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -43,10 +43,10 @@ class DrafterRecipe:
     """What to train, and how.
 
     Attributes:
-        layers: the target's layers whose inputs it reads; by default an early, the middle and a late one.
-        vocabulary: it drafts only this many of the commonest tokens in the answers.
-        ff_width: of its feed-forward part; by default twice the target's width.
-        steps: levels of a tree that the loss looks down. Each costs as much as the first.
+        layers: the target's layers whose inputs the drafter reads; by default an early, the middle and a late one.
+        vocabulary: the drafter proposes only this many of the commonest tokens in the answers.
+        ff_width: the width of its feed-forward part; by default twice the target's width.
+        steps: how many levels of a tree the loss covers. Each costs as much as the first.
         learning_rate: by default 1 over the target's width.
         rows_per_step: texts in each update, for each part of the mesh's data axis.
     """
@@ -93,7 +93,7 @@ def train_drafter(
 ) -> TrainedDrafter:
     """Train a drafter for the pipeline's target, on its mesh if it has one, and save it to `out`.
 
-    Run again, it goes on from where it was stopped. The other arguments are those of `train_head`.
+    A second call resumes an interrupted run. The other arguments are those of `train_head`.
 
     Args:
         answers: a text for each prompt, in place of the target's own answer, which is the better teacher.
@@ -109,11 +109,10 @@ def train_drafter(
         for other in (Path(each).expanduser().resolve() for each in (out, work)):
             if exported.is_relative_to(other) or other.is_relative_to(exported):
                 raise InputError(f"the export needs a folder of its own, and {export} clashes with {other}")
-    settings: dict[str, Any] = {"layers": design.layers, "keep_states": keep_states, "seed": seed, "progress": progress}
-    corpus = gather(pipeline, as_prompts(prompts)[0], answers, work, **settings, **answering)
-    with store.reserved(out, "drafter"), locked_folder(work):
-        trained, report = _train(target, design, corpus, recipe, work, seed=seed, progress=progress)
-        # `tree="auto"` goes by this figure, since a drafter for one kind of text would fail a look at any other.
+    answering |= {"answers": answers, "layers": design.layers, "seed": seed, "progress": progress}
+    with training_corpus(pipeline, prompts, work, **answering) as corpus, store.reserved(out, "drafter"):
+        trained, report = _train(corpus, design, recipe, keep_states=keep_states, seed=seed, progress=progress)
+        # `tree="auto"` uses this figure, since its built-in text would misjudge a drafter for one kind of text.
         ours = design.source.config[OURS] | {"acceptance": report["held_out"][0]["sampled"]}
         source = dataclasses.replace(design.source, config={**design.source.config, OURS: ours})
         save_drafter(TreeDrafter(dataclasses.replace(trained, source=source)), out)
@@ -124,73 +123,78 @@ def train_drafter(
     return TrainedDrafter(drafter, report | {"settings": report["settings"] | models})
 
 
-def _design(pipeline: Pipeline, recipe: DrafterRecipe) -> Any:
+def _design(pipeline: Pipeline, recipe: DrafterRecipe) -> Eagle3:
     target, shape = pipeline.target, shape_of(pipeline.target)
     covered = min(recipe.vocabulary, target.vocab_size)
     config = new_config(shape["width"], recipe.ff_width, target.vocab_size, covered, target.context_length)
     layers = usual_layers(shape["depth"]) if recipe.layers is None else recipe.layers
     config[OURS] = {"layers": list(layers), "target": pipeline.describe()["target"]}
     config["num_target_layers"] = shape["depth"]
-    return beside(dataclasses.replace(design_of(config, **shape), source=Source(config)), target)
+    design = beside(dataclasses.replace(design_of(config, **shape), source=Source(config)), target)
+    assert isinstance(design, Eagle3)
+    return design
 
 
 def _train(
-    target: Model, design: Eagle3, corpus: Corpus, recipe: DrafterRecipe, work: Path, *, seed: int, progress: bool
+    corpus: Corpus, design: Eagle3, recipe: DrafterRecipe, *, keep_states: bool, seed: int, progress: bool
 ) -> tuple[Eagle3, dict[str, Any]]:
-    ids = np.sort(np.argsort(-corpus.counts, kind="stable")[: design.outputs]).astype(np.int32)
+    target, held_out = corpus.target, range(1, corpus.size, _HELD_OUT_EVERY)[:_MOST_HELD_OUT]
+    training = [index for index in range(corpus.size) if index not in held_out]
+    counts, longest_answer = np.zeros(target.vocab_size, np.int64), 1
+    for index in range(corpus.size):
+        tokens, start = corpus.text(index)
+        np.add.at(counts, tokens[start:], int(index not in held_out))
+        longest_answer = max(longest_answer, len(tokens) - start)
+    ids = np.sort(np.argsort(-counts, kind="stable")[: design.outputs]).astype(np.int32)
     design = dataclasses.replace(
         design, subset=Subset.of(ids, target.vocab_size) if len(ids) < target.vocab_size else None
     )
     rows = output_rows(target, ids, np.eye(design.target_width, dtype=np.float32)[None])
-    start = first_weights(design, to_host(rows), _sample_states(target, corpus), jax.random.key(seed))
+    untrained = first_weights(
+        design, to_host(rows), _sample_states(corpus, training[:8], design.layers), jax.random.key(seed)
+    )
     size = recipe.rows_per_step * placement_of(target).data_ways
-    steps = recipe.epochs * -(-len(corpus.training) // size)
+    steps = recipe.epochs * -(-len(training) // size)
     fast = getattr(target, "dtype", None) == jnp.bfloat16 and platform_of(target).trains_in_bfloat16
 
-    def batch_at(step: int) -> tuple[Any, ...]:
-        return (
-            design,
-            target,
-            rows,
-            corpus.batch([corpus.training[i] for i in loop.shuffled(len(corpus.training), size, step, seed)]),
-        )
+    def batch_of(indices: Sequence[int]) -> Batch:
+        batch = Batch.of([corpus.text(index) for index in indices], longest_answer)
+        return batch._replace(states=corpus.states(indices, batch.tokens.shape[1])) if keep_states else batch  # type: ignore[arg-type]
 
-    def loss(weights: dict[str, Array], design: Eagle3, *given: Any) -> Array:
+    def batch_at(step: int) -> tuple[Eagle3, Model, Array, Batch]:
+        return design, target, rows, batch_of([training[i] for i in loop.shuffled(len(training), size, step, seed)])
+
+    def loss(weights: dict[str, Array], design: Eagle3, target: Model, rows: Array, batch: Batch) -> Array:
         weights = jax.tree.map(lambda array: array.astype(jnp.bfloat16), weights) if fast else weights
-        return mean_loss(_score(dataclasses.replace(design, weights=weights), *given, recipe.steps))
+        return mean_loss(_score(dataclasses.replace(design, weights=weights), target, rows, batch, recipe.steps))
 
     rate = recipe.learning_rate or 1 / design.target_width
     settings = dataclasses.asdict(recipe) | {"layers": design.layers, "learning_rate": rate, "rows": size, "seed": seed}
-    folder = loop.stage_folder(work, "drafter", settings | {"texts": corpus.texts.path.name})
     weights = loop.fit(
-        start.weights,
+        untrained.weights,
         loss,
         loop.adamw(rate, steps, weight_decay=0.1),
         batch_at,
         steps=steps,
-        folder=folder,
+        folder=corpus.stage_folder("drafter", settings),
         progress=progress,
     )
     trained = dataclasses.replace(design, weights=weights)
-    sizes = {
-        "training_texts": len(corpus.training),
-        "training_tokens": int(corpus.counts.sum()),
-        "held_out_texts": len(corpus.held_out),
-    }
-    return trained, {"settings": settings, **sizes, "held_out": _held_out(trained, target, rows, corpus, recipe.steps)}
+    sizes = {"training_texts": len(training), "training_tokens": int(counts.sum()), "held_out_texts": len(held_out)}
+    scores = [to_host(_score(trained, target, rows, batch_of([index]), recipe.steps)) for index in held_out]
+    return trained, {"settings": settings, **sizes, "held_out": _acceptance_by_depth(scores)}
 
 
-def _sample_states(target: Model, corpus: Corpus) -> list[np.ndarray]:
-    """Those that the drafter reads, along a few answers."""
-    texts, layers = [corpus.texts.read(index) for index in corpus.training[:8]], corpus.texts.layers
-    known: Any = [with_states(target, text, layers) if text.states is None else text for text in texts]
-    states: Any = unpacked(jnp.concatenate([text.states[text.start - 1 :] for text in known]), len(layers))[0]
-    return to_host(states)
+def _sample_states(
+    corpus: Corpus, indices: Sequence[int], layers: tuple[int, ...]
+) -> list[Float[np.ndarray, "tokens width"]]:
+    """Returns the inputs of each of the target's `layers` along a few answers."""
+    packed = [teacher_force(corpus.target, text, layers)[1][text.start - 1 :] for text in map(corpus.text, indices)]
+    return [np.asarray(each) for each in unpacked(jnp.concatenate(packed), len(layers))[0]]
 
 
-def _held_out(drafter: Eagle3, target: Model, rows: Array, corpus: Corpus, steps: int) -> list[dict[str, float]]:
-    """At each depth, the chance that a node's first child is accepted, given that the node is."""
-    scores = [to_host(_score(drafter, target, rows, corpus.batch([index]), steps)) for index in corpus.held_out]
+def _acceptance_by_depth(scores: Sequence[Scores]) -> list[dict[str, float]]:
+    """Returns, at each depth, the chance that a node's first child is accepted, given that the node is."""
     totals = jax.tree.map(lambda *each: np.concatenate(each).sum(0), *scores)
     return [
         {"depth": step + 1, "greedy": float(agreed / max(tokens, 1)), "sampled": float(overlap / max(tokens, 1))}

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,13 +15,14 @@ from mcsd_jax.core.categorical import draw
 from mcsd_jax.core.sampling import Sampling, policy_logits
 from mcsd_jax.draft.context import draft_distribution
 from mcsd_jax.draft.head import embedding_of
-from mcsd_jax.lab.corpus.stored import AnswerFolder, Answers, Split, as_float16, join
+from mcsd_jax.lab.corpus.states import Answers, as_float16
+from mcsd_jax.lab.corpus.stored import Corpus, Split
 from mcsd_jax.models.cache.groups import with_pending
 from mcsd_jax.models.protocol import Model, causal, feed, placement_of
 from mcsd_jax.models.scoring import hidden_states
 from mcsd_jax.system.errors import InputError
 from mcsd_jax.system.files import replacing
-from mcsd_jax.system.hosts import on_first_process, to_host
+from mcsd_jax.system.hosts import agreed_json, on_first_process, to_host
 from mcsd_jax.verify.base import ratio
 
 
@@ -30,10 +30,10 @@ class Examples(NamedTuple):
     """Drafted tokens. The last axis of two is that of the head's read-outs: sampled, then greedy.
 
     Attributes:
-        hidden: the draft's state once it has been fed the token, or for a head that judges at the draw its parent's.
-        confidence: the draft's probability for it.
+        hidden: the draft's state after the token. For a head that judges at the draw, it is the parent's state.
+        confidence: the draft's probability for the token.
         labels: the chance that it is accepted: `min(1, p / q)`, and whether it is the target's top pick.
-        embedding, sharpness: as in `Candidate`, for such a head.
+        embedding, sharpness: as in `Candidate`. Only a head that judges at the draw has them.
     """
 
     hidden: Float[Array, "*examples width"]
@@ -45,42 +45,41 @@ class Examples(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class ExampleFolder:
-    """A file per batch of answers and split. Files are mapped, so only the examples taken are read."""
+    """Examples in a memory-mapped file for each group of answers and each split, so a step reads only its own."""
 
     path: Path
-    batches: int
+    groups: int
 
-    def file(self, batch: int, split: Split) -> Path:
-        return self.path / f"{batch:06}-{split.name.lower()}.npy"
+    def file(self, group: int, split: Split) -> Path:
+        return self.path / f"{group:06}-{split.name.lower()}.npy"
 
     def counts(self, split: Split) -> np.ndarray:
-        return np.array([len(self._open(batch, split)) for batch in range(self.batches)])
+        return np.array([len(self._open(group, split)) for group in range(self.groups)])
 
     def take(self, split: Split, counts: np.ndarray, numbers: np.ndarray) -> Examples:
-        """The examples with these numbers, counting through the files, whose `counts` the caller keeps."""
+        """Returns the examples with these numbers, which run through the files in order. `counts` gives their sizes."""
         starts = np.cumsum(counts) - counts
-        batches = np.searchsorted(starts, numbers, side="right") - 1
-        rows = np.concatenate([self._open(b, split)[numbers[batches == b] - starts[b]] for b in np.unique(batches)])
+        groups = np.searchsorted(starts, numbers, side="right") - 1
+        rows = np.concatenate([self._open(b, split)[numbers[groups == b] - starts[b]] for b in np.unique(groups)])
         return Examples(*(np.ascontiguousarray(rows[name]) for name in rows.dtype.names or ()))  # type: ignore[arg-type]
 
     def sample(self, split: Split, most: int = 50_000) -> Examples:
-        """All of a split, or `most` examples spread over it."""
+        """Returns all of a split, or `most` examples that are spread over it."""
         counts = self.counts(split)
         if not counts.sum():
             raise InputError(f"the {split.name.lower()} prompts gave no examples; use more prompts, or longer answers")
         return self.take(split, counts, np.linspace(0, counts.sum() - 1, min(most, counts.sum())).round().astype(int))
 
-    def _open(self, batch: int, split: Split) -> np.ndarray:
+    def _open(self, group: int, split: Split) -> np.ndarray:
         try:
-            return np.load(self.file(batch, split), mmap_mode="r")
+            return np.load(self.file(group, split), mmap_mode="r")
         except (ValueError, EOFError):
-            raise InputError(f"{self.file(batch, split)} is damaged; delete it, and it is made again") from None
+            raise InputError(f"{self.file(group, split)} is damaged; delete it, and it is made again") from None
 
 
 def build_examples(
-    target: Model,
+    corpus: Corpus,
     draft: Model,
-    answers: AnswerFolder,
     folder: Path,
     *,
     sampling: Sampling,
@@ -90,26 +89,24 @@ def build_examples(
     seed: int,
     progress: bool,
 ) -> ExampleFolder:
-    """Draw `draws` tokens at each position of each answer, leaving out the batches that `folder` already has."""
-    examples, settings = ExampleFolder(folder, len(answers)), sampling.for_batch(1)
+    """Draws `draws` tokens at each position of each answer, and skips the groups that `folder` already has."""
+    groups, settings = corpus.groups(), sampling.for_batch(1)
+    examples = ExampleFolder(folder, len(groups))
     label = functools.partial(_label, draws=draws, mixing_ratio=mixing_ratio, judges_drawn=judges_drawn)
 
-    def of_batch(batch: Answers) -> Iterator[tuple[Split, np.ndarray]]:
-        for row, index in enumerate(batch.indices):
-            key = jax.random.fold_in(jax.random.key(seed), index)
-            found, used = to_host(label(target, draft, join([batch.row(row)]), settings, key))
-            arrays = {name: array[used] for name, array in found._asdict().items() if array is not None}
-            columns = [(name, array.dtype, array.shape[-1:]) for name, array in arrays.items()]
-            yield Split.of(int(index)), np.rec.fromarrays(list(arrays.values()), columns).view(np.ndarray)
+    def records_of(index: int) -> np.ndarray:
+        key = jax.random.fold_in(jax.random.key(seed), index)
+        found, used = to_host(label(corpus.target, draft, corpus.answers([index]), settings, key))
+        arrays = {name: array[used] for name, array in found._asdict().items() if array is not None}
+        columns = [(name, array.dtype, array.shape[-1:]) for name, array in arrays.items()]
+        return np.rec.fromarrays(list(arrays.values()), columns).view(np.ndarray)
 
-    missing = [
-        batch for batch in range(len(answers)) if not all(examples.file(batch, split).exists() for split in Split)
-    ]
-    for batch in tqdm(missing, "drafting", unit="batch", disable=not progress):
-        rows = list(of_batch(answers[batch]))
+    missing = [group for group in range(len(groups)) if not all(examples.file(group, s).exists() for s in Split)]
+    for group in tqdm(agreed_json(missing), "drafting", unit="group", disable=not progress):
+        rows = [(Split.of(index), records_of(index)) for index in groups[group]]
         for split in Split:
             kept = np.concatenate([records if of is split else records[:0] for of, records in rows])
-            on_first_process(_write, examples.file(batch, split), kept)
+            on_first_process(_write, examples.file(group, split), kept)
     return examples
 
 
@@ -125,7 +122,7 @@ def _label(
     mixing_ratio: float | None,
     judges_drawn: bool,
 ) -> tuple[Examples, Bool[Array, "1 draws new"]]:
-    """One answer's examples, and which of them count."""
+    """Returns one answer's examples, and a mask of those that count."""
 
     def run(target: Model, draft: Model, answer: Answers, sampling: Sampling, key: Array) -> tuple[Examples, Array]:
         positions, _ = causal(*answer.sequences.shape)

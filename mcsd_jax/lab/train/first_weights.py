@@ -18,7 +18,7 @@ _SMALL = 2.0**-10  # an input at which a cap on logits has no effect
 
 
 def new_config(width: int, ff_width: int | None, vocab_size: int, covered: int, context_length: int) -> dict[str, Any]:
-    """In SpecForge's layout. It depends on nothing else of the target's family."""
+    """Returns a drafter's config in SpecForge's layout. It is the same for every family of target."""
     head_dim = math.gcd(width, 128 if width >= 2048 else 64)
     return {
         "architectures": ["LlamaForCausalLMEagle3"],
@@ -44,7 +44,7 @@ def new_config(width: int, ff_width: int | None, vocab_size: int, covered: int, 
 def output_rows(
     target: Model, ids: Int[Array, "covered"], basis: Float[Array, "1 width width"]
 ) -> Float[Array, "covered width"]:
-    """The target's output layer for these tokens, from its logits for an identity matrix. Any model can give those."""
+    """Returns the target's output layer for these tokens. Any model gives it, as its logits for an identity matrix."""
 
     def run(target: Model, ids: Array, basis: Array) -> Array:
         return map_positions(lambda part: output_layer(target, _SMALL * part)[..., ids] / _SMALL, basis)
@@ -58,8 +58,8 @@ def first_weights(
     states: list[Float[np.ndarray, "tokens width"]],
     key: Key[Array, ""],
 ) -> Eagle3:
-    """From the target's output `rows`, and a sample of the `states` that the drafter reads."""
-    weights: dict[str, Any] = {}
+    """Initialises a drafter from the target's output `rows`, and from a sample of the `states` that it reads."""
+    weights: dict[str, Array | np.ndarray] = {}
     for index, (path, weight) in enumerate(design.layout().items()):
         noise = jax.random.normal(jax.random.fold_in(key, index), weight.shape) * weight.shape[-1] ** -0.5
         weights[path] = noise if len(weight.shape) > 1 else jnp.ones(weight.shape)
@@ -67,7 +67,7 @@ def first_weights(
         # A few channels of a residual stream dwarf the rest, and would drown them.
         shares = np.square(sample) / (np.square(sample).mean(-1, keepdims=True) + 1e-6)
         weights[f"fc_norm.{tap}.weight"] = (shares.mean(0) + 1e-3) ** -0.5
-    # A slot's token reaches the residual stream only through attention, so each slot starts by attending to itself.
+    # A token reaches the residual stream only through attention, so each position starts by attending to itself.
     weights["blocks.0.query.weight"] = weights["blocks.0.key_value.weight"][0]
     centred = rows - rows.mean(0)
     weights["output.weight"] = centred / np.sqrt(np.square(centred).sum(-1).mean())

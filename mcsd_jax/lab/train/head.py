@@ -3,7 +3,6 @@
 import dataclasses
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -16,16 +15,16 @@ from mcsd_jax.core.prompts import Prompt
 from mcsd_jax.core.sampling import Sampling
 from mcsd_jax.draft.base import Drafter
 from mcsd_jax.draft.head import GREEDY, SAMPLED, Candidate, Head, HeadRecord, confidence_features, draft_shape
-from mcsd_jax.lab.corpus.answering import answer_prompts, work_folder
-from mcsd_jax.lab.corpus.stored import AnswerFolder, Split
+from mcsd_jax.lab.corpus.answering import training_corpus, work_folder
+from mcsd_jax.lab.corpus.stored import Corpus, Split
 from mcsd_jax.lab.train import loop
 from mcsd_jax.lab.train.calibration import logistic_fit, score_predictions
 from mcsd_jax.lab.train.examples import Examples, build_examples
 from mcsd_jax.loading import store
 from mcsd_jax.loading.heads import save_head
+from mcsd_jax.models.protocol import Model
 from mcsd_jax.pipeline.pipeline import Pipeline
 from mcsd_jax.system.errors import InputError
-from mcsd_jax.system.locks import locked_folder
 from mcsd_jax.text.vocabulary import vocabulary_digest
 
 _READ_OUTS = {"sampled": SAMPLED, "greedy": GREEDY}
@@ -78,7 +77,7 @@ class HeadRecipe:
 
 @dataclasses.dataclass(frozen=True)
 class TrainedHead:
-    """A head, and for each read-out its held-out loss and calibration error beside those of two baselines."""
+    """A head, and a report of each read-out's held-out loss and calibration error beside those of two baselines."""
 
     head: Head
     report: dict[str, Any]
@@ -97,7 +96,7 @@ def train_head(
     progress: bool = True,
     **answering: Any,
 ) -> TrainedHead:
-    """Train a head for the pipeline's pair, and save it to `out`. Run again, it goes on from where it was stopped.
+    """Train a head for the pipeline's pair, and save it to `out`. A second call resumes an interrupted run.
 
     Args:
         sampling: what the sampled read-out is for; by default temperature 1. The greedy one is trained too.
@@ -105,48 +104,47 @@ def train_head(
         answering: `max_new_tokens`, `max_prompt_tokens`, `batch_size`, and the options of `Pipeline.encode`.
     """
     recipe, sampling, work = recipe or HeadRecipe(), sampling or Sampling(), work_folder(out, work)
-    if pipeline.draft is None or isinstance(pipeline.draft, Drafter):
+    if (draft := pipeline.draft) is None or isinstance(draft, Drafter):
         raise InputError("a head is trained for a draft model; give the pipeline one")
     store.check_destination(out, "head")
-    answers = answer_prompts(pipeline, prompts, work, sampling=sampling, seed=seed, progress=progress, **answering)
-    with store.reserved(out, "head"), locked_folder(work):
-        trained = _train(pipeline, answers, recipe, sampling, work, seed=seed, progress=progress)
+    with (
+        training_corpus(
+            pipeline, prompts, work, sampling=sampling, seed=seed, progress=progress, **answering
+        ) as corpus,
+        store.reserved(out, "head"),
+    ):
+        trained = _train(pipeline, draft, corpus, recipe, sampling, seed=seed, progress=progress)
         save_head(trained.head, out)
     return trained
 
 
 def _train(
     pipeline: Pipeline,
-    answers: AnswerFolder,
+    draft: Model,
+    corpus: Corpus,
     recipe: HeadRecipe,
     sampling: Sampling,
-    work: Path,
     *,
     seed: int,
     progress: bool,
 ) -> TrainedHead:
-    assert pipeline.draft is not None and not isinstance(pipeline.draft, Drafter)
     drafting: dict[str, Any] = {"draws": recipe.draws, "mixing_ratio": recipe.mixing_ratio, "seed": seed}
     stored_recipe = {name: value for name, value in dataclasses.asdict(recipe).items() if name != "judges"}
-    models = pipeline.describe()
-    identity = {"draft": models["draft_weights_sha256"], **drafting}
-    # A run of the paper's form has no mark of that in its folders' names, and goes on in the form that it began in.
-    if recipe.judges is None and store.holds_save(loop.stage_folder(work, "training", identity | stored_recipe)):
+    # A run that began in the paper's form goes on in that form, unless the recipe names the other.
+    if recipe.judges is None and store.holds_save(corpus.stage_folder("training", drafting | stored_recipe, draft)):
         recipe = dataclasses.replace(recipe, judges="fed")
     if recipe.judges_drawn:
-        drafting["judges_drawn"] = identity["judges_drawn"] = True
-    folder = loop.stage_folder(work, "examples", identity)
+        drafting["judges_drawn"] = True
     policy = sampling.for_batch(1).for_model(pipeline.target.vocab_size, np.array(pipeline.eos_ids, np.int32))
-    examples = build_examples(
-        pipeline.target, pipeline.draft, answers, folder, sampling=policy, progress=progress, **drafting
-    )
+    folder = corpus.stage_folder("examples", drafting, draft)
+    examples = build_examples(corpus, draft, folder, sampling=policy, progress=progress, **drafting)
 
     counts, sample = examples.counts(Split.TRAINING), examples.sample(Split.TRAINING)
     steps = max(recipe.epochs * int(counts.sum()) // _EXAMPLES_PER_STEP, 1)
-    head = Head.init(pipeline.draft, jax.random.key(seed), blocks=recipe.blocks, judges_drawn=recipe.judges_drawn)
+    head = Head.init(draft, jax.random.key(seed), blocks=recipe.blocks, judges_drawn=recipe.judges_drawn)
     size = np.sqrt(np.square(sample.hidden, dtype=np.float32).mean(0)) + 1e-3
     head = dataclasses.replace(head, input_scale=jnp.asarray(1 / size), readout=jnp.zeros_like(head.readout))
-    # Starting from the best use of the confidence alone, the blocks need only learn what that misses.
+    # The head starts as the best predictor from the draft's probability alone, so the blocks learn only the rest.
     head = _refit(head, sample, recipe.use_confidence, rescale=False)
 
     def batch_at(step: int) -> tuple[Examples]:
@@ -164,12 +162,13 @@ def _train(
         loop.adamw(recipe.learning_rate, steps, weight_decay=0.1),
         batch_at,
         steps=steps,
-        folder=loop.stage_folder(work, "training", identity | stored_recipe),
+        folder=corpus.stage_folder("training", drafting | stored_recipe, draft),
         progress=progress,
     )
+    models = pipeline.describe()
     numbers = {name: float(value) for name, value in sampling.numbers().items()}
     record = HeadRecord(
-        draft_shape(pipeline.draft), vocabulary_digest(pipeline.tokenizer), models["draft"], models["target"], numbers
+        draft_shape(draft), vocabulary_digest(pipeline.tokenizer), models["draft"], models["target"], numbers
     )
     head = dataclasses.replace(head, **trained, record=record)
     if recipe.calibrate:
@@ -183,7 +182,7 @@ def _train(
 
 
 def _logits(head: Head, examples: Examples) -> Float[Array, "examples 2"]:
-    """Each read-out, given the confidence that it sees when decoding."""
+    """Returns each read-out's logit, given the draft probability that this read-out sees when decoding."""
 
     def of(index: int) -> Array:
         candidate = None if examples.sharpness is None else Candidate(examples.embedding, examples.sharpness[:, index])  # type: ignore[arg-type]
@@ -193,7 +192,7 @@ def _logits(head: Head, examples: Examples) -> Float[Array, "examples 2"]:
 
 
 def _refit(head: Head, examples: Examples, use_confidence: bool, *, rescale: bool) -> Head:
-    """Fit each read-out's bias and use of the confidence, and if `rescale` the weight of what the blocks say."""
+    """Refits each read-out's bias and confidence weights. With `rescale`, it also rescales the blocks' output."""
     bare = dataclasses.replace(head, confidence_readout=0 * head.confidence_readout, bias=0 * head.bias)
     from_blocks, fitted = np.asarray(_logits(bare, examples)), []
     for index in _READ_OUTS.values():
@@ -208,7 +207,7 @@ def _refit(head: Head, examples: Examples, use_confidence: bool, *, rescale: boo
     return dataclasses.replace(head, **readouts, confidence_readout=weights[1:-1], bias=weights[-1])  # type: ignore[arg-type]
 
 
-def _scores(head: Head, examples: Examples, constant: Any) -> dict[str, dict[str, dict[str, float]]]:
+def _scores(head: Head, examples: Examples, constant: Float[Array, "2"]) -> dict[str, dict[str, dict[str, float]]]:
     predictions = {
         "head": np.asarray(jax.nn.sigmoid(_logits(head, examples))),
         "constant": np.broadcast_to(constant, examples.labels.shape),

@@ -1,19 +1,17 @@
 """A training loop that can be killed at any point, and goes on from its last save."""
 
 import functools
-import hashlib
-import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jaxtyping import PyTree
 from tqdm.auto import tqdm
 
-from mcsd_jax.lab.corpus.answering import identity_of_answers
 from mcsd_jax.loading import store
 from mcsd_jax.system.errors import InputError
 from mcsd_jax.system.hosts import agreed
@@ -24,21 +22,15 @@ Trained = TypeVar("Trained")
 SAVE_EVERY_SECONDS = 120.0
 
 
-def stage_folder(work: Path, stage: str, settings: Mapping[str, Any]) -> Path:
-    """A folder for each choice of settings, so that runs share the costly answers and never mix the rest."""
-    settings = {**settings, "answers": identity} if (identity := identity_of_answers(work)) else settings
-    return work / f"{stage}-{hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:10]}"
-
-
 def adamw(learning_rate: float, steps: int, weight_decay: float = 0.0) -> optax.GradientTransformation:
-    """With a short warm-up, a cosine decay and clipped gradients."""
+    """Returns AdamW with a short warm-up, a cosine decay and clipped gradients."""
     warm_up = steps // 20
     schedule = optax.warmup_cosine_decay_schedule(learning_rate / (warm_up + 1), learning_rate, warm_up, steps)
     return optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule, weight_decay=weight_decay))
 
 
 def shuffled(count: int, size: int, step: int, seed: int) -> np.ndarray:
-    """Which `size` of `count` items a step takes. Each epoch takes them all, in an order of its own."""
+    """Returns which `size` of `count` items a step takes. Each epoch takes them all, in an order of its own."""
     steps_per_epoch = -(-count // size)
     epoch, number = divmod(step, steps_per_epoch)
     return np.resize(np.random.default_rng([seed, epoch]).permutation(count), (steps_per_epoch, size))[number]
@@ -48,16 +40,16 @@ def fit(
     initial: Trained,
     loss: Callable[..., jax.Array],
     optimizer: optax.GradientTransformation,
-    batch_at: Callable[[int], tuple[Any, ...]],
+    batch_at: Callable[[int], tuple[PyTree, ...]],
     *,
     steps: int,
     folder: Path,
     progress: bool,
 ) -> Trained:
-    """Minimise `loss(trained, *batch_at(step))`. Batches depend on the step alone, so a resumed run ends the same."""
-    initial = jax.tree.map(jnp.copy, initial)  # each step writes over its inputs, and these may be the caller's
+    """Minimises `loss(trained, *batch_at(step))`. A batch depends only on the step, so resuming changes nothing."""
+    initial = jax.tree.map(jnp.copy, initial)  # a step donates its inputs, which may be the caller's arrays
     leaves, structure = jax.tree.flatten((initial, optimizer.init(initial)))
-    # Orbax stores no empty array. Those that are not on a mesh stay free to join one.
+    # Orbax cannot store an empty array. An uncommitted array is restored uncommitted, so that it can join a mesh.
     like = {
         str(index): jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=leaf.sharding if leaf.committed else None)
         for index, leaf in enumerate(leaves)
@@ -70,7 +62,7 @@ def fit(
         leaves = [restored.get(str(index), leaf) for index, leaf in enumerate(leaves)]
 
     @functools.partial(jax.jit, donate_argnums=0)
-    def update(leaves: list[jax.Array], *batch: Any) -> tuple[list[jax.Array], jax.Array]:
+    def update(leaves: list[jax.Array], *batch: PyTree) -> tuple[list[jax.Array], jax.Array]:
         trained, state = jax.tree.unflatten(structure, leaves)
         value, gradients = jax.value_and_grad(loss)(trained, *batch)
         updates, state = optimizer.update(gradients, state, trained)

@@ -3,13 +3,13 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Int, PyTree
 
 from mcsd_jax.core.arrays import require_positive, standard_promotion, whole_number
 from mcsd_jax.decode.result import Result
@@ -25,7 +25,7 @@ from mcsd_jax.system.errors import InputTypeError
 
 Draft = TypeVar("Draft")
 
-_LEVELS = 3  # that an EAGLE-3 drafter's loss looks down
+_LEVELS = 3  # the levels of a tree that an EAGLE-3 drafter's loss covers
 
 
 @standard_promotion()
@@ -38,15 +38,15 @@ def refresh_draft(
     rows_per_step: int = 4,
     learning_rate: float = 5e-5,
 ) -> Draft:
-    """The draft after a little training towards `target`, along the answers in `rollouts`.
+    """Returns the draft after a little training towards `target`, along the answers in `rollouts`.
 
-    A pure function, which also works inside `jit`. It trains in float32, and returns the shapes, dtypes and
+    This is a pure function, which also works inside `jit`. It trains in float32, and returns the shapes, dtypes and
     placement that it was given, so nothing is compiled again.
 
     Args:
         draft: a draft model, or an EAGLE-3 drafter.
         rollouts: what `generate` returned. Only its `sequences` and `answer_mask` are read.
-        rows_per_step: for each part of the mesh's data axis.
+        rows_per_step: answers in each step, for each part of the mesh's data axis.
     """
     require_model(target, "target")
     network = getattr(draft, "expander", None)
@@ -62,7 +62,7 @@ def refresh_draft(
     count = len(rollouts.sequences)
     steps = whole_number(epochs, "epochs", least=1) * -(-count // size)
     order = np.stack([loop.shuffled(count, min(size, count), step, seed=0) for step in range(steps)])
-    trained: Any = _trained(weights, target, network, rollouts.sequences, rollouts.answer_mask, order, learning_rate)
+    trained = _trained(weights, target, network, rollouts.sequences, rollouts.answer_mask, order, learning_rate)
     trained = jax.tree.map(_placed_like, weights, trained)
     return trained if network is None else TreeDrafter(dataclasses.replace(network, weights=trained))  # type: ignore[return-value]
 
@@ -74,23 +74,23 @@ def _placed_like(old: Array, new: Array) -> Array:
 
 @functools.partial(jax.jit, static_argnames="learning_rate")
 def _trained(
-    weights: Any,
+    weights: PyTree,
     target: Model,
     network: Eagle3 | None,
     sequences: Int[Array, "batch width"],
     answered: Bool[Array, "batch width"],
     order: Int[Array, "steps rows"],
     learning_rate: float,
-) -> Any:
+) -> PyTree:
     optimizer = loop.adamw(learning_rate, len(order))
     loss_of = _model_loss if network is None else _drafter_loss(target, network)
 
-    def on_rows(weights: Any, target: Model, sequences: Array, answered: Array, rows: Array) -> Array:
+    def on_rows(weights: PyTree, target: Model, sequences: Array, answered: Array, rows: Array) -> Array:
         given = placement_of(target).constrain((sequences[rows], answered[rows]), "batch")
         return loss_of(weights, target, *given)[None]
 
-    def step(carried: tuple[Any, Any], rows: Array) -> tuple[tuple[Any, Any], None]:
-        def loss(weights: Any) -> Array:
+    def step(carried: tuple[PyTree, optax.OptState], rows: Array) -> tuple[tuple[PyTree, optax.OptState], None]:
+        def loss(weights: PyTree) -> Array:
             return placement_of(target).run(on_rows, weights, target, sequences, answered, rows, batch=1).sum()
 
         weights, state = carried
@@ -114,8 +114,8 @@ def _drafter_loss(target: Model, network: Eagle3) -> Callable[..., Array]:
 
     def loss(weights: dict[str, Array], target: Model, sequences: Array, answered: Array) -> Array:
         starts, counts = answered.argmax(1), answered.sum(1)
-        slots = (starts - 2).clip(0)[:, None] + jnp.arange(sequences.shape[1])
-        batch = Batch(sequences.clip(0), starts + counts, slots, None)
+        roots = (starts - 2).clip(0)[:, None] + jnp.arange(sequences.shape[1])
+        batch = Batch(sequences.clip(0), starts + counts, roots)
         return mean_loss(score(dataclasses.replace(network, weights=weights), target, rows, batch, _LEVELS))
 
     return loss

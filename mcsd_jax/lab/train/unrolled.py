@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, Int, UInt16
 from mcsd_jax.core.subset import columns_of
 from mcsd_jax.draft.sources.eagle3 import Eagle3
 from mcsd_jax.kernels.products import linear
-from mcsd_jax.lab.corpus.texts import Text, states_of, text_bucket, unpacked
+from mcsd_jax.lab.corpus.states import Text, stack_padded, states_of, text_bucket, unpacked
 from mcsd_jax.models.architecture import States
 from mcsd_jax.models.protocol import Model, causal
 from mcsd_jax.models.scoring import map_positions
@@ -20,38 +20,29 @@ from mcsd_jax.models.scoring import map_positions
 Heads = Float[Array, "batch heads tokens dim"]
 
 _STEP_DECAY = 0.8  # the paper's weight of each further step
-_MOST_LOGITS = 2**24  # held for the backward pass of a step; more are computed again
+_MOST_LOGITS = 2**24  # a step holds up to this many logits for its backward pass, and recomputes more
 
 
 class Batch(NamedTuple):
     """Texts, padded to one width.
 
     Attributes:
-        slots: those that predict an answer's tokens, and then some that do not count.
-        states: the target's, if every text came with them.
+        roots: the positions from which a chain is drafted. The drafter's entry at position i holds token i + 1, and
+            predicts token i + 2. A root whose prediction lies past the text's end does not count.
+        states: the target's packed states, or None to compute them in each step.
     """
 
     tokens: Int[Array, "batch width"]
     lengths: Int[Array, "batch"]
-    slots: Int[Array, "batch answered"]
-    states: UInt16[Array, "batch width packed"] | None
+    roots: Int[Array, "batch answered"]
+    states: UInt16[Array, "batch width packed"] | None = None
 
     @classmethod
     def of(cls, texts: Sequence[Text], longest_answer: int) -> "Batch":
         lengths, starts = np.array([[len(text.tokens), text.start] for text in texts], np.int32).T
         width, answered = text_bucket(lengths.max()), min(text_bucket((lengths - starts).max()), longest_answer)
-
-        def stacked(arrays: Sequence[Any]) -> Any:
-            return np.stack([np.pad(each, [(0, width - len(each)), (0, 0)][: each.ndim]) for each in arrays])
-
-        slots: Any = (starts - 2).clip(0)[:, None] + np.arange(answered, dtype=np.int32)
-        states = [text.states for text in texts]
-        return cls(
-            stacked([t.tokens for t in texts]),
-            lengths,
-            slots,
-            None if any(s is None for s in states) else stacked(states),
-        )
+        roots = (starts - 2).clip(0)[:, None] + np.arange(answered, dtype=np.int32)
+        return cls(stack_padded([text.tokens for text in texts], width), lengths, roots)  # type: ignore[arg-type]
 
 
 class Scores(NamedTuple):
@@ -69,11 +60,11 @@ class Scores(NamedTuple):
 
 
 def score(drafter: Eagle3, target: Model, rows: Float[Array, "covered width"], batch: Batch, steps: int) -> Scores:
-    """Against the target's distribution over the covered tokens, whose `rows` of its output layer are given.
+    """Scores the drafter against the target, whose output layer has these `rows` for the drafter's tokens.
 
-    Where the text goes on with a token that is not covered there is no loss, and the drafter counts as wrong.
+    Where the text goes on with a token that the drafter lacks, there is no loss, and the drafter counts as wrong.
     """
-    known = states_of(target, batch.tokens, drafter.layers) if batch.states is None else batch.states
+    known = states_of(target, batch.tokens, drafter.layers)[1] if batch.states is None else batch.states
     states, target_hidden = unpacked(known, len(drafter.layers))
     cap = getattr(getattr(target, "architecture", None), "logit_softcap", None)
 
@@ -83,8 +74,8 @@ def score(drafter: Eagle3, target: Model, rows: Float[Array, "covered width"], b
         return -(p * log_q).sum(-1), p.argmax(-1) == log_q.argmax(-1), jnp.minimum(p, jnp.exp(log_q)).sum(-1)
 
     by_step = []
-    for step, hidden in enumerate(unroll(drafter, target, batch.tokens, states, batch.slots, steps)):
-        predicted = batch.slots + step + 2
+    for step, hidden in enumerate(unroll(drafter, target, batch.tokens, states, batch.roots, steps)):
+        predicted = batch.roots + step + 2
         counted = predicted < batch.lengths[:, None]
         covered = counted & (columns_of(_at(batch.tokens, predicted), drafter.subset) < len(rows))
         pair = hidden, _at(target_hidden, predicted - 1)
@@ -103,41 +94,41 @@ def unroll(
     target: Model,
     tokens: Int[Array, "batch width"],
     states: Sequence[States],
-    slots: Int[Array, "batch answered"],
+    roots: Int[Array, "batch answered"],
     steps: int,
 ) -> Iterator[States]:
-    """What the output layer reads at each depth of a chain that starts from each of `slots` and follows the text."""
+    """Yields the drafter's hidden states at each depth of the chains that start at `roots` and follow the text."""
     features, (positions, _) = drafter.features(states), causal(*tokens.shape)
 
     def heads(block: Any, inputs: States, positions: Array) -> tuple[Heads, Heads, Heads]:
         mixer, angles = block.layer.mixer, block.layer.mixer.rotary.angles(positions)
         return mixer.queries(block, inputs, angles)[0], *mixer.key_values(block, inputs, angles)
 
-    def only_entries(_: int, block: Any, inputs: States) -> tuple[States, Any]:
+    def only_entries(_: int, block: Any, inputs: States) -> tuple[States, tuple[Heads, ...]]:
         return features, heads(block, inputs, positions)[1:]
 
     *_, [cached] = drafter.run(target, _at(tokens, positions + 1), features, only_entries)
-    visible, own = positions[:, None] <= slots[..., None], []
+    visible, own = positions[:, None] <= roots[..., None], []
 
     def attend(step: int, _: int, block: Any, inputs: States) -> tuple[States, None]:
-        queries, *entries = heads(block, inputs, slots + step)
-        own.extend([entries] * (step > 0))  # the first step's are among the cached
+        queries, *entries = heads(block, inputs, roots + step)
+        own.extend([entries] * (step > 0))  # the first step's entries are among the cached ones
         attended = _attend(queries * block.layer.mixer.scale, cached, visible, tuple(own))
-        return block.out(attended.swapaxes(1, 2).reshape(*slots.shape, -1)), None
+        return block.out(attended.swapaxes(1, 2).reshape(*roots.shape, -1)), None
 
-    features = _at(features, slots)
+    features = _at(features, roots)
     for step in range(steps):
         hidden, features, _ = drafter.run(
-            target, _at(tokens, slots + step + 1), features, functools.partial(attend, step)
+            target, _at(tokens, roots + step + 1), features, functools.partial(attend, step)
         )
         yield hidden
 
 
 @jax.checkpoint
 def _attend(
-    queries: Heads, cached: Sequence[Heads], visible: Bool[Array, "batch tokens width"], own: Sequence[Any]
+    queries: Heads, cached: Sequence[Heads], visible: Bool[Array, "batch tokens width"], own: Sequence[Sequence[Heads]]
 ) -> Heads:
-    """To the true slots up to a chain's start, and to that chain's `own` later ones."""
+    """Attends to the text's cached entries up to each chain's root, and to that chain's `own` later entries."""
     keys, values, *others = (
         jnp.repeat(each, len(queries[0]) // len(each[0]), axis=1) for each in jax.tree.leaves((cached, own))
     )

@@ -15,16 +15,14 @@ from mcsd_jax.decode.score import call_widths
 from mcsd_jax.draft.growing import TreeDrafter
 from mcsd_jax.kernels.platforms import Platform
 from mcsd_jax.lab.corpus.intervals import bootstrap
-from mcsd_jax.lab.corpus.stored import AnswerFolder, Answers, Split, join
-from mcsd_jax.lab.corpus.texts import Text, TextFolder, with_states
+from mcsd_jax.lab.corpus.stored import Corpus
 from mcsd_jax.lab.replay import replay
-from mcsd_jax.models.protocol import placement_of, platform_of
+from mcsd_jax.models.protocol import Model, placement_of, platform_of
 from mcsd_jax.pipeline.job import Job
 from mcsd_jax.pipeline.pipeline import Pipeline
 from mcsd_jax.planning.agreement import sample_text
 from mcsd_jax.planning.costs import Call, DrafterCalls
 from mcsd_jax.system.errors import InputError
-from mcsd_jax.system.hosts import agreed, on_first_process
 from mcsd_jax.system.timing import in_turns
 
 Run = dict[str, Any]  # one batch's totals, with its `calls` by name
@@ -35,10 +33,10 @@ PREFILL, _ROUND, _LEVEL = "prefill", "round", "level"
 
 @dataclasses.dataclass(frozen=True)
 class Estimator:
-    """Judges plans on `answers`, as if they had been decoded with the settings of `job`, `batch` at a time."""
+    """Judges plans on `corpus`, as if its answers were decoded with the settings of `job`, `batch` at a time."""
 
     pipeline: Pipeline
-    answers: AnswerFolder
+    corpus: Corpus
     job: Job
     batch: int
 
@@ -47,18 +45,20 @@ class Estimator:
             raise InputError("a drafter that shapes its own tree cannot be replayed; time it with mcsd.compare")
 
     def count(self, plan: Plan) -> list[Run]:
-        """What each batch would have taken."""
-        places, width, runs = self.answers.places(*Split), self.answers.longest(), []  # one width compiles once
+        """Returns the calls that each batch would have made under `plan`."""
+        size, width, runs = self.corpus.size, self.corpus.longest(), []  # one width compiles once
         unit = math.lcm(self.batch, placement_of(self.pipeline.target).data_ways)
-        parts = math.ceil(len(places) / (2 * self._platform.default_batch))
-        at_once = unit * math.ceil(len(places) / parts / unit)
-        for first in range(0, len(places), at_once):
-            rows = [self._up_to_stop(self.answers.row(*place)) for place in places[first : first + at_once]]
-            padding = [rows[0]._replace(lengths=0 * rows[0].lengths)] * (at_once - len(rows))
-            answers = join(rows + padding, width)
+        parts = math.ceil(size / (2 * self._platform.default_batch))
+        at_once = unit * math.ceil(size / parts / unit)
+        for first in range(0, size, at_once):
+            rows = range(first, min(first + at_once, size))
+            padding = at_once - len(rows)
+            indices = [*rows, *[first] * padding]
+            lengths = np.array([*map(self._length, rows), *[0] * padding], np.int32)
+            answers = self.corpus.answers(indices, width)._replace(lengths=lengths)  # type: ignore[arg-type]
             decoder = self.pipeline.planner.decoder(plan, answers.hidden.shape[1], self.job.decoder.eos_ids.tolist())
             sampling, draft_sampling = self.job.sampling.shared(), self.job.draft_sampling.shared()
-            states = self._states(answers) if self._drafter(plan) else None
+            states = self.corpus.states(indices, answers.sequences.shape[1]) if self._drafter(plan) else None
             rounds = replay(decoder, answers, sampling, plan.stop_threshold, self.job.seed, draft_sampling, states)
             for start in range(0, len(rows), self.batch):
                 own = slice(start, min(start + self.batch, len(rows)))
@@ -69,7 +69,7 @@ class Estimator:
         return runs
 
     def time(self, plans: Sequence[Plan], repeats: int = 25) -> dict[str, list[float]]:
-        """The cost of every call that these plans may make. A prefill's is per token."""
+        """Times every call that these plans may make. The cost of a prefill is given per token."""
         calls: dict[str, Callable[[], float]] = {}
         chunk, text = self._platform.prefill_chunk(1), sample_text(self.pipeline.tokenizer)
         for plan in plans:
@@ -90,32 +90,21 @@ class Estimator:
         return platform_of(self.pipeline.target)
 
     def _drafter(self, plan: Plan) -> TreeDrafter | None:
-        """The plan's, unless it grows its trees with a draft model or has none."""
+        """Returns the plan's drafter, or None if the plan uses a draft model or no draft."""
         if not isinstance(self.pipeline.draft, TreeDrafter):
             return None
         drafter = self.pipeline.planner.decoder(dataclasses.replace(plan, lookup=False), 1).drafter
         return drafter if isinstance(drafter, TreeDrafter) else None
 
-    def _states(self, answers: Answers) -> Any:
-        """The target reads each answer once, however many plans are replayed."""
-        layers = self.pipeline.draft.layers  # type: ignore[union-attr]
-        texts, rows = TextFolder(self.answers.path / "-".join(map(str, ("states", *layers))), layers), []
-        for index, tokens, start in zip(answers.indices.tolist(), answers.sequences, answers.starts, strict=True):
-            if not agreed(texts.file(index).exists()):
-                text = with_states(self.pipeline.target, Text(tokens[tokens >= 0], int(start)), layers)
-                on_first_process(texts.write, index, text)
-            states: Any = texts.read(index).states
-            rows.append(np.pad(states, [(0, len(tokens) - len(states)), (0, 0)]))
-        return np.stack(rows)
+    def _length(self, index: int) -> int:
+        """Returns the length of an answer, up to the first of the job's stop strings."""
+        (tokens, start), transcript = self.corpus.text(index), self.job.transcript(index)
+        for token in tokens[start:].tolist() if self.job.stop else ():
+            transcript.add(token)
+        return transcript.tokens if transcript.stopped else len(tokens) - start
 
-    def _up_to_stop(self, row: Answers) -> Answers:
-        transcript = self.job.transcript(int(row.indices[0]))
-        for token in row.sequences[0, row.starts[0] :][: row.lengths[0]] if self.job.stop else ():
-            transcript.add(int(token))
-        return row._replace(lengths=0 * row.lengths + transcript.tokens) if transcript.stopped else row
-
-    def _models(self, plan: Plan) -> dict[str, tuple[Any, list[int]]]:
-        """The target and then any draft, by name, with the widths at which each is called."""
+    def _models(self, plan: Plan) -> dict[str, tuple[Model, list[int]]]:
+        """Returns the target and then any draft, by name, with the widths at which each is called."""
         drafter = self.pipeline.planner.decoder(plan, 1).drafter
         widths = call_widths(drafter.size, self._platform) if drafter.adaptive else [drafter.size]
         models = {"target": (self.pipeline.target, widths)}
@@ -125,14 +114,14 @@ class Estimator:
         return models
 
     def _calls(self, plan: Plan, rounds: Stats, prompt_tokens: int) -> dict[str, int]:
-        """In each round a batch pays for its largest tree and its deepest draft."""
+        """Counts a batch's calls by name. In each round it pays for its largest tree and its deepest draft."""
         models = self._models(plan)
         (_, widths), nodes = models.pop("target"), 1 + rounds.drafted.max(0)[rounds.rounds.any(0)]
         calls = collections.Counter(f"target, {widths[index]}" for index in np.searchsorted(widths, nodes))
         calls[f"target, {PREFILL}"] = prompt_tokens
         for role, (_, [width]) in models.items():
             calls[f"{role}, {width}"], calls[f"{role}, {PREFILL}"] = int(rounds.draft_calls.max(0).sum()), prompt_tokens
-        if drafter := self._drafter(plan):  # it reads a prompt for next to nothing
+        if drafter := self._drafter(plan):  # a drafter's prefill costs next to nothing
             names = _names(plan, drafter)
             calls[names[_ROUND]], calls[names[_LEVEL]] = len(nodes), int(rounds.levels.max(0).sum())
         return dict(calls)
@@ -151,7 +140,7 @@ def seconds_of(run: Run, costs: Costs) -> float:
 
 
 def speed_ratio(ours: Sequence[Run], theirs: Sequence[Run], costs: Costs, *, prefill: bool = True) -> dict[str, Any]:
-    """The ratio of speeds on the same answers, with a 95% interval from resampling both answers and timings."""
+    """Returns the ratio of speeds on the same answers, with a 95% interval from resampling answers and timings."""
     names = [name for name in costs if prefill or not name.endswith(PREFILL)]
     counts = np.array([[[run["calls"].get(name, 0) for name in names] for run in runs] for runs in (ours, theirs)])
     timings = np.array([costs[name] for name in names]).T

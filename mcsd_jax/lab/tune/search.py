@@ -25,7 +25,7 @@ _LEAST_GAIN = 1.01  # under this, a change is as likely to be noise
 
 @dataclasses.dataclass(frozen=True)
 class Tuned:
-    """The plan, and for each one tried its tokens per call and its estimated speed-up over plain decoding."""
+    """The best plan, and each tried plan's tokens per call and estimated speed-up over plain decoding."""
 
     plan: Plan
     trials: list[dict[str, Any]]
@@ -44,7 +44,7 @@ def tune_plan(
     """Start from the best automatic tree, and change one setting at a time. The target answers only once.
 
     Args:
-        batch_size: the one to tune for.
+        batch_size: the batch size to tune for.
         work: where to keep the answers, for a run that is stopped or repeated.
         settings: those of `Pipeline.generate` that are not part of a plan.
     """
@@ -55,10 +55,10 @@ def tune_plan(
         raise InputError(f"tuning for a batch of {batch_size} needs at least as many prompts, got {len(job.prompts)}")
     measured = measurement(pipeline.target, pipeline.draft, pipeline.tokenizer, batch_size, refresh=True)  # type: ignore[arg-type]
     start = auto.best_tree(measured, use_head=pipeline.head is not None).plan
-    # Plans are ranked under the rule that can be replayed. The stronger one adds to them all.
+    # Plans are ranked under the paper's rule, which can be replayed. The stronger rule helps them all alike.
     best = dataclasses.replace(start, verifier="without_replacement", drafter=pipeline.planner.drafter_name)
-    with answers_to(job, None if work is None else work_folder(work, work), progress=progress) as answers:
-        estimator = Estimator(pipeline, answers, job, batch_size)
+    with answers_to(pipeline, job, None if work is None else work_folder(work, work), progress=progress) as corpus:
+        estimator = Estimator(pipeline, corpus, job, batch_size)
         counts = {plan: estimator.count(plan) for plan in (Plan(), best)}
         for vary in tqdm(_variations(pipeline), "tuning", disable=not progress):
             others = [plan for plan in vary(best) if plan != best]
@@ -80,7 +80,7 @@ def tune_plan(
 
 def _variations(pipeline: Pipeline) -> list[Callable[[Plan], list[Plan]]]:
     def sizes(plan: Plan) -> list[Plan]:
-        tree: Any = parse_tree(plan.tree or "dynamic")
+        tree = parse_tree(plan.tree or "dynamic")
         shapes = {tree.size // 2: tree.depth, 2 * tree.size: tree.depth + 2}
         return [
             dataclasses.replace(plan, tree=str(DynamicTree(size=size, depth=depth, beam=beam_for(size))))

@@ -4,7 +4,7 @@ import re
 import pytest
 
 import mcsd_jax as mcsd
-from mcsd_jax.lab.bench import plots, turns
+from mcsd_jax.lab.bench import plots, reports, turns
 from mcsd_jax.lab.bench.shapes import SHAPES
 from mcsd_jax.lab.bench.summary import format_by_set, summarise
 from mcsd_jax.lab.bench.sweep import sweep
@@ -74,17 +74,18 @@ def test_interrupted_bench_goes_on_and_another_run_is_refused(bench, tmp_path, m
     assert "write to another file" in bench("--out", out)[2] and out.read_text() == "my notes"
 
 
-def test_report_is_resumed_on_its_own_kernels_unless_it_names_none(bench, tmp_path, monkeypatch):
-    monkeypatch.setattr("mcsd_jax.kernels.hardware.native_build", lambda devices: None)
-    _, table, _ = bench("--out", out := tmp_path / "report.json")
-    monkeypatch.setattr("mcsd_jax.kernels.hardware.native_build", lambda devices: "a build")
-    assert "XLA kernels" in table and "differs in kernels" in bench("--out", out)[2]
-    report = json.loads(out.read_text())
-    del report["settings"]["kernels"]  # as the first release wrote it
-    out.write_text(json.dumps(report))
-    status, _, errors = bench("--out", out)
-    assert status == 0 and "mcsd: warning:" in errors and "MCSD_NATIVE=0" in errors
-    assert json.loads(out.read_text())["runs"] == report["runs"]
+@pytest.mark.parametrize(("name", "value"), [("kernels", None), ("mcsd_jax", "0.1.0"), ("hardware", "another")])
+def test_report_from_elsewhere_opens_if_finished_and_gets_no_more_timings(bench, tmp_path, monkeypatch, name, value):
+    monkeypatch.setattr(reports, "environment", lambda target, own=reports.environment: own(target) | {"kernels": "a"})
+    report = json.loads(bench("--out", out := tmp_path / "report.json", "--json")[1])
+    report["settings"] = {key: each for key, each in report["settings"].items() if key != name}
+    report["settings"] |= {name: value} if value else {}  # the first release named no kernels
+    out.write_text(written := json.dumps(report))
+    status, table, errors = bench("--out", out, "--plot", tmp_path / "plot.png")
+    assert (status, "warning" in errors, out.read_text()) == (0, False, written) and (tmp_path / "plot.png").exists()
+    assert f"{report['summary'][0]['tokens_per_second']:.2f}" in table and ("XLA kernels" in table) == (not value)
+    out.write_text(json.dumps({key: each for key, each in report.items() if key != "summary"}))
+    assert f"differs in {name}" in bench("--out", out)[2]
 
 
 @pytest.mark.torch
@@ -148,6 +149,11 @@ def test_a_comparison_is_not_resumed_with_other_settings_for_any_system(pipeline
         compare(max_new_tokens=4)
     with pytest.raises(mcsd.InputError, match="in place of samples"):
         compare(samples=2)
+    with pytest.raises(mcsd.InputError, match="stop_threshold must be one number"):
+        compare(stop_threshold=[0.3, 0.5])
+    for own in ({"draft": pipeline.target}, {"processor": lambda logits, prefix: 2 * logits}):
+        with pytest.raises(mcsd.InputError, match="differs in systems"):
+            compare(max_new_tokens=3, **own)
 
 
 def test_a_sweep_refuses_what_a_replay_cannot_show(pipeline):

@@ -28,6 +28,16 @@ def test_list_in_a_plan_gives_a_plan_for_each_value():
     assert plans == [Plan(tree=t, stop_threshold=h, use_head=True) for t in ("2", "1x1x1x1x1") for h in (0.5, 0.9)]
 
 
+def test_compare_takes_a_stored_plan_that_names_a_drafter():
+    plan = Plan(tree="2x1", drafter="Eagle3", stop_threshold=0.5)
+    assert parse_plans(json.dumps(plan.to_dict())) == [plan]
+
+
+def test_compare_refuses_several_thresholds_for_one_plan(bench):
+    status, _, error = bench("--compare", '{"tree": "2", "stop_threshold": [[0.3, 0.5]]}')
+    assert (status, "stop_threshold must be" in error) == (2, True)
+
+
 def test_auto_among_the_plans_is_sent_to_the_tree_setting(bench):
     status, _, error = bench("--compare", "auto")
     assert status != 0 and "give it by itself, as tree=auto" in error

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import mcsd_jax as mcsd
-from mcsd_jax.lab.corpus.texts import Text, TextFolder, unpacked, with_states
 from mcsd_jax.lab.train import loop
 from mcsd_jax.lab.train.unrolled import unroll
 from tests import drafters, tiny
@@ -62,18 +61,6 @@ def test_trained_drafter_is_accepted_and_its_export_drafts_the_same(trained, alo
 
 
 @pytest.mark.slow
-def test_states_kept_while_answering_are_those_of_a_second_reading(trained, alone):
-    texts = TextFolder(trained[0] / "out-work" / "answers" / "texts-2-1-0", (2, 1, 0))
-    kept = texts.read(5)
-    again = with_states(alone.target, Text(kept.tokens, kept.start), texts.layers)
-    assert kept.tokens[: kept.start].tolist() == alone.encode(PROMPTS[5])
-    for ours, theirs in zip(
-        *(jax.tree.leaves(unpacked(jnp.asarray(each.states), 3)) for each in (kept, again)), strict=True
-    ):
-        np.testing.assert_allclose(ours, theirs, rtol=0.01, atol=1e-3)
-
-
-@pytest.mark.slow
 def test_interrupted_training_ends_as_if_it_had_not_been(trained, alone, tmp_path, monkeypatch):
     root, result = trained
     shutil.copytree(root / "out-work", tmp_path / "out-work", ignore=shutil.ignore_patterns("drafter-*"))
@@ -107,7 +94,7 @@ def test_command_learns_from_given_text_on_a_mesh_without_keeping_states(target_
     )
     assert status == 0, error
     assert json.loads(report)["training_tokens"] == 11 * 25 and json.loads(report)["held_out"][0]["sampled"] > 0.8
-    assert TextFolder(next(tmp_path.glob("out-work/given-*")), ()).read(0).states is None
+    assert [part.name for part in tmp_path.glob("out-work/given-*/*/")] == ["texts"]
 
 
 @pytest.mark.parametrize(

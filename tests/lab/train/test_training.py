@@ -7,10 +7,9 @@ import numpy as np
 import pytest
 
 import mcsd_jax as mcsd
-from mcsd_jax.lab.corpus import answering
 from mcsd_jax.lab.corpus.acceptance import acceptance_at_k
-from mcsd_jax.lab.corpus.answering import answer_prompts
-from mcsd_jax.lab.corpus.stored import Split
+from mcsd_jax.lab.corpus.answering import training_corpus
+from mcsd_jax.lab.corpus.stored import Corpus, Split
 from mcsd_jax.lab.train.calibration import logistic_fit, score_predictions
 from mcsd_jax.lab.train.examples import build_examples
 from mcsd_jax.loading import store
@@ -34,18 +33,10 @@ def training_flags(folders, tmp_path):
 @pytest.mark.parametrize("mixing_ratio", [None, 0.15])
 def test_examples_hold_the_drafts_state_and_the_true_chance_of_acceptance(pipeline, tmp_path, mixing_ratio):
     options = {"sampling": mcsd.Sampling(), "seed": 0}
-    answers = answer_prompts(pipeline, PROMPTS[:8], tmp_path, **options, **SIZES)
-    built = build_examples(
-        pipeline.target,
-        pipeline.draft,
-        answers,
-        tmp_path,
-        draws=1,
-        mixing_ratio=mixing_ratio,
-        progress=False,
-        **options,
-    )
-    examples, answer = built.sample(Split.HELD_OUT), answers.row(*answers.places(Split.HELD_OUT)[0])
+    drafting = {"draws": 1, "mixing_ratio": mixing_ratio, "progress": False}
+    with training_corpus(pipeline, PROMPTS[:8], tmp_path, **options, **SIZES) as corpus:
+        examples = build_examples(corpus, pipeline.draft, tmp_path, **drafting, **options).sample(Split.HELD_OUT)
+        answer = corpus.answers(corpus.indices(Split.HELD_OUT))
     start, length = int(answer.starts[0]), int(answer.lengths[0])
     text = answer.sequences[:, : start + length]
     p, q = (jax.nn.softmax(mcsd.logits(model, text))[0, start - 1 : -1] for model in (pipeline.target, pipeline.draft))
@@ -67,11 +58,11 @@ def test_examples_hold_the_drafts_state_and_the_true_chance_of_acceptance(pipeli
 
 def test_head_is_told_the_same_of_a_draw_in_training_as_in_decoding(pipeline, tmp_path, monkeypatch):
     options, told = {"sampling": mcsd.Sampling(), "seed": 0}, []
-    answers = answer_prompts(pipeline, PROMPTS[:8], tmp_path, **options, **SIZES)
     drafting = {"draws": 1, "mixing_ratio": None, "judges_drawn": True, "progress": False}
-    examples = build_examples(pipeline.target, pipeline.draft, answers, tmp_path, **drafting, **options)
+    with training_corpus(pipeline, PROMPTS[:8], tmp_path, **options, **SIZES) as corpus:
+        examples = build_examples(corpus, pipeline.draft, tmp_path, **drafting, **options)
+        answer = corpus.answers(corpus.indices(Split.HELD_OUT))
     example = jax.tree.map(lambda array: array[0], examples.sample(Split.HELD_OUT))
-    answer = answers.row(*answers.places(Split.HELD_OUT)[0])
     token = np.abs(pipeline.draft.weights["embedding.weight"] - example.embedding).sum(-1).argmin()
 
     def listen(head, hidden, confidence, greedy, candidate):
@@ -87,14 +78,6 @@ def test_head_is_told_the_same_of_a_draw_in_training_as_in_decoding(pipeline, tm
     child = drawn.index(token)
     np.testing.assert_allclose([hidden[0], embedding[child]], [example.hidden, example.embedding], atol=5e-3)
     np.testing.assert_allclose([confidence[child], sharpness[0]], [example.confidence[0], example.sharpness[0]], 1e-3)
-
-
-def test_answers_are_made_in_batches_that_fit_and_a_resumed_run_keeps_them(pipeline, tmp_path, monkeypatch):
-    options = {"sampling": mcsd.Sampling(), "seed": 0, **SIZES, "batch_size": None}
-    row = 3 * 4 * 32 * 264 + 2 * 280 * 8 * 4  # 32 nodes, and the target's cache
-    for rows_free in (17, 1000):
-        monkeypatch.setattr("mcsd_jax.kernels.hardware.free_memory", lambda device, rows=rows_free: rows * row)
-        assert len(answer_prompts(pipeline, PROMPTS, tmp_path, **options)) == len(PROMPTS) // 8
 
 
 def test_train_head_beats_a_constant_and_serves_generate(mcsd_command, training_flags, folders, pipeline, tmp_path):
@@ -143,13 +126,13 @@ def test_killed_training_goes_on_to_the_same_result(pipeline, tmp_path, monkeypa
 
         return counted
 
-    monkeypatch.setattr(answering, "_answer", killed_at(answered, 2, answering._answer))
+    monkeypatch.setattr(Corpus, "add", killed_at(answered, 10, Corpus.add))
     monkeypatch.setattr(store, "save", killed_at(saved, 3, store.save))
     for _ in range(2):
         with pytest.raises(KeyboardInterrupt):
             train(pipeline, PROMPTS, tmp_path / "resumed", **SIZES)
     resumed = train(pipeline, PROMPTS, tmp_path / "resumed", **SIZES)
-    assert len(answered) == 3 + 1 and [call[3]["step"] for call in saved[:5]] == [1, 2, 3, 3, 4]
+    assert len(answered) == len(PROMPTS) + 1 and [call[3]["step"] for call in saved[:5]] == [1, 2, 3, 3, 4]
     assert resumed.report == whole.report
     with pytest.raises(ValueError, match="differs in prompts"):
         train(pipeline, PROMPTS[1:], tmp_path / "resumed", **SIZES)

@@ -9,7 +9,9 @@ import pytest
 import mcsd_jax as mcsd
 from mcsd_jax.decode.arguments import make_decoder
 from mcsd_jax.lab import replay
-from mcsd_jax.lab.corpus.answering import answers_to, collect
+from mcsd_jax.lab.corpus.answering import answers_to
+from mcsd_jax.lab.corpus.states import Text
+from mcsd_jax.lab.corpus.stored import Corpus
 from mcsd_jax.lab.tune.estimate import Estimator, speed_ratio
 from tests import tiny
 
@@ -25,7 +27,7 @@ PROMPTS = ["One", "Two words", "And three more"]
 )
 def test_greedy_replay_has_the_counts_of_the_real_run(pipeline, plan):
     job = pipeline.prepare(PROMPTS, max_new_tokens=24, plan=plan)
-    with answers_to(job, None, progress=False) as answers:
+    with answers_to(pipeline, job, None, progress=False) as answers:
         runs = Estimator(pipeline, answers, job, 1).count(plan)
     for run, answer in zip(runs, job.answers(), strict=True):
         real = dataclasses.asdict(answer.stats)
@@ -44,7 +46,11 @@ def test_sampled_replay_has_the_mean_counts_of_real_runs(tmp_path, tree, verifie
     random, rows, new = np.random.default_rng(0), 2000, 16
     target, draft = (tiny.Bigram.of(random.dirichlet(np.ones(5), size=5)) for _ in range(2))
     options = {"max_new_tokens": new, "sampling": mcsd.Sampling(temperature=0.8)}
-    answers = collect(target, [[1, 2]] * rows, tmp_path, seed=0, progress=False, batch_size=rows, **options)[0]
+    plain = mcsd.generate(target, None, [[1, 2]] * rows, key=jax.random.key(0), **options)
+    corpus = Corpus.open(tmp_path, target, {"max_new_tokens": new}, rows, None)
+    for index, tokens in enumerate(np.asarray(plain.sequences)):
+        corpus.add(index, Text(tokens[tokens >= 0], 2))
+    answers = corpus.answers(range(rows))
     plan = {"tree": tree, "verifier": verifier, "min_depth": 1}
     decoder = make_decoder(target, draft, mcsd.Plan(**plan), max_new_tokens=new)
     replayed = replay.replay(decoder, answers, options["sampling"], None, 0)
@@ -62,7 +68,7 @@ def test_replay_honours_end_tokens_stop_strings_and_the_drafts_settings(pipeline
     blind = mcsd.Sampling(temperature=0, logit_bias={0: 99.0, 1: 99.0})
     for settings in ({"eos_ids": whole[0].tokens[5:6]}, {"stop": stop}, {"draft_sampling": blind}):
         job = pipeline.prepare(PROMPTS, max_new_tokens=24, plan=plan, batch_size=1, **settings)
-        with answers_to(job, None, progress=False) as answers:
+        with answers_to(pipeline, job, None, progress=False) as answers:
             replayed = [(run["tokens"], run["rounds"]) for run in Estimator(pipeline, answers, job, 1).count(plan)]
         real, usual = ([(len(each.tokens), each.stats.rounds) for each in run] for run in (job.answers(), whole))
         assert replayed == real != usual
