@@ -41,25 +41,24 @@ def jobs_of(pipe: mcsd.Pipeline) -> dict[str, Job]:
 def in_batches(job: Job, budget: int | None = None) -> int:
     """Each batch is one compiled call, which reads every prompt and lasts as long as its longest answer."""
     total = 0
-    for rows in map(job.rows, job.batches()):
-        options = {"max_new_tokens": job.decoder.max_new_tokens, "eos_ids": job.decoder.eos_ids}
-        budgets = rows.budgets if budget is None else budget
+    for indices in job.batches():
+        tasks = [job.task(index) for index in indices]
+        lengths = [len(task.tokens) for task in tasks]
         result = mcsd.generate(
-            job.decoder.target,
+            job.pipe.planner.target,
             None,
-            rows.prompts,
-            lengths=rows.lengths,
-            budgets=budgets,
-            sampling=rows.sampling,
-            **options,
+            [task.tokens + [0] * (max(lengths) - len(task.tokens)) for task in tasks],
+            lengths=lengths,
+            budgets=budget,
+            max_new_tokens=tasks[0].settings.max_new_tokens,
+            sampling=mcsd.Sampling(temperature=0),
         )
         total += int(result.lengths.sum())
     return total
 
 
 def in_slots(job: Job) -> int:
-    assert job.prefixes is not None
-    job.prefixes.clear()
+    job.pipe.prefix_cache.clear()
     return sum(len(answer.tokens) for answer in job.answers())
 
 
@@ -68,7 +67,7 @@ def on_server(url: str, job: Job) -> int:
         return time_llama_cpp([url], [0], job, [index], cache_prompt=True)["tokens"]
 
     with concurrent.futures.ThreadPoolExecutor(job.batch_size) as clients:
-        return sum(clients.map(ask, range(len(job.prompts))))
+        return sum(clients.map(ask, range(len(job))))
 
 
 def main() -> None:

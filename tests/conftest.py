@@ -7,6 +7,8 @@ import jax
 import pytest
 
 from mcsd_jax.kernels import native
+from mcsd_jax.planning import measure
+from mcsd_jax.planning.steering import AdaptiveSteering
 from tests import drafters, tiny
 
 jax.config.update("jax_num_cpu_devices", 8)
@@ -76,9 +78,13 @@ def deep_pipeline(tmp_path_factory):
 
 @pytest.fixture(scope="session", autouse=True)
 def steady_measurements():
-    """No test depends on a clock: `tree="auto"` sees a device on which 8 nodes pay."""
+    """No test depends on a clock: `tree="auto"` sees fixed costs, and an engine never learns its real times."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("mcsd_jax.planning.measure.measure", lambda *arguments: tiny.measurement(batch=arguments[-1]))
+        patch.setattr(
+            measure, "measure", lambda _, drafter, __: tiny.measurement(is_model=bool(drafter.expander.models))
+        )
+        observe = AdaptiveSteering.observe
+        patch.setattr(AdaptiveSteering, "observe", lambda self, added, tokens, _: observe(self, added, tokens, None))
         yield
 
 

@@ -16,6 +16,7 @@ from mcsd_jax.kernels.quantized import Quantized
 from mcsd_jax.models.families import describe
 from mcsd_jax.models.layout import layout
 from mcsd_jax.models.params import named_tensors
+from mcsd_jax.planning.costs import Costs
 from mcsd_jax.planning.measure import Measurement
 
 GREEDY = mcsd.Sampling(temperature=0)
@@ -173,9 +174,15 @@ class Bigram:
         return mcsd.Cache.empty(layers=1, batch=batch, heads=1, capacity=capacity, head_dim=1)
 
 
-def measurement(**changes):
-    costs = {"target": {1: 1.0, 8: 1.3, 16: 2.0}, "draft": {2: 0.16}, "int8_draft": {2: 0.09}}
-    return Measurement(**{"batch": 1, "acceptance": 0.75, **costs, **changes})
+def measurement(curves=None, **changes):
+    """Of a device on which a tree pays at every small batch size."""
+    usual = {
+        "target": {1: 1.0, 8: 1.1, 16: 1.5, 64: 3.0},
+        "draft": {2: 0.16, 64: 0.2},
+        "int8 draft": {2: 0.09, 64: 0.1},
+    }
+    usual |= {"drafter's level": {64: 0.1}, "drafter's round": {64: 0.01}, "sampling": {1: 0.0001}}
+    return Measurement(**{"acceptance": 0.75, "costs": Costs(usual | (curves or {})), **changes})
 
 
 def random_head(draft, seed=0, judges_drawn=False):

@@ -24,7 +24,7 @@ from mcsd_jax.core.sampling import Sampling
 from mcsd_jax.core.subset import widened
 from mcsd_jax.decode.arguments import check_plan, make_decoder, make_rows
 from mcsd_jax.decode.decoder import Decoder
-from mcsd_jax.decode.plan import OWN, Plan
+from mcsd_jax.decode.plan import COUPLED, OWN, Plan
 from mcsd_jax.decode.state import State
 from mcsd_jax.draft.base import Drafter
 from mcsd_jax.draft.context import DrawRequest, Tokens
@@ -41,6 +41,7 @@ _ROUNDS = 3
 _PROMPTS = ((1, 2, 0), (0, 1, 2, 1) * 3 + (0,))
 
 Script = Int[np.ndarray, "steps nodes children"]  # the tokens that each call of `Context.draw` gets; -1 is none
+Thresholds = dict[str, float | None]
 Drafts = tuple[Proposal, Float[np.ndarray, "proposals"]]  # every tree that can be proposed, and the chance of each
 
 
@@ -76,13 +77,17 @@ def check_drafter(
     check_plan(plan, drafter, head, "give")
     if plan.tree is None or plan.tail_rows is not None:
         raise InputError("the check makes the drafter draft in every round; leave out tail_rows, and name a tree")
+    if plan.verifier == COUPLED:
+        raise InputError("no drafter can bias the rule coupled, so there is nothing to check; name another verifier")
     if drafter.shapes_itself:
         require_sizes(drafter)
     drafter = drafter.cheaper(plan.draft_bits, plan.draft_vocabulary)
     head = head if settings.get("use_head", True) else None
     decoder = make_decoder(target, drafter, plan, max_new_tokens=_ROUNDS * _MOST_NODES, head=head)
     prompts = [*([] if prompt is None else [prompt]), *(each[: target.context_length - 1] for each in _PROMPTS)]
-    for text, drafts in _drafts_by_round(decoder, prompts, plan.stop_threshold):
+    for text, drafts in _drafts_by_round(
+        decoder, prompts, {"stop_threshold": plan.stop_threshold, "node_threshold": plan.node_threshold}
+    ):
         for seed, kind in enumerate(("dense", "zeros")):
             found = bias(decoder.verifier.judge, *drafts, random_table(np.random.default_rng(seed), kind))
             if abs(found.error) > _ROUNDING:
@@ -95,11 +100,11 @@ def check_drafter(
 
 def every_draft(decoder: Decoder, prompt: Sequence[int], stop_threshold: float | None = None) -> Drafts:
     """Returns every tree of the first round after `prompt`. All tokens past the first three count as one."""
-    return next(_drafts_by_round(decoder, [prompt], stop_threshold))[1]
+    return next(_drafts_by_round(decoder, [prompt], {"stop_threshold": stop_threshold}))[1]
 
 
 def _drafts_by_round(
-    decoder: Decoder, prompts: Sequence[Sequence[int]], stop_threshold: float | None
+    decoder: Decoder, prompts: Sequence[Sequence[int]], thresholds: Thresholds
 ) -> Iterator[tuple[list[int], Drafts]]:
     """Decodes each prompt for a few rounds. Before each round, it yields the text so far and all possible drafts."""
     if (size := decoder.drafter.size) > _MOST_NODES or decoder.target.vocab_size < VOCAB:
@@ -108,7 +113,7 @@ def _drafts_by_round(
     if subset is not None and not np.isin(np.arange(VOCAB), subset.ids).all():
         raise InputError(f"the check draws the ids under {VOCAB}, which this drafter's vocabulary does not all have")
     draws: dict[int, list[_Draw]] = {}
-    start, advance, propose = _programs(decoder, stop_threshold, draws)
+    start, advance, propose = _programs(decoder, thresholds, draws)
     for prompt in prompts:
         state = start(prompt, max(map(len, prompts)))
         for number in range(_ROUNDS):
@@ -121,7 +126,7 @@ def _drafts_by_round(
 
 
 def _programs(
-    decoder: Decoder, stop_threshold: float | None, draws: dict[int, list[_Draw]]
+    decoder: Decoder, thresholds: Thresholds, draws: dict[int, list[_Draw]]
 ) -> tuple[Callable[[Sequence[int], int], State], Callable[[State], State], Callable[[State, np.ndarray], Proposal]]:
     """Returns functions that prefill a prompt, run a round, and draft by scripts, on a batch of identical rows."""
     decoder = dataclasses.replace(decoder, drafter=CheckedDrafter(decoder.drafter))  # type: ignore[arg-type]
@@ -137,7 +142,7 @@ def _programs(
             "lengths": len(prompt),
             "key": keys,
             "eos_ids": (),
-            "stop_threshold": stop_threshold,
+            **thresholds,
         }
         return prefill(
             make_rows(decoder, tokens, sampling=Sampling(temperature=1.5, processor=_three_tokens), **settings)

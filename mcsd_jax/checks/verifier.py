@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from mcsd_jax.checks.enumeration import after, bias, every_proposal, random_table
+from mcsd_jax.core.proposal import Drawing
 from mcsd_jax.core.tree import Tree
 from mcsd_jax.system.errors import InputError
 from mcsd_jax.verify import Verifier, find_verifier
@@ -30,7 +31,9 @@ def check_verifier(rule: Verifier | str, *, trees: Sequence[Tree | str] = TREES,
     rule, random, parsed = find_verifier(rule), np.random.default_rng(seed), [Tree.parse(tree) for tree in trees]
     if not parsed or max(tree.size for tree in parsed) > _MOST_NODES:
         raise InputError(f"trees must be one or more, of up to {_MOST_NODES} nodes, which is the limit")
-    for tree, picks, p_kind, q_kind in itertools.product(parsed, (0, 1, 3), _KINDS, (*_KINDS, "equal")):
+    # Under shared noise, a rule is told the target's pick at each node, and every child is a top pick.
+    every_picks, p_kinds = ((3,), ("one-hot",)) if rule.drawing is Drawing.COUPLED else ((0, 1, 3), _KINDS)
+    for tree, picks, p_kind, q_kind in itertools.product(parsed, every_picks, p_kinds, (*_KINDS, "equal")):
         p = random_table(random, p_kind)
         q = p if q_kind == "equal" else random_table(random, q_kind)
         if abs((found := bias(rule.judge, *every_proposal(tree, q, rule.drawing, picks=picks), p)).error) > ROUNDING:

@@ -14,6 +14,7 @@ from mcsd_jax.text.terminal import COLOURS, coloured, note, printable
 
 if TYPE_CHECKING:
     from mcsd_jax.core.prompts import Prompt
+    from mcsd_jax.decode.plan import Plan
     from mcsd_jax.engine.answer import Answer
     from mcsd_jax.engine.request import Request
     from mcsd_jax.pipeline.job import Job
@@ -40,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="write JSON Lines there instead, and resume if it has some",
     )
-    parser.add_argument("--run-baseline", action="store_true", help="also time plain decoding, and show the speed-up")
+    parser.add_argument("--run-baseline", action="store_true", help="also time plain decoding, and compare the texts")
     parser.add_argument("--stream", action="store_true", help="show the text as it is made, one prompt at a time")
     parser.add_argument(
         "--colour", "--color", action="store_true", help="stream, and colour each token by where it came from"
@@ -105,7 +106,6 @@ def run(arguments: argparse.Namespace) -> None:
 def _answer(arguments: argparse.Namespace, prompts: "list[Prompt]", rows: "list[PromptRow]") -> None:
     from tqdm.auto import tqdm
 
-    from mcsd_jax.decode.plan import Plan
     from mcsd_jax.decode.result import FinishReason
     from mcsd_jax.engine.request import Request
     from mcsd_jax.pipeline import results
@@ -149,11 +149,21 @@ def _answer(arguments: argparse.Namespace, prompts: "list[Prompt]", rows: "list[
     if arguments.run_baseline:
         note("timing plain decoding of the same prompts")
         pipeline.prefix_cache.clear()
-        job = pipeline.prepare(requests, **{**shared, "plan": Plan(), "seed": job.seed})
-        job.warm_up(range(done, len(job)), new_tokens=_WARM_TOKENS)
+        baseline = pipeline.prepare(requests, **shared | {"tree": "none", "seed": job.seed})
+        baseline.warm_up(range(done, len(job)), new_tokens=_WARM_TOKENS)
         plain = _Meter()
-        plain.add(job.answers(done))
+        plain.add(baseline.answers(done))
         note(f"{plain}\nspeed-up: {meter.speed / plain.speed:.2f}x" if plain.tokens else str(plain))
+        note(_comparison(meter.texts, plain.texts, job.plan))
+    elif job.tally.speed_up is not None:
+        note(f"about {job.tally.speed_up:.2f}x plain decoding, by the cost model; --run-baseline measures it")
+
+
+def _comparison(ours: list[list[int]], plain: list[list[int]], plan: "Plan") -> str:
+    if not (different := sum(first != second for first, second in zip(ours, plain, strict=True))):
+        return "the texts are identical to those of plain decoding, token for token"
+    cause = "rounding broke a tie otherwise" if plan.verifier == "coupled" else "only --verifier coupled samples alike"
+    return f"{different} of {len(ours)} texts differ from those of plain decoding, since {cause}"
 
 
 def _request(pipeline: "Pipeline", row: "PromptRow", arguments: argparse.Namespace) -> "Request | None":
@@ -161,7 +171,7 @@ def _request(pipeline: "Pipeline", row: "PromptRow", arguments: argparse.Namespa
     from mcsd_jax.engine.request import Request
 
     try:
-        chat = Request(row.prompt, **options.settings_of(arguments, *options.CHAT) | row.settings)
+        chat = Request(row.prompt, **options.settings_of(arguments, *options.CHAT) | dict(row.settings))
         pipeline.resolver.encode(row.prompt, pipeline.resolver.chat(chat), "the prompt")
         if row.settings:
             pipeline.resolver.task(dataclasses.replace(chat, temperature=chat.temperature or 0, seed=chat.seed or 0))
@@ -201,11 +211,13 @@ class _Meter:
 
         self.watch, self.seconds, self.tokens, self.rounds = Stopwatch(), 0.0, 0, 0
         self.endings: collections.Counter[str] = collections.Counter()
+        self.texts: list[list[int]] = []
 
     def add(self, answers: "Iterable[Answer]") -> None:
         for answer in answers:
             self.tokens, self.rounds = self.tokens + len(answer.tokens), self.rounds + int(answer.stats.rounds)
             self.endings[answer.finish_reason.name] += 1
+            self.texts.append(answer.tokens)
         self.seconds = self.watch.seconds()
 
     @property

@@ -188,7 +188,7 @@ def add_decoding(parser: argparse.ArgumentParser, *, several_temperatures: bool 
     )
     group.add_argument(
         "--verifier",
-        help="traversal, univer, without_replacement, with_replacement, naive or naive_without_replacement",
+        help="coupled (the default), traversal, univer, without_replacement, with_replacement, naive or naive_without_replacement",
     )
     group.add_argument("--replacement", nargs=0, action=_editing(_replacement), help="draw candidates with replacement")
     group.add_argument(
@@ -196,6 +196,8 @@ def add_decoding(parser: argparse.ArgumentParser, *, several_temperatures: bool 
     )
     group.add_argument("--head", metavar="FOLDER", help="an acceptance head")
     group.add_argument("--stop-threshold", type=float, metavar="X", help="stop drafting at this risk of a rejection")
+    group.add_argument("--node-threshold", type=float, metavar="X", help="leave out nodes less likely than this")
+    group.add_argument("--adaptive", action=argparse.BooleanOptionalAction, help="let the plan follow the work")
     group.add_argument("--min-depth", type=count(1), metavar="N", help="levels that are always drafted")
     group.add_argument("--tail-rows", type=count(1), metavar="N", help="speculate only on a batch's last N rows")
     group.add_argument("--lookup", action="store_const", const=True, help="also draft from the text so far")
@@ -276,13 +278,8 @@ def check_decoding(arguments: argparse.Namespace) -> None:
     from mcsd_jax.core.sampling import Sampling
     from mcsd_jax.decode.plan import Plan
 
-    Plan(
-        **{
-            name: value
-            for name, value in settings_of(arguments, *plan_names(arguments)).items()
-            if (name, value) != ("tree", "auto")
-        }
-    )
+    given = settings_of(arguments, *plan_names(arguments))
+    Plan(**{"verifier": "coupled"} | given | ({"tree": "dynamic"} if given.get("tree", "auto") == "auto" else {}))
     for temperature in temperatures_of(arguments):
         Sampling(temperature=temperature or 0, **settings_of(arguments, *SAMPLING)).for_batch(1)
     if arguments.draft_model is None:

@@ -38,7 +38,6 @@ def _tune(arguments: argparse.Namespace) -> None:
     import yaml
 
     from mcsd_jax.lab.tune.search import tune_plan
-    from mcsd_jax.planning.measure import measurement
     from mcsd_jax.system.files import write_text
     from mcsd_jax.system.hosts import on_first_process
 
@@ -53,7 +52,8 @@ def _tune(arguments: argparse.Namespace) -> None:
         plan, trials = tuned.plan, tuned.trials
         note(_table(trials, plan))
     else:
-        measurement(pipeline.target, pipeline.draft, pipeline.tokenizer, batch_size, refresh=True)  # type: ignore[arg-type]
+        if pipeline.planner.drafter is not None and not pipeline.planner.drafter.shapes_itself:
+            pipeline.planner.measured(refresh=True)
         plan = pipeline.planner.automatic_plan(batch_size)
     text = yaml.safe_dump(_as_config(arguments, plan, batch_size), sort_keys=False)
     if arguments.out is not None:

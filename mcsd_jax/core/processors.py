@@ -159,6 +159,10 @@ class Processors:
 
         return jax.tree.map(own, self, is_leaf=_is_shared)
 
+    def for_any_batch(self) -> "Processors":
+        """Returns one row's processor with all of its arrays shared."""
+        return map_rows(lambda array: Shared(array[0]), self)
+
     def key(self) -> Hashable:
         """Returns a value that is equal for two rows' processors if one batch can hold both."""
         leaves, structure = jax.tree.flatten(self, is_leaf=_is_shared)

@@ -38,6 +38,7 @@ class Drawing(enum.Enum):
     WITH_REPLACEMENT = enum.auto()
     WITHOUT_REPLACEMENT = enum.auto()
     PICKS_THEN_ONE = enum.auto()  # The top picks come first, and then one draw from the rest of `q`.
+    COUPLED = enum.auto()  # All are top picks, after the noise by which the target picks its own token.
 
 
 @jax.tree_util.register_dataclass

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from mcsd_jax.core.arrays import AnyArray, as_array, is_concrete, per_row
-from mcsd_jax.core.processors import Bias, Prefix, Processor, Processors, map_rows
+from mcsd_jax.core.processors import Bias, Prefix, Processor, Processors
 from mcsd_jax.core.subset import Subset, over_all_tokens
 from mcsd_jax.kernels.threshold import ALL_BITS, ordered, threshold
 from mcsd_jax.system.errors import InputError
@@ -100,17 +100,12 @@ class Sampling:
             settings["logit_bias"] = {str(token): round(add, 7) if add > -np.inf else "-inf" for token, add in bias}
         return settings
 
-    def shared(self) -> "Sampling":
-        """After `for_batch`: the one `Sampling` of all rows, in plain numbers."""
-
-        def first(values: np.ndarray) -> Any:
-            if (values != values[0]).any():
-                raise InputError("sampling settings must be the same for every prompt here")
-            return values[0].item() if values.ndim == 1 else values[:1]
-
-        if self.processor is not None and Processors.of(self.processor).rows is not None:
-            raise InputError("the processor must be the same for every prompt here")
-        return map_rows(first, self)
+    def as_scalars(self) -> "Sampling":
+        """Returns the settings of a batch of one row in plain numbers, which suit a batch of any size."""
+        processor = None if self.processor is None else Processors.of(self.processor).for_any_batch()
+        return dataclasses.replace(
+            self, processor=processor, **{name: row.item() for name, row in self.numbers().items()}
+        )
 
     @property
     def valid(self) -> Bool[Array, "batch"]:

@@ -101,6 +101,7 @@ def make_rows(
     sampling: Sampling | None = None,
     draft_sampling: Sampling | None = None,
     stop_threshold: ArrayInput | None = None,
+    node_threshold: float | None = None,
     budgets: ArrayInput | None = None,
     eos_ids: ArrayInput | None = None,
     samples: int = 1,
@@ -149,6 +150,7 @@ def make_rows(
         sampling=sampling,
         draft_sampling=draft_sampling,
         stop_threshold=per_row(threshold, batch_of(threshold), "stop_threshold"),
+        node_threshold=np.full(len(tokens), node_threshold or 0, np.float32),  # type: ignore[arg-type]
         eos_ids=ends[None].repeat(len(tokens), axis=0),
         wants_top_logprobs=np.ones(len(tokens), bool),  # type: ignore[arg-type]
     )

@@ -14,8 +14,9 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from mcsd_jax.core.categorical import draw
 from mcsd_jax.core.keys import Purpose, row_keys, uniforms
+from mcsd_jax.core.noise import first_greatest, waiting_times
 from mcsd_jax.core.processors import Prefix, map_rows
-from mcsd_jax.core.proposal import Kind, Proposal
+from mcsd_jax.core.proposal import Drawing, Kind, Proposal
 from mcsd_jax.core.sampling import node_prefixes, policy_logits
 from mcsd_jax.decode.ending import cut, reason_at_start
 from mcsd_jax.decode.result import Origin, Result, Stats, TopLogprobs, Trace
@@ -35,11 +36,18 @@ _RANDOM_SAMPLER = jax.tree_util.Partial(sample_children)
 
 
 class Examined(NamedTuple):
-    """A round's trees, with the target's scores and its distribution `p` at each node. `work` is the drafter's."""
+    """A round's trees, once the target has scored them.
+
+    Attributes:
+        work: the drafter's own, for its `observe`.
+        policy: the target's logits after temperature and filters, less their maximum.
+        p: the target's distribution at each node. Under `coupled`, the noise has settled it on one token.
+    """
 
     proposal: Proposal
     work: PyTree
     scores: Scores
+    policy: Float[Array, "batch nodes vocab"]
     p: Float[Array, "batch nodes vocab"]
 
 
@@ -135,6 +143,8 @@ class Decoder:
             stop_threshold=rows.stop_threshold,
             drawing=self.verifier.drawing,
             sampler=functools.partial(self.sampler, rows.keys, state.stats.rounds),
+            noise=functools.partial(waiting_times, rows.keys, ~rows.sampling.greedy),
+            node_threshold=rows.node_threshold,
         )
         proposal, work = self.drafter.propose(state.draft, context)
         nodes, what = (len(rows.prompts), self.drafter.size), "a proposal, for each row and each of the drafter's nodes"
@@ -154,13 +164,20 @@ class Decoder:
         )
         scores = self._score(state, proposal)
         prefixes = functools.partial(node_prefixes, state.text, proposal.tokens, positions, proposal.ancestors)
-        p = jax.nn.softmax(policy_logits(scores.logits, state.rows.sampling, prefixes))
-        return Examined(proposal, work, scores, p)
+        policy = policy_logits(scores.logits, state.rows.sampling, prefixes)
+        if self.verifier.drawing is not Drawing.COUPLED:
+            return Examined(proposal, work, scores, policy, jax.nn.softmax(policy))
+        # No sum enters the pick, since a sum could round differently in a call of another shape.
+        ids, places = jnp.arange(policy.shape[-1]), state.emitted[:, None] + proposal.depths
+        picks = first_greatest(
+            jnp.exp(policy) / waiting_times(state.rows.keys, ~state.rows.sampling.greedy, places, ids)
+        )
+        return Examined(proposal, work, scores, policy, (ids == picks[..., None]).astype(jnp.float32))
 
     def advance(self, state: State, examined: Examined) -> State:
         """Runs the second half of a round: the rule accepts a path, and the caches keep it."""
-        proposal, work, scores, p = examined
-        offered = jax.vmap(self._verify)(proposal, scores.logits, p, state.rows.keys, state.stats.rounds)
+        proposal, work, scores, policy, p = examined
+        offered = jax.vmap(self._verify)(proposal, scores.logits, policy, p, state.rows.keys, state.stats.rounds)
         count, finish_reason = cut(
             state,
             offered.tokens,
@@ -269,6 +286,7 @@ class Decoder:
         self,
         proposal: Proposal,
         logits: Float[Array, "nodes vocab"],
+        policy: Float[Array, "nodes vocab"],
         p: Float[Array, "nodes vocab"],
         key: Array,
         round_: Array,
@@ -284,7 +302,10 @@ class Decoder:
         origins = jnp.where(drafted, origins, Origin.TARGET).astype(jnp.int32)
         normaliser = jax.nn.logsumexp(logits[path], axis=-1)
         logprobs = logits[path, tokens] - normaliser
-        sampling_logprobs = jnp.log(p[path, tokens])
+        if self.verifier.drawing is Drawing.COUPLED:
+            sampling_logprobs = policy[path, tokens] - jax.nn.logsumexp(policy[path], axis=-1)
+        else:
+            sampling_logprobs = jnp.log(p[path, tokens])
         finite = jnp.isfinite(normaliser) & ~jnp.isnan(sampling_logprobs)
         return _Yield(path, tokens, logprobs, sampling_logprobs, origins, finite, accepted + 1)
 

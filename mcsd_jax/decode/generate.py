@@ -21,18 +21,12 @@ from mcsd_jax.decode.state import Rows
 from mcsd_jax.draft.base import Drafter
 from mcsd_jax.draft.convert import as_drafter
 from mcsd_jax.draft.head import Head
-from mcsd_jax.models.protocol import Model, placement_of
+from mcsd_jax.kernels.platforms import ACCELERATOR, Platform, by_platform
+from mcsd_jax.models.protocol import Model, placement_of, platform_of, require_model
 from mcsd_jax.system.errors import InputError
 from mcsd_jax.verify import Verifier
 
 _MOST_SAMPLES, _LEAST_NEW_TOKENS = 2**20, 32
-
-
-class _Default(str):
-    """Marks the default tree, so that it can be told from the same tree named by the caller."""
-
-
-_DEFAULT_TREE = _Default("4x2x2")
 
 
 def generate(
@@ -43,7 +37,7 @@ def generate(
     lengths: ArrayInput | None = None,
     key: Key[Array, "*batch"] | None = None,
     max_new_tokens: int = 128,
-    tree: TreeLike = _DEFAULT_TREE,
+    tree: TreeLike | None = None,
     verifier: str | Verifier | None = None,
     sampling: Sampling | None = None,
     draft_sampling: Sampling | None = None,
@@ -75,8 +69,10 @@ def generate(
         key: one key, from which row `i` takes `fold_in(key, i)`, or one per row. Greedy decoding needs none.
         max_new_tokens: the most tokens per row.
         tree: the candidates of a round: `"4x2x2"`, `(4, 2, 2)`, a `Tree`, `"dynamic"` or a `DynamicTree`. A drafter
-            that shapes its own tree ignores it.
-        verifier: the acceptance rule, by name or as a `Verifier`; by default `"without_replacement"`.
+            that shapes its own tree ignores it. The default is a dynamic tree of 4 nodes on a CPU, and `"4x2x2"` on an
+            accelerator.
+        verifier: the acceptance rule, by name or as a `Verifier`; by default `"without_replacement"`. With
+            `"coupled"`, a key gives the same tokens under every draft and tree.
         sampling: the target's settings; by default temperature 1 with no filter.
         draft_sampling: the draft's settings; by default the target's. They change only the speed.
         eos_ids: tokens that end a row; by default the target's own. `()` never ends early.
@@ -98,6 +94,8 @@ def generate(
     Raises:
         ValueError, TypeError: for a bad shape, type or concrete value. A bad traced value ends its row as `INVALID`.
     """
+    if plan is None and tree is None and draft is not None and not as_drafter(draft).shapes_itself:
+        return _with_default_tree(dict(locals()))
     if draft is None and (head is not None or stop_threshold is not None):
         raise InputError("head and stop_threshold decide how far a draft goes; pass a draft, or leave them out")
     settings = {"verifier": verifier, "min_depth": min_depth, "tree_attention": tree_attention, "lookup": lookup}
@@ -105,9 +103,11 @@ def generate(
     drafter = None if draft is None else as_drafter(draft, head)
     if plan is None:
         plan = Plan(
-            tree=OWN if drafter and drafter.shapes_itself else str(parse_tree(tree)), use_head=head is not None, **named
+            tree=OWN if drafter and drafter.shapes_itself else None if tree is None else str(parse_tree(tree)),
+            use_head=head is not None,
+            **named,
         )
-    elif named or tree is not _DEFAULT_TREE:
+    elif named or tree is not None:
         raise InputError("a plan has its own tree, verifier, min_depth, tree_attention and lookup; leave those out")
     else:
         plan = Plan.of(plan)
@@ -136,6 +136,7 @@ def generate(
         sampling=sampling,
         draft_sampling=draft_sampling,
         stop_threshold=stop_threshold,
+        node_threshold=plan.node_threshold,
         budgets=budgets,
         eos_ids=eos_ids,
         samples=samples,
@@ -147,6 +148,24 @@ def generate(
     roomy = dataclasses.replace(decoder, max_new_tokens=padded_size(decoder.max_new_tokens, _LEAST_NEW_TOKENS))
     result = decode(roomy, with_padded_prompts(rows, target.context_length), samples, slots)
     return cropped(result, rows.prompts.shape[1], decoder.max_new_tokens)
+
+
+def _with_default_tree(arguments: dict[str, Any]) -> Result:
+    """Calls `generate` with the tree that suits the platform. Inside `jit`, only the lowering knows which that is."""
+    target = arguments["target"]
+    require_model(target, "target")
+
+    def tree_for(platform: Platform) -> str:
+        return ACCELERATOR.default_tree if arguments["tree_attention"] is False else platform.default_tree
+
+    def with_tree(tree: str) -> Result:
+        return generate(**arguments | {"tree": tree})
+
+    if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(target)):
+        return with_tree(tree_for(platform_of(target)))
+    if arguments["trace"]:  # A trace has the tree's size in its shape, which must be the same on every platform.
+        return with_tree(ACCELERATOR.default_tree)
+    return by_platform(tree_for, with_tree)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))

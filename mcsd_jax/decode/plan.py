@@ -10,20 +10,23 @@ from typing import Any
 import numpy as np
 
 from mcsd_jax.core.arrays import as_array, whole_number
-from mcsd_jax.core.tree import parse_tree
+from mcsd_jax.core.tree import DynamicTree, parse_tree
 from mcsd_jax.system.errors import InputError, InputTypeError
 from mcsd_jax.verify import VERIFIERS, Verifier, find_verifier
 
 VERSION = 1
 OWN = "own"
+COUPLED = "coupled"
 _MOST_PLANS = 10_000
 # These are stored only where they are set, so that earlier releases read the plans without them.
-_OPTIONAL = ("drafter", "tail_rows", "int4_draft")
+_OPTIONAL = ("drafter", "tail_rows", "int4_draft", "node_threshold", "adaptive")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Plan:
-    """Settings that change the speed, and which tokens a seed gives, but never their distribution.
+    """Settings that change the speed, but never the distribution of the output.
+
+    All plans with the rule `coupled` give the same tokens for a seed. Under another rule, each plan gives its own.
 
     Attributes:
         tree: as text, or None (also written `"none"`) for no draft model, or `"own"` for a drafter's own shape.
@@ -31,8 +34,11 @@ class Plan:
         use_head: whether the pipeline's acceptance head decides where drafting stops.
         int8_draft, int4_draft: whether the draft is quantised first, to 8 bits or to 4. The second outweighs the first.
         draft_vocabulary: if set, the draft proposes only this many of the lowest ids.
-        tail_rows: if set, a larger batch is decoded plainly, and only its last so many rows speculate. What a seed
-            gives a row then depends on when the other rows end.
+        node_threshold: a dynamic tree leaves out nodes whose predicted chance of acceptance is under this.
+        tail_rows: if set, a larger batch is decoded plainly, and only its last so many rows speculate. Unless the rule
+            is `coupled`, what a seed gives a row then depends on when the other rows end.
+        adaptive: whether an engine may change the thresholds, or fall back on plain decoding, as the work demands. It
+            needs `coupled`, under which that changes no token. `generate` keeps to the plan as it is written.
         drafter: the name of a `Drafter` that takes the place of a draft model, for reports.
     """
 
@@ -48,6 +54,8 @@ class Plan:
     drafter: str | None = None
     tail_rows: int | None = None
     int4_draft: bool = False
+    node_threshold: float | None = None
+    adaptive: bool = False
 
     def __post_init__(self) -> None:
         if (rule := find_verifier(self.verifier)) == VERIFIERS.get(rule.name):
@@ -55,11 +63,10 @@ class Plan:
         elif rule.name in VERIFIERS:
             raise InputError(f"the rule's name {rule.name!r} is taken; give the Verifier another")
         whole_number(self.min_depth, "min_depth", least=1)
-        if (
-            self.stop_threshold is not None
-            and not 0 <= as_array(self.stop_threshold, "stop_threshold", np.float32) <= 1
-        ):
-            raise InputError(f"stop_threshold must be between 0 and 1, got {self.stop_threshold}")
+        for name in ("stop_threshold", "node_threshold"):
+            value = as_array(0 if getattr(self, name) is None else getattr(self, name), name, np.float32)
+            if value.shape or not 0 <= value <= 1:
+                raise InputError(f"a plan's {name} must be one number between 0 and 1, got {getattr(self, name)}")
         for name in ("draft_vocabulary", "tail_rows"):
             if getattr(self, name) is not None:
                 whole_number(getattr(self, name), name, least=1)
@@ -67,6 +74,12 @@ class Plan:
             raise InputError("a plan holds one tree, and 'auto' picks a whole plan; give it by itself, as tree=auto")
         if self.tree is not None and not is_word(self.tree, OWN):
             object.__setattr__(self, "tree", None if is_word(self.tree, "none") else str(parse_tree(self.tree)))
+        tree = None if self.tree in (None, OWN) else parse_tree(self.tree or "")
+        if self.node_threshold and self.tree and not isinstance(tree, DynamicTree):
+            raise InputError(f"node_threshold prunes a dynamic tree, and {self.tree} is not one; leave it out")
+        can_adapt = isinstance(tree, DynamicTree) or (tree is not None and tree.is_chain and not self.stop_threshold)
+        if self.adaptive and not (can_adapt and self.verifier == COUPLED and self.tree_attention and not self.lookup):
+            raise InputError("adaptive needs the rule coupled, and a dynamic tree or a fixed chain with no lookup")
 
     @property
     def draft_bits(self) -> int | None:
@@ -105,11 +118,13 @@ class Plan:
         notes = {
             "acceptance head": self.use_head,
             f"stop threshold {self.stop_threshold}": self.stop_threshold is not None,
+            f"node threshold {self.node_threshold}": self.node_threshold is not None,
             f"min depth {self.min_depth}": self.min_depth != Plan.min_depth,
             "look-up drafts": self.lookup,
             f"int{self.draft_bits} draft": self.draft_bits is not None,
             f"draft vocabulary {self.draft_vocabulary}": self.draft_vocabulary is not None,
             f"once the running rows are down to {self.tail_rows}": self.tail_rows is not None,
+            "adaptive": self.adaptive,
             "no tree attention": not self.tree_attention,
         }
         shape = [f"drafter {self.drafter}"] * bool(self.drafter) + [f"tree {self.tree}"] * (self.tree != OWN)
@@ -118,11 +133,6 @@ class Plan:
 
 def is_word(tree: object, word: str) -> bool:
     return isinstance(tree, str) and tree == word  # An array would be compared element by element.
-
-
-def best_verifier(tree: str | None) -> str | Verifier:
-    """The rule with a clear gain. With no tree all give the same, and the default shares its program with `Plan()`."""
-    return Plan.verifier if tree is None else "traversal"
 
 
 def parse_plans(text: str) -> list[Plan]:
@@ -134,7 +144,7 @@ def parse_plans(text: str) -> list[Plan]:
         return [Plan(tree=text)]
 
     def typed(name: str, value: Any) -> Any:
-        return json.loads(value) if isinstance(value, str) and name not in ("tree", "verifier") else value
+        return json.loads(value) if isinstance(value, str) and name not in ("tree", "verifier", "drafter") else value
 
     try:
         grid = {

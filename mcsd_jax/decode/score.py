@@ -8,9 +8,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree
 
 from mcsd_jax.core.proposal import Proposal
+from mcsd_jax.kernels import native
 from mcsd_jax.kernels.platforms import Platform, by_platform
 from mcsd_jax.models.cache import groups
-from mcsd_jax.models.protocol import Model, causal, feed
+from mcsd_jax.models.protocol import Model, causal, feed, placement_of
+from mcsd_jax.models.transformer import Transformer
 
 
 class Scores(NamedTuple):
@@ -46,19 +48,26 @@ def score_live_nodes(target: Model, cache: PyTree, proposal: Proposal, layers: t
     size = proposal.tokens.shape[1]
 
     def at_one_of(widths: list[int]) -> Scores:
+        if len(widths) == 1:
+            return score_tree(target, cache, proposal, layers)
         needed = jnp.where(proposal.live, jnp.arange(size) + 1, 0).max()
         # The branches only read the cache: written inside one, it would be copied.
         branches = [functools.partial(score_tree, target, cache, proposal, layers, width) for width in widths]
         return jax.lax.switch((needed > jnp.array(widths)).sum(), branches)
 
-    return by_platform(functools.partial(call_widths, size), at_one_of)
+    return by_platform(functools.partial(call_widths, target, size), at_one_of)
 
 
-def call_widths(size: int, platform: Platform) -> list[int]:
-    """At most three, since each compiles the target again."""
-    least = max(platform.free_width, 8 * (size > 16))
-    narrower = [width for width in (least << doublings for doublings in range(8)) if width < size]
-    return sorted({*narrower[:1], *narrower[-1:], size})
+def call_widths(target: Model, size: int, platform: Platform) -> list[int]:
+    """Returns the widths at which a tree of `size` is scored. There are few, since each compiles the target again."""
+    narrower = () if skips_padding(target, platform) else platform.narrow_widths
+    return [*(width for width in narrower if width < size), size]
+
+
+def skips_padding(model: Model, platform: Platform) -> bool:
+    """Returns whether a call of the model costs only its live tokens, as it does on the native CPU kernels."""
+    is_alone = platform.cheap_loops and placement_of(model).mesh is None
+    return is_alone and isinstance(model, Transformer) and model.keeps_zero_states and native.load() is not None
 
 
 def score_paths(

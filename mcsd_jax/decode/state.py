@@ -25,6 +25,7 @@ class Rows:
         keys: one random key per row once decoding starts. Before that, they are as the caller gave them.
         sampling, draft_sampling: the settings that turn the target's logits into `p`, and the drafter's into `q`.
         stop_threshold: the risk of a rejection at which an adaptive drafter stops.
+        node_threshold: the chance of acceptance under which a node of a dynamic tree is left out.
         eos_ids: the tokens that end each row, padded with -1.
         wants_top_logprobs: whether each row needs its likeliest tokens. They are computed only while some row does.
     """
@@ -36,6 +37,7 @@ class Rows:
     sampling: Sampling
     draft_sampling: Sampling
     stop_threshold: Float[Array, "batch"]
+    node_threshold: Float[Array, "batch"]
     eos_ids: Int[Array, "batch ends"]
     wants_top_logprobs: Bool[Array, "batch"]
 

@@ -7,7 +7,6 @@ from jaxtyping import PyTree
 from mcsd_jax.core.proposal import Proposal
 from mcsd_jax.draft.context import Context
 from mcsd_jax.models.prefill import Observer
-from mcsd_jax.models.protocol import Model
 from mcsd_jax.system.errors import InputTypeError
 
 
@@ -35,11 +34,6 @@ class Drafter(Observer, abc.ABC):
     def adaptive(self) -> bool:
         """Whether proposals often end in void nodes, so that narrower calls of the target are worth compiling."""
         return False
-
-    @property
-    def model_calls(self) -> tuple[tuple[Model, int], ...]:
-        """The models that each draft call runs, each with the tokens that it is fed for a row. They price a plan."""
-        return ()
 
     def cheaper(self, bits: int | None, vocabulary: int | None) -> "Drafter":
         """Returns a copy that is quantised to `bits`, and proposes only the first `vocabulary` ids. None skips each."""

@@ -43,7 +43,10 @@ class DrawRequest(NamedTuple):
 
 
 class Drawn(NamedTuple):
-    """The children that were drawn, their `Kind`s, and each parent's `q` as the `Proposal` must state it."""
+    """The children that were drawn, their `Kind`s, and each parent's `q` as the `Proposal` must state it.
+
+    Under `coupled`, `q` is weighed by the shared noise. It is then near 1 where the first pick has a wide margin.
+    """
 
     tokens: Int[Array, "batch nodes children"]
     kinds: Int[Array, "batch nodes children"]
@@ -61,8 +64,10 @@ class Context:
         active: the rows that have not finished.
         sampling: the draft's own settings.
         stop_threshold: the risk of a rejection at which an adaptive drafter stops.
+        node_threshold: the chance of acceptance under which a node of a dynamic tree is not worth scoring.
         drawing: how the verifier needs siblings to be drawn.
         sampler: makes the draws. A check or a replay puts in its own.
+        noise: gives the waiting times of `core.noise`, for some places in the answers and some ids.
     """
 
     target: Model
@@ -73,6 +78,13 @@ class Context:
     stop_threshold: Float[Array, "batch"]
     drawing: Drawing
     sampler: Callable[[DrawRequest], Tokens]
+    noise: Callable[[Int[Array, "batch nodes"], Int[Array, "covered"]], Float[Array, "batch nodes covered"]]
+    node_threshold: Float[Array, "batch"]
+
+    @property
+    def takes_top_picks(self) -> Bool[Array, "batch"]:
+        """The rows whose children are top picks, and not random draws. Their trees may be shaped in any way."""
+        return self.sampling.greedy | (self.drawing is Drawing.COUPLED)
 
     @property
     def root(self) -> Int[Array, "batch 1"]:
@@ -94,6 +106,7 @@ class Context:
         step: Int[Array, ""] | int,
         children: int = 1,
         *,
+        depth: Int[Array, ""] | int | None = None,
         child_counts: Int[Array, "nodes"] | None = None,
         wanted: Bool[Array, "batch nodes"] | None = None,
         prefixes: NodeTexts | None = None,
@@ -104,6 +117,8 @@ class Context:
 
         Args:
             step: counts a round's calls from 0. Two calls with one step would reuse random numbers, which is biased.
+            depth: how far these nodes lie below the root, if that is not `step`. Under `coupled` it chooses the noise,
+                so a wrong depth costs acceptance.
             child_counts: how many of each node's children will be proposed, if not all.
             wanted: the nodes that are to get children, if not all.
             per_step: the most tokens that any call draws for a row.
@@ -111,7 +126,14 @@ class Context:
         """
         last = jnp.full(q.shape[1], children - 1) if child_counts is None else child_counts - 1
         leading = (jnp.arange(children) < last[:, None]) & (self.drawing is Drawing.PICKS_THEN_ONE)
-        picks = self.sampling.greedy[:, None, None] | leading[None]
+        picks = self.takes_top_picks[:, None, None] | leading[None]
+        if self.drawing is Drawing.COUPLED:
+            places = self.text.length - self.text.prompt_length + (step if depth is None else depth)
+            times = self.noise(places[:, None], jnp.arange(q.shape[-1]) if subset is None else subset.ids)
+            # A drafter errs in its logits before the temperature. With that undone, the softmax of the noisy logits
+            # is close to the chance that the target picks each token.
+            temperature = jnp.where(self.sampling.greedy, 1.0, self.sampling.temperature)[:, None, None]
+            q = jnp.nan_to_num(jax.nn.softmax(temperature * jnp.log(q / times)))
         wanted = (q.sum(-1) > 0) & (True if wanted is None else wanted)
         replace, prefixes = self.drawing is Drawing.WITH_REPLACEMENT, prefixes or self._text_at(q)
         tokens, found = self.sampler(DrawRequest(q, picks, wanted, replace, step, step * per_step, prefixes, subset))

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from mcsd_jax.core.proposal import Kind, Proposal
+from mcsd_jax.core.proposal import Drawing, Kind, Proposal
 from mcsd_jax.core.sampling import Prefix, node_prefixes
 from mcsd_jax.core.subset import columns_of, widened
 from mcsd_jax.draft.base import Drafter
@@ -18,7 +18,7 @@ from mcsd_jax.draft.context import Context
 from mcsd_jax.draft.shapes.base import PREVIOUS, ROOT, Level, Nodes, Shape
 from mcsd_jax.draft.sources.base import Expander, Frontier
 from mcsd_jax.models.prefill import Observer, Seen
-from mcsd_jax.models.protocol import Model, backbone
+from mcsd_jax.models.protocol import backbone
 from mcsd_jax.models.source import Source
 
 Arrays = TypeVar("Arrays")
@@ -70,10 +70,6 @@ class TreeDrafter(Drafter):
     @property
     def state_owner(self) -> Observer:
         return self.expander
-
-    @property
-    def model_calls(self) -> tuple[tuple[Model, int], ...]:
-        return tuple((model, self.shape.fed) for model in self.expander.models)
 
     def cheaper(self, bits: int | None, vocabulary: int | None) -> "TreeDrafter":
         expander = self.expander if bits is None else self.expander.quantized(bits)
@@ -177,6 +173,7 @@ class TreeDrafter(Drafter):
             per_step=width * self.shape.children,
             subset=subset,
         )
+        q = drawn.q if context.drawing is Drawing.COUPLED else q  # The shape then ranks nodes by the noisy margins.
         embedded = self.expander.embed(drawn.tokens.reshape(len(q), -1))
         level = Level(
             number=number,

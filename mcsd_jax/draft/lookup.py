@@ -12,9 +12,8 @@ from mcsd_jax.core.proposal import Bounds, Kind, Proposal
 from mcsd_jax.draft.base import Drafter
 from mcsd_jax.draft.context import Context
 from mcsd_jax.models.prefill import Observer, Seen
-from mcsd_jax.models.protocol import Model
 
-GUESSES = 7  # With the root they make 8 nodes, which cost little more than one.
+GUESSES = 7  # With the root they make 8 nodes.
 _LONGEST_MATCH = 8
 
 
@@ -49,10 +48,6 @@ class LookupDrafter(Drafter):
     @property
     def state_owner(self) -> Observer:
         return self.other.state_owner
-
-    @property
-    def model_calls(self) -> tuple[tuple[Model, int], ...]:
-        return self.other.model_calls
 
     def init(self, batch: int, capacity: int) -> PyTree:
         return self.other.init(batch, capacity)

@@ -27,7 +27,7 @@ class Batch:
         self.decoder, self.capacity, self._call = decoder, capacity, Caller(decoder, placement_of(decoder.target))
         state = first_state(self._call)
         self._placed = self._call.placing_like(lambda: state)
-        self._state = self._placed(state)
+        self._state, self.has_run = self._placed(state), False
 
     @classmethod
     def empty(cls, decoder: Decoder, like: Rows, count: int) -> "Batch":
@@ -47,14 +47,17 @@ class Batch:
         progress = jax.tree.map(lambda count: np.array([count], np.int32), (length, stats))
         self._state = self._placed(self._call(_admit, self._state, np.int32(slot), row, *progress, caches))
 
-    def run(self, owned: Bool[np.ndarray, "slots"], rounds: int) -> Result:
+    def run(self, owned: Bool[np.ndarray, "slots"], rounds: int, thresholds: tuple[float, float]) -> Result:
         """Runs up to `rounds` rounds on the `owned` slots. It stops early when one ends or runs out of room.
+
+        Args:
+            thresholds: the `stop_threshold` and the `node_threshold` of every row.
 
         Returns:
             The result without `sequences`. Its `lengths` and its arrays of tokens cover only what is new.
         """
-        state, new = self._call(_run, *self._run_arguments(owned, rounds))
-        self._state = self._placed(state)
+        state, new = self._call(_run, *self._run_arguments(owned, rounds, thresholds))
+        self._state, self.has_run = self._placed(state), True
         return to_host(new)
 
     def caches(self, slot: int, capacity: int) -> Caches:
@@ -62,10 +65,10 @@ class Batch:
         return self._call(_caches, self._state.caches, np.int32(slot), capacity=capacity)
 
     def working_bytes(self) -> int:
-        return self._call.working_bytes(_run, *self._run_arguments(np.zeros(len(self), bool), 0))
+        return self._call.working_bytes(_run, *self._run_arguments(np.zeros(len(self), bool), 0, (0, 0)))
 
-    def _run_arguments(self, owned: np.ndarray, rounds: int) -> tuple[PyTree, ...]:
-        return self._state, owned, np.int32(rounds), np.int32(self.capacity)
+    def _run_arguments(self, owned: np.ndarray, rounds: int, thresholds: tuple[float, float]) -> tuple[PyTree, ...]:
+        return self._state, owned, np.int32(rounds), np.int32(self.capacity), np.array(thresholds, np.float32)
 
 
 @program("count")
@@ -96,7 +99,9 @@ def _admit(
 
 
 @program(donates=True, doing="the decoding loop")
-def _run(decoder: Decoder, start: State, owned: Array, rounds: Array, capacity: Array) -> tuple[State, Result]:
+def _run(
+    decoder: Decoder, start: State, owned: Array, rounds: Array, capacity: Array, thresholds: Array
+) -> tuple[State, Result]:
     longest_path, ring = decoder.drafter.depth + 1, decoder.max_new_tokens
 
     def goes_on(state: State) -> Bool[Array, ""]:
@@ -105,7 +110,9 @@ def _run(decoder: Decoder, start: State, owned: Array, rounds: Array, capacity: 
         return (is_ready == owned).all() & owned.any()
 
     reasons = jnp.where(owned, start.finish_reason, int(FinishReason.STOP))
-    state, _ = decoder.run_while(goes_on, dataclasses.replace(start, finish_reason=reasons), in_stages=False)
+    stop, node = (jnp.full(len(owned), each) for each in thresholds)
+    rows = dataclasses.replace(start.rows, stop_threshold=stop, node_threshold=node)
+    state, _ = decoder.run_while(goes_on, dataclasses.replace(start, rows=rows, finish_reason=reasons), in_stages=False)
 
     take, steps = jax.vmap(functools.partial(jnp.take, axis=0, mode="clip")), jnp.arange(ring)
     result = dataclasses.replace(decoder.result(state, len(owned)), sequences=None, answer_mask=None)  # type: ignore[arg-type]

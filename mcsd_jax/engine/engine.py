@@ -1,7 +1,7 @@
 """The host's driver: requests arrive and leave at any time, and each gets a slot as soon as one is free.
 
 Which request gets which slot follows from the calls and the tokens, and never from a clock. So several hosts that
-make the same calls stay in step.
+make the same calls stay in step. A single host also times its steps, to choose their length and their plan.
 """
 
 import dataclasses
@@ -12,10 +12,10 @@ from typing import Any, Protocol
 import jax
 import numpy as np
 
-from mcsd_jax.decode.decoder import Decoder
 from mcsd_jax.decode.plan import Plan
 from mcsd_jax.decode.result import FinishReason
 from mcsd_jax.decode.slots import without_speculation
+from mcsd_jax.draft.plain import NoDrafter
 from mcsd_jax.engine import memory
 from mcsd_jax.engine.admission import Admission
 from mcsd_jax.engine.answer import Answer
@@ -28,6 +28,7 @@ from mcsd_jax.engine.resolver import Resolver, Settings, Task
 from mcsd_jax.engine.shapes import LEAST_CAPACITY, Shapes, capacity_for, processors_key
 from mcsd_jax.models.prefill import Caches
 from mcsd_jax.planning.planner import Planner
+from mcsd_jax.planning.steering import Phase, Tally
 from mcsd_jax.system.timing import Stopwatch
 from mcsd_jax.text.transcript import Spelling
 
@@ -62,6 +63,7 @@ class Engine:
         slots: how many requests are decoded at once; by default as many as suit the device and its memory.
         plan, settings: how to speculate, as for `Pipeline.generate`. The default is `tree="auto"`.
         prefix_cache: false prefills every prompt whole, and keeps nothing.
+        tally: where an adaptive plan keeps the cost model's account of the work, if not in a new `Tally`.
     """
 
     def __init__(
@@ -71,6 +73,7 @@ class Engine:
         slots: int | None = None,
         plan: Plan | Mapping[str, Any] | None = None,
         prefix_cache: bool = True,
+        tally: Tally | None = None,
         **settings: Any,
     ) -> None:
         self._pipe, self._shares = pipe, prefix_cache
@@ -81,7 +84,8 @@ class Engine:
         self._spelling, self._ids = Spelling(pipe.planner.tokenizer), itertools.count()
         self._unfinished: dict[int, Generation] = {}
         self._updates: list[Update] = []
-        self._rounds_per_step, self._checked_capacity = 1, 0
+        self._rounds_per_step, self._checked_capacity = 1 if jax.process_count() == 1 else _MOST_ROUNDS, 0
+        self.tally = tally or Tally()
         self._restart()
 
     @property
@@ -164,13 +168,12 @@ class Engine:
         limit = min(new_tokens, max(each.settings.max_new_tokens for each in tasks))
         span = range(min(lengths) + min(limit, _HEADROOM), max(lengths) + limit + 1)
         capacities = {self._capacity(length) for length in span}
-        phases = {self._phase(requests) for requests in (1, self.slots)}
-        for capacity, (in_tail, slots) in itertools.product(sorted(capacities), sorted(phases)):
-            shapes = self._shapes_for([each.settings for each in tasks], slots, capacity)
-            batch, generation = self._new_batch(in_tail, shapes, task), Generation(0, task, self.plan, self._spelling)
+        for capacity, phase in itertools.product(sorted(capacities), sorted(self._steering.phases)):
+            shapes = self._shapes_for([each.settings for each in tasks], phase.slots, capacity)
+            batch, generation = self._new_batch(phase, shapes, task), Generation(0, task, self.plan, self._spelling)
             for caches in prefilled:
                 self._admit(batch, shapes, 0, generation, caches)
-            batch.run(np.arange(len(batch)) == 0, 1)
+            batch.run(np.arange(len(batch)) == 0, 1, self._steering.thresholds)
             jax.block_until_ready([batch.caches(0, other) for other in sorted(capacities)])
             self._admit(batch, shapes, 0, generation, batch.caches(0, capacity))
             needs += [batch.working_bytes()] if measure else []
@@ -180,14 +183,18 @@ class Engine:
         """Drops all that is on the device, and queues every unfinished request with its text so far."""
         self._planner = planner = self._pipe.planner
         self._decoder = planner.decoder(self.plan, _TOKENS_PER_STEP)
-        has_tail = (self._decoder.tail_rows or self.slots) < self.slots
-        self._crowd_decoder = without_speculation(self._decoder) if has_tail else self._decoder
-        prefiller = Prefiller(planner.target, self._crowd_decoder.drafter.state_owner, self.slots)
+        self._steering = planner.steering(self.plan, self.slots, self.tally)
+        self._decoders = {True: self._decoder, False: without_speculation(self._decoder)}
+        # While a full batch is decoded plainly, a draft model is left out of the prefill, and catches up if needed.
+        prefiller = Prefiller(
+            planner.target, self._decoders[self._steering.first.speculates].drafter.state_owner, self.slots
+        )
         prefix_cache = self._pipe.prefix_cache if self._shares else None
         self._admission = Admission(prefiller, prefix_cache, max(_LEAST_CACHED_TEXTS, 2 * self.slots))
         self._running: dict[int, Generation] = {}  # These are by slot.
         self._batch: Batch | None = None
         self._shapes: Shapes | None = None
+        self._phase = self._steering.first
         for generation in list(self._unfinished.values()):
             if generation.finish_reason is None:
                 self._admission.add(generation.id, generation.text)
@@ -201,14 +208,15 @@ class Engine:
         capacity = max(generation.capacity for generation in members)
         if self._shapes is not None and capacity <= self._shapes.capacity < _SHRINK_RATIO * capacity:
             capacity = self._shapes.capacity
-        in_tail, slots = self._phase(len(self._unfinished))
-        shapes = self._shapes_for([generation.task.settings for generation in members], slots, capacity)
-        if self._batch is None or shapes != self._shapes:
-            batch, running = self._new_batch(in_tail, shapes, members[0].task), list(self._running.items())
+        phase = self._steering.choose(len(self._unfinished))
+        shapes = self._shapes_for([generation.task.settings for generation in members], phase.slots, capacity)
+        if self._batch is None or (phase, shapes) != (self._phase, self._shapes):
+            batch, running = self._new_batch(phase, shapes, members[0].task), list(self._running.items())
             for new_slot, (slot, generation) in enumerate(running):
                 caches = self._batch.caches(slot, capacity)  # type: ignore[union-attr]
                 self._admit(batch, shapes, new_slot, generation, caches)
-            self._batch, self._shapes, self._running = batch, shapes, dict(enumerate(self._running.values()))
+            self._batch, self._phase, self._shapes = batch, phase, shapes
+            self._running = dict(enumerate(self._running.values()))
 
         ready = self._admission.ready
         for slot in (slot for slot in range(shapes.slots) if slot not in self._running):
@@ -219,19 +227,22 @@ class Engine:
             self._running[slot] = generation = self._unfinished[id]
             generation.cached_tokens = generation.cached_tokens if generation.tokens else cached
             self._admit(self._batch, shapes, slot, generation, caches)
+            self._steering.observe_prefill(generation.length - 1 - cached)
 
     def _decode(self, rounds: int) -> None:
         assert self._batch is not None
-        running = dict(self._running)
+        running, slots = dict(self._running), list(self._running)
         if any(generation.task.settings.stop for generation in running.values()):
             rounds = 1  # Only the host can see a stop string.
-        watch, first = Stopwatch(), next(iter(running))
-        new = self._batch.run(np.isin(np.arange(len(self._batch)), list(running)), rounds)
-        if jax.process_count() > 1:  # The hosts' clocks would disagree.
-            self._rounds_per_step = _MOST_ROUNDS
-        else:
-            per_second = max(int(new.stats.rounds[first] - running[first].stats.rounds), 1) / watch.seconds()
-            self._rounds_per_step = int(np.clip(per_second * _STEP_SECONDS, 1, _MOST_ROUNDS))
+        # A batch's first step may compile, and the clocks of several hosts would disagree.
+        watch = Stopwatch() if self._batch.has_run and jax.process_count() == 1 else None
+        owned = np.isin(np.arange(len(self._batch)), slots)
+        new = self._batch.run(owned, min(rounds, self._steering.rounds_left), self._steering.thresholds)
+        seconds, before = watch and watch.seconds(), (generation.stats for generation in running.values())
+        added = jax.tree.map(lambda now, *earlier: now[slots] - np.array(earlier), new.stats, *before)
+        self._steering.observe(added, new.lengths[slots], seconds)
+        if seconds is not None:
+            self._rounds_per_step = int(np.clip(added.rounds.max() * _STEP_SECONDS / seconds, 1, _MOST_ROUNDS))
         for slot, generation in running.items():
             generation.extend(new, slot)
             self._report(generation)
@@ -249,23 +260,21 @@ class Engine:
         if slot is None or self._batch is None:
             return
         del self._running[slot]
-        if self._shares and generation.finish_reason is not FinishReason.NONFINITE:  # A chat's next turn will use it.
-            caches = self._batch.caches(slot, self._capacity(generation.length))
-            has_draft = self._batch.decoder.drafter.state_owner is self._admission.prefiller.models.observer
-            self._admission.keep(generation.text, caches if has_draft else caches._replace(draft=None))
+        if not self._shares or generation.finish_reason is FinishReason.NONFINITE:
+            return
+        # The text is kept for a chat's next turn, unless its caches lack a draft model's, which the prefill has.
+        caches = self._batch.caches(slot, self._capacity(generation.length))
+        if isinstance(self._admission.prefiller.models.observer, NoDrafter):
+            self._admission.keep(generation.text, caches._replace(draft=None))
+        elif self._batch.decoder.drafter.state_owner is self._admission.prefiller.models.observer:
+            self._admission.keep(generation.text, caches)
 
-    def _phase(self, requests: int) -> tuple[bool, int]:
-        """Returns whether that many requests are in the plan's tail, and the slots that they are decoded in."""
-        tail_rows = self._decoder.tail_rows or self.slots
-        return (True, tail_rows) if requests <= tail_rows < self.slots else (False, self.slots)
-
-    def _new_batch(self, in_tail: bool, shapes: Shapes, like: Task) -> Batch:
-        decoder: Decoder = self._decoder if in_tail else self._crowd_decoder
-        decoder = dataclasses.replace(decoder, top_logprobs=shapes.top_logprobs)
-        return Batch.empty(decoder, shapes.row(like, like.tokens, self.plan.stop_threshold), shapes.slots)
+    def _new_batch(self, phase: Phase, shapes: Shapes, like: Task) -> Batch:
+        decoder = dataclasses.replace(self._decoders[phase.speculates], top_logprobs=shapes.top_logprobs)
+        return Batch.empty(decoder, shapes.row(like, like.tokens), shapes.slots)
 
     def _admit(self, batch: Batch, shapes: Shapes, slot: int, generation: Generation, caches: Caches) -> None:
-        row = shapes.row(generation.task, generation.text, self.plan.stop_threshold)
+        row = shapes.row(generation.task, generation.text)
         batch.admit(slot, row, generation.length, generation.stats, caches)
 
     def _shapes_for(self, settings: Sequence[Settings], slots: int, capacity: int) -> Shapes:

@@ -10,7 +10,6 @@ from jaxtyping import Array, Key
 
 from mcsd_jax.core.processors import Bias, Processors
 from mcsd_jax.core.sampling import Sampling
-from mcsd_jax.decode.arguments import DEFAULT_STOP_THRESHOLD
 from mcsd_jax.decode.state import Rows
 from mcsd_jax.engine.resolver import Settings, Task
 from mcsd_jax.kernels.kept import Kept
@@ -65,7 +64,7 @@ class Shapes(NamedTuple):
             processors=processors_key(settings[0]),
         )
 
-    def row(self, task: Task, text: Sequence[int], stop_threshold: float | None) -> Rows:
+    def row(self, task: Task, text: Sequence[int]) -> Rows:
         """Returns a batch of one row in these shapes. `text` is the task's prompt, and any answer so far."""
         settings, ends = task.settings, np.array(task.settings.eos_ids, np.int32)
 
@@ -74,12 +73,12 @@ class Shapes(NamedTuple):
             bias = jax.tree.map(lambda array: np.pad(array, [(0, 0), (0, self.biases - array.shape[1])]), bias)
             return dataclasses.replace(sampling, logit_bias=bias, min_new_tokens=None, processor=_processors(sampling))
 
-        threshold = DEFAULT_STOP_THRESHOLD if stop_threshold is None else stop_threshold
         arrays = {
             "prompts": np.pad(np.array([text], np.int32), [(0, 0), (0, self.capacity - len(text))]),
             "lengths": np.array([len(task.tokens)], np.int32),
             "budgets": np.array([settings.max_new_tokens], np.int32),
-            "stop_threshold": np.array([threshold], np.float32),
+            "stop_threshold": np.zeros(1, np.float32),  # Each step sets both thresholds anew.
+            "node_threshold": np.zeros(1, np.float32),
             "eos_ids": np.pad(ends, (0, self.ends - len(ends)), constant_values=-1)[None],
             "wants_top_logprobs": np.array([settings.top_logprobs > 0]),
         }

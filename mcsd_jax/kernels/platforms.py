@@ -33,9 +33,10 @@ class Platform:
         prefill_tokens: the tokens in one prefill call, enough to keep the device busy with little padding.
         least_prefill_chunk: the fewest tokens that a prefill call takes of each row, however large the batch.
         prefills_rows_alone: whether a wider call gains nothing, so that short rows need not wait for the longest.
-        free_width: the number of tokens under which a call gets no cheaper.
+        narrow_widths: the widths, besides its own, at which a tree that often stops early may be scored.
+        timed_tokens: the sizes of the calls that the cost model times.
+        default_tree: the tree of `generate`, which never measures.
         threshold_bits: the bits that each pass settles, in the search for a top-k or top-p threshold.
-        starts_small: whether clearing a large cache takes as long as a short answer, so that the host should grow it.
         lanes: the prompts that are prefilled side by side, to refill the slots of a batch.
         default_batch: the prompts that a pipeline decodes at once on each device.
         trains_in_bfloat16: whether products and their gradients are faster in bfloat16 than in float32.
@@ -45,9 +46,10 @@ class Platform:
     prefill_tokens: int
     least_prefill_chunk: int
     prefills_rows_alone: bool
-    free_width: int
+    narrow_widths: tuple[int, ...]
+    timed_tokens: tuple[int, ...]
+    default_tree: str
     threshold_bits: int
-    starts_small: bool
     lanes: int
     default_batch: int
     trains_in_bfloat16: bool
@@ -59,12 +61,6 @@ class Platform:
     def prefill_chunk(self, batch: int) -> int:
         """Return the number of prompt tokens that one prefill call takes of each row."""
         return max(self.prefill_tokens // batch, self.least_prefill_chunk)
-
-    def cache_rooms(self, max_new_tokens: int) -> list[int]:
-        """Return the numbers of new tokens that a cache has room for, at first and after each time that it grows."""
-        if self.starts_small:
-            return [*(room for room in (256, 4096) if 4 * room < max_new_tokens), max_new_tokens]
-        return _doubling(1024, max_new_tokens)
 
     def stages(self, most: int, capacity: int) -> list[int]:
         """Return the cache's capacity in each stage of a compiled loop that needs up to `most` positions.
@@ -85,9 +81,10 @@ CPU = Platform(
     prefill_tokens=16,
     least_prefill_chunk=8,
     prefills_rows_alone=True,
-    free_width=4,
+    narrow_widths=(3, 5, 8),
+    timed_tokens=(1, 2, 3, 4, 6, 8, 16, 32),
+    default_tree="dynamic:size=4,depth=3",
     threshold_bits=1,
-    starts_small=True,
     lanes=1,
     default_batch=4,
     trains_in_bfloat16=False,
@@ -97,9 +94,10 @@ ACCELERATOR = Platform(
     prefill_tokens=512,
     least_prefill_chunk=64,
     prefills_rows_alone=False,
-    free_width=8,
+    narrow_widths=(8, 32),
+    timed_tokens=(1, 8, 32, 64, 128, 256),
+    default_tree="4x2x2",
     threshold_bits=4,
-    starts_small=False,
     lanes=8,
     default_batch=16,
     trains_in_bfloat16=True,

@@ -1,13 +1,15 @@
 """The rounds in which a plan would have made an answer that the target has given already.
 
-The real drafter runs, and a script stands in for the target. A greedy answer's rounds come out exactly. For a sampled
-one, the candidates along the answer are drawn given the token that came out: under the paper's rule, that token `x`
+The real drafter runs, and a script stands in for the target. The rounds come out exactly for a greedy answer, and for
+one that was sampled under `coupled` and is replayed under it. For another rule, the
+ candidates along the answer are drawn given the token that came out: under the paper's rule, that token `x`
 was the next candidate with probability `min(1, q[x] / p[x])`, and otherwise a rejected one was, drawn from `(q - p)+`.
 The counts then have the distribution of a real run's, and plans that are compared share both text and luck.
 """
 
 import dataclasses
 import operator
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -22,11 +24,12 @@ from mcsd_jax.core.sharding import Placement
 from mcsd_jax.core.subset import widened
 from mcsd_jax.decode.arguments import make_rows
 from mcsd_jax.decode.decoder import Decoder, Examined
+from mcsd_jax.decode.plan import COUPLED, Plan
 from mcsd_jax.decode.result import Stats
 from mcsd_jax.decode.state import Rows, State
 from mcsd_jax.draft.base import Drafter
 from mcsd_jax.draft.context import Context, DrawRequest, Tokens
-from mcsd_jax.engine.batches import prompt_keys
+from mcsd_jax.engine.shapes import prompt_keys
 from mcsd_jax.lab.corpus.states import Answers, unpacked
 from mcsd_jax.models.cache import groups
 from mcsd_jax.models.cache.full import Cache, KeyValues
@@ -34,7 +37,7 @@ from mcsd_jax.models.prefill import Caches, Seen
 from mcsd_jax.models.protocol import Model, feed, placement_of
 from mcsd_jax.system.errors import InputError
 from mcsd_jax.system.hosts import to_host
-from mcsd_jax.verify import VERIFIERS, Verifier, naive
+from mcsd_jax.verify import VERIFIERS, Verifier, coupled, naive
 from mcsd_jax.verify.base import residual, without
 
 _STATIC = {"static": True}
@@ -45,10 +48,11 @@ def replay(
     decoder: Decoder,
     answers: Answers,
     sampling: Sampling,
-    stop_threshold: float | None,
+    plan: Plan,
     seed: int,
     draft_sampling: Sampling | None = None,
     states: UInt16[np.ndarray, "batch width packed"] | None = None,
+    eos_ids: Sequence[int] | None = None,
 ) -> Stats:
     """Returns each round's counts, as `[batch, max_new_tokens]`. The answers were made with `sampling`.
 
@@ -60,11 +64,14 @@ def replay(
         decoder,
         answers.sequences,
         lengths=answers.starts,
-        key=prompt_keys([seed + 1] * batch, answers.indices.tolist()),  # not the keys that made the answers
+        # Shared noise needs the keys that made the answers. Any other rule needs fresh ones.
+        key=prompt_keys([seed if plan.verifier == COUPLED else seed + 1] * batch, answers.indices.tolist()),
         sampling=sampling,
         draft_sampling=draft_sampling,
-        stop_threshold=stop_threshold,
+        stop_threshold=plan.stop_threshold,
+        node_threshold=plan.node_threshold,
         budgets=answers.lengths,
+        eos_ids=eos_ids,
     )
     if _needs_hindsight(decoder, sampling) and not np.all(rows.draft_sampling.greedy):  # top picks are never drawn
         sampler = jax.tree_util.Partial(_hindsight, answers.sequences, _policy(target, answers, rows.sampling))
@@ -74,20 +81,20 @@ def replay(
         drafter=decoder.drafter if states is None else _Shown(decoder.drafter, target, answers.sequences, states),
         sampler=sampler,
         verifier=Verifier(decoder.verifier.drawing, naive.judge),
-        eos_ids=decoder.eos_ids[:0],
         separate_leaves=None,
     )
-    return to_host(_rounds(scripted, dataclasses.replace(rows, sampling=Sampling().for_batch(batch))))
+    unfiltered = Sampling(temperature=1.0 - rows.sampling.greedy).for_batch(batch)
+    return to_host(_rounds(scripted, dataclasses.replace(rows, sampling=unfiltered, eos_ids=rows.eos_ids[:, :0])))
 
 
 def check_replayable(decoder: Decoder, sampling: Sampling) -> None:
     if _needs_hindsight(decoder, sampling) and decoder.verifier not in [VERIFIERS[name] for name in _WALKS]:
-        raise InputError(f"sampled answers can be replayed only with the paper's rules: naive, {', '.join(_WALKS)}")
+        raise InputError(f"sampled answers can be replayed only with coupled, naive, {', '.join(_WALKS)}")
 
 
 def _needs_hindsight(decoder: Decoder, sampling: Sampling) -> bool:
     """Whether the target's token depends on the candidates, so that a replay must draw them given that token."""
-    return not np.all(sampling.for_batch(1).greedy) and decoder.verifier.judge is not naive.judge
+    return not np.all(sampling.for_batch(1).greedy) and decoder.verifier.judge not in (naive.judge, coupled.judge)
 
 
 @jax.tree_util.register_dataclass
@@ -204,6 +211,6 @@ def _rounds(decoder: Decoder, rows: Rows) -> Stats:
             return jax.tree.map(lambda old, new: old.at[:, before.stats.rounds.max()].set(new[: len(old)]), log, added)
 
         blank = jnp.zeros((len(rows.prompts), decoder.max_new_tokens), jnp.int32)
-        return decoder.run(rows, Stats(*(blank for _ in dataclasses.fields(Stats))), watch)[1]
+        return decoder.run(rows, Stats.zeros(blank), watch)[1]
 
     return placement_of(decoder.target).run(run, decoder, rows, batch=len(rows.prompts))

@@ -64,6 +64,11 @@ class Transformer(nnx.Module, Backbone):
         return any(isinstance(each, StateMemory) for each in Arrangement.of(self.architecture).members)
 
     @property
+    def keeps_zero_states(self) -> bool:
+        """Whether a token whose state is 0 keeps it through every layer, so that the native kernels can skip it."""
+        return not self.architecture.layer_norm and not self.is_recurrent
+
+    @property
     def dtype(self) -> jnp.dtype:
         return self.embedding.weight.get_value().dtype
 
@@ -97,8 +102,7 @@ class Transformer(nnx.Module, Backbone):
             raise InputError(f"layers must be between 0 and the model's {len(self.blocks)}, got {layers}")
         if mask is None and not self.is_recurrent:  # Recurrent layers have a faster path for text with no mask.
             mask = causal(*tokens.shape)[1]
-        if architecture.layer_norm or self.is_recurrent:  # These layers would not keep a state of 0 at 0.
-            live = None
+        live = live if self.keeps_zero_states else None
         x = self.embed(tokens) * architecture.embedding_scale
         if self.project_in is not None:
             x = self.project_in(x)

@@ -17,6 +17,7 @@ from mcsd_jax.engine.answer import Answer
 from mcsd_jax.engine.engine import Engine, Models
 from mcsd_jax.engine.request import Request
 from mcsd_jax.engine.resolver import Resolver, Settings, Task, checked_seed
+from mcsd_jax.planning.steering import Tally
 from mcsd_jax.system.errors import InputError
 
 # The value of one of these settings is itself a list or a mapping, so a list does not mean one value per prompt.
@@ -30,6 +31,7 @@ class Job:
     Attributes:
         tasks: one for each prompt, with the key of its first sample.
         seed: the seed of the requests that have none of their own.
+        tally: under an adaptive plan, the cost model's estimate of the speed-up on the answers so far.
     """
 
     pipe: Models
@@ -39,6 +41,7 @@ class Job:
     plan: Plan
     batch_size: int
     prefix_cache: bool
+    tally: Tally = dataclasses.field(default_factory=Tally)
 
     def __len__(self) -> int:
         return len(self.tasks) * self.samples
@@ -50,6 +53,12 @@ class Job:
     def settings(self, index: int = 0) -> dict[str, Any]:
         """Returns what was resolved for one answer, for reports."""
         return dict(self.task(index).settings.reported)
+
+    def shared_settings(self) -> Settings:
+        """Returns the settings of every prompt, for work that needs them to be the same."""
+        if any(task.settings is not self.tasks[0].settings for task in self.tasks):
+            raise InputError("the settings must be the same for every prompt here")
+        return self.tasks[0].settings
 
     def batches(self) -> list[range]:
         """Returns the indices of the answers, in groups of as many as there are slots."""
@@ -74,7 +83,7 @@ class Job:
     def engine(self, requests: int) -> Engine:
         """Returns an engine with as many of the job's slots as that many requests can use."""
         slots = min(self.batch_size, 1 << (requests - 1).bit_length())
-        return Engine(self.pipe, slots=slots, plan=self.plan, prefix_cache=self.prefix_cache)
+        return Engine(self.pipe, slots=slots, plan=self.plan, prefix_cache=self.prefix_cache, tally=self.tally)
 
     def _in_order(self, indices: Sequence[int]) -> Iterator[Answer]:
         engine, later = self.engine(len(indices)), iter(indices)

@@ -190,7 +190,8 @@ class Pipeline:
             samples: if given, each prompt gets a list of this many answers in place of one. If no temperature is
                 named, several samples mean temperature 1.
             tree, verifier, stop_threshold, min_depth, tree_attention, use_head, int8_draft, int4_draft,
-            draft_vocabulary, lookup, tail_rows: as in `Plan`. The default `tree="auto"` is the plan that is expected to
+            draft_vocabulary, lookup, tail_rows, node_threshold, adaptive: as in `Plan`. The default rule is "coupled".
+                The default `tree="auto"` is the plan that is expected to
                 be fastest on this device, which may be plain decoding.
             plan: an earlier `answer.plan`, or its `to_dict()`, to repeat.
             batch_size: slots, each refilled as its answer ends; by default as many as suit the device and its memory.
@@ -293,7 +294,9 @@ class Pipeline:
         if not one_ending and len(endings) != count:
             raise InputError(f"score needs an ending for each of the {count} contexts, got {len(endings)}")
         chats = [self._chat(chat | {"chat": chat.get("chat") or not isinstance(each, str)}) for each in contexts]
-        triples = itertools.islice(zip(*map(itertools.cycle, (chats, contexts, endings)), strict=False), count)
+        triples = itertools.islice(
+            zip(itertools.cycle(chats), itertools.cycle(contexts), itertools.cycle(endings)), count
+        )
         return [
             joined(self.resolver, chat, context, ending, f"{name} {number}")
             for number, (chat, context, ending) in enumerate(triples, 1)

@@ -1,30 +1,32 @@
 """A quick estimate of how often a draft is accepted, along one short built-in answer."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, PyTree
 
+from mcsd_jax.core.noise import waiting_times
 from mcsd_jax.core.processors import Prefix
 from mcsd_jax.core.proposal import Drawing
 from mcsd_jax.core.sampling import Sampling, fit_vocabulary
 from mcsd_jax.core.tree import Tree
+from mcsd_jax.draft.base import Drafter
 from mcsd_jax.draft.context import Context, sample_children
 from mcsd_jax.draft.growing import TreeDrafter
 from mcsd_jax.draft.shapes.fixed import FixedShape
+from mcsd_jax.draft.sources.base import Expander
 from mcsd_jax.loading.drafter_configs import OURS
 from mcsd_jax.loading.tokenizers import Tokenizer
 from mcsd_jax.models.cache import groups
 from mcsd_jax.models.prefill import Seen
-from mcsd_jax.models.protocol import Model, Output, causal, feed, placement_of
+from mcsd_jax.models.protocol import Model, Output, backbone, causal, feed, placement_of
 from mcsd_jax.models.scoring import hidden_states
 from mcsd_jax.system.hosts import to_host
 from mcsd_jax.text.chat import Chat
 
-_ROOTS = 32  # a drafter is tried at this many places, each in a row of its own
+_ROOTS = 32  # A drafter is tried at this many places, each in a row of its own.
 
 _QUESTION = "What is an average, and how do I compute one in Python?"
 _ANSWER = """An average is a single number that stands for a whole set of values. To find it, add the values together \
@@ -38,46 +40,53 @@ def average(numbers):
 Bear in mind that one unusual value can pull the result a long way, so the median is often a better guide."""
 
 
-def estimate_acceptance(target: Model, draft: Model | TreeDrafter, tokenizer: Tokenizer) -> float:
-    """The mean of `sum(min(p, q))` at temperature 1: enough to tell a good draft from a poor one."""
-    if (trained := recorded_acceptance(draft)) is not None:
+def estimate_acceptance(target: Model, drafter: TreeDrafter, tokenizer: Tokenizer) -> float:
+    """Returns the mean of `sum(min(p, q))` at temperature 1, which is enough to tell a good drafter from a poor one."""
+    if (trained := recorded_acceptance(drafter)) is not None:
         return trained
     answer, placement = sample_text(tokenizer), placement_of(target)
-    room = min(target.context_length, getattr(draft, "context_length", 128), 128)
+    room = min(target.context_length, drafter.expander.context_length or 128, 128)
     tokens = np.array([Chat(tokenizer).encode(_QUESTION) + answer], np.int32)[:, -room:]
     with placement.auto_context():
         # Outside `jit` the layers share one small program, which compiles far sooner than a whole model's.
-        target, draft = placement.with_auto_axes((target, draft))
-        if isinstance(draft, TreeDrafter):
-            output = feed(target, jnp.asarray(tokens), causal(*tokens.shape)[0], None, None, draft.layers)
-            roots = np.linspace(max(tokens.shape[1] - len(answer), 0), tokens.shape[1] - 1, _ROOTS).astype(np.int32)
-            output = output if draft.expander.reads_cache else output._replace(entries=None)
-            overlap = to_host(_drafter_overlap(target, draft.expander, tokens, output, roots))
+        target, expander = placement.with_auto_axes((target, drafter.expander))
+        if expander.models:  # A draft model gives its logits along the whole text in one pass.
+            hidden = [hidden_states(model, jnp.asarray(tokens)) for model in (target, *expander.models)]
+            overlap = to_host(_overlap(target, *expander.models, *hidden))[0, -len(answer) :]
         else:
-            hidden = [hidden_states(model, jnp.asarray(tokens)) for model in (target, draft)]
-            overlap = to_host(_overlap(target, draft, *hidden))[0, -len(answer) :]
+            output = feed(target, jnp.asarray(tokens), causal(*tokens.shape)[0], None, None, expander.layers)
+            roots = np.linspace(max(tokens.shape[1] - len(answer), 0), tokens.shape[1] - 1, _ROOTS).astype(np.int32)
+            output = output if expander.reads_cache else output._replace(entries=None)
+            overlap = to_host(_drafter_overlap(target, expander, tokens, output, roots))
     return float(np.nan_to_num(overlap).mean())
 
 
 def sample_text(tokenizer: Tokenizer) -> list[int]:
-    """Real text to time calls on, since random tokens would wake other experts."""
+    """Returns real text to time calls on, since random tokens would wake other experts."""
     return Chat(tokenizer, use_template=False).encode(_ANSWER)
 
 
-def recorded_acceptance(draft: Any) -> float | None:
-    """On its own held-out texts, for a drafter from `train_drafter`."""
-    source = draft.source if isinstance(draft, TreeDrafter) else None
-    return None if source is None else source.config.get(OURS, {}).get("acceptance")
+def recorded_acceptance(drafter: Drafter | None) -> float | None:
+    """Returns the acceptance that `train_drafter` measured on held-out texts, if that made this drafter."""
+    return backbone(drafter).source.config.get(OURS, {}).get("acceptance")
 
 
-def trial_context(target: Model, text: Prefix, cache: Any) -> Context:
-    """For a drafter that runs outside a decoder: at temperature 1, and stopping as soon as it may."""
+def trial_context(target: Model, text: Prefix, cache: PyTree) -> Context:
+    """Returns a context for a drafter that runs outside a decoder: at temperature 1, and stopping as soon as it may."""
     batch = len(text.length)
-    sampler = functools.partial(
-        sample_children, jax.random.split(jax.random.key(0), batch), jnp.zeros(batch, jnp.int32)
+    keys, active = jax.random.split(jax.random.key(0), batch), jnp.ones(batch, bool)
+    return Context(
+        target=target,
+        cache=cache,
+        text=text,
+        active=active,
+        sampling=jax.tree.map(jnp.asarray, Sampling().for_batch(batch)),
+        stop_threshold=jnp.full(batch, -1.0),
+        node_threshold=jnp.zeros(batch),
+        drawing=Drawing.WITHOUT_REPLACEMENT,
+        sampler=functools.partial(sample_children, keys, jnp.zeros(batch, jnp.int32)),
+        noise=functools.partial(waiting_times, keys, active),
     )
-    sampling, no_risk = jax.tree.map(jnp.asarray, Sampling().for_batch(batch)), jnp.full(batch, -1.0)
-    return Context(target, cache, text, jnp.ones(batch, bool), sampling, no_risk, Drawing.WITHOUT_REPLACEMENT, sampler)
 
 
 @jax.jit
@@ -88,7 +97,7 @@ def _overlap(target: Model, draft: Model, target_hidden: Array, draft_hidden: Ar
 
 @jax.jit
 def _drafter_overlap(
-    target: Model, expander: Any, tokens: Int[Array, "1 width"], output: Output, roots: Int[Array, "roots"]
+    target: Model, expander: Expander, tokens: Int[Array, "1 width"], output: Output, roots: Int[Array, "roots"]
 ) -> Float[Array, "roots"]:
     drafter = TreeDrafter(expander, FixedShape(None, 1, Tree.chain(1), False))
     tokens, hidden, states = groups.repeated((tokens, output.hidden, output.states), len(roots))

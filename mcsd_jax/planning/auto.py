@@ -1,86 +1,90 @@
-"""From a measurement to the plan that is expected to be fastest."""
+"""From a measurement to the plan that is expected to be fastest: plain decoding, a chain or a dynamic tree."""
 
-import heapq
-import math
+import itertools
 from typing import NamedTuple
 
-from mcsd_jax.core.tree import DynamicTree
-from mcsd_jax.decode.plan import Plan
-from mcsd_jax.planning.measure import Measurement, beam_for
+import numpy as np
 
-# The chance of each child once the earlier ones have failed, over the first's. From SmolLM2 135M drafting for 1.7B.
-_SIBLING_ODDS = (1.0, 0.45, 0.27, 0.22)
-_DEEPEST = 8
-_LEAST_SPEED_UP = 1.15  # the estimate is rough, and the draft has to read the prompt too
-_MOST_INT8_COST = 0.85  # of the draft's own, since it loses a little acceptance
+from mcsd_jax.core.tree import DynamicTree, Tree
+from mcsd_jax.decode.plan import COUPLED, Plan
+from mcsd_jax.planning.costs import Costs, Rounds
+from mcsd_jax.planning.forecast import SAMPLES, Thresholds, forecast
+from mcsd_jax.planning.measure import Measurement
+
+LEAST_SPEED_UP = 1.08  # The forecast is rough, and the drafter has to prefill the prompt too.
+_TAIL_SHARE = 4
+_SIZES, _DEEPEST = (2, 3, 4, 6, 8, 12, 16, 32, 64), 8
+_MOST_INT8_COST = 0.85  # It must cost under this share of the draft's own time, since it loses a little acceptance.
+_STOPS, _NODES = (0.3, 0.45, 0.6, 0.75, 0.9, 1.0), (0.0, 0.1, 0.2, 0.3, 0.45, 0.6, 0.8)
 
 
 class Option(NamedTuple):
-    speed_up: float
-    plan: Plan
-    costs: str  # in words
+    """A way to draft, and the tokens per second to expect of it."""
+
+    speed: float
+    tree: Tree | DynamicTree
+    thresholds: Thresholds
 
 
-def choose(measured: Measurement, *, use_head: bool) -> tuple[Plan, str]:
-    """The plan, and one line that says why."""
-    speed_up, plan, costs = best_tree(measured, use_head=use_head)
-    why = f"at batch {measured.batch}, about {measured.acceptance:.0%} of first candidates are accepted, {costs}"
-    if speed_up < _LEAST_SPEED_UP:
-        return Plan(), f"picked plain decoding, since the best tree would give about {speed_up:.1f}x: {why}"
-    return plan, f"picked {plan}, for about {speed_up:.1f}x: {why}"
+def tail_rows(slots: int) -> int:
+    """Returns the size of the smaller batch to which the last rows of a batch move."""
+    return max(slots // _TAIL_SHARE, 1)
 
 
-def best_tree(measured: Measurement, *, use_head: bool) -> Option:
-    # A batch lasts as long as its hardest row.
-    acceptance = measured.acceptance ** (1 + math.log2(measured.batch) / 4)
-    options = [
-        _option(measured, acceptance, size, depth, use_head)
-        for size in measured.target.keys() - {1}
-        for depth in range(1, min(size, (measured.most_depth or _DEEPEST) + 1))
-    ]
-    return max(options, key=lambda option: option.speed_up)
+def beam_for(size: int) -> int:
+    """Returns the nodes that each draft call feeds, in an automatic tree of this size."""
+    return 2 if size <= 16 else 8
 
 
-def expected_tokens(acceptance: float, size: int, depth: int) -> float:
-    """Tokens per call from the best fixed tree of this size and depth (Sequoia, arXiv 2402.12374).
-
-    A node is worth the chance that it is accepted. None is worth more than its parent or its elder sibling, so
-    taking the best node on offer each time is optimal.
-    """
-    chances, left = [], 1.0
-    for odds in _SIBLING_ODDS:
-        chances.append(left * odds * acceptance)
-        left -= chances[-1]
-    total, on_offer = 0.0, [(-1.0, 0)]
-    for _ in range(size):
-        if not on_offer:
-            break
-        cost, level = heapq.heappop(on_offer)
-        total -= cost
-        for chance in chances if level < depth else ():
-            heapq.heappush(on_offer, (cost * chance, level + 1))
-    return total
+def plain_speed(costs: Costs, rounds: Rounds, rows: int) -> float:
+    """Returns the tokens per second of plain decoding, when `rows` of each device's slots are running."""
+    return rows / float(costs.seconds(rounds.calls(np.ones(rows), np.zeros(rows))))
 
 
-def _option(measured: Measurement, acceptance: float, size: int, depth: int, use_head: bool) -> Option:
-    # A tree that was timed as cheaper than one token shows that the one token's time is noise.
-    beam, plain = beam_for(size), min(measured.target.values())
-    int8 = measured.int8_draft.get(beam, math.inf) < _MOST_INT8_COST * measured.draft[beam]
-    scoring, level = measured.target[size] / plain, (measured.int8_draft if int8 else measured.draft)[beam] / plain
-    tokens = expected_tokens(acceptance, size, depth)
-    # A lone row stops after about as many levels as it gains tokens. A batch waits for its boldest row.
-    speed_up = tokens / (
-        scoring + measured.draft_round / plain + level * (min(depth, tokens) if measured.batch == 1 else depth)
+def best_thresholds(costs: Costs, rounds: Rounds, rows: int, tree: Tree | DynamicTree, acceptance: float) -> Option:
+    """Returns the fastest way to stop and prune one tree. A fixed chain has only one way."""
+
+    def option(thresholds: Thresholds) -> Option:
+        samples = forecast(tree, thresholds, round(acceptance, 2))
+        tokens, nodes, levels = (np.resize(each, (max(SAMPLES // rows, 1), rows)) for each in samples)
+        return Option(tokens.sum() / costs.seconds(rounds.calls(nodes, levels)).sum(), tree, thresholds)
+
+    grid = itertools.product(_STOPS, _NODES[: None if rounds.skips_padding else 1])
+    every = itertools.starmap(Thresholds, grid) if isinstance(tree, DynamicTree) else [Thresholds()]
+    return max(map(option, every), key=lambda each: each.speed)
+
+
+def best_tree(measured: Measurement, slots: int) -> tuple[Plan, float]:
+    """Returns the fastest plan that drafts, when all slots are running, and its speed-up over plain decoding."""
+    deepest, rows = min(measured.most_depth or _DEEPEST, _DEEPEST), measured.rows_per_device(slots)
+    trees: list[Tree | DynamicTree] = [Tree.chain(depth) for depth in range(1, deepest + 1)]
+    trees += [DynamicTree(size=size, depth=deepest, beam=beam_for(size)) for size in _SIZES]
+    own, int8 = (measured.costs.curves.get(measured.roles(bits)[0]) for bits in (None, 8))
+    bits = 8 if own and int8 and int8[min(int8)] < _MOST_INT8_COST * own[min(own)] else None
+    options = (
+        best_thresholds(measured.costs, measured.rounds(slots, tree, bits), rows, tree, measured.acceptance)
+        for tree in trees
     )
-    # One more level pays while the tokens that it may add are worth more than its time.
-    threshold = min(max(1 - level * speed_up / max(acceptance, 0.1), 0.3), 0.95)
-    depth = min(size if measured.batch == 1 and size <= _DEEPEST else depth, measured.most_depth or size)
+    speed, tree, thresholds = max(options, key=lambda each: each.speed)
     plan = Plan(
-        tree=str(DynamicTree(size=size, depth=depth, beam=beam)),
-        verifier="traversal",
-        stop_threshold=round(20 * threshold) / 20,
+        tree=str(tree),
+        verifier=COUPLED,
+        stop_threshold=thresholds.stop if isinstance(tree, DynamicTree) else None,
+        node_threshold=thresholds.node or None,
         min_depth=1,
-        use_head=use_head,
-        int8_draft=int8,
+        int8_draft=bits == 8,
     )
-    return Option(speed_up, plan, f"{size} nodes cost {scoring:.2f} plain steps, and a draft call {level:.2f}")
+    return plan, speed / plain_speed(measured.costs, measured.rounds(slots), rows)
+
+
+def choose(measured: Measurement, slots: int, *, allows_tail: bool = True) -> tuple[Plan, str]:
+    """Returns the plan for a batch, and one line that says why."""
+    plan, speed_up = best_tree(measured, slots)
+    why = f"on a sample text at batch {slots}, where {measured.acceptance:.0%} of first candidates are accepted"
+    if speed_up >= LEAST_SPEED_UP:
+        return plan, f"picked {plan}, for about {speed_up:.1f}x {why}"
+    reason = f"picked plain decoding, since the best tree would give about {speed_up:.1f}x {why}"
+    plan, speed_up = best_tree(measured, rows := tail_rows(slots))
+    if not allows_tail or rows == slots or speed_up < LEAST_SPEED_UP:
+        return Plan(verifier=COUPLED), reason
+    return Plan.of(plan, tail_rows=rows), f"{reason}; its last {rows} rows get {plan}, for about {speed_up:.1f}x"

@@ -1,152 +1,82 @@
-"""What a call of a model costs on this device, found in a second or two rather than by compiling the whole model."""
+"""The one cost model: which calls a round makes, and what those cost on this device.
+
+`tree="auto"`, the engine, `mcsd tune` and the sweeps all price a plan through it.
+"""
 
 import dataclasses
-import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Float
+from numpy.typing import ArrayLike
 
-from mcsd_jax.core.categorical import draw_several
-from mcsd_jax.core.processors import Prefix
-from mcsd_jax.core.tree import DynamicTree
-from mcsd_jax.draft.growing import TreeDrafter
-from mcsd_jax.draft.shapes.dynamic import DynamicShape
-from mcsd_jax.models.cache.groups import with_lengths
-from mcsd_jax.models.prefill import Seen
-from mcsd_jax.models.protocol import Model, causal, feed, placement_of
-from mcsd_jax.models.scoring import hidden_width
-from mcsd_jax.models.transformer import Transformer
-from mcsd_jax.planning.agreement import trial_context
-from mcsd_jax.system.timing import seconds_of
+TARGET, SAMPLING = "target", "sampling"
 
-_CONTEXT, _LEVELS_TIMED, _MOST_LAYERS = 128, 4, 6
-_BYTES_TIMED = 2**28  # enough weights that starting a call is a small part of it
+Timings = Mapping[str, Mapping[int, Sequence[float]]]  # By role and by tokens in the call, each repeat's seconds.
 
 
-class Call:
-    """A model's call on `width` tokens a row. A few layers are timed, and stand for them all.
+class Call(NamedTuple):
+    """Calls of one role. `tokens` counts all rows on one device. Both numbers may be arrays, with a value per round."""
 
-    Args:
-        text: tokens to feed, each row from another place in it.
-        logits: whether the call goes on to the output layer and a draw, as all but a prefill's do.
-        share: the part of the model that `model` is, if `few_layers` has cut it already.
+    role: str
+    tokens: ArrayLike
+    times: ArrayLike = 1
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Rounds:
+    """What is fixed about the rounds of one compiled plan.
+
+    Attributes:
+        slots: the rows that each device holds, idle ones included.
+        widths: the nodes per row at which the target is compiled, in rising order. The last is the tree's size.
+        skips_padding: whether the models' kernels leave out idle rows and void nodes, as the native CPU kernels do.
+        draft: the role of a draft call, or None if there is no drafter.
+        draft_round: the role of what the drafter does once in each round, if that costs anything.
+        fed: the nodes per row in each draft call.
     """
 
-    def __init__(
-        self, model: Model, text: Sequence[int], *, batch: int, width: int, logits: bool = True, share: float = 1.0
-    ) -> None:
-        model, own_share = few_layers(model)
-        self._share, self._placement = share * own_share, placement_of(model)
-        # Flattened once, or walking the model would be timed too.
-        leaves, structure = jax.tree.flatten(self._placement.with_auto_axes(model))
-        tokens = np.resize(np.array(text, np.int32), (batch, width))
-        with self._placement.auto_context():
-            self._body = functools.partial(_body, structure, leaves, tokens, _cache(structure, leaves, batch))
-            hidden = self._body()
-            self._idle = functools.partial(_idle, hidden)
-            self._output = functools.partial(_output, structure, leaves, hidden) if logits else self._idle
-            jax.block_until_ready((self._idle(), self._output()))
+    slots: int
+    widths: tuple[int, ...] = (1,)
+    skips_padding: bool = False
+    draft: str | None = None
+    draft_round: str | None = None
+    fed: int = 0
 
-    def __call__(self) -> float:
-        """One measurement in seconds, without the host's round trip, which the compiled loop does not pay."""
-        with self._placement.auto_context():
-            seconds_of(self._idle)  # wakes the device
-            idle, body, output = map(seconds_of, (self._idle, self._body, self._output))
-        return max(body - idle, 0.1 * body) / self._share + max(output - idle, 0)
-
-
-class DrafterCalls:
-    """A drafter's own work, in a tree whose calls feed `width` nodes a row. One program is run to two depths."""
-
-    def __init__(self, target: Model, drafter: TreeDrafter, *, batch: int, width: int) -> None:
-        self._placement, self._depth = (
-            placement_of(target),
-            min(_LEVELS_TIMED, drafter.expander.most_depth or _LEVELS_TIMED),
-        )
-        shape = DynamicShape(None, 1, DynamicTree(size=4 * width, depth=self._depth, beam=width))
-        leaves, structure = jax.tree.flatten(self._placement.with_auto_axes((target, drafter.expander)))
-        with self._placement.auto_context():
-            state, tokens = _drafter_state(structure, leaves, batch), np.zeros((batch, _CONTEXT), np.int32)
-            self._run = functools.partial(_drafter_round, structure, shape, leaves, state, tokens)
-            jax.block_until_ready(self._run(1))
-
-    def level(self) -> float:
-        first, all_levels = self._seconds(1), self._seconds(self._depth)
-        return max(all_levels - first, 0.1 * first) / max(self._depth - 1, 1)
-
-    def round(self) -> float:
-        """Without its levels."""
-        return max(self._seconds(1) - self.level(), 0.0)
-
-    def _seconds(self, depth: int) -> float:
-        with self._placement.auto_context():
-            return seconds_of(functools.partial(self._run, depth))
+    def calls(self, nodes: Float[np.ndarray, "*rounds rows"], levels: Float[np.ndarray, "*rounds rows"]) -> list[Call]:
+        """Returns the calls of rounds in which each row had so many live nodes and draft levels, or 0 if it was idle."""
+        width = np.array(self.widths)[np.searchsorted(self.widths[:-1], nodes.max(-1))]
+        calls = [Call(TARGET, nodes.sum(-1) if self.skips_padding else self.slots * width)]
+        # The steps over the vocabulary run for void nodes too. A draft level makes about two such passes.
+        depth, passes = levels.max(-1), self.widths[-1]
+        if self.draft is not None:
+            drafting = levels.sum(-1) / np.maximum(depth, 1) if self.skips_padding else self.slots
+            calls.append(Call(self.draft, self.fed * drafting, depth))
+            passes = passes + 2 * self.fed * depth * (self.draft_round is None)  # A drafter's timing includes them.
+        if self.draft_round is not None:
+            calls.append(Call(self.draft_round, self.fed * self.slots))
+        return [*calls, Call(SAMPLING, 1, self.slots * passes)]
 
 
-def few_layers(model: Model) -> tuple[Model, float]:
-    """A model to time in place of `model`, and its share of the layers' weights.
-
-    It has the first layers, whose inputs and so whose routing are the real ones, and if it can one of each kind.
-    """
-    if not isinstance(model, Transformer):
-        return model, 1.0
-    layers, sizes = model.architecture.layers, [sum(a.nbytes for a in jax.tree.leaves(each)) for each in model.blocks]
-    kinds = [(layer.mixer.memory(model.architecture, lean=True), layer.feed_forward) for layer in layers[:_MOST_LAYERS]]
-    enough = max(_BYTES_TIMED * model.placement.model_ways // sizes[0], 2, 1 + max(map(kinds.index, kinds)))
-    count = min(enough, len(kinds))
-    architecture = dataclasses.replace(model.architecture, layers=layers[:count])
-    return Transformer(architecture, model.weights, model.source, model.placement), sum(sizes[:count]) / sum(sizes)
+def seconds_of_call(curve: Mapping[int, float], tokens: ArrayLike) -> Float[np.ndarray, "*shape"]:
+    """Interpolates between the sizes that were timed. Past the largest, the cost grows in proportion."""
+    sizes = sorted(curve)
+    # A larger call that was timed as cheaper shows that the smaller one's time is noise.
+    seconds = np.minimum.accumulate([curve[size] for size in reversed(sizes)])[::-1]
+    return np.interp(tokens, sizes, seconds) * np.maximum(np.divide(tokens, sizes[-1]), 1)  # type: ignore[arg-type]
 
 
-@functools.partial(jax.jit, static_argnums=(0, 2))
-def _cache(structure: Any, leaves: list[Array], batch: int) -> Any:
-    return _used_cache(jax.tree.unflatten(structure, leaves), batch)
+@dataclasses.dataclass(frozen=True)
+class Costs:
+    """The seconds that a call takes, by its role and by its tokens."""
 
+    curves: Mapping[str, Mapping[int, float]]
 
-def _used_cache(model: Model, batch: int) -> Any:
-    return with_lengths(model.init_cache(batch, 2 * _CONTEXT), jnp.full(batch, _CONTEXT, jnp.int32))
+    @classmethod
+    def of(cls, timings: Timings) -> "Costs":
+        medians = ({size: float(np.median(each)) for size, each in curve.items()} for curve in timings.values())
+        return cls(dict(zip(timings, medians, strict=True)))
 
-
-@functools.partial(jax.jit, static_argnums=0)
-def _body(structure: Any, leaves: list[Array], tokens: Int[Array, "batch width"], cache: Any) -> Array:
-    offsets, mask = causal(*tokens.shape)
-    return feed(jax.tree.unflatten(structure, leaves), tokens, _CONTEXT + offsets, mask, cache).hidden
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _output(structure: Any, leaves: list[Array], hidden: Float[Array, "batch width hidden"]) -> Array:
-    weights = jax.nn.softmax(jax.tree.unflatten(structure, leaves).logits(hidden).astype(jnp.float32))
-    return jax.vmap(jax.vmap(lambda row: draw_several(row, row[:2][None], row[:1] < 0, replace=False)[0]))(weights)
-
-
-@functools.partial(jax.jit, static_argnums=(0, 2))
-def _drafter_state(structure: Any, leaves: list[Array], batch: int) -> Any:
-    """The target's cache, if the drafter reads it, and the drafter's own state."""
-    target, expander = jax.tree.unflatten(structure, leaves)
-    state = with_lengths(expander.init(batch, 2 * _CONTEXT), jnp.full(batch, _CONTEXT - 1 - _LEVELS_TIMED, jnp.int32))
-    return _used_cache(target, batch) if expander.reads_cache else None, state
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _drafter_round(
-    structure: Any, shape: DynamicShape, leaves: list[Array], state: Any, tokens: Array, depth: int
-) -> Array:
-    target, expander = jax.tree.unflatten(structure, leaves)
-    batch, lengths = len(tokens), jnp.full(len(tokens), _CONTEXT, jnp.int32)
-    text, positions = Prefix(tokens, lengths, lengths), _CONTEXT - 1 - _LEVELS_TIMED + causal(batch, _LEVELS_TIMED)[0]
-    states = jnp.cos(tokens[:, :_LEVELS_TIMED, None] + jnp.arange(hidden_width(target), dtype=jnp.float32))
-    seen = Seen(
-        target, text, positions, jnp.full(batch, _LEVELS_TIMED, jnp.int32), states, (states,) * len(expander.layers)
-    )
-    drafter = TreeDrafter(expander, dataclasses.replace(shape, min_depth=depth))
-    cache, own = state
-    return drafter.propose(expander.observe(own, seen), trial_context(target, text, cache))[0].tokens
-
-
-@jax.jit
-def _idle(hidden: Array) -> Array:
-    return hidden[:, 0, 0]
+    def seconds(self, calls: Sequence[Call]) -> Float[np.ndarray, "*rounds"]:
+        return np.asarray(sum(seconds_of_call(self.curves[role], tokens) * times for role, tokens, times in calls))

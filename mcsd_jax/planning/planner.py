@@ -7,20 +7,22 @@ from typing import Any
 
 from mcsd_jax.decode.arguments import check_plan, make_decoder
 from mcsd_jax.decode.decoder import Decoder
-from mcsd_jax.decode.plan import OWN, Plan, best_verifier, is_word
+from mcsd_jax.decode.plan import COUPLED, OWN, Plan, is_word
 from mcsd_jax.draft.base import Drafter
 from mcsd_jax.draft.convert import as_drafter
+from mcsd_jax.draft.growing import TreeDrafter
 from mcsd_jax.draft.head import Head
 from mcsd_jax.loading.tokenizers import Tokenizer
 from mcsd_jax.models.protocol import Model
 from mcsd_jax.planning import auto
 from mcsd_jax.planning.drafter_warnings import DrafterWarnings
 from mcsd_jax.planning.measure import Measurement, measurement
+from mcsd_jax.planning.steering import AdaptiveSteering, Steering, Tally
 from mcsd_jax.system.errors import InputError, InputTypeError
 from mcsd_jax.system.notes import say
 
 PLAN_SETTINGS = {field.name for field in dataclasses.fields(Plan)} - {"drafter"}
-_TAIL_SHARE = 4  # a tail has at most this share of a batch's rows
+_KEEP_ADAPTIVE = {"int8_draft", "int4_draft", "draft_vocabulary", "use_head", "tree_attention"}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -36,7 +38,7 @@ class Planner:
     head: Head | None
     tokenizer: Tokenizer
     _automatic_plans: dict[tuple[int, bool], Plan] = dataclasses.field(default_factory=dict)
-    _measured: dict[int, Measurement] = dataclasses.field(default_factory=dict)
+    _measured: list[Measurement] = dataclasses.field(default_factory=list)
     _drafts: dict[tuple[int | None, int | None], Drafter] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
@@ -48,39 +50,38 @@ class Planner:
         return DrafterWarnings(self.drafter)
 
     def with_models(self, target: Model, draft: Model | Drafter | None) -> "Planner":
-        """For new weights, which change no cost."""
+        """Returns a planner for new weights. It keeps the measurement, since they change no cost."""
         return dataclasses.replace(
             self, target=target, draft=draft, _drafts=self._drafts if draft is self.draft else {}
         )
 
-    def automatic_plan(self, batch_size: int = 1, *, seeded: bool = False) -> Plan:
-        """What `tree="auto"` means at this batch size. The first use of each says on stderr what it is, and why.
+    def measured(self, *, refresh: bool = False) -> Measurement:
+        """Returns the costs and the acceptance of the pair. The drafter must be one that takes any tree."""
+        assert isinstance(self.drafter, TreeDrafter)
+        if refresh or not self._measured:
+            self._measured[:] = [measurement(self.target, self.drafter, self.tokenizer, refresh=refresh)]
+            self._automatic_plans.clear()
+            self.drafter_warnings.after_measuring(self._measured[0].acceptance)
+        return self._measured[0]
 
-        Args:
-            seeded: whether a row's sampled tokens have to follow from its seed alone, which rules out a tail.
-        """
-        if self.drafter is None:
-            return Plan()
-        if self.drafter.shapes_itself:
-            return self._named(OWN)
-        if (case := (batch_size, seeded and batch_size > 1)) not in self._automatic_plans:
-            plan, reason = self._best_at(batch_size)
-            if plan.tree is None and batch_size > 1 and not seeded:
-                tail, why = self._best_at(rows := max(batch_size // _TAIL_SHARE, 1))
-                if tail.tree is not None:
-                    plan = dataclasses.replace(tail, tail_rows=rows)
-                    reason += f"; once the running rows are down to {rows}, {why}"
-            plan = dataclasses.replace(plan, drafter=self._named(plan.tree).drafter)
-            if plan != self._automatic_plans.get((batch_size, not seeded)):
-                say(reason)
-            self._automatic_plans[case] = plan
+    def automatic_plan(self, slots: int = 1, *, allows_tail: bool = True) -> Plan:
+        """Returns what `tree="auto"` means for this many slots. Its first use says on stderr what that is, and why."""
+        if self.drafter is None or self.drafter.shapes_itself:
+            return self._named(None if self.drafter is None else OWN)
+        measured = self.measured()
+        if (case := (slots, allows_tail or slots == 1)) not in self._automatic_plans:
+            plan, reason = auto.choose(measured, slots, allows_tail=allows_tail)
+            say(reason)
+            named, is_dynamic = self._named(plan.tree), plan.stop_threshold is not None
+            self._automatic_plans[case] = dataclasses.replace(
+                plan, drafter=named.drafter, use_head=named.use_head and is_dynamic, adaptive=plan.tree is not None
+            )
         return self._automatic_plans[case]
 
-    def _best_at(self, batch_size: int) -> tuple[Plan, str]:
-        if batch_size not in self._measured:
-            self._measured[batch_size] = measurement(self.target, self.draft, self.tokenizer, batch_size)  # type: ignore[arg-type]
-            self.drafter_warnings.after_measuring(self._measured[batch_size].acceptance)
-        return auto.choose(self._measured[batch_size], use_head=self.head is not None)
+    def steering(self, plan: Plan, slots: int, tally: Tally) -> Steering:
+        if plan.adaptive and isinstance(self.drafter, TreeDrafter):
+            return AdaptiveSteering(plan, slots, self.measured(), tally)
+        return Steering(plan, slots, can_draft=plan.tree is not None or plan.lookup)
 
     def decoder(self, plan: Plan, max_new_tokens: int) -> Decoder:
         """Returns the loop that follows `plan`."""
@@ -95,20 +96,26 @@ class Planner:
     def resolve(
         self, plan: Plan | Mapping[str, Any] | None, batch: int, settings: Mapping[str, Any], *, seeded: bool = False
     ) -> Plan:
-        """Returns `plan`, or else the plan that `settings` imply, with `settings` on top."""
+        """Returns `plan`, or else the plan that `settings` imply, with `settings` on top.
+
+        Args:
+            seeded: whether sampled tokens have to follow from their seeds alone.
+        """
         if unknown := settings.keys() - PLAN_SETTINGS:
             raise InputTypeError(f"there is no setting {min(unknown)!r}; see help(Pipeline.generate)")
         given = {name: value for name, value in settings.items() if value is not None and not is_word(value, "auto")}
-        named = Plan(**given)
-        if self.draft is None and named.stop_threshold is not None:
+        if self.draft is None and given.get("stop_threshold") is not None:
             raise InputError("stop_threshold decides how far a draft goes; give the pipeline a draft, or leave it out")
+        # A plan follows the work only as long as the user leaves its shape to it.
+        fixed = {"adaptive": False} if given.keys() - _KEEP_ADAPTIVE else {}
         if plan is not None:
-            return Plan.of(plan, **given)
-        if self.draft is None or ("tree" not in given and named.tree_attention):
-            plan = self.automatic_plan(batch, seeded=seeded)
-        else:
-            plan = self._named(named.tree if "tree" in given else "4x2x2")
-        return dataclasses.replace(plan, **given)
+            return Plan.of(plan, **fixed | ({"node_threshold": None} if "tree" in given else {}) | given)
+        if self.draft is not None and ("tree" in given or given.get("tree_attention") is False):
+            return Plan.of(self._named(Plan(tree=given.get("tree", "4x2x2")).tree), **given)
+        Plan.of(Plan(tree="dynamic", verifier=COUPLED), **given)  # This refuses a bad setting before any measuring.
+        # Under another rule, a tail would make a seed's tokens depend on the other rows.
+        plan = self.automatic_plan(batch, allows_tail=not seeded or given.get("verifier", COUPLED) == COUPLED)
+        return Plan.of(plan, **fixed | given)
 
     @property
     def drafter_name(self) -> str | None:
@@ -117,4 +124,4 @@ class Planner:
 
     def _named(self, tree: str | None) -> Plan:
         name = self.drafter_name if tree else None
-        return Plan(tree=tree, verifier=best_verifier(tree), use_head=self.head is not None, drafter=name)
+        return Plan(tree=tree, verifier=COUPLED, use_head=bool(tree and self.head), drafter=name)

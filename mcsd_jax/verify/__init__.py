@@ -2,7 +2,7 @@
 
 from mcsd_jax.core.proposal import Drawing
 from mcsd_jax.system.errors import InputError
-from mcsd_jax.verify import naive, traversal, univer, with_replacement, without_replacement
+from mcsd_jax.verify import coupled, naive, traversal, univer, with_replacement, without_replacement
 from mcsd_jax.verify.base import Verdict, Verifier
 
 __all__ = ["VERIFIERS", "Verdict", "Verifier", "find_verifier"]
@@ -16,6 +16,7 @@ VERIFIERS = {
         Verifier(Drawing.WITHOUT_REPLACEMENT, naive.judge, "naive_without_replacement"),
         Verifier(Drawing.WITHOUT_REPLACEMENT, traversal.judge, "traversal"),
         Verifier(Drawing.PICKS_THEN_ONE, univer.judge, "univer"),
+        Verifier(Drawing.COUPLED, coupled.judge, "coupled"),
     )
 }
 

@@ -57,13 +57,31 @@ def test_tree_stops_by_the_sum_over_its_deepest_level(with_head):
     assert result.stats.levels.tolist() == [2, 3, 4]
 
 
-@pytest.mark.parametrize(("threshold", "draft_calls", "width"), [(0.3, 4, 8), (0.7, 12, 16), (1.0, 20, 21)])
+@pytest.mark.parametrize(("threshold", "draft_calls", "width"), [(0.15, 2, 3), (0.3, 4, 5), (0.7, 12, 21)])
 def test_short_draft_costs_fewer_calls_and_a_narrower_target_call(threshold, draft_calls, width):
     target, draft = (dataclasses.replace(logged.Logged.of([0.9, 0.1]), name=name) for name in ("target", "draft"))
     options = {"max_new_tokens": 1, "tree": mcsd.Tree.chain(20), "sampling": GREEDY, "stop_threshold": threshold}
     with logged.calls() as calls:
         jax.block_until_ready(mcsd.generate(target, draft, [[0]], **options))
     assert sorted(calls) == [("draft", 1, 2)] * draft_calls + [("target", 1, width)]
+
+
+@pytest.mark.parametrize(("threshold", "drafted"), [(None, 7), (0.3, 3), (0.9, 1)])
+def test_dynamic_tree_leaves_out_unlikely_nodes_but_never_the_first(threshold, drafted):
+    model = tiny.Bigram.of([0.6, 0.35, 0.05])  # Only 0.6, 0.36 and 0.35 are over 0.3.
+    plan = mcsd.Plan(tree="dynamic", stop_threshold=1.0, node_threshold=threshold)
+    result = mcsd.generate(model, model, [[0]], max_new_tokens=1, sampling=GREEDY, plan=plan)
+    assert result.stats.drafted.tolist() == [drafted]
+
+
+def test_default_tree_suits_the_platform_that_a_program_is_lowered_for():
+    model = tiny.Bigram.of(np.full(40, 1 / 40))
+
+    def drafted(model):
+        return mcsd.generate(model, model, [[0]], max_new_tokens=1, sampling=GREEDY).stats.drafted
+
+    assert drafted(model).tolist() == jax.jit(drafted)(model).tolist() == [3]
+    assert "1x29x40xf32" in jax.export.export(jax.jit(drafted), platforms=["tpu"])(model).mlir_module()
 
 
 def test_greedy_output_with_a_random_head_equals_plain_decoding():

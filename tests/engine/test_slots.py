@@ -125,7 +125,8 @@ THOROUGHLY = ("qwen3.5-moe", "gemma4", "gemma4-moe", "qwen3-moe", "mixtral", "sm
 )
 def test_every_row_gets_what_it_gets_alone_whatever_the_slots_and_hits(kind, monkeypatch):
     pipeline, hits = pipeline_with(kind), []
-    settings = {"tree": "2x1", "lookup": kind == "look-up", "temperature": 1, "max_new_tokens": 12, "eos_ids": [3]}
+    settings = {"tree": "2x1", "verifier": "traversal"}
+    settings |= {"lookup": kind == "look-up", "temperature": 1, "max_new_tokens": 12, "eos_ids": [3]}
     if kind == "accelerator":  # several prompts are read side by side
         platform = dataclasses.replace(ACCELERATOR, prefill_tokens=48, least_prefill_chunk=16)
         monkeypatch.setattr(Platform, "of", staticmethod(lambda _: platform))
@@ -230,15 +231,13 @@ def test_only_the_last_rows_speculate_and_the_drafter_has_caught_up(kind):
     assert kind != "model" or both[0].stats.rounds == 9 + 4
 
 
-def test_automatic_plan_has_a_tail_unless_a_seed_has_to_fix_the_samples(pipeline, monkeypatch):
-    def measured(*arguments):
-        return tiny.measurement(batch=arguments[-1], **({"target": {1: 1.0, 8: 6.0}} if arguments[-1] > 2 else {}))
-
-    monkeypatch.setattr("mcsd_jax.planning.measure.measure", measured)
+def test_automatic_plan_has_a_tail_unless_a_seed_has_to_fix_the_samples_under_another_rule(pipeline, monkeypatch):
+    busy = tiny.measurement({"target": {1: 1.0, 8: 1.2, 16: 2.4}, "int8 draft": {2: 0.09, 4: 0.1}})
+    monkeypatch.setattr("mcsd_jax.planning.measure.measure", lambda *_: busy)
     prepare = functools.partial(mcsd.Pipeline(pipeline.target, pipeline.draft).prepare, ["Hi"] * 8, batch_size=8)
     plan = prepare(temperature=1).plan
-    assert plan.tail_rows == 2 and prepare(seed=0).plan == plan == mcsd.Plan.from_dict(plan.to_dict())
-    assert prepare(temperature=1, seed=0).plan == mcsd.Plan()
+    assert plan.tail_rows == 2 and prepare(temperature=1, seed=0).plan == plan == mcsd.Plan.from_dict(plan.to_dict())
+    assert prepare(temperature=1, seed=0, verifier="traversal").plan == mcsd.Plan(verifier="traversal")
 
 
 def test_a_chat_keeps_one_prefix_however_many_turns_it_has(pipeline):

@@ -39,7 +39,7 @@ def test_replay_counts_the_rounds_of_a_real_run(pipeline, kind):
     own = mcsd.Pipeline(pipeline.target, drafters.random(kind, pipeline.target), pipeline.tokenizer)
     plan = mcsd.Plan(tree="2x2", int8_draft=kind == "dspark")
     job = own.prepare(PROMPTS, plan=mcsd.Plan(), batch_size=1, **FEW)
-    with answers_to(job, None, progress=False) as answers:
+    with answers_to(own, job, None, progress=False) as answers:
         counted = Estimator(own, answers, job, 1).count(plan)
     real = own.generate(PROMPTS, plan=plan, **FEW)
     assert [run["rounds"] for run in counted] == [answer.stats.rounds for answer in real] != [20] * 3
@@ -64,11 +64,11 @@ def test_tune_and_step_costs_take_a_drafter(folders, drafter_folder, tmp_path, m
 
 @pytest.mark.slow
 def test_measurement_of_a_drafter_gives_a_plan_within_its_block(drafted):
-    measured = measure(drafted.target, drafted.draft, drafted.tokenizer, 1)
-    assert measured.most_depth == 5 and not measured.int8_draft
-    cheap = tiny.measurement(acceptance=0.95, target={1: 1.0, 32: 1.0}, draft={8: 0.001}, int8_draft={}, most_depth=5)
-    assert "depth=5" in auto.choose(cheap, use_head=False)[0].tree
-    assert auto.choose(tiny.measurement(draft_round=3.0), use_head=False)[0].tree is None
+    measured = measure(drafted.target, drafted.draft, drafted.tokenizer)
+    assert measured.most_depth == 5 and measured.roles(None)[1] in measured.costs.curves and not measured.is_model
+    free = {"target": {64: 1.0}, "drafter's level": {64: 0.001}}
+    assert "depth=5" in auto.choose(tiny.measurement(free, acceptance=0.95, most_depth=5, is_model=False), 1)[0].tree
+    assert auto.choose(tiny.measurement({"drafter's round": {64: 5.0}}, is_model=False), 1)[0].tree is None
 
 
 @pytest.mark.slow
@@ -86,8 +86,8 @@ def test_estimate_tells_a_drafter_that_knows_the_target_from_one_that_does_not(p
 def test_drafter_that_is_hardly_ever_accepted_is_reported_once_with_likely_causes(folders, drafter_folder, drafted):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        DrafterWarnings(drafted.draft).after_answering([Stats(100, 100, 700, 60, 0, 100)])
-        DrafterWarnings(drafted.draft).after_answering([Stats(100, 0, 0, 0, 0, 0)])  # plain decoding
+        DrafterWarnings(drafted.draft).after_answering(Stats(100, 100, 700, 60, 0, 100))
+        DrafterWarnings(drafted.draft).after_answering(Stats(100, 0, 0, 0, 0, 0))  # plain decoding
     fresh = mcsd.Pipeline.from_pretrained(folders[0], drafter_folder)
     with pytest.warns(UserWarning, match="hardly ever accepted .* Likely causes: .*--draft-layers") as caught:
         for _ in range(2):

@@ -96,11 +96,11 @@ def test_batch_is_counted_against_free_memory_and_a_replicated_cache_in_full(fol
         pipeline.prepare(["Hi"] * 8, batch_size=8)
 
 
-def test_named_tree_gets_the_best_rule_and_nothing_else(pipeline):
-    assert pipeline.prepare(["Hello"], tree=(4, 2, 2)).plan == mcsd.Plan(tree="4x2x2", verifier="traversal")
-    assert pipeline.prepare(["Hello"], tree="dynamic").plan == mcsd.Plan(tree="dynamic", verifier="traversal")
-    assert mcsd.Pipeline(pipeline.target).prepare(["Hello"]).plan == mcsd.Plan()
-    assert pipeline.prepare(["Hello"], tree="none").plan == mcsd.Plan()
+def test_named_tree_gets_the_coupled_rule_and_nothing_else(pipeline):
+    assert pipeline.prepare(["Hello"], tree=(4, 2, 2)).plan == mcsd.Plan(tree="4x2x2", verifier="coupled")
+    assert pipeline.prepare(["Hello"], tree="dynamic").plan == mcsd.Plan(tree="dynamic", verifier="coupled")
+    assert mcsd.Pipeline(pipeline.target).prepare(["Hello"]).plan == mcsd.Plan(verifier="coupled")
+    assert pipeline.prepare(["Hello"], tree="none").plan == mcsd.Plan(verifier="coupled")
 
 
 def test_different_tokenizers_name_both_models_and_a_token(folders, tmp_path):

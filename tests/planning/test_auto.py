@@ -1,5 +1,4 @@
 import dataclasses
-import itertools
 import json
 
 import jax
@@ -8,72 +7,113 @@ import pytest
 
 import mcsd_jax as mcsd
 from mcsd_jax.core.tree import parse_tree
-from mcsd_jax.planning import auto, costs, measure
+from mcsd_jax.decode.result import Stats
+from mcsd_jax.draft.convert import as_drafter
+from mcsd_jax.planning import auto, measure, timers
+from mcsd_jax.planning.costs import Costs, Rounds
+from mcsd_jax.planning.forecast import Thresholds, forecast
 from mcsd_jax.planning.measure import measure as really_measure
+from mcsd_jax.planning.steering import AdaptiveSteering, Phase, Tally
 from tests import tiny
 
-ACCELERATOR = {
-    "target": {1: 1.0, 8: 1.0, 16: 1.02, 32: 1.05, 64: 1.3},
-    "draft": {2: 0.2, 8: 0.2},
-    "int8_draft": {8: 0.2},
-}
+ACCELERATOR = {"target": {1: 1.0, 32: 1.05, 64: 1.6}, "draft": {64: 0.2}, "int8 draft": {64: 0.2}}
+CPU = {"target": {1: 1.0, 2: 1.05, 8: 2.4, 32: 8.4}, "draft": {2: 0.3, 16: 1.5}, "int8 draft": {2: 0.15, 16: 0.7}}
+OBSERVE = AdaptiveSteering.observe  # The other tests keep the clock from it.
 
 
 @pytest.mark.parametrize(
-    ("changes", "size", "int8"),
+    ("curves", "changes", "slots", "sizes", "int8"),
     [
-        ({}, 8, True),
-        (ACCELERATOR, 32, False),
-        ({"acceptance": 0.02}, None, False),  # too weak
-        ({"acceptance": 0.03, "target": {1: 1.0, 4: 0.7}}, None, False),  # as weak, with a noisy plain step
-        ({"draft": {2: 0.8}, "int8_draft": {}}, None, False),  # too slow
-        ({"batch": 32, "target": {1: 1.0, 2: 1.9}}, None, False),  # the device is busy already
+        (CPU, {}, 1, range(3, 5), True),
+        (ACCELERATOR, {}, 1, [32], False),
+        (CPU, {"acceptance": 0.02}, 1, [None], False),  # too weak
+        ({"target": {1: 1.0, 4: 0.7}}, {"acceptance": 0.03}, 1, [None], False),  # as weak, with a noisy plain step
+        (CPU | {"draft": {2: 1.2}, "int8 draft": {2: 1.1}}, {}, 1, [None], False),  # too slow
+        (CPU, {}, 32, [None], False),  # the device is busy already
+        (CPU, {"data_ways": 32}, 32, range(3, 5), True),  # each device has one row
     ],
 )
-def test_plan_follows_the_costs_and_says_why(changes, size, int8):
-    measured = tiny.measurement(**changes)
-    plan, reason = auto.choose(measured, use_head=False)
-    assert (plan.tree and parse_tree(plan.tree).size, plan.int8_draft) == (size, int8)
+def test_plan_follows_the_costs_and_says_why(curves, changes, slots, sizes, int8):
+    measured = tiny.measurement(curves, **changes)
+    plan, reason = auto.choose(measured, slots)
+    assert (plan.tree and parse_tree(plan.tree).size) in sizes and plan.int8_draft == int8
     assert str(plan) in reason and f"{measured.acceptance:.0%}" in reason and "\n" not in reason
 
 
-def test_dearer_draft_stops_sooner():
-    plans = [auto.choose(tiny.measurement(int8_draft={2: cost}), use_head=False)[0] for cost in (0.02, 0.13)]
+def test_a_chain_is_picked_where_no_tree_beats_it():
+    assert auto.choose(tiny.measurement({"target": {1: 1.0, 2: 1.0, 3: 9.0}}), 1)[0].tree == "1"
+
+
+def test_dearer_draft_stops_sooner_and_dearer_nodes_are_pruned():
+    plans = [auto.choose(tiny.measurement({"int8 draft": {2: cost}}), 1)[0] for cost in (0.005, 0.13)]
     assert plans[0].stop_threshold > plans[1].stop_threshold
+    assert auto.choose(tiny.measurement(CPU, skips_padding=True), 1)[0].node_threshold >= 0.2
 
 
-@pytest.mark.parametrize(("acceptance", "depth"), [(0.3, 4), (0.6, 2), (0.9, 4)])
-def test_expected_tokens_are_those_of_the_best_of_all_trees(acceptance, depth):
-    tried = np.cumprod([1, *(1 - acceptance * odds for odds in auto._SIBLING_ODDS)])
-
-    def tokens(tree):
-        worth = [1.0]
-        for parent, rank in zip(tree.parents[1:], tree.ranks[1:], strict=True):
-            worth.append(worth[parent] * (tried[rank] - tried[rank + 1]))
-        return sum(worth)
-
-    trees = [mcsd.Tree([-1, *parents]) for parents in itertools.product(*map(range, range(1, 5)))]
-    best = max(tokens(tree) for tree in trees if tree.depth <= depth)
-    assert auto.expected_tokens(acceptance, 5, depth) == pytest.approx(best)
+@pytest.mark.parametrize("acceptance", [0.3, 0.6, 0.9])
+def test_forecast_of_a_chain_is_the_geometric_sum_and_a_tree_adds_to_it(acceptance):
+    chain, tree = (forecast(parse_tree(each), Thresholds(), acceptance) for each in ("chain:3", "dynamic:size=4"))
+    assert chain.tokens.mean() == pytest.approx(sum(acceptance**depth for depth in range(4)), rel=0.03)
+    assert set(chain.nodes) == set(tree.nodes) == {4} and tree.tokens.mean() > chain.tokens.mean()
 
 
-def test_measurement_is_kept_per_pair_and_batch(pipeline, tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize(("skips_padding", "target", "draft"), [(True, 3 + 2, 2 * 1.5), (False, 4 * 5, 2 * 4)])
+def test_a_round_costs_what_it_holds_or_else_its_narrowest_compiled_width(skips_padding, target, draft):
+    costs = Costs({"target": {1: 1.0}, "draft": {1: 0.1}, "sampling": {1: 0.001}})  # each in proportion to its tokens
+    rounds = Rounds(slots=4, widths=(2, 5, 8), skips_padding=skips_padding, draft="draft", fed=2)
+    seconds = costs.seconds(rounds.calls(nodes=np.array([3, 2]), levels=np.array([2, 1])))
+    assert seconds == pytest.approx(target + 2 * 0.1 * draft + 0.001 * 4 * (8 + 2 * 2 * 2))
+
+
+def steered(slots):
+    measured = tiny.measurement(CPU | {"int8 draft": {2: 0.35, 16: 1.5}, "draft": {2: 1.0}}, skips_padding=True)
+    return AdaptiveSteering(auto.choose(measured, slots)[0], slots, measured, Tally())
+
+
+def run_rounds(steering, tokens_per_round, seconds=None):
+    phase, one = steering.choose(1), np.ones(1, int)
+    tokens, drafted = (tokens_per_round, 2) if phase.speculates else (1, 0)
+    added = Stats(16 * one, 16 * drafted * one, 16 * drafted * one, 0 * one, 0 * one, 16 * drafted * one)
+    OBSERVE(steering, added, 16 * tokens * one, seconds and seconds[phase.speculates])
+    return phase
+
+
+def test_steering_follows_the_running_rows():
+    steering = steered(8)
+    assert [steering.choose(rows) for rows in (20, 1, 8)] == [Phase(8, False), Phase(2, True), Phase(8, False)]
+
+
+def test_steering_drops_a_drafter_that_is_not_accepted_and_tries_it_again_later():
+    steering = steered(1)
+    assert all(run_rounds(steering, 3).speculates for _ in range(20)) and steering.acceptance > 0.8
+    speculated = [run_rounds(steering, 1).speculates for _ in range(120)]
+    assert not speculated[12] and 0 < np.mean(speculated[12:]) < 0.25
+
+
+def test_steering_learns_from_the_clock_that_a_phase_is_slower_than_it_was_priced():
+    steering = steered(1)
+    while run_rounds(steering, 1, seconds=(16, 90)).speculates:
+        pass
+    assert not any(run_rounds(steering, 3, seconds=(16, 90)).speculates for _ in range(120))
+
+
+def test_measurement_is_kept_per_pair_and_serves_every_batch(pipeline, tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("MCSD_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr("mcsd_jax.pipeline.pipeline.keep_compiled_programs", lambda: None)
-    batches = []
-    monkeypatch.setattr(measure, "measure", lambda *given: batches.append(given[-1]) or tiny.measurement())
+    made = []
+    monkeypatch.setattr(measure, "measure", lambda *_: made.append(1) or tiny.measurement())
 
     def plans(draft, *counts):
         fresh = mcsd.Pipeline(pipeline.target, draft, pipeline.tokenizer)
         return [fresh.prepare(["Hi"] * count, tree="auto").plan for count in counts]
 
-    assert plans(pipeline.draft, 1, 1, 2) == plans(pipeline.draft, 1) * 3
-    assert (batches, capsys.readouterr().err.count("picked")) == ([1, 2], 3)
+    assert plans(pipeline.draft, 1, 1, 2)[:2] == plans(pipeline.draft, 1) * 2
+    assert (len(made), capsys.readouterr().err.count("picked")) == (1, 3)
     plans(jax.tree.map(lambda weight: 2 * weight, pipeline.draft), 1)
     for path in (tmp_path / "measurements").iterdir():
-        path.write_text(json.dumps(json.loads(path.read_text()) | {"target": {}}))
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"costs": {"curves": {}}}))
     plans(pipeline.draft, 1)
-    assert batches == [1, 2, 1, 1]
+    assert len(made) == 3
 
 
 def test_settings_for_a_draft_do_no_harm_where_plain_decoding_is_picked(pipeline, monkeypatch):
@@ -83,21 +123,26 @@ def test_settings_for_a_draft_do_no_harm_where_plain_decoding_is_picked(pipeline
     assert (job.plan.tree, fresh.planner.decoder(job.plan, 1).drafter.size) == (None, 1)
 
 
-@pytest.mark.parametrize("sharded", [False, True])
+def test_a_threshold_or_a_rule_of_the_users_keeps_the_plan_from_adapting(pipeline):
+    plans = [pipeline.prepare("Hi", **given).plan for given in ({}, {"stop_threshold": 0.5}, {"verifier": "naive"})]
+    assert [plan.adaptive for plan in plans] == [True, False, False] and plans[1].stop_threshold == 0.5
+
+
+@pytest.mark.parametrize("sharded", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_real_measurement_times_every_call_and_tells_a_useless_draft(folders, pipeline, sharded):
     if sharded:
-        if jax.device_count() < 4:
-            pytest.skip("needs 4 devices")
         mesh = jax.make_mesh((2, 2), ("data", "model"))
         pipeline = mcsd.Pipeline.from_pretrained(*folders, dtype="float32", mesh=mesh)
-    measured = really_measure(pipeline.target, pipeline.target, pipeline.tokenizer, 1)
-    assert measured.acceptance == pytest.approx(1, abs=1e-4)
+    measured = really_measure(pipeline.target, as_drafter(pipeline.target), pipeline.tokenizer)
+    assert measured.acceptance == pytest.approx(1, abs=1e-4) and measured.data_ways == 1 + sharded
     assert measure._from_json(json.loads(json.dumps(dataclasses.asdict(measured)))) == measured
-    assert measured.int8_draft.keys() == measured.draft.keys() and {1} < measured.target.keys()
-    assert measure.estimate_acceptance(pipeline.target, tiny.Bigram.of(np.eye(264)[0]), pipeline.tokenizer) < 0.05
+    curves = measured.costs.curves
+    assert curves["int8 draft"].keys() == curves["draft"].keys() and {1, 2, 4} < curves["target"].keys()
+    useless = as_drafter(tiny.Bigram.of(np.eye(264)[0]))
+    assert measure.estimate_acceptance(pipeline.target, useless, pipeline.tokenizer) < 0.05
 
 
 def test_cost_of_a_call_scales_its_timed_layers_to_all_and_leaves_out_the_round_trip(monkeypatch):
-    call, clock = costs.Call(tiny.model(layers=12), [1, 2], batch=1, width=2), iter([9.0, 1.0, 4.0, 1.5])
-    monkeypatch.setattr(costs, "seconds_of", lambda function: next(clock))  # a warm-up, nothing, 6 layers, the output
+    [call], clock = timers._of_model(tiny.model(layers=12), [1, 2], [1]).values(), iter([9.0, 1.0, 4.0, 1.5])
+    monkeypatch.setattr(timers, "seconds_of", lambda function: next(clock))  # a warm-up, nothing, 6 layers, the output
     assert call() == 2 * (4 - 1) + (1.5 - 1)

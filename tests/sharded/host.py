@@ -15,7 +15,6 @@ def main(port, process, target, draft, scratch):
         address, 2, int(process), coordinator_bind_address=address, cluster_detection_method="deactivate"
     )
     import mcsd_jax as mcsd
-    from mcsd_jax.planning.measure import measurement
     from tests.sharded.test_hosts import PROMPTS, SETTINGS, TOKENS
 
     across = mcsd.load_model(target, mesh=mcsd.make_mesh(model=4), dtype="float32")  # split between the hosts
@@ -30,7 +29,7 @@ def main(port, process, target, draft, scratch):
         "own_rows": rows.addressable_data(0).tolist(),
         "answers": [answer.tokens for answer in pipeline.generate(PROMPTS, seed=0, **SETTINGS)],
         "fresh_seed": (automatic := pipeline.prepare(PROMPTS)).seed,
-        "automatic": [str(automatic.plan), str(measurement(pipeline.target, pipeline.draft, pipeline.tokenizer, 4))],
+        "automatic": [str(automatic.plan), str(pipeline.planner.measured())],
     }
     print(json.dumps(report))
 

@@ -112,7 +112,7 @@ def survival_of(head: Head | None, level: Level, context: Context) -> Float[Arra
     """Returns the chance that each node fed is accepted. SpecDec++'s head can judge a node only once it is fed."""
     if head is None or head.judges_drawn:
         return level.fed.reach * level.fed.chance
-    chance = jnp.nan_to_num(head(level.hidden, level.fed.confidence, context.sampling.greedy[:, None]))
+    chance = jnp.nan_to_num(head(level.hidden, level.fed.confidence, context.takes_top_picks[:, None]))
     return level.fed.reach * jnp.where(level.number == 0, 1.0, chance)
 
 
@@ -125,5 +125,5 @@ def chances(
     """
     if head is None or not head.judges_drawn:
         return default
-    greedy, candidate = context.sampling.greedy[:, None, None], Candidate(level.embedded, level.sharpness)
+    greedy, candidate = context.takes_top_picks[:, None, None], Candidate(level.embedded, level.sharpness)
     return jnp.nan_to_num(head(level.hidden[:, :, None], level.confidence, greedy, candidate))

@@ -3,7 +3,8 @@
 Each level keeps its candidates of highest priority, and the proposal is the best `size` of all levels, as in
 EAGLE-2 (arXiv 2406.16858). Dropping a sampled token for its own score would bias the output, so a sampled node's
 priority uses only what was known before its draw, and never exceeds its parent's or an earlier sibling's. A token
-then sways only nodes that rank below it, and so has no say in whether it is kept itself.
+then sways only nodes that rank below it, and so has no say in whether it is kept itself. A top pick
+was not drawn, and so is ranked by its own probability. Under `coupled` every node is a top pick.
 """
 
 import dataclasses
@@ -20,12 +21,14 @@ from mcsd_jax.draft.head import Head
 from mcsd_jax.draft.shapes.base import ROOT, Choice, Level, Nodes, chances, survival_of
 
 
-def typical_acceptance(confidence: Float[Array, "*nodes"], greedy: Bool[Array, "*nodes"]) -> Float[Array, "*nodes"]:
+def typical_acceptance(
+    confidence: Float[Array, "*nodes"], is_top_pick: Bool[Array, "*nodes"]
+) -> Float[Array, "*nodes"]:
     """The chance that a candidate is accepted if it is tried, from the draft's probability for it.
 
     Both lines are fitted to SmolLM2 135M drafting for 1.7B. They steer only where the nodes go.
     """
-    return jnp.where(greedy, confidence, 0.2 + 0.78 * confidence)
+    return jnp.where(is_top_pick, confidence, 0.2 + 0.78 * confidence)
 
 
 @jax.tree_util.register_dataclass
@@ -68,22 +71,24 @@ class DynamicShape:
         return jnp.full(self.fed, self.children)
 
     def choose(self, level: Level, context: Context) -> Choice:
-        batch, greedy = len(level.q), context.sampling.greedy[:, None, None]
+        batch, is_top_pick = len(level.q), context.takes_top_picks[:, None, None]
 
         # This is the expected `q` of a token that is drawn from what its earlier siblings left.
         mass, squares = (_before_each(jnp.cumsum(level.confidence**power, axis=-1), 0.0) for power in (1, 2))
         expected = (level.sharpness - squares) / jnp.maximum(1 - mass, 1e-3)
-        before_draw, chance = (typical_acceptance(each, greedy) for each in (expected.clip(0, 1), level.confidence))
+        before_draw, chance = (
+            typical_acceptance(each, is_top_pick) for each in (expected.clip(0, 1), level.confidence)
+        )
         if level.prospect is not None:
-            correction = jnp.where(greedy, 1.0, level.prospect[..., None] / before_draw[..., :1])
+            correction = jnp.where(is_top_pick, 1.0, level.prospect[..., None] / before_draw[..., :1])
             before_draw, chance = (jnp.minimum(each * correction, 1.0) for each in (before_draw, chance))
         chance = chances(self.head, chance, level, context)
 
         # Top picks exclude one another. A sampled child is tried only if the earlier ones fail, and then fares worse.
         discount = 0.8 ** np.arange(self.children, dtype=np.float32)
         tried = _before_each(jnp.cumprod(1 - discount * chance, axis=-1), 1.0)
-        reach = survival_of(self.head, level, context)[..., None] * jnp.where(greedy, 1.0, tried * discount)
-        priority = jnp.minimum(reach * jnp.where(greedy, chance, before_draw), level.fed.priority[..., None])
+        reach = survival_of(self.head, level, context)[..., None] * jnp.where(is_top_pick, 1.0, tried * discount)
+        priority = jnp.minimum(reach * jnp.where(is_top_pick, chance, before_draw), level.fed.priority[..., None])
         in_beam = (jnp.arange(self.fed) < self.tree.beam) | (level.number == 0)
         priority = jax.lax.cummin(jnp.where(level.live & in_beam[:, None], priority, -1.0), axis=2)
         best, candidates = jax.lax.top_k(priority.reshape(batch, -1), self.widths[0])  # A tie goes to the earlier node.
@@ -91,7 +96,10 @@ class DynamicShape:
         reach, chance = (jnp.take_along_axis(each.reshape(batch, -1), candidates, axis=1) for each in (reach, chance))
         # Only the leader decides, since whatever another level adds ranks below it.
         likely = (reach[:, 0] * chance[:, 0] >= 1 - context.stop_threshold) | (level.number + 1 < self.min_depth)
-        return Choice(candidates, best >= 0, chance, reach, best, likely)
+        # The root's first child is always scored, since the draft call that found it is already paid for.
+        is_first = (level.number == 0) & (jnp.arange(best.shape[1]) == 0)
+        used = best >= jnp.where(is_first, 0.0, context.node_threshold[:, None])
+        return Choice(candidates, used, chance, reach, best, likely)
 
     def keep(self, nodes: Nodes) -> Int[Array, "batch size"]:
         best, kept = jax.lax.top_k(jnp.where(nodes.live, nodes.priority, -1.0)[:, ROOT:], self.size)

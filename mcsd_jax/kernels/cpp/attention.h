@@ -1,4 +1,8 @@
 // Attention to a cached prefix and to masked further tokens, read where they lie.
+//
+// A query takes its keys in the order of the text, in blocks that start at multiples of 32 positions, whether a key
+// lies in the cache or among the further tokens. So its result is the same to the bit in any tree, batch or prefill
+// chunk.
 #pragma once
 
 #include "formats.h"
@@ -53,44 +57,64 @@ struct Attention {
 
   void attend(Size head, Size first_query) const {
     Size row = head / kv_heads, count = std::min<Size>(kQueries, group * tokens - first_query), n = vectors();
-    Size offset = (head * group * tokens + first_query) * dim, room = 2 * (kKeys + count) * n;
+    Size offset = (head * group * tokens + first_query) * dim, room = 2 * (2 * kKeys + count) * n;
     Floats* memory = scratch<Floats, Attention>(room);
     std::fill_n(memory, room, Floats{});
-    Block block{memory, memory + kKeys * n, {}};
+    Block block{memory, memory + kKeys * n, {}}, spare{memory + 2 * kKeys * n, memory + 3 * kKeys * n, {}};
     Query asked[kQueries];
     Size length = std::max<Size>(lengths[row], 0), earliest = length;
     for (Size q = 0; q < count; ++q) {
-      Floats* vector = memory + 2 * (kKeys + q) * n;
+      Floats* vector = memory + 2 * (2 * kKeys + q) * n;
       asked[q] = {row * tokens + (first_query + q) % tokens, vector, vector + n};
       std::memcpy(vector, queries + offset + q * dim, dim * sizeof(float));
       earliest = std::clamp<Size>(firsts[asked[q].token], 0, earliest);
     }
 
-    auto read = [&](const KeyValues& source, Size begin, Size end, auto sees) {
-      for (Size slot = begin; slot < end; slot += kKeys) {
-        int size = std::min<Size>(kKeys, end - slot);
-        for (Size k = 0, held = slot % source.slots; k < size; ++k, held = held + 1 < source.slots ? held + 1 : 0) {
-          Size at = (head * source.slots + held) * dim;
-          widen(source.keys + at, block.keys + k * n);
-          widen(source.values + at, block.values + k * n);
-        }
-        std::fill(block.seen + size, block.seen + kKeys, 0);
-        for (Size q = 0; q < count; ++q) {
-          for (int k = 0; k < size; ++k) block.seen[k] = -sees(asked[q].token, slot + k);
-          add_block(block, size, asked[q]);
-        }
-      }
-    };
-    Size columns = pending.slots + own.slots;
     earliest = std::max(earliest, length - cached.slots);
-    read(cached, earliest, length, [&](Size token, int slot) { return slot >= firsts[token]; });
-    read(pending, 0, pending.slots, [&](Size token, Size slot) { return visible[token * columns + slot]; });
-    read(own, 0, own.slots, [&](Size token, Size slot) { return visible[token * columns + pending.slots + slot]; });
-
-    for (Size q = 0; q < count; ++q) {
-      for (Size i = 0; i < n; ++i) asked[q].sum[i] /= total(asked[q].mass);
-      std::memcpy(outputs + offset + q * dim, asked[q].sum, dim * sizeof(float));
+    auto see_cached = [&](const Query& query, Size start) {
+      Size first = std::max<Size>(firsts[query.token], earliest);
+      for (int k = 0; k < kKeys; ++k) block.seen[k] = -(start + k >= first && start + k < length);
+      return first < std::min(start + kKeys, length);
+    };
+    for (Size start = earliest / kKeys * kKeys; start < length; start += kKeys) {
+      Size position = std::max(start, earliest), end = std::min(start + kKeys, length);
+      for (Size held = position % cached.slots; position < end;
+           ++position, held = held + 1 < cached.slots ? held + 1 : 0)
+        fetch(cached, head, held, block, position - start);
+      for (Size q = 0; end == start + kKeys && q < count; ++q) {
+        if (see_cached(asked[q], start)) add_block(block, kKeys, asked[q]);
+      }
     }
+
+    // `block` now holds the cache's last, partial block. Each query fills it up with the further tokens that it sees.
+    Size columns = pending.slots + own.slots;
+    for (Size q = 0; q < count; ++q) {
+      Query& query = asked[q];
+      bool is_begun = see_cached(query, length / kKeys * kKeys) && length % kKeys;
+      Block* into = is_begun ? &block : &spare;
+      Size position = std::max<Size>(length, firsts[query.token]);  // A window may hide the first further tokens.
+      std::fill_n(spare.seen, kKeys, 0);
+      for (Size column = 0; column < columns; ++column) {
+        if (!visible[query.token * columns + column]) continue;
+        bool is_own = column >= pending.slots;
+        fetch(is_own ? own : pending, head, column - is_own * pending.slots, *into, position % kKeys);
+        into->seen[position % kKeys] = -1;
+        if ((is_begun = ++position % kKeys)) continue;
+        add_block(*into, kKeys, query);
+        into = &spare;
+        std::fill_n(spare.seen, kKeys, 0);
+      }
+      if (is_begun) add_block(*into, position % kKeys, query);
+      for (Size i = 0; i < n; ++i) query.sum[i] /= total(query.mass);
+      std::memcpy(outputs + offset + q * dim, query.sum, dim * sizeof(float));
+    }
+  }
+
+  // Puts the key and value at `index` of `source` in row `k` of a block.
+  INLINE void fetch(const KeyValues& source, Size head, Size index, Block& block, Size k) const {
+    Size at = (head * source.slots + index) * dim;
+    widen(source.keys + at, block.keys + k * vectors());
+    widen(source.values + at, block.values + k * vectors());
   }
 
   // Also fetches the same row of the next block.
@@ -103,7 +127,8 @@ struct Attention {
     for (; d < dim; d += kLanes) *vectors++ = first_values<Format>(row + d, dim - d);
   }
 
-  void add_block(const Block& block, int size, Query& query) const {
+  // It is not inlined, since two copies might be contracted to other multiply-adds, and round differently.
+  [[gnu::noinline]] void add_block(const Block& block, int size, Query& query) const {
     Size n = vectors(), used = ceil_div(size, kLanes);
     Floats scores[kKeyVectors], peaks = Floats{} + query.peak;
     for (Size v = 0; v < used; ++v) {

@@ -79,7 +79,7 @@ def _time_width(name: str, draft: str, bits: int, tree: DynamicTree, bandwidth: 
     drafts: dict[str, Transformer | TreeDrafter] = {draft: random_model(draft, "auto", Placement())}
     drafts |= {kind: random_drafter(drafter_design(kind, target.architecture), target) for kind in DRAFTERS}  # type: ignore[arg-type]
     tokens = np.random.default_rng(0).integers(target.vocab_size, size=(1, _CONTEXT), dtype=np.int32)
-    round_of = functools.partial(rounds, tokens, (_REPEATS + 4) * (tree.depth + 1), tree, "traversal", target)
+    round_of = functools.partial(rounds, tokens, (_REPEATS + 4) * (tree.depth + 1), tree, "coupled", target)
     steps = {_PLAIN: round_of(None), f"score {tree.size} nodes": scoring(target, tokens.shape, tree.size)}
     read = dict.fromkeys(steps, bytes_read(target))
     for kind, each in drafts.items():

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float
 from tqdm.auto import tqdm
 
+from mcsd_jax.core.proposal import Drawing
 from mcsd_jax.decode.plan import Plan
 from mcsd_jax.lab.bench import reports
 from mcsd_jax.lab.bench.summary import format_estimate, format_table, grouped
@@ -44,7 +45,8 @@ def acceptance(
     if "summary" in report:
         return report
     for job in jobs:
-        temperature, sampling = job.settings()["temperature"], job.rows([0]).sampling
+        temperature, shared = job.settings()["temperature"], job.shared_settings()
+        sampling = shared.sampling.holding_back(np.array(shared.eos_ids, np.int32))
         rates = _greedy if sampling.greedy[0] else _sampled
         done = sum(run["temperature"] == temperature for run in report["runs"])
         with answers_to(pipeline, job, work or (out and work_folder(out, None)), progress=progress) as corpus:
@@ -99,7 +101,8 @@ def format_acceptance(report: reports.Report) -> str:
 
 
 def _sampled(p: Distribution, q: Distribution, uniforms: Float[Array, "k 2"]) -> Rates:
-    rates = {name: acceptance_at_k(p, q, uniforms, verifier) for name, verifier in VERIFIERS.items()}
+    rules = (rule for rule in VERIFIERS.values() if rule.drawing is not Drawing.COUPLED)  # Those draw their children.
+    rates = {rule.name: acceptance_at_k(p, q, uniforms, rule) for rule in rules}
     return rates | {BOUND: independent_draws_bound(p, q)}
 
 

@@ -1,4 +1,4 @@
-"""Checks of exactness that run on the device at hand, with a small model in float32."""
+"""Checks of exactness that run on the device at hand, with a small model."""
 
 import functools
 from typing import Any
@@ -19,10 +19,10 @@ from mcsd_jax.models.transformer import Transformer
 _VOCAB, _ROWS, _TREE = 8, 4096, "dynamic:size=8,depth=3,beam=2"
 _CONFIG = {"model_type": "llama", "vocab_size": _VOCAB, "num_hidden_layers": 1, "hidden_size": 64}
 _CONFIG |= {"intermediate_size": 64, "num_attention_heads": 2, "max_position_embeddings": 64, "eos_token_id": None}
-_PROMPT = [3, 1, 4]
+_PROMPT, _TEXTS, _TEXT_LENGTH = [3, 1, 4], 256, 48
 
 
-def small_model(noise: float = 0.0) -> Transformer:
+def small_model(noise: float = 0.0, dtype: str = "float32") -> Transformer:
     """Returns the target of the checks. With `noise`, returns a draft that often agrees with that target."""
     own, added = np.random.default_rng(0), np.random.default_rng(1)
     shapes = {piece.name: piece.stored_shape for each in layout(describe(_CONFIG)).values() for piece in each.pieces}
@@ -30,7 +30,7 @@ def small_model(noise: float = 0.0) -> Transformer:
         name: (len(shape) == 1) + 0.1 * (own.standard_normal(shape) + noise * added.standard_normal(shape))
         for name, shape in shapes.items()
     }
-    return from_params(_CONFIG, params, dtype="float32")
+    return from_params(_CONFIG, params, dtype=dtype)
 
 
 def run_checks() -> list[dict[str, Any]]:
@@ -38,6 +38,7 @@ def run_checks() -> list[dict[str, Any]]:
     checks = {f"{bits}-bit products equal those of their floats": functools.partial(_products, bits) for bits in BITS}
     checks["greedy tokens are the target's own"] = functools.partial(_greedy, target, draft)
     checks["sampled tokens follow the target's distribution"] = functools.partial(_sampled, target, draft)
+    checks["under coupled, a key gives the text of plain decoding"] = _coupled
     return [dict(zip(("check", "passed", "found"), (name, *check()), strict=True)) for name, check in checks.items()]
 
 
@@ -60,6 +61,18 @@ def _greedy(target: Transformer, draft: Transformer) -> tuple[bool, str]:
     shortfall = scores.max(-1) - np.take_along_axis(scores, np.asarray(result.tokens)[..., None], -1)[..., 0]
     wrong = int((~(shortfall < 1e-3)).sum())
     return wrong == 0, f"{wrong} of {shortfall.size} differ"
+
+
+def _coupled() -> tuple[bool, str]:
+    """Counts the texts that part from plain decoding. In float32 hardly any may, and in bfloat16 it is only measured."""
+    settings: dict[str, Any] = {"max_new_tokens": _TEXT_LENGTH, "verifier": "coupled", "key": jax.random.key(0)}
+    prompts, parted = np.tile(_PROMPT, (_TEXTS, 1)), {}
+    for dtype in ("float32", "bfloat16"):
+        drafts = None, small_model(0.5, dtype)
+        plain, tree = (generate(small_model(0, dtype), each, prompts, tree=_TREE, **settings).tokens for each in drafts)
+        parted[dtype] = int((plain != tree).any(1).sum())
+    counts = " and ".join(f"{count} in {dtype}" for dtype, count in parted.items())
+    return parted["float32"] <= 1, f"of {_TEXTS} texts of {_TEXT_LENGTH} tokens, these part: {counts}"
 
 
 def _sampled(target: Transformer, draft: Transformer) -> tuple[bool, str]:

@@ -24,17 +24,17 @@ def time_llama_cpp(
     if not url.startswith(("http://", "https://")):
         raise InputError(f"the address of a llama-server looks like http://127.0.0.1:8080, got {url!r}")
     request = {
-        "prompt": job.tokens[index],
+        "prompt": job.task(index).tokens,
         "n_predict": settings["max_new_tokens"],
         "repeat_penalty": settings["repetition_penalty"],
-        "repeat_last_n": len(job.tokens[index]) + settings["max_new_tokens"],
+        "repeat_last_n": len(job.task(index).tokens) + settings["max_new_tokens"],
         "seed": job.seed + index,
         "cache_prompt": cache_prompt,
         "samplers": ["penalties", "temperature", "top_k", "top_p", "min_p"],  # its own order has temperature last
         **{name: settings[name] for name in ("temperature", "top_k", "top_p", "min_p")},
         **{name: settings[name] for name in ("presence_penalty", "frequency_penalty")},
-        "stop": list(job.stop),
-        "ignore_eos": not len(job.decoder.eos_ids),
+        "stop": list(job.task(index).settings.stop),
+        "ignore_eos": not job.task(index).settings.eos_ids,
         "logit_bias": [[int(token), add != "-inf" and add] for token, add in settings.get("logit_bias", {}).items()],
     }
     watch = Stopwatch()

@@ -38,16 +38,17 @@ def start_peers(
     paths = {PLAIN: [models["target"]], ASSISTED: [models["target"], models["draft"]]}
 
     def run(name: str, job: "Job", indices: Sequence[int]) -> dict[str, float]:
-        request = job.tokens[indices[0]], job.settings(), job.decoder.eos_ids.tolist(), job.seed + indices[0]
+        task = job.task(indices[0])
+        request = task.tokens, job.settings(), list(task.settings.eos_ids), job.seed + indices[0]
         return worker.submit(_generate, paths[name], report["peer_dtypes"][name], *request).result()
 
     with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as worker:
         if "peer_trials" not in report:
             # A quarter of the median prompt and of its answer keeps the shares of prefill and decoding.
-            median = sorted(job.tokens, key=len)[len(job.tokens) // 2]
+            median = sorted((task.tokens for task in job.tasks), key=len)[len(job.tasks) // 2]
             prompt = median[-max(len(median) // 4, 1) :]
             trials: dict[str, dict[str, float]] = {name: {} for name in names}
-            short = job.settings() | {"temperature": 0, "max_new_tokens": max(job.max_new_tokens // 4, 1)}
+            short = job.settings() | {"temperature": 0, "max_new_tokens": max(job.settings()["max_new_tokens"] // 4, 1)}
             for dtype in _DTYPES:
                 for name in names:
                     trial = worker.submit(_generate, paths[name], dtype, prompt, short, (), 0)

@@ -9,7 +9,7 @@ from mcsd_jax import __version__
 from mcsd_jax.kernels import hardware
 from mcsd_jax.lab.corpus.identity import steering_identity
 from mcsd_jax.loading.files import CheckpointError, read_json
-from mcsd_jax.loading.identity import digest, model_identity, require_same_run
+from mcsd_jax.loading.identity import digest, require_same_run
 from mcsd_jax.models.protocol import Model, devices_of
 from mcsd_jax.pipeline.job import Job
 from mcsd_jax.pipeline.pipeline import Pipeline
@@ -33,14 +33,12 @@ def environment(target: Model) -> dict[str, str]:
 
 def settings_of(pipeline: Pipeline, jobs: Sequence[Job]) -> dict[str, Any]:
     """Returns the settings that a resumed run must share with the first. `jobs` has one job for each temperature."""
-    models = {"target": pipeline.target, "draft": pipeline.draft, "head": pipeline.head}
     return {
         **environment(pipeline.target),
         **pipeline.describe(),
-        **{f"{role}_identity_sha256": each and model_identity(each) for role, each in models.items()},
         "sampling": [job.settings() for job in jobs],
-        "prompts": len(jobs[0].prompts),
-        "prompts_sha256": digest(jobs[0].tokens),
+        "prompts": len(jobs[0]),
+        "prompts_sha256": digest([task.tokens for task in jobs[0].tasks]),
         "seed": jobs[0].seed,
         "batch_size": jobs[0].batch_size,
         "end_tokens_identity_sha256": digest(sorted(pipeline.eos_ids)),

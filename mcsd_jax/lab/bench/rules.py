@@ -11,9 +11,13 @@ import numpy as np
 from jaxtyping import Array, Float, Int, Key
 from tqdm.auto import tqdm
 
+from mcsd_jax.decode.arguments import make_rows
 from mcsd_jax.decode.decoder import Decoder, Examined
+from mcsd_jax.decode.padding import with_padded_prompts
 from mcsd_jax.decode.plan import Plan
 from mcsd_jax.decode.state import Rows, State
+from mcsd_jax.engine.resolver import Task
+from mcsd_jax.engine.shapes import prompt_keys
 from mcsd_jax.lab.bench import reports
 from mcsd_jax.lab.bench.summary import format_estimate, format_ratio, format_setting, format_table, grouped
 from mcsd_jax.lab.corpus.intervals import ratio_of_totals
@@ -53,7 +57,9 @@ def compare_rules(
     report = reports.open_report(out, "rules", resolved | {"plans": {str(p): p.to_dict() for p in plans}}, runs=[])
     turns, done = [(jobs, index) for jobs in cases for index in range(len(rows))], len(report["runs"])
     for jobs, index in tqdm(turns[done:], "judging", total=len(turns), initial=done, disable=not progress):
-        rounds, tokens = to_host(_judge([job.decoder for job in jobs], jobs[0].rows([index])))
+        task = jobs[0].task(index)
+        decoders = [pipeline.planner.decoder(job.plan, task.settings.max_new_tokens) for job in jobs]
+        rounds, tokens = to_host(_judge(decoders, _row(decoders[0], task, jobs[0].plan)))
         place = {"temperature": jobs[0].settings()["temperature"], "prompt": index, "baseline": str(jobs[0].plan)}
         expected = {str(job.plan): float(each) for job, each in zip(jobs, tokens[0], strict=True)}
         report["runs"].append(place | {"rounds": int(rounds[0]), "tokens": expected})
@@ -90,6 +96,20 @@ def format_rules(report: reports.Report) -> str:
     ]
     header = ["temperature", "plan", "rounds", "tokens/call", "over the first rule (95%)"]
     return format_table(header, rows, [format_setting(report)])
+
+
+def _row(decoder: Decoder, task: Task, plan: Plan) -> Rows:
+    row = make_rows(
+        decoder,
+        [task.tokens],
+        key=prompt_keys([task.seed], [task.key_number]),
+        sampling=task.settings.sampling,
+        draft_sampling=task.settings.draft_sampling,
+        stop_threshold=plan.stop_threshold,
+        node_threshold=plan.node_threshold,
+        eos_ids=task.settings.eos_ids,
+    )
+    return with_padded_prompts(row, decoder.target.context_length)
 
 
 @jax.jit

@@ -12,11 +12,14 @@ import numpy as np
 from jaxtyping import PyTree
 
 from mcsd_jax.core.tree import TreeLike, parse_tree
-from mcsd_jax.decode.arguments import cheaper, make_decoder, make_rows
+from mcsd_jax.decode.arguments import make_decoder, make_rows
 from mcsd_jax.decode.plan import Plan
+from mcsd_jax.draft.base import Drafter
+from mcsd_jax.draft.convert import as_drafter
 from mcsd_jax.draft.growing import TreeDrafter
 from mcsd_jax.draft.sources.network import Network
-from mcsd_jax.engine.programs import Slots
+from mcsd_jax.draft.sources.token_model import TokenModel
+from mcsd_jax.engine.batch import Batch
 from mcsd_jax.kernels import hardware
 from mcsd_jax.lab.bench.reports import environment
 from mcsd_jax.lab.bench.summary import format_estimate, format_table
@@ -56,7 +59,7 @@ def step_costs(
         peak_bandwidth: bytes per second and device. The default is XLA's fastest bare read, which a step may beat.
     """
     tree = parse_tree(tree)
-    draft = draft and cheaper(draft, draft_bits)
+    drafter = draft and as_drafter(draft).cheaper(draft_bits, None)
     longest = context + (repeats + 1) * (tree.depth + 1)
     if longest >= min(model.context_length for model in (target, draft) if isinstance(model, Transformer)):
         raise InputError(f"the timed rounds need a context of over {longest} tokens, which these models lack")
@@ -71,7 +74,7 @@ def step_costs(
     steps |= {f"score {count} nodes": scoring(target, tokens.shape, count) for count in nodes}
     if draft is not None:
         free = _FreeModel(jax.random.normal(jax.random.key(0), (target.vocab_size,)), target.context_length)
-        steps |= {"whole round": round_of(target, draft), _OVERHEAD: round_of(free, free)}
+        steps |= {"whole round": round_of(target, drafter), _OVERHEAD: round_of(free, free)}
     seconds = time_in_turns(steps, repeats) | {"prefill": [prefill_seconds]}
 
     peak_memory = hardware.peak_memory(devices_of(target))
@@ -80,7 +83,7 @@ def step_costs(
     read = dict.fromkeys(steps, target_bytes) | {
         _OVERHEAD: 0,
         "prefill": target_bytes,
-        "whole round": target_bytes + drafting_bytes(draft, tree.depth, target),
+        "whole round": target_bytes + drafting_bytes(drafter, tree.depth, target),
     }
     settings = {
         "target": target.source.name,
@@ -172,15 +175,14 @@ def rounds(
     tree: TreeLike,
     verifier: str,
     target: Model,
-    draft: Model | TreeDrafter | None,
+    draft: Model | Drafter | None,
 ) -> Step:
     """Returns a function that runs the next round each time that it is called."""
     depth = max(parse_tree(tree).depth, 1)
     plan = Plan(tree=str(tree), verifier=verifier, min_depth=depth)
-    decoder = make_decoder(target, draft, plan, max_new_tokens=max_new_tokens, eos_ids=())
-    rows = make_rows(decoder, tokens, key=jax.random.key(0))
-    slots = Slots.unread(decoder, rows)
-    return functools.partial(slots.run, np.arange(len(slots)) < len(tokens), max_new_tokens, one_round=True)
+    decoder = make_decoder(target, draft, plan, max_new_tokens=max_new_tokens)
+    batch = Batch.for_timing(decoder, make_rows(decoder, tokens, key=jax.random.key(0), eos_ids=()))
+    return functools.partial(batch.run, np.arange(len(batch)) < len(tokens), 1, (1.0, 0.0))
 
 
 def scoring(target: Model, cached: tuple[int, ...], nodes: int) -> Step:
@@ -208,10 +210,11 @@ def bytes_read(model: Transformer | Network) -> int:
     return sum(map(_bytes_of, read))
 
 
-def drafting_bytes(draft: Transformer | TreeDrafter | None, depth: int, target: Transformer) -> int:
-    if not isinstance(draft, TreeDrafter):
-        return depth * bytes_read(draft) if draft else 0
-    network = draft.expander
+def drafting_bytes(draft: Model | Drafter | None, depth: int, target: Transformer) -> int:
+    if draft is None:
+        return 0
+    if isinstance(network := as_drafter(draft).state_owner, TokenModel):
+        return depth * bytes_read(network.model)  # type: ignore[arg-type]
     assert isinstance(network, Network)
     once = _bytes_of(network.weights["fc.weight"])
     borrowed = 0 if network.outputs else _bytes_of((target.output or target.embedding).weight.get_value())

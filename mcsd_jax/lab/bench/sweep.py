@@ -35,16 +35,16 @@ def sweep(
 
     The arguments are those of `time_systems`. The answers are kept in `work`, by default beside `out`.
     """
-    if timed := next((plan for plan in plans if not plan.tree_attention or plan.tail_rows), None):
+    if timed := next((plan for plan in plans if not plan.tree_attention or plan.tail_rows or plan.adaptive), None):
         raise InputError(
-            f"a replay cannot show what tree_attention or tail_rows changes, so time the plan {timed} instead"
+            f"a replay cannot show what tree_attention, tail_rows or adaptive changes, so time the plan {timed} instead"
         )
     named = {str(plan): plan for plan in (Plan(), *plans)}
     settings = {"seed": 0, "batch_size": 1, **settings, "plan": Plan()}
     jobs = [pipeline.prepare([row.prompt for row in rows], temperature=each, **settings) for each in temperatures]
     for job in jobs:
         for plan in plans:
-            check_replayable(pipeline.planner.decoder(plan, 1), job.sampling.shared())
+            check_replayable(pipeline.planner.decoder(plan, 1), job.shared_settings().sampling)
     report = reports.open_report(out, "sweep", reports.settings_of(pipeline, jobs), runs=[])
     if "summary" in report and report.get("plans", {}).keys() == named.keys():
         return report
@@ -60,10 +60,9 @@ def sweep(
                 reports.save(out, report)
     report["plans"] = {name: plan.to_dict() for name, plan in named.items()}
     report["settings"] |= reports.environment(pipeline.target)  # only the calls' costs depend on it
-    report["call_seconds"] = estimator.time(list(named.values()))
-    report["summary"] = summarise(
-        [run for run in report["runs"] if run["system"] in named], named, report["call_seconds"]
-    )
+    runs = [run for run in report["runs"] if run["system"] in named]
+    report["call_seconds"] = estimator.time(list(named.values()), runs)
+    report["summary"] = summarise(runs, named, report["call_seconds"])
     reports.save(out, report)
     return report
 

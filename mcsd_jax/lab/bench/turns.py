@@ -100,13 +100,13 @@ def time_systems(
         return report
 
     for name, job in cases[0].items():
-        shapes = {job.rows(indices).prompts.shape: indices for indices in job.batches()}.values()
-        seconds, needs = zip(*map(job.compile, shapes), strict=True)
-        report["working_bytes"][name] = max(needs)
-        report["compile_seconds"].setdefault(name, sum(seconds))
-        for indices in shapes:
-            job.warm_up(indices)
-    held = {id(leaf): leaf for job in cases[0].values() for leaf in jax.tree.leaves((pipeline.draft, job.decoder))}
+        watch = Stopwatch()
+        # Only the last batch may have fewer rows, and so programs of its own.
+        parts = [range(len(job)), *(indices for indices in job.batches()[-1:] if len(indices) < job.batch_size)]
+        report["working_bytes"][name] = max(job.warm_up(indices, measure=True) for indices in parts)
+        report["compile_seconds"].setdefault(name, watch.seconds())
+    models = [pipeline.draft, *(job.pipe.planner.decoder(job.plan, 1) for job in cases[0].values())]
+    held = {id(leaf): leaf for leaf in jax.tree.leaves(models)}
     report["weight_bytes"] = sum(
         leaf.addressable_shards[0].data.nbytes for leaf in held.values() if isinstance(leaf, jax.Array)
     )

@@ -18,7 +18,7 @@ from tqdm.auto import tqdm
 from mcsd_jax.core.arrays import whole_number
 from mcsd_jax.core.prompts import Prompt
 from mcsd_jax.core.sampling import Sampling
-from mcsd_jax.decode.plan import Plan
+from mcsd_jax.decode.plan import COUPLED, Plan
 from mcsd_jax.draft.growing import TreeDrafter
 from mcsd_jax.lab.corpus.identity import processor_identity
 from mcsd_jax.lab.corpus.states import Text
@@ -88,10 +88,10 @@ def answers_to(pipeline: Pipeline, job: Job, work: Path | None, *, progress: boo
     settings = job.settings()
     name = f"answers-at-{settings['temperature']:g}"
     name += f"-ending-{digest(settings['eos_ids'])}" if "eos_ids" in settings else ""
-    eos_ids = settings.get("eos_ids", pipeline.eos_ids)
-    bias = {int(token): float(add) for token, add in settings.get("logit_bias", {}).items()}
-    sampling = dataclasses.replace(job.sampling.shared(), logit_bias=bias or None)
-    request = _Request(job.tokens, sampling, job.max_new_tokens, eos_ids, job.seed)
+    shared, bias = job.shared_settings(), {int(id): float(add) for id, add in settings.get("logit_bias", {}).items()}
+    sampling = dataclasses.replace(shared.sampling.as_scalars(), logit_bias=bias or None)
+    prompts = [job.task(index).tokens for index in range(len(job))]
+    request = _Request(prompts, sampling, shared.max_new_tokens, shared.eos_ids, job.seed, verifier=COUPLED)
     layers = pipeline.draft.layers if isinstance(pipeline.draft, TreeDrafter) else None
     with tempfile.TemporaryDirectory() as scratch, locked_folder(work):
         yield _answer(pipeline, request, (work or Path(scratch)) / name, layers, None, progress)
@@ -107,6 +107,7 @@ class _Request:
     eos_ids: Sequence[int]
     seed: int
     half_greedy: bool = False
+    verifier: str | None = None
 
 
 def _answer(
@@ -130,7 +131,7 @@ def _answer(
         "end_tokens": sorted(request.eos_ids),
         "processor_sha256": processor_identity(sampling, target.vocab_size),
     }
-    corpus = Corpus.open(folder, target, settings, len(prompts), layers)
+    corpus = Corpus.open(folder, target, settings, len(prompts), layers, verifier=request.verifier)
     if not (missing := corpus.missing()):
         return corpus
     # A text's key and temperature depend only on the input, so it is the same in any batch and after any restart.
@@ -143,7 +144,7 @@ def _answer(
         max_new_tokens=request.max_new_tokens,
         eos_ids=request.eos_ids,
         stop=(),
-        plan=Plan(),
+        plan=Plan(verifier=corpus.verifier),
         prefix_cache=False,
         **vars(sampling) | {"temperature": temperatures.tolist()},
     )

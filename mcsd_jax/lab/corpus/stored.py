@@ -52,13 +52,21 @@ class Corpus:
 
     @classmethod
     def open(
-        cls, path: Path, target: Model, settings: Mapping[str, Any], size: int, layers: tuple[int, ...] | None
+        cls,
+        path: Path,
+        target: Model,
+        settings: Mapping[str, Any],
+        size: int,
+        layers: tuple[int, ...] | None,
+        *,
+        verifier: str | None = None,
     ) -> "Corpus":
         """Opens or begins the corpus in `path`, and refuses one that was made with another target or `settings`."""
         settings = {**settings, "target_identity_sha256": model_identity(target)}
         new = {"version": files.VERSION, "settings": settings, "group_size": 64}
         stored = read_json(path / files.RECORD) if agreed((path / files.RECORD).exists()) else None
         record = migration.current_record(path, stored, new)
+        record = record | {"verifier": verifier} if stored is None and verifier else record
         if record.get("version") != files.VERSION:
             raise InputError(f"{path} has format version {record.get('version')!r}; upgrade mcsd-jax")
         if any(not isinstance(record.get(name), type(value)) for name, value in new.items()):
@@ -67,6 +75,11 @@ class Corpus:
         on_first_process(write_json, path / files.RECORD, record)
         on_first_process(migration.convert_files, path, record)
         return cls(path, target, record, size, layers)
+
+    @property
+    def verifier(self) -> str:
+        """The rule whose random numbers make the answers. Only answers made under `coupled` can be replayed under it."""
+        return self.record.get("verifier", "without_replacement")
 
     def missing(self) -> list[int]:
         """Returns the indices of the texts that have not been added yet."""

@@ -135,7 +135,7 @@ def _train(
         recipe = dataclasses.replace(recipe, judges="fed")
     if recipe.judges_drawn:
         drafting["judges_drawn"] = True
-    policy = sampling.for_batch(1).for_model(pipeline.target.vocab_size, np.array(pipeline.eos_ids, np.int32))
+    policy = sampling.for_batch(1).holding_back(np.array(pipeline.eos_ids, np.int32))
     folder = corpus.stage_folder("examples", drafting, draft)
     examples = build_examples(corpus, draft, folder, sampling=policy, progress=progress, **drafting)
 

@@ -1,34 +1,36 @@
-"""A plan's speed, from the calls that it would make and what those cost."""
+"""A plan's speed, from the calls that it would make on stored answers, priced by the cost model."""
 
 import collections
 import dataclasses
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from mcsd_jax.decode.plan import Plan, shapes_itself
+from mcsd_jax.decode.plan import COUPLED, Plan
 from mcsd_jax.decode.result import Stats
-from mcsd_jax.decode.score import call_widths
+from mcsd_jax.decode.score import call_widths, skips_padding
 from mcsd_jax.draft.growing import TreeDrafter
+from mcsd_jax.draft.lookup import LookupDrafter
 from mcsd_jax.kernels.platforms import Platform
 from mcsd_jax.lab.corpus.intervals import bootstrap
 from mcsd_jax.lab.corpus.stored import Corpus
 from mcsd_jax.lab.replay import replay
-from mcsd_jax.models.protocol import Model, placement_of, platform_of
+from mcsd_jax.models.protocol import placement_of, platform_of
 from mcsd_jax.pipeline.job import Job
 from mcsd_jax.pipeline.pipeline import Pipeline
+from mcsd_jax.planning import timers
 from mcsd_jax.planning.agreement import sample_text
-from mcsd_jax.planning.costs import Call, DrafterCalls
+from mcsd_jax.planning.costs import TARGET, Rounds, seconds_of_call
 from mcsd_jax.system.errors import InputError
-from mcsd_jax.system.timing import in_turns
+from mcsd_jax.text.transcript import Spelling, Transcript
 
-Run = dict[str, Any]  # one batch's totals, with its `calls` by name
-Costs = Mapping[str, Sequence[float]]  # by name, the seconds of each repeat
+Run = dict[str, Any]  # One batch's totals, with its `calls`: how many it made, by "role, tokens per row".
+Costs = Mapping[str, Sequence[float]]  # By the same names, the seconds of each repeat of a call.
 
-PREFILL, _ROUND, _LEVEL = "prefill", "round", "level"
+PREFILL = "prefill"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,11 +43,14 @@ class Estimator:
     batch: int
 
     def __post_init__(self) -> None:
-        if shapes_itself(self.pipeline.draft):
+        if (drafter := self.pipeline.planner.drafter) and drafter.shapes_itself:
             raise InputError("a drafter that shapes its own tree cannot be replayed; time it with mcsd.compare")
 
     def count(self, plan: Plan) -> list[Run]:
         """Returns the calls that each batch would have made under `plan`."""
+        settings = self.job.shared_settings()
+        if plan.verifier == COUPLED and plan.tree and not self.can_couple:
+            raise InputError(f"{self.corpus.path} was not sampled under coupled; use a new folder, or another verifier")
         size, width, runs = self.corpus.size, self.corpus.longest(), []  # one width compiles once
         unit = math.lcm(self.batch, placement_of(self.pipeline.target).data_ways)
         parts = math.ceil(size / (2 * self._platform.default_batch))
@@ -56,10 +61,11 @@ class Estimator:
             indices = [*rows, *[first] * padding]
             lengths = np.array([*map(self._length, rows), *[0] * padding], np.int32)
             answers = self.corpus.answers(indices, width)._replace(lengths=lengths)  # type: ignore[arg-type]
-            decoder = self.pipeline.planner.decoder(plan, answers.hidden.shape[1], self.job.decoder.eos_ids.tolist())
-            sampling, draft_sampling = self.job.sampling.shared(), self.job.draft_sampling.shared()
-            states = self.corpus.states(indices, answers.sequences.shape[1]) if self._drafter(plan) else None
-            rounds = replay(decoder, answers, sampling, plan.stop_threshold, self.job.seed, draft_sampling, states)
+            decoder = self.pipeline.planner.decoder(plan, answers.hidden.shape[1])
+            sampling, draft_sampling = settings.sampling.as_scalars(), settings.draft_sampling.as_scalars()
+            reads_states = self._rounds(plan).draft_round is not None
+            states = self.corpus.states(indices, answers.sequences.shape[1]) if reads_states else None
+            rounds = replay(decoder, answers, sampling, plan, self.job.seed, draft_sampling, states, settings.eos_ids)
             for start in range(0, len(rows), self.batch):
                 own = slice(start, min(start + self.batch, len(rows)))
                 theirs = jax.tree.map(lambda counts, own=own: counts[own], rounds)
@@ -68,71 +74,73 @@ class Estimator:
                 runs.append(place | totals | {"calls": self._calls(plan, theirs, int(answers.starts[own].sum()))})
         return runs
 
-    def time(self, plans: Sequence[Plan], repeats: int = 25) -> dict[str, list[float]]:
-        """Times every call that these plans may make. The cost of a prefill is given per token."""
-        calls: dict[str, Callable[[], float]] = {}
-        chunk, text = self._platform.prefill_chunk(1), sample_text(self.pipeline.tokenizer)
-        for plan in plans:
-            if (drafter := self._drafter(plan)) and (names := _names(plan, drafter))[_LEVEL] not in calls:
-                timed = DrafterCalls(self.pipeline.target, drafter, batch=self.batch, width=drafter.shape.fed)
-                calls |= {names[_ROUND]: timed.round, names[_LEVEL]: timed.level}
-            for role, (model, widths) in self._models(plan).items():
-                shapes = {f"{role}, {width}": (self.batch, width, True) for width in widths}
-                for name, (batch, width, logits) in (shapes | {f"{role}, {PREFILL}": (1, chunk, False)}).items():
-                    calls[name] = calls.get(name) or Call(model, text, batch=batch, width=width, logits=logits)
-        return {
-            name: [each / chunk for each in seconds] if name.endswith(PREFILL) else seconds
-            for name, seconds in in_turns(calls, repeats).items()
-        }
+    @property
+    def can_couple(self) -> bool:
+        """Whether the answers can be replayed under `coupled`."""
+        return self.corpus.verifier == COUPLED or bool(self.job.shared_settings().sampling.greedy.all())
+
+    def time(self, plans: Sequence[Plan], runs: Iterable[Run], repeats: int = 25) -> dict[str, list[float]]:
+        """Times the models of these plans, and prices every call that the `runs` name. A prefill is priced per token."""
+        target, drafter, text = (
+            self.pipeline.target,
+            self.pipeline.planner.drafter,
+            sample_text(self.pipeline.tokenizer),
+        )
+        roles = timers.of_target(target, text)
+        for bits, vocabulary in dict.fromkeys((plan.draft_bits, plan.draft_vocabulary) for plan in plans if plan.tree):
+            roles |= timers.of_drafter(target, drafter, text, bits=bits, vocabulary=vocabulary)  # type: ignore[arg-type]
+        timings, chunk = timers.run(roles, repeats), self._platform.prefill_chunk(1)
+
+        def seconds(name: str, repeat: int) -> float:
+            role, _, size = name.rpartition(", ")
+            curve = {tokens: each[repeat] for tokens, each in timings[role].items()}
+            if size == PREFILL:
+                return float(seconds_of_call(curve, chunk)) / chunk
+            return float(seconds_of_call(curve, float(size) * self._rows))
+
+        names = dict.fromkeys(name for run in runs for name in run["calls"])
+        return {name: [seconds(name, repeat) for repeat in range(repeats)] for name in names}
 
     @property
     def _platform(self) -> Platform:
         return platform_of(self.pipeline.target)
 
-    def _drafter(self, plan: Plan) -> TreeDrafter | None:
-        """Returns the plan's drafter, or None if the plan uses a draft model or no draft."""
-        if not isinstance(self.pipeline.draft, TreeDrafter):
-            return None
-        drafter = self.pipeline.planner.decoder(dataclasses.replace(plan, lookup=False), 1).drafter
-        return drafter if isinstance(drafter, TreeDrafter) else None
+    @property
+    def _rows(self) -> int:
+        """The rows of a batch that each device holds."""
+        return math.ceil(self.batch / placement_of(self.pipeline.target).data_ways)
 
     def _length(self, index: int) -> int:
         """Returns the length of an answer, up to the first of the job's stop strings."""
-        (tokens, start), transcript = self.corpus.text(index), self.job.transcript(index)
-        for token in tokens[start:].tolist() if self.job.stop else ():
+        (tokens, start), stop = self.corpus.text(index), self.job.shared_settings().stop
+        transcript = Transcript(Spelling(self.pipeline.tokenizer), tokens[:start].tolist(), stop)
+        for token in tokens[start:].tolist() if stop else ():
             transcript.add(token)
         return transcript.tokens if transcript.stopped else len(tokens) - start
 
-    def _models(self, plan: Plan) -> dict[str, tuple[Model, list[int]]]:
-        """Returns the target and then any draft, by name, with the widths at which each is called."""
-        drafter = self.pipeline.planner.decoder(plan, 1).drafter
-        widths = call_widths(drafter.size, self._platform) if drafter.adaptive else [drafter.size]
-        models = {"target": (self.pipeline.target, widths)}
-        for model, width in () if self._drafter(plan) else drafter.model_calls:
-            vocabulary = f" of {plan.draft_vocabulary} tokens" if plan.draft_vocabulary else ""
-            models[f"{_rounding(plan)}draft{vocabulary}"] = model, [width]
-        return models
+    def _rounds(self, plan: Plan) -> Rounds:
+        target, drafter = self.pipeline.target, self.pipeline.planner.decoder(plan, 1).drafter
+        widths = call_widths(target, drafter.size, self._platform) if drafter.adaptive else [drafter.size]
+        rounds = Rounds(slots=self._rows, widths=tuple(widths), skips_padding=skips_padding(target, self._platform))
+        if not isinstance(grower := drafter.other if isinstance(drafter, LookupDrafter) else drafter, TreeDrafter):
+            return rounds
+        draft, draft_round = timers.draft_roles(bool(grower.expander.models), plan.draft_bits, plan.draft_vocabulary)
+        return dataclasses.replace(rounds, draft=draft, draft_round=draft_round, fed=grower.shape.fed)
 
-    def _calls(self, plan: Plan, rounds: Stats, prompt_tokens: int) -> dict[str, int]:
-        """Counts a batch's calls by name. In each round it pays for its largest tree and its deepest draft."""
-        models = self._models(plan)
-        (_, widths), nodes = models.pop("target"), 1 + rounds.drafted.max(0)[rounds.rounds.any(0)]
-        calls = collections.Counter(f"target, {widths[index]}" for index in np.searchsorted(widths, nodes))
-        calls[f"target, {PREFILL}"] = prompt_tokens
-        for role, (_, [width]) in models.items():
-            calls[f"{role}, {width}"], calls[f"{role}, {PREFILL}"] = int(rounds.draft_calls.max(0).sum()), prompt_tokens
-        if drafter := self._drafter(plan):  # a drafter's prefill costs next to nothing
-            names = _names(plan, drafter)
-            calls[names[_ROUND]], calls[names[_LEVEL]] = len(nodes), int(rounds.levels.max(0).sum())
+    def _calls(self, plan: Plan, counts: Stats, prompt_tokens: int) -> dict[str, float]:
+        """Counts a batch's calls by name, from the `counts` of each row in each round."""
+        rounds, is_run = self._rounds(plan), counts.rounds.any(0)
+        nodes = (counts.drafted + counts.rounds).T[is_run]
+        levels = (counts.levels if rounds.draft_round else counts.draft_calls).T[is_run]
+        calls: dict[str, float] = collections.defaultdict(float, {f"{TARGET}, {PREFILL}": prompt_tokens})
+        if (
+            rounds.draft is not None and rounds.draft_round is None
+        ):  # Any other drafter's prefill costs next to nothing.
+            calls[f"{rounds.draft}, {PREFILL}"] = prompt_tokens
+        for role, *numbers in rounds.calls(nodes, levels):
+            for tokens, count, _ in np.broadcast(*numbers, nodes[:, 0]):
+                calls[f"{role}, {np.round(tokens) / self._rows:g}"] += float(count)
         return dict(calls)
-
-
-def _rounding(plan: Plan) -> str:
-    return f"int{plan.draft_bits} " if plan.draft_bits else ""
-
-
-def _names(plan: Plan, drafter: TreeDrafter) -> dict[str, str]:
-    return {part: f"{_rounding(plan)}drafter's {part}, {drafter.shape.fed}" for part in (_ROUND, _LEVEL)}
 
 
 def seconds_of(run: Run, costs: Costs) -> float:

@@ -9,18 +9,20 @@ from tqdm.auto import tqdm
 
 from mcsd_jax.core.prompts import Prompt
 from mcsd_jax.core.tree import MAX_NODES, DynamicTree, parse_tree
-from mcsd_jax.decode.plan import Plan, best_verifier, shapes_itself
+from mcsd_jax.decode.arguments import DEFAULT_STOP_THRESHOLD
+from mcsd_jax.decode.plan import COUPLED, Plan
+from mcsd_jax.draft.growing import TreeDrafter
 from mcsd_jax.draft.sources.network import Network
 from mcsd_jax.lab.corpus.answering import answers_to, work_folder
-from mcsd_jax.lab.tune.estimate import Estimator, speed_ratio
+from mcsd_jax.lab.tune.estimate import Costs, Estimator, speed_ratio
 from mcsd_jax.models.transformer import Transformer
 from mcsd_jax.pipeline.pipeline import Pipeline
 from mcsd_jax.planning import auto
-from mcsd_jax.planning.measure import beam_for, measurement
 from mcsd_jax.system.errors import InputError
 from mcsd_jax.system.hosts import agreed
 
-_LEAST_GAIN = 1.01  # under this, a change is as likely to be noise
+_LEAST_GAIN = 1.01  # Under this, a change is as likely to be noise.
+_DEEPEST = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,54 +50,69 @@ def tune_plan(
         work: where to keep the answers, for a run that is stopped or repeated.
         settings: those of `Pipeline.generate` that are not part of a plan.
     """
-    if pipeline.draft is None or shapes_itself(pipeline.draft):
+    if not isinstance(pipeline.planner.drafter, TreeDrafter):
         raise InputError("tuning needs a draft model, or a drafter that takes any tree; give the pipeline one")
     job = pipeline.prepare(prompts, plan=Plan(), batch_size=batch_size, seed=seed, **settings)
-    if len(job.prompts) < batch_size:
-        raise InputError(f"tuning for a batch of {batch_size} needs at least as many prompts, got {len(job.prompts)}")
-    measured = measurement(pipeline.target, pipeline.draft, pipeline.tokenizer, batch_size, refresh=True)  # type: ignore[arg-type]
-    start = auto.best_tree(measured, use_head=pipeline.head is not None).plan
-    # Plans are ranked under the paper's rule, which can be replayed. The stronger rule helps them all alike.
-    best = dataclasses.replace(start, verifier="without_replacement", drafter=pipeline.planner.drafter_name)
+    if len(job) < batch_size:
+        raise InputError(f"tuning for a batch of {batch_size} needs at least as many prompts, got {len(job)}")
+    start, _ = auto.best_tree(pipeline.planner.measured(refresh=True), batch_size)
     with answers_to(pipeline, job, None if work is None else work_folder(work, work), progress=progress) as corpus:
         estimator = Estimator(pipeline, corpus, job, batch_size)
-        counts = {plan: estimator.count(plan) for plan in (Plan(), best)}
+        # Answers that an earlier release sampled can be replayed only under the paper's rule.
+        rule = COUPLED if estimator.can_couple else Plan.verifier
+        best = Plan.of(start, verifier=rule, use_head=pipeline.head is not None, drafter=pipeline.planner.drafter_name)
+        plain = Plan(verifier=rule)
+        counts = {plan: estimator.count(plan) for plan in (plain, best)}
+
+        def costs_of(plans: Sequence[Plan], repeats: int) -> Costs:
+            return estimator.time(plans, (run for plan in plans for run in counts[plan]), repeats)
+
         for vary in tqdm(_variations(pipeline), "tuning", disable=not progress):
-            others = [plan for plan in vary(best) if plan != best]
+            others = [plan for plan in dict.fromkeys(vary(best)) if plan != best]
             counts |= {plan: estimator.count(plan) for plan in others if plan not in counts}
-            costs = estimator.time([best, *others], repeats=9)
+            costs = costs_of([best, *others], 9)
             gains = [_LEAST_GAIN, *(speed_ratio(counts[plan], counts[best], costs)["ratio"] for plan in others)]
             best = [best, *others][agreed(gains.index(max(gains)))]
-        costs = estimator.time(list(counts))
+        costs = costs_of(list(counts), 25)
     trials = [
         {
             "plan": plan.to_dict(),
             "tokens_per_call": sum(run["tokens"] for run in runs) / sum(run["rounds"] for run in runs),
-            "speed_up": speed_ratio(runs, counts[Plan()], costs),
+            "speed_up": speed_ratio(runs, counts[plain], costs),
         }
         for plan, runs in counts.items()
     ]
-    return Tuned(dataclasses.replace(best, verifier=best_verifier(best.tree)), trials)
+    return Tuned(Plan.of(best, verifier=COUPLED), trials)
 
 
 def _variations(pipeline: Pipeline) -> list[Callable[[Plan], list[Plan]]]:
-    def sizes(plan: Plan) -> list[Plan]:
-        tree = parse_tree(plan.tree or "dynamic")
-        shapes = {tree.size // 2: tree.depth, 2 * tree.size: tree.depth + 2}
-        return [
-            dataclasses.replace(plan, tree=str(DynamicTree(size=size, depth=depth, beam=beam_for(size))))
-            for size, depth in shapes.items()
-            if 2 <= size <= MAX_NODES
-        ]
+    """Returns the steps of the search. Each gives the plans to try beside the best one so far."""
 
-    def thresholds(plan: Plan) -> list[Plan]:
-        values = (round((plan.stop_threshold or 0) + step, 2) for step in (-0.15, 0.15))
-        return [dataclasses.replace(plan, stop_threshold=min(value, 1.0)) for value in values]
+    def sizes(plan: Plan) -> list[Plan]:
+        tree, stop = parse_tree(plan.tree or "dynamic"), plan.stop_threshold or DEFAULT_STOP_THRESHOLD
+        sizes = (size for size in (tree.size // 2, tree.size, 2 * tree.size) if 2 <= size <= MAX_NODES)
+        trees = (DynamicTree(size=size, depth=_DEEPEST, beam=auto.beam_for(size)) for size in sizes)
+        return [Plan.of(plan, tree=str(tree), stop_threshold=stop) for tree in trees]
+
+    def moving(name: str, step: float) -> Callable[[Plan], list[Plan]]:
+        def moved(plan: Plan) -> list[Plan]:
+            values = (round(min(max((getattr(plan, name) or 0) + each, 0.0), 1.0), 2) for each in (-step, step))
+            return [Plan.of(plan, **{name: value or None}) for value in values if plan.stop_threshold is not None]
+
+        return moved
 
     def switching(name: str) -> Callable[[Plan], list[Plan]]:
-        return lambda plan: [dataclasses.replace(plan, **{name: not getattr(plan, name)})]  # type: ignore[arg-type]
+        return lambda plan: [Plan.of(plan, **{name: not getattr(plan, name)})]
 
-    variations = [sizes, thresholds, *[switching("use_head")] * (pipeline.head is not None)]
+    def chains(plan: Plan) -> list[Plan]:
+        fixed = {"stop_threshold": None, "node_threshold": None, "use_head": False}
+        return [Plan.of(plan, tree=f"chain:{depth}", **fixed) for depth in (2, 3)]
+
+    def no_drafter(plan: Plan) -> list[Plan]:
+        return [Plan(verifier=plan.verifier, lookup=lookup) for lookup in (False, True)]
+
+    variations = [sizes, moving("stop_threshold", 0.15), moving("node_threshold", 0.1)]
+    variations += [switching("use_head")] * (pipeline.head is not None)
     if isinstance(getattr(pipeline.draft, "expander", pipeline.draft), Transformer | Network):
         variations.append(switching("int8_draft"))
-    return [*variations, lambda _: [Plan(), Plan(lookup=True)]]
+    return [*variations, chains, no_drafter]

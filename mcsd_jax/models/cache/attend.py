@@ -7,6 +7,8 @@ from mcsd_jax.core.arrays import standard_promotion
 from mcsd_jax.kernels.attention import Earlier, attention
 from mcsd_jax.models.cache.full import Cache
 
+_NEVER = 2**30  # No cache reaches this position.
+
 
 @standard_promotion()
 def attend(
@@ -21,6 +23,7 @@ def attend(
     scale: float | None = None,
     window: int | None = None,
     softcap: float | None = None,
+    live: Bool[Array, "batch tokens"] | None = None,
 ) -> Float[Array, "batch heads tokens dim"]:
     """Attends to `layer` of the cache, and to the new tokens that `mask` allows. Without a cache it has a gradient.
 
@@ -28,11 +31,13 @@ def attend(
         scale: multiplies the scores; the default is `dim ** -0.5`.
         window: each token sees only this many positions, its own included.
         softcap: bounds the scores with a tanh.
+        live: false for padding, which then gets zeros, and costs the native CPU kernel nothing.
     """
     batch, _, tokens, dim = queries.shape
     queries = queries.astype(jnp.float32) * (dim**-0.5 if scale is None else scale)
     positions, mask = jnp.broadcast_to(positions, (batch, tokens)), jnp.broadcast_to(mask, (batch, tokens, tokens))
     firsts = jnp.zeros_like(positions) if window is None else positions - window + 1
+    firsts = firsts if live is None else jnp.where(live, firsts, _NEVER)
     key_positions, earlier, wraps = positions, None, cache is not None and cache.wraps
     if cache is not None:
         keys, values, pending = keys.astype(cache.dtype), values.astype(cache.dtype), cache.pending
@@ -43,4 +48,6 @@ def attend(
             mask = jnp.concatenate([pending.visible, mask], axis=2)
     if window is not None:  # It goes by position, since a tree's nodes do not stand in that order.
         mask &= key_positions[:, None, :] >= firsts[:, :, None]
-    return attention(queries, (keys, values), mask, earlier, window=window, softcap=softcap, wraps=wraps)
+    mask = mask if live is None else mask & live[..., None]
+    attended = attention(queries, (keys, values), mask, earlier, window=window, softcap=softcap, wraps=wraps)
+    return attended if live is None else jnp.where(live[:, None, :, None], attended, 0)

@@ -93,7 +93,7 @@ class Attention:
             scale=self.scale,
             window=self.window,
             softcap=self.softcap,
+            live=step.live,
         )
         attended = attended if gates is None else attended * jax.nn.sigmoid(gates)
-        attended = attended if step.live is None else jnp.where(step.live[:, None, :, None], attended, 0)
         return block.out(attended.swapaxes(1, 2).reshape(*x.shape[:2], -1)), entries

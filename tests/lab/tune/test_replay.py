@@ -23,10 +23,13 @@ PROMPTS = ["One", "Two words", "And three more"]
     [
         mcsd.Plan(tree="2x1x1x1x1", stop_threshold=0.99, min_depth=1),
         mcsd.Plan(tree="dynamic:size=4", lookup=True, draft_vocabulary=200),
+        mcsd.Plan(tree="dynamic:size=4", verifier="coupled", node_threshold=0.2),
     ],
 )
-def test_greedy_replay_has_the_counts_of_the_real_run(pipeline, plan):
-    job = pipeline.prepare(PROMPTS, max_new_tokens=24, plan=plan)
+def test_greedy_or_coupled_replay_has_the_counts_of_the_real_run(pipeline, plan):
+    job = pipeline.prepare(
+        PROMPTS, max_new_tokens=24, plan=plan, temperature=0.8 * (plan.verifier == "coupled"), seed=3
+    )
     with answers_to(pipeline, job, None, progress=False) as answers:
         runs = Estimator(pipeline, answers, job, 1).count(plan)
     for run, answer in zip(runs, job.answers(), strict=True):
@@ -53,7 +56,7 @@ def test_sampled_replay_has_the_mean_counts_of_real_runs(tmp_path, tree, verifie
     answers = corpus.answers(range(rows))
     plan = {"tree": tree, "verifier": verifier, "min_depth": 1}
     decoder = make_decoder(target, draft, mcsd.Plan(**plan), max_new_tokens=new)
-    replayed = replay.replay(decoder, answers, options["sampling"], None, 0)
+    replayed = replay.replay(decoder, answers, options["sampling"], mcsd.Plan(**plan), 0)
     real = mcsd.generate(target, draft, [[1, 2]] * rows, key=jax.random.key(5), **options, **plan).stats
     for name in ("rounds", "drafted", "draft_calls"):
         ours, theirs = getattr(replayed, name).sum(1), np.asarray(getattr(real, name))

@@ -1,0 +1,62 @@
+"""Forecasts of a tree's rounds, for a drafter of which only the mean acceptance is known.
+
+Under `coupled`, and in greedy decoding, the drafter's own confidence in a candidate is close to the chance that it is
+accepted. So a few hundred rounds can be imagined without any model, by drawing those confidences at random.
+"""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from mcsd_jax.core.tree import DynamicTree, Tree
+
+SAMPLES = 512
+# These two are fitted to SmolLM2 135M drafting for 1.7B. The first child's chance follows a beta distribution with
+# this concentration, and its later siblings get these shares of what it leaves.
+_CONCENTRATION, _SIBLING_SHARES = 1.8, (0.36, 0.17, 0.09)
+_DEEPEST = 16
+
+
+class Thresholds(NamedTuple):
+    """A plan's `stop_threshold` and `node_threshold`. The defaults never stop, and leave nothing out."""
+
+    stop: float = 1.0
+    node: float = 0.0
+
+
+class Forecast(NamedTuple):
+    """For each imagined round of one row: the tokens to expect, its live nodes with the root, and its draft levels."""
+
+    tokens: Float[np.ndarray, "samples"]
+    nodes: Float[np.ndarray, "samples"]
+    levels: Float[np.ndarray, "samples"]
+
+
+@functools.lru_cache(maxsize=8192)
+def forecast(tree: Tree | DynamicTree, thresholds: Thresholds, acceptance: float) -> Forecast:
+    """Imagines the rounds of a dynamic tree, or of a fixed chain, when a first child is accepted so often."""
+    beam, children = (tree.beam, tree.children) if isinstance(tree, DynamicTree) else (1, 1)
+    chances = _chances_by_level(beam, children, acceptance)[:, : tree.depth]
+    is_kept = chances >= thresholds.node
+    is_kept[:, 0, 0] = True
+    goes_on = is_kept[..., 0] & (chances[..., 0] >= 1 - thresholds.stop)
+    levels = 1 + np.cumprod(goes_on[:, :-1], axis=1).sum(1)
+    is_kept &= (np.arange(chances.shape[1]) < levels[:, None])[..., None]
+    best = -np.sort(np.where(is_kept, -chances, 1).reshape(SAMPLES, -1))[:, : tree.size - 1]
+    return Forecast(1 + best.clip(0).sum(1), 1.0 + (best >= 0).sum(1), levels.astype(float))
+
+
+@functools.cache
+def _chances_by_level(beam: int, children: int, acceptance: float) -> Float[np.ndarray, "samples levels candidates"]:
+    """Returns each candidate's chance that its whole path is accepted, best first in each level."""
+    random, mean = np.random.default_rng(0), np.clip(acceptance, 0.01, 0.99)
+    first = random.beta(_CONCENTRATION * mean, _CONCENTRATION * (1 - mean), (_DEEPEST, SAMPLES, beam, 1))
+    first = (first * mean / first.mean((1, 2, 3), keepdims=True)).clip(max=1)
+    later = np.minimum((1 - first) * _SIBLING_SHARES[: children - 1], first)
+    parents, levels = np.eye(beam)[[0] * SAMPLES], []
+    for own in np.concatenate([first, later], axis=-1):
+        levels.append(-np.sort(-(parents[..., None] * own).reshape(SAMPLES, -1)))
+        parents = levels[-1][:, :beam]
+    return np.stack(levels, axis=1).astype(np.float32)

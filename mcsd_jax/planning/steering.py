@@ -1,0 +1,150 @@
+"""Chooses among an engine's few compiled plans as it runs. Under `coupled`, no choice changes a token."""
+
+import dataclasses
+from typing import NamedTuple
+
+import numpy as np
+
+from mcsd_jax.core.tree import parse_tree
+from mcsd_jax.decode.arguments import DEFAULT_STOP_THRESHOLD
+from mcsd_jax.decode.plan import Plan
+from mcsd_jax.decode.result import Stats
+from mcsd_jax.planning import auto
+from mcsd_jax.planning.costs import TARGET, Call, Rounds
+from mcsd_jax.planning.forecast import Thresholds, forecast
+from mcsd_jax.planning.measure import Measurement
+
+_ROUNDS_PER_CHOICE = 16
+_SWITCH_GAIN = 1.06  # Another program has to be this much faster, since moving the rows to it takes time too.
+_MEMORY = 48  # The estimate of acceptance weighs about this many of the latest rounds of single rows.
+_FORGETTING = 512  # Plain decoding shows nothing of the drafter, so over this many tokens the estimate fades.
+_ACCEPTANCES = np.arange(0.05, 1, 0.05).round(2)
+
+
+class Phase(NamedTuple):
+    """One of an engine's compiled programs."""
+
+    slots: int
+    speculates: bool
+
+
+@dataclasses.dataclass
+class Tally:
+    """The cost model's seconds for the work that some engines did, and for plain decoding of the same tokens."""
+
+    seconds: float = 0.0
+    plain_seconds: float = 0.0
+
+    @property
+    def speed_up(self) -> float | None:
+        return self.plain_seconds / self.seconds if self.seconds else None
+
+
+class Steering:
+    """Follows a plan as it is written: plain decoding before its tail, if it has one, and fixed thresholds.
+
+    Attributes:
+        first: the phase of a full batch, before anything is known of the work.
+        phases: every phase that it may choose.
+        rounds_left: how many rounds may run before `choose` has to be called again.
+    """
+
+    def __init__(self, plan: Plan, slots: int, *, can_draft: bool) -> None:
+        has_tail = can_draft and (plan.tail_rows or slots) < slots
+        self.first = self.phase = Phase(slots, not has_tail)
+        self.phases = {self.first, Phase(plan.tail_rows or slots, True) if has_tail else self.first}
+        stop = DEFAULT_STOP_THRESHOLD if plan.stop_threshold is None else plan.stop_threshold
+        self.thresholds, self.rounds_left = Thresholds(stop, plan.node_threshold or 0.0), np.iinfo(np.int32).max
+
+    def choose(self, requests: int) -> Phase:
+        """Returns the phase for an engine that holds this many requests, running or waiting."""
+        self.phase = min((phase for phase in self.phases if phase.slots >= requests), default=self.first)
+        return self.phase
+
+    def observe(self, added: Stats, tokens: np.ndarray, seconds: float | None) -> None:
+        """Takes note of a step: each running row's counts and new tokens, and its time if that is known."""
+
+    def observe_prefill(self, tokens: int) -> None:
+        """Takes note that a request got a slot, after that many of its tokens were prefilled."""
+
+
+class AdaptiveSteering(Steering):
+    """Follows the real acceptance, the running rows and the clock, with the cost model.
+
+    A tree's thresholds are data, so they change freely. Plain decoding, the tree on all slots, and the tree on a few
+    are a program each.
+    """
+
+    def __init__(self, plan: Plan, slots: int, measured: Measurement, tally: Tally) -> None:
+        super().__init__(plan, slots, can_draft=True)
+        self._measured, self._tally, self._tree, self._bits = (
+            measured,
+            tally,
+            parse_tree(plan.tree or ""),
+            plan.draft_bits,
+        )
+        self.phases |= {Phase(slots, False), Phase(slots, True), Phase(plan.tail_rows or auto.tail_rows(slots), True)}
+        self.acceptance = measured.acceptance
+        self._slowness: dict[Phase, float] = {}  # This is the real time of a phase's steps, over the model's.
+        self._rows, self.rounds_left, self._since_choice = 0, 0, np.zeros(2)
+        self._options: dict[tuple[Phase, int, float], tuple[float, Thresholds]] = {}
+
+    def choose(self, requests: int) -> Phase:
+        rows = min(requests, self.first.slots)
+        if self.rounds_left > 0 and rows == self._rows:
+            return self.phase
+        self._update_acceptance()
+
+        def speed(phase: Phase) -> float:
+            # Until a phase has run, the machine is taken to be as slow for it as for the present one.
+            slowness = self._slowness.get(phase) or self._slowness.get(self.phase, 1.0)
+            return self._option(phase, rows)[0] / slowness * (_SWITCH_GAIN if phase == self.phase else 1)
+
+        self.phase = max(sorted(phase for phase in self.phases if phase.slots >= rows), key=speed)
+        self.thresholds, self._rows, self.rounds_left = self._option(self.phase, rows)[1], rows, _ROUNDS_PER_CHOICE
+        return self.phase
+
+    def observe(self, added: Stats, tokens: np.ndarray, seconds: float | None) -> None:
+        if not (rounds := int(np.max(added.rounds))):
+            return
+        self.rounds_left -= rounds
+        self._since_choice += np.sum(added.rounds), np.sum(tokens + added.surplus)
+        rows, costs = self._measured.rows_per_device(len(tokens)), self._measured.costs
+        nodes, levels = (np.asarray(each)[:rows] / rounds for each in (added.drafted + added.rounds, added.levels))
+        expected = rounds * float(costs.seconds(self._rounds(self.phase).calls(nodes, levels)))
+        self._tally.seconds += expected
+        self._tally.plain_seconds += tokens[:rows].sum() / self._option(Phase(self.first.slots, False), len(tokens))[0]
+        if seconds is not None:
+            earlier = self._slowness.get(self.phase, seconds / expected)
+            self._slowness[self.phase] = earlier + (seconds / expected - earlier) * rounds / (rounds + 32)
+
+    def observe_prefill(self, tokens: int) -> None:
+        chunk, rounds = self._measured.prefill_chunk, self._rounds(self.phase)
+        roles = [TARGET, *[rounds.draft] * (rounds.draft is not None and rounds.draft_round is None)]
+        target, *draft = (
+            float(self._measured.costs.seconds([Call(str(role), chunk, tokens / chunk)])) for role in roles
+        )
+        self._tally.seconds += target + sum(draft)
+        self._tally.plain_seconds += target
+
+    def _update_acceptance(self) -> None:
+        """Moves the estimate towards the acceptance whose forecast has the tokens per round that were seen."""
+        (rounds, tokens), self._since_choice = self._since_choice, np.zeros(2)
+        if not self.phase.speculates:
+            self.acceptance += (self._measured.acceptance - self.acceptance) * tokens / (tokens + _FORGETTING)
+        elif rounds:
+            expected = [forecast(self._tree, self.thresholds, each).tokens.mean() for each in _ACCEPTANCES]
+            seen = float(np.interp(tokens / rounds, np.maximum.accumulate(expected), _ACCEPTANCES))
+            self.acceptance += (seen - self.acceptance) * rounds / (rounds + _MEMORY)
+
+    def _option(self, phase: Phase, rows: int) -> tuple[float, Thresholds]:
+        """Returns the tokens per second to expect of a phase on each device, and the thresholds that give them."""
+        acceptance = float(_ACCEPTANCES[np.abs(_ACCEPTANCES - self.acceptance).argmin()])
+        if (key := (phase, rows, acceptance)) not in self._options:
+            given = self._measured.costs, self._rounds(phase), self._measured.rows_per_device(rows)
+            best = auto.best_thresholds(*given, self._tree, acceptance) if phase.speculates else None
+            self._options[key] = (best.speed, best.thresholds) if best else (auto.plain_speed(*given), Thresholds())
+        return self._options[key]
+
+    def _rounds(self, phase: Phase) -> Rounds:
+        return self._measured.rounds(phase.slots, self._tree if phase.speculates else None, self._bits)
