@@ -135,7 +135,8 @@ def _answer(arguments: argparse.Namespace, prompts: "list[Prompt]", rows: "list[
     meter, quiet = _Meter(), not (arguments.progress and _has_room_for_bar(arguments, job))
     for index, answer in enumerate(tqdm(answers, total=len(job), initial=done, disable=quiet), done):
         meter.add([answer])
-        row = results.result_row(pipeline, job, index, answer, layout)
+        # A row names the models by a digest of all their weights, which takes seconds.
+        row = results.result_row(pipeline, job, index, answer, layout) if arguments.out or arguments.json else {}
         if arguments.out is not None:
             on_first_process(results.append_row, arguments.out, row)
         if arguments.json:
@@ -149,7 +150,7 @@ def _answer(arguments: argparse.Namespace, prompts: "list[Prompt]", rows: "list[
     if arguments.run_baseline:
         note("timing plain decoding of the same prompts")
         pipeline.prefix_cache.clear()
-        baseline = pipeline.prepare(requests, **shared | {"tree": "none", "seed": job.seed})
+        baseline = pipeline.prepare(requests, **dict(shared, tree="none", seed=job.seed))
         baseline.warm_up(range(done, len(job)), new_tokens=_WARM_TOKENS)
         plain = _Meter()
         plain.add(baseline.answers(done))

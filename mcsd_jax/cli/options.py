@@ -188,7 +188,8 @@ def add_decoding(parser: argparse.ArgumentParser, *, several_temperatures: bool 
     )
     group.add_argument(
         "--verifier",
-        help="coupled (the default), traversal, univer, without_replacement, with_replacement, naive or naive_without_replacement",
+        help="coupled (the default), traversal, univer, without_replacement, with_replacement, naive or "
+        "naive_without_replacement",
     )
     group.add_argument("--replacement", nargs=0, action=_editing(_replacement), help="draw candidates with replacement")
     group.add_argument(
@@ -279,7 +280,7 @@ def check_decoding(arguments: argparse.Namespace) -> None:
     from mcsd_jax.decode.plan import Plan
 
     given = settings_of(arguments, *plan_names(arguments))
-    Plan(**{"verifier": "coupled"} | given | ({"tree": "dynamic"} if given.get("tree", "auto") == "auto" else {}))
+    Plan.of(Plan(tree="dynamic", verifier="coupled"), **{name: each for name, each in given.items() if each != "auto"})
     for temperature in temperatures_of(arguments):
         Sampling(temperature=temperature or 0, **settings_of(arguments, *SAMPLING)).for_batch(1)
     if arguments.draft_model is None:

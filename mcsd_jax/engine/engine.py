@@ -238,9 +238,10 @@ class Engine:
         watch = Stopwatch() if self._batch.has_run and jax.process_count() == 1 else None
         owned = np.isin(np.arange(len(self._batch)), slots)
         new = self._batch.run(owned, min(rounds, self._steering.rounds_left), self._steering.thresholds)
-        seconds, before = watch and watch.seconds(), (generation.stats for generation in running.values())
+        seconds = None if watch is None else watch.seconds()
+        before = (generation.stats for generation in running.values())
         added = jax.tree.map(lambda now, *earlier: now[slots] - np.array(earlier), new.stats, *before)
-        self._steering.observe(added, new.lengths[slots], seconds)
+        self._steering.observe(added, np.asarray(new.lengths)[slots], seconds)
         if seconds is not None:
             self._rounds_per_step = int(np.clip(added.rounds.max() * _STEP_SECONDS / seconds, 1, _MOST_ROUNDS))
         for slot, generation in running.items():

@@ -26,6 +26,8 @@ class Request:
         seed: fixes the sampled tokens, within one release. By default a fresh seed is drawn.
         stop: strings before which the text ends. They may be special tokens.
         eos_ids: the tokens that end the answer; by default `pipe.eos_ids`.
+        schema, regex, choices, grammar: at most one constraint on the answer's text. They take a JSON schema or a
+            pydantic model, a regular expression, a list of strings, and a grammar in llguidance's Lark.
         top_logprobs: how many of the likeliest tokens to report in the place of each new token.
         skip_special_tokens: false keeps special tokens in the text, the end token included.
         chat: false leaves out the tokenizer's chat template.
@@ -49,6 +51,10 @@ class Request:
     seed: int | None = None
     stop: str | Sequence[str] | None = None
     eos_ids: Sequence[int] | None = None
+    schema: Mapping[str, Any] | type | None = None
+    regex: str | None = None
+    choices: Sequence[str] | None = None
+    grammar: str | None = None
     top_logprobs: int | None = None
     skip_special_tokens: bool | None = None
     chat: bool | None = None

@@ -45,7 +45,7 @@ class Rounds:
     fed: int = 0
 
     def calls(self, nodes: Float[np.ndarray, "*rounds rows"], levels: Float[np.ndarray, "*rounds rows"]) -> list[Call]:
-        """Returns the calls of rounds in which each row had so many live nodes and draft levels, or 0 if it was idle."""
+        """Returns the calls of rounds in which each row had so many live nodes and draft levels; an idle row has 0."""
         width = np.array(self.widths)[np.searchsorted(self.widths[:-1], nodes.max(-1))]
         calls = [Call(TARGET, nodes.sum(-1) if self.skips_padding else self.slots * width)]
         # The steps over the vocabulary run for void nodes too. A draft level makes about two such passes.

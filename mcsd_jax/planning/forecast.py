@@ -52,8 +52,9 @@ def forecast(tree: Tree | DynamicTree, thresholds: Thresholds, acceptance: float
 def _chances_by_level(beam: int, children: int, acceptance: float) -> Float[np.ndarray, "samples levels candidates"]:
     """Returns each candidate's chance that its whole path is accepted, best first in each level."""
     random, mean = np.random.default_rng(0), np.clip(acceptance, 0.01, 0.99)
-    first = random.beta(_CONCENTRATION * mean, _CONCENTRATION * (1 - mean), (_DEEPEST, SAMPLES, beam, 1))
-    first = (first * mean / first.mean((1, 2, 3), keepdims=True)).clip(max=1)
+    # The beam is the first axis, so that every tree's leading path gets the same draws, and trees compare fairly.
+    first = random.beta(_CONCENTRATION * mean, _CONCENTRATION * (1 - mean), (beam, _DEEPEST, SAMPLES, 1))
+    first = (first * mean / first.mean(2, keepdims=True)).clip(max=1).transpose(1, 2, 0, 3)
     later = np.minimum((1 - first) * _SIBLING_SHARES[: children - 1], first)
     parents, levels = np.eye(beam)[[0] * SAMPLES], []
     for own in np.concatenate([first, later], axis=-1):

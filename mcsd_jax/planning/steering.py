@@ -77,12 +77,8 @@ class AdaptiveSteering(Steering):
 
     def __init__(self, plan: Plan, slots: int, measured: Measurement, tally: Tally) -> None:
         super().__init__(plan, slots, can_draft=True)
-        self._measured, self._tally, self._tree, self._bits = (
-            measured,
-            tally,
-            parse_tree(plan.tree or ""),
-            plan.draft_bits,
-        )
+        self._measured, self._tally = measured, tally
+        self._tree, self._bits = parse_tree(plan.tree or ""), plan.draft_bits
         self.phases |= {Phase(slots, False), Phase(slots, True), Phase(plan.tail_rows or auto.tail_rows(slots), True)}
         self.acceptance = measured.acceptance
         self._slowness: dict[Phase, float] = {}  # This is the real time of a phase's steps, over the model's.

@@ -125,6 +125,11 @@ def test_a_pipeline_gives_one_text_under_an_adaptive_plan_and_any_other(pipeline
     assert answers[0].stats.rounds > answers[0].stats.draft_calls / 8 > 0 == answers[1].stats.drafted
 
 
+def last_bits(logits, prefix):
+    """Makes the text follow from the logits' last bits alone, so that any change in rounding scrambles it."""
+    return (jax.lax.bitcast_convert_type(logits, jnp.uint32) % 251).astype(jnp.float32) / 8
+
+
 @pytest.mark.parametrize("weights", ["bfloat16", *slowly("float16", 4, "sliding", "experts")])
 def test_native_kernels_give_the_same_logits_to_the_bit_in_any_tree_batch_or_chunk(weights):
     if not native.load():
@@ -135,13 +140,13 @@ def test_native_kernels_give_the_same_logits_to_the_bit_in_any_tree_batch_or_chu
     target = tiny.model(placing={"dtype": "float16" if weights == "float16" else "bfloat16"}, **settings)
     target = mcsd.quantize(target, bits=4) if weights == 4 else target
     pipeline, prompt = mcsd.Pipeline(target, target, tiny.tokenizer()), list(range(53))
-    shared = {"temperature": 1, "seed": 0, "max_new_tokens": 50, "eos_ids": []}
+    shared = {"temperature": 1, "seed": 0, "max_new_tokens": 50, "eos_ids": [], "processor": last_bits}
     alone = pipeline.generate(prompt, tree="none", prefix_cache=False, **shared)
-    options = {"tree": "dynamic:size=7", "draft_sampling": mcsd.Sampling(temperature=1.5), **shared}
+    options = {"tree": "dynamic:size=7", "draft_sampling": mcsd.Sampling(temperature=3, processor=last_bits), **shared}
     hit, *_ = pipeline.generate([prompt[:21], prompt, [7]], batch_size=3, **options | {"seed": [1, 0, 2]})[1:]
     assert hit.cached_tokens == 20 and 0 < hit.stats.accepted < hit.stats.drafted and hit.tokens == alone.tokens
     [score] = pipeline.score([prompt], [alone.tokens])
-    assert hit.logprobs == alone.logprobs == score.logprobs
+    np.testing.assert_allclose([hit.logprobs, score.logprobs], [alone.logprobs] * 2, atol=2e-6)  # XLA sums these.
 
 
 def test_command_says_whether_the_texts_are_identical(mcsd_command, folders):

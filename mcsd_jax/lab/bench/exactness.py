@@ -1,6 +1,7 @@
 """Checks of exactness that run on the device at hand, with a small model."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -35,7 +36,9 @@ def small_model(noise: float = 0.0, dtype: str = "float32") -> Transformer:
 
 def run_checks() -> list[dict[str, Any]]:
     target, draft = quantize(small_model(), bits=4), small_model(noise=0.5)
-    checks = {f"{bits}-bit products equal those of their floats": functools.partial(_products, bits) for bits in BITS}
+    checks: dict[str, Callable[[], tuple[bool, str]]] = {
+        f"{bits}-bit products equal those of their floats": functools.partial(_products, bits) for bits in BITS
+    }
     checks["greedy tokens are the target's own"] = functools.partial(_greedy, target, draft)
     checks["sampled tokens follow the target's distribution"] = functools.partial(_sampled, target, draft)
     checks["under coupled, a key gives the text of plain decoding"] = _coupled
@@ -64,7 +67,7 @@ def _greedy(target: Transformer, draft: Transformer) -> tuple[bool, str]:
 
 
 def _coupled() -> tuple[bool, str]:
-    """Counts the texts that part from plain decoding. In float32 hardly any may, and in bfloat16 it is only measured."""
+    """Counts the texts that part from plain decoding. In float32 hardly any may; bfloat16 is only measured."""
     settings: dict[str, Any] = {"max_new_tokens": _TEXT_LENGTH, "verifier": "coupled", "key": jax.random.key(0)}
     prompts, parted = np.tile(_PROMPT, (_TEXTS, 1)), {}
     for dtype in ("float32", "bfloat16"):

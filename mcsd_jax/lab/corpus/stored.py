@@ -66,7 +66,7 @@ class Corpus:
         new = {"version": files.VERSION, "settings": settings, "group_size": 64}
         stored = read_json(path / files.RECORD) if agreed((path / files.RECORD).exists()) else None
         record = migration.current_record(path, stored, new)
-        record = record | {"verifier": verifier} if stored is None and verifier else record
+        record = {**record, "verifier": verifier} if stored is None and verifier else record
         if record.get("version") != files.VERSION:
             raise InputError(f"{path} has format version {record.get('version')!r}; upgrade mcsd-jax")
         if any(not isinstance(record.get(name), type(value)) for name, value in new.items()):
@@ -78,7 +78,7 @@ class Corpus:
 
     @property
     def verifier(self) -> str:
-        """The rule whose random numbers make the answers. Only answers made under `coupled` can be replayed under it."""
+        """The rule that sampled the answers. Only answers made under `coupled` can be replayed under it."""
         return self.record.get("verifier", "without_replacement")
 
     def missing(self) -> list[int]:

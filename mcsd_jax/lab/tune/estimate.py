@@ -80,7 +80,7 @@ class Estimator:
         return self.corpus.verifier == COUPLED or bool(self.job.shared_settings().sampling.greedy.all())
 
     def time(self, plans: Sequence[Plan], runs: Iterable[Run], repeats: int = 25) -> dict[str, list[float]]:
-        """Times the models of these plans, and prices every call that the `runs` name. A prefill is priced per token."""
+        """Times the models of these plans, and prices every call that the `runs` name, a prefill by the token."""
         target, drafter, text = (
             self.pipeline.target,
             self.pipeline.planner.drafter,
@@ -133,11 +133,10 @@ class Estimator:
         nodes = (counts.drafted + counts.rounds).T[is_run]
         levels = (counts.levels if rounds.draft_round else counts.draft_calls).T[is_run]
         calls: dict[str, float] = collections.defaultdict(float, {f"{TARGET}, {PREFILL}": prompt_tokens})
-        if (
-            rounds.draft is not None and rounds.draft_round is None
-        ):  # Any other drafter's prefill costs next to nothing.
+        # Only a draft model's prefill costs enough to count.
+        if rounds.draft is not None and rounds.draft_round is None:
             calls[f"{rounds.draft}, {PREFILL}"] = prompt_tokens
-        for role, *numbers in rounds.calls(nodes, levels):
+        for role, *numbers in rounds.calls(np.asarray(nodes), np.asarray(levels)):
             for tokens, count, _ in np.broadcast(*numbers, nodes[:, 0]):
                 calls[f"{role}, {np.round(tokens) / self._rows:g}"] += float(count)
         return dict(calls)
