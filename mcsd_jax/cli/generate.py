@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from mcsd_jax.cli import options
 from mcsd_jax.system.errors import InputError, InputTypeError, PromptTooLongError
+from mcsd_jax.system.files import read_text
 from mcsd_jax.text.terminal import COLOURS, coloured, note, printable
 
 if TYPE_CHECKING:
@@ -28,7 +29,7 @@ _ENDINGS = {
     "LENGTH": "cut at --max-new-tokens",
     "CONTEXT": "cut at the end of the context",
     "NONFINITE": "cut by logits that were not finite",
-    "INVALID": "invalid",
+    "INVALID": "cut by the limits of the constraint's parser",
 }
 
 
@@ -62,6 +63,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--no-row-settings", dest="row_settings", action="store_false", help="columns such as seed are only data"
     )
+    group = parser.add_argument_group("constraints on the text (at most one)")
+    group.add_argument("--schema", type=options.json_value, metavar="JSON", help="a JSON schema, or its file")
+    group.add_argument("--regex", metavar="PATTERN", help="a regular expression that the whole answer matches")
+    group.add_argument("--choices", nargs="+", metavar="TEXT", help="the answer is one of these")
+    group.add_argument("--grammar", type=options.path, metavar="FILE", help="a grammar in llguidance's Lark")
     group = parser.add_argument_group("what an answer holds")
     group.add_argument("--logprobs", action="store_true", help="in JSON, each token's log-probability")
     group.add_argument(
@@ -87,9 +93,10 @@ def run(arguments: argparse.Namespace) -> None:
         raise InputError("a prompt is empty")
     rows = options.prompts_of(arguments)
     if not prompts and not rows:
-        hint = "; --stop and --template take every word after them, so put the prompt first"
+        hint = "; --stop, --choices and --template take every word after them, so put the prompt first"
         raise InputError(
-            "give a prompt, or a file of them with --prompts" + hint * bool(arguments.stop or arguments.template)
+            "give a prompt, or a file of them with --prompts"
+            + hint * bool(arguments.stop or arguments.choices or arguments.template)
         )
     arguments.stream |= arguments.colour
     if arguments.stream and arguments.json:
@@ -97,6 +104,8 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.stream:
         arguments.batch_size = 1
     options.check_decoding(arguments)
+    arguments.constraint = options.settings_of(arguments, "schema", "regex", "choices")
+    arguments.constraint |= {"grammar": read_text(arguments.grammar)} if arguments.grammar else {}
     if not arguments.json and arguments.out is None:
         options.note_unused(arguments, ("logprobs", "top_logprobs", "keep_columns"), "without --json or --out")
     with locked_file(arguments.out):
@@ -119,6 +128,7 @@ def _answer(arguments: argparse.Namespace, prompts: "list[Prompt]", rows: "list[
     layout = results.Layout(arguments.logprobs, columns if arguments.keep_columns else None)
     names = ("max_new_tokens", "temperature", "seed", "batch_size", "stop", "samples", "top_logprobs", "prefix_cache")
     shared = options.settings_of(arguments, *names, "skip_special_tokens", *options.CHAT, *options.SAMPLING)
+    shared |= arguments.constraint
     settings = shared | options.settings_of(arguments, *options.plan_names(arguments))
     if arguments.out is None:
         job, done = pipeline.prepare(requests, **settings), 0
@@ -150,7 +160,7 @@ def _answer(arguments: argparse.Namespace, prompts: "list[Prompt]", rows: "list[
     if arguments.run_baseline:
         note("timing plain decoding of the same prompts")
         pipeline.prefix_cache.clear()
-        baseline = pipeline.prepare(requests, **dict(shared, tree="none", seed=job.seed))
+        baseline = pipeline.prepare(requests, **dict(shared, tree="none", draft_forced=False, seed=job.seed))
         baseline.warm_up(range(done, len(job)), new_tokens=_WARM_TOKENS)
         plain = _Meter()
         plain.add(baseline.answers(done))

@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from mcsd_jax.core.arrays import AnyArray, as_array, is_concrete, per_row
+from mcsd_jax.core.constraints import allowed_tokens
 from mcsd_jax.core.processors import Bias, Prefix, Processor, Processors
 from mcsd_jax.core.subset import Subset, over_all_tokens
 from mcsd_jax.kernels.threshold import ALL_BITS, ordered, threshold
@@ -154,6 +155,7 @@ def policy_logits(
     rough: bool = False,
     spared: Float[Array, "batch nodes vocab"] | None = None,
     subset: Subset | None = None,
+    tickets: Int[Array, "batch"] | None = None,
 ) -> Float[Array, "batch nodes vocab"]:
     """Returns the logits after bias, penalties, temperature and filters. A token that they drop has -inf.
 
@@ -163,6 +165,7 @@ def policy_logits(
         rough: if true, top-k and top-p take half the time, and also keep tokens that nearly tie with the last one.
         spared: for each token, how far below the filters' edge its logit may lie and still be kept.
         subset: the tokens that `logits` are for, if not all.
+        tickets: each row's constraint, as in `core.constraints`. It applies last before the temperature.
     """
 
     def steer(step: Callable[[Array, Prefix], Array], logits: Array) -> Array:
@@ -185,6 +188,8 @@ def policy_logits(
         logits = penalise(logits)
     if sampling.processor is not None:
         logits = steer(Processors.of(sampling.processor).apply, logits)
+    if tickets is not None:
+        logits = steer(lambda x, texts: jnp.where(allowed_tokens(tickets, texts, x.shape[-1]), x, -jnp.inf), logits)
     settings = jax.tree.map(lambda value: value[:, None, None], numbers)
     shifted = logits - jax.lax.stop_gradient(logits.max(-1, keepdims=True))
     scaled = shifted / jnp.where(settings.greedy, 1.0, settings.temperature)

@@ -145,6 +145,7 @@ class Decoder:
             sampler=functools.partial(self.sampler, rows.keys, state.stats.rounds),
             noise=functools.partial(waiting_times, rows.keys, ~rows.sampling.greedy),
             node_threshold=rows.node_threshold,
+            tickets=rows.tickets,
         )
         proposal, work = self.drafter.propose(state.draft, context)
         nodes, what = (len(rows.prompts), self.drafter.size), "a proposal, for each row and each of the drafter's nodes"
@@ -164,7 +165,7 @@ class Decoder:
         )
         scores = self._score(state, proposal)
         prefixes = functools.partial(node_prefixes, state.text, proposal.tokens, positions, proposal.ancestors)
-        policy = policy_logits(scores.logits, state.rows.sampling, prefixes)
+        policy = policy_logits(scores.logits, state.rows.sampling, prefixes, tickets=state.rows.tickets)
         if self.verifier.drawing is not Drawing.COUPLED:
             return Examined(proposal, work, scores, policy, jax.nn.softmax(policy))
         # No sum enters the pick, since a sum could round differently in a call of another shape.

@@ -18,8 +18,8 @@ VERSION = 1
 OWN = "own"
 COUPLED = "coupled"
 _MOST_PLANS = 10_000
-# These are stored only where they are set, so that earlier releases read the plans without them.
-_OPTIONAL = ("drafter", "tail_rows", "int4_draft", "node_threshold", "adaptive")
+# These are stored only where they differ from the default, so that earlier releases read the plans without them.
+_OPTIONAL = ("drafter", "tail_rows", "int4_draft", "node_threshold", "adaptive", "draft_forced")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -39,6 +39,7 @@ class Plan:
             is `coupled`, what a seed gives a row then depends on when the other rows end.
         adaptive: whether an engine may change the thresholds, or fall back on plain decoding, as the work demands. It
             needs `coupled`, under which that changes no token. `generate` keeps to the plan as it is written.
+        draft_forced: whether the tokens that a constraint forces are drafted, even with no tree. It needs `coupled`.
         drafter: the name of a `Drafter` that takes the place of a draft model, for reports.
     """
 
@@ -56,6 +57,7 @@ class Plan:
     int4_draft: bool = False
     node_threshold: float | None = None
     adaptive: bool = False
+    draft_forced: bool = True
 
     def __post_init__(self) -> None:
         if (rule := find_verifier(self.verifier)) == VERIFIERS.get(rule.name):
@@ -88,10 +90,8 @@ class Plan:
     def to_dict(self) -> dict[str, Any]:
         """Returns the plan for JSON, with the format's version. A rule of your own is stored only by its name."""
         settings = vars(self) | {"verifier": find_verifier(self.verifier).name}
-        return {
-            "version": VERSION,
-            **{name: value for name, value in settings.items() if name not in _OPTIONAL or value},
-        }
+        left_out = [name for name in _OPTIONAL if bool(settings[name]) == bool(getattr(Plan, name))]
+        return {"version": VERSION, **{name: value for name, value in settings.items() if name not in left_out}}
 
     @classmethod
     def of(cls, plan: object, **changes: Any) -> "Plan":

@@ -17,7 +17,7 @@ class FinishReason(enum.IntEnum):
     LENGTH = 1  # It reached `max_new_tokens`.
     CONTEXT = 2  # It filled the target's context.
     NONFINITE = 3  # The target's logits held a NaN, or overflowed.
-    INVALID = 4  # A traced argument was out of range.
+    INVALID = 4  # A traced argument was out of range, or a constraint's parser ran into its limits.
     STOP = 5  # A stop string or the caller ended it.
 
 

@@ -68,6 +68,7 @@ class Context:
         drawing: how the verifier needs siblings to be drawn.
         sampler: makes the draws. A check or a replay puts in its own.
         noise: gives the waiting times of `core.noise`, for some places in the answers and some ids.
+        tickets: each row's constraint, as in `core.constraints`, if any row has one.
     """
 
     target: Model
@@ -80,6 +81,7 @@ class Context:
     sampler: Callable[[DrawRequest], Tokens]
     noise: Callable[[Int[Array, "batch nodes"], Int[Array, "covered"]], Float[Array, "batch nodes covered"]]
     node_threshold: Float[Array, "batch"]
+    tickets: Int[Array, "batch"] | None = None
 
     @property
     def takes_top_picks(self) -> Bool[Array, "batch"]:
@@ -96,9 +98,12 @@ class Context:
         prefixes: NodeTexts | None = None,
         subset: Subset | None = None,
     ) -> Float[Array, "batch nodes vocab"]:
-        """Returns each node's `q`, under the draft's settings. Without `prefixes`, penalties see only `text`."""
-        prefixes = prefixes or self._text_at(logits)
-        return draft_distribution(logits, self.sampling, prefixes, self.target.vocab_size, subset)
+        """Returns each node's `q`, under the draft's settings.
+
+        Without `prefixes`, penalties see only `text`, and constraints are left to the target.
+        """
+        prefixes, tickets = (prefixes, self.tickets) if prefixes else (self._text_at(logits), None)
+        return draft_distribution(logits, self.sampling, prefixes, self.target.vocab_size, subset, tickets)
 
     def draw(
         self,
@@ -164,6 +169,7 @@ def draft_distribution(
     prefixes: NodeTexts,
     vocab_size: int,
     subset: Subset | None = None,
+    tickets: Int[Array, "batch"] | None = None,
 ) -> Float[Array, "batch nodes vocab"]:
     """Returns `q`, or zeros where it is not finite. A greedy row gets it at temperature 1, to rank its top picks."""
     off = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
@@ -171,5 +177,5 @@ def draft_distribution(
     logits = fit_vocabulary(logits.astype(jnp.float32), vocab_size if subset is None else len(subset.ids))
     sampling = dataclasses.replace(sampling, **plain)  # type: ignore[arg-type]
     # Rough filters will do, since the output is exact for any `q` that the tokens were really drawn from.
-    q = jax.nn.softmax(policy_logits(logits, sampling, prefixes, rough=True, subset=subset))
+    q = jax.nn.softmax(policy_logits(logits, sampling, prefixes, rough=True, subset=subset, tickets=tickets))
     return jnp.where(jnp.isfinite(q.sum(-1, keepdims=True)), q, 0.0)

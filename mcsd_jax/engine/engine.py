@@ -12,9 +12,10 @@ from typing import Any, Protocol
 import jax
 import numpy as np
 
-from mcsd_jax.decode.plan import Plan
+from mcsd_jax.decode.plan import COUPLED, Plan
 from mcsd_jax.decode.result import FinishReason
 from mcsd_jax.decode.slots import without_speculation
+from mcsd_jax.draft.forced import ForcedDrafter
 from mcsd_jax.draft.plain import NoDrafter
 from mcsd_jax.engine import memory
 from mcsd_jax.engine.admission import Admission
@@ -183,6 +184,7 @@ class Engine:
         """Drops all that is on the device, and queues every unfinished request with its text so far."""
         self._planner = planner = self._pipe.planner
         self._decoder = planner.decoder(self.plan, _TOKENS_PER_STEP)
+        self._longest_path = ForcedDrafter(self._decoder.drafter).depth + 1
         self._steering = planner.steering(self.plan, self.slots, self.tally)
         self._decoders = {True: self._decoder, False: without_speculation(self._decoder)}
         # While a full batch is decoded plainly, a draft model is left out of the prefill, and catches up if needed.
@@ -232,8 +234,8 @@ class Engine:
     def _decode(self, rounds: int) -> None:
         assert self._batch is not None
         running, slots = dict(self._running), list(self._running)
-        if any(generation.task.settings.stop for generation in running.values()):
-            rounds = 1  # Only the host can see a stop string.
+        if any(generation.task.settings.stop or generation.ticket for generation in running.values()):
+            rounds = 1  # Only the host can see a stop string, or move a grammar on.
         # A batch's first step may compile, and the clocks of several hosts would disagree.
         watch = Stopwatch() if self._batch.has_run and jax.process_count() == 1 else None
         owned = np.isin(np.arange(len(self._batch)), slots)
@@ -247,7 +249,7 @@ class Engine:
         for slot, generation in running.items():
             generation.extend(new, slot)
             self._report(generation)
-            if generation.length + self._decoder.drafter.depth >= generation.capacity:
+            if generation.length + self._longest_path > generation.capacity:
                 self._reserve(generation)
 
     def _report(self, generation: Generation) -> None:
@@ -272,10 +274,12 @@ class Engine:
 
     def _new_batch(self, phase: Phase, shapes: Shapes, like: Task) -> Batch:
         decoder = dataclasses.replace(self._decoders[phase.speculates], top_logprobs=shapes.top_logprobs)
+        if shapes.is_constrained and self.plan.draft_forced and self.plan.verifier == COUPLED:
+            decoder = dataclasses.replace(decoder, drafter=ForcedDrafter(decoder.drafter), separate_leaves=None)
         return Batch.empty(decoder, shapes.row(like, like.tokens), shapes.slots)
 
     def _admit(self, batch: Batch, shapes: Shapes, slot: int, generation: Generation, caches: Caches) -> None:
-        row = shapes.row(generation.task, generation.text)
+        row = shapes.row(generation.task, generation.text, generation.ticket)
         batch.admit(slot, row, generation.length, generation.stats, caches)
 
     def _shapes_for(self, settings: Sequence[Settings], slots: int, capacity: int) -> Shapes:
@@ -287,4 +291,4 @@ class Engine:
 
     def _capacity(self, length: int) -> int:
         context_length = self._planner.target.context_length
-        return capacity_for(min(length, context_length), self._decoder.drafter.depth + 1, context_length)
+        return capacity_for(min(length, context_length), self._longest_path, context_length)

@@ -5,10 +5,12 @@ import dataclasses
 import jax
 import numpy as np
 
+from mcsd_jax.core.constraints import NO_TICKET, ticket_for
 from mcsd_jax.decode.plan import Plan
 from mcsd_jax.decode.result import RUNNING, FinishReason, Origin, Result, Stats
 from mcsd_jax.engine.answer import Answer
 from mcsd_jax.engine.resolver import Task
+from mcsd_jax.text.grammar_progress import Progress
 from mcsd_jax.text.transcript import Spelling, Transcript
 
 
@@ -39,6 +41,7 @@ class Generation:
         tokens: the new tokens, with any that the last round made after a stop string.
         finish_reason: None until the answer ends.
         capacity: what its caches need until it outgrows them.
+        ticket: by which a round finds its constraint.
     """
 
     def __init__(self, id: int, task: Task, plan: Plan, spelling: Spelling) -> None:
@@ -51,6 +54,8 @@ class Generation:
         self.stats = Stats.zeros(0)
         self.finish_reason: FinishReason | None = None
         self.cached_tokens = self.capacity = 0
+        self._progress = settings.grammar and Progress(settings.grammar, task.tokens, may_think=settings.chat.thinks)
+        self.ticket = ticket_for(self._progress) if self._progress else NO_TICKET
 
     @property
     def text(self) -> list[int]:
@@ -65,6 +70,8 @@ class Generation:
         """Adds one slot's part of what `Batch.run` returned."""
         count, reason = int(new.lengths[slot]), int(new.finish_reason[slot])
         tokens = new.tokens[slot, :count].tolist()
+        if self._progress and (legal := self._progress.advance(tokens)) < count:
+            count, reason, tokens = legal, FinishReason.INVALID, tokens[:legal]
         self.tokens += tokens
         self._logprobs += new.logprobs[slot, :count].tolist()
         self._origins += map(Origin, new.origins[slot, :count].tolist())

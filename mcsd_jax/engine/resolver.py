@@ -21,6 +21,7 @@ from mcsd_jax.models.protocol import Model, backbone
 from mcsd_jax.system.errors import InputError, InputTypeError, PromptTooLongError
 from mcsd_jax.system.hosts import agreed
 from mcsd_jax.text.chat import Chat, as_prompt
+from mcsd_jax.text.grammars import Grammar, GrammarCompiler
 
 _DEFAULT_NEW_TOKENS = 128
 _FILTERS_OFF = {"top_k": 0, "top_p": 1, "min_p": 0}
@@ -41,6 +42,7 @@ class Settings:
     draft_sampling: Sampling
     stop: tuple[str, ...]
     eos_ids: tuple[int, ...]
+    grammar: Grammar | None
     top_logprobs: int
     skip_special_tokens: bool
     reported: Mapping[str, Any]
@@ -84,6 +86,10 @@ class Resolver:
         named = (*self.target.eos_ids, *end_tokens(self.tokenizer))
         return tuple(dict.fromkeys(int(token) for token in named if 0 <= token < self.target.vocab_size))
 
+    @functools.cached_property
+    def _grammars(self) -> GrammarCompiler:
+        return GrammarCompiler(self.tokenizer, self.target.vocab_size, self.eos_ids)
+
     def task(self, request: Request) -> Task:
         if not isinstance(request, Request):
             raise InputTypeError(f"expected a mcsd.Request, got {request!r:.80}")
@@ -103,6 +109,8 @@ class Resolver:
         sampling = self._sampling(request, samples).for_batch(1)
         draft_sampling = (request.draft_sampling or sampling).for_batch(1, "draft_sampling")
 
+        grammar = self._grammars.compile(request.given(), eos_ids)
+
         # These are reported only where they differ from the default.
         optional = {
             "stop": list(stop) or None,
@@ -110,7 +118,7 @@ class Resolver:
             "top_logprobs": top_logprobs or None,
             "skip_special_tokens": None if skip_special_tokens else False,
         }
-        reported = {"max_new_tokens": limit, **sampling.as_json(0)}
+        reported = {"max_new_tokens": limit, **sampling.as_json(0), **(grammar.given if grammar else {})}
         sampling.check_fits(self.target.vocab_size)
         draft_sampling.check_fits(self.target.vocab_size, "draft_sampling")
         return Settings(
@@ -120,6 +128,7 @@ class Resolver:
             draft_sampling=draft_sampling,
             stop=stop,
             eos_ids=tuple(eos_ids),
+            grammar=grammar,
             top_logprobs=top_logprobs,
             skip_special_tokens=skip_special_tokens,
             reported=reported | {name: value for name, value in optional.items() if value is not None},
@@ -171,9 +180,7 @@ class Resolver:
                 given["temperature"] = 1.0
         if isinstance(defaults.logit_bias, Mapping) and isinstance(request.logit_bias, Mapping):
             both = [*defaults.logit_bias.items(), *request.logit_bias.items()]
-            given["logit_bias"] = {
-                str(token): value for token, value in both
-            }  # Accepts an id as text too, since that is how JSON writes a key.
+            given["logit_bias"] = {str(token): value for token, value in both}  # An id may be given as text.
         return dataclasses.replace(defaults, **given)
 
 

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Key
 
+from mcsd_jax.core.constraints import NO_TICKET
 from mcsd_jax.core.processors import Bias, Processors
 from mcsd_jax.core.sampling import Sampling
 from mcsd_jax.decode.state import Rows
@@ -42,6 +43,7 @@ class Shapes(NamedTuple):
         capacity: the tokens that each slot's caches hold.
         biases, ends, top_logprobs: the widths to which those settings of each row are padded.
         processors: the `processors_key` of the rows.
+        is_constrained: whether any row has a constraint.
     """
 
     slots: int
@@ -50,6 +52,7 @@ class Shapes(NamedTuple):
     ends: int
     top_logprobs: int
     processors: Hashable
+    is_constrained: bool
 
     @classmethod
     def of(cls, settings: Sequence[Settings], slots: int, capacity: int, vocab_size: int) -> "Shapes":
@@ -62,9 +65,10 @@ class Shapes(NamedTuple):
             ends=bucket(max(len(each.eos_ids) for each in settings), _LEAST_ENDS),
             top_logprobs=min(bucket(max(each.top_logprobs for each in settings), _LEAST_TOP_LOGPROBS), vocab_size),
             processors=processors_key(settings[0]),
+            is_constrained=any(each.grammar for each in settings),
         )
 
-    def row(self, task: Task, text: Sequence[int]) -> Rows:
+    def row(self, task: Task, text: Sequence[int], ticket: int = NO_TICKET) -> Rows:
         """Returns a batch of one row in these shapes. `text` is the task's prompt, and any answer so far."""
         settings, ends = task.settings, np.array(task.settings.eos_ids, np.int32)
 
@@ -81,6 +85,7 @@ class Shapes(NamedTuple):
             "node_threshold": np.zeros(1, np.float32),
             "eos_ids": np.pad(ends, (0, self.ends - len(ends)), constant_values=-1)[None],
             "wants_top_logprobs": np.array([settings.top_logprobs > 0]),
+            "tickets": np.array([ticket], np.int32) if self.is_constrained else None,
         }
         return Rows(
             keys=prompt_keys([task.seed], [task.key_number]),

@@ -19,9 +19,10 @@ from mcsd_jax.engine.request import Request
 from mcsd_jax.engine.resolver import Resolver, Settings, Task, checked_seed
 from mcsd_jax.planning.steering import Tally
 from mcsd_jax.system.errors import InputError
+from mcsd_jax.text.grammars import KINDS
 
 # The value of one of these settings is itself a list or a mapping, so a list does not mean one value per prompt.
-_NEVER_PER_PROMPT = ("stop", "eos_ids", "tools", "chat_template_kwargs")
+_NEVER_PER_PROMPT = ("stop", "eos_ids", *KINDS, "tools", "chat_template_kwargs")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -58,6 +59,8 @@ class Job:
         """Returns the settings of every prompt, for work that needs them to be the same."""
         if any(task.settings is not self.tasks[0].settings for task in self.tasks):
             raise InputError("the settings must be the same for every prompt here")
+        if self.tasks[0].settings.grammar is not None:
+            raise InputError("stored answers and replays cannot follow a constraint; leave it out")
         return self.tasks[0].settings
 
     def batches(self) -> list[range]:

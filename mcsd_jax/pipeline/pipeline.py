@@ -190,9 +190,9 @@ class Pipeline:
             samples: if given, each prompt gets a list of this many answers in place of one. If no temperature is
                 named, several samples mean temperature 1.
             tree, verifier, stop_threshold, min_depth, tree_attention, use_head, int8_draft, int4_draft,
-            draft_vocabulary, lookup, tail_rows, node_threshold, adaptive: as in `Plan`. The default rule is "coupled".
-                The default `tree="auto"` is the plan that is expected to
-                be fastest on this device, which may be plain decoding.
+            draft_vocabulary, lookup, tail_rows, node_threshold, adaptive, draft_forced: as in `Plan`. The default
+                rule is "coupled". The default `tree="auto"` is the plan that is expected to be fastest on this device,
+                which may be plain decoding.
             plan: an earlier `answer.plan`, or its `to_dict()`, to repeat.
             batch_size: slots, each refilled as its answer ends; by default as many as suit the device and its memory.
             prefix_cache: false prefills every prompt whole, and keeps nothing.

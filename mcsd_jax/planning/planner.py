@@ -22,7 +22,7 @@ from mcsd_jax.system.errors import InputError, InputTypeError
 from mcsd_jax.system.notes import say
 
 PLAN_SETTINGS = {field.name for field in dataclasses.fields(Plan)} - {"drafter"}
-_KEEP_ADAPTIVE = {"int8_draft", "int4_draft", "draft_vocabulary", "use_head", "tree_attention"}
+_KEEP_ADAPTIVE = {"int8_draft", "int4_draft", "draft_vocabulary", "use_head", "tree_attention", "draft_forced"}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

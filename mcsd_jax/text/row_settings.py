@@ -16,7 +16,7 @@ _NO_VALUE = ("", "na", "n/a", "#n/a", "nan", "none", "null")  # how tables spell
 _REMEDY = "if the row's settings are only data, give --no-row-settings"
 
 # These fields of an OpenAI request would change the answer in ways that we do not follow, except at these values.
-_NEUTRAL = {"response_format": {"type": "text"}, "tool_choice": "auto", "functions": []}
+_NEUTRAL = {"tool_choice": "auto", "functions": []}
 _NEUTRAL_IN_BATCH = _NEUTRAL | {"n": 1, "best_of": 1, "echo": False, "parallel_tool_calls": True, "suffix": ""}
 _HARMLESS_IN_BATCH = {"messages", "prompt", "model", "user", "metadata", "store", "stream", "stream_options"}
 _HARMLESS_IN_BATCH |= {"service_tier", "safety_identifier", "prompt_cache_key", "logprobs", "top_logprobs"}
@@ -79,6 +79,18 @@ def _tools(value: object) -> list[dict[str, Any]]:
     return value
 
 
+def schema_of(response_format: object) -> dict[str, Any] | None:
+    """Returns the schema that OpenAI's `response_format` asks for, or None for free text."""
+    match _object(response_format):
+        case {"type": "text"}:
+            return None
+        case {"type": "json_object"}:
+            return {"type": "object"}
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
+            return schema or {"anyOf": [{}]}  # An empty cell would set nothing, but an empty schema asks for JSON.
+    raise ValueError("of the type text, json_object, or json_schema with a schema")
+
+
 # The ranges are OpenAI's where it has any. They catch a column that means something else, such as 23.5 degrees.
 _READERS: dict[str, Reader] = {
     "max_new_tokens": _whole(1),
@@ -95,6 +107,7 @@ _READERS: dict[str, Reader] = {
     "seed": _whole(0, 2**63 - 1),
     "tools": _tools,
     "chat_template_kwargs": _object,
+    "response_format": schema_of,
 }
 
 
@@ -116,6 +129,7 @@ def settings_of(cells: Mapping[str, object]) -> dict[str, Any]:
             value = _READERS[name](cell)
         except ValueError as error:
             raise InputError(f"{column} must be {error}, got {cell!r:.60}; {_REMEDY}") from None
+        name = "schema" if name == "response_format" else name  # A column that is called `schema` is only data.
         if not is_empty(value) and settings.setdefault(name, value) != value:
             raise InputError(f"{column} is {value}, but another column sets {name} to {settings[name]}")
     return settings

@@ -11,7 +11,7 @@ import mcsd_jax as mcsd
 from mcsd_jax.checks.drafter import every_draft
 from mcsd_jax.checks.enumeration import VOCAB, bias, random_table
 from mcsd_jax.decode.arguments import make_decoder
-from mcsd_jax.draft.lookup import GUESSES, _graft
+from mcsd_jax.draft.chain import GUESSES, Chain, _graft
 from mcsd_jax.draft.shapes.dynamic import DynamicShape
 from mcsd_jax.verify import VERIFIERS
 from tests import tiny
@@ -59,7 +59,7 @@ def test_adaptive_draft_is_exact(name):
 def test_int8_draft_on_a_mesh_is_exact_alone_and_beside_a_look_up(rule, name):
     model = mcsd.quantize(draft(placing={"mesh": mcsd.make_mesh(model=min(jax.device_count(), 2))}))
     proposals, chances = drafts(name, model, rule)
-    grafted, _ = jax.vmap(_graft, (0, None, None))(proposals, jnp.arange(GUESSES) % VOCAB, jnp.arange(GUESSES) < 2)
+    grafted, _ = jax.vmap(_graft, (0, None))(proposals, Chain(0, jnp.arange(GUESSES) % VOCAB, jnp.arange(GUESSES) < 2))
     size = proposals.tokens.shape[1] + 2  # the rest are void
     kept = {name: getattr(grafted, name)[:, :size] for name in ("tokens", "parents", "kinds", "q")}
     grafted = dataclasses.replace(grafted, **kept, ancestors=grafted.ancestors[:, :size, :size])

@@ -227,7 +227,7 @@ def test_field_template_skip_and_limit(tmp_path):
         ("p.jsonl", '{"prompt": "Hi", "logit_bias": {"the": 1}}', "logit_bias must be a JSON object from token ids"),
         ("p.jsonl", '{"prompt": "Hi", "tool_choice": "required"}', "tool_choice is 'required', which would not be"),
         ("p.jsonl", request(messages=MESSAGES, n=2), "n is 2, which would not be followed"),
-        ("p.jsonl", request(messages=MESSAGES, response_format={"type": "json_object"}), "response_format is"),
+        ("p.jsonl", request(messages=MESSAGES, response_format={"type": "yaml"}), "response_format must be"),
         ("p.jsonl", request(messages=MESSAGES, reasoning_effort="low"), "reasoning_effort is"),
         ("p.jsonl", request("/v1/embeddings", input="Hi"), "only requests for"),
         ("p.txt", b"caf\x81", "not valid .* at byte .*--encoding"),

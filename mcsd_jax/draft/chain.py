@@ -1,0 +1,103 @@
+"""Adding a chain of guesses, which cost no call of a model, to another drafter's tree."""
+
+import abc
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int, PyTree
+
+from mcsd_jax.core.proposal import Bounds, Kind, Proposal
+from mcsd_jax.draft.base import Drafter
+from mcsd_jax.draft.context import Context
+from mcsd_jax.models.prefill import Observer, Seen
+
+GUESSES = 7  # With the root they make 8 nodes.
+
+
+class Chain(NamedTuple):
+    """Guesses, of which the `live` ones are proposed. The first becomes the first child of the node `parent`."""
+
+    parent: Int[Array, "*batch"]
+    tokens: Int[Array, "*batch guesses"]
+    live: Bool[Array, "*batch guesses"]
+
+
+class _Work(NamedTuple):
+    work: PyTree  # This is the other drafter's work.
+    origins: Int[Array, "batch size"]  # Each node's index in the other drafter's tree, or -1 for a guess.
+
+
+@dataclasses.dataclass(frozen=True)
+class ChainDrafter(Drafter):
+    """Adds a chain of guesses to the tree of `other`. A subclass says which guesses, and under which node."""
+
+    other: Drafter
+    adaptive = True
+
+    @abc.abstractmethod
+    def chain(self, proposal: Proposal, context: Context) -> Chain:
+        """Returns each row's guesses."""
+
+    @abc.abstractmethod
+    def bounds(self, proposal: Proposal) -> Bounds | None:
+        """Returns the `bounds` of `proposal` with the chain in it."""
+
+    @property
+    def size(self) -> int:  # type: ignore[override]
+        return self.other.size + GUESSES
+
+    @property
+    def layers(self) -> tuple[int, ...]:
+        return self.other.layers
+
+    @property
+    def state_owner(self) -> Observer:
+        return self.other.state_owner
+
+    def init(self, batch: int, capacity: int) -> PyTree:
+        return self.other.init(batch, capacity)
+
+    def propose(self, state: PyTree, context: Context) -> tuple[Proposal, _Work]:
+        proposal, work = self.other.propose(state, context)
+        grafted, origins = jax.vmap(_graft)(proposal, self.chain(proposal, context))
+        return dataclasses.replace(grafted, bounds=self.bounds(proposal)), _Work(work, origins)
+
+    def observe(self, state: PyTree, seen: Seen) -> PyTree:
+        if seen.path is None:
+            return self.other.observe(state, seen)
+        path = jnp.take_along_axis(seen.work.origins, seen.path, axis=1)
+        guessed = jnp.where((path < 0).any(-1), seen.counts, 0)
+        positions, hidden, states, path = jax.tree.map(
+            lambda array: array[:, : self.other.depth + 1], (seen.positions, seen.hidden, seen.states, path.clip(0))
+        )
+        own = Seen(seen.target, seen.text, positions, seen.counts - guessed, hidden, states, path, seen.work.work)
+        # The other drafter never saw the guesses, so it observes them as it does a prompt. The loop runs once or not
+        # at all. It stands for a cond, inside which a written cache would be copied.
+        afresh = seen._replace(counts=guessed, path=None, work=None)
+        return jax.lax.while_loop(
+            lambda carried: carried[0],
+            lambda carried: (jnp.bool(False), self.other.observe(carried[1], afresh)),
+            (guessed.any(), self.other.observe(state, own)),
+        )[1]
+
+
+def _graft(proposal: Proposal, chain: Chain) -> tuple[Proposal, Int[Array, "size"]]:
+    """Hangs the guesses in one row's tree, and moves void nodes to the end."""
+    size, steps = len(proposal.tokens), jnp.arange(GUESSES, dtype=jnp.int32)
+    ancestors = jax.scipy.linalg.block_diag(proposal.ancestors, jnp.tri(GUESSES, dtype=bool))
+    ancestors = ancestors.at[size:, :size].set(proposal.ancestors[chain.parent])
+    parents = jnp.concatenate([proposal.parents, jnp.where(steps > 0, size + steps - 1, chain.parent)])
+    kinds = jnp.concatenate([proposal.kinds, jnp.where(chain.live, Kind.FIXED, Kind.VOID).astype(proposal.kinds.dtype)])
+    origins = jnp.pad(jnp.arange(size, dtype=jnp.int32), (0, GUESSES), constant_values=-1)
+    order = jnp.lexsort((origins, parents, kinds == Kind.VOID))
+    grafted = dataclasses.replace(
+        proposal,
+        tokens=jnp.concatenate([proposal.tokens, chain.tokens])[order],
+        parents=jnp.argsort(order).astype(jnp.int32)[parents[order]].at[0].set(-1),
+        kinds=kinds[order],
+        ancestors=ancestors[order][:, order],
+        q=proposal.q[origins[order].clip(0)],  # A guess has no sampled child, so its `q` is never read.
+    )
+    return grafted, origins[order]
