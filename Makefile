@@ -6,7 +6,7 @@ export PROMPT
 .PHONY: demo accelerator test slow thorough lint
 
 demo: $(VENV)/installed
-	$(VENV)/bin/mcsd generate --config configs/smollm2-1.7b.yaml --run-baseline -- "$$PROMPT"
+	$(VENV)/bin/mcsd generate --config configs/smollm2-1.7b.yaml --temperature 1 --seed 0 --run-baseline -- "$$PROMPT"
 
 # A Python that has the package's needs is used as it is. Otherwise a fresh one gets the JAX for the device at hand.
 DEVICE_JAX = $(if $(shell command -v nvidia-smi),jax[cuda12],$(if $(wildcard /dev/accel* /dev/vfio/[0-9]*),jax[tpu],jax))

@@ -117,7 +117,6 @@ def _pipeline(arguments: argparse.Namespace, shared: dict[str, Any]) -> "Pipelin
 
 
 def _time(arguments: argparse.Namespace, plans: "list[Plan]", shared: dict[str, Any]) -> tuple[dict[str, Any], str]:
-    from mcsd_jax.decode.plan import Plan
     from mcsd_jax.lab.bench import llama_cpp, peers, summary
     from mcsd_jax.lab.bench.turns import time_systems
 
@@ -126,7 +125,7 @@ def _time(arguments: argparse.Namespace, plans: "list[Plan]", shared: dict[str, 
         systems[summary.SPECULATIVE] = own
     systems |= {str(plan): {"plan": plan} for plan in plans}
     if arguments.run_baseline or not systems:
-        systems = {summary.PLAIN: {"plan": Plan()}, **systems}
+        systems = {summary.PLAIN: {"tree": "none"}, **systems}
     wanted = [{"plain": peers.PLAIN, "assisted": peers.ASSISTED}[name] for name in arguments.peers]
     if wanted:
         peers.require_torch()

@@ -198,9 +198,7 @@ def _checked_stops(given: Any, vocab_size: int) -> AnyArray | None:
 
 def _checked_key(key: Any) -> AnyArray:
     dtype = getattr(key, "dtype", None)
-    if (
-        dtype is not None and dtype == np.uint32 and key.shape[-1:] in ((2,), (4,))
-    ):  # This is a key from `jax.random.PRNGKey`.
+    if dtype is not None and dtype == np.uint32 and key.shape[-1:] in ((2,), (4,)):  # `PRNGKey` makes these.
         key = jax.random.wrap_key_data(key, impl="threefry2x32" if key.shape[-1] == 2 else "rbg")
     elif dtype is None or not jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
         raise InputTypeError(f"key must be a JAX random key, such as jax.random.key(0); got {key!r}")

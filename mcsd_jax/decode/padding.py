@@ -25,8 +25,7 @@ def without_padding(
     """Returns the tokens with each row's real tokens first, and the rows' lengths."""
     tokens = as_array(tokens, "tokens", np.int32)
     if attention_mask is None:
-        if lengths is None:  # Lengths would say that each row begins with real tokens.
-            _refuse_left_padding(model, tokens)
+        _refuse_left_padding(model, tokens, lengths)
         return tokens, lengths
     if lengths is not None:
         raise InputError("attention_mask takes the place of lengths; give one of the two")
@@ -50,15 +49,25 @@ def _real_first(numpy: ModuleType, tokens: AnyArray, real: AnyArray) -> tuple[An
     return numpy.take_along_axis(tokens, order, axis=1), real.sum(1, dtype=np.int32)
 
 
-def _refuse_left_padding(model: Model, tokens: AnyArray) -> None:
-    """Raises if a row begins with the padding token, or with two if that token is also a first or an end token."""
+def _refuse_left_padding(model: Model, tokens: AnyArray, lengths: ArrayInput | None) -> None:
+    """Raises if a row begins with the padding token, or with two if that token is also a first or an end token.
+
+    With `lengths`, such a row is refused only if it also ends with a token that its length would leave out.
+    """
     config = backbone(model).source.config
-    if isinstance(pad := config.get("pad_token_id"), int) and is_concrete(tokens) and tokens.ndim == 2:
-        count = 2 if pad in (config.get("bos_token_id"), *model.eos_ids) else 1
-        for [row] in np.argwhere((np.asarray(tokens)[:, :count] == pad).all(1) & (tokens.shape[1] > count))[:1]:
-            raise InputError(
-                f"row {row} of tokens begins with padding (id {pad}); pass attention_mask, with 1 at any real token"
-            )
+    if not (isinstance(pad := config.get("pad_token_id"), int) and is_concrete(tokens) and tokens.ndim == 2):
+        return
+    count, width = 2 if pad in (config.get("bos_token_id"), *model.eos_ids) else 1, tokens.shape[1]
+    is_padded = (np.asarray(tokens)[:, :count] == pad).all(1) & (width > count)
+    if lengths is not None:
+        lengths = as_array(lengths, "lengths", np.int32)
+        if not is_concrete(lengths) or lengths.shape not in ((), is_padded.shape):
+            return
+        is_padded &= (np.asarray(lengths) < width) & (np.asarray(tokens)[:, -1:] != pad).all(1)
+    for [row] in np.argwhere(is_padded)[:1]:
+        raise InputError(
+            f"row {row} of tokens begins with padding (id {pad}); pass attention_mask, with 1 at any real token"
+        )
 
 
 def padded_size(size: int, least: int) -> int:

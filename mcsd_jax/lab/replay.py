@@ -1,10 +1,10 @@
 """The rounds in which a plan would have made an answer that the target has given already.
 
 The real drafter runs, and a script stands in for the target. The rounds come out exactly for a greedy answer, and for
-one that was sampled under `coupled` and is replayed under it. For another rule, the
- candidates along the answer are drawn given the token that came out: under the paper's rule, that token `x`
-was the next candidate with probability `min(1, q[x] / p[x])`, and otherwise a rejected one was, drawn from `(q - p)+`.
-The counts then have the distribution of a real run's, and plans that are compared share both text and luck.
+one that was sampled under `coupled` and is replayed under it. For another rule, the candidates along the answer are
+drawn given the token that came out: under the paper's rule, that token `x` was the next candidate with probability
+`min(1, q[x] / p[x])`, and otherwise a rejected one was, drawn from `(q - p)+`. The counts then have the distribution
+of a real run's, and plans that are compared share both text and luck.
 """
 
 import dataclasses

@@ -11,10 +11,8 @@ from mcsd_jax.loading import store
 from mcsd_jax.loading.files import CheckpointError
 
 _ARRAYS = [field.name for field in dataclasses.fields(Head) if field.name != "record"]
-_JOINT = (
-    "joint",
-    "joint_readout",
-)  # a head of version 1 has neither, and nor has one of version 2 that judges no draws
+# A head of version 1 has neither of these, and nor has one of version 2 that judges no draws.
+_JOINT = ("joint", "joint_readout")
 
 
 def save_head(head: Head, folder: str | os.PathLike[str]) -> None:

@@ -1,5 +1,6 @@
 """The whole compiled loop, sampled and compared with exact sequence probabilities."""
 
+import collections
 import itertools
 
 import jax
@@ -120,6 +121,21 @@ def test_every_addition_at_once_on_a_mesh_samples_the_target(models, verifier, t
     options = {"head": tiny.random_head(draft), "stop_threshold": 0.5, "min_depth": 1, "lookup": True}
     cheaper = mcsd.keep_tokens(mcsd.quantize(draft), 3 if verifier == "univer" else 2)
     assert min(p_values(target, cheaper, tree=tree, verifier=verifier, **options)) > LEAST_P_VALUE
+
+
+@pytest.mark.slow
+def test_rows_that_begin_to_speculate_in_mid_answer_sample_the_target():
+    """Short rows end first, so the last ones move to the tail at a point that depends on the others' samples."""
+    p, q, rows = np.array([[0.6, 0.1, 0.3], [0.2, 0.5, 0.3], [1, 0, 0]]), [0.2, 0.7, 0.1], 4000
+    plan = mcsd.Plan(tree="2x1", verifier="traversal", tail_rows=rows * 3 // 5)
+    options = {"plan": plan, "slots": rows, "samples": rows, "max_new_tokens": 5, "eos_ids": [2]}
+    result = mcsd.generate(tiny.Bigram.of(p), tiny.Bigram.of(q), [[0]], key=jax.random.key(0), **options)
+    texts = [(*start, 2) for length in range(5) for start in itertools.product((0, 1), repeat=length)]
+    texts += itertools.product((0, 1), repeat=5)
+    found = collections.Counter(tuple(row[row >= 0].tolist()) for row in np.asarray(result.tokens))
+    assert 0.3 < (result.stats.drafted > 0).mean() < 0.6 and result.stats.accepted.any() and found.keys() <= set(texts)
+    expected = [p[(0, *text[:-1]), text].prod() for text in texts]
+    assert reference.fit(np.array([found[text] for text in texts]), expected) > LEAST_P_VALUE
 
 
 def test_chi_square_rejects_a_rule_that_assumes_the_wrong_q(models):

@@ -125,11 +125,12 @@ def test_bad_arguments_are_refused(options, cause):
         mcsd.generate(tiny.Bigram.of([0.5, 0.5]), None, [[0, 1, 0]], sampling=GREEDY, **options)
 
 
+@pytest.mark.parametrize("lengths", [None, [3, 2]])
 @pytest.mark.parametrize(("row", "first"), [([9, 9, 6], 9), ([9, 5, 6], 1)])
-def test_padding_on_the_left_without_a_mask_is_refused(row, first):
+def test_padding_on_the_left_without_a_mask_is_refused(row, first, lengths):
     run = functools.partial(mcsd.generate, draft=None, tokens=np.array([[first, 5, 6], row]), sampling=GREEDY)
     with pytest.raises(mcsd.InputError, match=r"row 1 .* pass attention_mask"):
-        jax.eval_shape(run, tiny.model(layers=1, pad_token_id=9, bos_token_id=first))
+        jax.eval_shape(functools.partial(run, lengths=lengths), tiny.model(layers=1, pad_token_id=9, bos_token_id=first))
 
 
 @pytest.mark.slow

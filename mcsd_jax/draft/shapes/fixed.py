@@ -80,7 +80,6 @@ class FixedShape:
         firsts = [-ROOT, *map(tree.depths.index, range(1, tree.depth + 1))]
         for node in range(1, tree.size):
             level = tree.depths[node] - 1
-            table[level, node - firsts[level + 1]] = (tree.parents[node] - firsts[level]) * self.children + tree.ranks[
-                node
-            ]
+            parent = tree.parents[node] - firsts[level]
+            table[level, node - firsts[level + 1]] = parent * self.children + tree.ranks[node]
         return table

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mcsd_jax.core.prompts import Prompt
-from mcsd_jax.decode.plan import Plan
 from mcsd_jax.lab.bench import plots, reports, summary
 from mcsd_jax.lab.bench.turns import time_systems
 from mcsd_jax.pipeline.pipeline import Pipeline
@@ -68,6 +67,6 @@ def compare(
     rows, path = [PromptRow(prompt, "prompts") for prompt in as_prompts(prompts)[0]], None if out is None else Path(out)
     given = settings.pop("temperature", None)
     temperatures = list(dict.fromkeys(given)) if isinstance(given, list | tuple) else [given]
-    systems = {summary.PLAIN: {"plan": Plan()}, **systems} if plain else systems
+    systems = {summary.PLAIN: {"tree": "none"}, **systems} if plain else systems
     with locked_file(path):
         return Comparison(time_systems(pipeline, rows, systems, temperatures=temperatures, out=path, **settings))
