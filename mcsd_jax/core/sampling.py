@@ -19,6 +19,8 @@ from mcsd_jax.system.errors import InputError
 
 _ROUGH_BITS = 16  # These are a float's sign, its exponent and 7 bits more.
 
+FILTERS_OFF = {"top_k": 0, "top_p": 1.0, "min_p": 0.0}  # These are the values at which the filters keep every token.
+
 Setting = Any  # A number, or an array with one per row. It may be traced.
 
 
@@ -193,7 +195,9 @@ def policy_logits(
     settings = jax.tree.map(lambda value: value[:, None, None], numbers)
     shifted = logits - jax.lax.stop_gradient(logits.max(-1, keepdims=True))
     scaled = shifted / jnp.where(settings.greedy, 1.0, settings.temperature)
-    filtered = ~sampling.greedy & ((sampling.top_k > 0) | (sampling.top_p < 1) | (sampling.min_p > 0))
+    filtered = ~sampling.greedy & jnp.stack([getattr(sampling, name) != off for name, off in FILTERS_OFF.items()]).any(
+        0
+    )
     # Tokens are ranked before the temperature, which may round them together.
     fixed = jax.lax.stop_gradient((shifted if rough else logits, scaled))
     kept = jax.lax.cond(filtered.any(), lambda: _filter(*fixed, settings, rough), lambda: fixed[1] != -jnp.inf)

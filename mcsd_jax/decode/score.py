@@ -16,7 +16,7 @@ from mcsd_jax.models.transformer import Transformer
 
 
 class Scores(NamedTuple):
-    """The target's `Output` and logits for every node. The `entries` are in the form that its cache stores."""
+    """The target's hidden states, cache entries and logits for every node. The `entries` are encoded for its cache."""
 
     hidden: Float[Array, "batch nodes width"]
     entries: PyTree

@@ -13,7 +13,7 @@ from mcsd_jax.core.categorical import draw_several, without_picks
 from mcsd_jax.core.keys import Purpose, uniforms
 from mcsd_jax.core.processors import Prefix
 from mcsd_jax.core.proposal import Drawing, Kind
-from mcsd_jax.core.sampling import Sampling, fit_vocabulary, policy_logits
+from mcsd_jax.core.sampling import FILTERS_OFF, Sampling, fit_vocabulary, policy_logits
 from mcsd_jax.core.subset import Subset, columns_of
 from mcsd_jax.models.protocol import Model
 
@@ -172,7 +172,7 @@ def draft_distribution(
     tickets: Int[Array, "batch"] | None = None,
 ) -> Float[Array, "batch nodes vocab"]:
     """Returns `q`, or zeros where it is not finite. A greedy row gets it at temperature 1, to rank its top picks."""
-    off = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
+    off = {"temperature": 1.0, **FILTERS_OFF}
     plain = {name: jnp.where(sampling.greedy, value, getattr(sampling, name)) for name, value in off.items()}
     logits = fit_vocabulary(logits.astype(jnp.float32), vocab_size if subset is None else len(subset.ids))
     sampling = dataclasses.replace(sampling, **plain)  # type: ignore[arg-type]

@@ -13,6 +13,8 @@ from mcsd_jax.system.errors import InputError, InputTypeError
 
 def as_drafter(draft: Model | Drafter, head: Head | None = None) -> Drafter:
     """Wraps a draft model, and returns a drafter as it is. Raises unless the acceptance `head` fits it."""
+    if isinstance(draft, Expander):
+        raise InputTypeError("an Expander only gives logits; pass mcsd.TreeDrafter(expander) as the draft")
     if not isinstance(draft, Drafter):
         require_model(draft, "draft")
         draft = TreeDrafter(TokenModel(draft))

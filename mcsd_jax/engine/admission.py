@@ -33,9 +33,9 @@ class _Lane:
 
     Attributes:
         ids: the requests that have this text.
-        hit: where its prefill began.
-        done: the tokens that `caches` hold.
-        fork: if it is over `done`, the caches are also kept as a prefix when they hold this many tokens.
+        hit: the cached prefix from which its prefill began.
+        done: how many tokens `caches` hold.
+        fork: the length at which to keep the caches as a prefix too. It is ignored unless it exceeds `done`.
     """
 
     ids: list[int]

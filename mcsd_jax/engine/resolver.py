@@ -10,7 +10,7 @@ import numpy as np
 
 from mcsd_jax.core.arrays import whole_number
 from mcsd_jax.core.prompts import Prompt
-from mcsd_jax.core.sampling import Sampling
+from mcsd_jax.core.sampling import FILTERS_OFF, Sampling
 from mcsd_jax.decode.arguments import checked_eos_ids, checked_top_logprobs
 from mcsd_jax.engine.defaults import Defaults
 from mcsd_jax.engine.request import Request
@@ -24,7 +24,6 @@ from mcsd_jax.text.chat import Chat, as_prompt
 from mcsd_jax.text.grammars import Grammar, GrammarCompiler
 
 _DEFAULT_NEW_TOKENS = 128
-_FILTERS_OFF = {"top_k": 0, "top_p": 1, "min_p": 0}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -175,7 +174,7 @@ class Resolver:
                     "name a temperature of your own to decode without it, such as 0 for greedy decoding"
                 )
             # Greedy decoding would ignore a filter, and would make all samples equal.
-            filtered = any(np.any(given.get(name, off) != off) for name, off in _FILTERS_OFF.items())
+            filtered = any(np.any(given.get(name, off) != off) for name, off in FILTERS_OFF.items())
             if defaults.temperature == 0 and (samples > 1 or filtered):
                 given["temperature"] = 1.0
         if isinstance(defaults.logit_bias, Mapping) and isinstance(request.logit_bias, Mapping):

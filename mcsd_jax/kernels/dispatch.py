@@ -23,7 +23,10 @@ _kernel = core.Primitive("mcsd_kernel")
 
 
 def native_or(portable: Form, custom_call: Form, *operands: PyTree, on_tpu: Form | None = None) -> Array:
-    """Return `portable(*operands)`, or `custom_call(*operands)` in a program for one CPU. No form may hold arrays."""
+    """Returns `portable(*operands)`. A program for one CPU runs `custom_call` instead, and one for a TPU `on_tpu`.
+
+    Pass every array as an operand, since these functions must not close over any.
+    """
     leaves, structure = jax.tree.flatten(operands)
     traced = jax.make_jaxpr(portable)(*operands)
     return _kernel.bind(

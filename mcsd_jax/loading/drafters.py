@@ -125,7 +125,7 @@ class DrafterFiles:
         return cls(f"{name}'s multi-token head", config, model.files, None)
 
     def design(self, target: Mapping[str, int], layers: Sequence[int] | None, rope_theta: float | None) -> Network:
-        """Returns the drafter without its weights, for a target whose `shape_of` is given."""
+        """Returns the drafter without its weights. `target` holds the target's sizes, from `shape_of`."""
         config = with_overrides(self.config, layers, rope_theta)
         try:
             design = design_of(config, **target)

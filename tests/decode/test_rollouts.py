@@ -130,7 +130,9 @@ def test_bad_arguments_are_refused(options, cause):
 def test_padding_on_the_left_without_a_mask_is_refused(row, first, lengths):
     run = functools.partial(mcsd.generate, draft=None, tokens=np.array([[first, 5, 6], row]), sampling=GREEDY)
     with pytest.raises(mcsd.InputError, match=r"row 1 .* pass attention_mask"):
-        jax.eval_shape(functools.partial(run, lengths=lengths), tiny.model(layers=1, pad_token_id=9, bos_token_id=first))
+        jax.eval_shape(
+            functools.partial(run, lengths=lengths), tiny.model(layers=1, pad_token_id=9, bos_token_id=first)
+        )
 
 
 @pytest.mark.slow
