@@ -71,9 +71,11 @@ SHAPES = {
 }
 _BLOCKS = {"num_hidden_layers": 5, "mask_token_id": 0}
 # The usual published sizes. Their layers are as wide as the target's.
+_DFLASH2 = {"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": 256, "selector_top_k": 16}
 DRAFTERS: dict[str, dict[str, Any]] = {
     "eagle3": {"draft_vocab_size": 32000},
     "dflash": {**_BLOCKS, "block_size": 16},
+    "dflash2": {**_BLOCKS, "block_size": 8, **_DFLASH2},
     "dspark": {**_BLOCKS, "block_size": 7, "markov_rank": 256, "enable_confidence_head": True},
 }
 
