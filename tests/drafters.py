@@ -54,6 +54,8 @@ def random(kind, target, **settings):
     design = drafter_design(kind, target.architecture)
     shallow = dataclasses.replace(design.architecture, layers=design.architecture.layers[:2])
     settings |= {"architecture": shallow} | ({} if kind == "eagle3" else {"causal": design.causal[:2]})
+    if kind == "dflash2":
+        settings |= {"conv_group_size": 4, "selector_rank": 4, "selector_top_k": target.vocab_size - 1}
     if design.outputs:
         ids = np.delete(np.arange(target.vocab_size), -2)
         settings |= {"outputs": len(ids), "subset": Subset.of(ids, target.vocab_size)}

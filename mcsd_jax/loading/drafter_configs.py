@@ -7,10 +7,11 @@ from typing import Any, cast
 
 from mcsd_jax.draft.sources.assistant import Assistant
 from mcsd_jax.draft.sources.dflash import DFlash
+from mcsd_jax.draft.sources.dflash2 import DFlash2
 from mcsd_jax.draft.sources.eagle3 import Eagle3
 from mcsd_jax.draft.sources.multi_token import MultiToken
 from mcsd_jax.draft.sources.network import Network
-from mcsd_jax.loading.drafter_keys import LAYER_KEYS, Config
+from mcsd_jax.loading.drafter_keys import DFLASH2_KEYS, LAYER_KEYS, Config
 from mcsd_jax.models.architecture import Architecture
 from mcsd_jax.models.families import describe
 from mcsd_jax.models.layers.attention import Attention
@@ -19,12 +20,12 @@ from mcsd_jax.system.errors import InputError
 OURS = "mcsd"  # the key under which our own saves add to a config
 
 MULTI_TOKEN = "mtp"
-_IMPLEMENTED = ("eagle3", "dflash", "dspark", "assistant", MULTI_TOKEN)
+_IMPLEMENTED = ("eagle3", "dflash", "dflash2", "dspark", "assistant", MULTI_TOKEN)
 _MUSE = "muse_glimmer_assistant"
 # The first of these words that occurs in a config's class or type names decides the drafter's kind.
 _KINDS = {
     "peagle": "P-EAGLE",
-    "dflash2": "DFlash 2",
+    "dflash2": "dflash2",
     "domino": "Domino",
     "xpress": "XPress",
     "gemma4assistant": "assistant",
@@ -38,8 +39,8 @@ _KINDS = {
 }
 # Some variants keep the class name of the kind that they extend, so only these settings identify them.
 _SETTINGS = {
-    "selector_rank": "DFlash 2",
-    "conv_kernel_size": "DFlash 2",
+    "selector_rank": "dflash2",
+    "conv_kernel_size": "dflash2",
     "parallel_drafting": "P-EAGLE",
     "medusa_num_heads": "Medusa",
 }
@@ -59,9 +60,13 @@ def kind_of(config: Config) -> str | None:
     return variant if variant and (kind or variant == "Medusa") else kind or config.get("speculators_model_type")
 
 
-def with_overrides(config: Config, layers: Sequence[int] | None, rope_theta: float | None) -> dict[str, Any]:
-    """Writes the caller's overrides into a copy of the config, so that a saved drafter keeps them."""
-    given = {"layers": layers if layers is None else list(layers), "rope_theta": rope_theta}
+def with_overrides(config: Config, layers: Sequence[int] | None = None, **others: float | None) -> dict[str, Any]:
+    """Writes overrides into a copy of the config, so that a saved drafter keeps them. None overrides nothing.
+
+    Args:
+        others: `rope_theta`, and for DFlash `first_row` and `embedding_scale`.
+    """
+    given = {"layers": layers if layers is None else list(layers), **others}
     given = {name: value for name, value in given.items() if value is not None}
     return {**config, OURS: {**config.get(OURS, {}), **given}} if given else dict(config)
 
@@ -228,7 +233,7 @@ def _dflash(config: Config, architecture: Architecture, target_width: int) -> DF
     outputs = settings.get("draft_vocab_size") or architecture.vocab_size
     # z-lab's drafters take embeddings as the target scales them. Other trainers read the bare table.
     scale = float(settings.get("input_embedding_scale", 1))
-    follows_target = kind == "dflash" and "dflash_config" in config and scale == 1
+    follows_target = kind != "dspark" and "dflash_config" in config and scale == 1
     design = DFlash(
         architecture=architecture,
         target_width=target_width,
@@ -250,9 +255,22 @@ def _dflash(config: Config, architecture: Architecture, target_width: int) -> DF
         bigram_rank=rank,
         confidence_inputs=inputs * estimates,
     )
-    if not 1 <= design.most_depth <= 1024:
-        raise InputError(f"its block_size of {design.block_size} is out of range")
-    return design
+    ours = config.get(OURS, {})
+    design = dataclasses.replace(design, **{name: ours[name] for name in ours.keys() & {"first_row", "embedding_scale"}})
+    if design.first_row not in (0, 1) or not 1 <= design.most_depth <= 1024:
+        raise InputError(f"its block_size of {design.block_size}, read from row {design.first_row}, is out of range")
+    return _dflash2(design, settings) if kind == "dflash2" else design
+
+
+def _dflash2(design: DFlash, settings: Config) -> DFlash2:
+    for name in DFLASH2_KEYS:
+        if not isinstance(size := settings.get(name), int) or size < 1:
+            raise InputError(f"it is DFlash 2, whose config needs a positive whole number as {name}, and has {size!r}")
+    if design.architecture.width % settings["conv_group_size"]:
+        raise InputError(f"its conv_group_size does not divide its width of {design.architecture.width}")
+    if design.bigram_rank or design.confidence_inputs:
+        raise InputError("it has parts of both DFlash 2 and DSpark, which is not implemented")
+    return DFlash2(**vars(design), **{name: settings[name] for name in DFLASH2_KEYS})
 
 
 def _multi_token(config: Config) -> MultiToken:

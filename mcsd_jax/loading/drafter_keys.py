@@ -31,10 +31,12 @@ _BLOCK_KEYS = _TARGET_KEYS | _names(
     sliding_window_non_causal input_embedding_scale output_multiplier final_logit_softcapping markov_rank
     markov_head_type enable_confidence_head confidence_head_alpha confidence_head_with_markov"""
 )
+DFLASH2_KEYS = ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k")
 # The keys that the design of each kind follows.
 _FOLLOWED = {
     "eagle3": _TARGET_KEYS | _names("norm_before_fc fc_norm norm_before_residual norm_output"),
     "dflash": _BLOCK_KEYS,
+    "dflash2": _BLOCK_KEYS.union(DFLASH2_KEYS),
     "dspark": _BLOCK_KEYS,
     "assistant": _names(
         """backbone_hidden_size use_ordered_embeddings num_centroids centroid_intermediate_top_k hidden_activation

@@ -54,7 +54,7 @@ def load_drafter(
     layers: Sequence[int] | None = None,
     rope_theta: float | None = None,
 ) -> TreeDrafter:
-    """Load an EAGLE-3, DFlash or DSpark drafter, or a Gemma 4 assistant, onto the devices of `target`.
+    """Load an EAGLE-3, DFlash, DFlash 2 or DSpark drafter, or a Gemma 4 assistant, onto the devices of `target`.
 
     The files say which kind of drafter they hold. Unless the drafter has a trained embedding or output layer of its
     own, it borrows the target's at each call.
@@ -126,7 +126,7 @@ class DrafterFiles:
 
     def design(self, target: Mapping[str, int], layers: Sequence[int] | None, rope_theta: float | None) -> Network:
         """Returns the drafter without its weights, for a target whose `shape_of` is given."""
-        config = with_overrides(self.config, layers, rope_theta)
+        config = with_overrides(self.config, layers, rope_theta=rope_theta)
         try:
             design = design_of(config, **target)
             if self.saved is None:  # a saved drafter was accepted when it was first loaded
@@ -296,4 +296,4 @@ def _export(network: Eagle3, folder: Name) -> None:
 def _canonical(name: str) -> str:
     for theirs, ours in _RENAMED.items():
         name = ours + name.removeprefix(theirs) if name.startswith(theirs) else name
-    return name
+    return name.replace("_codebook.weight", "_codebook")  # DFlash 2 is published without the suffix, and saved with it

@@ -18,8 +18,8 @@ from tests.drafters import COVERED, LEVELS, TEXT
 
 pytestmark = pytest.mark.filterwarnings("ignore:the drafter does not say")
 
-KINDS = ["eagle3", "dflash", "dspark"]
-QUICK = ["eagle3, SpecForge", "eagle3, speculators, 3.1", "dflash, z-lab, sliding", "dspark, speculators"]
+KINDS = ["eagle3", "dflash", "dflash2", "dspark"]
+QUICK = ["eagle3, SpecForge", "eagle3, speculators, 3.1", "dflash, z-lab, sliding", "dflash2, z-lab", "dspark, speculators"]
 WITHHELD = np.array([7, 8, 11, 22, 25, 26])  # no candidate is right at these places, which ends a round there
 TREE = "[-1,0,0,1,2,2,3,5,5,8]"  # the text goes through second children, beside a branch that must stay unseen
 
@@ -114,6 +114,7 @@ def test_dspark_estimates_acceptance_as_its_publishers_do(name, outputs, tmp_pat
         ("eagle3", {"tree": "dynamic:size=6,depth=3", "verifier": "traversal", "min_depth": 1}),
         ("dspark", {"tree": "2x2", "verifier": "univer", "stop_threshold": 0.6, "min_depth": 1}),
         ("dflash", {"tree": "dynamic:size=6,depth=3", "verifier": "traversal"}),
+        ("dflash2", {"tree": "dynamic:size=6,depth=3", "verifier": "traversal"}),
         ("dspark", {"tree": "dynamic:size=6,depth=3", "lookup": True}),
         *(
             ("eagle3", {"tree": "3x2", "verifier": rule})
@@ -142,6 +143,7 @@ def test_every_way_that_the_draws_can_fall_is_exact(kind):
         ("eagle3", None, {"tree": "3x2x1", "lookup": True}),
         ("dspark", "Explicit", {"tree": "dynamic:size=12,depth=9"}),  # deeper than its block
         pytest.param("eagle3", "Auto", {"tree": "2x2", "tree_attention": False}, marks=pytest.mark.slow),
+        pytest.param("dflash2", "Explicit", {"tree": "dynamic:size=12", "verifier": "coupled"}, marks=pytest.mark.slow),
         pytest.param("dflash", None, {"tree": "3x2x1"}, marks=pytest.mark.slow),
     ],
     ids=str,

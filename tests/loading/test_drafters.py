@@ -78,8 +78,8 @@ def test_flags_that_have_no_oracle_here_are_read(load):
     [
         (ZLAB, {"dflash_config": {"mask_token_id": 3}}, {}, "does not say which of the target's layers"),
         (ZLAB, {"dflash_config": {"target_layer_ids": [0, 3, 5]}}, {}, "needs a mask_token_id"),
-        (ZLAB, {"architectures": ["DFlash2DraftModel"]}, {}, "it is DFlash 2, which is not implemented"),
-        (ZLAB, {"conv_kernel_size": 2}, {}, "it is DFlash 2"),
+        (ZLAB, {"architectures": ["DFlash2DraftModel"]}, {}, "DFlash 2, whose config needs .* conv_kernel_size"),
+        (ZLAB, {"conv_kernel_size": 2}, {}, "DFlash 2, whose config needs .* conv_group_size"),
         (ZLAB, {"projector_type": "domino"}, {}, "it is Domino"),
         (ZLAB, {"num_target_layers": 36}, {}, "a target with layers 36, and this one has 6"),
         (ZLAB, {"block_size": 1}, {}, "block_size of 1"),

@@ -16,8 +16,9 @@ from mcsd_jax.draft.context import Context
 from mcsd_jax.draft.sources.base import Frontier
 from mcsd_jax.draft.sources.network import Network, angles_of, attention_of, embedding_scale, stored_as
 from mcsd_jax.kernels.quantized import static
-from mcsd_jax.models.architecture import Step
+from mcsd_jax.models.architecture import States, Step
 from mcsd_jax.models.cache.full import Cache, KeyValues
+from mcsd_jax.models.layers.block import Block
 from mcsd_jax.models.layout import Weight
 from mcsd_jax.models.prefill import Seen
 
@@ -88,10 +89,14 @@ class DFlash(Network):
         x = self.embedded(context.target, jnp.where(rows == 0, context.root, self.mask_token)) * scale
         for number, (block, causal) in enumerate(zip(self.blocks(), self.causal, strict=True)):
             mask = jnp.asarray(ahead < (1 if causal else attention_of(block).window or self.block_size))[None]
-            x, _ = block(x, Step(positions, angles_of(block, positions), mask, state, jnp.int32(number)))
+            step = Step(positions, angles_of(block, positions), mask, state, jnp.int32(number))
+            x = self.run_layer(number, block, x, step)
         hidden = self.norm("final_norm")(x[:, self.first_row :][:, :depth])
         logits = self.logits(context.target, hidden) * self.logit_scale
         return _Rows(hidden, logits if (cap := self.logit_softcap) is None else cap * jnp.tanh(logits / cap))
+
+    def run_layer(self, number: int, block: Block, x: States, step: Step) -> States:
+        return block(x, step)[0]
 
     def expand(self, state: Cache, work: _Rows, frontier: Frontier, context: Context) -> tuple[Array, Array, _Rows]:
         fed = frontier.tokens.shape[1]
