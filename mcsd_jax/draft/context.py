@@ -67,7 +67,7 @@ class Context:
         node_threshold: the chance of acceptance under which a node of a dynamic tree is not worth scoring.
         drawing: how the verifier needs siblings to be drawn.
         sampler: makes the draws. A check or a replay puts in its own.
-        noise: gives the waiting times of `core.noise`, for some places in the answers and some ids.
+        noise: gives the waiting times of `core.noise`, for some places in the answers, and ids for all or for each.
     """
 
     target: Model
@@ -78,7 +78,7 @@ class Context:
     stop_threshold: Float[Array, "batch"]
     drawing: Drawing
     sampler: Callable[[DrawRequest], Tokens]
-    noise: Callable[[Int[Array, "batch nodes"], Int[Array, "covered"]], Float[Array, "batch nodes covered"]]
+    noise: Callable[[Int[Array, "batch nodes"], Int[Array, "*each covered"]], Float[Array, "batch nodes covered"]]
     node_threshold: Float[Array, "batch"]
 
     @property

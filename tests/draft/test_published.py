@@ -19,7 +19,13 @@ from tests.drafters import COVERED, LEVELS, TEXT
 pytestmark = pytest.mark.filterwarnings("ignore:the drafter does not say")
 
 KINDS = ["eagle3", "dflash", "dflash2", "dspark"]
-QUICK = ["eagle3, SpecForge", "eagle3, speculators, 3.1", "dflash, z-lab, sliding", "dflash2, z-lab", "dspark, speculators"]
+QUICK = [
+    "eagle3, SpecForge",
+    "eagle3, speculators, 3.1",
+    "dflash, z-lab, sliding",
+    "dflash2, z-lab",
+    "dspark, speculators",
+]
 WITHHELD = np.array([7, 8, 11, 22, 25, 26])  # no candidate is right at these places, which ends a round there
 TREE = "[-1,0,0,1,2,2,3,5,5,8]"  # the text goes through second children, beside a branch that must stay unseen
 

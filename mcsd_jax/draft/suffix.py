@@ -1,0 +1,216 @@
+"""Drafts from earlier answers, after suffix decoding (Oliaro et al., arXiv 2411.04975).
+
+Each place that matches the end of the text votes for the token that followed it. The tree grows by its likeliest node,
+one at a time, and each new node is matched afresh. No token is drawn, so the drafts cannot bias the output.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PyTree
+
+from mcsd_jax.core.arrays import ArrayInput, as_array, is_concrete, per_row, whole_number
+from mcsd_jax.core.proposal import Drawing, Kind, Proposal
+from mcsd_jax.draft.base import Drafter
+from mcsd_jax.draft.context import Context
+from mcsd_jax.draft.suffix_index import CONTEXT, GAP, Matches, SuffixIndex, context_of, matches_in
+from mcsd_jax.kernels.platforms import by_platform
+from mcsd_jax.kernels.quantized import static
+from mcsd_jax.system.errors import InputError
+from mcsd_jax.system.hosts import to_host
+
+SUFFIX = "suffix"  # A pipeline takes this in place of a draft's name.
+
+_OWN, _STORED = 8, 32  # This many matches vote from the row's own text, and from the index.
+_CPU_NODE_COST, _ACCELERATOR_NODE_COST = 0.3, 0.03
+
+
+class _Tree(NamedTuple):
+    """One row's nodes in the order that they were added. A chance is that of being accepted, and 0 if there is none."""
+
+    contexts: Int[Array, "*batch size context"]  # Each starts with the node's own token.
+    parents: Int[Array, "*batch size"]
+    ancestors: Bool[Array, "*batch size size"]
+    chances: Float[Array, "*batch size"]
+    offers: Int[Array, "*batch size matches"]  # These are each node's possible children.
+    offer_chances: Float[Array, "*batch size matches"]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class SuffixDrafter(Drafter):
+    """Proposes what followed similar text, in earlier sequences and in the row's own. Make one with `build`."""
+
+    index: SuffixIndex = dataclasses.field(repr=False)
+    size: int = static()
+    node_cost: float | None = static()
+    learns: bool = static()
+    adaptive = True
+
+    @classmethod
+    def build(
+        cls,
+        sequences: ArrayInput | None = None,
+        *,
+        lengths: ArrayInput | None = None,
+        capacity: int = 2**17,
+        size: int = 8,
+        node_cost: float | None = None,
+        learns: bool = False,
+    ) -> "SuffixDrafter":
+        """Indexes rows of token ids, such as `result.sequences`. It works inside `jit`.
+
+        Args:
+            lengths: the tokens in each row, as in `generate`. Negative ids always count as padding.
+            capacity: it keeps this many of the latest tokens, in 12 bytes each.
+            size: the most nodes in a tree, the root included.
+            node_cost: what one more node adds to a call of the target, as a share of a plain step. Only a node whose
+                chance of acceptance is higher is proposed. The default is 0.3 on a CPU, and 0.03 on an accelerator.
+            learns: whether a `Pipeline` adds each answer that it drafts for, and so carries text between requests.
+        """
+        if node_cost is not None and not 0 <= node_cost <= 1:
+            raise InputError(f"node_cost must be between 0 and 1, got {node_cost}")
+        index = SuffixIndex.empty(whole_number(capacity, "capacity", least=CONTEXT, most=2**28))
+        empty = cls(index, whole_number(size, "size", least=2, most=256), node_cost, bool(learns))
+        return empty if sequences is None else empty.extended(sequences, lengths=lengths)
+
+    def extended(self, sequences: ArrayInput, *, lengths: ArrayInput | None = None) -> "SuffixDrafter":
+        """Returns a drafter that knows these rows too. Its shapes are the same, so nothing has to compile again."""
+        texts = _whole(as_array(sequences, "sequences", np.int32))
+        if texts.ndim != 2:
+            raise InputError(f"sequences must be rows of token ids, like [[1, 2, 3]]; got shape {texts.shape}")
+        if lengths is not None:
+            lengths = _whole(per_row(as_array(lengths, "lengths", np.int32), len(texts), "lengths"))
+            if is_concrete(lengths) and not all(0 <= length <= texts.shape[1] for length in lengths):
+                raise InputError(f"lengths must be between 0 and the rows' width of {texts.shape[1]}, got {lengths}")
+            texts = _whole(jnp.where(np.arange(texts.shape[1]) < lengths[:, None], texts, GAP))
+        return dataclasses.replace(self, index=self.index.extended(texts))
+
+    def after_answering(self, prompt: Sequence[int], answer: Sequence[int]) -> "SuffixDrafter":
+        """Adds the answer, behind only as much of its prompt as a match can cover. Long prompts would crowd it out."""
+        return self.extended(np.array([[*prompt[-CONTEXT:], *answer]], np.int32))
+
+    @property
+    def depth(self) -> int:  # type: ignore[override]
+        return self.size - 1
+
+    def propose(self, state: PyTree, context: Context) -> tuple[Proposal, None]:
+        text, vocab = context.text, context.target.vocab_size
+        ids = jnp.where(jnp.arange(text.tokens.shape[1]) < text.length[:, None], text.tokens, vocab)
+        occurs = jax.vmap(lambda ids: jnp.zeros(vocab, bool).at[ids].set(True, mode="drop"))(ids)
+        roots = jax.vmap(self._root)(jax.vmap(context_of)(text.tokens, text.length), context.active)
+        least = self._least_chance(context)
+
+        def grow(carried: tuple[Array, _Tree]) -> tuple[Array, _Tree]:
+            last, trees = carried
+            matches = jax.vmap(self._matches)(text.tokens, text.length, trees.contexts[:, last])
+            noise = _noise(context, trees.ancestors[:, last].sum(-1, dtype=jnp.int32) - 1, matches[..., 0])
+            chances = jax.vmap(_chances)(matches, trees.contexts[:, last], occurs, noise)
+            return last + 1, jax.vmap(functools.partial(_with_best_offer, last, least))(trees, matches[..., 0], chances)
+
+        def goes_on(carried: tuple[Array, _Tree]) -> Bool[Array, ""]:
+            return (carried[0] < self.depth) & (carried[1].chances[:, carried[0]] > 0).any()
+
+        _, trees = jax.lax.while_loop(goes_on, grow, (jnp.int32(0), roots))
+        return jax.vmap(functools.partial(_proposal, vocab))(trees), None
+
+    def _root(self, context: Int[Array, "context"], active: Bool[Array, ""]) -> _Tree:
+        offers = jnp.zeros((self.size, _OWN + _STORED), jnp.int32)
+        chances = jnp.where(active & (jnp.arange(self.size) == 0), jnp.float32(1), 0)
+        contexts, ancestors = jnp.tile(context, (self.size, 1)), jnp.eye(self.size, dtype=bool)
+        return _Tree(contexts, offers[:, 0], ancestors, chances, offers, offers.astype(jnp.float32))
+
+    def _matches(self, text: Int[Array, "width"], length: Int[Array, ""], context: Int[Array, "context"]) -> Matches:
+        return jnp.concatenate([matches_in(text, length, context, _OWN), self.index.matches(context, _STORED)])
+
+    def _least_chance(self, context: Context) -> Float[Array, ""]:
+        """Rows share the fixed cost of a call, so with more of them a node has to be likelier to pay."""
+        cost = by_platform(lambda platform: _CPU_NODE_COST if platform.cheap_loops else _ACCELERATOR_NODE_COST, _scalar)
+        cost = cost if self.node_cost is None else _scalar(self.node_cost)
+        # Under any other rule, a tree that depended on the other rows would make a seed's tokens depend on them too.
+        rows = context.active.sum(dtype=jnp.float32).clip(1) if context.drawing is Drawing.COUPLED else 1.0
+        return rows * cost / (1 + (rows - 1) * cost)
+
+
+def _scalar(value: float) -> Float[Array, ""]:
+    return jnp.float32(value)
+
+
+def _whole(array: Array | np.ndarray) -> Array | np.ndarray:
+    """Returns the array in NumPy if it is concrete, and otherwise replicated over any Explicit mesh axes."""
+    if not isinstance(array, jax.core.Tracer):
+        return to_host(array)
+    sharding = jax.typeof(array).sharding
+    return jax.sharding.reshard(array, sharding.update(spec=jax.P())) if any(sharding.spec) else array
+
+
+def _noise(
+    context: Context, depths: Int[Array, "batch"], tokens: Int[Array, "batch matches"]
+) -> Float[Array, "batch matches"]:
+    """Returns what the shared noise adds to each token's logit before the temperature, less its mean."""
+    if context.drawing is not Drawing.COUPLED:
+        return jnp.zeros(tokens.shape, jnp.float32)
+    places = context.text.length - context.text.prompt_length + depths
+    gumbel = -jnp.log(context.noise(places[:, None], tokens[:, None])[:, 0])
+    return jnp.where(context.sampling.greedy, 0, context.sampling.temperature)[:, None] * (gumbel - np.euler_gamma)
+
+
+def _chances(
+    matches: Matches, context: Int[Array, "context"], occurs: Bool[Array, "vocab"], noise: Float[Array, "matches"]
+) -> Float[Array, "matches"]:
+    """Returns the chance that each match's token comes next, or 0 where an earlier match has the same token.
+
+    A match weighs more if it is long, and if its tokens occur in the row's text, which shows that it has the same
+    topic. The constants are fitted to SmolLM2 135M's answers to GSM8K's training questions. They steer only the tree.
+    """
+    tokens, is_token = matches[:, 0], (matches >= 0) & (matches < len(occurs))
+    length = jnp.cumprod((matches[:, 1:] == context) & is_token[:, 1:], axis=1, dtype=jnp.float32).sum(1)
+    foreign = (~(is_token & jnp.take(occurs, matches, mode="clip"))).astype(jnp.float32)
+    weights = length**1.38 * jnp.exp(
+        0.3 * (jnp.arange(len(tokens)) < _OWN) - 2.3 * foreign[:, 1:].mean(1) - foreign[:, 0]
+    )
+    weights, same = jnp.where(is_token[:, 0], weights, 0), tokens[:, None] == tokens
+    votes = jnp.where(jnp.tril(same, -1).any(1), 0, jnp.where(same, weights, 0).sum(1))
+    odds, odds_of_another = votes**1.23 * jnp.exp(0.4 * noise.clip(max=50)), 1.2 * weights.sum() ** 0.59
+    return jnp.where(votes > 0, odds / (odds.sum() + odds_of_another), 0)
+
+
+def _with_best_offer(
+    last: Int[Array, ""], least: Float[Array, ""], tree: _Tree, tokens: Int[Array, "matches"], chances: Array
+) -> _Tree:
+    """Notes the possible children of the `last` node, and adds the likeliest child of any node after it."""
+    offers, offer_chances = (
+        tree.offers.at[last].set(tokens),
+        tree.offer_chances.at[last].set(tree.chances[last] * chances),
+    )
+    parent, offer = jnp.divmod(offer_chances.argmax().astype(jnp.int32), len(tokens))
+    chance, node = offer_chances[parent, offer], last + 1
+    return _Tree(
+        contexts=tree.contexts.at[node].set(jnp.roll(tree.contexts[parent], 1).at[0].set(offers[parent, offer])),
+        parents=tree.parents.at[node].set(parent),
+        ancestors=tree.ancestors.at[node].set(tree.ancestors[parent] | tree.ancestors[node]),
+        chances=tree.chances.at[node].set(jnp.where(chance > least, chance, 0)),
+        offers=offers,
+        offer_chances=offer_chances.at[parent, offer].set(0),
+    )
+
+
+def _proposal(vocab: int, tree: _Tree) -> Proposal:
+    """Orders one row's nodes by their parents, which puts siblings together. Void nodes go last."""
+    size = len(tree.parents)
+    live = (tree.chances > 0).at[0].set(True)
+    order = jnp.argsort(jnp.where(live, tree.parents, size), stable=True)
+    return Proposal(
+        tokens=jnp.where(live, tree.contexts[:, 0], 0)[order],
+        parents=jnp.argsort(order).astype(jnp.int32)[jnp.where(live, tree.parents, 0)[order]].at[0].set(-1),
+        kinds=jnp.where(live, Kind.FIXED, Kind.VOID).astype(jnp.int32)[order],
+        ancestors=jnp.where(live[:, None], tree.ancestors, jnp.eye(size, dtype=bool))
+        .at[:, 0]
+        .set(True)[order][:, order],
+        q=jnp.zeros((size, vocab), jnp.float32),  # No node is sampled, so nothing reads it.
+    )

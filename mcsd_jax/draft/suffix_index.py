@@ -1,0 +1,92 @@
+"""A store of texts with a fixed shape, in which to find the places that best match the end of another text."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Int, UInt32
+
+from mcsd_jax.core.arrays import AnyArray
+
+GAP = -1  # It stands between two texts, and wherever there is no token.
+CONTEXT = 32  # No more tokens than this are compared before a place.
+_KEY_BITS = (12, 6, 4, 2, 2, 1, 1, 1, 1, 1, 1)  # These are a key's bits for the last token, the one before, and so on.
+
+# For each match, the token that followed it, and then the tokens before that one, from the nearest backwards.
+Matches = Int[Array, "matches 1+context"]
+
+
+class SuffixIndex(NamedTuple):
+    """The latest tokens of some texts, in 12 bytes a token.
+
+    A place's key packs hashes of the tokens before it, with the nearest token in the highest bits. So places with a
+    long context in common lie side by side once the keys are sorted, as they do in a suffix array.
+
+    Attributes:
+        tokens: the texts, oldest first, each followed by a `GAP`.
+        keys, places: every key in rising order, and the index in `tokens` that each belongs to.
+    """
+
+    tokens: Int[Array, "capacity"]
+    keys: UInt32[Array, "capacity"]
+    places: Int[Array, "capacity"]
+
+    @classmethod
+    def empty(cls, capacity: int) -> "SuffixIndex":
+        gaps = np.full(capacity, GAP, np.int32)
+        return _shifted_in(gaps, gaps, np.int32(0))
+
+    def extended(self, texts: Int[AnyArray, "texts width"]) -> "SuffixIndex":
+        """Adds texts, whose negative ids are padding, and drops as many of the oldest tokens."""
+        # With NumPy for a concrete array, one compiled program serves texts of every length.
+        xp, capacity = np if isinstance(texts, np.ndarray) else jnp, len(self.tokens)
+        flat = xp.pad(xp.maximum(texts, GAP), ((0, 0), (0, 1)), constant_values=GAP).ravel()
+        is_kept = (flat != GAP) | (xp.roll(flat, 1) != GAP)
+        latest = flat[xp.argsort(is_kept, stable=True)][-capacity:]
+        return _shifted_in(self.tokens, xp.pad(latest, (capacity - len(latest), 0)), is_kept.sum(dtype=np.int32))
+
+    def matches(self, context: Int[Array, "context"], count: int) -> Matches:
+        """Returns the `count` places whose keys are nearest to that of `context`. Of equal keys it takes the latest."""
+        middle = jnp.searchsorted(self.keys, _key(list(context[: len(_KEY_BITS)])), "right", method="scan_unrolled")
+        places = jax.lax.dynamic_slice_in_dim(self.places, (middle - count // 2).clip(0), count)
+        return _before(self.tokens, places)
+
+
+def matches_in(
+    text: Int[Array, "width"], length: Int[Array, ""], context: Int[Array, "context"], count: int
+) -> Matches:
+    """Returns the `count` longest matches in one text that has no index. Of equal matches it takes the latest."""
+    text = jnp.pad(text, (0, max(count - len(text), 0)))
+    width, padded = len(text), jnp.pad(text, (CONTEXT, 0), constant_values=GAP)
+    goes_on, matched = jnp.arange(width) < length, jnp.arange(width, dtype=jnp.float32) / (2 * width)
+    for back in range(CONTEXT):
+        goes_on &= padded[CONTEXT - 1 - back :][:width] == context[back]
+        matched += goes_on
+    return _before(jnp.where(jnp.arange(width) < length, text, GAP), jax.lax.top_k(matched, count)[1])
+
+
+def context_of(text: Int[Array, "width"], length: Int[Array, ""]) -> Int[Array, "context"]:
+    """Returns the last tokens of a text, from the nearest backwards."""
+    return _before(text, length[None])[0, 1:]
+
+
+def _before(tokens: Int[Array, "width"], places: Int[Array, "matches"]) -> Matches:
+    indices = places[:, None] - jnp.arange(1 + CONTEXT)
+    return jnp.where(indices >= 0, jnp.take(tokens, indices, mode="clip"), GAP)
+
+
+def _key(context: list[Int[Array, "*places"]]) -> UInt32[Array, "*places"]:
+    key = jnp.zeros(context[0].shape, jnp.uint32)
+    for tokens, bits in zip(context, _KEY_BITS, strict=True):
+        key = (key << bits) | ((tokens.astype(jnp.uint32) * np.uint32(0x9E3779B1)) >> (32 - bits))
+    return key
+
+
+@jax.jit
+def _shifted_in(old: Int[Array, "capacity"], new: Int[Array, "capacity"], count: Int[Array, ""]) -> SuffixIndex:
+    """Indexes `old` followed by the last `count` tokens of `new`, as far as the capacity reaches back."""
+    places = jnp.arange(len(old), dtype=jnp.int32)
+    tokens = jnp.where(places >= len(old) - count, new, jnp.roll(old, -count))
+    keys = _key([jnp.roll(tokens, 1 + back) for back in range(len(_KEY_BITS))])
+    return SuffixIndex(tokens, *jax.lax.sort_key_val(jnp.where(tokens == GAP, np.uint32(0), keys), places))
