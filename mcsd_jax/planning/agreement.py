@@ -1,6 +1,7 @@
 """A quick estimate of how often a draft is accepted, along one short built-in answer."""
 
 import functools
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -44,21 +45,40 @@ def estimate_acceptance(target: Model, drafter: TreeDrafter, tokenizer: Tokenize
     """Returns the mean of `sum(min(p, q))` at temperature 1, which is enough to tell a good drafter from a poor one."""
     if (trained := recorded_acceptance(drafter)) is not None:
         return trained
-    answer, placement = sample_text(tokenizer), placement_of(target)
-    room = min(target.context_length, drafter.expander.context_length or 128, 128)
-    tokens = np.array([Chat(tokenizer).encode(_QUESTION) + answer], np.int32)[:, -room:]
+    if not (expander := drafter.expander).models:
+        return float(acceptance_by_root(target, [expander], tokenizer).mean())
+    (tokens, start), placement = _trial_tokens(target, expander, tokenizer), placement_of(target)
+    with placement.auto_context():  # A draft model gives its logits along the whole text in one pass.
+        target, *models = placement.with_auto_axes((target, *expander.models))
+        hidden = [hidden_states(model, jnp.asarray(tokens)) for model in (target, *models)]
+        return float(np.nan_to_num(to_host(_overlap(target, *models, *hidden))[0, start:]).mean())
+
+
+def acceptance_by_root(
+    target: Model, expanders: Sequence[Expander], tokenizer: Tokenizer
+) -> Float[np.ndarray, "expanders roots"]:
+    """Returns `sum(min(p, q))` at several places in the answer, for versions of one drafter. The target runs once."""
+    (tokens, start), placement = _trial_tokens(target, expanders[0], tokenizer), placement_of(target)
+    roots = np.linspace(start, tokens.shape[1] - 1, _ROOTS).astype(np.int32)
+    layers = sorted({layer for expander in expanders for layer in expander.layers})
     with placement.auto_context():
         # Outside `jit` the layers share one small program, which compiles far sooner than a whole model's.
-        target, expander = placement.with_auto_axes((target, drafter.expander))
-        if expander.models:  # A draft model gives its logits along the whole text in one pass.
-            hidden = [hidden_states(model, jnp.asarray(tokens)) for model in (target, *expander.models)]
-            overlap = to_host(_overlap(target, *expander.models, *hidden))[0, -len(answer) :]
-        else:
-            output = feed(target, jnp.asarray(tokens), causal(*tokens.shape)[0], None, None, expander.layers)
-            roots = np.linspace(max(tokens.shape[1] - len(answer), 0), tokens.shape[1] - 1, _ROOTS).astype(np.int32)
-            output = output if expander.reads_cache else output._replace(entries=None)
-            overlap = to_host(_drafter_overlap(target, expander, tokens, output, roots))
-    return float(np.nan_to_num(overlap).mean())
+        target, expanders = placement.with_auto_axes((target, list(expanders)))
+        output = feed(target, jnp.asarray(tokens), causal(*tokens.shape)[0], None, None, layers)
+
+        def overlap(expander: Expander) -> Float[np.ndarray, "roots"]:
+            states = tuple(output.states[layers.index(layer)] for layer in expander.layers)
+            own = output._replace(states=states, entries=output.entries if expander.reads_cache else None)
+            return to_host(_drafter_overlap(target, expander, tokens, own, roots))
+
+        return np.nan_to_num([overlap(expander) for expander in expanders])
+
+
+def _trial_tokens(target: Model, expander: Expander, tokenizer: Tokenizer) -> tuple[Int[np.ndarray, "1 width"], int]:
+    """Returns as much of the built-in question and answer as both models take, and where the answer starts."""
+    answer, room = sample_text(tokenizer), min(target.context_length, expander.context_length or 128, 128)
+    tokens = np.array([Chat(tokenizer).encode(_QUESTION) + answer], np.int32)[:, -room:]
+    return tokens, max(tokens.shape[1] - len(answer), 0)
 
 
 def sample_text(tokenizer: Tokenizer) -> list[int]:

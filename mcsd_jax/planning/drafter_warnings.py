@@ -12,7 +12,7 @@ _LEAST_ROUNDS = 32
 
 
 class DrafterWarnings:
-    """Says each at most once."""
+    """Gives each warning about a drafter at most once."""
 
     def __init__(self, draft: Drafter | None) -> None:
         network = draft and draft.state_owner

@@ -1,0 +1,126 @@
+"""Settles what a drafter's config leaves open, by trying each reading of it on the built-in text.
+
+Publishers differ on whether a layer's id means its input or its output, on which row of a block is the first
+prediction, and on the scale of the embeddings, and some trainers ignored the rotary base. The output is exact under
+any reading, so the one that is accepted most is the one to use.
+"""
+
+import contextlib
+import dataclasses
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Float
+
+from mcsd_jax import __version__
+from mcsd_jax.draft.growing import TreeDrafter
+from mcsd_jax.draft.sources.dflash import DFlash
+from mcsd_jax.draft.sources.eagle3 import Eagle3
+from mcsd_jax.draft.sources.network import Network, embedding_scale
+from mcsd_jax.loading.drafter_configs import OURS, design_of, with_overrides
+from mcsd_jax.loading.identity import digest, weights_digest
+from mcsd_jax.loading.tokenizers import Tokenizer
+from mcsd_jax.models.protocol import Model, backbone
+from mcsd_jax.models.scoring import shape_of
+from mcsd_jax.planning.agreement import acceptance_by_root
+from mcsd_jax.system.files import write_json
+from mcsd_jax.system.folders import cache_folder
+from mcsd_jax.system.hosts import agreed_json
+from mcsd_jax.system.notes import say
+
+POOR_ACCEPTANCE = 0.6  # A drafter whose first candidates are accepted more often than this is left as it is.
+_LEAST_GAIN, _LEAST_STANDARD_ERRORS = 0.03, 3
+_USUAL_ROPE_THETA = 10_000.0  # A trainer that ignores the config gets this from `transformers`.
+
+Wiring = Mapping[str, Any]  # These are arguments of `with_overrides`.
+
+
+def with_best_wiring(target: Model, drafter: TreeDrafter, tokenizer: Tokenizer) -> TreeDrafter:
+    """Returns the drafter, with another reading of its config if that is clearly better. All hosts call this."""
+    network = drafter.expander
+    if not isinstance(network, Eagle3 | DFlash) or not (choices := _other_readings(network, target)):
+        return drafter
+    path = _path(target, network)
+    if (wiring := agreed_json(_stored(path, choices))) is None:
+        wiring = _search(target, network, tokenizer, choices)
+        if path is not None and jax.process_index() == 0:
+            with contextlib.suppress(OSError):
+                write_json(path, wiring)
+    if not wiring:
+        return drafter
+    settings = ", ".join(f"{name} {value}" for name, value in wiring.items())
+    say(f"the drafter {network.source.name} is accepted clearly more often with {settings}, so it runs that way")
+    return TreeDrafter(_rewired(network, target, wiring))
+
+
+def _other_readings(network: Network, target: Model) -> dict[str, list[Any]]:
+    """Returns the other values that each setting could have. Whatever the user named, or a save records, is settled."""
+    depth, config = shape_of(target)["depth"], backbone(target).source.config
+    shifted = ([layer + shift for layer in network.layers] for shift in (-1, 1))
+    config = config.get("text_config") or config
+    thetas = {_USUAL_ROPE_THETA, (config.get("rope_parameters") or config).get("rope_theta") or _USUAL_ROPE_THETA}
+    choices: dict[str, list[Any]] = {
+        "layers": [layers for layers in shifted if min(layers) >= 0 and max(layers) <= depth],
+        "rope_theta": [
+            theta
+            for theta in sorted(thetas)
+            if _rewired(network, target, {"rope_theta": theta}).architecture != network.architecture
+        ],
+    }
+    if isinstance(network, DFlash):
+        scale = embedding_scale(target) if network.embedding_scale is None else network.embedding_scale
+        choices["first_row"] = [1 - network.first_row] * (network.block_size > 1)
+        choices["embedding_scale"] = sorted({1.0, float(embedding_scale(target))} - {scale})
+    settled = network.source.config.get(OURS, {})
+    return {name: values for name, values in choices.items() if values and name not in settled}
+
+
+def _search(target: Model, network: Network, tokenizer: Tokenizer, choices: Mapping[str, list[Any]]) -> Wiring:
+    """Changes one setting at a time, for as long as a change is clearly better. Every host follows the first."""
+
+    def trial(*wirings: Wiring) -> Float[np.ndarray, "wirings roots"]:
+        networks = [_rewired(network, target, wiring) for wiring in wirings]
+        return np.array(agreed_json(acceptance_by_root(target, networks, tokenizer).tolist()))
+
+    wiring: Wiring = {}
+    if (first := (best := trial(wiring)[0]).mean()) >= POOR_ACCEPTANCE:
+        return wiring
+    say(f"only {first:.0%} of the drafter's first candidates are accepted; trying other readings of its config, once")
+    while others := [{**wiring, name: value} for name in choices if name not in wiring for value in choices[name]]:
+        results = trial(*others)
+        gains, errors = (results - best).mean(1), (results - best).std(1, ddof=1) / np.sqrt(len(best))
+        if not (is_clear := gains >= np.maximum(_LEAST_GAIN, _LEAST_STANDARD_ERRORS * errors)).any():
+            break
+        winner = int(np.where(is_clear, gains, 0).argmax())
+        wiring, best = others[winner], results[winner]
+    say(f"the best reading has {best.mean():.0%} accepted" if wiring else "no other reading is clearly better")
+    return wiring
+
+
+def _rewired(network: Network, target: Model, wiring: Wiring) -> Network:
+    """Returns the same weights under another reading. The config records it, so that `save_drafter` keeps it."""
+    config = with_overrides(network.source.config, **wiring)
+    design = design_of(with_overrides(config, wiring.get("layers", network.layers)), **shape_of(target))
+    names = ("architecture", *(name for name in wiring if name != "rope_theta"))
+    source = dataclasses.replace(network.source, config=config)
+    return dataclasses.replace(network, source=source, **{name: getattr(design, name) for name in names})
+
+
+def _path(target: Model, network: Network) -> Path | None:
+    """Returns a file that is named for all that the search depends on, if there is a cache folder."""
+    name = digest([__version__, weights_digest(target), weights_digest(network), network.source.config])
+    folder = cache_folder("wirings")
+    return folder and folder / f"{name}.json"
+
+
+def _stored(path: Path | None, choices: Mapping[str, list[Any]]) -> Wiring | None:
+    """Returns the result of an earlier search, unless it is missing or damaged."""
+    with contextlib.suppress(OSError, ValueError, KeyError, AttributeError):
+        wiring = json.loads(path.read_bytes()) if path else None
+        if wiring is not None and all(value in choices[name] for name, value in wiring.items()):
+            return wiring
+    return None
