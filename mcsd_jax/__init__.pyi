@@ -26,6 +26,7 @@ from .draft.growing import TreeDrafter as TreeDrafter
 from .draft.head import Head as Head
 from .draft.sources.base import Expander as Expander
 from .draft.sources.base import Frontier as Frontier
+from .draft.suffix import SuffixDrafter as SuffixDrafter
 from .engine.answer import Answer as Answer
 from .engine.engine import Engine as Engine
 from .engine.generation import Update as Update

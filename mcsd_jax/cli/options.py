@@ -85,7 +85,7 @@ def add_target(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
 def add_models(parser: argparse.ArgumentParser) -> None:
     add_config(parser)
     group = add_target(parser)
-    group.add_argument("--draft-model", metavar="NAME", help="a small model with the same tokenizer, a drafter, or mtp")
+    group.add_argument("--draft-model", metavar="NAME", help="a model with the same tokenizer; a drafter; mtp; suffix")
     group.add_argument(
         "--draft-layers", nargs="+", type=count(0), metavar="N", help="the target's layers that a drafter reads"
     )

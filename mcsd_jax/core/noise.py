@@ -18,7 +18,7 @@ def waiting_times(
     keys: Key[Array, "batch"],
     is_sampled: Bool[Array, "batch"],
     places: Int[Array, "batch nodes"],
-    ids: Int[Array, "covered"],
+    ids: Int[Array, "*each covered"],
 ) -> Float[Array, "batch nodes covered"]:
     """Returns the time of each token in `ids`, at each of some places in the answers. A greedy row gets 1 for all."""
 

@@ -13,6 +13,7 @@ from mcsd_jax.decode import slots
 from mcsd_jax.decode.decoder import Decoder
 from mcsd_jax.decode.result import FinishReason, Result, Stats
 from mcsd_jax.decode.state import Rows, State
+from mcsd_jax.draft.suffix import SuffixDrafter
 from mcsd_jax.engine.programs import Caller, program
 from mcsd_jax.models.cache import groups
 from mcsd_jax.models.prefill import Caches
@@ -28,6 +29,7 @@ class Batch:
         state = first_state(self._call)
         self._placed = self._call.placing_like(lambda: state)
         self._state, self.has_run = self._placed(state), False
+        self._learned: SuffixDrafter | None = None
 
     @classmethod
     def empty(cls, decoder: Decoder, like: Rows, count: int) -> "Batch":
@@ -46,6 +48,13 @@ class Batch:
         """Puts a row in `slot`. Its text has `length` tokens so far, which took the rounds that `stats` counts."""
         progress = jax.tree.map(lambda count: np.array([count], np.int32), (length, stats))
         self._state = self._placed(self._call(_admit, self._state, np.int32(slot), row, *progress, caches))
+
+    def draft_from(self, learned: SuffixDrafter | None) -> None:
+        """Gives the next rounds the arrays of a drafter that has learned more. They have the same shapes as before."""
+        if learned is not self._learned and jax.tree.leaves(self.decoder.drafter):
+            drafter = jax.tree.unflatten(jax.tree.structure(self.decoder.drafter), jax.tree.leaves(learned))
+            decoder, self._learned = dataclasses.replace(self.decoder, drafter=drafter), learned
+            self._call = Caller(decoder, placement_of(decoder.target))
 
     def run(self, owned: Bool[np.ndarray, "slots"], rounds: int, thresholds: tuple[float, float]) -> Result:
         """Runs up to `rounds` rounds on the `owned` slots. It stops early when one ends or runs out of room.

@@ -237,6 +237,7 @@ class Engine:
         # A batch's first step may compile, and the clocks of several hosts would disagree.
         watch = Stopwatch() if self._batch.has_run and jax.process_count() == 1 else None
         owned = np.isin(np.arange(len(self._batch)), slots)
+        self._batch.draft_from(self._planner.learned)
         new = self._batch.run(owned, min(rounds, self._steering.rounds_left), self._steering.thresholds)
         seconds, before = watch and watch.seconds(), (generation.stats for generation in running.values())
         added = jax.tree.map(lambda now, *earlier: now[slots] - np.array(earlier), new.stats, *before)
@@ -256,6 +257,8 @@ class Engine:
             return
         del self._unfinished[generation.id]
         self._planner.drafter_warnings.after_answering(generation.stats)
+        if self.plan.tree is not None:
+            self._planner.learn(generation.task.tokens, generation.tokens)
         slot = next((slot for slot, owner in self._running.items() if owner is generation), None)
         if slot is None or self._batch is None:
             return

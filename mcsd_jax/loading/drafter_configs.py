@@ -256,7 +256,9 @@ def _dflash(config: Config, architecture: Architecture, target_width: int) -> DF
         confidence_inputs=inputs * estimates,
     )
     ours = config.get(OURS, {})
-    design = dataclasses.replace(design, **{name: ours[name] for name in ours.keys() & {"first_row", "embedding_scale"}})
+    design = dataclasses.replace(
+        design, **{name: ours[name] for name in ours.keys() & {"first_row", "embedding_scale"}}
+    )
     if design.first_row not in (0, 1) or not 1 <= design.most_depth <= 1024:
         raise InputError(f"its block_size of {design.block_size}, read from row {design.first_row}, is out of range")
     return _dflash2(design, settings) if kind == "dflash2" else design

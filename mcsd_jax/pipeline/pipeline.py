@@ -5,6 +5,7 @@ import functools
 import itertools
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, overload
 
 import numpy as np
@@ -20,6 +21,7 @@ from mcsd_jax.decode.plan import Plan
 from mcsd_jax.draft.base import Drafter
 from mcsd_jax.draft.convert import as_drafter
 from mcsd_jax.draft.head import Head
+from mcsd_jax.draft.suffix import SUFFIX, SuffixDrafter
 from mcsd_jax.engine import memory
 from mcsd_jax.engine.answer import Answer
 from mcsd_jax.engine.prefix_cache import PrefixCache
@@ -41,6 +43,7 @@ from mcsd_jax.pipeline.endings import Ending, as_endings, joined
 from mcsd_jax.pipeline.job import Job, checked_samples, resolve_tasks
 from mcsd_jax.pipeline.stream import Stream
 from mcsd_jax.planning.planner import Planner
+from mcsd_jax.planning.wiring import with_best_wiring
 from mcsd_jax.system.errors import InputError, InputTypeError
 from mcsd_jax.system.jax_cache import keep_compiled_programs
 from mcsd_jax.text import vocabulary
@@ -125,12 +128,15 @@ class Pipeline:
         """Loads both models by hub name or folder. On a mesh the target is split, and so is a large draft.
 
         Args:
-            draft: a small model, or anything that `load_drafter` reads, such as `"mtp"`.
+            draft: a small model, or anything that `load_drafter` reads, such as `"mtp"`. If a drafter is seldom
+                accepted, other readings of its config are tried. `"suffix"` drafts from its own earlier answers.
             draft_layers, draft_rope_theta: for `load_drafter`.
             int8_target: as `int8` in `load_model`. The output is then exact for the quantised model.
         """
         # Whatever else can fail does so before the weights are downloaded.
         first, load_draft = Checkpoint.open(target), None
+        if learns := draft == SUFFIX and not Path(SUFFIX).is_dir():
+            draft = None
         drafter = (
             None if draft is None else DrafterFiles.head_of(first) if means_head(draft) else DrafterFiles.find(draft)
         )
@@ -146,7 +152,9 @@ class Pipeline:
         if second is not None:
             placement = draft_placement(layout(second.architecture), mesh, axes)
             return cls(model, second.load(dtype, placement), tokenizer, head=head)
-        return cls(model, None if load_draft is None else load_draft(model), tokenizer, head=head)
+        if load_draft is not None:
+            return cls(model, with_best_wiring(model, load_draft(model), tokenizer), tokenizer, head=head)
+        return cls(model, SuffixDrafter.build(learns=True) if learns else None, tokenizer, head=head)
 
     def update(
         self,

@@ -15,6 +15,7 @@ from mcsd_jax.core.tree import DynamicTree, Tree
 from mcsd_jax.decode.score import skips_padding
 from mcsd_jax.draft.growing import TreeDrafter
 from mcsd_jax.kernels import hardware
+from mcsd_jax.loading.drafter_configs import OURS
 from mcsd_jax.loading.identity import digest, weights_digest
 from mcsd_jax.loading.tokenizers import Tokenizer
 from mcsd_jax.models.protocol import Model, devices_of, placement_of, platform_of
@@ -101,7 +102,7 @@ def measure(target: Model, drafter: TreeDrafter, tokenizer: Tokenizer) -> Measur
 def _path(target: Model, drafter: TreeDrafter) -> Path | None:
     """Returns a file that is named for all that the figures depend on, if there is a cache folder."""
     devices = devices_of(target)
-    parts: list[object] = [_METHOD, __version__, jax.__version__, drafter.layers]
+    parts: list[object] = [_METHOD, __version__, jax.__version__, drafter.layers, drafter.source.config.get(OURS)]
     parts += [hardware.description(devices), hardware.native_build(devices)]
     for model in (target, drafter.expander):
         shapes = [(np.shape(leaf), str(getattr(leaf, "dtype", None))) for leaf in jax.tree.leaves(model)]

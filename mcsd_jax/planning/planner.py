@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mcsd_jax.decode.arguments import check_plan, make_decoder
@@ -12,6 +12,7 @@ from mcsd_jax.draft.base import Drafter
 from mcsd_jax.draft.convert import as_drafter
 from mcsd_jax.draft.growing import TreeDrafter
 from mcsd_jax.draft.head import Head
+from mcsd_jax.draft.suffix import SuffixDrafter
 from mcsd_jax.loading.tokenizers import Tokenizer
 from mcsd_jax.models.protocol import Model
 from mcsd_jax.planning import auto
@@ -40,6 +41,7 @@ class Planner:
     _automatic_plans: dict[tuple[int, bool], Plan] = dataclasses.field(default_factory=dict)
     _measured: list[Measurement] = dataclasses.field(default_factory=list)
     _drafts: dict[tuple[int | None, int | None], Drafter] = dataclasses.field(default_factory=dict)
+    _learned: list[SuffixDrafter] = dataclasses.field(default_factory=list)
 
     @functools.cached_property
     def drafter(self) -> Drafter | None:
@@ -51,9 +53,17 @@ class Planner:
 
     def with_models(self, target: Model, draft: Model | Drafter | None) -> "Planner":
         """Returns a planner for new weights. It keeps the measurement, since they change no cost."""
-        return dataclasses.replace(
-            self, target=target, draft=draft, _drafts=self._drafts if draft is self.draft else {}
-        )
+        forgotten: dict[str, Any] = {} if draft is self.draft else {"_drafts": {}, "_learned": []}
+        return dataclasses.replace(self, target=target, draft=draft, **forgotten)
+
+    @property
+    def learned(self) -> SuffixDrafter | None:
+        """The drafter with all that it has learned from answers, or None if it has learned nothing."""
+        return self._learned[0] if self._learned else None
+
+    def learn(self, prompt: Sequence[int], answer: Sequence[int]) -> None:
+        if isinstance(self.drafter, SuffixDrafter) and self.drafter.learns and answer:
+            self._learned[:] = [(self.learned or self.drafter).after_answering(prompt, answer)]
 
     def measured(self, *, refresh: bool = False) -> Measurement:
         """Returns the costs and the acceptance of the pair. The drafter must be one that takes any tree."""
