@@ -105,3 +105,22 @@ def test_thinking_mode_is_warned_of_unless_it_is_turned_off(drafted):
         thinking.prepare("Hi", tree="1", chat_template_kwargs={"enable_thinking": False})
     with pytest.warns(UserWarning, match="trained with thinking off"):
         thinking.prepare("Hi", tree="1")
+
+
+def test_suffix_learns_the_answers_that_it_drafts_for_and_compiles_nothing_for_them(folders, caplog):
+    pipe = mcsd.Pipeline.from_pretrained(folders[0], "suffix")
+    settings = {"max_new_tokens": 40, "temperature": 1, "seed": 0, "eos_ids": [], "prefix_cache": False}
+    plain, first = (pipe.generate("Hi", tree=tree, **settings) for tree in ("none", "auto"))
+    with jax.log_compiles():
+        again = pipe.generate("Hi", **settings)
+        # The second of these is drafted from the first by the same engine.
+        _, repeated = pipe.generate(["Ho"] * 2, batch_size=1, **settings | {"seed": [1, 1], "max_new_tokens": 37})
+    assert plain.tokens == first.tokens == again.tokens and "_shifted_in" not in caplog.text
+    assert "Compiling jit(_run)" not in caplog.text
+    assert first.stats.rounds > 30 and max(again.stats.rounds, repeated.stats.rounds) < 15
+    pipe.update(draft=pipe.draft)
+    assert pipe.generate("Hi", **settings).stats.rounds == first.stats.rounds
+
+    fixed = mcsd.Pipeline(pipe.target, mcsd.SuffixDrafter.build(), pipe.tokenizer)
+    fixed.planner.learn([1], [2, 3])
+    assert fixed.planner.learned is None
