@@ -223,7 +223,7 @@ def test_fault_of_ours_is_not_blamed_on_the_input(command, monkeypatch, error):
     def broken(*_, **__):
         raise error("shapes differ")
 
-    monkeypatch.setattr("mcsd_jax.text.chat.Chat._tokenize", broken)
+    monkeypatch.setattr("mcsd_jax.text.chat.Chat.tokenize", broken)
     status, _, errors = command("One")
     assert (status, "Traceback" in errors, "not in your input" in errors) == (1, True, True)
 
@@ -244,7 +244,7 @@ def test_flags_that_do_nothing_are_named(command):
 def test_prompt_that_the_model_cannot_read_is_named_by_file_and_line(command, tmp_path):
     (tmp_path / "long.txt").write_text("One\n\n" + "x" * 700)
     status, _, errors = command("--prompts", tmp_path / "long.txt")
-    assert status == 2 and "long.txt, line 3 has" in errors
+    assert status == 2 and "long.txt, line 3: the prompt has 708 tokens" in errors
 
 
 def test_prompt_may_look_like_a_flag_after_two_dashes():

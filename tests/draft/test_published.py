@@ -102,7 +102,7 @@ def test_dspark_estimates_acceptance_as_its_publishers_do(name, outputs, tmp_pat
         state = network.observe(
             network.init(1, 64), mcsd.Seen(target, text, positions, jnp.array([root]), *output[::2])
         )
-        context = mcsd.Context(target, None, text, *[None] * 5)
+        context = mcsd.Context(target, None, text, *[None] * 7)
         work = network.begin(state, context, LEVELS, 1)
         levels = (
             Frontier(tokens[:, root + level, None], None, None, level, None, None, None) for level in range(LEVELS)
@@ -191,7 +191,7 @@ def test_zlabs_dflash_scales_its_embeddings_as_gemma_does(tmp_path):
             drafters.write(tmp_path, "dflash, z-lab", reads | {"num_target_layers": 4}), target
         ).expander
         text = mcsd.Prefix(jnp.array([[5]]), *[jnp.array([1])] * 2)
-        context = mcsd.Context(target, None, text, *[None] * 5)
+        context = mcsd.Context(target, None, text, *[None] * 7)
         return jax.jit(lambda network: network.begin(network.init(1, 64), context, LEVELS, 1).logits)(network)
 
     scaled = block_logits(input_embedding_scale=4.0)  # the square root of the width
