@@ -242,6 +242,12 @@ def test_many_samples_and_prompts_hold_one_copy_of_their_settings(counting):
     assert next(job.answers()).tokens == [2]
 
 
+def test_a_pipeline_keeps_its_programs_from_128_new_tokens_to_200(counting, compilations):
+    counting.generate([0], max_new_tokens=128, tree="none")
+    compilations.clear()
+    assert len(counting.generate([0], max_new_tokens=200, tree="none").tokens) == 200 and not compilations
+
+
 def test_generate_compiles_once_for_nearby_sizes_and_returns_the_shapes_asked_for(compilations):
     model = logged.counting(40)
     for width in range(9, 13):

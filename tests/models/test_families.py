@@ -1,9 +1,12 @@
+import types
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import mcsd_jax as mcsd
+from mcsd_jax.models.families import gemma4
 from tests import families, tiny
 from tests.families import OUTPUTS, SHAPES, tensors
 from tests.fixtures.make_fixtures import CONFIGS, SAMPLED_IDS, TOKENS
@@ -22,6 +25,12 @@ def test_params_come_back_as_they_went_in(name):
     back = mcsd.to_params(mcsd.from_params(CONFIGS[name], tensors(name)))
     assert back.keys() == SHAPES[name].keys()
     assert all(np.array_equal(back[key], array) for key, array in tensors(name).items())
+
+
+def test_gemma4_names_the_release_of_transformers_that_it_needs():
+    older = types.SimpleNamespace(**CONFIGS["gemma4"])  # Before 5.15, a config had no `per_layer_config`.
+    with pytest.raises(mcsd.InputError, match=r"transformers 5\.15"):
+        gemma4.describe(older)
 
 
 @pytest.mark.parametrize("name", ONE_OF_EACH + families.EVERY_KIND + families.FURTHER)

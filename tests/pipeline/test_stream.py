@@ -131,6 +131,20 @@ def test_ctrl_c_keeps_the_text_shown_and_the_rows_written(mcsd_command, folders,
     assert whole.startswith(out) and len(printable(pipeline.generate("One").text)) < len(out) < len(whole)
 
 
+def test_ctrl_c_stops_one_long_answer_that_is_not_streamed(mcsd_command, folders, monkeypatch):
+    step, lengths = mcsd.Engine.step, []
+
+    def interrupted(engine, **options):
+        """Python sees a Ctrl-C only once a compiled program has returned, and so between two steps."""
+        step(engine, **options)
+        lengths.append(len(engine.answer_so_far(0).tokens))
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(mcsd.Engine, "step", interrupted)
+    flags = "--target-model", folders[0], "--max-new-tokens", 300, "--min-new-tokens", 300
+    assert mcsd_command("generate", "One", *flags)[0] == 130 and 1 <= lengths[0] <= 16
+
+
 @pytest.mark.slow
 def test_streaming_on_an_explicit_mesh_gives_the_single_device_tokens(folders, pipeline):
     if jax.device_count() < 4:
