@@ -64,6 +64,7 @@ from .models.shrink import quantize as quantize
 from .pipeline.pipeline import Pipeline as Pipeline
 from .system.errors import InputError as InputError
 from .system.errors import InputTypeError as InputTypeError
+from .text.markup import ToolCall as ToolCall
 from .verify import Verifier as Verifier
 from .verify.base import Verdict as Verdict
 from .verify.base import residual as residual

@@ -6,6 +6,7 @@ from typing import Any
 from mcsd_jax.core.prompts import Prompt
 from mcsd_jax.decode.plan import Plan
 from mcsd_jax.decode.result import FinishReason, Origin, Stats
+from mcsd_jax.text.markup import ToolCall
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -21,6 +22,8 @@ class Answer:
         plan, seed: pass both back, with the same sampling settings, to get the same tokens.
         top_logprobs: if asked for, the likeliest ids in the place of each token, best first, with their `logprobs`.
         cached_tokens: how many of the prompt's tokens came from a cached prefix, and were not prefilled again.
+        thinking, content, tool_calls: the parts of `text`, without their markers. An answer that has no thinking and
+            no calls is all content. Calls are sought only if the request has `tools`.
     """
 
     prompt: Prompt
@@ -34,6 +37,9 @@ class Answer:
     seed: int
     top_logprobs: list[dict[int, float]] | None = None
     cached_tokens: int = dataclasses.field(default=0, compare=False)
+    thinking: str = ""
+    content: str = ""
+    tool_calls: list[ToolCall] = dataclasses.field(default_factory=list)
 
     @property
     def tokens_per_call(self) -> float:
@@ -41,11 +47,17 @@ class Answer:
         return len(self.tokens) / max(int(self.stats.rounds), 1)
 
     def to_dict(self, *, logprobs: bool = False) -> dict[str, Any]:
-        """Returns the answer for JSON, with its `logprobs` on request, and any `top_logprobs` as pairs."""
+        """Returns the answer for JSON, with its `logprobs` on request, and any `top_logprobs` as pairs.
+
+        The parts of the text are there only if it has thinking or tool calls.
+        """
+        calls = [dataclasses.asdict(call) for call in self.tool_calls]
+        parts = {"thinking": self.thinking, "content": self.content, "tool_calls": calls}
         pairs = None if self.top_logprobs is None else [[*map(list, top.items())] for top in self.top_logprobs]
         return {
             "prompt": self.prompt,
             "text": self.text,
+            **(parts if self.thinking or calls else {}),
             "tokens": self.tokens,
             **({"logprobs": self.logprobs} if logprobs or pairs is not None else {}),
             **({} if pairs is None else {"top_logprobs": pairs}),

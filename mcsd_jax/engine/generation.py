@@ -9,6 +9,7 @@ from mcsd_jax.decode.plan import Plan
 from mcsd_jax.decode.result import RUNNING, FinishReason, Origin, Result, Stats
 from mcsd_jax.engine.answer import Answer
 from mcsd_jax.engine.resolver import Task
+from mcsd_jax.text.reply import Reply, ReplyParser
 from mcsd_jax.text.transcript import Spelling, Transcript
 
 
@@ -20,11 +21,13 @@ class Update:
         id: what `Engine.add` returned for the request.
         pieces: the new text, a token at a time, with where each token came from.
         answer: the whole answer in the request's last update, and None before that.
+        reply: the new `thinking`, `content` and `tool_calls`. They lag the text while a marker may be under way.
     """
 
     id: int
     pieces: list[tuple[str, Origin]]
     answer: Answer | None
+    reply: Reply
 
     @property
     def text(self) -> str:
@@ -44,6 +47,7 @@ class Generation:
     def __init__(self, id: int, task: Task, plan: Plan, spelling: Spelling) -> None:
         self.id, self.task, self._plan, settings = id, task, plan, task.settings
         self._transcript = Transcript(spelling, task.tokens, settings.stop, skip_special=settings.skip_special_tokens)
+        self._parser = ReplyParser(settings.chat, task.tokens, spelling)
         self.tokens: list[int] = []
         self._logprobs: list[float] = []
         self._origins: list[Origin] = []
@@ -83,8 +87,10 @@ class Generation:
 
     def update(self) -> Update:
         """Returns the text that no earlier update had, and the answer if it has ended."""
-        pieces = [(piece, self._origins[token]) for piece, token in self._transcript.take()]
-        return Update(self.id, pieces, None if self.finish_reason is None else self.answer())
+        taken, ended = list(self._transcript.take()), self.finish_reason is not None
+        reply = self._parser.read(taken, self.tokens, count=self._transcript.tokens, ended=ended)
+        pieces = [(piece, self._origins[token]) for piece, token in taken]
+        return Update(self.id, pieces, self.answer() if ended else None, reply)
 
     def answer(self) -> Answer:
         """Returns the answer up to the token that completes a stop string. If it is unfinished, its reason is STOP."""
@@ -104,6 +110,7 @@ class Generation:
             plan=self._plan,
             seed=self.task.seed,
             cached_tokens=self.cached_tokens,
+            **vars(self._parser.whole),
         )
 
 
