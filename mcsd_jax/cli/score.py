@@ -1,13 +1,13 @@
 """Print the log-probabilities of the endings in a file, as JSON Lines."""
 
 import argparse
-import dataclasses
 import itertools
 import json
 
 from mcsd_jax.cli import options
 
 _ROWS_AT_ONCE = 64  # Results appear after each group of this many rows.
+_SHOWN = "total", "tokens", "logprobs", "greedy"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,6 +36,6 @@ def run(arguments: argparse.Namespace) -> None:
         scores = iter(pipeline.score(*map(list, zip(*pairs, strict=True)), progress=False, **settings))
         for index, (row, endings) in enumerate(group, first):
             own = zip(endings, itertools.islice(scores, len(endings)), strict=True)
-            scored = [{"ending": ending, "total": score.total, **dataclasses.asdict(score)} for ending, score in own]
+            scored = [{"ending": ending, **{name: getattr(score, name) for name in _SHOWN}} for ending, score in own]
             columns = {"columns": row.columns} if arguments.keep_columns else {}
             print(json.dumps({"index": index, "prompt": row.prompt, "scores": scored, **columns, "version": 1}))

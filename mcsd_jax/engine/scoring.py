@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from mcsd_jax.core.sampling import log_probability
 from mcsd_jax.engine.admission import Admission
@@ -28,11 +28,13 @@ class Score:
         tokens: the ending's tokens. If one token spans the join of context and ending, it is the first of them.
         logprobs: the log-probability of each, with no temperature or filter.
         greedy: whether greedy decoding of the context gives exactly these tokens.
+        top_logprobs: if asked for, the likeliest ids in the place of each token, best first, with their `logprobs`.
     """
 
     tokens: list[int]
     logprobs: list[float]
     greedy: bool
+    top_logprobs: list[dict[int, float]] | None = None
 
     @property
     def total(self) -> float:
@@ -41,44 +43,99 @@ class Score:
 
 
 class _Record(NamedTuple):
-    """For each position, the log-probability of the token that follows it, and whether that token is the likeliest."""
+    """For each position, what the target predicts of the token that follows it."""
 
     logprobs: Float[Array, "batch capacity"]
     is_likeliest: Bool[Array, "batch capacity"]
+    top_ids: Int[Array, "batch capacity top"] | None
+    top_logprobs: Float[Array, "batch capacity top"] | None
 
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class _Recorder(Observer):
+    top: int
     rewinds = True
 
     def init(self, batch: int, capacity: int) -> _Record:
-        return _Record(jnp.zeros((batch, capacity), jnp.float32), jnp.zeros((batch, capacity), bool))
+        shape = batch, capacity
+        top = (jnp.zeros((*shape, self.top), dtype) if self.top else None for dtype in (jnp.int32, jnp.float32))
+        return _Record(jnp.zeros(shape, jnp.float32), jnp.zeros(shape, bool), *top)
 
     def observe(self, state: _Record, seen: Seen) -> _Record:
         logits = seen.target.logits(seen.hidden).astype(jnp.float32)
         following = jnp.take_along_axis(seen.text.tokens, seen.positions + 1, axis=1, mode="clip")
-        new = _Record(log_probability(logits, following), logits.argmax(-1) == following)
+        new = _Record(log_probability(logits, following), logits.argmax(-1) == following, None, None)
+        if self.top:
+            best, ids = jax.lax.top_k(logits, self.top)
+            new = new._replace(top_ids=ids, top_logprobs=best - jax.nn.logsumexp(logits, axis=-1, keepdims=True))
         is_real = jnp.arange(seen.positions.shape[1]) < seen.counts[:, None]
         places = jnp.arange(len(logits))[:, None], jnp.where(is_real, seen.positions, state.logprobs.shape[1])
         return jax.tree.map(lambda old, new: old.at[places].set(new, mode="drop"), state, new)
 
 
+class Scorer:
+    """Scores texts a few chunks at a time, so that its caller can decode in between.
+
+    Args:
+        most_lanes: the most texts that it may prefill side by side.
+        most_bytes: the memory that the caches of shared contexts may take on each device.
+        top_logprobs: how many of the likeliest tokens to report in the place of each token.
+    """
+
+    def __init__(self, target: Model, most_lanes: int, most_bytes: int, top_logprobs: int = 0) -> None:
+        prefiller = Prefiller(target, _Recorder(top_logprobs), most_lanes)
+        self._admission = Admission(prefiller, PrefixCache(most_bytes), _CACHED_TEXTS)
+        self._texts: dict[int, tuple[list[int], int]] = {}
+
+    def __len__(self) -> int:
+        return len(self._texts)
+
+    def add(self, id: int, text: list[int], start: int) -> None:
+        """Queues a text, to score its tokens from index `start` on."""
+        self._texts[id] = text, start
+        self._admission.add(id, text)
+
+    def cancel(self, id: int) -> None:
+        self._texts.pop(id, None)
+        self._admission.remove(id)
+
+    def step(self) -> Iterator[tuple[int, Score]]:
+        """Prefills a few chunks, and yields the id and the score of each text that is finished."""
+        self._admission.advance(1)
+        while self._admission.ready:
+            id, caches, _ = self._admission.ready.popleft()
+            text, start = self._texts.pop(id)
+            yield id, _score(to_host(caches.draft), text, start)
+
+    def warm_up(self, longest: int) -> None:
+        """Compiles every program that texts of up to `longest` tokens can need."""
+        prefiller = self._admission.prefiller
+        layouts = {prefiller.layout([length] * count) for length in range(1, longest + 1) for count in (1, 2)}
+        for layout in sorted(layouts):
+            blank = prefiller.start(None, 0, layout.capacity)
+            [caches] = prefiller.extend(layout, [blank], [np.zeros(2, np.int32)], [1])
+            for capacity in {other.capacity for other in layouts}:
+                prefiller.start(caches, 0, capacity)
+
+
 def score_texts(
     target: Model, texts: Sequence[list[int]], starts: Sequence[int], most_bytes: int
 ) -> Iterator[tuple[int, Score]]:
-    """Yields each text's index with the score of its tokens from `starts` on, in no fixed order.
-
-    Args:
-        most_bytes: the memory that the caches of shared contexts may take on each device.
-    """
-    admission = Admission(Prefiller(target, _Recorder(), len(texts)), PrefixCache(most_bytes), _CACHED_TEXTS)
+    """Yields each text's index with the score of its tokens from `starts` on, in no fixed order."""
+    scorer = Scorer(target, len(texts), most_bytes)
     for index in sorted(range(len(texts)), key=texts.__getitem__):
-        admission.add(index, texts[index])
-    for _ in texts:
-        while not admission.advance(1):
-            pass
-        index, caches, _ = admission.ready.popleft()
-        ending = np.s_[0, starts[index] - 1 : len(texts[index]) - 1]
-        logprobs, is_likeliest = (array[ending] for array in to_host(caches.draft))
-        yield index, Score(texts[index][starts[index] :], logprobs.tolist(), bool(is_likeliest.all()))
+        scorer.add(index, texts[index], starts[index])
+    while len(scorer):
+        yield from scorer.step()
+
+
+def _score(record: _Record, text: list[int], start: int) -> Score:
+    ending = jax.tree.map(lambda array: array[0, start - 1 : len(text) - 1].tolist(), record)
+    tokens, greedy = text[start:], all(ending.is_likeliest)
+    if ending.top_ids is None:
+        return Score(tokens, ending.logprobs, greedy)
+    tops = [dict(zip(*top, strict=True)) for top in zip(ending.top_ids, ending.top_logprobs, strict=True)]
+    # Clients compare the two for equality, so a token among the likeliest takes its number from there.
+    logprobs = [top.get(token, own) for top, token, own in zip(tops, tokens, ending.logprobs, strict=True)]
+    return Score(tokens, logprobs, greedy, tops)
