@@ -181,6 +181,10 @@ def add_decoding(parser: argparse.ArgumentParser, *, several_temperatures: bool 
         action=_editing(_sampling_type),
         help="greedy, or temperature 1 with no filter",
     )
+    add_speculation(parser)
+
+
+def add_speculation(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("speculation (default: what measures fastest on this device)")
     group.add_argument("--tree", help="auto, none, 4x2x2, chain:5, parents such as [-1,0,0,1], or dynamic:size=16")
     group.add_argument(
