@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Sequence
 
 from mcsd_jax import __version__
-from mcsd_jax.cli import accelerator, bench, convert, distill, generate, score, train_drafter, train_head, tune
+from mcsd_jax.cli import accelerator, bench, convert, distill, generate, score, serve, train_drafter, train_head, tune
 from mcsd_jax.cli.config import Parser, parse_with_config
 from mcsd_jax.system import lazy
 from mcsd_jax.system.errors import InputError, InputTypeError, one_line
@@ -17,6 +17,7 @@ from mcsd_jax.text.terminal import note
 _COMMANDS = {
     "generate": generate,
     "score": score,
+    "serve": serve,
     "bench": bench,
     "accelerator": accelerator,
     "tune": tune,

@@ -1,0 +1,50 @@
+"""Serve OpenAI's chat and text completions over HTTP."""
+
+import argparse
+import importlib.util
+import os
+import signal
+
+from mcsd_jax.cli import options
+from mcsd_jax.system.errors import InputError
+from mcsd_jax.text.terminal import note
+
+_EXTRA = "prometheus_client", "pydantic", "starlette", "uvicorn"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("serving")
+    group.add_argument("--host", default="127.0.0.1", help="default: 127.0.0.1; any but loopback needs --api-key")
+    group.add_argument("--port", type=options.count(0, 65535), default=8000, help="default: 8000; 0 takes a free one")
+    group.add_argument("--api-key", metavar="KEY", help="default: $MCSD_API_KEY, which other users cannot see")
+    group.add_argument("--model-name", metavar="NAME", help="what requests call the model; default: --target-model")
+    group.add_argument("--context", type=options.count(2), metavar="N", help="most tokens of a text; default: 4000")
+    group.add_argument("--slots", type=options.count(1, 4096), metavar="N", help="answers that are decoded at once")
+    group.add_argument("--queue", type=options.count(0), metavar="N", help="answers that may wait; default: 256")
+    group.add_argument(
+        "--no-prefix-cache", dest="prefix_cache", action="store_false", help="prefill every prompt whole"
+    )
+    options.add_models(parser)
+    options.add_speculation(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    options.require(arguments, "target_model")
+    if not all(map(importlib.util.find_spec, _EXTRA)):
+        raise InputError("the server needs an extra: pip install 'mcsd-jax[serve]'")
+    from mcsd_jax.serve.access import bind
+
+    api_key = os.environ.get("MCSD_API_KEY") if arguments.api_key is None else arguments.api_key
+    with bind(arguments.host, arguments.port, api_key) as listener:  # A bad address fails before any model loads.
+        from mcsd_jax.serve.server import Server
+
+        names = "context", "slots", "queue", "prefix_cache", *options.plan_names(arguments)
+        model, pipeline = arguments.model_name or arguments.target_model, options.pipeline_of(arguments, ())
+        server = Server(pipeline, listener, model=model, api_key=api_key, **options.settings_of(arguments, *names))
+
+        def when_ready() -> None:
+            signal.signal(signal.SIGTERM, lambda *_: server.stop())  # Until now, there was nothing to finish.
+            note(f"mcsd: serving {model} at {server.url}/v1")
+
+        note(f"mcsd: compiling for {server.worker.slots} slots and texts of up to {server.context} tokens")
+        server.run(when_ready)

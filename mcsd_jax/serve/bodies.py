@@ -1,0 +1,194 @@
+"""What a request's body may hold. A field that is not named here is refused, since it might change the answer."""
+
+import json
+from typing import Annotated, Any, Literal, TypeVar
+
+import pydantic
+from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic_core import from_json
+
+from mcsd_jax.serve.errors import ApiError
+
+MOST_BODY_BYTES = 4 << 20
+MOST_ANSWERS = 128  # This bounds a request's prompts times its `n`.
+MOST_TOP_LOGPROBS = 20
+_MOST_CONSTRAINT_CHARACTERS = 64 << 10
+_MOST_TOOLS_CHARACTERS = 256 << 10
+
+# These change no token of the answer.
+_IGNORED = {"user", "metadata", "store", "service_tier", "safety_identifier", "prediction", "include_obfuscation"}
+_IGNORED |= {"prompt_cache_key", "prompt_cache_retention", "cache_control"}
+
+
+def _within(most: int) -> AfterValidator:
+    def check(value: object) -> object:
+        if len(json.dumps(value, default=vars)) > most:
+            raise ValueError(f"the limit is {most} characters of JSON")
+        return value
+
+    return AfterValidator(check)
+
+
+def _as_list(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+def _as_prompts(value: object) -> object:
+    return [value] if isinstance(value, list) and value and isinstance(value[0], int) else _as_list(value)
+
+
+def _as_text(content: object) -> object:
+    """Joins a message's parts. Any part but text is refused, so no URL in a request is ever fetched."""
+    if not isinstance(content, list):
+        return content
+    texts = [part.get("text") if isinstance(part, dict) and part.get("type") == "text" else None for part in content]
+    if not all(isinstance(text, str) for text in texts):
+        raise ValueError("these models read only parts of the type text")
+    return "\n".join(map(str, texts))
+
+
+def _as_object(arguments: object) -> object:
+    return from_json(arguments or "{}") if isinstance(arguments, str) else arguments
+
+
+Schema = Annotated[dict[str, Any], _within(_MOST_CONSTRAINT_CHARACTERS)]
+Source = Annotated[str, Field(max_length=_MOST_CONSTRAINT_CHARACTERS)]
+Count = Annotated[int, Field(ge=0, lt=2**31)]
+Limit = Annotated[int, Field(ge=1)]
+TopCount = Annotated[int, Field(ge=0, le=MOST_TOP_LOGPROBS)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+Biases = dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]]
+Stops = Annotated[list[Annotated[str, Field(max_length=256)]], Field(max_length=16), BeforeValidator(_as_list)]
+Prompts = Annotated[list[str | list[int]], Field(min_length=1, max_length=MOST_ANSWERS), BeforeValidator(_as_prompts)]
+
+
+class _Strict(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(extra="forbid", strict=True)
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _without_idle_fields(cls, given: object) -> object:
+        if not isinstance(given, dict):
+            return given
+        return {name: value for name, value in given.items() if value is not None and name not in _IGNORED}
+
+
+class StreamOptions(_Strict):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class JsonSchema(_Strict):
+    schema_: Schema = Field(alias="schema")
+    name: str = ""
+    description: str = ""
+    strict: bool = True  # A schema is always enforced.
+
+
+class ResponseFormat(_Strict):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+
+class Body(_Strict):
+    """The fields that chat and text completions share."""
+
+    model: str | None = None
+    n: Annotated[int, Field(ge=1, le=MOST_ANSWERS)] = 1
+    seed: int | None = None
+    stop: Stops | None = None
+    temperature: Annotated[float, Field(ge=0, le=100)] | None = None
+    top_p: float | None = None
+    top_k: Annotated[int, Field(ge=-1, lt=2**31)] | None = None
+    min_p: float | None = None
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    logit_bias: Annotated[Biases, Field(max_length=300)] | None = None
+    min_tokens: Count | None = None
+    ignore_eos: bool = False
+    skip_special_tokens: bool | None = None
+    response_format: ResponseFormat | None = None
+    regex: Source | None = None
+    grammar: Source | None = None
+    choices: Annotated[list[str], _within(_MOST_CONSTRAINT_CHARACTERS)] | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    return_token_ids: bool = False
+
+
+class TextBody(Body):
+    prompt: Prompts
+    max_tokens: Annotated[int, Field(ge=0)] = 16
+    logprobs: TopCount | None = None
+    echo: bool = False
+    best_of: Literal[1] = 1
+    suffix: Literal[""] = ""
+
+
+class Function(_Strict):
+    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,64}$")]
+    description: str = ""
+    parameters: Schema | None = None
+    strict: bool = False
+
+
+class Tool(_Strict):
+    type: Literal["function"]
+    function: Function
+
+
+class CalledFunction(pydantic.BaseModel):
+    name: str
+    arguments: Annotated[dict[str, Any], BeforeValidator(_as_object)]
+
+
+class Call(pydantic.BaseModel):
+    """A call in an earlier message. Clients send these back with notes of their own, which are dropped."""
+
+    id: str | None = None
+    type: Literal["function"] = "function"
+    function: CalledFunction
+
+
+class Message(_Strict):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Annotated[str, BeforeValidator(_as_text)] = ""
+    name: str | None = None
+    tool_call_id: str | None = None
+    tool_calls: list[Call] | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    # OpenAI's client adds these to a message that it has received.
+    annotations: Annotated[list[Any], Field(exclude=True)] = []
+    parsed: Annotated[Any, Field(exclude=True)] = None
+
+
+class ChatBody(Body):
+    messages: Annotated[list[Message], Field(min_length=1, max_length=4096)]
+    max_tokens: Limit | None = None
+    max_completion_tokens: Limit | None = None
+    logprobs: bool = False
+    top_logprobs: TopCount = 0
+    tools: Annotated[list[Tool], Field(max_length=128), _within(_MOST_TOOLS_CHARACTERS)] = []
+    tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: Annotated[str, Field(max_length=16)] | None = None
+    chat_template_kwargs: Annotated[dict[str, bool | int | str], _within(4096)] = {}
+    continue_final_message: bool = False
+    modalities: list[Literal["text"]] = []
+
+
+Kind = TypeVar("Kind", bound=Body)
+
+
+def parse_body(kind: type[Kind], data: bytes) -> Kind:
+    try:
+        return kind.model_validate(from_json(data, allow_inf_nan=False))
+    except pydantic.ValidationError as error:
+        first = error.errors(include_input=False)[0]
+        place = ".".join(map(str, first["loc"]))[:200]
+        cause = "this field is not supported" if first["type"] == "extra_forbidden" else first["msg"]
+        raise ApiError(400, f"{place or 'the body'}: {cause}", param=place or None) from None
+    except ValueError as error:
+        raise ApiError(400, f"the body is not valid JSON: {error}") from None

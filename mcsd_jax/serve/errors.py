@@ -1,0 +1,27 @@
+"""Errors in OpenAI's form, and a log of faults that holds no prompt."""
+
+import traceback
+
+from mcsd_jax.system.errors import InputError, InputTypeError, PromptTooLongError, one_line
+from mcsd_jax.text.terminal import note
+
+
+class ApiError(Exception):
+    """A request has failed with this HTTP status. The message goes to its client, and nowhere else."""
+
+    def __init__(self, status: int, message: str, code: str | None = None, *, param: str | None = None) -> None:
+        super().__init__(message)
+        kind = "server_error" if status >= 500 else "invalid_request_error"
+        self.status, self.message, self.code = status, message, code
+        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+def as_api_error(error: Exception) -> ApiError:
+    """Returns what the client is told. A fault of ours is logged without its message, which may quote a prompt."""
+    if isinstance(error, ApiError):
+        return error
+    if isinstance(error, InputError | InputTypeError):
+        code = "context_length_exceeded" if isinstance(error, PromptTooLongError) else None
+        return ApiError(400, one_line(error), code)
+    note(f"mcsd: a request failed with {type(error).__name__} at\n{''.join(traceback.format_tb(error.__traceback__))}")
+    return ApiError(500, "the server has failed on this request; its log says where")

@@ -1,0 +1,73 @@
+"""Puts the parts together: the engine runs on the caller's thread, and HTTP on a thread beside it."""
+
+import socket
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import uvicorn
+
+from mcsd_jax.engine.engine import Models
+from mcsd_jax.serve.app import App
+from mcsd_jax.serve.worker import Worker
+from mcsd_jax.system.errors import InputError
+
+_USUAL_CONTEXT = 4000  # With a tree's margin, this fits caches of 4,096 positions.
+
+
+class Server:
+    """Serves a pipeline on a socket from `access.bind`, which was given the same `api_key`.
+
+    Args:
+        model: the name by which requests ask for it.
+        context: the most tokens of a prompt and its answer. Every size of cache up to this one is compiled.
+        queue: how many answers may wait while every slot is taken.
+        slots, settings: as for `Engine`.
+    """
+
+    def __init__(
+        self,
+        pipe: Models,
+        listener: socket.socket,
+        *,
+        model: str,
+        api_key: str | None = None,
+        context: int | None = None,
+        queue: int = 256,
+        slots: int | None = None,
+        **settings: Any,
+    ) -> None:
+        if jax.process_count() > 1:
+            raise InputError("a server runs on one host; start one on each, behind a proxy")
+        longest = pipe.planner.target.context_length
+        self.context = min(_USUAL_CONTEXT, longest) if context is None else context
+        if self.context > longest:
+            raise InputError(f"--context is {context}, and the model's context holds {longest} tokens")
+        self._listener, self.worker = listener, Worker(pipe, self.context, slots, settings)
+        app = App(self.worker, pipe.resolver, model=model, context=self.context, queue=queue, api_key=api_key)
+        # There is no access log, since a client may put anything in a path.
+        config = uvicorn.Config(app, lifespan="off", ws="none", access_log=False, log_level="error")
+        self._http = uvicorn.Server(config)
+
+    @property
+    def url(self) -> str:
+        host, port = self._listener.getsockname()[:2]
+        return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+    def run(self, when_ready: Callable[[], None]) -> None:
+        """Compiles, while `/health` says 503, and then serves until `stop`."""
+        self._listener.listen()
+        thread = threading.Thread(target=self._http.run, args=([self._listener],), name="http", daemon=True)
+        thread.start()
+        try:
+            self.worker.warm_up()
+            when_ready()
+            self.worker.run(thread.is_alive)
+        finally:
+            self._http.should_exit = self._http.force_exit = True
+            thread.join()
+
+    def stop(self) -> None:
+        """Takes no more requests. `run` returns once those that were taken have been answered."""
+        self._http.should_exit = True

@@ -1,0 +1,176 @@
+"""From a request's body to the engine's tasks."""
+
+import dataclasses
+import inspect
+import json
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from mcsd_jax.core.prompts import Prompt
+from mcsd_jax.engine.request import Request
+from mcsd_jax.engine.resolver import Resolver, Task
+from mcsd_jax.serve.bodies import Body, ChatBody, Function, Message, TextBody, Tool
+from mcsd_jax.system.errors import InputError, PromptTooLongError
+from mcsd_jax.text.call_grammar import call_grammar
+from mcsd_jax.text.markup import call_markup
+
+_SAME_IN_REQUEST = {"temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"}
+_SAME_IN_REQUEST |= {"skip_special_tokens", "regex", "grammar", "choices"}
+_CHARACTERS_PER_TOKEN = 32  # A text longer than this many times the context is refused before it is tokenised.
+_ZERO_WIDTH_SPACE = "\u200b"
+
+
+class Work(NamedTuple):
+    """What one request asks for.
+
+    Attributes:
+        tasks: `n` for each prompt, in the order of the reply's choices.
+        top_logprobs: how many of the likeliest tokens to report, or None for no log-probabilities at all.
+        echoes, generates: whether each choice has its prompt, and whether it has new tokens.
+    """
+
+    body: Body
+    tasks: list[Task]
+    top_logprobs: int | None
+    echoes: bool = False
+    generates: bool = True
+
+
+class Translator:
+    """Checks and tokenises requests. `context` is the most tokens that a prompt and its answer may have together."""
+
+    def __init__(self, resolver: Resolver, context: int) -> None:
+        self._resolver, self._context, self._tokenizer = resolver, context, resolver.tokenizer
+        self._template = str(self._tokenizer.chat_template or "")
+        self._template_words = set(re.findall(r"\w+", self._template))
+        # `apply_chat_template` takes its own options, a template among them, in one list with a template's variables.
+        options = inspect.signature(self._tokenizer.apply_chat_template).parameters
+        self._reserved = {*options, "self", "messages", "conversations", "raise_exception", "strftime_now"}
+        added = self._tokenizer.added_tokens_decoder.values()
+        special = [re.escape(token.content) for token in added if token.special and len(token.content) > 1]
+        self._special = re.compile("|".join(special) or "(?!)")
+
+    def work(self, body: Body) -> Work:
+        if isinstance(body, ChatBody):
+            return self._chat(body)
+        assert isinstance(body, TextBody)
+        if not body.max_tokens and not body.echo:
+            raise InputError("max_tokens may be 0 only with echo")
+        settings = {"chat": False, "top_logprobs": body.logprobs, "schema": _schema(body)}
+        tasks = [task for prompt in body.prompt for task in self._tasks(body, prompt, body.max_tokens, settings)]
+        return Work(body, tasks, body.logprobs, body.echo, body.max_tokens > 0)
+
+    def _chat(self, body: ChatBody) -> Work:
+        if body.top_logprobs and not body.logprobs:
+            raise InputError("top_logprobs needs logprobs to be true")
+        settings = {
+            "top_logprobs": body.top_logprobs,
+            "chat_template_kwargs": self._template_variables(body),
+            "continue_final_message": body.continue_final_message,
+            "schema": _schema(body),
+        }
+        messages = [self._message(message) for message in body.messages]
+        limit = body.max_completion_tokens or body.max_tokens or self._context
+        tasks = self._tasks(body, messages, limit, settings | self._tool_settings(body))
+        return Work(body, tasks, body.top_logprobs if body.logprobs else None)
+
+    def _tasks(self, body: Body, prompt: Prompt, limit: int, settings: Mapping[str, Any]) -> list[Task]:
+        if len(str(prompt)) > _CHARACTERS_PER_TOKEN * self._context:
+            raise PromptTooLongError(f"the prompt is far longer than the server's context of {self._context} tokens")
+        given = {name: getattr(body, name) for name in _SAME_IN_REQUEST} | dict(settings)
+        given |= {
+            "top_k": body.top_k and max(body.top_k, 0),
+            "seed": body.seed and body.seed % 2**64,
+            "stop": body.stop and [each for each in body.stop if each],
+            "logit_bias": body.logit_bias and {int(token): add for token, add in body.logit_bias.items()},
+            "min_new_tokens": body.min_tokens,
+            "eos_ids": [] if body.ignore_eos else None,
+        }
+        request = Request(prompt, **{name: value for name, value in given.items() if value is not None})
+        if body.n > 1 and request.temperature is None and self._resolver.defaults.sampling.temperature == 0:
+            request = dataclasses.replace(request, temperature=1.0)  # Greedy answers would all be the same.
+        task = self._resolver.task(request)
+        if (room := self._context - len(task.tokens)) < min(limit, 1):
+            raise PromptTooLongError(
+                f"the prompt has {len(task.tokens)} tokens, and the server's context holds {self._context} with the "
+                "answer; shorten the prompt, or start the server with a larger --context"
+            )
+        limited = dataclasses.replace(task.settings, max_new_tokens=min(limit, room))
+        return [task._replace(settings=limited, key_number=number) for number in range(body.n)]
+
+    def _message(self, message: Message) -> dict[str, Any]:
+        fields = self._defused(message.model_dump(exclude_none=True))
+        for call in fields.get("tool_calls", ()):  # `Chat` gives each template the form of arguments that it takes.
+            call["function"]["arguments"] = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        if thinking := fields.get("reasoning_content") or fields.get("reasoning"):
+            fields |= {"reasoning": thinking, "reasoning_content": thinking}
+        if message.role == "developer" and "developer" not in self._template_words:
+            fields["role"] = "system"
+        return fields
+
+    def _template_variables(self, body: ChatBody) -> dict[str, Any]:
+        """Returns those of the request's variables that the template reads. The others could change nothing."""
+        variables = dict(body.chat_template_kwargs)
+        for name in variables:
+            if name in self._reserved or name.endswith(("_token", "_tokens")):
+                raise InputError(f"chat_template_kwargs may not set {name}")
+        if (effort := body.reasoning_effort) is not None:
+            if "reasoning_effort" in self._template_words:
+                variables["reasoning_effort"] = effort
+            elif effort == "none" and "enable_thinking" in self._template_words:
+                variables["enable_thinking"] = False
+            else:
+                raise InputError(f"this model's chat template has no reasoning_effort {effort!r}")
+        return self._defused({name: value for name, value in variables.items() if name in self._template_words})
+
+    def _tool_settings(self, body: ChatBody) -> dict[str, Any]:
+        choice, functions = body.tool_choice, {tool.function.name: tool.function for tool in body.tools}
+        if choice == "none" or (choice == "auto" and not functions):
+            return {}
+        if isinstance(choice, Tool):
+            functions = {name: function for name, function in functions.items() if name == choice.function.name}
+        if not functions:
+            raise InputError("tool_choice asks for a tool that is not among the tools")
+        if "tools" not in self._template_words or (markup := call_markup(self._template)) is None:
+            raise InputError("this model's chat template has no known way to call tools")
+        tools = self._defused([tool.model_dump(exclude_unset=True) for tool in body.tools])
+        required, content_schema = choice != "auto", _schema(body)
+        is_strict = any(function.strict for function in functions.values())
+        if not required and not is_strict and body.parallel_tool_calls and content_schema is None:
+            return {"tools": tools}
+        if (body.regex, body.grammar, body.choices) != (None, None, None):
+            raise InputError("regex, grammar and choices cannot be combined with enforced tool calls")
+        schemas = {name: _arguments(function, required) for name, function in functions.items()}
+        several = body.parallel_tool_calls and not isinstance(choice, Tool)
+        grammar = call_grammar(
+            self._tokenizer, markup, schemas, required=required, several=several, content_schema=content_schema
+        )
+        return {"tools": tools, "schema": None, "grammar": grammar}
+
+    def _defused(self, value: Any) -> Any:
+        """Returns JSON in which no text spells a special token, so that no message can end its turn or fake another."""
+        if isinstance(value, dict):
+            return {self._defused(name): self._defused(each) for name, each in value.items()}
+        if isinstance(value, list):
+            return [self._defused(each) for each in value]
+        while isinstance(value, str) and self._special.search(value):
+            value = self._special.sub(lambda match: match[0][0] + _ZERO_WIDTH_SPACE + match[0][1:], value)
+        return value
+
+
+def _schema(body: Body) -> dict[str, Any] | None:
+    if (given := body.response_format) is None:
+        return None
+    if (given.type == "json_schema") != (given.json_schema is not None):
+        raise InputError("response_format must have json_schema if that is its type, and only then")
+    if given.json_schema is not None:
+        return given.json_schema.schema_
+    return {"type": "object"} if given.type == "json_object" else None
+
+
+def _arguments(function: Function, required: bool) -> dict[str, Any]:
+    """Returns the schema that a call's arguments are held to."""
+    if not required and not function.strict:
+        return {"type": "object"}
+    return {"type": "object"} | (function.parameters or {"additionalProperties": False})

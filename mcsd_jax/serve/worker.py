@@ -1,0 +1,186 @@
+"""The one thread that owns the engine, and the calls by which the event loop gives it work."""
+
+import asyncio
+import contextlib
+import dataclasses
+import functools
+import itertools
+import queue
+import threading
+from collections.abc import AsyncGenerator, Callable, Sequence
+from typing import Any, NamedTuple
+
+from mcsd_jax.engine import memory
+from mcsd_jax.engine.answer import Answer
+from mcsd_jax.engine.engine import Engine, Models
+from mcsd_jax.engine.generation import Update
+from mcsd_jax.engine.request import Request
+from mcsd_jax.engine.resolver import Task
+from mcsd_jax.engine.scoring import Score, Scorer
+from mcsd_jax.engine.shapes import capacity_for
+from mcsd_jax.serve.bodies import MOST_TOP_LOGPROBS
+from mcsd_jax.serve.errors import ApiError, as_api_error
+from mcsd_jax.serve.metrics import Metrics
+from mcsd_jax.system.timing import Stopwatch
+
+_IDLE_SECONDS = 0.1  # An idle worker looks this often whether it should end.
+
+
+class Progress(NamedTuple):
+    """An update, with the answer up to there if the answer has ended or its tokens are being watched."""
+
+    update: Update
+    so_far: Answer | None
+
+
+@dataclasses.dataclass(eq=False)
+class _Order:
+    """The tasks of one request.
+
+    Attributes:
+        streams: whether it gets every update, or only the last of each answer.
+        watches_tokens: whether each update comes with the answer so far.
+        events: where its results arrive, each with its task's index. A failure arrives as an `ApiError`.
+    """
+
+    tasks: Sequence[Task]
+    streams: bool = False
+    watches_tokens: bool = False
+    events: asyncio.Queue[Any] = dataclasses.field(default_factory=asyncio.Queue)
+    loop: asyncio.AbstractEventLoop = dataclasses.field(default_factory=asyncio.get_running_loop)
+    since_queued: Stopwatch | None = dataclasses.field(default_factory=Stopwatch)
+
+    def send(self, event: object) -> None:
+        with contextlib.suppress(RuntimeError):  # The loop has closed, after the last client left.
+            self.loop.call_soon_threadsafe(self.events.put_nowait, event)
+
+
+class Worker:
+    """Runs an engine and a scorer in turns. `answers` and `scores` are for the event loop, and all else for `run`.
+
+    Attributes:
+        ready: is set once everything is compiled.
+    """
+
+    def __init__(self, pipe: Models, context: int, slots: int | None, settings: dict[str, Any]) -> None:
+        target = pipe.planner.target
+        capacity = capacity_for(context, 1, target.context_length)
+        self._engine = Engine(pipe, slots=memory.slots_for(pipe.planner, slots, capacity), **settings)
+        memory.check_fits(pipe.planner.decoder(self._engine.plan, 1), self._engine.slots, capacity)
+        top = min(MOST_TOP_LOGPROBS, target.vocab_size)
+        self._scorer = Scorer(target, self._engine.slots, memory.prefix_bytes(target), top)
+        self.slots, self.metrics, self.ready = self._engine.slots, Metrics(), threading.Event()
+        self._pipe, self._context, self._score_ids = pipe, context, itertools.count()
+        self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._answering: dict[int, tuple[_Order, int]] = {}
+        self._scoring: dict[int, tuple[_Order, int]] = {}
+
+    async def answers(
+        self, tasks: Sequence[Task], *, streams: bool, watches_tokens: bool
+    ) -> AsyncGenerator[tuple[int, Progress]]:
+        """Yields each task's progress with its index. Closing the generator frees the tasks' slots."""
+        order, left = _Order(tasks, streams, watches_tokens), len(tasks)
+        with contextlib.closing(self._submit(self._add_answers, order)):
+            while left:
+                index, progress = await _next_event(order)
+                left -= progress.update.answer is not None
+                yield index, progress
+
+    async def scores(self, tasks: Sequence[Task]) -> list[Score]:
+        """Returns the score of each task's prompt, from its second token on."""
+        order = _Order(tasks)
+        with contextlib.closing(self._submit(self._add_scores, order)):
+            scores = dict([await _next_event(order) for _ in tasks])
+        return [scores[index] for index in range(len(tasks))]
+
+    def warm_up(self) -> None:
+        """Compiles the programs for texts of every length that the context allows."""
+        task = self._pipe.resolver.task(Request([0], temperature=0, max_new_tokens=self._context))
+        # Shapes grow by doubling, so lengths that lie this close together meet all of them.
+        lengths = {1, *range(64, self._context, 64), self._context - 1}
+        self._engine.warm_up([task._replace(tokens=[0] * length) for length in sorted(lengths)], 1)
+        self._scorer.warm_up(self._context)
+
+    def run(self, goes_on: Callable[[], bool]) -> None:
+        self.ready.set()
+        while goes_on():
+            with contextlib.suppress(queue.Empty):
+                self._inbox.get(block=not self._engine.busy and not self._scoring, timeout=_IDLE_SECONDS)()
+            for _ in range(self._inbox.qsize()):
+                self._inbox.get()()
+            self._set_gauges()
+            for step, owners in (self._decode, self._answering), (self._score, self._scoring):
+                try:
+                    step()
+                except Exception as error:  # The requests that were in this step fail, and the server goes on.
+                    failure = as_api_error(error)
+                    for order in {order for order, _ in owners.values()}:
+                        self._fail(order, failure)
+
+    def _submit(self, add: Callable[[_Order], None], order: _Order) -> contextlib.ExitStack:
+        """Queues an order, and returns what withdraws the order when it is closed."""
+
+        def added() -> None:
+            try:
+                add(order)
+            except Exception as error:
+                self._fail(order, as_api_error(error))
+
+        self._inbox.put(added)
+        withdrawal = contextlib.ExitStack()
+        withdrawal.callback(self._inbox.put, functools.partial(self._withdraw, order))
+        return withdrawal
+
+    def _add_answers(self, order: _Order) -> None:
+        for index, task in enumerate(order.tasks):
+            self._answering[self._engine.add_task(task)] = order, index
+
+    def _add_scores(self, order: _Order) -> None:
+        # In sorted order, texts that begin alike follow each other, and share their prefill.
+        for index, task in sorted(enumerate(order.tasks), key=lambda pair: pair[1].tokens):
+            self._scoring[id := next(self._score_ids)] = order, index
+            self._scorer.add(id, task.tokens, 1)
+
+    def _withdraw(self, order: _Order) -> None:
+        for owners, cancel in (self._answering, self._engine.cancel), (self._scoring, self._scorer.cancel):
+            for id in [id for id, (owner, _) in owners.items() if owner is order]:
+                del owners[id]
+                cancel(id)
+
+    def _fail(self, order: _Order, error: ApiError) -> None:
+        order.send(ApiError(error.status, error.message, error.code))  # Each gets its own, to hold its traceback.
+        self._withdraw(order)
+
+    def _decode(self) -> None:
+        if not self._engine.busy:
+            return
+        is_watched = any(order.streams for order, _ in self._answering.values())
+        for update in self._engine.step(for_throughput=not is_watched):
+            if update.id not in self._answering:  # It was withdrawn.
+                continue
+            order, index = self._answering[update.id]
+            if order.since_queued is not None:
+                self.metrics.first_token.observe(order.since_queued.seconds())
+                order.since_queued = None
+            if update.answer is not None:
+                del self._answering[update.id]
+                self.metrics.count(update.answer, len(order.tasks[index].tokens))
+                order.send((index, Progress(update, update.answer)))
+            elif order.streams:
+                so_far = self._engine.answer_so_far(update.id) if order.watches_tokens else None
+                order.send((index, Progress(update, so_far)))
+
+    def _score(self) -> None:
+        for id, score in self._scorer.step() if self._scoring else ():
+            order, index = self._scoring.pop(id)
+            order.send((index, score))
+
+    def _set_gauges(self) -> None:
+        self.metrics.waiting.set(self._engine.waiting + len(self._scoring))
+        self.metrics.running.set(len(self._answering) - self._engine.waiting)
+
+
+async def _next_event(order: _Order) -> Any:
+    if isinstance(event := await order.events.get(), ApiError):
+        raise event
+    return event
