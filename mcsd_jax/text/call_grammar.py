@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from mcsd_jax.loading.tokenizers import Tokenizer
-from mcsd_jax.text.markup import CallMarkup, Schemas, thinking_markup
+from mcsd_jax.text.markup import CallMarkup, Schemas
 
 # White space is fixed, so that an answer cannot run on in it. These replace any options that a schema brings.
 _JSON_OPTIONS = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}}
@@ -27,9 +27,8 @@ def call_grammar(
         required: false also allows an answer with no call. That follows `content_schema`, if there is one.
         several: whether one call may follow another.
     """
-    thinking = thinking_markup(str(tokenizer.chat_template))
-    markers = [markup.opener, markup.closer, *markup.inner, *(thinking or ())]
-    added = {name: id for name, id in tokenizer.get_added_vocab().items() if any(m.startswith(name) for m in markers)}
+    markers = markup.opener, markup.closer, *markup.inner
+    added = {name: id for name, id in tokenizer.get_added_vocab().items() if name in markers}
 
     def written(text: str) -> str:
         """Returns the grammar for exactly this text, with each marker as its own token if it has one."""
@@ -48,9 +47,6 @@ def call_grammar(
     else:
         rules["TEXT"] = _text_without(markup.opener) if markup.opener else r"/\s{0,4}[^\s{](?s:.*)/"
         answer = "TEXT | TEXT? calls" if markup.opener in added else "TEXT | calls"
-    if thinking and thinking.closer in added:  # Some models open their thinking themselves.
-        rules["THOUGHT"] = _text_without(thinking.closer)
-        answer = f"({written(thinking.opener)} THOUGHT {written(thinking.closer)} /\\n{{1,2}}/?)? ({answer})"
     return "\n".join(f"{name}: {rule}" for name, rule in ({"start": answer} | rules).items())
 
 

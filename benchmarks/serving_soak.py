@@ -1,0 +1,121 @@
+"""Mixed requests from several clients, with bad ones and dropped connections. Each good one must get its answer alone.
+
+It starts a server of its own on loopback, with the flags after `--`, and prints that server's memory as it goes:
+
+    python benchmarks/serving_soak.py --requests 2000 -- --target-model NAME --draft-model NAME --dtype float32
+"""
+
+import argparse
+import collections
+import concurrent.futures
+import contextlib
+import http.client
+import json
+import random
+import re
+import subprocess
+import sys
+import threading
+import time
+from typing import Any
+
+import psutil
+
+CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+WORDS = "Name a bird that cannot fly, and say in a few words why the sky over the sea is blue".split()  # noqa: SIM905
+SCHEMA = {"type": "object", "properties": {"yes": {"type": "boolean"}}, "required": ["yes"]}
+BAD = (
+    {"temperature": -1},
+    {"n": 10**6},
+    {"unknown": 1},
+    {"stop": ["a"] * 99},
+    {"logit_bias": {"999999999": 1}},
+    {"regex": "("},
+    {"messages": [], "prompt": ""},
+)
+
+Json = dict[str, Any]
+
+
+def good_request(draw: random.Random) -> tuple[str, Json]:
+    text = " ".join(draw.choices(WORDS, k=draw.randint(1, 60)))
+    body = {"seed": draw.randrange(999), "temperature": draw.choice([0, 0.7, 1]), "max_tokens": draw.randint(1, 32)}
+    options = {"n": 2, "stop": ["e ", "\n"], "top_p": 0.9, "presence_penalty": 1, "logit_bias": {"7": 3}}
+    options["response_format"] = {"type": "json_schema", "json_schema": {"schema": SCHEMA}}
+    body |= {name: value for name, value in options.items() if draw.random() < 0.2}
+    if draw.random() < 0.5:
+        return CHAT, body | {"messages": [{"role": "user", "content": text}], "logprobs": draw.random() < 0.3}
+    return TEXT, body | {"prompt": text} | ({"echo": True, "logprobs": 1} if draw.random() < 0.3 else {})
+
+
+def sent(address: str, path: str, body: Json) -> contextlib.closing[http.client.HTTPConnection]:
+    connection = http.client.HTTPConnection(address, timeout=600)
+    connection.request("POST", path, json.dumps(body), {"Content-Type": "application/json"})
+    return contextlib.closing(connection)
+
+
+def answer(address: str, path: str, body: Json) -> dict[int, tuple[str, list[int]]]:
+    """Returns each choice's text and tokens, from a whole reply or from a stream."""
+    with sent(address, path, body | {"return_token_ids": True}) as connection:
+        data = connection.getresponse().read()
+    chunks = re.findall(rb"^data: (\{.*)$", data, re.MULTILINE) if body.get("stream") else [data]
+    choices: dict[int, tuple[str, list[int]]] = collections.defaultdict(lambda: ("", []))
+    for choice in (choice for chunk in chunks for choice in json.loads(chunk)["choices"]):
+        new = choice["text"] if path == TEXT else (choice.get("message") or choice["delta"])["content"] or ""
+        text, tokens = choices[choice["index"]]
+        choices[choice["index"]] = text + new, tokens + choice["token_ids"]
+    return choices
+
+
+def soak(address: str, server: psutil.Process, arguments: argparse.Namespace) -> collections.Counter[str]:
+    goods = [good_request(random.Random(number)) for number in range(arguments.distinct)]
+    alone = [answer(address, *good) for good in goods]
+
+    def one(number: int) -> str:
+        draw = random.Random(-number - 1)
+        kind, index = draw.random(), draw.randrange(len(goods))
+        path, body = goods[index][0], goods[index][1] | {"stream": draw.random() < 0.5}
+        if kind < 0.15:
+            with sent(address, path, body | draw.choice(BAD)) as connection:
+                return "refused" if connection.getresponse().status == 400 else "WRONG STATUS"
+        if kind < 0.3:
+            with sent(address, path, body | {"max_tokens": 500}):
+                time.sleep(draw.random() / 20)
+            return "dropped"
+        return "same as alone" if answer(address, path, body) == alone[index] else "WRONG ANSWER"
+
+    counts, began = collections.Counter(), time.perf_counter()
+    with concurrent.futures.ThreadPoolExecutor(arguments.clients) as pool:
+        for done, outcome in enumerate(pool.map(one, range(arguments.requests)), 1):
+            counts[outcome] += 1
+            if done % max(arguments.requests // 10, 1) == 0:
+                megabytes, seconds = server.memory_info().rss / 1e6, time.perf_counter() - began
+                print(f"{done:6} requests {seconds:6.0f} s {megabytes:8.1f} MB {dict(counts)}", flush=True)
+    return counts
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--requests", type=int, default=2000)
+    parser.add_argument("--distinct", type=int, default=100, help="good requests, each of which is first sent alone")
+    parser.add_argument("--clients", type=int, default=12)
+    parser.add_argument("flags", nargs="+", help="for mcsd serve")
+    arguments = parser.parse_args()
+    command = [sys.executable, "-m", "mcsd_jax", "serve", "--port", "0", *arguments.flags]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            for line in process.stderr:
+                print(line, end="", file=sys.stderr)
+                if address := re.search(r"^mcsd: serving .* at http://(\S+)/v1", line):
+                    break
+            else:
+                return 2
+            threading.Thread(target=sys.stderr.writelines, args=(process.stderr,), daemon=True).start()
+            counts = soak(address[1], psutil.Process(process.pid), arguments)
+        finally:
+            process.terminate()
+    return int(process.returncode != 0 or any(outcome.startswith("WRONG") for outcome in counts))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
