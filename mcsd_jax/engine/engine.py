@@ -160,7 +160,8 @@ class Engine:
         lengths = {len(task.tokens) for task in tasks}
         side_by_side = (1, 2) if len({tuple(task.tokens) for task in tasks[: 4 * self.slots]}) > 1 else (1,)
         prefilled, needs = [], [0]
-        for layout in sorted({prefiller.layout([length] * count) for length in lengths for count in side_by_side}):
+        layouts = sorted({prefiller.layout([length] * count) for length in lengths for count in side_by_side})
+        for layout in layouts:
             blank = prefiller.start(prefiller.start(None, 0, layout.capacity), 0, layout.capacity)
             prefilled += prefiller.extend(layout, [blank], [brief], [1])
             needs += [prefiller.working_bytes(layout)] if measure else []
@@ -169,14 +170,22 @@ class Engine:
         limit = min(new_tokens, max(each.settings.max_new_tokens for each in tasks))
         span = range(min(lengths) + min(limit, _HEADROOM), max(lengths) + limit + 1)
         capacities = {self._capacity(length) for length in span}
-        for capacity, phase in itertools.product(sorted(capacities), sorted(self._steering.phases)):
+        # A cached prefix may have any of the capacities.
+        for earlier, layout in itertools.product(sorted(capacities | {each.capacity for each in layouts}), layouts):
+            jax.block_until_ready(prefiller.start(prefiller.start(None, 0, earlier), 0, layout.capacity))
+        phases = sorted(self._steering.phases, key=lambda phase: (not phase.speculates, phase))
+        for capacity, phase in itertools.product(sorted(capacities), phases):
             shapes = self._shapes_for([each.settings for each in tasks], phase.slots, capacity)
             batch, generation = self._new_batch(phase, shapes, task), Generation(0, task, self.plan, self._spelling)
             for caches in prefilled:
                 self._admit(batch, shapes, 0, generation, caches)
             batch.run(np.arange(len(batch)) == 0, 1, self._steering.thresholds)
             jax.block_until_ready([batch.caches(0, other) for other in sorted(capacities)])
-            self._admit(batch, shapes, 0, generation, batch.caches(0, capacity))
+            # A row that moves here from another phase comes with a drafter's state, or without one.
+            if phase.speculates:
+                moved = batch.caches(0, capacity)
+            for caches in [moved] if phases[-1].speculates else [moved, moved._replace(draft=None)]:
+                self._admit(batch, shapes, 0, generation, caches)
             needs += [batch.working_bytes()] if measure else []
         return max(needs)
 
