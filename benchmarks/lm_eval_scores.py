@@ -47,7 +47,11 @@ def tasks(arguments: argparse.Namespace) -> list[dict[str, Any]]:
         "metric_list": [{"metric": "exact_match", "regexes_to_ignore": [",", r"\$", "(?s).*#### ", r"\.$"]}],
     }
     rows = [
-        {"question": row["question"], "choices": list(row["mc1_targets"]), "gold": [*row["mc1_targets"].values()].index(1)}
+        {
+            "question": row["question"],
+            "choices": list(row["mc1_targets"]),
+            "gold": [*row["mc1_targets"].values()].index(1),
+        }
         for row in json.loads(arguments.truthfulqa.read_text())[: arguments.questions]
     ]
     truthfulqa = data(test=rows) | {

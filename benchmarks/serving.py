@@ -34,7 +34,9 @@ Outcome = tuple[int, list[float]]  # These are the new tokens, and the seconds t
 def ask(url: str, arguments: argparse.Namespace, prompt: list[int]) -> tuple[int, float]:
     body = {"prompt": prompt, "max_tokens": arguments.new_tokens, "temperature": arguments.temperature, "seed": 1}
     body |= NO_FILTERS | {"ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}}
-    request = urllib.request.Request(f"{url}/completions", json.dumps(body).encode(), {"Content-Type": "application/json"})
+    request = urllib.request.Request(
+        f"{url}/completions", json.dumps(body).encode(), {"Content-Type": "application/json"}
+    )
     watch, first, tokens = Stopwatch(), None, 0
     with urllib.request.urlopen(request) as response:
         for chunk in (json.loads(line[6:]) for line in response if line.startswith(b"data: {")):
@@ -83,7 +85,9 @@ def main() -> None:
     sides["Pipeline"] = functools.partial(from_pipeline, pipe, arguments)
     table = []
     for clients in arguments.clients:
-        first, *turns = (list(itertools.islice(fresh, clients * arguments.per_client)) for _ in range(arguments.turns + 1))
+        first, *turns = (
+            list(itertools.islice(fresh, clients * arguments.per_client)) for _ in range(arguments.turns + 1)
+        )
         pipe.prepare([*itertools.chain(first, *turns)], **settings(arguments, clients)).warm_up()
         for side in sides.values():
             side(first[:clients], clients)

@@ -80,20 +80,20 @@ class Scorer:
     Args:
         most_lanes: the most texts that it may prefill side by side.
         most_bytes: the memory that the caches of shared contexts may take on each device.
-        top_logprobs: how many of the likeliest tokens to report in the place of each token.
+        most_top: the most `top_logprobs` that a text may ask for.
     """
 
-    def __init__(self, target: Model, most_lanes: int, most_bytes: int, top_logprobs: int = 0) -> None:
-        prefiller = Prefiller(target, _Recorder(top_logprobs), most_lanes)
+    def __init__(self, target: Model, most_lanes: int, most_bytes: int, most_top: int = 0) -> None:
+        prefiller = Prefiller(target, _Recorder(most_top), most_lanes)
         self._admission = Admission(prefiller, PrefixCache(most_bytes), _CACHED_TEXTS)
-        self._texts: dict[int, tuple[list[int], int]] = {}
+        self._texts: dict[int, tuple[list[int], int, int]] = {}
 
     def __len__(self) -> int:
         return len(self._texts)
 
-    def add(self, id: int, text: list[int], start: int) -> None:
-        """Queues a text, to score its tokens from index `start` on."""
-        self._texts[id] = text, start
+    def add(self, id: int, text: list[int], start: int, top_logprobs: int = 0) -> None:
+        """Queues a text, to score its tokens from index `start` on, with that many of the likeliest beside each."""
+        self._texts[id] = text, start, top_logprobs
         self._admission.add(id, text)
 
     def cancel(self, id: int) -> None:
@@ -105,8 +105,7 @@ class Scorer:
         self._admission.advance(1)
         while self._admission.ready:
             id, caches, _ = self._admission.ready.popleft()
-            text, start = self._texts.pop(id)
-            yield id, _score(to_host(caches.draft), text, start)
+            yield id, _score(to_host(caches.draft), *self._texts.pop(id))
 
     def warm_up(self, longest: int) -> None:
         """Compiles every program that texts of up to `longest` tokens can need."""
@@ -130,12 +129,13 @@ def score_texts(
         yield from scorer.step()
 
 
-def _score(record: _Record, text: list[int], start: int) -> Score:
-    ending = jax.tree.map(lambda array: array[0, start - 1 : len(text) - 1].tolist(), record)
-    tokens, greedy = text[start:], all(ending.is_likeliest)
-    if ending.top_ids is None:
-        return Score(tokens, ending.logprobs, greedy)
-    tops = [dict(zip(*top, strict=True)) for top in zip(ending.top_ids, ending.top_logprobs, strict=True)]
+def _score(record: _Record, text: list[int], start: int, top: int) -> Score:
+    ending = jax.tree.map(lambda array: array[0, start - 1 : len(text) - 1], record)
+    tokens, logprobs, greedy = text[start:], ending.logprobs.tolist(), bool(ending.is_likeliest.all())
+    if not top:
+        return Score(tokens, logprobs, greedy)
+    pairs = zip(ending.top_ids[:, :top].tolist(), ending.top_logprobs[:, :top].tolist(), strict=True)
+    tops = [dict(zip(*pair, strict=True)) for pair in pairs]
     # Clients compare the two for equality, so a token among the likeliest takes its number from there.
-    logprobs = [top.get(token, own) for top, token, own in zip(tops, tokens, ending.logprobs, strict=True)]
+    logprobs = [each.get(token, own) for each, token, own in zip(tops, tokens, logprobs, strict=True)]
     return Score(tokens, logprobs, greedy, tops)

@@ -13,17 +13,21 @@ from starlette.types import Receive, Scope, Send
 
 from mcsd_jax.engine.resolver import Resolver
 from mcsd_jax.serve.access import check_access
-from mcsd_jax.serve.bodies import MOST_ANSWERS, MOST_BODY_BYTES, Body, ChatBody, TextBody, parse_body
+from mcsd_jax.serve.bodies import MOST_ANSWERS, MOST_BODY_BYTES, ChatBody, TextBody, parse_body
 from mcsd_jax.serve.errors import ApiError, as_api_error
 from mcsd_jax.serve.replies import Json, Writer
 from mcsd_jax.serve.translator import Translator, Work
 from mcsd_jax.serve.worker import Worker
 from mcsd_jax.text.transcript import Spelling
 
-_COMPLETIONS: dict[str, type[Body]] = {"/v1/chat/completions": ChatBody, "/v1/completions": TextBody}
+_COMPLETIONS: dict[str, type[ChatBody | TextBody]] = {"/v1/chat/completions": ChatBody, "/v1/completions": TextBody}
 _BODY_SECONDS = 30
 _CLIENT_LEFT = 499  # This is the status under which proxies count such requests.
-_STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
 
 
 class App:
@@ -121,7 +125,7 @@ class App:
         if work.echoes:
             scores = await self._worker.scores(work.tasks[:: body.n]) if has_logprobs else None
             for index in range(len(work.tasks)):
-                writer.echo(index, None if scores is None else scores[index // body.n])
+                writer.echo(index, [] if scores is None else scores[index // body.n])
                 if not work.generates and (choice := writer.choice(index, None)):
                     yield choice
         if work.generates:

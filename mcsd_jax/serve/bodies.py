@@ -1,7 +1,7 @@
 """What a request's body may hold. A field that is not named here is refused, since it might change the answer."""
 
 import json
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field
@@ -179,10 +179,7 @@ class ChatBody(Body):
     modalities: list[Literal["text"]] = []
 
 
-Kind = TypeVar("Kind", bound=Body)
-
-
-def parse_body(kind: type[Kind], data: bytes) -> Kind:
+def parse_body(kind: type[ChatBody | TextBody], data: bytes) -> ChatBody | TextBody:
     try:
         return kind.model_validate(from_json(data, allow_inf_nan=False))
     except pydantic.ValidationError as error:

@@ -5,16 +5,15 @@ import json
 import math
 import secrets
 import time
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 from mcsd_jax.decode.result import FinishReason
 from mcsd_jax.engine.answer import Answer
-from mcsd_jax.engine.scoring import Score
 from mcsd_jax.serve.bodies import ChatBody
 from mcsd_jax.serve.errors import ApiError
 from mcsd_jax.serve.translator import Work
-from mcsd_jax.serve.worker import Progress
+from mcsd_jax.serve.worker import Progress, Token
 from mcsd_jax.text.reply import Reply
 from mcsd_jax.text.transcript import Spelling
 
@@ -29,20 +28,12 @@ _REASONS = {
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity, and this is what OpenAI writes for it.
 
 
-class _Token(NamedTuple):
-    """A token with its log-probabilities. The first token of a prompt has none."""
-
-    id: int
-    logprob: float | None = None
-    top: Mapping[int, float] | None = None
-
-
 class _Choice:
     """One answer's part of a reply: what is to be sent ahead of its next text, and how much has been sent."""
 
     def __init__(self) -> None:
         self.echo = ""
-        self.echoed: list[_Token] = []
+        self.echoed: list[Token] = []
         self.has_begun = False
         self.tokens = self.calls = self.characters = self.cached_tokens = 0
 
@@ -60,24 +51,23 @@ class Writer:
     def reply(self, choices: Sequence[Json], *, with_usage: bool) -> Json:
         return self._head | {"choices": choices} | ({"usage": self._usage()} if with_usage else {})
 
-    def echo(self, index: int, score: Score | None) -> None:
+    def echo(self, index: int, scored: list[Token]) -> None:
         """Puts a choice's prompt ahead of its text."""
         task, choice = self._work.tasks[index], self._choices[index]
         spelt = b"".join(self._spelling.of(token, False) for token in task.tokens)
         choice.echo = task.prompt if isinstance(task.prompt, str) else spelt.decode(errors="replace")
-        if score is not None:
-            choice.echoed = [_Token(task.tokens[0]), *_tokens(score, 0)]
+        choice.echoed = scored
 
     def choice(self, index: int, progress: Progress | None) -> Json | None:
         """Returns what is new in a choice, or None if nothing is. With no `progress`, it is only the echo."""
-        choice, text, reply, reason, tokens = self._choices[index], "", Reply(), None, []
+        choice, text, reply, reason = self._choices[index], "", Reply(), None
+        tokens: list[Token] = []
         if progress is None:
             reason = "length"
         else:
-            update, answer = progress
+            update, tokens = progress
             text, reply = update.text, update.reply
-            if answer is not None:
-                tokens, choice.tokens = _tokens(answer, choice.tokens), len(answer.tokens)
+            choice.tokens += len(tokens)
             if (answer := update.answer) is not None:
                 reason, choice.cached_tokens = _reason(answer), answer.cached_tokens
                 if not self._body.stream:
@@ -106,22 +96,24 @@ class Writer:
             function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
             # Mistral's templates take only ids of nine letters and digits.
             written: Json = {"id": secrets.token_hex(5)[:9], "type": "function", "function": function}
-            message.setdefault("tool_calls", []).append(written | ({"index": choice.calls} if self._body.stream else {}))
+            message.setdefault("tool_calls", []).append(
+                written | ({"index": choice.calls} if self._body.stream else {})
+            )
             choice.calls += 1
         return message
 
-    def _chat_logprobs(self, tokens: list[_Token]) -> Json:
+    def _chat_logprobs(self, tokens: list[Token]) -> Json:
         def entry(id: int, logprob: float | None) -> Json:
             return {"token": self._name(id), "logprob": _finite(logprob), "bytes": list(self._spelling.of(id, False))}
 
-        tops = ([entry(*pair) for pair in self._likeliest(token)] for token in tokens)
+        tops = ([entry(*pair) for pair in (token.top or {}).items()] for token in tokens)
         pairs = zip(tokens, tops, strict=True)
         return {"content": [entry(token.id, token.logprob) | {"top_logprobs": top} for token, top in pairs]}
 
-    def _text_logprobs(self, choice: _Choice, new: list[_Token]) -> Json:
-        def top(token: _Token) -> Json:
+    def _text_logprobs(self, choice: _Choice, new: list[Token]) -> Json:
+        def top(token: Token) -> Json:
             named: Json = {}
-            for id, logprob in [*self._likeliest(token), (token.id, token.logprob)]:
+            for id, logprob in [*(token.top or {}).items(), (token.id, token.logprob)]:
                 named.setdefault(self._name(id), _finite(logprob))  # Of tokens that read alike, the likeliest counts.
             return named
 
@@ -135,9 +127,6 @@ class Writer:
             "top_logprobs": [None if token.logprob is None else top(token) for token in tokens],
             "text_offset": offsets,
         }
-
-    def _likeliest(self, token: _Token) -> list[tuple[int, float]]:
-        return list((token.top or {}).items())[: self._work.top_logprobs]
 
     def _name(self, token: int) -> str:
         spelt = self._spelling.of(token, False)
@@ -156,11 +145,6 @@ class Writer:
             "total_tokens": prompt + completion,
             "prompt_tokens_details": {"cached_tokens": sum(choice.cached_tokens for choice in self._choices[firsts])},
         }
-
-
-def _tokens(source: Answer | Score, start: int) -> list[_Token]:
-    tops = source.top_logprobs[start:] if source.top_logprobs else itertools.repeat(None)
-    return list(map(_Token, source.tokens[start:], source.logprobs[start:], tops))
 
 
 def _reason(answer: Answer) -> str:

@@ -66,7 +66,7 @@ class Server:
             self.worker.run(thread.is_alive)
         finally:
             self._http.should_exit = self._http.force_exit = True
-            thread.join()
+            thread.join(timeout=1)  # After an interruption, answers that are under way are not awaited.
 
     def stop(self) -> None:
         """Takes no more requests. `run` returns once those that were taken have been answered."""

@@ -18,6 +18,7 @@ from mcsd_jax.text.markup import call_markup
 _SAME_IN_REQUEST = {"temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"}
 _SAME_IN_REQUEST |= {"skip_special_tokens", "regex", "grammar", "choices"}
 _CHARACTERS_PER_TOKEN = 32  # A text longer than this many times the context is refused before it is tokenised.
+_MOST_LOGPROBS = 1 << 20
 _ZERO_WIDTH_SPACE = "\u200b"
 
 
@@ -51,10 +52,15 @@ class Translator:
         special = [re.escape(token.content) for token in added if token.special and len(token.content) > 1]
         self._special = re.compile("|".join(special) or "(?!)")
 
-    def work(self, body: Body) -> Work:
-        if isinstance(body, ChatBody):
-            return self._chat(body)
-        assert isinstance(body, TextBody)
+    def work(self, body: ChatBody | TextBody) -> Work:
+        work = self._chat(body) if isinstance(body, ChatBody) else self._text(body)
+        if work.top_logprobs is not None and len(work.tasks) > 1:
+            tokens = sum(task.settings.max_new_tokens + len(task.tokens) * work.echoes for task in work.tasks)
+            if tokens * (work.top_logprobs + 1) > _MOST_LOGPROBS:
+                raise InputError(f"several answers may have {_MOST_LOGPROBS} log-probabilities in all; ask for fewer")
+        return work
+
+    def _text(self, body: TextBody) -> Work:
         if not body.max_tokens and not body.echo:
             raise InputError("max_tokens may be 0 only with echo")
         settings = {"chat": False, "top_logprobs": body.logprobs, "schema": _schema(body)}

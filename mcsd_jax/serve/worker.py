@@ -1,13 +1,14 @@
 """The one thread that owns the engine, and the calls by which the event loop gives it work."""
 
 import asyncio
+import collections
 import contextlib
 import dataclasses
 import functools
 import itertools
 import queue
 import threading
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from mcsd_jax.engine import memory
@@ -21,16 +22,25 @@ from mcsd_jax.engine.shapes import capacity_for
 from mcsd_jax.serve.bodies import MOST_TOP_LOGPROBS
 from mcsd_jax.serve.errors import ApiError, as_api_error
 from mcsd_jax.serve.metrics import Metrics
+from mcsd_jax.system.errors import InputError
 from mcsd_jax.system.timing import Stopwatch
 
 _IDLE_SECONDS = 0.1  # An idle worker looks this often whether it should end.
 
 
+class Token(NamedTuple):
+    """A token with its log-probabilities. The first token of a prompt has none."""
+
+    id: int
+    logprob: float | None = None
+    top: Mapping[int, float] | None = None
+
+
 class Progress(NamedTuple):
-    """An update, with the answer up to there if the answer has ended or its tokens are being watched."""
+    """An update with its new tokens. Unless the tokens are being watched, they all come with the last update."""
 
     update: Update
-    so_far: Answer | None
+    tokens: list[Token]
 
 
 @dataclasses.dataclass(eq=False)
@@ -39,13 +49,15 @@ class _Order:
 
     Attributes:
         streams: whether it gets every update, or only the last of each answer.
-        watches_tokens: whether each update comes with the answer so far.
+        watches_tokens: whether each update comes with its tokens.
+        sent: how many tokens it has been sent, by the task's index.
         events: where its results arrive, each with its task's index. A failure arrives as an `ApiError`.
     """
 
     tasks: Sequence[Task]
     streams: bool = False
     watches_tokens: bool = False
+    sent: collections.Counter[int] = dataclasses.field(default_factory=collections.Counter)
     events: asyncio.Queue[Any] = dataclasses.field(default_factory=asyncio.Queue)
     loop: asyncio.AbstractEventLoop = dataclasses.field(default_factory=asyncio.get_running_loop)
     since_queued: Stopwatch | None = dataclasses.field(default_factory=Stopwatch)
@@ -68,7 +80,8 @@ class Worker:
         self._engine = Engine(pipe, slots=memory.slots_for(pipe.planner, slots, capacity), **settings)
         memory.check_fits(pipe.planner.decoder(self._engine.plan, 1), self._engine.slots, capacity)
         top = min(MOST_TOP_LOGPROBS, target.vocab_size)
-        self._scorer = Scorer(target, self._engine.slots, memory.prefix_bytes(target), top)
+        shared_bytes = memory.prefix_bytes(target) if settings.get("prefix_cache", True) else 0
+        self._scorer = Scorer(target, self._engine.slots, shared_bytes, top)
         self.slots, self.metrics, self.ready = self._engine.slots, Metrics(), threading.Event()
         self._pipe, self._context, self._score_ids = pipe, context, itertools.count()
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
@@ -86,8 +99,8 @@ class Worker:
                 left -= progress.update.answer is not None
                 yield index, progress
 
-    async def scores(self, tasks: Sequence[Task]) -> list[Score]:
-        """Returns the score of each task's prompt, from its second token on."""
+    async def scores(self, tasks: Sequence[Task]) -> list[list[Token]]:
+        """Returns the tokens of each task's prompt, with their log-probabilities."""
         order = _Order(tasks)
         with contextlib.closing(self._submit(self._add_scores, order)):
             scores = dict([await _next_event(order) for _ in tasks])
@@ -95,10 +108,14 @@ class Worker:
 
     def warm_up(self) -> None:
         """Compiles the programs for texts of every length that the context allows."""
-        task = self._pipe.resolver.task(Request([0], temperature=0, max_new_tokens=self._context))
+        request = Request([0], temperature=0, max_new_tokens=self._context)
+        tasks = [self._pipe.resolver.task(request)]
+        with contextlib.suppress(InputError):  # If this model cannot take constraints, no request will bring one.
+            tasks.append(self._pipe.resolver.task(dataclasses.replace(request, regex="(?s:.*)")))
         # Shapes grow by doubling, so lengths that lie this close together meet all of them.
         lengths = {1, *range(64, self._context, 64), self._context - 1}
-        self._engine.warm_up([task._replace(tokens=[0] * length) for length in sorted(lengths)], 1)
+        for task in tasks:
+            self._engine.warm_up([task._replace(tokens=[0] * length) for length in sorted(lengths)], 1)
         self._scorer.warm_up(self._context)
 
     def run(self, goes_on: Callable[[], bool]) -> None:
@@ -139,7 +156,7 @@ class Worker:
         # In sorted order, texts that begin alike follow each other, and share their prefill.
         for index, task in sorted(enumerate(order.tasks), key=lambda pair: pair[1].tokens):
             self._scoring[id := next(self._score_ids)] = order, index
-            self._scorer.add(id, task.tokens, 1)
+            self._scorer.add(id, task.tokens, 1, task.settings.top_logprobs)
 
     def _withdraw(self, order: _Order) -> None:
         for owners, cancel in (self._answering, self._engine.cancel), (self._scoring, self._scorer.cancel):
@@ -165,19 +182,26 @@ class Worker:
             if update.answer is not None:
                 del self._answering[update.id]
                 self.metrics.count(update.answer, len(order.tasks[index].tokens))
-                order.send((index, Progress(update, update.answer)))
-            elif order.streams:
-                so_far = self._engine.answer_so_far(update.id) if order.watches_tokens else None
-                order.send((index, Progress(update, so_far)))
+            elif not order.streams:
+                continue
+            answer = update.answer or (self._engine.answer_so_far(update.id) if order.watches_tokens else None)
+            tokens = [] if answer is None else _tokens(answer, order.sent[index])
+            order.sent[index] += len(tokens)
+            order.send((index, Progress(update, tokens)))
 
     def _score(self) -> None:
         for id, score in self._scorer.step() if self._scoring else ():
             order, index = self._scoring.pop(id)
-            order.send((index, score))
+            order.send((index, [Token(order.tasks[index].tokens[0]), *_tokens(score, 0)]))
 
     def _set_gauges(self) -> None:
         self.metrics.waiting.set(self._engine.waiting + len(self._scoring))
         self.metrics.running.set(len(self._answering) - self._engine.waiting)
+
+
+def _tokens(source: Answer | Score, start: int) -> list[Token]:
+    tops = source.top_logprobs[start:] if source.top_logprobs else itertools.repeat(None)
+    return list(map(Token, source.tokens[start:], source.logprobs[start:], tops))
 
 
 async def _next_event(order: _Order) -> Any:

@@ -23,7 +23,7 @@ def test_our_model_and_our_server_give_the_results_of_lm_evals_own_model(folders
     def data(**_):
         return datasets.DatasetDict(test=datasets.Dataset.from_list(ROWS))
 
-    def results(model, **arguments):
+    def results(model, /, **arguments):
         shared = {"custom_dataset": data, "test_split": "test", "doc_to_text": "question", "doc_to_target": "question"}
         tasks = [shared | {"task": kind, "output_type": kind} | own for kind, own in TASKS.items()]
         options = {"task_manager": TaskManager(include_defaults=False), "bootstrap_iters": 0, "device": "cpu"}

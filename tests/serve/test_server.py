@@ -51,7 +51,9 @@ def client(server):
 def sent(url, path, body=None, **headers):
     connection = http.client.HTTPConnection(url.removeprefix("http://"), timeout=serving.PATIENCE)
     headers = {"content-type": "application/json"} | {name.replace("_", "-"): value for name, value in headers.items()}
-    connection.request("GET" if body is None else "POST", path, json.dumps(body) if isinstance(body, dict) else body, headers)
+    connection.request(
+        "GET" if body is None else "POST", path, json.dumps(body) if isinstance(body, dict) else body, headers
+    )
     return connection
 
 
@@ -100,6 +102,7 @@ def test_chat_gives_the_pipelines_samples_whole_and_streamed(client, pipe):
     assert [model.id for model in client.models.list()] == ["tiny"]
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")
 def test_echo_scores_the_prompt_as_lm_eval_reads_it(client, pipe):
     create = client.completions.create
     made = create(model="tiny", prompt=[5, 6], max_tokens=4, extra_body={"return_token_ids": True}).choices[0]
@@ -118,6 +121,7 @@ def test_echo_scores_the_prompt_as_lm_eval_reads_it(client, pipe):
 def test_clients_together_get_their_answers_alone_and_compile_nothing(server, compilations):
     def text(seed):
         body = {"prompt": "ab" * seed * 9, "seed": seed, "temperature": 1, "top_k": 9, "min_tokens": 3, "logprobs": 20}
+        body |= {"regex": "[a-z]{9}"} if seed % 3 == 0 else {}
         return ask(server.url, TEXT, body | {"echo": seed > 4, "logit_bias": {"3": 1}})[1]["choices"][0]["text"]
 
     with concurrent.futures.ThreadPoolExecutor(6) as pool:
@@ -225,7 +229,9 @@ def test_response_format_is_enforced(client):
 
 def test_tool_choice_is_enforced_whole_and_streamed(client):
     settings = {"model": "tiny", "messages": HI, "tools": TOOLS, "temperature": 1, "seed": 1}
-    [named] = client.chat.completions.create(**settings, tool_choice={"type": "function", "function": {"name": "sea"}}).choices
+    [named] = client.chat.completions.create(
+        **settings, tool_choice={"type": "function", "function": {"name": "sea"}}
+    ).choices
     [call] = named.message.tool_calls
     assert (named.finish_reason, named.message.content, call.function.name) == ("tool_calls", None, "sea")
     assert json.loads(call.function.arguments) in ({"days": 1}, {"days": 2})
@@ -242,21 +248,23 @@ def test_tool_choice_is_enforced_whole_and_streamed(client):
     assert [json.loads(call.function.arguments).keys() for call in strict.message.tool_calls] == [{"days"}]
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_an_adaptive_plan_compiles_nothing_as_texts_and_batches_grow(pipeline, compilations):
     with serving.running(pipeline, slots=8) as server:
         compilations.clear()
         for prompt, n in ("a" * 300, 1), ("a" * 590, 8), ("a" * 200 + "b", 8), ("a" * 420, 3):
             body = {"prompt": [prompt, prompt[:-1] + "c"], "n": n, "max_tokens": 100, "echo": True, "logprobs": 1}
-            assert ask(server.url, TEXT, body)[0] == 200
+            assert ask(server.url, TEXT, body | ({"regex": "[a-z]*"} if n == 3 else {}))[0] == 200
     assert compilations == []
 
 
 @pytest.mark.slow
 def test_the_command_needs_its_key_and_finishes_its_answers_on_sigterm(folders):
     command = [sys.executable, "-m", "mcsd_jax", "serve", "--target-model", folders[0], "--port", "0", "--slots", "1"]
-    environment = os.environ | {"MCSD_API_KEY": "key"}
-    with subprocess.Popen([*command, "--context", "200"], stderr=subprocess.PIPE, text=True, env=environment) as process:
+    environment = os.environ | {"MCSD_API_KEY": "key", "MCSD_NATIVE": "0", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    with subprocess.Popen(
+        [*command, "--context", "200"], stderr=subprocess.PIPE, text=True, env=environment
+    ) as process:
         watchdog = threading.Timer(serving.PATIENCE, process.kill)
         watchdog.start()
         try:

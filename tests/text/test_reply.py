@@ -1,7 +1,10 @@
 import pytest
 
 import mcsd_jax as mcsd
+from mcsd_jax.text.call_grammar import call_grammar
 from mcsd_jax.text.chat import Chat
+from mcsd_jax.text.grammars import GrammarCompiler
+from mcsd_jax.text.markup import call_markup
 from mcsd_jax.text.reply import Reply, ReplyParser
 from mcsd_jax.text.transcript import Spelling, Transcript
 from tests import tiny
@@ -63,6 +66,24 @@ def test_each_markup_gives_the_same_parts_however_the_text_is_cut(case):
     for special in (False, True):
         tokenizer = marked_tokenizer(markers, special)
         assert [parsed(tokenizer, "hi", text, step) for step in (1, 3, 1000)] == [expected] * 3
+
+
+@pytest.mark.parametrize("markers", [HERMES, GEMMA, "[TOOL_CALLS]", "[TOOL_CALLS] [ARGS]", "ipython"])
+@pytest.mark.parametrize("special", [False, True])
+def test_a_forced_call_follows_its_schema_and_is_parsed(markers, special):
+    tokenizer = marked_tokenizer(markers, special)
+    markup, compiler = call_markup(tokenizer.chat_template), GrammarCompiler(tokenizer, len(tokenizer), (257,))
+    good = markup.opener + markup.head.replace("NAME", "sky") + JSON + markup.tail + markup.closer
+    bad = good.replace("2", '"2"'), good.replace("sky", "sea")
+
+    def allowed(text, required):
+        grammar = call_grammar(tokenizer, markup, {"sky": PARAMETERS}, required=required, several=True)
+        matcher = compiler.compile({"grammar": grammar}, (257,)).matcher
+        return matcher.consume_tokens(tokenizer.encode(text)) and matcher.is_accepting()
+
+    assert [allowed(text, True) for text in (good, "Hi", *bad)] == [True, False, False, False]
+    assert [allowed(text, False) for text in (good, "Hi", *bad)] == [True, True, False, False]
+    assert parsed(tokenizer, "hi", good, 1) == Reply(tool_calls=[CALL])
 
 
 def test_thinking_may_begin_in_the_prompt():
