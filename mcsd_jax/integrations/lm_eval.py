@@ -100,8 +100,9 @@ class McsdLM(TemplateLM):
         width = min(self.max_length, self.pipe.target.context_length - 1)
         texts = (self.tok_encode(request.args[0]) for request in requests)
         rolling = (get_rolling_token_windows(text, self.prefix_token_id, width, 1) for text in texts)
-        windows = [[(None, *make_disjoint_window(window)) for window in each] for each in rolling]
-        scores = iter(self._loglikelihood_tokens([window for each in windows for window in each], disable_tqdm))
+        windows = [list(map(make_disjoint_window, each)) for each in rolling]
+        pairs = [(None, context, ending) for each in windows for context, ending in each]
+        scores = iter(self._loglikelihood_tokens(pairs, disable_tqdm))
         return [sum(next(scores)[0] for _ in each) for each in windows]
 
     def generate_until(self, requests: Sequence[Instance], disable_tqdm: bool = False) -> list[str]:

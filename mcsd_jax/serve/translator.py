@@ -89,7 +89,7 @@ class Translator:
             "top_k": body.top_k and max(body.top_k, 0),
             "seed": body.seed and body.seed % 2**64,
             "stop": body.stop and [each for each in body.stop if each],
-            "logit_bias": body.logit_bias and {int(token): add for token, add in body.logit_bias.items()},
+            "logit_bias": {int(token): add for token, add in (body.logit_bias or {}).items()} or None,
             "min_new_tokens": body.min_tokens,
             "eos_ids": [] if body.ignore_eos else None,
         }
