@@ -10,6 +10,7 @@ import llguidance
 
 from mcsd_jax.loading.tokenizers import Tokenizer
 from mcsd_jax.system.errors import InputError, InputTypeError, one_line
+from mcsd_jax.text.markup import thinking_markup
 
 KINDS = ("schema", "regex", "choices", "grammar")
 
@@ -57,8 +58,12 @@ class GrammarCompiler:
     @functools.cached_property
     def thinking_marks(self) -> tuple[int, int] | None:
         """The tokens that open and close a model's thinking, if it has them."""
-        marks = tuple(map(self.tokenizer.get_added_vocab().get, ("<think>", "</think>")))
-        return None if None in marks else marks
+        if (markup := thinking_markup(str(self.tokenizer.chat_template))) is None:
+            return None
+        added = self.tokenizer.get_added_vocab()
+        # Gemma opens the block with a special token and a word.
+        opener = next((token for token in added if markup.opener.startswith(token)), None)
+        return (added[opener], added[markup.closer]) if opener and markup.closer in added else None
 
     def compile(self, settings: Mapping[str, Any], eos_ids: Sequence[int]) -> Grammar | None:
         """Returns the constraint among a request's `settings`, if there is one. Raises unless it can be enforced."""

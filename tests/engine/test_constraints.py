@@ -126,6 +126,7 @@ def test_a_parser_that_fails_ends_only_its_own_request(pipeline, plain, monkeypa
 def following(prompt="", may_think=False, **constraint):
     tokenizer = tiny.tokenizer()
     tokenizer.add_tokens(["<think>", "</think>"])
+    tokenizer.chat_template += "<think>"
     grammar = GrammarCompiler(tokenizer, 260, (257,)).compile(constraint, [257])
     progress = Progress(grammar, tokenizer.encode(prompt), may_think=may_think)
 
