@@ -50,6 +50,13 @@ class _Softmax(NamedTuple):
         mine, theirs = jnp.exp(self.peak - peak), jnp.exp(other.peak - peak)
         return _Softmax(peak, mine * self.mass + theirs * other.mass, mine * self.total + theirs * other.total)
 
+    def with_sinks(self, sinks: Float[Array, "heads"] | None) -> "_Softmax":
+        if sinks is None:
+            return self
+        _, kv_heads, queries, _ = self.peak.shape
+        scores = jnp.repeat(sinks, kv_heads * queries // len(sinks)).reshape(kv_heads, queries, 1)
+        return self.merge(_Softmax(scores, jnp.ones_like(scores), jnp.zeros_like(scores)))
+
 
 @functools.partial(jax.jit, static_argnames=("window", "softcap", "wraps"), inline=True)
 def attention(
@@ -57,27 +64,34 @@ def attention(
     own: Pair,
     mask: Bool[Array, "batch tokens pending+tokens"],
     earlier: Earlier | None,
+    sinks: Float[Array, "heads"] | None = None,
     *,
     window: int | None,
     softcap: float | None,
     wraps: bool = False,
-) -> Float[Array, "batch heads tokens dim"]:
+) -> Float[Array, "batch heads tokens value_dim"]:
     """Attend to the `earlier` tokens, and to the call's `own` keys and values under `mask`.
 
     The queries must be scaled already, and all keys and values must have one dtype. No token sees more than `window`
     positions. A cache that `wraps` is a ring, which keeps position p at index p modulo its capacity.
+
+    A head's sink is the score of one more key, whose value is 0. If the queries are wider than the values, the
+    attention is latent: a token's whole key is its value followed by its stored key.
     """
     portable = functools.partial(_portable, window=window, softcap=softcap, wraps=wraps)
     if earlier is None or own[0].dtype.name not in NATIVE_FLOATS:
-        return portable(queries, own, mask, earlier)
-    return native_or(portable, functools.partial(_native, softcap=softcap), queries, own, mask, earlier)
+        return portable(queries, own, mask, earlier, sinks)
+    return native_or(portable, functools.partial(_native, softcap=softcap), queries, own, mask, earlier, sinks)
 
 
-def _native(queries: Array, own: Pair, mask: Array, earlier: Earlier, *, softcap: float | None) -> Array:
+def _native(
+    queries: Array, own: Pair, mask: Array, earlier: Earlier, sinks: Array | None, *, softcap: float | None
+) -> Array:
     pending = earlier.pending or [array[:, :, :, :0] for array in earlier.cached]
     indices = (array.astype(jnp.int32) for array in (earlier.layer, earlier.firsts, earlier.lengths))
-    call = jax.ffi.ffi_call("mcsd_attention", jax.ShapeDtypeStruct(queries.shape, jnp.float32))
-    return call(queries, *own, *pending, *earlier.cached, *indices, mask, softcap=np.float32(softcap or 0))
+    call = jax.ffi.ffi_call("mcsd_attention", jax.ShapeDtypeStruct((*queries.shape[:3], own[1].shape[3]), jnp.float32))
+    sinks = jnp.zeros(0, jnp.float32) if sinks is None else sinks
+    return call(queries, *own, *pending, *earlier.cached, *indices, mask, sinks, softcap=np.float32(softcap or 0))
 
 
 def _portable(
@@ -85,23 +99,25 @@ def _portable(
     own: Pair,
     mask: Array,
     earlier: Earlier | None,
+    sinks: Array | None,
     *,
     window: int | None,
     softcap: float | None,
     wraps: bool,
 ) -> Array:
     keys, values = own
-    grouped = queries.reshape(*keys.shape[:2], -1, keys.shape[3])
+    grouped = queries.reshape(*keys.shape[:2], -1, queries.shape[3])
     if earlier is not None and earlier.pending is not None:
         pending = [slots.read(array, earlier.layer, 0, array.shape[3]) for array in earlier.pending]
         keys, values = (jnp.concatenate(pair, axis=2) for pair in zip(pending, own, strict=True))
     # A mask hides a key, but a weight of 0 does not hide a value, so we move a value's NaN into its key.
     finite = jnp.isfinite(values)
-    keys, values = jnp.where(finite, keys, jnp.nan), jnp.where(finite, values, 0)
+    keys = jnp.where(finite if keys.shape == values.shape else finite.all(-1, keepdims=True), keys, jnp.nan)
+    values = jnp.where(finite, values, 0)
     if earlier is None:
-        return _without_cache(queries, keys, values, mask, softcap)
+        return _without_cache(queries, (keys, values), mask, sinks, softcap)
     # Without `apart`, XLA joins this product with the one over the cache, and copies the cache to do so.
-    new = _masked(_product("bhqd,bhkd->bhqk", grouped, keys, apart=True), mask, softcap), values
+    new = _masked(_scores(grouped, keys, values, apart=True), mask, softcap), values
     cached, firsts, lengths, _, layer = earlier
     capacity = cached[0].shape[3]
 
@@ -113,7 +129,7 @@ def _portable(
         else:
             visible = (numbers >= firsts[..., None]) & (numbers < lengths[:, None, None])
         keys, values = (slots.read(array, layer, start, size) for array in cached)
-        return _masked(_product("bhqd,bhkd->bhqk", grouped, keys), visible, softcap), values
+        return _masked(_scores(grouped, keys, values), visible, softcap), values
 
     def add_block(block: Array, so_far: _Softmax) -> _Softmax:
         return so_far.merge(_softmax(of_span(block * ALIGNMENT, ALIGNMENT)))
@@ -127,16 +143,17 @@ def _portable(
         return _softmax(new, of_span(0, capacity))
 
     softmax = by_platform(lambda platform: platform.cheap_loops and capacity > ALIGNMENT and not wraps, over_cache)
-    return softmax.mean.reshape(queries.shape)
+    return softmax.with_sinks(sinks).mean.reshape(*queries.shape[:3], -1)
 
 
-def _without_cache(queries: Array, keys: Array, values: Array, mask: Array, softcap: float | None) -> Array:
+def _without_cache(queries: Array, own: Pair, mask: Array, sinks: Array | None, softcap: float | None) -> Array:
     """Take a long text a block of queries at a time, so that the scores of all pairs of tokens are never held."""
+    keys, values = own
 
     def of_block(queries: Array, mask: Array) -> Array:
-        grouped = queries.reshape(*keys.shape[:2], -1, keys.shape[3])
-        scores = _masked(_product("bhqd,bhkd->bhqk", grouped, keys), mask, softcap)
-        return _softmax((scores, values)).mean.reshape(queries.shape)
+        grouped = queries.reshape(*keys.shape[:2], -1, queries.shape[3])
+        scores = _masked(_scores(grouped, keys, values), mask, softcap)
+        return _softmax((scores, values)).with_sinks(sinks).mean.reshape(*queries.shape[:3], -1)
 
     def blocks(array: Array) -> Array:
         padded = jnp.pad(array, [(0, 0)] * (array.ndim - 2) + [(0, -tokens % _QUERIES_AT_ONCE), (0, 0)], mode="edge")
@@ -145,7 +162,15 @@ def _without_cache(queries: Array, keys: Array, values: Array, mask: Array, soft
     if (tokens := queries.shape[2]) <= 2 * _QUERIES_AT_ONCE:
         return of_block(queries, mask)
     attended = jax.lax.map(jax.checkpoint(lambda block: of_block(*block)), (blocks(queries), blocks(mask)))
-    return jnp.moveaxis(attended, 0, 2).reshape(*queries.shape[:2], -1, queries.shape[3])[:, :, :tokens]
+    return jnp.moveaxis(attended, 0, 2).reshape(*queries.shape[:2], -1, values.shape[3])[:, :, :tokens]
+
+
+def _scores(grouped: Array, keys: Array, values: Array, *, apart: bool = False) -> Array:
+    """Multiply queries and keys. A latent key's two parts get a product each, since joining them would copy them."""
+    product, dim = functools.partial(_product, "bhqd,bhkd->bhqk", apart=apart), values.shape[3]
+    if grouped.shape[3] == dim:
+        return product(grouped, keys)
+    return product(grouped[..., :dim], values) + product(grouped[..., dim:], keys)
 
 
 def _masked(

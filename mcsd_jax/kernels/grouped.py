@@ -1,4 +1,4 @@
-"""Products in which each row of the inputs meets only its own expert's matrix."""
+"""Products in which each row of the inputs meets only its own expert's matrix, or its own head's."""
 
 import functools
 
@@ -20,6 +20,23 @@ def grouped_linear(
         inputs = jnp.take_along_axis(inputs, weight.order[experts, 0], axis=1)
     native = _native if has_native_product(weight) else _by_blocks
     return native_or(_by_blocks, native, inputs, experts, weight, on_tpu=_ragged)
+
+
+@functools.partial(jax.jit, inline=True)
+def linear_by_head(
+    inputs: Float[Array, "batch heads tokens in"], weight: Float[Array, "heads out in"]
+) -> Float[Array, "batch heads tokens out"]:
+    """Multiply each head's vectors by that head's matrix."""
+
+    def portable(inputs: Array, weight: Array) -> Array:
+        return _batched("bhti,hoi->bhto", inputs.astype(weight.dtype), weight)
+
+    def as_experts(inputs: Array, weight: Array) -> Array:
+        batch, heads, tokens, width = inputs.shape
+        rows = _native(inputs.swapaxes(0, 1).reshape(-1, width), jnp.arange(heads).repeat(batch * tokens), weight)
+        return rows.reshape(heads, batch, tokens, -1).swapaxes(0, 1)
+
+    return native_or(portable, as_experts if has_native_product(weight) else portable, inputs, weight)
 
 
 def _native(inputs: Array, experts: Array, weight: Matrices) -> Array:
@@ -44,17 +61,22 @@ def _by_blocks(inputs: Array, experts: Array, weight: Matrices) -> Array:
     laid_out = jnp.zeros((blocks * size, inputs.shape[1]), dtype).at[places].set(inputs.astype(dtype))
     owners = jnp.zeros(blocks, experts.dtype).at[places // size].set(experts)
 
-    def product(laid_out: Array, matrices: Array) -> Array:
-        options = {"precision": precision(matrices), "preferred_element_type": jnp.float32}
-        return jnp.einsum("bri,boi->bro", laid_out, matrices, **options)  # type: ignore[call-overload]
+    chosen = jax.tree.map(lambda array: array[owners], weight)
+    matrices, factor = widened(chosen) if isinstance(chosen, Quantized) else (chosen, None)
+    outputs = _batched("bri,boi->bro", laid_out.reshape(blocks, size, -1), matrices)
+    return (outputs if factor is None else outputs * factor[:, None]).reshape(blocks * size, -1)[places]
+
+
+def _batched(subscripts: str, inputs: Array, matrices: Array) -> Array:
+    def product(inputs: Array, matrices: Array) -> Array:
+        return jnp.einsum(
+            subscripts, inputs, matrices, precision=precision(matrices), preferred_element_type=jnp.float32
+        )
 
     def in_float32(*operands: Array) -> Array:  # a CPU has no fast batched product of 16-bit floats
         return product(*(operand.astype(jnp.float32) for operand in operands))
 
-    chosen = jax.tree.map(lambda array: array[owners], weight)
-    matrices, factor = widened(chosen) if isinstance(chosen, Quantized) else (chosen, None)
-    outputs = jax.lax.platform_dependent(laid_out.reshape(blocks, size, -1), matrices, cpu=in_float32, default=product)
-    return (outputs if factor is None else outputs * factor[:, None]).reshape(blocks * size, -1)[places]
+    return jax.lax.platform_dependent(inputs, matrices, cpu=in_float32, default=product)
 
 
 def _counts(experts: Int[Array, "rows"], count: int) -> Int[Array, "count"]:

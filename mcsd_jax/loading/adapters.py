@@ -11,8 +11,8 @@ from mcsd_jax.loading.lora import with_bias, with_factors, with_magnitudes, with
 from mcsd_jax.loading.tensors import Tensor, open_tensors, stacked
 from mcsd_jax.models.architecture import Architecture
 from mcsd_jax.models.families import FAMILIES
-from mcsd_jax.models.layout import OUTPUT_LAYER, layout
-from mcsd_jax.models.stored_names import of_text_model, with_fused_experts
+from mcsd_jax.models.layout import layout
+from mcsd_jax.models.stored_names import OUTPUT_LAYER, of_text_model, with_fused_experts
 from mcsd_jax.system.errors import InputError
 
 # The settings that the merge follows, that the stored tensors already reflect, or that only training reads.
@@ -29,7 +29,7 @@ _INITS_THAT_KEEP_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal",
 _FIRST_FACTOR = re.compile(r"(?P<wrapper>.+)\.lora_(A\.weight|(?P<embedding>embedding_A))")
 _TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"
 _WRAPPERS = re.compile(r"\.(base_layer|original_module|token_adapter|modules_to_save)(?=\.|$)")
-_TABLE = re.compile(r"(.*\.)?(embed_tokens|wte|lm_head)\.weight")
+_TABLE = re.compile(r"(.*\.)?(embed_(tokens|in|out)|wte|lm_head)\.weight")
 _EXPERT_STACKS = ("gate_up_proj", "down_proj")  # in the order in which PEFT wraps them
 
 
@@ -163,12 +163,12 @@ class _Merge:
         module, pattern_key = _unwrapped(wrapper), _unwrapped(self.written[factor[0]].rpartition(".lora_")[0])
         parameter = self._parameter(wrapper, pattern_key)
         name = self._in_base(f"{module}.{parameter or 'weight'}")
-        weight = self.merged[name]
+        weight, family = self.merged[name], FAMILIES[self.architecture.family]
 
         if is_stack := module.endswith(".experts"):
-            transposed = self._has_early_expert_layout(weight, down)
+            transposed = family.transposed_experts or self._has_early_expert_layout(weight, down)
         else:  # embeddings and GPT-2's layers are stored [in, out]
-            transposed = is_embedding or (FAMILIES[self.architecture.family].conv1d and name != OUTPUT_LAYER)
+            transposed = is_embedding or (family.conv1d and name != OUTPUT_LAYER)
         rank = down.shape[0] // (weight.shape[0] if is_stack else 1)
         scale = self._scale(f"{pattern_key}.{parameter}" if parameter else pattern_key, max(rank, 1))
         weight = with_factors(weight, up, down, scale, transposed, name)

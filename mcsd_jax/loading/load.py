@@ -28,10 +28,10 @@ from mcsd_jax.loading.weights import abstract_weights, check_fits, read_weights,
 from mcsd_jax.models.architecture import Architecture
 from mcsd_jax.models.families import FAMILIES, describe
 from mcsd_jax.models.families.wrappers import QUANTIZATION, text_config
-from mcsd_jax.models.layout import OUTPUT_LAYER, Layout, count_parameters, layout
+from mcsd_jax.models.layout import Layout, count_parameters, layout
 from mcsd_jax.models.params import checked_dtype, match_names
 from mcsd_jax.models.source import Source
-from mcsd_jax.models.stored_names import of_text_model, with_fused_experts
+from mcsd_jax.models.stored_names import OUTPUT_LAYER, of_text_model, with_fused_experts
 from mcsd_jax.models.transformer import Transformer
 from mcsd_jax.system.errors import InputError
 
@@ -161,10 +161,10 @@ class Checkpoint:
             return tensors_of(self.stored, self.source.config)
         tensors = open_tensors(self.files, allow_pickle=allow_pickle)
         tensors = of_text_model(quantized.with_quantized(tensors, self.quantization, self.files))
-        if not FAMILIES[self.architecture.family].conv1d:
-            return tensors
-        # Quantisers turn GPT-2's matrices into ordinary ones.
-        turned = (name for name, tensor in tensors.items() if tensor.dtype == QUANTIZED and ".c_" in name)
+        # Quantisers store every matrix as `[out, in]`, even those that are `[in, out]` as floats.
+        family = FAMILIES[self.architecture.family]
+        marks = [".c_"] * family.conv1d + [".experts."] * family.transposed_experts
+        turned = (name for name in tensors if tensors[name].dtype == QUANTIZED and any(mark in name for mark in marks))
         return tensors | {name: tensors[name].transposed() for name in turned}
 
     def _names(self, architecture: Architecture, tensors: Mapping[str, Tensor]) -> dict[str, str]:

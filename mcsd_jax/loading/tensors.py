@@ -68,8 +68,12 @@ class Tensor:
         return Tensor(shape or self.shape, "float32", lambda index: change(self.whole().astype(np.float32))[index])
 
     def transposed(self) -> "Tensor":
-        """Return this `[out, in]` matrix as `[in, out]`. Its `rows` still selects outputs."""
-        return dataclasses.replace(self, shape=self.shape[::-1], read=lambda index: self.read(index[::-1]).T)
+        """Return these `[out, in]` matrices as `[in, out]`. The result's `rows` still selects outputs."""
+
+        def read(index: Index) -> np.ndarray:
+            return self.read((*index[:-2], index[-1], index[-2])).swapaxes(-1, -2)
+
+        return dataclasses.replace(self, shape=(*self.shape[:-2], self.shape[-1], self.shape[-2]), read=read)
 
     def matrix(self, number: int) -> "Tensor":
         """Return one matrix of a stack."""

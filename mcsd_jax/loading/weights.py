@@ -49,7 +49,7 @@ def read_weights(
         # A quantised checkpoint keeps small tensors in float32 because they need the precision, so we do too.
         is_exact = is_quantized and tensors[weight.pieces[0].name].dtype == "float32"
         is_exact &= not takes_rounding(path, len(weight.shape)) and "embedding" not in path
-        return _read_floats(weight, tensors, jnp.dtype("float32") if is_exact else dtype, placement)
+        return _read_floats(weight, tensors, jnp.dtype("float32") if is_exact else weight.dtype_in(dtype), placement)
 
     return rounded_in_turn(((path, read(path, weight)) for path, weight in needed.items()), needed, placement, bits)
 
@@ -74,7 +74,9 @@ def splittable(placement: Placement, needed: Layout, tensors: Tensors) -> Placem
 def abstract_weights(needed: Layout, dtype: DTypeLike, placement: Placement) -> dict[str, jax.ShapeDtypeStruct]:
     """Return each weight's shape, dtype and sharding."""
     return {
-        path: jax.ShapeDtypeStruct(weight.shape, dtype, sharding=placement.sharding(*weight.axes_on(placement)))
+        path: jax.ShapeDtypeStruct(
+            weight.shape, weight.dtype_in(dtype), sharding=placement.sharding(*weight.axes_on(placement))
+        )
         for path, weight in needed.items()
     }
 
@@ -119,7 +121,13 @@ def check_fits(
 
 
 def _rows(piece: Piece, tensors: Tensors, matrix: tuple[int, ...], start: int, stop: int) -> Quantized | None:
-    return tensors[piece.name].rows(matrix, slice(piece.start + start, piece.start + stop))
+    if not piece.run:
+        return tensors[piece.name].rows(matrix, slice(piece.start + start, piece.start + stop))
+    span, indices = piece.locate(np.arange(start, stop))
+    if (rows := tensors[piece.name].rows(matrix, span)) is None:
+        return None
+    taken = jax.tree.map(lambda array: array[indices], dataclasses.replace(rows, order=None))
+    return dataclasses.replace(taken, order=rows.order)
 
 
 def _samples(path: str, weight: Weight, tensors: Tensors) -> list[Quantized | None]:

@@ -44,6 +44,15 @@ class Stack(NamedTuple):
     experts: Axis
     outputs: Axis
     inputs: Axis
+    bias: bool = False
+
+
+class PerHead(NamedTuple):
+    """Declares a `Constant` that is a checkpoint's matrix cut into one for each head, each perhaps transposed."""
+
+    outputs: Axis
+    inputs: Axis
+    transposed: bool = False
 
 
 class Scale(NamedTuple):
@@ -53,12 +62,13 @@ class Scale(NamedTuple):
 
 
 class Plain(NamedTuple):
-    """Declares a `Constant`."""
+    """Declares a `Constant`. An `exact` one is held in float32, whatever the model's dtype."""
 
     axes: tuple[Axis, ...]
+    exact: bool = False
 
 
-Module = Matrix | Stack | Scale | Plain
+Module = Matrix | Stack | PerHead | Scale | Plain
 Modules = Mapping[str, Module]  # by the names under which they are stored
 
 
@@ -125,12 +135,16 @@ class LayerEmbedding(Part, Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class Layer:
+    """The parts of one layer. If it is `parallel`, the feed-forward part reads the layer's input, as the mixer does."""
+
     mixer: Mixer
     feed_forward: FeedForward
     epilogue: Epilogue | None = None
+    parallel: bool = False
 
     def modules(self, architecture: "Architecture") -> Modules:
-        norms = ("attention_norm", "ff_norm", *("attention_output_norm", "ff_output_norm") * architecture.norm_outputs)
+        norms = ("attention_norm", "ff_norm") * (architecture.norm_inputs or architecture.norm_sums)
+        norms += ("attention_output_norm", "ff_output_norm") * architecture.norm_outputs
         parts = (part.modules(architecture) for part in (self.mixer, self.feed_forward, self.epilogue) if part)
         return {name: each for part in parts for name, each in part.items()} | dict.fromkeys(
             norms, Scale(architecture.width)
@@ -156,8 +170,8 @@ class Architecture:
     layer_norm: bool = False  # centred and biased, rather than RMS
     norm_weights: bool = True
     norm_offset: float = 0.0  # added to the stored scale
-    norm_inputs: bool = True  # whether each branch's input is normalised, rather than the sum after it
-    norm_outputs: bool = False  # whether each branch's output is normalised too
+    norm_inputs: bool = True  # whether each branch's input is normalised
+    norm_outputs: bool = False  # whether each branch's output is normalised
     final_norm: bool = True
 
     embedding_scale: float = 1.0
@@ -171,6 +185,11 @@ class Architecture:
             raise InputError("the config gives a size or a number of layers under 1")
         if self.heads % self.kv_heads:
             raise InputError(f"the config's {self.heads} heads are no multiple of its {self.kv_heads} key/value heads")
+
+    @property
+    def norm_sums(self) -> bool:
+        """Whether the residual stream is normalised after each branch is added, as it is if the branch has no norm."""
+        return not (self.norm_inputs or self.norm_outputs)
 
     @property
     def shape(self) -> dict[str, int]:
@@ -210,4 +229,7 @@ def axes_of(module: Module) -> tuple[Axis, ...]:
     """Return the axes of the module's weight, or of each piece of a fused one."""
     if isinstance(module, Scale):
         return (Axis(None, module.size),)
+    if isinstance(module, PerHead):
+        matrix = Axis(None, module.outputs.each), module.inputs
+        return module.outputs._replace(each=1), *matrix[:: -1 if module.transposed else 1]
     return module.axes if isinstance(module, Plain) else tuple(each for each in module if isinstance(each, Axis))

@@ -1,14 +1,26 @@
 """All the weights that a transformer's parts declare: shape, logical axes, and where a checkpoint keeps each."""
 
-import collections
 import dataclasses
 import math
 
-from mcsd_jax.core.sharding import Placement
-from mcsd_jax.models.architecture import Architecture, Matrix, Module, Modules, Plain, Scale, Stack, axes_of
-from mcsd_jax.models.families import FAMILIES
+import numpy as np
+from jaxtyping import DTypeLike, Int
 
-OUTPUT_LAYER = "lm_head.weight"
+from mcsd_jax.core.sharding import Placement
+from mcsd_jax.models.architecture import (
+    Architecture,
+    Axis,
+    Matrix,
+    Module,
+    Modules,
+    PerHead,
+    Plain,
+    Scale,
+    Stack,
+    axes_of,
+)
+from mcsd_jax.models.families import FAMILIES
+from mcsd_jax.models.families.base import Family
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,8 +30,10 @@ class Piece:
     Attributes:
         name: the tensor's name in `transformers`.
         stored_shape: the whole tensor's shape.
-        transposed: whether the tensor is stored `[in, out]`.
-        start, axis: where the piece begins, and along which axis, after any transposition.
+        transposed: whether we hold the piece with its last two axes swapped.
+        start, axis: where the piece begins, and along which of the tensor's axes.
+        run, period: if the tensor's pieces take turns, this piece has `run` outputs in every `period`. For example,
+            a tensor with a query, a key and a value of 64 for each head in turn has runs of 64 and a period of 192.
     """
 
     name: str
@@ -27,6 +41,13 @@ class Piece:
     transposed: bool = False
     start: int = 0
     axis: int = 0
+    run: int = 0
+    period: int = 0
+
+    def locate(self, outputs: Int[np.ndarray, "*shape"]) -> tuple[slice, Int[np.ndarray, "*shape"]]:
+        """For a piece in runs, return the span of the tensor that holds these `outputs`, and their indices in it."""
+        indices = self.start + outputs // self.run * self.period + outputs % self.run
+        return slice(int(indices.min()), int(indices.max()) + 1), indices - indices.min()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +57,11 @@ class Weight:
     shape: tuple[int, ...]
     axes: tuple[str | None, ...]
     pieces: tuple[Piece, ...]
+    exact: bool = False
+
+    def dtype_in(self, dtype: DTypeLike) -> np.dtype:
+        """Return the dtype of this weight in a model of `dtype`."""
+        return np.dtype(np.float32 if self.exact else dtype)
 
     def axes_on(self, placement: Placement) -> tuple[str | None, ...]:
         return placement.stored(self.axes, self.shape)
@@ -54,37 +80,72 @@ def layout(architecture: Architecture) -> Layout:
 
 
 def _weights(architecture: Architecture, modules: Modules, layer: int | None) -> Layout:
-    """Lay out some modules. Pieces that share a stored tensor follow each other in the order of their declaration."""
-    family, weights = FAMILIES[architecture.family], {}
-    lengths: collections.Counter[str] = collections.Counter()
-    for path, module in modules.items():
-        for parameter in _parameters(architecture, module):
-            axes, pieces = axes_of(module)[: 1 if parameter == "bias" else None], []
-            shape, names = tuple(axis.size for axis in axes), tuple(axis.name for axis in axes)
-            transposed, along = family.conv1d and layer is not None and len(shape) == 2, int(isinstance(module, Stack))
-            for role in getattr(module, "pieces", ()) or (path,):
-                name = OUTPUT_LAYER if role == "output" else family.prefix + family.names[role].format(layer)
-                name += f".{parameter}" if isinstance(module, Matrix | Scale) and role != "output" else ""
-                pieces.append(Piece(name, shape, transposed, lengths[name], along))
-                lengths[name] += shape[along]
-            if len(pieces) > 1:
-                shape, names = (len(pieces), *shape), (None, *names)
-            weights[f"{path}.{parameter}"] = Weight(shape, names, tuple(pieces))
+    """Lay out some modules. A role is the name of a module, or of one piece of a fused module."""
+    family = FAMILIES[architecture.family]
+    roles = {path: getattr(module, "pieces", ()) or (path,) for path, module in modules.items()}
+    declared = [(path, parameter) for path in modules for parameter in _parameters(architecture, modules[path])]
+    tensors: dict[str, dict[str, Piece]] = {}
+    for path, parameter in declared:
+        for role in roles[path]:
+            piece = _alone(family, role, modules[path], parameter, layer)
+            tensors.setdefault(piece.name, {})[role] = piece
+    tensors = {name: _side_by_side(family, pieces) for name, pieces in tensors.items()}
 
-    def within_its_tensor(piece: Piece) -> Piece:
-        shape = [lengths[piece.name] if axis == piece.axis else size for axis, size in enumerate(piece.stored_shape)]
-        return dataclasses.replace(piece, stored_shape=tuple(shape[:: -1 if piece.transposed else 1]))
+    def weight(path: str, parameter: str) -> Weight:
+        module = modules[path]
+        axes = _axes(module, parameter)
+        axes = (Axis(None, len(roles[path])), *axes) if len(roles[path]) > 1 else axes
+        pieces = tuple(tensors[_name(family, role, module, parameter, layer)][role] for role in roles[path])
+        shape, names = tuple(axis.size for axis in axes), tuple(axis.name for axis in axes)
+        return Weight(shape, names, pieces, exact=isinstance(module, Plain) and module.exact)
 
-    return {
-        path: dataclasses.replace(weight, pieces=tuple(map(within_its_tensor, weight.pieces)))
-        for path, weight in weights.items()
-    }
+    return {f"{path}.{parameter}": weight(path, parameter) for path, parameter in declared}
+
+
+def _name(family: Family, role: str, module: Module, parameter: str, layer: int | None) -> str:
+    if role == "output":
+        return family.output
+    name = family.prefix + family.names[role].format(layer)
+    if isinstance(module, Matrix | Scale):
+        return f"{name}.{parameter}"
+    return f"{name}_bias" if parameter == "bias" else name
+
+
+def _alone(family: Family, role: str, module: Module, parameter: str, layer: int | None) -> Piece:
+    """Return a role's piece as if it were the whole of its tensor."""
+    name = _name(family, role, module, parameter, layer)
+    if isinstance(module, PerHead):
+        return Piece(name, (module.outputs.size, module.inputs.size), module.transposed, run=module.outputs.each)
+    axes, outputs = _axes(module, parameter), int(isinstance(module, Stack))
+    shape, run = tuple(axis.size for axis in axes), axes[outputs].each if role in family.interleaved else 0
+    transposed = family.conv1d and layer is not None if isinstance(module, Matrix) else family.transposed_experts
+    if transposed and parameter == "weight" and isinstance(module, Matrix | Stack):
+        return Piece(name, (*shape[:-2], shape[-1], shape[-2]), transposed=True, axis=outputs + 1, run=run)
+    return Piece(name, shape, axis=outputs, run=run)
+
+
+def _side_by_side(family: Family, pieces: dict[str, Piece]) -> dict[str, Piece]:
+    """Place the pieces of one tensor, in the order of the family's `interleaved` or else of their declaration."""
+    length = sum(piece.stored_shape[piece.axis] for piece in pieces.values())
+    period, start, placed = sum(piece.run for piece in pieces.values()), 0, {}
+    for role in [role for role in family.interleaved if role in pieces] or pieces:
+        piece = pieces[role]
+        shape = tuple(length if axis == piece.axis else size for axis, size in enumerate(piece.stored_shape))
+        placed[role] = dataclasses.replace(piece, stored_shape=shape, start=start, period=period)
+        start += piece.run or piece.stored_shape[piece.axis]
+    return placed
+
+
+def _axes(module: Module, parameter: str) -> tuple[Axis, ...]:
+    return axes_of(module)[: -1 if parameter == "bias" and not isinstance(module, Scale) else None]
 
 
 def _parameters(architecture: Architecture, module: Module) -> tuple[str, ...]:
     if isinstance(module, Scale):
         return ("weight", "bias")[: architecture.norm_weights * (1 + architecture.layer_norm)]
-    return ("values",) if isinstance(module, Plain) else ("weight", "bias")[: 1 + getattr(module, "bias", False)]
+    if isinstance(module, Plain | PerHead):
+        return ("values",)
+    return ("weight", "bias") if module.bias else ("weight",)
 
 
 def count_parameters(weights: Layout) -> int:

@@ -19,9 +19,9 @@ from mcsd_jax.kernels.rounding import BITS, rounded
 from mcsd_jax.models.architecture import Architecture
 from mcsd_jax.models.families import FAMILIES, describe
 from mcsd_jax.models.families.wrappers import text_config
-from mcsd_jax.models.layout import OUTPUT_LAYER, Layout, Piece, Weight, layout
+from mcsd_jax.models.layout import Layout, Piece, Weight, layout
 from mcsd_jax.models.source import Source
-from mcsd_jax.models.stored_names import of_text_model, with_fused_experts
+from mcsd_jax.models.stored_names import OUTPUT_LAYER, of_text_model, with_fused_experts
 from mcsd_jax.models.transformer import Transformer
 from mcsd_jax.system.errors import InputError, InputTypeError
 from mcsd_jax.system.hosts import to_host
@@ -64,11 +64,12 @@ def from_params(
     def read(name: str, index: tuple[slice, ...]) -> jax.Array:
         if not jnp.issubdtype((array := jnp.asarray(flat[names[name]])).dtype, jnp.floating):
             raise InputError(f"params: {name!r} holds {array.dtype}, which needs its scales; give unquantised weights")
-        return jnp.asarray(array, cast)[index]
+        return array[index]
 
     def build(weight: Weight) -> jax.Array:
         whole = tuple(slice(0, size) for size in weight.shape)
-        return placement.put(assemble(weight, whole, read, jnp.stack), *weight.axes_on(placement))
+        array = jnp.asarray(assemble(weight, whole, read, jnp.stack), None if cast is None else weight.dtype_in(cast))
+        return placement.put(array, *weight.axes_on(placement))
 
     weights = {path: build(weight) for path, weight in layout(architecture).items()}
     return Transformer(architecture, weights, Source.of(config, None), placement)
@@ -85,11 +86,18 @@ def named_tensors(weights: Layout, arrays: Mapping[str, Any], concatenate: Calla
     parts: dict[str, list[tuple[Piece, Any]]] = {}
     for path, weight in weights.items():
         for index, piece in enumerate(weight.pieces):
-            parts.setdefault(piece.name, []).append(
-                (piece, arrays[path][index] if len(weight.pieces) > 1 else arrays[path])
-            )
-    joined = {name: concatenate([array for _, array in found], found[0][0].axis) for name, found in parts.items()}
-    return {name: array.T if parts[name][0][0].transposed else array for name, array in joined.items()}
+            array = arrays[path][index] if len(weight.pieces) > 1 else arrays[path]
+            parts.setdefault(piece.name, []).append((piece, array.swapaxes(-1, -2) if piece.transposed else array))
+
+    def joined(found: list[tuple[Piece, Any]]) -> Any:
+        found = sorted(found, key=lambda each: each[0].start)
+        shape, axis = found[0][0].stored_shape, found[0][0].axis
+        if not found[0][0].run:
+            return concatenate([array for _, array in found], axis)
+        runs = [array.reshape(*shape[:axis], -1, piece.run, *shape[axis + 1 :]) for piece, array in found]
+        return concatenate(runs, axis + 1).reshape(shape)
+
+    return {name: joined(found) for name, found in parts.items()}
 
 
 def with_weights_of(old: PyTree, new: PyTree, name: str) -> PyTree:
@@ -167,7 +175,7 @@ def match_names(architecture: Architecture, shapes: Mapping[str, tuple[int, ...]
     for name, piece in needed.items():
         # A checkpoint of the bare network lacks the first part of the prefix.
         spellings = [name, name.removeprefix(family.prefix.partition(".")[0] + ".")]
-        if architecture.tied_embeddings and piece in weights["embedding.weight"].pieces:
+        if name == family.output or (architecture.tied_embeddings and piece in weights["embedding.weight"].pieces):
             spellings.append(OUTPUT_LAYER)
         found = next((spelling for spelling in spellings if spelling in shapes), None)
         if found is None:
@@ -194,10 +202,19 @@ def assemble(
     stacked = len(weight.pieces) > 1
 
     def part(piece: Piece) -> Any:
-        wanted = tuple(
-            slice(span.start + piece.start, span.stop + piece.start) if axis == piece.axis else span
-            for axis, span in enumerate(index[stacked:])
-        )
-        return read(piece.name, wanted[::-1]).T if piece.transposed else read(piece.name, wanted)
+        wanted = list(index[stacked:])
+        if piece.transposed:
+            wanted[-2:] = wanted[-1], wanted[-2]
+        span = wanted[piece.axis]
+        if piece.run:
+            outputs = np.arange(span.start, span.stop)
+            if len(wanted) > len(piece.stored_shape):  # a matrix for each head: the spans are of heads and of rows
+                outputs = outputs[:, None] * piece.run + np.arange(piece.run)[wanted.pop(1)]
+            wanted[piece.axis], indices = piece.locate(outputs)
+            array = read(piece.name, tuple(wanted)).take(indices, piece.axis)
+        else:
+            wanted[piece.axis] = slice(span.start + piece.start, span.stop + piece.start)
+            array = read(piece.name, tuple(wanted))
+        return array.swapaxes(-1, -2) if piece.transposed else array
 
     return stack([part(piece) for piece in weight.pieces[index[0]]]) if stacked else part(weight.pieces[0])

@@ -2,14 +2,25 @@
 
 import collections
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TypeVar
 
 from mcsd_jax.system.errors import InputError
 
 Held = TypeVar("Held")
 
-HEAD_PREFIX = "mtp."  # of a multi-token head's tensors, which only `load_drafter` reads
+OUTPUT_LAYER = "lm_head.weight"
+_HEAD_PREFIX = "mtp."  # of a multi-token head's tensors in Qwen's checkpoints
+# DeepSeek and GLM store a head as one more layer. Its tensors that an ordinary layer lacks get Qwen's names.
+_HEAD_LAYER = re.compile(r"((?:model\.)?layers\.(\d+)\.)eh_proj\.weight")
+_HEAD_NAMES = {
+    "enorm.weight": "pre_fc_norm_embedding.weight",
+    "hnorm.weight": "pre_fc_norm_hidden.weight",
+    "eh_proj.weight": "fc.weight",
+    "shared_head.norm.weight": "norm.weight",
+    "shared_head.head.weight": OUTPUT_LAYER,
+    "embed_tokens.weight": "embed_tokens.weight",
+}
 _WRAPPED = re.compile(r"(model\.)?language_model\.(model\.)?")
 _EXPERT = re.compile(r"(?P<stack>.*\.experts)\.(?P<number>\d+)\.(?P<matrix>(gate|up|down)_proj|w[123])\.weight")
 _MIXTRAL = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
@@ -17,17 +28,31 @@ _FUSED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
 def of_text_model(tensors: Mapping[str, Held]) -> dict[str, Held]:
-    """Return the text model's tensors, without a multimodal wrapper's prefix and its vision or audio towers."""
-    is_wrapped, found = any(map(_WRAPPED.match, tensors)), {}
+    """Return the text model's tensors, without a wrapper's prefix, vision or audio towers, and multi-token heads."""
+    is_wrapped, heads, found = any(map(_WRAPPED.match, tensors)), (_HEAD_PREFIX, *_head_layers(tensors)), {}
     for name, tensor in tensors.items():
         if prefix := _WRAPPED.match(name):
             name = (
                 name[prefix.end() :] if name[prefix.end() :].startswith("lm_head.") else f"model.{name[prefix.end() :]}"
             )
-        elif name.startswith(HEAD_PREFIX) or (is_wrapped and not name.startswith("lm_head.")):
+        elif name.startswith(heads) or (is_wrapped and not name.startswith("lm_head.")):
             continue
-        found[name.replace(".block_sparse_moe.", ".mlp.")] = tensor
+        found[re.sub(r"^embed_out\.", "lm_head.", name).replace(".block_sparse_moe.", ".mlp.")] = tensor
     return found
+
+
+def of_head(tensors: Mapping[str, Held]) -> dict[str, Held]:
+    """Return the tensors of a checkpoint's first multi-token head, named as Qwen names them after its prefix."""
+    prefix = next(iter(_head_layers(tensors)), _HEAD_PREFIX)
+    own = {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+    if prefix == _HEAD_PREFIX:
+        return own
+    return {_HEAD_NAMES.get(name, f"layers.0.{name}"): tensor for name, tensor in own.items()}
+
+
+def _head_layers(names: Iterable[str]) -> list[str]:
+    """Return the prefix of each layer that is a multi-token head, in the layers' order."""
+    return [found[1] for found in sorted(filter(None, map(_HEAD_LAYER.fullmatch, names)), key=lambda at: int(at[2]))]
 
 
 def with_fused_experts(tensors: Mapping[str, Held], fuse: Callable[[list[list[Held]]], Held]) -> dict[str, Held]:

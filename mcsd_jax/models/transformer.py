@@ -66,7 +66,10 @@ class Transformer(nnx.Module, Backbone):
     @property
     def keeps_zero_states(self) -> bool:
         """Whether a token whose state is 0 keeps it through every layer, so that the native kernels can skip it."""
-        return not self.architecture.layer_norm and not self.is_recurrent
+        architecture = self.architecture
+        layers = (layer.modules(architecture) for layer in set(architecture.layers))
+        lasts = (modules.get(name) for modules in layers for name in ("out", "down", "expert_down"))
+        return not (architecture.layer_norm or self.is_recurrent or any(getattr(last, "bias", False) for last in lasts))
 
     @property
     def dtype(self) -> jnp.dtype:

@@ -27,6 +27,10 @@ struct Attention {
   float softcap;           // 0 for none
   float* outputs;          // like the queries
   Size batch, kv_heads, group, tokens, dim;
+  const float* sinks = nullptr;  // [kv_heads, group]: the score of one more key, whose value is 0
+  // In latent attention, `keys` has only this many channels. A whole key is a token's value followed by these, so a
+  // query has `dim + rotary_dim` channels, and an output has `dim`.
+  Size rotary_dim = 0;
 
   template <class Pool>
   void run(Pool& pool) const {
@@ -53,20 +57,25 @@ struct Attention {
     int32_t seen[kKeys];    // all bits set, for each key that the query at hand sees
   };
 
-  Size vectors() const { return ceil_div(dim, kChunk) * kChunkVectors; }
+  static Size vectors_for(Size channels) { return ceil_div(channels, kChunk) * kChunkVectors; }
+  Size vectors() const { return vectors_for(dim) + vectors_for(rotary_dim); }
 
   void attend(Size head, Size first_query) const {
     Size row = head / kv_heads, count = std::min<Size>(kQueries, group * tokens - first_query), n = vectors();
-    Size offset = (head * group * tokens + first_query) * dim, room = 2 * (2 * kKeys + count) * n;
+    Size offset = head * group * tokens + first_query, room = 2 * (2 * kKeys + count) * n;
     Floats* memory = scratch<Floats, Attention>(room);
     std::fill_n(memory, room, Floats{});
     Block block{memory, memory + kKeys * n, {}}, spare{memory + 2 * kKeys * n, memory + 3 * kKeys * n, {}};
+    if (rotary_dim) block.values = block.keys, spare.values = spare.keys;
     Query asked[kQueries];
     Size length = std::max<Size>(lengths[row], 0), earliest = length;
     for (Size q = 0; q < count; ++q) {
       Floats* vector = memory + 2 * (2 * kKeys + q) * n;
       asked[q] = {row * tokens + (first_query + q) % tokens, vector, vector + n};
-      std::memcpy(vector, queries + offset + q * dim, dim * sizeof(float));
+      const float* given = queries + (offset + q) * (dim + rotary_dim);
+      std::memcpy(vector, given, dim * sizeof(float));
+      std::memcpy(vector + vectors_for(dim), given + dim, rotary_dim * sizeof(float));
+      if (sinks) asked[q].peak = sinks[head % kv_heads * group + (first_query + q) / tokens], asked[q].mass[0] = 1;
       earliest = std::clamp<Size>(firsts[asked[q].token], 0, earliest);
     }
 
@@ -106,19 +115,19 @@ struct Attention {
       }
       if (is_begun) add_block(*into, position % kKeys, query);
       for (Size i = 0; i < n; ++i) query.sum[i] /= total(query.mass);
-      std::memcpy(outputs + offset + q * dim, query.sum, dim * sizeof(float));
+      std::memcpy(outputs + (offset + q) * dim, query.sum, dim * sizeof(float));
     }
   }
 
   // Puts the key and value at `index` of `source` in row `k` of a block.
   INLINE void fetch(const KeyValues& source, Size head, Size index, Block& block, Size k) const {
-    Size at = (head * source.slots + index) * dim;
-    widen(source.keys + at, block.keys + k * vectors());
-    widen(source.values + at, block.values + k * vectors());
+    Size at = head * source.slots + index, key_dim = rotary_dim ? rotary_dim : dim;
+    widen(source.keys + at * key_dim, key_dim, block.keys + (k + 1) * vectors() - vectors_for(key_dim));
+    widen(source.values + at * dim, dim, block.values + k * vectors());
   }
 
   // Also fetches the same row of the next block.
-  INLINE void widen(const Stored* __restrict row, Floats* vectors) const {
+  static INLINE void widen(const Stored* __restrict row, Size dim, Floats* vectors) {
     for (Size d = 0; d < dim; d += kLineBytes / sizeof *row) prefetch(uintptr_t(row + d) + kKeys * dim * sizeof *row);
     Size d = 0;
     for (; d + kChunk <= dim; d += kChunk, vectors += kChunkVectors) {
@@ -151,7 +160,7 @@ struct Attention {
       query.mass += some;
       store(some, weights + v * kLanes, sizeof some);
     }
-    for (Size i = 0; i < n; i += kChunkVectors) {
+    for (Size i = 0, end = vectors_for(dim); i < end; i += kChunkVectors) {
       Floats sum[kChunkVectors];
       UNROLL for (int c = 0; c < kChunkVectors; ++c) sum[c] = query.sum[i + c] * shrink;
       for (int k = 0; k < size; ++k) {

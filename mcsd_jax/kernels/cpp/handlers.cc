@@ -101,17 +101,17 @@ ffi::Error norm(F32 inputs, Any weight, float epsilon, float offset, ffi::Result
 }
 
 ffi::Error attention(ffi::ThreadPool pool, F32 queries, Any keys, Any values, Any pending_keys, Any pending_values,
-                     Any cached_keys, Any cached_values, S32 layer, S32 firsts, S32 lengths, Pred visible,
+                     Any cached_keys, Any cached_values, S32 layer, S32 firsts, S32 lengths, Pred visible, F32 sinks,
                      float softcap, ffi::Result<F32> outputs) {
-  auto shape = keys.dimensions();
+  auto shape = values.dimensions();
   Size batch = shape[0], kv_heads = shape[1], tokens = shape[2], dim = shape[3],
        group = queries.dimensions()[1] / kv_heads;
   return with_floats(keys, [&](auto format) {
     using Format = decltype(format);
     auto of_layer = [&](const Any& keys, const Any& values) -> typename Attention<Format>::KeyValues {
       Size layers = keys.dimensions()[0], slots = keys.dimensions()[3];
-      Size offset = std::clamp<Size>(*layer.typed_data(), 0, layers - 1) * batch * kv_heads * slots * dim;
-      return {stored<Format>(keys) + offset, stored<Format>(values) + offset, slots};
+      Size offset = std::clamp<Size>(*layer.typed_data(), 0, layers - 1) * batch * kv_heads * slots;
+      return {stored<Format>(keys) + offset * keys.dimensions()[4], stored<Format>(values) + offset * dim, slots};
     };
     Attention<Format>{queries.typed_data(),
                       of_layer(cached_keys, cached_values),
@@ -126,7 +126,9 @@ ffi::Error attention(ffi::ThreadPool pool, F32 queries, Any keys, Any values, An
                       kv_heads,
                       group,
                       tokens,
-                      dim}
+                      dim,
+                      sinks.element_count() ? sinks.typed_data() : nullptr,
+                      queries.dimensions()[3] - dim}
         .run(pool);
   });
 }
@@ -170,7 +172,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(mcsd_norm, norm, ffi::Ffi::Bind()
     .Arg<F32>().Arg<Any>().Attr<float>("epsilon").Attr<float>("offset").Ret<F32>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(mcsd_attention, attention, ffi::Ffi::Bind().Ctx<ffi::ThreadPool>()
     .Arg<F32>().Arg<Any>().Arg<Any>().Arg<Any>().Arg<Any>().Arg<Any>().Arg<Any>()
-    .Arg<S32>().Arg<S32>().Arg<S32>().Arg<Pred>().Attr<float>("softcap").Ret<F32>());
+    .Arg<S32>().Arg<S32>().Arg<S32>().Arg<Pred>().Arg<F32>().Attr<float>("softcap").Ret<F32>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(mcsd_write, write_slots, ffi::Ffi::Bind()
     .Arg<Any>().Arg<Any>().Arg<S32>().Ret<Any>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(mcsd_write_around, write_around, ffi::Ffi::Bind()

@@ -11,7 +11,7 @@ from mcsd_jax.kernels.quantized import Quantized
 from mcsd_jax.loading.gguf.file import GGUF, Stored
 from mcsd_jax.loading.tensors import Index, Tensor, by_expert
 from mcsd_jax.models.families import FAMILIES
-from mcsd_jax.models.layout import OUTPUT_LAYER
+from mcsd_jax.models.stored_names import OUTPUT_LAYER
 
 _NAME = re.compile(r"(blk\.(?P<layer>\d+)\.)?(?P<module>.*?)(?P<parameter>\.weight|\.bias|)")
 # For each of llama.cpp's modules, one of ours that lies in the same tensor of `transformers`.

@@ -23,6 +23,7 @@ def attend(
     scale: float | None = None,
     window: int | None = None,
     softcap: float | None = None,
+    sinks: Float[Array, "heads"] | None = None,
     live: Bool[Array, "batch tokens"] | None = None,
 ) -> Float[Array, "batch heads tokens dim"]:
     """Attends to `layer` of the cache, and to the new tokens that `mask` allows. Without a cache it has a gradient.
@@ -31,6 +32,7 @@ def attend(
         scale: multiplies the scores; the default is `dim ** -0.5`.
         window: each token sees only this many positions, its own included.
         softcap: bounds the scores with a tanh.
+        sinks: a score for each head, which takes its share of the softmax and adds nothing to the output.
         live: false for padding, which then gets zeros, and costs the native CPU kernel nothing.
     """
     batch, _, tokens, dim = queries.shape
@@ -49,5 +51,5 @@ def attend(
     if window is not None:  # It goes by position, since a tree's nodes do not stand in that order.
         mask &= key_positions[:, None, :] >= firsts[:, :, None]
     mask = mask if live is None else mask & live[..., None]
-    attended = attention(queries, (keys, values), mask, earlier, window=window, softcap=softcap, wraps=wraps)
+    attended = attention(queries, (keys, values), mask, earlier, sinks, window=window, softcap=softcap, wraps=wraps)
     return attended if live is None else jnp.where(live[:, None, :, None], attended, 0)

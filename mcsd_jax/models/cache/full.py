@@ -52,11 +52,22 @@ class Cache(Group):
 
     @classmethod
     def empty(
-        cls, *, layers: int, batch: int, heads: int, capacity: int, head_dim: int, dtype: DTypeLike = jnp.float32
+        cls,
+        *,
+        layers: int,
+        batch: int,
+        heads: int,
+        capacity: int,
+        head_dim: int,
+        value_dim: int | None = None,
+        dtype: DTypeLike = jnp.float32,
     ) -> "Cache":
-        """Returns a cache for `heads` key/value heads, with room for at least `capacity` tokens in each row."""
-        dtype, shape = jnp.dtype(dtype), (layers, batch, heads, aligned(capacity), head_dim)
-        entries = KeyValues(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
+        """Returns a cache for `heads` key/value heads, with room for at least `capacity` tokens in each row.
+
+        Values have `head_dim` channels, as keys do, unless `value_dim` is given.
+        """
+        dtype, shape = jnp.dtype(dtype), (layers, batch, heads, aligned(capacity))
+        entries = KeyValues(jnp.zeros((*shape, head_dim), dtype), jnp.zeros((*shape, value_dim or head_dim), dtype))
         return cls(entries, jnp.zeros(batch, jnp.int32), None, dtype)
 
     @property
@@ -106,7 +117,7 @@ class Cache(Group):
 
     def bytes_per_row(self, tokens: int) -> int:
         layers, _, heads, _, dim = self.entries.keys.shape
-        return math.prod((2, layers, heads, tokens, dim, self.dtype.itemsize))
+        return math.prod((layers, heads, tokens, dim + self.entries.values.shape[4], self.dtype.itemsize))
 
     def commit(self, entries: KeyValues, path: Int[Array, "batch depth"], counts: Int[Array, "batch"]) -> "Cache":
         return self.append(entries.take(path), counts)

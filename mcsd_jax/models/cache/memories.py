@@ -19,11 +19,16 @@ from mcsd_jax.models.cache.window import Window
 
 @dataclasses.dataclass(frozen=True)
 class KeyMemory:
-    """A layer remembers the keys and values of every token, or of the latest `window` tokens and one more."""
+    """A layer remembers the keys and values of every token, or of the latest `window` tokens and one more.
+
+    Attributes:
+        value_dim: the size of a value, if it is not `dim`.
+    """
 
     kv_heads: int
     dim: int
     window: int | None = None
+    value_dim: int | None = None
 
     def heads(self, placement: Placement) -> int:
         """Returns the heads that are cached. They are repeated until each device holds those that its queries read."""
@@ -32,7 +37,7 @@ class KeyMemory:
     def empty(self, layers: int, batch: int, capacity: int, dtype: DTypeLike, placement: Placement) -> Cache:
         most = None if self.window is None else aligned(self.window + 1)
         sizes = {"heads": self.heads(placement), "capacity": min(capacity, most or capacity), "head_dim": self.dim}
-        cache = Cache.empty(layers=layers, batch=batch, **sizes, dtype=dtype)
+        cache = Cache.empty(layers=layers, batch=batch, **sizes, value_dim=self.value_dim, dtype=dtype)
         cache = dataclasses.replace(cache, entries=placement.constrain(cache.entries, None, "batch", "heads"))
         return cache if most is None else Window(**vars(cache), most=most)
 

@@ -10,23 +10,31 @@ from typing import Any
 
 from mcsd_jax.models.architecture import Architecture
 from mcsd_jax.models.families import (
+    deepseek_v3,
     gemma2,
     gemma3,
     gemma4,
+    glm4_moe,
     gpt2,
+    gpt_neox,
+    gpt_oss,
     llama,
     ministral,
     mistral,
     mixtral,
+    olmo2,
+    olmo3,
     opt,
+    phi3,
     qwen2,
     qwen3,
     qwen3_5,
     qwen3_5_moe,
     qwen3_moe,
+    qwen3_next,
     smollm3,
 )
-from mcsd_jax.models.families.base import Config
+from mcsd_jax.models.families.base import Config, Family
 from mcsd_jax.models.families.wrappers import QUANTIZATION, text_config
 from mcsd_jax.system import lazy
 from mcsd_jax.system.errors import InputError, one_line
@@ -46,6 +54,14 @@ FAMILIES = {
     "gemma3_text": gemma3.FAMILY,
     "gemma4_text": gemma4.FAMILY,
     "gemma4_unified_text": gemma4.FAMILY,
+    "qwen3_next": qwen3_next.FAMILY,
+    "gpt_oss": gpt_oss.FAMILY,
+    "deepseek_v3": deepseek_v3.FAMILY,
+    "glm4_moe": glm4_moe.FAMILY,
+    "phi3": phi3.FAMILY,
+    "olmo2": olmo2.FAMILY,
+    "olmo3": olmo3.FAMILY,
+    "gpt_neox": gpt_neox.FAMILY,
     "opt": opt.FAMILY,
     "gpt2": gpt2.FAMILY,
 }
@@ -66,7 +82,7 @@ def describe(config: Mapping[str, Any]) -> Architecture:
             raise InputError(f"the config sets {setting}, which is not supported; use a checkpoint without it")
     if config.get("is_causal") is False:
         raise InputError("the config sets is_causal to false; use a causal language model")
-    if {"AutoConfig", "AutoModelForCausalLM"} & set(config.get("auto_map") or ()):  # other classes do not generate
+    if _needs_own_code(config.get("auto_map"), FAMILIES[kind]):
         raise InputError(
             "the config's auto_map asks for the checkpoint's own code, which never runs; implement mcsd.Model"
         )
@@ -89,6 +105,13 @@ def with_layers(config: Mapping[str, Any], kept: Sequence[int]) -> dict[str, Any
         if "layer" in name and isinstance(values, list) and len(values) == full.num_hidden_layers
     }
     return {**config, **depth, **by_layer}
+
+
+def _needs_own_code(auto_map: object, family: Family) -> bool:
+    """Only the config's class and the language model's matter, since the others do not generate."""
+    classes = auto_map if isinstance(auto_map, Mapping) else {}
+    named = (str(classes[name]) for name in ("AutoConfig", "AutoModelForCausalLM") if name in classes)
+    return any(each.rpartition(".")[2] not in family.adopted_code for each in named)
 
 
 def _with_defaults(config: Mapping[str, Any]) -> Config:

@@ -7,7 +7,8 @@ from typing import Any
 from mcsd_jax.models.architecture import Architecture, FeedForward, Layer, Mixer
 from mcsd_jax.models.layers.attention import Attention
 from mcsd_jax.models.layers.dense import Dense
-from mcsd_jax.models.layers.rotary import Rotary, stretched_length
+from mcsd_jax.models.layers.rotary import Rotary, Settings, stretched_length
+from mcsd_jax.models.stored_names import OUTPUT_LAYER
 from mcsd_jax.system.errors import InputError
 
 Config = Any  # a transformers.PreTrainedConfig, which has filled in its family's defaults
@@ -41,20 +42,37 @@ class Family:
         names: the checkpoint's name for each of our modules, where `{}` stands for the layer. Modules with
             one name lie in one tensor.
         prefix: what `transformers` puts before those names, except the output layer's.
+        output: the name of the output layer's tensor.
+        interleaved: the modules that take turns in their tensor, a head or a hidden unit at a time, in this order.
         conv1d: whether layers store their matrices as `[in, out]`.
+        transposed_experts: whether experts' matrices are stored as `[in, out]`.
         overflows_float16: whether activations pass float16's range.
         spare: a pattern for tensors that a checkpoint may hold although no layer reads them.
+        multi_token_head: whether a checkpoint may hold a multi-token head.
+        adopted_code: the classes that published configs name in their `auto_map`, and that `transformers` now has too.
     """
 
     describe: Callable[[Config], Architecture]
     names: Mapping[str, str]
     prefix: str = "model."
+    output: str = OUTPUT_LAYER
+    interleaved: tuple[str, ...] = ()
     conv1d: bool = False
+    transposed_experts: bool = False
     overflows_float16: bool = False
     spare: str = ""
+    multi_token_head: bool = False
+    adopted_code: tuple[str, ...] = ()
 
 
-def rotary_attention(config: Config, **differences: Any) -> list[Attention]:
+def partial_rotary(config: Config, **changes: object) -> Rotary:
+    """Return a rotary embedding of each head's first channels. `changes` override the config's `rope_parameters`."""
+    settings: Settings = {**config.rope_parameters, **changes}
+    turning = int(_head_dim(config) * settings.get("partial_rotary_factor", 1))
+    return Rotary.from_settings({**settings, "partial_rotary_factor": 1}, turning, config.max_position_embeddings)
+
+
+def rotary_attention(config: Config, rotary: Rotary | None = None, **differences: Any) -> list[Attention]:
     """Return each layer's attention, with the window and rotary settings of its kind. `differences` apply to all."""
     kinds = getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers
     if unknown := set(kinds) - {"full_attention", "sliding_attention"}:
@@ -64,9 +82,9 @@ def rotary_attention(config: Config, **differences: Any) -> list[Attention]:
     rope, dim = config.rope_parameters, _head_dim(config)
 
     def of_kind(kind: str) -> Attention:
-        rotary = Rotary.from_settings(rope.get(kind, rope), dim, config.max_position_embeddings)
+        own = rotary or Rotary.from_settings(rope.get(kind, rope), dim, config.max_position_embeddings)
         window = getattr(config, "sliding_window", None) if kind == "sliding_attention" else None
-        return dataclasses.replace(Attention(scale=dim**-0.5, rotary=rotary, window=window), **differences)
+        return dataclasses.replace(Attention(scale=dim**-0.5, rotary=own, window=window), **differences)
 
     return [of_kind(kind) for kind in kinds]
 
@@ -88,12 +106,12 @@ def layered_model(config: Config, layers: Sequence[Layer], **differences: Any) -
         context_length=stretched_length(config.rope_parameters, config.max_position_embeddings),
         width=config.hidden_size,
         heads=config.num_attention_heads,
-        kv_heads=config.num_key_value_heads or config.num_attention_heads,
+        kv_heads=getattr(config, "num_key_value_heads", None) or config.num_attention_heads,
         head_dim=_head_dim(config),
         ff_width=differences.pop("ff_width", None) or config.intermediate_size,
         layers=tuple(layers),
         tied_embeddings=config.tie_word_embeddings,
-        norm_epsilon=config.rms_norm_eps,
+        norm_epsilon=config.layer_norm_eps if differences.get("layer_norm") else config.rms_norm_eps,
         **differences,
     )
 

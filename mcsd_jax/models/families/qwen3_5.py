@@ -4,10 +4,9 @@ from typing import Any
 
 from mcsd_jax.models.architecture import Architecture, FeedForward, Mixer
 from mcsd_jax.models.cache.memories import StateMemory
-from mcsd_jax.models.families.base import LLAMA_NAMES, Config, Family, rotary_model
+from mcsd_jax.models.families.base import LLAMA_NAMES, Config, Family, partial_rotary, rotary_model
 from mcsd_jax.models.layers.attention import Attention
 from mcsd_jax.models.layers.delta_net import DeltaNet
-from mcsd_jax.models.layers.rotary import Rotary
 from mcsd_jax.system.errors import InputError
 
 _DELTA_NAMES = {
@@ -24,16 +23,14 @@ _DELTA_NAMES = {
 NAMES = LLAMA_NAMES | {ours: "layers.{}.linear_attn." + theirs for ours, theirs in _DELTA_NAMES.items()}
 
 
-def describe(config: Config, feed_forward: FeedForward | None = None, **differences: Any) -> Architecture:
+def mixers_of(config: Config) -> list[Mixer]:
     group, left_over = divmod(config.linear_num_value_heads, config.linear_num_key_heads)
     if left_over:
         raise InputError("linear_num_value_heads is no multiple of linear_num_key_heads")
     dims = config.linear_key_head_dim, config.linear_value_head_dim
     sizes = StateMemory(config.linear_num_key_heads, group, *dims, taps=config.linear_conv_kernel_dim)
     # For text, the three axes of its positions are equal, and so act as one.
-    rope, bias = dict(config.rope_parameters), config.attention_bias
-    turning = int(config.head_dim * rope.pop("partial_rotary_factor", 1))
-    rotary = Rotary.from_settings(rope, turning, config.max_position_embeddings)
+    rotary, bias = partial_rotary(config), config.attention_bias
     kinds: dict[str, Mixer] = {
         "linear_attention": DeltaNet(sizes, config.hidden_act),
         "full_attention": Attention(
@@ -42,8 +39,11 @@ def describe(config: Config, feed_forward: FeedForward | None = None, **differen
     }
     if unknown := set(config.layer_types) - kinds.keys():
         raise InputError(f"the config's layer_types has {sorted(unknown)}; this family has {' and '.join(kinds)}")
-    mixers = [kinds[kind] for kind in config.layer_types]
-    return rotary_model(config, mixers, feed_forward, norm_offset=1.0, **differences)
+    return [kinds[kind] for kind in config.layer_types]
 
 
-FAMILY = Family(describe, NAMES)
+def describe(config: Config, feed_forward: FeedForward | None = None, **differences: Any) -> Architecture:
+    return rotary_model(config, mixers_of(config), feed_forward, norm_offset=1.0, **differences)
+
+
+FAMILY = Family(describe, NAMES, multi_token_head=True)

@@ -20,4 +20,4 @@ def describe(config: Config) -> Architecture:
     return qwen3_5.describe(config, feed_forward, ff_width=config.shared_expert_intermediate_size)
 
 
-FAMILY = Family(describe, NAMES)
+FAMILY = Family(describe, NAMES, multi_token_head=True)

@@ -16,10 +16,15 @@ def experts_of(config: Config, *, normalised: bool) -> Experts:
     )
 
 
+def is_dense(config: Config, layer: int) -> bool:
+    return layer in config.mlp_only_layers or not config.num_experts or (layer + 1) % config.decoder_sparse_step > 0
+
+
 def describe(config: Config) -> Architecture:
     def feed_forward(layer: int) -> Dense | Experts:
-        is_dense = layer in config.mlp_only_layers or not config.num_experts or (layer + 1) % config.decoder_sparse_step
-        return Dense(config.hidden_act) if is_dense else experts_of(config, normalised=config.norm_topk_prob)
+        if is_dense(config, layer):
+            return Dense(config.hidden_act)
+        return experts_of(config, normalised=config.norm_topk_prob)
 
     bias = config.attention_bias
     mixers = rotary_attention(config, window=config.sliding_window, qkv_bias=bias, out_bias=bias, norm_heads=True)

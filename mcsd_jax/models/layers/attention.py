@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from mcsd_jax.kernels.norm import rms_norm
-from mcsd_jax.models.architecture import Architecture, Axis, Matrix, Module, Modules, Scale, States, Step
+from mcsd_jax.models.architecture import Architecture, Axis, Matrix, Module, Modules, Plain, Scale, States, Step
 from mcsd_jax.models.cache.attend import attend
 from mcsd_jax.models.cache.memories import KeyMemory
 from mcsd_jax.models.layers.block import Block
@@ -25,6 +25,8 @@ class Attention:
         rotary: None if this layer has no rotary embedding.
         head_dim, kv_heads: these override the architecture's.
         norm_heads, norm_values: whether each query and key is normalised, and each value.
+        norm_projections: whether the queries of all heads are normalised as one vector, and likewise the keys.
+        sinks: whether each head has a learned score that takes a share of its softmax.
         gated: whether each query comes with a gate for its head's output.
         keys_as_values: whether one projection gives both the keys and the values.
         donor: the layer whose keys and values this one reads, if it makes none.
@@ -40,6 +42,8 @@ class Attention:
     out_bias: bool = False
     norm_heads: bool = False
     norm_values: bool = False
+    norm_projections: bool = False
+    sinks: bool = False
     gated: bool = False
     keys_as_values: bool = False
     donor: int | None = None
@@ -58,12 +62,17 @@ class Attention:
             name, pieces = ("key", ()) if self.keys_as_values else ("key_value", ("key", "value"))
             modules[name] = Matrix(kv_heads, width, self.qkv_bias, pieces)
         modules["out"] = Matrix(width, heads, self.out_bias)
+        if self.sinks:
+            modules["sinks"] = Plain((heads._replace(each=1),))
+        if self.norm_projections:
+            return modules | {"query_norm": Scale(heads.size), "key_norm": Scale(kv_heads.size)}
         norms = ("query_norm", "key_norm") if self.donor is None else ("query_norm",)
         return modules | dict.fromkeys(norms * self.norm_heads, Scale(memory.dim))
 
     def queries(self, block: Block, x: States, angles: Angles | None) -> tuple[Heads, Heads | None]:
         """Return the queries, and their gates if the layer is `gated`."""
-        queries = block.query(x).reshape(*x.shape[:2], block.architecture.heads, -1).swapaxes(1, 2)
+        queries = block.query_norm(block.query(x)) if self.norm_projections else block.query(x)
+        queries = queries.reshape(*x.shape[:2], block.architecture.heads, -1).swapaxes(1, 2)
         queries, gates = jnp.split(queries, 2, axis=-1) if self.gated else (queries, None)
         queries = block.query_norm(queries) if self.norm_heads else queries
         return block.placement.constrain((rotate(queries, angles), gates), "batch", "heads")
@@ -72,7 +81,8 @@ class Attention:
         """Return the keys and values, in the form that the KV cache holds."""
         memory = self.memory(block.architecture)
         both = block.key(x)[:, :, None] if self.keys_as_values else block.key_value(x)
-        keys, values = (both[:, :, which].reshape(*x.shape[:2], -1, memory.dim).swapaxes(1, 2) for which in (0, -1))
+        flat = block.key_norm(both[:, :, 0]) if self.norm_projections else both[:, :, 0], both[:, :, -1]
+        keys, values = (each.reshape(*x.shape[:2], -1, memory.dim).swapaxes(1, 2) for each in flat)
         keys = rotate(block.key_norm(keys) if self.norm_heads else keys, angles)
         if self.norm_values:
             values = rms_norm(values, None, epsilon=block.architecture.norm_epsilon, offset=0.0)
@@ -93,6 +103,7 @@ class Attention:
             scale=self.scale,
             window=self.window,
             softcap=self.softcap,
+            sinks=block.sinks() if self.sinks else None,
             live=step.live,
         )
         attended = attended if gates is None else attended * jax.nn.sigmoid(gates)

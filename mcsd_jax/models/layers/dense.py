@@ -35,24 +35,31 @@ class Dense:
 
     Attributes:
         widening: the hidden layer's width, as a multiple of the architecture's `ff_width`.
+        width: the hidden layer's width, if `ff_width` does not decide it.
+        prefix: begins the names of its modules, where a family has two kinds of MLP that are stored under other names.
     """
 
     activation: str
     gated: bool = True
     bias: bool = False
     widening: int = 1
+    width: int | None = None
+    prefix: str = ""
 
     def __post_init__(self) -> None:
         activation_named(self.activation)
 
     def modules(self, architecture: Architecture) -> Modules:
-        width, ff = Axis(None, architecture.width), Axis("ff", self.widening * architecture.ff_width)
-        name, pieces = ("gate_up", ("gate", "up")) if self.gated else ("up", ())
-        return {name: Matrix(ff, width, self.bias, pieces), "down": Matrix(width, ff, self.bias)}
+        width, ff = Axis(None, architecture.width), Axis("ff", self.width or self.widening * architecture.ff_width)
+        name, pieces = ("gate_up", (f"{self.prefix}gate", f"{self.prefix}up")) if self.gated else ("up", ())
+        return {
+            self.prefix + name: Matrix(ff, width, self.bias, pieces),
+            f"{self.prefix}down": Matrix(width, ff, self.bias),
+        }
 
     def __call__(self, block: Block, x: States, stream: States) -> States:
-        activation = activation_named(self.activation)
+        activation, down = activation_named(self.activation), getattr(block, f"{self.prefix}down")
         if not self.gated:
-            return block.down(activation(block.up(x)))
-        both = block.gate_up(x)
-        return block.down(activation(both[:, :, 0]) * both[:, :, 1])
+            return down(activation(getattr(block, f"{self.prefix}up")(x)))
+        both = getattr(block, f"{self.prefix}gate_up")(x)
+        return down(activation(both[:, :, 0]) * both[:, :, 1])

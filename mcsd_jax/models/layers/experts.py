@@ -1,8 +1,6 @@
 """Feed-forward parts that route each token to a few experts."""
 
 import dataclasses
-import functools
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -10,13 +8,14 @@ from jaxtyping import Array, Float, Int
 
 from mcsd_jax.kernels.grouped import grouped_linear
 from mcsd_jax.kernels.products import Matrices
-from mcsd_jax.models.architecture import Architecture, Axis, Matrix, Modules, Stack, States
+from mcsd_jax.models.architecture import Architecture, Axis, Matrix, Modules, Plain, Stack, States
 from mcsd_jax.models.layers.block import Block
 from mcsd_jax.models.layers.dense import Dense, activation_named
 from mcsd_jax.system.errors import InputError
 
 Shares = Float[Array, "batch tokens chosen"]
 Chosen = Int[Array, "batch tokens chosen"]
+Hidden = Float[Array, "rows expert_ff"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -26,6 +25,7 @@ class Experts:
     Attributes:
         count, chosen: the number of experts, and the number that each token goes to.
         normalised: whether the chosen experts' shares sum to 1.
+        bias: whether the router and the experts' matrices have biases.
     """
 
     count: int
@@ -33,6 +33,7 @@ class Experts:
     width: int
     activation: str
     normalised: bool = True
+    bias: bool = False
 
     def __post_init__(self) -> None:
         activation_named(self.activation)
@@ -42,10 +43,10 @@ class Experts:
     def modules(self, architecture: Architecture) -> Modules:
         experts, width, ff = Axis(None, self.count), Axis(None, architecture.width), Axis("expert_ff", self.width)
         return {
-            "router": Matrix(experts, width),
-            "expert_gate": Stack(experts, ff, width),
-            "expert_up": Stack(experts, ff, width),
-            "expert_down": Stack(experts, width, ff),
+            "router": Matrix(experts, width, self.bias),
+            "expert_gate": Stack(experts, ff, width, self.bias),
+            "expert_up": Stack(experts, ff, width, self.bias),
+            "expert_down": Stack(experts, width, ff, self.bias),
         }
 
     def __call__(self, block: Block, x: States, stream: States) -> States:
@@ -55,43 +56,99 @@ class Experts:
         shares, chosen = jax.lax.top_k(jax.nn.softmax(block.router(x)), self.chosen)
         return shares / shares.sum(-1, keepdims=True) if self.normalised else shares, chosen
 
+    def activate(self, gate: Hidden, up: Hidden) -> Hidden:
+        return activation_named(self.activation)(gate) * up
+
     def mix(self, block: Block, x: States, shares: Shares, chosen: Chosen) -> States:
-        gate, up, down = (each.weight.get_value() for each in (block.expert_gate, block.expert_up, block.expert_down))
-        return block.placement.summed_over(
+        gate, up, down = block.expert_gate, block.expert_up, block.expert_down
+        mixed = block.placement.summed_over(
             "expert_ff",
-            functools.partial(_mix, activation_named(self.activation)),
+            self._mix_on_device,
             *((array, ["batch"]) for array in (x, shares, chosen)),
-            *((weight, [None, "expert_ff"]) for weight in (gate, up)),
-            (down, [None, None, "expert_ff"]),
+            *((each.weight.get_value(), [None, "expert_ff"]) for each in (gate, up)),
+            (down.weight.get_value(), [None, None, "expert_ff"]),
+            *((each.bias.get_value(), [None, "expert_ff"]) for each in (gate, up) if self.bias),
         )
+        if not self.bias:
+            return mixed
+        # The last bias is added after the sum over devices, so that it counts once.
+        return mixed + (down.bias.get_value()[chosen] * shares[..., None]).sum(2)
+
+    def _mix_on_device(
+        self, x: States, shares: Shares, chosen: Chosen, gate: Matrices, up: Matrices, down: Matrices, *biases: Array
+    ) -> States:
+        order = jnp.argsort(chosen.ravel())
+        experts, rows = chosen.ravel()[order], x.reshape(-1, x.shape[-1])[order // chosen.shape[-1]]
+        halves = [grouped_linear(rows, experts, weight) for weight in (gate, up)]
+        if biases:
+            halves = [half + bias[experts] for half, bias in zip(halves, biases, strict=True)]
+        outputs = grouped_linear(self.activate(*halves), experts, down)[jnp.argsort(order)]
+        return (outputs.reshape(*chosen.shape, -1) * shares[..., None]).sum(2)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ClampedExperts(Experts):
+    """The experts of gpt-oss, which clamp both projections at `limit`, and multiply the gate's input by `slope`."""
+
+    limit: float
+    slope: float
+
+    def activate(self, gate: Hidden, up: Hidden) -> Hidden:
+        gate, up = gate.clip(max=self.limit), up.clip(-self.limit, self.limit)
+        return super().activate(self.slope * gate, (up + 1) / self.slope)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BalancedExperts(Experts):
+    """The experts of DeepSeek-V3. Their scores are sigmoids, and a learned offset sways the choice but not the shares.
+
+    Attributes:
+        groups, chosen_groups: the experts form equal groups, and a token chooses only within its best few groups.
+        scale: multiplies the shares.
+    """
+
+    groups: int
+    chosen_groups: int
+    scale: float
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        size, left_over = divmod(self.count, self.groups)
+        if left_over or size < 2 or self.chosen_groups > self.groups or self.chosen > self.chosen_groups * size:
+            raise InputError(
+                f"with n_group {self.groups} and topk_group {self.chosen_groups}, "
+                f"a token cannot go to {self.chosen} of {self.count} experts"
+            )
+
+    def modules(self, architecture: Architecture) -> Modules:
+        # Offsets can differ by less than 16 bits resolve, so rounding them would change which experts are chosen.
+        return {**super().modules(architecture), "router_offsets": Plain((Axis(None, self.count),), exact=True)}
+
+    def route(self, block: Block, x: States) -> tuple[Shares, Chosen]:
+        scores = jax.nn.sigmoid(block.router(x))
+        ranks = scores + block.router_offsets()
+        if self.chosen_groups < self.groups:  # a group ranks by the sum of its two best experts
+            by_group = ranks.reshape(*ranks.shape[:-1], self.groups, -1)
+            _, best = jax.lax.top_k(jax.lax.top_k(by_group, 2)[0].sum(-1), self.chosen_groups)
+            is_open = (best[..., None] == jnp.arange(self.groups)).any(-2)
+            ranks = jnp.where(is_open[..., None], by_group, -jnp.inf).reshape(ranks.shape)
+        _, chosen = jax.lax.top_k(ranks, self.chosen)
+        shares = jnp.take_along_axis(scores, chosen, axis=-1, mode="clip")
+        return self.scale * (shares / (shares.sum(-1, keepdims=True) + 1e-20) if self.normalised else shares), chosen
 
 
 @dataclasses.dataclass(frozen=True)
 class WithShared:
-    """Routed experts, plus a shared expert that every token goes to, scaled by a gate."""
+    """Routed experts, plus a shared expert that every token goes to. If `gated`, a sigmoid scales its output."""
 
     experts: Experts
     shared: Dense
+    gated: bool = True
 
     def modules(self, architecture: Architecture) -> Modules:
-        gate = Matrix(Axis(None, 1), Axis(None, architecture.width))
-        return {**self.experts.modules(architecture), **self.shared.modules(architecture), "shared_router": gate}
+        gate = {"shared_router": Matrix(Axis(None, 1), Axis(None, architecture.width))} if self.gated else {}
+        return {**self.experts.modules(architecture), **self.shared.modules(architecture), **gate}
 
     def __call__(self, block: Block, x: States, stream: States) -> States:
-        return self.experts(block, x, stream) + jax.nn.sigmoid(block.shared_router(x)) * self.shared(block, x, stream)
-
-
-def _mix(
-    activation: Callable[[Array], Array],
-    x: States,
-    shares: Shares,
-    chosen: Chosen,
-    gate: Matrices,
-    up: Matrices,
-    down: Matrices,
-) -> States:
-    order = jnp.argsort(chosen.ravel())
-    experts, rows = chosen.ravel()[order], x.reshape(-1, x.shape[-1])[order // chosen.shape[-1]]
-    inner = activation(grouped_linear(rows, experts, gate)) * grouped_linear(rows, experts, up)
-    outputs = grouped_linear(inner, experts, down)[jnp.argsort(order)]
-    return (outputs.reshape(*chosen.shape, -1) * shares[..., None]).sum(2)
+        routed, shared = self.experts(block, x, stream), self.shared(block, x, stream)
+        return routed + (jax.nn.sigmoid(block.shared_router(x)) * shared if self.gated else shared)

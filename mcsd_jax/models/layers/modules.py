@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from mcsd_jax.kernels.norm import rms_norm
 from mcsd_jax.kernels.products import Matrices, linear, look_up
-from mcsd_jax.models.architecture import Architecture, Modules, Plain, Scale
+from mcsd_jax.models.architecture import Architecture, Modules, PerHead, Plain, Scale
 
 Held = Matrices | tuple[Matrices, ...]  # a tuple has the pieces of a fused matrix that are quantised in different ways
 Weights = Mapping[str, Any]  # each is `Held`, by the paths of `layout`
@@ -86,4 +86,4 @@ class Declared(nnx.Module):
             if isinstance(module, Scale):
                 setattr(self, name, Norm(weights, own, architecture))
             else:
-                setattr(self, name, (Constant if isinstance(module, Plain) else Linear)(weights, own))
+                setattr(self, name, (Constant if isinstance(module, Plain | PerHead) else Linear)(weights, own))
