@@ -12,7 +12,7 @@ from mcsd_jax.draft.sources.multi_token import MultiToken
 from mcsd_jax.draft.sources.network import Network
 from mcsd_jax.loading.drafter_keys import LAYER_KEYS, Config
 from mcsd_jax.models.architecture import Architecture
-from mcsd_jax.models.families import describe
+from mcsd_jax.models.families import FAMILIES, describe
 from mcsd_jax.models.layers.attention import Attention
 from mcsd_jax.system.errors import InputError
 
@@ -259,8 +259,8 @@ def _multi_token(config: Config) -> MultiToken:
     """`config` is that of the model whose checkpoint carries the head."""
     theirs = describe(config)
     with_attention = [layer for layer in theirs.layers if layer.mixer.rotary is not None]
-    if not theirs.family.startswith("qwen3_5") or not with_attention:
-        raise InputError(f"a multi-token head is implemented for Qwen3.5's family, and this is {theirs.family}")
+    if not FAMILIES[theirs.family].multi_token_head or not with_attention:
+        raise InputError(f"no multi-token head is implemented for this {theirs.family} model")
     return MultiToken(architecture=dataclasses.replace(theirs, layers=(with_attention[-1],)), target_width=theirs.width)
 
 

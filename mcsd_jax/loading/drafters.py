@@ -28,11 +28,12 @@ from mcsd_jax.loading.gguf.finding import names_gguf
 from mcsd_jax.loading.load import Checkpoint, draft_placement
 from mcsd_jax.loading.tensors import Tensor, open_tensors, stacked
 from mcsd_jax.loading.weights import abstract_weights, check_fits, read_weights, splittable
+from mcsd_jax.models.families import FAMILIES
 from mcsd_jax.models.params import checked_dtype
 from mcsd_jax.models.protocol import Model, placement_of
 from mcsd_jax.models.scoring import shape_of
 from mcsd_jax.models.source import Source
-from mcsd_jax.models.stored_names import HEAD_PREFIX, with_fused_experts
+from mcsd_jax.models.stored_names import of_head, with_fused_experts
 from mcsd_jax.system.errors import InputError, InputTypeError
 from mcsd_jax.system.files import replacing, write_json
 from mcsd_jax.system.hosts import on_first_process, to_host
@@ -61,7 +62,7 @@ def load_drafter(
 
     Args:
         name: a hub name, a folder in a published layout, or one that `train_drafter` or `save_drafter` wrote.
-            `"mtp"` means the multi-token head in the target's checkpoint. A Qwen3.5 model's name means its head.
+            `"mtp"` means the multi-token head in the target's checkpoint. A model's name means that model's head.
         dtype: the dtype of the weights, which is the target's by default.
         layers: the target's layers whose inputs the drafter reads, counted from 0. This overrides the config.
         rope_theta: overrides the config's rotary base. Some early trainers ignored the config, and used 10,000.
@@ -111,9 +112,9 @@ class DrafterFiles:
     @classmethod
     def head_of(cls, model: Checkpoint) -> "DrafterFiles":
         name = model.source.name
-        if not model.architecture.family.startswith("qwen3_5"):
+        if not FAMILIES[model.architecture.family].multi_token_head:
             raise CheckpointError(
-                f"{name} is no EAGLE-3 or DFlash drafter, nor a Qwen3.5 model with a multi-token head; "
+                f"{name} is no EAGLE-3 or DFlash drafter, nor a model with a multi-token head; "
                 "load a draft model with load_model"
             )
         if model.stored is not None:
@@ -174,9 +175,7 @@ class DrafterFiles:
         tensors = open_tensors(self.files, allow_pickle=True)
         tensors = quantized.with_quantized(tensors, quantized.settings_of(self.config, self.files), self.files)
         if kind_of(self.config) == MULTI_TOKEN:
-            tensors = {
-                name.removeprefix(HEAD_PREFIX): each for name, each in tensors.items() if name.startswith(HEAD_PREFIX)
-            }
+            tensors = of_head(tensors)
             if not tensors:
                 raise CheckpointError(f"{self.name} is not in its files, as after many fine-tunes; use another draft")
         return with_fused_experts({_canonical(name): each for name, each in tensors.items()}, stacked)

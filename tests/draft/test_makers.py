@@ -1,4 +1,4 @@
-"""Qwen3.5's multi-token head and Gemma 4's assistants."""
+"""Multi-token heads and Gemma 4's assistants."""
 
 import dataclasses
 import json
@@ -80,7 +80,7 @@ def test_pipeline_finds_it_and_a_save_loads_the_same(name, tmp_path):
 
 def test_missing_head_and_wrong_target_are_named(tmp_path):
     target, assistant = write(tmp_path, "assistant")
-    with pytest.raises(mcsd.InputError, match=r"nor a Qwen3\.5 model with a multi-token head"):
+    with pytest.raises(mcsd.InputError, match="nor a model with a multi-token head"):
         mcsd.load_drafter("mtp", mcsd.load_model(target))
     with pytest.raises(mcsd.InputError, match="use the Gemma 4 model that it is for"):
         mcsd.load_drafter(assistant, tiny.model())

@@ -1,4 +1,4 @@
-"""The multi-token head in Qwen3.5's checkpoints: one extra layer like the target's, run once for each tree level."""
+"""The multi-token head in a target's checkpoint: one extra layer like the target's, run once for each tree level."""
 
 import dataclasses
 from collections.abc import Sequence
