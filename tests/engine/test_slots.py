@@ -112,7 +112,7 @@ ARRIVALS = st.lists(
     max_size=7,
 )
 SLOWLY = ("own", "eagle3", "dspark", "sliding", "mesh", "look-up", "accelerator", "qwen3.5")
-THOROUGHLY = ("qwen3.5-moe", "gemma4", "gemma4-moe", "qwen3-moe", "mixtral", "smollm3")
+THOROUGHLY = [name for name in families.EVERY_KIND + families.FURTHER if name not in SLOWLY]
 
 
 @pytest.mark.parametrize(

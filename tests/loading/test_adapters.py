@@ -22,6 +22,9 @@ CASES = {
     "router": ("mixtral", {"target_parameters": ["gate.weight"], "alpha_pattern": {"gate.weight": 3}}, 0),
     "experts in a multimodal base": ("qwen3.5-moe-wrapped", {"target_parameters": STACKS}, 0),
     "experts of Gemma 4": ("gemma4-moe", {"target_parameters": STACKS}, 0),
+    "transposed experts": ("gpt-oss", {"target_parameters": STACKS}, 0),
+    "latent attention": ("deepseek-v3", {"target_modules": ["q_b_proj", "kv_b_proj"]}, 0),
+    "interleaved heads": ("gpt-neox", {"target_modules": ["query_key_value"]}, ADDED),
     "every linear layer": ("qwen3.5", {"target_modules": "all-linear", "rank_pattern": {"up_proj": 3}}, 0),
     "full names in alpha_pattern": (
         "gemma3-wrapped",
