@@ -9,6 +9,7 @@ from tests.families import OUTPUTS, SHAPES, tensors
 from tests.fixtures.make_fixtures import CONFIGS, SAMPLED_IDS, TOKENS
 
 ONE_OF_EACH = ["llama-3", "mistral", "qwen2", "qwen3", "gemma2", "gemma3", "opt-350m", "gpt2"]
+VARIANTS = ["mistral-mixed", "gemma4-unified", "deepseek-v3-plain"]
 
 
 @pytest.mark.parametrize("name", CONFIGS)
@@ -17,14 +18,14 @@ def test_logits_equal_those_of_transformers(name, tmp_path):
     np.testing.assert_allclose(mcsd.logits(model, TOKENS), OUTPUTS[name], atol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["llama", "opt-350m", "gpt2", "gemma4-moe"])
+@pytest.mark.parametrize("name", ["llama", "opt-350m", "gpt2", "gemma4-moe", "gpt-oss", "gpt-neox"])
 def test_params_come_back_as_they_went_in(name):
     back = mcsd.to_params(mcsd.from_params(CONFIGS[name], tensors(name)))
     assert back.keys() == SHAPES[name].keys()
     assert all(np.array_equal(back[key], array) for key, array in tensors(name).items())
 
 
-@pytest.mark.parametrize("name", ONE_OF_EACH + families.EVERY_KIND + families.FURTHER)
+@pytest.mark.parametrize("name", [*ONE_OF_EACH, *VARIANTS, *families.EVERY_KIND, *families.FURTHER])
 def test_tree_logits_equal_those_of_each_path_alone(name):
     assert families.tree_error(name) < 1e-4
 
@@ -69,3 +70,15 @@ def test_gpt2_with_distilgpt2_as_draft_equals_transformers():
     )
     np.testing.assert_array_equal(result.tokens, OUTPUTS["gpt2 greedy"])
     assert result.stats.rounds[0] < 12
+
+
+@pytest.mark.hub
+@pytest.mark.thorough
+@pytest.mark.parametrize(("owner", "name"), [("EleutherAI", "pythia-160m"), ("allenai", "OLMo-2-0425-1B-Instruct")])
+def test_published_weights_give_the_logits_and_the_text_of_transformers(owner, name):
+    model, tokens = mcsd.load_model(f"{owner}/{name}", dtype="float32"), OUTPUTS[f"{name} tokens"]
+    np.testing.assert_allclose(
+        mcsd.logits(model, tokens)[..., SAMPLED_IDS], OUTPUTS[f"{name} logits"], atol=2e-3, rtol=1e-5
+    )
+    result = mcsd.generate(model, model, tokens, max_new_tokens=16, tree="2x1x1", sampling=tiny.GREEDY)
+    np.testing.assert_array_equal(result.tokens[:, : result.lengths[0]], OUTPUTS[f"{name} greedy"])

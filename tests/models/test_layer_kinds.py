@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 
 import mcsd_jax as mcsd
+from mcsd_jax.kernels import native
 from mcsd_jax.models.cache.groups import groups
 from mcsd_jax.models.prefill import prefill
+from mcsd_jax.models.protocol import causal
 from tests import families, tiny
 from tests.decode.test_distribution import LEAST_P_VALUE, VOCAB, p_values
 from tests.fixtures.make_fixtures import TOKENS, WRAPPED
@@ -53,6 +55,28 @@ def test_gradient_of_logprobs_equals_a_finite_difference(name):
     np.testing.assert_allclose(loss(0.0)[0], difference / 0.04, rtol=0.02)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gpt-oss", "deepseek-v3"])
+def test_sinks_and_latent_attention_give_the_same_bits_in_any_tree_batch_or_chunk(name):
+    if not native.load():
+        pytest.skip("needs the native kernels")
+    config = families.config(name) | {"kv_lora_rank": 80}  # over one of the kernel's chunks of channels
+    texts = tiny.prompts([36, 36])[0]
+    texts[1, :30] = texts[0, :30]
+    chains = np.kron(np.eye(2), np.tri(6))[None] > 0  # the texts' two endings, as one tree that crosses position 32
+
+    @jax.jit
+    def both_ways(model):
+        whole = mcsd.feed(model, texts, *causal(2, 36), model.init_cache(2, 128)).hidden[:, 30:]
+        cache, _ = prefill(model, texts[:1, :30], jnp.array([30]), 128)
+        tree = mcsd.feed(model, texts[:, 30:].reshape(1, 12), 29 + chains.sum(-1), chains, cache).hidden
+        return model.logits(whole), model.logits(tree).reshape(2, 6, -1)
+
+    np.testing.assert_array_equal(*both_ways(mcsd.from_params(config, tiny.params(config), dtype="bfloat16")))
+    model = mcsd.from_params(config, tiny.params(config))
+    np.testing.assert_allclose(both_ways(model)[1], mcsd.logits(model, texts)[:, 30:], atol=1e-4)
+
+
 def test_token_that_is_not_finite_spoils_only_the_nodes_that_see_it():
     config = families.config("qwen3.5") | {"layer_types": ["linear_attention"], "num_hidden_layers": 1}
     params = tiny.params(config)
@@ -91,7 +115,7 @@ def test_missing_expert_is_named(tmp_path):
 
 
 @pytest.mark.torch
-@pytest.mark.parametrize("name", ["mixtral", "qwen3.5-moe-wrapped", "gemma4-wrapped"])
+@pytest.mark.parametrize("name", ["mixtral", "qwen3.5-moe-wrapped", "gemma4-wrapped", "deepseek-v3", "gpt-neox"])
 def test_transformers_opens_an_export(name, tmp_path):
     import torch
     import transformers

@@ -9,11 +9,24 @@ from jax.interpreters import mlir
 
 import mcsd_jax as mcsd
 from mcsd_jax.core.sharding import Placement
+from mcsd_jax.lab.bench.shapes import SHAPES
 from tests import families, tiny
 from tests.decode.test_distribution import LEAST_P_VALUE, VOCAB, p_values
 from tests.fixtures.make_fixtures import CONFIGS, TOKENS
 from tests.kernels.test_accelerators import read_program
 from tests.sharded.test_mesh import abstract_model, shares
+
+# `transformers` has these sizes as its defaults.
+FURTHER_SHAPES = {
+    "qwen3-next-80b": {"model_type": "qwen3_next"},
+    "gpt-oss-120b": {"model_type": "gpt_oss"},
+    "deepseek-v3": {"model_type": "deepseek_v3"},
+    "glm-4.5-air": {"model_type": "glm4_moe", "head_dim": 128},
+    "phi-3-mini": {"model_type": "phi3"},
+    "olmo-2-7b": {"model_type": "olmo2"},
+    "olmo-3-7b": {"model_type": "olmo3"},
+    "gpt-neox-20b": {"model_type": "gpt_neox"},
+}
 
 
 @pytest.fixture
@@ -27,7 +40,9 @@ def test_logits_equal_those_of_transformers_and_the_weights_are_split(name, plac
     model = mcsd.load_model(folder, dtype="float32", **placing)
     np.testing.assert_allclose(mcsd.logits(model, TOKENS), families.OUTPUTS[name], atol=1e-4)
     for path, array in model.weights.items():
-        if path.endswith(("expert_up.weight", "expert_down.weight", "delta_value.weight", "embedding.weight")):
+        if path.endswith(
+            ("expert_up.weight", "expert_down.weight", "delta_value.weight", "key_up.values", "embedding.weight")
+        ):
             np.testing.assert_allclose(shares(array), 1 / 4, err_msg=path)
 
 
@@ -55,11 +70,12 @@ def test_loop_samples_the_target(name, placing):
         pytest.param("qwen3.5-35b-a3b", marks=pytest.mark.slow),
         *(
             pytest.param(name, marks=pytest.mark.thorough)
-            for name in ("qwen3.5-9b", "gemma-4-e2b", "qwen3-30b-a3b", "mixtral-8x7b", "smollm3-3b")
+            for name in ("qwen3.5-9b", "gemma-4-e2b", "qwen3-30b-a3b", "mixtral-8x7b", "smollm3-3b", *FURTHER_SHAPES)
         ),
     ],
 )
-def test_loop_lowers_at_a_published_size_with_no_wait_in_a_layer(name, platform, placing):
+def test_loop_lowers_at_a_published_size_with_no_wait_in_a_layer(name, platform, placing, monkeypatch):
+    monkeypatch.setitem(SHAPES, name, (SHAPES | FURTHER_SHAPES)[name])
     target = abstract_model(name, Placement.on(placing["mesh"]))
     options = {"max_new_tokens": 256, "tree": "dynamic:size=16,depth=4", "lookup": False}
     draft = tiny.Bigram(jax.ShapeDtypeStruct((target.vocab_size,) * 2, jnp.float32))
