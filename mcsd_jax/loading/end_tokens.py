@@ -11,6 +11,8 @@ from mcsd_jax.models.transformer import Transformer
 AnyModel = TypeVar("AnyModel")
 
 _ANSWER = "zq7mark"  # stands for an answer's text, to find what a template writes after it
+# A turn of gpt-oss has several messages. Some templates close the last with the token that also closes the reasoning.
+_LAST_MESSAGE = "<|channel|>final<|message|>"
 
 
 def end_tokens(tokenizer: Tokenizer) -> list[int]:
@@ -20,7 +22,7 @@ def end_tokens(tokenizer: Tokenizer) -> list[int]:
         text = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=False)
     except Exception:  # there may be no template, and a template is a program that may fail in any way
         text = ""
-    closing = text.partition(_ANSWER)[2].lstrip()
+    closing = "" if _LAST_MESSAGE + _ANSWER in text else text.partition(_ANSWER)[2].lstrip()
     added = {str(token): number for number, token in tokenizer.added_tokens_decoder.items()}
     longest = sorted((name for name in added if closing.startswith(name)), key=len)[-1:]
     return [token for token in (tokenizer.eos_token_id, *map(added.get, longest)) if token is not None]

@@ -7,6 +7,7 @@ from safetensors.numpy import load_file
 
 import mcsd_jax as mcsd
 from mcsd_jax.kernels.quantized import Quantized
+from mcsd_jax.loading.end_tokens import end_tokens
 from mcsd_jax.loading.identity import model_identity
 from mcsd_jax.models.families import describe
 from tests import families, layouts, tiny
@@ -138,3 +139,9 @@ def test_auto_map_for_code_that_transformers_adopted_is_ignored(name, stem):
 )
 def test_stored_identity_outlasts_new_fields_of_the_architecture(name, identity):
     assert model_identity(mcsd.from_params(CONFIGS[name], tensors(name))) == identity
+
+
+def test_token_that_also_ends_the_reasoning_of_gpt_oss_is_no_end_token():
+    tokenizer = tiny.tokenizer()
+    tokenizer.chat_template = "{% for m in messages %}<|channel|>final<|message|>{{ m.content }}<start>{% endfor %}"
+    assert end_tokens(tokenizer) == [tokenizer.eos_token_id]
