@@ -328,13 +328,13 @@ class Pipeline:
         placing = {"dtype": str(getattr(self.target, "dtype", None)), "mesh": mesh and dict(mesh.shape)}
         return names | placing | ({"int8_target": True} if is_int8(self.target) else {}) | self._digests
 
-    def encode(self, prompt: Prompt, *, name: str = "prompt", **chat: Any) -> list[int]:
+    def encode(self, prompt: Prompt, *, name: str = "prompt", chat: bool = True, **template: Any) -> list[int]:
         """Returns the tokens that the target is given. If it cannot take them, the error calls the prompt by `name`.
 
         Args:
-            chat: `chat`, `tools`, `chat_template_kwargs` and `continue_final_message`, as in `Request`.
+            chat, template: `chat`, `tools`, `chat_template_kwargs` and `continue_final_message`, as in `Request`.
         """
-        return self.resolver.encode(as_prompt(prompt), self._chat(chat), name)
+        return self.resolver.encode(as_prompt(prompt), self._chat({"chat": chat, **template}), name)
 
     def _chat(self, settings: Mapping[str, Any]) -> Chat:
         if unknown := settings.keys() - {"chat", "tools", "chat_template_kwargs", "continue_final_message"}:

@@ -15,7 +15,7 @@ LEAST_SPEED_UP = 1.08  # The forecast is rough, and the drafter has to prefill t
 _TAIL_SHARE = 4
 _SIZES, _DEEPEST = (2, 3, 4, 6, 8, 12, 16, 32, 64), 8
 _MOST_INT8_COST = 0.85  # It must cost under this share of the draft's own time, since it loses a little acceptance.
-_STOPS, _NODES = (0.3, 0.45, 0.6, 0.75, 0.9, 1.0), (0.0, 0.1, 0.2, 0.3, 0.45, 0.6, 0.8)
+_STOPS, _NODES = (0.15, 0.3, 0.45, 0.6, 0.75, 0.9, 1.0), (0.0, 0.1, 0.2, 0.3, 0.45, 0.6, 0.8)
 
 
 class Option(NamedTuple):

@@ -44,6 +44,7 @@ def test_json_has_one_object_per_prompt_in_order(command, pipeline, tmp_path):
 @pytest.mark.parametrize("cut", [0, 5, -1, -40])
 def test_interrupted_run_resumes_without_losing_or_repeating_a_row(command, tmp_path, cut):
     out, arguments = tmp_path / "out.jsonl", ("One", "Two", "Three", "--temperature", 1, "--samples", 2)
+    arguments += ("--no-adaptive",)  # An adaptive plan's counts of rounds depend on the other rows.
     command(*arguments, "--out", out)
     whole = out.read_bytes()
     out.write_bytes(whole[: whole.rindex(b'{"prompt": "Three"') + cut])

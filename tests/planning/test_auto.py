@@ -66,7 +66,8 @@ def test_a_round_costs_what_it_holds_or_else_its_narrowest_compiled_width(skips_
 
 
 def steered(slots):
-    measured = tiny.measurement(CPU | {"int8 draft": {2: 0.2, 16: 1.5}, "draft": {2: 1.0}}, skips_padding=True)
+    draft = {2: 0.35, 16: 1.5} if slots == 1 else {2: 0.05, 16: 0.7}
+    measured = tiny.measurement(CPU | {"int8 draft": draft, "draft": {2: 1.0}}, skips_padding=True)
     return AdaptiveSteering(auto.choose(measured, slots)[0], slots, measured, Tally())
 
 

@@ -28,6 +28,7 @@ SAME_MEANING |= {
     ("generate", "tree_attention"): "True",
     ("generate", "lookup"): "False",
 }
+SAME_MEANING["generate", "tree"] = "'4x2x2'"  # A CPU now gets a faster tree, with the same distribution.
 TRAINED = [out for out, command in record.COMMANDS.items() if command[0] not in ("generate", "bench")]
 
 

@@ -147,7 +147,9 @@ def round_text(layers):
     rows = make_rows(decoder, TOKENS, lengths=LENGTHS, key=jax.random.key(0))
     state = jax.jit(Decoder.start)(decoder, rows)
     np.testing.assert_allclose(shares(state.cache.entries), 1 / 8)
-    return jax.jit(Decoder.round).lower(decoder, state).compile().as_text()
+    return (
+        jax.jit(lambda each, state: each.advance(state, each.examine(state))).lower(decoder, state).compile().as_text()
+    )
 
 
 def collectives(text, kind):

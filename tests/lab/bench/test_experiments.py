@@ -68,9 +68,8 @@ def test_acceptance_rises_with_k_and_stays_under_the_bound(bench, tmp_path):
     flags = "--experiment", "acceptance", "--temperature", 0, 1, "--out", tmp_path / "report.json"
     report = json.loads(bench(*flags, "--json", "--plot", tmp_path / "plot.png")[1])
     rates = {row["rule"]: np.array(row["rates"]) for row in report["summary"]}
-    assert rates.keys() == {*VERIFIERS, GREEDY, BOUND} - {"coupled"} and (
-        tmp_path / "plot.png"
-    ).read_bytes().startswith(PNG)
+    assert rates.keys() == {*VERIFIERS, GREEDY, BOUND} - {"coupled"}  # Its odds have no closed form.
+    assert (tmp_path / "plot.png").read_bytes().startswith(PNG)
     assert all(0 <= each[0] < each[-1] <= 1 for each in rates.values())
     assert (rates["naive"] < rates[BOUND]).all()
     assert "k = 8" in bench(*flags)[1] and json.loads((tmp_path / "report.json").read_text()) == report
