@@ -160,7 +160,8 @@ def _answer(arguments: argparse.Namespace, prompts: "list[Prompt]", rows: "list[
     if arguments.run_baseline:
         note("timing plain decoding of the same prompts")
         pipeline.prefix_cache.clear()
-        baseline = pipeline.prepare(requests, **dict(shared, tree="none", draft_forced=False, seed=job.seed))
+        shared.update(tree="none", draft_forced=False, seed=job.seed)
+        baseline = pipeline.prepare(requests, **shared)
         baseline.warm_up(range(done, len(job)), new_tokens=_WARM_TOKENS)
         plain = _Meter()
         plain.add(baseline.answers(done))

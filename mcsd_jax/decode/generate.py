@@ -159,7 +159,7 @@ def _with_default_tree(arguments: dict[str, Any]) -> Result:
         return ACCELERATOR.default_tree if arguments["tree_attention"] is False else platform.default_tree
 
     def with_tree(tree: str) -> Result:
-        return generate(**dict(arguments, tree=tree))
+        return functools.partial(generate, **arguments)(tree=tree)
 
     if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(target)):
         return with_tree(tree_for(platform_of(target)))
