@@ -203,6 +203,7 @@ def add_speculation(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--stop-threshold", type=float, metavar="X", help="stop drafting at this risk of a rejection")
     group.add_argument("--node-threshold", type=float, metavar="X", help="leave out nodes less likely than this")
     group.add_argument("--adaptive", action=argparse.BooleanOptionalAction, help="let the plan follow the work")
+    group.add_argument("--draft-forced", action=argparse.BooleanOptionalAction, help="draft what a constraint forces")
     group.add_argument("--min-depth", type=count(1), metavar="N", help="levels that are always drafted")
     group.add_argument("--tail-rows", type=count(1), metavar="N", help="speculate only on a batch's last N rows")
     group.add_argument("--lookup", action="store_const", const=True, help="also draft from the text so far")

@@ -174,6 +174,7 @@ class Engine:
         for earlier, layout in itertools.product(sorted(capacities | {each.capacity for each in layouts}), layouts):
             jax.block_until_ready(prefiller.start(prefiller.start(None, 0, earlier), 0, layout.capacity))
         phases = sorted(self._steering.phases, key=lambda phase: (not phase.speculates, phase))
+        drops_draft = isinstance(self._decoders[phases[-1].speculates].drafter, NoDrafter)
         for capacity, phase in itertools.product(sorted(capacities), phases):
             shapes = self._shapes_for([each.settings for each in tasks], phase.slots, capacity)
             batch, generation = self._new_batch(phase, shapes, task), Generation(0, task, self.plan, self._spelling)
@@ -181,10 +182,10 @@ class Engine:
                 self._admit(batch, shapes, 0, generation, caches)
             batch.run(np.arange(len(batch)) == 0, 1, self._steering.thresholds)
             jax.block_until_ready([batch.caches(0, other) for other in sorted(capacities)])
-            # A row that moves here from another phase comes with a drafter's state, or without one.
+            # A row that moves here from plain decoding has no state of a draft model.
             if phase.speculates:
                 moved = batch.caches(0, capacity)
-            for caches in [moved] if phases[-1].speculates else [moved, moved._replace(draft=None)]:
+            for caches in [moved, moved._replace(draft=None)] if drops_draft else [moved]:
                 self._admit(batch, shapes, 0, generation, caches)
             needs += [batch.working_bytes()] if measure else []
         return max(needs)

@@ -158,7 +158,7 @@ def test_quantised_draft_is_the_one_that_is_checked(monkeypatch, setting):
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"int8_draft": True}, "must come from load_model"),
+        ({"int8_draft": True}, "cannot be quantised"),
         ({"tail_rows": 2}, "leave out tail_rows"),
         ({"use_head": True}, "head="),
         ({"tree": "2x2"}, "shapes its own"),

@@ -1,6 +1,7 @@
 """The whole compiled loop, sampled and compared with exact sequence probabilities."""
 
 import collections
+import functools
 import itertools
 
 import jax
@@ -50,10 +51,8 @@ def per_row(cases):
 
 
 def p_values(target, draft, **options):
-    result = mcsd.generate(
-        target,
-        draft,
-        np.tile(PROMPT, (len(CASES), 1)),
+    generate = functools.partial(
+        mcsd.generate,
         samples=ROWS,
         key=jax.random.key(0),
         max_new_tokens=NEW,
@@ -61,6 +60,8 @@ def p_values(target, draft, **options):
         draft_sampling=per_row([case for _, case in CASES]),
         **options,
     )
+    # Outside `jit` the rows would be padded, which is slow for so many.
+    result = jax.jit(generate)(target, draft, np.tile(PROMPT, (len(CASES), 1)))
     assert not result.stats.drafted.any() or 0 < result.stats.accepted.sum() < result.stats.levels.sum(), (
         "both outcomes must occur"
     )

@@ -33,6 +33,8 @@ def test_kernels_equal_plain_loops_and_touch_only_their_own_memory(kernels, buil
         pytest.skip("this processor cannot run it")
     compiler, source = shlex.split(os.environ.get("CXX", "c++")), Path(__file__).with_name("check.cc")
     checked = ["-O1", "-Wall", "-Werror", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+    if "avx512bw" in features:  # GCC 12's own AVX-512 headers set this warning off.
+        checked += ["-Wno-unknown-warning-option", "-Wno-maybe-uninitialized"]
     subprocess.run(
         [*compiler, *native.FLAGS, *flags, *checked, "-I", native.SOURCES, source, "-o", tmp_path / "check"], check=True
     )

@@ -59,13 +59,14 @@ def test_sweep_resumes_and_names_the_best_plan_of_each_kind(bench, pipeline, tmp
         assert row["against"][row["kind"]]["ratio"] == pytest.approx(row["tokens_per_second"] / best[row["kind"]])
         assert row["tokens_per_second"] <= best[row["kind"]]
     status, _, errors = bench(*flags, "--compare", '{"tree": "2", "verifier": "univer"}')
-    assert (status, "paper's rules" in errors) == (2, True)
+    assert (status, "can be replayed only with" in errors) == (2, True)
     mcsd.save_head(tiny.random_head(pipeline.draft), tmp_path / "head")
     assert "differs in head" in bench(*flags, "--compare", "1", "--head", tmp_path / "head")[2]
 
 
 def test_acceptance_rises_with_k_and_stays_under_the_bound(bench, tmp_path):
     flags = "--experiment", "acceptance", "--temperature", 0, 1, "--out", tmp_path / "report.json"
+    flags += "--max-new-tokens", 128  # On a short text, noise hides the little that `univer` gains from k.
     report = json.loads(bench(*flags, "--json", "--plot", tmp_path / "plot.png")[1])
     rates = {row["rule"]: np.array(row["rates"]) for row in report["summary"]}
     assert rates.keys() == {*VERIFIERS, GREEDY, BOUND} - {"coupled"}  # Its odds have no closed form.
