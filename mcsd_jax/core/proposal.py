@@ -105,6 +105,11 @@ class Proposal:
         return self.kinds != Kind.VOID
 
     @property
+    def live_width(self) -> Int[Array, ""]:
+        """How many leading nodes it takes to cover the live ones of every row."""
+        return jnp.where(self.live, jnp.arange(self.kinds.shape[-1]) + 1, 0).max()
+
+    @property
     def depths(self) -> Int[Array, "*batch nodes"]:
         """Each node's distance from the root."""
         return self.ancestors.sum(-1, dtype=jnp.int32) - 1

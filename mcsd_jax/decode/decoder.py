@@ -24,6 +24,7 @@ from mcsd_jax.decode.score import Scores, score_live_nodes, score_paths, score_t
 from mcsd_jax.decode.state import Rows, State
 from mcsd_jax.draft.base import Drafter
 from mcsd_jax.draft.context import Context, DrawRequest, Tokens, sample_children
+from mcsd_jax.kernels.platforms import map_first
 from mcsd_jax.models.cache import groups
 from mcsd_jax.models.cache.stages import loop_in_stages
 from mcsd_jax.models.prefill import Seen, prefill
@@ -168,11 +169,14 @@ class Decoder:
         policy = policy_logits(scores.logits, state.rows.sampling, prefixes, tickets=state.rows.tickets)
         if self.verifier.drawing is not Drawing.COUPLED:
             return Examined(proposal, work, scores, policy, jax.nn.softmax(policy))
-        # No sum enters the pick, since a sum could round differently in a call of another shape.
         ids, places = jnp.arange(policy.shape[-1]), state.emitted[:, None] + proposal.depths
-        picks = first_greatest(
-            jnp.exp(policy) / waiting_times(state.rows.keys, ~state.rows.sampling.greedy, places, ids)
-        )
+
+        def picks_at(nodes: Int[Array, "nodes"]) -> Int[Array, "nodes batch"]:
+            times = waiting_times(state.rows.keys, ~state.rows.sampling.greedy, places[:, nodes], ids)
+            # No sum enters the pick, since a sum could round differently in a call of another shape.
+            return first_greatest(jnp.exp(policy[:, nodes]) / times).T
+
+        picks = map_first(picks_at, jnp.arange(self.drafter.size), proposal.live_width).T
         return Examined(proposal, work, scores, policy, (ids == picks[..., None]).astype(jnp.float32))
 
     def advance(self, state: State, examined: Examined) -> State:
@@ -301,10 +305,14 @@ class Decoder:
         tokens = jnp.where(drafted, proposal.tokens[nodes], last)
         origins = jnp.where(proposal.earlier_siblings[nodes].any(-1), Origin.LATER_CANDIDATE, Origin.FIRST_CANDIDATE)
         origins = jnp.where(drafted, origins, Origin.TARGET).astype(jnp.int32)
-        normaliser = jax.nn.logsumexp(logits[path], axis=-1)
+
+        def normaliser_of(scores: Float[Array, "nodes vocab"]) -> Float[Array, "depth+1"]:
+            return map_first(lambda nodes: jax.nn.logsumexp(scores[nodes], axis=-1), path, accepted + 1)
+
+        normaliser = normaliser_of(logits)
         logprobs = logits[path, tokens] - normaliser
         if self.verifier.drawing is Drawing.COUPLED:
-            sampling_logprobs = policy[path, tokens] - jax.nn.logsumexp(policy[path], axis=-1)
+            sampling_logprobs = policy[path, tokens] - normaliser_of(policy)
         else:
             sampling_logprobs = jnp.log(p[path, tokens])
         finite = jnp.isfinite(normaliser) & ~jnp.isnan(sampling_logprobs)

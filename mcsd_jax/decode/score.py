@@ -50,10 +50,9 @@ def score_live_nodes(target: Model, cache: PyTree, proposal: Proposal, layers: t
     def at_one_of(widths: list[int]) -> Scores:
         if len(widths) == 1:
             return score_tree(target, cache, proposal, layers)
-        needed = jnp.where(proposal.live, jnp.arange(size) + 1, 0).max()
         # The branches only read the cache: written inside one, it would be copied.
         branches = [functools.partial(score_tree, target, cache, proposal, layers, width) for width in widths]
-        return jax.lax.switch((needed > jnp.array(widths)).sum(), branches)
+        return jax.lax.switch((proposal.live_width > jnp.array(widths)).sum(), branches)
 
     return by_platform(functools.partial(call_widths, target, size), at_one_of)
 

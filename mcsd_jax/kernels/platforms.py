@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array
 
 from mcsd_jax.kernels.hardware import Device
@@ -130,3 +131,17 @@ def repeat(
         return jax.lax.fori_loop(0, most if needed is None else needed.clip(max=most), step, state)
 
     return by_platform(lambda platform: platform.cheap_loops and most > 1, loop)
+
+
+def map_first(function: Callable[[Array], PyTree], items: Array, needed: Array) -> PyTree:
+    """Return `function(items)`, of which only the first `needed` rows count. A CPU leaves zeros in the other rows."""
+
+    def step(index: Array, results: PyTree) -> PyTree:
+        return jax.tree.map(lambda rows, new: rows.at[index].set(new[0]), results, function(items[index][None]))
+
+    def compute(skips: bool) -> PyTree:
+        if not skips:
+            return function(items)
+        return jax.lax.fori_loop(0, needed, step, jax.tree.map(jnp.zeros_like, jax.eval_shape(function, items)))
+
+    return by_platform(lambda platform: platform.cheap_loops and len(items) > 1, compute)
