@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
@@ -65,7 +66,13 @@ def rotate(
     if (turning := 2 * angles[0].shape[-1]) < vectors.shape[-1]:
         return jnp.concatenate([rotate(vectors[..., :turning], angles), vectors[..., turning:]], axis=-1)
     (from_first, from_second), halves = angles, vectors.reshape(*vectors.shape[:-1], 2, -1)
-    return (halves[..., :1, :] * from_first + halves[..., 1:, :] * from_second).reshape(vectors.shape)
+    # The compiler may fuse either product with the sum, and chooses anew in each program. Rounding off their last bits
+    # prevents that, so a token gets the same bits in a prefill as in a tree.
+    first, second = (
+        jax.lax.reduce_precision(product, exponent_bits=8, mantissa_bits=22)
+        for product in (halves[..., :1, :] * from_first, halves[..., 1:, :] * from_second)
+    )
+    return (first + second).reshape(vectors.shape)
 
 
 def _blend(base: np.ndarray, factor: float, stretched: np.ndarray) -> np.ndarray:
