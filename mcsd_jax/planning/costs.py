@@ -48,8 +48,8 @@ class Rounds:
         """Returns the calls of rounds in which each row had so many live nodes and draft levels; an idle row has 0."""
         width = np.array(self.widths)[np.searchsorted(self.widths[:-1], nodes.max(-1))]
         calls = [Call(TARGET, nodes.sum(-1) if self.skips_padding else self.slots * width)]
-        # The steps over the vocabulary run for void nodes too. A draft level makes about two such passes.
-        depth, passes = levels.max(-1), self.widths[-1]
+        # Each node takes a pass over the vocabulary, and each draft level about two.
+        depth, passes = levels.max(-1), nodes.max(-1) if self.skips_padding else self.widths[-1]
         if self.draft is not None:
             drafting = levels.sum(-1) / np.maximum(depth, 1) if self.skips_padding else self.slots
             calls.append(Call(self.draft, self.fed * drafting, depth))
