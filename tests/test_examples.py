@@ -9,6 +9,7 @@ import pytest
 
 from mcsd_jax.cli import _COMMANDS
 from mcsd_jax.cli.config import Parser, parse_with_config
+from tests.marks import thoroughly
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -73,7 +74,12 @@ def test_generate_commands_of_the_manual_run(folders, mcsd_command, tmp_path, mo
 
 
 @pytest.mark.examples
-@pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "path",
+    # The accelerator's notebook only runs a command that CI runs already.
+    [path if path.stem != "accelerator" else thoroughly(path)[0] for path in sorted(ROOT.glob("notebooks/*.ipynb"))],
+    ids=lambda path: path.name,
+)
 def test_notebook_runs(path, folders, tmp_path, monkeypatch):
     import nbclient
     import nbformat

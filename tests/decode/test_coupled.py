@@ -13,6 +13,7 @@ from mcsd_jax.core.noise import first_greatest, waiting_times
 from mcsd_jax.core.subset import Subset
 from mcsd_jax.kernels import native
 from tests import drafters, reference, tiny
+from tests.marks import slowly, thoroughly
 
 TOKENS, LENGTHS = tiny.prompts([1, 9, 4, 6])
 
@@ -49,11 +50,9 @@ def plain():
     return decoded(tiny.model(), None)
 
 
-def slowly(*cases):
-    return [pytest.param(case, marks=pytest.mark.slow) for case in cases]
-
-
-@pytest.mark.parametrize("case", ["dynamic", "liar", *slowly("head", "look-up", "eagle3", "dspark", "tail", "mesh")])
+@pytest.mark.parametrize(
+    "case", ["dynamic", "liar", *slowly("look-up", "eagle3", "tail", "mesh"), *thoroughly("head", "dspark")]
+)
 def test_every_drafter_and_shape_gives_the_text_of_plain_decoding(plain, case):
     placing = {"mesh": mcsd.make_mesh(data=2, model=2)} if case == "mesh" else None
     target, draft = tiny.pair(placing=placing)

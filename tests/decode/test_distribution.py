@@ -12,6 +12,7 @@ import mcsd_jax as mcsd
 from mcsd_jax.core.proposal import Drawing
 from mcsd_jax.verify import VERIFIERS
 from tests import reference, tiny
+from tests.marks import thoroughly
 
 VOCAB, NEW, ROWS, PROMPT = 4, 4, 3000, [2, 1, 3, 0, 2, 1, 3]
 LEAST_P_VALUE = 1e-4
@@ -88,7 +89,11 @@ def test_plain_decoding_samples_the_target(models):
 
 @pytest.mark.parametrize(
     ("tree", "judges_drawn"),
-    [("1x1x1", False), ("2x2x1", False), ("dynamic:size=6,depth=3", False), ("dynamic:size=6,depth=3", True)],
+    [
+        ("2x2x1", False),
+        ("dynamic:size=6,depth=3", True),
+        *thoroughly(("1x1x1", False), ("dynamic:size=6,depth=3", False)),
+    ],
 )
 @pytest.mark.slow
 def test_loop_with_a_random_head_samples_the_target(models, tree, judges_drawn):
@@ -103,7 +108,7 @@ def test_dynamic_tree_from_an_int8_draft_samples_the_target(models):
     assert min(p_values(target, mcsd.quantize(draft), **options)) > LEAST_P_VALUE
 
 
-@pytest.mark.parametrize("verifier", [None, "traversal", "univer"])
+@pytest.mark.parametrize("verifier", [None, *thoroughly("traversal", "univer")])
 @pytest.mark.slow
 def test_loop_with_look_up_drafts_samples_the_target(models, verifier):
     target, draft = models
@@ -111,7 +116,9 @@ def test_loop_with_look_up_drafts_samples_the_target(models, verifier):
     assert min(p_values(target, verifier and draft, lookup=True, **options)) > LEAST_P_VALUE
 
 
-@pytest.mark.parametrize(("verifier", "tree"), [("traversal", "dynamic:size=5,depth=3"), ("univer", "2x2x1")])
+@pytest.mark.parametrize(
+    ("verifier", "tree"), [("traversal", "dynamic:size=5,depth=3"), *thoroughly(("univer", "2x2x1"))]
+)
 @pytest.mark.slow
 def test_every_addition_at_once_on_a_mesh_samples_the_target(models, verifier, tree):
     if jax.device_count() < 4:

@@ -15,6 +15,7 @@ from mcsd_jax.draft.sources.base import Frontier
 from tests import drafters, families, tiny
 from tests.decode.test_distribution import LEAST_P_VALUE, VOCAB, p_values
 from tests.drafters import COVERED, LEVELS, TEXT
+from tests.marks import thoroughly
 
 pytestmark = pytest.mark.filterwarnings("ignore:the drafter does not say")
 
@@ -119,12 +120,14 @@ def test_dspark_estimates_acceptance_as_its_publishers_do(name, outputs, tmp_pat
     [
         ("eagle3", {"tree": "dynamic:size=6,depth=3", "verifier": "traversal", "min_depth": 1}),
         ("dspark", {"tree": "2x2", "verifier": "univer", "stop_threshold": 0.6, "min_depth": 1}),
-        ("dflash", {"tree": "dynamic:size=6,depth=3", "verifier": "traversal"}),
         ("dflash2", {"tree": "dynamic:size=6,depth=3", "verifier": "traversal"}),
-        ("dspark", {"tree": "dynamic:size=6,depth=3", "lookup": True}),
-        *(
-            ("eagle3", {"tree": "3x2", "verifier": rule})
-            for rule in ("univer", "without_replacement", "with_replacement", "naive")
+        *thoroughly(
+            ("dflash", {"tree": "dynamic:size=6,depth=3", "verifier": "traversal"}),
+            ("dspark", {"tree": "dynamic:size=6,depth=3", "lookup": True}),
+            *(
+                ("eagle3", {"tree": "3x2", "verifier": rule})
+                for rule in ("univer", "without_replacement", "with_replacement", "naive")
+            ),
         ),
     ],
     ids=str,
@@ -148,7 +151,7 @@ def test_every_way_that_the_draws_can_fall_is_exact(kind):
     [
         ("eagle3", None, {"tree": "3x2x1", "lookup": True}),
         ("dspark", "Explicit", {"tree": "dynamic:size=12,depth=9"}),  # deeper than its block
-        pytest.param("eagle3", "Auto", {"tree": "2x2", "tree_attention": False}, marks=pytest.mark.slow),
+        pytest.param("eagle3", "Auto", {"tree": "2x2", "tree_attention": False}, marks=pytest.mark.thorough),
         pytest.param("dflash2", "Explicit", {"tree": "dynamic:size=12", "verifier": "coupled"}, marks=pytest.mark.slow),
         pytest.param("dflash", None, {"tree": "3x2x1"}, marks=pytest.mark.slow),
     ],

@@ -17,6 +17,7 @@ from mcsd_jax.core import constraints
 from mcsd_jax.text.grammar_progress import Progress
 from mcsd_jax.text.grammars import GrammarCompiler
 from tests import reference, tiny
+from tests.marks import slowly, thoroughly
 
 
 class Booking(pydantic.BaseModel, extra="forbid"):
@@ -49,11 +50,7 @@ def test_each_kind_of_constraint_is_obeyed_and_leaves_other_requests_alone(pipel
     assert [plain[each].finish_reason for each in (0, 2, 3, 4)] == [mcsd.FinishReason.EOS] * 4
 
 
-def slowly(*cases):
-    return [pytest.param(case, marks=pytest.mark.slow) for case in cases]
-
-
-@pytest.mark.parametrize("case", ["dynamic", *slowly("no draft", "look-up", "dflash", "mesh")])
+@pytest.mark.parametrize("case", ["dynamic", *slowly("no draft", "mesh"), *thoroughly("look-up", "dflash")])
 def test_any_drafter_gives_the_text_of_constrained_plain_decoding_in_fewer_calls(
     pipeline, plain, folders, drafter_folder, case
 ):
@@ -69,7 +66,7 @@ def test_any_drafter_gives_the_text_of_constrained_plain_decoding_in_fewer_calls
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("verifier", ["coupled", "traversal"])
+@pytest.mark.parametrize("verifier", ["traversal", *thoroughly("coupled")])
 def test_samples_follow_the_target_with_each_step_masked(verifier):
     tokenizer, random = tiny.tokenizer(), np.random.default_rng(0)
     tables = random.dirichlet(np.full(258, 0.8), (2, 258))

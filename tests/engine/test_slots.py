@@ -19,6 +19,7 @@ from mcsd_jax.engine.prefix_cache import PrefixCache
 from mcsd_jax.kernels.platforms import ACCELERATOR, Platform
 from mcsd_jax.models.prefill import Caches
 from tests import drafters, families, logged, tiny
+from tests.marks import slowly, thoroughly
 
 END = 250
 SHARED = np.random.default_rng(0).integers(200, size=1500).tolist()
@@ -111,16 +112,15 @@ ARRIVALS = st.lists(
     min_size=3,
     max_size=7,
 )
-SLOWLY = ("own", "eagle3", "dspark", "sliding", "mesh", "look-up", "accelerator", "qwen3.5")
-THOROUGHLY = [name for name in families.EVERY_KIND + families.FURTHER if name not in SLOWLY]
+FAMILIES = families.EVERY_KIND + families.FURTHER
 
 
 @pytest.mark.parametrize(
     "kind",
     [
         "model",
-        *(pytest.param(kind, marks=pytest.mark.slow) for kind in SLOWLY),
-        *(pytest.param(kind, marks=pytest.mark.thorough) for kind in THOROUGHLY),
+        *slowly("eagle3", "mesh", "accelerator", "qwen3.5"),
+        *thoroughly("own", "dspark", "sliding", "look-up", *(name for name in FAMILIES if name != "qwen3.5")),
     ],
 )
 def test_every_row_gets_what_it_gets_alone_whatever_the_slots_and_hits(kind, monkeypatch):

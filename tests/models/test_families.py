@@ -66,6 +66,7 @@ def test_smollm2_logits_equal_those_of_transformers():
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_gpt2_with_distilgpt2_as_draft_equals_transformers():
     models = {
         name: mcsd.load_model(f"{owner}/{name}", dtype="float32")

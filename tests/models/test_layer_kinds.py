@@ -17,7 +17,7 @@ from tests.decode.test_distribution import LEAST_P_VALUE, VOCAB, p_values
 from tests.fixtures.make_fixtures import TOKENS, WRAPPED
 
 
-@families.each()
+@families.each(pytest.mark.slow)
 def test_deep_trees_with_an_imperfect_draft_give_the_targets_text(name):
     target, draft = (families.model(name, noise, context=400) for noise in (0, 0.1))
     result = families.assert_rounds_follow_the_text(target, draft, target, tree="3x2x1x1x1")
@@ -32,7 +32,7 @@ def test_model_as_its_own_draft_is_never_rejected(name):
     np.testing.assert_array_equal(mcsd.generate(model, model, tokens, lengths=lengths, **options).stats.rounds, 8)
 
 
-@families.each(pytest.mark.slow)
+@families.each(pytest.mark.thorough)
 def test_loop_samples_the_target(name):
     target, draft = (families.model(name, noise, vocab=VOCAB) for noise in (0, 0.5))
     assert min(p_values(target, draft, tree="2x2", verifier="traversal")) > LEAST_P_VALUE

@@ -8,6 +8,7 @@ import pytest
 import mcsd_jax as mcsd
 from mcsd_jax.text.terminal import printable
 from tests import tiny
+from tests.marks import slowly
 
 TEXT = "abc€dé.XYZ!"  # no byte repeats, so that a bigram model can recite it
 
@@ -50,7 +51,7 @@ def test_each_token_comes_with_its_origin(reciter, stop):
     assert by_character == expected[: 5 if stop == ["é"] else None]
 
 
-@pytest.mark.parametrize("settings", [{"stop": "Z"}, {"max_new_tokens": 200}, {"tail_rows": 1}], ids=str)
+@pytest.mark.parametrize("settings", [{"stop": "Z"}, *slowly({"max_new_tokens": 200}, {"tail_rows": 1})], ids=str)
 def test_warm_up_compiles_every_program_that_a_job_runs(reciter, compilations, settings):
     job = reciter.prepare(["#", "a#" * 240], **SETTINGS | settings)
     assert job.warm_up(measure=True) > 0

@@ -51,7 +51,7 @@ def test_tree_logits_equal_those_of_each_path_alone(name, placing):
     assert families.tree_error(name, **placing) < 1e-4
 
 
-@families.each(pytest.mark.slow)
+@families.each(pytest.mark.thorough)
 def test_deep_trees_with_an_imperfect_draft_give_the_targets_text(name, placing):
     target, draft = families.model(name, placing=placing, context=400), families.model(name, 0.1, context=400)
     families.assert_rounds_follow_the_text(target, draft, families.model(name, context=400), tree="3x2x1x1x1")

@@ -14,6 +14,7 @@ from mcsd_jax.lab.corpus.states import Text
 from mcsd_jax.lab.corpus.stored import Corpus
 from mcsd_jax.lab.tune.estimate import Estimator, speed_ratio
 from tests import tiny
+from tests.marks import thoroughly
 
 PROMPTS = ["One", "Two words", "And three more"]
 
@@ -42,7 +43,7 @@ def test_greedy_or_coupled_replay_has_the_counts_of_the_real_run(pipeline, plan)
 
 @pytest.mark.parametrize(
     ("tree", "verifier"),
-    [("3x2", "with_replacement"), ("dynamic:size=5,depth=3", "without_replacement"), ("2x1", "naive")],
+    [("dynamic:size=5,depth=3", "without_replacement"), *thoroughly(("3x2", "with_replacement"), ("2x1", "naive"))],
 )
 @pytest.mark.slow
 def test_sampled_replay_has_the_mean_counts_of_real_runs(tmp_path, tree, verifier):
