@@ -15,7 +15,6 @@ from jaxtyping import Array
 from tqdm.auto import tqdm
 
 from mcsd_jax.core.prompts import Prompt
-from mcsd_jax.core.sampling import Sampling
 from mcsd_jax.core.sharding import Axes, Placement
 from mcsd_jax.decode.plan import Plan
 from mcsd_jax.draft.base import Drafter
@@ -309,11 +308,6 @@ class Pipeline:
             joined(self.resolver, chat, context, ending, f"{name} {number}")
             for number, (chat, context, ending) in enumerate(triples, 1)
         ]
-
-    @property
-    def default_sampling(self) -> Sampling:
-        """What the checkpoint's `generation_config.json` asks for."""
-        return self.resolver.defaults.sampling
 
     @property
     def eos_ids(self) -> tuple[int, ...]:

@@ -12,7 +12,7 @@ import mcsd_jax as mcsd
 from mcsd_jax.core.proposal import Drawing
 from mcsd_jax.verify import VERIFIERS
 from tests import reference, tiny
-from tests.marks import thoroughly
+from tests.marks import slowly, thoroughly
 
 VOCAB, NEW, ROWS, PROMPT = 4, 4, 3000, [2, 1, 3, 0, 2, 1, 3]
 LEAST_P_VALUE = 1e-4
@@ -73,12 +73,17 @@ def p_values(target, draft, **options):
     ]
 
 
+DEFAULT_RULES = "coupled", "without_replacement"
+
+
 @pytest.fixture(scope="module")
 def models():
     return tiny.model(vocab=VOCAB, layers=1), tiny.model(vocab=VOCAB, layers=1, noise=0.5)
 
 
-@pytest.mark.parametrize("verifier", VERIFIERS)
+@pytest.mark.parametrize(
+    "verifier", [*DEFAULT_RULES, *slowly(*(rule for rule in VERIFIERS if rule not in DEFAULT_RULES))]
+)
 def test_loop_samples_the_target(models, verifier):
     assert min(p_values(*models, tree="3x2", verifier=verifier)) > LEAST_P_VALUE
 

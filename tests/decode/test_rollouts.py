@@ -8,7 +8,7 @@ import pytest
 
 import mcsd_jax as mcsd
 from tests import drafters, logged, tiny
-from tests.marks import slowly, thoroughly
+from tests.marks import thoroughly
 from tests.tiny import GREEDY
 
 END = 250
@@ -40,9 +40,8 @@ def test_slots_inside_jit_stay_busy():
     assert lengths.sum() / (8 * calls.count(("target", 8, 1))) > 0.8
 
 
-@pytest.mark.parametrize(
-    "kind", ["model", *slowly("eagle3", "explicit mesh"), *thoroughly("dflash", "sliding", "mesh")]
-)
+@pytest.mark.parametrize("kind", ["model", "eagle3", "explicit mesh", *thoroughly("dflash", "sliding", "mesh")])
+@pytest.mark.slow
 def test_rows_are_the_same_with_slots_samples_and_padding_on_the_left(kind):
     meshes = {"mesh": mcsd.make_mesh(data=2, model=2), "explicit mesh": jax.make_mesh((2, 2), ("fsdp", "model"))}
     settings = {"model_type": "mistral", "sliding_window": 5} if kind == "sliding" else {}

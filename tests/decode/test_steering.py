@@ -21,6 +21,7 @@ def only_allowed(allowed, logits, prefix):
     return jnp.where(allowed[prefix.tokens[prefix.length - 1]], logits, -jnp.inf)
 
 
+@pytest.mark.slow
 def test_bias_min_new_tokens_and_a_table_leave_the_output_exact():
     rows, end, allowed = 6000, 3, ~np.eye(4, dtype=bool)
     bias, processor = {1: 0.7, 2: -1.0}, Partial(only_allowed, allowed)

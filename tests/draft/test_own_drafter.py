@@ -31,6 +31,7 @@ def test_examples_are_short_and_import_only_what_is_exported():
     assert set(re.findall(r"mcsd\.(\w+)", RULE + DRAFTER)) <= set(mcsd.__all__)
 
 
+@pytest.mark.slow
 def test_rule_passes_its_check_and_one_that_forgets_the_residual_does_not():
     assert mcsd.check_verifier(defined(RULE, "rule")) is None
     with pytest.raises(ValueError, match=r"first_child is not exact: .* The tree is 1,"):

@@ -113,6 +113,7 @@ def as_an_accelerator():
 
 @pytest.mark.usefixtures("as_an_accelerator")
 class TestOnACpu:
+    @pytest.mark.slow
     def test_rows_that_cross_from_stage_to_stage_get_the_tokens_of_plain_decoding(self, monkeypatch):
         monkeypatch.setattr(platforms, "_FIRST_STAGE", 128)
         for name in ("CPU", "ACCELERATOR"):

@@ -35,7 +35,7 @@ def test_generate_stops_at_the_end_of_a_turn(tmp_path):
 
 def test_new_end_tokens_do_not_hide_the_defaults_of_an_older_config(tmp_path):
     model = mcsd.load_model(write(tmp_path, do_sample=True, temperature=0.5))
-    assert TURN in model.eos_ids and mcsd.Pipeline(model).default_sampling.temperature == 0.5
+    assert TURN in model.eos_ids and mcsd.Pipeline(model).resolver.defaults.sampling.temperature == 0.5
 
 
 def test_model_is_copied_only_if_it_is_ours_and_gains_a_token_of_its_vocabulary():

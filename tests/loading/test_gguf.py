@@ -171,7 +171,7 @@ def test_sampling_settings_and_further_end_tokens_come_from_the_metadata(tmp_pat
     given = {"general.sampling.temp": 0.7, "general.sampling.top_k": 20, "tokenizer.ggml.eot_token_id": 256}
     ggufs.write_llama(tmp_path / "model.gguf", metadata=given)
     pipeline = mcsd.Pipeline.from_pretrained(tmp_path / "model.gguf")
-    assert (pipeline.default_sampling.temperature, pipeline.default_sampling.top_k) == (0.7, 20)
+    assert (pipeline.resolver.defaults.sampling.temperature, pipeline.resolver.defaults.sampling.top_k) == (0.7, 20)
     assert pipeline.eos_ids == (257, 256)
 
 

@@ -125,7 +125,10 @@ def test_params_and_config_keep_the_generation_settings(tmp_path):
     generation = {"eos_token_id": [257, 7], "do_sample": True, "temperature": 0.6}
     loaded = mcsd.load_model(tiny.write_text_model(tmp_path, generation=generation))
     again = mcsd.from_params(loaded.source.config, mcsd.to_params(loaded))
-    assert (again.eos_ids, mcsd.Pipeline(again, None, tiny.tokenizer()).default_sampling.temperature) == ((257, 7), 0.6)
+    assert (again.eos_ids, mcsd.Pipeline(again, None, tiny.tokenizer()).resolver.defaults.sampling.temperature) == (
+        (257, 7),
+        0.6,
+    )
 
 
 def test_tokenizer_that_is_only_a_sentencepiece_model_loads_and_is_saved(tmp_path):

@@ -40,6 +40,7 @@ def test_tree_logits_equal_those_of_each_path_alone(name):
 
 
 @pytest.mark.parametrize(("target", "draft"), list(zip(ONE_OF_EACH, ONE_OF_EACH[1:] + ONE_OF_EACH[:1], strict=True)))
+@pytest.mark.slow
 def test_greedy_output_equals_plain_with_a_draft_of_another_family(target, draft):
     target, draft = (mcsd.from_params(CONFIGS[name], tensors(name)) for name in (target, draft))
     # So broad a tree has some accepted nodes even from an unrelated draft.

@@ -57,12 +57,14 @@ def test_forecast_of_a_chain_is_the_geometric_sum_and_a_tree_adds_to_it(acceptan
     assert set(chain.nodes) == set(tree.nodes) == {4} and tree.tokens.mean() > chain.tokens.mean()
 
 
-@pytest.mark.parametrize(("skips_padding", "target", "draft"), [(True, 3 + 2, 2 * 1.5), (False, 4 * 5, 2 * 4)])
-def test_a_round_costs_what_it_holds_or_else_its_narrowest_compiled_width(skips_padding, target, draft):
+@pytest.mark.parametrize(
+    ("skips_padding", "target", "draft", "passes"), [(True, 3 + 2, 2 * 1.5, 3), (False, 4 * 5, 2 * 4, 8)]
+)
+def test_a_round_costs_what_it_holds_or_else_its_narrowest_compiled_width(skips_padding, target, draft, passes):
     costs = Costs({"target": {1: 1.0}, "draft": {1: 0.1}, "sampling": {1: 0.001}})  # each in proportion to its tokens
     rounds = Rounds(slots=4, widths=(2, 5, 8), skips_padding=skips_padding, draft="draft", fed=2)
     seconds = costs.seconds(rounds.calls(nodes=np.array([3, 2]), levels=np.array([2, 1])))
-    assert seconds == pytest.approx(target + 2 * 0.1 * draft + 0.001 * 4 * (8 + 2 * 2 * 2))
+    assert seconds == pytest.approx(target + 2 * 0.1 * draft + 0.001 * 4 * (passes + 2 * 2 * 2))
 
 
 def steered(slots):

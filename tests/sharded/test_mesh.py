@@ -20,6 +20,7 @@ from mcsd_jax.models.layout import layout
 from mcsd_jax.models.source import Source
 from mcsd_jax.models.transformer import Transformer
 from tests import tiny
+from tests.marks import slowly
 
 WIDE = {"vocab": 32, "hidden_size": 32, "intermediate_size": 128, "num_attention_heads": 8, "num_key_value_heads": 8}
 TOKENS, LENGTHS = tiny.prompts([1, 7, 12, 3])
@@ -52,7 +53,7 @@ def shares(arrays):
     return held / sum(array.nbytes for array in jax.tree.leaves(arrays))
 
 
-@pytest.mark.parametrize(("data", "ways", "replicate"), [(1, 8, True), (2, 4, False), (4, 2, True)])
+@pytest.mark.parametrize(("data", "ways", "replicate"), [(2, 4, False), *slowly((1, 8, True), (4, 2, True))])
 def test_mesh_gives_the_single_device_tokens(folder, on_one_device, data, ways, replicate):
     mesh = mcsd.make_mesh(data=data, model=ways)
     target = mcsd.load_model(folder, mesh=mesh, dtype="float32")
@@ -82,6 +83,7 @@ def test_callers_own_mesh_and_axis_names_work(folder, on_one_device, kind):
     )
 
 
+@pytest.mark.slow
 def test_batch_that_the_data_axis_does_not_divide_has_no_padding_row(folder, on_one_device):
     target = mcsd.load_model(folder, mesh=jax.make_mesh((2, 4), ("data", "model")), dtype="float32")
     sampling = mcsd.Sampling(temperature=[0, 1, 1], top_p=0.9)
@@ -91,6 +93,7 @@ def test_batch_that_the_data_axis_does_not_divide_has_no_padding_row(folder, on_
 
 
 @pytest.mark.parametrize("ways", [2, 4])
+@pytest.mark.slow
 def test_heads_that_do_not_divide_are_replicated(ways):
     settings = {"vocab": 17, "hidden_size": 24, "num_attention_heads": 6, "num_key_value_heads": 3, "layers": 1}
     target = tiny.model(placing={"mesh": mcsd.make_mesh(model=ways)}, **settings)

@@ -11,6 +11,8 @@ from mcsd_jax.lab.bench.sweep import sweep
 from mcsd_jax.models.families import describe
 from mcsd_jax.models.layout import count_parameters, layout
 
+pytestmark = pytest.mark.slow
+
 
 def test_figures_are_ratios_of_totals():
     def run(system, tokens, seconds, **counts):
@@ -103,7 +105,6 @@ def test_peers_run_at_their_fastest_dtype(bench):
         assert seconds[report["peer_dtypes"][name]] == min(seconds.values())
 
 
-@pytest.mark.slow
 def test_step_costs_report_times_and_nothing_that_depends_on_the_weights(bench):
     status, out, _ = bench(
         "--random-weights", "--json", "--tree", "2x1", "--context", 8, "--nodes", 8, 16, "--peak-bandwidth", 10

@@ -20,6 +20,8 @@ from mcsd_jax.text.prompt_files import PromptRow
 from mcsd_jax.verify import VERIFIERS
 from tests import tiny
 
+pytestmark = pytest.mark.slow
+
 PNG = b"\x89PNG"
 
 
@@ -43,7 +45,6 @@ def test_auto_among_the_plans_is_sent_to_the_tree_setting(bench):
     assert status != 0 and "give it by itself, as tree=auto" in error
 
 
-@pytest.mark.slow
 def test_sweep_resumes_and_names_the_best_plan_of_each_kind(bench, pipeline, tmp_path, monkeypatch):
     plans = "1", "1x1", '{"tree": "1x1", "stop_threshold": [0.2, 0.99], "min_depth": 1}'
     flags = "--experiment", "sweep", "--temperature", 1, "--out", tmp_path / "sweep.json"

@@ -14,6 +14,8 @@ from mcsd_jax.lab.corpus.identity import processor_identity
 from mcsd_jax.lab.corpus.states import unpacked
 from mcsd_jax.lab.corpus.stored import Corpus
 
+pytestmark = pytest.mark.slow
+
 PROMPTS = [f"Prompt {number}" + "!" * (number % 5) for number in range(10)]
 SIZES = {"seed": 0, "max_new_tokens": 24, "progress": False}
 FIRST_RELEASE = Path(__file__).parents[2] / "release" / "0b72b9b"
@@ -31,7 +33,6 @@ def edited(folder, copy, name, **changes):
     return copy
 
 
-@pytest.mark.slow
 def test_texts_depend_on_neither_the_batch_size_nor_a_restart_and_half_are_greedy(pipeline, tmp_path, monkeypatch):
     whole = texts(pipeline, tmp_path / "whole", batch_size=8)
     greedy = pipeline.generate(PROMPTS, max_new_tokens=24, temperature=0, tree="none", batch_size=8)
@@ -82,7 +83,6 @@ def test_answers_of_an_edited_checkpoint_are_refused(pipeline, folders, tmp_path
         texts(other, tmp_path / "work", batch_size=8)
 
 
-@pytest.mark.slow
 def test_edited_draft_is_distilled_anew(pipeline, folders, tmp_path):
     def weights(draft):
         both = mcsd.Pipeline(pipeline.target, draft, pipeline.tokenizer)
@@ -109,7 +109,6 @@ def test_processor_is_known_by_its_code_and_its_arrays():
     assert len(set(identities())) == 8 and identities() == identities()
 
 
-@pytest.mark.slow
 def test_answers_follow_the_jobs_bias_and_processor_and_another_processor_is_refused(pipeline, tmp_path):
     def tokens(favourite):
         settings = {"processor": lambda logits, prefix: logits.at[favourite].add(99.0), "logit_bias": {7: -np.inf}}

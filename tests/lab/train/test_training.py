@@ -18,6 +18,8 @@ from mcsd_jax.models.shrink import keep_layers
 from tests import reference, tiny
 from tests.fixtures.make_fixtures import CONFIGS
 
+pytestmark = pytest.mark.slow
+
 PROMPTS = [f"Prompt {number}" + "!" * (number % 5) for number in range(24)]
 SIZES = {"max_new_tokens": 24, "batch_size": 8, "progress": False}
 FLAGS = "--max-new-tokens", 24, "--batch-size", 8, "--dtype", "float32", "--json"
@@ -150,7 +152,6 @@ def test_no_command_saves_over_a_model_that_it_reads(mcsd_command, training_flag
 
 
 @pytest.mark.parametrize("flags", [("--loss", "kl"), ("--loss", "tv", "--mesh", "2x2")])
-@pytest.mark.slow
 def test_distilled_draft_is_accepted_more_often(mcsd_command, training_flags, pipeline, tmp_path, flags):
     if "--mesh" in flags and jax.device_count() < 4:
         pytest.skip("needs 4 devices")
@@ -206,7 +207,6 @@ def test_bad_training_input_is_refused_before_any_work(mcsd_command, training_fl
     assert (status, cause in errors, (tmp_path / "out-work").exists()) == (2, True, False)
 
 
-@pytest.mark.slow
 def test_new_answers_in_an_old_work_folder_are_trained_on_anew(pipeline, tmp_path):
     def weights(prompts):
         trained = mcsd.distill(pipeline, prompts, tmp_path / "out", max_new_tokens=4, progress=False)

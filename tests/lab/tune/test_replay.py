@@ -16,6 +16,8 @@ from mcsd_jax.lab.tune.estimate import Estimator, speed_ratio
 from tests import tiny
 from tests.marks import thoroughly
 
+pytestmark = pytest.mark.slow
+
 PROMPTS = ["One", "Two words", "And three more"]
 
 
@@ -45,7 +47,6 @@ def test_greedy_or_coupled_replay_has_the_counts_of_the_real_run(pipeline, plan)
     ("tree", "verifier"),
     [("dynamic:size=5,depth=3", "without_replacement"), *thoroughly(("3x2", "with_replacement"), ("2x1", "naive"))],
 )
-@pytest.mark.slow
 def test_sampled_replay_has_the_mean_counts_of_real_runs(tmp_path, tree, verifier):
     random, rows, new = np.random.default_rng(0), 2000, 16
     target, draft = (tiny.Bigram.of(random.dirichlet(np.ones(5), size=5)) for _ in range(2))
@@ -64,7 +65,6 @@ def test_sampled_replay_has_the_mean_counts_of_real_runs(tmp_path, tree, verifie
         assert abs(ours.mean() - theirs.mean()) < 4 * np.sqrt((ours.var() + theirs.var()) / rows) < 0.04 * theirs.mean()
 
 
-@pytest.mark.slow
 def test_replay_honours_end_tokens_stop_strings_and_the_drafts_settings(pipeline):
     plan = mcsd.Plan(tree="2x1")
     whole = pipeline.generate(PROMPTS, max_new_tokens=24, plan=plan, batch_size=1)

@@ -5,6 +5,8 @@ import pytest
 from mcsd_jax import Plan
 from tests import tiny
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def tune(folders, mcsd_command):
@@ -12,7 +14,6 @@ def tune(folders, mcsd_command):
     return lambda *flags: mcsd_command("tune", *models, *flags)
 
 
-@pytest.mark.slow
 def test_tuned_config_gives_the_fastest_plan_tried(tune, mcsd_command, pipeline, tmp_path, monkeypatch):
     def timings(timers, repeats):
         """Of a device on which up to 4 nodes are free, and more are dear."""
