@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import mcsd_jax as mcsd
-from mcsd_jax.models.families import gemma4
+from mcsd_jax.models.families import gemma4, olmo3
 from tests import families, tiny
 from tests.families import OUTPUTS, SHAPES, tensors
 from tests.fixtures.make_fixtures import CONFIGS, SAMPLED_IDS, TOKENS
@@ -28,10 +28,11 @@ def test_params_come_back_as_they_went_in(name):
     assert all(np.array_equal(back[key], array) for key, array in tensors(name).items())
 
 
-def test_gemma4_names_the_release_of_transformers_that_it_needs():
-    older = types.SimpleNamespace(**CONFIGS["gemma4"])  # Before 5.15, a config had no `per_layer_config`.
+@pytest.mark.parametrize("family", [gemma4, olmo3])
+def test_family_names_the_release_of_transformers_that_it_needs(family):
+    older = types.SimpleNamespace(rope_parameters={"rope_type": "yarn"})  # It has no settings by kind of layer.
     with pytest.raises(mcsd.InputError, match=r"transformers 5\.15"):
-        gemma4.describe(older)
+        family.describe(older)
 
 
 @pytest.mark.parametrize("name", [*ONE_OF_EACH, *VARIANTS, *families.EVERY_KIND, *families.FURTHER])
