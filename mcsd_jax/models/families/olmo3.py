@@ -1,9 +1,9 @@
 """OLMo 3: OLMo 2 with sliding layers, and with rotary settings for each kind of layer."""
 
-from mcsd_jax.system.errors import InputError
 from mcsd_jax.models.architecture import Architecture
 from mcsd_jax.models.families import olmo2
 from mcsd_jax.models.families.base import Config, Family
+from mcsd_jax.system.errors import InputError
 
 
 def describe(config: Config) -> Architecture:
