@@ -174,7 +174,7 @@ class Engine:
         for earlier, layout in itertools.product(sorted(capacities | {each.capacity for each in layouts}), layouts):
             jax.block_until_ready(prefiller.start(prefiller.start(None, 0, earlier), 0, layout.capacity))
         phases = sorted(self._steering.phases, key=lambda phase: (not phase.speculates, phase))
-        drops_draft = isinstance(self._decoders[phases[-1].speculates].drafter, NoDrafter)
+        drops_draft = isinstance(self._decoders[phases[-1].speculates].drafter.state_owner, NoDrafter)
         for capacity, phase in itertools.product(sorted(capacities), phases):
             shapes = self._shapes_for([each.settings for each in tasks], phase.slots, capacity)
             batch, generation = self._new_batch(phase, shapes, task), Generation(0, task, self.plan, self._spelling)

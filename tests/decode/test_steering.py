@@ -52,6 +52,7 @@ def test_processors_arrays_are_data_and_may_differ_by_row(compilations):
     assert compilations.count("jit(decode)") == 1
 
 
+@pytest.mark.slow
 def test_each_prompt_keeps_its_own_processor_and_bias_across_batches_and_samples(pipeline):
     def forced(token, logits, prefix):
         return jnp.where((prefix.length == prefix.prompt_length) & (jnp.arange(264) != token), -jnp.inf, logits)

@@ -30,6 +30,7 @@ def test_look_up_alone_speeds_up_text_that_repeats():
     assert (result.tokens[0].tolist(), result.stats.rounds[0]) == ([(4 + step) % 5 for step in range(16)], 2)
 
 
+@pytest.mark.slow
 def test_draft_model_keeps_up_with_rounds_that_take_the_guesses():
     target, (tokens, lengths) = tiny.model(vocab=4), tiny.prompts([1, 12, 20], vocab=4)
     result = mcsd.generate(

@@ -152,11 +152,12 @@ def test_every_way_that_the_draws_can_fall_is_exact(kind):
         ("eagle3", None, {"tree": "3x2x1", "lookup": True}),
         ("dspark", "Explicit", {"tree": "dynamic:size=12,depth=9"}),  # deeper than its block
         pytest.param("eagle3", "Auto", {"tree": "2x2", "tree_attention": False}, marks=pytest.mark.thorough),
-        pytest.param("dflash2", "Explicit", {"tree": "dynamic:size=12", "verifier": "coupled"}, marks=pytest.mark.slow),
-        pytest.param("dflash", None, {"tree": "3x2x1"}, marks=pytest.mark.slow),
+        ("dflash2", "Explicit", {"tree": "dynamic:size=12", "verifier": "coupled"}),
+        ("dflash", None, {"tree": "3x2x1"}),
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_greedy_output_inside_jit_is_the_targets(kind, axes, options):
     mesh = axes and jax.make_mesh((2, 2), ("data", "model"), (getattr(jax.sharding.AxisType, axes),) * 2)
     target, (tokens, lengths) = tiny.model(vocab=6, placing={"mesh": mesh}), tiny.prompts([1, 19, 4], vocab=6)

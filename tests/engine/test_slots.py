@@ -119,8 +119,8 @@ FAMILIES = families.EVERY_KIND + families.FURTHER
     "kind",
     [
         "model",
-        *slowly("eagle3", "mesh", "accelerator", "qwen3.5"),
-        *thoroughly("own", "dspark", "sliding", "look-up", *(name for name in FAMILIES if name != "qwen3.5")),
+        *slowly("eagle3", "accelerator", "qwen3.5"),
+        *thoroughly("own", "mesh", "dspark", "sliding", "look-up", *(name for name in FAMILIES if name != "qwen3.5")),
     ],
 )
 def test_every_row_gets_what_it_gets_alone_whatever_the_slots_and_hits(kind, monkeypatch):

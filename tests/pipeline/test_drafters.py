@@ -45,7 +45,7 @@ def test_replay_counts_the_rounds_of_a_real_run(pipeline, kind):
     assert [run["rounds"] for run in counted] == [answer.stats.rounds for answer in real] != [20] * 3
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_tune_and_step_costs_take_a_drafter(folders, drafter_folder, tmp_path, mcsd_command):
     (prompts := tmp_path / "prompts.txt").write_text("\n".join(PROMPTS))
     models = ["--target-model", folders[0], "--draft-model", drafter_folder, "--draft-layers", 1, 0, 1]

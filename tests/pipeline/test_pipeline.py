@@ -67,6 +67,7 @@ def test_seed_per_prompt_gives_each_the_answer_that_it_gets_alone(pipeline):
     assert together == [pipeline.generate("One", seed=7, **settings), pipeline.generate("Two", seed=2**40, **settings)]
 
 
+@pytest.mark.slow
 def test_samples_differ_and_keep_their_prompts_settings(pipeline):
     greedy, sampled = pipeline.generate(["One", "Two"], samples=3, temperature=[0, 1], seed=0, max_new_tokens=16)
     assert [len({tuple(answer.tokens) for answer in each}) for each in (greedy, sampled)] == [1, 3]

@@ -164,6 +164,7 @@ def collectives(text, kind):
     ]
 
 
+@pytest.mark.slow
 def test_round_has_two_all_reduces_per_layer_and_gathers_no_weights_or_cache():
     shallow, deep, hidden, logits = round_text(1), round_text(3), 2 * 8 * 64, 2 * 8 * 32
     assert collectives(shallow, "all-reduce").count(hidden) == 1 + 2 * 1  # the embedding's, then the layers'

@@ -28,7 +28,7 @@ print(json.dumps(mcsd.distill(pipeline, {PROMPTS}, out, recipe=recipe, **{SIZES}
 """
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_two_hosts_distil_what_one_does(pipeline, folders, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         command = [sys.executable, "-c", HOST, f"127.0.0.1:{probe.getsockname()[1]}"]
