@@ -19,7 +19,7 @@ test: $(VENV)/installed-dev
 	$(VENV)/bin/pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 slow:
-	$(MAKE) test ARGS="-m '(slow or examples or sanitizer) and not thorough'"
+	$(MAKE) test ARGS="-m '(slow or examples or sanitizer) and not thorough and not torch'"
 
 thorough:
 	$(MAKE) test ARGS="-m thorough"
