@@ -12,6 +12,7 @@ from mcsd_jax.decode.score import score_tree
 from mcsd_jax.models.prefill import prefill
 from tests import tiny
 from tests.fixtures.make_fixtures import CONFIGS, FOLDER, TOKENS
+from tests.marks import thoroughly
 
 SHAPES = json.loads((FOLDER / "tensor_shapes.json").read_text())
 with np.load(FOLDER / "transformers_outputs.npz") as stored:
@@ -24,7 +25,7 @@ FURTHER += ["qwen3-next", "gpt-oss", "deepseek-v3", "glm4-moe", "phi3", "olmo2",
 def each(*marks):
     """Those with every kind of layer get these marks, and the rest are left to `make thorough`."""
     usual = [pytest.param(name, marks=marks) for name in EVERY_KIND]
-    return pytest.mark.parametrize("name", usual + [pytest.param(name, marks=pytest.mark.thorough) for name in FURTHER])
+    return pytest.mark.parametrize("name", usual + thoroughly(*FURTHER))
 
 
 def tensors(name):

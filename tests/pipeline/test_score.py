@@ -6,6 +6,7 @@ import pytest
 
 import mcsd_jax as mcsd
 from tests import families, logged, tiny
+from tests.marks import slowly
 
 CONTEXT = np.random.default_rng(0).integers(16, size=90).tolist()
 
@@ -15,9 +16,7 @@ def expected(model, tokens, start):
     return logprobs[np.arange(start - 1, len(tokens) - 1), tokens[start:]]
 
 
-@pytest.mark.parametrize(
-    "kind", ["llama", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("qwen3.5", "mesh"))]
-)
+@pytest.mark.parametrize("kind", ["llama", *slowly("qwen3.5", "mesh")])
 def test_scores_are_those_of_a_causal_pass(kind):
     placing = {"mesh": mcsd.make_mesh(data=2, model=2)} if kind == "mesh" else None
     model = families.model(kind, 0, context=600) if kind == "qwen3.5" else tiny.model(context=600, placing=placing)
