@@ -117,9 +117,9 @@ class Worker:
         for task in tasks:
             self._engine.warm_up([task._replace(tokens=[0] * length) for length in sorted(lengths)], 1)
         self._scorer.warm_up(self._context)
+        self.ready.set()
 
     def run(self, goes_on: Callable[[], bool]) -> None:
-        self.ready.set()
         while goes_on():
             with contextlib.suppress(queue.Empty):
                 self._inbox.get(block=not self._engine.busy and not self._scoring, timeout=_IDLE_SECONDS)()
