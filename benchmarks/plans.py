@@ -1,6 +1,7 @@
 """Times `tree="auto"` beside a grid of plans, on four prompt sets at temperature 1. Run from the repository's root.
 
-Under `coupled` every plan writes the same text, so their times compare directly. Other rules write other texts.
+Each plan has an engine, and the engines take turns step by step, so that all meet the same noise. Under `coupled` every
+plan writes the same text. Another rule writes another, so its decoding time is scaled to the same number of tokens.
 """
 
 import argparse
@@ -8,11 +9,12 @@ import collections
 import time
 from typing import Any
 
+import jax
 import numpy as np
 from tabulate import tabulate
 
 import mcsd_jax as mcsd
-from mcsd_jax.planning.steering import Tally
+from mcsd_jax.pipeline.job import Job
 from mcsd_jax.text.prompt_files import read_prompts
 
 FILES = {
@@ -21,21 +23,49 @@ FILES = {
     "GSM8K": "gsm8k_test.jsonl",
     "HumanEval": "HumanEval.jsonl.gz",
 }
-SMALL_TREE = {"tree": "dynamic:size=4,depth=3", "stop_threshold": 0.6, "min_depth": 1}
+SMALL_TREE = {"tree": "dynamic:size=4,depth=3", "stop_threshold": 0.45, "min_depth": 1}
 GRID: dict[str, dict[str, Any]] = {
     "plain": {"tree": "none"},
     "auto": {},
     "chain of 1": {"tree": "chain:1"},
-    "chain of 2": {"tree": "chain:2"},
-    "pruned tree of 4": SMALL_TREE | {"node_threshold": 0.3},
+    "pruned tree of 4": SMALL_TREE | {"node_threshold": 0.2},
 }
 ONLY_AT_BATCH_1: dict[str, dict[str, Any]] = {
+    "chain of 2": {"tree": "chain:2"},
     "chain of 3": {"tree": "chain:3"},
-    "chain that stops at 0.4": {"tree": "chain:7", "stop_threshold": 0.4, "min_depth": 1},
+    "chain that stops at 0.45": {"tree": "chain:3", "stop_threshold": 0.45, "min_depth": 1},
     "chain of 2, traversal": {"tree": "chain:2", "verifier": "traversal"},
     "tree of 4, traversal": SMALL_TREE | {"verifier": "traversal"},
     "plain, traversal": {"tree": "none", "verifier": "traversal"},
 }
+
+
+class Runner:
+    """One plan's engine, with all of a job's prompts in its queue."""
+
+    def __init__(self, job: Job) -> None:
+        self.engine, self.unfinished = job.engine(len(job)), len(job)
+        self.tokens, self.prefill_seconds, self.decoding_seconds = 0, 0.0, 0.0
+        self._lengths: dict[int, int] = {}
+        for index in range(len(job)):
+            self.engine.add_task(job.task(index))
+
+    @property
+    def progress(self) -> tuple[int, int, float]:
+        return -self.unfinished, sum(self._lengths.values()), self.prefill_seconds
+
+    def step(self) -> None:
+        is_decoding, start = self.engine.waiting < self.unfinished, time.perf_counter()
+        updates = self.engine.step(for_throughput=is_decoding or self.engine.slots > 1)
+        jax.block_until_ready(jax.live_arrays())  # A prefill would otherwise run on into the next engine's turn.
+        if is_decoding:
+            self.decoding_seconds += time.perf_counter() - start
+        else:
+            self.prefill_seconds += time.perf_counter() - start
+        for update in updates:
+            self._lengths[update.id] = len((update.answer or self.engine.answer_so_far(update.id)).tokens)
+            if update.answer:
+                self.unfinished, self.tokens = self.unfinished - 1, self.tokens + self._lengths.pop(update.id)
 
 
 def main() -> None:
@@ -43,37 +73,33 @@ def main() -> None:
     parser.add_argument("target")
     parser.add_argument("draft")
     parser.add_argument("--batch-size", type=int, default=1)
-    parser.add_argument("--batches", type=int, default=3, help="of each set")
+    parser.add_argument("--prompts", type=int, default=3, help="of each set")
     parser.add_argument("--skip", type=int, default=0)
     parser.add_argument("--max-new-tokens", type=int, default=64)
-    parser.add_argument("--only", nargs="+", help="the plans to time, plain first")
+    parser.add_argument("--only", nargs="+", help="the plans to time, plain and auto among them")
     arguments = parser.parse_args()
     pipeline, batch = mcsd.Pipeline.from_pretrained(arguments.target, arguments.draft), arguments.batch_size
     grid = GRID | (ONLY_AT_BATCH_1 if batch == 1 else {})
-    names = arguments.only or list(grid)
     shared = {"temperature": 1, "max_new_tokens": arguments.max_new_tokens, "batch_size": batch, "prefix_cache": False}
 
-    totals: dict[tuple[str, str], np.ndarray] = collections.defaultdict(lambda: np.zeros(2))
-    stated: dict[str, Tally] = collections.defaultdict(Tally)
-    for number in range(arguments.batches):
-        for turn, (group, file) in enumerate(FILES.items(), number * len(FILES)):
-            rows = read_prompts(f"data/{file}", skip=arguments.skip + number * batch, limit=batch)
-            for name in np.roll(names, turn).tolist():
-                job = pipeline.prepare([row.prompt for row in rows], seed=turn, **shared, **grid[name])
-                if turn == 0:
-                    job.warm_up()
-                start = time.perf_counter()
-                tokens = sum(len(answer.tokens) for answer in job.answers())
-                for each in (group, "all"):
-                    totals[name, each] += tokens, time.perf_counter() - start
-                    stated[each].seconds += job.tally.seconds
-                    stated[each].plain_seconds += job.tally.plain_seconds
+    # Each cell holds what plain decoding took, and what the row's plan took.
+    seconds: dict[str, list[tuple[float, float]]] = collections.defaultdict(list)
+    for seed, file in enumerate(FILES.values()):
+        prompts = [row.prompt for row in read_prompts(f"data/{file}", skip=arguments.skip, limit=arguments.prompts)]
+        jobs = {name: pipeline.prepare(prompts, seed=seed, **shared, **grid[name]) for name in arguments.only or grid}
+        for job in jobs.values() if seed == 0 else ():
+            job.warm_up()
+        runners = {name: Runner(job) for name, job in jobs.items()}
+        while busy := [runner for runner in runners.values() if runner.unfinished]:
+            min(busy, key=lambda runner: runner.progress).step()
+        plain = runners["plain"]
+        for name, runner in runners.items():
+            own = runner.prefill_seconds + runner.decoding_seconds * plain.tokens / runner.tokens
+            seconds[name].append((plain.prefill_seconds + plain.decoding_seconds, own))
+        seconds["auto, as it states"].append((jobs["auto"].tally.plain_seconds, jobs["auto"].tally.seconds))
 
-    groups, speeds = [*FILES, "all"], {key: tokens / seconds for key, (tokens, seconds) in totals.items()}
-    table = [[name, *(speeds[name, group] / speeds["plain", group] for group in groups)] for name in names]
-    table.append(["auto, as it states", *(stated[group].speed_up for group in groups)])
-    table.append(["plain, in tokens/s", *(speeds["plain", group] for group in groups)])
-    print(tabulate(table, ["Speed-up", *groups], "github", floatfmt=".2f"))
+    table = [[name, *np.divide(*np.array([*cells, np.sum(cells, 0)]).T)] for name, cells in seconds.items()]
+    print(tabulate(table, ["Speed-up", *FILES, "All"], "github", floatfmt=".2f"))
 
 
 if __name__ == "__main__":

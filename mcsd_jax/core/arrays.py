@@ -69,6 +69,17 @@ def whole_number(value: SupportsIndex, name: str, *, least: int, most: int | Non
     return number
 
 
+def power_of_two(size: int, least: int = 1) -> int:
+    """Rounds a size up to a power of two, or to `least` if that is more, so that few shapes are compiled."""
+    return least if size <= least else 1 << (int(size) - 1).bit_length()
+
+
+def padded_size(size: int, least: int, halves_from: int = 256) -> int:
+    """Returns `power_of_two`, but over `halves_from` it also uses the sizes that lie halfway, such as 384."""
+    power = power_of_two(size, least)
+    return 3 * power // 4 if halves_from < size <= 3 * power // 4 else power
+
+
 def require_positive(value: float, name: str) -> None:
     if not 0 < value < np.inf:
         raise InputError(f"{name} must be a finite number over 0, got {value}")

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from mcsd_jax.core.arrays import AnyArray, as_array, is_concrete
+from mcsd_jax.core.arrays import AnyArray, as_array, is_concrete, power_of_two
 from mcsd_jax.system.errors import InputError, InputTypeError
 
 PyTree = TypeVar("PyTree")
@@ -57,7 +57,7 @@ class Bias(NamedTuple):
         if rows is given and len(rows) != batch:
             raise InputError(f"{name} must be one mapping or one per row ({batch}), got {len(rows)}")
         entries = [[(_token_id(key, name), value, _ALWAYS) for key, value in (row or {}).items()] for row in rows]
-        width = max(1 << (max(map(len, entries), default=0) - 1).bit_length(), 16)  # Each width is compiled.
+        width = power_of_two(max(map(len, entries), default=0), 16)
         padded = [row + [(0, 0.0, 0)] * (width - len(row)) for row in entries]
         dtypes: tuple[Any, ...] = np.int32, np.float32, np.int32
         ids, values, until = (

@@ -8,12 +8,12 @@ from typing import Any
 import jax
 from jaxtyping import Array, Key
 
-from mcsd_jax.core.arrays import ArrayInput, is_concrete, whole_number
+from mcsd_jax.core.arrays import ArrayInput, is_concrete, padded_size, whole_number
 from mcsd_jax.core.sampling import Sampling
 from mcsd_jax.core.tree import TreeLike, parse_tree
 from mcsd_jax.decode.arguments import DEFAULT_STOP_THRESHOLD, check_plan, make_decoder, make_rows
 from mcsd_jax.decode.decoder import Decoder
-from mcsd_jax.decode.padding import cropped, padded_size, with_padded_prompts, without_padding
+from mcsd_jax.decode.padding import cropped, with_padded_prompts, without_padding
 from mcsd_jax.decode.plan import OWN, Plan
 from mcsd_jax.decode.refill import decode_in_slots
 from mcsd_jax.decode.result import Result

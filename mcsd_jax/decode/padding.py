@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from mcsd_jax.core.arrays import AnyArray, ArrayInput, as_array, is_concrete
+from mcsd_jax.core.arrays import AnyArray, ArrayInput, as_array, is_concrete, padded_size
 from mcsd_jax.core.sharding import Placement
 from mcsd_jax.decode.result import Result
 from mcsd_jax.decode.state import Rows
@@ -68,12 +68,6 @@ def _refuse_left_padding(model: Model, tokens: AnyArray, lengths: ArrayInput | N
         raise InputError(
             f"row {row} of tokens begins with padding (id {pad}); pass attention_mask, with 1 at any real token"
         )
-
-
-def padded_size(size: int, least: int) -> int:
-    """Returns the next of `least`, twice that and so on. From 256 up, the sizes halfway between those are used too."""
-    power = max(least, 1 << (size - 1).bit_length())
-    return 3 * power // 4 if 256 < size <= 3 * power // 4 else power
 
 
 def with_padded_prompts(rows: Rows, context_length: int) -> Rows:

@@ -29,7 +29,7 @@ from mcsd_jax.engine.resolver import Resolver, Settings, Task
 from mcsd_jax.engine.shapes import LEAST_CAPACITY, Shapes, capacity_for, processors_key
 from mcsd_jax.models.prefill import Caches
 from mcsd_jax.planning.planner import Planner
-from mcsd_jax.planning.steering import Phase, Tally
+from mcsd_jax.planning.steering import Load, Phase, Tally
 from mcsd_jax.system.timing import Stopwatch
 from mcsd_jax.text.transcript import Spelling
 
@@ -220,7 +220,8 @@ class Engine:
         capacity = max(generation.capacity for generation in members)
         if self._shapes is not None and capacity <= self._shapes.capacity < _SHRINK_RATIO * capacity:
             capacity = self._shapes.capacity
-        phase = self._steering.choose(len(self._unfinished))
+        ahead, held = sum(each.tokens_ahead for each in members), sum(each.length for each in members)
+        phase = self._steering.choose(Load(len(self._unfinished), ahead, held))
         shapes = self._shapes_for([generation.task.settings for generation in members], phase.slots, capacity)
         if self._batch is None or (phase, shapes) != (self._phase, self._shapes):
             batch, running = self._new_batch(phase, shapes, members[0].task), list(self._running.items())

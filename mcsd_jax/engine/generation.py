@@ -14,6 +14,8 @@ from mcsd_jax.text.grammar_progress import Progress
 from mcsd_jax.text.reply import Reply, ReplyParser
 from mcsd_jax.text.transcript import Spelling, Transcript
 
+_LEAST_TOKENS_AHEAD = 64
+
 
 @dataclasses.dataclass(frozen=True)
 class Update:
@@ -69,6 +71,11 @@ class Generation:
     @property
     def length(self) -> int:
         return len(self.task.tokens) + len(self.tokens)
+
+    @property
+    def tokens_ahead(self) -> int:
+        """A guess at how many tokens are still to come: as many as it has, since long answers tend to go on."""
+        return min(max(len(self.tokens), _LEAST_TOKENS_AHEAD), self.task.settings.max_new_tokens - len(self.tokens))
 
     def extend(self, new: Result, slot: int) -> None:
         """Adds one slot's part of what `Batch.run` returned."""

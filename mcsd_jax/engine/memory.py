@@ -7,11 +7,10 @@ from collections.abc import Callable
 import jax
 from jaxtyping import PyTree
 
-from mcsd_jax.core.arrays import whole_number
+from mcsd_jax.core.arrays import power_of_two, whole_number
 from mcsd_jax.core.sharding import Placement
 from mcsd_jax.decode.decoder import Decoder
 from mcsd_jax.draft.base import Drafter
-from mcsd_jax.engine.shapes import bucket
 from mcsd_jax.kernels import hardware
 from mcsd_jax.models.cache.groups import groups
 from mcsd_jax.models.protocol import Model, devices_of, placement_of, platform_of
@@ -34,9 +33,9 @@ def slots_for(
         name: what an error calls `asked`.
     """
     if asked is not None:
-        return min(whole_number(asked, name, least=1, most=MOST_SLOTS), bucket(rows))
+        return min(whole_number(asked, name, least=1, most=MOST_SLOTS), power_of_two(rows))
     target = planner.target
-    slots = min(platform_of(target).default_batch * placement_of(target).data_ways, bucket(rows))
+    slots = min(platform_of(target).default_batch * placement_of(target).data_ways, power_of_two(rows))
     needed = functools.partial(_needed, target, planner.drafter, nodes=_USUAL_NODES, capacity=capacity)
     while slots > 1 and agreed(2 * needed(slots) > _free(target)):
         slots //= 2

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
+from mcsd_jax.core.arrays import power_of_two
 from mcsd_jax.engine.programs import Caller, program
-from mcsd_jax.engine.shapes import LEAST_CAPACITY, bucket, capacity_for
+from mcsd_jax.engine.shapes import LEAST_CAPACITY, capacity_for
 from mcsd_jax.models.cache import groups
 from mcsd_jax.models.prefill import Caches, Observer, continue_prefill
 from mcsd_jax.models.protocol import Model, placement_of, platform_of
@@ -47,7 +48,7 @@ class Prefiller:
         """Returns the shapes for prompts of these lengths. A lone prompt does not pay for idle lanes."""
         lanes = self.lanes if len(lengths) > 1 else 1
         chunk = self._platform.prefill_chunk(lanes if lanes % self._ways else lanes // self._ways)
-        chunk = min(chunk, bucket(max(lengths), LEAST_CAPACITY // 2))
+        chunk = min(chunk, power_of_two(max(lengths), LEAST_CAPACITY // 2))
         return Layout(lanes, chunk, capacity_for(max(lengths), chunk, self.models.target.context_length))
 
     def start(self, earlier: Caches | None, kept: int, capacity: int) -> Caches:

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Key
 
+from mcsd_jax.core.arrays import power_of_two
 from mcsd_jax.core.constraints import NO_TICKET
 from mcsd_jax.core.processors import Bias, Processors
 from mcsd_jax.core.sampling import Sampling
@@ -21,18 +22,13 @@ LEAST_CAPACITY = 512
 _LEAST_BIASES, _LEAST_ENDS, _LEAST_TOP_LOGPROBS = 512, 16, 20
 
 
-def bucket(size: int, least: int = 1) -> int:
-    """Returns the next power of two, or `least` if that is more."""
-    return least if size <= least else 1 << (size - 1).bit_length()
-
-
 def capacity_for(length: int, margin: int, context_length: int) -> int:
     """Returns the capacity of the caches for a text of `length` tokens, when a call writes `margin` positions past it.
 
     Capacities double, up to one that holds the whole context. Each is compiled, so none lies close under that last one.
     """
     largest = aligned(context_length + max(margin, ALIGNMENT))
-    capacity = bucket(length + margin, LEAST_CAPACITY)
+    capacity = power_of_two(length + margin, LEAST_CAPACITY)
     return capacity if 3 * capacity <= 2 * largest else largest
 
 
@@ -61,9 +57,11 @@ class Shapes(NamedTuple):
         return cls(
             slots=slots,
             capacity=capacity,
-            biases=bucket(max(biases), _LEAST_BIASES),
-            ends=bucket(max(len(each.eos_ids) for each in settings), _LEAST_ENDS),
-            top_logprobs=min(bucket(max(each.top_logprobs for each in settings), _LEAST_TOP_LOGPROBS), vocab_size),
+            biases=power_of_two(max(biases), _LEAST_BIASES),
+            ends=power_of_two(max(len(each.eos_ids) for each in settings), _LEAST_ENDS),
+            top_logprobs=min(
+                power_of_two(max(each.top_logprobs for each in settings), _LEAST_TOP_LOGPROBS), vocab_size
+            ),
             processors=processors_key(settings[0]),
             is_constrained=any(each.grammar for each in settings),
         )

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mcsd_jax.core.arrays import whole_number
+from mcsd_jax.core.arrays import power_of_two, whole_number
 from mcsd_jax.core.processors import Processors, map_rows
 from mcsd_jax.core.prompts import Prompt
 from mcsd_jax.core.sampling import Sampling
@@ -85,7 +85,7 @@ class Job:
 
     def engine(self, requests: int) -> Engine:
         """Returns an engine with as many of the job's slots as that many requests can use."""
-        slots = min(self.batch_size, 1 << (requests - 1).bit_length())
+        slots = min(self.batch_size, power_of_two(requests))
         return Engine(self.pipe, slots=slots, plan=self.plan, prefix_cache=self.prefix_cache, tally=self.tally)
 
     def _in_order(self, indices: Sequence[int]) -> Iterator[Answer]:

@@ -75,8 +75,9 @@ class Costs:
 
     @classmethod
     def of(cls, timings: Timings) -> "Costs":
-        medians = ({size: float(np.median(each)) for size, each in curve.items()} for curve in timings.values())
-        return cls(dict(zip(timings, medians, strict=True)))
+        """Takes the lower quartile of each call's repeats, since other work on the machine only ever adds time."""
+        usual = ({size: float(np.percentile(each, 25)) for size, each in curve.items()} for curve in timings.values())
+        return cls(dict(zip(timings, usual, strict=True)))
 
     def seconds(self, calls: Sequence[Call]) -> Float[np.ndarray, "*rounds"]:
         return np.asarray(sum(seconds_of_call(self.curves[role], tokens) * times for role, tokens, times in calls))

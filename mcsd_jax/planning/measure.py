@@ -21,14 +21,14 @@ from mcsd_jax.loading.tokenizers import Tokenizer
 from mcsd_jax.models.protocol import Model, devices_of, placement_of, platform_of
 from mcsd_jax.planning import timers
 from mcsd_jax.planning.agreement import estimate_acceptance, sample_text
-from mcsd_jax.planning.costs import SAMPLING, TARGET, Costs, Rounds
+from mcsd_jax.planning.costs import SAMPLING, TARGET, Call, Costs, Rounds
 from mcsd_jax.system.files import write_json
 from mcsd_jax.system.folders import cache_folder
 from mcsd_jax.system.hosts import agreed_json
 from mcsd_jax.system.notes import say
 
-_METHOD = 5  # Raise this when what is measured changes, so that older measurements are no longer found.
-_REPEATS = 9
+_METHOD = 6  # Raise this when what is measured changes, so that older measurements are no longer found.
+_REPEATS = 13
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -54,6 +54,9 @@ class Measurement:
 
     def rows_per_device(self, rows: int) -> int:
         return math.ceil(rows / self.data_ways)
+
+    def prefill_seconds(self, role: str, tokens: int) -> float:
+        return float(self.costs.seconds([Call(role, self.prefill_chunk, tokens / self.prefill_chunk)]))
 
     def roles(self, bits: int | None) -> tuple[str, str | None]:
         return timers.draft_roles(self.is_model, bits)

@@ -10,7 +10,7 @@ from mcsd_jax.decode.arguments import DEFAULT_STOP_THRESHOLD
 from mcsd_jax.decode.plan import Plan
 from mcsd_jax.decode.result import Stats
 from mcsd_jax.planning import auto
-from mcsd_jax.planning.costs import TARGET, Call, Rounds
+from mcsd_jax.planning.costs import TARGET, Rounds
 from mcsd_jax.planning.forecast import Thresholds, forecast
 from mcsd_jax.planning.measure import Measurement
 
@@ -26,6 +26,20 @@ class Phase(NamedTuple):
 
     slots: int
     speculates: bool
+
+
+class Load(NamedTuple):
+    """The work that an engine holds.
+
+    Attributes:
+        requests: how many are running or waiting.
+        tokens_ahead: how many more tokens the running requests and the next few are expected to get.
+        tokens_held: the length of their texts. A draft model has to prefill them before it can take over.
+    """
+
+    requests: int
+    tokens_ahead: int
+    tokens_held: int
 
 
 @dataclasses.dataclass
@@ -56,9 +70,9 @@ class Steering:
         stop = DEFAULT_STOP_THRESHOLD if plan.stop_threshold is None else plan.stop_threshold
         self.thresholds, self.rounds_left = Thresholds(stop, plan.node_threshold or 0.0), np.iinfo(np.int32).max
 
-    def choose(self, requests: int) -> Phase:
-        """Returns the phase for an engine that holds this many requests, running or waiting."""
-        self.phase = min((phase for phase in self.phases if phase.slots >= requests), default=self.first)
+    def choose(self, load: Load) -> Phase:
+        """Returns the phase for the next step."""
+        self.phase = min((phase for phase in self.phases if phase.slots >= load.requests), default=self.first)
         return self.phase
 
     def observe(self, added: Stats, tokens: np.ndarray, seconds: float | None) -> None:
@@ -85,18 +99,21 @@ class AdaptiveSteering(Steering):
         self._rows, self.rounds_left, self._since_choice = 0, 0, np.zeros(2)
         self._options: dict[tuple[Phase, int, float], tuple[float, Thresholds]] = {}
 
-    def choose(self, requests: int) -> Phase:
-        rows = min(requests, self.first.slots)
+    def choose(self, load: Load) -> Phase:
+        rows = min(load.requests, self.first.slots)
         if self.rounds_left > 0 and rows == self._rows:
             return self.phase
         self._update_acceptance()
 
-        def speed(phase: Phase) -> float:
+        def seconds_ahead(phase: Phase) -> float:
             # Until a phase has run, the machine is taken to be as slow for it as for the present one.
             slowness = self._slowness.get(phase) or self._slowness.get(self.phase, 1.0)
-            return self._option(phase, rows)[0] / slowness * (_SWITCH_GAIN if phase == self.phase else 1)
+            seconds = self._measured.rows_per_device(load.tokens_ahead) / self._option(phase, rows)[0]
+            if not self.phase.speculates:
+                seconds += self._draft_prefill_seconds(phase, load.tokens_held)
+            return seconds * slowness * (1 if phase == self.phase else _SWITCH_GAIN)
 
-        self.phase = max(sorted(phase for phase in self.phases if phase.slots >= rows), key=speed)
+        self.phase = min(sorted(phase for phase in self.phases if phase.slots >= rows), key=seconds_ahead)
         self.thresholds, self._rows, self.rounds_left = self._option(self.phase, rows)[1], rows, _ROUNDS_PER_CHOICE
         return self.phase
 
@@ -115,13 +132,16 @@ class AdaptiveSteering(Steering):
             self._slowness[self.phase] = earlier + (seconds / expected - earlier) * rounds / (rounds + 32)
 
     def observe_prefill(self, tokens: int) -> None:
-        chunk, rounds = self._measured.prefill_chunk, self._rounds(self.phase)
-        roles = [TARGET, *[rounds.draft] * (rounds.draft is not None and rounds.draft_round is None)]
-        target, *draft = (
-            float(self._measured.costs.seconds([Call(str(role), chunk, tokens / chunk)])) for role in roles
-        )
-        self._tally.seconds += target + sum(draft)
+        target = self._measured.prefill_seconds(TARGET, tokens)
+        # Beside a batch that speculates, or one that began so, the draft model prefills every prompt too.
+        draft = max(self._draft_prefill_seconds(phase, tokens) for phase in (self.first, self.phase))
+        self._tally.seconds += target + draft
         self._tally.plain_seconds += target
+
+    def _draft_prefill_seconds(self, phase: Phase, tokens: int) -> float:
+        """Only a draft model's prefill costs enough to count."""
+        role = self._rounds(phase).draft
+        return self._measured.prefill_seconds(role, tokens) if role and self._measured.is_model else 0.0
 
     def _update_acceptance(self) -> None:
         """Moves the estimate towards the acceptance whose forecast has the tokens per round that were seen."""

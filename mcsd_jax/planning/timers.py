@@ -10,6 +10,7 @@ import numpy as np
 from jax.tree_util import PyTreeDef
 from jaxtyping import Array, Float, Int, PyTree
 
+from mcsd_jax.core.arrays import power_of_two
 from mcsd_jax.core.noise import first_greatest, waiting_times
 from mcsd_jax.core.processors import Prefix
 from mcsd_jax.core.tree import DynamicTree
@@ -75,9 +76,9 @@ def _of_model(
     model: Model, text: Sequence[int], sizes: Sequence[int], share: float = 1.0
 ) -> dict[int, Callable[[], float]]:
     (model, own_share), ways = few_layers(model), placement_of(model).data_ways
-    # Where the kernels skip padding, one program serves every size of a tree, as it does in a round.
-    least = _TREE_WIDTH if skips_padding(model, platform_of(model)) else 1
-    shapes = {size: _batch_and_width(size if size == 1 else max(size, least), ways) for size in sizes}
+    # Where the kernels skip padding, sizes can share a program. Much padding would still make a small call seem dear.
+    pads = skips_padding(model, platform_of(model))
+    shapes = {size: _batch_and_width(power_of_two(size) if pads else size, ways) for size in sizes}
     return {size: _ModelCall(model, text, *shapes[size], size * ways, share * own_share) for size in sizes}
 
 

@@ -13,7 +13,7 @@ from mcsd_jax.planning import auto, measure, timers
 from mcsd_jax.planning.costs import Costs, Rounds
 from mcsd_jax.planning.forecast import Thresholds, forecast
 from mcsd_jax.planning.measure import measure as really_measure
-from mcsd_jax.planning.steering import AdaptiveSteering, Phase, Tally
+from mcsd_jax.planning.steering import AdaptiveSteering, Load, Phase, Tally
 from tests import tiny
 
 ACCELERATOR = {"target": {1: 1.0, 32: 1.05, 64: 1.6}, "draft": {64: 0.2}, "int8 draft": {64: 0.2}}
@@ -74,7 +74,7 @@ def steered(slots):
 
 
 def run_rounds(steering, tokens_per_round, seconds=None):
-    phase, one = steering.choose(1), np.ones(1, int)
+    phase, one = steering.choose(Load(1, 1000, 100)), np.ones(1, int)
     tokens, drafted = (tokens_per_round, 2) if phase.speculates else (1, 0)
     added = Stats(16 * one, 16 * drafted * one, 16 * drafted * one, 0 * one, 0 * one, 16 * drafted * one)
     OBSERVE(steering, added, 16 * tokens * one, seconds and seconds[phase.speculates])
@@ -83,7 +83,13 @@ def run_rounds(steering, tokens_per_round, seconds=None):
 
 def test_steering_follows_the_running_rows():
     steering = steered(8)
-    assert [steering.choose(rows) for rows in (20, 1, 8)] == [Phase(8, False), Phase(2, True), Phase(8, False)]
+    phases = [steering.choose(Load(rows, 100 * rows, 100 * rows)) for rows in (20, 1, 8)]
+    assert phases == [Phase(8, False), Phase(2, True), Phase(8, False)]
+
+
+@pytest.mark.parametrize(("ahead", "held", "speculates"), [(5, 500, False), (500, 500, True), (5, 5, True)])
+def test_a_tail_speculates_only_if_it_is_long_enough_to_pay_for_the_drafts_prefill(ahead, held, speculates):
+    assert steered(8).choose(Load(1, ahead, held)).speculates == speculates
 
 
 def test_steering_drops_a_drafter_that_is_not_accepted_and_tries_it_again_later():

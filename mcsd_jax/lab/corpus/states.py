@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, UInt16
 
+from mcsd_jax.core.arrays import padded_size
 from mcsd_jax.core.processors import Prefix
 from mcsd_jax.models.protocol import Model, causal, feed, placement_of
 from mcsd_jax.models.scoring import text_prefixes
@@ -64,8 +65,7 @@ def stack_padded(arrays: list[np.ndarray], length: int, fill: int = 0) -> np.nda
 
 def text_bucket(length: int) -> int:
     """Rounds up to 64, 96, 128, 192 and so on, since each width is compiled separately."""
-    power = 1 << max(int(length) - 1, 63).bit_length()
-    return 3 * power // 4 if 64 < length <= 3 * power // 4 else power
+    return padded_size(length, 64, halves_from=64)
 
 
 def as_float16(states: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
