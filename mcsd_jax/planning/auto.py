@@ -1,6 +1,6 @@
 """From a measurement to the plan that is expected to be fastest: plain decoding, a chain or a dynamic tree."""
 
-import itertools
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +12,8 @@ from mcsd_jax.planning.forecast import SAMPLES, Thresholds, forecast
 from mcsd_jax.planning.measure import Measurement
 
 LEAST_SPEED_UP = 1.08  # The forecast is rough, and the drafter has to prefill the prompt too.
-_TAIL_SHARE = 4
+_TAIL_SHARE, _USUAL_NODE = 4, 0.2
+_AS_FAST = 0.98  # Padding costs a little that the model leaves out, so a smaller tree that comes this close is taken.
 _SIZES, _DEEPEST = (2, 3, 4, 6, 8, 12, 16, 32, 64), 8
 _MOST_INT8_COST = 0.85  # It must cost under this share of the draft's own time, since it loses a little acceptance.
 _STOPS, _NODES = (0.15, 0.3, 0.45, 0.6, 0.75, 0.9, 1.0), (0.0, 0.1, 0.2, 0.3, 0.45, 0.6, 0.8)
@@ -49,9 +50,15 @@ def best_thresholds(costs: Costs, rounds: Rounds, rows: int, tree: Tree | Dynami
         tokens, nodes, levels = (np.resize(each, (max(SAMPLES // rows, 1), rows)) for each in samples)
         return Option(tokens.sum() / costs.seconds(rounds.calls(nodes, levels)).sum(), tree, thresholds)
 
-    grid = itertools.product(_STOPS, _NODES[: None if rounds.skips_padding else 1])
-    every = itertools.starmap(Thresholds, grid) if isinstance(tree, DynamicTree) else [Thresholds()]
-    return max(map(option, every), key=lambda each: each.speed)
+    def fastest(every: Iterable[Thresholds]) -> Option:
+        return max(map(option, every), key=lambda each: each.speed)
+
+    if not isinstance(tree, DynamicTree):
+        return option(Thresholds())
+    # The engine searches between rounds. The two thresholds hardly affect each other, so one pass over each will do.
+    nodes = _NODES if rounds.skips_padding else (0.0,)
+    stop = fastest(Thresholds(stop, _USUAL_NODE * rounds.skips_padding) for stop in _STOPS).thresholds.stop
+    return fastest(Thresholds(stop, node) for node in nodes)
 
 
 def best_tree(measured: Measurement, slots: int) -> tuple[Plan, float]:
@@ -61,11 +68,13 @@ def best_tree(measured: Measurement, slots: int) -> tuple[Plan, float]:
     trees += [DynamicTree(size=size, depth=deepest, beam=beam_for(size)) for size in _SIZES]
     own, int8 = (measured.costs.curves.get(measured.roles(bits)[0]) for bits in (None, 8))
     bits = 8 if own and int8 and int8[min(int8)] < _MOST_INT8_COST * own[min(own)] else None
-    options = (
+    options = [
         best_thresholds(measured.costs, measured.rounds(slots, tree, bits), rows, tree, measured.acceptance)
         for tree in trees
-    )
-    speed, tree, thresholds = max(options, key=lambda each: each.speed)
+    ]
+    least = _AS_FAST * max(each.speed for each in options)
+    close = (each for each in options if each.speed >= least)
+    speed, tree, thresholds = min(close, key=lambda each: (each.tree.size, -each.speed))
     plan = Plan(
         tree=str(tree),
         verifier=COUPLED,

@@ -17,6 +17,7 @@ from mcsd_jax.planning.measure import Measurement
 _ROUNDS_PER_CHOICE = 16
 _SWITCH_GAIN = 1.06  # Another program has to be this much faster, since moving the rows to it takes time too.
 _MEMORY = 48  # The estimate of acceptance weighs about this many of the latest rounds of single rows.
+_FIRST_MEMORY = 12.0  # The built-in text says little of the real work, so it weighs only this many rounds.
 _FORGETTING = 512  # Plain decoding shows nothing of the drafter, so over this many tokens the estimate fades.
 _ACCEPTANCES = np.arange(0.05, 1, 0.05).round(2)
 
@@ -94,7 +95,7 @@ class AdaptiveSteering(Steering):
         self._measured, self._tally = measured, tally
         self._tree, self._bits = parse_tree(plan.tree or ""), plan.draft_bits
         self.phases |= {Phase(slots, False), Phase(slots, True), Phase(plan.tail_rows or auto.tail_rows(slots), True)}
-        self.acceptance = measured.acceptance
+        self.acceptance, self._memory = measured.acceptance, _FIRST_MEMORY
         self._slowness: dict[Phase, float] = {}  # This is the real time of a phase's steps, over the model's.
         self._rows, self.rounds_left, self._since_choice = 0, 0, np.zeros(2)
         self._options: dict[tuple[Phase, int, float], tuple[float, Thresholds]] = {}
@@ -151,7 +152,8 @@ class AdaptiveSteering(Steering):
         elif rounds:
             expected = [forecast(self._tree, self.thresholds, each).tokens.mean() for each in _ACCEPTANCES]
             seen = float(np.interp(tokens / rounds, np.maximum.accumulate(expected), _ACCEPTANCES))
-            self.acceptance += (seen - self.acceptance) * rounds / (rounds + _MEMORY)
+            self.acceptance += (seen - self.acceptance) * rounds / (rounds + self._memory)
+            self._memory = min(self._memory + rounds, _MEMORY)
 
     def _option(self, phase: Phase, rows: int) -> tuple[float, Thresholds]:
         """Returns the tokens per second to expect of a phase on each device, and the thresholds that give them."""
