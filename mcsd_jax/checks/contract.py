@@ -20,7 +20,7 @@ from mcsd_jax.models.cache import groups
 from mcsd_jax.models.prefill import Seen
 from mcsd_jax.system.errors import InputError, InputTypeError, one_line
 
-_ODD_BATCH, _CAPACITY = 7, 64  # no other axis of a state is likely to have 7 entries
+_ODD_BATCH, _CAPACITY = 7, 64  # No other axis of a state is likely to have 7 entries.
 BAD_TOKEN = -1
 
 

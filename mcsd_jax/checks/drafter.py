@@ -35,14 +35,16 @@ from mcsd_jax.system.errors import InputError
 
 _ROUNDING = 1e-5
 _MOST_NODES, _MOST_SCRIPTS = 10, 20_000
-_ROWS = 32  # the scripts that run side by side, as one batch
+_ROWS = 32  # This many scripts run side by side, as one batch.
 _ROUNDS = 3
 # In the first prompt no token recurs. The end of the second repeats 9 earlier tokens, for drafters that look back.
 _PROMPTS = ((1, 2, 0), (0, 1, 2, 1) * 3 + (0,))
 
-Script = Int[np.ndarray, "steps nodes children"]  # the tokens that each call of `Context.draw` gets; -1 is none
+# A script holds the tokens that each call of `Context.draw` gets, and -1 where it gets none.
+Script = Int[np.ndarray, "steps nodes children"]
 Thresholds = dict[str, float | None]
-Drafts = tuple[Proposal, Float[np.ndarray, "proposals"]]  # every tree that can be proposed, and the chance of each
+# These are all the trees that can be proposed, and the chance of each.
+Drafts = tuple[Proposal, Float[np.ndarray, "proposals"]]
 
 
 class _Draw(NamedTuple):
@@ -119,7 +121,7 @@ def _drafts_by_round(
         for number in range(_ROUNDS):
             state = advance(state) if number else state
             text, active = jax.device_get((state.text, state.active))
-            if not active[0]:  # the context is full
+            if not active[0]:  # The context is full.
                 break
             drafts = _enumerate(functools.partial(propose, state), draws, size, decoder.drafter.depth)
             yield text.tokens[0, : text.length[0]].tolist(), drafts

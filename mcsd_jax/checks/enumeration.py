@@ -23,9 +23,9 @@ from mcsd_jax.verify.base import Verdict
 VOCAB = 3
 # A sequence of tokens is coded as a number in this base. That number modulo `_ROWS` is its row in a `Table`.
 _BASE, _ROWS = VOCAB + 2, 1009
-_CHUNK = 256  # proposals are judged this many at a time, so that only one shape is compiled
+_CHUNK = 256  # Proposals are judged this many at a time, so that only one shape is compiled.
 
-Table = Float[np.ndarray, "rows vocab"]  # a distribution after each sequence
+Table = Float[np.ndarray, "rows vocab"]  # A table holds a distribution for each sequence.
 Path = tuple[int, ...]
 Judge = Callable[[Proposal, Array, Array], Verdict]
 
@@ -77,7 +77,7 @@ def every_proposal(tree: Tree, q: Table, drawing: Drawing, *, picks: int = 0) ->
 
     def drawn_from(parent: int, path: Path) -> np.ndarray:
         here = after(q, path).copy()
-        if drawing is Drawing.PICKS_THEN_ONE:  # the first `picks` tokens stay in q, as a look-up's guess does
+        if drawing is Drawing.PICKS_THEN_ONE:  # The first `picks` tokens stay in q, as a look-up's guess does.
             here[np.argsort(-here)[picks : count_picks(parent)]] = 0
         return here / (here.sum() or 1)
 
@@ -92,10 +92,10 @@ def every_proposal(tree: Tree, q: Table, drawing: Drawing, *, picks: int = 0) ->
         )
         draws = min(len(children) - len(fixed), 1 if drawing is Drawing.PICKS_THEN_ONE else len(children))
         for drawn, chance in sibling_draws(drawn_from(parent, path), draws, replace=replace):
-            tokens = zip(children, [*fixed, *drawn], strict=False)  # any further children are void
+            tokens = zip(children, [*fixed, *drawn], strict=False)  # Any further children are void.
             yield {node: (*path, token) for node, token in tokens if token >= 0}, chance
 
-    trees: list[tuple[dict[int, Path], float]] = [({0: ()}, 1.0)]  # each live node's path
+    trees: list[tuple[dict[int, Path], float]] = [({0: ()}, 1.0)]  # Each tree maps its live nodes to their paths.
     for parent in sorted(set(tree.parents[1:])):
         trees = [
             (paths | more, chance * odds) for paths, chance in trees for more, odds in ways_to_expand(parent, paths)

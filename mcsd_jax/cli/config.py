@@ -15,15 +15,15 @@ from mcsd_jax.system.files import read_text
 
 VERSION = 1
 
-_TEXTS = ("stop", "template", "system", "field", "answer-field", "ending-field")  # these flags take free text
-_OBJECTS = ("chat-template-kwargs", "logit-bias", "tools")  # these flags take JSON, whose values keep their types
+_TEXTS = ("stop", "template", "system", "field", "answer-field", "ending-field")  # These flags take free text.
+_OBJECTS = ("chat-template-kwargs", "logit-bias", "tools")  # These flags take JSON, whose values keep their types.
 
 
 class Parser(argparse.ArgumentParser):
     """A parser that raises `InputError` and does not exit, so that all bad input is reported in one way."""
 
     def __init__(self, **options: Any) -> None:
-        super().__init__(**options, allow_abbrev=False)  # an abbreviation would break when a flag is added
+        super().__init__(**options, allow_abbrev=False)  # An abbreviation would break when a flag is added.
         self.register("action", None, _Store)
 
     def error(self, message: str) -> NoReturn:
@@ -36,7 +36,7 @@ class _Store(argparse.Action):
     def __call__(
         self, parser: object, namespace: argparse.Namespace, values: Any, option_string: object = None
     ) -> None:
-        if values == [] and self.nargs in (None, "+"):  # before Python 3.13, argparse removes a value of "--"
+        if values == [] and self.nargs in (None, "+"):  # Before Python 3.13, argparse removes a value of "--".
             values = ["--"] if self.nargs else "--"
         if self.nargs == "+":
             earlier = getattr(namespace, self.dest)
@@ -62,7 +62,7 @@ def parse_with_config(parser: argparse.ArgumentParser, argv: Sequence[str]) -> a
 
 def _read(path: Path) -> dict[str, object]:
     text = read_text(path)
-    if path.suffix.lower() == ".json":  # JSON is parsed as YAML, in which tabs and these characters mean more
+    if path.suffix.lower() == ".json":  # JSON is parsed as YAML, in which tabs and these characters mean more.
         text = re.sub("[\x7f-\x9f\u2028\u2029]", lambda found: f"\\u{ord(found[0]):04x}", text.expandtabs(1))
     try:
         document = yaml.compose(text, yaml.SafeLoader)
@@ -78,7 +78,7 @@ def _read(path: Path) -> dict[str, object]:
 
 def _plain(node: yaml.Node, depth: int) -> object:
     """Returns a node's value with each scalar as text. YAML's types would make `0x2` a number, and `no` false."""
-    if isinstance(node, yaml.ScalarNode):  # JSON writes an emoji as a surrogate pair, which YAML does not join
+    if isinstance(node, yaml.ScalarNode):  # JSON writes an emoji as a surrogate pair, which YAML does not join.
         return None if node.tag.endswith(":null") else node.value.encode("utf-16", "surrogatepass").decode("utf-16")
     if depth > 3:
         raise InputError(f"line {node.start_mark.line + 1} is nested too deeply")
@@ -126,7 +126,7 @@ def _as_flags(parser: argparse.ArgumentParser, key: str, value: object) -> list[
         item if isinstance(item, str) else json.dumps(item) for item in (value if isinstance(value, list) else [value])
     ]
     if actions[key].nargs == "+":
-        return [f"--{key}={each}" for each in values]  # joined, since a value may begin with a dash
+        return [f"--{key}={each}" for each in values]  # The value is joined on, since it may begin with a dash.
     if len(values) != 1 and key not in ("tree", "k-config"):
         raise InputError(f"{key} takes one value, got {len(values)}")
     return [f"--{key}={','.join(values)}"]

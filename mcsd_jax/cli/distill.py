@@ -1,7 +1,6 @@
 """Fine-tune a draft on the target's answers."""
 
 import argparse
-import dataclasses
 import json
 
 from mcsd_jax.cli import options
@@ -21,10 +20,7 @@ def run(arguments: argparse.Namespace) -> None:
     from mcsd_jax.lab.train.distill import DistillRecipe, distill
 
     options.require(arguments, "target_model", "draft_model")
-    recipe = DistillRecipe(
-        **options.settings_of(arguments, *(field.name for field in dataclasses.fields(DistillRecipe)))
-    )
-    report = distill(recipe=recipe, **options.training_of(arguments)).report
+    report = distill(**options.training_of(arguments, DistillRecipe)).report
     rows = [
         [k, *(format_estimate(**rate, digits=3) for rate in rates.values())]
         for k, rates in report["acceptance"].items()

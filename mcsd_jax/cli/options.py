@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import dataclasses
 import itertools
 import json
 import re
@@ -149,8 +150,9 @@ def add_training(parser: argparse.ArgumentParser) -> None:
     add_prompts(parser)
 
 
-def training_of(arguments: argparse.Namespace) -> dict[str, Any]:
-    """Returns the arguments that every kind of training takes."""
+def training_of(arguments: argparse.Namespace, kind: type) -> dict[str, Any]:
+    """Returns the arguments that all training takes. `kind` is the class of its recipe, whose fields have flags."""
+    recipe = kind(**settings_of(arguments, *(field.name for field in dataclasses.fields(kind))))
     require(arguments, "target_model", "prompts", "out")
     rows, answers = prompts_of(arguments), {}
     if (field := getattr(arguments, "answer_field", None)) is not None:
@@ -161,7 +163,7 @@ def training_of(arguments: argparse.Namespace) -> dict[str, Any]:
         answers = {"answers": [row.columns[field] for row in rows]}
     pipeline, prompts = pipeline_of(arguments, rows), [row.prompt for row in rows]
     names = ("out", "work", "seed", "progress", "max_new_tokens", "max_prompt_tokens", "batch_size", *CHAT)
-    return {"pipeline": pipeline, "prompts": prompts, **answers, **settings_of(arguments, *names)}
+    return {"pipeline": pipeline, "prompts": prompts, "recipe": recipe, **answers, **settings_of(arguments, *names)}
 
 
 def add_sampling(group: argparse._ActionsContainer, *, several_temperatures: bool = False) -> None:
@@ -329,7 +331,9 @@ def _editing(edit: Callable[[argparse.Namespace, Any], None]) -> type[argparse.A
     """Returns an action by which a flag of the paper's code sets ours, so that whichever flag comes last wins."""
 
     class Edit(argparse.Action):
-        def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
+        def __call__(
+            self, _: object, namespace: argparse.Namespace, values: object, option_string: object = None
+        ) -> None:
             edit(namespace, values)
 
     return Edit
@@ -348,9 +352,9 @@ def _sampling_type(arguments: argparse.Namespace, kind: str) -> None:
     arguments.top_k, arguments.top_p, arguments.min_p, arguments.repetition_penalty = 0, 1.0, 0.0, 1.0
 
 
-def _replacement(arguments: argparse.Namespace, _: Any) -> None:
+def _replacement(arguments: argparse.Namespace, _: object) -> None:
     arguments.verifier = "naive" if (arguments.verifier or "").startswith("naive") else "with_replacement"
 
 
-def _naive(arguments: argparse.Namespace, _: Any) -> None:
+def _naive(arguments: argparse.Namespace, _: object) -> None:
     arguments.verifier = "naive" if arguments.verifier in ("with_replacement", "naive") else "naive_without_replacement"

@@ -1,7 +1,6 @@
 """Train an EAGLE-3 drafter, which reads the target's hidden states."""
 
 import argparse
-import dataclasses
 import json
 
 from mcsd_jax.cli import options
@@ -27,13 +26,10 @@ def run(arguments: argparse.Namespace) -> None:
     from mcsd_jax.lab.bench.summary import format_table
     from mcsd_jax.lab.train.drafter import DrafterRecipe, train_drafter
 
-    recipe = DrafterRecipe(
-        **options.settings_of(arguments, *(field.name for field in dataclasses.fields(DrafterRecipe)))
-    )
     options.note_unused(arguments, ("draft_model",), "when training a drafter")
     arguments.draft_model = None
     report = train_drafter(
-        recipe=recipe, **options.training_of(arguments), **options.settings_of(arguments, "export", "keep_states")
+        **options.training_of(arguments, DrafterRecipe), **options.settings_of(arguments, "export", "keep_states")
     ).report
     rows = [[str(row["depth"]), f"{row['greedy']:.3f}", f"{row['sampled']:.3f}"] for row in report["held_out"]]
     table = format_table(["depth", "held-out acceptance, greedy", "at temperature 1"], rows)

@@ -1,7 +1,6 @@
 """Train an acceptance head, which tells drafting when to stop."""
 
 import argparse
-import dataclasses
 import json
 
 from mcsd_jax.cli import options
@@ -34,9 +33,8 @@ def run(arguments: argparse.Namespace) -> None:
     from mcsd_jax.lab.train.head import HeadRecipe, train_head
 
     options.require(arguments, "target_model", "draft_model")
-    recipe = HeadRecipe(**options.settings_of(arguments, *(field.name for field in dataclasses.fields(HeadRecipe))))
     sampling = Sampling(**options.settings_of(arguments, "temperature", *options.SAMPLING))
-    report = train_head(recipe=recipe, sampling=sampling, **options.training_of(arguments)).report
+    report = train_head(sampling=sampling, **options.training_of(arguments, HeadRecipe)).report
     rows = [
         [mode, name, f"{scores['loss']:.3f}", f"{scores['calibration_error']:.3f}"]
         for mode, predictors in report["held_out"].items()

@@ -1,17 +1,20 @@
-"""Checks on array arguments. Concrete values stay on the host, so that checking them compiles nothing."""
+"""Checks and shapes of arrays. Concrete values stay on the host, so that checking them compiles nothing."""
 
 import contextlib
+import functools
 import operator
 from collections.abc import Iterator, Sequence
-from typing import Any, SupportsIndex
+from typing import Any, SupportsIndex, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
+from jaxtyping import Array, Int
 
 from mcsd_jax.system.errors import InputError, InputTypeError
 
+Arrays = TypeVar("Arrays")
 AnyArray = Any  # A NumPy array, a JAX array or a tracer. Their stubs disagree too much for a union to serve.
 ArrayInput = ArrayLike | Sequence["ArrayInput"]  # What a user may pass: an array, a number, or nested lists of them.
 
@@ -54,6 +57,12 @@ def per_row(value: AnyArray, batch: int, name: str) -> AnyArray:
     if value.shape != ():
         raise InputError(f"{name} must be one value or one per row ({batch}), got shape {value.shape}")
     return (jnp if isinstance(value, jax.Array) else np).broadcast_to(value, (batch,))
+
+
+def take_by_row(arrays: Arrays, indices: Int[Array, "batch taken"]) -> Arrays:
+    """Returns each row's entries at its own `indices` along axis 1, for every array. Indices are clipped."""
+    take = jax.vmap(functools.partial(jnp.take, axis=0, mode="clip"))
+    return jax.tree.map(lambda array: take(array, indices), arrays)
 
 
 def whole_number(value: SupportsIndex, name: str, *, least: int, most: int | None = None) -> int:

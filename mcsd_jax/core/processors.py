@@ -111,7 +111,7 @@ class Processors:
     """
 
     arrays: tuple[Any, ...]
-    constants: tuple[Any, ...] = dataclasses.field(metadata=_STATIC)
+    constants: tuple[object, ...] = dataclasses.field(metadata=_STATIC)
     structure: jax.tree_util.PyTreeDef = dataclasses.field(metadata=_STATIC)
 
     @classmethod

@@ -178,7 +178,7 @@ class Placement:
     def with_auto_axes(self, arrays: PyTree) -> PyTree:
         """Relabels concrete arrays as lying on Auto axes, so that programs can pass them on within `auto_context`."""
 
-        def relabel(array: Any) -> Any:
+        def relabel(array: jax.Array) -> jax.Array:
             if not isinstance(sharding := getattr(array, "sharding", None), NamedSharding) or self.mesh is None:
                 return array
             return jax.device_put(array, sharding.update(mesh=_all_auto(self.mesh)))

@@ -114,7 +114,7 @@ def make_rows(
         """Returns the number of samples if `given` has a value for each, and otherwise the number of prompts."""
         return len(tokens) * (samples if np.shape(given)[:1] == (samples * len(tokens),) else 1)
 
-    def checked(sampling: Any, name: str) -> Sampling:
+    def checked(sampling: object, name: str) -> Sampling:
         if not isinstance(sampling, Sampling):
             raise InputTypeError(f"{name} must be a mcsd.Sampling, such as Sampling(temperature=0.7); got {sampling!r}")
         given = (value for value in vars(sampling).values() if isinstance(value, list | tuple) or np.ndim(value))
@@ -196,7 +196,7 @@ def _checked_stops(given: Any, vocab_size: int) -> AnyArray | None:
     return stops
 
 
-def _checked_key(key: Any) -> AnyArray:
+def _checked_key(key: Key[Array, "*batch"]) -> AnyArray:
     dtype = getattr(key, "dtype", None)
     if dtype is not None and dtype == np.uint32 and key.shape[-1:] in ((2,), (4,)):  # `PRNGKey` makes these.
         key = jax.random.wrap_key_data(key, impl="threefry2x32" if key.shape[-1] == 2 else "rbg")

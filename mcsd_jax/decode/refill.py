@@ -56,12 +56,7 @@ def decode_in_slots(decoder: Decoder, rows: Rows, samples: int, count: int) -> R
 
     def admit_next(queue: _Queue) -> _Queue:
         row, slot = queue.admitted, (queue.owners == free).argmax()
-        # This loop runs once or not at all. It stands for a cond, inside which a written cache would be copied.
-        _, ahead = jax.lax.while_loop(
-            lambda carried: carried[0],
-            lambda _: (jnp.bool(False), prefill_ahead(row // samples)),
-            (row % (samples * lanes) == 0, queue.ahead),
-        )
+        ahead = platforms.update_if(row % (samples * lanes) == 0, lambda _: prefill_ahead(row // samples), queue.ahead)
         request, caches = groups.take(rows, row[None]), groups.take(ahead, (row // samples % lanes)[None])
         state = slots.admit(first, queue.state, slot, first.before_prefill(request), caches, capacity)
         return _Queue(state, queue.owners.at[slot].set(row), row + 1, ahead, queue.results)

@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Int, PyTree
 from mcsd_jax.core.proposal import Bounds, Kind, Proposal
 from mcsd_jax.draft.base import Drafter
 from mcsd_jax.draft.context import Context
+from mcsd_jax.kernels.platforms import update_if
 from mcsd_jax.models.prefill import Observer, Seen
 
 GUESSES = 7  # With the root they make 8 nodes.
@@ -73,14 +74,9 @@ class ChainDrafter(Drafter):
             lambda array: array[:, : self.other.depth + 1], (seen.positions, seen.hidden, seen.states, path.clip(0))
         )
         own = Seen(seen.target, seen.text, positions, seen.counts - guessed, hidden, states, path, seen.work.work)
-        # The other drafter never saw the guesses, so it observes them as it does a prompt. The loop runs once or not
-        # at all. It stands for a cond, inside which a written cache would be copied.
+        # The other drafter never saw the guesses, so it observes them as it does a prompt.
         afresh = seen._replace(counts=guessed, path=None, work=None)
-        return jax.lax.while_loop(
-            lambda carried: carried[0],
-            lambda carried: (jnp.bool(False), self.other.observe(carried[1], afresh)),
-            (guessed.any(), self.other.observe(state, own)),
-        )[1]
+        return update_if(guessed.any(), lambda state: self.other.observe(state, afresh), self.other.observe(state, own))
 
 
 def _graft(proposal: Proposal, chain: Chain) -> tuple[Proposal, Int[Array, "size"]]:

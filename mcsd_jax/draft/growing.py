@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
+from mcsd_jax.core.arrays import take_by_row
 from mcsd_jax.core.proposal import Drawing, Kind, Proposal
 from mcsd_jax.core.sampling import Prefix, node_prefixes
 from mcsd_jax.core.subset import columns_of, widened
@@ -85,7 +86,7 @@ class TreeDrafter(Drafter):
 
     def observe(self, state: PyTree, seen: Seen) -> PyTree:
         if seen.path is not None:
-            seen = seen._replace(path=_take(seen.work.slots, seen.path), work=seen.work.work)
+            seen = seen._replace(path=take_by_row(seen.work.slots, seen.path), work=seen.work.work)
         return self.expander.observe(state, seen)
 
     def propose(self, state: PyTree, context: Context) -> tuple[Proposal, _Work]:
@@ -109,7 +110,7 @@ class TreeDrafter(Drafter):
             start,
         )
         kept = self.shape.keep(end.nodes)
-        nodes = _take(end.nodes, kept)
+        nodes = take_by_row(end.nodes, kept)
         # A node that was never fed has no children, so nothing reads the index that it gets here.
         kept_slots = self._slots(kept)
         proposal = Proposal(
@@ -117,7 +118,7 @@ class TreeDrafter(Drafter):
             parents=(nodes.parents[..., None] == kept[:, None]).argmax(-1).astype(jnp.int32).at[:, 0].set(-1),
             kinds=nodes.kinds,
             ancestors=jnp.take_along_axis(nodes.ancestors, kept[:, None], axis=2),
-            q=widened(_take(end.q, kept_slots), subset),
+            q=widened(take_by_row(end.q, kept_slots), subset),
             draft_calls=end.calls.clip(max=1) if self.expander.one_pass else end.calls,
             bounds=self.shape.bounds,
         )
@@ -189,14 +190,14 @@ class TreeDrafter(Drafter):
 
         parents = choice.candidates.clip(0) // self.shape.children
         flattened = [each.reshape(len(q), -1) for each in (drawn.tokens, level.confidence, drawn.kinds)]
-        tokens, confidence, kinds = _take(flattened, choice.candidates)
+        tokens, confidence, kinds = take_by_row(flattened, choice.candidates)
         itself = jnp.arange(fed.ancestors.shape[2]) == next_start + jnp.arange(parents.shape[1])[:, None]
         children = Nodes(
             tokens=tokens,
             kinds=jnp.where(choice.used, kinds, Kind.VOID),
             parents=start + parents,
-            positions=_take(fed.positions, parents) + 1,
-            ancestors=_take(fed.ancestors, parents) | itself,
+            positions=take_by_row(fed.positions, parents) + 1,
+            ancestors=take_by_row(fed.ancestors, parents) | itself,
             confidence=confidence,
             chance=choice.chance,
             reach=choice.reach,
@@ -230,11 +231,6 @@ def _seed(text: Prefix, room: int) -> Nodes:
         reach=certain,
         priority=certain,
     )
-
-
-def _take(arrays: Arrays, indices: Int[Array, "batch taken"]) -> Arrays:
-    take = jax.vmap(functools.partial(jnp.take, axis=0, mode="clip"))
-    return jax.tree.map(lambda array: take(array, indices), arrays)
 
 
 def _window(arrays: Arrays, start: Array, size: int, axis: int) -> Arrays:

@@ -1,7 +1,6 @@
 """The rows that are being decoded, as one state on the device. The host gets only what is new in it."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 
 import jax
@@ -9,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int, PyTree
 
+from mcsd_jax.core.arrays import take_by_row
 from mcsd_jax.decode import slots
 from mcsd_jax.decode.decoder import Decoder
 from mcsd_jax.decode.result import FinishReason, Result, Stats
@@ -123,11 +123,10 @@ def _run(
     rows = dataclasses.replace(start.rows, stop_threshold=stop, node_threshold=node)
     state, _ = decoder.run_while(goes_on, dataclasses.replace(start, rows=rows, finish_reason=reasons), in_stages=False)
 
-    take, steps = jax.vmap(functools.partial(jnp.take, axis=0, mode="clip")), jnp.arange(ring)
     result = dataclasses.replace(decoder.result(state, len(owned)), sequences=None, answer_mask=None)  # type: ignore[arg-type]
-    places = (start.emitted[:, None] + steps) % ring
-    result = jax.tree.map(lambda array: take(array, places) if array.ndim > 1 else array, result)
-    tokens = take(state.tokens, start.lengths[:, None] + steps)
+    places = (start.emitted[:, None] + jnp.arange(ring)) % ring
+    result = jax.tree.map(lambda array: take_by_row(array, places) if array.ndim > 1 else array, result)
+    tokens = take_by_row(state.tokens, start.lengths[:, None] + jnp.arange(ring))
     result = dataclasses.replace(result, tokens=tokens, lengths=state.lengths - start.lengths)
     return state, placement_of(decoder.target).constrain(result)  # Every host gets all of it.
 

@@ -64,7 +64,7 @@ def _bias(settings: Mapping[str, Any], ends: tuple[int, ...]) -> tuple[dict[int,
     return bias, {name: each for name, each in phrases.items() if each}
 
 
-def _alone(tokens: Any) -> list[list[int]]:
+def _alone(tokens: Sequence[int]) -> list[list[int]]:
     return [[token] for token in tokens]
 
 

@@ -156,23 +156,14 @@ class Engine:
         Returns:
             With `measure`, the most bytes that one of the programs needs on a device, besides the weights.
         """
-        prefiller, brief = self._admission.prefiller, np.zeros(2, np.int32)
-        lengths = {len(task.tokens) for task in tasks}
+        prefiller, lengths = self._admission.prefiller, {len(task.tokens) for task in tasks}
         side_by_side = (1, 2) if len({tuple(task.tokens) for task in tasks[: 4 * self.slots]}) > 1 else (1,)
-        prefilled, needs = [], [0]
-        layouts = sorted({prefiller.layout([length] * count) for length in lengths for count in side_by_side})
-        for layout in layouts:
-            blank = prefiller.start(prefiller.start(None, 0, layout.capacity), 0, layout.capacity)
-            prefilled += prefiller.extend(layout, [blank], [brief], [1])
-            needs += [prefiller.working_bytes(layout)] if measure else []
-
-        task = tasks[0]._replace(tokens=brief.tolist())
+        layouts = {prefiller.layout([length] * count) for length in lengths for count in side_by_side}
         limit = min(new_tokens, max(each.settings.max_new_tokens for each in tasks))
         span = range(min(lengths) + min(limit, _HEADROOM), max(lengths) + limit + 1)
         capacities = {self._capacity(length) for length in span}
-        # A cached prefix may have any of the capacities.
-        for earlier, layout in itertools.product(sorted(capacities | {each.capacity for each in layouts}), layouts):
-            jax.block_until_ready(prefiller.start(prefiller.start(None, 0, earlier), 0, layout.capacity))
+        prefilled, task = prefiller.warm_up(layouts, capacities), tasks[0]._replace(tokens=[0, 0])
+        needs = [prefiller.working_bytes(layout) for layout in sorted(layouts)] if measure else [0]
         phases = sorted(self._steering.phases, key=lambda phase: (not phase.speculates, phase))
         drops_draft = isinstance(self._decoders[phases[-1].speculates].drafter.state_owner, NoDrafter)
         for capacity, phase in itertools.product(sorted(capacities), phases):

@@ -1,6 +1,7 @@
 """The programs with which the host prefills prompts, each into caches of its own."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import jax
@@ -63,6 +64,18 @@ class Prefiller:
         """Returns caches that hold the first `counts` tokens of each text. It writes over the given `caches`."""
         extended = self._call(_prefill, *self._arguments(layout, caches, texts, counts), chunk=layout.chunk)
         return [self._placed(each) for each in extended[: len(texts)]]
+
+    def warm_up(self, layouts: Collection[Layout], capacities: Collection[int] = ()) -> list[Caches]:
+        """Compiles the prefill in each layout, also after a cached prefix with any of theirs or of these `capacities`.
+
+        Returns:
+            For each layout, the caches of a text of two tokens.
+        """
+        every_capacity = {*capacities, *(layout.capacity for layout in layouts)}
+        for earlier, layout in itertools.product(sorted(every_capacity), sorted(layouts)):
+            jax.block_until_ready(self.start(self.start(None, 0, earlier), 0, layout.capacity))
+        text = np.zeros(2, np.int32)
+        return [self.extend(each, [self.start(None, 0, each.capacity)], [text], [1])[0] for each in sorted(layouts)]
 
     def working_bytes(self, layout: Layout) -> int:
         return self._call.working_bytes(_prefill, *self._arguments(layout, [], [], []), chunk=layout.chunk)

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from mcsd_jax.core.sampling import log_probability
@@ -110,21 +109,14 @@ class Scorer:
     def warm_up(self, longest: int) -> None:
         """Compiles every program that texts of up to `longest` tokens can need."""
         prefiller = self._admission.prefiller
-        layouts = {prefiller.layout([length] * count) for length in range(1, longest + 1) for count in (1, 2)}
-        for layout in sorted(layouts):
-            blank = prefiller.start(None, 0, layout.capacity)
-            [caches] = prefiller.extend(layout, [blank], [np.zeros(2, np.int32)], [1])
-            for capacity in {other.capacity for other in layouts}:
-                prefiller.start(caches, 0, capacity)
+        prefiller.warm_up({prefiller.layout([length] * count) for length in range(1, longest + 1) for count in (1, 2)})
 
 
-def score_texts(
-    target: Model, texts: Sequence[list[int]], starts: Sequence[int], most_bytes: int
-) -> Iterator[tuple[int, Score]]:
-    """Yields each text's index with the score of its tokens from `starts` on, in no fixed order."""
+def score_texts(target: Model, texts: Sequence[tuple[list[int], int]], most_bytes: int) -> Iterator[tuple[int, Score]]:
+    """Scores texts, each given with the index at which its ending starts. Yields them by number, in no fixed order."""
     scorer = Scorer(target, len(texts), most_bytes)
-    for index in sorted(range(len(texts)), key=texts.__getitem__):
-        scorer.add(index, texts[index], starts[index])
+    for number in sorted(range(len(texts)), key=texts.__getitem__):
+        scorer.add(number, *texts[number])
     while len(scorer):
         yield from scorer.step()
 

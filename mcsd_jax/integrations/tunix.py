@@ -111,7 +111,7 @@ class SpeculativeRollout(base_rollout.BaseRollout):
             samples=samples,
             key=jax.random.fold_in(jax.random.key(seed) if isinstance(seed, int) else seed, next(self._calls)),
             max_new_tokens=settings.max_tokens_to_generate,
-            sampling=Sampling(temperature=0)  # what Tunix means by no top_p
+            sampling=Sampling(temperature=0)  # Tunix decodes greedily when it is given no top_p.
             if settings.top_p is None
             else Sampling(temperature=settings.temperature, top_p=settings.top_p, top_k=max(settings.top_k or 0, 0)),
             eos_ids=settings.eos_tokens or [self.eos_id()],
@@ -143,7 +143,7 @@ class SpeculativeRollout(base_rollout.BaseRollout):
         return _scored(self.target, prompt_tokens, completion_tokens, self.pad_id(), self._temperature or 1.0)
 
     def update_params(self, params: nnx.State, filter_types: object = None) -> None:
-        if filter_types is None:  # only offloading gives none
+        if filter_types is None:  # Tunix names no types only when it offloads the weights.
             raise InputError("this engine keeps its weights on the devices; turn offload_to_cpu off")
         self.target = self._converted(nnx.merge_state(nnx.state(self._actor), params))
 

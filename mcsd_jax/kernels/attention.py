@@ -13,8 +13,9 @@ from mcsd_jax.kernels.dispatch import NATIVE_FLOATS, native_or
 from mcsd_jax.kernels.platforms import ALIGNMENT, by_platform
 from mcsd_jax.kernels.products import precision
 
-Pair = tuple[Array, Array]  # keys and values
-_Part = tuple[Float[Array, "batch kv_heads queries keys"], Float[Array, "batch kv_heads keys dim"]]  # scores, values
+Pair = tuple[Array, Array]  # A pair is keys and then values.
+# A part is some keys' scores, and their values.
+_Part = tuple[Float[Array, "batch kv_heads queries keys"], Float[Array, "batch kv_heads keys dim"]]
 
 _QUERIES_AT_ONCE = 256
 
@@ -70,7 +71,7 @@ def attention(
     softcap: float | None,
     wraps: bool = False,
 ) -> Float[Array, "batch heads tokens value_dim"]:
-    """Attend to the `earlier` tokens, and to the call's `own` keys and values under `mask`.
+    """Attends to the `earlier` tokens, and to the call's `own` keys and values under `mask`.
 
     The queries must be scaled already, and all keys and values must have one dtype. No token sees more than `window`
     positions. A cache that `wraps` is a ring, which keeps position p at index p modulo its capacity.
@@ -135,10 +136,11 @@ def _portable(
         return so_far.merge(_softmax(of_span(block * ALIGNMENT, ALIGNMENT)))
 
     def over_cache(by_blocks: bool) -> _Softmax:
-        if by_blocks:  # only those in use
+        if by_blocks:  # Only the blocks in use are read.
             blocks = firsts.min().clip(0) // ALIGNMENT, -(-lengths.max() // ALIGNMENT)
             return jax.lax.fori_loop(*blocks, add_block, _softmax(new))
-        if window is not None and 3 * window < capacity and not wraps:  # copying a window beats reading the whole cache
+        # Copying a window beats reading the whole cache.
+        if window is not None and 3 * window < capacity and not wraps:
             return _softmax(new, of_span((lengths - window).clip(0), window))
         return _softmax(new, of_span(0, capacity))
 
@@ -147,7 +149,7 @@ def _portable(
 
 
 def _without_cache(queries: Array, own: Pair, mask: Array, sinks: Array | None, softcap: float | None) -> Array:
-    """Take a long text a block of queries at a time, so that the scores of all pairs of tokens are never held."""
+    """Takes a long text a block of queries at a time, so that the scores of all pairs of tokens are never held."""
     keys, values = own
 
     def of_block(queries: Array, mask: Array) -> Array:
@@ -166,7 +168,7 @@ def _without_cache(queries: Array, own: Pair, mask: Array, sinks: Array | None, 
 
 
 def _scores(grouped: Array, keys: Array, values: Array, *, apart: bool = False) -> Array:
-    """Multiply queries and keys. A latent key's two parts get a product each, since joining them would copy them."""
+    """Multiplies queries and keys. A latent key's two parts get a product each, since joining them would copy them."""
     product, dim = functools.partial(_product, "bhqd,bhkd->bhqk", apart=apart), values.shape[3]
     if grouped.shape[3] == dim:
         return product(grouped, keys)
@@ -184,7 +186,7 @@ def _masked(
 
 
 def _softmax(*parts: _Part) -> _Softmax:
-    """Take one softmax over the scores of all the parts, with a single kernel to find their peak."""
+    """Takes one softmax over the scores of all the parts, with a single kernel to find their peak."""
     joined = jax.lax.stop_gradient(jnp.concatenate([scores for scores, _ in parts], axis=-1))
     peak = joined.max(-1, keepdims=True, initial=jnp.finfo(jnp.float32).min)
     weighted = [(jnp.exp(scores - peak), values) for scores, values in parts]
@@ -199,7 +201,7 @@ def _product(subscripts: str, computed: Array, stored: Array, *, apart: bool = F
         operands = jax.lax.optimization_barrier(computed) if apart else computed, stored
         return jnp.einsum(subscripts, *operands, precision=precision(stored), preferred_element_type=jnp.float32)
 
-    def widened(computed: Array, stored: Array) -> Array:  # a CPU has no fast batched product of 16-bit floats
+    def widened(computed: Array, stored: Array) -> Array:  # A CPU has no fast batched product of 16-bit floats.
         return in_stored_type(computed, stored.astype(jnp.float32))
 
     return jax.lax.platform_dependent(computed, stored, cpu=widened, default=in_stored_type)

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-CHUNK = 64  # tokens of ordinary text that are solved together
+CHUNK = 64  # This many tokens of ordinary text are solved together.
 
 State = Float[Array, "*heads key_dim group*value_dim"]
 Values = Float[Array, "batch heads tokens group*value_dim"]
@@ -25,7 +25,7 @@ class Inputs(NamedTuple):
     queries: Float[Array, "batch heads tokens key_dim"]
     keys: Float[Array, "batch heads tokens key_dim"]
     values: Values
-    decays: Float[Array, "batch heads tokens group"]  # logarithms
+    decays: Float[Array, "batch heads tokens group"]  # These are logarithms.
     strengths: Float[Array, "batch heads tokens group"]
 
 
@@ -40,11 +40,12 @@ class Writes(NamedTuple):
 def over_tree(
     state: State, inputs: Inputs, visible: Bool[Array, "batch tokens pending+tokens"], pending: Writes | None = None
 ) -> tuple[Values, Values]:
-    """Return each token's output and delta. A token sees itself and its ancestors, which must all stand before it."""
+    """Returns each token's output and delta. A token sees itself and its ancestors, which must all stand before it."""
     (tokens, group), keys, decays = inputs.decays.shape[2:], inputs.keys, inputs.decays
     if pending is not None:
         keys, decays = jnp.concatenate([pending.keys, keys], 2), jnp.concatenate([pending.decays, decays], 2)
-    on_path = jnp.where(visible[:, None, None], decays.swapaxes(2, 3)[:, :, :, None], 0)  # [b, h, g, tokens, seen]
+    # The shape is [batch, heads, group, tokens, seen].
+    on_path = jnp.where(visible[:, None, None], decays.swapaxes(2, 3)[:, :, :, None], 0)
     fading = jnp.where(visible[:, None, None], jnp.exp(_sums_after(on_path)), 0)
 
     # Keys and queries read the same things, so they go through each product together.
@@ -64,7 +65,7 @@ def over_tree(
 
 
 def over_text(state: State, inputs: Inputs) -> tuple[Values, Values]:
-    """Apply `over_tree` to ordinary text a chunk at a time, so that the cost is linear in the length."""
+    """Applies `over_tree` to ordinary text a chunk at a time, so that the cost is linear in the length."""
     batch, heads, tokens, _ = inputs.keys.shape
     if tokens <= CHUNK:
         return over_tree(state, inputs, jnp.tri(tokens, dtype=bool)[None])
@@ -82,7 +83,7 @@ def over_text(state: State, inputs: Inputs) -> tuple[Values, Values]:
 
 
 def advanced(state: State, writes: Writes) -> State:
-    """Return the state after these tokens, in order. A token that is all zeros changes nothing."""
+    """Returns the state after these tokens, in order. A token that is all zeros changes nothing."""
     decays = writes.decays.swapaxes(-1, -2)
     spread = functools.partial(jnp.repeat, repeats=state.shape[-1] // decays.shape[-2], axis=-1)
     faded = writes.deltas * spread(jnp.exp(_sums_after(decays)).swapaxes(-1, -2))
@@ -90,12 +91,12 @@ def advanced(state: State, writes: Writes) -> State:
 
 
 def _sums_after(terms: Float[Array, "*leading tokens"]) -> Float[Array, "*leading tokens"]:
-    """Sum the terms after each one. A difference of running sums would lose a small term after a large one."""
+    """Sums the terms after each one. A difference of running sums would lose a small term after a large one."""
     return _einsum("...i,ij->...j", terms, jnp.tri(terms.shape[-1], k=-1, dtype=jnp.float32))
 
 
 def _inverse(lower: Float[Array, "*leading n n"]) -> Float[Array, "*leading n n"]:
-    """Invert the identity plus the part of `lower` below its diagonal, by joining pairs of blocks in log n steps."""
+    """Inverts the identity plus the part of `lower` below its diagonal, by joining pairs of blocks in log n steps."""
     rows, columns = np.indices(lower.shape[-2:])
     joining_step = np.where(rows > columns, np.frexp(rows ^ columns)[1], 0)
     inverse = np.float32(rows == columns) - jnp.where(joining_step == 1, lower, 0)

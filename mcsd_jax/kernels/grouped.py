@@ -15,7 +15,7 @@ from mcsd_jax.kernels.quantized import Quantized
 def grouped_linear(
     inputs: Float[Array, "rows in"], experts: Int[Array, "rows"], weight: Matrices
 ) -> Float[Array, "rows out"]:
-    """Multiply each row by its expert's matrix in `weight`, `[experts, out, in]`. Rows must be sorted by expert."""
+    """Multiplies each row by its expert's matrix in `weight`, `[experts, out, in]`. Rows must be sorted by expert."""
     if isinstance(weight, Quantized) and weight.order is not None:
         inputs = jnp.take_along_axis(inputs, weight.order[experts, 0], axis=1)
     native = _native if has_native_product(weight) else _by_blocks
@@ -26,7 +26,7 @@ def grouped_linear(
 def linear_by_head(
     inputs: Float[Array, "batch heads tokens in"], weight: Float[Array, "heads out in"]
 ) -> Float[Array, "batch heads tokens out"]:
-    """Multiply each head's vectors by that head's matrix."""
+    """Multiplies each head's vectors by that head's matrix."""
 
     def portable(inputs: Array, weight: Array) -> Array:
         return _batched("bhti,hoi->bhto", inputs.astype(weight.dtype), weight)
@@ -44,7 +44,7 @@ def _native(inputs: Array, experts: Array, weight: Matrices) -> Array:
 
 
 def _ragged(inputs: Array, experts: Array, weight: Matrices) -> Array:
-    if isinstance(weight, Quantized):  # `ragged_dot` would widen every expert
+    if isinstance(weight, Quantized):  # `ragged_dot` would widen every expert.
         return _by_blocks(inputs, experts, weight)
     over = jax.lax.RaggedDotDimensionNumbers((((1,), (2,)), ((), ())), [0], [0])
     operands = inputs.astype(weight.dtype), weight, _counts(experts, len(weight))
@@ -52,7 +52,7 @@ def _ragged(inputs: Array, experts: Array, weight: Matrices) -> Array:
 
 
 def _by_blocks(inputs: Array, experts: Array, weight: Matrices) -> Array:
-    """Pad each expert's rows to equal blocks, since off a TPU `ragged_dot` gives every row to every expert."""
+    """Pads each expert's rows to equal blocks, since off a TPU `ragged_dot` gives every row to every expert."""
     rows, count, dtype = len(inputs), weight.shape[0], weight.dtype
     size = -(-rows // count)
     blocks, counts = (rows + min(rows, count) * (size - 1)) // size, _counts(experts, count)
@@ -73,7 +73,7 @@ def _batched(subscripts: str, inputs: Array, matrices: Array) -> Array:
             subscripts, inputs, matrices, precision=precision(matrices), preferred_element_type=jnp.float32
         )
 
-    def in_float32(*operands: Array) -> Array:  # a CPU has no fast batched product of 16-bit floats
+    def in_float32(*operands: Array) -> Array:  # A CPU has no fast batched product of 16-bit floats.
         return product(*(operand.astype(jnp.float32) for operand in operands))
 
     return jax.lax.platform_dependent(inputs, matrices, cpu=in_float32, default=product)

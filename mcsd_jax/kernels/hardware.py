@@ -13,21 +13,21 @@ import psutil
 
 from mcsd_jax.kernels import native
 
-Device = Any  # jax.Device, which type checkers cannot follow
+Device = Any  # This is `jax.Device`, which type checkers cannot follow.
 
-_CGROUP_FILES = {  # by the controller's name, which version 2 leaves out
+_CGROUP_FILES = {  # The keys are the controllers' names, which version 2 leaves out.
     "": ("memory.max", "memory.current", "{}_file"),
     "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_{}_file"),
 }
 
 
 def native_build(devices: Sequence[Device]) -> str | None:
-    """Return the name of the native kernels that a program on these devices runs, or None if it runs none."""
+    """Returns the name of the native kernels that a program on these devices runs, or None if it runs none."""
     return native.load() if _is_one_cpu(devices) else None
 
 
 def expects_native(devices: Sequence[Device]) -> bool:
-    """Return whether `native_build` is likely to succeed. This starts the build, and does not wait for it."""
+    """Returns whether `native_build` is likely to succeed. This starts the build, and does not wait for it."""
     return _is_one_cpu(devices) and native.begin()
 
 
@@ -36,7 +36,7 @@ def _is_one_cpu(devices: Sequence[Device]) -> bool:
 
 
 def fastest_dtype(devices: Sequence[Device], stored: str, parameters: int, *, overflows_float16: bool) -> str:
-    """Choose the dtype that `"auto"` means, for a checkpoint of that many `parameters` in the dtype `stored`."""
+    """Chooses the dtype that `"auto"` means, for a checkpoint of that many `parameters` in the dtype `stored`."""
     device = devices[0]
     if device.platform == "cpu":
         if (stored == "bfloat16" or (stored == "float16" and not overflows_float16)) and expects_native(devices):
@@ -51,28 +51,28 @@ def fastest_dtype(devices: Sequence[Device], stored: str, parameters: int, *, ov
 
 
 def local(devices: Sequence[Device]) -> list[Device]:
-    """Return the devices that belong to this process."""
+    """Returns the devices that belong to this process."""
     return [device for device in devices if device.process_index == device.client.process_index()]
 
 
 def free_memory(device: Device) -> int | None:
-    """Return the bytes that are free on the device, or None if it does not report them."""
+    """Returns the bytes that are free on the device, or None if it does not report them."""
     stats = device.memory_stats() or {}
     return stats["bytes_limit"] - stats.get("bytes_in_use", 0) if "bytes_limit" in stats else None
 
 
 def peak_memory(devices: Sequence[Device]) -> int:
-    """Return the most bytes that this process has held on any one device. For a CPU, that is main memory."""
+    """Returns the most bytes that this process has held on any one device. For a CPU, that is main memory."""
     stats = [device.memory_stats() or {} for device in local(devices)]
     if peaks := [each["peak_bytes_in_use"] for each in stats if "peak_bytes_in_use" in each]:
         return max(peaks)
-    import resource  # not on Windows, where the rest of this module works
+    import resource  # Windows lacks this module, and the other functions work there.
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def description(devices: Sequence[Device]) -> str:
-    """Describe the devices in words. Stored timings are reused only where the description is the same."""
+    """Describes the devices in words. Stored timings are reused only where the description is the same."""
     if devices[0].platform != "cpu":
         return f"{len(devices)} x {devices[0].device_kind}"
     info = cpu_info()
@@ -85,17 +85,17 @@ def description(devices: Sequence[Device]) -> str:
 
 
 def host_memory() -> int:
-    """Return the bytes of main memory, or the container's limit if that is lower."""
+    """Returns the bytes of main memory, or the container's limit if that is lower."""
     return min([psutil.virtual_memory().total, *(limit for limit, _ in _container_limits())])
 
 
 def free_host_memory() -> int:
-    """Return the bytes of main memory that this process can still take."""
+    """Returns the bytes of main memory that this process can still take."""
     return min([psutil.virtual_memory().available, *(limit - used for limit, used in _container_limits())])
 
 
 def _container_limits(root: Path = Path("/")) -> Iterator[tuple[int, int]]:
-    """Yield the limit of each control group around this process, and its usage without the page cache."""
+    """Yields the limit of each control group around this process, and its usage without the page cache."""
     listing = root / "proc/self/cgroup"
     for line in listing.read_text().splitlines() if listing.exists() else ():
         _, controller, group = line.split(":", 2)
@@ -104,7 +104,7 @@ def _container_limits(root: Path = Path("/")) -> Iterator[tuple[int, int]]:
         limit, usage, droppable = _CGROUP_FILES[controller]
         for level in (Path(group), *Path(group).parents):
             folder = root / "sys/fs/cgroup" / controller / level.relative_to("/")
-            with contextlib.suppress(OSError, ValueError):  # it is hidden, or has no limit
+            with contextlib.suppress(OSError, ValueError):  # The file may be hidden, or state no limit.
                 counts = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
                 files = sum(int(counts.get(droppable.format(kind), 0)) for kind in ("active", "inactive"))
                 yield int((folder / limit).read_text()), int((folder / usage).read_text()) - files
@@ -112,7 +112,7 @@ def _container_limits(root: Path = Path("/")) -> Iterator[tuple[int, int]]:
 
 @functools.cache
 def cpu_info() -> dict[str, str]:
-    """Return the first processor's entry in `/proc/cpuinfo`, or nothing on other systems."""
+    """Returns the first processor's entry in `/proc/cpuinfo`, or nothing on other systems."""
     path = Path("/proc/cpuinfo")
     lines = path.read_text().split("\n\n")[0].splitlines() if path.exists() else []
     return {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}

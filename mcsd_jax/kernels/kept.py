@@ -30,7 +30,7 @@ from mcsd_jax.system.fingerprints import UnknownValueError, fingerprint
 from mcsd_jax.system.folders import cache_folder
 from mcsd_jax.system.notes import say
 
-_MOST_IN_MEMORY = 64  # for each function
+_MOST_IN_MEMORY = 64  # Each function keeps this many programs.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,14 +48,15 @@ class Signature:
     is_concrete: bool
 
     @classmethod
-    def of(cls, leaves: Sequence[Any], structure: jax.tree_util.PyTreeDef) -> "Signature":
+    def of(cls, leaves: Sequence[jax.Array], structure: jax.tree_util.PyTreeDef) -> "Signature":
         is_concrete = not any(isinstance(leaf, (jax.core.Tracer, jax.ShapeDtypeStruct)) for leaf in leaves)
         placed = (leaf.devices() for leaf in leaves if is_concrete and getattr(leaf, "committed", False))
         types = tuple((each.shape, each.dtype, each.weak_type) for each in map(jax.typeof, leaves))
         return cls(structure, types, frozenset().union(*placed), is_concrete)
 
     def __hash__(self) -> int:
-        return hash((len(self.types), self.types[:32]))  # a model has hundreds, and equality settles the rest
+        # A model has hundreds of leaves, and equality settles the rest.
+        return hash((len(self.types), self.types[:32]))
 
 
 class Kept:
@@ -118,8 +119,8 @@ class Kept:
         signatures: Sequence[Signature],
         settings: str,
         device: hardware.Device,
-        arguments: tuple[Any, ...],
-        static: dict[str, Any],
+        arguments: tuple[object, ...],
+        static: dict[str, object],
     ) -> jax.stages.Compiled | None:
         try:
             described = [(each.structure, repr(each.types), bool(each.devices)) for each in signatures]
@@ -129,7 +130,7 @@ class Kept:
         if (folder := cache_folder("programs")) is None:
             return None
         inputs = jax.tree.structure((arguments[self._flat :], {}))
-        with contextlib.suppress(Exception):  # a file that is missing or damaged is made again
+        with contextlib.suppress(Exception):  # A file that is missing or damaged is made again.
             code, outputs = pickle.loads(zlib.decompress((folder / name).read_bytes()))
             return serialize_executable.deserialize_and_load(code, inputs, outputs, device.client, [device])
         with _JAX_CACHE_PAUSED:
@@ -147,7 +148,7 @@ class _Settings:
         self._last: tuple[object, str | None] = None, None
 
     def current(self) -> str | None:
-        """Return the settings that could change a trace, or None if no program is to be kept."""
+        """Returns the settings that could change a trace, or None if no program is to be kept."""
         seen, text = self._last
         values = dict(jax.config.values)
         if (now := (values, os.environ.get("MCSD_CACHE_DIR"))) != seen:
@@ -192,7 +193,7 @@ def _may_be_cached() -> bool:
 
 @functools.cache
 def _environment(device: hardware.Device) -> list[object]:
-    """Return all that a program depends on besides its arguments and JAX's settings."""
+    """Returns all that a program depends on besides its arguments and JAX's settings."""
     source = hashlib.sha256()
     for path in sorted(Path(__file__).parents[1].rglob("*.py")):
         source.update(path.read_bytes())

@@ -29,13 +29,13 @@ _LOADING = threading.Lock()
 
 
 def load() -> str | None:
-    """Register the kernels with XLA, and return a name for this build. If they cannot serve, say so and return None."""
+    """Registers the kernels with XLA, and returns this build's name. If it cannot, it says so and returns None."""
     with _LOADING:
         return _loaded()
 
 
 def begin() -> bool:
-    """Start `load` in the background, and return whether there is a compiler for it."""
+    """Starts `load` in the background, and return whether there is a compiler for it."""
     if os.environ.get("MCSD_NATIVE") == "0" or not shutil.which(_compiler()[0]):
         return load() is not None
     threading.Thread(target=load).start()
@@ -75,7 +75,7 @@ def _load() -> str:
     kept = folder / f"{name}.so" if folder else None
     try:
         library = _opened(kept) if kept else _build(compiler, None)
-    except OSError:  # not built yet, or damaged
+    except OSError:  # The library is not built yet, or is damaged.
         library = _build(compiler, kept if kept and os.access(kept.parent, os.W_OK) else None)
     for target in _TARGETS:
         jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(getattr(library, target)), platform="cpu")
@@ -83,7 +83,7 @@ def _load() -> str:
 
 
 def _opened(path: Path) -> ctypes.CDLL:
-    """Open a library after checking the hash at its end. A truncated one would load, and then kill the process."""
+    """Opens a library after checking the hash at its end. A truncated one would load, and then kill the process."""
     contents = path.read_bytes()
     if hashlib.sha256(contents[:-32]).digest() != contents[-32:]:
         raise OSError(f"{path} is damaged")
@@ -96,7 +96,7 @@ def _build(compiler: list[str], keep: Path | None) -> ctypes.CDLL:
         built = Path(scratch, "kernels.so")
         _run(*compiler, "-shared", "-fPIC", "-isystem", jax.ffi.include_dir(), SOURCES / "handlers.cc", "-o", built)
         built.write_bytes((code := built.read_bytes()) + hashlib.sha256(code).digest())
-        return ctypes.CDLL(str(built.replace(keep) if keep else built))  # the rename is atomic
+        return ctypes.CDLL(str(built.replace(keep) if keep else built))  # The rename is atomic.
 
 
 def _run(*command: str | Path) -> str:

@@ -14,7 +14,7 @@ from mcsd_jax.kernels.dispatch import NATIVE_FLOATS, native_or
 def rms_norm(
     x: Float[Array, "*leading width"], weight: Float[Array, "width"] | None, *, epsilon: float, offset: float
 ) -> Float[Array, "*leading width"]:
-    """Divide `x` by its root mean square, and multiply by `weight + offset`, in float32."""
+    """Divides `x` by its root mean square, and multiply by `weight + offset`, in float32."""
 
     def portable(x: Array, weight: Array | None) -> Array:
         x *= jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + epsilon)

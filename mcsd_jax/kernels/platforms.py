@@ -17,8 +17,8 @@ from mcsd_jax.kernels.hardware import Device
 Choice = TypeVar("Choice")
 PyTree = TypeVar("PyTree")
 
-ALIGNMENT = 128  # cache positions: a TPU's lanes, and a whole number of a GPU's tiles
-_FIRST_STAGE = 2048  # positions; reading that many costs an 8B model a fiftieth of reading its weights, for each row
+ALIGNMENT = 128  # This many cache positions fill a TPU's lanes, and a whole number of a GPU's tiles.
+_FIRST_STAGE = 2048  # For each row, reading this many positions costs an 8B model a fiftieth of reading its weights.
 
 
 def aligned(positions: int) -> int:
@@ -60,11 +60,11 @@ class Platform:
         return CPU if device.platform == "cpu" else ACCELERATOR
 
     def prefill_chunk(self, batch: int) -> int:
-        """Return the number of prompt tokens that one prefill call takes of each row."""
+        """Returns the number of prompt tokens that one prefill call takes of each row."""
         return max(self.prefill_tokens // batch, self.least_prefill_chunk)
 
     def stages(self, most: int, capacity: int) -> list[int]:
-        """Return the cache's capacity in each stage of a compiled loop that needs up to `most` positions.
+        """Returns the cache's capacity in each stage of a compiled loop that needs up to `most` positions.
 
         Where loops are cheap one stage will do, since attention then finds the length in use for itself.
         """
@@ -73,7 +73,7 @@ class Platform:
 
 
 def _doubling(first: int, last: int) -> list[int]:
-    """Return sizes that double up to `last`. Each costs a compilation, so one that is near `last` is left out."""
+    """Returns sizes that double up to `last`. Each costs a compilation, so one that is near `last` is left out."""
     return [*(size for times in range(last.bit_length()) if 3 * (size := first << times) <= 2 * last), last]
 
 
@@ -110,7 +110,7 @@ def every() -> tuple[Platform, Platform]:
 
 
 def by_platform(choose: Callable[[Platform], Choice], function: Callable[[Choice], PyTree]) -> PyTree:
-    """Return `function(choose(platform))`. Each choice is traced, and only the platform's own is compiled."""
+    """Returns `function(choose(platform))`. Each choice is traced, and only the platform's own is compiled."""
     for_cpu, for_others = map(choose, every())
     if for_cpu == for_others:
         return function(for_cpu)
@@ -120,7 +120,7 @@ def by_platform(choose: Callable[[Platform], Choice], function: Callable[[Choice
 def repeat(
     step: Callable[[Array, PyTree], PyTree], state: PyTree, *, most: int, needed: Array | None = None, unroll: int = 4
 ) -> PyTree:
-    """Run `step` `most` times, or only `needed` times where that is faster. Spare steps must do no harm.
+    """Runs `step` `most` times, or only `needed` times where that is faster. Spare steps must do no harm.
 
     An accelerator runs `unroll` steps at a time, which lets small steps share kernels.
     """
@@ -133,15 +133,25 @@ def repeat(
     return by_platform(lambda platform: platform.cheap_loops and most > 1, loop)
 
 
-def map_first(function: Callable[[Array], PyTree], items: Array, needed: Array) -> PyTree:
-    """Return `function(items)`, of which only the first `needed` rows count. A CPU leaves zeros in the other rows."""
+def update_if(condition: Array, update: Callable[[PyTree], PyTree], state: PyTree) -> PyTree:
+    """Returns `update(state)` if `condition` holds, and otherwise `state`.
 
-    def step(index: Array, results: PyTree) -> PyTree:
-        return jax.tree.map(lambda rows, new: rows.at[index].set(new[0]), results, function(items[index][None]))
+    This is a loop that runs once or not at all, since `lax.cond` would copy a cache that is written inside it.
+    """
+    return jax.lax.while_loop(
+        lambda each: each[0], lambda each: (jnp.bool(False), update(each[1])), (condition, state)
+    )[1]
 
-    def compute(skips: bool) -> PyTree:
+
+def map_first(function: Callable[[Array], Array], items: Array, needed: Array) -> Array:
+    """Returns `function(items)`, of which only the first `needed` rows count. A CPU leaves zeros in the other rows."""
+
+    def step(index: Array, rows: Array) -> Array:
+        return rows.at[index].set(function(items[index][None])[0])
+
+    def compute(skips: bool) -> Array:
         if not skips:
             return function(items)
-        return jax.lax.fori_loop(0, needed, step, jax.tree.map(jnp.zeros_like, jax.eval_shape(function, items)))
+        return jax.lax.fori_loop(0, needed, step, jnp.zeros_like(jax.eval_shape(function, items)))
 
     return by_platform(lambda platform: platform.cheap_loops and len(items) > 1, compute)

@@ -16,13 +16,13 @@ from mcsd_jax.kernels.slots import pick
 
 Matrices = Float[Array, "*out in"] | Quantized
 
-_MOST_WIDENED, _PARTS = 2**27, 8  # an output layer is widened in parts, since as floats it can take a gigabyte
-_FEW_TOKENS = 4  # up to this many, widening the weight for each token should cost less than writing it out as floats
+_MOST_WIDENED, _PARTS = 2**27, 8  # An output layer is widened in parts, since as floats it can take a gigabyte.
+_FEW_TOKENS = 4  # Up to this many, widening the weight for each token should cost less than writing it out as floats.
 
 
 @functools.partial(jax.jit, inline=True)
 def linear(inputs: Float[Array, "batch tokens in"], weight: Matrices) -> Float[Array, "batch tokens *out"]:
-    """Return `inputs @ weight.T`. Each token's inputs may be rounded to the weight's `dtype`.
+    """Returns `inputs @ weight.T`. Each token's inputs may be rounded to the weight's `dtype`.
 
     On a CPU, a quantised weight whose `dtype` has 16 bits meets inputs that are rounded to 8 bits, 32 at a time.
     """
@@ -35,12 +35,12 @@ def linear(inputs: Float[Array, "batch tokens in"], weight: Matrices) -> Float[A
 
 @functools.partial(jax.jit, inline=True)
 def look_up(table: Matrices, indices: Int[Array, "*shape"]) -> Float[Array, "*shape in"]:
-    """Return some rows of a single matrix."""
+    """Returns some rows of a single matrix."""
     return table.take(indices).dequantized() if isinstance(table, Quantized) else _look_up(table, indices)
 
 
 def precision(operand: Array) -> jax.lax.Precision | None:
-    """Ask for full precision in float32, since accelerators otherwise round the operands to fewer bits."""
+    """Asks for full precision in float32, since accelerators otherwise round the operands to fewer bits."""
     return jax.lax.Precision.HIGHEST if operand.dtype == jnp.float32 else None
 
 
@@ -51,7 +51,7 @@ def has_native_product(weight: Matrices) -> bool:
 def native_product(
     inputs: Float[Array, "tokens in"], experts: Int[Array, "_tokens"], weight: Matrices, rows: int
 ) -> Float[Array, "tokens rows"]:
-    """Call the native kernel. `weight` has a matrix of `rows` rows for each expert, or one if `experts` is empty."""
+    """Calls the native kernel. `weight` has a matrix of `rows` rows for each expert, or one if `experts` is empty."""
     outputs = jax.ShapeDtypeStruct((len(inputs), rows), jnp.float32)
     operands = inputs.astype(jnp.float32), experts.astype(jnp.int32)
     if not isinstance(weight, Quantized):
@@ -70,7 +70,7 @@ def native_product(
 
 
 def widened(weight: Quantized) -> tuple[Float[Array, "*out in"], Float[Array, "*out"] | None]:
-    """Return the weight as floats of its `dtype`, and a factor that each output must still be multiplied by, or None.
+    """Returns the weight as floats of its `dtype`, and a factor that each output must still be multiplied by, or None.
 
     A scale for a whole row is left out of the floats, since it costs less to apply after the product.
     """
@@ -127,7 +127,7 @@ def _summed_products(inputs: Array, weight: Quantized) -> Array:
 
 
 def _after(inputs: Array, codes: Array) -> Array:
-    """Make the codes depend on `inputs`. XLA's CPU backend ignores a barrier, and would widen all layers at once."""
+    """Makes the codes depend on `inputs`. XLA's CPU backend ignores a barrier, and would widen all layers at once."""
     never = (inputs[0, 0, 0] > jnp.inf).astype(jnp.uint8)
     return (codes.view(jnp.uint8) | never).view(codes.dtype)
 
@@ -138,8 +138,9 @@ def _product(left: Array, right: Array) -> Array:
 
 
 def _weight_first(inputs: Array, weight: Array) -> Array:
-    """Put the weight on the left, since XLA's CPU product streams that operand but repacks or copies the right one."""
-    if weight.dtype != jnp.float32 and inputs.shape[:2] == (1, 1):  # for a single row it converts the whole weight
+    """Puts the weight on the left, since XLA's CPU product streams that operand but repacks or copies the right one."""
+    # For a single row, XLA would convert the whole weight.
+    if weight.dtype != jnp.float32 and inputs.shape[:2] == (1, 1):
         return _weight_first(jnp.concatenate([inputs, inputs], axis=1), weight)[:, :1]
     # The barrier stops XLA from swapping the operands back.
     return jnp.moveaxis(jax.lax.optimization_barrier(_product(weight, inputs)), (-2, -1), (0, 1))

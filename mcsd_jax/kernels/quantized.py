@@ -13,11 +13,11 @@ from jaxtyping import Array, ArrayLike, DTypeLike, Float, Int, Shaped, UInt8
 
 from mcsd_jax.kernels.slots import pick
 
-Held = Any  # an array of NumPy's while a checkpoint is read, and of JAX's afterwards
+Held = Any  # This is an array of NumPy's while a checkpoint is read, and of JAX's afterwards.
 
-PANEL = 16  # the rows that a CPU's kernels take side by side
-_WORD = 4  # the bytes of codes that each row of a panel has in turn
-_LEAST_GROUP = 16  # the fewest columns to a scale that those kernels take
+PANEL = 16  # A CPU's kernels take this many rows side by side.
+_WORD = 4  # The rows of a panel take turns, with this many bytes of codes each.
+_LEAST_GROUP = 16  # Those kernels need at least this many columns to a scale.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Coding:
 
     @classmethod
     def of_values(cls, values: Sequence[int]) -> "Coding":
-        """Return the 4-bit coding that stands for these values. The kernels are fastest if no entry is negative."""
+        """Returns the 4-bit coding that stands for these values. The kernels are fastest if no entry is negative."""
         zero = -min(values) if max(values) - min(values) < 128 else 0
         return cls(4, zero, tuple(value + zero for value in values))
 
@@ -45,7 +45,7 @@ class Coding:
 
 
 def static(**options: Any) -> Any:
-    """Declare a dataclass field that is part of the pytree's structure, and is no leaf."""
+    """Declares a dataclass field that is part of the pytree's structure, and is no leaf."""
     return dataclasses.field(metadata={"static": True}, **options)
 
 
@@ -79,7 +79,7 @@ class Quantized:
     def of(
         cls, codes: UInt8[ArrayLike, "*stack rows columns"], coding: Coding, scales: tuple[Held, ...], **rest: Any
     ) -> Self:
-        """Build a weight from one byte for each code. Codes of up to 4 bits are packed in pairs."""
+        """Builds a weight from one byte for each code. Codes of up to 4 bits are packed in pairs."""
         given: Held = codes
         if coding.bits > 4 or given.shape[-1] % 2:
             return cls(scales, given.view(np.int8), coding, **rest)
@@ -115,7 +115,7 @@ class Quantized:
         return self.coding, self.codes.dtype, factors, self.order is None
 
     def values(self, dtype: DTypeLike = np.float32) -> Float[Array, "*stack rows columns"]:
-        """Return the codes' values, before any scale, with the columns in their stored order."""
+        """Returns the codes' values, before any scale, with the columns in their stored order."""
         codes, coding = self.arranged(1).codes, self.coding
         if self.has_nibbles:
             codes = (codes[..., None] >> np.array([0, 4], np.uint8) & 15).reshape(*codes.shape[:-1], -1)
@@ -124,20 +124,20 @@ class Quantized:
         return codes.astype(dtype) - np.array(coding.zero, dtype) if coding.zero else codes.astype(dtype)
 
     def floats(self) -> Float[Array, "*stack rows columns"]:
-        """Return the weights in float32, with the columns in their stored order."""
+        """Returns the weights in float32, with the columns in their stored order."""
         plain = self.arranged(1)
         weights = _by_group(operator.mul, plain.values(), _product(plain.scales))
         return _by_group(operator.sub, weights, _product(plain.offsets)) if plain.offsets else weights
 
     def dequantized(self) -> Float[Array, "*stack rows columns"]:
-        """Return the weights in float32, with any shuffle of the columns undone."""
+        """Returns the weights in float32, with any shuffle of the columns undone."""
         weights = self.floats()
         if self.order is None:
             return weights
         return weights.__array_namespace__().take_along_axis(weights, self.order.argsort(-1), axis=-1)
 
     def take(self, indices: Int[Array, "*shape"]) -> "Quantized":
-        """Return some rows of a single matrix."""
+        """Returns some rows of a single matrix."""
         indices = indices.clip(0, self.shape[0] - 1)
 
         def rows(array: Array, unit: int) -> Array:
@@ -162,7 +162,7 @@ class Quantized:
         return self.shape[-1] // self.groups % _LEAST_GROUP == 0
 
     def arranged(self, panel: int) -> "Quantized":
-        """Return the same weights in panels of 1 or `PANEL` rows. Weights that the kernels cannot run stay at 1."""
+        """Returns the same weights in panels of 1 or `PANEL` rows. Weights that the kernels cannot run stay at 1."""
         if panel == self.panel or not self.suits_panels:
             return self
         *stack, rows, _ = self.shape
@@ -181,7 +181,7 @@ class Quantized:
         return self._with_arrays(rearranged, panel=panel, padding=padding)
 
     def divisible(self, ways: int) -> "Quantized":
-        """Return the same weights with smaller groups, so that splitting the columns `ways` ways cuts no group."""
+        """Returns the same weights with smaller groups, so that splitting the columns `ways` ways cuts no group."""
 
         def refined(factor: Array) -> Array:
             groups = factor.shape[-1]
@@ -195,13 +195,13 @@ class Quantized:
         return dataclasses.replace(self, scales=scales, offsets=offsets, codes=codes, coding=Coding(8))
 
     def _with_arrays(self, change: Callable[[Array, int], Array], **changes: Any) -> "Quantized":
-        """Apply `change` to each array that has rows, with the number of its items that stay together in a panel."""
+        """Applies `change` to each array that has rows, with the number of its items that stay together in a panel."""
         scales, offsets = (tuple(change(factor, 1) for factor in each) for each in (self.scales, self.offsets))
         return dataclasses.replace(self, codes=change(self.codes, _WORD), scales=scales, offsets=offsets, **changes)
 
 
 def _entries(table: tuple[int, ...], codes: Held) -> Held:
-    """Compute `table[codes]` by shifts, since an accelerator cannot fuse a gather into a product."""
+    """Computes `table[codes]` by shifts, since an accelerator cannot fuse a gather into a product."""
     words, where = np.array(table, np.int8).view(np.uint32), codes.__array_namespace__().where
     word = where(codes < 8, where(codes < 4, words[0], words[1]), where(codes < 12, words[2], words[3]))
     return (word << (24 - 8 * (codes & 3)).astype(np.uint32)).view(np.int32) >> 24

@@ -16,7 +16,7 @@ _GROUP = 32
 
 @functools.partial(Kept, static=("bits", "panel"))
 def rounded(weight: Float[Array, "*stack rows columns"], *, bits: int, panel: int = 1) -> Quantized:
-    """Round a matrix to 8 bits with a scale for each row, or to 4 with a scale and an offset for each 32 columns.
+    """Rounds a matrix to 8 bits with a scale for each row, or to 4 with a scale and an offset for each 32 columns.
 
     The scales and the arithmetic are in the weight's dtype.
     """
@@ -41,5 +41,5 @@ def _scale(exact: Array, dtype: jnp.dtype) -> Array:
 
 
 def _held_as(array: Array, dtype: jnp.dtype) -> Array:
-    """Round to the precision of `dtype`, but stay in float32. XLA might drop a cast there and back."""
+    """Rounds to the precision of `dtype`, but stay in float32. XLA might drop a cast there and back."""
     return jax.lax.reduce_precision(array, jnp.finfo(dtype).nexp, jnp.finfo(dtype).nmant)

@@ -18,7 +18,7 @@ Stored = Float[Array, "layers batch heads positions dim"]
 def read(
     stored: Stored, layer: Int[Array, ""] | int, start: Array | int, size: int
 ) -> Float[Array, "batch heads size dim"]:
-    """Return `size` positions of one layer, from one `start` or from one for each row."""
+    """Returns `size` positions of one layer, from one `start` or from one for each row."""
     if jnp.ndim(start):
         return jax.vmap(lambda row, start: read(row[:, None], layer, start, size)[0], (1, 0))(stored, start)
     _, batch, heads, _, dim = stored.shape
@@ -30,13 +30,13 @@ def read(
 
 @functools.partial(jax.jit, inline=True)
 def write(stored: Stored, new: Stored, starts: Int[Array, "batch"]) -> Stored:
-    """Write each row of `new` at its own start, or as near to that as it fits."""
+    """Writes each row of `new` at its own start, or as near to that as it fits."""
     return native_or(_portable_write, _native_write, stored, new, starts)
 
 
 @functools.partial(jax.jit, inline=True)
 def write_around(ring: Stored, new: Stored, starts: Int[Array, "batch"], counts: Int[Array, "batch"]) -> Stored:
-    """Write the first `counts` tokens of each row of `new` into `ring` from its start on, wrapping around the end."""
+    """Writes the first `counts` tokens of each row of `new` into `ring` from its start on, wrapping around the end."""
 
     def portable(ring: Array, new: Array, starts: Array, counts: Array) -> Array:
         size, offsets = ring.shape[3], jnp.arange(new.shape[3])
@@ -57,7 +57,7 @@ def write_around(ring: Stored, new: Stored, starts: Int[Array, "batch"], counts:
 
 
 def write_rows(stored: Stored, new: Stored, first: Int[Array, ""] | int) -> Stored:
-    """Write `new` at the beginning of the rows from `first` on."""
+    """Writes `new` at the beginning of the rows from `first` on."""
     update = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=first, axis=1)
     return jax.lax.platform_dependent(
         stored, new, cpu=lambda stored, new: update(_bits(stored), _bits(new)).view(stored.dtype), default=update
@@ -65,7 +65,7 @@ def write_rows(stored: Stored, new: Stored, first: Int[Array, ""] | int) -> Stor
 
 
 def pick(take: Callable[[Array, PyTree], Array], array: Array, indices: PyTree) -> Array:
-    """Return `take(array, indices)` without converting the whole array. With 16-bit floats there is no gradient."""
+    """Returns `take(array, indices)` without converting the whole array. With 16-bit floats there is no gradient."""
 
     def as_bits(array: Array, indices: PyTree) -> Array:
         # The barrier keeps the view inside a loop. Hoisted, it would be a copy.

@@ -13,15 +13,15 @@ ALL_BITS = 32
 
 
 def ordered(scores: Float[Array, "*shape"]) -> UInt32[Array, "*shape"]:
-    """Map float32 `scores` to unsigned integers that have the same order."""
-    bits = jax.lax.bitcast_convert_type(jnp.where(scores == 0, 0.0, scores), jnp.uint32)  # -0 ties with 0
+    """Maps float32 `scores` to unsigned integers that have the same order."""
+    bits = jax.lax.bitcast_convert_type(jnp.where(scores == 0, 0.0, scores), jnp.uint32)  # This makes -0 tie with 0.
     return jnp.where(scores < 0, ~bits, bits | np.uint32(1 << 31))
 
 
 def threshold(
     ranks: UInt32[Array, "*nodes vocab"], worth: Array, needed: Array, bits: int
 ) -> UInt32[Array, "*nodes 1"]:
-    """Return the greatest rank such that the tokens at or over it are together worth `needed`, or else 0.
+    """Returns the greatest rank such that the tokens at or over it are together worth `needed`, or else 0.
 
     For top-k each token is worth 1, and for top-p its probability. Each pass settles a few more of the result's leading
     `bits`. With fewer than `ALL_BITS`, the result is rounded down.

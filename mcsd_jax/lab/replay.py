@@ -73,7 +73,7 @@ def replay(
         budgets=answers.lengths,
         eos_ids=eos_ids,
     )
-    if _needs_hindsight(decoder, sampling) and not np.all(rows.draft_sampling.greedy):  # top picks are never drawn
+    if _needs_hindsight(decoder, sampling) and not np.all(rows.draft_sampling.greedy):  # Top picks are never drawn.
         sampler = jax.tree_util.Partial(_hindsight, answers.sequences, _policy(target, answers, rows.sampling))
     scripted = dataclasses.replace(
         decoder,
@@ -109,7 +109,8 @@ class _Script:
     eos_ids = ()
 
     def __call__(self, tokens: Array, positions: Array, mask: Array, cache: Cache | None) -> tuple[Array, KeyValues]:
-        rows = self.sequences[: len(tokens)]  # a prefill may give it one row at a time, and reads nothing of the result
+        # A prefill may give the script one row at a time, and reads nothing of the result.
+        rows = self.sequences[: len(tokens)]
         following = jnp.take_along_axis(rows, positions + 1, axis=1, mode="clip").clip(0)
         return following[..., None], KeyValues.nothing(*tokens.shape)
 

@@ -30,7 +30,7 @@ _FIRST_FACTOR = re.compile(r"(?P<wrapper>.+)\.lora_(A\.weight|(?P<embedding>embe
 _TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"
 _WRAPPERS = re.compile(r"\.(base_layer|original_module|token_adapter|modules_to_save)(?=\.|$)")
 _TABLE = re.compile(r"(.*\.)?(embed_(tokens|in|out)|wte|lm_head)\.weight")
-_EXPERT_STACKS = ("gate_up_proj", "down_proj")  # in the order in which PEFT wraps them
+_EXPERT_STACKS = ("gate_up_proj", "down_proj")  # PEFT wraps them in this order.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -133,7 +133,7 @@ class _Merge:
     def _replace_whole_tensors(self) -> None:
         """A stored table replaces both tied ones, unless it is a copy that `modules_to_save` trained apart."""
         names = [name for name in self.left if ".lora_" not in name and not name.endswith(_TOKEN_ROWS)]
-        for name in sorted(names, key=self._is_trained_copy):  # a copy replaces the original, so it comes last
+        for name in sorted(names, key=self._is_trained_copy):  # A copy replaces the original, so it comes last.
             own = self._in_base(_unwrapped(name))
             is_shared = own in self.tied and not self._is_trained_copy(name)
             self.merged |= dict.fromkeys(self.tied if is_shared else [own], self.left.pop(name))
@@ -167,7 +167,7 @@ class _Merge:
 
         if is_stack := module.endswith(".experts"):
             transposed = family.transposed_experts or self._has_early_expert_layout(weight, down)
-        else:  # embeddings and GPT-2's layers are stored [in, out]
+        else:  # Embeddings and GPT-2's layers are stored [in, out].
             transposed = is_embedding or (family.conv1d and name != OUTPUT_LAYER)
         rank = down.shape[0] // (weight.shape[0] if is_stack else 1)
         scale = self._scale(f"{pattern_key}.{parameter}" if parameter else pattern_key, max(rank, 1))

@@ -14,11 +14,11 @@ from jaxtyping import ArrayLike
 from mcsd_jax.kernels.quantized import PANEL, Quantized
 from mcsd_jax.system.hosts import to_host
 
-_CHUNK = 2**20  # the numbers that one thread hashes at a time
+_CHUNK = 2**20  # One thread hashes this many numbers at a time.
 
 
 def checksum(weight: ArrayLike | Quantized) -> str:
-    """Hash the weight in chunks, on every core. All hosts call this.
+    """Hashes the weight in chunks, on every core. All hosts call this.
 
     An array on one CPU is read in place. Any other is copied to the host, and freed on return.
     """
@@ -55,13 +55,13 @@ def _hash(numbers: np.ndarray) -> bytes:
 
 
 def _hash_rows(weight: Quantized, matrix: tuple[int, ...], start: int, count: int) -> bytes:
-    """Hash `count` rows of one matrix, after undoing what `Quantized.arranged` and `Quantized.divisible` may do."""
+    """Hashes `count` rows of one matrix, after undoing what `Quantized.arranged` and `Quantized.divisible` may do."""
     panels = slice(start // weight.panel, (start + count) // weight.panel)
     padding = weight.padding if start + count >= weight.shape[-2] else 0
     part = jax.tree.map(lambda array: array[matrix][panels], dataclasses.replace(weight, order=None, padding=padding))
     part = part.arranged(1)
     codes, zero = part.codes.view(np.uint8), part.coding.zero
-    if part.has_nibbles:  # a table gives the two values in each byte
+    if part.has_nibbles:  # A table gives the two values in each byte.
         every_byte = dataclasses.replace(part, codes=np.arange(256, dtype=np.uint8))
         codes, zero = np.asarray(every_byte.values(np.int8)).view(np.uint16).take(codes), 0
     order = () if weight.order is None else (weight.order[matrix],)
@@ -69,7 +69,7 @@ def _hash_rows(weight: Quantized, matrix: tuple[int, ...], start: int, count: in
 
 
 def _coarsest(factor: np.ndarray) -> np.ndarray:
-    """Return the scales or offsets of some rows without the repeated columns that a mesh may have added."""
+    """Returns the scales or offsets of some rows without the repeated columns that a mesh may have added."""
     factor = factor.astype(np.float32)
     changes = np.flatnonzero((factor[:, 1:] != factor[:, :-1]).any(0)) + 1
     return factor[:, :: np.gcd.reduce(changes, initial=factor.shape[1])]

@@ -17,7 +17,7 @@ from mcsd_jax.models.families import FAMILIES, describe
 from mcsd_jax.models.layers.attention import Attention
 from mcsd_jax.system.errors import InputError
 
-OURS = "mcsd"  # the key under which our own saves add to a config
+OURS = "mcsd"  # Our own saves add to a config under this key.
 
 MULTI_TOKEN = "mtp"
 _IMPLEMENTED = ("eagle3", "dflash", "dflash2", "dspark", "assistant", MULTI_TOKEN)
@@ -218,7 +218,7 @@ def _eagle3(config: Config, architecture: Architecture, target_width: int, depth
 
 def _dflash(config: Config, architecture: Architecture, target_width: int) -> DFlash:
     settings, is_nested, kind = _flat(config), "transformer_layer_config" in config, kind_of(config)
-    defaults = is_nested and kind == "dspark"  # speculators turns all of DSpark's parts on by default
+    defaults = is_nested and kind == "dspark"  # The library speculators turns all of DSpark's parts on by default.
     rank = settings.get("markov_rank", 256 * defaults)
     if rank and (bigram := settings.get("markov_head_type", "vanilla")) != "vanilla":
         raise InputError(f"it is DSpark with markov_head_type {bigram!r}, which is not implemented; only 'vanilla' is")

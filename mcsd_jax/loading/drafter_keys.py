@@ -85,7 +85,7 @@ def check_keys(config: Config, kind: str) -> None:
     """Raises an `InputError` that names a key which could change the drafts, and which we do not follow."""
     if kind in _FOLLOWED:
         unfollowed = _unfollowed(config, kind)
-    else:  # a multi-token head has its target's config, in which only these keys are about the head
+    else:  # A multi-token head has its target's config, in which only these keys are about the head.
         unfollowed = ((name, value) for name, value in config.items() if name.startswith("mtp_"))
     of_generation = lazy.transformers().GenerationConfig().to_dict()
     for name, value in unfollowed:

@@ -33,7 +33,7 @@ def with_trained_tables(design: Network, tensors: Mapping[str, Tensor], target: 
     vocab, width = design.architecture.vocab_size, design.architecture.width
     shared = min(vocab, target.vocab_size)
     tokens = np.linspace(0, shared - 1, min(shared, _SAMPLE)).astype(np.int32)
-    if isinstance(design, DFlash) and design.mask_token < shared:  # some trainers change this row alone
+    if isinstance(design, DFlash) and design.mask_token < shared:  # Some trainers change this row alone.
         tokens = np.union1d(tokens, [design.mask_token])
     is_quantized = any(not isinstance(each, Array) for each in getattr(target, "weights", {}).values())
     tolerance = _QUANTISATION if is_quantized else _ROUNDING
@@ -57,7 +57,7 @@ def with_trained_tables(design: Network, tensors: Mapping[str, Tensor], target: 
 
 def _was_trained(rows: Rows, ours: np.ndarray, theirs: np.ndarray, tolerance: float) -> bool:
     """`ours` and `theirs` are the same view of the stored `rows` and of the target's."""
-    if not np.isfinite(rows).all():  # the table was allocated and never filled
+    if not np.isfinite(rows).all():  # The table was allocated and never filled.
         return False
     if ours.shape != theirs.shape:
         return True

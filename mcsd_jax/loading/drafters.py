@@ -55,7 +55,7 @@ def load_drafter(
     layers: Sequence[int] | None = None,
     rope_theta: float | None = None,
 ) -> TreeDrafter:
-    """Load an EAGLE-3, DFlash, DFlash 2 or DSpark drafter, or a Gemma 4 assistant, onto the devices of `target`.
+    """Loads an EAGLE-3, DFlash, DFlash 2 or DSpark drafter, or a Gemma 4 assistant, onto the devices of `target`.
 
     The files say which kind of drafter they hold. Unless the drafter has a trained embedding or output layer of its
     own, it borrows the target's at each call.
@@ -130,7 +130,7 @@ class DrafterFiles:
         config = with_overrides(self.config, layers, rope_theta=rope_theta)
         try:
             design = design_of(config, **target)
-            if self.saved is None:  # a saved drafter was accepted when it was first loaded
+            if self.saved is None:  # A saved drafter was accepted when it was first loaded.
                 check_keys(config, str(kind_of(config)))
         except InputError as error:
             raise CheckpointError(f"{self.name}: {error}") from None
@@ -225,7 +225,7 @@ def beside(design: Network, target: Model) -> Network:
 
 
 def save_drafter(drafter: TreeDrafter, folder: Name, *, format: str = "orbax") -> None:
-    """Write a folder that `load_drafter` reads. With several hosts, all of them call this.
+    """Writes a folder that `load_drafter` reads. With several hosts, all of them call this.
 
     Args:
         format: `"orbax"` replaces an earlier save in one step, and may go to a bucket. `"specforge"` is the layout of
@@ -295,4 +295,4 @@ def _export(network: Eagle3, folder: Name) -> None:
 def _canonical(name: str) -> str:
     for theirs, ours in _RENAMED.items():
         name = ours + name.removeprefix(theirs) if name.startswith(theirs) else name
-    return name.replace("_codebook.weight", "_codebook")  # DFlash 2 is published without the suffix, and saved with it
+    return name.replace("_codebook.weight", "_codebook")  # DFlash 2 is published without the suffix, and saved with it.

@@ -10,17 +10,17 @@ from mcsd_jax.models.transformer import Transformer
 
 AnyModel = TypeVar("AnyModel")
 
-_ANSWER = "zq7mark"  # stands for an answer's text, to find what a template writes after it
+_ANSWER = "zq7mark"  # This stands for an answer's text, to find what a template writes after it.
 # A turn of gpt-oss has several messages. Some templates close the last with the token that also closes the reasoning.
 _LAST_MESSAGE = "<|channel|>final<|message|>"
 
 
 def end_tokens(tokenizer: Tokenizer) -> list[int]:
-    """Return the tokenizer's end token, and then the added token with which its template ends the assistant's turn."""
+    """Returns the tokenizer's end token, and then the added token with which its template ends the assistant's turn."""
     turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": _ANSWER}]
     try:
         text = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=False)
-    except Exception:  # there may be no template, and a template is a program that may fail in any way
+    except Exception:  # There may be no template, and a template is a program that may fail in any way.
         text = ""
     closing = "" if _LAST_MESSAGE + _ANSWER in text else text.partition(_ANSWER)[2].lstrip()
     added = {str(token): number for number, token in tokenizer.added_tokens_decoder.items()}
@@ -29,7 +29,7 @@ def end_tokens(tokenizer: Tokenizer) -> list[int]:
 
 
 def with_end_tokens(model: AnyModel, tokenizer: Tokenizer) -> AnyModel:
-    """Return a model that shares the weights of `model`, and whose `eos_ids` include the tokenizer's `end_tokens`.
+    """Returns a model that shares the weights of `model`, and whose `eos_ids` include the tokenizer's `end_tokens`.
 
     The ids are also written into `source.config`, so that `from_params` and `save_model` keep them. If no id is new,
     or if `model` is a user's own, then `model` itself is returned.
@@ -45,7 +45,7 @@ def with_end_tokens(model: AnyModel, tokenizer: Tokenizer) -> AnyModel:
         source = dataclasses.replace(
             source, config={**source.config, GENERATION: generation}, generation_config=generation
         )
-    else:  # a new generation config would hide the defaults that an older checkpoint keeps in its config
+    else:  # A new generation config would hide the defaults that an older checkpoint keeps in its config.
         source = dataclasses.replace(source, config={**source.config, **ends})
     extended = copy.copy(model)
     extended.source, extended.eos_ids = source, source.eos_ids

@@ -17,11 +17,11 @@ from mcsd_jax.models.transformer import Transformer
 from mcsd_jax.system.files import write_json
 from mcsd_jax.system.hosts import on_first_process, to_host
 
-_FILE_BYTES = 2**31  # the host holds one file's weights at a time
+_FILE_BYTES = 2**31  # The host holds one file's weights at a time.
 
 
 def check_empty(folder: str | os.PathLike[str]) -> None:
-    """Raise unless `folder` is new or empty. An export keeps no list of its files, so it never replaces any."""
+    """Raises unless `folder` is new or empty. An export keeps no list of its files, so it never replaces any."""
 
     def look(path: Path) -> None:
         if is_remote(folder) or path.is_file() or any(path.glob("[!.]*")):
@@ -31,9 +31,9 @@ def check_empty(folder: str | os.PathLike[str]) -> None:
 
 
 def export_model(model: Transformer, folder: str | os.PathLike[str], add_files: Callable[[Path], None]) -> None:
-    """Write the weights beside the files of `add_files`. The config comes last, so a partial export does not open."""
+    """Writes the weights beside the files of `add_files`. The config comes last, so a partial export does not open."""
     weights = whole_weights(model)
-    by_tensor: dict[str, Layout] = {}  # our weights that are parts of one stored tensor must share a file
+    by_tensor: dict[str, Layout] = {}  # Our weights that are parts of one stored tensor must share a file.
     for path, weight in layout(model.architecture).items():
         by_tensor.setdefault(weight.pieces[0].name, {})[path] = weight
     split = split_state_dict_into_shards_factory(

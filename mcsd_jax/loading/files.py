@@ -31,7 +31,7 @@ TOKENIZER_FILES = (
 )
 # A model still loads if one of these is left out, but it then gives other answers.
 _SETTINGS_FILES = ("generation_config.json", "tokenizer_config.json", "chat_template.jinja")
-_ABSENT = ".mcsd-absent"  # after a file's name, in the hub cache's record of the files that a commit lacks
+_ABSENT = ".mcsd-absent"  # This follows a file's name in the hub cache's record of the files that a commit lacks.
 
 
 class CheckpointError(InputError):
@@ -43,7 +43,7 @@ class UnsupportedTokenizerError(CheckpointError):
 
 
 def is_remote(name: str | os.PathLike[str]) -> bool:
-    """Return whether `name` is an address such as `gs://bucket/folder`."""
+    """Returns whether `name` is an address such as `gs://bucket/folder`."""
     return re.match(r"[A-Za-z][A-Za-z0-9+]+://", str(name)) is not None
 
 
@@ -59,7 +59,7 @@ class Files:
 
     @classmethod
     def at(cls, name: str | os.PathLike[str], revision: str | None = None, *, pin: bool = True) -> "Files":
-        """Find a folder or a repository. `pin` looks for a config, to resolve `revision` to a commit."""
+        """Finds a folder or a repository. `pin` looks for a config, to resolve `revision` to a commit."""
         if not isinstance(name, str | os.PathLike):
             raise InputTypeError(f"a model's name must be a hub name or a folder, got {type(name).__name__}")
         path = Path(name).expanduser()
@@ -72,16 +72,16 @@ class Files:
         moving = cls(name, revision)
         usual = ("config.json", ADAPTER_CONFIG, *TOKENIZER_FILES) if pin else ()
         first = next(filter(None, map(moving._download, usual)), None)
-        return moving if first is None else cls(name, first.parent.name)  # the hub's cache has a folder per commit
+        return moving if first is None else cls(name, first.parent.name)  # The hub's cache has a folder per commit.
 
     def names(self) -> list[str]:
-        """List all the files. If the hub cannot be reached, list those that were downloaded before."""
+        """Lists all the files. If the hub cannot be reached, list those that were downloaded before."""
         folder = Path(self.location)
         if not self.is_local:
             try:
                 with _quiet_retries():
                     return hub.HfApi().list_repo_files(self.location, revision=self.revision)
-            except Exception as error:  # each layer of the network has errors of its own
+            except Exception as error:  # Each layer of the network has errors of its own.
                 try:
                     folder = Path(
                         hub.snapshot_download(
@@ -97,7 +97,7 @@ class Files:
         return Path(self.location).is_absolute()
 
     def find(self, filename: str) -> Path | None:
-        """Return the file's local path, or None if the checkpoint has no such file. Raises if that cannot be told."""
+        """Returns the file's local path, or None if the checkpoint has no such file. Raises if that cannot be told."""
         relative = PurePosixPath(filename)
         if relative.is_absolute() or ".." in relative.parts:
             raise CheckpointError(f"{self.location} names the file {filename!r}, which is outside it")
@@ -107,7 +107,7 @@ class Files:
                 raise CheckpointError(f"{path} is a broken link; copy or download it again")
             return path if path.is_file() else None
         if (known := self._cached(filename)) is not None:
-            return Path(known) if isinstance(known, str) else None  # the cache also remembers what a commit lacks
+            return Path(known) if isinstance(known, str) else None  # The cache also remembers what a commit lacks.
         if not hub.constants.HF_HUB_OFFLINE:
             return self._download(filename)
         # Every repository has a .gitattributes, and only a download of the whole repository fetches it.
@@ -131,9 +131,10 @@ class Files:
                 return Path(hub.hf_hub_download(self.location, filename, revision=self.revision))
         except errors.RemoteEntryNotFoundError:
             return None
-        except Exception as error:  # each layer of the network has errors of its own
+        except Exception as error:  # Each layer of the network has errors of its own.
             answers = (getattr(each, "response", None) for each in (error, error.__cause__))
-            is_absent = any(getattr(answer, "status_code", None) == 404 for answer in answers)  # as a mirror says it
+            # A mirror answers with a bare 404.
+            is_absent = any(getattr(answer, "status_code", None) == 404 for answer in answers)
             if not isinstance(
                 error, errors.RepositoryNotFoundError | errors.RevisionNotFoundError | errors.HFValidationError
             ):
@@ -144,9 +145,9 @@ class Files:
             raise CheckpointError(f"{self.location} {self._remedy(error, filename)}") from None
 
     def _note_absent(self, filename: str) -> None:
-        """Record a mirror's bare 404, which the hub's client does not. Our own name keeps other libraries asking."""
+        """Records a mirror's bare 404, which the hub's client does not. Our own name keeps other libraries asking."""
         repository = Path(hub.constants.HF_HUB_CACHE, repo_folder_name(repo_id=self.location, repo_type="model"))
-        with contextlib.suppress(OSError):  # the cache may be read-only
+        with contextlib.suppress(OSError):  # The cache may be read-only.
             write_text(repository / ".no_exist" / (self.revision or "main") / f"{filename}{_ABSENT}", "")
 
     def _was_absent(self, filename: str) -> bool:
@@ -170,7 +171,7 @@ class Files:
 
 
 def read_json(path: Path | epath.Path) -> dict[str, Any]:
-    """Read a JSON object, in any Unicode encoding."""
+    """Reads a JSON object, in any Unicode encoding."""
     try:
         contents = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
@@ -182,7 +183,7 @@ def read_json(path: Path | epath.Path) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def _quiet_retries() -> Iterator[None]:
-    """Silence the hub client's warning for each failed try, since our own error gives the cause once."""
+    """Silences the hub client's warning for each failed try, since our own error gives the cause once."""
     logger = logging.getLogger("huggingface_hub")
     level = logger.level
     logger.setLevel(logging.ERROR if level == logging.WARNING else level)

@@ -16,14 +16,14 @@ _JOINT = ("joint", "joint_readout")
 
 
 def save_head(head: Head, folder: str | os.PathLike[str]) -> None:
-    """Write a folder that `load_head` reads. An interrupted save leaves the previous head whole."""
+    """Writes a folder that `load_head` reads. An interrupted save leaves the previous head whole."""
     arrays = {name: getattr(head, name) for name in _ARRAYS if getattr(head, name) is not None}
     metadata = {"record": dataclasses.asdict(head.record), "shapes": {name: a.shape for name, a in arrays.items()}}
     store.save(folder, "head", {name: array for name, array in arrays.items() if array.size}, metadata)
 
 
 def load_head(folder: str | os.PathLike[str]) -> Head:
-    """Load the head that `mcsd train-head` or `save_head` wrote."""
+    """Loads the head that `mcsd train-head` or `save_head` wrote."""
     saved = store.open_save(folder, "head")
     try:
         record = HeadRecord(**saved.metadata["record"])

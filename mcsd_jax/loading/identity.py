@@ -29,12 +29,12 @@ _NOT_DEFAULTS = ("transformers_version", "use_cache", "bos_token_id", "pad_token
 
 
 def digest(value: object) -> str:
-    """Return a short hash of anything that JSON can hold."""
+    """Returns a short hash of anything that JSON can hold."""
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
 
 
 def model_identity(model: PyTree) -> str:
-    """Return a hash of a model's architecture, end tokens, generation defaults and all of its weights.
+    """Returns a hash of a model's architecture, end tokens, generation defaults and all of its weights.
 
     The model may be any pytree, such as a drafter or a head. Its name, its path and its mesh do not count. Weights
     count by their values, so a bfloat16 checkpoint keeps its identity when it is loaded as float32. All hosts call
@@ -48,7 +48,7 @@ def model_identity(model: PyTree) -> str:
 
 
 def _settings(model: PyTree) -> list[object]:
-    """Return all that shapes a model's output besides its weights."""
+    """Returns all that shapes a model's output besides its weights."""
     source = getattr(model, "source", None)
     defaults = _generation_defaults(source) if isinstance(source, Source) else {}
     ends = sorted(set(map(int, getattr(model, "eos_ids", ()))))
@@ -60,21 +60,21 @@ def _settings(model: PyTree) -> list[object]:
 
 def _generation_defaults(source: Source) -> object:
     given = source.generation_config
-    if not given and source.config:  # an older checkpoint has them among the other settings of its config
+    if not given and source.config:  # An older checkpoint has them among the other settings of its config.
         given = {name: source.config.get(name) for name in vars(lazy.transformers().GenerationConfig())}
     named = (name for name in given if given[name] is not None and not name.startswith("_"))
     return _as_json({name: given[name] for name in named if name not in _NOT_DEFAULTS})
 
 
 def _as_json(value: Any, parents: tuple[int, ...] = ()) -> object:
-    """Describe a static value in a way that is the same in every process. `parents` guards against cycles."""
+    """Describes a static value in a way that is the same in every process. `parents` guards against cycles."""
 
     def part(inner: object) -> object:
         return _as_json(inner, (*parents, id(value)))
 
     if value is None or isinstance(value, Placement | Mesh | Sharding) or id(value) in parents:
         return None
-    if isinstance(value, float):  # processors differ in the last digits of a rotary frequency
+    if isinstance(value, float):  # Processors differ in the last digits of a rotary frequency.
         return f"{value:.7g}"
     if isinstance(value, int | str | bytes | enum.Enum | np.generic | np.dtype):
         return str(value)
@@ -84,9 +84,9 @@ def _as_json(value: Any, parents: tuple[int, ...] = ()) -> object:
         return [*map(part, value)]
     if isinstance(value, Mapping | set | frozenset):
         return sorted(map(part, value.items() if isinstance(value, Mapping) else value), key=json.dumps)
-    if hasattr(value, "__qualname__"):  # a function or a class
+    if hasattr(value, "__qualname__"):
         return value.__qualname__
-    if dataclasses.is_dataclass(value):  # defaults are left out, so that adding a field changes no stored identity
+    if dataclasses.is_dataclass(value):  # Defaults are left out, so that adding a field changes no stored identity.
         fields = [field for field in dataclasses.fields(value) if field.compare]
         described = {field.name: (part(getattr(value, field.name)), part(field.default)) for field in fields}
         return {name: own for name, (own, default) in described.items() if own != default}
@@ -94,7 +94,7 @@ def _as_json(value: Any, parents: tuple[int, ...] = ()) -> object:
 
 
 def weights_digest(model: PyTree) -> str:
-    """Return a quick hash of a corner of each array, rounded so that float32 and bfloat16 agree. All hosts call this.
+    """Returns a quick hash of a corner of each array, rounded so that float32 and bfloat16 agree. All hosts call this.
 
     Stored files hold this hash, so it must never change. `model_identity` is the thorough one.
     """
@@ -105,7 +105,7 @@ def weights_digest(model: PyTree) -> str:
 
 
 def _corners(held: ArrayLike | Quantized) -> list[np.ndarray]:
-    """Return the corner of each array of a weight. A quantised weight's corners do not depend on its panels."""
+    """Returns the corner of each array of a weight. A quantised weight's corners do not depend on its panels."""
     if isinstance(held, Quantized):
         tops = jax.tree.map(lambda array: _corner(array, (*[8] * (array.ndim - 1), None)), held)
         arrays = jax.tree.leaves(
@@ -125,17 +125,17 @@ def _corner(array: jax.Array | np.ndarray, sizes: tuple[int | None, ...]) -> np.
 
 
 def require_same_run(earlier: Mapping[str, Any], now: Mapping[str, Any], *, place: object, remedy: str) -> None:
-    """Raise an error that names the first setting that differs from those stored at `place`."""
+    """Raises an error that names the first setting that differs from those stored at `place`."""
     for difference in _differences("", earlier, json.loads(json.dumps(now))):
         raise InputError(f"{place} is from a run that differs in {difference}; {remedy}")
 
 
 def _differences(name: str, earlier: object, now: object) -> Iterator[str]:
-    if earlier == now or name in _NAMES or json.dumps(earlier) == json.dumps(now):  # a NaN is not equal to itself
+    if earlier == now or name in _NAMES or json.dumps(earlier) == json.dumps(now):  # A NaN is not equal to itself.
         return
     if isinstance(earlier, dict) and isinstance(now, dict):
         for key in now | earlier:
-            if key in earlier or not key.endswith("_identity_sha256"):  # older files record no identity
+            if key in earlier or not key.endswith("_identity_sha256"):  # Older files record no identity.
                 yield from _differences(key, earlier.get(key), now.get(key))
     elif isinstance(earlier, list) and isinstance(now, list) and len(earlier) == len(now):
         for pair in zip(earlier, now, strict=True):

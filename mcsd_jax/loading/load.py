@@ -46,7 +46,7 @@ def load_model(
     replicate: bool = False,
     int8: bool = False,
 ) -> Transformer:
-    """Load a checkpoint, shard by shard, straight to its devices. Code in a checkpoint never runs.
+    """Loads a checkpoint, shard by shard, straight to its devices. Code in a checkpoint never runs.
 
     The model's `eos_ids` are those of its config, its tokenizer and its chat template.
 
@@ -127,7 +127,7 @@ class Checkpoint:
     def load(
         self, dtype: DTypeLike | None, placement: Placement, *, allow_pickle: bool = False, int8: bool = False
     ) -> Transformer:
-        """Read the weights. A `dtype` of None keeps the stored one. The tokenizer's end tokens are not added here."""
+        """Reads the weights. A `dtype` of None keeps the stored one. The tokenizer's end tokens are not added here."""
         architecture, source, bits = self.architecture, self.source, 8 if int8 else None
         placement, needed = placement.dividing(architecture.divisible_axes), layout(architecture)
         if isinstance(saved := self.stored, store.Saved):
@@ -138,7 +138,8 @@ class Checkpoint:
             return Transformer(architecture, weights, source, placement)
 
         if dtype is not None and not _is_auto(dtype) and not self.stored and not self.quantization:
-            check_fits(source.name, needed, checked_dtype(dtype), placement, bits=bits)  # before a long download
+            # This can fail before a long download.
+            check_fits(source.name, needed, checked_dtype(dtype), placement, bits=bits)
         tensors = self._tensors(allow_pickle)
         if self.adapter is not None:
             tensors = self.adapter.merge(tensors, architecture, allow_pickle=allow_pickle)
@@ -197,7 +198,7 @@ def _described(name: str | os.PathLike[str], config: Mapping[str, Any]) -> Archi
 
 
 def _usual_dtype(tensors: Mapping[str, Tensor]) -> str:
-    """Return the dtype of most matrices. A quantised checkpoint gets 16 bits, which allows the integer products."""
+    """Returns the dtype of most matrices. A quantised checkpoint gets 16 bits, which allows the integer products."""
     counts = Counter(tensor.dtype for tensor in tensors.values() if len(tensor.shape) > 1 and tensor.is_weight)
     if QUANTIZED in counts:
         return "float16" if counts["float16"] > counts["bfloat16"] else "bfloat16"

@@ -24,7 +24,7 @@ from mcsd_jax.system.errors import InputError
 def save_model(
     model: Transformer, folder: str | os.PathLike[str], *, tokenizer: Tokenizer | None = None, format: str = "orbax"
 ) -> None:
-    """Write a folder that `load_model` restores onto any mesh, and that is enough for a `Pipeline`.
+    """Writes a folder that `load_model` restores onto any mesh, and that is enough for a `Pipeline`.
 
     A save that is interrupted, or that would not load, leaves the folder's previous checkpoint whole. With several
     hosts, all of them call this.
@@ -45,12 +45,12 @@ def save_model(
             config.pop("torch_dtype", None)
             config |= {"dtype": model.dtype.name, "tie_word_embeddings": model.architecture.tied_embeddings}
         (path / "config.json").write_text(json.dumps(config, indent=2, default=str))
-        if generation := dict(source.generation_config):  # an empty file would hide the config's own settings
+        if generation := dict(source.generation_config):  # An empty file would hide the config's own settings.
             (path / "generation_config.json").write_text(json.dumps(generation, indent=2, default=str))
         if tokenizer is not None:
             tokenizer.save_pretrained(path)
         elif not copy_tokenizer(source, path) and store.holds_save(folder):
-            with contextlib.suppress(CheckpointError):  # a damaged save may be replaced
+            with contextlib.suppress(CheckpointError):  # A damaged save may be replaced.
                 if (previous := Checkpoint.open(folder)).architecture == model.architecture:
                     copy_tokenizer(previous.source, path)
         staged = Checkpoint.open(path)
@@ -73,7 +73,7 @@ def convert(
     mesh: Mesh | None = None,
     format: str = "orbax",
 ) -> Transformer:
-    """Load any checkpoint and save it, by default in its own dtype. Unlike `load_model`, this reads `.bin` files."""
+    """Loads any checkpoint and saves it, by default in its own dtype. Unlike `load_model`, this reads `.bin` files."""
     checkpoint = Checkpoint.open(name, revision)
     check_keeps_inputs(folder, checkpoint.source)
     if format != "orbax":
@@ -87,7 +87,7 @@ def convert(
 
 
 def check_keeps_inputs(folder: str | os.PathLike[str], *inputs: Source) -> None:
-    """Raise if a save in `folder` would replace a model that it is made from."""
+    """Raises if a save in `folder` would replace a model that it is made from."""
     destination = store.place(folder)
     for source in inputs:
         if source.location == str(destination) and store.holds_save(destination):

@@ -28,11 +28,12 @@ from mcsd_jax.system.hosts import agreed_json, on_first_process
 from mcsd_jax.system.locks import locked_folder
 
 MANIFEST = "mcsd.json"
-VERSIONS = {"model": 1, "head": 2, "training": 1, "drafter": 1}  # every earlier version is read too
+VERSIONS = {"model": 1, "head": 2, "training": 1, "drafter": 1}  # Every earlier version is read too.
 
 _SAVE = re.compile(r"save-([0-9]+)")
 _ARRAYS, _WRITTEN = "arrays", ".mcsd-written"
-_UNLISTED = ("config.json", "generation_config.json", *TOKENIZER_FILES)  # the files of an older save that has no list
+# An older save that has no list may hold these files.
+_UNLISTED = ("config.json", "generation_config.json", *TOKENIZER_FILES)
 
 Name = str | os.PathLike[str]
 
@@ -53,8 +54,8 @@ class Saved:
         return ((name, self.restore({name: spec}, part=True)[name]) for name, spec in like.items())
 
     def restore(self, like: PyTree, *, part: bool = False) -> PyTree:
-        """Read the arrays with the dtypes and shardings of `like`, which lists all of them unless `part` is set."""
-        import orbax.checkpoint as ocp  # slow to import, and most runs never need it
+        """Reads the arrays with the dtypes and shardings of `like`, which lists all of them unless `part` is set."""
+        import orbax.checkpoint as ocp  # It is slow to import, and most runs never need it.
 
         here = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
         placed = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=a.sharding or here), like)
@@ -63,14 +64,14 @@ class Saved:
                 each = ocp.checkpoint_utils.construct_restore_args(placed)
                 options = {"restore_args": each, "partial_restore": True} if part else {}
                 arrays = checkpointer.restore(self.path / _ARRAYS, placed, **options)
-        except Exception as error:  # Orbax passes on its storage layer's errors as they come
+        except Exception as error:  # Orbax passes on its storage layer's errors as they come.
             cause = one_line(error)[:200]
             raise CheckpointError(f"{self.path.parent} is damaged ({cause}); copy or save it again") from error
         return jax.tree.map(lambda array, spec: array if spec.sharding else _unpin(array), arrays, like)
 
 
 def place(folder: Name) -> epath.Path:
-    """Return the absolute path of a folder on this machine, or of one in a bucket."""
+    """Returns the absolute path of a folder on this machine, or of one in a bucket."""
     if not is_remote(folder):
         return epath.Path(Path(folder).expanduser().resolve())
     if not str(folder).startswith(("gs://", "s3://")):
@@ -83,7 +84,7 @@ def holds_save(folder: Name) -> bool:
 
 
 def kind_of(folder: Name) -> str | None:
-    """Return the kind of the folder's save, such as "model" or "head", or None if it has no save."""
+    """Returns the kind of the folder's save, such as "model" or "head", or None if it has no save."""
     return read_json(place(folder) / MANIFEST).get("format") if holds_save(folder) else None
 
 
@@ -105,7 +106,7 @@ def open_save(name: Name, kind: str) -> Saved:
 
 
 def check_destination(folder: Name, kind: str) -> None:
-    """Raise if `folder` holds anything but a save of this `kind`."""
+    """Raises if `folder` holds anything but a save of this `kind`."""
 
     def look(path: epath.Path) -> None:
         if holds_save(path):
@@ -117,9 +118,9 @@ def check_destination(folder: Name, kind: str) -> None:
 
 
 def reserved(folder: Name, kind: str) -> contextlib.AbstractContextManager[None]:
-    """Keep other runs from saving in `folder`."""
+    """Keeps other runs from saving in `folder`."""
     check_destination(folder, kind)
-    return locked_folder(None if is_remote(folder) else Path(place(folder)))  # a bucket has no locks
+    return locked_folder(None if is_remote(folder) else Path(place(folder)))  # A bucket has no locks.
 
 
 def save(
@@ -129,7 +130,7 @@ def save(
     metadata: Mapping[str, Any],
     add_files: Callable[[Path], None] = lambda _: None,
 ) -> None:
-    """Replace the folder's save. Every process calls this, on a file system that they share.
+    """Replaces the folder's save. Every process calls this, on a file system that they share.
 
     Args:
         add_files: fills a scratch folder with the files to go beside the arrays. If it raises, nothing has changed.
@@ -166,27 +167,27 @@ def save(
 
 
 def _written(save: epath.Path) -> list[str] | None:
-    """List the files that we put in `save` beside the arrays, or return None if we did not make that folder."""
+    """Lists the files that we put in `save` beside the arrays, or return None if we did not make that folder."""
     if not _SAVE.fullmatch(save.name) or Path(save).is_symlink() or not save.is_dir():
         return None
     if (save / _WRITTEN).exists():
         with contextlib.suppress(ValueError):
             return [name for name in json.loads((save / _WRITTEN).read_bytes()) if not re.search(r"^/|\.\.", name)]
-        return []  # interrupted while the list was written
+        return []  # A run was interrupted while it wrote the list.
     with contextlib.suppress(CheckpointError):
         if (save / MANIFEST).exists() and read_json(save / MANIFEST).get("save") == save.name:
-            return list(_UNLISTED)  # an earlier release was interrupted here
+            return list(_UNLISTED)  # An earlier release was interrupted here.
     return None
 
 
 def _is_harmless(entry: epath.Path) -> bool:
-    """Return whether `entry` is hidden, or was left by an interrupted save."""
+    """Returns whether `entry` is hidden, or was left by an interrupted save."""
     is_empty_save = _SAVE.fullmatch(entry.name) and entry.is_dir() and not any(entry.iterdir())
     return entry.name.startswith(".") or bool(is_empty_save) or _written(entry) is not None
 
 
 def _remove_saves(folder: epath.Path, *, but: epath.Path | None) -> None:
-    """Delete our own files from the other saves. Each list goes last, so that an interrupted removal can finish."""
+    """Deletes our own files from the other saves. Each list goes last, so that an interrupted removal can finish."""
     for save in list(folder.iterdir()) if folder.exists() else ():
         if save == but or (names := _written(save)) is None:
             continue
@@ -196,7 +197,7 @@ def _remove_saves(folder: epath.Path, *, but: epath.Path | None) -> None:
         for name in (*names, MANIFEST, _WRITTEN):
             (save / name).unlink(missing_ok=True)
         for emptied in sorted({(save / name).parent for name in (*names, _WRITTEN)}, reverse=True):
-            with contextlib.suppress(OSError, ValueError):  # it holds a file of the user's
+            with contextlib.suppress(OSError, ValueError):  # The folder may hold a file of the user's.
                 emptied.rmdir()
 
 
@@ -224,7 +225,7 @@ def _global(array: jax.Array) -> jax.Array | np.ndarray:
 
 
 def _unpin(array: jax.Array) -> jax.Array:
-    """Return an uncommitted copy. Orbax commits an array to one device, where it cannot join a program on a mesh."""
+    """Returns an uncommitted copy. Orbax commits an array to one device, where it cannot join a program on a mesh."""
     on_host = np.array(array)
-    array.delete()  # so that only one array at a time exists twice
+    array.delete()  # So only one array at a time exists twice.
     return jax.device_put(on_host)

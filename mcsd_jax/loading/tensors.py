@@ -21,7 +21,7 @@ from mcsd_jax.loading.files import CheckpointError, Files, read_json
 Index = tuple[slice, ...]
 Rows = Callable[[tuple[int, ...], slice], Quantized | None]
 
-QUANTIZED = "quantised"  # in place of a dtype
+QUANTIZED = "quantised"  # This stands in place of a dtype.
 _FLOATS = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _SAFETENSORS_DTYPES = _FLOATS | {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "F8_E8M0": "float8_e8m0fnu"}
 _SAFETENSORS_DTYPES |= {
@@ -64,11 +64,11 @@ class Tensor:
         return self.read(tuple(slice(0, size) for size in self.shape))
 
     def changed(self, change: Callable[[np.ndarray], np.ndarray], shape: tuple[int, ...] | None = None) -> "Tensor":
-        """Return the tensor that `change` makes of this one, in float32. Each read takes all of it."""
+        """Returns the tensor that `change` makes of this one, in float32. Each read takes all of it."""
         return Tensor(shape or self.shape, "float32", lambda index: change(self.whole().astype(np.float32))[index])
 
     def transposed(self) -> "Tensor":
-        """Return these `[out, in]` matrices as `[in, out]`. The result's `rows` still selects outputs."""
+        """Returns these `[out, in]` matrices as `[in, out]`. The result's `rows` still selects outputs."""
 
         def read(index: Index) -> np.ndarray:
             return self.read((*index[:-2], index[-1], index[-2])).swapaxes(-1, -2)
@@ -76,7 +76,7 @@ class Tensor:
         return dataclasses.replace(self, shape=(*self.shape[:-2], self.shape[-1], self.shape[-2]), read=read)
 
     def matrix(self, number: int) -> "Tensor":
-        """Return one matrix of a stack."""
+        """Returns one matrix of a stack."""
 
         def read(index: Index) -> np.ndarray:
             return self.read((slice(number, number + 1), *index))[0]
@@ -85,7 +85,7 @@ class Tensor:
 
 
 def open_tensors(files: Files, *, allow_pickle: bool, adapter: bool = False) -> dict[str, Tensor]:
-    """Return every tensor of a checkpoint by name, from one file or several. No data is read yet."""
+    """Returns every tensor of a checkpoint by name, from one file or several. No data is read yet."""
     safe, pickled = ("adapter_model",) * 2 if adapter else ("model", "pytorch_model")
     if paths := _find(files, f"{safe}.safetensors"):
         return {name: tensor for path in paths for name, tensor in _open_safetensors(path).items()}
@@ -107,7 +107,7 @@ def open_tensors(files: Files, *, allow_pickle: bool, adapter: bool = False) -> 
 
 
 def stacked(experts: list[list[Tensor]]) -> Tensor:
-    """Join each expert's matrices along their rows, and stack the experts as `[experts, rows, columns]`."""
+    """Joins each expert's matrices along their rows, and stack the experts as `[experts, rows, columns]`."""
     height, width = experts[0][0].shape
 
     def read(index: Index) -> np.ndarray:
@@ -118,7 +118,7 @@ def stacked(experts: list[list[Tensor]]) -> Tensor:
             [np.concatenate([own[part].read((span, columns)) for part, span in wanted]) for own in experts[which]]
         )
 
-    def own_rows(matrix: tuple[int, ...], rows: slice) -> Quantized | None:  # a weight's rows are all of one tensor
+    def own_rows(matrix: tuple[int, ...], rows: slice) -> Quantized | None:  # A weight's rows are all of one tensor.
         part, start = divmod(rows.start, height)
         return experts[matrix[0]][part].rows((), slice(start, start + rows.stop - rows.start))
 
@@ -128,32 +128,32 @@ def stacked(experts: list[list[Tensor]]) -> Tensor:
 
 
 def by_expert(tensor: Tensor, stack: str, matrix: str) -> dict[str, Tensor]:
-    """Split a stack of matrices, and name them as in a checkpoint where each expert has its own tensors."""
+    """Splits a stack of matrices, and name them as in a checkpoint where each expert has its own tensors."""
     return {f"{stack}.{number}.{matrix}.weight": tensor.matrix(number) for number in range(tensor.shape[0])}
 
 
 def mapped(path: Path, offset: int, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
-    """Map a part of a file. Do so anew for each read: a mapping that stayed open would keep the whole file resident."""
+    """Maps a part of a file. Each read maps anew, since a lasting mapping would keep the whole file resident."""
     if not math.prod(shape):
         return np.zeros(shape, dtype)
     return np.asarray(np.memmap(path, dtype, "r", offset, shape or 1)).reshape(shape)
 
 
 def _find(files: Files, filename: str) -> list[Path]:
-    """Return a single file, or the shards of its index. An index may list that file beside a multi-token head's."""
+    """Returns a single file, or the shards of its index. An index may list that file beside a multi-token head's."""
     path = files.find(filename)
     if (index := files.find(f"{filename}.index.json")) is None:
         return [] if path is None else [path]
     shards = read_json(index).get("weight_map")
     if path is not None and not (isinstance(shards, dict) and filename in shards.values()):
-        return [path]  # the index is left from an earlier save
+        return [path]  # The index is left from an earlier save.
     if not isinstance(shards, dict) or not shards or not all(isinstance(shard, str) for shard in shards.values()):
         raise CheckpointError(f"{index} has no weight_map from tensors to files; download it again")
     return [files.require(shard) for shard in sorted(set(shards.values()))]
 
 
 def _open_safetensors(path: Path) -> dict[str, Tensor]:
-    """Let the library check the file, but map the data ourselves: it copies what it reads, and lacks 8-bit floats."""
+    """Lets the library check the file, but map the data ourselves: it copies what it reads, and lacks 8-bit floats."""
     try:
         with safe_open(path, "numpy"), path.open("rb") as file:
             length = int.from_bytes(file.read(8), "little")
@@ -176,10 +176,10 @@ def _open_pickle(path: Path) -> dict[str, Tensor]:
         raise CheckpointError(f"reading {path} needs PyTorch; run `pip install 'mcsd-jax[torch]'`") from None
 
     with path.open("rb") as file:
-        mappable = file.read(2) == b"PK"  # files from before PyTorch 1.6 are no zip archives
+        mappable = file.read(2) == b"PK"  # Files from before PyTorch 1.6 are no zip archives.
     try:
         state = torch.load(path, map_location="cpu", weights_only=True, mmap=mappable)
-    except Exception as error:  # damage surfaces as almost any kind of error
+    except Exception as error:  # Damage surfaces as almost any kind of error.
         raise CheckpointError(
             f"{path} is damaged, or holds pickled code, which never runs ({type(error).__name__}); "
             "download it again, or use a checkpoint of plain weights"

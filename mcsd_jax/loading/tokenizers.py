@@ -17,7 +17,7 @@ from mcsd_jax.models.source import Source
 from mcsd_jax.system import lazy
 from mcsd_jax.system.errors import one_line
 
-Tokenizer = Any  # a transformers tokenizer; the library is imported only when one is needed
+Tokenizer = Any  # This is a tokenizer of `transformers`, which is imported only when one is needed.
 
 # What `peek_tokenizer` loaded for a target and a draft, by the state of the files. Each is handed out only once,
 # since a pipeline's owner may edit its tokenizer.
@@ -25,7 +25,7 @@ _UNCLAIMED: cachetools.FIFOCache[object, Tokenizer] = cachetools.FIFOCache(maxsi
 
 
 def find_tokenizer(source: Source) -> Tokenizer | None:
-    """Load the source's own tokenizer, if it has one."""
+    """Loads the source's own tokenizer, if it has one."""
     if not (paths := _paths(source)):
         return None
     unclaimed = _UNCLAIMED.pop(_state(paths), None)
@@ -33,7 +33,7 @@ def find_tokenizer(source: Source) -> Tokenizer | None:
 
 
 def peek_tokenizer(source: Source) -> Tokenizer | None:
-    """Load the source's tokenizer, and keep it for the next `find_tokenizer`. One of an unsupported kind gives None."""
+    """Loads the source's tokenizer, and keeps it for the next `find_tokenizer`. An unsupported kind gives None."""
     with contextlib.suppress(UnsupportedTokenizerError):
         if (tokenizer := find_tokenizer(source)) is not None:
             _UNCLAIMED[_state(_paths(source))] = tokenizer
@@ -42,7 +42,7 @@ def peek_tokenizer(source: Source) -> Tokenizer | None:
 
 
 def source_of_tokenizer(name: str | os.PathLike[str]) -> Source:
-    """Return a `Source` for a hub name, a folder or a GGUF file of which only the tokenizer is wanted."""
+    """Returns a `Source` for a hub name, a folder or a GGUF file of which only the tokenizer is wanted."""
     if names_gguf(name):
         return Source({}, name=str(name), location=str(find_gguf(name)))
     files = Files.at(name)
@@ -50,7 +50,7 @@ def source_of_tokenizer(name: str | os.PathLike[str]) -> Source:
 
 
 def copy_tokenizer(source: Source, folder: Path) -> bool:
-    """Copy the source's tokenizer files unchanged, and return whether it has any. Raises if they do not load."""
+    """Copies the source's tokenizer files unchanged, and return whether it has any. Raises if they do not load."""
     if (tokenizer := find_tokenizer(source)) is None:
         return False
     if _is_gguf(source):
@@ -68,7 +68,7 @@ def _is_gguf(source: Source) -> bool:
 
 
 def _paths(source: Source, *further: str) -> list[Path]:
-    """Return the files that hold the source's tokenizer now. A saved folder's contents move with each save."""
+    """Returns the files that hold the source's tokenizer now. A saved folder's contents move with each save."""
     if source.location is None:
         return []
     if _is_gguf(source):
@@ -93,7 +93,7 @@ def _load(source: Source, first_file: Path) -> Tokenizer | None:
         return auto_tokenizer.from_pretrained(location, revision=source.revision, trust_remote_code=False)
     except CheckpointError:
         raise
-    except Exception as error:  # the tokenizers library raises plain Exception
+    except Exception as error:  # The tokenizers library raises plain Exception.
         is_unsupported = isinstance(error, ImportError) or "trust_remote_code" in str(error)
         kind = UnsupportedTokenizerError if is_unsupported else CheckpointError
         raise kind(f"cannot load the tokenizer of {source.name}: {one_line(error)}") from error

@@ -25,13 +25,13 @@ from mcsd_jax.models.shrink import panel_on, placed, takes_rounding, with_bits
 
 Tensors = Mapping[str, Tensor]
 
-_CHUNK = 2**21  # the numbers converted at a time: few enough to stay in a processor's cache
+_CHUNK = 2**21  # This many numbers are converted at a time, so that they stay in a processor's cache.
 
 
 def read_weights(
     name: str, needed: Layout, tensors: Tensors, dtype: jnp.dtype, placement: Placement, *, bits: int | None = None
 ) -> dict[str, Held]:
-    """Read every weight onto its devices. `bits` rounds the matrices, unless the checkpoint is quantised already."""
+    """Reads every weight onto its devices. `bits` rounds the matrices, unless the checkpoint is quantised already."""
     for stored, tensor in tensors.items():
         if not tensor.is_weight:
             raise CheckpointError(
@@ -57,14 +57,14 @@ def read_weights(
 def rounded_in_turn(
     weights: Iterable[tuple[str, Held]], needed: Layout, placement: Placement, bits: int | None
 ) -> dict[str, Held]:
-    """Round each weight before the next is read, so that only one is ever held as floats."""
+    """Rounds each weight before the next is read, so that only one is ever held as floats."""
     if bits is None:
         return dict(weights)
     return {path: jax.block_until_ready(with_bits(path, held, needed[path], placement, bits)) for path, held in weights}
 
 
 def splittable(placement: Placement, needed: Layout, tensors: Tensors) -> Placement:
-    """Return `placement`, but leave experts whole if their columns are shuffled, since each device needs them all."""
+    """Returns `placement`, but leave experts whole if their columns are shuffled, since each device needs them all."""
     downs = (_samples(path, weight, tensors)[0] for path, weight in needed.items() if "expert_down" in path)
     if placement.mesh is None or not any(each is not None and each.order is not None for each in downs):
         return placement
@@ -72,7 +72,7 @@ def splittable(placement: Placement, needed: Layout, tensors: Tensors) -> Placem
 
 
 def abstract_weights(needed: Layout, dtype: DTypeLike, placement: Placement) -> dict[str, jax.ShapeDtypeStruct]:
-    """Return each weight's shape, dtype and sharding."""
+    """Returns each weight's shape, dtype and sharding."""
     return {
         path: jax.ShapeDtypeStruct(
             weight.shape, weight.dtype_in(dtype), sharding=placement.sharding(*weight.axes_on(placement))
@@ -89,12 +89,12 @@ def bytes_per_device(
     bits: int | None = None,
     sizes: Mapping[str, float] | None = None,
 ) -> int:
-    """Return the size of one device's share. `sizes` gives the bytes per number, for matrices that are quantised."""
+    """Returns the size of one device's share. `sizes` gives the bytes per number, for matrices that are quantised."""
     total = 0.0
     for path, weight in abstract_weights(needed, dtype, placement).items():
         each = weight.dtype.itemsize
         if bits and takes_rounding(path, weight.ndim, bits):
-            each = 1 if bits == 8 else 1 / 2 + each / 16  # with a scale and an offset for each 32
+            each = 1 if bits == 8 else 1 / 2 + each / 16  # At 4 bits, every 32 numbers also have a scale and an offset.
         count = math.prod(weight.sharding.shard_shape(weight.shape) if weight.sharding else weight.shape)
         total += count * (sizes or {}).get(path, each)
     return round(total)
@@ -109,7 +109,7 @@ def check_fits(
     bits: int | None = None,
     sizes: Mapping[str, float] | None = None,
 ) -> None:
-    """Raise if a device reports too little free memory for its share, as `bytes_per_device` counts that."""
+    """Raises if a device reports too little free memory for its share, as `bytes_per_device` counts that."""
     needed = bytes_per_device(weights, dtype, placement, bits=bits, sizes=sizes)
     form = "as it is quantised" if sizes else f"in {bits} bits" if bits else f"in {dtype}"
     for device in hardware.local(placement.devices):
@@ -131,7 +131,7 @@ def _rows(piece: Piece, tensors: Tensors, matrix: tuple[int, ...], start: int, s
 
 
 def _samples(path: str, weight: Weight, tensors: Tensors) -> list[Quantized | None]:
-    """Return the first row of each piece, which shows how it is quantised, or None for a piece that is not."""
+    """Returns the first row of each piece, which shows how it is quantised, or None for a piece that is not."""
     stack = len(weight.shape) - 2 - (len(weight.pieces) > 1)
     if stack < 0 or not path.endswith(".weight"):
         return [None] * len(weight.pieces)
@@ -146,7 +146,7 @@ def _bytes_each(samples: Sequence[Quantized | None], weight: Weight, dtype: jnp.
 def _read_pieces(
     name: str, weight: Weight, samples: Sequence[Any], tensors: Tensors, dtype: jnp.dtype, placement: Placement
 ) -> Held:
-    """Read a quantised weight. Its pieces are fused if they are of one kind, and otherwise stay a tuple."""
+    """Reads a quantised weight. Its pieces are fused if they are of one kind, and otherwise stay a tuple."""
     if len(samples) == 1 or all(each and each.order is None and each.kind == samples[0].kind for each in samples):
         return _read_quantized(name, weight, samples[0], tensors, dtype, placement)
     alone = [Weight(weight.shape[1:], weight.axes[1:], (piece,)) for piece in weight.pieces]
@@ -213,11 +213,11 @@ def _read_floats(weight: Weight, tensors: Tensors, dtype: jnp.dtype, placement: 
 
     sharding = placement.sharding(*weight.axes_on(placement))
     array = jax.make_array_from_callback(weight.shape, sharding, shard) if sharding else jax.device_put(shard(None))
-    return array.block_until_ready()  # or host buffers pile up behind the transfers
+    return array.block_until_ready()  # Otherwise host buffers pile up behind the transfers.
 
 
 def _stacked(arrays: Sequence[np.ndarray]) -> np.ndarray:
-    return arrays[0][None] if len(arrays) == 1 else np.stack(arrays)  # a view, where that will do
+    return arrays[0][None] if len(arrays) == 1 else np.stack(arrays)  # A single array needs no copy.
 
 
 def _chunks(height: int, width: int) -> list[slice]:
@@ -233,7 +233,7 @@ def _in_parallel(tasks: Sequence[Callable[[], None]]) -> None:
 
 
 def _aligned(shape: tuple[int, ...], dtype: jnp.dtype) -> np.ndarray:
-    """Allocate an aligned array. JAX adopts it on a CPU without a copy, which keeps NumPy's faster huge pages."""
+    """Allocates an aligned array. JAX adopts it on a CPU without a copy, which keeps NumPy's faster huge pages."""
     size, alignment = math.prod(shape) * dtype.itemsize, 64
     memory = np.empty(size + alignment, np.uint8)
     return memory[-memory.ctypes.data % alignment :][:size].view(dtype).reshape(shape)

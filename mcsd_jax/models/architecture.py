@@ -69,7 +69,7 @@ class Plain(NamedTuple):
 
 
 Module = Matrix | Stack | PerHead | Scale | Plain
-Modules = Mapping[str, Module]  # by the names under which they are stored
+Modules = Mapping[str, Module]  # The keys are the names under which they are stored.
 
 
 class Step(NamedTuple):
@@ -112,7 +112,7 @@ class Mixer(Part, Protocol):
     def memory(self, architecture: "Architecture", *, lean: bool) -> Memory: ...
 
     def __call__(self, block: "Block", x: States, step: Step) -> tuple[States, PyTree]:
-        """Return the update to the residual stream, and the entries for the cache."""
+        """Returns the update to the residual stream, and the entries for the cache."""
 
 
 class FeedForward(Part, Protocol):
@@ -167,16 +167,16 @@ class Architecture:
     tied_embeddings: bool
     norm_epsilon: float
 
-    layer_norm: bool = False  # centred and biased, rather than RMS
+    layer_norm: bool = False  # A layer norm is centred and has a bias. The default is an RMS norm.
     norm_weights: bool = True
-    norm_offset: float = 0.0  # added to the stored scale
-    norm_inputs: bool = True  # whether each branch's input is normalised
-    norm_outputs: bool = False  # whether each branch's output is normalised
+    norm_offset: float = 0.0  # This is added to the stored scale.
+    norm_inputs: bool = True  # If set, each branch's input is normalised.
+    norm_outputs: bool = False  # If set, each branch's output is normalised.
     final_norm: bool = True
 
     embedding_scale: float = 1.0
-    embedding_width: int | None = None  # if projected to and from `width`
-    position_offset: int | None = None  # if positions are learned: the row of position 0
+    embedding_width: int | None = None  # If set, embeddings are projected to and from `width`.
+    position_offset: int | None = None  # If set, positions are learned, and this is the row of position 0.
     layer_embedding: LayerEmbedding | None = None
     logit_softcap: float | None = None
 
@@ -226,7 +226,7 @@ class Architecture:
 
 
 def axes_of(module: Module) -> tuple[Axis, ...]:
-    """Return the axes of the module's weight, or of each piece of a fused one."""
+    """Returns the axes of the module's weight, or of each piece of a fused one."""
     if isinstance(module, Scale):
         return (Axis(None, module.size),)
     if isinstance(module, PerHead):

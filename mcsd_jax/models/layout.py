@@ -60,18 +60,18 @@ class Weight:
     exact: bool = False
 
     def dtype_in(self, dtype: DTypeLike) -> np.dtype:
-        """Return the dtype of this weight in a model of `dtype`."""
+        """Returns the dtype of this weight in a model of `dtype`."""
         return np.dtype(np.float32 if self.exact else dtype)
 
     def axes_on(self, placement: Placement) -> tuple[str | None, ...]:
         return placement.stored(self.axes, self.shape)
 
 
-Layout = dict[str, Weight]  # by path
+Layout = dict[str, Weight]  # The keys are the weights' paths.
 
 
 def layout(architecture: Architecture) -> Layout:
-    """Return every weight by its path in the `Transformer`. Matrices are `[out, in]`."""
+    """Returns every weight by its path in the `Transformer`. Matrices are `[out, in]`."""
     weights = _weights(architecture, architecture.modules, None)
     for number, layer in enumerate(architecture.layers):
         own = _weights(architecture, layer.modules(architecture), number)
@@ -80,7 +80,7 @@ def layout(architecture: Architecture) -> Layout:
 
 
 def _weights(architecture: Architecture, modules: Modules, layer: int | None) -> Layout:
-    """Lay out some modules. A role is the name of a module, or of one piece of a fused module."""
+    """Lays out some modules. A role is the name of a module, or of one piece of a fused module."""
     family = FAMILIES[architecture.family]
     roles = {path: getattr(module, "pieces", ()) or (path,) for path, module in modules.items()}
     declared = [(path, parameter) for path in modules for parameter in _parameters(architecture, modules[path])]
@@ -112,7 +112,7 @@ def _name(family: Family, role: str, module: Module, parameter: str, layer: int 
 
 
 def _alone(family: Family, role: str, module: Module, parameter: str, layer: int | None) -> Piece:
-    """Return a role's piece as if it were the whole of its tensor."""
+    """Returns a role's piece as if it were the whole of its tensor."""
     name = _name(family, role, module, parameter, layer)
     if isinstance(module, PerHead):
         return Piece(name, (module.outputs.size, module.inputs.size), module.transposed, run=module.outputs.each)
@@ -125,7 +125,7 @@ def _alone(family: Family, role: str, module: Module, parameter: str, layer: int
 
 
 def _side_by_side(family: Family, pieces: dict[str, Piece]) -> dict[str, Piece]:
-    """Place the pieces of one tensor, in the order of the family's `interleaved` or else of their declaration."""
+    """Places the pieces of one tensor, in the order of the family's `interleaved` or else of their declaration."""
     length = sum(piece.stored_shape[piece.axis] for piece in pieces.values())
     period, start, placed = sum(piece.run for piece in pieces.values()), 0, {}
     for role in [role for role in family.interleaved if role in pieces] or pieces:

@@ -41,7 +41,7 @@ def from_params(
     axes: Axes | None = None,
     replicate: bool = False,
 ) -> Transformer:
-    """Build a model from arrays under `transformers`' names. It works inside `jit`, and gradients flow through it.
+    """Builds a model from arrays under `transformers`' names. It works inside `jit`, and gradients flow through it.
 
     Args:
         config: a model's `source.config`, the contents of a `config.json`, or a `transformers` config.
@@ -57,7 +57,8 @@ def from_params(
     names = match_names(architecture, {name: tuple(jnp.shape(array)) for name, array in flat.items()}, "params")
     embedding = flat[names[layout(architecture)["embedding.weight"].pieces[0].name]]
     if architecture.tied_embeddings and _known_to_differ(embedding, flat.get(OUTPUT_LAYER, embedding)):
-        untied = {**config, "tie_word_embeddings": False}  # as in `load_model`
+        # As in `load_model`, an output layer of its own outweighs the config.
+        untied = {**config, "tie_word_embeddings": False}
         return from_params(untied, params, dtype=dtype, mesh=mesh, axes=axes, replicate=replicate)
     cast = None if dtype is None else checked_dtype(dtype)
 
@@ -76,13 +77,13 @@ def from_params(
 
 
 def to_params(model: Transformer) -> dict[str, jax.Array]:
-    """Return the model's weights under `transformers`' names. This is the inverse of `from_params`."""
+    """Returns the model's weights under `transformers`' names. This is the inverse of `from_params`."""
     arrays = whole_weights(model)
     return named_tensors(layout(model.architecture), arrays, jnp.concatenate)
 
 
 def named_tensors(weights: Layout, arrays: Mapping[str, Any], concatenate: Callable[..., Any]) -> dict[str, Any]:
-    """Join and name some of our weights as the tensors of a checkpoint."""
+    """Joins and names some of our weights as the tensors of a checkpoint."""
     parts: dict[str, list[tuple[Piece, Any]]] = {}
     for path, weight in weights.items():
         for index, piece in enumerate(weight.pieces):
@@ -101,7 +102,7 @@ def named_tensors(weights: Layout, arrays: Mapping[str, Any], concatenate: Calla
 
 
 def with_weights_of(old: PyTree, new: PyTree, name: str) -> PyTree:
-    """Return `old` with a copy of the values of `new`. Its dtypes and shardings stay, so nothing compiles again."""
+    """Returns `old` with a copy of the values of `new`. Its dtypes and shardings stay, so nothing compiles again."""
     if isinstance(new, Mapping) and isinstance(old, Transformer):
         new = from_params(old.source.config, new)
     if isinstance(old, Transformer) and isinstance(new, Transformer) and new.architecture == old.architecture:
@@ -115,10 +116,10 @@ def with_weights_of(old: PyTree, new: PyTree, name: str) -> PyTree:
     if getattr(new, "architecture", None) != getattr(old, "architecture", None):
         raise InputError(f"the new {name} has another architecture than the old; make a new pipeline")
 
-    def like(old: Any, new: Any) -> Any:
+    def like(old: object, new: jax.Array) -> jax.Array:
         if not isinstance(old, jax.Array):
             return new
-        if old.committed:  # a copy, since a training step may donate the caller's
+        if old.committed:  # We copy, since a training step may donate the caller's array.
             return jax.device_put(new.astype(old.dtype), old.sharding, may_alias=False)
         return jnp.array(to_host(new) if getattr(new, "committed", False) else new, old.dtype)
 
@@ -126,7 +127,7 @@ def with_weights_of(old: PyTree, new: PyTree, name: str) -> PyTree:
 
 
 def _held_like(old: Any, new: Any, name: str) -> Any:
-    """Round `new` as `old` was rounded. If `new` is quantised already, it must be of the same kind as `old`."""
+    """Rounds `new` as `old` was rounded. If `new` is quantised already, it must be of the same kind as `old`."""
     if isinstance(old, tuple) and isinstance(new, tuple):
         return tuple(_held_like(*pair, name) for pair in zip(old, new, strict=True))
     if not isinstance(old, Quantized) or isinstance(new, tuple):
@@ -139,7 +140,7 @@ def _held_like(old: Any, new: Any, name: str) -> Any:
 
 
 def whole_weights(model: Transformer) -> dict[str, jax.Array]:
-    """Return the model's weights. Raises unless they are those that its config describes, and so would load again."""
+    """Returns the model's weights. Raises unless they are those that its config describes, and so would load again."""
     if not isinstance(model, Transformer):
         raise InputTypeError(f"model must come from load_model or from_params, got a {type(model).__name__}")
     weights, needed = model.weights, layout(model.architecture)
@@ -167,7 +168,7 @@ def checked_dtype(dtype: object) -> jnp.dtype:
 
 
 def match_names(architecture: Architecture, shapes: Mapping[str, tuple[int, ...]], origin: str) -> dict[str, str]:
-    """Map each tensor that the architecture needs to its name in `shapes`. Raises on a missing or spare one."""
+    """Maps each tensor that the architecture needs to its name in `shapes`. Raises on a missing or spare one."""
     family = FAMILIES[architecture.family]
     weights = layout(architecture)
     needed = {piece.name: piece for weight in weights.values() for piece in weight.pieces}
@@ -198,7 +199,7 @@ def _known_to_differ(first: jax.Array, second: jax.Array) -> bool:
 def assemble(
     weight: Weight, index: tuple[slice, ...], read: Callable[[str, tuple[slice, ...]], Any], stack: Callable[..., Any]
 ) -> Any:
-    """Build the part `index` of a weight, reading only what it needs of each piece."""
+    """Builds the part `index` of a weight, reading only what it needs of each piece."""
     stacked = len(weight.pieces) > 1
 
     def part(piece: Piece) -> Any:
@@ -208,7 +209,8 @@ def assemble(
         span = wanted[piece.axis]
         if piece.run:
             outputs = np.arange(span.start, span.stop)
-            if len(wanted) > len(piece.stored_shape):  # a matrix for each head: the spans are of heads and of rows
+            # With a matrix for each head, the spans are of heads and of rows.
+            if len(wanted) > len(piece.stored_shape):
                 outputs = outputs[:, None] * piece.run + np.arange(piece.run)[wanted.pop(1)]
             wanted[piece.axis], indices = piece.locate(outputs)
             array = read(piece.name, tuple(wanted)).take(indices, piece.axis)

@@ -23,7 +23,7 @@ _KEPT_AS_FLOATS = re.compile("embedding|router|delta_rates")
 
 
 def quantize(draft: Transformer, *, bits: int = 8) -> Transformer:
-    """Return a copy whose matrices are rounded to 8 or 4 bits, for drafting. Any that are quantised already stay so.
+    """Returns a copy whose matrices are rounded to 8 or 4 bits, for drafting. Any that are quantised already stay so.
 
     Raises:
         ValueError: if most of the model is quantised already, to more bits than that.
@@ -45,14 +45,14 @@ def quantized_weights(weights: Weights, needed: Layout, placement: Placement, bi
 
 
 def takes_rounding(path: str, ndim: int, bits: int = 8) -> bool:
-    """Return whether a weight is rounded. At 4 bits the embeddings are too, or they would be a fifth of the model."""
+    """Returns whether a weight is rounded. At 4 bits the embeddings are too, or they would be a fifth of the model."""
     is_matrix = path.endswith(".weight") and ndim > 1
     return is_matrix and (not _KEPT_AS_FLOATS.search(path) or (bits == 4 and path == "embedding.weight"))
 
 
 @standard_promotion()
 def with_bits(path: str, held: Held, weight: Weight, placement: Placement, bits: int) -> Held:
-    """Return one weight of a model, rounded if it is a matrix of floats."""
+    """Returns one weight of a model, rounded if it is a matrix of floats."""
     if isinstance(held, Quantized | tuple) or not takes_rounding(path, held.ndim, bits):
         return held
     quantized = rounded(held, bits=bits, panel=panel_on(placement))
@@ -60,12 +60,12 @@ def with_bits(path: str, held: Held, weight: Weight, placement: Placement, bits:
 
 
 def panel_on(placement: Placement) -> int:
-    """Return the rows in a panel of a quantised weight on these devices. Only the native kernels want over one."""
+    """Returns the rows in a panel of a quantised weight on these devices. Only the native kernels want over one."""
     return PANEL if placement.mesh is None and placement.devices[0].platform == "cpu" else 1
 
 
 def placed(weight: Quantized, axes: tuple[str | None, ...], placement: Placement) -> Quantized:
-    """Put each array of `weight` on the mesh, split as a plain array with these logical axes would be."""
+    """Puts each array of `weight` on the mesh, split as a plain array with these logical axes would be."""
     if placement.mesh is None:
         return weight
     weight = weight.divisible(placement.ways(axes[-1]))
@@ -73,7 +73,7 @@ def placed(weight: Quantized, axes: tuple[str | None, ...], placement: Placement
 
 
 def bits_of(weights: Weights) -> int:
-    """Return the number of bits that most of the model's numbers have, leaving out the embeddings."""
+    """Returns the number of bits that most of the model's numbers have, leaving out the embeddings."""
     counts: dict[int, int] = {}
     for path, held in weights.items():
         for piece in pieces_of(held) if "embedding" not in path else ():
@@ -83,13 +83,13 @@ def bits_of(weights: Weights) -> int:
 
 
 def is_int8(model: object) -> bool:
-    """Return whether we rounded the model to 8 bits, as `load_model(int8=True)` does. A quantised checkpoint is not."""
+    """Returns whether we rounded the model to 8 bits, as `load_model(int8=True)` does, and not its publisher."""
     held = model.weights.values() if isinstance(model, Transformer) else ()
     return any(isinstance(each, Quantized) and each.rounded_here and each.coding.bits == 8 for each in held)
 
 
 def keep_tokens(draft: Transformer, count: int) -> Transformer:
-    """Return a copy that proposes only the first `count` ids, which in a BPE vocabulary are the commonest tokens."""
+    """Returns a copy that proposes only the first `count` ids, which in a BPE vocabulary are the commonest tokens."""
     weights, placement = _untied_weights(_checked(draft)), draft.placement
     if whole_number(count, "draft_vocabulary", least=1) % placement.model_ways:
         raise InputError(f"draft_vocabulary must be a multiple of the mesh's model axis, {placement.model_ways}")
@@ -102,7 +102,7 @@ def keep_tokens(draft: Transformer, count: int) -> Transformer:
 
 
 def keep_layers(model: Transformer, count: int) -> Transformer:
-    """Return a shallower model, with `count` of the layers, evenly spread."""
+    """Returns a shallower model, with `count` of the layers, evenly spread."""
     total = len(model.architecture.layers)
     if count > total:
         raise InputError(f"layers must be at most the draft's {total}, got {count}")
@@ -129,6 +129,6 @@ def _checked(draft: Transformer) -> Transformer:
 
 
 def _untied_weights(draft: Transformer) -> dict[str, Held]:
-    """Return the weights with a separate output matrix, so that changing it leaves the embeddings as they are."""
+    """Returns the weights with a separate output matrix, so that changing it leaves the embeddings as they are."""
     weights = draft.weights
     return {"output.weight": weights["embedding.weight"], **weights}

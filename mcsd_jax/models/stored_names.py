@@ -10,7 +10,7 @@ from mcsd_jax.system.errors import InputError
 Held = TypeVar("Held")
 
 OUTPUT_LAYER = "lm_head.weight"
-_HEAD_PREFIX = "mtp."  # of a multi-token head's tensors in Qwen's checkpoints
+_HEAD_PREFIX = "mtp."  # In Qwen's checkpoints, a multi-token head's tensors begin with this.
 # DeepSeek and GLM store a head as one more layer. Its tensors that an ordinary layer lacks get Qwen's names.
 _HEAD_LAYER = re.compile(r"((?:model\.)?layers\.(\d+)\.)eh_proj\.weight")
 _HEAD_NAMES = {
@@ -28,7 +28,7 @@ _FUSED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
 def of_text_model(tensors: Mapping[str, Held]) -> dict[str, Held]:
-    """Return the text model's tensors, without a wrapper's prefix, vision or audio towers, and multi-token heads."""
+    """Returns the text model's tensors, without a wrapper's prefix, vision or audio towers, and multi-token heads."""
     is_wrapped, heads, found = any(map(_WRAPPED.match, tensors)), (_HEAD_PREFIX, *_head_layers(tensors)), {}
     for name, tensor in tensors.items():
         if prefix := _WRAPPED.match(name):
@@ -42,7 +42,7 @@ def of_text_model(tensors: Mapping[str, Held]) -> dict[str, Held]:
 
 
 def of_head(tensors: Mapping[str, Held]) -> dict[str, Held]:
-    """Return the tensors of a checkpoint's first multi-token head, named as Qwen names them after its prefix."""
+    """Returns the tensors of a checkpoint's first multi-token head, named as Qwen names them after its prefix."""
     prefix = next(iter(_head_layers(tensors)), _HEAD_PREFIX)
     own = {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
     if prefix == _HEAD_PREFIX:
@@ -51,12 +51,12 @@ def of_head(tensors: Mapping[str, Held]) -> dict[str, Held]:
 
 
 def _head_layers(names: Iterable[str]) -> list[str]:
-    """Return the prefix of each layer that is a multi-token head, in the layers' order."""
+    """Returns the prefix of each layer that is a multi-token head, in the layers' order."""
     return [found[1] for found in sorted(filter(None, map(_HEAD_LAYER.fullmatch, names)), key=lambda at: int(at[2]))]
 
 
 def with_fused_experts(tensors: Mapping[str, Held], fuse: Callable[[list[list[Held]]], Held]) -> dict[str, Held]:
-    """Replace separate experts' tensors with stacks. `fuse` joins each expert's rows, and stacks the experts."""
+    """Replaces separate experts' tensors with stacks. `fuse` joins each expert's rows, and stacks the experts."""
     found: dict[str, Held] = {}
     stacks: dict[str, dict[tuple[int, str], Held]] = collections.defaultdict(dict)
     for name, tensor in tensors.items():

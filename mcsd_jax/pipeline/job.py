@@ -111,9 +111,8 @@ def resolve_tasks(
         own = prompt if isinstance(prompt, Request) else Request(prompt)
         request = Request(own.prompt, **{name: column[number] for name, column in columns.items()} | own.given())
         # Prompts that were given the very same values share their settings, a large `logit_bias` included.
-        if (
-            key := tuple((name, id(value)) for name, value in request.given().items() if name != "seed")
-        ) not in resolved:
+        key = tuple((name, id(value)) for name, value in request.given().items() if name != "seed")
+        if key not in resolved:
             resolved[key] = resolver.settings(request, samples=samples)
         tokens = resolver.encode(request.prompt, resolved[key].chat, f"prompt {number + 1}")
         keyed = (seed, number * samples) if request.seed is None else (checked_seed(request.seed), 0)

@@ -275,17 +275,11 @@ class Pipeline:
             chat: `chat=True` puts a text context in the chat template, as `generate` does. `tools`,
                 `chat_template_kwargs` and `continue_final_message` are as in `Request`.
         """
-        texts, starts = (
-            zip(*pairs, strict=True) if (pairs := self.scored_texts(contexts, endings, **chat)) else ((), ())
-        )
-        most_bytes = self.prefix_cache.most_bytes or memory.prefix_bytes(self.target)
-        scored = score_texts(self.target, texts, starts, most_bytes)
-        scores = dict(
-            tqdm(scored, total=len(texts), unit="ending", disable=not progress or len(texts) <= _QUIET_ENDINGS)
-        )
-        return (
-            scores[0] if as_endings(endings)[1] and as_prompts(contexts)[1] else [*map(scores.get, range(len(texts)))]
-        )
+        texts = self.scored_texts(contexts, endings, **chat)
+        scored = score_texts(self.target, texts, self.prefix_cache.most_bytes or memory.prefix_bytes(self.target))
+        quiet = not progress or len(texts) <= _QUIET_ENDINGS
+        scores = [score for _, score in sorted(tqdm(scored, total=len(texts), unit="ending", disable=quiet))]
+        return scores[0] if as_endings(endings)[1] and as_prompts(contexts)[1] else scores
 
     def scored_texts(
         self,

@@ -7,7 +7,7 @@ from mcsd_jax.draft.base import Drafter
 from mcsd_jax.draft.sources.network import Network
 from mcsd_jax.planning.agreement import recorded_acceptance
 
-_LEAST_ACCEPTED = 0.15  # drafted tokens for each round; a working drafter has over 1
+_LEAST_ACCEPTED = 0.15  # This counts accepted tokens for each round. A working drafter has over 1.
 _LEAST_ROUNDS = 32
 
 
@@ -22,7 +22,8 @@ class DrafterWarnings:
         self._said: set[str] = set()
 
     def with_thinking_on(self) -> None:
-        if not self._is_ours and self._network is not None and self._network.layers:  # a maker's own has seen both
+        # A drafter from the target's own makers has seen both modes.
+        if not self._is_ours and self._network is not None and self._network.layers:
             self._warn(
                 "thinking",
                 "may have been trained with thinking off, as many are, and then gains far less with it on; if so, "

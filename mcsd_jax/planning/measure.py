@@ -1,10 +1,7 @@
 """The quick look at a pair on this device that `tree="auto"` is based on, kept on disk."""
 
-import contextlib
 import dataclasses
-import json
 import math
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -22,9 +19,7 @@ from mcsd_jax.models.protocol import Model, devices_of, placement_of, platform_o
 from mcsd_jax.planning import timers
 from mcsd_jax.planning.agreement import estimate_acceptance, sample_text
 from mcsd_jax.planning.costs import SAMPLING, TARGET, Call, Costs, Rounds
-from mcsd_jax.system.files import write_json
-from mcsd_jax.system.folders import cache_folder
-from mcsd_jax.system.hosts import agreed_json
+from mcsd_jax.system.memo import remembered
 from mcsd_jax.system.notes import say
 
 _METHOD = 6  # Raise this when what is measured changes, so that older measurements are no longer found.
@@ -73,16 +68,11 @@ class Measurement:
 
 def measurement(target: Model, drafter: TreeDrafter, tokenizer: Tokenizer, *, refresh: bool = False) -> Measurement:
     """Reads the measurement from disk, or makes it. Every host gets the first one's figures, and so the same plan."""
-    path, stored = _path(target, drafter), None
-    if path is not None and not refresh:
-        with contextlib.suppress(OSError, ValueError, TypeError, KeyError, AttributeError):  # A damaged one is remade.
-            stored = dataclasses.asdict(_from_json(json.loads(path.read_bytes())))
-    if (stored := agreed_json(stored)) is None:
-        stored = agreed_json(dataclasses.asdict(measure(target, drafter, tokenizer)))
-        if path is not None and jax.process_index() == 0:
-            with contextlib.suppress(OSError):
-                write_json(path, stored)
-    return _from_json(stored)
+
+    def make() -> dict[str, Any]:
+        return dataclasses.asdict(measure(target, drafter, tokenizer))
+
+    return remembered("measurements", _name(target, drafter), make, _from_json, refresh=refresh)
 
 
 def measure(target: Model, drafter: TreeDrafter, tokenizer: Tokenizer) -> Measurement:
@@ -102,16 +92,15 @@ def measure(target: Model, drafter: TreeDrafter, tokenizer: Tokenizer) -> Measur
     )
 
 
-def _path(target: Model, drafter: TreeDrafter) -> Path | None:
-    """Returns a file that is named for all that the figures depend on, if there is a cache folder."""
+def _name(target: Model, drafter: TreeDrafter) -> str:
+    """Returns a digest of all that the figures depend on."""
     devices = devices_of(target)
     parts: list[object] = [_METHOD, __version__, jax.__version__, drafter.layers, drafter.source.config.get(OURS)]
     parts += [hardware.description(devices), hardware.native_build(devices)]
     for model in (target, drafter.expander):
         shapes = [(np.shape(leaf), str(getattr(leaf, "dtype", None))) for leaf in jax.tree.leaves(model)]
         parts += [shapes, placement_of(model).data_ways, placement_of(model).model_ways, weights_digest(model)]
-    folder = cache_folder("measurements")
-    return folder and folder / f"{digest(parts)}.json"
+    return digest(parts)
 
 
 def _from_json(stored: dict[str, Any]) -> Measurement:

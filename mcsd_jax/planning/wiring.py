@@ -5,14 +5,10 @@ prediction, and on the scale of the embeddings, and some trainers ignored the ro
 any reading, so the one that is accepted most is the one to use.
 """
 
-import contextlib
 import dataclasses
-import json
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 from jaxtyping import Float
 
@@ -27,9 +23,8 @@ from mcsd_jax.loading.tokenizers import Tokenizer
 from mcsd_jax.models.protocol import Model, backbone
 from mcsd_jax.models.scoring import shape_of
 from mcsd_jax.planning.agreement import acceptance_by_root
-from mcsd_jax.system.files import write_json
-from mcsd_jax.system.folders import cache_folder
 from mcsd_jax.system.hosts import agreed_json
+from mcsd_jax.system.memo import remembered
 from mcsd_jax.system.notes import say
 
 POOR_ACCEPTANCE = 0.6  # A drafter whose first candidates are accepted more often than this is left as it is.
@@ -44,12 +39,14 @@ def with_best_wiring(target: Model, drafter: TreeDrafter, tokenizer: Tokenizer) 
     network = drafter.expander
     if not isinstance(network, Eagle3 | DFlash) or not (choices := _other_readings(network, target)):
         return drafter
-    path = _path(target, network)
-    if (wiring := agreed_json(_stored(path, choices))) is None:
-        wiring = _search(target, network, tokenizer, choices)
-        if path is not None and jax.process_index() == 0:
-            with contextlib.suppress(OSError):
-                write_json(path, wiring)
+
+    def checked(wiring: Wiring) -> Wiring:
+        if any(value not in choices[name] for name, value in wiring.items()):
+            raise ValueError("this is no reading of the config")
+        return wiring
+
+    key = digest([__version__, weights_digest(target), weights_digest(network), network.source.config])
+    wiring = remembered("wirings", key, lambda: _search(target, network, tokenizer, choices), checked)
     if not wiring:
         return drafter
     settings = ", ".join(f"{name} {value}" for name, value in wiring.items())
@@ -57,13 +54,13 @@ def with_best_wiring(target: Model, drafter: TreeDrafter, tokenizer: Tokenizer) 
     return TreeDrafter(_rewired(network, target, wiring))
 
 
-def _other_readings(network: Network, target: Model) -> dict[str, list[Any]]:
+def _other_readings(network: Network, target: Model) -> dict[str, Sequence[object]]:
     """Returns the other values that each setting could have. Whatever the user named, or a save records, is settled."""
     depth, config = shape_of(target)["depth"], backbone(target).source.config
     shifted = ([layer + shift for layer in network.layers] for shift in (-1, 1))
     config = config.get("text_config") or config
     thetas = {_USUAL_ROPE_THETA, (config.get("rope_parameters") or config).get("rope_theta") or _USUAL_ROPE_THETA}
-    choices: dict[str, list[Any]] = {
+    choices: dict[str, Sequence[object]] = {
         "layers": [layers for layers in shifted if min(layers) >= 0 and max(layers) <= depth],
         "rope_theta": [
             theta
@@ -79,7 +76,7 @@ def _other_readings(network: Network, target: Model) -> dict[str, list[Any]]:
     return {name: values for name, values in choices.items() if values and name not in settled}
 
 
-def _search(target: Model, network: Network, tokenizer: Tokenizer, choices: Mapping[str, list[Any]]) -> Wiring:
+def _search(target: Model, network: Network, tokenizer: Tokenizer, choices: Mapping[str, Sequence[object]]) -> Wiring:
     """Changes one setting at a time, for as long as a change is clearly better. Every host follows the first."""
 
     def trial(*wirings: Wiring) -> Float[np.ndarray, "wirings roots"]:
@@ -108,19 +105,3 @@ def _rewired(network: Network, target: Model, wiring: Wiring) -> Network:
     names = ("architecture", *(name for name in wiring if name != "rope_theta"))
     source = dataclasses.replace(network.source, config=config)
     return dataclasses.replace(network, source=source, **{name: getattr(design, name) for name in names})
-
-
-def _path(target: Model, network: Network) -> Path | None:
-    """Returns a file that is named for all that the search depends on, if there is a cache folder."""
-    name = digest([__version__, weights_digest(target), weights_digest(network), network.source.config])
-    folder = cache_folder("wirings")
-    return folder and folder / f"{name}.json"
-
-
-def _stored(path: Path | None, choices: Mapping[str, list[Any]]) -> Wiring | None:
-    """Returns the result of an earlier search, unless it is missing or damaged."""
-    with contextlib.suppress(OSError, ValueError, KeyError, AttributeError):
-        wiring = json.loads(path.read_bytes()) if path else None
-        if wiring is not None and all(value in choices[name] for name, value in wiring.items()):
-            return wiring
-    return None

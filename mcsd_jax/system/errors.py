@@ -10,7 +10,7 @@ class InputTypeError(TypeError):
 
 
 def one_line(error: BaseException) -> str:
-    """Return another library's error on one line, to quote as the cause in one of ours."""
+    """Returns another library's error on one line, to quote as the cause in one of ours."""
     return " ".join(str(error).split()) or type(error).__name__
 
 

@@ -4,8 +4,7 @@ import dataclasses
 import enum
 import hashlib
 import types
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
 
 import jax
 import numpy as np
@@ -20,8 +19,8 @@ class UnknownValueError(Exception):
 
 
 def fingerprint(value: object) -> str:
-    """Return a name for `value`. Two values that would be traced differently never have the same name."""
-    seen: dict[int, tuple[object, str]] = {}  # each value is held, so that no other takes its id
+    """Returns a name for `value`. Two values that would be traced differently never have the same name."""
+    seen: dict[int, tuple[object, str]] = {}  # Each value is held, so that no other takes its id.
 
     def name(value: object) -> str:
         if isinstance(value, _PLAIN):
@@ -49,13 +48,13 @@ def _parts(value: object) -> list[object]:
         return list(value)
     if isinstance(value, Mapping):
         return list(value.items())
-    if dataclasses.is_dataclass(value):  # as `jit` compares them
+    if dataclasses.is_dataclass(value):  # `jit` compares only these fields too.
         return [getattr(value, field.name) for field in dataclasses.fields(value) if field.compare]
     _known(type(value))
     return list(value.__reduce_ex__(2))
 
 
-def _known(code: Any) -> str:
+def _known(code: type | Callable[..., object]) -> str:
     if str(code.__module__).partition(".")[0] not in _KNOWN_PACKAGES:
         raise UnknownValueError(code)
     return f"{code.__module__}.{code.__qualname__}"

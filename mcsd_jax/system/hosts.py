@@ -14,7 +14,7 @@ PyTree = TypeVar("PyTree")
 
 
 def to_host(arrays: PyTree) -> PyTree:
-    """Return the arrays as whole NumPy arrays, on every process."""
+    """Returns the arrays as whole NumPy arrays, on every process."""
 
     def fetch(array: jax.Array) -> np.ndarray:
         if not isinstance(array, jax.Array) or array.is_fully_addressable or array.is_fully_replicated:
@@ -25,7 +25,7 @@ def to_host(arrays: PyTree) -> PyTree:
 
 
 def on_first_process(action: Callable[..., None], *arguments: object) -> None:
-    """Run `action` on the first process, while the others wait. If it fails, all of them raise."""
+    """Runs `action` on the first process, while the others wait. If it fails, all of them raise."""
     multihost_utils.sync_global_devices(f"before {action.__name__}")
     failure = "it was interrupted"
     try:
@@ -42,12 +42,12 @@ def on_first_process(action: Callable[..., None], *arguments: object) -> None:
 
 
 def agreed(value: int) -> int:
-    """Return the first process's `value` on every process, so that all of them decide alike."""
+    """Returns the first process's `value` on every process, so that all of them decide alike."""
     return int(multihost_utils.broadcast_one_to_all(np.int32(value))) if jax.process_count() > 1 else value
 
 
 def agreed_json(value: object) -> Any:
-    """Return the first process's `value`, which may be anything that JSON can hold."""
+    """Returns the first process's `value`, which may be anything that JSON can hold."""
     text = np.frombuffer(json.dumps(value).encode(), np.uint8)
     if jax.process_count() > 1:
         text = np.asarray(multihost_utils.broadcast_one_to_all(np.resize(text, agreed(len(text)))), np.uint8)

@@ -15,16 +15,16 @@ _ZSTD, _ZSTD_MAGIC = "compression.zstd" if sys.version_info >= (3, 14) else "zst
 
 
 def keep_compiled_programs() -> None:
-    """Turn on JAX's persistent cache, unless the user has set it up or the folder cannot be written."""
+    """Turns on JAX's persistent cache, unless the user has set it up or the folder cannot be written."""
     if jax.config.values["jax_compilation_cache_dir"] is None and (folder := cache_folder("compiled")):
         with contextlib.suppress(OSError):
             remove_damaged(folder)
         compilation_cache.set_cache_dir(str(folder))
-        compilation_cache.reset_cache()  # JAX looks for a folder only at its first compilation
+        compilation_cache.reset_cache()  # JAX looks for a folder only at its first compilation.
 
 
 def remove_damaged(folder: Path) -> None:
-    """Delete entries that a kill or a full disk cut short, since JAX never replaces them. Each is checked once."""
+    """Deletes entries that a kill or a full disk cut short, since JAX never replaces them. Each is checked once."""
     checked, checking = folder / ".checked", folder / ".checking"
     since = checked.stat().st_mtime if checked.exists() else 0
     checking.touch()
@@ -33,6 +33,6 @@ def remove_damaged(folder: Path) -> None:
             try:
                 data = entry.read_bytes()
                 importlib.import_module(_ZSTD if data.startswith(_ZSTD_MAGIC) else "zlib").decompress(data)
-            except Exception:  # each compressor has errors of its own
+            except Exception:  # Each compressor has errors of its own.
                 entry.unlink()
     checking.replace(checked)

@@ -6,7 +6,7 @@ from types import ModuleType
 
 
 def transformers() -> ModuleType:
-    """Import the library, and hide its warning that "models won't be available" without PyTorch, since ours are."""
+    """Imports the library, and hide its warning that "models won't be available" without PyTorch, since ours are."""
 
     def is_relevant(record: logging.LogRecord) -> bool:
         return "PyTorch was not found" not in record.getMessage()
@@ -21,7 +21,7 @@ def transformers() -> ModuleType:
 
 
 def import_transformers_without_torch() -> None:
-    """Make `transformers` believe that PyTorch is absent, which saves seconds when it loads a config or a tokenizer.
+    """Makes `transformers` believe that PyTorch is absent, which saves seconds when it loads a config or a tokenizer.
 
     The library remembers this, so call it only in a process of our own that runs no PyTorch model.
     """

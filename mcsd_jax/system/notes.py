@@ -7,6 +7,6 @@ from tqdm.auto import tqdm
 
 
 def say(text: str) -> None:
-    """Print one line on stderr, from one host, and above any progress bar."""
+    """Prints one line on stderr, from one host, and above any progress bar."""
     if jax.process_index() == 0:
         tqdm.write(f"mcsd: {text}", file=sys.stderr)

@@ -16,7 +16,7 @@ class Stopwatch:
         self._began = time.perf_counter()
 
     def seconds(self, *awaited: object) -> float:
-        """Wait for the device to finish the `awaited` arrays, and return the seconds since the start."""
+        """Waits for the device to finish the `awaited` arrays, and return the seconds since the start."""
         jax.block_until_ready(awaited)
         return time.perf_counter() - self._began
 
@@ -26,6 +26,6 @@ def seconds_of(function: Callable[[], object]) -> float:
 
 
 def in_turns(measures: Mapping[Name, Callable[[], float]], repeats: int) -> dict[Name, list[float]]:
-    """Run each measure `repeats` times, in turns, so that all meet the same noise and none finds its weights cached."""
+    """Runs the measures in turns, `repeats` times, so that all meet the same noise and none has cached weights."""
     turns = [[measure() for measure in measures.values()] for _ in range(repeats)]
     return {name: list(seconds) for name, seconds in zip(measures, zip(*turns, strict=True), strict=True)}

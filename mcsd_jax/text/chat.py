@@ -99,7 +99,7 @@ class Chat:
     def _applies(self) -> bool:
         return self.use_template and bool(getattr(self.tokenizer, "chat_template", None))
 
-    def _render(self, messages: Sequence[Message], **options: Any) -> str:
+    def _render(self, messages: Sequence[Message], **options: object) -> str:
         continues = self.continue_final_message
         options = {"add_generation_prompt": not continues, **(self.template_kwargs or {}), **options}
         options |= {"tools": list(self.tools)} if self.tools else {}
@@ -109,7 +109,7 @@ class Chat:
         except Exception as error:  # A template is a program, and may fail in any way.
             raise InputError(f"the chat template refuses these messages: {one_line(error)}") from None
 
-    def _around_mark(self, messages: Sequence[Message], **options: Any) -> tuple[str, str]:
+    def _around_mark(self, messages: Sequence[Message], **options: object) -> tuple[str, str]:
         """Returns what the template writes before and after the mark, or empty strings if it refuses the messages."""
         with contextlib.suppress(InputError):
             before, mark, after = Chat(self.tokenizer)._render(messages, **options).partition(_MARK)

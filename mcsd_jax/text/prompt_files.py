@@ -16,14 +16,16 @@ from mcsd_jax.text.records import STDIN, TextRow, cell_value, column_key, read_r
 from mcsd_jax.text.row_settings import is_empty, settings_of, settings_of_request
 
 _FIELDS = ("messages", "conversations", "prompt", "instruction", "question", "turns", "text", "input_ids")
-_LISTS = ("conversations", "turns", "input_ids", "endings", "choices", "options")  # these columns hold lists
+_LISTS = ("conversations", "turns", "input_ids", "endings", "choices", "options")  # These columns hold lists.
 _ENDINGS = ("ending", "endings", "continuation", "completion", "choices")
-_PASSAGES = {"instruction": ("input", "context"), "question": ("context",)}  # these follow the prompt
+_PASSAGES = {"instruction": ("input", "context"), "question": ("context",)}  # These passages follow the prompt.
 # A prompt without one of these columns would be another question.
 _PART = re.compile(r"tools|input|context|passage|article|history|choices|options|(op|option|choice)[ _]?[a-e0-9]")
 _SYSTEM = ("system", "system_prompt")
-_SPEAKERS = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "model": "assistant"}  # in ShareGPT's files
-_PLACEHOLDER = re.compile(r"\\[a-z]{2,}\{(?!prompt\})[^{}]*\}|\{([^{}]+)\}")  # LaTeX's \boxed{answer} is none
+# ShareGPT's files name the speakers so.
+_SPEAKERS = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "model": "assistant"}
+# LaTeX's \boxed{answer} is no placeholder.
+_PLACEHOLDER = re.compile(r"\\[a-z]{2,}\{(?!prompt\})[^{}]*\}|\{([^{}]+)\}")
 
 Ending = str | Sequence[int]
 Row = TypeVar("Row")
@@ -168,7 +170,8 @@ class _Reader:
             prompt = with_system(fill(self.template, _checked(record)), self.system)
             return PromptRow(prompt, self._file_group(), place)
 
-        body = record.get("body") if "custom_id" in record else None  # in a line of an OpenAI batch file
+        # A line of an OpenAI batch file has its request there.
+        body = record.get("body") if "custom_id" in record else None
         settings: dict[str, Any] = {}
         if isinstance(body, Mapping):
             settings = settings_of_request(record.get("url"), body) if self.row_settings else {}
@@ -230,7 +233,7 @@ class _Reader:
         if name == "turns" and isinstance(value, list) and value and not is_conversation(value):
             return value[0], (name,)
         if name in _PASSAGES and not self.field and isinstance(value, str):
-            instances = cells.get("instances")  # Alpaca's seed tasks keep their input there
+            instances = cells.get("instances")  # Alpaca's seed tasks keep their input there.
             instances = cell_value(instances) if isinstance(instances, str) else instances
             first = (
                 instances[0] if isinstance(instances, list) and instances and isinstance(instances[0], dict) else cells
@@ -310,7 +313,7 @@ def _endings(value: object, name: str, *, is_text: bool = False, follows_ids: bo
         value = _parsed(value, name)
     if isinstance(value, str) and is_text and isinstance(listed := cell_value(value), list) and listed:
         value = listed if follows_ids or all(isinstance(each, str) for each in listed) else value
-    if isinstance(value, Mapping):  # as in ARC, whose choices have a label and a text
+    if isinstance(value, Mapping):  # In ARC, choices have a label and a text.
         value = value.get("text", value)
     if is_conversation(value) and len(value) == 1 and not value[0].get("tool_calls"):
         value = value[0].get("content")

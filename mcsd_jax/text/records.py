@@ -158,21 +158,22 @@ def _table(text: str, columns: Set[str], usual: str) -> Iterator[Record]:
         # A stray quote in a TSV file swallows the tabs of the rows that it joins, if they have any.
         if separator == "\t" and any("\n" in cell and ("\t" in cell or len(header) == 1) for cell in cells):
             raise InputError(f'line {span[0]}: a " joins it to line {span[-1]}; remove it, or save the file as CSV')
-        if "".join(cells).strip(f"{_SEPARATORS} ") and cells != header:  # files that were joined repeat the header
+        if "".join(cells).strip(f"{_SEPARATORS} ") and cells != header:  # Files that were joined repeat the header.
             padded = [*cells, *[""] * len(header)]
             yield Record(f"line {span[0]}", TextRow(zip(map(str.strip, header), padded, strict=False)))
 
 
 def _cells(lines: list[str], start: int, separator: str, quote: str | None = '"') -> list[tuple[range, list[str]]]:
     """Returns each row from the header on, with the numbers of the lines that it spans."""
-    spaced = f"{separator} " in lines[start]  # then the space belongs to the separator
+    spaced = f"{separator} " in lines[start]  # Then the space belongs to the separator.
     reader = csv.reader(lines[start:], delimiter=separator, quotechar=quote, skipinitialspace=spaced, strict=True)
     rows, first = [], start + 1
     try:
         for cells in reader:
             rows.append((range(first, first := start + reader.line_num + 1), cells))
     except csv.Error as error:
-        if separator == "\t" and "expected after" in str(error):  # a spreadsheet quotes cells, but most programs do not
+        # A spreadsheet quotes cells, but most programs do not.
+        if separator == "\t" and "expected after" in str(error):
             return _cells(lines, start, separator, None)
         raise InputError(f'line {first}: not valid CSV ({error}); look for a stray "') from None
     return rows

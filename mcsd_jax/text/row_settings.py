@@ -12,7 +12,7 @@ from mcsd_jax.text.records import cell_value
 Reader = Callable[[object], object]
 
 _ALIASES = {"max_tokens": "max_new_tokens", "max_completion_tokens": "max_new_tokens", "min_tokens": "min_new_tokens"}
-_NO_VALUE = ("", "na", "n/a", "#n/a", "nan", "none", "null")  # how tables spell an empty cell
+_NO_VALUE = ("", "na", "n/a", "#n/a", "nan", "none", "null")  # Tables spell an empty cell in these ways.
 _REMEDY = "if the row's settings are only data, give --no-row-settings"
 
 # These fields of an OpenAI request would change the answer in ways that we do not follow, except at these values.
@@ -24,7 +24,7 @@ _HARMLESS_IN_BATCH |= {"service_tier", "safety_identifier", "prompt_cache_key", 
 
 def _number(least: float, most: float) -> Reader:
     def read(value: object) -> float:
-        number = _decimal(str(value).replace(",", "."))  # no such setting reaches 1,000, so a comma is a decimal point
+        number = _decimal(str(value).replace(",", "."))  # No such setting reaches 1,000, so a comma is a decimal point.
         if number is None or not least <= number <= most:
             raise ValueError(f"a number from {least} to {most}")
         return float(number)
@@ -34,7 +34,7 @@ def _number(least: float, most: float) -> Reader:
 
 def _whole(least: int, most: int = 2**31 - 1) -> Callable[[object], int]:
     def read(value: object) -> int:
-        number = _decimal(str(value))  # pandas writes 64 as 64.0 in a column that has gaps
+        number = _decimal(str(value))  # In a column that has gaps, pandas writes 64 as 64.0.
         # Where a point groups thousands, 1.000 is not 1.
         if number is None or not least <= number <= most or number % 1 or number.as_tuple().exponent == -3:
             raise ValueError(f"a whole number from {least} to {most}, with no separator")
@@ -66,7 +66,7 @@ def _object(value: object) -> dict[str, Any]:
 
 def _logit_bias(value: object) -> dict[int, float]:
     try:
-        pairs = dict(value) if isinstance(value, list) else _object(value)  # a Parquet map is a list of pairs
+        pairs = dict(value) if isinstance(value, list) else _object(value)  # A Parquet map is a list of pairs.
         return {_whole(0)(token): float(bias) for token, bias in pairs.items()}
     except (ValueError, TypeError, OverflowError):
         raise ValueError('a JSON object from token ids to numbers, such as {"13": -5}') from None
@@ -96,7 +96,7 @@ _READERS: dict[str, Reader] = {
     "max_new_tokens": _whole(1),
     "min_new_tokens": _whole(0),
     "temperature": _number(0, 2),
-    "top_k": lambda value: max(_whole(-1)(value), 0),  # vLLM turns it off with -1
+    "top_k": lambda value: max(_whole(-1)(value), 0),  # A user of vLLM turns it off with -1.
     "top_p": _number(0, 1),
     "min_p": _number(0, 1),
     "repetition_penalty": _number(0, 10),

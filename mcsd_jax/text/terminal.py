@@ -4,7 +4,8 @@ import re
 import sys
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-COLOURS = {"FIRST_CANDIDATE": 32, "LATER_CANDIDATE": 35, "TARGET": 39}  # green, magenta, the terminal's own
+# These are green, magenta and the terminal's own colour.
+COLOURS = {"FIRST_CANDIDATE": 32, "LATER_CANDIDATE": 35, "TARGET": 39}
 
 
 def spelt_out(text: str, *, one_line: bool = False) -> str:

@@ -30,7 +30,7 @@ class Spelling:
             self._tokenizer.decode, skip_special_tokens=skip_special, clean_up_tokenization_spaces=False
         )
         text = decode([*self._before, token]).removeprefix(decode(self._before))
-        if "\ufffd" in text:  # the token holds only part of a character
+        if "\ufffd" in text:  # The token holds only part of a character.
             name = self._tokenizer.convert_ids_to_tokens(token)
             if byte := re.fullmatch(r"<0x([0-9A-F]{2})>", name):
                 return bytes.fromhex(byte[1])
@@ -110,7 +110,7 @@ class _Watcher:
 
     def __init__(self, stop: str) -> None:
         self._stop, self._tail = stop, ""
-        self._places: list[int] = []  # for each character of the tail, its offset in the text
+        self._places: list[int] = []  # Each character of the tail has its offset in the text here.
 
     def read(self, piece: str, hidden: str, place: int) -> int | None:
         """Reads a token's text, which starts at offset `place`. Returns the stop string's offset, if complete."""

@@ -14,6 +14,7 @@ from tests import families, tiny
 from tests.decode.test_distribution import LEAST_P_VALUE, VOCAB, p_values
 from tests.fixtures.make_fixtures import CONFIGS, TOKENS
 from tests.kernels.test_accelerators import read_program
+from tests.marks import slowly, thoroughly
 from tests.sharded.test_mesh import abstract_model, shares
 
 # `transformers` has these sizes as its defaults.
@@ -67,11 +68,8 @@ def test_loop_samples_the_target(name, placing):
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param("qwen3.5-35b-a3b", marks=pytest.mark.slow),
-        *(
-            pytest.param(name, marks=pytest.mark.thorough)
-            for name in ("qwen3.5-9b", "gemma-4-e2b", "qwen3-30b-a3b", "mixtral-8x7b", "smollm3-3b", *FURTHER_SHAPES)
-        ),
+        *slowly("qwen3.5-35b-a3b"),
+        *thoroughly("qwen3.5-9b", "gemma-4-e2b", "qwen3-30b-a3b", "mixtral-8x7b", "smollm3-3b", *FURTHER_SHAPES),
     ],
 )
 def test_loop_lowers_at_a_published_size_with_no_wait_in_a_layer(name, platform, placing, monkeypatch):

@@ -69,7 +69,7 @@ class Assistant(Network):
         return seen.latest(seen.hidden, state)
 
     def begin(self, state: Array, context: Context, depth: int, fed: int) -> Features:
-        return jnp.repeat(state[:, None], depth * fed, axis=1)  # the root's parent has index 0
+        return jnp.repeat(state[:, None], depth * fed, axis=1)  # The root's parent has index 0.
 
     def expand(
         self, state: Array, work: Features, frontier: Frontier, context: Context
@@ -116,7 +116,7 @@ def _attend(block: Block, x: States, step: Step) -> States:
     """Attends to the target's cache alone. `attend` requires keys for the new tokens, so it gets masked zeros."""
     mixer, (batch, tokens, _), cached_heads = attention_of(block), x.shape, step.cache.entries.keys.shape[2]
     queries, _ = mixer.queries(block, x, step.angles)
-    copies = math.lcm(queries.shape[1], cached_heads) // queries.shape[1]  # a mesh may have repeated the cached heads
+    copies = math.lcm(queries.shape[1], cached_heads) // queries.shape[1]  # A mesh may have repeated the cached heads.
     none = jnp.zeros((batch, cached_heads, tokens, mixer.head_dim), jnp.float32)
     attended = attend(
         jnp.repeat(queries, copies, axis=1),
@@ -127,6 +127,6 @@ def _attend(block: Block, x: States, step: Step) -> States:
         cache=step.cache,
         layer=step.layer,
         scale=mixer.scale,
-        window=mixer.window and mixer.window + 2,  # the last cached token, and a whole window before it
+        window=mixer.window and mixer.window + 2,  # This covers the last cached token, and a whole window before it.
     )
     return block.out(attended[:, ::copies].swapaxes(1, 2).reshape(batch, tokens, -1))  # type: ignore[attr-defined]

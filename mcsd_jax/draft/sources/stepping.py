@@ -23,7 +23,7 @@ from mcsd_jax.models.layers.block import Block
 from mcsd_jax.models.prefill import Seen
 from mcsd_jax.models.protocol import Model, causal
 
-Entry = TypeVar("Entry")  # a layer's new keys and values while decoding, and None in training
+Entry = TypeVar("Entry")  # An entry is a layer's new keys and values while decoding, and None in training.
 # Runs a layer's attention, given the layer's number, block and inputs. It returns the output and the new cache entries.
 Mix = Callable[[int, Block, States], tuple[States, Entry]]
 

@@ -33,7 +33,7 @@ from mcsd_jax.models.transformer import Transformer
 from mcsd_jax.system.notes import say
 from mcsd_jax.system.timing import Stopwatch
 
-BITS = (16, 4, 8)  # the most telling first, in case time runs out
+BITS = (16, 4, 8)  # The most telling come first, in case time runs out.
 DRAFTERS = ("eagle3", "dflash")
 _PLAIN, _CONTEXT, _REPEATS = "plain step", 512, 7
 
@@ -43,7 +43,7 @@ def try_device(
 ) -> reports.Report:
     """Runs the trial. A bit width that would not end in time is left out, and a later run with `out` adds it."""
     watch, tree = Stopwatch(), DynamicTree(size=nodes, depth=min(6, nodes - 1), beam=max(nodes // 4, 1))
-    for name in (target, draft):  # a name or a config that cannot be used fails here, and only memory fails later
+    for name in (target, draft):  # A name or a config that cannot be used fails here, and only memory fails later.
         describe(shape_config(name))
     settings = reports.environment(exactness.small_model()) | {"target": target, "draft": draft, "tree": str(tree)}
     report = reports.open_report(
@@ -70,7 +70,7 @@ def try_device(
             found = {"left_out": str(error).partition(";")[0]}
         report["widths"][str(bits)], longest = found, max(longest, watch.seconds() - began)
         reports.save(out, report)
-        gc.collect()  # the next model needs this one's memory
+        gc.collect()  # The next model needs this one's memory.
     return report
 
 

@@ -52,7 +52,7 @@ def compare(
     out: str | os.PathLike[str] | None = None,
     **settings: Any,
 ) -> Comparison:
-    """Time each system on each prompt, in turns, with prefill included and compilation left out.
+    """Times each system on each prompt, in turns, with prefill included and compilation left out.
 
     Args:
         systems: by name, the settings of `Pipeline.generate` that are each one's own. One may also have a `draft`.

@@ -14,7 +14,7 @@ LLAMA_CPP, LLAMA_CPP_PLAIN = "llama.cpp", "llama.cpp plain"
 def time_llama_cpp(
     urls: Sequence[str], temperatures: Sequence[float], job: Job, indices: Sequence[int], *, cache_prompt: bool = False
 ) -> dict[str, float]:
-    """Send one prompt's own tokens and settings. By default the server's prompt cache is off, so that prefill counts.
+    """Sends one prompt's own tokens and settings. By default the server's prompt cache is off, so that prefill counts.
 
     There is one server for all of the run's `temperatures`, or one for each.
     """
@@ -30,7 +30,8 @@ def time_llama_cpp(
         "repeat_last_n": len(job.task(index).tokens) + settings["max_new_tokens"],
         "seed": job.seed + index,
         "cache_prompt": cache_prompt,
-        "samplers": ["penalties", "temperature", "top_k", "top_p", "min_p"],  # its own order has temperature last
+        # By default, llama.cpp applies the temperature last.
+        "samplers": ["penalties", "temperature", "top_k", "top_p", "min_p"],
         **{name: settings[name] for name in ("temperature", "top_k", "top_p", "min_p")},
         **{name: settings[name] for name in ("presence_penalty", "frequency_penalty")},
         "stop": list(job.task(index).settings.stop),

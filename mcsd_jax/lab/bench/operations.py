@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-_CONTAINERS = ("while", "cond", "conditional", "call", "command_buffer")  # these only contain other operations
+_CONTAINERS = ("while", "cond", "conditional", "call", "command_buffer")  # These only contain other operations.
 
 
 def costliest_operations(step: Callable[[], object], count: int = 10) -> list[dict[str, Any]]:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from mcsd_jax.system.errors import InputError
 from mcsd_jax.system.timing import Stopwatch
 
-if TYPE_CHECKING:  # the peers' process imports this module, and should not load JAX
+if TYPE_CHECKING:  # The peers' process imports this module, and should not load JAX.
     from transformers import PreTrainedModel
 
     from mcsd_jax.pipeline.job import Job
@@ -19,7 +19,7 @@ if TYPE_CHECKING:  # the peers' process imports this module, and should not load
 PLAIN, ASSISTED = "transformers plain", "transformers assisted"
 
 _DTYPES = ("float32", "bfloat16", "float16")
-_loaded: dict[tuple[str, str], "PreTrainedModel"] = {}  # in the peers' process: models by name and dtype
+_loaded: dict[tuple[str, str], "PreTrainedModel"] = {}  # The peers' process keeps its models here, by name and dtype.
 
 
 @contextlib.contextmanager
@@ -79,7 +79,7 @@ def _load(name: str, dtype: str) -> "PreTrainedModel":
             name, dtype=getattr(torch, dtype), trust_remote_code=False
         )
         model = _loaded[name, dtype] = model.to("cuda" if torch.cuda.is_available() else "cpu")
-        with torch.inference_mode():  # reads every weight in, so that no timed call does
+        with torch.inference_mode():  # This reads every weight in, so that no timed call does.
             model(torch.zeros((1, 1), dtype=torch.long, device=model.device))
     return _loaded[name, dtype]
 

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _STYLE = {
-    "text.parse_math": False,  # names of sets and tokens are text, whatever dollar signs they hold
+    "text.parse_math": False,  # Names of sets and tokens are text, whatever dollar signs they hold.
     "text.usetex": False,
     "font.size": 9,
     "axes.spines.top": False,
@@ -50,7 +50,7 @@ def new_figure(width: float, height: float) -> Iterator["Figure"]:
 
 
 def figure_of(report: Report) -> "Figure":
-    """Draw any report of `mcsd bench` on prompts."""
+    """Draws any report of `mcsd bench` on prompts."""
     return {"bench": _timings, "sweep": _sweep, "acceptance": _acceptance}[report["format"]](report)
 
 
@@ -62,7 +62,8 @@ def save_png(figure: "Figure", path: Path) -> None:
 def _sweep(report: Report) -> "Figure":
     """Draws verification rate against discard rate, with a line for fixed chains and for each tree's thresholds."""
     rows = [row for row in report["summary"] if report["plans"][row["system"]]["tree"] is not None]
-    if len(grouped(rows, "system")) == 1 or all(row["kind"].endswith("fixed") for row in rows):  # no trade-off to trace
+    # There is no trade-off to trace.
+    if len(grouped(rows, "system")) == 1 or all(row["kind"].endswith("fixed") for row in rows):
         return _timings(report)
     temperatures, groups = grouped(rows, "temperature"), [None, *list(rows[0]["groups"])[:4]]
     colours = {"fixed": "0.2", "head": "C3", "confidence": "C0"}
@@ -150,7 +151,8 @@ def _acceptance(report: Report) -> "Figure":
 def _legend(figure: "Figure", panel: "Axes", columns: int) -> None:
     lines = panel.get_lines()
     legend = figure.legend(lines, ["label"] * len(lines), loc="outside lower center", ncols=columns)
-    for text, line in zip(legend.get_texts(), lines, strict=True):  # legend() would drop a label that begins with _
+    # `legend` would drop a label that begins with an underscore.
+    for text, line in zip(legend.get_texts(), lines, strict=True):
         text.set_text(_shown(str(line.get_label())))
 
 

@@ -62,7 +62,7 @@ def open_report(
     """
     report = {"format": kind, "version": VERSION, "settings": dict(settings), **empty}
     if path is None or not path.exists():
-        save(path, report)  # a place that cannot be written fails now, not after the work
+        save(path, report)  # A place that cannot be written fails now, not after the work.
         return report
     earlier = _read(path)
     if earlier.get("format") == kind and earlier.get("version") != VERSION:

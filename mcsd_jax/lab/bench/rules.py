@@ -27,7 +27,7 @@ from mcsd_jax.system.hosts import to_host
 from mcsd_jax.text.prompt_files import PromptRow
 from mcsd_jax.verify import Verifier
 
-_TOSSES = 16  # each round is verified this many times, with fresh random numbers
+_TOSSES = 16  # Each round is verified this many times, with fresh random numbers.
 
 
 def compare_rules(

@@ -46,7 +46,7 @@ def _llama(
 
 # Sizes from each model's published config.
 SHAPES = {
-    "tiny": _llama(3, 64, 128, 4, 2, 256),  # to try a command out
+    "tiny": _llama(3, 64, 128, 4, 2, 256),  # This one is only for trying a command out.
     "llama-68m": _llama(2, 768, 3072, 12, 12, 32000),
     "llama-2-7b": _llama(32, 4096, 11008, 32, 32, 32000),
     "llama-2-13b": _llama(40, 5120, 13824, 40, 40, 32000),
@@ -106,7 +106,7 @@ def drafter_design(name: str, target: Architecture) -> Network | None:
     """Returns one of `DRAFTERS` in the target's sizes, a checkpoint's drafter, or None if `name` is a draft model."""
     if name.lower() not in DRAFTERS:
         found = None
-        with contextlib.suppress(CheckpointError):  # `shape_config` then says what is wrong, with the names that work
+        with contextlib.suppress(CheckpointError):  # `shape_config` then says what is wrong, with the names that work.
             found = None if name.lower() in SHAPES else DrafterFiles.find(name)
         return None if found is None else found.design(target.shape, None, None)
     settings, depth = DRAFTERS[name.lower()], len(target.layers)

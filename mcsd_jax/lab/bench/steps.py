@@ -52,7 +52,7 @@ def step_costs(
     repeats: int = 7,
     peak_bandwidth: float | None = None,
 ) -> dict[str, Any]:
-    """Time a plain step, scoring some `nodes`, and a whole round at full depth, taking turns. Prefill is timed once.
+    """Times a plain step, scoring some `nodes`, and a whole round at full depth, taking turns. Prefill is timed once.
 
     Args:
         context: tokens in the cache.
@@ -188,7 +188,7 @@ def rounds(
 def scoring(target: Model, cached: tuple[int, ...], nodes: int) -> Step:
     """Returns a function that scores some `nodes` for each row, after a cache of `[batch, tokens]`."""
     batch, tokens = cached
-    leaves, structure = jax.tree.flatten(target)  # flattened once, or walking the model would be timed too
+    leaves, structure = jax.tree.flatten(target)  # It is flattened once, or walking the model would be timed too.
 
     @jax.jit
     def score(leaves: list[jax.Array], cache: PyTree) -> jax.Array:

@@ -31,7 +31,7 @@ def sweep(
     progress: bool = True,
     **settings: Any,
 ) -> reports.Report:
-    """Let the target answer once, replay each plan on those answers, and time single calls.
+    """Lets the target answer once, replays each plan on those answers, and times single calls.
 
     The arguments are those of `time_systems`. The answers are kept in `work`, by default beside `out`.
     """
@@ -59,7 +59,7 @@ def sweep(
                     report["runs"].append(place | run)
                 reports.save(out, report)
     report["plans"] = {name: plan.to_dict() for name, plan in named.items()}
-    report["settings"] |= reports.environment(pipeline.target)  # only the calls' costs depend on it
+    report["settings"] |= reports.environment(pipeline.target)  # Only the calls' costs depend on it.
     runs = [run for run in report["runs"] if run["system"] in named]
     report["call_seconds"] = estimator.time(list(named.values()), runs)
     report["summary"] = summarise(runs, named, report["call_seconds"])

@@ -33,7 +33,8 @@ def plot_tree(result: Result, tokenizer: Tokenizer, *, row: int = 0, round: int 
     tokens, parents, accepted = (each[round].tolist() for each in (trace.tokens, trace.parents, trace.accepted))
     roles = {node: "accepted" if accepted[node] else "discarded" for node, token in enumerate(tokens) if token >= 0}
     roles[0] = "already emitted"
-    if (emitted := int(trace.accepted[: round + 1].sum())) <= result.lengths[row]:  # unless the row ended before it
+    # The row may have ended before the target's own token.
+    if (emitted := int(trace.accepted[: round + 1].sum())) <= result.lengths[row]:
         roles[len(tokens)] = "the target's own"
         tokens.append(int(result.tokens[row, emitted - 1]))
         parents.append(int(np.flatnonzero(accepted)[-1]))
@@ -46,7 +47,7 @@ def plot_tree(result: Result, tokenizer: Tokenizer, *, row: int = 0, round: int 
             if node:
                 ends = zip(places[parents[node]], places[node], strict=True)
                 panel.plot(*ends, color=_STYLES[role]["edgecolor"], linewidth=1 if role == "discarded" else 2, zorder=1)
-            label = repr(tokenizer.decode([tokens[node]]))  # shows spaces, and spells out control characters
+            label = repr(tokenizer.decode([tokens[node]]))  # The repr shows spaces, and spells out control characters.
             panel.text(*places[node], label, ha="center", va="center", bbox={"boxstyle": "round", **_STYLES[role]})
         handles = [panel.fill([], [], label=role, **style)[0] for role, style in _STYLES.items()]
         figure.legend(handles=handles, loc="outside lower center", ncols=len(handles))

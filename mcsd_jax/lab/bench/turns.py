@@ -43,7 +43,7 @@ def time_systems(
     progress: bool = True,
     **settings: Any,
 ) -> dict[str, Any]:
-    """Time each system on each prompt, prefill included and compilation left out, and return the report.
+    """Times each system on each prompt, prefill included and compilation left out, and return the report.
 
     Args:
         systems: by name, the settings of `Pipeline.generate` that are each one's own, and any `draft` of its own.
@@ -71,7 +71,7 @@ def time_systems(
     def job_of(name: str, temperature: float | None) -> Job:
         own = {key: value for key, value in systems[name].items() if key != "draft"}
         job = pipelines[name].prepare(prompts, temperature=temperature, **{**settings, **earlier.get(name, {}), **own})
-        earlier.setdefault(name, {"plan": job.plan})  # a system uses one plan at all temperatures
+        earlier.setdefault(name, {"plan": job.plan})  # A system uses one plan at all temperatures.
         return job
 
     cases = [{name: job_of(name, temperature) for name in systems} for temperature in temperatures]
@@ -119,7 +119,7 @@ def time_systems(
         runners |= {name: functools.partial(time_llama_cpp, urls, in_order) for name, urls in servers.items()}
         names = list(runners)
         turns = [
-            (case, indices, names[(turn + number) % len(names)])  # no system always follows the same one
+            (case, indices, names[(turn + number) % len(names)])  # No system always follows the same one.
             for number, indices in enumerate(first.batches())
             for case in cases
             for turn in range(len(names))

@@ -152,7 +152,7 @@ def _answer(
     wide = 4 * platform_of(target).default_batch * placement_of(target).data_ways
     try:
         job = prepare(batch_size=wide if batch_size is None else batch_size)
-    except InputError:  # so many rows do not fit the memory; any other error comes again
+    except InputError:  # So many rows do not fit the memory; any other error comes again.
         job = prepare(batch_size=batch_size)
     # An interrupted run lacks only its last texts. Any gaps before those are filled a batch at a time.
     tail = max(set(range(len(prompts))) - set(missing), default=-1) + 1

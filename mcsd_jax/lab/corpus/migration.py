@@ -25,7 +25,7 @@ Record = Mapping[str, Any]
 
 def current_record(path: Path, stored: Record | None, new: Record) -> Record:
     """Returns the corpus's record in the current format. Settings that version 1 lacks are taken from `new`."""
-    if stored is None:  # a corpus of given answers had no record
+    if stored is None:  # A corpus of given answers had no record.
         return {**new, "migrated": True} if path.name.startswith("given-") and _drafter_folders(path) else new
     if stored.get("version") != 1:
         return stored

@@ -146,7 +146,7 @@ class Corpus:
             files.write_arrays(self._file(files.states_part(self.layers), index), {"states": states})
 
     def _replace_text(self, index: int, text: Text) -> None:
-        for part in self.path.iterdir():  # a text that is made again may differ from the one that its states are of
+        for part in self.path.iterdir():  # A text that is made again may differ from the one that its states are of.
             if part.is_dir():
                 self._file(part.name, index).unlink(missing_ok=True)
         files.write_arrays(self._file(files.TEXTS, index), text._asdict())

@@ -30,7 +30,7 @@ from mcsd_jax.pipeline.pipeline import Pipeline
 from mcsd_jax.system.errors import InputError, InputTypeError
 from mcsd_jax.system.hosts import to_host
 
-_CANDIDATES = 4  # the report gives acceptance with one candidate, and with this many
+_CANDIDATES = 4  # The report gives acceptance with one candidate, and with this many.
 
 Logprobs = Float[Array, "*positions vocab"]
 
@@ -84,7 +84,7 @@ def distill(
     progress: bool = True,
     **answering: Any,
 ) -> Distilled:
-    """Fine-tune the pipeline's draft in float32, on its mesh if it has one, and save it to `out`.
+    """Fine-tunes the pipeline's draft in float32, on its mesh if it has one, and save it to `out`.
 
     A second call resumes an interrupted run. The other arguments are those of `train_head`.
     """
@@ -92,7 +92,7 @@ def distill(
     target, original = pipeline.target, pipeline.draft
     if not isinstance(original, Transformer):
         raise InputTypeError("the pipeline needs a draft that came from load_model or from_params")
-    whole_weights(original)  # refuses a quantised draft, which has no floats to train
+    whole_weights(original)  # This refuses a quantised draft, which has no floats to train.
     check_keeps_inputs(out, *(model.source for model in (target, original) if isinstance(model, Transformer)))
     draft = original if recipe.layers is None else keep_layers(original, recipe.layers)
     store.check_destination(out, "model")
@@ -160,7 +160,8 @@ def _held_out(corpus: Corpus, original: Model, trained: Model) -> dict[str, Any]
 
 
 def _rates(p: Distribution, q: Distribution, uniforms: Float[Array, "k 2"]) -> Rates:
-    return {"accepted": acceptance_at_k(p, q, uniforms).at[0].set(jnp.minimum(p, q).sum())}  # exact for one child
+    # With one child, the rate is known exactly.
+    return {"accepted": acceptance_at_k(p, q, uniforms).at[0].set(jnp.minimum(p, q).sum())}
 
 
 def divergences(

@@ -91,7 +91,7 @@ def train_drafter(
     progress: bool = True,
     **answering: Any,
 ) -> TrainedDrafter:
-    """Train a drafter for the pipeline's target, on its mesh if it has one, and save it to `out`.
+    """Trains a drafter for the pipeline's target, on its mesh if it has one, and save it to `out`.
 
     A second call resumes an interrupted run. The other arguments are those of `train_head`.
 

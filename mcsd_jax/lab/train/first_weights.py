@@ -14,7 +14,7 @@ from mcsd_jax.draft.sources.network import output_layer
 from mcsd_jax.models.protocol import Model, placement_of
 from mcsd_jax.models.scoring import map_positions
 
-_SMALL = 2.0**-10  # an input at which a cap on logits has no effect
+_SMALL = 2.0**-10  # A cap on logits has no effect on so small an input.
 
 
 def new_config(width: int, ff_width: int | None, vocab_size: int, covered: int, context_length: int) -> dict[str, Any]:

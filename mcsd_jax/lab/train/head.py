@@ -96,7 +96,7 @@ def train_head(
     progress: bool = True,
     **answering: Any,
 ) -> TrainedHead:
-    """Train a head for the pipeline's pair, and save it to `out`. A second call resumes an interrupted run.
+    """Trains a head for the pipeline's pair, and save it to `out`. A second call resumes an interrupted run.
 
     Args:
         sampling: what the sampled read-out is for; by default temperature 1. The greedy one is trained too.

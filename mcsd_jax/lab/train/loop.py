@@ -47,7 +47,7 @@ def fit(
     progress: bool,
 ) -> Trained:
     """Minimises `loss(trained, *batch_at(step))`. A batch depends only on the step, so resuming changes nothing."""
-    initial = jax.tree.map(jnp.copy, initial)  # a step donates its inputs, which may be the caller's arrays
+    initial = jax.tree.map(jnp.copy, initial)  # A step donates its inputs, which may be the caller's arrays.
     leaves, structure = jax.tree.flatten((initial, optimizer.init(initial)))
     # Orbax cannot store an empty array. An uncommitted array is restored uncommitted, so that it can join a mesh.
     like = {

@@ -25,7 +25,7 @@ from mcsd_jax.system.errors import InputTypeError
 
 Draft = TypeVar("Draft")
 
-_LEVELS = 3  # the levels of a tree that an EAGLE-3 drafter's loss covers
+_LEVELS = 3  # An EAGLE-3 drafter's loss covers this many levels of a tree.
 
 
 @standard_promotion()

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, UInt16
 
+from mcsd_jax.core.arrays import take_by_row
 from mcsd_jax.core.subset import columns_of
 from mcsd_jax.draft.sources.eagle3 import Eagle3
 from mcsd_jax.kernels.products import linear
@@ -19,8 +20,8 @@ from mcsd_jax.models.scoring import map_positions
 
 Heads = Float[Array, "batch heads tokens dim"]
 
-_STEP_DECAY = 0.8  # the paper's weight of each further step
-_MOST_LOGITS = 2**24  # a step holds up to this many logits for its backward pass, and recomputes more
+_STEP_DECAY = 0.8  # The paper weighs each further step by this factor.
+_MOST_LOGITS = 2**24  # A step holds up to this many logits for its backward pass, and recomputes more.
 
 
 class Batch(NamedTuple):
@@ -77,8 +78,8 @@ def score(drafter: Eagle3, target: Model, rows: Float[Array, "covered width"], b
     for step, hidden in enumerate(unroll(drafter, target, batch.tokens, states, batch.roots, steps)):
         predicted = batch.roots + step + 2
         counted = predicted < batch.lengths[:, None]
-        covered = counted & (columns_of(_at(batch.tokens, predicted), drafter.subset) < len(rows))
-        pair = hidden, _at(target_hidden, predicted - 1)
+        covered = counted & (columns_of(take_by_row(batch.tokens, predicted), drafter.subset) < len(rows))
+        pair = hidden, take_by_row(target_hidden, predicted - 1)
         values = map_positions(compare, *pair) if predicted.size * len(rows) > _MOST_LOGITS else compare(*pair)
         by_step.append([counted.sum(-1), *(jnp.where(covered, each, 0).sum(-1) for each in values)])
     return Scores(*(jnp.stack(each, axis=-1).astype(jnp.float32) for each in zip(*by_step, strict=True)))
@@ -107,19 +108,19 @@ def unroll(
     def only_entries(_: int, block: Any, inputs: States) -> tuple[States, tuple[Heads, ...]]:
         return features, heads(block, inputs, positions)[1:]
 
-    *_, [cached] = drafter.run(target, _at(tokens, positions + 1), features, only_entries)
+    *_, [cached] = drafter.run(target, take_by_row(tokens, positions + 1), features, only_entries)
     visible, own = positions[:, None] <= roots[..., None], []
 
     def attend(step: int, _: int, block: Any, inputs: States) -> tuple[States, None]:
         queries, *entries = heads(block, inputs, roots + step)
-        own.extend([entries] * (step > 0))  # the first step's entries are among the cached ones
+        own.extend([entries] * (step > 0))  # The first step's entries are among the cached ones.
         attended = _attend(queries * block.layer.mixer.scale, cached, visible, tuple(own))
         return block.out(attended.swapaxes(1, 2).reshape(*roots.shape, -1)), None
 
-    features = _at(features, roots)
+    features = take_by_row(features, roots)
     for step in range(steps):
         hidden, features, _ = drafter.run(
-            target, _at(tokens, roots + step + 1), features, functools.partial(attend, step)
+            target, take_by_row(tokens, roots + step + 1), features, functools.partial(attend, step)
         )
         yield hidden
 
@@ -139,7 +140,3 @@ def _attend(
     weights, *others = (jnp.exp(each - peak) for each in (scores, *later))
     total = jnp.einsum("bhqk,bhkd->bhqd", weights, values) + sum(w * v for w, (_, v) in zip(others, own, strict=True))
     return total / (weights.sum(-1, keepdims=True) + sum(others))
-
-
-def _at(array: Array, places: Int[Array, "batch places"]) -> Array:
-    return jax.vmap(functools.partial(jnp.take, axis=0, mode="clip"))(array, places)

@@ -51,7 +51,8 @@ class Estimator:
         settings = self.job.shared_settings()
         if plan.verifier == COUPLED and plan.tree and not self.can_couple:
             raise InputError(f"{self.corpus.path} was not sampled under coupled; use a new folder, or another verifier")
-        size, width, runs = self.corpus.size, self.corpus.longest(), []  # one width compiles once
+        # With one width for all answers, the replay compiles once.
+        size, width, runs = self.corpus.size, self.corpus.longest(), []
         unit = math.lcm(self.batch, placement_of(self.pipeline.target).data_ways)
         parts = math.ceil(size / (2 * self._platform.default_batch))
         at_once = unit * math.ceil(size / parts / unit)

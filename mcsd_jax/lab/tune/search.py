@@ -43,7 +43,7 @@ def tune_plan(
     progress: bool = True,
     **settings: Any,
 ) -> Tuned:
-    """Start from the best automatic tree, and change one setting at a time. The target answers only once.
+    """Starts from the best automatic tree, and change one setting at a time. The target answers only once.
 
     Args:
         batch_size: the batch size to tune for.

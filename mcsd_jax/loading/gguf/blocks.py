@@ -27,7 +27,7 @@ class BlockType(NamedTuple):
 
 
 def _fields(octets: Blocks, bits: int, run: int) -> UInt8[np.ndarray, "rows fields"]:
-    """Unpack fields of `bits` bits. Each `run` of bytes gives the lowest field of every byte, then the next, etc."""
+    """Unpacks fields of `bits` bits. Each `run` of bytes gives the lowest field of every byte, then the next, etc."""
     runs = np.ascontiguousarray(octets).reshape(len(octets), -1, run)
     # NumPy is slow over short runs of single bytes, so eight are shifted at once where that is possible.
     words = runs.view(np.uint64) if run % 8 == 0 else runs
@@ -84,7 +84,7 @@ def _q3_k(blocks: Blocks) -> Quantized:
 
 
 def _with_six_bit_factors(blocks: Blocks, codes: np.ndarray, bits: int) -> Quantized:
-    """Add a block's 8 scales and 8 offsets, which are packed in 12 bytes.
+    """Adds a block's 8 scales and 8 offsets, which are packed in 12 bytes.
 
     The first 8 bytes hold four of each. The last 4 hold the low bits of the others, whose top bits are in the first 8.
     """

@@ -54,7 +54,7 @@ def config_of(file: GGUF) -> Config:
 
 
 def generation_config_of(file: GGUF) -> Config:
-    """Return the settings that the converter copied from `generation_config.json`."""
+    """Returns the settings that the converter copied from `generation_config.json`."""
     given = {ours: file.get(f"general.sampling.{theirs}", None) for theirs, ours in _SAMPLING.items()}
     settings = {name: _decimal(value) for name, value in given.items() if value is not None}
     settings |= {"do_sample": True} if settings.get("temperature") else {}
@@ -62,7 +62,7 @@ def generation_config_of(file: GGUF) -> Config:
 
 
 def _decimal(number: object) -> object:
-    """Return the shortest decimal for a float32, so that a stored 0.699999988 becomes 0.7 again."""
+    """Returns the shortest decimal for a float32, so that a stored 0.699999988 becomes 0.7 again."""
     return float(str(np.float32(number))) if isinstance(number, float) else number
 
 
@@ -159,7 +159,7 @@ def _gemma(file: GGUF, kind: str, period: int) -> Config:
 
 
 def _query_scalar(config: Config, deepest: int) -> Config:
-    """Add the scale of the queries, which no file records. As in llama.cpp, the 27B model is known by its depth."""
+    """Adds the scale of the queries, which no file records. As in llama.cpp, the 27B model is known by its depth."""
     by_width = config["hidden_size"] // config["num_attention_heads"]
     return config | {
         "query_pre_attn_scalar": by_width if config["num_hidden_layers"] == deepest else config["head_dim"]

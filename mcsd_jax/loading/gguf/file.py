@@ -49,7 +49,7 @@ class GGUF:
 
     @classmethod
     def open(cls, path: Path) -> "GGUF":
-        """Read the header. For a model in several parts, `path` may be any of them."""
+        """Reads the header. For a model in several parts, `path` may be any of them."""
         paths = [path.with_name(name) for name in parts_of(path.name)]
         if missing := [each for each in paths if not each.is_file()]:
             raise CheckpointError(f"{missing[0]} is missing, and is one of the model's {len(paths)} parts; download it")
@@ -69,7 +69,7 @@ class GGUF:
         return self.get("general.architecture")
 
     def get(self, key: str, default: object = _REQUIRED) -> Any:
-        """Return a value of the metadata. In a "llama" file, the key ".block_count" means "llama.block_count"."""
+        """Returns a value of the metadata. In a "llama" file, the key ".block_count" means "llama.block_count"."""
         key = f"{self.architecture}{key}" if key.startswith(".") else key
         if default is _REQUIRED and key not in self.metadata:
             raise CheckpointError(f"{self.path} has no {key} in its metadata; convert the model again")
@@ -77,13 +77,13 @@ class GGUF:
 
 
 def parts_of(name: str) -> list[str]:
-    """Return the names of all the parts of the model that the file `name` belongs to."""
+    """Returns the names of all the parts of the model that the file `name` belongs to."""
     if (found := PART.search(name)) is None:
         return [name]
     return [PART.sub(f"-{number:05}-of-{found['count']}", name) for number in range(1, max(int(found["count"]), 1) + 1)]
 
 
-@functools.lru_cache(maxsize=4)  # the config, the tokenizer and the weights are asked for in turn
+@functools.lru_cache(maxsize=4)  # The config, the tokenizer and the weights are asked for in turn.
 def _read(path: Path, changed: int, size: int) -> GGUF:
     with path.open("rb") as file:
         if (start := file.read(8))[:4] != b"GGUF":
@@ -120,7 +120,7 @@ class _Header:
         self._contents, self._place = contents, 8
 
     def read(self) -> tuple[dict[str, Any], list[tuple[Any, ...]], int]:
-        """Return the metadata; each tensor's name, shape, type and offset; and the header's length."""
+        """Returns the metadata; each tensor's name, shape, type and offset; and the header's length."""
         tensors, keys = self._numbers("QQ")
         metadata = {self._string(): self._value(*self._numbers("I")) for _ in range(keys)}
         entries = [

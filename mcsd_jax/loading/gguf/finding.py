@@ -17,13 +17,13 @@ def names_gguf(name: object) -> bool:
 
 
 def find_gguf(name: str | os.PathLike[str], revision: str | None = None) -> Path:
-    """Return the file's local path. From a repository, only that file and its other parts are downloaded."""
+    """Returns the file's local path. From a repository, only that file and its other parts are downloaded."""
     if (path := Path(name).expanduser()).is_file():
         if path.suffix.lower() != ".gguf" and not _begins_as_gguf(path):
             raise CheckpointError(
                 f"{name} is a file; give the folder that holds it and its config.json, or a GGUF file"
             )
-        return path.absolute()  # a link is not followed, since the parts find each other by their names
+        return path.absolute()  # A link is not followed, since the parts find each other by their names.
     if (asked := _WITH_TYPE.fullmatch(str(name))) is None:
         raise CheckpointError(f"there is no file {str(name)!r}; give its path, or a hub name like 'owner/model:Q4_K_M'")
     files = Files.at(asked["home"], revision, pin=False)
@@ -41,7 +41,7 @@ def find_gguf(name: str | os.PathLike[str], revision: str | None = None) -> Path
 
 
 def model_files(files: Files) -> list[str]:
-    """List the first part of each GGUF model in `files`, leaving out the projectors for images."""
+    """Lists the first part of each GGUF model in `files`, leaving out the projectors for images."""
     names = (name for name in files.names() if name.lower().endswith(".gguf") and "mmproj" not in name.lower())
     return sorted({parts_of(name)[0] for name in names})
 
@@ -51,6 +51,6 @@ def _stem(name: str) -> str:
 
 
 def _begins_as_gguf(path: Path) -> bool:
-    """Recognise a file by its first bytes, since Ollama's files are named for their digests and have no suffix."""
+    """Recognises a file by its first bytes, since Ollama's files are named for their digests and have no suffix."""
     with path.open("rb") as file:
         return file.read(4) == b"GGUF"

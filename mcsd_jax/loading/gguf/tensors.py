@@ -107,14 +107,14 @@ class _View:
 
 
 def tensors_of(file: GGUF, config: Mapping[str, Any]) -> dict[str, Tensor]:
-    """Return the tensors under `transformers`' names. An unknown one keeps its name, for the loader's error."""
+    """Returns the tensors under `transformers`' names. An unknown one keeps its name, for the loader's error."""
     family, is_qwen3_5 = FAMILIES[config["model_type"]], file.architecture.startswith("qwen35")
     found: dict[str, Tensor] = {}
     modules = _MODULES | (_QWEN3_5 if is_qwen3_5 else {})
     for name, view in _views(file, config).items():
         layer, module, parameter = _NAME.fullmatch(name).group("layer", "module", "parameter")  # type: ignore[union-attr]
         if module == "rope_freqs" or (is_qwen3_5 and int(layer or 0) >= config["num_hidden_layers"]):
-            continue  # the first is in the config, and such layers are a multi-token head's
+            continue  # The config holds the rotary factors, and layers past the last are a multi-token head's.
         if file.architecture in ("llama", "smollm3") and module in ("attn_q", "attn_k"):
             # llama.cpp rotates neighbouring channels as a pair, and `transformers` rotates those half a head apart.
             view = _regrouped(view, (-1, config["head_dim"] // 2, 2, 1))
@@ -135,7 +135,7 @@ def tensors_of(file: GGUF, config: Mapping[str, Any]) -> dict[str, Tensor]:
 
 
 def _views(file: GGUF, config: Mapping[str, Any]) -> dict[str, _View]:
-    """Return a view of each tensor, and split the two pairs of a delta-net's matrices that newer files join."""
+    """Returns a view of each tensor, and split the two pairs of a delta-net's matrices that newer files join."""
     views = {name: _View(each, np.arange(each.shape[-2:][0])) for name, each in file.tensors.items()}
     for joined, first, second in (
         ("attn_qkv_gate", "attn_qkv", "attn_gate"),
@@ -150,15 +150,15 @@ def _views(file: GGUF, config: Mapping[str, Any]) -> dict[str, _View]:
 
 
 def _regrouped(view: _View, sizes: tuple[int, int, int, int], start: int = 0) -> _View:
-    """Reorder the rows from `start` on, by reshaping them to `sizes` and exchanging the middle two axes."""
+    """Reorders the rows from `start` on, by reshaping them to `sizes` and exchanging the middle two axes."""
     if (len(view.rows) - start) % abs(np.prod(sizes)) or len(view.rows) <= start:
-        return view  # the loader's check of the shapes names it
+        return view  # The loader's check of the shapes will name the tensor.
     moved = view.rows[start:].reshape(sizes).swapaxes(1, 2).ravel()
     return dataclasses.replace(view, rows=np.concatenate([view.rows[:start], moved]))
 
 
 def _as_in_delta_net(view: _View, module: str, config: Mapping[str, Any]) -> Tensor:
-    """Group a delta-net's value heads by key head. The file has the first of every group, then the second, etc."""
+    """Groups a delta-net's value heads by key head. The file has the first of every group, then the second, etc."""
     heads, dim = config["linear_num_key_heads"], config["linear_value_head_dim"]
     group = config["linear_num_value_heads"] // heads
     if module in ("attn_qkv", "ssm_conv1d", "attn_gate"):

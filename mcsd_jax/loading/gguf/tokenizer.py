@@ -11,7 +11,7 @@ from mcsd_jax.loading.files import UnsupportedTokenizerError
 from mcsd_jax.loading.gguf.file import GGUF
 from mcsd_jax.system import lazy
 
-_UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4  # types of tokens
+_UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4  # These are GGUF's numbers for types of tokens.
 _SPACE = "▁"
 _ENDS = (
     "<|endoftext|>",
@@ -32,8 +32,9 @@ _QWEN2 = _LLAMA3.replace("{1,3}", "")
 _QWEN3_5 = rf"{_CONTRACTIONS}|{_LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_SPACES}"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _TEKKEN = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
-_WHOLE_WORDS = ("llama3", "llama-v3", "llama-bpe", "smaug-bpe", "tekken")  # a word that is a token is never merged
-_COMPOSED = ("qwen2", "deepseek-r1-qwen", "qwen35")  # their text is normalised to NFC
+# In these, a word that is a token is never merged.
+_WHOLE_WORDS = ("llama3", "llama-v3", "llama-bpe", "smaug-bpe", "tekken")
+_COMPOSED = ("qwen2", "deepseek-r1-qwen", "qwen35")  # Their text is normalised to NFC.
 _PATTERNS = {
     **dict.fromkeys(("gpt-2", "default"), (_GPT2,)),
     "smollm": (r"\p{N}", _GPT2),
@@ -76,7 +77,7 @@ def tokenizer_of(file: GGUF) -> Any:
 
 
 def end_ids(file: GGUF) -> list[int]:
-    """Return the end tokens that the file names, and the usual ones too, since a model may have more than fit there."""
+    """Returns the end tokens that the file names, and the usual ones too, since it has room for only a few."""
     named = [_own(file, f"{role}_token_id", None) for role in ("eos", "eot", "eom")]
     tokens = zip(_own(file, "tokens", ()), _own(file, "token_type", ()), strict=False)
     usual = [number for number, (token, kind) in enumerate(tokens) if kind == _CONTROL and token in _ENDS]
@@ -137,7 +138,7 @@ def _sentencepiece(file: GGUF, tokens: Sequence[str], types: Sequence[int]) -> t
 
 
 def _implied_merges(vocabulary: dict[str, int], scores: Sequence[float]) -> list[tuple[str, str]]:
-    """Return merges that imitate SentencePiece, which joins the two neighbours that make the best-scoring piece."""
+    """Returns merges that imitate SentencePiece, which joins the two neighbours that make the best-scoring piece."""
     pieces = sorted(vocabulary, key=lambda piece: -scores[vocabulary[piece]])
     cuts = ((piece[:at], piece[at:]) for piece in pieces for at in range(len(piece) - 1, 0, -1))
     return [(left, right) for left, right in cuts if left in vocabulary and right in vocabulary]

@@ -26,7 +26,7 @@ _UNUSED = re.compile(r".*[._]((input|input_global|output|activation|[qkv]|kv|pro
 
 
 def settings_of(config: Mapping[str, Any], files: Files) -> Settings | None:
-    """Return a checkpoint's quantisation settings, or None. An unsupported layout raises, before any download."""
+    """Returns a checkpoint's quantisation settings, or None. An unsupported layout raises, before any download."""
     if own := config.get(QUANTIZATION[0]):
         settings = {"quant_method": "mlx", **own} if isinstance(own, Mapping) else own
     elif not (settings := config.get(QUANTIZATION[1])):

@@ -9,7 +9,7 @@ from mcsd_jax.loading.quantized.base import Settings, Tensors, setting, stems, t
 from mcsd_jax.loading.tensors import Tensor
 from mcsd_jax.system.errors import InputError
 
-_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # where a word keeps each of its eight outputs
+_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # A word keeps its eight outputs at these places.
 
 
 def convert(tensors: Tensors, settings: Settings) -> None:

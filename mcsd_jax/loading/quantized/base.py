@@ -14,19 +14,20 @@ from mcsd_jax.system.errors import InputError
 
 Settings = Mapping[str, Any]
 Tensors = dict[str, Tensor]
-Factor = Callable[[tuple[int, ...], slice], Shaped[np.ndarray, "rows groups"]]  # as `Tensor.rows`
+# The arguments are those of `Tensor.rows`.
+Factor = Callable[[tuple[int, ...], slice], Shaped[np.ndarray, "rows groups"]]
 
 # Twice the values of the 4-bit floats, which makes them whole numbers. The scale has to take the half.
 DOUBLED_E2M1 = Coding.of_values([sign * value for sign in (1, -1) for value in (0, 1, 2, 3, 4, 6, 8, 12)])
 
 
 def stems(tensors: Tensors, ending: str) -> list[str]:
-    """Return the names that end in `ending`, with that ending removed."""
+    """Returns the names that end in `ending`, with that ending removed."""
     return [name.removesuffix(ending) for name in tensors if name.endswith(ending)]
 
 
 def take(tensors: Tensors, name: str, shape: tuple[int, ...] | None = None, dtypes: Collection[str] = ()) -> Tensor:
-    """Remove and return a tensor that a layout needs, after checking its shape and dtype."""
+    """Removes and returns a tensor that a layout needs, after checking its shape and dtype."""
     if (tensor := tensors.pop(name, None)) is None:
         raise InputError(f"the tensor {name!r} is missing, and a quantised matrix needs it; is it complete?")
     if shape not in (None, tensor.shape):
@@ -51,7 +52,7 @@ def rows_of(tensor: Tensor, matrix: tuple[int, ...], rows: slice) -> np.ndarray:
 
 
 def unpacked(packed: np.ndarray, bits: int) -> UInt8[np.ndarray, "*rows codes"]:
-    """Unpack the codes of each row, which lie one after another with the first in the lowest bits."""
+    """Unpacks the codes of each row, which lie one after another with the first in the lowest bits."""
     octets = np.ascontiguousarray(packed).view(np.uint8)
     if 8 % bits == 0:
         return np.stack([octets >> shift & 2**bits - 1 for shift in range(0, 8, bits)], -1).reshape(
@@ -63,7 +64,7 @@ def unpacked(packed: np.ndarray, bits: int) -> UInt8[np.ndarray, "*rows codes"]:
 
 
 def by_blocks(name: str, scales: Tensor, shape: tuple[int, ...], block: tuple[int, ...] | None = None) -> Factor:
-    """Return a reader of a matrix's scales, of which there is one for each block, one for each row, or only one.
+    """Returns a reader of a matrix's scales, of which there is one for each block, one for each row, or only one.
 
     Args:
         block: the rows and columns of a block, if the last blocks may be cut short.
@@ -86,21 +87,21 @@ def by_blocks(name: str, scales: Tensor, shape: tuple[int, ...], block: tuple[in
 
 
 def as_factor(numbers: np.ndarray) -> np.ndarray:
-    """Convert scales to a dtype that the kernels read."""
+    """Converts scales to a dtype that the kernels read."""
     if numbers.dtype == ml_dtypes.float8_e8m0fnu:
         return powers_of_two(numbers.view(np.uint8))
     return numbers.astype(np.float32) if numbers.dtype == np.float64 else numbers
 
 
 def powers_of_two(exponents: UInt8[np.ndarray, "*shape"], times: float = 1) -> np.ndarray:
-    """Return the values of E8M0 codes, multiplied by `times`."""
+    """Returns the values of E8M0 codes, multiplied by `times`."""
     return (exponents.view(ml_dtypes.float8_e8m0fnu).astype(np.float32) * times).astype(ml_dtypes.bfloat16)
 
 
 def with_zero_points(
     codes: np.ndarray, bits: int, scales: np.ndarray, zeros: np.ndarray | None, order: np.ndarray | None = None
 ) -> Quantized:
-    """Return `scales * (codes - zeros)`, for unsigned codes and zeros. With no `zeros`, the middle code is zero."""
+    """Returns `scales * (codes - zeros)`, for unsigned codes and zeros. With no `zeros`, the middle code is zero."""
     middle = 2 ** (bits - 1)
     offsets = () if zeros is None else ((zeros.astype(np.int16) - middle).astype(np.int8), scales)
     if bits == 8:

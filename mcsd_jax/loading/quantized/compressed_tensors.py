@@ -34,7 +34,7 @@ def convert(tensors: Tensors, settings: Settings) -> None:
         if codes.dtype in ("int32", "int8"):
             tensors[name] = _integers(tensors, name, codes, scales, schemes)
             continue
-        tensors.pop(f"{name}_zero_point", None)  # floats have none, but older releases wrote zeros
+        tensors.pop(f"{name}_zero_point", None)  # Floats have no zero point, but older releases wrote zeros.
         if codes.dtype == fp8.FLOAT8:
             block = next((each["block_structure"] for each in schemes if each.get("block_structure")), None)
             tensors[name] = fp8.scaled(name, codes, fp8.as_exponents(scales), block and tuple(block))
@@ -65,7 +65,7 @@ def _integers(tensors: Tensors, name: str, codes: Tensor, scales: Tensor, scheme
         take({f"{name}_zero_point": zeros}, f"{name}_zero_point", (*shape[:-2], words, scales.shape[-1]))
     index = tensors.pop(f"{name}_g_idx", None)
     order, in_turn = None, slice(None)
-    if index is not None and index.whole().min() >= 0:  # one that was never set holds -1
+    if index is not None and index.whole().min() >= 0:  # An index that was never set holds -1.
         order, in_turn = sorted_by_group(np.array(index.whole()), shuffles=True)  # type: ignore[assignment]
     scale = by_blocks(name, scales, shape)
 
@@ -80,7 +80,7 @@ def _integers(tensors: Tensors, name: str, codes: Tensor, scales: Tensor, scheme
 
 
 def _zero_points(zeros: Tensor, bits: int, height: int, matrix: tuple[int, ...], rows: slice) -> np.ndarray:
-    """Return unsigned zero points. Packed ones are stored along the outputs, and the others are stored signed."""
+    """Returns unsigned zero points. Packed ones are stored along the outputs, and the others are stored signed."""
     stored = np.atleast_1d(zeros.whole()[matrix])
     if zeros.dtype == "int32":
         return unpacked(stored.T, bits).T[rows]

@@ -12,7 +12,7 @@ def convert(tensors: Tensors, settings: Settings) -> None:
     block = settings.get("weight_block_size") or (128, 128)
     if not isinstance(block, list | tuple) or [type(size) for size in block] != [int, int] or min(block) < 1:
         raise CheckpointError(f"weight_block_size must be two whole numbers, like [128, 128]; got {block!r}")
-    for ending in ("_scale_inv", "_scale"):  # despite the first one's name, both multiply
+    for ending in ("_scale_inv", "_scale"):  # Despite the first one's name, both multiply.
         for name in stems(tensors, ending):
             if name.endswith((".weight", "_proj")):
                 codes = take(tensors, name, dtypes=[FLOAT8])
@@ -25,7 +25,7 @@ def scaled(name: str, codes: Tensor, scales: Tensor, block: tuple[int, ...] | No
 
 
 def as_exponents(scales: Tensor) -> Tensor:
-    """Read scales that are stored as bytes as the powers of two that they stand for in MXFP8."""
+    """Reads scales that are stored as bytes as the powers of two that they stand for in MXFP8."""
     if scales.dtype != "uint8":
         return scales
     return Tensor(scales.shape, "float8_e8m0fnu", lambda index: scales.read(index).view("float8_e8m0fnu"))

@@ -25,7 +25,7 @@ def _matrix(tensors: Tensors, stem: str, settings: Settings, first_format: bool)
     shuffles, bits = bool(settings.get("desc_act")), settings.get("bits", 4)
     if (index := take(tensors, f"{stem}.g_idx") if shuffles else tensors.pop(f"{stem}.g_idx", None)) is not None:
         group_of = np.array(index.whole())
-        bits = 32 * codes.shape[0] // index.shape[0]  # a matrix may have its own bits
+        bits = 32 * codes.shape[0] // index.shape[0]  # A matrix may have its own bits.
     else:
         width = 32 * codes.shape[0] // bits
         group_of = np.arange(width) // (size if (size := settings.get("group_size", 128)) > 0 else width)
@@ -53,7 +53,7 @@ def _matrix(tensors: Tensors, stem: str, settings: Settings, first_format: bool)
 
 
 def sorted_by_group(group_of: np.ndarray, shuffles: bool) -> tuple[np.ndarray | None, np.ndarray]:
-    """Return the order that puts each group's columns side by side, and the group of each equal run in that order."""
+    """Returns the order that puts each group's columns side by side, and the group of each equal run in that order."""
     order = np.argsort(group_of, kind="stable").astype(np.int32)
     in_turn = group_of[order][:: np.gcd.reduce(np.bincount(group_of))]
     return order[None] if shuffles or (np.diff(group_of) < 0).any() else None, in_turn

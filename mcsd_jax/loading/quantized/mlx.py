@@ -59,6 +59,6 @@ def _matrix(tensors: Tensors, stem: str, group: int) -> Tensor:
 
 
 def _viewed(tensor: Tensor, dtype: str) -> Tensor:
-    """Reinterpret the tensor's bytes as a one-byte `dtype`."""
+    """Reinterprets the tensor's bytes as a one-byte `dtype`."""
     shape = *tensor.shape[:-1], tensor.shape[-1] * np.dtype(tensor.dtype).itemsize
     return Tensor(shape, dtype, lambda index: tensor.whole().view(dtype)[index])

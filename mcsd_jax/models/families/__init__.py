@@ -71,14 +71,14 @@ _UNSUPPORTED = ("add_cross_attention", "use_bidirectional_attention", "pruned_he
 
 
 def describe(config: Mapping[str, Any]) -> Architecture:
-    """Return the architecture that the contents of a `config.json` describe."""
+    """Returns the architecture that the contents of a `config.json` describe."""
     kind = (config := text_config(config)).get("model_type")
     if not isinstance(kind, str) or kind not in FAMILIES:
         raise InputError(
             f"the architecture {kind!r} is not supported; use one of {', '.join(FAMILIES)}, or implement mcsd.Model"
         )
     for setting in _UNSUPPORTED:
-        if config.get(setting) and config[setting] != "vision":  # only images would be read in both directions
+        if config.get(setting) and config[setting] != "vision":  # Only images would be read in both directions.
             raise InputError(f"the config sets {setting}, which is not supported; use a checkpoint without it")
     if config.get("is_causal") is False:
         raise InputError("the config sets is_causal to false; use a causal language model")
@@ -89,12 +89,12 @@ def describe(config: Mapping[str, Any]) -> Architecture:
     try:
         full = _with_defaults(config)
         return dataclasses.replace(FAMILIES[full.model_type].describe(full), family=kind)
-    except Exception as error:  # transformers has many kinds of error for a bad value
+    except Exception as error:  # `transformers` has many kinds of error for a bad value.
         raise InputError(f"cannot use this {kind} config: {one_line(error)}") from error
 
 
 def with_layers(config: Mapping[str, Any], kept: Sequence[int]) -> dict[str, Any]:
-    """Return the config of a model that has only some of these layers."""
+    """Returns the config of a model that has only some of these layers."""
     full = _with_defaults(config)
     depth = dict.fromkeys(
         ("num_hidden_layers", full.attribute_map.get("num_hidden_layers", "num_hidden_layers")), len(kept)
@@ -125,7 +125,7 @@ def _with_defaults(config: Mapping[str, Any]) -> Config:
 
 @functools.lru_cache
 def _loaded(text: str) -> Config:
-    """Load a config through a file, since only then does `transformers` apply all its rules, as for the family."""
+    """Loads a config through a file, since only then does `transformers` apply all its rules, as for the family."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(text)
         return lazy.transformers().AutoConfig.from_pretrained(folder, trust_remote_code=False)

@@ -11,7 +11,7 @@ from mcsd_jax.models.layers.rotary import Rotary, Settings, stretched_length
 from mcsd_jax.models.stored_names import OUTPUT_LAYER
 from mcsd_jax.system.errors import InputError
 
-Config = Any  # a transformers.PreTrainedConfig, which has filled in its family's defaults
+Config = Any  # This is a config of `transformers`, which has filled in its family's defaults.
 
 LLAMA_NAMES = {
     "embedding": "embed_tokens",
@@ -66,14 +66,14 @@ class Family:
 
 
 def partial_rotary(config: Config, **changes: object) -> Rotary:
-    """Return a rotary embedding of each head's first channels. `changes` override the config's `rope_parameters`."""
+    """Returns a rotary embedding of each head's first channels. `changes` override the config's `rope_parameters`."""
     settings: Settings = {**config.rope_parameters, **changes}
     turning = int(_head_dim(config) * settings.get("partial_rotary_factor", 1))
     return Rotary.from_settings({**settings, "partial_rotary_factor": 1}, turning, config.max_position_embeddings)
 
 
 def rotary_attention(config: Config, rotary: Rotary | None = None, **differences: Any) -> list[Attention]:
-    """Return each layer's attention, with the window and rotary settings of its kind. `differences` apply to all."""
+    """Returns each layer's attention, with the window and rotary settings of its kind. `differences` apply to all."""
     kinds = getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers
     if unknown := set(kinds) - {"full_attention", "sliding_attention"}:
         raise InputError(
@@ -92,14 +92,14 @@ def rotary_attention(config: Config, rotary: Rotary | None = None, **differences
 def rotary_model(
     config: Config, mixers: Sequence[Mixer], feed_forward: FeedForward | None = None, **differences: Any
 ) -> Architecture:
-    """Describe a model like Llama, with a mixer for each layer. `differences` are fields of `Architecture`."""
+    """Describes a model like Llama, with a mixer for each layer. `differences` are fields of `Architecture`."""
     return layered_model(
         config, [Layer(mixer, feed_forward or Dense(config.hidden_act)) for mixer in mixers], **differences
     )
 
 
 def layered_model(config: Config, layers: Sequence[Layer], **differences: Any) -> Architecture:
-    """Describe a model like Llama, whose layers differ in more than their mixers."""
+    """Describes a model like Llama, whose layers differ in more than their mixers."""
     return Architecture(
         family=config.model_type,
         vocab_size=config.vocab_size,
@@ -117,7 +117,7 @@ def layered_model(config: Config, layers: Sequence[Layer], **differences: Any) -
 
 
 def learned_position_model(config: Config, scales: Sequence[float], *, bias: bool, **differences: Any) -> Architecture:
-    """Describe a model like GPT-2, with the scale of each layer's attention."""
+    """Describes a model like GPT-2, with the scale of each layer's attention."""
     dense = Dense(config.activation_function, gated=False, bias=bias)
     return Architecture(
         family=config.model_type,

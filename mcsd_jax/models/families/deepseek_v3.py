@@ -29,7 +29,8 @@ _FIXED = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq"
 
 def describe(config: Config) -> Architecture:
     rope, scale = config.rope_parameters, (config.qk_nope_head_dim + config.qk_rope_head_dim) ** -0.5
-    if rope["rope_type"] != "default" and rope.get("mscale_all_dim"):  # YaRN's gain, for the channels of both kinds
+    # YaRN's gain then applies to the channels of both kinds.
+    if rope["rope_type"] != "default" and rope.get("mscale_all_dim"):
         scale *= (1 + 0.1 * rope["mscale_all_dim"] * math.log(max(rope["factor"], 1))) ** 2
     attention = LatentAttention(
         scale=scale,
@@ -46,7 +47,7 @@ def describe(config: Config) -> Architecture:
 
 
 def with_experts(config: Config, mixers: Sequence[Mixer]) -> Architecture:
-    """Describe a model with DeepSeek-V3's feed-forward parts, and a mixer for each layer."""
+    """Describes a model with DeepSeek-V3's feed-forward parts, and a mixer for each layer."""
     for name, value in _FIXED.items():
         if (given := getattr(config, name, value)) != value:
             raise InputError(f"the config sets {name} to {given!r}, and only {value!r} is supported")

@@ -27,7 +27,7 @@ NAMES = gemma2.NAMES | {
     "expert_norm": "layers.{}.pre_feedforward_layernorm_2",
     "expert_output_norm": "layers.{}.post_feedforward_layernorm_2",
 }
-OF_ANOTHER_MODEL = -1  # the donor of an assistant's layers, which read the target's keys
+OF_ANOTHER_MODEL = -1  # This is the donor of an assistant's layers, which read the target's keys.
 
 
 def describe(config: Config) -> Architecture:
@@ -46,7 +46,7 @@ def describe(config: Config) -> Architecture:
 
 
 def _attention(config: Config, number: int) -> Attention:
-    """Describe a layer's attention. The last layers, and all of an assistant's, share another layer's keys."""
+    """Describes a layer's attention. The last layers, and all of an assistant's, share another layer's keys."""
     own, kind = config.per_layer_config[number], config.layer_types[number]
     with_keys = config.layer_types[: config.num_hidden_layers - config.num_kv_shared_layers]
     if kind not in ("sliding_attention", "full_attention") or (with_keys and kind not in with_keys):

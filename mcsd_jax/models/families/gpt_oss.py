@@ -12,7 +12,7 @@ def describe(config: Config) -> Architecture:
         count=config.num_local_experts,
         chosen=config.num_experts_per_tok,
         width=config.intermediate_size,
-        activation="silu",  # transformers never reads this family's hidden_act
+        activation="silu",  # `transformers` never reads this family's hidden_act.
         bias=True,
         limit=getattr(config, "swiglu_limit", 7.0),
         slope=getattr(config, "swiglu_alpha", 1.702),

@@ -7,12 +7,13 @@ from mcsd_jax.system.errors import InputError
 
 # The text model of "gemma3" has the type "gemma3_text", and so on.
 WRAPPERS = ("gemma3", "gemma4", "gemma4_unified", "qwen3_5", "qwen3_5_moe")
-QUANTIZATION = ("quantization", "quantization_config")  # MLX writes the first, and other libraries the second
-MEDIA = "media_token_ids"  # in a text config of ours: the tokens that stand for an image, a video or a sound
+QUANTIZATION = ("quantization", "quantization_config")  # MLX writes the first, and other libraries the second.
+# Under this key, our text config lists the tokens that stand for an image, a video or a sound.
+MEDIA = "media_token_ids"
 
 
 def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Return the text model's config from a multimodal one. Any other config is returned unchanged."""
+    """Returns the text model's config from a multimodal one. Any other config is returned unchanged."""
     if (kind := config.get("model_type")) not in WRAPPERS:
         return config
     if not isinstance(text := config.get("text_config"), Mapping):
@@ -22,4 +23,5 @@ def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
     names = (f"{medium}_token_{word}" for medium in ("image", "video", "audio", "boi") for word in ("id", "index"))
     text |= {"model_type": f"{kind}_text", MEDIA: [config[name] for name in names if config.get(name) is not None]}
     text |= {"tie_word_embeddings": True} if config.get("tie_word_embeddings") else {}
-    return text | ({"final_logit_softcapping": None} if kind == "gemma3" else {})  # its wrapper never applies one
+    # Gemma 3's wrapper never applies a cap.
+    return text | ({"final_logit_softcapping": None} if kind == "gemma3" else {})

@@ -70,7 +70,7 @@ class Attention:
         return modules | dict.fromkeys(norms * self.norm_heads, Scale(memory.dim))
 
     def queries(self, block: Block, x: States, angles: Angles | None) -> tuple[Heads, Heads | None]:
-        """Return the queries, and their gates if the layer is `gated`."""
+        """Returns the queries, and their gates if the layer is `gated`."""
         queries = block.query_norm(block.query(x)) if self.norm_projections else block.query(x)
         queries = queries.reshape(*x.shape[:2], block.architecture.heads, -1).swapaxes(1, 2)
         queries, gates = jnp.split(queries, 2, axis=-1) if self.gated else (queries, None)
@@ -78,7 +78,7 @@ class Attention:
         return block.placement.constrain((rotate(queries, angles), gates), "batch", "heads")
 
     def key_values(self, block: Block, x: States, angles: Angles | None) -> tuple[Heads, Heads]:
-        """Return the keys and values, in the form that the KV cache holds."""
+        """Returns the keys and values, in the form that the KV cache holds."""
         memory = self.memory(block.architecture)
         both = block.key(x)[:, :, None] if self.keys_as_values else block.key_value(x)
         flat = block.key_norm(both[:, :, 0]) if self.norm_projections else both[:, :, 0], both[:, :, -1]

@@ -25,7 +25,7 @@ class Block(Declared):
         return x if self.layer.epilogue is None else self.layer.epilogue(self, x, step), entries
 
     def after_mixer(self, x: States, branch: States) -> States:
-        if self.layer.parallel:  # the two branches share one all-reduce
+        if self.layer.parallel:  # The two branches share one all-reduce.
             return self._add("ff", x, branch + self.layer.feed_forward(self, self._before("ff", x), x))
         x = self._add("attention", x, branch)
         return self._add("ff", x, self.layer.feed_forward(self, self._before("ff", x), x))
@@ -34,6 +34,6 @@ class Block(Declared):
         return getattr(self, f"{part}_norm")(x) if self.architecture.norm_inputs else x
 
     def _add(self, part: str, x: States, branch: States) -> States:
-        branch = self.placement.constrain(branch, "batch")  # the branch's one all-reduce
+        branch = self.placement.constrain(branch, "batch")  # This is the branch's one all-reduce.
         x += getattr(self, f"{part}_output_norm")(branch) if self.architecture.norm_outputs else branch
         return getattr(self, f"{part}_norm")(x) if self.architecture.norm_sums else x

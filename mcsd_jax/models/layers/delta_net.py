@@ -13,7 +13,7 @@ from mcsd_jax.models.cache.memories import StateMemory
 from mcsd_jax.models.layers.block import Block
 from mcsd_jax.models.layers.dense import activation_named
 
-Channels = Float[Array, "batch heads tokens channels"]  # for each key head: its query, its key and its values
+Channels = Float[Array, "batch heads tokens channels"]  # Each key head has its query, its key and its values.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,7 +86,7 @@ class DeltaNet:
         return jnp.where(broken[..., None], jnp.nan, branch), (inputs.keys, deltas, inputs.decays, channels)
 
     def _inputs(self, block: Block, x: States, windows: list[Channels]) -> delta_rule.Inputs:
-        """Compute the delta rule's inputs. `windows` holds what each tap of the convolution reads, oldest first."""
+        """Computes the delta rule's inputs. `windows` holds what each tap of the convolution reads, oldest first."""
         sizes, stored = self.sizes, (block.query_taps(), block.key_taps(), block.value_taps())
         taps = jnp.concatenate([each.reshape(sizes.heads, 1, -1, sizes.taps) for each in stored], axis=2)
         mixed = activation_named(self.activation)(sum(each * taps[..., tap] for tap, each in enumerate(windows)))  # type: ignore[arg-type]
@@ -104,7 +104,7 @@ class DeltaNet:
 
 
 def _along_paths(channels: Channels, visible: Bool[Array, "batch tokens seen"], taps: int) -> list[Channels]:
-    """Return, for each tap, the channels of each token's ancestor that far back. The cached tokens come first."""
+    """Returns, for each tap, the channels of each token's ancestor that far back. The cached tokens come first."""
     visible = jnp.pad(visible, [(0, 0), (0, 0), (taps - 1, 0)], constant_values=True)
     distances = jax.lax.cumsum(visible.astype(jnp.int32), axis=2, reverse=True) - 1
     ancestors = ((visible & (distances == distance)).argmax(-1) for distance in reversed(range(taps)))

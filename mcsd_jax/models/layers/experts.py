@@ -127,7 +127,7 @@ class BalancedExperts(Experts):
     def route(self, block: Block, x: States) -> tuple[Shares, Chosen]:
         scores = jax.nn.sigmoid(block.router(x))
         ranks = scores + block.router_offsets()
-        if self.chosen_groups < self.groups:  # a group ranks by the sum of its two best experts
+        if self.chosen_groups < self.groups:  # A group ranks by the sum of its two best experts.
             by_group = ranks.reshape(*ranks.shape[:-1], self.groups, -1)
             _, best = jax.lax.top_k(jax.lax.top_k(by_group, 2)[0].sum(-1), self.chosen_groups)
             is_open = (best[..., None] == jnp.arange(self.groups)).any(-2)

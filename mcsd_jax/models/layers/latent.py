@@ -13,7 +13,7 @@ from mcsd_jax.models.layers.attention import Heads
 from mcsd_jax.models.layers.block import Block
 from mcsd_jax.models.layers.rotary import Angles, Rotary, rotate
 
-_EPSILON = 1e-6  # of the two inner norms, whatever the config gives the others
+_EPSILON = 1e-6  # The two inner norms have this, whatever the config gives the others.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -85,7 +85,7 @@ class LatentAttention:
         return block.out(values.swapaxes(1, 2).reshape(*x.shape[:2], -1)), entries
 
     def _queries(self, block: Block, x: States, angles: Angles | None) -> Heads:
-        """Return queries whose first channels multiply the latent vector, and whose others multiply the rotated key."""
+        """Returns queries whose first channels multiply the latent vector. The others multiply the rotated key."""
         if self.query_rank is None:
             queries = block.query(x)
         else:

@@ -11,8 +11,8 @@ from mcsd_jax.kernels.norm import rms_norm
 from mcsd_jax.kernels.products import Matrices, linear, look_up
 from mcsd_jax.models.architecture import Architecture, Modules, PerHead, Plain, Scale
 
-Held = Matrices | tuple[Matrices, ...]  # a tuple has the pieces of a fused matrix that are quantised in different ways
-Weights = Mapping[str, Any]  # each is `Held`, by the paths of `layout`
+Held = Matrices | tuple[Matrices, ...]  # A tuple has the pieces of a fused matrix that are quantised in different ways.
+Weights = Mapping[str, Any]  # The keys are the paths of `layout`, and each value is `Held`.
 
 
 def pieces_of(held: Held) -> tuple[Matrices, ...]:

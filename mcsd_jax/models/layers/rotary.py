@@ -25,7 +25,7 @@ class Rotary:
 
     @classmethod
     def from_settings(cls, settings: Settings, head_dim: int, context_length: int) -> "Rotary":
-        """Build the embedding that a config's `rope_parameters` describe."""
+        """Builds the embedding that a config's `rope_parameters` describe."""
         kind = settings.get("rope_type", "default")
         if kind not in _SCALINGS:
             raise InputError(f"the rotary scaling {kind!r} is not supported; these are: {', '.join(_SCALINGS)}")
@@ -39,14 +39,14 @@ class Rotary:
         return cls(tuple(frequencies.tolist()), gain)
 
     def angles(self, positions: Int[Array, "batch tokens"]) -> Angles:
-        """Return the columns of each pair's rotation matrix, for `rotate`."""
+        """Returns the columns of each pair's rotation matrix, for `rotate`."""
         radians = positions[:, None, :, None].astype(jnp.float32) * np.array(self.frequencies, np.float32)
         cos, sin = self.gain * jnp.cos(radians), self.gain * jnp.sin(radians)
         return jnp.stack([cos, sin], axis=-2), jnp.stack([-sin, cos], axis=-2)
 
 
 def stretched_length(settings: Settings, trained_length: int) -> int:
-    """Return the context length, stretched by any linear or YaRN scaling.
+    """Returns the context length, stretched by any linear or YaRN scaling.
 
     Qwen's model cards say to add such scaling and leave `max_position_embeddings` as it was. The configs of Llama 3 and
     Gemma 3 state the final length already.
@@ -60,7 +60,7 @@ def stretched_length(settings: Settings, trained_length: int) -> int:
 def rotate(
     vectors: Float[Array, "batch heads tokens dim"], angles: Angles | None
 ) -> Float[Array, "batch heads tokens dim"]:
-    """Rotate channels `i` and `i + half` as a pair. With no concatenation, XLA fuses this with what comes next."""
+    """Rotates channels `i` and `i + half` as a pair. With no concatenation, XLA fuses this with what comes next."""
     if angles is None:
         return vectors
     if (turning := 2 * angles[0].shape[-1]) < vectors.shape[-1]:
@@ -76,7 +76,7 @@ def rotate(
 
 
 def _blend(base: np.ndarray, factor: float, stretched: np.ndarray) -> np.ndarray:
-    """Slow each frequency by `factor` to the degree `stretched`, from 0 to 1."""
+    """Slows each frequency by `factor` to the degree `stretched`, from 0 to 1."""
     stretched = stretched.clip(0, 1)
     return base * (1 - stretched + stretched / factor)
 
