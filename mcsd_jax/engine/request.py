@@ -32,6 +32,7 @@ class Request:
         skip_special_tokens: false keeps special tokens in the text, the end token included.
         chat: false leaves out the tokenizer's chat template.
         tools, chat_template_kwargs, continue_final_message: as for the tokenizer's `apply_chat_template`.
+        prompt_cache_key: requests share cached prefixes only if they have the same key, or both have none.
     """
 
     prompt: Prompt
@@ -61,6 +62,7 @@ class Request:
     tools: Sequence[Mapping[str, Any] | Callable[..., object]] | None = None
     chat_template_kwargs: Mapping[str, Any] | None = None
     continue_final_message: bool | None = None
+    prompt_cache_key: str | None = None
 
     def given(self) -> dict[str, Any]:
         """Returns the settings that are not None, by name."""

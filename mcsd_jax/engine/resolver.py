@@ -44,6 +44,7 @@ class Settings:
     grammar: Grammar | None
     top_logprobs: int
     skip_special_tokens: bool
+    prompt_cache_key: str | None
     reported: Mapping[str, Any]
 
 
@@ -105,6 +106,8 @@ class Resolver:
         limit = min(whole_number(limit, "max_new_tokens", least=1), self.target.context_length)
         if not isinstance(request.draft_sampling, Sampling | None):
             raise InputTypeError(f"draft_sampling must be a mcsd.Sampling, got {request.draft_sampling!r:.80}")
+        if not isinstance(request.prompt_cache_key, str | None):
+            raise InputTypeError(f"prompt_cache_key must be a string, got {request.prompt_cache_key!r:.80}")
         sampling = self._sampling(request, samples).for_batch(1)
         draft_sampling = (request.draft_sampling or sampling).for_batch(1, "draft_sampling")
 
@@ -130,6 +133,7 @@ class Resolver:
             grammar=grammar,
             top_logprobs=top_logprobs,
             skip_special_tokens=skip_special_tokens,
+            prompt_cache_key=request.prompt_cache_key,
             reported=reported | {name: value for name, value in optional.items() if value is not None},
         )
 
@@ -146,11 +150,11 @@ class Resolver:
         return self.checked_tokens(tokens, name)
 
     def checked_tokens(self, tokens: list[int], name: str) -> list[int]:
-        if not 0 < len(tokens) <= self.target.context_length:
-            raise (PromptTooLongError if tokens else InputError)(
-                f"{name} has {len(tokens)} tokens, and the model's context holds 1 to "
-                f"{self.target.context_length}; change its length"
-            )
+        sizes = f"{name} has {len(tokens)} tokens, and the model's context holds 1 to {self.target.context_length}"
+        if not tokens:
+            raise InputError(f"{sizes}; give it some text")
+        if len(tokens) > self.target.context_length:
+            raise PromptTooLongError(f"{sizes}; the prompt is too long, so shorten it")
         if outside := [token for token in tokens if not 0 <= token < self.target.vocab_size]:
             raise InputError(
                 f"{name} has token id {outside[0]}, but the model's ids are 0 to {self.target.vocab_size - 1}; "

@@ -17,7 +17,7 @@ _MOST_TOOLS_CHARACTERS = 256 << 10
 
 # These change no token of the answer.
 _IGNORED = {"user", "metadata", "store", "service_tier", "safety_identifier", "prediction", "include_obfuscation"}
-_IGNORED |= {"prompt_cache_key", "prompt_cache_retention", "cache_control"}
+_IGNORED |= {"prompt_cache_options", "prompt_cache_retention", "cache_control"}
 
 
 def _within(most: int) -> AfterValidator:
@@ -115,6 +115,7 @@ class Body(_Strict):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
+    prompt_cache_key: Annotated[str, Field(max_length=1024)] | None = None
 
 
 class TextBody(Body):

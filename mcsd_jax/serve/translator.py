@@ -4,19 +4,19 @@ import dataclasses
 import inspect
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from mcsd_jax.core.prompts import Prompt
 from mcsd_jax.engine.request import Request
-from mcsd_jax.engine.resolver import Resolver, Task
+from mcsd_jax.engine.resolver import Resolver, Task, checked_seed
 from mcsd_jax.serve.bodies import Body, ChatBody, Function, Message, TextBody, Tool
 from mcsd_jax.system.errors import InputError, PromptTooLongError
 from mcsd_jax.text.call_grammar import call_grammar
 from mcsd_jax.text.markup import call_markup
 
 _SAME_IN_REQUEST = {"temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"}
-_SAME_IN_REQUEST |= {"skip_special_tokens", "regex", "grammar", "choices"}
+_SAME_IN_REQUEST |= {"skip_special_tokens", "regex", "grammar", "choices", "prompt_cache_key"}
 _CHARACTERS_PER_TOKEN = 32  # A text longer than this many times the context is refused before it is tokenised.
 _MOST_LOGPROBS = 1 << 20
 _ZERO_WIDTH_SPACE = "\u200b"
@@ -64,7 +64,7 @@ class Translator:
         if not body.max_tokens and not body.echo:
             raise InputError("max_tokens may be 0 only with echo")
         settings = {"chat": False, "top_logprobs": body.logprobs, "schema": _schema(body)}
-        tasks = [task for prompt in body.prompt for task in self._tasks(body, prompt, body.max_tokens, settings)]
+        tasks = self._tasks(body, body.prompt, body.max_tokens, settings)
         return Work(body, tasks, body.logprobs, body.echo, body.max_tokens > 0)
 
     def _chat(self, body: ChatBody) -> Work:
@@ -78,32 +78,30 @@ class Translator:
         }
         messages = [self._message(message) for message in body.messages]
         limit = body.max_completion_tokens or body.max_tokens or self._context
-        tasks = self._tasks(body, messages, limit, settings | self._tool_settings(body))
+        tasks = self._tasks(body, [messages], limit, settings | self._tool_settings(body))
         return Work(body, tasks, body.top_logprobs if body.logprobs else None)
 
-    def _tasks(self, body: Body, prompt: Prompt, limit: int, settings: Mapping[str, Any]) -> list[Task]:
-        if len(str(prompt)) > _CHARACTERS_PER_TOKEN * self._context:
-            raise PromptTooLongError(f"the prompt is far longer than the server's context of {self._context} tokens")
-        given = {name: getattr(body, name) for name in _SAME_IN_REQUEST} | dict(settings)
-        given |= {
-            "top_k": body.top_k and max(body.top_k, 0),
-            "seed": body.seed and body.seed % 2**64,
-            "stop": body.stop and [each for each in body.stop if each],
-            "logit_bias": {int(token): add for token, add in (body.logit_bias or {}).items()} or None,
-            "min_new_tokens": body.min_tokens,
-            "eos_ids": [] if body.ignore_eos else None,
-        }
-        request = Request(prompt, **{name: value for name, value in given.items() if value is not None})
-        if body.n > 1 and request.temperature is None and self._resolver.defaults.sampling.temperature == 0:
-            request = dataclasses.replace(request, temperature=1.0)  # Greedy answers would all be the same.
-        task = self._resolver.task(request)
-        if (room := self._context - len(task.tokens)) < min(limit, 1):
+    def _tasks(self, body: Body, prompts: Sequence[Prompt], limit: int, given: Mapping[str, Any]) -> list[Task]:
+        """Returns `n` tasks for each prompt. They share their settings, so a constraint is compiled only once."""
+        if any(len(str(prompt)) > _CHARACTERS_PER_TOKEN * self._context for prompt in prompts):
             raise PromptTooLongError(
-                f"the prompt has {len(task.tokens)} tokens, and the server's context holds {self._context} with the "
-                "answer; shorten the prompt, or start the server with a larger --context"
+                f"the prompt is too long: it is far longer than the server's context of {self._context} tokens"
             )
-        limited = dataclasses.replace(task.settings, max_new_tokens=min(limit, room))
-        return [task._replace(settings=limited, key_number=number) for number in range(body.n)]
+        request = _request(body, prompts[0], given)
+        settings = self._resolver.settings(request, samples=body.n)
+        tasks = []
+        for prompt in prompts:
+            tokens = self._resolver.encode(prompt, settings.chat)
+            room = self._context - len(tokens)
+            if room < min(limit, 1):
+                raise PromptTooLongError(
+                    f"the prompt is too long: it has {len(tokens)} tokens, and the server's context holds "
+                    f"{self._context} with the answer; shorten the prompt, or start the server with a larger --context"
+                )
+            limited = dataclasses.replace(settings, max_new_tokens=min(limit, room))
+            seed = checked_seed(request.seed)
+            tasks += [Task(prompt, tokens, limited, seed, number) for number in range(body.n)]
+        return tasks
 
     def _message(self, message: Message) -> dict[str, Any]:
         fields = self._defused(message.model_dump(exclude_none=True))
@@ -163,6 +161,20 @@ class Translator:
         while isinstance(value, str) and self._special.search(value):
             value = self._special.sub(lambda match: match[0][0] + _ZERO_WIDTH_SPACE + match[0][1:], value)
         return value
+
+
+def _request(body: Body, prompt: Prompt, given: Mapping[str, Any]) -> Request:
+    """Returns a request with the settings that every kind of body has, and those `given` on top."""
+    shared = {name: getattr(body, name) for name in _SAME_IN_REQUEST}
+    renamed = {
+        "top_k": body.top_k and max(body.top_k, 0),
+        "seed": body.seed and body.seed % 2**64,
+        "stop": body.stop and [each for each in body.stop if each],
+        "logit_bias": {int(token): add for token, add in (body.logit_bias or {}).items()} or None,
+        "min_new_tokens": body.min_tokens,
+        "eos_ids": [] if body.ignore_eos else None,
+    }
+    return Request(prompt, **shared | renamed | dict(given))
 
 
 def _schema(body: Body) -> dict[str, Any] | None:
