@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
-from jaxtyping import Array, Int
+from jaxtyping import Array, Bool, Int
 
 from mcsd_jax.system.errors import InputError, InputTypeError
 
@@ -94,6 +94,10 @@ def require_positive(value: float, name: str) -> None:
         raise InputError(f"{name} must be a finite number over 0, got {value}")
 
 
+def in_vocabulary(ids: Int[AnyArray, "*shape"], vocab_size: int) -> Bool[AnyArray, "*shape"]:
+    return (ids >= 0) & (ids < vocab_size)
+
+
 def checked_tokens(
     tokens: ArrayInput, lengths: ArrayInput | None, vocab_size: int, context_length: int
 ) -> tuple[AnyArray, AnyArray]:
@@ -115,7 +119,7 @@ def checked_tokens(
         )
     if is_concrete(tokens):
         ids = np.where(np.arange(width) < known[:, None], np.asarray(tokens), 0)
-        for row, column in np.argwhere((ids < 0) | (ids >= vocab_size))[:1]:
+        for row, column in np.argwhere(~in_vocabulary(ids, vocab_size))[:1]:
             raise InputError(
                 f"tokens[{row}, {column}] is {ids[row, column]}, outside the vocabulary (0 to {vocab_size - 1}); "
                 "check the tokenizer, and pass lengths if this is padding"

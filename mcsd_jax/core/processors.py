@@ -9,10 +9,11 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from mcsd_jax.core.arrays import AnyArray, as_array, is_concrete, power_of_two
 from mcsd_jax.system.errors import InputError, InputTypeError
+from mcsd_jax.system.structures import Structure
 
 PyTree = TypeVar("PyTree")
 
@@ -73,6 +74,11 @@ class Bias(NamedTuple):
         numpy = _module(ids, until)
         return cls(*numpy.broadcast_arrays(ids[None], np.float32(-np.inf), until[:, None]))
 
+    @property
+    def valid(self) -> Bool[Array, "batch"]:
+        """The rows whose values and lengths are all in range."""
+        return ((self.values < np.inf) & (self.until >= 0)).all(-1)
+
     def joined(self, other: "Bias | None") -> "Bias":
         return self if other is None else jax.tree.map(lambda *two: _module(*two).concatenate(two, 1), self, other)
 
@@ -112,7 +118,7 @@ class Processors:
 
     arrays: tuple[Any, ...]
     constants: tuple[object, ...] = dataclasses.field(metadata=_STATIC)
-    structure: jax.tree_util.PyTreeDef = dataclasses.field(metadata=_STATIC)
+    structure: Structure = dataclasses.field(metadata=_STATIC)
 
     @classmethod
     def of(cls, given: Any, name: str = "processor") -> "Processors":
@@ -123,7 +129,7 @@ class Processors:
         if not rows or not all(map(callable, rows)):
             raise InputTypeError(f"{name} must be a function of logits and a Prefix, or one per row; got {given!r:.80}")
         leaves, structures = zip(*map(jax.tree.flatten, rows), strict=True)
-        if any(structure != structures[0] for structure in structures):
+        if len(set(map(Structure, structures))) > 1:
             raise InputError(f"{name}: rows may differ only in their arrays; give each a Partial of one function")
         arrays, constants = [], []
         for first, *others in zip(*leaves, strict=True):
@@ -131,7 +137,7 @@ class Processors:
             same = all(other is first or (not is_array and other == first) for other in others)
             constants.append(first if same and not is_array else None)
             arrays.append(_stacked([first, *others], name) if not same else Shared(first) if is_array else None)
-        return cls(tuple(arrays), tuple(constants), structures[0])
+        return cls(tuple(arrays), tuple(constants), Structure(structures[0]))
 
     @property
     def is_plain(self) -> bool:
@@ -148,7 +154,7 @@ class Processors:
         """The processor put together again. Its arrays must be those of a single row."""
         arrays = [array.array if _is_shared(array) else array for array in self.arrays]
         leaves = [constant if array is None else array for array, constant in zip(arrays, self.constants, strict=True)]
-        return jax.tree.unflatten(self.structure, leaves)
+        return jax.tree.unflatten(self.structure.treedef, leaves)
 
     def for_slot(self) -> "Processors":
         """Returns one row's processor with its small arrays as the row's own, so that other rows may have others."""

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -113,7 +113,10 @@ class Sampling:
     @property
     def valid(self) -> Bool[Array, "batch"]:
         """The rows whose settings are all in range."""
-        return jnp.stack([is_valid(getattr(self, field)) for field, (is_valid, _) in _RANGES.items()]).all(0)
+        checks = [is_valid(getattr(self, field)) for field, (is_valid, _) in _RANGES.items()]
+        if isinstance(self.logit_bias, Bias):
+            checks.append(self.logit_bias.valid)
+        return jnp.stack(checks).all(0)
 
     @property
     def greedy(self) -> Bool[Array, "batch"]:
@@ -137,6 +140,13 @@ class Sampling:
         return cls(**values)
 
 
+class Scored(NamedTuple):
+    """Tokens that were sampled earlier, and the most by which rounding can have changed a difference of two logits."""
+
+    tokens: Int[Array, "batch nodes"]
+    tolerance: Float[Array, ""]
+
+
 _WHOLE = ("top_k", "min_new_tokens")
 _RANGES: dict[str, tuple[Callable[[Any], Any], str]] = {
     "temperature": (lambda value: (value >= 0) & (value < np.inf), "a finite number, 0 (greedy) or more"),
@@ -155,7 +165,7 @@ def policy_logits(
     prefixes: Callable[[], Prefix],
     *,
     rough: bool = False,
-    spared: Float[Array, "batch nodes vocab"] | None = None,
+    scored: Scored | None = None,
     subset: Subset | None = None,
     tickets: Int[Array, "batch"] | None = None,
 ) -> Float[Array, "batch nodes vocab"]:
@@ -165,7 +175,7 @@ def policy_logits(
         sampling: has one value per row.
         prefixes: a function that gives the text at each node. It runs only if a step needs the text.
         rough: if true, top-k and top-p take half the time, and also keep tokens that nearly tie with the last one.
-        spared: for each token, how far below the filters' edge its logit may lie and still be kept.
+        scored: a token at each node, which is also kept if only rounding could have made the filters drop it.
         subset: the tokens that `logits` are for, if not all.
         tickets: each row's constraint, as in `core.constraints`. It applies last before the temperature.
     """
@@ -206,9 +216,31 @@ def policy_logits(
         lambda: jnp.where(settings.greedy, jnp.arange(logits.shape[-1]) == logits.argmax(-1, keepdims=True), kept),
         lambda: kept,
     )
-    if spared is not None:
-        kept |= jnp.where(kept, logits, jnp.inf).min(-1, keepdims=True) - logits < spared
+    if scored is not None:
+        is_scored = jnp.arange(logits.shape[-1]) == scored.tokens[..., None]
+        kept |= is_scored & _passes_within_tolerance(jax.lax.stop_gradient(shifted), settings, scored)
     return jnp.where(kept, scaled, -jnp.inf)
+
+
+def _passes_within_tolerance(
+    shifted: Float[Array, "batch nodes vocab"], settings: Sampling, scored: Scored
+) -> Bool[Array, "batch nodes 1"]:
+    """Returns whether the filters would keep each scored token, if the likelier tokens' logits fell by the tolerance.
+
+    The distance to the last token that is kept would not do: a tiny change of mass can move top-p past a wide gap.
+    """
+    own = jnp.take_along_axis(shifted, scored.tokens[..., None], axis=-1, mode="clip")
+    temperature = jnp.where(settings.greedy, 1.0, settings.temperature)
+    is_ahead = shifted - own > scored.tolerance
+    ahead = is_ahead.sum(-1, keepdims=True)
+    lowered = jnp.where(shifted > own, jnp.maximum(shifted - scored.tolerance, own), shifted)
+    probabilities = jax.nn.softmax(lowered / temperature)
+    mass_ahead = jnp.where(is_ahead, probabilities, 0).sum(-1, keepdims=True)
+    passes_top_k = (settings.top_k == 0) | (ahead < settings.top_k)
+    passes_top_p = mass_ahead < settings.top_p
+    passes_min_p = jnp.exp((own + scored.tolerance) / temperature) >= settings.min_p
+    passes = ~settings.greedy & passes_top_k & passes_top_p & passes_min_p
+    return (scored.tolerance > 0) & ((ahead == 0) | passes)
 
 
 def node_prefixes(

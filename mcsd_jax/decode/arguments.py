@@ -5,13 +5,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int, Key
+from jaxtyping import Array, Bool, Int, Key
 
 from mcsd_jax.core.arrays import (
     AnyArray,
     ArrayInput,
     as_array,
     checked_tokens,
+    in_vocabulary,
     is_concrete,
     per_row,
     standard_promotion,
@@ -86,7 +87,7 @@ def checked_top_logprobs(count: int | None, target: Model) -> int:
 
 def checked_eos_ids(eos_ids: ArrayInput | None, target: Model) -> Int[AnyArray, "ends"]:
     ends = as_array(target.eos_ids if eos_ids is None else eos_ids, "eos_ids", np.int32).reshape(-1)
-    if eos_ids is not None and is_concrete(ends) and not all(0 <= end < target.vocab_size for end in np.asarray(ends)):
+    if eos_ids is not None and is_concrete(ends) and not in_vocabulary(np.asarray(ends), target.vocab_size).all():
         raise InputError(f"eos_ids must lie in the vocabulary (0 to {target.vocab_size - 1}), got {eos_ids}")
     return ends
 
@@ -137,8 +138,13 @@ def make_rows(
     limits = as_array(decoder.max_new_tokens if budgets is None else budgets, "budgets", np.int32)
     if is_concrete(limits) and not all(0 <= limit <= decoder.max_new_tokens for limit in np.ravel(limits)):
         raise InputError(f"budgets must be between 0 and max_new_tokens ({decoder.max_new_tokens}), got {budgets}")
-    if not is_concrete(limits):  # A traced budget cannot raise, but a negative one ends its row as INVALID.
+    # A traced value cannot raise, but a negative budget ends its row as INVALID.
+    if not is_concrete(limits):
         limits = jnp.where(limits > decoder.max_new_tokens, -1, limits)
+    if not is_concrete(ends):
+        limits = jnp.where(in_vocabulary(ends, decoder.target.vocab_size).all(), limits, -1)
+    if not is_concrete(decoder.stop_sequences):
+        limits = jnp.where(_are_valid_stops(decoder.stop_sequences, decoder.target.vocab_size).all(), limits, -1)
     key = _checked_key(key)
     if key.shape not in ((), (batch_of(key),)):
         raise InputError(f"key must be one key or one per row ({samples * len(tokens)}), got shape {key.shape}")
@@ -190,10 +196,17 @@ def _checked_stops(given: Any, vocab_size: int) -> AnyArray | None:
     elif np.ndim(given) != 2:
         raise InputError(f"stop_sequences must be lists of token ids, like [[198, 198]]; got {given!r:.80}")
     stops = as_array(given, "stop_sequences", np.int32)
-    for stop in np.asarray(stops) if is_concrete(stops) else ():
-        if not len(ids := stop[np.cumsum(stop != PADDING) > 0]) or ids.min() < 0 or ids.max() >= vocab_size:
+    if is_concrete(stops):
+        for stop in np.asarray(stops)[~_are_valid_stops(np.asarray(stops), vocab_size)]:
+            ids = stop[np.cumsum(stop != PADDING) > 0]
             raise InputError(f"each stop sequence must hold ids from 0 to {vocab_size - 1}, got {ids.tolist()}")
     return stops
+
+
+def _are_valid_stops(stops: Int[AnyArray, "stops longest"], vocab_size: int) -> Bool[AnyArray, "stops"]:
+    """Returns for each stop sequence whether it has an id, and only ids of the vocabulary after its padding."""
+    has_begun = (stops != PADDING).cumsum(1) > 0
+    return has_begun.any(1) & (in_vocabulary(stops, vocab_size) | ~has_begun).all(1)
 
 
 def _checked_key(key: Key[Array, "*batch"]) -> AnyArray:

@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
+from mcsd_jax.core.arrays import in_vocabulary
 from mcsd_jax.decode.result import RUNNING, FinishReason
 from mcsd_jax.decode.state import Rows, State
 from mcsd_jax.models.protocol import Model
@@ -14,7 +15,7 @@ _IN_THE_PROMPT = -2
 def reason_at_start(rows: Rows, target: Model) -> Int[Array, "batch"]:
     """Returns `RUNNING` for each row that can begin, and for any other the reason why it cannot."""
     width = rows.prompts.shape[1]
-    known = (rows.prompts >= 0) & (rows.prompts < target.vocab_size)
+    known = in_vocabulary(rows.prompts, target.vocab_size)
     valid = (
         (known | (jnp.arange(width) >= rows.lengths[:, None])).all(-1)
         & (rows.lengths >= 1)

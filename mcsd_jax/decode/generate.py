@@ -13,6 +13,7 @@ from mcsd_jax.core.sampling import Sampling
 from mcsd_jax.core.tree import TreeLike, parse_tree
 from mcsd_jax.decode.arguments import DEFAULT_STOP_THRESHOLD, check_plan, make_decoder, make_rows
 from mcsd_jax.decode.decoder import Decoder
+from mcsd_jax.decode.gradients import refusing_gradients
 from mcsd_jax.decode.padding import cropped, with_padded_prompts, without_padding
 from mcsd_jax.decode.plan import OWN, Plan
 from mcsd_jax.decode.refill import decode_in_slots
@@ -143,11 +144,13 @@ def generate(
     )
     batch = samples * len(rows.prompts)
     slots = batch if slots is None else min(whole_number(slots, "slots", least=1), batch)
-    if not is_concrete(rows.prompts):  # Inside the caller's own `jit`, padding would save no compilation.
-        return decode(decoder, rows, samples, slots)
-    roomy = dataclasses.replace(decoder, max_new_tokens=padded_size(decoder.max_new_tokens, _LEAST_NEW_TOKENS))
-    result = decode(roomy, with_padded_prompts(rows, target.context_length), samples, slots)
-    return cropped(result, rows.prompts.shape[1], decoder.max_new_tokens)
+    if is_concrete(rows.prompts):
+        roomy = dataclasses.replace(decoder, max_new_tokens=padded_size(decoder.max_new_tokens, _LEAST_NEW_TOKENS))
+        result = decode(roomy, with_padded_prompts(rows, target.context_length), samples, slots)
+        result = cropped(result, rows.prompts.shape[1], decoder.max_new_tokens)
+    else:  # Inside the caller's own `jit`, padding would save no compilation.
+        result = decode(decoder, rows, samples, slots)
+    return refusing_gradients(result, (target, rows.sampling))
 
 
 def _with_default_tree(arguments: dict[str, Any]) -> Result:

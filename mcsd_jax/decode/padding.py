@@ -9,7 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from mcsd_jax.core.arrays import AnyArray, ArrayInput, as_array, is_concrete, padded_size
+from mcsd_jax.core.arrays import (
+    AnyArray,
+    ArrayInput,
+    as_array,
+    checked_tokens,
+    is_concrete,
+    padded_size,
+    per_row,
+    standard_promotion,
+)
 from mcsd_jax.core.sharding import Placement
 from mcsd_jax.decode.result import Result
 from mcsd_jax.decode.state import Rows
@@ -19,14 +28,14 @@ from mcsd_jax.system.errors import InputError
 _LEAST_WIDTH = 64
 
 
+@standard_promotion()
 def without_padding(
     model: Model, tokens: ArrayInput, lengths: ArrayInput | None, attention_mask: ArrayInput | None
 ) -> tuple[AnyArray, ArrayInput | None]:
     """Returns the tokens with each row's real tokens first, and the rows' lengths."""
     tokens = as_array(tokens, "tokens", np.int32)
     if attention_mask is None:
-        _refuse_left_padding(model, tokens, lengths)
-        return tokens, lengths
+        return tokens, _unless_padded_on_the_left(model, tokens, lengths)
     if lengths is not None:
         raise InputError("attention_mask takes the place of lengths; give one of the two")
     mask = as_array(jax.tree.map(lambda flag: 1 * flag, attention_mask), "attention_mask", np.float32)
@@ -41,7 +50,12 @@ def without_padding(
 
 @functools.partial(jax.jit, static_argnums=0)
 def _packed(placement: Placement, tokens: Array, mask: Array) -> tuple[Array, Array]:
-    return placement.run(functools.partial(_real_first, jnp), tokens, mask != 0, batch=len(tokens))
+    def pack(tokens: Array, mask: Array) -> tuple[Array, Array]:
+        # A traced mask cannot raise, but a row with no real token ends as INVALID.
+        is_valid = ((mask == 0) | (mask == 1)).all(1, keepdims=True)
+        return _real_first(jnp, tokens, is_valid & (mask == 1))
+
+    return placement.run(pack, tokens, mask, batch=len(tokens))
 
 
 def _real_first(numpy: ModuleType, tokens: AnyArray, real: AnyArray) -> tuple[AnyArray, AnyArray]:
@@ -49,25 +63,34 @@ def _real_first(numpy: ModuleType, tokens: AnyArray, real: AnyArray) -> tuple[An
     return numpy.take_along_axis(tokens, order, axis=1), real.sum(1, dtype=np.int32)
 
 
-def _refuse_left_padding(model: Model, tokens: AnyArray, lengths: ArrayInput | None) -> None:
-    """Raises if a row begins with the padding token, or with two if that token is also a first or an end token.
+def _unless_padded_on_the_left(model: Model, tokens: AnyArray, lengths: ArrayInput | None) -> ArrayInput | None:
+    """Returns `lengths`, unless a row begins with padding. That raises, or in a trace gives the row a length of 0.
 
-    With `lengths`, such a row is refused only if it also ends with a token that its length would leave out.
+    Padding is the padding token, or two of it if that is also a first or an end token. With `lengths`, a row counts as
+    padded on the left only if it also ends with a token that its length would leave out.
     """
     config = backbone(model).source.config
-    if not (isinstance(pad := config.get("pad_token_id"), int) and is_concrete(tokens) and tokens.ndim == 2):
-        return
-    count, width = 2 if pad in (config.get("bos_token_id"), *model.eos_ids) else 1, tokens.shape[1]
-    is_padded = (np.asarray(tokens)[:, :count] == pad).all(1) & (width > count)
+    pad = config.get("pad_token_id")
+    if not isinstance(pad, int) or tokens.ndim != 2 or 0 in tokens.shape:
+        return lengths
+    batch, width = tokens.shape
+    count = 2 if pad in (config.get("bos_token_id"), *model.eos_ids) else 1
+    row_lengths = per_row(as_array(width if lengths is None else lengths, "lengths", np.int32), batch, "lengths")
+    can_raise = is_concrete(tokens) and is_concrete(row_lengths)
+    if can_raise:
+        tokens = np.asarray(tokens)
+        row_lengths = np.asarray(row_lengths)
+    is_padded = (tokens[:, :count] == pad).all(1) & (width > count)
     if lengths is not None:
-        lengths = as_array(lengths, "lengths", np.int32)
-        if not is_concrete(lengths) or lengths.shape not in ((), is_padded.shape):
-            return
-        is_padded &= (np.asarray(lengths) < width) & (np.asarray(tokens)[:, -1:] != pad).all(1)
+        is_padded = is_padded & (row_lengths < width) & (tokens[:, -1] != pad)
+    if not can_raise:
+        checked_tokens(tokens, row_lengths, model.vocab_size, model.context_length)  # Concrete lengths can still raise.
+        return jnp.where(is_padded, 0, row_lengths)
     for [row] in np.argwhere(is_padded)[:1]:
         raise InputError(
             f"row {row} of tokens begins with padding (id {pad}); pass attention_mask, with 1 at any real token"
         )
+    return lengths
 
 
 def with_padded_prompts(rows: Rows, context_length: int) -> Rows:

@@ -88,7 +88,8 @@ class Result:
         lengths: how many new tokens each row has.
         sequences: prompt and answer joined with no gap, then -1.
         answer_mask: marks the answer in `sequences`.
-        logprobs: the target's log-softmax at each new token, before temperature and filters; 0 past the end.
+        logprobs: the target's log-softmax at each new token, before temperature and filters; 0 past the end. It has no
+            gradient, and asking for one raises. Differentiate `mcsd.logprobs(model, result.sequences)` instead.
         sampling_logprobs: the same after them: the policy that was really sampled.
         origins: each new token's `Origin`, then -1.
         finish_reason: a `FinishReason` per row.

@@ -23,7 +23,7 @@ def program(*static: str, donates: bool = False, doing: str = "") -> Callable[[C
 
     def compiled(function: Callable[..., PyTree]) -> Kept:
         def flat(signature: Signature, leaves: list[Array], *arguments: PyTree, **options: object) -> PyTree:
-            return function(jax.tree.unflatten(signature.structure, leaves), *arguments, **options)
+            return function(jax.tree.unflatten(signature.structure.treedef, leaves), *arguments, **options)
 
         flat.__name__ = function.__name__
         return Kept(flat, static, doing=doing, flat=True, donate_argnums=(2,) * donates)

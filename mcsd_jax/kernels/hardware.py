@@ -66,7 +66,9 @@ def peak_memory(devices: Sequence[Device]) -> int:
     stats = [device.memory_stats() or {} for device in local(devices)]
     if peaks := [each["peak_bytes_in_use"] for each in stats if "peak_bytes_in_use" in each]:
         return max(peaks)
-    import resource  # Windows lacks this module, and the other functions work there.
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource  # Windows lacks this module.
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 

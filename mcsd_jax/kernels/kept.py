@@ -7,28 +7,28 @@ would depend on: the package's source, the libraries and their settings, the dev
 import contextlib
 import dataclasses
 import functools
-import hashlib
 import os
 import pickle
 import sys
 import threading
 import zlib
 from collections.abc import Callable, Sequence
-from importlib import metadata
-from pathlib import Path
 from typing import Any
 
 import cachetools
+import flax
 import jax
+import jaxlib
 import numpy as np
 from jax.experimental import serialize_executable
 from jax.experimental.compilation_cache import compilation_cache
 
 from mcsd_jax.kernels import hardware
-from mcsd_jax.system.files import replacing
+from mcsd_jax.system import source
 from mcsd_jax.system.fingerprints import UnknownValueError, fingerprint
-from mcsd_jax.system.folders import cache_folder
+from mcsd_jax.system.folders import cache_folder, read_cached, write_cached
 from mcsd_jax.system.notes import say
+from mcsd_jax.system.structures import Structure
 
 _MOST_IN_MEMORY = 64  # Each function keeps this many programs.
 
@@ -42,7 +42,7 @@ class Signature:
         devices: the devices that any of the arrays are committed to.
     """
 
-    structure: jax.tree_util.PyTreeDef
+    structure: Structure
     types: tuple[tuple[tuple[int, ...], np.dtype, bool], ...]
     devices: frozenset[hardware.Device]
     is_concrete: bool
@@ -52,7 +52,7 @@ class Signature:
         is_concrete = not any(isinstance(leaf, (jax.core.Tracer, jax.ShapeDtypeStruct)) for leaf in leaves)
         placed = (leaf.devices() for leaf in leaves if is_concrete and getattr(leaf, "committed", False))
         types = tuple((each.shape, each.dtype, each.weak_type) for each in map(jax.typeof, leaves))
-        return cls(structure, types, frozenset().union(*placed), is_concrete)
+        return cls(Structure(structure), types, frozenset().union(*placed), is_concrete)
 
     def __hash__(self) -> int:
         # A model has hundreds of leaves, and equality settles the rest.
@@ -125,19 +125,20 @@ class Kept:
         try:
             described = [(each.structure, repr(each.types), bool(each.devices)) for each in signatures]
             name = fingerprint([self._name, _environment(device), described, static, settings])
-        except UnknownValueError:
+        except (UnknownValueError, OSError):  # An OSError means that the package's files are being replaced.
             return None
-        if (folder := cache_folder("programs")) is None:
+        if (folder := cache_folder("programs")) is None or not source.is_unchanged():
             return None
         inputs = jax.tree.structure((arguments[self._flat :], {}))
         with contextlib.suppress(Exception):  # A file that is missing or damaged is made again.
-            code, outputs = pickle.loads(zlib.decompress((folder / name).read_bytes()))
+            code, outputs = pickle.loads(zlib.decompress(read_cached(folder / name)))
             return serialize_executable.deserialize_and_load(code, inputs, outputs, device.client, [device])
         with _JAX_CACHE_PAUSED:
             program = self._jitted.lower(*arguments, **static).compile()
-        # The disk may be full, or the device unable to write its programs.
-        with contextlib.suppress(Exception), replacing(folder / name) as file:
-            file.write(zlib.compress(pickle.dumps(serialize_executable.serialize(program)[::2]), 1))
+        if source.is_unchanged():  # Tracing may have imported further modules.
+            with contextlib.suppress(Exception):  # Some devices cannot write their programs.
+                code, _, outputs = serialize_executable.serialize(program)
+                write_cached(folder / name, zlib.compress(pickle.dumps((code, outputs)), 1))
         return program
 
 
@@ -194,11 +195,9 @@ def _may_be_cached() -> bool:
 @functools.cache
 def _environment(device: hardware.Device) -> list[object]:
     """Returns all that a program depends on besides its arguments and JAX's settings."""
-    source = hashlib.sha256()
-    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
-        source.update(path.read_bytes())
-    versions = [metadata.version(name) for name in ("jax", "jaxlib", "flax", "numpy")]
+    # These are the imported versions, since a notebook may have installed others since.
+    versions = [library.__version__ for library in (jax, jaxlib, flax, np)]
     flags = [os.environ.get(name) for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")]
     processor = hardware.description([device]), hardware.cpu_info().get("flags"), hardware.cpu_info().get("Features")
     runtime = sys.version, device.id, device.client.platform_version, hardware.native_build([device])
-    return [source.hexdigest(), versions, flags, processor, runtime]
+    return [source.digest(), versions, flags, processor, runtime]

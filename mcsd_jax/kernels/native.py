@@ -3,6 +3,7 @@
 They are compiled on first use, for this processor and this `jaxlib`, which keeps the wheel pure.
 """
 
+import contextlib
 import ctypes
 import functools
 import hashlib
@@ -11,6 +12,7 @@ import platform
 import shlex
 import shutil
 import subprocess
+import sys
 import tempfile
 import threading
 from pathlib import Path
@@ -18,8 +20,9 @@ from pathlib import Path
 import jax
 import jaxlib
 
+from mcsd_jax.system import source
 from mcsd_jax.system.errors import one_line
-from mcsd_jax.system.folders import cache_folder
+from mcsd_jax.system.folders import cache_folder, read_cached, write_cached
 from mcsd_jax.system.notes import say
 
 SOURCES = Path(__file__).with_name("cpp")
@@ -35,7 +38,7 @@ def load() -> str | None:
 
 
 def begin() -> bool:
-    """Starts `load` in the background, and return whether there is a compiler for it."""
+    """Starts `load` in the background, and returns whether there is a compiler for it."""
     if os.environ.get("MCSD_NATIVE") == "0" or not shutil.which(_compiler()[0]):
         return load() is not None
     threading.Thread(target=load).start()
@@ -43,7 +46,9 @@ def begin() -> bool:
 
 
 def _compiler() -> list[str]:
-    return shlex.split(os.environ.get("CXX") or "") or ["c++"]
+    # On Windows a backslash separates folders, and escapes nothing.
+    words = shlex.split(os.environ.get("CXX") or "", posix=sys.platform != "win32")
+    return [word.strip('"') for word in words] or ["c++"]
 
 
 @functools.cache
@@ -76,7 +81,7 @@ def _load() -> str:
     try:
         library = _opened(kept) if kept else _build(compiler, None)
     except OSError:  # The library is not built yet, or is damaged.
-        library = _build(compiler, kept if kept and os.access(kept.parent, os.W_OK) else None)
+        library = _build(compiler, kept)
     for target in _TARGETS:
         jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(getattr(library, target)), platform="cpu")
     return name
@@ -84,7 +89,7 @@ def _load() -> str:
 
 def _opened(path: Path) -> ctypes.CDLL:
     """Opens a library after checking the hash at its end. A truncated one would load, and then kill the process."""
-    contents = path.read_bytes()
+    contents = read_cached(path)
     if hashlib.sha256(contents[:-32]).digest() != contents[-32:]:
         raise OSError(f"{path} is damaged")
     return ctypes.CDLL(str(path))
@@ -92,11 +97,14 @@ def _opened(path: Path) -> ctypes.CDLL:
 
 def _build(compiler: list[str], keep: Path | None) -> ctypes.CDLL:
     say("compiling the kernels for this processor")
-    with tempfile.TemporaryDirectory(dir=keep and keep.parent) as scratch:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         built = Path(scratch, "kernels.so")
         _run(*compiler, "-shared", "-fPIC", "-isystem", jax.ffi.include_dir(), SOURCES / "handlers.cc", "-o", built)
-        built.write_bytes((code := built.read_bytes()) + hashlib.sha256(code).digest())
-        return ctypes.CDLL(str(built.replace(keep) if keep else built))  # The rename is atomic.
+        code = built.read_bytes()
+        if keep and source.is_unchanged() and write_cached(keep, code + hashlib.sha256(code).digest()):
+            with contextlib.suppress(OSError):  # Either folder may be on a disk that forbids running code.
+                return ctypes.CDLL(str(keep))
+        return ctypes.CDLL(str(built))
 
 
 def _run(*command: str | Path) -> str:

@@ -45,7 +45,8 @@ def from_params(
 
     Args:
         config: a model's `source.config`, the contents of a `config.json`, or a `transformers` config.
-        params: a flat or nested mapping, such as `{"model.embed_tokens.weight": ...}`.
+        params: a flat or nested mapping, such as `{"model.embed_tokens.weight": ...}`. The model holds a copy. An
+            `lm_head.weight` is the output layer even if the config ties it, so leave it out to train tied weights.
         dtype: what to cast the weights to; by default they stay as they are.
         mesh, axes, replicate: as for `load_model`.
     """
@@ -56,7 +57,7 @@ def from_params(
     flat = with_fused_experts(flat, lambda experts: jnp.stack([jnp.concatenate(each) for each in experts]))
     names = match_names(architecture, {name: tuple(jnp.shape(array)) for name, array in flat.items()}, "params")
     embedding = flat[names[layout(architecture)["embedding.weight"].pieces[0].name]]
-    if architecture.tied_embeddings and _known_to_differ(embedding, flat.get(OUTPUT_LAYER, embedding)):
+    if architecture.tied_embeddings and _may_differ(embedding, flat.get(OUTPUT_LAYER, embedding)):
         # As in `load_model`, an output layer of its own outweighs the config.
         untied = {**config, "tie_word_embeddings": False}
         return from_params(untied, params, dtype=dtype, mesh=mesh, axes=axes, replicate=replicate)
@@ -70,16 +71,26 @@ def from_params(
     def build(weight: Weight) -> jax.Array:
         whole = tuple(slice(0, size) for size in weight.shape)
         array = jnp.asarray(assemble(weight, whole, read, jnp.stack), None if cast is None else weight.dtype_in(cast))
-        return placement.put(array, *weight.axes_on(placement))
+        is_stacked = len(weight.pieces) > 1
+        return placement.put(array if is_stacked else _unshared(array), *weight.axes_on(placement))
 
     weights = {path: build(weight) for path, weight in layout(architecture).items()}
     return Transformer(architecture, weights, Source.of(config, None), placement)
 
 
 def to_params(model: Transformer) -> dict[str, jax.Array]:
-    """Returns the model's weights under `transformers`' names. This is the inverse of `from_params`."""
+    """Returns a copy of the model's weights under `transformers`' names. This is the inverse of `from_params`."""
+
+    def joined(arrays: list[jax.Array], axis: int) -> jax.Array:
+        return _unshared(arrays[0]) if len(arrays) == 1 else jnp.concatenate(arrays, axis)
+
     arrays = whole_weights(model)
-    return named_tensors(layout(model.architecture), arrays, jnp.concatenate)
+    return named_tensors(layout(model.architecture), arrays, joined)
+
+
+def _unshared(array: jax.Array) -> jax.Array:
+    """Copies an array, so that a training step which donates the one does not delete the other."""
+    return array if isinstance(array, jax.core.Tracer) else jnp.copy(array)
 
 
 def named_tensors(weights: Layout, arrays: Mapping[str, Any], concatenate: Callable[..., Any]) -> dict[str, Any]:
@@ -192,8 +203,11 @@ def match_names(architecture: Architecture, shapes: Mapping[str, tuple[int, ...]
     return names
 
 
-def _known_to_differ(first: jax.Array, second: jax.Array) -> bool:
-    return first is not second and is_concrete(first) and is_concrete(second) and not np.array_equal(first, second)
+def _may_differ(first: jax.Array, second: jax.Array) -> bool:
+    """Traced arrays cannot be compared. Using both gives the right logits whether or not they are equal."""
+    if first is second:
+        return False
+    return not (is_concrete(first) and is_concrete(second) and np.array_equal(first, second))
 
 
 def assemble(

@@ -14,19 +14,24 @@ from mcsd_jax.core.arrays import (
     ArrayInput,
     as_array,
     checked_tokens,
+    in_vocabulary,
     is_concrete,
     per_row,
     standard_promotion,
 )
-from mcsd_jax.core.sampling import Prefix, Sampling, log_probability, policy_logits
+from mcsd_jax.core.sampling import Prefix, Sampling, Scored, log_probability, policy_logits
 from mcsd_jax.models.protocol import Model, causal, feed, placement_of, require_model
 from mcsd_jax.system.errors import InputError, InputTypeError
 
 _POSITIONS_AT_ONCE = 32
+_DEFAULT_TOLERANCE = 1.0
 
 
 def logits(model: Model, tokens: ArrayInput) -> Float[Array, "batch width vocab"]:
-    """Returns float32 logits for the token after each of `tokens`, an integer array `[batch, width]`."""
+    """Returns float32 logits for the token after each of `tokens`, an integer array `[batch, width]`.
+
+    A traced id outside the vocabulary cannot raise, so it makes the logits NaN from its position on.
+    """
     require_model(model, "model")
     tokens, _ = checked_tokens(tokens, None, model.vocab_size, model.context_length)
     return _logits(model, tokens)
@@ -45,15 +50,15 @@ def logprobs(
 ) -> Float[Array, "batch width"]:
     """Returns the log-probability of each token given those before it. The first token and padding get 0.
 
-    It is differentiable, and holds the logits of only a few positions at a time, in the backward pass too.
+    It is differentiable, and holds the logits of only a few positions at a time, in the backward pass too. A
+    traced argument that is out of range cannot raise, so it makes its row's scores NaN.
 
     Args:
         lengths: by default a row ends where its padding of -1 starts, as in `Result.sequences`.
         sampling: take it after bias, penalties, temperature and filters. A token that they drop gets -inf.
         prompt_lengths: where presence and frequency penalties, and `min_new_tokens`, begin to count. They need it.
-        tolerance: rounding can move a token that was sampled to just outside a filter, so one whose logit is within
-            this of the filter's edge counts as inside. The default is infinity for a 16-bit model. Otherwise it is 1,
-            which covers a 16-bit rollout that is scored with float32 weights.
+        tolerance: rounding can move a token that was sampled to just outside a filter. So a token counts as inside if
+            it would be once the likelier tokens' logits fell by this much. The default of 1 covers a 16-bit rollout.
         eos_ids: those that `min_new_tokens` holds back; by default the model's own.
     """
     require_model(model, "model")
@@ -77,12 +82,8 @@ def logprobs(
         sampling = sampling.for_batch(len(tokens))
         sampling.check_fits(model.vocab_size)
         sampling = sampling.holding_back(ends)
-    if tolerance is None:
-        is_rough = any(getattr(leaf, "dtype", None) in (jnp.bfloat16, jnp.float16) for leaf in jax.tree.leaves(model))
-        tolerance = np.inf if is_rough else 1.0
-    scores = _logprobs(model, tokens, lengths, prompt_lengths, sampling, as_array(tolerance, "tolerance", np.float32))
-    # A traced penalty cannot raise, and must not give a wrong number.
-    return scores if is_concrete(needs_prompts) else scores + jnp.where(needs_prompts, jnp.nan, 0.0)[:, None]
+    tolerance = as_array(_DEFAULT_TOLERANCE if tolerance is None else tolerance, "tolerance", np.float32)
+    return _logprobs(model, tokens, lengths, prompt_lengths, sampling, tolerance, needs_prompts)
 
 
 def _counts_the_answer(sampling: Sampling) -> Bool[AnyArray, "batch"]:
@@ -132,7 +133,9 @@ def map_positions(function: Callable[..., Any], *arrays: Array) -> Any:
 @jax.jit
 def _logits(model: Model, tokens: Array) -> Array:
     def score(model: Model, tokens: Array) -> Array:
-        return model.logits(hidden_states(model, tokens)).astype(jnp.float32)
+        follows_unknown_id = jnp.cumsum(~in_vocabulary(tokens, model.vocab_size), axis=1) > 0
+        scores = model.logits(hidden_states(model, tokens)).astype(jnp.float32)
+        return _nan_where(follows_unknown_id[..., None], scores)
 
     return placement_of(model).run(score, model, tokens, batch=len(tokens))
 
@@ -140,20 +143,35 @@ def _logits(model: Model, tokens: Array) -> Array:
 @jax.jit
 def _logprobs(model: Model, tokens: Array, *settings: Any) -> Array:
     def score(
-        model: Model, tokens: Array, lengths: Array, prompt_lengths: Array, sampling: Sampling | None, tolerance: Array
+        model: Model,
+        tokens: Array,
+        lengths: Array,
+        prompt_lengths: Array,
+        sampling: Sampling | None,
+        tolerance: Array,
+        needs_prompts: Array,
     ) -> Array:
         def score_chunk(hidden: Array, following: Array, positions: Array) -> Array:
             scores = model.logits(hidden).astype(jnp.float32)
             if sampling is not None:
-                spared = jnp.where(jnp.arange(scores.shape[-1]) == following[..., None], tolerance, -jnp.inf)
                 prefixes = functools.partial(text_prefixes, tokens, positions, prompt_lengths)
-                scores = policy_logits(scores, sampling, prefixes, spared=spared)
+                scores = policy_logits(scores, sampling, prefixes, scored=Scored(following, tolerance))
             return log_probability(scores, following)
 
         positions, _ = causal(*tokens.shape)
         scores = map_positions(score_chunk, jnp.roll(hidden_states(model, tokens), 1, axis=1), tokens, positions)
-        # A traced id cannot raise, and must not pass for the nearest valid one.
-        scores = jnp.where((tokens >= 0) & (tokens < model.vocab_size), scores, jnp.nan)
-        return jnp.where((positions > 0) & (positions < lengths[:, None]), scores, 0.0)
+        is_text = positions < lengths[:, None]
+        # A row of nothing but padding has the length 1, and nothing to score.
+        has_valid_ids = (in_vocabulary(tokens, model.vocab_size) | ~is_text).all(1) | (lengths == 1)
+        has_valid_length = (lengths >= 1) & (lengths <= min(tokens.shape[1], model.context_length))
+        is_valid = has_valid_ids & has_valid_length & ~needs_prompts
+        if sampling is not None:
+            is_valid &= sampling.valid
+        return _nan_where(~is_valid[:, None], jnp.where(is_text & (positions > 0), scores, 0.0))
 
     return placement_of(model).run(score, model, tokens, *settings, batch=len(tokens))
+
+
+def _nan_where(is_wrong: Bool[Array, "*shape"], values: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """Multiplies by NaN, so that the gradient is NaN too. A `where` would give it a plausible 0."""
+    return values * jnp.where(is_wrong, jnp.nan, 1.0)

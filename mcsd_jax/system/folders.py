@@ -1,9 +1,18 @@
 """The cache folder, which keeps kernels, compiled programs and measurements between processes."""
 
+import contextlib
 import os
+import shutil
+import time
 from pathlib import Path
 
 import platformdirs
+
+from mcsd_jax.system.files import replacing
+
+MAX_BYTES = 2**31  # Each subfolder holds at most this much. The files that were used longest ago go first.
+_LEAST_FILE_BYTES = 2**16  # A file counts as at least this, which also bounds the number of files.
+_ABANDONED_SECONDS = 3600
 
 
 def cache_folder(name: str) -> Path | None:
@@ -17,3 +26,40 @@ def cache_folder(name: str) -> Path | None:
     except (OSError, RuntimeError):  # A RuntimeError means that there is no home folder.
         return None
     return folder
+
+
+def read_cached(path: Path) -> bytes:
+    """Returns the contents of a file in the cache, and marks it as recently used."""
+    contents = path.read_bytes()
+    with contextlib.suppress(OSError):  # A read-only cache still serves.
+        os.utime(path)
+    return contents
+
+
+def write_cached(path: Path, contents: bytes) -> bool:
+    """Adds a file to a subfolder of the cache, after making room. Returns false if the disk is full or read-only."""
+    try:
+        _make_room(path.parent, len(contents))
+        with replacing(path) as file:
+            file.write(contents)
+    except OSError:
+        return False
+    return True
+
+
+def _make_room(folder: Path, needed_bytes: int) -> None:
+    """Deletes the least recently used files, and whatever a killed process left half written."""
+    statuses = {}
+    for path in folder.iterdir():
+        with contextlib.suppress(FileNotFoundError):  # Another process may be making room too.
+            statuses[path] = path.stat()
+    used_bytes = needed_bytes
+    for path, status in sorted(statuses.items(), key=lambda item: -item[1].st_mtime):
+        used_bytes += max(status.st_size, _LEAST_FILE_BYTES)
+        is_scratch = path.suffix == ".partial" or path.name.startswith("tmp")
+        is_abandoned = is_scratch and time.time() - status.st_mtime > _ABANDONED_SECONDS
+        if is_abandoned and path.is_dir():
+            shutil.rmtree(path, ignore_errors=True)
+        elif is_abandoned or used_bytes > MAX_BYTES:
+            with contextlib.suppress(OSError):  # Windows cannot delete a library that is in use.
+                path.unlink()

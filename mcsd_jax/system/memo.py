@@ -7,8 +7,7 @@ from typing import Any, TypeVar
 
 import jax
 
-from mcsd_jax.system.files import write_json
-from mcsd_jax.system.folders import cache_folder
+from mcsd_jax.system.folders import cache_folder, read_cached, write_cached
 from mcsd_jax.system.hosts import agreed_json
 
 Value = TypeVar("Value")
@@ -26,11 +25,10 @@ def remembered(
     folder, found = cache_folder(kind), None
     if folder is not None and not refresh:
         with contextlib.suppress(OSError, ValueError, TypeError, KeyError, AttributeError):
-            read(stored := json.loads((folder / f"{name}.json").read_bytes()))
+            read(stored := json.loads(read_cached(folder / f"{name}.json")))
             found = stored
     if (found := agreed_json(found)) is None:
         found = agreed_json(make())
         if folder is not None and jax.process_index() == 0:
-            with contextlib.suppress(OSError):
-                write_json(folder / f"{name}.json", found)
+            write_cached(folder / f"{name}.json", json.dumps(found, indent=1).encode())
     return read(found)

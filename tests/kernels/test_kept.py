@@ -2,14 +2,18 @@
 
 import dataclasses
 import os
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 
 import mcsd_jax as mcsd
+from mcsd_jax.core.sharding import Placement
+from mcsd_jax.engine.programs import Caller, program
 from mcsd_jax.kernels.kept import Kept
 from mcsd_jax.system.fingerprints import UnknownValueError, fingerprint
 from tests import tiny
@@ -96,3 +100,44 @@ def test_a_warm_call_touches_no_folder_and_still_notices_a_change_of_settings(ne
         kept(ones)
     kept(ones)
     assert len(traces) == 2
+
+
+def edited_class(factor):
+    """Each call stands for one run of a notebook's cell."""
+
+    @jax.tree_util.register_dataclass
+    @dataclasses.dataclass(frozen=True)
+    class Edited:
+        array: np.ndarray
+
+        def __call__(self, logits, prefix=None):
+            return factor * self.array + logits
+
+    return Edited(np.ones(2, np.float32))
+
+
+def test_an_edited_class_runs_its_own_program(new_process):
+    run = program()(lambda model, logits: model(logits))
+    results = [Caller(edited_class(factor), Placement())(run, np.zeros(2)).tolist() for factor in (2, 3)]
+    assert results == [[2, 2], [3, 3]]
+
+
+def test_an_edited_processor_runs_its_own_program():
+    run = jax.jit(lambda sampling: sampling.processor(np.zeros(2), None))
+    assert [run(mcsd.Sampling(processor=edited_class(factor))).tolist() for factor in (2, 3)] == [[2, 2], [3, 3]]
+
+
+def test_nothing_is_kept_once_the_packages_files_have_changed(tmp_path):
+    shutil.copytree(Path(mcsd.__file__).parent, tmp_path / "mcsd_jax")
+    script = """
+import pathlib, mcsd_jax, numpy
+from mcsd_jax.kernels.kept import Kept
+Kept(lambda x: x + 1)(numpy.ones(1))
+kept = list(pathlib.Path("cache/programs").iterdir())
+with open("mcsd_jax/verify/naive.py", "a") as file:
+    file.write("# An edit.")
+Kept(lambda x: x + 1)(numpy.ones(2))
+assert len(kept) == 1 and list(pathlib.Path("cache/programs").iterdir()) == kept
+"""
+    settings = os.environ | {"MCSD_CACHE_DIR": "cache", "MCSD_NATIVE": "0"}
+    subprocess.run([sys.executable, "-c", script], env=settings, cwd=tmp_path, check=True)

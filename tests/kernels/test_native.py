@@ -1,8 +1,11 @@
 """Building the kernels, and checking them without XLA on each instruction set."""
 
+import errno
 import os
 import shlex
 import subprocess
+import sys
+import types
 from pathlib import Path
 
 import pytest
@@ -86,3 +89,35 @@ def test_a_build_is_kept_for_its_source_and_processor_and_a_damaged_one_is_made_
     (damaged := tmp_path / "damaged" / "kernels" / f"{other_processor}.so").parent.mkdir(parents=True)
     damaged.write_bytes((whole := (built.parent / damaged.name).read_bytes())[: len(whole) // 2])
     assert load() == other_processor and damaged.stat().st_size == len(whole)
+
+
+def test_kernels_are_built_elsewhere_when_the_cache_folder_is_full(kernels, load, monkeypatch, tmp_path):
+    (sources := tmp_path / "cpp").mkdir()
+    (sources / "handlers.cc").write_text("int first;")
+    monkeypatch.setattr(native, "SOURCES", sources)
+    monkeypatch.setattr(native, "_TARGETS", ())
+    run = native._run
+
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    def run_unless_it_writes_to_the_cache(*command):
+        return full() if tmp_path / "cache" in Path(command[-1]).parents else run(*command)
+
+    monkeypatch.setattr(native, "_run", run_unless_it_writes_to_the_cache)
+    monkeypatch.setattr(os, "fsync", full)
+    assert load() is not None
+    assert not list((tmp_path / "cache" / "kernels").iterdir())
+
+
+def test_a_compilers_path_keeps_its_backslashes_on_windows(monkeypatch):
+    monkeypatch.setattr(sys, "platform", "win32")
+    monkeypatch.setenv("CXX", r'"C:\Program Files\g++.exe" -IC:\include')
+    assert native._compiler() == [r"C:\Program Files\g++.exe", r"-IC:\include"]
+
+
+def test_peak_memory_needs_no_unix_module_on_windows(monkeypatch):
+    monkeypatch.setattr(sys, "platform", "win32")
+    monkeypatch.setitem(sys.modules, "resource", None)
+    monkeypatch.setattr("psutil.Process.memory_info", lambda _: types.SimpleNamespace(peak_wset=123))
+    assert hardware.peak_memory([]) == 123

@@ -92,3 +92,45 @@ def test_a_traced_penalty_without_prompt_lengths_gives_no_number():
         return mcsd.logprobs(tiny.Bigram.of([0.5, 0.5]), [[0, 1]] * 2, sampling=mcsd.Sampling(presence_penalty=penalty))
 
     assert np.isnan(jax.jit(score)(np.array([0.0, 1.0]))).all(1).tolist() == [False, True]
+
+
+def test_a_16_bit_model_gives_no_score_to_a_token_far_outside_the_filter():
+    model = tiny.model(layers=1, placing={"dtype": "bfloat16"})
+    order = np.argsort(mcsd.logits(model, [[3]])[0, 0])
+    scores = mcsd.logprobs(model, [[3, order[0]], [3, order[-2]]], sampling=mcsd.Sampling(top_k=2))
+    assert scores[0, 1] == -np.inf < scores[1, 1]
+
+
+@pytest.mark.parametrize(
+    ("setting", "expected"),
+    [
+        ({"top_p": 0.9}, [True, True, True, False]),  # A little less mass on the first token would let the second in.
+        ({"top_p": 0.5}, [True, False, False, False]),
+        ({"top_k": 2}, [True, True, True, False]),
+        ({"min_p": 0.1}, [True, True, False, False]),
+        ({"temperature": 0}, [True, False, False, False]),
+    ],
+    ids=str,
+)
+def test_only_what_rounding_could_have_dropped_is_forgiven(setting, expected):
+    model = tiny.Bigram.of([0.9001, 0.0669, 0.03, 0.003])
+    scores = mcsd.logprobs(model, [[0, token] for token in range(4)], sampling=mcsd.Sampling(**setting))
+    assert np.isfinite(scores[:, 1]).tolist() == expected
+
+
+def test_an_output_layer_beside_a_tied_config_gives_one_result_inside_and_outside_jit():
+    params = tiny.params(tiny.config(layers=1))
+
+    def logits(params):
+        return mcsd.logits(mcsd.from_params(tiny.config(layers=1, tie_word_embeddings=True), params), [[1, 2]])
+
+    np.testing.assert_allclose(jax.jit(logits)(params), logits(params), atol=1e-5)
+
+
+def test_donating_params_never_deletes_a_models_weights():
+    first = tiny.model(layers=1)
+    params = mcsd.to_params(first)
+    second = mcsd.from_params(first.source.config, params)
+    jax.jit(lambda params: jax.tree.map(jnp.negative, params), donate_argnums=0)(params)
+    assert all(array.is_deleted() for array in params.values())
+    assert not any(array.is_deleted() for array in jax.tree.leaves((first, second)))

@@ -3,10 +3,12 @@
 import os
 import subprocess
 import sys
+import zlib
 
 import jax
 import pytest
 
+from mcsd_jax.system import folders
 from mcsd_jax.system.folders import cache_folder
 from mcsd_jax.system.jax_cache import keep_compiled_programs, remove_damaged
 
@@ -32,7 +34,9 @@ def test_compiled_programs_are_kept_unless_the_user_chose_where(tmp_path, monkey
     try:
         keep_compiled_programs()
         assert jax.config.jax_compilation_cache_dir == str(tmp_path / expected)
+        assert jax.config.jax_compilation_cache_max_size == (-1 if users else 2**31)
     finally:
+        jax.config.update("jax_compilation_cache_max_size", -1)
         jax.config.update("jax_compilation_cache_dir", None)
 
 
@@ -46,3 +50,22 @@ def test_truncated_or_empty_compiled_program_is_removed_and_a_whole_one_stays(tm
     cut.with_name("empty-cache").touch()
     remove_damaged(cut.parent)
     assert whole and sorted(cut.parent.glob("*-cache")) == whole
+
+
+def test_an_entry_of_an_unbounded_cache_gets_the_time_that_a_bounded_one_needs(tmp_path):
+    (tmp_path / "old-cache").write_bytes(zlib.compress(b"program"))
+    remove_damaged(tmp_path)
+    last_use = int.from_bytes((tmp_path / "old-atime").read_bytes(), "little")
+    assert last_use == (tmp_path / "old-cache").stat().st_mtime_ns
+
+
+def test_a_write_deletes_the_least_recently_used_files_and_what_a_kill_left(tmp_path, monkeypatch):
+    monkeypatch.setattr(folders, "MAX_BYTES", 3 * 10**5)
+    (tmp_path / "tmp1234").mkdir()
+    for age, name in enumerate(["tmp1234", ".x.7.partial", "first", "second", "third"]):
+        if not (tmp_path / name).exists():
+            (tmp_path / name).write_bytes(bytes(10**5))
+        os.utime(tmp_path / name, (age, age))
+    folders.read_cached(tmp_path / "first")
+    assert folders.write_cached(tmp_path / "fourth", bytes(10**5))
+    assert {path.name for path in tmp_path.iterdir()} == {"first", "third", "fourth"}

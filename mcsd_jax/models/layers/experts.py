@@ -61,28 +61,35 @@ class Experts:
 
     def mix(self, block: Block, x: States, shares: Shares, chosen: Chosen) -> States:
         gate, up, down = block.expert_gate, block.expert_up, block.expert_down
-        mixed = block.placement.summed_over(
+        biases = []
+        if self.bias:
+            biases = [(each.bias.get_value(), [None, "expert_ff"]) for each in (gate, up)]
+            # The devices' results are summed, so each adds only its part of the last bias.
+            biases.append((down.bias.get_value().astype(jnp.float32) / block.placement.ways("expert_ff"), []))
+        return block.placement.summed_over(
             "expert_ff",
             self._mix_on_device,
             *((array, ["batch"]) for array in (x, shares, chosen)),
             *((each.weight.get_value(), [None, "expert_ff"]) for each in (gate, up)),
             (down.weight.get_value(), [None, None, "expert_ff"]),
-            *((each.bias.get_value(), [None, "expert_ff"]) for each in (gate, up) if self.bias),
+            *biases,
         )
-        if not self.bias:
-            return mixed
-        # The last bias is added after the sum over devices, so that it counts once.
-        return mixed + (down.bias.get_value()[chosen] * shares[..., None]).sum(2)
 
     def _mix_on_device(
         self, x: States, shares: Shares, chosen: Chosen, gate: Matrices, up: Matrices, down: Matrices, *biases: Array
     ) -> States:
         order = jnp.argsort(chosen.ravel())
-        experts, rows = chosen.ravel()[order], x.reshape(-1, x.shape[-1])[order // chosen.shape[-1]]
-        halves = [grouped_linear(rows, experts, weight) for weight in (gate, up)]
-        if biases:
-            halves = [half + bias[experts] for half, bias in zip(halves, biases, strict=True)]
-        outputs = grouped_linear(self.activate(*halves), experts, down)[jnp.argsort(order)]
+        experts = chosen.ravel()[order]
+        rows = x.reshape(-1, x.shape[-1])[order // chosen.shape[-1]]
+        gate_bias, up_bias, down_bias = biases or (None, None, None)
+
+        def project(inputs: Array, weight: Matrices, bias: Array | None) -> Array:
+            outputs = grouped_linear(inputs, experts, weight)
+            return outputs if bias is None else outputs + bias[experts]
+
+        hidden = self.activate(project(rows, gate, gate_bias), project(rows, up, up_bias))
+        outputs = project(hidden, down, down_bias)[jnp.argsort(order)]
+        # Keep this to one sum. On a CPU, jax 0.10.2 miscompiles two sums over one broadcast of the shares.
         return (outputs.reshape(*chosen.shape, -1) * shares[..., None]).sum(2)
 
 

@@ -1,0 +1,39 @@
+"""Whether the package's files are still those that this process imported.
+
+A notebook can upgrade or edit the package while it runs. What the old code then compiles must not be kept under a
+digest of the new files. The package imports this module first, so that the files are noted before any other is read.
+"""
+
+import functools
+import hashlib
+from pathlib import Path
+
+_PACKAGE = Path(__file__).parents[1]
+_SUFFIXES = (".py", ".cc", ".h")
+
+
+def _files() -> list[Path]:
+    return sorted(path for path in _PACKAGE.rglob("*") if path.suffix in _SUFFIXES)
+
+
+def _stamps() -> dict[Path, tuple[int, int, int]] | None:
+    """Returns each file's size and times of change, or None if one vanished meanwhile."""
+    try:
+        statuses = {path: path.stat() for path in _files()}
+    except OSError:
+        return None
+    return {path: (status.st_size, status.st_mtime_ns, status.st_ctime_ns) for path, status in statuses.items()}
+
+
+_STAMPS_AT_IMPORT = _stamps()
+
+
+def is_unchanged() -> bool:
+    """Returns whether no file has been written since the import, even if it was then put back."""
+    return _STAMPS_AT_IMPORT is not None and _stamps() == _STAMPS_AT_IMPORT
+
+
+@functools.cache
+def digest() -> str:
+    """Returns a digest of the files. It stands for the running code only while `is_unchanged`."""
+    return hashlib.sha256(b"".join(path.read_bytes() for path in _files())).hexdigest()
