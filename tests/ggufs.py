@@ -1,6 +1,8 @@
 """GGUF files, written by llama.cpp's own package."""
 
 import json
+import zipfile
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -37,6 +39,40 @@ def blocks(kind, shape, seed=0):
     return octets.reshape(*shape[:-1], -1)
 
 
+def converted(name, folder):
+    """The metadata and the tensors of a tiny model that llama.cpp converted. Its own keys begin with a dot."""
+    with zipfile.ZipFile(Path(__file__).parent / "fixtures" / "converted_gguf.zip") as archive:
+        reader = gguf.GGUFReader(archive.extract(f"{name}.gguf", folder))
+    architecture = reader.fields["general.architecture"].contents()
+    fields = (field for field in reader.fields.values() if not field.name.startswith("GGUF."))
+    metadata = {field.name.removeprefix(architecture): field.contents() for field in fields}
+    return metadata, {tensor.name: np.array(tensor.data) for tensor in reader.tensors}
+
+
+def write(path, metadata, tensors):
+    """Writes what `converted` returns. A key or a tensor whose value is None is left out."""
+    architecture = metadata["general.architecture"]
+    writer = gguf.GGUFWriter(path, architecture)
+    for key, value in metadata.items():
+        if value is not None and key != "general.architecture":
+            kind = gguf.GGUFValueType.get_type(value)
+            is_size = kind == gguf.GGUFValueType.INT32 and value >= 0
+            name = architecture + key if key.startswith(".") else key
+            writer.add_key_value(name, value, gguf.GGUFValueType.UINT32 if is_size else kind)
+    for name, values in tensors.items():
+        if values is not None:
+            writer.add_tensor(name, values)
+    _finish(writer)
+    return path
+
+
+def _finish(writer):
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
 def write_llama(path, kinds=None, usual="Q4_K", metadata=None, without=(), **options):
     """A model with a byte-level tokenizer. Returns its tensors as floats, under `transformers`' names."""
     writer, floats = gguf.GGUFWriter(path, "llama", **options), {}
@@ -49,7 +85,8 @@ def write_llama(path, kinds=None, usual="Q4_K", metadata=None, without=(), **opt
     own = {"model": "gpt2", "pre": "gpt-2", "tokens": tokens, "token_type": [1] * 256 + [3] * 2 + [5] * 6}
     given = {f"tokenizer.ggml.{key}": value for key, value in (own | {"eos_token_id": 257}).items()}
     for key, value in (given | {"tokenizer.chat_template": tiny.CHAT_TEMPLATE} | (metadata or {})).items():
-        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+        if value is not None:
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 1)
     for seed, (name, values) in enumerate(tiny.params(CONFIG).items()):
         theirs = names.get_name(name, try_suffixes=[".weight"])
@@ -61,8 +98,5 @@ def write_llama(path, kinds=None, usual="Q4_K", metadata=None, without=(), **opt
         floats[name] = gguf.dequantize(stored, TYPES[kind])
         if module in ("attn_q", "attn_k"):
             floats[name] = floats[name].reshape(-1, 32, 2, WIDTH).swapaxes(1, 2).reshape(-1, WIDTH)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    _finish(writer)
     return floats

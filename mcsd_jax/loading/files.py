@@ -14,6 +14,7 @@ import huggingface_hub as hub
 from etils import epath
 from huggingface_hub import errors
 from huggingface_hub.file_download import repo_folder_name
+from huggingface_hub.utils import build_hf_headers, get_session
 
 from mcsd_jax.system.errors import InputError, InputTypeError, one_line
 from mcsd_jax.system.files import write_text
@@ -124,6 +125,22 @@ class Files:
             hint = "copy or download it again" if self.is_local else "check the name, and that the hub can be reached"
             raise CheckpointError(f"cannot find {filename} of {self.location}; {hint}")
         return path
+
+    def needs_download(self, filename: str) -> bool:
+        return not self.is_local and not hub.constants.HF_HUB_OFFLINE and self._cached(filename) is None
+
+    def first_bytes(self, filename: str, size: int) -> bytes | None:
+        """Fetches the start of a file on the hub. A failure gives None, and is left for the download to explain."""
+        url = hub.hf_hub_url(self.location, filename, revision=self.revision)
+        headers = build_hf_headers() | {"Range": f"bytes=0-{size - 1}"}
+        timeout = hub.constants.HF_HUB_DOWNLOAD_TIMEOUT
+        try:
+            # The answer is streamed, since a mirror may ignore the range and send the whole file.
+            with get_session().stream("GET", url, headers=headers, timeout=timeout, follow_redirects=True) as answer:
+                answer.raise_for_status()
+                return next(answer.iter_bytes(size), b"")
+        except Exception:  # Each layer of the network has errors of its own.
+            return None
 
     def _download(self, filename: str) -> Path | None:
         try:

@@ -32,6 +32,16 @@ def find_tokenizer(source: Source) -> Tokenizer | None:
     return _load(source, paths[0]) if unclaimed is None else unclaimed
 
 
+def find_vocabulary(source: Source) -> Tokenizer | None:
+    """Loads the source's tokenizer only to compare its tokens, so a GGUF file's pattern may be an unknown one."""
+    try:
+        return find_tokenizer(source)
+    except UnsupportedTokenizerError:
+        if not _is_gguf(source):
+            raise
+    return tokenizer_of(GGUF.open(_paths(source)[0]), only_vocabulary=True)
+
+
 def peek_tokenizer(source: Source) -> Tokenizer | None:
     """Loads the source's tokenizer, and keeps it for the next `find_tokenizer`. An unsupported kind gives None."""
     with contextlib.suppress(UnsupportedTokenizerError):
@@ -44,7 +54,7 @@ def peek_tokenizer(source: Source) -> Tokenizer | None:
 def source_of_tokenizer(name: str | os.PathLike[str]) -> Source:
     """Returns a `Source` for a hub name, a folder or a GGUF file of which only the tokenizer is wanted."""
     if names_gguf(name):
-        return Source({}, name=str(name), location=str(find_gguf(name)))
+        return Source({}, name=str(name), location=str(find_gguf(name, any_architecture=True)))
     files = Files.at(name)
     return Source({}, name=str(name), location=files.location, revision=files.revision)
 

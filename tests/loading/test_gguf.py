@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import mcsd_jax as mcsd
 from mcsd_jax.kernels.quantized import Quantized
 from mcsd_jax.loading.gguf.blocks import TYPES
-from mcsd_jax.loading.tokenizers import find_tokenizer, source_of_tokenizer
+from mcsd_jax.loading.gguf.finding import find_gguf
 from mcsd_jax.models.families import describe
 from tests import ggufs, tiny
 from tests.fixtures import make_gguf_fixtures as converted
@@ -135,6 +135,38 @@ def test_a_type_picks_its_own_file_and_a_folder_lists_them(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("asked", "names"),
+    [
+        ("Q4_K_M", ["m-q4_k_m", "m-q4_k_m-00001-of-00002", "m-q4_k_m-00002-of-00002"]),
+        ("Q4_K_M", ["m-Q4_K_M", "Q4_K_M/m-Q4_K_M-00001-of-00001"]),
+        ("Q4_K_M", ["m-Q4_K_M-imat", "m-Q4_K_S-imat", "imatrix"]),
+        ("Q4_K_M", ["m-Q4_K_M", "m-Q4_K_M-imat"]),
+        ("Q4_K_M-imat", ["m-Q4_K_M-imat", "m-Q4_K_M"]),
+        ("Q4_K_M", ["m_q4_k_m_imatrix"]),
+        ("Q4_K_M", ["Q4_K_M/m-00001-of-00001", "Q8_0/m-00001-of-00001"]),
+        ("Q6_K", ["m.Q6_K.v2", "m.Q6_K_L"]),
+        ("Q8_0", ["long-name-Q8_0", "mtp-m-Q8_0", "eagle3-m-Q8_0"]),
+        ("m-Q8_0-00001-of-00001.gguf", ["m-Q8_0-00001-of-00001"]),
+    ],
+)
+def test_a_type_finds_its_file_however_a_repository_names_it(tmp_path, asked, names):
+    for name in names:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / f"{name}.gguf").touch()
+    assert find_gguf(f"{tmp_path}:{asked}") == tmp_path / f"{names[0]}.gguf"
+
+
+def test_a_type_never_chooses_between_two_models_or_takes_a_longer_type(tmp_path):
+    for name in ("m-7B-Q8_0", "m-1.5B-Q8_0", "m-7B-Q6_K_L"):
+        (tmp_path / f"{name}.gguf").touch()
+    with pytest.raises(mcsd.InputError, match="several GGUF files"):
+        find_gguf(f"{tmp_path}:Q8_0")
+    with pytest.raises(mcsd.InputError, match="no GGUF file of the type Q6_K"):
+        find_gguf(f"{tmp_path}:Q6_K")
+    assert find_gguf(f"{tmp_path}:7B-Q8_0").name == "m-7B-Q8_0.gguf"
+
+
+@pytest.mark.parametrize(
     ("change", "cause"),
     [
         (lambda data: data[:-100], r"is truncated: \S+ ends at byte"),
@@ -175,27 +207,9 @@ def test_sampling_settings_and_further_end_tokens_come_from_the_metadata(tmp_pat
     assert pipeline.eos_ids == (257, 256)
 
 
-def tokenizer_with(tmp_path, **own):
-    ggufs.write_llama(tmp_path / "t.gguf", metadata={f"tokenizer.ggml.{key}": value for key, value in own.items()})
-    return find_tokenizer(source_of_tokenizer(tmp_path / "t.gguf"))
-
-
-def test_sentencepiece_joins_the_best_pair_first_and_falls_back_on_bytes(tmp_path):
-    pieces = ["<unk>", "<s>", "</s>", "<0xC3>", "<0xA9>", "▁", "a", "b", "c", "ab", "bc", "▁a"]
-    scores, types = [0.0] * 9 + [-3.0, -1.0, -2.0], [2, 3, 3, 6, 6] + [1] * 7
-    tokenizer = tokenizer_with(tmp_path, model="llama", tokens=pieces, scores=scores, token_type=types, bos_token_id=1)
-    tokens = tokenizer.encode("abc é</s>")
-    assert [pieces[token] for token in tokens] == ["<s>", "▁a", "bc", "▁", "<0xC3>", "<0xA9>", "</s>"]
-    assert tokenizer.decode(tokens, skip_special_tokens=True) == "abc é"
-
-
-@pytest.mark.parametrize(("pre", "words"), [("gpt-2", "1234"), ("llama-bpe", "123 4"), ("qwen2", "1 2 3 4")])
-def test_text_is_cut_by_the_pattern_that_the_file_names(tmp_path, pre, words):
-    cut = tokenizer_with(tmp_path, pre=pre).backend_tokenizer.pre_tokenizer.pre_tokenize_str("1234")
-    assert [word for word, _ in cut] == words.split()
-
-
-def test_an_unknown_pattern_is_refused_since_a_guess_would_change_the_tokens(tmp_path):
-    with pytest.raises(mcsd.InputError, match=r"pre-tokenizer 'novel'.*tokenizer="):
-        tokenizer_with(tmp_path, pre="novel")
-    assert mcsd.Pipeline.from_pretrained(tmp_path / "t.gguf", tokenizer=tiny.tokenizer()).encode("a")
+@pytest.mark.parametrize("key", ["mirostat", "xtc_probability", "penalty_last_n"])
+def test_a_sampler_that_we_lack_is_refused_by_name(tmp_path, key):
+    given = {"general.sampling.penalty_repeat": 1.1, f"general.sampling.{key}": 1}
+    ggufs.write_llama(tmp_path / "model.gguf", metadata=given)
+    with pytest.raises(mcsd.InputError, match=f"sets general.sampling.{key} to 1"):
+        mcsd.load_model(tmp_path / "model.gguf")

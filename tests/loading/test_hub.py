@@ -1,8 +1,10 @@
 """Loading from a hub of our own, on loopback, that fails or changes in chosen ways."""
 
+import contextlib
 import hashlib
 import http.server
 import json
+import struct
 import threading
 
 import huggingface_hub
@@ -43,7 +45,9 @@ class Hub(http.server.BaseHTTPRequestHandler):
             self.end_headers()
             self.wfile.write(data)
             return
-        self.wfile.write(self.do_HEAD())
+        data = self.do_HEAD()
+        with contextlib.suppress(ConnectionError):  # A client that wants only a header hangs up early.
+            self.wfile.write(data)
 
     def log_message(self, *_):
         pass
@@ -125,6 +129,26 @@ def test_a_type_downloads_only_its_own_parts_and_opens_again_with_no_hub(hub, tm
     assert mcsd.Pipeline.from_pretrained("owner/model:Q4_K_M").eos_ids == (257,)
     with pytest.raises(mcsd.InputError, match="could not be downloaded, at its list of files"):
         mcsd.load_model("owner/other:Q4_K_M")
+
+
+@pytest.mark.parametrize(
+    ("kind", "old", "new", "cause"),
+    [
+        ("IQ3_M", b"", b"", "type IQ3_M"),
+        ("UD-Q2_K_XL", struct.pack("<QI", 256, 12), struct.pack("<QI", 256, 17), "type IQ2_XS"),
+        ("Q4_K_M", b"\5\0\0\0\0\0\0\0llama", b"\5\0\0\0\0\0\0\0mamba", "architecture 'mamba'"),
+    ],
+    ids=["by its name", "by a tensor", "by its architecture"],
+)
+@pytest.mark.parametrize("parts", [{}, {"split_max_tensors": 8, "small_first_shard": True}], ids=["whole", "in parts"])
+def test_a_file_that_we_cannot_read_is_refused_before_the_download(hub, tmp_path, kind, old, new, cause, parts):
+    long_header = {"general.description": "." * 100_000}
+    ggufs.write_llama(tmp_path / FIRST / f"model-{kind}.gguf", metadata=long_header, **parts)
+    for path in (tmp_path / FIRST).glob("*.gguf"):
+        path.write_bytes(path.read_bytes().replace(old, new))
+    with pytest.raises(mcsd.InputError, match=f"{cause}, which is not supported"):
+        mcsd.load_model(f"owner/model:{kind}")
+    assert not list((tmp_path / "cache").rglob("*.gguf"))
 
 
 def test_weights_that_were_never_downloaded_are_blamed_on_being_offline(hub, monkeypatch):

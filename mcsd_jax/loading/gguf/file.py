@@ -19,7 +19,13 @@ from mcsd_jax.loading.tensors import mapped
 PART = re.compile(r"-(?P<number>\d{5})-of-(?P<count>\d{5})(?=\.gguf$)", re.IGNORECASE)
 _STRING, _ARRAY = 8, 9
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
-_REQUIRED = object()
+REQUIRED = object()  # As a default, this makes a missing key an error.
+# Ollama keeps the towers for images and sound, their projector, and a multi-token head in the text model's file.
+_OTHER_NETWORKS = ("v.", "a.", "mm.", "model.vision_tower.", "mtp.")
+
+
+class IncompleteHeaderError(CheckpointError):
+    """A header ends early, or is so damaged that it seems to."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,11 +47,16 @@ class Stored:
 
 @dataclasses.dataclass(frozen=True)
 class GGUF:
-    """The header of a model's file, or of all its parts, of which `path` is the first."""
+    """The header of a model's file, or of all its parts, of which `path` is the first.
+
+    Attributes:
+        skipped: the names of the tensors that are no part of the text model.
+    """
 
     path: Path
     metadata: Mapping[str, Any]
     tensors: Mapping[str, Stored]
+    skipped: frozenset[str]
 
     @classmethod
     def open(cls, path: Path) -> "GGUF":
@@ -54,24 +65,36 @@ class GGUF:
         if missing := [each for each in paths if not each.is_file()]:
             raise CheckpointError(f"{missing[0]} is missing, and is one of the model's {len(paths)} parts; download it")
         parts = [_read(each, each.stat().st_mtime_ns, each.stat().st_size) for each in paths]
-        metadata, tensors = parts[0].metadata, {name: each for part in parts for name, each in part.tensors.items()}
+        metadata = parts[0].metadata
+        tensors = {name: each for part in parts for name, each in part.tensors.items()}
+        skipped = frozenset(name for part in parts for name in part.skipped)
         if (count := metadata.get("split.count") or 1) != len(parts):
             raise CheckpointError(
                 f"{path} is one of {count} parts; keep them all in one folder, with names that end in "
                 f"-00001-of-{count:0>5}.gguf and so on"
             )
-        if metadata.get("split.tensors.count", len(tensors)) != len(tensors):
+        total = len(tensors) + len(skipped)
+        if metadata.get("split.tensors.count", total) != total:
             raise CheckpointError(f"the parts of {path} are not of one model; download them all again")
-        return cls(paths[0], metadata, tensors)
+        return cls(paths[0], metadata, tensors, skipped)
 
     @property
     def architecture(self) -> str:
         return self.get("general.architecture")
 
-    def get(self, key: str, default: object = _REQUIRED) -> Any:
-        """Returns a value of the metadata. In a "llama" file, the key ".block_count" means "llama.block_count"."""
-        key = f"{self.architecture}{key}" if key.startswith(".") else key
-        if default is _REQUIRED and key not in self.metadata:
+    @property
+    def vocab_size(self) -> int:
+        """The rows of the embedding table, or in a file with no weights the number of tokens."""
+        if embedding := self.tensors.get("token_embd.weight"):
+            return embedding.shape[0]
+        return len(self.get("tokenizer.ggml.tokens", ()))
+
+    def is_recurrent(self, layer: int) -> bool:
+        return f"blk.{layer}.ssm_out.weight" in self.tensors
+
+    def get(self, key: str, default: object = REQUIRED) -> Any:
+        """Returns a value of the metadata."""
+        if default is REQUIRED and key not in self.metadata:
             raise CheckpointError(f"{self.path} has no {key} in its metadata; convert the model again")
         return self.metadata.get(key, default)
 
@@ -83,40 +106,57 @@ def parts_of(name: str) -> list[str]:
     return [PART.sub(f"-{number:05}-of-{found['count']}", name) for number in range(1, max(int(found["count"]), 1) + 1)]
 
 
-@functools.lru_cache(maxsize=4)  # The config, the tokenizer and the weights are asked for in turn.
-def _read(path: Path, changed: int, size: int) -> GGUF:
-    with path.open("rb") as file:
-        if (start := file.read(8))[:4] != b"GGUF":
-            raise CheckpointError(f"{path} is no GGUF file: it begins with {start!r}; download it again")
-        if start[4:] not in (b"\2\0\0\0", b"\3\0\0\0") and len(start) == 8:
-            raise CheckpointError(f"{path} is big-endian, or of a GGUF version other than 2 and 3; convert it again")
-        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as contents:
-            try:
-                metadata, entries, end = _Header(contents).read()
-                first = end + -end % metadata.get("general.alignment", 32)
-            except (struct.error, LookupError, OverflowError, RecursionError, TypeError, ZeroDivisionError):
-                raise CheckpointError(f"{path} is truncated or damaged, in its header; download it again") from None
+def unsupported_type(holder: str, type_name: str) -> CheckpointError:
+    return CheckpointError(
+        f"{holder} has the type {type_name}, which is not supported; "
+        f"choose a file with these: {', '.join(each.name for each in TYPES.values())}"
+    )
+
+
+def read_header(path: Path, contents: bytes | mmap.mmap) -> GGUF:
+    """Reads the header from `contents`, which need only be the beginning of the file at `path`."""
+    start = contents[:8]
+    if start[:4] != b"GGUF":
+        raise CheckpointError(f"{path} is no GGUF file: it begins with {start!r}; download it again")
+    if start[4:] not in (b"\2\0\0\0", b"\3\0\0\0") and len(start) == 8:
+        raise CheckpointError(f"{path} is big-endian, or of a GGUF version other than 2 and 3; convert it again")
+    try:
+        metadata, entries, end = _Header(contents).read()
+        first = end + -end % metadata.get("general.alignment", 32)
+    except (struct.error, LookupError, OverflowError, RecursionError, TypeError, ZeroDivisionError):
+        raise IncompleteHeaderError(f"{path} is truncated or damaged, in its header; download it again") from None
     tensors = {}
+    skipped = set()
     for name, shape, number, offset in entries:
+        if name.startswith(_OTHER_NETWORKS):
+            skipped.add(name)
+            continue
         if number not in TYPES:
-            raise CheckpointError(
-                f"{path}: {name} has the type {OTHER_TYPES.get(number, f'number {number}')}, which is not supported; "
-                f"choose a file with these: {', '.join(each.name for each in TYPES.values())}"
-            )
+            raise unsupported_type(f"{path}: {name}", OTHER_TYPES.get(number, f"number {number}"))
         if not shape or shape[-1] % TYPES[number].weights:
             raise CheckpointError(f"{path} is damaged: {name} of shape {shape} cannot be {TYPES[number].name}")
         tensors[name] = Stored(path, first + offset, shape, TYPES[number])
-        if (needed := first + offset + math.prod(tensors[name].byte_shape)) > size:
+    return GGUF(path, metadata, tensors, frozenset(skipped))
+
+
+@functools.lru_cache(maxsize=4)  # The config, the tokenizer and the weights are asked for in turn.
+def _read(path: Path, changed: int, size: int) -> GGUF:
+    if size == 0:  # An empty file cannot be mapped.
+        return read_header(path, b"")
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as contents:
+        header = read_header(path, contents)
+    for name, stored in header.tensors.items():
+        if (needed := stored.offset + math.prod(stored.byte_shape)) > size:
             raise CheckpointError(
                 f"{path} is truncated: {name} ends at byte {needed:,}, and the file has {size:,}; download it again"
             )
-    return GGUF(path, metadata, tensors)
+    return header
 
 
 class _Header:
     """A reader of the header. The `gguf` package takes several seconds over a vocabulary, so we do not use it."""
 
-    def __init__(self, contents: mmap.mmap) -> None:
+    def __init__(self, contents: bytes | mmap.mmap) -> None:
         self._contents, self._place = contents, 8
 
     def read(self) -> tuple[dict[str, Any], list[tuple[Any, ...]], int]:

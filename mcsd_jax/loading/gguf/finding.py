@@ -2,12 +2,22 @@
 
 import os
 import re
-from pathlib import Path
+from collections.abc import Sequence
+from pathlib import Path, PurePosixPath
 
 from mcsd_jax.loading.files import CheckpointError, Files, is_remote
-from mcsd_jax.loading.gguf.file import PART, parts_of
+from mcsd_jax.loading.gguf.config import check_architecture
+from mcsd_jax.loading.gguf.file import GGUF, PART, IncompleteHeaderError, parts_of, read_header, unsupported_type
 
 _WITH_TYPE = re.compile(r"(?P<home>.{2,}):(?P<type>[\w.\-]+)")
+# A repository may hold a projector for images, a drafter, and the statistics that guided its quantiser.
+_NO_MODEL = re.compile(r".*mmproj.*|(mtp|dflash|eagle3|dspark)-.*|imatrix.*", re.IGNORECASE)
+# In a file's name, these stand for mixtures that are built on a type that we do not read.
+_UNSUPPORTED_MIXTURE = re.compile(
+    r"(?<![a-z\d])(IQ[123]_[A-Z]+|TQ[12]_0|Q[12]_0|Q4_0_[48]_[48]|NVFP4)(?![a-z\d])", re.IGNORECASE
+)
+# A header is short unless it holds the vocabulary, and the largest of those takes about 16 MB.
+_HEADER_SIZES = (2**16, 2**23, 2**25)
 
 
 def names_gguf(name: object) -> bool:
@@ -16,7 +26,7 @@ def names_gguf(name: object) -> bool:
     return path.suffix.lower() == ".gguf" or path.is_file() or _WITH_TYPE.fullmatch(str(name)) is not None
 
 
-def find_gguf(name: str | os.PathLike[str], revision: str | None = None) -> Path:
+def find_gguf(name: str | os.PathLike[str], revision: str | None = None, *, any_architecture: bool = False) -> Path:
     """Returns the file's local path. From a repository, only that file and its other parts are downloaded."""
     if (path := Path(name).expanduser()).is_file():
         if path.suffix.lower() != ".gguf" and not _begins_as_gguf(path):
@@ -27,27 +37,74 @@ def find_gguf(name: str | os.PathLike[str], revision: str | None = None) -> Path
     if (asked := _WITH_TYPE.fullmatch(str(name))) is None:
         raise CheckpointError(f"there is no file {str(name)!r}; give its path, or a hub name like 'owner/model:Q4_K_M'")
     files = Files.at(asked["home"], revision, pin=False)
-    models = model_files(files)
-    ending = re.compile(rf"(.*[-./])?{re.escape(asked['type'].removesuffix('.gguf'))}\.gguf", re.IGNORECASE)
-    # Beside "model-Q4_K_M" there may be a variant such as "model-UD-Q4_K_M", which has to be asked for by name.
-    found = sorted((each for each in models if ending.fullmatch(PART.sub("", each))), key=lambda each: len(_stem(each)))
-    if not found or (len(found) > 1 and len(_stem(found[0])) == len(_stem(found[1]))):
-        raise CheckpointError(
-            f"{asked['home']} has {'several GGUF files' if found else 'no GGUF file'} of the type {asked['type']}; "
-            f"it has {', '.join(found or models) or 'none at all'}"
-        )
-    paths = [files.require(part) for part in parts_of(found[0])]
+    parts = parts_of(_choose(files, asked["type"]))
+    for part in parts:
+        if files.needs_download(part):
+            header = _check_types(files, part, asked["type"])
+            if header is not None and part == parts[0] and not any_architecture:
+                check_architecture(header)
+    paths = [files.require(part) for part in parts]
     return paths[0]
 
 
 def model_files(files: Files) -> list[str]:
-    """Lists the first part of each GGUF model in `files`, leaving out the projectors for images."""
-    names = (name for name in files.names() if name.lower().endswith(".gguf") and "mmproj" not in name.lower())
-    return sorted({parts_of(name)[0] for name in names})
+    """Lists the first part of each GGUF model in `files`."""
+    names = (name for name in files.names() if name.lower().endswith(".gguf"))
+    return sorted({parts_of(name)[0] for name in names if not _NO_MODEL.fullmatch(PurePosixPath(name).name)})
 
 
-def _stem(name: str) -> str:
-    return PART.sub("", Path(name).name)
+def _choose(files: Files, asked: str) -> str:
+    """Returns the first part of the one model of the type `asked`."""
+    models = model_files(files)
+    found = _of_type(models, asked)
+    if not found:
+        raise CheckpointError(
+            f"{files.location} has no GGUF file of the type {asked}; it has {', '.join(models) or 'none at all'}"
+        )
+    # Beside "model-Q4_K_M" there may be a variant such as "model-UD-Q4_K_M", which has to be asked for by name.
+    plain = [name for name in found if all(set(_words(name)) <= set(_words(other)) for other in found)]
+    # The same model may be there both whole and in parts.
+    chosen = [name for name in plain if not PART.search(name)] or plain
+    if len(chosen) != 1:
+        raise CheckpointError(
+            f"{files.location} has several GGUF files of the type {asked}; "
+            f"put more of the name of one after the colon. It has {', '.join(found)}"
+        )
+    return chosen[0]
+
+
+def _of_type(models: Sequence[str], asked: str) -> list[str]:
+    """Returns the models whose names end in the type, or else those that have it further in, as in "m-Q4_K_M-imat"."""
+    word = re.escape(PART.sub("", asked).removesuffix(".gguf"))
+    # An underscore after the type would make another type: "Q6_K" must not find "Q6_K_L".
+    for pattern in (rf"(^|[-./]){word}\.gguf$", rf"(^|[-./_]){word}([-./]|_imat)"):
+        if found := [name for name in models if re.search(pattern, PART.sub("", name), re.IGNORECASE)]:
+            return found
+    return []
+
+
+def _words(name: str) -> list[str]:
+    return re.split(r"[-.]", PART.sub("", PurePosixPath(name).name).lower())
+
+
+def _check_types(files: Files, filename: str, asked: str) -> GGUF | None:
+    """Raises, before a long download, if the file has a type that we lack. Returns its header if that can be had.
+
+    The name does not settle it, since a mixture such as "UD-Q2_K_XL" holds some tensors of other types.
+    """
+    path = Path(files.location, filename)
+    if mixture := _UNSUPPORTED_MIXTURE.search(asked):
+        raise unsupported_type(str(path), mixture[0].upper())
+    for size in _HEADER_SIZES:
+        start = files.first_bytes(filename, size)
+        if start is None:
+            break
+        try:
+            return read_header(path, start)
+        except IncompleteHeaderError:
+            if len(start) < size:
+                raise
+    return None
 
 
 def _begins_as_gguf(path: Path) -> bool:

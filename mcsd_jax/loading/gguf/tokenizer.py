@@ -1,6 +1,7 @@
 """A `transformers` tokenizer, with its chat templates, from a GGUF file's metadata."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tokenizers
@@ -9,93 +10,121 @@ from tokenizers.models import BPE
 
 from mcsd_jax.loading.files import UnsupportedTokenizerError
 from mcsd_jax.loading.gguf.file import GGUF
+from mcsd_jax.loading.gguf.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer, recognise
+from mcsd_jax.loading.gguf.special_tokens import ends_by_text, token_id
 from mcsd_jax.system import lazy
 
-_UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4  # These are GGUF's numbers for types of tokens.
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)  # These are GGUF's types of tokens.
 _SPACE = "▁"
-_ENDS = (
-    "<|endoftext|>",
-    "<|end_of_text|>",
-    "<|im_end|>",
-    "<|eot_id|>",
-    "<|eom_id|>",
-    "<end_of_turn>",
-    "<turn|>",
-    "<eos>",
+_PREFIX = "tokenizer.ggml."
+_ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+_PADDING = re.compile(r"\[PAD\d+\]")  # Older converters, and Ollama's, call such a token user-defined.
+_KNOWN_KEYS = re.compile(
+    r"""model | pre | tokens | token_type | scores | merges | suppress_tokens | \w+_token_ids? | add_\w+_token
+    | add_space_prefix | metaspace\.prepend_scheme | normalizer\.nfc
+    # llama.cpp encodes by these only for other kinds of tokenizer, or not at all.
+    | token_type_count | remove_extra_whitespaces | precompiled_charsmap | clean_spaces""",
+    re.VERBOSE,
 )
-
-# A file names the pattern that cuts text into words, and does not hold it. These are the models' own.
-_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_CONTRACTIONS, _LEAD, _SPACES = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_LLAMA3 = rf"{_CONTRACTIONS}|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
-_QWEN2 = _LLAMA3.replace("{1,3}", "")
-_QWEN3_5 = rf"{_CONTRACTIONS}|{_LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_SPACES}"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_TEKKEN = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
-# In these, a word that is a token is never merged.
-_WHOLE_WORDS = ("llama3", "llama-v3", "llama-bpe", "smaug-bpe", "tekken")
-_COMPOSED = ("qwen2", "deepseek-r1-qwen", "qwen35")  # Their text is normalised to NFC.
-_PATTERNS = {
-    **dict.fromkeys(("gpt-2", "default"), (_GPT2,)),
-    "smollm": (r"\p{N}", _GPT2),
-    **dict.fromkeys(_WHOLE_WORDS, (_LLAMA3,)),
-    **dict.fromkeys(_COMPOSED, (_QWEN2,)),
-    "tekken": (_TEKKEN,),
-    "qwen35": (_QWEN3_5,),
-}
 
 
 def has_tokenizer(file: GGUF) -> bool:
     return bool(_own(file, "tokens", None))
 
 
-def tokenizer_of(file: GGUF) -> Any:
-    tokens, kind = _own(file, "tokens"), _own(file, "model")
-    types = _own(file, "token_type", [1] * len(tokens))
-    if kind not in ("gpt2", "llama", "gemma4"):
-        raise _unsupported(file, f"a tokenizer of the kind {kind!r}")
-    backend = _byte_level(file, tokens) if kind == "gpt2" else _sentencepiece(file, tokens, types)
-    # A run of spaces is no marker in the text, but a token that merges make.
+def tokenizer_of(file: GGUF, *, only_vocabulary: bool = False) -> Any:
+    """Builds the tokenizer. With `only_vocabulary`, its tokens are right, but it may cut a text unlike the model's."""
+    if not only_vocabulary:
+        _refuse_unknown_keys(file)
+    tokens = _own(file, "tokens")
+    types = _token_types(file)
+    vocabulary = {tokens[token]: token for token in types}
+    kind = _kind(file)
+    if kind == "gpt2":
+        pre_tokenizer = PRE_TOKENIZERS["gpt-2"] if only_vocabulary else _pre_tokenizer(file)
+        backend = _byte_level(file, vocabulary, pre_tokenizer)
+        add_bos = _own(file, "add_bos_token", pre_tokenizer.add_bos)
+    else:
+        unknown = next((tokens[token] for token in types if types[token] == _UNKNOWN), None)
+        backend = _sentencepiece(file, vocabulary, unknown)
+        # Gemma 4 needs its first token, although its earliest files say otherwise.
+        add_bos = kind == "gemma4" or _own(file, "add_bos_token", True)
     added = [
-        AddedToken(token, special=own != _USER_DEFINED, normalized=False)
-        for token, own in zip(tokens, types, strict=True)
-        if own in (_UNKNOWN, _CONTROL, _USER_DEFINED) and (kind == "gpt2" or token.strip(f" {_SPACE}"))
+        AddedToken(tokens[token], special=token_type != _USER_DEFINED, normalized=False)
+        for token, token_type in types.items()
+        if token_type in (_UNKNOWN, _CONTROL, _USER_DEFINED)
+        # In SentencePiece, a run of spaces is no marker in the text, but a token that merges make.
+        and (kind == "gpt2" or tokens[token].strip(f" {_SPACE}"))
     ]
     backend.add_tokens(added)
-    roles = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
-    ids = {ours: _own(file, f"{theirs}_token_id", -1) for ours, theirs in roles.items()}
-    named = {f"{role}_token": tokens[number] for role, number in ids.items() if 0 <= number < len(tokens)}
-    begins = kind != "gpt2" or _own(file, "pre", None) in ("llama3", "llama-v3", "llama-bpe", "tekken")
-    if _own(file, "add_bos_token", begins) and "bos_token" in named:
-        backend.post_processor = processors.TemplateProcessing(
-            single=["first", "$A"],
-            special_tokens=[{"id": "first", "ids": [ids["bos"]], "tokens": [named["bos_token"]]}],
-        )
+    backend.post_processor = _post_processor(file, add_bos)
+    ids = {name: token_id(file, role) for name, role in _ROLES.items()}
+    named = {name: tokens[token] for name, token in ids.items() if token in types}
     return lazy.transformers().PreTrainedTokenizerFast(
         tokenizer_object=backend, chat_template=_templates(file), clean_up_tokenization_spaces=False, **named
     )
 
 
-def end_ids(file: GGUF) -> list[int]:
-    """Returns the end tokens that the file names, and the usual ones too, since it has room for only a few."""
-    named = [_own(file, f"{role}_token_id", None) for role in ("eos", "eot", "eom")]
-    tokens = zip(_own(file, "tokens", ()), _own(file, "token_type", ()), strict=False)
-    usual = [number for number, (token, kind) in enumerate(tokens) if kind == _CONTROL and token in _ENDS]
-    return [number for number in dict.fromkeys([*named, *usual]) if number is not None]
-
-
 def _own(file: GGUF, key: str, *default: object) -> Any:
-    return file.get(f"tokenizer.ggml.{key}", *default)
+    return file.get(_PREFIX + key, *default)
 
 
 def _unsupported(file: GGUF, what: str) -> UnsupportedTokenizerError:
     return UnsupportedTokenizerError(
-        f"{file.path} has {what}, which is not supported; name the original with tokenizer="
+        f"{file.path} has {what}, which is not supported; name the original model's tokenizer with tokenizer="
+    )
+
+
+def _refuse_unknown_keys(file: GGUF) -> None:
+    for name, value in file.metadata.items():
+        if name.startswith(_PREFIX) and value and not _KNOWN_KEYS.fullmatch(name.removeprefix(_PREFIX)):
+            raise _unsupported(file, f"the setting {name}")
+
+
+def _kind(file: GGUF) -> str:
+    kind = _own(file, "model")
+    if kind not in ("gpt2", "llama", "gemma4"):
+        raise _unsupported(file, f"a tokenizer of the kind {kind!r}")
+    # Ollama writes Gemma 4's tokenizer as a "llama" one.
+    is_gemma4 = _own(file, "pre", None) == "gemma4" or (file.architecture, kind) == ("gemma4", "llama")
+    return "gemma4" if is_gemma4 else kind
+
+
+def _token_types(file: GGUF) -> dict[int, int]:
+    """Returns the type of each token, by its id.
+
+    It leaves out the tokens that the embedding table has no row for, and those that only pad the list to the table's
+    size. The original tokenizer lacks the padding too, and models of one family pad to different sizes.
+    """
+    tokens = _own(file, "tokens")[: file.vocab_size]
+    listed = _own(file, "token_type", [_NORMAL] * len(tokens))
+    types = {token: listed[token] for token in range(len(tokens))}
+    for token in reversed(range(len(tokens))):
+        if types[token] == _UNUSED or _PADDING.fullmatch(tokens[token]):
+            del types[token]
+        elif types[token] in (_NORMAL, _BYTE):
+            break
+    # Some files call the marker of a turn's end ordinary, and a template's text would then be cut into pieces.
+    # But Qwen's `</s>` really is ordinary.
+    for text, token in ends_by_text(file).items():
+        if types.get(token) == _NORMAL and text != "</s>":
+            types[token] = _CONTROL
+    return types
+
+
+def _post_processor(file: GGUF, add_bos: bool) -> processors.TemplateProcessing:
+    tokens = _own(file, "tokens")
+    wanted = {"bos": add_bos, "eos": _own(file, "add_eos_token", False)}
+    ids = {role: token for role in wanted if wanted[role] and (token := token_id(file, role)) is not None}
+    return processors.TemplateProcessing(
+        single=[piece for piece in ("bos", "$A", "eos") if piece == "$A" or piece in ids],
+        special_tokens=[{"id": role, "ids": [token], "tokens": [tokens[token]]} for role, token in ids.items()],
     )
 
 
 def _templates(file: GGUF) -> str | dict[str, str] | None:
-    default, names = file.get("tokenizer.chat_template", None), file.get("tokenizer.chat_templates", ())
+    default = file.get("tokenizer.chat_template", None)
+    names = file.get("tokenizer.chat_templates", ())
     others = {name: file.get(f"tokenizer.chat_template.{name}") for name in names if name != "default"}
     return {"default": default, **others} if default and others else default
 
@@ -104,15 +133,24 @@ def _merges(file: GGUF) -> list[tuple[str, str]]:
     return [(merge[: (at := merge.index(" ", 1))], merge[at + 1 :]) for merge in _own(file, "merges", ())]
 
 
-def _byte_level(file: GGUF, tokens: Sequence[str]) -> tokenizers.Tokenizer:
-    # Without its name the pattern is unknown, unless the model is GPT-2. A wrong one would quietly change the tokens.
-    if (name := _own(file, "pre", "default")) not in _PATTERNS:
+def _pre_tokenizer(file: GGUF) -> PreTokenizer:
+    """Returns the file's pre-tokenizer, and never guesses, since a wrong one would quietly change the tokens."""
+    name = _own(file, "pre", "")
+    # A converter writes "default" when it does not know the pattern.
+    if name in ("", "default"):
+        name = recognise(_own(file, "tokens"))
+    if name is None:
+        raise _unsupported(file, f"a byte-level tokenizer whose pattern is not named in {_PREFIX}pre")
+    if name not in PRE_TOKENIZERS:
         raise _unsupported(file, f"the pre-tokenizer {name!r}")
-    vocabulary = {token: number for number, token in enumerate(tokens)}
-    backend = tokenizers.Tokenizer(BPE(vocabulary, _merges(file), ignore_merges=name in _WHOLE_WORDS))
-    if _own(file, "normalizer.nfc", name in _COMPOSED):
+    return PRE_TOKENIZERS[name]
+
+
+def _byte_level(file: GGUF, vocabulary: dict[str, int], pre_tokenizer: PreTokenizer) -> tokenizers.Tokenizer:
+    backend = tokenizers.Tokenizer(BPE(vocabulary, _merges(file), ignore_merges=pre_tokenizer.ignore_merges))
+    if _own(file, "normalizer.nfc", pre_tokenizer.nfc):
         backend.normalizer = normalizers.NFC()
-    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in _PATTERNS[name]]
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in pre_tokenizer.patterns]
     backend.pre_tokenizer = pre_tokenizers.Sequence(
         [*splits, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
     )
@@ -120,25 +158,30 @@ def _byte_level(file: GGUF, tokens: Sequence[str]) -> tokenizers.Tokenizer:
     return backend
 
 
-def _sentencepiece(file: GGUF, tokens: Sequence[str], types: Sequence[int]) -> tokenizers.Tokenizer:
-    vocabulary = {token if token.strip(" ") else _SPACE * len(token): number for number, token in enumerate(tokens)}
+def _sentencepiece(file: GGUF, stored: Mapping[str, int], unknown: str | None) -> tokenizers.Tokenizer:
+    vocabulary = {text if text.strip(" ") else _SPACE * len(text): token for text, token in stored.items()}
+    is_gemma = file.architecture.startswith("gemma") or _kind(file) == "gemma4"
     # Gemma's pieces are in the order of their merges, and its scores are not.
-    scores = None if file.architecture.startswith("gemma") else _own(file, "scores", None)
-    merges = _merges(file) or _implied_merges(vocabulary, scores or [0] * len(tokens))
-    unknown = next((token for token, kind in zip(tokens, types, strict=True) if kind == _UNKNOWN), None)
+    scores = None if is_gemma else _own(file, "scores", None)
+    merges = _merges(file) or _implied_merges(vocabulary, scores)
     backend = tokenizers.Tokenizer(BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
-    steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    if _own(file, "add_space_prefix", _own(file, "model") == "llama"):
-        backend.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, prepend_scheme="first", split=False)
-        steps.append(decoders.Strip(" ", left=1))
-    else:
-        backend.normalizer = normalizers.Replace(" ", _SPACE)
-    backend.decoder = decoders.Sequence(steps)
+    encoding_steps = [normalizers.NFC()] if _own(file, "normalizer.nfc", False) else []
+    decoding_steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    scheme = _own(file, "metaspace.prepend_scheme", None)
+    if _own(file, "add_space_prefix", not is_gemma) and scheme != "never":
+        decoding_steps.append(decoders.Strip(" ", left=1))
+        if scheme:
+            backend.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, prepend_scheme=scheme, split=False)
+        else:
+            # As in llama.cpp, each stretch of text between special tokens gets a space, even if it begins with one.
+            encoding_steps.append(normalizers.Prepend(_SPACE))
+    backend.normalizer = normalizers.Sequence([*encoding_steps, normalizers.Replace(" ", _SPACE)])
+    backend.decoder = decoders.Sequence(decoding_steps)
     return backend
 
 
-def _implied_merges(vocabulary: dict[str, int], scores: Sequence[float]) -> list[tuple[str, str]]:
+def _implied_merges(vocabulary: Mapping[str, int], scores: Sequence[float] | None) -> list[tuple[str, str]]:
     """Returns merges that imitate SentencePiece, which joins the two neighbours that make the best-scoring piece."""
-    pieces = sorted(vocabulary, key=lambda piece: -scores[vocabulary[piece]])
+    pieces = sorted(vocabulary, key=lambda piece: -scores[vocabulary[piece]]) if scores else vocabulary
     cuts = ((piece[:at], piece[at:]) for piece in pieces for at in range(len(piece) - 1, 0, -1))
     return [(left, right) for left, right in cuts if left in vocabulary and right in vocabulary]

@@ -1,0 +1,56 @@
+"""The patterns that cut text into words before its bytes are merged. A GGUF file names one, and does not hold it."""
+
+import dataclasses
+from collections.abc import Sequence
+
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_LLAMA3 = rf"{_CONTRACTIONS}|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
+_QWEN2 = _LLAMA3.replace("{1,3}", "")
+_QWEN3_5 = rf"{_CONTRACTIONS}|{_LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_SPACES}"
+_TEKKEN = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
+
+
+@dataclasses.dataclass(frozen=True)
+class PreTokenizer:
+    """What the name in `tokenizer.ggml.pre` stands for.
+
+    Attributes:
+        patterns: each cuts the words of the one before.
+        ignore_merges: whether a word that is itself a token is taken whole.
+        nfc, add_bos: whether text is normalised to NFC, and gets a first token, unless the file says otherwise.
+    """
+
+    patterns: tuple[str, ...]
+    ignore_merges: bool = False
+    nfc: bool = False
+    add_bos: bool = False
+
+
+PRE_TOKENIZERS = {
+    "gpt-2": PreTokenizer((_GPT2,)),
+    "smollm": PreTokenizer((r"\p{N}", _GPT2)),
+    **dict.fromkeys(("llama3", "llama-v3", "llama-bpe"), PreTokenizer((_LLAMA3,), ignore_merges=True, add_bos=True)),
+    "smaug-bpe": PreTokenizer((_LLAMA3,), ignore_merges=True),
+    **dict.fromkeys(("tekken", "pixtral"), PreTokenizer((_TEKKEN,), ignore_merges=True, add_bos=True)),
+    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), PreTokenizer((_QWEN2,), nfc=True)),
+    "qwen35": PreTokenizer((_QWEN3_5,), nfc=True),
+}
+# Tokens at these ids tell a published vocabulary from any other.
+_LANDMARKS = {
+    "gpt-2": {50255: "Ġgazed", 50256: "<|endoftext|>"},
+    "llama-bpe": {128000: "<|begin_of_text|>", 128009: "<|eot_id|>"},
+    "qwen2": {151643: "<|endoftext|>", 151644: "<|im_start|>"},
+}
+
+
+def recognise(tokens: Sequence[str]) -> str | None:
+    """Returns the name of the pre-tokenizer that belongs to a well-known vocabulary, for a file that names none."""
+    for name, landmarks in _LANDMARKS.items():
+        if all(token < len(tokens) and tokens[token] == text for token, text in landmarks.items()):
+            return name
+    return None

@@ -1,0 +1,102 @@
+"""A GGUF file's rotary settings, as the `rope_parameters` of `transformers`.
+
+In llama.cpp three things act together: a linear or YaRN scaling, a tensor with a divisor for each frequency, and a
+gain. A config can name only one kind of scaling, so any mixture is written as LongRoPE, which has divisors and a gain.
+"""
+
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float
+
+from mcsd_jax.loading.gguf.keys import Hyperparameters
+from mcsd_jax.models.layers.rotary import Rotary
+
+Rope = dict[str, Any]
+
+DIVISORS = "rope_freqs.weight"
+_YARN = {"yarn_truncate": "truncate", "yarn_beta_fast": "beta_fast", "yarn_beta_slow": "beta_slow"}
+_NO_ROTATION = 1e9  # The frequencies of Gemma 4 that do not rotate have a divisor above this.
+
+
+def rope_of(keys: Hyperparameters, rotary_dim: int) -> Rope:
+    """Returns the settings of the layers with full attention, which rotate `rotary_dim` channels of each head."""
+    scaling = _scaling(keys)
+    divisors = _divisors(keys, rotary_dim)
+    gain = keys.get("rope.scaling.attn_factor", 1.0)
+    if gain == 1 and (divisors == 1).all():
+        return scaling
+    context_length = keys.get("context_length")
+    plain = Rotary.from_settings({"rope_theta": scaling["rope_theta"]}, rotary_dim, context_length)
+    scaled = Rotary.from_settings(scaling, rotary_dim, context_length)
+    divisors = divisors * np.divide(plain.frequencies, scaled.frequencies)
+    return _as_longrope(keys, scaling["rope_theta"], divisors, gain * scaled.gain)
+
+
+def proportional_rope_of(keys: Hyperparameters, rotary_dim: int) -> Rope:
+    """Returns the settings of Gemma 4's full layers, in which only the first frequencies rotate.
+
+    This family's config cannot hold LongRoPE, so a gain, YaRN and any other divisors are refused.
+    """
+    keys.expect("rope.scaling.attn_factor", 1)
+    scaling = _scaling(keys)
+    if scaling["rope_type"] == "yarn":
+        raise keys.unsupported("rope.scaling.type")
+    divisors = _divisors(keys, rotary_dim)
+    rotating = np.count_nonzero(divisors < _NO_ROTATION)
+    if (divisors[:rotating] != 1).any():
+        raise ValueError(f"{DIVISORS} must begin with ones, and leave the other frequencies unrotated")
+    return {
+        "rope_type": "proportional",
+        "rope_theta": scaling["rope_theta"],
+        "partial_rotary_factor": float(rotating / len(divisors)),
+        **({"factor": scaling["factor"]} if "factor" in scaling else {}),
+    }
+
+
+def sliding_rope_of(keys: Hyperparameters, rotary_dim: int) -> Rope:
+    """Returns the settings of the sliding layers of Gemma 3 and 4, which take the gain and no scaling."""
+    base = keys.get("rope.freq_base_swa", 10000.0)
+    gain = keys.get("rope.scaling.attn_factor", 1.0)
+    if gain == 1:
+        return {"rope_type": "default", "rope_theta": base}
+    return _as_longrope(keys, base, np.ones(rotary_dim // 2), gain)
+
+
+def _scaling(keys: Hyperparameters) -> Rope:
+    base = keys.get("rope.freq_base", 10000.0)
+    # The oldest files have `scale_linear`, and name no type.
+    factor = keys.get("rope.scaling.factor", keys.get("rope.scale_linear", 0))
+    kind = keys.get("rope.scaling.type", "linear")
+    if kind not in ("none", "linear", "yarn"):
+        raise keys.unsupported("rope.scaling.type")
+    if kind == "none" or factor in (0, 1):
+        return {"rope_type": "default", "rope_theta": base}
+    rope = {"rope_type": kind, "rope_theta": base, "factor": factor}
+    if original_length := keys.get("rope.scaling.original_context_length", 0):
+        rope["original_max_position_embeddings"] = original_length
+    if kind == "yarn":
+        given = {ours: keys.get(f"rope.scaling.{theirs}", None) for theirs, ours in _YARN.items()}
+        rope |= {name: value for name, value in given.items() if value is not None}
+    return rope
+
+
+def _divisors(keys: Hyperparameters, rotary_dim: int) -> Float[np.ndarray, " pairs"]:
+    stored = keys.file.tensors.get(DIVISORS)
+    if stored is None:
+        return np.ones(rotary_dim // 2)
+    if stored.type.name != "F32" or stored.shape != (rotary_dim // 2,):
+        raise ValueError(f"{DIVISORS} must be {rotary_dim // 2} numbers of the type F32")
+    return stored.octets().view(np.float32).astype(np.float64)
+
+
+def _as_longrope(keys: Hyperparameters, base: float, divisors: Float[np.ndarray, " pairs"], gain: float) -> Rope:
+    return {
+        "rope_type": "longrope",
+        "rope_theta": base,
+        "short_factor": divisors.tolist(),
+        "long_factor": divisors.tolist(),
+        "factor": 1.0,
+        "original_max_position_embeddings": keys.get("context_length"),
+        "attention_factor": gain,
+    }
