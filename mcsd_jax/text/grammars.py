@@ -1,23 +1,25 @@
 """Schemas, regular expressions, choices and grammars, compiled by `llguidance`."""
 
+import contextlib
 import dataclasses
 import functools
 import json
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
-
-import llguidance
 
 from mcsd_jax.loading.tokenizers import Tokenizer
 from mcsd_jax.system.errors import InputError, InputTypeError, one_line
+from mcsd_jax.text.grammar_pool import GrammarPool, Source
 from mcsd_jax.text.markup import thinking_markup
+from mcsd_jax.text.matcher import Matcher
+from mcsd_jax.text.parser_process import RefusedError
+from mcsd_jax.text.schemas import is_best_effort, prepared_schema, simpler_schemas
 
 KINDS = ("schema", "regex", "choices", "grammar")
 
-# Fixed spacing ends runs of whitespace, and forces more tokens. A schema may ask for another under `x-guidance`.
-_JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_NEVER_LOOSENED: Any = {"lenient": False, "coerce_one_of": False}
-_LIMITS = llguidance.LLParserLimits(verbose_errors=False)
+# This finds each `%json` of a Lark grammar, and steps over the comments, strings and regexes that might spell one.
+_LARK_PART = re.compile(r'(?:#|//).*|"(?:\\.|[^"\\])*+"?|/(?:\\.|[^/\\])*+/?|(?P<json>%json\s*)(?=\{)')
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -26,14 +28,19 @@ class Grammar:
 
     Attributes:
         given: the setting that it was made from, as JSON.
-        matcher: the parser before its first token. It is only ever copied.
+        source: what llguidance has compiled.
         eos_ids: the tokens that may end an answer once the grammar is complete.
     """
 
     given: Mapping[str, Any]
-    matcher: llguidance.LLMatcher
+    source: Source
     eos_ids: tuple[int, ...]
     compiler: "GrammarCompiler"
+
+    @property
+    def matcher(self) -> Matcher:
+        """A new parser for one answer, before its first token."""
+        return Matcher(self.compiler.vocabulary, self.source)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -45,14 +52,15 @@ class GrammarCompiler:
     eos_ids: tuple[int, ...]
 
     @functools.cached_property
-    def vocabulary(self) -> llguidance.LLTokenizer:
+    def vocabulary(self) -> GrammarPool:
+        """The tokenizer as llguidance has read it, with the grammars that are compiled for it."""
         if not hasattr(self.tokenizer, "backend_tokenizer"):
             raise InputError("a constraint needs a tokenizer of the `tokenizers` library; this one is of another kind")
         description = json.loads(self.tokenizer.backend_tokenizer.to_str()) | {"padding": None, "truncation": None}
         size = max(self.vocab_size, len(self.tokenizer))
         try:
-            return llguidance.LLTokenizer(json.dumps(description), n_vocab=size, eos_token=list(self.eos_ids) or None)
-        except ValueError as error:
+            return GrammarPool(json.dumps(description), size, list(self.eos_ids) or None)
+        except RefusedError as error:
             raise InputError(f"constraints cannot be enforced with this tokenizer: {one_line(error)}") from None
 
     @functools.cached_property
@@ -73,34 +81,74 @@ class GrammarCompiler:
             raise InputError(f"a request takes one constraint, but it has {' and '.join(kinds)}")
         if not eos_ids:
             raise InputError(f"{kinds[0]} needs an end token, to end the answer once it is complete; give eos_ids")
-        given, text = _as_grammar(kinds[0], settings[kinds[0]])
-        matcher = llguidance.LLMatcher(self.vocabulary, text, log_level=0, limits=_LIMITS)
-        matcher.compute_bitmask()  # Some faults show only in the first mask.
-        if matcher.is_error():
-            raise InputError(f"the {kinds[0]} cannot be enforced: {' '.join(matcher.get_error().split()):.400}")
-        return Grammar({kinds[0]: given}, matcher, tuple(eos_ids), self)
+        given, source = _as_source(kinds[0], settings[kinds[0]])
+        try:
+            return Grammar({kinds[0]: given}, self._compiled(source), tuple(eos_ids), self)
+        except UnicodeEncodeError:
+            raise InputError("the constraint is not valid Unicode") from None
+        except RefusedError as error:
+            raise InputError(f"the {kinds[0]} cannot be enforced: {error!s:.400}") from None
+
+    def _compiled(self, source: Source) -> Source:
+        """Compiles a grammar, and returns it. If that fails, its best-effort schemas give way to simpler ones."""
+        try:
+            self.vocabulary.compiled(source)
+            return source
+        except RefusedError:
+            if source.kind != "grammar":
+                raise
+        simpler = Source("grammar", _with_schemas(source.text, self._first_that_compiles, only=is_best_effort))
+        with contextlib.suppress(RefusedError):
+            self.vocabulary.compiled(simpler)
+            return simpler
+        # The schemas may be too costly only together, so now each keeps just its type.
+        text = _with_schemas(source.text, lambda schema: simpler_schemas(schema)[-1], only=is_best_effort)
+        self.vocabulary.compiled(simplest := Source("grammar", text))
+        return simplest
+
+    def _first_that_compiles(self, schema: dict[str, Any]) -> dict[str, Any]:
+        *candidates, simplest = schema, *simpler_schemas(schema)
+        for candidate in candidates:
+            with contextlib.suppress(RefusedError):
+                self.vocabulary.compiled(Source("schema", json.dumps(candidate)), quick_only=True)
+                return candidate
+        return simplest
 
 
-def _as_grammar(kind: str, given: Any) -> tuple[Any, str]:
+def _as_source(kind: str, given: Any) -> tuple[Any, Source]:
     """Returns a constraint as JSON, and in the form that `llguidance` compiles."""
     if kind == "schema":
         given = given.model_json_schema() if hasattr(given, "model_json_schema") else given
         if not isinstance(given, Mapping):
             raise InputTypeError(f"schema must be a JSON schema as a dict, or a pydantic model; got {given!r:.80}")
-        try:
-            text = json.dumps(dict(given), allow_nan=False)
-            return json.loads(text), llguidance.LLMatcher.grammar_from_json_schema(text, _JSON_STYLE, _NEVER_LOOSENED)
-        except (TypeError, ValueError, RecursionError) as error:
-            raise InputError(f"the schema cannot be read as JSON: {one_line(error)}") from None
+        source = Source("schema", json.dumps(prepared_schema(given)))
+        return json.loads(json.dumps(dict(given))), source
     if kind == "choices":
         if not isinstance(given, list | tuple) or not given or not all(isinstance(each, str) for each in given):
             raise InputTypeError(f"choices must be a list of one or more strings, got {given!r:.80}")
         literals = (json.dumps(each, ensure_ascii=False) for each in given)
-        return list(given), _as_grammar("grammar", f"start: CHOICE\nCHOICE: {' | '.join(literals)}")[1]
+        return list(given), Source("grammar", f"start: CHOICE\nCHOICE: {' | '.join(literals)}")
     if not isinstance(given, str):
         raise InputTypeError(f"{kind} must be a string, got {given!r:.80}")
-    try:
-        build = llguidance.LLMatcher.grammar_from_regex if kind == "regex" else llguidance.LLMatcher.grammar_from_lark
-        return given, build(given)
-    except UnicodeEncodeError:
-        raise InputError("the constraint is not valid Unicode") from None
+    if kind == "regex":
+        return given, Source("regex", given)
+    prepared = _with_schemas(given, prepared_schema, only=lambda schema: not is_best_effort(schema))
+    return given, Source("grammar", prepared)
+
+
+def _with_schemas(
+    lark: str, change: Callable[[dict[str, Any]], dict[str, Any]], *, only: Callable[[dict[str, Any]], bool]
+) -> str:
+    """Returns a Lark grammar with `change` applied to those of its `%json` schemas that `only` picks."""
+    pieces = []
+    position = 0
+    while match := _LARK_PART.search(lark, position):
+        pieces.append(lark[position : match.end()])
+        position = match.end()
+        if match["json"]:
+            try:
+                schema, position = json.JSONDecoder().raw_decode(lark, position)
+            except (ValueError, RecursionError) as error:
+                raise InputError(f"a schema in the grammar cannot be read as JSON: {one_line(error)}") from None
+            pieces.append(json.dumps(change(schema) if only(schema) else schema))
+    return "".join(pieces) + lark[position:]

@@ -1,0 +1,126 @@
+"""Compiles each grammar once, in a process of its own, and keeps the processes of the grammars that were used last."""
+
+import contextlib
+import dataclasses
+import hashlib
+import threading
+import weakref
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import cachetools
+
+from mcsd_jax.text.parser_process import Limits, ParserProcess, ProcessEndedError, RefusedError, check_wanted
+
+QUICK_LIMITS = Limits(seconds=0.1, megabytes=64)
+FULL_LIMITS = Limits(seconds=2, megabytes=256)
+_TOKENIZER_LIMITS = Limits(seconds=120, megabytes=4096)
+_REFUSAL_SECONDS = 60
+_POLL_SECONDS = 0.05
+
+
+class Source(NamedTuple):
+    """A grammar as llguidance reads it. Its `kind` is "schema", "regex" or "grammar"."""
+
+    kind: str
+    text: str
+
+
+@dataclasses.dataclass
+class _Tier:
+    """Grammars of about one cost: their limits, how many may compile at once, and the compiled ones by digest."""
+
+    limits: Limits
+    turns: threading.Semaphore
+    compiled: cachetools.LRUCache[bytes, ParserProcess]
+
+
+class GrammarPool:
+    """Compiles grammars for one tokenizer, from any thread.
+
+    A grammar is first tried under small limits. One that needs more waits among the costly ones, which compile one at a
+    time, so they never hold up an ordinary grammar and never take more than one core.
+
+    Attributes:
+        eos_tokens: the tokens that llguidance allows once a text is complete.
+    """
+
+    def __init__(self, tokenizer: str, vocab_size: int, eos_ids: list[int] | None) -> None:
+        self.vocab_size = vocab_size
+        self._load_arguments = tokenizer, vocab_size, eos_ids
+        self._quick = _Tier(QUICK_LIMITS, threading.Semaphore(2), cachetools.LRUCache(32))
+        self._costly = _Tier(FULL_LIMITS, threading.Semaphore(1), cachetools.LRUCache(8))
+        self._refusals: cachetools.TTLCache[bytes, str] = cachetools.TTLCache(256, _REFUSAL_SECONDS)
+        self._turns: weakref.WeakValueDictionary[bytes, threading.Semaphore] = weakref.WeakValueDictionary()
+        self._tables_lock = threading.Lock()
+        self._loading_lock = threading.Lock()
+        self._load()
+
+    def compiled(self, source: Source, *, quick_only: bool = False) -> ParserProcess:
+        """Returns a process that holds the grammar. Raises `RefusedError` if it is faulty or passes a limit."""
+        digest = _digest(source)
+        with self._tables_lock:
+            turn = self._turns.setdefault(digest, threading.Semaphore())
+        with _taking(turn):  # Callers with equal grammars wait for the first one's result.
+            if process := self._known(digest):
+                return process
+            try:
+                for tier in [self._quick] if quick_only else [self._quick, self._costly]:
+                    with contextlib.suppress(ProcessEndedError), _taking(tier.turns):
+                        return self._compile(source, tier)
+                raise RefusedError(
+                    f"compiling it takes over {tier.limits.seconds} s or {tier.limits.megabytes} MB, or it is nested "
+                    "too deeply; make it smaller, or lower its counts of items and repeats"
+                )
+            except RefusedError as error:
+                if not quick_only:
+                    with self._tables_lock:
+                        self._refusals[digest] = str(error)
+                raise
+
+    def copy(self, source: Source) -> ParserProcess:
+        """Returns a new process for one answer, under a grammar that `compiled` has accepted.
+
+        The engine calls this, so it waits for no other grammar's turn, even if this one must be compiled again.
+        """
+        return (self._known(_digest(source)) or self._compile(source, self._costly)).copy()
+
+    def _known(self, digest: bytes) -> ParserProcess | None:
+        with self._tables_lock:
+            if refusal := self._refusals.get(digest):
+                raise RefusedError(refusal)
+            found = [tier.compiled.get(digest) for tier in (self._quick, self._costly)]
+        return next((process for process in found if process and not process.has_ended), None)
+
+    def _compile(self, source: Source, tier: _Tier) -> ParserProcess:
+        with self._loading_lock:
+            if self._loaded.has_ended:
+                self._load()
+            loaded = self._loaded
+        process = loaded.copy()
+        process.prepare(tier.limits, "compile", *source)
+        is_quick = process.cpu_seconds <= QUICK_LIMITS.seconds
+        with self._tables_lock:
+            (self._quick if is_quick else tier).compiled[_digest(source)] = process
+        return process
+
+    def _load(self) -> None:
+        loaded = ParserProcess.start()
+        self.eos_tokens: list[int] = loaded.prepare(_TOKENIZER_LIMITS, "load", *self._load_arguments)
+        self._loaded = loaded
+
+
+def _digest(source: Source) -> bytes:
+    return hashlib.sha256(f"{source.kind} {source.text}".encode()).digest()
+
+
+@contextlib.contextmanager
+def _taking(turn: threading.Semaphore) -> Iterator[None]:
+    """Waits for a turn, for as long as the result is wanted."""
+    check_wanted()
+    while not turn.acquire(timeout=_POLL_SECONDS):
+        check_wanted()
+    try:
+        yield
+    finally:
+        turn.release()

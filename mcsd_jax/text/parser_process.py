@@ -1,0 +1,159 @@
+"""A child process that runs llguidance, under limits on its time and memory.
+
+llguidance cannot be interrupted, and some grammars overflow its stack, fill the memory or never finish. In a process of
+its own, such a grammar ends only that process.
+"""
+
+import contextlib
+import contextvars
+import os
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator
+from multiprocessing import reduction
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import psutil
+
+_PROGRAM = Path(__file__).with_name("parser_child.py")
+_POLL_SECONDS = 0.01
+
+# A caller that may lose interest sets this to an event. Once the event is set, its commands raise `AbandonedError`.
+ABANDONED: contextvars.ContextVar[threading.Event | None] = contextvars.ContextVar("abandoned", default=None)
+
+
+class Limits(NamedTuple):
+    """The CPU time that one command may take, and the memory that a process may add to what it began with."""
+
+    seconds: float
+    megabytes: int
+
+
+class RefusedError(Exception):
+    """llguidance has refused a command's input, for the reason in the message. The process goes on."""
+
+
+class ProcessEndedError(Exception):
+    """The process has crashed, or has been ended for passing a limit."""
+
+
+class AbandonedError(Exception):
+    """Nobody waits for the result any longer."""
+
+
+def check_wanted() -> None:
+    if (abandoned := ABANDONED.get()) is not None and abandoned.is_set():
+        raise AbandonedError
+
+
+class ParserProcess:
+    """Runs the commands of `parser_child.Parser`. The process ends when this object is dropped.
+
+    Attributes:
+        cpu_seconds: the CPU time that it had used when it last replied.
+    """
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._lock = threading.Lock()
+        self._history: list[tuple[Limits, str, tuple[Any, ...]]] = []
+        self.cpu_seconds = 0.0
+        try:
+            self._process = psutil.Process(connection.recv())
+            self._first_bytes = self._process.memory_info().rss
+        except (EOFError, OSError, psutil.Error):
+            raise ProcessEndedError from None
+
+    @classmethod
+    def start(cls) -> "ParserProcess":
+        connection, theirs = _socket_pair()
+        is_shared = hasattr(theirs, "share")  # Windows cannot pass a socket as standard input.
+        # There a virtual environment's Python is a launcher, and the socket must go to the interpreter itself.
+        python = getattr(sys, "_base_executable", sys.executable) if is_shared else sys.executable
+        search_path = os.pathsep.join(filter(None, map(str, sys.path)))
+        with theirs:
+            child = subprocess.Popen(
+                [python, "-P", _PROGRAM],
+                stdin=subprocess.PIPE if is_shared else theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,  # A crash may quote a request.
+                env=os.environ | {"PYTHONPATH": search_path, "TOKENIZERS_PARALLELISM": "false"},
+            )
+            shared = theirs.share(child.pid) if is_shared else None  # type: ignore[attr-defined]
+        threading.Thread(target=child.communicate, args=(shared,), name="parser reaper", daemon=True).start()
+        return cls(connection)
+
+    @property
+    def has_ended(self) -> bool:
+        # An idle process sends nothing, so there is something to read only if it has closed its end.
+        with self._lock:
+            return self._connection.closed or self._connection.poll()
+
+    def copy(self) -> "ParserProcess":
+        """Returns a new process that holds what `prepare` has put in this one."""
+        if not hasattr(os, "fork"):
+            copy = ParserProcess.start()
+            for limits, command, arguments in self._history:
+                copy.prepare(limits, command, *arguments)
+            return copy
+        connection, theirs = _socket_pair()
+        with theirs, self._exchange():
+            self._connection.send(("fork", (), 0))
+            reduction.send_handle(self._connection, theirs.fileno(), self._process.pid)
+        return ParserProcess(connection)
+
+    def prepare(self, limits: Limits, command: str, *arguments: Any) -> Any:
+        """Runs a command whose effect copies of this process must have too."""
+        result = self.run(limits, command, *arguments)
+        if not hasattr(os, "fork"):
+            self._history.append((limits, command, arguments))
+            self._first_bytes = self._process.memory_info().rss
+        return result
+
+    def run(self, limits: Limits, command: str, *arguments: Any) -> Any:
+        with self._exchange():
+            self._connection.send((command, arguments, limits.seconds))
+            while not self._connection.poll(_POLL_SECONDS):
+                check_wanted()
+                self._check(limits)
+            result, refusal, self.cpu_seconds = self._connection.recv()
+        if refusal is not None:
+            raise RefusedError(" ".join(refusal.split()))
+        return result
+
+    def is_larger_than(self, megabytes: int) -> bool:
+        try:
+            return self._process.memory_info().rss - self._first_bytes > megabytes << 20
+        except psutil.Error:
+            return False
+
+    def _check(self, limits: Limits) -> None:
+        times = self._process.cpu_times()
+        if times.user + times.system - self.cpu_seconds > limits.seconds or self.is_larger_than(limits.megabytes):
+            raise ProcessEndedError
+
+    @contextlib.contextmanager
+    def _exchange(self) -> Iterator[None]:
+        """Holds the connection. An exchange that is cut short would leave it out of step, so that ends the process."""
+        with self._lock:
+            try:
+                yield
+            except BaseException as error:
+                with contextlib.suppress(psutil.Error):
+                    self._process.kill()
+                self._connection.close()
+                if isinstance(error, EOFError | OSError | psutil.Error):
+                    raise ProcessEndedError from None
+                raise
+
+
+def _socket_pair() -> tuple[Connection, socket.socket]:
+    """Returns our end of a new connection, and the end for a child."""
+    ours, theirs = socket.socketpair()
+    for end in ours, theirs:
+        end.setblocking(True)  # A program may have given all sockets a timeout.
+    return Connection(ours.detach()), theirs
