@@ -5,8 +5,9 @@ make the same calls stay in step. A single host also times its steps, to choose 
 """
 
 import dataclasses
+import heapq
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, Protocol
 
 import jax
@@ -21,12 +22,14 @@ from mcsd_jax.engine import memory
 from mcsd_jax.engine.admission import Admission
 from mcsd_jax.engine.answer import Answer
 from mcsd_jax.engine.batch import Batch
+from mcsd_jax.engine.demand import Demand
 from mcsd_jax.engine.generation import Generation, Update
 from mcsd_jax.engine.prefiller import Prefiller
 from mcsd_jax.engine.prefix_cache import PrefixCache
 from mcsd_jax.engine.request import Request
-from mcsd_jax.engine.resolver import Resolver, Settings, Task
-from mcsd_jax.engine.shapes import LEAST_CAPACITY, Shapes, capacity_for, processors_key
+from mcsd_jax.engine.resolver import Resolver, Task
+from mcsd_jax.engine.shapes import LEAST_CAPACITY, Shapes, Widths, capacity_for, processors_key
+from mcsd_jax.engine.sharing import Sharing, SharingRules
 from mcsd_jax.models.prefill import Caches
 from mcsd_jax.planning.planner import Planner
 from mcsd_jax.planning.steering import Load, Phase, Tally
@@ -77,15 +80,21 @@ class Engine:
         tally: Tally | None = None,
         **settings: Any,
     ) -> None:
-        self._pipe, self._shares = pipe, prefix_cache
+        self._pipe = pipe
+        self._shares = prefix_cache
         self.slots = memory.slots_for(pipe.planner, slots, LEAST_CAPACITY)
         self.plan = pipe.planner.resolve(plan, self.slots, settings, seeded=True)
         if prefix_cache and pipe.prefix_cache.most_bytes is None:
             pipe.prefix_cache.most_bytes = memory.prefix_bytes(pipe.planner.target)
-        self._spelling, self._ids = Spelling(pipe.planner.tokenizer), itertools.count()
+        self._spelling = Spelling(pipe.planner.tokenizer)
+        self._sharing_rules = SharingRules(pipe.resolver, self._spelling)
+        self._ids = itertools.count()
         self._unfinished: dict[int, Generation] = {}
+        self._sharing: dict[int, Sharing] = {}  # These are the terms for each unfinished request's prompt.
         self._updates: list[Update] = []
-        self._rounds_per_step, self._checked_capacity = 1 if jax.process_count() == 1 else _MOST_ROUNDS, 0
+        is_single_host = jax.process_count() == 1
+        self._rounds_per_step = 1 if is_single_host else _MOST_ROUNDS
+        self._checked_capacity = 0
         self.tally = tally or Tally()
         self._restart()
 
@@ -108,13 +117,27 @@ class Engine:
             self._checked_capacity = capacity
         return self.add_task(task)
 
-    def add_task(self, task: Task) -> int:
-        """Queues a request that is resolved already, and known to fit the memory."""
+    def add_task(self, task: Task, *, owner: Hashable = None) -> int:
+        """Queues a request that is resolved already, and known to fit the memory.
+
+        Args:
+            owner: whose request it is, if the requests come from people who must not learn each other's texts.
+                Different owners share a prefix only up to a break (see `engine/sharing.py`), and no drafter learns
+                from their answers.
+        """
+        sharing = self.sharing(task, owner)
         generation = Generation(next(self._ids), task, self.plan, self._spelling)
         self._reserve(generation)
         self._unfinished[generation.id] = generation
-        self._admission.add(generation.id, task.tokens)
+        self._sharing[generation.id] = sharing
+        self._queue(generation)
         return generation.id
+
+    def sharing(self, task: Task, owner: Hashable) -> Sharing:
+        """Returns the terms on which a task's prompt shares its caches, here or in a `Scorer`."""
+        if not self._shares:
+            return Sharing(task.settings.prompt_cache_key, owner)
+        return self._sharing_rules.for_prompt(task, owner, needs_forks=not self._admission.prefiller.rewinds)
 
     def cancel(self, id: int) -> None:
         """Ends a request, unless it has ended. The next step reports what it had, with the reason `STOP`."""
@@ -166,8 +189,9 @@ class Engine:
         needs = [prefiller.working_bytes(layout) for layout in sorted(layouts)] if measure else [0]
         phases = sorted(self._steering.phases, key=lambda phase: (not phase.speculates, phase))
         drops_draft = isinstance(self._decoders[phases[-1].speculates].drafter.state_owner, NoDrafter)
+        widths = {Widths.of(each.settings, self._planner.target.vocab_size) for each in tasks}
         for capacity, phase in itertools.product(sorted(capacities), phases):
-            shapes = self._shapes_for([each.settings for each in tasks], phase.slots, capacity)
+            shapes = Shapes.of(widths, phase.slots, capacity, processors_key(task.settings))
             batch, generation = self._new_batch(phase, shapes, task), Generation(0, task, self.plan, self._spelling)
             for caches in prefilled:
                 self._admit(batch, shapes, 0, generation, caches)
@@ -195,43 +219,70 @@ class Engine:
         prefix_cache = self._pipe.prefix_cache if self._shares else None
         self._admission = Admission(prefiller, prefix_cache, max(_LEAST_CACHED_TEXTS, 2 * self.slots))
         self._running: dict[int, Generation] = {}  # These are by slot.
+        self._slot_of: dict[int, int] = {}  # These are by id.
+        self._free_slots: list[int] = []  # This is a heap, so the lowest is taken first.
+        self._demand = Demand(planner.target.vocab_size)
         self._batch: Batch | None = None
         self._shapes: Shapes | None = None
         self._phase = self._steering.first
         for generation in list(self._unfinished.values()):
             if generation.finish_reason is None:
-                self._admission.add(generation.id, generation.text)
+                self._queue(generation)
             else:
                 self._report(generation)
 
+    def _queue(self, generation: Generation) -> None:
+        self._admission.add(generation.id, generation.text, self._sharing_so_far(generation))
+        self._demand.add(generation)
+
+    def _sharing_so_far(self, generation: Generation) -> Sharing:
+        sharing = self._sharing[generation.id]
+        if not generation.tokens or not self._shares:
+            return sharing
+        return self._sharing_rules.with_answer(sharing, generation.text, len(generation.task.tokens))
+
     def _fill_slots(self) -> None:
         """Gives the batch the shapes that its requests need, and admits those that are prefilled."""
-        upcoming = [self._unfinished[id] for id in itertools.islice(self._admission.ids(), 2 * self.slots)]
-        members = [*self._running.values(), *upcoming]
-        capacity = max(generation.capacity for generation in members)
+        ready = self._admission.ready
+        demand = self._demand
+        for id in itertools.islice(ready, self.slots - len(self._running)):  # These may have overtaken older ones.
+            demand.count(self._unfinished[id])
+        demand.look_ahead(len(self._running) + 2 * self.slots)
+        capacity = demand.capacity
         if self._shapes is not None and capacity <= self._shapes.capacity < _SHRINK_RATIO * capacity:
             capacity = self._shapes.capacity
-        ahead, held = sum(each.tokens_ahead for each in members), sum(each.length for each in members)
-        phase = self._steering.choose(Load(len(self._unfinished), ahead, held))
-        shapes = self._shapes_for([generation.task.settings for generation in members], phase.slots, capacity)
-        if self._batch is None or (phase, shapes) != (self._phase, self._shapes):
-            batch, running = self._new_batch(phase, shapes, members[0].task), list(self._running.items())
-            for new_slot, (slot, generation) in enumerate(running):
-                caches = self._batch.caches(slot, capacity)  # type: ignore[union-attr]
-                self._admit(batch, shapes, new_slot, generation, caches)
-            self._batch, self._phase, self._shapes = batch, phase, shapes
-            self._running = dict(enumerate(self._running.values()))
+        phase = self._steering.choose(Load(len(self._unfinished), demand.tokens_ahead, demand.tokens_held))
+        first = next(iter(self._running.values())) if self._running else self._unfinished[next(iter(ready))]
+        shapes = Shapes.of(demand.widths, phase.slots, capacity, processors_key(first.task.settings))
+        if (phase, shapes) != (self._phase, self._shapes):
+            self._move_to(self._new_batch(phase, shapes, first.task), phase, shapes)
+        assert self._batch is not None
 
-        ready = self._admission.ready
-        for slot in (slot for slot in range(shapes.slots) if slot not in self._running):
+        while ready and self._free_slots:
+            generation = self._unfinished[next(iter(ready))]
             # A request with other processors waits until the running ones have ended.
-            if not ready or processors_key(self._unfinished[ready[0].id].task.settings) != shapes.processors:
+            if processors_key(generation.task.settings) != shapes.processors:
                 break
-            id, caches, cached = ready.popleft()
-            self._running[slot] = generation = self._unfinished[id]
-            generation.cached_tokens = generation.cached_tokens if generation.tokens else cached
+            caches, cached = ready.pop(generation.id)
+            slot = heapq.heappop(self._free_slots)
+            self._running[slot] = generation
+            self._slot_of[generation.id] = slot
+            if not generation.tokens:
+                generation.cached_tokens = cached
             self._admit(self._batch, shapes, slot, generation, caches)
             self._steering.observe_prefill(generation.length - 1 - cached)
+
+    def _move_to(self, batch: Batch, phase: Phase, shapes: Shapes) -> None:
+        """Puts the running requests in the first slots of a new batch."""
+        for new_slot, (slot, generation) in enumerate(self._running.items()):
+            assert self._batch is not None
+            self._admit(batch, shapes, new_slot, generation, self._batch.caches(slot, shapes.capacity))
+        self._batch = batch
+        self._phase = phase
+        self._shapes = shapes
+        self._running = dict(enumerate(self._running.values()))
+        self._slot_of = {generation.id: slot for slot, generation in self._running.items()}
+        self._free_slots = list(range(len(self._running), shapes.slots))
 
     def _decode(self, rounds: int) -> None:
         assert self._batch is not None
@@ -251,9 +302,10 @@ class Engine:
             self._rounds_per_step = int(np.clip(added.rounds.max() * _STEP_SECONDS / seconds, 1, _MOST_ROUNDS))
         for slot, generation in running.items():
             generation.extend(new, slot)
-            self._report(generation)
             if generation.length + self._longest_path > generation.capacity:
                 self._reserve(generation)
+            self._demand.count(generation)
+            self._report(generation)
 
     def _report(self, generation: Generation) -> None:
         """Notes a request's update for the step to return. If the request has ended, its slot is freed."""
@@ -261,21 +313,32 @@ class Engine:
         if generation.finish_reason is None:
             return
         del self._unfinished[generation.id]
+        self._demand.remove(generation.id)
+        if (slot := self._slot_of.pop(generation.id, None)) is not None:
+            del self._running[slot]
+            heapq.heappush(self._free_slots, slot)
+        with self._admission.keeping():
+            self._keep(generation, slot)
+        del self._sharing[generation.id]
         self._planner.drafter_warnings.after_answering(generation.stats)
-        if self.plan.tree is not None:
+
+    def _keep(self, generation: Generation, slot: int | None) -> None:
+        """Keeps an ended request's text for a drafter that learns, and its caches for a chat's next turn."""
+        sharing = self._sharing[generation.id]
+        # Every request is drafted from all that was learned, and would see what that is by its speed.
+        if self.plan.tree is not None and sharing.owner is None and sharing.key is None:
             self._planner.learn(generation.task.tokens, generation.tokens)
-        slot = next((slot for slot, owner in self._running.items() if owner is generation), None)
-        if slot is None or self._batch is None:
+        if slot is None or not self._shares or generation.finish_reason is FinishReason.NONFINITE:
             return
-        del self._running[slot]
-        if not self._shares or generation.finish_reason is FinishReason.NONFINITE:
-            return
-        # The text is kept for a chat's next turn, unless its caches lack a draft model's, which the prefill has.
-        caches = self._batch.caches(slot, self._capacity(generation.length))
-        if isinstance(self._admission.prefiller.models.observer, NoDrafter):
-            self._admission.keep(generation.text, caches._replace(draft=None))
-        elif self._batch.decoder.drafter.state_owner is self._admission.prefiller.models.observer:
-            self._admission.keep(generation.text, caches)
+        assert self._batch is not None
+        observer = self._admission.prefiller.models.observer
+        needs_draft = not isinstance(observer, NoDrafter)
+        if needs_draft and self._batch.decoder.drafter.state_owner is not observer:
+            return  # These caches lack a draft model's, which the prefill has.
+        # Without waiting, a copy that fails on the device would fail the next request that uses it.
+        caches = jax.block_until_ready(self._batch.caches(slot, self._capacity(generation.length)))
+        caches = caches if needs_draft else caches._replace(draft=None)
+        self._admission.keep(generation.text, caches, self._sharing_so_far(generation))
 
     def _new_batch(self, phase: Phase, shapes: Shapes, like: Task) -> Batch:
         decoder = dataclasses.replace(self._decoders[phase.speculates], top_logprobs=shapes.top_logprobs)
@@ -286,9 +349,6 @@ class Engine:
     def _admit(self, batch: Batch, shapes: Shapes, slot: int, generation: Generation, caches: Caches) -> None:
         row = shapes.row(generation.task, generation.text, generation.ticket)
         batch.admit(slot, row, generation.length, generation.stats, caches)
-
-    def _shapes_for(self, settings: Sequence[Settings], slots: int, capacity: int) -> Shapes:
-        return Shapes.of(settings, slots, capacity, self._planner.target.vocab_size)
 
     def _reserve(self, generation: Generation) -> None:
         left = generation.task.settings.max_new_tokens - len(generation.tokens)

@@ -1,5 +1,6 @@
 """The programs with which the host prefills prompts, each into caches of its own."""
 
+import functools
 import itertools
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -80,8 +81,11 @@ class Prefiller:
     def working_bytes(self, layout: Layout) -> int:
         return self._call.working_bytes(_prefill, *self._arguments(layout, [], [], []), chunk=layout.chunk)
 
-    def rewinds(self, caches: Caches) -> bool:
-        """Returns whether these caches can be cut short, to serve any text that begins like theirs."""
+    @functools.cached_property
+    def rewinds(self) -> bool:
+        """Whether a text's caches can be cut short, to serve any text that begins alike."""
+        with placement_of(self.models.target).auto_context():
+            caches = jax.eval_shape(lambda: Caches.blank(*self.models, 1, LEAST_CAPACITY))
         draft_rewinds = self.models.observer.rewinds or not jax.tree.leaves(caches.draft)
         return draft_rewinds and all(group.rewinds for group in groups.groups(caches))
 

@@ -1,20 +1,21 @@
 """The caches of recent texts, kept so that a prompt which begins alike is not prefilled again."""
 
+import bisect
+import collections
 import dataclasses
 import math
+import operator
 import weakref
+from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 import jax
 import numpy as np
 from jaxtyping import PyTree
 
+from mcsd_jax.engine.sharing import ONE_USER, Sharing, Text, shared_length
 from mcsd_jax.models.prefill import Caches
-
-
-def shared_length(first: np.ndarray, second: np.ndarray) -> int:
-    length = min(len(first), len(second))
-    return int(np.append(first[:length] != second[:length], True).argmax())
+from mcsd_jax.system.structures import Structure
 
 
 class Weights:
@@ -22,13 +23,13 @@ class Weights:
 
     def __init__(self, models: PyTree) -> None:
         leaves, structure = jax.tree.flatten(models)
-        self._structure: object = structure
+        self._structure = Structure(structure)
         self._leaves = [weakref.ref(leaf) if isinstance(leaf, jax.Array | np.ndarray) else leaf for leaf in leaves]
 
     def are_those_of(self, models: PyTree) -> bool:
         leaves, structure = jax.tree.flatten(models)
         pairs = zip(self._leaves, leaves, strict=True)
-        return self._structure == structure and all(
+        return self._structure == Structure(structure) and all(
             (held() if isinstance(held, weakref.ref) else held) is leaf for held, leaf in pairs
         )
 
@@ -42,21 +43,87 @@ class Hit(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Entry:
-    """`caches` hold all of `text` but its last token. If it `rewinds`, they can be cut short."""
+    """`caches` hold all of the text but its last token. If it `rewinds`, they can be cut short."""
 
     weights: Weights
-    text: np.ndarray
+    packed: bytes
+    sharing: Sharing
     caches: Caches
     rewinds: bool
     nbytes: int
 
-    def reusable(self, prompt: np.ndarray) -> int:
-        shared = shared_length(self.text, prompt)
+    @property
+    def text(self) -> Text:
+        return np.frombuffer(self.packed, np.int32)
+
+    def reusable(self, shared: int, prompt_length: int) -> int:
+        """Returns the tokens that it saves a prompt which may take its first `shared` tokens."""
         if shared == len(self.text):
             return shared - 1
         # A cut reuses one token fewer: an EAGLE entry at position i depends on token i+1, and the drafter has to
         # observe one more token after the cut.
-        return max(min(shared, len(prompt) - 1) - 1, 0) if self.rewinds else 0
+        return max(min(shared, prompt_length - 1) - 1, 0) if self.rewinds else 0
+
+
+class _Match(NamedTuple):
+    """An entry, and how many of its first tokens a prompt has too and may take."""
+
+    entry: _Entry
+    shared: int
+
+
+_Shelf = tuple[Weights, str | None, Hashable]  # These are the weights, the key and the owner.
+_Break = tuple[Weights, str | None, bytes]  # These are the weights, the key and the digest of the tokens before it.
+_PACKED = operator.attrgetter("packed")
+
+
+class _Index:
+    """Finds the entries that begin like a text, without a look at the others.
+
+    One owner's texts are sorted, which puts those that begin alike side by side. Other owners' texts are found only by
+    the digests of their breaks, so no result depends on where two owners' texts part between breaks.
+    """
+
+    def __init__(self) -> None:
+        self._sorted: dict[_Shelf, list[_Entry]] = {}
+        self._with_break: dict[_Break, dict[_Entry, None]] = {}
+        self._ending_at: dict[_Break, _Entry] = {}
+
+    def add(self, entry: _Entry) -> None:
+        bisect.insort(self._sorted.setdefault(_shelf(entry.weights, entry.sharing), []), entry, key=_PACKED)
+        for length, name in _breaks(entry.weights, entry.sharing):
+            self._with_break.setdefault(name, {})[entry] = None
+            if length == len(entry.text):
+                self._ending_at[name] = entry
+
+    def remove(self, entry: _Entry) -> None:
+        shelf = _shelf(entry.weights, entry.sharing)
+        entries = self._sorted[shelf]
+        del entries[bisect.bisect_left(entries, entry.packed, key=_PACKED)]
+        if not entries:
+            del self._sorted[shelf]
+        for length, name in _breaks(entry.weights, entry.sharing):
+            del self._with_break[name][entry]
+            if not self._with_break[name]:
+                del self._with_break[name]
+            if length == len(entry.text):
+                del self._ending_at[name]
+
+    def matches(self, weights: Weights, text: Text, sharing: Sharing) -> Iterator[_Match]:
+        """Yields an entry that shares the most with `text`, every entry that `text` goes on from, and a few more."""
+        entries = self._sorted.get(_shelf(weights, sharing), [])
+        place = bisect.bisect_right(entries, _packed(text), key=_PACKED)
+        if place < len(entries):
+            yield _Match(entries[place], shared_length(entries[place].text, text))
+        while place:
+            entry = entries[place - 1]
+            shared = shared_length(entry.text, text)
+            yield _Match(entry, shared)
+            # Of the entries before this one, `text` can go on only from a beginning of what the two share.
+            place = bisect.bisect_right(entries, _packed(text[:shared]), hi=place - 1, key=_PACKED)
+        for length, name in _breaks(weights, sharing):
+            if name in self._with_break:
+                yield _Match(self._ending_at.get(name) or next(reversed(self._with_break[name])), length)
 
 
 class PrefixCache:
@@ -64,49 +131,84 @@ class PrefixCache:
 
     Attributes:
         most_bytes: the limit on each device. Unless you set it, it is an eighth of the memory free at the first use.
+        nbytes: what the texts' caches take on each device.
     """
 
     def __init__(self, most_bytes: int | None = None) -> None:
         self.most_bytes = most_bytes
-        self._entries: list[_Entry] = []  # The most recently used is last.
+        self.clear()
 
     def __len__(self) -> int:
         return len(self._entries)
 
-    @property
-    def nbytes(self) -> int:
-        return sum(entry.nbytes for entry in self._entries)
-
     def clear(self) -> None:
-        self._entries = []
+        self.nbytes = 0
+        self._entries: collections.OrderedDict[_Entry, None] = collections.OrderedDict()  # The latest used is last.
+        self._index = _Index()
 
     def weights_of(self, models: PyTree) -> Weights:
         """Returns the key under which these models' texts are filed, so that no other weights ever use them."""
         known = dict.fromkeys(entry.weights for entry in self._entries)
         return next((each for each in known if each.are_those_of(models)), None) or Weights(models)
 
-    def texts(self, weights: Weights) -> list[np.ndarray]:
-        return [entry.text for entry in self._entries if entry.weights is weights]
+    def longest_shared(self, weights: Weights, prompt: Text, sharing: Sharing) -> int:
+        """Returns the most tokens that `prompt` may share with a kept text, even one whose caches cannot serve it."""
+        return max((match.shared for match in self._index.matches(weights, prompt, sharing)), default=0)
 
-    def find(self, weights: Weights, prompt: np.ndarray) -> Hit:
+    def find(self, weights: Weights, prompt: Text, sharing: Sharing = ONE_USER) -> Hit:
         """Returns the caches that cover the most of `prompt`."""
-        reusable = {entry: entry.reusable(prompt) for entry in self._entries if entry.weights is weights}
-        best = max(reversed(reusable), key=reusable.__getitem__, default=None)
-        if best is None or not reusable[best]:
+        matches = self._index.matches(weights, prompt, sharing)
+        saved = ((entry.reusable(shared, len(prompt)), entry) for entry, shared in matches)
+        tokens, best = max(saved, key=operator.itemgetter(0), default=(0, None))
+        if best is None or not tokens:
             return Hit(None, 0)
-        self._entries = [*(entry for entry in self._entries if entry is not best), best]
-        return Hit(best.caches, reusable[best])
+        self._entries.move_to_end(best)
+        return Hit(best.caches, tokens)
 
-    def keep(self, weights: Weights, text: np.ndarray, caches: Caches, *, most_texts: int, rewinds: bool) -> None:
-        """Adds a text. If its caches can be cut short, it replaces the texts that it extends."""
+    def keep(
+        self,
+        weights: Weights,
+        text: Text,
+        caches: Caches,
+        sharing: Sharing = ONE_USER,
+        *,
+        most_texts: int,
+        rewinds: bool,
+    ) -> None:
+        """Adds a text. If its caches can be cut short, it replaces the texts that it extends and may share whole."""
         shards = ((array.sharding.shard_shape(array.shape), array.dtype.itemsize) for array in jax.tree.leaves(caches))
-        new = _Entry(weights, text, caches, rewinds, sum(math.prod(shape) * size for shape, size in shards))
-        if new.nbytes > (self.most_bytes or 0):
+        nbytes = sum(math.prod(shape) * size for shape, size in shards)
+        most_bytes = self.most_bytes or 0
+        if nbytes > most_bytes:
             return
+        matches = self._index.matches(weights, text, sharing)
+        extended = {entry for entry, shared in matches if shared == len(entry.text)}
+        for entry in extended:
+            if rewinds or len(entry.text) == len(text):
+                self._remove(entry)
+        new = _Entry(weights, _packed(text), sharing, caches, rewinds, nbytes)
+        self._entries[new] = None
+        self._index.add(new)
+        self.nbytes += nbytes
+        # A chat's next turn may have no use for this text, so what is kept at its forks counts as used after it.
+        for fork in sharing.forks:
+            self.find(weights, text[:fork], sharing.cut(fork))
+        while len(self._entries) > most_texts or self.nbytes > most_bytes:
+            self._remove(next(iter(self._entries)))
 
-        def is_replaced(old: _Entry) -> bool:
-            return old.weights is weights and np.array_equal(old.text, text[: len(old.text)] if rewinds else text)
+    def _remove(self, entry: _Entry) -> None:
+        del self._entries[entry]
+        self._index.remove(entry)
+        self.nbytes -= entry.nbytes
 
-        self._entries = [*(each for each in self._entries if not is_replaced(each)), new][-most_texts:]
-        while self.nbytes > (self.most_bytes or 0):
-            self._entries = self._entries[1:]
+
+def _packed(text: Text) -> bytes:
+    return np.asarray(text, np.int32).tobytes()
+
+
+def _shelf(weights: Weights, sharing: Sharing) -> _Shelf:
+    return weights, sharing.key, sharing.owner
+
+
+def _breaks(weights: Weights, sharing: Sharing) -> Iterator[tuple[int, _Break]]:
+    return ((length, (weights, sharing.key, digest)) for length, digest in sharing.breaks.items())

@@ -12,6 +12,7 @@ from mcsd_jax.core.sampling import log_probability
 from mcsd_jax.engine.admission import Admission
 from mcsd_jax.engine.prefiller import Prefiller
 from mcsd_jax.engine.prefix_cache import PrefixCache
+from mcsd_jax.engine.sharing import ONE_USER, Sharing
 from mcsd_jax.models.prefill import Observer, Seen
 from mcsd_jax.models.protocol import Model
 from mcsd_jax.system.hosts import to_host
@@ -90,10 +91,10 @@ class Scorer:
     def __len__(self) -> int:
         return len(self._texts)
 
-    def add(self, id: int, text: list[int], start: int, top_logprobs: int = 0) -> None:
+    def add(self, id: int, text: list[int], start: int, top_logprobs: int = 0, sharing: Sharing = ONE_USER) -> None:
         """Queues a text, to score its tokens from index `start` on, with that many of the likeliest beside each."""
         self._texts[id] = text, start, top_logprobs
-        self._admission.add(id, text)
+        self._admission.add(id, text, sharing)
 
     def cancel(self, id: int) -> None:
         self._texts.pop(id, None)
@@ -103,8 +104,8 @@ class Scorer:
         """Prefills a few chunks, and yields the id and the score of each text that is finished."""
         self._admission.advance(1)
         while self._admission.ready:
-            id, caches, _ = self._admission.ready.popleft()
-            yield id, _score(to_host(caches.draft), *self._texts.pop(id))
+            id, ready = self._admission.ready.popitem(last=False)
+            yield id, _score(to_host(ready.caches.draft), *self._texts.pop(id))
 
     def warm_up(self, longest: int) -> None:
         """Compiles every program that texts of up to `longest` tokens can need."""

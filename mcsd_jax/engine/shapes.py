@@ -1,7 +1,7 @@
 """The few array shapes that every request is padded to, so that a few compiled programs serve them all."""
 
 import dataclasses
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -32,6 +32,25 @@ def capacity_for(length: int, margin: int, context_length: int) -> int:
     return capacity if 3 * capacity <= 2 * largest else largest
 
 
+class Widths(NamedTuple):
+    """What one request's settings need of `Shapes`. They are rounded up, so most requests have equal widths."""
+
+    biases: int
+    ends: int
+    top_logprobs: int
+    is_constrained: bool
+
+    @classmethod
+    def of(cls, settings: Settings, vocab_size: int) -> "Widths":
+        biases = max(_bias_width(sampling, settings) for sampling in (settings.sampling, settings.draft_sampling))
+        return cls(
+            biases=power_of_two(biases, _LEAST_BIASES),
+            ends=power_of_two(len(settings.eos_ids), _LEAST_ENDS),
+            top_logprobs=min(power_of_two(settings.top_logprobs, _LEAST_TOP_LOGPROBS), vocab_size),
+            is_constrained=bool(settings.grammar),
+        )
+
+
 class Shapes(NamedTuple):
     """All that a batch's compiled programs depend on, besides the models and the plan.
 
@@ -51,19 +70,16 @@ class Shapes(NamedTuple):
     is_constrained: bool
 
     @classmethod
-    def of(cls, settings: Sequence[Settings], slots: int, capacity: int, vocab_size: int) -> "Shapes":
-        """Returns the least shapes that hold all of `settings`, for the processors of the first."""
-        biases = (_bias_width(one, each) for each in settings for one in (each.sampling, each.draft_sampling))
+    def of(cls, widths: Collection[Widths], slots: int, capacity: int, processors: Hashable) -> "Shapes":
+        """Returns the least shapes that hold rows with any of these `widths`."""
         return cls(
             slots=slots,
             capacity=capacity,
-            biases=power_of_two(max(biases), _LEAST_BIASES),
-            ends=power_of_two(max(len(each.eos_ids) for each in settings), _LEAST_ENDS),
-            top_logprobs=min(
-                power_of_two(max(each.top_logprobs for each in settings), _LEAST_TOP_LOGPROBS), vocab_size
-            ),
-            processors=processors_key(settings[0]),
-            is_constrained=any(each.grammar for each in settings),
+            biases=max(each.biases for each in widths),
+            ends=max(each.ends for each in widths),
+            top_logprobs=max(each.top_logprobs for each in widths),
+            processors=processors,
+            is_constrained=any(each.is_constrained for each in widths),
         )
 
     def row(self, task: Task, text: Sequence[int], ticket: int = NO_TICKET) -> Rows:

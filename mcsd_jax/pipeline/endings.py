@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from mcsd_jax.core.prompts import Prompt, is_token_ids
-from mcsd_jax.engine.prefix_cache import shared_length
 from mcsd_jax.engine.resolver import Resolver
+from mcsd_jax.engine.sharing import shared_length
 from mcsd_jax.system.errors import InputError, InputTypeError
 from mcsd_jax.text.chat import Chat, as_plain
 
