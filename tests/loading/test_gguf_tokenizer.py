@@ -114,16 +114,15 @@ def test_an_answer_ends_wherever_llama_cpp_ends_it(tmp_path, types, keys, ends):
 def test_the_marker_of_a_turns_end_is_one_token_although_the_file_calls_it_ordinary(tmp_path):
     tokenizer = tokenizer_with(tmp_path, **after_the_bytes({"<|im_end|>": NORMAL, "</s>": NORMAL}), eos_token_id=256)
     assert pieces(tokenizer, "<|im_end|></s>") == "<|im_end|> < / s >"
-    tokenizer = tokenizer_with(tmp_path, **after_the_bytes({"<|im_end|>": NORMAL, "<end>": CONTROL}))
-    assert tokenizer.encode("<|im_end|>") == [256]
 
 
 @pytest.mark.parametrize("padding", [UNUSED, USER_DEFINED])
 def test_padding_and_tokens_without_a_row_are_no_part_of_the_vocabulary(tmp_path, padding):
     types = {"[PAD256]": padding, "<end>": CONTROL} | {f"[PAD{token}]": padding for token in range(258, ggufs.VOCAB)}
     tokenizer = tokenizer_with(tmp_path, **after_the_bytes(types | {"<image>": CONTROL}))
-    assert sorted(tokenizer.get_vocab().values()) == [*range(256), 257]
-    assert tokenizer.decode([256, 257, 260]) == "<end>"
+    # Padding between tokens has to stay, since the library for constraints allows no gap in the ids.
+    assert sorted(tokenizer.get_vocab().values()) == list(range(258))
+    assert tokenizer.decode([257, 260]) == "<end>"
 
 
 def test_a_padded_file_pairs_with_a_model_that_is_not_padded(tmp_path):

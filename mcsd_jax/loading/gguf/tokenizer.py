@@ -11,10 +11,10 @@ from tokenizers.models import BPE
 from mcsd_jax.loading.files import UnsupportedTokenizerError
 from mcsd_jax.loading.gguf.file import GGUF
 from mcsd_jax.loading.gguf.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer, recognise
-from mcsd_jax.loading.gguf.special_tokens import ends_by_text, token_id
+from mcsd_jax.loading.gguf.special_tokens import end_ids, ends_by_text, token_id
 from mcsd_jax.system import lazy
 
-_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)  # These are GGUF's types of tokens.
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = range(1, 6)  # These are GGUF's types of tokens.
 _SPACE = "▁"
 _PREFIX = "tokenizer.ggml."
 _ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
@@ -36,30 +36,30 @@ def tokenizer_of(file: GGUF, *, only_vocabulary: bool = False) -> Any:
     """Builds the tokenizer. With `only_vocabulary`, its tokens are right, but it may cut a text unlike the model's."""
     if not only_vocabulary:
         _refuse_unknown_keys(file)
-    tokens = _own(file, "tokens")
     types = _token_types(file)
-    vocabulary = {tokens[token]: token for token in types}
+    tokens = _own(file, "tokens")[: len(types)]
+    vocabulary = {text: token for token, text in enumerate(tokens)}
     kind = _kind(file)
     if kind == "gpt2":
         pre_tokenizer = PRE_TOKENIZERS["gpt-2"] if only_vocabulary else _pre_tokenizer(file)
         backend = _byte_level(file, vocabulary, pre_tokenizer)
         add_bos = _own(file, "add_bos_token", pre_tokenizer.add_bos)
     else:
-        unknown = next((tokens[token] for token in types if types[token] == _UNKNOWN), None)
+        unknown = tokens[types.index(_UNKNOWN)] if _UNKNOWN in types else None
         backend = _sentencepiece(file, vocabulary, unknown)
         # Gemma 4 needs its first token, although its earliest files say otherwise.
         add_bos = kind == "gemma4" or _own(file, "add_bos_token", True)
     added = [
-        AddedToken(tokens[token], special=token_type != _USER_DEFINED, normalized=False)
-        for token, token_type in types.items()
+        AddedToken(text, special=token_type != _USER_DEFINED, normalized=False)
+        for text, token_type in zip(tokens, types, strict=True)
         if token_type in (_UNKNOWN, _CONTROL, _USER_DEFINED)
         # In SentencePiece, a run of spaces is no marker in the text, but a token that merges make.
-        and (kind == "gpt2" or tokens[token].strip(f" {_SPACE}"))
+        and (kind == "gpt2" or text.strip(f" {_SPACE}"))
     ]
     backend.add_tokens(added)
     backend.post_processor = _post_processor(file, add_bos)
     ids = {name: token_id(file, role) for name, role in _ROLES.items()}
-    named = {name: tokens[token] for name, token in ids.items() if token in types}
+    named = {name: tokens[token] for name, token in ids.items() if token is not None and token < len(tokens)}
     return lazy.transformers().PreTrainedTokenizerFast(
         tokenizer_object=backend, chat_template=_templates(file), clean_up_tokenization_spaces=False, **named
     )
@@ -90,24 +90,24 @@ def _kind(file: GGUF) -> str:
     return "gemma4" if is_gemma4 else kind
 
 
-def _token_types(file: GGUF) -> dict[int, int]:
-    """Returns the type of each token, by its id.
+def _token_types(file: GGUF) -> list[int]:
+    """Returns the type of each token of the vocabulary.
 
     It leaves out the tokens that the embedding table has no row for, and those that only pad the list to the table's
     size. The original tokenizer lacks the padding too, and models of one family pad to different sizes.
     """
-    tokens = _own(file, "tokens")[: file.vocab_size]
+    tokens = _own(file, "tokens")
     listed = _own(file, "token_type", [_NORMAL] * len(tokens))
-    types = {token: listed[token] for token in range(len(tokens))}
-    for token in reversed(range(len(tokens))):
-        if types[token] == _UNUSED or _PADDING.fullmatch(tokens[token]):
-            del types[token]
-        elif types[token] in (_NORMAL, _BYTE):
+    types = [listed[token] for token in range(min(len(tokens), file.vocab_size))]
+    last_end = max(end_ids(file), default=0)
+    for token in range(len(types) - 1, last_end, -1):
+        if types[token] != _UNUSED and not _PADDING.fullmatch(tokens[token]):
             break
+        types.pop()
     # Some files call the marker of a turn's end ordinary, and a template's text would then be cut into pieces.
     # But Qwen's `</s>` really is ordinary.
     for text, token in ends_by_text(file).items():
-        if types.get(token) == _NORMAL and text != "</s>":
+        if token < len(types) and types[token] == _NORMAL and text != "</s>":
             types[token] = _CONTROL
     return types
 
@@ -165,7 +165,7 @@ def _sentencepiece(file: GGUF, stored: Mapping[str, int], unknown: str | None) -
     scores = None if is_gemma else _own(file, "scores", None)
     merges = _merges(file) or _implied_merges(vocabulary, scores)
     backend = tokenizers.Tokenizer(BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
-    encoding_steps = [normalizers.NFC()] if _own(file, "normalizer.nfc", False) else []
+    encoding_steps: list[normalizers.Normalizer] = [normalizers.NFC()] if _own(file, "normalizer.nfc", False) else []
     decoding_steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     scheme = _own(file, "metaspace.prepend_scheme", None)
     if _own(file, "add_space_prefix", not is_gemma) and scheme != "never":
