@@ -15,6 +15,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Int, UInt32
 
 from mcsd_jax.core.processors import Prefix
+from mcsd_jax.kernels.host_calls import call_host
 
 NO_TICKET = 0
 _LONGEST_PATH = 128  # No tree of an engine is deeper, so the host needs only so many of each node's last tokens.
@@ -53,7 +54,7 @@ def allowed_tokens(tickets: Int[Array, "batch"], prefixes: Prefix, vocab_size: i
                 words[node] = bits[: shape[-1]]
         return words
 
-    words = jax.pure_callback(on_host, jax.ShapeDtypeStruct(shape, np.uint32), tickets, *_ends(prefixes))
+    words = call_host(on_host, jax.ShapeDtypeStruct(shape, np.uint32), tickets, *_ends(prefixes))
     bits = (words[..., None] >> jnp.arange(32, dtype=jnp.uint32)) & 1
     return bits.reshape(*shape[:-1], -1)[..., :vocab_size] == 1
 
@@ -69,7 +70,7 @@ def forced_tokens(tickets: Int[Array, "batch"], prefixes: Prefix, most: int) -> 
             tokens[node][: len(forced)] = forced
         return tokens
 
-    return jax.pure_callback(on_host, jax.ShapeDtypeStruct(shape, np.int32), tickets, *_ends(prefixes))
+    return call_host(on_host, jax.ShapeDtypeStruct(shape, np.int32), tickets, *_ends(prefixes))
 
 
 def _ends(prefixes: Prefix) -> tuple[Int[Array, "batch nodes longest"], Int[Array, "batch nodes"]]:
@@ -79,9 +80,10 @@ def _ends(prefixes: Prefix) -> tuple[Int[Array, "batch nodes longest"], Int[Arra
     return last, prefixes.length - prefixes.prompt_length
 
 
-def _paths(*arrays: np.ndarray) -> Iterator[tuple[tuple[int, int], Constraint, tuple[int, ...]]]:
+def _paths(
+    tickets: np.ndarray, last: np.ndarray, lengths: np.ndarray
+) -> Iterator[tuple[tuple[int, int], Constraint, tuple[int, ...]]]:
     """Yields the index, the constraint and the path of each node that has a constraint."""
-    tickets, last, lengths = map(np.asarray, arrays)
     for row, node in np.ndindex(lengths.shape):
         constraint = _BY_TICKET.get(int(tickets[row]))
         if constraint is not None and 0 <= (depth := lengths[row, node] - constraint.length) <= _LONGEST_PATH:

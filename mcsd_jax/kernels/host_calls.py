@@ -1,0 +1,51 @@
+"""Calls from a compiled program to Python, which work on any choice of JAX's backends.
+
+`jax.pure_callback` first copies its arguments to a CPU device, and so fails under `JAX_PLATFORMS=cuda` or `tpu`. This
+primitive is lowered to the same operation, but hands over the NumPy arrays as they arrive.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src import callback
+from jax.extend import core
+from jax.interpreters import mlir
+from jaxtyping import Array
+
+OnHost = Callable[..., np.ndarray]
+
+_host_call = core.Primitive("mcsd_host_call")
+
+
+def call_host(function: OnHost, result: jax.ShapeDtypeStruct, *operands: Array) -> Array:
+    """Returns `function(*operands)`. On a mesh it is called once, with whole arrays, which it must not keep."""
+    return _host_call.bind(*operands, function=function, result=jax.core.ShapedArray(result.shape, result.dtype))
+
+
+def _call_at_once(*operands: Array, function: OnHost, **_: object) -> Array:
+    return jax.device_put(function(*map(np.asarray, operands)))
+
+
+def _lower(context: mlir.LoweringRuleContext, *operands: Any, function: OnHost, **_: object) -> Any:
+    # JAX has no public name for the sharding that runs an operation on a mesh's first device alone.
+    sharding = callback._callback_op_sharding(context.module_context.axis_context, None, context.avals_out)
+    results, *_ = mlir.emit_python_callback(
+        context,
+        lambda *arrays: (function(*arrays),),
+        None,
+        list(operands),
+        context.avals_in,
+        context.avals_out,
+        has_side_effect=False,
+        returns_token=False,
+        sharding=sharding,
+    )
+    return results
+
+
+_host_call.def_impl(_call_at_once)
+_host_call.def_abstract_eval(lambda *_, result, **__: result)
+# On a TPU each call needs a channel of its own, so no two may share one lowering.
+mlir.register_lowering(_host_call, _lower, cacheable=False)
