@@ -1,6 +1,7 @@
 """Serve OpenAI's chat and text completions over HTTP."""
 
 import argparse
+import gc
 import importlib.util
 import os
 import signal
@@ -24,6 +25,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--no-prefix-cache", dest="prefix_cache", action="store_false", help="prefill every prompt whole"
     )
+    group.add_argument(
+        "--trust-clients",
+        action="store_true",
+        help="let every request reuse any part of another's prompt, and draft from its answer",
+    )
     options.add_models(parser)
     options.add_speculation(parser)
 
@@ -38,11 +44,13 @@ def run(arguments: argparse.Namespace) -> None:
     with bind(arguments.host, arguments.port, api_key) as listener:  # A bad address fails before any model loads.
         from mcsd_jax.serve.server import Server
 
-        names = "context", "slots", "queue", "prefix_cache", *options.plan_names(arguments)
+        names = "context", "slots", "queue", "prefix_cache", "trust_clients", *options.plan_names(arguments)
         model, pipeline = arguments.model_name or arguments.target_model, options.pipeline_of(arguments, ())
         server = Server(pipeline, listener, model=model, api_key=api_key, **options.settings_of(arguments, *names))
 
         def when_ready() -> None:
+            gc.collect()
+            gc.freeze()  # A collection that walked all of JAX's objects would pause every request.
             signal.signal(signal.SIGTERM, lambda *_: server.stop())  # Until now, there was nothing to finish.
             note(f"mcsd: serving {model} at {server.url}/v1")
 

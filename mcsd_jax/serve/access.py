@@ -1,5 +1,6 @@
 """Who may reach the server: programs on this machine, or those that have the key, and never a web page."""
 
+import contextlib
 import hmac
 import ipaddress
 import re
@@ -13,7 +14,7 @@ _LOOPBACK_HOST = re.compile(r"(localhost|127(\.[0-9]{1,3}){3}|\[::1\])(:[0-9]+)?
 
 
 def bind(host: str, port: int, api_key: str | None) -> socket.socket:
-    """Returns a socket that is bound, and does not listen yet. Any address but loopback needs a key."""
+    """Returns a socket that listens already, to hold its port. Any address but loopback needs a key."""
     if api_key is not None and not re.fullmatch(r"[!-~]+", api_key):
         raise InputError("the API key must be printable ASCII, with no spaces, and not empty")
     try:
@@ -21,9 +22,13 @@ def bind(host: str, port: int, api_key: str | None) -> socket.socket:
         family, kind, protocol, _, address = min(found, key=lambda each: each[0] != socket.AF_INET)
         if api_key is None and not ipaddress.ip_address(address[0]).is_loopback:
             raise InputError(f"other machines can reach {host}; set --api-key or MCSD_API_KEY to serve there")
-        listener = socket.socket(family, kind, protocol)
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.bind(address)
+        with contextlib.ExitStack() as on_failure:
+            listener = on_failure.enter_context(socket.socket(family, kind, protocol))
+            # Elsewhere SO_REUSEADDR only allows a quick restart, but on Windows it lets two servers share a port.
+            listener.setsockopt(socket.SOL_SOCKET, getattr(socket, "SO_EXCLUSIVEADDRUSE", socket.SO_REUSEADDR), 1)
+            listener.bind(address)
+            listener.listen()
+            on_failure.pop_all()
     except (OSError, UnicodeError) as error:
         raise InputError(f"cannot listen on {host!r}, port {port}: {one_line(error)}") from None
     return listener

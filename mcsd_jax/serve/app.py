@@ -1,10 +1,14 @@
 """The ASGI application: its paths, and the life of one request."""
 
 import asyncio
+import concurrent.futures
 import contextlib
+import contextvars
 import json
+import threading
 import time
-from collections.abc import AsyncGenerator, Coroutine, Iterator
+from collections.abc import AsyncGenerator, Callable, Coroutine
+from typing import TypeVar
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.requests import ClientDisconnect, Request
@@ -13,21 +17,23 @@ from starlette.types import Receive, Scope, Send
 
 from mcsd_jax.engine.resolver import Resolver
 from mcsd_jax.serve.access import check_access
-from mcsd_jax.serve.bodies import MOST_ANSWERS, MOST_BODY_BYTES, ChatBody, TextBody, parse_body
+from mcsd_jax.serve.bodies import MOST_ANSWERS, MOST_BODY_BYTES, ChatBody, StreamOptions, TextBody, parse_body
+from mcsd_jax.serve.capacity import Capacity, Share
+from mcsd_jax.serve.connection import SILENCE_SECONDS
 from mcsd_jax.serve.errors import ApiError, as_api_error
 from mcsd_jax.serve.replies import Json, Writer
+from mcsd_jax.serve.sending import Pacer, Sender
 from mcsd_jax.serve.translator import Translator, Work
 from mcsd_jax.serve.worker import Worker
+from mcsd_jax.text.parser_process import ABANDONED
 from mcsd_jax.text.transcript import Spelling
 
+Result = TypeVar("Result")
+
 _COMPLETIONS: dict[str, type[ChatBody | TextBody]] = {"/v1/chat/completions": ChatBody, "/v1/completions": TextBody}
-_BODY_SECONDS = 30
+_MAX_ARRIVING_BYTES = 256 << 20
+_SMALL_BODY_BYTES = 64 << 10  # This much of each body is not counted, so large bodies cannot shut out a small one.
 _CLIENT_LEFT = 499  # This is the status under which proxies count such requests.
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
 
 
 class App:
@@ -36,9 +42,16 @@ class App:
     def __init__(
         self, worker: Worker, resolver: Resolver, *, model: str, context: int, queue: int, api_key: str | None
     ) -> None:
-        self._worker, self._model, self._api_key = worker, model, api_key
-        self._translator, self._spelling = Translator(resolver, context), Spelling(resolver.tokenizer)
-        self._room = self._most_open = worker.slots + queue
+        self._worker = worker
+        self._model = model
+        self._api_key = api_key
+        self._translator = Translator(resolver, context)
+        self._spelling = Spelling(resolver.tokenizer)
+        self._places = Capacity(worker.slots + queue, "the queue is full; try again later")
+        self._arriving_bytes = Capacity(_MAX_ARRIVING_BYTES, "too many large bodies are arriving; try again later")
+        # Each place can have a thread, so no request waits for one behind others' constraints.
+        self._threads = concurrent.futures.ThreadPoolExecutor(self._places.total, "translator")
+        self._resting = asyncio.Lock()
         self._card = {"id": model, "object": "model", "created": int(time.time()), "owned_by": "mcsd"}
         self._card["max_model_len"] = context
 
@@ -76,95 +89,103 @@ class App:
         if request.method != "POST":
             raise ApiError(405, "this path takes only POST")
         self._require_ready()
-        with self._places(1):
-            body = await asyncio.to_thread(parse_body, _COMPLETIONS[request.scope["path"]], await _read(request))
-            if body.model not in (None, self._model):
-                raise ApiError(404, f"the model here is {self._model!r}", "model_not_found", param="model")
-            count = body.n * (len(body.prompt) if isinstance(body, TextBody) else 1)
-            if count > (most := min(MOST_ANSWERS, self._most_open)):
-                raise ApiError(400, f"a request may ask for {most} answers, and this one asks for {count}", param="n")
-            with self._places(count - 1):
-                work = await asyncio.to_thread(self._translator.work, body)
-                sending = self._stream(work, send) if body.stream else self._send_whole(work, request, send)
-                return await _while_connected(request, sending)
+        data = await self._read(request)
+        with self._places.share(1) as places:
+            return await _while_connected(
+                request, self._answer(_COMPLETIONS[request.scope["path"]], data, places, send)
+            )
 
-    async def _send_whole(self, work: Work, request: Request, send: Send) -> int:
+    async def _answer(self, kind: type[ChatBody | TextBody], data: bytes, places: Share, send: Send) -> int:
+        body = await self._on_thread(parse_body, kind, data)
+        if body.model not in (None, self._model):
+            raise ApiError(404, f"the model here is {self._model!r}", "model_not_found", param="model")
+        count = body.n * (len(body.prompt) if isinstance(body, TextBody) else 1)
+        if count > (most := min(MOST_ANSWERS, self._places.total)):
+            raise ApiError(400, f"a request may ask for {most} answers, and this one asks for {count}", param="n")
+        work = await self._on_thread(self._translator.work, body)
+        places.resize(count)
+        pacer = Pacer(self._resting)
+        sender = Sender(send, pacer, streams=body.stream)
         writer = Writer(work, self._model, self._spelling)
-        choices = sorted([choice async for choice in self._choices(work, writer)], key=lambda choice: choice["index"])
-        await _json_response(writer.reply(choices, with_usage=True))(request.scope, request.receive, send)
+        async with contextlib.aclosing(self._choices(work, writer, pacer, places)) as choices:
+            if body.stream:
+                return await _stream(choices, writer, sender, body.stream_options)
+            in_order = sorted([choice async for choice in choices], key=lambda choice: choice["index"])
+        await sender.whole(writer.reply(in_order, with_usage=True))
         return 200
 
-    async def _stream(self, work: Work, send: Send) -> int:
-        """The status line waits for the first chunk, so that a request which fails at once gets its own status."""
-        writer, options, has_begun = Writer(work, self._model, self._spelling), work.body.stream_options, False
-
-        async def send_event(data: str, *, more: bool = True) -> None:
-            await send({"type": "http.response.body", "body": f"data: {data}\n\n".encode(), "more_body": more})
-
-        try:
-            async with contextlib.aclosing(self._choices(work, writer)) as choices:
-                async for choice in choices:
-                    if not has_begun:
-                        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-                        has_begun = True
-                    await send_event(json.dumps(writer.reply([choice], with_usage=options.continuous_usage_stats)))
-        except Exception as error:
-            if not has_begun:
-                raise
-            failure = as_api_error(error)
-            await send_event(json.dumps(failure.body), more=False)
-            return failure.status
-        if options.include_usage:
-            await send_event(json.dumps(writer.reply([], with_usage=True)))
-        await send_event("[DONE]", more=False)
-        return 200
-
-    async def _choices(self, work: Work, writer: Writer) -> AsyncGenerator[Json]:
+    async def _choices(self, work: Work, writer: Writer, pacer: Pacer, places: Share) -> AsyncGenerator[Json]:
         """Yields each choice whole, or for a stream each chunk of each."""
-        body, has_logprobs = work.body, work.top_logprobs is not None
+        body = work.body
+        has_logprobs = work.top_logprobs is not None
         if work.echoes:
             scores = await self._worker.scores(work.tasks[:: body.n]) if has_logprobs else None
+            if not work.generates:
+                places.resize(1)
             for index in range(len(work.tasks)):
-                writer.echo(index, [] if scores is None else scores[index // body.n])
-                if not work.generates and (choice := writer.choice(index, None)):
+                await pacer.run(writer.echo, index, [] if scores is None else scores[index // body.n])
+                if not work.generates and (choice := await pacer.run(writer.choice, index, None)):
                     yield choice
         if work.generates:
             watches_tokens = has_logprobs or body.return_token_ids or body.stream_options.continuous_usage_stats
-            answers = self._worker.answers(work.tasks, streams=body.stream, watches_tokens=watches_tokens)
+            answers = self._worker.answers(
+                work.tasks, streams=body.stream, watches_tokens=watches_tokens, when_answered=places.shrink
+            )
             async with contextlib.aclosing(answers):
                 async for index, progress in answers:
-                    if choice := writer.choice(index, progress):
+                    if choice := await pacer.run(writer.choice, index, progress):
                         yield choice
 
-    @contextlib.contextmanager
-    def _places(self, count: int) -> Iterator[None]:
-        """Holds that many places among the answers that run or wait."""
-        if count > self._room:
-            raise ApiError(429, "the queue is full; try again later", "rate_limit_exceeded")
-        self._room -= count
+    async def _on_thread(self, function: Callable[..., Result], *arguments: object) -> Result:
+        """Runs a function off the event loop. If the caller is cancelled, any compiling of a constraint is given up."""
+        abandoned = threading.Event()
+        context = contextvars.copy_context()
+        context.run(ABANDONED.set, abandoned)
         try:
-            yield
+            return await asyncio.wrap_future(self._threads.submit(context.run, function, *arguments))
         finally:
-            self._room += count
+            abandoned.set()
+
+    async def _read(self, request: Request) -> bytes:
+        too_large = ApiError(413, f"a body may have {MOST_BODY_BYTES} bytes")
+        if int(request.headers.get("content-length", 0)) > MOST_BODY_BYTES:
+            raise too_large
+        data = bytearray()
+        try:
+            with self._arriving_bytes.share(0) as share:
+                async with asyncio.timeout(SILENCE_SECONDS):
+                    async for chunk in request.stream():
+                        data += chunk
+                        if len(data) > MOST_BODY_BYTES:
+                            raise too_large
+                        share.resize(max(len(data) - _SMALL_BODY_BYTES, 0))
+        except TimeoutError:
+            raise ApiError(408, f"the body took over {SILENCE_SECONDS} seconds to arrive") from None
+        return bytes(data)
 
     def _require_ready(self) -> None:
         if not self._worker.ready.is_set():
             raise ApiError(503, "the server is still compiling", "starting")
 
 
-async def _read(request: Request) -> bytes:
-    too_large, data = ApiError(413, f"a body may have {MOST_BODY_BYTES} bytes"), bytearray()
-    if int(request.headers.get("content-length", 0)) > MOST_BODY_BYTES:
-        raise too_large
+async def _stream(choices: AsyncGenerator[Json], writer: Writer, sender: Sender, options: StreamOptions) -> int:
+    """Sends each chunk as an event, and returns the status to count the request under."""
+    keeping_alive = asyncio.ensure_future(sender.keep_alive())
     try:
-        async with asyncio.timeout(_BODY_SECONDS):
-            async for chunk in request.stream():
-                data += chunk
-                if len(data) > MOST_BODY_BYTES:
-                    raise too_large
-    except TimeoutError:
-        raise ApiError(408, f"the body took over {_BODY_SECONDS} seconds to arrive") from None
-    return bytes(data)
+        async for choice in choices:
+            await sender.event(writer.reply([choice], with_usage=options.continuous_usage_stats))
+    except Exception as error:
+        if not sender.has_begun:
+            raise
+        failure = as_api_error(error)
+        await sender.event(failure.body, is_last=True)
+        return failure.status
+    finally:
+        keeping_alive.cancel()
+    if options.include_usage:
+        await sender.event(writer.reply([], with_usage=True))
+    await sender.end_stream()
+    return 200
 
 
 async def _while_connected(request: Request, sending: Coroutine[None, None, int]) -> int:

@@ -1,5 +1,6 @@
 """Errors in OpenAI's form, and a log of faults that holds no prompt."""
 
+import contextlib
 import traceback
 
 from mcsd_jax.system.errors import InputError, InputTypeError, PromptTooLongError, one_line
@@ -17,11 +18,18 @@ class ApiError(Exception):
 
 
 def as_api_error(error: Exception) -> ApiError:
-    """Returns what the client is told. A fault of ours is logged without its message, which may quote a prompt."""
+    """Returns what the client is told. A fault of ours is also logged."""
     if isinstance(error, ApiError):
         return error
     if isinstance(error, InputError | InputTypeError):
         code = "context_length_exceeded" if isinstance(error, PromptTooLongError) else None
         return ApiError(400, one_line(error), code)
-    note(f"mcsd: a request failed with {type(error).__name__} at\n{''.join(traceback.format_tb(error.__traceback__))}")
+    log_fault(error)
     return ApiError(500, "the server has failed on this request; its log says where")
+
+
+def log_fault(error: Exception) -> None:
+    """Logs a fault without its message, which may quote a prompt."""
+    place = "".join(traceback.format_tb(error.__traceback__))
+    with contextlib.suppress(OSError):  # A log that is full or closed must not end the server.
+        note(f"mcsd: a request failed with {type(error).__name__} at\n{place}")

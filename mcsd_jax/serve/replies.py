@@ -1,6 +1,6 @@
 """From the engine's answers to OpenAI's replies, whole or in chunks."""
 
-import itertools
+import codecs
 import json
 import math
 import secrets
@@ -10,8 +10,10 @@ from typing import Any
 
 from mcsd_jax.decode.result import FinishReason
 from mcsd_jax.engine.answer import Answer
+from mcsd_jax.engine.resolver import Task
 from mcsd_jax.serve.bodies import ChatBody
 from mcsd_jax.serve.errors import ApiError
+from mcsd_jax.serve.sending import LazyList
 from mcsd_jax.serve.translator import Work
 from mcsd_jax.serve.worker import Progress, Token
 from mcsd_jax.text.reply import Reply
@@ -28,14 +30,30 @@ _REASONS = {
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity, and this is what OpenAI writes for it.
 
 
+class _Cursor:
+    """Counts the characters of a text that arrives as each token's bytes."""
+
+    def __init__(self, characters: int = 0) -> None:
+        self._characters = characters
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def offset(self, spelt: bytes) -> int:
+        """Returns the character at which the next token begins, and moves past that token."""
+        start = self._characters
+        self._characters += len(self._decoder.decode(spelt))
+        return start
+
+
 class _Choice:
     """One answer's part of a reply: what is to be sent ahead of its next text, and how much has been sent."""
 
     def __init__(self) -> None:
         self.echo = ""
         self.echoed: list[Token] = []
+        self.echoed_offsets: list[int] = []
+        self.cursor = _Cursor()
         self.has_begun = False
-        self.tokens = self.calls = self.characters = self.cached_tokens = 0
+        self.tokens = self.calls = self.cached_tokens = 0
 
 
 class Writer:
@@ -53,10 +71,17 @@ class Writer:
 
     def echo(self, index: int, scored: list[Token]) -> None:
         """Puts a choice's prompt ahead of its text."""
-        task, choice = self._work.tasks[index], self._choices[index]
-        spelt = b"".join(self._spelling.of(token, False) for token in task.tokens)
-        choice.echo = task.prompt if isinstance(task.prompt, str) else spelt.decode(errors="replace")
+        task = self._work.tasks[index]
+        choice = self._choices[index]
+        spellings = [self._spelling.of(token, False) for token in task.tokens]
         choice.echoed = scored
+        if isinstance(task.prompt, str):
+            choice.echo = task.prompt
+            choice.echoed_offsets = self._offsets_in(task.prompt, scored)
+            choice.cursor = _Cursor(len(task.prompt))
+        else:
+            choice.echo = b"".join(spellings).decode(errors="replace")
+            choice.echoed_offsets = [choice.cursor.offset(spelt) for spelt in spellings[: len(scored)]]
 
     def choice(self, index: int, progress: Progress | None) -> Json | None:
         """Returns what is new in a choice, or None if nothing is. With no `progress`, it is only the echo."""
@@ -69,7 +94,8 @@ class Writer:
             text, reply = update.text, update.reply
             choice.tokens += len(tokens)
             if (answer := update.answer) is not None:
-                reason, choice.cached_tokens = _reason(answer), answer.cached_tokens
+                reason = _reason(answer, self._work.tasks[index])
+                choice.cached_tokens = answer.cached_tokens
                 if not self._body.stream:
                     text, reply = answer.text, Reply(answer.thinking, answer.content, answer.tool_calls)
         if choice.has_begun and not (reason or tokens or (reply != Reply() if self._is_chat else text)):
@@ -80,15 +106,19 @@ class Writer:
         else:
             written["text"] = choice.echo + text
         if self._work.top_logprobs is not None:
+            _check_no_nan([*choice.echoed, *tokens])  # The lists are written only after the status has been sent.
             written["logprobs"] = self._chat_logprobs(tokens) if self._is_chat else self._text_logprobs(choice, tokens)
         if self._body.return_token_ids:
             written["token_ids"] = [token.id for token in tokens]
             written |= {} if choice.has_begun else {"prompt_token_ids": self._work.tasks[index].tokens}
-        choice.has_begun, choice.echo, choice.echoed = True, "", []
+        choice.has_begun = True
+        choice.echo = ""
+        choice.echoed = []
+        choice.echoed_offsets = []
         return written
 
     def _message(self, choice: _Choice, reply: Reply) -> Json:
-        message: Json = {} if choice.has_begun else {"role": "assistant"}
+        message: Json = {} if choice.has_begun else {"role": "assistant", "refusal": None}
         message["content"] = reply.content or (None if reply.tool_calls or choice.has_begun else "")
         if reply.thinking:
             message |= {"reasoning": reply.thinking, "reasoning_content": reply.thinking}
@@ -106,27 +136,45 @@ class Writer:
         def entry(id: int, logprob: float | None) -> Json:
             return {"token": self._name(id), "logprob": _finite(logprob), "bytes": list(self._spelling.of(id, False))}
 
-        tops = ([entry(*pair) for pair in (token.top or {}).items()] for token in tokens)
-        pairs = zip(tokens, tops, strict=True)
-        return {"content": [entry(token.id, token.logprob) | {"top_logprobs": top} for token, top in pairs]}
+        def with_top(token: Token) -> Json:
+            top = [entry(id, logprob) for id, logprob in (token.top or {}).items()]
+            return entry(token.id, token.logprob) | {"top_logprobs": top}
+
+        return {"content": LazyList(with_top, tokens), "refusal": None}
 
     def _text_logprobs(self, choice: _Choice, new: list[Token]) -> Json:
-        def top(token: Token) -> Json:
+        def top(token: Token) -> Json | None:
+            if token.logprob is None:
+                return None
             named: Json = {}
             for id, logprob in [*(token.top or {}).items(), (token.id, token.logprob)]:
                 named.setdefault(self._name(id), _finite(logprob))  # Of tokens that read alike, the likeliest counts.
             return named
 
         tokens = choice.echoed + new
-        # Each byte that is not in the middle of a character begins one.
-        sizes = (sum(byte & 0xC0 != 0x80 for byte in self._spelling.of(token.id, False)) for token in tokens)
-        *offsets, choice.characters = itertools.accumulate(sizes, initial=choice.characters)
+        skips_special = self._work.tasks[0].settings.skip_special_tokens
+        offsets = [choice.cursor.offset(self._spelling.of(token.id, skips_special)) for token in new]
         return {
-            "tokens": [self._name(token.id) for token in tokens],
-            "token_logprobs": [_finite(token.logprob) for token in tokens],
-            "top_logprobs": [None if token.logprob is None else top(token) for token in tokens],
-            "text_offset": offsets,
+            "tokens": LazyList(lambda token: self._name(token.id), tokens),
+            "token_logprobs": LazyList(lambda token: _finite(token.logprob), tokens),
+            "top_logprobs": LazyList(top, tokens),
+            "text_offset": choice.echoed_offsets + offsets,
         }
+
+    def _offsets_in(self, prompt: str, tokens: list[Token]) -> list[int]:
+        """Returns where each token begins in the prompt, to which the tokenizer may have added a token or a space."""
+        text = prompt.encode()
+        position = 0
+        cursor = _Cursor()
+        offsets = []
+        for token in tokens:
+            spelt = self._spelling.of(token.id, False)
+            in_text = (form for form in (spelt, spelt.removeprefix(b" ")) if text.startswith(form, position))
+            # Failing those, it is a special token that takes no room, or the tokenizer has normalised its text.
+            size = len(next(in_text, self._spelling.of(token.id, True)))
+            offsets.append(cursor.offset(text[position : position + size]))
+            position += size
+        return offsets
 
     def _name(self, token: int) -> str:
         spelt = self._spelling.of(token, False)
@@ -147,14 +195,26 @@ class Writer:
         }
 
 
-def _reason(answer: Answer) -> str:
-    if (reason := _REASONS.get(answer.finish_reason)) is None:
-        status, name = 500 if answer.finish_reason is FinishReason.NONFINITE else 422, answer.finish_reason.name.lower()
-        raise ApiError(status, f"the answer could not go on, for the reason {name!r}", name)
-    return "tool_calls" if answer.tool_calls and reason == "stop" else reason
+def _reason(answer: Answer, task: Task) -> str:
+    if reason := _REASONS.get(answer.finish_reason):
+        return "tool_calls" if answer.tool_calls and reason == "stop" else reason
+    name = answer.finish_reason.name.lower()
+    if answer.finish_reason is not FinishReason.NONFINITE:
+        raise ApiError(422, "the constraint's parser ran into its limits, so the answer could not go on", name)
+    if task.settings.grammar is not None:
+        given = task.settings.reported
+        if len(answer.tokens) < given.get("min_new_tokens", 0):
+            message = f"the constraint ends the answer after {len(answer.tokens)} tokens; lower min_tokens"
+            raise ApiError(422, message, "no_legal_token")
+        if "-inf" in given.get("logit_bias", {}).values():
+            raise ApiError(422, "the checkpoint suppresses every token that the constraint allows", "no_legal_token")
+    raise ApiError(500, f"the answer could not go on, for the reason {name!r}", name)
+
+
+def _check_no_nan(tokens: list[Token]) -> None:
+    if any(token.logprob is not None and math.isnan(token.logprob) for token in tokens):
+        raise ApiError(500, "the model's logits hold a NaN", "nonfinite")
 
 
 def _finite(logprob: float | None) -> float | None:
-    if logprob is not None and math.isnan(logprob):
-        raise ApiError(500, "the model's logits hold a NaN", "nonfinite")
     return logprob and max(logprob, _LEAST_LOGPROB)

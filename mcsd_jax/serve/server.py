@@ -10,6 +10,7 @@ import uvicorn
 
 from mcsd_jax.engine.engine import Models
 from mcsd_jax.serve.app import App
+from mcsd_jax.serve.connection import Connection
 from mcsd_jax.serve.worker import Worker
 from mcsd_jax.system.errors import InputError
 
@@ -23,6 +24,7 @@ class Server:
         model: the name by which requests ask for it.
         context: the most tokens of a prompt and its answer. Every size of cache up to this one is compiled.
         queue: how many answers may wait while every slot is taken.
+        trust_clients: lets every request reuse any part of another's prompt, and draft from its answer.
         slots, settings: as for `Engine`.
     """
 
@@ -35,6 +37,7 @@ class Server:
         api_key: str | None = None,
         context: int | None = None,
         queue: int = 256,
+        trust_clients: bool = False,
         slots: int | None = None,
         **settings: Any,
     ) -> None:
@@ -44,10 +47,13 @@ class Server:
         self.context = min(_USUAL_CONTEXT, longest) if context is None else context
         if self.context > longest:
             raise InputError(f"--context is {context}, and the model's context holds {longest} tokens")
-        self._listener, self.worker = listener, Worker(pipe, self.context, slots, settings)
+        self._listener = listener
+        self.worker = Worker(pipe, self.context, slots, settings, trust_clients=trust_clients)
         app = App(self.worker, pipe.resolver, model=model, context=self.context, queue=queue, api_key=api_key)
         # There is no access log, since a client may put anything in a path.
-        config = uvicorn.Config(app, lifespan="off", ws="none", access_log=False, log_level="error")
+        config = uvicorn.Config(
+            app, http=Connection, loop="asyncio", lifespan="off", ws="none", access_log=False, log_level="error"
+        )
         self._http = uvicorn.Server(config)
 
     @property
@@ -57,7 +63,6 @@ class Server:
 
     def run(self, when_ready: Callable[[], None]) -> None:
         """Compiles, while `/health` says 503, and then serves until `stop`."""
-        self._listener.listen()
         thread = threading.Thread(target=self._http.run, args=([self._listener],), name="http", daemon=True)
         thread.start()
         try:

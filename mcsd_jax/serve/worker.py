@@ -8,7 +8,7 @@ import functools
 import itertools
 import queue
 import threading
-from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from mcsd_jax.engine import memory
@@ -20,7 +20,7 @@ from mcsd_jax.engine.resolver import Task
 from mcsd_jax.engine.scoring import Score, Scorer
 from mcsd_jax.engine.shapes import capacity_for
 from mcsd_jax.serve.bodies import MOST_TOP_LOGPROBS
-from mcsd_jax.serve.errors import ApiError, as_api_error
+from mcsd_jax.serve.errors import ApiError, as_api_error, log_fault
 from mcsd_jax.serve.metrics import Metrics
 from mcsd_jax.system.errors import InputError
 from mcsd_jax.system.timing import Stopwatch
@@ -48,23 +48,36 @@ class _Order:
     """The tasks of one request.
 
     Attributes:
+        held: the indices of the tasks that have not been started, in the order in which they will be.
+        is_scoring: whether the tasks go to the scorer, and not to the engine.
         streams: whether it gets every update, or only the last of each answer.
         watches_tokens: whether each update comes with its tokens.
+        when_answered: is called on the event loop as each answer ends, even if the client is not reading.
+        owner: stands for the request in the prefix cache, which must not keep the order alive.
+        started: the ids of its tasks in the engine or the scorer.
         sent: how many tokens it has been sent, by the task's index.
         events: where its results arrive, each with its task's index. A failure arrives as an `ApiError`.
     """
 
     tasks: Sequence[Task]
+    held: collections.deque[int]
+    is_scoring: bool = False
     streams: bool = False
     watches_tokens: bool = False
+    when_answered: Callable[[], None] = lambda: None
+    owner: object = dataclasses.field(default_factory=object)
+    started: set[int] = dataclasses.field(default_factory=set)
     sent: collections.Counter[int] = dataclasses.field(default_factory=collections.Counter)
     events: asyncio.Queue[Any] = dataclasses.field(default_factory=asyncio.Queue)
     loop: asyncio.AbstractEventLoop = dataclasses.field(default_factory=asyncio.get_running_loop)
     since_queued: Stopwatch | None = dataclasses.field(default_factory=Stopwatch)
 
     def send(self, event: object) -> None:
+        self.call_on_loop(self.events.put_nowait, event)
+
+    def call_on_loop(self, function: Callable[..., None], *arguments: object) -> None:
         with contextlib.suppress(RuntimeError):  # The loop has closed, after the last client left.
-            self.loop.call_soon_threadsafe(self.events.put_nowait, event)
+            self.loop.call_soon_threadsafe(function, *arguments)
 
 
 class Worker:
@@ -74,7 +87,9 @@ class Worker:
         ready: is set once everything is compiled.
     """
 
-    def __init__(self, pipe: Models, context: int, slots: int | None, settings: dict[str, Any]) -> None:
+    def __init__(
+        self, pipe: Models, context: int, slots: int | None, settings: dict[str, Any], *, trust_clients: bool
+    ) -> None:
         target = pipe.planner.target
         capacity = capacity_for(context, 1, target.context_length)
         self._engine = Engine(pipe, slots=memory.slots_for(pipe.planner, slots, capacity), **settings)
@@ -82,18 +97,26 @@ class Worker:
         top = min(MOST_TOP_LOGPROBS, target.vocab_size)
         shared_bytes = memory.prefix_bytes(target) if settings.get("prefix_cache", True) else 0
         self._scorer = Scorer(target, self._engine.slots, shared_bytes, top)
-        self.slots, self.metrics, self.ready = self._engine.slots, Metrics(), threading.Event()
-        self._pipe, self._context, self._score_ids = pipe, context, itertools.count()
+        self.slots = self._engine.slots
+        self.metrics = Metrics()
+        self.ready = threading.Event()
+        self._pipe = pipe
+        self._context = context
+        self._trusts_clients = trust_clients
+        self._score_ids = itertools.count()
+        self._held_tasks = 0
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._answering: dict[int, tuple[_Order, int]] = {}
         self._scoring: dict[int, tuple[_Order, int]] = {}
 
     async def answers(
-        self, tasks: Sequence[Task], *, streams: bool, watches_tokens: bool
+        self, tasks: Sequence[Task], *, streams: bool, watches_tokens: bool, when_answered: Callable[[], None]
     ) -> AsyncGenerator[tuple[int, Progress]]:
         """Yields each task's progress with its index. Closing the generator frees the tasks' slots."""
-        order, left = _Order(tasks, streams, watches_tokens), len(tasks)
-        with contextlib.closing(self._submit(self._add_answers, order)):
+        held = collections.deque(range(len(tasks)))
+        order = _Order(tasks, held, streams=streams, watches_tokens=watches_tokens, when_answered=when_answered)
+        left = len(tasks)
+        with self._submitted(order):
             while left:
                 index, progress = await _next_event(order)
                 left -= progress.update.answer is not None
@@ -101,8 +124,10 @@ class Worker:
 
     async def scores(self, tasks: Sequence[Task]) -> list[list[Token]]:
         """Returns the tokens of each task's prompt, with their log-probabilities."""
-        order = _Order(tasks)
-        with contextlib.closing(self._submit(self._add_scores, order)):
+        # In sorted order, texts that begin alike follow each other, and share their prefill.
+        held = collections.deque(sorted(range(len(tasks)), key=lambda index: tasks[index].tokens))
+        order = _Order(tasks, held, is_scoring=True)
+        with self._submitted(order):
             scores = dict([await _next_event(order) for _ in tasks])
         return [scores[index] for index in range(len(tasks))]
 
@@ -134,35 +159,56 @@ class Worker:
                     for order in {order for order, _ in owners.values()}:
                         self._fail(order, failure)
 
-    def _submit(self, add: Callable[[_Order], None], order: _Order) -> contextlib.ExitStack:
-        """Queues an order, and returns what withdraws the order when it is closed."""
+    @contextlib.contextmanager
+    def _submitted(self, order: _Order) -> Iterator[None]:
+        """Queues an order, and withdraws what is left of it at the end of the block."""
+        self._inbox.put(functools.partial(self._accept, order))
+        try:
+            yield
+        finally:
+            self._inbox.put(functools.partial(self._withdraw, order))
 
-        def added() -> None:
-            try:
-                add(order)
-            except Exception as error:
-                self._fail(order, as_api_error(error))
+    @contextlib.contextmanager
+    def _failing_alone(self, order: _Order) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._fail(order, as_api_error(error))
 
-        self._inbox.put(added)
-        withdrawal = contextlib.ExitStack()
-        withdrawal.callback(self._inbox.put, functools.partial(self._withdraw, order))
-        return withdrawal
+    def _accept(self, order: _Order) -> None:
+        self._held_tasks += len(order.held)
+        with self._failing_alone(order):
+            self._start_tasks(order)
 
-    def _add_answers(self, order: _Order) -> None:
-        for index, task in enumerate(order.tasks):
-            self._answering[self._engine.add_task(task)] = order, index
-
-    def _add_scores(self, order: _Order) -> None:
-        # In sorted order, texts that begin alike follow each other, and share their prefill.
-        for index, task in sorted(enumerate(order.tasks), key=lambda pair: pair[1].tokens):
-            self._scoring[id := next(self._score_ids)] = order, index
-            self._scorer.add(id, task.tokens, 1, task.settings.top_logprobs)
+    def _start_tasks(self, order: _Order) -> None:
+        """Starts enough of an order's tasks to fill the slots. A later request then need not wait for all the rest."""
+        # A recurrent model finds where two prompts part only if it is shown both.
+        while order.held and len(order.started) < max(self.slots, 2):
+            index = order.held.popleft()
+            self._held_tasks -= 1
+            task = order.tasks[index]
+            owner = None if self._trusts_clients else order.owner
+            if order.is_scoring:
+                id = next(self._score_ids)
+                self._scorer.add(id, task.tokens, 1, task.settings.top_logprobs, self._engine.sharing(task, owner))
+                self._scoring[id] = order, index
+            else:
+                id = self._engine.add_task(task, owner=owner)
+                self._answering[id] = order, index
+            order.started.add(id)
 
     def _withdraw(self, order: _Order) -> None:
-        for owners, cancel in (self._answering, self._engine.cancel), (self._scoring, self._scorer.cancel):
-            for id in [id for id, (owner, _) in owners.items() if owner is order]:
-                del owners[id]
+        self._held_tasks -= len(order.held)
+        order.held.clear()
+        owners = self._scoring if order.is_scoring else self._answering
+        cancel = self._scorer.cancel if order.is_scoring else self._engine.cancel
+        while order.started:
+            id = order.started.pop()
+            del owners[id]
+            try:
                 cancel(id)
+            except Exception as error:  # No client waits for this task, so the fault is only logged.
+                log_fault(error)
 
     def _fail(self, order: _Order, error: ApiError) -> None:
         order.send(ApiError(error.status, error.message, error.code))  # Each gets its own, to hold its traceback.
@@ -173,29 +219,39 @@ class Worker:
             return
         is_watched = any(order.streams for order, _ in self._answering.values())
         for update in self._engine.step(for_throughput=not is_watched):
-            if update.id not in self._answering:  # It was withdrawn.
-                continue
-            order, index = self._answering[update.id]
-            if order.since_queued is not None:
-                self.metrics.first_token.observe(order.since_queued.seconds())
-                order.since_queued = None
-            if update.answer is not None:
-                del self._answering[update.id]
-                self.metrics.count(update.answer, len(order.tasks[index].tokens))
-            elif not order.streams:
-                continue
-            answer = update.answer or (self._engine.answer_so_far(update.id) if order.watches_tokens else None)
-            tokens = [] if answer is None else _tokens(answer, order.sent[index])
-            order.sent[index] += len(tokens)
-            order.send((index, Progress(update, tokens)))
+            if update.id in self._answering:  # Otherwise it was withdrawn.
+                order, index = self._answering[update.id]
+                with self._failing_alone(order):
+                    self._pass_on(update, order, index)
+
+    def _pass_on(self, update: Update, order: _Order, index: int) -> None:
+        if order.since_queued is not None:
+            self.metrics.first_token.observe(order.since_queued.seconds())
+            order.since_queued = None
+        if update.answer is not None:
+            del self._answering[update.id]
+            order.started.remove(update.id)
+            order.call_on_loop(order.when_answered)
+            self.metrics.count(update.answer, len(order.tasks[index].tokens))
+            self._start_tasks(order)
+        elif not order.streams:
+            return
+        answer = update.answer or (self._engine.answer_so_far(update.id) if order.watches_tokens else None)
+        tokens = [] if answer is None else _tokens(answer, order.sent[index])
+        order.sent[index] += len(tokens)
+        order.send((index, Progress(update, tokens)))
 
     def _score(self) -> None:
         for id, score in self._scorer.step() if self._scoring else ():
-            order, index = self._scoring.pop(id)
-            order.send((index, [Token(order.tasks[index].tokens[0]), *_tokens(score, 0)]))
+            if id in self._scoring:  # Otherwise its order has just failed.
+                order, index = self._scoring.pop(id)
+                order.started.remove(id)
+                with self._failing_alone(order):
+                    order.send((index, [Token(order.tasks[index].tokens[0]), *_tokens(score, 0)]))
+                    self._start_tasks(order)
 
     def _set_gauges(self) -> None:
-        self.metrics.waiting.set(self._engine.waiting + len(self._scoring))
+        self.metrics.waiting.set(self._engine.waiting + len(self._scoring) + self._held_tasks)
         self.metrics.running.set(len(self._answering) - self._engine.waiting)
 
 

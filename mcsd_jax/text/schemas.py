@@ -29,12 +29,13 @@ _UNSUPPORTED |= {"dependencies", "dependentRequired", "dependentSchemas", "$dyna
 _UNSUPPORTED |= {"divisibleBy", "disallow", "extends"}
 _ALWAYS_TRUE = [("uniqueItems", False), ("propertyNames", {"type": "string"})]
 
-# llguidance's own formats allow the year 0, a 29th of February in any year, and a 61st second in any minute.
+# llguidance's own formats allow the year 0, a 29th of February in any year, a 61st second, and a name of any length.
 _YEAR = "([1-9]...|0[1-9]..|00[1-9].|000[1-9])"
 _BY_FOUR = "(0[48]|[2468][048]|[13579][26])"
 _DATE = f"({_YEAR}-(0[^2]-..|1.-..|02-([01].|2[0-8]))|(..{_BY_FOUR}|{_BY_FOUR}00)-02-29)"
 _FORMAT_RULES: dict[str, dict[str, Any]] = {
     "date": {"pattern": f"^{_DATE}$"},
+    "hostname": {"maxLength": 253},
     "time": {"pattern": "^..:..:[0-5]"},
     "date-time": {"pattern": f"^{_DATE}...:..:[0-5]"},
 }

@@ -1,10 +1,12 @@
 import concurrent.futures
 import contextlib
 import http.client
+import itertools
 import json
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -16,8 +18,15 @@ import pydantic
 import pytest
 
 import mcsd_jax as mcsd
+from mcsd_jax.engine.resolver import Task
+from mcsd_jax.serve import replies
 from mcsd_jax.serve.access import bind
-from mcsd_jax.serve.bodies import MOST_BODY_BYTES
+from mcsd_jax.serve.bodies import MOST_BODY_BYTES, TextBody
+from mcsd_jax.serve.translator import Work
+from mcsd_jax.serve.worker import Token
+from mcsd_jax.text.grammar_pool import QUICK_LIMITS
+from mcsd_jax.text.parser_process import ParserProcess, ProcessEndedError, check_wanted
+from mcsd_jax.text.transcript import Spelling
 from tests import serving, tiny
 
 TEMPLATE = "{# <tool_call> #}{% for t in tools or [] %}{{ t.function.name }}{% endfor %}{{ tone }}" + tiny.CHAT_TEMPLATE
@@ -216,6 +225,185 @@ def test_a_fault_fails_its_requests_and_logs_no_prompt(server, monkeypatch, capf
     assert ask(server.url, TEXT, {"prompt": prompt})[0] == 200
     log = "".join(capfd.readouterr())
     assert "RuntimeError" in log and prompt not in log
+
+
+def under(schema):
+    return {"prompt": "a", "response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
+
+
+def test_a_fault_while_a_request_is_dropped_does_not_end_the_server(server, monkeypatch):
+    cancel = mcsd.Engine.cancel
+
+    def failing(engine, id):
+        cancel(engine, id)
+        raise RuntimeError
+
+    with stalled(monkeypatch), monkeypatch.context() as patch:
+        patch.setattr(mcsd.Engine, "cancel", failing)
+        with contextlib.closing(sent(server.url, TEXT, ENDLESS | {"n": 2})):
+            wait_for(lambda: metric(server, "mcsd_running") == 2)
+        wait_for(lambda: metric(server, "mcsd_running") == 0)
+    assert ask(server.url, TEXT, {"prompt": "a"})[0] == 200
+
+
+def test_constraints_that_are_compiling_hold_up_no_request_and_end_when_their_clients_leave(server, monkeypatch):
+    compiling = set()
+    run = ParserProcess.run
+
+    def endless(process, limits, command, *arguments):
+        if command != "compile" or "costly" not in arguments[1]:
+            return run(process, limits, command, *arguments)
+        if limits == QUICK_LIMITS:
+            raise ProcessEndedError
+        compiling.add(process)
+        try:
+            while True:
+                check_wanted()
+                time.sleep(0.005)
+        finally:
+            compiling.remove(process)
+
+    monkeypatch.setattr(ParserProcess, "run", endless)
+    left_before = metric(server, "mcsd_requests_total", status="499")
+    with contextlib.ExitStack() as clients:
+        for number in range(7):
+            clients.callback(sent(server.url, TEXT, under({"const": f"costly {number}"})).close)
+        wait_for(lambda: compiling)
+        assert ask(server.url, TEXT, under({"const": "cheap"}))[1]["choices"][0]["text"] == '"cheap"'
+        assert len(compiling) == 1
+    wait_for(lambda: metric(server, "mcsd_requests_total", status="499") == left_before + 7 and not compiling)
+
+
+def test_a_request_does_not_wait_for_all_the_answers_of_an_earlier_one(server, monkeypatch):
+    ended = []
+    monkeypatch.setattr(server.worker.metrics, "count", lambda answer, _: ended.append(answer.prompt))
+    with stalled(monkeypatch):
+        large = sent(server.url, TEXT, ENDLESS | {"n": 7, "max_tokens": 20})
+        wait_for(lambda: metric(server, "mcsd_waiting") == 5)
+        small = sent(server.url, TEXT, {"prompt": "small", "max_tokens": 1})
+        wait_for(lambda: metric(server, "mcsd_waiting") == 6)
+    for connection in large, small:
+        with contextlib.closing(connection):
+            assert connection.getresponse().status == 200
+    assert ended.index("small") <= 2
+
+
+@contextlib.contextmanager
+def unread_stream(server, monkeypatch):
+    """A client that asks for more than the sockets can hold, and reads none of it."""
+    monkeypatch.setattr(replies.Writer, "_name", lambda _, token: f"{token:2000}")
+    body = json.dumps(ENDLESS | {"stream": True, "n": 8, "max_tokens": 60, "logprobs": 20})
+    generated = metric(server, "mcsd_tokens_total", kind="generated")
+    with connected(server) as client:
+        head = f"POST {TEXT} HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
+        client.sendall(f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode())
+        yield lambda: metric(server, "mcsd_tokens_total", kind="generated") == generated + 8 * 60
+
+
+def connected(server):
+    return socket.create_connection(("127.0.0.1", int(server.url.rpartition(":")[2])), serving.PATIENCE)
+
+
+def test_a_stream_that_is_not_read_gives_back_its_places(server, monkeypatch):
+    with unread_stream(server, monkeypatch) as is_generated:
+        wait_for(is_generated)
+        assert ask(server.url, TEXT, {"prompt": "a", "n": 7, "max_tokens": 1})[0] == 200
+        left_before = metric(server, "mcsd_requests_total", status="499")
+    wait_for(lambda: metric(server, "mcsd_requests_total", status="499") == left_before + 1)
+
+
+def test_a_client_that_reads_or_sends_nothing_is_dropped(server, monkeypatch):
+    monkeypatch.setattr("mcsd_jax.serve.connection.SILENCE_SECONDS", 0.5)
+    left_before = metric(server, "mcsd_requests_total", status="499")
+    with unread_stream(server, monkeypatch), connected(server) as silent:
+        silent.sendall(b"POST /v1/comp")
+        assert silent.recv(1) == b""
+        wait_for(lambda: metric(server, "mcsd_requests_total", status="499") == left_before + 1)
+
+
+@pytest.mark.slow
+def test_a_stream_that_is_not_read_does_not_block_the_shutdown(pipe, monkeypatch):
+    monkeypatch.setattr("mcsd_jax.serve.connection.SILENCE_SECONDS", 10 * serving.PATIENCE)
+    monkeypatch.setattr("mcsd_jax.serve.connection._SHUTDOWN_SECONDS", 0.1)
+    with contextlib.ExitStack() as client, serving.running(pipe, slots=2, context=CONTEXT, **PLAN) as server:
+        wait_for(client.enter_context(unread_stream(server, monkeypatch)))
+
+
+def test_health_is_answered_while_a_large_reply_is_written(server, monkeypatch):
+    name = replies.Writer._name
+    written = []
+
+    def slow_name(writer, token):
+        written.append(token)
+        if not is_healthy.is_set():
+            sum(range(100_000))
+        return name(writer, token)
+
+    is_healthy = threading.Event()
+    monkeypatch.setattr(replies.Writer, "_name", slow_name)
+    body = {"prompt": "a" * 190, "n": 8, "max_tokens": 0, "echo": True, "logprobs": 20}
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        large = pool.submit(ask, server.url, TEXT, body)
+        wait_for(lambda: written)
+        assert ask(server.url, "/health")[0] == 200
+        written_before_health = len(written)
+        is_healthy.set()
+        choices = large.result()[1]["choices"]
+    assert written_before_health < len(written)
+    assert [len(choice["logprobs"]["top_logprobs"]) for choice in choices] == [190] * 8
+
+
+def test_a_stream_that_waits_gets_its_headers_and_keep_alives(server, monkeypatch):
+    monkeypatch.setattr("mcsd_jax.serve.sending.FIRST_BYTE_SECONDS", 0.01)
+    monkeypatch.setattr("mcsd_jax.serve.sending.KEEP_ALIVE_SECONDS", 0.01)
+    with stalled(monkeypatch):
+        connection = sent(server.url, TEXT, {"prompt": "a", "stream": True})
+        response = connection.getresponse()
+        assert response.getheader("content-type") == "text/event-stream"
+        assert [response.readline() for _ in range(4)] == [b": keep-alive\n", b"\n"] * 2
+    with contextlib.closing(connection):
+        assert response.read().endswith(b"data: [DONE]\n\n")
+
+
+@pytest.mark.parametrize("constraint", [{"choices": ["yes", "no"]}, {"regex": ""}, under({"type": "boolean"})])
+def test_min_tokens_that_a_constraint_cannot_reach_is_the_clients_error(server, constraint):
+    status, reply = ask(server.url, TEXT, {"prompt": "a", "min_tokens": 9} | constraint)
+    assert status == 422
+    assert "lower min_tokens" in reply["error"]["message"]
+
+
+def test_a_chat_reply_has_a_null_refusal(server):
+    [choice] = ask(server.url, CHAT, {"messages": HI, "max_tokens": 1, "logprobs": True})[1]["choices"]
+    assert choice["message"]["refusal"] is None
+    assert choice["logprobs"]["refusal"] is None
+
+
+@pytest.mark.parametrize("prompt", ["ok ok", "<s>ok é ok", [1, 263, 263]])
+def test_offsets_point_into_the_text_although_the_tokenizer_adds_a_token_and_a_space(pipe, prompt):
+    tokenizer = tiny.byte_fallback_tokenizer()
+    ids = prompt if isinstance(prompt, list) else tokenizer.encode(prompt)
+    body = TextBody(prompt=[prompt], echo=True, logprobs=0)
+    task = Task(prompt, ids, pipe.resolver.settings(mcsd.Request("a")), 0)
+    writer = replies.Writer(Work(body, [task], 0, echoes=True), "tiny", Spelling(tokenizer))
+    writer.echo(0, [Token(id, -1.0) for id in ids])
+    choice = writer.choice(0, None)
+    offsets = choice["logprobs"]["text_offset"]
+    pieces = [choice["text"][start:end] for start, end in itertools.pairwise([*offsets, None])]
+    assert offsets[0] == 0
+    assert [piece.strip() for piece, id in zip(pieces, ids, strict=True) if id == 263] == ["ok", "ok"]
+
+
+def test_two_servers_cannot_share_a_port():
+    with bind("127.0.0.1", 0, None) as first, pytest.raises(mcsd.InputError, match="cannot listen"):
+        bind("127.0.0.1", first.getsockname()[1], None)
+
+
+def test_on_windows_the_port_is_taken_exclusively(monkeypatch):
+    options = []
+    monkeypatch.setattr(socket, "SO_EXCLUSIVEADDRUSE", -5, raising=False)
+    monkeypatch.setattr(socket.socket, "setsockopt", lambda _, level, option, value: options.append(option))
+    bind("127.0.0.1", 0, None).close()
+    assert options == [-5]
 
 
 class Days(pydantic.BaseModel):

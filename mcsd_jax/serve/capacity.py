@@ -1,0 +1,43 @@
+"""Shares of what the server has only so much of, such as the places in its queue."""
+
+import contextlib
+from collections.abc import Iterator
+
+from mcsd_jax.serve.errors import ApiError
+
+
+class Capacity:
+    """A count that requests draw on, from the event loop alone. `message` is for a request that finds too little."""
+
+    def __init__(self, total: int, message: str) -> None:
+        self.total = total
+        self.free = total
+        self.message = message
+
+    @contextlib.contextmanager
+    def share(self, count: int) -> Iterator["Share"]:
+        share = Share(self)
+        share.resize(count)
+        try:
+            yield share
+        finally:
+            share.resize(0)
+
+
+class Share:
+    """What one request holds of a `Capacity`."""
+
+    def __init__(self, capacity: Capacity) -> None:
+        self._capacity = capacity
+        self._count = 0
+
+    def resize(self, count: int) -> None:
+        if count - self._count > self._capacity.free:
+            raise ApiError(429, self._capacity.message, "rate_limit_exceeded")
+        self._capacity.free -= count - self._count
+        self._count = count
+
+    def shrink(self) -> None:
+        """Gives back one, but never the last."""
+        if self._count > 1:
+            self.resize(self._count - 1)

@@ -1,0 +1,144 @@
+"""Sends JSON of any size a little at a time, so that neither the event loop nor the engine waits for a large reply."""
+
+import asyncio
+import dataclasses
+import json
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Generic, TypeVar
+
+from starlette.types import Send
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+FIRST_BYTE_SECONDS = 1
+KEEP_ALIVE_SECONDS = 5
+_PIECE_CHARACTERS = 64 << 10
+_CHARACTERS_AT_ONCE = 4 << 10
+_ITEMS_AT_ONCE = 16
+_WORK_SECONDS = 0.002
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+@dataclasses.dataclass(frozen=True)
+class LazyList(Generic[Item]):
+    """A JSON list of `write(item)` for each item. Each is made only as it is sent, so all are never in memory."""
+
+    write: Callable[[Item], Any]
+    items: Sequence[Item]
+
+
+class Pacer:
+    """Makes one request rest for as long as it has worked. Python code on the loop also holds up the engine's thread.
+
+    Args:
+        resting: a lock that all requests share. Their rests then add up, and all together work half the time at most.
+    """
+
+    def __init__(self, resting: asyncio.Lock) -> None:
+        self._resting = resting
+        self._worked = 0.0
+
+    async def run(self, work: Callable[..., Result], *arguments: Any) -> Result:
+        if self._worked > _WORK_SECONDS:
+            async with self._resting:
+                await asyncio.sleep(self._worked)
+            self._worked = 0.0
+        began = time.thread_time()
+        result = work(*arguments)
+        self._worked += time.thread_time() - began
+        return result
+
+
+class Sender:
+    """Sends one reply with the status 200, as one JSON value or as a stream of events.
+
+    Attributes:
+        has_begun: whether the status has been sent.
+    """
+
+    def __init__(self, send: Send, pacer: Pacer, *, streams: bool) -> None:
+        self._send = send
+        self._pacer = pacer
+        self._headers = _STREAM_HEADERS if streams else [(b"content-type", b"application/json")]
+        self._event_lock = asyncio.Lock()
+        self._has_written = False
+        self.has_begun = False
+
+    async def whole(self, value: object) -> None:
+        rest = await self._write_all_but_rest("", value)
+        if not self.has_begun:
+            self._headers = [*self._headers, (b"content-length", b"%d" % len(rest))]
+        await self._write(rest, is_last=True)
+
+    async def event(self, value: object, *, is_last: bool = False) -> None:
+        async with self._event_lock:
+            await self._write(await self._write_all_but_rest("data: ", value) + "\n\n", is_last=is_last)
+
+    async def end_stream(self) -> None:
+        async with self._event_lock:
+            await self._write("data: [DONE]\n\n", is_last=True)
+
+    async def keep_alive(self) -> None:
+        """Sends comments until it is cancelled. The first waits a moment, so that a quick failure gets its status."""
+        await asyncio.sleep(FIRST_BYTE_SECONDS)
+        while True:
+            async with self._event_lock:
+                if not self._has_written:
+                    await self._write(": keep-alive\n\n")
+                self._has_written = False
+            await asyncio.sleep(KEEP_ALIVE_SECONDS)
+
+    async def _write_all_but_rest(self, piece: str, value: object) -> str:
+        """Sends `piece` and then `value` in full pieces, and returns the text that is left over."""
+        texts = _encoded(value)
+        while text := await self._pacer.run(_next_texts, texts):
+            piece += text
+            if len(piece) >= _PIECE_CHARACTERS:
+                await self._write(piece)
+                piece = ""
+        return piece
+
+    async def _write(self, text: str, *, is_last: bool = False) -> None:
+        if not self.has_begun:
+            self.has_begun = True
+            await self._send({"type": "http.response.start", "status": 200, "headers": self._headers})
+        self._has_written = True
+        await self._send({"type": "http.response.body", "body": text.encode(), "more_body": not is_last})
+
+
+def _next_texts(texts: Iterator[str]) -> str:
+    """Joins as many texts as take a moment to make, which is all of them for a usual chunk."""
+    joined = ""
+    for text in texts:
+        joined += text
+        if len(joined) >= _CHARACTERS_AT_ONCE:
+            break
+    return joined
+
+
+def _encoded(value: object) -> Iterator[str]:
+    """Yields a value's JSON in short texts. A `LazyList` may lie in any dictionary, or in a list of dictionaries."""
+    if isinstance(value, LazyList):
+        yield "["
+        for start in range(0, len(value.items), _ITEMS_AT_ONCE):
+            written = list(map(value.write, value.items[start : start + _ITEMS_AT_ONCE]))
+            yield ", " * (start > 0) + json.dumps(written)[1:-1]
+        yield "]"
+    elif isinstance(value, dict) and value:
+        for index, (name, each) in enumerate(value.items()):
+            yield f"{', ' if index else '{'}{json.dumps(name)}: "
+            yield from _encoded(each)
+        yield "}"
+    elif isinstance(value, list) and value and isinstance(value[0], dict):
+        for index, each in enumerate(value):
+            yield ", " if index else "["
+            yield from _encoded(each)
+        yield "]"
+    else:
+        yield json.dumps(value)
