@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import mcsd_jax as mcsd
-from mcsd_jax.models.families import gemma4, olmo3
+from mcsd_jax.models.families import gemma4
 from tests import families, tiny
 from tests.families import OUTPUTS, SHAPES, tensors
 from tests.fixtures.make_fixtures import CONFIGS, SAMPLED_IDS, TOKENS
@@ -28,11 +28,10 @@ def test_params_come_back_as_they_went_in(name):
     assert all(np.array_equal(back[key], array) for key, array in tensors(name).items())
 
 
-@pytest.mark.parametrize("family", [gemma4, olmo3])
-def test_family_names_the_release_of_transformers_that_it_needs(family):
-    older = types.SimpleNamespace(rope_parameters={"rope_type": "yarn"})  # It has no settings by kind of layer.
+def test_gemma_4_names_the_release_of_transformers_that_it_needs():
+    older = types.SimpleNamespace()  # It has no settings for each layer.
     with pytest.raises(mcsd.InputError, match=r"transformers 5\.15"):
-        family.describe(older)
+        gemma4.describe(older)
 
 
 @pytest.mark.parametrize("name", [*ONE_OF_EACH, *VARIANTS, *families.EVERY_KIND, *families.FURTHER])

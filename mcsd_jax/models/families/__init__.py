@@ -35,6 +35,8 @@ from mcsd_jax.models.families import (
     smollm3,
 )
 from mcsd_jax.models.families.base import Config, Family
+from mcsd_jax.models.families.settings import check_supported, check_windows, usable_length
+from mcsd_jax.models.families.spellings import respelled
 from mcsd_jax.models.families.wrappers import QUANTIZATION, text_config
 from mcsd_jax.system import lazy
 from mcsd_jax.system.errors import InputError, one_line
@@ -66,9 +68,6 @@ FAMILIES = {
     "gpt2": gpt2.FAMILY,
 }
 
-# Each of these changes the output when it is set, in a way that the transformer does not implement.
-_UNSUPPORTED = ("add_cross_attention", "use_bidirectional_attention", "pruned_heads")
-
 
 def describe(config: Mapping[str, Any]) -> Architecture:
     """Returns the architecture that the contents of a `config.json` describe."""
@@ -77,18 +76,16 @@ def describe(config: Mapping[str, Any]) -> Architecture:
         raise InputError(
             f"the architecture {kind!r} is not supported; use one of {', '.join(FAMILIES)}, or implement mcsd.Model"
         )
-    for setting in _UNSUPPORTED:
-        if config.get(setting) and config[setting] != "vision":  # Only images would be read in both directions.
-            raise InputError(f"the config sets {setting}, which is not supported; use a checkpoint without it")
-    if config.get("is_causal") is False:
-        raise InputError("the config sets is_causal to false; use a causal language model")
+    check_supported(config)
     if _needs_own_code(config.get("auto_map"), FAMILIES[kind]):
         raise InputError(
             "the config's auto_map asks for the checkpoint's own code, which never runs; implement mcsd.Model"
         )
     try:
         full = _with_defaults(config)
-        return dataclasses.replace(FAMILIES[full.model_type].describe(full), family=kind)
+        architecture = FAMILIES[full.model_type].describe(full)
+        check_windows(full, architecture)
+        return dataclasses.replace(architecture, family=kind, context_length=usable_length(config, architecture))
     except Exception as error:  # `transformers` has many kinds of error for a bad value.
         raise InputError(f"cannot use this {kind} config: {one_line(error)}") from error
 
@@ -115,9 +112,8 @@ def _needs_own_code(auto_map: object, family: Family) -> bool:
 
 
 def _with_defaults(config: Mapping[str, Any]) -> Config:
-    settings = {
-        name: value for name, value in config.items() if name not in ("auto_map", "generation_config", *QUANTIZATION)
-    }
+    unread = ("auto_map", "generation_config", *QUANTIZATION)
+    settings = {name: value for name, value in respelled(config).items() if name not in unread}
     return _loaded(
         json.dumps(settings, default=lambda value: value.tolist() if hasattr(value, "tolist") else str(value))
     )

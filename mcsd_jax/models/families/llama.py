@@ -6,7 +6,8 @@ from mcsd_jax.models.layers.dense import Dense
 
 
 def describe(config: Config) -> Architecture:
-    mixers = rotary_attention(config, window=None, qkv_bias=config.attention_bias, out_bias=config.attention_bias)
+    # As in vLLM and mlx-lm, a layer has a window if the config's layer_types gives it one.
+    mixers = rotary_attention(config, qkv_bias=config.attention_bias, out_bias=config.attention_bias)
     return rotary_model(config, mixers, Dense(config.hidden_act, bias=config.mlp_bias))
 
 

@@ -1,15 +1,6 @@
-"""OLMo 3: OLMo 2 with sliding layers, and with rotary settings for each kind of layer."""
+"""OLMo 3: OLMo 2 with sliding layers. Its rotary scaling applies only to the full ones, as `spellings.py` arranges."""
 
-from mcsd_jax.models.architecture import Architecture
 from mcsd_jax.models.families import olmo2
-from mcsd_jax.models.families.base import Config, Family
-from mcsd_jax.system.errors import InputError
+from mcsd_jax.models.families.base import Family
 
-
-def describe(config: Config) -> Architecture:
-    if "full_attention" not in config.rope_parameters:  # Older releases would stretch the sliding layers too.
-        raise InputError("OLMo 3 needs transformers 5.15 or later; run `pip install -U transformers`")
-    return olmo2.with_attention(config)
-
-
-FAMILY = Family(describe, olmo2.NAMES)
+FAMILY = Family(olmo2.with_attention, olmo2.NAMES)

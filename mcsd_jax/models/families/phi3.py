@@ -26,9 +26,11 @@ def _rotary_and_context(config: Config) -> tuple[Rotary, int]:
         return partial_rotary(config), context
     original = rope["original_max_position_embeddings"]
     stretch = max(rope.get("factor") or context / original, 1)
-    gain = rope.get("attention_factor") or math.sqrt(1 + math.log(stretch) / math.log(original))
+    usual_gain = rope.get("attention_factor") or math.sqrt(1 + math.log(stretch) / math.log(original))
+    gain = rope.get("short_mscale") or usual_gain
     rotary = partial_rotary(config, long_factor=rope["short_factor"], factor=1, attention_factor=gain)
-    return rotary, context if rope["long_factor"] == rope["short_factor"] else min(context, original)
+    stays = rope["long_factor"] == rope["short_factor"] and (rope.get("long_mscale") or usual_gain) == gain
+    return rotary, context if stays else min(context, original)
 
 
 FAMILY = Family(describe, NAMES, adopted_code=("Phi3Config", "Phi3ForCausalLM"))

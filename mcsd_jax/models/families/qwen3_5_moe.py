@@ -16,7 +16,8 @@ NAMES = qwen3_5.NAMES | {
 
 
 def describe(config: Config) -> Architecture:
-    feed_forward = WithShared(experts_of(config, normalised=True), Dense(config.hidden_act))
+    normalised = getattr(config, "norm_topk_prob", True)  # vLLM and mlx-lm read this setting.
+    feed_forward = WithShared(experts_of(config, normalised=normalised), Dense(config.hidden_act))
     return qwen3_5.describe(config, feed_forward, ff_width=config.shared_expert_intermediate_size)
 
 

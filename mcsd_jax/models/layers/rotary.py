@@ -15,6 +15,16 @@ from mcsd_jax.system.errors import InputError
 Settings = Mapping[str, Any]
 Angles = tuple[Float[Array, "batch 1 tokens 2 half"], Float[Array, "batch 1 tokens 2 half"]]
 
+# We apply these settings, wherever their kind of scaling has them.
+_APPLIED = """rope_type type rope_theta factor original_max_position_embeddings partial_rotary_factor low_freq_factor
+    high_freq_factor beta_fast beta_slow mscale mscale_all_dim attention_factor attn_factor truncate short_factor
+    long_factor short_mscale long_mscale"""
+# These change nothing for text. For example, a multimodal embedding gives a token one position on all of its axes.
+_HARMLESS = "mrope_section mrope_interleaved finetuned max_position_embeddings"
+_KNOWN = frozenset(_APPLIED.split() + _HARMLESS.split())
+# We implement only these values.
+_NEUTRAL = {"extrapolation_factor": 1, "apply_yarn_scaling": True, "llama_4_scaling_beta": 0}
+
 
 @dataclasses.dataclass(frozen=True)
 class Rotary:
@@ -33,6 +43,12 @@ class Rotary:
             raise InputError("the config sets partial_rotary_factor, which is not supported; use a model without it")
         base = settings["rope_theta"] ** -(np.arange(0, head_dim, 2) / head_dim)
         given = {name: value for name, value in settings.items() if value is not None}
+        for name, value in given.items():
+            if name not in _KNOWN and value != _NEUTRAL.get(name):
+                raise InputError(
+                    f"the config sets rope_parameters.{name} to {value!r}, which is not supported; "
+                    "if you know that it changes nothing, delete it from a copy of config.json"
+                )
         original = given.setdefault("original_max_position_embeddings", context_length)
         given.setdefault("factor", context_length / original)
         frequencies, gain = _SCALINGS[kind](base, given)
@@ -103,11 +119,11 @@ def _yarn(base: np.ndarray, settings: Settings) -> tuple[np.ndarray, float]:
         low, high = math.floor(low), math.ceil(high)
     low, high = max(low, 0), min(high, 2 * pairs - 1)
     frequencies = _blend(base, factor, (np.arange(pairs) - low) / (high - low or 1e-3))
-    if settings.get("mscale") and settings.get("mscale_all_dim"):
-        return frequencies, settings.get(
-            "attention_factor", gain(settings["mscale"]) / gain(settings["mscale_all_dim"])
-        )
-    return frequencies, settings.get("attention_factor", gain(1))
+    if "attention_factor" in settings:
+        return frequencies, settings["attention_factor"]
+    has_strengths = settings.get("mscale") and settings.get("mscale_all_dim")
+    usual = gain(settings["mscale"]) / gain(settings["mscale_all_dim"]) if has_strengths else gain(1)
+    return frequencies, usual * settings.get("attn_factor", 1)  # YaRN's own code and SGLang have this factor.
 
 
 def _proportional(base: np.ndarray, settings: Settings) -> tuple[np.ndarray, float]:
