@@ -43,6 +43,22 @@ def fp8(random, shape, *, block=None, scales=(), ending="_scale"):
     return {"weight": codes, f"weight{ending}": scale} | unused, np.float32(codes) * spread(scale, shape, block)
 
 
+def fp8_that_divides(random, shape):
+    tensors, floats = fp8(random, shape, scales=(-1,), ending="_scale_inv")
+    return tensors | {"weight_scale_inv": 1 / tensors["weight_scale_inv"]}, floats
+
+
+def modelopt_blocks(random, shape):
+    tensors, floats = fp8(random, shape, block=(32, 32))
+    return tensors | {"weight_scale": tensors["weight_scale"][:, None, :, None]}, floats
+
+
+def mxfp8(random, shape):
+    codes = (50 * random.standard_normal(shape)).astype(FLOAT8)
+    powers = random.integers(-11, -8, (shape[0], shape[1] // 32))
+    return {"weight": codes, "weight_scale": np.uint8(powers + 127)}, np.float32(codes) * spread(2.0**powers, shape)
+
+
 def integers(random, shape, bits, group, *, symmetric=False, shuffled=False):
     """Codes, scales, zero points, each column's group, and the floats."""
     groups = -(-shape[1] // group)
@@ -61,8 +77,11 @@ def integers(random, shape, bits, group, *, symmetric=False, shuffled=False):
 
 def gptq(random, shape, *, bits=4, group=32, less=1, **options):
     codes, scales, zeros, group_of, floats = integers(random, shape, bits, group, **options)
-    tensors = {"qweight": packed(codes, bits).T, "qzeros": packed((zeros.T - less) % 2**bits, bits), "scales": scales.T}
-    return tensors | {"g_idx": group_of}, floats
+    if bits == 3:
+        stored_zeros = packed((zeros.T - less) % 2**bits, bits)
+    else:  # GPTQModel subtracts from whole words, so a zero point of 0 borrows from the next.
+        stored_zeros = packed(zeros.T, bits) - packed(np.full_like(zeros.T, less), bits)
+    return {"qweight": packed(codes, bits).T, "qzeros": stored_zeros, "scales": scales.T, "g_idx": group_of}, floats
 
 
 def awq(random, shape):
@@ -132,6 +151,7 @@ LAYOUTS = {
         {"quant_method": "fp8", "weight_block_size": [48, 48]},
     ),
     "fp8, one scale": (fp8, {"quant_method": "fp8"}),
+    "fp8, scales that divide": (fp8_that_divides, {"quant_method": "fp8", "weight_scale_semantics": "inverse"}),
     "compressed fp8": (_with(fp8, scales=(-1, 1)), _scheme("float", type="float", **_BY_ROW)),
     "compressed w4a16": (compressed, _scheme("pack")),
     "compressed w4a16, zero points": (_with(compressed, symmetric=False), _scheme("pack", symmetric=False)),
@@ -145,6 +165,8 @@ LAYOUTS = {
     ),
     "modelopt nvfp4": (_with(nvfp4, modelopt=True), {"quant_method": "modelopt", "quant_algo": "NVFP4"}),
     "modelopt fp8": (fp8, {"quant_method": "modelopt", "quant_algo": "FP8"}),
+    "modelopt fp8, blocks": (modelopt_blocks, {"quant_method": "modelopt", "quant_algo": "FP8_PB_WO"}),
+    "modelopt mxfp8": (mxfp8, {"quant_method": "modelopt", "quant_algo": "MXFP8"}),
     "mxfp4": (mxfp4, {"quant_method": "mxfp4"}),
     "awq": (awq, {"quant_method": "awq", "bits": 4, "group_size": 32, "zero_point": True, "version": "gemm"}),
     "gptq": (_with(gptq, symmetric=True), _GPTQ | {"sym": True}),

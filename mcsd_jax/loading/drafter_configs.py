@@ -11,7 +11,7 @@ from mcsd_jax.draft.sources.dflash2 import DFlash2
 from mcsd_jax.draft.sources.eagle3 import Eagle3
 from mcsd_jax.draft.sources.multi_token import MultiToken
 from mcsd_jax.draft.sources.network import Network
-from mcsd_jax.loading.drafter_keys import DFLASH2_KEYS, LAYER_KEYS, Config
+from mcsd_jax.loading.drafter_keys import DFLASH2_KEYS, LAYER_KEYS, SYNONYMS, Config
 from mcsd_jax.models.architecture import Architecture
 from mcsd_jax.models.families import FAMILIES, describe
 from mcsd_jax.models.layers.attention import Attention
@@ -118,10 +118,10 @@ def usual_layers(depth: int) -> tuple[int, int, int]:
 
 def _flat(config: Config) -> dict[str, Any]:
     """Returns every setting that has a value, from whichever section its layout puts it in."""
-    parts = config.get("transformer_layer_config"), config, config.get("eagle_config"), config.get("dflash_config")
-    return {
-        key: value for part in parts if isinstance(part, Mapping) for key, value in part.items() if value is not None
-    }
+    sections = (config.get(name) for name in ("eagle_config", "dflash_config", "dspark_config"))
+    parts = [part for part in (config.get("transformer_layer_config"), config, *sections) if isinstance(part, Mapping)]
+    given = {key: value for part in parts for key, value in part.items() if value is not None}
+    return {usual: given[other] for other, usual in SYNONYMS.items() if other in given} | given
 
 
 def _architecture(config: Config, vocab_size: int) -> Architecture:
@@ -130,8 +130,12 @@ def _architecture(config: Config, vocab_size: int) -> Architecture:
     layer = {name: value for name, value in given.items() if name in LAYER_KEYS}
     layer.setdefault("vocab_size", vocab_size)
     layer["model_type"] = _layer_family(config, given.get("model_type", "qwen3"))
+    if layer.get("use_sliding_window") is False:
+        layer["sliding_window"] = None
     if given.get("model_type") == _MUSE or "sliding_attention" in (layer.get("layer_types") or ()):
         layer.setdefault("use_sliding_window", True)
+    if layer["model_type"] == "llama" and layer.get("sliding_window") and not layer.get("layer_types"):
+        layer["layer_types"] = ["sliding_attention"] * layer.get("num_hidden_layers", 1)
 
     # speculators and DeepSpec copy the target's rotary settings, but their layers rotate the whole of each head.
     is_copied = given is not config or str(given.get("model_type")).startswith("qwen3_")
@@ -145,19 +149,8 @@ def _architecture(config: Config, vocab_size: int) -> Architecture:
     width, heads = layer.get("hidden_size"), layer.get("num_attention_heads")
     if width and heads and layer.get("head_dim") and width % heads:
         # Llama's config class insists that the heads divide the width, which a stated head size makes needless.
-        architecture = dataclasses.replace(describe(layer | {"hidden_size": heads * layer["head_dim"]}), width=width)
-    else:
-        architecture = describe(layer)
-    if architecture.family != "llama" or not layer.get("sliding_window") or layer.get("use_sliding_window") is False:
-        return architecture
-
-    # Llama itself has no sliding window, so `describe` has dropped it.
-    layers = list(architecture.layers)
-    for number, kind in enumerate(layer.get("layer_types") or ["sliding_attention"] * len(layers)):
-        if kind == "sliding_attention":
-            sliding = dataclasses.replace(cast(Attention, layers[number].mixer), window=layer["sliding_window"])
-            layers[number] = dataclasses.replace(layers[number], mixer=sliding)
-    return dataclasses.replace(architecture, layers=tuple(layers))
+        return dataclasses.replace(describe(layer | {"hidden_size": heads * layer["head_dim"]}), width=width)
+    return describe(layer)
 
 
 def _layer_family(config: Config, model_type: str) -> str:
@@ -226,7 +219,8 @@ def _dflash(config: Config, architecture: Architecture, target_width: int) -> DF
         raise InputError(f"its config needs a mask_token_id within the vocabulary, and has {mask!r}")
     if target_width != architecture.width:
         raise InputError("it is narrower or wider than its target, which is implemented only for EAGLE-3")
-    sliding_is_causal = config.get("model_type") != _MUSE and not settings.get("sliding_window_non_causal")
+    is_bidirectional = settings.get("sliding_window_non_causal", is_nested and kind == "dflash2")
+    sliding_is_causal = config.get("model_type") != _MUSE and not is_bidirectional
     always = True if settings.get("causal_head") else settings.get("is_causal", settings.get("causal"))
     estimates = settings.get("enable_confidence_head", defaults or bool(settings.get("confidence_head_alpha")))
     inputs = architecture.width + rank * settings.get("confidence_head_with_markov", defaults)
@@ -244,7 +238,7 @@ def _dflash(config: Config, architecture: Architecture, target_width: int) -> DF
         outputs=None if outputs == architecture.vocab_size else outputs,
         block_size=settings.get("block_size", 8 if is_nested else 16),
         mask_token=mask,
-        first_row=int(not settings.get("sample_from_anchor", kind == "dspark" and not is_nested)),
+        first_row=_first_row(settings, default=int(is_nested or kind != "dspark")),
         causal=tuple(
             bool(cast(Attention, layer.mixer).window and sliding_is_causal if always is None else always)
             for layer in architecture.layers
@@ -262,6 +256,14 @@ def _dflash(config: Config, architecture: Architecture, target_width: int) -> DF
     if design.first_row not in (0, 1) or not 1 <= design.most_depth <= 1024:
         raise InputError(f"its block_size of {design.block_size}, read from row {design.first_row}, is out of range")
     return _dflash2(design, settings) if kind == "dflash2" else design
+
+
+def _first_row(settings: Config, default: int) -> int:
+    """Returns the block's row that predicts the root's children: 0 for the root's own, or 1 for the first mask's."""
+    for name in ("sample_from_anchor", "shift_label"):
+        if name in settings:
+            return int(not settings[name])
+    return int(settings.get("dspark_bonus_anchor", default))
 
 
 def _dflash2(design: DFlash, settings: Config) -> DFlash2:

@@ -20,11 +20,6 @@ LAYER_KEYS = _names(
     head_dim hidden_act rms_norm_eps attention_bias mlp_bias max_position_embeddings rope_theta rope_scaling
     rope_parameters partial_rotary_factor layer_types sliding_window use_sliding_window max_window_layers"""
 )
-_ROTARY_KEYS = _names(
-    """rope_type type rope_theta factor original_max_position_embeddings low_freq_factor high_freq_factor beta_fast
-    beta_slow mscale mscale_all_dim attention_factor truncate short_factor long_factor partial_rotary_factor
-    mrope_section mrope_interleaved"""
-)
 _TARGET_KEYS = _names("target_hidden_size num_target_layers target_layer_ids draft_vocab_size embed_requires_grad")
 _BLOCK_KEYS = _TARGET_KEYS | _names(
     """block_size mask_token_id aux_hidden_state_layer_ids sample_from_anchor is_causal causal causal_head
@@ -37,7 +32,7 @@ _FOLLOWED = {
     "eagle3": _TARGET_KEYS | _names("norm_before_fc fc_norm norm_before_residual norm_output"),
     "dflash": _BLOCK_KEYS,
     "dflash2": _BLOCK_KEYS.union(DFLASH2_KEYS),
-    "dspark": _BLOCK_KEYS,
+    "dspark": _BLOCK_KEYS | _names("shift_label dspark_bonus_anchor"),
     "assistant": _names(
         """backbone_hidden_size use_ordered_embeddings num_centroids centroid_intermediate_top_k hidden_activation
         global_head_dim num_global_key_value_heads per_layer_config attention_k_eq_v num_kv_shared_layers
@@ -45,12 +40,25 @@ _FOLLOWED = {
         use_bidirectional_attention final_logit_softcapping"""
     ),
 }
+# vLLM and SGLang take these keys too, in place of the ones that they map to. The latter wins if a config has both.
+SYNONYMS = {
+    "truncated_vocab_size": "draft_vocab_size",
+    "use_aux_norm": "fc_norm",
+    "use_confidence_head": "enable_confidence_head",
+    "dspark_block_size": "block_size",
+    "dspark_markov_rank": "markov_rank",
+    "dspark_markov_head_type": "markov_head_type",
+    "dspark_noise_token_id": "mask_token_id",
+    "dspark_target_layer_ids": "target_layer_ids",
+}
 # Where a design does not follow one of these keys, the key must have a value that changes nothing.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
-    **dict.fromkeys(("is_neox_style", "is_causal", "use_aux_hidden_state", "next_layer_regular"), (True,)),
+    **dict.fromkeys(
+        ("is_neox_style", "rope_is_neox_style", "is_causal", "use_aux_hidden_state", "next_layer_regular"), (True,)
+    ),
     **dict.fromkeys(("use_input_layernorm_in_first_layer", "use_last_layernorm"), (True,)),
     **dict.fromkeys(("use_swa", "attention_sink_bias", "add_swa_attention_sink_bias", "shift_label"), (False,)),
-    **dict.fromkeys(("use_mtp_layernorm", "parallel_drafting", "add_cross_attention"), (False,)),
+    **dict.fromkeys(("use_mtp_layernorm", "parallel_drafting", "add_cross_attention", "use_gemma_norm"), (False,)),
     **dict.fromkeys(("norm_before_fc", "fc_norm", "norm_before_residual", "norm_output"), (False,)),
     **dict.fromkeys(("attention_value_scale", "logit_scale", "parallel_draft_step"), (1,)),
     "pure_draft_prefix_len": (0,),
@@ -63,22 +71,25 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
 _HARMLESS = re.compile(
     r"""# Names, versions, and keys that are read for every kind.
     _.* | .*_version | .*name_or_path | .*_token_(id|index) | architectures | auto_map | (torch_)?dtype | mcsd
-    | speculators_(config|model_type) | target_model_type | quantization(_config)? | eagle_aux_hidden_state_layer_ids
+    | speculators_(config|model_type) | target_model_type | quantization(_config)? | compression_config | mask_token
+    | eagle_aux_hidden_state_layer_ids
     # Settings of training, or of a server.
     | .*dropout | .*_pdrop | initializer_range | pretraining_tp | ttt_length | step_loss_decay | (num|max)_anchors
     | draft_num_hidden_layers | num_speculative_tokens | parallel_draft_heads_num_layers | router_aux_loss_coef
+    | dspark_draft_topk
     # What transformers writes into any config.
     | use_cache | output_(attentions|hidden_states|router_logits) | return_dict | torchscript | use_bfloat16
     | tf_legacy_loss | is_(encoder_)?decoder | tie_encoder_decoder | chunk_size_feed_forward | id2label | label2id
     | problem_type | has_no_defaults_at_init | base_model_\w+_plan
     # These could matter only through tensors of their own, and every tensor's name and shape is checked.
     # Most are copied from the config of a target that has experts or recurrent layers.
-    | tie_word_embeddings | has_lm_head | (qkv_)?bias | attn_output_gate | full_attention_interval | linear_\w+
+    | has_(own_)?lm_head | has_embed_tokens | num_aux_(hidden_states|layers) | output_gate_type
+    | tie_word_embeddings | (qkv_)?bias | attn_output_gate | full_attention_interval | linear_\w+
     | mamba_ssm_dtype | mtp_num_hidden_layers | mlp_only_layers | decoder_sparse_step | norm_topk_prob
     | num_(local_)?experts | num_experts_per_tok | top_k_experts | (moe|expert|shared_expert)_intermediate_size""",
     re.VERBOSE,
 )
-_SECTIONS = ("transformer_layer_config", "text_config", "eagle_config", "dflash_config")
+_SECTIONS = ("transformer_layer_config", "text_config", "eagle_config", "dflash_config", "dspark_config")
 
 
 def check_keys(config: Config, kind: str) -> None:
@@ -89,7 +100,12 @@ def check_keys(config: Config, kind: str) -> None:
         unfollowed = ((name, value) for name, value in config.items() if name.startswith("mtp_"))
     of_generation = lazy.transformers().GenerationConfig().to_dict()
     for name, value in unfollowed:
-        if value is None or value in _NEUTRAL.get(name, ()) or _HARMLESS.fullmatch(name) or name in of_generation:
+        if (
+            value is None
+            or value in _NEUTRAL.get(SYNONYMS.get(name, name), ())
+            or _HARMLESS.fullmatch(name)
+            or name in of_generation
+        ):
             continue
         if name in _NEUTRAL:
             raise InputError(f"its config sets {name} to {value!r}, which is not implemented")
@@ -105,9 +121,6 @@ def _unfollowed(config: Config, kind: str) -> Iterator[tuple[str, object]]:
         for name, value in section.items():
             # A key of the layers is read from one section. Elsewhere it may only repeat that value.
             describes_layer = name in LAYER_KEYS and (name == "model_type" or value == layer.get(name))
-            if not (describes_layer or name in _FOLLOWED[kind] or (name in _SECTIONS and section is config)):
+            is_followed = SYNONYMS.get(name, name) in _FOLLOWED[kind]
+            if not (describes_layer or is_followed or (name in _SECTIONS and section is config)):
                 yield name, value
-    for section_name in ("rope_parameters", "rope_scaling"):
-        for name, value in (layer.get(section_name) or {}).items():
-            if name not in _ROTARY_KEYS and name not in (layer.get("layer_types") or ()):
-                yield f"{section_name}.{name}", value

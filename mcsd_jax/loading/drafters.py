@@ -15,6 +15,7 @@ from safetensors.numpy import save as as_safetensors
 
 from mcsd_jax.core.subset import Subset
 from mcsd_jax.draft.growing import TreeDrafter
+from mcsd_jax.draft.sources.dflash import DFlash
 from mcsd_jax.draft.sources.eagle3 import Eagle3
 from mcsd_jax.draft.sources.network import Network
 from mcsd_jax.kernels.quantized import Quantized
@@ -26,23 +27,41 @@ from mcsd_jax.loading.export import check_empty
 from mcsd_jax.loading.files import CheckpointError, Files, is_remote, read_json
 from mcsd_jax.loading.gguf.finding import names_gguf
 from mcsd_jax.loading.load import Checkpoint, draft_placement
+from mcsd_jax.loading.rearranged import mlx_convolutions, with_mlx_experts, without_zero_biases
 from mcsd_jax.loading.tensors import Tensor, open_tensors, stacked
-from mcsd_jax.loading.weights import abstract_weights, check_fits, read_weights, splittable
+from mcsd_jax.loading.weights import abstract_weights, check_fits, read_weights, splittable, tensor_names
 from mcsd_jax.models.families import FAMILIES
 from mcsd_jax.models.params import checked_dtype
 from mcsd_jax.models.protocol import Model, placement_of
 from mcsd_jax.models.scoring import shape_of
 from mcsd_jax.models.source import Source
-from mcsd_jax.models.stored_names import of_head, with_fused_experts
+from mcsd_jax.models.stored_names import of_head, with_fused_experts, without_towers
 from mcsd_jax.system.errors import InputError, InputTypeError
 from mcsd_jax.system.files import replacing, write_json
 from mcsd_jax.system.hosts import on_first_process, to_host
 
 Name = str | os.PathLike[str]
 
-_RENAMED = {"model.": "", "midlayer.": "layers.0.", "encoder.fc.": "fc.", "encoder.output_norm_enc.": "hidden_norm."}
+# SpecForge, SGLang, vLLM, TensorRT-LLM or `transformers` also begin names in these ways. We replace each in turn.
+_RENAMED = {
+    "model.": "",
+    "midlayer.": "layers.0.",
+    "encoder.fc.": "fc.",
+    "encoder.output_norm_enc.": "hidden_norm.",
+    "aux_norm_low.": "fc_norm.0.",
+    "aux_norm_mid.": "fc_norm.1.",
+    "aux_norm_high.": "fc_norm.2.",
+    "logit_head.": "",
+    "markov_w": "markov_head.markov_w",
+    "confidence_proj.": "confidence_head.proj.",
+    "draft_id_to_target_id": "d2t",
+}
+_MASK_EMBEDDING = "mask_embedding.pt"
 # A checkpoint may hold these without their being read: tables that are borrowed, and what only training needs.
-_UNUSED = re.compile(r"(embed_tokens|lm_head|verifier_norm|verifier_lm_head)\.weight|d2t|t2d|.*rotary_emb\.inv_freq")
+# DSpark's confidence only shortens a tree, so it too may go unread where the config leaves it off.
+_UNUSED = re.compile(
+    r"(embed_tokens|lm_head|verifier_norm|verifier_lm_head)\.weight|d2t|t2d|.*rotary_emb\.inv_freq|confidence_head\..*"
+)
 _IDS, _TABLES, _ORDERING = "ids", "tables", "masked_embedding.token_ordering"
 
 
@@ -160,7 +179,11 @@ class DrafterFiles:
 
     def _read(self, design: Network, target: Model, dtype: jnp.dtype) -> tuple[Network, np.ndarray | None]:
         """Returns the network in a published layout, and the tokens that it covers unless it covers all."""
-        tensors = self._tensors()
+        if isinstance(design, DFlash) and self.files.find(_MASK_EMBEDDING):
+            raise CheckpointError(
+                f"{self.name} embeds its mask token with {_MASK_EMBEDDING}, which is not implemented; use another draft"
+            )
+        tensors = without_zero_biases(self._tensors(), set(map(_canonical, tensor_names(design.layout()))), self.name)
         if getattr(design, "clusters", 0):
             ids: np.ndarray | None = self._ordering(tensors.pop(_ORDERING, None), target.vocab_size)
         else:
@@ -172,13 +195,19 @@ class DrafterFiles:
         return dataclasses.replace(design, weights=weights, placement=placement), ids
 
     def _tensors(self) -> dict[str, Tensor]:
-        tensors = open_tensors(self.files, allow_pickle=True)
+        tensors = without_towers(open_tensors(self.files, allow_pickle=True))
         tensors = quantized.with_quantized(tensors, quantized.settings_of(self.config, self.files), self.files)
         if kind_of(self.config) == MULTI_TOKEN:
+            if mlx_convolutions(tensors):  # MLX's own converters drop the head, and others differ over its norms.
+                raise CheckpointError(
+                    f"{self.name} cannot be read from an MLX checkpoint; give load_drafter the original model's name"
+                )
             tensors = of_head(tensors)
             if not tensors:
                 raise CheckpointError(f"{self.name} is not in its files, as after many fine-tunes; use another draft")
-        return with_fused_experts({_canonical(name): each for name, each in tensors.items()}, stacked)
+        # If a tensor is stored under two names, the usual one comes last and counts, as in SpecForge.
+        in_turn = sorted(tensors, key=lambda name: name == _canonical(name))
+        return with_fused_experts(with_mlx_experts({_canonical(name): tensors[name] for name in in_turn}), stacked)
 
     def _ordering(self, stored: Tensor | None, vocab_size: int) -> np.ndarray:
         ids = np.zeros(0) if stored is None else stored.read((slice(None),))

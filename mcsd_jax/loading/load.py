@@ -22,16 +22,24 @@ from mcsd_jax.loading.gguf.config import config_of, generation_config_of
 from mcsd_jax.loading.gguf.file import GGUF
 from mcsd_jax.loading.gguf.finding import find_gguf, model_files, names_gguf
 from mcsd_jax.loading.gguf.tensors import tensors_of
+from mcsd_jax.loading.rearranged import as_in_transformers, without_zero_biases
 from mcsd_jax.loading.tensors import QUANTIZED, Tensor, open_tensors, stacked
 from mcsd_jax.loading.tokenizers import peek_tokenizer
-from mcsd_jax.loading.weights import abstract_weights, check_fits, read_weights, rounded_in_turn, splittable
+from mcsd_jax.loading.weights import (
+    abstract_weights,
+    check_fits,
+    read_weights,
+    rounded_in_turn,
+    splittable,
+    tensor_names,
+)
 from mcsd_jax.models.architecture import Architecture
 from mcsd_jax.models.families import FAMILIES, describe
 from mcsd_jax.models.families.wrappers import QUANTIZATION, text_config
 from mcsd_jax.models.layout import Layout, count_parameters, layout
 from mcsd_jax.models.params import checked_dtype, match_names
 from mcsd_jax.models.source import Source
-from mcsd_jax.models.stored_names import OUTPUT_LAYER, of_text_model, with_fused_experts
+from mcsd_jax.models.stored_names import OUTPUT_LAYER, of_text_model, with_fused_experts, without_towers
 from mcsd_jax.models.transformer import Transformer
 from mcsd_jax.system.errors import InputError
 
@@ -160,13 +168,10 @@ class Checkpoint:
     def _tensors(self, allow_pickle: bool) -> dict[str, Tensor]:
         if isinstance(self.stored, GGUF):
             return tensors_of(self.stored, self.source.config)
-        tensors = open_tensors(self.files, allow_pickle=allow_pickle)
+        tensors = without_towers(open_tensors(self.files, allow_pickle=allow_pickle))
         tensors = of_text_model(quantized.with_quantized(tensors, self.quantization, self.files))
-        # Quantisers store every matrix as `[out, in]`, even those that are `[in, out]` as floats.
-        family = FAMILIES[self.architecture.family]
-        marks = [".c_"] * family.conv1d + [".experts."] * family.transposed_experts
-        turned = (name for name in tensors if tensors[name].dtype == QUANTIZED and any(mark in name for mark in marks))
-        return tensors | {name: tensors[name].transposed() for name in turned}
+        tensors = as_in_transformers(tensors, self.architecture.family)
+        return without_zero_biases(tensors, tensor_names(layout(self.architecture)), self.source.name)
 
     def _names(self, architecture: Architecture, tensors: Mapping[str, Tensor]) -> dict[str, str]:
         shapes = {name: tensor.shape for name, tensor in with_fused_experts(tensors, stacked).items()}

@@ -5,6 +5,7 @@ import functools
 import itertools
 import json
 import math
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -143,13 +144,29 @@ def _find(files: Files, filename: str) -> list[Path]:
     """Returns a single file, or the shards of its index. An index may list that file beside a multi-token head's."""
     path = files.find(filename)
     if (index := files.find(f"{filename}.index.json")) is None:
+        if path is None and files.is_local:
+            return [files.require(shard) for shard in _numbered_shards(files, filename)]
         return [] if path is None else [path]
     shards = read_json(index).get("weight_map")
     if path is not None and not (isinstance(shards, dict) and filename in shards.values()):
         return [path]  # The index is left from an earlier save.
     if not isinstance(shards, dict) or not shards or not all(isinstance(shard, str) for shard in shards.values()):
         raise CheckpointError(f"{index} has no weight_map from tensors to files; download it again")
-    return [files.require(shard) for shard in sorted(set(shards.values()))]
+    names = sorted(set(shards.values()))
+    if files.find(names[0]) is None:  # mlx-vlm has copied the original's index over that of its own shards.
+        names = _numbered_shards(files, filename) or names
+    return [files.require(shard) for shard in names]
+
+
+def _numbered_shards(files: Files, filename: str) -> list[str]:
+    """Returns the names of all the parts like `model-00001-of-00003.safetensors`, if the files have one such series."""
+    stem, suffix = filename.split(".")
+    pattern = re.compile(rf"{stem}-\d{{5}}-of-(\d{{5}})\.{suffix}")
+    counts = {int(match[1]) for match in map(pattern.fullmatch, files.names()) if match}
+    if len(counts) != 1:
+        return []
+    (count,) = counts
+    return [f"{stem}-{number:05}-of-{count:05}.{suffix}" for number in range(1, count + 1)]
 
 
 def _open_safetensors(path: Path) -> dict[str, Tensor]:

@@ -54,6 +54,11 @@ def read_weights(
     return rounded_in_turn(((path, read(path, weight)) for path, weight in needed.items()), needed, placement, bits)
 
 
+def tensor_names(needed: Layout) -> set[str]:
+    """Returns the names of the tensors that these weights are read from."""
+    return {piece.name for weight in needed.values() for piece in weight.pieces}
+
+
 def rounded_in_turn(
     weights: Iterable[tuple[str, Held]], needed: Layout, placement: Placement, bits: int | None
 ) -> dict[str, Held]:

@@ -22,22 +22,36 @@ _HEAD_NAMES = {
     "embed_tokens.weight": "embed_tokens.weight",
 }
 _WRAPPED = re.compile(r"(model\.)?language_model\.(model\.)?")
+# The parts that only read images or sound have names like `vision_tower`, `model.visual` or `embed_audio`.
+_TOWER = re.compile(
+    r"(model\.)?(language_model\.)?\w*(vision|visual|image|video|audio|multi_?modal|projector)\w*(\.|$)"
+)
 _EXPERT = re.compile(r"(?P<stack>.*\.experts)\.(?P<number>\d+)\.(?P<matrix>(gate|up|down)_proj|w[123])\.weight")
 _MIXTRAL = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 _FUSED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
+def without_towers(tensors: Mapping[str, Held]) -> dict[str, Held]:
+    """Returns a multimodal checkpoint's tensors without those for images and sound. Any other is left as it is."""
+    is_wrapped = any(map(_WRAPPED.match, tensors))
+    return {name: tensor for name, tensor in tensors.items() if not (is_wrapped and _TOWER.match(name))}
+
+
 def of_text_model(tensors: Mapping[str, Held]) -> dict[str, Held]:
     """Returns the text model's tensors, without a wrapper's prefix, vision or audio towers, and multi-token heads."""
-    is_wrapped, heads, found = any(map(_WRAPPED.match, tensors)), (_HEAD_PREFIX, *_head_layers(tensors)), {}
-    for name, tensor in tensors.items():
-        if prefix := _WRAPPED.match(name):
-            name = (
-                name[prefix.end() :] if name[prefix.end() :].startswith("lm_head.") else f"model.{name[prefix.end() :]}"
-            )
-        elif name.startswith(heads) or (is_wrapped and not name.startswith("lm_head.")):
+    heads = (_HEAD_PREFIX, f"model.{_HEAD_PREFIX}", *_head_layers(tensors))
+    found: dict[str, Held] = {}
+    for stored, tensor in without_towers(tensors).items():
+        name = stored
+        if prefix := _WRAPPED.match(stored):
+            name = stored[prefix.end() :]
+            name = name if name.startswith("lm_head.") else f"model.{name}"
+        if name.startswith(heads):
             continue
-        found[re.sub(r"^embed_out\.", "lm_head.", name).replace(".block_sparse_moe.", ".mlp.")] = tensor
+        name = re.sub(r"^embed_out\.", "lm_head.", name).replace(".block_sparse_moe.", ".mlp.")
+        if name in found and name != OUTPUT_LAYER:
+            raise InputError(f"the tensor {name!r} is stored twice, once as {stored!r}; remove the one that is stale")
+        found[name] = tensor
     return found
 
 

@@ -11,6 +11,7 @@ from tests import drafters, families, tiny
 
 IDS = "eagle_aux_hidden_state_layer_ids"
 SPECFORGE, ZLAB, DSPARK = "eagle3, SpecForge", "dflash, z-lab", "dspark, DeepSpec"
+WHOLE = "eagle3, SpecForge, whole"  # This one also has a norm for each of its inputs.
 
 
 @pytest.fixture(scope="module")
@@ -235,6 +236,67 @@ def test_keys_that_change_nothing_are_accepted(load):
         "eagle_config": exported,
     }
     assert load(SPECFORGE, others).architecture == load(SPECFORGE).architecture
+
+
+def renamed(name, old, new):
+    """Returns the changes that store the tensors which begin with `old` under `new`."""
+    tensors = drafters.tensors(drafters.layouts()[name]["shapes"])
+    moved = {key: values for key, values in tensors.items() if key.startswith(old)}
+    assert moved
+    return dict.fromkeys(moved) | {new + key.removeprefix(old): values for key, values in moved.items()}
+
+
+def assert_same_network(first, second):
+    jax.tree.map(np.testing.assert_array_equal, first, second)
+
+
+@pytest.mark.parametrize(
+    ("name", "beginnings"),
+    [
+        (DSPARK, {"markov_head.": "logit_head.markov_head.", "confidence_head.": "logit_head.confidence_head."}),
+        (DSPARK, {"markov_head.": "", "confidence_head.proj.": "confidence_proj."}),
+        (WHOLE, {"fc_norm.0.": "aux_norm_low.", "fc_norm.1.": "aux_norm_mid.", "fc_norm.2.": "aux_norm_high."}),
+    ],
+    ids=["logit_head", "bare", "aux_norm"],
+)
+def test_tensors_load_under_the_other_names_that_servers_take(load, name, beginnings):
+    changed = {key: values for old, new in beginnings.items() for key, values in renamed(name, old, new).items()}
+    assert_same_network(load(name, changed=changed), load(name))
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        (SPECFORGE, {"truncated_vocab_size": 10}),
+        (SPECFORGE, {"truncated_vocab_size": 16}),
+        (SPECFORGE, {"truncated_vocab_size": 10, "draft_vocab_size": None}),
+        (SPECFORGE, {"num_aux_hidden_states": 3, "use_aux_norm": False}),
+        (WHOLE, {"use_aux_norm": True, "fc_norm": None}),
+        (ZLAB, {"mask_token": "<|MASK|>", "has_own_lm_head": False, "rope_is_neox_style": True}),
+        (DSPARK, {"shift_label": True, "dspark_draft_topk": 8}),
+        ("dspark, SpecForge", {"block_size": None, "dspark_block_size": 5}),
+        ("dspark, SpecForge", {"block_size": None, "dspark_config": {"block_size": 5}}),
+    ],
+    ids=str,
+)
+def test_settings_are_read_under_the_other_keys_that_servers_take(load, name, settings):
+    assert_same_network(load(name, settings), load(name))
+
+
+@pytest.mark.parametrize("settings", [{"shift_label": False}, {"dspark_bonus_anchor": True}], ids=str)
+def test_dspark_drafts_from_the_first_mask_if_a_servers_key_says_so(load, settings):
+    assert load(DSPARK, settings).first_row == 1
+
+
+def test_a_confidence_head_that_the_config_leaves_off_and_a_zero_bias_are_not_read(load):
+    network = load(DSPARK, {"enable_confidence_head": False}, {"fc.bias": np.zeros(16, np.float32)})
+    assert network.weights.keys() == load(DSPARK).weights.keys() - {"confidence.weight", "confidence.bias"}
+
+
+def test_a_mask_embedding_in_a_file_of_its_own_is_not_ignored(load, tmp_path):
+    (tmp_path / "mask_embedding.pt").touch()
+    with pytest.raises(mcsd.InputError, match=r"mask_embedding\.pt"):
+        load(ZLAB)
 
 
 def test_a_save_opens_although_its_config_has_an_unknown_key(tmp_path, target):

@@ -70,10 +70,79 @@ def test_mlx_may_give_a_module_its_own_groups_and_changes_qwen3_5s_norms(tmp_pat
     tiny.assert_stands_for(mcsd.load_model(tmp_path, dtype="float32"), floats, atol=1e-6)
 
 
-def test_older_modelopt_says_so_in_a_file_of_its_own(tmp_path):
-    config, tensors, floats = layouts.contents("modelopt nvfp4")
-    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": config.pop("quantization_config")}))
-    tiny.assert_stands_for(mcsd.load_model(tiny.write_checkpoint(tmp_path, config, tensors), dtype="float32"), floats)
+@pytest.mark.parametrize("bits", [2, 4, 8])
+def test_gptqs_first_format_gives_back_what_a_zero_point_of_0_borrowed(bits, tmp_path):
+    floats, name = tiny.params(layouts.CONFIG), "model.layers.0.self_attn.o_proj"
+    tensors = {key: values for key, values in floats.items() if key != f"{name}.weight"}
+    zero_points = np.arange(64) % 3
+    stored = layouts.packed(zero_points[None], bits) - layouts.packed(np.ones((1, 64), int), bits)
+    own = {"qweight": np.zeros((2 * bits, 64), np.int32), "qzeros": stored, "scales": np.ones((1, 64), np.float16)}
+    settings = {"quant_method": "gptq", "bits": bits, "group_size": -1, "sym": False}
+    tensors |= {f"{name}.{ending}": array for ending, array in own.items()}
+    tiny.write_checkpoint(tmp_path, layouts.CONFIG | {"quantization_config": settings}, tensors)
+    floats[f"{name}.weight"] = np.broadcast_to(-zero_points[:, None], (64, 64))
+    tiny.assert_stands_for(mcsd.load_model(tmp_path, dtype="float32"), floats)
+
+
+MODELOPT = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "NVFP4", "kv_cache_quant_algo": "FP8"}}
+W4A16 = layouts.LAYOUTS["compressed w4a16"][1]
+
+
+@pytest.mark.parametrize(
+    ("layout", "place", "settings"),
+    [
+        ("modelopt nvfp4", "hf_quant_config.json", MODELOPT),
+        ("modelopt nvfp4", "quantization_config", MODELOPT),
+        ("modelopt fp8", "quantization_config", {"quant_algo": "FP8", "config_groups": {}}),
+        ("modelopt nvfp4", "quantization_config", {"quant_method": "modelopt_fp4", "quant_algo": "NVFP4"}),
+        ("compressed w4a16", "compression_config", W4A16),
+        ("compressed w4a16", "quantization_config", W4A16 | {"quant_method": "compressed_tensors"}),
+        ("gptq", "quantize_config.json", {"bits": 4, "group_size": 32, "desc_act": False}),
+        ("awq", "quant_config.json", {"w_bit": 4, "q_group_size": 32, "zero_point": True, "version": "GEMM"}),
+        ("mlx, 4 bits", "quantization_config", {"bits": 4, "group_size": 32}),
+        ("mlx mxfp4", "quantization", {"bits": 4, "group_size": 64}),
+    ],
+)
+def test_settings_are_found_wherever_their_writer_puts_them(layout, place, settings, tmp_path):
+    _, tensors, floats = layouts.contents(layout)
+    is_file = place.endswith(".json")
+    tiny.write_checkpoint(tmp_path, layouts.CONFIG | ({} if is_file else {place: settings}), tensors)
+    if is_file:
+        (tmp_path / place).write_text(json.dumps(settings))
+    tiny.assert_stands_for(mcsd.load_model(tmp_path, dtype="float32"), floats)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"quant_method": "compressed-tensors", "format": "dense", "kv_cache_scheme": {"num_bits": 8, "type": "float"}},
+        {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": None, "kv_cache_quant_algo": "FP8"}},
+    ],
+    ids=["compressed-tensors", "modelopt"],
+)
+def test_a_checkpoint_that_quantises_only_its_cache_loads_as_floats(settings, tmp_path):
+    floats = tiny.params(layouts.CONFIG)
+    names = ("k_scale", "v_scale", "k_proj.k_scale", "k_proj.k_bias")
+    for_cache = {f"model.layers.0.self_attn.{name}": np.ones(1, np.float32) for name in names}
+    tiny.write_checkpoint(tmp_path, layouts.CONFIG | {"quantization_config": settings}, floats | for_cache)
+    tiny.assert_stands_for(mcsd.load_model(tmp_path, dtype="float32"), floats)
+
+
+def test_float_weights_that_were_never_rounded_to_their_scales_are_refused(tmp_path):
+    scales = {"model.layers.0.mlp.up_proj.weight_scale": np.ones((96, 2), np.float32)}
+    config = layouts.CONFIG | {"quantization_config": W4A16 | {"format": "dense", "quantization_status": "frozen"}}
+    with pytest.raises(mcsd.InputError, match="has a scale and holds float32"):
+        mcsd.load_model(tiny.write_checkpoint(tmp_path, config, tiny.params(layouts.CONFIG) | scales))
+
+
+def test_a_gptq_matrix_whose_own_bits_we_lack_is_refused(tmp_path):
+    config, tensors, _ = layouts.contents("gptq")
+    own, _ = layouts.gptq(np.random.default_rng(0), (64, 64), bits=5)
+    tensors |= {
+        f"model.layers.0.self_attn.o_proj.{ending}": np.array(array, order="C") for ending, array in own.items()
+    }
+    with pytest.raises(mcsd.InputError, match="codes of 5 bits"):
+        mcsd.load_model(tiny.write_checkpoint(tmp_path, config, tensors))
 
 
 def test_an_adapter_is_merged_into_a_quantised_base_without_rounding(tmp_path):
@@ -116,6 +185,12 @@ def test_a_missing_or_misshapen_part_is_named(layout, tmp_path):
         ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "quant_algo 'w4a8_awq'"),
         ({"quant_method": "compressed-tensors", "format": "marlin-24"}, "format 'marlin-24'"),
         ({"quant_method": "compressed-tensors", "transform_config": {"config_groups": {"R1": {}}}}, "transform_config"),
+        ({"quant_method": "gptq", "rotation": "hadamard"}, "sets rotation"),
+        ({"quant_method": "gptq", "adapter": {"name": "lora"}}, "sets adapter"),
+        ({"quant_method": "gptq", "format": "gptq_v2", "checkpoint_format": "gptq"}, "differ"),
+        ({"quant_method": "awq", "backend": "llm-awq"}, "backend 'llm-awq'"),
+        ({"quant_method": "modelopt", "quantization": {"quant_algo": "INT4_AWQ"}}, "quant_algo 'int4_awq'"),
+        ({"quant_algo": "NVFP4", "weight_scale_encoding": "csf"}, "sets weight_scale_encoding"),
         ("fp8", "JSON object"),
     ],
 )

@@ -93,3 +93,28 @@ def test_mlx_holds_the_weights_that_mlx_quantised(mode, bits, group, tmp_path):
         floats[name] = np.array(mx.dequantize(*parts, **settings, dtype=mx.float32)) if values.ndim == 2 else values
     tiny.write_checkpoint(tmp_path, layouts.CONFIG | {"quantization": settings}, tensors)
     tiny.assert_stands_for(mcsd.load_model(tmp_path, dtype="float32"), floats)
+
+
+def test_mlx_applies_the_global_scale_of_each_nvfp4_expert(tmp_path):
+    import mlx.core as mx
+
+    floats, settings = tiny.params(layouts.EXPERTS), {"mode": "nvfp4", "bits": 4, "group_size": 16}
+    tensors = dict(floats)
+    experts = tensors.pop(name := "model.layers.0.mlp.experts.down_proj")
+    largest = np.abs(experts).max((1, 2))
+    scaled = [{"global_scale": mx.array(each), **settings} for each in largest]
+    parts = [mx.quantize(mx.array(expert), **own) for expert, own in zip(experts, scaled, strict=True)]
+    floats[name] = np.array(
+        [mx.dequantize(*own, **given, dtype=mx.float32) for own, given in zip(parts, scaled, strict=True)]
+    )
+    stored = {
+        "weight": [codes for codes, _ in parts],
+        "scales": [scales for _, scales in parts],
+        "global_scale": largest,
+    }
+    tensors |= {f"model.layers.0.mlp.switch_mlp.down_proj.{ending}": np.array(each) for ending, each in stored.items()}
+    gates, ups = np.split(tensors.pop("model.layers.0.mlp.experts.gate_up_proj"), 2, axis=1)
+    for role, values in {"gate_proj": gates, "up_proj": ups}.items():
+        tensors[f"model.layers.0.mlp.switch_mlp.{role}.weight"] = values.copy()
+    tiny.write_checkpoint(tmp_path, layouts.EXPERTS | {"quantization": settings}, tensors)
+    tiny.assert_stands_for(mcsd.load_model(tmp_path, dtype="float32"), floats)

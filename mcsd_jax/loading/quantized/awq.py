@@ -5,7 +5,7 @@ import functools
 import numpy as np
 
 from mcsd_jax.kernels.quantized import Quantized
-from mcsd_jax.loading.quantized.base import Settings, Tensors, setting, stems, take, unpacked, with_zero_points
+from mcsd_jax.loading.quantized.base import Settings, Tensors, refuse, setting, stems, take, unpacked, with_zero_points
 from mcsd_jax.loading.tensors import Tensor
 from mcsd_jax.system.errors import InputError
 
@@ -13,8 +13,12 @@ _NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # A word keeps its eight outputs at these p
 
 
 def convert(tensors: Tensors, settings: Settings) -> None:
-    setting(settings, "bits", [4], 4)
+    for name in ("bits", "w_bit"):
+        setting(settings, name, [4], 4)
     setting(settings, "version", ["gemm"], settings.get("format") or "gemm")
+    if settings.get("backend") == "llm-awq":  # Any other backend only names a kernel for the same tensors.
+        raise InputError("its quantization_config has backend 'llm-awq', which is not supported; use AutoAWQ's layout")
+    refuse(settings, "rotation", "adapter")
     for stem in stems(tensors, ".qweight"):
         codes, scales = take(tensors, f"{stem}.qweight", dtypes=["int32"]), take(tensors, f"{stem}.scales")
         (width, words), groups = codes.shape, scales.shape[0]

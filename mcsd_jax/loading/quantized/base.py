@@ -47,6 +47,12 @@ def setting(settings: Settings, name: str, allowed: Collection[object], default:
     return value
 
 
+def refuse(settings: Settings, *names: str) -> None:
+    """Raises if any of these settings is on. Each changes what the tensors mean, in a way that we do not implement."""
+    for name in filter(settings.get, names):
+        raise InputError(f"its quantization_config sets {name}, which is not supported; use a checkpoint without it")
+
+
 def rows_of(tensor: Tensor, matrix: tuple[int, ...], rows: slice) -> np.ndarray:
     return np.ascontiguousarray(tensor.read((*(slice(at, at + 1) for at in matrix), rows))[(0,) * len(matrix)])
 

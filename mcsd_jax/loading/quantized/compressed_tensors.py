@@ -8,6 +8,7 @@ from mcsd_jax.loading.quantized.base import (
     Settings,
     Tensors,
     by_blocks,
+    refuse,
     rows_of,
     setting,
     stems,
@@ -23,11 +24,12 @@ _FORMATS = [f"{kind}-quantized" for kind in ("pack", "int", "float", "naive", "n
 
 
 def convert(tensors: Tensors, settings: Settings) -> None:
-    setting(settings, "format", [*_FORMATS, "mixed-precision"], _FORMATS[0])
+    # The format is "dense" if only activations or the KV cache are quantised.
+    setting(settings, "format", [*_FORMATS, "mixed-precision", "dense"], _FORMATS[0])
     setting(settings.get("sparsity_config") or {}, "format", ["dense"], "dense")
-    if settings.get("transform_config"):
-        raise InputError("its quantization_config has a transform_config, which is not supported")
-    schemes = [group["weights"] for group in (settings.get("config_groups") or {}).values() if group.get("weights")]
+    refuse(settings, "transform_config")
+    groups = (settings.get("config_groups") or {}).values()
+    schemes = [group["weights"] for group in groups if isinstance(group, dict) and group.get("weights")]
     for name in {*stems(tensors, "_packed"), *(stem + ".weight" for stem in stems(tensors, ".weight_scale"))}:
         codes = take(tensors, f"{name}_packed" if f"{name}_packed" in tensors else name)
         scales = take(tensors, f"{name}_scale")

@@ -1,8 +1,10 @@
 """FP8: E4M3 weights, with a scale for each block, for each row, or for the whole matrix."""
 
+import numpy as np
+
 from mcsd_jax.kernels.quantized import Coding, Quantized
 from mcsd_jax.loading.files import CheckpointError
-from mcsd_jax.loading.quantized.base import Settings, Tensors, by_blocks, rows_of, stems, take
+from mcsd_jax.loading.quantized.base import Settings, Tensors, by_blocks, rows_of, setting, stems, take
 from mcsd_jax.loading.tensors import Tensor
 
 FLOAT8 = "float8_e4m3fn"
@@ -12,11 +14,14 @@ def convert(tensors: Tensors, settings: Settings) -> None:
     block = settings.get("weight_block_size") or (128, 128)
     if not isinstance(block, list | tuple) or [type(size) for size in block] != [int, int] or min(block) < 1:
         raise CheckpointError(f"weight_block_size must be two whole numbers, like [128, 128]; got {block!r}")
-    for ending in ("_scale_inv", "_scale"):  # Despite the first one's name, both multiply.
+    # The scales multiply, even those named `_scale_inv`. Only GPTQModel's divide, and its config says so.
+    divides = setting(settings, "weight_scale_semantics", ["inverse", None]) == "inverse"
+    for ending in ("_scale_inv", "_scale"):
         for name in stems(tensors, ending):
             if name.endswith((".weight", "_proj")):
                 codes = take(tensors, name, dtypes=[FLOAT8])
-                tensors[name] = scaled(name, codes, take(tensors, name + ending), tuple(block))
+                scales = as_exponents(take(tensors, name + ending))
+                tensors[name] = scaled(name, codes, scales.changed(np.reciprocal) if divides else scales, tuple(block))
 
 
 def scaled(name: str, codes: Tensor, scales: Tensor, block: tuple[int, ...] | None = None) -> Tensor:

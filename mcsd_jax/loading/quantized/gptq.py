@@ -3,18 +3,25 @@
 import functools
 
 import numpy as np
+from jaxtyping import Int32, UInt8
 
 from mcsd_jax.kernels.quantized import Quantized
-from mcsd_jax.loading.quantized.base import Settings, Tensors, setting, stems, take, unpacked, with_zero_points
+from mcsd_jax.loading.quantized.base import Settings, Tensors, refuse, setting, stems, take, unpacked, with_zero_points
 from mcsd_jax.loading.tensors import Tensor
 from mcsd_jax.system.errors import InputError
 
+_BITS = (2, 3, 4, 8)
+_FORMATS = ("gptq", "gptq_v2")
+
 
 def convert(tensors: Tensors, settings: Settings) -> None:
-    setting(settings, "bits", (2, 3, 4, 8), 4)
-    first_format = (
-        setting(settings, "checkpoint_format", ("gptq", "gptq_v2"), settings.get("format") or "gptq") == "gptq"
-    )
+    setting(settings, "bits", _BITS, 4)
+    # GPTQModel rotates the activations at run time for the first of these, and adds a LoRA for the second.
+    refuse(settings, "rotation", "adapter", "is_marlin_format")
+    formats = {setting(settings, name, _FORMATS) for name in ("checkpoint_format", "format") if settings.get(name)}
+    if len(formats) > 1:
+        raise InputError("the format and checkpoint_format of its quantization_config differ; correct one of them")
+    first_format = "gptq_v2" not in formats
     for stem in stems(tensors, ".qweight"):
         tensors[f"{stem}.weight"] = _matrix(tensors, stem, settings, first_format)
 
@@ -26,6 +33,8 @@ def _matrix(tensors: Tensors, stem: str, settings: Settings, first_format: bool)
     if (index := take(tensors, f"{stem}.g_idx") if shuffles else tensors.pop(f"{stem}.g_idx", None)) is not None:
         group_of = np.array(index.whole())
         bits = 32 * codes.shape[0] // index.shape[0]  # A matrix may have its own bits.
+        if bits not in _BITS:
+            raise InputError(f"the qweight and g_idx of {stem} make codes of {bits} bits, which is not supported")
     else:
         width = 32 * codes.shape[0] // bits
         group_of = np.arange(width) // (size if (size := settings.get("group_size", 128)) > 0 else width)
@@ -35,8 +44,7 @@ def _matrix(tensors: Tensors, stem: str, settings: Settings, first_format: bool)
 
     @functools.cache
     def zero_points() -> np.ndarray | None:
-        # The first format stores each of them less 1.
-        points = (unpacked(zeros.whole(), bits)[:, :height] + np.uint8(first_format)) & 2**bits - 1
+        points = (_plus_one(zeros.whole(), bits) if first_format else unpacked(zeros.whole(), bits))[:, :height]
         return None if settings.get("sym", True) and (points == 2 ** (bits - 1)).all() else points.T
 
     order, group_in_turn = sorted_by_group(group_of, shuffles)
@@ -50,6 +58,18 @@ def _matrix(tensors: Tensors, stem: str, settings: Settings, first_format: bool)
         )
 
     return Tensor.quantized((height, len(group_of)), own_rows)
+
+
+def _plus_one(words: Int32[np.ndarray, "groups words"], bits: int) -> UInt8[np.ndarray, "groups outputs"]:
+    """Unpacks the first format's zero points, which are stored less 1.
+
+    GPTQModel subtracts from whole words, so a zero point of 0 borrows from its neighbour, and adding to whole words
+    gives that back. Codes of 3 bits cross the ends of words, so it changes those one by one.
+    """
+    if 32 % bits:
+        return (unpacked(words, bits) + 1) & 2**bits - 1
+    ones = np.uint32(sum(1 << shift for shift in range(0, 32, bits)))
+    return unpacked(words.view(np.uint32) + ones, bits)
 
 
 def sorted_by_group(group_of: np.ndarray, shuffles: bool) -> tuple[np.ndarray | None, np.ndarray]:

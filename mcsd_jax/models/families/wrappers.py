@@ -7,7 +7,8 @@ from mcsd_jax.system.errors import InputError
 
 # The text model of "gemma3" has the type "gemma3_text", and so on.
 WRAPPERS = ("gemma3", "gemma4", "gemma4_unified", "qwen3_5", "qwen3_5_moe")
-QUANTIZATION = ("quantization", "quantization_config")  # MLX writes the first, and other libraries the second.
+# MLX writes the first of these keys, most libraries the second, and early releases of compressed-tensors the third.
+QUANTIZATION = ("quantization", "quantization_config", "compression_config")
 # Under this key, our text config lists the tokens that stand for an image, a video or a sound.
 MEDIA = "media_token_ids"
 
@@ -16,9 +17,11 @@ def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
     """Returns the text model's config from a multimodal one. Any other config is returned unchanged."""
     if (kind := config.get("model_type")) not in WRAPPERS:
         return config
-    if not isinstance(text := config.get("text_config"), Mapping):
+    # mlx-lm also takes a config that has the text model's settings at its top level.
+    text = config.get("text_config") or (config if "num_hidden_layers" in config else None)
+    if not isinstance(text, Mapping):
         raise InputError(f"the {kind} config has no text_config")
-    shared = ("eos_token_id", *QUANTIZATION, "auto_map", "generation_config")
+    shared = ("eos_token_id", *QUANTIZATION, "auto_map", "model_file", "generation_config")
     text = {**text, **{name: config[name] for name in shared if config.get(name) is not None}}
     names = (f"{medium}_token_{word}" for medium in ("image", "video", "audio", "boi") for word in ("id", "index"))
     text |= {"model_type": f"{kind}_text", MEDIA: [config[name] for name in names if config.get(name) is not None]}
