@@ -5,6 +5,7 @@ import json
 from typing import TYPE_CHECKING, Any
 
 from mcsd_jax.cli import options
+from mcsd_jax.system.destinations import is_within, require_writable_folder
 from mcsd_jax.system.errors import InputError
 from mcsd_jax.text.terminal import printable
 
@@ -100,6 +101,9 @@ def _on_prompts(arguments: argparse.Namespace) -> tuple[dict[str, Any], str]:
         plots.require_matplotlib()
         if arguments.plot.suffix.lower() != ".png":
             raise InputError(f"--plot writes a PNG; give a name that ends in .png, not {arguments.plot}")
+        on_first_process(require_writable_folder, arguments.plot.parent)
+        if any(other and is_within(other, arguments.plot) for other in (arguments.out, arguments.work)):
+            raise InputError(f"--out or --work is at {arguments.plot} too; give --plot another name")
     names = ("out", "progress", "max_new_tokens", "seed", "batch_size", *options.CHAT, *options.SAMPLING)
     shared = {"rows": options.prompts_of(arguments), "temperatures": options.temperatures_of(arguments)}
     plans = [plan for text in arguments.compare for plan in parse_plans(text)]
@@ -123,7 +127,7 @@ def _time(arguments: argparse.Namespace, plans: "list[Plan]", shared: dict[str, 
     own, systems = options.settings_of(arguments, *options.plan_names(arguments)), {}
     if own or (arguments.draft_model is not None and not plans):
         systems[summary.SPECULATIVE] = own
-    systems |= {str(plan): {"plan": plan} for plan in plans}
+    systems |= {name: {"plan": plan} for name, plan in summary.named_plans(plans).items()}
     if arguments.run_baseline or not systems:
         systems = {summary.PLAIN: {"tree": "none"}, **systems}
     wanted = [{"plain": peers.PLAIN, "assisted": peers.ASSISTED}[name] for name in arguments.peers]

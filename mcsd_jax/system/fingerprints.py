@@ -38,6 +38,27 @@ def fingerprint(value: object) -> str:
         raise UnknownValueError from error
 
 
+def holds_own_code(value: object) -> bool:
+    """Returns whether a static value holds a user's class or function, which may change under the same name."""
+    seen: dict[int, object] = {}  # Each value is held, so that no other takes its id.
+    pending = [value]
+    while pending:
+        value = pending.pop()
+        if isinstance(value, _PLAIN) or id(value) in seen:
+            continue
+        seen[id(value)] = value
+        try:
+            if isinstance(value, type | types.BuiltinFunctionType):
+                _known(value)
+            else:
+                pending += [type(value), *_parts(value)]
+        except UnknownValueError:
+            return True
+        except TypeError:  # This is a library's object that cannot be taken apart, such as a mesh's device.
+            continue
+    return False
+
+
 def _parts(value: object) -> list[object]:
     if isinstance(value, jax.tree_util.PyTreeDef):
         return [value.num_leaves, value.node_data(), *value.children()]

@@ -10,7 +10,6 @@ import numpy as np
 from jaxtyping import Array, Float
 from tqdm.auto import tqdm
 
-from mcsd_jax.core.proposal import Drawing
 from mcsd_jax.decode.plan import Plan
 from mcsd_jax.lab.bench import reports
 from mcsd_jax.lab.bench.summary import format_estimate, format_table, grouped
@@ -44,6 +43,10 @@ def acceptance(
     report = reports.open_report(out, "acceptance", reports.settings_of(pipeline, jobs), runs=[])
     if "summary" in report:
         return report
+    # An earlier release left out a rule, so the sampled answers that it began are verified again.
+    report["runs"] = [
+        run for run in report["runs"] if GREEDY in run["accepted"] or VERIFIERS.keys() <= run["accepted"].keys()
+    ]
     for job in jobs:
         temperature, shared = job.settings()["temperature"], job.shared_settings()
         sampling = shared.sampling.holding_back(np.array(shared.eos_ids, np.int32))
@@ -101,8 +104,7 @@ def format_acceptance(report: reports.Report) -> str:
 
 
 def _sampled(p: Distribution, q: Distribution, uniforms: Float[Array, "k 2"]) -> Rates:
-    rules = (rule for rule in VERIFIERS.values() if rule.drawing is not Drawing.COUPLED)  # Those draw their children.
-    rates = {rule.name: acceptance_at_k(p, q, uniforms, rule) for rule in rules}
+    rates = {rule.name: acceptance_at_k(p, q, uniforms, rule) for rule in VERIFIERS.values()}
     return rates | {BOUND: independent_draws_bound(p, q)}
 
 

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from mcsd_jax import __version__
+from mcsd_jax.draft.base import Drafter
 from mcsd_jax.kernels import hardware
-from mcsd_jax.lab.corpus.identity import steering_identity
+from mcsd_jax.lab.corpus.identity import model_code_identity, steering_identity
 from mcsd_jax.loading.files import CheckpointError, read_json
 from mcsd_jax.loading.identity import digest, require_same_run
 from mcsd_jax.models.protocol import Model, devices_of
@@ -33,6 +34,7 @@ def environment(target: Model) -> dict[str, str]:
 
 def settings_of(pipeline: Pipeline, jobs: Sequence[Job]) -> dict[str, Any]:
     """Returns the settings that a resumed run must share with the first. `jobs` has one job for each temperature."""
+    draft = None if isinstance(pipeline.draft, Drafter) else pipeline.draft  # A drafter is traced with its plans.
     return {
         **environment(pipeline.target),
         **pipeline.describe(),
@@ -43,6 +45,8 @@ def settings_of(pipeline: Pipeline, jobs: Sequence[Job]) -> dict[str, Any]:
         "batch_size": jobs[0].batch_size,
         "end_tokens_identity_sha256": digest(sorted(pipeline.eos_ids)),
         "processor_or_sampling_identity_sha256": steering_identity(jobs[0]),
+        "target_code_identity_sha256": model_code_identity(pipeline.target),
+        "draft_code_identity_sha256": draft and model_code_identity(draft),
     }
 
 

@@ -19,8 +19,10 @@ from mcsd_jax.decode.state import Rows, State
 from mcsd_jax.engine.resolver import Task
 from mcsd_jax.engine.shapes import prompt_keys
 from mcsd_jax.lab.bench import reports
-from mcsd_jax.lab.bench.summary import format_estimate, format_ratio, format_setting, format_table, grouped
+from mcsd_jax.lab.bench.summary import format_estimate, format_ratio, format_setting, format_table, grouped, named_plans
+from mcsd_jax.lab.corpus.identity import plan_code_identity
 from mcsd_jax.lab.corpus.intervals import ratio_of_totals
+from mcsd_jax.loading.identity import digest
 from mcsd_jax.models.protocol import placement_of
 from mcsd_jax.pipeline.pipeline import Pipeline
 from mcsd_jax.system.hosts import to_host
@@ -54,14 +56,17 @@ def compare_rules(
         for each in temperatures
     ]
     resolved = reports.settings_of(pipeline, [jobs[0] for jobs in cases[: len(temperatures)]])
-    report = reports.open_report(out, "rules", resolved | {"plans": {str(p): p.to_dict() for p in plans}}, runs=[])
+    names = {plan: name for name, plan in named_plans(plans).items()}
+    resolved["plans"] = {name: plan.to_dict() for plan, name in names.items()}
+    resolved["own_code_identity_sha256"] = digest([plan_code_identity(pipeline.planner, plan) for plan in names])
+    report = reports.open_report(out, "rules", resolved, runs=[])
     turns, done = [(jobs, index) for jobs in cases for index in range(len(rows))], len(report["runs"])
     for jobs, index in tqdm(turns[done:], "judging", total=len(turns), initial=done, disable=not progress):
         task = jobs[0].task(index)
         decoders = [pipeline.planner.decoder(job.plan, task.settings.max_new_tokens) for job in jobs]
         rounds, tokens = to_host(_judge(decoders, _row(decoders[0], task, jobs[0].plan)))
-        place = {"temperature": jobs[0].settings()["temperature"], "prompt": index, "baseline": str(jobs[0].plan)}
-        expected = {str(job.plan): float(each) for job, each in zip(jobs, tokens[0], strict=True)}
+        place = {"temperature": jobs[0].settings()["temperature"], "prompt": index, "baseline": names[jobs[0].plan]}
+        expected = {names[job.plan]: float(each) for job, each in zip(jobs, tokens[0], strict=True)}
         report["runs"].append(place | {"rounds": int(rounds[0]), "tokens": expected})
         reports.save(out, report)
     report["summary"] = summarise(report["runs"])

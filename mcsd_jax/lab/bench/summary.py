@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 from tabulate import tabulate
 
+from mcsd_jax.decode.plan import Plan
 from mcsd_jax.lab.bench.llama_cpp import LLAMA_CPP_PLAIN
 from mcsd_jax.lab.corpus.intervals import bootstrap
 from mcsd_jax.text.terminal import spelt_out
@@ -36,6 +37,18 @@ def summarise(runs: Sequence[Run], *, baseline: str) -> list[dict[str, Any]]:
             row = {"temperature": temperature, "system": name, "baseline": baseline, "speed_up": speed_up}
             summary.append(row | figures(own) | {"against": against, "groups": by_group})
     return summary
+
+
+def named_plans(plans: Iterable[Plan]) -> dict[str, Plan]:
+    """Gives each distinct plan a name of its own. Two may print alike, such as look-up under two rules."""
+    named: dict[str, Plan] = {}
+    for plan in dict.fromkeys(plans):
+        name = str(plan)
+        if name in named:
+            differences = (f"{key} {value}" for key, value in vars(plan).items() if value != vars(named[name])[key])
+            name = ", ".join([name, *differences])
+        named[name] = plan
+    return named
 
 
 def grouped(runs: Iterable[Row], field: str) -> dict[Any, list[Row]]:
@@ -129,10 +142,10 @@ def format_by_set(summary: Sequence[Mapping[str, Any]]) -> str:
             row["system"],
             group,
             _number(part["tokens_per_call"]),
-            format_ratio(part["speed_up"]),
+            "1" if row["system"] == row["baseline"] else format_ratio(part["speed_up"]),
         ]
         for row in summary
-        if row["system"] != row["baseline"] and len(row["groups"]) > 1
+        if len(row["groups"]) > 1
         for group, part in row["groups"].items()
     ]
     return (

@@ -9,10 +9,20 @@ from tqdm.auto import tqdm
 from mcsd_jax.core.tree import DynamicTree, parse_tree
 from mcsd_jax.decode.plan import Plan
 from mcsd_jax.lab.bench import reports
-from mcsd_jax.lab.bench.summary import figures, format_by_set, format_ratio, format_setting, format_table, grouped
+from mcsd_jax.lab.bench.summary import (
+    figures,
+    format_by_set,
+    format_ratio,
+    format_setting,
+    format_table,
+    grouped,
+    named_plans,
+)
 from mcsd_jax.lab.corpus.answering import answers_to, work_folder
+from mcsd_jax.lab.corpus.identity import plan_code_identity
 from mcsd_jax.lab.replay import check_replayable
 from mcsd_jax.lab.tune.estimate import Costs, Estimator, Run, seconds_of, speed_ratio
+from mcsd_jax.loading.identity import digest
 from mcsd_jax.pipeline.pipeline import Pipeline
 from mcsd_jax.system.errors import InputError
 from mcsd_jax.text.prompt_files import PromptRow
@@ -39,15 +49,23 @@ def sweep(
         raise InputError(
             f"a replay cannot show what tree_attention, tail_rows or adaptive changes, so time the plan {timed} instead"
         )
-    named = {str(plan): plan for plan in (Plan(), *plans)}
+    named = named_plans([Plan(), *plans])
     settings = {"seed": 0, "batch_size": 1, **settings, "plan": Plan()}
     jobs = [pipeline.prepare([row.prompt for row in rows], temperature=each, **settings) for each in temperatures]
     for job in jobs:
         for plan in plans:
             check_replayable(pipeline.planner.decoder(plan, 1), job.shared_settings().sampling)
     report = reports.open_report(out, "sweep", reports.settings_of(pipeline, jobs), runs=[])
+    # A later run may add plans, so each is compared by itself. Older reports record no identities.
+    identities = {
+        name: digest([plan.to_dict(), plan_code_identity(pipeline.planner, plan)]) for name, plan in named.items()
+    }
+    earlier = report.get("plan_identities", {})
+    if changed := [name for name in named if earlier.get(name, identities[name]) != identities[name]]:
+        raise InputError(f"{out} has other settings or code for the plan {changed[0]}; write to another file")
     if "summary" in report and report.get("plans", {}).keys() == named.keys():
         return report
+    report["plan_identities"] = earlier | identities
     for job in jobs:
         temperature = job.settings()["temperature"]
         done = {run["system"] for run in report["runs"] if run["temperature"] == temperature}
@@ -117,5 +135,5 @@ def format_sweep(report: reports.Report) -> str:
         "speeds follow from call counts and the measured cost of a call; * marks the fastest plan of each kind",
         format_setting(report),
     ]
-    by_set = format_by_set([row for row in report["summary"] if row["best_of_kind"]])
+    by_set = format_by_set(report["summary"])
     return by_set + format_table([*header, "over the best fixed chain", "without prefill"], rows, notes)

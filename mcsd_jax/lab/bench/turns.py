@@ -11,16 +11,18 @@ import jax
 import numpy as np
 from tqdm.auto import tqdm
 
+from mcsd_jax.decode.plan import is_word
 from mcsd_jax.kernels import hardware
 from mcsd_jax.lab.bench import reports
 from mcsd_jax.lab.bench.llama_cpp import time_llama_cpp
 from mcsd_jax.lab.bench.peers import start_peers
 from mcsd_jax.lab.bench.summary import summarise
-from mcsd_jax.lab.corpus.identity import steering_identity
+from mcsd_jax.lab.corpus.identity import plan_code_identity, steering_identity
 from mcsd_jax.loading.identity import digest, model_identity
 from mcsd_jax.models.protocol import devices_of
 from mcsd_jax.pipeline.job import Job
 from mcsd_jax.pipeline.pipeline import Pipeline
+from mcsd_jax.planning.planner import PLAN_SETTINGS
 from mcsd_jax.system.errors import InputError
 from mcsd_jax.system.timing import Stopwatch
 from mcsd_jax.text.prompt_files import PromptRow
@@ -94,6 +96,11 @@ def time_systems(
             for name, job in cases[0].items()
         ]
     )
+    jobs = cases[0].values()
+    resolved["own_code_identity_sha256"] = digest([plan_code_identity(job.pipe.planner, job.plan) for job in jobs])
+    resolved["systems_options_identity_sha256"] = digest(
+        [_options_of(job, {**settings, **systems[name]}) for name, job in cases[0].items()]
+    )
     empty: reports.Report = {"compile_seconds": {}, "working_bytes": {}, "peak_memory_bytes": 0, "runs": []}
     report = reports.open_report(out, "bench", resolved, adds_timings=lambda report: "summary" not in report, **empty)
     if "summary" in report:
@@ -140,6 +147,14 @@ def time_systems(
     report["summary"] = summarise(report["runs"], baseline=next(iter(systems)))
     reports.save(out, report)
     return report
+
+
+def _options_of(job: Job, given: Mapping[str, Any]) -> list[object]:
+    """Returns what else a system may have of its own that changes its timings."""
+    # A resumed run starts from the stored plan, which would hide that a setting of the plan is no longer given.
+    named = (name for name, value in given.items() if value is not None and not is_word(value, "auto"))
+    tasks = [[task.tokens, task.seed, task.key_number] for task in job.tasks]
+    return [sorted({*PLAN_SETTINGS, "plan"}.intersection(named)), job.batch_size, bool(job.prefix_cache), tasks]
 
 
 def _time_ours(job: Job, indices: Sequence[int]) -> Counts:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Key
 
 from mcsd_jax.core.categorical import draw_several, without_picks
+from mcsd_jax.core.noise import waiting_times
 from mcsd_jax.core.proposal import Drawing, Kind, Proposal
 from mcsd_jax.core.sampling import Sampling, policy_logits
 from mcsd_jax.draft.context import draft_distribution
@@ -15,6 +16,8 @@ from mcsd_jax.lab.corpus.states import Answers
 from mcsd_jax.models.protocol import Model, placement_of
 from mcsd_jax.models.scoring import hidden_states
 from mcsd_jax.verify import VERIFIERS, Verifier
+
+_NOISE_DRAWS = 8  # Under `coupled` a draw gives only 0 or 1, so each token averages several.
 
 Distribution = Float[Array, "vocab"]
 Rates = dict[str, Float[Array, "*batch k"]]
@@ -28,11 +31,24 @@ def acceptance_at_k(
 ) -> Float[Array, "k"]:
     """Estimates, without bias, the chance that the root accepts one of 1, 2, ... k children."""
     count = len(uniforms)
+    if verifier.drawing is Drawing.COUPLED:
+        return _accepted_by_shared_noise(p, q, uniforms)
     if verifier.drawing is not Drawing.PICKS_THEN_ONE:
         return _accepted_by_each(p, q, uniforms, jnp.zeros(count, bool), verifier)
     # Under this drawing only the last child is sampled, so each k needs a tree of its own.
     picks = (jnp.arange(k) < k - 1 for k in range(1, count + 1))
     return jnp.stack([_accepted_by_each(p, q, uniforms[: len(each)], each, verifier)[-1] for each in picks])
+
+
+def _accepted_by_shared_noise(p: Distribution, q: Distribution, uniforms: Float[Array, "k 2"]) -> Float[Array, "k"]:
+    """The children are the draft's top picks under the noise, and one is accepted if it is the target's pick."""
+    key = jax.random.wrap_key_data(jax.lax.bitcast_convert_type(uniforms[0], jnp.uint32), impl="threefry2x32")
+    places = jnp.arange(_NOISE_DRAWS)[None]
+    times = waiting_times(key[None], jnp.ones(1, bool), places, jnp.arange(len(p)))[0]
+    noisy_q = q / times
+    at_pick = jnp.take_along_axis(noisy_q, (p / times).argmax(-1)[:, None], axis=1)
+    ranks = (noisy_q > at_pick).sum(-1, keepdims=True)
+    return ((at_pick > 0) & (ranks <= jnp.arange(len(uniforms)))).mean(0, dtype=jnp.float32)
 
 
 def _accepted_by_each(
@@ -70,7 +86,7 @@ def summed_acceptance(
         draft_logits = draft.logits(answer.before_each_token(hidden_states(draft, answer.sequences)))
         q = draft_distribution(draft_logits, sampling, answer.prefixes, target.vocab_size)[0]
         p = jax.nn.softmax(policy_logits(answer.logits(target), sampling, answer.prefixes))[0]
-        by_token = jax.lax.map(lambda each: rates(*each), (p, q, jax.random.uniform(key, (len(p), k, 2))))
+        by_token = jax.lax.map(lambda each: rates(*each), (p, q, jax.random.uniform(key, (len(p), k, 2), jnp.float32)))
         return jax.tree.map(lambda each: jnp.where(answer.mask[..., None], each, 0.0).sum(1), by_token)
 
     return placement_of(target).run(run, target, draft, answer, sampling, key, batch=1)

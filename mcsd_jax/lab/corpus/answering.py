@@ -32,6 +32,8 @@ from mcsd_jax.system.errors import InputError, InputTypeError
 from mcsd_jax.system.locks import locked_folder
 from mcsd_jax.text.chat import as_prompts
 
+ANSWERS = "answers"
+
 
 def work_folder(out: str | os.PathLike[str], given: str | os.PathLike[str] | None) -> Path:
     """Returns where a run keeps its data and state: by default beside its output, so that the output stays small."""
@@ -49,6 +51,7 @@ def training_corpus(
     *,
     seed: int,
     progress: bool,
+    output_lock: contextlib.AbstractContextManager[None] | None = None,
     sampling: Sampling | None = None,
     answers: Sequence[str] | None = None,
     layers: tuple[int, ...] | None = None,
@@ -57,7 +60,11 @@ def training_corpus(
     batch_size: int | None = None,
     **encoding: Any,
 ) -> Iterator[Corpus]:
-    """Locks `work` and yields its corpus. Without `answers`, the target answers, half of the time greedily."""
+    """Locks `work` and yields its corpus. Without `answers`, the target answers, half of the time greedily.
+
+    Args:
+        output_lock: is held too, from before the answering, so that a second run with the same output fails at once.
+    """
     sampling = sampling or Sampling()
     if np.any(sampling.for_batch(1).greedy):
         raise InputError("temperature must be over 0: greedy decoding is always trained for as well")
@@ -70,14 +77,14 @@ def training_corpus(
     encoded = [pipeline.encode(prompt, name=f"prompt {number}", **encoding) for number, prompt in numbered]
     kept = _short_enough(encoded, max_prompt_tokens, pipeline.target.context_length)
     given = None if answers is None else _given_texts(pipeline, encoded, answers, kept, limit)
-    with locked_folder(work):
+    with output_lock or contextlib.nullcontext(), locked_folder(work):
         if given is not None:
             yield _store(pipeline, given, work, layers)
             return
         request = _Request(
             [encoded[index] for index in kept], sampling, limit, pipeline.eos_ids, seed, half_greedy=True
         )
-        yield _answer(pipeline, request, work / "answers", layers, batch_size, progress)
+        yield _answer(pipeline, request, work / ANSWERS, layers, batch_size, progress)
 
 
 @contextlib.contextmanager

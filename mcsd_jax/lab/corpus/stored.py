@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Int, UInt16
 
 from mcsd_jax.lab.corpus import files, migration
+from mcsd_jax.lab.corpus.identity import model_code_identity
 from mcsd_jax.lab.corpus.states import Answers, Text, stack_padded, teacher_force
 from mcsd_jax.loading.files import read_json
 from mcsd_jax.loading.identity import digest, model_identity, require_same_run
@@ -63,6 +64,8 @@ class Corpus:
     ) -> "Corpus":
         """Opens or begins the corpus in `path`, and refuses one that was made with another target or `settings`."""
         settings = {**settings, "target_identity_sha256": model_identity(target)}
+        if code := model_code_identity(target):
+            settings["target_code_identity_sha256"] = code
         new = {"version": files.VERSION, "settings": settings, "group_size": 64}
         stored = read_json(path / files.RECORD) if agreed((path / files.RECORD).exists()) else None
         record = migration.current_record(path, stored, new)
@@ -123,8 +126,10 @@ class Corpus:
 
         The name depends on all three, so runs share the costly answers and never mix anything else.
         """
-        key = digest([self.record, sorted(settings.items()), draft and model_identity(draft)])
-        folder = self.path.with_name(f"{stage}-{key}")
+        made_from = [self.record, sorted(settings.items()), draft and model_identity(draft)]
+        if draft is not None and (code := model_code_identity(draft)):
+            made_from.append(code)
+        folder = self.path.with_name(f"{stage}-{digest(made_from)}")
         migration.adopt_stage(self.path, self.record, stage, settings, draft, folder)
         return folder
 

@@ -14,11 +14,12 @@ from mcsd_jax.core.arrays import require_positive, standard_promotion, whole_num
 from mcsd_jax.core.prompts import Prompt
 from mcsd_jax.core.sampling import Sampling
 from mcsd_jax.lab.corpus.acceptance import Distribution, Rates, acceptance_at_k, summed_acceptance
-from mcsd_jax.lab.corpus.answering import training_corpus, work_folder
+from mcsd_jax.lab.corpus.answering import training_corpus
 from mcsd_jax.lab.corpus.intervals import ratio_of_totals
 from mcsd_jax.lab.corpus.states import Answers
 from mcsd_jax.lab.corpus.stored import Corpus, Split
 from mcsd_jax.lab.train import loop
+from mcsd_jax.lab.train.folders import checked_work_folder
 from mcsd_jax.loading import store
 from mcsd_jax.loading.save import check_keeps_inputs, save_model
 from mcsd_jax.models.params import whole_weights
@@ -88,18 +89,15 @@ def distill(
 
     A second call resumes an interrupted run. The other arguments are those of `train_head`.
     """
-    recipe, work = recipe or DistillRecipe(), work_folder(out, work)
+    recipe, work = recipe or DistillRecipe(), checked_work_folder(out, work)
     target, original = pipeline.target, pipeline.draft
     if not isinstance(original, Transformer):
         raise InputTypeError("the pipeline needs a draft that came from load_model or from_params")
     whole_weights(original)  # This refuses a quantised draft, which has no floats to train.
     check_keeps_inputs(out, *(model.source for model in (target, original) if isinstance(model, Transformer)))
     draft = original if recipe.layers is None else keep_layers(original, recipe.layers)
-    store.check_destination(out, "model")
-    with (
-        training_corpus(pipeline, prompts, work, seed=seed, progress=progress, **answering) as corpus,
-        store.reserved(out, "model"),
-    ):
+    answering |= {"seed": seed, "progress": progress, "output_lock": store.reserved(out, "model")}
+    with training_corpus(pipeline, prompts, work, **answering) as corpus:
         trained, report = _train(corpus, original, draft, recipe, seed=seed, progress=progress)
         save_model(trained, out, tokenizer=pipeline.tokenizer)
         report["settings"] |= pipeline.describe()

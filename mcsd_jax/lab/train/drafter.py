@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -17,11 +16,12 @@ from mcsd_jax.core.prompts import Prompt
 from mcsd_jax.core.subset import Subset
 from mcsd_jax.draft.growing import TreeDrafter
 from mcsd_jax.draft.sources.eagle3 import Eagle3
-from mcsd_jax.lab.corpus.answering import training_corpus, work_folder
+from mcsd_jax.lab.corpus.answering import training_corpus
 from mcsd_jax.lab.corpus.states import teacher_force, unpacked
 from mcsd_jax.lab.corpus.stored import Corpus
 from mcsd_jax.lab.train import loop
 from mcsd_jax.lab.train.first_weights import first_weights, new_config, output_rows
+from mcsd_jax.lab.train.folders import checked_work_folder
 from mcsd_jax.lab.train.unrolled import Batch, Scores, mean_loss, score
 from mcsd_jax.loading import store
 from mcsd_jax.loading.drafter_configs import OURS, design_of, usual_layers
@@ -30,6 +30,7 @@ from mcsd_jax.models.protocol import Model, placement_of, platform_of
 from mcsd_jax.models.scoring import shape_of
 from mcsd_jax.models.transformer import Source
 from mcsd_jax.pipeline.pipeline import Pipeline
+from mcsd_jax.system.destinations import is_within
 from mcsd_jax.system.errors import InputError
 from mcsd_jax.system.hosts import to_host
 
@@ -100,17 +101,16 @@ def train_drafter(
         export: a folder that also gets the drafter, in SpecForge's layout.
         keep_states: false runs the target again in each epoch, and saves 8 bytes x its width of disk for each token.
     """
-    recipe, work, target = recipe or DrafterRecipe(), work_folder(out, work), pipeline.target
+    recipe, work, target = recipe or DrafterRecipe(), checked_work_folder(out, work), pipeline.target
     design = _design(pipeline, recipe)
-    store.check_destination(out, "drafter")
+    output_lock = store.reserved(out, "drafter")
     if export is not None:
         check_exportable(design, export)
-        exported = Path(export).expanduser().resolve()
-        for other in (Path(each).expanduser().resolve() for each in (out, work)):
-            if exported.is_relative_to(other) or other.is_relative_to(exported):
+        for other in (out, work):
+            if is_within(export, other) or is_within(other, export):
                 raise InputError(f"the export needs a folder of its own, and {export} clashes with {other}")
     answering |= {"answers": answers, "layers": design.layers, "seed": seed, "progress": progress}
-    with training_corpus(pipeline, prompts, work, **answering) as corpus, store.reserved(out, "drafter"):
+    with training_corpus(pipeline, prompts, work, output_lock=output_lock, **answering) as corpus:
         trained, report = _train(corpus, design, recipe, keep_states=keep_states, seed=seed, progress=progress)
         # `tree="auto"` uses this figure, since its built-in text would misjudge a drafter for one kind of text.
         ours = design.source.config[OURS] | {"acceptance": report["held_out"][0]["sampled"]}

@@ -15,11 +15,12 @@ from mcsd_jax.core.prompts import Prompt
 from mcsd_jax.core.sampling import Sampling
 from mcsd_jax.draft.base import Drafter
 from mcsd_jax.draft.head import GREEDY, SAMPLED, Candidate, Head, HeadRecord, confidence_features, draft_shape
-from mcsd_jax.lab.corpus.answering import training_corpus, work_folder
+from mcsd_jax.lab.corpus.answering import training_corpus
 from mcsd_jax.lab.corpus.stored import Corpus, Split
 from mcsd_jax.lab.train import loop
 from mcsd_jax.lab.train.calibration import logistic_fit, score_predictions
 from mcsd_jax.lab.train.examples import Examples, build_examples
+from mcsd_jax.lab.train.folders import checked_work_folder
 from mcsd_jax.loading import store
 from mcsd_jax.loading.heads import save_head
 from mcsd_jax.models.protocol import Model
@@ -103,16 +104,11 @@ def train_head(
         work: where the answers, examples and training state are kept; by default `out` with `-work` added.
         answering: `max_new_tokens`, `max_prompt_tokens`, `batch_size`, and the options of `Pipeline.encode`.
     """
-    recipe, sampling, work = recipe or HeadRecipe(), sampling or Sampling(), work_folder(out, work)
+    recipe, sampling, work = recipe or HeadRecipe(), sampling or Sampling(), checked_work_folder(out, work)
     if (draft := pipeline.draft) is None or isinstance(draft, Drafter):
         raise InputError("a head is trained for a draft model; give the pipeline one")
-    store.check_destination(out, "head")
-    with (
-        training_corpus(
-            pipeline, prompts, work, sampling=sampling, seed=seed, progress=progress, **answering
-        ) as corpus,
-        store.reserved(out, "head"),
-    ):
+    answering |= {"sampling": sampling, "seed": seed, "progress": progress, "output_lock": store.reserved(out, "head")}
+    with training_corpus(pipeline, prompts, work, **answering) as corpus:
         trained = _train(pipeline, draft, corpus, recipe, sampling, seed=seed, progress=progress)
         save_head(trained.head, out)
     return trained

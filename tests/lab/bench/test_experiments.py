@@ -15,6 +15,7 @@ from mcsd_jax.decode.plan import Plan, parse_plans
 from mcsd_jax.lab.bench.acceptance import BOUND, GREEDY, independent_draws_bound
 from mcsd_jax.lab.bench.rules import compare_rules
 from mcsd_jax.lab.bench.summary import format_report
+from mcsd_jax.lab.corpus.acceptance import acceptance_at_k
 from mcsd_jax.lab.tune.estimate import Estimator
 from mcsd_jax.text.prompt_files import PromptRow
 from mcsd_jax.verify import VERIFIERS
@@ -70,7 +71,7 @@ def test_acceptance_rises_with_k_and_stays_under_the_bound(bench, tmp_path):
     flags += "--max-new-tokens", 128  # On a short text, noise hides the little that `univer` gains from k.
     report = json.loads(bench(*flags, "--json", "--plot", tmp_path / "plot.png")[1])
     rates = {row["rule"]: np.array(row["rates"]) for row in report["summary"]}
-    assert rates.keys() == {*VERIFIERS, GREEDY, BOUND} - {"coupled"}  # Its odds have no closed form.
+    assert rates.keys() == {*VERIFIERS, GREEDY, BOUND}
     assert (tmp_path / "plot.png").read_bytes().startswith(PNG)
     assert all(0 <= each[0] < each[-1] <= 1 for each in rates.values())
     assert (rates["naive"] < rates[BOUND]).all()
@@ -123,6 +124,32 @@ def test_table_has_a_row_for_each_category(bench, tmp_path, experiment):
     groups = json.loads((tmp_path / "report.json").read_text())["summary"][-1]["groups"]
     assert shown == [[name, f"{groups[name]['tokens_per_call']:.2f}"] for name in "abcde"]
     assert (tmp_path / "plot.png").read_bytes().startswith(PNG)
+
+
+def test_table_by_set_has_every_plan_that_was_asked_for(bench, tmp_path):
+    (tmp_path / "prompts.json").write_text(json.dumps([{"prompt": "Hi", "category": name} for name in "ab"]))
+    by_set = bench("--experiment", "sweep", "--compare", "1", "1x1", "--temperature", 1)[1].partition("\n\n")[0]
+    assert [by_set.count(name) for name in ("tree 1,", "tree 1x1,", "plain decoding")] == [2, 2, 2]
+
+
+def test_plans_that_print_alike_each_get_a_row(bench):
+    plans = '{"lookup": true, "verifier": ["naive", "traversal"]}'
+    report = json.loads(bench("--compare", plans, "--no-run-baseline", "--limit", 1, "--json")[1])
+    assert [plan["verifier"] for plan in report["settings"]["plans"].values()] == ["naive", "traversal"]
+
+
+def test_a_plot_that_cannot_be_written_is_refused_before_any_timing(bench, tmp_path):
+    status, _, errors = bench("--plot", tmp_path / "prompts.json" / "plot.png", "--out", tmp_path / "out.json")
+    assert (status, "is not a folder" in errors, (tmp_path / "out.json").exists()) == (2, True, False)
+
+
+def test_acceptance_under_coupled_is_the_chance_that_the_picks_agree():
+    p, q = np.array([0.5, 0.0, 0.2, 0.3]), np.array([0.1, 0.6, 0.3, 0.0])
+    uniforms = jax.random.uniform(jax.random.key(0), (4000, 3, 2))
+    rates = jax.vmap(lambda each: acceptance_at_k(jnp.array(p), jnp.array(q), each, VERIFIERS["coupled"]))(uniforms)
+    # One child has a closed form (Daliri et al.). Three are all that the draft can propose, which leaves out token 3.
+    agree = sum(1 / np.maximum(p / p[token], q / q[token]).sum() for token in (0, 2))
+    np.testing.assert_allclose(rates.mean(0)[::2], [agree, 0.7], atol=0.01)
 
 
 def test_resumed_bench_keeps_its_automatic_plan(bench, tmp_path, monkeypatch):

@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 
+import filelock
 import jax
 import numpy as np
 import pytest
@@ -205,6 +206,24 @@ def test_calibration_recovers_known_odds():
 def test_bad_training_input_is_refused_before_any_work(mcsd_command, training_flags, tmp_path, arguments, cause):
     status, _, errors = mcsd_command(arguments[0], *training_flags, *arguments[1:])
     assert (status, cause in errors, (tmp_path / "out-work").exists()) == (2, True, False)
+
+
+@pytest.mark.parametrize("train", [mcsd.train_head, mcsd.distill, mcsd.train_drafter])
+@pytest.mark.parametrize(
+    ("out", "work", "cause"),
+    [
+        ("out", "out/work", "is in the output folder"),
+        ("out", "out", "is in the output folder"),
+        ("work/answers", "work", "answers are kept in"),
+        ("file/out", "work", "is not a folder"),
+        ("taken", "work", "another run is writing"),
+    ],
+)
+def test_a_bad_output_folder_is_refused_before_any_answering(deep_pipeline, tmp_path, train, out, work, cause):
+    (tmp_path / "file").touch()
+    with filelock.FileLock(tmp_path / "taken" / ".mcsd.lock"), pytest.raises(ValueError, match=cause):
+        train(deep_pipeline, PROMPTS[:3], tmp_path / out, work=tmp_path / work, max_new_tokens=1)
+    assert not list(tmp_path.rglob("*.npz"))
 
 
 def test_new_answers_in_an_old_work_folder_are_trained_on_anew(pipeline, tmp_path):
