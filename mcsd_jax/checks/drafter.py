@@ -30,6 +30,7 @@ from mcsd_jax.draft.base import Drafter
 from mcsd_jax.draft.context import DrawRequest, Tokens
 from mcsd_jax.draft.convert import as_drafter
 from mcsd_jax.draft.head import Head
+from mcsd_jax.kernels.host_calls import call_host
 from mcsd_jax.models.protocol import Model, placement_of
 from mcsd_jax.system.errors import InputError
 
@@ -170,12 +171,15 @@ def _follow(
     if max(nodes, children) > _MOST_NODES:
         raise InputError(f"the check takes draws for up to {_MOST_NODES} nodes and children; check a smaller version")
 
-    def record(step: Array, *asked: Array) -> None:
-        draws.setdefault(int(step), []).append(_Draw(*map(np.asarray, asked)))
+    def record(step: np.ndarray, *asked: np.ndarray) -> np.ndarray:
+        draws.setdefault(int(step), []).append(_Draw(*map(np.array, asked)))
+        return step
 
     q = _lumped(widened(request.q, request.subset))
-    jax.debug.callback(record, request.step, q, request.picks, request.wanted, jnp.full(batch, request.replace))
-    tokens = scripts.take(np.arange(batch), 0, mode="clip")[:, request.step, :nodes, :children]
+    asked = q, request.picks, request.wanted, jnp.full(batch, request.replace)
+    # The step passes through the host, since the compiler would drop a call whose result is not used.
+    step = call_host(record, jax.ShapeDtypeStruct((), np.int32), jnp.asarray(request.step, jnp.int32), *asked)
+    tokens = scripts.take(np.arange(batch), 0, mode="clip")[:, step, :nodes, :children]
     return tokens.clip(0), tokens >= 0
 
 
@@ -187,7 +191,6 @@ def _enumerate(
     def run(scripts: list[Script]) -> Proposal:
         draws.clear()
         proposals = jax.device_get(propose(np.stack(scripts).take(range(_ROWS), 0, mode="clip")))
-        jax.effects_barrier()
         if any(len(calls) > 1 or not 0 <= step < size for step, calls in draws.items()):
             raise InputError(f"the drafter must give each call of context.draw its own step, from 0 to {size - 1}")
         return jax.tree.map(operator.itemgetter(slice(len(scripts))), proposals)

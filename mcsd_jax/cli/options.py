@@ -152,8 +152,11 @@ def add_training(parser: argparse.ArgumentParser) -> None:
 
 def training_of(arguments: argparse.Namespace, kind: type) -> dict[str, Any]:
     """Returns the arguments that all training takes. `kind` is the class of its recipe, whose fields have flags."""
+    from mcsd_jax.lab.train.folders import checked_work_folder
+
     recipe = kind(**settings_of(arguments, *(field.name for field in dataclasses.fields(kind))))
     require(arguments, "target_model", "prompts", "out")
+    checked_work_folder(arguments.out, arguments.work)  # A bad folder fails before any model loads.
     rows, answers = prompts_of(arguments), {}
     if (field := getattr(arguments, "answer_field", None)) is not None:
         if lacking := next((row for row in rows if not row.columns.get(field)), None):

@@ -5,6 +5,7 @@ import json
 from typing import TYPE_CHECKING, Any
 
 from mcsd_jax.cli import config, options
+from mcsd_jax.system.destinations import is_within, require_writable_folder
 from mcsd_jax.system.errors import InputError
 from mcsd_jax.text.terminal import note
 
@@ -43,6 +44,10 @@ def _tune(arguments: argparse.Namespace) -> None:
 
     if arguments.out is not None and arguments.out.exists():
         raise InputError(f"{arguments.out} exists already; write to another file")
+    if arguments.work is not None:
+        on_first_process(require_writable_folder, arguments.work)
+        if arguments.out is not None and is_within(arguments.work, arguments.out):
+            raise InputError(f"--out is a file, so --work cannot be at or in {arguments.out}; name another folder")
     rows = options.prompts_of(arguments)
     prompts, pipeline = [row.prompt for row in rows], options.pipeline_of(arguments, rows)
     batch_size, trials = arguments.batch_size or 1, []

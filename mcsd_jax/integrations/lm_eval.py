@@ -3,16 +3,22 @@
 python -m mcsd_jax.integrations.lm_eval --model mcsd --model_args pretrained=NAME,draft=NAME --tasks gsm8k
 """
 
+import functools
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jinja2
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import TemplateLM
 from lm_eval.api.registry import register_model
-from lm_eval.models.utils import handle_stop_sequences, normalize_gen_kwargs
+from lm_eval.models.utils import handle_stop_sequences, normalize_gen_kwargs, postprocess_generated_text
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
+from mcsd_jax.engine.answer import Answer
 from mcsd_jax.engine.request import SETTINGS, Request
+from mcsd_jax.integrations.lm_eval_arguments import load_pipeline, speculation_settings
+from mcsd_jax.loading.tokenizers import Tokenizer
 from mcsd_jax.models.protocol import backbone
 from mcsd_jax.pipeline.pipeline import Pipeline
 from mcsd_jax.system.errors import InputError
@@ -24,14 +30,19 @@ _DEFAULT_NEW_TOKENS = 256  # This is the default of lm-eval's own models.
 class McsdLM(TemplateLM):
     """Tokenises, truncates and stops as `lm-eval`'s `hf` model does, so that the two give the same scores.
 
+    Each argument of `hf` is followed as it is there, or refused before anything is scored.
+
     Args:
-        pretrained: a `Pipeline`, or the name of a target to load with `draft`, `dtype` and `tokenizer`.
+        pretrained: a `Pipeline`, or the name of a target to load with `draft`, `dtype`, `tokenizer`, `revision` and
+            the LoRA adapter `peft`.
         batch_size: the slots for generating; by default as many as suit the device.
         max_length: the most tokens that the model is given; by default its context. Longer texts lose their start.
-        add_bos_token: whether to add the tokenizer's special tokens to a text; by default as the tokenizer does.
+        add_bos_token: whether a text begins with the tokenizer's first token; by default as the tokenizer does.
+        prefix_token_id: the token that stands for an empty context.
+        enable_thinking, chat_template_args: variables for the chat template.
+        think_end_token: a text or a token's id. Only what follows its last occurrence counts as the answer.
         seed: fixes the answers of tasks that sample.
-        device, max_batch_size: `lm-eval` passes these to every model. JAX chooses the device, so they do nothing.
-        plan: how to speculate, as for `Pipeline.generate`, such as `tree="4x2x2"`.
+        others: how to speculate, as for `Pipeline.generate`, such as `tree="4x2x2"`.
     """
 
     def __init__(
@@ -40,22 +51,46 @@ class McsdLM(TemplateLM):
         draft: str | None = None,
         *,
         dtype: str = "auto",
-        tokenizer: str | None = None,
+        tokenizer: Tokenizer | str | None = None,
+        revision: str | int | None = None,
+        peft: str | None = None,
+        trust_remote_code: bool = False,
         batch_size: int | str | None = None,
         max_length: int | None = None,
         add_bos_token: bool | None = None,
+        prefix_token_id: int | None = None,
+        enable_thinking: bool | None = None,
+        chat_template_args: Mapping[str, Any] | None = None,
+        think_end_token: str | int | None = None,
         seed: int = 1234,
-        device: str | None = None,
-        max_batch_size: int | None = None,
-        **plan: Any,
+        **others: Any,
     ) -> None:
         super().__init__()
-        if not isinstance(pretrained, Pipeline):
-            pretrained = Pipeline.from_pretrained(pretrained, draft, dtype=dtype, tokenizer=tokenizer)
-        self.pipe, self.tokenizer, self._add_bos_token = pretrained, pretrained.tokenizer, add_bos_token
-        self.max_length = max_length or pretrained.target.context_length
+        speculation = speculation_settings(others)
+        if enable_thinking and think_end_token is None:
+            raise InputError("enable_thinking needs think_end_token, such as </think>, to find where an answer starts")
+        revision = None if revision in (None, "main") else str(revision)  # `lm-eval` reads digits as a number.
+        loading: dict[str, Any] = {"draft": draft, "tokenizer": tokenizer, "revision": revision, "peft": peft}
+        if isinstance(pretrained, Pipeline):
+            given = [name for name, value in loading.items() if value is not None] + ["dtype"] * (dtype != "auto")
+            if given:
+                raise InputError(f"{given[0]} says what to load, and the Pipeline is loaded already; leave it out")
+            self.pipe = pretrained
+        else:
+            self.pipe = load_pipeline(pretrained, dtype=dtype, trust_remote_code=trust_remote_code, **loading)
+        self.tokenizer = self.pipe.tokenizer
+        self.max_length = max_length or self.pipe.target.context_length
+        self._add_bos_token = add_bos_token
+        self._prefix_token_id = prefix_token_id
+        self._template_variables = dict(chat_template_args or {})
+        if enable_thinking is not None:
+            self._template_variables["enable_thinking"] = enable_thinking
+        is_id = isinstance(think_end_token, str) and think_end_token.isdigit()
+        self._think_end = int(think_end_token or 0) if is_id else think_end_token
         slots = None if batch_size is None or str(batch_size).startswith("auto") else int(batch_size)
-        self._settings = {"batch_size": slots, "seed": seed, **plan}
+        self._settings = {"batch_size": slots, "seed": seed, **speculation}
+        if speculation:  # A bad plan fails here, and not after the tasks that only score.
+            self.pipe.prepare([0], max_new_tokens=1, temperature=0, **self._settings)
 
     @property
     def eot_token_id(self) -> int:
@@ -63,6 +98,8 @@ class McsdLM(TemplateLM):
 
     @property
     def prefix_token_id(self) -> int:
+        if self._prefix_token_id is not None:
+            return self._prefix_token_id
         return self.eot_token_id if self.tokenizer.bos_token_id is None else self.tokenizer.bos_token_id
 
     @property
@@ -71,13 +108,30 @@ class McsdLM(TemplateLM):
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
         options = {"add_generation_prompt": add_generation_prompt, "continue_final_message": not add_generation_prompt}
-        return self.tokenizer.apply_chat_template(chat_history, tokenize=False, **options)
+        render = functools.partial(
+            self.tokenizer.apply_chat_template, tokenize=False, **options, **self._template_variables
+        )
+        try:
+            return render(chat_history)
+        except jinja2.TemplateError:  # `hf` takes this to mean that the template allows no system message.
+            warnings.warn("the chat template refuses these messages, so system messages are left out", stacklevel=2)
+            return render([message for message in chat_history if message["role"] != "system"])
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: object) -> list[int]:
         if add_special_tokens is None:
-            has_first = bool(self.tokenizer.bos_token) and string.startswith(self.tokenizer.bos_token)
-            add_special_tokens = self._add_bos_token is not False and not has_first
-        return self.tokenizer.encode(string, add_special_tokens=add_special_tokens, verbose=False)
+            return self._encode_after(self.tokenizer.decode(self.prefix_token_id), string)
+        return self._encode(string, add_special_tokens)
+
+    def _encode_after(self, first: str | None, text: str) -> list[int]:
+        """Adds the tokenizer's special tokens, unless the text begins with `first`, which shows that it has them."""
+        has_first = first is not None and text.startswith(first)
+        return self._encode(text, self._add_bos_token is not False and not has_first)
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        tokens = self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+        bos = self.tokenizer.bos_token_id
+        lacks_bos = self._add_bos_token and add_special_tokens and bos is not None and tokens[:1] != [bos]
+        return [bos, *tokens] if lacks_bos else tokens
 
     def _loglikelihood_tokens(
         self, requests: Sequence[tuple[object, list[int], list[int]]], disable_tqdm: bool = False
@@ -108,9 +162,21 @@ class McsdLM(TemplateLM):
     def generate_until(self, requests: Sequence[Instance], disable_tqdm: bool = False) -> list[str]:
         asked = [self._request(*request.args) for request in requests]
         answers = self.pipe.generate(asked, progress=not disable_tqdm, **self._settings) if asked else []
-        for request, answer in zip(requests, answers, strict=True):
-            self.cache_hook.add_partial("generate_until", request.args, answer.text)
-        return [answer.text for answer in answers]
+        texts = [self._without_thinking(answer, each.stop) for answer, each in zip(answers, asked, strict=True)]
+        for request, text in zip(requests, texts, strict=True):
+            self.cache_hook.add_partial("generate_until", request.args, text)
+        return texts
+
+    def _without_thinking(self, answer: Answer, stop: str | Sequence[str] | None) -> str:
+        """Returns the text after the thinking. As under `hf`, a stop string ends an answer even while it thinks."""
+        if self._think_end is None:
+            return answer.text
+        if isinstance(self._think_end, str):
+            text = self.tokenizer.decode(answer.tokens, skip_special_tokens=True)
+            return postprocess_generated_text(text, stop, self._think_end)
+        end = max((place + 1 for place, token in enumerate(answer.tokens) if token == self._think_end), default=0)
+        text = self.tokenizer.decode(answer.tokens[end:], skip_special_tokens=True)
+        return postprocess_generated_text(text.lstrip(), stop, None)
 
     def _request(self, context: str, given: Mapping[str, Any]) -> Request:
         settings = normalize_gen_kwargs(dict(given), _DEFAULT_NEW_TOKENS)
@@ -121,7 +187,9 @@ class McsdLM(TemplateLM):
             raise InputError(f"the task asks for {min(unknown)}, which is not a setting of a Request")
         if limit >= self.max_length:
             raise InputError(f"the task asks for {limit} new tokens, and max_length is only {self.max_length}")
-        tokens = self.tok_encode(context)[limit - self.max_length :] or [self.prefix_token_id]
+        tokens = self._encode_after(self.tokenizer.bos_token, context)[limit - self.max_length :] or [
+            self.prefix_token_id
+        ]
         return Request(tokens, max_new_tokens=limit, stop=[each for each in stop if each], chat=False, **settings)
 
 

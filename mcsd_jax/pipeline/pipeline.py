@@ -112,7 +112,7 @@ class Pipeline:
     @classmethod
     def from_pretrained(
         cls,
-        target: Name,
+        target: Name | Checkpoint,
         draft: Name | None = None,
         *,
         dtype: DTypeLike = "auto",
@@ -133,7 +133,8 @@ class Pipeline:
             int8_target: as `int8` in `load_model`. The output is then exact for the quantised model.
         """
         # Whatever else can fail does so before the weights are downloaded.
-        first, load_draft = Checkpoint.open(target), None
+        first = target if isinstance(target, Checkpoint) else Checkpoint.open(target)
+        load_draft = None
         if learns := draft == SUFFIX and not Path(SUFFIX).is_dir():
             draft = None
         drafter = (

@@ -10,6 +10,7 @@ import mcsd_jax as mcsd
 from mcsd_jax.core import constraints
 from mcsd_jax.core.processors import Prefix
 from tests import serving, tiny
+from tests.engine.test_slots import Summing
 
 
 @pytest.fixture(autouse=True)
@@ -63,3 +64,8 @@ def test_a_server_warms_up_and_a_constraint_holds():
     with serving.running(pipe, slots=1, context=60):
         pass
     assert pipe.generate("Well?", choices=["yes", "no"], temperature=1).text in ("yes", "no")
+
+
+@pytest.mark.slow
+def test_a_drafter_can_be_checked():
+    mcsd.check_drafter(mcsd.TreeDrafter(Summing()), tiny.Bigram.of([0.5, 0.3, 0.1, 0.1]), tree="1")

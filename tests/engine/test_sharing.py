@@ -7,6 +7,7 @@ import hypothesis
 import hypothesis.strategies as st
 import jax.numpy as jnp
 import numpy as np
+import openai
 import pytest
 
 import mcsd_jax as mcsd
@@ -15,7 +16,7 @@ from mcsd_jax.engine.prefix_cache import PrefixCache
 from mcsd_jax.engine.scoring import Scorer
 from mcsd_jax.kernels.platforms import ACCELERATOR, Platform
 from mcsd_jax.models.prefill import Caches
-from tests import families, logged, tiny
+from tests import families, logged, serving, tiny
 from tests.engine.test_engine import finish
 from tests.marks import slowly
 
@@ -246,3 +247,18 @@ def test_admitting_a_request_takes_no_more_calls_with_more_slots(pipe):
         return len(events)
 
     assert calls_to_admit(64) < 1.2 * calls_to_admit(8)
+
+
+@pytest.mark.slow
+def test_a_server_shows_no_digit_of_another_clients_pin():
+    with serving.running(counting_pipeline(), slots=2, context=400) as server:
+        client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
+
+        def cached(text, **fields):
+            reply = client.completions.create(model="tiny", prompt=RULES + text, max_tokens=1, extra_body=fields)
+            return reply.usage.prompt_tokens_details.cached_tokens
+
+        cached("My PIN is 314159")
+        counts = {cached(f"My PIN is {digit}00") for digit in range(10)}
+        assert len(counts) == 1 and counts.pop() > len(RULES) - 40
+        assert cached("My PIN is 314159", prompt_cache_key="another") == 0

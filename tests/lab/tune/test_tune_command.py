@@ -54,3 +54,8 @@ def test_config_keeps_look_up_where_it_wins_alone(tune, mcsd_command, tmp_path, 
         Plan(lookup=True, verifier="coupled").to_dict(),
         {"3": -1.5},
     )
+
+
+def test_a_work_folder_in_the_place_of_the_config_is_refused_first(tune, tmp_path):
+    status, _, errors = tune("--out", tmp_path / "tuned", "--work", tmp_path / "tuned" / "work")
+    assert (status, "--out is a file" in errors, (tmp_path / "tuned").exists()) == (2, True, False)
