@@ -14,6 +14,7 @@ from mcsd_jax.loading.files import CheckpointError, is_remote
 from mcsd_jax.models.layout import Layout, layout
 from mcsd_jax.models.params import named_tensors, whole_weights
 from mcsd_jax.models.transformer import Transformer
+from mcsd_jax.system.destinations import require_writable_folder
 from mcsd_jax.system.files import write_json
 from mcsd_jax.system.hosts import on_first_process, to_host
 
@@ -26,6 +27,7 @@ def check_empty(folder: str | os.PathLike[str]) -> None:
     def look(path: Path) -> None:
         if is_remote(folder) or path.is_file() or any(path.glob("[!.]*")):
             raise CheckpointError(f"{folder} cannot take the export; name a new or empty folder on this machine")
+        require_writable_folder(path)
 
     on_first_process(look, Path(folder).expanduser())
 

@@ -10,6 +10,7 @@ from etils import epath
 from safetensors.numpy import load_file
 
 import mcsd_jax as mcsd
+from mcsd_jax.loading.export import check_empty
 from tests import tiny
 from tests.fixtures.make_fixtures import CONFIGS
 
@@ -164,3 +165,9 @@ def test_transformers_opens_an_export_and_its_tokenizer(folders, pipeline, tmp_p
     theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)(torch.tensor([tokens])).logits
     assert tokens == pipeline.encode("Hi")
     np.testing.assert_allclose(theirs.detach(), mcsd.logits(pipeline.target, [tokens]), atol=1e-4)
+
+
+def test_an_export_to_a_folder_that_cannot_be_made_is_refused_before_the_work(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(mcsd.InputError, match="file"):
+        check_empty(tmp_path / "file" / "export")
