@@ -260,9 +260,8 @@ def _dflash(config: Config, architecture: Architecture, target_width: int) -> DF
 
 def _first_row(settings: Config, default: int) -> int:
     """Returns the block's row that predicts the root's children: 0 for the root's own, or 1 for the first mask's."""
-    for name in ("sample_from_anchor", "shift_label"):
-        if name in settings:
-            return int(not settings[name])
+    if "sample_from_anchor" in settings:
+        return int(not settings["sample_from_anchor"])
     return int(settings.get("dspark_bonus_anchor", default))
 
 

@@ -32,6 +32,7 @@ _FOLLOWED = {
     "eagle3": _TARGET_KEYS | _names("norm_before_fc fc_norm norm_before_residual norm_output"),
     "dflash": _BLOCK_KEYS,
     "dflash2": _BLOCK_KEYS.union(DFLASH2_KEYS),
+    # SpecForge and SGLang read `shift_label` only for Domino, so here it may have either value.
     "dspark": _BLOCK_KEYS | _names("shift_label dspark_bonus_anchor"),
     "assistant": _names(
         """backbone_hidden_size use_ordered_embeddings num_centroids centroid_intermediate_top_k hidden_activation

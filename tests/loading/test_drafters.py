@@ -283,9 +283,8 @@ def test_settings_are_read_under_the_other_keys_that_servers_take(load, name, se
     assert_same_network(load(name, settings), load(name))
 
 
-@pytest.mark.parametrize("settings", [{"shift_label": False}, {"dspark_bonus_anchor": True}], ids=str)
-def test_dspark_drafts_from_the_first_mask_if_a_servers_key_says_so(load, settings):
-    assert load(DSPARK, settings).first_row == 1
+def test_dspark_drafts_from_the_first_mask_if_vllms_key_says_so(load):
+    assert load(DSPARK, {"dspark_bonus_anchor": True}).first_row == 1
 
 
 def test_a_confidence_head_that_the_config_leaves_off_and_a_zero_bias_are_not_read(load):

@@ -29,7 +29,7 @@ _TELLING_KEYS = {
     **dict.fromkeys(("config_groups", "kv_cache_scheme"), "compressed-tensors"),
     **dict.fromkeys(("zero_point", "w_bit"), "awq"),
     **dict.fromkeys(("desc_act", "sym", "damp_percent"), "gptq"),
-    "group_size": "mlx",
+    **dict.fromkeys(("group_size", "bits", "mode"), "mlx"),
 }
 # These tensors are for rounding activations or the KV cache, which we compute more precisely.
 _UNUSED = re.compile(

@@ -29,7 +29,7 @@ def convert(tensors: Tensors, settings: Settings) -> None:
 def _matrix(tensors: Tensors, stem: str, settings: Settings, first_format: bool) -> Tensor:
     codes, scales = take(tensors, f"{stem}.qweight", dtypes=["int32"]), take(tensors, f"{stem}.scales")
     zeros, height = take(tensors, f"{stem}.qzeros", dtypes=["int32"]), codes.shape[1]
-    shuffles, bits = bool(settings.get("desc_act")), settings.get("bits", 4)
+    shuffles, bits = bool(settings.get("desc_act")), int(settings.get("bits") or 4)
     if (index := take(tensors, f"{stem}.g_idx") if shuffles else tensors.pop(f"{stem}.g_idx", None)) is not None:
         group_of = np.array(index.whole())
         bits = 32 * codes.shape[0] // index.shape[0]  # A matrix may have its own bits.
@@ -37,7 +37,7 @@ def _matrix(tensors: Tensors, stem: str, settings: Settings, first_format: bool)
             raise InputError(f"the qweight and g_idx of {stem} make codes of {bits} bits, which is not supported")
     else:
         width = 32 * codes.shape[0] // bits
-        group_of = np.arange(width) // (size if (size := settings.get("group_size", 128)) > 0 else width)
+        group_of = np.arange(width) // (size if (size := int(settings.get("group_size") or 128)) > 0 else width)
     groups = int(group_of.max()) + 1
     if (scales.shape, zeros.shape) != ((groups, height), (groups, -(-height * bits // 32))) or group_of.min() < 0:
         raise InputError(f"the scales, qzeros and g_idx of {stem} do not fit its qweight of shape {codes.shape}")
