@@ -6,15 +6,18 @@ import jax
 import numpy as np
 
 from mcsd_jax.core.constraints import NO_TICKET, ticket_for
+from mcsd_jax.core.prompts import is_conversation
 from mcsd_jax.decode.plan import Plan
 from mcsd_jax.decode.result import RUNNING, FinishReason, Origin, Result, Stats
 from mcsd_jax.engine.answer import Answer
 from mcsd_jax.engine.resolver import Task
+from mcsd_jax.text.answer_text import AnswerText
 from mcsd_jax.text.grammar_progress import Progress
-from mcsd_jax.text.reply import Reply, ReplyParser
-from mcsd_jax.text.transcript import Spelling, Transcript
+from mcsd_jax.text.reply import Opening, Reply, ReplyFormat
+from mcsd_jax.text.transcript import Spelling
 
 _LEAST_TOKENS_AHEAD = 64
+_PROMPT_TAIL = 32  # A marker with which the prompt ends is sought in this many of its last tokens.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,9 +53,20 @@ class Generation:
     """
 
     def __init__(self, id: int, task: Task, plan: Plan, spelling: Spelling) -> None:
-        self.id, self.task, self._plan, settings = id, task, plan, task.settings
-        self._transcript = Transcript(spelling, task.tokens, settings.stop, skip_special=settings.skip_special_tokens)
-        self._parser = ReplyParser(settings.chat, task.tokens, spelling)
+        settings = task.settings
+        self.id = id
+        self.task = task
+        self._plan = plan
+        opening = _opening(task, spelling)
+        format = settings.format if settings.chat.applies else ReplyFormat()  # A text completion is all content.
+        self._text = AnswerText(
+            spelling,
+            task.tokens,
+            format,
+            opening if settings.chat.applies else Opening.IN_CONTENT,
+            settings.stop,
+            skip_special=settings.skip_special_tokens,
+        )
         self.tokens: list[int] = []
         self._logprobs: list[float] = []
         self._origins: list[Origin] = []
@@ -60,7 +74,9 @@ class Generation:
         self.stats = Stats.zeros(0)
         self.finish_reason: FinishReason | None = None
         self.cached_tokens = self.capacity = 0
-        self._progress = settings.grammar and Progress(settings.grammar, task.tokens, may_think=settings.chat.thinks)
+        self._progress = settings.grammar and Progress(
+            settings.grammar, settings.format, opening, min_tokens=settings.min_constrained_tokens
+        )
         self.ticket = ticket_for(self._progress) if self._progress else NO_TICKET
 
     @property
@@ -91,30 +107,30 @@ class Generation:
             self._top_logprobs += map(_possible_tokens, ids, logprobs)
         self.stats = jax.tree.map(lambda counts: int(counts[slot]), new.stats)
         for number, token in enumerate(tokens, 1):
-            self._transcript.add(token, is_end=number == count and reason == FinishReason.EOS)
-        if self._transcript.stopped or reason != RUNNING:
-            self.end(FinishReason.STOP if self._transcript.stopped else FinishReason(reason))
+            self._text.add(token, is_end=number == count and reason == FinishReason.EOS)
+        if self._text.stopped or reason != RUNNING:
+            self._text.close()  # Text that was held back may complete a stop string.
+            self.end(FinishReason.STOP if self._text.stopped else FinishReason(reason))
 
     def end(self, reason: FinishReason) -> None:
         self.finish_reason = reason
-        self._transcript.close()
+        self._text.close()
 
     def update(self) -> Update:
         """Returns the text that no earlier update had, and the answer if it has ended."""
-        taken, ended = list(self._transcript.take()), self.finish_reason is not None
-        reply = self._parser.read(taken, self.tokens, count=self._transcript.tokens, ended=ended)
+        taken, reply = self._text.take()
         pieces = [(piece, self._origins[token]) for piece, token in taken]
-        return Update(self.id, pieces, self.answer() if ended else None, reply)
+        return Update(self.id, pieces, None if self.finish_reason is None else self.answer(), reply)
 
     def answer(self) -> Answer:
         """Returns the answer up to the token that completes a stop string. If it is unfinished, its reason is STOP."""
-        kept, stats = self._transcript.tokens, self.stats
-        if self._transcript.stopped:  # Every round but the last also emitted one token of the target's own.
+        kept, stats = self._text.tokens, self.stats
+        if self._text.stopped:  # Every round but the last also emitted one token of the target's own.
             accepted, surplus = min(stats.accepted, kept - stats.rounds + 1), stats.surplus + len(self.tokens) - kept
             stats = dataclasses.replace(stats, accepted=accepted, surplus=surplus)
         return Answer(
             prompt=self.task.prompt,
-            text=self._transcript.text,
+            text=self._text.text,
             tokens=self.tokens[:kept],
             logprobs=self._logprobs[:kept],
             top_logprobs=self._top_logprobs[:kept] if self.task.settings.top_logprobs else None,
@@ -124,8 +140,17 @@ class Generation:
             plan=self._plan,
             seed=self.task.seed,
             cached_tokens=self.cached_tokens,
-            **vars(self._parser.whole),
+            **vars(self._text.reply),
         )
+
+
+def _opening(task: Task, spelling: Spelling) -> Opening:
+    chat = task.settings.chat
+    prompt_end = b"".join(spelling.of(token, False) for token in task.tokens[-_PROMPT_TAIL:]).decode(errors="replace")
+    continues = chat.continue_final_message and is_conversation(task.prompt)
+    begun = str(task.prompt[-1].get("content") or "") if continues else ""  # type: ignore[union-attr]
+    opening = task.settings.format.opening(prompt_end, begun, may_think=chat.may_think)
+    return opening if chat.applies or opening is Opening.IN_THINKING else Opening.IN_CONTENT
 
 
 def _possible_tokens(ids: list[int], logprobs: list[float]) -> dict[int, float]:

@@ -24,7 +24,7 @@ class Request:
             temperature or a filter is named.
         draft_sampling: the drafter's settings, if they are to differ from the target's. They change only the speed.
         seed: fixes the sampled tokens, within one release. By default a fresh seed is drawn.
-        stop: strings before which the text ends. They may be special tokens.
+        stop: strings before which the content ends. One with a special token or a marker applies to the whole text.
         eos_ids: the tokens that end the answer; by default `pipe.eos_ids`.
         schema, regex, choices, grammar: at most one constraint on the answer's text. They take a JSON schema or a
             pydantic model, a regular expression, a list of strings, and a grammar in llguidance's Lark.
@@ -32,6 +32,7 @@ class Request:
         skip_special_tokens: false keeps special tokens in the text, the end token included.
         chat: false leaves out the tokenizer's chat template.
         tools, chat_template_kwargs, continue_final_message: as for the tokenizer's `apply_chat_template`.
+        tool_choice, parallel_tool_calls: as in OpenAI's API. By default the model may make any number of calls.
         prompt_cache_key: requests share cached prefixes only if they have the same key, or both have none.
     """
 
@@ -62,6 +63,8 @@ class Request:
     tools: Sequence[Mapping[str, Any] | Callable[..., object]] | None = None
     chat_template_kwargs: Mapping[str, Any] | None = None
     continue_final_message: bool | None = None
+    tool_choice: str | Mapping[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
     prompt_cache_key: str | None = None
 
     def given(self) -> dict[str, Any]:

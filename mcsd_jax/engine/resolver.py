@@ -20,8 +20,10 @@ from mcsd_jax.models.families.wrappers import MEDIA
 from mcsd_jax.models.protocol import Model, backbone
 from mcsd_jax.system.errors import InputError, InputTypeError, PromptTooLongError
 from mcsd_jax.system.hosts import agreed
+from mcsd_jax.text.call_grammar import enforcement
 from mcsd_jax.text.chat import Chat, as_prompt
 from mcsd_jax.text.grammars import Grammar, GrammarCompiler
+from mcsd_jax.text.reply import ReplyFormat
 
 _DEFAULT_NEW_TOKENS = 128
 
@@ -32,6 +34,8 @@ class Settings:
 
     Attributes:
         sampling, draft_sampling: each for a batch of one row.
+        format: the markup of the answer's thinking and calls.
+        min_constrained_tokens: `min_new_tokens` under a grammar. It yields where the grammar allows only an end.
         reported: the settings as results files and reports hold them.
     """
 
@@ -41,7 +45,9 @@ class Settings:
     draft_sampling: Sampling
     stop: tuple[str, ...]
     eos_ids: tuple[int, ...]
+    format: ReplyFormat
     grammar: Grammar | None
+    min_constrained_tokens: int
     top_logprobs: int
     skip_special_tokens: bool
     prompt_cache_key: str | None
@@ -99,7 +105,12 @@ class Resolver:
     def settings(self, request: Request, *, samples: int = 1) -> Settings:
         """Resolves all but the prompt and the seed. `samples` is how many answers the prompt is to get."""
         stop = _stop_strings(self.defaults.stop if request.stop is None else request.stop)
-        eos_ids = self.eos_ids if request.eos_ids is None else checked_eos_ids(request.eos_ids, self.target).tolist()
+        chat = self.chat(request)
+        format, constraint = enforcement(chat, request.given())
+        if request.eos_ids is None:
+            eos_ids = self._usual_ends(chat, format)
+        else:
+            eos_ids = checked_eos_ids(request.eos_ids, self.target).tolist()
         top_logprobs = checked_top_logprobs(request.top_logprobs, self.target)
         skip_special_tokens = request.skip_special_tokens is None or bool(request.skip_special_tokens)
         limit = _DEFAULT_NEW_TOKENS if request.max_new_tokens is None else request.max_new_tokens
@@ -111,7 +122,7 @@ class Resolver:
         sampling = self._sampling(request, samples).for_batch(1)
         draft_sampling = (request.draft_sampling or sampling).for_batch(1, "draft_sampling")
 
-        grammar = self._grammars.compile(request.given(), eos_ids)
+        grammar = self._grammars.compile(constraint, eos_ids)
 
         # These are reported only where they differ from the default.
         optional = {
@@ -123,14 +134,21 @@ class Resolver:
         reported = {"max_new_tokens": limit, **sampling.as_json(0), **(grammar.given if grammar else {})}
         sampling.check_fits(self.target.vocab_size)
         draft_sampling.check_fits(self.target.vocab_size, "draft_sampling")
+        min_constrained_tokens = 0
+        if grammar and sampling.min_new_tokens is not None:
+            min_constrained_tokens = int(np.max(sampling.min_new_tokens))
+            sampling = dataclasses.replace(sampling, min_new_tokens=None)
+            draft_sampling = dataclasses.replace(draft_sampling, min_new_tokens=None)
         return Settings(
-            chat=self.chat(request),
+            chat=chat,
             max_new_tokens=limit,
             sampling=sampling,
             draft_sampling=draft_sampling,
             stop=stop,
             eos_ids=tuple(eos_ids),
+            format=format,
             grammar=grammar,
+            min_constrained_tokens=min_constrained_tokens,
             top_logprobs=top_logprobs,
             skip_special_tokens=skip_special_tokens,
             prompt_cache_key=request.prompt_cache_key,
@@ -138,8 +156,13 @@ class Resolver:
         )
 
     def chat(self, request: Request) -> Chat:
-        options = request.tools, request.chat_template_kwargs, bool(request.continue_final_message)
-        return Chat(self.tokenizer, request.chat is None or bool(request.chat), *options)
+        return Chat(
+            self.tokenizer,
+            use_template=request.chat is None or bool(request.chat),
+            tools=None if request.tool_choice == "none" else request.tools,
+            template_kwargs=request.chat_template_kwargs,
+            continue_final_message=bool(request.continue_final_message),
+        )
 
     def encode(self, prompt: Prompt, chat: Chat, name: str = "prompt") -> list[int]:
         """Returns the tokens that the target is given. If it cannot take them, the error calls the prompt by `name`."""
@@ -166,6 +189,12 @@ class Resolver:
                 "only the text model is loaded, so leave it out"
             )
         return tokens
+
+    def _usual_ends(self, chat: Chat, format: ReplyFormat) -> list[int]:
+        """Returns `eos_ids`, and any token with which the model waits for a tool, since some checkpoints omit that."""
+        waiting = chat.template.added_tokens.get(format.calls.end_token) if format.calls else None
+        is_new = waiting is not None and waiting < self.target.vocab_size and waiting not in self.eos_ids
+        return [*self.eos_ids, waiting] if is_new and waiting is not None else list(self.eos_ids)
 
     def _sampling(self, request: Request, samples: int) -> Sampling:
         """Returns the checkpoint's sampling settings, with those of the request on top."""

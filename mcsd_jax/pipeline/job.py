@@ -22,7 +22,7 @@ from mcsd_jax.system.errors import InputError
 from mcsd_jax.text.grammars import KINDS
 
 # The value of one of these settings is itself a list or a mapping, so a list does not mean one value per prompt.
-_NEVER_PER_PROMPT = ("stop", "eos_ids", *KINDS, "tools", "chat_template_kwargs")
+_NEVER_PER_PROMPT = ("stop", "eos_ids", *KINDS, "tools", "tool_choice", "chat_template_kwargs")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -12,6 +12,7 @@ from mcsd_jax.serve.errors import ApiError
 MOST_BODY_BYTES = 4 << 20
 MOST_ANSWERS = 128  # This bounds a request's prompts times its `n`.
 MOST_TOP_LOGPROBS = 20
+MOST_END_TOKENS = 16  # More would make the engine compile again.
 _MOST_CONSTRAINT_CHARACTERS = 64 << 10
 _MOST_TOOLS_CHARACTERS = 256 << 10
 
@@ -35,20 +36,6 @@ def _as_list(value: object) -> object:
 
 def _as_prompts(value: object) -> object:
     return [value] if isinstance(value, list) and value and isinstance(value[0], int) else _as_list(value)
-
-
-def _as_text(content: object) -> object:
-    """Joins a message's parts. Any part but text is refused, so no URL in a request is ever fetched."""
-    if not isinstance(content, list):
-        return content
-    texts = [part.get("text") if isinstance(part, dict) and part.get("type") == "text" else None for part in content]
-    if not all(isinstance(text, str) for text in texts):
-        raise ValueError("these models read only parts of the type text")
-    return "\n".join(map(str, texts))
-
-
-def _as_object(arguments: object) -> object:
-    return from_json(arguments or "{}") if isinstance(arguments, str) else arguments
 
 
 Schema = Annotated[dict[str, Any], _within(_MOST_CONSTRAINT_CHARACTERS)]
@@ -107,6 +94,7 @@ class Body(_Strict):
     logit_bias: Annotated[Biases, Field(max_length=300)] | None = None
     min_tokens: Count | None = None
     ignore_eos: bool = False
+    stop_token_ids: Annotated[list[Count], Field(max_length=MOST_END_TOKENS)] = []
     skip_special_tokens: bool | None = None
     response_format: ResponseFormat | None = None
     regex: Source | None = None
@@ -139,30 +127,27 @@ class Tool(_Strict):
     function: Function
 
 
-class CalledFunction(pydantic.BaseModel):
-    name: str
-    arguments: Annotated[dict[str, Any], BeforeValidator(_as_object)]
+class Message(pydantic.BaseModel):
+    """A message, as far as a template may see it. `Chat` reads its parts and its calls.
 
+    Clients send messages back with notes of their own, such as an `id`, which are dropped as OpenAI and vLLM drop them.
+    """
 
-class Call(pydantic.BaseModel):
-    """A call in an earlier message. Clients send these back with notes of their own, which are dropped."""
+    model_config = pydantic.ConfigDict(strict=True)
 
-    id: str | None = None
-    type: Literal["function"] = "function"
-    function: CalledFunction
-
-
-class Message(_Strict):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[str, BeforeValidator(_as_text)] = ""
+    content: str | list[Any] | None = None
+    refusal: str | None = None
     name: str | None = None
     tool_call_id: str | None = None
-    tool_calls: list[Call] | None = None
+    tool_calls: list[dict[str, Any]] | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
-    # OpenAI's client adds these to a message that it has received.
-    annotations: Annotated[list[Any], Field(exclude=True)] = []
-    parsed: Annotated[Any, Field(exclude=True)] = None
+    thinking: str | None = None
+    # To drop one of these would change the chat, so they have to be absent.
+    audio: None = None
+    images: Annotated[list[Any], Field(max_length=0)] | None = None
+    function_call: None = None
 
 
 class ChatBody(Body):

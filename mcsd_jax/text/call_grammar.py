@@ -1,59 +1,155 @@
-"""The grammar, in llguidance's Lark, that makes a model call a tool in its own markup."""
+"""Decides what a request with tools enforces, and builds the grammar that holds a model to its own markup."""
 
-import json
-import re
-from collections.abc import Mapping
-from typing import Any
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
-from mcsd_jax.loading.tokenizers import Tokenizer
-from mcsd_jax.text.markup import CallMarkup, Schemas
+from mcsd_jax.system.errors import InputError, InputTypeError
+from mcsd_jax.text.argument_grammar import arguments_rule
+from mcsd_jax.text.chat import Chat
+from mcsd_jax.text.grammars import KINDS
+from mcsd_jax.text.lark import ANY_TEXT, Rules, either, without
+from mcsd_jax.text.markup import CHANNELS, CallMarkup
+from mcsd_jax.text.reply import Constrained, ReplyFormat
+from mcsd_jax.text.round_trip import tool_support
+from mcsd_jax.text.schemas import json_rule
+from mcsd_jax.text.tools import Tool
 
-# White space is fixed, so that an answer cannot run on in it. These replace any options that a schema brings.
-_JSON_OPTIONS = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}}
+ToolChoice = str | Mapping[str, Any]
+
+_CALL_ID = "/[A-Za-z0-9]{9}/"
+_LINE_BREAKS = r"/\n{1,2}/"
+_NOT_AN_OBJECT = r"/\s{0,4}[^\s\x1c-\x1f{](?s:.*)/"
 
 
-def call_grammar(
-    tokenizer: Tokenizer,
-    markup: CallMarkup,
-    schemas: Schemas,
+class Enforcement(NamedTuple):
+    """How an answer is read, and the constraint on it, which has at most one of the keys in `KINDS`."""
+
+    format: ReplyFormat
+    constraint: Mapping[str, Any]
+
+
+def enforcement(chat: Chat, given: Mapping[str, Any]) -> Enforcement:
+    """Returns what is enforced for a request with the settings `given`. Raises if its tools cannot work."""
+    constraint = {kind: given[kind] for kind in KINDS if kind in given}
+    format = ReplyFormat(chat.template.thinking, constrained=Constrained.CONTENT if constraint else Constrained.NOTHING)
+    choice = given.get("tool_choice", "auto")
+    tools = _chosen(chat.tools_by_name, choice)
+    if not tools:
+        return Enforcement(format, constraint)
+    required = choice != "auto"
+    format = dataclasses.replace(format, calls=_markup(chat, required), tools=chat.tools_by_name)
+    several = given.get("parallel_tool_calls", True) and isinstance(choice, str)
+    if not required and several and "schema" not in constraint and not any(tool.strict for tool in tools):
+        return Enforcement(format, constraint)
+    if constraint.keys() - {"schema"}:
+        raise InputError("regex, grammar and choices cannot be combined with enforced tool calls")
+    schema = _json_schema(constraint["schema"]) if constraint and not required else None
+    format = dataclasses.replace(format, constrained=Constrained.CALLS if schema is None else Constrained.CALLS_OR_JSON)
+    rules = Rules(chat.template.added_tokens)
+    start = _answer(rules, format, tools, required=required, several=several, content_schema=schema)
+    return Enforcement(format, {"grammar": rules.grammar(start)})
+
+
+def _json_schema(given: Any) -> Mapping[str, Any]:
+    schema = given.model_json_schema() if hasattr(given, "model_json_schema") else given
+    if not isinstance(schema, Mapping):
+        raise InputTypeError(f"schema must be a JSON schema as a dict, or a pydantic model; got {given!r:.80}")
+    return schema
+
+
+def _chosen(tools: Mapping[str, Tool], choice: object) -> list[Tool]:
+    match choice:
+        case "none":
+            return []
+        case "auto":
+            return list(tools.values())
+        case "required":
+            chosen = list(tools.values())
+        case {"function": {"name": str(name)}}:
+            chosen = [tools[name]] if name in tools else []
+        case _:
+            raise InputError(
+                'tool_choice must be "auto", "none", "required" or {"type": "function", "function": {"name": ...}}; '
+                f"got {choice!r:.80}"
+            )
+    if not chosen:
+        raise InputError("tool_choice asks for a tool that is not among the tools")
+    return chosen
+
+
+def _markup(chat: Chat, required: bool) -> CallMarkup:
+    support = tool_support(chat.template)
+    if support.fault:
+        raise InputError(
+            f"this model's chat template has no known way to call tools: {support.fault}; leave the tools out, "
+            "or give the tokens of pipe.encode(messages, tools=tools) as the prompt and read the text yourself"
+        )
+    if not support.has_markup and not required:
+        raise InputError(
+            "this model's chat template has no known way to call tools, so the model would not choose to; "
+            'force a call with tool_choice "required", or ask for an answer with "none"'
+        )
+    return support.markup
+
+
+def _answer(
+    rules: Rules,
+    format: ReplyFormat,
+    tools: Sequence[Tool],
     *,
     required: bool,
     several: bool,
-    content_schema: Mapping[str, Any] | None = None,
+    content_schema: Mapping[str, Any] | None,
 ) -> str:
-    """Returns a grammar under which each call names one of `schemas`, and has JSON arguments that follow it.
-
-    Args:
-        required: false also allows an answer with no call. That follows `content_schema`, if there is one.
-        several: whether one call may follow another.
-    """
-    markers = markup.opener, markup.closer, *markup.inner
-    added = {name: id for name, id in tokenizer.get_added_vocab().items() if name in markers}
-
-    def written(text: str) -> str:
-        """Returns the grammar for exactly this text, with each marker as its own token if it has one."""
-        parts = re.split(f"({'|'.join(map(re.escape, added))})", text) if added else [text]
-        return " ".join(f"<[{added[part]}]>" if part in added else json.dumps(part) for part in parts if part)
-
-    rules = {f"arguments_{number}": _json(schema) for number, schema in enumerate(schemas.values())}
-    heads = (written(markup.opener + markup.head.replace("NAME", name)) for name in schemas)
-    tail = written(markup.tail + markup.closer)
-    rules["call"] = " | ".join(f"{head} arguments_{number} {tail}" for number, head in enumerate(heads))
-    rules["calls"] = 'call ("\\n"? call)*' if several and markup.repeats else "call"
+    """Returns the grammar of a whole answer, after its thinking."""
+    has_channels = format.thinking is CHANNELS
+    own, *variants = format.call_forms
+    # A model that is free to call may begin in any form that it knows, and then has to keep to the schema.
+    forms = [own, *(each for each in variants if has_channels or (not required and each.opener != own.opener))]
+    arguments = {tool.name: _arguments(rules, own, tool, required) for tool in tools}
+    rests = [(form.opener, _after_opener(rules, form, arguments, several)) for form in forms]
+    if several and own.between is not None:
+        between = f"({rules.markup(own.between)})?" if own.between else ""
+        more = rules.rule(f"{between} {rules.markup(own.opener)} {rests[0][1]}")
+        rests = [(opener, f"{rest} {more}*") for opener, rest in rests]
+    calls = [f"{rules.markup(opener)} {rest}" for opener, rest in rests]
+    # Most templates put a blank line between the thinking and a call.
+    forced = f"{_LINE_BREAKS}? {either(calls)}" if format.thinking and not has_channels else either(calls)
+    content_opener = rules.markup(format.thinking.content_opener) if format.thinking else ""
     if required:
-        answer = "calls"
-    elif content_schema is not None:
-        rules["content"], answer = _json(content_schema), "calls | content"
-    else:
-        rules["TEXT"] = _text_without(markup.opener) if markup.opener else r"/\s{0,4}[^\s{](?s:.*)/"
-        answer = "TEXT | TEXT? calls" if markup.opener in added else "TEXT | calls"
-    return "\n".join(f"{name}: {rule}" for name, rule in ({"start": answer} | rules).items())
+        return forced
+    if content_schema is not None:
+        return f"{forced} | {content_opener} {rules.rule(json_rule(content_schema))}"
+    if has_channels:
+        return f"{forced} | {content_opener} {ANY_TEXT}"
+    openers = [opener for opener, _ in rests if opener]
+    if not own.opener:
+        return f"{forced} | {rules.lexeme(without(_NOT_AN_OBJECT, openers))}"
+    text = without(ANY_TEXT, openers)
+    return either([rules.lexeme(text), *(f"{rules.text_before(text, opener)} {rest}" for opener, rest in rests)])
 
 
-def _json(schema: Mapping[str, Any]) -> str:
-    return f"%json {json.dumps({**schema, **_JSON_OPTIONS})}"
+def _arguments(rules: Rules, markup: CallMarkup, tool: Tool, required: bool) -> str:
+    schema: Mapping[str, Any] = {"type": "object"}
+    if required or tool.strict:
+        schema = {**(tool.parameters or {"additionalProperties": False}), "type": "object"}
+    try:
+        return arguments_rule(rules, markup.arguments, schema, strict=tool.strict)
+    except InputError as error:
+        raise InputError(f"the tool {tool.name}: {error}") from None
 
 
-def _text_without(marker: str) -> str:
-    escaped = "".join(f"\\x{ord(letter):02x}" for letter in marker)
-    return f"/(?s:.+)/ & ~/(?s:.*){escaped}(?s:.*)/"
+def _after_opener(rules: Rules, form: CallMarkup, arguments: Mapping[str, str], several: bool) -> str:
+    """Returns the rule for the rest of a block of calls. `arguments` has the rule for each tool, by its name."""
+
+    def written(markup: str, name: str = "") -> str:
+        return f" {_CALL_ID} ".join(rules.markup(part.replace("NAME", name)) for part in markup.split("CALLID"))
+
+    heads = either(f"{written(form.head, name)} {rule}" for name, rule in arguments.items())
+    calls = call = rules.rule(f"{heads} {written(form.tail)}")
+    if several and form.separator is not None:
+        calls = f"{call} ({rules.markup(form.separator)} {call})*"
+    if form.is_list:
+        calls = f'"[" {calls} "]"'
+    return rules.rule(f"{calls} {rules.markup(form.closer)}")

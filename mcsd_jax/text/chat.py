@@ -1,18 +1,20 @@
 """From a prompt in any of its forms to the tokens that the target reads."""
 
-import contextlib
 import dataclasses
-import json
-import os
+import functools
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from mcsd_jax.core.prompts import Message, Prompt, is_conversation, is_token_ids, require_content
 from mcsd_jax.loading.tokenizers import Tokenizer
-from mcsd_jax.system.errors import InputError, InputTypeError, one_line
-
-_MARK = "zq7mark"  # It stands for a message's text, to find what a template writes around that.
+from mcsd_jax.system.errors import InputError, InputTypeError
+from mcsd_jax.text.markup import CallMarkup, ToolCall
+from mcsd_jax.text.messages import as_plain, defused, normalised, with_fitted_system, with_thinking_as_part
+from mcsd_jax.text.notations import to_json
+from mcsd_jax.text.round_trip import tool_support
+from mcsd_jax.text.template import Template, template_of
+from mcsd_jax.text.tools import Tool, as_tools
 
 
 def as_prompts(given: object) -> tuple[list[Prompt], bool]:
@@ -40,13 +42,19 @@ def as_prompt(given: object) -> Prompt:
 
 @dataclasses.dataclass(frozen=True)
 class Chat:
-    """A tokenizer, and how to use its chat template. The options are those of `apply_chat_template`."""
+    """A tokenizer, and how to use its chat template. The options are those of `apply_chat_template`.
+
+    Attributes:
+        from_client: whether the prompts come from a server's clients. Their messages, tools and variables then
+            cannot spell a special token, and a blank text is answered, as OpenAI does.
+    """
 
     tokenizer: Tokenizer
     use_template: bool = True
     tools: Sequence[Any] | None = None
     template_kwargs: Mapping[str, Any] | None = None
     continue_final_message: bool = False
+    from_client: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.template_kwargs, Mapping | None):
@@ -54,89 +62,67 @@ class Chat:
         if not isinstance(self.tools, list | tuple | None):
             raise InputTypeError(f"tools must be a list of JSON schemas or functions, got {self.tools!r:.80}")
         names = [*(self.template_kwargs or ()), *["tools"] * bool(self.tools)]
-        if (names or self.continue_final_message) and not self._applies:
+        if (names or self.continue_final_message) and not self.applies:
             name = next(iter(names), "continue_final_message")
             raise InputError(f"{name} needs a chat template, and it is absent or turned off")
-        for name in names:
-            if name not in str(self.tokenizer.chat_template):
+        for name in self.template_kwargs or ():
+            if name not in self.template.source:
                 warnings.warn(f"the chat template never reads {name}, so that changes nothing", stacklevel=4)
 
-    def encode(self, prompt: Prompt, *, ending: str | None = None) -> list[int]:
-        """Returns a prompt's tokens. An `ending` is joined to its text first, and lets that text be empty."""
-        if is_token_ids(prompt):
-            return list(prompt)  # type: ignore[arg-type]
-        if ending is None:
-            require_content(prompt)
-        if isinstance(prompt, str):
-            text = prompt + (ending or "")
-            if self._is_rendered(prompt):
-                return self.tokenize(text, special=False)
-            if not self._applies:
-                tokens = self.tokenize(text, special=True)
-                first = getattr(self.tokenizer, "bos_token", None)
-                is_doubled = first and prompt.startswith(first) and tokens[:1] == tokens[1:2]
-                return tokens[1:] if is_doubled and tokens != self.tokenize(text, special=False) else tokens
-            prompt = [{"role": "user", "content": prompt}]
-        if not self._applies:
-            raise InputError("chat messages need a chat template, and it is absent or turned off; pass a string")
-        messages = [_with_parsed_calls(self._with_readable_parts(message)) for message in prompt]  # type: ignore[arg-type]
-        try:
-            text = self._render(messages)
-        except InputError:  # OpenAI's clients write some things that templates do not expect.
-            try:
-                text = self._render([_as_templates_expect(message) for message in messages])
-            except InputError:  # A few templates expect a call's arguments as text.
-                text = self._render([_as_templates_expect(self._with_readable_parts(each)) for each in prompt])  # type: ignore[arg-type]
-        return self.tokenize(text + (ending or ""), special=False)  # The template has written the special tokens.
+    @functools.cached_property
+    def template(self) -> Template:
+        return template_of(self.tokenizer)
+
+    @functools.cached_property
+    def tools_by_name(self) -> dict[str, Tool]:
+        return as_tools(self.tools or ())
+
+    @property
+    def applies(self) -> bool:
+        """Whether there is a template, and it is turned on."""
+        return self.use_template and bool(self.template.source)
+
+    @property
+    def may_think(self) -> bool:
+        return self.applies and (self.template_kwargs or {}).get("enable_thinking") is not False
 
     @property
     def thinks(self) -> bool:
         """Whether the template has a thinking mode that was not turned off."""
-        has_mode = self._applies and "enable_thinking" in str(self.tokenizer.chat_template)
-        return has_mode and (self.template_kwargs or {}).get("enable_thinking") is not False
+        return self.may_think and "enable_thinking" in self.template.source
 
-    @property
-    def _applies(self) -> bool:
-        return self.use_template and bool(getattr(self.tokenizer, "chat_template", None))
+    def encode(self, prompt: Prompt, *, ending: str | None = None) -> list[int]:
+        """Returns a prompt's tokens. An `ending` is joined to its text first, and lets that text be empty."""
+        if is_token_ids(prompt):
+            return list(prompt)
+        if isinstance(prompt, str):
+            if ending is None and not self.from_client:
+                require_content(prompt)
+            if self.template.has_rendered(prompt):
+                return self.tokenize(prompt + (ending or ""), special=False)
+            if not self.applies:
+                return self._encode_text(prompt, ending or "")
+            prompt = [{"role": "user", "content": prompt}]
+        if not self.applies:
+            raise InputError("chat messages need a chat template, and it is absent or turned off; pass a string")
+        text = self.render(prompt)  # type: ignore[arg-type]
+        return self.tokenize(text + (ending or ""), special=False)  # The template has written the special tokens.
 
-    def _render(self, messages: Sequence[Message], **options: object) -> str:
-        continues = self.continue_final_message
-        options = {"add_generation_prompt": not continues, **(self.template_kwargs or {}), **options}
-        options |= {"tools": list(self.tools)} if self.tools else {}
-        options |= {"continue_final_message": True} if continues else {}
+    def render(self, messages: Sequence[Message]) -> str:
+        """Returns the template's text for the messages, after any rewriting without which it would lose some."""
         try:
-            return self.tokenizer.apply_chat_template(list(messages), tokenize=False, **options)
-        except Exception as error:  # A template is a program, and may fail in any way.
-            raise InputError(f"the chat template refuses these messages: {one_line(error)}") from None
-
-    def _around_mark(self, messages: Sequence[Message], **options: object) -> tuple[str, str]:
-        """Returns what the template writes before and after the mark, or empty strings if it refuses the messages."""
-        with contextlib.suppress(InputError):
-            before, mark, after = Chat(self.tokenizer)._render(messages, **options).partition(_MARK)
-            return (before, after) if mark else ("", "")
-        return "", ""
-
-    def _is_rendered(self, text: str) -> bool:
-        """Returns whether `text` has been through the template: it begins like one, and has an answer's opening."""
-        question = {"role": "user", "content": _MARK}
-        before, after = self._around_mark([question])
-        if not before or not after.strip() or after.strip() not in text:
-            return False
-        with_system = self._around_mark([{"role": "system", "content": "Hi"}, question])[0]
-        return text.startswith(os.path.commonprefix([before, with_system]) or before)  # noqa: RUF071
-
-    def _with_readable_parts(self, message: Message) -> Message:
-        """Joins a message's parts into one string, if the template reads only strings and would print the list."""
-        parts = message.get("content")
-        listed = parts if isinstance(parts, list | tuple) else ()
-        texts = [part.get("text") if isinstance(part, Mapping) else part for part in listed]
-        if message.get("images") or not all(isinstance(text, str) for text in texts):
-            raise InputError("a message has a part that is not text, such as an image; these models read only text")
-        if listed is not parts:
-            return message
-        before, after = self._around_mark([{"role": "user", "content": [{"type": "text", "text": _MARK}]}])
-        reads_parts = (before or after) and "'type'" not in before and '"type"' not in before
-        return message if reads_parts else {**message, "content": "\n".join(texts)}  # type: ignore[arg-type]
+            fitted = self._fitted(messages)
+        except RecursionError:
+            raise InputError("a message is nested too deeply") from None
+        options = {"add_generation_prompt": not self.continue_final_message}
+        options |= self._defused(dict(self.template_kwargs or {}))
+        options |= {"continue_final_message": True} if self.continue_final_message else {}
+        if not self.tools or not self.template.takes_tools:
+            return self.template.render(fitted, **options)
+        try:
+            return self.template.render(fitted, **options | {"tools": self._defused(list(self.tools))})
+        except InputError:  # Some templates need fields that OpenAI lets a tool leave out.
+            return self.template.render(fitted, **options | {"tools": self._complete_tools()})
 
     def tokenize(self, text: str, *, special: bool) -> list[int]:
         try:
@@ -145,28 +131,35 @@ class Chat:
             raise InputError(f"the prompt is not valid Unicode at character {error.start}") from None
         return self.tokenizer.encode(text, add_special_tokens=special, verbose=False)
 
+    def _encode_text(self, prompt: str, ending: str) -> list[int]:
+        text = prompt + ending
+        tokens = self.tokenize(text, special=True)
+        first = getattr(self.tokenizer, "bos_token", None)
+        if not tokens and self.from_client:  # The model writes a new document, as if the last one had just ended.
+            return self.tokenize(first or self.tokenizer.eos_token or "", special=False)
+        is_doubled = first and prompt.startswith(first) and tokens[:1] == tokens[1:2]
+        return tokens[1:] if is_doubled and tokens != self.tokenize(text, special=False) else tokens
 
-def as_plain(value: Any) -> Any:
-    """Turns an array into a list, and a client's message object into a dictionary."""
-    if hasattr(value, "model_dump"):
-        return value.model_dump(exclude_none=True)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return dataclasses.asdict(value)
-    return value.tolist() if hasattr(value, "tolist") else value
+    def _fitted(self, messages: Sequence[Message]) -> list[Message]:
+        # Messages are defused after their arguments are parsed, since JSON's escapes can spell a token too.
+        fitted = self._defused([normalised(message, self.template) for message in messages])
+        description = ""
+        if self.tools and not (support := tool_support(self.template)).shows_tools:
+            description = _described(self._complete_tools(), support.markup)
+        fitted = with_fitted_system(fitted, self.template, description)
+        if any("tool_calls" in message or message["role"] == "tool" for message in fitted):
+            fitted = tool_support(self.template).rules.apply(fitted)
+        return list(map(with_thinking_as_part, fitted)) if self.template.reads_thinking_parts else fitted
+
+    def _complete_tools(self) -> list[Mapping[str, Any]]:
+        return self._defused([tool.to_dict() for tool in self.tools_by_name.values()])
+
+    def _defused(self, value: Any) -> Any:
+        return defused(value, self.template.special_tokens) if self.from_client else value
 
 
-def _with_parsed_calls(message: Message) -> Message:
-    """OpenAI's clients write a call's arguments as JSON. Templates take an object, and would quote the text again."""
-
-    def parsed(call: Any) -> Any:
-        with contextlib.suppress(KeyError, TypeError, ValueError):
-            return {**call, "function": {**call["function"], "arguments": json.loads(call["function"]["arguments"])}}
-        return call
-
-    calls = message.get("tool_calls")
-    return {**message, "tool_calls": [parsed(call) for call in calls]} if isinstance(calls, list | tuple) else message
-
-
-def _as_templates_expect(message: Message) -> Message:
-    """Returns the message with text as its content, and with no null fields."""
-    return {"content": "", **{name: value for name, value in message.items() if value is not None}}
+def _described(tools: Sequence[Mapping[str, Any]], markup: CallMarkup) -> str:
+    """Returns the instructions that a model gets if its template does not list the tools."""
+    listed = "\n".join(to_json(tool["function"]) for tool in tools)
+    example = markup.write([ToolCall("tool_name", {"parameter": "value"})])
+    return f"You can call these tools:\n{listed}\n\nWrite a call in this form:\n{example}"

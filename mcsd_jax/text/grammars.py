@@ -11,7 +11,6 @@ from typing import Any
 from mcsd_jax.loading.tokenizers import Tokenizer
 from mcsd_jax.system.errors import InputError, InputTypeError, one_line
 from mcsd_jax.text.grammar_pool import GrammarPool, Source
-from mcsd_jax.text.markup import thinking_markup
 from mcsd_jax.text.matcher import Matcher
 from mcsd_jax.text.parser_process import RefusedError
 from mcsd_jax.text.schemas import is_best_effort, prepared_schema, simpler_schemas
@@ -62,16 +61,6 @@ class GrammarCompiler:
             return GrammarPool(json.dumps(description), size, list(self.eos_ids) or None)
         except RefusedError as error:
             raise InputError(f"constraints cannot be enforced with this tokenizer: {one_line(error)}") from None
-
-    @functools.cached_property
-    def thinking_marks(self) -> tuple[int, int] | None:
-        """The tokens that open and close a model's thinking, if it has them."""
-        if (markup := thinking_markup(str(self.tokenizer.chat_template))) is None:
-            return None
-        added = self.tokenizer.get_added_vocab()
-        # Gemma opens the block with a special token and a word.
-        opener = next((token for token in added if markup.opener.startswith(token)), None)
-        return (added[opener], added[markup.closer]) if opener and markup.closer in added else None
 
     def compile(self, settings: Mapping[str, Any], eos_ids: Sequence[int]) -> Grammar | None:
         """Returns the constraint among a request's `settings`, if there is one. Raises unless it can be enforced."""

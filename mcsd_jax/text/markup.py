@@ -1,15 +1,28 @@
-"""How each family marks its thinking and its tool calls. A model's chat template shows which markup it uses."""
+"""How each family marks its thinking and its tool calls. `round_trip.py` finds out which markup a template uses.
 
-import contextlib
+What models write beside their template's own form, such as a call with no opening tag, follows llama.cpp's parsers.
+"""
+
+# DeepSeek's tokens are spelt with a full-width bar.
+# ruff: noqa: RUF001
+
 import dataclasses
 import json
 import re
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-Schemas = Mapping[str, Mapping[str, Any]]  # These are the JSON schemas of the tools' parameters, by the tool's name.
+from mcsd_jax.text.notations import Gemma, Json, Keywords, Notation, Tags
+from mcsd_jax.text.scanner import GEMMA_QUOTE, Scanner
+from mcsd_jax.text.tools import Tool
 
-_GEMMA_QUOTE = '<|"|>'
+EXAMPLE_ID = "a1b2c3d4e"  # Mistral's templates take only ids of nine letters and digits.
+
+# gpt-oss writes a turn as several messages, each with a header that names its channel.
+HEADER_START = "<|start|>assistant"
+HEADER_END = "<|message|>"
+MESSAGE_ENDS = ("<|end|>", "<|call|>", "<|return|>")
+HEADER_TOKENS = ("<|start|>", "<|channel|>", "<|constrain|>", HEADER_END)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,102 +33,224 @@ class ToolCall:
     arguments: dict[str, Any]
 
 
-class ThinkingMarkup(NamedTuple):
-    opener: str
-    closer: str
-
-
-class CallMarkup(NamedTuple):
-    """One way of writing tool calls.
+@dataclasses.dataclass(frozen=True)
+class ThinkingMarkup:
+    """The text around a model's thinking.
 
     Attributes:
-        sign: what a chat template holds if its model writes calls this way.
-        opener, closer: the text around a call. Without an opener the whole answer is a call, and without a closer
-            the calls run to the answer's end.
-        read: returns the calls between the two. It raises ValueError, KeyError or TypeError if they are malformed.
-        head, tail: what a forced call has before and after its JSON arguments. NAME stands for the tool's name.
-        inner: other special tokens that `read` has to see.
-        repeats: whether one forced call may follow another.
+        bridge: what has to follow the closer.
+        content_opener: what has to come before the content.
+        recurs: whether the model may open another block after some content.
     """
 
-    sign: str
     opener: str
     closer: str
-    read: Callable[[str, Schemas], list[ToolCall]]
+    bridge: str = ""
+    content_opener: str = ""
+    recurs: bool = False
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CallMarkup:
+    """One way of writing tool calls. A block of calls is `opener`, then `head ARGUMENTS tail` for each, then `closer`.
+
+    Attributes:
+        sign: what shows this markup in the source of a template that never writes a call itself.
+        opener: if it is empty, a call is the whole answer.
+        head, tail: NAME stands for the tool's name, and CALLID for the call's id.
+        separator: what comes between the calls of one block, or None if a block has only one.
+        is_list: whether the calls of a block are in square brackets.
+        between: what comes between blocks, or None if an answer has only one.
+        end_token: a token with which the model waits for the result, beside those that end any answer.
+        variants: other forms in which the same models write calls. These are read too.
+    """
+
+    sign: str = ""
+    opener: str
     head: str
-    tail: str
-    inner: tuple[str, ...] = ()
-    repeats: bool = True
+    arguments: Notation = dataclasses.field(default_factory=Json)
+    tail: str = ""
+    closer: str = ""
+    separator: str | None = None
+    is_list: bool = False
+    between: str | None = None
+    end_token: str = ""
+    variants: tuple["CallMarkup", ...] = ()
+
+    def forms(self, *, constrained: bool) -> list["CallMarkup"]:
+        """Returns this markup and its variants. A grammar allows only those that write the arguments alike."""
+        return [self, *(each for each in self.variants if not constrained or each.arguments == self.arguments)]
+
+    @property
+    def markers(self) -> list[str]:
+        """The pieces of markup that may hold special tokens."""
+        inner = [GEMMA_QUOTE] if isinstance(self.arguments, Gemma) else []
+        if isinstance(self.arguments, Tags):
+            inner = [self.arguments.opener, self.arguments.closer]
+        return [self.opener, self.head, self.tail, self.closer, *inner]
+
+    def write(self, calls: Sequence[ToolCall]) -> str:
+        head = self.head.replace("CALLID", EXAMPLE_ID)
+        tail = self.tail.replace("CALLID", EXAMPLE_ID)
+        texts = [head.replace("NAME", call.name) + self.arguments.write(call.arguments) + tail for call in calls]
+        blocks = texts if self.separator is None else [self.separator.join(texts)]
+        blocks = [f"[{block}]" if self.is_list else block for block in blocks]
+        return (self.between or "").join(self.opener + block + self.closer for block in blocks)
+
+    def read(self, text: str, tools: Mapping[str, Tool], *, ended: bool) -> tuple[list[ToolCall], int] | None:
+        """Reads the block whose opener came just before `text`. Returns its calls, and where in `text` it ends.
+
+        Returns None if the block is incomplete or malformed, or calls an unknown tool. If the answer has `ended`,
+        a call that is otherwise complete needs no closer.
+        """
+        scanner = Scanner(text)
+        try:
+            calls = self._read_objects(scanner) if '"NAME"' in self.head else self._read_calls(scanner, tools)
+            for call in calls:  # An infinite number or half a surrogate pair could not be sent to a client.
+                json.dumps(call.arguments, ensure_ascii=False, allow_nan=False).encode()
+            is_known = all(call.name in tools and isinstance(call.arguments, dict) for call in calls)
+        except (ValueError, KeyError, TypeError, RecursionError):
+            return None
+        may_stay_open = ended and (bool(self.tail.strip()) or not isinstance(self.arguments, Tags))
+        is_complete = scanner.take(self.closer) or may_stay_open
+        return (calls, scanner.place) if calls and is_known and is_complete else None
+
+    def _read_objects(self, scanner: Scanner) -> list[ToolCall]:
+        """Reads `{"name": ..., "arguments": ...}` with its keys in any order, or a list of such objects."""
+        found = scanner.json()
+        calls = []
+        for call in found if isinstance(found, list) else [found]:
+            # Without an opener, an object that has only a name is more likely an answer in JSON than a call.
+            defaults: dict[str, Any] = {"parameters": {}} if self.opener and [*call] == ["name"] else {}
+            arguments = (defaults | call)["arguments" if "arguments" in call else "parameters"]
+            calls.append(ToolCall(call["name"], json.loads(arguments) if isinstance(arguments, str) else arguments))
+        return calls
+
+    def _read_calls(self, scanner: Scanner, tools: Mapping[str, Tool]) -> list[ToolCall]:
+        calls = []
+        while head := scanner.take(self.head):
+            arguments: Any = self.arguments.read(scanner, tools[head["name"]], self.tail or self.closer)
+            scanner.expect(self.tail)
+            calls.append(ToolCall(head["name"], arguments))
+            if self.separator is None:
+                break
+        return calls
 
 
 def thinking_markup(template: str) -> ThinkingMarkup | None:
+    """Returns the markup that the source of a chat template shows."""
+    if all(token in template for token in ("<|channel|>", HEADER_END)):
+        return CHANNELS
     return next((markup for markup in _THINKING if markup.opener in template or markup.closer in template), None)
 
 
-def call_markup(template: str) -> CallMarkup | None:
-    return next((markup for markup in _CALLS if markup.sign in template), None)
+def split_at_tokens(markup: str, added: Mapping[str, int]) -> list[str | int]:
+    """Cuts markup into plain text and the ids of a tokenizer's `added` tokens."""
+    # Some tokenizers add runs of white space, which a model may also write in other ways.
+    names = sorted((name for name in added if name in markup and name.strip()), key=len, reverse=True)
+    parts = re.split(f"({'|'.join(map(re.escape, names))})", markup) if names else [markup]
+    return [added[part] if part in names else part for part in parts if part]
 
 
-def _json(text: str) -> Any:
-    def refuse(name: str) -> None:
-        raise ValueError(f"{name} is not JSON")
-
-    return json.loads(text, parse_constant=refuse)
-
-
-def _read_json(text: str, schemas: Schemas) -> list[ToolCall]:
-    """Reads `{"name": ..., "arguments": {...}}`, or a list of those. Llama writes `parameters` for `arguments`."""
-    calls = calls if isinstance(calls := _json(text), list) else [calls]
-    return [ToolCall(call["name"], call["arguments" if "arguments" in call else "parameters"]) for call in calls]
-
-
-def _read_tagged(text: str, schemas: Schemas) -> list[ToolCall]:
-    """Reads JSON, or Qwen3.5's `<function=NAME><parameter=KEY>VALUE</parameter></function>`."""
-    if not (call := re.fullmatch(r"\s*<function=([^>]+)>(.*)</function>\s*", text, re.DOTALL)):
-        return _read_json(text, schemas)
-    properties = schemas[call[1]].get("properties", {})
-    pairs = re.findall(r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>", call[2], re.DOTALL)
-    return [ToolCall(call[1], {key: _typed(value, properties.get(key)) for key, value in pairs})]
-
-
-def _typed(text: str, schema: object) -> Any:
-    """Returns a value that was written without quotes. Only its schema can tell the string "5" from the number."""
-    options = [schema, *schema.get("anyOf", ()), *schema.get("oneOf", ())] if isinstance(schema, Mapping) else []
-    types = [str(option.get("type")) for option in options if isinstance(option, Mapping)]
-    as_json = {"True": "true", "False": "false", "None": "null"}.get(text, text)  # Jinja prints Python's names.
-    if not any("string" in each for each in types) or (as_json == "null" and any("null" in each for each in types)):
-        with contextlib.suppress(ValueError):
-            return _json(as_json)
-    return text
-
-
-def _read_gemma(text: str, schemas: Schemas) -> list[ToolCall]:
-    """Reads `call:NAME{key:value}`, which is JSON, but with bare keys and a special token for the quote."""
-    name, brace, rest = text.strip().removeprefix("call:").partition("{")
-    with contextlib.suppress(ValueError):
-        return [ToolCall(name, _json(brace + rest))]
-    parts = (brace + rest).split(_GEMMA_QUOTE)
-    parts[::2] = [re.sub(r'([{,]\s*)([^\s{}\[\],:"]+)\s*:', r'\1"\2":', part) for part in parts[::2]]
-    parts[1::2] = map(json.dumps, parts[1::2])
-    return [ToolCall(name, _json("".join(parts)))]
-
-
-def _read_mistral(text: str, schemas: Schemas) -> list[ToolCall]:
-    """Reads `NAME[ARGS]{...}`. Each further call has an opener of its own."""
-    calls = (call.partition("[ARGS]") for call in text.split("[TOOL_CALLS]"))
-    return [ToolCall(name.partition("[CALL_ID]")[0].strip(), _json(arguments)) for name, _, arguments in calls]
-
-
+CHANNELS = ThinkingMarkup(
+    "<|channel|>analysis<|message|>", "<|end|>", bridge=HEADER_START, content_opener="<|channel|>final<|message|>"
+)
 _THINKING = (
     ThinkingMarkup("<think>", "</think>"),
     ThinkingMarkup("[THINK]", "[/THINK]"),
-    ThinkingMarkup("<|channel>thought", "<channel|>"),
+    ThinkingMarkup("<|channel>thought", "<channel|>", recurs=True),
 )
-_JSON_HEAD = '{"name": "NAME", "arguments": '
-_CALLS = (
-    CallMarkup("<tool_call>", "<tool_call>", "</tool_call>", _read_tagged, f"\n{_JSON_HEAD}", "}\n"),
-    CallMarkup("<|tool_call>", "<|tool_call>", "<tool_call|>", _read_gemma, "call:NAME", "", (_GEMMA_QUOTE,)),
-    CallMarkup("[ARGS]", "[TOOL_CALLS]", "", _read_mistral, "NAME[ARGS]", "", ("[ARGS]", "[CALL_ID]")),
-    CallMarkup("[TOOL_CALLS]", "[TOOL_CALLS]", "", _read_json, f"[{_JSON_HEAD}", "}]", repeats=False),
-    CallMarkup("ipython", "", "", _read_json, '{"name": "NAME", "parameters": ', "}", repeats=False),
+
+_OBJECT_HEAD = '{"name": "NAME", "arguments": '
+_QWEN_TAGS = Tags("<parameter=KEY>\n", "\n</parameter>", after="\n")
+
+_HERMES = CallMarkup(
+    sign="<tool_call>", opener="<tool_call>", head=f"\n{_OBJECT_HEAD}", tail="}\n", closer="</tool_call>", between="\n"
+)
+_QWEN = dataclasses.replace(
+    _HERMES, sign="<parameter=", head="\n<function=NAME>\n", arguments=_QWEN_TAGS, tail="</function>\n"
+)
+_QWEN_WITHOUT_OPENER = dataclasses.replace(_QWEN, opener="<function=", head="NAME>\n")
+_GLM = dataclasses.replace(
+    _HERMES,
+    sign="<arg_key>",
+    head="NAME\n",
+    arguments=Tags("<arg_key>KEY</arg_key>\n<arg_value>", "</arg_value>", after="\n"),
+    tail="",
+)
+_MISTRAL = CallMarkup(sign="[ARGS]", opener="[TOOL_CALLS]", head="NAME[ARGS]", between="")
+_MISTRAL_WITH_ID = dataclasses.replace(_MISTRAL, sign="[CALL_ID]", head="NAME[CALL_ID]CALLID[ARGS]")
+_MISTRAL_LIST = CallMarkup(
+    sign="[TOOL_CALLS]", opener="[TOOL_CALLS]", head=_OBJECT_HEAD, tail="}", separator=", ", is_list=True
+)
+_LLAMA = CallMarkup(sign="ipython", opener="", head='{"name": "NAME", "parameters": ', tail="}", end_token="<|eom_id|>")
+_DEEPSEEK = CallMarkup(
+    sign="<｜tool▁sep｜>",
+    opener="<｜tool▁calls▁begin｜>",
+    head="<｜tool▁call▁begin｜>NAME<｜tool▁sep｜>",
+    tail="<｜tool▁call▁end｜>",
+    closer="<｜tool▁calls▁end｜>",
+    separator="",
+)
+_DEEPSEEK_FENCED = dataclasses.replace(
+    _DEEPSEEK,
+    sign="```json",
+    head="<｜tool▁call▁begin｜>function<｜tool▁sep｜>NAME\n```json\n",
+    tail="\n```<｜tool▁call▁end｜>",
+    separator="\n",
+)
+# The template of gpt-oss names the tool before the channel, and the model mostly names it after.
+_CHANNEL_CALL = CallMarkup(
+    opener=" to=functions.",
+    head="NAME<|channel|>commentary json<|message|>",
+    end_token="<|call|>",
+    variants=(
+        CallMarkup(opener=" to=functions.", head="NAME<|channel|>commentary <|constrain|>json<|message|>"),
+        CallMarkup(opener="<|channel|>commentary to=functions.", head="NAME <|constrain|>json<|message|>"),
+        CallMarkup(opener="<|channel|>commentary to=functions.", head="NAME json<|message|>"),
+    ),
+)
+
+# A model whose template has no markup is asked for this one. It is the most widely known.
+COMMON_CALLS = dataclasses.replace(_HERMES, variants=(_QWEN, _QWEN_WITHOUT_OPENER))
+
+# Of two markups with one opener, that with the more telling sign comes first.
+CALL_MARKUPS = (
+    dataclasses.replace(_QWEN, variants=(_QWEN_WITHOUT_OPENER, _HERMES)),
+    _GLM,
+    dataclasses.replace(
+        _GLM, head="NAME", arguments=Tags("<arg_key>KEY</arg_key><arg_value>", "</arg_value>"), between=""
+    ),
+    COMMON_CALLS,
+    CallMarkup(
+        opener="<|tool_call>",
+        head="call:NAME",
+        arguments=Gemma(),
+        closer="<tool_call|>",
+        between="",
+        end_token="<|tool_response>",
+    ),
+    dataclasses.replace(_MISTRAL_WITH_ID, variants=(_MISTRAL,)),
+    dataclasses.replace(_MISTRAL, variants=(_MISTRAL_WITH_ID,)),
+    dataclasses.replace(_MISTRAL_LIST, sign='"id"', tail=', "id": "CALLID"}', variants=(_MISTRAL_LIST,)),
+    _MISTRAL_LIST,
+    _DEEPSEEK_FENCED,
+    _DEEPSEEK,
+    _CHANNEL_CALL,
+    # OLMo 3 writes calls as Python does.
+    CallMarkup(
+        opener="<function_calls>", head="NAME", arguments=Keywords(), closer="</function_calls>", separator="\n"
+    ),
+    # The next four are those of LLM-jp 4, Functionary 3.1, MiniCPM5 and GigaChat 3.1.
+    dataclasses.replace(_CHANNEL_CALL, head="NAME<|channel|>commentary <|constrain|> json<|message|>"),
+    CallMarkup(opener="<function=", head="NAME>", closer="</function>", between="", end_token="<|eom_id|>"),
+    CallMarkup(
+        opener='<function name="',
+        head='NAME">',
+        arguments=Tags('<param name="KEY">', "</param>", cdata=True),
+        closer="</function>",
+        between="\n",
+    ),
+    CallMarkup(opener="<|function_call|>", head=_OBJECT_HEAD, tail="}"),
+    dataclasses.replace(_LLAMA, variants=(dataclasses.replace(_LLAMA, opener="<|python_tag|>"),)),
 )

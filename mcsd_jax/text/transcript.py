@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from mcsd_jax.loading.tokenizers import Tokenizer
+from mcsd_jax.text.stops import StopFinder
 
 # A byte-level vocabulary writes each visible byte as itself, and the others in order from U+0100.
 _VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -24,6 +25,18 @@ class Spelling:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer, self._before = tokenizer, tokenizer.encode("a", add_special_tokens=False)
         self.of = functools.cache(self._of)
+
+    def added_tokens_in(self, text: str) -> frozenset[str]:
+        """Returns the names of the added tokens that `text` spells, apart from those of white space."""
+        return frozenset(name for first in set(text) for name in self._added.get(first, ()) if name in text)
+
+    @functools.cached_property
+    def _added(self) -> dict[str, list[str]]:
+        """The added tokens by their first character. Some tokenizers have thousands."""
+        added = collections.defaultdict(list)
+        for name in filter(str.strip, self._tokenizer.get_added_vocab()):
+            added[name[0]].append(name)
+        return added
 
     def _of(self, token: int, skip_special: bool) -> bytes:
         decode = functools.partial(
@@ -50,7 +63,11 @@ class Transcript:
         self, spelling: Spelling, prompt: Sequence[int], stop: Sequence[str] = (), *, skip_special: bool = True
     ) -> None:
         self.tokens, self._spelling, self._skip_special = 0, spelling, skip_special
-        self._watchers = [_Watcher(each) for each in stop]
+        # A special token that the text leaves out still counts for the stop strings that contain it.
+        by_tokens = collections.defaultdict(list)
+        for each in stop:
+            by_tokens[spelling.added_tokens_in(each)].append(each)
+        self._finders = {names: StopFinder(strings) for names, strings in by_tokens.items()}
         self._pieces: list[str] = []
         self._untaken: collections.deque[tuple[str, int]] = collections.deque()
         self._length = self._taken = 0
@@ -67,6 +84,11 @@ class Transcript:
     def stopped(self) -> bool:
         return self._cut is not None
 
+    @property
+    def holds_text(self) -> bool:
+        """Whether there is text that `take` has not yielded."""
+        return bool(self._untaken)
+
     def add(self, token: int, *, is_end: bool = False) -> None:
         """Adds the next token. An end token is treated as a special token, and never completes a stop string."""
         if self.stopped:
@@ -74,21 +96,19 @@ class Transcript:
         self.tokens += 1
         spelt = b"" if is_end and self._skip_special else self._spelling.of(token, self._skip_special)
         piece = self._decoder.decode(spelt)
-        if self._watchers and not is_end:
-            hidden = "" if spelt else self._spelling.of(token, False).decode(errors="replace")
-            starts = [watcher.read(piece, hidden, self._length) for watcher in self._watchers]
-            self._cut = min((start for start in starts if start is not None), default=None)
+        if self._finders and not is_end:
+            self._seek_stops(piece, hidden="" if spelt else self._spelling.of(token, False).decode(errors="replace"))
         self._append(piece)
 
     def close(self) -> None:
         """Ends the answer, and releases any text that was held back. An incomplete character becomes U+FFFD."""
-        self._watchers = []
+        self._finders = {}
         if self.tokens:
             self._append(self._decoder.decode(b"", final=True))
 
     def take(self) -> Iterator[tuple[str, int]]:
         """Yields each new piece of text with the index of its last token. Text that may begin a stop string waits."""
-        held = [start for watcher in self._watchers if (start := watcher.possible_start()) is not None]
+        held = [finder.start for finder in self._finders.values() if finder.start is not None]
         settled = min(held, default=self._length) if self._cut is None else self._cut
         while self._taken < settled:
             piece, token = self._untaken.popleft()
@@ -98,28 +118,17 @@ class Transcript:
             self._taken += len(piece)
             yield piece, token
 
+    def _seek_stops(self, piece: str, hidden: str) -> None:
+        for names, finder in self._finders.items():
+            if hidden in names:
+                finder.read(hidden, [self._length] * len(hidden))
+            else:
+                finder.read(piece, range(self._length, self._length + len(piece)))
+            if finder.found and finder.start is not None:
+                self._cut = finder.start if self._cut is None else min(self._cut, finder.start)
+
     def _append(self, piece: str) -> None:
         if piece:
             self._pieces.append(piece)
             self._untaken.append((piece, self.tokens - 1))
             self._length += len(piece)
-
-
-class _Watcher:
-    """Looks for one stop string. A special token that the text leaves out still counts if the string contains it."""
-
-    def __init__(self, stop: str) -> None:
-        self._stop, self._tail = stop, ""
-        self._places: list[int] = []  # Each character of the tail has its offset in the text here.
-
-    def read(self, piece: str, hidden: str, place: int) -> int | None:
-        """Reads a token's text, which starts at offset `place`. Returns the stop string's offset, if complete."""
-        hidden = hidden if hidden in self._stop else ""
-        tail, places = self._tail + hidden + piece, [*self._places, *[place] * len(hidden)]
-        places += range(place, place + len(piece))
-        self._tail, self._places = tail[-len(self._stop) :], places[-len(self._stop) :]
-        return places[tail.index(self._stop)] if self._stop in tail else None
-
-    def possible_start(self) -> int | None:
-        """Returns the offset at which the stop string would begin, if further tokens could still complete it."""
-        return next((place for at, place in enumerate(self._places) if self._stop.startswith(self._tail[at:])), None)

@@ -1,27 +1,15 @@
 """From a request's body to tasks. Nothing here decodes."""
 
-import json
-
 import pytest
 
 import mcsd_jax as mcsd
-from mcsd_jax.engine.resolver import Resolver
-from mcsd_jax.serve.bodies import ChatBody, TextBody, parse_body
-from mcsd_jax.serve.translator import Translator
+from mcsd_jax.serve.errors import ApiError
 from tests import tiny
-
-CONTEXT = 500
-HI = {"role": "user", "content": "hi"}
+from tests.chats import CONTEXT, HI, Chatbot, chatbot
 
 
-def resolver(tokenizer=None):
-    tokenizer = tokenizer or tiny.tokenizer()
-    return Resolver(tiny.reciting([], tokenizer).target, tokenizer)
-
-
-def tasks(tokenizer=None, **fields):
-    body = parse_body(TextBody if "prompt" in fields else ChatBody, json.dumps(fields).encode())
-    return Translator(resolver(tokenizer), CONTEXT).work(body).tasks
+def tasks(**fields):
+    return chatbot("hermes").tasks(**fields)
 
 
 def test_a_bodys_constraint_is_compiled_once_for_all_its_prompts():
@@ -31,12 +19,47 @@ def test_a_bodys_constraint_is_compiled_once_for_all_its_prompts():
 
 
 def test_the_prompt_cache_key_reaches_the_task_and_no_report():
-    [task] = tasks(messages=[HI], prompt_cache_key="tenant")
+    [task] = tasks(prompt_cache_key="tenant")
     assert task.settings.prompt_cache_key == "tenant"
     assert "tenant" not in str(task.settings.reported)
 
 
-@pytest.mark.parametrize("length", [CONTEXT, 700, 10**5])
+@pytest.mark.parametrize("length", [CONTEXT, CONTEXT + 1, 40 * CONTEXT])
 def test_a_long_prompt_is_refused_in_the_words_that_clients_look_for(length):
     with pytest.raises(mcsd.InputError, match="prompt is too long"):
         tasks(prompt="a" * length)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"messages": [HI | {"id": "msg_1", "status": "completed", "provider_specific_fields": {}}]},
+        {"reasoning_effort": "high"},
+        {"prompt_cache_options": {"mode": "implicit"}},
+        {"tools": [], "stop_token_ids": []},
+    ],
+)
+def test_a_field_that_changes_nothing_is_answered(fields):
+    assert tasks(**fields)[0].tokens == tasks()[0].tokens
+
+
+def test_a_message_field_that_would_change_the_chat_is_refused():
+    with pytest.raises(ApiError, match="function_call"):
+        tasks(messages=[HI, {"role": "assistant", "function_call": {"name": "f", "arguments": "{}"}}])
+
+
+def test_a_blank_prompt_is_answered():
+    assert [task.tokens for task in tasks(prompt=["", " "])] == [[256], tiny.tokenizer().encode(" ")]
+
+
+def test_reasoning_effort_goes_to_the_variable_that_the_template_has():
+    bot = Chatbot("{{ enable_thinking }}")
+    prompts = [bot.tokenizer.decode(bot.tasks(reasoning_effort=effort)[0].tokens) for effort in ("none", "low")]
+    assert prompts == ["False", "True"]
+
+
+def test_stop_token_ids_join_the_end_tokens():
+    assert tasks(stop_token_ids=[5])[0].settings.eos_ids == (257, 5)
+    assert tasks(stop_token_ids=[5], ignore_eos=True)[0].settings.eos_ids == (5,)
+    with pytest.raises(mcsd.InputError, match="16 in all"):
+        tasks(stop_token_ids=list(range(16)))

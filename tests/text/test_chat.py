@@ -28,7 +28,7 @@ def test_options_give_the_tokens_of_apply_chat_template(chat):
         (chat.encode([HI], tools=TOOLS), theirs(chat, [HI], tools=TOOLS)),
         (chat.encode([HI], chat_template_kwargs={"enable_thinking": False}), theirs(chat, [HI], enable_thinking=False)),
         (chat.encode(begun, continue_final_message=True), theirs(chat, begun, continue_final_message=True)),
-        (chat.prepare(begun, tools=TOOLS, tree="none").task(0).tokens, theirs(chat, begun, tools=TOOLS)),
+        (chat.prepare(begun, tree="none").task(0).tokens, theirs(chat, begun)),
     ]
     assert all(ours == expected and ours.count(1) == 1 for ours, expected in found)
     assert len({tuple(ours) for ours, _ in found}) == len(found)

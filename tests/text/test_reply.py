@@ -1,102 +1,168 @@
+"""An answer's parts. `Chatbot.answer` checks that the stream of each adds up to the whole."""
+
 import pytest
 
 import mcsd_jax as mcsd
-from mcsd_jax.text.call_grammar import call_grammar
-from mcsd_jax.text.chat import Chat
-from mcsd_jax.text.grammars import GrammarCompiler
-from mcsd_jax.text.markup import call_markup
-from mcsd_jax.text.reply import Reply, ReplyParser
-from mcsd_jax.text.transcript import Spelling, Transcript
+from mcsd_jax.text.reply import Reply
 from tests import tiny
+from tests.chats import HI, TEMPLATES, Chatbot, chatbot, parts, tool
 
-PARAMETERS = {"properties": {"city": {"type": "string"}, "days": {"type": "integer"}}}
-TOOLS = [{"type": "function", "function": {"name": "sky", "parameters": PARAMETERS}}]
-CALL, JSON = mcsd.ToolCall("sky", {"city": "5", "days": 2}), '{"city": "5", "days": 2}'
+TOOLS = [tool("sky", {"city": {"type": "string"}, "days": {"type": "integer"}})]
+CALL = mcsd.ToolCall("sky", {"city": "5", "days": 2})
+JSON = '{"city": "5", "days": 2}'
 NAMED = f'{{"name": "sky", "arguments": {JSON}}}'
-HERMES, GEMMA = "<think> </think> <tool_call> </tool_call>", '<|channel> <channel|> <|tool_call> <tool_call|> <|"|>'
+HERMES = f"<tool_call>\n{NAMED}\n</tool_call>"
 TAGS = "<function=sky>\n<parameter=city>\n5\n</parameter>\n<parameter=days>\n2\n</parameter>\n</function>"
-CLOSER_INSIDE = mcsd.ToolCall("sky", {"city": "</tool_call>"})
+GEMMA = '<|tool_call>call:sky{city:<|"|>5<|"|>,days:2}<tool_call|>'
+ANALYSIS = "<|channel|>analysis<|message|>Add them.<|end|><|start|>assistant"
+FINAL = "<|channel|>final<|message|>"
+UNKNOWN = '<tool_call>{"name": "x", "arguments": {}}</tool_call>'
+ONE_CALL = Reply(tool_calls=[CALL])
+
+
+def with_city(city):
+    return Reply(tool_calls=[mcsd.ToolCall("sky", {"city": city})])
+
 
 CASES = {
-    "no markers": (HERMES, " a < b <tool \n", Reply(content=" a < b <tool \n")),
-    "thinking": (HERMES, "<think>\nhm </ so\n</think>\n\nYes ", Reply("hm </ so", "Yes ")),
-    "thinking cut short": (HERMES, "<think>\nhm", Reply("hm")),
-    "json calls": (HERMES, "Ok.\n" + f"<tool_call>\n{NAMED}\n</tool_call>\n" * 2, Reply("", "Ok.", [CALL] * 2)),
-    "a list": (HERMES, f"<tool_call>[{NAMED}]</tool_call>", Reply(tool_calls=[CALL])),
-    "tags": (HERMES, f"<tool_call>\n{TAGS}\n</tool_call>", Reply(tool_calls=[CALL])),
-    "closer in a string": (
-        HERMES,
-        '<tool_call>{"name": "sky", "arguments": {"city": "</tool_call>"}}</tool_call>',
-        Reply(tool_calls=[CLOSER_INSIDE]),
-    ),
-    "call cut short": (HERMES, '<tool_call>{"name": "s', Reply(content='<tool_call>{"name": "s')),
-    "unknown tool": (HERMES, unknown := '<tool_call>{"name": "x", "arguments": {}}</tool_call>', Reply("", unknown)),
-    "gemma": (
-        GEMMA,
-        '<|channel>thought\nhm<channel|><|tool_call>call:sky{city:<|"|>5<|"|>,days:2}<tool_call|>',
+    "no markers": ("hermes", " a < b <tool \n", Reply(content=" a < b <tool \n")),
+    "thinking": ("hermes", "<think>\nhm </ so\n</think>\n\nYes ", Reply("hm </ so", "Yes ")),
+    "thinking cut short": ("hermes", "<think>\nhm", Reply("hm")),
+    "json calls": ("hermes", f"Ok.\n{HERMES}\n{HERMES}\n", Reply("", "Ok.", [CALL] * 2)),
+    "a list": ("hermes", f"<tool_call>[{NAMED}]</tool_call>", ONE_CALL),
+    "tags in place of json": ("hermes", f"<tool_call>\n{TAGS}\n</tool_call>", ONE_CALL),
+    "closer in a string": ("hermes", HERMES.replace(JSON, '{"city": "</tool_call>"}'), with_city("</tool_call>")),
+    "arguments as text": ("hermes", HERMES.replace(JSON, r'"{\"city\": \"a\"}"'), with_city("a")),
+    "call cut short": ("hermes", '<tool_call>{"name": "s', Reply(content='<tool_call>{"name": "s')),
+    "unknown tool": ("hermes", UNKNOWN, Reply(content=UNKNOWN)),
+    "a call after a bad one": ("hermes", UNKNOWN + HERMES, Reply("", UNKNOWN, [CALL])),
+    "a number that json lacks": ("hermes", huge := HERMES.replace("2", "1e999"), Reply(content=huge)),
+    "a call in open thinking": ("hermes", f"<think>hm\n{HERMES}", Reply("hm", "", [CALL])),
+    "a call that ends the thinking": (
+        "qwen",
+        f"<think>hm<tool_call>{TAGS}</tool_call></think>",
         Reply("hm", "", [CALL]),
     ),
-    "mistral": ("[TOOL_CALLS]", f"[TOOL_CALLS] [{NAMED}, {NAMED}]", Reply(tool_calls=[CALL] * 2)),
-    "newer mistral": ("[TOOL_CALLS] [ARGS]", f"[TOOL_CALLS]sky[ARGS]{JSON}" * 2, Reply(tool_calls=[CALL] * 2)),
-    "llama": ("ipython", f'{{"name": "sky", "parameters": {JSON}}}', Reply(tool_calls=[CALL])),
-    "llama's other json": ("ipython", JSON, Reply(content=JSON)),
+    "a draft of a call": ("hermes", f"<think>{HERMES}? No.</think>Hi", Reply(f"{HERMES}? No.", "Hi")),
+    "a mention of the tag": (
+        "hermes",
+        f"<think>Use <tool_call>.</think>{HERMES}",
+        Reply("Use <tool_call>.", "", [CALL]),
+    ),
+    "no opener": ("qwen", f"Ok.\n{TAGS}\n</tool_call>", Reply("", "Ok.", [CALL])),
+    "no opener or closer": ("qwen", f"{TAGS}\n{TAGS}", Reply(tool_calls=[CALL] * 2)),
+    "a header of c++": ("qwen", "#include <functional>", Reply(content="#include <functional>")),
+    "a tag in a value": (
+        "qwen",
+        TAGS.split("5")[0] + "a</parameter>b\n</parameter></function>",
+        with_city("a</parameter>b"),
+    ),
+    "pairs cut short": (
+        "glm",
+        cut := "<tool_call>sky\n<arg_key>days</arg_key><arg_value>2</arg_value>",
+        Reply("", cut),
+    ),
+    "gemma": ("gemma", f"<|channel>thought\nhm<channel|>{GEMMA}", Reply("hm", "", [CALL])),
+    "gemma's open thinking": ("gemma", f"<|channel>thought\nhm{GEMMA}", Reply("hm", "", [CALL])),
+    "gemma's plain quotes": ("gemma", '<|tool_call>call:sky{city:"a, b: c"}<tool_call|>', with_city("a, b: c")),
+    "gemma's single quotes": ("gemma", "<|tool_call>call:sky{'city': 'it\\'s'}<tool_call|>", with_city("it's")),
+    "gemma's stray markers": ("gemma", "Yes <|channel>thought\nhm<channel|>sir<channel|>", Reply("hm", "Yes sir")),
+    "mistral": ("mistral list", f"[TOOL_CALLS] [{NAMED}, {NAMED}]", Reply(tool_calls=[CALL] * 2)),
+    "newer mistral": ("mistral", f"[TOOL_CALLS]sky[ARGS]{JSON}" * 2, Reply(tool_calls=[CALL] * 2)),
+    "llama": ("llama", f'{{"name": "sky", "parameters": {JSON}}}', ONE_CALL),
+    "llama's two calls": ("llama", f"{NAMED}; {NAMED}", Reply(tool_calls=[CALL] * 2)),
+    "llama's other json": ("llama", JSON, Reply(content=JSON)),
+    "python's literals": ("olmo", "<function_calls>sky(city='5', days=2)</function_calls>", ONE_CALL),
+    "channels": ("channels", f"{ANALYSIS}{FINAL}Nine.<|return|>", Reply("Add them.", "Nine.")),
+    "a channel cut short": ("channels", f"{ANALYSIS}<|channel|>fin", Reply("Add them.")),
+    "a tool after the channel": (
+        "channels",
+        f"{ANALYSIS}<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant"
+        f"<|channel|>commentary to=functions.sky <|constrain|>json<|message|>{JSON}<|call|>",
+        Reply("Add them.", "Wait.", [CALL]),
+    ),
+    "a tool that was not given": ("channels", "<|channel|>analysis to=python<|message|>1+1", Reply(content="1+1")),
 }
-
-
-def marked_tokenizer(markers, special):
-    tokenizer = tiny.tokenizer()
-    tokenizer.add_tokens(markers.split() if special else [], special_tokens=True)
-    tokenizer.chat_template = f"{{# tools {markers.replace('<|channel>', '<|channel>thought')} #}}"
-    return tokenizer
-
-
-def parsed(tokenizer, prompt, text, step):
-    prompt, tokens, spelling = tokenizer.encode(prompt), tokenizer.encode(text), Spelling(tokenizer)
-    transcript, parser = Transcript(spelling, prompt), ReplyParser(Chat(tokenizer, tools=TOOLS), prompt, spelling)
-    for count, token in enumerate(tokens, 1):
-        transcript.add(token)
-        if count % step == 0 or count == len(tokens):
-            parser.read(transcript.take(), tokens, count=count, ended=count == len(tokens))
-    return parser.whole
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_each_markup_gives_the_same_parts_however_the_text_is_cut(case):
-    markers, text, expected = CASES[case]
+    name, text, expected = CASES[case]
     for special in (False, True):
-        tokenizer = marked_tokenizer(markers, special)
-        assert [parsed(tokenizer, "hi", text, step) for step in (1, 3, 1000)] == [expected] * 3
+        assert Reply(*parts(chatbot(name, special).answer(text, tools=TOOLS))) == expected
 
 
-@pytest.mark.parametrize("markers", [HERMES, GEMMA, "[TOOL_CALLS]", "[TOOL_CALLS] [ARGS]", "ipython"])
-@pytest.mark.parametrize("special", [False, True])
-def test_a_forced_call_follows_its_schema_and_is_parsed(markers, special):
-    tokenizer = marked_tokenizer(markers, special)
-    markup, compiler = call_markup(tokenizer.chat_template), GrammarCompiler(tokenizer, len(tokenizer), (257,))
-    good = markup.opener + markup.head.replace("NAME", "sky") + JSON + markup.tail + markup.closer
-    bad = good.replace("2", '"2"'), good.replace("sky", "sea")
+TEXT = {"type": "string"}
 
-    def allowed(text, required):
-        grammar = call_grammar(tokenizer, markup, {"sky": PARAMETERS}, required=required, several=True)
-        matcher = compiler.compile({"grammar": grammar}, (257,)).matcher
-        return matcher.consume_tokens(tokenizer.encode(text)) and matcher.is_accepting()
 
-    assert [allowed(text, True) for text in (good, "Hi", *bad)] == [True, False, False, False]
-    assert [allowed(text, False) for text in (good, "Hi", *bad)] == [True, True, False, False]
-    assert parsed(tokenizer, "hi", good, 1) == Reply(tool_calls=[CALL])
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"$ref": "#/$defs/code"}, "2", "2"),
+        ({"allOf": [{"$ref": "#/$defs/code"}]}, "true", "true"),
+        ({"enum": ["1", "2"]}, "2", "2"),
+        ({"anyOf": [TEXT, {"type": "array"}]}, '["a", "b"]', ["a", "b"]),
+        ({"anyOf": [TEXT, {"type": "array"}]}, "[draft] 2", "[draft] 2"),
+        ({"type": ["string", "array"]}, "2", "2"),
+        ({"oneOf": [TEXT, {"type": "object"}]}, '{"a": 1}', {"a": 1}),
+        ({"type": ["string", "integer"]}, "2.5", "2.5"),
+        ({"type": ["string", "null"]}, "None", None),
+        ({"type": ["string", "null"]}, "None of them", "None of them"),
+        ({"type": "array", "items": TEXT}, "['a', True]", ["a", True]),
+        ({"type": "array"}, '["</parameter></function></tool_call>"]', ["</parameter></function></tool_call>"]),
+        (TEXT, '  "a"\n', '  "a"\n'),
+        ({"type": "boolean"}, " True ", True),
+        ({}, "2", 2),
+    ],
+)
+def test_a_value_between_tags_has_the_type_that_its_schema_gives(schema, text, value):
+    tools = [tool("f", {"x": schema}, **{"$defs": {"code": TEXT}})]
+    call = f"<tool_call>\n<function=f>\n<parameter=x>\n{text}\n</parameter>\n</function>\n</tool_call>"
+    assert chatbot("qwen").answer(call, tools=tools).tool_calls == [mcsd.ToolCall("f", {"x": value})]
 
 
 def test_thinking_may_begin_in_the_prompt():
-    tokenizer = marked_tokenizer(HERMES, True)
-    assert parsed(tokenizer, "hi<think>\n", "hm</think>\nYes", 1) == Reply("hm", "Yes")
-    assert parsed(tokenizer, "hi<think>\n</think>\n", "Yes", 1) == Reply("", "Yes")
+    assert parts(Chatbot(TEMPLATES["hermes"] + "<think>\n").answer("hm</think>\nYes")) == ("hm", "Yes", [])
+    assert parts(Chatbot(TEMPLATES["hermes"] + "<think>\n</think>\n").answer("Yes")) == ("", "Yes", [])
+
+
+@pytest.mark.parametrize(
+    ("name", "begun", "text", "expected"),
+    [("hermes", "<think>So", "on</think>Yes", ("on", "Yes", [])), ("channels", "Ni", "to=ne.", ("", "to=ne.", []))],
+)
+def test_a_continued_message_goes_on_in_the_part_where_it_ended(name, begun, text, expected):
+    messages = [HI, {"role": "assistant", "content": begun}]
+    assert parts(chatbot(name).answer(text, messages=messages, continue_final_message=True)) == expected
+
+
+@pytest.mark.parametrize("special", [False, True])
+@pytest.mark.parametrize(
+    ("name", "text", "stop", "expected"),
+    [
+        ("hermes", "<think>Question: a</think>Nine. Question: b", "Question:", ("Question: a", "Nine. ", [])),
+        ("hermes", "<think>a\n\nb</think>\n\nNine.\n\nTen.", "\n\n", ("a\n\nb", "Nine.", [])),
+        ("hermes", f"{HERMES}A city", "city", ("", "A ", [CALL])),
+        ("hermes", "<think>a</think>b", "</think>", ("a", "", [])),
+        ("hermes", UNKNOWN, "name", ("", '<tool_call>{"', [])),
+        ("channels", f"{ANALYSIS}{FINAL}Nine in all", "al", ("Add them.", "Nine in ", [])),
+    ],
+)
+def test_stop_strings_apply_to_the_content(name, text, stop, expected, special):
+    answer = chatbot(name, special).answer(text, stop=[stop], tools=TOOLS)
+    assert (parts(answer), answer.finish_reason.name) == (expected, "STOP")
+    assert answer.text.endswith(answer.content.removeprefix("<tool_call>"))
+
+
+def test_a_text_completion_is_all_content():
+    answer = chatbot("hermes", False).answer("<think>a Q: b", prompt="hi", stop=["Q:"])
+    assert parts(answer) == ("", "<think>a ", [])
 
 
 def test_answer_has_its_parts():
-    tokenizer = marked_tokenizer(HERMES, True)
+    tokenizer = Chatbot(TEMPLATES["hermes"]).tokenizer
     tokenizer.add_tokens([NAMED])
     tokenizer.chat_template += "?"
     pipe = tiny.reciting(tokenizer.encode(f"?<think>h</think>y<tool_call>{NAMED}</tool_call><end>"), tokenizer)
     answer = pipe.generate("hi", tools=TOOLS, tree="none")
-    assert (answer.thinking, answer.content, answer.tool_calls) == ("h", "y", [CALL])
+    assert parts(answer) == ("h", "y", [CALL])
     assert answer.to_dict()["tool_calls"] == [{"name": "sky", "arguments": CALL.arguments}]

@@ -1,0 +1,63 @@
+"""Builds a grammar in llguidance's Lark, a rule at a time."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+
+from mcsd_jax.text.markup import split_at_tokens
+
+ANY_TEXT = "/(?s:.*)/"
+
+
+class Rules:
+    """The rules of a grammar, for a tokenizer whose `added` tokens have these ids."""
+
+    def __init__(self, added: Mapping[str, int]) -> None:
+        self._added = added
+        self._names: dict[tuple[str, str], str] = {}
+
+    def rule(self, body: str) -> str:
+        """Returns the name of a rule with this body."""
+        return self._named("rule", body)
+
+    def lexeme(self, body: str) -> str:
+        """Returns the name of a terminal with this body, which llguidance matches as one regex."""
+        return self._named("LEXEME", body)
+
+    def markup(self, text: str) -> str:
+        """Returns the grammar for exactly this text, with each marker as its own token if it has one."""
+        return _sequence(split_at_tokens(text, self._added))
+
+    def text_before(self, text: str, marker: str) -> str:
+        """Returns the grammar for the lexeme `text` followed by `marker`.
+
+        The lexer is greedy and never goes back, so the marker's plain start has to be part of the same lexeme.
+        """
+        first, *rest = split_at_tokens(marker, self._added)
+        if isinstance(first, str):
+            return f"{self.lexeme(f'({text}) {quoted(first)}')} {_sequence(rest)}"
+        return f"{self.lexeme(text)} {_sequence([first, *rest])}"
+
+    def grammar(self, start: str) -> str:
+        return "\n".join([f"start: {start}", *(f"{name}: {body}" for (_, body), name in self._names.items())])
+
+    def _named(self, kind: str, body: str) -> str:
+        return self._names.setdefault((kind, body), f"{kind}_{len(self._names)}")
+
+
+def quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def either(options: Iterable[str]) -> str:
+    return f"({' | '.join(options)})"
+
+
+def without(text: str, markers: Iterable[str]) -> str:
+    """Returns the part of the lexeme `text` that contains none of the markers."""
+    escaped = (re.sub(r"[^A-Za-z0-9]", lambda found: f"\\x{{{ord(found[0]):x}}}", each) for each in markers)
+    return " & ".join([f"({text})", *(f"~/(?s:.*){each}(?s:.*)/" for each in escaped)])
+
+
+def _sequence(parts: Iterable[str | int]) -> str:
+    return " ".join(f"<[{part}]>" if isinstance(part, int) else quoted(part) for part in parts)

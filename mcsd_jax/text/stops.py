@@ -1,0 +1,53 @@
+"""Looks for stop strings in a text that arrives in pieces."""
+
+import bisect
+from collections.abc import Iterable
+
+
+class StopFinder:
+    """Holds back the end of a text while that could begin a stop string, and keeps nothing else.
+
+    Attributes:
+        found: whether a stop string is complete. The text that is held then begins with it.
+    """
+
+    def __init__(self, stops: Iterable[str]) -> None:
+        self.found = False
+        self._stops = sorted(stops)
+        self._first_letters = {stop[0] for stop in self._stops}
+        self._held = ""
+        self._places: list[int] = []
+
+    @property
+    def start(self) -> int | None:
+        """The place of the first character that is held, if any is."""
+        return self._places[0] if self._places else None
+
+    def read(self, piece: str, places: Iterable[int]) -> str:
+        """Reads a piece with the place of each character. Returns the text that is now sure to precede any stop."""
+        if not self._held and self._first_letters.isdisjoint(piece):
+            return piece
+        text = self._held + piece
+        starts = [text.index(stop) for stop in self._stops if stop in text]
+        self.found = bool(starts)
+        end = min(starts) if starts else self._possible_start(text)
+        self._held = text[end:]
+        self._places += places
+        del self._places[:end]
+        return text[:end]
+
+    def release(self) -> str:
+        """Returns the text that is held, for when nothing more can follow it."""
+        held = self._held
+        self._held = ""
+        self._places = []
+        return held
+
+    def _possible_start(self, text: str) -> int:
+        for start, letter in enumerate(text):
+            if letter in self._first_letters:
+                # If any stop string begins with this ending, the first that sorts after the ending does.
+                index = bisect.bisect_left(self._stops, text[start:])
+                if index < len(self._stops) and self._stops[index].startswith(text[start:]):
+                    return start
+        return len(text)
