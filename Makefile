@@ -3,7 +3,7 @@ VENV ?= .venv
 PROMPT ?= Write a Python function that checks whether a number is prime.
 export PROMPT
 
-.PHONY: demo accelerator test slow thorough lint
+.PHONY: demo accelerator test slow wide thorough lint
 
 demo: $(VENV)/installed
 	$(VENV)/bin/mcsd generate --config configs/smollm2-1.7b.yaml --temperature 1 --seed 0 --run-baseline -- "$$PROMPT"
@@ -21,8 +21,12 @@ test: $(VENV)/installed-dev
 slow:
 	$(MAKE) test ARGS="-m '(slow or examples or sanitizer) and not thorough and not torch'"
 
+wide:
+	OPTIMISED=1 $(MAKE) test ARGS="-m 'wide and not thorough' tests/wide"
+
 thorough:
-	$(MAKE) test ARGS="-m thorough"
+	$(MAKE) test ARGS="-m 'thorough and not wide'"
+	OPTIMISED=1 $(MAKE) test ARGS="-m 'thorough and wide'"
 
 lint: $(VENV)/installed-dev
 	$(VENV)/bin/ruff check .
