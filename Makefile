@@ -3,7 +3,7 @@ VENV ?= .venv
 PROMPT ?= Write a Python function that checks whether a number is prime.
 export PROMPT
 
-.PHONY: demo accelerator test slow wide thorough lint
+.PHONY: demo accelerator test slow wide gpu gpu-round thorough lint
 
 demo: $(VENV)/installed
 	$(VENV)/bin/mcsd generate --config configs/smollm2-1.7b.yaml --temperature 1 --seed 0 --run-baseline -- "$$PROMPT"
@@ -27,6 +27,21 @@ wide:
 thorough:
 	$(MAKE) test ARGS="-m 'thorough and not wide'"
 	OPTIMISED=1 $(MAKE) test ARGS="-m 'thorough and wide'"
+
+# XLA's GPU compiler needs no GPU. It goes in a folder of its own, so that no other run looks for a device.
+GPU_COMPILER = $(abspath $(VENV))/gpu-compiler
+WITH_GPU_COMPILER = JAX_PLATFORMS=cpu PYTHONPATH=$(GPU_COMPILER) CUDA_HOME=$(GPU_COMPILER)/nvidia/cu13 OPTIMISED=1
+
+gpu: $(GPU_COMPILER)
+	$(WITH_GPU_COMPILER) $(MAKE) test ARGS="-m gpu tests/gpu"
+
+gpu-round: $(GPU_COMPILER)
+	$(WITH_GPU_COMPILER) $(VENV)/bin/python benchmarks/gpu_round.py $(ARGS)
+
+$(GPU_COMPILER): | $(VENV)/installed-dev
+	version=$$($(VENV)/bin/python -c 'import jaxlib; print(jaxlib.__version__)') && \
+	$(VENV)/bin/pip install -q --no-deps --no-compile --target $@ \
+	  jax-cuda13-pjrt==$$version jax-cuda13-plugin==$$version 'nvidia-cuda-nvcc==13.0.*' 'nvidia-nvvm==13.0.*'
 
 lint: $(VENV)/installed-dev
 	$(VENV)/bin/ruff check .

@@ -32,6 +32,7 @@ from .engine.engine import Engine as Engine
 from .engine.generation import Update as Update
 from .engine.request import Request as Request
 from .engine.scoring import Score as Score
+from .kernels.options import compiler_options as compiler_options
 from .lab.bench.comparison import Comparison as Comparison
 from .lab.bench.comparison import compare as compare
 from .lab.bench.tree_picture import plot_tree as plot_tree

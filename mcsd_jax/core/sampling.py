@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,12 +12,10 @@ from jaxtyping import Array, Bool, Float, Int
 
 from mcsd_jax.core.arrays import AnyArray, as_array, is_concrete, per_row
 from mcsd_jax.core.constraints import allowed_tokens
+from mcsd_jax.core.filters import Filters, Scored, dropped_tokens, passes_within_tolerance
 from mcsd_jax.core.processors import Bias, Prefix, Processor, Processors
 from mcsd_jax.core.subset import Subset, over_all_tokens
-from mcsd_jax.kernels.threshold import ALL_BITS, ordered, threshold
 from mcsd_jax.system.errors import InputError
-
-_ROUGH_BITS = 16  # These are a float's sign, its exponent and 7 bits more.
 
 FILTERS_OFF = {"top_k": 0, "top_p": 1.0, "min_p": 0.0}  # These are the values at which the filters keep every token.
 
@@ -140,13 +138,6 @@ class Sampling:
         return cls(**values)
 
 
-class Scored(NamedTuple):
-    """Tokens that were sampled earlier, and the most by which rounding can have changed a difference of two logits."""
-
-    tokens: Int[Array, "batch nodes"]
-    tolerance: Float[Array, ""]
-
-
 _WHOLE = ("top_k", "min_new_tokens")
 _RANGES: dict[str, tuple[Callable[[Any], Any], str]] = {
     "temperature": (lambda value: (value >= 0) & (value < np.inf), "a finite number, 0 (greedy) or more"),
@@ -202,45 +193,16 @@ def policy_logits(
         logits = steer(Processors.of(sampling.processor).apply, logits)
     if tickets is not None:
         logits = steer(lambda x, texts: jnp.where(allowed_tokens(tickets, texts, x.shape[-1]), x, -jnp.inf), logits)
-    settings = jax.tree.map(lambda value: value[:, None, None], numbers)
-    shifted = logits - jax.lax.stop_gradient(logits.max(-1, keepdims=True))
-    scaled = shifted / jnp.where(settings.greedy, 1.0, settings.temperature)
-    filtered = ~sampling.greedy & jnp.stack([getattr(sampling, name) != off for name, off in FILTERS_OFF.items()]).any(
-        0
-    )
-    # Tokens are ranked before the temperature, which may round them together.
-    fixed = jax.lax.stop_gradient((shifted if rough else logits, scaled))
-    kept = jax.lax.cond(filtered.any(), lambda: _filter(*fixed, settings, rough), lambda: fixed[1] != -jnp.inf)
-    kept = jax.lax.cond(
-        sampling.greedy.any(),
-        lambda: jnp.where(settings.greedy, jnp.arange(logits.shape[-1]) == logits.argmax(-1, keepdims=True), kept),
-        lambda: kept,
-    )
+    temperature = jnp.where(sampling.greedy, 1.0, sampling.temperature)
+    filters = Filters(sampling.greedy, temperature, sampling.top_k, sampling.top_p, sampling.min_p)
+    filters = jax.tree.map(lambda values: values[:, None, None], filters)
+    fixed, fixed_filters = jax.lax.stop_gradient((logits, filters))
+    peak = fixed.max(-1, keepdims=True)
+    is_dropped = dropped_tokens(fixed, peak, fixed_filters, rough=rough)
     if scored is not None:
         is_scored = jnp.arange(logits.shape[-1]) == scored.tokens[..., None]
-        kept |= is_scored & _passes_within_tolerance(jax.lax.stop_gradient(shifted), settings, scored)
-    return jnp.where(kept, scaled, -jnp.inf)
-
-
-def _passes_within_tolerance(
-    shifted: Float[Array, "batch nodes vocab"], settings: Sampling, scored: Scored
-) -> Bool[Array, "batch nodes 1"]:
-    """Returns whether the filters would keep each scored token, if the likelier tokens' logits fell by the tolerance.
-
-    The distance to the last token that is kept would not do: a tiny change of mass can move top-p past a wide gap.
-    """
-    own = jnp.take_along_axis(shifted, scored.tokens[..., None], axis=-1, mode="clip")
-    temperature = jnp.where(settings.greedy, 1.0, settings.temperature)
-    is_ahead = shifted - own > scored.tolerance
-    ahead = is_ahead.sum(-1, keepdims=True)
-    lowered = jnp.where(shifted > own, jnp.maximum(shifted - scored.tolerance, own), shifted)
-    probabilities = jax.nn.softmax(lowered / temperature)
-    mass_ahead = jnp.where(is_ahead, probabilities, 0).sum(-1, keepdims=True)
-    passes_top_k = (settings.top_k == 0) | (ahead < settings.top_k)
-    passes_top_p = mass_ahead < settings.top_p
-    passes_min_p = jnp.exp((own + scored.tolerance) / temperature) >= settings.min_p
-    passes = ~settings.greedy & passes_top_k & passes_top_p & passes_min_p
-    return (scored.tolerance > 0) & ((ahead == 0) | passes)
+        is_dropped &= ~(is_scored & passes_within_tolerance(fixed - peak, fixed_filters, scored))
+    return jnp.where(is_dropped, -jnp.inf, (logits - peak) / filters.temperature)
 
 
 def node_prefixes(
@@ -284,31 +246,3 @@ def _penalise(sampling: Sampling, logits: Float[Array, "vocab"], prefix: Prefix)
     answered = counts(prefix.prompt_length)
     penalty = sampling.presence_penalty * (answered > 0) + sampling.frequency_penalty * answered
     return jnp.where(counts(0) > 0, shrunk, logits) - penalty
-
-
-def _filter(
-    logits: Float[Array, "batch nodes vocab"],
-    scaled: Float[Array, "batch nodes vocab"],
-    settings: Sampling,
-    rough: bool,
-) -> Bool[Array, "batch nodes vocab"]:
-    ranks, weights = ordered(logits), jnp.exp(scaled)  # The likeliest token weighs 1.
-    bits, everything = _ROUGH_BITS if rough else ALL_BITS, jnp.ones(ranks.shape, bool)
-
-    def where_used(used: Array, keep: Callable[[], Array]) -> Array:
-        return jax.lax.cond(used.any(), lambda: keep() | ~used, lambda: everything)
-
-    def nucleus() -> Array:
-        left = jnp.where(top_k, weights, 0)
-        needed = jnp.maximum(settings.top_p * left.sum(-1, keepdims=True), 1.0)
-        last = threshold(ranks, left, needed, bits)
-        if rough:
-            return ranks >= last
-        above, tied = ranks > last, ranks == last
-        earlier = jnp.cumsum(tied, axis=-1, dtype=jnp.int32) - 1
-        held = jnp.where(above, left, 0).sum(-1, keepdims=True) + earlier * left
-        return above | (tied & ((earlier == 0) | (held < needed)))
-
-    top_k = where_used(settings.top_k > 0, lambda: ranks >= threshold(ranks, jnp.int32(1), settings.top_k, bits))
-    kept = top_k & where_used(settings.top_p < 1, nucleus) & (weights >= settings.min_p)
-    return kept | jnp.isnan(weights)  # A NaN is kept, so that the decoder notices it.

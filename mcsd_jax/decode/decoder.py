@@ -25,6 +25,7 @@ from mcsd_jax.decode.state import Rows, State
 from mcsd_jax.draft.base import Drafter
 from mcsd_jax.draft.context import Context, DrawRequest, Tokens, sample_children
 from mcsd_jax.kernels.platforms import map_first
+from mcsd_jax.kernels.top_k import top_k
 from mcsd_jax.models.cache import groups
 from mcsd_jax.models.cache.stages import loop_in_stages
 from mcsd_jax.models.prefill import Seen, prefill
@@ -325,7 +326,7 @@ class Decoder:
 
         def extended() -> TopLogprobs | None:
             on_path = jnp.take_along_axis(logits, path[..., None], axis=1)
-            best, ids = jax.lax.top_k(on_path, self.top_logprobs)
+            best, ids = top_k(on_path, self.top_logprobs)
             new = TopLogprobs(ids, best - jax.nn.logsumexp(on_path, axis=-1, keepdims=True))
             return jax.tree.map(lambda old, new: _extend(old, state.emitted, new, count), state.top_logprobs, new)
 

@@ -22,6 +22,7 @@ from mcsd_jax.decode.state import Rows
 from mcsd_jax.draft.base import Drafter
 from mcsd_jax.draft.convert import as_drafter
 from mcsd_jax.draft.head import Head
+from mcsd_jax.kernels.options import jit_with_options
 from mcsd_jax.kernels.platforms import ACCELERATOR, Platform, by_platform
 from mcsd_jax.models.protocol import Model, placement_of, platform_of, require_model
 from mcsd_jax.system.errors import InputError
@@ -171,7 +172,7 @@ def _with_default_tree(arguments: dict[str, Any]) -> Result:
     return by_platform(tree_for, with_tree)
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
+@functools.partial(jit_with_options, static_argnums=(2, 3))
 def decode(decoder: Decoder, rows: Rows, samples: int, slots: int) -> Result:
     """Runs rounds until every row has finished."""
     batch = samples * len(rows.prompts)

@@ -89,6 +89,14 @@ class Context:
         return self.sampling.greedy | (self.drawing is Drawing.COUPLED)
 
     @property
+    def ignores_paths(self) -> bool:
+        """Whether nodes of one level that have the same logits may as well get the same children.
+
+        Under `coupled` they share their noise too. A processor or a constraint, though, depends on a node's own path.
+        """
+        return self.drawing is Drawing.COUPLED and self.sampling.processor is None and self.tickets is None
+
+    @property
     def root(self) -> Int[Array, "batch 1"]:
         return jnp.take_along_axis(self.text.tokens, self.text.length[:, None] - 1, axis=1, mode="clip")
 
@@ -111,7 +119,7 @@ class Context:
         step: Int[Array, ""] | int,
         children: int = 1,
         *,
-        depth: Int[Array, ""] | int | None = None,
+        depth: Int[Array, "*nodes"] | int | None = None,
         child_counts: Int[Array, "nodes"] | None = None,
         wanted: Bool[Array, "batch nodes"] | None = None,
         prefixes: NodeTexts | None = None,
@@ -122,8 +130,8 @@ class Context:
 
         Args:
             step: counts a round's calls from 0. Two calls with one step would reuse random numbers, which is biased.
-            depth: how far these nodes lie below the root, if that is not `step`. Under `coupled` it chooses the noise,
-                so a wrong depth costs acceptance.
+            depth: how far these nodes lie below the root, if that is not `step`: one number, or one for each node.
+                Under `coupled` it chooses the noise, so a wrong depth costs acceptance.
             child_counts: how many of each node's children will be proposed, if not all.
             wanted: the nodes that are to get children, if not all.
             per_step: the most tokens that any call draws for a row.
@@ -133,8 +141,8 @@ class Context:
         leading = (jnp.arange(children) < last[:, None]) & (self.drawing is Drawing.PICKS_THEN_ONE)
         picks = self.takes_top_picks[:, None, None] | leading[None]
         if self.drawing is Drawing.COUPLED:
-            places = self.text.length - self.text.prompt_length + (step if depth is None else depth)
-            times = self.noise(places[:, None], jnp.arange(q.shape[-1]) if subset is None else subset.ids)
+            places = (self.text.length - self.text.prompt_length)[:, None] + (step if depth is None else depth)
+            times = self.noise(places, jnp.arange(q.shape[-1]) if subset is None else subset.ids)
             # A drafter errs in its logits before the temperature. With that undone, the softmax of the noisy logits
             # is close to the chance that the target picks each token.
             temperature = jnp.where(self.sampling.greedy, 1.0, self.sampling.temperature)[:, None, None]

@@ -15,9 +15,10 @@ from mcsd_jax.core.proposal import Drawing, Kind, Proposal
 from mcsd_jax.core.sampling import Prefix, node_prefixes
 from mcsd_jax.core.subset import columns_of, widened
 from mcsd_jax.draft.base import Drafter
-from mcsd_jax.draft.context import Context
+from mcsd_jax.draft.context import Context, Drawn
 from mcsd_jax.draft.shapes.base import PREVIOUS, ROOT, Level, Nodes, Shape
 from mcsd_jax.draft.sources.base import Expander, Frontier
+from mcsd_jax.kernels.platforms import by_platform
 from mcsd_jax.models.prefill import Observer, Seen
 from mcsd_jax.models.protocol import backbone
 from mcsd_jax.models.source import Source
@@ -25,14 +26,26 @@ from mcsd_jax.models.source import Source
 Arrays = TypeVar("Arrays")
 
 
+class _Draws(NamedTuple):
+    """The candidate children of some nodes, with what a shape needs to know of `q`, as in `Level`."""
+
+    tokens: Int[Array, "batch nodes children"]
+    kinds: Int[Array, "batch nodes children"]
+    confidence: Float[Array, "batch nodes children"]
+    sharpness: Float[Array, "batch nodes 1"]
+
+
 class _Growth(NamedTuple):
-    """The trees after `level` draft calls. `q` and `work` have an entry for each node that any call may feed."""
+    """The trees after `level` draft calls. `work` has an entry for each node that any call may feed.
+
+    So has `q`, unless the nodes of a level share their draws. Then it has one for each level.
+    """
 
     level: Int[Array, ""]
     growing: Bool[Array, "batch"]
     calls: Int[Array, "batch"]  # These are the draft calls that each row needed.
     nodes: Nodes
-    q: Float[Array, "batch depth*fed covered"]
+    q: Float[Array, "batch entries covered"]
     work: PyTree
 
 
@@ -90,25 +103,34 @@ class TreeDrafter(Drafter):
         return self.expander.observe(state, seen)
 
     def propose(self, state: PyTree, context: Context) -> tuple[Proposal, _Work]:
-        slots, room = self.depth * self.shape.fed, int(self._starts[-1]) + max(self.shape.fed, *self.shape.widths)
-        lengths, subset = context.text.length, self.expander.subset
+        lengths = context.text.length
+        subset = self.expander.subset
         depth = min(self.depth, self.expander.most_depth or self.depth)
+        work = self.expander.begin(state, context, self.depth, self.shape.fed)
+        shared_logits = self.expander.logits_by_level(work) if context.ignores_paths else None
+        if shared_logits is None:
+            by_level = None
+            covered = context.target.vocab_size if subset is None else len(subset.ids)
+            q = jnp.zeros((len(lengths), self.depth * self.shape.fed, covered), jnp.float32)
+        else:
+            by_level, q = self._draw_by_level(shared_logits, context)
         start = _Growth(
             level=jnp.zeros((), jnp.int32),
             growing=context.active & (lengths <= self._context_length),
             calls=jnp.zeros_like(lengths),
-            nodes=_seed(context.text, room),
-            q=jnp.zeros(
-                (len(lengths), slots, context.target.vocab_size if subset is None else len(subset.ids)), jnp.float32
-            ),
-            work=self.expander.begin(state, context, self.depth, self.shape.fed),
+            nodes=_seed(context.text, int(self._starts[-1]) + max(self.shape.fed, *self.shape.widths)),
+            q=q,
+            work=work,
         )
-        # A loop compiles the model once whatever the depth, and lets every row stop early.
-        end = jax.lax.while_loop(
-            lambda growth: (growth.level < depth) & growth.growing.any(),
-            functools.partial(self._grow, state, context),
-            start,
-        )
+        grow = functools.partial(self._grow, state, context, by_level)
+
+        def grown(is_loop: bool) -> _Growth:
+            if is_loop:  # A loop compiles the model once whatever the depth, and lets every row stop early.
+                return jax.lax.while_loop(lambda growth: (growth.level < depth) & growth.growing.any(), grow, start)
+            return jax.lax.fori_loop(0, depth, lambda _, growth: grow(growth), start, unroll=True)
+
+        # A level that calls no network costs an accelerator less than the wait for the host that a loop would add.
+        end = by_platform(lambda platform: platform.cheap_loops or not self.expander.one_pass, grown)
         kept = self.shape.keep(end.nodes)
         nodes = take_by_row(end.nodes, kept)
         # A node that was never fed has no children, so nothing reads the index that it gets here.
@@ -118,7 +140,7 @@ class TreeDrafter(Drafter):
             parents=(nodes.parents[..., None] == kept[:, None]).argmax(-1).astype(jnp.int32).at[:, 0].set(-1),
             kinds=nodes.kinds,
             ancestors=jnp.take_along_axis(nodes.ancestors, kept[:, None], axis=2),
-            q=widened(take_by_row(end.q, kept_slots), subset),
+            q=widened(take_by_row(end.q, kept_slots if by_level is None else kept_slots // self.shape.fed), subset),
             draft_calls=end.calls.clip(max=1) if self.expander.one_pass else end.calls,
             bounds=self.shape.bounds,
         )
@@ -142,8 +164,22 @@ class TreeDrafter(Drafter):
         nodes = self._starts[:-1, None] + np.arange(self.shape.fed, dtype=np.int32)
         return np.where(nodes < self._starts[1:, None], nodes, -1).ravel()
 
-    def _grow(self, state: PyTree, context: Context, growth: _Growth) -> _Growth:
-        """Feeds one level to the expander, and draws the next level from its logits."""
+    def _draw_by_level(
+        self, logits: Float[Array, "batch levels draft_vocab"], context: Context
+    ) -> tuple[_Draws, Array]:
+        """Draws the children of every level at once, so that no level has to pass over the vocabulary again."""
+        subset = self.expander.subset
+        q = context.distribution(logits, subset=subset)
+        drawn = context.draw(q, 0, self.shape.children, depth=jnp.arange(logits.shape[1]), subset=subset)
+        return self._described(drawn, drawn.q), drawn.q
+
+    def _described(self, drawn: Drawn, q: Float[Array, "batch nodes covered"]) -> _Draws:
+        columns = columns_of(drawn.tokens, self.expander.subset)
+        confidence = jnp.take_along_axis(q, columns, axis=2, mode="clip")
+        return _Draws(drawn.tokens, drawn.kinds, confidence, jnp.square(q).sum(-1, keepdims=True))
+
+    def _grow(self, state: PyTree, context: Context, by_level: _Draws | None, growth: _Growth) -> _Growth:
+        """Feeds one level to the expander, and draws the next level from its logits, or takes it from `by_level`."""
         number, width, subset = growth.level, self.shape.fed, self.expander.subset
         start, next_start = (jnp.asarray(self._starts)[index] for index in (number, number + 1))
         fed = _window(growth.nodes, start, width, axis=1)
@@ -160,36 +196,45 @@ class TreeDrafter(Drafter):
         )
         hidden, logits, work = self.expander.expand(state, growth.work, frontier, context)
         chex.assert_shape(logits, (*fed.tokens.shape, None), custom_message="an expander's logits")
-        prefixes = functools.partial(
-            node_prefixes, context.text, growth.nodes.tokens, growth.nodes.positions, fed.ancestors
-        )
-        q = context.distribution(logits, prefixes, subset)
-        drawn = context.draw(
-            q,
-            number,
-            self.shape.children,
-            child_counts=self.shape.child_counts(number),
-            wanted=growth.growing[:, None] & fed.live & (fed.positions < self._context_length),
-            prefixes=prefixes,
-            per_step=width * self.shape.children,
-            subset=subset,
-        )
-        q = drawn.q if context.drawing is Drawing.COUPLED else q  # The shape then ranks nodes by the noisy margins.
-        embedded = self.expander.embed(drawn.tokens.reshape(len(q), -1))
+        batch = len(fed.tokens)
+        wanted = growth.growing[:, None] & fed.live & (fed.positions < self._context_length)
+        if by_level is None:
+            prefixes = functools.partial(
+                node_prefixes, context.text, growth.nodes.tokens, growth.nodes.positions, fed.ancestors
+            )
+            q = context.distribution(logits, prefixes, subset)
+            drawn = context.draw(
+                q,
+                number,
+                self.shape.children,
+                child_counts=self.shape.child_counts(number),
+                wanted=wanted,
+                prefixes=prefixes,
+                per_step=width * self.shape.children,
+                subset=subset,
+            )
+            # Under `coupled`, the shape ranks nodes by the noisy margins.
+            draws = self._described(drawn, drawn.q if context.drawing is Drawing.COUPLED else q)
+            stated_q = _write(growth.q, drawn.q, number * width, axis=1)
+        else:
+            draws = jax.tree.map(lambda levels: jnp.repeat(levels[:, number, None], width, axis=1), by_level)
+            draws = draws._replace(kinds=jnp.where(wanted[..., None], draws.kinds, Kind.VOID))
+            stated_q = growth.q
+        embedded = self.expander.embed(draws.tokens.reshape(batch, -1))
         level = Level(
             number=number,
             fed=fed,
             hidden=hidden,
-            q=q,
+            sharpness=draws.sharpness,
             prospect=self.expander.acceptance(hidden),
-            live=drawn.kinds != Kind.VOID,
-            confidence=jnp.take_along_axis(q, columns_of(drawn.tokens, subset), axis=2, mode="clip"),
-            embedded=embedded.reshape(*drawn.tokens.shape, embedded.shape[-1]),
+            live=draws.kinds != Kind.VOID,
+            confidence=draws.confidence,
+            embedded=embedded.reshape(*draws.tokens.shape, embedded.shape[-1]),
         )
         choice = self.shape.choose(level, context)
 
         parents = choice.candidates.clip(0) // self.shape.children
-        flattened = [each.reshape(len(q), -1) for each in (drawn.tokens, level.confidence, drawn.kinds)]
+        flattened = [each.reshape(batch, -1) for each in (draws.tokens, draws.confidence, draws.kinds)]
         tokens, confidence, kinds = take_by_row(flattened, choice.candidates)
         itself = jnp.arange(fed.ancestors.shape[2]) == next_start + jnp.arange(parents.shape[1])[:, None]
         children = Nodes(
@@ -208,7 +253,7 @@ class TreeDrafter(Drafter):
             growing=choice.goes_on & choice.used.any(-1),
             calls=growth.calls + growth.growing,
             nodes=_write(growth.nodes, children, next_start, axis=1),
-            q=_write(growth.q, drawn.q, number * width, axis=1),
+            q=stated_q,
             work=work,
         )
 

@@ -1,5 +1,6 @@
 """Compiles functions of the models, and calls them from the host at little cost."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -8,6 +9,7 @@ from jaxtyping import Array, PyTree
 
 from mcsd_jax.core.sharding import Placement
 from mcsd_jax.kernels.kept import Kept, Signature
+from mcsd_jax.kernels.options import compiler_options
 
 Arrays = TypeVar("Arrays")
 
@@ -37,7 +39,8 @@ class Caller:
     def __init__(self, models: PyTree, placement: Placement) -> None:
         self._placement = placement
         self._leaves, structure = jax.tree.flatten(placement.with_auto_axes(models))
-        self._signature = Signature.of(self._leaves, structure)
+        options = tuple(compiler_options(models).items())
+        self._signature = dataclasses.replace(Signature.of(self._leaves, structure), compiler_options=options)
 
     def __call__(self, program: Callable[..., Any], *arguments: PyTree, **static: object) -> Any:
         with self._placement.auto_context():

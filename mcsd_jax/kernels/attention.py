@@ -24,8 +24,9 @@ class Earlier(NamedTuple):
     """The stored tokens that a call attends to.
 
     Attributes:
-        cached: each row's prefix, of which a token sees the positions from its entry in `firsts` up to `lengths`.
-        pending: tokens that the mask shows or hides, if there are any.
+        cached: each row's prefix in this layer, of which a token sees the positions from its `firsts` to `lengths`.
+        pending: tokens that the mask shows or hides, if there are any. Those of all layers are stacked.
+        layer: this layer's index in `pending`.
     """
 
     cached: Pair
@@ -88,7 +89,7 @@ def attention(
 def _native(
     queries: Array, own: Pair, mask: Array, earlier: Earlier, sinks: Array | None, *, softcap: float | None
 ) -> Array:
-    pending = earlier.pending or [array[:, :, :, :0] for array in earlier.cached]
+    pending = earlier.pending or [jnp.zeros((1, *array.shape[:2], 0, array.shape[3]), array.dtype) for array in own]
     indices = (array.astype(jnp.int32) for array in (earlier.layer, earlier.firsts, earlier.lengths))
     call = jax.ffi.ffi_call("mcsd_attention", jax.ShapeDtypeStruct((*queries.shape[:3], own[1].shape[3]), jnp.float32))
     sinks = jnp.zeros(0, jnp.float32) if sinks is None else sinks
@@ -109,7 +110,7 @@ def _portable(
     keys, values = own
     grouped = queries.reshape(*keys.shape[:2], -1, queries.shape[3])
     if earlier is not None and earlier.pending is not None:
-        pending = [slots.read(array, earlier.layer, 0, array.shape[3]) for array in earlier.pending]
+        pending = [slots.read_layer(array, earlier.layer) for array in earlier.pending]
         keys, values = (jnp.concatenate(pair, axis=2) for pair in zip(pending, own, strict=True))
     # A mask hides a key, but a weight of 0 does not hide a value, so we move a value's NaN into its key.
     finite = jnp.isfinite(values)
@@ -119,8 +120,8 @@ def _portable(
         return _without_cache(queries, (keys, values), mask, sinks, softcap)
     # Without `apart`, XLA joins this product with the one over the cache, and copies the cache to do so.
     new = _masked(_scores(grouped, keys, values, apart=True), mask, softcap), values
-    cached, firsts, lengths, _, layer = earlier
-    capacity = cached[0].shape[3]
+    cached, firsts, lengths, *_ = earlier
+    capacity = cached[0].shape[2]
 
     def of_span(start: Array | int, size: int) -> _Part:
         numbers = jnp.reshape(start, (-1, 1, 1)) + jnp.arange(size)
@@ -129,7 +130,7 @@ def _portable(
             visible = last - (last - numbers) % capacity >= firsts[..., None].clip(0)
         else:
             visible = (numbers >= firsts[..., None]) & (numbers < lengths[:, None, None])
-        keys, values = (slots.read(array, layer, start, size) for array in cached)
+        keys, values = (slots.read(array, start, size) for array in cached)
         return _masked(_scores(grouped, keys, values), visible, softcap), values
 
     def add_block(block: Array, so_far: _Softmax) -> _Softmax:

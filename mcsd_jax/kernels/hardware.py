@@ -15,6 +15,7 @@ from mcsd_jax.kernels import native
 
 Device = Any  # This is `jax.Device`, which type checkers cannot follow.
 
+_AMPERE = 8.0  # This compute capability is the first with bfloat16.
 _CGROUP_FILES = {  # The keys are the controllers' names, which version 2 leaves out.
     "": ("memory.max", "memory.current", "{}_file"),
     "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_{}_file"),
@@ -43,11 +44,20 @@ def fastest_dtype(devices: Sequence[Device], stored: str, parameters: int, *, ov
             return stored
         return "float32" if 4 * parameters < 0.75 * host_memory() else "bfloat16"
     if device.platform == "gpu":
-        capability = str(getattr(device, "compute_capability", ""))
-        has_bfloat16 = not capability.replace(".", "").isdigit() or float(capability) >= 8
-        if stored == "float16" or not has_bfloat16:
+        capability = _cuda_capability(device)
+        if stored == "float16" or (capability is not None and capability < _AMPERE):
             return "float32" if overflows_float16 else "float16"
     return "bfloat16"
+
+
+def has_triton(device: Device) -> bool:
+    """Returns whether XLA compiles this device's products with Triton, as it does from the A100 on, but not on a T4."""
+    return device.platform == "gpu" and (_cuda_capability(device) or 0) >= _AMPERE
+
+
+def _cuda_capability(device: Device) -> float | None:
+    capability = str(getattr(device, "compute_capability", ""))
+    return float(capability) if capability.replace(".", "").isdigit() else None
 
 
 def local(devices: Sequence[Device]) -> list[Device]:

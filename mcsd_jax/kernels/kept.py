@@ -40,12 +40,14 @@ class Signature:
     Attributes:
         types: the shape, dtype and weak typing of each leaf.
         devices: the devices that any of the arrays are committed to.
+        compiler_options: the items of what `mcsd.compiler_options` gives for the arrays.
     """
 
     structure: Structure
     types: tuple[tuple[tuple[int, ...], np.dtype, bool], ...]
     devices: frozenset[hardware.Device]
     is_concrete: bool
+    compiler_options: tuple[tuple[str, bool | int], ...] = ()
 
     @classmethod
     def of(cls, leaves: Sequence[jax.Array], structure: jax.tree_util.PyTreeDef) -> "Signature":
@@ -89,16 +91,30 @@ class Kept:
             return function(*arguments, **settings)
 
         self._name, self._flat = f"{function.__module__}.{function.__name__}", int(flat)
-        self._jitted = jax.jit(traced, static_argnums=(0,) * flat, static_argnames=static, **options)
+        self._jit = functools.cache(
+            lambda compiler_options: jax.jit(
+                traced,
+                static_argnums=(0,) * flat,
+                static_argnames=static,
+                compiler_options=dict(compiler_options),
+                **options,
+            )
+        )
         self._programs: cachetools.LRUCache[object, jax.stages.Compiled | None] = cachetools.LRUCache(_MOST_IN_MEMORY)
 
     def __call__(self, *arguments: Any, **static: Any) -> Any:
         if (program := self._program(arguments, static)) is None:
-            return self._jitted(*arguments, **static)
+            return self._jitted(arguments)(*arguments, **static)
         return program(*arguments[self._flat :])
 
     def compiled(self, *arguments: Any, **static: Any) -> jax.stages.Compiled:
-        return self._program(arguments, static) or self._jitted.lower(*arguments, **static).compile()
+        return self._program(arguments, static) or self.lower(*arguments, **static).compile()
+
+    def lower(self, *arguments: Any, **static: Any) -> jax.stages.Lowered:
+        return self._jitted(arguments).lower(*arguments, **static)
+
+    def _jitted(self, arguments: tuple[Any, ...]) -> jax.stages.Wrapped:
+        return self._jit(arguments[0].compiler_options if self._flat else ())
 
     def _program(self, arguments: tuple[Any, ...], static: dict[str, Any]) -> jax.stages.Compiled | None:
         if (settings := _SETTINGS.current()) is None or not jax.sharding.get_abstract_mesh().empty:
@@ -123,7 +139,9 @@ class Kept:
         static: dict[str, object],
     ) -> jax.stages.Compiled | None:
         try:
-            described = [(each.structure, repr(each.types), bool(each.devices)) for each in signatures]
+            described = [
+                (each.structure, repr(each.types), bool(each.devices), each.compiler_options) for each in signatures
+            ]
             name = fingerprint([self._name, _environment(device), described, static, settings])
         except (UnknownValueError, OSError):  # An OSError means that the package's files are being replaced.
             return None
@@ -134,7 +152,7 @@ class Kept:
             code, outputs = pickle.loads(zlib.decompress(read_cached(folder / name)))
             return serialize_executable.deserialize_and_load(code, inputs, outputs, device.client, [device])
         with _JAX_CACHE_PAUSED:
-            program = self._jitted.lower(*arguments, **static).compile()
+            program = self.lower(*arguments, **static).compile()
         if source.is_unchanged():  # Tracing may have imported further modules.
             with contextlib.suppress(Exception):  # Some devices cannot write their programs.
                 code, _, outputs = serialize_executable.serialize(program)

@@ -41,6 +41,7 @@ class Platform:
         lanes: the prompts that are prefilled side by side, to refill the slots of a batch.
         default_batch: the prompts that a pipeline decodes at once on each device.
         trains_in_bfloat16: whether products and their gradients are faster in bfloat16 than in float32.
+        holds_int4: whether 4-bit codes are held as int4, and not as two nibbles in a byte.
     """
 
     cheap_loops: bool
@@ -54,6 +55,7 @@ class Platform:
     lanes: int
     default_batch: int
     trains_in_bfloat16: bool
+    holds_int4: bool
 
     @staticmethod
     def of(device: Device) -> "Platform":
@@ -89,6 +91,7 @@ CPU = Platform(
     lanes=1,
     default_batch=4,
     trains_in_bfloat16=False,
+    holds_int4=False,
 )
 ACCELERATOR = Platform(
     cheap_loops=False,
@@ -102,6 +105,7 @@ ACCELERATOR = Platform(
     lanes=8,
     default_batch=16,
     trains_in_bfloat16=True,
+    holds_int4=True,
 )
 
 

@@ -93,12 +93,33 @@ def _portable_linear(inputs: Array, weight: Matrices) -> Array:
     def on_cpu(inputs: Array, weight: Quantized) -> Array:
         return _widened_product(inputs, dataclasses.replace(weight, codes=_after(inputs, weight.codes)), _weight_first)
 
-    # XLA for a GPU fuses groups' scales into a sum of products, but not into a product on its tensor cores.
+    # Any GPU fuses groups' scales into a sum of products. A product on its tensor cores needs `compiler_options`.
     is_few = math.prod(inputs.shape[:-1]) <= _FEW_TOKENS and not _scales_whole_rows(weight)
-    on_gpu = _summed_products if is_few else _widened_product
+    on_gpu = _summed_products if is_few else _fusable_product if is_fusable(weight) else _widened_product
     # The barrier keeps the widening inside a loop. Hoisted, it would keep a copy of the whole model as floats.
     operands = jax.lax.optimization_barrier((inputs.astype(weight.dtype), weight))
     return jax.lax.platform_dependent(*operands, cpu=on_cpu, cuda=on_gpu, rocm=on_gpu, default=_widened_product)
+
+
+def is_fusable(weight: Quantized) -> bool:
+    """Returns whether `compiler_options` let XLA for a GPU multiply by the weight without writing it out as floats."""
+    has_plain_codes = not weight.has_nibbles and not weight.coding.table and weight.panel == 1
+    return has_plain_codes and weight.dtype.itemsize == 2 and not _scales_whole_rows(weight)
+
+
+def _fusable_product(inputs: Array, weight: Quantized) -> Array:
+    """Keeps to the one pattern that XLA fuses: signed codes times scales of the inputs' dtype, and no offset."""
+    scales, offsets = weight.by_group()
+    if len(weight.scales) == 1 and (weight.scales[0].dtype, weight.scales[0].shape) == (inputs.dtype, scales.shape):
+        scales = weight.scales[0]
+    else:  # The barrier keeps this arithmetic out of the product.
+        scales = jax.lax.optimization_barrier(scales.astype(inputs.dtype))
+    grouped = weight.codes.astype(inputs.dtype).reshape(*scales.shape, -1)
+    outputs = _product(inputs, (grouped * scales[..., None]).reshape(weight.codes.shape))
+    if offsets is None:
+        return outputs
+    sums = inputs.reshape(*inputs.shape[:-1], weight.groups, -1).sum(-1, dtype=jnp.float32)
+    return outputs - _product(sums.astype(inputs.dtype), offsets.astype(inputs.dtype))
 
 
 def _scales_whole_rows(weight: Quantized) -> bool:
@@ -129,6 +150,8 @@ def _summed_products(inputs: Array, weight: Quantized) -> Array:
 def _after(inputs: Array, codes: Array) -> Array:
     """Makes the codes depend on `inputs`. XLA's CPU backend ignores a barrier, and would widen all layers at once."""
     never = (inputs[0, 0, 0] > jnp.inf).astype(jnp.uint8)
+    if codes.dtype == jnp.int4:  # A bitcast of int4 can abort the compiler.
+        return (codes.astype(jnp.int8) | never.astype(jnp.int8)).astype(jnp.int4)
     return (codes.view(jnp.uint8) | never).view(codes.dtype)
 
 

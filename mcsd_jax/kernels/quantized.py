@@ -8,8 +8,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import jax
+import ml_dtypes
 import numpy as np
-from jaxtyping import Array, ArrayLike, DTypeLike, Float, Int, Shaped, UInt8
+from jaxtyping import Array, ArrayLike, DTypeLike, Float, Int, PyTree, Shaped, UInt8
 
 from mcsd_jax.kernels.slots import pick
 
@@ -17,6 +18,7 @@ Held = Any  # This is an array of NumPy's while a checkpoint is read, and of JAX
 
 PANEL = 16  # A CPU's kernels take this many rows side by side.
 _WORD = 4  # The rows of a panel take turns, with this many bytes of codes each.
+_INT4_SHIFT = 8
 _LEAST_GROUP = 16  # Those kernels need at least this many columns to a scale.
 
 
@@ -57,7 +59,8 @@ class Quantized:
     Attributes:
         scales, offsets: each is the product of up to two factors, the finer first. A factor has a number for each
             equal group of a row's columns. There may be no offsets.
-        codes: int8 or float8, or uint8 with two codes in each byte, the first in the low half.
+        codes: int8 or float8, or uint8 with two codes in each byte, the first in the low half. On an accelerator such
+            nibbles become int4, which holds each code less 8.
         order: if the columns are shuffled, the input that each column multiplies.
         dtype: the dtype of the arithmetic.
         panel: 1, or `PANEL` if the arrays are arranged for a CPU, which interleaves that many rows in each stored row.
@@ -97,11 +100,20 @@ class Quantized:
 
     @property
     def nbytes(self) -> int:
-        return sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(self))
+        return bytes_of(self)
 
     @property
     def has_nibbles(self) -> bool:
         return self.codes.dtype == np.uint8
+
+    @property
+    def has_int4(self) -> bool:
+        return self.codes.dtype == ml_dtypes.int4
+
+    @property
+    def stored_zero(self) -> int:
+        """The stored number that stands for 0, unless the coding has a table."""
+        return self.coding.zero - _INT4_SHIFT * self.has_int4
 
     @property
     def groups(self) -> int:
@@ -112,16 +124,47 @@ class Quantized:
     def kind(self) -> tuple[object, ...]:
         """A key that is equal for matrices that can be stacked in one `Quantized`, if their widths are equal too."""
         factors = [[(each.dtype, each.shape[-1] // self.panel) for each in own] for own in (self.scales, self.offsets)]
-        return self.coding, self.codes.dtype, factors, self.order is None
+        return self.coding, np.dtype("uint8") if self.has_int4 else self.codes.dtype, factors, self.order is None
 
     def values(self, dtype: DTypeLike = np.float32) -> Float[Array, "*stack rows columns"]:
         """Returns the codes' values, before any scale, with the columns in their stored order."""
-        codes, coding = self.arranged(1).codes, self.coding
+        codes = self.arranged(1).codes
         if self.has_nibbles:
-            codes = (codes[..., None] >> np.array([0, 4], np.uint8) & 15).reshape(*codes.shape[:-1], -1)
-        if coding.table:
-            codes = _entries(coding.table, codes)
-        return codes.astype(dtype) - np.array(coding.zero, dtype) if coding.zero else codes.astype(dtype)
+            codes = _split_nibbles(codes)
+        if self.coding.table:
+            codes = _entries(self.coding.table, codes)
+        zero = self.stored_zero
+        return codes.astype(dtype) - np.array(zero, dtype) if zero else codes.astype(dtype)
+
+    def as_int4(self) -> "Quantized":
+        """Returns the same weights with nibbles as int4, which is the one 4-bit type that XLA fuses into a product."""
+        if not self.has_nibbles or self.coding.table or self.panel > 1:
+            return self
+        codes = _split_nibbles(self.codes).astype(np.int8) - np.int8(_INT4_SHIFT)
+        return dataclasses.replace(self, codes=codes.astype(ml_dtypes.int4))
+
+    def as_nibbles(self) -> "Quantized":
+        """Undoes `as_int4`."""
+        if not self.has_int4:
+            return self
+        codes = (self.codes.astype(np.int8) + np.int8(_INT4_SHIFT)).astype(np.uint8)
+        return dataclasses.replace(self, codes=codes[..., ::2] | codes[..., 1::2] << 4)
+
+    def held_like(self, other: "Quantized") -> "Quantized":
+        """Returns the same weights in the arrangement of `other`, which must be of the same `kind`."""
+        return self.arranged(1).as_int4() if other.has_int4 else self.as_nibbles().arranged(other.panel)
+
+    def by_group(self) -> tuple[Float[Array, "*stack rows groups"], Float[Array, "*stack rows groups"] | None]:
+        """Returns a scale and perhaps an offset for each group, in float32, that apply to the codes as stored."""
+
+        def refined(factors: Sequence[Held]) -> Held:
+            product = _product(factors)
+            return product.repeat(self.groups // product.shape[-1], -1)
+
+        scales = refined(self.scales)
+        terms = [refined(self.offsets)] if self.offsets else []
+        terms += [self.stored_zero * scales] if self.stored_zero else []
+        return scales, functools.reduce(operator.add, terms) if terms else None
 
     def floats(self) -> Float[Array, "*stack rows columns"]:
         """Returns the weights in float32, with the columns in their stored order."""
@@ -198,6 +241,18 @@ class Quantized:
         """Applies `change` to each array that has rows, with the number of its items that stay together in a panel."""
         scales, offsets = (tuple(change(factor, 1) for factor in each) for each in (self.scales, self.offsets))
         return dataclasses.replace(self, codes=change(self.codes, _WORD), scales=scales, offsets=offsets, **changes)
+
+
+def bytes_of(arrays: PyTree) -> int:
+    """Returns the bytes that some arrays take on a device, where two int4 share a byte."""
+    leaves = jax.tree.leaves(arrays)
+    return sum(
+        array.size // 2 if array.dtype == ml_dtypes.int4 else array.size * array.dtype.itemsize for array in leaves
+    )
+
+
+def _split_nibbles(codes: UInt8[Held, "*rows bytes"]) -> UInt8[Held, "*rows 2*bytes"]:
+    return (codes[..., None] >> np.array([0, 4], np.uint8) & 15).reshape(*codes.shape[:-1], -1)
 
 
 def _entries(table: tuple[int, ...], codes: Held) -> Held:

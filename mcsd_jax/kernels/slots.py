@@ -8,60 +8,52 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, PyTree
+from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
 from mcsd_jax.kernels.dispatch import native_or
 
-Stored = Float[Array, "layers batch heads positions dim"]
+Stored = Float[Array, "batch heads positions dim"]
+Stacked = Float[Array, "layers batch heads tokens dim"]  # These are a few tokens of every layer.
+Index = Int[ArrayLike, ""]
 
 
-def read(
-    stored: Stored, layer: Int[Array, ""] | int, start: Array | int, size: int
-) -> Float[Array, "batch heads size dim"]:
-    """Returns `size` positions of one layer, from one `start` or from one for each row."""
+def read(stored: Stored, start: Array | int, size: int) -> Float[Array, "batch heads size dim"]:
+    """Returns `size` positions, from one `start` or from one for each row."""
+    if size == stored.shape[2]:
+        return stored
     if jnp.ndim(start):
-        return jax.vmap(lambda row, start: read(row[:, None], layer, start, size)[0], (1, 0))(stored, start)
-    _, batch, heads, _, dim = stored.shape
-    corner = [jnp.asarray(index, jnp.int32) for index in (layer, 0, 0, start, 0)]
-    return pick(
-        lambda stored, corner: jax.lax.dynamic_slice(stored, corner, (1, batch, heads, size, dim))[0], stored, corner
-    )
+        return jax.vmap(lambda row, start: read(row[None], start, size)[0])(stored, start)
+    return pick(lambda stored, start: jax.lax.dynamic_slice_in_dim(stored, start, size, 2), stored, jnp.asarray(start))
+
+
+def read_layer(stacked: Stacked, layer: Index) -> Stored:
+    return pick(functools.partial(jax.lax.dynamic_index_in_dim, keepdims=False), stacked, layer)
 
 
 @functools.partial(jax.jit, inline=True)
-def write(stored: Stored, new: Stored, starts: Int[Array, "batch"]) -> Stored:
-    """Writes each row of `new` at its own start, or as near to that as it fits."""
-    return native_or(_portable_write, _native_write, stored, new, starts)
+def write(stored: Stored, new: Stacked, layer: Index, starts: Int[Array, "batch"]) -> Stored:
+    """Writes each row of one layer of `new` at its own start, or as near to that as it fits."""
+    return native_or(_portable_write, functools.partial(_native, "mcsd_write"), stored, new, layer, starts)
 
 
 @functools.partial(jax.jit, inline=True)
-def write_around(ring: Stored, new: Stored, starts: Int[Array, "batch"], counts: Int[Array, "batch"]) -> Stored:
-    """Writes the first `counts` tokens of each row of `new` into `ring` from its start on, wrapping around the end."""
-
-    def portable(ring: Array, new: Array, starts: Array, counts: Array) -> Array:
-        size, offsets = ring.shape[3], jnp.arange(new.shape[3])
-        lasts = (offsets < counts[:, None]) & (offsets >= counts[:, None] - size)
-        places = jnp.where(lasts, (starts[:, None] + offsets) % size, size)
-        places = jnp.broadcast_to(places[:, None], new.shape[:4])
-        put = jax.vmap(jax.vmap(jax.vmap(lambda head, new, places: head.at[places].set(new, mode="drop"))))
-        return jax.lax.platform_dependent(
-            ring, new, places, cpu=lambda ring, new, at: put(_bits(ring), _bits(new), at).view(ring.dtype), default=put
-        )
-
-    def custom_call(ring: Array, new: Array, *indices: Array) -> Array:
-        like = jax.ShapeDtypeStruct(ring.shape, ring.dtype)
-        call = jax.ffi.ffi_call("mcsd_write_around", like, input_output_aliases={0: 0})
-        return call(ring, new, *(array.astype(jnp.int32) for array in indices))
-
-    return native_or(portable, custom_call, ring, new, starts, counts)
+def write_around(
+    ring: Stored, new: Stacked, layer: Index, starts: Int[Array, "batch"], counts: Int[Array, "batch"]
+) -> Stored:
+    """Writes each row's first `counts` tokens of one layer of `new` from its start on, wrapping around the ring."""
+    custom_call = functools.partial(_native, "mcsd_write_around")
+    return native_or(_portable_write_around, custom_call, ring, new, layer, starts, counts)
 
 
-def write_rows(stored: Stored, new: Stored, first: Int[Array, ""] | int) -> Stored:
+@functools.partial(jax.jit, inline=True)
+def write_rows(stored: Stored, new: Stored, first: Index) -> Stored:
     """Writes `new` at the beginning of the rows from `first` on."""
-    update = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=first, axis=1)
-    return jax.lax.platform_dependent(
-        stored, new, cpu=lambda stored, new: update(_bits(stored), _bits(new)).view(stored.dtype), default=update
-    )
+    return _moving_bits(functools.partial(jax.lax.dynamic_update_slice_in_dim, axis=0), stored, new, first)
+
+
+@functools.partial(jax.jit, inline=True)
+def take_rows(stored: Stored, rows: Int[Array, "taken"]) -> Stored:
+    return pick(functools.partial(jnp.take, axis=0, mode="clip"), stored, rows)
 
 
 def pick(take: Callable[[Array, PyTree], Array], array: Array, indices: PyTree) -> Array:
@@ -85,25 +77,35 @@ def _is_small_float(array: Array) -> bool:
     return array.dtype.itemsize <= 2 and jnp.issubdtype(array.dtype, jnp.floating)
 
 
-def _native_write(stored: Array, new: Array, starts: Array) -> Array:
-    call = jax.ffi.ffi_call("mcsd_write", jax.ShapeDtypeStruct(stored.shape, stored.dtype), input_output_aliases={0: 0})
-    return call(stored, new, starts.astype(jnp.int32))
+def _moving_bits(update: Callable[[Array, Array, Array], Array], stored: Array, new: Array, where: Index) -> Array:
+    """Returns `update(stored, new, where)`, which a CPU runs on the arrays' bits."""
+
+    def on_cpu(stored: Array, new: Array, where: Array) -> Array:
+        return update(_bits(stored), _bits(new), where).view(stored.dtype)
+
+    return jax.lax.platform_dependent(stored, new, where, cpu=on_cpu, default=update)
 
 
-def _portable_write(stored: Array, new: Array, starts: Array) -> Array:
-    def update(stored: Array, new: Array, start: Array) -> Array:
+def _native(target: str, stored: Stored, new: Stacked, *indices: Array) -> Stored:
+    call = jax.ffi.ffi_call(target, jax.ShapeDtypeStruct(stored.shape, stored.dtype), input_output_aliases={0: 0})
+    return call(stored, new, *(array.astype(jnp.int32) for array in indices))
+
+
+def _portable_write(stored: Stored, new: Stacked, layer: Index, starts: Array) -> Stored:
+    def at_start(stored: Array, new: Array, start: Array) -> Array:
         return jax.lax.dynamic_update_slice_in_dim(stored, new, start, stored.ndim - 2)
 
-    def on_cpu(stored: Array, new: Array, starts: Array) -> Array:
-        if len(starts) == 1:
-            return update(_bits(stored), _bits(new), starts[0]).view(stored.dtype)
-        # Its scatter transposes the whole cache, unless every axis before the positions is indexed.
-        starts = jnp.broadcast_to(starts[:, None], stored.shape[:3])
-        return jax.vmap(jax.vmap(jax.vmap(update)))(_bits(stored), _bits(new), starts).view(stored.dtype)
+    if len(starts) == 1:
+        return _moving_bits(at_start, stored, read_layer(new, layer), starts[0])
+    # A CPU's scatter transposes the whole array, unless every axis before the positions is indexed.
+    starts = jnp.broadcast_to(starts[:, None], stored.shape[:2])
+    return _moving_bits(jax.vmap(jax.vmap(at_start)), stored, read_layer(new, layer), starts)
 
-    def elsewhere(stored: Array, new: Array, starts: Array) -> Array:
-        return (
-            update(stored, new, starts[0]) if len(starts) == 1 else jax.vmap(update, (1, 1, 0), 1)(stored, new, starts)
-        )
 
-    return jax.lax.platform_dependent(stored, new, starts, cpu=on_cpu, default=elsewhere)
+def _portable_write_around(ring: Stored, new: Stacked, layer: Index, starts: Array, counts: Array) -> Stored:
+    size = ring.shape[2]
+    offsets = jnp.arange(new.shape[3])
+    is_kept = (offsets < counts[:, None]) & (offsets >= counts[:, None] - size)
+    places = jnp.where(is_kept, (starts[:, None] + offsets) % size, size)
+    put = jax.vmap(jax.vmap(lambda head, new, places: head.at[places].set(new, mode="drop")))
+    return _moving_bits(put, ring, read_layer(new, layer), jnp.broadcast_to(places[:, None], new.shape[1:4]))

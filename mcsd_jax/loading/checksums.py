@@ -59,7 +59,7 @@ def _hash_rows(weight: Quantized, matrix: tuple[int, ...], start: int, count: in
     panels = slice(start // weight.panel, (start + count) // weight.panel)
     padding = weight.padding if start + count >= weight.shape[-2] else 0
     part = jax.tree.map(lambda array: array[matrix][panels], dataclasses.replace(weight, order=None, padding=padding))
-    part = part.arranged(1)
+    part = part.arranged(1).as_nibbles()
     codes, zero = part.codes.view(np.uint8), part.coding.zero
     if part.has_nibbles:  # A table gives the two values in each byte.
         every_byte = dataclasses.replace(part, codes=np.arange(256, dtype=np.uint8))

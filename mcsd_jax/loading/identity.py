@@ -108,9 +108,8 @@ def _corners(held: ArrayLike | Quantized) -> list[np.ndarray]:
     """Returns the corner of each array of a weight. A quantised weight's corners do not depend on its panels."""
     if isinstance(held, Quantized):
         tops = jax.tree.map(lambda array: _corner(array, (*[8] * (array.ndim - 1), None)), held)
-        arrays = jax.tree.leaves(
-            dataclasses.replace(tops, padding=held.padding * (held.codes.shape[-2] <= 8)).arranged(1)
-        )
+        tops = dataclasses.replace(tops, padding=held.padding * (held.codes.shape[-2] <= 8))
+        arrays = jax.tree.leaves(tops.arranged(1).as_nibbles())
         return [_corner(array, (8,) * array.ndim) for array in arrays]
     held = held if isinstance(held, jax.Array) else np.asarray(held)
     return [_corner(held, (8,) * held.ndim)] if jnp.issubdtype(held.dtype, jnp.number) else []

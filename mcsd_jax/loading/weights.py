@@ -190,7 +190,7 @@ def _read_quantized(
         [functools.partial(fill, matrix, rows) for matrix in np.ndindex(*stack) for rows in _chunks(height, width)]
     )
     whole = dataclasses.replace(whole, order=order, dtype=dtype, padding=panels * sample.panel - height)
-    on_devices = placed(whole, weight.axes_on(placement), placement) if placement.mesh else jax.device_put(whole)
+    on_devices = placed(whole if placement.mesh else jax.device_put(whole), weight.axes_on(placement), placement)
     return jax.block_until_ready(on_devices)
 
 

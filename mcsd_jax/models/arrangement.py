@@ -37,9 +37,10 @@ class Arrangement:
         return _joined([memory.empty(len(layers), batch, capacity, dtype, placement) for memory, layers in members])
 
     def place(self, cache: PyTree, layer: int) -> tuple[PyTree, int]:
-        """Returns a layer's group of `cache`, and its index in that group."""
+        """Returns a layer's view of its group of `cache`, and its index in that group."""
         group, layers = next(each for each in enumerate(self.members.values()) if layer in each[1])
-        return None if cache is None else groups(cache)[group], layers.index(layer)
+        index = layers.index(layer)
+        return None if cache is None else groups(cache)[group].for_layer(index), index
 
     def stack(self, by_layer: Sequence[PyTree], dtype: DTypeLike) -> PyTree:
         members = self.members.items()

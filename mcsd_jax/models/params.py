@@ -147,7 +147,7 @@ def _held_like(old: Any, new: Any, name: str) -> Any:
         new = rounded(new.astype(old.dtype), bits=old.coding.bits)
     if not isinstance(new, Quantized) or new.kind != old.kind:
         raise InputError(f"the new {name} is not quantised as the old one is; make a new pipeline")
-    return new.arranged(old.panel)
+    return new.held_like(old)
 
 
 def whole_weights(model: Transformer) -> dict[str, jax.Array]:

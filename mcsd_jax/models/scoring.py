@@ -19,7 +19,9 @@ from mcsd_jax.core.arrays import (
     per_row,
     standard_promotion,
 )
-from mcsd_jax.core.sampling import Prefix, Sampling, Scored, log_probability, policy_logits
+from mcsd_jax.core.filters import Scored
+from mcsd_jax.core.sampling import Prefix, Sampling, log_probability, policy_logits
+from mcsd_jax.kernels.options import jit_with_options
 from mcsd_jax.models.protocol import Model, causal, feed, placement_of, require_model
 from mcsd_jax.system.errors import InputError, InputTypeError
 
@@ -130,7 +132,7 @@ def map_positions(function: Callable[..., Any], *arrays: Array) -> Any:
     return jax.tree.map(lambda array: array.swapaxes(0, 1).reshape(batch, -1, *array.shape[3:])[:, :width], chunks)
 
 
-@jax.jit
+@jit_with_options
 def _logits(model: Model, tokens: Array) -> Array:
     def score(model: Model, tokens: Array) -> Array:
         follows_unknown_id = jnp.cumsum(~in_vocabulary(tokens, model.vocab_size), axis=1) > 0
@@ -140,7 +142,7 @@ def _logits(model: Model, tokens: Array) -> Array:
     return placement_of(model).run(score, model, tokens, batch=len(tokens))
 
 
-@jax.jit
+@jit_with_options
 def _logprobs(model: Model, tokens: Array, *settings: Any) -> Array:
     def score(
         model: Model,

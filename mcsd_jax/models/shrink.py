@@ -10,6 +10,7 @@ import numpy as np
 
 from mcsd_jax.core.arrays import standard_promotion, whole_number
 from mcsd_jax.core.sharding import Placement
+from mcsd_jax.kernels.platforms import Platform
 from mcsd_jax.kernels.quantized import PANEL, Quantized
 from mcsd_jax.kernels.rounding import BITS, rounded
 from mcsd_jax.models.families import describe, with_layers
@@ -65,11 +66,14 @@ def panel_on(placement: Placement) -> int:
 
 
 def placed(weight: Quantized, axes: tuple[str | None, ...], placement: Placement) -> Quantized:
-    """Puts each array of `weight` on the mesh, split as a plain array with these logical axes would be."""
-    if placement.mesh is None:
-        return weight
-    weight = weight.divisible(placement.ways(axes[-1]))
-    return jax.tree.map(lambda array: placement.put(array, *placement.fitting(axes, array.shape)), weight)
+    """Puts each array of `weight` on its devices, split as a plain array with these logical axes would be."""
+    if placement.mesh is not None:
+        weight = weight.divisible(placement.ways(axes[-1]))
+        weight = jax.tree.map(lambda array: placement.put(array, *placement.fitting(axes, array.shape)), weight)
+    return _as_int4(weight) if Platform.of(placement.devices[0]).holds_int4 and weight.has_nibbles else weight
+
+
+_as_int4 = jax.jit(Quantized.as_int4)
 
 
 def bits_of(weights: Weights) -> int:

@@ -18,6 +18,7 @@ from mcsd_jax.decode.score import skips_padding
 from mcsd_jax.draft.growing import TreeDrafter
 from mcsd_jax.draft.shapes.dynamic import DynamicShape
 from mcsd_jax.draft.sources.token_model import TokenModel
+from mcsd_jax.kernels.quantized import bytes_of
 from mcsd_jax.models.cache.groups import with_lengths
 from mcsd_jax.models.prefill import Seen
 from mcsd_jax.models.protocol import Model, causal, feed, placement_of, platform_of
@@ -163,7 +164,7 @@ def few_layers(model: Model) -> tuple[Model, float]:
     """
     if not isinstance(model, Transformer):
         return model, 1.0
-    layers, sizes = model.architecture.layers, [sum(a.nbytes for a in jax.tree.leaves(each)) for each in model.blocks]
+    layers, sizes = model.architecture.layers, [bytes_of(each) for each in model.blocks]
     kinds = [(layer.mixer.memory(model.architecture, lean=True), layer.feed_forward) for layer in layers[:_MOST_LAYERS]]
     enough = max(_BYTES_TIMED * model.placement.model_ways // sizes[0], 2, 1 + max(map(kinds.index, kinds)))
     count = min(enough, len(kinds))

@@ -71,7 +71,7 @@ def test_check_rejects_dropping_a_token_for_its_own_score(monkeypatch):
 
     def keeps_likely_tokens(self, level, context):
         choice = choose(self, level, context)
-        own = jnp.take_along_axis(level.confidence.reshape(len(level.q), -1), choice.candidates, axis=1)
+        own = jnp.take_along_axis(level.confidence.reshape(len(level.live), -1), choice.candidates, axis=1)
         return choice._replace(used=choice.used & (own > 0.25))
 
     monkeypatch.setattr(DynamicShape, "choose", keeps_likely_tokens)

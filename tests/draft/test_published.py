@@ -210,3 +210,18 @@ def test_eagle3_that_borrows_part_of_the_output_layer_gives_the_targets_text(tmp
     result = mcsd.generate(target, drafter, tokens, lengths=lengths, max_new_tokens=8, sampling=tiny.GREEDY, tree="4x2")
     np.testing.assert_array_equal(result.tokens, tiny.greedy_reference(target, tokens, lengths, 8))
     assert result.stats.accepted.sum() > 0
+
+
+def test_drawing_a_level_once_gives_the_tree_of_drawing_at_each_node():
+    target, (tokens, lengths) = tiny.model(layers=1), tiny.prompts([3, 9])
+    plan = mcsd.Plan(tree="dynamic:size=12,depth=4,beam=3", verifier="coupled")
+    decoder = make_decoder(target, drafters.random("dflash", target), plan, max_new_tokens=8)
+
+    def proposed(processor):  # A processor, even one that changes nothing, makes each node draw for itself.
+        sampling = mcsd.Sampling(temperature=[0.8, 0], top_k=6, processor=processor)
+        rows = make_rows(decoder, tokens, lengths=lengths, key=jax.random.key(0), sampling=sampling)
+        return jax.jit(lambda decoder, rows: decoder.propose(decoder.start(rows))[0])(decoder, rows)
+
+    once, each = proposed(None), proposed(lambda logits, _: logits)
+    assert once.live.all() and once.depths.max() > 1
+    np.testing.assert_array_equal([once.tokens, once.parents], [each.tokens, each.parents])

@@ -1,4 +1,4 @@
-"""The program that an accelerator gets: its structure when lowered, and its results when a CPU runs it."""
+"""The program that an accelerator gets: its results when a CPU runs it. `tests/gpu` compiles it for GPUs."""
 
 import dataclasses
 import re
@@ -7,98 +7,25 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.extend.mlir import ir
-from jax.interpreters import mlir
 
 import mcsd_jax as mcsd
 from mcsd_jax.checks.enumeration import bias, every_proposal, random_table
 from mcsd_jax.core.sampling import policy_logits
 from mcsd_jax.kernels import native, platforms
 from mcsd_jax.verify import VERIFIERS
-from tests import tiny
-
-LAYERS, VOCAB, DEPTH, CHILDREN = 3, 40, 6, 4
+from tests import drafters, tiny
 
 
-@dataclasses.dataclass
-class Loop:
-    passes: int | None  # None if the host has to ask after each
-    carried: str
-    operations: list  # in its body, but not in the loops there
-    loops: list
+def test_the_loop_exports_for_a_tpu_with_a_small_cache_for_short_rows():
+    model = tiny.model(layers=1, context=8192, placing={"dtype": "bfloat16"})
 
-    def all_loops(self):
-        return [each for loop in self.loops for each in (loop, *loop.all_loops())]
+    def decode(model, tokens, key):
+        return mcsd.generate(model, model, tokens, key=key, max_new_tokens=1024, tree="2x1").tokens
 
-    def steps(self):
-        """The passes of the innermost loops in it, which have to wait for one another."""
-        return self.passes * max(sum(loop.steps() for loop in self.loops), 1)
-
-
-def read_program(module):
-    functions = {each.attributes["sym_name"].value: each for each in module.body.operations if each.regions}
-
-    def read(operation, loop):
-        for each in (each.operation for region in operation.regions for block in region for each in block):
-            if each.name == "stablehlo.while":
-                # Known if the condition only compares a counter with a constant.
-                *_, test, _ = each.regions[0].blocks[0]
-                bound = test.operation.name == "stablehlo.compare" and re.search(r"dense<(\d+)>", str(test.operands[1]))
-                passes = int(bound[1]) if bound else None
-                loop.loops.append(read(each, Loop(passes, " ".join(str(r.type) for r in each.results), [], [])))
-            else:
-                loop.operations.append((each.name, " ".join(str(result.type) for result in each.results)))
-                read(functions[each.attributes["callee"].value] if each.name == "func.call" else each, loop)
-        return loop
-
-    return read(functions["main"], Loop(1, "", [], []))
-
-
-@pytest.fixture(scope="module", params=["cuda", "tpu"])
-def rounds(request):
-    """The loops over rounds, in a program for a long context that was traced on a CPU."""
-    model = tiny.model(vocab=VOCAB, layers=LAYERS, context=8192, placing={"dtype": "bfloat16"})
-
-    def decode(model, tokens, lengths, key, top_p):
-        tree, sampling = f"dynamic:size=32,depth={DEPTH},beam=8", mcsd.Sampling(top_p=top_p)
-        settings = {"max_new_tokens": 1024, "tree": tree, "verifier": "traversal", "sampling": sampling}
-        return mcsd.generate(model, model, tokens, lengths=lengths, key=key, **settings).tokens
-
-    arguments = model, np.zeros((1, 3000), np.int32), np.ones(1, np.int32), jax.random.key(0), 0.9
-    text = jax.export.export(jax.jit(decode), platforms=[request.param])(*arguments).mlir_module()
-    with mlir.make_ir_context():
-        program = read_program(ir.Module.parse(text))
-    return [loop for loop in program.loops if any(f"x{VOCAB}xf32" in shape for _, shape in loop.operations)]
-
-
-def test_the_draft_levels_are_the_only_loop_of_unknown_length_in_a_round(rounds):
-    for loop in rounds:
-        [levels] = [each for each in loop.all_loops() if each.passes is None]
-        assert levels in loop.loops and f"x{VOCAB}xf32" in levels.carried
-
-
-def test_short_rows_get_a_small_cache_and_every_capacity_is_aligned(rounds):
-    capacities = [set(re.findall(rf"<{LAYERS}x1x2x(\d+)x4xbf16>", loop.carried)) for loop in rounds]
-    assert capacities == [{"2048"}, {"4096"}]
-
-
-def test_a_round_only_slices_layers_out_of_the_cache_and_writes_the_path(rounds):
-    """Slices feed a product in place. Any conversion, view or join of that size would be a copy."""
-    for loop, capacity in zip(rounds, (2048, 4096), strict=True):
-        operations = [operation for each in (loop, *loop.all_loops()) for operation in each.operations]
-        large = {name for name, shape in operations if re.search(r"x2x\d{4}x4x(bf16|f32|ui16)>", shape)}
-        moves = {"func.call", "stablehlo.case", "stablehlo.dynamic_slice", "stablehlo.reshape"}
-        assert large - moves == {"stablehlo.dynamic_update_slice"}
-        assert (
-            sum(name == "stablehlo.dynamic_slice" and f"x{capacity}x4x" in shape for name, shape in operations)
-            == 4 * LAYERS
-        )
-
-
-def test_searches_are_short_and_verification_goes_by_level(rounds):
-    [levels] = [each for each in rounds[-1].loops if each.passes is None]
-    assert max(each.steps() for each in levels.loops) <= 4
-    assert max(each.steps() for each in rounds[-1].loops if each is not levels) <= 8
+    arguments = model, np.zeros((1, 3000), np.int32), jax.random.key(0)
+    text = jax.export.export(jax.jit(decode), platforms=["tpu"])(*arguments).mlir_module()
+    loops = " ".join(line for line in text.splitlines() if "stablehlo.while" in line)
+    assert set(re.findall(r"<1x2x(\d{4})x4xbf16>", loops)) == {"2048", "4096"}
 
 
 @pytest.fixture(scope="class")
@@ -127,6 +54,15 @@ class TestOnACpu:
                 target, draft, tokens, lengths=lengths, max_new_tokens=24, tree="2x1", sampling=tiny.GREEDY
             )
             np.testing.assert_array_equal(result.tokens, tiny.greedy_reference(target, tokens, lengths, 24))
+
+    @pytest.mark.slow
+    def test_a_block_drafters_unrolled_levels_give_the_tokens_of_plain_decoding(self):
+        target, (tokens, lengths) = tiny.model(vocab=6, layers=1), tiny.prompts([3, 9], vocab=6)
+        settings = {"lengths": lengths, "key": jax.random.key(0), "max_new_tokens": 24, "verifier": "coupled"}
+        plain = mcsd.generate(target, None, tokens, **settings)
+        drafted = mcsd.generate(target, drafters.random("dflash", target), tokens, tree="dynamic:size=12", **settings)
+        np.testing.assert_array_equal(drafted.tokens, plain.tokens)
+        assert drafted.stats.accepted.sum() > 5
 
     def test_filters_keep_the_tokens_that_a_sort_would(self):
         logits = 3 * np.random.default_rng(0).standard_normal((3, 4, 500), np.float32)

@@ -1,6 +1,7 @@
 import dataclasses
 import functools
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mcsd_jax as mcsd
-from mcsd_jax.models.cache.full import Pending
+from mcsd_jax.models.cache.full import Layer, Pending
 
 
 def case(dtype, *, lengths, tokens=3, pending=2, heads=2, group=2, dim=5):
@@ -18,7 +19,7 @@ def case(dtype, *, lengths, tokens=3, pending=2, heads=2, group=2, dim=5):
     def pair(*shape):
         return random.standard_normal((2, *shape, dim), np.float32).astype(dtype)
 
-    cache = mcsd.Cache(mcsd.KeyValues(*pair(2, batch, heads, 256)), lengths, None, jnp.dtype(dtype))
+    cache = mcsd.Cache(tuple(map(Layer, *pair(2, batch, heads, 256))), lengths, None, jnp.dtype(dtype))
     if pending:
         places = lengths[:, None] + random.integers(3, size=(batch, pending), dtype=np.int32)
         held = Pending(
@@ -40,7 +41,7 @@ def reference(queries, keys, values, positions, mask, cache, window=None, softca
     outputs, group = np.zeros(queries.shape), queries.shape[1] // keys.shape[1]
     for row, head, token in np.ndindex(queries.shape[:3]):
         slots = np.arange(cache.capacity)
-        parts = [(cache.entries.keys[1], cache.entries.values[1], slots, slots < cache.lengths[row])]
+        parts = [(*cache.layers[1], slots, slots < cache.lengths[row])]
         parts.append((keys, values, positions[row], mask[row, token]))
         if held := cache.pending:
             parts.append((held.entries.keys[1], held.entries.values[1], held.positions[row], held.visible[row, token]))
@@ -88,9 +89,21 @@ def test_a_nan_reaches_the_tokens_that_see_it_and_no_others(jit, dtype):
 @pytest.mark.parametrize("lengths", [[7], [0, 253, 100]])
 def test_each_row_is_appended_at_its_own_length(jit, dtype, lengths):
     cache, counts = case(dtype, lengths=lengths)[-1], np.array([2, 3, 0][: len(lengths)], np.int32)
-    new = np.arange(1, 4).astype(dtype)[:, None] * np.ones_like(cache.entries.keys[:, :, :, :3])
-    longer, expected = jit(mcsd.Cache.append)(cache, mcsd.KeyValues(new, -new), counts), cache.entries.keys.copy()
+    expected = np.stack([layer.keys for layer in cache.layers])
+    new = np.arange(1, 7).reshape(2, 1, 1, 3, 1).astype(dtype) * np.ones_like(expected[:, :, :, :3])
+    longer = jit(mcsd.Cache.append)(cache, mcsd.KeyValues(new, -new), counts)
     for row, (start, count) in enumerate(zip(lengths, counts, strict=True)):
         expected[:, row, :, start : start + 3] = new[:, row] * (np.arange(3) < count)[:, None]
-    np.testing.assert_array_equal(longer.entries.keys, expected)
+    np.testing.assert_array_equal(np.stack([layer.keys for layer in longer.layers]), expected)
     np.testing.assert_array_equal(longer.lengths, lengths + counts)
+
+
+def test_a_model_that_scans_over_its_layers_reads_each_ones_cache():
+    *arrays, cache = queries, keys, values, positions, mask, _ = case(jnp.float32, lengths=[40, 3])
+
+    def at(layer):
+        return mcsd.attend(queries, keys, values, positions=positions, mask=mask, cache=cache, layer=layer)
+
+    first, second = jax.lax.map(at, jnp.arange(2))
+    np.testing.assert_allclose(second, reference(*arrays, cache), atol=2e-5)
+    assert np.abs(first - second).max() > 0.1

@@ -11,8 +11,10 @@ from hypothesis import strategies as st
 
 from mcsd_jax.kernels import products
 from mcsd_jax.kernels.grouped import grouped_linear
-from mcsd_jax.kernels.products import linear, look_up
+from mcsd_jax.kernels.products import _fusable_product, is_fusable, linear, look_up
 from mcsd_jax.kernels.quantized import PANEL, Coding, Quantized
+from mcsd_jax.loading.checksums import checksum
+from mcsd_jax.loading.identity import weights_digest
 from mcsd_jax.loading.quantized.base import DOUBLED_E2M1
 
 CODINGS = [Coding(4), Coding(3, 4), Coding(6, 32), Coding(8), Coding(8, -128), DOUBLED_E2M1]
@@ -120,3 +122,36 @@ def test_the_forms_for_an_accelerator_equal_the_product_with_the_floats(form, mo
     inputs = np.random.default_rng(1).standard_normal((2, 3, 64), np.float32)
     found = jax.jit(products._summed_products if form == "summed" else products._widened_product)(inputs, weight)
     np.testing.assert_allclose(found, inputs @ floats.T, atol=1e-4)
+
+
+def some_weight(kind):
+    """Each way in which a format spreads its zero, scales and offsets."""
+    random, shape = np.random.default_rng(0), (2, 8, 256)
+
+    def factor(groups, dtype=np.float16):
+        return (0.5 + random.random((*shape[:2], groups))).astype(dtype)
+
+    nibbles, bf16 = random.integers(16, size=shape, dtype=np.uint8), np.dtype(jnp.bfloat16)
+    return {
+        "zero": Quantized.of(nibbles, Coding(4, 8), (factor(8),), dtype=bf16),
+        "offsets": Quantized.of(nibbles, Coding(4), (factor(8, bf16),), offsets=(8 * factor(8),), dtype=bf16),
+        "two levels": Quantized.of(
+            nibbles, Coding(4), (factor(8), factor(1)), offsets=(factor(4), factor(1)), dtype=bf16
+        ),
+        "six bits": Quantized.of(4 * nibbles, Coding(6, 32), (factor(16), factor(1)), dtype=bf16),
+    }[kind]
+
+
+@pytest.mark.parametrize("kind", ["zero", "offsets", "two levels", "six bits"])
+def test_the_form_that_a_gpu_fuses_has_the_same_weights_and_products(kind):
+    original = some_weight(kind)
+    weight = jax.jit(Quantized.as_int4)(original)
+    assert weight.has_int4 == (kind != "six bits") and weight.nbytes == original.nbytes and is_fusable(weight)
+    np.testing.assert_allclose(jax.jit(Quantized.floats)(weight), original.floats(), rtol=1e-6, atol=1e-6)
+    np.testing.assert_array_equal(jax.device_get(weight).as_nibbles().codes, original.codes)
+    assert (checksum(weight), weights_digest(weight)) == (checksum(original), weights_digest(original))
+
+    inputs = np.random.default_rng(1).standard_normal((1, 5, 256)).astype(jnp.bfloat16)
+    expected = np.einsum("bti,soi->btso", inputs.astype(np.float32), original.floats())
+    for product in (_fusable_product, linear):
+        assert np.abs(jax.jit(product)(inputs, weight) - expected).max() < 0.01 * np.abs(expected).max()

@@ -103,7 +103,7 @@ def test_router_offsets_keep_their_precision_in_a_16_bit_model(tmp_path):
 def test_latent_attention_caches_one_latent_vector_and_one_rotated_key_for_a_token():
     config, cache = CONFIGS["deepseek-v3"], families.model("deepseek-v3").init_cache(1, 128)
     expected = config["num_hidden_layers"] * 128 * (config["kv_lora_rank"] + config["qk_rope_head_dim"]) * 4
-    assert cache.bytes_per_row(128) == sum(array.nbytes for array in jax.tree.leaves(cache.entries)) == expected
+    assert cache.bytes_per_row(128) == sum(array.nbytes for array in jax.tree.leaves(cache.layers)) == expected
 
 
 def test_longrope_ends_the_context_where_its_frequencies_would_change():

@@ -149,7 +149,7 @@ def round_text(layers):
     decoder = make_decoder(target, draft, mcsd.Plan(tree="1x2x2"), max_new_tokens=200)  # 8 nodes, so a CPU pads none
     rows = make_rows(decoder, TOKENS, lengths=LENGTHS, key=jax.random.key(0))
     state = jax.jit(Decoder.start)(decoder, rows)
-    np.testing.assert_allclose(shares(state.cache.entries), 1 / 8)
+    np.testing.assert_allclose(shares(state.cache.layers), 1 / 8)
     return (
         jax.jit(lambda each, state: each.advance(state, each.examine(state))).lower(decoder, state).compile().as_text()
     )

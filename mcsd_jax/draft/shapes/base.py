@@ -42,22 +42,18 @@ class Level(NamedTuple):
     """What one draft call found: candidate children for each node that it fed.
 
     Attributes:
+        sharpness: the sum of the squares of each node's `q`, which is the expected `q` of a token drawn from it.
         prospect: the expander's own estimate of the chance that a draw at each node is accepted, if it makes one.
     """
 
     number: Int[Array, ""]  # Call 0 is the one that feeds the root.
     fed: Nodes
     hidden: Float[Array, "batch fed width"]
-    q: Float[Array, "batch fed covered"]
+    sharpness: Float[Array, "batch fed 1"]
     prospect: Float[Array, "batch fed"] | None
     live: Bool[Array, "batch fed children"]
     confidence: Float[Array, "batch fed children"]
     embedded: Float[Array, "batch fed children embedding"]
-
-    @property
-    def sharpness(self) -> Float[Array, "batch fed 1"]:
-        """The sum of the squares of `q`, which is the expected `q` of a token that is drawn from it."""
-        return jnp.square(self.q).sum(-1, keepdims=True)
 
 
 class Choice(NamedTuple):

@@ -71,7 +71,7 @@ class DynamicShape:
         return jnp.full(self.fed, self.children)
 
     def choose(self, level: Level, context: Context) -> Choice:
-        batch, is_top_pick = len(level.q), context.takes_top_picks[:, None, None]
+        batch, is_top_pick = len(level.live), context.takes_top_picks[:, None, None]
 
         # This is the expected `q` of a token that is drawn from what its earlier siblings left.
         mass, squares = (_before_each(jnp.cumsum(level.confidence**power, axis=-1), 0.0) for power in (1, 2))

@@ -58,7 +58,7 @@ class FixedShape:
         return (jnp.asarray(self._candidates())[level] // self.children == jnp.arange(self.fed)[:, None]).sum(-1)
 
     def choose(self, level: Level, context: Context) -> Choice:
-        batch = len(level.q)
+        batch = len(level.live)
         candidates = jnp.asarray(self._candidates())[level.number]
         used = (candidates >= 0) & level.live.reshape(batch, -1)[:, candidates]
         survival = survival_of(self.head, level, context)

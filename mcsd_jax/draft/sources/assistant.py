@@ -114,7 +114,7 @@ def _donor(target: Model, mixer: Attention) -> int:
 
 def _attend(block: Block, x: States, step: Step) -> States:
     """Attends to the target's cache alone. `attend` requires keys for the new tokens, so it gets masked zeros."""
-    mixer, (batch, tokens, _), cached_heads = attention_of(block), x.shape, step.cache.entries.keys.shape[2]
+    mixer, (batch, tokens, _), cached_heads = attention_of(block), x.shape, step.cache.layers[0].keys.shape[1]
     queries, _ = mixer.queries(block, x, step.angles)
     copies = math.lcm(queries.shape[1], cached_heads) // queries.shape[1]  # A mesh may have repeated the cached heads.
     none = jnp.zeros((batch, cached_heads, tokens, mixer.head_dim), jnp.float32)

@@ -65,6 +65,10 @@ class Expander(Observer, abc.ABC):
         """Returns the `work` with which a round starts. Up to `depth` calls of `fed` nodes follow."""
         return None
 
+    def logits_by_level(self, work: PyTree) -> Float[Array, "batch levels draft_vocab"] | None:
+        """Returns the logits of each level, if `begin` has found them and all nodes of a level share them."""
+        return None
+
     def acceptance(self, hidden: Float[Array, "batch fed width"]) -> Float[Array, "batch fed"] | None:
         """Returns the expander's own estimate of the chance that a draw at each node is accepted, if it makes one."""
         return None

@@ -89,7 +89,7 @@ class DFlash(Network):
         x = self.embedded(context.target, jnp.where(rows == 0, context.root, self.mask_token)) * scale
         for number, (block, causal) in enumerate(zip(self.blocks(), self.causal, strict=True)):
             mask = jnp.asarray(ahead < (1 if causal else attention_of(block).window or self.block_size))[None]
-            step = Step(positions, angles_of(block, positions), mask, state, jnp.int32(number))
+            step = Step(positions, angles_of(block, positions), mask, state.for_layer(number), jnp.int32(number))
             x = self.run_layer(number, block, x, step)
         hidden = self.norm("final_norm")(x[:, self.first_row :][:, :depth])
         logits = self.logits(context.target, hidden) * self.logit_scale
@@ -97,6 +97,9 @@ class DFlash(Network):
 
     def run_layer(self, number: int, block: Block, x: States, step: Step) -> States:
         return block(x, step)[0]
+
+    def logits_by_level(self, work: _Rows) -> Float[Array, "batch levels covered"] | None:
+        return None if self.bigram_rank else work.logits
 
     def expand(self, state: Cache, work: _Rows, frontier: Frontier, context: Context) -> tuple[Array, Array, _Rows]:
         fed = frontier.tokens.shape[1]

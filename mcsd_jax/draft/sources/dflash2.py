@@ -10,13 +10,14 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, PyTree
 
 from mcsd_jax.draft.context import Context
 from mcsd_jax.draft.sources.base import Frontier
 from mcsd_jax.draft.sources.dflash import DFlash
 from mcsd_jax.draft.sources.network import attention_input, stored_as
 from mcsd_jax.kernels.quantized import static
+from mcsd_jax.kernels.top_k import top_k
 from mcsd_jax.models.architecture import States, Step
 from mcsd_jax.models.cache.full import Cache
 from mcsd_jax.models.layers.block import Block
@@ -80,10 +81,13 @@ class DFlash2(DFlash):
 
     def begin(self, state: Cache, context: Context, depth: int, fed: int) -> _Candidates:  # type: ignore[override]
         hidden, logits = super().begin(state, context, depth, fed)
-        logits, columns = jax.lax.top_k(logits, min(self.selector_top_k, logits.shape[-1]))
+        logits, columns = top_k(logits, min(self.selector_top_k, logits.shape[-1]))
         tokens = columns if self.subset is None else self.subset.ids[columns]
         vectors = self.linear("successor").rows(tokens) * self.linear("selector")(hidden)[:, :, None]
         return _Candidates(hidden, columns, logits, vectors)
+
+    def logits_by_level(self, work: PyTree) -> None:
+        return None  # The selector makes them depend on a node's token.
 
     def expand(  # type: ignore[override]
         self, state: Cache, work: _Candidates, frontier: Frontier, context: Context

@@ -91,7 +91,7 @@ def _attending(
     cache: Cache, positions: Int[Array, "batch tokens"], mask: Bool[Array, "batch tokens tokens"]
 ) -> Mix[Sequence[Array]]:
     def mix(number: int, block: Block, inputs: States) -> tuple[States, Sequence[Array]]:
-        step = Step(positions, angles_of(block, positions), mask, cache, jnp.int32(number))
+        step = Step(positions, angles_of(block, positions), mask, cache.for_layer(number), jnp.int32(number))
         return block.layer.mixer(block, inputs, step)
 
     return mix

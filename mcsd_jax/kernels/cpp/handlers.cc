@@ -108,14 +108,12 @@ ffi::Error attention(ffi::ThreadPool pool, F32 queries, Any keys, Any values, An
        group = queries.dimensions()[1] / kv_heads;
   return with_floats(keys, [&](auto format) {
     using Format = decltype(format);
-    auto of_layer = [&](const Any& keys, const Any& values) -> typename Attention<Format>::KeyValues {
-      Size layers = keys.dimensions()[0], slots = keys.dimensions()[3];
-      Size offset = std::clamp<Size>(*layer.typed_data(), 0, layers - 1) * batch * kv_heads * slots;
-      return {stored<Format>(keys) + offset * keys.dimensions()[4], stored<Format>(values) + offset * dim, slots};
-    };
+    auto held = pending_keys.dimensions();  // The pending tokens of all layers are stacked.
+    Size offset = std::clamp<Size>(*layer.typed_data(), 0, held[0] - 1) * batch * kv_heads * held[3];
     Attention<Format>{queries.typed_data(),
-                      of_layer(cached_keys, cached_values),
-                      of_layer(pending_keys, pending_values),
+                      {stored<Format>(cached_keys), stored<Format>(cached_values), cached_keys.dimensions()[2]},
+                      {stored<Format>(pending_keys) + offset * held[4], stored<Format>(pending_values) + offset * dim,
+                       held[3]},
                       {stored<Format>(keys), stored<Format>(values), tokens},
                       firsts.typed_data(),
                       lengths.typed_data(),
@@ -133,27 +131,35 @@ ffi::Error attention(ffi::ThreadPool pool, F32 queries, Any keys, Any values, An
   });
 }
 
-// `written` is the memory of `slots`. All three are [layers, batch, heads, slots, dim].
-ffi::Error write_slots(Any slots, Any added, S32 starts, ffi::Result<Any> written) {
+// Returns the start of one layer of an array [layers, ...].
+const char* layer_of(const Any& stacked, const S32& layer) {
+  Size layers = stacked.dimensions()[0], index = std::clamp<Size>(*layer.typed_data(), 0, layers - 1);
+  return static_cast<const char*>(stacked.untyped_data()) + index * (stacked.size_bytes() / layers);
+}
+
+// `written` is the memory of `slots`, which is [batch, heads, slots, dim]. It gets one layer of `added`.
+ffi::Error write_slots(Any slots, Any added, S32 layer, S32 starts, ffi::Result<Any> written) {
   auto shape = slots.dimensions();
-  Size count = added.dimensions()[3], bytes = shape[4] * ffi::ByteWidth(slots.element_type());
-  for (Size head = 0; head < shape[0] * shape[1] * shape[2]; ++head) {
-    Size start = std::clamp<Size>(starts.typed_data()[head / shape[2] % shape[1]], 0, shape[3] - count);
-    std::memcpy(static_cast<char*>(written->untyped_data()) + (head * shape[3] + start) * bytes,
-                static_cast<const char*>(added.untyped_data()) + head * count * bytes, count * bytes);
+  Size count = added.dimensions()[3], bytes = shape[3] * ffi::ByteWidth(slots.element_type());
+  const char* source = layer_of(added, layer);
+  for (Size head = 0; head < shape[0] * shape[1]; ++head) {
+    Size start = std::clamp<Size>(starts.typed_data()[head / shape[1]], 0, shape[2] - count);
+    std::memcpy(static_cast<char*>(written->untyped_data()) + (head * shape[2] + start) * bytes,
+                source + head * count * bytes, count * bytes);
   }
   return ffi::Error::Success();
 }
 
 // As `write_slots`, for a ring, and for only each row's first `counts` tokens.
-ffi::Error write_around(Any ring, Any added, S32 starts, S32 counts, ffi::Result<Any> written) {
+ffi::Error write_around(Any ring, Any added, S32 layer, S32 starts, S32 counts, ffi::Result<Any> written) {
   auto shape = ring.dimensions();
-  Size tokens = added.dimensions()[3], bytes = shape[4] * ffi::ByteWidth(ring.element_type());
-  for (Size head = 0; head < shape[0] * shape[1] * shape[2]; ++head) {
-    Size row = head / shape[2] % shape[1], start = std::max(starts.typed_data()[row], 0);
+  Size tokens = added.dimensions()[3], bytes = shape[3] * ffi::ByteWidth(ring.element_type());
+  const char* source = layer_of(added, layer);
+  for (Size head = 0; head < shape[0] * shape[1]; ++head) {
+    Size row = head / shape[1], start = std::max(starts.typed_data()[row], 0);
     for (Size token = 0; token < std::min<Size>(counts.typed_data()[row], tokens); ++token) {
-      std::memcpy(static_cast<char*>(written->untyped_data()) + (head * shape[3] + (start + token) % shape[3]) * bytes,
-                  static_cast<const char*>(added.untyped_data()) + (head * tokens + token) * bytes, bytes);
+      std::memcpy(static_cast<char*>(written->untyped_data()) + (head * shape[2] + (start + token) % shape[2]) * bytes,
+                  source + (head * tokens + token) * bytes, bytes);
     }
   }
   return ffi::Error::Success();
@@ -174,6 +180,6 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(mcsd_attention, attention, ffi::Ffi::Bind().Ctx<ff
     .Arg<F32>().Arg<Any>().Arg<Any>().Arg<Any>().Arg<Any>().Arg<Any>().Arg<Any>()
     .Arg<S32>().Arg<S32>().Arg<S32>().Arg<Pred>().Arg<F32>().Attr<float>("softcap").Ret<F32>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(mcsd_write, write_slots, ffi::Ffi::Bind()
-    .Arg<Any>().Arg<Any>().Arg<S32>().Ret<Any>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(mcsd_write_around, write_around, ffi::Ffi::Bind()
     .Arg<Any>().Arg<Any>().Arg<S32>().Arg<S32>().Ret<Any>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(mcsd_write_around, write_around, ffi::Ffi::Bind()
+    .Arg<Any>().Arg<Any>().Arg<S32>().Arg<S32>().Arg<S32>().Ret<Any>());

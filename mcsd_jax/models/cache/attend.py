@@ -1,9 +1,12 @@
 """Attention over a cached prefix and a masked set of new tokens."""
 
+import functools
+
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from mcsd_jax.core.arrays import standard_promotion
+from mcsd_jax.core.arrays import standard_promotion, whole_number
 from mcsd_jax.kernels.attention import Earlier, attention
 from mcsd_jax.models.cache.full import Cache
 
@@ -40,16 +43,28 @@ def attend(
     positions, mask = jnp.broadcast_to(positions, (batch, tokens)), jnp.broadcast_to(mask, (batch, tokens, tokens))
     firsts = jnp.zeros_like(positions) if window is None else positions - window + 1
     firsts = firsts if live is None else jnp.where(live, firsts, _NEVER)
-    key_positions, earlier, wraps = positions, None, cache is not None and cache.wraps
-    if cache is not None:
-        keys, values, pending = keys.astype(cache.dtype), values.astype(cache.dtype), cache.pending
-        held = None if pending is None else (pending.entries.keys, pending.entries.values)
-        earlier = Earlier((cache.entries.keys, cache.entries.values), firsts, cache.lengths, held, jnp.asarray(layer))
-        if pending is not None:
-            key_positions = jnp.concatenate([pending.positions, positions], axis=1)
-            mask = jnp.concatenate([pending.visible, mask], axis=2)
+    pending = None if cache is None else cache.pending
+    key_positions = positions
+    if pending is not None:
+        key_positions = jnp.concatenate([pending.positions, positions], axis=1)
+        mask = jnp.concatenate([pending.visible, mask], axis=2)
     if window is not None:  # It goes by position, since a tree's nodes do not stand in that order.
         mask &= key_positions[:, None, :] >= firsts[:, :, None]
     mask = mask if live is None else mask & live[..., None]
-    attended = attention(queries, (keys, values), mask, earlier, sinks, window=window, softcap=softcap, wraps=wraps)
+
+    def with_cache(cache: Cache, index: int) -> Array:
+        own = keys.astype(cache.dtype), values.astype(cache.dtype)
+        held = None if pending is None else (pending.entries.keys, pending.entries.values)
+        earlier = Earlier(tuple(cache.layers[index]), firsts, cache.lengths, held, jnp.asarray(layer))
+        return attention(queries, own, mask, earlier, sinks, window=window, softcap=softcap, wraps=cache.wraps)
+
+    if cache is None:
+        attended = attention(queries, (keys, values), mask, None, sinks, window=window, softcap=softcap)
+    elif len(cache.layers) == 1:
+        attended = with_cache(cache, 0)
+    elif isinstance(layer, jax.core.Tracer):  # A model that scans over its layers chooses the arrays as it runs.
+        branches = [functools.partial(with_cache, cache, index) for index in range(len(cache.layers))]
+        attended = jax.lax.switch(layer, branches)
+    else:
+        attended = with_cache(cache, whole_number(layer, "layer", least=0, most=len(cache.layers) - 1))
     return attended if live is None else jnp.where(live[:, None, :, None], attended, 0)

@@ -2,10 +2,12 @@
 
 import dataclasses
 import functools
-import math
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Int, Shaped
 
@@ -14,6 +16,7 @@ from mcsd_jax.kernels import slots
 from mcsd_jax.kernels.platforms import aligned
 from mcsd_jax.models.cache.entries import Entries, Pending
 from mcsd_jax.models.cache.groups import Group
+from mcsd_jax.system.errors import InputError
 
 
 @jax.tree_util.register_dataclass
@@ -30,19 +33,27 @@ class KeyValues(Entries):
         return cls(*[jnp.zeros((1, batch, 1, tokens, 1), jnp.float32)] * 2)
 
 
+class Layer(NamedTuple):
+    """One layer's part of a KV cache."""
+
+    keys: Shaped[Array, "batch heads capacity dim"]
+    values: Shaped[Array, "batch heads capacity value_dim"]
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Cache(Group):
     """A KV cache: the keys and values of each row's tokens, by position. Models only read it, through `attend`.
 
     Attributes:
-        entries: the keys and values. Their capacity is a multiple of 128 positions.
+        layers: each layer's arrays, whose capacity is a multiple of 128 positions. They are not stacked, since XLA for
+            a GPU copies a layer that is sliced out of a stack.
         lengths: the positions in use in each row.
         pending: further tokens to attend to, if any.
         dtype: the type of the keys and values.
     """
 
-    entries: KeyValues
+    layers: tuple[Layer, ...]
     lengths: Int[Array, "batch"]
     pending: Pending | None
     dtype: jnp.dtype = dataclasses.field(metadata={"static": True})
@@ -66,26 +77,32 @@ class Cache(Group):
 
         Values have `head_dim` channels, as keys do, unless `value_dim` is given.
         """
-        dtype, shape = jnp.dtype(dtype), (layers, batch, heads, aligned(capacity))
-        entries = KeyValues(jnp.zeros((*shape, head_dim), dtype), jnp.zeros((*shape, value_dim or head_dim), dtype))
-        return cls(entries, jnp.zeros(batch, jnp.int32), None, dtype)
+
+        def zeros(dim: int) -> Array:
+            return jnp.zeros((batch, heads, aligned(capacity), dim), dtype)
+
+        arrays = tuple(Layer(zeros(head_dim), zeros(value_dim or head_dim)) for _ in range(layers))
+        return cls(arrays, jnp.zeros(batch, jnp.int32), None, jnp.dtype(dtype))
 
     @property
     def capacity(self) -> int:
-        return self.entries.keys.shape[3]
+        return self.layers[0].keys.shape[2]
+
+    def for_layer(self, layer: int) -> "Cache":
+        return dataclasses.replace(self, layers=(self.layers[layer],))
 
     def first(self, capacity: int) -> "Cache":
         """Returns a copy of the first `capacity` positions of each row."""
-        return dataclasses.replace(self, entries=jax.tree.map(lambda array: array[:, :, :, :capacity], self.entries))
+        return self._mapped(lambda array: array[:, :, :capacity]) if capacity < self.capacity else self
 
     def over(self, larger: "Cache") -> "Cache":
         """Returns this cache with the further positions of `larger`, which undoes `first`."""
-        place = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=0, axis=3)
-        return dataclasses.replace(self, entries=jax.tree.map(place, larger.entries, self.entries))
+        return self._mapped(lambda own, whole: jax.lax.dynamic_update_slice_in_dim(whole, own, 0, 2), larger)
 
     def blank(self, tokens: int) -> KeyValues:
         """Returns empty entries for that many tokens, to be held outside the cache."""
-        return jax.tree.map(lambda a: jnp.zeros((*a.shape[:3], tokens, a.shape[4]), a.dtype), self.entries)
+        shapes = ((len(self.layers), *array.shape[:2], tokens, array.shape[3]) for array in self.layers[0])
+        return KeyValues(*(jnp.zeros(shape, self.dtype) for shape in shapes))
 
     def encode(self, entries: KeyValues, tokens: int | None = None) -> KeyValues:
         """Returns `entries` in the cache's dtype, padded to that many `tokens`."""
@@ -95,29 +112,25 @@ class Cache(Group):
         return dataclasses.replace(self, pending=Pending(self.encode(entries), positions, visible))
 
     def take(self, rows: Int[Array, "taken"]) -> "Cache":
-        take = functools.partial(jnp.take, axis=1, mode="clip")
-        entries = jax.tree.map(lambda array: slots.pick(take, array, rows), self.entries)
-        return dataclasses.replace(self, entries=entries, lengths=self.lengths[rows])
+        return self._mapped(lambda array: slots.take_rows(array, rows), lengths=self.lengths[rows])
 
     def with_rows(self, first: Int[Array, ""] | int, rows: "Cache") -> "Cache":
-        place = functools.partial(slots.write_rows, first=first)
-        entries = jax.tree.map(place, self.entries, rows.first(self.capacity).entries)
         lengths = jax.lax.dynamic_update_slice_in_dim(self.lengths, rows.lengths, first, 0)
-        return dataclasses.replace(self, entries=entries, lengths=lengths)
+        return self._mapped(
+            functools.partial(slots.write_rows, first=first), rows.first(self.capacity), lengths=lengths
+        )
 
     def rewound(self, length: Int[Array, ""]) -> "Cache":
-        kept = jnp.arange(self.capacity)[:, None] < length
-        entries = jax.tree.map(lambda array: jnp.where(kept, array, 0), self.entries)
-        return dataclasses.replace(self, entries=entries, lengths=self.lengths.clip(max=length))
+        is_kept = jnp.arange(self.capacity)[:, None] < length
+        return self._mapped(lambda array: jnp.where(is_kept, array, 0), lengths=self.lengths.clip(max=length))
 
     def repeated(self, copies: int) -> "Cache":
         """Returns a cache with that many copies of each row."""
-        entries = jax.tree.map(lambda array: jnp.repeat(array, copies, axis=1), self.entries)
-        return dataclasses.replace(self, entries=entries, lengths=jnp.repeat(self.lengths, copies))
+        return self._mapped(lambda array: jnp.repeat(array, copies, axis=0), lengths=jnp.repeat(self.lengths, copies))
 
     def bytes_per_row(self, tokens: int) -> int:
-        layers, _, heads, _, dim = self.entries.keys.shape
-        return math.prod((layers, heads, tokens, dim + self.entries.values.shape[4], self.dtype.itemsize))
+        channels = sum(array.shape[1] * array.shape[3] for layer in self.layers for array in layer)
+        return channels * tokens * self.dtype.itemsize
 
     def commit(self, entries: KeyValues, path: Int[Array, "batch depth"], counts: Int[Array, "batch"]) -> "Cache":
         return self.append(entries.take(path), counts)
@@ -125,11 +138,21 @@ class Cache(Group):
     @standard_promotion()
     def append(self, entries: KeyValues, counts: Int[Array, "batch"]) -> "Cache":
         """Keeps the first `counts` of `entries` in each row. There must be room for all of `entries`."""
-        kept = (jnp.arange(entries.keys.shape[3]) < counts[:, None])[None, :, None, :, None]
+        if len(entries.keys) != len(self.layers):
+            raise InputError(f"the model returns keys for {len(entries.keys)} layers; its cache has {len(self.layers)}")
+        # Unused positions stay 0: attention gives them no weight, but a NaN there would still spread.
+        is_kept = (jnp.arange(entries.keys.shape[3]) < counts[:, None])[None, :, None, :, None]
+        new = jax.tree.map(lambda array: jnp.where(is_kept, array, 0), self.encode(entries))
+        layers = tuple(
+            Layer(self._written(keys, new.keys, index, counts), self._written(values, new.values, index, counts))
+            for index, (keys, values) in enumerate(self.layers)
+        )
+        return dataclasses.replace(self, layers=layers, lengths=self.lengths + counts)
 
-        def append(stored: Array, new: Array) -> Array:
-            # Unused positions stay 0: attention gives them no weight, but a NaN there would still spread.
-            return slots.write(stored, jnp.where(kept, new, 0), self.lengths)
+    def _written(self, stored: slots.Stored, new: slots.Stacked, layer: int, counts: Array) -> slots.Stored:
+        return slots.write(stored, new, np.int32(layer), self.lengths)
 
-        stored = jax.tree.map(append, self.entries, self.encode(entries))
-        return dataclasses.replace(self, entries=stored, lengths=self.lengths + counts)
+    def _mapped(self, change: Callable[..., Array], *others: "Cache", lengths: Array | None = None) -> "Cache":
+        """Applies `change` to each array of keys or values, and to its counterparts in `others`."""
+        layers = jax.tree.map(change, self.layers, *(other.layers for other in others))
+        return dataclasses.replace(self, layers=layers, lengths=self.lengths if lengths is None else lengths)

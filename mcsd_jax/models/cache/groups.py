@@ -53,6 +53,10 @@ class Group(abc.ABC):
     def bytes_per_row(self, tokens: int) -> int:
         """Returns the bytes that a row of that many tokens would take."""
 
+    def for_layer(self, layer: int) -> Self:
+        """Returns the group as one layer sees it. It has one form for all layers, so that a layer is traced once."""
+        return self
+
     # A group whose size does not follow the length needs none of the rest.
 
     @property

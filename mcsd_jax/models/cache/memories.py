@@ -38,7 +38,7 @@ class KeyMemory:
         most = None if self.window is None else aligned(self.window + 1)
         sizes = {"heads": self.heads(placement), "capacity": min(capacity, most or capacity), "head_dim": self.dim}
         cache = Cache.empty(layers=layers, batch=batch, **sizes, value_dim=self.value_dim, dtype=dtype)
-        cache = dataclasses.replace(cache, entries=placement.constrain(cache.entries, None, "batch", "heads"))
+        cache = dataclasses.replace(cache, layers=placement.constrain(cache.layers, "batch", "heads"))
         return cache if most is None else Window(**vars(cache), most=most)
 
     def stack(self, layers: Sequence[Sequence[Array]], dtype: DTypeLike) -> KeyValues:

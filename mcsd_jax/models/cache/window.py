@@ -3,10 +3,11 @@
 import dataclasses
 
 import jax
+import numpy as np
 from jaxtyping import Array, Int
 
 from mcsd_jax.kernels import slots
-from mcsd_jax.models.cache.full import Cache, KeyValues
+from mcsd_jax.models.cache.full import Cache
 
 
 @jax.tree_util.register_dataclass
@@ -29,8 +30,5 @@ class Window(Cache):
     def bytes_per_row(self, tokens: int) -> int:
         return super().bytes_per_row(min(tokens, self.most))
 
-    def append(self, entries: KeyValues, counts: Int[Array, "batch"]) -> "Window":
-        stored = jax.tree.map(
-            lambda ring, new: slots.write_around(ring, new, self.lengths, counts), self.entries, self.encode(entries)
-        )
-        return dataclasses.replace(self, entries=stored, lengths=self.lengths + counts)
+    def _written(self, stored: slots.Stored, new: slots.Stacked, layer: int, counts: Array) -> slots.Stored:
+        return slots.write_around(stored, new, np.int32(layer), self.lengths, counts)

@@ -1,0 +1,55 @@
+"""Predicts a round of Llama-3-8B with DFlash in the engine's loop, for a GPU that need not be there.
+
+Run it as `make gpu-round ARGS="--batch 32 --capacity 8000"`, which installs the compiler. Counts are exact for the
+compiled module, and times are predictions.
+"""
+
+import argparse
+from pathlib import Path
+
+from tabulate import tabulate
+
+import mcsd_jax as mcsd
+from mcsd_jax.lab.bench.compile_only import Machine, engine_loop, llama_with_dflash
+from mcsd_jax.lab.bench.prediction import GPUS, Cost, predict_round
+
+LEVELS = 8
+
+
+def table(costs: dict[str, Cost], rows: int) -> str:
+    costliest = sorted(costs.items(), key=lambda item: -item[1].seconds)[:rows]
+    lines = [(name, 1e3 * cost.seconds, cost.kernels, cost.bytes_moved / 1e9, cost.waits) for name, cost in costliest]
+    return tabulate(lines, ["", "predicted ms", "kernels", "GB", "waits"], floatfmt=".2f")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--gpu", choices=GPUS, default="H100")
+    for name, default in {"layers": 32, "batch": 1, "capacity": 256, "bits": 16, "nodes": 32, "lines": 0}.items():
+        parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--plain", action="store_true", help="decode with no draft")
+    parser.add_argument("--save", type=Path, help="write the compiled module's text here")
+    options = parser.parse_args()
+
+    machine = Machine(options.gpu)
+    model, drafter = llama_with_dflash(machine, layers=options.layers, bits=options.bits)
+    tree = None if options.plain else f"dynamic:size={options.nodes},depth={LEVELS},beam=8"
+    plan = mcsd.Plan(tree=tree, verifier="coupled", min_depth=1)
+    loop = engine_loop(machine, model, drafter, plan, batch_size=options.batch, capacity=options.capacity)
+    text = loop.as_text()
+    if options.save:
+        options.save.write_text(text)
+    plain, filtered = (
+        predict_round(text, GPUS[options.gpu], vocab_size=model.vocab_size, levels=LEVELS, filters=filters)
+        for filters in (False, True)
+    )
+    print(table(plain.by_part | {"round": plain.total, "round with top-k and top-p": filtered.total}, 99))
+    if options.lines:
+        print(table(filtered.by_line, options.lines))
+    memory = loop.memory_analysis()
+    print(f"GB of arguments: {memory.argument_size_in_bytes / 1e9:.2f}")
+    print(f"GB of temporaries: {memory.temp_size_in_bytes / 1e9:.2f}")
+
+
+if __name__ == "__main__":
+    main()

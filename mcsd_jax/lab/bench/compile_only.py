@@ -1,0 +1,175 @@
+"""Compiles our programs for a GPU that is not there, with XLA's real GPU compiler and with no weights.
+
+It needs JAX's CUDA plug-in, and `ptxas` and `libdevice`. `make gpu` installs those.
+"""
+
+import dataclasses
+import functools
+import os
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import topologies
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
+from jaxtyping import PyTree
+
+from mcsd_jax.core.sampling import Sampling
+from mcsd_jax.core.sharding import Placement
+from mcsd_jax.decode import slots
+from mcsd_jax.decode.arguments import make_decoder, make_rows
+from mcsd_jax.decode.decoder import Decoder
+from mcsd_jax.decode.plan import Plan
+from mcsd_jax.decode.state import State
+from mcsd_jax.draft.growing import TreeDrafter
+from mcsd_jax.engine import batch
+from mcsd_jax.kernels.hardware import Device
+from mcsd_jax.kernels.kept import Kept, Signature
+from mcsd_jax.kernels.options import compiler_options
+from mcsd_jax.kernels.rounding import rounded
+from mcsd_jax.lab.bench.prediction import GPUS
+from mcsd_jax.lab.bench.shapes import SHAPES
+from mcsd_jax.loading.drafter_configs import design_of
+from mcsd_jax.loading.weights import abstract_weights
+from mcsd_jax.models.families import describe
+from mcsd_jax.models.layout import layout
+from mcsd_jax.models.shrink import takes_rounding
+from mcsd_jax.models.source import Source
+from mcsd_jax.models.transformer import Transformer
+
+_THREADS_PER_CORE = {75: 1024, 89: 1536}  # Other compute capabilities have 2,048.
+
+
+@dataclasses.dataclass(frozen=True)
+class Machine:
+    """That many `count` of one of `GPUS`. Several form a mesh that splits the model."""
+
+    gpu: str
+    count: int = 1
+
+    @functools.cached_property
+    def devices(self) -> list[Device]:
+        jax.devices()  # This loads the plug-in.
+        return topologies.get_topology_desc(
+            platform="cuda", target_config=_description(self.gpu), topology=f"1x1x{self.count}"
+        ).devices
+
+    @functools.cached_property
+    def placement(self) -> Placement:
+        if self.count == 1:
+            return Placement()
+        return Placement.on(Mesh(np.array([self.devices]), ("data", "model"), axis_types=(AxisType.Auto,) * 2))
+
+    @property
+    def dtype(self) -> str:
+        return "bfloat16" if GPUS[self.gpu].capability >= 80 else "float16"
+
+    def holding(self, arrays: PyTree) -> PyTree:
+        """Returns the shapes of some arrays on these devices. Those that have no sharding are replicated."""
+        mesh = self.placement.mesh
+        default = SingleDeviceSharding(self.devices[0]) if mesh is None else NamedSharding(mesh, PartitionSpec())
+
+        def placed(array: Any) -> jax.ShapeDtypeStruct:
+            own = getattr(array, "sharding", None)
+            is_split = mesh is not None and isinstance(own, NamedSharding)
+            shape = jax.typeof(array)
+            return jax.ShapeDtypeStruct(
+                shape.shape, shape.dtype, sharding=NamedSharding(mesh, own.spec) if is_split else default
+            )
+
+        return jax.tree.map(placed, arrays)
+
+    def compile(self, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
+        # The radix sort would ask a device for the size of its scratch memory.
+        options = {"xla_gpu_enable_cub_radix_sort": False}
+        return lowered.compile(options | {"xla_gpu_cuda_data_dir": os.environ.get("CUDA_HOME", "/usr/local/cuda")})
+
+    def compile_program(
+        self, program: Kept, models: PyTree, *arguments: PyTree, **static: object
+    ) -> jax.stages.Compiled:
+        """Compiles one of the engine's programs, with its donation and its options."""
+        models = self.holding(models)
+        leaves, structure = jax.tree.flatten(models)
+        options = tuple(compiler_options(models).items())
+        signature = dataclasses.replace(Signature.of(leaves, structure), compiler_options=options)
+        return self.compile(program.lower(signature, leaves, *self.holding(arguments), **static))
+
+
+def llama_with_dflash(machine: Machine, *, layers: int = 32, bits: int = 16) -> tuple[Transformer, TreeDrafter]:
+    """Returns the shapes of Llama-3-8B with that many layers, and of a DFlash drafter of five layers in 16 bits."""
+    config = SHAPES["llama-3-8b"] | {"num_hidden_layers": layers, "max_position_embeddings": 131072, "head_dim": 128}
+    architecture = describe(config)
+    placement = machine.placement.dividing(architecture.divisible_axes)
+    weights: dict[str, Any] = abstract_weights(layout(architecture), machine.dtype, placement)
+    for path, weight in weights.items():
+        if bits < 16 and takes_rounding(path, weight.ndim, bits):
+            weights[path] = jax.eval_shape(lambda floats: rounded(floats, bits=bits).as_int4(), weight)
+    reads = {"mask_token_id": 0, "target_layer_ids": np.linspace(0, layers - 2, 5).astype(int).tolist()}
+    own = {"model_type": "qwen3", "num_hidden_layers": 5, "intermediate_size": 12288, "block_size": 16}
+    design = design_of(config | own | {"dflash_config": reads}, **architecture.shape).placed(machine.placement)
+    drafter = dataclasses.replace(design, weights=abstract_weights(design.layout(), machine.dtype, design.placement))
+    return machine.holding((Transformer(architecture, weights, Source(config), placement), TreeDrafter(drafter)))
+
+
+def engine_state(decoder: Decoder, *, batch_size: int, capacity: int) -> State:
+    """Returns the shapes of an engine's batch, at the least widths to which it pads its requests' settings."""
+    sampling = Sampling(temperature=0.7, logit_bias=dict.fromkeys(range(512), 1.0))
+    prompt = np.zeros((1, capacity), np.int32)
+    row = make_rows(decoder, prompt, key=jax.random.key(0)[None], sampling=sampling, eos_ids=range(16))
+    state = jax.eval_shape(lambda decoder, row: slots.empty(decoder, row, batch_size, capacity), decoder, row)
+    heads = decoder.target.placement.sharding("batch", "heads")
+
+    def with_sharding(array: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        return array.update(sharding=heads) if array.ndim == 4 else array
+
+    return state.with_caches(jax.tree.map(with_sharding, state.caches))
+
+
+def engine_loop(
+    machine: Machine, model: Transformer, drafter: TreeDrafter, plan: Plan, *, batch_size: int, capacity: int
+) -> jax.stages.Compiled:
+    """Compiles the loop that an engine runs at each step."""
+    decoder = make_decoder(model, drafter, plan, max_new_tokens=128, top_logprobs=20)
+    state = engine_state(decoder, batch_size=batch_size, capacity=capacity)
+    controls = np.zeros(batch_size, bool), np.int32(1), np.int32(1), np.zeros(2, jnp.float32)
+    return machine.compile_program(batch._run, decoder, state, *controls)
+
+
+def _description(name: str) -> str:
+    """Describes a GPU to XLA. Without the driver's and runtime's versions, it leaves cuBLAS out of CUDA graphs."""
+    gpu = GPUS[name]
+    major, minor = divmod(gpu.capability, 10)
+    extension = "ACCELERATED_FEATURES" if major == 9 else "NONE"
+    fields = {
+        "name": f'"{gpu.name}"',
+        "cuda_compute_capability": f"{{ major: {major} minor: {minor} feature_extension: {extension} }}",
+        "core_count": gpu.cores,
+        "fpus_per_core": gpu.lanes,
+        "clock_rate_ghz": gpu.gigahertz,
+        "device_memory_size": int(gpu.memory_bytes),
+        "memory_bandwidth": int(gpu.bytes_per_second),
+        "l2_cache_size": gpu.l2_mebibytes << 20,
+        "threads_per_warp": 32,
+        "threads_per_block_limit": 1024,
+        "threads_per_core_limit": _THREADS_PER_CORE.get(gpu.capability, 2048),
+        "shared_memory_per_block": 48 << 10,
+        "shared_memory_per_block_optin": gpu.shared_kibibytes << 10,
+        "shared_memory_per_core": (gpu.shared_kibibytes + (major > 7)) << 10,
+        "registers_per_block_limit": 65536,
+        "registers_per_core_limit": 65536,
+        "block_dim_limit_x": 2**31 - 1,
+        "block_dim_limit_y": 65535,
+        "block_dim_limit_z": 65535,
+        "thread_dim_limit_x": 1024,
+        "thread_dim_limit_y": 1024,
+        "thread_dim_limit_z": 64,
+        "driver_version": '"13.0.0"',
+        "runtime_version": '"13.0.0"',
+        "compile_time_toolkit_version": '"13.0.0"',
+        "dnn_version": '"9.12.0"',
+        "cub_version": '"3.1.2"',
+    }
+    device = " ".join(f"{field}: {value}" for field, value in fields.items())
+    libraries = 'platform_name: "CUDA" dnn_version_info { major: 9 minor: 12 }'
+    return f'gpu_device_info {{ {device} }} {libraries} device_description_str: "{gpu.name}"'
