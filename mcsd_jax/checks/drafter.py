@@ -176,9 +176,9 @@ def _follow(
         return step
 
     q = _lumped(widened(request.q, request.subset))
+    step = jnp.asarray(request.step, jnp.int32)
     asked = q, request.picks, request.wanted, jnp.full(batch, request.replace)
-    # The step passes through the host, since the compiler would drop a call whose result is not used.
-    step = call_host(record, jax.ShapeDtypeStruct((), np.int32), jnp.asarray(request.step, jnp.int32), *asked)
+    call_host(record, jax.ShapeDtypeStruct((), np.int32), step, *asked, is_pure=False)
     tokens = scripts.take(np.arange(batch), 0, mode="clip")[:, step, :nodes, :children]
     return tokens.clip(0), tokens >= 0
 
@@ -191,6 +191,7 @@ def _enumerate(
     def run(scripts: list[Script]) -> Proposal:
         draws.clear()
         proposals = jax.device_get(propose(np.stack(scripts).take(range(_ROWS), 0, mode="clip")))
+        jax.effects_barrier()
         if any(len(calls) > 1 or not 0 <= step < size for step, calls in draws.items()):
             raise InputError(f"the drafter must give each call of context.draw its own step, from 0 to {size - 1}")
         return jax.tree.map(operator.itemgetter(slice(len(scripts))), proposals)
