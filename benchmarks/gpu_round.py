@@ -10,7 +10,14 @@ from pathlib import Path
 from tabulate import tabulate
 
 import mcsd_jax as mcsd
-from mcsd_jax.lab.bench.compile_only import Machine, engine_loop, llama_with_dflash
+from mcsd_jax.lab.bench.compile_only import (
+    Machine,
+    counted,
+    engine_loop,
+    engine_prefill,
+    llama_with_dflash,
+    planned_bytes,
+)
 from mcsd_jax.lab.bench.prediction import GPUS, Cost, predict_round
 
 LEVELS = 8
@@ -28,6 +35,7 @@ def main() -> None:
     for name, default in {"layers": 32, "batch": 1, "capacity": 256, "bits": 16, "nodes": 32, "lines": 0}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--plain", action="store_true", help="decode with no draft")
+    parser.add_argument("--prefill", action="store_true", help="also compile the prefill, for its memory")
     parser.add_argument("--save", type=Path, help="write the compiled module's text here")
     options = parser.parse_args()
 
@@ -46,9 +54,19 @@ def main() -> None:
     print(table(plain.by_part | {"round": plain.total, "round with top-k and top-p": filtered.total}, 99))
     if options.lines:
         print(table(filtered.by_line, options.lines))
-    memory = loop.memory_analysis()
-    print(f"GB of arguments: {memory.argument_size_in_bytes / 1e9:.2f}")
-    print(f"GB of temporaries: {memory.temp_size_in_bytes / 1e9:.2f}")
+    weights, ours = counted(model, drafter, plan, batch_size=options.batch, capacity=options.capacity)
+    memory = [("round", planned_bytes(loop), weights + ours.batch + ours.round)]
+    if options.prefill:
+        prefill = engine_prefill(machine, model, drafter, capacity=options.capacity)
+        memory.append(("prefill", planned_bytes(prefill), weights + ours.waiting + ours.prefill))
+    rows = [(name, planned / 1e9, count / 1e9) for name, planned, count in memory]
+    print(
+        tabulate(
+            [*rows, ("all at once", None, (weights + ours.total) / 1e9)],
+            ["GB", "compiler", "our count"],
+            floatfmt=".2f",
+        )
+    )
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from mcsd_jax import __version__
 from mcsd_jax.cli import accelerator, bench, convert, distill, generate, score, serve, train_drafter, train_head, tune
 from mcsd_jax.cli.config import Parser, parse_with_config
-from mcsd_jax.system import lazy
+from mcsd_jax.system import lazy, pool
 from mcsd_jax.system.errors import InputError, InputTypeError, one_line
 from mcsd_jax.text.terminal import note
 
@@ -43,7 +43,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             name = parser.parse_known_args(argv)[0].command
             arguments = parse_with_config(subparsers.choices[name], argv[argv.index(name) + 1 :])
             writes_files = any(getattr(arguments, each, None) for each in ("out", "plot", "folder"))
-            if owns_process and name != "bench":  # A benchmark's peers may need PyTorch.
+            if owns_process and name != "bench":  # A benchmark's peers may need PyTorch, and room on the GPU.
+                pool.enlarge()
                 lazy.import_transformers_without_torch()
             _COMMANDS[name].run(arguments)
             sys.stdout.flush()

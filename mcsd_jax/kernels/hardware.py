@@ -12,6 +12,7 @@ from typing import Any
 import psutil
 
 from mcsd_jax.kernels import native
+from mcsd_jax.system import pool
 
 Device = Any  # This is `jax.Device`, which type checkers cannot follow.
 
@@ -69,6 +70,13 @@ def free_memory(device: Device) -> int | None:
     """Returns the bytes that are free on the device, or None if it does not report them."""
     stats = device.memory_stats() or {}
     return stats["bytes_limit"] - stats.get("bytes_in_use", 0) if "bytes_limit" in stats else None
+
+
+def pool_advice(device: Device) -> str:
+    """Returns a further remedy for a lack of memory, to end an error with, if JAX has left much of a GPU unused."""
+    if device.platform != "gpu" or any(name in os.environ for name in pool.SETTINGS):
+        return ""
+    return f", or set {pool.FRACTION}={pool.LARGER_FRACTION} before JAX starts, since it takes only 75% of a GPU"
 
 
 def peak_memory(devices: Sequence[Device]) -> int:

@@ -122,6 +122,7 @@ def check_fits(
             raise CheckpointError(
                 f"{name} needs {needed:,} bytes per device {form}, and {device} has {free:,} free; "
                 "split it over more devices with mesh=, or use a 16-bit dtype, int8 weights or a quantised checkpoint"
+                + hardware.pool_advice(device)
             )
 
 

@@ -30,6 +30,7 @@ from mcsd_jax.engine.scoring import score_texts
 from mcsd_jax.engine.shapes import capacity_for
 from mcsd_jax.loading.drafters import DrafterFiles, means_head
 from mcsd_jax.loading.end_tokens import with_end_tokens
+from mcsd_jax.loading.gguf.finding import names_gguf
 from mcsd_jax.loading.heads import load_head
 from mcsd_jax.loading.identity import model_identity, weights_digest
 from mcsd_jax.loading.load import Checkpoint, draft_placement
@@ -83,7 +84,10 @@ class Pipeline:
         if head is not None:
             if draft is None:
                 raise InputError("head predicts a draft's acceptance; pass a draft too")
-            if head.record.tokenizer not in (None, vocabulary.vocabulary_digest(tokenizer)):
+            # A head always fits the GGUF file that it was trained for, whose tokenizer each release builds anew.
+            name = backbone(as_drafter(draft)).source.name
+            is_its_own_draft = name == head.record.draft and names_gguf(name)
+            if not is_its_own_draft and head.record.tokenizer not in (None, vocabulary.vocabulary_digest(tokenizer)):
                 raise InputError(
                     f"head was trained for {head.record.draft}, which has another tokenizer; train a new one"
                 )

@@ -10,7 +10,14 @@ import pytest
 import mcsd_jax as mcsd
 from mcsd_jax.kernels.products import linear
 from mcsd_jax.kernels.quantized import Coding, Quantized, bytes_of
-from mcsd_jax.lab.bench.compile_only import Machine, engine_loop, llama_with_dflash
+from mcsd_jax.lab.bench.compile_only import (
+    Machine,
+    counted,
+    engine_loop,
+    engine_prefill,
+    llama_with_dflash,
+    planned_bytes,
+)
 from mcsd_jax.lab.bench.prediction import GPUS, predict_round
 
 pytestmark = pytest.mark.gpu
@@ -31,6 +38,11 @@ def matrix_bytes(model):
     return bytes_of({path: weight for path, weight in model.weights.items() if path != "embedding.weight"})
 
 
+def assert_our_count_covers(loop, model, drafter, plan, **sizes):
+    weights, ours = counted(model, drafter, plan, **sizes)
+    assert 1 <= (weights + ours.batch + ours.round) / planned_bytes(loop) <= 1.2
+
+
 def test_a_large_batch_on_an_h100_copies_no_cache_and_never_waits():
     machine, rows, capacity = Machine("H100"), 32, 8192
     model, drafter = llama_with_dflash(machine, layers=LAYERS)
@@ -45,6 +57,7 @@ def test_a_large_batch_on_an_h100_copies_no_cache_and_never_waits():
     assert 0 < filtered.total.seconds - usual.total.seconds < 5e-3
     assert filtered.total.waits == 0
     assert loop.memory_analysis().temp_size_in_bytes < 4.5 * one_layer
+    assert_our_count_covers(loop, model, drafter, TREE, batch_size=rows, capacity=capacity)
 
 
 def test_a_4_bit_tree_on_an_a100_reads_only_its_codes():
@@ -58,6 +71,7 @@ def test_a_4_bit_tree_on_an_a100_reads_only_its_codes():
     assert cost.total.kernels < 400
     assert cost.total.waits == 0
     assert loop.memory_analysis().temp_size_in_bytes < 0.25e9
+    assert_our_count_covers(loop, model, drafter, TREE, batch_size=1, capacity=512)
 
 
 def test_a_plain_4_bit_step_on_a_t4_writes_no_matrix_as_floats():
@@ -70,6 +84,16 @@ def test_a_plain_4_bit_step_on_a_t4_writes_no_matrix_as_floats():
     assert cost.total.bytes_moved < 1.3 * matrix_bytes(model)
     assert cost.total.waits == 0
     assert loop.memory_analysis().temp_size_in_bytes < 0.05e9
+
+
+def test_our_count_covers_a_prefill_on_an_l4():
+    machine = Machine("L4")
+    model, drafter = llama_with_dflash(machine, layers=LAYERS)
+    weights, ours = counted(model, drafter, TREE, batch_size=1, capacity=4096)
+    program = engine_prefill(machine, model, drafter, capacity=4096)
+    # A prefill leaves many weights unread, such as the output layer, so only the rest is compared.
+    temporaries = program.memory_analysis().temp_size_in_bytes
+    assert temporaries <= ours.prefill <= temporaries + weights / 5
 
 
 def test_generates_defaults_on_an_l4_copy_no_cache():

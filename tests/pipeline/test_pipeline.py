@@ -76,8 +76,8 @@ def test_samples_differ_and_keep_their_prompts_settings(pipeline):
 
 
 def test_batch_shrinks_to_fit_unless_it_was_asked_for(pipeline, monkeypatch):
-    row = 3 * 4 * 32 * 264 + 2 * 512 * 2 * 8 * 4  # 32 nodes, and the caches of both models
-    monkeypatch.setattr("mcsd_jax.kernels.hardware.free_memory", lambda device: 5 * row)
+    row = 5 * 4 * 32 * 264 + 2 * 512 * 2 * 8 * 4  # 32 nodes, and the caches of both models
+    monkeypatch.setattr("mcsd_jax.kernels.hardware.free_memory", lambda device: 4 * row)
     assert pipeline.prepare(["Hi"] * 64).batch_size == 2
     for settings in ({"batch_size": 64}, {"tree": "30x30"}):
         with pytest.raises(ValueError, match="GB free; use a smaller batch, tree"):
@@ -88,7 +88,9 @@ def test_batch_is_counted_against_free_memory_and_a_replicated_cache_in_full(fol
     if jax.device_count() < 3:
         pytest.skip("needs 3 devices")
     pipeline = mcsd.Pipeline.from_pretrained(folders[0], dtype="float32", mesh=mcsd.make_mesh(model=3))  # of 4 heads
-    needed = 3 * 8 * (3 * 4 * 264 + 2 * 512 * 8 * 4)  # on 3 devices, 8 rows of logits and of the whole cache
+    token = 2 * 2 * 8 * 4 + 4 * 4 * (32 + 16)  # its keys and values twice, and its activations
+    # Each of 3 devices has the whole cache of 8 slots and of a waiting prompt, and a round of 8 tokens.
+    needed = 3 * (9 * 2 * 512 * 8 * 4 + 8 * (5 * 4 * 264 + token))
     monkeypatch.setattr("mcsd_jax.kernels.hardware.free_memory", lambda device: None)
     monkeypatch.setattr("mcsd_jax.kernels.hardware.free_host_memory", lambda: needed)
     assert pipeline.prepare(["Hi"] * 8, batch_size=8).batch_size == 8
@@ -179,3 +181,12 @@ def test_head_fits_its_architecture_and_tokenizer_at_any_dtype_and_refuses_other
         mcsd.Pipeline(pipeline.target, tiny.model(vocab=264), head=head)
     with pytest.raises(ValueError, match="another tokenizer"):
         mcsd.Pipeline(pipeline.target, tiny.model(vocab=264, layers=1), tiny.tokenizer(reverse=True), head=head)
+
+
+def test_head_still_fits_its_gguf_draft_if_a_release_lists_that_files_tokens_otherwise(pipeline):
+    draft = pipeline.draft
+    source = dataclasses.replace(draft.source, name="owner/draft-GGUF:Q8_0", location=None)
+    head = tiny.random_head(draft)
+    head = dataclasses.replace(head, record=dataclasses.replace(head.record, tokenizer="earlier", draft=source.name))
+    renamed = type(draft)(draft.architecture, draft.weights, source, draft.placement)
+    assert mcsd.Pipeline(pipeline.target, renamed, head=head).head is head

@@ -23,10 +23,13 @@ from mcsd_jax.decode.decoder import Decoder
 from mcsd_jax.decode.plan import Plan
 from mcsd_jax.decode.state import State
 from mcsd_jax.draft.growing import TreeDrafter
-from mcsd_jax.engine import batch
+from mcsd_jax.engine import batch, prefiller
+from mcsd_jax.engine.footprint import Counter, Footprint
 from mcsd_jax.kernels.hardware import Device
 from mcsd_jax.kernels.kept import Kept, Signature
 from mcsd_jax.kernels.options import compiler_options
+from mcsd_jax.kernels.platforms import ACCELERATOR
+from mcsd_jax.kernels.quantized import bytes_of
 from mcsd_jax.kernels.rounding import rounded
 from mcsd_jax.lab.bench.prediction import GPUS
 from mcsd_jax.lab.bench.shapes import SHAPES
@@ -34,6 +37,7 @@ from mcsd_jax.loading.drafter_configs import design_of
 from mcsd_jax.loading.weights import abstract_weights
 from mcsd_jax.models.families import describe
 from mcsd_jax.models.layout import layout
+from mcsd_jax.models.prefill import Caches
 from mcsd_jax.models.shrink import takes_rounding
 from mcsd_jax.models.source import Source
 from mcsd_jax.models.transformer import Transformer
@@ -134,6 +138,30 @@ def engine_loop(
     state = engine_state(decoder, batch_size=batch_size, capacity=capacity)
     controls = np.zeros(batch_size, bool), np.int32(1), np.int32(1), np.zeros(2, jnp.float32)
     return machine.compile_program(batch._run, decoder, state, *controls)
+
+
+def engine_prefill(machine: Machine, model: Transformer, drafter: TreeDrafter, *, capacity: int) -> jax.stages.Compiled:
+    """Compiles the prefill of one prompt."""
+    models = prefiller._Models(model, drafter.state_owner)
+    caches = jax.eval_shape(lambda: Caches.blank(*models, 1, capacity))
+    prompt = np.zeros((1, capacity), np.int32), np.zeros(1, np.int32)
+    return machine.compile_program(prefiller._prefill, models, [caches], *prompt, chunk=ACCELERATOR.prefill_chunk(1))
+
+
+def planned_bytes(program: jax.stages.Compiled) -> int:
+    """Returns all the memory that XLA plans for a program on each device, with its arguments."""
+    plan = program.memory_analysis()
+    return plan.argument_size_in_bytes + plan.output_size_in_bytes - plan.alias_size_in_bytes + plan.temp_size_in_bytes
+
+
+def counted(
+    model: Transformer, drafter: TreeDrafter, plan: Plan, *, batch_size: int, capacity: int
+) -> tuple[int, Footprint]:
+    """Returns the bytes of the weights that the plan uses, and our own count of the rest, for one device."""
+    decoder = make_decoder(model, drafter, plan, max_new_tokens=128)
+    return bytes_of((model, drafter if plan.tree else None)), Counter.of(decoder, ACCELERATOR).footprint(
+        batch_size, capacity
+    )
 
 
 def _description(name: str) -> str:

@@ -1,0 +1,145 @@
+"""A count of the memory that an engine holds on each device, besides the weights.
+
+The temporaries are counted from shapes, so that nothing has to be compiled. `tests/gpu` holds the count to be at least
+what XLA's GPU compiler plans.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+from jaxtyping import PyTree
+
+from mcsd_jax.core.proposal import Drawing
+from mcsd_jax.core.sharding import Placement
+from mcsd_jax.decode.decoder import Decoder
+from mcsd_jax.draft.base import Drafter
+from mcsd_jax.kernels.options import compiler_options
+from mcsd_jax.kernels.platforms import Platform
+from mcsd_jax.kernels.quantized import Quantized
+from mcsd_jax.models.cache.groups import groups
+from mcsd_jax.models.protocol import Model, placement_of
+from mcsd_jax.models.transformer import Transformer
+
+_USUAL_NODES = 32
+_FLOAT32 = 4
+# These are the float32 arrays as wide as the vocabulary that a node needs at once. Other rules add `q` and `p`.
+_VOCABULARY_ARRAYS_IF_COUPLED = 5
+_VOCABULARY_ARRAYS = 8
+_BYTES_PER_SCORE = 6  # Attention holds each score in float32, and its weight in 16 bits.
+_ACTIVATIONS = 4  # A token has about this many float32 arrays of the feed-forward width, and of the model's.
+_WORKSPACE_BYTES = 96 << 20  # An accelerator's libraries take this for their products.
+
+
+class Footprint(NamedTuple):
+    """The bytes on each device.
+
+    Attributes:
+        batch: the caches of the slots.
+        waiting: the caches of the prompts that are being prefilled, or that wait for a slot.
+        round, prefill: the temporaries of those two programs.
+        move: the smaller batch that is still held while its rows move to a larger one.
+    """
+
+    batch: float
+    waiting: float
+    round: float
+    prefill: float
+    move: float
+
+    @property
+    def total(self) -> float:
+        """The most that is held at once. A round, a prefill and a move take turns."""
+        return self.batch + self.waiting + max(self.round, self.prefill, self.move)
+
+
+@dataclasses.dataclass(frozen=True)
+class Counter:
+    """Counts the memory of one way to decode.
+
+    Attributes:
+        nodes: the size of each row's tree.
+        cache_copies: how many copies of the target's cache a round makes. Without tree attention, each leaf has one.
+    """
+
+    target: Model
+    drafter: Drafter | None
+    platform: Platform
+    nodes: int = _USUAL_NODES
+    is_coupled: bool = True
+    cache_copies: int = 0
+
+    @classmethod
+    def of(cls, decoder: Decoder, platform: Platform) -> "Counter":
+        is_coupled = decoder.verifier.drawing is Drawing.COUPLED
+        copies = len(decoder.separate_leaves or ())
+        return cls(decoder.target, decoder.drafter, platform, decoder.drafter.size, is_coupled, copies)
+
+    def footprint(self, slots: int, capacity: int, *, lanes: int = 1, earlier_capacity: int = 0) -> Footprint:
+        """Counts a batch of `slots` with room for `capacity` tokens each.
+
+        Args:
+            lanes: how many prompts are prefilled side by side.
+            earlier_capacity: that of the batch from which the rows may move to this one, or 0 if they never move.
+        """
+        rows = self._per_device(slots)
+        row = self._row_bytes(capacity)
+        arrays = _VOCABULARY_ARRAYS_IF_COUPLED if self.is_coupled else _VOCABULARY_ARRAYS
+        round_ = rows * self.nodes * arrays * _FLOAT32 * self.target.vocab_size
+        round_ += rows * self.cache_copies * self._target_row_bytes(capacity)
+        round_ += self._call_bytes(rows * self.nodes, capacity)
+        # A prefill joins its lanes in one cache, and on an accelerator begins in a smaller copy of that.
+        copies = (lanes > 1) + (2 / 3 if len(self.platform.stages(capacity, capacity)) > 1 else 0)
+        prefill = copies * self._per_device(lanes) * row
+        prefill += self._call_bytes(self._per_device(lanes) * self.platform.prefill_chunk(lanes), capacity)
+        move = rows * self._row_bytes(earlier_capacity) + row if earlier_capacity else 0
+        return Footprint(batch=rows * row, waiting=lanes * row, round=round_, prefill=prefill, move=move)
+
+    def _call_bytes(self, tokens: int, capacity: int) -> float:
+        """Returns the temporaries of one call of the target on that many tokens."""
+        entries = 2 * tokens * self._target_row_bytes(1)  # Each layer's are held once alone, and once stacked.
+        if not isinstance(self.target, Transformer):
+            return entries
+        architecture = self.target.architecture
+        placement = self.target.placement
+        activations = tokens * _ACTIVATIONS * _FLOAT32 * (architecture.ff_width + architecture.width)
+        if self.platform.cheap_loops:  # There, attention goes through the cache a block at a time.
+            return entries + activations
+        scores = tokens * capacity * _BYTES_PER_SCORE * architecture.heads / placement.ways("heads")
+        return entries + activations + scores + self._widened_bytes + _WORKSPACE_BYTES
+
+    @functools.cached_property
+    def _widened_bytes(self) -> float:
+        """The largest quantised matrix that a product writes out as floats, for want of `compiler_options`."""
+        if compiler_options(self.target):
+            return 0
+        held = jax.tree.leaves(self.target, is_leaf=lambda leaf: isinstance(leaf, Quantized))
+        sizes = (math.prod(each.shape) * each.dtype.itemsize for each in held if isinstance(each, Quantized))
+        return max(sizes, default=0) / placement_of(self.target).model_ways
+
+    def _per_device(self, rows: int) -> int:
+        return math.ceil(rows / placement_of(self.target).data_ways)
+
+    def _row_bytes(self, capacity: int) -> float:
+        return self._target_row_bytes(capacity) + self._draft_row_bytes(capacity)
+
+    @functools.cached_property
+    def _target_row_bytes(self) -> Callable[[int], float]:
+        return _cache_bytes(self.target.init_cache, placement_of(self.target))
+
+    @functools.cached_property
+    def _draft_row_bytes(self) -> Callable[[int], float]:
+        if self.drafter is None:
+            return lambda _: 0
+        return _cache_bytes(self.drafter.init, placement_of(self.drafter.state_owner))
+
+
+def _cache_bytes(empty: Callable[[int, int], PyTree], placement: Placement) -> Callable[[int], float]:
+    """Returns a function from a capacity to the bytes of one row on each device."""
+    with placement.auto_context():
+        parts = groups(jax.eval_shape(lambda: empty(1, 1)))
+    ways = placement.ways("heads")  # Heads that do not divide are replicated.
+    return lambda capacity: sum(group.bytes_per_row(capacity) for group in parts) / ways
