@@ -4,6 +4,7 @@
 """
 
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -11,13 +12,37 @@ import numpy as np
 from jaxtyping import Float
 from numpy.typing import ArrayLike
 
-TARGET, SAMPLING = "target", "sampling"
+TARGET = "target"
+SAMPLING = "sampling"
+SHORT_CONTEXT = 128  # Calls are timed with this many tokens in the cache. Attention to any more has a role of its own.
 
 Timings = Mapping[str, Mapping[int, Sequence[float]]]  # By role and by tokens in the call, each repeat's seconds.
 
 
+def attention_of(role: str) -> str:
+    """Returns the role that prices a longer context: the seconds for each further position that one row reads."""
+    return f"{role}'s attention"
+
+
+class CacheUse(NamedTuple):
+    """The tokens in a running row's KV cache, on average, and the positions that the cache has for each row."""
+
+    length: float = 0
+    capacity: int = 0
+
+    def rounded(self) -> "CacheUse":
+        """Rounds the length to one of two steps in each doubling, so that a plan is seldom worked out again."""
+        steps = round(2 * math.log2(max(self.length, SHORT_CONTEXT)))
+        return self._replace(length=2 ** (steps / 2))
+
+
 class Call(NamedTuple):
-    """Calls of one role. `tokens` counts all rows on one device. Both numbers may be arrays, with a value per round."""
+    """Calls of one role. Both numbers may be arrays, with a value per round.
+
+    Attributes:
+        tokens: those of all rows on one device, or for attention those of one row.
+        times: how often the call is made, or for attention how many positions are read in all.
+    """
 
     role: str
     tokens: ArrayLike
@@ -35,6 +60,7 @@ class Rounds:
         draft: the role of a draft call, or None if there is no drafter.
         draft_round: the role of what the drafter does once in each round, if that costs anything.
         fed: the nodes per row in each draft call.
+        positions: by role, how many positions each row reads in a call, beyond those that the call was timed with.
     """
 
     slots: int
@@ -43,20 +69,38 @@ class Rounds:
     draft: str | None = None
     draft_round: str | None = None
     fed: int = 0
+    positions: Mapping[str, float] = dataclasses.field(default_factory=dict)
 
     def calls(self, nodes: Float[np.ndarray, "*rounds rows"], levels: Float[np.ndarray, "*rounds rows"]) -> list[Call]:
         """Returns the calls of rounds in which each row had so many live nodes and draft levels; an idle row has 0."""
         width = np.array(self.widths)[np.searchsorted(self.widths[:-1], nodes.max(-1))]
-        calls = [Call(TARGET, nodes.sum(-1) if self.skips_padding else self.slots * width)]
-        # Each node takes a pass over the vocabulary, and each draft level about two.
-        depth, passes = levels.max(-1), nodes.max(-1) if self.skips_padding else self.widths[-1]
+        depth = levels.max(-1)
+        if self.skips_padding:
+            rows = (nodes > 0).sum(-1)
+            tokens = nodes.sum(-1)
+            drafting_rows = levels.sum(-1) / np.maximum(depth, 1)
+            passes = nodes.max(-1)
+        else:
+            rows = drafting_rows = self.slots
+            tokens = self.slots * width
+            passes = self.widths[-1]
+        calls = self._with_attention(TARGET, tokens, rows)
         if self.draft is not None:
-            drafting = levels.sum(-1) / np.maximum(depth, 1) if self.skips_padding else self.slots
-            calls.append(Call(self.draft, self.fed * drafting, depth))
-            passes = passes + 2 * self.fed * depth * (self.draft_round is None)  # A drafter's timing includes them.
+            calls += self._with_attention(self.draft, self.fed * drafting_rows, drafting_rows, depth)
         if self.draft_round is not None:
-            calls.append(Call(self.draft_round, self.fed * self.slots))
+            calls += self._with_attention(self.draft_round, self.fed * self.slots, self.slots)
+        elif self.draft is not None:
+            # Each node takes a pass over the vocabulary, and each draft level about two. A drafter's timing has them.
+            passes = passes + 2 * self.fed * depth
         return [*calls, Call(SAMPLING, 1, self.slots * passes)]
+
+    def _with_attention(self, role: str, tokens: ArrayLike, rows: ArrayLike, times: ArrayLike = 1) -> list[Call]:
+        """Returns a call of `tokens` in so many `rows`, and what a long context adds to it."""
+        call = Call(role, tokens, times)
+        if not self.positions.get(role):
+            return [call]
+        row_tokens = np.divide(tokens, np.maximum(rows, 1))
+        return [call, Call(attention_of(role), row_tokens, self.positions[role] * np.multiply(rows, times))]
 
 
 def seconds_of_call(curve: Mapping[int, float], tokens: ArrayLike) -> Float[np.ndarray, "*shape"]:

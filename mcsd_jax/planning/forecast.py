@@ -4,6 +4,7 @@ Under `coupled`, and in greedy decoding, the drafter's own confidence in a candi
 accepted. So a few hundred rounds can be imagined without any model, by drawing those confidences at random.
 """
 
+import bisect
 import functools
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ SAMPLES = 512
 # this concentration, and its later siblings get these shares of what it leaves.
 _CONCENTRATION, _SIBLING_SHARES = 1.8, (0.36, 0.17, 0.09)
 _DEEPEST = 16
+ACCEPTANCES = np.arange(0.05, 1, 0.05).round(2)  # A running engine keeps to these, so that forecasts are used again.
 
 
 class Thresholds(NamedTuple):
@@ -46,6 +48,17 @@ def forecast(tree: Tree | DynamicTree, thresholds: Thresholds, acceptance: float
     is_kept &= (np.arange(chances.shape[1]) < levels[:, None])[..., None]
     best = -np.sort(np.where(is_kept, -chances, 1).reshape(SAMPLES, -1))[:, : tree.size - 1]
     return Forecast(1 + best.clip(0).sum(1), 1.0 + (best >= 0).sum(1), levels.astype(float))
+
+
+def acceptance_behind(tree: Tree | DynamicTree, thresholds: Thresholds, tokens_per_round: float) -> float:
+    """Returns the acceptance whose forecast has that many tokens per round."""
+
+    def tokens_at(acceptance: float) -> float:
+        return float(forecast(tree, thresholds, acceptance).tokens.mean())
+
+    above = bisect.bisect(ACCEPTANCES, tokens_per_round, 1, len(ACCEPTANCES) - 1, key=tokens_at)
+    nearest = ACCEPTANCES[above - 1 : above + 1]
+    return float(np.interp(tokens_per_round, [tokens_at(each) for each in nearest], nearest))
 
 
 @functools.cache

@@ -18,7 +18,7 @@ from mcsd_jax.loading.tokenizers import Tokenizer
 from mcsd_jax.models.protocol import Model, devices_of, placement_of, platform_of
 from mcsd_jax.planning import timers
 from mcsd_jax.planning.agreement import estimate_acceptance, sample_text
-from mcsd_jax.planning.costs import SAMPLING, TARGET, Call, Costs, Rounds
+from mcsd_jax.planning.costs import SAMPLING, SHORT_CONTEXT, TARGET, CacheUse, Call, Costs, Rounds, attention_of
 from mcsd_jax.system.memo import remembered
 from mcsd_jax.system.notes import say
 
@@ -37,6 +37,7 @@ class Measurement:
         data_ways: the parts into which a mesh splits the batch.
         skips_padding: as in `Rounds`.
         prefill_chunk: the tokens in each call of a prefill.
+        reads_capacity: whether attention reads the whole cache, however little of it a row uses.
     """
 
     acceptance: float
@@ -46,6 +47,7 @@ class Measurement:
     data_ways: int = 1
     skips_padding: bool = False
     prefill_chunk: int = 16
+    reads_capacity: bool = False
 
     def rows_per_device(self, rows: int) -> int:
         return math.ceil(rows / self.data_ways)
@@ -56,9 +58,17 @@ class Measurement:
     def roles(self, bits: int | None) -> tuple[str, str | None]:
         return timers.draft_roles(self.is_model, bits)
 
-    def rounds(self, slots: int, tree: Tree | DynamicTree | None = None, bits: int | None = None) -> Rounds:
+    def rounds(
+        self,
+        slots: int,
+        tree: Tree | DynamicTree | None = None,
+        bits: int | None = None,
+        cache: CacheUse = CacheUse(),  # noqa: B008
+    ) -> Rounds:
         """Describes the rounds of a chain or a dynamic tree, or with no tree those of plain decoding."""
-        plain = Rounds(slots=self.rows_per_device(slots), skips_padding=self.skips_padding)
+        further = max((cache.capacity if self.reads_capacity else cache.length) - SHORT_CONTEXT, 0)
+        positions = {role: further for role in self.costs.curves if attention_of(role) in self.costs.curves}
+        plain = Rounds(slots=self.rows_per_device(slots), skips_padding=self.skips_padding, positions=positions)
         if tree is None:
             return plain
         draft, draft_round = self.roles(bits if self.roles(bits)[0] in self.costs.curves else None)

@@ -10,8 +10,8 @@ from mcsd_jax.decode.arguments import DEFAULT_STOP_THRESHOLD
 from mcsd_jax.decode.plan import Plan
 from mcsd_jax.decode.result import Stats
 from mcsd_jax.planning import auto
-from mcsd_jax.planning.costs import TARGET, Rounds
-from mcsd_jax.planning.forecast import Thresholds, forecast
+from mcsd_jax.planning.costs import TARGET, CacheUse, Rounds
+from mcsd_jax.planning.forecast import ACCEPTANCES, Thresholds, acceptance_behind
 from mcsd_jax.planning.measure import Measurement
 
 _ROUNDS_PER_CHOICE = 16
@@ -19,7 +19,6 @@ _SWITCH_GAIN = 1.06  # Another program has to be this much faster, since moving 
 _MEMORY = 48  # The estimate of acceptance weighs about this many of the latest rounds of single rows.
 _FIRST_MEMORY = 12.0  # The built-in text says little of the real work, so it weighs only this many rounds.
 _FORGETTING = 512  # Plain decoding shows nothing of the drafter, so over this many tokens the estimate fades.
-_ACCEPTANCES = np.arange(0.05, 1, 0.05).round(2)
 
 
 class Phase(NamedTuple):
@@ -36,11 +35,13 @@ class Load(NamedTuple):
         requests: how many are running or waiting.
         tokens_ahead: how many more tokens the running requests and the next few are expected to get.
         tokens_held: the length of their texts. A draft model has to prefill them before it can take over.
+        cache: how long the running rows are, and the capacity of their batch. Attention costs more as these grow.
     """
 
     requests: int
     tokens_ahead: int
     tokens_held: int
+    cache: CacheUse = CacheUse()
 
 
 @dataclasses.dataclass
@@ -84,7 +85,7 @@ class Steering:
 
 
 class AdaptiveSteering(Steering):
-    """Follows the real acceptance, the running rows and the clock, with the cost model.
+    """Follows the real acceptance, the running rows, their lengths and the clock, with the cost model.
 
     A tree's thresholds are data, so they change freely. Plain decoding, the tree on all slots, and the tree on a few
     are a program each.
@@ -98,11 +99,14 @@ class AdaptiveSteering(Steering):
         self.acceptance, self._memory = measured.acceptance, _FIRST_MEMORY
         self._slowness: dict[Phase, float] = {}  # This is the real time of a phase's steps, over the model's.
         self._rows, self.rounds_left, self._since_choice = 0, 0, np.zeros(2)
-        self._options: dict[tuple[Phase, int, float], tuple[float, Thresholds]] = {}
+        self._cache = CacheUse().rounded()
+        self._options: dict[tuple[Phase, int, float, CacheUse], tuple[float, Thresholds]] = {}
 
     def choose(self, load: Load) -> Phase:
         rows = min(load.requests, self.first.slots)
-        if self.rounds_left > 0 and rows == self._rows:
+        has_resized = load.cache.capacity != self._cache.capacity
+        self._cache = load.cache.rounded()
+        if self.rounds_left > 0 and rows == self._rows and not has_resized:
             return self.phase
         self._update_acceptance()
 
@@ -111,6 +115,7 @@ class AdaptiveSteering(Steering):
             slowness = self._slowness.get(phase) or self._slowness.get(self.phase, 1.0)
             seconds = self._measured.rows_per_device(load.tokens_ahead) / self._option(phase, rows)[0]
             if not self.phase.speculates:
+                # The draft catches up on one row at a time, so a mesh's data axis does not divide this work.
                 seconds += self._draft_prefill_seconds(phase, load.tokens_held)
             return seconds * slowness * (1 if phase == self.phase else _SWITCH_GAIN)
 
@@ -150,19 +155,18 @@ class AdaptiveSteering(Steering):
         if not self.phase.speculates:
             self.acceptance += (self._measured.acceptance - self.acceptance) * tokens / (tokens + _FORGETTING)
         elif rounds:
-            expected = [forecast(self._tree, self.thresholds, each).tokens.mean() for each in _ACCEPTANCES]
-            seen = float(np.interp(tokens / rounds, np.maximum.accumulate(expected), _ACCEPTANCES))
+            seen = acceptance_behind(self._tree, self.thresholds, tokens / rounds)
             self.acceptance += (seen - self.acceptance) * rounds / (rounds + self._memory)
             self._memory = min(self._memory + rounds, _MEMORY)
 
     def _option(self, phase: Phase, rows: int) -> tuple[float, Thresholds]:
         """Returns the tokens per second to expect of a phase on each device, and the thresholds that give them."""
-        acceptance = float(_ACCEPTANCES[np.abs(_ACCEPTANCES - self.acceptance).argmin()])
-        if (key := (phase, rows, acceptance)) not in self._options:
+        acceptance = float(ACCEPTANCES[np.abs(ACCEPTANCES - self.acceptance).argmin()])
+        if (key := (phase, rows, acceptance, self._cache)) not in self._options:
             given = self._measured.costs, self._rounds(phase), self._measured.rows_per_device(rows)
             best = auto.best_thresholds(*given, self._tree, acceptance) if phase.speculates else None
             self._options[key] = (best.speed, best.thresholds) if best else (auto.plain_speed(*given), Thresholds())
         return self._options[key]
 
     def _rounds(self, phase: Phase) -> Rounds:
-        return self._measured.rounds(phase.slots, self._tree if phase.speculates else None, self._bits)
+        return self._measured.rounds(phase.slots, self._tree if phase.speculates else None, self._bits, self._cache)

@@ -10,7 +10,7 @@ from mcsd_jax.core.tree import parse_tree
 from mcsd_jax.decode.result import Stats
 from mcsd_jax.draft.convert import as_drafter
 from mcsd_jax.planning import auto, measure, timers
-from mcsd_jax.planning.costs import Costs, Rounds
+from mcsd_jax.planning.costs import CacheUse, Costs, Rounds
 from mcsd_jax.planning.forecast import Thresholds, forecast
 from mcsd_jax.planning.measure import measure as really_measure
 from mcsd_jax.planning.steering import AdaptiveSteering, Load, Phase, Tally
@@ -90,6 +90,30 @@ def test_steering_follows_the_running_rows():
 @pytest.mark.parametrize(("ahead", "held", "speculates"), [(5, 500, False), (500, 500, True), (5, 5, True)])
 def test_a_tail_speculates_only_if_it_is_long_enough_to_pay_for_the_drafts_prefill(ahead, held, speculates):
     assert steered(8).choose(Load(1, ahead, held)).speculates == speculates
+
+
+def test_the_drafts_prefill_is_not_divided_by_a_meshs_data_axis():
+    measured = tiny.measurement(CPU | {"int8 draft": {2: 0.05, 16: 0.7}}, skips_padding=True, data_ways=4)
+    steering = AdaptiveSteering(auto.choose(measured, 32)[0], 32, measured, Tally())
+    assert not steering.choose(Load(4, 4 * 50, 4 * 200)).speculates
+    assert steering.choose(Load(3, 4 * 50, 200)).speculates
+
+
+@pytest.mark.parametrize(
+    ("reads_capacity", "cache", "speculates"),
+    [
+        (False, CacheUse(100, 8192), True),
+        (False, CacheUse(8000, 8192), False),
+        (True, CacheUse(100, 256), True),
+        (True, CacheUse(100, 8192), False),
+    ],
+)
+def test_steering_drops_a_draft_whose_attention_has_grown_too_dear(reads_capacity, cache, speculates):
+    attention = {"target's attention": {1: 1e-5, 8: 2e-5}, "int8 draft's attention": {2: 4e-4}}
+    measured = tiny.measurement(attention, reads_capacity=reads_capacity)
+    steering = AdaptiveSteering(auto.choose(measured, 1)[0], 1, measured, Tally())
+    assert steering.choose(Load(1, 1000, 100, CacheUse(100, 256))).speculates
+    assert steering.choose(Load(1, 1000, 100, cache)).speculates == speculates
 
 
 def test_steering_drops_a_drafter_that_is_not_accepted_and_tries_it_again_later():
