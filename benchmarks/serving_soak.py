@@ -8,18 +8,14 @@ It starts a server of its own on loopback, with the flags after `--`, and prints
 import argparse
 import collections
 import concurrent.futures
-import contextlib
-import http.client
 import json
 import random
 import re
-import subprocess
 import sys
-import threading
 import time
-from typing import Any
 
 import psutil
+from serving_process import Json, sent, started
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 WORDS = "Name a bird that cannot fly, and say in a few words why the sky over the sea is blue".split()  # noqa: SIM905
@@ -34,8 +30,6 @@ BAD = (
     {"messages": [], "prompt": ""},
 )
 
-Json = dict[str, Any]
-
 
 def good_request(draw: random.Random) -> tuple[str, Json]:
     text = " ".join(draw.choices(WORDS, k=draw.randint(1, 60)))
@@ -46,12 +40,6 @@ def good_request(draw: random.Random) -> tuple[str, Json]:
     if draw.random() < 0.5:
         return CHAT, body | {"messages": [{"role": "user", "content": text}], "logprobs": draw.random() < 0.3}
     return TEXT, body | {"prompt": text} | ({"echo": True, "logprobs": 1} if draw.random() < 0.3 else {})
-
-
-def sent(address: str, path: str, body: Json) -> contextlib.closing[http.client.HTTPConnection]:
-    connection = http.client.HTTPConnection(address, timeout=600)
-    connection.request("POST", path, json.dumps(body), {"Content-Type": "application/json"})
-    return contextlib.closing(connection)
 
 
 def answer(address: str, path: str, body: Json) -> dict[int, tuple[str, list[int]]]:
@@ -101,19 +89,8 @@ def main() -> int:
     parser.add_argument("--clients", type=int, default=12)
     parser.add_argument("flags", nargs="+", help="for mcsd serve")
     arguments = parser.parse_args()
-    command = [sys.executable, "-m", "mcsd_jax", "serve", "--port", "0", *arguments.flags]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            for line in process.stderr:
-                print(line, end="", file=sys.stderr)
-                if address := re.search(r"^mcsd: serving .* at http://(\S+)/v1", line):
-                    break
-            else:
-                return 2
-            threading.Thread(target=sys.stderr.writelines, args=(process.stderr,), daemon=True).start()
-            counts = soak(address[1], psutil.Process(process.pid), arguments)
-        finally:
-            process.terminate()
+    with started(arguments.flags) as (process, address):
+        counts = soak(address, psutil.Process(process.pid), arguments)
     return int(process.returncode != 0 or any(outcome.startswith("WRONG") for outcome in counts))
 
 

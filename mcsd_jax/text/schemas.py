@@ -94,10 +94,12 @@ class _Rewriter:
         self._root = root
         self._strict = strict
         self._only = only
-        self._is_old_draft = bool(re.search("draft-0|2019-09", str(root.get("$schema"))))
+        draft = str(root.get("$schema"))
+        self._is_before_2019 = "draft-0" in draft
+        self._is_before_2020 = self._is_before_2019 or "2019-09" in draft
         self._by_uri: dict[str, Any] = {"": root}
         self._bases: dict[int, str] = {}  # This has the URI against which each part's `$ref` is resolved, by `id`.
-        self._numbers: dict[int, str] = {}  # This has the name in `_definitions` of each part, by `id`.
+        self._names: dict[int, str] = {}  # This has the name in `_definitions` of each part, by `id`.
         self._definitions: dict[str, Schema] = {}
         self._steps: set[Decimal] = set()
         self._has_intersection = False
@@ -127,7 +129,9 @@ class _Rewriter:
     def _index(self, part: object, base: str) -> None:
         """Notes the URIs that `$id` and `$anchor` give to parts of the schema."""
         if isinstance(part, dict):
-            if isinstance(name := part.get("$id", part.get("id") if self._is_old_draft else None), str):
+            name = part.get("$id", part.get("id") if self._is_before_2020 else None)
+            is_ignored = self._is_before_2019 and "$ref" in part and part is not self._root
+            if isinstance(name, str) and not is_ignored:
                 uri = urljoin(base, name)
                 self._by_uri.setdefault(uri.removesuffix("#"), part)
                 base = urldefrag(uri).url
@@ -161,7 +165,7 @@ class _Rewriter:
         """Yields a schema's keywords, with those for the items of a tuple named as in the draft of 2020."""
         is_old_tuple = isinstance(schema.get("items"), list)
         for name, value in schema.items():
-            if name == "prefixItems" and (is_old_tuple or self._is_old_draft):
+            if name == "prefixItems" and (is_old_tuple or self._is_before_2020):
                 continue
             if is_old_tuple:
                 name = {"items": "prefixItems", "additionalItems": "items"}.get(name, name)
@@ -224,10 +228,10 @@ class _Rewriter:
     def _reference(self, reference: object, base: str, depth: int) -> str:
         """Rewrites the part that a `$ref` names, unless that has been done, and returns the part's new address."""
         target = self._target(_of_type(str, "$ref", reference), base)
-        if id(target) not in self._numbers:
-            self._numbers[id(target)] = number = str(len(self._numbers))
-            self._definitions[number] = self._schema(target, depth)
-        return f"#/$defs/{self._numbers[id(target)]}"
+        if id(target) not in self._names:
+            self._names[id(target)] = name = str(len(self._names))
+            self._definitions[name] = self._schema(target, depth)
+        return f"#/$defs/{self._names[id(target)]}"
 
     def _target(self, reference: str, base: str) -> object:
         address, _, fragment = reference.partition("#")
