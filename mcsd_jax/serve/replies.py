@@ -201,13 +201,8 @@ def _reason(answer: Answer, task: Task) -> str:
     name = answer.finish_reason.name.lower()
     if answer.finish_reason is not FinishReason.NONFINITE:
         raise ApiError(422, "the constraint's parser ran into its limits, so the answer could not go on", name)
-    if task.settings.grammar is not None:
-        given = task.settings.reported
-        if len(answer.tokens) < given.get("min_new_tokens", 0):
-            message = f"the constraint ends the answer after {len(answer.tokens)} tokens; lower min_tokens"
-            raise ApiError(422, message, "no_legal_token")
-        if "-inf" in given.get("logit_bias", {}).values():
-            raise ApiError(422, "the checkpoint suppresses every token that the constraint allows", "no_legal_token")
+    if task.settings.grammar is not None and "-inf" in task.settings.reported.get("logit_bias", {}).values():
+        raise ApiError(422, "the checkpoint suppresses every token that the constraint allows", "no_legal_token")
     raise ApiError(500, f"the answer could not go on, for the reason {name!r}", name)
 
 

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from mcsd_jax.system.errors import InputError, InputTypeError
+from mcsd_jax.system.errors import InputError
 from mcsd_jax.text.argument_grammar import arguments_rule
 from mcsd_jax.text.chat import Chat
 from mcsd_jax.text.grammars import KINDS
@@ -12,7 +12,7 @@ from mcsd_jax.text.lark import ANY_TEXT, Rules, either, without
 from mcsd_jax.text.markup import CHANNELS, CallMarkup
 from mcsd_jax.text.reply import Constrained, ReplyFormat
 from mcsd_jax.text.round_trip import tool_support
-from mcsd_jax.text.schemas import json_rule
+from mcsd_jax.text.schemas import as_json_schema, json_rule
 from mcsd_jax.text.tools import Tool
 
 ToolChoice = str | Mapping[str, Any]
@@ -44,18 +44,11 @@ def enforcement(chat: Chat, given: Mapping[str, Any]) -> Enforcement:
         return Enforcement(format, constraint)
     if constraint.keys() - {"schema"}:
         raise InputError("regex, grammar and choices cannot be combined with enforced tool calls")
-    schema = _json_schema(constraint["schema"]) if constraint and not required else None
+    schema = as_json_schema(constraint["schema"]) if constraint and not required else None
     format = dataclasses.replace(format, constrained=Constrained.CALLS if schema is None else Constrained.CALLS_OR_JSON)
     rules = Rules(chat.template.added_tokens)
     start = _answer(rules, format, tools, required=required, several=several, content_schema=schema)
     return Enforcement(format, {"grammar": rules.grammar(start)})
-
-
-def _json_schema(given: Any) -> Mapping[str, Any]:
-    schema = given.model_json_schema() if hasattr(given, "model_json_schema") else given
-    if not isinstance(schema, Mapping):
-        raise InputTypeError(f"schema must be a JSON schema as a dict, or a pydantic model; got {given!r:.80}")
-    return schema
 
 
 def _chosen(tools: Mapping[str, Tool], choice: object) -> list[Tool]:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import hashlib
+import math
 import threading
 import weakref
 from collections.abc import Iterator
@@ -43,10 +44,12 @@ class GrammarPool:
 
     Attributes:
         eos_tokens: the tokens that llguidance allows once a text is complete.
+        last_overrun: the `time.monotonic` at which an answer's masks last passed their limits.
     """
 
     def __init__(self, tokenizer: str, vocab_size: int, eos_ids: list[int] | None) -> None:
         self.vocab_size = vocab_size
+        self.last_overrun = -math.inf
         self._load_arguments = tokenizer, vocab_size, eos_ids
         self._quick = _Tier(QUICK_LIMITS, threading.Semaphore(2), cachetools.LRUCache(32))
         self._costly = _Tier(FULL_LIMITS, threading.Semaphore(1), cachetools.LRUCache(8))

@@ -13,7 +13,7 @@ from mcsd_jax.system.errors import InputError, InputTypeError, one_line
 from mcsd_jax.text.grammar_pool import GrammarPool, Source
 from mcsd_jax.text.matcher import Matcher
 from mcsd_jax.text.parser_process import RefusedError
-from mcsd_jax.text.schemas import is_best_effort, prepared_schema, simpler_schemas
+from mcsd_jax.text.schemas import as_json_schema, is_best_effort, prepared_schema, simpler_schemas
 
 KINDS = ("schema", "regex", "choices", "grammar")
 
@@ -107,9 +107,7 @@ class GrammarCompiler:
 def _as_source(kind: str, given: Any) -> tuple[Any, Source]:
     """Returns a constraint as JSON, and in the form that `llguidance` compiles."""
     if kind == "schema":
-        given = given.model_json_schema() if hasattr(given, "model_json_schema") else given
-        if not isinstance(given, Mapping):
-            raise InputTypeError(f"schema must be a JSON schema as a dict, or a pydantic model; got {given!r:.80}")
+        given = as_json_schema(given)
         source = Source("schema", json.dumps(prepared_schema(given)))
         return json.loads(json.dumps(dict(given))), source
     if kind == "choices":

@@ -3,7 +3,9 @@
 import copy
 import dataclasses
 import itertools
+import math
 import threading
+import time
 import weakref
 from collections.abc import Iterable
 
@@ -14,7 +16,9 @@ from mcsd_jax.text.parser_process import ParserProcess, ProcessEndedError, Refus
 
 _SECONDS_PER_MASK = 0.002
 _SECONDS_PER_VOCABULARY_ENTRY = 1e-7
-_RESERVE_SECONDS = 0.1
+_RESERVE_SECONDS = 0.25
+_WARY_RESERVE_SECONDS = 0.02
+_WARY_SECONDS = 60
 _RESERVE_MASKS = 8
 _MASKS_PER_MEMORY_CHECK = 64
 
@@ -34,7 +38,8 @@ class _Parser:
     """One answer's process, which starts with the first mask.
 
     The whole batch waits for each mask. So every mask earns an allowance of time, of which only a small reserve can be
-    saved, and a parser that overdraws it fails for good.
+    saved, and a parser that overdraws it fails for good. For a while after that, all reserves are smaller still, so
+    that the delays from many costly grammars do not add up.
     """
 
     def __init__(self, pool: GrammarPool, source: Source) -> None:
@@ -47,8 +52,7 @@ class _Parser:
         self._allowance = _SECONDS_PER_MASK + _SECONDS_PER_VOCABULARY_ENTRY * pool.vocab_size
         if jax.process_count() > 1:  # Hosts must not disagree about a mask that is near the limit.
             self._allowance = FULL_LIMITS.seconds
-        self._reserve = _RESERVE_SECONDS + _RESERVE_MASKS * self._allowance
-        self._credit = self._reserve
+        self._credit = math.inf
         self.empty_mask = bytes(4 * -(-pool.vocab_size // 32))
 
     def state(self, tokens: tuple[int, ...], earlier: _State | None) -> _State | None:
@@ -62,11 +66,16 @@ class _Parser:
                 return None
             except ProcessEndedError:
                 self._credit = -1
+                self._pool.last_overrun = time.monotonic()
                 return None
             except BaseException:  # After an interruption, the next mask starts a new process.
                 self._process = None
                 self._states.clear()
                 raise
+
+    def _reserve(self) -> float:
+        is_wary = time.monotonic() < self._pool.last_overrun + _WARY_SECONDS
+        return (_WARY_RESERVE_SECONDS if is_wary else _RESERVE_SECONDS) + _RESERVE_MASKS * self._allowance
 
     def _step(self, tokens: tuple[int, ...], earlier: _State | None) -> _State:
         if self._process is None:
@@ -75,7 +84,7 @@ class _Parser:
         number = next(self._numbers)
         in_use = list(self._states)
         origin, start = (earlier.number, earlier.length) if earlier and earlier.number in in_use else (None, 0)
-        self._credit = min(self._credit + self._allowance, self._reserve)
+        self._credit = min(self._credit + self._allowance, self._reserve())
         limits = FULL_LIMITS._replace(seconds=self._credit)
         if number % _MASKS_PER_MEMORY_CHECK == 0 and process.is_larger_than(limits.megabytes):
             raise ProcessEndedError
@@ -84,6 +93,8 @@ class _Parser:
             mask, is_accepting, forced = process.run(limits, "step", number, origin, tokens[start:], in_use)
         finally:
             self._credit -= process.cpu_seconds - used_before
+        if self._credit < 0:
+            raise ProcessEndedError
         state = _State(number, len(tokens), mask, is_accepting, forced)
         self._states[number] = state
         return state

@@ -1,7 +1,7 @@
 """Checks a JSON schema, and rewrites it so that llguidance allows only valid answers.
 
 The rewritten schema is in the draft of 2020, has only the keywords that constrain an answer, and refers only to its own
-`$defs`. Rewriting takes time in proportion to the schema's size, and never calls llguidance.
+`$defs`. Rewriting never calls llguidance, so it is safe in the caller's process.
 """
 
 import contextlib
@@ -12,7 +12,7 @@ from decimal import Decimal
 from typing import Any
 from urllib.parse import unquote, urldefrag, urljoin
 
-from mcsd_jax.system.errors import InputError, one_line
+from mcsd_jax.system.errors import InputError, InputTypeError, one_line
 from mcsd_jax.text import schema_numbers
 
 Schema = dict[str, Any] | bool
@@ -53,6 +53,14 @@ _SPACING = {
 }
 
 
+def as_json_schema(given: Any) -> Mapping[str, Any]:
+    """Returns the schema that a caller gave as a dictionary or as a pydantic model."""
+    schema = given.model_json_schema() if hasattr(given, "model_json_schema") else given
+    if not isinstance(schema, Mapping):
+        raise InputTypeError(f"schema must be a JSON schema as a dict, or a pydantic model; got {given!r:.80}")
+    return schema
+
+
 def json_rule(schema: Mapping[str, Any], *, strict: bool = True) -> str:
     """Returns the body of a Lark rule for JSON under `schema`, on one line and with fixed spacing.
 
@@ -65,8 +73,12 @@ def json_rule(schema: Mapping[str, Any], *, strict: bool = True) -> str:
 
 def prepared_schema(schema: Mapping[str, Any], *, strict: bool = True) -> dict[str, Any]:
     """Returns the schema for llguidance. If `strict`, raises `InputError` for what cannot be enforced."""
+    return _rewritten(schema, strict)
+
+
+def _rewritten(schema: Mapping[str, Any], strict: bool, only: set[str] | None = None) -> dict[str, Any]:
     try:
-        return _Rewriter(json.loads(json.dumps(dict(schema), allow_nan=False)), strict).whole()
+        return _Rewriter(json.loads(json.dumps(dict(schema), allow_nan=False)), strict, only).whole()
     except InputError as error:
         raise InputError(f"the schema cannot be enforced: {error}") from None
     except (TypeError, ValueError, RecursionError) as error:
@@ -83,14 +95,14 @@ def is_best_effort(prepared: Mapping[str, Any]) -> bool:
 
 def simpler_schemas(prepared: Mapping[str, Any]) -> list[dict[str, Any]]:
     """Returns what to try, in order, in place of a best-effort schema that llguidance cannot compile."""
-    outline = _Rewriter(dict(prepared), strict=False, only=_OUTLINE).whole()
+    outline = _rewritten(prepared, strict=False, only=_OUTLINE)
     return [outline, prepared_schema({"type": "object"} if prepared.get("type") == "object" else {}, strict=False)]
 
 
 class _Rewriter:
     """Rewrites one schema, and each part of it that a `$ref` reaches. `only` names the keywords to keep, if not all."""
 
-    def __init__(self, root: dict[str, Any], strict: bool, only: set[str] | None = None) -> None:
+    def __init__(self, root: dict[str, Any], strict: bool, only: set[str] | None) -> None:
         self._root = root
         self._strict = strict
         self._only = only
@@ -100,6 +112,7 @@ class _Rewriter:
         self._by_uri: dict[str, Any] = {"": root}
         self._bases: dict[int, str] = {}  # This has the URI against which each part's `$ref` is resolved, by `id`.
         self._names: dict[int, str] = {}  # This has the name in `_definitions` of each part, by `id`.
+        self._done: dict[int, Schema] = {}  # A part that lies inside many targets of a `$ref` is rewritten once.
         self._definitions: dict[str, Schema] = {}
         self._steps: set[Decimal] = set()
         self._has_intersection = False
@@ -144,6 +157,8 @@ class _Rewriter:
     def _schema(self, schema: object, depth: int) -> Schema:
         if isinstance(schema, bool):
             return schema
+        if id(schema) in self._done:
+            return self._done[id(schema)]
         rewritten: dict[str, Any] = {}
         with self._best_effort():
             if not isinstance(schema, dict):
@@ -159,6 +174,7 @@ class _Rewriter:
                         rewritten |= self._keyword(name, value, depth + 1)
             if self._only is None:
                 self._tighten(schema, rewritten)
+        self._done[id(schema)] = rewritten
         return rewritten
 
     def _modern(self, schema: dict[str, Any]) -> Iterator[tuple[str, Any]]:

@@ -16,6 +16,8 @@ import mcsd_jax as mcsd
 from mcsd_jax.core import constraints
 from mcsd_jax.text.grammar_progress import Progress
 from mcsd_jax.text.grammars import GrammarCompiler
+from mcsd_jax.text.markup import ThinkingMarkup
+from mcsd_jax.text.reply import ReplyFormat
 from tests import reference, tiny
 from tests.marks import slowly, thoroughly
 
@@ -125,7 +127,8 @@ def following(prompt="", may_think=False, **constraint):
     tokenizer.add_tokens(["<think>", "</think>"])
     tokenizer.chat_template += "<think>"
     grammar = GrammarCompiler(tokenizer, 260, (257,)).compile(constraint, [257])
-    progress = Progress(grammar, tokenizer.encode(prompt), may_think=may_think)
+    format = ReplyFormat(ThinkingMarkup("<think>", "</think>"))
+    progress = Progress(grammar, format, format.opening(prompt, may_think=may_think))
 
     def allowed(text):
         words = progress.allowed(tuple(tokenizer.encode(text)))

@@ -174,7 +174,6 @@ def test_a_client_that_leaves_frees_its_slots(server, monkeypatch, stream):
         ({"temperature": float("nan")}, "not valid JSON"),
         ({"stop": ["a"] * 17}, "stop"),
         ({"logit_bias": {"9999": 1}}, "outside the vocabulary"),
-        ({"reasoning_effort": "high"}, "no reasoning_effort"),
         ({"tool_choice": "required"}, "not among the tools"),
         ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"title": "a" * 10**5}}}}, "the limit"),
         ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"not": {"const": 1}}}}}, "schema"),
@@ -366,10 +365,17 @@ def test_a_stream_that_waits_gets_its_headers_and_keep_alives(server, monkeypatc
 
 
 @pytest.mark.parametrize("constraint", [{"choices": ["yes", "no"]}, {"regex": ""}, under({"type": "boolean"})])
-def test_min_tokens_that_a_constraint_cannot_reach_is_the_clients_error(server, constraint):
+def test_min_tokens_that_a_constraint_cannot_reach_yields_to_it(server, constraint):
     status, reply = ask(server.url, TEXT, {"prompt": "a", "min_tokens": 9} | constraint)
-    assert status == 422
-    assert "lower min_tokens" in reply["error"]["message"]
+    assert status == 200
+    assert reply["choices"][0]["text"] in ("yes", "no", "", "true", "false")
+    assert reply["choices"][0]["finish_reason"] == "stop"
+
+
+def test_a_constraint_whose_masks_are_too_costly_fails_alone(server):
+    with contextlib.closing(sent(server.url, TEXT, {"prompt": "a", "regex": "[bc]a{2000000000}"})) as costly:
+        assert ask(server.url, TEXT, {"prompt": "a", "regex": "ok"})[1]["choices"][0]["text"] == "ok"
+        assert costly.getresponse().status == 422
 
 
 def test_a_chat_reply_has_a_null_refusal(server):

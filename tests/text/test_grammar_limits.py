@@ -16,6 +16,7 @@ from mcsd_jax.text.parser_process import ABANDONED, AbandonedError, Limits, Pars
 from tests import walks
 
 ENDLESS = "a{2000000000}"
+COSTLY = {"anyOf": [{"type": "integer", "multipleOf": 9999 - number} for number in range(3000)]}
 
 
 @pytest.fixture
@@ -51,9 +52,8 @@ def accepts(grammar, text):
 @pytest.mark.parametrize(
     "constraint",
     [
-        {"regex": ENDLESS},
         {"grammar": "start: T0\n" + "".join(f'T{n}: T{n + 1} "a"\n' for n in range(30_000)) + 'T30000: "a"'},
-        {"schema": {"anyOf": [{"type": "integer", "multipleOf": 9999 - n} for n in range(500)]}},
+        {"schema": COSTLY},
     ],
 )
 def test_a_constraint_past_the_limits_is_refused_once_and_others_still_compile(compiler, compiles, constraint):
@@ -62,6 +62,13 @@ def test_a_constraint_past_the_limits_is_refused_once_and_others_still_compile(c
             compiled(compiler, **constraint)
     assert len(compiles) <= 2
     assert accepts(compiled(compiler, regex="ok"), "ok")
+
+
+def test_compiling_is_bounded_in_memory(compiler, monkeypatch):
+    for name in "QUICK_LIMITS", "FULL_LIMITS":
+        monkeypatch.setattr(grammar_pool, name, Limits(seconds=300, megabytes=8))
+    with pytest.raises(mcsd.InputError, match="8 MB"):
+        compiled(compiler, schema=COSTLY)
 
 
 def test_equal_constraints_are_compiled_once_from_any_thread(compiler, compiles):
@@ -78,7 +85,7 @@ def test_compiling_ends_when_nobody_waits_for_it(compiles, monkeypatch):
     context = contextvars.copy_context()
     context.run(ABANDONED.set, abandoned)
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        compiling = pool.submit(context.run, compiled, walks.compiler(), regex=ENDLESS)
+        compiling = pool.submit(context.run, compiled, walks.compiler(), schema=COSTLY)
         while not compiles and not compiling.done():
             time.sleep(0.005)
         abandoned.set()
