@@ -18,7 +18,7 @@ from mcsd_jax.kernels.platforms import ACCELERATOR, Platform
 from mcsd_jax.models.prefill import Caches
 from tests import families, logged, serving, tiny
 from tests.engine.test_engine import finish
-from tests.marks import slowly
+from tests.marks import slowly, thoroughly
 
 RULES = "Answer in one word, and never guess. " * 8
 # As Qwen3.5's does, it opens the thinking itself, and keeps thinking only since the user's last message.
@@ -196,7 +196,7 @@ def test_a_second_turn_reuses_all_up_to_where_old_thinking_is_dropped(monkeypatc
     assert cached([*messages, {"role": "assistant", "content": "Noon."}, user("Thanks")]) == until_thinking - 1
 
 
-@pytest.mark.parametrize("name", slowly("qwen3.5", "gemma4"))
+@pytest.mark.parametrize("name", [*slowly("qwen3.5"), *thoroughly("gemma4")])
 def test_a_second_turn_from_a_fork_gets_the_answer_that_it_gets_alone(name):
     pipe = mcsd.Pipeline(families.model(name, vocab=264, context=600), None, counting_pipeline().tokenizer)
     first = [user(RULES)]
@@ -224,7 +224,7 @@ def test_an_error_while_caches_are_kept_ends_no_request(monkeypatch, capsys, fai
     assert "MemoryError" in said and "secret" not in said
 
 
-@pytest.mark.slow
+@pytest.mark.parametrize("pipe", [*slowly("rewinds"), *thoroughly("recurrent")], indirect=True)
 def test_admitting_a_request_takes_no_more_calls_with_more_slots(pipe):
     def calls_to_admit(slots):
         pipe.prefix_cache.clear()

@@ -16,6 +16,7 @@ from mcsd_jax.lab.corpus.identity import model_code_identity, plan_code_identity
 from mcsd_jax.pipeline.job import Job
 from mcsd_jax.verify import VERIFIERS
 from tests import tiny
+from tests.marks import thoroughly
 
 pytestmark = pytest.mark.slow
 
@@ -122,7 +123,7 @@ def test_stored_answers_of_an_edited_model_are_refused(tmp_path, monkeypatch):
         pass
 
 
-@pytest.mark.parametrize("ways", [None, 2])
+@pytest.mark.parametrize("ways", [None, *thoroughly(2)])
 def test_our_own_code_has_no_identity_so_that_reports_outlast_a_release(folders, drafter_folder, ways):
     for draft in (folders[1], drafter_folder, "suffix"):
         pipeline = mcsd.Pipeline.from_pretrained(folders[0], draft, mesh=ways and mcsd.make_mesh(model=ways))

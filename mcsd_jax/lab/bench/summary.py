@@ -136,6 +136,7 @@ def format_report(report: Mapping[str, Any]) -> str:
 
 def format_by_set(summary: Sequence[Mapping[str, Any]]) -> str:
     """Returns a table by set of prompts, to go above the totals, or nothing if there is only one set."""
+    plain = {row["baseline"] for row in summary} & {PLAIN, str(Plan())}  # Its figures would all be 1.
     rows = [
         [
             f"{row['temperature']:g}",
@@ -145,7 +146,7 @@ def format_by_set(summary: Sequence[Mapping[str, Any]]) -> str:
             "1" if row["system"] == row["baseline"] else format_ratio(part["speed_up"]),
         ]
         for row in summary
-        if len(row["groups"]) > 1
+        if len(row["groups"]) > 1 and row["system"] not in plain
         for group, part in row["groups"].items()
     ]
     return (

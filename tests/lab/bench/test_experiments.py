@@ -15,6 +15,7 @@ from mcsd_jax.decode.plan import Plan, parse_plans
 from mcsd_jax.lab.bench.acceptance import BOUND, GREEDY, independent_draws_bound
 from mcsd_jax.lab.bench.rules import compare_rules
 from mcsd_jax.lab.bench.summary import format_report
+from mcsd_jax.lab.bench.sweep import format_sweep
 from mcsd_jax.lab.corpus.acceptance import acceptance_at_k
 from mcsd_jax.lab.tune.estimate import Estimator
 from mcsd_jax.text.prompt_files import PromptRow
@@ -126,10 +127,15 @@ def test_table_has_a_row_for_each_category(bench, tmp_path, experiment):
     assert (tmp_path / "plot.png").read_bytes().startswith(PNG)
 
 
-def test_table_by_set_has_every_plan_that_was_asked_for(bench, tmp_path):
-    (tmp_path / "prompts.json").write_text(json.dumps([{"prompt": "Hi", "category": name} for name in "ab"]))
-    by_set = bench("--experiment", "sweep", "--compare", "1", "1x1", "--temperature", 1)[1].partition("\n\n")[0]
-    assert [by_set.count(name) for name in ("tree 1,", "tree 1x1,", "plain decoding")] == [2, 2, 2]
+def test_table_by_set_has_every_plan_that_was_asked_for():
+    ratio = {"ratio": 1.0, "interval": None}
+    figures = {"tokens_per_call": 1.0, "discard_rate": 0.0, "verification_rate": 1.0, "speed_up": ratio}
+    row = figures | {"temperature": 1, "baseline": "first", "groups": {"a": figures, "b": figures}}
+    row |= {"against": {str(Plan()): ratio}, "against_without_prefill": {}}
+    summary = [row | {"system": name, "best_of_kind": name == "best"} for name in ("first", "best", "slower")]
+    settings = dict.fromkeys(["prompts", "batch_size", "dtype", "kernels", "jax", "hardware"])
+    by_set = format_sweep({"summary": summary, "settings": settings}).partition("\n\n")[0]
+    assert [by_set.count(name) for name in ("first", "best", "slower")] == [2, 2, 2]
 
 
 def test_plans_that_print_alike_each_get_a_row(bench):
