@@ -49,7 +49,7 @@ class Answer:
     def to_dict(self, *, logprobs: bool = False) -> dict[str, Any]:
         """Returns the answer for JSON, with its `logprobs` on request, and any `top_logprobs` as pairs.
 
-        The parts of the text are there only if it has thinking or tool calls.
+        The parts of the text are there only if it is more than its content.
         """
         calls = [dataclasses.asdict(call) for call in self.tool_calls]
         parts = {"thinking": self.thinking, "content": self.content, "tool_calls": calls}
@@ -57,7 +57,7 @@ class Answer:
         return {
             "prompt": self.prompt,
             "text": self.text,
-            **(parts if self.thinking or calls else {}),
+            **(parts if self.thinking or calls or self.content not in ("", self.text) else {}),
             "tokens": self.tokens,
             **({"logprobs": self.logprobs} if logprobs or pairs is not None else {}),
             **({} if pairs is None else {"top_logprobs": pairs}),

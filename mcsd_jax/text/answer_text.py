@@ -3,6 +3,7 @@
 import collections
 from collections.abc import Sequence
 
+from mcsd_jax.text.markup import CHANNELS, HEADER_END, HEADER_START, MESSAGE_ENDS
 from mcsd_jax.text.parsers import parser_for
 from mcsd_jax.text.reply import Content, Opening, Part, Reply, ReplyFormat
 from mcsd_jax.text.stops import StopFinder
@@ -33,6 +34,8 @@ class AnswerText:
         self._parser = parser_for(format, opening)
         self._spelling = spelling
         self._markers = format.markers if skip_special else []
+        self._has_headers = format.thinking is CHANNELS
+        self._is_in_header = False
         self._hidden: collections.deque[tuple[str, int]] = collections.deque()
         self._untaken: collections.deque[tuple[str, int]] = collections.deque()
         # The parser also reads the markers that the text leaves out. This has the text's offset for all that it read.
@@ -64,11 +67,8 @@ class AnswerText:
     def add(self, token: int, *, is_end: bool = False) -> None:
         if self.stopped:
             return
-        if self._markers and not self._spelling.of(token, True):
-            name = self._spelling.of(token, False).decode(errors="replace")
-            if any(name in marker for marker in self._markers):
-                self._hidden.append((name, self.tokens))
-        self._transcript.add(token, is_end=is_end)
+        shown_as = self._hide(token) if self._markers else None
+        self._transcript.add(token, is_end=is_end, shown_as=shown_as)
         self._parse()
 
     def close(self) -> None:
@@ -93,6 +93,21 @@ class AnswerText:
         new = Reply.of(self._parts[self._parts_taken :])
         self._parts_taken = len(self._parts)
         return pieces, new
+
+    def _hide(self, token: int) -> str | None:
+        """Keeps the markup that the text leaves out for the parser. Returns any text that stands in its place.
+
+        The words in gpt-oss's headers are markup too. Without their special tokens they would read `assistantfinal`.
+        """
+        name = self._spelling.of(token, False).decode(errors="replace")
+        is_marker = not self._spelling.of(token, True) and any(name in marker for marker in self._markers)
+        if not is_marker and not self._is_in_header:
+            return None
+        self._hidden.append((name, self.tokens))
+        if not self._has_headers:
+            return None
+        self._is_in_header = not is_marker or name not in (HEADER_END, *MESSAGE_ENDS)
+        return "\n\n" if is_marker and HEADER_START.startswith(name) else ""
 
     def _settled(self) -> int:
         """Returns how much of the text is sure to come before any stop string."""

@@ -13,8 +13,19 @@ import llguidance
 
 from mcsd_jax.system.errors import InputError
 from mcsd_jax.text.alternatives import FORMATS, Alternative, Alternatives, whole_match
-from mcsd_jax.text.lark import ANY_TEXT, Rules, either, quoted, without
-from mcsd_jax.text.notations import CDATA_CLOSER, CDATA_OPENER, LITERALS, Gemma, Json, Notation, Tags, literal_types
+from mcsd_jax.text.lark import ANY_BYTES, ANY_TEXT, Rules, either, quoted, without
+from mcsd_jax.text.notations import (
+    BRACKETS,
+    CDATA_CLOSER,
+    CDATA_OPENER,
+    WORD_END,
+    WORDS,
+    Gemma,
+    Json,
+    Notation,
+    Tags,
+    literal_types,
+)
 from mcsd_jax.text.scanner import GEMMA_QUOTE
 from mcsd_jax.text.schemas import Schema, json_rule, prepared_schema
 
@@ -158,7 +169,7 @@ class _Builder:
                 wrapped = f"{quoted(CDATA_OPENER)} ({text}) {quoted(CDATA_CLOSER)}"
                 options.append(self._rules.text_before(wrapped, notation.closer))
             if "enum" not in (alternative.keywords or {}):  # A string must not be read back as a value of another type.
-                text = " & ".join([text, *(f"~/{LITERALS[name]}/" for name in sorted(types))])
+                text = " & ".join([text, *map(_not_like, sorted(types))])
             options.append(self._rules.text_before(text, notation.closer))
         if types:
             options.append(f"{self._json(schema, types if options else None)} {self._rules.markup(notation.closer)}")
@@ -197,6 +208,13 @@ class _Builder:
         if self._characters > _MAX_SCHEMA_CHARACTERS:
             raise InputError("its schema is too large for this model's markup; give it fewer arguments with a $ref")
         return self._rules.rule(rule)
+
+
+def _not_like(type_name: str) -> str:
+    """Returns the lexeme for text between tags that would not be read as a value of this type."""
+    if type_name in WORDS:
+        return f"~(/{WORDS[type_name]}/ (/{WORD_END}/ {ANY_BYTES})?)"
+    return f"~({quoted(BRACKETS[type_name])} {ANY_BYTES})"
 
 
 def _is_plain_object(keywords: Mapping[str, Any], key_pattern: str) -> bool:

@@ -17,6 +17,7 @@ from mcsd_jax.text.tools import Tool
 
 ToolChoice = str | Mapping[str, Any]
 
+_PLAIN_KEYWORDS = {"type", "properties", "required", "title", "description", "$defs", "$schema"}
 _CALL_ID = "/[A-Za-z0-9]{9}/"
 _LINE_BREAKS = r"/\n{1,2}/"
 _NOT_AN_OBJECT = r"/\s{0,4}[^\s\x1c-\x1f{](?s:.*)/"
@@ -126,11 +127,20 @@ def _answer(
 def _arguments(rules: Rules, markup: CallMarkup, tool: Tool, required: bool) -> str:
     schema: Mapping[str, Any] = {"type": "object"}
     if required or tool.strict:
-        schema = {**(tool.parameters or {"additionalProperties": False}), "type": "object"}
+        schema = {**({"additionalProperties": False} if _names_all(tool) else {}), **tool.parameters, "type": "object"}
     try:
         return arguments_rule(rules, markup.arguments, schema, strict=tool.strict)
     except InputError as error:
         raise InputError(f"the tool {tool.name}: {error}") from None
+
+
+def _names_all(tool: Tool) -> bool:
+    """Returns whether a tool seems to name every argument. A function would fail on one that the model made up."""
+    names = tool.parameters.get("properties")
+    required = tool.parameters.get("required", [])
+    if not isinstance(names, Mapping) or not isinstance(required, list):
+        return not tool.parameters
+    return tool.parameters.keys() <= _PLAIN_KEYWORDS and all(isinstance(key, str) and key in names for key in required)
 
 
 def _after_opener(rules: Rules, form: CallMarkup, arguments: Mapping[str, str], several: bool) -> str:

@@ -28,6 +28,11 @@ def with_bits(words: Mask, tokens: Iterable[int], value: bool) -> Mask:
     return words
 
 
+def _mask_size(compiler: GrammarCompiler) -> int:
+    """Returns how many words a mask needs. llguidance's own masks may have one to spare."""
+    return -(-compiler.vocabulary.vocab_size // 32)
+
+
 class _Vocabulary:
     """Says which tokens fit a marker. Each question scans the whole vocabulary, so the answers are kept.
 
@@ -35,7 +40,7 @@ class _Vocabulary:
     """
 
     def __init__(self, compiler: GrammarCompiler) -> None:
-        self.nothing: Mask = np.zeros(-(-compiler.vocabulary.vocab_size // 32), np.uint32)
+        self.nothing: Mask = np.zeros(_mask_size(compiler), np.uint32)
         self.starting = functools.cache(self._starting)
         self.overrunning = functools.cache(self._overrunning)
         self._spelling = Spelling(compiler.tokenizer)
@@ -68,7 +73,7 @@ class InGrammar:
 
     @functools.cached_property
     def allowed(self) -> Mask | None:
-        words = np.frombuffer(self.matcher.compute_bitmask(), np.uint32)
+        words = np.frombuffer(self.matcher.compute_bitmask(), np.uint32)[: _mask_size(self.grammar.compiler)]
         if self.matcher.is_error():
             return None
         ends = set(self.grammar.eos_ids)

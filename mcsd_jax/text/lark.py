@@ -1,12 +1,14 @@
 """Builds a grammar in llguidance's Lark, a rule at a time."""
 
 import json
-import re
 from collections.abc import Iterable, Mapping
 
 from mcsd_jax.text.markup import split_at_tokens
 
 ANY_TEXT = "/(?s:.*)/"
+# This is for use under `~`. llguidance sees at once that its complement is empty, but for that of `ANY_TEXT` it has to
+# search, and beside a long bound on the length the search runs out of fuel.
+ANY_BYTES = r"(~/[^\s\S]/)"
 
 
 class Rules:
@@ -55,8 +57,7 @@ def either(options: Iterable[str]) -> str:
 
 def without(text: str, markers: Iterable[str]) -> str:
     """Returns the part of the lexeme `text` that contains none of the markers."""
-    escaped = (re.sub(r"[^A-Za-z0-9]", lambda found: f"\\x{{{ord(found[0]):x}}}", each) for each in markers)
-    return " & ".join([f"({text})", *(f"~/(?s:.*){each}(?s:.*)/" for each in escaped)])
+    return " & ".join([f"({text})", *(f"~({ANY_BYTES} {quoted(marker)} {ANY_BYTES})" for marker in markers)])
 
 
 def _sequence(parts: Iterable[str | int]) -> str:

@@ -16,18 +16,12 @@ CDATA_OPENER = "<![CDATA["
 CDATA_CLOSER = "]]>"
 _CDATA = f"{re.escape(CDATA_OPENER)}(.*?){re.escape(CDATA_CLOSER)}"
 
-# Text between tags is read as a value of one of these types only if the schema allows it, and the text matches this.
-_THEN_A_TAG = r"([\n<](?s:.*))?"
-_NUMBER = rf"-?[0-9][-+.eE0-9]*{_THEN_A_TAG}"
-LITERALS = {
-    "string": '"(?s:.*)',
-    "array": r"\[(?s:.*)",
-    "object": r"\{(?s:.*)",
-    "number": _NUMBER,
-    "integer": _NUMBER,
-    "boolean": f"(true|false|True|False){_THEN_A_TAG}",
-    "null": f"(null|None){_THEN_A_TAG}",
-}
+# Text between tags is read as a value of another type only if the schema allows that type, and the text begins with
+# the type's bracket, or is one of its words up to a line break or a tag.
+BRACKETS = {"string": '"', "array": "[", "object": "{"}
+_NUMBER = "-?[0-9][-+.eE0-9]*"
+WORDS = {"number": _NUMBER, "integer": _NUMBER, "boolean": "true|false|True|False", "null": "null|None"}
+WORD_END = r"[\n<]"
 
 
 def to_json(value: object) -> str:
@@ -151,7 +145,9 @@ def _read_value(scanner: Scanner, closer: re.Pattern[str], alternatives: Sequenc
 def _may_be_literal(text: str, alternatives: Sequence[Alternative]) -> bool:
     if any(text in (each.keywords or {}).get("enum", ()) for each in alternatives if each.is_bare):
         return False
-    return any(re.fullmatch(LITERALS[name], text) for name in literal_types(alternatives))
+    first_word = re.split(WORD_END, text, maxsplit=1)[0]
+    types = literal_types(alternatives)
+    return any(re.fullmatch(WORDS[name], first_word) if name in WORDS else text[:1] == BRACKETS[name] for name in types)
 
 
 def _literal_before(scanner: Scanner, closer: re.Pattern[str]) -> list[object]:

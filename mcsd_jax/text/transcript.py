@@ -89,15 +89,20 @@ class Transcript:
         """Whether there is text that `take` has not yielded."""
         return bool(self._untaken)
 
-    def add(self, token: int, *, is_end: bool = False) -> None:
-        """Adds the next token. An end token is treated as a special token, and never completes a stop string."""
+    def add(self, token: int, *, is_end: bool = False, shown_as: str | None = None) -> None:
+        """Adds the next token. An end token is treated as a special token, and never completes a stop string.
+
+        Args:
+            shown_as: what the text has in place of the token's own spelling.
+        """
         if self.stopped:
             return
         self.tokens += 1
         spelt = b"" if is_end and self._skip_special else self._spelling.of(token, self._skip_special)
-        piece = self._decoder.decode(spelt)
+        is_hidden = not spelt or shown_as is not None
+        piece = self._decoder.decode(spelt if shown_as is None else shown_as.encode())
         if self._finders and not is_end:
-            self._seek_stops(piece, hidden="" if spelt else self._spelling.of(token, False).decode(errors="replace"))
+            self._seek_stops(piece, self._spelling.of(token, False).decode(errors="replace") if is_hidden else "")
         self._append(piece)
 
     def close(self) -> None:

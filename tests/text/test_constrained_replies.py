@@ -45,6 +45,7 @@ def test_a_schema_is_in_the_final_channel_even_with_no_thinking():
 
 def test_a_token_that_closes_the_thinking_may_add_only_white_space():
     pieces = [*sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), ">Ċ", ">x"]
+    pieces += [f"filler{number}" for number in range(29)]  # With the end token, these fill a mask's last word.
     backend = tokenizers.Tokenizer(
         tokenizers.models.BPE({p: i for i, p in enumerate(pieces)}, [(">", "Ċ"), (">", "x")])
     )
@@ -186,3 +187,17 @@ def test_a_model_with_a_strict_tool_may_still_answer(name):
     text = f"{FINAL if name == 'channels' else ''}a < b"
     answer = chatbot(name, False).answer(text, tools=[tool("f", {}, strict=True)])
     assert (answer.content, answer.finish_reason.name) == ("a < b", "EOS")
+
+
+@pytest.mark.parametrize("text", ["a </b>", "None of them"])
+def test_a_long_bound_on_a_string_does_not_exhaust_the_parser(text):
+    schema = {"type": ["string", "array", "null"], "maxLength": 100_000}
+    call = f"<tool_call>\n<function=f>\n<parameter=a>\n{text}\n</parameter>\n</function>\n</tool_call>"
+    answer = chatbot("qwen").answer(call, tools=[tool("f", {"a": schema}, strict=True)])
+    assert answer.tool_calls == [mcsd.ToolCall("f", {"a": text})]
+
+
+def test_a_forced_call_has_no_argument_that_its_tool_does_not_name():
+    call = '<tool_call>\n{"name": "f", "arguments": {"a": "x", "b": 1}}\n</tool_call>'
+    tools = [tool("f", {"a": TEXT}), tool("f", {"a": TEXT}, additionalProperties=True)]
+    assert [chatbot("hermes").allows(call, tools=[each], tool_choice="required") for each in tools] == [False, True]

@@ -121,6 +121,12 @@ def test_a_value_between_tags_has_the_type_that_its_schema_gives(schema, text, v
     assert chatbot("qwen").answer(call, tools=tools).tool_calls == [mcsd.ToolCall("f", {"x": value})]
 
 
+def test_the_text_of_several_channels_has_no_word_of_their_headers():
+    bot = chatbot("channels")
+    assert bot.answer(f"{ANALYSIS}{FINAL}Nine.").text == "Add them.\n\nNine."
+    assert bot.answer(f"{FINAL}Nine.", skip_special_tokens=False).text == f"{FINAL}Nine.<end>"
+
+
 def test_thinking_may_begin_in_the_prompt():
     assert parts(Chatbot(TEMPLATES["hermes"] + "<think>\n").answer("hm</think>\nYes")) == ("hm", "Yes", [])
     assert parts(Chatbot(TEMPLATES["hermes"] + "<think>\n</think>\n").answer("Yes")) == ("", "Yes", [])

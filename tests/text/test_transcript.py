@@ -1,6 +1,7 @@
 """Text from tokens, against the UTF-8 decoding of the bytes that the tokens stand for."""
 
 import functools
+import sys
 
 import pytest
 from hypothesis import given, settings
@@ -68,3 +69,24 @@ def test_work_follows_the_length_of_the_answer(monkeypatch):
     monkeypatch.setattr(tokenizer, "decode", lambda ids, **options: decoded.extend(ids) or decode(ids, **options))
     answer = tiny.reciting([*tokens, tokens[0]], tokenizer).generate(tokens, max_new_tokens=590, stop="b", tree="1x1")
     assert answer.text.startswith("a€" * 147) and len(decoded) < 590
+
+
+def test_many_long_stop_strings_cost_a_token_few_more_calls_than_one():
+    tokenizer = tiny.tokenizer()
+    spelling = Spelling(tokenizer)
+    tokens = tokenizer.encode("The rain in Spain stays mainly in the plain. " * 20)
+
+    def calls(stop):
+        events = []
+        transcript = Transcript(spelling, [], stop)
+        sys.setprofile(lambda frame, event, argument: events.append(event))
+        try:
+            for token in tokens:
+                transcript.add(token)
+                list(transcript.take())
+        finally:
+            sys.setprofile(None)
+        return len(events)
+
+    calls([])  # This fills the cache of spellings.
+    assert calls([letter + "#" * 255 for letter in "abcdefghijklmnop"]) < 2 * calls(["#"])
