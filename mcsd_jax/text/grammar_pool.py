@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import hashlib
 import math
+import sys
 import threading
 import weakref
 from collections.abc import Iterator
@@ -108,8 +109,11 @@ class GrammarPool:
         return process
 
     def _load(self) -> None:
-        loaded = ParserProcess.start()
-        self.eos_tokens: list[int] = loaded.prepare(_TOKENIZER_LIMITS, "load", *self._load_arguments)
+        try:
+            loaded = ParserProcess.start()
+            self.eos_tokens: list[int] = loaded.prepare(_TOKENIZER_LIMITS, "load", *self._load_arguments)
+        except ProcessEndedError:
+            raise RuntimeError(f"constraints need a child process, and {sys.executable} could not run one") from None
         self._loaded = loaded
 
 

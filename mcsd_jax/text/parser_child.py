@@ -9,7 +9,7 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from multiprocessing import reduction
 from multiprocessing.connection import Connection
 
@@ -28,12 +28,12 @@ class Parser:
         return self._vocabulary.eos_tokens
 
     def compile(self, kind: str, text: str) -> None:
-        build = {
+        builders: dict[str, Callable[[str], str]] = {
             "schema": llguidance.LLMatcher.grammar_from_json_schema,
             "regex": llguidance.LLMatcher.grammar_from_regex,
             "grammar": llguidance.LLMatcher.grammar_from_lark,
-        }[kind]
-        self._start = llguidance.LLMatcher(self._vocabulary, build(text), log_level=0, limits=_LIMITS)  # type: ignore[operator]
+        }
+        self._start = llguidance.LLMatcher(self._vocabulary, builders[kind](text), log_level=0, limits=_LIMITS)
         self._states: dict[int, llguidance.LLMatcher] = {}
         self._start.compute_bitmask()  # Some faults show only in the first mask.
         if self._start.is_error():
@@ -61,6 +61,7 @@ class Parser:
 def serve(connection: Connection) -> None:
     """Answers commands until the connection closes. A reply has a result, an error, and the CPU time used so far."""
     parser = Parser()
+    outcome: tuple[object, str | None]
     connection.send(os.getpid())
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
@@ -68,14 +69,25 @@ def serve(connection: Connection) -> None:
             if command == "fork":
                 connection = _forked(connection)
                 continue
-            # The caller enforces the limits. This timer ends a runaway command whose caller has been killed.
-            if hasattr(signal, "setitimer"):
-                signal.setitimer(signal.ITIMER_PROF, seconds + 1)
             try:
-                outcome = getattr(parser, command)(*arguments), None
+                with _cpu_timer(seconds + 1):
+                    outcome = getattr(parser, command)(*arguments), None
             except ValueError as error:
                 outcome = None, str(error)
             connection.send((*outcome, time.process_time()))
+
+
+@contextlib.contextmanager
+def _cpu_timer(seconds: float) -> Iterator[None]:
+    """Ends the process if the block takes too long. The caller enforces the limits, but it may have been killed."""
+    if not hasattr(signal, "setitimer"):
+        yield
+        return
+    signal.setitimer(signal.ITIMER_PROF, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
 
 
 def _forked(connection: Connection) -> Connection:
