@@ -40,6 +40,7 @@ COMMANDS = {
     "timings.json": BENCH,
     **{f"{name}.json": (*BENCH, "--experiment", name) for name in ("sweep", "acceptance", "rules")},
 }
+ACCELERATOR = "accelerator", "--target-model", "tiny", "--draft-model", "tiny", "--nodes", "2"
 TOKENS = [[1, 2, 3]]
 
 
@@ -151,6 +152,7 @@ def main():
     compare()
     run("tune", *MODELS, "--out", "tuned.yaml")
     run("bench", *MODELS, "--random-weights", "--tree", "1", "--context", "4", "--nodes", "2", "--out", "steps.json")
+    run(*ACCELERATOR, "--out", "accelerator.json")
 
 
 if __name__ == "__main__":

@@ -163,6 +163,16 @@ def test_plan_config_and_step_costs_open(release, mcsd_command):
     assert "whole round" in format_step_costs(stored("steps.json"))
 
 
+@releases_with("accelerator.json")
+def test_devices_report_is_shown_without_timing_it_again(release, name, mcsd_command, monkeypatch):
+    report = stored(name)
+    machine = {key: report["settings"][key] for key in ("hardware", "mcsd_jax", "jax", "transformers", "kernels")}
+    monkeypatch.setattr("mcsd_jax.lab.bench.reports.environment", lambda target: machine)
+    status, out, _ = mcsd_command(*record.ACCELERATOR, "--minutes", 1e-6, "--out", name)
+    assert status == 0 and "plain step" in out
+    assert stored(name)["widths"] == report["widths"]
+
+
 @releases_with("results.jsonl", "samples.jsonl")
 def test_results_are_resumed(release, name, mcsd_command):
     before, command = Path(name).read_text(), record.COMMANDS[name]
