@@ -57,5 +57,5 @@ $(VENV)/installed: pyproject.toml | $(VENV)/bin/pip
 	touch $@
 
 $(VENV)/installed-dev: pyproject.toml | $(VENV)/bin/pip
-	$(VENV)/bin/pip install -q -e '.[dev]'
+	$(VENV)/bin/pip install -q -e '.[dev]' $(PINS)
 	touch $@ $(VENV)/installed

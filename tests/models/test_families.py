@@ -1,4 +1,5 @@
 import types
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -93,3 +94,12 @@ def test_published_weights_give_the_logits_and_the_text_of_transformers(owner, n
     )
     result = mcsd.generate(model, model, tokens, max_new_tokens=16, tree="2x1x1", sampling=tiny.GREEDY)
     np.testing.assert_array_equal(result.tokens[:, : result.lengths[0]], OUTPUTS[f"{name} greedy"])
+
+
+def test_the_readme_promises_the_same_text_for_no_family_with_recurrent_layers():
+    """Their sums run in another order in a tree, so a text may part from plain decoding's."""
+    readme = (Path(__file__).parents[2] / "README.md").read_text()
+    [promise] = [line for line in readme.splitlines() if "token for token" in line]
+    exceptions = promise.lower().partition("except")[2]
+    recurrent = {name for name, config in CONFIGS.items() if "linear_attention" in config.get("layer_types", ())}
+    assert recurrent and all(name.removesuffix("-moe") in exceptions for name in recurrent)

@@ -1,5 +1,6 @@
 """Every family at a published width, compiled as users compile it. The compiler fuses otherwise at these sizes."""
 
+import functools
 import itertools
 
 import jax
@@ -11,6 +12,7 @@ import mcsd_jax as mcsd
 from mcsd_jax.decode.score import score_tree
 from mcsd_jax.models.families import FAMILIES
 from mcsd_jax.models.prefill import prefill
+from mcsd_jax.models.protocol import causal
 from tests import published_widths
 from tests.marks import thoroughly
 from tests.published_widths import CONFIGS, RECORDED, RECORDED_LOGITS, TOKENS, VOCAB
@@ -105,3 +107,17 @@ def test_16_bits_stay_close(name, on_mesh):
     assert np.quantile(errors, 0.8) < 0.15
     in_trees = np.asarray(tree_logits(model, node_tokens()))[:, paths()[-1]]
     assert np.median(np.abs(in_trees - last_paths_alone(model)).max(-1)) < 0.15
+
+
+@pytest.mark.parametrize(
+    "name", ["Qwen3-30B-A3B", *thoroughly("gpt-oss-20b", "gemma-4-E2B", "Moonlight-16B-A3B", "pythia-1b")]
+)
+def test_a_tokens_logits_in_16_bits_do_not_depend_on_the_tokens_beside_it(name):
+    @functools.partial(jax.jit, static_argnums=(1, 2))
+    def first_logits(model, rows, width):
+        positions, mask = causal(rows, width)
+        tokens = jnp.tile(TOKENS[:, :width], (rows, 1))
+        return model.logits(mcsd.feed(model, tokens, positions, mask, model.init_cache(rows, 128)).hidden)[0, :2]
+
+    model = loaded(name, dtype="bfloat16")
+    np.testing.assert_array_equal(first_logits(model, 1, 2), first_logits(model, 3, 32))
