@@ -68,7 +68,7 @@ def test_compiling_is_bounded_in_memory(compiler, monkeypatch):
     for name in "QUICK_LIMITS", "FULL_LIMITS":
         monkeypatch.setattr(grammar_pool, name, Limits(seconds=300, megabytes=8))
     with pytest.raises(mcsd.InputError, match="8 MB"):
-        compiled(compiler, schema=COSTLY)
+        compiled(compiler, regex=ENDLESS)
 
 
 def test_equal_constraints_are_compiled_once_from_any_thread(compiler, compiles):
