@@ -13,6 +13,7 @@ from mcsd_jax.core.sampling import Sampling
 from mcsd_jax.core.tree import TreeLike, parse_tree
 from mcsd_jax.decode.arguments import DEFAULT_STOP_THRESHOLD, check_plan, make_decoder, make_rows
 from mcsd_jax.decode.decoder import Decoder
+from mcsd_jax.decode.default_plan import with_default_tree
 from mcsd_jax.decode.gradients import refusing_gradients
 from mcsd_jax.decode.padding import cropped, with_padded_prompts, without_padding
 from mcsd_jax.decode.plan import OWN, Plan
@@ -23,7 +24,7 @@ from mcsd_jax.draft.base import Drafter
 from mcsd_jax.draft.convert import as_drafter
 from mcsd_jax.draft.head import Head
 from mcsd_jax.kernels.options import jit_with_options
-from mcsd_jax.kernels.platforms import ACCELERATOR, Platform, by_platform
+from mcsd_jax.kernels.platforms import ACCELERATOR, by_platform
 from mcsd_jax.models.protocol import Model, placement_of, platform_of, require_model
 from mcsd_jax.system.errors import InputError
 from mcsd_jax.verify import Verifier
@@ -71,8 +72,8 @@ def generate(
         key: one key, from which row `i` takes `fold_in(key, i)`, or one per row. Greedy decoding needs none.
         max_new_tokens: the most tokens per row.
         tree: the candidates of a round: `"4x2x2"`, `(4, 2, 2)`, a `Tree`, `"dynamic"` or a `DynamicTree`. A drafter
-            that shapes its own tree ignores it. The default is a dynamic tree of 4 nodes on a CPU, and `"4x2x2"` on an
-            accelerator.
+            that shapes its own tree ignores it. The default suits the platform and the kind of drafter: it has 4 nodes
+            on a CPU and 32 on an accelerator, and for a block drafter it is as deep as the block.
         verifier: the acceptance rule, by name or as a `Verifier`; by default `"without_replacement"`. With
             `"coupled"`, a key gives the same tokens under every draft and tree.
         sampling: the target's settings; by default temperature 1 with no filter.
@@ -96,13 +97,12 @@ def generate(
     Raises:
         ValueError, TypeError: for a bad shape, type or concrete value. A bad traced value ends its row as `INVALID`.
     """
-    if plan is None and tree is None and draft is not None and not as_drafter(draft).shapes_itself:
-        return _with_default_tree(dict(locals()))
     if draft is None and (head is not None or stop_threshold is not None):
         raise InputError("head and stop_threshold decide how far a draft goes; pass a draft, or leave them out")
     settings = {"verifier": verifier, "min_depth": min_depth, "tree_attention": tree_attention, "lookup": lookup}
     named: dict[str, Any] = {name: value for name, value in settings.items() if value is not None}
     drafter = None if draft is None else as_drafter(draft, head)
+    lacks_tree = plan is None and tree is None and drafter is not None and not drafter.shapes_itself
     if plan is None:
         plan = Plan(
             tree=OWN if drafter and drafter.shapes_itself else None if tree is None else str(parse_tree(tree)),
@@ -114,62 +114,55 @@ def generate(
     else:
         plan = Plan.of(plan)
         check_plan(plan, draft, head, "pass")
-    if stop_threshold is None:
-        stop_threshold = plan.stop_threshold
-    else:
-        plan = dataclasses.replace(plan, stop_threshold=DEFAULT_STOP_THRESHOLD)  # The rows hold the real ones.
-    decoder = make_decoder(
-        target,
-        drafter.cheaper(plan.draft_bits, plan.draft_vocabulary) if drafter and plan.tree else None,
-        plan,
-        max_new_tokens=max_new_tokens,
-        head=head if plan.use_head else None,
-        trace=trace,
-        top_logprobs=top_logprobs,
-        stop_sequences=stop_sequences,
-    )
-    tokens, lengths = without_padding(target, tokens, lengths, attention_mask)
     samples = whole_number(samples, "samples", least=1, most=_MOST_SAMPLES)
-    rows = make_rows(
-        decoder,
-        tokens,
-        lengths=lengths,
-        key=key,
-        sampling=sampling,
-        draft_sampling=draft_sampling,
-        stop_threshold=stop_threshold,
-        node_threshold=plan.node_threshold,
-        budgets=budgets,
-        eos_ids=eos_ids,
-        samples=samples,
-    )
-    batch = samples * len(rows.prompts)
-    slots = batch if slots is None else min(whole_number(slots, "slots", least=1), batch)
-    if is_concrete(rows.prompts):
-        roomy = dataclasses.replace(decoder, max_new_tokens=padded_size(decoder.max_new_tokens, _LEAST_NEW_TOKENS))
-        result = decode(roomy, with_padded_prompts(rows, target.context_length), samples, slots)
-        result = cropped(result, rows.prompts.shape[1], decoder.max_new_tokens)
-    else:  # Inside the caller's own `jit`, padding would save no compilation.
-        result = decode(decoder, rows, samples, slots)
-    return refusing_gradients(result, (target, rows.sampling))
 
+    def follow(plan: Plan) -> Result:
+        threshold = plan.stop_threshold if stop_threshold is None else stop_threshold
+        if stop_threshold is not None:
+            plan = dataclasses.replace(plan, stop_threshold=DEFAULT_STOP_THRESHOLD)  # The rows hold the real ones.
+        decoder = make_decoder(
+            target,
+            drafter.cheaper(plan.draft_bits, plan.draft_vocabulary) if drafter and plan.tree else None,
+            plan,
+            max_new_tokens=max_new_tokens,
+            head=head if plan.use_head else None,
+            trace=trace,
+            top_logprobs=top_logprobs,
+            stop_sequences=stop_sequences,
+        )
+        prompts, prompt_lengths = without_padding(target, tokens, lengths, attention_mask)
+        rows = make_rows(
+            decoder,
+            prompts,
+            lengths=prompt_lengths,
+            key=key,
+            sampling=sampling,
+            draft_sampling=draft_sampling,
+            stop_threshold=threshold,
+            node_threshold=plan.node_threshold,
+            budgets=budgets,
+            eos_ids=eos_ids,
+            samples=samples,
+        )
+        batch = samples * len(rows.prompts)
+        at_once = batch if slots is None else min(whole_number(slots, "slots", least=1), batch)
+        if is_concrete(rows.prompts):
+            roomy = dataclasses.replace(decoder, max_new_tokens=padded_size(decoder.max_new_tokens, _LEAST_NEW_TOKENS))
+            result = decode(roomy, with_padded_prompts(rows, target.context_length), samples, at_once)
+            result = cropped(result, rows.prompts.shape[1], decoder.max_new_tokens)
+        else:  # Inside the caller's own `jit`, padding would save no compilation.
+            result = decode(decoder, rows, samples, at_once)
+        return refusing_gradients(result, (target, rows.sampling))
 
-def _with_default_tree(arguments: dict[str, Any]) -> Result:
-    """Calls `generate` with the tree that suits the platform. Inside `jit`, only the lowering knows which that is."""
-    target = arguments["target"]
+    if drafter is None or not lacks_tree:
+        return follow(plan)
     require_model(target, "target")
-
-    def tree_for(platform: Platform) -> str:
-        return ACCELERATOR.default_tree if arguments["tree_attention"] is False else platform.default_tree
-
-    def with_tree(tree: str) -> Result:
-        return functools.partial(generate, **arguments)(tree=tree)
-
+    plan_for = functools.partial(with_default_tree, plan, drafter)
     if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(target)):
-        return with_tree(tree_for(platform_of(target)))
-    if arguments["trace"]:  # A trace has the tree's size in its shape, which must be the same on every platform.
-        return with_tree(ACCELERATOR.default_tree)
-    return by_platform(tree_for, with_tree)
+        return follow(plan_for(platform_of(target)))
+    if trace:  # A trace has the tree's size in its shape, which must be the same on every platform.
+        return follow(plan_for(ACCELERATOR))
+    return by_platform(plan_for, follow)  # Inside `jit`, only the lowering knows the platform.
 
 
 @functools.partial(jit_with_options, static_argnums=(2, 3))

@@ -35,8 +35,12 @@ class Platform:
         least_prefill_chunk: the fewest tokens that a prefill call takes of each row, however large the batch.
         prefills_rows_alone: whether a wider call gains nothing, so that short rows need not wait for the longest.
         narrow_widths: the widths, besides its own, at which a tree that often stops early may be scored.
-        timed_tokens: the sizes of the calls that the cost model times.
-        default_tree: the tree of `generate`, which never measures.
+        cheap_nodes: whether scoring a few dozen nodes usually costs little more than scoring one.
+        timed_tokens, timed_draft_tokens: the sizes of the target's and the draft's calls that the cost model times.
+        timed_attention: those of the target's sizes that are also timed as one row with a long context.
+        long_context: the tokens in that context, which are enough for attention to stand out from the noise.
+        planned_depth: the most levels of an automatic tree. On a CPU even unused levels cost time, which is not priced.
+        usual_context: the tokens in a row to plan for, when the prompts are not known yet.
         threshold_bits: the bits that each pass settles, in the search for a top-k or top-p threshold.
         lanes: the prompts that are prefilled side by side, to refill the slots of a batch.
         default_batch: the prompts that a pipeline decodes at once on each device.
@@ -49,8 +53,13 @@ class Platform:
     least_prefill_chunk: int
     prefills_rows_alone: bool
     narrow_widths: tuple[int, ...]
+    cheap_nodes: bool
     timed_tokens: tuple[int, ...]
-    default_tree: str
+    timed_draft_tokens: tuple[int, ...]
+    timed_attention: tuple[int, ...]
+    long_context: int
+    planned_depth: int
+    usual_context: int
     threshold_bits: int
     lanes: int
     default_batch: int
@@ -85,8 +94,13 @@ CPU = Platform(
     least_prefill_chunk=8,
     prefills_rows_alone=True,
     narrow_widths=(3, 5, 8),
+    cheap_nodes=False,
     timed_tokens=(1, 2, 3, 4, 6, 8, 16, 32),
-    default_tree="dynamic:size=4,depth=3",
+    timed_draft_tokens=(2, 8, 16),
+    timed_attention=(1, 8),
+    long_context=2048,
+    planned_depth=8,
+    usual_context=128,
     threshold_bits=1,
     lanes=1,
     default_batch=4,
@@ -99,8 +113,14 @@ ACCELERATOR = Platform(
     least_prefill_chunk=64,
     prefills_rows_alone=False,
     narrow_widths=(8, 32),
-    timed_tokens=(1, 8, 32, 64, 128, 256),
-    default_tree="4x2x2",
+    cheap_nodes=True,
+    # A GPU multiplies up to 4 tokens by a quantised matrix in another way, so the cost may jump between 4 and 5.
+    timed_tokens=(1, 2, 3, 4, 5, 8, 32, 64, 128, 256),
+    timed_draft_tokens=(2, 4, 5, 8, 128),
+    timed_attention=(1, 8, 64),
+    long_context=16384,
+    planned_depth=64,
+    usual_context=1024,
     threshold_bits=4,
     lanes=8,
     default_batch=16,

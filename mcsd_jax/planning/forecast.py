@@ -6,6 +6,7 @@ accepted. So a few hundred rounds can be imagined without any model, by drawing 
 
 import bisect
 import functools
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -16,8 +17,9 @@ from mcsd_jax.core.tree import DynamicTree, Tree
 SAMPLES = 512
 # These two are fitted to SmolLM2 135M drafting for 1.7B. The first child's chance follows a beta distribution with
 # this concentration, and its later siblings get these shares of what it leaves.
-_CONCENTRATION, _SIBLING_SHARES = 1.8, (0.36, 0.17, 0.09)
-_DEEPEST = 16
+_CONCENTRATION = 1.8
+_SIBLING_SHARES = (0.36, 0.17, 0.09)
+_LEVELS_AT_ONCE = 16  # Draws are made for this many levels at a time, so that trees of any depth share them.
 ACCEPTANCES = np.arange(0.05, 1, 0.05).round(2)  # A running engine keeps to these, so that forecasts are used again.
 
 
@@ -40,13 +42,16 @@ class Forecast(NamedTuple):
 def forecast(tree: Tree | DynamicTree, thresholds: Thresholds, acceptance: float) -> Forecast:
     """Imagines the rounds of a dynamic tree, or of a fixed chain, when a first child is accepted so often."""
     beam, children = (tree.beam, tree.children) if isinstance(tree, DynamicTree) else (1, 1)
-    chances = _chances_by_level(beam, children, acceptance)[:, : tree.depth]
+    blocks = math.ceil(tree.depth / _LEVELS_AT_ONCE)
+    chances = _chances_by_level(beam, children, blocks, acceptance)[:, : tree.depth]
     is_kept = chances >= thresholds.node
     is_kept[:, 0, 0] = True
     goes_on = is_kept[..., 0] & (chances[..., 0] >= 1 - thresholds.stop)
     levels = 1 + np.cumprod(goes_on[:, :-1], axis=1).sum(1)
     is_kept &= (np.arange(chances.shape[1]) < levels[:, None])[..., None]
-    best = -np.sort(np.where(is_kept, -chances, 1).reshape(SAMPLES, -1))[:, : tree.size - 1]
+    candidates = np.where(is_kept, chances, -1).reshape(SAMPLES, -1)
+    dropped = max(candidates.shape[1] - (tree.size - 1), 0)
+    best = np.partition(candidates, dropped)[:, dropped:]
     return Forecast(1 + best.clip(0).sum(1), 1.0 + (best >= 0).sum(1), levels.astype(float))
 
 
@@ -61,16 +66,28 @@ def acceptance_behind(tree: Tree | DynamicTree, thresholds: Thresholds, tokens_p
     return float(np.interp(tokens_per_round, [tokens_at(each) for each in nearest], nearest))
 
 
-@functools.cache
-def _chances_by_level(beam: int, children: int, acceptance: float) -> Float[np.ndarray, "samples levels candidates"]:
+@functools.lru_cache(maxsize=64)
+def _chances_by_level(
+    beam: int, children: int, blocks: int, acceptance: float
+) -> Float[np.ndarray, "samples levels candidates"]:
     """Returns each candidate's chance that its whole path is accepted, best first in each level."""
-    random, mean = np.random.default_rng(0), np.clip(acceptance, 0.01, 0.99)
+    mean = np.clip(acceptance, 0.01, 0.99)
     # The beam is the first axis, so that every tree's leading path gets the same draws, and trees compare fairly.
-    first = random.beta(_CONCENTRATION * mean, _CONCENTRATION * (1 - mean), (beam, _DEEPEST, SAMPLES, 1))
-    first = (first * mean / first.mean(2, keepdims=True)).clip(max=1).transpose(1, 2, 0, 3)
-    later = np.minimum((1 - first) * _SIBLING_SHARES[: children - 1], first)
-    parents, levels = np.eye(beam)[[0] * SAMPLES], []
+    shape = (beam, _LEVELS_AT_ONCE, SAMPLES, 1)
+    weights = _CONCENTRATION * mean, _CONCENTRATION * (1 - mean)
+    first = np.concatenate([np.random.default_rng(block).beta(*weights, shape) for block in range(blocks)], axis=1)
+    first = (first * mean / first.mean(2, keepdims=True)).clip(max=1).transpose(1, 2, 0, 3).astype(np.float32)
+    later = np.minimum((1 - first) * _sibling_shares(children - 1), first)
+    parents = np.eye(beam, dtype=np.float32)[[0] * SAMPLES]
+    levels = []
     for own in np.concatenate([first, later], axis=-1):
         levels.append(-np.sort(-(parents[..., None] * own).reshape(SAMPLES, -1)))
         parents = levels[-1][:, :beam]
-    return np.stack(levels, axis=1).astype(np.float32)
+    return np.stack(levels, axis=1)
+
+
+def _sibling_shares(siblings: int) -> Float[np.ndarray, "siblings"]:
+    """Past the shares that were fitted, they are assumed to fall with the square of a sibling's rank."""
+    fitted = len(_SIBLING_SHARES)
+    further = [_SIBLING_SHARES[-1] * (fitted / rank) ** 2 for rank in range(fitted + 1, siblings + 1)]
+    return np.array([*_SIBLING_SHARES[:siblings], *further], np.float32)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -18,12 +19,13 @@ from mcsd_jax.loading.tokenizers import Tokenizer
 from mcsd_jax.models.protocol import Model, devices_of, placement_of, platform_of
 from mcsd_jax.planning import timers
 from mcsd_jax.planning.agreement import estimate_acceptance, sample_text
-from mcsd_jax.planning.costs import SAMPLING, SHORT_CONTEXT, TARGET, CacheUse, Call, Costs, Rounds, attention_of
+from mcsd_jax.planning.costs import SAMPLING, TARGET, CacheSize, CacheUse, Costs, Rounds, attention_roles
 from mcsd_jax.system.memo import remembered
 from mcsd_jax.system.notes import say
 
-_METHOD = 6  # Raise this when what is measured changes, so that older measurements are no longer found.
-_REPEATS = 13
+_METHOD = 7  # Raise this when what is measured changes, so that older measurements are no longer found.
+_REPEATS = 11
+_UNLIMITED_DEPTH = 16  # This is the full depth of a drafter that has no limit of its own.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -33,27 +35,27 @@ class Measurement:
     Attributes:
         acceptance: the chance that a first candidate is accepted, along a short built-in answer.
         is_model: whether the drafter is a draft model.
-        most_depth: the drafter's limit on levels, if it has one.
+        most_depth: the most levels to weigh, for this drafter on this platform.
         data_ways: the parts into which a mesh splits the batch.
-        skips_padding: as in `Rounds`.
+        skips_padding, one_pass, cache_sizes: as in `Rounds`.
         prefill_chunk: the tokens in each call of a prefill.
-        reads_capacity: whether attention reads the whole cache, however little of it a row uses.
     """
 
     acceptance: float
     costs: Costs
     is_model: bool = True
-    most_depth: int | None = None
+    most_depth: int = 8
     data_ways: int = 1
     skips_padding: bool = False
     prefill_chunk: int = 16
-    reads_capacity: bool = False
+    one_pass: bool = False
+    cache_sizes: Mapping[str, CacheSize] = dataclasses.field(default_factory=dict)
 
     def rows_per_device(self, rows: int) -> int:
         return math.ceil(rows / self.data_ways)
 
     def prefill_seconds(self, role: str, tokens: int) -> float:
-        return float(self.costs.seconds([Call(role, self.prefill_chunk, tokens / self.prefill_chunk)]))
+        return self.costs.prefill_seconds(role, tokens, self.prefill_chunk)
 
     def roles(self, bits: int | None) -> tuple[str, str | None]:
         return timers.draft_roles(self.is_model, bits)
@@ -63,12 +65,16 @@ class Measurement:
         slots: int,
         tree: Tree | DynamicTree | None = None,
         bits: int | None = None,
-        cache: CacheUse = CacheUse(),  # noqa: B008
+        cache: CacheUse | None = None,
     ) -> Rounds:
         """Describes the rounds of a chain or a dynamic tree, or with no tree those of plain decoding."""
-        further = max((cache.capacity if self.reads_capacity else cache.length) - SHORT_CONTEXT, 0)
-        positions = {role: further for role in self.costs.curves if attention_of(role) in self.costs.curves}
-        plain = Rounds(slots=self.rows_per_device(slots), skips_padding=self.skips_padding, positions=positions)
+        plain = Rounds(
+            slots=self.rows_per_device(slots),
+            skips_padding=self.skips_padding,
+            one_pass=self.one_pass,
+            cache=cache or CacheUse(),
+            cache_sizes=self.cache_sizes,
+        )
         if tree is None:
             return plain
         draft, draft_round = self.roles(bits if self.roles(bits)[0] in self.costs.curves else None)
@@ -88,6 +94,7 @@ def measurement(target: Model, drafter: TreeDrafter, tokenizer: Tokenizer, *, re
 def measure(target: Model, drafter: TreeDrafter, tokenizer: Tokenizer) -> Measurement:
     say("timing this pair, to choose a plan")
     text = sample_text(tokenizer)
+    platform = platform_of(target)
     roles = timers.of_target(target, text) | timers.of_drafter(target, drafter, text)
     if timers.can_quantize(drafter):
         roles |= timers.of_drafter(target, drafter, text, bits=8)
@@ -95,10 +102,12 @@ def measure(target: Model, drafter: TreeDrafter, tokenizer: Tokenizer) -> Measur
         acceptance=estimate_acceptance(target, drafter, tokenizer),
         costs=Costs.of(timers.run(roles, _REPEATS)),
         is_model=bool(drafter.expander.models),
-        most_depth=drafter.expander.most_depth,
+        most_depth=min(drafter.expander.most_depth or _UNLIMITED_DEPTH, platform.planned_depth),
         data_ways=placement_of(target).data_ways,
-        skips_padding=skips_padding(target, platform_of(target)),
-        prefill_chunk=platform_of(target).prefill_chunk(1),
+        skips_padding=skips_padding(target, platform),
+        prefill_chunk=platform.prefill_chunk(1),
+        one_pass=drafter.expander.one_pass,
+        cache_sizes=timers.cache_sizes(target, drafter.expander),
     )
 
 
@@ -114,11 +123,19 @@ def _name(target: Model, drafter: TreeDrafter) -> str:
 
 
 def _from_json(stored: dict[str, Any]) -> Measurement:
-    curves = {
-        role: {int(tokens): float(seconds) for tokens, seconds in curve.items()}
-        for role, curve in stored["costs"]["curves"].items()
-    }
-    measured = dataclasses.replace(Measurement(**stored), costs=Costs(curves), acceptance=float(stored["acceptance"]))
-    if not all(curves[role] for role in (TARGET, SAMPLING, *measured.roles(None)) if role):
+    curves = _with_numbers(stored["costs"]["curves"])
+    measured = dataclasses.replace(
+        Measurement(**stored),
+        acceptance=float(stored["acceptance"]),
+        costs=Costs(curves),
+        cache_sizes=_with_numbers(stored["cache_sizes"]),
+    )
+    attention = (role for owner in measured.cache_sizes for role in attention_roles(owner))
+    if not all(curves[role] for role in (TARGET, SAMPLING, *measured.roles(None), *attention) if role):
         raise ValueError("the measurement is incomplete")
     return measured
+
+
+def _with_numbers(tables: Mapping[str, Mapping[str, float]]) -> dict[str, dict[int, float]]:
+    """Undoes JSON, which turns the numbers that are a table's keys into strings."""
+    return {name: {int(key): float(value) for key, value in table.items()} for name, table in tables.items()}

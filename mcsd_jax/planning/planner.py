@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from mcsd_jax.decode.arguments import check_plan, make_decoder
 from mcsd_jax.decode.decoder import Decoder
@@ -14,8 +14,9 @@ from mcsd_jax.draft.growing import TreeDrafter
 from mcsd_jax.draft.head import Head
 from mcsd_jax.draft.suffix import SuffixDrafter
 from mcsd_jax.loading.tokenizers import Tokenizer
-from mcsd_jax.models.protocol import Model
+from mcsd_jax.models.protocol import Model, platform_of
 from mcsd_jax.planning import auto
+from mcsd_jax.planning.costs import CacheUse
 from mcsd_jax.planning.drafter_warnings import DrafterWarnings
 from mcsd_jax.planning.measure import Measurement, measurement
 from mcsd_jax.planning.steering import AdaptiveSteering, Steering, Tally
@@ -26,22 +27,31 @@ PLAN_SETTINGS = {field.name for field in dataclasses.fields(Plan)} - {"drafter"}
 _KEEP_ADAPTIVE = {"int8_draft", "int4_draft", "draft_vocabulary", "use_head", "tree_attention", "draft_forced"}
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+class _Case(NamedTuple):
+    """All that an automatic plan depends on, besides the measurement."""
+
+    slots: int
+    allows_tail: bool
+    cache: CacheUse
+
+
 class Planner:
     """Holds a pipeline's models, and remembers the automatic plans and the cheaper drafters that it has made.
 
     Attributes:
         draft: as the user gave it. Everything but `Pipeline.draft` uses `drafter`.
+        learned: the drafter with all that it has learned from answers, or None if it has learned nothing.
     """
 
-    target: Model
-    draft: Model | Drafter | None
-    head: Head | None
-    tokenizer: Tokenizer
-    _automatic_plans: dict[tuple[int, bool], Plan] = dataclasses.field(default_factory=dict)
-    _measured: list[Measurement] = dataclasses.field(default_factory=list)
-    _drafts: dict[tuple[int | None, int | None], Drafter] = dataclasses.field(default_factory=dict)
-    _learned: list[SuffixDrafter] = dataclasses.field(default_factory=list)
+    def __init__(self, target: Model, draft: Model | Drafter | None, head: Head | None, tokenizer: Tokenizer) -> None:
+        self.target = target
+        self.draft = draft
+        self.head = head
+        self.tokenizer = tokenizer
+        self.learned: SuffixDrafter | None = None
+        self._measured: Measurement | None = None
+        self._automatic_plans: dict[_Case, Plan] = {}
+        self._drafts: dict[tuple[int | None, int | None], Drafter] = {}
 
     @functools.cached_property
     def drafter(self) -> Drafter | None:
@@ -53,39 +63,46 @@ class Planner:
 
     def with_models(self, target: Model, draft: Model | Drafter | None) -> "Planner":
         """Returns a planner for new weights. It keeps the measurement, since they change no cost."""
-        forgotten: dict[str, Any] = {} if draft is self.draft else {"_drafts": {}, "_learned": []}
-        return dataclasses.replace(self, target=target, draft=draft, **forgotten)
-
-    @property
-    def learned(self) -> SuffixDrafter | None:
-        """The drafter with all that it has learned from answers, or None if it has learned nothing."""
-        return self._learned[0] if self._learned else None
+        planner = Planner(target, draft, self.head, self.tokenizer)
+        planner._measured = self._measured
+        planner._automatic_plans = dict(self._automatic_plans)
+        if draft is self.draft:
+            planner.learned = self.learned
+            planner._drafts = dict(self._drafts)
+        return planner
 
     def learn(self, prompt: Sequence[int], answer: Sequence[int]) -> None:
         if isinstance(self.drafter, SuffixDrafter) and self.drafter.learns and answer:
-            self._learned[:] = [(self.learned or self.drafter).after_answering(prompt, answer)]
+            self.learned = (self.learned or self.drafter).after_answering(prompt, answer)
 
     def measured(self, *, refresh: bool = False) -> Measurement:
         """Returns the costs and the acceptance of the pair. The drafter must be one that takes any tree."""
         assert isinstance(self.drafter, TreeDrafter)
-        if refresh or not self._measured:
-            self._measured[:] = [measurement(self.target, self.drafter, self.tokenizer, refresh=refresh)]
+        if refresh or self._measured is None:
+            self._measured = measurement(self.target, self.drafter, self.tokenizer, refresh=refresh)
             self._automatic_plans.clear()
-            self.drafter_warnings.after_measuring(self._measured[0].acceptance)
-        return self._measured[0]
+            self.drafter_warnings.after_measuring(self._measured.acceptance)
+        return self._measured
 
-    def automatic_plan(self, slots: int = 1, *, allows_tail: bool = True) -> Plan:
-        """Returns what `tree="auto"` means for this many slots. Its first use says on stderr what that is, and why."""
+    def automatic_plan(self, slots: int = 1, cache: CacheUse | None = None, *, allows_tail: bool = True) -> Plan:
+        """Returns what `tree="auto"` means for this many slots. A new choice says on stderr what it is, and why.
+
+        Args:
+            cache: how long the rows will be, if that is known.
+        """
         if self.drafter is None or self.drafter.shapes_itself:
             return self._named(None if self.drafter is None else OWN)
         measured = self.measured()
-        if (case := (slots, allows_tail or slots == 1)) not in self._automatic_plans:
-            plan, reason = auto.choose(measured, slots, allows_tail=allows_tail)
-            say(reason)
-            named, is_dynamic = self._named(plan.tree), plan.stop_threshold is not None
-            self._automatic_plans[case] = dataclasses.replace(
-                plan, drafter=named.drafter, use_head=named.use_head and is_dynamic, adaptive=plan.tree is not None
-            )
+        usual = platform_of(self.target).usual_context
+        case = _Case(slots, allows_tail or slots == 1, (cache or CacheUse(usual, 2 * usual)).rounded())
+        if case not in self._automatic_plans:
+            plan, reason = auto.choose(measured, slots, case.cache, allows_tail=allows_tail)
+            named = self._named(plan.tree)
+            uses_head = named.use_head and plan.stop_threshold is not None
+            plan = dataclasses.replace(plan, drafter=named.drafter, use_head=uses_head, adaptive=plan.tree is not None)
+            if not any(other.slots == slots and earlier == plan for other, earlier in self._automatic_plans.items()):
+                say(reason)
+            self._automatic_plans[case] = plan
         return self._automatic_plans[case]
 
     def steering(self, plan: Plan, slots: int, tally: Tally) -> Steering:
@@ -104,12 +121,19 @@ class Planner:
         return make_decoder(self.target, drafter, plan, max_new_tokens=max_new_tokens, head=head)
 
     def resolve(
-        self, plan: Plan | Mapping[str, Any] | None, batch: int, settings: Mapping[str, Any], *, seeded: bool = False
+        self,
+        plan: Plan | Mapping[str, Any] | None,
+        batch: int,
+        settings: Mapping[str, Any],
+        *,
+        seeded: bool = False,
+        cache: CacheUse | None = None,
     ) -> Plan:
         """Returns `plan`, or else the plan that `settings` imply, with `settings` on top.
 
         Args:
             seeded: whether sampled tokens have to follow from their seeds alone.
+            cache: how long the rows will be, if that is known.
         """
         if unknown := settings.keys() - PLAN_SETTINGS:
             raise InputTypeError(f"there is no setting {min(unknown)!r}; see help(Pipeline.generate)")
@@ -124,7 +148,8 @@ class Planner:
             return Plan.of(self._named(Plan(tree=given.get("tree", "4x2x2")).tree), **given)
         Plan.of(Plan(tree="dynamic", verifier=COUPLED), **given)  # This refuses a bad setting before any measuring.
         # Under another rule, a tail would make a seed's tokens depend on the other rows.
-        plan = self.automatic_plan(batch, allows_tail=not seeded or given.get("verifier", COUPLED) == COUPLED)
+        allows_tail = not seeded or given.get("verifier", COUPLED) == COUPLED
+        plan = self.automatic_plan(batch, cache, allows_tail=allows_tail)
         return Plan.of(plan, **fixed | given)
 
     @property

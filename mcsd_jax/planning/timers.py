@@ -1,38 +1,56 @@
-"""Times the calls that the cost model is made of. Only a few layers of each model are compiled and run."""
+"""Which calls are timed for the cost model. Only a few layers of each model are compiled and run."""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
-import jax.numpy as jnp
-import numpy as np
-from jax.tree_util import PyTreeDef
-from jaxtyping import Array, Float, Int, PyTree
+from jaxtyping import PyTree
 
 from mcsd_jax.core.arrays import power_of_two
-from mcsd_jax.core.noise import first_greatest, waiting_times
-from mcsd_jax.core.processors import Prefix
+from mcsd_jax.core.proposal import Drawing
+from mcsd_jax.core.sharding import Placement
 from mcsd_jax.core.tree import DynamicTree
 from mcsd_jax.decode.score import skips_padding
 from mcsd_jax.draft.growing import TreeDrafter
-from mcsd_jax.draft.shapes.dynamic import DynamicShape
+from mcsd_jax.draft.sources.base import Expander
 from mcsd_jax.draft.sources.token_model import TokenModel
+from mcsd_jax.kernels.platforms import Platform
 from mcsd_jax.kernels.quantized import bytes_of
-from mcsd_jax.models.cache.groups import with_lengths
-from mcsd_jax.models.prefill import Seen
-from mcsd_jax.models.protocol import Model, causal, feed, placement_of, platform_of
-from mcsd_jax.models.scoring import hidden_width
+from mcsd_jax.models.cache.groups import groups
+from mcsd_jax.models.protocol import Model, placement_of, platform_of
 from mcsd_jax.models.shrink import bits_of
 from mcsd_jax.models.transformer import Transformer
-from mcsd_jax.planning.agreement import trial_context
-from mcsd_jax.planning.costs import SAMPLING, TARGET, Timings
-from mcsd_jax.system.timing import in_turns, seconds_of
+from mcsd_jax.planning.costs import (
+    DRAFT,
+    SAMPLING,
+    SHORT_CAPACITY,
+    SHORT_CONTEXT,
+    TARGET,
+    TIMED_WIDTH,
+    CacheSize,
+    Timings,
+    attention_roles,
+    bytes_between,
+)
+from mcsd_jax.planning.timed_calls import (
+    AttentionTimer,
+    DrafterRound,
+    DrafterTimer,
+    ModelCalls,
+    ModelTimer,
+    SamplingTimer,
+)
+from mcsd_jax.system.timing import in_turns
 
-_CONTEXT, _LEVELS_TIMED, _MOST_LAYERS, _TREE_WIDTH = 128, 4, 6, 8
+_LEVELS_TIMED = 4
+_MOST_LAYERS = 6
 _BYTES_TIMED = 2**28  # With this many weights, starting a call is a small part of its time.
+_DRAFT_WIDTHS = (2, TIMED_WIDTH)  # A draft's attention is timed for this many tokens in a row.
+_ENDLESS = 2**31  # No context is this long.
 
-Timers = dict[str, dict[int, Callable[[], float]]]  # By role and by tokens, a function that takes one measurement.
+Timer = Callable[[], float]  # It takes one measurement.
+Timers = dict[str, dict[int, Timer]]  # By role and by tokens.
 
 
 def draft_roles(is_model: bool, bits: int | None, vocabulary: int | None = None) -> tuple[str, str | None]:
@@ -44,23 +62,45 @@ def draft_roles(is_model: bool, bits: int | None, vocabulary: int | None = None)
 
 
 def of_target(target: Model, text: Sequence[int]) -> Timers:
-    sizes = platform_of(target).timed_tokens
-    return {TARGET: _of_model(target, text, sizes), SAMPLING: {1: _Sampling(target)}}
+    platform = platform_of(target)
+    calls, attention = _of_model(target, text, platform, platform.timed_tokens, TARGET, platform.timed_attention)
+    return {TARGET: calls, **attention, SAMPLING: {1: SamplingTimer(target)}}
 
 
 def of_drafter(
-    target: Model, drafter: TreeDrafter, text: Sequence[int], *, bits: int | None = None, vocabulary: int | None = None
+    target: Model,
+    drafter: TreeDrafter,
+    text: Sequence[int],
+    *,
+    bits: int | None = None,
+    vocabulary: int | None = None,
+    drawing: Drawing = Drawing.COUPLED,
 ) -> Timers:
-    """Returns the timers of a drafter, made as cheap as `bits` and `vocabulary` say."""
-    sizes = (2, _TREE_WIDTH, max(platform_of(target).timed_tokens) // 2)
+    """Returns the timers of a drafter, made as cheap as `bits` and `vocabulary` say.
+
+    Neither changes its attention, so every version gives that the same roles.
+    """
+    platform = platform_of(target)
     level, per_round = draft_roles(bool(drafter.expander.models), bits, vocabulary)
     if per_round is None:
         model, share = few_layers(drafter.expander.models[0])  # It is cut first, so that only those are quantised.
-        cheap = TreeDrafter(TokenModel(model)).cheaper(bits, vocabulary)
-        return {level: _of_model(cheap.expander.models[0], text, sizes, share)}
-    drafter, ways = drafter.cheaper(bits, vocabulary), placement_of(target).data_ways
-    timed = {size: _DrafterCalls(target, drafter, *_batch_and_width(size, ways)) for size in sizes}
-    return {level: {size: timed[size].level for size in sizes}, per_round: {size: timed[size].round for size in sizes}}
+        [cheap] = TreeDrafter(TokenModel(model)).cheaper(bits, vocabulary).expander.models
+        calls, attention = _of_model(cheap, text, platform, platform.timed_draft_tokens, DRAFT, _DRAFT_WIDTHS, share)
+        return {level: calls, **attention}
+    timed, attention = _of_expander(target, drafter.cheaper(bits, vocabulary).expander, platform, drawing)
+    return {
+        level: {size: timer.level for size, timer in timed.items()},
+        per_round: {size: timer.round for size, timer in timed.items()},
+        **attention,
+    }
+
+
+def cache_sizes(target: Model, expander: Expander | None) -> dict[str, CacheSize]:
+    """Returns the size of the cache that the target attends to, and of the one that its drafter does."""
+    sizes = {TARGET: _cache_size(target.init_cache, placement_of(target))}
+    if expander is not None:
+        sizes[DRAFT] = sizes[TARGET] if expander.reads_cache else _cache_size(expander.init, placement_of(expander))
+    return sizes
 
 
 def can_quantize(drafter: TreeDrafter) -> bool:
@@ -71,90 +111,6 @@ def can_quantize(drafter: TreeDrafter) -> bool:
 def run(timers: Timers, repeats: int) -> Timings:
     seconds = in_turns({(role, size): timer for role in timers for size, timer in timers[role].items()}, repeats)
     return {role: {size: seconds[role, size] for size in timers[role]} for role in timers}
-
-
-def _of_model(
-    model: Model, text: Sequence[int], sizes: Sequence[int], share: float = 1.0
-) -> dict[int, Callable[[], float]]:
-    (model, own_share), ways = few_layers(model), placement_of(model).data_ways
-    # Where the kernels skip padding, sizes can share a program. Much padding would still make a small call seem dear.
-    pads = skips_padding(model, platform_of(model))
-    shapes = {size: _batch_and_width(power_of_two(size) if pads else size, ways) for size in sizes}
-    return {size: _ModelCall(model, text, *shapes[size], size * ways, share * own_share) for size in sizes}
-
-
-def _batch_and_width(tokens: int, ways: int) -> tuple[int, int]:
-    return ways * max(tokens // _TREE_WIDTH, 1), min(tokens, _TREE_WIDTH)
-
-
-class _ModelCall:
-    """A model's call on `[batch, width]` tokens of `text`, of which the first `live` are not padding.
-
-    Args:
-        share: the part of the whole model's layers that `model` has.
-    """
-
-    def __init__(self, model: Model, text: Sequence[int], batch: int, width: int, live: int, share: float) -> None:
-        self._share, self._placement = share, placement_of(model)
-        # The model is flattened once, or walking it would be timed too.
-        leaves, structure = jax.tree.flatten(self._placement.with_auto_axes(model))
-        tokens, is_live = np.resize(np.array(text, np.int32), (batch, width)), np.arange(batch * width) < live
-        with self._placement.auto_context():
-            cache = _cache(structure, leaves, batch)
-            self._body = functools.partial(_body, structure, leaves, tokens, is_live.reshape(batch, width), cache)
-            hidden = self._body()
-            self._idle = functools.partial(_idle, hidden)
-            self._output = functools.partial(_output, structure, leaves, hidden)
-            jax.block_until_ready((self._idle(), self._output()))
-
-    def __call__(self) -> float:
-        """Returns one measurement in seconds, without the host's round trip, which the compiled loop does not pay."""
-        with self._placement.auto_context():
-            seconds_of(self._idle)  # This wakes the device.
-            idle, body, output = map(seconds_of, (self._idle, self._body, self._output))
-        return max(body - idle, 0.1 * body) / self._share + max(output - idle, 0)
-
-
-class _Sampling:
-    """The passes over the vocabulary that one node takes, from its logits to the target's pick."""
-
-    def __init__(self, target: Model) -> None:
-        logits = jax.random.normal(jax.random.key(0), (1, _TREE_WIDTH, target.vocab_size))
-        self._idle, self._pick = functools.partial(_idle, logits), functools.partial(_pick, logits)
-        jax.block_until_ready((self._idle(), self._pick()))
-
-    def __call__(self) -> float:
-        seconds_of(self._idle)
-        idle, pick = seconds_of(self._idle), seconds_of(self._pick)
-        return max(pick - idle, 0.1 * pick) / _TREE_WIDTH
-
-
-class _DrafterCalls:
-    """A drafter's own work, in a tree whose calls feed `width` nodes a row. One program is run to two depths."""
-
-    def __init__(self, target: Model, drafter: TreeDrafter, batch: int, width: int) -> None:
-        self._placement, self._depth = (
-            placement_of(target),
-            min(_LEVELS_TIMED, drafter.expander.most_depth or _LEVELS_TIMED),
-        )
-        shape = DynamicShape(None, 1, DynamicTree(size=4 * width, depth=self._depth, beam=width))
-        leaves, structure = jax.tree.flatten(self._placement.with_auto_axes((target, drafter.expander)))
-        with self._placement.auto_context():
-            state, tokens = _drafter_state(structure, leaves, batch), np.zeros((batch, _CONTEXT), np.int32)
-            self._run = functools.partial(_drafter_round, structure, shape, leaves, state, tokens)
-            jax.block_until_ready(self._run(1))
-
-    def level(self) -> float:
-        first, all_levels = self._seconds(1), self._seconds(self._depth)
-        return max(all_levels - first, 0.1 * first) / max(self._depth - 1, 1)
-
-    def round(self) -> float:
-        """Returns the seconds of a round, less those of its levels."""
-        return max(self._seconds(1) - self.level(), 0.0)
-
-    def _seconds(self, depth: int) -> float:
-        with self._placement.auto_context():
-            return seconds_of(functools.partial(self._run, depth))
 
 
 def few_layers(model: Model) -> tuple[Model, float]:
@@ -172,59 +128,117 @@ def few_layers(model: Model) -> tuple[Model, float]:
     return Transformer(architecture, model.weights, model.source, model.placement), sum(sizes[:count]) / sum(sizes)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 2))
-def _cache(structure: PyTreeDef, leaves: list[Array], batch: int) -> PyTree:
-    return _used_cache(jax.tree.unflatten(structure, leaves), batch)
+def _of_model(
+    model: Model,
+    text: Sequence[int],
+    platform: Platform,
+    sizes: Sequence[int],
+    owner: str,
+    widths: Sequence[int],
+    share: float = 1.0,
+) -> tuple[dict[int, Timer], Timers]:
+    """Returns the timers of a model's calls of so many tokens, and those of its attention at some of those `widths`."""
+    model, own_share = few_layers(model)
+    placement = placement_of(model)
+    ways = placement.data_ways
+    calls = ModelCalls(model, text)
+    longest = min(platform.long_context, model.context_length)
+
+    def call_of(size: int) -> ModelTimer:
+        # Where the kernels skip padding, sizes can share a program. Much padding would make a small call seem dear.
+        rows, width = _rows_and_width(power_of_two(size) if skips_padding(model, platform) else size)
+        body = calls.body(ways * rows, width, ways * size, _capacity(platform, rows, longest))
+        return ModelTimer(calls.programs, body, share * own_share)
+
+    def in_large_cache(width: int, length: int) -> Callable[[], object]:
+        return calls.body(ways, width, ways * width, longest + SHORT_CONTEXT, length)
+
+    timed = {size: call_of(size) for size in sizes}
+    baselines = {width: timed[width].baseline for width in widths}
+    size = _cache_size(model.init_cache, placement)
+    return dict(timed), _of_attention(owner, in_large_cache, baselines, size, longest, platform, placement)
 
 
-def _used_cache(model: Model, batch: int) -> PyTree:
-    return with_lengths(model.init_cache(batch, 2 * _CONTEXT), jnp.full(batch, _CONTEXT, jnp.int32))
+def _of_expander(
+    target: Model, expander: Expander, platform: Platform, drawing: Drawing
+) -> tuple[dict[int, DrafterTimer], Timers]:
+    """Returns the timers of a drafter whose calls feed so many nodes, and those of its attention."""
+    placement = placement_of(target)
+    longest = min(platform.long_context, target.context_length, expander.context_length or _ENDLESS)
+    full_depth = min(expander.most_depth or _LEVELS_TIMED, platform.planned_depth)
+    # An accelerator runs every level of a one-pass drafter, wherever the rows stop. So only its whole round is timed.
+    is_whole = expander.one_pass and not platform.cheap_loops
+    depth = full_depth if is_whole else min(full_depth, _LEVELS_TIMED)
+
+    @functools.cache
+    def round_of(size: int, capacity: int) -> DrafterRound:
+        rows, width = _rows_and_width(size)
+        tree = DynamicTree(size=max(4 * width, depth + 1), depth=depth, beam=width)
+        return DrafterRound(target, expander, tree, drawing, placement.data_ways * rows, capacity)
+
+    def timer_of(size: int) -> DrafterTimer:
+        rows, _ = _rows_and_width(size)
+        return DrafterTimer(round_of(size, _capacity(platform, rows, longest)), 1 if is_whole else depth)
+
+    def in_large_cache(width: int, length: int) -> Callable[[], object]:
+        return functools.partial(round_of(width, longest + SHORT_CONTEXT), 1, length)
+
+    timed = {size: timer_of(size) for size in platform.timed_draft_tokens if size >= TIMED_WIDTH or not is_whole}
+    baselines = {width: timed[width].baseline for width in ((TIMED_WIDTH,) if expander.one_pass else _DRAFT_WIDTHS)}
+    size = cache_sizes(target, expander)[DRAFT]
+    return timed, _of_attention(DRAFT, in_large_cache, baselines, size, longest, platform, placement)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _body(
-    structure: PyTreeDef, leaves: list[Array], tokens: Int[Array, "batch width"], live: Array, cache: PyTree
-) -> Array:
-    offsets, mask = causal(*tokens.shape)
-    return feed(jax.tree.unflatten(structure, leaves), tokens, _CONTEXT + offsets, mask, cache, live=live).hidden
+def _of_attention(
+    owner: str,
+    in_large_cache: Callable[[int, int], Callable[[], object]],
+    baselines: Mapping[int, Timer],
+    size: CacheSize,
+    longest: int,
+    platform: Platform,
+    placement: Placement,
+) -> Timers:
+    """Returns the timers of a large cache when it is full, and when it is mostly unused.
+
+    Args:
+        in_large_cache: given the tokens in a row and the length of its context, returns a call to time.
+        baselines: by the tokens in a row, what gives the seconds of that call in a small cache.
+    """
+
+    def at_length(length: int, further_bytes: float) -> dict[int, Timer]:
+        return {
+            width: AttentionTimer(placement, functools.partial(in_large_cache, width, length), baseline, further_bytes)
+            for width, baseline in baselines.items()
+        }
+
+    used, unused = attention_roles(owner)
+    further_bytes = bytes_between(size, SHORT_CONTEXT, longest)
+    return {
+        used: at_length(longest, further_bytes),
+        unused: at_length(SHORT_CONTEXT, 0 if platform.cheap_loops else further_bytes),
+    }
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _output(structure: PyTreeDef, leaves: list[Array], hidden: Float[Array, "batch width hidden"]) -> Array:
-    return jax.tree.unflatten(structure, leaves).logits(hidden)
+def _capacity(platform: Platform, rows: int, longest: int) -> int:
+    """Returns the capacity of the cache in a call with a short context.
+
+    A CPU never reads the unused part of a cache. There, one program with a large cache times both contexts.
+    """
+    is_shared = platform.cheap_loops and rows == 1 and longest > SHORT_CONTEXT
+    return longest + SHORT_CONTEXT if is_shared else SHORT_CAPACITY
 
 
-@jax.jit
-def _pick(logits: Float[Array, "1 nodes vocab"]) -> Int[Array, "1 nodes"]:
-    places, ids = jnp.arange(logits.shape[1])[None], jnp.arange(logits.shape[2])
-    times = waiting_times(jax.random.split(jax.random.key(0), 1), jnp.ones(1, bool), places, ids)
-    return first_greatest(jax.nn.softmax(logits) / times)
+def _rows_and_width(tokens: int) -> tuple[int, int]:
+    return max(tokens // TIMED_WIDTH, 1), min(tokens, TIMED_WIDTH)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 2))
-def _drafter_state(structure: PyTreeDef, leaves: list[Array], batch: int) -> PyTree:
-    """Returns the target's cache, if the drafter reads it, and the drafter's own state."""
-    target, expander = jax.tree.unflatten(structure, leaves)
-    state = with_lengths(expander.init(batch, 2 * _CONTEXT), jnp.full(batch, _CONTEXT - 1 - _LEVELS_TIMED, jnp.int32))
-    return _used_cache(target, batch) if expander.reads_cache else None, state
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _drafter_round(
-    structure: PyTreeDef, shape: DynamicShape, leaves: list[Array], state: PyTree, tokens: Array, depth: int
-) -> Array:
-    target, expander = jax.tree.unflatten(structure, leaves)
-    batch, lengths = len(tokens), jnp.full(len(tokens), _CONTEXT, jnp.int32)
-    text, positions = Prefix(tokens, lengths, lengths), _CONTEXT - 1 - _LEVELS_TIMED + causal(batch, _LEVELS_TIMED)[0]
-    states = jnp.cos(tokens[:, :_LEVELS_TIMED, None] + jnp.arange(hidden_width(target), dtype=jnp.float32))
-    seen = Seen(
-        target, text, positions, jnp.full(batch, _LEVELS_TIMED, jnp.int32), states, (states,) * len(expander.layers)
-    )
-    drafter = TreeDrafter(expander, dataclasses.replace(shape, min_depth=depth))
-    cache, own = state
-    return drafter.propose(expander.observe(own, seen), trial_context(target, text, cache))[0].tokens
-
-
-@jax.jit
-def _idle(hidden: Array) -> Array:
-    return hidden[:, 0, 0]
+def _cache_size(empty: Callable[[int, int], PyTree], placement: Placement) -> CacheSize:
+    with placement.auto_context():
+        parts = groups(jax.eval_shape(lambda: empty(1, 1)))
+    size: dict[int, float] = {}
+    for part in parts:
+        # A recurrent state takes the same room at any length.
+        if position_bytes := part.bytes_per_row(1) - part.bytes_per_row(0):
+            window = (part.bytes_per_row(_ENDLESS) - part.bytes_per_row(0)) // position_bytes
+            size[window] = size.get(window, 0.0) + position_bytes
+    return size

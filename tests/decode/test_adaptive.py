@@ -81,7 +81,7 @@ def test_default_tree_suits_the_platform_that_a_program_is_lowered_for():
         return mcsd.generate(model, model, [[0]], max_new_tokens=1, sampling=GREEDY).stats.drafted
 
     assert drafted(model).tolist() == jax.jit(drafted)(model).tolist() == [3]
-    assert "1x29x40xf32" in jax.export.export(jax.jit(drafted), platforms=["tpu"])(model).mlir_module()
+    assert "1x32x40xf32" in jax.export.export(jax.jit(drafted), platforms=["tpu"])(model).mlir_module()
 
 
 def test_greedy_output_with_a_random_head_equals_plain_decoding():

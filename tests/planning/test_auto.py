@@ -9,12 +9,13 @@ import mcsd_jax as mcsd
 from mcsd_jax.core.tree import parse_tree
 from mcsd_jax.decode.result import Stats
 from mcsd_jax.draft.convert import as_drafter
-from mcsd_jax.planning import auto, measure, timers
+from mcsd_jax.planning import auto, measure
 from mcsd_jax.planning.costs import CacheUse, Costs, Rounds
 from mcsd_jax.planning.forecast import Thresholds, forecast
 from mcsd_jax.planning.measure import measure as really_measure
 from mcsd_jax.planning.steering import AdaptiveSteering, Load, Phase, Tally
 from tests import tiny
+from tests.planning import devices
 
 ACCELERATOR = {"target": {1: 1.0, 32: 1.05, 64: 1.6}, "draft": {64: 0.2}, "int8 draft": {64: 0.2}}
 CPU = {"target": {1: 1.0, 2: 1.05, 8: 2.4, 32: 8.4}, "draft": {2: 0.3, 16: 1.5}, "int8 draft": {2: 0.15, 16: 0.7}}
@@ -100,7 +101,7 @@ def test_the_drafts_prefill_is_not_divided_by_a_meshs_data_axis():
 
 
 @pytest.mark.parametrize(
-    ("reads_capacity", "cache", "speculates"),
+    ("reads_unused", "cache", "speculates"),
     [
         (False, CacheUse(100, 8192), True),
         (False, CacheUse(8000, 8192), False),
@@ -108,9 +109,9 @@ def test_the_drafts_prefill_is_not_divided_by_a_meshs_data_axis():
         (True, CacheUse(100, 8192), False),
     ],
 )
-def test_steering_drops_a_draft_whose_attention_has_grown_too_dear(reads_capacity, cache, speculates):
-    attention = {"target's attention": {1: 1e-5, 8: 2e-5}, "int8 draft's attention": {2: 4e-4}}
-    measured = tiny.measurement(attention, reads_capacity=reads_capacity)
+def test_steering_drops_a_draft_whose_attention_has_grown_too_dear(reads_unused, cache, speculates):
+    attention = devices.attention(target={1: 1e-5, 8: 2e-5}, draft={2: 4e-4}, reads_unused=reads_unused)
+    measured = tiny.measurement(attention, cache_sizes={"target": {2**31: 1}, "draft": {2**31: 1}})
     steering = AdaptiveSteering(auto.choose(measured, 1)[0], 1, measured, Tally())
     assert steering.choose(Load(1, 1000, 100, CacheUse(100, 256))).speculates
     assert steering.choose(Load(1, 1000, 100, cache)).speculates == speculates
@@ -173,9 +174,3 @@ def test_real_measurement_times_every_call_and_tells_a_useless_draft(folders, pi
     assert curves["int8 draft"].keys() == curves["draft"].keys() and {1, 2, 4} < curves["target"].keys()
     useless = as_drafter(tiny.Bigram.of(np.eye(264)[0]))
     assert measure.estimate_acceptance(pipeline.target, useless, pipeline.tokenizer) < 0.05
-
-
-def test_cost_of_a_call_scales_its_timed_layers_to_all_and_leaves_out_the_round_trip(monkeypatch):
-    [call], clock = timers._of_model(tiny.model(layers=12), [1, 2], [1]).values(), iter([9.0, 1.0, 4.0, 1.5])
-    monkeypatch.setattr(timers, "seconds_of", lambda function: next(clock))  # a warm-up, nothing, 6 layers, the output
-    assert call() == 2 * (4 - 1) + (1.5 - 1)

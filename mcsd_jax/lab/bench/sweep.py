@@ -21,7 +21,7 @@ from mcsd_jax.lab.bench.summary import (
 from mcsd_jax.lab.corpus.answering import answers_to, work_folder
 from mcsd_jax.lab.corpus.identity import plan_code_identity
 from mcsd_jax.lab.replay import check_replayable
-from mcsd_jax.lab.tune.estimate import Costs, Estimator, Run, seconds_of, speed_ratio
+from mcsd_jax.lab.tune.estimate import CallSeconds, Estimator, Run, seconds_of, speed_ratio
 from mcsd_jax.loading.identity import digest
 from mcsd_jax.pipeline.pipeline import Pipeline
 from mcsd_jax.system.errors import InputError
@@ -66,6 +66,8 @@ def sweep(
     if "summary" in report and report.get("plans", {}).keys() == named.keys():
         return report
     report["plan_identities"] = earlier | identities
+    # Older releases did not count attention to the context, so their runs would seem faster than those beside them.
+    report["runs"] = [run for run in report["runs"] if "context" in run]
     for job in jobs:
         temperature = job.settings()["temperature"]
         done = {run["system"] for run in report["runs"] if run["temperature"] == temperature}
@@ -95,7 +97,7 @@ def kind_of(plan: Plan) -> str:
     return f"{shape}, {'head' if plan.use_head else 'confidence' if stops else 'fixed'}"
 
 
-def summarise(runs: Sequence[Run], plans: Mapping[str, Plan], costs: Costs) -> list[dict[str, Any]]:
+def summarise(runs: Sequence[Run], plans: Mapping[str, Plan], costs: CallSeconds) -> list[dict[str, Any]]:
     """Returns a row per temperature and plan. `against` compares its speed with the best plan of each kind."""
     summary = []
     timed = [run | {"seconds": seconds_of(run, costs)} for run in runs]

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from mcsd_jax.core.proposal import Drawing
 from mcsd_jax.decode.plan import COUPLED, Plan
 from mcsd_jax.decode.result import Stats
 from mcsd_jax.decode.score import call_widths, skips_padding
@@ -23,12 +24,13 @@ from mcsd_jax.pipeline.job import Job
 from mcsd_jax.pipeline.pipeline import Pipeline
 from mcsd_jax.planning import timers
 from mcsd_jax.planning.agreement import sample_text
-from mcsd_jax.planning.costs import TARGET, Rounds, seconds_of_call
+from mcsd_jax.planning.costs import DRAFT, TARGET, CacheUse, Call, Costs, Rounds, attention_roles, usual_seconds
 from mcsd_jax.system.errors import InputError
 from mcsd_jax.text.transcript import Spelling, Transcript
+from mcsd_jax.verify import find_verifier
 
 Run = dict[str, Any]  # One batch's totals, with its `calls`: how many it made, by "role, tokens per row".
-Costs = Mapping[str, Sequence[float]]  # By the same names, the seconds of each repeat of a call.
+CallSeconds = Mapping[str, Sequence[float]]  # By the same names, the seconds of each repeat of a call.
 
 PREFILL = "prefill"
 
@@ -51,6 +53,7 @@ class Estimator:
         settings = self.job.shared_settings()
         if plan.verifier == COUPLED and plan.tree and not self.can_couple:
             raise InputError(f"{self.corpus.path} was not sampled under coupled; use a new folder, or another verifier")
+        shapes = self._rounds(plan)
         # With one width for all answers, the replay compiles once.
         size, width, runs = self.corpus.size, self.corpus.longest(), []
         unit = math.lcm(self.batch, placement_of(self.pipeline.target).data_ways)
@@ -64,7 +67,7 @@ class Estimator:
             answers = self.corpus.answers(indices, width)._replace(lengths=lengths)  # type: ignore[arg-type]
             decoder = self.pipeline.planner.decoder(plan, answers.hidden.shape[1])
             sampling, draft_sampling = settings.sampling.as_scalars(), settings.draft_sampling.as_scalars()
-            reads_states = self._rounds(plan).draft_round is not None
+            reads_states = shapes.draft_round is not None
             states = self.corpus.states(indices, answers.sequences.shape[1]) if reads_states else None
             rounds = replay(decoder, answers, sampling, plan, self.job.seed, draft_sampling, states, settings.eos_ids)
             for start in range(0, len(rows), self.batch):
@@ -72,7 +75,10 @@ class Estimator:
                 theirs = jax.tree.map(lambda counts, own=own: counts[own], rounds)
                 totals = {name: int(counts.sum()) for name, counts in vars(theirs).items()}
                 place = {"prompt": int(answers.indices[start]), "tokens": int(answers.lengths[own].sum())}
-                runs.append(place | totals | {"calls": self._calls(plan, theirs, int(answers.starts[own].sum()))})
+                prompts = np.asarray(answers.starts[own])
+                cache = CacheUse.while_answering(prompts, lengths[own])
+                calls = self._calls(dataclasses.replace(shapes, cache=cache), theirs, int(prompts.sum()))
+                runs.append(place | totals | {"context": cache.length, "calls": calls})
         return runs
 
     @property
@@ -82,25 +88,30 @@ class Estimator:
 
     def time(self, plans: Sequence[Plan], runs: Iterable[Run], repeats: int = 25) -> dict[str, list[float]]:
         """Times the models of these plans, and prices every call that the `runs` name, a prefill by the token."""
-        target, drafter, text = (
-            self.pipeline.target,
-            self.pipeline.planner.drafter,
-            sample_text(self.pipeline.tokenizer),
-        )
+        target, drafter = self.pipeline.target, self.pipeline.planner.drafter
+        text = sample_text(self.pipeline.tokenizer)
+        drafting = [plan for plan in plans if plan.tree]
+        # Under `coupled` the nodes of a level may share their draws. The other rules cost a drafter much the same.
+        is_coupled = all(find_verifier(plan.verifier).drawing is Drawing.COUPLED for plan in drafting)
+        drawing = Drawing.COUPLED if is_coupled else Drawing.WITHOUT_REPLACEMENT
         roles = timers.of_target(target, text)
-        for bits, vocabulary in dict.fromkeys((plan.draft_bits, plan.draft_vocabulary) for plan in plans if plan.tree):
-            roles |= timers.of_drafter(target, drafter, text, bits=bits, vocabulary=vocabulary)  # type: ignore[arg-type]
-        timings, chunk = timers.run(roles, repeats), self._platform.prefill_chunk(1)
+        for bits, vocabulary in dict.fromkeys((plan.draft_bits, plan.draft_vocabulary) for plan in drafting):
+            assert isinstance(drafter, TreeDrafter)
+            roles |= timers.of_drafter(target, drafter, text, bits=bits, vocabulary=vocabulary, drawing=drawing)
+        timings = timers.run(roles, repeats)
+        by_repeat = [
+            Costs({role: {size: each[repeat] for size, each in curve.items()} for role, curve in timings.items()})
+            for repeat in range(repeats)
+        ]
 
-        def seconds(name: str, repeat: int) -> float:
+        def seconds(name: str, costs: Costs) -> float:
             role, _, size = name.rpartition(", ")
-            curve = {tokens: each[repeat] for tokens, each in timings[role].items()}
             if size == PREFILL:
-                return float(seconds_of_call(curve, chunk)) / chunk
-            return float(seconds_of_call(curve, float(size) * self._rows))
+                return costs.prefill_seconds(role, 1, self._platform.prefill_chunk(1))
+            return float(costs.seconds([Call(role, float(size) * self._rows_in(role))]))
 
         names = dict.fromkeys(name for run in runs for name in run["calls"])
-        return {name: [seconds(name, repeat) for repeat in range(repeats)] for name in names}
+        return {name: [seconds(name, costs) for costs in by_repeat] for name in names}
 
     @property
     def _platform(self) -> Platform:
@@ -110,6 +121,10 @@ class Estimator:
     def _rows(self) -> int:
         """The rows of a batch that each device holds."""
         return math.ceil(self.batch / placement_of(self.pipeline.target).data_ways)
+
+    def _rows_in(self, role: str) -> int:
+        """Returns the rows whose tokens a call of this role counts."""
+        return 1 if role in (*attention_roles(TARGET), *attention_roles(DRAFT)) else self._rows
 
     def _length(self, index: int) -> int:
         """Returns the length of an answer, up to the first of the job's stop strings."""
@@ -122,15 +137,23 @@ class Estimator:
     def _rounds(self, plan: Plan) -> Rounds:
         target, drafter = self.pipeline.target, self.pipeline.planner.decoder(plan, 1).drafter
         widths = call_widths(target, drafter.size, self._platform) if drafter.adaptive else [drafter.size]
-        rounds = Rounds(slots=self._rows, widths=tuple(widths), skips_padding=skips_padding(target, self._platform))
-        if not isinstance(grower := drafter.other if isinstance(drafter, LookupDrafter) else drafter, TreeDrafter):
+        grower = drafter.other if isinstance(drafter, LookupDrafter) else drafter
+        rounds = Rounds(
+            slots=self._rows,
+            widths=tuple(widths),
+            skips_padding=skips_padding(target, self._platform),
+            cache_sizes=timers.cache_sizes(target, grower.expander if isinstance(grower, TreeDrafter) else None),
+        )
+        if not isinstance(grower, TreeDrafter):
             return rounds
         draft, draft_round = timers.draft_roles(bool(grower.expander.models), plan.draft_bits, plan.draft_vocabulary)
-        return dataclasses.replace(rounds, draft=draft, draft_round=draft_round, fed=grower.shape.fed)
+        return dataclasses.replace(
+            rounds, draft=draft, draft_round=draft_round, one_pass=grower.expander.one_pass, fed=grower.shape.fed
+        )
 
-    def _calls(self, plan: Plan, counts: Stats, prompt_tokens: int) -> dict[str, float]:
+    def _calls(self, rounds: Rounds, counts: Stats, prompt_tokens: int) -> dict[str, float]:
         """Counts a batch's calls by name, from the `counts` of each row in each round."""
-        rounds, is_run = self._rounds(plan), counts.rounds.any(0)
+        is_run = counts.rounds.any(0)
         nodes = (counts.drafted + counts.rounds).T[is_run]
         levels = (counts.levels if rounds.draft_round else counts.draft_calls).T[is_run]
         calls: dict[str, float] = collections.defaultdict(float, {f"{TARGET}, {PREFILL}": prompt_tokens})
@@ -139,22 +162,24 @@ class Estimator:
             calls[f"{rounds.draft}, {PREFILL}"] = prompt_tokens
         for role, *numbers in rounds.calls(np.asarray(nodes), np.asarray(levels)):
             for tokens, count, _ in np.broadcast(*numbers, nodes[:, 0]):
-                calls[f"{role}, {np.round(tokens) / self._rows:g}"] += float(count)
+                calls[f"{role}, {np.round(tokens) / self._rows_in(role):g}"] += float(count)
         return dict(calls)
 
 
-def seconds_of(run: Run, costs: Costs) -> float:
-    return sum(count * float(np.median(costs[name])) for name, count in run["calls"].items())
+def seconds_of(run: Run, costs: CallSeconds) -> float:
+    return sum(count * float(usual_seconds(costs[name])) for name, count in run["calls"].items())
 
 
-def speed_ratio(ours: Sequence[Run], theirs: Sequence[Run], costs: Costs, *, prefill: bool = True) -> dict[str, Any]:
+def speed_ratio(
+    ours: Sequence[Run], theirs: Sequence[Run], costs: CallSeconds, *, prefill: bool = True
+) -> dict[str, Any]:
     """Returns the ratio of speeds on the same answers, with a 95% interval from resampling answers and timings."""
     names = [name for name in costs if prefill or not name.endswith(PREFILL)]
     counts = np.array([[[run["calls"].get(name, 0) for name in names] for run in runs] for runs in (ours, theirs)])
     timings = np.array([costs[name] for name in names]).T
 
     def ratio(answers: np.ndarray, repeats: np.ndarray) -> np.ndarray:
-        seconds = (counts[:, answers].sum(-2) * np.median(timings[repeats], axis=-2)).sum(-1)
+        seconds = (counts[:, answers].sum(-2) * usual_seconds(timings[repeats], axis=-2)).sum(-1)
         return seconds[1] / seconds[0]
 
     return dict(zip(("ratio", "interval"), bootstrap(ratio, len(ours), len(timings)), strict=True))

@@ -14,15 +14,15 @@ from mcsd_jax.decode.plan import COUPLED, Plan
 from mcsd_jax.draft.growing import TreeDrafter
 from mcsd_jax.draft.sources.network import Network
 from mcsd_jax.lab.corpus.answering import answers_to, work_folder
-from mcsd_jax.lab.tune.estimate import Costs, Estimator, speed_ratio
+from mcsd_jax.lab.tune.estimate import CallSeconds, Estimator, speed_ratio
 from mcsd_jax.models.transformer import Transformer
 from mcsd_jax.pipeline.pipeline import Pipeline
 from mcsd_jax.planning import auto
+from mcsd_jax.planning.costs import CacheUse
 from mcsd_jax.system.errors import InputError
 from mcsd_jax.system.hosts import agreed
 
 _LEAST_GAIN = 1.01  # Under this, a change is as likely to be noise.
-_DEEPEST = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +43,7 @@ def tune_plan(
     progress: bool = True,
     **settings: Any,
 ) -> Tuned:
-    """Starts from the best automatic tree, and change one setting at a time. The target answers only once.
+    """Starts from the best automatic tree, and changes one setting at a time. The target answers only once.
 
     Args:
         batch_size: the batch size to tune for.
@@ -55,7 +55,9 @@ def tune_plan(
     job = pipeline.prepare(prompts, plan=Plan(), batch_size=batch_size, seed=seed, **settings)
     if len(job) < batch_size:
         raise InputError(f"tuning for a batch of {batch_size} needs at least as many prompts, got {len(job)}")
-    start, _ = auto.best_tree(pipeline.planner.measured(refresh=True), batch_size)
+    measured = pipeline.planner.measured(refresh=True)
+    limits = [task.settings.max_new_tokens for task in job.tasks]
+    start, _ = auto.best_tree(measured, batch_size, CacheUse.expected([len(task.tokens) for task in job.tasks], limits))
     with answers_to(pipeline, job, None if work is None else work_folder(work, work), progress=progress) as corpus:
         estimator = Estimator(pipeline, corpus, job, batch_size)
         # Answers that an earlier release sampled can be replayed only under the paper's rule.
@@ -64,11 +66,13 @@ def tune_plan(
         plain = Plan(verifier=rule)
         counts = {plan: estimator.count(plan) for plan in (plain, best)}
 
-        def costs_of(plans: Sequence[Plan], repeats: int) -> Costs:
+        def costs_of(plans: Sequence[Plan], repeats: int) -> CallSeconds:
             return estimator.time(plans, (run for plan in plans for run in counts[plan]), repeats)
 
-        for vary in tqdm(_variations(pipeline), "tuning", disable=not progress):
+        for vary in tqdm(_variations(pipeline, *auto.depths(measured)), "tuning", disable=not progress):
             others = [plan for plan in dict.fromkeys(vary(best)) if plan != best]
+            if not others:
+                continue
             counts |= {plan: estimator.count(plan) for plan in others if plan not in counts}
             costs = costs_of([best, *others], 9)
             gains = [_LEAST_GAIN, *(speed_ratio(counts[plan], counts[best], costs)["ratio"] for plan in others)]
@@ -85,14 +89,19 @@ def tune_plan(
     return Tuned(Plan.of(best, verifier=COUPLED), trials)
 
 
-def _variations(pipeline: Pipeline) -> list[Callable[[Plan], list[Plan]]]:
+def _variations(pipeline: Pipeline, usual_depth: int, full_depth: int) -> list[Callable[[Plan], list[Plan]]]:
     """Returns the steps of the search. Each gives the plans to try beside the best one so far."""
 
     def sizes(plan: Plan) -> list[Plan]:
         tree, stop = parse_tree(plan.tree or "dynamic"), plan.stop_threshold or DEFAULT_STOP_THRESHOLD
         sizes = (size for size in (tree.size // 2, tree.size, 2 * tree.size) if 2 <= size <= MAX_NODES)
-        trees = (DynamicTree(size=size, depth=_DEEPEST, beam=auto.beam_for(size)) for size in sizes)
-        return [Plan.of(plan, tree=str(tree), stop_threshold=stop) for tree in trees]
+        depth = full_depth if tree.depth > usual_depth else usual_depth
+        return [Plan.of(plan, tree=str(auto.dynamic_tree(size, depth)), stop_threshold=stop) for size in sizes]
+
+    def depths(plan: Plan) -> list[Plan]:
+        if not isinstance(tree := parse_tree(plan.tree or "dynamic"), DynamicTree):
+            return []
+        return [Plan.of(plan, tree=str(auto.dynamic_tree(tree.size, depth))) for depth in (usual_depth, full_depth)]
 
     def moving(name: str, step: float) -> Callable[[Plan], list[Plan]]:
         def moved(plan: Plan) -> list[Plan]:
@@ -111,7 +120,7 @@ def _variations(pipeline: Pipeline) -> list[Callable[[Plan], list[Plan]]]:
     def no_drafter(plan: Plan) -> list[Plan]:
         return [Plan(verifier=plan.verifier, lookup=lookup) for lookup in (False, True)]
 
-    variations = [sizes, moving("stop_threshold", 0.15), moving("node_threshold", 0.1)]
+    variations = [sizes, depths, moving("stop_threshold", 0.15), moving("node_threshold", 0.1)]
     variations += [switching("use_head")] * (pipeline.head is not None)
     if isinstance(getattr(pipeline.draft, "expander", pipeline.draft), Transformer | Network):
         variations.append(switching("int8_draft"))

@@ -1,6 +1,7 @@
 """A replay must count what a real run would have."""
 
 import dataclasses
+import types
 
 import jax
 import numpy as np
@@ -12,7 +13,7 @@ from mcsd_jax.lab import replay
 from mcsd_jax.lab.corpus.answering import answers_to
 from mcsd_jax.lab.corpus.states import Text
 from mcsd_jax.lab.corpus.stored import Corpus
-from mcsd_jax.lab.tune.estimate import Estimator, speed_ratio
+from mcsd_jax.lab.tune.estimate import Estimator, seconds_of, speed_ratio
 from tests import tiny
 from tests.marks import thoroughly
 
@@ -78,8 +79,27 @@ def test_replay_honours_end_tokens_stop_strings_and_the_drafts_settings(pipeline
         assert replayed == real != usual
 
 
+def test_a_replay_prices_attention_to_the_context_that_its_answers_have(pipeline, monkeypatch):
+    def timings(timers, repeats):
+        """A byte of the cache takes a second for each token of the row, and all else is free."""
+        return {role: {1: [float(role.startswith("used cache"))] * repeats} for role in timers}
+
+    monkeypatch.setattr("mcsd_jax.planning.timers.run", timings)
+    monkeypatch.setattr("mcsd_jax.planning.timers.ModelTimer", lambda *_: types.SimpleNamespace(baseline=None))
+    plan = mcsd.Plan(tree="1x1")
+    job = pipeline.prepare([[5] * 10, [5] * 190], max_new_tokens=20, plan=plan, temperature=0, batch_size=1)
+    with answers_to(pipeline, job, None, progress=False) as answers:
+        estimator = Estimator(pipeline, answers, job, 1)
+        short, long = estimator.count(plan)
+        costs = estimator.time([plan], [short, long], repeats=1)
+    further = 190 + long["tokens"] / 2 - 128
+    target, draft = (model.init_cache(1, 1).bytes_per_row(further) for model in (pipeline.target, pipeline.draft))
+    assert seconds_of(short, costs) == 0
+    assert seconds_of(long, costs) == pytest.approx(3 * target * long["rounds"] + 2 * draft * long["draft_calls"])
+
+
 def test_speed_follows_from_calls_and_their_costs():
-    costs = {"target, 1": [1.0] * 3, "target, 8": [1.4, 1.5, 9.0], "draft, 2": [0.1] * 3, "target, prefill": [0.5] * 3}
+    costs = {"target, 1": [1.0] * 3, "target, 8": [1.4, 1.6, 9.0], "draft, 2": [0.1] * 3, "target, prefill": [0.5] * 3}
     plain = [{"calls": {"target, 1": 12, "target, prefill": 4}}] * 2
     tree = [{"calls": {"target, 8": 3, "draft, 2": 5, "target, prefill": 4}}] * 2
     assert speed_ratio(tree, plain, costs, prefill=False)["ratio"] == pytest.approx(12 / 5)

@@ -1,0 +1,52 @@
+"""The tree that `generate` takes when it is given none. It measures nothing, so it goes by the kind of drafter."""
+
+import dataclasses
+
+from mcsd_jax.core.proposal import Drawing
+from mcsd_jax.core.tree import MAX_DEPTH, DynamicTree, Tree
+from mcsd_jax.decode.arguments import DEFAULT_STOP_THRESHOLD
+from mcsd_jax.decode.plan import Plan
+from mcsd_jax.draft.base import Drafter
+from mcsd_jax.draft.growing import TreeDrafter
+from mcsd_jax.kernels.platforms import Platform
+from mcsd_jax.verify import find_verifier
+
+# These suit a device on which a few dozen nodes cost little more than one. A level of a stepping drafter runs about one
+# layer, where a draft model runs all of its own, so its tree is deeper.
+_FOR_DRAFT_MODEL = DynamicTree(size=32, depth=5, beam=4)
+_FOR_STEPPING_DRAFTER = DynamicTree(size=32, depth=8, beam=4)
+_LEAST_BLOCK_NODES = 32
+_BLOCK_BEAM = 4
+_FIXED = Tree.parse("4x2x2")
+
+# These suit a device on which every node costs time.
+_SMALL = DynamicTree(size=4, depth=3)
+_SMALL_FIXED = Tree.chain(3)
+
+
+def with_default_tree(plan: Plan, drafter: Drafter, platform: Platform) -> Plan:
+    """Returns `plan` with a tree that suits the drafter, the platform and the plan's rule."""
+    expander = drafter.expander if isinstance(drafter, TreeDrafter) else None
+    # A dynamic tree would seldom keep the one child that UniVer draws, since that ranks below the top picks.
+    is_fixed = not plan.tree_attention or find_verifier(plan.verifier).drawing is Drawing.PICKS_THEN_ONE
+    if expander is not None and expander.one_pass and expander.most_depth:
+        return _as_deep_as_block(plan, min(expander.most_depth, MAX_DEPTH), platform, is_fixed)
+    tree: Tree | DynamicTree
+    if is_fixed:
+        tree = _FIXED if platform.cheap_nodes or not plan.tree_attention else _SMALL_FIXED
+    elif platform.cheap_nodes:
+        tree = _FOR_DRAFT_MODEL if expander is None or expander.models else _FOR_STEPPING_DRAFTER
+    else:
+        tree = _SMALL
+    return dataclasses.replace(plan, tree=str(tree))
+
+
+def _as_deep_as_block(plan: Plan, depth: int, platform: Platform, is_fixed: bool) -> Plan:
+    """One pass has paid for every level, so none is left unused."""
+    if platform.cheap_nodes and not is_fixed:
+        tree = DynamicTree(size=max(_LEAST_BLOCK_NODES, 2 * (depth + 1)), depth=depth, beam=_BLOCK_BEAM)
+        return dataclasses.replace(plan, tree=str(tree))
+    # Where every node costs time, the chain ends as soon as the drafter is unsure.
+    stops_early = plan.tree_attention and not platform.cheap_nodes
+    stop_threshold = DEFAULT_STOP_THRESHOLD if stops_early else None
+    return dataclasses.replace(plan, tree=str(Tree.chain(depth)), stop_threshold=stop_threshold)
