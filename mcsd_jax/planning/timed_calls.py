@@ -182,34 +182,34 @@ class DrafterRound:
 class DrafterTimer:
     """Divides a drafter's time into a part for each level and a part for the round, by running it to two depths.
 
-    Args:
-        depth: the greater depth. If it is 1, the whole time counts as the round's.
+    `shallow` is 1, or else equal to `deep`. If the two are equal, the whole time counts as the round's.
     """
 
-    def __init__(self, round_: DrafterRound, depth: int) -> None:
+    def __init__(self, round_: DrafterRound, shallow: int, deep: int) -> None:
         self._round = round_
-        self._depth = depth
-        self._one_level_seconds: list[float] = []
+        self._shallow = shallow
+        self._deep = deep
+        self._shallow_seconds: list[float] = []
         self._level_seconds = 0.0
 
     def level(self) -> float:
-        first = self._seconds(1)
-        self._one_level_seconds.append(first)
-        if self._depth > 1:
-            self._level_seconds = max(self._seconds(self._depth) - first, 0.1 * first) / (self._depth - 1)
+        first = self._seconds(self._shallow)
+        self._shallow_seconds.append(first)
+        if self._deep > self._shallow:
+            self._level_seconds = max(self._seconds(self._deep) - first, 0.1 * first) / (self._deep - self._shallow)
         return self._level_seconds
 
     def round(self) -> float:
         """Returns the seconds of a round less those of its levels, by the latest measurement of `level`."""
-        if not self._one_level_seconds:
+        if not self._shallow_seconds:
             self.level()
-        return max(self._one_level_seconds[-1] - self._level_seconds, 0.0)
+        return max(self._shallow_seconds[-1] - self._level_seconds, 0.0)
 
     def baseline(self) -> float:
-        """Returns the usual seconds of a round of one level so far."""
-        if not self._one_level_seconds:
+        """Returns the usual seconds of a shallow round so far."""
+        if not self._shallow_seconds:
             self.level()
-        return float(usual_seconds(self._one_level_seconds))
+        return float(usual_seconds(self._shallow_seconds))
 
     def _seconds(self, depth: int) -> float:
         with self._round.placement.auto_context():

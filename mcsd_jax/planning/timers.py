@@ -169,6 +169,7 @@ def _of_expander(
     # An accelerator runs every level of a one-pass drafter, wherever the rows stop. So only its whole round is timed.
     is_whole = expander.one_pass and not platform.cheap_loops
     depth = full_depth if is_whole else min(full_depth, _LEVELS_TIMED)
+    shallow = depth if is_whole else 1
 
     @functools.cache
     def round_of(size: int, capacity: int) -> DrafterRound:
@@ -178,10 +179,10 @@ def _of_expander(
 
     def timer_of(size: int) -> DrafterTimer:
         rows, _ = _rows_and_width(size)
-        return DrafterTimer(round_of(size, _capacity(platform, rows, longest)), 1 if is_whole else depth)
+        return DrafterTimer(round_of(size, _capacity(platform, rows, longest)), shallow, depth)
 
     def in_large_cache(width: int, length: int) -> Callable[[], object]:
-        return functools.partial(round_of(width, longest + SHORT_CONTEXT), 1, length)
+        return functools.partial(round_of(width, longest + SHORT_CONTEXT), shallow, length)
 
     timed = {size: timer_of(size) for size in platform.timed_draft_tokens if size >= TIMED_WIDTH or not is_whole}
     baselines = {width: timed[width].baseline for width in ((TIMED_WIDTH,) if expander.one_pass else _DRAFT_WIDTHS)}

@@ -21,7 +21,7 @@ from mcsd_jax.lab.bench.summary import (
 from mcsd_jax.lab.corpus.answering import answers_to, work_folder
 from mcsd_jax.lab.corpus.identity import plan_code_identity
 from mcsd_jax.lab.replay import check_replayable
-from mcsd_jax.lab.tune.estimate import CallSeconds, Estimator, Run, seconds_of, speed_ratio
+from mcsd_jax.lab.tune.estimate import CallSeconds, Estimator, Run, comparable, seconds_of, speed_ratio
 from mcsd_jax.loading.identity import digest
 from mcsd_jax.pipeline.pipeline import Pipeline
 from mcsd_jax.system.errors import InputError
@@ -66,8 +66,6 @@ def sweep(
     if "summary" in report and report.get("plans", {}).keys() == named.keys():
         return report
     report["plan_identities"] = earlier | identities
-    # Older releases did not count attention to the context, so their runs would seem faster than those beside them.
-    report["runs"] = [run for run in report["runs"] if "context" in run]
     for job in jobs:
         temperature = job.settings()["temperature"]
         done = {run["system"] for run in report["runs"] if run["temperature"] == temperature}
@@ -80,7 +78,7 @@ def sweep(
                 reports.save(out, report)
     report["plans"] = {name: plan.to_dict() for name, plan in named.items()}
     report["settings"] |= reports.environment(pipeline.target)  # Only the calls' costs depend on it.
-    runs = [run for run in report["runs"] if run["system"] in named]
+    runs = comparable([run for run in report["runs"] if run["system"] in named])
     report["call_seconds"] = estimator.time(list(named.values()), runs)
     report["summary"] = summarise(runs, named, report["call_seconds"])
     reports.save(out, report)

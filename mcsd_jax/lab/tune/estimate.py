@@ -33,6 +33,7 @@ Run = dict[str, Any]  # One batch's totals, with its `calls`: how many it made, 
 CallSeconds = Mapping[str, Sequence[float]]  # By the same names, the seconds of each repeat of a call.
 
 PREFILL = "prefill"
+_ATTENTION_ROLES = (*attention_roles(TARGET), *attention_roles(DRAFT))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -124,7 +125,7 @@ class Estimator:
 
     def _rows_in(self, role: str) -> int:
         """Returns the rows whose tokens a call of this role counts."""
-        return 1 if role in (*attention_roles(TARGET), *attention_roles(DRAFT)) else self._rows
+        return 1 if role in _ATTENTION_ROLES else self._rows
 
     def _length(self, index: int) -> int:
         """Returns the length of an answer, up to the first of the job's stop strings."""
@@ -164,6 +165,16 @@ class Estimator:
             for tokens, count, _ in np.broadcast(*numbers, nodes[:, 0]):
                 calls[f"{role}, {np.round(tokens) / self._rows_in(role):g}"] += float(count)
         return dict(calls)
+
+
+def comparable(runs: Sequence[Run]) -> Sequence[Run]:
+    """Returns the runs, all without attention to the context if any is from a release that did not count it."""
+    if all("context" in run for run in runs):
+        return runs
+    return [
+        run | {"calls": {name: count for name, count in run["calls"].items() if not name.startswith(_ATTENTION_ROLES)}}
+        for run in runs
+    ]
 
 
 def seconds_of(run: Run, costs: CallSeconds) -> float:

@@ -13,7 +13,7 @@ from mcsd_jax.lab import replay
 from mcsd_jax.lab.corpus.answering import answers_to
 from mcsd_jax.lab.corpus.states import Text
 from mcsd_jax.lab.corpus.stored import Corpus
-from mcsd_jax.lab.tune.estimate import Estimator, seconds_of, speed_ratio
+from mcsd_jax.lab.tune.estimate import Estimator, comparable, seconds_of, speed_ratio
 from tests import tiny
 from tests.marks import thoroughly
 
@@ -79,6 +79,7 @@ def test_replay_honours_end_tokens_stop_strings_and_the_drafts_settings(pipeline
         assert replayed == real != usual
 
 
+@pytest.mark.slow
 def test_a_replay_prices_attention_to_the_context_that_its_answers_have(pipeline, monkeypatch):
     def timings(timers, repeats):
         """A byte of the cache takes a second for each token of the row, and all else is free."""
@@ -96,6 +97,13 @@ def test_a_replay_prices_attention_to_the_context_that_its_answers_have(pipeline
     target, draft = (model.init_cache(1, 1).bytes_per_row(further) for model in (pipeline.target, pipeline.draft))
     assert seconds_of(short, costs) == 0
     assert seconds_of(long, costs) == pytest.approx(3 * target * long["rounds"] + 2 * draft * long["draft_calls"])
+
+
+def test_attention_counts_for_no_run_beside_one_from_a_release_that_left_it_out():
+    old = {"calls": {"target, 1": 3}}
+    new = {"context": 500, "calls": {"target, 8": 2, "used cache of the target, 8": 9000}}
+    assert comparable([new]) == [new]
+    assert [run["calls"] for run in comparable([old, new])] == [{"target, 1": 3}, {"target, 8": 2}]
 
 
 def test_speed_follows_from_calls_and_their_costs():
