@@ -42,6 +42,7 @@ from mcsd_jax.models.shrink import is_int8
 from mcsd_jax.pipeline.endings import Ending, as_endings, joined
 from mcsd_jax.pipeline.job import Job, checked_samples, resolve_tasks
 from mcsd_jax.pipeline.stream import Stream
+from mcsd_jax.planning.costs import CacheUse
 from mcsd_jax.planning.planner import Planner
 from mcsd_jax.planning.wiring import with_best_wiring
 from mcsd_jax.system.errors import InputError, InputTypeError
@@ -248,7 +249,11 @@ class Pipeline:
         has_seeds = given_seed is not None or any(task.seed != seed for task in tasks)
         distinct = {task.settings for task in tasks}
         seeded = has_seeds and not all(each.sampling.greedy.all() for each in distinct)
-        plan = self.planner.resolve(plan, batch_size, settings, seeded=seeded)  # This may take a while to measure.
+        cache = CacheUse.expected(
+            [len(task.tokens) for task in tasks], [task.settings.max_new_tokens for task in tasks]
+        )
+        # This may take a while to measure.
+        plan = self.planner.resolve(plan, batch_size, settings, seeded=seeded, cache=cache)
         memory.check_fits(self.planner.decoder(plan, 1), batch_size, capacity)
         if plan.tree and any(each.chat.thinks for each in distinct):
             self.planner.drafter_warnings.with_thinking_on()

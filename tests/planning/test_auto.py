@@ -157,6 +157,15 @@ def test_settings_for_a_draft_do_no_harm_where_plain_decoding_is_picked(pipeline
     assert (job.plan.tree, fresh.planner.decoder(job.plan, 1).drafter.size) == (None, 1)
 
 
+def test_a_pipeline_plans_for_the_length_of_its_prompts(pipeline, monkeypatch):
+    attention = devices.attention(target={1: 0.0}, draft={2: 0.01}, reads_unused=False)
+    measured = tiny.measurement(attention, cache_sizes={"draft": {devices.ENDLESS: 1}})
+    monkeypatch.setattr(measure, "measure", lambda *_: measured)
+    fresh = mcsd.Pipeline(pipeline.target, pipeline.draft, pipeline.tokenizer)
+    short, long = (fresh.prepare([[5] * length], max_new_tokens=8).plan for length in (10, 500))
+    assert short.tree is not None and long.tree is None
+
+
 def test_a_threshold_or_a_rule_of_the_users_keeps_the_plan_from_adapting(pipeline):
     plans = [pipeline.prepare("Hi", **given).plan for given in ({}, {"stop_threshold": 0.5}, {"verifier": "naive"})]
     assert [plan.adaptive for plan in plans] == [True, False, False] and plans[1].stop_threshold == 0.5
