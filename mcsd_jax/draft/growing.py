@@ -129,8 +129,8 @@ class TreeDrafter(Drafter):
                 return jax.lax.while_loop(lambda growth: (growth.level < depth) & growth.growing.any(), grow, start)
             return jax.lax.fori_loop(0, depth, lambda _, growth: grow(growth), start, unroll=True)
 
-        # A level that calls no network costs an accelerator less than the wait for the host that a loop would add.
-        end = by_platform(lambda platform: platform.cheap_loops or not self.expander.one_pass, grown)
+        # A level whose draws are made already costs an accelerator less than a loop's wait for the host.
+        end = by_platform(lambda platform: platform.cheap_loops or by_level is None, grown)
         kept = self.shape.keep(end.nodes)
         nodes = take_by_row(end.nodes, kept)
         # A node that was never fed has no children, so nothing reads the index that it gets here.

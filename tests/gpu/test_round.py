@@ -110,7 +110,7 @@ def test_generates_defaults_on_an_l4_copy_no_cache():
 
     assert cost.by_part["cache"].bytes_moved < rows * width * CACHE_BYTES_PER_TOKEN / 2
     assert cost.total.bytes_moved < 1.5 * read
-    assert cost.total.waits <= 4  # The default rule walks down its tree in a loop.
+    assert cost.total.waits <= 2 * (3 + 1)  # Under the default rule, drafting and verifying each have one loop.
     assert program.memory_analysis().temp_size_in_bytes < 1e9
 
 

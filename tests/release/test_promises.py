@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 import mcsd_jax as mcsd
+from mcsd_jax.lab.bench.accelerator import format_trial, try_device
 from mcsd_jax.lab.bench.steps import format_step_costs
 from tests import tiny
 from tests.release import record
@@ -164,12 +165,12 @@ def test_plan_config_and_step_costs_open(release, mcsd_command):
 
 
 @releases_with("accelerator.json")
-def test_devices_report_is_shown_without_timing_it_again(release, name, mcsd_command, monkeypatch):
+def test_devices_report_is_shown_without_timing_it_again(release, name, monkeypatch):
     report = stored(name)
     machine = {key: report["settings"][key] for key in ("hardware", "mcsd_jax", "jax", "transformers", "kernels")}
     monkeypatch.setattr("mcsd_jax.lab.bench.reports.environment", lambda target: machine)
-    status, out, _ = mcsd_command(*record.ACCELERATOR, "--minutes", 1e-6, "--out", name)
-    assert status == 0 and "plain step" in out
+    resumed = try_device("tiny", "tiny", nodes=2, minutes=0, peak_bandwidth=None, out=Path(name))
+    assert "plain step" in format_trial(resumed)
     assert stored(name)["widths"] == report["widths"]
 
 
