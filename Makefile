@@ -9,11 +9,12 @@ demo: $(VENV)/installed
 	$(VENV)/bin/mcsd generate --config configs/smollm2-1.7b.yaml --temperature 1 --seed 0 --run-baseline -- "$$PROMPT"
 
 # A Python that has the package's needs is used as it is. Otherwise a fresh one gets the JAX for the device at hand.
-DEVICE_JAX = $(if $(shell command -v nvidia-smi),jax[cuda12],$(if $(wildcard /dev/accel* /dev/vfio/[0-9]*),jax[tpu],jax))
+HAS_GPU = $(shell command -v nvidia-smi)
+DEVICE_JAX = $(if $(HAS_GPU),jax[cuda12],$(if $(wildcard /dev/accel* /dev/vfio/[0-9]*),jax[tpu],jax))
 ACCELERATOR = -m mcsd_jax accelerator --out runs/accelerator.json $(ARGS)
 accelerator:
 	@if $(PYTHON) -c 'import mcsd_jax.lab.bench.accelerator' 2>/dev/null; then $(PYTHON) $(ACCELERATOR); else \
-	  $(MAKE) $(VENV)/installed && $(VENV)/bin/pip install -q -e . '$(DEVICE_JAX)' && $(VENV)/bin/python $(ACCELERATOR); fi
+	  $(MAKE) $(VENV)/installed && $(VENV)/bin/pip install -q -e '.$(if $(HAS_GPU),[gpu-kernels])' '$(DEVICE_JAX)' && $(VENV)/bin/python $(ACCELERATOR); fi
 
 test: $(VENV)/installed-dev
 	$(VENV)/bin/pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
@@ -39,6 +40,7 @@ gpu-round: $(GPU_COMPILER)
 	$(WITH_GPU_COMPILER) $(VENV)/bin/python benchmarks/gpu_round.py $(ARGS)
 
 $(GPU_COMPILER): | $(VENV)/installed-dev
+	$(VENV)/bin/pip install -q -e '.[gpu-kernels]'
 	version=$$($(VENV)/bin/python -c 'import jaxlib; print(jaxlib.__version__)') && \
 	$(VENV)/bin/pip install -q --no-deps --no-compile --target $@ \
 	  jax-cuda13-pjrt==$$version jax-cuda13-plugin==$$version 'nvidia-cuda-nvcc==13.0.*' 'nvidia-nvvm==13.0.*'

@@ -1,14 +1,17 @@
 """Attention to a stored prefix and to masked further tokens."""
 
 import functools
+import importlib
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Bool, Float, Int
 
-from mcsd_jax.kernels import slots
+from mcsd_jax.kernels import slots, trials
 from mcsd_jax.kernels.dispatch import NATIVE_FLOATS, native_or
 from mcsd_jax.kernels.platforms import ALIGNMENT, by_platform
 from mcsd_jax.kernels.products import precision
@@ -18,6 +21,7 @@ Pair = tuple[Array, Array]  # A pair is keys and then values.
 _Part = tuple[Float[Array, "batch kv_heads queries keys"], Float[Array, "batch kv_heads keys dim"]]
 
 _QUERIES_AT_ONCE = 256
+_MIN_CAPACITY_ON_TRIAL = 1024  # A smaller cache costs too little to repay a trial.
 
 
 class Earlier(NamedTuple):
@@ -60,7 +64,7 @@ class _Softmax(NamedTuple):
         return self.merge(_Softmax(scores, jnp.ones_like(scores), jnp.zeros_like(scores)))
 
 
-@functools.partial(jax.jit, static_argnames=("window", "softcap", "wraps"), inline=True)
+@functools.partial(jax.jit, static_argnames=("window", "softcap", "wraps", "sharding"), inline=True)
 def attention(
     queries: Float[Array, "batch heads tokens dim"],
     own: Pair,
@@ -71,6 +75,7 @@ def attention(
     window: int | None,
     softcap: float | None,
     wraps: bool = False,
+    sharding: NamedSharding | None = None,
 ) -> Float[Array, "batch heads tokens value_dim"]:
     """Attends to the `earlier` tokens, and to the call's `own` keys and values under `mask`.
 
@@ -79,11 +84,26 @@ def attention(
 
     A head's sink is the score of one more key, whose value is 0. If the queries are wider than the values, the
     attention is latent: a token's whole key is its value followed by its stored key.
+
+    On a mesh, a kernel can serve only if `sharding` says how the batch and the heads are split.
     """
     portable = functools.partial(_portable, window=window, softcap=softcap, wraps=wraps)
     if earlier is None or own[0].dtype.name not in NATIVE_FLOATS:
         return portable(queries, own, mask, earlier, sinks)
-    return native_or(portable, functools.partial(_native, softcap=softcap), queries, own, mask, earlier, sinks)
+    operands = queries, own, mask, earlier, sinks
+    kernels = [
+        trials.Kernel(
+            name="attention",
+            platform=platform,
+            run=functools.partial(_with_kernel, platform=platform, softcap=softcap, wraps=wraps),
+            twin=portable,
+            examples=functools.partial(_examples, window=window, wraps=wraps),
+            settings=f"{window=}, {softcap=}, {wraps=}",
+            shardings=None if sharding is None else _shardings(sharding, earlier, sinks),
+        )
+        for platform in _platforms_with_kernel(queries, earlier, wraps)
+    ]
+    return native_or(portable, functools.partial(_native, softcap=softcap), *operands, on_trial=kernels)
 
 
 def _native(
@@ -107,15 +127,8 @@ def _portable(
     softcap: float | None,
     wraps: bool,
 ) -> Array:
-    keys, values = own
+    keys, values = _uncached(own, earlier)
     grouped = queries.reshape(*keys.shape[:2], -1, queries.shape[3])
-    if earlier is not None and earlier.pending is not None:
-        pending = [slots.read_layer(array, earlier.layer) for array in earlier.pending]
-        keys, values = (jnp.concatenate(pair, axis=2) for pair in zip(pending, own, strict=True))
-    # A mask hides a key, but a weight of 0 does not hide a value, so we move a value's NaN into its key.
-    finite = jnp.isfinite(values)
-    keys = jnp.where(finite if keys.shape == values.shape else finite.all(-1, keepdims=True), keys, jnp.nan)
-    values = jnp.where(finite, values, 0)
     if earlier is None:
         return _without_cache(queries, (keys, values), mask, sinks, softcap)
     # Without `apart`, XLA joins this product with the one over the cache, and copies the cache to do so.
@@ -147,6 +160,91 @@ def _portable(
 
     softmax = by_platform(lambda platform: platform.cheap_loops and capacity > ALIGNMENT and not wraps, over_cache)
     return softmax.with_sinks(sinks).mean.reshape(*queries.shape[:3], -1)
+
+
+def _uncached(own: Pair, earlier: Earlier | None) -> Pair:
+    """Returns the keys and values that the mask covers: the pending tokens', and then the call's own."""
+    keys, values = own
+    if earlier is not None and earlier.pending is not None:
+        pending = [slots.read_layer(array, earlier.layer) for array in earlier.pending]
+        keys, values = (jnp.concatenate(pair, axis=2) for pair in zip(pending, own, strict=True))
+    # A mask hides a key, but a weight of 0 does not hide a value, so we move a value's NaN into its key.
+    finite = jnp.isfinite(values)
+    keys = jnp.where(finite if keys.shape == values.shape else finite.all(-1, keepdims=True), keys, jnp.nan)
+    return keys, jnp.where(finite, values, 0)
+
+
+def _platforms_with_kernel(queries: Array, earlier: Earlier, wraps: bool) -> tuple[str, ...]:
+    _, values = earlier.cached
+    capacity = values.shape[2]
+    if values.dtype.itemsize != 2 or not isinstance(capacity, int) or capacity < _MIN_CAPACITY_ON_TRIAL:
+        return ()
+    is_latent = queries.shape[3] != values.shape[3]
+    return ("tpu",) if wraps or is_latent else ("tpu", "gpu")
+
+
+def _with_kernel(
+    queries: Array,
+    own: Pair,
+    mask: Array,
+    earlier: Earlier,
+    sinks: Array | None,
+    *,
+    platform: str,
+    softcap: float | None,
+    wraps: bool,
+) -> Array:
+    """Leaves the cache to the kernel in `tpu.py` or `gpu.py`, and merges its softmax with that of the other tokens."""
+    over_cache = importlib.import_module(f"mcsd_jax.kernels.{platform}").over_cache
+    keys, values = _uncached(own, earlier)
+    grouped = queries.reshape(*keys.shape[:2], -1, queries.shape[3]).astype(keys.dtype)
+    firsts = jnp.tile(earlier.firsts.clip(0), (1, queries.shape[1] // keys.shape[1]))
+    lengths = earlier.lengths if wraps else earlier.lengths.clip(max=earlier.cached[0].shape[2])
+    cached = _Softmax(*over_cache(grouped, *earlier.cached, firsts, lengths, softcap=softcap))
+    new = _softmax((_masked(_scores(grouped, keys, values), mask, softcap), values))
+    return new.merge(cached).with_sinks(sinks).mean.reshape(*queries.shape[:3], -1)
+
+
+def _examples(
+    queries: Array, own: Pair, mask: Array, earlier: Earlier, sinks: Array | None, *, window: int | None, wraps: bool
+) -> Iterator[trials.Operands]:
+    """Yields random operands with these shapes. The first rows are of usual lengths, and later ones hit each edge."""
+    batch, _, tokens, dim = queries.shape
+    capacity = earlier.cached[0].shape[2]
+    random = np.random.default_rng(0)
+    # With scores this far apart a few keys make most of a result, so a key that is wrongly seen or missed shows.
+    # The queries are rounded to the cache's type already, since a compiler may or may not skip that rounding.
+    queries = trials.noise(jax.ShapeDtypeStruct(queries.shape, own[0].dtype), 3 * dim**-0.5).astype(queries.dtype)
+    own, cached, pending, sinks = trials.noise((own, earlier.cached, earlier.pending, sinks))
+    itself = np.eye(tokens, mask.shape[2], mask.shape[2] - tokens, dtype=bool)
+    mask_of_tree = (random.random(mask.shape) < 0.5) | itself
+
+    def with_lengths(lengths: np.ndarray, *, with_padding: bool) -> trials.Operands:
+        positions = lengths[:, None] + random.integers(8, size=(batch, tokens))
+        firsts = np.zeros_like(positions) if window is None else positions - window + 1
+        if with_padding:  # A token of padding sees none of the cache.
+            firsts[:, 1::3] = 2**30
+        stored = cached, firsts.astype(np.int32), lengths.astype(np.int32), pending, np.int32(0)
+        return queries, own, mask_of_tree, Earlier._make(stored), sinks
+
+    # A cache doubles when it is full, so its rows are mostly in its second half.
+    yield with_lengths(np.linspace(capacity // 2, capacity, batch + 2, dtype=int)[1:-1], with_padding=False)
+    edges = [0, 1, 3, ALIGNMENT + 1, capacity // 2, capacity, *([capacity + 1, 5 * capacity // 2] if wraps else [])]
+    for start in range(0, len(edges), batch):
+        yield with_lengths(np.resize(np.roll(edges, -start), batch), with_padding=True)
+
+
+def _shardings(sharding: NamedSharding, earlier: Earlier, sinks: Array | None) -> trials.Operands:
+    """Returns the sharding of each operand, given that of the queries."""
+    batch, heads = (*sharding.spec, None, None)[:2]
+
+    def split(*axes: str | tuple[str, ...] | None) -> NamedSharding:
+        return NamedSharding(sharding.mesh, PartitionSpec(*axes))
+
+    pair = (sharding, sharding)
+    pending = earlier.pending and (split(None, batch, heads),) * 2
+    of_earlier = pair, split(batch), split(batch), pending, split()
+    return sharding, pair, split(batch), Earlier._make(of_earlier), None if sinks is None else split(heads)
 
 
 def _without_cache(queries: Array, own: Pair, mask: Array, sinks: Array | None, softcap: float | None) -> Array:

@@ -4,6 +4,7 @@ A custom call has no gradient, no batching or partitioning rule, and cannot be e
 those is unknown while it is traced, so the choice is a primitive, and each transformation makes it for itself.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,7 +14,7 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, PyTree
 
-from mcsd_jax.kernels import native
+from mcsd_jax.kernels import native, trials
 
 Form = Callable[..., Any]
 
@@ -22,40 +23,95 @@ NATIVE_FLOATS = ("float32", "bfloat16", "float16")
 _kernel = core.Primitive("mcsd_kernel")
 
 
-def native_or(portable: Form, custom_call: Form, *operands: PyTree, on_tpu: Form | None = None) -> Array:
+def native_or(
+    portable: Form,
+    custom_call: Form,
+    *operands: PyTree,
+    on_tpu: Form | None = None,
+    on_trial: Sequence[trials.Kernel] = (),
+) -> Array:
     """Returns `portable(*operands)`. A program for one CPU runs `custom_call` instead, and one for a TPU `on_tpu`.
 
-    Pass every array as an operand, since these functions must not close over any.
+    A kernel `on_trial` comes before all of them, on a device where it has won. Pass every array as an operand, since
+    these functions must not close over any.
     """
     leaves, structure = jax.tree.flatten(operands)
     traced = jax.make_jaxpr(portable)(*operands)
     return _kernel.bind(
         *leaves,
         portable=lambda *leaves: core.jaxpr_as_fun(traced)(*leaves)[0],
-        custom_call=lambda *leaves: custom_call(*jax.tree.unflatten(structure, leaves)),
-        on_tpu=on_tpu and (lambda *leaves: on_tpu(*jax.tree.unflatten(structure, leaves))),
+        custom_call=_of_leaves(custom_call, structure),
+        on_tpu=on_tpu and _of_leaves(on_tpu, structure),
+        on_trial=tuple(on_trial),
+        structure=structure,
         result=traced.out_avals[0],
     )
+
+
+def _of_leaves(form: Form, structure: jax.tree_util.PyTreeDef) -> Form:
+    return lambda *leaves: form(*jax.tree.unflatten(structure, leaves))
 
 
 def _lower(
     context: mlir.LoweringRuleContext,
     *operands: Any,
+    platform: str | None,
     portable: Form,
     custom_call: Form,
-    on_cpu: bool = False,
+    on_tpu: Form | None,
+    on_trial: Sequence[trials.Kernel],
+    structure: jax.tree_util.PyTreeDef,
     **_: object,
 ) -> Any:
+    def lowered(form: Form) -> Any:
+        return mlir.lower_fun(form, multiple_results=False)(context, *operands)
+
     module = context.module_context
-    alone = getattr(module.axis_context, "num_devices", None) == 1
-    is_native = on_cpu and alone and not module.lowering_parameters.for_export and native.load()
-    return mlir.lower_fun(custom_call if is_native else portable, multiple_results=False)(context, *operands)
+    runs_here = not module.lowering_parameters.for_export
+    for kernel in on_trial:
+        if runs_here and kernel.platform == platform:
+            # Something about the caller's program, which the trial did not have, may still make the kernel fail.
+            with contextlib.suppress(Exception), trials.usual_settings():
+                if winner := _winner(kernel, context, structure):
+                    return lowered(_of_leaves(winner, structure))
+    if platform == "cpu" and runs_here and _is_alone(module) and native.load():
+        return lowered(custom_call)
+    return lowered(on_tpu if platform == "tpu" and on_tpu else portable)
 
 
-def _lower_for_tpu(
-    context: mlir.LoweringRuleContext, *operands: Any, portable: Form, on_tpu: Form | None, **_: object
-) -> Any:
-    return mlir.lower_fun(on_tpu or portable, multiple_results=False)(context, *operands)
+def _winner(
+    kernel: trials.Kernel, context: mlir.LoweringRuleContext, structure: jax.tree_util.PyTreeDef
+) -> Form | None:
+    """Returns the kernel in the form that this program can call, if it wins on what each device would give it."""
+    module = context.module_context
+    device = jax.local_devices()[0]
+    if (
+        module.backend is not device.client or device.platform != kernel.platform
+    ):  # It is for a device that is not here.
+        return None
+    types: Sequence[Any] = context.avals_in
+    if any(each.dtype.itemsize == 8 for each in types):  # Kernels are traced without 64-bit types.
+        return None
+    shapes = jax.tree.unflatten(structure, [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in types])
+    if _is_alone(module) or _is_in_shard_map(module):
+        return kernel.run if trials.wins(kernel, shapes, device) else None
+    if kernel.shardings is None:
+        return None
+    shards = jax.tree.map(lambda whole, by: whole.update(shape=by.shard_shape(whole.shape)), shapes, kernel.shardings)
+    if not trials.wins(kernel, shards, device):
+        return None
+    specs = jax.tree.map(lambda sharding: sharding.spec, kernel.shardings)
+    return jax.shard_map(kernel.run, mesh=kernel.shardings[0].mesh, in_specs=specs, out_specs=specs[0], check_vma=False)
+
+
+def _is_alone(module: mlir.ModuleContext) -> bool:
+    return getattr(module.axis_context, "num_devices", None) == 1
+
+
+def _is_in_shard_map(module: mlir.ModuleContext) -> bool:
+    """Returns whether the operands are one device's own, with no axis of the mesh left for XLA to split."""
+    axes: Any = module.axis_context
+    return hasattr(axes, "manual_axes") and set(axes.manual_axes) == set(axes.mesh.axis_names)
 
 
 def _differentiate(primals: Sequence[Array], tangents: Sequence[Any], *, portable: Form, **_: object) -> Any:
@@ -75,8 +131,9 @@ def _batch(_: object, operands: Sequence[Array], axes: Sequence[int | None], **f
 
 _kernel.def_impl(lambda *operands, portable, **_: portable(*operands))
 _kernel.def_abstract_eval(lambda *_, result, **__: result)
-mlir.register_lowering(_kernel, _lower)
-mlir.register_lowering(_kernel, functools.partial(_lower, on_cpu=True), platform="cpu")
-mlir.register_lowering(_kernel, _lower_for_tpu, platform="tpu")
+mlir.register_lowering(_kernel, functools.partial(_lower, platform=None))
+mlir.register_lowering(_kernel, functools.partial(_lower, platform="cpu"), platform="cpu")
+mlir.register_lowering(_kernel, functools.partial(_lower, platform="gpu"), platform="cuda")
+mlir.register_lowering(_kernel, functools.partial(_lower, platform="tpu"), platform="tpu")
 ad.primitive_jvps[_kernel] = _differentiate
 batching.fancy_primitive_batchers[_kernel] = _batch

@@ -1,13 +1,25 @@
 """Products in which each row of the inputs meets only its own expert's matrix, or its own head's."""
 
 import functools
+from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
+from mcsd_jax.kernels import trials
 from mcsd_jax.kernels.dispatch import native_or
-from mcsd_jax.kernels.products import Matrices, has_native_product, native_product, precision, widened
+from mcsd_jax.kernels.products import (
+    WEIGHT_SCALE,
+    Matrices,
+    group_sums,
+    has_native_product,
+    is_fusable,
+    native_product,
+    precision,
+    widened,
+)
 from mcsd_jax.kernels.quantized import Quantized
 
 
@@ -19,7 +31,9 @@ def grouped_linear(
     if isinstance(weight, Quantized) and weight.order is not None:
         inputs = jnp.take_along_axis(inputs, weight.order[experts, 0], axis=1)
     native = _native if has_native_product(weight) else _by_blocks
-    return native_or(_by_blocks, native, inputs, experts, weight, on_tpu=_ragged)
+    kernel = trials.Kernel(name="experts", platform="gpu", run=_gpu_grouped, twin=_by_blocks, examples=_examples)
+    kernels = [kernel] if _suits_gpu_kernel(inputs, weight) else []
+    return native_or(_by_blocks, native, inputs, experts, weight, on_tpu=_ragged, on_trial=kernels)
 
 
 @functools.partial(jax.jit, inline=True)
@@ -49,6 +63,38 @@ def _ragged(inputs: Array, experts: Array, weight: Matrices) -> Array:
     over = jax.lax.RaggedDotDimensionNumbers((((1,), (2,)), ((), ())), [0], [0])
     operands = inputs.astype(weight.dtype), weight, _counts(experts, len(weight))
     return jax.lax.ragged_dot_general(*operands, over, precision(weight), preferred_element_type=jnp.float32)
+
+
+def _suits_gpu_kernel(inputs: Array, weight: Matrices) -> bool:
+    if isinstance(weight, Quantized):
+        return is_fusable(weight) and weight.shape[-1] // weight.groups % 128 == 0
+    # The library transposes all the experts' floats. For a few rows, copying only the chosen experts moves less.
+    return weight.dtype.itemsize == 2 and isinstance(inputs.shape[0], int) and len(inputs) >= len(weight)
+
+
+def _gpu_grouped(inputs: Array, experts: Array, weight: Matrices) -> Array:
+    from mcsd_jax.kernels import gpu
+
+    # The barrier keeps a transpose inside a loop. Hoisted, it would keep a copy of every layer's experts.
+    inputs, weight = jax.lax.optimization_barrier((inputs.astype(weight.dtype), weight))
+    counts = _counts(experts, weight.shape[0])
+    if not isinstance(weight, Quantized):
+        return gpu.grouped_product(inputs, counts, weight)
+    scales, offsets = weight.by_group()
+    outputs = gpu.grouped_product(inputs, counts, weight.codes, scales.astype(inputs.dtype))
+    if offsets is None:
+        return outputs
+    return outputs - _by_blocks(group_sums(inputs, weight.groups), experts, offsets.astype(inputs.dtype))
+
+
+def _examples(inputs: Array, experts: Array, weight: Matrices) -> Iterator[trials.Operands]:
+    """Yields random operands with these shapes: rows that are spread over all experts, over two, and on the last."""
+    count = weight.shape[0]
+    random = np.random.default_rng(0)
+    inputs = trials.noise(inputs)
+    weight = trials.noise(weight, WEIGHT_SCALE)
+    for chosen in (range(count), (0, count // 2), (count - 1,)):
+        yield inputs, np.sort(random.choice(chosen, experts.shape)).astype(experts.dtype), weight
 
 
 def _by_blocks(inputs: Array, experts: Array, weight: Matrices) -> Array:

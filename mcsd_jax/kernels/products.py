@@ -3,13 +3,14 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from mcsd_jax.kernels import trials
 from mcsd_jax.kernels.dispatch import NATIVE_FLOATS, native_or
 from mcsd_jax.kernels.quantized import Quantized
 from mcsd_jax.kernels.slots import pick
@@ -18,6 +19,9 @@ Matrices = Float[Array, "*out in"] | Quantized
 
 _MOST_WIDENED, _PARTS = 2**27, 8  # An output layer is widened in parts, since as floats it can take a gigabyte.
 _FEW_TOKENS = 4  # Up to this many, widening the weight for each token should cost less than writing it out as floats.
+WEIGHT_SCALE = 0.02  # Random weights of this scale stay within float16, even times a code and a second factor.
+_LANES = 128
+_MAX_ROWS_ON_TPU = 1024  # Its kernel multiplies a row for each token and each group in 128 columns.
 
 
 @functools.partial(jax.jit, inline=True)
@@ -28,6 +32,11 @@ def linear(inputs: Float[Array, "batch tokens in"], weight: Matrices) -> Float[A
     """
     if isinstance(weight, Quantized) and weight.order is not None:
         inputs = inputs[..., weight.order[0]]
+    if isinstance(weight, Quantized) and _suits_tpu_kernel(inputs, weight):
+        kernel = trials.Kernel(
+            name="quantised products", platform="tpu", run=_tpu_linear, twin=_portable_linear, examples=_examples
+        )
+        return native_or(_portable_linear, _portable_linear, inputs, weight, on_trial=[kernel])
     if not has_native_product(weight):
         return _portable_linear(inputs, weight)
     return native_or(_portable_linear, _native_linear, inputs, weight)
@@ -116,10 +125,41 @@ def _fusable_product(inputs: Array, weight: Quantized) -> Array:
         scales = jax.lax.optimization_barrier(scales.astype(inputs.dtype))
     grouped = weight.codes.astype(inputs.dtype).reshape(*scales.shape, -1)
     outputs = _product(inputs, (grouped * scales[..., None]).reshape(weight.codes.shape))
+    return _less_offsets(outputs, inputs, offsets)
+
+
+def _less_offsets(outputs: Array, inputs: Array, offsets: Array | None) -> Array:
     if offsets is None:
         return outputs
-    sums = inputs.reshape(*inputs.shape[:-1], weight.groups, -1).sum(-1, dtype=jnp.float32)
-    return outputs - _product(sums.astype(inputs.dtype), offsets.astype(inputs.dtype))
+    return outputs - _product(group_sums(inputs, offsets.shape[-1]), offsets.astype(inputs.dtype))
+
+
+def group_sums(inputs: Float[Array, "*tokens in"], groups: int) -> Float[Array, "*tokens groups"]:
+    """Returns what each group's offset is multiplied by: the sum of the group's inputs."""
+    return inputs.reshape(*inputs.shape[:-1], groups, -1).sum(-1, dtype=jnp.float32).astype(inputs.dtype)
+
+
+def _suits_tpu_kernel(inputs: Array, weight: Quantized) -> bool:
+    tokens = math.prod(inputs.shape[:-1])
+    group = weight.shape[-1] // weight.groups
+    fills_lanes = weight.shape[-1] % _LANES == 0 and math.lcm(group, _LANES) == max(group, _LANES)
+    is_few = isinstance(tokens, int) and tokens * max(_LANES // group, 4) <= _MAX_ROWS_ON_TPU
+    return is_fusable(weight) and fills_lanes and is_few
+
+
+def _tpu_linear(inputs: Array, weight: Quantized) -> Array:
+    from mcsd_jax.kernels import tpu
+
+    # The barrier keeps the scales' arithmetic inside a loop. Hoisted, it would keep a copy of all the model's scales.
+    inputs, weight = jax.lax.optimization_barrier((inputs.astype(weight.dtype), weight))
+    scales, offsets = weight.by_group()
+    matrices = (array.reshape(-1, array.shape[-1]) for array in (inputs, weight.codes, scales.astype(inputs.dtype)))
+    outputs = tpu.scaled_product(*matrices).reshape(*inputs.shape[:-1], *weight.shape[:-1])
+    return _less_offsets(outputs, inputs, offsets)
+
+
+def _examples(inputs: Array, weight: Matrices) -> Iterator[trials.Operands]:
+    yield trials.noise(inputs), trials.noise(weight, WEIGHT_SCALE)
 
 
 def _scales_whole_rows(weight: Quantized) -> bool:
