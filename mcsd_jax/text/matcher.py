@@ -16,7 +16,7 @@ from mcsd_jax.text.parser_process import ParserProcess, ProcessEndedError, Refus
 
 _SECONDS_PER_MASK = 0.002
 _SECONDS_PER_VOCABULARY_ENTRY = 1e-7
-_RESERVE_SECONDS = 0.25
+_RESERVE_SECONDS = 0.1
 _WARY_RESERVE_SECONDS = 0.02
 _WARY_SECONDS = 60
 _RESERVE_MASKS = 8
