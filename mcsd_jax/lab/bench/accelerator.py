@@ -9,27 +9,32 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from mcsd_jax.core.sharding import Placement
 from mcsd_jax.core.tree import DynamicTree
 from mcsd_jax.draft.growing import TreeDrafter
-from mcsd_jax.lab.bench import exactness, reports
+from mcsd_jax.kernels.options import compiler_options
+from mcsd_jax.kernels.quantized import bytes_of
+from mcsd_jax.lab.bench import exactness, kernel_trials, reports
 from mcsd_jax.lab.bench.operations import costliest_operations
+from mcsd_jax.lab.bench.prediction import GPUS, predict_round
 from mcsd_jax.lab.bench.shapes import drafter_design, random_drafter, random_model, shape_config
 from mcsd_jax.lab.bench.steps import (
+    Rounds,
+    Scoring,
     bytes_read,
     drafting_bytes,
     format_bandwidth,
     measured_bandwidth,
-    rounds,
-    scoring,
     time_in_turns,
 )
 from mcsd_jax.lab.bench.summary import format_table
 from mcsd_jax.loading.files import CheckpointError
 from mcsd_jax.models.families import describe
 from mcsd_jax.models.transformer import Transformer
+from mcsd_jax.system.errors import one_line
 from mcsd_jax.system.notes import say
 from mcsd_jax.system.timing import Stopwatch
 
@@ -45,19 +50,24 @@ def try_device(
     watch, tree = Stopwatch(), DynamicTree(size=nodes, depth=min(6, nodes - 1), beam=max(nodes // 4, 1))
     for name in (target, draft):  # A name or a config that cannot be used fails here, and only memory fails later.
         describe(shape_config(name))
-    settings = reports.environment(exactness.small_model()) | {"target": target, "draft": draft, "tree": str(tree)}
-    report = reports.open_report(
-        out,
-        "accelerator",
-        settings | {"context": _CONTEXT},
-        adds_timings=lambda report: len(report["widths"]) < len(BITS),
-        widths={},
-    )
+    settings: dict[str, Any] = reports.environment(exactness.small_model()) | {
+        "target": target,
+        "draft": draft,
+        "tree": str(tree),
+    }
+    settings["context"] = _CONTEXT
+    report = reports.open_report(out, "accelerator", settings, adds_timings=_is_unfinished, widths={})
+    if not _is_unfinished(report):  # It may come from another device, so nothing is added to it.
+        return report
     if "checks" not in report:
         say("checking that decoding is exact")
         report["checks"] = exactness.run_checks()
         source = "given" if peak_bandwidth else "measured"
         report["bandwidth"] = {"bytes_per_second": peak_bandwidth or measured_bandwidth(), "from": source}
+        reports.save(out, report)
+    if "trials" not in report:
+        report["kept_program"] = exactness.kept_program()
+        report["trials"] = kernel_trials.hold_trials(describe(shape_config(target)), nodes)
         reports.save(out, report)
     longest = 0.0
     for bits in (bits for bits in BITS if str(bits) not in report["widths"]):
@@ -74,13 +84,20 @@ def try_device(
     return report
 
 
+def _is_unfinished(report: reports.Report) -> bool:
+    return len(report["widths"]) < len(BITS)
+
+
 def _time_width(name: str, draft: str, bits: int, tree: DynamicTree, bandwidth: float) -> dict[str, Any]:
     target = random_model(name, "auto", Placement(), bits=None if bits == 16 else bits)
     drafts: dict[str, Transformer | TreeDrafter] = {draft: random_model(draft, "auto", Placement())}
     drafts |= {kind: random_drafter(drafter_design(kind, target.architecture), target) for kind in DRAFTERS}  # type: ignore[arg-type]
     tokens = np.random.default_rng(0).integers(target.vocab_size, size=(1, _CONTEXT), dtype=np.int32)
-    round_of = functools.partial(rounds, tokens, (_REPEATS + 4) * (tree.depth + 1), tree, "coupled", target)
-    steps = {_PLAIN: round_of(None), f"score {tree.size} nodes": scoring(target, tokens.shape, tree.size)}
+    round_of = functools.partial(Rounds, tokens, (_REPEATS + 4) * (tree.depth + 1), tree, "coupled", target)
+    scoring = functools.partial(Scoring, target, tokens.shape, tree.size)
+    steps: dict[str, Rounds | Scoring] = {_PLAIN: round_of(None), f"score {tree.size} nodes": scoring()}
+    if options := compiler_options(target):
+        steps[f"score {tree.size} nodes, without the options"] = scoring(with_options=False)
     read = dict.fromkeys(steps, bytes_read(target))
     for kind, each in drafts.items():
         steps[f"round with {kind}"] = round_of(each)
@@ -90,11 +107,13 @@ def _time_width(name: str, draft: str, bits: int, tree: DynamicTree, bandwidth: 
         list(pool.map(operator.call, steps.values()))
     seconds = {step: statistics.median(times) for step, times in time_in_turns(steps, _REPEATS).items()}
     return {
-        "weight_bytes": sum(weight.nbytes for weight in target.weights.values()),
+        "weight_bytes": bytes_of(target.weights),
+        "compiler_options": options,
         "steps": [
             {
                 "step": step,
                 "seconds": seconds[step],
+                "predicted_seconds": _predicted_seconds(steps[step], target.vocab_size, tree.depth),
                 "plain_steps": seconds[step] / seconds[_PLAIN],
                 "bandwidth_share": read[step] / seconds[step] / bandwidth,
                 "operations": costliest_operations(steps[step]),
@@ -104,19 +123,38 @@ def _time_width(name: str, draft: str, bits: int, tree: DynamicTree, bandwidth: 
     }
 
 
+def _predicted_seconds(step: Rounds | Scoring, vocab_size: int, levels: int) -> float | None:
+    """Prices the step's own compiled module, if the device is one of the GPUs whose data sheets we have."""
+    gpu = next((each for each in GPUS.values() if each.name == jax.local_devices()[0].device_kind), None)
+    if gpu is None:
+        return None
+    try:
+        return predict_round(step.compiled().as_text() or "", gpu, vocab_size=vocab_size, levels=levels).total.seconds
+    except Exception as error:  # The module's text is no stable format, and the times matter more than a prediction.
+        say(f"no prediction, since the compiled module could not be read: {one_line(error)}")
+        return None
+
+
 def format_trial(report: Mapping[str, Any]) -> str:
     checks = [
         f"- {'ok' if each['passed'] else 'FAILED'}: {each['check']} ({each['found']})" for each in report["checks"]
     ]
+    if kept := report.get("kept_program"):
+        checks.append(f"- a kept program {'reloads' if kept['reloads'] else 'does not reload'} ({kept['found']})")
+    trials = ["", kernel_trials.format_trials(report["trials"])] if "trials" in report else []
     rows: list[Sequence[str]] = []
     notes = []
     for bits in map(str, sorted(BITS, reverse=True)):
         width = report["widths"].get(bits, {"left_out": "time ran out; run the command again to add it"})
         notes.append(f"{bits} bits: " + (width.get("left_out") or f"{width['weight_bytes'] / 1e9:.2f} GB of weights"))
+        if "compiler_options" in width:
+            options = ", ".join(f"{name}={value}" for name, value in width["compiler_options"].items())
+            notes[-1] += f", with {options or 'no compiler options'}"
         for step in width.get("steps", ()):
             costliest = ", ".join(f"{each['name']} {each['share']:.0%}" for each in step["operations"][:3])
-            costs = f"{1e3 * step['seconds']:.2f}", f"{step['plain_steps']:.2f}", f"{step['bandwidth_share']:.0%}"
-            rows.append([bits, step["step"], *costs, costliest])
+            times = map(kernel_trials.format_milliseconds, (step["seconds"], step.get("predicted_seconds")))
+            shares = f"{step['plain_steps']:.2f}", f"{step['bandwidth_share']:.0%}"
+            rows.append([bits, step["step"], *times, *shares, costliest])
     notes += [format_bandwidth(report), ", ".join(f"{name} {value}" for name, value in report["settings"].items())]
-    header = ["bits", "step", "ms", "plain steps", "memory bandwidth", "costliest operations"]
-    return "\n".join([*checks, "", format_table(header, rows, notes)])
+    header = ["bits", "step", "ms", "predicted ms", "plain steps", "memory bandwidth", "costliest operations"]
+    return "\n".join([*checks, *trials, "", format_table(header, rows, notes)])

@@ -9,6 +9,7 @@ import numpy as np
 
 from mcsd_jax.core.sampling import Sampling
 from mcsd_jax.decode.generate import generate
+from mcsd_jax.kernels.kept import Kept
 from mcsd_jax.kernels.rounding import BITS
 from mcsd_jax.models.families import describe
 from mcsd_jax.models.layout import layout
@@ -43,6 +44,25 @@ def run_checks() -> list[dict[str, Any]]:
     checks["sampled tokens follow the target's distribution"] = functools.partial(_sampled, target, draft)
     checks["under coupled, a key gives the text of plain decoding"] = _coupled
     return [dict(zip(("check", "passed", "found"), (name, *check()), strict=True)) for name, check in checks.items()]
+
+
+def kept_program() -> dict[str, Any]:
+    """Finds out whether a later start could load a compiled program, and whether that gives the same result."""
+    traces = []
+
+    def scores(model: Transformer, tokens: jax.Array) -> jax.Array:
+        traces.append(True)
+        return logits(model, tokens)
+
+    arguments = small_model(), np.array([_PROMPT], np.int32)
+    first = Kept(scores)(*arguments)
+    traces.clear()
+    # Each `Kept` starts with no program in memory, as in a new process.
+    second = Kept(scores)(*arguments)
+    if traces:
+        return {"reloads": False, "found": "the cache folder is off or not ours, or the device cannot save programs"}
+    is_same = np.array_equal(first, second)
+    return {"reloads": is_same, "found": "with the same result" if is_same else "it loads, but its result differs"}
 
 
 def _products(bits: int) -> tuple[bool, str]:

@@ -21,6 +21,8 @@ from mcsd_jax.draft.sources.network import Network
 from mcsd_jax.draft.sources.token_model import TokenModel
 from mcsd_jax.engine.batch import Batch
 from mcsd_jax.kernels import hardware
+from mcsd_jax.kernels.options import compiler_options
+from mcsd_jax.kernels.quantized import bytes_of
 from mcsd_jax.lab.bench.reports import environment
 from mcsd_jax.lab.bench.summary import format_estimate, format_table
 from mcsd_jax.models.cache.full import Cache, KeyValues
@@ -65,13 +67,15 @@ def step_costs(
         raise InputError(f"the timed rounds need a context of over {longest} tokens, which these models lack")
     tokens = np.random.default_rng(0).integers(target.vocab_size, size=(batch, context), dtype=np.int32)
     prompts = target, tokens, np.full(batch, context, np.int32)
-    read_prompts, watch = jax.jit(prefill, static_argnums=3).lower(*prompts, longest).compile(), Stopwatch()
+    jitted = jax.jit(prefill, static_argnums=3, compiler_options=compiler_options(target))
+    read_prompts = jitted.lower(*prompts, longest).compile()
+    watch = Stopwatch()
     jax.block_until_ready(read_prompts(*prompts))
     prefill_seconds = watch.seconds()
 
-    round_of = functools.partial(rounds, tokens, longest - context, tree, verifier)
-    steps = {"plain step": round_of(target, None)}
-    steps |= {f"score {count} nodes": scoring(target, tokens.shape, count) for count in nodes}
+    round_of = functools.partial(Rounds, tokens, longest - context, tree, verifier)
+    steps: dict[str, Step] = {"plain step": round_of(target, None)}
+    steps |= {f"score {count} nodes": Scoring(target, tokens.shape, count) for count in nodes}
     if draft is not None:
         free = _FreeModel(jax.random.normal(jax.random.key(0), (target.vocab_size,)), target.context_length)
         steps |= {"whole round": round_of(target, drafter), _OVERHEAD: round_of(free, free)}
@@ -169,34 +173,54 @@ class _FreeModel:
         return Cache.empty(layers=1, batch=batch, heads=1, capacity=capacity, head_dim=1)
 
 
-def rounds(
-    tokens: np.ndarray,
-    max_new_tokens: int,
-    tree: TreeLike,
-    verifier: str,
-    target: Model,
-    draft: Model | Drafter | None,
-) -> Step:
-    """Returns a function that runs the next round each time that it is called."""
-    depth = max(parse_tree(tree).depth, 1)
-    plan = Plan(tree=str(tree), verifier=verifier, min_depth=depth)
-    decoder = make_decoder(target, draft, plan, max_new_tokens=max_new_tokens)
-    batch = Batch.for_timing(decoder, make_rows(decoder, tokens, key=jax.random.key(0), eos_ids=()))
-    return functools.partial(batch.run, np.arange(len(batch)) < len(tokens), 1, (1.0, 0.0))
+class Rounds:
+    """A step that runs the next round each time that it is called."""
+
+    def __init__(
+        self,
+        tokens: np.ndarray,
+        max_new_tokens: int,
+        tree: TreeLike,
+        verifier: str,
+        target: Model,
+        draft: Model | Drafter | None,
+    ) -> None:
+        depth = max(parse_tree(tree).depth, 1)
+        plan = Plan(tree=str(tree), verifier=verifier, min_depth=depth)
+        decoder = make_decoder(target, draft, plan, max_new_tokens=max_new_tokens)
+        self._batch = Batch.for_timing(decoder, make_rows(decoder, tokens, key=jax.random.key(0), eos_ids=()))
+        self._owned = np.arange(len(self._batch)) < len(tokens)
+
+    def __call__(self) -> object:
+        return self._batch.run(self._owned, 1, (1.0, 0.0))
+
+    def compiled(self) -> jax.stages.Compiled:
+        return self._batch.compiled_loop()
 
 
-def scoring(target: Model, cached: tuple[int, ...], nodes: int) -> Step:
-    """Returns a function that scores some `nodes` for each row, after a cache of `[batch, tokens]`."""
-    batch, tokens = cached
-    leaves, structure = jax.tree.flatten(target)  # It is flattened once, or walking the model would be timed too.
+class Scoring:
+    """A step that scores some `nodes` for each row, after a cache of `[batch, tokens]`."""
 
-    @jax.jit
-    def score(leaves: list[jax.Array], cache: PyTree) -> jax.Array:
-        target, (offsets, mask) = jax.tree.unflatten(structure, leaves), causal(batch, nodes)
-        return target.logits(feed(target, offsets, lengths_of(cache)[:, None] + offsets, mask, cache).hidden)
+    def __init__(self, target: Model, cached: tuple[int, ...], nodes: int, *, with_options: bool = True) -> None:
+        batch, tokens = cached
+        leaves, structure = jax.tree.flatten(target)  # It is flattened once, or walking the model would be timed too.
 
-    filled = jax.jit(lambda target: with_lengths(target.init_cache(batch, tokens), jnp.full(batch, tokens, jnp.int32)))
-    return functools.partial(score, leaves, filled(target))
+        def score(leaves: list[jax.Array], cache: PyTree) -> jax.Array:
+            target = jax.tree.unflatten(structure, leaves)
+            offsets, mask = causal(batch, nodes)
+            return target.logits(feed(target, offsets, lengths_of(cache)[:, None] + offsets, mask, cache).hidden)
+
+        def filled(target: Model) -> PyTree:
+            return with_lengths(target.init_cache(batch, tokens), jnp.full(batch, tokens, jnp.int32))
+
+        self._score = jax.jit(score, compiler_options=compiler_options(target) if with_options else {})
+        self._arguments = leaves, jax.jit(filled)(target)
+
+    def __call__(self) -> object:
+        return self._score(*self._arguments)
+
+    def compiled(self) -> jax.stages.Compiled:
+        return self._score.lower(*self._arguments).compile()
 
 
 def bytes_read(model: Transformer | Network) -> int:
@@ -207,7 +231,7 @@ def bytes_read(model: Transformer | Network) -> int:
         for path, array in model.weights.items()
         if "embedding" not in path or (tied and path == "embedding.weight")
     )
-    return sum(map(_bytes_of, read))
+    return sum(map(bytes_on_device, read))
 
 
 def drafting_bytes(draft: Model | Drafter | None, depth: int, target: Transformer) -> int:
@@ -216,13 +240,14 @@ def drafting_bytes(draft: Model | Drafter | None, depth: int, target: Transforme
     if isinstance(network := as_drafter(draft).state_owner, TokenModel):
         return depth * bytes_read(network.model)  # type: ignore[arg-type]
     assert isinstance(network, Network)
-    once = _bytes_of(network.weights["fc.weight"])
-    borrowed = 0 if network.outputs else _bytes_of((target.output or target.embedding).weight.get_value())
+    once = bytes_on_device(network.weights["fc.weight"])
+    borrowed = 0 if network.outputs else bytes_on_device((target.output or target.embedding).weight.get_value())
     return once + (bytes_read(network) - once + borrowed) * (1 if network.one_pass else depth)
 
 
-def _bytes_of(weight: PyTree) -> int:
-    return sum(array.addressable_shards[0].data.nbytes for array in jax.tree.leaves(weight))
+def bytes_on_device(weights: PyTree) -> int:
+    """Returns the bytes of some arrays that lie on one device."""
+    return bytes_of([array.addressable_shards[0].data for array in jax.tree.leaves(weights)])
 
 
 def measured_bandwidth() -> float:

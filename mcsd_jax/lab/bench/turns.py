@@ -16,6 +16,7 @@ from mcsd_jax.kernels import hardware
 from mcsd_jax.lab.bench import reports
 from mcsd_jax.lab.bench.llama_cpp import time_llama_cpp
 from mcsd_jax.lab.bench.peers import start_peers
+from mcsd_jax.lab.bench.steps import bytes_on_device
 from mcsd_jax.lab.bench.summary import summarise
 from mcsd_jax.lab.corpus.identity import plan_code_identity, steering_identity
 from mcsd_jax.loading.identity import digest, model_identity
@@ -114,9 +115,7 @@ def time_systems(
         report["compile_seconds"].setdefault(name, watch.seconds())
     models = [pipeline.draft, *(job.pipe.planner.decoder(job.plan, 1) for job in cases[0].values())]
     held = {id(leaf): leaf for leaf in jax.tree.leaves(models)}
-    report["weight_bytes"] = sum(
-        leaf.addressable_shards[0].data.nbytes for leaf in held.values() if isinstance(leaf, jax.Array)
-    )
+    report["weight_bytes"] = bytes_on_device([leaf for leaf in held.values() if isinstance(leaf, jax.Array)])
 
     with contextlib.ExitStack() as stack:
         runners: dict[str, System] = dict.fromkeys(systems, _time_ours)

@@ -1,0 +1,84 @@
+"""Puts each of the device's kernels on trial, at sizes where it should matter."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from mcsd_jax.kernels import hardware, trials
+from mcsd_jax.kernels.attention import Earlier, attention
+from mcsd_jax.kernels.grouped import grouped_linear
+from mcsd_jax.kernels.platforms import ACCELERATOR
+from mcsd_jax.kernels.products import linear
+from mcsd_jax.kernels.quantized import Coding, Quantized
+from mcsd_jax.lab.bench.summary import format_table
+from mcsd_jax.models.architecture import Architecture
+
+_CAPACITY = 8192
+_BATCH = 8
+_EXPERTS = 128, 768, 2048  # These are the matrices of Qwen3-30B-A3B, in which a token goes to 8 experts.
+_CHOSEN_EXPERTS = 8
+
+
+def hold_trials(architecture: Architecture, nodes: int) -> dict[str, Any]:
+    """Returns the verdicts for a model's heads and width, and why there are none if the device can hold no trial."""
+    device = jax.local_devices()[0]
+    dtype = hardware.fastest_dtype([device], "bfloat16", 0, overflows_float16=False)
+    obstacle = "they are for a GPU or a TPU" if device.platform == "cpu" else trials.conditions(device).obstacle
+    for operation, *shapes in () if obstacle else _calls(architecture, nodes, jnp.dtype(dtype)):
+        jax.jit(operation).lower(*shapes)  # A trial is held when a program is lowered.
+    return {"obstacle": obstacle, "verdicts": [verdict._asdict() for verdict in trials.verdicts()]}
+
+
+def _calls(architecture: Architecture, nodes: int, dtype: jnp.dtype) -> Iterator[tuple[Any, ...]]:
+    """Yields operations, each with the shapes of its operands. Those with no kernel for the device hold no trial."""
+    shaped = jax.ShapeDtypeStruct
+
+    def attending(batch: int, tokens: int) -> tuple[Callable[..., jax.Array], *tuple[Any, ...]]:
+        def pair(positions: int) -> Any:
+            return (shaped((batch, architecture.kv_heads, positions, architecture.head_dim), dtype),) * 2
+
+        firsts, lengths, layer = (shaped(shape, jnp.int32) for shape in [(batch, tokens), (batch,), ()])
+        return (
+            functools.partial(attention, window=None, softcap=None),
+            shaped((batch, architecture.heads, tokens, architecture.head_dim), jnp.float32),
+            pair(tokens),
+            shaped((batch, tokens, tokens), bool),
+            Earlier._make([pair(_CAPACITY), firsts, lengths, None, layer]),
+        )
+
+    def at_4_bits(shape: tuple[int, ...], group: int) -> Quantized:
+        factors = (shaped((*shape[:-1], max(shape[-1] // group, 1)), dtype),)
+        return Quantized(factors, shaped(shape, jnp.int4), Coding(4), factors, dtype=dtype)
+
+    yield attending(1, nodes)
+    yield attending(_BATCH, 1)
+    yield attending(_BATCH, nodes)
+    yield attending(1, ACCELERATOR.prefill_chunk(1))
+    width = architecture.width
+    for tokens in (1, nodes):
+        yield linear, shaped((1, tokens, width), jnp.float32), at_4_bits((4 * width, width), 32)
+    rows = nodes * _CHOSEN_EXPERTS
+    for weight in (shaped(_EXPERTS, dtype), at_4_bits(_EXPERTS, 128)):
+        yield grouped_linear, shaped((rows, _EXPERTS[2]), jnp.float32), shaped((rows,), jnp.int32), weight
+
+
+def format_trials(found: Mapping[str, Any]) -> str:
+    if found["obstacle"]:
+        return f"No kernel was tried: {found['obstacle']}."
+    rows = [
+        [
+            *(verdict[field] for field in ("kernel", "operands", "outcome")),
+            *(format_milliseconds(verdict[field], digits=3) for field in ("seconds", "twin_seconds")),
+            verdict["detail"],
+        ]
+        for verdict in found["verdicts"]
+    ]
+    header = ["kernel", "operands", "trial", "ms", "plain JAX's ms", "detail"]
+    return format_table(header, rows, ["A kernel serves only the shapes on which it won."])
+
+
+def format_milliseconds(seconds: float | None, digits: int = 2) -> str:
+    return "-" if seconds is None else f"{1e3 * seconds:.{digits}f}"
