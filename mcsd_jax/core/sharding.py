@@ -113,6 +113,11 @@ class Placement:
         """Returns the sharding of an array with these logical axes."""
         return NamedSharding(self.mesh, self._spec(axes)) if self.mesh else None
 
+    def of_heads(self, batch: int) -> NamedSharding | None:
+        """Returns the sharding of attention's arrays, as the code that `run` traces sees it."""
+        spec = self._spec([*self.fitting(["batch"], [batch]), "heads"])
+        return NamedSharding(_all_auto(self.mesh), spec) if self.mesh else None
+
     def put(self, array: jax.Array, *axes: str | None) -> jax.Array:
         """Moves an array, traced or not, to its place on the mesh."""
         if self.mesh is None:

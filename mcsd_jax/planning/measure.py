@@ -12,7 +12,7 @@ from mcsd_jax import __version__
 from mcsd_jax.core.tree import DynamicTree, Tree
 from mcsd_jax.decode.score import skips_padding
 from mcsd_jax.draft.growing import TreeDrafter
-from mcsd_jax.kernels import hardware
+from mcsd_jax.kernels import hardware, trials
 from mcsd_jax.loading.drafter_configs import OURS
 from mcsd_jax.loading.identity import digest, weights_digest
 from mcsd_jax.loading.tokenizers import Tokenizer
@@ -115,7 +115,7 @@ def _name(target: Model, drafter: TreeDrafter) -> str:
     """Returns a digest of all that the figures depend on."""
     devices = devices_of(target)
     parts: list[object] = [_METHOD, __version__, jax.__version__, drafter.layers, drafter.source.config.get(OURS)]
-    parts += [hardware.description(devices), hardware.native_build(devices)]
+    parts += [hardware.description(devices), hardware.native_build(devices), trials.conditions(devices[0])]
     for model in (target, drafter.expander):
         shapes = [(np.shape(leaf), str(getattr(leaf, "dtype", None))) for leaf in jax.tree.leaves(model)]
         parts += [shapes, placement_of(model).data_ways, placement_of(model).model_ways, weights_digest(model)]

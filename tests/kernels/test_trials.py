@@ -18,6 +18,7 @@ import mcsd_jax as mcsd
 from mcsd_jax.kernels import attention, tpu, trials
 from mcsd_jax.kernels.dispatch import native_or
 from mcsd_jax.kernels.trials import Outcome
+from tests import tiny
 from tests.kernels.on_trial import attention_case, offered
 
 INPUTS, WEIGHT = np.ones((2, 4), np.float32), np.ones((4, 4), np.float32)
@@ -245,11 +246,31 @@ def test_on_a_mesh_each_device_runs_the_attention_kernel_on_its_own_rows_and_hea
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("tpu_attention_on_a_cpu")
+def test_a_sharded_model_decodes_with_a_kernel_that_won(monkeypatch):
+    served = []
+    over_cache = tpu.over_cache
+
+    def noted(queries, *arrays, **settings):
+        served.append(not jax.sharding.get_abstract_mesh().empty)
+        return over_cache(queries, *arrays, **settings)
+
+    monkeypatch.setattr(tpu, "over_cache", noted)
+    model = tiny.model(layers=1, placing={"mesh": jax.make_mesh((2, 2), ("data", "model"))})
+    tokens, lengths = tiny.prompts([3, 9])
+    result = mcsd.generate(model, None, tokens, lengths=lengths, max_new_tokens=6, sampling=tiny.GREEDY)
+    np.testing.assert_array_equal(result.tokens, tiny.greedy_reference(tiny.model(layers=1), tokens, lengths, 6))
+    assert set(outcomes()) == {Outcome.WON}
+    assert any(served), "the kernel was traced only in its trial"
+
+
+@pytest.mark.slow
 def test_a_cpu_neither_imports_nor_tries_a_kernel():
     script = """
 import sys, jax
 from mcsd_jax.kernels import trials
 from mcsd_jax.kernels.products import linear
+from tests import tiny
 from tests.kernels.on_trial import *
 for operation, *shapes in (attention_case(), (linear, shaped(1, 4, 256), quantized("GPTQ", 8, 256))):
     assert offered("tpu", operation, *shapes)

@@ -4,6 +4,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import NamedSharding
 from jaxtyping import Array, Bool, Float, Int
 
 from mcsd_jax.core.arrays import standard_promotion, whole_number
@@ -28,6 +29,7 @@ def attend(
     softcap: float | None = None,
     sinks: Float[Array, "heads"] | None = None,
     live: Bool[Array, "batch tokens"] | None = None,
+    sharding: NamedSharding | None = None,
 ) -> Float[Array, "batch heads tokens dim"]:
     """Attends to `layer` of the cache, and to the new tokens that `mask` allows. Without a cache it has a gradient.
 
@@ -37,6 +39,7 @@ def attend(
         softcap: bounds the scores with a tanh.
         sinks: a score for each head, which takes its share of the softmax and adds nothing to the output.
         live: false for padding, which then gets zeros, and costs the native CPU kernel nothing.
+        sharding: how a mesh with Auto axes splits the batch and the heads. A GPU's or TPU's kernel needs it there.
     """
     batch, _, tokens, dim = queries.shape
     queries = queries.astype(jnp.float32) * (dim**-0.5 if scale is None else scale)
@@ -56,7 +59,9 @@ def attend(
         own = keys.astype(cache.dtype), values.astype(cache.dtype)
         held = None if pending is None else (pending.entries.keys, pending.entries.values)
         earlier = Earlier(tuple(cache.layers[index]), firsts, cache.lengths, held, jnp.asarray(layer))
-        return attention(queries, own, mask, earlier, sinks, window=window, softcap=softcap, wraps=cache.wraps)
+        return attention(
+            queries, own, mask, earlier, sinks, window=window, softcap=softcap, wraps=cache.wraps, sharding=sharding
+        )
 
     if cache is None:
         attended = attention(queries, (keys, values), mask, None, sinks, window=window, softcap=softcap)

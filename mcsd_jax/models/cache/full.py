@@ -143,6 +143,8 @@ class Cache(Group):
         # Unused positions stay 0: attention gives them no weight, but a NaN there would still spread.
         is_kept = (jnp.arange(entries.keys.shape[3]) < counts[:, None])[None, :, None, :, None]
         new = jax.tree.map(lambda array: jnp.where(is_kept, array, 0), self.encode(entries))
+        # Without the barrier, a GPU's write of each layer would redo the work of picking out the accepted path.
+        new = jax.lax.optimization_barrier(new)
         layers = tuple(
             Layer(self._written(keys, new.keys, index, counts), self._written(values, new.values, index, counts))
             for index, (keys, values) in enumerate(self.layers)

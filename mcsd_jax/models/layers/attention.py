@@ -105,6 +105,7 @@ class Attention:
             softcap=self.softcap,
             sinks=block.sinks() if self.sinks else None,
             live=step.live,
+            sharding=block.placement.of_heads(len(x)),
         )
         attended = attended if gates is None else attended * jax.nn.sigmoid(gates)
         return block.out(attended.swapaxes(1, 2).reshape(*x.shape[:2], -1)), entries

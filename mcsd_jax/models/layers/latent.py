@@ -80,6 +80,7 @@ class LatentAttention:
             layer=step.layer,
             scale=self.scale,
             live=step.live,
+            sharding=block.placement.of_heads(len(x)),
         )
         values = linear_by_head(attended, block.value_up.values.get_value())
         return block.out(values.swapaxes(1, 2).reshape(*x.shape[:2], -1)), entries
