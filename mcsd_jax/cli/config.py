@@ -103,7 +103,9 @@ def _is_whole_text(node: yaml.Node) -> bool:
     """Whether YAML keeps all that was typed. Without quotes, it drops the `#1` of `Step #1`, and all of `!END`."""
     if not isinstance(node, yaml.ScalarNode):
         return False
-    source, start, end = str(node.start_mark.buffer), node.start_mark.pointer, node.end_mark.pointer
+    source = str(node.start_mark.buffer)
+    start = node.start_mark.index
+    end = node.end_mark.index
     return node.style is not None or not (source[start] in "!&" or re.match(r"[ \t]+#\S", source[end:]))
 
 

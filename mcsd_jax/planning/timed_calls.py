@@ -102,7 +102,9 @@ class ModelTimer:
         """Returns one measurement in seconds, without the host's round trip, which the compiled loop does not pay."""
         with self._placement.auto_context():
             seconds_of(self._idle)  # This wakes the device.
-            idle, body, output = map(seconds_of, (self._idle, self._body, self._output))
+            idle = seconds_of(self._idle)
+            body = seconds_of(self._body)
+            output = seconds_of(self._output)
         self._body_seconds.append(body)
         return max(body - idle, 0.1 * body) / self._share + max(output - idle, 0)
 
