@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -14,8 +15,11 @@ Json = dict[str, Any]
 
 
 @contextlib.contextmanager
-def started(flags: Sequence[str]) -> Iterator[tuple[subprocess.Popen[str], str]]:
-    """Yields a server that is ready, with its address. At the end of the block it gets SIGTERM, and is awaited."""
+def started(flags: Sequence[str], *, compiled: bool = True) -> Iterator[tuple[subprocess.Popen[str], str]]:
+    """Yields a server with its address, once it has `compiled` everything or else as soon as it is healthy.
+
+    At the end of the block it gets SIGTERM, and is awaited.
+    """
     command = [sys.executable, "-m", "mcsd_jax", "serve", *flags, "--host", "127.0.0.1", "--port", "0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
@@ -26,6 +30,8 @@ def started(flags: Sequence[str]) -> Iterator[tuple[subprocess.Popen[str], str]]
             else:
                 sys.exit(2)
             threading.Thread(target=sys.stderr.writelines, args=(process.stderr,), daemon=True).start()
+            while compiled and _is_compiling(address[1]):
+                time.sleep(0.5)
             yield process, address[1]
         finally:
             process.terminate()
@@ -40,3 +46,8 @@ def sent(address: str, path: str, body: Json | None = None) -> contextlib.closin
     else:
         connection.request("POST", path, json.dumps(body), {"Content-Type": "application/json"})
     return contextlib.closing(connection)
+
+
+def _is_compiling(address: str) -> bool:
+    with sent(address, "/health") as connection:
+        return "compiling" in json.load(connection.getresponse())

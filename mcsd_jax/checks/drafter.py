@@ -178,7 +178,7 @@ def _follow(
     q = _lumped(widened(request.q, request.subset))
     step = jnp.asarray(request.step, jnp.int32)
     asked = q, request.picks, request.wanted, jnp.full(batch, request.replace)
-    call_host(record, jax.ShapeDtypeStruct((), np.int32), step, *asked, is_pure=False)
+    call_host(record, jax.ShapeDtypeStruct((), np.int32), step, *asked)
     tokens = scripts.take(np.arange(batch), 0, mode="clip")[:, step, :nodes, :children]
     return tokens.clip(0), tokens >= 0
 

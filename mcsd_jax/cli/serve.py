@@ -54,5 +54,5 @@ def run(arguments: argparse.Namespace) -> None:
             signal.signal(signal.SIGTERM, lambda *_: server.stop())  # Until now, there was nothing to finish.
             note(f"mcsd: serving {model} at {server.url}/v1")
 
-        note(f"mcsd: compiling for {server.worker.slots} slots and texts of up to {server.context} tokens")
+        note(f"mcsd: preparing {server.worker.slots} slots for texts of up to {server.context} tokens")
         server.run(when_ready)

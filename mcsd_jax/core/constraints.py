@@ -1,90 +1,67 @@
-"""How a compiled round asks the host which tokens a constraint allows, at every node that it drafts or scores.
+"""What a constraint tells the device. A parser runs on the host, so its answers enter a program as masks of bits."""
 
-A parser cannot run on the device, so these are host callbacks. A row names its constraint by a ticket, which is data,
-and so one program serves every grammar. A batch with no constraint is compiled without the callbacks.
-"""
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Protocol
 
-import itertools
-import weakref
-from collections.abc import Iterator, Sequence
-from typing import Protocol
-
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int, UInt32
 
 from mcsd_jax.core.processors import Prefix
-from mcsd_jax.kernels.host_calls import call_host
-
-NO_TICKET = 0
-_LONGEST_PATH = 128  # No tree of an engine is deeper, so the host needs only so many of each node's last tokens.
 
 
 class Constraint(Protocol):
-    """One answer's constraint. A `path` is the tokens that a node adds to the `length` that the answer has so far."""
-
-    length: int
+    """One answer's constraint. A `path` is the tokens that a node adds to the answer so far."""
 
     def allowed(self, path: tuple[int, ...]) -> UInt32[np.ndarray, "words"] | None:
         """Returns a bit for each token that may follow, or None if no answer can take this path."""
+
+    def allows(self, path: tuple[int, ...], token: int) -> bool:
+        """Returns whether `token` may follow."""
 
     def forced(self, path: tuple[int, ...]) -> Sequence[int]:
         """Returns the tokens that have to follow."""
 
 
-_BY_TICKET: weakref.WeakValueDictionary[int, Constraint] = weakref.WeakValueDictionary()
-_TICKETS = itertools.count(NO_TICKET + 1)
+class Lookahead(NamedTuple):
+    """What is known of each row's constraint before drafting, so that a drafter spends no node against it.
 
+    Attributes:
+        forced: the tokens that have to follow the root, and then at least one -1.
+        words: a bit for each token that may follow those.
+    """
 
-def ticket_for(constraint: Constraint) -> int:
-    """Returns a number by which rounds find `constraint`, for as long as the caller keeps it."""
-    _BY_TICKET[ticket := next(_TICKETS)] = constraint
-    return ticket
+    forced: Int[np.ndarray, "batch steps"]
+    words: UInt32[np.ndarray, "batch words"]
 
-
-def allowed_tokens(tickets: Int[Array, "batch"], prefixes: Prefix, vocab_size: int) -> Bool[Array, "batch nodes vocab"]:
-    """Returns the tokens that may follow each node. A node that can never be accepted allows all of them."""
-    shape = (*prefixes.length.shape, -(-vocab_size // 32))
-
-    def on_host(*arrays: np.ndarray) -> np.ndarray:
-        words = np.full(shape, 2**32 - 1, np.uint32)
-        for node, constraint, path in _paths(*arrays):
+    @classmethod
+    def of(cls, constraints: Mapping[int, Constraint], batch: int, depth: int, vocab_size: int) -> "Lookahead":
+        """Asks the constraints, which are by row, about the first `depth` levels of a tree."""
+        forced = np.full((batch, depth + 1), -1, np.int32)
+        words = every_token((batch,), vocab_size)
+        for row, constraint in constraints.items():
+            path = tuple(constraint.forced(())[:depth])
+            forced[row, : len(path)] = path
             if (bits := constraint.allowed(path)) is not None:
-                words[node] = bits[: shape[-1]]
-        return words
+                words[row] = bits[: words.shape[-1]]
+        return cls(forced, words)
 
-    words = call_host(on_host, jax.ShapeDtypeStruct(shape, np.uint32), tickets, *_ends(prefixes))
+    def allowed(self, text: Prefix, nodes: Prefix, vocab_size: int) -> Bool[Array, "batch nodes vocab"]:
+        """Returns the tokens that may follow some `nodes` under each row's `text`. Past what is known, all may."""
+        # A node no deeper than the forced tokens can only lie on them, since no other token was allowed above it.
+        depths = nodes.length - text.length[:, None]
+        known = (self.forced >= 0).sum(-1, keepdims=True)
+        next_forced = jnp.take_along_axis(self.forced, depths.clip(0), axis=1, mode="clip")
+        while_forced = jnp.arange(vocab_size) == next_forced[..., None]
+        afterwards = unpacked(self.words, vocab_size)[:, None] | (depths > known)[..., None]
+        return jnp.where((depths < known)[..., None], while_forced, afterwards)
+
+
+def every_token(shape: tuple[int, ...], vocab_size: int) -> UInt32[np.ndarray, "*shape words"]:
+    """Returns masks that allow every token."""
+    return np.full((*shape, -(-vocab_size // 32)), 2**32 - 1, np.uint32)
+
+
+def unpacked(words: UInt32[Array | np.ndarray, "*shape words"], vocab_size: int) -> Bool[Array, "*shape vocab"]:
     bits = (words[..., None] >> jnp.arange(32, dtype=jnp.uint32)) & 1
-    return bits.reshape(*shape[:-1], -1)[..., :vocab_size] == 1
-
-
-def forced_tokens(tickets: Int[Array, "batch"], prefixes: Prefix, most: int) -> Int[Array, "batch nodes most"]:
-    """Returns the tokens that have to follow each node, and then -1."""
-    shape = (*prefixes.length.shape, most)
-
-    def on_host(*arrays: np.ndarray) -> np.ndarray:
-        tokens = np.full(shape, -1, np.int32)
-        for node, constraint, path in _paths(*arrays):
-            forced = constraint.forced(path)[:most]
-            tokens[node][: len(forced)] = forced
-        return tokens
-
-    return call_host(on_host, jax.ShapeDtypeStruct(shape, np.int32), tickets, *_ends(prefixes))
-
-
-def _ends(prefixes: Prefix) -> tuple[Int[Array, "batch nodes longest"], Int[Array, "batch nodes"]]:
-    """Returns the last tokens of each node's text, and the length of its answer."""
-    places = prefixes.length[..., None] + jnp.arange(-_LONGEST_PATH, 0)
-    last = jnp.take_along_axis(prefixes.tokens, places.clip(0), axis=-1, mode="clip")
-    return last, prefixes.length - prefixes.prompt_length
-
-
-def _paths(
-    tickets: np.ndarray, last: np.ndarray, lengths: np.ndarray
-) -> Iterator[tuple[tuple[int, int], Constraint, tuple[int, ...]]]:
-    """Yields the index, the constraint and the path of each node that has a constraint."""
-    for row, node in np.ndindex(lengths.shape):
-        constraint = _BY_TICKET.get(int(tickets[row]))
-        if constraint is not None and 0 <= (depth := lengths[row, node] - constraint.length) <= _LONGEST_PATH:
-            yield (row, node), constraint, tuple(last[row, node, _LONGEST_PATH - depth :].tolist())
+    return bits.reshape(*words.shape[:-1], -1)[..., :vocab_size] == 1

@@ -11,7 +11,6 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from mcsd_jax.core.arrays import AnyArray, as_array, is_concrete, per_row
-from mcsd_jax.core.constraints import allowed_tokens
 from mcsd_jax.core.filters import Filters, Scored, dropped_tokens, passes_within_tolerance
 from mcsd_jax.core.processors import Bias, Prefix, Processor, Processors
 from mcsd_jax.core.subset import Subset, over_all_tokens
@@ -158,7 +157,7 @@ def policy_logits(
     rough: bool = False,
     scored: Scored | None = None,
     subset: Subset | None = None,
-    tickets: Int[Array, "batch"] | None = None,
+    allowed: Bool[Array, "batch nodes whole_vocab"] | None = None,
 ) -> Float[Array, "batch nodes vocab"]:
     """Returns the logits after bias, penalties, temperature and filters. A token that they drop has -inf.
 
@@ -168,7 +167,7 @@ def policy_logits(
         rough: if true, top-k and top-p take half the time, and also keep tokens that nearly tie with the last one.
         scored: a token at each node, which is also kept if only rounding could have made the filters drop it.
         subset: the tokens that `logits` are for, if not all.
-        tickets: each row's constraint, as in `core.constraints`. It applies last before the temperature.
+        allowed: the tokens that a constraint allows after each node. It applies last before the temperature.
     """
 
     def steer(step: Callable[[Array, Prefix], Array], logits: Array) -> Array:
@@ -191,8 +190,8 @@ def policy_logits(
         logits = penalise(logits)
     if sampling.processor is not None:
         logits = steer(Processors.of(sampling.processor).apply, logits)
-    if tickets is not None:
-        logits = steer(lambda x, texts: jnp.where(allowed_tokens(tickets, texts, x.shape[-1]), x, -jnp.inf), logits)
+    if allowed is not None:
+        logits = jnp.where(allowed if subset is None else allowed[..., subset.ids], logits, -jnp.inf)
     temperature = jnp.where(sampling.greedy, 1.0, sampling.temperature)
     filters = Filters(sampling.greedy, temperature, sampling.top_k, sampling.top_p, sampling.min_p)
     filters = jax.tree.map(lambda values: values[:, None, None], filters)

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from mcsd_jax.core.categorical import draw
+from mcsd_jax.core.constraints import Lookahead
 from mcsd_jax.core.keys import Purpose, row_keys, uniforms
 from mcsd_jax.core.noise import first_greatest, waiting_times
 from mcsd_jax.core.processors import Prefix, map_rows
@@ -133,7 +134,7 @@ class Decoder:
             draft=None,
         )
 
-    def propose(self, state: State) -> tuple[Proposal, PyTree]:
+    def propose(self, state: State, lookahead: Lookahead | None = None) -> tuple[Proposal, PyTree]:
         """Asks the drafter for its trees. The second value is the work that its `observe` gets back."""
         rows = state.rows
         context = Context(
@@ -147,7 +148,7 @@ class Decoder:
             sampler=functools.partial(self.sampler, rows.keys, state.stats.rounds),
             noise=functools.partial(waiting_times, rows.keys, ~rows.sampling.greedy),
             node_threshold=rows.node_threshold,
-            tickets=rows.tickets,
+            lookahead=lookahead,
         )
         proposal, work = self.drafter.propose(state.draft, context)
         nodes, what = (len(rows.prompts), self.drafter.size), "a proposal, for each row and each of the drafter's nodes"
@@ -159,7 +160,12 @@ class Decoder:
 
     def examine(self, state: State) -> Examined:
         """Runs the first half of a round: the drafter proposes a tree, and the target scores it."""
-        proposal, work = self.propose(state)
+        return self.examine_proposal(state, *self.propose(state))
+
+    def examine_proposal(
+        self, state: State, proposal: Proposal, work: PyTree, allowed: Bool[Array, "batch nodes vocab"] | None = None
+    ) -> Examined:
+        """Scores trees that are drafted already. Under constraints, only the `allowed` tokens may follow a node."""
         positions = state.lengths[:, None] - 1 + proposal.depths
         fits = positions < self.target.context_length
         proposal = dataclasses.replace(
@@ -167,7 +173,7 @@ class Decoder:
         )
         scores = self._score(state, proposal)
         prefixes = functools.partial(node_prefixes, state.text, proposal.tokens, positions, proposal.ancestors)
-        policy = policy_logits(scores.logits, state.rows.sampling, prefixes, tickets=state.rows.tickets)
+        policy = policy_logits(scores.logits, state.rows.sampling, prefixes, allowed=allowed)
         if self.verifier.drawing is not Drawing.COUPLED:
             return Examined(proposal, work, scores, policy, jax.nn.softmax(policy))
         ids, places = jnp.arange(policy.shape[-1]), state.emitted[:, None] + proposal.depths

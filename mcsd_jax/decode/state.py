@@ -28,7 +28,6 @@ class Rows:
         node_threshold: the chance of acceptance under which a node of a dynamic tree is left out.
         eos_ids: the tokens that end each row, padded with -1.
         wants_top_logprobs: whether each row needs its likeliest tokens. They are computed only while some row does.
-        tickets: each row's constraint, as in `core.constraints`. With None, the round is compiled without constraints.
     """
 
     prompts: Int[Array, "batch width"]
@@ -41,7 +40,6 @@ class Rows:
     node_threshold: Float[Array, "batch"]
     eos_ids: Int[Array, "batch ends"]
     wants_top_logprobs: Bool[Array, "batch"]
-    tickets: Int[Array, "batch"] | None = None
 
     def for_samples(self, samples: int) -> "Rows":
         """Returns `samples` rows for each prompt. A setting that already has a value for each of them is kept."""

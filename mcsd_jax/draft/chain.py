@@ -62,7 +62,11 @@ class ChainDrafter(Drafter):
 
     def propose(self, state: PyTree, context: Context) -> tuple[Proposal, _Work]:
         proposal, work = self.other.propose(state, context)
-        grafted, origins = jax.vmap(_graft)(proposal, self.chain(proposal, context))
+        return self.with_chain(proposal, work, self.chain(proposal, context))
+
+    def with_chain(self, proposal: Proposal, work: PyTree, chain: Chain) -> tuple[Proposal, _Work]:
+        """Hangs `chain` in what the other drafter has proposed."""
+        grafted, origins = jax.vmap(_graft)(proposal, chain)
         return dataclasses.replace(grafted, bounds=self.bounds(proposal)), _Work(work, origins)
 
     def observe(self, state: PyTree, seen: Seen) -> PyTree:

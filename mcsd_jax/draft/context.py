@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Key, PyTree
 
 from mcsd_jax.core.categorical import draw_several, without_picks
+from mcsd_jax.core.constraints import Lookahead
 from mcsd_jax.core.keys import Purpose, uniforms
 from mcsd_jax.core.processors import Prefix
 from mcsd_jax.core.proposal import Drawing, Kind
@@ -68,7 +69,7 @@ class Context:
         drawing: how the verifier needs siblings to be drawn.
         sampler: makes the draws. A check or a replay puts in its own.
         noise: gives the waiting times of `core.noise`, for some places in the answers, and ids for all or for each.
-        tickets: each row's constraint, as in `core.constraints`, if any row has one.
+        lookahead: what is known of the rows' constraints before drafting, if any row has one.
     """
 
     target: Model
@@ -81,7 +82,7 @@ class Context:
     sampler: Callable[[DrawRequest], Tokens]
     noise: Callable[[Int[Array, "batch nodes"], Int[Array, "*each covered"]], Float[Array, "batch nodes covered"]]
     node_threshold: Float[Array, "batch"]
-    tickets: Int[Array, "batch"] | None = None
+    lookahead: Lookahead | None = None
 
     @property
     def takes_top_picks(self) -> Bool[Array, "batch"]:
@@ -94,7 +95,7 @@ class Context:
 
         Under `coupled` they share their noise too. A processor or a constraint, though, depends on a node's own path.
         """
-        return self.drawing is Drawing.COUPLED and self.sampling.processor is None and self.tickets is None
+        return self.drawing is Drawing.COUPLED and self.sampling.processor is None and self.lookahead is None
 
     @property
     def root(self) -> Int[Array, "batch 1"]:
@@ -110,8 +111,12 @@ class Context:
 
         Without `prefixes`, penalties see only `text`, and constraints are left to the target.
         """
-        prefixes, tickets = (prefixes, self.tickets) if prefixes else (self._text_at(logits), None)
-        return draft_distribution(logits, self.sampling, prefixes, self.target.vocab_size, subset, tickets)
+        vocab_size = self.target.vocab_size
+        allowed = None
+        if prefixes and self.lookahead is not None:
+            allowed = self.lookahead.allowed(self.text, prefixes(), vocab_size)
+        prefixes = prefixes or self._text_at(logits)
+        return draft_distribution(logits, self.sampling, prefixes, vocab_size, subset, allowed)
 
     def draw(
         self,
@@ -177,7 +182,7 @@ def draft_distribution(
     prefixes: NodeTexts,
     vocab_size: int,
     subset: Subset | None = None,
-    tickets: Int[Array, "batch"] | None = None,
+    allowed: Bool[Array, "batch nodes whole_vocab"] | None = None,
 ) -> Float[Array, "batch nodes vocab"]:
     """Returns `q`, or zeros where it is not finite. A greedy row gets it at temperature 1, to rank its top picks."""
     off = {"temperature": 1.0, **FILTERS_OFF}
@@ -185,5 +190,5 @@ def draft_distribution(
     logits = fit_vocabulary(logits.astype(jnp.float32), vocab_size if subset is None else len(subset.ids))
     sampling = dataclasses.replace(sampling, **plain)  # type: ignore[arg-type]
     # Rough filters will do, since the output is exact for any `q` that the tokens were really drawn from.
-    q = jax.nn.softmax(policy_logits(logits, sampling, prefixes, rough=True, subset=subset, tickets=tickets))
+    q = jax.nn.softmax(policy_logits(logits, sampling, prefixes, rough=True, subset=subset, allowed=allowed))
     return jnp.where(jnp.isfinite(q.sum(-1, keepdims=True)), q, 0.0)

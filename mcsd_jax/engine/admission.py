@@ -11,18 +11,20 @@ import numpy as np
 
 from mcsd_jax.engine.prefiller import Layout, Prefiller
 from mcsd_jax.engine.prefix_cache import Hit, PrefixCache
+from mcsd_jax.engine.shapes import LEAST_CAPACITY
 from mcsd_jax.engine.sharing import ONE_USER, Sharing, Text, shared_length
 from mcsd_jax.models.prefill import Caches
 from mcsd_jax.system.notes import say
 
 LOOK_AHEAD = 64  # This many waiting prompts are searched for a shared beginning.
-_CHUNKS_PER_STEP = 4
+CHUNKS_PER_STEP = 4
 
 
 class Ready(NamedTuple):
-    """A prompt that is prefilled. `cached` of its tokens came from a cached prefix."""
+    """A prefilled prompt, whose caches have room for `capacity` tokens. `cached` of them came from a cached prefix."""
 
     caches: Caches
+    capacity: int
     cached: int
 
 
@@ -98,17 +100,22 @@ class Admission:
             lane.ids.pop(id, None)
         self._lanes = [lane for lane in self._lanes if lane.ids]
 
-    def advance(self, wanted: int) -> bool:
-        """Prefills a bounded number of chunks. Returns false if more are needed before `wanted` requests are ready."""
-        chunks = _CHUNKS_PER_STEP
-        while len(self.ready) < wanted and (self._lanes or self._waiting):
-            if chunks <= 0:
-                return False
-            if self._lanes:
-                chunks -= self._extend(chunks)
-            else:
+    @property
+    def has_prompts(self) -> bool:
+        """Whether any prompt is still to be prefilled."""
+        return bool(self._lanes or self._waiting)
+
+    def advance(self, chunks: int = CHUNKS_PER_STEP) -> int:
+        """Prefills up to that many chunks, and returns how many it took.
+
+        It does nothing while a prompt is `ready`, so no more caches are ever held here than the prefill has lanes.
+        """
+        taken = 0
+        while taken < chunks and self.has_prompts and not self.ready:
+            if not self._lanes:
                 self._start_lanes()
-        return True
+            taken += self._extend(chunks - taken)
+        return taken
 
     def keep(self, tokens: Sequence[int] | Text, caches: Caches, sharing: Sharing) -> None:
         """Offers the prefix cache a text, whose `caches` hold all of it but its last token."""
@@ -130,9 +137,8 @@ class Admission:
     def _start_lanes(self) -> None:
         """Takes a prompt for each lane, but stops at one that would gain by waiting for an earlier one's caches."""
         lanes: list[_Lane] = []
-        chunk = self.prefiller.layout([1, 1]).chunk
-        while self._waiting:
-            id, prompt = next(iter(self._waiting.items()))
+        chunk = min(self.prefiller.chunk(self.prefiller.lanes), LEAST_CAPACITY // 2)
+        for id, prompt in self._waiting.items():
             if self.shares and lanes and prompt.repeats(lanes[-1].prompt):
                 lanes[-1].ids[id] = None
             elif len(lanes) == self.prefiller.lanes:
@@ -142,8 +148,11 @@ class Admission:
                 if self.shares and _longest_shared(prompt, (lane.prompt for lane in lanes)) > hit.tokens + chunk:
                     break
                 lanes.append(_Lane({id: None}, prompt, hit, done=hit.tokens))
+        lengths = [len(lane.prompt.text) for lane in lanes]
+        lanes = lanes[: self.prefiller.side_by_side(lengths)]
+        self._layout = self.prefiller.layout(lengths[: len(lanes)])
+        for id in itertools.chain.from_iterable(lane.ids for lane in lanes):
             del self._waiting[id]
-        self._layout = self.prefiller.layout([len(lane.prompt.text) for lane in lanes])
         for lane in lanes:
             lane.caches = self.prefiller.start(*lane.hit, self._layout.capacity)
             if self.shares and not self.prefiller.rewinds:
@@ -175,7 +184,7 @@ class Admission:
                     self.keep(lane.prompt.text[: count + 1], caches, lane.prompt.sharing.cut(count + 1))
             if count == lane.end:
                 for number, id in enumerate(lane.ids):
-                    self.ready[id] = Ready(caches, count if number else lane.hit.tokens)
+                    self.ready[id] = Ready(caches, layout.capacity, count if number else lane.hit.tokens)
             elif count in lane.stops:
                 lane.caches = self.prefiller.start(caches, count, layout.capacity)  # The next call writes over these.
         self._lanes = [lane for lane in lanes if lane.done < lane.end]

@@ -1,40 +1,63 @@
 """The rows that are being decoded, as one state on the device. The host gets only what is new in it."""
 
+import concurrent.futures
 import dataclasses
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int, PyTree
 
-from mcsd_jax.core.arrays import take_by_row
-from mcsd_jax.decode import slots
+from mcsd_jax.core.constraints import Constraint, Lookahead
+from mcsd_jax.decode import constrained, slots
 from mcsd_jax.decode.decoder import Decoder
-from mcsd_jax.decode.result import FinishReason, Result, Stats
+from mcsd_jax.decode.result import FinishReason, Stats
 from mcsd_jax.decode.state import Rows, State
 from mcsd_jax.draft.suffix import SuffixDrafter
+from mcsd_jax.engine.new_tokens import NewTokens, Packed, Pending, packed
 from mcsd_jax.engine.programs import Caller, program
+from mcsd_jax.engine.shapes import LEAST_CAPACITY
 from mcsd_jax.models.cache import groups
 from mcsd_jax.models.prefill import Caches
 from mcsd_jax.models.protocol import placement_of
 from mcsd_jax.system.hosts import to_host
 
+Owned = Bool[np.ndarray, "slots"]  # These are the slots that hold a request, as far as the host knows.
+Thresholds = tuple[float, float]  # These are the `stop_threshold` and the `node_threshold` of every row.
+
 
 class Batch:
-    """A fixed number of slots, whose caches have a fixed capacity."""
+    """A fixed number of slots, whose caches have a fixed capacity.
 
-    def __init__(self, decoder: Decoder, capacity: int, first_state: Callable[[Caller], State]) -> None:
-        self.decoder, self.capacity, self._call = decoder, capacity, Caller(decoder, placement_of(decoder.target))
+    Args:
+        is_dry: whether it holds only shapes, and compiles its programs without running them.
+    """
+
+    def __init__(
+        self, decoder: Decoder, capacity: int, first_state: Callable[[Caller], State], *, is_dry: bool = False
+    ) -> None:
+        self.decoder = decoder
+        self.capacity = capacity
+        self.has_run = False
+        self._placement = placement_of(decoder.target)
+        self._call = Caller(decoder, self._placement, is_dry=is_dry)
         state = first_state(self._call)
         self._placed = self._call.placing_like(lambda: state)
-        self._state, self.has_run = self._placed(state), False
+        self._placed_row = self._call.placing_like(lambda: self._call(_blank_row))
+        self._state = self._placed(state)
+        self._slots = len(state.lengths)
+        self._has_draft = state.draft is not None
         self._learned: SuffixDrafter | None = None
+        self._loop: jax.stages.Compiled | None = None
+        self._launcher = concurrent.futures.ThreadPoolExecutor(1, "mcsd-launcher")
+        self._last_launch: concurrent.futures.Future[Packed] | None = None
 
     @classmethod
-    def empty(cls, decoder: Decoder, like: Rows, count: int) -> "Batch":
+    def empty(cls, decoder: Decoder, like: Rows, count: int, *, is_dry: bool = False) -> "Batch":
         """Returns `count` idle slots for rows with the shapes of `like`, whose width is the capacity."""
-        return cls(decoder, like.prompts.shape[1], lambda call: call(_empty, like, count=count))
+        return cls(decoder, like.prompts.shape[1], lambda call: call(_empty, like, count=count), is_dry=is_dry)
 
     @classmethod
     def for_timing(cls, decoder: Decoder, rows: Rows) -> "Batch":
@@ -42,47 +65,101 @@ class Batch:
         return cls(decoder, decoder.capacity(rows), lambda call: call(_not_prefilled, rows))
 
     def __len__(self) -> int:
-        return len(self._state.lengths)
+        return self._slots
 
-    def admit(self, slot: int, row: Rows, length: int, stats: Stats, caches: Caches) -> None:
-        """Puts a row in `slot`. Its text has `length` tokens so far, which took the rounds that `stats` counts."""
+    def admit(self, slot: int, row: Rows, length: int, stats: Stats, caches: Caches, capacity: int) -> None:
+        """Puts a row in `slot`, with `caches` that have room for `capacity` tokens.
+
+        Its text has `length` tokens so far, which took the rounds that `stats` counts.
+        """
+        self.wait_for_launches()
         progress = jax.tree.map(lambda count: np.array([count], np.int32), (length, stats))
-        self._state = self._placed(self._call(_admit, self._state, np.int32(slot), row, *progress, caches))
+        if not self._has_draft:  # The row may come from a batch that had a draft model, or from one that had none.
+            caches = caches._replace(draft=None)
+        elif caches.draft is None:
+            text = np.resize(row.prompts, (1, capacity))
+            caches = caches._replace(draft=self._call(_caught_up, text, progress[0]))
+        state = self._call(_admit, self._state, np.int32(slot), row, *progress, self._placed_row(caches))
+        self._state = self._placed(state)
 
     def draft_from(self, learned: SuffixDrafter | None) -> None:
         """Gives the next rounds the arrays of a drafter that has learned more. They have the same shapes as before."""
         if learned is not self._learned and jax.tree.leaves(self.decoder.drafter):
             drafter = jax.tree.unflatten(jax.tree.structure(self.decoder.drafter), jax.tree.leaves(learned))
-            decoder, self._learned = dataclasses.replace(self.decoder, drafter=drafter), learned
-            self._call = Caller(decoder, placement_of(decoder.target))
+            self._learned = learned
+            self._call = Caller(dataclasses.replace(self.decoder, drafter=drafter), self._placement)
 
-    def run(self, owned: Bool[np.ndarray, "slots"], rounds: int, thresholds: tuple[float, float]) -> Result:
-        """Runs up to `rounds` rounds on the `owned` slots. It stops early when one ends or runs out of room.
+    def run(self, owned: Owned, rounds: int, thresholds: Thresholds) -> NewTokens:
+        """Runs rounds as `launch` does, and waits for them."""
+        return self.launch(owned, rounds, thresholds).fetch(with_top_logprobs=True)
 
-        Args:
-            thresholds: the `stop_threshold` and the `node_threshold` of every row.
+    def launch(self, owned: Owned, rounds: int, thresholds: Thresholds) -> Pending:
+        """Starts up to `rounds` rounds on the `owned` slots. They stop early when one ends or runs out of room."""
+        self.wait_for_launches()
+        return Pending.of(self._take(*self._call(_run, self._state, *self._controls(owned, rounds, thresholds))))
 
-        Returns:
-            The result without `sequences`. Its `lengths` and its arrays of tokens cover only what is new.
+    def launch_on_thread(self, owned: Owned, rounds: int, thresholds: Thresholds) -> Pending:
+        """Like `launch`, but it returns at once on every platform.
+
+        A GPU's loop asks the calling thread whether to go on, so a call there lasts about as long as its rounds.
         """
-        state, new = self._call(_run, *self._run_arguments(owned, rounds, thresholds))
-        self._state, self.has_run = self._placed(state), True
-        return to_host(new)
+        controls = self._controls(owned, rounds, thresholds)
+        if self._loop is None:  # It is found on this thread, since JAX's settings may differ between threads.
+            self._loop = self.compiled_loop()
+        if self._placement.mesh is None:
+            controls = jax.device_put(controls)  # The launcher then needs Python's lock for less time.
+        loop = functools.partial(self._loop, self._call.leaves)
+        self._last_launch = self._launcher.submit(lambda: self._take(*loop(self._state, *controls)))
+        return Pending(self._last_launch)
+
+    def wait_for_launches(self) -> None:
+        """Returns once the device has been given every round that was launched. It may still be running them."""
+        if self._last_launch is not None:
+            self._last_launch.result()
+
+    def launch_constrained(
+        self, owned: Owned, thresholds: Thresholds, constraints: Mapping[int, Constraint], *, forces: bool
+    ) -> Pending:
+        """Starts one round, in which the slots that `constraints` names obey theirs. `forces` drafts forced tokens."""
+        self.wait_for_launches()
+        decoder = self.decoder
+        controls = owned, np.array(thresholds, np.float32)
+        lookahead = Lookahead.of(constraints, len(self), decoder.drafter.depth, decoder.target.vocab_size)
+        drafted, nodes = self._call(_draft, self._state, *controls, lookahead)
+        nodes = to_host(nodes) if constraints else np.zeros(nodes.shape, np.int32)  # A warm-up has no constraints.
+        masks = constrained.find_masks(decoder, constraints, nodes, forces=forces)
+        return Pending.of(self._take(*self._call(_verify, self._state, *controls, drafted, masks)))
 
     def caches(self, slot: int, capacity: int) -> Caches:
         """Returns a copy of one slot's caches, with room for `capacity` tokens."""
-        return self._call(_caches, self._state.caches, np.int32(slot), capacity=capacity)
+        self.wait_for_launches()
+        return self._placed_row(self._call(_caches, self._state.caches, np.int32(slot), capacity=capacity))
+
+    def compiled_loop(self) -> jax.stages.Compiled:
+        """Returns the program that `run` calls."""
+        return self._call(_run.compiled, self._state, *self._controls(np.zeros(len(self), bool), 0, (0, 0)))
 
     def working_bytes(self) -> int:
-        return self._call.working_bytes(_run, *self._run_arguments(np.zeros(len(self), bool), 0, (0, 0)))
+        return self._call.working_bytes(_run, self._state, *self._controls(np.zeros(len(self), bool), 0, (0, 0)))
 
-    def _run_arguments(self, owned: np.ndarray, rounds: int, thresholds: tuple[float, float]) -> tuple[PyTree, ...]:
-        return self._state, owned, np.int32(rounds), np.int32(self.capacity), np.array(thresholds, np.float32)
+    def _controls(self, owned: Owned, rounds: int, thresholds: Thresholds) -> tuple[PyTree, ...]:
+        return owned, np.int32(rounds), np.int32(self.capacity), np.array(thresholds, np.float32)
+
+    def _take(self, state: State, new: Packed) -> Packed:
+        """Keeps the state after some rounds. On one device, it already lies where the state before them did."""
+        self._state = state if self._placement.mesh is None else self._placed(state)
+        self.has_run = True
+        return new
 
 
 @program("count")
 def _empty(decoder: Decoder, like: Rows, *, count: int) -> State:
     return slots.empty(decoder, like, count, like.prompts.shape[1])
+
+
+@program()
+def _blank_row(decoder: Decoder) -> Caches:
+    return Caches.blank(decoder.target, decoder.drafter, 1, LEAST_CAPACITY)
 
 
 @program()
@@ -94,43 +171,68 @@ def _not_prefilled(decoder: Decoder, rows: Rows) -> State:
     )
 
 
+@program(doing="the draft's prefill")
+def _caught_up(decoder: Decoder, text: Int[Array, "1 capacity"], length: Int[Array, "1"]) -> PyTree:
+    models = decoder.target, decoder.drafter.state_owner
+    capacity = text.shape[1]
+    caches = slots.catch_up(models[1], Caches.blank(*models, 1, capacity), text, length, capacity)
+    return caches.resized(*models, capacity).draft
+
+
 @program(donates=True)
 def _admit(
     decoder: Decoder, state: State, slot: Array, row: Rows, length: Int[Array, "1"], stats: Stats, caches: Caches
 ) -> State:
-    capacity, owner = row.prompts.shape[1], decoder.drafter.state_owner
     start = decoder.before_prefill(dataclasses.replace(row, lengths=length))
-    if state.draft is None:  # The row may come from a batch that had a draft model, or from one that had none.
-        caches = caches._replace(draft=None)
-    elif caches.draft is None:
-        caches = slots.catch_up(owner, caches, row.prompts, length, capacity)
-    return slots.admit(decoder, state, slot, dataclasses.replace(start, rows=row, stats=stats), caches, capacity)
+    start = dataclasses.replace(start, rows=row, stats=stats)
+    return slots.admit(decoder, state, slot, start, caches, row.prompts.shape[1])
 
 
 @program(donates=True, doing="the decoding loop")
 def _run(
     decoder: Decoder, start: State, owned: Array, rounds: Array, capacity: Array, thresholds: Array
-) -> tuple[State, Result]:
-    longest_path, ring = decoder.drafter.depth + 1, decoder.max_new_tokens
+) -> tuple[State, Packed]:
+    start = _controlled(start, owned, thresholds)
+    longest_path = decoder.drafter.depth + 1
+    ring = decoder.max_new_tokens
+    # A row may have ended since the host last looked. The others get one round, while the host refills that slot.
+    rounds = jnp.where((start.active == owned).all(), rounds, rounds.clip(max=1))
 
     def goes_on(state: State) -> Bool[Array, ""]:
+        # A row that has ended needs room too: a write that overhung its cache would spoil the prefix that is kept.
         has_room = (state.lengths + longest_path <= capacity) & (state.lengths - start.lengths + longest_path <= ring)
-        is_ready = state.active & has_room & (state.stats.rounds - start.stats.rounds < rounds)
-        return (is_ready == owned).all() & owned.any()
+        is_due = state.active & (state.stats.rounds - start.stats.rounds < rounds)
+        return (is_due == start.active).all() & (has_room | ~owned).all() & start.active.any()
 
-    reasons = jnp.where(owned, start.finish_reason, int(FinishReason.STOP))
-    stop, node = (jnp.full(len(owned), each) for each in thresholds)
-    rows = dataclasses.replace(start.rows, stop_threshold=stop, node_threshold=node)
-    state, _ = decoder.run_while(goes_on, dataclasses.replace(start, rows=rows, finish_reason=reasons), in_stages=False)
+    state, _ = decoder.run_while(goes_on, start, in_stages=False)
+    return state, packed(decoder, start, state)
 
-    result = dataclasses.replace(decoder.result(state, len(owned)), sequences=None, answer_mask=None)  # type: ignore[arg-type]
-    places = (start.emitted[:, None] + jnp.arange(ring)) % ring
-    result = jax.tree.map(lambda array: take_by_row(array, places) if array.ndim > 1 else array, result)
-    tokens = take_by_row(state.tokens, start.lengths[:, None] + jnp.arange(ring))
-    result = dataclasses.replace(result, tokens=tokens, lengths=state.lengths - start.lengths)
-    return state, placement_of(decoder.target).constrain(result)  # Every host gets all of it.
+
+@program(doing="drafting under constraints")
+def _draft(
+    decoder: Decoder, state: State, owned: Array, thresholds: Array, lookahead: Lookahead
+) -> tuple[constrained.Drafted, Array]:
+    drafted, nodes = constrained.draft(decoder, _controlled(state, owned, thresholds), lookahead)
+    return drafted, placement_of(decoder.target).constrain(nodes)  # Every host gets all of them.
+
+
+@program(donates=True, doing="verifying under constraints")
+def _verify(
+    decoder: Decoder, start: State, owned: Array, thresholds: Array, drafted: constrained.Drafted, masks: PyTree
+) -> tuple[State, Packed]:
+    start = _controlled(start, owned, thresholds)
+    state = constrained.verify(decoder, start, drafted, masks)
+    return state, packed(decoder, start, state)
 
 
 @program("capacity")
 def _caches(decoder: Decoder, caches: Caches, slot: Array, *, capacity: int) -> Caches:
     return groups.take(caches, slot[None]).resized(decoder.target, decoder.drafter, capacity)
+
+
+def _controlled(state: State, owned: Array, thresholds: Array) -> State:
+    """Stops the rows that are not `owned`, and gives every row the thresholds."""
+    reasons = jnp.where(owned, state.finish_reason, int(FinishReason.STOP))
+    stop, node = (jnp.full(len(owned), each) for each in thresholds)
+    rows = dataclasses.replace(state.rows, stop_threshold=stop, node_threshold=node)
+    return dataclasses.replace(state, rows=rows, finish_reason=reasons)

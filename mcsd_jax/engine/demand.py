@@ -40,6 +40,10 @@ class Demand:
         return max(capacity for _, capacity in self._shapes)
 
     @property
+    def mean_length(self) -> float:
+        return self.tokens_held / len(self._counted)
+
+    @property
     def widths(self) -> Collection[Widths]:
         return {widths for widths, _ in self._shapes}
 

@@ -5,6 +5,7 @@ make the same calls stay in step. A single host also times its steps, to choose 
 """
 
 import dataclasses
+import functools
 import heapq
 import itertools
 from collections.abc import Hashable, Mapping, Sequence
@@ -14,25 +15,34 @@ import jax
 import numpy as np
 
 from mcsd_jax.decode.plan import COUPLED, Plan
-from mcsd_jax.decode.result import FinishReason
+from mcsd_jax.decode.result import FinishReason, Stats
 from mcsd_jax.decode.slots import without_speculation
-from mcsd_jax.draft.forced import ForcedDrafter
+from mcsd_jax.decode.state import Rows
+from mcsd_jax.draft.chain import GUESSES
 from mcsd_jax.draft.plain import NoDrafter
 from mcsd_jax.engine import memory
-from mcsd_jax.engine.admission import Admission
+from mcsd_jax.engine.admission import CHUNKS_PER_STEP, Admission
 from mcsd_jax.engine.answer import Answer
 from mcsd_jax.engine.batch import Batch
 from mcsd_jax.engine.demand import Demand
+from mcsd_jax.engine.flight import Flight
+from mcsd_jax.engine.footprint import Counter
 from mcsd_jax.engine.generation import Generation, Update
+from mcsd_jax.engine.keeper import Keeper
 from mcsd_jax.engine.prefiller import Prefiller
 from mcsd_jax.engine.prefix_cache import PrefixCache
+from mcsd_jax.engine.repertoire import BatchKind, Rehearsal, Repertoire, Stage, growing
 from mcsd_jax.engine.request import Request
 from mcsd_jax.engine.resolver import Resolver, Task
-from mcsd_jax.engine.shapes import LEAST_CAPACITY, Shapes, Widths, capacity_for, processors_key
+from mcsd_jax.engine.shapes import LEAST_CAPACITY, Shapes, Widths, capacity_for, capacity_ladder, processors_key
 from mcsd_jax.engine.sharing import Sharing, SharingRules
+from mcsd_jax.kernels.kept import with_progress
 from mcsd_jax.models.prefill import Caches
+from mcsd_jax.models.protocol import placement_of, platform_of
+from mcsd_jax.planning.costs import CacheUse
 from mcsd_jax.planning.planner import Planner
 from mcsd_jax.planning.steering import Load, Phase, Tally
+from mcsd_jax.system.errors import InputError
 from mcsd_jax.system.timing import Stopwatch
 from mcsd_jax.text.transcript import Spelling
 
@@ -68,6 +78,10 @@ class Engine:
         plan, settings: how to speculate, as for `Pipeline.generate`. The default is `tree="auto"`.
         prefix_cache: false prefills every prompt whole, and keeps nothing.
         tally: where an adaptive plan keeps the cost model's account of the work, if not in a new `Tally`.
+
+    Attributes:
+        runs_ahead: whether a step launches the next round before it reads its own, so that the device never waits for
+            the host. It is false on a CPU, where a round that turns out needless would take the host's own cores.
     """
 
     def __init__(
@@ -94,7 +108,14 @@ class Engine:
         self._updates: list[Update] = []
         is_single_host = jax.process_count() == 1
         self._rounds_per_step = 1 if is_single_host else _MOST_ROUNDS
-        self._checked_capacity = 0
+        self.runs_ahead = not platform_of(pipe.planner.target).cheap_loops
+        self._may_shrink = slots is None
+        self._forces = self.plan.draft_forced and self.plan.verifier == COUPLED
+        self._checked_capacity = 0  # The slots are known to fit the memory up to this capacity.
+        self._lanes_capacity = 0  # The prefill's lanes are known to fit beside a batch of up to this one.
+        self._most_lanes = self.slots
+        self._compiled: Repertoire | None = None  # If this is set, no other program is used.
+        self._usual_widths: set[Widths] = set()
         self.tally = tally or Tally()
         self._restart()
 
@@ -111,9 +132,9 @@ class Engine:
     def add(self, request: Request) -> int:
         """Queues a request, and returns the id of its updates. A bad request raises here, and harms no other."""
         task = self._pipe.resolver.task(request)
-        capacity = self._capacity(len(task.tokens) + task.settings.max_new_tokens)
+        capacity = self._whole_capacity(task)
         if capacity > self._checked_capacity:
-            memory.check_fits(self._decoder, self.slots, capacity)
+            self._fit_slots(capacity)
             self._checked_capacity = capacity
         return self.add_task(task)
 
@@ -126,6 +147,9 @@ class Engine:
                 from their answers.
         """
         sharing = self.sharing(task, owner)
+        if self._keeper.could_serve(task.tokens, sharing):
+            self._keeper.keep_all()
+        self._fit_lanes(self._whole_capacity(task))
         generation = Generation(next(self._ids), task, self.plan, self._spelling)
         self._reserve(generation)
         self._unfinished[generation.id] = generation
@@ -162,9 +186,9 @@ class Engine:
         try:
             if self._planner is not self._pipe.planner:  # The pipeline has new weights.
                 self._restart()
-            is_full = self._admission.advance(self.slots - len(self._running))
-            if self._running or self._admission.ready:
-                self._fill_slots()
+            if self._keeper.copy_all():
+                self._note_other_work()
+            is_full = self._take_prompts()
             if self._running and (is_full or not for_throughput):
                 self._decode(self._rounds_per_step if for_throughput else 1)
         except BaseException:
@@ -179,45 +203,101 @@ class Engine:
         Returns:
             With `measure`, the most bytes that one of the programs needs on a device, besides the weights.
         """
-        prefiller, lengths = self._admission.prefiller, {len(task.tokens) for task in tasks}
-        side_by_side = (1, 2) if len({tuple(task.tokens) for task in tasks[: 4 * self.slots]}) > 1 else (1,)
-        layouts = {prefiller.layout([length] * count) for length in lengths for count in side_by_side}
+        self._fit_lanes(max(map(self._whole_capacity, tasks)))
+        prefiller = self._admission.prefiller
+        lengths = {len(task.tokens) for task in tasks}
+        distinct = min(len({tuple(task.tokens) for task in tasks[: 4 * self.slots]}), prefiller.lanes)
+        counts = {(length, prefiller.side_by_side([length] * count)) for length in lengths for count in (1, distinct)}
         limit = min(new_tokens, max(each.settings.max_new_tokens for each in tasks))
-        span = range(min(lengths) + min(limit, _HEADROOM), max(lengths) + limit + 1)
-        capacities = {self._capacity(length) for length in span}
-        prefilled, task = prefiller.warm_up(layouts, capacities), tasks[0]._replace(tokens=[0, 0])
-        needs = [prefiller.working_bytes(layout) for layout in sorted(layouts)] if measure else [0]
-        phases = sorted(self._steering.phases, key=lambda phase: (not phase.speculates, phase))
-        drops_draft = isinstance(self._decoders[phases[-1].speculates].drafter.state_owner, NoDrafter)
+        capacities = {self._capacity(length) for length in range(min(lengths), max(lengths) + limit + 1)}
+        least = self._capacity(min(lengths) + min(limit, _HEADROOM))
+        kinds = {BatchKind(phase, each) for phase in self._steering.phases for each in capacities if each >= least}
         widths = {Widths.of(each.settings, self._planner.target.vocab_size) for each in tasks}
-        for capacity, phase in itertools.product(sorted(capacities), phases):
-            shapes = Shapes.of(widths, phase.slots, capacity, processors_key(task.settings))
-            batch, generation = self._new_batch(phase, shapes, task), Generation(0, task, self.plan, self._spelling)
-            for caches in prefilled:
-                self._admit(batch, shapes, 0, generation, caches)
-            batch.run(np.arange(len(batch)) == 0, 1, self._steering.thresholds)
-            jax.block_until_ready([batch.caches(0, other) for other in sorted(capacities)])
-            # A row that moves here from plain decoding has no state of a draft model.
-            if phase.speculates:
-                moved = batch.caches(0, capacity)
-            for caches in [moved, moved._replace(draft=None)] if drops_draft else [moved]:
-                self._admit(batch, shapes, 0, generation, caches)
-            needs += [batch.working_bytes()] if measure else []
+        programs = Repertoire().plus(
+            layouts={prefiller.layout([length] * count) for length, count in counts},
+            batches=kinds if any(not each.is_constrained for each in widths) else (),
+            constrained=kinds if any(each.is_constrained for each in widths) else (),
+            capacities=capacities,
+        )
+        steps = self._rehearsal(tasks[0], widths, is_dry=False).steps(programs, Repertoire(), measure=measure)
+        needs = []
+        for number, step in enumerate(steps, 1):
+            with with_progress(f"step {number} of {len(steps)}"):
+                needs.append(step())
         return max(needs)
+
+    def capacities(self, longest: int) -> list[int]:
+        """Returns the few capacities that `stages` compiles for texts of up to `longest` tokens, in rising order."""
+        margin = max(self._longest_path, self._admission.prefiller.chunk(1))
+        return capacity_ladder(longest, margin, self._planner.target.context_length)
+
+    def stages(self, like: Task, longest: int) -> list[Stage]:
+        """Returns the stages in which a server compiles, for texts of up to `longest` tokens and settings `like` these.
+
+        Once the first is done, the engine can answer any request without a constraint, and after the second any at all.
+        It uses only the programs of finished stages, so the others may be compiled on another thread while it runs.
+        """
+        capacities = self.capacities(longest)
+        memory.check_fits(self._decoder, self.slots, capacities[-1])
+        self._fit_lanes(capacities[-1])
+        self._usual_widths = {Widths.of(like.settings, self._planner.target.vocab_size)}
+        phases = sorted(self._steering.phases, key=lambda phase: (phase.slots != self.slots, not phase.speculates))
+
+        def compile(programs: Repertoire) -> None:
+            rehearsal = self._rehearsal(like, self._usual_widths, is_dry=True)
+            for step in rehearsal.steps(programs, self._compiled or Repertoire()):
+                step()
+            self._compiled = programs
+
+        repertoires = growing(self._admission.prefiller, capacities, phases)
+        return [Stage(purpose, functools.partial(compile, programs)) for purpose, programs in repertoires]
+
+    def _rehearsal(self, like: Task, widths: set[Widths], *, is_dry: bool) -> Rehearsal:
+        task = like._replace(tokens=[0])
+
+        def new_batch(kind: BatchKind) -> tuple[Batch, Rows]:
+            shapes = Shapes.of(widths, kind.phase.slots, kind.capacity, processors_key(task.settings))
+            return self._new_batch(kind.phase, shapes, task, is_dry=is_dry), shapes.row(task, task.tokens)
+
+        prefiller = self._admission.prefiller
+        owners = (self._decoders[phase.speculates].drafter.state_owner for phase in self._steering.phases)
+        drops_draft = any(isinstance(owner, NoDrafter) for owner in owners)
+        return Rehearsal(prefiller.dry() if is_dry else prefiller, new_batch, drops_draft, self._forces)
+
+    def _fit_slots(self, capacity: int) -> None:
+        """Raises unless a batch of this capacity fits the memory. If the slots were not named, it takes fewer first."""
+        try:
+            memory.check_fits(self._decoder, self.slots, capacity)
+        except InputError:
+            slots = memory.slots_for(self._planner, None, capacity) if self._may_shrink else self.slots
+            if slots >= self.slots:
+                raise
+            memory.check_fits(self._decoder, slots, capacity)
+            self.slots = slots
+            self._restart()
+
+    def _fit_lanes(self, capacity: int) -> None:
+        prefiller = self._admission.prefiller
+        if capacity > self._lanes_capacity and prefiller.lanes > 1 and self._compiled is None:
+            self._most_lanes = prefiller.lanes = memory.lanes_for(self._decoder, self.slots, capacity, prefiller.lanes)
+            self._lanes_capacity = capacity
 
     def _restart(self) -> None:
         """Drops all that is on the device, and queues every unfinished request with its text so far."""
         self._planner = planner = self._pipe.planner
         self._decoder = planner.decoder(self.plan, _TOKENS_PER_STEP)
-        self._longest_path = ForcedDrafter(self._decoder.drafter).depth + 1
+        self._longest_path = self._decoder.drafter.depth + GUESSES + 1  # Forced tokens may follow the deepest node.
+        self._counter = Counter.of(self._decoder, platform_of(planner.target))
         self._steering = planner.steering(self.plan, self.slots, self.tally)
         self._decoders = {True: self._decoder, False: without_speculation(self._decoder)}
         # While a full batch is decoded plainly, a draft model is left out of the prefill, and catches up if needed.
-        prefiller = Prefiller(
-            planner.target, self._decoders[self._steering.first.speculates].drafter.state_owner, self.slots
-        )
+        observer = self._decoders[self._steering.first.speculates].drafter.state_owner
+        prefiller = Prefiller(planner.target, observer, min(self._most_lanes, self.slots))
         prefix_cache = self._pipe.prefix_cache if self._shares else None
         self._admission = Admission(prefiller, prefix_cache, max(_LEAST_CACHED_TEXTS, 2 * self.slots))
+        self._keeper = Keeper(self._admission, self._sharing_rules)
+        self._ahead: Flight | None = None  # These rounds are launched, and a later step reads them.
+        self._has_other_work = False  # Whether the device was given work other than rounds since the last launch.
         self._running: dict[int, Generation] = {}  # These are by slot.
         self._slot_of: dict[int, int] = {}  # These are by id.
         self._free_slots: list[int] = []  # This is a heap, so the lowest is taken first.
@@ -241,71 +321,169 @@ class Engine:
             return sharing
         return self._sharing_rules.with_answer(sharing, generation.text, len(generation.task.tokens))
 
+    def _take_prompts(self) -> bool:
+        """Prefills a bounded number of chunks, and admits what is ready. Returns false if a free slot needs more."""
+        admission = self._admission
+        compiled = self._compiled  # Another thread may add to it at any time.
+        admission.prefiller.compiled = None if compiled is None else compiled.layouts
+        chunks = CHUNKS_PER_STEP
+        while True:
+            if len(self._running) < self.slots and admission.has_prompts:
+                chunks -= admission.advance(chunks)
+                self._note_other_work()
+            if self._running or admission.ready:
+                self._fill_slots()
+            if len(self._running) == self.slots or admission.ready or not admission.has_prompts:
+                return True
+            if chunks <= 0:
+                return False
+
     def _fill_slots(self) -> None:
         """Gives the batch the shapes that its requests need, and admits those that are prefilled."""
         ready = self._admission.ready
-        demand = self._demand
-        for id in itertools.islice(ready, self.slots - len(self._running)):  # These may have overtaken older ones.
-            demand.count(self._unfinished[id])
-        demand.look_ahead(len(self._running) + 2 * self.slots)
-        capacity = demand.capacity
-        if self._shapes is not None and capacity <= self._shapes.capacity < _SHRINK_RATIO * capacity:
-            capacity = self._shapes.capacity
-        phase = self._steering.choose(Load(len(self._unfinished), demand.tokens_ahead, demand.tokens_held))
-        first = next(iter(self._running.values())) if self._running else self._unfinished[next(iter(ready))]
-        shapes = Shapes.of(demand.widths, phase.slots, capacity, processors_key(first.task.settings))
+        phase, shapes = self._choose()
         if (phase, shapes) != (self._phase, self._shapes):
-            self._move_to(self._new_batch(phase, shapes, first.task), phase, shapes)
-        assert self._batch is not None
+            if self._ahead is not None:  # A row moves with all that the device has made of it, and may have ended.
+                self._collect(self._take_ahead())
+                if self._running or ready:
+                    self._fill_slots()
+                return
+            self._move_to(phase, shapes)
 
         while ready and self._free_slots:
             generation = self._unfinished[next(iter(ready))]
             # A request with other processors waits until the running ones have ended.
             if processors_key(generation.task.settings) != shapes.processors:
                 break
-            caches, cached = ready.pop(generation.id)
-            slot = heapq.heappop(self._free_slots)
-            self._running[slot] = generation
-            self._slot_of[generation.id] = slot
+            caches, capacity, cached = ready.pop(generation.id)
             if not generation.tokens:
                 generation.cached_tokens = cached
-            self._admit(self._batch, shapes, slot, generation, caches)
+            self._admit(generation, caches, capacity)
             self._steering.observe_prefill(generation.length - 1 - cached)
 
-    def _move_to(self, batch: Batch, phase: Phase, shapes: Shapes) -> None:
-        """Puts the running requests in the first slots of a new batch."""
-        for new_slot, (slot, generation) in enumerate(self._running.items()):
-            assert self._batch is not None
-            self._admit(batch, shapes, new_slot, generation, self._batch.caches(slot, shapes.capacity))
-        self._batch = batch
+    def _choose(self) -> tuple[Phase, Shapes]:
+        demand = self._demand
+        ready = self._admission.ready
+        for id in itertools.islice(ready, self.slots - len(self._running)):  # These may have overtaken older ones.
+            demand.count(self._unfinished[id])
+        demand.look_ahead(len(self._running) + 2 * self.slots)
+        capacity = demand.capacity
+        if self._shapes is not None and capacity <= self._shapes.capacity < _SHRINK_RATIO * capacity:
+            capacity = self._shapes.capacity
+        widths = {*demand.widths, *self._usual_widths}
+        usable = None
+        if (compiled := self._compiled) is not None:
+            kinds = compiled.constrained if any(each.is_constrained for each in widths) else compiled.batches
+            capacity = min(kind.capacity for kind in kinds if kind.capacity >= capacity)
+            usable = {kind.phase for kind in kinds if kind.capacity == capacity}
+        cache = CacheUse(demand.mean_length, capacity)
+        load = Load(len(self._unfinished), demand.tokens_ahead, demand.tokens_held, cache)
+        phase = self._steering.choose(load, usable)
+        return phase, Shapes.of(widths, phase.slots, capacity, processors_key(self._first_task().settings))
+
+    def _first_task(self) -> Task:
+        oldest = next(iter(self._running.values()), None) or self._unfinished[next(iter(self._admission.ready))]
+        return oldest.task
+
+    def _move_to(self, phase: Phase, shapes: Shapes) -> None:
+        """Puts the running requests in a new batch. The old one is freed first, so the two are never held at once."""
+        like = self._first_task()
+        self._keeper.keep_all()
+        moving = self._copy_running(shapes)
+        self._batch = None
+        self._running = {}
+        self._slot_of = {}
+        self._free_slots = list(range(shapes.slots))
+        self._batch = self._new_batch(phase, shapes, like)
         self._phase = phase
         self._shapes = shapes
-        self._running = dict(enumerate(self._running.values()))
-        self._slot_of = {generation.id: slot for slot, generation in self._running.items()}
-        self._free_slots = list(range(len(self._running), shapes.slots))
+        while moving:
+            self._admit(*moving.pop(0))
+
+    def _copy_running(self, shapes: Shapes) -> list[tuple[Generation, Caches, int]]:
+        """Copies the running rows, each with only the capacity that it needs. Any that do not fit are queued again."""
+        if self._batch is None or not self._running:
+            return []
+        capacities = [min(self._capacity(each.length), self._batch.capacity) for each in self._running.values()]
+        batch_bytes = self._counter.batch_bytes
+        growth = batch_bytes(shapes.slots, shapes.capacity) - batch_bytes(len(self._batch), self._batch.capacity)
+        count = memory.rows_that_can_move(self._counter, capacities, growth)
+        moving = []
+        for (slot, generation), capacity in zip(self._running.items(), capacities, strict=True):
+            if len(moving) < count:
+                moving.append((generation, self._batch.caches(slot, capacity), capacity))
+            else:
+                self._queue(generation)
+        jax.block_until_ready([caches for _, caches, _ in moving])
+        return moving
 
     def _decode(self, rounds: int) -> None:
         assert self._batch is not None
-        running, slots = dict(self._running), list(self._running)
-        if any(generation.task.settings.stop or generation.ticket for generation in running.values()):
-            rounds = 1  # Only the host can see a stop string, or move a grammar on.
-        # A batch's first step may compile, and the clocks of several hosts would disagree.
-        watch = Stopwatch() if self._batch.has_run and jax.process_count() == 1 else None
-        owned = np.isin(np.arange(len(self._batch)), slots)
-        self._batch.draft_from(self._planner.learned)
-        new = self._batch.run(owned, min(rounds, self._steering.rounds_left), self._steering.thresholds)
-        seconds = None if watch is None else watch.seconds()
-        before = (generation.stats for generation in running.values())
-        added = jax.tree.map(lambda now, *earlier: now[slots] - np.array(earlier), new.stats, *before)
-        self._steering.observe(added, np.asarray(new.lengths)[slots], seconds)
-        if seconds is not None:
-            self._rounds_per_step = int(np.clip(added.rounds.max() * _STEP_SECONDS / seconds, 1, _MOST_ROUNDS))
-        for slot, generation in running.items():
-            generation.extend(new, slot)
-            if generation.length + self._longest_path > generation.capacity:
-                self._reserve(generation)
-            self._demand.count(generation)
-            self._report(generation)
+        is_constrained = any(generation.constraint for generation in self._running.values())
+        if any(generation.task.settings.stop for generation in self._running.values()):
+            rounds = 1  # Only the host can see a stop string, and an answer's statistics end with that round.
+        flight = self._launch(rounds, is_constrained) if self._ahead is None else self._take_ahead()
+        if self.runs_ahead and not is_constrained:  # A constraint's next masks depend on the tokens of this round.
+            self._ahead = self._launch(rounds, is_constrained)
+            flight.precede(self._ahead)
+        try:
+            self._collect(flight)
+        finally:
+            # Programs that two threads launch on a mesh could reach its devices in different orders, and deadlock.
+            if placement_of(self._planner.target).mesh is not None:
+                self._batch.wait_for_launches()
+
+    def _launch(self, rounds: int, is_constrained: bool) -> Flight:
+        batch = self._batch
+        assert batch is not None
+        is_timed = batch.has_run and not self._has_other_work  # A batch's first step may compile.
+        self._has_other_work = False
+        watch = Stopwatch()
+        owned = np.zeros(len(batch), bool)
+        owned[list(self._running)] = True
+        thresholds = self._steering.thresholds
+        batch.draft_from(self._planner.learned)
+        if is_constrained:
+            constraints = {slot: each.constraint for slot, each in self._running.items() if each.constraint}
+            pending = batch.launch_constrained(owned, thresholds, constraints, forces=self._forces)
+        else:
+            launch = batch.launch_on_thread if self.runs_ahead and jax.process_count() == 1 else batch.launch
+            pending = launch(owned, min(rounds, self._steering.rounds_left), thresholds)
+        return Flight(pending, dict(self._running), self._phase, watch, is_timed=is_timed)
+
+    def _take_ahead(self) -> Flight:
+        flight = self._ahead
+        assert flight is not None
+        self._ahead = None
+        return flight
+
+    def _note_other_work(self) -> None:
+        """Takes note of work such as a prefill, so that steering is not told its time as that of a round."""
+        self._has_other_work = True
+        if self._ahead is not None:
+            self._ahead.is_timed = False
+
+    def _collect(self, flight: Flight) -> None:
+        """Waits for some rounds, and gives their tokens to the requests that have not ended since the launch."""
+        was_running = not flight.has_finished()
+        new = flight.fetch()
+        self._keeper.keep_all()
+        slots = list(flight.rows)
+        added = Stats(*[counts[slots] for counts in vars(new.added).values()])
+        # The clocks of several hosts would disagree.
+        has_clock = jax.process_count() == 1
+        is_timed = has_clock and flight.is_timed and (was_running or not self.runs_ahead)
+        if flight.phase == self._steering.phase:
+            self._steering.observe(added, new.lengths[slots], flight.seconds if is_timed else None)
+        if has_clock and (rounds := np.max(added.rounds)):
+            self._rounds_per_step = int(np.clip(rounds * _STEP_SECONDS / flight.seconds, 1, _MOST_ROUNDS))
+        for slot, generation in flight.rows.items():
+            if generation.finish_reason is None:
+                generation.extend(new, slot)
+                if generation.length + self._longest_path > generation.capacity:
+                    self._reserve(generation)
+                self._demand.count(generation)
+                self._report(generation)
 
     def _report(self, generation: Generation) -> None:
         """Notes a request's update for the step to return. If the request has ended, its slot is freed."""
@@ -319,6 +497,10 @@ class Engine:
             heapq.heappush(self._free_slots, slot)
         with self._admission.keeping():
             self._keep(generation, slot)
+        if not self._running:
+            self._ahead = None  # No request is left that those rounds are for.
+        if self._ahead is None:
+            self._keeper.keep_all()
         del self._sharing[generation.id]
         self._planner.drafter_warnings.after_answering(generation.stats)
 
@@ -328,32 +510,50 @@ class Engine:
         # Every request is drafted from all that was learned, and would see what that is by its speed.
         if self.plan.tree is not None and sharing.owner is None and sharing.key is None:
             self._planner.learn(generation.task.tokens, generation.tokens)
-        if slot is None or not self._shares or generation.finish_reason is FinishReason.NONFINITE:
+        # After either reason, the caches hold tokens that the text does not have, or numbers that are of no use.
+        is_spoilt = generation.finish_reason in (FinishReason.NONFINITE, FinishReason.INVALID)
+        if slot is None or not self._shares or is_spoilt:
             return
-        assert self._batch is not None
+        batch = self._batch
+        assert batch is not None
         observer = self._admission.prefiller.models.observer
         needs_draft = not isinstance(observer, NoDrafter)
-        if needs_draft and self._batch.decoder.drafter.state_owner is not observer:
+        if needs_draft and batch.decoder.drafter.state_owner is not observer:
             return  # These caches lack a draft model's, which the prefill has.
-        # Without waiting, a copy that fails on the device would fail the next request that uses it.
-        caches = jax.block_until_ready(self._batch.caches(slot, self._capacity(generation.length)))
-        caches = caches if needs_draft else caches._replace(draft=None)
-        self._admission.keep(generation.text, caches, self._sharing_so_far(generation))
+        flight = self._ahead if self._ahead and self._ahead.rows.get(slot) is generation else None
+        runs_on = flight is not None and generation.finish_reason is FinishReason.STOP
+        capacity = min(self._capacity(generation.length + runs_on * _TOKENS_PER_STEP), batch.capacity)
 
-    def _new_batch(self, phase: Phase, shapes: Shapes, like: Task) -> Batch:
+        def copy() -> Caches:
+            caches = batch.caches(slot, capacity)
+            return caches if needs_draft else caches._replace(draft=None)
+
+        self._keeper.add(generation, self._sharing_so_far(generation), slot, flight, copy)
+
+    def _new_batch(self, phase: Phase, shapes: Shapes, like: Task, *, is_dry: bool = False) -> Batch:
         decoder = dataclasses.replace(self._decoders[phase.speculates], top_logprobs=shapes.top_logprobs)
-        if shapes.is_constrained and self.plan.draft_forced and self.plan.verifier == COUPLED:
-            decoder = dataclasses.replace(decoder, drafter=ForcedDrafter(decoder.drafter), separate_leaves=None)
-        return Batch.empty(decoder, shapes.row(like, like.tokens), shapes.slots)
+        return Batch.empty(decoder, shapes.row(like, like.tokens), shapes.slots, is_dry=is_dry)
 
-    def _admit(self, batch: Batch, shapes: Shapes, slot: int, generation: Generation, caches: Caches) -> None:
-        row = shapes.row(generation.task, generation.text, generation.ticket)
-        batch.admit(slot, row, generation.length, generation.stats, caches)
+    def _admit(self, generation: Generation, caches: Caches, capacity: int) -> None:
+        assert self._batch is not None and self._shapes is not None
+        slot = heapq.heappop(self._free_slots)
+        self._running[slot] = generation
+        self._slot_of[generation.id] = slot
+        row = self._shapes.row(generation.task, generation.text)
+        self._batch.admit(slot, row, generation.length, generation.stats, caches, capacity)
+        self._note_other_work()
 
     def _reserve(self, generation: Generation) -> None:
         left = generation.task.settings.max_new_tokens - len(generation.tokens)
         generation.capacity = self._capacity(generation.length + min(left, _HEADROOM))
 
+    def _whole_capacity(self, task: Task) -> int:
+        return self._capacity(len(task.tokens) + task.settings.max_new_tokens)
+
     def _capacity(self, length: int) -> int:
         context_length = self._planner.target.context_length
-        return capacity_for(min(length, context_length), self._longest_path, context_length)
+        length = min(length, context_length)
+        if (compiled := self._compiled) is None:
+            return capacity_for(length, self._longest_path, context_length)
+        needed = min(length + self._longest_path, max(compiled.capacities))
+        return min(capacity for capacity in compiled.capacities if capacity >= needed)

@@ -41,7 +41,7 @@ class Footprint(NamedTuple):
         batch: the caches of the slots.
         waiting: the caches of the prompts that are being prefilled, or that wait for a slot.
         round, prefill: the temporaries of those two programs.
-        move: the smaller batch that is still held while its rows move to a larger one.
+        move: the copies of the rows that move to this batch from another. Rows that find no room are prefilled again.
     """
 
     batch: float
@@ -86,7 +86,7 @@ class Counter:
             earlier_capacity: that of the batch from which the rows may move to this one, or 0 if they never move.
         """
         rows = self._per_device(slots)
-        row = self._row_bytes(capacity)
+        row = self.row_bytes(capacity)
         arrays = _VOCABULARY_ARRAYS_IF_COUPLED if self.is_coupled else _VOCABULARY_ARRAYS
         round_ = rows * self.nodes * arrays * _FLOAT32 * self.target.vocab_size
         round_ += rows * self.cache_copies * self._target_row_bytes(capacity)
@@ -95,8 +95,11 @@ class Counter:
         copies = (lanes > 1) + (2 / 3 if len(self.platform.stages(capacity, capacity)) > 1 else 0)
         prefill = copies * self._per_device(lanes) * row
         prefill += self._call_bytes(self._per_device(lanes) * self.platform.prefill_chunk(lanes), capacity)
-        move = rows * self._row_bytes(earlier_capacity) + row if earlier_capacity else 0
+        move = rows * self.row_bytes(earlier_capacity) + row if earlier_capacity else 0
         return Footprint(batch=rows * row, waiting=lanes * row, round=round_, prefill=prefill, move=move)
+
+    def batch_bytes(self, slots: int, capacity: int) -> float:
+        return self._per_device(slots) * self.row_bytes(capacity)
 
     def _call_bytes(self, tokens: int, capacity: int) -> float:
         """Returns the temporaries of one call of the target on that many tokens."""
@@ -123,7 +126,7 @@ class Counter:
     def _per_device(self, rows: int) -> int:
         return math.ceil(rows / placement_of(self.target).data_ways)
 
-    def _row_bytes(self, capacity: int) -> float:
+    def row_bytes(self, capacity: int) -> float:
         return self._target_row_bytes(capacity) + self._draft_row_bytes(capacity)
 
     @functools.cached_property

@@ -2,14 +2,13 @@
 
 import dataclasses
 
-import jax
 import numpy as np
 
-from mcsd_jax.core.constraints import NO_TICKET, ticket_for
 from mcsd_jax.core.prompts import is_conversation
 from mcsd_jax.decode.plan import Plan
-from mcsd_jax.decode.result import RUNNING, FinishReason, Origin, Result, Stats
+from mcsd_jax.decode.result import RUNNING, FinishReason, Origin, Stats
 from mcsd_jax.engine.answer import Answer
+from mcsd_jax.engine.new_tokens import NewTokens
 from mcsd_jax.engine.resolver import Task
 from mcsd_jax.text.answer_text import AnswerText
 from mcsd_jax.text.grammar_progress import Progress
@@ -49,7 +48,7 @@ class Generation:
         tokens: the new tokens, with any that the last round made after a stop string.
         finish_reason: None until the answer ends.
         capacity: what its caches need until it outgrows them.
-        ticket: by which a round finds its constraint.
+        constraint: how far it has come through its grammar, if it has one.
     """
 
     def __init__(self, id: int, task: Task, plan: Plan, spelling: Spelling) -> None:
@@ -74,10 +73,10 @@ class Generation:
         self.stats = Stats.zeros(0)
         self.finish_reason: FinishReason | None = None
         self.cached_tokens = self.capacity = 0
-        self._progress = settings.grammar and Progress(
-            settings.grammar, settings.format, opening, min_tokens=settings.min_constrained_tokens
-        )
-        self.ticket = ticket_for(self._progress) if self._progress else NO_TICKET
+        self.constraint: Progress | None = None
+        if settings.grammar:
+            min_tokens = settings.min_constrained_tokens
+            self.constraint = Progress(settings.grammar, settings.format, opening, min_tokens=min_tokens)
 
     @property
     def text(self) -> list[int]:
@@ -93,11 +92,11 @@ class Generation:
         """A guess at how many tokens are still to come: as many as it has, since long answers tend to go on."""
         return min(max(len(self.tokens), _LEAST_TOKENS_AHEAD), self.task.settings.max_new_tokens - len(self.tokens))
 
-    def extend(self, new: Result, slot: int) -> None:
-        """Adds one slot's part of what `Batch.run` returned."""
+    def extend(self, new: NewTokens, slot: int) -> None:
+        """Adds one slot's part of what some rounds added."""
         count, reason = int(new.lengths[slot]), int(new.finish_reason[slot])
         tokens = new.tokens[slot, :count].tolist()
-        if self._progress and (legal := self._progress.advance(tokens)) < count:
+        if self.constraint and (legal := self.constraint.advance(tokens)) < count:
             count, reason, tokens = legal, FinishReason.INVALID, tokens[:legal]
         self.tokens += tokens
         self._logprobs += new.logprobs[slot, :count].tolist()
@@ -105,7 +104,7 @@ class Generation:
         if new.top_logprobs is not None and (top := self.task.settings.top_logprobs):
             ids, logprobs = (array[slot, :count, :top].tolist() for array in new.top_logprobs)
             self._top_logprobs += map(_possible_tokens, ids, logprobs)
-        self.stats = jax.tree.map(lambda counts: int(counts[slot]), new.stats)
+        self.stats = Stats(*[counts.item(slot) for counts in vars(new.stats).values()])
         for number, token in enumerate(tokens, 1):
             self._text.add(token, is_end=number == count and reason == FinishReason.EOS)
         if self._text.stopped or reason != RUNNING:

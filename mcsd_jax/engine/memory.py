@@ -1,5 +1,8 @@
 """How many rows fit. A batch takes fewer lanes and slots where it may, and is refused before it exhausts the memory."""
 
+import itertools
+from collections.abc import Sequence
+
 from mcsd_jax.core.arrays import power_of_two, whole_number
 from mcsd_jax.decode.decoder import Decoder
 from mcsd_jax.engine.footprint import Counter
@@ -40,6 +43,16 @@ def lanes_for(decoder: Decoder, slots: int, capacity: int, most: int) -> int:
     while lanes > 1 and not _fits_beside_prefixes(counter, slots, capacity, lanes):
         lanes //= 2
     return lanes
+
+
+def rows_that_can_move(counter: Counter, capacities: Sequence[int], growth: float) -> int:
+    """Returns how many of the first rows can be held as copies, with these capacities, while their batch is replaced.
+
+    Args:
+        growth: the bytes by which the new batch is larger than the old one.
+    """
+    room = _free(counter.target) - max(growth, 0)
+    return agreed(sum(held <= room for held in itertools.accumulate(map(counter.row_bytes, capacities))))
 
 
 def prefix_bytes(target: Model) -> int:

@@ -1,7 +1,7 @@
 """The programs with which the host prefills prompts, each into caches of its own."""
 
+import copy
 import functools
-import itertools
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
@@ -16,6 +16,8 @@ from mcsd_jax.engine.shapes import LEAST_CAPACITY, capacity_for
 from mcsd_jax.models.cache import groups
 from mcsd_jax.models.prefill import Caches, Observer, continue_prefill
 from mcsd_jax.models.protocol import Model, placement_of, platform_of
+
+_LONGEST_SIDE_BY_SIDE = 1024  # A longer prompt keeps a device busy alone, and its lanes would take much memory.
 
 
 class _Models(NamedTuple):
@@ -36,22 +38,58 @@ class Prefiller:
 
     Attributes:
         lanes: the most prompts that it takes side by side.
+        compiled: if this is set, it uses only these layouts.
     """
 
     def __init__(self, target: Model, observer: Observer, most_lanes: int) -> None:
-        self.models, self._platform, placement = _Models(target, observer), platform_of(target), placement_of(target)
+        placement = placement_of(target)
+        self.models = _Models(target, observer)
+        self.compiled: Collection[Layout] | None = None
+        self._platform = platform_of(target)
         # Each part of a mesh's data axis holds a copy of every prompt's caches, so a wide axis gets one lane a part.
         self._ways = placement.data_ways
         self.lanes = min(self._ways * max(self._platform.lanes // self._ways, 1), most_lanes)
-        self._call = Caller(self.models, placement)
-        self._placed = self._call.placing_like(lambda: self._call(_blank, capacity=LEAST_CAPACITY))
+        self._use(Caller(self.models, placement))
+
+    def dry(self) -> "Prefiller":
+        """Returns a copy that only compiles its programs, and gives shapes in place of caches."""
+        dry = copy.copy(self)
+        dry._use(Caller(self.models, placement_of(self.models.target), is_dry=True))
+        return dry
+
+    def side_by_side(self, lengths: Sequence[int]) -> int:
+        """Returns how many of the first prompts to prefill together. They have to fill at least half of the lanes."""
+        for count in range(len(lengths), 1, -1):
+            layout = self.layout(lengths[:count])
+            if count <= layout.lanes <= 2 * count:
+                return count
+        return 1
 
     def layout(self, lengths: Sequence[int]) -> Layout:
         """Returns the shapes for prompts of these lengths. A lone prompt does not pay for idle lanes."""
-        lanes = self.lanes if len(lengths) > 1 else 1
-        chunk = self._platform.prefill_chunk(lanes if lanes % self._ways else lanes // self._ways)
-        chunk = min(chunk, power_of_two(max(lengths), LEAST_CAPACITY // 2))
-        return Layout(lanes, chunk, capacity_for(max(lengths), chunk, self.models.target.context_length))
+        longest = max(lengths)
+        lanes = self._lanes_for(longest) if len(lengths) > 1 else 1
+        if self.compiled is not None:
+            fitting = [each for each in self.compiled if each.lanes <= lanes and longest + each.chunk <= each.capacity]
+            return min(fitting, key=lambda each: (-each.lanes, each.capacity))
+        chunk = min(self.chunk(lanes), power_of_two(longest, LEAST_CAPACITY // 2))
+        return Layout(lanes, chunk, capacity_for(longest, chunk, self.models.target.context_length))
+
+    def chunk(self, lanes: int) -> int:
+        """Returns the most tokens that one call takes of each of that many prompts."""
+        return self._platform.prefill_chunk(lanes if lanes % self._ways else lanes // self._ways)
+
+    def layout_within(self, capacity: int, lanes: int) -> Layout:
+        return Layout(lanes, min(self.chunk(lanes), capacity // 2), capacity)
+
+    def layouts_within(self, capacities: Sequence[int]) -> frozenset[Layout]:
+        """Returns every layout that is of use with these capacities, which are in rising order."""
+        shortest = zip([1, *capacities], capacities, strict=False)
+        return frozenset(
+            self.layout_within(capacity, lanes)
+            for length, capacity in shortest
+            for lanes in (1, self._lanes_for(length))
+        )
 
     def start(self, earlier: Caches | None, kept: int, capacity: int) -> Caches:
         """Returns a copy of the first `kept` tokens of `earlier` caches, or blank caches if there are none."""
@@ -66,17 +104,12 @@ class Prefiller:
         extended = self._call(_prefill, *self._arguments(layout, caches, texts, counts), chunk=layout.chunk)
         return [self._placed(each) for each in extended[: len(texts)]]
 
-    def warm_up(self, layouts: Collection[Layout], capacities: Collection[int] = ()) -> list[Caches]:
-        """Compiles the prefill in each layout, also after a cached prefix with any of theirs or of these `capacities`.
-
-        Returns:
-            For each layout, the caches of a text of two tokens.
-        """
-        every_capacity = {*capacities, *(layout.capacity for layout in layouts)}
-        for earlier, layout in itertools.product(sorted(every_capacity), sorted(layouts)):
+    def warm_up(self, layout: Layout, earlier_capacities: Collection[int]) -> None:
+        """Compiles the prefill in one layout, also after a cached prefix with any of these capacities."""
+        for earlier in earlier_capacities:
             jax.block_until_ready(self.start(self.start(None, 0, earlier), 0, layout.capacity))
-        text = np.zeros(2, np.int32)
-        return [self.extend(each, [self.start(None, 0, each.capacity)], [text], [1])[0] for each in sorted(layouts)]
+        blank = self.start(None, 0, layout.capacity)
+        jax.block_until_ready(self.extend(layout, [blank], [np.zeros(2, np.int32)], [1]))
 
     def working_bytes(self, layout: Layout) -> int:
         return self._call.working_bytes(_prefill, *self._arguments(layout, [], [], []), chunk=layout.chunk)
@@ -88,6 +121,13 @@ class Prefiller:
             caches = jax.eval_shape(lambda: Caches.blank(*self.models, 1, LEAST_CAPACITY))
         draft_rewinds = self.models.observer.rewinds or not jax.tree.leaves(caches.draft)
         return draft_rewinds and all(group.rewinds for group in groups.groups(caches))
+
+    def _use(self, call: Caller) -> None:
+        self._call = call
+        self._placed = call.placing_like(lambda: call(_blank, capacity=LEAST_CAPACITY))
+
+    def _lanes_for(self, longest: int) -> int:
+        return self.lanes if longest <= _LONGEST_SIDE_BY_SIDE else min(self.lanes, self._ways)
 
     def _arguments(
         self, layout: Layout, caches: Sequence[Caches], texts: Sequence[np.ndarray], counts: Sequence[int]

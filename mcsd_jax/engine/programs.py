@@ -8,7 +8,7 @@ import jax
 from jaxtyping import Array, PyTree
 
 from mcsd_jax.core.sharding import Placement
-from mcsd_jax.kernels.kept import Kept, Signature
+from mcsd_jax.kernels.kept import Kept, Signature, committed_devices
 from mcsd_jax.kernels.options import compiler_options
 
 Arrays = TypeVar("Arrays")
@@ -34,17 +34,26 @@ def program(*static: str, donates: bool = False, doing: str = "") -> Callable[[C
 
 
 class Caller:
-    """Calls programs with `models` as their first argument. It flattens them once, since that would slow every call."""
+    """Calls programs with `models` as their first argument. It flattens them once, since that would slow every call.
 
-    def __init__(self, models: PyTree, placement: Placement) -> None:
+    Args:
+        is_dry: whether a call only compiles its program. It then returns shapes, and takes them in place of arrays.
+    """
+
+    def __init__(self, models: PyTree, placement: Placement, *, is_dry: bool = False) -> None:
         self._placement = placement
-        self._leaves, structure = jax.tree.flatten(placement.with_auto_axes(models))
+        self._is_dry = is_dry
+        self.leaves, structure = jax.tree.flatten(placement.with_auto_axes(models))
         options = tuple(compiler_options(models).items())
-        self._signature = dataclasses.replace(Signature.of(self._leaves, structure), compiler_options=options)
+        self._signature = dataclasses.replace(Signature.of(self.leaves, structure), compiler_options=options)
 
-    def __call__(self, program: Callable[..., Any], *arguments: PyTree, **static: object) -> Any:
+    def __call__(self, program: Any, *arguments: PyTree, **static: object) -> Any:
         with self._placement.auto_context():
-            return program(self._signature, self._leaves, *arguments, **static)
+            if not self._is_dry:
+                return program(self._signature, self.leaves, *arguments, **static)
+            results = program.compiled(self._signature, self.leaves, *arguments, **static).out_info
+        is_committed = self._signature.devices or any(map(committed_devices, jax.tree.leaves(arguments)))
+        return jax.tree.map(lambda each: _shape_of(each, each.sharding if is_committed else None), results)
 
     def working_bytes(self, program: Kept, *arguments: PyTree, **static: object) -> int:
         """Compiles a program, and returns the memory that it needs on a device besides its arguments."""
@@ -59,5 +68,13 @@ class Caller:
         if self._placement.mesh is not None:
             shardings = jax.tree.map(lambda array: array.sharding, example())
         else:
-            shardings = next((leaf.sharding for leaf in self._leaves if getattr(leaf, "committed", False)), None)
-        return lambda arrays: arrays if shardings is None else jax.device_put(arrays, shardings)
+            shardings = next((leaf.sharding for leaf in self.leaves if getattr(leaf, "committed", False)), None)
+        if shardings is None:
+            return lambda arrays: arrays
+        if not self._is_dry:
+            return lambda arrays: jax.device_put(arrays, shardings)
+        return lambda shapes: jax.tree.map(_shape_of, shapes, jax.tree.broadcast(shardings, shapes))
+
+
+def _shape_of(array: jax.ShapeDtypeStruct, sharding: jax.sharding.Sharding | None) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)

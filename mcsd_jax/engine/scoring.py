@@ -1,6 +1,7 @@
 """The log-probabilities of given endings. Scoring is a prefill that records them, so it shares contexts as one does."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -10,8 +11,9 @@ from jaxtyping import Array, Bool, Float, Int
 
 from mcsd_jax.core.sampling import log_probability
 from mcsd_jax.engine.admission import Admission
-from mcsd_jax.engine.prefiller import Prefiller
+from mcsd_jax.engine.prefiller import Layout, Prefiller
 from mcsd_jax.engine.prefix_cache import PrefixCache
+from mcsd_jax.engine.repertoire import Stage
 from mcsd_jax.engine.sharing import ONE_USER, Sharing
 from mcsd_jax.models.prefill import Observer, Seen
 from mcsd_jax.models.protocol import Model
@@ -102,15 +104,26 @@ class Scorer:
 
     def step(self) -> Iterator[tuple[int, Score]]:
         """Prefills a few chunks, and yields the id and the score of each text that is finished."""
-        self._admission.advance(1)
+        self._admission.advance()
         while self._admission.ready:
             id, ready = self._admission.ready.popitem(last=False)
             yield id, _score(to_host(ready.caches.draft), *self._texts.pop(id))
 
-    def warm_up(self, longest: int) -> None:
-        """Compiles every program that texts of up to `longest` tokens can need."""
+    def stages(self, capacities: Sequence[int]) -> list[Stage]:
+        """Returns the stages in which a server compiles for these capacities. The first can score any text."""
         prefiller = self._admission.prefiller
-        prefiller.warm_up({prefiller.layout([length] * count) for length in range(1, longest + 1) for count in (1, 2)})
+
+        def compile(layouts: frozenset[Layout]) -> None:
+            dry = prefiller.dry()
+            for layout in sorted(layouts):
+                dry.warm_up(layout, {each.capacity for each in layouts})
+            prefiller.compiled = layouts
+
+        first = frozenset([prefiller.layout_within(capacities[-1], 1)])
+        stages = [Stage("scoring prompts", functools.partial(compile, first))]
+        if (every := prefiller.layouts_within(capacities)) != first:
+            stages.append(Stage("scoring short prompts", functools.partial(compile, every)))
+        return stages
 
 
 def score_texts(target: Model, texts: Sequence[tuple[list[int], int]], most_bytes: int) -> Iterator[tuple[int, Score]]:

@@ -1,6 +1,7 @@
 """The few array shapes that every request is padded to, so that a few compiled programs serve them all."""
 
 import dataclasses
+import math
 from collections.abc import Collection, Hashable, Sequence
 from typing import NamedTuple
 
@@ -9,7 +10,6 @@ import numpy as np
 from jaxtyping import Array, Key
 
 from mcsd_jax.core.arrays import power_of_two
-from mcsd_jax.core.constraints import NO_TICKET
 from mcsd_jax.core.processors import Bias, Processors
 from mcsd_jax.core.sampling import Sampling
 from mcsd_jax.decode.state import Rows
@@ -18,6 +18,9 @@ from mcsd_jax.kernels.kept import Kept
 from mcsd_jax.kernels.platforms import ALIGNMENT, aligned
 
 LEAST_CAPACITY = 512
+_LAST_DOUBLED = 8192  # Past this capacity, unused room costs more than a further program does.
+_STEPS_PER_DOUBLING = 4
+_LADDER_RATIO = 3
 # These cover all that OpenAI's interface allows. A request with more widens the batch, which compiles it again.
 _LEAST_BIASES, _LEAST_ENDS, _LEAST_TOP_LOGPROBS = 512, 16, 20
 
@@ -25,15 +28,29 @@ _LEAST_BIASES, _LEAST_ENDS, _LEAST_TOP_LOGPROBS = 512, 16, 20
 def capacity_for(length: int, margin: int, context_length: int) -> int:
     """Returns the capacity of the caches for a text of `length` tokens, when a call writes `margin` positions past it.
 
-    Capacities double, up to one that holds the whole context. Each is compiled, so none lies close under that last one.
+    Capacities double at first, and then grow by a quarter or less, up to one that holds the whole context. Each is
+    compiled, so none lies close under that last one.
     """
     largest = aligned(context_length + max(margin, ALIGNMENT))
     capacity = power_of_two(length + margin, LEAST_CAPACITY)
-    return capacity if 3 * capacity <= 2 * largest else largest
+    if capacity <= _LAST_DOUBLED:
+        return capacity if 3 * capacity <= 2 * largest else largest
+    step = capacity // (2 * _STEPS_PER_DOUBLING)
+    capacity = math.ceil((length + margin) / step) * step
+    return capacity if capacity + step <= largest else largest
+
+
+def capacity_ladder(longest: int, margin: int, context_length: int) -> list[int]:
+    """Returns the few capacities, in rising order, that a server compiles for texts of up to `longest` tokens."""
+    largest = aligned(longest + margin)
+    if largest <= LEAST_CAPACITY:
+        return [capacity_for(longest, margin, context_length)]
+    count = 1 + math.ceil(math.log(largest / LEAST_CAPACITY, _LADDER_RATIO))
+    return [aligned(round(each)) for each in np.geomspace(LEAST_CAPACITY, largest, count)]
 
 
 class Widths(NamedTuple):
-    """What one request's settings need of `Shapes`. They are rounded up, so most requests have equal widths."""
+    """What one request's settings need of a batch. They are rounded up, so most requests have equal widths."""
 
     biases: int
     ends: int
@@ -58,7 +75,6 @@ class Shapes(NamedTuple):
         capacity: the tokens that each slot's caches hold.
         biases, ends, top_logprobs: the widths to which those settings of each row are padded.
         processors: the `processors_key` of the rows.
-        is_constrained: whether any row has a constraint.
     """
 
     slots: int
@@ -67,7 +83,6 @@ class Shapes(NamedTuple):
     ends: int
     top_logprobs: int
     processors: Hashable
-    is_constrained: bool
 
     @classmethod
     def of(cls, widths: Collection[Widths], slots: int, capacity: int, processors: Hashable) -> "Shapes":
@@ -79,10 +94,9 @@ class Shapes(NamedTuple):
             ends=max(each.ends for each in widths),
             top_logprobs=max(each.top_logprobs for each in widths),
             processors=processors,
-            is_constrained=any(each.is_constrained for each in widths),
         )
 
-    def row(self, task: Task, text: Sequence[int], ticket: int = NO_TICKET) -> Rows:
+    def row(self, task: Task, text: Sequence[int]) -> Rows:
         """Returns a batch of one row in these shapes. `text` is the task's prompt, and any answer so far."""
         settings, ends = task.settings, np.array(task.settings.eos_ids, np.int32)
 
@@ -99,7 +113,6 @@ class Shapes(NamedTuple):
             "node_threshold": np.zeros(1, np.float32),
             "eos_ids": np.pad(ends, (0, self.ends - len(ends)), constant_values=-1)[None],
             "wants_top_logprobs": np.array([settings.top_logprobs > 0]),
-            "tickets": np.array([ticket], np.int32) if self.is_constrained else None,
         }
         return Rows(
             keys=prompt_keys([task.seed], [task.key_number]),

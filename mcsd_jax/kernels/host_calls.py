@@ -1,4 +1,4 @@
-"""Calls from a compiled program to Python, which work on any choice of JAX's backends.
+"""Calls from a compiled program to Python, by which `check_drafter` sees the draws inside a drafter's loop.
 
 JAX's own callbacks first copy their arguments to a CPU device, and so fail under `JAX_PLATFORMS=cuda` or `tpu`. This
 primitive is lowered to the same operation, but hands over the NumPy arrays as they arrive.
@@ -19,26 +19,24 @@ OnHost = Callable[..., np.ndarray]
 _host_call = core.Primitive("mcsd_host_call")
 
 
-def call_host(function: OnHost, result: jax.ShapeDtypeStruct, *operands: Array, is_pure: bool = True) -> Array:
-    """Returns `function(*operands)`. On a mesh it is called once, with whole arrays, which it must not keep.
+def call_host(function: OnHost, result: jax.ShapeDtypeStruct, *operands: Array) -> Array:
+    """Returns `function(*operands)`, which is called even if its result is not used.
 
-    Args:
-        is_pure: whether the compiler may drop the call if its result is not used.
+    On a mesh it is called once, with whole arrays, which it must not keep.
     """
-    shaped = jax.core.ShapedArray(result.shape, result.dtype)
-    return _host_call.bind(*operands, function=function, result=shaped, is_pure=is_pure)
+    return _host_call.bind(*operands, function=function, result=jax.core.ShapedArray(result.shape, result.dtype))
 
 
-def _result_and_effects(*_: object, result: jax.core.ShapedArray, is_pure: bool, **__: object) -> tuple[Any, Any]:
+def _result_and_effects(*_: object, result: jax.core.ShapedArray, **__: object) -> tuple[Any, Any]:
     # The effect of a debugging callback is one that JAX allows in every loop and branch.
-    return result, set() if is_pure else jax.make_jaxpr(lambda: jax.debug.callback(print))().effects
+    return result, jax.make_jaxpr(lambda: jax.debug.callback(print))().effects
 
 
 def _call_at_once(*operands: Array, function: OnHost, **_: object) -> Array:
     return jax.device_put(function(*map(np.asarray, operands)))
 
 
-def _lower(context: mlir.LoweringRuleContext, *operands: Any, function: OnHost, is_pure: bool, **_: object) -> Any:
+def _lower(context: mlir.LoweringRuleContext, *operands: Any, function: OnHost, **_: object) -> Any:
     # JAX has no public name for the sharding that runs an operation on a mesh's first device alone.
     sharding = callback._callback_op_sharding(context.module_context.axis_context, None, context.avals_out)
     results, _token, _kept_alive = mlir.emit_python_callback(
@@ -48,7 +46,7 @@ def _lower(context: mlir.LoweringRuleContext, *operands: Any, function: OnHost, 
         list(operands),
         context.avals_in,  # type: ignore[arg-type]
         context.avals_out,
-        has_side_effect=not is_pure,
+        has_side_effect=True,
         returns_token=False,
         sharding=sharding,
     )

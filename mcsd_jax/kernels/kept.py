@@ -5,6 +5,7 @@ would depend on: the package's source, the libraries and their settings, the dev
 """
 
 import contextlib
+import contextvars
 import dataclasses
 import functools
 import os
@@ -12,7 +13,7 @@ import pickle
 import sys
 import threading
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import cachetools
@@ -23,14 +24,31 @@ import numpy as np
 from jax.experimental import serialize_executable
 from jax.experimental.compilation_cache import compilation_cache
 
-from mcsd_jax.kernels import hardware
+from mcsd_jax.kernels import hardware, trials
 from mcsd_jax.system import source
 from mcsd_jax.system.fingerprints import UnknownValueError, fingerprint
 from mcsd_jax.system.folders import cache_folder, read_cached, write_cached
 from mcsd_jax.system.notes import say
 from mcsd_jax.system.structures import Structure
 
-_MOST_IN_MEMORY = 64  # Each function keeps this many programs.
+_MOST_IN_MEMORY = 128  # Each function keeps this many programs.
+_PROGRESS = contextvars.ContextVar("progress", default="")
+
+
+@contextlib.contextmanager
+def with_progress(text: str) -> Iterator[None]:
+    """Adds `text`, such as "2 of 5", to what is said of each program that this thread compiles in the block."""
+    token = _PROGRESS.set(f" ({text})")
+    try:
+        yield
+    finally:
+        _PROGRESS.reset(token)
+
+
+def committed_devices(leaf: object) -> set[hardware.Device]:
+    """Returns the devices that an array is committed to. A shape stands for a committed array if it has a sharding."""
+    sharding = getattr(leaf, "sharding", None)
+    return sharding.device_set if sharding is not None and getattr(leaf, "committed", True) else set()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +58,7 @@ class Signature:
     Attributes:
         types: the shape, dtype and weak typing of each leaf.
         devices: the devices that any of the arrays are committed to.
+        is_concrete: whether none of them is being traced.
         compiler_options: the items of what `mcsd.compiler_options` gives for the arrays.
     """
 
@@ -51,8 +70,8 @@ class Signature:
 
     @classmethod
     def of(cls, leaves: Sequence[jax.Array], structure: jax.tree_util.PyTreeDef) -> "Signature":
-        is_concrete = not any(isinstance(leaf, (jax.core.Tracer, jax.ShapeDtypeStruct)) for leaf in leaves)
-        placed = (leaf.devices() for leaf in leaves if is_concrete and getattr(leaf, "committed", False))
+        is_concrete = not any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
+        placed = map(committed_devices, leaves) if is_concrete else ()
         types = tuple((each.shape, each.dtype, each.weak_type) for each in map(jax.typeof, leaves))
         return cls(Structure(structure), types, frozenset().union(*placed), is_concrete)
 
@@ -84,9 +103,9 @@ class Kept:
         def traced(*arguments: Any, **settings: Any) -> Any:
             if doing:
                 say(
-                    f"tracing {doing}, to find it in JAX's cache or to compile it"
+                    f"tracing {doing}{_PROGRESS.get()}, to find it in JAX's cache or to compile it"
                     if _may_be_cached()
-                    else f"compiling {doing}"
+                    else f"compiling {doing}{_PROGRESS.get()}"
                 )
             return function(*arguments, **settings)
 
@@ -101,6 +120,7 @@ class Kept:
             )
         )
         self._programs: cachetools.LRUCache[object, jax.stages.Compiled | None] = cachetools.LRUCache(_MOST_IN_MEMORY)
+        self._lock = threading.Lock()  # One thread may compile ahead while another calls what is ready.
 
     def __call__(self, *arguments: Any, **static: Any) -> Any:
         if (program := self._program(arguments, static)) is None:
@@ -108,6 +128,7 @@ class Kept:
         return program(*arguments[self._flat :])
 
     def compiled(self, *arguments: Any, **static: Any) -> jax.stages.Compiled:
+        """Compiles what a call would run. Shapes may stand in for the arrays, and the call then compiles nothing."""
         return self._program(arguments, static) or self.lower(*arguments, **static).compile()
 
     def lower(self, *arguments: Any, **static: Any) -> jax.stages.Lowered:
@@ -124,10 +145,12 @@ class Kept:
         if len(devices) > 1 or not all(each.is_concrete for each in signatures):
             return None
         key = signatures, tuple(static.items()), settings
-        with contextlib.suppress(KeyError):
+        with self._lock, contextlib.suppress(KeyError):
             return self._programs[key]
         device = next(iter(devices or jax.device_put(0).devices()))
-        self._programs[key] = program = self._load_or_compile(signatures, settings, device, arguments, static)
+        program = self._load_or_compile(signatures, settings, device, arguments, static)
+        with self._lock:
+            self._programs[key] = program
         return program
 
     def _load_or_compile(
@@ -151,7 +174,7 @@ class Kept:
         with contextlib.suppress(Exception):  # A file that is missing or damaged is made again.
             code, outputs = pickle.loads(zlib.decompress(read_cached(folder / name)))
             return serialize_executable.deserialize_and_load(code, inputs, outputs, device.client, [device])
-        with _JAX_CACHE_PAUSED:
+        with compiling_to_keep(device.platform):
             program = self.lower(*arguments, **static).compile()
         if source.is_unchanged():  # Tracing may have imported further modules.
             with contextlib.suppress(Exception):  # Some devices cannot write their programs.
@@ -178,14 +201,23 @@ class _Settings:
 
 def _is_keeping() -> bool:
     """We keep nothing if the user has turned JAX's cache off, or has given it a folder that machines may share."""
-    settings, folder = jax.config.values, cache_folder("compiled")
+    settings = jax.config.values
+    folder = cache_folder("compiled")
     is_ours = folder is not None and settings["jax_compilation_cache_dir"] in (None, str(folder))
     is_usual = not settings["jax_disable_jit"] and jax.process_count() == 1
-    return is_ours and is_usual and (settings["jax_enable_compilation_cache"] or _JAX_CACHE_PAUSED.threads > 0)
+    return is_ours and is_usual and _JAX_CACHE_PAUSED.is_on_otherwise()
+
+
+def compiling_to_keep(platform: str) -> contextlib.AbstractContextManager[None]:
+    """Turns JAX's cache off for a CPU, whose programs cannot be saved again once they have come from that cache.
+
+    On an accelerator it stays on, since XLA keeps the results of its autotuning only while it is.
+    """
+    return _JAX_CACHE_PAUSED if platform == "cpu" else contextlib.nullcontext()
 
 
 class _Pause:
-    """Turns JAX's cache off while any thread compiles, since a CPU program from that cache cannot be saved again."""
+    """Turns JAX's cache off while any thread is inside the block."""
 
     def __init__(self) -> None:
         self.threads, self._lock = 0, threading.Lock()
@@ -195,6 +227,11 @@ class _Pause:
 
     def __exit__(self, *_: object) -> None:
         self._count(-1)
+
+    def is_on_otherwise(self) -> bool:
+        """Returns whether JAX's cache is on, or is off only for this pause."""
+        with self._lock:
+            return self.threads > 0 or jax.config.values["jax_enable_compilation_cache"]
 
     def _count(self, change: int) -> None:
         with self._lock:
@@ -218,4 +255,4 @@ def _environment(device: hardware.Device) -> list[object]:
     flags = [os.environ.get(name) for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")]
     processor = hardware.description([device]), hardware.cpu_info().get("flags"), hardware.cpu_info().get("Features")
     runtime = sys.version, device.id, device.client.platform_version, hardware.native_build([device])
-    return [source.digest(), versions, flags, processor, runtime]
+    return [source.digest(), versions, flags, processor, runtime, trials.conditions(device)]

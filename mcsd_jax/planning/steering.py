@@ -1,6 +1,7 @@
 """Chooses among an engine's few compiled plans as it runs. Under `coupled`, no choice changes a token."""
 
 import dataclasses
+from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
@@ -72,9 +73,10 @@ class Steering:
         stop = DEFAULT_STOP_THRESHOLD if plan.stop_threshold is None else plan.stop_threshold
         self.thresholds, self.rounds_left = Thresholds(stop, plan.node_threshold or 0.0), np.iinfo(np.int32).max
 
-    def choose(self, load: Load) -> Phase:
-        """Returns the phase for the next step."""
-        self.phase = min((phase for phase in self.phases if phase.slots >= load.requests), default=self.first)
+    def choose(self, load: Load, usable: Collection[Phase] | None = None) -> Phase:
+        """Returns the phase for the next step. If only some are `usable`, one of those must have all the slots."""
+        rows = min(load.requests, self.first.slots)
+        self.phase = min(phase for phase in usable or self.phases if phase.slots >= rows)
         return self.phase
 
     def observe(self, added: Stats, tokens: np.ndarray, seconds: float | None) -> None:
@@ -95,18 +97,20 @@ class AdaptiveSteering(Steering):
         super().__init__(plan, slots, can_draft=True)
         self._measured, self._tally = measured, tally
         self._tree, self._bits = parse_tree(plan.tree or ""), plan.draft_bits
-        self.phases |= {Phase(slots, False), Phase(slots, True), Phase(plan.tail_rows or auto.tail_rows(slots), True)}
+        tail_rows = min(plan.tail_rows or auto.tail_rows(slots), slots)
+        self.phases |= {Phase(slots, False), Phase(slots, True), Phase(tail_rows, True)}
         self.acceptance, self._memory = measured.acceptance, _FIRST_MEMORY
         self._slowness: dict[Phase, float] = {}  # This is the real time of a phase's steps, over the model's.
         self._rows, self.rounds_left, self._since_choice = 0, 0, np.zeros(2)
         self._cache = CacheUse().rounded()
         self._options: dict[tuple[Phase, int, float, CacheUse], tuple[float, Thresholds]] = {}
 
-    def choose(self, load: Load) -> Phase:
+    def choose(self, load: Load, usable: Collection[Phase] | None = None) -> Phase:
+        usable = usable or self.phases
         rows = min(load.requests, self.first.slots)
         has_resized = load.cache.capacity != self._cache.capacity
         self._cache = load.cache.rounded()
-        if self.rounds_left > 0 and rows == self._rows and not has_resized:
+        if self.rounds_left > 0 and rows == self._rows and not has_resized and self.phase in usable:
             return self.phase
         self._update_acceptance()
 
@@ -119,7 +123,7 @@ class AdaptiveSteering(Steering):
                 seconds += self._draft_prefill_seconds(phase, load.tokens_held)
             return seconds * slowness * (1 if phase == self.phase else _SWITCH_GAIN)
 
-        self.phase = min(sorted(phase for phase in self.phases if phase.slots >= rows), key=seconds_ahead)
+        self.phase = min(sorted(phase for phase in usable if phase.slots >= rows), key=seconds_ahead)
         self.thresholds, self._rows, self.rounds_left = self._option(self.phase, rows)[1], rows, _ROUNDS_PER_CHOICE
         return self.phase
 

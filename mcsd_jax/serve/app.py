@@ -75,7 +75,8 @@ class App:
         if method in ("GET", "HEAD"):
             if path == "/health":
                 self._require_ready()
-                return _json_response({"status": "ok"})
+                progress = self._worker.compiler.progress
+                return _json_response({"status": "ok"} | ({"compiling": progress} if progress else {}))
             if path == "/metrics":
                 return Response(generate_latest(self._worker.metrics.registry), media_type=CONTENT_TYPE_LATEST)
             if path == "/v1/models":
@@ -165,7 +166,7 @@ class App:
 
     def _require_ready(self) -> None:
         if not self._worker.ready.is_set():
-            raise ApiError(503, "the server is still compiling", "starting")
+            raise ApiError(503, f"the server is still compiling: {self._worker.compiler.progress}", "starting")
 
 
 async def _stream(choices: AsyncGenerator[Json], writer: Writer, sender: Sender, options: StreamOptions) -> int:

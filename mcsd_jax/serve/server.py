@@ -22,7 +22,7 @@ class Server:
 
     Args:
         model: the name by which requests ask for it.
-        context: the most tokens of a prompt and its answer. Every size of cache up to this one is compiled.
+        context: the most tokens of a prompt and its answer.
         queue: how many answers may wait while every slot is taken.
         trust_clients: lets every request reuse any part of another's prompt, and draft from its answer.
         slots, settings: as for `Engine`.
@@ -62,7 +62,7 @@ class Server:
         return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
     def run(self, when_ready: Callable[[], None]) -> None:
-        """Compiles, while `/health` says 503, and then serves until `stop`."""
+        """Compiles its first programs, while `/health` says 503, and then serves until `stop`."""
         thread = threading.Thread(target=self._http.run, args=([self._listener],), name="http", daemon=True)
         thread.start()
         try:
@@ -72,6 +72,7 @@ class Server:
         finally:
             self._http.should_exit = self._http.force_exit = True
             thread.join(timeout=1)  # After an interruption, answers that are under way are not awaited.
+            self.worker.compiler.stop()
 
     def stop(self) -> None:
         """Takes no more requests. `run` returns once those that were taken have been answered."""

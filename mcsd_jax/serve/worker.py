@@ -18,14 +18,20 @@ from mcsd_jax.engine.generation import Update
 from mcsd_jax.engine.request import Request
 from mcsd_jax.engine.resolver import Task
 from mcsd_jax.engine.scoring import Score, Scorer
-from mcsd_jax.engine.shapes import capacity_for
+from mcsd_jax.engine.shapes import capacity_ladder
+from mcsd_jax.models.protocol import platform_of
 from mcsd_jax.serve.bodies import MOST_TOP_LOGPROBS
+from mcsd_jax.serve.compiler import Compiler
 from mcsd_jax.serve.errors import ApiError, as_api_error, log_fault
 from mcsd_jax.serve.metrics import Metrics
-from mcsd_jax.system.errors import InputError
+from mcsd_jax.system.notes import say
 from mcsd_jax.system.timing import Stopwatch
 
 _IDLE_SECONDS = 0.1  # An idle worker looks this often whether it should end.
+# Compiling takes cores from the answers. So unless a request needs it, it begins once the server has been idle for
+# the first of these times, or has been up for the second.
+_QUIET_SECONDS, _PATIENCE_SECONDS = 1.0, 30.0
+_STAGES_FOR_CONSTRAINTS, _STAGES_FOR_SCORING = 2, 3
 
 
 class Token(NamedTuple):
@@ -72,6 +78,13 @@ class _Order:
     loop: asyncio.AbstractEventLoop = dataclasses.field(default_factory=asyncio.get_running_loop)
     since_queued: Stopwatch | None = dataclasses.field(default_factory=Stopwatch)
 
+    @property
+    def stages_needed(self) -> int:
+        """How many of the compiler's stages have to be done before it can start."""
+        if self.is_scoring:
+            return _STAGES_FOR_SCORING
+        return _STAGES_FOR_CONSTRAINTS if any(task.settings.grammar for task in self.tasks) else 0
+
     def send(self, event: object) -> None:
         self.call_on_loop(self.events.put_nowait, event)
 
@@ -84,24 +97,27 @@ class Worker:
     """Runs an engine and a scorer in turns. `answers` and `scores` are for the event loop, and all else for `run`.
 
     Attributes:
-        ready: is set once everything is compiled.
+        ready: is set once it can answer.
+        compiler: compiles the other programs meanwhile. No request starts until those that it needs are there.
     """
 
     def __init__(
         self, pipe: Models, context: int, slots: int | None, settings: dict[str, Any], *, trust_clients: bool
     ) -> None:
         target = pipe.planner.target
-        capacity = capacity_for(context, 1, target.context_length)
+        capacity = capacity_ladder(context, platform_of(target).prefill_chunk(1), target.context_length)[-1]
         self._engine = Engine(pipe, slots=memory.slots_for(pipe.planner, slots, capacity), **settings)
-        memory.check_fits(pipe.planner.decoder(self._engine.plan, 1), self._engine.slots, capacity)
         top = min(MOST_TOP_LOGPROBS, target.vocab_size)
         shared_bytes = memory.prefix_bytes(target) if settings.get("prefix_cache", True) else 0
         self._scorer = Scorer(target, self._engine.slots, shared_bytes, top)
         self.slots = self._engine.slots
         self.metrics = Metrics()
         self.ready = threading.Event()
-        self._pipe = pipe
-        self._context = context
+        usual = pipe.resolver.task(Request([0], temperature=0, max_new_tokens=context))
+        first, constraints, *faster = self._engine.stages(usual, context)
+        scoring, *faster_scoring = self._scorer.stages(self._engine.capacities(context))
+        self.compiler = Compiler([first, constraints, scoring, *faster, *faster_scoring])
+        self._waiting_for_programs: list[_Order] = []
         self._trusts_clients = trust_clients
         self._score_ids = itertools.count()
         self._held_tasks = 0
@@ -132,24 +148,23 @@ class Worker:
         return [scores[index] for index in range(len(tasks))]
 
     def warm_up(self) -> None:
-        """Compiles the programs for texts of every length that the context allows."""
-        request = Request([0], temperature=0, max_new_tokens=self._context)
-        tasks = [self._pipe.resolver.task(request)]
-        with contextlib.suppress(InputError):  # If this model cannot take constraints, no request will bring one.
-            tasks.append(self._pipe.resolver.task(dataclasses.replace(request, regex="(?s:.*)")))
-        # Shapes grow by doubling, so lengths that lie this close together meet all of them.
-        lengths = {1, *range(64, self._context, 64), self._context - 1}
-        for task in tasks:
-            self._engine.warm_up([task._replace(tokens=[0] * length) for length in sorted(lengths)], 1)
-        self._scorer.warm_up(self._context)
+        """Compiles the programs that can answer any request without a constraint, though not the fastest for each."""
+        self.compiler.compile_next()
         self.ready.set()
 
     def run(self, goes_on: Callable[[], bool]) -> None:
+        since_start = Stopwatch()
+        since_work = Stopwatch()
         while goes_on():
+            if self._engine.busy:
+                since_work = Stopwatch()
+            if since_work.seconds() > _QUIET_SECONDS or since_start.seconds() > _PATIENCE_SECONDS:
+                self.compiler.start()
             with contextlib.suppress(queue.Empty):
                 self._inbox.get(block=not self._engine.busy and not self._scoring, timeout=_IDLE_SECONDS)()
             for _ in range(self._inbox.qsize()):
                 self._inbox.get()()
+            self._start_what_is_compiled()
             self._set_gauges()
             for step, owners in (self._decode, self._answering), (self._score, self._scoring):
                 try:
@@ -177,8 +192,22 @@ class Worker:
 
     def _accept(self, order: _Order) -> None:
         self._held_tasks += len(order.held)
-        with self._failing_alone(order):
-            self._start_tasks(order)
+        self._waiting_for_programs.append(order)
+        if self.compiler.done < order.stages_needed and not self.compiler.has_failed:
+            self.compiler.start()
+            say(f"a request waits for step {order.stages_needed} of compiling, which is at {self.compiler.progress}")
+
+    def _start_what_is_compiled(self) -> None:
+        orders = self._waiting_for_programs
+        self._waiting_for_programs = []
+        for order in orders:
+            if self.compiler.done >= order.stages_needed:
+                with self._failing_alone(order):
+                    self._start_tasks(order)
+            elif self.compiler.has_failed:
+                self._fail(order, ApiError(500, "the server could not compile what this request needs; see its log"))
+            elif order.held:  # Otherwise it was withdrawn.
+                self._waiting_for_programs.append(order)
 
     def _start_tasks(self, order: _Order) -> None:
         """Starts enough of an order's tasks to fill the slots. A later request then need not wait for all the rest."""

@@ -50,7 +50,7 @@ class _Node:
 
 
 class Progress:
-    """How far one answer has come through its grammar. It is the `Constraint` that a round's nodes ask.
+    """How far one answer has come through its grammar. It is the `Constraint` that masks a round's nodes.
 
     The grammar begins at the token that follows any thinking, which `format` and `opening` describe.
     """
@@ -61,6 +61,9 @@ class Progress:
 
     def allowed(self, path: tuple[int, ...]) -> Mask | None:
         return None if (node := self._at(path)) is None else node.allowed
+
+    def allows(self, path: tuple[int, ...], token: int) -> bool:
+        return (node := self._at(path)) is not None and node.allows(token)
 
     def forced(self, path: tuple[int, ...]) -> Sequence[int]:
         node = self._at(path)

@@ -1,7 +1,6 @@
 """A constrained answer obeys its constraint, and is the answer of constrained plain decoding."""
 
 import collections
-import gc
 import itertools
 import json
 import re
@@ -13,7 +12,12 @@ import pydantic
 import pytest
 
 import mcsd_jax as mcsd
-from mcsd_jax.core import constraints
+from mcsd_jax.core.constraints import Lookahead
+from mcsd_jax.core.processors import Prefix
+from mcsd_jax.decode.arguments import make_decoder
+from mcsd_jax.decode.constrained import find_masks
+from mcsd_jax.engine import batch
+from mcsd_jax.kernels.kept import Kept
 from mcsd_jax.text.grammar_progress import Progress
 from mcsd_jax.text.grammars import GrammarCompiler
 from mcsd_jax.text.markup import ThinkingMarkup
@@ -154,9 +158,52 @@ def test_whitespace_is_bounded():
     assert following(schema={"type": "array"})("[1, ").isdisjoint(" \n\t")
 
 
-def test_a_finished_answer_gives_up_its_ticket(plain):
-    gc.collect()
-    assert not constraints._BY_TICKET
+def test_a_drafter_is_kept_to_the_forced_tokens_and_to_the_mask_after_them():
+    constraint = Spelt({(): [3], (3,): [1], (3, 1): [0, 2]})
+    lookahead = Lookahead.of({1: constraint}, batch=2, depth=4, vocab_size=4)
+    text = Prefix(None, np.array([5, 9]), None)
+    nodes = Prefix(None, text.length[:, None] + np.arange(4), None)
+    free, constrained = np.asarray(lookahead.allowed(text, nodes, 4))
+    assert free.all()
+    assert [np.flatnonzero(each).tolist() for each in constrained] == [[3], [1], [0, 2], [0, 1, 2, 3]]
+
+
+def test_forced_tokens_follow_the_last_legal_node_of_the_leading_path():
+    decoder = make_decoder(tiny.Bigram.of(np.ones(4)), None, mcsd.Plan(), max_new_tokens=4)
+    constraint = Spelt({(): [1, 2], (2,): [3], (2, 3): [0], (2, 3, 0): [1, 2], (1,): [0, 1]})
+    tokens, parents = [0, 3, 2, 1, 0, 1], [-1, 0, 0, 0, 1, 2]
+    masks = find_masks(decoder, {0: constraint}, np.array([[tokens, parents, [1] * 6]]), forces=True)
+    assert masks.is_legal.tolist() == [[True, False, True, True, False, False]]
+    assert (masks.forced.parent.tolist(), masks.forced.tokens[masks.forced.live].tolist()) == ([2], [3, 0])
+    assert masks.words[0, [0, 2, 3, 6, 7], 0].tolist() == [0b110, 0b1000, 0b11, 0b1, 0b110]
+
+
+class Spelt(dict):
+    """A constraint that lists the tokens which may follow each path."""
+
+    def allowed(self, path):
+        return np.array([sum(1 << token for token in self[path])], np.uint32)
+
+    def allows(self, path, token):
+        return token in self[path]
+
+    def forced(self, path):
+        return [] if len(self[path]) > 1 else [*self[path], *self.forced((*path, *self[path]))]
+
+
+def test_constrained_rounds_call_nothing_on_the_host_and_so_can_be_kept(tmp_path, monkeypatch, pipeline, plain):
+    monkeypatch.setenv("MCSD_CACHE_DIR", str(tmp_path))
+    for half in batch._draft, batch._verify:
+        monkeypatch.setattr(half, "_programs", {})
+    monkeypatch.setattr(Kept, "_program", only_for(batch._draft, batch._verify))
+    pipeline.generate(REQUESTS[2:4], batch_size=2, tree="none", draft_forced=False)
+    assert len(list((tmp_path / "programs").iterdir())) == 2
+
+
+def only_for(*programs):
+    """Keeping any other program would compile it again."""
+    find = Kept._program
+    return lambda kept, *arguments: find(kept, *arguments) if kept in programs else None
 
 
 def test_command_takes_a_constraint_from_a_flag_or_from_a_row(mcsd_command, folders, tmp_path):

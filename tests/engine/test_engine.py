@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import mcsd_jax as mcsd
-from mcsd_jax.engine.batch import Batch
+from mcsd_jax.engine.new_tokens import Pending
 from tests import logged, tiny
 
 STEM = np.random.default_rng(2).integers(200, size=480).tolist()
@@ -58,7 +58,8 @@ REQUESTS = st.builds(
 EVENTS = st.lists(st.one_of(REQUESTS, REQUESTS, st.just("step"), st.integers(0, 5)), min_size=6, max_size=16)
 
 
-def test_random_arrivals_and_cancellations_change_no_answer_and_compile_nothing(pipeline, compilations):
+@pytest.mark.parametrize("runs_ahead", [False, True])
+def test_random_arrivals_and_cancellations_change_no_answer_and_compile_nothing(pipeline, compilations, runs_ahead):
     def alone(request):
         return pipeline.generate(request, prefix_cache=False, **PLAN)
 
@@ -66,6 +67,7 @@ def test_random_arrivals_and_cancellations_change_no_answer_and_compile_nothing(
     @hypothesis.given(EVENTS)
     def check(events):
         engine, requests, cancelled, updates = mcsd.Engine(pipeline, slots=2, **PLAN), {}, set(), []
+        engine.runs_ahead = runs_ahead
         for event in events:
             if isinstance(event, mcsd.Request):
                 requests[engine.add(event)] = event
@@ -210,18 +212,21 @@ def test_a_request_whose_logits_are_not_finite_ends_alone(counting):
     ]
 
 
-def test_an_interrupted_step_loses_nothing(pipeline, monkeypatch):
+@pytest.mark.parametrize("runs_ahead", [False, True])
+def test_an_interrupted_step_loses_nothing(pipeline, monkeypatch, runs_ahead):
     requests = [mcsd.Request(STEM[:length], temperature=1, seed=length, max_new_tokens=20) for length in (3, 9, 20)]
-    engine, run = mcsd.Engine(pipeline, slots=2, **PLAN), Batch.run
+    engine = mcsd.Engine(pipeline, slots=2, **PLAN)
+    engine.runs_ahead = runs_ahead
     ids = [engine.add(request) for request in requests]
     engine.step()
+    fetch = Pending.fetch
 
-    def interrupted(*arguments):
-        run(*arguments)
+    def interrupted(pending, **options):
+        fetch(pending, **options)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Batch, "run", interrupted)
+        patch.setattr(Pending, "fetch", interrupted)
         engine.step()
     answers, expected = finish(engine), pipeline.generate(requests, batch_size=2, **PLAN)
     assert [(answers[id].tokens, answers[id].stats) for id in ids] == [(each.tokens, each.stats) for each in expected]

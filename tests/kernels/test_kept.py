@@ -14,7 +14,7 @@ import pytest
 import mcsd_jax as mcsd
 from mcsd_jax.core.sharding import Placement
 from mcsd_jax.engine.programs import Caller, program
-from mcsd_jax.kernels.kept import Kept
+from mcsd_jax.kernels.kept import Kept, compiling_to_keep, with_progress
 from mcsd_jax.system.fingerprints import UnknownValueError, fingerprint
 from tests import tiny
 
@@ -141,3 +141,19 @@ assert len(kept) == 1 and list(pathlib.Path("cache/programs").iterdir()) == kept
 """
     settings = os.environ | {"MCSD_CACHE_DIR": "cache", "MCSD_NATIVE": "0"}
     subprocess.run([sys.executable, "-c", script], env=settings, cwd=tmp_path, check=True)
+
+
+@pytest.mark.parametrize(("platform", "is_on"), [("cpu", False), ("gpu", True), ("tpu", True)])
+def test_an_accelerator_compiles_with_jaxs_cache_on_so_that_autotuning_is_kept(platform, is_on):
+    with compiling_to_keep(platform):
+        assert jax.config.values["jax_enable_compilation_cache"] is is_on
+
+
+def test_a_program_that_is_compiled_from_shapes_serves_the_arrays_and_says_how_far_along_it_is(new_process, capsys):
+    make, traces = new_process
+    kept = make()
+    ones = jax.device_put(np.ones(2, np.float32), jax.devices()[0])
+    with with_progress("2 of 3"):
+        kept.compiled(jax.ShapeDtypeStruct(ones.shape, ones.dtype, sharding=ones.sharding))
+    assert kept(ones).tolist() == [2, 2]
+    assert (len(traces), capsys.readouterr().err) == (1, "mcsd: compiling a product (2 of 3)\n")

@@ -1,0 +1,92 @@
+"""What some rounds added to each slot. It is packed on the device, so that the host waits for it only once."""
+
+import concurrent.futures
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from mcsd_jax.core.arrays import take_by_row
+from mcsd_jax.decode.decoder import Decoder
+from mcsd_jax.decode.result import Stats, TopLogprobs
+from mcsd_jax.decode.state import State
+from mcsd_jax.models.protocol import placement_of
+
+_STATS = len(dataclasses.fields(Stats))
+_COUNTS = 2 + 2 * _STATS
+
+
+class NewTokens(NamedTuple):
+    """The fields are as in `Result`, but `lengths` and the arrays of tokens cover only what is new.
+
+    Attributes:
+        stats, added: the counts of each row's whole answer, and those of these rounds.
+    """
+
+    lengths: Int[np.ndarray, "slots"]
+    finish_reason: Int[np.ndarray, "slots"]
+    stats: Stats
+    added: Stats
+    tokens: Int[np.ndarray, "slots ring"]
+    origins: Int[np.ndarray, "slots ring"]
+    logprobs: Float[np.ndarray, "slots ring"]
+    top_logprobs: TopLogprobs | None
+
+
+class Packed(NamedTuple):
+    """`NewTokens` on the device. The `top_logprobs` are by far the larger part, and are seldom wanted."""
+
+    words: Int[Array, "slots columns"]
+    top_logprobs: TopLogprobs | None
+
+
+def packed(decoder: Decoder, start: State, end: State) -> Packed:
+    """Returns what the rounds between two states added, with its columns in the order of the fields of `NewTokens`."""
+    steps = jnp.arange(decoder.max_new_tokens)
+    places = (start.emitted[:, None] + steps) % len(steps)
+    origins, logprobs, top_logprobs = take_by_row((end.origins, end.logprobs, end.top_logprobs), places)
+    added = jax.tree.map(jnp.subtract, end.stats, start.stats)
+    columns = [
+        jnp.stack(jax.tree.leaves((end.lengths - start.lengths, end.finish_reason, end.stats, added)), axis=1),
+        take_by_row(end.tokens, start.lengths[:, None] + steps),
+        origins,
+        jax.lax.bitcast_convert_type(logprobs, jnp.int32),
+    ]
+    words = jnp.concatenate(columns, axis=1, dtype=jnp.int32)
+    return placement_of(decoder.target).constrain(Packed(words, top_logprobs))  # Every host gets all of it.
+
+
+class Pending:
+    """Rounds that have been launched, and may still be running."""
+
+    def __init__(self, launch: concurrent.futures.Future[Packed]) -> None:
+        self._launch = launch
+
+    @classmethod
+    def of(cls, launched: Packed) -> "Pending":
+        launch: concurrent.futures.Future[Packed] = concurrent.futures.Future()
+        launch.set_result(launched)
+        return cls(launch)
+
+    def has_finished(self) -> bool:
+        return self._launch.done() and self._launch.result().words.is_ready()
+
+    def fetch(self, *, with_top_logprobs: bool) -> NewTokens:
+        """Waits for the rounds, and returns what they added."""
+        launched = self._launch.result()
+        words, top_logprobs = jax.device_get(launched if with_top_logprobs else (launched.words, None))
+        lengths, finish_reason, *counts = words[:, :_COUNTS].T
+        tokens, origins, logprobs = np.split(words[:, _COUNTS:], 3, axis=1)
+        return NewTokens(
+            lengths=lengths,
+            finish_reason=finish_reason,
+            stats=Stats(*counts[:_STATS]),
+            added=Stats(*counts[_STATS:]),
+            tokens=tokens,
+            origins=origins,
+            logprobs=logprobs.view(np.float32),
+            top_logprobs=top_logprobs,
+        )
