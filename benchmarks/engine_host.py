@@ -19,7 +19,7 @@ from mcsd_jax.engine.batch import Batch
 
 
 class SlowDevice:
-    """Stands in for a batch's compiled loop, and notes when each call began, was dispatched, and ended."""
+    """Stands in for a batch's compiled loop, and notes each call's start, its processor time, and its end."""
 
     def __init__(self, loop: jax.stages.Compiled, seconds: float) -> None:
         self.calls: list[tuple[float, float, float]] = []
@@ -28,11 +28,12 @@ class SlowDevice:
 
     def __call__(self, *arguments: object) -> object:
         began = time.perf_counter()
+        used = time.thread_time()
         results = self._loop(*arguments)
-        dispatched = time.perf_counter()
+        dispatch = time.thread_time() - used
         jax.block_until_ready(results[1])
         time.sleep(self._seconds)
-        self.calls.append((began, dispatched, time.perf_counter()))
+        self.calls.append((began, dispatch, time.perf_counter()))
         return results
 
 
@@ -76,7 +77,7 @@ def main() -> None:
             raise SystemExit("some rows have ended; take fewer --steps")
     calls = devices[-1].calls[first:]
     gaps = [later[0] - earlier[2] for earlier, later in itertools.pairwise(calls)]
-    dispatches = [dispatched - began for began, dispatched, _ in calls[1:]]
+    dispatches = [dispatch for _, dispatch, _ in calls[1:]]
     print(f"{arguments.rows} rows, {len(gaps)} steps")
     print(f"not overlapped: {milliseconds([gap + each for gap, each in zip(gaps, dispatches, strict=True)])}")
     print(f"  between two calls: {milliseconds(gaps)}")

@@ -1,5 +1,6 @@
 """The rows that are being decoded, as one state on the device. The host gets only what is new in it."""
 
+import collections
 import concurrent.futures
 import dataclasses
 import functools
@@ -52,6 +53,7 @@ class Batch:
         self._learned: SuffixDrafter | None = None
         self._loop: jax.stages.Compiled | None = None
         self._launcher = concurrent.futures.ThreadPoolExecutor(1, "mcsd-launcher")
+        self._recent_controls: collections.deque[PyTree] = collections.deque(maxlen=3)
         self._last_launch: concurrent.futures.Future[Packed] | None = None
 
     @classmethod
@@ -106,8 +108,11 @@ class Batch:
         controls = self._controls(owned, rounds, thresholds)
         if self._loop is None:  # It is found on this thread, since JAX's settings may differ between threads.
             self._loop = self.compiled_loop()
+        # Copying or freeing an array releases Python's lock. If the launcher did either between two calls, it would
+        # have to wait for this thread's work on the tokens, and the device with it.
         if self._placement.mesh is None:
-            controls = jax.device_put(controls)  # The launcher then needs Python's lock for less time.
+            controls = jax.device_put(controls)
+        self._recent_controls.append(controls)
         loop = functools.partial(self._loop, self._call.leaves)
         self._last_launch = self._launcher.submit(lambda: self._take(*loop(self._state, *controls)))
         return Pending(self._last_launch)
