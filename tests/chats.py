@@ -182,7 +182,7 @@ class Chatbot:
         random = np.random.default_rng(seed)
         wanted = []
         while generation.finish_reason is None and len(generation.tokens) < most:
-            words = generation._progress.allowed(())
+            words = generation.constraint.allowed(())
             allowed = np.flatnonzero(np.unpackbits(words.view(np.uint8), bitorder="little")[: len(self.tokenizer)])
             if not wanted or wanted[0] not in allowed:
                 texts = [self.tokenizer.encode(text, add_special_tokens=False) for text in favourites]
