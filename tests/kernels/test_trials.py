@@ -17,6 +17,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 import mcsd_jax as mcsd
 from mcsd_jax.kernels import attention, tpu, trials
 from mcsd_jax.kernels.dispatch import native_or
+from mcsd_jax.kernels.kept import Kept
 from mcsd_jax.kernels.trials import Outcome
 from tests import tiny
 from tests.kernels.on_trial import attention_case, offered
@@ -188,6 +189,20 @@ def test_several_hosts_all_get_the_twin_whatever_verdict_one_has_kept(monkeypatc
     new_process()
     monkeypatch.setattr(jax, "process_count", lambda: 2)
     assert result() == BY_TWIN
+
+
+def test_turning_trials_off_also_retires_a_kept_program_that_holds_a_kernel(monkeypatch):
+    def run_kept():
+        new_process()
+        sys.modules[Kept.__module__]._environment.cache_clear()
+        return Kept(with_kernel())(INPUTS)[0, 0]
+
+    assert run_kept() == run_kept() == BY_KERNEL
+    assert outcomes() == [], "the program was not loaded"
+    monkeypatch.setenv("MCSD_TRIALS", "0")
+    assert run_kept() == BY_TWIN
+    monkeypatch.delenv("MCSD_TRIALS")
+    assert run_kept() == BY_KERNEL
 
 
 @pytest.mark.parametrize(("capability", "obstacle"), [("7.5", "A100"), ("9.0", "gpu-kernels")])
