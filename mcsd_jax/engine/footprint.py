@@ -88,7 +88,7 @@ class Counter:
         rows = self._per_device(slots)
         row = self.row_bytes(capacity)
         arrays = _VOCABULARY_ARRAYS_IF_COUPLED if self.is_coupled else _VOCABULARY_ARRAYS
-        round_ = rows * self.nodes * arrays * _FLOAT32 * self.target.vocab_size
+        round_: float = rows * self.nodes * arrays * _FLOAT32 * self.target.vocab_size
         round_ += rows * self.cache_copies * self._target_row_bytes(capacity)
         round_ += self._call_bytes(rows * self.nodes, capacity)
         # A prefill joins its lanes in one cache, and on an accelerator begins in a smaller copy of that.

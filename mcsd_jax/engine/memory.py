@@ -74,7 +74,8 @@ def check_fits(decoder: Decoder, slots: int, capacity: int) -> None:
 
 
 def _fits_beside_prefixes(counter: Counter, slots: int, capacity: int, lanes: int = 1) -> bool:
-    return agreed(_needed(counter, slots, capacity, lanes) <= (1 - _PREFIX_SHARE) * _free(counter.target))
+    room = (1 - _PREFIX_SHARE) * _free(counter.target)
+    return bool(agreed(_needed(counter, slots, capacity, lanes) <= room))
 
 
 def _needed(counter: Counter, slots: int, capacity: int, lanes: int = 1) -> float:

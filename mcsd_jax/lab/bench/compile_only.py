@@ -38,6 +38,7 @@ from mcsd_jax.loading.weights import abstract_weights
 from mcsd_jax.models.families import describe
 from mcsd_jax.models.layout import layout
 from mcsd_jax.models.prefill import Caches
+from mcsd_jax.models.protocol import placement_of
 from mcsd_jax.models.shrink import takes_rounding
 from mcsd_jax.models.source import Source
 from mcsd_jax.models.transformer import Transformer
@@ -76,11 +77,11 @@ class Machine:
 
         def placed(array: Any) -> jax.ShapeDtypeStruct:
             own = getattr(array, "sharding", None)
-            is_split = mesh is not None and isinstance(own, NamedSharding)
+            sharding = default
+            if mesh is not None and isinstance(own, NamedSharding):
+                sharding = NamedSharding(mesh, own.spec)
             shape = jax.typeof(array)
-            return jax.ShapeDtypeStruct(
-                shape.shape, shape.dtype, sharding=NamedSharding(mesh, own.spec) if is_split else default
-            )
+            return jax.ShapeDtypeStruct(shape.shape, shape.dtype, sharding=sharding)
 
         return jax.tree.map(placed, arrays)
 
@@ -122,7 +123,7 @@ def engine_state(decoder: Decoder, *, batch_size: int, capacity: int) -> State:
     prompt = np.zeros((1, capacity), np.int32)
     row = make_rows(decoder, prompt, key=jax.random.key(0)[None], sampling=sampling, eos_ids=range(16))
     state = jax.eval_shape(lambda decoder, row: slots.empty(decoder, row, batch_size, capacity), decoder, row)
-    heads = decoder.target.placement.sharding("batch", "heads")
+    heads = placement_of(decoder.target).sharding("batch", "heads")
 
     def with_sharding(array: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
         return array.update(sharding=heads) if array.ndim == 4 else array
@@ -151,6 +152,7 @@ def engine_prefill(machine: Machine, model: Transformer, drafter: TreeDrafter, *
 def planned_bytes(program: jax.stages.Compiled) -> int:
     """Returns all the memory that XLA plans for a program on each device, with its arguments."""
     plan = program.memory_analysis()
+    assert plan is not None
     return plan.argument_size_in_bytes + plan.output_size_in_bytes - plan.alias_size_in_bytes + plan.temp_size_in_bytes
 
 
@@ -159,9 +161,8 @@ def counted(
 ) -> tuple[int, Footprint]:
     """Returns the bytes of the weights that the plan uses, and our own count of the rest, for one device."""
     decoder = make_decoder(model, drafter, plan, max_new_tokens=128)
-    return bytes_of((model, drafter if plan.tree else None)), Counter.of(decoder, ACCELERATOR).footprint(
-        batch_size, capacity
-    )
+    weights = bytes_of((model, drafter if plan.tree else None))
+    return weights, Counter.of(decoder, ACCELERATOR).footprint(batch_size, capacity)
 
 
 def _description(name: str) -> str:
