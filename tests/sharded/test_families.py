@@ -1,5 +1,7 @@
 """Recurrent, sliding and shared layers, and experts, on a mesh."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,7 +15,6 @@ from mcsd_jax.lab.bench.shapes import SHAPES
 from tests import families, tiny
 from tests.decode.test_distribution import LEAST_P_VALUE, VOCAB, p_values
 from tests.fixtures.make_fixtures import CONFIGS, TOKENS
-from tests.kernels.test_accelerators import read_program
 from tests.marks import slowly, thoroughly
 from tests.sharded.test_mesh import abstract_model, shares
 
@@ -64,6 +65,22 @@ def test_loop_samples_the_target(name, placing):
     assert min(p_values(target, draft, tree="2x2", verifier="traversal")) > LEAST_P_VALUE
 
 
+def loops_of_unknown_length(module):
+    functions = {each.attributes["sym_name"].value: each for each in module.body.operations if each.regions}
+
+    def has_known_length(loop):  # Its condition only compares a counter with a constant.
+        *_, test, _ = loop.regions[0].blocks[0]
+        return test.operation.name == "stablehlo.compare" and re.search(r"dense<\d+>", str(test.operands[1]))
+
+    def count(operation):
+        if operation.name == "func.call":
+            return count(functions[operation.attributes["callee"].value].operation)
+        inner = sum(count(each.operation) for region in operation.regions for block in region for each in block)
+        return inner + (operation.name == "stablehlo.while" and not has_known_length(operation))
+
+    return count(functions["main"].operation)
+
+
 @pytest.mark.parametrize("platform", ["tpu", "cuda"])
 @pytest.mark.parametrize(
     "name",
@@ -81,5 +98,5 @@ def test_loop_lowers_at_a_published_size_with_no_wait_in_a_layer(name, platform,
     tokens = jax.ShapeDtypeStruct((2, 300), jnp.int32)
     exported = jax.export.export(loop, platforms=[platform])(target, draft, tokens=tokens, key=jax.random.key(0))
     with mlir.make_ir_context():
-        loops = read_program(ir.Module.parse(exported.mlir_module())).all_loops()
-    assert sum(loop.passes is None for loop in loops) == 4, "each model's prefill, the rounds and the draft's levels"
+        loops = loops_of_unknown_length(ir.Module.parse(exported.mlir_module()))
+    assert loops == 4, "each model's prefill, the rounds and the draft's levels"

@@ -77,7 +77,7 @@ def training_corpus(
     encoded = [pipeline.encode(prompt, name=f"prompt {number}", **encoding) for number, prompt in numbered]
     kept = _short_enough(encoded, max_prompt_tokens, pipeline.target.context_length)
     given = None if answers is None else _given_texts(pipeline, encoded, answers, kept, limit)
-    with output_lock or contextlib.nullcontext(), locked_folder(work):
+    with locked_folder(work), output_lock or contextlib.nullcontext():
         if given is not None:
             yield _store(pipeline, given, work, layers)
             return
