@@ -59,5 +59,5 @@ $(VENV)/installed: pyproject.toml | $(VENV)/bin/pip
 	touch $@
 
 $(VENV)/installed-dev: pyproject.toml | $(VENV)/bin/pip
-	$(VENV)/bin/pip install -q -e '.[dev]' $(PINS)
+	$(VENV)/bin/pip install -q --no-compile -e '.[dev]' $(PINS)
 	touch $@ $(VENV)/installed

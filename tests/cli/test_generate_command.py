@@ -194,6 +194,7 @@ def test_config_keeps_emoji_and_the_types_of_template_options(tmp_path):
         assert [arguments.stop, arguments.chat_template_kwargs] == list(settings.values())
 
 
+@pytest.mark.slow
 def test_rows_can_carry_log_probabilities_and_the_inputs_other_columns(command, pipeline, tmp_path):
     (prompts := tmp_path / "p.csv").write_text("ID,prompt\n007,One\n8,Two\n")
     flags = "--prompts", prompts, "--out", tmp_path / "out.jsonl", "--keep-columns", "--top-logprobs", 2, "--samples", 2

@@ -74,6 +74,7 @@ def test_dynamic_tree_leaves_out_unlikely_nodes_but_never_the_first(threshold, d
     assert result.stats.drafted.tolist() == [drafted]
 
 
+@pytest.mark.slow
 def test_default_tree_suits_the_platform_that_a_program_is_lowered_for():
     model = tiny.Bigram.of(np.full(40, 1 / 40))
 
@@ -84,6 +85,7 @@ def test_default_tree_suits_the_platform_that_a_program_is_lowered_for():
     assert "1x32x40xf32" in jax.export.export(jax.jit(drafted), platforms=["tpu"])(model).mlir_module()
 
 
+@pytest.mark.slow
 def test_greedy_output_with_a_random_head_equals_plain_decoding():
     (target, draft), (tokens, lengths) = tiny.pair(), tiny.prompts([1, 9])
     options = {"tree": "2x2x1x1x1", "head": tiny.random_head(draft), "stop_threshold": 0.4, "min_depth": 1}

@@ -97,6 +97,7 @@ def test_a_drafter_that_equals_the_target_is_always_accepted(subset):
     assert result.stats.rounds.tolist() == [5] * 8 and len(np.unique(result.tokens, axis=0)) == 8
 
 
+@pytest.mark.slow
 def test_noise_picks_each_token_of_a_long_tail_as_often_as_it_should_and_independently():
     p = 1 / np.arange(1, 1025) ** 1.1
     p /= p.sum()
@@ -109,6 +110,7 @@ def test_noise_picks_each_token_of_a_long_tail_as_often_as_it_should_and_indepen
     assert reference.fit(np.bincount(pairs), np.outer(few, few).ravel()) > 1e-3
 
 
+@pytest.mark.slow
 def test_a_pipeline_gives_one_text_under_an_adaptive_plan_and_any_other(pipeline, monkeypatch):
     busy = tiny.measurement({"target": {1: 1.0, 4: 1.1, 8: 2.2}, "int8 draft": {2: 0.09}})
     monkeypatch.setattr("mcsd_jax.planning.measure.measure", lambda *_: busy)
@@ -130,6 +132,7 @@ def last_bits(logits, prefix):
 
 
 @pytest.mark.parametrize("weights", ["bfloat16", *slowly("float16", 4, "sliding", "experts")])
+@pytest.mark.slow
 def test_native_kernels_give_the_same_logits_to_the_bit_in_any_tree_batch_or_chunk(weights):
     if not native.load():
         pytest.skip("needs the native kernels")
@@ -148,6 +151,7 @@ def test_native_kernels_give_the_same_logits_to_the_bit_in_any_tree_batch_or_chu
     np.testing.assert_allclose([hit.logprobs, score.logprobs], [alone.logprobs] * 2, atol=2e-6)  # XLA sums these.
 
 
+@pytest.mark.slow
 def test_command_says_whether_the_texts_are_identical(mcsd_command, folders):
     flags = "--target-model", folders[0], "--draft-model", folders[1], "--temperature", 1, "--max-new-tokens", 12
     assert "the texts are identical" in mcsd_command("generate", "Hi", *flags, "--run-baseline", "--seed", 0)[2]

@@ -151,6 +151,7 @@ def test_rows_that_begin_to_speculate_in_mid_answer_sample_the_target():
     assert reference.fit(np.array([found[text] for text in texts]), expected) > LEAST_P_VALUE
 
 
+@pytest.mark.slow
 def test_chi_square_rejects_a_rule_that_assumes_the_wrong_q(models):
     wrong = mcsd.Verifier(Drawing.WITHOUT_REPLACEMENT, VERIFIERS["with_replacement"].judge)
     assert min(p_values(*models, tree="3x2", verifier=wrong)) < 1e-9

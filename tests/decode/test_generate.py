@@ -40,10 +40,12 @@ def test_plain_decoding_takes_a_round_per_token(pair, greedy):
     assert (result.stats.rounds.tolist(), result.stats.drafted.tolist()) == ([NEW] * 3, [0] * 3)
 
 
+@pytest.mark.slow
 def test_scoring_without_tree_attention_gives_the_same_tokens(pair):
     np.testing.assert_array_equal(run(*pair, TOKENS, tree_attention=False).tokens, run(*pair, TOKENS).tokens)
 
 
+@pytest.mark.slow
 def test_cache_of_several_blocks_gives_the_same_tokens():
     target, draft = tiny.pair(context=400, model_type="mistral", sliding_window=140)
     tokens, lengths = tiny.prompts([120, 300])
@@ -190,6 +192,7 @@ def test_nonfinite_draft_only_costs_speed(pair, greedy):
     assert not result.stats.drafted.any()
 
 
+@pytest.mark.slow
 def test_trace_holds_the_path_that_was_emitted(pair):
     result = run(*pair, TOKENS, trace=True)
     trace = jax.device_get(result.trace)

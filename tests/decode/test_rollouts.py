@@ -19,6 +19,7 @@ def assert_same(got, expected):
     jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-4), got, expected)
 
 
+@pytest.mark.slow
 def test_samples_read_their_prompt_once():
     prompt = np.random.default_rng(0).integers(200, size=(1, 1500))
     for slots in (None, 3):

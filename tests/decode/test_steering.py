@@ -64,6 +64,7 @@ def test_each_prompt_keeps_its_own_processor_and_bias_across_batches_and_samples
     assert [[each.tokens for each in group] for group in answers] == [[[5 + row, 1 + row]] * 2 for row in range(3)]
 
 
+@pytest.mark.slow
 def test_top_logprobs_are_the_targets_own_at_each_token():
     target, draft = tiny.pair()
     options = {"key": jax.random.key(0), "max_new_tokens": 9, "tree": "3x2", "eos_ids": ()}

@@ -57,6 +57,7 @@ def test_each_kind_of_constraint_is_obeyed_and_leaves_other_requests_alone(pipel
 
 
 @pytest.mark.parametrize("case", ["dynamic", *slowly("no draft", "mesh"), *thoroughly("look-up", "dflash")])
+@pytest.mark.slow
 def test_any_drafter_gives_the_text_of_constrained_plain_decoding_in_fewer_calls(
     pipeline, plain, folders, drafter_folder, case
 ):

@@ -20,6 +20,7 @@ def no_cpu_backend(monkeypatch):
         return get_backend(platform)
 
     monkeypatch.setattr(xla_bridge, "get_backend", without_cpu)
+    xla_bridge.local_devices.cache_clear()  # An earlier test may have asked for the CPU's devices.
     with pytest.raises(RuntimeError, match="Unknown backend"):
         jax.local_devices(backend="cpu")
 

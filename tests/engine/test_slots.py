@@ -123,6 +123,7 @@ FAMILIES = families.EVERY_KIND + families.FURTHER
         *thoroughly("own", "mesh", "dspark", "sliding", "look-up", *(name for name in FAMILIES if name != "qwen3.5")),
     ],
 )
+@pytest.mark.slow
 def test_every_row_gets_what_it_gets_alone_whatever_the_slots_and_hits(kind, monkeypatch):
     pipeline, hits = pipeline_with(kind), []
     settings = {"tree": "2x1", "verifier": "traversal"}

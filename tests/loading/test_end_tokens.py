@@ -28,6 +28,7 @@ def test_end_tokens_survive_from_params_and_a_save_without_the_tokenizer(tmp_pat
     assert model.eos_ids == rebuilt.eos_ids == mcsd.load_model(tmp_path / "saved").eos_ids == (7, EOS, TURN)
 
 
+@pytest.mark.slow
 def test_generate_stops_at_the_end_of_a_turn(tmp_path):
     model, sampling = mcsd.load_model(write(tmp_path)), mcsd.Sampling(temperature=0, logit_bias={TURN: 99})
     assert mcsd.generate(model, None, [[5]], max_new_tokens=3, sampling=sampling).lengths.tolist() == [1]

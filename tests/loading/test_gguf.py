@@ -60,6 +60,7 @@ def test_logits_of_a_mixed_file_are_those_of_its_weights_and_nearly_so_in_intege
     assert np.std(mcsd.logits(model, tokens) - expected) < 0.05 * expected.std()
 
 
+@pytest.mark.slow
 def test_one_file_is_enough_for_a_pipeline_and_serves_as_its_own_draft(file, mcsd_command):
     pipeline = mcsd.Pipeline.from_pretrained(*[file[0]] * 2, dtype="float32")
     prompt, original = "Grüße <end>", tiny.tokenizer()

@@ -13,6 +13,7 @@ from tests.fixtures.make_fixtures import CONFIGS, TOKENS
 
 
 @pytest.mark.parametrize("name", ["gpt2", "qwen3.5-moe"])
+@pytest.mark.slow
 def test_int8_logits_are_those_of_the_rounded_weights(name, tmp_path):
     folder = tiny.write_checkpoint(tmp_path, CONFIGS[name], families.tensors(name))
     model = mcsd.load_model(folder, dtype="float32", int8=True)
@@ -29,6 +30,7 @@ def test_int8_logits_are_those_of_the_rounded_weights(name, tmp_path):
 
 
 @pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.slow
 def test_a_quantised_copy_is_within_half_a_step_and_drafts_exactly(bits):
     target = tiny.model(vocab=40, hidden_size=32, intermediate_size=64, head_dim=8, layers=1)
     draft = mcsd.keep_tokens(mcsd.quantize(target, bits=bits), 35)
@@ -64,6 +66,7 @@ def test_int8_is_the_same_from_a_save_and_on_a_mesh(tmp_path):
         mcsd.save_model(model, tmp_path / "again")
 
 
+@pytest.mark.slow
 def test_pipeline_with_an_int8_target_is_exact_for_it_and_keeps_it_through_an_update(folders):
     pipeline = mcsd.Pipeline.from_pretrained(*folders, dtype="float32", int8_target=True)
     before, prompt = pipeline.target.weights, np.array([[5, 6, 7]])

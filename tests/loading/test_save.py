@@ -21,6 +21,7 @@ def same_weights(first, second):
     )
 
 
+@pytest.mark.slow
 def test_converted_folder_is_enough_for_a_pipeline(folders, pipeline, tmp_path, mcsd_command):
     source = shutil.copytree(folders[0], tmp_path / "source")
     assert mcsd_command("convert", source, tmp_path / "first")[0] == 0

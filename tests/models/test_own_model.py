@@ -20,6 +20,7 @@ MAKERS = {
 
 
 @pytest.mark.parametrize("kind", MAKERS)
+@pytest.mark.slow
 def test_example_serves_as_target_and_as_draft(kind):
     model, (tokens, lengths) = MAKERS[kind](), tiny.prompts([3, 6], vocab=32)
     mcsd.check_model(model)

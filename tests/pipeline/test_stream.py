@@ -52,6 +52,7 @@ def test_each_token_comes_with_its_origin(reciter, stop):
 
 
 @pytest.mark.parametrize("settings", [{"stop": "Z"}, *slowly({"max_new_tokens": 200}, {"tail_rows": 1})], ids=str)
+@pytest.mark.slow
 def test_warm_up_compiles_every_program_that_a_job_runs(reciter, compilations, settings):
     job = reciter.prepare(["#", "a#" * 240], **SETTINGS | settings)
     assert job.warm_up(measure=True) > 0

@@ -17,11 +17,13 @@ import mcsd_jax as mcsd
 from mcsd_jax.lab.bench.accelerator import format_trial, try_device
 from mcsd_jax.lab.bench.steps import format_step_costs
 from tests import tiny
+from tests.marks import thoroughly
 from tests.release import record
 from tests.test_examples import ROOT, with_tiny_models
 
 HERE = Path(__file__).parent
 RELEASES = sorted(path.parent for path in HERE.glob("*/interface.json"))
+LATEST = "4f88586"
 # These defaults are None now, which stands for the same.
 SAME_MEANING = {("Pipeline.prepare", "max_new_tokens"): "128", ("generate", "verifier"): "'without_replacement'"}
 SAME_MEANING |= {
@@ -111,7 +113,9 @@ def test_settings_that_the_manual_shows_are_accepted_though_no_signature_may_nam
 def changed_programs():
     """A program that the manual still has, word for word, is run by `test_examples.py`."""
     current = set(record.programs(ROOT).values())
-    return [path for path in sorted(HERE.glob("*/programs/*.py")) if path.read_text() not in current]
+    changed = [path for path in sorted(HERE.glob("*/programs/*.py")) if path.read_text() not in current]
+    # The latest release's manual shows all that the earlier ones did.
+    return [path if path.parents[1].name == LATEST else thoroughly(path)[0] for path in changed]
 
 
 @pytest.mark.examples

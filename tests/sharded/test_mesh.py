@@ -234,13 +234,17 @@ def test_whole_loop_lowers_for_a_70b_target(platform):
     assert exported.out_avals[0].shape == (8, 1024)
     barriers = re.findall(r"optimization_barrier .* : (.*) loc", exported.mlir_module())
     is_queries = re.compile(r"tensor<8x8x\d+x(64|128)xbf16>").fullmatch  # attention's own
-    assert barriers and all(map(is_queries, barriers)), "what only a CPU needs must not reach an accelerator"
+    is_path = re.compile(r"(tensor<(80|16)x8x8x\d{1,2}x(64|128)xbf16>(, )?){2}").fullmatch  # a few tokens to write
+    assert barriers and all(is_queries(each) or is_path(each) for each in barriers), (
+        "what only a CPU needs must not reach an accelerator"
+    )
     # The figures of docs/sharding.md.
     sizes = [bytes_per_device(layout(model.architecture), jnp.bfloat16, model.placement) for model in (target, draft)]
     assert [round(size / 1e9, 2) for size in sizes] == [17.64, 2.47]
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, pytest.param(AxisType.Explicit, marks=pytest.mark.slow)], ids=str)
+@pytest.mark.slow
 def test_fsdp_axis_splits_the_weights_and_changes_no_token(folder, on_one_device, kind, tmp_path):
     mesh = jax.make_mesh((2, 2, 2), ("dp", "fsdp", "tp"), (kind,) * 3)
     placing = {"mesh": mesh, "axes": {"data": "dp", "fsdp": "fsdp", "model": "tp"}}

@@ -164,6 +164,7 @@ def test_a_text_completion_is_all_content():
     assert parts(answer) == ("", "<think>a ", [])
 
 
+@pytest.mark.slow
 def test_answer_has_its_parts():
     tokenizer = Chatbot(TEMPLATES["hermes"]).tokenizer
     tokenizer.add_tokens([NAMED])

@@ -63,6 +63,7 @@ def test_any_ids_cut_anywhere_stream_to_their_text_and_whole_characters_survive(
         assert transcript.text == read[: min((read.index(each) for each in stop if each in read), default=None)]
 
 
+@pytest.mark.slow
 def test_work_follows_the_length_of_the_answer(monkeypatch):
     tokenizer, decoded = tiny.tokenizer(), []
     tokens, decode = tokenizer.encode("a€"), tokenizer.decode
