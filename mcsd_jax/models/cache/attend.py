@@ -58,7 +58,8 @@ def attend(
     def with_cache(cache: Cache, index: int) -> Array:
         own = keys.astype(cache.dtype), values.astype(cache.dtype)
         held = None if pending is None else (pending.entries.keys, pending.entries.values)
-        earlier = Earlier(cache.layers[index], firsts, cache.lengths, held, jnp.asarray(layer))
+        stored = cache.layers[index]
+        earlier = Earlier((stored.keys, stored.values), firsts, cache.lengths, held, jnp.asarray(layer))
         return attention(
             queries, own, mask, earlier, sinks, window=window, softcap=softcap, wraps=cache.wraps, sharding=sharding
         )
