@@ -233,11 +233,13 @@ def test_whole_loop_lowers_for_a_70b_target(platform):
     assert (exported.platforms, exported.nr_devices) == ((platform,), 8)
     assert exported.out_avals[0].shape == (8, 1024)
     barriers = re.findall(r"optimization_barrier .* : (.*) loc", exported.mlir_module())
-    is_queries = re.compile(r"tensor<8x8x\d+x(64|128)xbf16>").fullmatch  # attention's own
-    is_path = re.compile(r"(tensor<(80|16)x8x8x\d{1,2}x(64|128)xbf16>(, )?){2}").fullmatch  # a few tokens to write
-    assert barriers and all(is_queries(each) or is_path(each) for each in barriers), (
-        "what only a CPU needs must not reach an accelerator"
+    meant = (
+        r"tensor<8x8x\d+x(64|128)xbf16>",  # attention's queries
+        r"(tensor<(80|16)x8x8x\d{1,2}x(64|128)xbf16>(, )?){2}",  # the few tokens that the cache is to get
+        r"tensor<8x\d+x128256xf32>, tensor<ui32>, tensor<8x\d+x1xui32>",  # a pass of a filter's search
     )
+    others = {each for each in barriers if not re.fullmatch("|".join(meant), each)}
+    assert barriers and not others, "what only a CPU needs must not reach an accelerator"
     # The figures of docs/sharding.md.
     sizes = [bytes_per_device(layout(model.architecture), jnp.bfloat16, model.placement) for model in (target, draft)]
     assert [round(size / 1e9, 2) for size in sizes] == [17.64, 2.47]
