@@ -109,7 +109,9 @@ def test_generates_defaults_on_an_l4_copy_no_cache():
     read = matrix_bytes(model) + bytes_of(model.weights["output.weight"]) + bytes_of(drafter)
 
     assert cost.by_part["cache"].bytes_moved < rows * width * CACHE_BYTES_PER_TOKEN / 2
-    assert cost.total.bytes_moved < 1.5 * read
+    assert cost.by_part["matrix products"].bytes_moved < 1.25 * read
+    assert cost.by_part["passes over the vocabulary"].bytes_moved < 24 * rows * 32 * model.vocab_size * 4
+    assert cost.total.bytes_moved < 8.5e9
     assert cost.total.waits <= 2 * (3 + 1)  # Under the default rule, drafting and verifying each have one loop.
     assert program.memory_analysis().temp_size_in_bytes < 1e9
 
