@@ -1,5 +1,6 @@
 import gc
 import os
+import shutil
 from pathlib import Path
 
 import hypothesis
@@ -34,6 +35,16 @@ def kernels_built_once(pytestconfig):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MCSD_CACHE_DIR", str(pytestconfig.cache.mkdir("mcsd")))
         native.load()
+
+
+@pytest.fixture(scope="session")
+def kernels():
+    """Skips only where the kernels are not meant to run. A compiler that fails on them fails the test."""
+    if jax.default_backend() != "cpu" or os.environ.get("MCSD_NATIVE") == "0":
+        pytest.skip("the native kernels are for a CPU")
+    if not shutil.which(os.environ.get("CXX", "c++").split()[0]):
+        pytest.skip("needs a C++ compiler")
+    assert native.load()
 
 
 @pytest.fixture(autouse=True)

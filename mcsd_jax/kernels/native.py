@@ -26,7 +26,11 @@ from mcsd_jax.system.folders import cache_folder, read_cached, write_cached
 from mcsd_jax.system.notes import say
 
 SOURCES = Path(__file__).with_name("cpp")
-FLAGS = ("-std=c++17", "-O3", "-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math", "-pthread")
+# The kernels spell out their vectors and unrolling, so -O3 would only make the first run wait longer.
+FLAGS = (
+    *("-std=c++17", "-O2", "-ftree-vectorize", "-fvisibility-inlines-hidden", "-pthread"),
+    *("-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math"),
+)
 _TARGETS = ("mcsd_linear", "mcsd_quantized_linear", "mcsd_norm", "mcsd_attention", "mcsd_write", "mcsd_write_around")
 _LOADING = threading.Lock()
 

@@ -72,6 +72,7 @@ def native_product(
         *[*weight.scales, *absent][:2],
         *[*weight.offsets, *absent][:2],
         table=np.array(coding.table, np.int8),
+        bits=np.int32(coding.bits),
         zero=np.int32(coding.zero),
         largest=np.int32(coding.largest),
         in_floats=weight.dtype == jnp.float32 or jnp.issubdtype(weight.codes.dtype, jnp.floating),

@@ -12,6 +12,7 @@ import ml_dtypes
 import numpy as np
 from jaxtyping import Array, ArrayLike, DTypeLike, Float, Int, PyTree, Shaped, UInt8
 
+from mcsd_jax.kernels import split_codes
 from mcsd_jax.kernels.slots import pick
 
 Held = Any  # This is an array of NumPy's while a checkpoint is read, and of JAX's afterwards.
@@ -60,7 +61,7 @@ class Quantized:
         scales, offsets: each is the product of up to two factors, the finer first. A factor has a number for each
             equal group of a row's columns. There may be no offsets.
         codes: int8 or float8, or uint8 with two codes in each byte, the first in the low half. On an accelerator such
-            nibbles become int4, which holds each code less 8.
+            nibbles become int4, which holds each code less 8. In panels, codes of 5 or 6 bits are `split_codes`.
         order: if the columns are shuffled, the input that each column multiplies.
         dtype: the dtype of the arithmetic.
         panel: 1, or `PANEL` if the arrays are arranged for a CPU, which interleaves that many rows in each stored row.
@@ -92,7 +93,8 @@ class Quantized:
     @property
     def shape(self) -> tuple[int, ...]:
         *stack, panels, size = self.codes.shape
-        return *stack, panels * self.panel - self.padding, size // self.panel * (2 if self.has_nibbles else 1)
+        stored_bits = 4 if self.has_nibbles else self.coding.bits if self.has_split_codes else 8
+        return *stack, panels * self.panel - self.padding, size // self.panel * 8 // stored_bits
 
     @property
     def ndim(self) -> int:
@@ -104,7 +106,11 @@ class Quantized:
 
     @property
     def has_nibbles(self) -> bool:
-        return self.codes.dtype == np.uint8
+        return self.codes.dtype == np.uint8 and self.coding.bits <= 4
+
+    @property
+    def has_split_codes(self) -> bool:
+        return self.codes.dtype == np.uint8 and self.coding.bits > 4
 
     @property
     def has_int4(self) -> bool:
@@ -124,7 +130,8 @@ class Quantized:
     def kind(self) -> tuple[object, ...]:
         """A key that is equal for matrices that can be stacked in one `Quantized`, if their widths are equal too."""
         factors = [[(each.dtype, each.shape[-1] // self.panel) for each in own] for own in (self.scales, self.offsets)]
-        return self.coding, np.dtype("uint8") if self.has_int4 else self.codes.dtype, factors, self.order is None
+        dtype = np.uint8 if self.has_int4 else np.int8 if self.has_split_codes else self.codes.dtype
+        return self.coding, np.dtype(dtype), factors, self.order is None
 
     def values(self, dtype: DTypeLike = np.float32) -> Float[Array, "*stack rows columns"]:
         """Returns the codes' values, before any scale, with the columns in their stored order."""
@@ -193,7 +200,7 @@ class Quantized:
             return pick(own, array, indices)
 
         order = None if self.order is None else self.order.reshape(*[1] * indices.ndim, -1)
-        return self._with_arrays(rows, panel=1, padding=0, order=order)
+        return self._with_arrays(rows, panel=1, padding=0, order=order)._with_codes_joined()
 
     def first_rows(self, count: int) -> "Quantized":
         panels = min(-(-count // self.panel), self.codes.shape[-2])
@@ -221,7 +228,9 @@ class Quantized:
             shape = *stack, (rows + padding) // panel, panel, array.shape[-1] // unit, -1
             return words.reshape(shape).swapaxes(-2, -3).reshape(*shape[:-3], -1).view(array.dtype)
 
-        return self._with_arrays(rearranged, panel=panel, padding=padding)
+        if panel == 1:
+            return self._with_arrays(rearranged, panel=1, padding=0)._with_codes_joined()
+        return self._with_codes_split()._with_arrays(rearranged, panel=panel, padding=padding)
 
     def divisible(self, ways: int) -> "Quantized":
         """Returns the same weights with smaller groups, so that splitting the columns `ways` ways cuts no group."""
@@ -236,6 +245,16 @@ class Quantized:
         # Two devices cannot share a byte, so each code gets one.
         codes = self.values().astype(np.int8)
         return dataclasses.replace(self, scales=scales, offsets=offsets, codes=codes, coding=Coding(8))
+
+    def _with_codes_split(self) -> "Quantized":
+        if not split_codes.suits(self.coding.bits, self.shape[-1]):
+            return self
+        return dataclasses.replace(self, codes=split_codes.split(self.codes, self.coding.bits))
+
+    def _with_codes_joined(self) -> "Quantized":
+        if not self.has_split_codes:
+            return self
+        return dataclasses.replace(self, codes=split_codes.joined(self.codes, self.coding.bits))
 
     def _with_arrays(self, change: Callable[[Array, int], Array], **changes: Any) -> "Quantized":
         """Applies `change` to each array that has rows, with the number of its items that stay together in a panel."""

@@ -25,6 +25,8 @@ from mcsd_jax.models.shrink import panel_on, placed, takes_rounding, with_bits
 
 Tensors = Mapping[str, Tensor]
 
+_CACHE_LINE = 64
+_HUGE_PAGE = 2**21  # A large array begins on one, since only whole ones are used.
 _CHUNK = 2**21  # This many numbers are converted at a time, so that they stay in a processor's cache.
 
 
@@ -240,6 +242,7 @@ def _in_parallel(tasks: Sequence[Callable[[], None]]) -> None:
 
 def _aligned(shape: tuple[int, ...], dtype: jnp.dtype) -> np.ndarray:
     """Allocates an aligned array. JAX adopts it on a CPU without a copy, which keeps NumPy's faster huge pages."""
-    size, alignment = math.prod(shape) * dtype.itemsize, 64
+    size = math.prod(shape) * dtype.itemsize
+    alignment = _HUGE_PAGE if size >= _HUGE_PAGE else _CACHE_LINE
     memory = np.empty(size + alignment, np.uint8)
     return memory[-memory.ctypes.data % alignment :][:size].view(dtype).reshape(shape)

@@ -164,21 +164,31 @@ struct Codes {
 // If `extreme`, every product of a row is as large as it can be, and of one sign, which tries the width of each sum.
 void check_quantized(const Codes& kind, Size tokens, bool in_floats, bool extreme) {
   Size rows = between(1, 70), panels = ceil_div(rows, kPanel), spans = between(1, 3), groups = spans * between(1, 3);
-  Size width = groups * 16 * (extreme ? 2 : between(1, 5)), per_byte = kind.type == Type::kNibbles ? 2 : 1;
+  int bits = kind.type == Type::kNibbles ? 4 : kind.type == Type::kFiveBits ? 5 : kind.type == Type::kSixBits ? 6 : 8;
+  Size width = groups * 16 * (extreme ? 2 : between(1, 5));
+  if (bits % 4 && width % 32) width *= 2;
   HeldFactor fine(panels, groups), coarse(panels, spans * between(0, 1));
   HeldFactor less(panels, between(0, 1) * (between(0, 1) ? groups : spans)),
       coarse_less(panels, less.groups ? between(0, 1) : 0);
-  std::vector<uint8_t> codes(panels * kPanel * width / per_byte);
+  std::vector<uint8_t> codes(panels * kPanel * width * bits / 8);
   std::vector<double> values(rows * width);
   int largest = 0;
   auto value = [&](int code) { return (kind.table.empty() ? code : kind.table[code]) - kind.zero; };
   for (int code = kind.least; code <= kind.most; ++code) largest = std::max(largest, std::abs(value(code)));
   for (Size at = 0; at < rows * width; ++at) {
-    Size row = at / width, byte = at % width / per_byte;
+    Size row = at / width, column = at % width;
+    auto put = [&](Size byte, unsigned field) {
+      codes[(row / kPanel * width * bits / 8 + byte / 4 * 4) * kPanel + row % kPanel * 4 + byte % 4] |= field;
+    };
     int code = extreme ? (row % 2 ? kind.least : kind.most) : between(kind.least, kind.most);
     if (kind.type == Type::kFloat8 && code % 128 == 127 && generator() % 64) code = 0;  // a few rows have a NaN
-    codes[(row / kPanel * width / per_byte + byte / 4 * 4) * kPanel + row % kPanel * 4 + byte % 4] |=
-        unsigned(code) << at % per_byte * 4;
+    if (bits % 4) {
+      Size group = column / 32 * 4 * bits + column % 4, word = column % 32 / 4, place = word * (bits - 4);
+      put(group + word / 2 * 4, (code & 15) << word % 2 * 4);
+      put(group + (4 + place / 8) * 4, code >> 4 << place % 8);
+    } else {
+      put(column * bits / 8, unsigned(code) << column * bits % 8);
+    }
     values[at] = kind.type == Type::kFloat8 ? small_float(code, 4, 3) : value(code);
   }
   QuantizedMatrix weight{codes.data(),
@@ -224,6 +234,8 @@ void check_quantized() {
                            {nibbles, 0, 15, 0, wide},   {bytes, 0, 31, 0, {}},   {bytes, 0, 31, 16, {}},
                            {bytes, 0, 63, 32, {}},      {bytes, 0, 63, 0, {}},   {bytes, -128, 127, 0, {}},
                            {bytes, -128, 127, -128, {}}};
+  for (int zero : {0, 16}) kinds.push_back({Type::kFiveBits, 0, 31, zero, {}});
+  for (int zero : {0, 32}) kinds.push_back({Type::kSixBits, 0, 63, zero, {}});
   for (Size tokens : {1, 2, 3, 4, 5, 6, 7, 8, 11, 16, 95}) {
     for (const Codes& kind : kinds) {
       for (int way = 0; way < 3; ++way) check_quantized(kind, tokens, way == 0, way == 1);
@@ -245,9 +257,8 @@ void check_norm(Size rows, Size width) {
 }
 
 template <class Format>
-void check_attention(Size dim, bool spoilt) {
-  Size batch = 2, heads = 2, group = between(1, 3), tokens = between(1, 12),
-       slots[] = {between(1, 70), between(0, 35), tokens};
+void check_attention(Size dim, Size tokens, bool spoilt) {
+  Size batch = 2, heads = 2, group = between(1, 3), slots[] = {between(1, 200), between(0, 70), tokens};
   float softcap = generator() % 2 * 2;
   std::vector<Held<Format>> keys, values;
   for (Size count : slots) {
@@ -257,7 +268,7 @@ void check_attention(Size dim, bool spoilt) {
   Size columns = slots[1] + tokens;
   std::vector<int32_t> lengths{int32_t(between(0, slots[0])), int32_t(between(slots[0], 3 * slots[0]))};  // one wraps
   std::vector<int32_t> firsts(batch * tokens);
-  for (int32_t& first : firsts) first = between(-30, 40);
+  for (int32_t& first : firsts) first = tokens % 2 ? between(-30, 100) : 0;
   auto visible = std::make_unique<bool[]>(batch * tokens * columns);
   for (Size at = 0; at < batch * tokens * columns; ++at)
     visible[at] = generator() % 2 || at % columns == slots[1] + at / columns % tokens;
@@ -292,6 +303,44 @@ void check_attention(Size dim, bool spoilt) {
   }
 }
 
+// A text's last token must get the same bits in a long call, which widens each block, as alone after the cache.
+template <class Format>
+void check_attention_alone(Size dim, Size rotary_dim) {
+  Size length = between(64, 200), tokens = between(13, 90), all = length + tokens;
+  Size key_dim = rotary_dim ? rotary_dim : dim, channels = dim + rotary_dim;
+  Held<Format> keys(noise(all * key_dim)), values(noise(all * dim));
+  std::vector<float> queries = noise(tokens * channels);
+  auto last_output = [&](Size count) {
+    auto part = [&](Size first, Size slots) {
+      return typename Attention<Format>::KeyValues{&keys.stored[first * key_dim], &values.stored[first * dim], slots};
+    };
+    auto visible = std::make_unique<bool[]>(count * count);
+    for (Size at = 0; at < count * count; ++at) visible[at] = at % count <= at / count;
+    std::vector<int32_t> firsts(count), lengths{int32_t(all - count)};
+    std::vector<float> outputs(count * dim);
+    Pool pool;
+    Attention<Format>{&queries[(tokens - count) * channels],
+                      part(0, all - count),
+                      part(0, 0),
+                      part(all - count, count),
+                      firsts.data(),
+                      lengths.data(),
+                      visible.get(),
+                      0,
+                      outputs.data(),
+                      1,
+                      1,
+                      1,
+                      count,
+                      dim,
+                      nullptr,
+                      rotary_dim}
+        .run(pool);
+    return std::vector<float>(outputs.end() - dim, outputs.end());
+  };
+  expect("a query alone", last_output(tokens) == last_output(1), 1, 0);
+}
+
 template <class Format>
 void check() {
   for (Size tokens = 1; tokens < 70; tokens += tokens < 33 ? 1 : 17)
@@ -299,7 +348,9 @@ void check() {
   check_linear<Format>(9, 7, 40001, false);  // so wide that a panel has few rows
   for (Size dim : {1, 7, 16, 63, 64, 80, 128, 129}) {
     check_norm<Format>(3, dim);
-    for (bool spoilt : {false, true}) check_attention<Format>(dim, spoilt);
+    for (bool spoilt : {false, true}) check_attention<Format>(dim, between(1, 12), spoilt);
+    check_attention<Format>(dim, between(13, 40), dim == 64);
+    for (Size rotary_dim : {0, 24}) check_attention_alone<Format>(dim, rotary_dim);
   }
 }
 

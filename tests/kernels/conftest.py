@@ -1,20 +1,7 @@
-import os
-import shutil
-
 import jax
 import pytest
 
 from mcsd_jax.kernels import native
-
-
-@pytest.fixture(scope="session")
-def kernels():
-    """Skips only where the kernels are not meant to run. A compiler that fails on them fails the test."""
-    if jax.default_backend() != "cpu" or os.environ.get("MCSD_NATIVE") == "0":
-        pytest.skip("the native kernels are for a CPU")
-    if not shutil.which(os.environ.get("CXX", "c++").split()[0]):
-        pytest.skip("needs a C++ compiler")
-    assert native.load()
 
 
 @pytest.fixture(scope="module", params=["native", "xla"])

@@ -17,7 +17,7 @@ from mcsd_jax.loading.checksums import checksum
 from mcsd_jax.loading.identity import weights_digest
 from mcsd_jax.loading.quantized.base import DOUBLED_E2M1
 
-CODINGS = [Coding(4), Coding(3, 4), Coding(6, 32), Coding(8), Coding(8, -128), DOUBLED_E2M1]
+CODINGS = [Coding(4), Coding(3, 4), Coding(5), Coding(6, 32), Coding(8), Coding(8, -128), DOUBLED_E2M1]
 
 
 def random_weight(coding, shape, groups, *, has_offsets=True, shuffled=False, dtype=jnp.bfloat16):
@@ -41,7 +41,7 @@ def random_weight(coding, shape, groups, *, has_offsets=True, shuffled=False, dt
     coding=st.sampled_from(CODINGS),
     rows=st.sampled_from([(1,), (16,), (37,), (2, 5), (3, 32)]),
     groups=st.integers(1, 3),
-    size=st.sampled_from([1, 6, 16, 48]),
+    size=st.sampled_from([1, 6, 16, 32, 48]),
     has_offsets=st.booleans(),
     shuffled=st.booleans(),
 )
@@ -69,6 +69,21 @@ def test_product_equals_that_with_the_floats(jit, dtype, error, coding, rows, to
     inputs = np.random.default_rng(1).standard_normal((2, tokens, 96), np.float32)
     expected = np.tensordot(inputs, floats, (-1, -1))
     np.testing.assert_allclose(jit(linear)(inputs, weight.arranged(PANEL)), expected, atol=2 * error * expected.std())
+
+
+@pytest.mark.parametrize("coding", [Coding(5, 16), Coding(6, 32)])
+def test_codes_of_five_and_six_bits_stay_at_their_size_in_panels(coding):
+    weight, floats = random_weight(coding, (32, 256), 16)
+    in_panels = weight.arranged(PANEL)
+    inputs = np.random.default_rng(1).standard_normal((1, 19, 256), np.float32)
+    together = linear(inputs, in_panels)
+
+    assert in_panels.codes.nbytes == 32 * 256 * coding.bits // 8
+    assert in_panels.kind == weight.kind
+    assert (checksum(in_panels), weights_digest(in_panels)) == (checksum(weight), weights_digest(weight))
+    np.testing.assert_allclose(look_up(in_panels, np.array([31, 4])), floats[[31, 4]], atol=1e-5)
+    np.testing.assert_allclose(together, inputs @ floats.T, atol=0.04 * together.std())
+    np.testing.assert_allclose(linear(inputs[:, :3], in_panels), together[:, :3], atol=1e-4)
 
 
 def test_each_row_meets_only_its_own_quantised_expert(jit):

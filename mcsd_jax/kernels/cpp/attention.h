@@ -1,11 +1,14 @@
 // Attention to a cached prefix and to masked further tokens, read where they lie.
 //
-// A query takes its keys in the order of the text, in blocks that start at multiples of 32 positions, whether a key
+// A query takes its keys in the order of the text, in blocks that start at multiples of 64 positions, whether a key
 // lies in the cache or among the further tokens. So its result is the same to the bit in any tree, batch or prefill
 // chunk.
 #pragma once
 
-#include "formats.h"
+#include <array>
+
+#include "row_products.h"
+#include "softmax.h"
 #include "threads.h"
 
 namespace mcsd {
@@ -34,140 +37,220 @@ struct Attention {
 
   template <class Pool>
   void run(Pool& pool) const {
-    Size tiles = ceil_div(group * tokens, kQueries);
-    parallel_for(pool, batch * kv_heads * tiles, 1, [&](Size begin, Size end) {
-      for (Size task = begin; task < end; ++task) attend(task / tiles, task % tiles * kQueries);
+    Size heads = batch * kv_heads, min_tasks = ceil_div(pool.num_threads(), std::max<Size>(heads, 1));
+    Tiles tasks{group * tokens, std::clamp<Size>(ceil_div(group * tokens, min_tasks), 1, kTaskQueries)};
+    parallel_for(pool, heads * tasks.count, 1, [&](Size begin, Size end) {
+      for (Size task = begin; task < end; ++task) {
+        attend(task / tasks.count, tasks.first(task % tasks.count), tasks.size(task % tasks.count));
+      }
     });
   }
 
  private:
-  // A task is a few queries of one head, which share each block of its keys. Channels are taken a chunk at a time.
-  static constexpr int kQueries = 16, kKeys = 32, kChunk = 64;
-  static constexpr int kKeyVectors = kKeys / kLanes, kChunkVectors = kChunk / kLanes;
+  // A task is some queries of one head, which share each block of its keys. They meet it a tile at a time.
+  static constexpr int kTaskQueries = 72, kTileQueries = 12;
 
-  // A softmax-weighted sum over the keys seen so far, with weights relative to `peak`.
   struct Query {
-    Size token;
-    Floats *vector, *sum, mass{};
-    float peak = std::numeric_limits<float>::lowest();
+    const float* channels;
+    const bool* visible;  // [columns]
+    Size first;           // the first position that it sees
+    float* output;
+    Softmax softmax;
   };
 
+  // Some tokens' keys and values, where they lie.
   struct Block {
-    Floats *keys, *values;  // [kKeys, vectors]
-    int32_t seen[kKeys];    // all bits set, for each key that the query at hand sees
+    const Stored *keys[kKeys], *values[kKeys];
+    Size size;
   };
 
-  static Size vectors_for(Size channels) { return ceil_div(channels, kChunk) * kChunkVectors; }
-  Size vectors() const { return vectors_for(dim) + vectors_for(rotary_dim); }
+  // The values of a block that a query sees. The others are null, and have no bit set in their masks.
+  template <class Held>
+  struct Seen {
+    const typename Held::Stored* values[kKeys];
+    int32_t masks[kKeys];
 
-  void attend(Size head, Size first_query) const {
-    Size row = head / kv_heads, count = std::min<Size>(kQueries, group * tokens - first_query), n = vectors();
-    Size offset = head * group * tokens + first_query, room = 2 * (2 * kKeys + count) * n;
-    Floats* memory = scratch<Floats, Attention>(room);
-    std::fill_n(memory, room, Floats{});
-    Block block{memory, memory + kKeys * n, {}}, spare{memory + 2 * kKeys * n, memory + 3 * kKeys * n, {}};
-    if (rotary_dim) block.values = block.keys, spare.values = spare.keys;
-    Query asked[kQueries];
-    Size length = std::max<Size>(lengths[row], 0), earliest = length;
-    for (Size q = 0; q < count; ++q) {
-      Floats* vector = memory + 2 * (2 * kKeys + q) * n;
-      asked[q] = {row * tokens + (first_query + q) % tokens, vector, vector + n};
-      const float* given = queries + (offset + q) * (dim + rotary_dim);
-      std::memcpy(vector, given, dim * sizeof(float));
-      std::memcpy(vector + vectors_for(dim), given + dim, rotary_dim * sizeof(float));
-      if (sinks) asked[q].peak = sinks[head % kv_heads * group + (first_query + q) / tokens], asked[q].mass[0] = 1;
-      earliest = std::clamp<Size>(firsts[asked[q].token], 0, earliest);
+    void set(int key, const typename Held::Stored* value) { values[key] = value, masks[key] = -(value != nullptr); }
+  };
+
+  Size channels() const { return dim + rotary_dim; }
+  Size key_dim() const { return rotary_dim ? rotary_dim : dim; }
+  Size columns() const { return pending.slots + own.slots; }
+  Size vectors() const { return ceil_div(dim, kLanes); }
+
+  void attend(Size head, Size first_query, Size count) const {
+    Query asked[kTaskQueries];
+    Tiles tiles{take_queries(head, first_query, count, asked), kTileQueries};
+    Size length = std::max<Size>(lengths[head / kv_heads], 0), earliest = length;
+    for (Size q = 0; q < tiles.tokens; ++q) earliest = std::min(earliest, asked[q].first);
+    for (Size start = earliest / kKeys * kKeys; start + kKeys <= length; start += kKeys) {
+      Block block = cached_block(head, start, kKeys);
+      if (tiles.count > 1) add_widened(block, start, asked, tiles);
+      else add_stored(block, start, asked, tiles.tokens);
     }
-
-    earliest = std::max(earliest, length - cached.slots);
-    auto see_cached = [&](const Query& query, Size start) {
-      Size first = std::max<Size>(firsts[query.token], earliest);
-      for (int k = 0; k < kKeys; ++k) block.seen[k] = -(start + k >= first && start + k < length);
-      return first < std::min(start + kKeys, length);
-    };
-    for (Size start = earliest / kKeys * kKeys; start < length; start += kKeys) {
-      Size position = std::max(start, earliest), end = std::min(start + kKeys, length);
-      for (Size held = position % cached.slots; position < end;
-           ++position, held = held + 1 < cached.slots ? held + 1 : 0)
-        fetch(cached, head, held, block, position - start);
-      for (Size q = 0; end == start + kKeys && q < count; ++q) {
-        if (see_cached(asked[q], start)) add_block(block, kKeys, asked[q]);
-      }
+    Block last = cached_block(head, length / kKeys * kKeys, earliest < length ? length % kKeys : 0);
+    for (Size tile = 0; tile < tiles.count; ++tile) {
+      finish(head, last, length, asked + tiles.first(tile), tiles.size(tile));
     }
+  }
 
-    // `block` now holds the cache's last, partial block. Each query fills it up with the further tokens that it sees.
-    Size columns = pending.slots + own.slots;
-    for (Size q = 0; q < count; ++q) {
-      Query& query = asked[q];
-      bool is_begun = see_cached(query, length / kKeys * kKeys) && length % kKeys;
-      Block* into = is_begun ? &block : &spare;
-      Size position = std::max<Size>(length, firsts[query.token]);  // A window may hide the first further tokens.
-      std::fill_n(spare.seen, kKeys, 0);
-      for (Size column = 0; column < columns; ++column) {
-        if (!visible[query.token * columns + column]) continue;
-        bool is_own = column >= pending.slots;
-        fetch(is_own ? own : pending, head, column - is_own * pending.slots, *into, position % kKeys);
-        into->seen[position % kKeys] = -1;
+  // Returns how many queries it wrote. Padding sees nothing, so it is left out, and gets zeros.
+  Size take_queries(Size head, Size first_query, Size count, Query* asked) const {
+    Size row = head / kv_heads, length = std::max<Size>(lengths[row], 0), taken = 0;
+    Floats* sums = scratch<Floats, Query>(count * vectors());
+    std::fill_n(sums, count * vectors(), Floats{});
+    for (Size q = first_query; q < first_query + count; ++q) {
+      Size token = row * tokens + q % tokens, number = head * group * tokens + q;
+      Size first = std::max<Size>({firsts[token], length - cached.slots, 0});
+      Query& query = asked[taken];
+      query = {queries + number * channels(), visible + token * columns(), first, outputs + number * dim,
+               Softmax{sums + taken * vectors()}};
+      if (sinks) query.softmax.peak = sinks[head % kv_heads * group + q / tokens], query.softmax.mass[0] = 1;
+      if (first < length || std::count(query.visible, query.visible + columns(), true)) ++taken;
+      else std::fill_n(query.output, dim, 0.0f);
+    }
+    return taken;
+  }
+
+  void place(const KeyValues& source, Size head, Size slot, Block& block, Size k) const {
+    block.keys[k] = source.keys + (head * source.slots + slot) * key_dim();
+    block.values[k] = source.values + (head * source.slots + slot) * dim;
+  }
+
+  Block cached_block(Size head, Size start, Size size) const {
+    Block block;
+    block.size = size;
+    for (Size k = 0, slot = size ? start % cached.slots : 0; k < size; ++k) {
+      place(cached, head, slot, block, k);
+      if (++slot == cached.slots) slot = 0;
+    }
+    return block;
+  }
+
+  Block further_block(Size head, Size first) const {
+    Block block;
+    block.size = std::min<Size>(kKeys, columns() - first);
+    for (Size k = 0, column = first; k < block.size; ++k, ++column) {
+      bool is_own = column >= pending.slots;
+      place(is_own ? own : pending, head, column - is_own * pending.slots, block, k);
+    }
+    return block;
+  }
+
+  // Calls `use(rows, first channel, bytes from them to the values)` for each part of a block's keys.
+  template <class Use>
+  void for_key_parts(const Block& block, const Use& use) const {
+    if (rotary_dim) use(Rows<Format>{block.values, block.size, dim}, 0, 0);
+    Size to_values = rotary_dim ? 0 : uintptr_t(block.values[0]) - uintptr_t(block.keys[0]);
+    use(Rows<Format>{block.keys, block.size, key_dim()}, channels() - key_dim(), to_values);
+  }
+
+  // Clears each query's scores for a block, which are `stride` vectors apart, and returns the products that fill them.
+  static auto scoring(const Query* tile, Size count, Floats* scores, Size stride) {
+    std::array<RowProduct, kTileQueries> products{};
+    for (Size q = 0; q < count; ++q, scores += stride) {
+      UNROLL for (int v = 0; v < kKeyVectors; ++v) scores[v] = Floats{};
+      products[q] = {tile[q].channels, scores};
+    }
+    return products;
+  }
+
+  void score(const Block& block, const Query* tile, Size count, Floats* scores, Size stride) const {
+    auto products = scoring(tile, count, scores, stride);
+    if (!block.size) return;
+    for_key_parts(block, [&](const Rows<Format>& keys, Size channel, Size to_values) {
+      keys.multiply_transposed(products.data(), count, channel, to_values);
+    });
+  }
+
+  // Adds a whole block of the cache, whose first position is `start`.
+  void add_stored(const Block& block, Size start, Query* tile, Size count) const {
+    Floats scores[kTileQueries * kKeyVectors];
+    score(block, tile, count, scores, kKeyVectors);
+    add_cached<Format>(scores, block.values, start, tile, count);
+  }
+
+  // As `add_stored`, for many queries. The block is transposed and widened once for all of them.
+  void add_widened(const Block& block, Size start, Query* asked, const Tiles& tiles) const {
+    Size key_rows = channels() + kLanes;
+    Floats* keys = scratch<Floats, Block>(key_rows * kKeyVectors + kKeys * vectors());
+    Floats* values = keys + key_rows * kKeyVectors;
+    const float **by_channel = scratch<const float*, Block>(channels()), *by_key[kKeys];
+    for_key_parts(block, [&](const Rows<Format>& part, Size channel, Size to_values) {
+      part.write_transposed(keys + channel * kKeyVectors, kKeyVectors, to_values);
+    });
+    for (Size c = 0; c < channels(); ++c) by_channel[c] = reinterpret_cast<const float*>(keys + c * kKeyVectors);
+    for (Size k = 0, width = dim; k < kKeys; ++k) {
+      by_key[k] = reinterpret_cast<const float*>(values);
+      for (Size d = 0; d < width; d += kLanes) *values++ = first_values<Format>(block.values[k] + d, width - d);
+    }
+    for (Size number = 0; number < tiles.count; ++number) {
+      Query* tile = asked + tiles.first(number);
+      Size count = tiles.size(number);
+      Floats scores[kTileQueries * kKeyVectors];
+      Rows<Float32>{by_channel, channels(), kKeys}.multiply(scoring(tile, count, scores, kKeyVectors).data(), count);
+      add_cached<Float32>(scores, by_key, start, tile, count);
+    }
+  }
+
+  template <class Held>
+  static Seen<Held> between(const typename Held::Stored* const* values, Size begin, Size end) {
+    Seen<Held> seen{};
+    for (Size k = std::max<Size>(begin, 0); k < end; ++k) seen.values[k] = values[k], seen.masks[k] = -1;
+    return seen;
+  }
+
+  template <class Held>
+  void add_cached(Floats* scores, const typename Held::Stored* const* values, Size start, Query* tile,
+                  Size count) const {
+    if (std::all_of(tile, tile + count, [&](const Query& query) { return query.first <= start; })) {
+      return add_values(scores, between<Held>(values, 0, kKeys), tile, count);
+    }
+    for (Query* query = tile; query < tile + count; ++query, scores += kKeyVectors) {
+      if (query->first < start + kKeys)
+        add_values(scores, between<Held>(values, query->first - start, kKeys), query, 1);
+    }
+  }
+
+  // Adds a block's values to queries that all see the same keys. Their scores are `kKeyVectors` apart.
+  template <class Held>
+  void add_values(Floats* scores, const Seen<Held>& seen, Query* tile, Size count) const {
+    RowProduct products[kTileQueries];
+    for (Size q = 0; q < count; ++q, scores += kKeyVectors) {
+      tile[q].softmax.weigh(scores, seen.masks, softcap, vectors());
+      products[q] = {reinterpret_cast<const float*>(scores), tile[q].softmax.sum};
+    }
+    Rows<Held>{seen.values, kKeys, dim}.multiply(products, count);
+  }
+
+  // Each query fills up the cache's `last` block with the further tokens that it sees, and then writes its output.
+  void finish(Size head, const Block& last, Size length, Query* tile, Size count) const {
+    Size stride = (1 + ceil_div(columns(), kKeys)) * kKeyVectors, start = length / kKeys * kKeys;
+    Floats* by_query = scratch<Floats, Softmax>(count * stride);
+    const Stored** further_values = scratch<const Stored*, Softmax>(columns());
+    score(last, tile, count, by_query, stride);
+    for (Size first = 0; first < columns(); first += kKeys) {
+      Block further = further_block(head, first);
+      score(further, tile, count, by_query + (kKeys + first) / kLanes, stride);
+      std::copy_n(further.values, further.size, further_values + first);
+    }
+    for (Query* query = tile; query < tile + count; ++query, by_query += stride) {
+      float* scores = reinterpret_cast<float*>(by_query);
+      Seen<Format> seen = between<Format>(last.values, query->first - start, last.size);
+      bool is_begun = std::max(query->first, start) < length;
+      Size position = std::max(length, query->first);  // A window may hide the first further tokens.
+      for (Size column = 0, end = columns(); column < end; ++column) {
+        if (!query->visible[column]) continue;
+        scores[position % kKeys] = scores[kKeys + column];
+        seen.set(position % kKeys, further_values[column]);
         if ((is_begun = ++position % kKeys)) continue;
-        add_block(*into, kKeys, query);
-        into = &spare;
-        std::fill_n(spare.seen, kKeys, 0);
+        add_values(by_query, seen, query, 1);
+        seen = {};
       }
-      if (is_begun) add_block(*into, position % kKeys, query);
-      for (Size i = 0; i < n; ++i) query.sum[i] /= total(query.mass);
-      std::memcpy(outputs + (offset + q) * dim, query.sum, dim * sizeof(float));
-    }
-  }
-
-  // Puts the key and value at `index` of `source` in row `k` of a block.
-  INLINE void fetch(const KeyValues& source, Size head, Size index, Block& block, Size k) const {
-    Size at = head * source.slots + index, key_dim = rotary_dim ? rotary_dim : dim;
-    widen(source.keys + at * key_dim, key_dim, block.keys + (k + 1) * vectors() - vectors_for(key_dim));
-    widen(source.values + at * dim, dim, block.values + k * vectors());
-  }
-
-  // Also fetches the same row of the next block.
-  static INLINE void widen(const Stored* __restrict row, Size dim, Floats* vectors) {
-    for (Size d = 0; d < dim; d += kLineBytes / sizeof *row) prefetch(uintptr_t(row + d) + kKeys * dim * sizeof *row);
-    Size d = 0;
-    for (; d + kChunk <= dim; d += kChunk, vectors += kChunkVectors) {
-      UNROLL for (int c = 0; c < kChunkVectors; ++c) vectors[c] = Format::values(row + d + c * kLanes);
-    }
-    for (; d < dim; d += kLanes) *vectors++ = first_values<Format>(row + d, dim - d);
-  }
-
-  // It is not inlined, since two copies might be contracted to other multiply-adds, and round differently.
-  [[gnu::noinline]] void add_block(const Block& block, int size, Query& query) const {
-    Size n = vectors(), used = ceil_div(size, kLanes);
-    Floats scores[kKeyVectors], peaks = Floats{} + query.peak;
-    for (Size v = 0; v < used; ++v) {
-      Floats products[kLanes] = {};
-      for (Size i = 0; i < n; ++i) {
-        const Floats* keys = block.keys + v * kLanes * n + i;
-        UNROLL for (int k = 0; k < kLanes; ++k) products[k] += query.vector[i] * keys[k * n];
-      }
-      scores[v] = totals(products);
-      for (int k = 0; softcap && k < kLanes; ++k) scores[v][k] = softcap * std::tanh(scores[v][k] / softcap);
-      peaks = (load<Ints>(block.seen + v * kLanes) & (scores[v] > peaks)) ? scores[v] : peaks;
-    }
-    float before = query.peak;
-    for (int lane = 0; lane < kLanes; ++lane) query.peak = std::max(query.peak, peaks[lane]);
-    Floats shrink = exponential(Floats{} + (before - query.peak));
-    query.mass *= shrink;
-    float weights[kKeys];
-    for (Size v = 0; v < used; ++v) {
-      Floats some = Floats(Ints(exponential(scores[v] - query.peak)) & load<Ints>(block.seen + v * kLanes));
-      query.mass += some;
-      store(some, weights + v * kLanes, sizeof some);
-    }
-    for (Size i = 0, end = vectors_for(dim); i < end; i += kChunkVectors) {
-      Floats sum[kChunkVectors];
-      UNROLL for (int c = 0; c < kChunkVectors; ++c) sum[c] = query.sum[i + c] * shrink;
-      for (int k = 0; k < size; ++k) {
-        if (!block.seen[k]) continue;  // a weight of 0 would not hide a NaN
-        UNROLL for (int c = 0; c < kChunkVectors; ++c) sum[c] += weights[k] * block.values[k * n + i + c];
-      }
-      UNROLL for (int c = 0; c < kChunkVectors; ++c) query.sum[i + c] = sum[c];
+      if (is_begun) add_values(by_query, seen, query, 1);
+      Softmax& softmax = query->softmax;
+      for (Size v = 0; v < vectors(); ++v) softmax.sum[v] /= total(softmax.mass);
+      std::memcpy(query->output, softmax.sum, dim * sizeof(float));
     }
   }
 };

@@ -22,7 +22,10 @@ struct WideDot {
   static constexpr int place(int byte) { return byte % 2 * 2 + byte / 2; }
 
   // What a sum starts from to take `zero` off each code, given the inputs' totals for bytes 0 and 1, and for 2 and 3.
-  static INLINE uint32_t start(int zero, int low, int high) { return -zero * (low + high); }
+  static INLINE Bits start(int zero, Ints low, Ints high) { return Bits(-zero * (low + high)); }
+
+  // Whether a sum can hold a block of 32 products, with codes that are at most `largest` from their zero.
+  static constexpr bool holds_32(int) { return true; }
 };
 
 struct ByteInputs : WideDot {
@@ -43,20 +46,24 @@ using AnyCodesDot = FourWayDot;
 using SmallCodesDot = FourWayDot;
 
 #elif defined(VNNI)
-// VNNI reads the codes as unsigned, so each gains 128.
-struct FourWayDot : ByteInputs {
-  static constexpr int kBias = 128;
-
-  static INLINE Bits operand(Bits codes, int) { return codes ^ 0x80808080u; }
+// VNNI reads the codes as unsigned.
+struct UnsignedDot : ByteInputs {
   static INLINE Sum add(Sum sum, Bits codes, Bits inputs) {
     return Ints(VNNI(Register(sum), Register(codes), Register(inputs)));
   }
 };
-using AnyCodesDot = FourWayDot;
-using SmallCodesDot = FourWayDot;
+
+// So codes that may be negative gain 128 each.
+struct SignedDot : UnsignedDot {
+  static constexpr int kBias = 128;
+
+  static INLINE Bits operand(Bits codes, int) { return codes ^ 0x80808080u; }
+};
+using AnyCodesDot = SignedDot;
+using SmallCodesDot = UnsignedDot;
 
 #elif defined(X86)
-// Codes from 0 to 127, summed in 16 bits. That is twice as fast as `WideDot`, and the caller sees that the sums fit.
+// Codes from 0 to 127, summed in 16 bits. That is twice as fast as `WideDot`.
 struct PairDot : ByteInputs {
   using Sum = Halves;
 
@@ -70,9 +77,12 @@ struct PairDot : ByteInputs {
 #endif
   }
   static INLINE Ints total(Sum sum) { return Ints(X86(madd_epi16)(Register(sum), Register(Shorts{} + 1))); }
-  static INLINE uint32_t start(int zero, int low, int high) {
-    return uint16_t(-zero * low) | uint32_t(-zero * high) << 16;
+  static INLINE Bits start(int zero, Ints low, Ints high) {
+    return (Bits(-zero * low) & 0xffff) | Bits(-zero * high) << 16;
   }
+
+  // A 16-bit sum takes half of a block's products, each of at most `largest` times 127.
+  static constexpr bool holds_32(int largest) { return largest <= 16; }
 };
 using AnyCodesDot = WideDot;
 using SmallCodesDot = PairDot;

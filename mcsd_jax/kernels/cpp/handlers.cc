@@ -70,9 +70,14 @@ Type type_of(const Any& buffer) {
   }
 }
 
+Type type_of_codes(const Any& codes, int bits) {
+  if (codes.element_type() != ffi::U8 || bits <= 4) return type_of(codes);
+  return bits == 5 ? Type::kFiveBits : Type::kSixBits;
+}
+
 // As `linear`, where each array of the weight is [experts, panels, its numbers in a panel]. An absent one is empty.
 ffi::Error quantized_linear(ffi::ThreadPool pool, F32 inputs, S32 experts, Any codes, Any scales, Any coarse_scales,
-                            Any offsets, Any coarse_offsets, ffi::Span<const int8_t> table, int32_t zero,
+                            Any offsets, Any coarse_offsets, ffi::Span<const int8_t> table, int32_t bits, int32_t zero,
                             int32_t largest, bool in_floats, ffi::Result<F32> outputs) {
   Product product = product_of(inputs, experts, outputs);
   Size matrices = codes.element_count() / codes.dimensions().back() / ceil_div(product.rows, kPanel);
@@ -85,7 +90,8 @@ ffi::Error quantized_linear(ffi::ThreadPool pool, F32 inputs, S32 experts, Any c
     };
     Factors by{factor(scales), factor(coarse_scales)}, less{factor(offsets), factor(coarse_offsets)};
     const int8_t* entries = table.size() ? table.begin() : nullptr;
-    QuantizedMatrix weight{own(codes), type_of(codes), entries, zero, largest, by, less, product.rows, product.width};
+    QuantizedMatrix weight{own(codes),   type_of_codes(codes, bits), entries, zero, largest, by, less, product.rows,
+                           product.width};
     if (in_floats) WidenedLinear{given, weight, found, tokens}.run(pool);
     else integer_linear(pool, given, weight, found, tokens);
   });
@@ -110,23 +116,23 @@ ffi::Error attention(ffi::ThreadPool pool, F32 queries, Any keys, Any values, An
     using Format = decltype(format);
     auto held = pending_keys.dimensions();  // The pending tokens of all layers are stacked.
     Size offset = std::clamp<Size>(*layer.typed_data(), 0, held[0] - 1) * batch * kv_heads * held[3];
-    Attention<Format>{queries.typed_data(),
-                      {stored<Format>(cached_keys), stored<Format>(cached_values), cached_keys.dimensions()[2]},
-                      {stored<Format>(pending_keys) + offset * held[4], stored<Format>(pending_values) + offset * dim,
-                       held[3]},
-                      {stored<Format>(keys), stored<Format>(values), tokens},
-                      firsts.typed_data(),
-                      lengths.typed_data(),
-                      visible.typed_data(),
-                      softcap,
-                      outputs->typed_data(),
-                      batch,
-                      kv_heads,
-                      group,
-                      tokens,
-                      dim,
-                      sinks.element_count() ? sinks.typed_data() : nullptr,
-                      queries.dimensions()[3] - dim}
+    Attention<Format>{
+        queries.typed_data(),
+        {stored<Format>(cached_keys), stored<Format>(cached_values), cached_keys.dimensions()[2]},
+        {stored<Format>(pending_keys) + offset * held[4], stored<Format>(pending_values) + offset * dim, held[3]},
+        {stored<Format>(keys), stored<Format>(values), tokens},
+        firsts.typed_data(),
+        lengths.typed_data(),
+        visible.typed_data(),
+        softcap,
+        outputs->typed_data(),
+        batch,
+        kv_heads,
+        group,
+        tokens,
+        dim,
+        sinks.element_count() ? sinks.typed_data() : nullptr,
+        queries.dimensions()[3] - dim}
         .run(pool);
   });
 }
@@ -172,8 +178,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(mcsd_linear, linear, ffi::Ffi::Bind().Ctx<ffi::Thr
     .Arg<F32>().Arg<S32>().Arg<Any>().Ret<F32>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(mcsd_quantized_linear, quantized_linear, ffi::Ffi::Bind().Ctx<ffi::ThreadPool>()
     .Arg<F32>().Arg<S32>().Arg<Any>().Arg<Any>().Arg<Any>().Arg<Any>().Arg<Any>()
-    .Attr<ffi::Span<const int8_t>>("table").Attr<int32_t>("zero").Attr<int32_t>("largest").Attr<bool>("in_floats")
-    .Ret<F32>());
+    .Attr<ffi::Span<const int8_t>>("table").Attr<int32_t>("bits").Attr<int32_t>("zero").Attr<int32_t>("largest")
+    .Attr<bool>("in_floats").Ret<F32>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(mcsd_norm, norm, ffi::Ffi::Bind()
     .Arg<F32>().Arg<Any>().Attr<float>("epsilon").Attr<float>("offset").Ret<F32>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(mcsd_attention, attention, ffi::Ffi::Bind().Ctx<ffi::ThreadPool>()

@@ -2,10 +2,14 @@
 //
 // Each block of 16 or 32 of a token's inputs is rounded to 8 bits, with a scale of its own. Its products with the codes
 // are summed exactly, and the blocks are added in order, so a token's result does not depend on the tokens beside it.
+//
+// A band of one or two panels stays in the cache until every tile of tokens has met it, and meanwhile the next band is
+// fetched. So a few tokens cost no more than reading the weight, and many cost only their arithmetic.
 #pragma once
 
 #include "dots.h"
 #include "quantized.h"
+#include "rounded_inputs.h"
 #include "threads.h"
 
 namespace mcsd {
@@ -16,165 +20,173 @@ struct IntegerLinear {
   const QuantizedMatrix& weight;
   float* outputs;  // [tokens, rows]
   Size tokens;
-  int block;  // inputs
+  Size block;  // inputs
+  Size blocks = weight.width / block;
 
   template <class Pool>
   void run(Pool& pool) const {
-    Tiles tiles{tokens};
-    Block* rounded = scratch<Block, Block>(tokens * blocks());  // [tiles, blocks, tokens of the tile]
+    Upcoming::note(weight.codes, weight.panels() * weight.panel_bytes());
+    Tiles tiles{tokens, kTileTokens};
+    Block* rounded = scratch<Block, Block>(tokens * blocks);  // [tiles, blocks, tokens of the tile]
     parallel_for(pool, tiles.count, 1, [&](Size begin, Size end) {
       for (Size tile = begin; tile < end; ++tile) round_tile(tiles.first(tile), tiles.size(tile), rounded);
     });
-    parallel_for(pool, weight.panels(), ceil_div(kLeastBytes, weight.panel_bytes()), [&](Size begin, Size end) {
-      for (Size panel = begin; panel < end; ++panel) multiply_panel(panel, tiles, rounded);
+    Size bands = ceil_div(weight.panels(), kPanels);
+    parallel_for(pool, bands, ceil_div(kLeastBytes, kPanels * weight.panel_bytes()), [&](Size begin, Size end) {
+      with_packing([&](auto packing, bool unpacks) {
+        PanelFloats* factors = scratch<PanelFloats, Band>(2 * kPanels * blocks);
+        Bits* unpacked = unpacks ? scratch<Bits, Band>(kPanels * weight.width * kPanel / VECTOR_BYTES) : nullptr;
+        for (Size number = begin; number < end; ++number) {
+          Size steps = tiles.count * weight.width / kStepColumns * packing.kLines;
+          Band band = prepare(number * kPanels, steps, factors, unpacked);
+          for (Size tile = 0; tile < tiles.count; ++tile) {
+            multiply_tile(packing, band, rounded, tiles.first(tile), tiles.size(tile));
+          }
+        }
+      });
     });
   }
 
  private:
-  using Input = typename Dot::Input;
+  using Block = RoundedBlock<Dot>;
   using Sum = typename Dot::Sum;
   static constexpr Size kLeastBytes = 16 << 10;  // of a thread's share
+  // Each word of the inputs that is loaded should meet at least two vectors of codes.
+  static constexpr int kPanels = kPanelVectors > 1 ? 1 : 2, kVectors = kPanels * kPanelVectors;
+  // For more tokens than this, it is faster to unpack split codes once than to join their parts in every tile.
+  static constexpr int kSplitTokens = kVectors * 8 < kRegisters ? 4 * kTileTokens : 3;
 
-  struct Block {
-    Input values[32];  // in the order that the codes meet them
-    uint32_t start;    // of each sum
-    float scale, total;
-  };
-
-  // What the tiles of a panel share.
-  struct Panel {
-    const uint8_t* codes;
-    PanelFloats *scales, *offsets;  // [blocks]
+  // What the tiles of a band share.
+  struct Band {
+    Size first;  // panel
+    const uint8_t* codes[kPanels];
+    PanelFloats *scales, *offsets;  // [kPanels, blocks]
     Ahead ahead;
   };
 
-  Size blocks() const { return weight.width / block; }
-
   void round_tile(Size first, Size count, Block* rounded) const {
-    bool nibbles = weight.type == Type::kNibbles;
+    auto round = block == 32 ? Block::template round<32> : Block::template round<16>;
     for (Size t = 0; t < count; ++t) {
       const float* given = inputs + (first + t) * weight.width;
-      for (Size b = 0, end = blocks(); b < end; ++b, given += block) {
-        Block& to = rounded[first * end + b * count + t];
-        if (block == 32) nibbles ? round<32, true>(given, to) : round<32, false>(given, to);
-        else nibbles ? round<16, true>(given, to) : round<16, false>(given, to);
+      round(given, blocks, weight.type == Type::kNibbles, weight.zero, rounded + first * blocks + t, count);
+    }
+  }
+
+  // Calls `run` with the way in which tiles read the codes, and whether those have to be unpacked for them first.
+  template <class Run>
+  void with_packing(const Run& run) const {
+    if constexpr (std::is_same_v<Dot, SmallCodesDot>) {
+      // Nibbles are so cheap to read that every tile may do so for itself.
+      if (weight.type == Type::kNibbles && !weight.table) return run(NibbleCodes{}, false);
+      if (weight.type == Type::kFiveBits && tokens <= kSplitTokens) return run(SplitCodes<5>{}, false);
+      if (weight.type == Type::kSixBits && tokens <= kSplitTokens) return run(SplitCodes<6>{}, false);
+    }
+    run(ByteCodes{}, weight.is_packed());
+  }
+
+  // Expands the factors of the band that begins with panel `first`, and its codes too if there is room for them.
+  [[gnu::noinline]] Band prepare(Size first, Size steps, PanelFloats* factors, Bits* unpacked) const {
+    PanelFloats* offsets = weight.offsets ? factors + kPanels * blocks : nullptr;
+    Band band{first, {}, factors, offsets, weight.ahead_of(first, kPanels, steps, unpacked)};
+    for (int p = 0; p < kPanels; ++p) {
+      Size panel = std::min(first + p, weight.panels() - 1);  // A last band that is short takes its panel twice.
+      weight.scales.expand(panel, kPanels, blocks, factors + p * blocks, band.ahead);
+      if (offsets) weight.offsets.expand(panel, kPanels, blocks, offsets + p * blocks, band.ahead);
+      band.codes[p] = weight.codes + panel * weight.panel_bytes();
+      if (!unpacked) continue;
+      Bits* own = unpacked + p * weight.width * kPanel / VECTOR_BYTES;
+      weight.unpack(panel, own, band.ahead);
+      band.codes[p] = reinterpret_cast<const uint8_t*>(own);
+    }
+    return band;
+  }
+
+  template <class Codes>
+  void multiply_tile(Codes packing, Band& band, const Block* rounded, Size token, Size count) const {
+    PanelFloats sums[kTileTokens * kPanels];
+    constexpr bool kIsSplit = Codes::kLines == SplitCodes<5>::kLines;
+    with_constant<kIsSplit ? std::min(kSplitTokens, kTileTokens) : kTileTokens>(
+        count, [&](auto size) { add_codes<size>(packing, band, rounded + token * blocks, sums); });
+    for (Size t = 0; t < count; ++t) {
+      for (Size p = 0; p < kPanels && band.first + p < weight.panels(); ++p) {
+        store_panel(sums[t * kPanels + p], band.first + p, weight.rows, outputs + (token + t) * weight.rows);
       }
     }
   }
 
-  // Of eight inputs, the one that meets byte `i % 4` of the codes in half `i / 4` of a step.
-  static constexpr int partner(int i, bool nibbles) { return nibbles ? i % 4 * 2 + i / 4 : i; }
-
-  template <int kSize, bool kNibbles>
-  INLINE void round(const float* __restrict given, Block& __restrict to) const {
-    int32_t largest = 0;  // as bits, which order as the magnitudes do, with NaN on top
-    for (int i = 0; i < kSize; ++i) largest = std::max(largest, load<int32_t>(given + i) & 0x7fffffff);
-    to.scale = std::max(load<float>(&largest) / 127, std::numeric_limits<float>::min());
-    // Adding this leaves the nearest whole number in the low bits. With a scale that is not finite, any will do.
-    constexpr float kRounder = 0x1.8p23f;
-    float inverse = 1 / to.scale;
-    Ints whole[kSize / kLanes], sums{};
-    UNROLL for (int v = 0; v < kSize / kLanes; ++v) {
-      Bits shifted = Bits(load<Floats>(given + v * kLanes) * inverse + kRounder);
-      sums += whole[v] = Ints(shifted << 24) >> 24;
-    }
-    Input narrow[kSize];
-    for (int i = 0; i < kSize; ++i) narrow[i] = load<int32_t>(reinterpret_cast<const char*>(whole) + 4 * i);
-    UNROLL for (int i = 0; i < kSize; ++i) to.values[i / 4 * 4 + Dot::place(i % 4)] =
-        narrow[i / 8 * 8 + partner(i % 8, kNibbles)];
-    int32_t totals[2] = {};
-    UNROLL for (int lane = 0; lane < kLanes; ++lane) totals[(kNibbles ? lane / 4 : lane / 2) % 2] += sums[lane];
-    to.start = Dot::start(weight.zero + Dot::kBias, totals[0], totals[1]);
-    to.total = to.scale * (totals[0] + totals[1]);
-  }
-
-  void multiply_panel(Size number, const Tiles& tiles, const Block* rounded) const {
-    bool packed = weight.type == Type::kNibbles && !weight.table;
-    Size bytes = weight.panel_bytes(), steps = weight.width / (packed ? 8 : 4) + (weight.offsets ? blocks() : 0);
-    PanelFloats* factors = scratch<PanelFloats, Panel>(2 * blocks());
-    Panel panel{weight.codes + number * bytes, factors, weight.offsets ? factors + blocks() : nullptr,
-                weight.ahead_of(number, tiles.count * steps, tiles.count, weight.table)};
-    weight.scales.expand(number, blocks(), panel.scales, panel.ahead);
-    if (weight.offsets) weight.offsets.expand(number, blocks(), panel.offsets, panel.ahead);
-    if (weight.table) {
-      Bits* unpacked = scratch<Bits, Panel>(2 * bytes / VECTOR_BYTES);
-      weight.unpack(number, unpacked, panel.ahead);
-      panel.codes = reinterpret_cast<const uint8_t*>(unpacked);
-    }
-    for (Size tile = 0; tile < tiles.count; ++tile) {
-      with_constant<Tiles::kMostTokens>(tiles.size(tile), [&](auto count) {
-        const Block* own = rounded + tiles.first(tile) * blocks();
-        PanelFloats sums[count] = {};
-        if (panel.offsets) subtract_offsets<count>(panel, own, sums);
-        if (packed) add_codes<count, true>(panel, own, sums);
-        else add_codes<count, false>(panel, own, sums);
-        for (int t = 0; t < count; ++t) {
-          store_panel(sums[t], number, weight.rows, outputs + (tiles.first(tile) + t) * weight.rows);
-        }
-      });
-    }
-  }
-
-  template <int kTokens>
-  [[gnu::noinline]] void subtract_offsets(Panel& panel, const Block* rounded, PanelFloats* sums) const {
-    constexpr int kSums = kTokens * kPanelVectors;
-    Floats tile[kSums] = {};
-    Ahead ahead = panel.ahead;
-    for (const PanelFloats *own = panel.offsets, *end = own + blocks(); own < end; ++own, rounded += kTokens) {
-      ahead.step();
-      UNROLL for (int n = 0; n < kSums; ++n) {
-        tile[n] = multiply_add(own->vectors[n % kPanelVectors], splat(rounded[n / kPanelVectors].total), tile[n]);
-      }
-    }
-    UNROLL for (int n = 0; n < kSums; ++n) sums[n / kPanelVectors].vectors[n % kPanelVectors] = -tile[n];
-    panel.ahead = ahead;
-  }
-
-  // Not inlined, since it needs every register. A step takes eight inputs, in two halves.
-  template <int kTokens, bool kNibbles>
-  [[gnu::noinline]] void add_codes(Panel& panel, const Block* rounded, PanelFloats* sums) const {
-    constexpr int kSums = kTokens * kPanelVectors;
-    const uint8_t* codes = panel.codes;
-    Ahead ahead = panel.ahead;
-    const Size size = block;
-    for (const PanelFloats *scales = panel.scales, *end = scales + blocks(); scales < end; ++scales) {
+  // Not inlined, since it needs every register.
+  template <int kTokens, class Codes>
+  [[gnu::noinline]] void add_codes(Codes packing, Band& band, const Block* rounded, PanelFloats* sums) const {
+    constexpr int kSums = kTokens * kVectors;
+    const uint8_t* codes[kPanels];
+    std::copy_n(band.codes, kPanels, codes);
+    const Size count = blocks, size = block;
+    const PanelFloats *scales = band.scales, *offsets = band.offsets;
+    Ahead ahead = band.ahead;
+    // The sums of floats stay in registers too, if there are enough.
+    constexpr bool kHolds = 2 * kSums + 8 <= kRegisters;
+    Floats held[kSums] = {};
+    if (!kHolds) std::fill_n(sums, kTokens * kPanels, PanelFloats{});
+    for (Size b = 0, step = 0; b < count; ++b, rounded += kTokens) {
       Sum tile[kSums];
-      UNROLL for (int n = 0; n < kSums; ++n) tile[n] = Sum(splat(rounded[n / kPanelVectors].start));
-      for (Size at = 0; at < size; at += 8, codes += (kNibbles ? 1 : 2) * kLineBytes) {
-        ahead.step();
-        if (!kNibbles) ahead.step();
-        UNROLL for (int word = 0; word < 2 * Dot::kParts; ++word) {
-          int half = word / Dot::kParts;
-          const uint8_t* line = afresh(codes) + (kNibbles ? 0 : half * kLineBytes);
-          decltype(Dot::operand(Bits{}, 0)) operands[kPanelVectors];
-          UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-            Bits bytes = load<Bits>(line + v * VECTOR_BYTES);
-            operands[v] = Dot::operand(kNibbles ? weight.nibbles(bytes, half) : bytes, word % Dot::kParts);
+      UNROLL for (int n = 0; n < kSums; ++n) tile[n] = Sum(splat(rounded[n / kVectors].start));
+      Size at = 0;
+      do {  // If the loop might be skipped, the compiler would move the sums between registers on both sides of it.
+        UNROLL for (int line = 0; line < kPanels * Codes::kLines; ++line) ahead.step();
+        UNROLL for (int word = 0; word < kStepLines * Dot::kParts; ++word) {
+          decltype(Dot::operand(Bits{}, 0)) operands[kVectors];
+          UNROLL for (int v = 0; v < kVectors; ++v) {
+            const uint8_t* panel = kPanels == 1 ? afresh(codes[0]) : codes[v / kPanelVectors];
+            Bits bytes = packing.read(panel + v % kPanelVectors * VECTOR_BYTES, step, word / Dot::kParts);
+            operands[v] = Dot::operand(bytes, word % Dot::kParts);
           }
           UNROLL for (int n = 0; n < kSums; ++n) {
-            Bits shared = splat(load<uint32_t>(rounded[n / kPanelVectors].values + at + word * 4 / Dot::kParts));
-            tile[n] = Dot::add(tile[n], operands[n % kPanelVectors], shared);
+            Bits shared = splat(load<uint32_t>(rounded[n / kVectors].values + at + word * 4 / Dot::kParts));
+            tile[n] = Dot::add(tile[n], operands[n % kVectors], shared);
+          }
+        }
+        ++step;
+      } while ((at += kStepColumns) < size);
+      Floats* totals = kHolds ? held : afresh(sums)->vectors;
+      Floats factors[kVectors];
+      auto load_factors = [&](const PanelFloats* all) {
+        UNROLL for (int v = 0; v < kVectors; ++v) {
+          factors[v] = all[v / kPanelVectors * count + b].vectors[v % kPanelVectors];
+        }
+      };
+      load_factors(scales);
+      Floats added[kSums];
+      UNROLL for (int t = 0; t < kTokens; ++t) {
+        Floats scale = in_register(splat(rounded[t].scale));
+        UNROLL for (int v = 0, n = t * kVectors; v < kVectors; ++v, ++n) {
+          Floats scaled = __builtin_convertvector(Dot::total(tile[n]), Floats) * factors[v];
+          added[n] = multiply_add(scaled, scale, totals[n]);
+        }
+      }
+      if (offsets) {
+        load_factors(offsets);
+        UNROLL for (int t = 0; t < kTokens; ++t) {
+          Floats less = in_register(splat(rounded[t].less));
+          UNROLL for (int v = 0, n = t * kVectors; v < kVectors; ++v, ++n) {
+            added[n] = multiply_add(factors[v], less, added[n]);
           }
         }
       }
-      sums = afresh(sums);
-      UNROLL for (int n = 0; n < kSums; ++n) {
-        int t = n / kPanelVectors, v = n % kPanelVectors;
-        Floats scaled = __builtin_convertvector(Dot::total(tile[n]), Floats) * scales->vectors[v];
-        sums[t].vectors[v] = multiply_add(scaled, splat(rounded[t].scale), sums[t].vectors[v]);
-      }
-      rounded += kTokens;
+      UNROLL for (int n = 0; n < kSums; ++n) totals[n] = added[n];
     }
-    panel.ahead = ahead;
+    if (kHolds) std::memcpy(sums, held, sizeof held);
+    band.ahead = ahead;
   }
 };
 
 template <class Pool>
 void integer_linear(Pool& pool, const float* inputs, const QuantizedMatrix& weight, float* outputs, Size tokens) {
-  // A 16-bit sum takes half of a block's products, each of at most `largest` times 127.
-  int fitting = weight.largest <= 16 ? 32 : 16;
-  if (weight.largest > 32) return IntegerLinear<AnyCodesDot>{inputs, weight, outputs, tokens, weight.block()}.run(pool);
-  IntegerLinear<SmallCodesDot>{inputs, weight, outputs, tokens, std::min(weight.block(), fitting)}.run(pool);
+  auto run = [&](auto dot) {
+    Size block = dot.holds_32(weight.largest) ? weight.block() : 16;
+    IntegerLinear<decltype(dot)>{inputs, weight, outputs, tokens, block}.run(pool);
+  };
+  if (weight.has_small_codes()) run(SmallCodesDot{});
+  else run(AnyCodesDot{});
 }
 
 }  // namespace mcsd

@@ -23,6 +23,7 @@ struct Linear {
 
   template <class Pool>
   void run(Pool& pool) const {
+    Upcoming::note(weight, rows * width * sizeof(Stored));
     Operand* packed = scratch<Operand, Linear>(tokens * steps() * Format::kParts);
     parallel_for(pool, tokens, kTileTokens, [&](Size begin, Size end) {
       for (Size token = begin; token < end; ++token) pack(token, packed);

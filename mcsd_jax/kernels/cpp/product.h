@@ -21,7 +21,7 @@ struct Product {
       Size expert = expert_of(token), live[kMostTokens], count = 0;
       for (; token < tokens && expert_of(token) == expert && count < kMostTokens; ++token) {
         const float* given = inputs + token * width;
-        if (std::any_of(given, given + width, [](float input) { return input != 0; })) live[count++] = token;
+        if (!is_zero(given)) live[count++] = token;
         else std::fill_n(outputs + token * rows, rows, 0.0f);
       }
       if (!count) continue;
@@ -39,6 +39,13 @@ struct Product {
 
  private:
   static constexpr Size kMostTokens = 72;  // whose inputs a cache can hold
+
+  bool is_zero(const float* given) const {
+    for (Size at = 0; at < width; at += kLanes) {
+      if (any(load<Floats>(given + at, (width - at) * sizeof(float)) != 0)) return false;
+    }
+    return true;
+  }
 
   Size expert_of(Size token) const { return experts ? experts[token] : 0; }
 };

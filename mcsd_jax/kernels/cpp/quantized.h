@@ -4,11 +4,13 @@
 // works on a row of its own, and a panel is one stream through memory.
 #pragma once
 
+#include "codes.h"
 #include "formats.h"
 
 namespace mcsd {
 
 constexpr int kPanel = 16, kPanelVectors = kPanel / kLanes;
+constexpr int kTileTokens = kPanelVectors * 6 < kRegisters ? 6 : 3;  // the most that meet a panel at once
 
 // One number for each row of a panel.
 struct PanelFloats {
@@ -20,10 +22,13 @@ struct Ahead {
   uintptr_t address;
   Size pace;  // bytes
 
+  static constexpr int kShortSteps = 4;  // in a step
+
   INLINE void step() { prefetch(address), address += pace; }
+  INLINE void short_step() { prefetch(address), address += size_t(pace) / kShortSteps; }
 };
 
-enum class Type { kFloat32, kFloat16, kBFloat16, kFloat8, kInt8, kNibbles };
+enum class Type { kFloat32, kFloat16, kBFloat16, kFloat8, kInt8, kNibbles, kFiveBits, kSixBits };
 
 // A number for each group of inputs in each row.
 struct Factor {
@@ -52,21 +57,22 @@ struct Factors {
 
   explicit operator bool() const { return fine.values; }
 
-  // Writes a panel's product for each of `blocks` equal parts of the inputs. It takes a step `ahead` for each group.
-  void expand(Size panel, Size blocks, PanelFloats* __restrict to, Ahead& shared) const {
+  // Writes a panel's product for each of `blocks` equal parts of the inputs. It takes a short step `ahead` for each
+  // group. It also fetches the factors of the panel that is `band` further on.
+  void expand(Size panel, Size band, Size blocks, PanelFloats* __restrict to, Ahead& shared) const {
     Size spans = coarse.values ? coarse.groups : 1, groups = fine.groups / spans, copies = blocks / fine.groups;
     fine.with_format([&](auto format) {
       Ahead ahead = shared;
       auto* stored = fine.of_panel<decltype(format)>(panel);
-      for (Size span = 0, per_panel = fine.groups; span < spans; ++span) {
+      for (Size span = 0, per_panel = band * fine.groups; span < spans; ++span) {
         PanelFloats outer;
         UNROLL for (Floats& vector : outer.vectors) vector = splat(1.0f);
         if (coarse.values) {
           coarse.with_format([&](auto own) {
-            outer = read(own, coarse.of_panel<decltype(own)>(panel) + span * kPanel, coarse.groups);
+            outer = read(own, coarse.of_panel<decltype(own)>(panel) + span * kPanel, band * coarse.groups);
           });
         }
-        for (Size group = 0; group < groups; ++group, stored += kPanel, ahead.step()) {
+        for (Size group = 0; group < groups; ++group, stored += kPanel, ahead.short_step()) {
           PanelFloats inner = read(format, stored, per_panel);
           UNROLL for (int v = 0; v < kPanelVectors; ++v) to[(span * groups + group) * copies].vectors[v] =
               inner.vectors[v] * outer.vectors[v];
@@ -82,7 +88,7 @@ struct Factors {
   }
 
  private:
-  // Also fetches the same numbers of the next panel.
+  // Also fetches the numbers that are `groups` further on.
   template <class Format>
   static INLINE PanelFloats read(Format, const typename Format::Stored* stored, Size groups) {
     prefetch(uintptr_t(stored) + groups * kPanel * sizeof *stored);
@@ -95,7 +101,7 @@ struct Factors {
 // weight = scales * (code - zero) - offsets, where a nibble may stand for the code in its place in `table`.
 struct QuantizedMatrix {
   const uint8_t* codes;  // [panels, lines, kPanel, 4]
-  Type type;             // nibbles, int8 or float8
+  Type type;             // nibbles, 5 or 6 bits, int8 or float8
   const int8_t* table;   // [16], or null
   int zero;
   int largest;  // no code is further from `zero`
@@ -103,33 +109,41 @@ struct QuantizedMatrix {
   Size rows, width;
 
   Size panels() const { return ceil_div(rows, kPanel); }
-  Size panel_bytes() const { return kPanel * width / (type == Type::kNibbles ? 2 : 1); }
+  int bits() const { return type == Type::kNibbles ? 4 : type == Type::kFiveBits ? 5 : type == Type::kSixBits ? 6 : 8; }
+  Size panel_bytes() const { return kPanel * width * bits() / 8; }
+  bool is_packed() const { return bits() < 8; }
+
+  // Such codes are never negative, and a 16-bit sum can hold 8 of their products.
+  bool has_small_codes() const { return largest <= 32; }
 
   // The most inputs, of 16 or 32, that share their scales and offsets.
   int block() const { return width / std::max(scales.fine.groups, offsets.fine.groups) % 32 ? 16 : 32; }
 
-  // For a product that takes `steps` of its own in a panel, besides those of `expand` and `unpack`. Several passes
-  // fetch the next panel between them. A single pass has only to stay ahead of itself.
-  Ahead ahead_of(Size panel, Size steps, Size passes, bool unpacks) const {
-    constexpr Size kNearBytes = 1024;
-    steps += scales.fine.groups + offsets.fine.groups + (unpacks ? width / 8 : 0);
-    Size distance = passes > 1 || unpacks ? panel_bytes() : kNearBytes;
-    return {uintptr_t(codes + panel * panel_bytes()) + distance, ceil_div(panel_bytes(), steps)};
+  // Fetches the band of panels that follows the one from `first`, evenly over the work on that. The product takes
+  // `steps` of its own for each panel, besides those of `expand` and `unpack`.
+  Ahead ahead_of(Size first, Size band, Size steps, bool unpacks) const {
+    steps += (scales.fine.groups + offsets.fine.groups) / Ahead::kShortSteps + (unpacks ? width / 8 : 0);
+    bool is_last = first + band >= panels();
+    return {uintptr_t(codes + (first + band * !is_last) * panel_bytes()), is_last ? 0 : ceil_div(panel_bytes(), steps)};
   }
 
-  // The codes in the low nibbles of some bytes, or in the high ones.
-  static INLINE Bits nibbles(Bits bytes, bool high) { return (high ? bytes >> 4 : bytes) & 0x0f0f0f0fu; }
-
-  // Writes a panel of nibbles as bytes. A line becomes two: that of the even inputs, and that of the odd ones.
-  void unpack(Size panel, Bits* __restrict to, Ahead& ahead) const {
-    const uint8_t *from = codes + panel * panel_bytes(), *end = from + panel_bytes();
-    for (const int8_t* entries = table; from < end; from += kLineBytes) {
-      ahead.step();
-      UNROLL for (int n = 0; n < 2 * kPanelVectors; ++n, ++to) {
-        *to = nibbles(load<Bits>(from + n % kPanelVectors * VECTOR_BYTES), n / kPanelVectors);
-        if (entries) *to = look_up(entries, *to);
+  // Writes a panel of packed codes as `ByteCodes`, whose lines keep their columns. It takes a step `ahead` for 8
+  // columns.
+  void unpack(Size panel, Bits* __restrict to, Ahead& shared) const {
+    const uint8_t* from = codes + panel * panel_bytes();
+    auto unpack_as = [&](auto packing) {
+      Ahead ahead = shared;
+      for (Size step = 0, steps = width / kStepColumns; step < steps; ++step, ahead.step(), ahead.step()) {
+        UNROLL for (int n = 0; n < kStepLines * kPanelVectors; ++n) {
+          *to++ = packing.read(from + n % kPanelVectors * VECTOR_BYTES, step, n / kPanelVectors);
+        }
       }
-    }
+      shared = ahead;
+    };
+    if (table) unpack_as(TableCodes{table});
+    else if (type == Type::kNibbles) unpack_as(NibbleCodes{});
+    else if (type == Type::kFiveBits) unpack_as(SplitCodes<5>{});
+    else unpack_as(SplitCodes<6>{});
   }
 };
 
@@ -139,14 +153,5 @@ INLINE void store_panel(const PanelFloats& sums, Size panel, Size rows, float* o
   if (count >= kPanel) std::memcpy(outputs + panel * kPanel, &sums, sizeof sums);
   else std::memcpy(outputs + panel * kPanel, &sums, count * sizeof(float));
 }
-
-// A tile is a panel against a few tokens, whose sums stay in registers. Tokens are shared evenly among the tiles.
-struct Tiles {
-  static constexpr int kMostTokens = kPanelVectors * 6 < kRegisters ? 6 : 3;
-  Size tokens, count = ceil_div(tokens, kMostTokens);
-
-  Size first(Size tile) const { return tile * tokens / count; }
-  Size size(Size tile) const { return first(tile + 1) - first(tile); }
-};
 
 }  // namespace mcsd

@@ -2,26 +2,85 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
+#include <functional>
 #include <memory>
 #include <thread>
 #include <vector>
 
-#include "vectors.h"
+#include "upcoming.h"
 
 namespace mcsd {
+
+// Waits a moment. Now and then it gives way to other threads, in case there are more of them than cores.
+INLINE void spin(Size count) {
+  if (count % 256 == 255) std::this_thread::yield();
+#if defined(__AVX2__)
+  _mm_pause();
+#endif
+}
+
+// Some of a pool's threads, which stay for a moment after each job in case another follows. Waking a thread takes
+// longer than a small model's whole product.
+class Helpers {
+ public:
+  using Job = std::function<void()>;
+
+  // Has about `count` threads call `job`, though any may come late, or never.
+  template <class Pool>
+  static void offer(Pool& pool, Size count, Job job) {
+    static Helpers& all = *new Helpers;  // It is never destroyed, since a helper may outlast `main`.
+    all.exchange(std::make_shared<Job>(std::move(job)));
+    for (Size present = all.present_; present < count; ++present) {
+      ++all.present_;
+      pool.Schedule([present, count] { all.help(present + 1, count + 1); });
+    }
+  }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+  static constexpr std::chrono::microseconds kPatience{150};
+
+  // Returns the latest job, and puts `next` in its place unless that is null.
+  std::shared_ptr<Job> exchange(std::shared_ptr<Job> next) {
+    for (Size spins = 0; is_locked_.exchange(true, std::memory_order_acquire); ++spins) spin(spins);
+    std::shared_ptr<Job> latest = job_;
+    if (next) job_ = std::move(next), ++offers_;
+    is_locked_.store(false, std::memory_order_release);
+    return latest;
+  }
+
+  void help(Size number, Size threads) {
+    Upcoming upcoming;
+    for (bool has_job = true; has_job;) {
+      Size seen = offers_;
+      (*exchange(nullptr))();
+      Clock::time_point end = Clock::now() + kPatience;
+      for (Size spins = 0; offers_ == seen && (spins % 16 || Clock::now() < end); ++spins) {
+        if (!upcoming.fetch_some(number, threads)) spin(spins);
+      }
+      has_job = offers_ != seen;
+    }
+    --present_;
+  }
+
+  std::shared_ptr<Job> job_;
+  std::atomic<bool> is_locked_{false};
+  std::atomic<Size> offers_{0}, present_{0};
+};
 
 // Calls `body(begin, end)` on ranges that cover 0 to `count`. They shrink to `grain`, so that threads end together.
 //
 // Each thread goes through a share of its own, which keeps its reads of memory in one stream, and then helps with the
 // others. The caller is one of the threads, so a busy pool delays nothing. A helper that starts late finds nothing
 // left.
-template <class Pool, class Body>
-void parallel_for(Pool& pool, Size count, Size grain, const Body& body) {
+template <class Pool>
+[[gnu::noinline]] void share_out(Pool& pool, Size count, Size grain, const std::function<void(Size, Size)>& body) {
   Size threads = std::min<Size>(pool.num_threads(), count / grain);
   if (threads < 2) return body(0, count);
 
   struct alignas(kLineBytes) Share {
-    std::atomic<Size> taken{0}, done{0};
+    std::atomic<Size> taken{0}, done{0}, arrivals{0};
   };
   auto shares = std::make_shared<std::vector<Share>>(threads);
   Size size = ceil_div(count, threads * grain) * grain;
@@ -39,14 +98,17 @@ void parallel_for(Pool& pool, Size count, Size grain, const Body& body) {
       }
     }
   };
-  for (Size helper = 1; helper < threads; ++helper) pool.Schedule([=] { work(helper); });
+  Helpers::offer(pool, threads - 1, [=] { work(++shares->front().arrivals); });
   work(0);
   for (Size number = 0, spins = 0; number < threads; ++number) {
-    // The last range ends sooner than a call of the system would.
-    while ((*shares)[number].done < length(number)) {
-      if (++spins > 1 << 14) std::this_thread::yield();
-    }
+    while ((*shares)[number].done < length(number)) spin(spins++);
   }
+}
+
+// As `share_out`, which is thus compiled only once, and with no copy of `body`.
+template <class Pool, class Body>
+void parallel_for(Pool& pool, Size count, Size grain, const Body& body) {
+  share_out(pool, count, grain, std::cref(body));
 }
 
 // Room for `count` items, which the calling thread keeps for its next call with the same `Tag`.

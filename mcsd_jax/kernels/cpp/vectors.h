@@ -1,9 +1,15 @@
 // The compiler's vector types at the processor's width.
 #pragma once
 
+// For Arm, GCC would move a tile's loads so far ahead that its sums no longer fit the registers.
+#if defined(__aarch64__) && !defined(__clang__)
+#pragma GCC optimize("no-schedule-insns")
+#endif
+
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
+#include <functional>
 #include <utility>
 
 #if defined(__AVX2__)
@@ -71,6 +77,14 @@ constexpr int kRegisters = 16;
 
 constexpr Size ceil_div(Size total, Size part) { return (total + part - 1) / part; }
 
+// Some tokens, shared evenly among the fewest tiles. A tile has so few that its sums stay in registers.
+struct Tiles {
+  Size tokens, max_tokens, count = ceil_div(tokens, max_tokens);
+
+  Size first(Size tile) const { return tile * tokens / count; }
+  Size size(Size tile) const { return first(tile + 1) - first(tile); }
+};
+
 // Calls `run(std::integral_constant<int, count>)`, for a `count` of at most `kMost`.
 template <int kMost, class Run>
 INLINE void with_constant(Size count, const Run& run) {
@@ -99,6 +113,14 @@ template <class Item>
 INLINE Item* afresh(Item* address) {
   asm volatile("" : "+r"(address));
   return address;
+}
+
+// Keeps the compiler from loading a vector anew for each use.
+INLINE Floats in_register(Floats vector) {
+#if defined(X86)
+  asm("" : "+v"(vector));
+#endif
+  return vector;
 }
 
 INLINE Floats splat(float value) { return value - Floats{}; }
@@ -136,23 +158,71 @@ INLINE float total(Floats vector) {
   return sum;
 }
 
-// Exchanges the lanes whose numbers differ in `bit`.
-template <int bit, class Vector, size_t... lane>
-INLINE Vector exchange(Vector vector, std::index_sequence<lane...>) {
-  return Vector{vector[lane ^ bit]...};
+// Each lane takes the lane that `sources` names, where those of `b` are numbered after those of `a`.
+template <class Vector>
+INLINE Vector shuffled(Vector a, Vector b, Ints sources) {
+#if defined(__clang__)  // It finds the instruction by itself, as long as `sources` is a constant.
+  Vector result;
+  UNROLL for (int i = 0; i < kLanes; ++i) result[i] = (sources[i] < kLanes ? a : b)[sources[i] % kLanes];
+  return result;
+#else
+  return __builtin_shuffle(a, b, sources);
+#endif
 }
 
-// Lane i of the result is the sum over the lanes of `vectors[i]`.
-template <int count = kLanes, class Vector>
-INLINE Vector totals(const Vector* vectors) {
+// Exchanges the lanes of `a` whose numbers have `bit` with the lanes of `b` whose numbers lack it.
+template <int bit, class Vector, size_t... lane>
+INLINE void exchange(Vector& a, Vector& b, std::index_sequence<lane...>) {
+  constexpr Ints kSources{int32_t(lane & bit ? lane - bit + kLanes : lane)...};
+  Vector low = shuffled(a, b, kSources);
+  b = shuffled(a, b, kSources + bit);
+  a = low;
+}
+
+// Transposes a square of as many vectors as each has lanes.
+template <int bit = kLanes / 2>
+INLINE void transpose(Floats* square) {
+  UNROLL for (int i = 0; i < kLanes; ++i) {
+    if (!(i & bit)) exchange<bit>(square[i], square[i | bit], std::make_index_sequence<kLanes>{});
+  }
+  if constexpr (bit > 1) transpose<bit / 2>(square);
+}
+
+struct Greater {
+  template <class Vector>
+  INLINE Vector operator()(Vector a, Vector b) const {
+    return a > b ? a : b;
+  }
+};
+
+// Lane i of the result combines the lanes of `vectors[i]`.
+template <int count = kLanes, class Vector, class Combine>
+INLINE Vector reduced(const Vector* vectors, Combine combine) {
   if constexpr (count == 1) {
     return *vectors;
   } else {
     constexpr int half = count / 2;
-    Vector low = totals<half>(vectors), high = totals<half>(vectors + half);
-    Ints upper = (lane_numbers() & half) != 0;
-    return (upper ? high : low) + exchange<half>(upper ? low : high, std::make_index_sequence<kLanes>{});
+    Vector low = reduced<half>(vectors, combine), high = reduced<half>(vectors + half, combine);
+    exchange<half>(low, high, std::make_index_sequence<kLanes>{});
+    return combine(low, high);
   }
+}
+
+template <class Vector>
+INLINE Vector totals(const Vector* vectors) {
+  return reduced(vectors, std::plus<>{});
+}
+
+INLINE bool any(Ints mask) {
+#if defined(X86) && VECTOR_BYTES == 64
+  return _mm512_test_epi32_mask(Register(mask), Register(mask));
+#elif defined(X86)
+  return _mm256_movemask_epi8(Register(mask));
+#else
+  int32_t found = 0;
+  UNROLL for (int lane = 0; lane < kLanes; ++lane) found |= mask[lane];
+  return found;
+#endif
 }
 
 // `sum + a * b`. With 16-bit factors, each lane of the sum takes two products.

@@ -27,16 +27,16 @@ struct WidenedLinear {
     PanelFloats* scales = scratch<PanelFloats, WidenedLinear>(2 * blocks + tokens);
     PanelFloats *offsets = scales + blocks, *sums = offsets + blocks, columns[kColumns];
     std::fill(offsets, sums + tokens, PanelFloats{});
-    Ahead ahead = weight.ahead_of(panel, weight.width / 4, 1, weight.type == Type::kNibbles);
-    weight.scales.expand(panel, blocks, scales, ahead);
-    if (weight.offsets) weight.offsets.expand(panel, blocks, offsets, ahead);
+    Ahead ahead = weight.ahead_of(panel, 1, weight.width / 4, weight.is_packed());
+    weight.scales.expand(panel, 1, blocks, scales, ahead);
+    if (weight.offsets) weight.offsets.expand(panel, 1, blocks, offsets, ahead);
     const uint8_t* codes = weight.codes + panel * weight.panel_bytes();
-    if (weight.type == Type::kNibbles) {
-      Bits* unpacked = scratch<Bits, WidenedLinear>(2 * weight.panel_bytes() / VECTOR_BYTES);
+    if (weight.is_packed()) {
+      Bits* unpacked = scratch<Bits, WidenedLinear>(weight.width * kPanel / VECTOR_BYTES);
       weight.unpack(panel, unpacked, ahead);
       codes = reinterpret_cast<const uint8_t*>(unpacked);
     }
-    Tiles tiles{tokens};
+    Tiles tiles{tokens, kTileTokens};
     for (Size first = 0; first < weight.width; first += kColumns) {
       Size count = std::min<Size>(kColumns, weight.width - first), block = first / weight.block();
       if (weight.type == Type::kFloat8)
@@ -44,7 +44,7 @@ struct WidenedLinear {
       else widen<false>(codes + first * kPanel, count, scales + block, offsets + block, columns, ahead);
       for (Size tile = 0; tile < tiles.count; ++tile) {
         Size token = tiles.first(tile);
-        with_constant<Tiles::kMostTokens>(tiles.size(tile), [&](auto size) {
+        with_constant<kTileTokens>(tiles.size(tile), [&](auto size) {
           add_columns<size>(columns, count, inputs + token * weight.width + first, sums + token);
         });
       }

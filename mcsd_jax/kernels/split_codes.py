@@ -1,0 +1,58 @@
+"""Holding codes of 5 or 6 bits at their own size, in the order that `SplitCodes` in `cpp/codes.h` reads them.
+
+Each 32 codes of a row are taken as 8 words of 4 bytes. Their low nibbles fill 4 words, two words to one. Their further
+bits fill a fifth word, and for 6-bit codes a sixth. The functions take arrays of NumPy's or of JAX's.
+"""
+
+import functools
+import operator
+from typing import TypeVar
+
+import numpy as np
+from jaxtyping import Array, Int8, UInt8
+
+Either = TypeVar("Either", Array, np.ndarray)
+
+_WORDS = 8
+_EACH_BYTE = 0x01010101
+_NIBBLES = 15 * _EACH_BYTE
+
+
+def suits(bits: int, columns: int) -> bool:
+    return bits in (5, 6) and columns % (4 * _WORDS) == 0
+
+
+def split(codes: Int8[Either, "*rows columns"], bits: int) -> UInt8[Either, "*rows bytes"]:
+    words = _words(codes, _WORDS)
+    high_bits = bits - 4
+    lows = [
+        (first & _NIBBLES) | (second & _NIBBLES) << 4 for first, second in zip(words[::2], words[1::2], strict=True)
+    ]
+    highs = [(word >> 4 & _NIBBLES) << number * high_bits % 8 for number, word in enumerate(words)]
+    together = _WORDS // high_bits
+    merged = [functools.reduce(operator.or_, highs[first : first + together]) for first in range(0, _WORDS, together)]
+    return _bytes([*lows, *merged], np.uint8)
+
+
+def joined(packed: UInt8[Either, "*rows bytes"], bits: int) -> Int8[Either, "*rows columns"]:
+    """Undoes `split`."""
+    words = _words(packed, bits)
+    high_bits = bits - 4
+
+    def word(number: int) -> Either:
+        low = words[number // 2] >> 4 * (number % 2) & _NIBBLES
+        index, shift = divmod(number * high_bits, 8)
+        return low | (words[4 + index] >> shift & (2**high_bits - 1) * _EACH_BYTE) << 4
+
+    return _bytes([word(number) for number in range(_WORDS)], np.int8)
+
+
+def _words(array: Either, count: int) -> list[Either]:
+    """Returns an array for each of the `count` words of a group."""
+    groups = array.view(np.uint32).reshape(*array.shape[:-1], -1, count)
+    return [groups[..., number] for number in range(count)]
+
+
+def _bytes(words: list[Either], dtype: type[np.integer]) -> Either:
+    groups = words[0].__array_namespace__().stack(words, axis=-1)
+    return groups.reshape(*groups.shape[:-2], -1).view(dtype)
