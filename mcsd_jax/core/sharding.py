@@ -184,10 +184,13 @@ class Placement:
         """Relabels concrete arrays as lying on Auto axes, so that programs can pass them on within `auto_context`."""
 
         def relabel(array: jax.Array) -> jax.Array:
-            if not isinstance(sharding := getattr(array, "sharding", None), NamedSharding) or self.mesh is None:
+            if not isinstance(sharding := getattr(array, "sharding", None), NamedSharding):
                 return array
-            return jax.device_put(array, sharding.update(mesh=_all_auto(self.mesh)))
+            return jax.device_put(array, sharding.update(mesh=mesh))
 
+        if self.mesh is None:
+            return arrays
+        mesh = _all_auto(self.mesh)
         return jax.tree.map(relabel, arrays)
 
     @contextlib.contextmanager

@@ -11,8 +11,7 @@ from mcsd_jax.core.proposal import Proposal
 from mcsd_jax.kernels import native
 from mcsd_jax.kernels.platforms import Platform, by_platform
 from mcsd_jax.models.cache import groups
-from mcsd_jax.models.protocol import Model, causal, feed, placement_of
-from mcsd_jax.models.transformer import Transformer
+from mcsd_jax.models.protocol import Model, backbone, causal, feed, placement_of
 
 
 class Scores(NamedTuple):
@@ -66,7 +65,7 @@ def call_widths(target: Model, size: int, platform: Platform) -> list[int]:
 def skips_padding(model: Model, platform: Platform) -> bool:
     """Returns whether a call of the model costs only its live tokens, as it does on the native CPU kernels."""
     is_alone = platform.cheap_loops and placement_of(model).mesh is None
-    return is_alone and isinstance(model, Transformer) and model.keeps_zero_states and native.load() is not None
+    return is_alone and backbone(model).keeps_zero_states and native.load() is not None
 
 
 def score_paths(

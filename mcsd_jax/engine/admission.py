@@ -17,7 +17,6 @@ from mcsd_jax.models.prefill import Caches
 from mcsd_jax.system.notes import say
 
 LOOK_AHEAD = 64  # This many waiting prompts are searched for a shared beginning.
-CHUNKS_PER_STEP = 4
 
 
 class Ready(NamedTuple):
@@ -105,7 +104,7 @@ class Admission:
         """Whether any prompt is still to be prefilled."""
         return bool(self._lanes or self._waiting)
 
-    def advance(self, chunks: int = CHUNKS_PER_STEP) -> int:
+    def advance(self, chunks: int) -> int:
         """Prefills up to that many chunks, and returns how many it took.
 
         It does nothing while a prompt is `ready`, so no more caches are ever held here than the prefill has lanes.

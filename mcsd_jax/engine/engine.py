@@ -21,7 +21,7 @@ from mcsd_jax.decode.state import Rows
 from mcsd_jax.draft.chain import GUESSES
 from mcsd_jax.draft.plain import NoDrafter
 from mcsd_jax.engine import memory
-from mcsd_jax.engine.admission import CHUNKS_PER_STEP, Admission
+from mcsd_jax.engine.admission import Admission
 from mcsd_jax.engine.answer import Answer
 from mcsd_jax.engine.batch import Batch
 from mcsd_jax.engine.demand import Demand
@@ -326,7 +326,7 @@ class Engine:
         admission = self._admission
         compiled = self._compiled  # Another thread may add to it at any time.
         admission.prefiller.compiled = None if compiled is None else compiled.layouts
-        chunks = CHUNKS_PER_STEP
+        chunks = admission.prefiller.chunks_per_step
         while True:
             if len(self._running) < self.slots and admission.has_prompts:
                 chunks -= admission.advance(chunks)

@@ -18,9 +18,10 @@ from mcsd_jax.core.sharding import Placement
 from mcsd_jax.decode.decoder import Decoder
 from mcsd_jax.draft.base import Drafter
 from mcsd_jax.kernels.options import compiler_options
-from mcsd_jax.kernels.platforms import Platform
+from mcsd_jax.kernels.platforms import Platform, aligned
 from mcsd_jax.kernels.quantized import Quantized
 from mcsd_jax.models.cache.groups import groups
+from mcsd_jax.models.prefill import prefill_chunk
 from mcsd_jax.models.protocol import Model, placement_of
 from mcsd_jax.models.transformer import Transformer
 
@@ -85,6 +86,7 @@ class Counter:
             lanes: how many prompts are prefilled side by side.
             earlier_capacity: that of the batch from which the rows may move to this one, or 0 if they never move.
         """
+        capacity = aligned(capacity)  # A cache rounds its own up in the same way.
         rows = self._per_device(slots)
         row = self.row_bytes(capacity)
         arrays = _VOCABULARY_ARRAYS_IF_COUPLED if self.is_coupled else _VOCABULARY_ARRAYS
@@ -94,7 +96,8 @@ class Counter:
         # A prefill joins its lanes in one cache, and on an accelerator begins in a smaller copy of that.
         copies = (lanes > 1) + (2 / 3 if len(self.platform.stages(capacity, capacity)) > 1 else 0)
         prefill = copies * self._per_device(lanes) * row
-        prefill += self._call_bytes(self._per_device(lanes) * self.platform.prefill_chunk(lanes), capacity)
+        chunk = prefill_chunk(self.target, self.platform, lanes)
+        prefill += self._call_bytes(self._per_device(lanes) * chunk, capacity)
         move = rows * self.row_bytes(earlier_capacity) + row if earlier_capacity else 0
         return Footprint(batch=rows * row, waiting=lanes * row, round=round_, prefill=prefill, move=move)
 

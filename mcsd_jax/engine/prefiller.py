@@ -14,9 +14,10 @@ from mcsd_jax.core.arrays import power_of_two
 from mcsd_jax.engine.programs import Caller, program
 from mcsd_jax.engine.shapes import LEAST_CAPACITY, capacity_for
 from mcsd_jax.models.cache import groups
-from mcsd_jax.models.prefill import Caches, Observer, continue_prefill
+from mcsd_jax.models.prefill import Caches, Observer, continue_prefill, joined_chunks, prefill_chunk
 from mcsd_jax.models.protocol import Model, placement_of, platform_of
 
+_CHUNKS_PER_STEP = 4
 _LONGEST_SIDE_BY_SIDE = 1024  # A longer prompt keeps a device busy alone, and its lanes would take much memory.
 
 
@@ -38,6 +39,7 @@ class Prefiller:
 
     Attributes:
         lanes: the most prompts that it takes side by side.
+        chunks_per_step: the most calls between two rounds, so that a long prompt does not stall the running answers.
         compiled: if this is set, it uses only these layouts.
     """
 
@@ -46,6 +48,7 @@ class Prefiller:
         self.models = _Models(target, observer)
         self.compiled: Collection[Layout] | None = None
         self._platform = platform_of(target)
+        self.chunks_per_step = max(_CHUNKS_PER_STEP // joined_chunks(target, self._platform), 1)
         # Each part of a mesh's data axis holds a copy of every prompt's caches, so a wide axis gets one lane a part.
         self._ways = placement.data_ways
         self.lanes = min(self._ways * max(self._platform.lanes // self._ways, 1), most_lanes)
@@ -77,7 +80,7 @@ class Prefiller:
 
     def chunk(self, lanes: int) -> int:
         """Returns the most tokens that one call takes of each of that many prompts."""
-        return self._platform.prefill_chunk(lanes if lanes % self._ways else lanes // self._ways)
+        return prefill_chunk(self.models.target, self._platform, lanes if lanes % self._ways else lanes // self._ways)
 
     def layout_within(self, capacity: int, lanes: int) -> Layout:
         return Layout(lanes, min(self.chunk(lanes), capacity // 2), capacity)

@@ -104,7 +104,7 @@ class Scorer:
 
     def step(self) -> Iterator[tuple[int, Score]]:
         """Prefills a few chunks, and yields the id and the score of each text that is finished."""
-        self._admission.advance()
+        self._admission.advance(self._admission.prefiller.chunks_per_step)
         while self._admission.ready:
             id, ready = self._admission.ready.popitem(last=False)
             yield id, _score(to_host(ready.caches.draft), *self._texts.pop(id))

@@ -33,6 +33,7 @@ class Platform:
         cheap_loops: whether a loop of unknown length costs only its passes. A GPU waits for the host at each.
         prefill_tokens: the tokens in one prefill call, enough to keep the device busy with little padding.
         least_prefill_chunk: the fewest tokens that a prefill call takes of each row, however large the batch.
+        joined_chunks: how many such chunks one call takes instead, for a model whose padding the kernels skip.
         prefills_rows_alone: whether a wider call gains nothing, so that short rows need not wait for the longest.
         narrow_widths: the widths, besides its own, at which a tree that often stops early may be scored.
         cheap_nodes: whether scoring a few dozen nodes usually costs little more than scoring one.
@@ -51,6 +52,7 @@ class Platform:
     cheap_loops: bool
     prefill_tokens: int
     least_prefill_chunk: int
+    joined_chunks: int
     prefills_rows_alone: bool
     narrow_widths: tuple[int, ...]
     cheap_nodes: bool
@@ -92,6 +94,7 @@ CPU = Platform(
     cheap_loops=True,
     prefill_tokens=16,
     least_prefill_chunk=8,
+    joined_chunks=4,
     prefills_rows_alone=True,
     narrow_widths=(3, 5, 8),
     cheap_nodes=False,
@@ -111,6 +114,7 @@ ACCELERATOR = Platform(
     cheap_loops=False,
     prefill_tokens=512,
     least_prefill_chunk=64,
+    joined_chunks=1,
     prefills_rows_alone=False,
     narrow_widths=(8, 32),
     cheap_nodes=True,

@@ -12,7 +12,7 @@ from mcsd_jax.kernels import platforms
 from mcsd_jax.kernels.platforms import Platform, by_platform
 from mcsd_jax.models.cache import groups
 from mcsd_jax.models.cache.stages import loop_in_stages
-from mcsd_jax.models.protocol import Model, causal, feed, placement_of
+from mcsd_jax.models.protocol import Model, backbone, causal, feed, placement_of
 
 
 class Seen(NamedTuple):
@@ -122,6 +122,17 @@ def prefill_capacity(model: Model, batch: int, width: int, least: int) -> int:
     return max(least, *(width + -width % _chunking(model, batch, width, each)[1] for each in platforms.every()))
 
 
+def joined_chunks(model: Model, platform: Platform) -> int:
+    """Returns how many of the platform's chunks one call takes. A wide call is faster, if its padding is free."""
+    is_alone = placement_of(model).mesh is None
+    return platform.joined_chunks if is_alone and backbone(model).keeps_zero_states else 1
+
+
+def prefill_chunk(model: Model, platform: Platform, batch: int = 1) -> int:
+    """Returns the number of prompt tokens that one call takes of each row."""
+    return platform.prefill_chunk(batch) * joined_chunks(model, platform)
+
+
 def continue_prefill(
     model: Model,
     observer: Observer,
@@ -160,4 +171,4 @@ def continue_prefill(
 def _chunking(model: Model, batch: int, width: int, platform: Platform) -> tuple[bool, int]:
     """Returns whether the rows are prefilled one by one, and how many tokens of a row each call takes."""
     row_by_row = platform.prefills_rows_alone and batch > 1 and placement_of(model).mesh is None
-    return row_by_row, min(platform.prefill_chunk(1 if row_by_row else batch), width)
+    return row_by_row, min(prefill_chunk(model, platform, 1 if row_by_row else batch), width)

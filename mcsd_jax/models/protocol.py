@@ -84,6 +84,16 @@ class Backbone:
     placement: Placement
     source: Source
 
+    @property
+    def some_weights(self) -> PyTree:
+        """Enough of the weights to tell which device holds them. Going through all can take milliseconds."""
+        return self
+
+    @property
+    def keeps_zero_states(self) -> bool:
+        """Whether a token whose state is 0 keeps it through every layer, so that the native kernels can skip it."""
+        return False
+
     def forward(
         self,
         tokens: Int[Array, "batch tokens"],
@@ -157,7 +167,8 @@ def placement_of(model: object) -> Placement:
 def devices_of(model: Model) -> list[Device]:
     """Returns the devices on which a model's calls run. It cannot be used inside a trace."""
     placement = placement_of(model)
-    held = (leaf.devices() for leaf in jax.tree.leaves(model) if isinstance(leaf, jax.Array) and placement.mesh is None)
+    leaves = jax.tree.leaves(backbone(model).some_weights) if placement.mesh is None else []
+    held = (leaf.devices() for leaf in leaves if isinstance(leaf, jax.Array))
     return list(next(held, None) or placement.devices)
 
 

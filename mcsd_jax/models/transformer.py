@@ -64,8 +64,11 @@ class Transformer(nnx.Module, Backbone):
         return any(isinstance(each, StateMemory) for each in Arrangement.of(self.architecture).members)
 
     @property
+    def some_weights(self) -> PyTree:
+        return self.embedding.weight.get_value()
+
+    @property
     def keeps_zero_states(self) -> bool:
-        """Whether a token whose state is 0 keeps it through every layer, so that the native kernels can skip it."""
         architecture = self.architecture
         layers = (layer.modules(architecture) for layer in set(architecture.layers))
         lasts = (modules.get(name) for modules in layers for name in ("out", "down", "expert_down"))

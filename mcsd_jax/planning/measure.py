@@ -16,6 +16,7 @@ from mcsd_jax.kernels import hardware, trials
 from mcsd_jax.loading.drafter_configs import OURS
 from mcsd_jax.loading.identity import digest, weights_digest
 from mcsd_jax.loading.tokenizers import Tokenizer
+from mcsd_jax.models.prefill import prefill_chunk
 from mcsd_jax.models.protocol import Model, devices_of, placement_of, platform_of
 from mcsd_jax.planning import timers
 from mcsd_jax.planning.agreement import estimate_acceptance, sample_text
@@ -105,7 +106,7 @@ def measure(target: Model, drafter: TreeDrafter, tokenizer: Tokenizer) -> Measur
         most_depth=min(drafter.expander.most_depth or _UNLIMITED_DEPTH, platform.planned_depth),
         data_ways=placement_of(target).data_ways,
         skips_padding=skips_padding(target, platform),
-        prefill_chunk=platform.prefill_chunk(1),
+        prefill_chunk=prefill_chunk(target, platform),
         one_pass=drafter.expander.one_pass,
         cache_sizes=timers.cache_sizes(target, drafter.expander),
     )

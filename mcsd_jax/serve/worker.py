@@ -19,6 +19,7 @@ from mcsd_jax.engine.request import Request
 from mcsd_jax.engine.resolver import Task
 from mcsd_jax.engine.scoring import Score, Scorer
 from mcsd_jax.engine.shapes import capacity_ladder
+from mcsd_jax.models.prefill import prefill_chunk
 from mcsd_jax.models.protocol import platform_of
 from mcsd_jax.serve.bodies import MOST_TOP_LOGPROBS
 from mcsd_jax.serve.compiler import Compiler
@@ -105,7 +106,7 @@ class Worker:
         self, pipe: Models, context: int, slots: int | None, settings: dict[str, Any], *, trust_clients: bool
     ) -> None:
         target = pipe.planner.target
-        capacity = capacity_ladder(context, platform_of(target).prefill_chunk(1), target.context_length)[-1]
+        capacity = capacity_ladder(context, prefill_chunk(target, platform_of(target)), target.context_length)[-1]
         self._engine = Engine(pipe, slots=memory.slots_for(pipe.planner, slots, capacity), **settings)
         top = min(MOST_TOP_LOGPROBS, target.vocab_size)
         shared_bytes = memory.prefix_bytes(target) if settings.get("prefix_cache", True) else 0
