@@ -34,7 +34,7 @@ class Plan:
         use_head: whether the pipeline's acceptance head decides where drafting stops.
         int8_draft, int4_draft: whether the draft is quantised first, to 8 bits or to 4. The second outweighs the first.
         draft_vocabulary: if set, the draft proposes only this many of the lowest ids.
-        node_threshold: a dynamic tree leaves out nodes whose predicted chance of acceptance is under this.
+        node_threshold: a dynamic tree and look-up leave out nodes whose predicted chance of acceptance is under this.
         tail_rows: if set, a larger batch is decoded plainly, and only its last so many rows speculate. Unless the rule
             is `coupled`, what a seed gives a row then depends on when the other rows end.
         adaptive: whether an engine may change the thresholds, or fall back on plain decoding, as the work demands. It
@@ -80,8 +80,8 @@ class Plan:
         if self.node_threshold and self.tree and not isinstance(tree, DynamicTree):
             raise InputError(f"node_threshold prunes a dynamic tree, and {self.tree} is not one; leave it out")
         can_adapt = isinstance(tree, DynamicTree) or (tree is not None and tree.is_chain and not self.stop_threshold)
-        if self.adaptive and not (can_adapt and self.verifier == COUPLED and self.tree_attention and not self.lookup):
-            raise InputError("adaptive needs the rule coupled, and a dynamic tree or a fixed chain with no lookup")
+        if self.adaptive and not (can_adapt and self.verifier == COUPLED and self.tree_attention):
+            raise InputError("adaptive needs the rule coupled, tree attention, and a dynamic tree or a fixed chain")
 
     @property
     def draft_bits(self) -> int | None:

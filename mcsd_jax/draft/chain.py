@@ -10,7 +10,6 @@ from jaxtyping import Array, Bool, Int, PyTree
 
 from mcsd_jax.core.proposal import Bounds, Kind, Proposal
 from mcsd_jax.draft.base import Drafter
-from mcsd_jax.draft.context import Context
 from mcsd_jax.kernels.platforms import update_if
 from mcsd_jax.models.prefill import Observer, Seen
 
@@ -25,21 +24,17 @@ class Chain(NamedTuple):
     live: Bool[Array, "*batch guesses"]
 
 
-class _Work(NamedTuple):
+class ChainWork(NamedTuple):
     work: PyTree  # This is the other drafter's work.
-    origins: Int[Array, "batch size"]  # Each node's index in the other drafter's tree, or -1 for a guess.
+    origins: Int[Array, "batch size"]  # Each node's index in the other drafter's tree, or -1 if it never saw the node.
 
 
 @dataclasses.dataclass(frozen=True)
 class ChainDrafter(Drafter):
-    """Adds a chain of guesses to the tree of `other`. A subclass says which guesses, and under which node."""
+    """Adds a chain of guesses to the tree of `other`. A subclass's `propose` calls `with_chain`."""
 
     other: Drafter
     adaptive = True
-
-    @abc.abstractmethod
-    def chain(self, proposal: Proposal, context: Context) -> Chain:
-        """Returns each row's guesses."""
 
     @abc.abstractmethod
     def bounds(self, proposal: Proposal) -> Bounds | None:
@@ -60,14 +55,10 @@ class ChainDrafter(Drafter):
     def init(self, batch: int, capacity: int) -> PyTree:
         return self.other.init(batch, capacity)
 
-    def propose(self, state: PyTree, context: Context) -> tuple[Proposal, _Work]:
-        proposal, work = self.other.propose(state, context)
-        return self.with_chain(proposal, work, self.chain(proposal, context))
-
-    def with_chain(self, proposal: Proposal, work: PyTree, chain: Chain) -> tuple[Proposal, _Work]:
+    def with_chain(self, proposal: Proposal, work: PyTree, chain: Chain) -> tuple[Proposal, ChainWork]:
         """Hangs `chain` in what the other drafter has proposed."""
         grafted, origins = jax.vmap(_graft)(proposal, chain)
-        return dataclasses.replace(grafted, bounds=self.bounds(proposal)), _Work(work, origins)
+        return dataclasses.replace(grafted, bounds=self.bounds(proposal)), ChainWork(work, origins)
 
     def observe(self, state: PyTree, seen: Seen) -> PyTree:
         if seen.path is None:

@@ -3,9 +3,10 @@
 import dataclasses
 
 import jax
+from jaxtyping import PyTree
 
 from mcsd_jax.core.proposal import Proposal
-from mcsd_jax.draft.chain import GUESSES, Chain, ChainDrafter
+from mcsd_jax.draft.chain import GUESSES, Chain, ChainDrafter, ChainWork
 from mcsd_jax.draft.context import Context
 
 
@@ -23,8 +24,8 @@ class ForcedDrafter(ChainDrafter):
     def depth(self) -> int:  # type: ignore[override]
         return self.other.depth + GUESSES
 
-    def chain(self, proposal: Proposal, context: Context) -> Chain:
-        return self.forced
+    def propose(self, state: PyTree, context: Context) -> tuple[Proposal, ChainWork]:
+        return self.with_chain(*self.other.propose(state, context), self.forced)
 
     def bounds(self, proposal: Proposal) -> None:
         return None

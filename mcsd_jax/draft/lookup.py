@@ -5,13 +5,17 @@ import itertools
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Float, Int, PyTree
 
-from mcsd_jax.core.proposal import Bounds, Proposal
-from mcsd_jax.draft.chain import GUESSES, Chain, ChainDrafter
+from mcsd_jax.core.proposal import Bounds, Drawing, Proposal
+from mcsd_jax.draft.chain import GUESSES, Chain, ChainDrafter, ChainWork
 from mcsd_jax.draft.context import Context
+from mcsd_jax.kernels.platforms import by_platform
 
 _LONGEST_MATCH = 8
+_MIN_MATCH_BESIDE_A_TREE = 3  # An accepted guess shuts out a model's own tree, so beside one it takes a longer match.
+_MIN_MATCH_FOR_A_TREE = 4  # From this length on, the guesses are worth more than a small tree and its draft calls.
+_EVEN_ODDS = 2.5  # After a match of this many tokens, the next guess is about as often right as wrong.
 
 
 @jax.tree_util.register_dataclass
@@ -23,10 +27,18 @@ class LookupDrafter(ChainDrafter):
     def depth(self) -> int:  # type: ignore[override]
         return max(self.other.depth, GUESSES)
 
-    def chain(self, proposal: Proposal, context: Context) -> Chain:
-        # An accepted guess shuts out a model's own tree, so beside one it takes a longer match.
-        shortest, text = 3 if self.other.depth else 1, context.text
-        return Chain(jnp.zeros_like(text.length), *jax.vmap(guess, (0, 0, None))(text.tokens, text.length, shortest))
+    def propose(self, state: PyTree, context: Context) -> tuple[Proposal, ChainWork]:
+        if not self.other.depth:
+            return self.with_chain(*self.other.propose(state, context), _chain(context, 1))
+        # Under another rule, the platform would decide which tokens a seed gives.
+        is_coupled = context.drawing is Drawing.COUPLED
+        replaces = by_platform(lambda platform: is_coupled and not platform.cheap_nodes, jnp.bool)
+        chain = _chain(context, jnp.where(replaces, _MIN_MATCH_FOR_A_TREE, _MIN_MATCH_BESIDE_A_TREE))
+        rests = replaces & chain.live[:, 0]
+        proposal, work = self.other.propose(state, dataclasses.replace(context, active=context.active & ~rests))
+        proposal, work = self.with_chain(proposal, work, chain)
+        # Where the other drafter rested, it has not even seen the root.
+        return proposal, work._replace(origins=jnp.where(rests[:, None], -1, work.origins))
 
     def bounds(self, proposal: Proposal) -> Bounds:
         """The root gets one more child, and each level of the chain one more parent."""
@@ -36,15 +48,25 @@ class LookupDrafter(ChainDrafter):
         return ((1, of_root + 1), *chained)
 
 
-def guess(
-    tokens: Int[Array, "capacity"], length: Int[Array, ""], shortest: int
-) -> tuple[Int[Array, "guesses"], Bool[Array, "guesses"]]:
-    """Returns the tokens that followed the longest match, or the latest of several, and which of them to propose."""
+def _chain(context: Context, min_match: Int[Array, ""] | int) -> Chain:
+    tokens, matched = jax.vmap(guess)(context.text.tokens, context.text.length)
+    is_long = (matched[:, None] >= min_match) & (jnp.arange(GUESSES) < 2 * matched[:, None])
+    live = is_long & (_chances(matched) >= context.node_threshold[:, None])
+    return Chain(jnp.zeros_like(matched), jnp.where(live, tokens, 0), live)
+
+
+def _chances(matched: Int[Array, "batch"]) -> Float[Array, "batch guesses"]:
+    """Returns a rough chance that each guess is accepted. Every right guess makes the match one token longer."""
+    lengths = (matched[:, None] + jnp.arange(GUESSES)).astype(jnp.float32)
+    return jnp.cumprod(lengths / (lengths + _EVEN_ODDS), axis=1)
+
+
+def guess(tokens: Int[Array, "capacity"], length: Int[Array, ""]) -> tuple[Int[Array, "guesses"], Int[Array, ""]]:
+    """Returns the tokens that followed the longest match, or the latest of several, and the length of that match."""
     ends, back = jnp.arange(len(tokens))[:, None], jnp.arange(_LONGEST_MATCH)
     same = (ends >= back) & (ends < length - 1) & (tokens[ends - back] == tokens[length - 1 - back])
     matched = jnp.cumprod(same, axis=1).sum(1)
     end = (matched * len(tokens) + ends[:, 0]).argmax()
     # A match near the end is a repetition, which is taken to go on.
     places = end + 1 + jnp.arange(GUESSES) % jnp.maximum(length - 1 - end, 1)
-    live = (matched[end] >= shortest) & (jnp.arange(GUESSES) < 2 * matched[end])
-    return jnp.where(live, jnp.take(tokens, places, mode="clip"), 0), live
+    return jnp.take(tokens, places, mode="clip"), matched[end].astype(jnp.int32)

@@ -102,10 +102,11 @@ def best_tree(measured: Measurement, slots: int, cache: CacheUse | None = None) 
 
 
 def choose(
-    measured: Measurement, slots: int, cache: CacheUse | None = None, *, allows_tail: bool = True
+    measured: Measurement, slots: int, cache: CacheUse | None = None, *, allows_tail: bool = True, lookup: bool = False
 ) -> tuple[Plan, str]:
-    """Returns the plan for a batch, and one line that says why."""
+    """Returns the plan for a batch, and one line that says why. With `lookup`, any tree gets look-up drafts too."""
     plan, speed_up = best_tree(measured, slots, cache)
+    plan = Plan.of(plan, lookup=lookup)
     context = f" with about {cache.length:.0f} tokens of context" if cache else ""
     accepted = f"where {measured.acceptance:.0%} of first candidates are accepted"
     why = f"on a sample text at batch {slots}{context}, {accepted}"
@@ -115,6 +116,7 @@ def choose(
     plan, speed_up = best_tree(measured, rows := tail_rows(slots), cache)
     if not allows_tail or rows == slots or speed_up < LEAST_SPEED_UP:
         return Plan(verifier=COUPLED), reason
+    plan = Plan.of(plan, lookup=lookup)
     return Plan.of(plan, tail_rows=rows), f"{reason}; its last {rows} rows get {plan}, for about {speed_up:.1f}x"
 
 

@@ -15,7 +15,7 @@ from mcsd_jax.draft.head import Head
 from mcsd_jax.draft.suffix import SuffixDrafter
 from mcsd_jax.loading.tokenizers import Tokenizer
 from mcsd_jax.models.protocol import Model, platform_of
-from mcsd_jax.planning import auto
+from mcsd_jax.planning import auto, own_text
 from mcsd_jax.planning.costs import CacheUse
 from mcsd_jax.planning.drafter_warnings import DrafterWarnings
 from mcsd_jax.planning.measure import Measurement, measurement
@@ -61,6 +61,10 @@ class Planner:
     def drafter_warnings(self) -> DrafterWarnings:
         return DrafterWarnings(self.drafter)
 
+    @functools.cached_property
+    def _lookup_pays(self) -> bool:
+        return own_text.lookup_pays(self.target)
+
     def with_models(self, target: Model, draft: Model | Drafter | None) -> "Planner":
         """Returns a planner for new weights. It keeps the measurement, since they change no cost."""
         planner = Planner(target, draft, self.head, self.tokenizer)
@@ -90,13 +94,16 @@ class Planner:
         Args:
             cache: how long the rows will be, if that is known.
         """
-        if self.drafter is None or self.drafter.shapes_itself:
-            return self._named(None if self.drafter is None else OWN)
+        if self.drafter is None:
+            return own_text.lookup_plan(slots) if self._lookup_pays else self._named(None)
+        if self.drafter.shapes_itself:
+            return self._named(OWN)
         measured = self.measured()
         usual = platform_of(self.target).usual_context
         case = _Case(slots, allows_tail or slots == 1, (cache or CacheUse(usual, 2 * usual)).rounded())
         if case not in self._automatic_plans:
-            plan, reason = auto.choose(measured, slots, case.cache, allows_tail=allows_tail)
+            lookup = measured.is_model and self._lookup_pays
+            plan, reason = auto.choose(measured, slots, case.cache, allows_tail=allows_tail, lookup=lookup)
             named = self._named(plan.tree)
             uses_head = named.use_head and plan.stop_threshold is not None
             plan = dataclasses.replace(plan, drafter=named.drafter, use_head=uses_head, adaptive=plan.tree is not None)
@@ -150,6 +157,8 @@ class Planner:
         # Under another rule, a tail would make a seed's tokens depend on the other rows.
         allows_tail = not seeded or given.get("verifier", COUPLED) == COUPLED
         plan = self.automatic_plan(batch, cache, allows_tail=allows_tail)
+        if fixed or given.get("tree_attention") is False:  # Look-up comes only with a plan that is left to us.
+            plan = self._named(None) if plan.tree is None else dataclasses.replace(plan, lookup=False)
         return Plan.of(plan, **fixed | given)
 
     @property

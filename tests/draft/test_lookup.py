@@ -1,3 +1,4 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -18,8 +19,29 @@ from tests import tiny
     ],
 )
 def test_guess_follows_the_longest_earlier_match(text, expected):
-    tokens, live = guess(jnp.array(text + [-1] * (12 - len(text))), jnp.array(len(text)), 1)
-    assert tokens[live].tolist() == expected
+    tokens, matched = guess(jnp.array(text + [-1] * (12 - len(text))), jnp.array(len(text)))
+    assert tokens[: 2 * matched].tolist() == expected
+
+
+@pytest.mark.parametrize(("node_threshold", "drafted"), [(None, 4), (0.2, 2), (0.5, 0)])
+def test_unlikely_guesses_are_left_out(node_threshold, drafted):
+    plan = mcsd.Plan(lookup=True, node_threshold=node_threshold)
+    model = tiny.Bigram.of(np.roll(np.eye(5), 1, axis=1))
+    result = mcsd.generate(model, None, [[1, 2, 3, 4, 0, 0, 1, 2]], max_new_tokens=1, sampling=tiny.GREEDY, plan=plan)
+    assert result.stats.drafted[0] == drafted
+
+
+def test_a_long_match_spares_the_draft_model_its_calls_and_leaves_its_cache_right():
+    target, (tokens, lengths) = tiny.model(vocab=4), tiny.prompts([1, 12, 20], vocab=4)
+    settings = {"tree": "1x1", "verifier": "coupled", "lookup": True, "trace": True, "key": jax.random.key(0)}
+    result = mcsd.generate(target, target, tokens, lengths=lengths, max_new_tokens=40, **settings)
+    nodes, accepted = (result.trace.tokens >= 0).sum(-1), result.trace.accepted.sum(-1)
+
+    np.testing.assert_array_equal(result.stats.draft_calls, 2 * (nodes == 3).sum(-1))
+    assert set(np.unique(nodes)) == {0, 3, 8}, "a round has the model's own tree or the guesses, and both occur"
+    assert ((nodes[:, :-1] == 8) & (nodes[:, 1:] == 3)).any()
+    # The draft is the target, so only a stale cache could have one of its tokens rejected.
+    assert (accepted[nodes == 3] == 3).all()
 
 
 def test_look_up_alone_speeds_up_text_that_repeats():
