@@ -14,7 +14,7 @@ from mcsd_jax.kernels.platforms import by_platform
 
 _LONGEST_MATCH = 8
 _MIN_MATCH_BESIDE_A_TREE = 3  # An accepted guess shuts out a model's own tree, so beside one it takes a longer match.
-_MIN_MATCH_FOR_A_TREE = 4  # From this length on, the guesses are worth more than a small tree and its draft calls.
+_MIN_MATCH_FOR_A_TREE = 6  # From this length on, the guesses are worth more than a small tree and its draft calls.
 _EVEN_ODDS = 2.5  # After a match of this many tokens, the next guess is about as often right as wrong.
 
 

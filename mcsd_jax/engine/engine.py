@@ -408,7 +408,7 @@ class Engine:
         batch_bytes = self._counter.batch_bytes
         growth = batch_bytes(shapes.slots, shapes.capacity) - batch_bytes(len(self._batch), self._batch.capacity)
         count = memory.rows_that_can_move(self._counter, capacities, growth)
-        moving = []
+        moving: list[tuple[Generation, Caches, int]] = []
         for (slot, generation), capacity in zip(self._running.items(), capacities, strict=True):
             if len(moving) < count:
                 moving.append((generation, self._batch.caches(slot, capacity), capacity))

@@ -72,7 +72,7 @@ class Pending:
         return cls(launch)
 
     def has_finished(self) -> bool:
-        return self._launch.done() and self._launch.result().words.is_ready()
+        return self._launch.done() and self._launch.result().words.is_ready()  # type: ignore[attr-defined]
 
     def fetch(self, *, with_top_logprobs: bool) -> NewTokens:
         """Waits for the rounds, and returns what they added."""

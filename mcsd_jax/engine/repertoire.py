@@ -118,8 +118,8 @@ class Rehearsal(NamedTuple):
         kinds = programs.batches | programs.constrained
         if not has_new_capacity:
             kinds = (programs.batches - done.batches) | (programs.constrained - done.constrained)
-        prefills = [functools.partial(prefill, layout) for layout in sorted(layouts)]
-        return prefills + [functools.partial(decode, kind) for kind in sorted(kinds)]
+        prefills = (functools.partial(prefill, layout) for layout in sorted(layouts))
+        return [*prefills, *(functools.partial(decode, kind) for kind in sorted(kinds))]
 
     def _rehearse(self, kind: BatchKind, programs: Repertoire, held: Sequence[int]) -> Batch:
         batch, row = self.new_batch(kind)

@@ -14,8 +14,7 @@ from jaxtyping import Array, ArrayLike, DTypeLike, Float, Int, PyTree, Shaped, U
 
 from mcsd_jax.kernels import split_codes
 from mcsd_jax.kernels.slots import pick
-
-Held = Any  # This is an array of NumPy's while a checkpoint is read, and of JAX's afterwards.
+from mcsd_jax.kernels.split_codes import Held
 
 PANEL = 16  # A CPU's kernels take this many rows side by side.
 _WORD = 4  # The rows of a panel take turns, with this many bytes of codes each.

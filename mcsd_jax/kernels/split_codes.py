@@ -1,17 +1,17 @@
 """Holding codes of 5 or 6 bits at their own size, in the order that `SplitCodes` in `cpp/codes.h` reads them.
 
 Each 32 codes of a row are taken as 8 words of 4 bytes. Their low nibbles fill 4 words, two words to one. Their further
-bits fill a fifth word, and for 6-bit codes a sixth. The functions take arrays of NumPy's or of JAX's.
+bits fill a fifth word, and for 6-bit codes a sixth.
 """
 
 import functools
 import operator
-from typing import TypeVar
+from typing import Any
 
 import numpy as np
-from jaxtyping import Array, Int8, UInt8
+from jaxtyping import Int8, UInt8
 
-Either = TypeVar("Either", Array, np.ndarray)
+Held = Any  # This is an array of NumPy's while a checkpoint is read, and of JAX's afterwards.
 
 _WORDS = 8
 _EACH_BYTE = 0x01010101
@@ -22,7 +22,7 @@ def suits(bits: int, columns: int) -> bool:
     return bits in (5, 6) and columns % (4 * _WORDS) == 0
 
 
-def split(codes: Int8[Either, "*rows columns"], bits: int) -> UInt8[Either, "*rows bytes"]:
+def split(codes: Int8[Held, "*rows columns"], bits: int) -> UInt8[Held, "*rows bytes"]:
     words = _words(codes, _WORDS)
     high_bits = bits - 4
     lows = [
@@ -34,12 +34,12 @@ def split(codes: Int8[Either, "*rows columns"], bits: int) -> UInt8[Either, "*ro
     return _bytes([*lows, *merged], np.uint8)
 
 
-def joined(packed: UInt8[Either, "*rows bytes"], bits: int) -> Int8[Either, "*rows columns"]:
+def joined(packed: UInt8[Held, "*rows bytes"], bits: int) -> Int8[Held, "*rows columns"]:
     """Undoes `split`."""
     words = _words(packed, bits)
     high_bits = bits - 4
 
-    def word(number: int) -> Either:
+    def word(number: int) -> Held:
         low = words[number // 2] >> 4 * (number % 2) & _NIBBLES
         index, shift = divmod(number * high_bits, 8)
         return low | (words[4 + index] >> shift & (2**high_bits - 1) * _EACH_BYTE) << 4
@@ -47,12 +47,12 @@ def joined(packed: UInt8[Either, "*rows bytes"], bits: int) -> Int8[Either, "*ro
     return _bytes([word(number) for number in range(_WORDS)], np.int8)
 
 
-def _words(array: Either, count: int) -> list[Either]:
+def _words(array: Held, count: int) -> list[Held]:
     """Returns an array for each of the `count` words of a group."""
     groups = array.view(np.uint32).reshape(*array.shape[:-1], -1, count)
     return [groups[..., number] for number in range(count)]
 
 
-def _bytes(words: list[Either], dtype: type[np.integer]) -> Either:
+def _bytes(words: list[Held], dtype: type[np.integer]) -> Held:
     groups = words[0].__array_namespace__().stack(words, axis=-1)
     return groups.reshape(*groups.shape[:-2], -1).view(dtype)
