@@ -42,7 +42,6 @@ from mcsd_jax.models.protocol import placement_of, platform_of
 from mcsd_jax.planning.costs import CacheUse
 from mcsd_jax.planning.planner import Planner
 from mcsd_jax.planning.steering import Load, Phase, Tally
-from mcsd_jax.system.errors import InputError
 from mcsd_jax.system.timing import Stopwatch
 from mcsd_jax.text.transcript import Spelling
 
@@ -105,6 +104,7 @@ class Engine:
         self._ids = itertools.count()
         self._unfinished: dict[int, Generation] = {}
         self._sharing: dict[int, Sharing] = {}  # These are the terms for each unfinished request's prompt.
+        self._changed: dict[int, Generation] = {}  # A step may read two flights, yet gives each request one update.
         self._updates: list[Update] = []
         is_single_host = jax.process_count() == 1
         self._rounds_per_step = 1 if is_single_host else _MOST_ROUNDS
@@ -122,7 +122,7 @@ class Engine:
     @property
     def busy(self) -> bool:
         """Whether `step` has anything left to do or to report."""
-        return bool(self._unfinished or self._updates)
+        return bool(self._unfinished or self._changed or self._updates)
 
     @property
     def waiting(self) -> int:
@@ -191,6 +191,8 @@ class Engine:
             is_full = self._take_prompts()
             if self._running and (is_full or not for_throughput):
                 self._decode(self._rounds_per_step if for_throughput else 1)
+            for id in list(self._changed):
+                self._updates.append(self._changed.pop(id).update())
         except BaseException:
             self._restart()
             raise
@@ -266,13 +268,13 @@ class Engine:
 
     def _fit_slots(self, capacity: int) -> None:
         """Raises unless a batch of this capacity fits the memory. If the slots were not named, it takes fewer first."""
-        try:
-            memory.check_fits(self._decoder, self.slots, capacity)
-        except InputError:
-            slots = memory.slots_for(self._planner, None, capacity) if self._may_shrink else self.slots
-            if slots >= self.slots:
-                raise
-            memory.check_fits(self._decoder, slots, capacity)
+        slots = self.slots
+        if self._may_shrink and not memory.fits(self._decoder, slots, capacity):
+            slots = min(slots, memory.slots_for(self._planner, None, capacity))
+            while slots > 1 and not memory.fits(self._decoder, slots, capacity):
+                slots //= 2
+        memory.check_fits(self._decoder, slots, capacity)
+        if slots < self.slots:
             self.slots = slots
             self._restart()
 
@@ -487,7 +489,7 @@ class Engine:
 
     def _report(self, generation: Generation) -> None:
         """Notes a request's update for the step to return. If the request has ended, its slot is freed."""
-        self._updates.append(generation.update())
+        self._changed[generation.id] = generation
         if generation.finish_reason is None:
             return
         del self._unfinished[generation.id]

@@ -1,10 +1,11 @@
 """How many rows fit. A batch takes fewer lanes and slots where it may, and is refused before it exhausts the memory."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from mcsd_jax.core.arrays import power_of_two, whole_number
 from mcsd_jax.decode.decoder import Decoder
+from mcsd_jax.decode.plan import Plan
 from mcsd_jax.engine.footprint import Counter
 from mcsd_jax.engine.shapes import LEAST_CAPACITY
 from mcsd_jax.kernels import hardware
@@ -60,12 +61,28 @@ def prefix_bytes(target: Model) -> int:
     return agreed(int(_free(target) * _PREFIX_SHARE) >> 20) << 20
 
 
-def check_fits(decoder: Decoder, slots: int, capacity: int) -> None:
-    """Raises unless that many rows fit the free memory, with one prompt being prefilled beside them."""
+def slots_and_plan(
+    planner: Planner, slots: int, capacity: int, plan_for: Callable[[int], Plan], *, may_shrink: bool
+) -> tuple[int, Plan]:
+    """Returns the slots and their plan. `slots_for` has to guess the tree, so they are halved if it is too large."""
+    plan = plan_for(slots)
+    while may_shrink and slots > 1 and not fits(planner.decoder(plan, 1), slots, capacity):
+        slots //= 2
+        plan = plan_for(slots)
+    return slots, plan
+
+
+def fits(decoder: Decoder, slots: int, capacity: int) -> bool:
+    """Returns whether that many rows fit the free memory, with one prompt being prefilled beside them."""
     counter = Counter.of(decoder, platform_of(decoder.target))
-    needed = _needed(counter, slots, capacity)
-    free = _free(decoder.target)
-    if agreed(needed > free):
+    return bool(agreed(_needed(counter, slots, capacity) <= _free(decoder.target)))
+
+
+def check_fits(decoder: Decoder, slots: int, capacity: int) -> None:
+    if not fits(decoder, slots, capacity):
+        counter = Counter.of(decoder, platform_of(decoder.target))
+        needed = _needed(counter, slots, capacity)
+        free = _free(decoder.target)
         raise InputError(
             f"a batch of {slots} with room for {capacity} tokens and {counter.nodes} nodes a row needs "
             f"{needed / 1e9:.1f} GB, and the limit is the {free / 1e9:.1f} GB free; use a smaller batch, tree or "

@@ -20,6 +20,7 @@ from mcsd_jax.models.families.wrappers import MEDIA
 from mcsd_jax.models.protocol import Model, backbone
 from mcsd_jax.system.errors import InputError, InputTypeError, PromptTooLongError
 from mcsd_jax.system.hosts import agreed
+from mcsd_jax.system.once import once
 from mcsd_jax.text.call_grammar import enforcement
 from mcsd_jax.text.chat import Chat, as_prompt
 from mcsd_jax.text.grammars import Grammar, GrammarCompiler
@@ -92,7 +93,7 @@ class Resolver:
         named = (*self.target.eos_ids, *end_tokens(self.tokenizer))
         return tuple(dict.fromkeys(int(token) for token in named if 0 <= token < self.target.vocab_size))
 
-    @functools.cached_property
+    @once
     def _grammars(self) -> GrammarCompiler:
         return GrammarCompiler(self.tokenizer, self.target.vocab_size, self.eos_ids)
 
@@ -189,6 +190,11 @@ class Resolver:
                 "only the text model is loaded, so leave it out"
             )
         return tokens
+
+    def usual_ends(self, request: Request) -> list[int]:
+        """Returns the tokens that end the request's answer if it names none."""
+        chat = self.chat(request)
+        return self._usual_ends(chat, enforcement(chat, request.given())[0])
 
     def _usual_ends(self, chat: Chat, format: ReplyFormat) -> list[int]:
         """Returns `eos_ids`, and any token with which the model waits for a tool, since some checkpoints omit that."""

@@ -62,7 +62,8 @@ class Pipeline:
 
     Args:
         target: the model that answers.
-        draft: a faster model with the same tokenizer, a `Drafter`, or None for plain decoding.
+        draft: a faster model with the same tokenizer, a `Drafter`, or None. With none, the default plan may still
+            draft from a request's own text, and `tree="none"` is plain decoding.
         tokenizer: a `transformers` tokenizer, or where to find one; by default the target's own.
         head: an acceptance head for the draft, or its folder.
 
@@ -245,7 +246,7 @@ class Pipeline:
 
         longest = max((len(task.tokens) + task.settings.max_new_tokens for task in tasks), default=1)
         capacity = capacity_for(min(longest, self.target.context_length), 1, self.target.context_length)
-        batch_size = memory.slots_for(self.planner, batch_size, capacity, rows=len(tasks) * samples, name="batch_size")
+        slots = memory.slots_for(self.planner, batch_size, capacity, rows=len(tasks) * samples, name="batch_size")
         has_seeds = given_seed is not None or any(task.seed != seed for task in tasks)
         distinct = {task.settings for task in tasks}
         seeded = has_seeds and not all(each.sampling.greedy.all() for each in distinct)
@@ -253,7 +254,8 @@ class Pipeline:
             [len(task.tokens) for task in tasks], [task.settings.max_new_tokens for task in tasks]
         )
         # This may take a while to measure.
-        plan = self.planner.resolve(plan, batch_size, settings, seeded=seeded, cache=cache)
+        plan_for = functools.partial(self.planner.resolve, plan, settings=settings, seeded=seeded, cache=cache)
+        batch_size, plan = memory.slots_and_plan(self.planner, slots, capacity, plan_for, may_shrink=batch_size is None)
         memory.check_fits(self.planner.decoder(plan, 1), batch_size, capacity)
         if plan.tree and any(each.chat.thinks for each in distinct):
             self.planner.drafter_warnings.with_thinking_on()

@@ -83,7 +83,8 @@ class Translator:
             raise PromptTooLongError(
                 f"the prompt is too long: it is far longer than the server's context of {self._context} tokens"
             )
-        request = _request(body, prompts[0], {"eos_ids": self._eos_ids(body), **given})
+        request = _request(body, prompts[0], given)
+        request = dataclasses.replace(request, eos_ids=self._eos_ids(body, request))
         settings = self._resolver.settings(request, samples=body.n)
         chat = dataclasses.replace(settings.chat, from_client=True)
         tasks = []
@@ -100,10 +101,10 @@ class Translator:
             tasks += [Task(prompt, tokens, limited, seed, number) for number in range(body.n)]
         return tasks
 
-    def _eos_ids(self, body: Body) -> list[int] | None:
+    def _eos_ids(self, body: Body, request: Request) -> list[int] | None:
         if not body.ignore_eos and not body.stop_token_ids:
             return None
-        usual = () if body.ignore_eos else self._resolver.eos_ids
+        usual = () if body.ignore_eos else self._resolver.usual_ends(request)
         ids = list(dict.fromkeys([*usual, *body.stop_token_ids]))
         if len(ids) > max(MOST_END_TOKENS, len(usual)):
             raise InputError(f"stop_token_ids and the model's own end tokens may be {MOST_END_TOKENS} in all")

@@ -107,7 +107,11 @@ class Worker:
     ) -> None:
         target = pipe.planner.target
         capacity = capacity_ladder(context, prefill_chunk(target, platform_of(target)), target.context_length)[-1]
-        self._engine = Engine(pipe, slots=memory.slots_for(pipe.planner, slots, capacity), **settings)
+        count = memory.slots_for(pipe.planner, slots, capacity)
+        count, _ = memory.slots_and_plan(
+            pipe.planner, count, capacity, lambda each: Engine(pipe, slots=each, **settings).plan, may_shrink=not slots
+        )
+        self._engine = Engine(pipe, slots=count, **settings)
         top = min(MOST_TOP_LOGPROBS, target.vocab_size)
         shared_bytes = memory.prefix_bytes(target) if settings.get("prefix_cache", True) else 0
         self._scorer = Scorer(target, self._engine.slots, shared_bytes, top)

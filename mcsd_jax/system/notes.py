@@ -1,5 +1,6 @@
 """Telling the user why they wait."""
 
+import contextlib
 import sys
 
 import jax
@@ -9,4 +10,5 @@ from tqdm.auto import tqdm
 def say(text: str) -> None:
     """Prints one line on stderr, from one host, and above any progress bar."""
     if jax.process_index() == 0:
-        tqdm.write(f"mcsd: {text}", file=sys.stderr)
+        with contextlib.suppress(OSError):  # A closed pipe or a full disk must not end the work that this describes.
+            tqdm.write(f"mcsd: {text}", file=sys.stderr)

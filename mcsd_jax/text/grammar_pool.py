@@ -17,6 +17,8 @@ from mcsd_jax.text.parser_process import Limits, ParserProcess, ProcessEndedErro
 QUICK_LIMITS = Limits(seconds=0.1, megabytes=64)
 FULL_LIMITS = Limits(seconds=2, megabytes=256)
 _TOKENIZER_LIMITS = Limits(seconds=120, megabytes=4096)
+_MAX_PINNED = 128
+_MAX_PINNED_BYTES = 2 << 30
 _REFUSAL_SECONDS = 60
 _POLL_SECONDS = 0.05
 
@@ -54,6 +56,7 @@ class GrammarPool:
         self._load_arguments = tokenizer, vocab_size, eos_ids
         self._quick = _Tier(QUICK_LIMITS, threading.Semaphore(2), cachetools.LRUCache(32))
         self._costly = _Tier(FULL_LIMITS, threading.Semaphore(1), cachetools.LRUCache(8))
+        self._pinned: weakref.WeakValueDictionary[bytes, ParserProcess] = weakref.WeakValueDictionary()
         self._refusals: cachetools.TTLCache[bytes, str] = cachetools.TTLCache(256, _REFUSAL_SECONDS)
         self._turns: weakref.WeakValueDictionary[bytes, threading.Semaphore] = weakref.WeakValueDictionary()
         self._tables_lock = threading.Lock()
@@ -82,6 +85,19 @@ class GrammarPool:
                         self._refusals[digest] = str(error)
                 raise
 
+    def pinned(self, source: Source) -> ParserProcess | None:
+        """Returns a costly grammar's process, if there is room to keep it for as long as the caller holds it.
+
+        If later grammars pushed it out, the engine would have to compile it again, and every answer would wait.
+        """
+        digest = _digest(source)
+        with self._tables_lock:
+            if process := self._costly.compiled.get(digest):
+                held = sum(each.added_bytes for each in self._pinned.values())
+                if len(self._pinned) < _MAX_PINNED and held < _MAX_PINNED_BYTES:
+                    self._pinned[digest] = process
+            return self._pinned.get(digest)
+
     def copy(self, source: Source) -> ParserProcess:
         """Returns a new process for one answer, under a grammar that `compiled` has accepted.
 
@@ -93,7 +109,7 @@ class GrammarPool:
         with self._tables_lock:
             if refusal := self._refusals.get(digest):
                 raise RefusedError(refusal)
-            found = [tier.compiled.get(digest) for tier in (self._quick, self._costly)]
+            found = [table.get(digest) for table in (self._quick.compiled, self._costly.compiled, self._pinned)]
         return next((process for process in found if process and not process.has_ended), None)
 
     def _compile(self, source: Source, tier: _Tier) -> ParserProcess:

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -10,9 +9,10 @@ from typing import Any
 
 from mcsd_jax.loading.tokenizers import Tokenizer
 from mcsd_jax.system.errors import InputError, InputTypeError, one_line
+from mcsd_jax.system.once import once
 from mcsd_jax.text.grammar_pool import GrammarPool, Source
 from mcsd_jax.text.matcher import Matcher
-from mcsd_jax.text.parser_process import RefusedError
+from mcsd_jax.text.parser_process import ParserProcess, RefusedError
 from mcsd_jax.text.schemas import as_json_schema, is_best_effort, prepared_schema, simpler_schemas
 
 KINDS = ("schema", "regex", "choices", "grammar")
@@ -29,12 +29,14 @@ class Grammar:
         given: the setting that it was made from, as JSON.
         source: what llguidance has compiled.
         eos_ids: the tokens that may end an answer once the grammar is complete.
+        pinned: its process, if that would be costly to make again while an answer waits for a slot.
     """
 
     given: Mapping[str, Any]
     source: Source
     eos_ids: tuple[int, ...]
     compiler: "GrammarCompiler"
+    pinned: ParserProcess | None
 
     @property
     def matcher(self) -> Matcher:
@@ -50,7 +52,7 @@ class GrammarCompiler:
     vocab_size: int
     eos_ids: tuple[int, ...]
 
-    @functools.cached_property
+    @once
     def vocabulary(self) -> GrammarPool:
         """The tokenizer as llguidance has read it, with the grammars that are compiled for it."""
         if not hasattr(self.tokenizer, "backend_tokenizer"):
@@ -72,7 +74,8 @@ class GrammarCompiler:
             raise InputError(f"{kinds[0]} needs an end token, to end the answer once it is complete; give eos_ids")
         given, source = _as_source(kinds[0], settings[kinds[0]])
         try:
-            return Grammar({kinds[0]: given}, self._compiled(source), tuple(eos_ids), self)
+            source = self._compiled(source)
+            return Grammar({kinds[0]: given}, source, tuple(eos_ids), self, self.vocabulary.pinned(source))
         except UnicodeEncodeError:
             raise InputError("the constraint is not valid Unicode") from None
         except RefusedError as error:

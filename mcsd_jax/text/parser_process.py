@@ -125,11 +125,16 @@ class ParserProcess:
             raise RefusedError(" ".join(refusal.split()))
         return result
 
-    def is_larger_than(self, megabytes: int) -> bool:
+    @property
+    def added_bytes(self) -> int:
+        """The memory that it has taken since it began, or 0 if it has ended."""
         try:
-            return self._process.memory_info().rss - self._first_bytes > megabytes << 20
+            return self._process.memory_info().rss - self._first_bytes
         except psutil.Error:
-            return False
+            return 0
+
+    def is_larger_than(self, megabytes: int) -> bool:
+        return self.added_bytes > megabytes << 20
 
     def _check(self, limits: Limits) -> None:
         times = self._process.cpu_times()

@@ -7,10 +7,11 @@ import mcsd_jax as mcsd
 from mcsd_jax.draft.plain import NoDrafter
 from mcsd_jax.engine import memory
 from mcsd_jax.engine.batch import Batch
+from mcsd_jax.engine.footprint import Counter
 from mcsd_jax.engine.prefiller import Prefiller
 from mcsd_jax.engine.shapes import capacity_for, capacity_ladder
 from mcsd_jax.kernels import hardware
-from mcsd_jax.kernels.platforms import ACCELERATOR, Platform
+from mcsd_jax.kernels.platforms import ACCELERATOR, CPU, Platform
 from mcsd_jax.system import pool
 from tests import logged, tiny
 from tests.engine.test_engine import finish
@@ -107,6 +108,27 @@ def test_a_move_frees_the_old_batch_first_and_prefills_again_what_it_cannot_hold
     assert (answers[short].tokens, answers[long].tokens) == (list(range(1, 101)), [2, 3])
     assert were_alive == [None]
     assert queued == ([] if has_room else [short])
+
+
+def test_a_large_tree_gets_fewer_slots_unless_they_were_named(counting, monkeypatch):
+    settings = {"tree": "dynamic:size=256,depth=8,beam=16,children=8", "max_new_tokens": 2}
+    usual = counting.prepare([[0]] * 4, **settings)
+    counter = Counter.of(counting.planner.decoder(usual.plan, 1), CPU)
+    monkeypatch.setattr(hardware, "free_memory", lambda device: memory._needed(counter, 4, 512) - 1)
+    assert (usual.batch_size, counting.prepare([[0]] * 4, **settings).batch_size) == (4, 2)
+    with pytest.raises(mcsd.InputError, match="GB free"):
+        counting.prepare([[0]] * 4, batch_size=4, **settings)
+
+
+def test_a_step_that_reads_two_rounds_gives_each_request_one_update(counting):
+    engine = mcsd.Engine(counting, slots=2, tree="1", prefix_cache=False)
+    engine.runs_ahead = True
+    engine.add(mcsd.Request([0], max_new_tokens=100))
+    engine.step()
+    engine.add(mcsd.Request([1] * 600, max_new_tokens=2))  # The batch has to move, which reads the round ahead.
+    while engine.busy:
+        ids = [update.id for update in engine.step()]
+        assert len(ids) == len(set(ids))
 
 
 def test_an_engine_takes_fewer_slots_for_a_long_request_unless_they_were_named(counting, monkeypatch):

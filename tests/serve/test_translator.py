@@ -3,6 +3,7 @@
 import pytest
 
 import mcsd_jax as mcsd
+from mcsd_jax.engine.resolver import Resolver
 from mcsd_jax.serve.errors import ApiError
 from tests import tiny
 from tests.chats import CONTEXT, HI, Chatbot, chatbot
@@ -56,6 +57,11 @@ def test_reasoning_effort_goes_to_the_variable_that_the_template_has():
     bot = Chatbot("{{ enable_thinking }}")
     prompts = [bot.tokenizer.decode(bot.tasks(reasoning_effort=effort)[0].tokens) for effort in ("none", "low")]
     assert prompts == ["False", "True"]
+
+
+def test_stop_token_ids_keep_the_token_with_which_a_model_waits_for_a_tool(monkeypatch):
+    monkeypatch.setattr(Resolver, "_usual_ends", lambda *_: [257, 9])
+    assert tasks(stop_token_ids=[5])[0].settings.eos_ids == (257, 9, 5)
 
 
 def test_stop_token_ids_join_the_end_tokens():

@@ -110,6 +110,25 @@ def test_many_constraints_keep_few_processes_and_each_still_works(compiler, comp
     assert accepts(grammars[0], "0")
 
 
+def test_a_costly_constraint_stays_compiled_while_it_is_in_use(compiler, compiles, monkeypatch):
+    monkeypatch.setattr(compiler.vocabulary, "_quick", compiler.vocabulary._costly)
+    grammars = [compiled(compiler, regex=f"{number}") for number in range(12)]
+    compiles.clear()
+    assert accepts(grammars[0], "0")
+    assert compiles == []
+
+    del grammars
+    gc.collect()
+    assert len(compiler.vocabulary._pinned) <= 8
+
+
+def test_threads_that_come_at_once_share_one_reading_of_the_tokenizer():
+    compiler = walks.compiler()
+    with concurrent.futures.ThreadPoolExecutor(4) as threads:
+        pools = list(threads.map(lambda _: compiler.vocabulary, range(4)))
+    assert len(set(pools)) == 1
+
+
 def test_processes_that_were_killed_are_replaced(compiler, compiles):
     grammar = compiled(compiler, regex="ok")
     for process in compiles[0], compiler.vocabulary._loaded:
