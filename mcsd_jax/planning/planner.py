@@ -32,6 +32,7 @@ class _Case(NamedTuple):
 
     slots: int
     allows_tail: bool
+    allows_lookup: bool
     cache: CacheUse
 
 
@@ -88,21 +89,24 @@ class Planner:
             self.drafter_warnings.after_measuring(self._measured.acceptance)
         return self._measured
 
-    def automatic_plan(self, slots: int = 1, cache: CacheUse | None = None, *, allows_tail: bool = True) -> Plan:
+    def automatic_plan(
+        self, slots: int = 1, cache: CacheUse | None = None, *, allows_tail: bool = True, allows_lookup: bool = True
+    ) -> Plan:
         """Returns what `tree="auto"` means for this many slots. A new choice says on stderr what it is, and why.
 
         Args:
             cache: how long the rows will be, if that is known.
         """
+        allows_lookup = allows_lookup and self._lookup_pays
         if self.drafter is None:
-            return own_text.lookup_plan(slots) if self._lookup_pays else self._named(None)
+            return own_text.lookup_plan(slots) if allows_lookup else self._named(None)
         if self.drafter.shapes_itself:
             return self._named(OWN)
         measured = self.measured()
         usual = platform_of(self.target).usual_context
-        case = _Case(slots, allows_tail or slots == 1, (cache or CacheUse(usual, 2 * usual)).rounded())
+        case = _Case(slots, allows_tail or slots == 1, allows_lookup, (cache or CacheUse(usual, 2 * usual)).rounded())
         if case not in self._automatic_plans:
-            lookup = measured.is_model and self._lookup_pays
+            lookup = measured.is_model and allows_lookup
             plan, reason = auto.choose(measured, slots, case.cache, allows_tail=allows_tail, lookup=lookup)
             named = self._named(plan.tree)
             uses_head = named.use_head and plan.stop_threshold is not None
@@ -149,16 +153,16 @@ class Planner:
             raise InputError("stop_threshold decides how far a draft goes; give the pipeline a draft, or leave it out")
         # A plan follows the work only as long as the user leaves its shape to it.
         fixed = {"adaptive": False} if given.keys() - _KEEP_ADAPTIVE else {}
+        refuses_trees = is_word(given.get("tree"), "none") or given.get("tree_attention") is False
         if plan is not None:
-            return Plan.of(plan, **fixed | ({"node_threshold": None} if "tree" in given else {}) | given)
+            outdated = {"node_threshold": None} if "tree" in given else {}
+            return Plan.of(plan, **fixed | outdated | ({"lookup": False} if refuses_trees else {}) | given)
         if self.draft is not None and ("tree" in given or given.get("tree_attention") is False):
             return Plan.of(self._named(Plan(tree=given.get("tree", "4x2x2")).tree), **given)
         Plan.of(Plan(tree="dynamic", verifier=COUPLED), **given)  # This refuses a bad setting before any measuring.
         # Under another rule, a tail would make a seed's tokens depend on the other rows.
         allows_tail = not seeded or given.get("verifier", COUPLED) == COUPLED
-        plan = self.automatic_plan(batch, cache, allows_tail=allows_tail)
-        if fixed or given.get("tree_attention") is False:  # Look-up comes only with a plan that is left to us.
-            plan = self._named(None) if plan.tree is None else dataclasses.replace(plan, lookup=False)
+        plan = self.automatic_plan(batch, cache, allows_tail=allows_tail, allows_lookup=not (fixed or refuses_trees))
         return Plan.of(plan, **fixed | given)
 
     @property

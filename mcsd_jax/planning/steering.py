@@ -97,6 +97,7 @@ class AdaptiveSteering(Steering):
         super().__init__(plan, slots, can_draft=True)
         self._measured, self._tally = measured, tally
         self._tree, self._bits = parse_tree(plan.tree or ""), plan.draft_bits
+        self._has_lookup = plan.lookup and measured.is_model
         tail_rows = min(plan.tail_rows or auto.tail_rows(slots), slots)
         self.phases |= {Phase(slots, False), Phase(slots, True), Phase(tail_rows, True)}
         self.acceptance, self._memory = measured.acceptance, _FIRST_MEMORY
@@ -133,7 +134,9 @@ class AdaptiveSteering(Steering):
         self.rounds_left -= rounds
         self._since_choice += np.sum(added.rounds), np.sum(tokens + added.surplus)
         rows, costs = self._measured.rows_per_device(len(tokens)), self._measured.costs
-        nodes, levels = (np.asarray(each)[:rows] / rounds for each in (added.drafted + added.rounds, added.levels))
+        # Look-up's guesses deepen a tree, but cost a draft model no call.
+        paid_levels = added.draft_calls if self._has_lookup else added.levels
+        nodes, levels = (np.asarray(each)[:rows] / rounds for each in (added.drafted + added.rounds, paid_levels))
         expected = rounds * float(costs.seconds(self._rounds(self.phase).calls(nodes, levels)))
         self._tally.seconds += expected
         self._tally.plain_seconds += tokens[:rows].sum() / self._option(Phase(self.first.slots, False), len(tokens))[0]

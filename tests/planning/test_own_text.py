@@ -46,6 +46,7 @@ def test_with_no_draft_the_default_looks_up_and_writes_the_text_of_plain_decodin
     assert automatic.plan.lookup and automatic.stats.drafted > 0
     assert (str(plain.plan), plain.stats.drafted) == ("plain decoding", 0)
     assert automatic.tokens == plain.tokens
+    assert str(pipe.prepare(PROMPT, plan=automatic.plan, tree="none").plan) == "plain decoding"
     assert pipe.generate([PROMPT, PROMPT[:7]], **settings)[0].tokens == plain.tokens
 
 

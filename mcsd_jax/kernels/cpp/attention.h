@@ -37,7 +37,7 @@ struct Attention {
 
   template <class Pool>
   void run(Pool& pool) const {
-    Size heads = batch * kv_heads, min_tasks = ceil_div(pool.num_threads(), std::max<Size>(heads, 1));
+    Size heads = batch * kv_heads, min_tasks = std::max<Size>(ceil_div(pool.num_threads(), std::max<Size>(heads, 1)), 1);
     Tiles tasks{group * tokens, std::clamp<Size>(ceil_div(group * tokens, min_tasks), 1, kTaskQueries)};
     parallel_for(pool, heads * tasks.count, 1, [&](Size begin, Size end) {
       for (Size task = begin; task < end; ++task) {

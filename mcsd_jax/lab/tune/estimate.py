@@ -19,6 +19,7 @@ from mcsd_jax.kernels.platforms import Platform
 from mcsd_jax.lab.corpus.intervals import bootstrap
 from mcsd_jax.lab.corpus.stored import Corpus
 from mcsd_jax.lab.replay import replay
+from mcsd_jax.models.prefill import prefill_chunk
 from mcsd_jax.models.protocol import placement_of, platform_of
 from mcsd_jax.pipeline.job import Job
 from mcsd_jax.pipeline.pipeline import Pipeline
@@ -108,7 +109,7 @@ class Estimator:
         def seconds(name: str, costs: Costs) -> float:
             role, _, size = name.rpartition(", ")
             if size == PREFILL:
-                return costs.prefill_seconds(role, 1, self._platform.prefill_chunk(1))
+                return costs.prefill_seconds(role, 1, prefill_chunk(target, self._platform))
             return float(costs.seconds([Call(role, float(size) * self._rows_in(role))]))
 
         names = dict.fromkeys(name for run in runs for name in run["calls"])

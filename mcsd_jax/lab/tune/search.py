@@ -15,6 +15,8 @@ from mcsd_jax.draft.growing import TreeDrafter
 from mcsd_jax.draft.sources.network import Network
 from mcsd_jax.lab.corpus.answering import answers_to, work_folder
 from mcsd_jax.lab.tune.estimate import CallSeconds, Estimator, speed_ratio
+from mcsd_jax.models.protocol import placement_of
+from mcsd_jax.models.shrink import bits_of
 from mcsd_jax.models.transformer import Transformer
 from mcsd_jax.pipeline.pipeline import Pipeline
 from mcsd_jax.planning import auto
@@ -113,6 +115,13 @@ def _variations(pipeline: Pipeline, usual_depth: int, full_depth: int) -> list[C
     def switching(name: str) -> Callable[[Plan], list[Plan]]:
         return lambda plan: [Plan.of(plan, **{name: not getattr(plan, name)})]
 
+    def roundings(plan: Plan) -> list[Plan]:
+        return [Plan.of(plan, int8_draft=bits == 8, int4_draft=bits == 4) for bits in (None, 8, 4)]
+
+    def shorter_vocabulary(plan: Plan) -> list[Plan]:
+        ways = placement_of(pipeline.draft).model_ways
+        return [Plan.of(plan, draft_vocabulary=max(pipeline.target.vocab_size // (2 * ways), 1) * ways)]
+
     def chains(plan: Plan) -> list[Plan]:
         fixed = {"stop_threshold": None, "node_threshold": None, "use_head": False}
         return [Plan.of(plan, tree=f"chain:{depth}", **fixed) for depth in (2, 3)]
@@ -122,6 +131,8 @@ def _variations(pipeline: Pipeline, usual_depth: int, full_depth: int) -> list[C
 
     variations = [sizes, depths, moving("stop_threshold", 0.15), moving("node_threshold", 0.1)]
     variations += [switching("use_head")] * (pipeline.head is not None)
-    if isinstance(getattr(pipeline.draft, "expander", pipeline.draft), Transformer | Network):
+    if isinstance(pipeline.draft, Transformer):
+        variations += [roundings] * (bits_of(pipeline.draft.weights) > 8) + [shorter_vocabulary]
+    elif isinstance(getattr(pipeline.draft, "expander", pipeline.draft), Transformer | Network):
         variations.append(switching("int8_draft"))
     return [*variations, chains, no_drafter]
