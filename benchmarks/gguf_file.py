@@ -1,11 +1,9 @@
-"""A GGUF file beside llama.cpp: how far the logits are from float32's, and the speed of prefill.
+"""A GGUF file beside llama.cpp: how far the logits are from float32's.
 
 Run from the repository's root: `python benchmarks/gguf_file.py FILE FOLDER`, where FOLDER has llama.cpp's programs.
 """
 
-import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -15,10 +13,9 @@ import numpy as np
 from jaxtyping import Float, Int
 
 import mcsd_jax as mcsd
-from mcsd_jax.system.timing import in_turns, seconds_of
 from mcsd_jax.text.prompt_files import read_prompts
 
-CONTEXT, CHUNKS, PREFILL = 256, 4, 500
+CONTEXT, CHUNKS = 256, 4
 THREADS = "-t", str(os.cpu_count())
 
 Logits = Float[np.ndarray, "chunks tokens vocab"]
@@ -51,30 +48,13 @@ def mean_kl(reference: Logits, other: Logits) -> float:
     return float((np.exp(p) * (p - q)).sum(-1).mean())
 
 
-def their_prefill(file: str, programs: Path) -> float:
-    """The faster of its two kinds of attention."""
-    options = "-p", str(PREFILL), "-n", "0", "-r", "1", "-fa", "0,1", "--no-warmup", "-o", "json", *THREADS
-    runs = subprocess.run([programs / "llama-bench", "-m", file, *options], check=True, capture_output=True).stdout
-    return min(run["avg_ns"] for run in json.loads(runs)) / 1e9
-
-
 def main(file: str, programs: str) -> None:
     tokens, theirs = their_logits(file, Path(programs))
-    pipeline = mcsd.Pipeline.from_pretrained(file)
     ours, exact = (
         np.asarray(mcsd.logits(model, tokens))[:, CONTEXT // 2 : -1]
-        for model in (pipeline.target, mcsd.load_model(file, dtype="float32"))
+        for model in (mcsd.load_model(file), mcsd.load_model(file, dtype="float32"))
     )
     print(f"mean KL from float32: ours {mean_kl(exact, ours):.2e}, llama.cpp {mean_kl(exact, theirs):.2e}")
-
-    prompt = tokens.ravel()[:PREFILL].tolist()
-    pipeline.generate(prompt, max_new_tokens=1)
-    systems = {
-        "ours": lambda: seconds_of(lambda: pipeline.generate(prompt, max_new_tokens=1, prefix_cache=False).tokens),
-        "llama.cpp": lambda: their_prefill(file, Path(programs)),
-    }
-    for name, seconds in in_turns(systems, 3).items():
-        print(f"prefill of {PREFILL} tokens, {name}: {PREFILL / statistics.median(seconds):.1f} tokens/s")
 
 
 if __name__ == "__main__":

@@ -32,7 +32,7 @@ def jobs_of(pipe: mcsd.Pipeline) -> dict[str, Job]:
     system = {"role": "system", "content": pipe.tokenizer.decode(examples[:1000])}
     behind = [[system, {"role": "user", "content": each}] for each in prompts_in("gsm8k_test.jsonl", 32)]
     mixed = list(itertools.chain(*zip(*(prompts_in(name, 16) for name in SETS), strict=True)))
-    prepare = functools.partial(pipe.prepare, temperature=0, batch_size=8)
+    prepare = functools.partial(pipe.prepare, temperature=0, batch_size=8, tree="none")
     jobs = {"shared prompt": prepare(behind, max_new_tokens=64), "mixed": prepare(mixed, max_new_tokens=256)}
     alone = {"max_new_tokens": 64, "batch_size": 1}
     return jobs | {f"alone {number}": prepare(mixed[number], **alone) for number in range(8)}

@@ -108,7 +108,8 @@ def test_generates_defaults_on_an_l4_copy_no_cache():
     cost = predicted(program, machine, model, levels=3)
     read = matrix_bytes(model) + bytes_of(model.weights["output.weight"]) + bytes_of(drafter)
 
-    assert cost.by_part["cache"].bytes_moved < rows * width * CACHE_BYTES_PER_TOKEN / 2
+    # A copy that XLA adds has no line of source, and so counts as "other". Copying one layer's keys would break this.
+    assert (cost.by_part["cache"] + cost.by_part["other"]).bytes_moved < rows * width * CACHE_BYTES_PER_TOKEN
     assert cost.by_part["matrix products"].bytes_moved < 1.25 * read
     assert cost.by_part["passes over the vocabulary"].bytes_moved < 24 * rows * 32 * model.vocab_size * 4
     assert cost.total.bytes_moved < 8.5e9
