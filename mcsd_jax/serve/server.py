@@ -1,6 +1,7 @@
 """Puts the parts together: the engine runs on the caller's thread, and HTTP on a thread beside it."""
 
 import socket
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +15,7 @@ from mcsd_jax.serve.connection import Connection
 from mcsd_jax.serve.worker import Worker
 from mcsd_jax.system.errors import InputError
 
+_SWITCH_SECONDS = 0.0003
 _USUAL_CONTEXT = 4000  # With a tree's margin, this fits caches of 4,096 positions.
 
 
@@ -63,6 +65,8 @@ class Server:
 
     def run(self, when_ready: Callable[[], None]) -> None:
         """Compiles its first programs, while `/health` says 503, and then serves until `stop`."""
+        # A step gives up Python's lock dozens of times, and beside a busy thread it waits this long to get it back.
+        sys.setswitchinterval(_SWITCH_SECONDS)
         thread = threading.Thread(target=self._http.run, args=([self._listener],), name="http", daemon=True)
         thread.start()
         try:

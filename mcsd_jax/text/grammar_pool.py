@@ -118,6 +118,8 @@ class GrammarPool:
                 self._load()
             loaded = self._loaded
         process = loaded.copy()
+        if tier is self._costly:
+            process.lower_priority()
         process.prepare(tier.limits, "compile", *source)
         is_quick = process.cpu_seconds <= QUICK_LIMITS.seconds
         with self._tables_lock:

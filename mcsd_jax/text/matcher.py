@@ -17,9 +17,10 @@ from mcsd_jax.text.parser_process import ParserProcess, ProcessEndedError, Refus
 _SECONDS_PER_MASK = 0.002
 _SECONDS_PER_VOCABULARY_ENTRY = 1e-7
 _RESERVE_SECONDS = 0.1
-_WARY_RESERVE_SECONDS = 0.02
-_WARY_SECONDS = 60
 _RESERVE_MASKS = 8
+_WARY_RESERVE_SECONDS = 0.02
+_WARY_RESERVE_MASKS = 4
+_WARY_SECONDS = 60
 _MASKS_PER_MEMORY_CHECK = 64
 
 
@@ -74,8 +75,9 @@ class _Parser:
                 raise
 
     def _reserve(self) -> float:
-        is_wary = time.monotonic() < self._pool.last_overrun + _WARY_SECONDS
-        return (_WARY_RESERVE_SECONDS if is_wary else _RESERVE_SECONDS) + _RESERVE_MASKS * self._allowance
+        if time.monotonic() < self._pool.last_overrun + _WARY_SECONDS:
+            return _WARY_RESERVE_SECONDS + _WARY_RESERVE_MASKS * self._allowance
+        return _RESERVE_SECONDS + _RESERVE_MASKS * self._allowance
 
     def _step(self, tokens: tuple[int, ...], earlier: _State | None) -> _State:
         if self._process is None:

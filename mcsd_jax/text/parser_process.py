@@ -21,6 +21,7 @@ import psutil
 
 _PROGRAM = Path(__file__).with_name("parser_child.py")
 _POLL_SECONDS = 0.01
+_NICENESS = 15
 
 # A caller that may lose interest sets this to an event. Once the event is set, its commands raise `AbandonedError`.
 ABANDONED: contextvars.ContextVar[threading.Event | None] = contextvars.ContextVar("abandoned", default=None)
@@ -124,6 +125,11 @@ class ParserProcess:
         if refusal is not None:
             raise RefusedError(" ".join(refusal.split()))
         return result
+
+    def lower_priority(self) -> None:
+        """Keeps it from taking a core from the model, whose threads would all wait for the one that lost it."""
+        with contextlib.suppress(psutil.Error):
+            self._process.nice(getattr(psutil, "BELOW_NORMAL_PRIORITY_CLASS", _NICENESS))
 
     @property
     def added_bytes(self) -> int:
