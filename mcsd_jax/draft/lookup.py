@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, Int, PyTree
 from mcsd_jax.core.proposal import Bounds, Drawing, Proposal
 from mcsd_jax.draft.chain import GUESSES, Chain, ChainDrafter, ChainWork
 from mcsd_jax.draft.context import Context
+from mcsd_jax.draft.matching import context_of, match_scores
 from mcsd_jax.kernels.platforms import by_platform
 
 _LONGEST_MATCH = 8
@@ -63,10 +64,8 @@ def _chances(matched: Int[Array, "batch"]) -> Float[Array, "batch guesses"]:
 
 def guess(tokens: Int[Array, "capacity"], length: Int[Array, ""]) -> tuple[Int[Array, "guesses"], Int[Array, ""]]:
     """Returns the tokens that followed the longest match, or the latest of several, and the length of that match."""
-    ends, back = jnp.arange(len(tokens))[:, None], jnp.arange(_LONGEST_MATCH)
-    same = (ends >= back) & (ends < length - 1) & (tokens[ends - back] == tokens[length - 1 - back])
-    matched = jnp.cumprod(same, axis=1).sum(1)
-    end = (matched * len(tokens) + ends[:, 0]).argmax()
+    scores = match_scores(tokens, length, context_of(tokens, length)[:_LONGEST_MATCH])
+    start = scores.argmax()
     # A match near the end is a repetition, which is taken to go on.
-    places = end + 1 + jnp.arange(GUESSES) % jnp.maximum(length - 1 - end, 1)
-    return jnp.take(tokens, places, mode="clip"), matched[end].astype(jnp.int32)
+    places = start + jnp.arange(GUESSES) % jnp.maximum(length - start, 1)
+    return jnp.take(tokens, places, mode="clip"), scores[start].astype(jnp.int32)

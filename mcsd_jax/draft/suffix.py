@@ -18,7 +18,8 @@ from mcsd_jax.core.arrays import ArrayInput, as_array, is_concrete, per_row, who
 from mcsd_jax.core.proposal import Drawing, Kind, Proposal
 from mcsd_jax.draft.base import Drafter
 from mcsd_jax.draft.context import Context
-from mcsd_jax.draft.suffix_index import CONTEXT, GAP, Matches, SuffixIndex, context_of, matches_in
+from mcsd_jax.draft.matching import CONTEXT, GAP, Matches, context_of, longest_matches
+from mcsd_jax.draft.suffix_index import SuffixIndex
 from mcsd_jax.kernels.platforms import by_platform
 from mcsd_jax.kernels.quantized import static
 from mcsd_jax.system.errors import InputError
@@ -126,7 +127,9 @@ class SuffixDrafter(Drafter):
         return _Tree(contexts, offers[:, 0], ancestors, chances, offers, offers.astype(jnp.float32))
 
     def _matches(self, text: Int[Array, "width"], length: Int[Array, ""], context: Int[Array, "context"]) -> Matches:
-        return jnp.concatenate([matches_in(text, length, context, _OWN), self.index.matches(context, _STORED)])
+        own = longest_matches(text, length, context, _OWN)
+        stored = self.index.matches(context, _STORED)
+        return jnp.concatenate([own, stored])
 
     def _least_chance(self, context: Context) -> Float[Array, ""]:
         """Rows share the fixed cost of a call, so with more of them a node has to be likelier to pay."""

@@ -8,13 +8,9 @@ import numpy as np
 from jaxtyping import Array, Int, UInt32
 
 from mcsd_jax.core.arrays import AnyArray
+from mcsd_jax.draft.matching import GAP, Matches, matches_at
 
-GAP = -1  # It stands between two texts, and wherever there is no token.
-CONTEXT = 32  # No more tokens than this are compared before a place.
 _KEY_BITS = (12, 6, 4, 2, 2, 1, 1, 1, 1, 1, 1)  # These are a key's bits for the last token, the one before, and so on.
-
-# For each match, the token that followed it, and then the tokens before that one, from the nearest backwards.
-Matches = Int[Array, "matches 1+context"]
 
 
 class SuffixIndex(NamedTuple):
@@ -50,30 +46,7 @@ class SuffixIndex(NamedTuple):
         """Returns the `count` places whose keys are nearest to that of `context`. Of equal keys it takes the latest."""
         middle = jnp.searchsorted(self.keys, _key(list(context[: len(_KEY_BITS)])), "right", method="scan_unrolled")
         places = jax.lax.dynamic_slice_in_dim(self.places, (middle - count // 2).clip(0), count)
-        return _before(self.tokens, places)
-
-
-def matches_in(
-    text: Int[Array, "width"], length: Int[Array, ""], context: Int[Array, "context"], count: int
-) -> Matches:
-    """Returns the `count` longest matches in one text that has no index. Of equal matches it takes the latest."""
-    text = jnp.pad(text, (0, max(count - len(text), 0)))
-    width, padded = len(text), jnp.pad(text, (CONTEXT, 0), constant_values=GAP)
-    goes_on, matched = jnp.arange(width) < length, jnp.arange(width, dtype=jnp.float32) / (2 * width)
-    for back in range(CONTEXT):
-        goes_on &= padded[CONTEXT - 1 - back :][:width] == context[back]
-        matched += goes_on
-    return _before(jnp.where(jnp.arange(width) < length, text, GAP), jax.lax.top_k(matched, count)[1])
-
-
-def context_of(text: Int[Array, "width"], length: Int[Array, ""]) -> Int[Array, "context"]:
-    """Returns the last tokens of a text, from the nearest backwards."""
-    return _before(text, length[None])[0, 1:]
-
-
-def _before(tokens: Int[Array, "width"], places: Int[Array, "matches"]) -> Matches:
-    indices = places[:, None] - jnp.arange(1 + CONTEXT)
-    return jnp.where(indices >= 0, jnp.take(tokens, indices, mode="clip"), GAP)
+        return matches_at(self.tokens, places)
 
 
 def _key(context: list[Int[Array, "*places"]]) -> UInt32[Array, "*places"]:

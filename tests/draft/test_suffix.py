@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import mcsd_jax as mcsd
-from mcsd_jax.draft.suffix_index import GAP, context_of
+from mcsd_jax.draft.matching import GAP, context_of
 from mcsd_jax.verify import VERIFIERS
 from tests import tiny
 from tests.decode.test_distribution import LEAST_P_VALUE, VOCAB, p_values

@@ -1,0 +1,50 @@
+"""The search behind look-up and suffix drafts: which places in a text follow the same tokens as its end does."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+GAP = -1  # A gap stands between two texts, and wherever there is no token.
+CONTEXT = 32  # No more tokens than this are compared before a place.
+
+# For each match, the token that followed it, and then the tokens before that one, from the nearest backwards.
+Matches = Int[Array, "matches 1+context"]
+
+
+def context_of(text: Int[Array, "width"], length: Int[Array, ""]) -> Int[Array, "context"]:
+    """Returns the last tokens of a text, from the nearest backwards."""
+    return matches_at(text, length[None])[0, 1:]
+
+
+def match_scores(
+    text: Int[Array, "width"], length: Int[Array, ""], context: Int[Array, "context"]
+) -> Float[Array, "width"]:
+    """Returns, for each place in `text`, how many of the tokens just before it equal `context`.
+
+    A fraction under 0.5 is added, which grows with the place, so that the latest of equal matches scores highest.
+    """
+    width = len(text)
+    places = jnp.arange(width)
+    padded = jnp.pad(text, (len(context), 0), constant_values=GAP)
+    still_matches = places < length
+    scores = places.astype(jnp.float32) / (2 * width)
+    for back in range(len(context)):
+        earlier = padded[len(context) - 1 - back :][:width]
+        still_matches &= earlier == context[back]
+        scores += still_matches
+    return scores
+
+
+def longest_matches(
+    text: Int[Array, "width"], length: Int[Array, ""], context: Int[Array, "context"], count: int
+) -> Matches:
+    """Returns the `count` longest matches of `context` in the first `length` tokens of `text`."""
+    text = jnp.pad(text, (0, max(count - len(text), 0)))
+    _, places = jax.lax.top_k(match_scores(text, length, context), count)
+    return matches_at(jnp.where(jnp.arange(len(text)) < length, text, GAP), places)
+
+
+def matches_at(tokens: Int[Array, "width"], places: Int[Array, "matches"]) -> Matches:
+    """Returns the token at each of `places`, followed by the context before it."""
+    indices = places[:, None] - jnp.arange(1 + CONTEXT)
+    return jnp.where(indices >= 0, jnp.take(tokens, indices, mode="clip"), GAP)
