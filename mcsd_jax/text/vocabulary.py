@@ -32,7 +32,8 @@ def check_same_vocabulary(target: Tokenizer, draft: Tokenizer, target_name: str,
         if mine != other and (_is_encodable(target, token_id) or _is_encodable(draft, token_id)):
             raise InputError(
                 f"{target_name} and {draft_name} have different tokenizers: id {token_id} is {mine!r} in the first "
-                f"and {other!r} in the second; choose a draft with the target's tokenizer"
+                f"and {other!r} in the second; choose a draft with the target's tokenizer, or pass "
+                "translate_draft=True or --translate-draft"
             )
 
 
