@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from types import ModuleType
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +21,7 @@ from mcsd_jax.core.arrays import (
 from mcsd_jax.core.sharding import Placement
 from mcsd_jax.decode.result import Result
 from mcsd_jax.decode.state import Rows
+from mcsd_jax.models.masks import checked_mask, is_binary, real_first
 from mcsd_jax.models.protocol import Model, backbone, placement_of
 from mcsd_jax.system.errors import InputError
 
@@ -36,15 +36,11 @@ def without_padding(
     tokens = as_array(tokens, "tokens", np.int32)
     if attention_mask is None:
         return tokens, _unless_padded_on_the_left(model, tokens, lengths)
-    if lengths is not None:
-        raise InputError("attention_mask takes the place of lengths; give one of the two")
-    mask = as_array(jax.tree.map(lambda flag: 1 * flag, attention_mask), "attention_mask", np.float32)
-    if tokens.ndim != 2 or mask.shape != tokens.shape:
-        raise InputError(f"tokens and attention_mask must both be [batch, width]; got {tokens.shape} and {mask.shape}")
-    if is_concrete(mask) and not (np.isin(mask, (0, 1)).all() and np.any(np.asarray(mask), axis=1).all()):
+    mask = checked_mask(attention_mask, tokens, lengths)
+    if is_concrete(mask) and not np.any(np.asarray(mask), axis=1).all():
         raise InputError("attention_mask must hold 1 at real tokens and 0 at padding, and a real token in every row")
     if is_concrete(tokens) and is_concrete(mask):  # On the host, no width compiles anything.
-        return _real_first(np, np.asarray(tokens), np.asarray(mask) != 0)
+        return real_first(np, np.asarray(tokens), np.asarray(mask) != 0)
     return _packed(placement_of(model), tokens, mask)
 
 
@@ -52,15 +48,9 @@ def without_padding(
 def _packed(placement: Placement, tokens: Array, mask: Array) -> tuple[Array, Array]:
     def pack(tokens: Array, mask: Array) -> tuple[Array, Array]:
         # A traced mask cannot raise, but a row with no real token ends as INVALID.
-        is_valid = ((mask == 0) | (mask == 1)).all(1, keepdims=True)
-        return _real_first(jnp, tokens, is_valid & (mask == 1))
+        return real_first(jnp, tokens, is_binary(mask)[:, None] & (mask == 1))
 
     return placement.run(pack, tokens, mask, batch=len(tokens))
-
-
-def _real_first(numpy: ModuleType, tokens: AnyArray, real: AnyArray) -> tuple[AnyArray, AnyArray]:
-    order = numpy.argsort(~real, axis=1, stable=True)
-    return numpy.take_along_axis(tokens, order, axis=1), real.sum(1, dtype=np.int32)
 
 
 def _unless_padded_on_the_left(model: Model, tokens: AnyArray, lengths: ArrayInput | None) -> ArrayInput | None:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal, TypedDict, Unpack, overload
 
 import jax
 import jax.numpy as jnp
@@ -22,21 +22,56 @@ from mcsd_jax.core.arrays import (
 from mcsd_jax.core.filters import Scored
 from mcsd_jax.core.sampling import Prefix, Sampling, log_probability, policy_logits
 from mcsd_jax.kernels.options import jit_with_options
+from mcsd_jax.models.masks import checked_mask, in_place, is_binary, real_first
 from mcsd_jax.models.protocol import Model, causal, feed, placement_of, require_model
 from mcsd_jax.system.errors import InputError, InputTypeError
+
+PerToken = Float[Array, "batch width"]
 
 _POSITIONS_AT_ONCE = 32
 _DEFAULT_TOLERANCE = 1.0
 
 
-def logits(model: Model, tokens: ArrayInput) -> Float[Array, "batch width vocab"]:
+@standard_promotion()
+def logits(
+    model: Model, tokens: ArrayInput, *, attention_mask: ArrayInput | None = None
+) -> Float[Array, "batch width vocab"]:
     """Returns float32 logits for the token after each of `tokens`, an integer array `[batch, width]`.
 
     A traced id outside the vocabulary cannot raise, so it makes the logits NaN from its position on.
+
+    Args:
+        attention_mask: 1 at real tokens, and 0 at padding, which may be anywhere in a row. The model reads each row
+            as if its padding were not there. The logits of padding are 0.
     """
     require_model(model, "model")
+    if attention_mask is not None:
+        return _logits(model, *_checked_with_mask(model, tokens, attention_mask, None))
     tokens, _ = checked_tokens(tokens, None, model.vocab_size, model.context_length)
-    return _logits(model, tokens)
+    return _logits(model, tokens, None)
+
+
+class _Options(TypedDict, total=False):
+    """The options of `logprobs` that do not change the type of its result."""
+
+    lengths: ArrayInput | None
+    attention_mask: ArrayInput | None
+    sampling: Sampling | None
+    prompt_lengths: ArrayInput | None
+    tolerance: ArrayInput | None
+    eos_ids: Sequence[int] | None
+
+
+@overload
+def logprobs(
+    model: Model, tokens: ArrayInput, *, with_entropy: Literal[False] = False, **options: Unpack[_Options]
+) -> PerToken: ...
+
+
+@overload
+def logprobs(
+    model: Model, tokens: ArrayInput, *, with_entropy: Literal[True], **options: Unpack[_Options]
+) -> tuple[PerToken, PerToken]: ...
 
 
 @standard_promotion()
@@ -45,11 +80,13 @@ def logprobs(
     tokens: ArrayInput,
     *,
     lengths: ArrayInput | None = None,
+    attention_mask: ArrayInput | None = None,
     sampling: Sampling | None = None,
     prompt_lengths: ArrayInput | None = None,
     tolerance: ArrayInput | None = None,
     eos_ids: Sequence[int] | None = None,
-) -> Float[Array, "batch width"]:
+    with_entropy: bool = False,
+) -> PerToken | tuple[PerToken, PerToken]:
     """Returns the log-probability of each token given those before it. The first token and padding get 0.
 
     It is differentiable, and holds the logits of only a few positions at a time, in the backward pass too. A
@@ -57,17 +94,25 @@ def logprobs(
 
     Args:
         lengths: by default a row ends where its padding of -1 starts, as in `Result.sequences`.
+        attention_mask: in place of `lengths`, 1 at real tokens and 0 at padding. Padding may be anywhere, such as
+            between two turns. The model reads each row as if its padding were not there.
         sampling: take it after bias, penalties, temperature and filters. A token that they drop gets -inf.
         prompt_lengths: where presence and frequency penalties, and `min_new_tokens`, begin to count. They need it.
+            It is a number of real tokens, so padding is not included.
         tolerance: rounding can move a token that was sampled to just outside a filter. So a token counts as inside if
             it would be once the likelier tokens' logits fell by this much. The default of 1 covers a 16-bit rollout.
         eos_ids: those that `min_new_tokens` holds back; by default the model's own.
+        with_entropy: also return, in nats, the entropy of the distribution that each token is scored under.
     """
     require_model(model, "model")
-    tokens = as_array(tokens, "tokens", np.int32)
-    if lengths is None and tokens.ndim == 2 and tokens.size:
-        lengths = ((tokens != -1) * np.arange(tokens.shape[1])).max(1) + 1
-    tokens, lengths = checked_tokens(tokens, lengths, model.vocab_size, model.context_length)
+    mask = None
+    if attention_mask is not None:
+        tokens, mask = _checked_with_mask(model, tokens, attention_mask, lengths)
+    else:
+        tokens = as_array(tokens, "tokens", np.int32)
+        if lengths is None and tokens.ndim == 2 and tokens.size:
+            lengths = ((tokens != -1) * np.arange(tokens.shape[1])).max(1) + 1
+        tokens, lengths = checked_tokens(tokens, lengths, model.vocab_size, model.context_length)
     if not isinstance(sampling, Sampling | None):
         raise InputTypeError(f"sampling must be a mcsd.Sampling, got {sampling!r}")
     needs_prompts = np.zeros(len(tokens), bool)
@@ -85,7 +130,26 @@ def logprobs(
         sampling.check_fits(model.vocab_size)
         sampling = sampling.holding_back(ends)
     tolerance = as_array(_DEFAULT_TOLERANCE if tolerance is None else tolerance, "tolerance", np.float32)
-    return _logprobs(model, tokens, lengths, prompt_lengths, sampling, tolerance, needs_prompts)
+    score = _logprobs_and_entropy if with_entropy else _logprobs
+    return score(model, tokens, lengths, mask, prompt_lengths, sampling, tolerance, needs_prompts)
+
+
+def _checked_with_mask(
+    model: Model, tokens: ArrayInput, attention_mask: ArrayInput, lengths: ArrayInput | None
+) -> tuple[Int[AnyArray, "batch width"], Float[AnyArray, "batch width"]]:
+    """Returns the tokens and their mask as arrays. Only real tokens must be in the vocabulary, and fit the context."""
+    tokens = as_array(tokens, "tokens", np.int32)
+    mask = checked_mask(attention_mask, tokens, lengths)
+    known_ids = np.zeros(tokens.shape, np.int32)
+    counts = np.ones(len(tokens), np.int32)
+    if is_concrete(mask):
+        real = np.asarray(mask) == 1
+        counts = real.sum(1).clip(1)
+        if is_concrete(tokens):
+            known_ids = np.where(real, np.asarray(tokens), 0)
+    checked_tokens(known_ids, None, model.vocab_size, context_length=tokens.shape[1])
+    checked_tokens(known_ids, counts, model.vocab_size, model.context_length)
+    return tokens, mask
 
 
 def _counts_the_answer(sampling: Sampling) -> Bool[AnyArray, "batch"]:
@@ -133,45 +197,83 @@ def map_positions(function: Callable[..., Any], *arrays: Array) -> Any:
 
 
 @jit_with_options
-def _logits(model: Model, tokens: Array) -> Array:
-    def score(model: Model, tokens: Array) -> Array:
-        follows_unknown_id = jnp.cumsum(~in_vocabulary(tokens, model.vocab_size), axis=1) > 0
-        scores = model.logits(hidden_states(model, tokens)).astype(jnp.float32)
-        return _nan_where(follows_unknown_id[..., None], scores)
+def _logits(model: Model, tokens: Array, mask: Array | None) -> Array:
+    def score(model: Model, tokens: Array, mask: Array | None) -> Array:
+        is_unknown = ~in_vocabulary(tokens, model.vocab_size)
+        if mask is None:
+            scores = model.logits(hidden_states(model, tokens)).astype(jnp.float32)
+            return _nan_where(jnp.cumsum(is_unknown, axis=1)[..., None] > 0, scores)
+        real = mask == 1
+        packed, lengths = real_first(jnp, tokens, real)
+        # The hidden states are moved back, since they are far smaller than the logits.
+        scores = model.logits(in_place(hidden_states(model, packed), real)).astype(jnp.float32)
+        is_valid = is_binary(mask) & (lengths <= model.context_length)
+        is_wrong = (jnp.cumsum(is_unknown & real, axis=1) > 0) | ~is_valid[:, None]
+        return _nan_where(is_wrong[..., None], jnp.where(real[..., None], scores, 0.0))
 
-    return placement_of(model).run(score, model, tokens, batch=len(tokens))
+    return placement_of(model).run(score, model, tokens, mask, batch=len(tokens))
+
+
+def _score_rows(
+    model: Model,
+    tokens: Array,
+    lengths: Array,
+    mask: Array | None,
+    prompt_lengths: Array,
+    sampling: Sampling | None,
+    tolerance: Array,
+    needs_prompts: Array,
+    *,
+    with_entropy: bool,
+) -> PerToken | tuple[PerToken, PerToken]:
+    """The traced part of `logprobs`. If there is a `mask`, it decides the `lengths`."""
+    if mask is not None:
+        tokens, lengths = real_first(jnp, tokens, mask == 1)
+
+    def score_chunk(hidden: Array, following: Array, positions: Array) -> Array | tuple[Array, Array]:
+        scores = model.logits(hidden).astype(jnp.float32)
+        if sampling is not None:
+            prefixes = functools.partial(text_prefixes, tokens, positions, prompt_lengths)
+            scores = policy_logits(scores, sampling, prefixes, scored=Scored(following, tolerance))
+        chosen = log_probability(scores, following)
+        return (chosen, _entropy(scores)) if with_entropy else chosen
+
+    positions, _ = causal(*tokens.shape)
+    results = map_positions(score_chunk, jnp.roll(hidden_states(model, tokens), 1, axis=1), tokens, positions)
+    is_text = positions < lengths[:, None]
+    is_valid = (in_vocabulary(tokens, model.vocab_size) | ~is_text).all(1)
+    if mask is None:
+        is_valid |= lengths == 1  # A row of nothing but -1 has the length 1, and nothing to score.
+        is_valid &= (lengths >= 1) & (lengths <= tokens.shape[1])
+    else:
+        is_valid &= is_binary(mask)
+    is_valid &= (lengths <= model.context_length) & ~needs_prompts
+    if sampling is not None:
+        is_valid &= sampling.valid
+
+    def finished(values: PerToken) -> PerToken:
+        values = jnp.where(is_text & (positions > 0), values, 0.0)
+        return _nan_where(~is_valid[:, None], values if mask is None else in_place(values, mask == 1))
+
+    return jax.tree.map(finished, results)
 
 
 @jit_with_options
-def _logprobs(model: Model, tokens: Array, *settings: Any) -> Array:
-    def score(
-        model: Model,
-        tokens: Array,
-        lengths: Array,
-        prompt_lengths: Array,
-        sampling: Sampling | None,
-        tolerance: Array,
-        needs_prompts: Array,
-    ) -> Array:
-        def score_chunk(hidden: Array, following: Array, positions: Array) -> Array:
-            scores = model.logits(hidden).astype(jnp.float32)
-            if sampling is not None:
-                prefixes = functools.partial(text_prefixes, tokens, positions, prompt_lengths)
-                scores = policy_logits(scores, sampling, prefixes, scored=Scored(following, tolerance))
-            return log_probability(scores, following)
-
-        positions, _ = causal(*tokens.shape)
-        scores = map_positions(score_chunk, jnp.roll(hidden_states(model, tokens), 1, axis=1), tokens, positions)
-        is_text = positions < lengths[:, None]
-        # A row of nothing but padding has the length 1, and nothing to score.
-        has_valid_ids = (in_vocabulary(tokens, model.vocab_size) | ~is_text).all(1) | (lengths == 1)
-        has_valid_length = (lengths >= 1) & (lengths <= min(tokens.shape[1], model.context_length))
-        is_valid = has_valid_ids & has_valid_length & ~needs_prompts
-        if sampling is not None:
-            is_valid &= sampling.valid
-        return _nan_where(~is_valid[:, None], jnp.where(is_text & (positions > 0), scores, 0.0))
-
+def _logprobs(model: Model, tokens: Array, *settings: Any) -> PerToken | tuple[PerToken, PerToken]:
+    score = functools.partial(_score_rows, with_entropy=False)
     return placement_of(model).run(score, model, tokens, *settings, batch=len(tokens))
+
+
+@jit_with_options
+def _logprobs_and_entropy(model: Model, tokens: Array, *settings: Any) -> PerToken | tuple[PerToken, PerToken]:
+    score = functools.partial(_score_rows, with_entropy=True)
+    return placement_of(model).run(score, model, tokens, *settings, batch=len(tokens))
+
+
+def _entropy(scores: Float[Array, "*positions vocab"]) -> Float[Array, "*positions"]:
+    log_p = jax.nn.log_softmax(scores)
+    # A token that a filter dropped adds nothing. Its -inf would make the sum and the gradient NaN.
+    return -(jnp.exp(log_p) * jnp.where(log_p == -jnp.inf, 0.0, log_p)).sum(-1)
 
 
 def _nan_where(is_wrong: Bool[Array, "*shape"], values: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
