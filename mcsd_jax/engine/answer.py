@@ -17,6 +17,7 @@ class Answer:
         text: the new text; without special tokens, unless they were asked for.
         tokens: the new tokens, the end token included.
         logprobs: the target's log-probability of each, before temperature and filters.
+        sampling_logprobs: the same after them, and after any penalty or constraint: the policy that was really sampled.
         origins: where each came from.
         stats: rounds, and candidates drafted and accepted, as integers.
         plan, seed: pass both back, with the same sampling settings, to get the same tokens.
@@ -30,6 +31,7 @@ class Answer:
     text: str
     tokens: list[int]
     logprobs: list[float]
+    sampling_logprobs: list[float] = dataclasses.field(default_factory=list)
     origins: list[Origin]
     finish_reason: FinishReason
     stats: Stats
@@ -47,7 +49,7 @@ class Answer:
         return len(self.tokens) / max(int(self.stats.rounds), 1)
 
     def to_dict(self, *, logprobs: bool = False) -> dict[str, Any]:
-        """Returns the answer for JSON, with its `logprobs` on request, and any `top_logprobs` as pairs.
+        """Returns the answer for JSON, with both kinds of `logprobs` on request, and any `top_logprobs` as pairs.
 
         The parts of the text are there only if it is more than its content.
         """
@@ -60,6 +62,7 @@ class Answer:
             **(parts if self.thinking or calls or self.content not in ("", self.text) else {}),
             "tokens": self.tokens,
             **({"logprobs": self.logprobs} if logprobs or pairs is not None else {}),
+            **({"sampling_logprobs": self.sampling_logprobs} if logprobs else {}),
             **({} if pairs is None else {"top_logprobs": pairs}),
             "finish_reason": self.finish_reason.name.lower(),
             **dataclasses.asdict(self.stats),

@@ -68,6 +68,7 @@ class Generation:
         )
         self.tokens: list[int] = []
         self._logprobs: list[float] = []
+        self._sampling_logprobs: list[float] = []
         self._origins: list[Origin] = []
         self._top_logprobs: list[dict[int, float]] = []
         self.stats = Stats.zeros(0)
@@ -100,6 +101,7 @@ class Generation:
             count, reason, tokens = legal, FinishReason.INVALID, tokens[:legal]
         self.tokens += tokens
         self._logprobs += new.logprobs[slot, :count].tolist()
+        self._sampling_logprobs += new.sampling_logprobs[slot, :count].tolist()
         self._origins += map(Origin, new.origins[slot, :count].tolist())
         if new.top_logprobs is not None and (top := self.task.settings.top_logprobs):
             ids, logprobs = (array[slot, :count, :top].tolist() for array in new.top_logprobs)
@@ -132,6 +134,7 @@ class Generation:
             text=self._text.text,
             tokens=self.tokens[:kept],
             logprobs=self._logprobs[:kept],
+            sampling_logprobs=self._sampling_logprobs[:kept],
             top_logprobs=self._top_logprobs[:kept] if self.task.settings.top_logprobs else None,
             origins=self._origins[:kept],
             finish_reason=FinishReason.STOP if self.finish_reason is None else self.finish_reason,

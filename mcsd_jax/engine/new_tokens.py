@@ -33,6 +33,7 @@ class NewTokens(NamedTuple):
     tokens: Int[np.ndarray, "slots ring"]
     origins: Int[np.ndarray, "slots ring"]
     logprobs: Float[np.ndarray, "slots ring"]
+    sampling_logprobs: Float[np.ndarray, "slots ring"]
     top_logprobs: TopLogprobs | None
 
 
@@ -47,13 +48,15 @@ def packed(decoder: Decoder, start: State, end: State) -> Packed:
     """Returns what the rounds between two states added, with its columns in the order of the fields of `NewTokens`."""
     steps = jnp.arange(decoder.max_new_tokens)
     places = (start.emitted[:, None] + steps) % len(steps)
-    origins, logprobs, top_logprobs = take_by_row((end.origins, end.logprobs, end.top_logprobs), places)
+    rings = end.origins, end.logprobs, end.sampling_logprobs, end.top_logprobs
+    origins, logprobs, sampling_logprobs, top_logprobs = take_by_row(rings, places)
     added = jax.tree.map(jnp.subtract, end.stats, start.stats)
     columns = [
         jnp.stack(jax.tree.leaves((end.lengths - start.lengths, end.finish_reason, end.stats, added)), axis=1),
         take_by_row(end.tokens, start.lengths[:, None] + steps),
         origins,
         jax.lax.bitcast_convert_type(logprobs, jnp.int32),
+        jax.lax.bitcast_convert_type(sampling_logprobs, jnp.int32),
     ]
     words = jnp.concatenate(columns, axis=1, dtype=jnp.int32)
     return placement_of(decoder.target).constrain(Packed(words, top_logprobs))  # Every host gets all of it.
@@ -79,7 +82,7 @@ class Pending:
         launched = self._launch.result()
         words, top_logprobs = jax.device_get(launched if with_top_logprobs else (launched.words, None))
         lengths, finish_reason, *counts = words[:, :_COUNTS].T
-        tokens, origins, logprobs = np.split(words[:, _COUNTS:], 3, axis=1)
+        tokens, origins, logprobs, sampling_logprobs = np.split(words[:, _COUNTS:], 4, axis=1)
         return NewTokens(
             lengths=lengths,
             finish_reason=finish_reason,
@@ -88,5 +91,6 @@ class Pending:
             tokens=tokens,
             origins=origins,
             logprobs=logprobs.view(np.float32),
+            sampling_logprobs=sampling_logprobs.view(np.float32),
             top_logprobs=top_logprobs,
         )
