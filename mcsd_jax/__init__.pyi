@@ -50,9 +50,12 @@ from .loading.heads import load_head as load_head
 from .loading.heads import save_head as save_head
 from .loading.load import load_model as load_model
 from .loading.save import save_model as save_model
+from .loading.save_adapter import save_adapter as save_adapter
 from .models.cache.attend import attend as attend
 from .models.cache.full import Cache as Cache
 from .models.cache.full import KeyValues as KeyValues
+from .models.lora import add_lora as add_lora
+from .models.lora import merge_lora as merge_lora
 from .models.params import from_params as from_params
 from .models.params import to_params as to_params
 from .models.prefill import Seen as Seen

@@ -104,6 +104,11 @@ class Quantized:
         return bytes_of(self)
 
     @property
+    def sharding(self) -> PyTree:
+        """The sharding of each array. `nnx.eval_shape` would replace a weight without one by a single array."""
+        return jax.tree.map(lambda array: getattr(array, "sharding", None), self)
+
+    @property
     def has_nibbles(self) -> bool:
         return self.codes.dtype == np.uint8 and self.coding.bits <= 4
 

@@ -53,7 +53,8 @@ def _settings(model: PyTree) -> list[object]:
     defaults = _generation_defaults(source) if isinstance(source, Source) else {}
     ends = sorted(set(map(int, getattr(model, "eos_ids", ()))))
     if isinstance(model, Transformer):
-        return [_as_json(model.architecture), ends, defaults]
+        adapters = [[path, _as_json(lora.alpha), lora.pieces] for path, lora in model.adapters.items()]
+        return [_as_json(model.architecture), ends, defaults, *adapters]
     parts, structure = jax.tree.flatten(model, is_leaf=lambda part: isinstance(part, Transformer | Quantized))
     return [_as_json(structure), ends, defaults, [_settings(part) for part in parts if isinstance(part, Transformer)]]
 

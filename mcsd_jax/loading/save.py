@@ -27,7 +27,7 @@ def save_model(
     """Writes a folder that `load_model` restores onto any mesh, and that is enough for a `Pipeline`.
 
     A save that is interrupted, or that would not load, leaves the folder's previous checkpoint whole. With several
-    hosts, all of them call this.
+    hosts, all of them call this. An adapter is merged into the saved weights; `save_adapter` writes it alone.
 
     Args:
         folder: on this machine, or in a bucket such as `gs://bucket/model`.

@@ -19,10 +19,12 @@ from mcsd_jax.kernels.rounding import BITS, rounded
 from mcsd_jax.models.architecture import Architecture
 from mcsd_jax.models.families import FAMILIES, describe
 from mcsd_jax.models.families.wrappers import text_config
+from mcsd_jax.models.layers.lora import Lora
 from mcsd_jax.models.layout import Layout, Piece, Weight, layout
+from mcsd_jax.models.lora import merge_lora
 from mcsd_jax.models.source import Source
 from mcsd_jax.models.stored_names import OUTPUT_LAYER, of_text_model, with_fused_experts
-from mcsd_jax.models.transformer import Transformer
+from mcsd_jax.models.transformer import Transformer, require_transformer
 from mcsd_jax.system.errors import InputError, InputTypeError
 from mcsd_jax.system.hosts import to_host
 
@@ -79,7 +81,10 @@ def from_params(
 
 
 def to_params(model: Transformer) -> dict[str, jax.Array]:
-    """Returns a copy of the model's weights under `transformers`' names. This is the inverse of `from_params`."""
+    """Returns a copy of the model's weights under `transformers`' names, with any adapter merged into them.
+
+    This is the inverse of `from_params`.
+    """
 
     def joined(arrays: list[jax.Array], axis: int) -> jax.Array:
         return _unshared(arrays[0]) if len(arrays) == 1 else jnp.concatenate(arrays, axis)
@@ -117,6 +122,8 @@ def with_weights_of(old: PyTree, new: PyTree, name: str) -> PyTree:
     if isinstance(new, Mapping) and isinstance(old, Transformer):
         new = from_params(old.source.config, new)
     if isinstance(old, Transformer) and isinstance(new, Transformer) and new.architecture == old.architecture:
+        if new.adapters and not old.adapters:
+            new = merge_lora(new)
         theirs = old.weights
         weights = {path: _held_like(theirs.get(path), each, name) for path, each in new.weights.items()}
         new = Transformer(new.architecture, weights, new.source, new.placement)
@@ -139,6 +146,8 @@ def with_weights_of(old: PyTree, new: PyTree, name: str) -> PyTree:
 
 def _held_like(old: Any, new: Any, name: str) -> Any:
     """Rounds `new` as `old` was rounded. If `new` is quantised already, it must be of the same kind as `old`."""
+    if isinstance(old, Lora) and (old.alpha, old.pieces) != (new.alpha, new.pieces):
+        raise InputError(f"the new {name}'s adapter has another alpha or other modules; make a new pipeline")
     if isinstance(old, tuple) and isinstance(new, tuple):
         return tuple(_held_like(*pair, name) for pair in zip(old, new, strict=True))
     if not isinstance(old, Quantized) or isinstance(new, tuple):
@@ -151,10 +160,10 @@ def _held_like(old: Any, new: Any, name: str) -> Any:
 
 
 def whole_weights(model: Transformer) -> dict[str, jax.Array]:
-    """Returns the model's weights. Raises unless they are those that its config describes, and so would load again."""
-    if not isinstance(model, Transformer):
-        raise InputTypeError(f"model must come from load_model or from_params, got a {type(model).__name__}")
-    weights, needed = model.weights, layout(model.architecture)
+    """Returns the model's weights with any adapter merged in. Raises unless they would load again under its config."""
+    require_transformer(model, "model")
+    weights = merge_lora(model).weights if model.adapters else model.weights
+    needed = layout(model.architecture)
     shapes = {path: each.shape for path, each in weights.items() if not isinstance(each, Quantized | tuple)}
     if shapes != {path: weight.shape for path, weight in needed.items()}:
         raise InputError(

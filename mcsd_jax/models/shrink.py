@@ -14,10 +14,11 @@ from mcsd_jax.kernels.platforms import Platform
 from mcsd_jax.kernels.quantized import PANEL, Quantized
 from mcsd_jax.kernels.rounding import BITS, rounded
 from mcsd_jax.models.families import describe, with_layers
+from mcsd_jax.models.layers.lora import Lora
 from mcsd_jax.models.layers.modules import Held, Weights, pieces_of, shape_of
 from mcsd_jax.models.layout import Layout, Weight, layout
-from mcsd_jax.models.transformer import Transformer
-from mcsd_jax.system.errors import InputError, InputTypeError
+from mcsd_jax.models.transformer import Transformer, require_transformer
+from mcsd_jax.system.errors import InputError
 
 # Tables that are only looked up, and small matrices whose rounding would change a decision.
 _KEPT_AS_FLOATS = re.compile("embedding|router|delta_rates")
@@ -26,10 +27,13 @@ _KEPT_AS_FLOATS = re.compile("embedding|router|delta_rates")
 def quantize(draft: Transformer, *, bits: int = 8) -> Transformer:
     """Returns a copy whose matrices are rounded to 8 or 4 bits, for drafting. Any that are quantised already stay so.
 
+    An adapter stays as floats.
+
     Raises:
         ValueError: if most of the model is quantised already, to more bits than that.
     """
-    untied = layout(dataclasses.replace(_checked(draft).architecture, tied_embeddings=False))
+    require_transformer(draft, "draft")
+    untied = layout(dataclasses.replace(draft.architecture, tied_embeddings=False))
     weights = quantized_weights(_untied_weights(draft) if bits == 8 else draft.weights, untied, draft.placement, bits)
     return Transformer(draft.architecture, weights, draft.source, draft.placement)
 
@@ -42,7 +46,10 @@ def quantized_weights(weights: Weights, needed: Layout, placement: Placement, bi
             f"the model is quantised to {held} bits already, and is never rounded again; "
             f"quantise its original, or load a checkpoint of {bits} bits"
         )
-    return {path: with_bits(path, held, needed[path], placement, bits) for path, held in weights.items()}
+    return {
+        path: held if isinstance(held, Lora) else with_bits(path, held, needed[path], placement, bits)
+        for path, held in weights.items()
+    }
 
 
 def takes_rounding(path: str, ndim: int, bits: int = 8) -> bool:
@@ -80,7 +87,7 @@ def bits_of(weights: Weights) -> int:
     """Returns the number of bits that most of the model's numbers have, leaving out the embeddings."""
     counts: dict[int, int] = {}
     for path, held in weights.items():
-        for piece in pieces_of(held) if "embedding" not in path else ():
+        for piece in pieces_of(held) if "embedding" not in path and not isinstance(held, Lora) else ():
             bits = piece.coding.bits if isinstance(piece, Quantized) else 8 * piece.dtype.itemsize
             counts[bits] = counts.get(bits, 0) + math.prod(piece.shape)
     return max(counts, key=counts.__getitem__)
@@ -88,13 +95,15 @@ def bits_of(weights: Weights) -> int:
 
 def is_int8(model: object) -> bool:
     """Returns whether we rounded the model to 8 bits, as `load_model(int8=True)` does, and not its publisher."""
-    held = model.weights.values() if isinstance(model, Transformer) else ()
+    held = model.base_weights.values() if isinstance(model, Transformer) else ()
     return any(isinstance(each, Quantized) and each.rounded_here and each.coding.bits == 8 for each in held)
 
 
 def keep_tokens(draft: Transformer, count: int) -> Transformer:
     """Returns a copy that proposes only the first `count` ids, which in a BPE vocabulary are the commonest tokens."""
-    weights, placement = _untied_weights(_checked(draft)), draft.placement
+    require_transformer(draft, "draft")
+    weights = _untied_weights(draft)
+    placement = draft.placement
     if whole_number(count, "draft_vocabulary", least=1) % placement.model_ways:
         raise InputError(f"draft_vocabulary must be a multiple of the mesh's model axis, {placement.model_ways}")
     output: Any = weights["output.weight"]
@@ -124,12 +133,6 @@ def keep_layers(model: Transformer, count: int) -> Transformer:
             f"the layers of this {architecture.family} model depend on their places, so none can be left out"
         )
     return Transformer(architecture, weights, source, model.placement)
-
-
-def _checked(draft: Transformer) -> Transformer:
-    if not isinstance(draft, Transformer):
-        raise InputTypeError(f"draft must come from load_model or from_params, got a {type(draft).__name__}")
-    return draft
 
 
 def _untied_weights(draft: Transformer) -> dict[str, Held]:

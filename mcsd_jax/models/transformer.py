@@ -15,10 +15,12 @@ from mcsd_jax.models.architecture import Architecture, Step
 from mcsd_jax.models.arrangement import Arrangement
 from mcsd_jax.models.cache.memories import StateMemory
 from mcsd_jax.models.layers.block import Block
+from mcsd_jax.models.layers.lora import Lora
 from mcsd_jax.models.layers.modules import Declared, Linear, Norm, Weights
+from mcsd_jax.models.partition import annotate
 from mcsd_jax.models.protocol import Backbone, Output, causal
 from mcsd_jax.models.source import Source
-from mcsd_jax.system.errors import InputError
+from mcsd_jax.system.errors import InputError, InputTypeError
 
 # Layers are unrolled, since a CPU runs a scan over stacked weights several times slower. Jitted, they trace once.
 _run_block = jax.jit(Block.__call__)
@@ -45,6 +47,15 @@ class Transformer(nnx.Module, Backbone):
         )
         self.final_norm = Norm(weights, "final_norm", architecture) if architecture.final_norm else None
         self.output = linear("output")
+        annotate(self, architecture, placement)
+
+    def _refuse_qwix(self, _: object) -> None:
+        raise InputTypeError(
+            "Qwix cannot see this model's matrix products, so it would change nothing; "
+            "use mcsd.add_lora for an adapter, and mcsd.quantize for smaller weights"
+        )
+
+    qwix_path = property(fset=_refuse_qwix)  # Qwix sets this on each module of a model that it is applied to.
 
     @property
     def vocab_size(self) -> int:
@@ -80,8 +91,24 @@ class Transformer(nnx.Module, Backbone):
 
     @property
     def weights(self) -> dict[str, Any]:
-        """Every weight, as an array or quantised, by its path in `layout`."""
-        return {".".join(map(str, path)): p.get_value() for path, p in nnx.to_flat_state(nnx.state(self, nnx.Param))}
+        """All that `Transformer` is built from: the `base_weights`, and each adapter at `MODULE.lora`."""
+        return self.base_weights | {f"{path}.lora": lora for path, lora in self.adapters.items()}
+
+    @property
+    def base_weights(self) -> dict[str, Any]:
+        """Every weight but the adapters', as an array or quantised, by its path in `layout`."""
+        state = nnx.to_flat_state(nnx.state(self, nnx.All(nnx.Param, nnx.Not(nnx.LoRAParam))))
+        return {".".join(map(str, path)): variable.get_value() for path, variable in state}
+
+    @property
+    def adapters(self) -> dict[str, Lora]:
+        """The adapter of each matrix that has one, by the path of the matrix's module."""
+        return {
+            f"blocks.{number}.{name}": module.lora
+            for number, block in enumerate(self.blocks)
+            for name, module in vars(block).items()
+            if isinstance(module, Linear) and module.lora is not None
+        }
 
     def __call__(
         self,
@@ -165,3 +192,9 @@ class Transformer(nnx.Module, Backbone):
         # Computed in parts, then gathered once, so that sampling needs no collectives.
         logits = self.placement.constrain(self.placement.constrain(logits, "batch", None, "vocab"), "batch")
         return fit_vocabulary(logits, self.vocab_size)  # `keep_tokens` may have shortened the output layer.
+
+
+def require_transformer(model: object, name: str) -> None:
+    """Raises for a user's own model, whose weights we know nothing about."""
+    if not isinstance(model, Transformer):
+        raise InputTypeError(f"{name} must come from load_model or from_params, got a {type(model).__name__}")

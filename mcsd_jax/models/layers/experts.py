@@ -1,6 +1,7 @@
 """Feed-forward parts that route each token to a few experts."""
 
 import dataclasses
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +12,46 @@ from mcsd_jax.kernels.products import Matrices
 from mcsd_jax.models.architecture import Architecture, Axis, Matrix, Modules, Plain, Stack, States
 from mcsd_jax.models.layers.block import Block
 from mcsd_jax.models.layers.dense import Dense, activation_named
+from mcsd_jax.models.layers.modules import Linear
 from mcsd_jax.system.errors import InputError
 
 Shares = Float[Array, "batch tokens chosen"]
 Chosen = Int[Array, "batch tokens chosen"]
 Hidden = Float[Array, "rows expert_ff"]
+
+
+class _Projection(NamedTuple):
+    """One device's part of a stack of matrices, with its bias and its adapter if it has them."""
+
+    weight: Matrices
+    bias: Float[Array, "experts out"] | None
+    lora_a: Float[Array, "experts rank in"] | None = None
+    lora_b: Float[Array, "experts out rank"] | None = None
+    lora_scale: Float[Array, ""] | None = None
+
+    def __call__(self, inputs: Float[Array, "rows in"], experts: Int[Array, "rows"]) -> Float[Array, "rows out"]:
+        outputs = grouped_linear(inputs, experts, self.weight)
+        if self.lora_a is not None and self.lora_b is not None and self.lora_scale is not None:
+            narrow = grouped_linear(inputs, experts, self.lora_a) * self.lora_scale
+            outputs += grouped_linear(narrow, experts, self.lora_b)
+        return outputs if self.bias is None else outputs + self.bias[experts]
+
+
+def _operands(
+    stack: Linear, axes: list[str | None], bias_share: float = 1
+) -> list[tuple[Matrices | None, list[str | None]]]:
+    """Returns the fields of a stack's `_Projection`, each with its logical axes. `axes` are the weight's."""
+    bias = None if stack.bias is None else stack.bias.get_value()
+    if bias is not None and bias_share != 1:
+        bias = bias.astype(jnp.float32) * bias_share
+    projection = _Projection(stack.weight.get_value(), bias)
+    if (lora := stack.lora) is not None:
+        projection = projection._replace(
+            lora_a=lora.a.get_value()[0], lora_b=lora.b.get_value()[0], lora_scale=jnp.float32(lora.scale)
+        )
+    of_outputs = axes[:2]
+    of_inputs = [None, None, *axes[2:]]
+    return list(zip(projection, [axes, of_outputs, of_inputs, of_outputs, []], strict=True))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -60,35 +96,26 @@ class Experts:
         return activation_named(self.activation)(gate) * up
 
     def mix(self, block: Block, x: States, shares: Shares, chosen: Chosen) -> States:
-        gate, up, down = block.expert_gate, block.expert_up, block.expert_down
-        biases = []
-        if self.bias:
-            biases = [(each.bias.get_value(), [None, "expert_ff"]) for each in (gate, up)]
-            # The devices' results are summed, so each adds only its part of the last bias.
-            biases.append((down.bias.get_value().astype(jnp.float32) / block.placement.ways("expert_ff"), []))
+        by_output: list[str | None] = [None, "expert_ff"]
+        # The devices' results are summed, so each adds only its share of the last bias.
+        share = 1 / block.placement.ways("expert_ff")
         return block.placement.summed_over(
             "expert_ff",
             self._mix_on_device,
             *((array, ["batch"]) for array in (x, shares, chosen)),
-            *((each.weight.get_value(), [None, "expert_ff"]) for each in (gate, up)),
-            (down.weight.get_value(), [None, None, "expert_ff"]),
-            *biases,
+            *_operands(block.expert_gate, by_output),
+            *_operands(block.expert_up, by_output),
+            *_operands(block.expert_down, [None, None, "expert_ff"], bias_share=share),
         )
 
-    def _mix_on_device(
-        self, x: States, shares: Shares, chosen: Chosen, gate: Matrices, up: Matrices, down: Matrices, *biases: Array
-    ) -> States:
+    def _mix_on_device(self, x: States, shares: Shares, chosen: Chosen, *operands: Any) -> States:
+        size = len(_Projection._fields)
+        gate, up, down = (_Projection(*operands[start : start + size]) for start in range(0, len(operands), size))
         order = jnp.argsort(chosen.ravel())
         experts = chosen.ravel()[order]
         rows = x.reshape(-1, x.shape[-1])[order // chosen.shape[-1]]
-        gate_bias, up_bias, down_bias = biases or (None, None, None)
-
-        def project(inputs: Array, weight: Matrices, bias: Array | None) -> Array:
-            outputs = grouped_linear(inputs, experts, weight)
-            return outputs if bias is None else outputs + bias[experts]
-
-        hidden = self.activate(project(rows, gate, gate_bias), project(rows, up, up_bias))
-        outputs = project(hidden, down, down_bias)[jnp.argsort(order)]
+        hidden = self.activate(gate(rows, experts), up(rows, experts))
+        outputs = down(hidden, experts)[jnp.argsort(order)]
         # Keep this to one sum. On a CPU, jax 0.10.2 miscompiles two sums over one broadcast of the shares.
         return (outputs.reshape(*chosen.shape, -1) * shares[..., None]).sum(2)
 

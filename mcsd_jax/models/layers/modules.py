@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
@@ -10,9 +11,11 @@ from jaxtyping import Array, Float, Int
 from mcsd_jax.kernels.norm import rms_norm
 from mcsd_jax.kernels.products import Matrices, linear, look_up
 from mcsd_jax.models.architecture import Architecture, Modules, PerHead, Plain, Scale
+from mcsd_jax.models.layers.lora import Lora
 
 Held = Matrices | tuple[Matrices, ...]  # A tuple has the pieces of a fused matrix that are quantised in different ways.
-Weights = Mapping[str, Any]  # The keys are the paths of `layout`, and each value is `Held`.
+# The keys are the paths of `layout`, and each value is `Held`. An adapted matrix also has a `Lora`, at `MODULE.lora`.
+Weights = Mapping[str, Any]
 
 
 def pieces_of(held: Held) -> tuple[Matrices, ...]:
@@ -33,12 +36,16 @@ class Linear(nnx.Module):
     def __init__(self, weights: Weights, path: str) -> None:
         self.weight = nnx.Param(weights[f"{path}.weight"])
         self.bias = _parameter(weights, f"{path}.bias")
+        # The copy has variables of its own, so training one model never changes another that was made from it.
+        self.lora: Lora | None = jax.tree.map(lambda array: array, weights.get(f"{path}.lora"))
 
     def __call__(self, inputs: Float[Array, "batch tokens in"]) -> Float[Array, "batch tokens *out"]:
         if isinstance(weight := self.weight.get_value(), tuple):
             outputs = jnp.stack([linear(inputs, piece) for piece in weight], axis=2)
         else:
             outputs = linear(inputs, weight)
+        if self.lora is not None:
+            outputs = self.lora.added_to(outputs, inputs)
         return outputs if self.bias is None else outputs + self.bias.get_value()
 
     def rows(self, indices: Int[Array, "batch tokens"]) -> Float[Array, "batch tokens in"]:
