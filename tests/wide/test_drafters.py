@@ -76,10 +76,11 @@ def test_a_batch_of_trees_is_drafted_alike(kind):
     np.testing.assert_allclose(found.q, expected.q, atol=1e-5, rtol=2e-3)
 
 
-def test_eagle3_is_trained_alike():
-    target, drafter = pair("eagle3")
+@pytest.mark.parametrize("kind", ["eagle3", "dflash2", "mtp"])
+def test_a_drafter_is_trained_alike(kind):
+    target, drafter = pair(kind)
     rows = target.weights["output.weight"]
-    batch = unrolled.Batch(TOKENS, np.array([75]), np.arange(8, 72)[None])
+    batch = unrolled.Batch(TOKENS, np.array([75]), np.arange(8, 72, 1 if kind == "eagle3" else 16)[None])
 
     def loss(weights, target, rows):
         network = dataclasses.replace(drafter.expander, weights=weights)

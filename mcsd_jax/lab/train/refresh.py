@@ -14,18 +14,19 @@ from jaxtyping import Array, Bool, Int, PyTree
 from mcsd_jax.core.arrays import require_positive, standard_promotion, whole_number
 from mcsd_jax.decode.result import Result
 from mcsd_jax.draft.growing import TreeDrafter
-from mcsd_jax.draft.sources.eagle3 import Eagle3
+from mcsd_jax.draft.sources.dflash import DFlash
 from mcsd_jax.lab.train import loop
 from mcsd_jax.lab.train.distill import DIVERGENCES, divergences
 from mcsd_jax.lab.train.first_weights import output_rows
-from mcsd_jax.lab.train.unrolled import Batch, mean_loss, score
+from mcsd_jax.lab.train.unrolled import Batch, Trainable, mean_loss, score
 from mcsd_jax.models.protocol import Model, placement_of, require_model
 from mcsd_jax.models.scoring import hidden_states
 from mcsd_jax.system.errors import InputTypeError
 
 Draft = TypeVar("Draft")
 
-_LEVELS = 3  # An EAGLE-3 drafter's loss covers this many levels of a tree.
+_LEVELS = 3  # The loss of EAGLE-3 or of a multi-token head covers this many levels of a tree.
+_MAX_BLOCKS = 64  # DFlash runs a whole block for each root, so it trains on at most this many roots of an answer.
 
 
 @standard_promotion()
@@ -44,14 +45,18 @@ def refresh_draft(
     placement that it was given, so nothing is compiled again.
 
     Args:
-        draft: a draft model, or an EAGLE-3 drafter.
+        draft: a draft model, a multi-token head, or an EAGLE-3, DFlash, DFlash 2 or DSpark drafter.
         rollouts: what `generate` returned. Only its `sequences` and `answer_mask` are read.
         rows_per_step: answers in each step, for each part of the mesh's data axis.
     """
     require_model(target, "target")
     network = getattr(draft, "expander", None)
-    if not isinstance(network, Eagle3) and not isinstance(draft, Model):
-        raise InputTypeError(f"draft must be a model or an EAGLE-3 drafter, got {type(network or draft).__name__}")
+    if not isinstance(network, Trainable) and not isinstance(draft, Model):
+        raise InputTypeError(
+            f"draft must be a model or an EAGLE-3, DFlash or multi-token drafter, got {type(network or draft).__name__}"
+        )
+    if network is not None:
+        network.check_fits(target)
     weights = draft if network is None else network.weights
     if not all(jnp.issubdtype(leaf.dtype, jnp.floating) for leaf in jax.tree.leaves(weights)):
         raise InputTypeError("a quantised draft cannot be trained; refresh the original, and quantise that again")
@@ -76,7 +81,7 @@ def _placed_like(old: Array, new: Array) -> Array:
 def _trained(
     weights: PyTree,
     target: Model,
-    network: Eagle3 | None,
+    network: Trainable | None,
     sequences: Int[Array, "batch width"],
     answered: Bool[Array, "batch width"],
     order: Int[Array, "steps rows"],
@@ -108,14 +113,18 @@ def _model_loss(draft: Model, target: Model, sequences: Array, answered: Array) 
     return jnp.where(answered[:, 1:], values, 0).sum() / answered.sum().clip(1)
 
 
-def _drafter_loss(target: Model, network: Eagle3) -> Callable[..., Array]:
+def _drafter_loss(target: Model, network: Trainable) -> Callable[..., Array]:
+    levels = network.most_depth if isinstance(network, DFlash) else _LEVELS
     ids = jnp.arange(target.vocab_size) if network.subset is None else network.subset.ids
     rows = output_rows(target, ids, jnp.eye(network.target_width)[None])
 
     def loss(weights: dict[str, Array], target: Model, sequences: Array, answered: Array) -> Array:
         starts, counts = answered.argmax(1), answered.sum(1)
-        roots = (starts - 2).clip(0)[:, None] + jnp.arange(sequences.shape[1])
+        offsets = jnp.arange(sequences.shape[1])
+        if isinstance(network, DFlash) and len(offsets) > _MAX_BLOCKS:  # The roots spread evenly over a long answer.
+            offsets = jnp.arange(_MAX_BLOCKS) * counts.clip(_MAX_BLOCKS)[:, None] // _MAX_BLOCKS
+        roots = (starts - 2).clip(0)[:, None] + offsets
         batch = Batch(sequences.clip(0), starts + counts, roots)
-        return mean_loss(score(dataclasses.replace(network, weights=weights), target, rows, batch, _LEVELS))
+        return mean_loss(score(dataclasses.replace(network, weights=weights), target, rows, batch, levels))
 
     return loss

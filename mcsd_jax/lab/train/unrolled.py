@@ -1,4 +1,4 @@
-"""EAGLE-3's multi-step loss: along a known text, the drafter goes on from its own outputs, as it does down a tree."""
+"""The drafters' loss over several levels of a tree, along a known text, and how EAGLE-3 goes down those levels."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -11,14 +11,19 @@ from jaxtyping import Array, Bool, Float, Int, UInt16
 
 from mcsd_jax.core.arrays import take_by_row
 from mcsd_jax.core.subset import columns_of
+from mcsd_jax.draft.sources.dflash import DFlash
 from mcsd_jax.draft.sources.eagle3 import Eagle3
+from mcsd_jax.draft.sources.multi_token import MultiToken
 from mcsd_jax.kernels.products import linear
 from mcsd_jax.lab.corpus.states import Text, stack_padded, states_of, text_bucket, unpacked
+from mcsd_jax.lab.train.blocks import block_levels, block_logits
+from mcsd_jax.lab.train.chains import chain_levels
 from mcsd_jax.models.architecture import States
 from mcsd_jax.models.protocol import Model, causal
 from mcsd_jax.models.scoring import map_positions
 
 Heads = Float[Array, "batch heads tokens dim"]
+Trainable = Eagle3 | DFlash | MultiToken
 
 _STEP_DECAY = 0.8  # The paper weighs each further step by this factor.
 _MOST_LOGITS = 2**24  # A step holds up to this many logits for its backward pass, and recomputes more.
@@ -60,7 +65,7 @@ class Scores(NamedTuple):
     overlap: Float[Array, "batch steps"]
 
 
-def score(drafter: Eagle3, target: Model, rows: Float[Array, "covered width"], batch: Batch, steps: int) -> Scores:
+def score(drafter: Trainable, target: Model, rows: Float[Array, "covered width"], batch: Batch, steps: int) -> Scores:
     """Scores the drafter against the target, whose output layer has these `rows` for the drafter's tokens.
 
     Where the text goes on with a token that the drafter lacks, there is no loss, and the drafter counts as wrong.
@@ -69,18 +74,22 @@ def score(drafter: Eagle3, target: Model, rows: Float[Array, "covered width"], b
     states, target_hidden = unpacked(known, len(drafter.layers))
     cap = getattr(getattr(target, "architecture", None), "logit_softcap", None)
 
-    def compare(hidden: States, target_hidden: States) -> tuple[Array, ...]:
-        log_q, logits = jax.nn.log_softmax(drafter.logits(target, hidden)), linear(target_hidden, rows)
+    def compare(hidden: States, target_hidden: States, parents: Array) -> tuple[Array, ...]:
+        if isinstance(drafter, DFlash):
+            log_q = jax.nn.log_softmax(block_logits(drafter, target, hidden, parents))
+        else:
+            log_q = jax.nn.log_softmax(drafter.logits(target, hidden))
+        logits = linear(target_hidden, rows)
         p = jax.nn.softmax(logits if cap is None else cap * jnp.tanh(logits / cap))
         return -(p * log_q).sum(-1), p.argmax(-1) == log_q.argmax(-1), jnp.minimum(p, jnp.exp(log_q)).sum(-1)
 
     by_step = []
-    for step, hidden in enumerate(unroll(drafter, target, batch.tokens, states, batch.roots, steps)):
+    for step, hidden in enumerate(_levels(drafter, target, batch, states or [target_hidden], steps)):
         predicted = batch.roots + step + 2
         counted = predicted < batch.lengths[:, None]
         covered = counted & (columns_of(take_by_row(batch.tokens, predicted), drafter.subset) < len(rows))
-        pair = hidden, take_by_row(target_hidden, predicted - 1)
-        values = map_positions(compare, *pair) if predicted.size * len(rows) > _MOST_LOGITS else compare(*pair)
+        inputs = hidden, *take_by_row((target_hidden, batch.tokens), predicted - 1)
+        values = map_positions(compare, *inputs) if predicted.size * len(rows) > _MOST_LOGITS else compare(*inputs)
         by_step.append([counted.sum(-1), *(jnp.where(covered, each, 0).sum(-1) for each in values)])
     return Scores(*(jnp.stack(each, axis=-1).astype(jnp.float32) for each in zip(*by_step, strict=True)))
 
@@ -88,6 +97,14 @@ def score(drafter: Eagle3, target: Model, rows: Float[Array, "covered width"], b
 def mean_loss(sums: Scores) -> Float[Array, ""]:
     by_step = sums.loss.sum(0) / sums.tokens.sum(0).clip(1)
     return (by_step * _STEP_DECAY ** np.arange(len(by_step))).sum()
+
+
+def _levels(drafter: Trainable, target: Model, batch: Batch, states: Sequence[States], steps: int) -> Iterator[States]:
+    if isinstance(drafter, DFlash):
+        return block_levels(drafter, target, batch.tokens, states, batch.roots, steps)
+    if isinstance(drafter, MultiToken):
+        return chain_levels(drafter, target, batch.tokens, states, batch.roots, steps)
+    return unroll(drafter, target, batch.tokens, states, batch.roots, steps)
 
 
 def unroll(
