@@ -1,7 +1,6 @@
 """A rollout engine for Tunix."""
 
 import functools
-import importlib
 import itertools
 import math
 from collections.abc import Mapping, Sequence
@@ -19,9 +18,12 @@ from mcsd_jax.core.sampling import Sampling
 from mcsd_jax.core.sharding import Axes
 from mcsd_jax.decode.generate import generate
 from mcsd_jax.draft.base import Drafter
+from mcsd_jax.integrations.tunix_actor import base_params, family_of, with_adapter_of
+from mcsd_jax.models.layers.lora import Lora
 from mcsd_jax.models.params import from_params
 from mcsd_jax.models.protocol import Model, causal
 from mcsd_jax.models.scoring import logits, logprobs
+from mcsd_jax.models.transformer import Transformer
 from mcsd_jax.system.errors import InputError
 from mcsd_jax.system.hosts import to_host
 
@@ -29,7 +31,7 @@ if TYPE_CHECKING:
     from transformers import PretrainedConfig
     from tunix.generate.tokenizer_adapter import TokenizerAdapter
 
-_FAMILIES = ("llama3", "qwen2", "qwen3")
+_TRIAL_FACTOR_SCALE = 0.02
 
 
 class SpeculativeRollout(base_rollout.BaseRollout):
@@ -60,28 +62,36 @@ class SpeculativeRollout(base_rollout.BaseRollout):
         axes: Axes | None = None,
         **options: Any,
     ) -> None:
-        package = type(rollout_actor).__module__.rpartition(".")[0]
-        if package.removeprefix("tunix.models.") not in _FAMILIES:
-            raise InputError(f"the actor must be one of Tunix's {', '.join(_FAMILIES)}; got {type(rollout_actor)}")
-        if jax.tree.leaves(nnx.state(rollout_actor, nnx.LoRAParam)):
-            raise InputError("the actor has LoRA weights, which this engine would leave out; train the full weights")
+        family_of(rollout_actor)  # This refuses an unknown model before anything is compiled.
         if not all(leaf.devices() <= set(mesh.devices.flat) for leaf in jax.tree.leaves(nnx.state(rollout_actor))):
             raise InputError("the actor is on other devices than the rollout's mesh; give both roles one mesh")
         names = mesh.axis_names
         axes = axes or {"data": [name for name in names if name != "tp"], "model": "tp" if "tp" in names else None}
         placing: Mapping[str, Any] = {"mesh": mesh, "axes": axes} if mesh.size > 1 else {}
-        export = importlib.import_module(f"{package}.params").export_to_hf_state_dict
+        graph, state = nnx.split(rollout_actor)
 
         @jax.jit
-        def converted(state: nnx.State) -> Model:
-            actor: Any = nnx.merge(graph, state)
-            return from_params(config, export(actor, actor.config), dtype=rollout_config.data_type, **placing)
+        def base_of(state: nnx.State) -> Transformer:
+            params = base_params(nnx.merge(graph, state))
+            return from_params(config, params, dtype=rollout_config.data_type, **placing)
 
-        graph, state = nnx.split(rollout_actor)
-        self._actor, self._tokenizer, self._converted, self._options = rollout_actor, tokenizer, converted, options
-        self._temperature, self._calls = rollout_config.temperature, itertools.count()
-        self.target, self.draft, self.latest = converted(state), draft, None
-        _require_alike(self.target, rollout_actor)
+        @jax.jit
+        def adapter_of(state: nnx.State, base: Transformer) -> dict[str, Lora]:
+            return with_adapter_of(nnx.merge(graph, state), base).adapters
+
+        self._actor = rollout_actor
+        self._tokenizer = tokenizer
+        self._options = options
+        self._temperature = rollout_config.temperature
+        self._calls = itertools.count()
+        self._base_of = base_of
+        self._adapter_of = adapter_of
+        self._base = base_of(state)
+        self.target = self._adapted(state)
+        self.draft = draft
+        self.latest = None
+        trial = _with_random_adapter(state)
+        _require_alike(self._adapted(trial), nnx.merge(graph, trial))
 
     def generate(
         self,
@@ -145,7 +155,10 @@ class SpeculativeRollout(base_rollout.BaseRollout):
     def update_params(self, params: nnx.State, filter_types: object = None) -> None:
         if filter_types is None:  # Tunix names no types only when it offloads the weights.
             raise InputError("this engine keeps its weights on the devices; turn offload_to_cpu off")
-        self.target = self._converted(nnx.merge_state(nnx.state(self._actor), params))
+        state = nnx.merge_state(nnx.state(self._actor), params)
+        if jax.tree.leaves(nnx.filter_state(params, nnx.Not(nnx.LoRAParam))):
+            self._base = self._base_of(state)
+        self.target = self._adapted(state)
 
     def pad_id(self) -> int:
         return self._tokenizer.pad_id()
@@ -156,10 +169,28 @@ class SpeculativeRollout(base_rollout.BaseRollout):
     def model(self) -> None:
         """Returns None. If this returned the actor, Tunix would assume that the weights are shared, and never sync."""
 
+    def _adapted(self, state: nnx.State) -> Transformer:
+        """Returns our copy of the base with the adapter in the actor's `state`. The base is not copied again."""
+        base = self._base
+        adapters = {f"{path}.lora": lora for path, lora in self._adapter_of(state, base).items()}
+        return Transformer(base.architecture, base.weights | adapters, base.source, base.placement)
+
     def _encode(self, prompt: str) -> list[int]:
         """Tokenises a prompt as Tunix's own sampler does."""
         first = self._tokenizer.bos_id()
         return self._tokenizer.dedup_bos_ids([first] * bool(first) + self._tokenizer.encode(prompt))
+
+
+def _with_random_adapter(state: nnx.State) -> nnx.State:
+    """A new adapter changes nothing, so comparing logits would not show a factor that was read wrongly."""
+    generator = np.random.default_rng(0)
+    factors = nnx.filter_state(state, nnx.LoRAParam)
+
+    def random_like(factor: Array) -> Array:
+        values = generator.normal(scale=_TRIAL_FACTOR_SCALE, size=factor.shape).astype(factor.dtype)
+        return jax.device_put(values, factor.sharding) if factor.committed else jnp.asarray(values)
+
+    return nnx.merge_state(state, jax.tree.map(random_like, factors))
 
 
 def _require_alike(target: Model, actor: nnx.Module) -> None:
@@ -182,7 +213,7 @@ def _require_alike(target: Model, actor: nnx.Module) -> None:
 @functools.partial(jax.jit, static_argnums=3)
 def _scored(target: Model, prompts: Array, completions: Array, pad: int, temperature: float) -> Array:
     """Returns each completion token's log-probability, given prompts that are padded on the left."""
-    padding = (prompts != pad).argmax(1)
-    text = jax.vmap(jnp.roll)(jnp.concatenate([prompts, completions], axis=1), -padding)
-    scores = logprobs(target, text, lengths=text.shape[1] - padding, sampling=Sampling(temperature=temperature))
-    return jax.vmap(jnp.roll)(scores, padding)[:, prompts.shape[1] :]
+    text = jnp.concatenate([prompts, completions], axis=1)
+    mask = jnp.cumsum(text != pad, axis=1) > 0
+    scores = logprobs(target, text, attention_mask=mask, sampling=Sampling(temperature=temperature))
+    return scores[:, prompts.shape[1] :]
