@@ -19,7 +19,7 @@ with np.load(FOLDER / "transformers_outputs.npz") as stored:
     OUTPUTS = dict(stored)
 EVERY_KIND = ["qwen3.5-moe", "gemma4"]  # between them: recurrent, sliding and shared layers, and experts
 FURTHER = ["qwen3.5", "gemma4-moe", "qwen3-moe", "mixtral", "smollm3"]
-FURTHER += ["qwen3-next", "gpt-oss", "deepseek-v3", "glm4-moe", "phi3", "olmo2", "olmo3", "gpt-neox"]
+FURTHER += ["qwen3-next", "gpt-oss", "deepseek-v3", "glm4-moe", "phi3", "olmo2", "olmo3", "gpt-neox", "ministral3"]
 
 
 def each(*marks):

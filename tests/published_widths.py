@@ -30,6 +30,8 @@ _DELTA_NET |= {"linear_num_key_heads": 16, "linear_key_head_dim": 128, "linear_v
 _DELTA_EXPERTS = _DELTA_NET | _EXPERTS | {"linear_num_value_heads": 32, "shared_expert_intermediate_size": 128}
 _BALANCED = {"n_routed_experts": 16, "moe_intermediate_size": 128, "first_k_dense_replace": 0}
 _BALANCED |= {"n_group": 1, "topk_group": 1}
+_MINISTRAL3 = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 16.0, "original_max_position_embeddings": 32}
+_MINISTRAL3 |= {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1}
 _GEMMA4 = _MIXED | {"global_head_dim": 512, "vocab_size_per_layer_input": VOCAB, "final_logit_softcapping": 30.0}
 
 
@@ -43,6 +45,7 @@ CONFIGS = {
     "Llama-3.2-1B": _config("llama", 2048, 32, 8, 64, tie_word_embeddings=True),
     "Mistral-7B": _config("mistral", 4096, 32, 8, 128, sliding_window=32),
     "Ministral-8B": _config("ministral", 4096, 32, 8, 128, sliding_window=32, layer_types=["sliding_attention"]),
+    "Ministral-3-3B": _config("ministral3", 3072, 32, 8, 128, max_position_embeddings=512, rope_parameters=_MINISTRAL3),
     "Mixtral-8x7B": _config("mixtral", 4096, 32, 8, 128, num_local_experts=8, num_experts_per_tok=2),
     "Qwen2.5-1.5B": _config("qwen2", 1536, 12, 2),
     "Qwen3-1.7B": _config("qwen3", 2048, 16, 8, 128),

@@ -44,6 +44,8 @@ _SETTINGS = {
     "parallel_drafting": "P-EAGLE",
     "medusa_num_heads": "Medusa",
 }
+# The library speculators gives DFlash 2 these sizes where a config leaves them out.
+_SPECULATORS_DFLASH2 = {"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": 256, "selector_top_k": 16}
 
 
 def kind_of(config: Config) -> str | None:
@@ -145,6 +147,8 @@ def _architecture(config: Config, vocab_size: int) -> Architecture:
     for name in filter(layer.get, ("rope_parameters", "rope_scaling")):
         # Multimodal rotary embeddings give a text token the same position on every axis, so they are the plain ones.
         rotary = {key: value for key, value in layer[name].items() if "mrope" not in (key[:5], value)}
+        # A Llama or Qwen3 layer never applies this setting, which comes with a copy of Ministral 3's config.
+        rotary.pop("llama_4_scaling_beta", None)
         layer[name] = rotary | overrides or None
     width, heads = layer.get("hidden_size"), layer.get("num_attention_heads")
     if width and heads and layer.get("head_dim") and width % heads:
@@ -255,7 +259,9 @@ def _dflash(config: Config, architecture: Architecture, target_width: int) -> DF
     )
     if design.first_row not in (0, 1) or not 1 <= design.most_depth <= 1024:
         raise InputError(f"its block_size of {design.block_size}, read from row {design.first_row}, is out of range")
-    return _dflash2(design, settings) if kind == "dflash2" else design
+    if kind != "dflash2":
+        return design
+    return _dflash2(design, _SPECULATORS_DFLASH2 | settings if is_nested else settings)
 
 
 def _first_row(settings: Config, default: int) -> int:

@@ -150,6 +150,17 @@ def test_speculators_dspark_drafts_from_the_first_mask_unless_it_says_otherwise(
     assert load("dspark, speculators", {"sample_from_anchor": None}).first_row == 1
 
 
+def test_speculators_dflash2_has_that_librarys_sizes_where_its_config_has_none(load):
+    network = load("dflash2, speculators", {"conv_kernel_size": None, "selector_top_k": None})
+    assert (network.conv_kernel_size, network.selector_top_k, network.selector_rank) == (2, 16, 5)
+
+
+def test_a_drafter_for_ministral_3_does_not_grow_its_queries_although_it_copies_the_setting(load):
+    name = "dflash, speculators"
+    copied = nested(name, rope_parameters={"rope_type": "default", "rope_theta": 50.0, "llama_4_scaling_beta": 0.1})
+    assert load(name, copied).architecture == load(name).architecture
+
+
 def test_a_window_is_kept_however_it_is_written(load):
     eagle = load(name := "eagle3, speculators", nested(name, sliding_window=4))
     sliding = {"layer_types": ["sliding_attention", "full_attention"], "use_sliding_window": None, "sliding_window": 4}

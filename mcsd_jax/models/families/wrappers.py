@@ -5,8 +5,8 @@ from typing import Any
 
 from mcsd_jax.system.errors import InputError
 
-# The text model of "gemma3" has the type "gemma3_text", and so on.
-WRAPPERS = ("gemma3", "gemma4", "gemma4_unified", "qwen3_5", "qwen3_5_moe")
+# The text model of "gemma3" has the type "gemma3_text", and so on. That of "mistral3" names its own type.
+WRAPPERS = ("gemma3", "gemma4", "gemma4_unified", "qwen3_5", "qwen3_5_moe", "mistral3")
 # MLX writes the first of these keys, most libraries the second, and early releases of compressed-tensors the third.
 QUANTIZATION = ("quantization", "quantization_config", "compression_config")
 # Under this key, our text config lists the tokens that stand for an image, a video or a sound.
@@ -24,7 +24,10 @@ def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
     shared = ("eos_token_id", *QUANTIZATION, "auto_map", "model_file", "generation_config")
     text = {**text, **{name: config[name] for name in shared if config.get(name) is not None}}
     names = (f"{medium}_token_{word}" for medium in ("image", "video", "audio", "boi") for word in ("id", "index"))
-    text |= {"model_type": f"{kind}_text", MEDIA: [config[name] for name in names if config.get(name) is not None]}
-    text |= {"tie_word_embeddings": True} if config.get("tie_word_embeddings") else {}
+    text[MEDIA] = [config[name] for name in names if config.get(name) is not None]
+    is_mistral = kind == "mistral3"
+    text["model_type"] = text.get("model_type", "mistral") if is_mistral else f"{kind}_text"
+    if config.get("tie_word_embeddings", is_mistral):
+        text["tie_word_embeddings"] = True
     # Gemma 3's wrapper never applies a cap.
     return text | ({"final_logit_softcapping": None} if kind == "gemma3" else {})

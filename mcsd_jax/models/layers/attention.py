@@ -4,7 +4,7 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from mcsd_jax.kernels.norm import rms_norm
 from mcsd_jax.models.architecture import Architecture, Axis, Matrix, Module, Modules, Plain, Scale, States, Step
@@ -16,6 +16,22 @@ from mcsd_jax.models.layers.rotary import Angles, Rotary, rotate
 Heads = Float[Array, "batch heads tokens dim"]
 
 
+@dataclasses.dataclass(frozen=True)
+class QueryGrowth:
+    """Llama 4's attention temperature, which keeps attention sharp in a long text.
+
+    A query is multiplied by `1 + rate * log(1 + n)`, where `n` counts the whole `period`s before its position.
+    """
+
+    rate: float
+    period: int
+
+    def __call__(self, queries: Heads, positions: Int[Array, "batch tokens"]) -> Heads:
+        periods = jnp.maximum(positions, 0) // self.period
+        gains = 1 + self.rate * jnp.log1p(periods.astype(jnp.float32))
+        return queries * gains[:, None, :, None]
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Attention:
     """Grouped-query attention.
@@ -23,6 +39,7 @@ class Attention:
     Attributes:
         scale, window, softcap: as for `attend`.
         rotary: None if this layer has no rotary embedding.
+        query_growth: scales each query by its position, if given.
         head_dim, kv_heads: these override the architecture's.
         norm_heads, norm_values: whether each query and key is normalised, and each value.
         norm_projections: whether the queries of all heads are normalised as one vector, and likewise the keys.
@@ -34,6 +51,7 @@ class Attention:
 
     scale: float
     rotary: Rotary | None = None
+    query_growth: QueryGrowth | None = None
     window: int | None = None
     softcap: float | None = None
     head_dim: int | None = None
@@ -92,6 +110,8 @@ class Attention:
 
     def __call__(self, block: Block, x: States, step: Step) -> tuple[States, tuple[Heads, Heads]]:
         queries, gates = self.queries(block, x, step.angles)
+        if self.query_growth is not None:
+            queries = self.query_growth(queries, step.positions)
         entries = self.key_values(block, x, step.angles) if self.donor is None else step.borrowed
         attended = attend(
             queries,
