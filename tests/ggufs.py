@@ -49,8 +49,11 @@ def converted(name, folder):
     return metadata, {tensor.name: np.array(tensor.data) for tensor in reader.tensors}
 
 
-def write(path, metadata, tensors):
-    """Writes what `converted` returns. A key or a tensor whose value is None is left out."""
+def write(path, metadata, tensors, matrix_type="F32"):
+    """Writes what `converted` returns. A key or a tensor whose value is None is left out.
+
+    As in llama.cpp, routers and any matrix that is no whole number of blocks stay in F32.
+    """
     architecture = metadata["general.architecture"]
     writer = gguf.GGUFWriter(path, architecture)
     for key, value in metadata.items():
@@ -60,7 +63,12 @@ def write(path, metadata, tensors):
             name = architecture + key if key.startswith(".") else key
             writer.add_key_value(name, value, gguf.GGUFValueType.UINT32 if is_size else kind)
     for name, values in tensors.items():
-        if values is not None:
+        if values is None:
+            continue
+        is_matrix = values.ndim > 1 and name.endswith(".weight") and "gate_inp" not in name
+        if matrix_type != "F32" and is_matrix and values.shape[-1] % 32 == 0:
+            writer.add_tensor(name, gguf.quantize(values, TYPES[matrix_type]), raw_dtype=TYPES[matrix_type])
+        else:
             writer.add_tensor(name, values)
     _finish(writer)
     return path

@@ -25,7 +25,9 @@ from mcsd_jax.loading.drafter_keys import check_keys
 from mcsd_jax.loading.drafter_tables import with_trained_tables
 from mcsd_jax.loading.export import check_empty
 from mcsd_jax.loading.files import CheckpointError, Files, is_remote, read_json
-from mcsd_jax.loading.gguf.finding import names_gguf
+from mcsd_jax.loading.gguf.file import GGUF
+from mcsd_jax.loading.gguf.finding import find_gguf, names_gguf
+from mcsd_jax.loading.gguf.tensors import head_tensors_of
 from mcsd_jax.loading.load import Checkpoint, draft_placement
 from mcsd_jax.loading.rearranged import mlx_convolutions, with_mlx_experts, without_zero_biases
 from mcsd_jax.loading.tensors import Tensor, open_tensors, stacked
@@ -81,7 +83,8 @@ def load_drafter(
 
     Args:
         name: a hub name, a folder in a published layout, or one that `train_drafter` or `save_drafter` wrote.
-            `"mtp"` means the multi-token head in the target's checkpoint. A model's name means that model's head.
+            `"mtp"` means the multi-token head in the target's checkpoint. A model's name means that model's head,
+            and a GGUF file may also hold a head alone.
         dtype: the dtype of the weights, which is the target's by default.
         layers: the target's layers whose inputs the drafter reads, counted from 0. This overrides the config.
         rope_theta: overrides the config's rotary base. Some early trainers ignored the config, and used 10,000.
@@ -105,18 +108,24 @@ def means_head(name: Name) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class DrafterFiles:
-    """A drafter whose config has been read, but not yet its weights."""
+    """A drafter whose config has been read, but not yet its weights.
+
+    Attributes:
+        saved, gguf: the Orbax save or the GGUF file that has the weights, unless `files` has them.
+    """
 
     name: str
     config: Mapping[str, Any]
     files: Files
     saved: store.Saved | None
+    gguf: GGUF | None = None
 
     @classmethod
     def find(cls, name: Name, revision: str | None = None) -> "DrafterFiles | None":
         """Returns None if `name` is not a drafter, as for a language model."""
         if names_gguf(name):
-            return None
+            is_head = GGUF.open(find_gguf(name, revision)).holds_only_head
+            return cls.head_of(Checkpoint.open(name, revision)) if is_head else None
         files, saved = None if is_remote(name) else Files.at(name, revision), None
         if files is None or (files.is_local and store.holds_save(files.location)):
             if store.kind_of(name) != "drafter":
@@ -136,13 +145,12 @@ class DrafterFiles:
                 f"{name} is no EAGLE-3 or DFlash drafter, nor a model with a multi-token head; "
                 "load a draft model with load_model"
             )
-        if model.stored is not None:
+        if isinstance(model.stored, store.Saved):
             raise CheckpointError(
-                f"{name} is a saved model or a GGUF file, whose multi-token head is not read; "
-                "give load_drafter the original's name"
+                f"{name} is a saved model, which keeps no multi-token head; give load_drafter the original's name"
             )
         config = {**model.source.config, "quantization_config": model.quantization, OURS: {"kind": MULTI_TOKEN}}
-        return cls(f"{name}'s multi-token head", config, model.files, None)
+        return cls(f"{name}'s multi-token head", config, model.files, None, model.stored)
 
     def design(self, target: Mapping[str, int], layers: Sequence[int] | None, rope_theta: float | None) -> Network:
         """Returns the drafter without its weights. `target` holds the target's sizes, from `shape_of`."""
@@ -195,8 +203,11 @@ class DrafterFiles:
         return dataclasses.replace(design, weights=weights, placement=placement), ids
 
     def _tensors(self) -> dict[str, Tensor]:
-        tensors = without_towers(open_tensors(self.files, allow_pickle=True))
-        tensors = quantized.with_quantized(tensors, quantized.settings_of(self.config, self.files), self.files)
+        if self.gguf is None:
+            tensors = without_towers(open_tensors(self.files, allow_pickle=True))
+            tensors = quantized.with_quantized(tensors, quantized.settings_of(self.config, self.files), self.files)
+        else:
+            tensors = head_tensors_of(self.gguf, self.config)
         if kind_of(self.config) == MULTI_TOKEN:
             if mlx_convolutions(tensors):  # MLX's own converters drop the head, and others differ over its norms.
                 raise CheckpointError(

@@ -63,9 +63,27 @@ def test_spaces_and_first_and_last_tokens_are_added_as_the_file_says(tmp_path, k
     assert pieces(tokenizer_with(tmp_path, **SENTENCEPIECE | keys), " a</s>a") == expected
 
 
-@pytest.mark.parametrize(("pre", "expected"), [("gpt-2", "1234"), ("llama-bpe", "123 4"), ("qwen2", "1 2 3 4")])
-def test_text_is_cut_by_the_pattern_that_the_file_names(tmp_path, pre, expected):
-    assert words(tokenizer_with(tmp_path, pre=pre), "1234") == expected
+@pytest.mark.parametrize(
+    ("pre", "text", "expected"),
+    [
+        ("gpt-2", "1234", "1234"),
+        ("llama-bpe", "1234", "123 4"),
+        ("qwen2", "1234", "1 2 3 4"),
+        ("olmo", "1234.it's", "1234 . it 's"),
+        ("dbrx", "1234.it's", "123 4 .it 's"),
+        ("glm4", "1234.it's", "123 4 .it 's"),
+        ("gpt-4o", "1234camelCase's", "123 4 camel Case's"),
+        ("deepseek-v3", "1234.it's", "123 4 .it 's"),
+    ],
+)
+def test_text_is_cut_by_the_pattern_that_the_file_names(tmp_path, pre, text, expected):
+    assert words(tokenizer_with(tmp_path, pre=pre), text) == expected
+
+
+def test_phi_3s_markers_take_the_spaces_after_them(tmp_path):
+    metadata = {f"tokenizer.ggml.{key}": value for key, value in SENTENCEPIECE.items()}
+    path = ggufs.write(tmp_path / "t.gguf", {"general.architecture": "phi3"} | metadata, {})
+    assert pieces(find_tokenizer(source_of_tokenizer(path)), "</s>\n a") == "<s> </s> ▁a"
 
 
 @pytest.mark.parametrize(

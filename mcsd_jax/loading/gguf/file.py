@@ -89,6 +89,18 @@ class GGUF:
             return embedding.shape[0]
         return len(self.get("tokenizer.ggml.tokens", ()))
 
+    @property
+    def head_layers(self) -> range:
+        """The layers that are multi-token heads. They come after the language model's own."""
+        count = self.get(f"{self.architecture}.block_count")
+        return range(count - self.get(f"{self.architecture}.nextn_predict_layers", 0), count)
+
+    @property
+    def holds_only_head(self) -> bool:
+        """Whether this is a file that the converter's `--mtp` wrote, which leaves out the language model's layers."""
+        has_head = any(".nextn." in name for name in self.tensors)
+        return has_head and not any(name.startswith("blk.0.") for name in self.tensors)
+
     def is_recurrent(self, layer: int) -> bool:
         return f"blk.{layer}.ssm_out.weight" in self.tensors
 

@@ -12,6 +12,7 @@ from mcsd_jax.loading.gguf.file import GGUF, PART, IncompleteHeaderError, parts_
 _WITH_TYPE = re.compile(r"(?P<home>.{2,}):(?P<type>[\w.\-]+)")
 # A repository may hold a projector for images, a drafter, and the statistics that guided its quantiser.
 _NO_MODEL = re.compile(r".*mmproj.*|(mtp|dflash|eagle3|dspark)-.*|imatrix.*", re.IGNORECASE)
+_HEAD = "mtp-"  # The name of a file that holds only a multi-token head begins with this.
 # In a file's name, these stand for mixtures that are built on a type that we do not read.
 _UNSUPPORTED_MIXTURE = re.compile(
     r"(?<![a-z\d])(IQ[123]_[A-Z]+|TQ[12]_0|Q[12]_0|Q4_0_[48]_[48]|NVFP4)(?![a-z\d])", re.IGNORECASE
@@ -47,16 +48,21 @@ def find_gguf(name: str | os.PathLike[str], revision: str | None = None, *, any_
     return paths[0]
 
 
-def model_files(files: Files) -> list[str]:
-    """Lists the first part of each GGUF model in `files`."""
+def model_files(files: Files, *, heads: bool = False) -> list[str]:
+    """Lists the first part of each GGUF model in `files`, or with `heads` of each file of a multi-token head."""
+
+    def is_wanted(filename: str) -> bool:
+        return filename.startswith(_HEAD) if heads else not _NO_MODEL.fullmatch(filename)
+
     names = (name for name in files.names() if name.lower().endswith(".gguf"))
-    return sorted({parts_of(name)[0] for name in names if not _NO_MODEL.fullmatch(PurePosixPath(name).name)})
+    return sorted({parts_of(name)[0] for name in names if is_wanted(PurePosixPath(name).name.lower())})
 
 
 def _choose(files: Files, asked: str) -> str:
-    """Returns the first part of the one model of the type `asked`."""
-    models = model_files(files)
-    found = _of_type(models, asked)
+    """Returns the first part of the one model of the type `asked`. "mtp-Q8_0" asks for a multi-token head's file."""
+    is_head = asked.lower().startswith(_HEAD)
+    models = model_files(files, heads=is_head)
+    found = _of_type(models, asked[len(_HEAD) :] if is_head else asked)
     if not found:
         raise CheckpointError(
             f"{files.location} has no GGUF file of the type {asked}; it has {', '.join(models) or 'none at all'}"

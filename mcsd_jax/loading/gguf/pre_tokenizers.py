@@ -13,6 +13,17 @@ _LLAMA3 = rf"{_CONTRACTIONS}|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}
 _QWEN2 = _LLAMA3.replace("{1,3}", "")
 _QWEN3_5 = rf"{_CONTRACTIONS}|{_LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_SPACES}"
 _TEKKEN = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
+_GPT4O = (
+    rf"{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTIONS}?|{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTIONS}?"
+    rf"|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
+)
+_ASCII_PUNCTUATION = r"[!-/:-@\[-`{-~]"
+_DEEPSEEK_V3 = (
+    r"\p{N}{1,3}",
+    "[\u4e00-\u9fa5\u3040-\u30ff]+",  # These are Chinese characters, hiragana and katakana.
+    rf"{_ASCII_PUNCTUATION}[A-Za-z]+|[^\r\n\p{{L}}\p{{P}}\p{{S}}]?[\p{{L}}\p{{M}}]+"
+    rf"| ?[\p{{P}}\p{{S}}]+[\r\n]*|{_SPACES}",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,10 +50,16 @@ PRE_TOKENIZERS = {
     **dict.fromkeys(("tekken", "pixtral"), PreTokenizer((_TEKKEN,), ignore_merges=True, add_bos=True)),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), PreTokenizer((_QWEN2,), nfc=True)),
     "qwen35": PreTokenizer((_QWEN3_5,), nfc=True),
+    **dict.fromkeys(("olmo", "mpt"), PreTokenizer((_GPT2,), nfc=True)),  # GPT-NeoX and Pythia have this one too.
+    "dbrx": PreTokenizer((_LLAMA3,)),  # OLMo 2, OLMo 3 and Phi-4 have this one.
+    "gpt-4o": PreTokenizer((_GPT4O,), ignore_merges=True),  # gpt-oss and Phi-4-mini have this one.
+    "glm4": PreTokenizer((_LLAMA3,), ignore_merges=True),
+    "deepseek-v3": PreTokenizer(_DEEPSEEK_V3),
 }
 # Tokens at these ids tell a published vocabulary from any other.
 _LANDMARKS = {
     "gpt-2": {50255: "Ġgazed", 50256: "<|endoftext|>"},
+    "olmo": {0: "<|endoftext|>", 1: "<|padding|>", 50276: "  "},
     "llama-bpe": {128000: "<|begin_of_text|>", 128009: "<|eot_id|>"},
     "qwen2": {151643: "<|endoftext|>", 151644: "<|im_start|>"},
 }

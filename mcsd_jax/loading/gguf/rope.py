@@ -4,6 +4,7 @@ In llama.cpp three things act together: a linear or YaRN scaling, a tensor with 
 gain. A config can name only one kind of scaling, so any mixture is written as LongRoPE, which has divisors and a gain.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -15,13 +16,21 @@ from mcsd_jax.models.layers.rotary import Rotary
 Rope = dict[str, Any]
 
 DIVISORS = "rope_freqs.weight"
+# Phi-3 has one tensor of divisors for short texts, and one for long texts.
+PHI3_DIVISORS = {"short_factor": "rope_factors_short.weight", "long_factor": "rope_factors_long.weight"}
 _YARN = {"yarn_truncate": "truncate", "yarn_beta_fast": "beta_fast", "yarn_beta_slow": "beta_slow"}
 _NO_ROTATION = 1e9  # The frequencies of Gemma 4 that do not rotate have a divisor above this.
 
 
-def rope_of(keys: Hyperparameters, rotary_dim: int) -> Rope:
-    """Returns the settings of the layers with full attention, which rotate `rotary_dim` channels of each head."""
+def rope_of(keys: Hyperparameters, rotary_dim: int, yarn: Mapping[str, float] | None = None) -> Rope:
+    """Returns the settings of the layers with full attention, which rotate `rotary_dim` channels of each head.
+
+    Args:
+        yarn: the settings that the family's YaRN has unless the file says otherwise.
+    """
     scaling = _scaling(keys)
+    if yarn and scaling["rope_type"] == "yarn":
+        scaling = {**yarn, **scaling}
     divisors = _divisors(keys, rotary_dim)
     gain = keys.get("rope.scaling.attn_factor", 1.0)
     if gain == 1 and (divisors == 1).all():
@@ -31,6 +40,37 @@ def rope_of(keys: Hyperparameters, rotary_dim: int) -> Rope:
     scaled = Rotary.from_settings(scaling, rotary_dim, context_length)
     divisors = divisors * np.divide(plain.frequencies, scaled.frequencies)
     return _as_longrope(keys, scaling["rope_theta"], divisors, gain * scaled.gain)
+
+
+def original_length(keys: Hyperparameters) -> int:
+    """Returns the context length that the model had before any rotary scaling."""
+    return keys.get("rope.scaling.original_context_length", 0) or keys.get("context_length")
+
+
+def scaling_alone(keys: Hyperparameters) -> Rope:
+    """Returns the linear or YaRN scaling, for a family that can take neither a gain nor divisors beside it."""
+    keys.expect("rope.scaling.attn_factor", 1)
+    _refuse_divisors(keys)
+    return _scaling(keys)
+
+
+def phi3_rope_of(keys: Hyperparameters, rotary_dim: int) -> Rope:
+    """Returns Phi-3's LongRoPE if the file has its tensors, and otherwise the usual settings."""
+    missing = [name for name in PHI3_DIVISORS.values() if name not in keys.file.tensors]
+    if len(missing) == len(PHI3_DIVISORS):
+        return rope_of(keys, rotary_dim)
+    if missing:
+        raise ValueError(f"LongRoPE also needs {missing[0]}")
+    _refuse_divisors(keys)
+    keys.expect("rope.scaling.type", "longrope")
+    return {
+        "rope_type": "longrope",
+        "rope_theta": keys.get("rope.freq_base", 10000.0),
+        "factor": keys.get("context_length") / original_length(keys),
+        "original_max_position_embeddings": original_length(keys),
+        "attention_factor": keys.get("rope.scaling.attn_factor", 1.0),
+        **{setting: _divisors(keys, rotary_dim, name).tolist() for setting, name in PHI3_DIVISORS.items()},
+    }
 
 
 def proportional_rope_of(keys: Hyperparameters, rotary_dim: int) -> Rope:
@@ -73,20 +113,25 @@ def _scaling(keys: Hyperparameters) -> Rope:
     if kind == "none" or factor in (0, 1):
         return {"rope_type": "default", "rope_theta": base}
     rope = {"rope_type": kind, "rope_theta": base, "factor": factor}
-    if original_length := keys.get("rope.scaling.original_context_length", 0):
-        rope["original_max_position_embeddings"] = original_length
+    if stated_length := keys.get("rope.scaling.original_context_length", 0):
+        rope["original_max_position_embeddings"] = stated_length
     if kind == "yarn":
         given = {ours: keys.get(f"rope.scaling.{theirs}", None) for theirs, ours in _YARN.items()}
         rope |= {name: value for name, value in given.items() if value is not None}
     return rope
 
 
-def _divisors(keys: Hyperparameters, rotary_dim: int) -> Float[np.ndarray, " pairs"]:
-    stored = keys.file.tensors.get(DIVISORS)
+def _refuse_divisors(keys: Hyperparameters) -> None:
+    if DIVISORS in keys.file.tensors:
+        raise ValueError(f"{DIVISORS} cannot be applied in this family")
+
+
+def _divisors(keys: Hyperparameters, rotary_dim: int, name: str = DIVISORS) -> Float[np.ndarray, " pairs"]:
+    stored = keys.file.tensors.get(name)
     if stored is None:
         return np.ones(rotary_dim // 2)
     if stored.type.name != "F32" or stored.shape != (rotary_dim // 2,):
-        raise ValueError(f"{DIVISORS} must be {rotary_dim // 2} numbers of the type F32")
+        raise ValueError(f"{name} must be {rotary_dim // 2} numbers of the type F32")
     return stored.octets().view(np.float32).astype(np.float64)
 
 

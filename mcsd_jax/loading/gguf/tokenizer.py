@@ -50,7 +50,7 @@ def tokenizer_of(file: GGUF, *, only_vocabulary: bool = False) -> Any:
         # Gemma 4 needs its first token, although its earliest files say otherwise.
         add_bos = kind == "gemma4" or _own(file, "add_bos_token", True)
     added = [
-        AddedToken(text, special=token_type != _USER_DEFINED, normalized=False)
+        AddedToken(text, special=token_type != _USER_DEFINED, normalized=False, rstrip=_strips_spaces(file, text))
         for text, token_type in zip(tokens, types, strict=True)
         if token_type in (_UNKNOWN, _CONTROL, _USER_DEFINED)
         # In SentencePiece, a run of spaces is no marker in the text, but a token that merges make.
@@ -110,6 +110,12 @@ def _token_types(file: GGUF) -> list[int]:
         if token < len(types) and types[token] == _NORMAL and text != "</s>":
             types[token] = _CONTROL
     return types
+
+
+def _strips_spaces(file: GGUF, marker: str) -> bool:
+    """Whether a marker takes the white space after it, as most of Phi-3's do. No file records this."""
+    is_phi3 = file.architecture == "phi3" and _kind(file) == "llama"
+    return is_phi3 and marker not in ("<unk>", "<s>", "<|endoftext|>")
 
 
 def _post_processor(file: GGUF, add_bos: bool) -> processors.TemplateProcessing:

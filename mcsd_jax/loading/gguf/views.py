@@ -1,0 +1,66 @@
+"""A stored tensor with its rows or columns in another order. Nothing is read until a part of it is asked for."""
+
+import dataclasses
+
+import numpy as np
+
+from mcsd_jax.kernels.quantized import Quantized
+from mcsd_jax.loading.gguf.file import Stored
+from mcsd_jax.loading.tensors import Index, Tensor
+
+
+@dataclasses.dataclass(frozen=True)
+class View:
+    """Some rows of a stored tensor, in the order of `transformers`.
+
+    Attributes:
+        rows: the file's row for each of ours. A vector's items count as its rows.
+        columns: the input that each of the file's columns multiplies.
+    """
+
+    stored: Stored
+    rows: np.ndarray
+    columns: np.ndarray | None = None
+
+    def tensor(self) -> Tensor:
+        decode = self.stored.type.decode
+        shape = list(self.stored.shape)
+        shape[self._axis] = len(self.rows)
+        if isinstance(decode, str):
+            return Tensor(tuple(shape), decode, self._floats)
+        if len(shape) > 1:
+            return Tensor.quantized(tuple(shape), self._quantized)
+        return Tensor(
+            tuple(shape),
+            "float32",
+            lambda index: np.asarray(self._quantized((), slice(None)).floats())[0, self.rows][index],
+        )
+
+    def regrouped(self, sizes: tuple[int, int, int, int], start: int = 0) -> "View":
+        """Reorders the rows from `start` on, by reshaping them to `sizes` and exchanging the middle two axes."""
+        if (len(self.rows) - start) % abs(np.prod(sizes)) or len(self.rows) <= start:
+            return self  # The loader's check of the shapes will name the tensor.
+        moved = self.rows[start:].reshape(sizes).swapaxes(1, 2).ravel()
+        return dataclasses.replace(self, rows=np.concatenate([self.rows[:start], moved]))
+
+    @property
+    def _axis(self) -> int:
+        return max(len(self.stored.shape) - 2, 0)
+
+    def _floats(self, index: Index) -> np.ndarray:
+        array = self.stored.octets().view(str(self.stored.type.decode))
+        axis = self._axis
+        index = (*index, *[slice(None)] * (array.ndim - len(index)))
+        array = array[index[:axis]].take(self.rows[index[axis]], axis)
+        array = array if self.columns is None else array[..., self.columns.argsort()]
+        return array[(*[slice(None)] * (axis + 1), *index[axis + 1 :])]
+
+    def _quantized(self, matrix: tuple[int, ...], rows: slice) -> Quantized:
+        kind = self.stored.type
+        assert not isinstance(kind.decode, str)
+        octets = self.stored.octets()[matrix]
+        octets = octets[self.rows[rows]] if octets.ndim > 1 else octets[None]
+        weight = kind.decode(octets.reshape(len(octets), -1, kind.bytes))
+        if self.columns is None:
+            return weight
+        return dataclasses.replace(weight, order=self.columns[None].astype(np.int32))
