@@ -84,6 +84,14 @@ def gptq(random, shape, *, bits=4, group=32, less=1, **options):
     return {"qweight": packed(codes, bits).T, "qzeros": stored_zeros, "scales": scales.T, "g_idx": group_of}, floats
 
 
+def auto_round(random, shape, **options):
+    """GPTQ's tensors without `g_idx`. A matrix with 96 inputs has 8 bits, and one group."""
+    own = {"bits": 8, "group": 96} if shape[1] == 96 else {}
+    tensors, floats = gptq(random, shape, **options | own)
+    del tensors["g_idx"]
+    return tensors, floats
+
+
 def awq(random, shape):
     def interleaved(codes):
         return packed(codes.T.reshape(codes.shape[1], -1, 8)[..., [0, 2, 4, 6, 1, 3, 5, 7]].reshape(codes.T.shape), 4)
@@ -144,6 +152,8 @@ def _with(writer, **options):
 _BY_ROW = {"num_bits": 8, "strategy": "channel", "group_size": None}
 _NVFP4 = {"type": "float", "strategy": "tensor_group", "group_size": 16, "scale_dtype": "torch.float8_e4m3fn"}
 _GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": False}
+_AUTO_ROUND = {"quant_method": "auto-round", "bits": 4, "group_size": 32, "data_type": "int", "sym": False}
+_OWN_BITS = {"extra_config": {".*down_proj": {"bits": 8, "group_size": -1}, "lm_head": {"bits": 16}}}
 LAYOUTS = {
     "fp8": (_with(fp8, block=(32, 32), ending="_scale_inv"), {"quant_method": "fp8", "weight_block_size": [32, 32]}),
     "fp8, cut blocks": (
@@ -173,6 +183,16 @@ LAYOUTS = {
     "gptq, shuffled": (_with(gptq, shuffled=True), _GPTQ | {"desc_act": True}),
     "gptq, 3 bits and a short group": (_with(gptq, bits=3, group=64), _GPTQ | {"bits": 3, "group_size": 64}),
     "gptq v2, 8 bits": (_with(gptq, bits=8, less=0), _GPTQ | {"bits": 8, "checkpoint_format": "gptq_v2"}),
+    "auto-round": (
+        _with(auto_round, symmetric=True),
+        _AUTO_ROUND | _OWN_BITS | {"packing_format": "auto_round:auto_gptq", "sym": True},
+    ),
+    "auto-round, zero points": (_with(auto_round, less=0), _AUTO_ROUND | _OWN_BITS | {"packing_format": "auto_round"}),
+    "auto-round as awq": (awq, _AUTO_ROUND | {"packing_format": "auto_round:auto_awq"}),
+    "auto-round mxfp4": (
+        _with(mxfp4, names=("weight_packed", "weight_scale")),
+        _AUTO_ROUND | {"packing_format": "auto_round:llm_compressor", "data_type": "mx_fp"},
+    ),
     **{f"mlx, {bits} bits": (_with(mlx, bits=bits), {"bits": bits, "group_size": 32}) for bits in (3, 4, 6, 8)},
     "mlx mxfp4": (_with(mxfp4, names=("weight", "scales")), {"bits": 4, "group_size": 32, "mode": "mxfp4"}),
 }

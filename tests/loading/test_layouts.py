@@ -86,6 +86,7 @@ def test_gptqs_first_format_gives_back_what_a_zero_point_of_0_borrowed(bits, tmp
 
 MODELOPT = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "NVFP4", "kv_cache_quant_algo": "FP8"}}
 W4A16 = layouts.LAYOUTS["compressed w4a16"][1]
+EARLY_AUTO_ROUND = layouts.LAYOUTS["auto-round"][1] | {"quant_method": "intel/auto-round", "packing_format": None}
 
 
 @pytest.mark.parametrize(
@@ -99,6 +100,8 @@ W4A16 = layouts.LAYOUTS["compressed w4a16"][1]
         ("compressed w4a16", "quantization_config", W4A16 | {"quant_method": "compressed_tensors"}),
         ("gptq", "quantize_config.json", {"bits": 4, "group_size": 32, "desc_act": False}),
         ("awq", "quant_config.json", {"w_bit": 4, "q_group_size": 32, "zero_point": True, "version": "GEMM"}),
+        ("auto-round", "quantization_config", EARLY_AUTO_ROUND | {"backend": "auto_round:gptq:exllamav2"}),
+        ("auto-round, zero points", "quantization_config", EARLY_AUTO_ROUND | {"backend": "auto_round:exllamav2"}),
         ("mlx, 4 bits", "quantization_config", {"bits": 4, "group_size": 32}),
         ("mlx mxfp4", "quantization", {"bits": 4, "group_size": 64}),
     ],
@@ -125,6 +128,21 @@ def test_a_checkpoint_that_quantises_only_its_cache_loads_as_floats(settings, tm
     names = ("k_scale", "v_scale", "k_proj.k_scale", "k_proj.k_bias")
     for_cache = {f"model.layers.0.self_attn.{name}": np.ones(1, np.float32) for name in names}
     tiny.write_checkpoint(tmp_path, layouts.CONFIG | {"quantization_config": settings}, floats | for_cache)
+    tiny.assert_stands_for(mcsd.load_model(tmp_path, dtype="float32"), floats)
+
+
+def test_ministral_3s_fp8_has_one_scale_for_a_matrix_and_lies_inside_a_multimodal_model(tmp_path):
+    text = families.CONFIGS["ministral3"] | {"tie_word_embeddings": True}
+    floats = tiny.params(text)
+    tensors = dict(floats)
+    for name in [name for name in floats if name.endswith("proj.weight")]:
+        own, floats[name] = layouts.fp8(np.random.default_rng(0), floats[name].shape)
+        tensors[name] = own["weight"]
+        tensors[f"{name}_scale_inv"] = np.asarray(own["weight_scale"])
+        tensors[name.replace(".weight", ".activation_scale")] = own["input_scale"]
+    settings = {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None}
+    config = {"model_type": "mistral3", "text_config": text, "quantization_config": settings}
+    tiny.write_checkpoint(tmp_path, config, {f"language_model.{name}": array for name, array in tensors.items()})
     tiny.assert_stands_for(mcsd.load_model(tmp_path, dtype="float32"), floats)
 
 
@@ -165,7 +183,16 @@ def test_a_malformed_block_size_is_named(size, tmp_path):
 
 @pytest.mark.parametrize(
     "layout",
-    ["fp8", "compressed w4a16, zero points", "compressed nvfp4", "awq", "gptq, shuffled", "mlx, 4 bits", "mxfp4"],
+    [
+        "fp8",
+        "compressed w4a16, zero points",
+        "compressed nvfp4",
+        "awq",
+        "gptq, shuffled",
+        "mlx, 4 bits",
+        "mxfp4",
+        "auto-round",
+    ],
 )
 def test_a_missing_or_misshapen_part_is_named(layout, tmp_path):
     config, tensors, _ = layouts.contents(layout)
@@ -191,6 +218,10 @@ def test_a_missing_or_misshapen_part_is_named(layout, tmp_path):
         ({"quant_method": "awq", "backend": "llm-awq"}, "backend 'llm-awq'"),
         ({"quant_method": "modelopt", "quantization": {"quant_algo": "INT4_AWQ"}}, "quant_algo 'int4_awq'"),
         ({"quant_algo": "NVFP4", "weight_scale_encoding": "csf"}, "sets weight_scale_encoding"),
+        ({"quant_method": "auto-round", "packing_format": "auto_round:fp8"}, "packing_format 'auto_round:fp8'"),
+        ({"quant_method": "auto-round", "extra_config": {"lm_head": {"data_type": "nf4"}}}, "data_type 'nf4'"),
+        ({"quant_method": "auto-round", "extra_config": ["lm_head"]}, "extra_config"),
+        ({"quant_method": "auto-round", "rotation_config": {"type": "hadamard"}}, "sets rotation_config"),
         ("fp8", "JSON object"),
     ],
 )

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from mcsd_jax.loading.files import CheckpointError, Files, read_json
-from mcsd_jax.loading.quantized import awq, compressed_tensors, fp8, gptq, mlx, modelopt, mxfp4
+from mcsd_jax.loading.quantized import auto_round, awq, compressed_tensors, fp8, gptq, mlx, modelopt, mxfp4
 from mcsd_jax.loading.quantized.base import Settings, Tensors
 from mcsd_jax.models.families.wrappers import QUANTIZATION
 from mcsd_jax.system.errors import InputError
@@ -20,6 +20,7 @@ LAYOUTS: dict[str, Callable[[Tensors, Settings], None]] = {
     "mxfp4": mxfp4.convert,
     "awq": awq.convert,
     "gptq": gptq.convert,
+    "auto-round": auto_round.convert,
     "mlx": mlx.convert,
 }
 # Where the settings name no `quant_method`, the first of these keys that they have tells who wrote them.
@@ -91,4 +92,6 @@ def _method(settings: Settings) -> str | None:
     if not settings.get("quant_method"):
         return next((method for key, method in _TELLING_KEYS.items() if key in settings), None)
     named = str(settings["quant_method"]).lower().replace("compressed_tensors", "compressed-tensors")
+    if named.endswith(("auto-round", "auto_round")):  # Early releases wrote `intel/auto-round`.
+        return "auto-round"
     return "modelopt" if named.startswith("modelopt") else named  # vLLM and SGLang also write `modelopt_fp4`.

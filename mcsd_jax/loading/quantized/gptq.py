@@ -3,7 +3,7 @@
 import functools
 
 import numpy as np
-from jaxtyping import Int32, UInt8
+from jaxtyping import Int, Int32, UInt8
 
 from mcsd_jax.kernels.quantized import Quantized
 from mcsd_jax.loading.quantized.base import Settings, Tensors, refuse, setting, stems, take, unpacked, with_zero_points
@@ -27,9 +27,9 @@ def convert(tensors: Tensors, settings: Settings) -> None:
 
 
 def _matrix(tensors: Tensors, stem: str, settings: Settings, first_format: bool) -> Tensor:
-    codes, scales = take(tensors, f"{stem}.qweight", dtypes=["int32"]), take(tensors, f"{stem}.scales")
-    zeros, height = take(tensors, f"{stem}.qzeros", dtypes=["int32"]), codes.shape[1]
-    shuffles, bits = bool(settings.get("desc_act")), int(settings.get("bits") or 4)
+    codes = take(tensors, f"{stem}.qweight", dtypes=["int32"])
+    shuffles = bool(settings.get("desc_act"))
+    bits = int(settings.get("bits") or 4)
     if (index := take(tensors, f"{stem}.g_idx") if shuffles else tensors.pop(f"{stem}.g_idx", None)) is not None:
         group_of = np.array(index.whole())
         bits = 32 * codes.shape[0] // index.shape[0]  # A matrix may have its own bits.
@@ -38,6 +38,28 @@ def _matrix(tensors: Tensors, stem: str, settings: Settings, first_format: bool)
     else:
         width = 32 * codes.shape[0] // bits
         group_of = np.arange(width) // (size if (size := int(settings.get("group_size") or 128)) > 0 else width)
+    return unpacked_matrix(tensors, stem, codes, bits, group_of, settings, first_format=first_format)
+
+
+def unpacked_matrix(
+    tensors: Tensors,
+    stem: str,
+    codes: Tensor,
+    bits: int,
+    group_of: Int[np.ndarray, " inputs"],
+    settings: Settings,
+    *,
+    first_format: bool,
+) -> Tensor:
+    """Takes a matrix's scales and zero points from `tensors`, and returns the matrix that they make of its `codes`.
+
+    Args:
+        group_of: the group of each input.
+        first_format: whether the zero points are stored less 1.
+    """
+    scales = take(tensors, f"{stem}.scales")
+    zeros = take(tensors, f"{stem}.qzeros", dtypes=["int32"])
+    height = codes.shape[1]
     groups = int(group_of.max()) + 1
     if (scales.shape, zeros.shape) != ((groups, height), (groups, -(-height * bits // 32))) or group_of.min() < 0:
         raise InputError(f"the scales, qzeros and g_idx of {stem} do not fit its qweight of shape {codes.shape}")
@@ -47,7 +69,7 @@ def _matrix(tensors: Tensors, stem: str, settings: Settings, first_format: bool)
         points = (_plus_one(zeros.whole(), bits) if first_format else unpacked(zeros.whole(), bits))[:, :height]
         return None if settings.get("sym", True) and (points == 2 ** (bits - 1)).all() else points.T
 
-    order, group_in_turn = sorted_by_group(group_of, shuffles)
+    order, group_in_turn = sorted_by_group(group_of, bool(settings.get("desc_act")))
 
     def own_rows(_: tuple[int, ...], rows: slice) -> Quantized:
         own, points = unpacked(codes.read((slice(None), rows)).T, bits)[:, : len(group_of)], zero_points()
