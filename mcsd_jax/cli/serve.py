@@ -1,4 +1,4 @@
-"""Serve OpenAI's chat and text completions over HTTP."""
+"""Serve OpenAI's chat completions, text completions and responses over HTTP."""
 
 import argparse
 import gc
@@ -30,6 +30,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="let every request reuse any part of another's prompt, and draft from its answer",
     )
+    group.add_argument(
+        "--chat-template-kwargs",
+        type=options.json_value,
+        metavar="JSON",
+        help="defaults for every chat, such as '{\"enable_thinking\": false}'",
+    )
     options.add_models(parser)
     options.add_speculation(parser)
 
@@ -44,9 +50,10 @@ def run(arguments: argparse.Namespace) -> None:
     with bind(arguments.host, arguments.port, api_key) as listener:  # A bad address fails before any model loads.
         from mcsd_jax.serve.server import Server
 
-        names = "context", "slots", "queue", "prefix_cache", "trust_clients", *options.plan_names(arguments)
+        names = "context", "slots", "queue", "prefix_cache", "trust_clients", "chat_template_kwargs"
+        settings = options.settings_of(arguments, *names, *options.plan_names(arguments))
         model, pipeline = arguments.model_name or arguments.target_model, options.pipeline_of(arguments, ())
-        server = Server(pipeline, listener, model=model, api_key=api_key, **options.settings_of(arguments, *names))
+        server = Server(pipeline, listener, model=model, api_key=api_key, **settings)
 
         def when_ready() -> None:
             gc.collect()

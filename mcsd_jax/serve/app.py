@@ -15,13 +15,14 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from mcsd_jax.engine.resolver import Resolver
 from mcsd_jax.serve.access import check_access
-from mcsd_jax.serve.bodies import MOST_ANSWERS, MOST_BODY_BYTES, ChatBody, StreamOptions, TextBody, parse_body
+from mcsd_jax.serve.bodies import MOST_ANSWERS, MOST_BODY_BYTES, ChatBody, TextBody, parse_body
 from mcsd_jax.serve.capacity import Capacity, Share
 from mcsd_jax.serve.connection import SILENCE_SECONDS
-from mcsd_jax.serve.errors import ApiError, as_api_error
+from mcsd_jax.serve.errors import NOTHING_IS_STORED, ApiError, as_api_error
 from mcsd_jax.serve.replies import Json, Writer
+from mcsd_jax.serve.response_body import ResponseBody
+from mcsd_jax.serve.response_writer import ResponseWriter
 from mcsd_jax.serve.sending import Pacer, Sender
 from mcsd_jax.serve.translator import Translator, Work
 from mcsd_jax.serve.worker import Worker
@@ -30,7 +31,14 @@ from mcsd_jax.text.transcript import Spelling
 
 Result = TypeVar("Result")
 
-_COMPLETIONS: dict[str, type[ChatBody | TextBody]] = {"/v1/chat/completions": ChatBody, "/v1/completions": TextBody}
+BodyKind = type[ChatBody] | type[TextBody] | type[ResponseBody]
+
+_COMPLETIONS: dict[str, BodyKind] = {
+    "/v1/chat/completions": ChatBody,
+    "/v1/completions": TextBody,
+    "/v1/responses": ResponseBody,
+}
+_STORED_PATHS = ("/v1/responses/", "/v1/conversations")
 _MAX_ARRIVING_BYTES = 256 << 20
 _SMALL_BODY_BYTES = 64 << 10  # This much of each body is not counted, so large bodies cannot shut out a small one.
 _CLIENT_LEFT = 499  # This is the status under which proxies count such requests.
@@ -39,21 +47,19 @@ _CLIENT_LEFT = 499  # This is the status under which proxies count such requests
 class App:
     """Answers HTTP requests. `queue` is how many answers may wait while every slot is taken."""
 
-    def __init__(
-        self, worker: Worker, resolver: Resolver, *, model: str, context: int, queue: int, api_key: str | None
-    ) -> None:
+    def __init__(self, worker: Worker, translator: Translator, *, model: str, queue: int, api_key: str | None) -> None:
         self._worker = worker
         self._model = model
         self._api_key = api_key
-        self._translator = Translator(resolver, context)
-        self._spelling = Spelling(resolver.tokenizer)
+        self._translator = translator
+        self._spelling = Spelling(translator.resolver.tokenizer)
         self._places = Capacity(worker.slots + queue, "the queue is full; try again later")
         self._arriving_bytes = Capacity(_MAX_ARRIVING_BYTES, "too many large bodies are arriving; try again later")
         # Each place can have a thread, so no request waits for one behind others' constraints.
         self._threads = concurrent.futures.ThreadPoolExecutor(self._places.total, "translator")
         self._resting = asyncio.Lock()
         self._card = {"id": model, "object": "model", "created": int(time.time()), "owned_by": "mcsd"}
-        self._card["max_model_len"] = context
+        self._card["max_model_len"] = translator.context
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, path, status = Request(scope, receive), scope["path"], 200
@@ -83,7 +89,9 @@ class App:
                 return _json_response({"object": "list", "data": [self._card]})
             if path == f"/v1/models/{self._model}":
                 return _json_response(self._card)
-        raise ApiError(404, "there is no such path; see /v1/models, /v1/chat/completions and /v1/completions")
+        if path.startswith(_STORED_PATHS):
+            raise ApiError(404, f"there is no such path: {NOTHING_IS_STORED}")
+        raise ApiError(404, f"there is no such path; see /v1/models, {', '.join(_COMPLETIONS)}")
 
     async def _complete(self, request: Request, send: Send) -> int:
         """Sends a completion, and returns the status to count it under."""
@@ -96,24 +104,34 @@ class App:
                 request, self._answer(_COMPLETIONS[request.scope["path"]], data, places, send)
             )
 
-    async def _answer(self, kind: type[ChatBody | TextBody], data: bytes, places: Share, send: Send) -> int:
-        body = await self._on_thread(parse_body, kind, data)
+    async def _answer(self, kind: BodyKind, data: bytes, places: Share, send: Send) -> int:
+        work, writer = await self._on_thread(self._prepare, kind, data)
+        places.resize(len(work.tasks))
+        pacer = Pacer(self._resting)
+        sender = Sender(send, pacer, streams=work.body.stream)
+        async with contextlib.aclosing(self._choices(work, writer, pacer, places)) as choices:
+            if work.body.stream:
+                return await _stream(choices, writer, sender)
+            ended = [choice async for choice in choices]
+        await sender.whole(writer.whole(ended))
+        return 200
+
+    def _prepare(self, kind: BodyKind, data: bytes) -> tuple[Work, Writer]:
+        """Returns what a body asks for, and the writer of its reply. A response is answered as a chat completion."""
+        body = parse_body(kind, data)
+        if isinstance(body, ResponseBody):
+            work = self._work(body.as_chat())
+            return work, ResponseWriter(body, work, self._model, self._spelling)
+        work = self._work(body)
+        return work, Writer(work, self._model, self._spelling)
+
+    def _work(self, body: ChatBody | TextBody) -> Work:
         if body.model not in (None, self._model):
             raise ApiError(404, f"the model here is {self._model!r}", "model_not_found", param="model")
         count = body.n * (len(body.prompt) if isinstance(body, TextBody) else 1)
         if count > (most := min(MOST_ANSWERS, self._places.total)):
             raise ApiError(400, f"a request may ask for {most} answers, and this one asks for {count}", param="n")
-        work = await self._on_thread(self._translator.work, body)
-        places.resize(count)
-        pacer = Pacer(self._resting)
-        sender = Sender(send, pacer, streams=body.stream)
-        writer = Writer(work, self._model, self._spelling)
-        async with contextlib.aclosing(self._choices(work, writer, pacer, places)) as choices:
-            if body.stream:
-                return await _stream(choices, writer, sender, body.stream_options)
-            in_order = sorted([choice async for choice in choices], key=lambda choice: choice["index"])
-        await sender.whole(writer.reply(in_order, with_usage=True))
-        return 200
+        return self._translator.work(body)
 
     async def _choices(self, work: Work, writer: Writer, pacer: Pacer, places: Share) -> AsyncGenerator[Json]:
         """Yields each choice whole, or for a stream each chunk of each."""
@@ -169,23 +187,21 @@ class App:
             raise ApiError(503, f"the server is still compiling: {self._worker.compiler.progress}", "starting")
 
 
-async def _stream(choices: AsyncGenerator[Json], writer: Writer, sender: Sender, options: StreamOptions) -> int:
-    """Sends each chunk as an event, and returns the status to count the request under."""
+async def _stream(choices: AsyncGenerator[Json], writer: Writer, sender: Sender) -> int:
+    """Sends the events of each chunk, and returns the status to count the request under."""
     keeping_alive = asyncio.ensure_future(sender.keep_alive())
     try:
         async for choice in choices:
-            await sender.event(writer.reply([choice], with_usage=options.continuous_usage_stats))
+            await sender.events(writer.events(choice))
     except Exception as error:
         if not sender.has_begun:
             raise
         failure = as_api_error(error)
-        await sender.event(failure.body, is_last=True)
+        await sender.events(writer.failure_events(failure), is_last=True)
         return failure.status
     finally:
         keeping_alive.cancel()
-    if options.include_usage:
-        await sender.event(writer.reply([], with_usage=True))
-    await sender.end_stream()
+    await sender.events(writer.last_events(), is_last=True)
     return 200
 
 

@@ -1,7 +1,7 @@
 """What a request's body may hold. A field that is not named here is refused, since it might change the answer."""
 
 import json
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field
@@ -11,6 +11,8 @@ from mcsd_jax.serve.errors import ApiError
 
 MOST_BODY_BYTES = 4 << 20
 MOST_ANSWERS = 128  # This bounds a request's prompts times its `n`.
+MOST_MESSAGES = 4096
+MOST_TOOLS = 128
 MOST_TOP_LOGPROBS = 20
 MOST_END_TOKENS = 16  # More would make the engine compile again.
 _MOST_CONSTRAINT_CHARACTERS = 64 << 10
@@ -47,9 +49,14 @@ Penalty = Annotated[float, Field(ge=-2, le=2)]
 Biases = dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]]
 Stops = Annotated[list[Annotated[str, Field(max_length=256)]], Field(max_length=16), BeforeValidator(_as_list)]
 Prompts = Annotated[list[str | list[int]], Field(min_length=1, max_length=MOST_ANSWERS), BeforeValidator(_as_prompts)]
+Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,64}$")]
+Effort = Annotated[str, Field(max_length=16)]
+TemplateVariables = Annotated[dict[str, bool | int | str], _within(4096)]
 
 
-class _Strict(pydantic.BaseModel):
+class Strict(pydantic.BaseModel):
+    """An object that refuses unknown fields, unless they are null or known to change nothing."""
+
     model_config = pydantic.ConfigDict(extra="forbid", strict=True)
 
     @pydantic.model_validator(mode="before")
@@ -60,28 +67,27 @@ class _Strict(pydantic.BaseModel):
         return {name: value for name, value in given.items() if value is not None and name not in _IGNORED}
 
 
-class StreamOptions(_Strict):
+class StreamOptions(Strict):
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
 
-class JsonSchema(_Strict):
+class JsonSchema(Strict):
     schema_: Schema = Field(alias="schema")
     name: str = ""
     description: str = ""
     strict: bool = True  # A schema is always enforced.
 
 
-class ResponseFormat(_Strict):
+class ResponseFormat(Strict):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
 
 
-class Body(_Strict):
-    """The fields that chat and text completions share."""
+class CommonBody(Strict):
+    """The fields that completions and responses share."""
 
     model: str | None = None
-    n: Annotated[int, Field(ge=1, le=MOST_ANSWERS)] = 1
     seed: int | None = None
     stop: Stops | None = None
     temperature: Annotated[float, Field(ge=0, le=100)] | None = None
@@ -96,14 +102,20 @@ class Body(_Strict):
     ignore_eos: bool = False
     stop_token_ids: Annotated[list[Count], Field(max_length=MOST_END_TOKENS)] = []
     skip_special_tokens: bool | None = None
-    response_format: ResponseFormat | None = None
     regex: Source | None = None
     grammar: Source | None = None
     choices: Annotated[list[str], _within(_MOST_CONSTRAINT_CHARACTERS)] | None = None
     stream: bool = False
+    prompt_cache_key: Annotated[str, Field(max_length=1024)] | None = None
+
+
+class Body(CommonBody):
+    """The fields that chat and text completions share."""
+
+    n: Annotated[int, Field(ge=1, le=MOST_ANSWERS)] = 1
+    response_format: ResponseFormat | None = None
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
-    prompt_cache_key: Annotated[str, Field(max_length=1024)] | None = None
 
 
 class TextBody(Body):
@@ -115,14 +127,14 @@ class TextBody(Body):
     suffix: Literal[""] = ""
 
 
-class Function(_Strict):
-    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,64}$")]
+class Function(Strict):
+    name: Name
     description: str = ""
     parameters: Schema | None = None
     strict: bool = False
 
 
-class Tool(_Strict):
+class Tool(Strict):
     type: Literal["function"]
     function: Function
 
@@ -151,27 +163,37 @@ class Message(pydantic.BaseModel):
 
 
 class ChatBody(Body):
-    messages: Annotated[list[Message], Field(min_length=1, max_length=4096)]
+    messages: Annotated[list[Message], Field(min_length=1, max_length=MOST_MESSAGES)]
     max_tokens: Limit | None = None
     max_completion_tokens: Limit | None = None
     logprobs: bool = False
     top_logprobs: TopCount = 0
-    tools: Annotated[list[Tool], Field(max_length=128), _within(_MOST_TOOLS_CHARACTERS)] = []
+    tools: Annotated[list[Tool], Field(max_length=MOST_TOOLS), _within(_MOST_TOOLS_CHARACTERS)] = []
     tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
-    reasoning_effort: Annotated[str, Field(max_length=16)] | None = None
-    chat_template_kwargs: Annotated[dict[str, bool | int | str], _within(4096)] = {}
+    reasoning_effort: Effort | None = None
+    chat_template_kwargs: TemplateVariables = {}
     continue_final_message: bool = False
     modalities: list[Literal["text"]] = []
 
 
-def parse_body(kind: type[ChatBody | TextBody], data: bytes) -> ChatBody | TextBody:
+AnyBody = TypeVar("AnyBody", bound=CommonBody)
+
+
+def parse_body(kind: type[AnyBody], data: bytes) -> AnyBody:
     try:
-        return kind.model_validate(from_json(data, allow_inf_nan=False))
+        fields = from_json(data, allow_inf_nan=False)
+    except ValueError as error:
+        raise ApiError(400, f"the body is not valid JSON: {error}") from None
+    return validated(kind, fields)
+
+
+def validated(kind: type[AnyBody], fields: object) -> AnyBody:
+    """Returns the body with these fields, or raises an error that names the first bad one."""
+    try:
+        return kind.model_validate(fields)
     except pydantic.ValidationError as error:
         first = error.errors(include_input=False)[0]
         place = ".".join(map(str, first["loc"]))[:200]
         cause = "this field is not supported" if first["type"] == "extra_forbidden" else first["msg"]
         raise ApiError(400, f"{place or 'the body'}: {cause}", param=place or None) from None
-    except ValueError as error:
-        raise ApiError(400, f"the body is not valid JSON: {error}") from None

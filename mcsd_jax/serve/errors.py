@@ -6,6 +6,8 @@ import traceback
 from mcsd_jax.system.errors import InputError, InputTypeError, PromptTooLongError, one_line
 from mcsd_jax.text.terminal import note
 
+NOTHING_IS_STORED = "this server stores nothing, so send the whole conversation as input"
+
 
 class ApiError(Exception):
     """A request has failed with this HTTP status. The message goes to its client, and nowhere else."""

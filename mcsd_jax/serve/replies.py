@@ -66,8 +66,22 @@ class Writer:
         id = f"{'chatcmpl' if self._is_chat else 'cmpl'}-{secrets.token_hex(12)}"
         self._head = {"id": id, "object": kind, "created": int(time.time()), "model": model}
 
-    def reply(self, choices: Sequence[Json], *, with_usage: bool) -> Json:
-        return self._head | {"choices": choices} | ({"usage": self._usage()} if with_usage else {})
+    def whole(self, choices: Sequence[Json]) -> Json:
+        """Returns the reply that is not streamed."""
+        return self._reply(sorted(choices, key=lambda choice: choice["index"]), with_usage=True)
+
+    def events(self, choice: Json) -> list[Json]:
+        """Returns the events that stream one chunk of a choice."""
+        return [self._reply([choice], with_usage=self._body.stream_options.continuous_usage_stats)]
+
+    def last_events(self) -> Sequence[Json | str]:
+        """Returns the events that end a stream whose choices have all ended."""
+        usage = [self._reply([], with_usage=True)] if self._body.stream_options.include_usage else []
+        return [*usage, "[DONE]"]
+
+    def failure_events(self, failure: ApiError) -> list[Json]:
+        """Returns the events that end a stream which fails after its status was sent."""
+        return [failure.body]
 
     def echo(self, index: int, scored: list[Token]) -> None:
         """Puts a choice's prompt ahead of its text."""
@@ -116,6 +130,9 @@ class Writer:
         choice.echoed = []
         choice.echoed_offsets = []
         return written
+
+    def _reply(self, choices: Sequence[Json], *, with_usage: bool) -> Json:
+        return self._head | {"choices": choices} | ({"usage": self._usage()} if with_usage else {})
 
     def _message(self, choice: _Choice, reply: Reply) -> Json:
         message: Json = {} if choice.has_begun else {"role": "assistant", "refusal": None}

@@ -4,7 +4,7 @@ import asyncio
 import dataclasses
 import json
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 from starlette.types import Send
@@ -31,6 +31,13 @@ class LazyList(Generic[Item]):
 
     write: Callable[[Item], Any]
     items: Sequence[Item]
+
+
+@dataclasses.dataclass(frozen=True)
+class EncodedJson:
+    """A value that is JSON already. Encoding a large value on another thread keeps that work off the event loop."""
+
+    text: str
 
 
 class Pacer:
@@ -71,18 +78,17 @@ class Sender:
         self.has_begun = False
 
     async def whole(self, value: object) -> None:
-        rest = await self._write_all_but_rest("", value)
+        rest = await self._write_all_but_rest(_encoded(value))
         if not self.has_begun:
             self._headers = [*self._headers, (b"content-length", b"%d" % len(rest))]
         await self._write(rest, is_last=True)
 
-    async def event(self, value: object, *, is_last: bool = False) -> None:
+    async def events(self, events: Sequence[Mapping[str, object] | str], *, is_last: bool = False) -> None:
+        """Sends server-sent events. A string is sent as it is, and an object that has a `type` is named after that."""
         async with self._event_lock:
-            await self._write(await self._write_all_but_rest("data: ", value) + "\n\n", is_last=is_last)
-
-    async def end_stream(self) -> None:
-        async with self._event_lock:
-            await self._write("data: [DONE]\n\n", is_last=True)
+            rest = await self._write_all_but_rest(_encoded_events(events))
+            if rest or is_last:
+                await self._write(rest, is_last=is_last)
 
     async def keep_alive(self) -> None:
         """Sends comments until it is cancelled. The first waits a moment, so that a quick failure gets its status."""
@@ -94,9 +100,9 @@ class Sender:
                 self._has_written = False
             await asyncio.sleep(KEEP_ALIVE_SECONDS)
 
-    async def _write_all_but_rest(self, piece: str, value: object) -> str:
-        """Sends `piece` and then `value` in full pieces, and returns the text that is left over."""
-        texts = _encoded(value)
+    async def _write_all_but_rest(self, texts: Iterator[str]) -> str:
+        """Sends the texts in full pieces, and returns what is left over."""
+        piece = ""
         while text := await self._pacer.run(_next_texts, texts):
             piece += text
             if len(piece) >= _PIECE_CHARACTERS:
@@ -122,9 +128,21 @@ def _next_texts(texts: Iterator[str]) -> str:
     return joined
 
 
+def _encoded_events(events: Sequence[Mapping[str, object] | str]) -> Iterator[str]:
+    for event in events:
+        if isinstance(event, str):
+            yield f"data: {event}"
+        else:
+            yield f"event: {event['type']}\ndata: " if "type" in event else "data: "
+            yield from _encoded(event)
+        yield "\n\n"
+
+
 def _encoded(value: object) -> Iterator[str]:
     """Yields a value's JSON in short texts. A `LazyList` may lie in any dictionary, or in a list of dictionaries."""
-    if isinstance(value, LazyList):
+    if isinstance(value, EncodedJson):
+        yield value.text
+    elif isinstance(value, LazyList):
         yield "["
         for start in range(0, len(value.items), _ITEMS_AT_ONCE):
             written = list(map(value.write, value.items[start : start + _ITEMS_AT_ONCE]))

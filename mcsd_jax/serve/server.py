@@ -3,7 +3,7 @@
 import socket
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -12,6 +12,7 @@ import uvicorn
 from mcsd_jax.engine.engine import Models
 from mcsd_jax.serve.app import App
 from mcsd_jax.serve.connection import Connection
+from mcsd_jax.serve.translator import Translator
 from mcsd_jax.serve.worker import Worker
 from mcsd_jax.system.errors import InputError
 
@@ -27,6 +28,7 @@ class Server:
         context: the most tokens of a prompt and its answer.
         queue: how many answers may wait while every slot is taken.
         trust_clients: lets every request reuse any part of another's prompt, and draft from its answer.
+        chat_template_kwargs: the template's variables, for each chat that does not set them itself.
         slots, settings: as for `Engine`.
     """
 
@@ -40,6 +42,7 @@ class Server:
         context: int | None = None,
         queue: int = 256,
         trust_clients: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
         slots: int | None = None,
         **settings: Any,
     ) -> None:
@@ -50,8 +53,9 @@ class Server:
         if self.context > longest:
             raise InputError(f"--context is {context}, and the model's context holds {longest} tokens")
         self._listener = listener
+        translator = Translator(pipe.resolver, self.context, chat_template_kwargs)
         self.worker = Worker(pipe, self.context, slots, settings, trust_clients=trust_clients)
-        app = App(self.worker, pipe.resolver, model=model, context=self.context, queue=queue, api_key=api_key)
+        app = App(self.worker, translator, model=model, queue=queue, api_key=api_key)
         # There is no access log, since a client may put anything in a path.
         config = uvicorn.Config(
             app, http=Connection, loop="asyncio", lifespan="off", ws="none", access_log=False, log_level="error"

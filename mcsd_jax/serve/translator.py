@@ -10,6 +10,7 @@ from mcsd_jax.engine.request import Request
 from mcsd_jax.engine.resolver import Resolver, Task, checked_seed
 from mcsd_jax.serve.bodies import MOST_END_TOKENS, Body, ChatBody, TextBody
 from mcsd_jax.system.errors import InputError, PromptTooLongError
+from mcsd_jax.text.chat import Chat
 from mcsd_jax.text.template import template_of
 
 _SAME_IN_REQUEST = {"temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"}
@@ -35,15 +36,22 @@ class Work(NamedTuple):
 
 
 class Translator:
-    """Checks and tokenises requests. `context` is the most tokens that a prompt and its answer may have together."""
+    """Checks and tokenises requests.
 
-    def __init__(self, resolver: Resolver, context: int) -> None:
-        self._resolver = resolver
-        self._context = context
+    Args:
+        context: the most tokens that a prompt and its answer may have together.
+        chat_template_kwargs: the template's variables, for each chat that does not set them itself.
+    """
+
+    def __init__(self, resolver: Resolver, context: int, chat_template_kwargs: Mapping[str, Any] | None = None) -> None:
+        self.resolver = resolver
+        self.context = context
         self._template = template_of(resolver.tokenizer)
         # `apply_chat_template` takes its own options, a template among them, in one list with a template's variables.
         options = inspect.signature(resolver.tokenizer.apply_chat_template).parameters
         self._reserved = {*options, "self", "messages", "conversations", "raise_exception", "strftime_now"}
+        defaults = Chat(resolver.tokenizer, template_kwargs=chat_template_kwargs)  # This checks them as for any chat.
+        self._default_variables = self._allowed_variables(defaults.template_kwargs or {})
 
     def work(self, body: ChatBody | TextBody) -> Work:
         work = self._chat(body) if isinstance(body, ChatBody) else self._text(body)
@@ -73,28 +81,28 @@ class Translator:
             "parallel_tool_calls": body.parallel_tool_calls,
         }
         messages = [message.model_dump(exclude_none=True) for message in body.messages]
-        limit = body.max_completion_tokens or body.max_tokens or self._context
+        limit = body.max_completion_tokens or body.max_tokens or self.context
         tasks = self._tasks(body, [messages], limit, settings)
         return Work(body, tasks, body.top_logprobs if body.logprobs else None)
 
     def _tasks(self, body: Body, prompts: Sequence[Prompt], limit: int, given: Mapping[str, Any]) -> list[Task]:
         """Returns `n` tasks for each prompt. They share their settings, so a constraint is compiled only once."""
-        if any(len(str(prompt)) > _CHARACTERS_PER_TOKEN * self._context for prompt in prompts):
+        if any(len(str(prompt)) > _CHARACTERS_PER_TOKEN * self.context for prompt in prompts):
             raise PromptTooLongError(
-                f"the prompt is too long: it is far longer than the server's context of {self._context} tokens"
+                f"the prompt is too long: it is far longer than the server's context of {self.context} tokens"
             )
         request = _request(body, prompts[0], given)
         request = dataclasses.replace(request, eos_ids=self._eos_ids(body, request))
-        settings = self._resolver.settings(request, samples=body.n)
+        settings = self.resolver.settings(request, samples=body.n)
         chat = dataclasses.replace(settings.chat, from_client=True)
         tasks = []
         for prompt in prompts:
-            tokens = self._resolver.encode(prompt, chat)
-            room = self._context - len(tokens)
+            tokens = self.resolver.encode(prompt, chat)
+            room = self.context - len(tokens)
             if room < min(limit, 1):
                 raise PromptTooLongError(
                     f"the prompt is too long: it has {len(tokens)} tokens, and the server's context holds "
-                    f"{self._context} with the answer; shorten the prompt, or start the server with a larger --context"
+                    f"{self.context} with the answer; shorten the prompt, or start the server with a larger --context"
                 )
             limited = dataclasses.replace(settings, max_new_tokens=min(limit, room))
             seed = checked_seed(request.seed)
@@ -104,7 +112,7 @@ class Translator:
     def _eos_ids(self, body: Body, request: Request) -> list[int] | None:
         if not body.ignore_eos and not body.stop_token_ids:
             return None
-        usual = () if body.ignore_eos else self._resolver.usual_ends(request)
+        usual = () if body.ignore_eos else self.resolver.usual_ends(request)
         ids = list(dict.fromkeys([*usual, *body.stop_token_ids]))
         if len(ids) > max(MOST_END_TOKENS, len(usual)):
             raise InputError(f"stop_token_ids and the model's own end tokens may be {MOST_END_TOKENS} in all")
@@ -112,13 +120,17 @@ class Translator:
 
     def _template_variables(self, body: ChatBody) -> dict[str, Any]:
         """Returns those of the request's variables that the template reads. The others could change nothing."""
-        variables = dict(body.chat_template_kwargs)
+        variables = self._allowed_variables(body.chat_template_kwargs)
+        if (effort := body.reasoning_effort) is not None:
+            variables = {"enable_thinking": effort != "none", **variables, "reasoning_effort": effort}
+        variables = self._default_variables | variables
+        return {name: value for name, value in variables.items() if name in self._template.words}
+
+    def _allowed_variables(self, variables: Mapping[str, Any]) -> dict[str, Any]:
         for name in variables:
             if name in self._reserved or name.endswith(("_token", "_tokens")):
                 raise InputError(f"chat_template_kwargs may not set {name}")
-        if (effort := body.reasoning_effort) is not None:
-            variables = {"enable_thinking": effort != "none", **variables, "reasoning_effort": effort}
-        return {name: value for name, value in variables.items() if name in self._template.words}
+        return dict(variables)
 
 
 def _request(body: Body, prompt: Prompt, given: Mapping[str, Any]) -> Request:

@@ -1,0 +1,121 @@
+"""The items in the `input` of a request to `/v1/responses`, and the chat messages that they stand for."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
+
+import pydantic
+from pydantic import BeforeValidator, Field
+
+from mcsd_jax.serve.bodies import MOST_MESSAGES
+from mcsd_jax.serve.errors import NOTHING_IS_STORED, ApiError
+from mcsd_jax.text.messages import paragraphs
+
+Message = dict[str, Any]
+
+
+class _Item(pydantic.BaseModel):
+    """Clients send items back with notes that no template reads, such as an `id` or a `status`. Those are dropped."""
+
+    model_config = pydantic.ConfigDict(strict=True)
+
+
+class MessageItem(_Item):
+    type: Literal["message"]
+    role: Literal["system", "developer", "user", "assistant"]
+    content: str | list[Any]
+
+
+class ReasoningItem(_Item):
+    type: Literal["reasoning"]
+    content: list[Any] | None = None
+    summary: list[Any] | None = None
+
+
+class CallItem(_Item):
+    type: Literal["function_call"]
+    call_id: str
+    name: str
+    namespace: str | None = None
+    arguments: str
+
+
+class ResultItem(_Item):
+    type: Literal["function_call_output"]
+    call_id: str
+    output: str | list[Any]
+
+
+def _with_type(item: object) -> object:
+    """Fills in the `type`, which a message and a reference to a stored item may leave out."""
+    if not isinstance(item, dict):
+        return item
+    kind = item.get("type") or ("item_reference" if item.keys() - {"type"} == {"id"} else "message")
+    if kind in ("item_reference", "compaction"):
+        raise ApiError(400, f"input: an item of the type {kind} is not supported: {NOTHING_IS_STORED}", param="input")
+    return item | {"type": kind}
+
+
+def _as_items(given: object) -> object:
+    return [{"role": "user", "content": given}] if isinstance(given, str) else given
+
+
+Item = Annotated[
+    MessageItem | ReasoningItem | CallItem | ResultItem, Field(discriminator="type"), BeforeValidator(_with_type)
+]
+Items = Annotated[list[Item], Field(max_length=MOST_MESSAGES), BeforeValidator(_as_items)]
+
+
+def qualified_name(namespace: str | None, name: str) -> str:
+    """Returns the name by which the model knows a function."""
+    return f"{namespace}.{name}" if namespace else name
+
+
+def as_messages(instructions: str | None, items: Sequence[Item]) -> list[Message]:
+    """Returns the chat. The reasoning, the text and the calls of one answer are several items, but one message."""
+    messages: list[Message] = [{"role": "system", "content": instructions}] if instructions else []
+    call_ids = set()
+    for item in items:
+        match item:
+            case MessageItem(role="assistant"):
+                _add_text(messages, "content", paragraphs(item.content))
+            case MessageItem():
+                messages.append({"role": item.role, "content": item.content})
+            case ReasoningItem():
+                # Another server's item may hold only encrypted thinking, which no model here can read.
+                if thinking := paragraphs(item.content or item.summary or ""):
+                    _add_text(messages, "reasoning", thinking)
+            case CallItem():
+                _add_call(messages, item)
+                call_ids.add(item.call_id)
+            case ResultItem() if item.call_id in call_ids:
+                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": item.output})
+            case ResultItem():
+                cause = f"no function_call with the call_id {item.call_id!r:.80} comes before its output"
+                raise ApiError(400, f"input: {cause}; {NOTHING_IS_STORED}", param="input")
+    if not messages:
+        raise ApiError(400, "input: give a text, or at least one message", param="input")
+    return list(map(_with_joined_texts, messages))
+
+
+def _add_text(messages: list[Message], field: str, text: str) -> None:
+    """Adds content or reasoning to the last answer. If that has its content and awaits no result, a new one begins."""
+    if not _ends_with_answer(messages) or ("content" in messages[-1] and "tool_calls" not in messages[-1]):
+        messages.append({"role": "assistant"})
+    messages[-1].setdefault(field, []).append(text)
+
+
+def _with_joined_texts(message: Message) -> Message:
+    if message["role"] != "assistant":
+        return message
+    return message | {field: paragraphs(*message[field]) for field in ("content", "reasoning") if field in message}
+
+
+def _add_call(messages: list[Message], item: CallItem) -> None:
+    if not _ends_with_answer(messages):
+        messages.append({"role": "assistant"})
+    function = {"name": qualified_name(item.namespace, item.name), "arguments": item.arguments}
+    messages[-1].setdefault("tool_calls", []).append({"id": item.call_id, "type": "function", "function": function})
+
+
+def _ends_with_answer(messages: Sequence[Message]) -> bool:
+    return bool(messages) and messages[-1]["role"] == "assistant"
