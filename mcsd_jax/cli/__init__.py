@@ -8,7 +8,19 @@ import warnings
 from collections.abc import Sequence
 
 from mcsd_jax import __version__
-from mcsd_jax.cli import accelerator, bench, convert, distill, generate, score, serve, train_drafter, train_head, tune
+from mcsd_jax.cli import (
+    accelerator,
+    bench,
+    chat,
+    convert,
+    distill,
+    generate,
+    score,
+    serve,
+    train_drafter,
+    train_head,
+    tune,
+)
 from mcsd_jax.cli.config import Parser, parse_with_config
 from mcsd_jax.system import lazy, pool
 from mcsd_jax.system.errors import InputError, InputTypeError, one_line
@@ -16,6 +28,7 @@ from mcsd_jax.text.terminal import note
 
 _COMMANDS = {
     "generate": generate,
+    "chat": chat,
     "score": score,
     "serve": serve,
     "bench": bench,

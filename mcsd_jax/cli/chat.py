@@ -1,0 +1,154 @@
+"""Hold a conversation in the terminal."""
+
+import argparse
+import contextlib
+import sys
+from typing import TYPE_CHECKING
+
+from mcsd_jax.cli import options
+from mcsd_jax.cli.console import AnswerPrinter, read_messages
+from mcsd_jax.system.errors import InputError, PromptTooLongError, one_line
+from mcsd_jax.text.terminal import note
+
+if TYPE_CHECKING:
+    from mcsd_jax.core.prompts import Message
+    from mcsd_jax.engine.answer import Answer
+    from mcsd_jax.pipeline.job import Job
+
+_MAX_NEW_TOKENS = 4096
+_WARM_TOKENS = 128  # Larger caches are compiled only if the conversation grows into them.
+_HELP = "Ctrl-C stops an answer, and Ctrl-D or /exit leaves. /clear starts again. End a line with \\ to add another."
+_CUTS = {
+    "LENGTH": "at --max-new-tokens",
+    "CONTEXT": "at the end of the context; /clear starts again",
+    "NONFINITE": "by logits that were not finite; try --dtype float32",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("the conversation")
+    group.add_argument("--system", metavar="TEXT", help="the system turn")
+    group.add_argument("--template", metavar="TEXT", help="text with {prompt}, in which each of your messages is put")
+    group.add_argument(
+        "--chat-template-kwargs", type=options.json_value, metavar="JSON", help="such as '{\"enable_thinking\": false}'"
+    )
+    group.add_argument(
+        "--max-new-tokens",
+        type=options.count(1),
+        default=_MAX_NEW_TOKENS,
+        metavar="N",
+        help=f"in each answer; default: {_MAX_NEW_TOKENS}",
+    )
+    group.add_argument("--stop", nargs="+", metavar="TEXT", help="end an answer before any of these")
+    group.add_argument("--seed", type=options.count(0))
+    group.add_argument("--colour", "--color", action="store_true", help="colour each token by where it came from")
+    group.add_argument("--no-prefix-cache", dest="prefix_cache", action="store_false", help="prefill every turn whole")
+    options.add_models(parser)
+    options.add_decoding(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from mcsd_jax.core.prompts import fill
+
+    conversation = _Conversation(_prepare(arguments), arguments.system, colour=arguments.colour)
+    is_interactive = sys.stdin.isatty()
+    if is_interactive:
+        note(_HELP)
+    for message in read_messages():
+        if message.strip() == "/exit":
+            return
+        if message.strip() == "/clear":
+            conversation.clear()
+            continue
+        try:
+            conversation.answer(fill(arguments.template, message))
+        except (KeyboardInterrupt, InputError) as error:
+            if not is_interactive:  # The later lines of a script count on this turn.
+                raise
+            if isinstance(error, InputError):
+                hint = "; /clear starts again" if isinstance(error, PromptTooLongError) else ""
+                note(f"mcsd: {one_line(error)}{hint}")
+
+
+def _prepare(arguments: argparse.Namespace) -> "Job":
+    """Loads the models, and checks and compiles with a first message like any other, before the user has typed one."""
+    from mcsd_jax.core.prompts import fill, with_system
+    from mcsd_jax.text.chat import Chat
+
+    options.check_decoding(arguments)
+    greeting = with_system(fill(arguments.template, "Hello"), arguments.system)
+    pipeline = options.pipeline_of(arguments, ())
+    if not Chat(pipeline.tokenizer).applies:
+        raise InputError(f"{arguments.target_model} has no chat template; use an instruct model, or mcsd generate")
+    names = ("max_new_tokens", "temperature", "seed", "stop", "chat_template_kwargs", "prefix_cache")
+    settings = options.settings_of(arguments, *names, *options.SAMPLING, *options.plan_names(arguments))
+    job = pipeline.prepare([greeting], batch_size=1, **settings)
+    note(f"{job.plan}; seed {job.seed}")
+    job.warm_up(new_tokens=_WARM_TOKENS)
+    return job
+
+
+class _Conversation:
+    """The turns so far. Each is answered with the settings of `job`, by one engine that keeps the earlier prefix."""
+
+    def __init__(self, job: "Job", system: str | None, *, colour: bool) -> None:
+        self._job = job
+        self._engine = job.engine(1)
+        self._system = system
+        self._colour = colour
+        self._messages: list[Message] = []
+        self._turns = 0
+
+    def clear(self) -> None:
+        self._messages = []
+
+    def answer(self, text: str) -> None:
+        """Prints the answer as it is made. If it is interrupted, the conversation keeps what there was by then."""
+        from mcsd_jax.system.timing import Stopwatch
+        from mcsd_jax.text.messages import with_thinking
+
+        question = {"role": "user", "content": text}
+        watch = Stopwatch()
+        id = self._start([*self._messages, question])
+        printer = AnswerPrinter(colour=self._colour)
+        answer = None
+        try:
+            while answer is None:
+                # An earlier answer that was interrupted still has its last update to report.
+                for update in (each for each in self._engine.step() if each.id == id):
+                    answer = update.answer
+                    printer.show(update)
+        finally:
+            printer.end()
+            answer = answer or self._cancel(id)
+            if answer is not None and answer.content:
+                reply = with_thinking({"role": "assistant", "content": answer.content}, answer.thinking)
+                self._messages += [question, reply]
+        assert answer is not None
+        note(_summary(answer, watch.seconds()))
+
+    def _start(self, messages: "list[Message]") -> int:
+        from mcsd_jax.core.prompts import with_system
+
+        task = self._job.task(0)
+        prompt = with_system(messages, self._system)
+        tokens = self._job.pipe.resolver.encode(prompt, task.settings.chat, "the conversation")
+        # Each turn has its own random key, so that a question which is asked again can get another answer.
+        id = self._engine.add_task(task._replace(prompt=prompt, tokens=tokens, key_number=self._turns))
+        self._turns += 1
+        return id
+
+    def _cancel(self, id: int) -> "Answer | None":
+        """Ends a request, and returns what it had. Returns None if the interruption came just as it ended."""
+        with contextlib.suppress(KeyError):
+            answer = self._engine.answer_so_far(id)
+            self._engine.cancel(id)
+            return answer
+        return None
+
+
+def _summary(answer: "Answer", seconds: float) -> str:
+    tokens = len(answer.tokens)
+    figures = f"{tokens} tokens in {seconds:.1f} s, {answer.tokens_per_call:.2f} per call"
+    cut = _CUTS.get(answer.finish_reason.name)
+    return f"[{figures}; {answer.cached_tokens} prompt tokens reused{f'; cut {cut}' if cut else ''}]"
