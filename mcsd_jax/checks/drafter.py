@@ -29,7 +29,7 @@ from mcsd_jax.decode.state import State
 from mcsd_jax.draft.base import Drafter
 from mcsd_jax.draft.context import DrawRequest, Tokens
 from mcsd_jax.draft.convert import as_drafter
-from mcsd_jax.draft.head import Head
+from mcsd_jax.draft.head_function import HeadLike
 from mcsd_jax.kernels.host_calls import call_host
 from mcsd_jax.models.protocol import Model, placement_of
 from mcsd_jax.system.errors import InputError
@@ -61,7 +61,7 @@ def check_drafter(
     drafter: Drafter | Model,
     target: Model,
     *,
-    head: Head | None = None,
+    head: HeadLike | None = None,
     prompt: Sequence[int] | None = None,
     **settings: Any,
 ) -> None:
@@ -75,7 +75,7 @@ def check_drafter(
         prompt: the token ids of a further prompt, for a drafter that does something only on certain texts.
         settings: the settings of a `Plan`. The default `tree` is "2x1", unless the drafter shapes its own.
     """
-    name, drafter = type(drafter).__name__, as_drafter(drafter)
+    name, drafter = type(drafter).__name__, as_drafter(drafter, head)
     plan = Plan.from_dict({"tree": OWN if drafter.shapes_itself else "2x1", "verifier": "traversal", **settings})
     check_plan(plan, drafter, head, "give")
     if plan.tree is None or plan.tail_rows is not None:

@@ -4,7 +4,6 @@ There are three tokens. A fourth stands for all others, which a drafter may prop
 """
 
 import collections
-import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -15,6 +14,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from mcsd_jax.core.arrays import standard_promotion
+from mcsd_jax.core.functions import Function
 from mcsd_jax.core.proposal import Drawing, Kind, Proposal
 from mcsd_jax.core.tree import Tree
 from mcsd_jax.system.errors import InputError
@@ -128,7 +128,7 @@ def bias(judge: Judge, proposals: Proposal, chances: np.ndarray, p: Table) -> Bi
         digits = np.where((depths > 0) & some.live, (some.tokens + 1) * _BASE ** (depths - 1).clip(0), 0)
         codes = (some.ancestors * digits[:, None]).sum(-1) * some.live
         nodes, last, odds, agree = jax.device_get(
-            _judge_with_every_coin(judge, some, p[codes % _ROWS].astype(np.float32))
+            _judge_with_every_coin(Function.of(judge), some, p[codes % _ROWS].astype(np.float32))
         )
         if (~agree & (weights * odds > 1e-6)).any():
             raise InputError(
@@ -159,7 +159,7 @@ def _worst_start(emitted: collections.Counter[int], p: Table, length: int) -> Bi
     return max(starts, key=lambda start: abs(start.error))
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@jax.jit
 @standard_promotion()
 def _judge_with_every_coin(judge: Judge, proposals: Proposal, p: Float[Array, "rows nodes vocab"]) -> tuple[Array, ...]:
     """Returns the verdict for each way that the coins can pass or fail, and the chance of that way.

@@ -24,7 +24,7 @@ Row = TypeVar("Row")
 
 _NUMBERS = ("top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 SAMPLING = (*_NUMBERS, "logit_bias", "min_new_tokens")
-LOADING = ("draft_layers", "draft_rope_theta", "int8_target")
+LOADING = ("draft_layers", "draft_rope_theta", "translate_draft", "int8_target")
 CHAT = ("chat", "tools", "chat_template_kwargs", "continue_final_message")
 
 
@@ -79,7 +79,7 @@ def add_target(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
     group.add_argument("--int8-target", action="store_const", const=True, help="hold its weights in half the memory")
     group.add_argument("--auto-model", action="store_true", help="no effect: the config names the family")
     add_mesh(group)
-    parser.set_defaults(draft_model=None, draft_layers=None, draft_rope_theta=None, head=None)
+    parser.set_defaults(draft_model=None, draft_layers=None, draft_rope_theta=None, translate_draft=None, head=None)
     return group
 
 
@@ -91,6 +91,9 @@ def add_models(parser: argparse.ArgumentParser) -> None:
         "--draft-layers", nargs="+", type=count(0), metavar="N", help="the target's layers that a drafter reads"
     )
     group.add_argument("--draft-rope-theta", type=float, metavar="X", help="in place of a drafter's own")
+    group.add_argument(
+        "--translate-draft", action="store_const", const=True, help="take a draft model with another tokenizer"
+    )
 
 
 def add_mesh(group: argparse._ActionsContainer) -> None:

@@ -26,8 +26,9 @@ def run(arguments: argparse.Namespace) -> None:
     from mcsd_jax.lab.bench.summary import format_table
     from mcsd_jax.lab.train.drafter import DrafterRecipe, train_drafter
 
-    options.note_unused(arguments, ("draft_model",), "when training a drafter")
+    options.note_unused(arguments, ("draft_model", "translate_draft"), "when training a drafter")
     arguments.draft_model = None
+    arguments.translate_draft = None
     report = train_drafter(
         **options.training_of(arguments, DrafterRecipe), **options.settings_of(arguments, "export", "keep_states")
     ).report

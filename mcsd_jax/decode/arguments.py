@@ -27,7 +27,7 @@ from mcsd_jax.decode.state import Rows
 from mcsd_jax.draft.base import Drafter
 from mcsd_jax.draft.convert import as_drafter
 from mcsd_jax.draft.growing import TreeDrafter
-from mcsd_jax.draft.head import Head
+from mcsd_jax.draft.head_function import AnyHead, HeadLike, as_head
 from mcsd_jax.draft.lookup import LookupDrafter
 from mcsd_jax.draft.plain import NoDrafter
 from mcsd_jax.draft.shapes.dynamic import DynamicShape
@@ -46,13 +46,14 @@ def make_decoder(
     plan: Plan,
     *,
     max_new_tokens: int,
-    head: Head | None = None,
+    head: HeadLike | None = None,
     trace: bool = False,
     top_logprobs: int = 0,
     stop_sequences: ArrayInput | None = None,
 ) -> Decoder:
     """Checks the parts of a call that every row shares. `draft` must already be as cheap as the plan asks."""
     require_model(target, "target")
+    head = as_head(head)
     drafter = (
         NoDrafter() if plan.tree is None or draft is None else _shaped(as_drafter(draft, head), target, plan, head)
     )
@@ -73,7 +74,7 @@ def make_decoder(
     )
 
 
-def check_plan(plan: Plan, draft: object, head: Head | None, give: str) -> None:
+def check_plan(plan: Plan, draft: object, head: HeadLike | None, give: str) -> None:
     """Raises unless the plan has the draft and the head that it needs. `give` says how the user would supply one."""
     if plan.tree is not None and draft is None:
         raise InputError(f"the tree {plan.tree} needs a draft model; {give} one, or leave the tree out")
@@ -162,7 +163,7 @@ def make_rows(
     )
 
 
-def _shaped(drafter: Drafter, target: Model, plan: Plan, head: Head | None) -> Drafter:
+def _shaped(drafter: Drafter, target: Model, plan: Plan, head: AnyHead | None) -> Drafter:
     """Returns the drafter with the shape of tree that the plan names."""
     if drafter.shapes_itself != (plan.tree == OWN):
         raise InputError(f"tree must be {OWN!r} for a drafter that shapes its own, and for no other; got {plan.tree}")

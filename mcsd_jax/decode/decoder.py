@@ -83,7 +83,7 @@ class Decoder:
 
     target: Model
     drafter: Drafter
-    verifier: Verifier = dataclasses.field(metadata=_STATIC)
+    verifier: Verifier
     max_new_tokens: int = dataclasses.field(metadata=_STATIC)
     trace: bool = dataclasses.field(metadata=_STATIC)
     separate_leaves: tuple[int, ...] | None = dataclasses.field(metadata=_STATIC)

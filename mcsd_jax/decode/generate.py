@@ -22,7 +22,7 @@ from mcsd_jax.decode.result import Result
 from mcsd_jax.decode.state import Rows
 from mcsd_jax.draft.base import Drafter
 from mcsd_jax.draft.convert import as_drafter
-from mcsd_jax.draft.head import Head
+from mcsd_jax.draft.head_function import HeadLike
 from mcsd_jax.kernels.options import jit_with_options
 from mcsd_jax.kernels.platforms import ACCELERATOR, by_platform
 from mcsd_jax.models.protocol import Model, placement_of, platform_of, require_model
@@ -45,7 +45,7 @@ def generate(
     sampling: Sampling | None = None,
     draft_sampling: Sampling | None = None,
     eos_ids: Sequence[int] | None = None,
-    head: Head | None = None,
+    head: HeadLike | None = None,
     stop_threshold: ArrayInput | None = None,
     min_depth: int | None = None,
     tree_attention: bool | None = None,
@@ -62,11 +62,13 @@ def generate(
     """Continues each prompt with exactly the target's distribution.
 
     A pure function: it compiles itself, and also works inside `jax.jit` or `lax.scan`. Shapes, `tree`, `verifier`,
-    `plan`, `max_new_tokens`, `samples`, `slots` and the number of `eos_ids` are static. The other numbers are data.
+    `plan`, `max_new_tokens`, `samples`, `slots` and the number of `eos_ids` are static. The other numbers are data,
+    and so are the floats and arrays of a rule or a head that is a `jax.tree_util.Partial`.
 
     Args:
         target: the model whose distribution the output has.
-        draft: a faster model with the same tokenizer, a `Drafter`, or None for plain decoding.
+        draft: a faster model with the same tokenizer, or one from `translate_draft`, or a `Drafter`. None is plain
+            decoding.
         tokens: integers `[batch, width]`, padded on the right with anything.
         lengths: of each prompt; by default every row is full.
         key: one key, from which row `i` takes `fold_in(key, i)`, or one per row. Greedy decoding needs none.
@@ -79,7 +81,9 @@ def generate(
         sampling: the target's settings; by default temperature 1 with no filter.
         draft_sampling: the draft's settings; by default the target's. They change only the speed.
         eos_ids: tokens that end a row; by default the target's own. `()` never ends early.
-        head: predicts acceptance, so that drafting stops early. `tree` is then the most that is drafted.
+        head: predicts acceptance, so that drafting stops early. `tree` is then the most that is drafted. It is a
+            trained head, or a function `(q, token) -> chance`, where `q` is the draft's distribution at the token's
+            parent.
         stop_threshold: stop drafting once the risk of a rejection passes this (one value, or one per row). With a
             head or a dynamic tree the default is 0.7. Without a head, the draft's own probabilities give the risk.
         min_depth: levels drafted before stopping is considered; by default 2.

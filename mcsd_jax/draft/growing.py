@@ -33,6 +33,7 @@ class _Draws(NamedTuple):
     kinds: Int[Array, "batch nodes children"]
     confidence: Float[Array, "batch nodes children"]
     sharpness: Float[Array, "batch nodes 1"]
+    q: Float[Array, "batch nodes covered"]
 
 
 class _Growth(NamedTuple):
@@ -171,12 +172,14 @@ class TreeDrafter(Drafter):
         subset = self.expander.subset
         q = context.distribution(logits, subset=subset)
         drawn = context.draw(q, 0, self.shape.children, depth=jnp.arange(logits.shape[1]), subset=subset)
-        return self._described(drawn, drawn.q), drawn.q
+        return self._described(drawn, q, context), drawn.q
 
-    def _described(self, drawn: Drawn, q: Float[Array, "batch nodes covered"]) -> _Draws:
+    def _described(self, drawn: Drawn, q: Float[Array, "batch nodes covered"], context: Context) -> _Draws:
+        # Under `coupled`, the shape ranks nodes by the noisy margins.
+        ranking = drawn.q if context.drawing is Drawing.COUPLED else q
         columns = columns_of(drawn.tokens, self.expander.subset)
-        confidence = jnp.take_along_axis(q, columns, axis=2, mode="clip")
-        return _Draws(drawn.tokens, drawn.kinds, confidence, jnp.square(q).sum(-1, keepdims=True))
+        confidence = jnp.take_along_axis(ranking, columns, axis=2, mode="clip")
+        return _Draws(drawn.tokens, drawn.kinds, confidence, jnp.square(ranking).sum(-1, keepdims=True), q)
 
     def _grow(self, state: PyTree, context: Context, by_level: _Draws | None, growth: _Growth) -> _Growth:
         """Feeds one level to the expander, and draws the next level from its logits, or takes it from `by_level`."""
@@ -213,8 +216,7 @@ class TreeDrafter(Drafter):
                 per_step=width * self.shape.children,
                 subset=subset,
             )
-            # Under `coupled`, the shape ranks nodes by the noisy margins.
-            draws = self._described(drawn, drawn.q if context.drawing is Drawing.COUPLED else q)
+            draws = self._described(drawn, q, context)
             stated_q = _write(growth.q, drawn.q, number * width, axis=1)
         else:
             draws = jax.tree.map(lambda levels: jnp.repeat(levels[:, number, None], width, axis=1), by_level)
@@ -225,8 +227,10 @@ class TreeDrafter(Drafter):
             number=number,
             fed=fed,
             hidden=hidden,
+            q=widened(draws.q, subset),
             sharpness=draws.sharpness,
             prospect=self.expander.acceptance(hidden),
+            tokens=draws.tokens,
             live=draws.kinds != Kind.VOID,
             confidence=draws.confidence,
             embedded=embedded.reshape(*draws.tokens.shape, embedded.shape[-1]),

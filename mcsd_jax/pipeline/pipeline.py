@@ -20,7 +20,9 @@ from mcsd_jax.decode.plan import Plan
 from mcsd_jax.draft.base import Drafter
 from mcsd_jax.draft.convert import as_drafter
 from mcsd_jax.draft.head import Head
+from mcsd_jax.draft.head_function import AnyHead, HeadLike, as_head
 from mcsd_jax.draft.suffix import SUFFIX, SuffixDrafter
+from mcsd_jax.draft.translated import TranslatedDraft, untranslated, with_model_changed
 from mcsd_jax.engine import memory
 from mcsd_jax.engine.answer import Answer
 from mcsd_jax.engine.prefix_cache import PrefixCache
@@ -39,6 +41,7 @@ from mcsd_jax.models.layout import layout
 from mcsd_jax.models.params import with_weights_of
 from mcsd_jax.models.protocol import Model, backbone, placement_of, require_model
 from mcsd_jax.models.shrink import is_int8
+from mcsd_jax.pipeline import translation
 from mcsd_jax.pipeline.endings import Ending, as_endings, joined
 from mcsd_jax.pipeline.job import Job, checked_samples, resolve_tasks
 from mcsd_jax.pipeline.stream import Stream
@@ -65,7 +68,8 @@ class Pipeline:
         draft: a faster model with the same tokenizer, a `Drafter`, or None. With none, the default plan may still
             draft from a request's own text, and `tree="none"` is plain decoding.
         tokenizer: a `transformers` tokenizer, or where to find one; by default the target's own.
-        head: an acceptance head for the draft, or its folder.
+        head: an acceptance head for the draft, or its folder, or a function `(q, token) -> chance`, as in `generate`.
+        translate_draft: takes a draft model with another tokenizer, through `mcsd.translate_draft`.
 
     Attributes:
         prefix_cache: the texts that it has prefilled lately, with their `nbytes`, a limit `most_bytes`, and `clear()`.
@@ -77,15 +81,21 @@ class Pipeline:
         draft: Model | Drafter | None = None,
         tokenizer: Tokenizer | Name | None = None,
         *,
-        head: Head | Name | None = None,
+        head: HeadLike | Name | None = None,
+        translate_draft: bool = False,
     ) -> None:
         require_model(target, "target")
-        head = head if isinstance(head, Head | None) else load_head(head)
+        head = _opened_head(head)
+        if translate_draft:
+            tokenizer = vocabulary.pair_tokenizer(backbone(target).source, None, tokenizer)
+            draft = translation.translate_draft(draft, target, tokenizer=tokenizer)  # type: ignore[arg-type]
         sources = backbone(target).source, None if draft is None else backbone(as_drafter(draft, head)).source
         tokenizer = vocabulary.pair_tokenizer(*sources, tokenizer)
-        if head is not None:
-            if draft is None:
-                raise InputError("head predicts a draft's acceptance; pass a draft too")
+        if isinstance(draft, TranslatedDraft) and draft.vocabulary != vocabulary.vocabulary_digest(tokenizer):
+            raise InputError("the draft was translated for another tokenizer; call translate_draft with this target")
+        if head is not None and draft is None:
+            raise InputError("head predicts a draft's acceptance; pass a draft too")
+        if isinstance(head, Head):
             # A head always fits the GGUF file that it was trained for, whose tokenizer each release builds anew.
             name = backbone(as_drafter(draft)).source.name
             is_its_own_draft = name == head.record.draft and names_gguf(name)
@@ -108,7 +118,7 @@ class Pipeline:
         return self.planner.draft
 
     @property
-    def head(self) -> Head | None:
+    def head(self) -> AnyHead | None:
         return self.planner.head
 
     @property
@@ -124,10 +134,11 @@ class Pipeline:
         dtype: DTypeLike = "auto",
         mesh: Mesh | None = None,
         axes: Axes | None = None,
-        head: Head | Name | None = None,
+        head: HeadLike | Name | None = None,
         tokenizer: Tokenizer | Name | None = None,
         draft_layers: Sequence[int] | None = None,
         draft_rope_theta: float | None = None,
+        translate_draft: bool = False,
         int8_target: bool = False,
     ) -> "Pipeline":
         """Loads both models by hub name or folder. On a mesh the target is split, and so is a large draft.
@@ -136,6 +147,7 @@ class Pipeline:
             draft: a small model, or anything that `load_drafter` reads, such as `"mtp"`. If a drafter is seldom
                 accepted, other readings of its config are tried. `"suffix"` drafts from its own earlier answers.
             draft_layers, draft_rope_theta: for `load_drafter`.
+            translate_draft: takes a draft model with another tokenizer, through `mcsd.translate_draft`.
             int8_target: as `int8` in `load_model`. The output is then exact for the quantised model.
         """
         # Whatever else can fail does so before the weights are downloaded.
@@ -152,12 +164,15 @@ class Pipeline:
         elif draft_layers is not None or draft_rope_theta is not None:
             raise InputError("draft_layers and draft_rope_theta are for an EAGLE-3 or DFlash drafter; leave them out")
         second = None if draft is None or drafter else Checkpoint.open(draft)
-        tokenizer = vocabulary.pair_tokenizer(first.source, None if second is None else second.source, tokenizer)
-        head = head if isinstance(head, Head | None) else load_head(head)
+        if translate_draft and second is None:
+            raise InputError(translation.NEEDS_DRAFT_MODEL)
+        must_match = None if second is None or translate_draft else second.source
+        tokenizer = vocabulary.pair_tokenizer(first.source, must_match, tokenizer)
+        head = _opened_head(head)
         model = first.load(dtype, Placement.on(mesh, axes), int8=int8_target)
         if second is not None:
             placement = draft_placement(layout(second.architecture), mesh, axes)
-            return cls(model, second.load(dtype, placement), tokenizer, head=head)
+            return cls(model, second.load(dtype, placement), tokenizer, head=head, translate_draft=translate_draft)
         if load_draft is not None:
             return cls(model, with_best_wiring(model, load_draft(model), tokenizer), tokenizer, head=head)
         return cls(model, SuffixDrafter.build(learns=True) if learns else None, tokenizer, head=head)
@@ -175,9 +190,10 @@ class Pipeline:
         """
         if draft is not None and self.draft is None:
             raise InputError("the pipeline has no draft to update; make one that has")
+        take_weights = functools.partial(with_weights_of, new=untranslated(draft), name="draft")
         self.planner = self.planner.with_models(
             self.target if target is None else with_weights_of(self.target, target, "target"),
-            self.draft if draft is None else with_weights_of(self.draft, draft, "draft"),
+            self.draft if draft is None else with_model_changed(self.draft, take_weights),
         )
         self.resolver = Resolver(self.target, self.tokenizer)
         self.prefix_cache.clear()
@@ -350,6 +366,10 @@ class Pipeline:
             for kind, digest in kinds.items()
             for role, model in held.items()
         }
+
+
+def _opened_head(head: HeadLike | Name | None) -> AnyHead | None:
+    return load_head(head) if isinstance(head, str | os.PathLike) else as_head(head)
 
 
 def _as_requests(given: object) -> tuple[list[Prompt | Request], bool]:

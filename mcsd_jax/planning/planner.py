@@ -11,7 +11,7 @@ from mcsd_jax.decode.plan import COUPLED, OWN, Plan, is_word
 from mcsd_jax.draft.base import Drafter
 from mcsd_jax.draft.convert import as_drafter
 from mcsd_jax.draft.growing import TreeDrafter
-from mcsd_jax.draft.head import Head
+from mcsd_jax.draft.head_function import AnyHead
 from mcsd_jax.draft.suffix import SuffixDrafter
 from mcsd_jax.loading.tokenizers import Tokenizer
 from mcsd_jax.models.protocol import Model, platform_of
@@ -44,7 +44,9 @@ class Planner:
         learned: the drafter with all that it has learned from answers, or None if it has learned nothing.
     """
 
-    def __init__(self, target: Model, draft: Model | Drafter | None, head: Head | None, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, target: Model, draft: Model | Drafter | None, head: AnyHead | None, tokenizer: Tokenizer
+    ) -> None:
         self.target = target
         self.draft = draft
         self.head = head

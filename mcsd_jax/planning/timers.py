@@ -15,6 +15,7 @@ from mcsd_jax.decode.score import skips_padding
 from mcsd_jax.draft.growing import TreeDrafter
 from mcsd_jax.draft.sources.base import Expander
 from mcsd_jax.draft.sources.token_model import TokenModel
+from mcsd_jax.draft.translated import untranslated
 from mcsd_jax.kernels.platforms import Platform
 from mcsd_jax.kernels.quantized import bytes_of
 from mcsd_jax.models.cache.groups import groups
@@ -83,7 +84,8 @@ def of_drafter(
     platform = platform_of(target)
     level, per_round = draft_roles(bool(drafter.expander.models), bits, vocabulary)
     if per_round is None:
-        model, share = few_layers(drafter.expander.models[0])  # It is cut first, so that only those are quantised.
+        # It is cut first, so that only those layers are quantised.
+        model, share = few_layers(untranslated(drafter.expander.models[0]))
         [cheap] = TreeDrafter(TokenModel(model)).cheaper(bits, vocabulary).expander.models
         calls, attention = _of_model(cheap, text, platform, platform.timed_draft_tokens, DRAFT, _DRAFT_WIDTHS, share)
         return {level: calls, **attention}
@@ -105,7 +107,8 @@ def cache_sizes(target: Model, expander: Expander | None) -> dict[str, CacheSize
 
 def can_quantize(drafter: TreeDrafter) -> bool:
     """Returns whether the drafter is a draft model whose weights are floats."""
-    return any(isinstance(model, Transformer) and bits_of(model.weights) > 8 for model in drafter.expander.models)
+    models = map(untranslated, drafter.expander.models)
+    return any(isinstance(model, Transformer) and bits_of(model.weights) > 8 for model in models)
 
 
 def run(timers: Timers, repeats: int) -> Timings:

@@ -4,7 +4,7 @@ import codecs
 import collections
 import functools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from mcsd_jax.loading.tokenizers import Tokenizer
 from mcsd_jax.text.stops import StopFinder
@@ -26,6 +26,15 @@ class Spelling:
         self._tokenizer, self._before = tokenizer, tokenizer.encode("a", add_special_tokens=False)
         self.of = functools.cache(self._of)
 
+    def of_many(self, tokens: Iterable[int]) -> dict[int, bytes]:
+        """Returns `of(token, False)` for each token, quickly enough for a whole vocabulary."""
+        if not hasattr(self._tokenizer, "backend_tokenizer"):
+            return {token: self._of(token, False) for token in tokens}
+        # `transformers` takes several times as long to check a call's arguments as its backend takes to decode them.
+        decode = functools.partial(self._tokenizer.backend_tokenizer.decode, skip_special_tokens=False)
+        prefix = decode(self._before)
+        return {token: self._bytes(token, decode([*self._before, token]).removeprefix(prefix)) for token in tokens}
+
     def added_tokens_in(self, text: str) -> frozenset[str]:
         """Returns the names of the added tokens that `text` spells, apart from those of white space."""
         return frozenset(name for first in set(text) for name in self._added.get(first, ()) if name in text)
@@ -42,7 +51,10 @@ class Spelling:
         decode = functools.partial(
             self._tokenizer.decode, skip_special_tokens=skip_special, clean_up_tokenization_spaces=False
         )
-        text = decode([*self._before, token]).removeprefix(decode(self._before))
+        return self._bytes(token, decode([*self._before, token]).removeprefix(decode(self._before)))
+
+    def _bytes(self, token: int, text: str) -> bytes:
+        """Returns the bytes of a token that decodes to `text`."""
         if "\ufffd" in text:  # The token holds only part of a character.
             name = self._tokenizer.convert_ids_to_tokens(token)
             if byte := re.fullmatch(r"<0x([0-9A-F]{2})>", name):

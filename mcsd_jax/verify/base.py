@@ -1,12 +1,15 @@
 """The contract of an acceptance rule."""
 
 import dataclasses
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from mcsd_jax.core.functions import Function
 from mcsd_jax.core.proposal import Drawing, Proposal
 from mcsd_jax.system.errors import InputError, InputTypeError
 
@@ -27,13 +30,24 @@ class Verdict(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
+class _StaticParts:
+    """A rule without its numbers. Rules whose static parts are equal share a compiled program."""
+
+    drawing: Drawing
+    judge: Function[Verdict]
+    name: str = dataclasses.field(compare=False)
+
+
+@jax.tree_util.register_pytree_node_class
+@dataclasses.dataclass(frozen=True)
 class Verifier:
     """A rule under which the output follows the target's distribution `p`, whatever was drafted.
 
     Attributes:
         drawing: how the drafter must draw siblings: a `Drawing`, or its name, such as "with_replacement".
         judge: maps one row's proposal, `p` at each node and a uniform coin per node to a verdict. The caller
-            supplies the randomness, so a test can enumerate it.
+            supplies the randomness, so a test can enumerate it. If it is a `jax.tree_util.Partial`, its floats and
+            arrays are data, so that other values of them compile nothing.
         name: what plans and reports call it; by default the judge's own.
     """
 
@@ -49,7 +63,26 @@ class Verifier:
         if not callable(self.judge):
             raise InputTypeError(f"a Verifier's judge must be a function, got {self.judge!r}")
         object.__setattr__(self, "drawing", drawing)
-        object.__setattr__(self, "name", self.name or getattr(self.judge, "__name__", "own rule"))
+        object.__setattr__(self, "name", self.name or _name_of(self.judge))
+
+    def tree_flatten(self) -> tuple[Sequence[object], _StaticParts]:
+        judge = Function.of(self.judge)
+        return judge.numbers, _StaticParts(self.drawing, dataclasses.replace(judge, numbers=()), self.name)
+
+    @classmethod
+    def tree_unflatten(cls, static: _StaticParts, numbers: Sequence[Array]) -> "Verifier":
+        judge = dataclasses.replace(static.judge, numbers=tuple(numbers))
+        # JAX may put any object in a number's place, and only a `Function` remembers which places those are.
+        return cls(static.drawing, judge if numbers else judge.assembled(), static.name)
+
+
+def _name_of(judge: Callable[..., Verdict]) -> str:
+    """Returns a function's name, and for a partial its numbers too, as in `lenient(lenience=0.5)`."""
+    if not isinstance(judge, functools.partial):
+        return getattr(judge, "__name__", "own rule")
+    numbers = [f"{value:g}" for value in judge.args if isinstance(value, int | float)]
+    numbers += [f"{name}={value:g}" for name, value in judge.keywords.items() if isinstance(value, int | float)]
+    return f"{_name_of(judge.func)}({', '.join(numbers)})"
 
 
 def ratio(numerator: Array, denominator: Array) -> Array:

@@ -36,6 +36,13 @@ def rule(scale=1.0):
     return mcsd.Verifier("with_replacement", judge)
 
 
+def rule_with_data(scale):
+    def judge(scale, proposal, p, coins):
+        return VERIFIERS["naive"].judge(proposal, p, coins * scale)
+
+    return mcsd.Verifier("with_replacement", jax.tree_util.Partial(judge, scale), "scaled")
+
+
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Waves(mcsd.Expander):
@@ -98,6 +105,8 @@ def test_a_comparison_is_refused_once_a_helper_of_its_code_is_edited(compare, mo
     [
         ({"verifier": rule(1.0)}, {"verifier": rule(0.5)}),
         ({"verifier": rule(np.ones(2, np.float32))}, {"verifier": rule(np.arange(2, dtype=np.float32))}),
+        ({"verifier": rule_with_data(1.0)}, {"verifier": rule_with_data(0.5)}),
+        ({"head": lambda q, token: q.max()}, {"head": lambda q, token: q[token]}),
         ({"verifier": "naive"}, {}),
         ({}, {"seed": 1}),
         ({}, {"chat": False}),

@@ -8,6 +8,7 @@ from jaxtyping import Array, Bool, Float, Int
 from mcsd_jax.core.proposal import Bounds, Kind
 from mcsd_jax.draft.context import Context
 from mcsd_jax.draft.head import Candidate, Head
+from mcsd_jax.draft.head_function import AnyHead, HeadFunction
 
 # The draft has not seen the last accepted token, so its first call feeds that as well as the root. The levels follow.
 PREVIOUS, ROOT = 0, 1
@@ -42,6 +43,7 @@ class Level(NamedTuple):
     """What one draft call found: candidate children for each node that it fed.
 
     Attributes:
+        q: the draft's distribution at each node, before any shared noise.
         sharpness: the sum of the squares of each node's `q`, which is the expected `q` of a token drawn from it.
         prospect: the expander's own estimate of the chance that a draw at each node is accepted, if it makes one.
     """
@@ -49,8 +51,10 @@ class Level(NamedTuple):
     number: Int[Array, ""]  # Call 0 is the one that feeds the root.
     fed: Nodes
     hidden: Float[Array, "batch fed width"]
+    q: Float[Array, "batch fed vocab"]
     sharpness: Float[Array, "batch fed 1"]
     prospect: Float[Array, "batch fed"] | None
+    tokens: Int[Array, "batch fed children"]
     live: Bool[Array, "batch fed children"]
     confidence: Float[Array, "batch fed children"]
     embedded: Float[Array, "batch fed children embedding"]
@@ -104,16 +108,16 @@ class Shape(Protocol):
         """Returns the nodes to propose, in the order that `Proposal` requires."""
 
 
-def survival_of(head: Head | None, level: Level, context: Context) -> Float[Array, "batch fed"]:
+def survival_of(head: AnyHead | None, level: Level, context: Context) -> Float[Array, "batch fed"]:
     """Returns the chance that each node fed is accepted. SpecDec++'s head can judge a node only once it is fed."""
-    if head is None or head.judges_drawn:
+    if not isinstance(head, Head) or head.judges_drawn:
         return level.fed.reach * level.fed.chance
     chance = jnp.nan_to_num(head(level.hidden, level.fed.confidence, context.takes_top_picks[:, None]))
     return level.fed.reach * jnp.where(level.number == 0, 1.0, chance)
 
 
 def chances(
-    head: Head | None, default: Float[Array, "batch fed children"], level: Level, context: Context
+    head: AnyHead | None, default: Float[Array, "batch fed children"], level: Level, context: Context
 ) -> Float[Array, "batch fed children"]:
     """Returns the chance that each candidate is accepted if it is tried.
 
@@ -121,5 +125,7 @@ def chances(
     """
     if head is None or not head.judges_drawn:
         return default
+    if isinstance(head, HeadFunction):
+        return head.chances(level.q, level.tokens)
     greedy, candidate = context.takes_top_picks[:, None, None], Candidate(level.embedded, level.sharpness)
     return jnp.nan_to_num(head(level.hidden[:, :, None], level.confidence, greedy, candidate))

@@ -17,7 +17,7 @@ from jaxtyping import Array, Bool, Float, Int
 from mcsd_jax.core.proposal import Bounds
 from mcsd_jax.core.tree import DynamicTree
 from mcsd_jax.draft.context import Context
-from mcsd_jax.draft.head import Head
+from mcsd_jax.draft.head_function import AnyHead
 from mcsd_jax.draft.shapes.base import ROOT, Choice, Level, Nodes, chances, survival_of
 
 
@@ -41,7 +41,7 @@ class DynamicShape:
         min_depth: levels that are always drafted.
     """
 
-    head: Head | None
+    head: AnyHead | None
     min_depth: int
     tree: DynamicTree = dataclasses.field(metadata={"static": True})
     adaptive = False  # There are nearly always enough candidates to fill the tree.

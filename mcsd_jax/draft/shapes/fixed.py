@@ -13,7 +13,7 @@ from jaxtyping import Array, Int
 from mcsd_jax.core.proposal import Bounds, tree_bounds
 from mcsd_jax.core.tree import Tree
 from mcsd_jax.draft.context import Context
-from mcsd_jax.draft.head import Head
+from mcsd_jax.draft.head_function import AnyHead
 from mcsd_jax.draft.shapes.base import ROOT, Choice, Level, Nodes, chances, survival_of
 
 
@@ -29,7 +29,7 @@ class FixedShape:
         min_depth: levels that are always drafted.
     """
 
-    head: Head | None
+    head: AnyHead | None
     min_depth: int
     tree: Tree = dataclasses.field(metadata={"static": True})
     adaptive: bool = dataclasses.field(metadata={"static": True})

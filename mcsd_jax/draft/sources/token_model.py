@@ -1,6 +1,7 @@
 """Expanding nodes with a small language model."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ from mcsd_jax.core.sharding import Placement
 from mcsd_jax.draft.context import Context
 from mcsd_jax.draft.shapes.base import PREVIOUS
 from mcsd_jax.draft.sources.base import Expander, Frontier
+from mcsd_jax.draft.translated import with_model_changed
 from mcsd_jax.models.cache import groups
 from mcsd_jax.models.prefill import Seen
 from mcsd_jax.models.protocol import Model, backbone, causal, feed, placement_of
@@ -47,10 +49,10 @@ class TokenModel(Expander):
         return backbone(self.model).source
 
     def quantized(self, bits: int) -> "TokenModel":
-        return TokenModel(quantize(self.model, bits=bits))  # type: ignore[arg-type]
+        return TokenModel(with_model_changed(self.model, functools.partial(quantize, bits=bits)))
 
     def with_first_tokens(self, count: int) -> "TokenModel":
-        return TokenModel(keep_tokens(self.model, count))  # type: ignore[arg-type]
+        return TokenModel(with_model_changed(self.model, functools.partial(keep_tokens, count=count)))
 
     def init(self, batch: int, capacity: int) -> PyTree:
         return self.model.init_cache(batch, capacity)

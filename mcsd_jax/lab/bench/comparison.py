@@ -50,14 +50,18 @@ def compare(
     *,
     plain: bool = True,
     out: str | os.PathLike[str] | None = None,
+    drift: bool | None = None,
     **settings: Any,
 ) -> Comparison:
     """Times each system on each prompt, in turns, with prefill included and compilation left out.
 
     Args:
-        systems: by name, the settings of `Pipeline.generate` that are each one's own. One may also have a `draft`.
+        systems: by name, the settings of `Pipeline.generate` that are each one's own. One may also have a `draft`,
+            a `head`, or both. With a draft of its own, it does not get the pipeline's head.
         plain: whether plain decoding is timed too, as the baseline. Otherwise that is the first system.
         out: a JSON file that is kept up to date, and from which an interrupted comparison goes on.
+        drift: whether to report how far each system's text is from the target's distribution, which costs the target
+            an untimed pass over each answer. By default it does so if any system has a rule of your own.
         settings: the settings that all systems share. `temperature` may be a list, which gives a comparison for each.
     """
     if not (isinstance(systems, Mapping) and systems and all(isinstance(own, Mapping) for own in systems.values())):
@@ -67,6 +71,9 @@ def compare(
     rows, path = [PromptRow(prompt, "prompts") for prompt in as_prompts(prompts)[0]], None if out is None else Path(out)
     given = settings.pop("temperature", None)
     temperatures = list(dict.fromkeys(given)) if isinstance(given, list | tuple) else [given]
+    if (head := settings.pop("head", None)) is not None:
+        systems = {name: {"head": head, **own} for name, own in systems.items()}
     systems = {summary.PLAIN: {"tree": "none"}, **systems} if plain else systems
     with locked_file(path):
-        return Comparison(time_systems(pipeline, rows, systems, temperatures=temperatures, out=path, **settings))
+        report = time_systems(pipeline, rows, systems, temperatures=temperatures, out=path, drift=drift, **settings)
+    return Comparison(report)

@@ -9,6 +9,7 @@ import numpy as np
 from tabulate import tabulate
 
 from mcsd_jax.decode.plan import Plan
+from mcsd_jax.lab.bench.drift import FIGURES, drift_figures
 from mcsd_jax.lab.bench.llama_cpp import LLAMA_CPP_PLAIN
 from mcsd_jax.lab.corpus.intervals import bootstrap
 from mcsd_jax.text.terminal import spelt_out
@@ -35,7 +36,7 @@ def summarise(runs: Sequence[Run], *, baseline: str) -> list[dict[str, Any]]:
                 for group, part in grouped(own, "group").items()
             }
             row = {"temperature": temperature, "system": name, "baseline": baseline, "speed_up": speed_up}
-            summary.append(row | figures(own) | {"against": against, "groups": by_group})
+            summary.append(row | figures(own) | drift_figures(own) | {"against": against, "groups": by_group})
     return summary
 
 
@@ -131,7 +132,16 @@ def format_report(report: Mapping[str, Any]) -> str:
         f"peak memory {report['peak_memory_bytes'] / 1e9:.2f} GB, weights {report['weight_bytes'] / 1e9:.2f} GB",
         format_setting(report),
     ]
+    if any(FIGURES[0] in row for row in report["summary"]):
+        header += ["excess surprise, nats/token (95%)", "tokens ruled out (95%)"]
+        for cells, row in zip(rows, report["summary"], strict=True):
+            cells.extend(_format_drift(row.get(name)) for name in FIGURES)
+        notes.insert(0, "the last two columns are 0 for the target's own text, but for chance and rounding")
     return format_by_set(report["summary"]) + format_table(header, rows, notes)
+
+
+def _format_drift(figure: Mapping[str, Any] | None) -> str:
+    return "" if figure is None else format_estimate(figure["mean"], figure["interval"], digits=3)
 
 
 def format_by_set(summary: Sequence[Mapping[str, Any]]) -> str:

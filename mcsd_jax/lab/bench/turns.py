@@ -12,10 +12,12 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from mcsd_jax.decode.plan import is_word
+from mcsd_jax.draft.translated import TranslatedDraft
 from mcsd_jax.kernels import hardware
 from mcsd_jax.lab.bench import reports
+from mcsd_jax.lab.bench.drift import drift_totals
 from mcsd_jax.lab.bench.llama_cpp import time_llama_cpp
-from mcsd_jax.lab.bench.peers import start_peers
+from mcsd_jax.lab.bench.peers import ASSISTED, start_peers
 from mcsd_jax.lab.bench.steps import bytes_on_device
 from mcsd_jax.lab.bench.summary import summarise
 from mcsd_jax.lab.corpus.identity import plan_code_identity, steering_identity
@@ -29,6 +31,7 @@ from mcsd_jax.system.timing import Stopwatch
 from mcsd_jax.text.prompt_files import PromptRow
 
 _NOT_IN_TRANSFORMERS = ("presence_penalty", "frequency_penalty", "stop")
+_OWN_MODELS = ("draft", "head")
 
 Counts = dict[str, float]
 System = Callable[[Job, Sequence[int]], Counts]
@@ -44,26 +47,26 @@ def time_systems(
     servers: Mapping[str, Sequence[str]] | None = None,
     out: Path | None = None,
     progress: bool = True,
+    drift: bool | None = None,
     **settings: Any,
 ) -> dict[str, Any]:
     """Times each system on each prompt, prefill included and compilation left out, and return the report.
 
     Args:
-        systems: by name, the settings of `Pipeline.generate` that are each one's own, and any `draft` of its own.
-            The first is the baseline.
+        systems: by name, the settings of `Pipeline.generate` that are each one's own, and any `draft` or `head` of its
+            own. The first is the baseline.
         temperatures: each is a comparison of its own; None is the checkpoint's.
         peers: which of `transformers`' ways to generate are timed too, by their names in `peers.py`.
         servers: by name, the addresses of each `llama-server` to time too: one for all, or one per temperature.
         out: the report is kept here after every measurement, and a run that finds one resumes it.
+        drift: whether to measure how far each answer is from the target's distribution; by default, only if a system
+            has a user's own rule.
         settings: those of `Pipeline.generate` that all systems share.
     """
     prompts, settings = [row.prompt for row in rows], {"seed": 0, "batch_size": 1, "prefix_cache": False, **settings}
     # A resumed run keeps the plans that it began with, whatever the device measures now.
     earlier = {name: {"plan": plan} for name, plan in reports.stored_plans(out).items()}
-    pipelines = {
-        name: Pipeline(pipeline.target, own["draft"], pipeline.tokenizer) if "draft" in own else pipeline
-        for name, own in systems.items()
-    }
+    pipelines = {name: _pipeline_of(own, pipeline) for name, own in systems.items()}
     if "samples" in settings or any("samples" in own for own in systems.values()):
         raise InputError("a comparison times one answer to each prompt; repeat the prompts in place of samples")
     if any(np.ndim(own.get("stop_threshold", 0)) for own in (settings, *systems.values())):
@@ -72,7 +75,7 @@ def time_systems(
         raise InputError("a comparison needs prompts, and the same temperature for every system")
 
     def job_of(name: str, temperature: float | None) -> Job:
-        own = {key: value for key, value in systems[name].items() if key != "draft"}
+        own = {key: value for key, value in systems[name].items() if key not in _OWN_MODELS}
         job = pipelines[name].prepare(prompts, temperature=temperature, **{**settings, **earlier.get(name, {}), **own})
         earlier.setdefault(name, {"plan": job.plan})  # A system uses one plan at all temperatures.
         return job
@@ -83,6 +86,9 @@ def time_systems(
         raise InputError(f"give one llama.cpp server, or one for each of the {len(cases)} temperatures")
     if (peers or servers) and first.batch_size > 1:
         raise InputError("peers take one prompt at a time; use a batch size of 1")
+    if ASSISTED in peers and isinstance(pipeline.draft, TranslatedDraft):
+        raise InputError("assisted generation is timed only with one tokenizer; leave it out beside translate_draft")
+    drift = _measures_drift(drift, list(cases[0].values()))
     lacking = {"transformers": (peers, _NOT_IN_TRANSFORMERS), "llama.cpp": (servers, ("min_new_tokens",))}
     for peer, (is_timed, unknown) in lacking.items():
         if is_timed and (unmatched := [name for name in unknown if first.settings().get(name)]):
@@ -98,7 +104,10 @@ def time_systems(
         ]
     )
     jobs = cases[0].values()
-    resolved["own_code_identity_sha256"] = digest([plan_code_identity(job.pipe.planner, job.plan) for job in jobs])
+    if out is not None:  # This traces each system's program, and only a run that is resumed reads it.
+        resolved["own_code_identity_sha256"] = digest([plan_code_identity(job.pipe.planner, job.plan) for job in jobs])
+    if heads := {name: model_identity(pipelines[name].head) for name, own in systems.items() if "head" in own}:
+        resolved["heads_sha256"] = digest(heads)
     resolved["systems_options_identity_sha256"] = digest(
         [_options_of(job, {**settings, **systems[name]}) for name, job in cases[0].items()]
     )
@@ -118,7 +127,7 @@ def time_systems(
     report["weight_bytes"] = bytes_on_device([leaf for leaf in held.values() if isinstance(leaf, jax.Array)])
 
     with contextlib.ExitStack() as stack:
-        runners: dict[str, System] = dict.fromkeys(systems, _time_ours)
+        runners: dict[str, System] = dict.fromkeys(systems, functools.partial(_time_ours, drift))
         if peers:
             runners |= stack.enter_context(start_peers(pipeline.describe(), peers, first, report))
         in_order = [each["temperature"] for each in resolved["sampling"]]
@@ -148,6 +157,20 @@ def time_systems(
     return report
 
 
+def _pipeline_of(system: Mapping[str, Any], shared: Pipeline) -> Pipeline:
+    if not any(name in system for name in _OWN_MODELS):
+        return shared
+    return Pipeline(shared.target, system.get("draft", shared.draft), shared.tokenizer, head=system.get("head"))
+
+
+def _measures_drift(wanted: bool | None, jobs: Sequence[Job]) -> bool:
+    is_constrained = any(task.settings.grammar is not None for job in jobs for task in job.tasks)
+    if wanted and is_constrained:
+        raise InputError("drift cannot be measured under a constraint; leave out one of the two")
+    has_own_rule = any(not isinstance(job.plan.verifier, str) for job in jobs)
+    return has_own_rule and not is_constrained if wanted is None else wanted
+
+
 def _options_of(job: Job, given: Mapping[str, Any]) -> list[object]:
     """Returns what else a system may have of its own that changes its timings."""
     # A resumed run starts from the stored plan, which would hide that a setting of the plan is no longer given.
@@ -156,9 +179,13 @@ def _options_of(job: Job, given: Mapping[str, Any]) -> list[object]:
     return [sorted({*PLAN_SETTINGS, "plan"}.intersection(named)), job.batch_size, bool(job.prefix_cache), tasks]
 
 
-def _time_ours(job: Job, indices: Sequence[int]) -> Counts:
+def _time_ours(drift: bool, job: Job, indices: Sequence[int]) -> Counts:
     watch = Stopwatch()
     answers = job.run(indices)
     seconds = watch.seconds()
     stats = jax.tree.map(lambda *counts: sum(counts), *(answer.stats for answer in answers))
-    return {"seconds": seconds, "tokens": sum(len(answer.tokens) for answer in answers), **dataclasses.asdict(stats)}
+    counts = {"seconds": seconds, "tokens": sum(len(answer.tokens) for answer in answers), **dataclasses.asdict(stats)}
+    if drift:
+        tasks = [job.task(index) for index in indices]
+        counts |= drift_totals(job.pipe.planner.target, tasks, [answer.tokens for answer in answers])
+    return counts

@@ -65,7 +65,9 @@ def plan_code_identity(planner: Planner, plan: Plan) -> str | None:
 
     rows = make_rows(decoder, [[0] * _TRACED_TOKENS], key=jax.random.key(0))
     rows = with_padded_prompts(rows, decoder.target.context_length)
-    return _traced_identity(lambda *both: placement_of(decoder.target).run(decode, *both, batch=1), decoder, rows)
+    placement = placement_of(decoder.target)
+    # A rule's numbers are arguments of the program, so its text does not show them.
+    return _traced_identity(lambda *both: placement.run(decode, *both, batch=1), decoder, rows, arrays=decoder.verifier)
 
 
 def steering_identity(job: Job) -> str:

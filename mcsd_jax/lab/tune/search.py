@@ -13,6 +13,7 @@ from mcsd_jax.decode.arguments import DEFAULT_STOP_THRESHOLD
 from mcsd_jax.decode.plan import COUPLED, Plan
 from mcsd_jax.draft.growing import TreeDrafter
 from mcsd_jax.draft.sources.network import Network
+from mcsd_jax.draft.translated import untranslated
 from mcsd_jax.lab.corpus.answering import answers_to, work_folder
 from mcsd_jax.lab.tune.estimate import CallSeconds, Estimator, speed_ratio
 from mcsd_jax.models.protocol import placement_of
@@ -131,8 +132,8 @@ def _variations(pipeline: Pipeline, usual_depth: int, full_depth: int) -> list[C
 
     variations = [sizes, depths, moving("stop_threshold", 0.15), moving("node_threshold", 0.1)]
     variations += [switching("use_head")] * (pipeline.head is not None)
-    if isinstance(pipeline.draft, Transformer):
-        variations += [roundings] * (bits_of(pipeline.draft.weights) > 8) + [shorter_vocabulary]
+    if isinstance(model := untranslated(pipeline.draft), Transformer):
+        variations += [roundings] * (bits_of(model.weights) > 8) + [shorter_vocabulary]
     elif isinstance(getattr(pipeline.draft, "expander", pipeline.draft), Transformer | Network):
         variations.append(switching("int8_draft"))
     return [*variations, chains, no_drafter]

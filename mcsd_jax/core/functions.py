@@ -1,0 +1,60 @@
+"""A user's function, taken apart so that its numbers are data and another value of them compiles nothing."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+import jax
+import numpy as np
+
+from mcsd_jax.core.arrays import AnyArray
+from mcsd_jax.system.structures import Structure
+
+Returned = TypeVar("Returned")
+
+_STATIC = {"static": True}
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Function(Generic[Returned]):
+    """A callable pytree whose only leaves are numbers. `Partial(judge, lenience=0.5)` becomes one with the leaf 0.5.
+
+    Attributes:
+        numbers: the floats and arrays among the leaves of the user's callable.
+        constants: its other leaves, with None in the place of each number. A plain function is its own only leaf.
+            Python's integers and booleans are constants, since they may be shapes or choose a branch.
+    """
+
+    numbers: tuple[AnyArray, ...]
+    constants: tuple[object, ...] = dataclasses.field(metadata=_STATIC)
+    structure: Structure = dataclasses.field(metadata=_STATIC)
+
+    @classmethod
+    def of(cls, given: Callable[..., Returned]) -> "Function[Returned]":
+        if isinstance(given, Function):
+            return given
+        leaves, structure = jax.tree.flatten(given)
+        numbers = tuple(_as_array(leaf) for leaf in leaves if _is_number(leaf))
+        constants = tuple(None if _is_number(leaf) else leaf for leaf in leaves)
+        return cls(numbers, constants, Structure(structure))
+
+    def assembled(self) -> Callable[..., Returned]:
+        """Returns the user's callable, with these numbers in it."""
+        numbers = iter(self.numbers)
+        leaves = [next(numbers) if constant is None else constant for constant in self.constants]
+        return jax.tree.unflatten(self.structure.treedef, leaves)
+
+    def __call__(self, *arguments: object) -> Returned:
+        return self.assembled()(*arguments)
+
+
+def _is_number(leaf: object) -> bool:
+    return isinstance(leaf, float | np.ndarray | np.generic | jax.Array)
+
+
+def _as_array(number: float | AnyArray) -> AnyArray:
+    """Gives Python's and NumPy's floats one type, so that a list and a `linspace` share a program."""
+    if isinstance(number, jax.Array):
+        return number
+    return np.asarray(number, np.float32 if isinstance(number, float) else None)
