@@ -67,6 +67,7 @@ from .models.scoring import logprobs as logprobs
 from .models.shrink import keep_tokens as keep_tokens
 from .models.shrink import quantize as quantize
 from .pipeline.pipeline import Pipeline as Pipeline
+from .pipeline.translation import translate_draft as translate_draft
 from .system.errors import InputError as InputError
 from .system.errors import InputTypeError as InputTypeError
 from .text.markup import ToolCall as ToolCall

@@ -8,7 +8,6 @@ import mcsd_jax as mcsd
 from mcsd_jax.draft.convert import as_drafter
 from mcsd_jax.draft.translated import NO_COLUMN
 from mcsd_jax.models.shrink import is_int8
-from mcsd_jax.pipeline.translation import translate_draft
 from mcsd_jax.planning import timers
 from mcsd_jax.planning.agreement import estimate_acceptance
 from tests import tiny
@@ -34,7 +33,7 @@ def test_tokens_are_matched_by_their_bytes_and_the_others_are_only_read():
     pieces = tiny.byte_fallback_tokenizer()
     letters = tiny.tokenizer()
     target = tiny.Bigram.of(np.ones(272))
-    draft = translate_draft(tiny.Bigram.of(np.ones(258)), target, tokenizer=pieces, draft_tokenizer=letters)
+    draft = mcsd.translate_draft(tiny.Bigram.of(np.ones(258)), target, tokenizer=pieces, draft_tokenizer=letters)
 
     def read_and_proposed(name):
         token = pieces.convert_tokens_to_ids(name)
@@ -54,7 +53,7 @@ def test_tokens_are_matched_by_their_bytes_and_the_others_are_only_read():
 
 def test_seed_gives_plain_text_within_and_past_the_drafts_context(folders, mirrored):
     target = mcsd.load_model(folders[0])
-    draft = translate_draft(mcsd.load_model(mirrored), target)
+    draft = mcsd.translate_draft(mcsd.load_model(mirrored), target)
     settings = {"key": jax.random.key(0), "verifier": "coupled", "max_new_tokens": 24, "eos_ids": ()}
     plain = mcsd.generate(target, None, [[1, 2, 3]], **settings)
     drafted = mcsd.generate(target, draft, [[1, 2, 3]], tree="1x1x1", **settings)
@@ -84,7 +83,7 @@ def test_mistakes_are_refused(folders, pipeline):
     with pytest.raises(mcsd.InputError, match="translated for another tokenizer"):
         mcsd.Pipeline(pipeline.target, pipeline.draft, tiny.tokenizer(reverse=True))
     with pytest.raises(ValueError, match=r"cannot find a tokenizer.*draft_tokenizer="):
-        translate_draft(tiny.model(), pipeline.target)
+        mcsd.translate_draft(tiny.model(), pipeline.target)
 
 
 @pytest.mark.slow
