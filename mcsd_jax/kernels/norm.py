@@ -1,4 +1,4 @@
-"""RMS normalisation."""
+"""RMS and layer normalisation."""
 
 import functools
 
@@ -10,21 +10,34 @@ from jaxtyping import Array, Float
 from mcsd_jax.kernels.dispatch import NATIVE_FLOATS, native_or
 
 
-@functools.partial(jax.jit, static_argnames=("epsilon", "offset"), inline=True)
+@functools.partial(jax.jit, static_argnames=("epsilon", "offset", "centred"), inline=True)
 def rms_norm(
-    x: Float[Array, "*leading width"], weight: Float[Array, "width"] | None, *, epsilon: float, offset: float
+    x: Float[Array, "*leading width"],
+    weight: Float[Array, "width"] | None,
+    *,
+    epsilon: float,
+    offset: float,
+    centred: bool = False,
 ) -> Float[Array, "*leading width"]:
-    """Divides `x` by its root mean square, and multiply by `weight + offset`, in float32."""
+    """Divides `x` by its root mean square, and multiplies by `weight + offset`, in float32.
 
-    def portable(x: Array, weight: Array | None) -> Array:
+    If `centred`, the mean is subtracted first, which makes this a layer norm without its bias.
+    """
+
+    def portable(x: Array, weight: Array) -> Array:
+        if centred:
+            x -= x.mean(-1, keepdims=True)
         x *= jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + epsilon)
-        return x if weight is None else x * (weight.astype(jnp.float32) + offset)
+        return x * (weight.astype(jnp.float32) + offset)
 
     def custom_call(x: Array, weight: Array) -> Array:
         call = jax.ffi.ffi_call("mcsd_norm", jax.ShapeDtypeStruct(x.shape, x.dtype))
-        return call(x, weight, epsilon=np.float32(epsilon), offset=np.float32(offset))
+        return call(x, weight, epsilon=np.float32(epsilon), offset=np.float32(offset), centred=centred)
 
     x = x.astype(jnp.float32)
-    if weight is None or weight.dtype.name not in NATIVE_FLOATS or weight.shape != x.shape[-1:]:
+    if weight is None:
+        # The native kernel needs a weight, and it alone gives a token the same bits in a call of any size.
+        weight = jnp.full(x.shape[-1], 1 - offset, jnp.float32)
+    if weight.dtype.name not in NATIVE_FLOATS or weight.shape != x.shape[-1:]:
         return portable(x, weight)
     return native_or(portable, custom_call, x, weight)

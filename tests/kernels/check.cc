@@ -248,11 +248,15 @@ template <class Format>
 void check_norm(Size rows, Size width) {
   std::vector<float> inputs = noise(rows * width), outputs(rows * width);
   Held<Format> weight(noise(width));
-  rms_norm<Format>(inputs.data(), weight.stored.data(), 0.01, 1, outputs.data(), rows, width);
+  bool centred = width % 3 == 0;
+  rms_norm<Format>(inputs.data(), weight.stored.data(), 0.01, 1, centred, outputs.data(), rows, width);
   for (Size at = 0; at < rows * width; ++at) {
-    double squares = 0;
-    for (Size i = 0; i < width; ++i) squares += std::pow(inputs[at / width * width + i], 2);
-    expect("norm", outputs[at], inputs[at] / std::sqrt(squares / width + 0.01) * (weight.exact[at % width] + 1), 1);
+    const float* row = &inputs[at / width * width];
+    double mean = 0, squares = 0;
+    for (Size i = 0; centred && i < width; ++i) mean += double(row[i]) / width;
+    for (Size i = 0; i < width; ++i) squares += std::pow(row[i] - mean, 2);
+    double normed = (inputs[at] - mean) / std::sqrt(squares / width + 0.01);
+    expect("norm", outputs[at], normed * (weight.exact[at % width] + 1), 1);
   }
 }
 

@@ -98,11 +98,12 @@ ffi::Error quantized_linear(ffi::ThreadPool pool, F32 inputs, S32 experts, Any c
   return ffi::Error::Success();
 }
 
-ffi::Error norm(F32 inputs, Any weight, float epsilon, float offset, ffi::Result<F32> outputs) {
+ffi::Error norm(F32 inputs, Any weight, float epsilon, float offset, bool centred, ffi::Result<F32> outputs) {
   Size width = weight.element_count(), rows = inputs.element_count() / width;
   return with_floats(weight, [&](auto format) {
     using Format = decltype(format);
-    rms_norm<Format>(inputs.typed_data(), stored<Format>(weight), epsilon, offset, outputs->typed_data(), rows, width);
+    rms_norm<Format>(inputs.typed_data(), stored<Format>(weight), epsilon, offset, centred, outputs->typed_data(), rows,
+                     width);
   });
 }
 
@@ -181,7 +182,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(mcsd_quantized_linear, quantized_linear, ffi::Ffi:
     .Attr<ffi::Span<const int8_t>>("table").Attr<int32_t>("bits").Attr<int32_t>("zero").Attr<int32_t>("largest")
     .Attr<bool>("in_floats").Ret<F32>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(mcsd_norm, norm, ffi::Ffi::Bind()
-    .Arg<F32>().Arg<Any>().Attr<float>("epsilon").Attr<float>("offset").Ret<F32>());
+    .Arg<F32>().Arg<Any>().Attr<float>("epsilon").Attr<float>("offset").Attr<bool>("centred").Ret<F32>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(mcsd_attention, attention, ffi::Ffi::Bind().Ctx<ffi::ThreadPool>()
     .Arg<F32>().Arg<Any>().Arg<Any>().Arg<Any>().Arg<Any>().Arg<Any>().Arg<Any>()
     .Arg<S32>().Arg<S32>().Arg<S32>().Arg<Pred>().Arg<F32>().Attr<float>("softcap").Ret<F32>());

@@ -63,10 +63,8 @@ class Norm(nnx.Module):
         self.offset = architecture.norm_offset
 
     def __call__(self, x: Float[Array, "*leading width"]) -> Float[Array, "*leading width"]:
-        if self.centred:
-            x -= x.mean(-1, keepdims=True)
         weight = None if self.weight is None else self.weight.get_value()
-        x = rms_norm(x, weight, epsilon=self.epsilon, offset=self.offset)
+        x = rms_norm(x, weight, epsilon=self.epsilon, offset=self.offset, centred=self.centred)
         return x if self.bias is None else x + self.bias.get_value()
 
 
