@@ -1,12 +1,13 @@
 """What a prompt is: text, chat messages or token ids."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeGuard
+from typing import Any, TypeGuard, TypeVar
 
 from mcsd_jax.system.errors import InputError
 
 Message = Mapping[str, Any]
 Prompt = str | Sequence[Message] | Sequence[int]
+AnyPrompt = TypeVar("AnyPrompt", bound=Prompt)
 
 
 def is_conversation(value: object) -> TypeGuard[Sequence[Message]]:
@@ -28,7 +29,7 @@ def require_content(prompt: object) -> None:
         raise InputError("the last message is empty")
 
 
-def fill(template: str | None, prompt: Prompt) -> Prompt:
+def fill(template: str | None, prompt: AnyPrompt) -> AnyPrompt | str:
     """Returns `template` with the prompt in place of `{prompt}`."""
     if template is None:
         return prompt
