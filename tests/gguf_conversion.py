@@ -142,7 +142,7 @@ def _delta_net(settings, name, values):
     """Qwen3.5 needs as many value heads as key heads here, since the converter would otherwise reorder them."""
     if name.endswith("A_log"):
         return {name: -np.exp(values)}
-    if "conv1d" in name or "shared_expert_gate" in name:
+    if "conv1d" in name:
         return {name: values.squeeze()}
     if name.endswith("norm.weight") and "linear_attn" not in name:
         return {name: values + 1}

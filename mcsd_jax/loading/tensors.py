@@ -137,7 +137,8 @@ def mapped(path: Path, offset: int, shape: tuple[int, ...], dtype: DTypeLike) ->
     """Maps a part of a file. Each read maps anew, since a lasting mapping would keep the whole file resident."""
     if not math.prod(shape):
         return np.zeros(shape, dtype)
-    return np.asarray(np.memmap(path, dtype, "r", offset, shape or 1)).reshape(shape)
+    # Given a `Path`, NumPy would resolve its links, which takes longer than the mapping.
+    return np.asarray(np.memmap(str(path), dtype, "r", offset, shape or 1)).reshape(shape)
 
 
 def _find(files: Files, filename: str) -> list[Path]:

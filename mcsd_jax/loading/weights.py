@@ -204,14 +204,20 @@ def _read_floats(weight: Weight, tensors: Tensors, dtype: jnp.dtype, placement: 
         array = _aligned(tuple(part.stop - part.start for part in bounded), dtype)
         axis = max(array.ndim - 2, 0)
 
+        def read(part: Index) -> np.ndarray:
+            return assemble(weight, part, lambda name, at: tensors[name].read(at), _stacked)
+
+        # A convolution's taps are a stack of thousands of one-row matrices, which would take a read each.
+        if array.shape[axis] == 1:
+            array[...] = read(tuple(bounded))
+            return array
+
         def fill(matrix: tuple[int, ...], rows: slice) -> None:
             local = *(slice(at, at + 1) for at in matrix), rows
             wanted = [
                 slice(own.start + base.start, own.stop + base.start) for own, base in zip(local, bounded, strict=False)
             ]
-            array[local] = assemble(
-                weight, (*wanted, *bounded[axis + 1 :]), lambda name, at: tensors[name].read(at), _stacked
-            )
+            array[local] = read((*wanted, *bounded[axis + 1 :]))
 
         chunks = _chunks(array.shape[axis], math.prod(array.shape[axis + 1 :]))
         _in_parallel(

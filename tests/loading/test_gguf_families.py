@@ -77,6 +77,7 @@ def test_a_file_is_the_model_that_was_converted(name, kind, tmp_path):
     assert {isinstance(held, Quantized) for held in downs} == {kind == "Q8_0"}
 
 
+@pytest.mark.slow
 def test_qwen3_next_gives_its_logits_although_its_file_has_the_layout_of_qwen3_5(tmp_path):
     config = config_of("qwen3-next")
     model = mcsd.load_model(write(tmp_path / "model.gguf", "qwen3-next"), dtype="float32")
