@@ -58,7 +58,8 @@ def _schemes(settings: Settings) -> list[Settings]:
         raise InputError("the extra_config of its quantization_config must give a JSON object for each module")
     usual = {"bits": 4, "group_size": 128, "data_type": "int"}
     schemes: list[Settings] = []
-    for own in ({}, *extra.values()):
+    overrides: list[Settings] = [{}, *extra.values()]
+    for own in overrides:
         scheme = {name: own.get(name) or settings.get(name) or default for name, default in usual.items()}
         if scheme["bits"] not in (16, 32) and scheme not in schemes:
             schemes.append(scheme)
