@@ -29,11 +29,15 @@ def native_or(
     *operands: PyTree,
     on_tpu: Form | None = None,
     on_trial: Sequence[trials.Kernel] = (),
+    transposed: Form | None = None,
 ) -> Array:
     """Returns `portable(*operands)`. A program for one CPU runs `custom_call` instead, and one for a TPU `on_tpu`.
 
     A kernel `on_trial` comes before all of them, on a device where it has won. Pass every array as an operand, since
     these functions must not close over any.
+
+    An operation that is linear in its first operand may give `transposed(cotangent, *other_operands)`. That is its
+    backward pass whenever the other operands need no gradient. Otherwise `portable` is differentiated.
     """
     leaves, structure = jax.tree.flatten(operands)
     traced = jax.make_jaxpr(portable)(*operands)
@@ -43,6 +47,7 @@ def native_or(
         custom_call=_of_leaves(custom_call, structure),
         on_tpu=on_tpu and _of_leaves(on_tpu, structure),
         on_trial=tuple(on_trial),
+        transposed=transposed and _of_leaves(transposed, structure),
         structure=structure,
         result=traced.out_avals[0],
     )
@@ -114,13 +119,20 @@ def _is_in_shard_map(module: mlir.ModuleContext) -> bool:
     return hasattr(axes, "manual_axes") and set(axes.manual_axes) == set(axes.mesh.axis_names)
 
 
-def _differentiate(primals: Sequence[Array], tangents: Sequence[Any], *, portable: Form, **_: object) -> Any:
+def _differentiate(primals: Sequence[Array], tangents: Sequence[Any], **forms: Any) -> tuple[Array, Array]:
     moving = {index: tangent for index, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)}
+    if forms["transposed"] and list(moving) == [0]:
+        return _kernel.bind(*primals, **forms), _kernel.bind(moving[0], *primals[1:], **forms)
 
     def of_moving(moved: dict[int, Array]) -> Array:
-        return portable(*(moved.get(index, primal) for index, primal in enumerate(primals)))
+        return forms["portable"](*(moved.get(index, primal) for index, primal in enumerate(primals)))
 
     return jax.jvp(of_moving, ({index: primals[index] for index in moving},), (moving,))
+
+
+def _transpose(cotangent: Any, first: ad.UndefinedPrimal, *others: Array, **forms: Any) -> list[Array | None]:
+    gradient = forms["transposed"](ad.instantiate_zeros(cotangent), *others)
+    return [gradient.astype(first.aval.dtype), *[None] * len(others)]
 
 
 def _batch(_: object, operands: Sequence[Array], axes: Sequence[int | None], **forms: Any) -> tuple[Array, int | None]:
@@ -136,4 +148,5 @@ mlir.register_lowering(_kernel, functools.partial(_lower, platform="cpu"), platf
 mlir.register_lowering(_kernel, functools.partial(_lower, platform="gpu"), platform="cuda")
 mlir.register_lowering(_kernel, functools.partial(_lower, platform="tpu"), platform="tpu")
 ad.primitive_jvps[_kernel] = _differentiate
+ad.primitive_transposes[_kernel] = _transpose
 batching.fancy_primitive_batchers[_kernel] = _batch

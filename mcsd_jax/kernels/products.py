@@ -39,7 +39,9 @@ def linear(inputs: Float[Array, "batch tokens in"], weight: Matrices) -> Float[A
         return native_or(_portable_linear, _portable_linear, inputs, weight, on_trial=[kernel])
     if not has_native_product(weight):
         return _portable_linear(inputs, weight)
-    return native_or(_portable_linear, _native_linear, inputs, weight)
+    # In float16 a small cotangent would round to 0.
+    transposed = _transposed_linear if weight.dtype == jnp.bfloat16 else None
+    return native_or(_portable_linear, _native_linear, inputs, weight, transposed=transposed)
 
 
 @functools.partial(jax.jit, inline=True)
@@ -109,6 +111,16 @@ def _portable_linear(inputs: Array, weight: Matrices) -> Array:
     # The barrier keeps the widening inside a loop. Hoisted, it would keep a copy of the whole model as floats.
     operands = jax.lax.optimization_barrier((inputs.astype(weight.dtype), weight))
     return jax.lax.platform_dependent(*operands, cpu=on_cpu, cuda=on_gpu, rocm=on_gpu, default=_widened_product)
+
+
+def _transposed_linear(cotangent: Float[Array, "batch tokens *out"], weight: Matrices) -> Array:
+    """The backward pass through a frozen weight, in its own dtype. JAX's would multiply in float32, which is slower."""
+    if isinstance(weight, Quantized):
+        codes = _after(cotangent.reshape(1, 1, -1), weight.codes)
+        weight, factor = widened(dataclasses.replace(weight, codes=codes))
+        cotangent = cotangent if factor is None else cotangent * factor
+    over = (tuple(range(cotangent.ndim))[1 - weight.ndim :], tuple(range(weight.ndim - 1))), ((), ())
+    return jax.lax.dot_general(cotangent.astype(weight.dtype), weight, over, preferred_element_type=jnp.float32)
 
 
 def is_fusable(weight: Quantized) -> bool:

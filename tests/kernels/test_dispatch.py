@@ -6,6 +6,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 import mcsd_jax as mcsd
 from mcsd_jax.kernels.products import linear
+from mcsd_jax.kernels.quantized import PANEL
+from mcsd_jax.kernels.rounding import rounded
 from tests import tiny
 
 pytestmark = pytest.mark.usefixtures("kernels")
@@ -34,6 +36,19 @@ def test_gradients_of_any_order_and_operand():
     for transform in (jax.grad, lambda f: jax.grad(jax.checkpoint(f), 1), lambda f: jax.hessian(f, 1)):
         ours, plain = (jax.jit(transform(loss(product))) for product in (linear, lambda x, w: x @ w.T))
         np.testing.assert_allclose(ours(INPUTS, WEIGHT), plain(INPUTS, WEIGHT), atol=1e-4)
+
+
+@pytest.mark.parametrize("bits", [None, 8, 4])
+def test_backward_pass_through_a_frozen_bfloat16_weight_multiplies_in_bfloat16(bits):
+    random = np.random.default_rng(0)
+    weight = jnp.asarray(random.normal(size=(2, 20, 64)), jnp.bfloat16)
+    weight = rounded(weight, bits=bits, panel=PANEL) if bits else weight
+    cotangent = random.normal(size=(1, 3, 2, 20)).astype(jnp.bfloat16).astype(np.float32)
+    gradient = jax.grad(lambda inputs, weight: (linear(inputs, weight) * cotangent).sum())
+    lowered = jax.jit(gradient).lower(inputs := np.ones((1, 3, 64), np.float32), weight)
+    assert "(tensor<1x3x2x20xbf16>, tensor<2x20x64xbf16>) -> tensor<1x3x64xf32>" in lowered.as_text()
+    expected = np.tensordot(cotangent, weight.dequantized() if bits else weight.astype(np.float32), 2)
+    assert np.linalg.norm(lowered.compile()(inputs, weight) - expected) < 0.005 * np.linalg.norm(expected)
 
 
 def test_vmap_over_either_operand_or_neither():
