@@ -82,7 +82,7 @@ def _modules(model: Transformer) -> dict[str, _Module]:
         lora = adapters.get(site.path)
         if lora is None or site.piece not in lora.pieces:
             continue
-        a, b = (factor[lora.pieces.index(site.piece)] for factor in factors[site.path])
+        a, b = (np.asarray(factor)[lora.pieces.index(site.piece)] for factor in factors[site.path])
         module = _Module(a, _in_whole_tensor(b, site), lora.alpha)
         if earlier := modules.get(site.name):
             module = _Module(

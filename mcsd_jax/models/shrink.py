@@ -38,7 +38,7 @@ def quantize(draft: Transformer, *, bits: int = 8) -> Transformer:
     return Transformer(draft.architecture, weights, draft.source, draft.placement)
 
 
-def quantized_weights(weights: Weights, needed: Layout, placement: Placement, bits: int) -> dict[str, Held]:
+def quantized_weights(weights: Weights, needed: Layout, placement: Placement, bits: int) -> Weights:
     if bits not in BITS:
         raise InputError(f"bits must be 4 or 8, got {bits!r}")
     if (held := bits_of(weights)) > bits and held <= max(BITS):
