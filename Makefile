@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 PROMPT ?= Write a Python function that checks whether a number is prime.
 export PROMPT
+# Many containers set this. Each process that a test starts would then compile JAX's Python source again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo accelerator test slow wide gpu gpu-round thorough lint
 
