@@ -88,4 +88,7 @@ def test_a_drafter_is_trained_alike(kind):
 
     found, expected = optimised_and_not(jax.grad(loss), drafter.expander.weights, target, rows)
     for path, gradient in expected.items():
+        if "router_offsets" in path:  # These only choose the experts, so they have no gradient.
+            assert not found[path].any()
+            continue
         assert np.linalg.norm(found[path] - gradient) < 1e-3 * np.linalg.norm(gradient), path
