@@ -37,7 +37,8 @@ def rms_norm(
     x = x.astype(jnp.float32)
     if weight is None:
         # The native kernel needs a weight, and it alone gives a token the same bits in a call of any size.
-        weight = jnp.full(x.shape[-1], 1 - offset, jnp.float32)
+        weight = jnp.ones(x.shape[-1], jnp.bfloat16)
+        offset = 0.0
     if weight.dtype.name not in NATIVE_FLOATS or weight.shape != x.shape[-1:]:
         return portable(x, weight)
     return native_or(portable, custom_call, x, weight)
