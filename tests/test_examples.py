@@ -7,8 +7,10 @@ from pathlib import Path
 
 import pytest
 
+import mcsd_jax as mcsd
 from mcsd_jax.cli import _COMMANDS
 from mcsd_jax.cli.config import Parser, parse_with_config
+from tests import tiny
 from tests.marks import thoroughly
 
 ROOT = Path(__file__).parent.parent
@@ -50,16 +52,17 @@ def test_links_and_command_lines_are_valid(page, monkeypatch):
 
 
 def test_reference_names_everything_that_is_public():
-    import mcsd_jax
-
     reference = (ROOT / "docs" / "reference.md").read_text()
-    assert [name for name in [*mcsd_jax.__all__, *_COMMANDS] if not re.search(rf"`(mcsd )?{name}\b", reference)] == []
+    assert [name for name in [*mcsd.__all__, *_COMMANDS] if not re.search(rf"`(mcsd )?{name}\b", reference)] == []
 
 
 @pytest.mark.examples
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
 def test_code_of_a_page_runs(page, folders, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    if "runs/quick-head" in page.read_text():  # A command of that page trains it.
+        Path("configs").symlink_to(ROOT / "configs")
+        mcsd.save_head(tiny.random_head(mcsd.load_model(folders[1]), judges_drawn=True), "runs/quick-head")
     exec(compile(with_tiny_models("\n".join(blocks(page, "python")), folders), page.name, "exec"), {})
 
 
