@@ -95,7 +95,7 @@ class Pipeline:
             raise InputError("the draft was translated for another tokenizer; call translate_draft with this target")
         if head is not None and draft is None:
             raise InputError("head predicts a draft's acceptance; pass a draft too")
-        if isinstance(head, Head):
+        if draft is not None and isinstance(head, Head):
             # A head always fits the GGUF file that it was trained for, whose tokenizer each release builds anew.
             name = backbone(as_drafter(draft)).source.name
             is_its_own_draft = name == head.record.draft and names_gguf(name)
