@@ -16,17 +16,25 @@ import jsonschema
 
 import mcsd_jax as mcsd
 
-SYSTEMS = {"plain": {"tree": "none", "draft_forced": False}, "forced tokens alone": {"tree": "none"}, "default": {}}
+SYSTEMS = {
+    "plain": {"tree": "none", "draft_forced": False},
+    "forced tokens alone": {"tree": "none"},
+    "default": {},
+}
 
 
 def request_for(path: Path, limit: int, *, shows_schema: bool) -> mcsd.Request:
     schema = json.loads(path.read_bytes())
-    prompt = "Write a short example in JSON" + (f" for this schema: {json.dumps(schema)}" if shows_schema else ".")
+    prompt = "Write a short example in JSON" + (
+        f" for this schema: {json.dumps(schema)}" if shows_schema else "."
+    )
     return mcsd.Request(prompt, schema=schema, max_new_tokens=limit, temperature=0.7, seed=0)
 
 
 def check(pipeline: mcsd.Pipeline, paths: list[Path], limit: int) -> None:
-    engine, outcomes, schemas = mcsd.Engine(pipeline, slots=8), collections.Counter(), {}
+    engine = mcsd.Engine(pipeline, slots=8)
+    outcomes = collections.Counter()
+    schemas = {}
     for path in paths:
         request = request_for(path, limit, shows_schema=False)
         try:
@@ -37,15 +45,21 @@ def check(pipeline: mcsd.Pipeline, paths: list[Path], limit: int) -> None:
         for update in (update for update in engine.step() if update.answer):
             outcome = update.answer.finish_reason.name
             if outcome == "EOS":
-                validator = jsonschema.validators.validator_for(schemas[update.id])(schemas[update.id])
-                outcome = "valid" if validator.is_valid(json.loads(update.answer.text)) else "NOT VALID"
+                validator = jsonschema.validators.validator_for(schemas[update.id])(
+                    schemas[update.id]
+                )
+                outcome = (
+                    "valid" if validator.is_valid(json.loads(update.answer.text)) else "NOT VALID"
+                )
             outcomes[outcome] += 1
     print(*(f"{count:4} {outcome}" for outcome, count in outcomes.most_common()), sep="\n")
 
 
 def compare(pipeline: mcsd.Pipeline, paths: list[Path], limit: int) -> None:
     """Times decoding without the prefill, which an untimed first answer leaves in the prefix cache."""
-    seconds, rounds, texts = collections.Counter(), collections.Counter(), collections.defaultdict(list)
+    seconds = collections.Counter()
+    rounds = collections.Counter()
+    texts = collections.defaultdict(list)
     for number, path in enumerate(paths):
         request = request_for(path, limit, shows_schema=True)
         for name, plan in SYSTEMS.items():
@@ -62,9 +76,15 @@ def compare(pipeline: mcsd.Pipeline, paths: list[Path], limit: int) -> None:
             rounds[name] += answer.stats.rounds
             texts[name].append(answer.tokens)
     for name in SYSTEMS:
-        tokens, same = sum(map(len, texts[name])), texts[name] == texts["plain"]
-        print(f"{name}: {tokens / seconds[name]:.1f} tokens/s, {seconds['plain'] / seconds[name]:.2f}x, ", end="")
-        print(f"{tokens / rounds[name]:.2f} tokens per call; {len(texts[name])} texts, identical: {same}")
+        tokens = sum(map(len, texts[name]))
+        same = texts[name] == texts["plain"]
+        print(
+            f"{name}: {tokens / seconds[name]:.1f} tokens/s, {seconds['plain'] / seconds[name]:.2f}x, ",
+            end="",
+        )
+        print(
+            f"{tokens / rounds[name]:.2f} tokens per call; {len(texts[name])} texts, identical: {same}"
+        )
 
 
 def main() -> None:
@@ -76,7 +96,11 @@ def main() -> None:
     parser.add_argument("--max-bytes", type=int, default=10**6, help="of a schema")
     parser.add_argument("--max-new-tokens", type=int, default=384)
     arguments = parser.parse_args()
-    paths = sorted(path for path in arguments.folder.rglob("*.json") if path.stat().st_size <= arguments.max_bytes)
+    paths = sorted(
+        path
+        for path in arguments.folder.rglob("*.json")
+        if path.stat().st_size <= arguments.max_bytes
+    )
     task = check if arguments.task == "check" else compare
     pipeline = mcsd.Pipeline.from_pretrained(*arguments.models)
     task(pipeline, random.Random(0).sample(paths, arguments.count), arguments.max_new_tokens)

@@ -38,12 +38,15 @@ class SlowDevice:
 
 
 def milliseconds(seconds: list[float]) -> str:
-    median, ninth_decile = statistics.median(seconds), statistics.quantiles(seconds, n=10)[-1]
+    median = statistics.median(seconds)
+    ninth_decile = statistics.quantiles(seconds, n=10)[-1]
     return f"{1e3 * median:.2f} ms (9 in 10 under {1e3 * ninth_decile:.2f})"
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--target-model", required=True)
     parser.add_argument("--draft-model")
     parser.add_argument("--tree", default="2x1")
@@ -52,7 +55,9 @@ def main() -> None:
     parser.add_argument("--round-ms", type=float, default=20, help="the device's time for a round")
     arguments = parser.parse_args()
     pipe = mcsd.Pipeline.from_pretrained(arguments.target_model, arguments.draft_model)
-    engine = mcsd.Engine(pipe, slots=arguments.rows, tree=arguments.tree if arguments.draft_model else "none")
+    engine = mcsd.Engine(
+        pipe, slots=arguments.rows, tree=arguments.tree if arguments.draft_model else "none"
+    )
     engine.runs_ahead = True
     devices = []
     compiled_loop = Batch.compiled_loop
@@ -63,7 +68,11 @@ def main() -> None:
 
     Batch.compiled_loop = slow_loop  # type: ignore[method-assign, assignment]
     for row in range(arguments.rows):
-        engine.add(mcsd.Request(f"Row {row}", temperature=1, seed=row, max_new_tokens=450, eos_ids=[], stop="\n\nQ:"))
+        engine.add(
+            mcsd.Request(
+                f"Row {row}", temperature=1, seed=row, max_new_tokens=450, eos_ids=[], stop="\n\nQ:"
+            )
+        )
     while engine.waiting:
         engine.step()
     engine.step()
@@ -79,7 +88,9 @@ def main() -> None:
     gaps = [later[0] - earlier[2] for earlier, later in itertools.pairwise(calls)]
     dispatches = [dispatch for _, dispatch, _ in calls[1:]]
     print(f"{arguments.rows} rows, {len(gaps)} steps")
-    print(f"not overlapped: {milliseconds([gap + each for gap, each in zip(gaps, dispatches, strict=True)])}")
+    print(
+        f"not overlapped: {milliseconds([gap + each for gap, each in zip(gaps, dispatches, strict=True)])}"
+    )
     print(f"  between two calls: {milliseconds(gaps)}")
     print(f"  JAX's dispatch of a call: {milliseconds(dispatches)}")
     print(f"overlapped with the device: {milliseconds(work)}")

@@ -15,7 +15,8 @@ from jaxtyping import Float, Int
 import mcsd_jax as mcsd
 from mcsd_jax.text.prompt_files import read_prompts
 
-CONTEXT, CHUNKS = 256, 4
+CONTEXT = 256
+CHUNKS = 4
 THREADS = "-t", str(os.cpu_count())
 
 Logits = Float[np.ndarray, "chunks tokens vocab"]
@@ -24,14 +25,28 @@ Logits = Float[np.ndarray, "chunks tokens vocab"]
 def their_logits(file: str, programs: Path) -> tuple[Int[np.ndarray, "chunks context"], Logits]:
     """Some text, and `llama-perplexity`'s log-probabilities for the second half of each chunk of it."""
     with tempfile.TemporaryDirectory() as folder:
-        text, stored = Path(folder, "text"), Path(folder, "logits")
-        text.write_text("\n".join(str(row.prompt) for row in read_prompts("data/gsm8k_test.jsonl", limit=60)))
-        options = "-c", str(CONTEXT), "--chunks", str(CHUNKS), "--kl-divergence-base", stored, *THREADS
+        text = Path(folder, "text")
+        stored = Path(folder, "logits")
+        text.write_text(
+            "\n".join(str(row.prompt) for row in read_prompts("data/gsm8k_test.jsonl", limit=60))
+        )
+        options = (
+            "-c",
+            str(CONTEXT),
+            "--chunks",
+            str(CHUNKS),
+            "--kl-divergence-base",
+            stored,
+            *THREADS,
+        )
         subprocess.run(
-            [programs / "llama-perplexity", "-m", file, "-f", text, *options], check=True, capture_output=True
+            [programs / "llama-perplexity", "-m", file, "-f", text, *options],
+            check=True,
+            capture_output=True,
         )
         data = stored.read_bytes()
-    vocab, tokens = np.frombuffer(data, np.int32, 1, 12)[0], np.frombuffer(data, np.int32, CHUNKS * CONTEXT, 20)
+    vocab = np.frombuffer(data, np.int32, 1, 12)[0]
+    tokens = np.frombuffer(data, np.int32, CHUNKS * CONTEXT, 20)
     record = np.dtype([("scale", "f4"), ("least", "f4"), ("codes", "u2", vocab + vocab % 2)])
     records = np.frombuffer(data, record, offset=20 + tokens.nbytes).reshape(CHUNKS, -1)
     return tokens.reshape(CHUNKS, -1), records["scale"][..., None] * records["codes"][..., :vocab]
@@ -54,7 +69,9 @@ def main(file: str, programs: str) -> None:
         np.asarray(mcsd.logits(model, tokens))[:, CONTEXT // 2 : -1]
         for model in (mcsd.load_model(file), mcsd.load_model(file, dtype="float32"))
     )
-    print(f"mean KL from float32: ours {mean_kl(exact, ours):.2e}, llama.cpp {mean_kl(exact, theirs):.2e}")
+    print(
+        f"mean KL from float32: ours {mean_kl(exact, ours):.2e}, llama.cpp {mean_kl(exact, theirs):.2e}"
+    )
 
 
 if __name__ == "__main__":

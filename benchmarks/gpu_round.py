@@ -25,17 +25,29 @@ LEVELS = 8
 
 def table(costs: dict[str, Cost], rows: int) -> str:
     costliest = sorted(costs.items(), key=lambda item: -item[1].seconds)[:rows]
-    lines = [(name, 1e3 * cost.seconds, cost.kernels, cost.bytes_moved / 1e9, cost.waits) for name, cost in costliest]
+    lines = [
+        (name, 1e3 * cost.seconds, cost.kernels, cost.bytes_moved / 1e9, cost.waits)
+        for name, cost in costliest
+    ]
     return tabulate(lines, ["", "predicted ms", "kernels", "GB", "waits"], floatfmt=".2f")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gpu", choices=GPUS, default="H100")
-    for name, default in {"layers": 32, "batch": 1, "capacity": 256, "bits": 16, "nodes": 32, "lines": 0}.items():
+    for name, default in {
+        "layers": 32,
+        "batch": 1,
+        "capacity": 256,
+        "bits": 16,
+        "nodes": 32,
+        "lines": 0,
+    }.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--plain", action="store_true", help="decode with no draft")
-    parser.add_argument("--prefill", action="store_true", help="also compile the prefill, for its memory")
+    parser.add_argument(
+        "--prefill", action="store_true", help="also compile the prefill, for its memory"
+    )
     parser.add_argument("--save", type=Path, help="write the compiled module's text here")
     options = parser.parse_args()
 
@@ -43,18 +55,28 @@ def main() -> None:
     model, drafter = llama_with_dflash(machine, layers=options.layers, bits=options.bits)
     tree = None if options.plain else f"dynamic:size={options.nodes},depth={LEVELS},beam=8"
     plan = mcsd.Plan(tree=tree, verifier="coupled", min_depth=1)
-    loop = engine_loop(machine, model, drafter, plan, batch_size=options.batch, capacity=options.capacity)
+    loop = engine_loop(
+        machine, model, drafter, plan, batch_size=options.batch, capacity=options.capacity
+    )
     text = loop.as_text()
     if options.save:
         options.save.write_text(text)
     plain, filtered = (
-        predict_round(text, GPUS[options.gpu], vocab_size=model.vocab_size, levels=LEVELS, filters=filters)
+        predict_round(
+            text, GPUS[options.gpu], vocab_size=model.vocab_size, levels=LEVELS, filters=filters
+        )
         for filters in (False, True)
     )
-    print(table(plain.by_part | {"round": plain.total, "round with top-k and top-p": filtered.total}, 99))
+    print(
+        table(
+            plain.by_part | {"round": plain.total, "round with top-k and top-p": filtered.total}, 99
+        )
+    )
     if options.lines:
         print(table(filtered.by_line, options.lines))
-    weights, ours = counted(model, drafter, plan, batch_size=options.batch, capacity=options.capacity)
+    weights, ours = counted(
+        model, drafter, plan, batch_size=options.batch, capacity=options.capacity
+    )
     memory = [("round", planned_bytes(loop), weights + ours.batch + ours.round)]
     if options.prefill:
         prefill = engine_prefill(machine, model, drafter, capacity=options.capacity)

@@ -30,11 +30,16 @@ NUMBER = r"(-?[$0-9.,]{2,})|(-?[0-9]+)"
 
 def tasks(arguments: argparse.Namespace) -> list[dict[str, Any]]:
     def data(**splits: list[dict[str, Any]]) -> dict[str, Any]:
-        loaded = datasets.DatasetDict({name: datasets.Dataset.from_list(rows) for name, rows in splits.items()})
+        loaded = datasets.DatasetDict(
+            {name: datasets.Dataset.from_list(rows) for name, rows in splits.items()}
+        )
         return {"custom_dataset": lambda **_: loaded, "test_split": "test"}
 
     problems = [json.loads(line) for line in arguments.gsm8k.read_text().splitlines()]
-    last_number = [{"function": "regex", "regex_pattern": NUMBER, "group_select": -1}, {"function": "take_first"}]
+    last_number = [
+        {"function": "regex", "regex_pattern": NUMBER, "group_select": -1},
+        {"function": "take_first"},
+    ]
     gsm8k = data(test=problems[: arguments.problems], shots=problems[-100:]) | {
         "task": "gsm8k_local",
         "output_type": "generate_until",
@@ -42,9 +47,15 @@ def tasks(arguments: argparse.Namespace) -> list[dict[str, Any]]:
         "num_fewshot": arguments.shots,
         "doc_to_text": "Question: {{question}}\nAnswer:",
         "doc_to_target": "{{answer}}",
-        "generation_kwargs": {"until": ["Question:"], "do_sample": False, "max_gen_toks": arguments.new_tokens},
+        "generation_kwargs": {
+            "until": ["Question:"],
+            "do_sample": False,
+            "max_gen_toks": arguments.new_tokens,
+        },
         "filter_list": [{"name": "last number", "filter": last_number}],
-        "metric_list": [{"metric": "exact_match", "regexes_to_ignore": [",", r"\$", "(?s).*#### ", r"\.$"]}],
+        "metric_list": [
+            {"metric": "exact_match", "regexes_to_ignore": [",", r"\$", "(?s).*#### ", r"\.$"]}
+        ],
     }
     rows = [
         {
@@ -67,31 +78,53 @@ def tasks(arguments: argparse.Namespace) -> list[dict[str, Any]]:
 
 def evaluate(model: LM, task: dict[str, Any]) -> tuple[float, float, list[Any]]:
     """Returns the score, the seconds, and for each problem the text or the index of the choice."""
-    manager, watch = TaskManager(include_defaults=False), Stopwatch()
-    results = lm_eval.simple_evaluate(model, tasks=[dict(task)], task_manager=manager, bootstrap_iters=0)
-    seconds, samples = watch.seconds(), results["samples"][task["task"]]
+    manager = TaskManager(include_defaults=False)
+    watch = Stopwatch()
+    results = lm_eval.simple_evaluate(
+        model, tasks=[dict(task)], task_manager=manager, bootstrap_iters=0
+    )
+    seconds = watch.seconds()
+    samples = results["samples"][task["task"]]
     responses = [[each[0] for each in sample["resps"]] for sample in samples]
     outputs = [each[0] if isinstance(each[0], str) else each.index(max(each)) for each in responses]
-    return sum(sample[task["metric_list"][0]["metric"]] for sample in samples) / len(samples), seconds, outputs
+    return (
+        sum(sample[task["metric_list"][0]["metric"]] for sample in samples) / len(samples),
+        seconds,
+        outputs,
+    )
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--target-model", required=True)
     parser.add_argument("--draft-model")
     parser.add_argument("--gsm8k", type=Path, default=Path("data/gsm8k_test.jsonl"))
     parser.add_argument("--truthfulqa", type=Path, required=True)
-    sizes = {"problems": 50, "questions": 100, "shots": 2, "new-tokens": 192, "batch-size": 8, "context": 960}
+    sizes = {
+        "problems": 50,
+        "questions": 100,
+        "shots": 2,
+        "new-tokens": 192,
+        "batch-size": 8,
+        "context": 960,
+    }
     for name, default in sizes.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     arguments = parser.parse_args()
-    target, shared = arguments.target_model, {"batch_size": arguments.batch_size, "max_length": arguments.context}
-    table, reference = [], {}
+    target = arguments.target_model
+    shared = {"batch_size": arguments.batch_size, "max_length": arguments.context}
+    table = []
+    reference = {}
 
     def run(side: str, model: LM) -> None:
         for task in tasks(arguments):
             score, seconds, outputs = evaluate(model, task)
-            same = sum(a == b for a, b in zip(outputs, reference.setdefault(task["task"], outputs), strict=True))
+            same = sum(
+                a == b
+                for a, b in zip(outputs, reference.setdefault(task["task"], outputs), strict=True)
+            )
             table.append([task["task"], side, score, f"{same} of {len(outputs)}", seconds])
 
     run("hf", get_model("hf")(target, dtype="float32", device="cpu", **shared))
@@ -99,12 +132,19 @@ def main() -> None:
     run("in process", McsdLM(pipe, **shared))
     pipe.prefix_cache.clear()
     with bind("127.0.0.1", 0, None) as listener:
-        server = Server(pipe, listener, model="mcsd", context=arguments.context, slots=arguments.batch_size)
+        server = Server(
+            pipe, listener, model="mcsd", context=arguments.context, slots=arguments.batch_size
+        )
         ready = threading.Event()
         thread = threading.Thread(target=server.run, args=(ready.set,), daemon=True)
         thread.start()
         ready.wait()
-        address = {"base_url": f"{server.url}/v1/completions", "model": "mcsd", "tokenizer": target, "timeout": 3600}
+        address = {
+            "base_url": f"{server.url}/v1/completions",
+            "model": "mcsd",
+            "tokenizer": target,
+            "timeout": 3600,
+        }
         run("server", get_model("local-completions")(**address, **shared, num_concurrent=2))
         server.stop()
         thread.join()

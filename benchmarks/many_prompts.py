@@ -28,12 +28,19 @@ def prompts_in(name: str, count: int) -> list:
 
 def jobs_of(pipe: mcsd.Pipeline) -> dict[str, Job]:
     worked = read_prompts("data/gsm8k_train_first1000.jsonl", limit=20)
-    examples = pipe.tokenizer.encode("".join(f"{row.prompt}\n{row.columns['answer']}\n\n" for row in worked))
+    examples = pipe.tokenizer.encode(
+        "".join(f"{row.prompt}\n{row.columns['answer']}\n\n" for row in worked)
+    )
     system = {"role": "system", "content": pipe.tokenizer.decode(examples[:1000])}
-    behind = [[system, {"role": "user", "content": each}] for each in prompts_in("gsm8k_test.jsonl", 32)]
+    behind = [
+        [system, {"role": "user", "content": each}] for each in prompts_in("gsm8k_test.jsonl", 32)
+    ]
     mixed = list(itertools.chain(*zip(*(prompts_in(name, 16) for name in SETS), strict=True)))
     prepare = functools.partial(pipe.prepare, temperature=0, batch_size=8, tree="none")
-    jobs = {"shared prompt": prepare(behind, max_new_tokens=64), "mixed": prepare(mixed, max_new_tokens=256)}
+    jobs = {
+        "shared prompt": prepare(behind, max_new_tokens=64),
+        "mixed": prepare(mixed, max_new_tokens=256),
+    }
     alone = {"max_new_tokens": 64, "batch_size": 1}
     return jobs | {f"alone {number}": prepare(mixed[number], **alone) for number in range(8)}
 
@@ -72,18 +79,27 @@ def on_server(url: str, job: Job) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--llama-cpp", metavar="URL", help="a llama-server with the same model and 8 slots")
+    parser.add_argument(
+        "--llama-cpp", metavar="URL", help="a llama-server with the same model and 8 slots"
+    )
     url = parser.parse_args().llama_cpp
     report = json.loads(OUT.read_text()) if OUT.exists() else {}
     for turn, (name, job) in enumerate(
         jobs_of(mcsd.Pipeline.from_pretrained("HuggingFaceTB/SmolLM2-360M-Instruct")).items()
     ):
         systems: dict[str, Callable[[Job], int]] = {"batches": in_batches, "slots": in_slots}
-        systems |= {"llama-server": functools.partial(on_server, url)} if url and job.batch_size > 1 else {}
+        systems |= (
+            {"llama-server": functools.partial(on_server, url)}
+            if url and job.batch_size > 1
+            else {}
+        )
         in_batches(job, budget=0)
         job.warm_up()
-        for system in sorted(systems.keys() - report.setdefault(name, {}).keys(), reverse=turn % 2 == 1):
-            watch, tokens = Stopwatch(), systems[system](job)
+        for system in sorted(
+            systems.keys() - report.setdefault(name, {}).keys(), reverse=turn % 2 == 1
+        ):
+            watch = Stopwatch()
+            tokens = systems[system](job)
             report[name][system] = {"tokens": tokens, "seconds": round(watch.seconds(), 2)}
             write_json(OUT, report)
         print(name, report[name], flush=True)

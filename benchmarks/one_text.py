@@ -12,7 +12,11 @@ SYSTEMS: dict[str, dict[str, Any]] = {
     "plain, batch 8": {"tree": "none", "batch_size": 8, "prefix_cache": False},
     "look-up, batch 8": {"tree": "none", "lookup": True, "batch_size": 8, "prefix_cache": False},
     "chain, batch 8": {"tree": "chain:1", "batch_size": 8},
-    "dynamic tree, batch 1, prefix hits": {"tree": "dynamic:size=4,depth=3", "node_threshold": 0.2, "batch_size": 1},
+    "dynamic tree, batch 1, prefix hits": {
+        "tree": "dynamic:size=4,depth=3",
+        "node_threshold": 0.2,
+        "batch_size": 1,
+    },
 }
 
 
@@ -23,8 +27,17 @@ def main() -> None:
     parser.add_argument("--per-file", type=int, default=10)
     arguments = parser.parse_args()
     pipeline = mcsd.Pipeline.from_pretrained(arguments.target, arguments.draft)
-    prompts = [row.prompt for name in FILES for row in read_prompts(f"data/{name}", limit=arguments.per_file)]
-    shared: dict[str, Any] = {"temperature": 1, "max_new_tokens": 128, "min_new_tokens": 128, "progress": False}
+    prompts = [
+        row.prompt
+        for name in FILES
+        for row in read_prompts(f"data/{name}", limit=arguments.per_file)
+    ]
+    shared: dict[str, Any] = {
+        "temperature": 1,
+        "max_new_tokens": 128,
+        "min_new_tokens": 128,
+        "progress": False,
+    }
     found: dict[str, list[mcsd.Answer]] = {name: [] for name in SYSTEMS}
     for first in range(0, len(prompts), 8):
         some = prompts[first : first + 8]
@@ -33,10 +46,17 @@ def main() -> None:
         pipeline.prefix_cache.clear()
         plain = next(iter(found.values()))
         for name, answers in found.items():
-            same = sum(answer.tokens == other.tokens for answer, other in zip(answers, plain, strict=True))
-            hits = sum(answer.cached_tokens >= len(pipeline.encode(answer.prompt)) - 2 for answer in answers)
+            same = sum(
+                answer.tokens == other.tokens for answer, other in zip(answers, plain, strict=True)
+            )
+            hits = sum(
+                answer.cached_tokens >= len(pipeline.encode(answer.prompt)) - 2
+                for answer in answers
+            )
             accepted = sum(answer.stats.accepted for answer in answers)
-            print(f"{name}: {same} of {len(answers)} identical; {accepted} drafts accepted; {hits} prompts cached")
+            print(
+                f"{name}: {same} of {len(answers)} identical; {accepted} drafts accepted; {hits} prompts cached"
+            )
         print(flush=True)
 
 

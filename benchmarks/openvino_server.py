@@ -18,11 +18,19 @@ def load(options: argparse.Namespace) -> openvino_genai.LLMPipeline:
     scheduler.enable_prefix_caching = False  # Every system prefills each prompt whole.
     scheduler.max_num_batched_tokens = options.batch_tokens
     settings = {"INFERENCE_NUM_THREADS": options.threads, "ENABLE_HYPER_THREADING": True}
-    draft = {"draft_model": openvino_genai.draft_model(options.draft, "CPU", **settings)} if options.draft else {}
-    return openvino_genai.LLMPipeline(options.target, "CPU", scheduler_config=scheduler, **settings, **draft)
+    draft = (
+        {"draft_model": openvino_genai.draft_model(options.draft, "CPU", **settings)}
+        if options.draft
+        else {}
+    )
+    return openvino_genai.LLMPipeline(
+        options.target, "CPU", scheduler_config=scheduler, **settings, **draft
+    )
 
 
-def count_new_tokens(pipe: openvino_genai.LLMPipeline, request: dict[str, Any], draft_tokens: int) -> int:
+def count_new_tokens(
+    pipe: openvino_genai.LLMPipeline, request: dict[str, Any], draft_tokens: int
+) -> int:
     config = pipe.get_generation_config()
     config.max_new_tokens = request["n_predict"]
     config.do_sample = request["temperature"] > 0
@@ -37,7 +45,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("target")
     parser.add_argument("--draft")
-    for name, default in {"port": 8090, "threads": 2, "draft-tokens": 3, "batch-tokens": 256}.items():
+    for name, default in {
+        "port": 8090,
+        "threads": 2,
+        "draft-tokens": 3,
+        "batch-tokens": 256,
+    }.items():
         parser.add_argument(f"--{name}", type=int, default=default, help="default: %(default)s")
     options = parser.parse_args()
     pipe = load(options)

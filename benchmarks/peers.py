@@ -45,19 +45,26 @@ def decoding(pipe: mcsd.Pipeline, servers: Servers, options: argparse.Namespace)
 def prefill(pipe: mcsd.Pipeline, servers: Servers, options: argparse.Namespace) -> str:
     """Times the first token after prompts of real text, with no draft on any side."""
     questions = read_prompts(options.data / "gsm8k_test.jsonl", limit=max(options.lengths) // 20)
-    tokens = list(itertools.chain.from_iterable(pipe.encode(row.prompt, chat=False) for row in questions))
+    tokens = list(
+        itertools.chain.from_iterable(pipe.encode(row.prompt, chat=False) for row in questions)
+    )
 
     def theirs(urls: Sequence[str], job: Job) -> float:
         return time_llama_cpp(urls, [0.0], job, [0])["seconds"]
 
     table = []
     for length in options.lengths:
-        job = pipe.prepare([tokens[:length]], max_new_tokens=1, temperature=0.0, tree="none", prefix_cache=False)
+        job = pipe.prepare(
+            [tokens[:length]], max_new_tokens=1, temperature=0.0, tree="none", prefix_cache=False
+        )
         job.warm_up()
         systems = {"ours": functools.partial(seconds_of, functools.partial(job.run, [0]))}
         systems |= {name: functools.partial(theirs, urls, job) for name, urls in servers.items()}
         seconds = in_turns(systems, options.repeats)
-        table.append({"prefill of": length} | {name: length / statistics.median(seconds[name]) for name in systems})
+        table.append(
+            {"prefill of": length}
+            | {name: length / statistics.median(seconds[name]) for name in systems}
+        )
     return tabulate(table, headers="keys", floatfmt=".0f")
 
 
@@ -65,9 +72,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("target")
     parser.add_argument("draft")
-    parser.add_argument("--decoding", nargs="*", metavar="NAME=URL[,URL]", help="time whole answers beside these")
-    parser.add_argument("--prefill", nargs="*", metavar="NAME=URL", help="time the prefill beside these, in tokens/s")
-    parser.add_argument("--lengths", nargs="+", type=int, default=[500, 3000], help="of the prompts to prefill")
+    parser.add_argument(
+        "--decoding", nargs="*", metavar="NAME=URL[,URL]", help="time whole answers beside these"
+    )
+    parser.add_argument(
+        "--prefill",
+        nargs="*",
+        metavar="NAME=URL",
+        help="time the prefill beside these, in tokens/s",
+    )
+    parser.add_argument(
+        "--lengths", nargs="+", type=int, default=[500, 3000], help="of the prompts to prefill"
+    )
     for name, default in {"limit": 2, "max-new-tokens": 64, "repeats": 3}.items():
         parser.add_argument(f"--{name}", type=int, default=default, help="default: %(default)s")
     parser.add_argument("--data", type=Path, default="data", help="the folder of the prompt files")
@@ -76,7 +92,9 @@ def main() -> None:
     pipe = mcsd.Pipeline.from_pretrained(options.target, options.draft)
     for measure, named in ((decoding, options.decoding), (prefill, options.prefill)):
         if named is not None:
-            servers = {name: urls.split(",") for name, _, urls in (each.partition("=") for each in named)}
+            servers = {
+                name: urls.split(",") for name, _, urls in (each.partition("=") for each in named)
+            }
             print(measure(pipe, servers, options), flush=True)
 
 

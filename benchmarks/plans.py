@@ -44,8 +44,11 @@ class Runner:
     """One plan's engine, with all of a job's prompts in its queue."""
 
     def __init__(self, job: Job) -> None:
-        self.engine, self.unfinished = job.engine(len(job)), len(job)
-        self.tokens, self.prefill_seconds, self.decoding_seconds = 0, 0.0, 0.0
+        self.engine = job.engine(len(job))
+        self.unfinished = len(job)
+        self.tokens = 0
+        self.prefill_seconds = 0.0
+        self.decoding_seconds = 0.0
         self._lengths: dict[int, int] = {}
         for index in range(len(job)):
             self.engine.add_task(job.task(index))
@@ -55,17 +58,24 @@ class Runner:
         return -self.unfinished, sum(self._lengths.values()), self.prefill_seconds
 
     def step(self) -> None:
-        is_decoding, start = self.engine.waiting < self.unfinished, time.perf_counter()
+        is_decoding = self.engine.waiting < self.unfinished
+        start = time.perf_counter()
         updates = self.engine.step(for_throughput=is_decoding or self.engine.slots > 1)
-        jax.block_until_ready(jax.live_arrays())  # A prefill would otherwise run on into the next engine's turn.
+        # A prefill would otherwise run on into the next engine's turn.
+        jax.block_until_ready(jax.live_arrays())
         if is_decoding:
             self.decoding_seconds += time.perf_counter() - start
         else:
             self.prefill_seconds += time.perf_counter() - start
         for update in updates:
-            self._lengths[update.id] = len((update.answer or self.engine.answer_so_far(update.id)).tokens)
+            self._lengths[update.id] = len(
+                (update.answer or self.engine.answer_so_far(update.id)).tokens
+            )
             if update.answer:
-                self.unfinished, self.tokens = self.unfinished - 1, self.tokens + self._lengths.pop(update.id)
+                self.unfinished, self.tokens = (
+                    self.unfinished - 1,
+                    self.tokens + self._lengths.pop(update.id),
+                )
 
 
 def main() -> None:
@@ -78,15 +88,27 @@ def main() -> None:
     parser.add_argument("--max-new-tokens", type=int, default=64)
     parser.add_argument("--only", nargs="+", help="the plans to time, plain and auto among them")
     arguments = parser.parse_args()
-    pipeline, batch = mcsd.Pipeline.from_pretrained(arguments.target, arguments.draft), arguments.batch_size
+    pipeline = mcsd.Pipeline.from_pretrained(arguments.target, arguments.draft)
+    batch = arguments.batch_size
     grid = GRID | (ONLY_AT_BATCH_1 if batch == 1 else {})
-    shared = {"temperature": 1, "max_new_tokens": arguments.max_new_tokens, "batch_size": batch, "prefix_cache": False}
+    shared = {
+        "temperature": 1,
+        "max_new_tokens": arguments.max_new_tokens,
+        "batch_size": batch,
+        "prefix_cache": False,
+    }
 
     # Each cell holds what plain decoding took, and what the row's plan took.
     seconds: dict[str, list[tuple[float, float]]] = collections.defaultdict(list)
     for seed, file in enumerate(FILES.values()):
-        prompts = [row.prompt for row in read_prompts(f"data/{file}", skip=arguments.skip, limit=arguments.prompts)]
-        jobs = {name: pipeline.prepare(prompts, seed=seed, **shared, **grid[name]) for name in arguments.only or grid}
+        prompts = [
+            row.prompt
+            for row in read_prompts(f"data/{file}", skip=arguments.skip, limit=arguments.prompts)
+        ]
+        jobs = {
+            name: pipeline.prepare(prompts, seed=seed, **shared, **grid[name])
+            for name in arguments.only or grid
+        }
         for job in jobs.values() if seed == 0 else ():
             job.warm_up()
         runners = {name: Runner(job) for name, job in jobs.items()}
@@ -96,9 +118,14 @@ def main() -> None:
         for name, runner in runners.items():
             own = runner.prefill_seconds + runner.decoding_seconds * plain.tokens / runner.tokens
             seconds[name].append((plain.prefill_seconds + plain.decoding_seconds, own))
-        seconds["auto, as it states"].append((jobs["auto"].tally.plain_seconds, jobs["auto"].tally.seconds))
+        seconds["auto, as it states"].append(
+            (jobs["auto"].cost_estimate.plain_seconds, jobs["auto"].cost_estimate.seconds)
+        )
 
-    table = [[name, *np.divide(*np.array([*cells, np.sum(cells, 0)]).T)] for name, cells in seconds.items()]
+    table = [
+        [name, *np.divide(*np.array([*cells, np.sum(cells, 0)]).T)]
+        for name, cells in seconds.items()
+    ]
     print(tabulate(table, ["Speed-up", *FILES, "All"], "github", floatfmt=".2f"))
 
 

@@ -7,7 +7,9 @@ FILES = "alpaca_seed_tasks.jsonl", "wmt_ende.json", "gsm8k_test.jsonl", "HumanEv
 
 
 def main() -> None:
-    pair = mcsd.Pipeline.from_pretrained("HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct")
+    pair = mcsd.Pipeline.from_pretrained(
+        "HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
+    )
     prompts = [read_prompts(f"data/{name}", limit=1)[0].prompt for name in FILES]
     systems = {
         "135M, 8 bits": {"tree": "chain:3", "int8_draft": True},

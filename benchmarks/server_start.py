@@ -26,15 +26,24 @@ def generate(flags: list[str], new_tokens: int, cache: str) -> float:
     os.environ["MCSD_CACHE_DIR"] = cache
     command = [sys.executable, "-m", "mcsd_jax", "generate", PROMPT, "--temperature", "0", *flags]
     began = time.perf_counter()
-    subprocess.run([*command, "--max-new-tokens", str(new_tokens)], stdout=subprocess.DEVNULL, check=True)
+    subprocess.run(
+        [*command, "--max-new-tokens", str(new_tokens)], stdout=subprocess.DEVNULL, check=True
+    )
     return time.perf_counter() - began
 
 
 def serve(flags: list[str], new_tokens: int, cache: str) -> float:
     os.environ["MCSD_CACHE_DIR"] = cache
-    body = {"messages": [{"role": "user", "content": PROMPT}], "temperature": 0, "max_tokens": new_tokens}
+    body = {
+        "messages": [{"role": "user", "content": PROMPT}],
+        "temperature": 0,
+        "max_tokens": new_tokens,
+    }
     began = time.perf_counter()
-    with started(flags, compiled=False) as (_, address), sent(address, "/v1/chat/completions", body) as connection:
+    with (
+        started(flags, compiled=False) as (_, address),
+        sent(address, "/v1/chat/completions", body) as connection,
+    ):
         reply = json.load(connection.getresponse())
         seconds = time.perf_counter() - began
     if "choices" not in reply:
@@ -44,18 +53,25 @@ def serve(flags: list[str], new_tokens: int, cache: str) -> float:
 
 def report(start: str, seconds: dict[str, list[float]]) -> None:
     by_generate, by_server = (statistics.median(seconds[name]) for name in ("generate", "serve"))
-    print(f"{start}: generate {by_generate:.1f} s, serve {by_server:.1f} s, {by_server / by_generate:.2f}x", flush=True)
+    print(
+        f"{start}: generate {by_generate:.1f} s, serve {by_server:.1f} s, {by_server / by_generate:.2f}x",
+        flush=True,
+    )
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--new-tokens", type=int, default=128)
     parser.add_argument("--repeats", type=int, default=3, help="of the later start")
     parser.add_argument("flags", nargs="+", help="for both commands")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         runs = {
-            run.__name__: functools.partial(run, arguments.flags, arguments.new_tokens, f"{folder}/{run.__name__}")
+            run.__name__: functools.partial(
+                run, arguments.flags, arguments.new_tokens, f"{folder}/{run.__name__}"
+            )
             for run in (generate, serve)
         }
         report("first start", in_turns(runs, 1))

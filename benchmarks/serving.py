@@ -32,12 +32,23 @@ Outcome = tuple[int, list[float]]  # These are the new tokens, and the seconds t
 
 
 def ask(url: str, arguments: argparse.Namespace, prompt: list[int]) -> tuple[int, float]:
-    body = {"prompt": prompt, "max_tokens": arguments.new_tokens, "temperature": arguments.temperature, "seed": 1}
-    body |= NO_FILTERS | {"ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}}
+    body = {
+        "prompt": prompt,
+        "max_tokens": arguments.new_tokens,
+        "temperature": arguments.temperature,
+        "seed": 1,
+    }
+    body |= NO_FILTERS | {
+        "ignore_eos": True,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+    }
     request = urllib.request.Request(
         f"{url}/completions", json.dumps(body).encode(), {"Content-Type": "application/json"}
     )
-    watch, first, tokens = Stopwatch(), None, 0
+    watch = Stopwatch()
+    first = None
+    tokens = 0
     with urllib.request.urlopen(request) as response:
         for chunk in (json.loads(line[6:]) for line in response if line.startswith(b"data: {")):
             if "error" in chunk:
@@ -50,28 +61,41 @@ def ask(url: str, arguments: argparse.Namespace, prompt: list[int]) -> tuple[int
 
 def from_server(url: str, arguments: argparse.Namespace, prompts: Prompts, clients: int) -> Outcome:
     with concurrent.futures.ThreadPoolExecutor(clients) as pool:
-        tokens, firsts = zip(*pool.map(functools.partial(ask, url, arguments), prompts), strict=True)
+        tokens, firsts = zip(
+            *pool.map(functools.partial(ask, url, arguments), prompts), strict=True
+        )
     return sum(tokens), list(firsts)
 
 
 def settings(arguments: argparse.Namespace, clients: int) -> dict[str, object]:
     sampling = {"temperature": arguments.temperature, "seed": 1, **NO_FILTERS}
-    return {"max_new_tokens": arguments.new_tokens, "eos_ids": [], "batch_size": clients, **sampling}
+    return {
+        "max_new_tokens": arguments.new_tokens,
+        "eos_ids": [],
+        "batch_size": clients,
+        **sampling,
+    }
 
 
-def from_pipeline(pipe: mcsd.Pipeline, arguments: argparse.Namespace, prompts: Prompts, clients: int) -> Outcome:
+def from_pipeline(
+    pipe: mcsd.Pipeline, arguments: argparse.Namespace, prompts: Prompts, clients: int
+) -> Outcome:
     answers = pipe.generate(prompts, progress=False, **settings(arguments, clients))
     return sum(len(answer.tokens) for answer in answers), []
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--url", nargs="+", required=True, metavar="NAME=URL")
     parser.add_argument("--target-model", required=True)
     parser.add_argument("--draft-model")
     parser.add_argument("--prompts", default="data/gsm8k_test.jsonl")
     parser.add_argument("--clients", type=int, nargs="+", default=[1, 8])
-    parser.add_argument("--per-client", type=int, default=2, help="requests of each client in a turn")
+    parser.add_argument(
+        "--per-client", type=int, default=2, help="requests of each client in a turn"
+    )
     parser.add_argument("--turns", type=int, default=3)
     parser.add_argument("--new-tokens", type=int, default=96)
     parser.add_argument("--temperature", type=float, default=0.0)
@@ -80,13 +104,15 @@ def main() -> None:
     pipe = mcsd.Pipeline.from_pretrained(arguments.target_model, arguments.draft_model)
     fresh = (pipe.encode(row.prompt) for row in read_prompts(arguments.prompts))
     sides: dict[str, Callable[[Prompts, int], Outcome]] = {
-        name: functools.partial(from_server, url, arguments) for name, url in (u.split("=", 1) for u in arguments.url)
+        name: functools.partial(from_server, url, arguments)
+        for name, url in (u.split("=", 1) for u in arguments.url)
     }
     sides["Pipeline"] = functools.partial(from_pipeline, pipe, arguments)
     table = []
     for clients in arguments.clients:
         first, *turns = (
-            list(itertools.islice(fresh, clients * arguments.per_client)) for _ in range(arguments.turns + 1)
+            list(itertools.islice(fresh, clients * arguments.per_client))
+            for _ in range(arguments.turns + 1)
         )
         pipe.prepare([*itertools.chain(first, *turns)], **settings(arguments, clients)).warm_up()
         for side in sides.values():
@@ -98,9 +124,19 @@ def main() -> None:
             speeds[name].append(tokens / watch.seconds())
             waits[name] += firsts
         for name, speed in speeds.items():
-            wait = (statistics.median(waits[name]), max(waits[name])) if waits[name] else (None, None)
+            wait = (
+                (statistics.median(waits[name]), max(waits[name])) if waits[name] else (None, None)
+            )
             table.append([clients, name, statistics.median(speed), min(speed), max(speed), *wait])
-    headers = "Clients", "Side", "Tokens/s", "Slowest turn", "Fastest turn", "First token, s", "Longest, s"
+    headers = (
+        "Clients",
+        "Side",
+        "Tokens/s",
+        "Slowest turn",
+        "Fastest turn",
+        "First token, s",
+        "Longest, s",
+    )
     print(tabulate(table, headers, "github", floatfmt=".2f"))
 
 

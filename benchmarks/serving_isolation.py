@@ -40,7 +40,11 @@ def many_multiples(count: int) -> Json:
 
 
 def chain_of_terminals(length: int) -> str:
-    return "start: T0\n" + "".join(f"T{number}: T{number + 1}\n" for number in range(length)) + f'T{length}: "a"'
+    return (
+        "start: T0\n"
+        + "".join(f"T{number}: T{number + 1}\n" for number in range(length))
+        + f'T{length}: "a"'
+    )
 
 
 # Each takes a number that makes it unlike any earlier one, so that no cache helps the server.
@@ -48,11 +52,15 @@ COSTLY: dict[str, Callable[[int], Json]] = {
     "chain of $refs": lambda number: under(chain_of_references(1400 + number % 100)),
     "large multipleOf": lambda number: under({"type": "integer", "multipleOf": 999983 + number}),
     "many multipleOf": lambda number: under(many_multiples(600 + number % 400)),
-    "many multipleOf, 128 prompts": lambda number: under(many_multiples(200 + number % 400)) | {"prompt": ["a"] * 128},
+    "many multipleOf, 128 prompts": lambda number: (
+        under(many_multiples(200 + number % 400)) | {"prompt": ["a"] * 128}
+    ),
     "endless first mask": lambda number: {"regex": f"a{{{2 * 10**9 + number}}}"},
     "endless later mask": lambda number: {"regex": f"[bc]a{{{2 * 10**9 + number}}}"},
     "chain of terminals": lambda number: {"grammar": chain_of_terminals(4000 + number % 100)},
-    "ambiguous grammar": lambda number: {"grammar": f'start: s "{number}"\ns: s s s | s s | /[a-z ]/'},
+    "ambiguous grammar": lambda number: {
+        "grammar": f'start: s "{number}"\ns: s s s | s s | /[a-z ]/'
+    },
 }
 
 
@@ -68,7 +76,12 @@ def timed(address: str, path: str, body: Json | None = None) -> float:
 
 def time_small_requests(address: str, number: int) -> dict[str, float]:
     answer = {"type": "integer", "minimum": 0, "maximum": 100 + number}
-    schema = {"type": "object", "properties": {"n": answer}, "required": ["n"], "additionalProperties": False}
+    schema = {
+        "type": "object",
+        "properties": {"n": answer},
+        "required": ["n"],
+        "additionalProperties": False,
+    }
     return {
         "8 tokens": timed(address, TEXT, SMALL),
         "8 tokens under a new schema": timed(address, TEXT, SMALL | under(schema)),
@@ -93,7 +106,13 @@ def huge_request(address: str) -> Json:
     """Returns a short request whose reply has close to the most log-probabilities that the server allows."""
     with sent(address, "/v1/models") as connection:
         context = json.load(connection.getresponse())["data"][0]["max_model_len"]
-    return {"prompt": [5] * min(context - 1, 380), "n": 128, "max_tokens": 0, "echo": True, "logprobs": 20}
+    return {
+        "prompt": [5] * min(context - 1, 380),
+        "n": 128,
+        "max_tokens": 0,
+        "echo": True,
+        "logprobs": 20,
+    }
 
 
 def read_whole(address: str, body: Json) -> collections.Counter[str]:
@@ -124,14 +143,19 @@ class MemoryCap(threading.Thread):
         for child in self._server.children(recursive=True):
             with contextlib.suppress(psutil.Error):
                 memory = child.memory_full_info()
-                total += getattr(memory, "pss", memory.uss)  # The children share most of their pages.
+                # The children share most of their pages.
+                total += getattr(memory, "pss", memory.uss)
         return total
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--requests", type=int, default=8, help="of each kind of costly constraint")
-    parser.add_argument("--stalled", type=int, default=4, help="streams that are never read, and silent connections")
+    parser.add_argument(
+        "--stalled", type=int, default=4, help="streams that are never read, and silent connections"
+    )
     parser.add_argument("--memory-gb", type=float, default=4)
     parser.add_argument("flags", nargs="+", help="for mcsd serve")
     arguments = parser.parse_args()
@@ -142,13 +166,16 @@ def main() -> int:
         cap.start()
         alone = [time_small_requests(address, next(numbers)) for _ in range(11)]
         huge = huge_request(address)
-        read_whole(address, huge | {"n": 1})  # Scoring the prompt is ordinary work, and is cached from here on.
+        # Scoring the prompt is ordinary work, and is cached from here on.
+        read_whole(address, huge | {"n": 1})
 
         for _ in range(arguments.stalled):
             stalled.enter_context(sent(address, TEXT, huge | {"stream": True, "n": 32}))
             stalled.enter_context(socket.create_connection(address.rsplit(":", 1)))
         with concurrent.futures.ThreadPoolExecutor(len(COSTLY) + 1) as pool:
-            loads = {kind: pool.submit(send_costly, address, kind, arguments.requests) for kind in COSTLY}
+            loads = {
+                kind: pool.submit(send_costly, address, kind, arguments.requests) for kind in COSTLY
+            }
             loads["a million log-probabilities"] = pool.submit(read_whole, address, huge)
             beside = []
             while not all(load.done() for load in loads.values()):
@@ -170,9 +197,15 @@ def main() -> int:
         loaded = [times[name] for times in beside]
         bar = 2 * usual + 1
         is_within_bar &= max(loaded) <= bar
-        print(f"{name:28} {usual:8.3f} {statistics.median(loaded):8.3f} {max(loaded):8.3f} {bar:8.3f}")
-    print(f"\nMemory: {cap.first_bytes / 1e6:.0f} MB at first, {cap.peak_bytes / 1e6:.0f} MB at most")
-    print(f"SIGTERM beside an unread stream: status {process.returncode} after {stopping_seconds:.1f} s")
+        print(
+            f"{name:28} {usual:8.3f} {statistics.median(loaded):8.3f} {max(loaded):8.3f} {bar:8.3f}"
+        )
+    print(
+        f"\nMemory: {cap.first_bytes / 1e6:.0f} MB at first, {cap.peak_bytes / 1e6:.0f} MB at most"
+    )
+    print(
+        f"SIGTERM beside an unread stream: status {process.returncode} after {stopping_seconds:.1f} s"
+    )
     return int(not is_within_bar or process.returncode != 0)
 
 

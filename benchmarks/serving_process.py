@@ -15,12 +15,24 @@ Json = dict[str, Any]
 
 
 @contextlib.contextmanager
-def started(flags: Sequence[str], *, compiled: bool = True) -> Iterator[tuple[subprocess.Popen[str], str]]:
+def started(
+    flags: Sequence[str], *, compiled: bool = True
+) -> Iterator[tuple[subprocess.Popen[str], str]]:
     """Yields a server with its address, once it has `compiled` everything or else as soon as it is healthy.
 
     At the end of the block it gets SIGTERM, and is awaited.
     """
-    command = [sys.executable, "-m", "mcsd_jax", "serve", *flags, "--host", "127.0.0.1", "--port", "0"]
+    command = [
+        sys.executable,
+        "-m",
+        "mcsd_jax",
+        "serve",
+        *flags,
+        "--host",
+        "127.0.0.1",
+        "--port",
+        "0",
+    ]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             for line in process.stderr:
@@ -29,7 +41,9 @@ def started(flags: Sequence[str], *, compiled: bool = True) -> Iterator[tuple[su
                     break
             else:
                 sys.exit(2)
-            threading.Thread(target=sys.stderr.writelines, args=(process.stderr,), daemon=True).start()
+            threading.Thread(
+                target=sys.stderr.writelines, args=(process.stderr,), daemon=True
+            ).start()
             while compiled and _is_compiling(address[1]):
                 time.sleep(0.5)
             yield process, address[1]
@@ -38,7 +52,9 @@ def started(flags: Sequence[str], *, compiled: bool = True) -> Iterator[tuple[su
             process.wait()
 
 
-def sent(address: str, path: str, body: Json | None = None) -> contextlib.closing[http.client.HTTPConnection]:
+def sent(
+    address: str, path: str, body: Json | None = None
+) -> contextlib.closing[http.client.HTTPConnection]:
     """Posts a body, or with none gets the path, and returns the connection before any reply is read."""
     connection = http.client.HTTPConnection(address, timeout=600)
     if body is None:

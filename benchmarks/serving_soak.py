@@ -17,8 +17,30 @@ import time
 import psutil
 from serving_process import Json, sent, started
 
-CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
-WORDS = "Name a bird that cannot fly, and say in a few words why the sky over the sea is blue".split()  # noqa: SIM905
+CHAT = "/v1/chat/completions"
+TEXT = "/v1/completions"
+WORDS = [
+    "Name",
+    "a",
+    "bird",
+    "that",
+    "cannot",
+    "fly,",
+    "and",
+    "say",
+    "in",
+    "a",
+    "few",
+    "words",
+    "why",
+    "the",
+    "sky",
+    "over",
+    "the",
+    "sea",
+    "is",
+    "blue",
+]
 SCHEMA = {"type": "object", "properties": {"yes": {"type": "boolean"}}, "required": ["yes"]}
 BAD = (
     {"temperature": -1},
@@ -33,13 +55,28 @@ BAD = (
 
 def good_request(draw: random.Random) -> tuple[str, Json]:
     text = " ".join(draw.choices(WORDS, k=draw.randint(1, 60)))
-    body = {"seed": draw.randrange(999), "temperature": draw.choice([0, 0.7, 1]), "max_tokens": draw.randint(1, 32)}
-    options = {"n": 2, "stop": ["e ", "\n"], "top_p": 0.9, "presence_penalty": 1, "logit_bias": {"7": 3}}
+    body = {
+        "seed": draw.randrange(999),
+        "temperature": draw.choice([0, 0.7, 1]),
+        "max_tokens": draw.randint(1, 32),
+    }
+    options = {
+        "n": 2,
+        "stop": ["e ", "\n"],
+        "top_p": 0.9,
+        "presence_penalty": 1,
+        "logit_bias": {"7": 3},
+    }
     options["response_format"] = {"type": "json_schema", "json_schema": {"schema": SCHEMA}}
     body |= {name: value for name, value in options.items() if draw.random() < 0.2}
     if draw.random() < 0.5:
-        return CHAT, body | {"messages": [{"role": "user", "content": text}], "logprobs": draw.random() < 0.3}
-    return TEXT, body | {"prompt": text} | ({"echo": True, "logprobs": 1} if draw.random() < 0.3 else {})
+        return CHAT, body | {
+            "messages": [{"role": "user", "content": text}],
+            "logprobs": draw.random() < 0.3,
+        }
+    return TEXT, body | {"prompt": text} | (
+        {"echo": True, "logprobs": 1} if draw.random() < 0.3 else {}
+    )
 
 
 def answer(address: str, path: str, body: Json) -> dict[int, tuple[str, list[int]]]:
@@ -49,20 +86,28 @@ def answer(address: str, path: str, body: Json) -> dict[int, tuple[str, list[int
     chunks = re.findall(rb"^data: (\{.*)$", data, re.MULTILINE) if body.get("stream") else [data]
     choices: dict[int, tuple[str, list[int]]] = collections.defaultdict(lambda: ("", []))
     for choice in (choice for chunk in chunks for choice in json.loads(chunk)["choices"]):
-        new = choice["text"] if path == TEXT else (choice.get("message") or choice["delta"])["content"] or ""
+        new = (
+            choice["text"]
+            if path == TEXT
+            else (choice.get("message") or choice["delta"])["content"] or ""
+        )
         text, tokens = choices[choice["index"]]
         choices[choice["index"]] = text + new, tokens + choice["token_ids"]
     return choices
 
 
-def soak(address: str, server: psutil.Process, arguments: argparse.Namespace) -> collections.Counter[str]:
+def soak(
+    address: str, server: psutil.Process, arguments: argparse.Namespace
+) -> collections.Counter[str]:
     goods = [good_request(random.Random(number)) for number in range(arguments.distinct)]
     alone = [answer(address, *good) for good in goods]
 
     def one(number: int) -> str:
         draw = random.Random(-number - 1)
-        kind, index = draw.random(), draw.randrange(len(goods))
-        path, body = goods[index][0], goods[index][1] | {"stream": draw.random() < 0.5}
+        kind = draw.random()
+        index = draw.randrange(len(goods))
+        path = goods[index][0]
+        body = goods[index][1] | {"stream": draw.random() < 0.5}
         if kind < 0.15:
             with sent(address, path, body | draw.choice(BAD)) as connection:
                 return "refused" if connection.getresponse().status == 400 else "WRONG STATUS"
@@ -72,20 +117,29 @@ def soak(address: str, server: psutil.Process, arguments: argparse.Namespace) ->
             return "dropped"
         return "same as alone" if answer(address, path, body) == alone[index] else "WRONG ANSWER"
 
-    counts, began = collections.Counter(), time.perf_counter()
+    counts = collections.Counter()
+    began = time.perf_counter()
     with concurrent.futures.ThreadPoolExecutor(arguments.clients) as pool:
         for done, outcome in enumerate(pool.map(one, range(arguments.requests)), 1):
             counts[outcome] += 1
             if done % max(arguments.requests // 10, 1) == 0:
-                megabytes, seconds = server.memory_info().rss / 1e6, time.perf_counter() - began
-                print(f"{done:6} requests {seconds:6.0f} s {megabytes:8.1f} MB {dict(counts)}", flush=True)
+                megabytes = server.memory_info().rss / 1e6
+                seconds = time.perf_counter() - began
+                print(
+                    f"{done:6} requests {seconds:6.0f} s {megabytes:8.1f} MB {dict(counts)}",
+                    flush=True,
+                )
     return counts
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--requests", type=int, default=2000)
-    parser.add_argument("--distinct", type=int, default=100, help="good requests, each of which is first sent alone")
+    parser.add_argument(
+        "--distinct", type=int, default=100, help="good requests, each of which is first sent alone"
+    )
     parser.add_argument("--clients", type=int, default=12)
     parser.add_argument("flags", nargs="+", help="for mcsd serve")
     arguments = parser.parse_args()

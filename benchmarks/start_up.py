@@ -26,9 +26,13 @@ print(tokenizer.decode(model.generate(**inputs, max_new_tokens=1)[0, -1]), flush
 
 
 def first_output(arguments: list[str], cache: str) -> float:
-    began, settings = time.perf_counter(), os.environ | {"MCSD_CACHE_DIR": cache}
+    began = time.perf_counter()
+    settings = os.environ | {"MCSD_CACHE_DIR": cache}
     with subprocess.Popen(
-        [sys.executable, *arguments], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env=settings
+        [sys.executable, *arguments],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        env=settings,
     ) as run:
         run.stdout.read(1)
         seconds = time.perf_counter() - began
@@ -39,11 +43,24 @@ def first_output(arguments: list[str], cache: str) -> float:
 
 
 def main(target: str, draft: str, original: str) -> None:
-    ours = ["-m", "mcsd_jax", "generate", PROMPT, "--target-model", target, "--draft-model", draft, "--stream"]
+    ours = [
+        "-m",
+        "mcsd_jax",
+        "generate",
+        PROMPT,
+        "--target-model",
+        target,
+        "--draft-model",
+        draft,
+        "--stream",
+    ]
     with tempfile.TemporaryDirectory() as cache:
         print(f"ours, the very first time: {first_output(ours, cache):.1f} s")
         systems = {"ours": ours, "transformers": ["-c", THEIRS, original]}
-        runs = {name: functools.partial(first_output, arguments, cache) for name, arguments in systems.items()}
+        runs = {
+            name: functools.partial(first_output, arguments, cache)
+            for name, arguments in systems.items()
+        }
         for name, seconds in in_turns(runs, 3).items():
             print(f"{name}: {statistics.median(seconds):.1f} s")
 

@@ -54,18 +54,33 @@ CASES = ("second pass", "edits", "unrelated")
 def prompts_of(case: str, options: argparse.Namespace) -> tuple[list[Any], list[Any]]:
     """Returns the prompts that the suffix drafter answers beforehand, and those that are timed."""
     if case == "edits":
-        return [], [f"```python\n{FILE}```\n{edit} Reply with the whole file." for edit in EDITS[: options.edits]]
+        return [], [
+            f"```python\n{FILE}```\n{edit} Reply with the whole file."
+            for edit in EDITS[: options.edits]
+        ]
     if case == "unrelated":
         return [], [
-            row.prompt for row in read_prompts(options.data / "alpaca_seed_tasks.jsonl", limit=options.unrelated)
+            row.prompt
+            for row in read_prompts(
+                options.data / "alpaca_seed_tasks.jsonl", limit=options.unrelated
+            )
         ]
-    questions = [row.prompt for row in read_prompts(options.data / "gsm8k_test.jsonl", limit=options.questions)]
+    questions = [
+        row.prompt
+        for row in read_prompts(options.data / "gsm8k_test.jsonl", limit=options.questions)
+    ]
     return questions, questions
 
 
-def measure(case: str, pipe: mcsd.Pipeline, options: argparse.Namespace) -> Iterator[dict[str, Any]]:
+def measure(
+    case: str, pipe: mcsd.Pipeline, options: argparse.Namespace
+) -> Iterator[dict[str, Any]]:
     earlier, prompts = prompts_of(case, options)
-    shared = {"temperature": options.temperature, "max_new_tokens": options.max_new_tokens, "prefix_cache": False}
+    shared = {
+        "temperature": options.temperature,
+        "max_new_tokens": options.max_new_tokens,
+        "prefix_cache": False,
+    }
     suffix = mcsd.Pipeline(pipe.target, mcsd.SuffixDrafter.build(learns=True), pipe.tokenizer)
     systems: dict[str, tuple[mcsd.Pipeline, dict[str, Any]]] = {
         "plain": (pipe, {"tree": "none"}),
@@ -75,15 +90,23 @@ def measure(case: str, pipe: mcsd.Pipeline, options: argparse.Namespace) -> Iter
     }
     if earlier:
         suffix.generate(earlier, seed=1, batch_size=options.first_pass_batch, **shared)
-    jobs = {name: own.prepare(prompts, seed=2, batch_size=1, **shared, **plan) for name, (own, plan) in systems.items()}
+    jobs = {
+        name: own.prepare(prompts, seed=2, batch_size=1, **shared, **plan)
+        for name, (own, plan) in systems.items()
+    }
     for job in jobs.values():
         job.warm_up()
 
     totals: dict[str, collections.Counter[str]] = {name: collections.Counter() for name in jobs}
     for index in range(len(prompts)):
         for name in rotated(list(jobs), index):
-            watch, [answer] = Stopwatch(), jobs[name].run([index])
-            counts = {"tokens": len(answer.tokens), "calls": answer.stats.rounds, "drafted": answer.stats.drafted}
+            watch = Stopwatch()
+            [answer] = jobs[name].run([index])
+            counts = {
+                "tokens": len(answer.tokens),
+                "calls": answer.stats.rounds,
+                "drafted": answer.stats.drafted,
+            }
             totals[name].update(counts | {"seconds": watch.seconds()})
     speeds = {name: total["tokens"] / total["seconds"] for name, total in totals.items()}
     for name, total in totals.items():
@@ -106,12 +129,24 @@ def rotated(names: Sequence[str], turn: int) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--target-model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
-    parser.add_argument("--draft-model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="empty leaves it out")
-    parser.add_argument("--data", type=Path, default="data", help="has gsm8k_test.jsonl and alpaca_seed_tasks.jsonl")
+    parser.add_argument(
+        "--draft-model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="empty leaves it out"
+    )
+    parser.add_argument(
+        "--data", type=Path, default="data", help="has gsm8k_test.jsonl and alpaca_seed_tasks.jsonl"
+    )
     parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
-    sizes = {"questions": 32, "edits": len(EDITS), "unrelated": 16, "max-new-tokens": 256, "first-pass-batch": 8}
+    sizes = {
+        "questions": 32,
+        "edits": len(EDITS),
+        "unrelated": 16,
+        "max-new-tokens": 256,
+        "first-pass-batch": 8,
+    }
     for name, default in (sizes | {"temperature": 0.7}).items():
-        parser.add_argument(f"--{name}", type=type(default), default=default, help="default: %(default)s")
+        parser.add_argument(
+            f"--{name}", type=type(default), default=default, help="default: %(default)s"
+        )
     parser.add_argument("--out", type=Path, default="runs/suffix.json")
     options = parser.parse_args()
     pipe = mcsd.Pipeline.from_pretrained(options.target_model, options.draft_model or None)

@@ -30,9 +30,16 @@ _BARE = "{{ v if v is string else v | tojson }}"
 _OBJECT = '{"name": "{{ f.name }}", "arguments": {{ f.arguments | tojson }}'
 
 
-def template(call, *, before="", between="", after="", thinking="", tools=_TOOLS, check="", start=""):
+def template(
+    call, *, before="", between="", after="", thinking="", tools=_TOOLS, check="", start=""
+):
     """Returns a template that writes each call as `call`, in which `c` is the call and `f` its function."""
-    calls = ("{% if m.tool_calls %}" + before + "{% for c in m.tool_calls %}{% set f = c.function %}" + call) + (
+    calls = (
+        "{% if m.tool_calls %}"
+        + before
+        + "{% for c in m.tool_calls %}{% set f = c.function %}"
+        + call
+    ) + (
         "{{ '' if loop.last else " + json.dumps(between) + " }}{% endfor %}" + after + "{% endif %}"
     )
     turn = "<start>{{ m.role }}:" + thinking + "{{ m.content }}" + (calls if call else "") + "<end>"
@@ -50,7 +57,10 @@ _GEMMA_VALUE = (
     "{% else %}{{ v | tojson }}{% endif %}{% endmacro %}"
 )
 _CHANNELS = (
-    _TOOLS + "{% for m in messages %}" + refusing("m.tool_calls and m.thinking and m.content") + "{% if m.thinking %}"
+    _TOOLS
+    + "{% for m in messages %}"
+    + refusing("m.tool_calls and m.thinking and m.content")
+    + "{% if m.thinking %}"
     "<|start|>assistant<|channel|>analysis<|message|>{{ m.thinking }}<|end|>{% endif %}<|start|>{{ m.role }}"
     "{% if 'tool_calls' in m %}{% set f = m.tool_calls[0].function %} to=functions.{{ f.name }}"
     "<|channel|>commentary json<|message|>{{ f.arguments | tojson }}<|call|>"
@@ -60,16 +70,28 @@ _CHANNELS = (
 _DEEPSEEK = {"before": "<｜tool▁calls▁begin｜>", "after": "<｜tool▁calls▁end｜>", "tools": ""}
 
 TEMPLATES = {
-    "hermes": template("<tool_call>\n" + _OBJECT + "}\n</tool_call>", between="\n", thinking=_THINK),
+    "hermes": template(
+        "<tool_call>\n" + _OBJECT + "}\n</tool_call>", between="\n", thinking=_THINK
+    ),
     "qwen": template(
         "<tool_call>\n<function={{ f.name }}>\n"
-        + (_EACH_ARGUMENT + "<parameter={{ k }}>\n" + _BARE + "\n</parameter>\n{% endfor %}</function>\n</tool_call>"),
+        + (
+            _EACH_ARGUMENT
+            + "<parameter={{ k }}>\n"
+            + _BARE
+            + "\n</parameter>\n{% endfor %}</function>\n</tool_call>"
+        ),
         between="\n",
         thinking=_THINK,
     ),
     "glm": template(
         "<tool_call>{{ f.name }}\n"
-        + (_EACH_ARGUMENT + "<arg_key>{{ k }}</arg_key>\n<arg_value>" + _BARE + "</arg_value>\n{% endfor %}")
+        + (
+            _EACH_ARGUMENT
+            + "<arg_key>{{ k }}</arg_key>\n<arg_value>"
+            + _BARE
+            + "</arg_value>\n{% endfor %}"
+        )
         + "</tool_call>",
         between="\n",
         thinking=_THINK,
@@ -91,7 +113,8 @@ TEMPLATES = {
         check=refusing("m.tool_calls and m.tool_calls | length > 1"),
     ),
     "deepseek": template(
-        "<｜tool▁call▁begin｜>{{ f.name }}<｜tool▁sep｜>{{ '' + f.arguments }}<｜tool▁call▁end｜>", **_DEEPSEEK
+        "<｜tool▁call▁begin｜>{{ f.name }}<｜tool▁sep｜>{{ '' + f.arguments }}<｜tool▁call▁end｜>",
+        **_DEEPSEEK,
     ),
     "deepseek fenced": template(
         "<｜tool▁call▁begin｜>function<｜tool▁sep｜>{{ f.name }}\n"
@@ -100,7 +123,9 @@ TEMPLATES = {
         **_DEEPSEEK,
     ),
     "olmo": template(
-        "{{ f.name }}(" + _EACH_ARGUMENT + "{{ k }}={{ v | tojson }}{{ '' if loop.last else ', ' }}{% endfor %})",
+        "{{ f.name }}("
+        + _EACH_ARGUMENT
+        + "{{ k }}={{ v | tojson }}{{ '' if loop.last else ', ' }}{% endfor %})",
         before="<function_calls>",
         between="\n",
         after="</function_calls>",
@@ -133,7 +158,9 @@ class Chatbot:
         self.tokenizer = tokenizer or tiny.tokenizer()
         if tokenizer is None:
             self.tokenizer.bos_token = "<start>"
-            self.tokenizer.add_tokens(sorted(set(_MARKERS.findall(source))) * special, special_tokens=True)
+            self.tokenizer.add_tokens(
+                sorted(set(_MARKERS.findall(source))) * special, special_tokens=True
+            )
         self.tokenizer.chat_template = source
         self.resolver = Resolver(_Target(np.zeros((len(self.tokenizer), 1))), self.tokenizer)
         self._translator = Translator(self.resolver, CONTEXT)
@@ -153,9 +180,13 @@ class Chatbot:
     def answer(self, text, **fields):
         """Returns the answer if the model writes `text`, or those tokens, and ends. Any stream has to add up to it."""
         [task] = self.tasks(**fields)
-        tokens = self.tokenizer.encode(text, add_special_tokens=False) if isinstance(text, str) else text
+        tokens = (
+            self.tokenizer.encode(text, add_special_tokens=False) if isinstance(text, str) else text
+        )
         tokens = [*tokens, task.settings.eos_ids[0]]
-        tokens = tokens[: 1 + min(tokens.index(end) for end in task.settings.eos_ids if end in tokens)]
+        tokens = tokens[
+            : 1 + min(tokens.index(end) for end in task.settings.eos_ids if end in tokens)
+        ]
         answers = []
         for step in (1, len(tokens)):
             generation = Generation(0, task, mcsd.Plan(), self._spelling)
@@ -167,7 +198,9 @@ class Chatbot:
             assert "".join(update.text for update in updates) == answer.text
             assert "".join(update.reply.thinking for update in updates) == answer.thinking
             assert "".join(update.reply.content for update in updates) == answer.content
-            assert [call for update in updates for call in update.reply.tool_calls] == answer.tool_calls
+            assert [
+                call for update in updates for call in update.reply.tool_calls
+            ] == answer.tool_calls
             answers.append(answer)
         assert parts(answers[0]) == parts(answers[1]) and answers[0].tokens == answers[1].tokens
         return answers[0]
@@ -183,12 +216,18 @@ class Chatbot:
         wanted = []
         while generation.finish_reason is None and len(generation.tokens) < most:
             words = generation.constraint.allowed(())
-            allowed = np.flatnonzero(np.unpackbits(words.view(np.uint8), bitorder="little")[: len(self.tokenizer)])
+            allowed = np.flatnonzero(
+                np.unpackbits(words.view(np.uint8), bitorder="little")[: len(self.tokenizer)]
+            )
             if not wanted or wanted[0] not in allowed:
-                texts = [self.tokenizer.encode(text, add_special_tokens=False) for text in favourites]
+                texts = [
+                    self.tokenizer.encode(text, add_special_tokens=False) for text in favourites
+                ]
                 texts = [tokens for tokens in texts if tokens[0] in allowed]
                 wanted = (
-                    texts[random.integers(len(texts))] if texts and random.random() < 0.8 else [random.choice(allowed)]
+                    texts[random.integers(len(texts))]
+                    if texts and random.random() < 0.8
+                    else [random.choice(allowed)]
                 )
             _extended(generation, [int(wanted.pop(0))])
         return generation.answer()
@@ -207,15 +246,25 @@ def tool(name, properties, *, strict=False, **keywords):
     parameters = {"type": "object", "properties": properties, **keywords}
     return {
         "type": "function",
-        "function": {"name": name, "parameters": parameters, **({"strict": True} if strict else {})},
+        "function": {
+            "name": name,
+            "parameters": parameters,
+            **({"strict": True} if strict else {}),
+        },
     }
 
 
 def called(*calls, **fields):
     """Returns the assistant's message with these calls, and a result for each, as OpenAI's clients send them."""
     functions = [{"name": call.name, "arguments": json.dumps(call.arguments)} for call in calls]
-    listed = [{"id": f"call_{number}", "type": "function", "function": each} for number, each in enumerate(functions)]
-    results = [{"role": "tool", "tool_call_id": call["id"], "content": f"result of {call['id']}"} for call in listed]
+    listed = [
+        {"id": f"call_{number}", "type": "function", "function": each}
+        for number, each in enumerate(functions)
+    ]
+    results = [
+        {"role": "tool", "tool_call_id": call["id"], "content": f"result of {call['id']}"}
+        for call in listed
+    ]
     return [{"role": "assistant", "content": None, "tool_calls": listed, **fields}, *results]
 
 

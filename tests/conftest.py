@@ -18,14 +18,19 @@ gc.set_threshold(200_000)  # tracing makes many objects, and few cycles
 if not os.environ.get("OPTIMISED"):
     jax.config.update("jax_disable_most_optimizations", True)
     jax.config.update("jax_traceback_in_locations_limit", 0)
-    _flags = [os.environ.get("XLA_FLAGS", ""), "--xla_cpu_parallel_codegen_split_count=1"]  # every core has a worker
+    _flags = [
+        os.environ.get("XLA_FLAGS", ""),
+        "--xla_cpu_parallel_codegen_split_count=1",
+    ]  # every core has a worker
     if jax.__version_info__ < (0, 11):  # its older code generator compiles three times as fast
         _flags.append("--xla_cpu_use_fusion_emitters=false")
     os.environ["XLA_FLAGS"] = " ".join(_flags).strip()
 os.environ["MCSD_CACHE_DIR"] = ""
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the workers share a GPU
 
-hypothesis.settings.register_profile("quick", max_examples=60, deadline=None, derandomize=True, database=None)
+hypothesis.settings.register_profile(
+    "quick", max_examples=60, deadline=None, derandomize=True, database=None
+)
 hypothesis.settings.load_profile("quick")
 
 
@@ -50,7 +55,9 @@ def kernels():
 @pytest.fixture(autouse=True)
 def room_for_programs():
     """Every compiled program maps memory, and XLA crashes at Linux's limit of 65,530 mappings."""
-    if (mappings := Path("/proc/self/maps")).exists() and mappings.read_bytes().count(b"\n") > 30_000:
+    if (mappings := Path("/proc/self/maps")).exists() and mappings.read_bytes().count(
+        b"\n"
+    ) > 30_000:
         jax.clear_caches()
         gc.collect()
 
@@ -83,7 +90,9 @@ def deep_pipeline(tmp_path_factory):
     import mcsd_jax as mcsd
 
     root = tmp_path_factory.mktemp("deep")
-    pair = (tiny.write_text_model(root / f"{noise}", noise, num_hidden_layers=3) for noise in (0.0, 0.1))
+    pair = (
+        tiny.write_text_model(root / f"{noise}", noise, num_hidden_layers=3) for noise in (0.0, 0.1)
+    )
     return mcsd.Pipeline.from_pretrained(*pair, dtype="float32")
 
 
@@ -92,10 +101,16 @@ def steady_measurements():
     """No test depends on a clock: `tree="auto"` sees fixed costs, and an engine never learns its real times."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
-            measure, "measure", lambda _, drafter, __: tiny.measurement(is_model=bool(drafter.expander.models))
+            measure,
+            "measure",
+            lambda _, drafter, __: tiny.measurement(is_model=bool(drafter.expander.models)),
         )
         observe = AdaptiveSteering.observe
-        patch.setattr(AdaptiveSteering, "observe", lambda self, added, tokens, _: observe(self, added, tokens, None))
+        patch.setattr(
+            AdaptiveSteering,
+            "observe",
+            lambda self, added, tokens, _: observe(self, added, tokens, None),
+        )
         yield
 
 

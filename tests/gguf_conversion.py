@@ -69,7 +69,8 @@ def converted(config, tensors):
         metadata[".nextn_predict_layers"] = 1
     numbers = {name: number for number, name in gguf.MODEL_ARCH_NAMES.items()}
     own, glms = (
-        gguf.get_tensor_name_map(numbers[each], metadata[".block_count"]) for each in (architecture, "glm4moe")
+        gguf.get_tensor_name_map(numbers[each], metadata[".block_count"])
+        for each in (architecture, "glm4moe")
     )
     stored = {}
     for name, values in tensors.items():
@@ -77,14 +78,21 @@ def converted(config, tensors):
             theirs = own.get_name(part, [".weight", ".bias"]) or glms.get_name(part, [".weight"])
             stored[theirs] = np.ascontiguousarray(changed)
     if settings["rope_type"] == "longrope":
-        stored |= {f"rope_factors_{each}.weight": np.float32(settings[f"{each}_factor"]) for each in ("short", "long")}
+        stored |= {
+            f"rope_factors_{each}.weight": np.float32(settings[f"{each}_factor"])
+            for each in ("short", "long")
+        }
     return metadata, stored
 
 
 def _metadata(architecture, settings):
     metadata = {"general.architecture": architecture}
-    metadata |= {key: settings[name] for name, key in _KEYS.items() if settings.get(name) is not None}
-    head_dim = settings.get("head_dim") or settings["hidden_size"] // settings["num_attention_heads"]
+    metadata |= {
+        key: settings[name] for name, key in _KEYS.items() if settings.get(name) is not None
+    }
+    head_dim = (
+        settings.get("head_dim") or settings["hidden_size"] // settings["num_attention_heads"]
+    )
     metadata[".rope.dimension_count"] = int(head_dim * settings.get("partial_rotary_factor", 1))
     if settings["rope_type"] == "yarn":
         metadata[".rope.scaling.type"] = "yarn"
@@ -93,20 +101,32 @@ def _metadata(architecture, settings):
     if settings["rope_type"] == "longrope":
         original = settings["original_max_position_embeddings"]
         stretch = settings["max_position_embeddings"] / original
-        metadata[".rope.scaling.attn_factor"] = math.sqrt(1 + math.log(stretch) / math.log(original))
+        metadata[".rope.scaling.attn_factor"] = math.sqrt(
+            1 + math.log(stretch) / math.log(original)
+        )
     if architecture in ("deepseek2", "glm4moe"):
         metadata[".expert_gating_func"] = 2
         metadata[".expert_weights_norm"] = settings["norm_topk_prob"] or None
     if architecture == "deepseek2":
         metadata[".attention.head_count_kv"] = 1
         metadata[".attention.key_length"] = settings["kv_lora_rank"] + settings["qk_rope_head_dim"]
-        metadata[".attention.key_length_mla"] = settings["qk_nope_head_dim"] + settings["qk_rope_head_dim"]
-        metadata[".rope.scaling.yarn_log_multiplier"] = 0.1 * settings.get("mscale_all_dim", 0) or None
+        metadata[".attention.key_length_mla"] = (
+            settings["qk_nope_head_dim"] + settings["qk_rope_head_dim"]
+        )
+        metadata[".rope.scaling.yarn_log_multiplier"] = (
+            0.1 * settings.get("mscale_all_dim", 0) or None
+        )
     if architecture.startswith("qwen"):
-        metadata[".ssm.inner_size"] = settings["linear_num_value_heads"] * settings["linear_value_head_dim"]
+        metadata[".ssm.inner_size"] = (
+            settings["linear_num_value_heads"] * settings["linear_value_head_dim"]
+        )
     if settings["model_type"] == "olmo3":
-        metadata[".attention.sliding_window_pattern"] = [kind != "full_attention" for kind in settings["layer_types"]]
-        metadata[".rope.freq_base_swa"] = settings["rope_parameters"]["sliding_attention"]["rope_theta"]
+        metadata[".attention.sliding_window_pattern"] = [
+            kind != "full_attention" for kind in settings["layer_types"]
+        ]
+        metadata[".rope.freq_base_swa"] = settings["rope_parameters"]["sliding_attention"][
+            "rope_theta"
+        ]
     return metadata
 
 
@@ -118,11 +138,17 @@ def _changed(architecture, settings, name, values):
     if ".experts." in name:
         return _experts(architecture, name, values)
     if architecture == "mistral3" and name.endswith(("q_proj.weight", "k_proj.weight")):
-        values = values.reshape(-1, 2, settings["head_dim"] // 2, values.shape[1]).swapaxes(1, 2).reshape(values.shape)
+        values = (
+            values.reshape(-1, 2, settings["head_dim"] // 2, values.shape[1])
+            .swapaxes(1, 2)
+            .reshape(values.shape)
+        )
     if "query_key_value" in name:
         values = values.reshape(heads, 3, -1).swapaxes(0, 1).reshape(values.shape)
     if "kv_b_proj" in name:
-        keys, rest = np.split(values.reshape(heads, -1, values.shape[1]), [settings["qk_nope_head_dim"]], axis=1)
+        keys, rest = np.split(
+            values.reshape(heads, -1, values.shape[1]), [settings["qk_nope_head_dim"]], axis=1
+        )
         return {name.replace("kv_b", "k_b"): keys.swapaxes(1, 2), name.replace("kv_b", "v_b"): rest}
     return _delta_net(settings, name, values) if architecture.startswith("qwen") else {name: values}
 
@@ -134,7 +160,11 @@ def _experts(architecture, name, values):
         values = values.swapaxes(1, 2)
     if matrix.startswith("down"):
         return {f"{stack}.down_proj.{parameter}": values}
-    gate, up = (values[:, ::2], values[:, 1::2]) if architecture == "gpt-oss" else np.split(values, 2, axis=1)
+    gate, up = (
+        (values[:, ::2], values[:, 1::2])
+        if architecture == "gpt-oss"
+        else np.split(values, 2, axis=1)
+    )
     return {f"{stack}.gate_proj.{parameter}": gate, f"{stack}.up_proj.{parameter}": up}
 
 

@@ -11,7 +11,9 @@ from tests import tiny
 
 TYPES = gguf.GGMLQuantizationType
 WIDTH, VOCAB = 256, 264
-CONFIG = tiny.config(vocab=VOCAB, layers=1, hidden_size=WIDTH, intermediate_size=WIDTH, head_dim=64, context=600)
+CONFIG = tiny.config(
+    vocab=VOCAB, layers=1, hidden_size=WIDTH, intermediate_size=WIDTH, head_dim=64, context=600
+)
 _HALVES = {
     "Q4_1": [0, 2],
     "Q5_1": [0, 2],
@@ -31,7 +33,9 @@ def blocks(kind, shape, seed=0):
     if kind == "MXFP4":
         octets[..., 0] = random.integers(119, 123, size=octets.shape[:-1])
     for at in () if kind == "MXFP4" else _HALVES.get(kind, [0]):
-        octets[..., at : at + 2] = random.normal(size=(*octets.shape[:-1], 1)).astype(np.float16).view(np.uint8)
+        octets[..., at : at + 2] = (
+            random.normal(size=(*octets.shape[:-1], 1)).astype(np.float16).view(np.uint8)
+        )
     if kind != "MXFP4":
         spread = gguf.dequantize(octets.reshape(*shape[:-1], -1), TYPES[kind]).std()
         for at in _HALVES.get(kind, [0]):
@@ -67,7 +71,9 @@ def write(path, metadata, tensors, matrix_type="F32"):
             continue
         is_matrix = values.ndim > 1 and name.endswith(".weight") and "gate_inp" not in name
         if matrix_type != "F32" and is_matrix and values.shape[-1] % 32 == 0:
-            writer.add_tensor(name, gguf.quantize(values, TYPES[matrix_type]), raw_dtype=TYPES[matrix_type])
+            writer.add_tensor(
+                name, gguf.quantize(values, TYPES[matrix_type]), raw_dtype=TYPES[matrix_type]
+            )
         else:
             writer.add_tensor(name, values)
     _finish(writer)
@@ -84,15 +90,32 @@ def _finish(writer):
 def write_llama(path, kinds=None, usual="Q4_K", metadata=None, without=(), **options):
     """A model with a byte-level tokenizer. Returns its tensors as floats, under `transformers`' names."""
     writer, floats = gguf.GGUFWriter(path, "llama", **options), {}
-    sizes = {"block_count": 1, "context_length": 600, "embedding_length": WIDTH, "feed_forward_length": WIDTH}
+    sizes = {
+        "block_count": 1,
+        "context_length": 600,
+        "embedding_length": WIDTH,
+        "feed_forward_length": WIDTH,
+    }
     for key, value in (sizes | {"attention.head_count": 4, "attention.head_count_kv": 2}).items():
         writer.add_uint32(f"llama.{key}", value)
     writer.add_layer_norm_rms_eps(1e-6)
     described = json.loads(tiny.tokenizer().backend_tokenizer.to_str())
-    tokens = [*described["model"]["vocab"], "<start>", "<end>", *(f"[PAD{n}]" for n in range(258, VOCAB))]
-    own = {"model": "gpt2", "pre": "gpt-2", "tokens": tokens, "token_type": [1] * 256 + [3] * 2 + [5] * 6}
+    tokens = [
+        *described["model"]["vocab"],
+        "<start>",
+        "<end>",
+        *(f"[PAD{n}]" for n in range(258, VOCAB)),
+    ]
+    own = {
+        "model": "gpt2",
+        "pre": "gpt-2",
+        "tokens": tokens,
+        "token_type": [1] * 256 + [3] * 2 + [5] * 6,
+    }
     given = {f"tokenizer.ggml.{key}": value for key, value in (own | {"eos_token_id": 257}).items()}
-    for key, value in (given | {"tokenizer.chat_template": tiny.CHAT_TEMPLATE} | (metadata or {})).items():
+    for key, value in (
+        given | {"tokenizer.chat_template": tiny.CHAT_TEMPLATE} | (metadata or {})
+    ).items():
         if value is not None:
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 1)
@@ -101,7 +124,11 @@ def write_llama(path, kinds=None, usual="Q4_K", metadata=None, without=(), **opt
         if (module := theirs.split(".")[-2]) in without:
             continue
         kind = "F32" if values.ndim == 1 else (kinds or {}).get(module, usual)
-        stored = gguf.quantize(values, TYPES[kind]) if "F" in kind[:2] else blocks(kind, values.shape, seed)
+        stored = (
+            gguf.quantize(values, TYPES[kind])
+            if "F" in kind[:2]
+            else blocks(kind, values.shape, seed)
+        )
         writer.add_tensor(theirs, stored, raw_dtype=TYPES[kind])
         floats[name] = gguf.dequantize(stored, TYPES[kind])
         if module in ("attn_q", "attn_k"):

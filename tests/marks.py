@@ -4,7 +4,9 @@ import pytest
 
 
 def _marked(mark, cases):
-    return [pytest.param(*(case if isinstance(case, tuple) else [case]), marks=mark) for case in cases]
+    return [
+        pytest.param(*(case if isinstance(case, tuple) else [case]), marks=mark) for case in cases
+    ]
 
 
 def slowly(*cases):

@@ -20,7 +20,9 @@ def distribution(logits, *, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
     return p / p.sum()
 
 
-def penalised(logits, prompt, answer, *, repetition_penalty=1.0, presence_penalty=0.0, frequency_penalty=0.0):
+def penalised(
+    logits, prompt, answer, *, repetition_penalty=1.0, presence_penalty=0.0, frequency_penalty=0.0
+):
     logits = np.array(logits, np.float64)
     for token in {*prompt, *answer}:
         logits[token] *= 1 / repetition_penalty if logits[token] > 0 else repetition_penalty
@@ -31,9 +33,15 @@ def penalised(logits, prompt, answer, *, repetition_penalty=1.0, presence_penalt
 
 def fit(counts, probabilities):
     """The chi-square p-value, with rare outcomes pooled. An impossible outcome gives 0."""
-    counts, expected = np.ravel(counts), np.ravel(probabilities) / np.sum(probabilities) * np.sum(counts)
+    counts, expected = (
+        np.ravel(counts),
+        np.ravel(probabilities) / np.sum(probabilities) * np.sum(counts),
+    )
     if counts[expected == 0].any():
         return 0.0
     common, rare = expected >= 5, (expected < 5) & (expected > 0)
-    cells = [np.append(each[common], each[rare].sum()) if rare.any() else each[common] for each in (counts, expected)]
+    cells = [
+        np.append(each[common], each[rare].sum()) if rare.any() else each[common]
+        for each in (counts, expected)
+    ]
     return scipy.stats.chisquare(*cells).pvalue if len(cells[0]) > 1 else 1.0

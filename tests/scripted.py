@@ -12,7 +12,11 @@ GREETING = "Hello, world."
 _CALL = '\n{"name": "sky", "arguments": {"days": 1}}\n'
 _GREETS = [":", "<think>", "Let me", " see.", "</think>", "Hello,", " world.", "<end>"]
 _CALLS = ["<tool_call>", _CALL, "</tool_call>", "<end>"]
-_TEMPLATE = "{{ tone }}" + chats.TEMPLATES["hermes"] + "assistant:{{ '<think></think>' if enable_thinking is false }}"
+_TEMPLATE = (
+    "{{ tone }}"
+    + chats.TEMPLATES["hermes"]
+    + "assistant:{{ '<think></think>' if enable_thinking is false }}"
+)
 
 
 def tokenizer():

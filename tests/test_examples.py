@@ -32,8 +32,16 @@ def folders(folders, drafter_folder):
 
 
 def with_tiny_models(text, folders):
-    text = re.sub(r"(z-lab|AngelSlim)/[\w.-]+", str(folders[2]), re.sub(r"Qwen/[\w.-]+", str(folders[0]), text))
-    return re.sub(r"HuggingFaceTB/SmolLM2-([\w.]+)-Instruct", lambda name: str(folders[name[1] == "135M"]), text)
+    text = re.sub(
+        r"(z-lab|AngelSlim)/[\w.-]+",
+        str(folders[2]),
+        re.sub(r"Qwen/[\w.-]+", str(folders[0]), text),
+    )
+    return re.sub(
+        r"HuggingFaceTB/SmolLM2-([\w.]+)-Instruct",
+        lambda name: str(folders[name[1] == "135M"]),
+        text,
+    )
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -48,22 +56,34 @@ def test_links_and_command_lines_are_valid(page, monkeypatch):
         assert linked.exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+            assert anchor in [
+                re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings
+            ]
 
 
 def test_reference_names_everything_that_is_public():
     reference = (ROOT / "docs" / "reference.md").read_text()
-    assert [name for name in [*mcsd.__all__, *_COMMANDS] if not re.search(rf"`(mcsd )?{name}\b", reference)] == []
+    assert [
+        name
+        for name in [*mcsd.__all__, *_COMMANDS]
+        if not re.search(rf"`(mcsd )?{name}\b", reference)
+    ] == []
 
 
 @pytest.mark.examples
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name
+)
 def test_code_of_a_page_runs(page, folders, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     if "runs/quick-head" in page.read_text():  # A command of that page trains it.
         Path("configs").symlink_to(ROOT / "configs")
-        mcsd.save_head(tiny.random_head(mcsd.load_model(folders[1]), judges_drawn=True), "runs/quick-head")
-    exec(compile(with_tiny_models("\n".join(blocks(page, "python")), folders), page.name, "exec"), {})
+        mcsd.save_head(
+            tiny.random_head(mcsd.load_model(folders[1]), judges_drawn=True), "runs/quick-head"
+        )
+    exec(
+        compile(with_tiny_models("\n".join(blocks(page, "python")), folders), page.name, "exec"), {}
+    )
 
 
 @pytest.mark.examples
@@ -73,14 +93,19 @@ def test_generate_commands_of_the_manual_run(folders, mcsd_command, tmp_path, mo
     Path("configs").mkdir()
     for config in (ROOT / "configs").glob("*.yaml"):
         Path("configs", config.name).write_text(with_tiny_models(config.read_text(), folders))
-    assert {mcsd_command(*command)[0] for command in commands(ROOT / "docs" / "generating.md")} == {0}
+    assert {mcsd_command(*command)[0] for command in commands(ROOT / "docs" / "generating.md")} == {
+        0
+    }
 
 
 @pytest.mark.examples
 @pytest.mark.parametrize(
     "path",
     # The accelerator's notebook only runs a command that CI runs already.
-    [path if path.stem != "accelerator" else thoroughly(path)[0] for path in sorted(ROOT.glob("notebooks/*.ipynb"))],
+    [
+        path if path.stem != "accelerator" else thoroughly(path)[0]
+        for path in sorted(ROOT.glob("notebooks/*.ipynb"))
+    ],
     ids=lambda path: path.name,
 )
 def test_notebook_runs(path, folders, tmp_path, monkeypatch):

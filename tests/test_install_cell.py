@@ -45,7 +45,11 @@ class Session:
         return subprocess.CompletedProcess(command, 0, "")
 
     def run(self, source=ROOT, pip=None):
-        standard_library = [path for path in sys.path if path.startswith(sys.base_prefix) and "-packages" not in path]
+        standard_library = [
+            path
+            for path in sys.path
+            if path.startswith(sys.base_prefix) and "-packages" not in path
+        ]
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(sys, "path", [str(self.site), *standard_library])
             patch.setattr(subprocess, "run", pip or self.pip)
@@ -84,7 +88,12 @@ def test_supported_jax_is_kept_and_its_plugin_left_alone(session, version):
 @pytest.mark.parametrize("version", ["0.7.2", "99.0"])
 @pytest.mark.parametrize(
     ("plugin", "extra"),
-    [("jax-cuda12-plugin", "cuda12"), ("jax_cuda13_plugin", "cuda13"), ("libtpu", "tpu"), ("numpy", "cpu")],
+    [
+        ("jax-cuda12-plugin", "cuda12"),
+        ("jax_cuda13_plugin", "cuda13"),
+        ("libtpu", "tpu"),
+        ("numpy", "cpu"),
+    ],
 )
 def test_other_jax_is_replaced_with_its_plugin(session, version, plugin, extra):
     session.add("jax", version)

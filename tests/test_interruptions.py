@@ -46,7 +46,11 @@ def killable(tmp_path, monkeypatch, pytestconfig):
 
     def start(*command):
         arguments = [sys.executable, "-c", KILLED, tmp_path / "run", *map(str, command)]
-        started.append(process := subprocess.Popen(arguments, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True))
+        started.append(
+            process := subprocess.Popen(
+                arguments, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+            )
+        )
 
         def run(operations=-1):
             print(operations, file=process.stdin, flush=True)
@@ -60,17 +64,44 @@ def killable(tmp_path, monkeypatch, pytestconfig):
 
 
 def models(folders):
-    return "--target-model", folders[0], "--draft-model", folders[1], "--dtype", "float32", "--max-new-tokens", 8
+    return (
+        "--target-model",
+        folders[0],
+        "--draft-model",
+        folders[1],
+        "--dtype",
+        "float32",
+        "--max-new-tokens",
+        8,
+    )
 
 
 @pytest.mark.slow
-def test_generate_killed_at_random_points_writes_each_row_once(killable, folders, mcsd_command, tmp_path):
-    command = "generate", *"abcdefghijklmnopqrst", *models(folders), "--tree", "2", "--seed", 0, "--temperature", 1
-    run, out = killable(*command, "--out", tmp_path / "run" / "out.jsonl"), tmp_path / "run" / "out.jsonl"
+def test_generate_killed_at_random_points_writes_each_row_once(
+    killable, folders, mcsd_command, tmp_path
+):
+    command = (
+        "generate",
+        *"abcdefghijklmnopqrst",
+        *models(folders),
+        "--tree",
+        "2",
+        "--seed",
+        0,
+        "--temperature",
+        1,
+    )
+    run, out = (
+        killable(*command, "--out", tmp_path / "run" / "out.jsonl"),
+        tmp_path / "run" / "out.jsonl",
+    )
     assert [run(point) for point in random.Random(0).sample(range(4, 14), 3)] == [-9] * 3
     assert 0 < len(out.read_text().splitlines()) < 20 and run() == 0
     whole = mcsd_command(*command, "--json")[1]
-    ours, expected = ([json.loads(line)["tokens"] for line in text.splitlines()] for text in (out.read_text(), whole))
+    ours, expected = (
+        [json.loads(line)["tokens"] for line in text.splitlines()]
+        for text in (out.read_text(), whole)
+    )
     assert ours == expected
 
 
@@ -81,7 +112,10 @@ def test_save_killed_at_random_points_leaves_one_whole_model(killable, folders, 
     for point in [*random.Random(0).sample(range(70), 8), -1]:
         mcsd.save_model(old, tmp_path / "run")
         status, loaded = run(point), mcsd.Pipeline.from_pretrained(tmp_path / "run").target
-        same = [all(map(np.array_equal, jax.tree.leaves(loaded), jax.tree.leaves(each))) for each in (old, new)]
+        same = [
+            all(map(np.array_equal, jax.tree.leaves(loaded), jax.tree.leaves(each)))
+            for each in (old, new)
+        ]
         found.add((status, same.index(True)))
     assert {(-9, 0), (0, 1)} <= found <= {(-9, 0), (-9, 1), (0, 1)}
     assert len(list((tmp_path / "run").glob("save-*/arrays*"))) == 1
@@ -90,7 +124,16 @@ def test_save_killed_at_random_points_leaves_one_whole_model(killable, folders, 
 @pytest.mark.slow
 def test_training_killed_at_random_points_gives_the_same_head(killable, folders, tmp_path):
     (tmp_path / "prompts.txt").write_text("\n".join("abcdefghijkl"))
-    command = "train-head", *models(folders), "--prompts", tmp_path / "prompts.txt", "--batch-size", 4, "--epochs", 4
+    command = (
+        "train-head",
+        *models(folders),
+        "--prompts",
+        tmp_path / "prompts.txt",
+        "--batch-size",
+        4,
+        "--epochs",
+        4,
+    )
     run = killable(*command, "--out", tmp_path / "run" / "head")
     assert [run(random.Random(0).randrange(most // 2, most)) for most in (16, 50, 130)] == [-9] * 3
     assert run() == killable(*command, "--out", tmp_path / "whole")() == 0
@@ -108,14 +151,23 @@ def test_training_killed_at_random_points_gives_the_same_head(killable, folders,
         (("distill", "--prompts", "prompts.txt"), "out-work/.mcsd.lock"),
     ],
 )
-def test_second_run_on_one_output_is_refused(mcsd_command, folders, tmp_path, monkeypatch, command, lock):
+def test_second_run_on_one_output_is_refused(
+    mcsd_command, folders, tmp_path, monkeypatch, command, lock
+):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "prompts.txt").write_text("a\nb\nc")
     with filelock.FileLock(tmp_path / lock):
         status, _, errors = mcsd_command(*command, *models(folders), "--out", "out")
-    assert (status, "another run is writing" in errors, (tmp_path / "out").exists()) == (2, True, False)
+    assert (status, "another run is writing" in errors, (tmp_path / "out").exists()) == (
+        2,
+        True,
+        False,
+    )
 
 
 def test_second_save_to_one_folder_is_refused(tmp_path):
-    with filelock.FileLock(tmp_path / ".mcsd.lock"), pytest.raises(ValueError, match="another run is writing"):
+    with (
+        filelock.FileLock(tmp_path / ".mcsd.lock"),
+        pytest.raises(ValueError, match="another run is writing"),
+    ):
         mcsd.save_model(tiny.model(), tmp_path)

@@ -31,7 +31,11 @@ BOS_TEMPLATE = (
 
 def tensor(name, shape, seed=0):
     # RandomState's stream is frozen across NumPy releases, which the stored fixtures rely on.
-    values = np.random.RandomState(zlib.crc32(name.encode()) ^ seed).standard_normal(shape).astype(np.float32)
+    values = (
+        np.random.RandomState(zlib.crc32(name.encode()) ^ seed)
+        .standard_normal(shape)
+        .astype(np.float32)
+    )
     is_scale = len(shape) == 1 and name.endswith(("weight", "scale", "scalar"))
     return 1 + 0.2 * values if is_scale else 0.25 * values
 
@@ -54,16 +58,21 @@ def config(vocab=16, context=64, layers=2, **settings):
 def params(settings, noise=0.0, seed=0):
     """With `noise`, a perturbed copy: a draft that agrees with its target often, but not always."""
     shapes = {
-        piece.name: piece.stored_shape for weight in layout(describe(settings)).values() for piece in weight.pieces
+        piece.name: piece.stored_shape
+        for weight in layout(describe(settings)).values()
+        for piece in weight.pieces
     }
     return {
-        name: tensor(name, shape, seed) + noise * (tensor(name, shape, seed + 1) - tensor(name, shape, seed + 2))
+        name: tensor(name, shape, seed)
+        + noise * (tensor(name, shape, seed + 1) - tensor(name, shape, seed + 2))
         for name, shape in shapes.items()
     }
 
 
 def model(noise=0.0, seed=0, placing=None, **settings):
-    return mcsd.from_params(config(**settings), params(config(**settings), noise, seed), **(placing or {}))
+    return mcsd.from_params(
+        config(**settings), params(config(**settings), noise, seed), **(placing or {})
+    )
 
 
 def pair(**settings):
@@ -73,13 +82,17 @@ def pair(**settings):
 def prompts(lengths, vocab=16, width=None):
     """Random rows, padded with ids that no vocabulary has."""
     tokens = np.random.default_rng(0).integers(vocab, size=(len(lengths), width or max(lengths)))
-    return np.where(np.arange(tokens.shape[1]) < np.array(lengths)[:, None], tokens, 10**6), np.array(lengths)
+    return np.where(
+        np.arange(tokens.shape[1]) < np.array(lengths)[:, None], tokens, 10**6
+    ), np.array(lengths)
 
 
 def greedy_reference(target, tokens, lengths, new):
     """Greedy decoding with no cache and no loop: a whole causal pass for each token."""
     rows = np.arange(len(tokens))
-    text = np.pad(np.where(np.arange(tokens.shape[1]) < lengths[:, None], tokens, 0), ((0, 0), (0, new)))
+    text = np.pad(
+        np.where(np.arange(tokens.shape[1]) < lengths[:, None], tokens, 0), ((0, 0), (0, new))
+    )
     for step in range(new):
         logits = np.asarray(mcsd.logits(target, text[:, : target.context_length]))
         text[rows, lengths + step] = logits[rows, lengths + step - 1].argmax(-1)
@@ -101,7 +114,9 @@ def tokenizer(reverse=False):
     import transformers
 
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet(), reverse=reverse)
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE({token: i for i, token in enumerate(alphabet)}, []))
+    backend = tokenizers.Tokenizer(
+        tokenizers.models.BPE({token: i for i, token in enumerate(alphabet)}, [])
+    )
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = tokenizers.decoders.ByteLevel()
     backend.add_special_tokens(["<start>", "<end>"])
@@ -116,12 +131,32 @@ def byte_fallback_tokenizer(template=BOS_TEMPLATE):
     import transformers
     from tokenizers import decoders, normalizers, processors
 
-    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "o", "k", "ok", "▁ok", "鳥"]
+    pieces = [
+        "<unk>",
+        "<s>",
+        "</s>",
+        *(f"<0x{byte:02X}>" for byte in range(256)),
+        "▁",
+        "o",
+        "k",
+        "ok",
+        "▁ok",
+        "鳥",
+    ]
     merges = [("o", "k"), ("▁", "ok")]
-    model = tokenizers.models.BPE({piece: i for i, piece in enumerate(pieces)}, merges, byte_fallback=True)
+    model = tokenizers.models.BPE(
+        {piece: i for i, piece in enumerate(pieces)}, merges, byte_fallback=True
+    )
     backend = tokenizers.Tokenizer(model)
-    backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
-    steps = decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)
+    backend.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    )
+    steps = (
+        decoders.Replace("▁", " "),
+        decoders.ByteFallback(),
+        decoders.Fuse(),
+        decoders.Strip(" ", 1, 0),
+    )
     backend.decoder = decoders.Sequence(list(steps))
     backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
     backend.add_special_tokens(["<unk>", "<s>", "</s>", "<turn>"])
@@ -140,7 +175,9 @@ def reciting(tokens, tokenizer, size=272):
 
 def write_text_model(folder, noise=0.0, generation=None, reverse=False, **settings):
     settings = config(vocab=264, context=600, layers=1, eos_token_id=257) | settings
-    tokenizer(reverse).save_pretrained(write_checkpoint(folder, settings, params(settings, noise), generation))
+    tokenizer(reverse).save_pretrained(
+        write_checkpoint(folder, settings, params(settings, noise), generation)
+    )
     return folder
 
 
@@ -158,7 +195,9 @@ class Bigram:
         """From a row per token, or one row for all."""
         size = np.shape(probabilities)[-1]
         with np.errstate(divide="ignore"):
-            return cls(jnp.asarray(np.log(np.broadcast_to(probabilities, (size, size))), jnp.float32))
+            return cls(
+                jnp.asarray(np.log(np.broadcast_to(probabilities, (size, size))), jnp.float32)
+            )
 
     @property
     def vocab_size(self):
@@ -188,9 +227,15 @@ def measurement(curves=None, **changes):
 def random_head(draft, seed=0, judges_drawn=False):
     """A head whose predictions are spread over the whole range, and mean nothing."""
     head = mcsd.Head.init(draft, jax.random.key(seed), judges_drawn=judges_drawn)
-    joint_readout = jax.tree.map(lambda zeros: jnp.asarray(tensor("joint", zeros.shape)), head.joint_readout)
-    readout, bias = (head.readout, -0.25) if judges_drawn else (20 * head.readout, 0.5)  # its joint layer spreads them
-    return dataclasses.replace(head, readout=readout, bias=head.bias + bias, joint_readout=joint_readout)
+    joint_readout = jax.tree.map(
+        lambda zeros: jnp.asarray(tensor("joint", zeros.shape)), head.joint_readout
+    )
+    readout, bias = (
+        (head.readout, -0.25) if judges_drawn else (20 * head.readout, 0.5)
+    )  # its joint layer spreads them
+    return dataclasses.replace(
+        head, readout=readout, bias=head.bias + bias, joint_readout=joint_readout
+    )
 
 
 def as_floats(model):
@@ -207,7 +252,11 @@ def as_floats(model):
 
 
 def assert_stands_for(model, tensors, **tolerance):
-    found = named_tensors(layout(model.architecture), jax.device_get(as_floats(model).weights), np.concatenate)
+    found = named_tensors(
+        layout(model.architecture), jax.device_get(as_floats(model).weights), np.concatenate
+    )
     assert found.keys() == tensors.keys()
     for name, values in tensors.items():
-        np.testing.assert_allclose(found[name], values, **{"rtol": 1e-6, "atol": 1e-7} | tolerance, err_msg=name)
+        np.testing.assert_allclose(
+            found[name], values, **{"rtol": 1e-6, "atol": 1e-7} | tolerance, err_msg=name
+        )

@@ -56,7 +56,22 @@ KEYS = ["a", "b", "ab", "\n", "é"]
 FORMATS = ["date", "date", "ipv4", "ipv6", "uuid", "email"]
 BOUNDS = ["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"]
 # These make the walk meet the ends of ranges, and escapes in keys.
-LIKELY_PIECES = ["0", "9", ".", "-", '"', "a", "\\u0061", "\\u000a", "0" * 25, "9" * 25, "02-29", "}", "]", ","]
+LIKELY_PIECES = [
+    "0",
+    "9",
+    ".",
+    "-",
+    '"',
+    "a",
+    "\\u0061",
+    "\\u000a",
+    "0" * 25,
+    "9" * 25,
+    "02-29",
+    "}",
+    "]",
+    ",",
+]
 
 
 def compiler():
@@ -64,11 +79,17 @@ def compiler():
 
 
 def random_number(draw):
-    return draw.choice(NUMBERS) if draw.random() < 0.8 else round(draw.uniform(-3, 3), draw.randint(0, 17))
+    return (
+        draw.choice(NUMBERS)
+        if draw.random() < 0.8
+        else round(draw.uniform(-3, 3), draw.randint(0, 17))
+    )
 
 
 def random_value(draw):
-    return draw.choice([random_number(draw)] * 6 + [None, True, "a", "\x01", [random_number(draw)], {"a": 1.5}])
+    return draw.choice(
+        [random_number(draw)] * 6 + [None, True, "a", "\x01", [random_number(draw)], {"a": 1.5}]
+    )
 
 
 def some(draw, chance, **keywords):
@@ -82,31 +103,51 @@ def random_schema(draw, depth=2, kind=None):
     )
     if kind == "number":
         bounds = some(draw, 0.4, **{name: random_number(draw) for name in BOUNDS})
-        return {"type": draw.choice(["number", "integer"])} | bounds | some(draw, 0.3, multipleOf=draw.choice(STEPS))
+        return (
+            {"type": draw.choice(["number", "integer"])}
+            | bounds
+            | some(draw, 0.3, multipleOf=draw.choice(STEPS))
+        )
     if kind == "enum":
         values = [random_value(draw) for _ in range(draw.randint(1, 3))]
-        return draw.choice([{"enum": values}, {"const": values[0]}]) | some(draw, 0.2, minimum=0, type="integer")
+        return draw.choice([{"enum": values}, {"const": values[0]}]) | some(
+            draw, 0.2, minimum=0, type="integer"
+        )
     if kind == "string":
         rules = some(draw, 0.3, minLength=2, pattern=draw.choice(["^a|b$", "[0-9]", "^..$"]))
         return draw.choice(
-            [{"type": "string", "format": draw.choice(FORMATS)}, {"type": "string", "maxLength": 3} | rules]
+            [
+                {"type": "string", "format": draw.choice(FORMATS)},
+                {"type": "string", "maxLength": 3} | rules,
+            ]
         )
     if kind == "both":
         shared = draw.choice(["number", "object", "array", None])
         parts = [random_schema(draw, depth - 1, shared) for _ in range(2)]
-        return draw.choice([{name: parts} for name in ("allOf", "anyOf", "oneOf")] + [parts[0] | {"anyOf": parts[1:]}])
+        return draw.choice(
+            [{name: parts} for name in ("allOf", "anyOf", "oneOf")]
+            + [parts[0] | {"anyOf": parts[1:]}]
+        )
 
     def part():
         return random_schema(draw, depth - 1)
 
     counts = draw.randint(0, 3), draw.randint(0, 3)
     if kind == "array":
-        rules = some(draw, 0.4, items=part(), prefixItems=[part()], minItems=counts[0], maxItems=counts[1])
+        rules = some(
+            draw, 0.4, items=part(), prefixItems=[part()], minItems=counts[0], maxItems=counts[1]
+        )
         return {"type": "array"} | rules | some(draw, 0.1, additionalItems=False)
     properties = {key: part() for key in draw.sample(KEYS, 2)}
     rules = some(draw, 0.6, properties=properties, required=draw.sample(KEYS, draw.randint(0, 2)))
     rules |= some(draw, 0.5, additionalProperties=draw.choice([False, part()]))
-    rules |= some(draw, 0.2, patternProperties={"^a": part()}, minProperties=counts[0], maxProperties=counts[1])
+    rules |= some(
+        draw,
+        0.2,
+        patternProperties={"^a": part()},
+        minProperties=counts[0],
+        maxProperties=counts[1],
+    )
     return {"type": "object"} | rules
 
 
@@ -124,7 +165,11 @@ def random_answer(grammar, draw, max_tokens=120):
                 return tokenizer.decode(tokens)
             likely = [each for each in _likely_tokens(tokenizer) if mask[each[0]]]
             others = np.flatnonzero(mask[:END]).tolist()
-            piece = list(draw.choice(likely)) if likely and draw.random() < 0.7 else [draw.choice(others)]
+            piece = (
+                list(draw.choice(likely))
+                if likely and draw.random() < 0.7
+                else [draw.choice(others)]
+            )
         tokens.append(piece.pop(0))
         matcher.consume_token(tokens[-1])
     return None

@@ -21,8 +21,12 @@ class Network(nn.Module):
 
     def __call__(self, tokens, positions, mask, cache):
         x = self.embed(tokens) + self.embed_position(positions)
-        queries, keys, values = self.project(x).transpose(2, 0, 3, 1, 4)  # each [batch, heads, tokens, dim]
-        attended = mcsd.attend(queries, keys, values, positions=positions, mask=mask, cache=cache, layer=0)
+        queries, keys, values = self.project(x).transpose(
+            2, 0, 3, 1, 4
+        )  # each [batch, heads, tokens, dim]
+        attended = mcsd.attend(
+            queries, keys, values, positions=positions, mask=mask, cache=cache, layer=0
+        )
         return x + attended[:, 0], mcsd.KeyValues.stack([(keys, values)])
 
     def logits(self, hidden):
@@ -56,4 +60,6 @@ class LinenModel:
         return self.network.apply(self.variables, hidden, method="logits")
 
     def init_cache(self, batch, capacity):
-        return mcsd.Cache.empty(layers=1, batch=batch, heads=1, capacity=capacity, head_dim=self.network.width)
+        return mcsd.Cache.empty(
+            layers=1, batch=batch, heads=1, capacity=capacity, head_dim=self.network.width
+        )

@@ -19,8 +19,12 @@ class NnxModel(nnx.Module):
     def __call__(self, tokens, positions, mask, cache):
         x, entries = self.embed(tokens) + self.embed_position(positions), []
         for layer, project in enumerate(self.projections):
-            queries, keys, values = project(x).transpose(2, 0, 3, 1, 4)  # each [batch, heads, tokens, dim]
-            attended = mcsd.attend(queries, keys, values, positions=positions, mask=mask, cache=cache, layer=layer)
+            queries, keys, values = project(x).transpose(
+                2, 0, 3, 1, 4
+            )  # each [batch, heads, tokens, dim]
+            attended = mcsd.attend(
+                queries, keys, values, positions=positions, mask=mask, cache=cache, layer=layer
+            )
             x += attended.swapaxes(1, 2).reshape(x.shape)
             entries.append((keys, values))
         return x, mcsd.KeyValues.stack(entries)
@@ -30,4 +34,6 @@ class NnxModel(nnx.Module):
 
     def init_cache(self, batch, capacity):
         layers = len(self.projections)
-        return mcsd.Cache.empty(layers=layers, batch=batch, heads=self.heads, capacity=capacity, head_dim=self.head_dim)
+        return mcsd.Cache.empty(
+            layers=layers, batch=batch, heads=self.heads, capacity=capacity, head_dim=self.head_dim
+        )

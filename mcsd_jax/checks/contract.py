@@ -26,7 +26,8 @@ BAD_TOKEN = -1
 
 def require_sizes(drafter: Drafter) -> None:
     """Raises unless a drafter that shapes its own tree says how large that tree is."""
-    size, depth = getattr(drafter, "size", None), getattr(drafter, "depth", None)
+    size = getattr(drafter, "size", None)
+    depth = getattr(drafter, "depth", None)
     if not (isinstance(size, int) and isinstance(depth, int) and 0 <= depth < size):
         raise InputError(
             f"a drafter needs a size that counts the root, and a smaller depth, both as Python integers; "
@@ -63,15 +64,22 @@ class CheckedDrafter:
             for each in (state, after)
         )
         if jax.tree.flatten(given) != jax.tree.flatten(returned):
-            raise InputError(f"observe must return a state like the one it is given, {given}; got {returned}")
+            raise InputError(
+                f"observe must return a state like the one it is given, {given}; got {returned}"
+            )
         return after
 
     def propose(self, state: PyTree, context: Context) -> tuple[Proposal, PyTree]:
         with _blaming("propose"):
             returned = self.drafter.propose(state, context)
-        if not (isinstance(returned, tuple) and len(returned) == 2 and isinstance(returned[0], Proposal)):
-            raise InputError(f"propose must return a pair like (proposal, None), got a {type(returned).__name__}")
-        (proposal, work), nodes = returned, (len(context.active), self.drafter.size)
+        if not (
+            isinstance(returned, tuple) and len(returned) == 2 and isinstance(returned[0], Proposal)
+        ):
+            raise InputError(
+                f"propose must return a pair like (proposal, None), got a {type(returned).__name__}"
+            )
+        proposal, work = returned
+        nodes = (len(context.active), self.drafter.size)
         for name, shape, dtype in (
             ("tokens", nodes, jnp.signedinteger),
             ("parents", nodes, jnp.signedinteger),
@@ -111,27 +119,37 @@ def _blaming(method: str) -> Iterator[None]:
 def require_trees(proposals: Proposal, depth: int) -> None:
     """Raises unless each of a batch of proposals, on the host, is a tree as `Proposal` describes it."""
     tokens, parents, kinds, ancestors, q, live = (
-        np.asarray(getattr(proposals, name)) for name in ("tokens", "parents", "kinds", "ancestors", "q", "live")
+        np.asarray(getattr(proposals, name))
+        for name in ("tokens", "parents", "kinds", "ancestors", "q", "live")
     )
-    rows, nodes = np.arange(len(parents))[:, None], np.arange(parents.shape[1])
-    is_root, above = nodes == 0, parents.clip(0, len(nodes) - 1)
+    rows = np.arange(len(parents))[:, None]
+    nodes = np.arange(parents.shape[1])
+    is_root = nodes == 0
+    above = parents.clip(0, len(nodes) - 1)
     is_child = live & ~is_root
     paths = (ancestors[rows, above] & ~is_root[:, None]) | np.eye(len(nodes), dtype=bool)
     siblings = is_child[:, None, :] & (parents[:, :, None] == parents[:, None, :])
-    earlier, next_to = (
-        np.tril(siblings, -1).any(-1),
-        (np.cumsum(live, 1)[:, :, None] - 1 == np.cumsum(live, 1)[:, None]),
-    )
+    earlier = np.tril(siblings, -1).any(-1)
+    next_to = np.cumsum(live, 1)[:, :, None] - 1 == np.cumsum(live, 1)[:, None]
     is_distribution = (np.abs(q.sum(-1) - 1) < 1e-3) & (q >= 0).all(-1)
     for wrong, rule in (
         (~np.isin(kinds, list(Kind)), "each kind must be a mcsd.Kind"),
-        (is_root & (~live | (tokens == BAD_TOKEN)), "node 0 must hold context.root, and must not be VOID"),
+        (
+            is_root & (~live | (tokens == BAD_TOKEN)),
+            "node 0 must hold context.root, and must not be VOID",
+        ),
         (live & (tokens == BAD_TOKEN), "each token must lie in the target's vocabulary"),
         (is_root & (parents != -1), "the root's parent must be -1"),
         (is_child & ((parents < 0) | (parents >= nodes)), "each node's parent must come before it"),
         (is_child & ~live[rows, above], "the children of a VOID node must be VOID"),
-        (live & (ancestors != paths).any(-1), "a node's ancestors must be its parent's, and the node itself"),
-        (live & (ancestors.sum(-1) > depth + 1), f"no node may lie below the drafter's depth of {depth}"),
+        (
+            live & (ancestors != paths).any(-1),
+            "a node's ancestors must be its parent's, and the node itself",
+        ),
+        (
+            live & (ancestors.sum(-1) > depth + 1),
+            f"no node may lie below the drafter's depth of {depth}",
+        ),
         (is_child & earlier & ~(siblings & next_to).any(-1), "live siblings must stand together"),
         (
             is_child & (kinds == Kind.SAMPLED) & ~is_distribution[rows, above],

@@ -35,7 +35,8 @@ from mcsd_jax.models.protocol import Model, placement_of
 from mcsd_jax.system.errors import InputError
 
 _ROUNDING = 1e-5
-_MOST_NODES, _MOST_SCRIPTS = 10, 20_000
+_MOST_NODES = 10
+_MOST_SCRIPTS = 20_000
 _ROWS = 32  # This many scripts run side by side, as one batch.
 _ROUNDS = 3
 # In the first prompt no token recurs. The end of the second repeats 9 earlier tokens, for drafters that look back.
@@ -75,24 +76,38 @@ def check_drafter(
         prompt: the token ids of a further prompt, for a drafter that does something only on certain texts.
         settings: the settings of a `Plan`. The default `tree` is "2x1", unless the drafter shapes its own.
     """
-    name, drafter = type(drafter).__name__, as_drafter(drafter, head)
-    plan = Plan.from_dict({"tree": OWN if drafter.shapes_itself else "2x1", "verifier": "traversal", **settings})
+    name = type(drafter).__name__
+    drafter = as_drafter(drafter, head)
+    plan = Plan.from_dict(
+        {"tree": OWN if drafter.shapes_itself else "2x1", "verifier": "traversal", **settings}
+    )
     check_plan(plan, drafter, head, "give")
     if plan.tree is None or plan.tail_rows is not None:
-        raise InputError("the check makes the drafter draft in every round; leave out tail_rows, and name a tree")
+        raise InputError(
+            "the check makes the drafter draft in every round; leave out tail_rows, and name a tree"
+        )
     if plan.verifier == COUPLED:
-        raise InputError("no drafter can bias the rule coupled, so there is nothing to check; name another verifier")
+        raise InputError(
+            "no drafter can bias the rule coupled, so there is nothing to check; name another verifier"
+        )
     if drafter.shapes_itself:
         require_sizes(drafter)
     drafter = drafter.cheaper(plan.draft_bits, plan.draft_vocabulary)
     head = head if settings.get("use_head", True) else None
     decoder = make_decoder(target, drafter, plan, max_new_tokens=_ROUNDS * _MOST_NODES, head=head)
-    prompts = [*([] if prompt is None else [prompt]), *(each[: target.context_length - 1] for each in _PROMPTS)]
+    prompts = [
+        *([] if prompt is None else [prompt]),
+        *(each[: target.context_length - 1] for each in _PROMPTS),
+    ]
     for text, drafts in _drafts_by_round(
-        decoder, prompts, {"stop_threshold": plan.stop_threshold, "node_threshold": plan.node_threshold}
+        decoder,
+        prompts,
+        {"stop_threshold": plan.stop_threshold, "node_threshold": plan.node_threshold},
     ):
         for seed, kind in enumerate(("dense", "zeros")):
-            found = bias(decoder.verifier.judge, *drafts, random_table(np.random.default_rng(seed), kind))
+            found = bias(
+                decoder.verifier.judge, *drafts, random_table(np.random.default_rng(seed), kind)
+            )
             if abs(found.error) > _ROUNDING:
                 raise InputError(
                     f"{name} is not exact: {found}, after the text {text}. Each sampled token must come from "
@@ -101,7 +116,9 @@ def check_drafter(
                 )
 
 
-def every_draft(decoder: Decoder, prompt: Sequence[int], stop_threshold: float | None = None) -> Drafts:
+def every_draft(
+    decoder: Decoder, prompt: Sequence[int], stop_threshold: float | None = None
+) -> Drafts:
     """Returns every tree of the first round after `prompt`. All tokens past the first three count as one."""
     return next(_drafts_by_round(decoder, [prompt], {"stop_threshold": stop_threshold}))[1]
 
@@ -111,10 +128,14 @@ def _drafts_by_round(
 ) -> Iterator[tuple[list[int], Drafts]]:
     """Decodes each prompt for a few rounds. Before each round, it yields the text so far and all possible drafts."""
     if (size := decoder.drafter.size) > _MOST_NODES or decoder.target.vocab_size < VOCAB:
-        raise InputError(f"the check needs {VOCAB} tokens, and a tree of up to {_MOST_NODES} nodes; got {size} nodes")
+        raise InputError(
+            f"the check needs {VOCAB} tokens, and a tree of up to {_MOST_NODES} nodes; got {size} nodes"
+        )
     subset = getattr(decoder.drafter.state_owner, "subset", None)
     if subset is not None and not np.isin(np.arange(VOCAB), subset.ids).all():
-        raise InputError(f"the check draws the ids under {VOCAB}, which this drafter's vocabulary does not all have")
+        raise InputError(
+            f"the check draws the ids under {VOCAB}, which this drafter's vocabulary does not all have"
+        )
     draws: dict[int, list[_Draw]] = {}
     start, advance, propose = _programs(decoder, thresholds, draws)
     for prompt in prompts:
@@ -124,23 +145,31 @@ def _drafts_by_round(
             text, active = jax.device_get((state.text, state.active))
             if not active[0]:  # The context is full.
                 break
-            drafts = _enumerate(functools.partial(propose, state), draws, size, decoder.drafter.depth)
+            drafts = _enumerate(
+                functools.partial(propose, state), draws, size, decoder.drafter.depth
+            )
             yield text.tokens[0, : text.length[0]].tolist(), drafts
 
 
 def _programs(
     decoder: Decoder, thresholds: Thresholds, draws: dict[int, list[_Draw]]
-) -> tuple[Callable[[Sequence[int], int], State], Callable[[State], State], Callable[[State, np.ndarray], Proposal]]:
+) -> tuple[
+    Callable[[Sequence[int], int], State],
+    Callable[[State], State],
+    Callable[[State, np.ndarray], Proposal],
+]:
     """Returns functions that prefill a prompt, run a round, and draft by scripts, on a batch of identical rows."""
     decoder = dataclasses.replace(decoder, drafter=CheckedDrafter(decoder.drafter))  # type: ignore[arg-type]
 
     def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
         return functools.partial(
-            jax.jit(functools.partial(placement_of(decoder.target).run, function, batch=_ROWS)), decoder
+            jax.jit(functools.partial(placement_of(decoder.target).run, function, batch=_ROWS)),
+            decoder,
         )
 
     def start(prompt: Sequence[int], width: int) -> State:
-        tokens, keys = [[*prompt, *[0] * (width - len(prompt))]] * _ROWS, jnp.repeat(jax.random.key(0), _ROWS)
+        tokens = [[*prompt, *[0] * (width - len(prompt))]] * _ROWS
+        keys = jnp.repeat(jax.random.key(0), _ROWS)
         settings: dict[str, Any] = {
             "lengths": len(prompt),
             "key": keys,
@@ -148,28 +177,49 @@ def _programs(
             **thresholds,
         }
         return prefill(
-            make_rows(decoder, tokens, sampling=Sampling(temperature=1.5, processor=_three_tokens), **settings)
+            make_rows(
+                decoder,
+                tokens,
+                sampling=Sampling(temperature=1.5, processor=_three_tokens),
+                **settings,
+            )
         )
 
-    def propose(decoder: Decoder, state: State, scripts: Int[Array, "rows steps nodes children"]) -> Proposal:
-        scripted = dataclasses.replace(decoder, sampler=lambda _, __, request: _follow(scripts, request, draws))
+    def propose(
+        decoder: Decoder, state: State, scripts: Int[Array, "rows steps nodes children"]
+    ) -> Proposal:
+        scripted = dataclasses.replace(
+            decoder, sampler=lambda _, __, request: _follow(scripts, request, draws)
+        )
         proposal, _ = scripted.propose(state)
-        lumped = dataclasses.replace(proposal, tokens=proposal.tokens.clip(max=VOCAB), q=_lumped(proposal.q))
+        lumped = dataclasses.replace(
+            proposal, tokens=proposal.tokens.clip(max=VOCAB), q=_lumped(proposal.q)
+        )
         return jax.tree.map(lambda array: array[:_ROWS], lumped)
 
     prefill = compiled(Decoder.start)
-    return start, compiled(lambda decoder, state: decoder.advance(state, decoder.examine(state))), compiled(propose)
+    return (
+        start,
+        compiled(lambda decoder, state: decoder.advance(state, decoder.draft_and_score(state))),
+        compiled(propose),
+    )
 
 
 def _follow(
-    scripts: Int[Array, "rows steps nodes children"], request: DrawRequest, draws: dict[int, list[_Draw]]
+    scripts: Int[Array, "rows steps nodes children"],
+    request: DrawRequest,
+    draws: dict[int, list[_Draw]],
 ) -> Tokens:
     """Answers a call of `Context.draw` from each row's script, and adds what it asked for to `draws`, by its step."""
     batch, nodes, children = request.picks.shape
     if request.q.ndim != 3:
-        raise InputError(f"context.draw takes a q of shape [batch, nodes, vocab], got {list(request.q.shape)}")
+        raise InputError(
+            f"context.draw takes a q of shape [batch, nodes, vocab], got {list(request.q.shape)}"
+        )
     if max(nodes, children) > _MOST_NODES:
-        raise InputError(f"the check takes draws for up to {_MOST_NODES} nodes and children; check a smaller version")
+        raise InputError(
+            f"the check takes draws for up to {_MOST_NODES} nodes and children; check a smaller version"
+        )
 
     def record(step: np.ndarray, *asked: np.ndarray) -> np.ndarray:
         draws.setdefault(int(step), []).append(_Draw(*map(np.array, asked)))
@@ -193,20 +243,33 @@ def _enumerate(
         proposals = jax.device_get(propose(np.stack(scripts).take(range(_ROWS), 0, mode="clip")))
         jax.effects_barrier()
         if any(len(calls) > 1 or not 0 <= step < size for step, calls in draws.items()):
-            raise InputError(f"the drafter must give each call of context.draw its own step, from 0 to {size - 1}")
+            raise InputError(
+                f"the drafter must give each call of context.draw its own step, from 0 to {size - 1}"
+            )
         return jax.tree.map(operator.itemgetter(slice(len(scripts))), proposals)
 
-    scripts, chances = [np.full((size, _MOST_NODES, _MOST_NODES), -1, np.int32)], [1.0]
+    scripts = [np.full((size, _MOST_NODES, _MOST_NODES), -1, np.int32)]
+    chances = [1.0]
     for step in itertools.count():
-        grown, batches, goes_on = [], [], False
+        grown = []
+        batches = []
+        goes_on = False
         for first in range(0, len(scripts), _ROWS):
             batches.append(run(batch := scripts[first : first + _ROWS]))
             goes_on |= any(later >= step for later in draws)
             for row, (script, chance) in enumerate(zip(batch, chances[first:], strict=False)):
-                outcomes = _outcomes(_Draw(*(each[row] for each in draws[step][0]))) if step in draws else [([], 1.0)]
-                grown += [(_with_step(script, step, drawn), chance * odds) for drawn, odds in outcomes]
+                outcomes = (
+                    _outcomes(_Draw(*(each[row] for each in draws[step][0])))
+                    if step in draws
+                    else [([], 1.0)]
+                )
+                grown += [
+                    (_with_step(script, step, drawn), chance * odds) for drawn, odds in outcomes
+                ]
             if len(grown) > _MOST_SCRIPTS:
-                raise InputError(f"the drafter can draw in over {_MOST_SCRIPTS:,} ways; check a smaller version of it")
+                raise InputError(
+                    f"the drafter can draw in over {_MOST_SCRIPTS:,} ways; check a smaller version of it"
+                )
         if not goes_on:
             break
         scripts, chances = map(list, zip(*grown, strict=True))
@@ -218,7 +281,11 @@ def _enumerate(
 def _three_tokens(logits: Float[Array, "vocab"], prefix: Prefix) -> Float[Array, "vocab"]:
     """Keeps the first three tokens, and standardises their logits, since a nearly certain `q` would hide a fault."""
     first = jnp.nan_to_num(logits[:VOCAB], neginf=-1e4)
-    return jnp.full_like(logits, -jnp.inf).at[:VOCAB].set((first - first.mean()) / (first.std() + 1e-3))
+    return (
+        jnp.full_like(logits, -jnp.inf)
+        .at[:VOCAB]
+        .set((first - first.mean()) / (first.std() + 1e-3))
+    )
 
 
 def _lumped(q: Float[Array, "batch nodes vocab"]) -> Float[Array, "batch nodes 4"]:
@@ -232,14 +299,19 @@ def _outcomes(draw: _Draw) -> list[tuple[list[Path], float]]:
         if not draw.wanted[node]:
             return [((), 1.0)]
         if draw.q[node, VOCAB] > 0:
-            raise InputError(f"the check can follow draws from {VOCAB} tokens only; take q from context.distribution")
-        left, count = draw.q[node, :VOCAB].astype(np.float64), int(draw.picks[node].sum())
+            raise InputError(
+                f"the check can follow draws from {VOCAB} tokens only; take q from context.distribution"
+            )
+        left = draw.q[node, :VOCAB].astype(np.float64)
+        count = int(draw.picks[node].sum())
         fixed = [*np.argsort(-left, kind="stable")[:count], *[-1] * (count - VOCAB)]
         left[fixed[:VOCAB]] = 0
         ways = sibling_draws(left, len(draw.picks[node]) - count, replace=bool(draw.replace))
         return [((*fixed, *drawn), odds) for drawn, odds in ways]
 
-    each_way = itertools.islice(itertools.product(*map(of_node, range(len(draw.q)))), _MOST_SCRIPTS + 1)
+    each_way = itertools.islice(
+        itertools.product(*map(of_node, range(len(draw.q)))), _MOST_SCRIPTS + 1
+    )
     return [([drawn for drawn, _ in way], math.prod(odds for _, odds in way)) for way in each_way]
 
 

@@ -22,7 +22,8 @@ from mcsd_jax.verify.base import Verdict
 
 VOCAB = 3
 # A sequence of tokens is coded as a number in this base. That number modulo `_ROWS` is its row in a `Table`.
-_BASE, _ROWS = VOCAB + 2, 1009
+_BASE = VOCAB + 2
+_ROWS = 1009
 _CHUNK = 256  # Proposals are judged this many at a time, so that only one shape is compiled.
 
 Table = Float[np.ndarray, "rows vocab"]  # A table holds a distribution for each sequence.
@@ -68,50 +69,70 @@ def sibling_draws(q: np.ndarray, count: int, *, replace: bool) -> Iterator[tuple
             yield (int(token), *rest), chance * q[token] / q.sum()
 
 
-def every_proposal(tree: Tree, q: Table, drawing: Drawing, *, picks: int = 0) -> tuple[Proposal, np.ndarray]:
+def every_proposal(
+    tree: Tree, q: Table, drawing: Drawing, *, picks: int = 0
+) -> tuple[Proposal, np.ndarray]:
     """Returns every tree that can be drawn, and its chance. Each node's first `picks` children are top picks."""
 
     def count_picks(parent: int) -> int:
         children = tree.parents.count(parent)
-        return min(max(picks, children - 1 if drawing is Drawing.PICKS_THEN_ONE else 0), children, VOCAB)
+        return min(
+            max(picks, children - 1 if drawing is Drawing.PICKS_THEN_ONE else 0), children, VOCAB
+        )
 
     def drawn_from(parent: int, path: Path) -> np.ndarray:
         here = after(q, path).copy()
-        if drawing is Drawing.PICKS_THEN_ONE:  # The first `picks` tokens stay in q, as a look-up's guess does.
+        # The first `picks` tokens stay in q, as a look-up's guess does.
+        if drawing is Drawing.PICKS_THEN_ONE:
             here[np.argsort(-here)[picks : count_picks(parent)]] = 0
         return here / (here.sum() or 1)
 
-    def ways_to_expand(parent: int, paths: dict[int, Path]) -> Iterator[tuple[dict[int, Path], float]]:
+    def ways_to_expand(
+        parent: int, paths: dict[int, Path]
+    ) -> Iterator[tuple[dict[int, Path], float]]:
         if (path := paths.get(parent)) is None:
             yield {}, 1.0
             return
         children = [node for node, of in enumerate(tree.parents) if of == parent]
-        fixed, replace = (
-            np.argsort(-after(q, path))[: count_picks(parent)].tolist(),
-            drawing is Drawing.WITH_REPLACEMENT,
+        fixed = np.argsort(-after(q, path))[: count_picks(parent)].tolist()
+        replace = drawing is Drawing.WITH_REPLACEMENT
+        draws = min(
+            len(children) - len(fixed), 1 if drawing is Drawing.PICKS_THEN_ONE else len(children)
         )
-        draws = min(len(children) - len(fixed), 1 if drawing is Drawing.PICKS_THEN_ONE else len(children))
         for drawn, chance in sibling_draws(drawn_from(parent, path), draws, replace=replace):
             tokens = zip(children, [*fixed, *drawn], strict=False)  # Any further children are void.
             yield {node: (*path, token) for node, token in tokens if token >= 0}, chance
 
-    trees: list[tuple[dict[int, Path], float]] = [({0: ()}, 1.0)]  # Each tree maps its live nodes to their paths.
+    # Each tree maps its live nodes to their paths.
+    trees: list[tuple[dict[int, Path], float]] = [({0: ()}, 1.0)]
     for parent in sorted(set(tree.parents[1:])):
         trees = [
-            (paths | more, chance * odds) for paths, chance in trees for more, odds in ways_to_expand(parent, paths)
+            (paths | more, chance * odds)
+            for paths, chance in trees
+            for more, odds in ways_to_expand(parent, paths)
         ]
-    nodes, ancestors = range(tree.size), np.eye(tree.size, dtype=bool)
+    nodes = range(tree.size)
+    ancestors = np.eye(tree.size, dtype=bool)
     for node in nodes[1:]:
         ancestors[node] |= ancestors[tree.parents[node]]
-    kinds = [Kind.SAMPLED if n and tree.ranks[n] >= count_picks(tree.parents[n]) else Kind.FIXED for n in nodes]
+    kinds = [
+        Kind.SAMPLED if n and tree.ranks[n] >= count_picks(tree.parents[n]) else Kind.FIXED
+        for n in nodes
+    ]
     arrays: dict[str, Any] = {
-        "tokens": np.array([[(0, *paths.get(node, ()))[-1] for node in nodes] for paths, _ in trees], np.int32),
+        "tokens": np.array(
+            [[(0, *paths.get(node, ()))[-1] for node in nodes] for paths, _ in trees], np.int32
+        ),
         "parents": np.tile(np.array(tree.parents, np.int32), (len(trees), 1)),
         "kinds": np.array(
-            [[kinds[node] if node in paths else Kind.VOID for node in nodes] for paths, _ in trees], np.int32
+            [[kinds[node] if node in paths else Kind.VOID for node in nodes] for paths, _ in trees],
+            np.int32,
         ),
         "ancestors": np.tile(ancestors, (len(trees), 1, 1)),
-        "q": np.array([[drawn_from(node, paths.get(node, ())) for node in nodes] for paths, _ in trees], np.float32),
+        "q": np.array(
+            [[drawn_from(node, paths.get(node, ())) for node in nodes] for paths, _ in trees],
+            np.float32,
+        ),
     }
     return Proposal(**arrays), np.array([chance for _, chance in trees])
 
@@ -119,13 +140,19 @@ def every_proposal(tree: Tree, q: Table, drawing: Drawing, *, picks: int = 0) ->
 def bias(judge: Judge, proposals: Proposal, chances: np.ndarray, p: Table) -> Bias:
     """Returns the largest gap between plain sampling from `p`, and one round that is followed by such sampling."""
     vocab = proposals.q.shape[-1]
-    p, emitted, longest = np.pad(p, ((0, 0), (0, vocab - VOCAB))), collections.Counter[int](), 0
+    p = np.pad(p, ((0, 0), (0, vocab - VOCAB)))
+    emitted = collections.Counter[int]()
+    longest = 0
     for start in range(0, len(chances), _CHUNK):
         rows = np.arange(start, start + _CHUNK)
         weights = np.where(rows < len(chances), chances.take(rows, mode="clip"), 0)[:, None]
-        some = jax.tree.map(lambda array, rows=rows: np.asarray(array).take(rows, 0, mode="clip"), proposals)
+        some = jax.tree.map(
+            lambda array, rows=rows: np.asarray(array).take(rows, 0, mode="clip"), proposals
+        )
         depths = some.ancestors.sum(-1) - 1
-        digits = np.where((depths > 0) & some.live, (some.tokens + 1) * _BASE ** (depths - 1).clip(0), 0)
+        digits = np.where(
+            (depths > 0) & some.live, (some.tokens + 1) * _BASE ** (depths - 1).clip(0), 0
+        )
         codes = (some.ancestors * digits[:, None]).sum(-1) * some.live
         nodes, last, odds, agree = jax.device_get(
             _judge_with_every_coin(Function.of(judge), some, p[codes % _ROWS].astype(np.float32))
@@ -135,24 +162,32 @@ def bias(judge: Judge, proposals: Proposal, chances: np.ndarray, p: Table) -> Bi
                 "the rule uses a coin otherwise than as `coin < odds`, with the odds that its verdict states"
             )
         path, depth = (np.take_along_axis(each, nodes, 1)[..., None] for each in (codes, depths))
-        outputs, places = np.unique(path + np.arange(1, vocab + 1) * _BASE**depth, return_inverse=True)
+        outputs, places = np.unique(
+            path + np.arange(1, vocab + 1) * _BASE**depth, return_inverse=True
+        )
         masses = np.where(odds[..., None] == 0, 0, (weights * odds)[..., None] * last)
-        emitted.update(dict(zip(outputs.tolist(), np.bincount(places.ravel(), masses.ravel()), strict=True)))
+        emitted.update(
+            dict(zip(outputs.tolist(), np.bincount(places.ravel(), masses.ravel()), strict=True))
+        )
         longest = max(longest, int(depths[some.live].max()) + 1)
     return _worst_start(emitted, p, longest)
 
 
 def _worst_start(emitted: collections.Counter[int], p: Table, length: int) -> Bias:
     """Continues each output of the round to `length` tokens, and returns the start whose chance is most wrong."""
-    codes, got, right = np.zeros((), int), np.zeros(()), np.ones(())
+    codes = np.zeros((), int)
+    got = np.zeros(())
+    right = np.ones(())
     for place in range(length):
-        following, codes = p[codes % _ROWS], codes[..., None] + np.arange(1, p.shape[1] + 1) * _BASE**place
+        following = p[codes % _ROWS]
+        codes = codes[..., None] + np.arange(1, p.shape[1] + 1) * _BASE**place
         got = got[..., None] * following + np.vectorize(emitted.__getitem__, otypes=[float])(codes)
         right = right[..., None] * following
     starts = []
     for size in range(1, length + 1):
         chance, errors = (
-            each.sum(tuple(range(size, length))) for each in (got, np.nan_to_num(got - right, nan=np.inf))
+            each.sum(tuple(range(size, length)))
+            for each in (got, np.nan_to_num(got - right, nan=np.inf))
         )
         tokens = tuple(map(int, np.unravel_index(np.abs(errors).argmax(), errors.shape)))
         starts.append(Bias(float(errors[tokens]), tokens, float(chance[tokens])))
@@ -161,21 +196,39 @@ def _worst_start(emitted: collections.Counter[int], p: Table, length: int) -> Bi
 
 @jax.jit
 @standard_promotion()
-def _judge_with_every_coin(judge: Judge, proposals: Proposal, p: Float[Array, "rows nodes vocab"]) -> tuple[Array, ...]:
+def _judge_with_every_coin(
+    judge: Judge, proposals: Proposal, p: Float[Array, "rows nodes vocab"]
+) -> tuple[Array, ...]:
     """Returns the verdict for each way that the coins can pass or fail, and the chance of that way.
 
     The rule is run with coins of 0 and 1, and again with coins just beside the odds that it stated. The last array
     says whether both runs chose the same node.
     """
-    passes = np.array([(True, *rest) for rest in itertools.product([True, False], repeat=p.shape[1] - 1)])
+    passes = np.array(
+        [(True, *rest) for rest in itertools.product([True, False], repeat=p.shape[1] - 1)]
+    )
 
     def judge_one(proposal: Proposal, p: Array, passing: Array) -> tuple[Array, ...]:
         def toss(coins: Array, _: None) -> tuple[Array, tuple[Array, ...]]:
             node, distribution, odds = judge(proposal, p, coins)
-            near_odds = jnp.where(passing, 0.999 * odds, 0.999 * odds + 0.001).astype(jnp.float32).at[0].set(0.999)
+            near_odds = (
+                jnp.where(passing, 0.999 * odds, 0.999 * odds + 0.001)
+                .astype(jnp.float32)
+                .at[0]
+                .set(0.999)
+            )
             return near_odds, (node, distribution, odds)
 
-        _, (nodes, distributions, odds) = jax.lax.scan(toss, jnp.where(passing, 0.0, 1.0).astype(jnp.float32), length=2)
-        return nodes[0], distributions[0], jnp.where(passing, odds[0], 1 - odds[0])[1:].prod(), nodes[0] == nodes[1]
+        _, (nodes, distributions, odds) = jax.lax.scan(
+            toss, jnp.where(passing, 0.0, 1.0).astype(jnp.float32), length=2
+        )
+        return (
+            nodes[0],
+            distributions[0],
+            jnp.where(passing, odds[0], 1 - odds[0])[1:].prod(),
+            nodes[0] == nodes[1],
+        )
 
-    return jax.vmap(jax.vmap(judge_one, (None, None, 0)), (0, 0, None))(proposals, p, jnp.asarray(passes))
+    return jax.vmap(jax.vmap(judge_one, (None, None, 0)), (0, 0, None))(
+        proposals, p, jnp.asarray(passes)
+    )

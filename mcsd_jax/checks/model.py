@@ -9,7 +9,8 @@ from mcsd_jax.models.cache import groups
 from mcsd_jax.models.protocol import Model, causal, placement_of, require_model
 from mcsd_jax.system.errors import InputError, InputTypeError
 
-_TOKENS, _HALF = 6, 3
+_TOKENS = 6
+_HALF = 3
 
 
 def check_model(model: Model, *, tolerance: float | None = None) -> None:
@@ -22,21 +23,39 @@ def check_model(model: Model, *, tolerance: float | None = None) -> None:
             16-bit KV cache.
     """
     require_model(model, "model")
-    if not all(isinstance(leaf, jax.Array | np.ndarray | int | float) for leaf in jax.tree.leaves(model)):
+    if not all(
+        isinstance(leaf, jax.Array | np.ndarray | int | float) for leaf in jax.tree.leaves(model)
+    ):
         raise InputTypeError(
             "model must be a pytree of arrays; register its class, as jax.tree_util.register_dataclass does"
         )
     if model.context_length < _TOKENS:
-        raise InputError(f"the check needs a context of {_TOKENS} tokens, and the model has {model.context_length}")
-    cache = jax.eval_shape(lambda model: placement_of(model).run(_cache_type, model, batch=1), model)
+        raise InputError(
+            f"the check needs a context of {_TOKENS} tokens, and the model has {model.context_length}"
+        )
+    cache = jax.eval_shape(
+        lambda model: placement_of(model).run(_cache_type, model, batch=1), model
+    )
     tolerance = tolerance or (3e-2 if cache.dtype.itemsize == 2 else 1e-4)
     found = jax.jit(lambda model: placement_of(model).run(_score_each_way, model, batch=1))(model)
-    expected, decoyed, other_decoys, cached, pending = (np.asarray(logits, np.float32) for logits in found)
+    expected, decoyed, other_decoys, cached, pending = (
+        np.asarray(logits, np.float32) for logits in found
+    )
     if expected.shape != (1, _TOKENS, model.vocab_size) or not np.isfinite(expected).all():
-        raise InputError(f"logits must be finite, of shape [batch, tokens, {model.vocab_size}]; got {expected.shape}")
+        raise InputError(
+            f"logits must be finite, of shape [batch, tokens, {model.vocab_size}]; got {expected.shape}"
+        )
     for got, wanted, fault in (
-        (decoyed, other_decoys, "does not obey the mask: a token that it hides changed the logits of others"),
-        (decoyed, expected, "does not obey positions: the logits changed when the same tokens stood at other indices"),
+        (
+            decoyed,
+            other_decoys,
+            "does not obey the mask: a token that it hides changed the logits of others",
+        ),
+        (
+            decoyed,
+            expected,
+            "does not obey positions: the logits changed when the same tokens stood at other indices",
+        ),
         (
             cached,
             expected[:, _HALF:],
@@ -55,7 +74,9 @@ def check_model(model: Model, *, tolerance: float | None = None) -> None:
 def _cache_type(model: Model) -> jax.Array:
     """Returns an array of the narrowest dtype in the model's KV cache."""
     if not (found := groups.groups(cache := model.init_cache(1, 1))):
-        raise InputTypeError(f"init_cache must return a mcsd.Cache, as Cache.empty does; got {type(cache).__name__}")
+        raise InputTypeError(
+            f"init_cache must return a mcsd.Cache, as Cache.empty does; got {type(cache).__name__}"
+        )
     dtypes = (jnp.dtype(getattr(group, "dtype", jnp.float32)) for group in found)
     return jnp.zeros(1, min(dtypes, key=lambda dtype: dtype.itemsize))
 
@@ -65,7 +86,9 @@ def _score_each_way(model: Model) -> tuple[jax.Array, ...]:
     text = np.random.default_rng(0).integers(model.vocab_size, size=(1, _TOKENS), dtype=np.int32)
     positions, mask = causal(1, _TOKENS)
 
-    def logits(tokens: jax.Array, positions: jax.Array, mask: jax.Array, cache: PyTree) -> jax.Array:
+    def logits(
+        tokens: jax.Array, positions: jax.Array, mask: jax.Array, cache: PyTree
+    ) -> jax.Array:
         return model.logits(model(tokens, positions, mask, cache)[0])
 
     def with_decoys(shift: int) -> jax.Array:
@@ -75,7 +98,8 @@ def _score_each_way(model: Model) -> tuple[jax.Array, ...]:
         sees = (index[:, None] == index) | ((index % 2 == 1) & (index // 2 < index[:, None] // 2))
         return logits(tokens, positions.repeat(2, axis=1), jnp.asarray(sees[None]), None)[:, 1::2]
 
-    head, tail = slice(_HALF), slice(_HALF, None)
+    head = slice(_HALF)
+    tail = slice(_HALF, None)
     empty = model.init_cache(1, 2 * _TOKENS)
     _, entries = model(jnp.asarray(text[:, head]), positions[:, head], mask[:, head, head], empty)
     returned, taken = (

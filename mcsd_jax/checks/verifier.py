@@ -18,7 +18,9 @@ _MOST_NODES = 8
 _KINDS = ("dense", "zeros", "one-hot")
 
 
-def check_verifier(rule: Verifier | str, *, trees: Sequence[Tree | str] = TREES, seed: int = 0) -> None:
+def check_verifier(
+    rule: Verifier | str, *, trees: Sequence[Tree | str] = TREES, seed: int = 0
+) -> None:
     """Raises `ValueError`, with a small counter-example, unless the rule's output has just the target's distribution.
 
     Every draw and every coin is enumerated, over 3 tokens. The distributions include zeros, certainties and a draft
@@ -28,16 +30,37 @@ def check_verifier(rule: Verifier | str, *, trees: Sequence[Tree | str] = TREES,
         trees: the shapes to try, each of up to 8 nodes. For a rule that is meant only for chains, give only chains.
         seed: chooses the random distributions.
     """
-    rule, random, parsed = find_verifier(rule), np.random.default_rng(seed), [Tree.parse(tree) for tree in trees]
+    rule = find_verifier(rule)
+    random = np.random.default_rng(seed)
+    parsed = [Tree.parse(tree) for tree in trees]
     if not parsed or max(tree.size for tree in parsed) > _MOST_NODES:
-        raise InputError(f"trees must be one or more, of up to {_MOST_NODES} nodes, which is the limit")
+        raise InputError(
+            f"trees must be one or more, of up to {_MOST_NODES} nodes, which is the limit"
+        )
     # Under shared noise, a rule is told the target's pick at each node, and every child is a top pick.
-    every_picks, p_kinds = ((3,), ("one-hot",)) if rule.drawing is Drawing.COUPLED else ((0, 1, 3), _KINDS)
-    for tree, picks, p_kind, q_kind in itertools.product(parsed, every_picks, p_kinds, (*_KINDS, "equal")):
+    every_picks, p_kinds = (
+        ((3,), ("one-hot",)) if rule.drawing is Drawing.COUPLED else ((0, 1, 3), _KINDS)
+    )
+    for tree, picks, p_kind, q_kind in itertools.product(
+        parsed, every_picks, p_kinds, (*_KINDS, "equal")
+    ):
         p = random_table(random, p_kind)
         q = p if q_kind == "equal" else random_table(random, q_kind)
-        if abs((found := bias(rule.judge, *every_proposal(tree, q, rule.drawing, picks=picks), p)).error) > ROUNDING:
-            children = f"up to {picks} top picks at each node and then draws" if picks else "all children drawn"
+        if (
+            abs(
+                (
+                    found := bias(
+                        rule.judge, *every_proposal(tree, q, rule.drawing, picks=picks), p
+                    )
+                ).error
+            )
+            > ROUNDING
+        ):
+            children = (
+                f"up to {picks} top picks at each node and then draws"
+                if picks
+                else "all children drawn"
+            )
             raise InputError(
                 f"{rule.name} is not exact: {found}. The tree is {tree}, with {children} "
                 f"({rule.drawing.name.lower()}), and its root has p = {after(p, ()).round(3)} "

@@ -47,16 +47,22 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"mcsd {__version__}")
     subparsers = parser.add_subparsers(dest="command", required=True)
     for name, command in _COMMANDS.items():
-        command.add_arguments(subparsers.add_parser(name, help=command.__doc__, description=command.__doc__))
-    owns_process, argv = argv is None, list(sys.argv[1:] if argv is None else argv)
+        command.add_arguments(
+            subparsers.add_parser(name, help=command.__doc__, description=command.__doc__)
+        )
+    owns_process = argv is None
+    argv = list(sys.argv[1:] if argv is None else argv)
     writes_files = False
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: note(f"mcsd: warning: {' '.join(str(message).split())}")
+            warnings.showwarning = lambda message, *_, **__: note(
+                f"mcsd: warning: {' '.join(str(message).split())}"
+            )
             name = parser.parse_known_args(argv)[0].command
             arguments = parse_with_config(subparsers.choices[name], argv[argv.index(name) + 1 :])
             writes_files = any(getattr(arguments, each, None) for each in ("out", "plot", "folder"))
-            if owns_process and name != "bench":  # A benchmark's peers may need PyTorch, and room on the GPU.
+            # A benchmark's peers may need PyTorch, and room on the GPU.
+            if owns_process and name != "bench":
                 pool.enlarge()
                 lazy.import_transformers_without_torch()
             _COMMANDS[name].run(arguments)
@@ -76,7 +82,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         note(f"mcsd: error: {one_line(error)}")
         return 2
     except Exception:
-        note(f"{traceback.format_exc()}mcsd: this is a fault in mcsd_jax or a library under it, and not in your input")
+        note(
+            f"{traceback.format_exc()}mcsd: this is a fault in mcsd_jax or a library under it, and not in your input"
+        )
         return 1
     return 0
 

@@ -7,13 +7,30 @@ from mcsd_jax.text.terminal import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--target-model", default="llama-3-8b", metavar="SHAPE", help="default: %(default)s")
-    parser.add_argument("--draft-model", default="llama-3.2-1b", metavar="SHAPE", help="default: %(default)s")
-    parser.add_argument("--nodes", type=options.count(2, 256), default=32, metavar="N", help="of a tree; default: 32")
-    parser.add_argument("--minutes", type=options.count(1), default=9, metavar="N", help="to end within; default: 9")
-    parser.add_argument("--peak-bandwidth", type=options.count(1), metavar="GB/s", help="default: measured")
     parser.add_argument(
-        "--out", type=options.output_file, metavar="FILE", help="keep the report there as JSON, and resume from it"
+        "--target-model", default="llama-3-8b", metavar="SHAPE", help="default: %(default)s"
+    )
+    parser.add_argument(
+        "--draft-model", default="llama-3.2-1b", metavar="SHAPE", help="default: %(default)s"
+    )
+    parser.add_argument(
+        "--nodes",
+        type=options.count(2, 256),
+        default=32,
+        metavar="N",
+        help="of a tree; default: 32",
+    )
+    parser.add_argument(
+        "--minutes", type=options.count(1), default=9, metavar="N", help="to end within; default: 9"
+    )
+    parser.add_argument(
+        "--peak-bandwidth", type=options.count(1), metavar="GB/s", help="default: measured"
+    )
+    parser.add_argument(
+        "--out",
+        type=options.output_file,
+        metavar="FILE",
+        help="keep the report there as JSON, and resume from it",
     )
 
 

@@ -28,9 +28,16 @@ _CUTS = {
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("the conversation")
     group.add_argument("--system", metavar="TEXT", help="the system turn")
-    group.add_argument("--template", metavar="TEXT", help="text with {prompt}, in which each of your messages is put")
     group.add_argument(
-        "--chat-template-kwargs", type=options.json_value, metavar="JSON", help="such as '{\"enable_thinking\": false}'"
+        "--template",
+        metavar="TEXT",
+        help="text with {prompt}, in which each of your messages is put",
+    )
+    group.add_argument(
+        "--chat-template-kwargs",
+        type=options.json_value,
+        metavar="JSON",
+        help="such as '{\"enable_thinking\": false}'",
     )
     group.add_argument(
         "--max-new-tokens",
@@ -39,10 +46,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help=f"in each answer; default: {_MAX_NEW_TOKENS}",
     )
-    group.add_argument("--stop", nargs="+", metavar="TEXT", help="end an answer before any of these")
+    group.add_argument(
+        "--stop", nargs="+", metavar="TEXT", help="end an answer before any of these"
+    )
     group.add_argument("--seed", type=options.count(0))
-    group.add_argument("--colour", "--color", action="store_true", help="colour each token by where it came from")
-    group.add_argument("--no-prefix-cache", dest="prefix_cache", action="store_false", help="prefill every turn whole")
+    group.add_argument(
+        "--colour", "--color", action="store_true", help="colour each token by where it came from"
+    )
+    group.add_argument(
+        "--no-prefix-cache",
+        dest="prefix_cache",
+        action="store_false",
+        help="prefill every turn whole",
+    )
     options.add_models(parser)
     options.add_decoding(parser)
 
@@ -79,9 +95,20 @@ def _prepare(arguments: argparse.Namespace) -> "Job":
     greeting = with_system(fill(arguments.template, "Hello"), arguments.system)
     pipeline = options.pipeline_of(arguments, ())
     if not Chat(pipeline.tokenizer).applies:
-        raise InputError(f"{arguments.target_model} has no chat template; use an instruct model, or mcsd generate")
-    names = ("max_new_tokens", "temperature", "seed", "stop", "chat_template_kwargs", "prefix_cache")
-    settings = options.settings_of(arguments, *names, *options.SAMPLING, *options.plan_names(arguments))
+        raise InputError(
+            f"{arguments.target_model} has no chat template; use an instruct model, or mcsd generate"
+        )
+    names = (
+        "max_new_tokens",
+        "temperature",
+        "seed",
+        "stop",
+        "chat_template_kwargs",
+        "prefix_cache",
+    )
+    settings = options.settings_of(
+        arguments, *names, *options.SAMPLING, *options.plan_names(arguments)
+    )
     job = pipeline.prepare([greeting], batch_size=1, **settings)
     note(f"{job.plan}; seed {job.seed}")
     job.warm_up(new_tokens=_WARM_TOKENS)
@@ -122,7 +149,9 @@ class _Conversation:
             printer.end()
             answer = answer or self._cancel(id)
             if answer is not None and answer.content:
-                reply = with_thinking({"role": "assistant", "content": answer.content}, answer.thinking)
+                reply = with_thinking(
+                    {"role": "assistant", "content": answer.content}, answer.thinking
+                )
                 self._messages += [question, reply]
         assert answer is not None
         note(_summary(answer, watch.seconds()))
@@ -134,7 +163,9 @@ class _Conversation:
         prompt = with_system(messages, self._system)
         tokens = self._job.pipe.resolver.encode(prompt, task.settings.chat, "the conversation")
         # Each turn has its own random key, so that a question which is asked again can get another answer.
-        id = self._engine.add_task(task._replace(prompt=prompt, tokens=tokens, key_number=self._turns))
+        id = self._engine.add_task(
+            task._replace(prompt=prompt, tokens=tokens, key_number=self._turns)
+        )
         self._turns += 1
         return id
 
@@ -151,4 +182,6 @@ def _summary(answer: "Answer", seconds: float) -> str:
     tokens = len(answer.tokens)
     figures = f"{tokens} tokens in {seconds:.1f} s, {answer.tokens_per_call:.2f} per call"
     cut = _CUTS.get(answer.finish_reason.name)
-    return f"[{figures}; {answer.cached_tokens} prompt tokens reused{f'; cut {cut}' if cut else ''}]"
+    return (
+        f"[{figures}; {answer.cached_tokens} prompt tokens reused{f'; cut {cut}' if cut else ''}]"
+    )

@@ -15,15 +15,18 @@ from mcsd_jax.system.files import read_text
 
 VERSION = 1
 
-_TEXTS = ("stop", "template", "system", "field", "answer-field", "ending-field")  # These flags take free text.
-_OBJECTS = ("chat-template-kwargs", "logit-bias", "tools")  # These flags take JSON, whose values keep their types.
+# These flags take free text.
+_TEXTS = ("stop", "template", "system", "field", "answer-field", "ending-field")
+# These flags take JSON, whose values keep their types.
+_OBJECTS = ("chat-template-kwargs", "logit-bias", "tools")
 
 
 class Parser(argparse.ArgumentParser):
     """A parser that raises `InputError` and does not exit, so that all bad input is reported in one way."""
 
     def __init__(self, **options: Any) -> None:
-        super().__init__(**options, allow_abbrev=False)  # An abbreviation would break when a flag is added.
+        # An abbreviation would break when a flag is added.
+        super().__init__(**options, allow_abbrev=False)
         self.register("action", None, _Store)
 
     def error(self, message: str) -> NoReturn:
@@ -34,9 +37,14 @@ class _Store(argparse.Action):
     """Stores a flag's value. A list flag that is repeated keeps its earlier values, which argparse would drop."""
 
     def __call__(
-        self, parser: object, namespace: argparse.Namespace, values: Any, option_string: object = None
+        self,
+        parser: object,
+        namespace: argparse.Namespace,
+        values: Any,
+        option_string: object = None,
     ) -> None:
-        if values == [] and self.nargs in (None, "+"):  # Before Python 3.13, argparse removes a value of "--".
+        # Before Python 3.13, argparse removes a value of "--".
+        if values == [] and self.nargs in (None, "+"):
             values = ["--"] if self.nargs else "--"
         if self.nargs == "+":
             earlier = getattr(namespace, self.dest)
@@ -48,7 +56,9 @@ class _Store(argparse.Action):
 def parse_with_config(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Namespace:
     """Parses `argv` with the settings in its `--config` file as the parser's defaults, so that flags win."""
     # The intermixed parser takes prompts between flags, but loses the meaning of "--".
-    parse: Callable[..., argparse.Namespace] = parser.parse_args if "--" in argv else parser.parse_intermixed_args
+    parse: Callable[..., argparse.Namespace] = (
+        parser.parse_args if "--" in argv else parser.parse_intermixed_args
+    )
     path = getattr(parse(argv), "config", None)
     positional = {action.dest for action in parser._actions if not action.option_strings}
     for key, value in ({} if path is None else _read(path)).items():
@@ -62,8 +72,11 @@ def parse_with_config(parser: argparse.ArgumentParser, argv: Sequence[str]) -> a
 
 def _read(path: Path) -> dict[str, object]:
     text = read_text(path)
-    if path.suffix.lower() == ".json":  # JSON is parsed as YAML, in which tabs and these characters mean more.
-        text = re.sub("[\x7f-\x9f\u2028\u2029]", lambda found: f"\\u{ord(found[0]):04x}", text.expandtabs(1))
+    # JSON is parsed as YAML, in which tabs and these characters mean more.
+    if path.suffix.lower() == ".json":
+        text = re.sub(
+            "[\x7f-\x9f\u2028\u2029]", lambda found: f"\\u{ord(found[0]):04x}", text.expandtabs(1)
+        )
     try:
         document = yaml.compose(text, yaml.SafeLoader)
         settings = {} if document is None else _plain(document, depth=0)
@@ -72,14 +85,21 @@ def _read(path: Path) -> dict[str, object]:
     if not isinstance(settings, dict):
         raise InputError(f"{path} must map settings to values, such as 'max-new-tokens: 64'")
     if (version := settings.pop("version", str(VERSION))) != str(VERSION):
-        raise InputError(f"{path} has format version {version}, and this release reads {VERSION}; upgrade mcsd-jax")
+        raise InputError(
+            f"{path} has format version {version}, and this release reads {VERSION}; upgrade mcsd-jax"
+        )
     return settings
 
 
 def _plain(node: yaml.Node, depth: int) -> object:
     """Returns a node's value with each scalar as text. YAML's types would make `0x2` a number, and `no` false."""
-    if isinstance(node, yaml.ScalarNode):  # JSON writes an emoji as a surrogate pair, which YAML does not join.
-        return None if node.tag.endswith(":null") else node.value.encode("utf-16", "surrogatepass").decode("utf-16")
+    # JSON writes an emoji as a surrogate pair, which YAML does not join.
+    if isinstance(node, yaml.ScalarNode):
+        return (
+            None
+            if node.tag.endswith(":null")
+            else node.value.encode("utf-16", "surrogatepass").decode("utf-16")
+        )
     if depth > 3:
         raise InputError(f"line {node.start_mark.line + 1} is nested too deeply")
     if isinstance(node, yaml.SequenceNode):
@@ -87,15 +107,21 @@ def _plain(node: yaml.Node, depth: int) -> object:
     keys = [str(key.value).lower().replace("_", "-") for key, _ in node.value]
     if repeated := [key for key in keys if keys.count(key) > 1]:
         raise InputError(f"{repeated[0]!r} is set twice")
-    return {key: _value(key, value, depth + 1) for key, (_, value) in zip(keys, node.value, strict=True)}
+    return {
+        key: _value(key, value, depth + 1) for key, (_, value) in zip(keys, node.value, strict=True)
+    }
 
 
 def _value(key: str, node: yaml.Node, depth: int) -> object:
     if key in _OBJECTS and not isinstance(node, yaml.ScalarNode):
         return json.dumps(yaml.safe_load(yaml.serialize(node)), default=str)
-    for item in (node.value if isinstance(node, yaml.SequenceNode) else [node]) if key in _TEXTS else ():
+    for item in (
+        (node.value if isinstance(node, yaml.SequenceNode) else [node]) if key in _TEXTS else ()
+    ):
         if not _is_whole_text(item) or (item.tag.endswith(":null") and item is not node):
-            raise InputError(f"line {item.start_mark.line + 1}: YAML does not read all of this {key} as text; quote it")
+            raise InputError(
+                f"line {item.start_mark.line + 1}: YAML does not read all of this {key} as text; quote it"
+            )
     return _plain(node, depth)
 
 
@@ -106,16 +132,26 @@ def _is_whole_text(node: yaml.Node) -> bool:
     source = str(node.start_mark.buffer)
     start = node.start_mark.index
     end = node.end_mark.index
-    return node.style is not None or not (source[start] in "!&" or re.match(r"[ \t]+#\S", source[end:]))
+    return node.style is not None or not (
+        source[start] in "!&" or re.match(r"[ \t]+#\S", source[end:])
+    )
 
 
 def _as_flags(parser: argparse.ArgumentParser, key: str, value: object) -> list[str]:
     """Returns the command-line arguments that one setting of a config stands for."""
-    actions = {flag[2:]: action for action in parser._actions for flag in action.option_strings if flag[:2] == "--"}
+    actions = {
+        flag[2:]: action
+        for action in parser._actions
+        for flag in action.option_strings
+        if flag[:2] == "--"
+    }
     known = [name for name in actions if name not in ("config", "help")]
     if key not in known:
         close = difflib.get_close_matches(key, known, 1)
-        raise InputError(f"there is no setting {key!r}; " + (f"did you mean {close[0]!r}?" if close else "see --help"))
+        raise InputError(
+            f"there is no setting {key!r}; "
+            + (f"did you mean {close[0]!r}?" if close else "see --help")
+        )
     if value is None:
         return []
     if actions[key].nargs == 0:
@@ -125,10 +161,12 @@ def _as_flags(parser: argparse.ArgumentParser, key: str, value: object) -> list[
         opposite = [f"--no-{key}"] if f"no-{key}" in actions else []
         return [f"--{key}"] if switch else opposite
     values = [
-        item if isinstance(item, str) else json.dumps(item) for item in (value if isinstance(value, list) else [value])
+        item if isinstance(item, str) else json.dumps(item)
+        for item in (value if isinstance(value, list) else [value])
     ]
     if actions[key].nargs == "+":
-        return [f"--{key}={each}" for each in values]  # The value is joined on, since it may begin with a dash.
+        # The value is joined on, since it may begin with a dash.
+        return [f"--{key}={each}" for each in values]
     if len(values) != 1 and key not in ("tree", "k-config"):
         raise InputError(f"{key} takes one value, got {len(values)}")
     return [f"--{key}={','.join(values)}"]

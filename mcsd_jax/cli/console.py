@@ -39,7 +39,8 @@ def read_messages() -> Iterator[str]:
 
 def _enable_editing() -> None:
     """Gives `input` the arrow keys and a history, and makes a pasted text of several lines one message."""
-    with contextlib.suppress(ImportError):  # Windows has no such module, and its console edits lines itself.
+    # Windows has no such module, and its console edits lines itself.
+    with contextlib.suppress(ImportError):
         import readline
 
         readline.parse_and_bind("set enable-bracketed-paste on")
@@ -52,7 +53,8 @@ def _read_line(prompt: str) -> str | None:
             return input().removesuffix("\r")
         if sys.stdout.isatty():
             return input(prompt)
-        print(prompt, end="", file=sys.stderr, flush=True)  # `input` would write it among the answers.
+        # `input` would write it among the answers.
+        print(prompt, end="", file=sys.stderr, flush=True)
         return input()
     except EOFError:
         if sys.stdin.isatty():
@@ -75,7 +77,11 @@ class AnswerPrinter:
 
     def show(self, update: "Update") -> None:
         if self._colour:
-            print("".join(coloured(piece, origin.name) for piece, origin in update.pieces), end="", flush=True)
+            print(
+                "".join(coloured(piece, origin.name) for piece, origin in update.pieces),
+                end="",
+                flush=True,
+            )
             return
         if update.reply.thinking:
             thinking = printable(update.reply.thinking)

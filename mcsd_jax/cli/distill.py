@@ -10,8 +10,15 @@ from mcsd_jax.text.terminal import note
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_training(parser)
     group = parser.add_argument_group("recipe")
-    group.add_argument("--loss", choices=("kl", "tv"), help="forward KL (the default) or total variation")
-    group.add_argument("--layers", type=options.count(1), metavar="N", help="first cut the draft to this many layers")
+    group.add_argument(
+        "--loss", choices=("kl", "tv"), help="forward KL (the default) or total variation"
+    )
+    group.add_argument(
+        "--layers",
+        type=options.count(1),
+        metavar="N",
+        help="first cut the draft to this many layers",
+    )
     group.add_argument("--rows-per-step", type=options.count(1), metavar="N", help="default: 4")
 
 
@@ -27,4 +34,6 @@ def run(arguments: argparse.Namespace) -> None:
     ]
     table = format_table(["held-out acceptance", "before (95%)", "after (95%)", "gain (95%)"], rows)
     print(json.dumps(report, indent=1) if arguments.json else table)
-    note(f"saved to {arguments.out}: {report['training_answers']} answers, {report['held_out_answers']} held out")
+    note(
+        f"saved to {arguments.out}: {report['training_answers']} answers, {report['held_out_answers']} held out"
+    )

@@ -42,14 +42,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="write JSON Lines there instead, and resume if it has some",
     )
-    parser.add_argument("--run-baseline", action="store_true", help="also time plain decoding, and compare the texts")
-    parser.add_argument("--stream", action="store_true", help="show the text as it is made, one prompt at a time")
     parser.add_argument(
-        "--colour", "--color", action="store_true", help="stream, and colour each token by where it came from"
+        "--run-baseline",
+        action="store_true",
+        help="also time plain decoding, and compare the texts",
     )
-    parser.add_argument("--samples", type=options.count(1), metavar="N", help="answers to each prompt; default: 1")
     parser.add_argument(
-        "--stop", nargs="+", metavar="TEXT", help=r"end an answer before any of these; in bash, a new line is $'\n'"
+        "--stream", action="store_true", help="show the text as it is made, one prompt at a time"
+    )
+    parser.add_argument(
+        "--colour",
+        "--color",
+        action="store_true",
+        help="stream, and colour each token by where it came from",
+    )
+    parser.add_argument(
+        "--samples", type=options.count(1), metavar="N", help="answers to each prompt; default: 1"
+    )
+    parser.add_argument(
+        "--stop",
+        nargs="+",
+        metavar="TEXT",
+        help=r"end an answer before any of these; in bash, a new line is $'\n'",
     )
     parser.add_argument(
         "--no-prefix-cache",
@@ -58,24 +72,45 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="prefill every prompt whole, and keep nothing",
     )
     parser.add_argument(
-        "--skip-long-prompts", action="store_true", help="leave out rows that exceed the model's context"
+        "--skip-long-prompts",
+        action="store_true",
+        help="leave out rows that exceed the model's context",
     )
     parser.add_argument(
-        "--no-row-settings", dest="row_settings", action="store_false", help="columns such as seed are only data"
+        "--no-row-settings",
+        dest="row_settings",
+        action="store_false",
+        help="columns such as seed are only data",
     )
     group = parser.add_argument_group("constraints on the text (at most one)")
-    group.add_argument("--schema", type=options.json_value, metavar="JSON", help="a JSON schema, or its file")
-    group.add_argument("--regex", metavar="PATTERN", help="a regular expression that the whole answer matches")
-    group.add_argument("--choices", nargs="+", metavar="TEXT", help="the answer is one of these")
-    group.add_argument("--grammar", type=options.path, metavar="FILE", help="a grammar in llguidance's Lark")
-    group = parser.add_argument_group("what an answer holds")
-    group.add_argument("--logprobs", action="store_true", help="in JSON, each token's log-probability")
     group.add_argument(
-        "--top-logprobs", type=options.count(0), metavar="N", help="in JSON, also the N likeliest tokens in its place"
+        "--schema", type=options.json_value, metavar="JSON", help="a JSON schema, or its file"
     )
-    group.add_argument("--keep-columns", action="store_true", help="in JSON, the other columns of the prompt's row")
     group.add_argument(
-        "--keep-special-tokens", dest="skip_special_tokens", action="store_false", help="leave them in the text"
+        "--regex", metavar="PATTERN", help="a regular expression that the whole answer matches"
+    )
+    group.add_argument("--choices", nargs="+", metavar="TEXT", help="the answer is one of these")
+    group.add_argument(
+        "--grammar", type=options.path, metavar="FILE", help="a grammar in llguidance's Lark"
+    )
+    group = parser.add_argument_group("what an answer holds")
+    group.add_argument(
+        "--logprobs", action="store_true", help="in JSON, each token's log-probability"
+    )
+    group.add_argument(
+        "--top-logprobs",
+        type=options.count(0),
+        metavar="N",
+        help="in JSON, also the N likeliest tokens in its place",
+    )
+    group.add_argument(
+        "--keep-columns", action="store_true", help="in JSON, the other columns of the prompt's row"
+    )
+    group.add_argument(
+        "--keep-special-tokens",
+        dest="skip_special_tokens",
+        action="store_false",
+        help="leave them in the text",
     )
     options.add_models(parser)
     options.add_prompts(parser)
@@ -87,13 +122,16 @@ def run(arguments: argparse.Namespace) -> None:
     from mcsd_jax.system.locks import locked_file
 
     prompts = [
-        with_system(fill((arguments.template or [None])[0], prompt), arguments.system) for prompt in arguments.prompt
+        with_system(fill((arguments.template or [None])[0], prompt), arguments.system)
+        for prompt in arguments.prompt
     ]
     if not all(map(str.strip, arguments.prompt)):
         raise InputError("a prompt is empty")
     rows = options.prompts_of(arguments)
     if not prompts and not rows:
-        hint = "; --stop, --choices and --template take every word after them, so put the prompt first"
+        hint = (
+            "; --stop, --choices and --template take every word after them, so put the prompt first"
+        )
         raise InputError(
             "give a prompt, or a file of them with --prompts"
             + hint * bool(arguments.stop or arguments.choices or arguments.template)
@@ -107,12 +145,16 @@ def run(arguments: argparse.Namespace) -> None:
     arguments.constraint = options.settings_of(arguments, "schema", "regex", "choices")
     arguments.constraint |= {"grammar": read_text(arguments.grammar)} if arguments.grammar else {}
     if not arguments.json and arguments.out is None:
-        options.note_unused(arguments, ("logprobs", "top_logprobs", "keep_columns"), "without --json or --out")
+        options.note_unused(
+            arguments, ("logprobs", "top_logprobs", "keep_columns"), "without --json or --out"
+        )
     with locked_file(arguments.out):
         _answer(arguments, prompts, rows)
 
 
-def _answer(arguments: argparse.Namespace, prompts: "list[Prompt]", rows: "list[PromptRow]") -> None:
+def _answer(
+    arguments: argparse.Namespace, prompts: "list[Prompt]", rows: "list[PromptRow]"
+) -> None:
     from tqdm.auto import tqdm
 
     from mcsd_jax.decode.result import FinishReason
@@ -126,12 +168,24 @@ def _answer(arguments: argparse.Namespace, prompts: "list[Prompt]", rows: "list[
         raise InputError("every prompt is too long for the model's context")
     columns = [*({} for _ in prompts), *(row.columns for _, row in of_rows)]
     layout = results.Layout(arguments.logprobs, columns if arguments.keep_columns else None)
-    names = ("max_new_tokens", "temperature", "seed", "batch_size", "stop", "samples", "top_logprobs", "prefix_cache")
-    shared = options.settings_of(arguments, *names, "skip_special_tokens", *options.CHAT, *options.SAMPLING)
+    names = (
+        "max_new_tokens",
+        "temperature",
+        "seed",
+        "batch_size",
+        "stop",
+        "samples",
+        "top_logprobs",
+        "prefix_cache",
+    )
+    shared = options.settings_of(
+        arguments, *names, "skip_special_tokens", *options.CHAT, *options.SAMPLING
+    )
     shared |= arguments.constraint
     settings = shared | options.settings_of(arguments, *options.plan_names(arguments))
     if arguments.out is None:
-        job, done = pipeline.prepare(requests, **settings), 0
+        job = pipeline.prepare(requests, **settings)
+        done = 0
     else:
         job, done = results.resume(arguments.out, pipeline, requests, settings, layout)
         on_first_process(results.keep_rows, arguments.out, done)
@@ -142,11 +196,18 @@ def _answer(arguments: argparse.Namespace, prompts: "list[Prompt]", rows: "list[
     note(f"{job.plan}; seed {job.seed}")
     job.warm_up(range(done, len(job)), new_tokens=_WARM_TOKENS)
     answers = _streamed(job, done, arguments.colour) if arguments.stream else job.answers(done)
-    meter, quiet = _Meter(), not (arguments.progress and _has_room_for_bar(arguments, job))
-    for index, answer in enumerate(tqdm(answers, total=len(job), initial=done, disable=quiet), done):
+    meter = _Meter()
+    quiet = not (arguments.progress and _has_room_for_bar(arguments, job))
+    for index, answer in enumerate(
+        tqdm(answers, total=len(job), initial=done, disable=quiet), done
+    ):
         meter.add([answer])
         # A row names the models by a digest of all their weights, which takes seconds.
-        row = results.result_row(pipeline, job, index, answer, layout) if arguments.out or arguments.json else {}
+        row = (
+            results.result_row(pipeline, job, index, answer, layout)
+            if arguments.out or arguments.json
+            else {}
+        )
         if arguments.out is not None:
             on_first_process(results.append_row, arguments.out, row)
         if arguments.json:
@@ -154,8 +215,13 @@ def _answer(arguments: argparse.Namespace, prompts: "list[Prompt]", rows: "list[
         elif arguments.out is None and not arguments.stream:
             print("\n" * (index > 0) + printable(answer.text), flush=True)
         if answer.finish_reason is FinishReason.NONFINITE:
-            note(f"answer {index + 1} ends early: the model's logits were not finite; try --dtype float32")
-    note(f"\n{meter}\n" + ", ".join(f"{count} {_ENDINGS[name]}" for name, count in meter.endings.most_common()))
+            note(
+                f"answer {index + 1} ends early: the model's logits were not finite; try --dtype float32"
+            )
+    note(
+        f"\n{meter}\n"
+        + ", ".join(f"{count} {_ENDINGS[name]}" for name, count in meter.endings.most_common())
+    )
 
     if arguments.run_baseline:
         note("timing plain decoding of the same prompts")
@@ -167,29 +233,43 @@ def _answer(arguments: argparse.Namespace, prompts: "list[Prompt]", rows: "list[
         plain.add(baseline.answers(done))
         note(f"{plain}\nspeed-up: {meter.speed / plain.speed:.2f}x" if plain.tokens else str(plain))
         note(_comparison(meter.texts, plain.texts, job.plan))
-    elif job.tally.speed_up is not None:
-        note(f"about {job.tally.speed_up:.2f}x plain decoding, by the cost model; --run-baseline measures it")
+    elif job.cost_estimate.speed_up is not None:
+        note(
+            f"about {job.cost_estimate.speed_up:.2f}x plain decoding, by the cost model; --run-baseline measures it"
+        )
 
 
 def _comparison(ours: list[list[int]], plain: list[list[int]], plan: "Plan") -> str:
     if not (different := sum(first != second for first, second in zip(ours, plain, strict=True))):
         return "the texts are identical to those of plain decoding, token for token"
-    cause = "rounding broke a tie otherwise" if plan.verifier == "coupled" else "only --verifier coupled samples alike"
+    cause = (
+        "rounding broke a tie otherwise"
+        if plan.verifier == "coupled"
+        else "only --verifier coupled samples alike"
+    )
     return f"{different} of {len(ours)} texts differ from those of plain decoding, since {cause}"
 
 
-def _request(pipeline: "Pipeline", row: "PromptRow", arguments: argparse.Namespace) -> "Request | None":
+def _request(
+    pipeline: "Pipeline", row: "PromptRow", arguments: argparse.Namespace
+) -> "Request | None":
     """Checks a row here, where an error can still name its file and line. Returns None if it is to be left out."""
     from mcsd_jax.engine.request import Request
 
     try:
-        chat = Request(row.prompt, **options.settings_of(arguments, *options.CHAT) | dict(row.settings))
+        chat = Request(
+            row.prompt, **options.settings_of(arguments, *options.CHAT) | dict(row.settings)
+        )
         pipeline.resolver.encode(row.prompt, pipeline.resolver.chat(chat), "the prompt")
         if row.settings:
-            pipeline.resolver.task(dataclasses.replace(chat, temperature=chat.temperature or 0, seed=chat.seed or 0))
+            pipeline.resolver.task(
+                dataclasses.replace(chat, temperature=chat.temperature or 0, seed=chat.seed or 0)
+            )
     except PromptTooLongError as error:
         if not arguments.skip_long_prompts:
-            raise InputError(f"{row.place}: {error}, or leave such rows out with --skip-long-prompts") from None
+            raise InputError(
+                f"{row.place}: {error}, or leave such rows out with --skip-long-prompts"
+            ) from None
         note(f"mcsd: leaving out {row.place}, which is too long for the model's context")
         return None
     except (InputError, InputTypeError) as error:
@@ -199,7 +279,9 @@ def _request(pipeline: "Pipeline", row: "PromptRow", arguments: argparse.Namespa
 
 def _has_room_for_bar(arguments: argparse.Namespace, job: "Job") -> bool:
     """Returns whether to show a progress bar. Answers that appear on the terminal show the progress themselves."""
-    on_terminal = (arguments.out is None or arguments.json or arguments.stream) and sys.stdout.isatty()
+    on_terminal = (
+        arguments.out is None or arguments.json or arguments.stream
+    ) and sys.stdout.isatty()
     return len(job) > job.batch_size and not on_terminal
 
 
@@ -207,7 +289,10 @@ def _streamed(job: "Job", start: int, colour: bool) -> "Iterator[Answer]":
     from mcsd_jax.pipeline.stream import Stream
 
     if colour:
-        print(", ".join(coloured(name.replace("_", " ").lower(), name) for name in COLOURS), file=sys.stderr)
+        print(
+            ", ".join(coloured(name.replace("_", " ").lower(), name) for name in COLOURS),
+            file=sys.stderr,
+        )
     for index in range(start, len(job)):
         print("\n" * (index > start), end="")
         stream = Stream(job, index)
@@ -221,13 +306,17 @@ class _Meter:
     def __init__(self) -> None:
         from mcsd_jax.system.timing import Stopwatch
 
-        self.watch, self.seconds, self.tokens, self.rounds = Stopwatch(), 0.0, 0, 0
+        self.watch = Stopwatch()
+        self.seconds = 0.0
+        self.tokens = 0
+        self.rounds = 0
         self.endings: collections.Counter[str] = collections.Counter()
         self.texts: list[list[int]] = []
 
     def add(self, answers: "Iterable[Answer]") -> None:
         for answer in answers:
-            self.tokens, self.rounds = self.tokens + len(answer.tokens), self.rounds + int(answer.stats.rounds)
+            self.tokens = self.tokens + len(answer.tokens)
+            self.rounds = self.rounds + int(answer.stats.rounds)
             self.endings[answer.finish_reason.name] += 1
             self.texts.append(answer.tokens)
         self.seconds = self.watch.seconds()
@@ -238,6 +327,4 @@ class _Meter:
 
     def __str__(self) -> str:
         per_call = self.tokens / max(self.rounds, 1)
-        return (
-            f"{self.tokens} tokens in {self.seconds:.1f} s: {self.speed:.2f} tokens/s, {per_call:.2f} tokens per call"
-        )
+        return f"{self.tokens} tokens in {self.seconds:.1f} s: {self.speed:.2f} tokens/s, {per_call:.2f} tokens per call"

@@ -15,16 +15,24 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--out", type=options.output_file, metavar="FILE", help="write the config there, instead of to stdout"
+        "--out",
+        type=options.output_file,
+        metavar="FILE",
+        help="write the config there, instead of to stdout",
     )
     parser.add_argument(
-        "--work", type=options.path, metavar="FOLDER", help="keep the target's answers there, to use again"
+        "--work",
+        type=options.path,
+        metavar="FOLDER",
+        help="keep the target's answers there, to use again",
     )
     parser.add_argument("--json", action="store_true", help="print the plan and the trials as JSON")
     parser.add_argument("--head", metavar="FOLDER", help="an acceptance head to try")
     options.add_models(parser)
     options.add_prompts(parser)
-    options.add_sampling(parser.add_argument_group("sampling (default: the target's generation_config.json)"))
+    options.add_sampling(
+        parser.add_argument_group("sampling (default: the target's generation_config.json)")
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -47,14 +55,29 @@ def _tune(arguments: argparse.Namespace) -> None:
     if arguments.work is not None:
         on_first_process(require_writable_folder, arguments.work)
         if arguments.out is not None and is_within(arguments.work, arguments.out):
-            raise InputError(f"--out is a file, so --work cannot be at or in {arguments.out}; name another folder")
+            raise InputError(
+                f"--out is a file, so --work cannot be at or in {arguments.out}; name another folder"
+            )
     rows = options.prompts_of(arguments)
-    prompts, pipeline = [row.prompt for row in rows], options.pipeline_of(arguments, rows)
-    batch_size, trials = arguments.batch_size or 1, []
+    prompts = [row.prompt for row in rows]
+    pipeline = options.pipeline_of(arguments, rows)
+    batch_size = arguments.batch_size or 1
+    trials = []
     if prompts:
-        names = ("work", "seed", "progress", "max_new_tokens", "temperature", *options.CHAT, *options.SAMPLING)
-        tuned = tune_plan(pipeline, prompts, batch_size=batch_size, **options.settings_of(arguments, *names))
-        plan, trials = tuned.plan, tuned.trials
+        names = (
+            "work",
+            "seed",
+            "progress",
+            "max_new_tokens",
+            "temperature",
+            *options.CHAT,
+            *options.SAMPLING,
+        )
+        tuned = tune_plan(
+            pipeline, prompts, batch_size=batch_size, **options.settings_of(arguments, *names)
+        )
+        plan = tuned.plan
+        trials = tuned.trials
         note(_table(trials, plan))
     else:
         if pipeline.planner.drafter is not None and not pipeline.planner.drafter.shapes_itself:
@@ -93,7 +116,9 @@ def _as_config(arguments: argparse.Namespace, plan: "Plan", batch_size: int) -> 
     """Returns the plan and what it was tuned for, as flags of `generate` and `bench`."""
     settings = {
         "version": config.VERSION,
-        **options.settings_of(arguments, "target_model", "draft_model", *options.LOADING, "tokenizer", "dtype", "mesh"),
+        **options.settings_of(
+            arguments, "target_model", "draft_model", *options.LOADING, "tokenizer", "dtype", "mesh"
+        ),
         "head": arguments.head if plan.use_head else None,
         **options.settings_of(arguments, "temperature", *options.SAMPLING, *options.CHAT[1:]),
         "no_chat": None if arguments.chat else True,

@@ -15,8 +15,10 @@ from jaxtyping import Array, Bool, Int
 from mcsd_jax.system.errors import InputError, InputTypeError
 
 Arrays = TypeVar("Arrays")
-AnyArray = Any  # A NumPy array, a JAX array or a tracer. Their stubs disagree too much for a union to serve.
-ArrayInput = ArrayLike | Sequence["ArrayInput"]  # What a user may pass: an array, a number, or nested lists of them.
+# A NumPy array, a JAX array or a tracer. Their stubs disagree too much for a union to serve.
+AnyArray = Any
+# What a user may pass: an array, a number, or nested lists of them.
+ArrayInput = ArrayLike | Sequence["ArrayInput"]
 
 
 @contextlib.contextmanager
@@ -40,13 +42,18 @@ def as_array(value: Any, name: str, dtype: type[np.int32] | type[np.float32]) ->
         try:
             value = jnp.asarray(value) if on_device else np.asarray(value)
         except (TypeError, ValueError):
-            raise InputError(f"{name} must be a rectangular array of numbers; pad its rows to one width") from None
+            raise InputError(
+                f"{name} must be a rectangular array of numbers; pad its rows to one width"
+            ) from None
     whole = dtype is np.int32
     if value.size and not jnp.issubdtype(value.dtype, jnp.integer if whole else jnp.number):
-        raise InputTypeError(f"{name} must hold {'whole numbers' if whole else 'numbers'}, got {value.dtype}")
+        raise InputTypeError(
+            f"{name} must hold {'whole numbers' if whole else 'numbers'}, got {value.dtype}"
+        )
     if whole and isinstance(value, np.ndarray):
         limits = np.iinfo(np.int32)
-        value = value.astype(np.float64).clip(limits.min, limits.max)  # A wrapped id could pass for a valid one.
+        # A wrapped id could pass for a valid one.
+        value = value.astype(np.float64).clip(limits.min, limits.max)
     return value.astype(dtype)
 
 
@@ -55,7 +62,9 @@ def per_row(value: AnyArray, batch: int, name: str) -> AnyArray:
     if value.shape == (batch,):
         return value
     if value.shape != ():
-        raise InputError(f"{name} must be one value or one per row ({batch}), got shape {value.shape}")
+        raise InputError(
+            f"{name} must be one value or one per row ({batch}), got shape {value.shape}"
+        )
     return (jnp if isinstance(value, jax.Array) else np).broadcast_to(value, (batch,))
 
 
@@ -70,7 +79,9 @@ def whole_number(value: SupportsIndex, name: str, *, least: int, most: int | Non
     try:
         number = operator.index(value)
     except TypeError:
-        raise InputTypeError(f"{name} must be a Python integer, known when the call is traced; got {value!r}") from None
+        raise InputTypeError(
+            f"{name} must be a Python integer, known when the call is traced; got {value!r}"
+        ) from None
     if number < least:
         raise InputError(f"{name} must be at least {least}, got {number}")
     if most is not None and number > most:
@@ -104,14 +115,20 @@ def checked_tokens(
     """Checks rows of token ids and their lengths, and returns both as int32. Padding may hold anything."""
     tokens = as_array(tokens, "tokens", np.int32)
     if tokens.ndim != 2 or 0 in tokens.shape:
-        raise InputError(f"tokens must have shape [batch, width], neither of them 0; got {tokens.shape}")
+        raise InputError(
+            f"tokens must have shape [batch, width], neither of them 0; got {tokens.shape}"
+        )
     batch, width = tokens.shape
-    lengths = per_row(as_array(width if lengths is None else lengths, "lengths", np.int32), batch, "lengths")
+    lengths = per_row(
+        as_array(width if lengths is None else lengths, "lengths", np.int32), batch, "lengths"
+    )
     if not is_concrete(lengths):
         return tokens, lengths
     known = np.asarray(lengths)
     if known.min() < 1 or known.max() > width:
-        raise InputError(f"lengths must be between 1 and the width of tokens ({width}), got {known.tolist()}")
+        raise InputError(
+            f"lengths must be between 1 and the width of tokens ({width}), got {known.tolist()}"
+        )
     if known.max() > context_length:
         raise InputError(
             f"tokens: row {known.argmax()} has {known.max()} tokens, but the model's context holds "

@@ -22,35 +22,57 @@ def draw(weights: Float[Array, "vocab"], uniforms: Float[Array, "2"]) -> Int[Arr
 
 
 def draw_several(
-    weights: Float[Array, "vocab"], uniforms: Float[Array, "draws 2"], picks: Bool[Array, "draws"], *, replace: bool
+    weights: Float[Array, "vocab"],
+    uniforms: Float[Array, "draws 2"],
+    picks: Bool[Array, "draws"],
+    *,
+    replace: bool,
 ) -> tuple[Int[Array, "draws"], Bool[Array, "draws"]]:
     """Returns tokens in the order drawn, and for each draw whether any token was left to take.
 
     Where `picks` is set, there is no draw: the token is the heaviest one left, and it is never put back.
     """
 
-    blocks, draws = _blocks(weights), jnp.arange(len(picks))
-    size, picks = blocks.shape[1], jnp.asarray(picks)
+    blocks = _blocks(weights)
+    draws = jnp.arange(len(picks))
+    size = blocks.shape[1]
+    picks = jnp.asarray(picks)
     kept_out = picks | (not replace)
 
     def step(number: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
-        (masses, peaks, tokens, found), uniform, pick = state, jnp.asarray(uniforms)[number], picks[number]
+        masses, peaks, tokens, found = state
+        uniform = jnp.asarray(uniforms)[number]
+        pick = picks[number]
         block = jnp.where(pick, peaks.argmax(), _invert(masses, uniform[0]))
         ids = block * size + jnp.arange(size)
         row = jnp.where(((ids[:, None] == tokens) & found & kept_out).any(1), _TAKEN, blocks[block])
         index = jnp.where(pick, row.argmax(), _invert(row, uniform[1]))
         exists = jnp.where(pick, row[index] >= 0, row[index] > 0)
         row = jnp.where((jnp.arange(size) == index) & kept_out[number], _TAKEN, row)
-        here, now = jnp.arange(len(blocks)) == block, (draws == number) & exists
-        masses, peaks = jnp.where(here, _mass(row), masses), jnp.where(here, row.max(), peaks)
-        return masses, peaks, jnp.where(now, block * size + index, tokens).astype(jnp.int32), found | now
+        here = jnp.arange(len(blocks)) == block
+        now = (draws == number) & exists
+        masses = jnp.where(here, _mass(row), masses)
+        peaks = jnp.where(here, row.max(), peaks)
+        return (
+            masses,
+            peaks,
+            jnp.where(now, block * size + index, tokens).astype(jnp.int32),
+            found | now,
+        )
 
-    start: tuple[Array, ...] = _mass(blocks), blocks.max(-1), jnp.zeros(len(picks), jnp.int32), jnp.zeros_like(picks)
+    start: tuple[Array, ...] = (
+        _mass(blocks),
+        blocks.max(-1),
+        jnp.zeros(len(picks), jnp.int32),
+        jnp.zeros_like(picks),
+    )
     *_, tokens, found = repeat(step, start, most=len(picks))
     return tokens, found
 
 
-def without_picks(q: Float[Array, "vocab"], tokens: Int[Array, "children"], picks: Bool[Array, "children"]) -> Array:
+def without_picks(
+    q: Float[Array, "vocab"], tokens: Int[Array, "children"], picks: Bool[Array, "children"]
+) -> Array:
     """Returns `q` without the top picks, which is the distribution of a draw that follows them."""
     rest = jnp.asarray(q).at[jnp.where(picks, tokens, len(q))].set(0.0, mode="drop")
     return rest / jnp.maximum(rest.sum(), jnp.finfo(rest.dtype).tiny)
@@ -69,6 +91,7 @@ def _invert(weights: Float[Array, "size"], uniform: Float[Array, ""]) -> Int[Arr
     """Inverts the cumulative distribution at `uniform`. Rounding never makes the result land on a weight of 0."""
     weights = jnp.maximum(weights, 0)
     totals = jnp.cumsum(weights)
-    numbers, some = jnp.arange(weights.size, dtype=jnp.int32), weights > 0
+    numbers = jnp.arange(weights.size, dtype=jnp.int32)
+    some = weights > 0
     first_beyond = jnp.where(some & (totals > uniform * totals[-1]), numbers, weights.size).min()
     return jnp.minimum(first_beyond, jnp.where(some, numbers, 0).max())

@@ -35,7 +35,9 @@ class Lookahead(NamedTuple):
     words: UInt32[np.ndarray, "batch words"]
 
     @classmethod
-    def of(cls, constraints: Mapping[int, Constraint], batch: int, depth: int, vocab_size: int) -> "Lookahead":
+    def of(
+        cls, constraints: Mapping[int, Constraint], batch: int, depth: int, vocab_size: int
+    ) -> "Lookahead":
         """Asks the constraints, which are by row, about the first `depth` levels of a tree."""
         forced = np.full((batch, depth + 1), -1, np.int32)
         words = every_token((batch,), vocab_size)
@@ -46,7 +48,9 @@ class Lookahead(NamedTuple):
                 words[row] = bits[: words.shape[-1]]
         return cls(forced, words)
 
-    def allowed(self, text: Prefix, nodes: Prefix, vocab_size: int) -> Bool[Array, "batch nodes vocab"]:
+    def allowed(
+        self, text: Prefix, nodes: Prefix, vocab_size: int
+    ) -> Bool[Array, "batch nodes vocab"]:
         """Returns the tokens that may follow some `nodes` under each row's `text`. Past what is known, all may."""
         # A node no deeper than the forced tokens can only lie on them, since no other token was allowed above it.
         depths = nodes.length - text.length[:, None]
@@ -62,6 +66,8 @@ def every_token(shape: tuple[int, ...], vocab_size: int) -> UInt32[np.ndarray, "
     return np.full((*shape, -(-vocab_size // 32)), 2**32 - 1, np.uint32)
 
 
-def unpacked(words: UInt32[Array | np.ndarray, "*shape words"], vocab_size: int) -> Bool[Array, "*shape vocab"]:
+def unpacked(
+    words: UInt32[Array | np.ndarray, "*shape words"], vocab_size: int
+) -> Bool[Array, "*shape vocab"]:
     bits = (words[..., None] >> jnp.arange(32, dtype=jnp.uint32)) & 1
     return bits.reshape(*words.shape[:-1], -1)[..., :vocab_size] == 1

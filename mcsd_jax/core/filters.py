@@ -40,31 +40,44 @@ class _Cutoff(NamedTuple):
     last_id: Int[Array, "batch nodes 1"]
 
 
-def dropped_tokens(logits: Logits, peak: PerNode, filters: Filters, *, rough: bool) -> Bool[Array, "batch nodes vocab"]:
+def dropped_tokens(
+    logits: Logits, peak: PerNode, filters: Filters, *, rough: bool
+) -> Bool[Array, "batch nodes vocab"]:
     """Returns the tokens that the filters drop. A NaN is never dropped, so that the decoder notices it.
 
     Args:
         logits: as they are before the temperature, which may round some together. `peak` is their maximum.
         rough: if true, top-k and top-p take half the time, and also keep tokens that nearly tie with the last one.
     """
-    if rough:  # The leading bits of a difference from the peak say more than those of the logit itself.
+    # The leading bits of a difference from the peak say more than those of the logit itself.
+    if rough:
         logits = logits - peak
         peak = jnp.zeros_like(peak)
-    keep_all = _Cutoff(jnp.full_like(peak, -jnp.inf), jnp.full_like(peak, logits.shape[-1], jnp.int32))
+    keep_all = _Cutoff(
+        jnp.full_like(peak, -jnp.inf), jnp.full_like(peak, logits.shape[-1], jnp.int32)
+    )
 
     def with_greedy_rows(cutoff: _Cutoff) -> _Cutoff:
         greedy = _Cutoff(peak, first_greatest(logits)[..., None])
-        return jax.tree.map(lambda own, other: jnp.where(filters.is_greedy, own, other), greedy, cutoff)
+        return jax.tree.map(
+            lambda own, other: jnp.where(filters.is_greedy, own, other), greedy, cutoff
+        )
 
-    filtered = ~filters.is_greedy & ((filters.top_k > 0) | (filters.top_p < 1) | (filters.min_p > 0))
+    filtered = ~filters.is_greedy & (
+        (filters.top_k > 0) | (filters.top_p < 1) | (filters.min_p > 0)
+    )
     # Each cond is outside any vmap, so a step that no row uses costs nothing.
-    cutoff = jax.lax.cond(filtered.any(), lambda: _cutoff(logits, peak, filters, keep_all, rough), lambda: keep_all)
+    cutoff = jax.lax.cond(
+        filtered.any(), lambda: _cutoff(logits, peak, filters, keep_all, rough), lambda: keep_all
+    )
     cutoff = jax.lax.cond(filters.is_greedy.any(), with_greedy_rows, lambda cutoff: cutoff, cutoff)
     is_late = jnp.arange(logits.shape[-1]) > cutoff.last_id
     return (logits < cutoff.logit) | ((logits == cutoff.logit) & is_late)
 
 
-def _cutoff(logits: Logits, peak: PerNode, filters: Filters, keep_all: _Cutoff, rough: bool) -> _Cutoff:
+def _cutoff(
+    logits: Logits, peak: PerNode, filters: Filters, keep_all: _Cutoff, rough: bool
+) -> _Cutoff:
     bits = _ROUGH_BITS if rough else ALL_BITS
 
     def weights(logits: Logits) -> Logits:  # The likeliest token weighs 1.
@@ -75,7 +88,9 @@ def _cutoff(logits: Logits, peak: PerNode, filters: Filters, keep_all: _Cutoff, 
         return jax.tree.map(lambda own, other: jnp.where(used, own, other), found, keep_all)
 
     def by_top_k() -> _Cutoff:
-        return keep_all._replace(logit=threshold(logits, lambda _: jnp.int32(1), filters.top_k, bits))
+        return keep_all._replace(
+            logit=threshold(logits, lambda _: jnp.int32(1), filters.top_k, bits)
+        )
 
     def by_min_p() -> _Cutoff:
         least = jnp.where(weights(logits) >= filters.min_p, logits, jnp.inf).min(-1, keepdims=True)
@@ -91,9 +106,13 @@ def _cutoff(logits: Logits, peak: PerNode, filters: Filters, keep_all: _Cutoff, 
         def last_tied_id() -> Array:
             is_tied = logits == last
             earlier = jnp.cumsum(is_tied, axis=-1, dtype=jnp.int32) - 1
-            held = jnp.where(logits > last, weights(logits), 0).sum(-1, keepdims=True) + earlier * weights(logits)
+            held = jnp.where(logits > last, weights(logits), 0).sum(
+                -1, keepdims=True
+            ) + earlier * weights(logits)
             is_needed = is_tied & ((earlier == 0) | (held < needed))
-            return jnp.where(is_needed, jnp.arange(logits.shape[-1], dtype=jnp.int32), 0).max(-1, keepdims=True)
+            return jnp.where(is_needed, jnp.arange(logits.shape[-1], dtype=jnp.int32), 0).max(
+                -1, keepdims=True
+            )
 
         # Breaking a tie costs several passes over the vocabulary, and a tie at the cutoff is rare.
         has_tie = ((logits == last).sum(-1, keepdims=True) > 1) & (filters.top_p < 1)
@@ -106,7 +125,9 @@ def _cutoff(logits: Logits, peak: PerNode, filters: Filters, keep_all: _Cutoff, 
     return _Cutoff(highest, jnp.where(highest == top_p.logit, top_p.last_id, keep_all.last_id))
 
 
-def passes_within_tolerance(shifted: Logits, filters: Filters, scored: Scored) -> Bool[Array, "batch nodes 1"]:
+def passes_within_tolerance(
+    shifted: Logits, filters: Filters, scored: Scored
+) -> Bool[Array, "batch nodes 1"]:
     """Returns whether the filters would keep each scored token, if the likelier tokens' logits fell by the tolerance.
 
     The distance to the last token that is kept would not do: a tiny change of mass can move top-p past a wide gap.
@@ -118,7 +139,9 @@ def passes_within_tolerance(shifted: Logits, filters: Filters, scored: Scored) -
     is_ahead = shifted - own > scored.tolerance
     ahead = is_ahead.sum(-1, keepdims=True)
     lowered = jnp.where(shifted > own, jnp.maximum(shifted - scored.tolerance, own), shifted)
-    mass_ahead = jnp.where(is_ahead, jax.nn.softmax(lowered / filters.temperature), 0).sum(-1, keepdims=True)
+    mass_ahead = jnp.where(is_ahead, jax.nn.softmax(lowered / filters.temperature), 0).sum(
+        -1, keepdims=True
+    )
     passes_top_k = (filters.top_k == 0) | (ahead < filters.top_k)
     passes_top_p = (filters.top_p == 1) | (mass_ahead < filters.top_p)
     passes_min_p = jnp.exp((own + scored.tolerance) / filters.temperature) >= filters.min_p

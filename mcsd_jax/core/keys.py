@@ -23,7 +23,11 @@ def row_keys(key: Key[Array, "*batch"], batch: int) -> Key[Array, "batch"]:
 
 
 def uniforms(
-    key: Key[Array, ""], round_: Int[Array, ""], purpose: Purpose, nodes: int, first: Int[Array, ""] | int = 0
+    key: Key[Array, ""],
+    round_: Int[Array, ""],
+    purpose: Purpose,
+    nodes: int,
+    first: Int[Array, ""] | int = 0,
 ) -> Float[Array, "nodes 2"]:
     """Returns two numbers in [0, 1) for each node from `first` on. They do not depend on how many there are."""
     key = jax.random.fold_in(key, round_ * len(Purpose) + purpose)

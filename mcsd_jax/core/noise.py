@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, Key, UInt32
 
-_STREAM = np.uint32(2**32 - 1)  # The numbers of `core.keys.uniforms` count up from 0, and never get this far.
+# The numbers of `core.keys.uniforms` count up from 0, and never get this far.
+_STREAM = np.uint32(2**32 - 1)
 
 
 def waiting_times(
@@ -23,7 +24,9 @@ def waiting_times(
     """Returns the time of each token in `ids`, at each of some places in the answers. A greedy row gets 1 for all."""
 
     def words_of(key: Key[Array, ""], places: Int[Array, "nodes"]) -> UInt32[Array, "nodes 2"]:
-        return jax.random.key_data(jax.vmap(jax.random.fold_in, (None, 0))(jax.random.fold_in(key, _STREAM), places))
+        return jax.random.key_data(
+            jax.vmap(jax.random.fold_in, (None, 0))(jax.random.fold_in(key, _STREAM), places)
+        )
 
     # Threefry gives each place 64 bits, which key a cheaper hash of the ids. Threefry for every id took five times as
     # long on a CPU.
@@ -37,7 +40,12 @@ def waiting_times(
 def first_greatest(values: Float[Array, "*nodes vocab"]) -> Int[Array, "*nodes"]:
     """Returns the argmax, or 0 if there is a NaN. XLA's own argmax is seven times slower on a CPU, once it is fused."""
     size = values.shape[-1]
-    return jnp.where(values == values.max(-1, keepdims=True), jnp.arange(size, dtype=jnp.int32), size).min(-1) % size
+    return (
+        jnp.where(
+            values == values.max(-1, keepdims=True), jnp.arange(size, dtype=jnp.int32), size
+        ).min(-1)
+        % size
+    )
 
 
 def _mixed(bits: UInt32[Array, "*shape"]) -> UInt32[Array, "*shape"]:

@@ -19,7 +19,8 @@ Bounds = tuple[tuple[int, int], ...]
 def tree_bounds(tree: Tree) -> Bounds:
     child_counts = collections.Counter(tree.parents[1:])
     levels = [
-        [count for node, count in child_counts.items() if tree.depths[node] == level] for level in range(tree.depth)
+        [count for node, count in child_counts.items() if tree.depths[node] == level]
+        for level in range(tree.depth)
     ]
     return tuple((len(counts), max(counts)) for counts in levels)
 
@@ -37,8 +38,10 @@ class Drawing(enum.Enum):
 
     WITH_REPLACEMENT = enum.auto()
     WITHOUT_REPLACEMENT = enum.auto()
-    PICKS_THEN_ONE = enum.auto()  # The top picks come first, and then one draw from the rest of `q`.
-    COUPLED = enum.auto()  # All are top picks, after the noise by which the target picks its own token.
+    # The top picks come first, and then one draw from the rest of `q`.
+    PICKS_THEN_ONE = enum.auto()
+    # All are top picks, after the noise by which the target picks its own token.
+    COUPLED = enum.auto()
 
 
 @jax.tree_util.register_dataclass
@@ -77,11 +80,16 @@ class Proposal:
         draft_calls: Int[Array, ""] | int = 0,
     ) -> "Proposal":
         """Builds proposals with the shape of `tree`. `q` may end with the last node that has children."""
-        chex.assert_shape([tokens, kinds], (None, tree.size), custom_message="a token and a kind for each node")
-        ancestors, batch = np.eye(tree.size, dtype=bool), len(tokens)
+        chex.assert_shape(
+            [tokens, kinds], (None, tree.size), custom_message="a token and a kind for each node"
+        )
+        ancestors = np.eye(tree.size, dtype=bool)
+        batch = len(tokens)
         for node, parent in enumerate(tree.parents[1:], 1):
             ancestors[node] |= ancestors[parent]
-        kinds = jnp.where(((kinds == Kind.VOID)[:, None] & ancestors[None]).any(-1), Kind.VOID, kinds)
+        kinds = jnp.where(
+            ((kinds == Kind.VOID)[:, None] & ancestors[None]).any(-1), Kind.VOID, kinds
+        )
         return cls(
             tokens=tokens.astype(jnp.int32),
             parents=jnp.tile(jnp.array(tree.parents, jnp.int32), (batch, 1)),
@@ -117,7 +125,9 @@ class Proposal:
     @property
     def earlier_siblings(self) -> Bool[Array, "*batch nodes nodes"]:
         """For each node, its live siblings that are tried before it."""
-        return jnp.tril((self.parents[..., :, None] == self.parents[..., None, :]) & self.live[..., None, :], -1)
+        return jnp.tril(
+            (self.parents[..., :, None] == self.parents[..., None, :]) & self.live[..., None, :], -1
+        )
 
     def path_to(self, node: Int[Array, ""], length: int) -> Int[Array, "length"]:
         """Returns the nodes from the root down to `node`, padded to `length` by repeating `node`."""

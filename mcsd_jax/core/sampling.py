@@ -16,7 +16,8 @@ from mcsd_jax.core.processors import Bias, Prefix, Processor, Processors
 from mcsd_jax.core.subset import Subset, over_all_tokens
 from mcsd_jax.system.errors import InputError
 
-FILTERS_OFF = {"top_k": 0, "top_p": 1.0, "min_p": 0.0}  # These are the values at which the filters keep every token.
+# These are the values at which the filters keep every token.
+FILTERS_OFF = {"top_k": 0, "top_p": 1.0, "min_p": 0.0}
 
 Setting = Any  # A number, or an array with one per row. It may be traced.
 
@@ -59,7 +60,9 @@ class Sampling:
         values: dict[str, Any] = {}
         for field, (is_valid, expected) in self._ranges.items():
             label = f"{name}.{field}"
-            value = as_array(getattr(self, field), label, np.int32 if field in _WHOLE else np.float32)
+            value = as_array(
+                getattr(self, field), label, np.int32 if field in _WHOLE else np.float32
+            )
             if is_concrete(value) and not np.all(is_valid(np.asarray(value))):
                 raise InputError(f"{label} must be {expected}, got {getattr(self, field)}")
             values[field] = per_row(value, batch, label)
@@ -68,7 +71,9 @@ class Sampling:
         if self.processor is not None:
             values["processor"] = Processors.of(self.processor, f"{name}.processor")
             if (rows := values["processor"].rows) not in (None, batch):
-                raise InputError(f"{name}.processor must be one function or one per row ({batch}), got {rows}")
+                raise InputError(
+                    f"{name}.processor must be one function or one per row ({batch}), got {rows}"
+                )
         return dataclasses.replace(self, **values)
 
     def check_fits(self, vocab_size: int, name: str = "sampling") -> None:
@@ -77,8 +82,14 @@ class Sampling:
         It needs the result of `for_batch`, as do the methods below.
         """
         bias = self.logit_bias
-        if isinstance(bias, Bias) and is_concrete(bias.ids) and (largest := np.max(bias.ids, initial=0)) >= vocab_size:
-            raise InputError(f"{name}.logit_bias has id {largest}, outside the vocabulary (0 to {vocab_size - 1})")
+        if (
+            isinstance(bias, Bias)
+            and is_concrete(bias.ids)
+            and (largest := np.max(bias.ids, initial=0)) >= vocab_size
+        ):
+            raise InputError(
+                f"{name}.logit_bias has id {largest}, outside the vocabulary (0 to {vocab_size - 1})"
+            )
         if self.processor is not None:
             Processors.of(self.processor).check_fits(len(self.temperature), vocab_size)
 
@@ -96,13 +107,19 @@ class Sampling:
     def as_json(self, row: int) -> dict[str, Any]:
         """Returns one row's settings for a report. JSON has no infinity, so a bias of -inf is written as text."""
         settings = {name: round(values[row].item(), 7) for name, values in self.numbers().items()}
-        if isinstance(self.logit_bias, Bias) and (bias := sorted(self.logit_bias.as_dict(row).items())):
-            settings["logit_bias"] = {str(token): round(add, 7) if add > -np.inf else "-inf" for token, add in bias}
+        if isinstance(self.logit_bias, Bias) and (
+            bias := sorted(self.logit_bias.as_dict(row).items())
+        ):
+            settings["logit_bias"] = {
+                str(token): round(add, 7) if add > -np.inf else "-inf" for token, add in bias
+            }
         return settings
 
     def as_scalars(self) -> "Sampling":
         """Returns the settings of a batch of one row in plain numbers, which suit a batch of any size."""
-        processor = None if self.processor is None else Processors.of(self.processor).for_any_batch()
+        processor = (
+            None if self.processor is None else Processors.of(self.processor).for_any_batch()
+        )
         return dataclasses.replace(
             self, processor=processor, **{name: row.item() for name, row in self.numbers().items()}
         )
@@ -122,7 +139,9 @@ class Sampling:
 
     @property
     def _ranges(self) -> dict[str, tuple[Callable[[Any], Any], str]]:
-        return _RANGES | ({} if self.min_new_tokens is None else {"min_new_tokens": _RANGES["top_k"]})
+        return _RANGES | (
+            {} if self.min_new_tokens is None else {"min_new_tokens": _RANGES["top_k"]}
+        )
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], None]:
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
@@ -131,7 +150,10 @@ class Sampling:
 
     @classmethod
     def tree_unflatten(cls, _: None, children: Sequence[Any]) -> "Sampling":
-        values = {field.name: child for field, child in zip(dataclasses.fields(cls), children, strict=True)}
+        values = {
+            field.name: child
+            for field, child in zip(dataclasses.fields(cls), children, strict=True)
+        }
         if isinstance(processor := values["processor"], Processors) and processor.is_plain:
             values["processor"] = processor.function
         return cls(**values)
@@ -139,11 +161,17 @@ class Sampling:
 
 _WHOLE = ("top_k", "min_new_tokens")
 _RANGES: dict[str, tuple[Callable[[Any], Any], str]] = {
-    "temperature": (lambda value: (value >= 0) & (value < np.inf), "a finite number, 0 (greedy) or more"),
+    "temperature": (
+        lambda value: (value >= 0) & (value < np.inf),
+        "a finite number, 0 (greedy) or more",
+    ),
     "top_k": (lambda value: value >= 0, "0 (off) or more"),
     "top_p": (lambda value: (value >= 0) & (value <= 1), "between 0 and 1 (off)"),
     "min_p": (lambda value: (value >= 0) & (value <= 1), "between 0 (off) and 1"),
-    "repetition_penalty": (lambda value: (value > 0) & (value < np.inf), "a finite number over 0 (1 is off)"),
+    "repetition_penalty": (
+        lambda value: (value > 0) & (value < np.inf),
+        "a finite number over 0 (1 is off)",
+    ),
     "presence_penalty": (lambda value: abs(value) < np.inf, "a finite number"),
     "frequency_penalty": (lambda value: abs(value) < np.inf, "a finite number"),
 }
@@ -173,9 +201,12 @@ def policy_logits(
     def steer(step: Callable[[Array, Prefix], Array], logits: Array) -> Array:
         return over_all_tokens(lambda whole: step(whole, prefixes()), logits, subset)
 
-    numbers, bias = dataclasses.replace(sampling, processor=None, logit_bias=None), sampling.logit_bias
+    numbers = dataclasses.replace(sampling, processor=None, logit_bias=None)
+    bias = sampling.logit_bias
     penalised = (
-        (sampling.repetition_penalty != 1) | (sampling.presence_penalty != 0) | (sampling.frequency_penalty != 0)
+        (sampling.repetition_penalty != 1)
+        | (sampling.presence_penalty != 0)
+        | (sampling.frequency_penalty != 0)
     ).any()
 
     # Each cond is outside any vmap, so a step that no row uses costs nothing.
@@ -183,15 +214,20 @@ def policy_logits(
         step = functools.partial(jax.vmap(jax.vmap(_penalise, (None, 0, 0))), numbers)
         return jax.lax.cond(penalised, functools.partial(steer, step), lambda x: x, logits)
 
-    if isinstance(bias, Bias):  # The conds are nested, so that a GPU waits once if no row uses either step.
+    # The conds are nested, so that a GPU waits once if no row uses either step.
+    if isinstance(bias, Bias):
         is_steered = penalised | (bias.until > 0).any()
-        logits = jax.lax.cond(is_steered, lambda x: penalise(steer(bias.add_to, x)), lambda x: x, logits)
+        logits = jax.lax.cond(
+            is_steered, lambda x: penalise(steer(bias.add_to, x)), lambda x: x, logits
+        )
     else:
         logits = penalise(logits)
     if sampling.processor is not None:
         logits = steer(Processors.of(sampling.processor).apply, logits)
     if allowed is not None:
-        logits = jnp.where(allowed if subset is None else allowed[..., subset.ids], logits, -jnp.inf)
+        logits = jnp.where(
+            allowed if subset is None else allowed[..., subset.ids], logits, -jnp.inf
+        )
     temperature = jnp.where(sampling.greedy, 1.0, sampling.temperature)
     filters = Filters(sampling.greedy, temperature, sampling.top_k, sampling.top_p, sampling.min_p)
     filters = jax.tree.map(lambda values: values[:, None, None], filters)
@@ -215,33 +251,49 @@ def node_prefixes(
     def continued(history: Prefix, tokens: Array, positions: Array, path: Array) -> Prefix:
         places = jnp.where(path, positions, len(history.tokens))
         length = jnp.where(path, positions, 0).max() + 1
-        return Prefix(history.tokens.at[places].set(tokens, mode="drop"), length, history.prompt_length)
+        return Prefix(
+            history.tokens.at[places].set(tokens, mode="drop"), length, history.prompt_length
+        )
 
-    return jax.vmap(jax.vmap(continued, (None, None, None, 0)))(history, tokens, positions, ancestors)
+    return jax.vmap(jax.vmap(continued, (None, None, None, 0)))(
+        history, tokens, positions, ancestors
+    )
 
 
-def log_probability(logits: Float[Array, "*nodes vocab"], tokens: Int[Array, "*nodes"]) -> Float[Array, "*nodes"]:
+def log_probability(
+    logits: Float[Array, "*nodes vocab"], tokens: Int[Array, "*nodes"]
+) -> Float[Array, "*nodes"]:
     """Returns the log-softmax of `logits` at `tokens`."""
     chosen = jnp.take_along_axis(logits, tokens[..., None], axis=-1, mode="clip")[..., 0]
     return chosen - jax.nn.logsumexp(logits, axis=-1)
 
 
-def fit_vocabulary(logits: Float[Array, "*nodes draft_vocab"], size: int) -> Float[Array, "*nodes vocab"]:
+def fit_vocabulary(
+    logits: Float[Array, "*nodes draft_vocab"], size: int
+) -> Float[Array, "*nodes vocab"]:
     """Cuts or pads a draft's logits to the target's vocabulary, since models pad their tables to different sizes."""
     if logits.shape[-1] == size:
         return logits
     missing = max(size - logits.shape[-1], 0)
-    return jnp.pad(logits[..., :size], [(0, 0)] * (logits.ndim - 1) + [(0, missing)], constant_values=-jnp.inf)
+    return jnp.pad(
+        logits[..., :size], [(0, 0)] * (logits.ndim - 1) + [(0, missing)], constant_values=-jnp.inf
+    )
 
 
-def _penalise(sampling: Sampling, logits: Float[Array, "vocab"], prefix: Prefix) -> Float[Array, "vocab"]:
+def _penalise(
+    sampling: Sampling, logits: Float[Array, "vocab"], prefix: Prefix
+) -> Float[Array, "vocab"]:
     places = jnp.arange(len(prefix.tokens))
 
     def counts(start: Array | int) -> Array:
         counted = (places >= start) & (places < prefix.length)
-        return jnp.zeros_like(logits).at[prefix.tokens].add(counted.astype(logits.dtype), mode="drop")
+        return (
+            jnp.zeros_like(logits).at[prefix.tokens].add(counted.astype(logits.dtype), mode="drop")
+        )
 
-    shrunk = jnp.where(logits > 0, logits / sampling.repetition_penalty, logits * sampling.repetition_penalty)
+    shrunk = jnp.where(
+        logits > 0, logits / sampling.repetition_penalty, logits * sampling.repetition_penalty
+    )
     answered = counts(prefix.prompt_length)
     penalty = sampling.presence_penalty * (answered > 0) + sampling.frequency_penalty * answered
     return jnp.where(counts(0) > 0, shrunk, logits) - penalty

@@ -26,8 +26,13 @@ def make_mesh(*, data: int = 1, model: int | None = None, fsdp: int = 1) -> Mesh
     An `fsdp` axis splits the batch further, and the stored weights too.
     """
     available = jax.device_count()
-    data, fsdp = whole_number(data, "data", least=1), whole_number(fsdp, "fsdp", least=1)
-    model = max(available // (data * fsdp), 1) if model is None else whole_number(model, "model", least=1)
+    data = whole_number(data, "data", least=1)
+    fsdp = whole_number(fsdp, "fsdp", least=1)
+    model = (
+        max(available // (data * fsdp), 1)
+        if model is None
+        else whole_number(model, "model", least=1)
+    )
     sizes = {"data": data, **({"fsdp": fsdp} if fsdp > 1 else {}), "model": model}
     if (needed := math.prod(sizes.values())) > available:
         shape = " by ".join(f"{name}={size}" for name, size in sizes.items())
@@ -55,14 +60,18 @@ class Placement:
     fsdp: tuple[str, ...] = ()
 
     @classmethod
-    def on(cls, mesh: Mesh | None, axes: Axes | None = None, *, replicate: bool = False) -> "Placement":
+    def on(
+        cls, mesh: Mesh | None, axes: Axes | None = None, *, replicate: bool = False
+    ) -> "Placement":
         """Builds a placement from `axes`, which names the mesh axes that serve as "data", "fsdp" and "model"."""
         if mesh is None:
             if axes is not None:
                 raise InputError("axes names the axes of a mesh; pass mesh= too")
             return cls()
         if not isinstance(mesh, Mesh | jax.sharding.AbstractMesh):
-            raise InputTypeError(f"mesh must be a jax.sharding.Mesh, as make_mesh returns; got {mesh!r}")
+            raise InputTypeError(
+                f"mesh must be a jax.sharding.Mesh, as make_mesh returns; got {mesh!r}"
+            )
         if axes is None:
             axes = {role: role for role in _ROLES if role in mesh.axis_names}
             if not axes.keys() - {"fsdp"} and len(axes) < len(mesh.axis_names) and not replicate:
@@ -70,22 +79,32 @@ class Placement:
                     f"mesh has axes {mesh.axis_names}; say which is which with axes={{'data': ..., 'model': ...}}"
                 )
         if unknown := set(axes) - set(_ROLES):
-            raise InputError(f"axes takes the keys 'data', 'fsdp' and 'model', got {sorted(unknown)}")
+            raise InputError(
+                f"axes takes the keys 'data', 'fsdp' and 'model', got {sorted(unknown)}"
+            )
         data, fsdp, model = (_names(axes.get(role)) for role in _ROLES)
         data += tuple(name for name in fsdp if name not in data)
-        if not set(data + model) <= set(mesh.axis_names) or len(set(data + model)) < len(data + model):
-            raise InputError(f"axes must name each of the mesh's axes {mesh.axis_names} at most once, got {dict(axes)}")
+        if not set(data + model) <= set(mesh.axis_names) or len(set(data + model)) < len(
+            data + model
+        ):
+            raise InputError(
+                f"axes must name each of the mesh's axes {mesh.axis_names} at most once, got {dict(axes)}"
+            )
         return cls(mesh, data) if replicate else cls(mesh, data, model, fsdp=fsdp)
 
     def dividing(self, sizes: Mapping[str, int]) -> "Placement":
         """Returns a placement that splits each logical axis whose size, in `sizes`, the model axis divides."""
-        return dataclasses.replace(self, split=frozenset(a for a, size in sizes.items() if size % self.model_ways == 0))
+        return dataclasses.replace(
+            self, split=frozenset(a for a, size in sizes.items() if size % self.model_ways == 0)
+        )
 
     @property
     def devices(self) -> list[Device]:
         """The mesh's devices, or else the one that JAX puts new arrays on."""
         with jax.ensure_compile_time_eval():  # `quantize` asks for this inside a trace too.
-            return list(self.mesh.devices.flat if self.mesh else jax.device_put(np.int8(0)).devices())
+            return list(
+                self.mesh.devices.flat if self.mesh else jax.device_put(np.int8(0)).devices()
+            )
 
     @property
     def data_ways(self) -> int:
@@ -97,17 +116,34 @@ class Placement:
 
     def ways(self, axis: str | None) -> int:
         """Returns the number of parts that a logical axis is split into."""
-        return math.prod(self.mesh.shape[name] for name in _names(self._spec([axis])[0])) if self.mesh else 1
+        return (
+            math.prod(self.mesh.shape[name] for name in _names(self._spec([axis])[0]))
+            if self.mesh
+            else 1
+        )
 
     def fitting(self, axes: Sequence[str | None], shape: Sequence[int]) -> list[str | None]:
         """Returns `axes`, with None for each one whose dimension in `shape` cannot be split evenly."""
-        return [None if size % self.ways(axis) else axis for axis, size in zip(axes, shape, strict=False)]
+        return [
+            None if size % self.ways(axis) else axis
+            for axis, size in zip(axes, shape, strict=False)
+        ]
 
     def stored(self, axes: Sequence[str | None], shape: Sequence[int]) -> tuple[str | None, ...]:
         """Returns a weight's logical axes in storage. "fsdp" takes the last unsplit dimension that it divides."""
-        ways = math.prod(self.mesh.shape[axis] for axis in self.fsdp) if self.mesh and len(shape) > 1 else 1
-        free = [side for side, size in enumerate(shape) if axes[side] not in self.split and size % ways == 0]
-        return tuple("fsdp" if ways > 1 and [side] == free[-1:] else axis for side, axis in enumerate(axes))
+        ways = (
+            math.prod(self.mesh.shape[axis] for axis in self.fsdp)
+            if self.mesh and len(shape) > 1
+            else 1
+        )
+        free = [
+            side
+            for side, size in enumerate(shape)
+            if axes[side] not in self.split and size % ways == 0
+        ]
+        return tuple(
+            "fsdp" if ways > 1 and [side] == free[-1:] else axis for side, axis in enumerate(axes)
+        )
 
     def sharding(self, *axes: str | None) -> NamedSharding | None:
         """Returns the sharding of an array with these logical axes."""
@@ -139,13 +175,19 @@ class Placement:
         mesh = _all_auto(self.mesh)
 
         def pin(array: jax.Array) -> jax.Array:
-            even = [None if a == "batch" and n % self.data_ways else a for a, n in zip(axes, array.shape, strict=False)]
+            even = [
+                None if a == "batch" and n % self.data_ways else a
+                for a, n in zip(axes, array.shape, strict=False)
+            ]
             return jax.lax.with_sharding_constraint(array, NamedSharding(mesh, self._spec(even)))
 
         return jax.tree.map(pin, arrays)
 
     def summed_over(
-        self, axis: str, function: Callable[..., jax.Array], *arguments: tuple[Any, Sequence[str | None]]
+        self,
+        axis: str,
+        function: Callable[..., jax.Array],
+        *arguments: tuple[Any, Sequence[str | None]],
     ) -> jax.Array:
         """Runs `function` on each device's own part of the `arguments`, and sums the results across `axis`.
 
@@ -208,7 +250,9 @@ class Placement:
     def _explicit_spec(self, axes: Sequence[str | None]) -> PartitionSpec:
         """Only Explicit axes may stand in an array's type."""
         explicit = self.mesh.explicit_axes if self.mesh else ()
-        return PartitionSpec(*(tuple(n for n in _names(part) if n in explicit) or None for part in self._spec(axes)))
+        return PartitionSpec(
+            *(tuple(n for n in _names(part) if n in explicit) or None for part in self._spec(axes))
+        )
 
 
 def _all_auto(mesh: Mesh) -> Mesh:

@@ -30,14 +30,22 @@ def widened(
     values: Float[Array, "*nodes covered"], subset: Subset | None, fill: float = 0.0
 ) -> Float[Array, "*nodes vocab"]:
     """Spreads values for a subset over the whole vocabulary, with `fill` for the other tokens."""
-    return values if subset is None else jnp.take(values, subset.columns, axis=-1, mode="fill", fill_value=fill)
+    return (
+        values
+        if subset is None
+        else jnp.take(values, subset.columns, axis=-1, mode="fill", fill_value=fill)
+    )
 
 
 def over_all_tokens(
     change: Callable[[Array], Array], logits: Float[Array, "*nodes covered"], subset: Subset | None
 ) -> Float[Array, "*nodes covered"]:
     """Applies a `change`, which expects logits over the whole vocabulary, to the logits of a subset."""
-    return change(logits) if subset is None else change(widened(logits, subset, -np.inf))[..., subset.ids]
+    return (
+        change(logits)
+        if subset is None
+        else change(widened(logits, subset, -np.inf))[..., subset.ids]
+    )
 
 
 def columns_of(tokens: Int[Array, "*shape"], subset: Subset | None) -> Int[Array, "*shape"]:

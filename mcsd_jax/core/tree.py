@@ -28,14 +28,19 @@ class Tree:
     def __init__(self, parents: Iterable[int]) -> None:
         listed = _integers(parents)
         if not listed or listed[0] != -1:
-            raise InputError(f"tree: a list of parents starts with -1, for the root; got {listed[:8]}")
+            raise InputError(
+                f"tree: a list of parents starts with -1, for the root; got {listed[:8]}"
+            )
         _check_size(len(listed))
         children: list[list[int]] = [[] for _ in listed]
         for node, parent in enumerate(listed[1:], start=1):
             if not 0 <= parent < node:
-                raise InputError(f"tree: node {node} has parent {parent}; a parent must be an earlier node")
+                raise InputError(
+                    f"tree: node {node} has parent {parent}; a parent must be an earlier node"
+                )
             children[parent].append(node)
-        order, renumbered = [0], [-1]
+        order = [0]
+        renumbered = [-1]
         for index, node in enumerate(order):
             order += children[node]
             renumbered += [index] * len(children[node])
@@ -46,7 +51,8 @@ class Tree:
     @classmethod
     def from_k_config(cls, branching: Iterable[int]) -> "Tree":
         """The paper's k-configuration: every node of level `i` has `branching[i]` children."""
-        parents, level = [-1], range(1)
+        parents = [-1]
+        level = range(1)
         for count in _integers(branching):
             if count < 1:
                 raise InputError(f"tree: every level needs at least 1 child per node, got {count}")
@@ -68,12 +74,18 @@ class Tree:
         if isinstance(tree, str):
             if chain := re.fullmatch(r"chain:([0-9]{1,99})", tree):
                 return cls.chain(int(chain[1]))
-            if not re.fullmatch(r"\s*[\[(]?\s*-?[0-9]{1,99}(\s*[xX,]\s*-?[0-9]{1,99})*\s*,?\s*[\])]?\s*", tree):
-                raise InputError(f"tree: cannot read {tree!r}; write it like '4x2x2', or as parents like '[-1,0,0,1]'")
+            if not re.fullmatch(
+                r"\s*[\[(]?\s*-?[0-9]{1,99}(\s*[xX,]\s*-?[0-9]{1,99})*\s*,?\s*[\])]?\s*", tree
+            ):
+                raise InputError(
+                    f"tree: cannot read {tree!r}; write it like '4x2x2', or as parents like '[-1,0,0,1]'"
+                )
             tree = [int(number) for number in re.findall(r"-?[0-9]+", tree)]
         numbers = _integers(tree)
         if not numbers:
-            raise InputError("tree is empty; write it like '4x2x2', or pass no draft for plain decoding")
+            raise InputError(
+                "tree is empty; write it like '4x2x2', or pass no draft for plain decoding"
+            )
         return cls(numbers) if numbers[0] == -1 else cls.from_k_config(numbers)
 
     @property
@@ -111,7 +123,10 @@ class Tree:
     def __str__(self) -> str:
         """Returns the shortest text that `parse` reads back."""
         children = Counter(self.parents)
-        branching = [{children[n] for n in range(self.size) if self.depths[n] == level} for level in range(self.depth)]
+        branching = [
+            {children[n] for n in range(self.size) if self.depths[n] == level}
+            for level in range(self.depth)
+        ]
         if self.is_chain and self.depth > 4:
             return f"chain:{self.depth}"
         if branching and all(len(counts) == 1 for counts in branching):
@@ -146,11 +161,15 @@ class DynamicTree:
         }.items():
             [value] = _integers([getattr(self, name)])
             if not least <= value <= most:
-                raise InputError(f"tree: {name} must be between {least} and {most}, which is the limit; got {value}")
+                raise InputError(
+                    f"tree: {name} must be between {least} and {most}, which is the limit; got {value}"
+                )
         object.__setattr__(self, "depth", min(self.depth, self.size - 1))
 
     def __str__(self) -> str:
-        return "dynamic:" + ",".join(f"{name}={value}" for name, value in dataclasses.asdict(self).items())
+        return "dynamic:" + ",".join(
+            f"{name}={value}" for name, value in dataclasses.asdict(self).items()
+        )
 
 
 TreeLike = Tree | DynamicTree | str | Sequence[int]
@@ -163,17 +182,24 @@ def parse_tree(tree: TreeLike) -> Tree | DynamicTree:
     if not (isinstance(tree, str) and tree.startswith("dynamic")):
         return Tree.parse(tree)
     if not re.fullmatch(r"dynamic([:,] *(size|depth|beam|children)=[0-9]{1,99})*", tree):
-        raise InputError(f"tree: cannot read {tree!r}; write it like 'dynamic:size=8,depth=7,beam=2,children=4'")
+        raise InputError(
+            f"tree: cannot read {tree!r}; write it like 'dynamic:size=8,depth=7,beam=2,children=4'"
+        )
     return DynamicTree(**{name: int(value) for name, value in re.findall(r"(\w+)=([0-9]+)", tree)})
 
 
 def _integers(values: Iterable[int]) -> list[int]:
     try:
-        return [operator.index(value) for value in itertools.islice(values, MAX_NODES + 1)]  # More would be refused.
+        # More would be refused.
+        return [operator.index(value) for value in itertools.islice(values, MAX_NODES + 1)]
     except TypeError:
-        raise InputTypeError(f"tree must be a string like '4x2x2', whole numbers or a Tree; got {values!r}") from None
+        raise InputTypeError(
+            f"tree must be a string like '4x2x2', whole numbers or a Tree; got {values!r}"
+        ) from None
 
 
 def _check_size(nodes: int) -> None:
     if nodes > MAX_NODES:
-        raise InputError(f"tree has over {MAX_NODES} nodes, which is the limit; use fewer children or levels")
+        raise InputError(
+            f"tree has over {MAX_NODES} nodes, which is the limit; use fewer children or levels"
+        )

@@ -37,7 +37,8 @@ from mcsd_jax.system.errors import InputError, InputTypeError
 from mcsd_jax.verify import find_verifier
 
 DEFAULT_STOP_THRESHOLD = 0.7  # This is the value in the code of SpecDec++.
-_MOST_NEW_TOKENS, _MOST_TOP_LOGPROBS = 2**24, 1024
+_MOST_NEW_TOKENS = 2**24
+_MOST_TOP_LOGPROBS = 1024
 
 
 def make_decoder(
@@ -55,17 +56,27 @@ def make_decoder(
     require_model(target, "target")
     head = as_head(head)
     drafter = (
-        NoDrafter() if plan.tree is None or draft is None else _shaped(as_drafter(draft, head), target, plan, head)
+        NoDrafter()
+        if plan.tree is None or draft is None
+        else _shaped(as_drafter(draft, head), target, plan, head)
     )
-    leaves = None if plan.tree_attention or not (drafter.depth or plan.lookup) else _leaves(drafter, plan)
+    leaves = (
+        None
+        if plan.tree_attention or not (drafter.depth or plan.lookup)
+        else _leaves(drafter, plan)
+    )
     drafter = LookupDrafter(drafter) if plan.lookup else drafter
     if (tail_rows := plan.tail_rows if drafter.depth else None) and trace:
-        raise InputError("a trace holds trees of one size; leave it out, or use a plan without tail_rows")
+        raise InputError(
+            "a trace holds trees of one size; leave it out, or use a plan without tail_rows"
+        )
     return Decoder(
         target=target,
         drafter=drafter,
         verifier=find_verifier(plan.verifier),
-        max_new_tokens=whole_number(max_new_tokens, "max_new_tokens", least=1, most=_MOST_NEW_TOKENS),
+        max_new_tokens=whole_number(
+            max_new_tokens, "max_new_tokens", least=1, most=_MOST_NEW_TOKENS
+        ),
         trace=bool(trace),
         separate_leaves=leaves,
         top_logprobs=checked_top_logprobs(top_logprobs, target),
@@ -77,19 +88,29 @@ def make_decoder(
 def check_plan(plan: Plan, draft: object, head: HeadLike | None, give: str) -> None:
     """Raises unless the plan has the draft and the head that it needs. `give` says how the user would supply one."""
     if plan.tree is not None and draft is None:
-        raise InputError(f"the tree {plan.tree} needs a draft model; {give} one, or leave the tree out")
+        raise InputError(
+            f"the tree {plan.tree} needs a draft model; {give} one, or leave the tree out"
+        )
     if plan.use_head and head is None:
         raise InputError(f"the plan uses an acceptance head; {give} one with head=")
 
 
 def checked_top_logprobs(count: int | None, target: Model) -> int:
-    return whole_number(count or 0, "top_logprobs", least=0, most=min(_MOST_TOP_LOGPROBS, target.vocab_size))
+    return whole_number(
+        count or 0, "top_logprobs", least=0, most=min(_MOST_TOP_LOGPROBS, target.vocab_size)
+    )
 
 
 def checked_eos_ids(eos_ids: ArrayInput | None, target: Model) -> Int[AnyArray, "ends"]:
     ends = as_array(target.eos_ids if eos_ids is None else eos_ids, "eos_ids", np.int32).reshape(-1)
-    if eos_ids is not None and is_concrete(ends) and not in_vocabulary(np.asarray(ends), target.vocab_size).all():
-        raise InputError(f"eos_ids must lie in the vocabulary (0 to {target.vocab_size - 1}), got {eos_ids}")
+    if (
+        eos_ids is not None
+        and is_concrete(ends)
+        and not in_vocabulary(np.asarray(ends), target.vocab_size).all()
+    ):
+        raise InputError(
+            f"eos_ids must lie in the vocabulary (0 to {target.vocab_size - 1}), got {eos_ids}"
+        )
     return ends
 
 
@@ -110,7 +131,9 @@ def make_rows(
 ) -> Rows:
     """Checks the arguments that each row has its own of. With `samples`, a value may be per prompt or per sample."""
     ends = checked_eos_ids(eos_ids, decoder.target)
-    tokens, lengths = checked_tokens(tokens, lengths, decoder.target.vocab_size, decoder.target.context_length)
+    tokens, lengths = checked_tokens(
+        tokens, lengths, decoder.target.vocab_size, decoder.target.context_length
+    )
 
     def batch_of(given: Any) -> int:
         """Returns the number of samples if `given` has a value for each, and otherwise the number of prompts."""
@@ -118,37 +141,60 @@ def make_rows(
 
     def checked(sampling: object, name: str) -> Sampling:
         if not isinstance(sampling, Sampling):
-            raise InputTypeError(f"{name} must be a mcsd.Sampling, such as Sampling(temperature=0.7); got {sampling!r}")
-        given = (value for value in vars(sampling).values() if isinstance(value, list | tuple) or np.ndim(value))
+            raise InputTypeError(
+                f"{name} must be a mcsd.Sampling, such as Sampling(temperature=0.7); got {sampling!r}"
+            )
+        given = (
+            value
+            for value in vars(sampling).values()
+            if isinstance(value, list | tuple) or np.ndim(value)
+        )
         batch = len(tokens) * (samples if samples * len(tokens) in map(len, given) else 1)
         sampling = sampling.for_batch(batch, name)
         sampling.check_fits(decoder.target.vocab_size, name)
         return sampling.holding_back(ends)
 
     sampling = checked(Sampling() if sampling is None else sampling, "sampling")
-    draft_sampling = sampling if draft_sampling is None else checked(draft_sampling, "draft_sampling")
+    draft_sampling = (
+        sampling if draft_sampling is None else checked(draft_sampling, "draft_sampling")
+    )
     if key is None:
-        if not all(is_concrete(each.temperature) and np.all(each.greedy) for each in (sampling, draft_sampling)):
-            raise InputTypeError("key is needed for sampling; pass key=jax.random.key(0), or set the temperature to 0")
+        if not all(
+            is_concrete(each.temperature) and np.all(each.greedy)
+            for each in (sampling, draft_sampling)
+        ):
+            raise InputTypeError(
+                "key is needed for sampling; pass key=jax.random.key(0), or set the temperature to 0"
+            )
         key = jax.random.key(0)
     threshold = as_array(
-        DEFAULT_STOP_THRESHOLD if stop_threshold is None else stop_threshold, "stop_threshold", np.float32
+        DEFAULT_STOP_THRESHOLD if stop_threshold is None else stop_threshold,
+        "stop_threshold",
+        np.float32,
     )
     if is_concrete(threshold) and not all(0 <= value <= 1 for value in np.ravel(threshold)):
         raise InputError(f"stop_threshold must be between 0 and 1, got {stop_threshold}")
     limits = as_array(decoder.max_new_tokens if budgets is None else budgets, "budgets", np.int32)
-    if is_concrete(limits) and not all(0 <= limit <= decoder.max_new_tokens for limit in np.ravel(limits)):
-        raise InputError(f"budgets must be between 0 and max_new_tokens ({decoder.max_new_tokens}), got {budgets}")
+    if is_concrete(limits) and not all(
+        0 <= limit <= decoder.max_new_tokens for limit in np.ravel(limits)
+    ):
+        raise InputError(
+            f"budgets must be between 0 and max_new_tokens ({decoder.max_new_tokens}), got {budgets}"
+        )
     # A traced value cannot raise, but a negative budget ends its row as INVALID.
     if not is_concrete(limits):
         limits = jnp.where(limits > decoder.max_new_tokens, -1, limits)
     if not is_concrete(ends):
         limits = jnp.where(in_vocabulary(ends, decoder.target.vocab_size).all(), limits, -1)
     if not is_concrete(decoder.stop_sequences):
-        limits = jnp.where(_are_valid_stops(decoder.stop_sequences, decoder.target.vocab_size).all(), limits, -1)
+        limits = jnp.where(
+            _are_valid_stops(decoder.stop_sequences, decoder.target.vocab_size).all(), limits, -1
+        )
     key = _checked_key(key)
     if key.shape not in ((), (batch_of(key),)):
-        raise InputError(f"key must be one key or one per row ({samples * len(tokens)}), got shape {key.shape}")
+        raise InputError(
+            f"key must be one key or one per row ({samples * len(tokens)}), got shape {key.shape}"
+        )
     return Rows(
         prompts=tokens,
         lengths=lengths,
@@ -166,12 +212,16 @@ def make_rows(
 def _shaped(drafter: Drafter, target: Model, plan: Plan, head: AnyHead | None) -> Drafter:
     """Returns the drafter with the shape of tree that the plan names."""
     if drafter.shapes_itself != (plan.tree == OWN):
-        raise InputError(f"tree must be {OWN!r} for a drafter that shapes its own, and for no other; got {plan.tree}")
+        raise InputError(
+            f"tree must be {OWN!r} for a drafter that shapes its own, and for no other; got {plan.tree}"
+        )
     if not isinstance(drafter, TreeDrafter):
         return drafter
     drafter.expander.check_fits(target)
     if placement_of(drafter.expander).mesh not in (None, placement_of(target).mesh):
-        raise InputError("draft is on a mesh that the target is not on; load both with the same mesh=")
+        raise InputError(
+            "draft is on a mesh that the target is not on; load both with the same mesh="
+        )
     if not (tree := parse_tree(plan.tree or "")).depth:
         return NoDrafter()
     if isinstance(tree, DynamicTree):
@@ -182,9 +232,13 @@ def _shaped(drafter: Drafter, target: Model, plan: Plan, head: AnyHead | None) -
 
 def _leaves(drafter: Drafter, plan: Plan) -> tuple[int, ...]:
     """Returns the nodes whose paths are scored as separate sequences, when tree attention is off."""
-    tree = None if plan.lookup or plan.tree == OWN or drafter.adaptive else parse_tree(plan.tree or "")
+    tree = (
+        None if plan.lookup or plan.tree == OWN or drafter.adaptive else parse_tree(plan.tree or "")
+    )
     if not isinstance(tree, Tree):
-        raise InputError("scoring without tree attention needs a fixed tree, with no head, stop_threshold or lookup")
+        raise InputError(
+            "scoring without tree attention needs a fixed tree, with no head, stop_threshold or lookup"
+        )
     return tuple(sorted(set(range(tree.size)) - set(tree.parents)))
 
 
@@ -195,16 +249,22 @@ def _checked_stops(given: Any, vocab_size: int) -> AnyArray | None:
     if isinstance(given, list | tuple) and all(isinstance(each, list | tuple) for each in given):
         given = [[PADDING] * (max(map(len, given)) - len(each)) + list(each) for each in given]
     elif np.ndim(given) != 2:
-        raise InputError(f"stop_sequences must be lists of token ids, like [[198, 198]]; got {given!r:.80}")
+        raise InputError(
+            f"stop_sequences must be lists of token ids, like [[198, 198]]; got {given!r:.80}"
+        )
     stops = as_array(given, "stop_sequences", np.int32)
     if is_concrete(stops):
         for stop in np.asarray(stops)[~_are_valid_stops(np.asarray(stops), vocab_size)]:
             ids = stop[np.cumsum(stop != PADDING) > 0]
-            raise InputError(f"each stop sequence must hold ids from 0 to {vocab_size - 1}, got {ids.tolist()}")
+            raise InputError(
+                f"each stop sequence must hold ids from 0 to {vocab_size - 1}, got {ids.tolist()}"
+            )
     return stops
 
 
-def _are_valid_stops(stops: Int[AnyArray, "stops longest"], vocab_size: int) -> Bool[AnyArray, "stops"]:
+def _are_valid_stops(
+    stops: Int[AnyArray, "stops longest"], vocab_size: int
+) -> Bool[AnyArray, "stops"]:
     """Returns for each stop sequence whether it has an id, and only ids of the vocabulary after its padding."""
     has_begun = (stops != PADDING).cumsum(1) > 0
     return has_begun.any(1) & (in_vocabulary(stops, vocab_size) | ~has_begun).all(1)
@@ -212,8 +272,11 @@ def _are_valid_stops(stops: Int[AnyArray, "stops longest"], vocab_size: int) -> 
 
 def _checked_key(key: Key[Array, "*batch"]) -> AnyArray:
     dtype = getattr(key, "dtype", None)
-    if dtype is not None and dtype == np.uint32 and key.shape[-1:] in ((2,), (4,)):  # `PRNGKey` makes these.
+    # `PRNGKey` makes these.
+    if dtype is not None and dtype == np.uint32 and key.shape[-1:] in ((2,), (4,)):
         key = jax.random.wrap_key_data(key, impl="threefry2x32" if key.shape[-1] == 2 else "rbg")
     elif dtype is None or not jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
-        raise InputTypeError(f"key must be a JAX random key, such as jax.random.key(0); got {key!r}")
+        raise InputTypeError(
+            f"key must be a JAX random key, such as jax.random.key(0); got {key!r}"
+        )
     return key

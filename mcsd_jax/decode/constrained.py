@@ -45,18 +45,27 @@ class Masks(NamedTuple):
     forced: Chain | None
 
 
-def draft(decoder: Decoder, state: State, lookahead: Lookahead) -> tuple[Drafted, Int[Array, "batch 3 nodes"]]:
+def draft(
+    decoder: Decoder, state: State, lookahead: Lookahead
+) -> tuple[Drafted, Int[Array, "batch 3 nodes"]]:
     """Runs the first half. The second value is all that the host needs: each node's token, parent and liveness."""
     proposal, work = decoder.propose(state, lookahead)
-    if decoder.verifier == VERIFIERS[COUPLED]:  # That rule never reads `q`, which is as large as the target's logits.
+    # That rule never reads `q`, which is as large as the target's logits.
+    if decoder.verifier == VERIFIERS[COUPLED]:
         proposal = dataclasses.replace(proposal, q=proposal.q[..., :0])
     nodes = jnp.stack([proposal.tokens, proposal.parents, proposal.live.astype(jnp.int32)], axis=1)
     # A weak type would be lost from the shapes for which the second half is compiled ahead.
-    return jax.tree.map(lambda array: jnp.asarray(array, jax.typeof(array).dtype), Drafted(proposal, work)), nodes
+    return jax.tree.map(
+        lambda array: jnp.asarray(array, jax.typeof(array).dtype), Drafted(proposal, work)
+    ), nodes
 
 
 def find_masks(
-    decoder: Decoder, constraints: Mapping[int, Constraint], nodes: Int[np.ndarray, "batch 3 nodes"], *, forces: bool
+    decoder: Decoder,
+    constraints: Mapping[int, Constraint],
+    nodes: Int[np.ndarray, "batch 3 nodes"],
+    *,
+    forces: bool,
 ) -> Masks:
     """Asks the constraints, which are by row, about the `nodes` that `draft` gave. `forces` adds forced tokens."""
     batch, _, size = nodes.shape
@@ -79,7 +88,9 @@ def find_masks(
             forced = constraint.forced(paths[leading])[:GUESSES]
             chain_parents[row] = leading
             chain_tokens[row, : len(forced)] = forced
-            paths |= {size + step: (*paths[leading], *forced[: step + 1]) for step in range(len(forced))}
+            paths |= {
+                size + step: (*paths[leading], *forced[: step + 1]) for step in range(len(forced))
+            }
         for node, path in paths.items():
             if (bits := constraint.allowed(path)) is not None:
                 words[row, node] = bits[: words.shape[-1]]
@@ -93,12 +104,17 @@ def verify(decoder: Decoder, state: State, drafted: Drafted, masks: Masks) -> St
     words = jnp.asarray(masks.words)
     if masks.forced is not None:
         # Tokens are forced only under `coupled`, which loses nothing if illegal nodes are never scored.
-        proposal = dataclasses.replace(proposal, kinds=jnp.where(masks.is_legal, proposal.kinds, Kind.VOID))
+        proposal = dataclasses.replace(
+            proposal, kinds=jnp.where(masks.is_legal, proposal.kinds, Kind.VOID)
+        )
         drafter = ForcedDrafter(decoder.drafter, masks.forced)
         chain_depths = take_by_row(proposal.depths, masks.forced.parent[:, None]) + 1
         proposal, work = drafter.with_chain(proposal, work, masks.forced)
         places_in_chain = (proposal.depths - chain_depths).clip(0, GUESSES - 1)
-        words = take_by_row(words, jnp.where(work.origins >= 0, work.origins, decoder.drafter.size + places_in_chain))
+        words = take_by_row(
+            words,
+            jnp.where(work.origins >= 0, work.origins, decoder.drafter.size + places_in_chain),
+        )
         decoder = dataclasses.replace(decoder, drafter=drafter, separate_leaves=None)
     allowed = unpacked(words, decoder.target.vocab_size)
-    return decoder.advance(state, decoder.examine_proposal(state, proposal, work, allowed))
+    return decoder.advance(state, decoder.score_proposal(state, proposal, work, allowed))

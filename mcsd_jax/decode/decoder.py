@@ -38,7 +38,7 @@ _STATIC = {"static": True}
 _RANDOM_SAMPLER = jax.tree_util.Partial(sample_children)
 
 
-class Examined(NamedTuple):
+class ScoredTrees(NamedTuple):
     """A round's trees, once the target has scored them.
 
     Attributes:
@@ -103,7 +103,8 @@ class Decoder:
 
     def padded(self, rows: Rows, samples: int = 1) -> Rows:
         """Gives each row its own key, and adds rows that emit nothing until a mesh's data axis divides the batch."""
-        placement, batch = placement_of(self.target), len(rows.prompts)
+        placement = placement_of(self.target)
+        batch = len(rows.prompts)
         rows = dataclasses.replace(rows, keys=row_keys(rows.keys, batch))
         if extra := -batch % math.lcm(samples, placement.data_ways):
             padded = map_rows(lambda array: jnp.concatenate([array, *[array[:1]] * extra]), rows)
@@ -116,7 +117,8 @@ class Decoder:
         finish_reason = reason_at_start(rows, self.target)
         rows = dataclasses.replace(rows, lengths=rows.lengths.clip(0, width))
         prompts = jnp.where(jnp.arange(width) < rows.lengths[:, None], rows.prompts, -1)
-        zeros, blank = jnp.zeros(batch, jnp.int32), jnp.zeros((batch, self.max_new_tokens), jnp.float32)
+        zeros = jnp.zeros(batch, jnp.int32)
+        blank = jnp.zeros((batch, self.max_new_tokens), jnp.float32)
         void = jnp.full((batch, self.max_new_tokens, self.drafter.size), -1, jnp.int32)
         top = jnp.zeros((*blank.shape, self.top_logprobs), jnp.float32)
         return State(
@@ -128,8 +130,12 @@ class Decoder:
             origins=jnp.full_like(blank, -1, jnp.int32),
             finish_reason=finish_reason,
             stats=Stats.zeros(zeros),
-            trace=Trace(void, void, jnp.full_like(void, Kind.VOID), void >= 0) if self.trace else None,
-            top_logprobs=TopLogprobs(jnp.full_like(top, -1, jnp.int32), top) if self.top_logprobs else None,
+            trace=Trace(void, void, jnp.full_like(void, Kind.VOID), void >= 0)
+            if self.trace
+            else None,
+            top_logprobs=TopLogprobs(jnp.full_like(top, -1, jnp.int32), top)
+            if self.top_logprobs
+            else None,
             cache=None,
             draft=None,
         )
@@ -151,20 +157,29 @@ class Decoder:
             lookahead=lookahead,
         )
         proposal, work = self.drafter.propose(state.draft, context)
-        nodes, what = (len(rows.prompts), self.drafter.size), "a proposal, for each row and each of the drafter's nodes"
-        chex.assert_shape([proposal.tokens, proposal.parents, proposal.kinds], nodes, custom_message=what)
+        nodes = (len(rows.prompts), self.drafter.size)
+        what = "a proposal, for each row and each of the drafter's nodes"
+        chex.assert_shape(
+            [proposal.tokens, proposal.parents, proposal.kinds], nodes, custom_message=what
+        )
         chex.assert_shape(proposal.q, (*nodes, self.target.vocab_size), custom_message=what)
         if len(proposal.bounds or ()) > self.drafter.depth:
-            raise InputError(f"the drafter's depth is {self.drafter.depth}, but it proposes a deeper tree")
+            raise InputError(
+                f"the drafter's depth is {self.drafter.depth}, but it proposes a deeper tree"
+            )
         return proposal, work
 
-    def examine(self, state: State) -> Examined:
+    def draft_and_score(self, state: State) -> ScoredTrees:
         """Runs the first half of a round: the drafter proposes a tree, and the target scores it."""
-        return self.examine_proposal(state, *self.propose(state))
+        return self.score_proposal(state, *self.propose(state))
 
-    def examine_proposal(
-        self, state: State, proposal: Proposal, work: PyTree, allowed: Bool[Array, "batch nodes vocab"] | None = None
-    ) -> Examined:
+    def score_proposal(
+        self,
+        state: State,
+        proposal: Proposal,
+        work: PyTree,
+        allowed: Bool[Array, "batch nodes vocab"] | None = None,
+    ) -> ScoredTrees:
         """Scores trees that are drafted already. Under constraints, only the `allowed` tokens may follow a node."""
         positions = state.lengths[:, None] - 1 + proposal.depths
         fits = positions < self.target.context_length
@@ -172,24 +187,33 @@ class Decoder:
             proposal, kinds=jnp.where(fits & state.active[:, None], proposal.kinds, Kind.VOID)
         )
         scores = self._score(state, proposal)
-        prefixes = functools.partial(node_prefixes, state.text, proposal.tokens, positions, proposal.ancestors)
+        prefixes = functools.partial(
+            node_prefixes, state.text, proposal.tokens, positions, proposal.ancestors
+        )
         policy = policy_logits(scores.logits, state.rows.sampling, prefixes, allowed=allowed)
         if self.verifier.drawing is not Drawing.COUPLED:
-            return Examined(proposal, work, scores, policy, jax.nn.softmax(policy))
-        ids, places = jnp.arange(policy.shape[-1]), state.emitted[:, None] + proposal.depths
+            return ScoredTrees(proposal, work, scores, policy, jax.nn.softmax(policy))
+        ids = jnp.arange(policy.shape[-1])
+        places = state.emitted[:, None] + proposal.depths
 
         def picks_at(nodes: Int[Array, "nodes"]) -> Int[Array, "nodes batch"]:
-            times = waiting_times(state.rows.keys, ~state.rows.sampling.greedy, places[:, nodes], ids)
+            times = waiting_times(
+                state.rows.keys, ~state.rows.sampling.greedy, places[:, nodes], ids
+            )
             # No sum enters the pick, since a sum could round differently in a call of another shape.
             return first_greatest(jnp.exp(policy[:, nodes]) / times).T
 
         picks = map_first(picks_at, jnp.arange(self.drafter.size), proposal.live_width).T
-        return Examined(proposal, work, scores, policy, (ids == picks[..., None]).astype(jnp.float32))
+        return ScoredTrees(
+            proposal, work, scores, policy, (ids == picks[..., None]).astype(jnp.float32)
+        )
 
-    def advance(self, state: State, examined: Examined) -> State:
+    def advance(self, state: State, scored: ScoredTrees) -> State:
         """Runs the second half of a round: the rule accepts a path, and the caches keep it."""
-        proposal, work, scores, policy, p = examined
-        offered = jax.vmap(self._verify)(proposal, scores.logits, policy, p, state.rows.keys, state.stats.rounds)
+        proposal, work, scores, policy, p = scored
+        offered = jax.vmap(self._verify)(
+            proposal, scores.logits, policy, p, state.rows.keys, state.stats.rounds
+        )
         count, finish_reason = cut(
             state,
             offered.tokens,
@@ -199,11 +223,14 @@ class Decoder:
             context_length=self.target.context_length,
         )
         text = Prefix(
-            _extend(state.tokens, state.lengths, offered.tokens, count), state.lengths + count, state.rows.lengths
+            _extend(state.tokens, state.lengths, offered.tokens, count),
+            state.lengths + count,
+            state.rows.lengths,
         )
         positions = state.lengths[:, None] - 1 + jnp.arange(offered.path.shape[1], dtype=jnp.int32)
         hidden, states = jax.tree.map(
-            lambda nodes: jnp.take_along_axis(nodes, offered.path[..., None], axis=1), (scores.hidden, scores.states)
+            lambda nodes: jnp.take_along_axis(nodes, offered.path[..., None], axis=1),
+            (scores.hidden, scores.states),
         )
         seen = Seen(self.target, text, positions, count, hidden, states, offered.path, work)
         return State(
@@ -211,10 +238,14 @@ class Decoder:
             tokens=text.tokens,
             lengths=text.length,
             logprobs=_extend(state.logprobs, state.emitted, offered.logprobs, count),
-            sampling_logprobs=_extend(state.sampling_logprobs, state.emitted, offered.sampling_logprobs, count),
+            sampling_logprobs=_extend(
+                state.sampling_logprobs, state.emitted, offered.sampling_logprobs, count
+            ),
             origins=_extend(state.origins, state.emitted, offered.origins, count),
             finish_reason=finish_reason,
-            stats=jax.tree.map(operator.add, state.stats, _round_stats(state.active, proposal, offered, count)),
+            stats=jax.tree.map(
+                operator.add, state.stats, _round_stats(state.active, proposal, offered, count)
+            ),
             trace=state.trace and _record(state.trace, state, proposal, offered),
             top_logprobs=self._with_top_logprobs(state, scores.logits, offered.path, count),
             cache=groups.commit(state.cache, scores.entries, offered.path, count),
@@ -222,9 +253,12 @@ class Decoder:
         )
 
     def run(
-        self, rows: Rows, log: PyTree = None, watch: Callable[[PyTree, State, Examined, State], PyTree] | None = None
+        self,
+        rows: Rows,
+        log: PyTree = None,
+        watch: Callable[[PyTree, State, ScoredTrees, State], PyTree] | None = None,
     ) -> tuple[State, PyTree]:
-        """Runs rounds until no row is active. After each round, `log` becomes `watch(log, before, examined, after)`."""
+        """Runs rounds until no row is active. After each round, `log` becomes `watch(log, before, scored, after)`."""
         return self.run_while(lambda state: state.active.any(), self.start(rows), log, watch)
 
     def run_while(
@@ -232,7 +266,7 @@ class Decoder:
         goes_on: Callable[[State], Bool[Array, ""]],
         state: State,
         log: PyTree = None,
-        watch: Callable[[PyTree, State, Examined, State], PyTree] | None = None,
+        watch: Callable[[PyTree, State, ScoredTrees, State], PyTree] | None = None,
         *,
         in_stages: bool = True,
     ) -> tuple[State, PyTree]:
@@ -244,8 +278,8 @@ class Decoder:
 
         def step(carried: tuple[State, PyTree]) -> tuple[State, PyTree]:
             before, log = carried
-            after = self.advance(before, examined := self.examine(before))
-            return after, log if watch is None else watch(log, before, examined, after)
+            after = self.advance(before, scored := self.draft_and_score(before))
+            return after, log if watch is None else watch(log, before, scored, after)
 
         if not in_stages:
             return jax.lax.while_loop(lambda carried: goes_on(carried[0]), step, (state, log))
@@ -254,16 +288,21 @@ class Decoder:
             lambda carried: goes_on(carried[0]),
             step,
             (state, log),
-            needed=lambda carried: jnp.where(carried[0].active, carried[0].lengths, 0).max() + self.drafter.depth + 1,
+            needed=lambda carried: (
+                jnp.where(carried[0].active, carried[0].lengths, 0).max() + self.drafter.depth + 1
+            ),
             most=capacity,
             capacity=capacity,
         )
 
     def result(self, state: State, batch: int) -> Result:
         """Returns the result of the first `batch` rows, which leaves out those that `padded` added."""
-        starts, positions = state.rows.lengths[:, None], jnp.arange(state.tokens.shape[1])
+        starts = state.rows.lengths[:, None]
+        positions = jnp.arange(state.tokens.shape[1])
         result = Result(
-            tokens=jnp.take_along_axis(state.tokens, starts + jnp.arange(self.max_new_tokens), axis=1),
+            tokens=jnp.take_along_axis(
+                state.tokens, starts + jnp.arange(self.max_new_tokens), axis=1
+            ),
             lengths=state.emitted,
             sequences=state.tokens,
             answer_mask=(positions >= starts) & (positions < state.lengths[:, None]),
@@ -283,12 +322,21 @@ class Decoder:
         A whole path must fit past the last token, since a write that overhangs the cache would be moved back.
         """
         width = rows.prompts.shape[1]
-        return min(width + self.max_new_tokens, max(width, self.target.context_length)) + self.drafter.depth + 1
+        return (
+            min(width + self.max_new_tokens, max(width, self.target.context_length))
+            + self.drafter.depth
+            + 1
+        )
 
     def _score(self, state: State, proposal: Proposal) -> Scores:
         if self.separate_leaves is not None:
             return score_paths(
-                self.target, state.cache, proposal, self.drafter.layers, self.separate_leaves, self.drafter.depth
+                self.target,
+                state.cache,
+                proposal,
+                self.drafter.layers,
+                self.separate_leaves,
+                self.drafter.depth,
             )
         return (score_live_nodes if self.drafter.adaptive else score_tree)(
             self.target, state.cache, proposal, self.drafter.layers
@@ -304,17 +352,27 @@ class Decoder:
         round_: Array,
     ) -> _Yield:
         """Finds one row's accepted path, and draws the token that follows it."""
-        verdict = self.verifier.judge(proposal, p, uniforms(key, round_, Purpose.COIN, len(p))[:, 0])
-        chex.assert_shape([verdict.node, verdict.distribution], [(), p.shape[1:]], custom_message="a verdict")
+        verdict = self.verifier.judge(
+            proposal, p, uniforms(key, round_, Purpose.COIN, len(p))[:, 0]
+        )
+        chex.assert_shape(
+            [verdict.node, verdict.distribution], [(), p.shape[1:]], custom_message="a verdict"
+        )
         last = draw(verdict.distribution, uniforms(key, round_, Purpose.EMIT, 1)[0])
-        path, accepted = proposal.path_to(verdict.node, self.drafter.depth + 1), proposal.depths[verdict.node]
-        drafted, nodes = jnp.arange(len(path)) < accepted, jnp.roll(path, -1)
+        path = proposal.path_to(verdict.node, self.drafter.depth + 1)
+        accepted = proposal.depths[verdict.node]
+        drafted = jnp.arange(len(path)) < accepted
+        nodes = jnp.roll(path, -1)
         tokens = jnp.where(drafted, proposal.tokens[nodes], last)
-        origins = jnp.where(proposal.earlier_siblings[nodes].any(-1), Origin.LATER_CANDIDATE, Origin.FIRST_CANDIDATE)
+        origins = jnp.where(
+            proposal.earlier_siblings[nodes].any(-1), Origin.LATER_CANDIDATE, Origin.FIRST_CANDIDATE
+        )
         origins = jnp.where(drafted, origins, Origin.TARGET).astype(jnp.int32)
 
         def normaliser_of(scores: Float[Array, "nodes vocab"]) -> Float[Array, "depth+1"]:
-            return map_first(lambda nodes: jax.nn.logsumexp(scores[nodes], axis=-1), path, accepted + 1)
+            return map_first(
+                lambda nodes: jax.nn.logsumexp(scores[nodes], axis=-1), path, accepted + 1
+            )
 
         normaliser = normaliser_of(logits)
         logprobs = logits[path, tokens] - normaliser
@@ -334,18 +392,26 @@ class Decoder:
             on_path = jnp.take_along_axis(logits, path[..., None], axis=1)
             best, ids = top_k(on_path, self.top_logprobs)
             new = TopLogprobs(ids, best - jax.nn.logsumexp(on_path, axis=-1, keepdims=True))
-            return jax.tree.map(lambda old, new: _extend(old, state.emitted, new, count), state.top_logprobs, new)
+            return jax.tree.map(
+                lambda old, new: _extend(old, state.emitted, new, count), state.top_logprobs, new
+            )
 
         if state.top_logprobs is None:
             return None
-        return jax.lax.cond((state.rows.wants_top_logprobs & state.active).any(), extended, lambda: state.top_logprobs)
+        return jax.lax.cond(
+            (state.rows.wants_top_logprobs & state.active).any(),
+            extended,
+            lambda: state.top_logprobs,
+        )
 
 
 @jax.vmap
 def _extend(row: Array, start: Int[Array, ""], values: Array, count: Int[Array, ""]) -> Array:
     """Writes the first `count` of `values` at `start`, wrapping around the end of `row`."""
     places = jnp.arange(len(values))
-    return row.at[jnp.where(places < count, (start + places) % len(row), len(row))].set(values, mode="drop")
+    return row.at[jnp.where(places < count, (start + places) % len(row), len(row))].set(
+        values, mode="drop"
+    )
 
 
 def _round_stats(active: Array, proposal: Proposal, offered: _Yield, count: Array) -> Stats:
@@ -364,6 +430,10 @@ def _round_stats(active: Array, proposal: Proposal, offered: _Yield, count: Arra
 
 def _record(trace: Trace, state: State, proposal: Proposal, offered: _Yield) -> Trace:
     accepted = (offered.path[:, :, None] == jnp.arange(proposal.tokens.shape[1])).any(1)
-    latest = Trace(jnp.where(proposal.live, proposal.tokens, -1), proposal.parents, proposal.kinds, accepted)
+    latest = Trace(
+        jnp.where(proposal.live, proposal.tokens, -1), proposal.parents, proposal.kinds, accepted
+    )
     count = state.active.astype(jnp.int32)
-    return jax.tree.map(lambda old, new: _extend(old, state.stats.rounds, new[:, None], count), trace, latest)
+    return jax.tree.map(
+        lambda old, new: _extend(old, state.stats.rounds, new[:, None], count), trace, latest
+    )

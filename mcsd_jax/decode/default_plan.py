@@ -28,7 +28,9 @@ def with_default_tree(plan: Plan, drafter: Drafter, platform: Platform) -> Plan:
     """Returns `plan` with a tree that suits the drafter, the platform and the plan's rule."""
     expander = drafter.expander if isinstance(drafter, TreeDrafter) else None
     # A dynamic tree would seldom keep the one child that UniVer draws, since that ranks below the top picks.
-    is_fixed = not plan.tree_attention or find_verifier(plan.verifier).drawing is Drawing.PICKS_THEN_ONE
+    is_fixed = (
+        not plan.tree_attention or find_verifier(plan.verifier).drawing is Drawing.PICKS_THEN_ONE
+    )
     if expander is not None and expander.one_pass and expander.most_depth:
         return _as_deep_as_block(plan, min(expander.most_depth, MAX_DEPTH), platform, is_fixed)
     tree: Tree | DynamicTree
@@ -44,7 +46,9 @@ def with_default_tree(plan: Plan, drafter: Drafter, platform: Platform) -> Plan:
 def _as_deep_as_block(plan: Plan, depth: int, platform: Platform, is_fixed: bool) -> Plan:
     """One pass has paid for every level, so none is left unused."""
     if platform.cheap_nodes and not is_fixed:
-        tree = DynamicTree(size=max(_LEAST_BLOCK_NODES, 2 * (depth + 1)), depth=depth, beam=_BLOCK_BEAM)
+        tree = DynamicTree(
+            size=max(_LEAST_BLOCK_NODES, 2 * (depth + 1)), depth=depth, beam=_BLOCK_BEAM
+        )
         return dataclasses.replace(plan, tree=str(tree))
     # Where every node costs time, the chain ends as soon as the drafter is unsure.
     stops_early = plan.tree_attention and not platform.cheap_nodes

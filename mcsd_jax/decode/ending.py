@@ -48,7 +48,9 @@ def cut(
     def first(found: Array) -> Array:
         return jnp.where(found & (places < offered[:, None]), places, len(places) + 1).min(-1)
 
-    limits = {FinishReason.EOS: first((tokens[..., None] == state.rows.eos_ids[:, None]).any(-1)) + 1}
+    limits = {
+        FinishReason.EOS: first((tokens[..., None] == state.rows.eos_ids[:, None]).any(-1)) + 1
+    }
     if stop_sequences is not None:
         limits[FinishReason.STOP] = first(_completes(state, tokens, stop_sequences)) + 1
     limits[FinishReason.LENGTH] = state.rows.budgets - state.emitted
@@ -66,10 +68,16 @@ def _completes(
     longest = stops.shape[1]
     back = state.lengths[:, None] + jnp.arange(1 - longest, 0)
     before = jnp.take_along_axis(state.tokens, back.clip(0), axis=1)
-    recent = jnp.concatenate([jnp.where(back >= state.rows.lengths[:, None], before, _IN_THE_PROMPT), tokens], axis=1)
+    recent = jnp.concatenate(
+        [jnp.where(back >= state.rows.lengths[:, None], before, _IN_THE_PROMPT), tokens], axis=1
+    )
     ends = recent[:, jnp.arange(tokens.shape[1])[:, None] + jnp.arange(longest)]
-    return (((ends[:, :, None] == stops) | (stops == PADDING)).all(-1) & (stops[:, -1] != PADDING)).any(-1)
+    return (
+        ((ends[:, :, None] == stops) | (stops == PADDING)).all(-1) & (stops[:, -1] != PADDING)
+    ).any(-1)
 
 
 def _first_reason(*cases: tuple[Bool[Array, "batch"], FinishReason]) -> Int[Array, "batch"]:
-    return jnp.select([holds for holds, _ in cases], [int(reason) for _, reason in cases], RUNNING).astype(jnp.int32)
+    return jnp.select(
+        [holds for holds, _ in cases], [int(reason) for _, reason in cases], RUNNING
+    ).astype(jnp.int32)

@@ -29,7 +29,8 @@ from mcsd_jax.models.protocol import Model, placement_of, platform_of, require_m
 from mcsd_jax.system.errors import InputError
 from mcsd_jax.verify import Verifier
 
-_MOST_SAMPLES, _LEAST_NEW_TOKENS = 2**20, 32
+_MOST_SAMPLES = 2**20
+_LEAST_NEW_TOKENS = 32
 
 
 def generate(
@@ -102,19 +103,32 @@ def generate(
         ValueError, TypeError: for a bad shape, type or concrete value. A bad traced value ends its row as `INVALID`.
     """
     if draft is None and (head is not None or stop_threshold is not None):
-        raise InputError("head and stop_threshold decide how far a draft goes; pass a draft, or leave them out")
-    settings = {"verifier": verifier, "min_depth": min_depth, "tree_attention": tree_attention, "lookup": lookup}
+        raise InputError(
+            "head and stop_threshold decide how far a draft goes; pass a draft, or leave them out"
+        )
+    settings = {
+        "verifier": verifier,
+        "min_depth": min_depth,
+        "tree_attention": tree_attention,
+        "lookup": lookup,
+    }
     named: dict[str, Any] = {name: value for name, value in settings.items() if value is not None}
     drafter = None if draft is None else as_drafter(draft, head)
     lacks_tree = plan is None and tree is None and drafter is not None and not drafter.shapes_itself
     if plan is None:
         plan = Plan(
-            tree=OWN if drafter and drafter.shapes_itself else None if tree is None else str(parse_tree(tree)),
+            tree=OWN
+            if drafter and drafter.shapes_itself
+            else None
+            if tree is None
+            else str(parse_tree(tree)),
             use_head=head is not None,
             **named,
         )
     elif named or tree is not None:
-        raise InputError("a plan has its own tree, verifier, min_depth, tree_attention and lookup; leave those out")
+        raise InputError(
+            "a plan has its own tree, verifier, min_depth, tree_attention and lookup; leave those out"
+        )
     else:
         plan = Plan.of(plan)
         check_plan(plan, draft, head, "pass")
@@ -123,10 +137,13 @@ def generate(
     def follow(plan: Plan) -> Result:
         threshold = plan.stop_threshold if stop_threshold is None else stop_threshold
         if stop_threshold is not None:
-            plan = dataclasses.replace(plan, stop_threshold=DEFAULT_STOP_THRESHOLD)  # The rows hold the real ones.
+            # The rows hold the real ones.
+            plan = dataclasses.replace(plan, stop_threshold=DEFAULT_STOP_THRESHOLD)
         decoder = make_decoder(
             target,
-            drafter.cheaper(plan.draft_bits, plan.draft_vocabulary) if drafter and plan.tree else None,
+            drafter.cheaper(plan.draft_bits, plan.draft_vocabulary)
+            if drafter and plan.tree
+            else None,
             plan,
             max_new_tokens=max_new_tokens,
             head=head if plan.use_head else None,
@@ -151,8 +168,12 @@ def generate(
         batch = samples * len(rows.prompts)
         at_once = batch if slots is None else min(whole_number(slots, "slots", least=1), batch)
         if is_concrete(rows.prompts):
-            roomy = dataclasses.replace(decoder, max_new_tokens=padded_size(decoder.max_new_tokens, _LEAST_NEW_TOKENS))
-            result = decode(roomy, with_padded_prompts(rows, target.context_length), samples, at_once)
+            roomy = dataclasses.replace(
+                decoder, max_new_tokens=padded_size(decoder.max_new_tokens, _LEAST_NEW_TOKENS)
+            )
+            result = decode(
+                roomy, with_padded_prompts(rows, target.context_length), samples, at_once
+            )
             result = cropped(result, rows.prompts.shape[1], decoder.max_new_tokens)
         else:  # Inside the caller's own `jit`, padding would save no compilation.
             result = decode(decoder, rows, samples, at_once)
@@ -182,4 +203,6 @@ def decode(decoder: Decoder, rows: Rows, samples: int, slots: int) -> Result:
         return decoder.result(end, batch)
 
     # Sampling has no gradient, so a loss may call this on the weights that it differentiates.
-    return placement_of(decoder.target).run(run, *jax.lax.stop_gradient((decoder, rows)), batch=batch)
+    return placement_of(decoder.target).run(
+        run, *jax.lax.stop_gradient((decoder, rows)), batch=batch
+    )

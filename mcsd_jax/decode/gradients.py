@@ -18,7 +18,9 @@ def refusing_gradients(result: Result, inputs: PyTree) -> Result:
     traced = [leaf for leaf in jax.tree.leaves(inputs) if isinstance(leaf, jax.core.Tracer)]
     if not traced:
         return result
-    scores = {name: getattr(result, name) for name in ("logprobs", "sampling_logprobs", "top_logprobs")}
+    scores = {
+        name: getattr(result, name) for name in ("logprobs", "sampling_logprobs", "top_logprobs")
+    }
     return dataclasses.replace(result, **_identity(scores, traced))
 
 
@@ -27,7 +29,9 @@ def _identity(scores: PyTree, inputs: PyTree) -> PyTree:
     return scores
 
 
-def _forward(scores: PyTree[CustomVJPPrimal], inputs: PyTree[CustomVJPPrimal]) -> tuple[PyTree, None]:
+def _forward(
+    scores: PyTree[CustomVJPPrimal], inputs: PyTree[CustomVJPPrimal]
+) -> tuple[PyTree, None]:
     return custom_vjp_primal_tree_values(scores), None
 
 

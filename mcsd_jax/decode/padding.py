@@ -38,7 +38,9 @@ def without_padding(
         return tokens, _unless_padded_on_the_left(model, tokens, lengths)
     mask = checked_mask(attention_mask, tokens, lengths)
     if is_concrete(mask) and not np.any(np.asarray(mask), axis=1).all():
-        raise InputError("attention_mask must hold 1 at real tokens and 0 at padding, and a real token in every row")
+        raise InputError(
+            "attention_mask must hold 1 at real tokens and 0 at padding, and a real token in every row"
+        )
     if is_concrete(tokens) and is_concrete(mask):  # On the host, no width compiles anything.
         return real_first(np, np.asarray(tokens), np.asarray(mask) != 0)
     return _packed(placement_of(model), tokens, mask)
@@ -53,7 +55,9 @@ def _packed(placement: Placement, tokens: Array, mask: Array) -> tuple[Array, Ar
     return placement.run(pack, tokens, mask, batch=len(tokens))
 
 
-def _unless_padded_on_the_left(model: Model, tokens: AnyArray, lengths: ArrayInput | None) -> ArrayInput | None:
+def _unless_padded_on_the_left(
+    model: Model, tokens: AnyArray, lengths: ArrayInput | None
+) -> ArrayInput | None:
     """Returns `lengths`, unless a row begins with padding. That raises, or in a trace gives the row a length of 0.
 
     Padding is the padding token, or two of it if that is also a first or an end token. With `lengths`, a row counts as
@@ -65,7 +69,9 @@ def _unless_padded_on_the_left(model: Model, tokens: AnyArray, lengths: ArrayInp
         return lengths
     batch, width = tokens.shape
     count = 2 if pad in (config.get("bos_token_id"), *model.eos_ids) else 1
-    row_lengths = per_row(as_array(width if lengths is None else lengths, "lengths", np.int32), batch, "lengths")
+    row_lengths = per_row(
+        as_array(width if lengths is None else lengths, "lengths", np.int32), batch, "lengths"
+    )
     can_raise = is_concrete(tokens) and is_concrete(row_lengths)
     if can_raise:
         tokens = np.asarray(tokens)
@@ -74,7 +80,8 @@ def _unless_padded_on_the_left(model: Model, tokens: AnyArray, lengths: ArrayInp
     if lengths is not None:
         is_padded = is_padded & (row_lengths < width) & (tokens[:, -1] != pad)
     if not can_raise:
-        checked_tokens(tokens, row_lengths, model.vocab_size, model.context_length)  # Concrete lengths can still raise.
+        # Concrete lengths can still raise.
+        checked_tokens(tokens, row_lengths, model.vocab_size, model.context_length)
         return jnp.where(is_padded, 0, row_lengths)
     for [row] in np.argwhere(is_padded)[:1]:
         raise InputError(
@@ -98,8 +105,13 @@ def cropped(result: Result, width: int, new_tokens: int) -> Result:
         if not is_concrete(array) or len(array.devices()) > 1:
             return array[:, :size]
         # A slice by JAX would compile a small program for every size, and keep it.
-        return jax.device_put(np.asarray(array)[:, :size], array.sharding if array.committed else None)
+        return jax.device_put(
+            np.asarray(array)[:, :size], array.sharding if array.committed else None
+        )
 
-    whole = {name: crop(getattr(result, name), width + new_tokens) for name in ("sequences", "answer_mask")}
+    whole = {
+        name: crop(getattr(result, name), width + new_tokens)
+        for name in ("sequences", "answer_mask")
+    }
     rest = dataclasses.replace(result, sequences=None, answer_mask=None)  # type: ignore[arg-type]
     return dataclasses.replace(jax.tree.map(crop, rest), **whole)

@@ -66,22 +66,36 @@ class Plan:
             raise InputError(f"the rule's name {rule.name!r} is taken; give the Verifier another")
         whole_number(self.min_depth, "min_depth", least=1)
         for name in ("stop_threshold", "node_threshold"):
-            value = as_array(0 if getattr(self, name) is None else getattr(self, name), name, np.float32)
+            value = as_array(
+                0 if getattr(self, name) is None else getattr(self, name), name, np.float32
+            )
             if value.shape or not 0 <= value <= 1:
-                raise InputError(f"a plan's {name} must be one number between 0 and 1, got {getattr(self, name)}")
+                raise InputError(
+                    f"a plan's {name} must be one number between 0 and 1, got {getattr(self, name)}"
+                )
         for name in ("draft_vocabulary", "tail_rows"):
             if getattr(self, name) is not None:
                 whole_number(getattr(self, name), name, least=1)
         if is_word(self.tree, "auto"):
-            raise InputError("a plan holds one tree, and 'auto' picks a whole plan; give it by itself, as tree=auto")
+            raise InputError(
+                "a plan holds one tree, and 'auto' picks a whole plan; give it by itself, as tree=auto"
+            )
         if self.tree is not None and not is_word(self.tree, OWN):
-            object.__setattr__(self, "tree", None if is_word(self.tree, "none") else str(parse_tree(self.tree)))
+            object.__setattr__(
+                self, "tree", None if is_word(self.tree, "none") else str(parse_tree(self.tree))
+            )
         tree = None if self.tree in (None, OWN) else parse_tree(self.tree or "")
         if self.node_threshold and self.tree and not isinstance(tree, DynamicTree):
-            raise InputError(f"node_threshold prunes a dynamic tree, and {self.tree} is not one; leave it out")
-        can_adapt = isinstance(tree, DynamicTree) or (tree is not None and tree.is_chain and not self.stop_threshold)
+            raise InputError(
+                f"node_threshold prunes a dynamic tree, and {self.tree} is not one; leave it out"
+            )
+        can_adapt = isinstance(tree, DynamicTree) or (
+            tree is not None and tree.is_chain and not self.stop_threshold
+        )
         if self.adaptive and not (can_adapt and self.verifier == COUPLED and self.tree_attention):
-            raise InputError("adaptive needs the rule coupled, tree attention, and a dynamic tree or a fixed chain")
+            raise InputError(
+                "adaptive needs the rule coupled, tree attention, and a dynamic tree or a fixed chain"
+            )
 
     @property
     def draft_bits(self) -> int | None:
@@ -91,14 +105,21 @@ class Plan:
         """Returns the plan for JSON, with the format's version. A rule of your own is stored only by its name."""
         settings = vars(self) | {"verifier": find_verifier(self.verifier).name}
         left_out = [name for name in _OPTIONAL if bool(settings[name]) == bool(getattr(Plan, name))]
-        return {"version": VERSION, **{name: value for name, value in settings.items() if name not in left_out}}
+        return {
+            "version": VERSION,
+            **{name: value for name, value in settings.items() if name not in left_out},
+        }
 
     @classmethod
     def of(cls, plan: object, **changes: Any) -> "Plan":
         """Returns a plan from a plan or from its `to_dict()`, with `changes` on top."""
         if not isinstance(plan, Plan | Mapping):
             raise InputTypeError(f"plan must be a mcsd.Plan, or its to_dict(); got {plan!r:.80}")
-        return dataclasses.replace(plan, **changes) if isinstance(plan, Plan) else cls.from_dict({**plan, **changes})
+        return (
+            dataclasses.replace(plan, **changes)
+            if isinstance(plan, Plan)
+            else cls.from_dict({**plan, **changes})
+        )
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "Plan":
@@ -127,8 +148,16 @@ class Plan:
             "adaptive": self.adaptive,
             "no tree attention": not self.tree_attention,
         }
-        shape = [f"drafter {self.drafter}"] * bool(self.drafter) + [f"tree {self.tree}"] * (self.tree != OWN)
-        return ", ".join([*shape, find_verifier(self.verifier).name, *(note for note, holds in notes.items() if holds)])
+        shape = [f"drafter {self.drafter}"] * bool(self.drafter) + [f"tree {self.tree}"] * (
+            self.tree != OWN
+        )
+        return ", ".join(
+            [
+                *shape,
+                find_verifier(self.verifier).name,
+                *(note for note, holds in notes.items() if holds),
+            ]
+        )
 
 
 def is_word(tree: object, word: str) -> bool:
@@ -144,15 +173,26 @@ def parse_plans(text: str) -> list[Plan]:
         return [Plan(tree=text)]
 
     def typed(name: str, value: Any) -> Any:
-        return json.loads(value) if isinstance(value, str) and name not in ("tree", "verifier", "drafter") else value
+        return (
+            json.loads(value)
+            if isinstance(value, str) and name not in ("tree", "verifier", "drafter")
+            else value
+        )
 
     try:
         grid = {
-            name.replace("-", "_"): [typed(name, each) for each in (value if isinstance(value, list) else [value])]
+            name.replace("-", "_"): [
+                typed(name, each) for each in (value if isinstance(value, list) else [value])
+            ]
             for name, value in json.loads(text).items()
         }
     except json.JSONDecodeError:
         example = json.dumps({"tree": "4x2x2", "use_head": True})
         raise InputError(f"cannot read the plan {text!r}; write it like {example}") from None
-    whole_number(math.prod(map(len, grid.values())), "the number of plans", least=0, most=_MOST_PLANS)
-    return [Plan.from_dict(dict(zip(grid, values, strict=True))) for values in itertools.product(*grid.values())]
+    whole_number(
+        math.prod(map(len, grid.values())), "the number of plans", least=0, most=_MOST_PLANS
+    )
+    return [
+        Plan.from_dict(dict(zip(grid, values, strict=True)))
+        for values in itertools.product(*grid.values())
+    ]

@@ -36,29 +36,46 @@ class _Queue(NamedTuple):
 
 def decode_in_slots(decoder: Decoder, rows: Rows, samples: int, count: int) -> Result:
     """Decodes `count` rows at a time, in order. Each group of `samples` rows has one prompt, prefilled once."""
-    (batch, width), placement = rows.prompts.shape, placement_of(decoder.target)
-    rows, ways = decoder.padded(rows, samples), placement.data_ways
+    batch, width = rows.prompts.shape
+    placement = placement_of(decoder.target)
+    rows = decoder.padded(rows, samples)
+    ways = placement.data_ways
     tail_rows = decoder.tail_rows if decoder.tail_rows and decoder.tail_rows < count else 0
     first = slots.without_speculation(decoder) if tail_rows else decoder
     start = first.before_prefill(rows)
     prompts, counts = start.to_prefill(samples)
-    lanes = ways * min(max(each.lanes for each in platforms.every()), -(-min(count, batch // samples) // ways))
+    lanes = ways * min(
+        max(each.prefill_rows for each in platforms.every()),
+        -(-min(count, batch // samples) // ways),
+    )
     capacity = prefill_capacity(decoder.target, lanes, width, decoder.capacity(rows))
-    state, free = slots.empty(first, rows, count, capacity), len(rows.prompts)
+    state = slots.empty(first, rows, count, capacity)
+    free = len(rows.prompts)
 
     def prefill_ahead(prompt: Array) -> Caches:
         numbers = prompt + jnp.arange(lanes)
-        given = prompts[numbers.clip(max=len(prompts) - 1)], counts.at[numbers].get(mode="fill", fill_value=0)
-        return prefill(decoder.target, *placement.constrain(given, "batch"), capacity, first.drafter)
+        given = (
+            prompts[numbers.clip(max=len(prompts) - 1)],
+            counts.at[numbers].get(mode="fill", fill_value=0),
+        )
+        return prefill(
+            decoder.target, *placement.constrain(given, "batch"), capacity, first.drafter
+        )
 
     def has_room(queue: _Queue) -> Bool[Array, ""]:
         return (queue.admitted < batch) & (queue.owners[:count] == free).any()
 
     def admit_next(queue: _Queue) -> _Queue:
-        row, slot = queue.admitted, (queue.owners == free).argmax()
-        ahead = platforms.update_if(row % (samples * lanes) == 0, lambda _: prefill_ahead(row // samples), queue.ahead)
-        request, caches = groups.take(rows, row[None]), groups.take(ahead, (row // samples % lanes)[None])
-        state = slots.admit(first, queue.state, slot, first.before_prefill(request), caches, capacity)
+        row = queue.admitted
+        slot = (queue.owners == free).argmax()
+        ahead = platforms.update_if(
+            row % (samples * lanes) == 0, lambda _: prefill_ahead(row // samples), queue.ahead
+        )
+        request = groups.take(rows, row[None])
+        caches = groups.take(ahead, (row // samples % lanes)[None])
+        state = slots.admit(
+            first, queue.state, slot, first.before_prefill(request), caches, capacity
+        )
         return _Queue(state, queue.owners.at[slot].set(row), row + 1, ahead, queue.results)
 
     def is_busy(queue: _Queue, state: State) -> Bool[Array, ""]:
@@ -69,7 +86,9 @@ def decode_in_slots(decoder: Decoder, rows: Rows, samples: int, count: int) -> R
         queue = jax.lax.while_loop(has_room, admit_next, queue)
         state, _ = first.run_while(functools.partial(is_busy, queue), queue.state)
         results = _noted(queue.results, first, state, queue.owners)
-        return queue._replace(state=state, owners=jnp.where(state.active, queue.owners, free), results=results)
+        return queue._replace(
+            state=state, owners=jnp.where(state.active, queue.owners, free), results=results
+        )
 
     queue = _Queue(
         state=state,
@@ -82,8 +101,11 @@ def decode_in_slots(decoder: Decoder, rows: Rows, samples: int, count: int) -> R
     if not tail_rows:
         return queue.results
     last = jnp.argsort(~queue.state.active)[: tail_rows + -tail_rows % ways]
-    tail, owner = groups.take(queue.state, last), decoder.drafter.state_owner
-    caches = slots.catch_up(owner, tail.caches, tail.tokens, jnp.where(tail.active, tail.lengths, 0), capacity)
+    tail = groups.take(queue.state, last)
+    owner = decoder.drafter.state_owner
+    caches = slots.catch_up(
+        owner, tail.caches, tail.tokens, jnp.where(tail.active, tail.lengths, 0), capacity
+    )
     tail = tail.with_caches(caches.resized(decoder.target, owner, capacity))
     state, _ = decoder.run_while(lambda state: state.active.any(), tail)
     return _noted(queue.results, decoder, state, queue.owners[last])
@@ -91,4 +113,6 @@ def decode_in_slots(decoder: Decoder, rows: Rows, samples: int, count: int) -> R
 
 def _noted(results: Result, decoder: Decoder, state: State, owners: Int[Array, "slots"]) -> Result:
     latest = decoder.result(state, len(owners))
-    return jax.tree.map(lambda every, some: every.at[owners].set(some, mode="drop"), results, latest)
+    return jax.tree.map(
+        lambda every, some: every.at[owners].set(some, mode="drop"), results, latest
+    )

@@ -24,7 +24,11 @@ class Scores(NamedTuple):
 
 
 def score_tree(
-    target: Model, cache: PyTree, proposal: Proposal, layers: tuple[int, ...] = (), width: int | None = None
+    target: Model,
+    cache: PyTree,
+    proposal: Proposal,
+    layers: tuple[int, ...] = (),
+    width: int | None = None,
 ) -> Scores:
     """Scores a tree in one call, in which a node sees the cache, its ancestors and itself.
 
@@ -34,7 +38,9 @@ def score_tree(
     fed = slice(width or size)
     positions = groups.lengths_of(cache)[:, None] + proposal.depths[:, fed]
     mask = proposal.ancestors[:, fed, fed]
-    output = feed(target, proposal.tokens[:, fed], positions, mask, cache, layers, proposal.live[:, fed])
+    output = feed(
+        target, proposal.tokens[:, fed], positions, mask, cache, layers, proposal.live[:, fed]
+    )
     hidden, states, logits = jax.tree.map(
         lambda array: jnp.pad(array, [(0, 0), (0, size - fed.stop), (0, 0)]),
         (output.hidden, output.states, target.logits(output.hidden).astype(jnp.float32)),
@@ -42,7 +48,9 @@ def score_tree(
     return Scores(hidden, groups.encode(cache, output.entries, size), states, logits)
 
 
-def score_live_nodes(target: Model, cache: PyTree, proposal: Proposal, layers: tuple[int, ...]) -> Scores:
+def score_live_nodes(
+    target: Model, cache: PyTree, proposal: Proposal, layers: tuple[int, ...]
+) -> Scores:
     """Runs `score_tree` at the narrowest of a few compiled widths that covers every row's live nodes."""
     size = proposal.tokens.shape[1]
 
@@ -50,7 +58,10 @@ def score_live_nodes(target: Model, cache: PyTree, proposal: Proposal, layers: t
         if len(widths) == 1:
             return score_tree(target, cache, proposal, layers)
         # The branches only read the cache: written inside one, it would be copied.
-        branches = [functools.partial(score_tree, target, cache, proposal, layers, width) for width in widths]
+        branches = [
+            functools.partial(score_tree, target, cache, proposal, layers, width)
+            for width in widths
+        ]
         return jax.lax.switch((proposal.live_width > jnp.array(widths)).sum(), branches)
 
     return by_platform(functools.partial(call_widths, target, size), at_one_of)
@@ -69,18 +80,36 @@ def skips_padding(model: Model, platform: Platform) -> bool:
 
 
 def score_paths(
-    target: Model, cache: PyTree, proposal: Proposal, layers: tuple[int, ...], leaves: tuple[int, ...], depth: int
+    target: Model,
+    cache: PyTree,
+    proposal: Proposal,
+    layers: tuple[int, ...],
+    leaves: tuple[int, ...],
+    depth: int,
 ) -> Scores:
     """Scores a tree without tree attention: the path to each leaf is a sequence with its own copy of the cache."""
-    batch, copies, ends = len(proposal.tokens), len(leaves), jnp.array(leaves)
-    paths = jax.vmap(lambda row: jax.vmap(lambda leaf: row.path_to(leaf, depth + 1))(ends))(proposal)
-    tokens = jnp.take_along_axis(proposal.tokens, paths.reshape(batch, -1), axis=1).reshape(batch * copies, -1)
-    repeated, (offsets, mask) = groups.repeated(cache, copies), causal(*tokens.shape)
-    output = feed(target, tokens, groups.lengths_of(repeated)[:, None] + offsets, mask, repeated, layers)
+    batch = len(proposal.tokens)
+    copies = len(leaves)
+    ends = jnp.array(leaves)
+    paths = jax.vmap(lambda row: jax.vmap(lambda leaf: row.path_to(leaf, depth + 1))(ends))(
+        proposal
+    )
+    tokens = jnp.take_along_axis(proposal.tokens, paths.reshape(batch, -1), axis=1).reshape(
+        batch * copies, -1
+    )
+    repeated = groups.repeated(cache, copies)
+    offsets, mask = causal(*tokens.shape)
+    output = feed(
+        target, tokens, groups.lengths_of(repeated)[:, None] + offsets, mask, repeated, layers
+    )
     # Each node takes its scores from the first path that holds it.
-    slots: Int[Array, "batch nodes"] = proposal.ancestors[:, ends].argmax(1) * (depth + 1) + proposal.depths
+    slots: Int[Array, "batch nodes"] = (
+        proposal.ancestors[:, ends].argmax(1) * (depth + 1) + proposal.depths
+    )
     hidden, states = jax.tree.map(
-        lambda array: jnp.take_along_axis(array.reshape(batch, -1, array.shape[-1]), slots[..., None], axis=1),
+        lambda array: jnp.take_along_axis(
+            array.reshape(batch, -1, array.shape[-1]), slots[..., None], axis=1
+        ),
         (output.hidden, output.states),
     )
     entries = groups.map_groups(

@@ -12,7 +12,7 @@ from jaxtyping import Array, Int
 
 from mcsd_jax.decode.decoder import Decoder
 from mcsd_jax.decode.state import Rows, State
-from mcsd_jax.draft.plain import NoDrafter, Resting
+from mcsd_jax.draft.plain import NoDrafter, ObservingDrafter
 from mcsd_jax.draft.sources.token_model import TokenModel
 from mcsd_jax.models.cache import groups
 from mcsd_jax.models.prefill import Caches, Observer, prefill
@@ -25,10 +25,14 @@ def empty(decoder: Decoder, like: Rows, slots: int, capacity: int) -> State:
     rows = decoder.padded(dataclasses.replace(rows, budgets=0 * rows.budgets))
     state = dataclasses.replace(decoder.before_prefill(rows), rows=None)  # type: ignore[arg-type]
     state = dataclasses.replace(placement_of(decoder.target).constrain(state, "batch"), rows=rows)
-    return state.with_caches(Caches.blank(decoder.target, decoder.drafter, len(rows.prompts), capacity))
+    return state.with_caches(
+        Caches.blank(decoder.target, decoder.drafter, len(rows.prompts), capacity)
+    )
 
 
-def admit(decoder: Decoder, state: State, slot: Int[Array, ""], row: State, caches: Caches, capacity: int) -> State:
+def admit(
+    decoder: Decoder, state: State, slot: Int[Array, ""], row: State, caches: Caches, capacity: int
+) -> State:
     """Puts a state of one row, with its prefilled `caches`, in `slot`. Nothing of the slot's last request is left."""
     row = row.with_caches(caches.resized(decoder.target, decoder.drafter, capacity))
     # A narrower array would overwrite only the start of the last request's.
@@ -40,12 +44,16 @@ def without_speculation(decoder: Decoder) -> Decoder:
     """Returns a decoder for plain decoding, whose rows `decoder` can take over after `catch_up`."""
     owner = decoder.drafter.state_owner
     # A draft model can catch up from the text alone. Any other drafter has to follow every round.
-    drafter = NoDrafter() if isinstance(owner, TokenModel) else Resting(owner)
+    drafter = NoDrafter() if isinstance(owner, TokenModel) else ObservingDrafter(owner)
     return dataclasses.replace(decoder, drafter=drafter, separate_leaves=None, tail_rows=None)
 
 
 def catch_up(
-    owner: Observer, caches: Caches, tokens: Int[Array, "batch width"], lengths: Int[Array, "batch"], capacity: int
+    owner: Observer,
+    caches: Caches,
+    tokens: Int[Array, "batch width"],
+    lengths: Int[Array, "batch"],
+    capacity: int,
 ) -> Caches:
     """Prefills a draft model that was left out of `caches`, for texts of these `lengths`."""
     if not isinstance(owner, TokenModel):

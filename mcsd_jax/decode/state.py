@@ -45,11 +45,15 @@ class Rows:
         """Returns `samples` rows for each prompt. A setting that already has a value for each of them is kept."""
         if samples == 1:
             return self
-        prompts, keys = len(self.prompts), self.keys
+        prompts = len(self.prompts)
+        keys = self.keys
         if keys.shape == (prompts,):
             keys = jax.vmap(lambda key: row_keys(key, samples))(row_keys(keys, prompts)).ravel()
         rows = dataclasses.replace(self, keys=keys)
-        return map_rows(lambda each: jnp.repeat(each, samples, 0) if each.shape[:1] == (prompts,) else each, rows)
+        return map_rows(
+            lambda each: jnp.repeat(each, samples, 0) if each.shape[:1] == (prompts,) else each,
+            rows,
+        )
 
 
 @jax.tree_util.register_dataclass
@@ -102,7 +106,9 @@ class State:
     def with_caches(self, caches: Caches) -> "State":
         return dataclasses.replace(self, **caches._asdict())
 
-    def to_prefill(self, samples: int = 1) -> tuple[Int[Array, "prompts width"], Int[Array, "prompts"]]:
+    def to_prefill(
+        self, samples: int = 1
+    ) -> tuple[Int[Array, "prompts width"], Int[Array, "prompts"]]:
         """Returns the prompt of each group of `samples` rows, and how many of its tokens the caches need."""
         counts = jnp.where(self.active, self.lengths - 1, 0).reshape(-1, samples).max(1)
         return self.tokens[::samples, : self.rows.prompts.shape[1]], counts

@@ -38,5 +38,7 @@ class Drafter(Observer, abc.ABC):
     def cheaper(self, bits: int | None, vocabulary: int | None) -> "Drafter":
         """Returns a copy that is quantised to `bits`, and proposes only the first `vocabulary` ids. None skips each."""
         if bits is not None or vocabulary is not None:
-            raise InputTypeError(f"{type(self).__name__} cannot be quantised, or given a shorter vocabulary")
+            raise InputTypeError(
+                f"{type(self).__name__} cannot be quantised, or given a shorter vocabulary"
+            )
         return self

@@ -26,7 +26,8 @@ class Chain(NamedTuple):
 
 class ChainWork(NamedTuple):
     work: PyTree  # This is the other drafter's work.
-    origins: Int[Array, "batch size"]  # Each node's index in the other drafter's tree, or -1 if it never saw the node.
+    # Each node's index in the other drafter's tree, or -1 if it never saw the node.
+    origins: Int[Array, "batch size"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +56,9 @@ class ChainDrafter(Drafter):
     def init(self, batch: int, capacity: int) -> PyTree:
         return self.other.init(batch, capacity)
 
-    def with_chain(self, proposal: Proposal, work: PyTree, chain: Chain) -> tuple[Proposal, ChainWork]:
+    def with_chain(
+        self, proposal: Proposal, work: PyTree, chain: Chain
+    ) -> tuple[Proposal, ChainWork]:
         """Hangs `chain` in what the other drafter has proposed."""
         grafted, origins = jax.vmap(_graft)(proposal, chain)
         return dataclasses.replace(grafted, bounds=self.bounds(proposal)), ChainWork(work, origins)
@@ -66,21 +69,40 @@ class ChainDrafter(Drafter):
         path = jnp.take_along_axis(seen.work.origins, seen.path, axis=1)
         guessed = jnp.where((path < 0).any(-1), seen.counts, 0)
         positions, hidden, states, path = jax.tree.map(
-            lambda array: array[:, : self.other.depth + 1], (seen.positions, seen.hidden, seen.states, path.clip(0))
+            lambda array: array[:, : self.other.depth + 1],
+            (seen.positions, seen.hidden, seen.states, path.clip(0)),
         )
-        own = Seen(seen.target, seen.text, positions, seen.counts - guessed, hidden, states, path, seen.work.work)
+        own = Seen(
+            seen.target,
+            seen.text,
+            positions,
+            seen.counts - guessed,
+            hidden,
+            states,
+            path,
+            seen.work.work,
+        )
         # The other drafter never saw the guesses, so it observes them as it does a prompt.
         afresh = seen._replace(counts=guessed, path=None, work=None)
-        return update_if(guessed.any(), lambda state: self.other.observe(state, afresh), self.other.observe(state, own))
+        return update_if(
+            guessed.any(),
+            lambda state: self.other.observe(state, afresh),
+            self.other.observe(state, own),
+        )
 
 
 def _graft(proposal: Proposal, chain: Chain) -> tuple[Proposal, Int[Array, "size"]]:
     """Hangs the guesses in one row's tree, and moves void nodes to the end."""
-    size, steps = len(proposal.tokens), jnp.arange(GUESSES, dtype=jnp.int32)
+    size = len(proposal.tokens)
+    steps = jnp.arange(GUESSES, dtype=jnp.int32)
     ancestors = jax.scipy.linalg.block_diag(proposal.ancestors, jnp.tri(GUESSES, dtype=bool))
     ancestors = ancestors.at[size:, :size].set(proposal.ancestors[chain.parent])
-    parents = jnp.concatenate([proposal.parents, jnp.where(steps > 0, size + steps - 1, chain.parent)])
-    kinds = jnp.concatenate([proposal.kinds, jnp.where(chain.live, Kind.FIXED, Kind.VOID).astype(proposal.kinds.dtype)])
+    parents = jnp.concatenate(
+        [proposal.parents, jnp.where(steps > 0, size + steps - 1, chain.parent)]
+    )
+    kinds = jnp.concatenate(
+        [proposal.kinds, jnp.where(chain.live, Kind.FIXED, Kind.VOID).astype(proposal.kinds.dtype)]
+    )
     origins = jnp.pad(jnp.arange(size, dtype=jnp.int32), (0, GUESSES), constant_values=-1)
     order = jnp.lexsort((origins, parents, kinds == Kind.VOID))
     grafted = dataclasses.replace(
@@ -89,6 +111,7 @@ def _graft(proposal: Proposal, chain: Chain) -> tuple[Proposal, Int[Array, "size
         parents=jnp.argsort(order).astype(jnp.int32)[parents[order]].at[0].set(-1),
         kinds=kinds[order],
         ancestors=ancestors[order][:, order],
-        q=proposal.q[origins[order].clip(0)],  # A guess has no sampled child, so its `q` is never read.
+        # A guess has no sampled child, so its `q` is never read.
+        q=proposal.q[origins[order].clip(0)],
     )
     return grafted, origins[order]

@@ -18,8 +18,10 @@ from mcsd_jax.core.sampling import FILTERS_OFF, Sampling, fit_vocabulary, policy
 from mcsd_jax.core.subset import Subset, columns_of
 from mcsd_jax.models.protocol import Model
 
-NodeTexts = Callable[[], Prefix]  # It gives the text at each node, and runs only if something needs that.
-Tokens = tuple[Int[Array, "batch nodes children"], Bool[Array, "batch nodes children"]]  # Ids, and which exist.
+# It gives the text at each node, and runs only if something needs that.
+NodeTexts = Callable[[], Prefix]
+# Ids, and which exist.
+Tokens = tuple[Int[Array, "batch nodes children"], Bool[Array, "batch nodes children"]]
 
 
 class DrawRequest(NamedTuple):
@@ -80,7 +82,10 @@ class Context:
     stop_threshold: Float[Array, "batch"]
     drawing: Drawing
     sampler: Callable[[DrawRequest], Tokens]
-    noise: Callable[[Int[Array, "batch nodes"], Int[Array, "*each covered"]], Float[Array, "batch nodes covered"]]
+    noise: Callable[
+        [Int[Array, "batch nodes"], Int[Array, "*each covered"]],
+        Float[Array, "batch nodes covered"],
+    ]
     node_threshold: Float[Array, "batch"]
     lookahead: Lookahead | None = None
 
@@ -95,11 +100,17 @@ class Context:
 
         Under `coupled` they share their noise too. A processor or a constraint, though, depends on a node's own path.
         """
-        return self.drawing is Drawing.COUPLED and self.sampling.processor is None and self.lookahead is None
+        return (
+            self.drawing is Drawing.COUPLED
+            and self.sampling.processor is None
+            and self.lookahead is None
+        )
 
     @property
     def root(self) -> Int[Array, "batch 1"]:
-        return jnp.take_along_axis(self.text.tokens, self.text.length[:, None] - 1, axis=1, mode="clip")
+        return jnp.take_along_axis(
+            self.text.tokens, self.text.length[:, None] - 1, axis=1, mode="clip"
+        )
 
     def distribution(
         self,
@@ -146,30 +157,45 @@ class Context:
         leading = (jnp.arange(children) < last[:, None]) & (self.drawing is Drawing.PICKS_THEN_ONE)
         picks = self.takes_top_picks[:, None, None] | leading[None]
         if self.drawing is Drawing.COUPLED:
-            places = (self.text.length - self.text.prompt_length)[:, None] + (step if depth is None else depth)
+            places = (self.text.length - self.text.prompt_length)[:, None] + (
+                step if depth is None else depth
+            )
             times = self.noise(places, jnp.arange(q.shape[-1]) if subset is None else subset.ids)
             # A drafter errs in its logits before the temperature. With that undone, the softmax of the noisy logits
             # is close to the chance that the target picks each token.
-            temperature = jnp.where(self.sampling.greedy, 1.0, self.sampling.temperature)[:, None, None]
+            temperature = jnp.where(self.sampling.greedy, 1.0, self.sampling.temperature)[
+                :, None, None
+            ]
             q = jnp.nan_to_num(jax.nn.softmax(temperature * jnp.log(q / times)))
         wanted = (q.sum(-1) > 0) & (True if wanted is None else wanted)
-        replace, prefixes = self.drawing is Drawing.WITH_REPLACEMENT, prefixes or self._text_at(q)
-        tokens, found = self.sampler(DrawRequest(q, picks, wanted, replace, step, step * per_step, prefixes, subset))
+        replace = self.drawing is Drawing.WITH_REPLACEMENT
+        prefixes = prefixes or self._text_at(q)
+        tokens, found = self.sampler(
+            DrawRequest(q, picks, wanted, replace, step, step * per_step, prefixes, subset)
+        )
         if self.drawing is Drawing.PICKS_THEN_ONE:
             q = jax.vmap(jax.vmap(without_picks))(q, columns_of(tokens, subset), picks & found)
-        kinds = jnp.where(found & wanted[..., None], jnp.where(picks, Kind.FIXED, Kind.SAMPLED), Kind.VOID)
+        kinds = jnp.where(
+            found & wanted[..., None], jnp.where(picks, Kind.FIXED, Kind.SAMPLED), Kind.VOID
+        )
         return Drawn(tokens, kinds.astype(jnp.int32), q)
 
     def _text_at(self, nodes: Array) -> NodeTexts:
-        return lambda: jax.tree.map(lambda array: jnp.repeat(array[:, None], nodes.shape[1], axis=1), self.text)
+        return lambda: jax.tree.map(
+            lambda array: jnp.repeat(array[:, None], nodes.shape[1], axis=1), self.text
+        )
 
 
-def sample_children(keys: Key[Array, "batch"], rounds: Int[Array, "batch"], request: DrawRequest) -> Tokens:
+def sample_children(
+    keys: Key[Array, "batch"], rounds: Int[Array, "batch"], request: DrawRequest
+) -> Tokens:
     """Draws children with the rows' own random numbers."""
     _, nodes, children = request.picks.shape
 
     def at_row(q: Array, picks: Array, key: Array, round_: Array) -> Tokens:
-        numbers = uniforms(key, round_, Purpose.DRAFT, nodes * children, request.first).reshape(nodes, children, 2)
+        numbers = uniforms(key, round_, Purpose.DRAFT, nodes * children, request.first).reshape(
+            nodes, children, 2
+        )
         return jax.vmap(functools.partial(draw_several, replace=request.replace))(q, numbers, picks)
 
     columns, found = jax.vmap(at_row)(request.q, request.picks, keys, rounds)
@@ -186,9 +212,16 @@ def draft_distribution(
 ) -> Float[Array, "batch nodes vocab"]:
     """Returns `q`, or zeros where it is not finite. A greedy row gets it at temperature 1, to rank its top picks."""
     off = {"temperature": 1.0, **FILTERS_OFF}
-    plain = {name: jnp.where(sampling.greedy, value, getattr(sampling, name)) for name, value in off.items()}
-    logits = fit_vocabulary(logits.astype(jnp.float32), vocab_size if subset is None else len(subset.ids))
+    plain = {
+        name: jnp.where(sampling.greedy, value, getattr(sampling, name))
+        for name, value in off.items()
+    }
+    logits = fit_vocabulary(
+        logits.astype(jnp.float32), vocab_size if subset is None else len(subset.ids)
+    )
     sampling = dataclasses.replace(sampling, **plain)  # type: ignore[arg-type]
     # Rough filters will do, since the output is exact for any `q` that the tokens were really drawn from.
-    q = jax.nn.softmax(policy_logits(logits, sampling, prefixes, rough=True, subset=subset, allowed=allowed))
+    q = jax.nn.softmax(
+        policy_logits(logits, sampling, prefixes, rough=True, subset=subset, allowed=allowed)
+    )
     return jnp.where(jnp.isfinite(q.sum(-1, keepdims=True)), q, 0.0)

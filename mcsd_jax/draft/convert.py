@@ -15,17 +15,23 @@ from mcsd_jax.system.errors import InputError, InputTypeError
 def as_drafter(draft: Model | Drafter, head: HeadLike | None = None) -> Drafter:
     """Wraps a draft model, and returns a drafter as it is. Raises unless the acceptance `head` fits it."""
     if isinstance(draft, Expander):
-        raise InputTypeError("an Expander only gives logits; pass mcsd.TreeDrafter(expander) as the draft")
+        raise InputTypeError(
+            "an Expander only gives logits; pass mcsd.TreeDrafter(expander) as the draft"
+        )
     if not isinstance(draft, Drafter):
         require_model(draft, "draft")
         draft = TreeDrafter(TokenModel(draft))
     if any(isinstance(leaf, Drafter | Expander) for leaf in jax.tree.leaves(draft)):
-        raise InputTypeError("a drafter must be a pytree; use jax.tree_util.register_dataclass, or register_static")
+        raise InputTypeError(
+            "a drafter must be a pytree; use jax.tree_util.register_dataclass, or register_static"
+        )
     head = as_head(head)
     if isinstance(head, Head):
         if not isinstance(owner := draft.state_owner, TokenModel):
             raise InputError("a head is trained for a draft model; leave it out beside a Drafter")
         head.check_fits(owner.model)
     elif head is not None and draft.shapes_itself:
-        raise InputError(f"{type(draft).__name__} shapes its own tree, so a head has nothing to decide; leave it out")
+        raise InputError(
+            f"{type(draft).__name__} shapes its own tree, so a head has nothing to decide; leave it out"
+        )
     return draft

@@ -88,7 +88,9 @@ class TreeDrafter(Drafter):
 
     def cheaper(self, bits: int | None, vocabulary: int | None) -> "TreeDrafter":
         expander = self.expander if bits is None else self.expander.quantized(bits)
-        return TreeDrafter(expander if vocabulary is None else expander.with_first_tokens(vocabulary), self.shape)
+        return TreeDrafter(
+            expander if vocabulary is None else expander.with_first_tokens(vocabulary), self.shape
+        )
 
     @property
     def source(self) -> Source:
@@ -119,15 +121,20 @@ class TreeDrafter(Drafter):
             level=jnp.zeros((), jnp.int32),
             growing=context.active & (lengths <= self._context_length),
             calls=jnp.zeros_like(lengths),
-            nodes=_seed(context.text, int(self._starts[-1]) + max(self.shape.fed, *self.shape.widths)),
+            nodes=_seed(
+                context.text, int(self._starts[-1]) + max(self.shape.fed, *self.shape.widths)
+            ),
             q=q,
             work=work,
         )
         grow = functools.partial(self._grow, state, context, by_level)
 
         def grown(is_loop: bool) -> _Growth:
-            if is_loop:  # A loop compiles the model once whatever the depth, and lets every row stop early.
-                return jax.lax.while_loop(lambda growth: (growth.level < depth) & growth.growing.any(), grow, start)
+            # A loop compiles the model once whatever the depth, and lets every row stop early.
+            if is_loop:
+                return jax.lax.while_loop(
+                    lambda growth: (growth.level < depth) & growth.growing.any(), grow, start
+                )
             return jax.lax.fori_loop(0, depth, lambda _, growth: grow(growth), start, unroll=True)
 
         # A level whose draws are made already costs an accelerator less than a loop's wait for the host.
@@ -138,10 +145,19 @@ class TreeDrafter(Drafter):
         kept_slots = self._slots(kept)
         proposal = Proposal(
             tokens=nodes.tokens,
-            parents=(nodes.parents[..., None] == kept[:, None]).argmax(-1).astype(jnp.int32).at[:, 0].set(-1),
+            parents=(nodes.parents[..., None] == kept[:, None])
+            .argmax(-1)
+            .astype(jnp.int32)
+            .at[:, 0]
+            .set(-1),
             kinds=nodes.kinds,
             ancestors=jnp.take_along_axis(nodes.ancestors, kept[:, None], axis=2),
-            q=widened(take_by_row(end.q, kept_slots if by_level is None else kept_slots // self.shape.fed), subset),
+            q=widened(
+                take_by_row(
+                    end.q, kept_slots if by_level is None else kept_slots // self.shape.fed
+                ),
+                subset,
+            ),
             draft_calls=end.calls.clip(max=1) if self.expander.one_pass else end.calls,
             bounds=self.shape.bounds,
         )
@@ -171,19 +187,29 @@ class TreeDrafter(Drafter):
         """Draws the children of every level at once, so that no level has to pass over the vocabulary again."""
         subset = self.expander.subset
         q = context.distribution(logits, subset=subset)
-        drawn = context.draw(q, 0, self.shape.children, depth=jnp.arange(logits.shape[1]), subset=subset)
+        drawn = context.draw(
+            q, 0, self.shape.children, depth=jnp.arange(logits.shape[1]), subset=subset
+        )
         return self._described(drawn, q, context), drawn.q
 
-    def _described(self, drawn: Drawn, q: Float[Array, "batch nodes covered"], context: Context) -> _Draws:
+    def _described(
+        self, drawn: Drawn, q: Float[Array, "batch nodes covered"], context: Context
+    ) -> _Draws:
         # Under `coupled`, the shape ranks nodes by the noisy margins.
         ranking = drawn.q if context.drawing is Drawing.COUPLED else q
         columns = columns_of(drawn.tokens, self.expander.subset)
         confidence = jnp.take_along_axis(ranking, columns, axis=2, mode="clip")
-        return _Draws(drawn.tokens, drawn.kinds, confidence, jnp.square(ranking).sum(-1, keepdims=True), q)
+        return _Draws(
+            drawn.tokens, drawn.kinds, confidence, jnp.square(ranking).sum(-1, keepdims=True), q
+        )
 
-    def _grow(self, state: PyTree, context: Context, by_level: _Draws | None, growth: _Growth) -> _Growth:
+    def _grow(
+        self, state: PyTree, context: Context, by_level: _Draws | None, growth: _Growth
+    ) -> _Growth:
         """Feeds one level to the expander, and draws the next level from its logits, or takes it from `by_level`."""
-        number, width, subset = growth.level, self.shape.fed, self.expander.subset
+        number = growth.level
+        width = self.shape.fed
+        subset = self.expander.subset
         start, next_start = (jnp.asarray(self._starts)[index] for index in (number, number + 1))
         fed = _window(growth.nodes, start, width, axis=1)
 
@@ -194,7 +220,9 @@ class TreeDrafter(Drafter):
             slot=number * width,
             parent_slots=self._slots(fed.parents),
             slot_positions=growth.nodes.positions[:, self._fed_nodes],
-            visible=fed.ancestors[..., self._fed_nodes] & (self._fed_nodes >= 0) & (self._fed_nodes < start),
+            visible=fed.ancestors[..., self._fed_nodes]
+            & (self._fed_nodes >= 0)
+            & (self._fed_nodes < start),
             live=fed.live | (number == 0),
         )
         hidden, logits, work = self.expander.expand(state, growth.work, frontier, context)
@@ -203,7 +231,11 @@ class TreeDrafter(Drafter):
         wanted = growth.growing[:, None] & fed.live & (fed.positions < self._context_length)
         if by_level is None:
             prefixes = functools.partial(
-                node_prefixes, context.text, growth.nodes.tokens, growth.nodes.positions, fed.ancestors
+                node_prefixes,
+                context.text,
+                growth.nodes.tokens,
+                growth.nodes.positions,
+                fed.ancestors,
             )
             q = context.distribution(logits, prefixes, subset)
             drawn = context.draw(
@@ -219,7 +251,9 @@ class TreeDrafter(Drafter):
             draws = self._described(drawn, q, context)
             stated_q = _write(growth.q, drawn.q, number * width, axis=1)
         else:
-            draws = jax.tree.map(lambda levels: jnp.repeat(levels[:, number, None], width, axis=1), by_level)
+            draws = jax.tree.map(
+                lambda levels: jnp.repeat(levels[:, number, None], width, axis=1), by_level
+            )
             draws = draws._replace(kinds=jnp.where(wanted[..., None], draws.kinds, Kind.VOID))
             stated_q = growth.q
         embedded = self.expander.embed(draws.tokens.reshape(batch, -1))
@@ -238,9 +272,13 @@ class TreeDrafter(Drafter):
         choice = self.shape.choose(level, context)
 
         parents = choice.candidates.clip(0) // self.shape.children
-        flattened = [each.reshape(batch, -1) for each in (draws.tokens, draws.confidence, draws.kinds)]
+        flattened = [
+            each.reshape(batch, -1) for each in (draws.tokens, draws.confidence, draws.kinds)
+        ]
         tokens, confidence, kinds = take_by_row(flattened, choice.candidates)
-        itself = jnp.arange(fed.ancestors.shape[2]) == next_start + jnp.arange(parents.shape[1])[:, None]
+        itself = (
+            jnp.arange(fed.ancestors.shape[2]) == next_start + jnp.arange(parents.shape[1])[:, None]
+        )
         children = Nodes(
             tokens=tokens,
             kinds=jnp.where(choice.used, kinds, Kind.VOID),
@@ -283,12 +321,16 @@ def _seed(text: Prefix, room: int) -> Nodes:
 
 
 def _window(arrays: Arrays, start: Array, size: int, axis: int) -> Arrays:
-    return jax.tree.map(lambda array: jax.lax.dynamic_slice_in_dim(array, start, size, axis), arrays)
+    return jax.tree.map(
+        lambda array: jax.lax.dynamic_slice_in_dim(array, start, size, axis), arrays
+    )
 
 
 def _write(arrays: Arrays, updates: Arrays, start: Array, axis: int) -> Arrays:
     return jax.tree.map(
-        lambda array, update: jax.lax.dynamic_update_slice_in_dim(array, update.astype(array.dtype), start, axis),
+        lambda array, update: jax.lax.dynamic_update_slice_in_dim(
+            array, update.astype(array.dtype), start, axis
+        ),
         arrays,
         updates,
     )

@@ -14,7 +14,8 @@ from mcsd_jax.models.scoring import hidden_width
 from mcsd_jax.system.errors import InputError
 
 SAMPLED, GREEDY = 0, 1  # These index the head's two read-outs.
-_CONFIDENCE_FEATURES, _JOINT_WIDTH = 3, 64
+_CONFIDENCE_FEATURES = 3
+_JOINT_WIDTH = 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,20 +77,31 @@ class Head:
     joint_readout: Float[Array, "joint 2"] | None = None
 
     @classmethod
-    def init(cls, draft: Model, key: Key[Array, ""], *, blocks: int = 3, judges_drawn: bool = False) -> "Head":
+    def init(
+        cls, draft: Model, key: Key[Array, ""], *, blocks: int = 3, judges_drawn: bool = False
+    ) -> "Head":
         """Returns an untrained head for `draft`."""
         shape = draft_shape(draft)
-        width, (block_key, readout_key) = shape["width"], jax.random.split(key)
+        width = shape["width"]
+        block_key, readout_key = jax.random.split(key)
         inputs = (
-            width + jax.eval_shape(embedding_of, draft, jnp.zeros((1, 1), jnp.int32)).shape[-1] if judges_drawn else 0
+            width + jax.eval_shape(embedding_of, draft, jnp.zeros((1, 1), jnp.int32)).shape[-1]
+            if judges_drawn
+            else 0
         )
         # The confidence features say the most, so their weights start as large as all the others together.
         scale = jnp.pad(
-            jnp.full((inputs, 1), 0.1 * width**-0.5), ((0, 2 * _CONFIDENCE_FEATURES + 1), (0, 0)), constant_values=1.0
+            jnp.full((inputs, 1), 0.1 * width**-0.5),
+            ((0, 2 * _CONFIDENCE_FEATURES + 1), (0, 0)),
+            constant_values=1.0,
         )
-        joint = scale * jax.random.normal(jax.random.fold_in(key, 2), (len(scale), _JOINT_WIDTH), jnp.float32)
+        joint = scale * jax.random.normal(
+            jax.random.fold_in(key, 2), (len(scale), _JOINT_WIDTH), jnp.float32
+        )
         return cls(
-            blocks=0.1 * width**-0.5 * jax.random.normal(block_key, (blocks, width, width), jnp.float32),
+            blocks=0.1
+            * width**-0.5
+            * jax.random.normal(block_key, (blocks, width, width), jnp.float32),
             block_biases=jnp.zeros((blocks, width), jnp.float32),
             readout=0.1 * width**-0.5 * jax.random.normal(readout_key, (width, 2), jnp.float32),
             confidence_readout=jnp.zeros((_CONFIDENCE_FEATURES, 2), jnp.float32),
@@ -123,23 +135,31 @@ class Head:
         candidate: Candidate | None = None,
     ) -> Float[Array, "*nodes 2"]:
         """Returns both read-outs. Siblings may share one `hidden`. The joint layer needs a `candidate`."""
-        x, features = hidden.astype(jnp.float32) * self.input_scale, confidence_features(confidence)
+        x = hidden.astype(jnp.float32) * self.input_scale
+        features = confidence_features(confidence)
         for block, bias in zip(self.blocks, self.block_biases, strict=True):
             x += jax.nn.silu(x @ block + bias)
         logits = x @ self.readout + features @ self.confidence_readout + self.bias
         if self.joint is None or self.joint_readout is None or candidate is None:
             return logits
         embedding = candidate.embedding.astype(jnp.float32)
-        embedding *= jax.lax.rsqrt(jnp.square(embedding).sum(-1, keepdims=True) / max(embedding.shape[-1], 1) + 1e-12)
+        embedding *= jax.lax.rsqrt(
+            jnp.square(embedding).sum(-1, keepdims=True) / max(embedding.shape[-1], 1) + 1e-12
+        )
         sharpness = jnp.broadcast_to(confidence_features(candidate.sharpness), features.shape)
-        own = jnp.concatenate([embedding, features, sharpness, jnp.ones_like(features[..., :1])], axis=-1)
+        own = jnp.concatenate(
+            [embedding, features, sharpness, jnp.ones_like(features[..., :1])], axis=-1
+        )
         return (
-            logits + jax.nn.silu(x @ self.joint[: x.shape[-1]] + own @ self.joint[x.shape[-1] :]) @ self.joint_readout
+            logits
+            + jax.nn.silu(x @ self.joint[: x.shape[-1]] + own @ self.joint[x.shape[-1] :])
+            @ self.joint_readout
         )
 
     def check_fits(self, draft: Model) -> None:
         """Raises unless `draft` has the architecture that the head was made for. Its dtype and weights may differ."""
-        shape, expected = draft_shape(draft), self.record.architecture
+        shape = draft_shape(draft)
+        expected = self.record.architecture
         for name in sorted(shape.keys() | expected.keys()):
             if shape.get(name) != expected.get(name):
                 raise InputError(
@@ -148,7 +168,9 @@ class Head:
                 )
 
 
-def embedding_of(draft: Model, tokens: Int[Array, "batch tokens"]) -> Float[Array, "batch tokens embedding"]:
+def embedding_of(
+    draft: Model, tokens: Int[Array, "batch tokens"]
+) -> Float[Array, "batch tokens embedding"]:
     return backbone(draft).embed(tokens)
 
 
@@ -161,5 +183,7 @@ def draft_shape(draft: Model) -> dict[str, Any]:
     """Returns the sizes that tell one draft architecture from another. Of a user's own model, only two are known."""
     if (architecture := getattr(draft, "architecture", None)) is not None:
         names = ("family", "width", "heads", "kv_heads", "head_dim", "ff_width", "vocab_size")
-        return {name: getattr(architecture, name) for name in names} | {"layers": len(architecture.layers)}
+        return {name: getattr(architecture, name) for name in names} | {
+            "layers": len(architecture.layers)
+        }
     return {"width": hidden_width(draft), "vocab_size": draft.vocab_size}

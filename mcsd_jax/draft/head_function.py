@@ -28,7 +28,9 @@ class HeadFunction:
         is_numeric = isinstance(chance, jax.Array | np.ndarray | np.generic | float | int)
         if not is_numeric or jnp.shape(chance):
             found = f"shape {jnp.shape(chance)}" if is_numeric else type(chance).__name__
-            raise InputError(f"head(q, token) must return one number, the chance of acceptance; got {found}")
+            raise InputError(
+                f"head(q, token) must return one number, the chance of acceptance; got {found}"
+            )
         # A dynamic tree relies on no child being likelier than its parent.
         return jnp.nan_to_num(jnp.asarray(chance).astype(jnp.float32)).clip(0, 1)
 

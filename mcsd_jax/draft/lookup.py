@@ -14,9 +14,12 @@ from mcsd_jax.draft.matching import context_of, match_scores
 from mcsd_jax.kernels.platforms import by_platform
 
 _LONGEST_MATCH = 8
-_MIN_MATCH_BESIDE_A_TREE = 3  # An accepted guess shuts out a model's own tree, so beside one it takes a longer match.
-_MIN_MATCH_FOR_A_TREE = 6  # From this length on, the guesses are worth more than a small tree and its draft calls.
-_EVEN_ODDS = 2.5  # After a match of this many tokens, the next guess is about as often right as wrong.
+# An accepted guess shuts out a model's own tree, so beside one it takes a longer match.
+_MIN_MATCH_BESIDE_A_TREE = 3
+# From this length on, the guesses are worth more than a small tree and its draft calls.
+_MIN_MATCH_FOR_A_TREE = 6
+# After a match of this many tokens, the next guess is about as often right as wrong.
+_EVEN_ODDS = 2.5
 
 
 @jax.tree_util.register_dataclass
@@ -34,9 +37,13 @@ class LookupDrafter(ChainDrafter):
         # Under another rule, the platform would decide which tokens a seed gives.
         is_coupled = context.drawing is Drawing.COUPLED
         replaces = by_platform(lambda platform: is_coupled and not platform.cheap_nodes, jnp.bool)
-        chain = _chain(context, jnp.where(replaces, _MIN_MATCH_FOR_A_TREE, _MIN_MATCH_BESIDE_A_TREE))
+        chain = _chain(
+            context, jnp.where(replaces, _MIN_MATCH_FOR_A_TREE, _MIN_MATCH_BESIDE_A_TREE)
+        )
         rests = replaces & chain.live[:, 0]
-        proposal, work = self.other.propose(state, dataclasses.replace(context, active=context.active & ~rests))
+        proposal, work = self.other.propose(
+            state, dataclasses.replace(context, active=context.active & ~rests)
+        )
         proposal, work = self.with_chain(proposal, work, chain)
         # Where the other drafter rested, it has not even seen the root.
         return proposal, work._replace(origins=jnp.where(rests[:, None], -1, work.origins))
@@ -45,7 +52,10 @@ class LookupDrafter(ChainDrafter):
         """The root gets one more child, and each level of the chain one more parent."""
         bounds = proposal.level_bounds
         (_, of_root), *deeper = itertools.chain(bounds, [(0, 0)] * (GUESSES - len(bounds)))
-        chained = [(parents + (level < GUESSES), max(most, 1)) for level, (parents, most) in enumerate(deeper, 1)]
+        chained = [
+            (parents + (level < GUESSES), max(most, 1))
+            for level, (parents, most) in enumerate(deeper, 1)
+        ]
         return ((1, of_root + 1), *chained)
 
 
@@ -62,7 +72,9 @@ def _chances(matched: Int[Array, "batch"]) -> Float[Array, "batch guesses"]:
     return jnp.cumprod(lengths / (lengths + _EVEN_ODDS), axis=1)
 
 
-def guess(tokens: Int[Array, "capacity"], length: Int[Array, ""]) -> tuple[Int[Array, "guesses"], Int[Array, ""]]:
+def guess(
+    tokens: Int[Array, "capacity"], length: Int[Array, ""]
+) -> tuple[Int[Array, "guesses"], Int[Array, ""]]:
     """Returns the tokens that followed the longest match, or the latest of several, and the length of that match."""
     scores = match_scores(tokens, length, context_of(tokens, length)[:_LONGEST_MATCH])
     start = scores.argmax()

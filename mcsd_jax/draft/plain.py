@@ -29,7 +29,7 @@ class NoDrafter(Drafter):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Resting(NoDrafter):
+class ObservingDrafter(NoDrafter):
     """Proposes nothing, but keeps another drafter's state up to date, so that the other can take over."""
 
     follower: Observer

@@ -28,7 +28,8 @@ from mcsd_jax.system.hosts import to_host
 SUFFIX = "suffix"  # A pipeline takes this in place of a draft's name.
 
 _OWN, _STORED = 8, 32  # This many matches vote from the row's own text, and from the index.
-_CPU_NODE_COST, _ACCELERATOR_NODE_COST = 0.3, 0.03
+_CPU_NODE_COST = 0.3
+_ACCELERATOR_NODE_COST = 0.03
 
 
 class _Tree(NamedTuple):
@@ -80,15 +81,23 @@ class SuffixDrafter(Drafter):
         empty = cls(index, whole_number(size, "size", least=2, most=256), node_cost, bool(learns))
         return empty if sequences is None else empty.extended(sequences, lengths=lengths)
 
-    def extended(self, sequences: ArrayInput, *, lengths: ArrayInput | None = None) -> "SuffixDrafter":
+    def extended(
+        self, sequences: ArrayInput, *, lengths: ArrayInput | None = None
+    ) -> "SuffixDrafter":
         """Returns a drafter that knows these rows too. Its shapes are the same, so nothing has to compile again."""
         texts = _whole(as_array(sequences, "sequences", np.int32))
         if texts.ndim != 2:
-            raise InputError(f"sequences must be rows of token ids, like [[1, 2, 3]]; got shape {texts.shape}")
+            raise InputError(
+                f"sequences must be rows of token ids, like [[1, 2, 3]]; got shape {texts.shape}"
+            )
         if lengths is not None:
             lengths = _whole(per_row(as_array(lengths, "lengths", np.int32), len(texts), "lengths"))
-            if is_concrete(lengths) and not all(0 <= length <= texts.shape[1] for length in lengths):
-                raise InputError(f"lengths must be between 0 and the rows' width of {texts.shape[1]}, got {lengths}")
+            if is_concrete(lengths) and not all(
+                0 <= length <= texts.shape[1] for length in lengths
+            ):
+                raise InputError(
+                    f"lengths must be between 0 and the rows' width of {texts.shape[1]}, got {lengths}"
+                )
             texts = _whole(jnp.where(np.arange(texts.shape[1]) < lengths[:, None], texts, GAP))
         return dataclasses.replace(self, index=self.index.extended(texts))
 
@@ -101,7 +110,8 @@ class SuffixDrafter(Drafter):
         return self.size - 1
 
     def propose(self, state: PyTree, context: Context) -> tuple[Proposal, None]:
-        text, vocab = context.text, context.target.vocab_size
+        text = context.text
+        vocab = context.target.vocab_size
         ids = jnp.where(jnp.arange(text.tokens.shape[1]) < text.length[:, None], text.tokens, vocab)
         occurs = jax.vmap(lambda ids: jnp.zeros(vocab, bool).at[ids].set(True, mode="drop"))(ids)
         roots = jax.vmap(self._root)(jax.vmap(context_of)(text.tokens, text.length), context.active)
@@ -110,9 +120,13 @@ class SuffixDrafter(Drafter):
         def grow(carried: tuple[Array, _Tree]) -> tuple[Array, _Tree]:
             last, trees = carried
             matches = jax.vmap(self._matches)(text.tokens, text.length, trees.contexts[:, last])
-            noise = _noise(context, trees.ancestors[:, last].sum(-1, dtype=jnp.int32) - 1, matches[..., 0])
+            noise = _noise(
+                context, trees.ancestors[:, last].sum(-1, dtype=jnp.int32) - 1, matches[..., 0]
+            )
             chances = jax.vmap(_chances)(matches, trees.contexts[:, last], occurs, noise)
-            return last + 1, jax.vmap(functools.partial(_with_best_offer, last, least))(trees, matches[..., 0], chances)
+            return last + 1, jax.vmap(functools.partial(_with_best_offer, last, least))(
+                trees, matches[..., 0], chances
+            )
 
         def goes_on(carried: tuple[Array, _Tree]) -> Bool[Array, ""]:
             return (carried[0] < self.depth) & (carried[1].chances[:, carried[0]] > 0).any()
@@ -123,20 +137,30 @@ class SuffixDrafter(Drafter):
     def _root(self, context: Int[Array, "context"], active: Bool[Array, ""]) -> _Tree:
         offers = jnp.zeros((self.size, _OWN + _STORED), jnp.int32)
         chances = jnp.where(active & (jnp.arange(self.size) == 0), jnp.float32(1), 0)
-        contexts, ancestors = jnp.tile(context, (self.size, 1)), jnp.eye(self.size, dtype=bool)
+        contexts = jnp.tile(context, (self.size, 1))
+        ancestors = jnp.eye(self.size, dtype=bool)
         return _Tree(contexts, offers[:, 0], ancestors, chances, offers, offers.astype(jnp.float32))
 
-    def _matches(self, text: Int[Array, "width"], length: Int[Array, ""], context: Int[Array, "context"]) -> Matches:
+    def _matches(
+        self, text: Int[Array, "width"], length: Int[Array, ""], context: Int[Array, "context"]
+    ) -> Matches:
         own = longest_matches(text, length, context, _OWN)
         stored = self.index.matches(context, _STORED)
         return jnp.concatenate([own, stored])
 
     def _least_chance(self, context: Context) -> Float[Array, ""]:
         """Rows share the fixed cost of a call, so with more of them a node has to be likelier to pay."""
-        cost = by_platform(lambda platform: _CPU_NODE_COST if platform.cheap_loops else _ACCELERATOR_NODE_COST, _scalar)
+        cost = by_platform(
+            lambda platform: _CPU_NODE_COST if platform.cheap_loops else _ACCELERATOR_NODE_COST,
+            _scalar,
+        )
         cost = cost if self.node_cost is None else _scalar(self.node_cost)
         # Under any other rule, a tree that depended on the other rows would make a seed's tokens depend on them too.
-        rows = context.active.sum(dtype=jnp.float32).clip(1) if context.drawing is Drawing.COUPLED else 1.0
+        rows = (
+            context.active.sum(dtype=jnp.float32).clip(1)
+            if context.drawing is Drawing.COUPLED
+            else 1.0
+        )
         return rows * cost / (1 + (rows - 1) * cost)
 
 
@@ -149,7 +173,9 @@ def _whole(array: Array | np.ndarray) -> Array | np.ndarray:
     if not isinstance(array, jax.core.Tracer):
         return to_host(array)
     sharding = jax.typeof(array).sharding
-    return jax.sharding.reshard(array, sharding.update(spec=jax.P())) if any(sharding.spec) else array
+    return (
+        jax.sharding.reshard(array, sharding.update(spec=jax.P())) if any(sharding.spec) else array
+    )
 
 
 def _noise(
@@ -160,41 +186,56 @@ def _noise(
         return jnp.zeros(tokens.shape, jnp.float32)
     places = context.text.length - context.text.prompt_length + depths
     gumbel = -jnp.log(context.noise(places[:, None], tokens[:, None])[:, 0])
-    return jnp.where(context.sampling.greedy, 0, context.sampling.temperature)[:, None] * (gumbel - np.euler_gamma)
+    return jnp.where(context.sampling.greedy, 0, context.sampling.temperature)[:, None] * (
+        gumbel - np.euler_gamma
+    )
 
 
 def _chances(
-    matches: Matches, context: Int[Array, "context"], occurs: Bool[Array, "vocab"], noise: Float[Array, "matches"]
+    matches: Matches,
+    context: Int[Array, "context"],
+    occurs: Bool[Array, "vocab"],
+    noise: Float[Array, "matches"],
 ) -> Float[Array, "matches"]:
     """Returns the chance that each match's token comes next, or 0 where an earlier match has the same token.
 
     A match weighs more if it is long, and if its tokens occur in the row's text, which shows that it has the same
     topic. The constants are fitted to SmolLM2 135M's answers to GSM8K's training questions. They steer only the tree.
     """
-    tokens, is_token = matches[:, 0], (matches >= 0) & (matches < len(occurs))
-    length = jnp.cumprod((matches[:, 1:] == context) & is_token[:, 1:], axis=1, dtype=jnp.float32).sum(1)
+    tokens = matches[:, 0]
+    is_token = (matches >= 0) & (matches < len(occurs))
+    length = jnp.cumprod(
+        (matches[:, 1:] == context) & is_token[:, 1:], axis=1, dtype=jnp.float32
+    ).sum(1)
     foreign = (~(is_token & jnp.take(occurs, matches, mode="clip"))).astype(jnp.float32)
     weights = length**1.38 * jnp.exp(
         0.3 * (jnp.arange(len(tokens)) < _OWN) - 2.3 * foreign[:, 1:].mean(1) - foreign[:, 0]
     )
-    weights, same = jnp.where(is_token[:, 0], weights, 0), tokens[:, None] == tokens
+    weights = jnp.where(is_token[:, 0], weights, 0)
+    same = tokens[:, None] == tokens
     votes = jnp.where(jnp.tril(same, -1).any(1), 0, jnp.where(same, weights, 0).sum(1))
-    odds, odds_of_another = votes**1.23 * jnp.exp(0.4 * noise.clip(max=50)), 1.2 * weights.sum() ** 0.59
+    odds = votes**1.23 * jnp.exp(0.4 * noise.clip(max=50))
+    odds_of_another = 1.2 * weights.sum() ** 0.59
     return jnp.where(votes > 0, odds / (odds.sum() + odds_of_another), 0)
 
 
 def _with_best_offer(
-    last: Int[Array, ""], least: Float[Array, ""], tree: _Tree, tokens: Int[Array, "matches"], chances: Array
+    last: Int[Array, ""],
+    least: Float[Array, ""],
+    tree: _Tree,
+    tokens: Int[Array, "matches"],
+    chances: Array,
 ) -> _Tree:
     """Notes the possible children of the `last` node, and adds the likeliest child of any node after it."""
-    offers, offer_chances = (
-        tree.offers.at[last].set(tokens),
-        tree.offer_chances.at[last].set(tree.chances[last] * chances),
-    )
+    offers = tree.offers.at[last].set(tokens)
+    offer_chances = tree.offer_chances.at[last].set(tree.chances[last] * chances)
     parent, offer = jnp.divmod(offer_chances.argmax().astype(jnp.int32), len(tokens))
-    chance, node = offer_chances[parent, offer], last + 1
+    chance = offer_chances[parent, offer]
+    node = last + 1
     return _Tree(
-        contexts=tree.contexts.at[node].set(jnp.roll(tree.contexts[parent], 1).at[0].set(offers[parent, offer])),
+        contexts=tree.contexts.at[node].set(
+            jnp.roll(tree.contexts[parent], 1).at[0].set(offers[parent, offer])
+        ),
         parents=tree.parents.at[node].set(parent),
         ancestors=tree.ancestors.at[node].set(tree.ancestors[parent] | tree.ancestors[node]),
         chances=tree.chances.at[node].set(jnp.where(chance > least, chance, 0)),
@@ -210,7 +251,10 @@ def _proposal(vocab: int, tree: _Tree) -> Proposal:
     order = jnp.argsort(jnp.where(live, tree.parents, size), stable=True)
     return Proposal(
         tokens=jnp.where(live, tree.contexts[:, 0], 0)[order],
-        parents=jnp.argsort(order).astype(jnp.int32)[jnp.where(live, tree.parents, 0)[order]].at[0].set(-1),
+        parents=jnp.argsort(order)
+        .astype(jnp.int32)[jnp.where(live, tree.parents, 0)[order]]
+        .at[0]
+        .set(-1),
         kinds=jnp.where(live, Kind.FIXED, Kind.VOID).astype(jnp.int32)[order],
         ancestors=jnp.where(live[:, None], tree.ancestors, jnp.eye(size, dtype=bool))
         .at[:, 0]

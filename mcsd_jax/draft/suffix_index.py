@@ -10,7 +10,8 @@ from jaxtyping import Array, Int, UInt32
 from mcsd_jax.core.arrays import AnyArray
 from mcsd_jax.draft.matching import GAP, Matches, matches_at
 
-_KEY_BITS = (12, 6, 4, 2, 2, 1, 1, 1, 1, 1, 1)  # These are a key's bits for the last token, the one before, and so on.
+# These are a key's bits for the last token, the one before, and so on.
+_KEY_BITS = (12, 6, 4, 2, 2, 1, 1, 1, 1, 1, 1)
 
 
 class SuffixIndex(NamedTuple):
@@ -36,15 +37,20 @@ class SuffixIndex(NamedTuple):
     def extended(self, texts: Int[AnyArray, "texts width"]) -> "SuffixIndex":
         """Adds texts, whose negative ids are padding, and drops as many of the oldest tokens."""
         # With NumPy for a concrete array, one compiled program serves texts of every length.
-        xp, capacity = np if isinstance(texts, np.ndarray) else jnp, len(self.tokens)
+        xp = np if isinstance(texts, np.ndarray) else jnp
+        capacity = len(self.tokens)
         flat = xp.pad(xp.maximum(texts, GAP), ((0, 0), (0, 1)), constant_values=GAP).ravel()
         is_kept = (flat != GAP) | (xp.roll(flat, 1) != GAP)
         latest = flat[xp.argsort(is_kept, stable=True)][-capacity:]
-        return _shifted_in(self.tokens, xp.pad(latest, (capacity - len(latest), 0)), is_kept.sum(dtype=np.int32))
+        return _shifted_in(
+            self.tokens, xp.pad(latest, (capacity - len(latest), 0)), is_kept.sum(dtype=np.int32)
+        )
 
     def matches(self, context: Int[Array, "context"], count: int) -> Matches:
         """Returns the `count` places whose keys are nearest to that of `context`. Of equal keys it takes the latest."""
-        middle = jnp.searchsorted(self.keys, _key(list(context[: len(_KEY_BITS)])), "right", method="scan_unrolled")
+        middle = jnp.searchsorted(
+            self.keys, _key(list(context[: len(_KEY_BITS)])), "right", method="scan_unrolled"
+        )
         places = jax.lax.dynamic_slice_in_dim(self.places, (middle - count // 2).clip(0), count)
         return matches_at(self.tokens, places)
 
@@ -57,9 +63,13 @@ def _key(context: list[Int[Array, "*places"]]) -> UInt32[Array, "*places"]:
 
 
 @jax.jit
-def _shifted_in(old: Int[Array, "capacity"], new: Int[Array, "capacity"], count: Int[Array, ""]) -> SuffixIndex:
+def _shifted_in(
+    old: Int[Array, "capacity"], new: Int[Array, "capacity"], count: Int[Array, ""]
+) -> SuffixIndex:
     """Indexes `old` followed by the last `count` tokens of `new`, as far as the capacity reaches back."""
     places = jnp.arange(len(old), dtype=jnp.int32)
     tokens = jnp.where(places >= len(old) - count, new, jnp.roll(old, -count))
     keys = _key([jnp.roll(tokens, 1 + back) for back in range(len(_KEY_BITS))])
-    return SuffixIndex(tokens, *jax.lax.sort_key_val(jnp.where(tokens == GAP, np.uint32(0), keys), places))
+    return SuffixIndex(
+        tokens, *jax.lax.sort_key_val(jnp.where(tokens == GAP, np.uint32(0), keys), places)
+    )

@@ -84,9 +84,13 @@ class TranslatedDraft(Backbone):
     def embed(self, tokens: Int[Array, "batch tokens"]) -> Float[Array, "batch tokens width"]:
         return backbone(self.model).embed(self.inputs[tokens])
 
-    def logits(self, hidden: Float[Array, "batch tokens width"]) -> Float[Array, "batch tokens vocab"]:
+    def logits(
+        self, hidden: Float[Array, "batch tokens width"]
+    ) -> Float[Array, "batch tokens vocab"]:
         """Returns -inf for each token that the draft does not spell alike, so that it is never proposed."""
-        return jnp.take(self.model.logits(hidden), self.columns, axis=-1, mode="fill", fill_value=-np.inf)
+        return jnp.take(
+            self.model.logits(hidden), self.columns, axis=-1, mode="fill", fill_value=-np.inf
+        )
 
     def init_cache(self, batch: int, capacity: int) -> PyTree:
         return self.model.init_cache(batch, capacity)

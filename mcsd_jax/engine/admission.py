@@ -78,7 +78,9 @@ class Admission:
         ready: the requests that are prefilled, by id and in order, for the caller to take.
     """
 
-    def __init__(self, prefiller: Prefiller, prefix_cache: PrefixCache | None, most_texts: int) -> None:
+    def __init__(
+        self, prefiller: Prefiller, prefix_cache: PrefixCache | None, most_texts: int
+    ) -> None:
         self.prefiller = prefiller
         self.shares = prefix_cache is not None
         self._most_texts = most_texts
@@ -121,7 +123,9 @@ class Admission:
         if self.shares:
             text = np.asarray(tokens, np.int32)
             rewinds = self.prefiller.rewinds
-            self._prefix_cache.keep(self._weights, text, caches, sharing, most_texts=self._most_texts, rewinds=rewinds)
+            self._prefix_cache.keep(
+                self._weights, text, caches, sharing, most_texts=self._most_texts, rewinds=rewinds
+            )
 
     @contextlib.contextmanager
     def keeping(self) -> Iterator[None]:
@@ -129,7 +133,8 @@ class Admission:
         try:
             yield
         except Exception as error:
-            self._prefix_cache.clear()  # The likeliest cause is a lack of memory, and this frees some.
+            # The likeliest cause is a lack of memory, and this frees some.
+            self._prefix_cache.clear()
             # The error's message is left out, since it may quote a request.
             say(f"emptied the prefix cache after a {type(error).__name__} while keeping a text")
 
@@ -144,7 +149,11 @@ class Admission:
                 break
             else:
                 hit = self._prefix_cache.find(self._weights, *prompt)
-                if self.shares and _longest_shared(prompt, (lane.prompt for lane in lanes)) > hit.tokens + chunk:
+                if (
+                    self.shares
+                    and _longest_shared(prompt, (lane.prompt for lane in lanes))
+                    > hit.tokens + chunk
+                ):
                     break
                 lanes.append(_Lane({id: None}, prompt, hit, done=hit.tokens))
         lengths = [len(lane.prompt.text) for lane in lanes]
@@ -161,8 +170,15 @@ class Admission:
     def _stops(self, lane: _Lane) -> list[int]:
         """Caches that cannot be cut short have to be kept at the very token where other texts part from this one."""
         prompt = lane.prompt
-        later = (other for other in itertools.islice(self._waiting.values(), LOOK_AHEAD) if not other.repeats(prompt))
-        shared = max(_longest_shared(prompt, later), self._prefix_cache.longest_shared(self._weights, *prompt))
+        later = (
+            other
+            for other in itertools.islice(self._waiting.values(), LOOK_AHEAD)
+            if not other.repeats(prompt)
+        )
+        shared = max(
+            _longest_shared(prompt, later),
+            self._prefix_cache.longest_shared(self._weights, *prompt),
+        )
         is_worth_keeping = shared > lane.done + self._layout.chunk
         forks = (*prompt.sharing.forks, shared) if is_worth_keeping else prompt.sharing.forks
         return [fork - 1 for fork in forks]
@@ -172,7 +188,10 @@ class Admission:
         lanes = self._lanes
         layout = self._layout
         counts = [min(lane.goal, lane.done + chunks * layout.chunk) for lane in lanes]
-        taken = max(-((lane.done - count) // layout.chunk) for lane, count in zip(lanes, counts, strict=True))
+        taken = max(
+            -((lane.done - count) // layout.chunk)
+            for lane, count in zip(lanes, counts, strict=True)
+        )
         texts = [lane.prompt.text for lane in lanes]
         extended = self.prefiller.extend(layout, [lane.caches for lane in lanes], texts, counts)
         for lane, caches, count in zip(lanes, extended, counts, strict=True):
@@ -180,12 +199,17 @@ class Admission:
             lane.done = count
             if count == lane.end or count in lane.stops:
                 with self.keeping():
-                    self.keep(lane.prompt.text[: count + 1], caches, lane.prompt.sharing.cut(count + 1))
+                    self.keep(
+                        lane.prompt.text[: count + 1], caches, lane.prompt.sharing.cut(count + 1)
+                    )
             if count == lane.end:
                 for number, id in enumerate(lane.ids):
-                    self.ready[id] = Ready(caches, layout.capacity, count if number else lane.hit.tokens)
+                    self.ready[id] = Ready(
+                        caches, layout.capacity, count if number else lane.hit.tokens
+                    )
             elif count in lane.stops:
-                lane.caches = self.prefiller.start(caches, count, layout.capacity)  # The next call writes over these.
+                # The next call writes over these.
+                lane.caches = self.prefiller.start(caches, count, layout.capacity)
         self._lanes = [lane for lane in lanes if lane.done < lane.end]
         return max(taken, 1)
 

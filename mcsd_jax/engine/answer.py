@@ -55,7 +55,11 @@ class Answer:
         """
         calls = [dataclasses.asdict(call) for call in self.tool_calls]
         parts = {"thinking": self.thinking, "content": self.content, "tool_calls": calls}
-        pairs = None if self.top_logprobs is None else [[*map(list, top.items())] for top in self.top_logprobs]
+        pairs = (
+            None
+            if self.top_logprobs is None
+            else [[*map(list, top.items())] for top in self.top_logprobs]
+        )
         return {
             "prompt": self.prompt,
             "text": self.text,

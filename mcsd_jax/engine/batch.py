@@ -25,8 +25,10 @@ from mcsd_jax.models.prefill import Caches
 from mcsd_jax.models.protocol import placement_of
 from mcsd_jax.system.hosts import to_host
 
-Owned = Bool[np.ndarray, "slots"]  # These are the slots that hold a request, as far as the host knows.
-Thresholds = tuple[float, float]  # These are the `stop_threshold` and the `node_threshold` of every row.
+# These are the slots that hold a request, as far as the host knows.
+Owned = Bool[np.ndarray, "slots"]
+# These are the `stop_threshold` and the `node_threshold` of every row.
+Thresholds = tuple[float, float]
 
 
 class Batch:
@@ -37,7 +39,12 @@ class Batch:
     """
 
     def __init__(
-        self, decoder: Decoder, capacity: int, first_state: Callable[[Caller], State], *, is_dry: bool = False
+        self,
+        decoder: Decoder,
+        capacity: int,
+        first_state: Callable[[Caller], State],
+        *,
+        is_dry: bool = False,
     ) -> None:
         self.decoder = decoder
         self.capacity = capacity
@@ -59,7 +66,12 @@ class Batch:
     @classmethod
     def empty(cls, decoder: Decoder, like: Rows, count: int, *, is_dry: bool = False) -> "Batch":
         """Returns `count` idle slots for rows with the shapes of `like`, whose width is the capacity."""
-        return cls(decoder, like.prompts.shape[1], lambda call: call(_empty, like, count=count), is_dry=is_dry)
+        return cls(
+            decoder,
+            like.prompts.shape[1],
+            lambda call: call(_empty, like, count=count),
+            is_dry=is_dry,
+        )
 
     @classmethod
     def for_timing(cls, decoder: Decoder, rows: Rows) -> "Batch":
@@ -69,25 +81,32 @@ class Batch:
     def __len__(self) -> int:
         return self._slots
 
-    def admit(self, slot: int, row: Rows, length: int, stats: Stats, caches: Caches, capacity: int) -> None:
+    def admit(
+        self, slot: int, row: Rows, length: int, stats: Stats, caches: Caches, capacity: int
+    ) -> None:
         """Puts a row in `slot`, with `caches` that have room for `capacity` tokens.
 
         Its text has `length` tokens so far, which took the rounds that `stats` counts.
         """
         self.wait_for_launches()
         progress = jax.tree.map(lambda count: np.array([count], np.int32), (length, stats))
-        if not self._has_draft:  # The row may come from a batch that had a draft model, or from one that had none.
+        # The row may come from a batch that had a draft model, or from one that had none.
+        if not self._has_draft:
             caches = caches._replace(draft=None)
         elif caches.draft is None:
             text = np.resize(row.prompts, (1, capacity))
             caches = caches._replace(draft=self._call(_caught_up, text, progress[0]))
-        state = self._call(_admit, self._state, np.int32(slot), row, *progress, self._placed_row(caches))
+        state = self._call(
+            _admit, self._state, np.int32(slot), row, *progress, self._placed_row(caches)
+        )
         self._state = self._placed(state)
 
     def draft_from(self, learned: SuffixDrafter | None) -> None:
         """Gives the next rounds the arrays of a drafter that has learned more. They have the same shapes as before."""
         if learned is not self._learned and jax.tree.leaves(self.decoder.drafter):
-            drafter = jax.tree.unflatten(jax.tree.structure(self.decoder.drafter), jax.tree.leaves(learned))
+            drafter = jax.tree.unflatten(
+                jax.tree.structure(self.decoder.drafter), jax.tree.leaves(learned)
+            )
             self._learned = learned
             self._call = Caller(dataclasses.replace(self.decoder, drafter=drafter), self._placement)
 
@@ -98,7 +117,9 @@ class Batch:
     def launch(self, owned: Owned, rounds: int, thresholds: Thresholds) -> Pending:
         """Starts up to `rounds` rounds on the `owned` slots. They stop early when one ends or runs out of room."""
         self.wait_for_launches()
-        return Pending.of(self._take(*self._call(_run, self._state, *self._controls(owned, rounds, thresholds))))
+        return Pending.of(
+            self._take(*self._call(_run, self._state, *self._controls(owned, rounds, thresholds)))
+        )
 
     def launch_on_thread(self, owned: Owned, rounds: int, thresholds: Thresholds) -> Pending:
         """Like `launch`, but it returns at once on every platform.
@@ -106,7 +127,8 @@ class Batch:
         A GPU's loop asks the calling thread whether to go on, so a call there lasts about as long as its rounds.
         """
         controls = self._controls(owned, rounds, thresholds)
-        if self._loop is None:  # It is found on this thread, since JAX's settings may differ between threads.
+        # It is found on this thread, since JAX's settings may differ between threads.
+        if self._loop is None:
             self._loop = self.compiled_loop()
         # Copying or freeing an array releases Python's lock. If the launcher did either between two calls, it would
         # have to wait for this thread's work on the tokens, and the device with it.
@@ -123,29 +145,43 @@ class Batch:
             self._last_launch.result()
 
     def launch_constrained(
-        self, owned: Owned, thresholds: Thresholds, constraints: Mapping[int, Constraint], *, forces: bool
+        self,
+        owned: Owned,
+        thresholds: Thresholds,
+        constraints: Mapping[int, Constraint],
+        *,
+        forces: bool,
     ) -> Pending:
         """Starts one round, in which the slots that `constraints` names obey theirs. `forces` drafts forced tokens."""
         self.wait_for_launches()
         decoder = self.decoder
         controls = owned, np.array(thresholds, np.float32)
-        lookahead = Lookahead.of(constraints, len(self), decoder.drafter.depth, decoder.target.vocab_size)
+        lookahead = Lookahead.of(
+            constraints, len(self), decoder.drafter.depth, decoder.target.vocab_size
+        )
         drafted, nodes = self._call(_draft, self._state, *controls, lookahead)
-        nodes = to_host(nodes) if constraints else np.zeros(nodes.shape, np.int32)  # A warm-up has no constraints.
+        # A warm-up has no constraints.
+        nodes = to_host(nodes) if constraints else np.zeros(nodes.shape, np.int32)
         masks = constrained.find_masks(decoder, constraints, nodes, forces=forces)
         return Pending.of(self._take(*self._call(_verify, self._state, *controls, drafted, masks)))
 
     def caches(self, slot: int, capacity: int) -> Caches:
         """Returns a copy of one slot's caches, with room for `capacity` tokens."""
         self.wait_for_launches()
-        return self._placed_row(self._call(_caches, self._state.caches, np.int32(slot), capacity=capacity))
+        return self._placed_row(
+            self._call(_caches, self._state.caches, np.int32(slot), capacity=capacity)
+        )
 
     def compiled_loop(self) -> jax.stages.Compiled:
         """Returns the program that `run` calls."""
-        return self._call(_run.compiled, self._state, *self._controls(np.zeros(len(self), bool), 0, (0, 0)))
+        return self._call(
+            _run.compiled, self._state, *self._controls(np.zeros(len(self), bool), 0, (0, 0))
+        )
 
     def working_bytes(self) -> int:
-        return self._call.working_bytes(_run, self._state, *self._controls(np.zeros(len(self), bool), 0, (0, 0)))
+        return self._call.working_bytes(
+            _run, self._state, *self._controls(np.zeros(len(self), bool), 0, (0, 0))
+        )
 
     def _controls(self, owned: Owned, rounds: int, thresholds: Thresholds) -> tuple[PyTree, ...]:
         return owned, np.int32(rounds), np.int32(self.capacity), np.array(thresholds, np.float32)
@@ -170,9 +206,14 @@ def _blank_row(decoder: Decoder) -> Caches:
 @program()
 def _not_prefilled(decoder: Decoder, rows: Rows) -> State:
     state = decoder.before_prefill(decoder.padded(rows))
-    cache, draft = Caches.blank(decoder.target, decoder.drafter, len(state.lengths), decoder.capacity(rows))
+    cache, draft = Caches.blank(
+        decoder.target, decoder.drafter, len(state.lengths), decoder.capacity(rows)
+    )
     return state.with_caches(
-        Caches(groups.with_lengths(cache, state.lengths - 1), groups.with_lengths(draft, (state.lengths - 2).clip(0)))
+        Caches(
+            groups.with_lengths(cache, state.lengths - 1),
+            groups.with_lengths(draft, (state.lengths - 2).clip(0)),
+        )
     )
 
 
@@ -186,7 +227,13 @@ def _caught_up(decoder: Decoder, text: Int[Array, "1 capacity"], length: Int[Arr
 
 @program(donates=True)
 def _admit(
-    decoder: Decoder, state: State, slot: Array, row: Rows, length: Int[Array, "1"], stats: Stats, caches: Caches
+    decoder: Decoder,
+    state: State,
+    slot: Array,
+    row: Rows,
+    length: Int[Array, "1"],
+    stats: Stats,
+    caches: Caches,
 ) -> State:
     start = decoder.before_prefill(dataclasses.replace(row, lengths=length))
     start = dataclasses.replace(start, rows=row, stats=stats)
@@ -205,7 +252,9 @@ def _run(
 
     def goes_on(state: State) -> Bool[Array, ""]:
         # A row that has ended needs room too: a write that overhung its cache would spoil the prefix that is kept.
-        has_room = (state.lengths + longest_path <= capacity) & (state.lengths - start.lengths + longest_path <= ring)
+        has_room = (state.lengths + longest_path <= capacity) & (
+            state.lengths - start.lengths + longest_path <= ring
+        )
         is_due = state.active & (state.stats.rounds - start.stats.rounds < rounds)
         return (is_due == start.active).all() & (has_room | ~owned).all() & start.active.any()
 
@@ -223,7 +272,12 @@ def _draft(
 
 @program(donates=True, doing="verifying under constraints")
 def _verify(
-    decoder: Decoder, start: State, owned: Array, thresholds: Array, drafted: constrained.Drafted, masks: PyTree
+    decoder: Decoder,
+    start: State,
+    owned: Array,
+    thresholds: Array,
+    drafted: constrained.Drafted,
+    masks: PyTree,
 ) -> tuple[State, Packed]:
     start = _controlled(start, owned, thresholds)
     state = constrained.verify(decoder, start, drafted, masks)

@@ -12,7 +12,15 @@ from mcsd_jax.system import lazy
 from mcsd_jax.system.errors import InputError
 
 _NUMBERS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "min_new_tokens")
-_APPLIED = {*_NUMBERS, "do_sample", "eos_token_id", "stop_strings", "suppress_tokens", "bad_words_ids", "sequence_bias"}
+_APPLIED = {
+    *_NUMBERS,
+    "do_sample",
+    "eos_token_id",
+    "stop_strings",
+    "suppress_tokens",
+    "bad_words_ids",
+    "sequence_bias",
+}
 # These change only how the same tokens are computed or returned, or matter only beside a setting that is named.
 # An answer's length is the caller's to choose, and its `finish_reason` says when it was cut.
 _HARMLESS = re.compile(
@@ -52,14 +60,25 @@ class Defaults:
         return cls(sampling, settings.get("stop_strings"), phrases | _unapplied(settings))
 
 
-def _bias(settings: Mapping[str, Any], ends: tuple[int, ...]) -> tuple[dict[int, float], dict[str, Any]]:
+def _bias(
+    settings: Mapping[str, Any], ends: tuple[int, ...]
+) -> tuple[dict[int, float], dict[str, Any]]:
     """Returns the bias of single tokens, and the entries for runs of several tokens, which a bias cannot express."""
     entries = {
         "sequence_bias": settings.get("sequence_bias", ()),
-        "bad_words_ids": [(ids, -math.inf) for ids in settings.get("bad_words_ids", ()) if ids not in _alone(ends)],
-        "suppress_tokens": [(ids, -math.inf) for ids in _alone(settings.get("suppress_tokens", ()))],
+        "bad_words_ids": [
+            (ids, -math.inf) for ids in settings.get("bad_words_ids", ()) if ids not in _alone(ends)
+        ],
+        "suppress_tokens": [
+            (ids, -math.inf) for ids in _alone(settings.get("suppress_tokens", ()))
+        ],
     }
-    bias = {int(ids[0]): float(value) for each in entries.values() for ids, value in each if len(ids) == 1}
+    bias = {
+        int(ids[0]): float(value)
+        for each in entries.values()
+        for ids, value in each
+        if len(ids) == 1
+    }
     phrases = {name: [ids for ids, _ in each if len(ids) > 1] for name, each in entries.items()}
     return bias, {name: each for name, each in phrases.items() if each}
 
@@ -73,7 +92,13 @@ def _unapplied(settings: Mapping[str, Any]) -> dict[str, Any]:
         return {}
     config = lazy.transformers().GenerationConfig
     neutral = vars(config()) | config._get_default_generation_params() | {"guidance_scale": 1}
-    known = [name for name in settings if name in neutral.keys() - _APPLIED and not _HARMLESS.fullmatch(name)]
+    known = [
+        name
+        for name in settings
+        if name in neutral.keys() - _APPLIED and not _HARMLESS.fullmatch(name)
+    ]
     return {
-        name: value for name in known if (value := settings[name]) is not False and value not in (neutral[name], [])
+        name: value
+        for name in known
+        if (value := settings[name]) is not False and value not in (neutral[name], [])
     }

@@ -58,7 +58,11 @@ class Demand:
     def count(self, generation: Generation) -> None:
         """Counts a request as it stands now, in place of any earlier count of it."""
         earlier = self._counted.get(generation.id)
-        widths = Widths.of(generation.task.settings, self._vocab_size) if earlier is None else earlier.widths
+        widths = (
+            Widths.of(generation.task.settings, self._vocab_size)
+            if earlier is None
+            else earlier.widths
+        )
         self.remove(generation.id)
         need = _Need(widths, generation.capacity, generation.tokens_ahead, generation.length)
         self._counted[generation.id] = need

@@ -34,21 +34,32 @@ from mcsd_jax.engine.prefix_cache import PrefixCache
 from mcsd_jax.engine.repertoire import BatchKind, Rehearsal, Repertoire, Stage, growing
 from mcsd_jax.engine.request import Request
 from mcsd_jax.engine.resolver import Resolver, Task
-from mcsd_jax.engine.shapes import LEAST_CAPACITY, Shapes, Widths, capacity_for, capacity_ladder, processors_key
+from mcsd_jax.engine.shapes import (
+    LEAST_CAPACITY,
+    Shapes,
+    Widths,
+    capacity_for,
+    capacity_ladder,
+    processors_key,
+)
 from mcsd_jax.engine.sharing import Sharing, SharingRules
-from mcsd_jax.kernels.kept import with_progress
+from mcsd_jax.kernels.cached_jit import with_progress
 from mcsd_jax.models.prefill import Caches
 from mcsd_jax.models.protocol import placement_of, platform_of
 from mcsd_jax.planning.costs import CacheUse
 from mcsd_jax.planning.planner import Planner
-from mcsd_jax.planning.steering import Load, Phase, Tally
+from mcsd_jax.planning.steering import CostEstimate, Load, Phase
 from mcsd_jax.system.timing import Stopwatch
 from mcsd_jax.text.transcript import Spelling
 
-_TOKENS_PER_STEP = 128  # The device's state holds this many new tokens of each row between two steps.
-_HEADROOM = 128  # Caches are sized for this many tokens more than a text has, unless its limit comes sooner.
-_SHRINK_RATIO = 4  # Another capacity may have to be compiled, so caches shrink only when they are this much too large.
-_MOST_ROUNDS, _STEP_SECONDS = 16, 0.25
+# The device's state holds this many new tokens of each row between two steps.
+_TOKENS_PER_STEP = 128
+# Caches are sized for this many tokens more than a text has, unless its limit comes sooner.
+_HEADROOM = 128
+# Another capacity may have to be compiled, so caches shrink only when they are this much too large.
+_SHRINK_RATIO = 4
+_MOST_ROUNDS = 16
+_STEP_SECONDS = 0.25
 _LEAST_CACHED_TEXTS = 16
 
 
@@ -76,7 +87,7 @@ class Engine:
         slots: how many requests are decoded at once; by default as many as suit the device and its memory.
         plan, settings: how to speculate, as for `Pipeline.generate`. The default is `tree="auto"`.
         prefix_cache: false prefills every prompt whole, and keeps nothing.
-        tally: where an adaptive plan keeps the cost model's account of the work, if not in a new `Tally`.
+        cost_estimate: where an adaptive plan adds up its predicted times. The default is a new one.
 
     Attributes:
         runs_ahead: whether a step launches the next round before it reads its own, so that the device never waits for
@@ -90,7 +101,7 @@ class Engine:
         slots: int | None = None,
         plan: Plan | Mapping[str, Any] | None = None,
         prefix_cache: bool = True,
-        tally: Tally | None = None,
+        cost_estimate: CostEstimate | None = None,
         **settings: Any,
     ) -> None:
         self._pipe = pipe
@@ -103,8 +114,10 @@ class Engine:
         self._sharing_rules = SharingRules(pipe.resolver, self._spelling)
         self._ids = itertools.count()
         self._unfinished: dict[int, Generation] = {}
-        self._sharing: dict[int, Sharing] = {}  # These are the terms for each unfinished request's prompt.
-        self._changed: dict[int, Generation] = {}  # A step may read two flights, yet gives each request one update.
+        # These are the terms for each unfinished request's prompt.
+        self._sharing: dict[int, Sharing] = {}
+        # A step may read two flights, yet gives each request one update.
+        self._changed: dict[int, Generation] = {}
         self._updates: list[Update] = []
         is_single_host = jax.process_count() == 1
         self._rounds_per_step = 1 if is_single_host else _MOST_ROUNDS
@@ -112,11 +125,12 @@ class Engine:
         self._may_shrink = slots is None
         self._forces = self.plan.draft_forced and self.plan.verifier == COUPLED
         self._checked_capacity = 0  # The slots are known to fit the memory up to this capacity.
-        self._lanes_capacity = 0  # The prefill's lanes are known to fit beside a batch of up to this one.
+        # The prefill's lanes are known to fit beside a batch of up to this one.
+        self._lanes_capacity = 0
         self._most_lanes = self.slots
         self._compiled: Repertoire | None = None  # If this is set, no other program is used.
         self._usual_widths: set[Widths] = set()
-        self.tally = tally or Tally()
+        self.cost_estimate = cost_estimate or CostEstimate()
         self._restart()
 
     @property
@@ -161,7 +175,9 @@ class Engine:
         """Returns the terms on which a task's prompt shares its caches, here or in a `Scorer`."""
         if not self._shares:
             return Sharing(task.settings.prompt_cache_key, owner)
-        return self._sharing_rules.for_prompt(task, owner, needs_forks=not self._admission.prefiller.rewinds)
+        return self._sharing_rules.for_prompt(
+            task, owner, needs_forks=not self._admission.prefiller.rewinds
+        )
 
     def cancel(self, id: int) -> None:
         """Ends a request, unless it has ended. The next step reports what it had, with the reason `STOP`."""
@@ -196,7 +212,8 @@ class Engine:
         except BaseException:
             self._restart()
             raise
-        updates, self._updates = self._updates, []
+        updates = self._updates
+        self._updates = []
         return updates
 
     def warm_up(self, tasks: Sequence[Task], new_tokens: int, *, measure: bool = False) -> int:
@@ -208,12 +225,25 @@ class Engine:
         self._fit_lanes(max(map(self._whole_capacity, tasks)))
         prefiller = self._admission.prefiller
         lengths = {len(task.tokens) for task in tasks}
-        distinct = min(len({tuple(task.tokens) for task in tasks[: 4 * self.slots]}), prefiller.lanes)
-        counts = {(length, prefiller.side_by_side([length] * count)) for length in lengths for count in (1, distinct)}
+        distinct = min(
+            len({tuple(task.tokens) for task in tasks[: 4 * self.slots]}), prefiller.lanes
+        )
+        counts = {
+            (length, prefiller.side_by_side([length] * count))
+            for length in lengths
+            for count in (1, distinct)
+        }
         limit = min(new_tokens, max(each.settings.max_new_tokens for each in tasks))
-        capacities = {self._capacity(length) for length in range(min(lengths), max(lengths) + limit + 1)}
+        capacities = {
+            self._capacity(length) for length in range(min(lengths), max(lengths) + limit + 1)
+        }
         least = self._capacity(min(lengths) + min(limit, _HEADROOM))
-        kinds = {BatchKind(phase, each) for phase in self._steering.phases for each in capacities if each >= least}
+        kinds = {
+            BatchKind(phase, each)
+            for phase in self._steering.phases
+            for each in capacities
+            if each >= least
+        }
         widths = {Widths.of(each.settings, self._planner.target.vocab_size) for each in tasks}
         programs = Repertoire().plus(
             layouts={prefiller.layout([length] * count) for length, count in counts},
@@ -221,7 +251,9 @@ class Engine:
             constrained=kinds if any(each.is_constrained for each in widths) else (),
             capacities=capacities,
         )
-        steps = self._rehearsal(tasks[0], widths, is_dry=False).steps(programs, Repertoire(), measure=measure)
+        steps = self._rehearsal(tasks[0], widths, is_dry=False).steps(
+            programs, Repertoire(), measure=measure
+        )
         needs = []
         for number, step in enumerate(steps, 1):
             with with_progress(f"step {number} of {len(steps)}"):
@@ -243,7 +275,10 @@ class Engine:
         memory.check_fits(self._decoder, self.slots, capacities[-1])
         self._fit_lanes(capacities[-1])
         self._usual_widths = {Widths.of(like.settings, self._planner.target.vocab_size)}
-        phases = sorted(self._steering.phases, key=lambda phase: (phase.slots != self.slots, not phase.speculates))
+        phases = sorted(
+            self._steering.phases,
+            key=lambda phase: (phase.slots != self.slots, not phase.speculates),
+        )
 
         def compile(programs: Repertoire) -> None:
             rehearsal = self._rehearsal(like, self._usual_widths, is_dry=True)
@@ -252,19 +287,30 @@ class Engine:
             self._compiled = programs
 
         repertoires = growing(self._admission.prefiller, capacities, phases)
-        return [Stage(purpose, functools.partial(compile, programs)) for purpose, programs in repertoires]
+        return [
+            Stage(purpose, functools.partial(compile, programs))
+            for purpose, programs in repertoires
+        ]
 
     def _rehearsal(self, like: Task, widths: set[Widths], *, is_dry: bool) -> Rehearsal:
         task = like._replace(tokens=[0])
 
         def new_batch(kind: BatchKind) -> tuple[Batch, Rows]:
-            shapes = Shapes.of(widths, kind.phase.slots, kind.capacity, processors_key(task.settings))
-            return self._new_batch(kind.phase, shapes, task, is_dry=is_dry), shapes.row(task, task.tokens)
+            shapes = Shapes.of(
+                widths, kind.phase.slots, kind.capacity, processors_key(task.settings)
+            )
+            return self._new_batch(kind.phase, shapes, task, is_dry=is_dry), shapes.row(
+                task, task.tokens
+            )
 
         prefiller = self._admission.prefiller
-        owners = (self._decoders[phase.speculates].drafter.state_owner for phase in self._steering.phases)
+        owners = (
+            self._decoders[phase.speculates].drafter.state_owner for phase in self._steering.phases
+        )
         drops_draft = any(isinstance(owner, NoDrafter) for owner in owners)
-        return Rehearsal(prefiller.dry() if is_dry else prefiller, new_batch, drops_draft, self._forces)
+        return Rehearsal(
+            prefiller.dry() if is_dry else prefiller, new_batch, drops_draft, self._forces
+        )
 
     def _fit_slots(self, capacity: int) -> None:
         """Raises unless a batch of this capacity fits the memory. If the slots were not named, it takes fewer first."""
@@ -281,25 +327,31 @@ class Engine:
     def _fit_lanes(self, capacity: int) -> None:
         prefiller = self._admission.prefiller
         if capacity > self._lanes_capacity and prefiller.lanes > 1 and self._compiled is None:
-            self._most_lanes = prefiller.lanes = memory.lanes_for(self._decoder, self.slots, capacity, prefiller.lanes)
+            self._most_lanes = prefiller.lanes = memory.lanes_for(
+                self._decoder, self.slots, capacity, prefiller.lanes
+            )
             self._lanes_capacity = capacity
 
     def _restart(self) -> None:
         """Drops all that is on the device, and queues every unfinished request with its text so far."""
         self._planner = planner = self._pipe.planner
         self._decoder = planner.decoder(self.plan, _TOKENS_PER_STEP)
-        self._longest_path = self._decoder.drafter.depth + GUESSES + 1  # Forced tokens may follow the deepest node.
+        # Forced tokens may follow the deepest node.
+        self._longest_path = self._decoder.drafter.depth + GUESSES + 1
         self._counter = Counter.of(self._decoder, platform_of(planner.target))
-        self._steering = planner.steering(self.plan, self.slots, self.tally)
+        self._steering = planner.steering(self.plan, self.slots, self.cost_estimate)
         self._decoders = {True: self._decoder, False: without_speculation(self._decoder)}
         # While a full batch is decoded plainly, a draft model is left out of the prefill, and catches up if needed.
         observer = self._decoders[self._steering.first.speculates].drafter.state_owner
         prefiller = Prefiller(planner.target, observer, min(self._most_lanes, self.slots))
         prefix_cache = self._pipe.prefix_cache if self._shares else None
-        self._admission = Admission(prefiller, prefix_cache, max(_LEAST_CACHED_TEXTS, 2 * self.slots))
+        self._admission = Admission(
+            prefiller, prefix_cache, max(_LEAST_CACHED_TEXTS, 2 * self.slots)
+        )
         self._keeper = Keeper(self._admission, self._sharing_rules)
         self._ahead: Flight | None = None  # These rounds are launched, and a later step reads them.
-        self._has_other_work = False  # Whether the device was given work other than rounds since the last launch.
+        # Whether the device was given work other than rounds since the last launch.
+        self._has_other_work = False
         self._running: dict[int, Generation] = {}  # These are by slot.
         self._slot_of: dict[int, int] = {}  # These are by id.
         self._free_slots: list[int] = []  # This is a heap, so the lowest is taken first.
@@ -321,7 +373,9 @@ class Engine:
         sharing = self._sharing[generation.id]
         if not generation.tokens or not self._shares:
             return sharing
-        return self._sharing_rules.with_answer(sharing, generation.text, len(generation.task.tokens))
+        return self._sharing_rules.with_answer(
+            sharing, generation.text, len(generation.task.tokens)
+        )
 
     def _take_prompts(self) -> bool:
         """Prefills a bounded number of chunks, and admits what is ready. Returns false if a free slot needs more."""
@@ -345,7 +399,8 @@ class Engine:
         ready = self._admission.ready
         phase, shapes = self._choose()
         if (phase, shapes) != (self._phase, self._shapes):
-            if self._ahead is not None:  # A row moves with all that the device has made of it, and may have ended.
+            # A row moves with all that the device has made of it, and may have ended.
+            if self._ahead is not None:
                 self._collect(self._take_ahead())
                 if self._running or ready:
                     self._fill_slots()
@@ -366,25 +421,38 @@ class Engine:
     def _choose(self) -> tuple[Phase, Shapes]:
         demand = self._demand
         ready = self._admission.ready
-        for id in itertools.islice(ready, self.slots - len(self._running)):  # These may have overtaken older ones.
+        # These may have overtaken older ones.
+        for id in itertools.islice(ready, self.slots - len(self._running)):
             demand.count(self._unfinished[id])
         demand.look_ahead(len(self._running) + 2 * self.slots)
         capacity = demand.capacity
-        if self._shapes is not None and capacity <= self._shapes.capacity < _SHRINK_RATIO * capacity:
+        if (
+            self._shapes is not None
+            and capacity <= self._shapes.capacity < _SHRINK_RATIO * capacity
+        ):
             capacity = self._shapes.capacity
         widths = {*demand.widths, *self._usual_widths}
         usable = None
         if (compiled := self._compiled) is not None:
-            kinds = compiled.constrained if any(each.is_constrained for each in widths) else compiled.batches
+            kinds = (
+                compiled.constrained
+                if any(each.is_constrained for each in widths)
+                else compiled.batches
+            )
             capacity = min(kind.capacity for kind in kinds if kind.capacity >= capacity)
             usable = {kind.phase for kind in kinds if kind.capacity == capacity}
         cache = CacheUse(demand.mean_length, capacity)
         load = Load(len(self._unfinished), demand.tokens_ahead, demand.tokens_held, cache)
         phase = self._steering.choose(load, usable)
-        return phase, Shapes.of(widths, phase.slots, capacity, processors_key(self._first_task().settings))
+        return phase, Shapes.of(
+            widths, phase.slots, capacity, processors_key(self._first_task().settings)
+        )
 
     def _first_task(self) -> Task:
-        oldest = next(iter(self._running.values()), None) or self._unfinished[next(iter(self._admission.ready))]
+        oldest = (
+            next(iter(self._running.values()), None)
+            or self._unfinished[next(iter(self._admission.ready))]
+        )
         return oldest.task
 
     def _move_to(self, phase: Phase, shapes: Shapes) -> None:
@@ -406,9 +474,14 @@ class Engine:
         """Copies the running rows, each with only the capacity that it needs. Any that do not fit are queued again."""
         if self._batch is None or not self._running:
             return []
-        capacities = [min(self._capacity(each.length), self._batch.capacity) for each in self._running.values()]
+        capacities = [
+            min(self._capacity(each.length), self._batch.capacity)
+            for each in self._running.values()
+        ]
         batch_bytes = self._counter.batch_bytes
-        growth = batch_bytes(shapes.slots, shapes.capacity) - batch_bytes(len(self._batch), self._batch.capacity)
+        growth = batch_bytes(shapes.slots, shapes.capacity) - batch_bytes(
+            len(self._batch), self._batch.capacity
+        )
         count = memory.rows_that_can_move(self._counter, capacities, growth)
         moving: list[tuple[Generation, Caches, int]] = []
         for (slot, generation), capacity in zip(self._running.items(), capacities, strict=True):
@@ -423,9 +496,11 @@ class Engine:
         assert self._batch is not None
         is_constrained = any(generation.constraint for generation in self._running.values())
         if any(generation.task.settings.stop for generation in self._running.values()):
-            rounds = 1  # Only the host can see a stop string, and an answer's statistics end with that round.
+            # Only the host can see a stop string, and an answer's statistics end with that round.
+            rounds = 1
         flight = self._launch(rounds, is_constrained) if self._ahead is None else self._take_ahead()
-        if self.runs_ahead and not is_constrained:  # A constraint's next masks depend on the tokens of this round.
+        # A constraint's next masks depend on the tokens of this round.
+        if self.runs_ahead and not is_constrained:
             self._ahead = self._launch(rounds, is_constrained)
             flight.precede(self._ahead)
         try:
@@ -446,10 +521,16 @@ class Engine:
         thresholds = self._steering.thresholds
         batch.draft_from(self._planner.learned)
         if is_constrained:
-            constraints = {slot: each.constraint for slot, each in self._running.items() if each.constraint}
+            constraints = {
+                slot: each.constraint for slot, each in self._running.items() if each.constraint
+            }
             pending = batch.launch_constrained(owned, thresholds, constraints, forces=self._forces)
         else:
-            launch = batch.launch_on_thread if self.runs_ahead and jax.process_count() == 1 else batch.launch
+            launch = (
+                batch.launch_on_thread
+                if self.runs_ahead and jax.process_count() == 1
+                else batch.launch
+            )
             pending = launch(owned, min(rounds, self._steering.rounds_left), thresholds)
         return Flight(pending, dict(self._running), self._phase, watch, is_timed=is_timed)
 
@@ -478,7 +559,9 @@ class Engine:
         if flight.phase == self._steering.phase:
             self._steering.observe(added, new.lengths[slots], flight.seconds if is_timed else None)
         if has_clock and (rounds := np.max(added.rounds)):
-            self._rounds_per_step = int(np.clip(rounds * _STEP_SECONDS / flight.seconds, 1, _MOST_ROUNDS))
+            self._rounds_per_step = int(
+                np.clip(rounds * _STEP_SECONDS / flight.seconds, 1, _MOST_ROUNDS)
+            )
         for slot, generation in flight.rows.items():
             if generation.finish_reason is None:
                 generation.extend(new, slot)
@@ -524,7 +607,9 @@ class Engine:
             return  # These caches lack a draft model's, which the prefill has.
         flight = self._ahead if self._ahead and self._ahead.rows.get(slot) is generation else None
         runs_on = flight is not None and generation.finish_reason is FinishReason.STOP
-        capacity = min(self._capacity(generation.length + runs_on * _TOKENS_PER_STEP), batch.capacity)
+        capacity = min(
+            self._capacity(generation.length + runs_on * _TOKENS_PER_STEP), batch.capacity
+        )
 
         def copy() -> Caches:
             caches = batch.caches(slot, capacity)
@@ -532,8 +617,12 @@ class Engine:
 
         self._keeper.add(generation, self._sharing_so_far(generation), slot, flight, copy)
 
-    def _new_batch(self, phase: Phase, shapes: Shapes, like: Task, *, is_dry: bool = False) -> Batch:
-        decoder = dataclasses.replace(self._decoders[phase.speculates], top_logprobs=shapes.top_logprobs)
+    def _new_batch(
+        self, phase: Phase, shapes: Shapes, like: Task, *, is_dry: bool = False
+    ) -> Batch:
+        decoder = dataclasses.replace(
+            self._decoders[phase.speculates], top_logprobs=shapes.top_logprobs
+        )
         return Batch.empty(decoder, shapes.row(like, like.tokens), shapes.slots, is_dry=is_dry)
 
     def _admit(self, generation: Generation, caches: Caches, capacity: int) -> None:

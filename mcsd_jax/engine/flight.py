@@ -18,7 +18,13 @@ class Flight:
     """
 
     def __init__(
-        self, pending: Pending, rows: dict[int, Generation], phase: Phase, watch: Stopwatch, *, is_timed: bool
+        self,
+        pending: Pending,
+        rows: dict[int, Generation],
+        phase: Phase,
+        watch: Stopwatch,
+        *,
+        is_timed: bool,
     ) -> None:
         self.rows = rows
         self.phase = phase

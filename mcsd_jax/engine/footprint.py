@@ -31,7 +31,8 @@ _FLOAT32 = 4
 _VOCABULARY_ARRAYS_IF_COUPLED = 5
 _VOCABULARY_ARRAYS = 8
 _BYTES_PER_SCORE = 6  # Attention holds each score in float32, and its weight in 16 bits.
-_ACTIVATIONS = 4  # A token has about this many float32 arrays of the feed-forward width, and of the model's.
+# A token has about this many float32 arrays of the feed-forward width, and of the model's.
+_ACTIVATIONS = 4
 _WORKSPACE_BYTES = 96 << 20  # An accelerator's libraries take this for their products.
 
 
@@ -77,9 +78,13 @@ class Counter:
     def of(cls, decoder: Decoder, platform: Platform) -> "Counter":
         is_coupled = decoder.verifier.drawing is Drawing.COUPLED
         copies = len(decoder.separate_leaves or ())
-        return cls(decoder.target, decoder.drafter, platform, decoder.drafter.size, is_coupled, copies)
+        return cls(
+            decoder.target, decoder.drafter, platform, decoder.drafter.size, is_coupled, copies
+        )
 
-    def footprint(self, slots: int, capacity: int, *, lanes: int = 1, earlier_capacity: int = 0) -> Footprint:
+    def footprint(
+        self, slots: int, capacity: int, *, lanes: int = 1, earlier_capacity: int = 0
+    ) -> Footprint:
         """Counts a batch of `slots` with room for `capacity` tokens each.
 
         Args:
@@ -99,19 +104,24 @@ class Counter:
         chunk = prefill_chunk(self.target, self.platform, lanes)
         prefill += self._call_bytes(self._per_device(lanes) * chunk, capacity)
         move = rows * self.row_bytes(earlier_capacity) + row if earlier_capacity else 0
-        return Footprint(batch=rows * row, waiting=lanes * row, round=round_, prefill=prefill, move=move)
+        return Footprint(
+            batch=rows * row, waiting=lanes * row, round=round_, prefill=prefill, move=move
+        )
 
     def batch_bytes(self, slots: int, capacity: int) -> float:
         return self._per_device(slots) * self.row_bytes(capacity)
 
     def _call_bytes(self, tokens: int, capacity: int) -> float:
         """Returns the temporaries of one call of the target on that many tokens."""
-        entries = 2 * tokens * self._target_row_bytes(1)  # Each layer's are held once alone, and once stacked.
+        # Each layer's are held once alone, and once stacked.
+        entries = 2 * tokens * self._target_row_bytes(1)
         if not isinstance(self.target, Transformer):
             return entries
         architecture = self.target.architecture
         placement = self.target.placement
-        activations = tokens * _ACTIVATIONS * _FLOAT32 * (architecture.ff_width + architecture.width)
+        activations = (
+            tokens * _ACTIVATIONS * _FLOAT32 * (architecture.ff_width + architecture.width)
+        )
         if self.platform.cheap_loops:  # There, attention goes through the cache a block at a time.
             return entries + activations
         scores = tokens * capacity * _BYTES_PER_SCORE * architecture.heads / placement.ways("heads")
@@ -123,7 +133,11 @@ class Counter:
         if compiler_options(self.target):
             return 0
         held = jax.tree.leaves(self.target, is_leaf=lambda leaf: isinstance(leaf, Quantized))
-        sizes = (math.prod(each.shape) * each.dtype.itemsize for each in held if isinstance(each, Quantized))
+        sizes = (
+            math.prod(each.shape) * each.dtype.itemsize
+            for each in held
+            if isinstance(each, Quantized)
+        )
         return max(sizes, default=0) / placement_of(self.target).model_ways
 
     def _per_device(self, rows: int) -> int:
@@ -143,7 +157,9 @@ class Counter:
         return _cache_bytes(self.drafter.init, placement_of(self.drafter.state_owner))
 
 
-def _cache_bytes(empty: Callable[[int, int], PyTree], placement: Placement) -> Callable[[int], float]:
+def _cache_bytes(
+    empty: Callable[[int, int], PyTree], placement: Placement
+) -> Callable[[int], float]:
     """Returns a function from a capacity to the bytes of one row on each device."""
     with placement.auto_context():
         parts = groups(jax.eval_shape(lambda: empty(1, 1)))

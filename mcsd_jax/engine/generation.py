@@ -57,7 +57,8 @@ class Generation:
         self.task = task
         self._plan = plan
         opening = _opening(task, spelling)
-        format = settings.format if settings.chat.applies else ReplyFormat()  # A text completion is all content.
+        # A text completion is all content.
+        format = settings.format if settings.chat.applies else ReplyFormat()
         self._text = AnswerText(
             spelling,
             task.tokens,
@@ -77,7 +78,9 @@ class Generation:
         self.constraint: Progress | None = None
         if settings.grammar:
             min_tokens = settings.min_constrained_tokens
-            self.constraint = Progress(settings.grammar, settings.format, opening, min_tokens=min_tokens)
+            self.constraint = Progress(
+                settings.grammar, settings.format, opening, min_tokens=min_tokens
+            )
 
     @property
     def text(self) -> list[int]:
@@ -91,14 +94,20 @@ class Generation:
     @property
     def tokens_ahead(self) -> int:
         """A guess at how many tokens are still to come: as many as it has, since long answers tend to go on."""
-        return min(max(len(self.tokens), _LEAST_TOKENS_AHEAD), self.task.settings.max_new_tokens - len(self.tokens))
+        return min(
+            max(len(self.tokens), _LEAST_TOKENS_AHEAD),
+            self.task.settings.max_new_tokens - len(self.tokens),
+        )
 
     def extend(self, new: NewTokens, slot: int) -> None:
         """Adds one slot's part of what some rounds added."""
-        count, reason = int(new.lengths[slot]), int(new.finish_reason[slot])
+        count = int(new.lengths[slot])
+        reason = int(new.finish_reason[slot])
         tokens = new.tokens[slot, :count].tolist()
         if self.constraint and (legal := self.constraint.advance(tokens)) < count:
-            count, reason, tokens = legal, FinishReason.INVALID, tokens[:legal]
+            count = legal
+            reason = FinishReason.INVALID
+            tokens = tokens[:legal]
         self.tokens += tokens
         self._logprobs += new.logprobs[slot, :count].tolist()
         self._sampling_logprobs += new.sampling_logprobs[slot, :count].tolist()
@@ -125,9 +134,12 @@ class Generation:
 
     def answer(self) -> Answer:
         """Returns the answer up to the token that completes a stop string. If it is unfinished, its reason is STOP."""
-        kept, stats = self._text.tokens, self.stats
-        if self._text.stopped:  # Every round but the last also emitted one token of the target's own.
-            accepted, surplus = min(stats.accepted, kept - stats.rounds + 1), stats.surplus + len(self.tokens) - kept
+        kept = self._text.tokens
+        stats = self.stats
+        # Every round but the last also emitted one token of the target's own.
+        if self._text.stopped:
+            accepted = min(stats.accepted, kept - stats.rounds + 1)
+            surplus = stats.surplus + len(self.tokens) - kept
             stats = dataclasses.replace(stats, accepted=accepted, surplus=surplus)
         return Answer(
             prompt=self.task.prompt,
@@ -148,7 +160,9 @@ class Generation:
 
 def _opening(task: Task, spelling: Spelling) -> Opening:
     chat = task.settings.chat
-    prompt_end = b"".join(spelling.of(token, False) for token in task.tokens[-_PROMPT_TAIL:]).decode(errors="replace")
+    prompt_end = b"".join(
+        spelling.of(token, False) for token in task.tokens[-_PROMPT_TAIL:]
+    ).decode(errors="replace")
     continues = chat.continue_final_message and is_conversation(task.prompt)
     begun = str(task.prompt[-1].get("content") or "") if continues else ""  # type: ignore[union-attr]
     opening = task.settings.format.opening(prompt_end, begun, may_think=chat.may_think)
@@ -156,4 +170,6 @@ def _opening(task: Task, spelling: Spelling) -> Opening:
 
 
 def _possible_tokens(ids: list[int], logprobs: list[float]) -> dict[int, float]:
-    return {token: logprob for token, logprob in zip(ids, logprobs, strict=True) if logprob > -np.inf}
+    return {
+        token: logprob for token, logprob in zip(ids, logprobs, strict=True) if logprob > -np.inf
+    }

@@ -44,7 +44,12 @@ class Keeper:
         self._ended: list[_Ended] = []
 
     def add(
-        self, generation: Generation, sharing: Sharing, slot: int, flight: Flight | None, copy: Callable[[], Caches]
+        self,
+        generation: Generation,
+        sharing: Sharing,
+        slot: int,
+        flight: Flight | None,
+        copy: Callable[[], Caches],
     ) -> None:
         """Takes an answer, with the terms for its whole text."""
         self._ended.append(_Ended(generation, sharing, slot, flight, copy))

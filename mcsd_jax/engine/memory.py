@@ -19,7 +19,12 @@ _PREFIX_SHARE = 1 / 8  # The prefix cache may take this much of the free memory.
 
 
 def slots_for(
-    planner: Planner, asked: int | None, capacity: int, *, rows: int = MOST_SLOTS, name: str = "slots"
+    planner: Planner,
+    asked: int | None,
+    capacity: int,
+    *,
+    rows: int = MOST_SLOTS,
+    name: str = "slots",
 ) -> int:
     """Returns the slots that were `asked` for, or the device's usual number, halved until it fits with room to spare.
 
@@ -30,7 +35,9 @@ def slots_for(
     if asked is not None:
         return min(whole_number(asked, name, least=1, most=MOST_SLOTS), power_of_two(rows))
     target = planner.target
-    slots = min(platform_of(target).default_batch * placement_of(target).data_ways, power_of_two(rows))
+    slots = min(
+        platform_of(target).default_batch * placement_of(target).data_ways, power_of_two(rows)
+    )
     counter = Counter(target, planner.drafter, platform_of(target))
     while slots > 1 and not _fits_beside_prefixes(counter, slots, capacity):
         slots //= 2
@@ -53,7 +60,9 @@ def rows_that_can_move(counter: Counter, capacities: Sequence[int], growth: floa
         growth: the bytes by which the new batch is larger than the old one.
     """
     room = _free(counter.target) - max(growth, 0)
-    return agreed(sum(held <= room for held in itertools.accumulate(map(counter.row_bytes, capacities))))
+    return agreed(
+        sum(held <= room for held in itertools.accumulate(map(counter.row_bytes, capacities)))
+    )
 
 
 def prefix_bytes(target: Model) -> int:
@@ -62,7 +71,12 @@ def prefix_bytes(target: Model) -> int:
 
 
 def slots_and_plan(
-    planner: Planner, slots: int, capacity: int, plan_for: Callable[[int], Plan], *, may_shrink: bool
+    planner: Planner,
+    slots: int,
+    capacity: int,
+    plan_for: Callable[[int], Plan],
+    *,
+    may_shrink: bool,
 ) -> tuple[int, Plan]:
     """Returns the slots and their plan. `slots_for` has to guess the tree, so they are halved if it is too large."""
     plan = plan_for(slots)

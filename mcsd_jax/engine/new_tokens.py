@@ -52,14 +52,18 @@ def packed(decoder: Decoder, start: State, end: State) -> Packed:
     origins, logprobs, sampling_logprobs, top_logprobs = take_by_row(rings, places)
     added = jax.tree.map(jnp.subtract, end.stats, start.stats)
     columns = [
-        jnp.stack(jax.tree.leaves((end.lengths - start.lengths, end.finish_reason, end.stats, added)), axis=1),
+        jnp.stack(
+            jax.tree.leaves((end.lengths - start.lengths, end.finish_reason, end.stats, added)),
+            axis=1,
+        ),
         take_by_row(end.tokens, start.lengths[:, None] + steps),
         origins,
         jax.lax.bitcast_convert_type(logprobs, jnp.int32),
         jax.lax.bitcast_convert_type(sampling_logprobs, jnp.int32),
     ]
     words = jnp.concatenate(columns, axis=1, dtype=jnp.int32)
-    return placement_of(decoder.target).constrain(Packed(words, top_logprobs))  # Every host gets all of it.
+    # Every host gets all of it.
+    return placement_of(decoder.target).constrain(Packed(words, top_logprobs))
 
 
 class Pending:
@@ -80,7 +84,9 @@ class Pending:
     def fetch(self, *, with_top_logprobs: bool) -> NewTokens:
         """Waits for the rounds, and returns what they added."""
         launched = self._launch.result()
-        words, top_logprobs = jax.device_get(launched if with_top_logprobs else (launched.words, None))
+        words, top_logprobs = jax.device_get(
+            launched if with_top_logprobs else (launched.words, None)
+        )
         lengths, finish_reason, *counts = words[:, :_COUNTS].T
         tokens, origins, logprobs, sampling_logprobs = np.split(words[:, _COUNTS:], 4, axis=1)
         return NewTokens(

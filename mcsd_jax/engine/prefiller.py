@@ -18,7 +18,8 @@ from mcsd_jax.models.prefill import Caches, Observer, continue_prefill, joined_c
 from mcsd_jax.models.protocol import Model, placement_of, platform_of
 
 _CHUNKS_PER_STEP = 4
-_LONGEST_SIDE_BY_SIDE = 1024  # A longer prompt keeps a device busy alone, and its lanes would take much memory.
+# A longer prompt keeps a device busy alone, and its lanes would take much memory.
+_LONGEST_SIDE_BY_SIDE = 1024
 
 
 class _Models(NamedTuple):
@@ -51,7 +52,7 @@ class Prefiller:
         self.chunks_per_step = max(_CHUNKS_PER_STEP // joined_chunks(target, self._platform), 1)
         # Each part of a mesh's data axis holds a copy of every prompt's caches, so a wide axis gets one lane a part.
         self._ways = placement.data_ways
-        self.lanes = min(self._ways * max(self._platform.lanes // self._ways, 1), most_lanes)
+        self.lanes = min(self._ways * max(self._platform.prefill_rows // self._ways, 1), most_lanes)
         self._use(Caller(self.models, placement))
 
     def dry(self) -> "Prefiller":
@@ -73,14 +74,20 @@ class Prefiller:
         longest = max(lengths)
         lanes = self._lanes_for(longest) if len(lengths) > 1 else 1
         if self.compiled is not None:
-            fitting = [each for each in self.compiled if each.lanes <= lanes and longest + each.chunk <= each.capacity]
+            fitting = [
+                each
+                for each in self.compiled
+                if each.lanes <= lanes and longest + each.chunk <= each.capacity
+            ]
             return min(fitting, key=lambda each: (-each.lanes, each.capacity))
         chunk = min(self.chunk(lanes), power_of_two(longest, LEAST_CAPACITY // 2))
         return Layout(lanes, chunk, capacity_for(longest, chunk, self.models.target.context_length))
 
     def chunk(self, lanes: int) -> int:
         """Returns the most tokens that one call takes of each of that many prompts."""
-        return prefill_chunk(self.models.target, self._platform, lanes if lanes % self._ways else lanes // self._ways)
+        return prefill_chunk(
+            self.models.target, self._platform, lanes if lanes % self._ways else lanes // self._ways
+        )
 
     def layout_within(self, capacity: int, lanes: int) -> Layout:
         return Layout(lanes, min(self.chunk(lanes), capacity // 2), capacity)
@@ -101,10 +108,16 @@ class Prefiller:
         return self._placed(self._call(_cut, earlier, np.int32(kept), capacity=capacity))
 
     def extend(
-        self, layout: Layout, caches: Sequence[Caches], texts: Sequence[np.ndarray], counts: Sequence[int]
+        self,
+        layout: Layout,
+        caches: Sequence[Caches],
+        texts: Sequence[np.ndarray],
+        counts: Sequence[int],
     ) -> list[Caches]:
         """Returns caches that hold the first `counts` tokens of each text. It writes over the given `caches`."""
-        extended = self._call(_prefill, *self._arguments(layout, caches, texts, counts), chunk=layout.chunk)
+        extended = self._call(
+            _prefill, *self._arguments(layout, caches, texts, counts), chunk=layout.chunk
+        )
         return [self._placed(each) for each in extended[: len(texts)]]
 
     def warm_up(self, layout: Layout, earlier_capacities: Collection[int]) -> None:
@@ -115,7 +128,9 @@ class Prefiller:
         jax.block_until_ready(self.extend(layout, [blank], [np.zeros(2, np.int32)], [1]))
 
     def working_bytes(self, layout: Layout) -> int:
-        return self._call.working_bytes(_prefill, *self._arguments(layout, [], [], []), chunk=layout.chunk)
+        return self._call.working_bytes(
+            _prefill, *self._arguments(layout, [], [], []), chunk=layout.chunk
+        )
 
     @functools.cached_property
     def rewinds(self) -> bool:
@@ -133,9 +148,14 @@ class Prefiller:
         return self.lanes if longest <= _LONGEST_SIDE_BY_SIDE else min(self.lanes, self._ways)
 
     def _arguments(
-        self, layout: Layout, caches: Sequence[Caches], texts: Sequence[np.ndarray], counts: Sequence[int]
+        self,
+        layout: Layout,
+        caches: Sequence[Caches],
+        texts: Sequence[np.ndarray],
+        counts: Sequence[int],
     ) -> tuple[list[Caches], np.ndarray, np.ndarray]:
-        tokens, idle = np.full((layout.lanes, layout.capacity), -1, np.int32), layout.lanes - len(texts)
+        tokens = np.full((layout.lanes, layout.capacity), -1, np.int32)
+        idle = layout.lanes - len(texts)
         for row, text in zip(tokens, texts, strict=False):
             row[: len(text)] = text
         blanks = [self.start(None, 0, layout.capacity) for _ in range(idle)]
@@ -153,12 +173,17 @@ def _cut(models: _Models, earlier: Caches, kept: Int[Array, ""], *, capacity: in
 
 
 @program("chunk", donates=True, doing="the prefill")
-def _prefill(models: _Models, rows: list[Caches], tokens: Array, counts: Array, *, chunk: int) -> list[Caches]:
-    lanes, caches = len(rows), rows[0]
+def _prefill(
+    models: _Models, rows: list[Caches], tokens: Array, counts: Array, *, chunk: int
+) -> list[Caches]:
+    lanes = len(rows)
+    caches = rows[0]
     if lanes > 1:
         caches = groups.repeated(caches, lanes)
         for lane in range(1, lanes):
             caches = groups.with_rows(caches, lane, rows[lane])
     given = placement_of(models.target).constrain((tokens, counts), "batch")
     caches = continue_prefill(*models, caches, *given, chunk=chunk, most=tokens.shape[1])
-    return [groups.take(caches, jnp.array([lane])) for lane in range(lanes)] if lanes > 1 else [caches]
+    return (
+        [groups.take(caches, jnp.array([lane])) for lane in range(lanes)] if lanes > 1 else [caches]
+    )

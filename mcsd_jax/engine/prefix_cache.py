@@ -24,7 +24,10 @@ class Weights:
     def __init__(self, models: PyTree) -> None:
         leaves, structure = jax.tree.flatten(models)
         self._structure = Structure(structure)
-        self._leaves = [weakref.ref(leaf) if isinstance(leaf, jax.Array | np.ndarray) else leaf for leaf in leaves]
+        self._leaves = [
+            weakref.ref(leaf) if isinstance(leaf, jax.Array | np.ndarray) else leaf
+            for leaf in leaves
+        ]
 
     def are_those_of(self, models: PyTree) -> bool:
         leaves, structure = jax.tree.flatten(models)
@@ -73,7 +76,8 @@ class _Match(NamedTuple):
 
 
 _Shelf = tuple[Weights, str | None, Hashable]  # These are the weights, the key and the owner.
-_Break = tuple[Weights, str | None, bytes]  # These are the weights, the key and the digest of the tokens before it.
+# These are the weights, the key and the digest of the tokens before it.
+_Break = tuple[Weights, str | None, bytes]
 _PACKED = operator.attrgetter("packed")
 
 
@@ -90,7 +94,9 @@ class _Index:
         self._ending_at: dict[_Break, _Entry] = {}
 
     def add(self, entry: _Entry) -> None:
-        bisect.insort(self._sorted.setdefault(_shelf(entry.weights, entry.sharing), []), entry, key=_PACKED)
+        bisect.insort(
+            self._sorted.setdefault(_shelf(entry.weights, entry.sharing), []), entry, key=_PACKED
+        )
         for length, name in _breaks(entry.weights, entry.sharing):
             self._with_break.setdefault(name, {})[entry] = None
             if length == len(entry.text):
@@ -123,7 +129,9 @@ class _Index:
             place = bisect.bisect_right(entries, _packed(text[:shared]), hi=place - 1, key=_PACKED)
         for length, name in _breaks(weights, sharing):
             if name in self._with_break:
-                yield _Match(self._ending_at.get(name) or next(reversed(self._with_break[name])), length)
+                yield _Match(
+                    self._ending_at.get(name) or next(reversed(self._with_break[name])), length
+                )
 
 
 class PrefixCache:
@@ -143,7 +151,8 @@ class PrefixCache:
 
     def clear(self) -> None:
         self.nbytes = 0
-        self._entries: collections.OrderedDict[_Entry, None] = collections.OrderedDict()  # The latest used is last.
+        # The latest used is last.
+        self._entries: collections.OrderedDict[_Entry, None] = collections.OrderedDict()
         self._index = _Index()
 
     def weights_of(self, models: PyTree) -> Weights:
@@ -153,7 +162,9 @@ class PrefixCache:
 
     def longest_shared(self, weights: Weights, prompt: Text, sharing: Sharing) -> int:
         """Returns the most tokens that `prompt` may share with a kept text, even one whose caches cannot serve it."""
-        return max((match.shared for match in self._index.matches(weights, prompt, sharing)), default=0)
+        return max(
+            (match.shared for match in self._index.matches(weights, prompt, sharing)), default=0
+        )
 
     def find(self, weights: Weights, prompt: Text, sharing: Sharing = ONE_USER) -> Hit:
         """Returns the caches that cover the most of `prompt`."""
@@ -176,7 +187,10 @@ class PrefixCache:
         rewinds: bool,
     ) -> None:
         """Adds a text. If its caches can be cut short, it replaces the texts that it extends and may share whole."""
-        shards = ((array.sharding.shard_shape(array.shape), array.dtype.itemsize) for array in jax.tree.leaves(caches))
+        shards = (
+            (array.sharding.shard_shape(array.shape), array.dtype.itemsize)
+            for array in jax.tree.leaves(caches)
+        )
         nbytes = sum(math.prod(shape) * size for shape, size in shards)
         most_bytes = self.most_bytes or 0
         if nbytes > most_bytes:

@@ -8,13 +8,15 @@ import jax
 from jaxtyping import Array, PyTree
 
 from mcsd_jax.core.sharding import Placement
-from mcsd_jax.kernels.kept import Kept, Signature, committed_devices
+from mcsd_jax.kernels.cached_jit import CachedJit, Signature, committed_devices
 from mcsd_jax.kernels.options import compiler_options
 
 Arrays = TypeVar("Arrays")
 
 
-def program(*static: str, donates: bool = False, doing: str = "") -> Callable[[Callable[..., PyTree]], Kept]:
+def program(
+    *static: str, donates: bool = False, doing: str = ""
+) -> Callable[[Callable[..., PyTree]], CachedJit]:
     """Compiles a function whose first argument holds models, for a `Caller` to call.
 
     Args:
@@ -23,12 +25,16 @@ def program(*static: str, donates: bool = False, doing: str = "") -> Callable[[C
         doing: what it is for, if compiling it takes long enough to tell the user.
     """
 
-    def compiled(function: Callable[..., PyTree]) -> Kept:
-        def flat(signature: Signature, leaves: list[Array], *arguments: PyTree, **options: object) -> PyTree:
-            return function(jax.tree.unflatten(signature.structure.treedef, leaves), *arguments, **options)
+    def compiled(function: Callable[..., PyTree]) -> CachedJit:
+        def flat(
+            signature: Signature, leaves: list[Array], *arguments: PyTree, **options: object
+        ) -> PyTree:
+            return function(
+                jax.tree.unflatten(signature.structure.treedef, leaves), *arguments, **options
+            )
 
         flat.__name__ = function.__name__
-        return Kept(flat, static, doing=doing, flat=True, donate_argnums=(2,) * donates)
+        return CachedJit(flat, static, doing=doing, flat=True, donate_argnums=(2,) * donates)
 
     return compiled
 
@@ -45,17 +51,23 @@ class Caller:
         self._is_dry = is_dry
         self.leaves, structure = jax.tree.flatten(placement.with_auto_axes(models))
         options = tuple(compiler_options(models).items())
-        self._signature = dataclasses.replace(Signature.of(self.leaves, structure), compiler_options=options)
+        self._signature = dataclasses.replace(
+            Signature.of(self.leaves, structure), compiler_options=options
+        )
 
     def __call__(self, program: Any, *arguments: PyTree, **static: object) -> Any:
         with self._placement.auto_context():
             if not self._is_dry:
                 return program(self._signature, self.leaves, *arguments, **static)
             results = program.compiled(self._signature, self.leaves, *arguments, **static).out_info
-        is_committed = self._signature.devices or any(map(committed_devices, jax.tree.leaves(arguments)))
-        return jax.tree.map(lambda each: _shape_of(each, each.sharding if is_committed else None), results)
+        is_committed = self._signature.devices or any(
+            map(committed_devices, jax.tree.leaves(arguments))
+        )
+        return jax.tree.map(
+            lambda each: _shape_of(each, each.sharding if is_committed else None), results
+        )
 
-    def working_bytes(self, program: Kept, *arguments: PyTree, **static: object) -> int:
+    def working_bytes(self, program: CachedJit, *arguments: PyTree, **static: object) -> int:
         """Compiles a program, and returns the memory that it needs on a device besides its arguments."""
         need = self(program.compiled, *arguments, **static).memory_analysis()
         return need.temp_size_in_bytes + need.output_size_in_bytes if need else 0
@@ -68,7 +80,9 @@ class Caller:
         if self._placement.mesh is not None:
             shardings = jax.tree.map(lambda array: array.sharding, example())
         else:
-            shardings = next((leaf.sharding for leaf in self.leaves if getattr(leaf, "committed", False)), None)
+            shardings = next(
+                (leaf.sharding for leaf in self.leaves if getattr(leaf, "committed", False)), None
+            )
         if shardings is None:
             return lambda arrays: arrays
         if not self._is_dry:
@@ -76,5 +90,7 @@ class Caller:
         return lambda shapes: jax.tree.map(_shape_of, shapes, jax.tree.broadcast(shardings, shapes))
 
 
-def _shape_of(array: jax.ShapeDtypeStruct, sharding: jax.sharding.Sharding | None) -> jax.ShapeDtypeStruct:
+def _shape_of(
+    array: jax.ShapeDtypeStruct, sharding: jax.sharding.Sharding | None
+) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)

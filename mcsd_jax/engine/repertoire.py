@@ -38,7 +38,9 @@ class Repertoire:
     capacities: frozenset[int] = frozenset()
 
     def plus(self, **more: Collection[object]) -> "Repertoire":
-        return dataclasses.replace(self, **{name: getattr(self, name) | set(each) for name, each in more.items()})
+        return dataclasses.replace(
+            self, **{name: getattr(self, name) | set(each) for name, each in more.items()}
+        )
 
 
 class Stage(NamedTuple):
@@ -98,13 +100,16 @@ class Rehearsal(NamedTuple):
     drops_draft: bool
     forces: bool
 
-    def steps(self, programs: Repertoire, done: Repertoire, *, measure: bool = False) -> list[Callable[[], int]]:
+    def steps(
+        self, programs: Repertoire, done: Repertoire, *, measure: bool = False
+    ) -> list[Callable[[], int]]:
         """Returns the work that takes the programs from `done` to `programs`, with one model to compile in each step.
 
         With `measure`, a step returns the bytes that its program needs on a device besides its arguments.
         """
         held = sorted(programs.capacities | {layout.capacity for layout in programs.layouts})
-        has_new_capacity = programs.capacities != done.capacities  # Rows of that size then enter every batch.
+        # Rows of that size then enter every batch.
+        has_new_capacity = programs.capacities != done.capacities
 
         def prefill(layout: Layout) -> int:
             self.prefiller.warm_up(layout, held)

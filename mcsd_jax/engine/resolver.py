@@ -91,7 +91,9 @@ class Resolver:
     def eos_ids(self) -> tuple[int, ...]:
         """The target's end tokens and the tokenizer's. A user's own model may not name those of the tokenizer."""
         named = (*self.target.eos_ids, *end_tokens(self.tokenizer))
-        return tuple(dict.fromkeys(int(token) for token in named if 0 <= token < self.target.vocab_size))
+        return tuple(
+            dict.fromkeys(int(token) for token in named if 0 <= token < self.target.vocab_size)
+        )
 
     @once
     def _grammars(self) -> GrammarCompiler:
@@ -100,8 +102,11 @@ class Resolver:
     def task(self, request: Request) -> Task:
         if not isinstance(request, Request):
             raise InputTypeError(f"expected a mcsd.Request, got {request!r:.80}")
-        prompt, settings = as_prompt(request.prompt), self.settings(request)
-        return Task(prompt, self.encode(prompt, settings.chat), settings, checked_seed(request.seed))
+        prompt = as_prompt(request.prompt)
+        settings = self.settings(request)
+        return Task(
+            prompt, self.encode(prompt, settings.chat), settings, checked_seed(request.seed)
+        )
 
     def settings(self, request: Request, *, samples: int = 1) -> Settings:
         """Resolves all but the prompt and the seed. `samples` is how many answers the prompt is to get."""
@@ -113,13 +118,19 @@ class Resolver:
         else:
             eos_ids = checked_eos_ids(request.eos_ids, self.target).tolist()
         top_logprobs = checked_top_logprobs(request.top_logprobs, self.target)
-        skip_special_tokens = request.skip_special_tokens is None or bool(request.skip_special_tokens)
+        skip_special_tokens = request.skip_special_tokens is None or bool(
+            request.skip_special_tokens
+        )
         limit = _DEFAULT_NEW_TOKENS if request.max_new_tokens is None else request.max_new_tokens
         limit = min(whole_number(limit, "max_new_tokens", least=1), self.target.context_length)
         if not isinstance(request.draft_sampling, Sampling | None):
-            raise InputTypeError(f"draft_sampling must be a mcsd.Sampling, got {request.draft_sampling!r:.80}")
+            raise InputTypeError(
+                f"draft_sampling must be a mcsd.Sampling, got {request.draft_sampling!r:.80}"
+            )
         if not isinstance(request.prompt_cache_key, str | None):
-            raise InputTypeError(f"prompt_cache_key must be a string, got {request.prompt_cache_key!r:.80}")
+            raise InputTypeError(
+                f"prompt_cache_key must be a string, got {request.prompt_cache_key!r:.80}"
+            )
         sampling = self._sampling(request, samples).for_batch(1)
         draft_sampling = (request.draft_sampling or sampling).for_batch(1, "draft_sampling")
 
@@ -132,7 +143,11 @@ class Resolver:
             "top_logprobs": top_logprobs or None,
             "skip_special_tokens": None if skip_special_tokens else False,
         }
-        reported = {"max_new_tokens": limit, **sampling.as_json(0), **(grammar.given if grammar else {})}
+        reported = {
+            "max_new_tokens": limit,
+            **sampling.as_json(0),
+            **(grammar.given if grammar else {}),
+        }
         sampling.check_fits(self.target.vocab_size)
         draft_sampling.check_fits(self.target.vocab_size, "draft_sampling")
         min_constrained_tokens = 0
@@ -153,7 +168,8 @@ class Resolver:
             top_logprobs=top_logprobs,
             skip_special_tokens=skip_special_tokens,
             prompt_cache_key=request.prompt_cache_key,
-            reported=reported | {name: value for name, value in optional.items() if value is not None},
+            reported=reported
+            | {name: value for name, value in optional.items() if value is not None},
         )
 
     def chat(self, request: Request) -> Chat:
@@ -199,7 +215,9 @@ class Resolver:
     def _usual_ends(self, chat: Chat, format: ReplyFormat) -> list[int]:
         """Returns `eos_ids`, and any token with which the model waits for a tool, since some checkpoints omit that."""
         waiting = chat.template.added_tokens.get(format.calls.end_token) if format.calls else None
-        is_new = waiting is not None and waiting < self.target.vocab_size and waiting not in self.eos_ids
+        is_new = (
+            waiting is not None and waiting < self.target.vocab_size and waiting not in self.eos_ids
+        )
         return [*self.eos_ids, waiting] if is_new and waiting is not None else list(self.eos_ids)
 
     def _sampling(self, request: Request, samples: int) -> Sampling:
@@ -218,7 +236,8 @@ class Resolver:
                 given["temperature"] = 1.0
         if isinstance(defaults.logit_bias, Mapping) and isinstance(request.logit_bias, Mapping):
             both = [*defaults.logit_bias.items(), *request.logit_bias.items()]
-            given["logit_bias"] = {str(token): value for token, value in both}  # An id may be given as text.
+            # An id may be given as text.
+            given["logit_bias"] = {str(token): value for token, value in both}
         return dataclasses.replace(defaults, **given)
 
 

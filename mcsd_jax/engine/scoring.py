@@ -19,7 +19,8 @@ from mcsd_jax.models.prefill import Observer, Seen
 from mcsd_jax.models.protocol import Model
 from mcsd_jax.system.hosts import to_host
 
-_CACHED_TEXTS = 4  # The texts are scored in sorted order, so only the latest few can share a beginning with the next.
+# The texts are scored in sorted order, so only the latest few can share a beginning with the next.
+_CACHED_TEXTS = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,18 +62,28 @@ class _Recorder(Observer):
 
     def init(self, batch: int, capacity: int) -> _Record:
         shape = batch, capacity
-        top = (jnp.zeros((*shape, self.top), dtype) if self.top else None for dtype in (jnp.int32, jnp.float32))
+        top = (
+            jnp.zeros((*shape, self.top), dtype) if self.top else None
+            for dtype in (jnp.int32, jnp.float32)
+        )
         return _Record(jnp.zeros(shape, jnp.float32), jnp.zeros(shape, bool), *top)
 
     def observe(self, state: _Record, seen: Seen) -> _Record:
         logits = seen.target.logits(seen.hidden).astype(jnp.float32)
         following = jnp.take_along_axis(seen.text.tokens, seen.positions + 1, axis=1, mode="clip")
-        new = _Record(log_probability(logits, following), logits.argmax(-1) == following, None, None)
+        new = _Record(
+            log_probability(logits, following), logits.argmax(-1) == following, None, None
+        )
         if self.top:
             best, ids = jax.lax.top_k(logits, self.top)
-            new = new._replace(top_ids=ids, top_logprobs=best - jax.nn.logsumexp(logits, axis=-1, keepdims=True))
+            new = new._replace(
+                top_ids=ids, top_logprobs=best - jax.nn.logsumexp(logits, axis=-1, keepdims=True)
+            )
         is_real = jnp.arange(seen.positions.shape[1]) < seen.counts[:, None]
-        places = jnp.arange(len(logits))[:, None], jnp.where(is_real, seen.positions, state.logprobs.shape[1])
+        places = (
+            jnp.arange(len(logits))[:, None],
+            jnp.where(is_real, seen.positions, state.logprobs.shape[1]),
+        )
         return jax.tree.map(lambda old, new: old.at[places].set(new, mode="drop"), state, new)
 
 
@@ -93,7 +104,14 @@ class Scorer:
     def __len__(self) -> int:
         return len(self._texts)
 
-    def add(self, id: int, text: list[int], start: int, top_logprobs: int = 0, sharing: Sharing = ONE_USER) -> None:
+    def add(
+        self,
+        id: int,
+        text: list[int],
+        start: int,
+        top_logprobs: int = 0,
+        sharing: Sharing = ONE_USER,
+    ) -> None:
         """Queues a text, to score its tokens from index `start` on, with that many of the likeliest beside each."""
         self._texts[id] = text, start, top_logprobs
         self._admission.add(id, text, sharing)
@@ -126,7 +144,9 @@ class Scorer:
         return stages
 
 
-def score_texts(target: Model, texts: Sequence[tuple[list[int], int]], most_bytes: int) -> Iterator[tuple[int, Score]]:
+def score_texts(
+    target: Model, texts: Sequence[tuple[list[int], int]], most_bytes: int
+) -> Iterator[tuple[int, Score]]:
     """Scores texts, each given with the index at which its ending starts. Yields them by number, in no fixed order."""
     scorer = Scorer(target, len(texts), most_bytes)
     for number in sorted(range(len(texts)), key=texts.__getitem__):
@@ -137,11 +157,17 @@ def score_texts(target: Model, texts: Sequence[tuple[list[int], int]], most_byte
 
 def _score(record: _Record, text: list[int], start: int, top: int) -> Score:
     ending = jax.tree.map(lambda array: array[0, start - 1 : len(text) - 1], record)
-    tokens, logprobs, greedy = text[start:], ending.logprobs.tolist(), bool(ending.is_likeliest.all())
+    tokens = text[start:]
+    logprobs = ending.logprobs.tolist()
+    greedy = bool(ending.is_likeliest.all())
     if not top:
         return Score(tokens, logprobs, greedy)
-    pairs = zip(ending.top_ids[:, :top].tolist(), ending.top_logprobs[:, :top].tolist(), strict=True)
+    pairs = zip(
+        ending.top_ids[:, :top].tolist(), ending.top_logprobs[:, :top].tolist(), strict=True
+    )
     tops = [dict(zip(*pair, strict=True)) for pair in pairs]
     # Clients compare the two for equality, so a token among the likeliest takes its number from there.
-    logprobs = [each.get(token, own) for each, token, own in zip(tops, tokens, logprobs, strict=True)]
+    logprobs = [
+        each.get(token, own) for each, token, own in zip(tops, tokens, logprobs, strict=True)
+    ]
     return Score(tokens, logprobs, greedy, tops)

@@ -14,7 +14,7 @@ from mcsd_jax.core.processors import Bias, Processors
 from mcsd_jax.core.sampling import Sampling
 from mcsd_jax.decode.state import Rows
 from mcsd_jax.engine.resolver import Settings, Task
-from mcsd_jax.kernels.kept import Kept
+from mcsd_jax.kernels.cached_jit import CachedJit
 from mcsd_jax.kernels.platforms import ALIGNMENT, aligned
 
 LEAST_CAPACITY = 512
@@ -22,7 +22,9 @@ _LAST_DOUBLED = 8192  # Past this capacity, unused room costs more than a furthe
 _STEPS_PER_DOUBLING = 4
 _LADDER_RATIO = 3
 # These cover all that OpenAI's interface allows. A request with more widens the batch, which compiles it again.
-_LEAST_BIASES, _LEAST_ENDS, _LEAST_TOP_LOGPROBS = 512, 16, 20
+_LEAST_BIASES = 512
+_LEAST_ENDS = 16
+_LEAST_TOP_LOGPROBS = 20
 
 
 def capacity_for(length: int, margin: int, context_length: int) -> int:
@@ -59,7 +61,10 @@ class Widths(NamedTuple):
 
     @classmethod
     def of(cls, settings: Settings, vocab_size: int) -> "Widths":
-        biases = max(_bias_width(sampling, settings) for sampling in (settings.sampling, settings.draft_sampling))
+        biases = max(
+            _bias_width(sampling, settings)
+            for sampling in (settings.sampling, settings.draft_sampling)
+        )
         return cls(
             biases=power_of_two(biases, _LEAST_BIASES),
             ends=power_of_two(len(settings.eos_ids), _LEAST_ENDS),
@@ -85,7 +90,9 @@ class Shapes(NamedTuple):
     processors: Hashable
 
     @classmethod
-    def of(cls, widths: Collection[Widths], slots: int, capacity: int, processors: Hashable) -> "Shapes":
+    def of(
+        cls, widths: Collection[Widths], slots: int, capacity: int, processors: Hashable
+    ) -> "Shapes":
         """Returns the least shapes that hold rows with any of these `widths`."""
         return cls(
             slots=slots,
@@ -98,12 +105,17 @@ class Shapes(NamedTuple):
 
     def row(self, task: Task, text: Sequence[int]) -> Rows:
         """Returns a batch of one row in these shapes. `text` is the task's prompt, and any answer so far."""
-        settings, ends = task.settings, np.array(task.settings.eos_ids, np.int32)
+        settings = task.settings
+        ends = np.array(task.settings.eos_ids, np.int32)
 
         def padded(sampling: Sampling) -> Sampling:
             bias = sampling.holding_back(ends).logit_bias or Bias.of({}, 1, "logit_bias")
-            bias = jax.tree.map(lambda array: np.pad(array, [(0, 0), (0, self.biases - array.shape[1])]), bias)
-            return dataclasses.replace(sampling, logit_bias=bias, min_new_tokens=None, processor=_processors(sampling))
+            bias = jax.tree.map(
+                lambda array: np.pad(array, [(0, 0), (0, self.biases - array.shape[1])]), bias
+            )
+            return dataclasses.replace(
+                sampling, logit_bias=bias, min_new_tokens=None, processor=_processors(sampling)
+            )
 
         arrays = {
             "prompts": np.pad(np.array([text], np.int32), [(0, 0), (0, self.capacity - len(text))]),
@@ -124,17 +136,25 @@ class Shapes(NamedTuple):
 
 def processors_key(settings: Settings) -> Hashable:
     """A processor's function is compiled into the program, so only requests with equal keys can share a batch."""
-    return tuple(each and each.key() for each in map(_processors, (settings.sampling, settings.draft_sampling)))
+    return tuple(
+        each and each.key()
+        for each in map(_processors, (settings.sampling, settings.draft_sampling))
+    )
 
 
 def prompt_keys(seeds: Sequence[int], numbers: Sequence[int]) -> Key[Array, "rows"]:
     """Returns each prompt's random key: that of its seed, folded with its number."""
-    return _fold(np.array([divmod(seed % 2**64, 2**32) for seed in seeds], np.uint32), np.array(numbers, np.uint32))
+    return _fold(
+        np.array([divmod(seed % 2**64, 2**32) for seed in seeds], np.uint32),
+        np.array(numbers, np.uint32),
+    )
 
 
-@Kept
+@CachedJit
 def _fold(words: Array, numbers: Array) -> Key[Array, "rows"]:
-    return jax.vmap(jax.random.fold_in)(jax.random.wrap_key_data(words, impl="threefry2x32"), numbers)
+    return jax.vmap(jax.random.fold_in)(
+        jax.random.wrap_key_data(words, impl="threefry2x32"), numbers
+    )
 
 
 def _bias_width(sampling: Sampling, settings: Settings) -> int:

@@ -27,10 +27,13 @@ from mcsd_jax.text.transcript import Spelling
 
 Text = Int[np.ndarray, "length"]
 
-_MIN_BREAK_GAP = 32  # Short lines are easy to guess, so a sentence's end is a break only this many tokens after one.
-_MAX_UNBROKEN = 64  # A sentence of more tokens may break between words, and a word of more tokens anywhere.
+# Short lines are easy to guess, so a sentence's end is a break only this many tokens after one.
+_MIN_BREAK_GAP = 32
+# A sentence of more tokens may break between words, and a word of more tokens anywhere.
+_MAX_UNBROKEN = 64
 _FULL_STOPS = (b".", b"!", b"?")
-_SENTENCE_ENDS = tuple(each.encode() for each in "\n\u3002\uff01\uff1f")  # These need no space after them.
+# These need no space after them.
+_SENTENCE_ENDS = tuple(each.encode() for each in "\n\u3002\uff01\uff1f")
 _NEXT_TURN = ({"role": "assistant", "content": "a"}, {"role": "user", "content": "b"})
 
 
@@ -62,12 +65,17 @@ class Sharing:
             return 0
         if self.owner == other.owner:
             return shared
-        return max((length for length in self.breaks if length <= shared and length in other.breaks), default=0)
+        return max(
+            (length for length in self.breaks if length <= shared and length in other.breaks),
+            default=0,
+        )
 
     def cut(self, length: int) -> "Sharing":
         """Returns the terms for the text's first `length` tokens. The cut itself makes no break."""
         breaks = {place: digest for place, digest in self.breaks.items() if place <= length}
-        return dataclasses.replace(self, breaks=breaks, forks=tuple(fork for fork in self.forks if fork < length))
+        return dataclasses.replace(
+            self, breaks=breaks, forks=tuple(fork for fork in self.forks if fork < length)
+        )
 
 
 ONE_USER = Sharing()
@@ -86,7 +94,11 @@ class SharingRules:
         key = task.settings.prompt_cache_key
         if self._latest is not None:  # The samples of one prompt come one after another.
             earlier, sharing = self._latest
-            if earlier.tokens is task.tokens and earlier.settings is task.settings and sharing.owner == owner:
+            if (
+                earlier.tokens is task.tokens
+                and earlier.settings is task.settings
+                and sharing.owner == owner
+            ):
                 return sharing
         breaks = {} if owner is None else self._breaks(task.tokens, len(task.tokens))
         forks = self._forks(task) if needs_forks else set()
@@ -104,7 +116,11 @@ class SharingRules:
 
     def _breaks(self, tokens: Sequence[int], prompt_length: int) -> dict[int, bytes]:
         text = np.array(tokens, np.int32)
-        places = {*self._breaks_inside(tokens, self._answer_starts(text)), prompt_length, len(tokens)}
+        places = {
+            *self._breaks_inside(tokens, self._answer_starts(text)),
+            prompt_length,
+            len(tokens),
+        }
         digest = hashlib.sha256()
         breaks = {}
         for start, end in itertools.pairwise([0, *sorted(places)]):
@@ -112,14 +128,22 @@ class SharingRules:
             breaks[end] = digest.digest()
         return breaks
 
-    def _breaks_inside(self, tokens: Sequence[int], answer_starts: Collection[int]) -> Iterator[int]:
+    def _breaks_inside(
+        self, tokens: Sequence[int], answer_starts: Collection[int]
+    ) -> Iterator[int]:
         """Yields the breaks that follow from the tokens alone, which texts that begin alike have in common."""
         pieces = [self._spelling.of(token, False) for token in tokens]
         last_break = sentence_start = word_start = 0
         for place, (before, after) in enumerate(itertools.pairwise(pieces), 1):
             ends_word = after[:1].isspace() or before[-1:].isspace()
-            ends_sentence = before.endswith(_SENTENCE_ENDS) or (ends_word and before.endswith(_FULL_STOPS))
-            if tokens[place - 1] in self._end_tokens or tokens[place] in self._end_tokens or place in answer_starts:
+            ends_sentence = before.endswith(_SENTENCE_ENDS) or (
+                ends_word and before.endswith(_FULL_STOPS)
+            )
+            if (
+                tokens[place - 1] in self._end_tokens
+                or tokens[place] in self._end_tokens
+                or place in answer_starts
+            ):
                 is_break = True
             elif ends_sentence:
                 is_break = place - last_break >= _MIN_BREAK_GAP
@@ -142,7 +166,8 @@ class SharingRules:
         text = np.array(task.tokens, np.int32)
         forks = {max(self._answer_starts(text), default=0)}
         if is_conversation(task.prompt):
-            with contextlib.suppress(InputError):  # The template may allow no such turn after these messages.
+            # The template may allow no such turn after these messages.
+            with contextlib.suppress(InputError):
                 next_turn = task.settings.chat.encode([*task.prompt, *_NEXT_TURN])  # type: ignore[list-item]
                 forks.add(shared_length(text, np.array(next_turn)))
         return forks
@@ -161,11 +186,17 @@ class SharingRules:
         chat = Chat(self._tokenizer)
         nothing = np.zeros(0, np.int32)
         try:
-            first, second = (np.array(chat.encode([{"role": "user", "content": each}])) for each in "xy")
+            first, second = (
+                np.array(chat.encode([{"role": "user", "content": each}])) for each in "xy"
+            )
             next_turn = np.array(chat.encode([{"role": "user", "content": "x"}, *_NEXT_TURN]))
         except InputError:
             return nothing
         message_end = len(first) - shared_length(first[::-1], second[::-1])
         opening = first[message_end : shared_length(first, next_turn)]
         # An opening of mere white space would make a break of every word.
-        return opening if any(self._spelling.of(token, False).strip() for token in opening.tolist()) else nothing
+        return (
+            opening
+            if any(self._spelling.of(token, False).strip() for token in opening.tolist())
+            else nothing
+        )

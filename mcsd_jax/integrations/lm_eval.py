@@ -12,7 +12,11 @@ import jinja2
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import TemplateLM
 from lm_eval.api.registry import register_model
-from lm_eval.models.utils import handle_stop_sequences, normalize_gen_kwargs, postprocess_generated_text
+from lm_eval.models.utils import (
+    handle_stop_sequences,
+    normalize_gen_kwargs,
+    postprocess_generated_text,
+)
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from mcsd_jax.engine.answer import Answer
@@ -68,16 +72,30 @@ class McsdLM(TemplateLM):
         super().__init__()
         speculation = speculation_settings(others)
         if enable_thinking and think_end_token is None:
-            raise InputError("enable_thinking needs think_end_token, such as </think>, to find where an answer starts")
-        revision = None if revision in (None, "main") else str(revision)  # `lm-eval` reads digits as a number.
-        loading: dict[str, Any] = {"draft": draft, "tokenizer": tokenizer, "revision": revision, "peft": peft}
+            raise InputError(
+                "enable_thinking needs think_end_token, such as </think>, to find where an answer starts"
+            )
+        # `lm-eval` reads digits as a number.
+        revision = None if revision in (None, "main") else str(revision)
+        loading: dict[str, Any] = {
+            "draft": draft,
+            "tokenizer": tokenizer,
+            "revision": revision,
+            "peft": peft,
+        }
         if isinstance(pretrained, Pipeline):
-            given = [name for name, value in loading.items() if value is not None] + ["dtype"] * (dtype != "auto")
+            given = [name for name, value in loading.items() if value is not None] + ["dtype"] * (
+                dtype != "auto"
+            )
             if given:
-                raise InputError(f"{given[0]} says what to load, and the Pipeline is loaded already; leave it out")
+                raise InputError(
+                    f"{given[0]} says what to load, and the Pipeline is loaded already; leave it out"
+                )
             self.pipe = pretrained
         else:
-            self.pipe = load_pipeline(pretrained, dtype=dtype, trust_remote_code=trust_remote_code, **loading)
+            self.pipe = load_pipeline(
+                pretrained, dtype=dtype, trust_remote_code=trust_remote_code, **loading
+            )
         self.tokenizer = self.pipe.tokenizer
         self.max_length = max_length or self.pipe.target.context_length
         self._add_bos_token = add_bos_token
@@ -87,7 +105,9 @@ class McsdLM(TemplateLM):
             self._template_variables["enable_thinking"] = enable_thinking
         is_id = isinstance(think_end_token, str) and think_end_token.isdigit()
         self._think_end = int(think_end_token or 0) if is_id else think_end_token
-        slots = None if batch_size is None or str(batch_size).startswith("auto") else int(batch_size)
+        slots = (
+            None if batch_size is None or str(batch_size).startswith("auto") else int(batch_size)
+        )
         self._settings = {"batch_size": slots, "seed": seed, **speculation}
         if speculation:  # A bad plan fails here, and not after the tasks that only score.
             self.pipe.prepare([0], max_new_tokens=1, temperature=0, **self._settings)
@@ -100,24 +120,42 @@ class McsdLM(TemplateLM):
     def prefix_token_id(self) -> int:
         if self._prefix_token_id is not None:
             return self._prefix_token_id
-        return self.eot_token_id if self.tokenizer.bos_token_id is None else self.tokenizer.bos_token_id
+        return (
+            self.eot_token_id
+            if self.tokenizer.bos_token_id is None
+            else self.tokenizer.bos_token_id
+        )
 
     @property
     def tokenizer_name(self) -> str:
         return backbone(self.pipe.target).source.name.replace("/", "__")
 
-    def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
-        options = {"add_generation_prompt": add_generation_prompt, "continue_final_message": not add_generation_prompt}
+    def apply_chat_template(
+        self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
+    ) -> str:
+        options = {
+            "add_generation_prompt": add_generation_prompt,
+            "continue_final_message": not add_generation_prompt,
+        }
         render = functools.partial(
-            self.tokenizer.apply_chat_template, tokenize=False, **options, **self._template_variables
+            self.tokenizer.apply_chat_template,
+            tokenize=False,
+            **options,
+            **self._template_variables,
         )
         try:
             return render(chat_history)
-        except jinja2.TemplateError:  # `hf` takes this to mean that the template allows no system message.
-            warnings.warn("the chat template refuses these messages, so system messages are left out", stacklevel=2)
+        # `hf` takes this to mean that the template allows no system message.
+        except jinja2.TemplateError:
+            warnings.warn(
+                "the chat template refuses these messages, so system messages are left out",
+                stacklevel=2,
+            )
             return render([message for message in chat_history if message["role"] != "system"])
 
-    def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: object) -> list[int]:
+    def tok_encode(
+        self, string: str, add_special_tokens: bool | None = None, **_: object
+    ) -> list[int]:
         if add_special_tokens is None:
             return self._encode_after(self.tokenizer.decode(self.prefix_token_id), string)
         return self._encode(string, add_special_tokens)
@@ -130,7 +168,9 @@ class McsdLM(TemplateLM):
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         tokens = self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
         bos = self.tokenizer.bos_token_id
-        lacks_bos = self._add_bos_token and add_special_tokens and bos is not None and tokens[:1] != [bos]
+        lacks_bos = (
+            self._add_bos_token and add_special_tokens and bos is not None and tokens[:1] != [bos]
+        )
         return [bos, *tokens] if lacks_bos else tokens
 
     def _loglikelihood_tokens(
@@ -141,19 +181,27 @@ class McsdLM(TemplateLM):
         # The last token is only predicted, so a text may have one more than `max_length` if the context allows.
         most = min(self.max_length + 1, self.pipe.target.context_length)
         if any(len(ending) >= most for _, _, ending in requests):
-            raise InputError(f"an ending has more than the {most - 1} tokens that the model can score")
+            raise InputError(
+                f"an ending has more than the {most - 1} tokens that the model can score"
+            )
         contexts = [context[len(ending) - most :] for _, context, ending in requests]
-        scores = self.pipe.score(contexts, [ending for _, _, ending in requests], progress=not disable_tqdm)
+        scores = self.pipe.score(
+            contexts, [ending for _, _, ending in requests], progress=not disable_tqdm
+        )
         results = [(score.total, score.greedy) for score in scores]
         for (key, _, _), result in zip(requests, results, strict=True):
             if key is not None:
                 self.cache_hook.add_partial("loglikelihood", key, result)
         return results
 
-    def loglikelihood_rolling(self, requests: Sequence[Instance], disable_tqdm: bool = False) -> list[float]:
+    def loglikelihood_rolling(
+        self, requests: Sequence[Instance], disable_tqdm: bool = False
+    ) -> list[float]:
         width = min(self.max_length, self.pipe.target.context_length - 1)
         texts = (self.tok_encode(request.args[0]) for request in requests)
-        rolling = (get_rolling_token_windows(text, self.prefix_token_id, width, 1) for text in texts)
+        rolling = (
+            get_rolling_token_windows(text, self.prefix_token_id, width, 1) for text in texts
+        )
         windows = [list(map(make_disjoint_window, each)) for each in rolling]
         pairs = [(None, context, ending) for each in windows for context, ending in each]
         scores = iter(self._loglikelihood_tokens(pairs, disable_tqdm))
@@ -161,8 +209,13 @@ class McsdLM(TemplateLM):
 
     def generate_until(self, requests: Sequence[Instance], disable_tqdm: bool = False) -> list[str]:
         asked = [self._request(*request.args) for request in requests]
-        answers = self.pipe.generate(asked, progress=not disable_tqdm, **self._settings) if asked else []
-        texts = [self._without_thinking(answer, each.stop) for answer, each in zip(answers, asked, strict=True)]
+        answers = (
+            self.pipe.generate(asked, progress=not disable_tqdm, **self._settings) if asked else []
+        )
+        texts = [
+            self._without_thinking(answer, each.stop)
+            for answer, each in zip(answers, asked, strict=True)
+        ]
         for request, text in zip(requests, texts, strict=True):
             self.cache_hook.add_partial("generate_until", request.args, text)
         return texts
@@ -174,23 +227,37 @@ class McsdLM(TemplateLM):
         if isinstance(self._think_end, str):
             text = self.tokenizer.decode(answer.tokens, skip_special_tokens=True)
             return postprocess_generated_text(text, stop, self._think_end)
-        end = max((place + 1 for place, token in enumerate(answer.tokens) if token == self._think_end), default=0)
+        end = max(
+            (place + 1 for place, token in enumerate(answer.tokens) if token == self._think_end),
+            default=0,
+        )
         text = self.tokenizer.decode(answer.tokens[end:], skip_special_tokens=True)
         return postprocess_generated_text(text.lstrip(), stop, None)
 
     def _request(self, context: str, given: Mapping[str, Any]) -> Request:
         settings = normalize_gen_kwargs(dict(given), _DEFAULT_NEW_TOKENS)
-        stop, limit = handle_stop_sequences(settings.pop("until", None), None), settings.pop("max_gen_toks")
+        stop = handle_stop_sequences(settings.pop("until", None), None)
+        limit = settings.pop("max_gen_toks")
         settings.setdefault("temperature", float(settings["do_sample"]))
         del settings["do_sample"]
         if unknown := settings.keys() - set(SETTINGS):
-            raise InputError(f"the task asks for {min(unknown)}, which is not a setting of a Request")
+            raise InputError(
+                f"the task asks for {min(unknown)}, which is not a setting of a Request"
+            )
         if limit >= self.max_length:
-            raise InputError(f"the task asks for {limit} new tokens, and max_length is only {self.max_length}")
-        tokens = self._encode_after(self.tokenizer.bos_token, context)[limit - self.max_length :] or [
-            self.prefix_token_id
-        ]
-        return Request(tokens, max_new_tokens=limit, stop=[each for each in stop if each], chat=False, **settings)
+            raise InputError(
+                f"the task asks for {limit} new tokens, and max_length is only {self.max_length}"
+            )
+        tokens = self._encode_after(self.tokenizer.bos_token, context)[
+            limit - self.max_length :
+        ] or [self.prefix_token_id]
+        return Request(
+            tokens,
+            max_new_tokens=limit,
+            stop=[each for each in stop if each],
+            chat=False,
+            **settings,
+        )
 
 
 if __name__ == "__main__":

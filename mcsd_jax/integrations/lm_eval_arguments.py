@@ -16,7 +16,14 @@ from mcsd_jax.text.vocabulary import pair_tokenizer
 
 _SPECULATION = {*PLAN_SETTINGS, "plan", "prefix_cache"}
 # These say where and how fast PyTorch runs, and change no score. `lm-eval` passes the first two to every model.
-_WITHOUT_EFFECT = ("device", "max_batch_size", "logits_cache", "max_memory_per_gpu", "max_cpu_memory", "offload_folder")
+_WITHOUT_EFFECT = (
+    "device",
+    "max_batch_size",
+    "logits_cache",
+    "max_memory_per_gpu",
+    "max_cpu_memory",
+    "offload_folder",
+)
 _ON_A_MESH = "give McsdLM a Pipeline on a mesh"
 _QUANTISED = "leave it out, since a quantised checkpoint is recognised by itself"
 # For each of these, the values under which `hf` does as we do, and the remedy for any other.
@@ -44,7 +51,9 @@ def speculation_settings(arguments: Mapping[str, Any]) -> dict[str, Any]:
             if value is not None and value not in followed:
                 raise InputError(f"the mcsd model cannot follow {name}={value!r:.60}; {remedy}")
         elif name not in _SPECULATION and name not in _WITHOUT_EFFECT:
-            raise InputError(f"the mcsd model has no argument {name}; leave it out, or use the hf model")
+            raise InputError(
+                f"the mcsd model has no argument {name}; leave it out, or use the hf model"
+            )
     return {name: value for name, value in arguments.items() if name in _SPECULATION}
 
 
@@ -79,10 +88,14 @@ def load_pipeline(
 
 def _with_adapter(base: Checkpoint, files: Files, tokens: int) -> Checkpoint:
     if (adapter := Adapter.find(files)) is None:
-        raise InputError(f"peft={files.location} has no adapter_config.json; name an adapter that PEFT saved")
+        raise InputError(
+            f"peft={files.location} has no adapter_config.json; name an adapter that PEFT saved"
+        )
     remedy = "give the adapter as pretrained, which loads the base that it names"
     if base.stored is not None or base.adapter is not None:
-        raise InputError(f"peft needs a base in safetensors files, and {base.source.name} is not one; {remedy}")
+        raise InputError(
+            f"peft needs a base in safetensors files, and {base.source.name} is not one; {remedy}"
+        )
     if (rows := base.architecture.vocab_size) != tokens:
         raise InputError(
             f"with peft, the hf model would resize the model's {rows} embeddings to the tokenizer's {tokens}; {remedy}"

@@ -63,10 +63,18 @@ class SpeculativeRollout(base_rollout.BaseRollout):
         **options: Any,
     ) -> None:
         family_of(rollout_actor)  # This refuses an unknown model before anything is compiled.
-        if not all(leaf.devices() <= set(mesh.devices.flat) for leaf in jax.tree.leaves(nnx.state(rollout_actor))):
-            raise InputError("the actor is on other devices than the rollout's mesh; give both roles one mesh")
+        if not all(
+            leaf.devices() <= set(mesh.devices.flat)
+            for leaf in jax.tree.leaves(nnx.state(rollout_actor))
+        ):
+            raise InputError(
+                "the actor is on other devices than the rollout's mesh; give both roles one mesh"
+            )
         names = mesh.axis_names
-        axes = axes or {"data": [name for name in names if name != "tp"], "model": "tp" if "tp" in names else None}
+        axes = axes or {
+            "data": [name for name in names if name != "tp"],
+            "model": "tp" if "tp" in names else None,
+        }
         placing: Mapping[str, Any] = {"mesh": mesh, "axes": axes} if mesh.size > 1 else {}
         graph, state = nnx.split(rollout_actor)
 
@@ -106,10 +114,15 @@ class SpeculativeRollout(base_rollout.BaseRollout):
                 "this engine has no beam_size, return_logits or num_logprobs; leave those out of the config"
             )
         rows = [tuple(row) for row in prompt_token_ids or map(self._encode, prompts or ())]
-        lengths, width = np.array([len(row) for row in rows]), settings.max_prompt_length
+        lengths = np.array([len(row) for row in rows])
+        width = settings.max_prompt_length
         if lengths.max() > width:
-            raise InputError(f"a prompt has {lengths.max()} tokens; raise max_prompt_length, which is {width}")
-        padded = np.array([[self.pad_id()] * (width - len(row)) + list(row) for row in rows], np.int32)
+            raise InputError(
+                f"a prompt has {lengths.max()} tokens; raise max_prompt_length, which is {width}"
+            )
+        padded = np.array(
+            [[self.pad_id()] * (width - len(row)) + list(row) for row in rows], np.int32
+        )
         # Tunix repeats a prompt for each sample of its group.
         samples = math.gcd(*(len(list(group)) for _, group in itertools.groupby(rows)))
         seed = 0 if settings.seed is None else settings.seed
@@ -119,11 +132,17 @@ class SpeculativeRollout(base_rollout.BaseRollout):
             padded[::samples],
             attention_mask=np.arange(width) >= width - lengths[::samples, None],
             samples=samples,
-            key=jax.random.fold_in(jax.random.key(seed) if isinstance(seed, int) else seed, next(self._calls)),
+            key=jax.random.fold_in(
+                jax.random.key(seed) if isinstance(seed, int) else seed, next(self._calls)
+            ),
             max_new_tokens=settings.max_tokens_to_generate,
             sampling=Sampling(temperature=0)  # Tunix decodes greedily when it is given no top_p.
             if settings.top_p is None
-            else Sampling(temperature=settings.temperature, top_p=settings.top_p, top_k=max(settings.top_k or 0, 0)),
+            else Sampling(
+                temperature=settings.temperature,
+                top_p=settings.top_p,
+                top_k=max(settings.top_k or 0, 0),
+            ),
             eos_ids=settings.eos_tokens or [self.eos_id()],
             **self._options,
         )
@@ -132,7 +151,9 @@ class SpeculativeRollout(base_rollout.BaseRollout):
         if settings.return_logprobs and (settings.top_p != 1 or (settings.top_k or 0) > 0):
             # Tunix's learner divides by probabilities that come before any filter.
             completions = jnp.where(result.tokens < 0, self.pad_id(), result.tokens)
-            chances = _scored(self.target, padded, completions, self.pad_id(), settings.temperature or 1.0)
+            chances = _scored(
+                self.target, padded, completions, self.pad_id(), settings.temperature or 1.0
+            )
         tokens, chances, counts = to_host((result.tokens, chances, result.lengths))
         answers = [row[:count] for row, count in zip(tokens, counts, strict=True)]
         return base_rollout.RolloutOutput(
@@ -150,11 +171,15 @@ class SpeculativeRollout(base_rollout.BaseRollout):
         self, prompt_tokens: Int[Array, "batch width"], completion_tokens: Int[Array, "batch new"]
     ) -> Float[Array, "batch new"]:
         """Returns the completions' log-probabilities at the rollouts' temperature, as Tunix scores its own models."""
-        return _scored(self.target, prompt_tokens, completion_tokens, self.pad_id(), self._temperature or 1.0)
+        return _scored(
+            self.target, prompt_tokens, completion_tokens, self.pad_id(), self._temperature or 1.0
+        )
 
     def update_params(self, params: nnx.State, filter_types: object = None) -> None:
         if filter_types is None:  # Tunix names no types only when it offloads the weights.
-            raise InputError("this engine keeps its weights on the devices; turn offload_to_cpu off")
+            raise InputError(
+                "this engine keeps its weights on the devices; turn offload_to_cpu off"
+            )
         state = nnx.merge_state(nnx.state(self._actor), params)
         if jax.tree.leaves(nnx.filter_state(params, nnx.Not(nnx.LoRAParam))):
             self._base = self._base_of(state)
@@ -195,12 +220,15 @@ def _with_random_adapter(state: nnx.State) -> nnx.State:
 
 def _require_alike(target: Model, actor: nnx.Module) -> None:
     """Raises unless our copy gives the actor's logits. Otherwise the rollouts would be off-policy, unnoticed."""
-    tokens = np.random.default_rng(0).integers(target.vocab_size, size=(1, min(128, target.context_length)))
+    tokens = np.random.default_rng(0).integers(
+        target.vocab_size, size=(1, min(128, target.context_length))
+    )
     positions, mask = causal(*tokens.shape)
     graph, state = nnx.split(actor)
     theirs = jax.jit(lambda state: nnx.merge(graph, state)(tokens, positions, None, mask)[0])(state)  # type: ignore[operator]
     ours, theirs = (
-        each - each.mean(-1, keepdims=True) for each in to_host((logits(target, tokens), theirs.astype(np.float32)))
+        each - each.mean(-1, keepdims=True)
+        for each in to_host((logits(target, tokens), theirs.astype(np.float32)))
     )
     is_rough = any(leaf.dtype.itemsize < 4 for leaf in jax.tree.leaves((target, state)))
     if (gap := np.abs(ours - theirs).mean()) > (0.2 if is_rough else 0.01):
@@ -211,7 +239,9 @@ def _require_alike(target: Model, actor: nnx.Module) -> None:
 
 
 @functools.partial(jax.jit, static_argnums=3)
-def _scored(target: Model, prompts: Array, completions: Array, pad: int, temperature: float) -> Array:
+def _scored(
+    target: Model, prompts: Array, completions: Array, pad: int, temperature: float
+) -> Array:
     """Returns each completion token's log-probability, given prompts that are padded on the left."""
     text = jnp.concatenate([prompts, completions], axis=1)
     mask = jnp.cumsum(text != pad, axis=1) > 0

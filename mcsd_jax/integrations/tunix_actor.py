@@ -18,7 +18,12 @@ from mcsd_jax.system.errors import InputError
 Export = Callable[[nnx.Module, object], dict[str, jax.Array]]
 
 # The module of each of Tunix's families that has its `export_to_hf_state_dict`.
-_EXPORTERS = {"gemma3": "params_safetensors", "llama3": "params", "qwen2": "params", "qwen3": "params"}
+_EXPORTERS = {
+    "gemma3": "params_safetensors",
+    "llama3": "params",
+    "qwen2": "params",
+    "qwen3": "params",
+}
 # The matrices that Gemma's modules hold, in `transformers`' names. The other modules have those names already.
 _MATRICES = {
     "q_einsum": ("q_proj",),
@@ -26,13 +31,17 @@ _MATRICES = {
     "qkv_einsum": ("q_proj", "k_proj", "v_proj"),
     "attn_vec_einsum": ("o_proj",),
 }
-_FACTOR = re.compile(r"layers/(?P<layer>\d+)/(?P<part>attn|mlp)/(?P<module>\w+)/(w|kernel)_lora_[ab]")
+_FACTOR = re.compile(
+    r"layers/(?P<layer>\d+)/(?P<part>attn|mlp)/(?P<module>\w+)/(w|kernel)_lora_[ab]"
+)
 
 
 def family_of(actor: nnx.Module) -> str:
     """Returns the name of the actor's family. Qwix gives an adapted model a subclass of its own, so look past that."""
     for kind in type(actor).__mro__:
-        if (family := kind.__module__.removeprefix("tunix.models.").removesuffix(".model")) in _EXPORTERS:
+        if (
+            family := kind.__module__.removeprefix("tunix.models.").removesuffix(".model")
+        ) in _EXPORTERS:
             return family
     raise InputError(f"the actor must be one of Tunix's {', '.join(_EXPORTERS)}; got {type(actor)}")
 
@@ -45,12 +54,18 @@ def base_params(actor: nnx.Module) -> dict[str, jax.Array]:
     nnx.pop(base, nnx.LoRAParam)
     for _, module in list(nnx.iter_modules(base)):
         for name, weight in list(vars(module).items()):
-            if isinstance(getattr(weight, "array", None), qwix.QArray):  # This is the frozen base of QLoRA.
+            # This is the frozen base of QLoRA.
+            if isinstance(getattr(weight, "array", None), qwix.QArray):
                 setattr(module, name, nnx.Param(qwix.dequantize(nnx.pure(weight.array))))
     export: Export = exporter.export_to_hf_state_dict
-    if family == "gemma3":  # A model that came from one of Tunix's Orbax checkpoints does not know its variant.
+    # A model that came from one of Tunix's Orbax checkpoints does not know its variant.
+    if family == "gemma3":
         variants = exporter.HfVariant
-        variant = variants.CAUSAL_LM if base.config.vision_config is None else variants.CONDITIONAL_GENERATION
+        variant = (
+            variants.CAUSAL_LM
+            if base.config.vision_config is None
+            else variants.CONDITIONAL_GENERATION
+        )
         export = functools.partial(exporter.export_to_hf_state_dict, hf_variant=variant)
     return export(base, base.config)
 
@@ -61,21 +76,30 @@ def with_adapter_of(actor: nnx.Module, base: Transformer) -> Transformer:
     The adapter is not merged, since rounding the sums to 16 bits would lose most of a small update.
     """
     state = nnx.to_flat_state(nnx.state(actor, nnx.LoRAParam))
-    arrays = {"/".join(map(str, path)): variable.get_value().astype(jnp.float32) for path, variable in state}
+    arrays = {
+        "/".join(map(str, path)): variable.get_value().astype(jnp.float32)
+        for path, variable in state
+    }
     sites = {site.name: site for site in adaptable(base.architecture)}
     factors: dict[Site, Factors] = {}
     for path, a in arrays.items():
         if (found := _FACTOR.fullmatch(path)) is None:
-            raise InputError(f"the actor has the adapter {path}; this engine takes only those of attention and MLPs")
+            raise InputError(
+                f"the actor has the adapter {path}; this engine takes only those of attention and MLPs"
+            )
         if path.endswith("_b"):
             continue
         rule = _rule_for(actor, path.rpartition("/")[0])
         names = _MATRICES.get(found["module"], (found["module"],))
-        b = arrays[path.removesuffix("a") + "b"].reshape(rule.rank, len(names), -1) * (rule.alpha / rule.rank)
+        b = arrays[path.removesuffix("a") + "b"].reshape(rule.rank, len(names), -1) * (
+            rule.alpha / rule.rank
+        )
         part = "self_attn" if found["part"] == "attn" else "mlp"
         for index, name in enumerate(names):
             if (site := sites.get(f"model.layers.{found['layer']}.{part}.{name}")) is None:
-                raise InputError(f"the actor has the adapter {path}, for a matrix that config does not describe")
+                raise InputError(
+                    f"the actor has the adapter {path}, for a matrix that config does not describe"
+                )
             factors[site] = Factors(a.reshape(-1, rule.rank).T, b[:, index].T)
     # Each rule may have its own scale, so the scales went into `b`.
     return with_factors(base, factors, alpha=None) if factors else base
@@ -87,4 +111,6 @@ def _rule_for(actor: nnx.Module, module_path: str) -> qwix.LoraRule:
     for rule in rules:
         if isinstance(rule, qwix.LoraRule) and re.fullmatch(rule.module_path, module_path):
             return rule
-    raise InputError(f"the adapter of {module_path} has no Qwix rule; add it with apply_lora_to_model of Qwix 0.1.10")
+    raise InputError(
+        f"the adapter of {module_path} has no Qwix rule; add it with apply_lora_to_model of Qwix 0.1.10"
+    )

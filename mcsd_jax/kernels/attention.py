@@ -53,8 +53,11 @@ class _Softmax(NamedTuple):
 
     def merge(self, other: "_Softmax") -> "_Softmax":
         peak = jnp.maximum(self.peak, other.peak)
-        mine, theirs = jnp.exp(self.peak - peak), jnp.exp(other.peak - peak)
-        return _Softmax(peak, mine * self.mass + theirs * other.mass, mine * self.total + theirs * other.total)
+        mine = jnp.exp(self.peak - peak)
+        theirs = jnp.exp(other.peak - peak)
+        return _Softmax(
+            peak, mine * self.mass + theirs * other.mass, mine * self.total + theirs * other.total
+        )
 
     def with_sinks(self, sinks: Float[Array, "heads"] | None) -> "_Softmax":
         if sinks is None:
@@ -103,17 +106,40 @@ def attention(
         )
         for platform in _platforms_with_kernel(queries, earlier, wraps)
     ]
-    return native_or(portable, functools.partial(_native, softcap=softcap), *operands, on_trial=kernels)
+    return native_or(
+        portable, functools.partial(_native, softcap=softcap), *operands, on_trial=kernels
+    )
 
 
 def _native(
-    queries: Array, own: Pair, mask: Array, earlier: Earlier, sinks: Array | None, *, softcap: float | None
+    queries: Array,
+    own: Pair,
+    mask: Array,
+    earlier: Earlier,
+    sinks: Array | None,
+    *,
+    softcap: float | None,
 ) -> Array:
-    pending = earlier.pending or [jnp.zeros((1, *array.shape[:2], 0, array.shape[3]), array.dtype) for array in own]
-    indices = (array.astype(jnp.int32) for array in (earlier.layer, earlier.firsts, earlier.lengths))
-    call = jax.ffi.ffi_call("mcsd_attention", jax.ShapeDtypeStruct((*queries.shape[:3], own[1].shape[3]), jnp.float32))
+    pending = earlier.pending or [
+        jnp.zeros((1, *array.shape[:2], 0, array.shape[3]), array.dtype) for array in own
+    ]
+    indices = (
+        array.astype(jnp.int32) for array in (earlier.layer, earlier.firsts, earlier.lengths)
+    )
+    call = jax.ffi.ffi_call(
+        "mcsd_attention", jax.ShapeDtypeStruct((*queries.shape[:3], own[1].shape[3]), jnp.float32)
+    )
     sinks = jnp.zeros(0, jnp.float32) if sinks is None else sinks
-    return call(queries, *own, *pending, *earlier.cached, *indices, mask, sinks, softcap=np.float32(softcap or 0))
+    return call(
+        queries,
+        *own,
+        *pending,
+        *earlier.cached,
+        *indices,
+        mask,
+        sinks,
+        softcap=np.float32(softcap or 0),
+    )
 
 
 def _portable(
@@ -158,7 +184,9 @@ def _portable(
             return _softmax(new, of_span((lengths - window).clip(0), window))
         return _softmax(new, of_span(0, capacity))
 
-    softmax = by_platform(lambda platform: platform.cheap_loops and capacity > ALIGNMENT and not wraps, over_cache)
+    softmax = by_platform(
+        lambda platform: platform.cheap_loops and capacity > ALIGNMENT and not wraps, over_cache
+    )
     return softmax.with_sinks(sinks).mean.reshape(*queries.shape[:3], -1)
 
 
@@ -170,14 +198,20 @@ def _uncached(own: Pair, earlier: Earlier | None) -> Pair:
         keys, values = (jnp.concatenate(pair, axis=2) for pair in zip(pending, own, strict=True))
     # A mask hides a key, but a weight of 0 does not hide a value, so we move a value's NaN into its key.
     finite = jnp.isfinite(values)
-    keys = jnp.where(finite if keys.shape == values.shape else finite.all(-1, keepdims=True), keys, jnp.nan)
+    keys = jnp.where(
+        finite if keys.shape == values.shape else finite.all(-1, keepdims=True), keys, jnp.nan
+    )
     return keys, jnp.where(finite, values, 0)
 
 
 def _platforms_with_kernel(queries: Array, earlier: Earlier, wraps: bool) -> tuple[str, ...]:
     _, values = earlier.cached
     capacity = values.shape[2]
-    if values.dtype.itemsize != 2 or not isinstance(capacity, int) or capacity < _MIN_CAPACITY_ON_TRIAL:
+    if (
+        values.dtype.itemsize != 2
+        or not isinstance(capacity, int)
+        or capacity < _MIN_CAPACITY_ON_TRIAL
+    ):
         return ()
     is_latent = queries.shape[3] != values.shape[3]
     return ("tpu",) if wraps or is_latent else ("tpu", "gpu")
@@ -206,7 +240,14 @@ def _with_kernel(
 
 
 def _examples(
-    queries: Array, own: Pair, mask: Array, earlier: Earlier, sinks: Array | None, *, window: int | None, wraps: bool
+    queries: Array,
+    own: Pair,
+    mask: Array,
+    earlier: Earlier,
+    sinks: Array | None,
+    *,
+    window: int | None,
+    wraps: bool,
 ) -> Iterator[trials.Operands]:
     """Yields random operands with these shapes. The first rows are of usual lengths, and later ones hit each edge."""
     batch, _, tokens, dim = queries.shape
@@ -214,7 +255,9 @@ def _examples(
     random = np.random.default_rng(0)
     # With scores this far apart a few keys make most of a result, so a key that is wrongly seen or missed shows.
     # The queries are rounded to the cache's type already, since a compiler may or may not skip that rounding.
-    queries = trials.noise(jax.ShapeDtypeStruct(queries.shape, own[0].dtype), 3 * dim**-0.5).astype(queries.dtype)
+    queries = trials.noise(jax.ShapeDtypeStruct(queries.shape, own[0].dtype), 3 * dim**-0.5).astype(
+        queries.dtype
+    )
     own, cached, pending, sinks = trials.noise((own, earlier.cached, earlier.pending, sinks))
     itself = np.eye(tokens, mask.shape[2], mask.shape[2] - tokens, dtype=bool)
     mask_of_tree = (random.random(mask.shape) < 0.5) | itself
@@ -228,8 +271,18 @@ def _examples(
         return queries, own, mask_of_tree, Earlier._make(stored), sinks
 
     # A cache doubles when it is full, so its rows are mostly in its second half.
-    yield with_lengths(np.linspace(capacity // 2, capacity, batch + 2, dtype=int)[1:-1], with_padding=False)
-    edges = [0, 1, 3, ALIGNMENT + 1, capacity // 2, capacity, *([capacity + 1, 5 * capacity // 2] if wraps else [])]
+    yield with_lengths(
+        np.linspace(capacity // 2, capacity, batch + 2, dtype=int)[1:-1], with_padding=False
+    )
+    edges = [
+        0,
+        1,
+        3,
+        ALIGNMENT + 1,
+        capacity // 2,
+        capacity,
+        *([capacity + 1, 5 * capacity // 2] if wraps else []),
+    ]
     for start in range(0, len(edges), batch):
         yield with_lengths(np.resize(np.roll(edges, -start), batch), with_padding=True)
 
@@ -244,10 +297,18 @@ def _shardings(sharding: NamedSharding, earlier: Earlier, sinks: Array | None) -
     pair = (sharding, sharding)
     pending = earlier.pending and (split(None, batch, heads),) * 2
     of_earlier = pair, split(batch), split(batch), pending, split()
-    return sharding, pair, split(batch), Earlier._make(of_earlier), None if sinks is None else split(heads)
+    return (
+        sharding,
+        pair,
+        split(batch),
+        Earlier._make(of_earlier),
+        None if sinks is None else split(heads),
+    )
 
 
-def _without_cache(queries: Array, own: Pair, mask: Array, sinks: Array | None, softcap: float | None) -> Array:
+def _without_cache(
+    queries: Array, own: Pair, mask: Array, sinks: Array | None, softcap: float | None
+) -> Array:
     """Takes a long text a block of queries at a time, so that the scores of all pairs of tokens are never held."""
     keys, values = own
 
@@ -257,18 +318,29 @@ def _without_cache(queries: Array, own: Pair, mask: Array, sinks: Array | None, 
         return _softmax((scores, values)).with_sinks(sinks).mean.reshape(*queries.shape[:3], -1)
 
     def blocks(array: Array) -> Array:
-        padded = jnp.pad(array, [(0, 0)] * (array.ndim - 2) + [(0, -tokens % _QUERIES_AT_ONCE), (0, 0)], mode="edge")
-        return jnp.moveaxis(padded.reshape(*array.shape[:-2], -1, _QUERIES_AT_ONCE, array.shape[-1]), -3, 0)
+        padded = jnp.pad(
+            array,
+            [(0, 0)] * (array.ndim - 2) + [(0, -tokens % _QUERIES_AT_ONCE), (0, 0)],
+            mode="edge",
+        )
+        return jnp.moveaxis(
+            padded.reshape(*array.shape[:-2], -1, _QUERIES_AT_ONCE, array.shape[-1]), -3, 0
+        )
 
     if (tokens := queries.shape[2]) <= 2 * _QUERIES_AT_ONCE:
         return of_block(queries, mask)
-    attended = jax.lax.map(jax.checkpoint(lambda block: of_block(*block)), (blocks(queries), blocks(mask)))
-    return jnp.moveaxis(attended, 0, 2).reshape(*queries.shape[:2], -1, values.shape[3])[:, :, :tokens]
+    attended = jax.lax.map(
+        jax.checkpoint(lambda block: of_block(*block)), (blocks(queries), blocks(mask))
+    )
+    return jnp.moveaxis(attended, 0, 2).reshape(*queries.shape[:2], -1, values.shape[3])[
+        :, :, :tokens
+    ]
 
 
 def _scores(grouped: Array, keys: Array, values: Array, *, apart: bool = False) -> Array:
     """Multiplies queries and keys. A latent key's two parts get a product each, since joining them would copy them."""
-    product, dim = functools.partial(_product, "bhqd,bhkd->bhqk", apart=apart), values.shape[3]
+    product = functools.partial(_product, "bhqd,bhkd->bhqk", apart=apart)
+    dim = values.shape[3]
     if grouped.shape[3] == dim:
         return product(grouped, keys)
     return product(grouped[..., :dim], values) + product(grouped[..., dim:], keys)
@@ -281,7 +353,9 @@ def _masked(
 ) -> Float[Array, "batch kv_heads group*tokens keys"]:
     if softcap is not None:
         scores = softcap * jnp.tanh(scores / softcap)
-    return jnp.where(jnp.tile(visible, (1, scores.shape[2] // visible.shape[1], 1))[:, None], scores, -jnp.inf)
+    return jnp.where(
+        jnp.tile(visible, (1, scores.shape[2] // visible.shape[1], 1))[:, None], scores, -jnp.inf
+    )
 
 
 def _softmax(*parts: _Part) -> _Softmax:
@@ -298,9 +372,12 @@ def _product(subscripts: str, computed: Array, stored: Array, *, apart: bool = F
     def in_stored_type(computed: Array, stored: Array) -> Array:
         computed = computed.astype(stored.dtype)
         operands = jax.lax.optimization_barrier(computed) if apart else computed, stored
-        return jnp.einsum(subscripts, *operands, precision=precision(stored), preferred_element_type=jnp.float32)
+        return jnp.einsum(
+            subscripts, *operands, precision=precision(stored), preferred_element_type=jnp.float32
+        )
 
-    def widened(computed: Array, stored: Array) -> Array:  # A CPU has no fast batched product of 16-bit floats.
+    # A CPU has no fast batched product of 16-bit floats.
+    def widened(computed: Array, stored: Array) -> Array:
         return in_stored_type(computed, stored.astype(jnp.float32))
 
     return jax.lax.platform_dependent(computed, stored, cpu=widened, default=in_stored_type)

@@ -38,12 +38,18 @@ class Writes(NamedTuple):
 
 
 def over_tree(
-    state: State, inputs: Inputs, visible: Bool[Array, "batch tokens pending+tokens"], pending: Writes | None = None
+    state: State,
+    inputs: Inputs,
+    visible: Bool[Array, "batch tokens pending+tokens"],
+    pending: Writes | None = None,
 ) -> tuple[Values, Values]:
     """Returns each token's output and delta. A token sees itself and its ancestors, which must all stand before it."""
-    (tokens, group), keys, decays = inputs.decays.shape[2:], inputs.keys, inputs.decays
+    tokens, group = inputs.decays.shape[2:]
+    keys = inputs.keys
+    decays = inputs.decays
     if pending is not None:
-        keys, decays = jnp.concatenate([pending.keys, keys], 2), jnp.concatenate([pending.decays, decays], 2)
+        keys = jnp.concatenate([pending.keys, keys], 2)
+        decays = jnp.concatenate([pending.decays, decays], 2)
     # The shape is [batch, heads, group, tokens, seen].
     on_path = jnp.where(visible[:, None, None], decays.swapaxes(2, 3)[:, :, :, None], 0)
     fading = jnp.where(visible[:, None, None], jnp.exp(_sums_after(on_path)), 0)
@@ -52,12 +58,16 @@ def over_tree(
     readers = jnp.stack([inputs.keys, inputs.queries], 2)
     weights = _einsum("bhrtd,bhsd->bhrts", readers, keys)[:, :, :, None] * fading[:, :, None]
     read = (
-        _by_group(_einsum("bhrtd,bhdv->bhrtv", readers, state), group) * jnp.exp(on_path.sum(-1))[:, :, None, ..., None]
+        _by_group(_einsum("bhrtd,bhdv->bhrtv", readers, state), group)
+        * jnp.exp(on_path.sum(-1))[:, :, None, ..., None]
     )
     if pending is not None:
-        read += _einsum("bhrgts,bhgsv->bhrgtv", weights[..., :-tokens], _by_group(pending.deltas, group))
+        read += _einsum(
+            "bhrgts,bhgsv->bhrgtv", weights[..., :-tokens], _by_group(pending.deltas, group)
+        )
 
-    strengths, own = _by_group(inputs.strengths, group), weights[..., -tokens:]
+    strengths = _by_group(inputs.strengths, group)
+    own = weights[..., -tokens:]
     wanted = strengths * (_by_group(inputs.values, group) - read[:, :, 0])
     deltas = _einsum("bhgts,bhgsv->bhgtv", _inverse(strengths * own[:, :, 0]), wanted)
     outputs = read[:, :, 1] + _einsum("bhgts,bhgsv->bhgtv", own[:, :, 1], deltas)
@@ -79,7 +89,9 @@ def over_text(state: State, inputs: Inputs) -> tuple[Values, Values]:
         return advanced(state, Writes(chunk.keys, deltas, chunk.decays)), (outputs, deltas)
 
     _, found = jax.lax.scan(jax.checkpoint(step), state, jax.tree.map(chunks, inputs))
-    return jax.tree.map(lambda a: jnp.moveaxis(a, 0, 2).reshape(batch, heads, -1, a.shape[-1])[:, :, :tokens], found)
+    return jax.tree.map(
+        lambda a: jnp.moveaxis(a, 0, 2).reshape(batch, heads, -1, a.shape[-1])[:, :, :tokens], found
+    )
 
 
 def advanced(state: State, writes: Writes) -> State:
@@ -87,7 +99,9 @@ def advanced(state: State, writes: Writes) -> State:
     decays = writes.decays.swapaxes(-1, -2)
     spread = functools.partial(jnp.repeat, repeats=state.shape[-1] // decays.shape[-2], axis=-1)
     faded = writes.deltas * spread(jnp.exp(_sums_after(decays)).swapaxes(-1, -2))
-    return state * spread(jnp.exp(decays.sum(-1)))[..., None, :] + _einsum("...td,...tv->...dv", writes.keys, faded)
+    return state * spread(jnp.exp(decays.sum(-1)))[..., None, :] + _einsum(
+        "...td,...tv->...dv", writes.keys, faded
+    )
 
 
 def _sums_after(terms: Float[Array, "*leading tokens"]) -> Float[Array, "*leading tokens"]:

@@ -97,16 +97,26 @@ def _winner(
     types: Sequence[Any] = context.avals_in
     if any(each.dtype.itemsize == 8 for each in types):  # Kernels are traced without 64-bit types.
         return None
-    shapes = jax.tree.unflatten(structure, [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in types])
+    shapes = jax.tree.unflatten(
+        structure, [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in types]
+    )
     if _is_alone(module) or _is_in_shard_map(module):
         return kernel.run if trials.wins(kernel, shapes, device) else None
     if kernel.shardings is None:
         return None
-    shards = jax.tree.map(lambda whole, by: whole.update(shape=by.shard_shape(whole.shape)), shapes, kernel.shardings)
+    shards = jax.tree.map(
+        lambda whole, by: whole.update(shape=by.shard_shape(whole.shape)), shapes, kernel.shardings
+    )
     if not trials.wins(kernel, shards, device):
         return None
     specs = jax.tree.map(lambda sharding: sharding.spec, kernel.shardings)
-    return jax.shard_map(kernel.run, mesh=kernel.shardings[0].mesh, in_specs=specs, out_specs=specs[0], check_vma=False)
+    return jax.shard_map(
+        kernel.run,
+        mesh=kernel.shardings[0].mesh,
+        in_specs=specs,
+        out_specs=specs[0],
+        check_vma=False,
+    )
 
 
 def _is_alone(module: mlir.ModuleContext) -> bool:
@@ -119,23 +129,33 @@ def _is_in_shard_map(module: mlir.ModuleContext) -> bool:
     return hasattr(axes, "manual_axes") and set(axes.manual_axes) == set(axes.mesh.axis_names)
 
 
-def _differentiate(primals: Sequence[Array], tangents: Sequence[Any], **forms: Any) -> tuple[Array, Array]:
-    moving = {index: tangent for index, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)}
+def _differentiate(
+    primals: Sequence[Array], tangents: Sequence[Any], **forms: Any
+) -> tuple[Array, Array]:
+    moving = {
+        index: tangent for index, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)
+    }
     if forms["transposed"] and list(moving) == [0]:
         return _kernel.bind(*primals, **forms), _kernel.bind(moving[0], *primals[1:], **forms)
 
     def of_moving(moved: dict[int, Array]) -> Array:
-        return forms["portable"](*(moved.get(index, primal) for index, primal in enumerate(primals)))
+        return forms["portable"](
+            *(moved.get(index, primal) for index, primal in enumerate(primals))
+        )
 
     return jax.jvp(of_moving, ({index: primals[index] for index in moving},), (moving,))
 
 
-def _transpose(cotangent: Any, first: ad.UndefinedPrimal, *others: Array, **forms: Any) -> list[Array | None]:
+def _transpose(
+    cotangent: Any, first: ad.UndefinedPrimal, *others: Array, **forms: Any
+) -> list[Array | None]:
     gradient = forms["transposed"](ad.instantiate_zeros(cotangent), *others)
     return [gradient.astype(first.aval.dtype), *[None] * len(others)]
 
 
-def _batch(_: object, operands: Sequence[Array], axes: Sequence[int | None], **forms: Any) -> tuple[Array, int | None]:
+def _batch(
+    _: object, operands: Sequence[Array], axes: Sequence[int | None], **forms: Any
+) -> tuple[Array, int | None]:
     if all(axis is None for axis in axes):
         return _kernel.bind(*operands, **forms), None
     return jax.vmap(forms["portable"], tuple(axes))(*operands), 0

@@ -76,7 +76,9 @@ def grouped_product(
     scales: Float[Array, "experts out groups"] | None = None,
 ) -> Float[Array, "rows out"]:
     """Multiplies each expert's `counts` rows by its matrix, which holds codes if there are `scales`."""
-    product = functools.partial(tokamax.ragged_dot, inputs, group_sizes=counts, implementation=_RAGGED_DOT)
+    product = functools.partial(
+        tokamax.ragged_dot, inputs, group_sizes=counts, implementation=_RAGGED_DOT
+    )
     if scales is None:
         return product(matrices.mT, preferred_element_type=jnp.float32)
     # The kernel for codes writes only 16 bits.

@@ -31,7 +31,9 @@ def grouped_linear(
     if isinstance(weight, Quantized) and weight.order is not None:
         inputs = jnp.take_along_axis(inputs, weight.order[experts, 0], axis=1)
     native = _native if has_native_product(weight) else _by_blocks
-    kernel = trials.Kernel(name="experts", platform="gpu", run=_gpu_grouped, twin=_by_blocks, examples=_examples)
+    kernel = trials.Kernel(
+        name="experts", platform="gpu", run=_gpu_grouped, twin=_by_blocks, examples=_examples
+    )
     kernels = [kernel] if _suits_gpu_kernel(inputs, weight) else []
     return native_or(_by_blocks, native, inputs, experts, weight, on_tpu=_ragged, on_trial=kernels)
 
@@ -47,10 +49,16 @@ def linear_by_head(
 
     def as_experts(inputs: Array, weight: Array) -> Array:
         batch, heads, tokens, width = inputs.shape
-        rows = _native(inputs.swapaxes(0, 1).reshape(-1, width), jnp.arange(heads).repeat(batch * tokens), weight)
+        rows = _native(
+            inputs.swapaxes(0, 1).reshape(-1, width),
+            jnp.arange(heads).repeat(batch * tokens),
+            weight,
+        )
         return rows.reshape(heads, batch, tokens, -1).swapaxes(0, 1)
 
-    return native_or(portable, as_experts if has_native_product(weight) else portable, inputs, weight)
+    return native_or(
+        portable, as_experts if has_native_product(weight) else portable, inputs, weight
+    )
 
 
 def _native(inputs: Array, experts: Array, weight: Matrices) -> Array:
@@ -62,14 +70,20 @@ def _ragged(inputs: Array, experts: Array, weight: Matrices) -> Array:
         return _by_blocks(inputs, experts, weight)
     over = jax.lax.RaggedDotDimensionNumbers((((1,), (2,)), ((), ())), [0], [0])
     operands = inputs.astype(weight.dtype), weight, _counts(experts, len(weight))
-    return jax.lax.ragged_dot_general(*operands, over, precision(weight), preferred_element_type=jnp.float32)
+    return jax.lax.ragged_dot_general(
+        *operands, over, precision(weight), preferred_element_type=jnp.float32
+    )
 
 
 def _suits_gpu_kernel(inputs: Array, weight: Matrices) -> bool:
     if isinstance(weight, Quantized):
         return is_fusable(weight) and weight.shape[-1] // weight.groups % 128 == 0
     # The library transposes all the experts' floats. For a few rows, copying only the chosen experts moves less.
-    return weight.dtype.itemsize == 2 and isinstance(inputs.shape[0], int) and len(inputs) >= len(weight)
+    return (
+        weight.dtype.itemsize == 2
+        and isinstance(inputs.shape[0], int)
+        and len(inputs) >= len(weight)
+    )
 
 
 def _gpu_grouped(inputs: Array, experts: Array, weight: Matrices) -> Array:
@@ -84,7 +98,9 @@ def _gpu_grouped(inputs: Array, experts: Array, weight: Matrices) -> Array:
     outputs = gpu.grouped_product(inputs, counts, weight.codes, scales.astype(inputs.dtype))
     if offsets is None:
         return outputs
-    return outputs - _by_blocks(group_sums(inputs, weight.groups), experts, offsets.astype(inputs.dtype))
+    return outputs - _by_blocks(
+        group_sums(inputs, weight.groups), experts, offsets.astype(inputs.dtype)
+    )
 
 
 def _examples(inputs: Array, experts: Array, weight: Matrices) -> Iterator[trials.Operands]:
@@ -99,27 +115,39 @@ def _examples(inputs: Array, experts: Array, weight: Matrices) -> Iterator[trial
 
 def _by_blocks(inputs: Array, experts: Array, weight: Matrices) -> Array:
     """Pads each expert's rows to equal blocks, since off a TPU `ragged_dot` gives every row to every expert."""
-    rows, count, dtype = len(inputs), weight.shape[0], weight.dtype
+    rows = len(inputs)
+    count = weight.shape[0]
+    dtype = weight.dtype
     size = -(-rows // count)
-    blocks, counts = (rows + min(rows, count) * (size - 1)) // size, _counts(experts, count)
+    blocks = (rows + min(rows, count) * (size - 1)) // size
+    counts = _counts(experts, count)
     padding = -counts % size
     places = jnp.arange(rows) + (jnp.cumsum(padding) - padding)[experts]
-    laid_out = jnp.zeros((blocks * size, inputs.shape[1]), dtype).at[places].set(inputs.astype(dtype))
+    laid_out = (
+        jnp.zeros((blocks * size, inputs.shape[1]), dtype).at[places].set(inputs.astype(dtype))
+    )
     owners = jnp.zeros(blocks, experts.dtype).at[places // size].set(experts)
 
     chosen = jax.tree.map(lambda array: array[owners], weight)
     matrices, factor = widened(chosen) if isinstance(chosen, Quantized) else (chosen, None)
     outputs = _batched("bri,boi->bro", laid_out.reshape(blocks, size, -1), matrices)
-    return (outputs if factor is None else outputs * factor[:, None]).reshape(blocks * size, -1)[places]
+    return (outputs if factor is None else outputs * factor[:, None]).reshape(blocks * size, -1)[
+        places
+    ]
 
 
 def _batched(subscripts: str, inputs: Array, matrices: Array) -> Array:
     def product(inputs: Array, matrices: Array) -> Array:
         return jnp.einsum(
-            subscripts, inputs, matrices, precision=precision(matrices), preferred_element_type=jnp.float32
+            subscripts,
+            inputs,
+            matrices,
+            precision=precision(matrices),
+            preferred_element_type=jnp.float32,
         )
 
-    def in_float32(*operands: Array) -> Array:  # A CPU has no fast batched product of 16-bit floats.
+    # A CPU has no fast batched product of 16-bit floats.
+    def in_float32(*operands: Array) -> Array:
         return product(*(operand.astype(jnp.float32) for operand in operands))
 
     return jax.lax.platform_dependent(inputs, matrices, cpu=in_float32, default=product)

@@ -37,11 +37,15 @@ def _is_one_cpu(devices: Sequence[Device]) -> bool:
     return len(devices) == 1 and devices[0].platform == "cpu"
 
 
-def fastest_dtype(devices: Sequence[Device], stored: str, parameters: int, *, overflows_float16: bool) -> str:
+def fastest_dtype(
+    devices: Sequence[Device], stored: str, parameters: int, *, overflows_float16: bool
+) -> str:
     """Chooses the dtype that `"auto"` means, for a checkpoint of that many `parameters` in the dtype `stored`."""
     device = devices[0]
     if device.platform == "cpu":
-        if (stored == "bfloat16" or (stored == "float16" and not overflows_float16)) and expects_native(devices):
+        if (
+            stored == "bfloat16" or (stored == "float16" and not overflows_float16)
+        ) and expects_native(devices):
             return stored
         return "float32" if 4 * parameters < 0.75 * host_memory() else "bfloat16"
     if device.platform == "gpu":
@@ -88,7 +92,9 @@ def peak_memory(devices: Sequence[Device]) -> int:
         return psutil.Process().memory_info().peak_wset
     import resource  # Windows lacks this module.
 
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )
 
 
 def description(devices: Sequence[Device]) -> str:
@@ -97,7 +103,9 @@ def description(devices: Sequence[Device]) -> str:
         return f"{len(devices)} x {devices[0].device_kind}"
     info = cpu_info()
     flags = info.get("flags", "").split()
-    vectors = next((name for name in ("avx512_bf16", "avx512f", "avx2") if name in flags), platform.machine())
+    vectors = next(
+        (name for name in ("avx512_bf16", "avx512f", "avx2") if name in flags), platform.machine()
+    )
     # Virtual machines give several generations of a processor one name.
     generation = [f"{key} {info[key]}" for key in ("cpu family", "model") if key in info]
     name = info.get("model name") or platform.processor()
@@ -111,7 +119,9 @@ def host_memory() -> int:
 
 def free_host_memory() -> int:
     """Returns the bytes of main memory that this process can still take."""
-    return min([psutil.virtual_memory().available, *(limit - used for limit, used in _container_limits())])
+    return min(
+        [psutil.virtual_memory().available, *(limit - used for limit, used in _container_limits())]
+    )
 
 
 def _container_limits(root: Path = Path("/")) -> Iterator[tuple[int, int]]:
@@ -124,9 +134,12 @@ def _container_limits(root: Path = Path("/")) -> Iterator[tuple[int, int]]:
         limit, usage, droppable = _CGROUP_FILES[controller]
         for level in (Path(group), *Path(group).parents):
             folder = root / "sys/fs/cgroup" / controller / level.relative_to("/")
-            with contextlib.suppress(OSError, ValueError):  # The file may be hidden, or state no limit.
+            # The file may be hidden, or state no limit.
+            with contextlib.suppress(OSError, ValueError):
                 counts = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-                files = sum(int(counts.get(droppable.format(kind), 0)) for kind in ("active", "inactive"))
+                files = sum(
+                    int(counts.get(droppable.format(kind), 0)) for kind in ("active", "inactive")
+                )
                 yield int((folder / limit).read_text()), int((folder / usage).read_text()) - files
 
 

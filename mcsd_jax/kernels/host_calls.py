@@ -24,7 +24,9 @@ def call_host(function: OnHost, result: jax.ShapeDtypeStruct, *operands: Array) 
 
     On a mesh it is called once, with whole arrays, which it must not keep.
     """
-    return _host_call.bind(*operands, function=function, result=jax.core.ShapedArray(result.shape, result.dtype))
+    return _host_call.bind(
+        *operands, function=function, result=jax.core.ShapedArray(result.shape, result.dtype)
+    )
 
 
 def _result_and_effects(*_: object, result: jax.core.ShapedArray, **__: object) -> tuple[Any, Any]:
@@ -38,7 +40,9 @@ def _call_at_once(*operands: Array, function: OnHost, **_: object) -> Array:
 
 def _lower(context: mlir.LoweringRuleContext, *operands: Any, function: OnHost, **_: object) -> Any:
     # JAX has no public name for the sharding that runs an operation on a mesh's first device alone.
-    sharding = callback._callback_op_sharding(context.module_context.axis_context, None, context.avals_out)
+    sharding = callback._callback_op_sharding(
+        context.module_context.axis_context, None, context.avals_out
+    )
     results, _token, _kept_alive = mlir.emit_python_callback(
         context,
         lambda *arrays: (function(*arrays),),

@@ -31,7 +31,14 @@ FLAGS = (
     *("-std=c++17", "-O2", "-ftree-vectorize", "-fvisibility-inlines-hidden", "-pthread"),
     *("-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math"),
 )
-_TARGETS = ("mcsd_linear", "mcsd_quantized_linear", "mcsd_norm", "mcsd_attention", "mcsd_write", "mcsd_write_around")
+_TARGETS = (
+    "mcsd_linear",
+    "mcsd_quantized_linear",
+    "mcsd_norm",
+    "mcsd_attention",
+    "mcsd_write",
+    "mcsd_write_around",
+)
 _LOADING = threading.Lock()
 
 
@@ -74,10 +81,16 @@ def _loaded() -> str | None:
 
 
 def _load() -> str:
-    this_processor = "-mcpu=native" if platform.machine() in ("arm64", "aarch64") else "-march=native"
+    this_processor = (
+        "-mcpu=native" if platform.machine() in ("arm64", "aarch64") else "-march=native"
+    )
     compiler = [*_compiler(), *FLAGS, this_processor]
     # The compiler's macros name its version and the processor's features: machines may share a home folder.
-    parts = [jaxlib.__version__, *compiler, *sorted(_run(*compiler, "-dM", "-E", "-x", "c++", os.devnull).splitlines())]
+    parts = [
+        jaxlib.__version__,
+        *compiler,
+        *sorted(_run(*compiler, "-dM", "-E", "-x", "c++", os.devnull).splitlines()),
+    ]
     parts += [path.read_text() for path in sorted(SOURCES.iterdir())]
     name = hashlib.sha256("\n".join(parts).encode()).hexdigest()[:16]
     folder = cache_folder("kernels")
@@ -87,7 +100,9 @@ def _load() -> str:
     except OSError:  # The library is not built yet, or is damaged.
         library = _build(compiler, kept)
     for target in _TARGETS:
-        jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(getattr(library, target)), platform="cpu")
+        jax.ffi.register_ffi_target(
+            target, jax.ffi.pycapsule(getattr(library, target)), platform="cpu"
+        )
     return name
 
 
@@ -103,13 +118,29 @@ def _build(compiler: list[str], keep: Path | None) -> ctypes.CDLL:
     say("compiling the kernels for this processor")
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         built = Path(scratch, "kernels.so")
-        _run(*compiler, "-shared", "-fPIC", "-isystem", jax.ffi.include_dir(), SOURCES / "handlers.cc", "-o", built)
+        _run(
+            *compiler,
+            "-shared",
+            "-fPIC",
+            "-isystem",
+            jax.ffi.include_dir(),
+            SOURCES / "handlers.cc",
+            "-o",
+            built,
+        )
         code = built.read_bytes()
-        if keep and source.is_unchanged() and write_cached(keep, code + hashlib.sha256(code).digest()):
-            with contextlib.suppress(OSError):  # Either folder may be on a disk that forbids running code.
+        if (
+            keep
+            and source.is_unchanged()
+            and write_cached(keep, code + hashlib.sha256(code).digest())
+        ):
+            # Either folder may be on a disk that forbids running code.
+            with contextlib.suppress(OSError):
                 return ctypes.CDLL(str(keep))
         return ctypes.CDLL(str(built))
 
 
 def _run(*command: str | Path) -> str:
-    return subprocess.run(command, check=True, capture_output=True, text=True, errors="replace").stdout
+    return subprocess.run(
+        command, check=True, capture_output=True, text=True, errors="replace"
+    ).stdout

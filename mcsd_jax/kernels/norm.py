@@ -32,7 +32,9 @@ def rms_norm(
 
     def custom_call(x: Array, weight: Array) -> Array:
         call = jax.ffi.ffi_call("mcsd_norm", jax.ShapeDtypeStruct(x.shape, x.dtype))
-        return call(x, weight, epsilon=np.float32(epsilon), offset=np.float32(offset), centred=centred)
+        return call(
+            x, weight, epsilon=np.float32(epsilon), offset=np.float32(offset), centred=centred
+        )
 
     x = x.astype(jnp.float32)
     if weight is None:

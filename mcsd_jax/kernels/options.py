@@ -29,8 +29,12 @@ def compiler_options(model: PyTree) -> Options:
     It is empty unless the model has quantised weights on a GPU. Without the options the results are the same, but a
     tree is scored more slowly. For a target and a draft, pass both in a tuple.
     """
-    weights = [leaf for leaf in jax.tree.leaves(model, is_leaf=_is_quantized) if _is_quantized(leaf)]
-    sharding = next((getattr(weight.codes, "sharding", None) for weight in weights if is_fusable(weight)), None)
+    weights = [
+        leaf for leaf in jax.tree.leaves(model, is_leaf=_is_quantized) if _is_quantized(leaf)
+    ]
+    sharding = next(
+        (getattr(weight.codes, "sharding", None) for weight in weights if is_fusable(weight)), None
+    )
     if sharding is None or jaxlib.version.__version_info__ < _FIRST_JAXLIB:
         return {}
     return dict(_FUSING_QUANTIZED) if hardware.has_triton(next(iter(sharding.device_set))) else {}

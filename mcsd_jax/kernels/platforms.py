@@ -17,8 +17,10 @@ from mcsd_jax.kernels.hardware import Device
 Choice = TypeVar("Choice")
 PyTree = TypeVar("PyTree")
 
-ALIGNMENT = 128  # This many cache positions fill a TPU's lanes, and a whole number of a GPU's tiles.
-_FIRST_STAGE = 2048  # For each row, reading this many positions costs an 8B model a fiftieth of reading its weights.
+# This many cache positions fill a TPU's lanes, and a whole number of a GPU's tiles.
+ALIGNMENT = 128
+# For each row, reading this many positions costs an 8B model a fiftieth of reading its weights.
+_FIRST_STAGE = 2048
 
 
 def aligned(positions: int) -> int:
@@ -43,7 +45,7 @@ class Platform:
         planned_depth: the most levels of an automatic tree. On a CPU even unused levels cost time, which is not priced.
         usual_context: the tokens in a row to plan for, when the prompts are not known yet.
         threshold_bits: the bits that each pass settles, in the search for a top-k or top-p threshold.
-        lanes: the prompts that are prefilled side by side, to refill the slots of a batch.
+        prefill_rows: the prompts that are prefilled side by side, to refill the slots of a batch.
         default_batch: the prompts that a pipeline decodes at once on each device.
         trains_in_bfloat16: whether products and their gradients are faster in bfloat16 than in float32.
         holds_int4: whether 4-bit codes are held as int4, and not as two nibbles in a byte.
@@ -63,7 +65,7 @@ class Platform:
     planned_depth: int
     usual_context: int
     threshold_bits: int
-    lanes: int
+    prefill_rows: int
     default_batch: int
     trains_in_bfloat16: bool
     holds_int4: bool
@@ -87,7 +89,10 @@ class Platform:
 
 def _doubling(first: int, last: int) -> list[int]:
     """Returns sizes that double up to `last`. Each costs a compilation, so one that is near `last` is left out."""
-    return [*(size for times in range(last.bit_length()) if 3 * (size := first << times) <= 2 * last), last]
+    return [
+        *(size for times in range(last.bit_length()) if 3 * (size := first << times) <= 2 * last),
+        last,
+    ]
 
 
 CPU = Platform(
@@ -105,7 +110,7 @@ CPU = Platform(
     planned_depth=8,
     usual_context=128,
     threshold_bits=1,
-    lanes=1,
+    prefill_rows=1,
     default_batch=4,
     trains_in_bfloat16=False,
     holds_int4=False,
@@ -126,7 +131,7 @@ ACCELERATOR = Platform(
     planned_depth=64,
     usual_context=1024,
     threshold_bits=4,
-    lanes=8,
+    prefill_rows=8,
     default_batch=16,
     trains_in_bfloat16=True,
     holds_int4=True,
@@ -137,16 +142,25 @@ def every() -> tuple[Platform, Platform]:
     return CPU, ACCELERATOR
 
 
-def by_platform(choose: Callable[[Platform], Choice], function: Callable[[Choice], PyTree]) -> PyTree:
+def by_platform(
+    choose: Callable[[Platform], Choice], function: Callable[[Choice], PyTree]
+) -> PyTree:
     """Returns `function(choose(platform))`. Each choice is traced, and only the platform's own is compiled."""
     for_cpu, for_others = map(choose, every())
     if for_cpu == for_others:
         return function(for_cpu)
-    return jax.lax.platform_dependent(cpu=lambda: function(for_cpu), default=lambda: function(for_others))
+    return jax.lax.platform_dependent(
+        cpu=lambda: function(for_cpu), default=lambda: function(for_others)
+    )
 
 
 def repeat(
-    step: Callable[[Array, PyTree], PyTree], state: PyTree, *, most: int, needed: Array | None = None, unroll: int = 4
+    step: Callable[[Array, PyTree], PyTree],
+    state: PyTree,
+    *,
+    most: int,
+    needed: Array | None = None,
+    unroll: int = 4,
 ) -> PyTree:
     """Runs `step` `most` times, or only `needed` times where that is faster. Spare steps must do no harm.
 

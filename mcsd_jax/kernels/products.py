@@ -17,15 +17,20 @@ from mcsd_jax.kernels.slots import pick
 
 Matrices = Float[Array, "*out in"] | Quantized
 
-_MOST_WIDENED, _PARTS = 2**27, 8  # An output layer is widened in parts, since as floats it can take a gigabyte.
-_FEW_TOKENS = 4  # Up to this many, widening the weight for each token should cost less than writing it out as floats.
-WEIGHT_SCALE = 0.02  # Random weights of this scale stay within float16, even times a code and a second factor.
+# An output layer is widened in parts, since as floats it can take a gigabyte.
+_MOST_WIDENED, _PARTS = 2**27, 8
+# Up to this many, widening the weight for each token should cost less than writing it out as floats.
+_FEW_TOKENS = 4
+# Random weights of this scale stay within float16, even times a code and a second factor.
+WEIGHT_SCALE = 0.02
 _LANES = 128
 _MAX_ROWS_ON_TPU = 1024  # Its kernel multiplies a row for each token and each group in 128 columns.
 
 
 @functools.partial(jax.jit, inline=True)
-def linear(inputs: Float[Array, "batch tokens in"], weight: Matrices) -> Float[Array, "batch tokens *out"]:
+def linear(
+    inputs: Float[Array, "batch tokens in"], weight: Matrices
+) -> Float[Array, "batch tokens *out"]:
     """Returns `inputs @ weight.T`. Each token's inputs may be rounded to the weight's `dtype`.
 
     On a CPU, a quantised weight whose `dtype` has 16 bits meets inputs that are rounded to 8 bits, 32 at a time.
@@ -34,7 +39,11 @@ def linear(inputs: Float[Array, "batch tokens in"], weight: Matrices) -> Float[A
         inputs = inputs[..., weight.order[0]]
     if isinstance(weight, Quantized) and _suits_tpu_kernel(inputs, weight):
         kernel = trials.Kernel(
-            name="quantised products", platform="tpu", run=_tpu_linear, twin=_portable_linear, examples=_examples
+            name="quantised products",
+            platform="tpu",
+            run=_tpu_linear,
+            twin=_portable_linear,
+            examples=_examples,
         )
         return native_or(_portable_linear, _portable_linear, inputs, weight, on_trial=[kernel])
     if not has_native_product(weight):
@@ -47,7 +56,11 @@ def linear(inputs: Float[Array, "batch tokens in"], weight: Matrices) -> Float[A
 @functools.partial(jax.jit, inline=True)
 def look_up(table: Matrices, indices: Int[Array, "*shape"]) -> Float[Array, "*shape in"]:
     """Returns some rows of a single matrix."""
-    return table.take(indices).dequantized() if isinstance(table, Quantized) else _look_up(table, indices)
+    return (
+        table.take(indices).dequantized()
+        if isinstance(table, Quantized)
+        else _look_up(table, indices)
+    )
 
 
 def precision(operand: Array) -> jax.lax.Precision | None:
@@ -67,7 +80,8 @@ def native_product(
     operands = inputs.astype(jnp.float32), experts.astype(jnp.int32)
     if not isinstance(weight, Quantized):
         return jax.ffi.ffi_call("mcsd_linear", outputs)(*operands, weight)
-    absent, coding = [jnp.zeros(0, jnp.float32)] * 2, weight.coding
+    absent = [jnp.zeros(0, jnp.float32)] * 2
+    coding = weight.coding
     return jax.ffi.ffi_call("mcsd_quantized_linear", outputs)(
         *operands,
         weight.codes,
@@ -94,23 +108,33 @@ def widened(weight: Quantized) -> tuple[Float[Array, "*out in"], Float[Array, "*
 def _native_linear(inputs: Array, weight: Matrices) -> Array:
     *stack, rows, width = weight.shape
     padded = rows + (weight.padding if isinstance(weight, Quantized) and stack else 0)
-    outputs = native_product(inputs.reshape(-1, width), jnp.zeros(0), weight, math.prod(stack) * padded)
+    outputs = native_product(
+        inputs.reshape(-1, width), jnp.zeros(0), weight, math.prod(stack) * padded
+    )
     return outputs.reshape(*inputs.shape[:-1], *stack, padded)[..., :rows]
 
 
 def _portable_linear(inputs: Array, weight: Matrices) -> Array:
     if not isinstance(weight, Quantized):
-        return jax.lax.platform_dependent(inputs.astype(weight.dtype), weight, cpu=_weight_first, default=_product)
+        return jax.lax.platform_dependent(
+            inputs.astype(weight.dtype), weight, cpu=_weight_first, default=_product
+        )
 
     def on_cpu(inputs: Array, weight: Quantized) -> Array:
-        return _widened_product(inputs, dataclasses.replace(weight, codes=_after(inputs, weight.codes)), _weight_first)
+        return _widened_product(
+            inputs, dataclasses.replace(weight, codes=_after(inputs, weight.codes)), _weight_first
+        )
 
     # Any GPU fuses groups' scales into a sum of products. A product on its tensor cores needs `compiler_options`.
     is_few = math.prod(inputs.shape[:-1]) <= _FEW_TOKENS and not _scales_whole_rows(weight)
-    on_gpu = _summed_products if is_few else _fusable_product if is_fusable(weight) else _widened_product
+    on_gpu = (
+        _summed_products if is_few else _fusable_product if is_fusable(weight) else _widened_product
+    )
     # The barrier keeps the widening inside a loop. Hoisted, it would keep a copy of the whole model as floats.
     operands = jax.lax.optimization_barrier((inputs.astype(weight.dtype), weight))
-    return jax.lax.platform_dependent(*operands, cpu=on_cpu, cuda=on_gpu, rocm=on_gpu, default=_widened_product)
+    return jax.lax.platform_dependent(
+        *operands, cpu=on_cpu, cuda=on_gpu, rocm=on_gpu, default=_widened_product
+    )
 
 
 def _transposed_linear(cotangent: Float[Array, "batch tokens *out"], weight: Matrices) -> Array:
@@ -119,8 +143,13 @@ def _transposed_linear(cotangent: Float[Array, "batch tokens *out"], weight: Mat
         codes = _after(cotangent.reshape(1, 1, -1), weight.codes)
         weight, factor = widened(dataclasses.replace(weight, codes=codes))
         cotangent = cotangent if factor is None else cotangent * factor
-    over = (tuple(range(cotangent.ndim))[1 - weight.ndim :], tuple(range(weight.ndim - 1))), ((), ())
-    return jax.lax.dot_general(cotangent.astype(weight.dtype), weight, over, preferred_element_type=jnp.float32)
+    over = (
+        (tuple(range(cotangent.ndim))[1 - weight.ndim :], tuple(range(weight.ndim - 1))),
+        ((), ()),
+    )
+    return jax.lax.dot_general(
+        cotangent.astype(weight.dtype), weight, over, preferred_element_type=jnp.float32
+    )
 
 
 def is_fusable(weight: Quantized) -> bool:
@@ -132,7 +161,10 @@ def is_fusable(weight: Quantized) -> bool:
 def _fusable_product(inputs: Array, weight: Quantized) -> Array:
     """Keeps to the one pattern that XLA fuses: signed codes times scales of the inputs' dtype, and no offset."""
     scales, offsets = weight.by_group()
-    if len(weight.scales) == 1 and (weight.scales[0].dtype, weight.scales[0].shape) == (inputs.dtype, scales.shape):
+    if len(weight.scales) == 1 and (weight.scales[0].dtype, weight.scales[0].shape) == (
+        inputs.dtype,
+        scales.shape,
+    ):
         scales = weight.scales[0]
     else:  # The barrier keeps this arithmetic out of the product.
         scales = jax.lax.optimization_barrier(scales.astype(inputs.dtype))
@@ -149,7 +181,11 @@ def _less_offsets(outputs: Array, inputs: Array, offsets: Array | None) -> Array
 
 def group_sums(inputs: Float[Array, "*tokens in"], groups: int) -> Float[Array, "*tokens groups"]:
     """Returns what each group's offset is multiplied by: the sum of the group's inputs."""
-    return inputs.reshape(*inputs.shape[:-1], groups, -1).sum(-1, dtype=jnp.float32).astype(inputs.dtype)
+    return (
+        inputs.reshape(*inputs.shape[:-1], groups, -1)
+        .sum(-1, dtype=jnp.float32)
+        .astype(inputs.dtype)
+    )
 
 
 def _suits_tpu_kernel(inputs: Array, weight: Quantized) -> bool:
@@ -166,7 +202,10 @@ def _tpu_linear(inputs: Array, weight: Quantized) -> Array:
     # The barrier keeps the scales' arithmetic inside a loop. Hoisted, it would keep a copy of all the model's scales.
     inputs, weight = jax.lax.optimization_barrier((inputs.astype(weight.dtype), weight))
     scales, offsets = weight.by_group()
-    matrices = (array.reshape(-1, array.shape[-1]) for array in (inputs, weight.codes, scales.astype(inputs.dtype)))
+    matrices = (
+        array.reshape(-1, array.shape[-1])
+        for array in (inputs, weight.codes, scales.astype(inputs.dtype))
+    )
     outputs = tpu.scaled_product(*matrices).reshape(*inputs.shape[:-1], *weight.shape[:-1])
     return _less_offsets(outputs, inputs, offsets)
 
@@ -179,25 +218,34 @@ def _scales_whole_rows(weight: Quantized) -> bool:
     return weight.groups == 1 and not weight.offsets and len(weight.scales) == 1
 
 
-def _widened_product(inputs: Array, weight: Quantized, product: Callable[[Array, Array], Array] | None = None) -> Array:
+def _widened_product(
+    inputs: Array, weight: Quantized, product: Callable[[Array, Array], Array] | None = None
+) -> Array:
     parts = math.gcd(weight.shape[0], _PARTS) if math.prod(weight.shape) > _MOST_WIDENED else 1
     if parts > 1 and weight.ndim == 2 and weight.panel == 1 and not _scales_whole_rows(weight):
         # Each part has every few rows, so that a mesh which splits the rows splits every part alike.
         by_part = jax.tree.map(
-            lambda array: array.reshape(-1, parts, array.shape[-1]), dataclasses.replace(weight, order=None)
+            lambda array: array.reshape(-1, parts, array.shape[-1]),
+            dataclasses.replace(weight, order=None),
         )
 
         def of_part(part: Array) -> Array:
-            return (product or _product)(inputs, widened(jax.tree.map(lambda array: array[:, part], by_part))[0])
+            return (product or _product)(
+                inputs, widened(jax.tree.map(lambda array: array[:, part], by_part))[0]
+            )
 
-        return jnp.moveaxis(jax.lax.map(of_part, jnp.arange(parts)), 0, -1).reshape(*inputs.shape[:-1], -1)
+        return jnp.moveaxis(jax.lax.map(of_part, jnp.arange(parts)), 0, -1).reshape(
+            *inputs.shape[:-1], -1
+        )
     matrices, factor = widened(weight)
     outputs = (product or _product)(inputs, matrices)
     return outputs if factor is None else outputs * factor
 
 
 def _summed_products(inputs: Array, weight: Quantized) -> Array:
-    return (jnp.expand_dims(inputs.astype(jnp.float32), range(2, 1 + weight.ndim)) * weight.floats()).sum(-1)
+    return (
+        jnp.expand_dims(inputs.astype(jnp.float32), range(2, 1 + weight.ndim)) * weight.floats()
+    ).sum(-1)
 
 
 def _after(inputs: Array, codes: Array) -> Array:
@@ -210,7 +258,9 @@ def _after(inputs: Array, codes: Array) -> Array:
 
 def _product(left: Array, right: Array) -> Array:
     over = ((left.ndim - 1,), (right.ndim - 1,)), ((), ())
-    return jax.lax.dot_general(left, right, over, precision=precision(right), preferred_element_type=jnp.float32)
+    return jax.lax.dot_general(
+        left, right, over, precision=precision(right), preferred_element_type=jnp.float32
+    )
 
 
 def _weight_first(inputs: Array, weight: Array) -> Array:
@@ -224,9 +274,15 @@ def _weight_first(inputs: Array, weight: Array) -> Array:
 
 @jax.custom_jvp
 def _look_up(table: Array, indices: Array) -> Array:
-    return pick(functools.partial(jnp.take, axis=0, mode="clip"), table, indices).astype(jnp.float32)
+    return pick(functools.partial(jnp.take, axis=0, mode="clip"), table, indices).astype(
+        jnp.float32
+    )
 
 
 @_look_up.defjvp
-def _look_up_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    return _look_up(*primals), jnp.take(tangents[0], primals[1], axis=0, mode="clip").astype(jnp.float32)
+def _look_up_jvp(
+    primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
+    return _look_up(*primals), jnp.take(tangents[0], primals[1], axis=0, mode="clip").astype(
+        jnp.float32
+    )

@@ -80,7 +80,11 @@ class Quantized:
 
     @classmethod
     def of(
-        cls, codes: UInt8[ArrayLike, "*stack rows columns"], coding: Coding, scales: tuple[Held, ...], **rest: Any
+        cls,
+        codes: UInt8[ArrayLike, "*stack rows columns"],
+        coding: Coding,
+        scales: tuple[Held, ...],
+        **rest: Any,
     ) -> Self:
         """Builds a weight from one byte for each code. Codes of up to 4 bits are packed in pairs."""
         given: Held = codes
@@ -133,7 +137,10 @@ class Quantized:
     @property
     def kind(self) -> tuple[object, ...]:
         """A key that is equal for matrices that can be stacked in one `Quantized`, if their widths are equal too."""
-        factors = [[(each.dtype, each.shape[-1] // self.panel) for each in own] for own in (self.scales, self.offsets)]
+        factors = [
+            [(each.dtype, each.shape[-1] // self.panel) for each in own]
+            for own in (self.scales, self.offsets)
+        ]
         dtype = np.uint8 if self.has_int4 else np.int8 if self.has_split_codes else self.codes.dtype
         return self.coding, np.dtype(dtype), factors, self.order is None
 
@@ -163,9 +170,15 @@ class Quantized:
 
     def held_like(self, other: "Quantized") -> "Quantized":
         """Returns the same weights in the arrangement of `other`, which must be of the same `kind`."""
-        return self.arranged(1).as_int4() if other.has_int4 else self.as_nibbles().arranged(other.panel)
+        return (
+            self.arranged(1).as_int4()
+            if other.has_int4
+            else self.as_nibbles().arranged(other.panel)
+        )
 
-    def by_group(self) -> tuple[Float[Array, "*stack rows groups"], Float[Array, "*stack rows groups"] | None]:
+    def by_group(
+        self,
+    ) -> tuple[Float[Array, "*stack rows groups"], Float[Array, "*stack rows groups"] | None]:
         """Returns a scale and perhaps an offset for each group, in float32, that apply to the codes as stored."""
 
         def refined(factors: Sequence[Held]) -> Held:
@@ -181,14 +194,18 @@ class Quantized:
         """Returns the weights in float32, with the columns in their stored order."""
         plain = self.arranged(1)
         weights = _by_group(operator.mul, plain.values(), _product(plain.scales))
-        return _by_group(operator.sub, weights, _product(plain.offsets)) if plain.offsets else weights
+        return (
+            _by_group(operator.sub, weights, _product(plain.offsets)) if plain.offsets else weights
+        )
 
     def dequantized(self) -> Float[Array, "*stack rows columns"]:
         """Returns the weights in float32, with any shuffle of the columns undone."""
         weights = self.floats()
         if self.order is None:
             return weights
-        return weights.__array_namespace__().take_along_axis(weights, self.order.argsort(-1), axis=-1)
+        return weights.__array_namespace__().take_along_axis(
+            weights, self.order.argsort(-1), axis=-1
+        )
 
     def take(self, indices: Int[Array, "*shape"]) -> "Quantized":
         """Returns some rows of a single matrix."""
@@ -198,7 +215,9 @@ class Quantized:
             def own(array: Array, indices: Array) -> Array:
                 if self.panel == 1:
                     return array[indices]
-                by_row = array.reshape(len(array), -1, self.panel, unit)[indices // self.panel, :, indices % self.panel]
+                by_row = array.reshape(len(array), -1, self.panel, unit)[
+                    indices // self.panel, :, indices % self.panel
+                ]
                 return by_row.reshape(*indices.shape, -1)
 
             return pick(own, array, indices)
@@ -227,8 +246,12 @@ class Quantized:
                 swapped = array.reshape(*array.shape[:-1], -1, self.panel, unit).swapaxes(-2, -3)
                 return swapped.reshape(*stack, rows + self.padding, -1)[..., :rows, :]
             if padding:
-                array = array.__array_namespace__().pad(array, [*[(0, 0)] * len(stack), (0, padding), (0, 0)])
-            words = array.view(np.uint32) if unit == _WORD and isinstance(array, np.ndarray) else array
+                array = array.__array_namespace__().pad(
+                    array, [*[(0, 0)] * len(stack), (0, padding), (0, 0)]
+                )
+            words = (
+                array.view(np.uint32) if unit == _WORD and isinstance(array, np.ndarray) else array
+            )
             shape = *stack, (rows + padding) // panel, panel, array.shape[-1] // unit, -1
             return words.reshape(shape).swapaxes(-2, -3).reshape(*shape[:-3], -1).view(array.dtype)
 
@@ -248,7 +271,9 @@ class Quantized:
             return dataclasses.replace(self, scales=scales, offsets=offsets)
         # Two devices cannot share a byte, so each code gets one.
         codes = self.values().astype(np.int8)
-        return dataclasses.replace(self, scales=scales, offsets=offsets, codes=codes, coding=Coding(8))
+        return dataclasses.replace(
+            self, scales=scales, offsets=offsets, codes=codes, coding=Coding(8)
+        )
 
     def _with_codes_split(self) -> "Quantized":
         if not split_codes.suits(self.coding.bits, self.shape[-1]):
@@ -262,15 +287,20 @@ class Quantized:
 
     def _with_arrays(self, change: Callable[[Array, int], Array], **changes: Any) -> "Quantized":
         """Applies `change` to each array that has rows, with the number of its items that stay together in a panel."""
-        scales, offsets = (tuple(change(factor, 1) for factor in each) for each in (self.scales, self.offsets))
-        return dataclasses.replace(self, codes=change(self.codes, _WORD), scales=scales, offsets=offsets, **changes)
+        scales, offsets = (
+            tuple(change(factor, 1) for factor in each) for each in (self.scales, self.offsets)
+        )
+        return dataclasses.replace(
+            self, codes=change(self.codes, _WORD), scales=scales, offsets=offsets, **changes
+        )
 
 
 def bytes_of(arrays: PyTree) -> int:
     """Returns the bytes that some arrays take on a device, where two int4 share a byte."""
     leaves = jax.tree.leaves(arrays)
     return sum(
-        array.size // 2 if array.dtype == ml_dtypes.int4 else array.size * array.dtype.itemsize for array in leaves
+        array.size // 2 if array.dtype == ml_dtypes.int4 else array.size * array.dtype.itemsize
+        for array in leaves
     )
 
 
@@ -280,8 +310,11 @@ def _split_nibbles(codes: UInt8[Held, "*rows bytes"]) -> UInt8[Held, "*rows 2*by
 
 def _entries(table: tuple[int, ...], codes: Held) -> Held:
     """Computes `table[codes]` by shifts, since an accelerator cannot fuse a gather into a product."""
-    words, where = np.array(table, np.int8).view(np.uint32), codes.__array_namespace__().where
-    word = where(codes < 8, where(codes < 4, words[0], words[1]), where(codes < 12, words[2], words[3]))
+    words = np.array(table, np.int8).view(np.uint32)
+    where = codes.__array_namespace__().where
+    word = where(
+        codes < 8, where(codes < 4, words[0], words[1]), where(codes < 12, words[2], words[3])
+    )
     return (word << (24 - 8 * (codes & 3)).astype(np.uint32)).view(np.int32) >> 24
 
 
@@ -290,4 +323,6 @@ def _by_group(combine: Callable[[Held, Held], Held], array: Held, factor: Held) 
 
 
 def _product(factors: Sequence[Held]) -> Held:
-    return functools.reduce(functools.partial(_by_group, operator.mul), (each.astype(np.float32) for each in factors))
+    return functools.reduce(
+        functools.partial(_by_group, operator.mul), (each.astype(np.float32) for each in factors)
+    )

@@ -23,7 +23,11 @@ def read(stored: Stored, start: Array | int, size: int) -> Float[Array, "batch h
         return stored
     if jnp.ndim(start):
         return jax.vmap(lambda row, start: read(row[None], start, size)[0])(stored, start)
-    return pick(lambda stored, start: jax.lax.dynamic_slice_in_dim(stored, start, size, 2), stored, jnp.asarray(start))
+    return pick(
+        lambda stored, start: jax.lax.dynamic_slice_in_dim(stored, start, size, 2),
+        stored,
+        jnp.asarray(start),
+    )
 
 
 def read_layer(stacked: Stacked, layer: Index) -> Stored:
@@ -33,12 +37,18 @@ def read_layer(stacked: Stacked, layer: Index) -> Stored:
 @functools.partial(jax.jit, inline=True)
 def write(stored: Stored, new: Stacked, layer: Index, starts: Int[Array, "batch"]) -> Stored:
     """Writes each row of one layer of `new` at its own start, or as near to that as it fits."""
-    return native_or(_portable_write, functools.partial(_native, "mcsd_write"), stored, new, layer, starts)
+    return native_or(
+        _portable_write, functools.partial(_native, "mcsd_write"), stored, new, layer, starts
+    )
 
 
 @functools.partial(jax.jit, inline=True)
 def write_around(
-    ring: Stored, new: Stacked, layer: Index, starts: Int[Array, "batch"], counts: Int[Array, "batch"]
+    ring: Stored,
+    new: Stacked,
+    layer: Index,
+    starts: Int[Array, "batch"],
+    counts: Int[Array, "batch"],
 ) -> Stored:
     """Writes each row's first `counts` tokens of one layer of `new` from its start on, wrapping around the ring."""
     custom_call = functools.partial(_native, "mcsd_write_around")
@@ -48,7 +58,9 @@ def write_around(
 @functools.partial(jax.jit, inline=True)
 def write_rows(stored: Stored, new: Stored, first: Index) -> Stored:
     """Writes `new` at the beginning of the rows from `first` on."""
-    return _moving_bits(functools.partial(jax.lax.dynamic_update_slice_in_dim, axis=0), stored, new, first)
+    return _moving_bits(
+        functools.partial(jax.lax.dynamic_update_slice_in_dim, axis=0), stored, new, first
+    )
 
 
 @functools.partial(jax.jit, inline=True)
@@ -77,7 +89,9 @@ def _is_small_float(array: Array) -> bool:
     return array.dtype.itemsize <= 2 and jnp.issubdtype(array.dtype, jnp.floating)
 
 
-def _moving_bits(update: Callable[[Array, Array, Array], Array], stored: Array, new: Array, where: Index) -> Array:
+def _moving_bits(
+    update: Callable[[Array, Array, Array], Array], stored: Array, new: Array, where: Index
+) -> Array:
     """Returns `update(stored, new, where)`, which a CPU runs on the arrays' bits."""
 
     def on_cpu(stored: Array, new: Array, where: Array) -> Array:
@@ -87,7 +101,9 @@ def _moving_bits(update: Callable[[Array, Array, Array], Array], stored: Array, 
 
 
 def _native(target: str, stored: Stored, new: Stacked, *indices: Array) -> Stored:
-    call = jax.ffi.ffi_call(target, jax.ShapeDtypeStruct(stored.shape, stored.dtype), input_output_aliases={0: 0})
+    call = jax.ffi.ffi_call(
+        target, jax.ShapeDtypeStruct(stored.shape, stored.dtype), input_output_aliases={0: 0}
+    )
     return call(stored, new, *(array.astype(jnp.int32) for array in indices))
 
 
@@ -102,10 +118,14 @@ def _portable_write(stored: Stored, new: Stacked, layer: Index, starts: Array) -
     return _moving_bits(jax.vmap(jax.vmap(at_start)), stored, read_layer(new, layer), starts)
 
 
-def _portable_write_around(ring: Stored, new: Stacked, layer: Index, starts: Array, counts: Array) -> Stored:
+def _portable_write_around(
+    ring: Stored, new: Stacked, layer: Index, starts: Array, counts: Array
+) -> Stored:
     size = ring.shape[2]
     offsets = jnp.arange(new.shape[3])
     is_kept = (offsets < counts[:, None]) & (offsets >= counts[:, None] - size)
     places = jnp.where(is_kept, (starts[:, None] + offsets) % size, size)
     put = jax.vmap(jax.vmap(lambda head, new, places: head.at[places].set(new, mode="drop")))
-    return _moving_bits(put, ring, read_layer(new, layer), jnp.broadcast_to(places[:, None], new.shape[1:4]))
+    return _moving_bits(
+        put, ring, read_layer(new, layer), jnp.broadcast_to(places[:, None], new.shape[1:4])
+    )

@@ -26,11 +26,15 @@ def split(codes: Int8[Held, "*rows columns"], bits: int) -> UInt8[Held, "*rows b
     words = _words(codes, _WORDS)
     high_bits = bits - 4
     lows = [
-        (first & _NIBBLES) | (second & _NIBBLES) << 4 for first, second in zip(words[::2], words[1::2], strict=True)
+        (first & _NIBBLES) | (second & _NIBBLES) << 4
+        for first, second in zip(words[::2], words[1::2], strict=True)
     ]
     highs = [(word >> 4 & _NIBBLES) << number * high_bits % 8 for number, word in enumerate(words)]
     together = _WORDS // high_bits
-    merged = [functools.reduce(operator.or_, highs[first : first + together]) for first in range(0, _WORDS, together)]
+    merged = [
+        functools.reduce(operator.or_, highs[first : first + together])
+        for first in range(0, _WORDS, together)
+    ]
     return _bytes([*lows, *merged], np.uint8)
 
 

@@ -7,7 +7,9 @@ from jaxtyping import Array, Float, Int
 _BLOCK = 128
 
 
-def top_k(values: Float[Array, "*rows vocab"], k: int) -> tuple[Float[Array, "*rows k"], Int[Array, "*rows k"]]:
+def top_k(
+    values: Float[Array, "*rows vocab"], k: int
+) -> tuple[Float[Array, "*rows k"], Int[Array, "*rows k"]]:
     """Returns what `jax.lax.top_k` does. That would sort the whole row on an accelerator, for all but a small `k`.
 
     The k largest values lie in the k blocks with the largest maxima, so only those blocks are searched.
@@ -17,7 +19,10 @@ def top_k(values: Float[Array, "*rows vocab"], k: int) -> tuple[Float[Array, "*r
         return jax.lax.top_k(values, k)
     padded = jnp.pad(values, [(0, 0)] * len(rows) + [(0, -size % _BLOCK)], constant_values=-jnp.inf)
     blocks = padded.reshape(*rows, -1, _BLOCK)
-    best_blocks = jnp.sort(jax.lax.top_k(blocks.max(-1), k)[1])  # In this order, a tie still goes to the lower id.
+    # In this order, a tie still goes to the lower id.
+    best_blocks = jnp.sort(jax.lax.top_k(blocks.max(-1), k)[1])
     shortlist = jnp.take_along_axis(blocks, best_blocks[..., None], axis=-2, mode="clip")
     best, places = jax.lax.top_k(shortlist.reshape(*rows, -1), k)
-    return best, jnp.take_along_axis(best_blocks, places // _BLOCK, axis=-1, mode="clip") * _BLOCK + places % _BLOCK
+    return best, jnp.take_along_axis(
+        best_blocks, places // _BLOCK, axis=-1, mode="clip"
+    ) * _BLOCK + places % _BLOCK

@@ -49,11 +49,20 @@ def over_cache(
     lap_starts = (lengths - 1) // capacity * capacity
 
     def of_queries(width: int) -> pl.BlockSpec:
-        return pl.BlockSpec((None, heads, block_queries, width), lambda row, head, part, *_: (row, head, part, 0))
+        return pl.BlockSpec(
+            (None, heads, block_queries, width), lambda row, head, part, *_: (row, head, part, 0)
+        )
 
-    def nearest_needed(row: Array, head: Array, _: Array, step: Array, first: Ref, end: Ref, *__: Ref) -> tuple:
+    def nearest_needed(
+        row: Array, head: Array, _: Array, step: Array, first: Ref, end: Ref, *__: Ref
+    ) -> tuple:
         # Pallas fetches nothing while the index stays the same.
-        return row, head, jnp.maximum(jnp.minimum(jnp.maximum(step, first[row]), end[row] - 1), 0), 0
+        return (
+            row,
+            head,
+            jnp.maximum(jnp.minimum(jnp.maximum(step, first[row]), end[row] - 1), 0),
+            0,
+        )
 
     widths = 1, 1, value_dim
     grid = pltpu.PrefetchScalarGridSpec(
@@ -71,7 +80,9 @@ def over_cache(
         functools.partial(_add_keys, capacity=capacity, softcap=softcap),
         [jax.ShapeDtypeStruct((*queries.shape[:3], width), jnp.float32) for width in widths],
         grid_spec=grid,
-        compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel", "parallel", "parallel", "arbitrary")),
+        compiler_params=pltpu.CompilerParams(
+            dimension_semantics=("parallel", "parallel", "parallel", "arbitrary")
+        ),
         name="mcsd_attention",
     )(first_blocks, end_blocks, lengths, lap_starts, firsts[..., None], queries, keys, values)
     return peak[:, :, :count], mass[:, :, :count], total[:, :, :count]
@@ -107,14 +118,20 @@ def _add_keys(
     def scores_of(head: int) -> Array:
         if queries.shape[2] == value_dim:
             return _dot(queries[head], keys[head])
-        return _dot(queries[head, :, :value_dim], values[head]) + _dot(queries[head, :, value_dim:], keys[head])
+        return _dot(queries[head, :, :value_dim], values[head]) + _dot(
+            queries[head, :, value_dim:], keys[head]
+        )
 
     @pl.when((step >= first_blocks[row]) & (step < end_blocks[row]))
     def _() -> None:
-        indices = step * block_keys + jax.lax.broadcasted_iota(jnp.int32, (firsts.shape[0], block_keys), 1)
+        indices = step * block_keys + jax.lax.broadcasted_iota(
+            jnp.int32, (firsts.shape[0], block_keys), 1
+        )
         positions = lap_starts[row] + indices
         # An index past the row's end holds a position of the lap before. In the first lap that is negative, so hidden.
-        visible = jnp.where(positions < lengths[row], positions, positions - capacity) >= firsts[...]
+        visible = (
+            jnp.where(positions < lengths[row], positions, positions - capacity) >= firsts[...]
+        )
         for head in range(heads):
             scores = scores_of(head)
             if softcap is not None:
@@ -123,14 +140,18 @@ def _add_keys(
             new_peak = jnp.maximum(peak[head], scores.max(1, keepdims=True))
             weights = jnp.exp(scores - new_peak)
             fading = jnp.exp(peak[head] - new_peak)
-            added = jnp.dot(weights.astype(values.dtype), values[head], preferred_element_type=jnp.float32)
+            added = jnp.dot(
+                weights.astype(values.dtype), values[head], preferred_element_type=jnp.float32
+            )
             mass[head] = fading * mass[head] + weights.sum(1, keepdims=True)
             total[head] = fading * total[head] + added
             peak[head] = new_peak
 
 
 def scaled_product(
-    inputs: Float[Array, "tokens columns"], codes: Shaped[Array, "rows columns"], scales: Float[Array, "rows groups"]
+    inputs: Float[Array, "tokens columns"],
+    codes: Shaped[Array, "rows columns"],
+    scales: Float[Array, "rows groups"],
 ) -> Float[Array, "tokens rows"]:
     """Multiplies by codes that have a scale for each group of columns, and never writes them out as floats.
 
@@ -179,7 +200,9 @@ def _add_columns(inputs: Ref, codes: Ref, scales: Ref, outputs: Ref) -> None:
     total = outputs[...]
     for start in range(0, columns, width):
         own = inputs[:, start : start + width].astype(jnp.float32)
-        copies = jnp.concatenate([jnp.where(mask, own, 0) for mask in in_group]).astype(inputs.dtype)
+        copies = jnp.concatenate([jnp.where(mask, own, 0) for mask in in_group]).astype(
+            inputs.dtype
+        )
         products = _dot(copies, codes[:, start : start + width].astype(inputs.dtype))
         for copy in range(len(in_group)):
             index = start // group + copy
@@ -188,7 +211,9 @@ def _add_columns(inputs: Ref, codes: Ref, scales: Ref, outputs: Ref) -> None:
 
 
 def _dot(left: Float[Array, "m k"], right: Float[Array, "n k"]) -> Float[Array, "m n"]:
-    return jax.lax.dot_general(left, right, (((1,), (1,)), ((), ())), preferred_element_type=jnp.float32)
+    return jax.lax.dot_general(
+        left, right, (((1,), (1,)), ((), ())), preferred_element_type=jnp.float32
+    )
 
 
 def _rounded_up(size: int, unit: int) -> int:

@@ -31,7 +31,8 @@ from mcsd_jax.system.timing import Stopwatch, in_turns
 
 Operands = tuple[PyTree, ...]
 
-TOLERANCE = 0.02  # A vector of the result may differ by this share of its length. Rounding to 16 bits costs a quarter.
+# A vector of the result may differ by this share of its length. Rounding to 16 bits costs a quarter.
+TOLERANCE = 0.02
 _MAX_TIME_RATIO = 0.95  # A smaller gain could be noise.
 _CALLS_PER_TIMING = 10
 _TIMINGS = 5
@@ -100,7 +101,12 @@ def conditions(device: hardware.Device) -> Conditions:
     # A lowered program may run on any of the devices.
     if len({each.device_kind for each in device.client.local_devices()}) > 1:
         return Conditions("the devices are of different kinds")
-    versions = [device.device_kind, device.client.platform_version, jax.__version__, jaxlib.__version__]
+    versions = [
+        device.device_kind,
+        device.client.platform_version,
+        jax.__version__,
+        jaxlib.__version__,
+    ]
     if device.platform == "gpu":
         if not hardware.has_triton(device):
             return Conditions("the kernels need an NVIDIA GPU from the A100 on")
@@ -108,7 +114,9 @@ def conditions(device: hardware.Device) -> Conditions:
             versions.append(importlib.metadata.version("tokamax"))
         except importlib.metadata.PackageNotFoundError:
             return Conditions("tokamax is missing; install mcsd-jax[gpu-kernels]")
-    return Conditions(None, (*versions, os.environ.get("XLA_FLAGS"), os.environ.get("LIBTPU_INIT_ARGS")))
+    return Conditions(
+        None, (*versions, os.environ.get("XLA_FLAGS"), os.environ.get("LIBTPU_INIT_ARGS"))
+    )
 
 
 def verdicts() -> list[Verdict]:
@@ -120,12 +128,16 @@ def wins(kernel: Kernel, shapes: Operands, device: hardware.Device) -> bool:
     """Returns whether the kernel may serve operands of these shapes. It holds a trial unless a verdict is kept."""
     if conditions(device).obstacle:
         return False
-    name = fingerprint([source.digest(), conditions(device), kernel.name, kernel.settings, repr(shapes)])
+    name = fingerprint(
+        [source.digest(), conditions(device), kernel.name, kernel.settings, repr(shapes)]
+    )
     with _ONE_AT_A_TIME:
         if name not in _verdicts:
             # A new thread is outside the caller's trace, mesh and other contexts.
             with concurrent.futures.ThreadPoolExecutor(1) as thread:
-                _verdicts[name] = thread.submit(_kept_verdict, name, kernel, shapes, device).result()
+                _verdicts[name] = thread.submit(
+                    _kept_verdict, name, kernel, shapes, device
+                ).result()
     return _verdicts[name].outcome == Outcome.WON
 
 
@@ -147,7 +159,11 @@ def noise(shapes: PyTree, scale: float = 1.0) -> PyTree:
 
     def array(shape: jax.ShapeDtypeStruct) -> Array:
         is_float = jnp.issubdtype(shape.dtype, jnp.floating)
-        period = random.normal(0, scale, _NOISE_PERIOD) if is_float else random.integers(-128, 128, _NOISE_PERIOD)
+        period = (
+            random.normal(0, scale, _NOISE_PERIOD)
+            if is_float
+            else random.integers(-128, 128, _NOISE_PERIOD)
+        )
         return jax.device_put(np.resize(period.astype(shape.dtype), shape.shape))
 
     return jax.tree.map(array, shapes)
@@ -166,7 +182,13 @@ def _kept_verdict(name: str, kernel: Kernel, shapes: Operands, device: hardware.
         return verdict(Outcome.FAILED, "the package's files have changed since they were imported")
 
     def kept(make: Callable[[], Verdict], *, refresh: bool = False) -> Verdict:
-        return remembered("trials", name, lambda: make()._asdict(), lambda stored: Verdict(**stored), refresh=refresh)
+        return remembered(
+            "trials",
+            name,
+            lambda: make()._asdict(),
+            lambda stored: Verdict(**stored),
+            refresh=refresh,
+        )
 
     def hold() -> Verdict:
         say(f"trying a kernel for {kernel.name} on {_described(shapes)}")
@@ -177,7 +199,9 @@ def _kept_verdict(name: str, kernel: Kernel, shapes: Operands, device: hardware.
                 return verdict(*_compare(kernel, shapes, device))
         except Exception as error:  # Compilers and libraries have errors of every kind.
             is_memory = isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error)
-            return verdict(Outcome.NO_MEMORY if is_memory else Outcome.FAILED, one_line(error)[:300])
+            return verdict(
+                Outcome.NO_MEMORY if is_memory else Outcome.FAILED, one_line(error)[:300]
+            )
 
     hold_once = functools.cache(hold)
     found = kept(hold_once)
@@ -190,9 +214,17 @@ def _compare(kernel: Kernel, shapes: Operands, device: hardware.Device) -> tuple
     ours = jax.jit(kernel.run).lower(*shapes).compile()
     twin = jax.jit(kernel.twin).lower(*shapes).compile()
     # Half of the free memory is left alone, since an engine may be decoding on another thread.
-    free, plan = hardware.free_memory(device), twin.memory_analysis()
-    if free is not None and plan and 2 * (needed := plan.argument_size_in_bytes + plan.temp_size_in_bytes) > free:
-        return Outcome.NO_MEMORY, f"it needs {needed / 1e9:.2f} GB, which is over half of what is free"
+    free = hardware.free_memory(device)
+    plan = twin.memory_analysis()
+    if (
+        free is not None
+        and plan
+        and 2 * (needed := plan.argument_size_in_bytes + plan.temp_size_in_bytes) > free
+    ):
+        return (
+            Outcome.NO_MEMORY,
+            f"it needs {needed / 1e9:.2f} GB, which is over half of what is free",
+        )
     examples = [jax.device_put(operands) for operands in kernel.examples(*shapes)]
     error = np.max([difference(ours(*operands), twin(*operands)) for operands in examples])
     detail = f"differs by {error:.2%}"
@@ -203,7 +235,9 @@ def _compare(kernel: Kernel, shapes: Operands, device: hardware.Device) -> tuple
     return outcome, detail, seconds, twin_seconds
 
 
-def _times(ours: jax.stages.Compiled, twin: jax.stages.Compiled, operands: Operands) -> tuple[float, float]:
+def _times(
+    ours: jax.stages.Compiled, twin: jax.stages.Compiled, operands: Operands
+) -> tuple[float, float]:
     """Returns each program's least seconds for a call. Calls are queued, so the host's part overlaps the device's."""
 
     def seconds(program: jax.stages.Compiled) -> float:

@@ -23,7 +23,7 @@ from mcsd_jax.core.sampling import Prefix, Sampling, policy_logits
 from mcsd_jax.core.sharding import Placement
 from mcsd_jax.core.subset import widened
 from mcsd_jax.decode.arguments import make_rows
-from mcsd_jax.decode.decoder import Decoder, Examined
+from mcsd_jax.decode.decoder import Decoder, ScoredTrees
 from mcsd_jax.decode.plan import COUPLED, Plan
 from mcsd_jax.decode.result import Stats
 from mcsd_jax.decode.state import Rows, State
@@ -58,14 +58,18 @@ def replay(
 
     A drafter that is not a draft model needs the target's packed `states` along the answers.
     """
-    target, sampler, batch = decoder.target, decoder.sampler, len(answers.starts)
+    target = decoder.target
+    sampler = decoder.sampler
+    batch = len(answers.starts)
     check_replayable(decoder, sampling)
     rows = make_rows(
         decoder,
         answers.sequences,
         lengths=answers.starts,
         # Shared noise needs the keys that made the answers. Any other rule needs fresh ones.
-        key=prompt_keys([seed if plan.verifier == COUPLED else seed + 1] * batch, answers.indices.tolist()),
+        key=prompt_keys(
+            [seed if plan.verifier == COUPLED else seed + 1] * batch, answers.indices.tolist()
+        ),
         sampling=sampling,
         draft_sampling=draft_sampling,
         stop_threshold=plan.stop_threshold,
@@ -73,28 +77,46 @@ def replay(
         budgets=answers.lengths,
         eos_ids=eos_ids,
     )
-    if _needs_hindsight(decoder, sampling) and not np.all(rows.draft_sampling.greedy):  # Top picks are never drawn.
-        sampler = jax.tree_util.Partial(_hindsight, answers.sequences, _policy(target, answers, rows.sampling))
+    # Top picks are never drawn.
+    if _needs_hindsight(decoder, sampling) and not np.all(rows.draft_sampling.greedy):
+        sampler = jax.tree_util.Partial(
+            _hindsight, answers.sequences, _policy(target, answers, rows.sampling)
+        )
     scripted = dataclasses.replace(
         decoder,
-        target=_Script(answers.sequences, target.vocab_size, target.context_length, placement_of(target)),
-        drafter=decoder.drafter if states is None else _Shown(decoder.drafter, target, answers.sequences, states),
+        target=_Script(
+            answers.sequences, target.vocab_size, target.context_length, placement_of(target)
+        ),
+        drafter=decoder.drafter
+        if states is None
+        else _Shown(decoder.drafter, target, answers.sequences, states),
         sampler=sampler,
         verifier=Verifier(decoder.verifier.drawing, naive.judge),
         separate_leaves=None,
     )
     unfiltered = Sampling(temperature=1.0 - rows.sampling.greedy).for_batch(batch)
-    return to_host(_rounds(scripted, dataclasses.replace(rows, sampling=unfiltered, eos_ids=rows.eos_ids[:, :0])))
+    return to_host(
+        _rounds(
+            scripted, dataclasses.replace(rows, sampling=unfiltered, eos_ids=rows.eos_ids[:, :0])
+        )
+    )
 
 
 def check_replayable(decoder: Decoder, sampling: Sampling) -> None:
-    if _needs_hindsight(decoder, sampling) and decoder.verifier not in [VERIFIERS[name] for name in _WALKS]:
-        raise InputError(f"sampled answers can be replayed only with coupled, naive, {', '.join(_WALKS)}")
+    if _needs_hindsight(decoder, sampling) and decoder.verifier not in [
+        VERIFIERS[name] for name in _WALKS
+    ]:
+        raise InputError(
+            f"sampled answers can be replayed only with coupled, naive, {', '.join(_WALKS)}"
+        )
 
 
 def _needs_hindsight(decoder: Decoder, sampling: Sampling) -> bool:
     """Whether the target's token depends on the candidates, so that a replay must draw them given that token."""
-    return not np.all(sampling.for_batch(1).greedy) and decoder.verifier.judge not in (naive.judge, coupled.judge)
+    return not np.all(sampling.for_batch(1).greedy) and decoder.verifier.judge not in (
+        naive.judge,
+        coupled.judge,
+    )
 
 
 @jax.tree_util.register_dataclass
@@ -108,7 +130,9 @@ class _Script:
     placement: Placement = dataclasses.field(metadata=_STATIC)
     eos_ids = ()
 
-    def __call__(self, tokens: Array, positions: Array, mask: Array, cache: Cache | None) -> tuple[Array, KeyValues]:
+    def __call__(
+        self, tokens: Array, positions: Array, mask: Array, cache: Cache | None
+    ) -> tuple[Array, KeyValues]:
         # A prefill may give the script one row at a time, and reads nothing of the result.
         rows = self.sequences[: len(tokens)]
         following = jnp.take_along_axis(rows, positions + 1, axis=1, mode="clip").clip(0)
@@ -140,21 +164,28 @@ class _Shown(Drafter):
     def init(self, batch: int, capacity: int) -> Caches:
         reads_cache = getattr(self.other.state_owner, "reads_cache", False)
         return Caches(
-            self.target.init_cache(batch, capacity) if reads_cache else None, self.other.init(batch, capacity)
+            self.target.init_cache(batch, capacity) if reads_cache else None,
+            self.other.init(batch, capacity),
         )
 
     def propose(self, state: Caches, context: Context) -> tuple[Proposal, PyTree]:
-        return self.other.propose(state.draft, dataclasses.replace(context, target=self.target, cache=state.cache))
+        return self.other.propose(
+            state.draft, dataclasses.replace(context, target=self.target, cache=state.cache)
+        )
 
     def observe(self, state: Caches, seen: Seen) -> Caches:
         # A prefill may take one row at a time. Any answer that begins with a row's text has that row's states.
         width = self.sequences.shape[1]
         later = jnp.arange(width) >= seen.text.length[:, None, None]
         rows = ((seen.text.tokens[:, None, :width] == self.sequences) | later).all(-1).argmax(-1)
-        states, hidden = unpacked(self.states[rows[:, None], seen.positions], len(self.other.layers))
+        states, hidden = unpacked(
+            self.states[rows[:, None], seen.positions], len(self.other.layers)
+        )
         if (cache := state.cache) is not None:
             tokens = jnp.take_along_axis(seen.text.tokens, seen.positions, axis=1, mode="clip")
-            cache = groups.append(cache, feed(self.target, tokens, seen.positions, None, cache).entries, seen.counts)
+            cache = groups.append(
+                cache, feed(self.target, tokens, seen.positions, None, cache).entries, seen.counts
+            )
         seen = seen._replace(target=self.target, hidden=hidden, states=tuple(states))
         return Caches(cache, self.other.observe(state.draft, seen))
 
@@ -169,23 +200,38 @@ def _hindsight(
     """Draws the children of a node on the answer given the answer's next token, and those of other nodes as usual."""
     _, nodes, children = request.picks.shape
 
-    def at_row(q: Array, prefix: Prefix, sequence: Array, p: Array, key: Array, round_: Array) -> Tokens:
+    def at_row(
+        q: Array, prefix: Prefix, sequence: Array, p: Array, key: Array, round_: Array
+    ) -> Tokens:
         def at_node(q: Array, prefix: Prefix, number: Array) -> Tokens:
-            same = (prefix.tokens[: len(sequence)] == sequence) | (jnp.arange(len(sequence)) >= prefix.length)
-            following, place = sequence.at[prefix.length].get(mode="fill"), prefix.length - prefix.prompt_length
+            same = (prefix.tokens[: len(sequence)] == sequence) | (
+                jnp.arange(len(sequence)) >= prefix.length
+            )
+            following = sequence.at[prefix.length].get(mode="fill")
+            place = prefix.length - prefix.prompt_length
             on_answer = same.all() & (following >= 0)
             # On the answer, the random numbers depend only on the position, so every plan has the same luck.
             # They come from the verifier's stream, which is unused since the script leaves nothing to decide.
             numbers = jnp.where(
                 on_answer,
                 uniforms(key, place, Purpose.COIN, 2 * children),
-                uniforms(key, round_, Purpose.DRAFT, 2 * children, first=2 * (request.first + number * children)),
+                uniforms(
+                    key,
+                    round_,
+                    Purpose.DRAFT,
+                    2 * children,
+                    first=2 * (request.first + number * children),
+                ),
             )
 
-            def child(state: tuple[Array, Array, Array], numbers: Array) -> tuple[PyTree, tuple[Array, Array]]:
+            def child(
+                state: tuple[Array, Array, Array], numbers: Array
+            ) -> tuple[PyTree, tuple[Array, Array]]:
                 p, q, awaited = state
                 hit = awaited & (numbers[0] * p[following] < q[following])
-                drawn = jnp.where(hit, following, draw(jnp.where(awaited, jnp.maximum(q - p, 0), q), numbers[2:]))
+                drawn = jnp.where(
+                    hit, following, draw(jnp.where(awaited, jnp.maximum(q - p, 0), q), numbers[2:])
+                )
                 rest = q if request.replace else without(q, drawn)
                 return (residual(p, q), rest, awaited & ~hit), (drawn, q[drawn] > 0)
 
@@ -193,7 +239,9 @@ def _hindsight(
 
         return jax.vmap(at_node)(q, prefix, jnp.arange(nodes))
 
-    return jax.vmap(at_row)(widened(request.q, request.subset), request.prefixes(), sequences, p, keys, rounds)
+    return jax.vmap(at_row)(
+        widened(request.q, request.subset), request.prefixes(), sequences, p, keys, rounds
+    )
 
 
 @jax.jit
@@ -207,9 +255,13 @@ def _policy(target: Model, answers: Answers, sampling: Sampling) -> Float[Array,
 @jax.jit
 def _rounds(decoder: Decoder, rows: Rows) -> Stats:
     def run(decoder: Decoder, rows: Rows) -> Stats:
-        def watch(log: Stats, before: State, _: Examined, after: State) -> Stats:
+        def watch(log: Stats, before: State, _: ScoredTrees, after: State) -> Stats:
             added = jax.tree.map(operator.sub, after.stats, before.stats)
-            return jax.tree.map(lambda old, new: old.at[:, before.stats.rounds.max()].set(new[: len(old)]), log, added)
+            return jax.tree.map(
+                lambda old, new: old.at[:, before.stats.rounds.max()].set(new[: len(old)]),
+                log,
+                added,
+            )
 
         blank = jnp.zeros((len(rows.prompts), decoder.max_new_tokens), jnp.int32)
         return decoder.run(rows, Stats.zeros(blank), watch)[1]

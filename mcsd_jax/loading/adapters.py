@@ -47,7 +47,9 @@ class Adapter:
             return None
         settings = read_json(path)
         faults = ["peft_type"] * (settings.get("peft_type") != "LORA")
-        faults += ["init_lora_weights"] * (settings.get("init_lora_weights") not in _INITS_THAT_KEEP_THE_BASE)
+        faults += ["init_lora_weights"] * (
+            settings.get("init_lora_weights") not in _INITS_THAT_KEEP_THE_BASE
+        )
         faults += [name for name, value in settings.items() if value and not _KNOWN.fullmatch(name)]
         if faults:
             raise CheckpointError(
@@ -71,11 +73,17 @@ class Adapter:
     def resized(self, config: Mapping[str, Any]) -> dict[str, Any]:
         """Returns the base's config with the adapter's vocabulary size, which differs if tokens were added."""
         has_safetensors = self.files.find("adapter_model.safetensors")
-        stored = open_tensors(self.files, allow_pickle=False, adapter=True) if has_safetensors else {}
-        sizes = [tensor.shape[0] for name, tensor in stored.items() if _TABLE.fullmatch(_unwrapped(name))]
+        stored = (
+            open_tensors(self.files, allow_pickle=False, adapter=True) if has_safetensors else {}
+        )
+        sizes = [
+            tensor.shape[0] for name, tensor in stored.items() if _TABLE.fullmatch(_unwrapped(name))
+        ]
         return {**config, "vocab_size": max(sizes)} if sizes else dict(config)
 
-    def merge(self, base: Mapping[str, Tensor], architecture: Architecture, *, allow_pickle: bool) -> dict[str, Tensor]:
+    def merge(
+        self, base: Mapping[str, Tensor], architecture: Architecture, *, allow_pickle: bool
+    ) -> dict[str, Tensor]:
         """Returns the adapted model's tensors."""
         stored = open_tensors(self.files, allow_pickle=allow_pickle, adapter=True)
         stored = {name.removeprefix("base_model.model."): tensor for name, tensor in stored.items()}
@@ -84,7 +92,9 @@ class Adapter:
         except InputError as error:
             raise CheckpointError(f"{self.files.location}: {error}") from None
         except (TypeError, AttributeError, re.error) as error:
-            raise CheckpointError(f"{self.files.location}: {ADAPTER_CONFIG} has a bad value ({error})") from None
+            raise CheckpointError(
+                f"{self.files.location}: {ADAPTER_CONFIG} has a bad value ({error})"
+            ) from None
 
 
 class _Merge:
@@ -103,8 +113,10 @@ class _Merge:
         stored: Mapping[str, Tensor],
         architecture: Architecture,
     ) -> None:
-        self.settings, self.architecture = settings, architecture
-        self.left, self.written = of_text_model(stored), of_text_model({name: name for name in stored})
+        self.settings = settings
+        self.architecture = architecture
+        self.left = of_text_model(stored)
+        self.written = of_text_model({name: name for name in stored})
         names_each_expert = any(re.search(r"\.experts\.\d", name) for name in stored)
         self.merged = dict(base) if names_each_expert else with_fused_experts(base, stacked)
         embedding = layout(architecture)["embedding.weight"].pieces[0].name
@@ -121,7 +133,9 @@ class _Merge:
         for factor in filter(None, map(_FIRST_FACTOR.fullmatch, list(self.left))):
             self._add_factors(factor)
         if self.left:
-            raise InputError(f"the adapter has {min(self.left)!r}, which is no part of LoRA or DoRA")
+            raise InputError(
+                f"the adapter has {min(self.left)!r}, which is no part of LoRA or DoRA"
+            )
         for name in (self.embedding, OUTPUT_LAYER):
             if name in self.merged and self.merged[name].shape[0] != self.architecture.vocab_size:
                 raise InputError(
@@ -132,8 +146,11 @@ class _Merge:
 
     def _replace_whole_tensors(self) -> None:
         """A stored table replaces both tied ones, unless it is a copy that `modules_to_save` trained apart."""
-        names = [name for name in self.left if ".lora_" not in name and not name.endswith(_TOKEN_ROWS)]
-        for name in sorted(names, key=self._is_trained_copy):  # A copy replaces the original, so it comes last.
+        names = [
+            name for name in self.left if ".lora_" not in name and not name.endswith(_TOKEN_ROWS)
+        ]
+        # A copy replaces the original, so it comes last.
+        for name in sorted(names, key=self._is_trained_copy):
             own = self._in_base(_unwrapped(name))
             is_shared = own in self.tied and not self._is_trained_copy(name)
             self.merged |= dict.fromkeys(self.tied if is_shared else [own], self.left.pop(name))
@@ -141,36 +158,49 @@ class _Merge:
     def _is_trained_copy(self, name: str) -> bool:
         module = _unwrapped(self.written[name]).rpartition(".")[0]
         listed = module.endswith(tuple(self.settings.get("modules_to_save") or ()))
-        has_original = f"{_unwrapped(name).rpartition('.')[0]}.original_module.weight" in self.written
+        has_original = (
+            f"{_unwrapped(name).rpartition('.')[0]}.original_module.weight" in self.written
+        )
         return (listed or has_original) and ".original_module." not in name
 
     def _replace_token_rows(self) -> None:
         """Applies `trainable_token_indices`. A tied output layer follows the embedding unless it has its own rows."""
         names = [name for name in self.left if name.endswith(_TOKEN_ROWS)]
         for name in names:
-            tokens, module = self.settings.get("trainable_token_indices"), self.written[name].removesuffix(_TOKEN_ROWS)
+            tokens = self.settings.get("trainable_token_indices")
+            module = self.written[name].removesuffix(_TOKEN_ROWS)
             if isinstance(tokens, Mapping):
-                tokens = next((each for ending, each in tokens.items() if module.endswith(ending)), None)
-            own, rows = self._in_base(name.replace(_TOKEN_ROWS, ".weight")), self.left.pop(name)
+                tokens = next(
+                    (each for ending, each in tokens.items() if module.endswith(ending)), None
+                )
+            own = self._in_base(name.replace(_TOKEN_ROWS, ".weight"))
+            rows = self.left.pop(name)
             is_shared = self.tied and own == self.embedding and f"lm_head{_TOKEN_ROWS}" not in names
             for table in self.tied if is_shared else [own]:
                 self.merged[table] = with_rows(self.merged[table], tokens or [], rows, table)
 
     def _add_factors(self, factor: re.Match[str]) -> None:
-        wrapper, is_embedding = factor["wrapper"], bool(factor["embedding"])
+        wrapper = factor["wrapper"]
+        is_embedding = bool(factor["embedding"])
         down = self.left.pop(factor[0])
-        up = self._take(f"{wrapper}.lora_embedding_B" if is_embedding else f"{wrapper}.lora_B.weight", "LoRA")
-        module, pattern_key = _unwrapped(wrapper), _unwrapped(self.written[factor[0]].rpartition(".lora_")[0])
+        up = self._take(
+            f"{wrapper}.lora_embedding_B" if is_embedding else f"{wrapper}.lora_B.weight", "LoRA"
+        )
+        module = _unwrapped(wrapper)
+        pattern_key = _unwrapped(self.written[factor[0]].rpartition(".lora_")[0])
         parameter = self._parameter(wrapper, pattern_key)
         name = self._in_base(f"{module}.{parameter or 'weight'}")
-        weight, family = self.merged[name], FAMILIES[self.architecture.family]
+        weight = self.merged[name]
+        family = FAMILIES[self.architecture.family]
 
         if is_stack := module.endswith(".experts"):
             transposed = family.transposed_experts or self._has_early_expert_layout(weight, down)
         else:  # Embeddings and GPT-2's layers are stored [in, out].
             transposed = is_embedding or (family.conv1d and name != OUTPUT_LAYER)
         rank = down.shape[0] // (weight.shape[0] if is_stack else 1)
-        scale = self._scale(f"{pattern_key}.{parameter}" if parameter else pattern_key, max(rank, 1))
+        scale = self._scale(
+            f"{pattern_key}.{parameter}" if parameter else pattern_key, max(rank, 1)
+        )
         weight = with_factors(weight, up, down, scale, transposed, name)
         if self.settings.get("use_dora"):
             magnitudes = self._take(f"{wrapper}.lora_magnitude_vector", "use_dora")
@@ -178,7 +208,9 @@ class _Merge:
         self.merged[name] = weight
         if self.settings.get("lora_bias"):
             bias = self._in_base(f"{module}.bias", "lora_bias")
-            self.merged[bias] = with_bias(self.merged[bias], self._take(f"{wrapper}.lora_B.bias", "lora_bias"), scale)
+            self.merged[bias] = with_bias(
+                self.merged[bias], self._take(f"{wrapper}.lora_B.bias", "lora_bias"), scale
+            )
 
     def _parameter(self, wrapper: str, module: str) -> str | None:
         """Returns the name of the parameter that a wrapper adapts, or None for an ordinary layer.
@@ -187,10 +219,13 @@ class _Merge:
         `experts.lora_A` is for the last of them and `experts.base_layer.lora_A` is for the one before.
         """
         endings = tuple(f".{name}" for name in self.settings.get("target_parameters") or ())
-        targeted = [name for name in (*_EXPERT_STACKS, "weight") if f".{module}.{name}".endswith(endings)]
+        targeted = [
+            name for name in (*_EXPERT_STACKS, "weight") if f".{module}.{name}".endswith(endings)
+        ]
         if not module.endswith(".experts"):
             return "weight" if "weight" in targeted else None
-        stacks, depth = [name for name in targeted if name != "weight"], wrapper.count(".base_layer")
+        stacks = [name for name in targeted if name != "weight"]
+        depth = wrapper.count(".base_layer")
         if depth >= len(stacks):
             raise InputError(f"target_parameters does not say which weights {wrapper!r} adapts")
         return stacks[-1 - depth]
@@ -204,17 +239,25 @@ class _Merge:
 
     def _scale(self, module: str, rank: int) -> float:
         patterns = self.settings.get("alpha_pattern") or {}
-        special = (alpha for pattern, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", module))
+        special = (
+            alpha
+            for pattern, alpha in patterns.items()
+            if re.fullmatch(rf"(.*\.)?({pattern})", module)
+        )
         alpha = next(special, self.settings.get("lora_alpha", 8))
         return alpha / (math.sqrt(rank) if self.settings.get("use_rslora") else rank)
 
     def _take(self, name: str, needed_by: str) -> Tensor:
         if name not in self.left:
-            raise InputError(f"the adapter has no {name!r}, which {needed_by} needs; is it complete?")
+            raise InputError(
+                f"the adapter has no {name!r}, which {needed_by} needs; is it complete?"
+            )
         return self.left.pop(name)
 
     def _in_base(self, name: str, changed_by: str = "the adapter") -> str:
-        if (found := next((each for each in _spellings(name) if each in self.merged), None)) is None:
+        if (
+            found := next((each for each in _spellings(name) if each in self.merged), None)
+        ) is None:
             raise InputError(f"{changed_by} needs {name!r}, which the base does not have")
         return found
 

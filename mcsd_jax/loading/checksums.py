@@ -26,18 +26,31 @@ def checksum(weight: ArrayLike | Quantized) -> str:
     if isinstance(held, Quantized):
         *stack, height, width = held.shape
         step = max(_CHUNK // width // PANEL, 1) * PANEL
-        starts = ((matrix, start) for matrix in np.ndindex(*stack) for start in range(0, height, step))
-        tasks = [functools.partial(_hash_rows, held, matrix, start, step) for matrix, start in starts]
+        starts = (
+            (matrix, start) for matrix in np.ndindex(*stack) for start in range(0, height, step)
+        )
+        tasks = [
+            functools.partial(_hash_rows, held, matrix, start, step) for matrix, start in starts
+        ]
     else:
         flat = held.reshape(-1)
-        tasks = [functools.partial(_hash, flat[start : start + _CHUNK]) for start in range(0, flat.size, _CHUNK)]
+        tasks = [
+            functools.partial(_hash, flat[start : start + _CHUNK])
+            for start in range(0, flat.size, _CHUNK)
+        ]
     with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
-        return hashlib.sha256(b"".join([str(held.shape).encode(), *pool.map(lambda task: task(), tasks)])).hexdigest()
+        return hashlib.sha256(
+            b"".join([str(held.shape).encode(), *pool.map(lambda task: task(), tasks)])
+        ).hexdigest()
 
 
 def _on_host(array: ArrayLike) -> np.ndarray:
     if isinstance(array, jax.Array):
-        array = jax.random.key_data(array) if jnp.issubdtype(array.dtype, jax.dtypes.prng_key) else array
+        array = (
+            jax.random.key_data(array)
+            if jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
+            else array
+        )
         # JAX keeps the host's copy for as long as an array lives, so we copy from a short-lived alias.
         shards = [shard.data for shard in array.addressable_shards]
         array = jax.make_array_from_single_device_arrays(array.shape, array.sharding, shards)
@@ -47,7 +60,10 @@ def _on_host(array: ArrayLike) -> np.ndarray:
 
 def _hash(numbers: np.ndarray) -> bytes:
     """Floats count by their values, so bfloat16 weights have the same hash after they are widened to float32."""
-    if jnp.issubdtype(numbers.dtype, jnp.floating) and numbers.dtype not in (jnp.bfloat16, np.float64):
+    if jnp.issubdtype(numbers.dtype, jnp.floating) and numbers.dtype not in (
+        jnp.bfloat16,
+        np.float64,
+    ):
         numbers = numbers.astype(np.float32, copy=False)
         if not np.bitwise_or.reduce(numbers.view(np.uint32), axis=None) & 0xFFFF:
             numbers = numbers.astype(jnp.bfloat16)
@@ -58,14 +74,23 @@ def _hash_rows(weight: Quantized, matrix: tuple[int, ...], start: int, count: in
     """Hashes `count` rows of one matrix, after undoing what `Quantized.arranged` and `Quantized.divisible` may do."""
     panels = slice(start // weight.panel, (start + count) // weight.panel)
     padding = weight.padding if start + count >= weight.shape[-2] else 0
-    part = jax.tree.map(lambda array: array[matrix][panels], dataclasses.replace(weight, order=None, padding=padding))
+    part = jax.tree.map(
+        lambda array: array[matrix][panels],
+        dataclasses.replace(weight, order=None, padding=padding),
+    )
     part = part.arranged(1).as_nibbles()
-    codes, zero = part.codes.view(np.uint8), part.coding.zero
+    codes = part.codes.view(np.uint8)
+    zero = part.coding.zero
     if part.has_nibbles:  # A table gives the two values in each byte.
         every_byte = dataclasses.replace(part, codes=np.arange(256, dtype=np.uint8))
-        codes, zero = np.asarray(every_byte.values(np.int8)).view(np.uint16).take(codes), 0
+        codes = np.asarray(every_byte.values(np.int8)).view(np.uint16).take(codes)
+        zero = 0
     order = () if weight.order is None else (weight.order[matrix],)
-    return b"".join(map(_hash, (codes, np.array([zero]), *map(_coarsest, (*part.scales, *part.offsets)), *order)))
+    return b"".join(
+        map(
+            _hash, (codes, np.array([zero]), *map(_coarsest, (*part.scales, *part.offsets)), *order)
+        )
+    )
 
 
 def _coarsest(factor: np.ndarray) -> np.ndarray:

@@ -45,7 +45,12 @@ _SETTINGS = {
     "medusa_num_heads": "Medusa",
 }
 # The library speculators gives DFlash 2 these sizes where a config leaves them out.
-_SPECULATORS_DFLASH2 = {"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": 256, "selector_top_k": 16}
+_SPECULATORS_DFLASH2 = {
+    "conv_kernel_size": 2,
+    "conv_group_size": 16,
+    "selector_rank": 256,
+    "selector_top_k": 16,
+}
 
 
 def kind_of(config: Config) -> str | None:
@@ -57,12 +62,24 @@ def kind_of(config: Config) -> str | None:
     spelling = f"{names}{settings.get('projector_type')}".lower().replace("_", "")
     kind = next((kind for name, kind in _KINDS.items() if name in spelling), None)
     if kind in (None, _KINDS["eagle"]):
-        kind = "dflash" if "dflash_config" in config else "eagle3" if "draft_vocab_size" in config else kind
+        kind = (
+            "dflash"
+            if "dflash_config" in config
+            else "eagle3"
+            if "draft_vocab_size" in config
+            else kind
+        )
     variant = next((variant for name, variant in _SETTINGS.items() if settings.get(name)), None)
-    return variant if variant and (kind or variant == "Medusa") else kind or config.get("speculators_model_type")
+    return (
+        variant
+        if variant and (kind or variant == "Medusa")
+        else kind or config.get("speculators_model_type")
+    )
 
 
-def with_overrides(config: Config, layers: Sequence[int] | None = None, **others: float | None) -> dict[str, Any]:
+def with_overrides(
+    config: Config, layers: Sequence[int] | None = None, **others: float | None
+) -> dict[str, Any]:
     """Writes overrides into a copy of the config, so that a saved drafter keeps them. None overrides nothing.
 
     Args:
@@ -75,23 +92,37 @@ def with_overrides(config: Config, layers: Sequence[int] | None = None, **others
 
 def design_of(config: Config, *, depth: int, width: int, vocab_size: int) -> Network:
     """Returns the design for a target of this shape. Raises if the kind is not implemented or the target differs."""
-    kind, settings = kind_of(config), _flat(config)
+    kind = kind_of(config)
+    settings = _flat(config)
     if kind is None:
-        raise InputError("it is a language model, and no EAGLE-3 or DFlash drafter; load it with load_model")
+        raise InputError(
+            "it is a language model, and no EAGLE-3 or DFlash drafter; load it with load_model"
+        )
     if kind not in _IMPLEMENTED:
-        raise InputError(f"it is {kind}, which is not implemented; use an EAGLE-3, DFlash or DSpark drafter")
+        raise InputError(
+            f"it is {kind}, which is not implemented; use an EAGLE-3, DFlash or DSpark drafter"
+        )
     if kind in ("assistant", MULTI_TOKEN):
         if config.get(OURS, {}).get("layers") or "rope_theta" in config.get(OURS, {}):
-            raise InputError("it reads the target's last state, so layers and rope_theta do not apply; leave them out")
+            raise InputError(
+                "it reads the target's last state, so layers and rope_theta do not apply; leave them out"
+            )
         own = _assistant(config) if kind == "assistant" else _multi_token(config)
         _require_same(
-            {"width": (own.target_width, width), "vocabulary": (own.architecture.vocab_size, vocab_size)}, config
+            {
+                "width": (own.target_width, width),
+                "vocabulary": (own.architecture.vocab_size, vocab_size),
+            },
+            config,
         )
         return own
     try:
         architecture = _architecture(config, vocab_size)
         target_width = settings.get("target_hidden_size") or architecture.width
-        made_for = {"width": (target_width, width), "layers": (settings.get("num_target_layers") or depth, depth)}
+        made_for = {
+            "width": (target_width, width),
+            "layers": (settings.get("num_target_layers") or depth, depth),
+        }
         made_for["vocabulary"] = (
             vocab_size if _is_padding(architecture, vocab_size) else architecture.vocab_size,
             vocab_size,
@@ -105,7 +136,9 @@ def design_of(config: Config, *, depth: int, width: int, vocab_size: int) -> Net
     except (TypeError, AttributeError, IndexError) as error:
         raise InputError(f"its config has a value of the wrong type ({error})") from None
     if not layers:
-        raise InputError("its config does not say which of the target's layers it reads; give them with layers=")
+        raise InputError(
+            "its config does not say which of the target's layers it reads; give them with layers="
+        )
     if not all(isinstance(layer, int) and 0 <= layer <= depth for layer in layers):
         raise InputError(
             f"it reads the inputs of layers {list(layers)}, and this target has {depth}; {_advice(config)}"
@@ -121,7 +154,11 @@ def usual_layers(depth: int) -> tuple[int, int, int]:
 def _flat(config: Config) -> dict[str, Any]:
     """Returns every setting that has a value, from whichever section its layout puts it in."""
     sections = (config.get(name) for name in ("eagle_config", "dflash_config", "dspark_config"))
-    parts = [part for part in (config.get("transformer_layer_config"), config, *sections) if isinstance(part, Mapping)]
+    parts = [
+        part
+        for part in (config.get("transformer_layer_config"), config, *sections)
+        if isinstance(part, Mapping)
+    ]
     given = {key: value for part in parts for key, value in part.items() if value is not None}
     return {usual: given[other] for other, usual in SYNONYMS.items() if other in given} | given
 
@@ -136,24 +173,35 @@ def _architecture(config: Config, vocab_size: int) -> Architecture:
         layer["sliding_window"] = None
     if given.get("model_type") == _MUSE or "sliding_attention" in (layer.get("layer_types") or ()):
         layer.setdefault("use_sliding_window", True)
-    if layer["model_type"] == "llama" and layer.get("sliding_window") and not layer.get("layer_types"):
+    if (
+        layer["model_type"] == "llama"
+        and layer.get("sliding_window")
+        and not layer.get("layer_types")
+    ):
         layer["layer_types"] = ["sliding_attention"] * layer.get("num_hidden_layers", 1)
 
     # speculators and DeepSpec copy the target's rotary settings, but their layers rotate the whole of each head.
     is_copied = given is not config or str(given.get("model_type")).startswith("qwen3_")
     theta = config.get(OURS, {}).get("rope_theta")
-    overrides = ({"partial_rotary_factor": 1.0} if is_copied else {}) | ({} if theta is None else {"rope_theta": theta})
+    overrides = ({"partial_rotary_factor": 1.0} if is_copied else {}) | (
+        {} if theta is None else {"rope_theta": theta}
+    )
     layer |= overrides
     for name in filter(layer.get, ("rope_parameters", "rope_scaling")):
         # Multimodal rotary embeddings give a text token the same position on every axis, so they are the plain ones.
-        rotary = {key: value for key, value in layer[name].items() if "mrope" not in (key[:5], value)}
+        rotary = {
+            key: value for key, value in layer[name].items() if "mrope" not in (key[:5], value)
+        }
         # A Llama or Qwen3 layer never applies this setting, which comes with a copy of Ministral 3's config.
         rotary.pop("llama_4_scaling_beta", None)
         layer[name] = rotary | overrides or None
-    width, heads = layer.get("hidden_size"), layer.get("num_attention_heads")
+    width = layer.get("hidden_size")
+    heads = layer.get("num_attention_heads")
     if width and heads and layer.get("head_dim") and width % heads:
         # Llama's config class insists that the heads divide the width, which a stated head size makes needless.
-        return dataclasses.replace(describe(layer | {"hidden_size": heads * layer["head_dim"]}), width=width)
+        return dataclasses.replace(
+            describe(layer | {"hidden_size": heads * layer["head_dim"]}), width=width
+        )
     return describe(layer)
 
 
@@ -162,7 +210,9 @@ def _layer_family(config: Config, model_type: str) -> str:
     if kind_of(config) == "eagle3" and "Llama" in str(config.get("architectures")):
         return "llama"
     if model_type not in ("llama", _MUSE) and not model_type.startswith("qwen3"):
-        raise InputError(f"its layers are of the type {model_type!r}; only llama and qwen3 are implemented")
+        raise InputError(
+            f"its layers are of the type {model_type!r}; only llama and qwen3 are implemented"
+        )
     return "llama" if (kind_of(config), model_type) == ("eagle3", "llama") else "qwen3"
 
 
@@ -174,19 +224,28 @@ def _is_padding(architecture: Architecture, vocab_size: int) -> bool:
 def _require_same(made_for: Mapping[str, tuple[int, int]], config: Config) -> None:
     for name, (theirs, ours) in made_for.items():
         if theirs != ours:
-            raise InputError(f"it is for a target with {name} {theirs}, and this one has {ours}; {_advice(config)}")
+            raise InputError(
+                f"it is for a target with {name} {theirs}, and this one has {ours}; {_advice(config)}"
+            )
 
 
 def _advice(config: Config) -> str:
     verifier = (config.get("speculators_config") or {}).get("verifier") or {}
-    name = config.get(OURS, {}).get("target") or verifier.get("name_or_path") or config.get("target_model_name_or_path")
+    name = (
+        config.get(OURS, {}).get("target")
+        or verifier.get("name_or_path")
+        or config.get("target_model_name_or_path")
+    )
     return f"use it with {name}" if name else "use the target that it was trained for"
 
 
 def _eagle3(config: Config, architecture: Architecture, target_width: int, depth: int) -> Eagle3:
-    settings, is_nested = _flat(config), "transformer_layer_config" in config
+    settings = _flat(config)
+    is_nested = "transformer_layer_config" in config
     if not is_nested and len(architecture.layers) > 1:
-        raise InputError("it has several layers that each read the embedding, which is not implemented")
+        raise InputError(
+            "it has several layers that each read the embedding, which is not implemented"
+        )
     if ids := settings.get("target_layer_ids"):
         layers = tuple(layer + 1 for layer in ids)
     elif ids := settings.get("eagle_aux_hidden_state_layer_ids"):
@@ -205,7 +264,8 @@ def _eagle3(config: Config, architecture: Architecture, target_width: int, depth
         target_width=target_width,
         layers=layers,
         outputs=settings.get("draft_vocab_size") or architecture.vocab_size,
-        own_embedding=bool(settings.get("embed_requires_grad")) or target_width != architecture.width,
+        own_embedding=bool(settings.get("embed_requires_grad"))
+        or target_width != architecture.width,
         norm_before_fc=bool(settings.get("norm_before_fc")),
         fc_norm=bool(settings.get("fc_norm")),
         norm_before_residual=bool(settings.get("norm_before_residual")),
@@ -214,19 +274,35 @@ def _eagle3(config: Config, architecture: Architecture, target_width: int, depth
 
 
 def _dflash(config: Config, architecture: Architecture, target_width: int) -> DFlash:
-    settings, is_nested, kind = _flat(config), "transformer_layer_config" in config, kind_of(config)
-    defaults = is_nested and kind == "dspark"  # The library speculators turns all of DSpark's parts on by default.
+    settings = _flat(config)
+    is_nested = "transformer_layer_config" in config
+    kind = kind_of(config)
+    # The library speculators turns all of DSpark's parts on by default.
+    defaults = is_nested and kind == "dspark"
     rank = settings.get("markov_rank", 256 * defaults)
     if rank and (bigram := settings.get("markov_head_type", "vanilla")) != "vanilla":
-        raise InputError(f"it is DSpark with markov_head_type {bigram!r}, which is not implemented; only 'vanilla' is")
-    if not isinstance(mask := settings.get("mask_token_id"), int) or not 0 <= mask < architecture.vocab_size:
-        raise InputError(f"its config needs a mask_token_id within the vocabulary, and has {mask!r}")
+        raise InputError(
+            f"it is DSpark with markov_head_type {bigram!r}, which is not implemented; only 'vanilla' is"
+        )
+    if (
+        not isinstance(mask := settings.get("mask_token_id"), int)
+        or not 0 <= mask < architecture.vocab_size
+    ):
+        raise InputError(
+            f"its config needs a mask_token_id within the vocabulary, and has {mask!r}"
+        )
     if target_width != architecture.width:
-        raise InputError("it is narrower or wider than its target, which is implemented only for EAGLE-3")
+        raise InputError(
+            "it is narrower or wider than its target, which is implemented only for EAGLE-3"
+        )
     is_bidirectional = settings.get("sliding_window_non_causal", is_nested and kind == "dflash2")
     sliding_is_causal = config.get("model_type") != _MUSE and not is_bidirectional
-    always = True if settings.get("causal_head") else settings.get("is_causal", settings.get("causal"))
-    estimates = settings.get("enable_confidence_head", defaults or bool(settings.get("confidence_head_alpha")))
+    always = (
+        True if settings.get("causal_head") else settings.get("is_causal", settings.get("causal"))
+    )
+    estimates = settings.get(
+        "enable_confidence_head", defaults or bool(settings.get("confidence_head_alpha"))
+    )
     inputs = architecture.width + rank * settings.get("confidence_head_with_markov", defaults)
     outputs = settings.get("draft_vocab_size") or architecture.vocab_size
     # z-lab's drafters take embeddings as the target scales them. Other trainers read the bare table.
@@ -237,14 +313,19 @@ def _dflash(config: Config, architecture: Architecture, target_width: int) -> DF
         target_width=target_width,
         own_embedding=bool(settings.get("embed_requires_grad")),
         layers=tuple(
-            settings.get("aux_hidden_state_layer_ids") or (k + 1 for k in settings.get("target_layer_ids", ()))
+            settings.get("aux_hidden_state_layer_ids")
+            or (k + 1 for k in settings.get("target_layer_ids", ()))
         ),
         outputs=None if outputs == architecture.vocab_size else outputs,
         block_size=settings.get("block_size", 8 if is_nested else 16),
         mask_token=mask,
         first_row=_first_row(settings, default=int(is_nested or kind != "dspark")),
         causal=tuple(
-            bool(cast(Attention, layer.mixer).window and sliding_is_causal if always is None else always)
+            bool(
+                cast(Attention, layer.mixer).window and sliding_is_causal
+                if always is None
+                else always
+            )
             for layer in architecture.layers
         ),
         embedding_scale=None if follows_target else scale,
@@ -258,7 +339,9 @@ def _dflash(config: Config, architecture: Architecture, target_width: int) -> DF
         design, **{name: ours[name] for name in ours.keys() & {"first_row", "embedding_scale"}}
     )
     if design.first_row not in (0, 1) or not 1 <= design.most_depth <= 1024:
-        raise InputError(f"its block_size of {design.block_size}, read from row {design.first_row}, is out of range")
+        raise InputError(
+            f"its block_size of {design.block_size}, read from row {design.first_row}, is out of range"
+        )
     if kind != "dflash2":
         return design
     return _dflash2(design, _SPECULATORS_DFLASH2 | settings if is_nested else settings)
@@ -274,9 +357,13 @@ def _first_row(settings: Config, default: int) -> int:
 def _dflash2(design: DFlash, settings: Config) -> DFlash2:
     for name in DFLASH2_KEYS:
         if not isinstance(size := settings.get(name), int) or size < 1:
-            raise InputError(f"it is DFlash 2, whose config needs a positive whole number as {name}, and has {size!r}")
+            raise InputError(
+                f"it is DFlash 2, whose config needs a positive whole number as {name}, and has {size!r}"
+            )
     if design.architecture.width % settings["conv_group_size"]:
-        raise InputError(f"its conv_group_size does not divide its width of {design.architecture.width}")
+        raise InputError(
+            f"its conv_group_size does not divide its width of {design.architecture.width}"
+        )
     if design.bigram_rank or design.confidence_inputs:
         raise InputError("it has parts of both DFlash 2 and DSpark, which is not implemented")
     return DFlash2(**vars(design), **{name: settings[name] for name in DFLASH2_KEYS})
@@ -288,18 +375,30 @@ def _multi_token(config: Config) -> MultiToken:
     with_attention = [layer for layer in theirs.layers if layer.mixer.rotary is not None]
     if not FAMILIES[theirs.family].multi_token_head or not with_attention:
         raise InputError(f"no multi-token head is implemented for this {theirs.family} model")
-    return MultiToken(architecture=dataclasses.replace(theirs, layers=(with_attention[-1],)), target_width=theirs.width)
+    return MultiToken(
+        architecture=dataclasses.replace(theirs, layers=(with_attention[-1],)),
+        target_width=theirs.width,
+    )
 
 
 def _assistant(config: Config) -> Assistant:
     """Settings that the config leaves out get the defaults of `transformers`."""
     if not isinstance(text := config.get("text_config"), Mapping):
         raise InputError("its config has no text_config")
-    text = {"model_type": "gemma4_text", **text, "tie_word_embeddings": config.get("tie_word_embeddings", True)}
+    text = {
+        "model_type": "gemma4_text",
+        **text,
+        "tie_word_embeddings": config.get("tie_word_embeddings", True),
+    }
     architecture = describe(text | {"num_kv_shared_layers": len(describe(text).layers)})
     clusters = config.get("num_centroids", 2048) if config.get("use_ordered_embeddings") else 0
     chosen = config.get("centroid_intermediate_top_k", 32)
     if clusters and (architecture.vocab_size % clusters or not 1 <= chosen <= clusters):
-        raise InputError(f"it cannot choose {chosen} of {clusters} equal clusters of {architecture.vocab_size} tokens")
-    sizes = {"target_width": config.get("backbone_hidden_size", 1536), "outputs": architecture.vocab_size}
+        raise InputError(
+            f"it cannot choose {chosen} of {clusters} equal clusters of {architecture.vocab_size} tokens"
+        )
+    sizes = {
+        "target_width": config.get("backbone_hidden_size", 1536),
+        "outputs": architecture.vocab_size,
+    }
     return Assistant(architecture=architecture, **sizes, clusters=clusters, chosen=chosen)

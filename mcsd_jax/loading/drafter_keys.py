@@ -20,7 +20,9 @@ LAYER_KEYS = _names(
     head_dim hidden_act rms_norm_eps attention_bias mlp_bias max_position_embeddings rope_theta rope_scaling
     rope_parameters partial_rotary_factor layer_types sliding_window use_sliding_window max_window_layers"""
 )
-_TARGET_KEYS = _names("target_hidden_size num_target_layers target_layer_ids draft_vocab_size embed_requires_grad")
+_TARGET_KEYS = _names(
+    "target_hidden_size num_target_layers target_layer_ids draft_vocab_size embed_requires_grad"
+)
 _BLOCK_KEYS = _TARGET_KEYS | _names(
     """block_size mask_token_id aux_hidden_state_layer_ids sample_from_anchor is_causal causal causal_head
     sliding_window_non_causal input_embedding_scale output_multiplier final_logit_softcapping markov_rank
@@ -55,11 +57,23 @@ SYNONYMS = {
 # Where a design does not follow one of these keys, the key must have a value that changes nothing.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(
-        ("is_neox_style", "rope_is_neox_style", "is_causal", "use_aux_hidden_state", "next_layer_regular"), (True,)
+        (
+            "is_neox_style",
+            "rope_is_neox_style",
+            "is_causal",
+            "use_aux_hidden_state",
+            "next_layer_regular",
+        ),
+        (True,),
     ),
     **dict.fromkeys(("use_input_layernorm_in_first_layer", "use_last_layernorm"), (True,)),
-    **dict.fromkeys(("use_swa", "attention_sink_bias", "add_swa_attention_sink_bias", "shift_label"), (False,)),
-    **dict.fromkeys(("use_mtp_layernorm", "parallel_drafting", "add_cross_attention", "use_gemma_norm"), (False,)),
+    **dict.fromkeys(
+        ("use_swa", "attention_sink_bias", "add_swa_attention_sink_bias", "shift_label"), (False,)
+    ),
+    **dict.fromkeys(
+        ("use_mtp_layernorm", "parallel_drafting", "add_cross_attention", "use_gemma_norm"),
+        (False,),
+    ),
     **dict.fromkeys(("norm_before_fc", "fc_norm", "norm_before_residual", "norm_output"), (False,)),
     **dict.fromkeys(("attention_value_scale", "logit_scale", "parallel_draft_step"), (1,)),
     "pure_draft_prefix_len": (0,),
@@ -90,14 +104,21 @@ _HARMLESS = re.compile(
     | num_(local_)?experts | num_experts_per_tok | top_k_experts | (moe|expert|shared_expert)_intermediate_size""",
     re.VERBOSE,
 )
-_SECTIONS = ("transformer_layer_config", "text_config", "eagle_config", "dflash_config", "dspark_config")
+_SECTIONS = (
+    "transformer_layer_config",
+    "text_config",
+    "eagle_config",
+    "dflash_config",
+    "dspark_config",
+)
 
 
 def check_keys(config: Config, kind: str) -> None:
     """Raises an `InputError` that names a key which could change the drafts, and which we do not follow."""
     if kind in _FOLLOWED:
         unfollowed = _unfollowed(config, kind)
-    else:  # A multi-token head has its target's config, in which only these keys are about the head.
+    # A multi-token head has its target's config, in which only these keys are about the head.
+    else:
         unfollowed = ((name, value) for name, value in config.items() if name.startswith("mtp_"))
     of_generation = lazy.transformers().GenerationConfig().to_dict()
     for name, value in unfollowed:
@@ -117,11 +138,18 @@ def check_keys(config: Config, kind: str) -> None:
 
 
 def _unfollowed(config: Config, kind: str) -> Iterator[tuple[str, object]]:
-    layer = config.get("text_config" if kind == "assistant" else "transformer_layer_config") or config
-    for section in (config, *(config[name] for name in _SECTIONS if isinstance(config.get(name), Mapping))):
+    layer = (
+        config.get("text_config" if kind == "assistant" else "transformer_layer_config") or config
+    )
+    for section in (
+        config,
+        *(config[name] for name in _SECTIONS if isinstance(config.get(name), Mapping)),
+    ):
         for name, value in section.items():
             # A key of the layers is read from one section. Elsewhere it may only repeat that value.
-            describes_layer = name in LAYER_KEYS and (name == "model_type" or value == layer.get(name))
+            describes_layer = name in LAYER_KEYS and (
+                name == "model_type" or value == layer.get(name)
+            )
             is_followed = SYNONYMS.get(name, name) in _FOLLOWED[kind]
             if not (describes_layer or is_followed or (name in _SECTIONS and section is config)):
                 yield name, value

@@ -20,36 +20,48 @@ from mcsd_jax.system.hosts import to_host
 
 Rows = Float[np.ndarray, "sample width"]
 
-_SAMPLE, _PROBES = 512, 32
+_SAMPLE = 512
+_PROBES = 32
 # How far a row of a copy may be from the target's, relative to its norm: after rounding to 16 bits, or to 4.
-_ROUNDING, _QUANTISATION = 0.01, 0.2
+_ROUNDING = 0.01
+_QUANTISATION = 0.2
 
 
 def with_trained_tables(design: Network, tensors: Mapping[str, Tensor], target: Model) -> Network:
     """Returns the design with `own_embedding` and `outputs` set by what the files hold."""
     if not isinstance(design, Eagle3 | DFlash) or design.target_width != design.architecture.width:
         return design
-    embedding, output = tensors.get("embed_tokens.weight"), tensors.get("lm_head.weight")
-    vocab, width = design.architecture.vocab_size, design.architecture.width
+    embedding = tensors.get("embed_tokens.weight")
+    output = tensors.get("lm_head.weight")
+    vocab = design.architecture.vocab_size
+    width = design.architecture.width
     shared = min(vocab, target.vocab_size)
     tokens = np.linspace(0, shared - 1, min(shared, _SAMPLE)).astype(np.int32)
-    if isinstance(design, DFlash) and design.mask_token < shared:  # Some trainers change this row alone.
+    # Some trainers change this row alone.
+    if isinstance(design, DFlash) and design.mask_token < shared:
         tokens = np.union1d(tokens, [design.mask_token])
-    is_quantized = any(not isinstance(each, Array) for each in getattr(target, "weights", {}).values())
+    is_quantized = any(
+        not isinstance(each, Array) for each in getattr(target, "weights", {}).values()
+    )
     tolerance = _QUANTISATION if is_quantized else _ROUNDING
 
     if embedding is not None and embedding.shape == (vocab, width) and not design.own_embedding:
-        rows, theirs = (
-            _rows(embedding, tokens),
-            _from_target(target, lambda model: target_embeddings(model, jnp.asarray(tokens[None]))),
+        rows = _rows(embedding, tokens)
+        theirs = _from_target(
+            target, lambda model: target_embeddings(model, jnp.asarray(tokens[None]))
         )
-        design = dataclasses.replace(design, own_embedding=_was_trained(rows, rows, theirs, tolerance))
+        design = dataclasses.replace(
+            design, own_embedding=_was_trained(rows, rows, theirs, tolerance)
+        )
     if output is None:
         return dataclasses.replace(design, outputs=None)
     if design.outputs is None and output.shape == (vocab, width):
         # A model does not expose its output layer, so the two are compared by their logits for a few random states.
-        probes, rows = np.random.default_rng(0).standard_normal((_PROBES, width), np.float32), _rows(output, tokens)
-        theirs = _from_target(target, lambda model: output_layer(model, jnp.asarray(probes[None]))[..., tokens])
+        probes = np.random.default_rng(0).standard_normal((_PROBES, width), np.float32)
+        rows = _rows(output, tokens)
+        theirs = _from_target(
+            target, lambda model: output_layer(model, jnp.asarray(probes[None]))[..., tokens]
+        )
         if _was_trained(rows, rows @ probes.T, theirs.T, tolerance):
             return dataclasses.replace(design, outputs=vocab)
     return design
@@ -64,17 +76,23 @@ def _was_trained(rows: Rows, ours: np.ndarray, theirs: np.ndarray, tolerance: fl
     sizes = np.linalg.norm(theirs, axis=1)
     if (np.linalg.norm(ours - theirs, axis=1) <= tolerance * np.maximum(sizes, sizes.mean())).all():
         return False
-    resembles_the_targets = np.vdot(ours, theirs) > 0.3 * np.linalg.norm(ours) * np.linalg.norm(theirs)
+    resembles_the_targets = np.vdot(ours, theirs) > 0.3 * np.linalg.norm(ours) * np.linalg.norm(
+        theirs
+    )
     return bool(resembles_the_targets or not _is_noise(rows))
 
 
 def _is_noise(rows: Rows) -> bool:
     """Noise has a largest singular value near `std * (sqrt(height) + sqrt(width))`, and training raises it."""
-    return bool(np.linalg.norm(rows, 2) <= 1.2 * np.sqrt(np.square(rows).mean()) * np.sqrt(rows.shape).sum())
+    return bool(
+        np.linalg.norm(rows, 2) <= 1.2 * np.sqrt(np.square(rows).mean()) * np.sqrt(rows.shape).sum()
+    )
 
 
 def _rows(table: Tensor, tokens: Int[np.ndarray, "sample"]) -> Rows:
-    return np.concatenate([table.read((slice(token, token + 1),)) for token in tokens]).astype(np.float32)
+    return np.concatenate([table.read((slice(token, token + 1),)) for token in tokens]).astype(
+        np.float32
+    )
 
 
 def _from_target(target: Model, function: Callable[[Model], Array]) -> np.ndarray:

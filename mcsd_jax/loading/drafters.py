@@ -31,7 +31,13 @@ from mcsd_jax.loading.gguf.tensors import head_tensors_of
 from mcsd_jax.loading.load import Checkpoint, draft_placement
 from mcsd_jax.loading.rearranged import mlx_convolutions, with_mlx_experts, without_zero_biases
 from mcsd_jax.loading.tensors import Tensor, open_tensors, stacked
-from mcsd_jax.loading.weights import abstract_weights, check_fits, read_weights, splittable, tensor_names
+from mcsd_jax.loading.weights import (
+    abstract_weights,
+    check_fits,
+    read_weights,
+    splittable,
+    tensor_names,
+)
 from mcsd_jax.models.families import FAMILIES
 from mcsd_jax.models.params import checked_dtype
 from mcsd_jax.models.protocol import Model, placement_of
@@ -64,7 +70,9 @@ _MASK_EMBEDDING = "mask_embedding.pt"
 _UNUSED = re.compile(
     r"(embed_tokens|lm_head|verifier_norm|verifier_lm_head)\.weight|d2t|t2d|.*rotary_emb\.inv_freq|confidence_head\..*"
 )
-_IDS, _TABLES, _ORDERING = "ids", "tables", "masked_embedding.token_ordering"
+_IDS = "ids"
+_TABLES = "tables"
+_ORDERING = "masked_embedding.token_ordering"
 
 
 def load_drafter(
@@ -94,8 +102,11 @@ def load_drafter(
     """
     if means_head(name):
         if (source := getattr(target, "source", None)) is None or source.location is None:
-            raise CheckpointError("the target came from no checkpoint; name one that has the multi-token head")
-        name, revision = source.location, source.revision
+            raise CheckpointError(
+                "the target came from no checkpoint; name one that has the multi-token head"
+            )
+        name = source.location
+        revision = source.revision
     if (found := DrafterFiles.find(name, revision)) is None:
         found = DrafterFiles.head_of(Checkpoint.open(name, revision))
     return found.load(found.design(shape_of(target), layers, rope_theta), target, dtype)
@@ -126,14 +137,17 @@ class DrafterFiles:
         if names_gguf(name):
             is_head = GGUF.open(find_gguf(name, revision)).holds_only_head
             return cls.head_of(Checkpoint.open(name, revision)) if is_head else None
-        files, saved = None if is_remote(name) else Files.at(name, revision), None
+        files = None if is_remote(name) else Files.at(name, revision)
+        saved = None
         if files is None or (files.is_local and store.holds_save(files.location)):
             if store.kind_of(name) != "drafter":
                 return None
             saved = store.open_save(name, "drafter")
             files = Files(str(saved.local_files))
         config = (
-            read_json(path) if (path := files.require("config.json") if saved else files.find("config.json")) else {}
+            read_json(path)
+            if (path := files.require("config.json") if saved else files.find("config.json"))
+            else {}
         )
         return cls(str(name), config, files, saved) if kind_of(config) else None
 
@@ -149,10 +163,16 @@ class DrafterFiles:
             raise CheckpointError(
                 f"{name} is a saved model, which keeps no multi-token head; give load_drafter the original's name"
             )
-        config = {**model.source.config, "quantization_config": model.quantization, OURS: {"kind": MULTI_TOKEN}}
+        config = {
+            **model.source.config,
+            "quantization_config": model.quantization,
+            OURS: {"kind": MULTI_TOKEN},
+        }
         return cls(f"{name}'s multi-token head", config, model.files, None, model.stored)
 
-    def design(self, target: Mapping[str, int], layers: Sequence[int] | None, rope_theta: float | None) -> Network:
+    def design(
+        self, target: Mapping[str, int], layers: Sequence[int] | None, rope_theta: float | None
+    ) -> Network:
         """Returns the drafter without its weights. `target` holds the target's sizes, from `shape_of`."""
         config = with_overrides(self.config, layers, rope_theta=rope_theta)
         try:
@@ -168,36 +188,51 @@ class DrafterFiles:
         dtype = checked_dtype(getattr(target, "dtype", "float32") if auto else dtype)
         design.check_fits(target)
         design, ids = (
-            self._restored(self.saved, design, target, dtype) if self.saved else self._read(design, target, dtype)
+            self._restored(self.saved, design, target, dtype)
+            if self.saved
+            else self._read(design, target, dtype)
         )
         return TreeDrafter(
-            dataclasses.replace(design, subset=None if ids is None else Subset.of(ids, target.vocab_size))
+            dataclasses.replace(
+                design, subset=None if ids is None else Subset.of(ids, target.vocab_size)
+            )
         )
 
     def _restored(
         self, saved: store.Saved, design: Network, target: Model, dtype: jnp.dtype
     ) -> tuple[Network, np.ndarray | None]:
         """Returns the network in one of our own saves, and the tokens that it covers unless it covers all."""
-        like_ids = {_IDS: jax.ShapeDtypeStruct((design.outputs,), jnp.int32)} if saved.metadata.get(_IDS) else {}
+        like_ids = (
+            {_IDS: jax.ShapeDtypeStruct((design.outputs,), jnp.int32)}
+            if saved.metadata.get(_IDS)
+            else {}
+        )
         design = beside(dataclasses.replace(design, **saved.metadata.get(_TABLES, {})), target)
         check_fits(self.name, design.layout(), dtype, design.placement)
-        weights = saved.restore(abstract_weights(design.layout(), dtype, design.placement) | like_ids)
+        weights = saved.restore(
+            abstract_weights(design.layout(), dtype, design.placement) | like_ids
+        )
         ids = np.asarray(weights.pop(_IDS)) if like_ids else None
         return dataclasses.replace(design, weights=weights), ids
 
-    def _read(self, design: Network, target: Model, dtype: jnp.dtype) -> tuple[Network, np.ndarray | None]:
+    def _read(
+        self, design: Network, target: Model, dtype: jnp.dtype
+    ) -> tuple[Network, np.ndarray | None]:
         """Returns the network in a published layout, and the tokens that it covers unless it covers all."""
         if isinstance(design, DFlash) and self.files.find(_MASK_EMBEDDING):
             raise CheckpointError(
                 f"{self.name} embeds its mask token with {_MASK_EMBEDDING}, which is not implemented; use another draft"
             )
-        tensors = without_zero_biases(self._tensors(), set(map(_canonical, tensor_names(design.layout()))), self.name)
+        tensors = without_zero_biases(
+            self._tensors(), set(map(_canonical, tensor_names(design.layout()))), self.name
+        )
         if getattr(design, "clusters", 0):
             ids: np.ndarray | None = self._ordering(tensors.pop(_ORDERING, None), target.vocab_size)
         else:
             ids = self._ids(design, tensors.get("d2t"), target.vocab_size)
         design = beside(with_trained_tables(design, tensors, target), target)
-        needed, found = design.layout(), self._matched(design, tensors)
+        needed = design.layout()
+        found = self._matched(design, tensors)
         placement = splittable(design.placement, needed, found)
         weights = read_weights(self.name, needed, found, dtype, placement)
         return dataclasses.replace(design, weights=weights, placement=placement), ids
@@ -205,25 +240,34 @@ class DrafterFiles:
     def _tensors(self) -> dict[str, Tensor]:
         if self.gguf is None:
             tensors = without_towers(open_tensors(self.files, allow_pickle=True))
-            tensors = quantized.with_quantized(tensors, quantized.settings_of(self.config, self.files), self.files)
+            tensors = quantized.with_quantized(
+                tensors, quantized.settings_of(self.config, self.files), self.files
+            )
         else:
             tensors = head_tensors_of(self.gguf, self.config)
         if kind_of(self.config) == MULTI_TOKEN:
-            if mlx_convolutions(tensors):  # MLX's own converters drop the head, and others differ over its norms.
+            # MLX's own converters drop the head, and others differ over its norms.
+            if mlx_convolutions(tensors):
                 raise CheckpointError(
                     f"{self.name} cannot be read from an MLX checkpoint; give load_drafter the original model's name"
                 )
             tensors = of_head(tensors)
             if not tensors:
-                raise CheckpointError(f"{self.name} is not in its files, as after many fine-tunes; use another draft")
+                raise CheckpointError(
+                    f"{self.name} is not in its files, as after many fine-tunes; use another draft"
+                )
         # If a tensor is stored under two names, the usual one comes last and counts, as in SpecForge.
         in_turn = sorted(tensors, key=lambda name: name == _canonical(name))
-        return with_fused_experts(with_mlx_experts({_canonical(name): tensors[name] for name in in_turn}), stacked)
+        return with_fused_experts(
+            with_mlx_experts({_canonical(name): tensors[name] for name in in_turn}), stacked
+        )
 
     def _ordering(self, stored: Tensor | None, vocab_size: int) -> np.ndarray:
         ids = np.zeros(0) if stored is None else stored.read((slice(None),))
         if not np.array_equal(np.sort(ids), np.arange(vocab_size)):
-            raise CheckpointError(f"{self.name} needs {_ORDERING}, with each of the target's tokens once")
+            raise CheckpointError(
+                f"{self.name} needs {_ORDERING}, with each of the target's tokens once"
+            )
         return ids
 
     def _matched(self, design: Network, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -231,36 +275,53 @@ class DrafterFiles:
         found = {}
         for piece in (piece for weight in design.layout().values() for piece in weight.pieces):
             if (tensor := tensors.get(name := _canonical(piece.name))) is None:
-                raise CheckpointError(f"{self.name} has no tensor {name!r}, which its config needs; is it complete?")
+                raise CheckpointError(
+                    f"{self.name} has no tensor {name!r}, which its config needs; is it complete?"
+                )
             if tensor.shape != piece.stored_shape:
                 raise CheckpointError(
                     f"{self.name}: {name!r} has shape {tensor.shape}, but its config needs {piece.stored_shape}"
                 )
             found[piece.name] = tensor
-        if spare := sorted(name for name in tensors.keys() - map(_canonical, found) if not _UNUSED.fullmatch(name)):
-            raise CheckpointError(f"{self.name} is a variant that is not implemented: it has the tensor {spare[0]!r}")
+        if spare := sorted(
+            name for name in tensors.keys() - map(_canonical, found) if not _UNUSED.fullmatch(name)
+        ):
+            raise CheckpointError(
+                f"{self.name} is a variant that is not implemented: it has the tensor {spare[0]!r}"
+            )
         return found
 
     def _ids(self, design: Network, offsets: Tensor | None, vocab_size: int) -> np.ndarray | None:
         """Returns the token of each row of the output layer, or None if the rows are the whole vocabulary in order."""
-        if design.outputs is None or (offsets is None and design.outputs == design.architecture.vocab_size):
+        if design.outputs is None or (
+            offsets is None and design.outputs == design.architecture.vocab_size
+        ):
             return None
         if offsets is None or offsets.shape != (design.outputs,):
             raise CheckpointError(
                 f"{self.name} drafts {design.outputs} of the target's tokens, but has no d2t of that size to say which"
             )
         ids = np.arange(design.outputs) + offsets.read((slice(None),)).astype(np.int64)
-        if design.outputs == design.architecture.vocab_size and (ids == np.arange(design.outputs)).all():
+        if (
+            design.outputs == design.architecture.vocab_size
+            and (ids == np.arange(design.outputs)).all()
+        ):
             return None
         if ids.min() < 0 or ids.max() >= vocab_size or len(np.unique(ids)) < len(ids):
-            raise CheckpointError(f"{self.name}: its d2t names a token twice, or one that the target does not have")
+            raise CheckpointError(
+                f"{self.name}: its d2t names a token twice, or one that the target does not have"
+            )
         return ids
 
 
 def beside(design: Network, target: Model) -> Network:
     """Places the design on the target's mesh, as a draft model of its size would be placed."""
     theirs = placement_of(target)
-    axes = None if theirs.mesh is None else {"data": theirs.data, "fsdp": theirs.fsdp, "model": theirs.model}
+    axes = (
+        None
+        if theirs.mesh is None
+        else {"data": theirs.data, "fsdp": theirs.fsdp, "model": theirs.model}
+    )
     return design.placed(draft_placement(design.layout(), theirs.mesh, axes))
 
 
@@ -273,35 +334,58 @@ def save_drafter(drafter: TreeDrafter, folder: Name, *, format: str = "orbax") -
     """
     network = getattr(drafter, "expander", None)
     if not isinstance(network, Network):
-        raise InputTypeError(f"drafter must come from load_drafter or train_drafter, got a {type(drafter).__name__}")
+        raise InputTypeError(
+            f"drafter must come from load_drafter or train_drafter, got a {type(drafter).__name__}"
+        )
     if any(isinstance(weight, Quantized | tuple) for weight in network.weights.values()):
-        raise InputError("a quantised drafter cannot be saved; keep the checkpoint that it came from")
+        raise InputError(
+            "a quantised drafter cannot be saved; keep the checkpoint that it came from"
+        )
     if format == "specforge":
         return _export(check_exportable(network, folder), folder)
     if format != "orbax":
         raise InputError(f"format must be orbax or specforge, got {format!r}")
-    config = {**network.source.config, OURS: {**network.source.config.get(OURS, {}), "layers": list(network.layers)}}
+    config = {
+        **network.source.config,
+        OURS: {**network.source.config.get(OURS, {}), "layers": list(network.layers)},
+    }
     arrays = dict(network.weights) | ({} if network.subset is None else {_IDS: network.subset.ids})
     metadata: dict[str, object] = {"dtype": network.dtype.name, _IDS: network.subset is not None}
     metadata[_TABLES] = {"own_embedding": network.own_embedding, "outputs": network.outputs}
-    return store.save(folder, "drafter", arrays, metadata, lambda path: write_json(path / "config.json", config))
+    return store.save(
+        folder, "drafter", arrays, metadata, lambda path: write_json(path / "config.json", config)
+    )
 
 
 def check_exportable(network: Network, folder: Name) -> Eagle3:
     """Returns the network if SpecForge's class would read it as we do and `folder` is new or empty, or else raises."""
-    if not isinstance(network, Eagle3) or (len(network.layers), len(network.architecture.layers)) != (3, 1):
-        raise InputError("SpecForge's layout holds an EAGLE-3 drafter of one layer, which reads three of the target's")
+    if not isinstance(network, Eagle3) or (
+        len(network.layers),
+        len(network.architecture.layers),
+    ) != (3, 1):
+        raise InputError(
+            "SpecForge's layout holds an EAGLE-3 drafter of one layer, which reads three of the target's"
+        )
     other_norms = network.norm_before_fc or network.norm_before_residual or network.norm_output
-    if other_norms or network.architecture.family != "llama" or "rope_theta" in network.source.config.get(OURS, {}):
-        raise InputError("SpecForge's class would misread this drafter's norms or positions; save it as orbax")
+    if (
+        other_norms
+        or network.architecture.family != "llama"
+        or "rope_theta" in network.source.config.get(OURS, {})
+    ):
+        raise InputError(
+            "SpecForge's class would misread this drafter's norms or positions; save it as orbax"
+        )
     if network.outputs is None:
-        raise InputError("SpecForge's layout needs an output layer, and this drafter borrows one; save it as orbax")
+        raise InputError(
+            "SpecForge's layout needs an output layer, and this drafter borrows one; save it as orbax"
+        )
     check_empty(folder)
     return network
 
 
 def _export(network: Eagle3, folder: Name) -> None:
-    weights, vocab = to_host(network.weights), network.architecture.vocab_size
+    weights = to_host(network.weights)
+    vocab = network.architecture.vocab_size
     tensors = {
         _canonical(piece.name).replace("layers.0.", "midlayer."): weights[path][
             index if len(weight.pieces) > 1 else ...
@@ -309,18 +393,26 @@ def _export(network: Eagle3, folder: Name) -> None:
         for path, weight in network.layout().items()
         for index, piece in enumerate(weight.pieces)
     }
-    ids = np.arange(network.outputs or vocab) if network.subset is None else np.asarray(network.subset.ids, np.int64)
+    ids = (
+        np.arange(network.outputs or vocab)
+        if network.subset is None
+        else np.asarray(network.subset.ids, np.int64)
+    )
     tensors |= {"d2t": ids - np.arange(len(ids)), "t2d": np.isin(np.arange(vocab), ids)}
     given = network.source.config
     config = {
-        name: value for name, value in (given.get("transformer_layer_config") or given).items() if name != "norm_output"
+        name: value
+        for name, value in (given.get("transformer_layer_config") or given).items()
+        if name != "norm_output"
     }
     config |= {
         "architectures": ["LlamaForCausalLMEagle3"],
         "draft_vocab_size": len(ids),
         "target_hidden_size": network.target_width,
         "fc_norm": network.fc_norm,
-        "eagle_config": {"eagle_aux_hidden_state_layer_ids": [layer - 1 for layer in network.layers]},
+        "eagle_config": {
+            "eagle_aux_hidden_state_layer_ids": [layer - 1 for layer in network.layers]
+        },
         OURS: {**given.get(OURS, {}), "layers": list(network.layers)},
     }
 
@@ -335,4 +427,5 @@ def _export(network: Eagle3, folder: Name) -> None:
 def _canonical(name: str) -> str:
     for theirs, ours in _RENAMED.items():
         name = ours + name.removeprefix(theirs) if name.startswith(theirs) else name
-    return name.replace("_codebook.weight", "_codebook")  # DFlash 2 is published without the suffix, and saved with it.
+    # DFlash 2 is published without the suffix, and saved with it.
+    return name.replace("_codebook.weight", "_codebook")

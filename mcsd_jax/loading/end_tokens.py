@@ -20,12 +20,15 @@ def end_tokens(tokenizer: Tokenizer) -> list[int]:
     turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": _ANSWER}]
     try:
         text = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=False)
-    except Exception:  # There may be no template, and a template is a program that may fail in any way.
+    # There may be no template, and a template is a program that may fail in any way.
+    except Exception:
         text = ""
     closing = "" if _LAST_MESSAGE + _ANSWER in text else text.partition(_ANSWER)[2].lstrip()
     added = {str(token): number for number, token in tokenizer.added_tokens_decoder.items()}
     longest = sorted((name for name in added if closing.startswith(name)), key=len)[-1:]
-    return [token for token in (tokenizer.eos_token_id, *map(added.get, longest)) if token is not None]
+    return [
+        token for token in (tokenizer.eos_token_id, *map(added.get, longest)) if token is not None
+    ]
 
 
 def with_end_tokens(model: AnyModel, tokenizer: Tokenizer) -> AnyModel:
@@ -39,14 +42,17 @@ def with_end_tokens(model: AnyModel, tokenizer: Tokenizer) -> AnyModel:
     named = (token for token in end_tokens(tokenizer) if 0 <= token < model.vocab_size)
     if not (new := [token for token in dict.fromkeys(named) if token not in model.eos_ids]):
         return model
-    source, ends = model.source, {"eos_token_id": [*model.eos_ids, *new]}
+    source = model.source
+    ends = {"eos_token_id": [*model.eos_ids, *new]}
     if source.generation_config:
         generation = {**source.generation_config, **ends}
         source = dataclasses.replace(
             source, config={**source.config, GENERATION: generation}, generation_config=generation
         )
-    else:  # A new generation config would hide the defaults that an older checkpoint keeps in its config.
+    # A new generation config would hide the defaults that an older checkpoint keeps in its config.
+    else:
         source = dataclasses.replace(source, config={**source.config, **ends})
     extended = copy.copy(model)
-    extended.source, extended.eos_ids = source, source.eos_ids
+    extended.source = source
+    extended.eos_ids = source.eos_ids
     return extended

@@ -26,16 +26,21 @@ def check_empty(folder: str | os.PathLike[str]) -> None:
 
     def look(path: Path) -> None:
         if is_remote(folder) or path.is_file() or any(path.glob("[!.]*")):
-            raise CheckpointError(f"{folder} cannot take the export; name a new or empty folder on this machine")
+            raise CheckpointError(
+                f"{folder} cannot take the export; name a new or empty folder on this machine"
+            )
         require_writable_folder(path)
 
     on_first_process(look, Path(folder).expanduser())
 
 
-def export_model(model: Transformer, folder: str | os.PathLike[str], add_files: Callable[[Path], None]) -> None:
+def export_model(
+    model: Transformer, folder: str | os.PathLike[str], add_files: Callable[[Path], None]
+) -> None:
     """Writes the weights beside the files of `add_files`. The config comes last, so a partial export does not open."""
     weights = whole_weights(model)
-    by_tensor: dict[str, Layout] = {}  # Our weights that are parts of one stored tensor must share a file.
+    # Our weights that are parts of one stored tensor must share a file.
+    by_tensor: dict[str, Layout] = {}
     for path, weight in layout(model.architecture).items():
         by_tensor.setdefault(weight.pieces[0].name, {})[path] = weight
     split = split_state_dict_into_shards_factory(
@@ -53,13 +58,23 @@ def export_model(model: Transformer, folder: str | os.PathLike[str], add_files: 
         on_first_process(add_files, staged)
         for file, names in split.filename_to_tensors.items():
             part = {path: weight for name in names for path, weight in by_tensor[name].items()}
-            tensors = named_tensors(part, to_host({path: weights[path] for path in part}), np.concatenate)
-            on_first_process(save_file, jax.tree.map(np.ascontiguousarray, tensors), staged / file, {"format": "pt"})
+            tensors = named_tensors(
+                part, to_host({path: weights[path] for path in part}), np.concatenate
+            )
+            on_first_process(
+                save_file,
+                jax.tree.map(np.ascontiguousarray, tensors),
+                staged / file,
+                {"format": "pt"},
+            )
             index |= dict.fromkeys(tensors, file)
 
         def publish() -> None:
             if split.is_sharded:
-                write_json(staged / "model.safetensors.index.json", {"metadata": split.metadata, "weight_map": index})
+                write_json(
+                    staged / "model.safetensors.index.json",
+                    {"metadata": split.metadata, "weight_map": index},
+                )
             for path in sorted(staged.iterdir(), key=lambda path: path.name == "config.json"):
                 path.rename(folder / path.name)
 

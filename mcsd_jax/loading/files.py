@@ -32,7 +32,8 @@ TOKENIZER_FILES = (
 )
 # A model still loads if one of these is left out, but it then gives other answers.
 _SETTINGS_FILES = ("generation_config.json", "tokenizer_config.json", "chat_template.jinja")
-_ABSENT = ".mcsd-absent"  # This follows a file's name in the hub cache's record of the files that a commit lacks.
+# This follows a file's name in the hub cache's record of the files that a commit lacks.
+_ABSENT = ".mcsd-absent"
 
 
 class CheckpointError(InputError):
@@ -59,21 +60,35 @@ class Files:
     revision: str | None = None
 
     @classmethod
-    def at(cls, name: str | os.PathLike[str], revision: str | None = None, *, pin: bool = True) -> "Files":
+    def at(
+        cls, name: str | os.PathLike[str], revision: str | None = None, *, pin: bool = True
+    ) -> "Files":
         """Finds a folder or a repository. `pin` looks for a config, to resolve `revision` to a commit."""
         if not isinstance(name, str | os.PathLike):
-            raise InputTypeError(f"a model's name must be a hub name or a folder, got {type(name).__name__}")
+            raise InputTypeError(
+                f"a model's name must be a hub name or a folder, got {type(name).__name__}"
+            )
         path = Path(name).expanduser()
         if str(name) and path.is_dir():
             return cls(str(path.resolve()))
         if path.is_file():
-            raise CheckpointError(f"{name} is a file; give the folder that holds it and its config.json")
-        if isinstance(name, os.PathLike) or name.startswith((".", "/", "~")) or name.count("/") > 1 or not name:
-            raise CheckpointError(f"there is no folder {str(name)!r}; give a folder, or a hub name like 'owner/model'")
+            raise CheckpointError(
+                f"{name} is a file; give the folder that holds it and its config.json"
+            )
+        if (
+            isinstance(name, os.PathLike)
+            or name.startswith((".", "/", "~"))
+            or name.count("/") > 1
+            or not name
+        ):
+            raise CheckpointError(
+                f"there is no folder {str(name)!r}; give a folder, or a hub name like 'owner/model'"
+            )
         moving = cls(name, revision)
         usual = ("config.json", ADAPTER_CONFIG, *TOKENIZER_FILES) if pin else ()
         first = next(filter(None, map(moving._download, usual)), None)
-        return moving if first is None else cls(name, first.parent.name)  # The hub's cache has a folder per commit.
+        # The hub's cache has a folder per commit.
+        return moving if first is None else cls(name, first.parent.name)
 
     def names(self) -> list[str]:
         """Lists all the files. If the hub cannot be reached, list those that were downloaded before."""
@@ -86,11 +101,16 @@ class Files:
                 try:
                     folder = Path(
                         hub.snapshot_download(
-                            self.location, revision=self.revision, local_files_only=True, allow_patterns=[]
+                            self.location,
+                            revision=self.revision,
+                            local_files_only=True,
+                            allow_patterns=[],
                         )
                     )
                 except (errors.LocalEntryNotFoundError, errors.HFValidationError):
-                    raise CheckpointError(f"{self.location} {self._remedy(error, 'its list of files')}") from None
+                    raise CheckpointError(
+                        f"{self.location} {self._remedy(error, 'its list of files')}"
+                    ) from None
         return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
 
     @property
@@ -101,14 +121,17 @@ class Files:
         """Returns the file's local path, or None if the checkpoint has no such file. Raises if that cannot be told."""
         relative = PurePosixPath(filename)
         if relative.is_absolute() or ".." in relative.parts:
-            raise CheckpointError(f"{self.location} names the file {filename!r}, which is outside it")
+            raise CheckpointError(
+                f"{self.location} names the file {filename!r}, which is outside it"
+            )
         if self.is_local:
             path = Path(self.location, filename)
             if path.is_symlink() and not path.exists():
                 raise CheckpointError(f"{path} is a broken link; copy or download it again")
             return path if path.is_file() else None
         if (known := self._cached(filename)) is not None:
-            return Path(known) if isinstance(known, str) else None  # The cache also remembers what a commit lacks.
+            # The cache also remembers what a commit lacks.
+            return Path(known) if isinstance(known, str) else None
         if not hub.constants.HF_HUB_OFFLINE:
             return self._download(filename)
         # Every repository has a .gitattributes, and only a download of the whole repository fetches it.
@@ -122,12 +145,20 @@ class Files:
 
     def require(self, filename: str) -> Path:
         if (path := self.find(filename)) is None:
-            hint = "copy or download it again" if self.is_local else "check the name, and that the hub can be reached"
+            hint = (
+                "copy or download it again"
+                if self.is_local
+                else "check the name, and that the hub can be reached"
+            )
             raise CheckpointError(f"cannot find {filename} of {self.location}; {hint}")
         return path
 
     def needs_download(self, filename: str) -> bool:
-        return not self.is_local and not hub.constants.HF_HUB_OFFLINE and self._cached(filename) is None
+        return (
+            not self.is_local
+            and not hub.constants.HF_HUB_OFFLINE
+            and self._cached(filename) is None
+        )
 
     def first_bytes(self, filename: str, size: int) -> bytes | None:
         """Fetches the start of a file on the hub. A failure gives None, and is left for the download to explain."""
@@ -136,7 +167,9 @@ class Files:
         timeout = hub.constants.HF_HUB_DOWNLOAD_TIMEOUT
         try:
             # The answer is streamed, since a mirror may ignore the range and send the whole file.
-            with get_session().stream("GET", url, headers=headers, timeout=timeout, follow_redirects=True) as answer:
+            with get_session().stream(
+                "GET", url, headers=headers, timeout=timeout, follow_redirects=True
+            ) as answer:
                 answer.raise_for_status()
                 return next(answer.iter_bytes(size), b"")
         except Exception:  # Each layer of the network has errors of its own.
@@ -153,7 +186,10 @@ class Files:
             # A mirror answers with a bare 404.
             is_absent = any(getattr(answer, "status_code", None) == 404 for answer in answers)
             if not isinstance(
-                error, errors.RepositoryNotFoundError | errors.RevisionNotFoundError | errors.HFValidationError
+                error,
+                errors.RepositoryNotFoundError
+                | errors.RevisionNotFoundError
+                | errors.HFValidationError,
             ):
                 if is_absent:
                     self._note_absent(filename)
@@ -163,12 +199,19 @@ class Files:
 
     def _note_absent(self, filename: str) -> None:
         """Records a mirror's bare 404, which the hub's client does not. Our own name keeps other libraries asking."""
-        repository = Path(hub.constants.HF_HUB_CACHE, repo_folder_name(repo_id=self.location, repo_type="model"))
+        repository = Path(
+            hub.constants.HF_HUB_CACHE, repo_folder_name(repo_id=self.location, repo_type="model")
+        )
         with contextlib.suppress(OSError):  # The cache may be read-only.
-            write_text(repository / ".no_exist" / (self.revision or "main") / f"{filename}{_ABSENT}", "")
+            write_text(
+                repository / ".no_exist" / (self.revision or "main") / f"{filename}{_ABSENT}", ""
+            )
 
     def _was_absent(self, filename: str) -> bool:
-        return any(self._cached(name) is hub._CACHED_NO_EXIST for name in (filename, f"{filename}{_ABSENT}"))
+        return any(
+            self._cached(name) is hub._CACHED_NO_EXIST
+            for name in (filename, f"{filename}{_ABSENT}")
+        )
 
     def _cached(self, filename: str) -> object:
         return hub.try_to_load_from_cache(self.location, filename, revision=self.revision)
@@ -192,7 +235,9 @@ def read_json(path: Path | epath.Path) -> dict[str, Any]:
     try:
         contents = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
-        raise CheckpointError(f"{path} is not valid JSON ({error}); restore or download it again") from None
+        raise CheckpointError(
+            f"{path} is not valid JSON ({error}); restore or download it again"
+        ) from None
     if not isinstance(contents, dict):
         raise CheckpointError(f"{path} must hold a JSON object, not a {type(contents).__name__}")
     return contents

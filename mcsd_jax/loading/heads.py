@@ -18,8 +18,13 @@ _JOINT = ("joint", "joint_readout")
 def save_head(head: Head, folder: str | os.PathLike[str]) -> None:
     """Writes a folder that `load_head` reads. An interrupted save leaves the previous head whole."""
     arrays = {name: getattr(head, name) for name in _ARRAYS if getattr(head, name) is not None}
-    metadata = {"record": dataclasses.asdict(head.record), "shapes": {name: a.shape for name, a in arrays.items()}}
-    store.save(folder, "head", {name: array for name, array in arrays.items() if array.size}, metadata)
+    metadata = {
+        "record": dataclasses.asdict(head.record),
+        "shapes": {name: a.shape for name, a in arrays.items()},
+    }
+    store.save(
+        folder, "head", {name: array for name, array in arrays.items() if array.size}, metadata
+    )
 
 
 def load_head(folder: str | os.PathLike[str]) -> Head:
@@ -31,7 +36,13 @@ def load_head(folder: str | os.PathLike[str]) -> Head:
         names = [name for name in _ARRAYS if name not in _JOINT or "joint" in shapes]
         like = {name: jax.ShapeDtypeStruct(tuple(shapes[name]), jnp.float32) for name in names}
     except (KeyError, TypeError, ValueError) as error:
-        raise CheckpointError(f"{folder}/{store.MANIFEST} is damaged ({error}); copy or train the head again") from None
+        raise CheckpointError(
+            f"{folder}/{store.MANIFEST} is damaged ({error}); copy or train the head again"
+        ) from None
     # Orbax stores no empty array, which is what a head without blocks has.
     empty = {name: jnp.zeros(spec.shape) for name, spec in like.items() if not spec.size}
-    return Head(**empty, **saved.restore({name: spec for name, spec in like.items() if spec.size}), record=record)
+    return Head(
+        **empty,
+        **saved.restore({name: spec for name, spec in like.items() if spec.size}),
+        record=record,
+    )

@@ -25,7 +25,13 @@ from mcsd_jax.system.hosts import agreed_json
 # One model can go by several paths, and one path can hold several models in turn, so weights count and names do not.
 _NAMES = ("target", "draft")
 # These are in a generation config, but change no answer. The end tokens are taken from the model itself.
-_NOT_DEFAULTS = ("transformers_version", "use_cache", "bos_token_id", "pad_token_id", "eos_token_id")
+_NOT_DEFAULTS = (
+    "transformers_version",
+    "use_cache",
+    "bos_token_id",
+    "pad_token_id",
+    "eos_token_id",
+)
 
 
 def digest(value: object) -> str:
@@ -42,7 +48,8 @@ def model_identity(model: PyTree) -> str:
     """
     leaves = jax.tree.leaves(model, is_leaf=lambda leaf: isinstance(leaf, Quantized))
     weights = [
-        checksum(leaf) if isinstance(leaf, jax.Array | np.ndarray | Quantized) else _as_json(leaf) for leaf in leaves
+        checksum(leaf) if isinstance(leaf, jax.Array | np.ndarray | Quantized) else _as_json(leaf)
+        for leaf in leaves
     ]
     return agreed_json(digest([_settings(model), weights]))
 
@@ -53,16 +60,28 @@ def _settings(model: PyTree) -> list[object]:
     defaults = _generation_defaults(source) if isinstance(source, Source) else {}
     ends = sorted(set(map(int, getattr(model, "eos_ids", ()))))
     if isinstance(model, Transformer):
-        adapters = [[path, _as_json(lora.alpha), lora.pieces] for path, lora in model.adapters.items()]
+        adapters = [
+            [path, _as_json(lora.alpha), lora.pieces] for path, lora in model.adapters.items()
+        ]
         return [_as_json(model.architecture), ends, defaults, *adapters]
-    parts, structure = jax.tree.flatten(model, is_leaf=lambda part: isinstance(part, Transformer | Quantized))
-    return [_as_json(structure), ends, defaults, [_settings(part) for part in parts if isinstance(part, Transformer)]]
+    parts, structure = jax.tree.flatten(
+        model, is_leaf=lambda part: isinstance(part, Transformer | Quantized)
+    )
+    return [
+        _as_json(structure),
+        ends,
+        defaults,
+        [_settings(part) for part in parts if isinstance(part, Transformer)],
+    ]
 
 
 def _generation_defaults(source: Source) -> object:
     given = source.generation_config
-    if not given and source.config:  # An older checkpoint has them among the other settings of its config.
-        given = {name: source.config.get(name) for name in vars(lazy.transformers().GenerationConfig())}
+    # An older checkpoint has them among the other settings of its config.
+    if not given and source.config:
+        given = {
+            name: source.config.get(name) for name in vars(lazy.transformers().GenerationConfig())
+        }
     named = (name for name in given if given[name] is not None and not name.startswith("_"))
     return _as_json({name: given[name] for name in named if name not in _NOT_DEFAULTS})
 
@@ -84,14 +103,25 @@ def _as_json(value: Any, parents: tuple[int, ...] = ()) -> object:
     if isinstance(value, tuple | list):
         return [*map(part, value)]
     if isinstance(value, Mapping | set | frozenset):
-        return sorted(map(part, value.items() if isinstance(value, Mapping) else value), key=json.dumps)
+        return sorted(
+            map(part, value.items() if isinstance(value, Mapping) else value), key=json.dumps
+        )
     if hasattr(value, "__qualname__"):
         return value.__qualname__
-    if dataclasses.is_dataclass(value):  # Defaults are left out, so that adding a field changes no stored identity.
+    # Defaults are left out, so that adding a field changes no stored identity.
+    if dataclasses.is_dataclass(value):
         fields = [field for field in dataclasses.fields(value) if field.compare]
-        described = {field.name: (part(getattr(value, field.name)), part(field.default)) for field in fields}
+        described = {
+            field.name: (part(getattr(value, field.name)), part(field.default)) for field in fields
+        }
         return {name: own for name, (own, default) in described.items() if own != default}
-    return part({name: inner for name, inner in getattr(value, "__dict__", {}).items() if not name.startswith("_")})
+    return part(
+        {
+            name: inner
+            for name, inner in getattr(value, "__dict__", {}).items()
+            if not name.startswith("_")
+        }
+    )
 
 
 def weights_digest(model: PyTree) -> str:
@@ -101,7 +131,13 @@ def weights_digest(model: PyTree) -> str:
     """
     held = jax.tree.leaves(model, is_leaf=lambda leaf: isinstance(leaf, Quantized))
     return agreed_json(
-        digest([corner.astype(jnp.bfloat16).tobytes().hex() for each in held for corner in _corners(each)])
+        digest(
+            [
+                corner.astype(jnp.bfloat16).tobytes().hex()
+                for each in held
+                for corner in _corners(each)
+            ]
+        )
     )
 
 
@@ -124,18 +160,22 @@ def _corner(array: jax.Array | np.ndarray, sizes: tuple[int | None, ...]) -> np.
     return np.asarray(array[tuple(map(slice, sizes))])
 
 
-def require_same_run(earlier: Mapping[str, Any], now: Mapping[str, Any], *, place: object, remedy: str) -> None:
+def require_same_run(
+    earlier: Mapping[str, Any], now: Mapping[str, Any], *, place: object, remedy: str
+) -> None:
     """Raises an error that names the first setting that differs from those stored at `place`."""
     for difference in _differences("", earlier, json.loads(json.dumps(now))):
         raise InputError(f"{place} is from a run that differs in {difference}; {remedy}")
 
 
 def _differences(name: str, earlier: object, now: object) -> Iterator[str]:
-    if earlier == now or name in _NAMES or json.dumps(earlier) == json.dumps(now):  # A NaN is not equal to itself.
+    # A NaN is not equal to itself.
+    if earlier == now or name in _NAMES or json.dumps(earlier) == json.dumps(now):
         return
     if isinstance(earlier, dict) and isinstance(now, dict):
         for key in now | earlier:
-            if key in earlier or not key.endswith("_identity_sha256"):  # Older files record no identity.
+            # Older files record no identity.
+            if key in earlier or not key.endswith("_identity_sha256"):
                 yield from _differences(key, earlier.get(key), now.get(key))
     elif isinstance(earlier, list) and isinstance(now, list) and len(earlier) == len(now):
         for pair in zip(earlier, now, strict=True):

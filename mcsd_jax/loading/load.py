@@ -39,7 +39,12 @@ from mcsd_jax.models.families.wrappers import QUANTIZATION, text_config
 from mcsd_jax.models.layout import Layout, count_parameters, layout
 from mcsd_jax.models.params import checked_dtype, match_names
 from mcsd_jax.models.source import Source
-from mcsd_jax.models.stored_names import OUTPUT_LAYER, of_text_model, with_fused_experts, without_towers
+from mcsd_jax.models.stored_names import (
+    OUTPUT_LAYER,
+    of_text_model,
+    with_fused_experts,
+    without_towers,
+)
 from mcsd_jax.models.transformer import Transformer
 from mcsd_jax.system.errors import InputError
 
@@ -100,9 +105,12 @@ class Checkpoint:
     def open(cls, name: str | os.PathLike[str], revision: str | None = None) -> "Checkpoint":
         if names_gguf(name):
             file = GGUF.open(find_gguf(name, revision))
-            source = Source.of(config_of(file), generation_config_of(file), str(name), str(file.path))
+            source = Source.of(
+                config_of(file), generation_config_of(file), str(name), str(file.path)
+            )
             return cls(source, _described(name, source.config), Files(str(file.path.parent)), file)
-        own, saved = None if is_remote(name) else Files.at(name, revision), None
+        own = None if is_remote(name) else Files.at(name, revision)
+        saved = None
         if own is None or (own.is_local and store.holds_save(own.location)):
             saved = store.open_save(name, "model")
             own = Files(str(saved.local_files))
@@ -121,28 +129,49 @@ class Checkpoint:
             raise CheckpointError(
                 f"{name} is a drafter, and no language model; give it as the draft, or to load_drafter"
             )
-        architecture, config = _described(name, config), dict(text_config(config))
+        architecture = _described(name, config)
+        config = dict(text_config(config))
         if adapter is not None:
             architecture = _described(name, config := adapter.resized(config))
         quantization = quantized.settings_of(config, files)
-        config = {setting: value for setting, value in config.items() if setting not in QUANTIZATION}
+        config = {
+            setting: value for setting, value in config.items() if setting not in QUANTIZATION
+        }
         generation = own.find("generation_config.json") or files.find("generation_config.json")
         home = own if adapter is not None and any(map(own.find, TOKENIZER_FILES)) else files
         location = str(saved.path.parent) if saved else home.location
-        source = Source.of(config, read_json(generation) if generation else None, str(name), location, home.revision)
+        source = Source.of(
+            config,
+            read_json(generation) if generation else None,
+            str(name),
+            location,
+            home.revision,
+        )
         return cls(source, architecture, files, saved, adapter, quantization)
 
     def load(
-        self, dtype: DTypeLike | None, placement: Placement, *, allow_pickle: bool = False, int8: bool = False
+        self,
+        dtype: DTypeLike | None,
+        placement: Placement,
+        *,
+        allow_pickle: bool = False,
+        int8: bool = False,
     ) -> Transformer:
         """Reads the weights. A `dtype` of None keeps the stored one. The tokenizer's end tokens are not added here."""
-        architecture, source, bits = self.architecture, self.source, 8 if int8 else None
-        placement, needed = placement.dividing(architecture.divisible_axes), layout(architecture)
+        architecture = self.architecture
+        source = self.source
+        bits = 8 if int8 else None
+        placement = placement.dividing(architecture.divisible_axes)
+        needed = layout(architecture)
         if isinstance(saved := self.stored, store.Saved):
             dtype = self._dtype(dtype, str(saved.metadata.get("dtype")), placement)
             check_fits(source.name, needed, dtype, placement, bits=bits)
             like = abstract_weights(needed, dtype, placement)
-            weights = rounded_in_turn(saved.one_by_one(like), needed, placement, bits) if bits else saved.restore(like)
+            weights = (
+                rounded_in_turn(saved.one_by_one(like), needed, placement, bits)
+                if bits
+                else saved.restore(like)
+            )
             return Transformer(architecture, weights, source, placement)
 
         if dtype is not None and not _is_auto(dtype) and not self.stored and not self.quantization:
@@ -151,18 +180,28 @@ class Checkpoint:
         tensors = self._tensors(allow_pickle)
         if self.adapter is not None:
             tensors = self.adapter.merge(tensors, architecture, allow_pickle=allow_pickle)
-        embedding = self._names(architecture, tensors)[layout(architecture)["embedding.weight"].pieces[0].name]
+        embedding = self._names(architecture, tensors)[
+            layout(architecture)["embedding.weight"].pieces[0].name
+        ]
         tensors.setdefault(OUTPUT_LAYER, tensors[embedding])
         if architecture.tied_embeddings and not _equal(tensors[embedding], tensors[OUTPUT_LAYER]):
             # As in transformers, an output layer of its own outweighs the config.
-            source = dataclasses.replace(source, config={**source.config, "tie_word_embeddings": False})
+            source = dataclasses.replace(
+                source, config={**source.config, "tie_word_embeddings": False}
+            )
             architecture = describe(source.config)
         tensors = with_fused_experts(tensors, stacked)
-        tensors = {name: tensors[found] for name, found in self._names(architecture, tensors).items()}
-        dtype, needed = self._dtype(dtype, _usual_dtype(tensors), placement), layout(architecture)
+        tensors = {
+            name: tensors[found] for name, found in self._names(architecture, tensors).items()
+        }
+        dtype = self._dtype(dtype, _usual_dtype(tensors), placement)
+        needed = layout(architecture)
         placement = splittable(placement, needed, tensors)
         return Transformer(
-            architecture, read_weights(source.name, needed, tensors, dtype, placement, bits=bits), source, placement
+            architecture,
+            read_weights(source.name, needed, tensors, dtype, placement, bits=bits),
+            source,
+            placement,
         )
 
     def _tensors(self, allow_pickle: bool) -> dict[str, Tensor]:
@@ -171,21 +210,32 @@ class Checkpoint:
         tensors = without_towers(open_tensors(self.files, allow_pickle=allow_pickle))
         tensors = of_text_model(quantized.with_quantized(tensors, self.quantization, self.files))
         tensors = as_in_transformers(tensors, self.architecture.family)
-        return without_zero_biases(tensors, tensor_names(layout(self.architecture)), self.source.name)
+        return without_zero_biases(
+            tensors, tensor_names(layout(self.architecture)), self.source.name
+        )
 
     def _names(self, architecture: Architecture, tensors: Mapping[str, Tensor]) -> dict[str, str]:
-        shapes = {name: tensor.shape for name, tensor in with_fused_experts(tensors, stacked).items()}
+        shapes = {
+            name: tensor.shape for name, tensor in with_fused_experts(tensors, stacked).items()
+        }
         return match_names(architecture, shapes, self.source.name)
 
     def _dtype(self, asked: DTypeLike | None, stored: str, placement: Placement) -> jnp.dtype:
-        return resolve_dtype(stored if asked is None else asked, self.architecture, stored, placement)
+        return resolve_dtype(
+            stored if asked is None else asked, self.architecture, stored, placement
+        )
 
 
-def resolve_dtype(asked: DTypeLike, architecture: Architecture, stored: str, placement: Placement) -> jnp.dtype:
+def resolve_dtype(
+    asked: DTypeLike, architecture: Architecture, stored: str, placement: Placement
+) -> jnp.dtype:
     if _is_auto(asked):
         overflows = FAMILIES[architecture.family].overflows_float16
         asked = hardware.fastest_dtype(
-            placement.devices, stored, count_parameters(layout(architecture)), overflows_float16=overflows
+            placement.devices,
+            stored,
+            count_parameters(layout(architecture)),
+            overflows_float16=overflows,
         )
     return checked_dtype(asked)
 
@@ -204,7 +254,9 @@ def _described(name: str | os.PathLike[str], config: Mapping[str, Any]) -> Archi
 
 def _usual_dtype(tensors: Mapping[str, Tensor]) -> str:
     """Returns the dtype of most matrices. A quantised checkpoint gets 16 bits, which allows the integer products."""
-    counts = Counter(tensor.dtype for tensor in tensors.values() if len(tensor.shape) > 1 and tensor.is_weight)
+    counts = Counter(
+        tensor.dtype for tensor in tensors.values() if len(tensor.shape) > 1 and tensor.is_weight
+    )
     if QUANTIZED in counts:
         return "float16" if counts["float16"] > counts["bfloat16"] else "bfloat16"
     return max(counts, key=counts.__getitem__, default="float32").replace("float64", "float32")
@@ -217,5 +269,8 @@ def _is_auto(dtype: object) -> bool:
 def _equal(first: Tensor, second: Tensor, rows: int = 4096) -> bool:
     if first is second or first.shape != second.shape:
         return first is second
-    parts = ((slice(start, min(start + rows, first.shape[0])),) for start in range(0, first.shape[0], rows))
+    parts = (
+        (slice(start, min(start + rows, first.shape[0])),)
+        for start in range(0, first.shape[0], rows)
+    )
     return all(np.array_equal(first.read(part), second.read(part)) for part in parts)

@@ -19,7 +19,9 @@ from mcsd_jax.models.stored_names import OUTPUT_LAYER
 
 Tensors = dict[str, Tensor]
 
-_MLX_EXPERTS = re.compile(r"(?P<layer>.*)\.(switch_mlp|experts\.switch_glu)\.(?P<matrix>\w+)\.weight")
+_MLX_EXPERTS = re.compile(
+    r"(?P<layer>.*)\.(switch_mlp|experts\.switch_glu)\.(?P<matrix>\w+)\.weight"
+)
 _SHIFTED_NORM = re.compile(r".*(layernorm|model\.norm|\.[qk]_norm)\.weight")
 _GPT_OSS_GATE = re.compile(r"(?P<experts>.*\.experts)\.(0\.)?gate_proj\.weight")
 
@@ -33,7 +35,9 @@ def as_in_transformers(tensors: Mapping[str, Tensor], family: str) -> Tensors:
     # Quantisers store every matrix as `[out, in]`, even those that are `[in, out]` as floats.
     marks = [".c_"] * FAMILIES[family].conv1d + [".experts."] * FAMILIES[family].transposed_experts
     return {
-        name: tensor.transposed() if tensor.dtype == QUANTIZED and any(mark in name for mark in marks) else tensor
+        name: tensor.transposed()
+        if tensor.dtype == QUANTIZED and any(mark in name for mark in marks)
+        else tensor
         for name, tensor in found.items()
     }
 
@@ -46,17 +50,23 @@ def with_mlx_experts(tensors: Mapping[str, Tensor]) -> Tensors:
     return found
 
 
-def without_zero_biases(tensors: Mapping[str, Tensor], needed: Collection[str], origin: str) -> Tensors:
+def without_zero_biases(
+    tensors: Mapping[str, Tensor], needed: Collection[str], origin: str
+) -> Tensors:
     """Drops the biases of matrices that have none, which AutoGPTQ stores as zeros. Raises if one is not all zeros."""
 
     def is_spare(name: str) -> bool:
         stem = name.removesuffix(".bias")
-        is_read = f"{stem}.weight" in needed or (".experts." in stem and f"{stem}.weight" in tensors)
+        is_read = f"{stem}.weight" in needed or (
+            ".experts." in stem and f"{stem}.weight" in tensors
+        )
         return name.endswith(".bias") and name not in needed and is_read
 
     for name in filter(is_spare, tensors):
         if tensors[name].whole().any():
-            raise CheckpointError(f"{origin} has the bias {name!r}, which is not zero and its config has no place for")
+            raise CheckpointError(
+                f"{origin} has the bias {name!r}, which is not zero and its config has no place for"
+            )
     return {name: tensor for name, tensor in tensors.items() if not is_spare(name)}
 
 
@@ -65,7 +75,9 @@ def mlx_convolutions(tensors: Mapping[str, Tensor]) -> list[str]:
     return [
         name
         for name, tensor in tensors.items()
-        if name.endswith(".linear_attn.conv1d.weight") and tensor.shape[2:] == (1,) and tensor.shape[1] > 1
+        if name.endswith(".linear_attn.conv1d.weight")
+        and tensor.shape[2:] == (1,)
+        and tensor.shape[1] > 1
     ]
 
 
@@ -75,7 +87,9 @@ def _delta_net(tensors: Tensors) -> Tensors:
         return tensors
     for name in convolutions:
         channels, taps, _ = tensors[name].shape
-        tensors[name] = tensors[name].changed(lambda array: array.swapaxes(1, 2), (channels, 1, taps))
+        tensors[name] = tensors[name].changed(
+            lambda array: array.swapaxes(1, 2), (channels, 1, taps)
+        )
     for name in filter(_SHIFTED_NORM.fullmatch, list(tensors)):
         tensors[name] = tensors[name].changed(lambda array: array - 1)
     return tensors
@@ -88,7 +102,9 @@ def _deepseek(tensors: Tensors) -> Tensors:
         keys = tensors.pop(name)
         values = _taken(tensors, f"{attention}.unembed_out.weight")
         if len(keys.shape) != 3 or values.shape[::2] != keys.shape[:2]:
-            raise CheckpointError(f"{name} of shape {keys.shape} does not fit its unembed_out of shape {values.shape}")
+            raise CheckpointError(
+                f"{name} of shape {keys.shape} does not fit its unembed_out of shape {values.shape}"
+            )
         tensors[f"{attention}.kv_b_proj.weight"] = _keys_and_values(keys, values)
     return tensors
 
@@ -100,8 +116,11 @@ def _keys_and_values(keys: Tensor, values: Tensor) -> Tensor:
 
     def read(index: Index) -> np.ndarray:
         rows, *columns = index
-        wanted = (slice(rows.start // rows_per_head, -(-rows.stop // rows_per_head)),)  # Only these heads are read.
-        joined = np.concatenate([keys.read(wanted).swapaxes(1, 2), values.read(wanted)], axis=1).reshape(-1, rank)
+        # Only these heads are read.
+        wanted = (slice(rows.start // rows_per_head, -(-rows.stop // rows_per_head)),)
+        joined = np.concatenate(
+            [keys.read(wanted).swapaxes(1, 2), values.read(wanted)], axis=1
+        ).reshape(-1, rank)
         first = rows.start % rows_per_head
         return joined[(slice(first, first + rows.stop - rows.start), *columns)]
 
@@ -112,10 +131,19 @@ def _gpt_oss(tensors: Tensors) -> Tensors:
     """Fuses the experts' gates with their up projections, which MLX and quantisers of single matrices keep apart."""
     for match in list(filter(None, map(_GPT_OSS_GATE.fullmatch, tensors))):
         experts = match["experts"]
-        gate, up, down = (_stack(tensors, experts, f"{role}_proj.weight") for role in ("gate", "up", "down"))
-        for name, matrices in {"gate_up_proj": _alternating(experts, gate, up), "down_proj": down}.items():
-            tensors[f"{experts}.{name}"] = matrices if matrices.dtype == QUANTIZED else matrices.transposed()
-        gate, up, down = (_stack(tensors, experts, f"{role}_proj.bias") for role in ("gate", "up", "down"))
+        gate, up, down = (
+            _stack(tensors, experts, f"{role}_proj.weight") for role in ("gate", "up", "down")
+        )
+        for name, matrices in {
+            "gate_up_proj": _alternating(experts, gate, up),
+            "down_proj": down,
+        }.items():
+            tensors[f"{experts}.{name}"] = (
+                matrices if matrices.dtype == QUANTIZED else matrices.transposed()
+            )
+        gate, up, down = (
+            _stack(tensors, experts, f"{role}_proj.bias") for role in ("gate", "up", "down")
+        )
         tensors[f"{experts}.gate_up_proj_bias"] = _alternating(experts, gate, up)
         tensors[f"{experts}.down_proj_bias"] = down
     return tensors
@@ -129,7 +157,9 @@ def _stack(tensors: Tensors, experts: str, ending: str) -> Tensor:
     while (name := f"{experts}.{len(parts)}.{ending}") in tensors:
         parts.append(tensors.pop(name))
         if parts[-1].shape != parts[0].shape:
-            raise CheckpointError(f"{name} has shape {parts[-1].shape}, and the first expert's has {parts[0].shape}")
+            raise CheckpointError(
+                f"{name} has shape {parts[-1].shape}, and the first expert's has {parts[0].shape}"
+            )
     if ending.endswith(".weight"):
         return stacked([[part] for part in parts])
     biases = np.stack([part.whole() for part in parts])
@@ -139,18 +169,26 @@ def _stack(tensors: Tensors, experts: str, ending: str) -> Tensor:
 def _alternating(experts: str, gate: Tensor, up: Tensor) -> Tensor:
     """Returns a stack whose even outputs are those of `gate`, and whose odd ones are those of `up`."""
     if gate.shape != up.shape:
-        raise CheckpointError(f"the gate_proj and up_proj of {experts} have the shapes {gate.shape} and {up.shape}")
+        raise CheckpointError(
+            f"the gate_proj and up_proj of {experts} have the shapes {gate.shape} and {up.shape}"
+        )
 
     def pairs_around(outputs: slice) -> slice:
         return slice(outputs.start // 2, -(-outputs.stop // 2))
 
     def merged(halves: Sequence[np.ndarray], outputs: slice, axis: int) -> np.ndarray:
-        both = np.stack(halves, axis + 1).reshape(*halves[0].shape[:axis], -1, *halves[0].shape[axis + 1 :])
+        both = np.stack(halves, axis + 1).reshape(
+            *halves[0].shape[:axis], -1, *halves[0].shape[axis + 1 :]
+        )
         return both.take(np.arange(outputs.stop - outputs.start) + outputs.start % 2, axis)
 
     def read(index: Index) -> np.ndarray:
         which, outputs, *inputs = index
-        return merged([half.read((which, pairs_around(outputs), *inputs)) for half in (gate, up)], outputs, axis=1)
+        return merged(
+            [half.read((which, pairs_around(outputs), *inputs)) for half in (gate, up)],
+            outputs,
+            axis=1,
+        )
 
     def rows(matrix: tuple[int, ...], outputs: slice) -> Quantized | None:
         first, second = (half.rows(matrix, pairs_around(outputs)) for half in (gate, up))
@@ -182,7 +220,9 @@ def _gpt2(tensors: Tensors) -> Tensors:
     found = {}
     for name, tensor in tensors.items():
         is_turned = ".c_" in name and len(tensor.shape) == 2 and tensor.dtype != QUANTIZED
-        found[re.sub(r"^model\.", "transformer.", name)] = tensor.transposed() if is_turned else tensor
+        found[re.sub(r"^model\.", "transformer.", name)] = (
+            tensor.transposed() if is_turned else tensor
+        )
     return found
 
 

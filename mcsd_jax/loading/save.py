@@ -22,7 +22,11 @@ from mcsd_jax.system.errors import InputError
 
 
 def save_model(
-    model: Transformer, folder: str | os.PathLike[str], *, tokenizer: Tokenizer | None = None, format: str = "orbax"
+    model: Transformer,
+    folder: str | os.PathLike[str],
+    *,
+    tokenizer: Tokenizer | None = None,
+    format: str = "orbax",
 ) -> None:
     """Writes a folder that `load_model` restores onto any mesh, and that is enough for a `Pipeline`.
 
@@ -37,16 +41,23 @@ def save_model(
     """
     if format not in ("orbax", "safetensors"):
         raise InputError(f"format must be orbax or safetensors, got {format!r}")
-    weights, source = whole_weights(model), model.source
+    weights = whole_weights(model)
+    source = model.source
 
     def add_files(path: Path) -> None:
         config = {name: value for name, value in source.config.items() if name != GENERATION}
         if format == "safetensors":
             config.pop("torch_dtype", None)
-            config |= {"dtype": model.dtype.name, "tie_word_embeddings": model.architecture.tied_embeddings}
+            config |= {
+                "dtype": model.dtype.name,
+                "tie_word_embeddings": model.architecture.tied_embeddings,
+            }
         (path / "config.json").write_text(json.dumps(config, indent=2, default=str))
-        if generation := dict(source.generation_config):  # An empty file would hide the config's own settings.
-            (path / "generation_config.json").write_text(json.dumps(generation, indent=2, default=str))
+        # An empty file would hide the config's own settings.
+        if generation := dict(source.generation_config):
+            (path / "generation_config.json").write_text(
+                json.dumps(generation, indent=2, default=str)
+            )
         if tokenizer is not None:
             tokenizer.save_pretrained(path)
         elif not copy_tokenizer(source, path) and store.holds_save(folder):
@@ -55,7 +66,9 @@ def save_model(
                     copy_tokenizer(previous.source, path)
         staged = Checkpoint.open(path)
         if staged.architecture != model.architecture:
-            raise CheckpointError("the model's source.config describes another model, so the save would not load")
+            raise CheckpointError(
+                "the model's source.config describes another model, so the save would not load"
+            )
         find_tokenizer(staged.source)
 
     if format == "safetensors":
@@ -91,4 +104,6 @@ def check_keeps_inputs(folder: str | os.PathLike[str], *inputs: Source) -> None:
     destination = store.place(folder)
     for source in inputs:
         if source.location == str(destination) and store.holds_save(destination):
-            raise InputError(f"saving to {folder} would replace {source.name}, which is an input; use another folder")
+            raise InputError(
+                f"saving to {folder} would replace {source.name}, which is an input; use another folder"
+            )

@@ -38,7 +38,10 @@ class _Module(NamedTuple):
 
 
 def save_adapter(
-    model: Transformer, folder: str | os.PathLike[str], *, base: str | os.PathLike[str] | None = None
+    model: Transformer,
+    folder: str | os.PathLike[str],
+    *,
+    base: str | os.PathLike[str] | None = None,
 ) -> None:
     """Writes the model's adapter, without its base, as a folder that PEFT and `load_model` open.
 
@@ -50,7 +53,9 @@ def save_adapter(
     """
     require_transformer(model, "model")
     if not model.adapters:
-        raise InputError("the model has no adapter; add one with add_lora. load_model merges any that it reads")
+        raise InputError(
+            "the model has no adapter; add one with add_lora. load_model merges any that it reads"
+        )
     if is_remote(folder):
         raise CheckpointError(f"{folder} cannot take the adapter; name a folder on this machine")
     revision = model.source.revision if base is None else None
@@ -60,7 +65,10 @@ def save_adapter(
 
     modules = _modules(model)
     if base_name is not None and _is_multimodal(base_name, revision):
-        modules = {name.replace("model.", "model.language_model.", 1): module for name, module in modules.items()}
+        modules = {
+            name.replace("model.", "model.language_model.", 1): module
+            for name, module in modules.items()
+        }
     config = _settings(modules) | {
         "fan_in_fan_out": FAMILIES[model.architecture.family].conv1d,
         "base_model_name_or_path": base_name,
@@ -76,7 +84,9 @@ def _modules(model: Transformer) -> dict[str, _Module]:
     then stand side by side, which is the same update at a higher rank.
     """
     adapters = model.adapters
-    factors = to_host({path: (lora.a.get_value(), lora.b.get_value()) for path, lora in adapters.items()})
+    factors = to_host(
+        {path: (lora.a.get_value(), lora.b.get_value()) for path, lora in adapters.items()}
+    )
     modules: dict[str, _Module] = {}
     for site in adaptable(model.architecture):
         lora = adapters.get(site.path)
@@ -111,7 +121,9 @@ def _in_whole_tensor(
 
 def _settings(modules: Mapping[str, _Module]) -> dict[str, object]:
     usual = min(modules.values(), key=lambda module: module.rank)
-    unusual = {re.escape(name): module for name, module in modules.items() if module.rank != usual.rank}
+    unusual = {
+        re.escape(name): module for name, module in modules.items() if module.rank != usual.rank
+    }
     return {
         "peft_type": "LORA",
         "peft_version": _PEFT_VERSION,
@@ -121,7 +133,8 @@ def _settings(modules: Mapping[str, _Module]) -> dict[str, object]:
         "rank_pattern": {pattern: module.rank for pattern, module in unusual.items()},
         "alpha_pattern": {pattern: module.alpha for pattern, module in unusual.items()},
         "target_modules": [name for name, module in modules.items() if module.a.ndim == 2],
-        "target_parameters": [name for name, module in modules.items() if module.a.ndim == 3] or None,
+        "target_parameters": [name for name, module in modules.items() if module.a.ndim == 3]
+        or None,
     }
 
 
@@ -149,7 +162,8 @@ def _absolute(name: str | os.PathLike[str]) -> str:
 
 def _is_multimodal(base: str, revision: str | None) -> bool:
     """Returns whether `transformers` holds the base's layers inside a wrapper, which changes their names."""
-    with contextlib.suppress(CheckpointError):  # A GGUF file has no config, and holds only the text model.
+    # A GGUF file has no config, and holds only the text model.
+    with contextlib.suppress(CheckpointError):
         return "text_config" in read_json(Files.at(base, revision).require("config.json"))
     return False
 
@@ -157,7 +171,9 @@ def _is_multimodal(base: str, revision: str | None) -> bool:
 def _write(folder: Path, config: Mapping[str, object], tensors: dict[str, np.ndarray]) -> None:
     """Writes both files in full before it replaces either."""
     if folder.is_file() or (any(folder.glob("[!.]*")) and not (folder / _WEIGHTS).exists()):
-        raise CheckpointError(f"{folder} already holds other files; save the adapter to a new or empty folder")
+        raise CheckpointError(
+            f"{folder} already holds other files; save the adapter to a new or empty folder"
+        )
     require_writable_folder(folder)
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".adapter-", dir=folder) as scratch:

@@ -28,10 +28,12 @@ from mcsd_jax.system.hosts import agreed_json, on_first_process
 from mcsd_jax.system.locks import locked_folder
 
 MANIFEST = "mcsd.json"
-VERSIONS = {"model": 1, "head": 2, "training": 1, "drafter": 1}  # Every earlier version is read too.
+# Every earlier version is read too.
+VERSIONS = {"model": 1, "head": 2, "training": 1, "drafter": 1}
 
 _SAVE = re.compile(r"save-([0-9]+)")
-_ARRAYS, _WRITTEN = "arrays", ".mcsd-written"
+_ARRAYS = "arrays"
+_WRITTEN = ".mcsd-written"
 # An older save that has no list may hold these files.
 _UNLISTED = ("config.json", "generation_config.json", *TOKENIZER_FILES)
 
@@ -50,7 +52,9 @@ class Saved:
         """A folder on this machine with the files beside the arrays."""
         return Path(_fetched(self.path).name if is_remote(self.path) else self.path)
 
-    def one_by_one(self, like: Mapping[str, jax.ShapeDtypeStruct]) -> Iterator[tuple[str, jax.Array]]:
+    def one_by_one(
+        self, like: Mapping[str, jax.ShapeDtypeStruct]
+    ) -> Iterator[tuple[str, jax.Array]]:
         return ((name, self.restore({name: spec}, part=True)[name]) for name, spec in like.items())
 
     def restore(self, like: PyTree, *, part: bool = False) -> PyTree:
@@ -58,7 +62,9 @@ class Saved:
         import orbax.checkpoint as ocp  # It is slow to import, and most runs never need it.
 
         here = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
-        placed = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=a.sharding or here), like)
+        placed = jax.tree.map(
+            lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=a.sharding or here), like
+        )
         try:
             with ocp.PyTreeCheckpointer() if part else ocp.StandardCheckpointer() as checkpointer:
                 each = ocp.checkpoint_utils.construct_restore_args(placed)
@@ -66,8 +72,12 @@ class Saved:
                 arrays = checkpointer.restore(self.path / _ARRAYS, placed, **options)
         except Exception as error:  # Orbax passes on its storage layer's errors as they come.
             cause = one_line(error)[:200]
-            raise CheckpointError(f"{self.path.parent} is damaged ({cause}); copy or save it again") from error
-        return jax.tree.map(lambda array, spec: array if spec.sharding else _unpin(array), arrays, like)
+            raise CheckpointError(
+                f"{self.path.parent} is damaged ({cause}); copy or save it again"
+            ) from error
+        return jax.tree.map(
+            lambda array, spec: array if spec.sharding else _unpin(array), arrays, like
+        )
 
 
 def place(folder: Name) -> epath.Path:
@@ -75,12 +85,16 @@ def place(folder: Name) -> epath.Path:
     if not is_remote(folder):
         return epath.Path(Path(folder).expanduser().resolve())
     if not str(folder).startswith(("gs://", "s3://")):
-        raise CheckpointError(f"{folder} is neither a folder nor in a bucket; give a path, or one that begins gs://")
+        raise CheckpointError(
+            f"{folder} is neither a folder nor in a bucket; give a path, or one that begins gs://"
+        )
     return epath.Path(folder)
 
 
 def holds_save(folder: Name) -> bool:
-    return (is_remote(folder) or Path(folder).expanduser().is_dir()) and (place(folder) / MANIFEST).exists()
+    return (is_remote(folder) or Path(folder).expanduser().is_dir()) and (
+        place(folder) / MANIFEST
+    ).exists()
 
 
 def kind_of(folder: Name) -> str | None:
@@ -94,13 +108,17 @@ def open_save(name: Name, kind: str) -> Saved:
         raise CheckpointError(f"{folder} holds no saved {kind}: it has no {MANIFEST}")
     manifest = read_json(folder / MANIFEST)
     if manifest.get("format") != kind:
-        raise CheckpointError(f"{folder} holds a {manifest.get('format')!r}, not a {kind}; use another folder")
+        raise CheckpointError(
+            f"{folder} holds a {manifest.get('format')!r}, not a {kind}; use another folder"
+        )
     if manifest.get("version") not in range(1, VERSIONS[kind] + 1):
         raise CheckpointError(
             f"{folder} has {kind} format version {manifest.get('version')!r}, and this release reads "
             f"{VERSIONS[kind]}; upgrade mcsd-jax"
         )
-    if not _SAVE.fullmatch(str(manifest.get("save"))) or not isinstance(manifest.get("metadata"), dict):
+    if not _SAVE.fullmatch(str(manifest.get("save"))) or not isinstance(
+        manifest.get("metadata"), dict
+    ):
         raise CheckpointError(f"{folder / MANIFEST} is damaged; copy or save the folder again")
     return Saved(folder / manifest["save"], manifest["metadata"])
 
@@ -112,7 +130,9 @@ def check_destination(folder: Name, kind: str) -> None:
         if holds_save(path):
             open_save(path, kind)
         elif path.exists() and not (path.is_dir() and all(map(_is_harmless, path.iterdir()))):
-            raise CheckpointError(f"{path} already holds other files; save the {kind} to a new or empty folder")
+            raise CheckpointError(
+                f"{path} already holds other files; save the {kind} to a new or empty folder"
+            )
 
     on_first_process(look, place(folder))
 
@@ -120,7 +140,8 @@ def check_destination(folder: Name, kind: str) -> None:
 def reserved(folder: Name, kind: str) -> contextlib.AbstractContextManager[None]:
     """Keeps other runs from saving in `folder`."""
     check_destination(folder, kind)
-    return locked_folder(None if is_remote(folder) else Path(place(folder)))  # A bucket has no locks.
+    # A bucket has no locks.
+    return locked_folder(None if is_remote(folder) else Path(place(folder)))
 
 
 def save(
@@ -142,12 +163,21 @@ def save(
     def begin() -> None:
         with tempfile.TemporaryDirectory() as scratch:
             add_files(Path(scratch))
-            names = [file.relative_to(scratch).as_posix() for file in Path(scratch).rglob("*") if file.is_file()]
+            names = [
+                file.relative_to(scratch).as_posix()
+                for file in Path(scratch).rglob("*")
+                if file.is_file()
+            ]
             contents = {name: Path(scratch, name).read_bytes() for name in names}
         if previous is not None and previous.exists() and _written(previous) is None:
             _write(previous / _WRITTEN, json.dumps(_UNLISTED).encode())
         _remove_saves(folder, but=previous)
-        manifest = {"format": kind, "version": VERSIONS[kind], "save": path.name, "metadata": metadata}
+        manifest = {
+            "format": kind,
+            "version": VERSIONS[kind],
+            "save": path.name,
+            "metadata": metadata,
+        }
         for name, data in {_WRITTEN: json.dumps(names).encode(), **contents}.items():
             _write(path / name, data)
         _write(path / MANIFEST, json.dumps(manifest, indent=2).encode())
@@ -158,8 +188,12 @@ def save(
 
     with reserved(folder, kind):
         previous = open_save(folder, kind).path if holds_save(folder) else None
-        numbers = itertools.count(1 if previous is None else int(previous.name.removeprefix("save-")) + 1)
-        path = folder / agreed_json(next(name for n in numbers if not (folder / (name := f"save-{n}")).exists()))
+        numbers = itertools.count(
+            1 if previous is None else int(previous.name.removeprefix("save-")) + 1
+        )
+        path = folder / agreed_json(
+            next(name for n in numbers if not (folder / (name := f"save-{n}")).exists())
+        )
         on_first_process(begin)
         with ocp.StandardCheckpointer() as checkpointer:
             checkpointer.save(path / _ARRAYS, jax.tree.map(_global, arrays))
@@ -172,7 +206,11 @@ def _written(save: epath.Path) -> list[str] | None:
         return None
     if (save / _WRITTEN).exists():
         with contextlib.suppress(ValueError):
-            return [name for name in json.loads((save / _WRITTEN).read_bytes()) if not re.search(r"^/|\.\.", name)]
+            return [
+                name
+                for name in json.loads((save / _WRITTEN).read_bytes())
+                if not re.search(r"^/|\.\.", name)
+            ]
         return []  # A run was interrupted while it wrote the list.
     with contextlib.suppress(CheckpointError):
         if (save / MANIFEST).exists() and read_json(save / MANIFEST).get("save") == save.name:
@@ -197,7 +235,8 @@ def _remove_saves(folder: epath.Path, *, but: epath.Path | None) -> None:
         for name in (*names, MANIFEST, _WRITTEN):
             (save / name).unlink(missing_ok=True)
         for emptied in sorted({(save / name).parent for name in (*names, _WRITTEN)}, reverse=True):
-            with contextlib.suppress(OSError, ValueError):  # The folder may hold a file of the user's.
+            # The folder may hold a file of the user's.
+            with contextlib.suppress(OSError, ValueError):
                 emptied.rmdir()
 
 
@@ -221,7 +260,9 @@ def _fetched(save: epath.Path) -> tempfile.TemporaryDirectory[str]:
 
 def _global(array: jax.Array) -> jax.Array | np.ndarray:
     # Orbax refuses an array that each process holds alone, but takes the first process's copy from its host.
-    return jax.device_get(array) if jax.process_count() > 1 and array.is_fully_addressable else array
+    return (
+        jax.device_get(array) if jax.process_count() > 1 and array.is_fully_addressable else array
+    )
 
 
 def _unpin(array: jax.Array) -> jax.Array:

@@ -24,9 +24,15 @@ Rows = Callable[[tuple[int, ...], slice], Quantized | None]
 
 QUANTIZED = "quantised"  # This stands in place of a dtype.
 _FLOATS = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
-_SAFETENSORS_DTYPES = _FLOATS | {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "F8_E8M0": "float8_e8m0fnu"}
+_SAFETENSORS_DTYPES = _FLOATS | {
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E8M0": "float8_e8m0fnu",
+}
 _SAFETENSORS_DTYPES |= {
-    f"{kind[0].upper()}{bits}": f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)
+    f"{kind[0].upper()}{bits}": f"{kind}{bits}"
+    for kind in ("int", "uint")
+    for bits in (8, 16, 32, 64)
 }
 
 
@@ -46,12 +52,18 @@ class Tensor:
     rows: Rows = lambda matrix, rows: None
 
     @classmethod
-    def quantized(cls, shape: tuple[int, ...], rows: Callable[[tuple[int, ...], slice], Quantized]) -> "Tensor":
+    def quantized(
+        cls, shape: tuple[int, ...], rows: Callable[[tuple[int, ...], slice], Quantized]
+    ) -> "Tensor":
         def read(index: Index) -> np.ndarray:
             padded = index + tuple(slice(0, size) for size in shape[len(index) :])
-            stack, (outputs, inputs) = padded[:-2], padded[-2:]
+            stack = padded[:-2]
+            outputs, inputs = padded[-2:]
             spans = [range(size)[span] for span, size in zip(stack, shape, strict=False)]
-            parts = [np.asarray(rows(matrix, outputs).dequantized())[:, inputs] for matrix in itertools.product(*spans)]
+            parts = [
+                np.asarray(rows(matrix, outputs).dequantized())[:, inputs]
+                for matrix in itertools.product(*spans)
+            ]
             return np.reshape(parts, (*map(len, spans), *parts[0].shape))
 
         return cls(shape, QUANTIZED, read, rows)
@@ -64,9 +76,15 @@ class Tensor:
     def whole(self) -> np.ndarray:
         return self.read(tuple(slice(0, size) for size in self.shape))
 
-    def changed(self, change: Callable[[np.ndarray], np.ndarray], shape: tuple[int, ...] | None = None) -> "Tensor":
+    def changed(
+        self, change: Callable[[np.ndarray], np.ndarray], shape: tuple[int, ...] | None = None
+    ) -> "Tensor":
         """Returns the tensor that `change` makes of this one, in float32. Each read takes all of it."""
-        return Tensor(shape or self.shape, "float32", lambda index: change(self.whole().astype(np.float32))[index])
+        return Tensor(
+            shape or self.shape,
+            "float32",
+            lambda index: change(self.whole().astype(np.float32))[index],
+        )
 
     def transposed(self) -> "Tensor":
         """Returns these `[out, in]` matrices as `[in, out]`. The result's `rows` still selects outputs."""
@@ -74,7 +92,9 @@ class Tensor:
         def read(index: Index) -> np.ndarray:
             return self.read((*index[:-2], index[-1], index[-2])).swapaxes(-1, -2)
 
-        return dataclasses.replace(self, shape=(*self.shape[:-2], self.shape[-1], self.shape[-2]), read=read)
+        return dataclasses.replace(
+            self, shape=(*self.shape[:-2], self.shape[-1], self.shape[-2]), read=read
+        )
 
     def matrix(self, number: int) -> "Tensor":
         """Returns one matrix of a stack."""
@@ -97,14 +117,20 @@ def open_tensors(files: Files, *, allow_pickle: bool, adapter: bool = False) -> 
     if not allow_pickle:
         # Asking the hub whether a .bin file exists would download it.
         has_pickle = files.is_local and _find(files, f"{pickled}.bin")
-        found = "has only PyTorch .bin weights" if has_pickle else f"has no {safe}.safetensors; if it has .bin weights"
+        found = (
+            "has only PyTorch .bin weights"
+            if has_pickle
+            else f"has no {safe}.safetensors; if it has .bin weights"
+        )
         raise CheckpointError(
             f"{files.location} {found}: install the extra with `pip install 'mcsd-jax[torch]'`, then run "
             f"`mcsd convert {files.location} FOLDER`"
         )
     if paths := _find(files, f"{pickled}.bin"):
         return {name: tensor for path in paths for name, tensor in _open_pickle(path).items()}
-    raise CheckpointError(f"{files.location} has neither {safe}.safetensors nor {pickled}.bin; is it complete?")
+    raise CheckpointError(
+        f"{files.location} has neither {safe}.safetensors nor {pickled}.bin; is it complete?"
+    )
 
 
 def stacked(experts: list[list[Tensor]]) -> Tensor:
@@ -113,13 +139,22 @@ def stacked(experts: list[list[Tensor]]) -> Tensor:
 
     def read(index: Index) -> np.ndarray:
         which, rows, columns = index
-        spans = [(max(rows.start - top, 0), min(rows.stop - top, height)) for top in range(0, shape[1], height)]
-        wanted = [(part, slice(start, stop)) for part, (start, stop) in enumerate(spans) if start < stop]
+        spans = [
+            (max(rows.start - top, 0), min(rows.stop - top, height))
+            for top in range(0, shape[1], height)
+        ]
+        wanted = [
+            (part, slice(start, stop)) for part, (start, stop) in enumerate(spans) if start < stop
+        ]
         return np.stack(
-            [np.concatenate([own[part].read((span, columns)) for part, span in wanted]) for own in experts[which]]
+            [
+                np.concatenate([own[part].read((span, columns)) for part, span in wanted])
+                for own in experts[which]
+            ]
         )
 
-    def own_rows(matrix: tuple[int, ...], rows: slice) -> Quantized | None:  # A weight's rows are all of one tensor.
+    # A weight's rows are all of one tensor.
+    def own_rows(matrix: tuple[int, ...], rows: slice) -> Quantized | None:
         part, start = divmod(rows.start, height)
         return experts[matrix[0]][part].rows((), slice(start, start + rows.stop - rows.start))
 
@@ -130,7 +165,10 @@ def stacked(experts: list[list[Tensor]]) -> Tensor:
 
 def by_expert(tensor: Tensor, stack: str, matrix: str) -> dict[str, Tensor]:
     """Splits a stack of matrices, and name them as in a checkpoint where each expert has its own tensors."""
-    return {f"{stack}.{number}.{matrix}.weight": tensor.matrix(number) for number in range(tensor.shape[0])}
+    return {
+        f"{stack}.{number}.{matrix}.weight": tensor.matrix(number)
+        for number in range(tensor.shape[0])
+    }
 
 
 def mapped(path: Path, offset: int, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
@@ -151,10 +189,15 @@ def _find(files: Files, filename: str) -> list[Path]:
     shards = read_json(index).get("weight_map")
     if path is not None and not (isinstance(shards, dict) and filename in shards.values()):
         return [path]  # The index is left from an earlier save.
-    if not isinstance(shards, dict) or not shards or not all(isinstance(shard, str) for shard in shards.values()):
+    if (
+        not isinstance(shards, dict)
+        or not shards
+        or not all(isinstance(shard, str) for shard in shards.values())
+    ):
         raise CheckpointError(f"{index} has no weight_map from tensors to files; download it again")
     names = sorted(set(shards.values()))
-    if files.find(names[0]) is None:  # mlx-vlm has copied the original's index over that of its own shards.
+    # mlx-vlm has copied the original's index over that of its own shards.
+    if files.find(names[0]) is None:
         names = _numbered_shards(files, filename) or names
     return [files.require(shard) for shard in names]
 
@@ -177,10 +220,13 @@ def _open_safetensors(path: Path) -> dict[str, Tensor]:
             length = int.from_bytes(file.read(8), "little")
             header = json.loads(file.read(length))
     except SafetensorError as error:
-        raise CheckpointError(f"{path} is truncated or damaged ({error}); download it again") from None
+        raise CheckpointError(
+            f"{path} is truncated or damaged ({error}); download it again"
+        ) from None
 
     def described(entry: Mapping[str, Any]) -> Tensor:
-        shape, dtype = tuple(entry["shape"]), _SAFETENSORS_DTYPES.get(entry["dtype"], entry["dtype"].lower())
+        shape = tuple(entry["shape"])
+        dtype = _SAFETENSORS_DTYPES.get(entry["dtype"], entry["dtype"].lower())
         offset = 8 + length + entry["data_offsets"][0]
         return Tensor(shape, dtype, lambda index: mapped(path, offset, shape, dtype)[index])
 
@@ -191,7 +237,9 @@ def _open_pickle(path: Path) -> dict[str, Tensor]:
     try:
         import torch
     except ImportError:
-        raise CheckpointError(f"reading {path} needs PyTorch; run `pip install 'mcsd-jax[torch]'`") from None
+        raise CheckpointError(
+            f"reading {path} needs PyTorch; run `pip install 'mcsd-jax[torch]'`"
+        ) from None
 
     with path.open("rb") as file:
         mappable = file.read(2) == b"PK"  # Files from before PyTorch 1.6 are no zip archives.
@@ -202,16 +250,26 @@ def _open_pickle(path: Path) -> dict[str, Tensor]:
             f"{path} is damaged, or holds pickled code, which never runs ({type(error).__name__}); "
             "download it again, or use a checkpoint of plain weights"
         ) from None
-    if not isinstance(state, dict) or not all(isinstance(tensor, torch.Tensor) for tensor in state.values()):
-        raise CheckpointError(f"{path} is not a mapping from names to tensors; save the model's state_dict()")
+    if not isinstance(state, dict) or not all(
+        isinstance(tensor, torch.Tensor) for tensor in state.values()
+    ):
+        raise CheckpointError(
+            f"{path} is not a mapping from names to tensors; save the model's state_dict()"
+        )
 
     def read(tensor: torch.Tensor, index: Index) -> np.ndarray:
         part = tensor.detach()[index]
         return (
-            part.view(torch.uint16).numpy().view(ml_dtypes.bfloat16) if part.dtype == torch.bfloat16 else part.numpy()
+            part.view(torch.uint16).numpy().view(ml_dtypes.bfloat16)
+            if part.dtype == torch.bfloat16
+            else part.numpy()
         )
 
     return {
-        name: Tensor(tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."), functools.partial(read, tensor))
+        name: Tensor(
+            tuple(tensor.shape),
+            str(tensor.dtype).removeprefix("torch."),
+            functools.partial(read, tensor),
+        )
         for name, tensor in state.items()
     }

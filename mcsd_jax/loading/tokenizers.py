@@ -9,7 +9,13 @@ from typing import Any
 import cachetools
 
 from mcsd_jax.loading import store
-from mcsd_jax.loading.files import TOKENIZER_FILES, CheckpointError, Files, UnsupportedTokenizerError, is_remote
+from mcsd_jax.loading.files import (
+    TOKENIZER_FILES,
+    CheckpointError,
+    Files,
+    UnsupportedTokenizerError,
+    is_remote,
+)
 from mcsd_jax.loading.gguf.file import GGUF
 from mcsd_jax.loading.gguf.finding import find_gguf, names_gguf
 from mcsd_jax.loading.gguf.tokenizer import has_tokenizer, tokenizer_of
@@ -100,7 +106,9 @@ def _load(source: Source, first_file: Path) -> Tokenizer | None:
             return tokenizer_of(file) if has_tokenizer(file := GGUF.open(first_file)) else None
         location = source.location if source.revision else first_file.parent
         auto_tokenizer = lazy.transformers().AutoTokenizer
-        return auto_tokenizer.from_pretrained(location, revision=source.revision, trust_remote_code=False)
+        return auto_tokenizer.from_pretrained(
+            location, revision=source.revision, trust_remote_code=False
+        )
     except CheckpointError:
         raise
     except Exception as error:  # The tokenizers library raises plain Exception.

@@ -27,11 +27,18 @@ Tensors = Mapping[str, Tensor]
 
 _CACHE_LINE = 64
 _HUGE_PAGE = 2**21  # A large array begins on one, since only whole ones are used.
-_CHUNK = 2**21  # This many numbers are converted at a time, so that they stay in a processor's cache.
+# This many numbers are converted at a time, so that they stay in a processor's cache.
+_CHUNK = 2**21
 
 
 def read_weights(
-    name: str, needed: Layout, tensors: Tensors, dtype: jnp.dtype, placement: Placement, *, bits: int | None = None
+    name: str,
+    needed: Layout,
+    tensors: Tensors,
+    dtype: jnp.dtype,
+    placement: Placement,
+    *,
+    bits: int | None = None,
 ) -> dict[str, Held]:
     """Reads every weight onto its devices. `bits` rounds the matrices, unless the checkpoint is quantised already."""
     for stored, tensor in tensors.items():
@@ -42,7 +49,9 @@ def read_weights(
     samples = {path: _samples(path, weight, tensors) for path, weight in needed.items()}
     is_quantized = any(each is not None for own in samples.values() for each in own)
     bits = None if is_quantized else bits
-    sizes = {path: _bytes_each(own, needed[path], dtype) for path, own in samples.items() if any(own)}
+    sizes = {
+        path: _bytes_each(own, needed[path], dtype) for path, own in samples.items() if any(own)
+    }
     check_fits(name, needed, dtype, placement, bits=bits, sizes=sizes)
 
     def read(path: str, weight: Weight) -> Held:
@@ -51,9 +60,13 @@ def read_weights(
         # A quantised checkpoint keeps small tensors in float32 because they need the precision, so we do too.
         is_exact = is_quantized and tensors[weight.pieces[0].name].dtype == "float32"
         is_exact &= not takes_rounding(path, len(weight.shape)) and "embedding" not in path
-        return _read_floats(weight, tensors, jnp.dtype("float32") if is_exact else weight.dtype_in(dtype), placement)
+        return _read_floats(
+            weight, tensors, jnp.dtype("float32") if is_exact else weight.dtype_in(dtype), placement
+        )
 
-    return rounded_in_turn(((path, read(path, weight)) for path, weight in needed.items()), needed, placement, bits)
+    return rounded_in_turn(
+        ((path, read(path, weight)) for path, weight in needed.items()), needed, placement, bits
+    )
 
 
 def tensor_names(needed: Layout) -> set[str]:
@@ -67,22 +80,35 @@ def rounded_in_turn(
     """Rounds each weight before the next is read, so that only one is ever held as floats."""
     if bits is None:
         return dict(weights)
-    return {path: jax.block_until_ready(with_bits(path, held, needed[path], placement, bits)) for path, held in weights}
+    return {
+        path: jax.block_until_ready(with_bits(path, held, needed[path], placement, bits))
+        for path, held in weights
+    }
 
 
 def splittable(placement: Placement, needed: Layout, tensors: Tensors) -> Placement:
     """Returns `placement`, but leave experts whole if their columns are shuffled, since each device needs them all."""
-    downs = (_samples(path, weight, tensors)[0] for path, weight in needed.items() if "expert_down" in path)
-    if placement.mesh is None or not any(each is not None and each.order is not None for each in downs):
+    downs = (
+        _samples(path, weight, tensors)[0]
+        for path, weight in needed.items()
+        if "expert_down" in path
+    )
+    if placement.mesh is None or not any(
+        each is not None and each.order is not None for each in downs
+    ):
         return placement
     return dataclasses.replace(placement, split=placement.split - {"expert_ff"})
 
 
-def abstract_weights(needed: Layout, dtype: DTypeLike, placement: Placement) -> dict[str, jax.ShapeDtypeStruct]:
+def abstract_weights(
+    needed: Layout, dtype: DTypeLike, placement: Placement
+) -> dict[str, jax.ShapeDtypeStruct]:
     """Returns each weight's shape, dtype and sharding."""
     return {
         path: jax.ShapeDtypeStruct(
-            weight.shape, weight.dtype_in(dtype), sharding=placement.sharding(*weight.axes_on(placement))
+            weight.shape,
+            weight.dtype_in(dtype),
+            sharding=placement.sharding(*weight.axes_on(placement)),
         )
         for path, weight in needed.items()
     }
@@ -101,8 +127,11 @@ def bytes_per_device(
     for path, weight in abstract_weights(needed, dtype, placement).items():
         each = weight.dtype.itemsize
         if bits and takes_rounding(path, weight.ndim, bits):
-            each = 1 if bits == 8 else 1 / 2 + each / 16  # At 4 bits, every 32 numbers also have a scale and an offset.
-        count = math.prod(weight.sharding.shard_shape(weight.shape) if weight.sharding else weight.shape)
+            # At 4 bits, every 32 numbers also have a scale and an offset.
+            each = 1 if bits == 8 else 1 / 2 + each / 16
+        count = math.prod(
+            weight.sharding.shard_shape(weight.shape) if weight.sharding else weight.shape
+        )
         total += count * (sizes or {}).get(path, each)
     return round(total)
 
@@ -128,7 +157,9 @@ def check_fits(
             )
 
 
-def _rows(piece: Piece, tensors: Tensors, matrix: tuple[int, ...], start: int, stop: int) -> Quantized | None:
+def _rows(
+    piece: Piece, tensors: Tensors, matrix: tuple[int, ...], start: int, stop: int
+) -> Quantized | None:
     if not piece.run:
         return tensors[piece.name].rows(matrix, slice(piece.start + start, piece.start + stop))
     span, indices = piece.locate(np.arange(start, stop))
@@ -148,14 +179,23 @@ def _samples(path: str, weight: Weight, tensors: Tensors) -> list[Quantized | No
 
 def _bytes_each(samples: Sequence[Quantized | None], weight: Weight, dtype: jnp.dtype) -> float:
     rows = [None if each is None else dataclasses.replace(each, order=None) for each in samples]
-    return float(np.mean([dtype.itemsize if row is None else row.nbytes / weight.shape[-1] for row in rows]))
+    return float(
+        np.mean([dtype.itemsize if row is None else row.nbytes / weight.shape[-1] for row in rows])
+    )
 
 
 def _read_pieces(
-    name: str, weight: Weight, samples: Sequence[Any], tensors: Tensors, dtype: jnp.dtype, placement: Placement
+    name: str,
+    weight: Weight,
+    samples: Sequence[Any],
+    tensors: Tensors,
+    dtype: jnp.dtype,
+    placement: Placement,
 ) -> Held:
     """Reads a quantised weight. Its pieces are fused if they are of one kind, and otherwise stay a tuple."""
-    if len(samples) == 1 or all(each and each.order is None and each.kind == samples[0].kind for each in samples):
+    if len(samples) == 1 or all(
+        each and each.order is None and each.kind == samples[0].kind for each in samples
+    ):
         return _read_quantized(name, weight, samples[0], tensors, dtype, placement)
     alone = [Weight(weight.shape[1:], weight.axes[1:], (piece,)) for piece in weight.pieces]
     return tuple(
@@ -167,37 +207,59 @@ def _read_pieces(
 
 
 def _read_quantized(
-    name: str, weight: Weight, sample: Quantized, tensors: Tensors, dtype: jnp.dtype, placement: Placement
+    name: str,
+    weight: Weight,
+    sample: Quantized,
+    tensors: Tensors,
+    dtype: jnp.dtype,
+    placement: Placement,
 ) -> Quantized:
     *stack, height, width = weight.shape
     sample = sample.arranged(panel := panel_on(placement))
     panels = -(-height // sample.panel)
-    whole = jax.tree.map(lambda array: _aligned((*stack, panels, array.shape[-1]), array.dtype), sample)
+    whole = jax.tree.map(
+        lambda array: _aligned((*stack, panels, array.shape[-1]), array.dtype), sample
+    )
     order = None if sample.order is None else np.empty((*stack, 1, width), np.int32)
 
     def fill(matrix: tuple[int, ...], rows: slice) -> None:
-        piece, own = (weight.pieces[matrix[0]], ()) if len(weight.pieces) > 1 else (weight.pieces[0], matrix)
-        if (part := _rows(piece, tensors, own, rows.start, rows.stop)) is None or part.kind != sample.kind:
+        piece, own = (
+            (weight.pieces[matrix[0]], ()) if len(weight.pieces) > 1 else (weight.pieces[0], matrix)
+        )
+        if (
+            part := _rows(piece, tensors, own, rows.start, rows.stop)
+        ) is None or part.kind != sample.kind:
             raise CheckpointError(
                 f"{name}: the experts in {piece.name} are quantised in different ways, which is not supported"
             )
         if order is not None:
             order[matrix] = np.asarray(part.order)
         targets, sources = (
-            jax.tree.leaves(dataclasses.replace(each, order=None)) for each in (whole, part.arranged(panel))
+            jax.tree.leaves(dataclasses.replace(each, order=None))
+            for each in (whole, part.arranged(panel))
         )
         for target, source in zip(targets, sources, strict=True):
             target[matrix][rows.start // sample.panel :][: len(source)] = source
 
     _in_parallel(
-        [functools.partial(fill, matrix, rows) for matrix in np.ndindex(*stack) for rows in _chunks(height, width)]
+        [
+            functools.partial(fill, matrix, rows)
+            for matrix in np.ndindex(*stack)
+            for rows in _chunks(height, width)
+        ]
     )
-    whole = dataclasses.replace(whole, order=order, dtype=dtype, padding=panels * sample.panel - height)
-    on_devices = placed(whole if placement.mesh else jax.device_put(whole), weight.axes_on(placement), placement)
+    whole = dataclasses.replace(
+        whole, order=order, dtype=dtype, padding=panels * sample.panel - height
+    )
+    on_devices = placed(
+        whole if placement.mesh else jax.device_put(whole), weight.axes_on(placement), placement
+    )
     return jax.block_until_ready(on_devices)
 
 
-def _read_floats(weight: Weight, tensors: Tensors, dtype: jnp.dtype, placement: Placement) -> jax.Array:
+def _read_floats(
+    weight: Weight, tensors: Tensors, dtype: jnp.dtype, placement: Placement
+) -> jax.Array:
     def shard(index: Index | None) -> np.ndarray:
         parts = zip(index or [slice(None)] * len(weight.shape), weight.shape, strict=True)
         bounded = [slice(*part.indices(size)[:2]) for part, size in parts]
@@ -215,23 +277,33 @@ def _read_floats(weight: Weight, tensors: Tensors, dtype: jnp.dtype, placement: 
         def fill(matrix: tuple[int, ...], rows: slice) -> None:
             local = *(slice(at, at + 1) for at in matrix), rows
             wanted = [
-                slice(own.start + base.start, own.stop + base.start) for own, base in zip(local, bounded, strict=False)
+                slice(own.start + base.start, own.stop + base.start)
+                for own, base in zip(local, bounded, strict=False)
             ]
             array[local] = read((*wanted, *bounded[axis + 1 :]))
 
         chunks = _chunks(array.shape[axis], math.prod(array.shape[axis + 1 :]))
         _in_parallel(
-            [functools.partial(fill, matrix, rows) for matrix in np.ndindex(array.shape[:axis]) for rows in chunks]
+            [
+                functools.partial(fill, matrix, rows)
+                for matrix in np.ndindex(array.shape[:axis])
+                for rows in chunks
+            ]
         )
         return array
 
     sharding = placement.sharding(*weight.axes_on(placement))
-    array = jax.make_array_from_callback(weight.shape, sharding, shard) if sharding else jax.device_put(shard(None))
+    array = (
+        jax.make_array_from_callback(weight.shape, sharding, shard)
+        if sharding
+        else jax.device_put(shard(None))
+    )
     return array.block_until_ready()  # Otherwise host buffers pile up behind the transfers.
 
 
 def _stacked(arrays: Sequence[np.ndarray]) -> np.ndarray:
-    return arrays[0][None] if len(arrays) == 1 else np.stack(arrays)  # A single array needs no copy.
+    # A single array needs no copy.
+    return arrays[0][None] if len(arrays) == 1 else np.stack(arrays)
 
 
 def _chunks(height: int, width: int) -> list[slice]:

@@ -130,7 +130,9 @@ class Epilogue(Part, Protocol):
 class LayerEmbedding(Part, Protocol):
     """Gives each layer an embedding of its own, from the tokens and their usual one."""
 
-    def __call__(self, own: PyTree, tokens: Array, x: States) -> Float[Array, "batch tokens layers dim"]: ...
+    def __call__(
+        self, own: PyTree, tokens: Array, x: States
+    ) -> Float[Array, "batch tokens layers dim"]: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -145,7 +147,11 @@ class Layer:
     def modules(self, architecture: "Architecture") -> Modules:
         norms = ("attention_norm", "ff_norm") * (architecture.norm_inputs or architecture.norm_sums)
         norms += ("attention_output_norm", "ff_output_norm") * architecture.norm_outputs
-        parts = (part.modules(architecture) for part in (self.mixer, self.feed_forward, self.epilogue) if part)
+        parts = (
+            part.modules(architecture)
+            for part in (self.mixer, self.feed_forward, self.epilogue)
+            if part
+        )
         return {name: each for part in parts for name, each in part.items()} | dict.fromkeys(
             norms, Scale(architecture.width)
         )
@@ -176,15 +182,22 @@ class Architecture:
 
     embedding_scale: float = 1.0
     embedding_width: int | None = None  # If set, embeddings are projected to and from `width`.
-    position_offset: int | None = None  # If set, positions are learned, and this is the row of position 0.
+    # If set, positions are learned, and this is the row of position 0.
+    position_offset: int | None = None
     layer_embedding: LayerEmbedding | None = None
     logit_softcap: float | None = None
 
     def __post_init__(self) -> None:
-        if not self.layers or min(self.vocab_size, self.context_length, self.width, self.kv_heads, self.ff_width) < 1:
+        if (
+            not self.layers
+            or min(self.vocab_size, self.context_length, self.width, self.kv_heads, self.ff_width)
+            < 1
+        ):
             raise InputError("the config gives a size or a number of layers under 1")
         if self.heads % self.kv_heads:
-            raise InputError(f"the config's {self.heads} heads are no multiple of its {self.kv_heads} key/value heads")
+            raise InputError(
+                f"the config's {self.heads} heads are no multiple of its {self.kv_heads} key/value heads"
+            )
 
     @property
     def norm_sums(self) -> bool:
@@ -209,15 +222,24 @@ class Architecture:
     @property
     def modules(self) -> Modules:
         """The modules outside the layers."""
-        width, embedded = Axis(None, self.width), Axis(None, self.embedding_width or self.width)
+        width = Axis(None, self.width)
+        embedded = Axis(None, self.embedding_width or self.width)
         vocab = Axis("vocab", self.vocab_size)
         modules: dict[str, Module] = {"embedding": Matrix(vocab, embedded)}
         if self.position_offset is not None:
-            modules["position_embedding"] = Matrix(Axis(None, self.context_length + self.position_offset), width)
+            modules["position_embedding"] = Matrix(
+                Axis(None, self.context_length + self.position_offset), width
+            )
         if self.layer_embedding is not None:
-            modules |= {f"by_layer.{name}": each for name, each in self.layer_embedding.modules(self).items()}
+            modules |= {
+                f"by_layer.{name}": each
+                for name, each in self.layer_embedding.modules(self).items()
+            }
         if self.embedding_width:
-            modules |= {"project_in": Matrix(width, embedded), "project_out": Matrix(embedded, width)}
+            modules |= {
+                "project_in": Matrix(width, embedded),
+                "project_out": Matrix(embedded, width),
+            }
         if self.final_norm:
             modules["final_norm"] = Scale(self.width)
         if not self.tied_embeddings:
@@ -232,4 +254,8 @@ def axes_of(module: Module) -> tuple[Axis, ...]:
     if isinstance(module, PerHead):
         matrix = Axis(None, module.outputs.each), module.inputs
         return module.outputs._replace(each=1), *matrix[:: -1 if module.transposed else 1]
-    return module.axes if isinstance(module, Plain) else tuple(each for each in module if isinstance(each, Axis))
+    return (
+        module.axes
+        if isinstance(module, Plain)
+        else tuple(each for each in module if isinstance(each, Axis))
+    )

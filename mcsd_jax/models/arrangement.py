@@ -34,7 +34,12 @@ class Arrangement:
 
     def empty(self, batch: int, capacity: int, dtype: DTypeLike, placement: Placement) -> PyTree:
         members = self.members.items()
-        return _joined([memory.empty(len(layers), batch, capacity, dtype, placement) for memory, layers in members])
+        return _joined(
+            [
+                memory.empty(len(layers), batch, capacity, dtype, placement)
+                for memory, layers in members
+            ]
+        )
 
     def place(self, cache: PyTree, layer: int) -> tuple[PyTree, int]:
         """Returns a layer's view of its group of `cache`, and its index in that group."""
@@ -44,7 +49,12 @@ class Arrangement:
 
     def stack(self, by_layer: Sequence[PyTree], dtype: DTypeLike) -> PyTree:
         members = self.members.items()
-        return _joined([memory.stack([by_layer[layer] for layer in layers], dtype) for memory, layers in members])
+        return _joined(
+            [
+                memory.stack([by_layer[layer] for layer in layers], dtype)
+                for memory, layers in members
+            ]
+        )
 
 
 def _joined(parts: list[PyTree]) -> PyTree:

@@ -83,7 +83,11 @@ def _weights(architecture: Architecture, modules: Modules, layer: int | None) ->
     """Lays out some modules. A role is the name of a module, or of one piece of a fused module."""
     family = FAMILIES[architecture.family]
     roles = {path: getattr(module, "pieces", ()) or (path,) for path, module in modules.items()}
-    declared = [(path, parameter) for path in modules for parameter in _parameters(architecture, modules[path])]
+    declared = [
+        (path, parameter)
+        for path in modules
+        for parameter in _parameters(architecture, modules[path])
+    ]
     tensors: dict[str, dict[str, Piece]] = {}
     for path, parameter in declared:
         for role in roles[path]:
@@ -95,8 +99,11 @@ def _weights(architecture: Architecture, modules: Modules, layer: int | None) ->
         module = modules[path]
         axes = _axes(module, parameter)
         axes = (Axis(None, len(roles[path])), *axes) if len(roles[path]) > 1 else axes
-        pieces = tuple(tensors[_name(family, role, module, parameter, layer)][role] for role in roles[path])
-        shape, names = tuple(axis.size for axis in axes), tuple(axis.name for axis in axes)
+        pieces = tuple(
+            tensors[_name(family, role, module, parameter, layer)][role] for role in roles[path]
+        )
+        shape = tuple(axis.size for axis in axes)
+        names = tuple(axis.name for axis in axes)
         return Weight(shape, names, pieces, exact=isinstance(module, Plain) and module.exact)
 
     return {f"{path}.{parameter}": weight(path, parameter) for path, parameter in declared}
@@ -115,22 +122,39 @@ def _alone(family: Family, role: str, module: Module, parameter: str, layer: int
     """Returns a role's piece as if it were the whole of its tensor."""
     name = _name(family, role, module, parameter, layer)
     if isinstance(module, PerHead):
-        return Piece(name, (module.outputs.size, module.inputs.size), module.transposed, run=module.outputs.each)
-    axes, outputs = _axes(module, parameter), int(isinstance(module, Stack))
-    shape, run = tuple(axis.size for axis in axes), axes[outputs].each if role in family.interleaved else 0
-    transposed = family.conv1d and layer is not None if isinstance(module, Matrix) else family.transposed_experts
+        return Piece(
+            name,
+            (module.outputs.size, module.inputs.size),
+            module.transposed,
+            run=module.outputs.each,
+        )
+    axes = _axes(module, parameter)
+    outputs = int(isinstance(module, Stack))
+    shape = tuple(axis.size for axis in axes)
+    run = axes[outputs].each if role in family.interleaved else 0
+    transposed = (
+        family.conv1d and layer is not None
+        if isinstance(module, Matrix)
+        else family.transposed_experts
+    )
     if transposed and parameter == "weight" and isinstance(module, Matrix | Stack):
-        return Piece(name, (*shape[:-2], shape[-1], shape[-2]), transposed=True, axis=outputs + 1, run=run)
+        return Piece(
+            name, (*shape[:-2], shape[-1], shape[-2]), transposed=True, axis=outputs + 1, run=run
+        )
     return Piece(name, shape, axis=outputs, run=run)
 
 
 def _side_by_side(family: Family, pieces: dict[str, Piece]) -> dict[str, Piece]:
     """Places the pieces of one tensor, in the order of the family's `interleaved` or else of their declaration."""
     length = sum(piece.stored_shape[piece.axis] for piece in pieces.values())
-    period, start, placed = sum(piece.run for piece in pieces.values()), 0, {}
+    period = sum(piece.run for piece in pieces.values())
+    start = 0
+    placed = {}
     for role in [role for role in family.interleaved if role in pieces] or pieces:
         piece = pieces[role]
-        shape = tuple(length if axis == piece.axis else size for axis, size in enumerate(piece.stored_shape))
+        shape = tuple(
+            length if axis == piece.axis else size for axis, size in enumerate(piece.stored_shape)
+        )
         placed[role] = dataclasses.replace(piece, stored_shape=shape, start=start, period=period)
         start += piece.run or piece.stored_shape[piece.axis]
     return placed

@@ -70,7 +70,9 @@ def add_lora(
     """
     require_transformer(model, "model")
     if model.adapters:
-        raise InputError("the model has an adapter already; give its base, or merge that adapter with merge_lora")
+        raise InputError(
+            "the model has an adapter already; give its base, or merge that adapter with merge_lora"
+        )
     rank = whole_number(rank, "rank", least=1)
     require_positive(alpha, "alpha")
     if not isinstance(key, jax.Array):
@@ -78,7 +80,10 @@ def add_lora(
     sites = adaptable(model.architecture)
     if modules is not None:
         sites = _named(sites, [modules] if isinstance(modules, str) else modules)
-    factors = {site: _first_factors(site, rank, jax.random.fold_in(key, number)) for number, site in enumerate(sites)}
+    factors = {
+        site: _first_factors(site, rank, jax.random.fold_in(key, number))
+        for number, site in enumerate(sites)
+    }
     return with_factors(model, factors, float(alpha))
 
 
@@ -92,9 +97,13 @@ def merge_lora(model: Transformer) -> Transformer:
         path = f"{module}.weight"
         base = weights[path]
         if not isinstance(base, jax.Array):
-            raise InputError("an adapter cannot be merged into quantised weights; keep it apart, with save_adapter")
+            raise InputError(
+                "an adapter cannot be merged into quantised weights; keep it apart, with save_adapter"
+            )
         update = lora.as_matrices(len(needed[path].pieces)).reshape(base.shape)
-        weights[path] = model.placement.put((base + update).astype(base.dtype), *needed[path].axes_on(model.placement))
+        weights[path] = model.placement.put(
+            (base + update).astype(base.dtype), *needed[path].axes_on(model.placement)
+        )
     return Transformer(model.architecture, weights, model.source, model.placement)
 
 
@@ -109,7 +118,9 @@ def adaptable(architecture: Architecture) -> list[Site]:
     return sites
 
 
-def with_factors(model: Transformer, factors: Mapping[Site, Factors], alpha: float | None) -> Transformer:
+def with_factors(
+    model: Transformer, factors: Mapping[Site, Factors], alpha: float | None
+) -> Transformer:
     """Returns the model's base with an adapter of these factors, which are sharded as the matrices that they adapt.
 
     An `alpha` of None stands for each matrix's own rank, which leaves the product of the factors unscaled.
@@ -121,7 +132,9 @@ def with_factors(model: Transformer, factors: Mapping[Site, Factors], alpha: flo
     weights = model.base_weights
     for path, sites in by_module.items():
         if len({factors[site].a.shape for site in sites}) > 1:
-            raise InputError(f"{sites[0].name} and {sites[1].name} are held as one matrix, and need the same rank")
+            raise InputError(
+                f"{sites[0].name} and {sites[1].name} are held as one matrix, and need the same rank"
+            )
         a_axes, b_axes = factor_axes(sites[0].weight, placement)
         a = placement.put(jnp.stack([factors[site].a for site in sites]), *a_axes)
         b = placement.put(jnp.stack([factors[site].b for site in sites]), *b_axes)
@@ -131,13 +144,21 @@ def with_factors(model: Transformer, factors: Mapping[Site, Factors], alpha: flo
 
 
 def _named(sites: Sequence[Site], modules: Sequence[str]) -> list[Site]:
-    if not isinstance(modules, Sequence | set) or not modules or not all(isinstance(name, str) for name in modules):
-        raise InputTypeError(f"modules must be a list of one or more names, such as ['q_proj']; got {modules!r}")
+    if (
+        not isinstance(modules, Sequence | set)
+        or not modules
+        or not all(isinstance(name, str) for name in modules)
+    ):
+        raise InputTypeError(
+            f"modules must be a list of one or more names, such as ['q_proj']; got {modules!r}"
+        )
     endings = tuple(f".{name}" for name in modules)
     for ending in endings:
         if not any(f".{site.name}".endswith(ending) for site in sites):
             choices = ", ".join(dict.fromkeys(site.name.rpartition(".")[2] for site in sites))
-            raise InputError(f"modules names {ending[1:]!r}, which can take no adapter; this model has {choices}")
+            raise InputError(
+                f"modules names {ending[1:]!r}, which can take no adapter; this model has {choices}"
+            )
     return [site for site in sites if f".{site.name}".endswith(endings)]
 
 

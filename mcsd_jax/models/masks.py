@@ -17,9 +17,13 @@ def checked_mask(
     """Returns the mask as an array. A traced mask cannot raise for its values, so use `is_binary` on that."""
     if lengths is not None:
         raise InputError("attention_mask takes the place of lengths; give one of the two")
-    mask = as_array(jax.tree.map(lambda flag: 1 * flag, attention_mask), "attention_mask", np.float32)
+    mask = as_array(
+        jax.tree.map(lambda flag: 1 * flag, attention_mask), "attention_mask", np.float32
+    )
     if tokens.ndim != 2 or mask.shape != tokens.shape:
-        raise InputError(f"tokens and attention_mask must both be [batch, width]; got {tokens.shape} and {mask.shape}")
+        raise InputError(
+            f"tokens and attention_mask must both be [batch, width]; got {tokens.shape} and {mask.shape}"
+        )
     if is_concrete(mask) and not is_binary(np.asarray(mask)).all():
         raise InputError("attention_mask must hold 1 at real tokens and 0 at padding")
     return mask

@@ -56,8 +56,12 @@ def from_params(
     architecture = describe(config)
     placement = Placement.on(mesh, axes, replicate=replicate).dividing(architecture.divisible_axes)
     flat = of_text_model(traverse_util.flatten_dict(dict(params), sep="."))
-    flat = with_fused_experts(flat, lambda experts: jnp.stack([jnp.concatenate(each) for each in experts]))
-    names = match_names(architecture, {name: tuple(jnp.shape(array)) for name, array in flat.items()}, "params")
+    flat = with_fused_experts(
+        flat, lambda experts: jnp.stack([jnp.concatenate(each) for each in experts])
+    )
+    names = match_names(
+        architecture, {name: tuple(jnp.shape(array)) for name, array in flat.items()}, "params"
+    )
     embedding = flat[names[layout(architecture)["embedding.weight"].pieces[0].name]]
     if architecture.tied_embeddings and _may_differ(embedding, flat.get(OUTPUT_LAYER, embedding)):
         # As in `load_model`, an output layer of its own outweighs the config.
@@ -67,12 +71,17 @@ def from_params(
 
     def read(name: str, index: tuple[slice, ...]) -> jax.Array:
         if not jnp.issubdtype((array := jnp.asarray(flat[names[name]])).dtype, jnp.floating):
-            raise InputError(f"params: {name!r} holds {array.dtype}, which needs its scales; give unquantised weights")
+            raise InputError(
+                f"params: {name!r} holds {array.dtype}, which needs its scales; give unquantised weights"
+            )
         return array[index]
 
     def build(weight: Weight) -> jax.Array:
         whole = tuple(slice(0, size) for size in weight.shape)
-        array = jnp.asarray(assemble(weight, whole, read, jnp.stack), None if cast is None else weight.dtype_in(cast))
+        array = jnp.asarray(
+            assemble(weight, whole, read, jnp.stack),
+            None if cast is None else weight.dtype_in(cast),
+        )
         is_stacked = len(weight.pieces) > 1
         return placement.put(array if is_stacked else _unshared(array), *weight.axes_on(placement))
 
@@ -98,20 +107,28 @@ def _unshared(array: jax.Array) -> jax.Array:
     return array if isinstance(array, jax.core.Tracer) else jnp.copy(array)
 
 
-def named_tensors(weights: Layout, arrays: Mapping[str, Any], concatenate: Callable[..., Any]) -> dict[str, Any]:
+def named_tensors(
+    weights: Layout, arrays: Mapping[str, Any], concatenate: Callable[..., Any]
+) -> dict[str, Any]:
     """Joins and names some of our weights as the tensors of a checkpoint."""
     parts: dict[str, list[tuple[Piece, Any]]] = {}
     for path, weight in weights.items():
         for index, piece in enumerate(weight.pieces):
             array = arrays[path][index] if len(weight.pieces) > 1 else arrays[path]
-            parts.setdefault(piece.name, []).append((piece, array.swapaxes(-1, -2) if piece.transposed else array))
+            parts.setdefault(piece.name, []).append(
+                (piece, array.swapaxes(-1, -2) if piece.transposed else array)
+            )
 
     def joined(found: list[tuple[Piece, Any]]) -> Any:
         found = sorted(found, key=lambda each: each[0].start)
-        shape, axis = found[0][0].stored_shape, found[0][0].axis
+        shape = found[0][0].stored_shape
+        axis = found[0][0].axis
         if not found[0][0].run:
             return concatenate([array for _, array in found], axis)
-        runs = [array.reshape(*shape[:axis], -1, piece.run, *shape[axis + 1 :]) for piece, array in found]
+        runs = [
+            array.reshape(*shape[:axis], -1, piece.run, *shape[axis + 1 :])
+            for piece, array in found
+        ]
         return concatenate(runs, axis + 1).reshape(shape)
 
     return {name: joined(found) for name, found in parts.items()}
@@ -121,18 +138,32 @@ def with_weights_of(old: PyTree, new: PyTree, name: str) -> PyTree:
     """Returns `old` with a copy of the values of `new`. Its dtypes and shardings stay, so nothing compiles again."""
     if isinstance(new, Mapping) and isinstance(old, Transformer):
         new = from_params(old.source.config, new)
-    if isinstance(old, Transformer) and isinstance(new, Transformer) and new.architecture == old.architecture:
+    if (
+        isinstance(old, Transformer)
+        and isinstance(new, Transformer)
+        and new.architecture == old.architecture
+    ):
         if new.adapters and not old.adapters:
             new = merge_lora(new)
         theirs = old.weights
-        weights = {path: _held_like(theirs.get(path), each, name) for path, each in new.weights.items()}
+        weights = {
+            path: _held_like(theirs.get(path), each, name) for path, each in new.weights.items()
+        }
         new = Transformer(new.architecture, weights, new.source, new.placement)
-    (paths, structure), given = jax.tree.flatten_with_path(old), jax.tree.flatten_with_path(new)[0]
-    shapes = ({jax.tree_util.keystr(path): np.shape(leaf) for path, leaf in each} for each in (paths, given))
+    paths, structure = jax.tree.flatten_with_path(old)
+    given = jax.tree.flatten_with_path(new)[0]
+    shapes = (
+        {jax.tree_util.keystr(path): np.shape(leaf) for path, leaf in each}
+        for each in (paths, given)
+    )
     if differing := sorted(operator.xor(*(each.items() for each in shapes))):
-        raise InputError(f"the new {name} differs from the old in its weight {differing[0][0]}; make a new pipeline")
+        raise InputError(
+            f"the new {name} differs from the old in its weight {differing[0][0]}; make a new pipeline"
+        )
     if getattr(new, "architecture", None) != getattr(old, "architecture", None):
-        raise InputError(f"the new {name} has another architecture than the old; make a new pipeline")
+        raise InputError(
+            f"the new {name} has another architecture than the old; make a new pipeline"
+        )
 
     def like(old: object, new: jax.Array) -> jax.Array:
         if not isinstance(old, jax.Array):
@@ -141,13 +172,17 @@ def with_weights_of(old: PyTree, new: PyTree, name: str) -> PyTree:
             return jax.device_put(new.astype(old.dtype), old.sharding, may_alias=False)
         return jnp.array(to_host(new) if getattr(new, "committed", False) else new, old.dtype)
 
-    return jax.tree.unflatten(structure, [like(held, leaf) for (_, held), (_, leaf) in zip(paths, given, strict=True)])
+    return jax.tree.unflatten(
+        structure, [like(held, leaf) for (_, held), (_, leaf) in zip(paths, given, strict=True)]
+    )
 
 
 def _held_like(old: Any, new: Any, name: str) -> Any:
     """Rounds `new` as `old` was rounded. If `new` is quantised already, it must be of the same kind as `old`."""
     if isinstance(old, Lora) and (old.alpha, old.pieces) != (new.alpha, new.pieces):
-        raise InputError(f"the new {name}'s adapter has another alpha or other modules; make a new pipeline")
+        raise InputError(
+            f"the new {name}'s adapter has another alpha or other modules; make a new pipeline"
+        )
     if isinstance(old, tuple) and isinstance(new, tuple):
         return tuple(_held_like(*pair, name) for pair in zip(old, new, strict=True))
     if not isinstance(old, Quantized) or isinstance(new, tuple):
@@ -164,7 +199,11 @@ def whole_weights(model: Transformer) -> dict[str, jax.Array]:
     require_transformer(model, "model")
     weights = merge_lora(model).weights if model.adapters else model.weights
     needed = layout(model.architecture)
-    shapes = {path: each.shape for path, each in weights.items() if not isinstance(each, Quantized | tuple)}
+    shapes = {
+        path: each.shape
+        for path, each in weights.items()
+        if not isinstance(each, Quantized | tuple)
+    }
     if shapes != {path: weight.shape for path, weight in needed.items()}:
         raise InputError(
             "the model's weights are not the floats that its config describes, as in a quantised checkpoint or after "
@@ -176,18 +215,26 @@ def whole_weights(model: Transformer) -> dict[str, jax.Array]:
 def config_dict(config: object) -> Mapping[str, Any]:
     config = config.to_dict() if hasattr(config, "to_dict") else config
     if not isinstance(config, Mapping):
-        raise InputTypeError(f"config must be a dict or a transformers config, got {type(config).__name__}")
+        raise InputTypeError(
+            f"config must be a dict or a transformers config, got {type(config).__name__}"
+        )
     return text_config(config)
 
 
 def checked_dtype(dtype: object) -> jnp.dtype:
     for name in DTYPES:
-        if dtype == name if isinstance(dtype, str) else dtype == jnp.dtype(name) or dtype is getattr(jnp, name):
+        if (
+            dtype == name
+            if isinstance(dtype, str)
+            else dtype == jnp.dtype(name) or dtype is getattr(jnp, name)
+        ):
             return jnp.dtype(name)
     raise InputError(f"dtype must be one of auto, {', '.join(DTYPES)}; got {dtype!r}")
 
 
-def match_names(architecture: Architecture, shapes: Mapping[str, tuple[int, ...]], origin: str) -> dict[str, str]:
+def match_names(
+    architecture: Architecture, shapes: Mapping[str, tuple[int, ...]], origin: str
+) -> dict[str, str]:
     """Maps each tensor that the architecture needs to its name in `shapes`. Raises on a missing or spare one."""
     family = FAMILIES[architecture.family]
     weights = layout(architecture)
@@ -196,19 +243,29 @@ def match_names(architecture: Architecture, shapes: Mapping[str, tuple[int, ...]
     for name, piece in needed.items():
         # A checkpoint of the bare network lacks the first part of the prefix.
         spellings = [name, name.removeprefix(family.prefix.partition(".")[0] + ".")]
-        if name == family.output or (architecture.tied_embeddings and piece in weights["embedding.weight"].pieces):
+        if name == family.output or (
+            architecture.tied_embeddings and piece in weights["embedding.weight"].pieces
+        ):
             spellings.append(OUTPUT_LAYER)
         found = next((spelling for spelling in spellings if spelling in shapes), None)
         if found is None:
-            raise InputError(f"{origin} has no tensor {name!r}, which its config needs; is it complete?")
+            raise InputError(
+                f"{origin} has no tensor {name!r}, which its config needs; is it complete?"
+            )
         if shapes[found] != piece.stored_shape:
             raise InputError(
                 f"{origin}: {found!r} has shape {shapes[found]}, but the config needs {piece.stored_shape}"
             )
         names[name] = found
-    spare = sorted(name for name in set(shapes) - {*names.values(), OUTPUT_LAYER} if not _BUFFERS.fullmatch(name))
+    spare = sorted(
+        name
+        for name in set(shapes) - {*names.values(), OUTPUT_LAYER}
+        if not _BUFFERS.fullmatch(name)
+    )
     if spare := [name for name in spare if not re.fullmatch(family.spare, name)]:
-        raise InputError(f"{origin} has {len(spare)} tensors that its config has no place for, such as {spare[0]!r}")
+        raise InputError(
+            f"{origin} has {len(spare)} tensors that its config has no place for, such as {spare[0]!r}"
+        )
     return names
 
 
@@ -220,7 +277,10 @@ def _may_differ(first: jax.Array, second: jax.Array) -> bool:
 
 
 def assemble(
-    weight: Weight, index: tuple[slice, ...], read: Callable[[str, tuple[slice, ...]], Any], stack: Callable[..., Any]
+    weight: Weight,
+    index: tuple[slice, ...],
+    read: Callable[[str, tuple[slice, ...]], Any],
+    stack: Callable[..., Any],
 ) -> Any:
     """Builds the part `index` of a weight, reading only what it needs of each piece."""
     stacked = len(weight.pieces) > 1
@@ -242,4 +302,8 @@ def assemble(
             array = read(piece.name, tuple(wanted))
         return array.swapaxes(-1, -2) if piece.transposed else array
 
-    return stack([part(piece) for piece in weight.pieces[index[0]]]) if stacked else part(weight.pieces[0])
+    return (
+        stack([part(piece) for piece in weight.pieces[index[0]]])
+        if stacked
+        else part(weight.pieces[0])
+    )

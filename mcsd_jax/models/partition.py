@@ -32,7 +32,9 @@ def annotate(model: nnx.Module, architecture: Architecture, placement: Placement
         if sharding := placement.sharding(*axes):
             # Given a mesh, `nnx.eval_shape` asks for the weight's shape, and a tuple of pieces has none.
             mesh = None if isinstance(variable.get_value(), tuple) else sharding.mesh
-            variable.set_metadata(out_sharding=tuple(sharding.spec), mesh=mesh, eager_sharding=False)
+            variable.set_metadata(
+                out_sharding=tuple(sharding.spec), mesh=mesh, eager_sharding=False
+            )
 
 
 def factor_axes(weight: Weight, placement: Placement) -> tuple[LogicalAxes, LogicalAxes]:

@@ -88,7 +88,9 @@ class Caches(NamedTuple):
     def resized(self, model: Model, observer: Observer, capacity: int) -> "Caches":
         """Returns the same contents with room for `capacity` tokens, which every row must fit in."""
         blank = Caches.blank(model, observer, len(groups.lengths_of(self.cache)), capacity)
-        is_same = jax.tree.map(jnp.shape, jax.tree.leaves(blank)) == jax.tree.map(jnp.shape, jax.tree.leaves(self))
+        is_same = jax.tree.map(jnp.shape, jax.tree.leaves(blank)) == jax.tree.map(
+            jnp.shape, jax.tree.leaves(self)
+        )
         return self if is_same else groups.with_rows(blank, 0, self)
 
 
@@ -100,26 +102,38 @@ def prefill(
     observer: Observer | None = None,
 ) -> Caches:
     """Returns caches that hold each row's first `counts` tokens, with room for at least `capacity`."""
-    (batch, width), observer = tokens.shape, observer or Observer()
+    batch, width = tokens.shape
+    observer = observer or Observer()
     blank = functools.partial(Caches.blank, model, observer)
     start = blank(batch, prefill_capacity(model, batch, width, capacity))
 
     def fill(chunking: tuple[bool, int]) -> Caches:
         row_by_row, chunk = chunking
         padded_width = width + -width % chunk
-        extend = functools.partial(continue_prefill, model, observer, chunk=chunk, most=padded_width)
+        extend = functools.partial(
+            continue_prefill, model, observer, chunk=chunk, most=padded_width
+        )
 
         def add_row(row: Array, filled: Caches) -> Caches:
-            return groups.with_rows(filled, row, extend(blank(1, padded_width), tokens[row][None], counts[row][None]))
+            return groups.with_rows(
+                filled, row, extend(blank(1, padded_width), tokens[row][None], counts[row][None])
+            )
 
-        return jax.lax.fori_loop(0, batch, add_row, start) if row_by_row else extend(start, tokens, counts)
+        return (
+            jax.lax.fori_loop(0, batch, add_row, start)
+            if row_by_row
+            else extend(start, tokens, counts)
+        )
 
     return by_platform(functools.partial(_chunking, model, batch, width), fill)
 
 
 def prefill_capacity(model: Model, batch: int, width: int, least: int) -> int:
     """Returns a capacity that holds the whole last chunk on every platform, so that the cache has one shape on all."""
-    return max(least, *(width + -width % _chunking(model, batch, width, each)[1] for each in platforms.every()))
+    return max(
+        least,
+        *(width + -width % _chunking(model, batch, width, each)[1] for each in platforms.every()),
+    )
 
 
 def joined_chunks(model: Model, platform: Platform) -> int:
@@ -148,15 +162,21 @@ def continue_prefill(
     The loop stops when the longest row is done, so unused width costs nothing.
     """
     tokens = jnp.pad(tokens, ((0, 0), (0, -tokens.shape[1] % chunk)), constant_values=-1)
-    (offsets, _), text = causal(len(tokens), chunk), Prefix(tokens, counts + 1, counts + 1)
+    offsets, _ = causal(len(tokens), chunk)
+    text = Prefix(tokens, counts + 1, counts + 1)
 
     def add_chunk(caches: Caches) -> Caches:
         starts = groups.lengths_of(caches.cache)
-        positions, real = starts[:, None] + offsets, (counts - starts).clip(0, chunk)
+        positions = starts[:, None] + offsets
+        real = (counts - starts).clip(0, chunk)
         fed = jnp.take_along_axis(tokens, positions, axis=1, mode="clip")
-        output = feed(model, fed, positions, None, caches.cache, observer.layers, offsets < real[:, None])
+        output = feed(
+            model, fed, positions, None, caches.cache, observer.layers, offsets < real[:, None]
+        )
         seen = Seen(model, text, positions, real, output.hidden, output.states)
-        return Caches(groups.append(caches.cache, output.entries, real), observer.observe(caches.draft, seen))
+        return Caches(
+            groups.append(caches.cache, output.entries, real), observer.observe(caches.draft, seen)
+        )
 
     return loop_in_stages(
         lambda caches: (groups.lengths_of(caches.cache) < counts).any(),

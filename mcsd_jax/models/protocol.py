@@ -67,7 +67,9 @@ class Model(Protocol):
         Token `i` sees the cache, which is read-only, and token `j` where `mask[:, i, j]` is set. `attend` does that.
         """
 
-    def logits(self, hidden: Float[Array, "batch tokens width"]) -> Float[Array, "batch tokens vocab"]:
+    def logits(
+        self, hidden: Float[Array, "batch tokens width"]
+    ) -> Float[Array, "batch tokens vocab"]:
         """Returns the scores of the next token."""
 
     def init_cache(self, batch: int, capacity: int) -> Cache:
@@ -133,18 +135,30 @@ class _UserModel(Backbone):
         return source if isinstance(source, Source) else Source({}, name=type(self.model).__name__)
 
     def forward(
-        self, tokens: Array, positions: Array, mask: Array | None, cache: PyTree, layers: tuple[int, ...], live: object
+        self,
+        tokens: Array,
+        positions: Array,
+        mask: Array | None,
+        cache: PyTree,
+        layers: tuple[int, ...],
+        live: object,
     ) -> Output:
         arguments = tokens, positions, causal(*tokens.shape)[1] if mask is None else mask, cache
         if not layers:
             return Output(*self.model(*arguments))
         if not hasattr(self.model, "with_states"):
-            raise InputTypeError(f"the drafter reads layers {layers}, but {self.source.name} has no with_states")
+            raise InputTypeError(
+                f"the drafter reads layers {layers}, but {self.source.name} has no with_states"
+            )
         return self.model.with_states(*arguments, layers)
 
     def embed(self, tokens: Array) -> Array:
         """Returns embeddings of width 0 if the model does not show its own."""
-        return self.model.embed(tokens) if hasattr(self.model, "embed") else jnp.zeros((*tokens.shape, 0))
+        return (
+            self.model.embed(tokens)
+            if hasattr(self.model, "embed")
+            else jnp.zeros((*tokens.shape, 0))
+        )
 
 
 def backbone(model: object) -> Backbone:
@@ -176,7 +190,9 @@ def platform_of(model: Model) -> Platform:
     return Platform.of(devices_of(model)[0])
 
 
-def causal(batch: int, width: int) -> tuple[Int[Array, "batch width"], Bool[Array, "batch width width"]]:
+def causal(
+    batch: int, width: int
+) -> tuple[Int[Array, "batch width"], Bool[Array, "batch width width"]]:
     """Returns the positions and the mask of ordinary text."""
     positions = jnp.broadcast_to(jnp.arange(width, dtype=jnp.int32), (batch, width))
     return positions, positions[:, :, None] >= positions[:, None, :]
@@ -198,7 +214,10 @@ def feed(
         live: false for padding. Its results mean nothing, so no live token may see it.
     """
     # Both are clipped, since a look-up out of range gives NaN even for padding.
-    tokens, positions = tokens.clip(0, model.vocab_size - 1), positions.clip(0, model.context_length - 1)
+    tokens = tokens.clip(0, model.vocab_size - 1)
+    positions = positions.clip(0, model.context_length - 1)
     output = backbone(model).forward(tokens, positions, mask, cache, tuple(layers), live)
-    chex.assert_equal_shape_prefix([tokens, output.hidden, *output.states], 2, custom_message="the model's states")
+    chex.assert_equal_shape_prefix(
+        [tokens, output.hidden, *output.states], 2, custom_message="the model's states"
+    )
     return output

@@ -64,7 +64,11 @@ class _Options(TypedDict, total=False):
 
 @overload
 def logprobs(
-    model: Model, tokens: ArrayInput, *, with_entropy: Literal[False] = False, **options: Unpack[_Options]
+    model: Model,
+    tokens: ArrayInput,
+    *,
+    with_entropy: Literal[False] = False,
+    **options: Unpack[_Options],
 ) -> PerToken: ...
 
 
@@ -122,14 +126,20 @@ def logprobs(
             raise InputError(
                 "presence and frequency penalties, and min_new_tokens, count only the answer; pass prompt_lengths"
             )
-    prompt_lengths = as_array(0 if prompt_lengths is None else prompt_lengths, "prompt_lengths", np.int32)
+    prompt_lengths = as_array(
+        0 if prompt_lengths is None else prompt_lengths, "prompt_lengths", np.int32
+    )
     prompt_lengths = per_row(prompt_lengths, len(tokens), "prompt_lengths")
     if sampling is not None:
-        ends = as_array(model.eos_ids if eos_ids is None else eos_ids, "eos_ids", np.int32).reshape(-1)
+        ends = as_array(model.eos_ids if eos_ids is None else eos_ids, "eos_ids", np.int32).reshape(
+            -1
+        )
         sampling = sampling.for_batch(len(tokens))
         sampling.check_fits(model.vocab_size)
         sampling = sampling.holding_back(ends)
-    tolerance = as_array(_DEFAULT_TOLERANCE if tolerance is None else tolerance, "tolerance", np.float32)
+    tolerance = as_array(
+        _DEFAULT_TOLERANCE if tolerance is None else tolerance, "tolerance", np.float32
+    )
     score = _logprobs_and_entropy if with_entropy else _logprobs
     return score(model, tokens, lengths, mask, prompt_lengths, sampling, tolerance, needs_prompts)
 
@@ -158,25 +168,35 @@ def _counts_the_answer(sampling: Sampling) -> Bool[AnyArray, "batch"]:
     return (sampling.presence_penalty != 0) | (sampling.frequency_penalty != 0) | held_back
 
 
-def hidden_states(model: Model, tokens: Int[Array, "batch width"]) -> Float[Array, "batch width hidden"]:
-    return feed(model, placement_of(model).constrain(tokens, "batch"), causal(*tokens.shape)[0], None, None).hidden
+def hidden_states(
+    model: Model, tokens: Int[Array, "batch width"]
+) -> Float[Array, "batch width hidden"]:
+    return feed(
+        model, placement_of(model).constrain(tokens, "batch"), causal(*tokens.shape)[0], None, None
+    ).hidden
 
 
 def hidden_width(model: Model) -> int:
     token = np.zeros((1, 1), np.int32)
-    return jax.eval_shape(lambda model: placement_of(model).run(hidden_states, model, token, batch=1), model).shape[-1]
+    return jax.eval_shape(
+        lambda model: placement_of(model).run(hidden_states, model, token, batch=1), model
+    ).shape[-1]
 
 
 def shape_of(target: Any) -> dict[str, int]:
     """Returns the sizes of a target whose hidden states a drafter reads. A user's own model has to give its `depth`."""
     require_model(target, "target")
     if missing := [name for name in ("with_states", "embed", "depth") if not hasattr(target, name)]:
-        raise InputTypeError(f"the drafter reads the target's layers, but {type(target).__name__} has no {missing[0]}")
+        raise InputTypeError(
+            f"the drafter reads the target's layers, but {type(target).__name__} has no {missing[0]}"
+        )
     return {"depth": target.depth, "width": hidden_width(target), "vocab_size": target.vocab_size}
 
 
 def text_prefixes(
-    tokens: Int[Array, "batch width"], lengths: Int[Array, "batch prefixes"], prompt_lengths: Int[Array, "batch"]
+    tokens: Int[Array, "batch width"],
+    lengths: Int[Array, "batch prefixes"],
+    prompt_lengths: Int[Array, "batch"],
 ) -> Prefix:
     """Returns each row's text, cut to each of several lengths."""
     cut = jnp.where(jnp.arange(tokens.shape[1]) < lengths[..., None], tokens[:, None], -1)
@@ -193,7 +213,9 @@ def map_positions(function: Callable[..., Any], *arrays: Array) -> Any:
         return padded.reshape(batch, -1, size, *array.shape[2:]).swapaxes(0, 1)
 
     chunks = jax.lax.map(jax.checkpoint(lambda chunk: function(*chunk)), tuple(map(split, arrays)))
-    return jax.tree.map(lambda array: array.swapaxes(0, 1).reshape(batch, -1, *array.shape[3:])[:, :width], chunks)
+    return jax.tree.map(
+        lambda array: array.swapaxes(0, 1).reshape(batch, -1, *array.shape[3:])[:, :width], chunks
+    )
 
 
 @jit_with_options
@@ -230,7 +252,9 @@ def _score_rows(
     if mask is not None:
         tokens, lengths = real_first(jnp, tokens, mask == 1)
 
-    def score_chunk(hidden: Array, following: Array, positions: Array) -> Array | tuple[Array, Array]:
+    def score_chunk(
+        hidden: Array, following: Array, positions: Array
+    ) -> Array | tuple[Array, Array]:
         scores = model.logits(hidden).astype(jnp.float32)
         if sampling is not None:
             prefixes = functools.partial(text_prefixes, tokens, positions, prompt_lengths)
@@ -239,7 +263,9 @@ def _score_rows(
         return (chosen, _entropy(scores)) if with_entropy else chosen
 
     positions, _ = causal(*tokens.shape)
-    results = map_positions(score_chunk, jnp.roll(hidden_states(model, tokens), 1, axis=1), tokens, positions)
+    results = map_positions(
+        score_chunk, jnp.roll(hidden_states(model, tokens), 1, axis=1), tokens, positions
+    )
     is_text = positions < lengths[:, None]
     is_valid = (in_vocabulary(tokens, model.vocab_size) | ~is_text).all(1)
     if mask is None:
@@ -253,7 +279,9 @@ def _score_rows(
 
     def finished(values: PerToken) -> PerToken:
         values = jnp.where(is_text & (positions > 0), values, 0.0)
-        return _nan_where(~is_valid[:, None], values if mask is None else in_place(values, mask == 1))
+        return _nan_where(
+            ~is_valid[:, None], values if mask is None else in_place(values, mask == 1)
+        )
 
     return jax.tree.map(finished, results)
 
@@ -265,7 +293,9 @@ def _logprobs(model: Model, tokens: Array, *settings: Any) -> PerToken | tuple[P
 
 
 @jit_with_options
-def _logprobs_and_entropy(model: Model, tokens: Array, *settings: Any) -> PerToken | tuple[PerToken, PerToken]:
+def _logprobs_and_entropy(
+    model: Model, tokens: Array, *settings: Any
+) -> PerToken | tuple[PerToken, PerToken]:
     score = functools.partial(_score_rows, with_entropy=True)
     return placement_of(model).run(score, model, tokens, *settings, batch=len(tokens))
 
@@ -276,6 +306,8 @@ def _entropy(scores: Float[Array, "*positions vocab"]) -> Float[Array, "*positio
     return -(jnp.exp(log_p) * jnp.where(log_p == -jnp.inf, 0.0, log_p)).sum(-1)
 
 
-def _nan_where(is_wrong: Bool[Array, "*shape"], values: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+def _nan_where(
+    is_wrong: Bool[Array, "*shape"], values: Float[Array, "*shape"]
+) -> Float[Array, "*shape"]:
     """Multiplies by NaN, so that the gradient is NaN too. A `where` would give it a plausible 0."""
     return values * jnp.where(is_wrong, jnp.nan, 1.0)

@@ -34,7 +34,9 @@ def quantize(draft: Transformer, *, bits: int = 8) -> Transformer:
     """
     require_transformer(draft, "draft")
     untied = layout(dataclasses.replace(draft.architecture, tied_embeddings=False))
-    weights = quantized_weights(_untied_weights(draft) if bits == 8 else draft.weights, untied, draft.placement, bits)
+    weights = quantized_weights(
+        _untied_weights(draft) if bits == 8 else draft.weights, untied, draft.placement, bits
+    )
     return Transformer(draft.architecture, weights, draft.source, draft.placement)
 
 
@@ -47,7 +49,9 @@ def quantized_weights(weights: Weights, needed: Layout, placement: Placement, bi
             f"quantise its original, or load a checkpoint of {bits} bits"
         )
     return {
-        path: held if isinstance(held, Lora) else with_bits(path, held, needed[path], placement, bits)
+        path: held
+        if isinstance(held, Lora)
+        else with_bits(path, held, needed[path], placement, bits)
         for path, held in weights.items()
     }
 
@@ -55,7 +59,9 @@ def quantized_weights(weights: Weights, needed: Layout, placement: Placement, bi
 def takes_rounding(path: str, ndim: int, bits: int = 8) -> bool:
     """Returns whether a weight is rounded. At 4 bits the embeddings are too, or they would be a fifth of the model."""
     is_matrix = path.endswith(".weight") and ndim > 1
-    return is_matrix and (not _KEPT_AS_FLOATS.search(path) or (bits == 4 and path == "embedding.weight"))
+    return is_matrix and (
+        not _KEPT_AS_FLOATS.search(path) or (bits == 4 and path == "embedding.weight")
+    )
 
 
 @standard_promotion()
@@ -76,8 +82,14 @@ def placed(weight: Quantized, axes: tuple[str | None, ...], placement: Placement
     """Puts each array of `weight` on its devices, split as a plain array with these logical axes would be."""
     if placement.mesh is not None:
         weight = weight.divisible(placement.ways(axes[-1]))
-        weight = jax.tree.map(lambda array: placement.put(array, *placement.fitting(axes, array.shape)), weight)
-    return _as_int4(weight) if Platform.of(placement.devices[0]).holds_int4 and weight.has_nibbles else weight
+        weight = jax.tree.map(
+            lambda array: placement.put(array, *placement.fitting(axes, array.shape)), weight
+        )
+    return (
+        _as_int4(weight)
+        if Platform.of(placement.devices[0]).holds_int4 and weight.has_nibbles
+        else weight
+    )
 
 
 _as_int4 = jax.jit(Quantized.as_int4)
@@ -87,7 +99,9 @@ def bits_of(weights: Weights) -> int:
     """Returns the number of bits that most of the model's numbers have, leaving out the embeddings."""
     counts: dict[int, int] = {}
     for path, held in weights.items():
-        for piece in pieces_of(held) if "embedding" not in path and not isinstance(held, Lora) else ():
+        for piece in (
+            pieces_of(held) if "embedding" not in path and not isinstance(held, Lora) else ()
+        ):
             bits = piece.coding.bits if isinstance(piece, Quantized) else 8 * piece.dtype.itemsize
             counts[bits] = counts.get(bits, 0) + math.prod(piece.shape)
     return max(counts, key=counts.__getitem__)
@@ -96,7 +110,9 @@ def bits_of(weights: Weights) -> int:
 def is_int8(model: object) -> bool:
     """Returns whether we rounded the model to 8 bits, as `load_model(int8=True)` does, and not its publisher."""
     held = model.base_weights.values() if isinstance(model, Transformer) else ()
-    return any(isinstance(each, Quantized) and each.rounded_here and each.coding.bits == 8 for each in held)
+    return any(
+        isinstance(each, Quantized) and each.rounded_here and each.coding.bits == 8 for each in held
+    )
 
 
 def keep_tokens(draft: Transformer, count: int) -> Transformer:
@@ -105,12 +121,16 @@ def keep_tokens(draft: Transformer, count: int) -> Transformer:
     weights = _untied_weights(draft)
     placement = draft.placement
     if whole_number(count, "draft_vocabulary", least=1) % placement.model_ways:
-        raise InputError(f"draft_vocabulary must be a multiple of the mesh's model axis, {placement.model_ways}")
+        raise InputError(
+            f"draft_vocabulary must be a multiple of the mesh's model axis, {placement.model_ways}"
+        )
     output: Any = weights["output.weight"]
     if isinstance(output, Quantized):
         weights["output.weight"] = placed(output.first_rows(count), ("vocab", None), placement)
     else:
-        weights["output.weight"] = jax.jit(lambda rows: rows[:count], out_shardings=placement.sharding("vocab"))(output)
+        weights["output.weight"] = jax.jit(
+            lambda rows: rows[:count], out_shardings=placement.sharding("vocab")
+        )(output)
     return Transformer(draft.architecture, weights, draft.source, placement)
 
 
@@ -120,15 +140,21 @@ def keep_layers(model: Transformer, count: int) -> Transformer:
     if count > total:
         raise InputError(f"layers must be at most the draft's {total}, got {count}")
     kept = np.linspace(0, total - 1, count).round().astype(int).tolist()
-    source, old = dataclasses.replace(model.source, config=with_layers(model.source.config, kept)), model.weights
+    source = dataclasses.replace(model.source, config=with_layers(model.source.config, kept))
+    old = model.weights
     weights = {path: array for path, array in old.items() if not path.startswith("blocks.")}
     for new, layer in enumerate(kept):
         prefix = f"blocks.{layer}."
         weights |= {
-            f"blocks.{new}.{path.removeprefix(prefix)}": a for path, a in old.items() if path.startswith(prefix)
+            f"blocks.{new}.{path.removeprefix(prefix)}": a
+            for path, a in old.items()
+            if path.startswith(prefix)
         }
     architecture = describe(source.config)
-    if any(path not in weights or shape_of(weights[path]) != each.shape for path, each in layout(architecture).items()):
+    if any(
+        path not in weights or shape_of(weights[path]) != each.shape
+        for path, each in layout(architecture).items()
+    ):
         raise InputError(
             f"the layers of this {architecture.family} model depend on their places, so none can be left out"
         )

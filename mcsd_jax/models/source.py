@@ -22,15 +22,21 @@ class Source:
     """
 
     config: Mapping[str, Any] = dataclasses.field(compare=False, repr=False)
-    generation_config: Mapping[str, Any] = dataclasses.field(default_factory=dict, compare=False, repr=False)
+    generation_config: Mapping[str, Any] = dataclasses.field(
+        default_factory=dict, compare=False, repr=False
+    )
     name: str = dataclasses.field(default="unnamed model", compare=False)
     location: str | None = dataclasses.field(default=None, compare=False)
     revision: str | None = dataclasses.field(default=None, compare=False)
 
     @classmethod
-    def of(cls, config: Mapping[str, Any], generation_config: Mapping[str, Any] | None, *origin: Any) -> "Source":
+    def of(
+        cls, config: Mapping[str, Any], generation_config: Mapping[str, Any] | None, *origin: Any
+    ) -> "Source":
         """Builds a source. Without a `generation_config`, it takes the one that `config` carries, if any."""
-        generation_config = config.get(GENERATION) if generation_config is None else generation_config
+        generation_config = (
+            config.get(GENERATION) if generation_config is None else generation_config
+        )
         if not isinstance(generation_config, Mapping) or not generation_config:
             return cls(config, {}, *origin)
         return cls({**config, GENERATION: generation_config}, generation_config, *origin)
@@ -41,5 +47,7 @@ class Source:
         ids: Any = next((ids for ids in given if ids is not None), [])
         ids = ids if isinstance(ids, list | tuple) else [ids]
         if not all(isinstance(token, int) for token in ids):
-            raise InputError(f"{self.name}: eos_token_id must be a token id or a list of them, got {ids}")
+            raise InputError(
+                f"{self.name}: eos_token_id must be a token id or a list of them, got {ids}"
+            )
         return tuple(ids)

@@ -26,7 +26,9 @@ _WRAPPED = re.compile(r"(model\.)?language_model\.(model\.)?")
 _TOWER = re.compile(
     r"(model\.)?(language_model\.)?\w*(vision|visual|image|video|audio|multi_?modal|projector)\w*(\.|$)"
 )
-_EXPERT = re.compile(r"(?P<stack>.*\.experts)\.(?P<number>\d+)\.(?P<matrix>(gate|up|down)_proj|w[123])\.weight")
+_EXPERT = re.compile(
+    r"(?P<stack>.*\.experts)\.(?P<number>\d+)\.(?P<matrix>(gate|up|down)_proj|w[123])\.weight"
+)
 _MIXTRAL = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 _FUSED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
@@ -34,7 +36,9 @@ _FUSED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 def without_towers(tensors: Mapping[str, Held]) -> dict[str, Held]:
     """Returns a multimodal checkpoint's tensors without those for images and sound. Any other is left as it is."""
     is_wrapped = any(map(_WRAPPED.match, tensors))
-    return {name: tensor for name, tensor in tensors.items() if not (is_wrapped and _TOWER.match(name))}
+    return {
+        name: tensor for name, tensor in tensors.items() if not (is_wrapped and _TOWER.match(name))
+    }
 
 
 def of_text_model(tensors: Mapping[str, Held]) -> dict[str, Held]:
@@ -50,7 +54,9 @@ def of_text_model(tensors: Mapping[str, Held]) -> dict[str, Held]:
             continue
         name = re.sub(r"^embed_out\.", "lm_head.", name).replace(".block_sparse_moe.", ".mlp.")
         if name in found and name != OUTPUT_LAYER:
-            raise InputError(f"the tensor {name!r} is stored twice, once as {stored!r}; remove the one that is stale")
+            raise InputError(
+                f"the tensor {name!r} is stored twice, once as {stored!r}; remove the one that is stale"
+            )
         found[name] = tensor
     return found
 
@@ -58,7 +64,11 @@ def of_text_model(tensors: Mapping[str, Held]) -> dict[str, Held]:
 def of_head(tensors: Mapping[str, Held]) -> dict[str, Held]:
     """Returns the tensors of a checkpoint's first multi-token head, named as Qwen names them after its prefix."""
     prefix = next(iter(_head_layers(tensors)), _HEAD_PREFIX)
-    own = {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+    own = {
+        name.removeprefix(prefix): tensor
+        for name, tensor in tensors.items()
+        if name.startswith(prefix)
+    }
     if prefix == _HEAD_PREFIX:
         return own
     return {_HEAD_NAMES.get(name, f"layers.0.{name}"): tensor for name, tensor in own.items()}
@@ -66,23 +76,36 @@ def of_head(tensors: Mapping[str, Held]) -> dict[str, Held]:
 
 def _head_layers(names: Iterable[str]) -> list[str]:
     """Returns the prefix of each layer that is a multi-token head, in the layers' order."""
-    return [found[1] for found in sorted(filter(None, map(_HEAD_LAYER.fullmatch, names)), key=lambda at: int(at[2]))]
+    return [
+        found[1]
+        for found in sorted(
+            filter(None, map(_HEAD_LAYER.fullmatch, names)), key=lambda at: int(at[2])
+        )
+    ]
 
 
-def with_fused_experts(tensors: Mapping[str, Held], fuse: Callable[[list[list[Held]]], Held]) -> dict[str, Held]:
+def with_fused_experts(
+    tensors: Mapping[str, Held], fuse: Callable[[list[list[Held]]], Held]
+) -> dict[str, Held]:
     """Replaces separate experts' tensors with stacks. `fuse` joins each expert's rows, and stacks the experts."""
     found: dict[str, Held] = {}
     stacks: dict[str, dict[tuple[int, str], Held]] = collections.defaultdict(dict)
     for name, tensor in tensors.items():
         if part := _EXPERT.fullmatch(name):
-            stacks[part["stack"]][int(part["number"]), _MIXTRAL.get(part["matrix"], part["matrix"])] = tensor
+            stacks[part["stack"]][
+                int(part["number"]), _MIXTRAL.get(part["matrix"], part["matrix"])
+            ] = tensor
         else:
             found[name] = tensor
     for stack, parts in stacks.items():
         for name, matrices in _FUSED.items():
-            keys = [[(number, matrix) for matrix in matrices] for number in range(max(parts)[0] + 1)]
+            keys = [
+                [(number, matrix) for matrix in matrices] for number in range(max(parts)[0] + 1)
+            ]
             for key in (key for expert in keys for key in expert):
                 if key not in parts or parts[key].shape != parts[keys[0][0]].shape:  # type: ignore[attr-defined]
-                    raise InputError(f"the tensor {stack}.{key[0]}.{key[1]} is missing or misshapen; is it complete?")
+                    raise InputError(
+                        f"the tensor {stack}.{key[0]}.{key[1]} is missing or misshapen; is it complete?"
+                    )
             found[f"{stack}.{name}"] = fuse([[parts[key] for key in expert] for expert in keys])
     return found

@@ -30,22 +30,31 @@ _run_block_for_gradients = jax.jit(jax.checkpoint(Block.__call__))
 class Transformer(nnx.Module, Backbone):
     """A decoder-only language model that meets the `Model` protocol. `load_model` and `from_params` make one."""
 
-    def __init__(self, architecture: Architecture, weights: Weights, source: Source, placement: Placement) -> None:
+    def __init__(
+        self, architecture: Architecture, weights: Weights, source: Source, placement: Placement
+    ) -> None:
         def linear(path: str) -> Linear | None:
             return Linear(weights, path) if f"{path}.weight" in weights else None
 
-        self.architecture, self.source, self.placement = architecture, source, placement
+        self.architecture = architecture
+        self.source = source
+        self.placement = placement
         self.eos_ids = source.eos_ids
         self.embedding = Linear(weights, "embedding")
         self.position_embedding = linear("position_embedding")
-        self.project_in, self.project_out = linear("project_in"), linear("project_out")
+        self.project_in = linear("project_in")
+        self.project_out = linear("project_out")
         by_layer = architecture.layer_embedding
-        self.by_layer = by_layer and Declared(weights, "by_layer", architecture, by_layer.modules(architecture))
+        self.by_layer = by_layer and Declared(
+            weights, "by_layer", architecture, by_layer.modules(architecture)
+        )
         self.blocks = nnx.List(
             Block(weights, f"blocks.{number}", architecture, layer, placement)
             for number, layer in enumerate(architecture.layers)
         )
-        self.final_norm = Norm(weights, "final_norm", architecture) if architecture.final_norm else None
+        self.final_norm = (
+            Norm(weights, "final_norm", architecture) if architecture.final_norm else None
+        )
         self.output = linear("output")
         annotate(self, architecture, placement)
 
@@ -55,7 +64,8 @@ class Transformer(nnx.Module, Backbone):
             "use mcsd.add_lora for an adapter, and mcsd.quantize for smaller weights"
         )
 
-    qwix_path = property(fset=_refuse_qwix)  # Qwix sets this on each module of a model that it is applied to.
+    # Qwix sets this on each module of a model that it is applied to.
+    qwix_path = property(fset=_refuse_qwix)
 
     @property
     def vocab_size(self) -> int:
@@ -72,7 +82,9 @@ class Transformer(nnx.Module, Backbone):
     @property
     def is_recurrent(self) -> bool:
         """Whether some layers keep a recurrent state in place of keys and values."""
-        return any(isinstance(each, StateMemory) for each in Arrangement.of(self.architecture).members)
+        return any(
+            isinstance(each, StateMemory) for each in Arrangement.of(self.architecture).members
+        )
 
     @property
     def some_weights(self) -> PyTree:
@@ -83,7 +95,11 @@ class Transformer(nnx.Module, Backbone):
         architecture = self.architecture
         layers = (layer.modules(architecture) for layer in set(architecture.layers))
         lasts = (modules.get(name) for modules in layers for name in ("out", "down", "expert_down"))
-        return not (architecture.layer_norm or self.is_recurrent or any(getattr(last, "bias", False) for last in lasts))
+        return not (
+            architecture.layer_norm
+            or self.is_recurrent
+            or any(getattr(last, "bias", False) for last in lasts)
+        )
 
     @property
     def dtype(self) -> jnp.dtype:
@@ -132,8 +148,11 @@ class Transformer(nnx.Module, Backbone):
     ) -> Output:
         architecture = self.architecture
         if not all(0 <= layer <= len(self.blocks) for layer in layers):
-            raise InputError(f"layers must be between 0 and the model's {len(self.blocks)}, got {layers}")
-        if mask is None and not self.is_recurrent:  # Recurrent layers have a faster path for text with no mask.
+            raise InputError(
+                f"layers must be between 0 and the model's {len(self.blocks)}, got {layers}"
+            )
+        # Recurrent layers have a faster path for text with no mask.
+        if mask is None and not self.is_recurrent:
             mask = causal(*tokens.shape)[1]
         live = live if self.keeps_zero_states else None
         x = self.embed(tokens) * architecture.embedding_scale
@@ -147,24 +166,31 @@ class Transformer(nnx.Module, Backbone):
         rotaries = dict.fromkeys(layer.mixer.rotary for layer in architecture.layers)
         angles = {rotary: rotary and rotary.angles(positions) for rotary in rotaries}
         run = _run_block_for_gradients if cache is None else _run_block
-        arrangement, embedded = Arrangement.of(architecture), None
+        arrangement = Arrangement.of(architecture)
+        embedded = None
         if architecture.layer_embedding is not None:
-            embedded = self.placement.constrain(architecture.layer_embedding(self.by_layer, tokens, x), "batch")
+            embedded = self.placement.constrain(
+                architecture.layer_embedding(self.by_layer, tokens, x), "batch"
+            )
         entries: list[PyTree] = []
         states = [x]
         for number, block in enumerate(self.blocks):
             donor = (mixer := block.layer.mixer).donor
             group, place = arrangement.place(cache, number if donor is None else donor)
-            borrowed, own = (
-                None if donor is None else entries[donor],
-                None if embedded is None else embedded[:, :, number],
-            )
+            borrowed = None if donor is None else entries[donor]
+            own = None if embedded is None else embedded[:, :, number]
             rotation: Any = angles[mixer.rotary]
-            x, added = run(block, x, Step(positions, rotation, mask, group, np.int32(place), borrowed, own, live))  # type: ignore[arg-type]
+            x, added = run(
+                block,
+                x,
+                Step(positions, rotation, mask, group, np.int32(place), borrowed, own, live),
+            )  # type: ignore[arg-type]
             entries.append(added)
             states.append(x)
         hidden = x if self.final_norm is None else self.final_norm(x)
-        return Output(hidden, arrangement.stack(entries, self.dtype), tuple(states[layer] for layer in layers))
+        return Output(
+            hidden, arrangement.stack(entries, self.dtype), tuple(states[layer] for layer in layers)
+        )
 
     with_states = forward
 
@@ -173,10 +199,14 @@ class Transformer(nnx.Module, Backbone):
         return self.placement.constrain(self.embedding.rows(tokens), "batch")
 
     @standard_promotion()
-    def logits(self, hidden: Float[Array, "batch tokens width"]) -> Float[Array, "batch tokens vocab"]:
+    def logits(
+        self, hidden: Float[Array, "batch tokens width"]
+    ) -> Float[Array, "batch tokens vocab"]:
         return self._logits(hidden, self.architecture.logit_softcap)
 
-    def uncapped_logits(self, hidden: Float[Array, "batch tokens width"]) -> Float[Array, "batch tokens vocab"]:
+    def uncapped_logits(
+        self, hidden: Float[Array, "batch tokens width"]
+    ) -> Float[Array, "batch tokens vocab"]:
         return self._logits(hidden, None)
 
     def init_cache(self, batch: int, capacity: int) -> PyTree:
@@ -190,11 +220,16 @@ class Transformer(nnx.Module, Backbone):
         if cap is not None:
             logits = cap * jnp.tanh(logits / cap)
         # Computed in parts, then gathered once, so that sampling needs no collectives.
-        logits = self.placement.constrain(self.placement.constrain(logits, "batch", None, "vocab"), "batch")
-        return fit_vocabulary(logits, self.vocab_size)  # `keep_tokens` may have shortened the output layer.
+        logits = self.placement.constrain(
+            self.placement.constrain(logits, "batch", None, "vocab"), "batch"
+        )
+        # `keep_tokens` may have shortened the output layer.
+        return fit_vocabulary(logits, self.vocab_size)
 
 
 def require_transformer(model: object, name: str) -> None:
     """Raises for a user's own model, whose weights we know nothing about."""
     if not isinstance(model, Transformer):
-        raise InputTypeError(f"{name} must come from load_model or from_params, got a {type(model).__name__}")
+        raise InputTypeError(
+            f"{name} must come from load_model or from_params, got a {type(model).__name__}"
+        )

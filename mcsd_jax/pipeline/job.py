@@ -17,7 +17,7 @@ from mcsd_jax.engine.answer import Answer
 from mcsd_jax.engine.engine import Engine, Models
 from mcsd_jax.engine.request import Request
 from mcsd_jax.engine.resolver import Resolver, Settings, Task, checked_seed
-from mcsd_jax.planning.steering import Tally
+from mcsd_jax.planning.steering import CostEstimate
 from mcsd_jax.system.errors import InputError
 from mcsd_jax.text.grammars import KINDS
 
@@ -32,7 +32,7 @@ class Job:
     Attributes:
         tasks: one for each prompt, with the key of its first sample.
         seed: the seed of the requests that have none of their own.
-        tally: under an adaptive plan, the cost model's estimate of the speed-up on the answers so far.
+        cost_estimate: under an adaptive plan, the cost model's estimate of the speed-up on the answers so far.
     """
 
     pipe: Models
@@ -42,7 +42,7 @@ class Job:
     plan: Plan
     batch_size: int
     prefix_cache: bool
-    tally: Tally = dataclasses.field(default_factory=Tally)
+    cost_estimate: CostEstimate = dataclasses.field(default_factory=CostEstimate)
 
     def __len__(self) -> int:
         return len(self.tasks) * self.samples
@@ -65,7 +65,10 @@ class Job:
 
     def batches(self) -> list[range]:
         """Returns the indices of the answers, in groups of as many as there are slots."""
-        return [range(len(self))[first : first + self.batch_size] for first in range(0, len(self), self.batch_size)]
+        return [
+            range(len(self))[first : first + self.batch_size]
+            for first in range(0, len(self), self.batch_size)
+        ]
 
     def answers(self, start: int = 0) -> Iterator[Answer]:
         """Yields the answers from `start` on, in order, each as soon as it and all before it have ended."""
@@ -74,34 +77,58 @@ class Job:
     def run(self, indices: Sequence[int]) -> list[Answer]:
         return list(self._in_order(indices))
 
-    def warm_up(self, indices: Sequence[int] | None = None, *, new_tokens: int = 2**31, measure: bool = False) -> int:
+    def warm_up(
+        self,
+        indices: Sequence[int] | None = None,
+        *,
+        new_tokens: int = 2**31,
+        measure: bool = False,
+    ) -> int:
         """Compiles the programs for these answers, by default all, so that timing them leaves compilation out.
 
         The other arguments and the result are those of `Engine.warm_up`.
         """
         indices = range(len(self)) if indices is None else indices
-        tasks = [self.tasks[prompt] for prompt in dict.fromkeys(index // self.samples for index in indices)]
+        tasks = [
+            self.tasks[prompt]
+            for prompt in dict.fromkeys(index // self.samples for index in indices)
+        ]
         return self.engine(len(indices)).warm_up(tasks, new_tokens, measure=measure)
 
     def engine(self, requests: int) -> Engine:
         """Returns an engine with as many of the job's slots as that many requests can use."""
         slots = min(self.batch_size, power_of_two(requests))
-        return Engine(self.pipe, slots=slots, plan=self.plan, prefix_cache=self.prefix_cache, tally=self.tally)
+        return Engine(
+            self.pipe,
+            slots=slots,
+            plan=self.plan,
+            prefix_cache=self.prefix_cache,
+            cost_estimate=self.cost_estimate,
+        )
 
     def _in_order(self, indices: Sequence[int]) -> Iterator[Answer]:
-        engine, later = self.engine(len(indices)), iter(indices)
+        engine = self.engine(len(indices))
+        later = iter(indices)
         ended: dict[int, Answer] = {}
         for id in range(len(indices)):  # The engine numbers its requests from 0.
             while id not in ended:
                 # It gets only the next few, so that a call for very many answers takes no more memory.
                 for index in itertools.islice(later, engine.slots + LOOK_AHEAD - engine.waiting):
                     engine.add_task(self.task(index))
-                ended |= {update.id: update.answer for update in engine.step(for_throughput=True) if update.answer}
+                ended |= {
+                    update.id: update.answer
+                    for update in engine.step(for_throughput=True)
+                    if update.answer
+                }
             yield ended.pop(id)
 
 
 def resolve_tasks(
-    resolver: Resolver, prompts: Sequence[Prompt | Request], settings: Mapping[str, Any], seed: int, samples: int
+    resolver: Resolver,
+    prompts: Sequence[Prompt | Request],
+    settings: Mapping[str, Any],
+    seed: int,
+    samples: int,
 ) -> list[Task]:
     """Returns a task for each prompt. A `Request` keeps its own settings, and takes the rest from `settings`."""
     columns = {name: _per_prompt(name, value, len(prompts)) for name, value in settings.items()}
@@ -109,13 +136,17 @@ def resolve_tasks(
     tasks = []
     for number, prompt in enumerate(prompts):
         own = prompt if isinstance(prompt, Request) else Request(prompt)
-        request = Request(own.prompt, **{name: column[number] for name, column in columns.items()} | own.given())
+        request = Request(
+            own.prompt, **{name: column[number] for name, column in columns.items()} | own.given()
+        )
         # Prompts that were given the very same values share their settings, a large `logit_bias` included.
         key = tuple((name, id(value)) for name, value in request.given().items() if name != "seed")
         if key not in resolved:
             resolved[key] = resolver.settings(request, samples=samples)
         tokens = resolver.encode(request.prompt, resolved[key].chat, f"prompt {number + 1}")
-        keyed = (seed, number * samples) if request.seed is None else (checked_seed(request.seed), 0)
+        keyed = (
+            (seed, number * samples) if request.seed is None else (checked_seed(request.seed), 0)
+        )
         tasks.append(Task(request.prompt, tokens, resolved[key], *keyed))
     return tasks
 

@@ -89,21 +89,33 @@ class Pipeline:
         if translate_draft:
             tokenizer = vocabulary.pair_tokenizer(backbone(target).source, None, tokenizer)
             draft = translation.translate_draft(draft, target, tokenizer=tokenizer)  # type: ignore[arg-type]
-        sources = backbone(target).source, None if draft is None else backbone(as_drafter(draft, head)).source
+        sources = (
+            backbone(target).source,
+            None if draft is None else backbone(as_drafter(draft, head)).source,
+        )
         tokenizer = vocabulary.pair_tokenizer(*sources, tokenizer)
-        if isinstance(draft, TranslatedDraft) and draft.vocabulary != vocabulary.vocabulary_digest(tokenizer):
-            raise InputError("the draft was translated for another tokenizer; call translate_draft with this target")
+        if isinstance(draft, TranslatedDraft) and draft.vocabulary != vocabulary.vocabulary_digest(
+            tokenizer
+        ):
+            raise InputError(
+                "the draft was translated for another tokenizer; call translate_draft with this target"
+            )
         if head is not None and draft is None:
             raise InputError("head predicts a draft's acceptance; pass a draft too")
         if draft is not None and isinstance(head, Head):
             # A head always fits the GGUF file that it was trained for, whose tokenizer each release builds anew.
             name = backbone(as_drafter(draft)).source.name
             is_its_own_draft = name == head.record.draft and names_gguf(name)
-            if not is_its_own_draft and head.record.tokenizer not in (None, vocabulary.vocabulary_digest(tokenizer)):
+            if not is_its_own_draft and head.record.tokenizer not in (
+                None,
+                vocabulary.vocabulary_digest(tokenizer),
+            ):
                 raise InputError(
                     f"head was trained for {head.record.draft}, which has another tokenizer; train a new one"
                 )
-        self.planner = Planner(with_end_tokens(target, tokenizer), with_end_tokens(draft, tokenizer), head, tokenizer)
+        self.planner = Planner(
+            with_end_tokens(target, tokenizer), with_end_tokens(draft, tokenizer), head, tokenizer
+        )
         self.resolver = Resolver(self.target, tokenizer)
         self.prefix_cache = PrefixCache()
         keep_compiled_programs()
@@ -156,13 +168,19 @@ class Pipeline:
         if learns := draft == SUFFIX and not Path(SUFFIX).is_dir():
             draft = None
         drafter = (
-            None if draft is None else DrafterFiles.head_of(first) if means_head(draft) else DrafterFiles.find(draft)
+            None
+            if draft is None
+            else DrafterFiles.head_of(first)
+            if means_head(draft)
+            else DrafterFiles.find(draft)
         )
         if drafter is not None:
             design = drafter.design(first.architecture.shape, draft_layers, draft_rope_theta)
             load_draft = functools.partial(drafter.load, design, dtype=dtype)
         elif draft_layers is not None or draft_rope_theta is not None:
-            raise InputError("draft_layers and draft_rope_theta are for an EAGLE-3 or DFlash drafter; leave them out")
+            raise InputError(
+                "draft_layers and draft_rope_theta are for an EAGLE-3 or DFlash drafter; leave them out"
+            )
         second = None if draft is None or drafter else Checkpoint.open(draft)
         if translate_draft and second is None:
             raise InputError(translation.NEEDS_DRAFT_MODEL)
@@ -172,10 +190,20 @@ class Pipeline:
         model = first.load(dtype, Placement.on(mesh, axes), int8=int8_target)
         if second is not None:
             placement = draft_placement(layout(second.architecture), mesh, axes)
-            return cls(model, second.load(dtype, placement), tokenizer, head=head, translate_draft=translate_draft)
+            return cls(
+                model,
+                second.load(dtype, placement),
+                tokenizer,
+                head=head,
+                translate_draft=translate_draft,
+            )
         if load_draft is not None:
-            return cls(model, with_best_wiring(model, load_draft(model), tokenizer), tokenizer, head=head)
-        return cls(model, SuffixDrafter.build(learns=True) if learns else None, tokenizer, head=head)
+            return cls(
+                model, with_best_wiring(model, load_draft(model), tokenizer), tokenizer, head=head
+            )
+        return cls(
+            model, SuffixDrafter.build(learns=True) if learns else None, tokenizer, head=head
+        )
 
     def update(
         self,
@@ -200,7 +228,9 @@ class Pipeline:
         vars(self).pop("_digests", None)
 
     @overload
-    def generate(self, prompts: Prompt | Request, *, samples: None = None, **settings: Any) -> Answer: ...  # type: ignore[overload-overlap]
+    def generate(
+        self, prompts: Prompt | Request, *, samples: None = None, **settings: Any
+    ) -> Answer: ...  # type: ignore[overload-overlap]
 
     @overload
     def generate(
@@ -210,7 +240,14 @@ class Pipeline:
     @overload
     def generate(self, prompts: Prompts, *, samples: int, **settings: Any) -> list[Any]: ...
 
-    def generate(self, prompts: Prompts, *, samples: int | None = None, progress: bool = True, **settings: Any) -> Any:
+    def generate(
+        self,
+        prompts: Prompts,
+        *,
+        samples: int | None = None,
+        progress: bool = True,
+        **settings: Any,
+    ) -> Any:
         """Answers one prompt, or a list of them. A prompt is a string, chat messages, token ids or a `Request`.
 
         Keyword Args:
@@ -233,7 +270,9 @@ class Pipeline:
         quiet = not progress or len(job) <= job.batch_size
         answers: list[Any] = list(tqdm(job.answers(), total=len(job), unit="answer", disable=quiet))
         if samples is not None:
-            answers = [answers[first : first + samples] for first in range(0, len(answers), samples)]
+            answers = [
+                answers[first : first + samples] for first in range(0, len(answers), samples)
+            ]
         return answers[0] if single else answers
 
     def stream(self, prompt: Prompt | Request, **settings: Any) -> Stream:
@@ -241,7 +280,9 @@ class Pipeline:
         if "samples" in settings:
             raise InputTypeError("a stream is one answer; use generate for several samples")
         settings.pop("progress", None)  # A stream has no bar to hide.
-        return Stream(self.prepare([prompt if isinstance(prompt, Request) else as_prompt(prompt)], **settings))
+        return Stream(
+            self.prepare([prompt if isinstance(prompt, Request) else as_prompt(prompt)], **settings)
+        )
 
     def prepare(
         self,
@@ -258,11 +299,19 @@ class Pipeline:
         own = {name: value for name in SETTINGS if (value := settings.pop(name, None)) is not None}
         samples = checked_samples(samples, len(requests))
         given_seed = None if np.ndim(own.get("seed", 0)) else own.pop("seed", None)
-        tasks = resolve_tasks(self.resolver, requests, own, seed := checked_seed(given_seed), samples)
+        tasks = resolve_tasks(
+            self.resolver, requests, own, seed := checked_seed(given_seed), samples
+        )
 
-        longest = max((len(task.tokens) + task.settings.max_new_tokens for task in tasks), default=1)
-        capacity = capacity_for(min(longest, self.target.context_length), 1, self.target.context_length)
-        slots = memory.slots_for(self.planner, batch_size, capacity, rows=len(tasks) * samples, name="batch_size")
+        longest = max(
+            (len(task.tokens) + task.settings.max_new_tokens for task in tasks), default=1
+        )
+        capacity = capacity_for(
+            min(longest, self.target.context_length), 1, self.target.context_length
+        )
+        slots = memory.slots_for(
+            self.planner, batch_size, capacity, rows=len(tasks) * samples, name="batch_size"
+        )
         has_seeds = given_seed is not None or any(task.seed != seed for task in tasks)
         distinct = {task.settings for task in tasks}
         seeded = has_seeds and not all(each.sampling.greedy.all() for each in distinct)
@@ -270,8 +319,12 @@ class Pipeline:
             [len(task.tokens) for task in tasks], [task.settings.max_new_tokens for task in tasks]
         )
         # This may take a while to measure.
-        plan_for = functools.partial(self.planner.resolve, plan, settings=settings, seeded=seeded, cache=cache)
-        batch_size, plan = memory.slots_and_plan(self.planner, slots, capacity, plan_for, may_shrink=batch_size is None)
+        plan_for = functools.partial(
+            self.planner.resolve, plan, settings=settings, seeded=seeded, cache=cache
+        )
+        batch_size, plan = memory.slots_and_plan(
+            self.planner, slots, capacity, plan_for, may_shrink=batch_size is None
+        )
         memory.check_fits(self.planner.decoder(plan, 1), batch_size, capacity)
         if plan.tree and any(each.chat.thinks for each in distinct):
             self.planner.drafter_warnings.with_thinking_on()
@@ -304,9 +357,14 @@ class Pipeline:
                 `chat_template_kwargs` and `continue_final_message` are as in `Request`.
         """
         texts = self.scored_texts(contexts, endings, **chat)
-        scored = score_texts(self.target, texts, self.prefix_cache.most_bytes or memory.prefix_bytes(self.target))
+        scored = score_texts(
+            self.target, texts, self.prefix_cache.most_bytes or memory.prefix_bytes(self.target)
+        )
         quiet = not progress or len(texts) <= _QUIET_ENDINGS
-        scores = [score for _, score in sorted(tqdm(scored, total=len(texts), unit="ending", disable=quiet))]
+        scores = [
+            score
+            for _, score in sorted(tqdm(scored, total=len(texts), unit="ending", disable=quiet))
+        ]
         return scores[0] if as_endings(endings)[1] and as_prompts(contexts)[1] else scores
 
     def scored_texts(
@@ -318,11 +376,17 @@ class Pipeline:
         **chat: Any,
     ) -> list[tuple[list[int], int]]:
         """Returns the tokens that `score` would read for each ending, with the index at which the ending starts."""
-        (contexts, one_context), (endings, one_ending) = as_prompts(contexts), as_endings(endings)
+        contexts, one_context = as_prompts(contexts)
+        endings, one_ending = as_endings(endings)
         count = len(endings) if one_context else len(contexts)
         if not one_ending and len(endings) != count:
-            raise InputError(f"score needs an ending for each of the {count} contexts, got {len(endings)}")
-        chats = [self._chat(chat | {"chat": chat.get("chat") or not isinstance(each, str)}) for each in contexts]
+            raise InputError(
+                f"score needs an ending for each of the {count} contexts, got {len(endings)}"
+            )
+        chats = [
+            self._chat(chat | {"chat": chat.get("chat") or not isinstance(each, str)})
+            for each in contexts
+        ]
         triples = itertools.islice(
             zip(itertools.cycle(chats), itertools.cycle(contexts), itertools.cycle(endings)), count
         )
@@ -341,10 +405,20 @@ class Pipeline:
         models = {"target": self.target, "draft": self.draft}
         names = {role: model and backbone(model).source.name for role, model in models.items()}
         mesh = placement_of(self.target).mesh
-        placing = {"dtype": str(getattr(self.target, "dtype", None)), "mesh": mesh and dict(mesh.shape)}
-        return names | placing | ({"int8_target": True} if is_int8(self.target) else {}) | self._digests
+        placing = {
+            "dtype": str(getattr(self.target, "dtype", None)),
+            "mesh": mesh and dict(mesh.shape),
+        }
+        return (
+            names
+            | placing
+            | ({"int8_target": True} if is_int8(self.target) else {})
+            | self._digests
+        )
 
-    def encode(self, prompt: Prompt, *, name: str = "prompt", chat: bool = True, **template: Any) -> list[int]:
+    def encode(
+        self, prompt: Prompt, *, name: str = "prompt", chat: bool = True, **template: Any
+    ) -> list[int]:
         """Returns the tokens that the target is given. If it cannot take them, the error calls the prompt by `name`.
 
         Args:
@@ -353,7 +427,12 @@ class Pipeline:
         return self.resolver.encode(as_prompt(prompt), self._chat({"chat": chat, **template}), name)
 
     def _chat(self, settings: Mapping[str, Any]) -> Chat:
-        if unknown := settings.keys() - {"chat", "tools", "chat_template_kwargs", "continue_final_message"}:
+        if unknown := settings.keys() - {
+            "chat",
+            "tools",
+            "chat_template_kwargs",
+            "continue_final_message",
+        }:
             raise InputTypeError(f"there is no setting {min(unknown)!r} for a chat")
         return self.resolver.chat(Request("", **settings))
 
@@ -377,7 +456,9 @@ def _as_requests(given: object) -> tuple[list[Prompt | Request], bool]:
 
     def checked(item: object) -> Prompt | Request:
         return (
-            dataclasses.replace(item, prompt=as_prompt(item.prompt)) if isinstance(item, Request) else as_prompt(item)
+            dataclasses.replace(item, prompt=as_prompt(item.prompt))
+            if isinstance(item, Request)
+            else as_prompt(item)
         )
 
     if isinstance(given, Request):

@@ -30,7 +30,9 @@ class Layout:
     columns: Sequence[Mapping[str, Any]] | None = None
 
 
-def result_row(pipeline: Pipeline, job: Job, index: int, answer: Answer, layout: Layout) -> dict[str, Any]:
+def result_row(
+    pipeline: Pipeline, job: Job, index: int, answer: Answer, layout: Layout
+) -> dict[str, Any]:
     place = {"index": index // job.samples, "sample": index % job.samples}
     inputs = _inputs(pipeline, job, index, layout)
     return {**answer.to_dict(logprobs=layout.logprobs), **place, **inputs, "version": VERSION}
@@ -43,7 +45,8 @@ def read_results(path: Path) -> Iterator[dict[str, Any]]:
     with path.open("rb") as file:
         for number, line in enumerate(file, 1):
             if b"\0" in line and not (line.partition(b"\0")[2] + file.read()).strip(b"\0"):
-                line = line.partition(b"\0")[0]  # A power cut leaves NUL bytes for what was never written.
+                # A power cut leaves NUL bytes for what was never written.
+                line = line.partition(b"\0")[0]
             if not line.strip():
                 continue
             try:
@@ -52,11 +55,22 @@ def read_results(path: Path) -> Iterator[dict[str, Any]]:
                 if not any(end in line for end in b"\r\n") and b'{"prompt": '.startswith(line[:11]):
                     return
                 row = None
-            if not isinstance(row, dict) or not {"prompt", "plan", "seed", "settings"} <= row.keys():
-                raise InputError(f"{path}, line {number} is not a result of mcsd generate; write to another file")
+            if (
+                not isinstance(row, dict)
+                or not {"prompt", "plan", "seed", "settings"} <= row.keys()
+            ):
+                raise InputError(
+                    f"{path}, line {number} is not a result of mcsd generate; write to another file"
+                )
             if row.get("version") != VERSION:
-                remedy = "upgrade mcsd-jax" if isinstance(row.get("version"), int) else "it should be a number"
-                raise InputError(f"{path}, line {number} has format version {row.get('version')!r}; {remedy}")
+                remedy = (
+                    "upgrade mcsd-jax"
+                    if isinstance(row.get("version"), int)
+                    else "it should be a number"
+                )
+                raise InputError(
+                    f"{path}, line {number} has format version {row.get('version')!r}; {remedy}"
+                )
             yield row
 
 
@@ -67,17 +81,31 @@ def stored_settings(path: Path | None) -> dict[str, Any]:
 
 
 def resume(
-    path: Path, pipeline: Pipeline, requests: Sequence[Request], settings: Mapping[str, Any], layout: Layout
+    path: Path,
+    pipeline: Pipeline,
+    requests: Sequence[Request],
+    settings: Mapping[str, Any],
+    layout: Layout,
 ) -> tuple[Job, int]:
     """Returns the job, with the seed and plan of the rows in `path`, and how many of its answers those rows hold."""
     samples = settings.get("samples", 1)
     owners = (request for request in requests for _ in range(samples))
-    unseeded = (row for row, request in zip(read_results(path), owners, strict=False) if request.seed is None)
-    stored = {"plan": next(read_results(path), {}).get("plan"), "seed": next(unseeded, {}).get("seed")}
-    job, done = pipeline.prepare(requests, **{**stored, **settings}), 0
+    unseeded = (
+        row
+        for row, request in zip(read_results(path), owners, strict=False)
+        if request.seed is None
+    )
+    stored = {
+        "plan": next(read_results(path), {}).get("plan"),
+        "seed": next(unseeded, {}).get("seed"),
+    }
+    job = pipeline.prepare(requests, **{**stored, **settings})
+    done = 0
     for index, row in enumerate(read_results(path)):
         if index == len(job):
-            raise InputError(f"{path} has more answers than the {index} of this run; write to another file")
+            raise InputError(
+                f"{path} has more answers than the {index} of this run; write to another file"
+            )
         now: dict[str, Any] = {
             "prompt": job.task(index).prompt,
             "seed": job.task(index).seed,
@@ -85,7 +113,9 @@ def resume(
         }
         now |= {"columns": None, **_inputs(pipeline, job, index, layout)}
         earlier = {name: row.get(name) for name in now}
-        require_same_run(earlier, now, place=f"{path}, row {index + 1}", remedy="write to another file")
+        require_same_run(
+            earlier, now, place=f"{path}, row {index + 1}", remedy="write to another file"
+        )
         done = index + 1
     return job, done
 
@@ -112,7 +142,10 @@ def append_row(path: Path, row: Mapping[str, Any]) -> None:
 
 
 def _inputs(pipeline: Pipeline, job: Job, index: int, layout: Layout) -> dict[str, Any]:
-    tokens = {"prompt_tokens": len(ids := job.task(index).tokens), "prompt_tokens_sha256": digest(ids)}
+    tokens = {
+        "prompt_tokens": len(ids := job.task(index).tokens),
+        "prompt_tokens_sha256": digest(ids),
+    }
     settings = {
         **pipeline.describe(),
         **job.settings(index),

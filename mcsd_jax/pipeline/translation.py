@@ -15,7 +15,9 @@ from mcsd_jax.system.errors import InputError
 from mcsd_jax.text.transcript import Spelling
 from mcsd_jax.text.vocabulary import pair_tokenizer, vocabulary_digest
 
-NEEDS_DRAFT_MODEL = "translate_draft is for a draft model with a tokenizer of its own; name one, or leave it out"
+NEEDS_DRAFT_MODEL = (
+    "translate_draft is for a draft model with a tokenizer of its own; name one, or leave it out"
+)
 
 
 def translate_draft(
@@ -48,21 +50,29 @@ def translate_draft(
         columns[token] = draft_ids.get(spelling, NO_COLUMN)
     if (columns == NO_COLUMN).all():
         names = " and ".join(backbone(model).source.name for model in (target, draft))
-        raise InputError(f"{names} spell no token alike, so the draft could propose nothing; choose another draft")
+        raise InputError(
+            f"{names} spell no token alike, so the draft could propose nothing; choose another draft"
+        )
 
     unknown = draft_tokenizer.unk_token_id or draft_tokenizer.eos_token_id or 0
     inputs = np.full(target.vocab_size, unknown, np.int32)
-    inputs[list(spellings)] = [_longest_ending(spelling, draft_ids, unknown) for spelling in spellings.values()]
+    inputs[list(spellings)] = [
+        _longest_ending(spelling, draft_ids, unknown) for spelling in spellings.values()
+    ]
     # The marks at a text's start and end mean the same to both models, however they are spelt.
     for role in ("eos_token_id", "bos_token_id"):
         token = getattr(tokenizer, role)
         draft_token = getattr(draft_tokenizer, role)
         if token in spellings and draft_token is not None and columns[token] == NO_COLUMN:
             inputs[token] = draft_token
-    return TranslatedDraft(draft, jnp.asarray(inputs), jnp.asarray(columns), vocabulary_digest(tokenizer))
+    return TranslatedDraft(
+        draft, jnp.asarray(inputs), jnp.asarray(columns), vocabulary_digest(tokenizer)
+    )
 
 
-def _tokenizer_of_draft(draft: Model, given: Tokenizer | str | os.PathLike[str] | None) -> Tokenizer:
+def _tokenizer_of_draft(
+    draft: Model, given: Tokenizer | str | os.PathLike[str] | None
+) -> Tokenizer:
     if not isinstance(given, str | os.PathLike | None):
         return given
     source = backbone(draft).source if given is None else source_of_tokenizer(given)
@@ -75,8 +85,12 @@ def _tokenizer_of_draft(draft: Model, given: Tokenizer | str | os.PathLike[str] 
 
 def _spellings(tokenizer: Tokenizer, vocab_size: int) -> dict[int, bytes]:
     """Returns the bytes that each token adds to a text. Tokens with longer names come first."""
-    lengths = {token: len(name) for name, token in tokenizer.get_vocab().items() if token < vocab_size}
-    return Spelling(tokenizer).of_many(sorted(sorted(lengths), key=lengths.__getitem__, reverse=True))
+    lengths = {
+        token: len(name) for name, token in tokenizer.get_vocab().items() if token < vocab_size
+    }
+    return Spelling(tokenizer).of_many(
+        sorted(sorted(lengths), key=lengths.__getitem__, reverse=True)
+    )
 
 
 def _ids_by_spelling(spellings: Mapping[int, bytes]) -> dict[bytes, int]:

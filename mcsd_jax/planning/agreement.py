@@ -47,8 +47,10 @@ def estimate_acceptance(target: Model, drafter: TreeDrafter, tokenizer: Tokenize
         return trained
     if not (expander := drafter.expander).models:
         return float(acceptance_by_root(target, [expander], tokenizer).mean())
-    (tokens, start), placement = _trial_tokens(target, expander, tokenizer), placement_of(target)
-    with placement.auto_context():  # A draft model gives its logits along the whole text in one pass.
+    tokens, start = _trial_tokens(target, expander, tokenizer)
+    placement = placement_of(target)
+    # A draft model gives its logits along the whole text in one pass.
+    with placement.auto_context():
         target, *models = placement.with_auto_axes((target, *expander.models))
         hidden = [hidden_states(model, jnp.asarray(tokens)) for model in (target, *models)]
         return float(np.nan_to_num(to_host(_overlap(target, *models, *hidden))[0, start:]).mean())
@@ -58,7 +60,8 @@ def acceptance_by_root(
     target: Model, expanders: Sequence[Expander], tokenizer: Tokenizer
 ) -> Float[np.ndarray, "expanders roots"]:
     """Returns `sum(min(p, q))` at several places in the answer, for versions of one drafter. The target runs once."""
-    (tokens, start), placement = _trial_tokens(target, expanders[0], tokenizer), placement_of(target)
+    tokens, start = _trial_tokens(target, expanders[0], tokenizer)
+    placement = placement_of(target)
     roots = np.linspace(start, tokens.shape[1] - 1, _ROOTS).astype(np.int32)
     layers = sorted({layer for expander in expanders for layer in expander.layers})
     with placement.auto_context():
@@ -68,15 +71,20 @@ def acceptance_by_root(
 
         def overlap(expander: Expander) -> Float[np.ndarray, "roots"]:
             states = tuple(output.states[layers.index(layer)] for layer in expander.layers)
-            own = output._replace(states=states, entries=output.entries if expander.reads_cache else None)
+            own = output._replace(
+                states=states, entries=output.entries if expander.reads_cache else None
+            )
             return to_host(_drafter_overlap(target, expander, tokens, own, roots))
 
         return np.nan_to_num([overlap(expander) for expander in expanders])
 
 
-def _trial_tokens(target: Model, expander: Expander, tokenizer: Tokenizer) -> tuple[Int[np.ndarray, "1 width"], int]:
+def _trial_tokens(
+    target: Model, expander: Expander, tokenizer: Tokenizer
+) -> tuple[Int[np.ndarray, "1 width"], int]:
     """Returns as much of the built-in question and answer as both models take, and where the answer starts."""
-    answer, room = sample_text(tokenizer), min(target.context_length, expander.context_length or 128, 128)
+    answer = sample_text(tokenizer)
+    room = min(target.context_length, expander.context_length or 128, 128)
     tokens = np.array([Chat(tokenizer).encode(_QUESTION) + answer], np.int32)[:, -room:]
     return tokens, max(tokens.shape[1] - len(answer), 0)
 
@@ -94,7 +102,8 @@ def recorded_acceptance(drafter: Drafter | None) -> float | None:
 def trial_context(target: Model, text: Prefix, cache: PyTree) -> Context:
     """Returns a context for a drafter that runs outside a decoder: at temperature 1, and stopping as soon as it may."""
     batch = len(text.length)
-    keys, active = jax.random.split(jax.random.key(0), batch), jnp.ones(batch, bool)
+    keys = jax.random.split(jax.random.key(0), batch)
+    active = jnp.ones(batch, bool)
     return Context(
         target=target,
         cache=cache,
@@ -111,13 +120,20 @@ def trial_context(target: Model, text: Prefix, cache: PyTree) -> Context:
 
 @jax.jit
 def _overlap(target: Model, draft: Model, target_hidden: Array, draft_hidden: Array) -> Array:
-    both = target.logits(target_hidden), fit_vocabulary(draft.logits(draft_hidden), target.vocab_size)
+    both = (
+        target.logits(target_hidden),
+        fit_vocabulary(draft.logits(draft_hidden), target.vocab_size),
+    )
     return jnp.minimum(*(jax.nn.softmax(logits.astype(jnp.float32)) for logits in both)).sum(-1)
 
 
 @jax.jit
 def _drafter_overlap(
-    target: Model, expander: Expander, tokens: Int[Array, "1 width"], output: Output, roots: Int[Array, "roots"]
+    target: Model,
+    expander: Expander,
+    tokens: Int[Array, "1 width"],
+    output: Output,
+    roots: Int[Array, "roots"],
 ) -> Float[Array, "roots"]:
     drafter = TreeDrafter(expander, FixedShape(None, 1, Tree.chain(1), False))
     tokens, hidden, states = groups.repeated((tokens, output.hidden, output.states), len(roots))

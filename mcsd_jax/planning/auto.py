@@ -13,12 +13,14 @@ from mcsd_jax.planning.measure import Measurement
 
 LEAST_SPEED_UP = 1.08  # The forecast is rough, and the drafter has to prefill the prompt too.
 _TAIL_SHARE = 4
-_AS_FAST = 0.98  # Padding costs a little that the model leaves out, so a smaller tree that comes this close is taken.
+# Padding costs a little that the model leaves out, so a smaller tree that comes this close is taken.
+_AS_FAST = 0.98
 _SIZES = (2, 3, 4, 6, 8, 12, 16, 32, 64, 128, 256)
 # Trees up to this size and depth are always weighed, and the others only if they could win.
 _USUAL_SIZE = 64
 _USUAL_DEPTH = 8
-_MOST_INT8_COST = 0.85  # It must cost under this share of the draft's own time, since it loses a little acceptance.
+# It must cost under this share of the draft's own time, since it loses a little acceptance.
+_MOST_INT8_COST = 0.85
 _STOPS = (0.15, 0.3, 0.45, 0.6, 0.75, 0.9, 1.0)
 _NODES = (0.0, 0.1, 0.2, 0.3, 0.45, 0.6, 0.8)
 _USUAL_NODE = 0.2
@@ -56,13 +58,19 @@ def plain_speed(costs: Costs, rounds: Rounds, rows: int) -> float:
     return rows / float(costs.seconds(rounds.calls(np.ones(rows), np.zeros(rows))))
 
 
-def best_thresholds(costs: Costs, rounds: Rounds, rows: int, tree: Tree | DynamicTree, acceptance: float) -> Option:
+def best_thresholds(
+    costs: Costs, rounds: Rounds, rows: int, tree: Tree | DynamicTree, acceptance: float
+) -> Option:
     """Returns the fastest way to stop and prune one tree. A fixed chain has only one way."""
 
     def option(thresholds: Thresholds) -> Option:
         samples = forecast(tree, thresholds, round(acceptance, 2))
-        tokens, nodes, levels = (np.resize(each, (max(SAMPLES // rows, 1), rows)) for each in samples)
-        return Option(tokens.sum() / costs.seconds(rounds.calls(nodes, levels)).sum(), tree, thresholds)
+        tokens, nodes, levels = (
+            np.resize(each, (max(SAMPLES // rows, 1), rows)) for each in samples
+        )
+        return Option(
+            tokens.sum() / costs.seconds(rounds.calls(nodes, levels)).sum(), tree, thresholds
+        )
 
     def fastest(every: Iterable[Thresholds]) -> Option:
         return max(map(option, every), key=lambda each: each.speed)
@@ -76,7 +84,9 @@ def best_thresholds(costs: Costs, rounds: Rounds, rows: int, tree: Tree | Dynami
     return fastest(Thresholds(stop, node) for node in _NODES)
 
 
-def best_tree(measured: Measurement, slots: int, cache: CacheUse | None = None) -> tuple[Plan, float]:
+def best_tree(
+    measured: Measurement, slots: int, cache: CacheUse | None = None
+) -> tuple[Plan, float]:
     """Returns the fastest plan that drafts, when all slots are running, and its speed-up over plain decoding."""
     rows = measured.rows_per_device(slots)
     own, int8 = (measured.costs.curves.get(measured.roles(bits)[0]) for bits in (None, 8))
@@ -85,11 +95,15 @@ def best_tree(measured: Measurement, slots: int, cache: CacheUse | None = None) 
     for tree in _trees(measured):
         rounds = measured.rounds(slots, tree, bits, cache)
         is_usual = tree.size <= _USUAL_SIZE and tree.depth <= _USUAL_DEPTH
-        if is_usual or _speed_limit(measured.costs, rounds, rows, tree) > max(each.speed for each in options):
+        if is_usual or _speed_limit(measured.costs, rounds, rows, tree) > max(
+            each.speed for each in options
+        ):
             options.append(best_thresholds(measured.costs, rounds, rows, tree, measured.acceptance))
     least = _AS_FAST * max(each.speed for each in options)
     close = (each for each in options if each.speed >= least)
-    speed, tree, thresholds = min(close, key=lambda each: (each.tree.size, each.tree.depth > _USUAL_DEPTH, -each.speed))
+    speed, tree, thresholds = min(
+        close, key=lambda each: (each.tree.size, each.tree.depth > _USUAL_DEPTH, -each.speed)
+    )
     plan = Plan(
         tree=str(tree),
         verifier=COUPLED,
@@ -102,7 +116,12 @@ def best_tree(measured: Measurement, slots: int, cache: CacheUse | None = None) 
 
 
 def choose(
-    measured: Measurement, slots: int, cache: CacheUse | None = None, *, allows_tail: bool = True, lookup: bool = False
+    measured: Measurement,
+    slots: int,
+    cache: CacheUse | None = None,
+    *,
+    allows_tail: bool = True,
+    lookup: bool = False,
 ) -> tuple[Plan, str]:
     """Returns the plan for a batch, and one line that says why. With `lookup`, any tree gets look-up drafts too."""
     plan, speed_up = best_tree(measured, slots, cache)
@@ -117,7 +136,9 @@ def choose(
     if not allows_tail or rows == slots or speed_up < LEAST_SPEED_UP:
         return Plan(verifier=COUPLED), reason
     plan = Plan.of(plan, lookup=lookup)
-    return Plan.of(plan, tail_rows=rows), f"{reason}; its last {rows} rows get {plan}, for about {speed_up:.1f}x"
+    return Plan.of(
+        plan, tail_rows=rows
+    ), f"{reason}; its last {rows} rows get {plan}, for about {speed_up:.1f}x"
 
 
 def _trees(measured: Measurement) -> list[Tree | DynamicTree]:

@@ -24,8 +24,10 @@ SHORT_CAPACITY = 256
 TIMED_WIDTH = 8  # A call of more tokens than this is timed as several rows.
 _USUAL_ANSWER = 256
 
-Timings = Mapping[str, Mapping[int, Sequence[float]]]  # By role and by tokens in the call, each repeat's seconds.
-CacheSize = Mapping[int, float]  # By the most positions that some layers keep, the bytes that one takes in them.
+# By role and by tokens in the call, each repeat's seconds.
+Timings = Mapping[str, Mapping[int, Sequence[float]]]
+# By the most positions that some layers keep, the bytes that one takes in them.
+CacheSize = Mapping[int, float]
 
 
 def attention_roles(owner: str) -> tuple[str, str]:
@@ -51,12 +53,18 @@ class CacheUse(NamedTuple):
     def while_answering(cls, prompts: ArrayLike, answers: ArrayLike) -> "CacheUse":
         """Returns the use halfway through answers of these lengths, to prompts of these lengths."""
         halfway = np.add(prompts, np.divide(answers, 2))
-        return cls(float(halfway.mean()), power_of_two(int(np.add(prompts, answers).max()), SHORT_CAPACITY))
+        return cls(
+            float(halfway.mean()), power_of_two(int(np.add(prompts, answers).max()), SHORT_CAPACITY)
+        )
 
     @classmethod
     def expected(cls, prompts: Sequence[int], max_new_tokens: Sequence[int]) -> "CacheUse | None":
         """Returns the use to plan for, given prompts of these lengths, or None if there are none."""
-        return cls.while_answering(prompts, np.minimum(max_new_tokens, _USUAL_ANSWER)) if prompts else None
+        return (
+            cls.while_answering(prompts, np.minimum(max_new_tokens, _USUAL_ANSWER))
+            if prompts
+            else None
+        )
 
     def rounded(self) -> "CacheUse":
         """Rounds the length to one of two steps in each doubling, so that a plan is seldom worked out again."""
@@ -103,7 +111,9 @@ class Rounds:
     cache: CacheUse = dataclasses.field(default_factory=CacheUse)
     cache_sizes: Mapping[str, CacheSize] = dataclasses.field(default_factory=dict)
 
-    def calls(self, nodes: Float[np.ndarray, "*rounds rows"], levels: Float[np.ndarray, "*rounds rows"]) -> list[Call]:
+    def calls(
+        self, nodes: Float[np.ndarray, "*rounds rows"], levels: Float[np.ndarray, "*rounds rows"]
+    ) -> list[Call]:
         """Returns the calls of rounds in which each row had so many live nodes and draft levels; an idle row has 0."""
         depth = levels.max(-1)
         if self.skips_padding:
@@ -113,7 +123,9 @@ class Rounds:
             passes = nodes.max(-1)
         else:
             rows = drafting_rows = self.slots
-            tokens = self.slots * np.array(self.widths)[np.searchsorted(self.widths[:-1], nodes.max(-1))]
+            tokens = (
+                self.slots * np.array(self.widths)[np.searchsorted(self.widths[:-1], nodes.max(-1))]
+            )
             passes = self.widths[-1]
         calls = [Call(TARGET, tokens), *self._attention(TARGET, tokens / rows, rows)]
         if self.draft is not None:
@@ -136,7 +148,11 @@ class Rounds:
         used = bytes_between(size, SHORT_CONTEXT, self.cache.length)
         unused = bytes_between(size, SHORT_CAPACITY, self.cache.capacity) - used
         by_role = zip(attention_roles(owner), (used, unused), strict=True)
-        return [Call(role, width, np.multiply(rows, row_bytes)) for role, row_bytes in by_role if row_bytes > 0]
+        return [
+            Call(role, width, np.multiply(rows, row_bytes))
+            for role, row_bytes in by_role
+            if row_bytes > 0
+        ]
 
 
 def usual_seconds(repeats: ArrayLike, axis: int = -1) -> Float[np.ndarray, "*shape"]:
@@ -152,7 +168,10 @@ class Costs:
 
     @classmethod
     def of(cls, timings: Timings) -> "Costs":
-        usual = ({size: float(usual_seconds(each)) for size, each in curve.items()} for curve in timings.values())
+        usual = (
+            {size: float(usual_seconds(each)) for size, each in curve.items()}
+            for curve in timings.values()
+        )
         return cls(dict(zip(timings, usual, strict=True)))
 
     def seconds(self, calls: Sequence[Call]) -> Float[np.ndarray, "*rounds"]:

@@ -18,7 +18,8 @@ class DrafterWarnings:
         network = draft and draft.state_owner
         self._network = network if isinstance(network, Network) else None
         self._is_ours = recorded_acceptance(draft) is not None
-        self._rounds, self._accepted = 0, 0
+        self._rounds = 0
+        self._accepted = 0
         self._said: set[str] = set()
 
     def with_thinking_on(self) -> None:
@@ -36,7 +37,8 @@ class DrafterWarnings:
 
     def after_answering(self, stats: Stats) -> None:
         if stats.draft_calls:
-            self._rounds, self._accepted = self._rounds + int(stats.rounds), self._accepted + int(stats.accepted)
+            self._rounds = self._rounds + int(stats.rounds)
+            self._accepted = self._accepted + int(stats.accepted)
         if self._rounds >= _LEAST_ROUNDS and self._accepted < _LEAST_ACCEPTED * self._rounds:
             self._seldom(f"{self._accepted} tokens in {self._rounds} rounds")
 

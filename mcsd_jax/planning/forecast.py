@@ -19,8 +19,10 @@ SAMPLES = 512
 # this concentration, and its later siblings get these shares of what it leaves.
 _CONCENTRATION = 1.8
 _SIBLING_SHARES = (0.36, 0.17, 0.09)
-_LEVELS_AT_ONCE = 16  # Draws are made for this many levels at a time, so that trees of any depth share them.
-ACCEPTANCES = np.arange(0.05, 1, 0.05).round(2)  # A running engine keeps to these, so that forecasts are used again.
+# Draws are made for this many levels at a time, so that trees of any depth share them.
+_LEVELS_AT_ONCE = 16
+# A running engine keeps to these, so that forecasts are used again.
+ACCEPTANCES = np.arange(0.05, 1, 0.05).round(2)
 
 
 class Thresholds(NamedTuple):
@@ -55,7 +57,9 @@ def forecast(tree: Tree | DynamicTree, thresholds: Thresholds, acceptance: float
     return Forecast(1 + best.clip(0).sum(1), 1.0 + (best >= 0).sum(1), levels.astype(float))
 
 
-def acceptance_behind(tree: Tree | DynamicTree, thresholds: Thresholds, tokens_per_round: float) -> float:
+def acceptance_behind(
+    tree: Tree | DynamicTree, thresholds: Thresholds, tokens_per_round: float
+) -> float:
     """Returns the acceptance whose forecast has that many tokens per round."""
 
     def tokens_at(acceptance: float) -> float:
@@ -75,8 +79,15 @@ def _chances_by_level(
     # The beam is the first axis, so that every tree's leading path gets the same draws, and trees compare fairly.
     shape = (beam, _LEVELS_AT_ONCE, SAMPLES, 1)
     weights = _CONCENTRATION * mean, _CONCENTRATION * (1 - mean)
-    first = np.concatenate([np.random.default_rng(block).beta(*weights, shape) for block in range(blocks)], axis=1)
-    first = (first * mean / first.mean(2, keepdims=True)).clip(max=1).transpose(1, 2, 0, 3).astype(np.float32)
+    first = np.concatenate(
+        [np.random.default_rng(block).beta(*weights, shape) for block in range(blocks)], axis=1
+    )
+    first = (
+        (first * mean / first.mean(2, keepdims=True))
+        .clip(max=1)
+        .transpose(1, 2, 0, 3)
+        .astype(np.float32)
+    )
     later = np.minimum((1 - first) * _sibling_shares(children - 1), first)
     parents = np.eye(beam, dtype=np.float32)[[0] * SAMPLES]
     levels = []
@@ -89,5 +100,7 @@ def _chances_by_level(
 def _sibling_shares(siblings: int) -> Float[np.ndarray, "siblings"]:
     """Past the shares that were fitted, they are assumed to fall with the square of a sibling's rank."""
     fitted = len(_SIBLING_SHARES)
-    further = [_SIBLING_SHARES[-1] * (fitted / rank) ** 2 for rank in range(fitted + 1, siblings + 1)]
+    further = [
+        _SIBLING_SHARES[-1] * (fitted / rank) ** 2 for rank in range(fitted + 1, siblings + 1)
+    ]
     return np.array([*_SIBLING_SHARES[:siblings], *further], np.float32)

@@ -20,11 +20,20 @@ from mcsd_jax.models.prefill import prefill_chunk
 from mcsd_jax.models.protocol import Model, devices_of, placement_of, platform_of
 from mcsd_jax.planning import timers
 from mcsd_jax.planning.agreement import estimate_acceptance, sample_text
-from mcsd_jax.planning.costs import SAMPLING, TARGET, CacheSize, CacheUse, Costs, Rounds, attention_roles
+from mcsd_jax.planning.costs import (
+    SAMPLING,
+    TARGET,
+    CacheSize,
+    CacheUse,
+    Costs,
+    Rounds,
+    attention_roles,
+)
 from mcsd_jax.system.memo import remembered
 from mcsd_jax.system.notes import say
 
-_METHOD = 7  # Raise this when what is measured changes, so that older measurements are no longer found.
+# Raise this when what is measured changes, so that older measurements are no longer found.
+_METHOD = 7
 _REPEATS = 11
 _UNLIMITED_DEPTH = 16  # This is the full depth of a drafter that has no limit of its own.
 
@@ -80,10 +89,14 @@ class Measurement:
             return plain
         draft, draft_round = self.roles(bits if self.roles(bits)[0] in self.costs.curves else None)
         fed = max(tree.beam, 2) if isinstance(tree, DynamicTree) else 2
-        return dataclasses.replace(plain, widths=(tree.size,), draft=draft, draft_round=draft_round, fed=fed)
+        return dataclasses.replace(
+            plain, widths=(tree.size,), draft=draft, draft_round=draft_round, fed=fed
+        )
 
 
-def measurement(target: Model, drafter: TreeDrafter, tokenizer: Tokenizer, *, refresh: bool = False) -> Measurement:
+def measurement(
+    target: Model, drafter: TreeDrafter, tokenizer: Tokenizer, *, refresh: bool = False
+) -> Measurement:
     """Reads the measurement from disk, or makes it. Every host gets the first one's figures, and so the same plan."""
 
     def make() -> dict[str, Any]:
@@ -115,11 +128,28 @@ def measure(target: Model, drafter: TreeDrafter, tokenizer: Tokenizer) -> Measur
 def _name(target: Model, drafter: TreeDrafter) -> str:
     """Returns a digest of all that the figures depend on."""
     devices = devices_of(target)
-    parts: list[object] = [_METHOD, __version__, jax.__version__, drafter.layers, drafter.source.config.get(OURS)]
-    parts += [hardware.description(devices), hardware.native_build(devices), trials.conditions(devices[0])]
+    parts: list[object] = [
+        _METHOD,
+        __version__,
+        jax.__version__,
+        drafter.layers,
+        drafter.source.config.get(OURS),
+    ]
+    parts += [
+        hardware.description(devices),
+        hardware.native_build(devices),
+        trials.conditions(devices[0]),
+    ]
     for model in (target, drafter.expander):
-        shapes = [(np.shape(leaf), str(getattr(leaf, "dtype", None))) for leaf in jax.tree.leaves(model)]
-        parts += [shapes, placement_of(model).data_ways, placement_of(model).model_ways, weights_digest(model)]
+        shapes = [
+            (np.shape(leaf), str(getattr(leaf, "dtype", None))) for leaf in jax.tree.leaves(model)
+        ]
+        parts += [
+            shapes,
+            placement_of(model).data_ways,
+            placement_of(model).model_ways,
+            weights_digest(model),
+        ]
     return digest(parts)
 
 
@@ -132,11 +162,16 @@ def _from_json(stored: dict[str, Any]) -> Measurement:
         cache_sizes=_with_numbers(stored["cache_sizes"]),
     )
     attention = (role for owner in measured.cache_sizes for role in attention_roles(owner))
-    if not all(curves[role] for role in (TARGET, SAMPLING, *measured.roles(None), *attention) if role):
+    if not all(
+        curves[role] for role in (TARGET, SAMPLING, *measured.roles(None), *attention) if role
+    ):
         raise ValueError("the measurement is incomplete")
     return measured
 
 
 def _with_numbers(tables: Mapping[str, Mapping[str, float]]) -> dict[str, dict[int, float]]:
     """Undoes JSON, which turns the numbers that are a table's keys into strings."""
-    return {name: {int(key): float(value) for key, value in table.items()} for name, table in tables.items()}
+    return {
+        name: {int(key): float(value) for key, value in table.items()}
+        for name, table in tables.items()
+    }

@@ -18,7 +18,8 @@ def lookup_pays(target: Model) -> bool:
     if not isinstance(target, Transformer) or not skips_padding(target, platform_of(target)):
         return False
     weights = target.weights
-    has_experts = any("router" in path for path in weights)  # Each guess would make it read further experts.
+    # Each guess would make it read further experts.
+    has_experts = any("router" in path for path in weights)
     return not has_experts and bytes_of(weights) >= _MIN_BYTES_PER_TOKEN * target.vocab_size
 
 

@@ -19,12 +19,19 @@ from mcsd_jax.planning import auto, own_text
 from mcsd_jax.planning.costs import CacheUse
 from mcsd_jax.planning.drafter_warnings import DrafterWarnings
 from mcsd_jax.planning.measure import Measurement, measurement
-from mcsd_jax.planning.steering import AdaptiveSteering, Steering, Tally
+from mcsd_jax.planning.steering import AdaptiveSteering, CostEstimate, Steering
 from mcsd_jax.system.errors import InputError, InputTypeError
 from mcsd_jax.system.notes import say
 
 PLAN_SETTINGS = {field.name for field in dataclasses.fields(Plan)} - {"drafter"}
-_KEEP_ADAPTIVE = {"int8_draft", "int4_draft", "draft_vocabulary", "use_head", "tree_attention", "draft_forced"}
+_KEEP_ADAPTIVE = {
+    "int8_draft",
+    "int4_draft",
+    "draft_vocabulary",
+    "use_head",
+    "tree_attention",
+    "draft_forced",
+}
 
 
 class _Case(NamedTuple):
@@ -45,7 +52,11 @@ class Planner:
     """
 
     def __init__(
-        self, target: Model, draft: Model | Drafter | None, head: AnyHead | None, tokenizer: Tokenizer
+        self,
+        target: Model,
+        draft: Model | Drafter | None,
+        head: AnyHead | None,
+        tokenizer: Tokenizer,
     ) -> None:
         self.target = target
         self.draft = draft
@@ -92,7 +103,12 @@ class Planner:
         return self._measured
 
     def automatic_plan(
-        self, slots: int = 1, cache: CacheUse | None = None, *, allows_tail: bool = True, allows_lookup: bool = True
+        self,
+        slots: int = 1,
+        cache: CacheUse | None = None,
+        *,
+        allows_tail: bool = True,
+        allows_lookup: bool = True,
     ) -> Plan:
         """Returns what `tree="auto"` means for this many slots. A new choice says on stderr what it is, and why.
 
@@ -106,27 +122,40 @@ class Planner:
             return self._named(OWN)
         measured = self.measured()
         usual = platform_of(self.target).usual_context
-        case = _Case(slots, allows_tail or slots == 1, allows_lookup, (cache or CacheUse(usual, 2 * usual)).rounded())
+        case = _Case(
+            slots,
+            allows_tail or slots == 1,
+            allows_lookup,
+            (cache or CacheUse(usual, 2 * usual)).rounded(),
+        )
         if case not in self._automatic_plans:
             lookup = measured.is_model and allows_lookup
-            plan, reason = auto.choose(measured, slots, case.cache, allows_tail=allows_tail, lookup=lookup)
+            plan, reason = auto.choose(
+                measured, slots, case.cache, allows_tail=allows_tail, lookup=lookup
+            )
             named = self._named(plan.tree)
             uses_head = named.use_head and plan.stop_threshold is not None
-            plan = dataclasses.replace(plan, drafter=named.drafter, use_head=uses_head, adaptive=plan.tree is not None)
-            if not any(other.slots == slots and earlier == plan for other, earlier in self._automatic_plans.items()):
+            plan = dataclasses.replace(
+                plan, drafter=named.drafter, use_head=uses_head, adaptive=plan.tree is not None
+            )
+            if not any(
+                other.slots == slots and earlier == plan
+                for other, earlier in self._automatic_plans.items()
+            ):
                 say(reason)
             self._automatic_plans[case] = plan
         return self._automatic_plans[case]
 
-    def steering(self, plan: Plan, slots: int, tally: Tally) -> Steering:
+    def steering(self, plan: Plan, slots: int, cost_estimate: CostEstimate) -> Steering:
         if plan.adaptive and isinstance(self.drafter, TreeDrafter):
-            return AdaptiveSteering(plan, slots, self.measured(), tally)
+            return AdaptiveSteering(plan, slots, self.measured(), cost_estimate)
         return Steering(plan, slots, can_draft=plan.tree is not None or plan.lookup)
 
     def decoder(self, plan: Plan, max_new_tokens: int) -> Decoder:
         """Returns the loop that follows `plan`."""
         check_plan(plan, self.drafter, self.head, "give the pipeline")
-        drafter, cheapness = None, (plan.draft_bits, plan.draft_vocabulary)
+        drafter = None
+        cheapness = (plan.draft_bits, plan.draft_vocabulary)
         if plan.tree is not None and self.drafter is not None:
             drafter = self._drafts.get(cheapness) or self.drafter.cheaper(*cheapness)
             self._drafts[cheapness] = drafter
@@ -149,22 +178,35 @@ class Planner:
             cache: how long the rows will be, if that is known.
         """
         if unknown := settings.keys() - PLAN_SETTINGS:
-            raise InputTypeError(f"there is no setting {min(unknown)!r}; see help(Pipeline.generate)")
-        given = {name: value for name, value in settings.items() if value is not None and not is_word(value, "auto")}
+            raise InputTypeError(
+                f"there is no setting {min(unknown)!r}; see help(Pipeline.generate)"
+            )
+        given = {
+            name: value
+            for name, value in settings.items()
+            if value is not None and not is_word(value, "auto")
+        }
         if self.draft is None and given.get("stop_threshold") is not None:
-            raise InputError("stop_threshold decides how far a draft goes; give the pipeline a draft, or leave it out")
+            raise InputError(
+                "stop_threshold decides how far a draft goes; give the pipeline a draft, or leave it out"
+            )
         # A plan follows the work only as long as the user leaves its shape to it.
         fixed = {"adaptive": False} if given.keys() - _KEEP_ADAPTIVE else {}
         refuses_trees = is_word(given.get("tree"), "none") or given.get("tree_attention") is False
         if plan is not None:
             outdated = {"node_threshold": None} if "tree" in given else {}
-            return Plan.of(plan, **fixed | outdated | ({"lookup": False} if refuses_trees else {}) | given)
+            return Plan.of(
+                plan, **fixed | outdated | ({"lookup": False} if refuses_trees else {}) | given
+            )
         if self.draft is not None and ("tree" in given or given.get("tree_attention") is False):
             return Plan.of(self._named(Plan(tree=given.get("tree", "4x2x2")).tree), **given)
-        Plan.of(Plan(tree="dynamic", verifier=COUPLED), **given)  # This refuses a bad setting before any measuring.
+        # This refuses a bad setting before any measuring.
+        Plan.of(Plan(tree="dynamic", verifier=COUPLED), **given)
         # Under another rule, a tail would make a seed's tokens depend on the other rows.
         allows_tail = not seeded or given.get("verifier", COUPLED) == COUPLED
-        plan = self.automatic_plan(batch, cache, allows_tail=allows_tail, allows_lookup=not (fixed or refuses_trees))
+        plan = self.automatic_plan(
+            batch, cache, allows_tail=allows_tail, allows_lookup=not (fixed or refuses_trees)
+        )
         return Plan.of(plan, **fixed | given)
 
     @property

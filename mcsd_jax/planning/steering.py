@@ -16,10 +16,14 @@ from mcsd_jax.planning.forecast import ACCEPTANCES, Thresholds, acceptance_behin
 from mcsd_jax.planning.measure import Measurement
 
 _ROUNDS_PER_CHOICE = 16
-_SWITCH_GAIN = 1.06  # Another program has to be this much faster, since moving the rows to it takes time too.
-_MEMORY = 48  # The estimate of acceptance weighs about this many of the latest rounds of single rows.
-_FIRST_MEMORY = 12.0  # The built-in text says little of the real work, so it weighs only this many rounds.
-_FORGETTING = 512  # Plain decoding shows nothing of the drafter, so over this many tokens the estimate fades.
+# Another program has to be this much faster, since moving the rows to it takes time too.
+_SWITCH_GAIN = 1.06
+# The estimate of acceptance weighs about this many of the latest rounds of single rows.
+_MEMORY = 48
+# The built-in text says little of the real work, so it weighs only this many rounds.
+_FIRST_MEMORY = 12.0
+# Plain decoding shows nothing of the drafter, so over this many tokens the estimate fades.
+_FORGETTING = 512
 
 
 class Phase(NamedTuple):
@@ -46,7 +50,7 @@ class Load(NamedTuple):
 
 
 @dataclasses.dataclass
-class Tally:
+class CostEstimate:
     """The cost model's seconds for the work that some engines did, and for plain decoding of the same tokens."""
 
     seconds: float = 0.0
@@ -71,7 +75,8 @@ class Steering:
         self.first = self.phase = Phase(slots, not has_tail)
         self.phases = {self.first, Phase(plan.tail_rows or slots, True) if has_tail else self.first}
         stop = DEFAULT_STOP_THRESHOLD if plan.stop_threshold is None else plan.stop_threshold
-        self.thresholds, self.rounds_left = Thresholds(stop, plan.node_threshold or 0.0), np.iinfo(np.int32).max
+        self.thresholds = Thresholds(stop, plan.node_threshold or 0.0)
+        self.rounds_left = np.iinfo(np.int32).max
 
     def choose(self, load: Load, usable: Collection[Phase] | None = None) -> Phase:
         """Returns the phase for the next step. If only some are `usable`, one of those must have all the slots."""
@@ -93,16 +98,24 @@ class AdaptiveSteering(Steering):
     are a program each.
     """
 
-    def __init__(self, plan: Plan, slots: int, measured: Measurement, tally: Tally) -> None:
+    def __init__(
+        self, plan: Plan, slots: int, measured: Measurement, cost_estimate: CostEstimate
+    ) -> None:
         super().__init__(plan, slots, can_draft=True)
-        self._measured, self._tally = measured, tally
-        self._tree, self._bits = parse_tree(plan.tree or ""), plan.draft_bits
+        self._measured = measured
+        self._cost_estimate = cost_estimate
+        self._tree = parse_tree(plan.tree or "")
+        self._bits = plan.draft_bits
         self._has_lookup = plan.lookup and measured.is_model
         tail_rows = min(plan.tail_rows or auto.tail_rows(slots), slots)
         self.phases |= {Phase(slots, False), Phase(slots, True), Phase(tail_rows, True)}
-        self.acceptance, self._memory = measured.acceptance, _FIRST_MEMORY
-        self._slowness: dict[Phase, float] = {}  # This is the real time of a phase's steps, over the model's.
-        self._rows, self.rounds_left, self._since_choice = 0, 0, np.zeros(2)
+        self.acceptance = measured.acceptance
+        self._memory = _FIRST_MEMORY
+        # This is the real time of a phase's steps, over the model's.
+        self._slowness: dict[Phase, float] = {}
+        self._rows = 0
+        self.rounds_left = 0
+        self._since_choice = np.zeros(2)
         self._cache = CacheUse().rounded()
         self._options: dict[tuple[Phase, int, float, CacheUse], tuple[float, Thresholds]] = {}
 
@@ -118,14 +131,20 @@ class AdaptiveSteering(Steering):
         def seconds_ahead(phase: Phase) -> float:
             # Until a phase has run, the machine is taken to be as slow for it as for the present one.
             slowness = self._slowness.get(phase) or self._slowness.get(self.phase, 1.0)
-            seconds = self._measured.rows_per_device(load.tokens_ahead) / self._option(phase, rows)[0]
+            seconds = (
+                self._measured.rows_per_device(load.tokens_ahead) / self._option(phase, rows)[0]
+            )
             if not self.phase.speculates:
                 # The draft catches up on one row at a time, so a mesh's data axis does not divide this work.
                 seconds += self._draft_prefill_seconds(phase, load.tokens_held)
             return seconds * slowness * (1 if phase == self.phase else _SWITCH_GAIN)
 
-        self.phase = min(sorted(phase for phase in usable if phase.slots >= rows), key=seconds_ahead)
-        self.thresholds, self._rows, self.rounds_left = self._option(self.phase, rows)[1], rows, _ROUNDS_PER_CHOICE
+        self.phase = min(
+            sorted(phase for phase in usable if phase.slots >= rows), key=seconds_ahead
+        )
+        self.thresholds = self._option(self.phase, rows)[1]
+        self._rows = rows
+        self.rounds_left = _ROUNDS_PER_CHOICE
         return self.phase
 
     def observe(self, added: Stats, tokens: np.ndarray, seconds: float | None) -> None:
@@ -133,34 +152,50 @@ class AdaptiveSteering(Steering):
             return
         self.rounds_left -= rounds
         self._since_choice += np.sum(added.rounds), np.sum(tokens + added.surplus)
-        rows, costs = self._measured.rows_per_device(len(tokens)), self._measured.costs
+        rows = self._measured.rows_per_device(len(tokens))
+        costs = self._measured.costs
         # Look-up's guesses deepen a tree, but cost a draft model no call.
         paid_levels = added.draft_calls if self._has_lookup else added.levels
-        nodes, levels = (np.asarray(each)[:rows] / rounds for each in (added.drafted + added.rounds, paid_levels))
+        nodes, levels = (
+            np.asarray(each)[:rows] / rounds for each in (added.drafted + added.rounds, paid_levels)
+        )
         expected = rounds * float(costs.seconds(self._rounds(self.phase).calls(nodes, levels)))
-        self._tally.seconds += expected
-        self._tally.plain_seconds += tokens[:rows].sum() / self._option(Phase(self.first.slots, False), len(tokens))[0]
+        self._cost_estimate.seconds += expected
+        self._cost_estimate.plain_seconds += (
+            tokens[:rows].sum() / self._option(Phase(self.first.slots, False), len(tokens))[0]
+        )
         if seconds is not None:
             earlier = self._slowness.get(self.phase, seconds / expected)
-            self._slowness[self.phase] = earlier + (seconds / expected - earlier) * rounds / (rounds + 32)
+            self._slowness[self.phase] = earlier + (seconds / expected - earlier) * rounds / (
+                rounds + 32
+            )
 
     def observe_prefill(self, tokens: int) -> None:
         target = self._measured.prefill_seconds(TARGET, tokens)
         # Beside a batch that speculates, or one that began so, the draft model prefills every prompt too.
-        draft = max(self._draft_prefill_seconds(phase, tokens) for phase in (self.first, self.phase))
-        self._tally.seconds += target + draft
-        self._tally.plain_seconds += target
+        draft = max(
+            self._draft_prefill_seconds(phase, tokens) for phase in (self.first, self.phase)
+        )
+        self._cost_estimate.seconds += target + draft
+        self._cost_estimate.plain_seconds += target
 
     def _draft_prefill_seconds(self, phase: Phase, tokens: int) -> float:
         """Only a draft model's prefill costs enough to count."""
         role = self._rounds(phase).draft
-        return self._measured.prefill_seconds(role, tokens) if role and self._measured.is_model else 0.0
+        return (
+            self._measured.prefill_seconds(role, tokens)
+            if role and self._measured.is_model
+            else 0.0
+        )
 
     def _update_acceptance(self) -> None:
         """Moves the estimate towards the acceptance whose forecast has the tokens per round that were seen."""
-        (rounds, tokens), self._since_choice = self._since_choice, np.zeros(2)
+        rounds, tokens = self._since_choice
+        self._since_choice = np.zeros(2)
         if not self.phase.speculates:
-            self.acceptance += (self._measured.acceptance - self.acceptance) * tokens / (tokens + _FORGETTING)
+            self.acceptance += (
+                (self._measured.acceptance - self.acceptance) * tokens / (tokens + _FORGETTING)
+            )
         elif rounds:
             seen = acceptance_behind(self._tree, self.thresholds, tokens / rounds)
             self.acceptance += (seen - self.acceptance) * rounds / (rounds + self._memory)
@@ -171,9 +206,15 @@ class AdaptiveSteering(Steering):
         acceptance = float(ACCEPTANCES[np.abs(ACCEPTANCES - self.acceptance).argmin()])
         if (key := (phase, rows, acceptance, self._cache)) not in self._options:
             given = self._measured.costs, self._rounds(phase), self._measured.rows_per_device(rows)
-            best = auto.best_thresholds(*given, self._tree, acceptance) if phase.speculates else None
-            self._options[key] = (best.speed, best.thresholds) if best else (auto.plain_speed(*given), Thresholds())
+            best = (
+                auto.best_thresholds(*given, self._tree, acceptance) if phase.speculates else None
+            )
+            self._options[key] = (
+                (best.speed, best.thresholds) if best else (auto.plain_speed(*given), Thresholds())
+            )
         return self._options[key]
 
     def _rounds(self, phase: Phase) -> Rounds:
-        return self._measured.rounds(phase.slots, self._tree if phase.speculates else None, self._bits, self._cache)
+        return self._measured.rounds(
+            phase.slots, self._tree if phase.speculates else None, self._bits, self._cache
+        )

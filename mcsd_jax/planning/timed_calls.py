@@ -42,21 +42,29 @@ class Programs:
         self._leaves, self._structure = jax.tree.flatten(placement.with_auto_axes(models))
         self._options = tuple(compiler_options(models).items())
 
-    def bind(self, function: Callable[..., Any], *static: object, donates: bool = False) -> Callable[..., Any]:
+    def bind(
+        self, function: Callable[..., Any], *static: object, donates: bool = False
+    ) -> Callable[..., Any]:
         """Returns `function(models, *static, ...)`, compiled. If it `donates`, a call uses up its first argument."""
-        return functools.partial(_jitted(function, self._options, donates), self._structure, static, self._leaves)
+        return functools.partial(
+            _jitted(function, self._options, donates), self._structure, static, self._leaves
+        )
 
 
 @functools.cache
 def _jitted(
     function: Callable[..., Any], options: tuple[tuple[str, bool | int], ...], donates: bool
 ) -> Callable[..., Any]:
-    def program(structure: PyTreeDef, static: tuple[object, ...], leaves: list[Array], *arguments: PyTree) -> PyTree:
+    def program(
+        structure: PyTreeDef, static: tuple[object, ...], leaves: list[Array], *arguments: PyTree
+    ) -> PyTree:
         return function(jax.tree.unflatten(structure, leaves), *static, *arguments)
 
     program.__name__ = function.__name__
     donated = (3,) if donates else ()
-    return jax.jit(program, static_argnums=(0, 1), donate_argnums=donated, compiler_options=dict(options))
+    return jax.jit(
+        program, static_argnums=(0, 1), donate_argnums=donated, compiler_options=dict(options)
+    )
 
 
 class ModelCalls:
@@ -77,7 +85,9 @@ class ModelCalls:
         tokens = np.resize(self._text, (batch, width))
         is_live = np.arange(batch * width).reshape(batch, width) < live
         cache = self._caches[batch, capacity]
-        return functools.partial(self.programs.bind(_body), tokens, is_live, cache, np.int32(length))
+        return functools.partial(
+            self.programs.bind(_body), tokens, is_live, cache, np.int32(length)
+        )
 
 
 class ModelTimer:
@@ -166,18 +176,28 @@ class DrafterRound:
     """A drafter's own work in a round of `tree`. One program serves every depth and every length of the context."""
 
     def __init__(
-        self, target: Model, expander: Expander, tree: DynamicTree, drawing: Drawing, batch: int, capacity: int
+        self,
+        target: Model,
+        expander: Expander,
+        tree: DynamicTree,
+        drawing: Drawing,
+        batch: int,
+        capacity: int,
     ) -> None:
         self.placement = placement_of(target)
         programs = Programs((target, expander), self.placement)
         self._round = programs.bind(_drafter_round, tree, drawing, donates=True)
         with self.placement.auto_context():
-            self._cache, self._state, self._tokens = programs.bind(_drafter_state, batch, capacity)()
+            self._cache, self._state, self._tokens = programs.bind(
+                _drafter_state, batch, capacity
+            )()
             jax.block_until_ready(self(1))
 
     def __call__(self, depth: int, length: int = SHORT_CONTEXT) -> Array:
         # The state is handed on, as in the decoding loop. Otherwise a copy of the drafter's cache would be timed too.
-        self._state, tokens = self._round(self._state, self._cache, self._tokens, np.int32(depth), np.int32(length))
+        self._state, tokens = self._round(
+            self._state, self._cache, self._tokens, np.int32(depth), np.int32(length)
+        )
         return tokens
 
 
@@ -198,7 +218,9 @@ class DrafterTimer:
         first = self._seconds(self._shallow)
         self._shallow_seconds.append(first)
         if self._deep > self._shallow:
-            self._level_seconds = max(self._seconds(self._deep) - first, 0.1 * first) / (self._deep - self._shallow)
+            self._level_seconds = max(self._seconds(self._deep) - first, 0.1 * first) / (
+                self._deep - self._shallow
+            )
         return self._level_seconds
 
     def round(self) -> float:
@@ -222,7 +244,13 @@ def _cache(model: Model, batch: int, capacity: int) -> PyTree:
     return model.init_cache(batch, capacity)
 
 
-def _body(model: Model, tokens: Int[Array, "batch width"], live: Array, cache: PyTree, length: Int[Array, ""]) -> Array:
+def _body(
+    model: Model,
+    tokens: Int[Array, "batch width"],
+    live: Array,
+    cache: PyTree,
+    length: Int[Array, ""],
+) -> Array:
     offsets, mask = causal(*tokens.shape)
     cache = with_lengths(cache, jnp.full(len(tokens), length))
     return feed(model, tokens, length + offsets, mask, cache, live=live).hidden
@@ -234,12 +262,15 @@ def _output(model: Model, hidden: Float[Array, "batch width hidden"]) -> Array:
 
 @jax.jit
 def _pick(logits: Float[Array, "1 nodes vocab"]) -> Int[Array, "1 nodes"]:
-    places, ids = jnp.arange(logits.shape[1])[None], jnp.arange(logits.shape[2])
+    places = jnp.arange(logits.shape[1])[None]
+    ids = jnp.arange(logits.shape[2])
     times = waiting_times(jax.random.split(jax.random.key(0), 1), jnp.ones(1, bool), places, ids)
     return first_greatest(jax.nn.softmax(logits) / times)
 
 
-def _drafter_state(models: tuple[Model, Expander], batch: int, capacity: int) -> tuple[PyTree, PyTree, Array]:
+def _drafter_state(
+    models: tuple[Model, Expander], batch: int, capacity: int
+) -> tuple[PyTree, PyTree, Array]:
     """Returns the target's cache, if the drafter reads it, the drafter's own state, and the rows' text."""
     target, expander = models
     cache = target.init_cache(batch, capacity) if expander.reads_cache else None
@@ -261,12 +292,16 @@ def _drafter_round(
     text = Prefix(tokens, lengths, lengths)
     known = lengths - 1 - _TOKENS_OBSERVED
     positions = known[:, None] + jnp.arange(_TOKENS_OBSERVED, dtype=jnp.int32)
-    states = jnp.cos(tokens[:, :_TOKENS_OBSERVED, None] + jnp.arange(hidden_width(target), dtype=jnp.float32))
+    states = jnp.cos(
+        tokens[:, :_TOKENS_OBSERVED, None] + jnp.arange(hidden_width(target), dtype=jnp.float32)
+    )
     counts = jnp.full_like(lengths, _TOKENS_OBSERVED)
     seen = Seen(target, text, positions, counts, states, (states,) * len(expander.layers))
     state = expander.observe(with_lengths(state, known), seen)
 
-    context = dataclasses.replace(trial_context(target, text, with_lengths(cache, lengths)), drawing=drawing)
+    context = dataclasses.replace(
+        trial_context(target, text, with_lengths(cache, lengths)), drawing=drawing
+    )
     proposal, _ = TreeDrafter(expander, DynamicShape(None, depth, tree)).propose(state, context)  # type: ignore[arg-type]
     return state, proposal.tokens
 

@@ -54,7 +54,9 @@ Timer = Callable[[], float]  # It takes one measurement.
 Timers = dict[str, dict[int, Timer]]  # By role and by tokens.
 
 
-def draft_roles(is_model: bool, bits: int | None, vocabulary: int | None = None) -> tuple[str, str | None]:
+def draft_roles(
+    is_model: bool, bits: int | None, vocabulary: int | None = None
+) -> tuple[str, str | None]:
     """Returns the names of a draft call, and of a drafter's work in each round. A draft model has no such work."""
     rounding = f"int{bits} " if bits else ""
     if is_model:
@@ -64,7 +66,9 @@ def draft_roles(is_model: bool, bits: int | None, vocabulary: int | None = None)
 
 def of_target(target: Model, text: Sequence[int]) -> Timers:
     platform = platform_of(target)
-    calls, attention = _of_model(target, text, platform, platform.timed_tokens, TARGET, platform.timed_attention)
+    calls, attention = _of_model(
+        target, text, platform, platform.timed_tokens, TARGET, platform.timed_attention
+    )
     return {TARGET: calls, **attention, SAMPLING: {1: SamplingTimer(target)}}
 
 
@@ -87,9 +91,13 @@ def of_drafter(
         # It is cut first, so that only those layers are quantised.
         model, share = few_layers(untranslated(drafter.expander.models[0]))
         [cheap] = TreeDrafter(TokenModel(model)).cheaper(bits, vocabulary).expander.models
-        calls, attention = _of_model(cheap, text, platform, platform.timed_draft_tokens, DRAFT, _DRAFT_WIDTHS, share)
+        calls, attention = _of_model(
+            cheap, text, platform, platform.timed_draft_tokens, DRAFT, _DRAFT_WIDTHS, share
+        )
         return {level: calls, **attention}
-    timed, attention = _of_expander(target, drafter.cheaper(bits, vocabulary).expander, platform, drawing)
+    timed, attention = _of_expander(
+        target, drafter.cheaper(bits, vocabulary).expander, platform, drawing
+    )
     return {
         level: {size: timer.level for size, timer in timed.items()},
         per_round: {size: timer.round for size, timer in timed.items()},
@@ -101,7 +109,11 @@ def cache_sizes(target: Model, expander: Expander | None) -> dict[str, CacheSize
     """Returns the size of the cache that the target attends to, and of the one that its drafter does."""
     sizes = {TARGET: _cache_size(target.init_cache, placement_of(target))}
     if expander is not None:
-        sizes[DRAFT] = sizes[TARGET] if expander.reads_cache else _cache_size(expander.init, placement_of(expander))
+        sizes[DRAFT] = (
+            sizes[TARGET]
+            if expander.reads_cache
+            else _cache_size(expander.init, placement_of(expander))
+        )
     return sizes
 
 
@@ -112,7 +124,9 @@ def can_quantize(drafter: TreeDrafter) -> bool:
 
 
 def run(timers: Timers, repeats: int) -> Timings:
-    seconds = in_turns({(role, size): timer for role in timers for size, timer in timers[role].items()}, repeats)
+    seconds = in_turns(
+        {(role, size): timer for role in timers for size, timer in timers[role].items()}, repeats
+    )
     return {role: {size: seconds[role, size] for size in timers[role]} for role in timers}
 
 
@@ -123,12 +137,20 @@ def few_layers(model: Model) -> tuple[Model, float]:
     """
     if not isinstance(model, Transformer):
         return model, 1.0
-    layers, sizes = model.architecture.layers, [bytes_of(each) for each in model.blocks]
-    kinds = [(layer.mixer.memory(model.architecture, lean=True), layer.feed_forward) for layer in layers[:_MOST_LAYERS]]
-    enough = max(_BYTES_TIMED * model.placement.model_ways // sizes[0], 2, 1 + max(map(kinds.index, kinds)))
+    layers = model.architecture.layers
+    sizes = [bytes_of(each) for each in model.blocks]
+    kinds = [
+        (layer.mixer.memory(model.architecture, lean=True), layer.feed_forward)
+        for layer in layers[:_MOST_LAYERS]
+    ]
+    enough = max(
+        _BYTES_TIMED * model.placement.model_ways // sizes[0], 2, 1 + max(map(kinds.index, kinds))
+    )
     count = min(enough, len(kinds))
     architecture = dataclasses.replace(model.architecture, layers=layers[:count])
-    return Transformer(architecture, model.weights, model.source, model.placement), sum(sizes[:count]) / sum(sizes)
+    return Transformer(architecture, model.weights, model.source, model.placement), sum(
+        sizes[:count]
+    ) / sum(sizes)
 
 
 def _of_model(
@@ -149,7 +171,9 @@ def _of_model(
 
     def call_of(size: int) -> ModelTimer:
         # Where the kernels skip padding, sizes can share a program. Much padding would make a small call seem dear.
-        rows, width = _rows_and_width(power_of_two(size) if skips_padding(model, platform) else size)
+        rows, width = _rows_and_width(
+            power_of_two(size) if skips_padding(model, platform) else size
+        )
         body = calls.body(ways * rows, width, ways * size, _capacity(platform, rows, longest))
         return ModelTimer(calls.programs, body, share * own_share)
 
@@ -159,7 +183,9 @@ def _of_model(
     timed = {size: call_of(size) for size in sizes}
     baselines = {width: timed[width].baseline for width in widths}
     size = _cache_size(model.init_cache, placement)
-    return dict(timed), _of_attention(owner, in_large_cache, baselines, size, longest, platform, placement)
+    return dict(timed), _of_attention(
+        owner, in_large_cache, baselines, size, longest, platform, placement
+    )
 
 
 def _of_expander(
@@ -187,10 +213,19 @@ def _of_expander(
     def in_large_cache(width: int, length: int) -> Callable[[], object]:
         return functools.partial(round_of(width, longest + SHORT_CONTEXT), shallow, length)
 
-    timed = {size: timer_of(size) for size in platform.timed_draft_tokens if size >= TIMED_WIDTH or not is_whole}
-    baselines = {width: timed[width].baseline for width in ((TIMED_WIDTH,) if expander.one_pass else _DRAFT_WIDTHS)}
+    timed = {
+        size: timer_of(size)
+        for size in platform.timed_draft_tokens
+        if size >= TIMED_WIDTH or not is_whole
+    }
+    baselines = {
+        width: timed[width].baseline
+        for width in ((TIMED_WIDTH,) if expander.one_pass else _DRAFT_WIDTHS)
+    }
     size = cache_sizes(target, expander)[DRAFT]
-    return timed, _of_attention(DRAFT, in_large_cache, baselines, size, longest, platform, placement)
+    return timed, _of_attention(
+        DRAFT, in_large_cache, baselines, size, longest, platform, placement
+    )
 
 
 def _of_attention(
@@ -211,7 +246,9 @@ def _of_attention(
 
     def at_length(length: int, further_bytes: float) -> dict[int, Timer]:
         return {
-            width: AttentionTimer(placement, functools.partial(in_large_cache, width, length), baseline, further_bytes)
+            width: AttentionTimer(
+                placement, functools.partial(in_large_cache, width, length), baseline, further_bytes
+            )
             for width, baseline in baselines.items()
         }
 

@@ -27,8 +27,10 @@ from mcsd_jax.system.hosts import agreed_json
 from mcsd_jax.system.memo import remembered
 from mcsd_jax.system.notes import say
 
-POOR_ACCEPTANCE = 0.6  # A drafter whose first candidates are accepted more often than this is left as it is.
-_LEAST_GAIN, _LEAST_STANDARD_ERRORS = 0.03, 3
+# A drafter whose first candidates are accepted more often than this is left as it is.
+POOR_ACCEPTANCE = 0.6
+_LEAST_GAIN = 0.03
+_LEAST_STANDARD_ERRORS = 3
 _USUAL_ROPE_THETA = 10_000.0  # A trainer that ignores the config gets this from `transformers`.
 
 Wiring = Mapping[str, Any]  # These are arguments of `with_overrides`.
@@ -37,7 +39,9 @@ Wiring = Mapping[str, Any]  # These are arguments of `with_overrides`.
 def with_best_wiring(target: Model, drafter: TreeDrafter, tokenizer: Tokenizer) -> TreeDrafter:
     """Returns the drafter, with another reading of its config if that is clearly better. All hosts call this."""
     network = drafter.expander
-    if not isinstance(network, Eagle3 | DFlash) or not (choices := _other_readings(network, target)):
+    if not isinstance(network, Eagle3 | DFlash) or not (
+        choices := _other_readings(network, target)
+    ):
         return drafter
 
     def checked(wiring: Wiring) -> Wiring:
@@ -45,21 +49,31 @@ def with_best_wiring(target: Model, drafter: TreeDrafter, tokenizer: Tokenizer) 
             raise ValueError("this is no reading of the config")
         return wiring
 
-    key = digest([__version__, weights_digest(target), weights_digest(network), network.source.config])
-    wiring = remembered("wirings", key, lambda: _search(target, network, tokenizer, choices), checked)
+    key = digest(
+        [__version__, weights_digest(target), weights_digest(network), network.source.config]
+    )
+    wiring = remembered(
+        "wirings", key, lambda: _search(target, network, tokenizer, choices), checked
+    )
     if not wiring:
         return drafter
     settings = ", ".join(f"{name} {value}" for name, value in wiring.items())
-    say(f"the drafter {network.source.name} is accepted clearly more often with {settings}, so it runs that way")
+    say(
+        f"the drafter {network.source.name} is accepted clearly more often with {settings}, so it runs that way"
+    )
     return TreeDrafter(_rewired(network, target, wiring))
 
 
 def _other_readings(network: Network, target: Model) -> dict[str, Sequence[object]]:
     """Returns the other values that each setting could have. Whatever the user named, or a save records, is settled."""
-    depth, config = shape_of(target)["depth"], backbone(target).source.config
+    depth = shape_of(target)["depth"]
+    config = backbone(target).source.config
     shifted = ([layer + shift for layer in network.layers] for shift in (-1, 1))
     config = config.get("text_config") or config
-    thetas = {_USUAL_ROPE_THETA, (config.get("rope_parameters") or config).get("rope_theta") or _USUAL_ROPE_THETA}
+    thetas = {
+        _USUAL_ROPE_THETA,
+        (config.get("rope_parameters") or config).get("rope_theta") or _USUAL_ROPE_THETA,
+    }
     choices: dict[str, Sequence[object]] = {
         "layers": [layers for layers in shifted if min(layers) >= 0 and max(layers) <= depth],
         "rope_theta": [
@@ -69,14 +83,18 @@ def _other_readings(network: Network, target: Model) -> dict[str, Sequence[objec
         ],
     }
     if isinstance(network, DFlash):
-        scale = embedding_scale(target) if network.embedding_scale is None else network.embedding_scale
+        scale = (
+            embedding_scale(target) if network.embedding_scale is None else network.embedding_scale
+        )
         choices["first_row"] = [1 - network.first_row] * (network.block_size > 1)
         choices["embedding_scale"] = sorted({1.0, float(embedding_scale(target))} - {scale})
     settled = network.source.config.get(OURS, {})
     return {name: values for name, values in choices.items() if values and name not in settled}
 
 
-def _search(target: Model, network: Network, tokenizer: Tokenizer, choices: Mapping[str, Sequence[object]]) -> Wiring:
+def _search(
+    target: Model, network: Network, tokenizer: Tokenizer, choices: Mapping[str, Sequence[object]]
+) -> Wiring:
     """Changes one setting at a time, for as long as a change is clearly better. Every host follows the first."""
 
     def trial(*wirings: Wiring) -> Float[np.ndarray, "wirings roots"]:
@@ -86,22 +104,38 @@ def _search(target: Model, network: Network, tokenizer: Tokenizer, choices: Mapp
     wiring: Wiring = {}
     if (first := (best := trial(wiring)[0]).mean()) >= POOR_ACCEPTANCE:
         return wiring
-    say(f"only {first:.0%} of the drafter's first candidates are accepted; trying other readings of its config, once")
-    while others := [{**wiring, name: value} for name in choices if name not in wiring for value in choices[name]]:
+    say(
+        f"only {first:.0%} of the drafter's first candidates are accepted; trying other readings of its config, once"
+    )
+    while others := [
+        {**wiring, name: value} for name in choices if name not in wiring for value in choices[name]
+    ]:
         results = trial(*others)
-        gains, errors = (results - best).mean(1), (results - best).std(1, ddof=1) / np.sqrt(len(best))
-        if not (is_clear := gains >= np.maximum(_LEAST_GAIN, _LEAST_STANDARD_ERRORS * errors)).any():
+        gains = (results - best).mean(1)
+        errors = (results - best).std(1, ddof=1) / np.sqrt(len(best))
+        if not (
+            is_clear := gains >= np.maximum(_LEAST_GAIN, _LEAST_STANDARD_ERRORS * errors)
+        ).any():
             break
         winner = int(np.where(is_clear, gains, 0).argmax())
-        wiring, best = others[winner], results[winner]
-    say(f"the best reading has {best.mean():.0%} accepted" if wiring else "no other reading is clearly better")
+        wiring = others[winner]
+        best = results[winner]
+    say(
+        f"the best reading has {best.mean():.0%} accepted"
+        if wiring
+        else "no other reading is clearly better"
+    )
     return wiring
 
 
 def _rewired(network: Network, target: Model, wiring: Wiring) -> Network:
     """Returns the same weights under another reading. The config records it, so that `save_drafter` keeps it."""
     config = with_overrides(network.source.config, **wiring)
-    design = design_of(with_overrides(config, wiring.get("layers", network.layers)), **shape_of(target))
+    design = design_of(
+        with_overrides(config, wiring.get("layers", network.layers)), **shape_of(target)
+    )
     names = ("architecture", *(name for name in wiring if name != "rope_theta"))
     source = dataclasses.replace(network.source, config=config)
-    return dataclasses.replace(network, source=source, **{name: getattr(design, name) for name in names})
+    return dataclasses.replace(
+        network, source=source, **{name: getattr(design, name) for name in names}
+    )

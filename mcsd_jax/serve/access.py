@@ -21,11 +21,15 @@ def bind(host: str, port: int, api_key: str | None) -> socket.socket:
         found = socket.getaddrinfo(host, port, proto=socket.IPPROTO_TCP)
         family, kind, protocol, _, address = min(found, key=lambda each: each[0] != socket.AF_INET)
         if api_key is None and not ipaddress.ip_address(address[0]).is_loopback:
-            raise InputError(f"other machines can reach {host}; set --api-key or MCSD_API_KEY to serve there")
+            raise InputError(
+                f"other machines can reach {host}; set --api-key or MCSD_API_KEY to serve there"
+            )
         with contextlib.ExitStack() as on_failure:
             listener = on_failure.enter_context(socket.socket(family, kind, protocol))
             # Elsewhere SO_REUSEADDR only allows a quick restart, but on Windows it lets two servers share a port.
-            listener.setsockopt(socket.SOL_SOCKET, getattr(socket, "SO_EXCLUSIVEADDRUSE", socket.SO_REUSEADDR), 1)
+            listener.setsockopt(
+                socket.SOL_SOCKET, getattr(socket, "SO_EXCLUSIVEADDRUSE", socket.SO_REUSEADDR), 1
+            )
             listener.bind(address)
             listener.listen()
             on_failure.pop_all()
@@ -34,17 +38,30 @@ def bind(host: str, port: int, api_key: str | None) -> socket.socket:
     return listener
 
 
-def check_access(method: str, headers: Mapping[str, str], api_key: str | None, *, is_public: bool) -> None:
+def check_access(
+    method: str, headers: Mapping[str, str], api_key: str | None, *, is_public: bool
+) -> None:
     """Raises unless the request may go on. `is_public` says that its path needs no key."""
     if "origin" in headers or headers.get("sec-fetch-site", "none") != "none":
         raise ApiError(403, "requests from web pages are refused", "forbidden_origin")
     # A page whose own name has been pointed at this machine sends that name as the host, and has no key.
     if api_key is None and not _LOOPBACK_HOST.fullmatch(headers.get("host", "")):
-        raise ApiError(403, "without an API key, the Host header must be localhost or 127.0.0.1", "forbidden_host")
+        raise ApiError(
+            403,
+            "without an API key, the Host header must be localhost or 127.0.0.1",
+            "forbidden_host",
+        )
     if api_key is not None and not is_public:
         scheme, _, key = headers.get("authorization", "").partition(" ")
         if scheme.lower() != "bearer" or not hmac.compare_digest(key.encode(), api_key.encode()):
-            raise ApiError(401, "the API key is missing or wrong; send Authorization: Bearer KEY", "invalid_api_key")
+            raise ApiError(
+                401,
+                "the API key is missing or wrong; send Authorization: Bearer KEY",
+                "invalid_api_key",
+            )
     # A browser sends this type to another site only after asking for permission, which it never gets here.
-    if method == "POST" and headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+    if (
+        method == "POST"
+        and headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json"
+    ):
         raise ApiError(415, "Content-Type must be application/json")

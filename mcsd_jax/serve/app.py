@@ -40,31 +40,45 @@ _COMPLETIONS: dict[str, BodyKind] = {
 }
 _STORED_PATHS = ("/v1/responses/", "/v1/conversations")
 _MAX_ARRIVING_BYTES = 256 << 20
-_SMALL_BODY_BYTES = 64 << 10  # This much of each body is not counted, so large bodies cannot shut out a small one.
+# This much of each body is not counted, so large bodies cannot shut out a small one.
+_SMALL_BODY_BYTES = 64 << 10
 _CLIENT_LEFT = 499  # This is the status under which proxies count such requests.
 
 
 class App:
     """Answers HTTP requests. `queue` is how many answers may wait while every slot is taken."""
 
-    def __init__(self, worker: Worker, translator: Translator, *, model: str, queue: int, api_key: str | None) -> None:
+    def __init__(
+        self, worker: Worker, translator: Translator, *, model: str, queue: int, api_key: str | None
+    ) -> None:
         self._worker = worker
         self._model = model
         self._api_key = api_key
         self._translator = translator
         self._spelling = Spelling(translator.resolver.tokenizer)
         self._places = Capacity(worker.slots + queue, "the queue is full; try again later")
-        self._arriving_bytes = Capacity(_MAX_ARRIVING_BYTES, "too many large bodies are arriving; try again later")
+        self._arriving_bytes = Capacity(
+            _MAX_ARRIVING_BYTES, "too many large bodies are arriving; try again later"
+        )
         # Each place can have a thread, so no request waits for one behind others' constraints.
         self._threads = concurrent.futures.ThreadPoolExecutor(self._places.total, "translator")
         self._resting = asyncio.Lock()
-        self._card = {"id": model, "object": "model", "created": int(time.time()), "owned_by": "mcsd"}
+        self._card = {
+            "id": model,
+            "object": "model",
+            "created": int(time.time()),
+            "owned_by": "mcsd",
+        }
         self._card["max_model_len"] = translator.context
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request, path, status = Request(scope, receive), scope["path"], 200
+        request = Request(scope, receive)
+        path = scope["path"]
+        status = 200
         try:
-            check_access(request.method, request.headers, self._api_key, is_public=path == "/health")
+            check_access(
+                request.method, request.headers, self._api_key, is_public=path == "/health"
+            )
             if path not in _COMPLETIONS:
                 await self._page(request.method, path)(scope, receive, send)
                 return
@@ -82,9 +96,13 @@ class App:
             if path == "/health":
                 self._require_ready()
                 progress = self._worker.compiler.progress
-                return _json_response({"status": "ok"} | ({"compiling": progress} if progress else {}))
+                return _json_response(
+                    {"status": "ok"} | ({"compiling": progress} if progress else {})
+                )
             if path == "/metrics":
-                return Response(generate_latest(self._worker.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+                return Response(
+                    generate_latest(self._worker.metrics.registry), media_type=CONTENT_TYPE_LATEST
+                )
             if path == "/v1/models":
                 return _json_response({"object": "list", "data": [self._card]})
             if path == f"/v1/models/{self._model}":
@@ -127,13 +145,21 @@ class App:
 
     def _work(self, body: ChatBody | TextBody) -> Work:
         if body.model not in (None, self._model):
-            raise ApiError(404, f"the model here is {self._model!r}", "model_not_found", param="model")
+            raise ApiError(
+                404, f"the model here is {self._model!r}", "model_not_found", param="model"
+            )
         count = body.n * (len(body.prompt) if isinstance(body, TextBody) else 1)
         if count > (most := min(MOST_ANSWERS, self._places.total)):
-            raise ApiError(400, f"a request may ask for {most} answers, and this one asks for {count}", param="n")
+            raise ApiError(
+                400,
+                f"a request may ask for {most} answers, and this one asks for {count}",
+                param="n",
+            )
         return self._translator.work(body)
 
-    async def _choices(self, work: Work, writer: Writer, pacer: Pacer, places: Share) -> AsyncGenerator[Json]:
+    async def _choices(
+        self, work: Work, writer: Writer, pacer: Pacer, places: Share
+    ) -> AsyncGenerator[Json]:
         """Yields each choice whole, or for a stream each chunk of each."""
         body = work.body
         has_logprobs = work.top_logprobs is not None
@@ -142,13 +168,20 @@ class App:
             if not work.generates:
                 places.resize(1)
             for index in range(len(work.tasks)):
-                await pacer.run(writer.echo, index, [] if scores is None else scores[index // body.n])
+                await pacer.run(
+                    writer.echo, index, [] if scores is None else scores[index // body.n]
+                )
                 if not work.generates and (choice := await pacer.run(writer.choice, index, None)):
                     yield choice
         if work.generates:
-            watches_tokens = has_logprobs or body.return_token_ids or body.stream_options.continuous_usage_stats
+            watches_tokens = (
+                has_logprobs or body.return_token_ids or body.stream_options.continuous_usage_stats
+            )
             answers = self._worker.answers(
-                work.tasks, streams=body.stream, watches_tokens=watches_tokens, when_answered=places.shrink
+                work.tasks,
+                streams=body.stream,
+                watches_tokens=watches_tokens,
+                when_answered=places.shrink,
             )
             async with contextlib.aclosing(answers):
                 async for index, progress in answers:
@@ -161,7 +194,9 @@ class App:
         context = contextvars.copy_context()
         context.run(ABANDONED.set, abandoned)
         try:
-            return await asyncio.wrap_future(self._threads.submit(context.run, function, *arguments))
+            return await asyncio.wrap_future(
+                self._threads.submit(context.run, function, *arguments)
+            )
         finally:
             abandoned.set()
 
@@ -184,7 +219,9 @@ class App:
 
     def _require_ready(self) -> None:
         if not self._worker.ready.is_set():
-            raise ApiError(503, f"the server is still compiling: {self._worker.compiler.progress}", "starting")
+            raise ApiError(
+                503, f"the server is still compiling: {self._worker.compiler.progress}", "starting"
+            )
 
 
 async def _stream(choices: AsyncGenerator[Json], writer: Writer, sender: Sender) -> int:
@@ -207,7 +244,8 @@ async def _stream(choices: AsyncGenerator[Json], writer: Writer, sender: Sender)
 
 async def _while_connected(request: Request, sending: Coroutine[None, None, int]) -> int:
     """Runs `sending`, and cancels it if the client leaves. After the body, all that can be received is a disconnect."""
-    sender, listener = asyncio.ensure_future(sending), asyncio.ensure_future(request.receive())
+    sender = asyncio.ensure_future(sending)
+    listener = asyncio.ensure_future(request.receive())
     try:
         await asyncio.wait([sender, listener], return_when=asyncio.FIRST_COMPLETED)
         return sender.result() if sender.done() else _CLIENT_LEFT

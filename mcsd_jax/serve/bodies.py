@@ -19,7 +19,15 @@ _MOST_CONSTRAINT_CHARACTERS = 64 << 10
 _MOST_TOOLS_CHARACTERS = 256 << 10
 
 # These change no token of the answer.
-_IGNORED = {"user", "metadata", "store", "service_tier", "safety_identifier", "prediction", "include_obfuscation"}
+_IGNORED = {
+    "user",
+    "metadata",
+    "store",
+    "service_tier",
+    "safety_identifier",
+    "prediction",
+    "include_obfuscation",
+}
 _IGNORED |= {"prompt_cache_options", "prompt_cache_retention", "cache_control"}
 
 
@@ -37,7 +45,11 @@ def _as_list(value: object) -> object:
 
 
 def _as_prompts(value: object) -> object:
-    return [value] if isinstance(value, list) and value and isinstance(value[0], int) else _as_list(value)
+    return (
+        [value]
+        if isinstance(value, list) and value and isinstance(value[0], int)
+        else _as_list(value)
+    )
 
 
 Schema = Annotated[dict[str, Any], _within(_MOST_CONSTRAINT_CHARACTERS)]
@@ -46,9 +58,17 @@ Count = Annotated[int, Field(ge=0, lt=2**31)]
 Limit = Annotated[int, Field(ge=1)]
 TopCount = Annotated[int, Field(ge=0, le=MOST_TOP_LOGPROBS)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
-Biases = dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]]
-Stops = Annotated[list[Annotated[str, Field(max_length=256)]], Field(max_length=16), BeforeValidator(_as_list)]
-Prompts = Annotated[list[str | list[int]], Field(min_length=1, max_length=MOST_ANSWERS), BeforeValidator(_as_prompts)]
+Biases = dict[
+    Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]
+]
+Stops = Annotated[
+    list[Annotated[str, Field(max_length=256)]], Field(max_length=16), BeforeValidator(_as_list)
+]
+Prompts = Annotated[
+    list[str | list[int]],
+    Field(min_length=1, max_length=MOST_ANSWERS),
+    BeforeValidator(_as_prompts),
+]
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,64}$")]
 Effort = Annotated[str, Field(max_length=16)]
 TemplateVariables = Annotated[dict[str, bool | int | str], _within(4096)]
@@ -64,7 +84,11 @@ class Strict(pydantic.BaseModel):
     def _without_idle_fields(cls, given: object) -> object:
         if not isinstance(given, dict):
             return given
-        return {name: value for name, value in given.items() if value is not None and name not in _IGNORED}
+        return {
+            name: value
+            for name, value in given.items()
+            if value is not None and name not in _IGNORED
+        }
 
 
 class StreamOptions(Strict):
@@ -195,5 +219,7 @@ def validated(kind: type[AnyBody], fields: object) -> AnyBody:
     except pydantic.ValidationError as error:
         first = error.errors(include_input=False)[0]
         place = ".".join(map(str, first["loc"]))[:200]
-        cause = "this field is not supported" if first["type"] == "extra_forbidden" else first["msg"]
+        cause = (
+            "this field is not supported" if first["type"] == "extra_forbidden" else first["msg"]
+        )
         raise ApiError(400, f"{place or 'the body'}: {cause}", param=place or None) from None

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Sequence
 
 from mcsd_jax.engine.repertoire import Stage
-from mcsd_jax.kernels.kept import with_progress
+from mcsd_jax.kernels.cached_jit import with_progress
 from mcsd_jax.serve.errors import log_fault
 from mcsd_jax.system.notes import say
 

@@ -54,7 +54,9 @@ class Connection(H11Protocol):
         super().shutdown()
 
     def _await_reading(self) -> None:
-        seconds = SILENCE_SECONDS if self._shutdown_seconds_left is None else self._shutdown_seconds_left
+        seconds = (
+            SILENCE_SECONDS if self._shutdown_seconds_left is None else self._shutdown_seconds_left
+        )
         self._reading_timer = self.loop.call_later(seconds, self.transport.abort)
 
     def _await_headers(self) -> None:

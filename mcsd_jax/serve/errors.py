@@ -12,10 +12,14 @@ NOTHING_IS_STORED = "this server stores nothing, so send the whole conversation 
 class ApiError(Exception):
     """A request has failed with this HTTP status. The message goes to its client, and nowhere else."""
 
-    def __init__(self, status: int, message: str, code: str | None = None, *, param: str | None = None) -> None:
+    def __init__(
+        self, status: int, message: str, code: str | None = None, *, param: str | None = None
+    ) -> None:
         super().__init__(message)
         kind = "server_error" if status >= 500 else "invalid_request_error"
-        self.status, self.message, self.code = status, message, code
+        self.status = status
+        self.message = message
+        self.code = code
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 

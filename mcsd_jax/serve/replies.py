@@ -60,9 +60,16 @@ class Writer:
     """Writes the reply to one request. A whole reply is written as if it were one chunk for each choice."""
 
     def __init__(self, work: Work, model: str, spelling: Spelling) -> None:
-        self._work, self._body, self._spelling = work, work.body, spelling
-        self._is_chat, self._choices = isinstance(work.body, ChatBody), [_Choice() for _ in work.tasks]
-        kind = "text_completion" if not self._is_chat else "chat.completion" + ".chunk" * work.body.stream
+        self._work = work
+        self._body = work.body
+        self._spelling = spelling
+        self._is_chat = isinstance(work.body, ChatBody)
+        self._choices = [_Choice() for _ in work.tasks]
+        kind = (
+            "text_completion"
+            if not self._is_chat
+            else "chat.completion" + ".chunk" * work.body.stream
+        )
         id = f"{'chatcmpl' if self._is_chat else 'cmpl'}-{secrets.token_hex(12)}"
         self._head = {"id": id, "object": kind, "created": int(time.time()), "model": model}
 
@@ -76,7 +83,9 @@ class Writer:
 
     def last_events(self) -> Sequence[Json | str]:
         """Returns the events that end a stream whose choices have all ended."""
-        usage = [self._reply([], with_usage=True)] if self._body.stream_options.include_usage else []
+        usage = (
+            [self._reply([], with_usage=True)] if self._body.stream_options.include_usage else []
+        )
         return [*usage, "[DONE]"]
 
     def failure_events(self, failure: ApiError) -> list[Json]:
@@ -95,24 +104,33 @@ class Writer:
             choice.cursor = _Cursor(len(task.prompt))
         else:
             choice.echo = b"".join(spellings).decode(errors="replace")
-            choice.echoed_offsets = [choice.cursor.offset(spelt) for spelt in spellings[: len(scored)]]
+            choice.echoed_offsets = [
+                choice.cursor.offset(spelt) for spelt in spellings[: len(scored)]
+            ]
 
     def choice(self, index: int, progress: Progress | None) -> Json | None:
         """Returns what is new in a choice, or None if nothing is. With no `progress`, it is only the echo."""
-        choice, text, reply, reason = self._choices[index], "", Reply(), None
+        choice = self._choices[index]
+        text = ""
+        reply = Reply()
+        reason = None
         tokens: list[Token] = []
         if progress is None:
             reason = "length"
         else:
             update, tokens = progress
-            text, reply = update.text, update.reply
+            text = update.text
+            reply = update.reply
             choice.tokens += len(tokens)
             if (answer := update.answer) is not None:
                 reason = _reason(answer, self._work.tasks[index])
                 choice.cached_tokens = answer.cached_tokens
                 if not self._body.stream:
-                    text, reply = answer.text, Reply(answer.thinking, answer.content, answer.tool_calls)
-        if choice.has_begun and not (reason or tokens or (reply != Reply() if self._is_chat else text)):
+                    text = answer.text
+                    reply = Reply(answer.thinking, answer.content, answer.tool_calls)
+        if choice.has_begun and not (
+            reason or tokens or (reply != Reply() if self._is_chat else text)
+        ):
             return None
         written: Json = {"index": index, "finish_reason": reason, "logprobs": None}
         if self._is_chat:
@@ -120,11 +138,18 @@ class Writer:
         else:
             written["text"] = choice.echo + text
         if self._work.top_logprobs is not None:
-            _check_no_nan([*choice.echoed, *tokens])  # The lists are written only after the status has been sent.
-            written["logprobs"] = self._chat_logprobs(tokens) if self._is_chat else self._text_logprobs(choice, tokens)
+            # The lists are written only after the status has been sent.
+            _check_no_nan([*choice.echoed, *tokens])
+            written["logprobs"] = (
+                self._chat_logprobs(tokens)
+                if self._is_chat
+                else self._text_logprobs(choice, tokens)
+            )
         if self._body.return_token_ids:
             written["token_ids"] = [token.id for token in tokens]
-            written |= {} if choice.has_begun else {"prompt_token_ids": self._work.tasks[index].tokens}
+            written |= (
+                {} if choice.has_begun else {"prompt_token_ids": self._work.tasks[index].tokens}
+            )
         choice.has_begun = True
         choice.echo = ""
         choice.echoed = []
@@ -140,9 +165,16 @@ class Writer:
         if reply.thinking:
             message |= {"reasoning": reply.thinking, "reasoning_content": reply.thinking}
         for call in reply.tool_calls:
-            function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
+            function = {
+                "name": call.name,
+                "arguments": json.dumps(call.arguments, ensure_ascii=False),
+            }
             # Mistral's templates take only ids of nine letters and digits.
-            written: Json = {"id": secrets.token_hex(5)[:9], "type": "function", "function": function}
+            written: Json = {
+                "id": secrets.token_hex(5)[:9],
+                "type": "function",
+                "function": function,
+            }
             message.setdefault("tool_calls", []).append(
                 written | ({"index": choice.calls} if self._body.stream else {})
             )
@@ -151,7 +183,11 @@ class Writer:
 
     def _chat_logprobs(self, tokens: list[Token]) -> Json:
         def entry(id: int, logprob: float | None) -> Json:
-            return {"token": self._name(id), "logprob": _finite(logprob), "bytes": list(self._spelling.of(id, False))}
+            return {
+                "token": self._name(id),
+                "logprob": _finite(logprob),
+                "bytes": list(self._spelling.of(id, False)),
+            }
 
         def with_top(token: Token) -> Json:
             top = [entry(id, logprob) for id, logprob in (token.top or {}).items()]
@@ -165,12 +201,15 @@ class Writer:
                 return None
             named: Json = {}
             for id, logprob in [*(token.top or {}).items(), (token.id, token.logprob)]:
-                named.setdefault(self._name(id), _finite(logprob))  # Of tokens that read alike, the likeliest counts.
+                # Of tokens that read alike, the likeliest counts.
+                named.setdefault(self._name(id), _finite(logprob))
             return named
 
         tokens = choice.echoed + new
         skips_special = self._work.tasks[0].settings.skip_special_tokens
-        offsets = [choice.cursor.offset(self._spelling.of(token.id, skips_special)) for token in new]
+        offsets = [
+            choice.cursor.offset(self._spelling.of(token.id, skips_special)) for token in new
+        ]
         return {
             "tokens": LazyList(lambda token: self._name(token.id), tokens),
             "token_logprobs": LazyList(lambda token: _finite(token.logprob), tokens),
@@ -186,7 +225,11 @@ class Writer:
         offsets = []
         for token in tokens:
             spelt = self._spelling.of(token.id, False)
-            in_text = (form for form in (spelt, spelt.removeprefix(b" ")) if text.startswith(form, position))
+            in_text = (
+                form
+                for form in (spelt, spelt.removeprefix(b" "))
+                if text.startswith(form, position)
+            )
             # Failing those, it is a special token that takes no room, or the tokenizer has normalised its text.
             size = len(next(in_text, self._spelling.of(token.id, True)))
             offsets.append(cursor.offset(text[position : position + size]))
@@ -201,14 +244,17 @@ class Writer:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelt)
 
     def _usage(self) -> Json:
-        firsts = slice(None, None, self._body.n)  # A prompt counts once, however many answers it gets.
+        # A prompt counts once, however many answers it gets.
+        firsts = slice(None, None, self._body.n)
         prompt = sum(len(task.tokens) for task in self._work.tasks[firsts])
         completion = sum(choice.tokens for choice in self._choices)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": sum(choice.cached_tokens for choice in self._choices[firsts])},
+            "prompt_tokens_details": {
+                "cached_tokens": sum(choice.cached_tokens for choice in self._choices[firsts])
+            },
         }
 
 
@@ -217,9 +263,18 @@ def _reason(answer: Answer, task: Task) -> str:
         return "tool_calls" if answer.tool_calls and reason == "stop" else reason
     name = answer.finish_reason.name.lower()
     if answer.finish_reason is not FinishReason.NONFINITE:
-        raise ApiError(422, "the constraint's parser ran into its limits, so the answer could not go on", name)
-    if task.settings.grammar is not None and "-inf" in task.settings.reported.get("logit_bias", {}).values():
-        raise ApiError(422, "the checkpoint suppresses every token that the constraint allows", "no_legal_token")
+        raise ApiError(
+            422, "the constraint's parser ran into its limits, so the answer could not go on", name
+        )
+    if (
+        task.settings.grammar is not None
+        and "-inf" in task.settings.reported.get("logit_bias", {}).values()
+    ):
+        raise ApiError(
+            422,
+            "the checkpoint suppresses every token that the constraint allows",
+            "no_legal_token",
+        )
     raise ApiError(500, f"the answer could not go on, for the reason {name!r}", name)
 
 

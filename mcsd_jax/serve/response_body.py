@@ -24,7 +24,13 @@ from mcsd_jax.serve.response_input import Items, as_messages, qualified_name
 from mcsd_jax.text.messages import paragraphs
 from mcsd_jax.text.notations import to_json
 
-_NEED_STORAGE = ("previous_response_id", "conversation", "prompt", "background", "context_management")
+_NEED_STORAGE = (
+    "previous_response_id",
+    "conversation",
+    "prompt",
+    "background",
+    "context_management",
+)
 _LOGPROBS = "message.output_text.logprobs"
 
 
@@ -68,8 +74,11 @@ class SchemaFormat(JsonSchema):
 
 
 class Text(Strict):
-    format: Annotated[PlainFormat | SchemaFormat, Field(discriminator="type")] = PlainFormat(type="text")
-    verbosity: Literal["low", "medium", "high"] | None = None  # Only OpenAI's own models read this hint.
+    format: Annotated[PlainFormat | SchemaFormat, Field(discriminator="type")] = PlainFormat(
+        type="text"
+    )
+    # Only OpenAI's own models read this hint.
+    verbosity: Literal["low", "medium", "high"] | None = None
 
 
 class Reasoning(Strict):
@@ -84,9 +93,17 @@ def _without_offline_search(tools: object) -> object:
     """Drops a web search that may not reach the web. Codex offers one by default, and here it could find nothing."""
 
     def is_offline_search(tool: object) -> bool:
-        return isinstance(tool, dict) and tool.get("type") == "web_search" and tool.get("external_web_access") is False
+        return (
+            isinstance(tool, dict)
+            and tool.get("type") == "web_search"
+            and tool.get("external_web_access") is False
+        )
 
-    return [tool for tool in tools if not is_offline_search(tool)] if isinstance(tools, list) else tools
+    return (
+        [tool for tool in tools if not is_offline_search(tool)]
+        if isinstance(tools, list)
+        else tools
+    )
 
 
 def _choice_kind(choice: object) -> str:
@@ -94,7 +111,9 @@ def _choice_kind(choice: object) -> str:
 
 
 AnyTool = Annotated[FunctionTool | Namespace, Field(discriminator="type")]
-Tools = Annotated[list[AnyTool], Field(max_length=MOST_TOOLS), BeforeValidator(_without_offline_search)]
+Tools = Annotated[
+    list[AnyTool], Field(max_length=MOST_TOOLS), BeforeValidator(_without_offline_search)
+]
 ToolChoice = Annotated[
     Annotated[Literal["auto", "none", "required"], pydantic.Tag("mode")]
     | Annotated[NamedFunction, pydantic.Tag("function")]
@@ -134,12 +153,16 @@ class ResponseBody(CommonBody):
         """Returns the chat completion with the same answer. Making it also applies the limits of chat completions."""
         if self.top_logprobs or _LOGPROBS in self.include:
             name = "top_logprobs" if self.top_logprobs else "include"
-            raise ApiError(400, f"{name}: for log-probabilities, use /v1/chat/completions", param=name)
+            raise ApiError(
+                400, f"{name}: for log-probabilities, use /v1/chat/completions", param=name
+            )
         shared = {name: getattr(self, name) for name in CommonBody.model_fields}
         translated = {
             "messages": as_messages(self._system_text(), self.input),
             "max_completion_tokens": self.max_output_tokens,
-            "tools": [{"type": "function", "function": function} for function in self._offered_functions()],
+            "tools": [
+                {"type": "function", "function": function} for function in self._offered_functions()
+            ],
             "tool_choice": self._chat_tool_choice(),
             "parallel_tool_calls": self.parallel_tool_calls,
             "response_format": self._chat_response_format(),
@@ -179,12 +202,22 @@ class ResponseBody(CommonBody):
 
     def _chat_tool_choice(self) -> object:
         if isinstance(self.tool_choice, NamedFunction):
-            return {"type": "function", "function": Function.model_construct(name=self.tool_choice.name)}
-        return self.tool_choice.mode if isinstance(self.tool_choice, AllowedTools) else self.tool_choice
+            return {
+                "type": "function",
+                "function": Function.model_construct(name=self.tool_choice.name),
+            }
+        return (
+            self.tool_choice.mode
+            if isinstance(self.tool_choice, AllowedTools)
+            else self.tool_choice
+        )
 
     def _chat_response_format(self) -> object:
         format = self.text.format
-        return {"type": format.type, "json_schema": format if isinstance(format, SchemaFormat) else None}
+        return {
+            "type": format.type,
+            "json_schema": format if isinstance(format, SchemaFormat) else None,
+        }
 
 
 def _functions(tool: FunctionTool | Namespace) -> Iterator[Function]:
@@ -193,5 +226,9 @@ def _functions(tool: FunctionTool | Namespace) -> Iterator[Function]:
         yield tool
         return
     for index, function in enumerate(tool.tools):
-        description = function.description if index else paragraphs(tool.description, function.description)
-        yield function.model_copy(update={"name": qualified_name(tool.name, function.name), "description": description})
+        description = (
+            function.description if index else paragraphs(tool.description, function.description)
+        )
+        yield function.model_copy(
+            update={"name": qualified_name(tool.name, function.name), "description": description}
+        )

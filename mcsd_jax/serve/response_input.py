@@ -51,7 +51,11 @@ def _with_type(item: object) -> object:
         return item
     kind = item.get("type") or ("item_reference" if item.keys() - {"type"} == {"id"} else "message")
     if kind in ("item_reference", "compaction"):
-        raise ApiError(400, f"input: an item of the type {kind} is not supported: {NOTHING_IS_STORED}", param="input")
+        raise ApiError(
+            400,
+            f"input: an item of the type {kind} is not supported: {NOTHING_IS_STORED}",
+            param="input",
+        )
     return item | {"type": kind}
 
 
@@ -60,7 +64,9 @@ def _as_items(given: object) -> object:
 
 
 Item = Annotated[
-    MessageItem | ReasoningItem | CallItem | ResultItem, Field(discriminator="type"), BeforeValidator(_with_type)
+    MessageItem | ReasoningItem | CallItem | ResultItem,
+    Field(discriminator="type"),
+    BeforeValidator(_with_type),
 ]
 Items = Annotated[list[Item], Field(max_length=MOST_MESSAGES), BeforeValidator(_as_items)]
 
@@ -88,7 +94,9 @@ def as_messages(instructions: str | None, items: Sequence[Item]) -> list[Message
                 _add_call(messages, item)
                 call_ids.add(item.call_id)
             case ResultItem() if item.call_id in call_ids:
-                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": item.output})
+                messages.append(
+                    {"role": "tool", "tool_call_id": item.call_id, "content": item.output}
+                )
             case ResultItem():
                 cause = f"no function_call with the call_id {item.call_id!r:.80} comes before its output"
                 raise ApiError(400, f"input: {cause}; {NOTHING_IS_STORED}", param="input")
@@ -99,7 +107,9 @@ def as_messages(instructions: str | None, items: Sequence[Item]) -> list[Message
 
 def _add_text(messages: list[Message], field: str, text: str) -> None:
     """Adds content or reasoning to the last answer. If that has its content and awaits no result, a new one begins."""
-    if not _ends_with_answer(messages) or ("content" in messages[-1] and "tool_calls" not in messages[-1]):
+    if not _ends_with_answer(messages) or (
+        "content" in messages[-1] and "tool_calls" not in messages[-1]
+    ):
         messages.append({"role": "assistant"})
     messages[-1].setdefault(field, []).append(text)
 
@@ -107,14 +117,18 @@ def _add_text(messages: list[Message], field: str, text: str) -> None:
 def _with_joined_texts(message: Message) -> Message:
     if message["role"] != "assistant":
         return message
-    return message | {field: paragraphs(*message[field]) for field in ("content", "reasoning") if field in message}
+    return message | {
+        field: paragraphs(*message[field]) for field in ("content", "reasoning") if field in message
+    }
 
 
 def _add_call(messages: list[Message], item: CallItem) -> None:
     if not _ends_with_answer(messages):
         messages.append({"role": "assistant"})
     function = {"name": qualified_name(item.namespace, item.name), "arguments": item.arguments}
-    messages[-1].setdefault("tool_calls", []).append({"id": item.call_id, "type": "function", "function": function})
+    messages[-1].setdefault("tool_calls", []).append(
+        {"id": item.call_id, "type": "function", "function": function}
+    )
 
 
 def _ends_with_answer(messages: Sequence[Message]) -> bool:

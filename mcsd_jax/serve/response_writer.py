@@ -17,7 +17,15 @@ from mcsd_jax.serve.translator import Work
 from mcsd_jax.serve.worker import Progress
 from mcsd_jax.text.transcript import Spelling
 
-_ECHOED = {"instructions", "max_output_tokens", "parallel_tool_calls", "temperature", "text", "tool_choice", "tools"}
+_ECHOED = {
+    "instructions",
+    "max_output_tokens",
+    "parallel_tool_calls",
+    "temperature",
+    "text",
+    "tool_choice",
+    "tools",
+}
 _ECHOED |= {"top_p", "truncation", "prompt_cache_key"}
 
 
@@ -37,7 +45,10 @@ class _TextKind:
 
 _REASONING = _TextKind("rs", {"type": "reasoning", "summary": []}, {"type": "reasoning_text"}, {})
 _MESSAGE = _TextKind(
-    "msg", {"type": "message", "role": "assistant"}, {"type": "output_text", "annotations": []}, {"logprobs": []}
+    "msg",
+    {"type": "message", "role": "assistant"},
+    {"type": "output_text", "annotations": []},
+    {"logprobs": []},
 )
 
 
@@ -103,7 +114,10 @@ class ResponseWriter(Writer):
     def failure_events(self, failure: ApiError) -> list[Json]:
         self._close_text("incomplete")
         self._status = "failed"
-        error = {"code": "server_error" if failure.status >= 500 else "invalid_prompt", "message": failure.message}
+        error = {
+            "code": "server_error" if failure.status >= 500 else "invalid_prompt",
+            "message": failure.message,
+        }
         self._emit("failed", response=self._response() | {"error": error})
         return self._take_events()
 
@@ -120,7 +134,9 @@ class ResponseWriter(Writer):
         self._status = "incomplete" if finish_reason == "length" else "completed"
         self._close_text(self._status)
         # Agents take a message or a call as the end of a turn, so an empty answer is an empty message.
-        if self._status == "completed" and all(item["type"] == "reasoning" for item in self._output):
+        if self._status == "completed" and all(
+            item["type"] == "reasoning" for item in self._output
+        ):
             self._open_text(_MESSAGE)
             self._close_text("completed")
 
@@ -131,7 +147,11 @@ class ResponseWriter(Writer):
 
     def _open_text(self, kind: _TextKind) -> _OpenText:
         self._close_text("completed")
-        place = {"item_id": _new_id(kind.id_prefix), "output_index": len(self._output), "content_index": 0}
+        place = {
+            "item_id": _new_id(kind.id_prefix),
+            "output_index": len(self._output),
+            "content_index": 0,
+        }
         text = self._open = _OpenText(kind, place)
         self._begin_item(text.item("in_progress", []))
         self._emit("content_part.added", **place, part=text.part())
@@ -166,7 +186,9 @@ class ResponseWriter(Writer):
         self._output.append(item)
 
     def _emit(self, name: str, /, **fields: object) -> None:
-        self._unsent.append({"type": f"response.{name}", "sequence_number": next(self._sequence_numbers), **fields})
+        self._unsent.append(
+            {"type": f"response.{name}", "sequence_number": next(self._sequence_numbers), **fields}
+        )
 
     def _take_events(self) -> list[Json]:
         events = self._unsent
@@ -178,8 +200,12 @@ class ResponseWriter(Writer):
             "status": self._status,
             "output": list(self._output),
             "error": None,
-            "incomplete_details": {"reason": "max_output_tokens"} if self._status == "incomplete" else None,
-            "usage": self._response_usage() if self._status in ("completed", "incomplete") else None,
+            "incomplete_details": {"reason": "max_output_tokens"}
+            if self._status == "incomplete"
+            else None,
+            "usage": self._response_usage()
+            if self._status in ("completed", "incomplete")
+            else None,
         }
 
     def _response_usage(self) -> Json:

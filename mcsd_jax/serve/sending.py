@@ -83,7 +83,9 @@ class Sender:
             self._headers = [*self._headers, (b"content-length", b"%d" % len(rest))]
         await self._write(rest, is_last=True)
 
-    async def events(self, events: Sequence[Mapping[str, object] | str], *, is_last: bool = False) -> None:
+    async def events(
+        self, events: Sequence[Mapping[str, object] | str], *, is_last: bool = False
+    ) -> None:
         """Sends server-sent events. A string is sent as it is, and an object that has a `type` is named after that."""
         async with self._event_lock:
             rest = await self._write_all_but_rest(_encoded_events(events))
@@ -113,9 +115,13 @@ class Sender:
     async def _write(self, text: str, *, is_last: bool = False) -> None:
         if not self.has_begun:
             self.has_begun = True
-            await self._send({"type": "http.response.start", "status": 200, "headers": self._headers})
+            await self._send(
+                {"type": "http.response.start", "status": 200, "headers": self._headers}
+            )
         self._has_written = True
-        await self._send({"type": "http.response.body", "body": text.encode(), "more_body": not is_last})
+        await self._send(
+            {"type": "http.response.body", "body": text.encode(), "more_body": not is_last}
+        )
 
 
 def _next_texts(texts: Iterator[str]) -> str:

@@ -51,14 +51,22 @@ class Server:
         longest = pipe.planner.target.context_length
         self.context = min(_USUAL_CONTEXT, longest) if context is None else context
         if self.context > longest:
-            raise InputError(f"--context is {context}, and the model's context holds {longest} tokens")
+            raise InputError(
+                f"--context is {context}, and the model's context holds {longest} tokens"
+            )
         self._listener = listener
         translator = Translator(pipe.resolver, self.context, chat_template_kwargs)
         self.worker = Worker(pipe, self.context, slots, settings, trust_clients=trust_clients)
         app = App(self.worker, translator, model=model, queue=queue, api_key=api_key)
         # There is no access log, since a client may put anything in a path.
         config = uvicorn.Config(
-            app, http=Connection, loop="asyncio", lifespan="off", ws="none", access_log=False, log_level="error"
+            app,
+            http=Connection,
+            loop="asyncio",
+            lifespan="off",
+            ws="none",
+            access_log=False,
+            log_level="error",
         )
         self._http = uvicorn.Server(config)
 
@@ -71,7 +79,9 @@ class Server:
         """Compiles its first programs, while `/health` says 503, and then serves until `stop`."""
         # A step gives up Python's lock dozens of times, and beside a busy thread it waits this long to get it back.
         sys.setswitchinterval(_SWITCH_SECONDS)
-        thread = threading.Thread(target=self._http.run, args=([self._listener],), name="http", daemon=True)
+        thread = threading.Thread(
+            target=self._http.run, args=([self._listener],), name="http", daemon=True
+        )
         thread.start()
         try:
             self.worker.warm_up()
@@ -79,7 +89,8 @@ class Server:
             self.worker.run(thread.is_alive)
         finally:
             self._http.should_exit = self._http.force_exit = True
-            thread.join(timeout=1)  # After an interruption, answers that are under way are not awaited.
+            # After an interruption, answers that are under way are not awaited.
+            thread.join(timeout=1)
             self.worker.compiler.stop()
 
     def stop(self) -> None:

@@ -13,9 +13,17 @@ from mcsd_jax.system.errors import InputError, PromptTooLongError
 from mcsd_jax.text.chat import Chat
 from mcsd_jax.text.template import template_of
 
-_SAME_IN_REQUEST = {"temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"}
+_SAME_IN_REQUEST = {
+    "temperature",
+    "top_p",
+    "min_p",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+}
 _SAME_IN_REQUEST |= {"skip_special_tokens", "regex", "grammar", "choices", "prompt_cache_key"}
-_CHARACTERS_PER_TOKEN = 32  # A text longer than this many times the context is refused before it is tokenised.
+# A text longer than this many times the context is refused before it is tokenised.
+_CHARACTERS_PER_TOKEN = 32
 _MOST_LOGPROBS = 1 << 20
 
 
@@ -43,22 +51,39 @@ class Translator:
         chat_template_kwargs: the template's variables, for each chat that does not set them itself.
     """
 
-    def __init__(self, resolver: Resolver, context: int, chat_template_kwargs: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self,
+        resolver: Resolver,
+        context: int,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> None:
         self.resolver = resolver
         self.context = context
         self._template = template_of(resolver.tokenizer)
         # `apply_chat_template` takes its own options, a template among them, in one list with a template's variables.
         options = inspect.signature(resolver.tokenizer.apply_chat_template).parameters
-        self._reserved = {*options, "self", "messages", "conversations", "raise_exception", "strftime_now"}
-        defaults = Chat(resolver.tokenizer, template_kwargs=chat_template_kwargs)  # This checks them as for any chat.
+        self._reserved = {
+            *options,
+            "self",
+            "messages",
+            "conversations",
+            "raise_exception",
+            "strftime_now",
+        }
+        # This checks them as for any chat.
+        defaults = Chat(resolver.tokenizer, template_kwargs=chat_template_kwargs)
         self._default_variables = self._allowed_variables(defaults.template_kwargs or {})
 
     def work(self, body: ChatBody | TextBody) -> Work:
         work = self._chat(body) if isinstance(body, ChatBody) else self._text(body)
         if work.top_logprobs is not None and len(work.tasks) > 1:
-            tokens = sum(task.settings.max_new_tokens + len(task.tokens) * work.echoes for task in work.tasks)
+            tokens = sum(
+                task.settings.max_new_tokens + len(task.tokens) * work.echoes for task in work.tasks
+            )
             if tokens * (work.top_logprobs + 1) > _MOST_LOGPROBS:
-                raise InputError(f"several answers may have {_MOST_LOGPROBS} log-probabilities in all; ask for fewer")
+                raise InputError(
+                    f"several answers may have {_MOST_LOGPROBS} log-probabilities in all; ask for fewer"
+                )
         return work
 
     def _text(self, body: TextBody) -> Work:
@@ -77,7 +102,9 @@ class Translator:
             "continue_final_message": body.continue_final_message,
             "schema": _schema(body),
             "tools": [tool.model_dump(exclude_unset=True) for tool in body.tools] or None,
-            "tool_choice": body.tool_choice if isinstance(body.tool_choice, str) else body.tool_choice.model_dump(),
+            "tool_choice": body.tool_choice
+            if isinstance(body.tool_choice, str)
+            else body.tool_choice.model_dump(),
             "parallel_tool_calls": body.parallel_tool_calls,
         }
         messages = [message.model_dump(exclude_none=True) for message in body.messages]
@@ -85,7 +112,9 @@ class Translator:
         tasks = self._tasks(body, [messages], limit, settings)
         return Work(body, tasks, body.top_logprobs if body.logprobs else None)
 
-    def _tasks(self, body: Body, prompts: Sequence[Prompt], limit: int, given: Mapping[str, Any]) -> list[Task]:
+    def _tasks(
+        self, body: Body, prompts: Sequence[Prompt], limit: int, given: Mapping[str, Any]
+    ) -> list[Task]:
         """Returns `n` tasks for each prompt. They share their settings, so a constraint is compiled only once."""
         if any(len(str(prompt)) > _CHARACTERS_PER_TOKEN * self.context for prompt in prompts):
             raise PromptTooLongError(
@@ -115,14 +144,20 @@ class Translator:
         usual = () if body.ignore_eos else self.resolver.usual_ends(request)
         ids = list(dict.fromkeys([*usual, *body.stop_token_ids]))
         if len(ids) > max(MOST_END_TOKENS, len(usual)):
-            raise InputError(f"stop_token_ids and the model's own end tokens may be {MOST_END_TOKENS} in all")
+            raise InputError(
+                f"stop_token_ids and the model's own end tokens may be {MOST_END_TOKENS} in all"
+            )
         return ids
 
     def _template_variables(self, body: ChatBody) -> dict[str, Any]:
         """Returns those of the request's variables that the template reads. The others could change nothing."""
         variables = self._allowed_variables(body.chat_template_kwargs)
         if (effort := body.reasoning_effort) is not None:
-            variables = {"enable_thinking": effort != "none", **variables, "reasoning_effort": effort}
+            variables = {
+                "enable_thinking": effort != "none",
+                **variables,
+                "reasoning_effort": effort,
+            }
         variables = self._default_variables | variables
         return {name: value for name, value in variables.items() if name in self._template.words}
 

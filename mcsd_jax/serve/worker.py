@@ -31,8 +31,10 @@ from mcsd_jax.system.timing import Stopwatch
 _IDLE_SECONDS = 0.1  # An idle worker looks this often whether it should end.
 # Compiling takes cores from the answers. So unless a request needs it, it begins once the server has been idle for
 # the first of these times, or has been up for the second.
-_QUIET_SECONDS, _PATIENCE_SECONDS = 1.0, 30.0
-_STAGES_FOR_CONSTRAINTS, _STAGES_FOR_SCORING = 2, 3
+_QUIET_SECONDS = 1.0
+_PATIENCE_SECONDS = 30.0
+_STAGES_FOR_CONSTRAINTS = 2
+_STAGES_FOR_SCORING = 3
 
 
 class Token(NamedTuple):
@@ -103,13 +105,25 @@ class Worker:
     """
 
     def __init__(
-        self, pipe: Models, context: int, slots: int | None, settings: dict[str, Any], *, trust_clients: bool
+        self,
+        pipe: Models,
+        context: int,
+        slots: int | None,
+        settings: dict[str, Any],
+        *,
+        trust_clients: bool,
     ) -> None:
         target = pipe.planner.target
-        capacity = capacity_ladder(context, prefill_chunk(target, platform_of(target)), target.context_length)[-1]
+        capacity = capacity_ladder(
+            context, prefill_chunk(target, platform_of(target)), target.context_length
+        )[-1]
         count = memory.slots_for(pipe.planner, slots, capacity)
         count, _ = memory.slots_and_plan(
-            pipe.planner, count, capacity, lambda each: Engine(pipe, slots=each, **settings).plan, may_shrink=not slots
+            pipe.planner,
+            count,
+            capacity,
+            lambda each: Engine(pipe, slots=each, **settings).plan,
+            may_shrink=not slots,
         )
         self._engine = Engine(pipe, slots=count, **settings)
         top = min(MOST_TOP_LOGPROBS, target.vocab_size)
@@ -131,11 +145,18 @@ class Worker:
         self._scoring: dict[int, tuple[_Order, int]] = {}
 
     async def answers(
-        self, tasks: Sequence[Task], *, streams: bool, watches_tokens: bool, when_answered: Callable[[], None]
+        self,
+        tasks: Sequence[Task],
+        *,
+        streams: bool,
+        watches_tokens: bool,
+        when_answered: Callable[[], None],
     ) -> AsyncGenerator[tuple[int, Progress]]:
         """Yields each task's progress with its index. Closing the generator frees the tasks' slots."""
         held = collections.deque(range(len(tasks)))
-        order = _Order(tasks, held, streams=streams, watches_tokens=watches_tokens, when_answered=when_answered)
+        order = _Order(
+            tasks, held, streams=streams, watches_tokens=watches_tokens, when_answered=when_answered
+        )
         left = len(tasks)
         with self._submitted(order):
             while left:
@@ -166,7 +187,9 @@ class Worker:
             if since_work.seconds() > _QUIET_SECONDS or since_start.seconds() > _PATIENCE_SECONDS:
                 self.compiler.start()
             with contextlib.suppress(queue.Empty):
-                self._inbox.get(block=not self._engine.busy and not self._scoring, timeout=_IDLE_SECONDS)()
+                self._inbox.get(
+                    block=not self._engine.busy and not self._scoring, timeout=_IDLE_SECONDS
+                )()
             for _ in range(self._inbox.qsize()):
                 self._inbox.get()()
             self._start_what_is_compiled()
@@ -174,7 +197,8 @@ class Worker:
             for step, owners in (self._decode, self._answering), (self._score, self._scoring):
                 try:
                     step()
-                except Exception as error:  # The requests that were in this step fail, and the server goes on.
+                # The requests that were in this step fail, and the server goes on.
+                except Exception as error:
                     failure = as_api_error(error)
                     for order in {order for order, _ in owners.values()}:
                         self._fail(order, failure)
@@ -200,7 +224,9 @@ class Worker:
         self._waiting_for_programs.append(order)
         if self.compiler.done < order.stages_needed and not self.compiler.has_failed:
             self.compiler.start()
-            say(f"a request waits for step {order.stages_needed} of compiling, which is at {self.compiler.progress}")
+            say(
+                f"a request waits for step {order.stages_needed} of compiling, which is at {self.compiler.progress}"
+            )
 
     def _start_what_is_compiled(self) -> None:
         orders = self._waiting_for_programs
@@ -210,7 +236,12 @@ class Worker:
                 with self._failing_alone(order):
                     self._start_tasks(order)
             elif self.compiler.has_failed:
-                self._fail(order, ApiError(500, "the server could not compile what this request needs; see its log"))
+                self._fail(
+                    order,
+                    ApiError(
+                        500, "the server could not compile what this request needs; see its log"
+                    ),
+                )
             elif order.held:  # Otherwise it was withdrawn.
                 self._waiting_for_programs.append(order)
 
@@ -224,7 +255,13 @@ class Worker:
             owner = None if self._trusts_clients else order.owner
             if order.is_scoring:
                 id = next(self._score_ids)
-                self._scorer.add(id, task.tokens, 1, task.settings.top_logprobs, self._engine.sharing(task, owner))
+                self._scorer.add(
+                    id,
+                    task.tokens,
+                    1,
+                    task.settings.top_logprobs,
+                    self._engine.sharing(task, owner),
+                )
                 self._scoring[id] = order, index
             else:
                 id = self._engine.add_task(task, owner=owner)
@@ -241,11 +278,13 @@ class Worker:
             del owners[id]
             try:
                 cancel(id)
-            except Exception as error:  # No client waits for this task, so the fault is only logged.
+            # No client waits for this task, so the fault is only logged.
+            except Exception as error:
                 log_fault(error)
 
     def _fail(self, order: _Order, error: ApiError) -> None:
-        order.send(ApiError(error.status, error.message, error.code))  # Each gets its own, to hold its traceback.
+        # Each gets its own, to hold its traceback.
+        order.send(ApiError(error.status, error.message, error.code))
         self._withdraw(order)
 
     def _decode(self) -> None:
@@ -270,7 +309,9 @@ class Worker:
             self._start_tasks(order)
         elif not order.streams:
             return
-        answer = update.answer or (self._engine.answer_so_far(update.id) if order.watches_tokens else None)
+        answer = update.answer or (
+            self._engine.answer_so_far(update.id) if order.watches_tokens else None
+        )
         tokens = [] if answer is None else _tokens(answer, order.sent[index])
         order.sent[index] += len(tokens)
         order.send((index, Progress(update, tokens)))

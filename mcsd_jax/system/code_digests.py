@@ -57,7 +57,10 @@ def _parts(value: object) -> Iterator[object]:
     elif isinstance(value, types.FunctionType):
         yield from (value.__code__, value.__defaults__, value.__kwdefaults__, *_variables(value))
     elif isinstance(value, type):
-        yield from (value.__bases__, {name: each for name, each in vars(value).items() if name[:2] != "__"})
+        yield from (
+            value.__bases__,
+            {name: each for name, each in vars(value).items() if name[:2] != "__"},
+        )
         yield vars(value).get("__call__")
     elif not isinstance(value, types.ModuleType):
         yield from (type(value), getattr(value, "__dict__", None))

@@ -11,9 +11,13 @@ def require_writable_folder(folder: Path) -> None:
     path = folder.expanduser().absolute()
     nearest = next(each for each in (path, *path.parents) if os.path.lexists(each))
     if not nearest.is_dir():
-        raise InputError(f"cannot write in {folder}, since {nearest} is not a folder; name another place")
+        raise InputError(
+            f"cannot write in {folder}, since {nearest} is not a folder; name another place"
+        )
     if not os.access(nearest, os.W_OK | os.X_OK):
-        raise InputError(f"cannot write in {folder}, since {nearest} is read-only; name another place")
+        raise InputError(
+            f"cannot write in {folder}, since {nearest} is read-only; name another place"
+        )
 
 
 def is_within(path: str | os.PathLike[str], folder: str | os.PathLike[str]) -> bool:

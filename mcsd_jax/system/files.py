@@ -29,13 +29,22 @@ def decoded(data: bytes, encoding: str | None = None) -> str:
     except (EOFError, gzip.BadGzipFile, zlib.error):
         raise InputError("a truncated or damaged gzip file") from None
     except LookupError:
-        raise InputError(f"there is no text encoding {encoding!r}; name one like utf-8, cp1251 or shift_jis") from None
+        raise InputError(
+            f"there is no text encoding {encoding!r}; name one like utf-8, cp1251 or shift_jis"
+        ) from None
     except UnicodeError as error:
-        raise InputError(f"not valid {encoding} at byte {getattr(error, 'start', 0)}; {remedy}") from None
+        raise InputError(
+            f"not valid {encoding} at byte {getattr(error, 'start', 0)}; {remedy}"
+        ) from None
     if "\0" in text:
         raise InputError(f"not {encoding} text, since it holds NUL bytes; {remedy}")
     # Files that were joined each bring a byte-order mark.
-    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n").replace("\n\ufeff", "\n")
+    return (
+        text.removeprefix("\ufeff")
+        .replace("\r\n", "\n")
+        .replace("\r", "\n")
+        .replace("\n\ufeff", "\n")
+    )
 
 
 @contextlib.contextmanager

@@ -10,7 +10,17 @@ import jax
 import numpy as np
 
 # The code of these is known from a version or from the package's source. A user's own may change under the same name.
-_KNOWN_PACKAGES = ("mcsd_jax", "jax", "jaxlib", "flax", "numpy", "builtins", "collections", "copyreg", "functools")
+_KNOWN_PACKAGES = (
+    "mcsd_jax",
+    "jax",
+    "jaxlib",
+    "flax",
+    "numpy",
+    "builtins",
+    "collections",
+    "copyreg",
+    "functools",
+)
 _PLAIN = type(None), bool, int, float, str, bytes, enum.Enum, np.dtype, np.generic
 
 
@@ -28,8 +38,15 @@ def fingerprint(value: object) -> str:
         if isinstance(value, type | types.BuiltinFunctionType):
             return _known(value)
         if id(value) not in seen:
-            parts = sorted(map(name, value)) if isinstance(value, set | frozenset) else map(name, _parts(value))
-            seen[id(value)] = value, hashlib.sha256(repr([_known(type(value)), *parts]).encode()).hexdigest()
+            parts = (
+                sorted(map(name, value))
+                if isinstance(value, set | frozenset)
+                else map(name, _parts(value))
+            )
+            seen[id(value)] = (
+                value,
+                hashlib.sha256(repr([_known(type(value)), *parts]).encode()).hexdigest(),
+            )
         return seen[id(value)][1]
 
     try:
@@ -54,7 +71,8 @@ def holds_own_code(value: object) -> bool:
                 pending += [type(value), *_parts(value)]
         except UnknownValueError:
             return True
-        except TypeError:  # This is a library's object that cannot be taken apart, such as a mesh's device.
+        # This is a library's object that cannot be taken apart, such as a mesh's device.
+        except TypeError:
             continue
     return False
 
@@ -64,7 +82,13 @@ def _parts(value: object) -> list[object]:
         return [value.num_leaves, value.node_data(), *value.children()]
     if isinstance(value, types.FunctionType):
         captured = [cell.cell_contents for cell in value.__closure__ or ()]
-        return [_known(value), value.__code__.co_firstlineno, value.__defaults__, value.__kwdefaults__, *captured]
+        return [
+            _known(value),
+            value.__code__.co_firstlineno,
+            value.__defaults__,
+            value.__kwdefaults__,
+            *captured,
+        ]
     if isinstance(value, tuple | list):
         return list(value)
     if isinstance(value, Mapping):

@@ -10,7 +10,8 @@ import platformdirs
 
 from mcsd_jax.system.files import replacing
 
-MAX_BYTES = 2**31  # Each subfolder holds at most this much. The files that were used longest ago go first.
+# Each subfolder holds at most this much. The files that were used longest ago go first.
+MAX_BYTES = 2**31
 _LEAST_FILE_BYTES = 2**16  # A file counts as at least this, which also bounds the number of files.
 _ABANDONED_SECONDS = 3600
 

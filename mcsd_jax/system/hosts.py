@@ -17,7 +17,11 @@ def to_host(arrays: PyTree) -> PyTree:
     """Returns the arrays as whole NumPy arrays, on every process."""
 
     def fetch(array: jax.Array) -> np.ndarray:
-        if not isinstance(array, jax.Array) or array.is_fully_addressable or array.is_fully_replicated:
+        if (
+            not isinstance(array, jax.Array)
+            or array.is_fully_addressable
+            or array.is_fully_replicated
+        ):
             return np.asarray(array)
         return multihost_utils.process_allgather(array, tiled=True)
 
@@ -43,12 +47,18 @@ def on_first_process(action: Callable[..., None], *arguments: object) -> None:
 
 def agreed(value: int) -> int:
     """Returns the first process's `value` on every process, so that all of them decide alike."""
-    return int(multihost_utils.broadcast_one_to_all(np.int32(value))) if jax.process_count() > 1 else value
+    return (
+        int(multihost_utils.broadcast_one_to_all(np.int32(value)))
+        if jax.process_count() > 1
+        else value
+    )
 
 
 def agreed_json(value: object) -> Any:
     """Returns the first process's `value`, which may be anything that JSON can hold."""
     text = np.frombuffer(json.dumps(value).encode(), np.uint8)
     if jax.process_count() > 1:
-        text = np.asarray(multihost_utils.broadcast_one_to_all(np.resize(text, agreed(len(text)))), np.uint8)
+        text = np.asarray(
+            multihost_utils.broadcast_one_to_all(np.resize(text, agreed(len(text)))), np.uint8
+        )
     return json.loads(text.tobytes())

@@ -1,4 +1,4 @@
-"""JAX's own cache of compiled programs, for those that `kernels.kept` cannot keep."""
+"""JAX's own cache of compiled programs, for those that `kernels.cached_jit` cannot keep."""
 
 import contextlib
 import importlib
@@ -11,13 +11,16 @@ from jax.experimental.compilation_cache import compilation_cache
 from mcsd_jax.system.folders import MAX_BYTES, cache_folder
 
 # JAX compresses with Zstandard where that is installed, and otherwise with zlib.
-_ZSTD, _ZSTD_MAGIC = "compression.zstd" if sys.version_info >= (3, 14) else "zstandard", b"\x28\xb5\x2f\xfd"
+_ZSTD = "compression.zstd" if sys.version_info >= (3, 14) else "zstandard"
+_ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 _UNBOUNDED = -1
 
 
 def keep_compiled_programs() -> None:
     """Turns on JAX's persistent cache with a bound, unless the user has set it up or the folder cannot be written."""
-    if jax.config.values["jax_compilation_cache_dir"] is None and (folder := cache_folder("compiled")):
+    if jax.config.values["jax_compilation_cache_dir"] is None and (
+        folder := cache_folder("compiled")
+    ):
         with contextlib.suppress(OSError):
             remove_damaged(folder)
         if jax.config.values["jax_compilation_cache_max_size"] == _UNBOUNDED:
@@ -28,7 +31,8 @@ def keep_compiled_programs() -> None:
 
 def remove_damaged(folder: Path) -> None:
     """Deletes entries that a kill or a full disk cut short, since JAX never replaces them. Each is checked once."""
-    checked, checking = folder / ".checked", folder / ".checking"
+    checked = folder / ".checked"
+    checking = folder / ".checking"
     since = checked.stat().st_mtime if checked.exists() else 0
     checking.touch()
     for entry in folder.glob("*-cache"):
@@ -38,7 +42,9 @@ def remove_damaged(folder: Path) -> None:
         if entry.stat().st_ctime >= since:
             try:
                 data = entry.read_bytes()
-                importlib.import_module(_ZSTD if data.startswith(_ZSTD_MAGIC) else "zlib").decompress(data)
+                importlib.import_module(
+                    _ZSTD if data.startswith(_ZSTD_MAGIC) else "zlib"
+                ).decompress(data)
             except Exception:  # Each compressor has errors of its own.
                 entry.unlink()
                 last_use.unlink()

@@ -20,7 +20,9 @@ def locked_file(path: Path | None) -> contextlib.AbstractContextManager[None]:
 
 def locked_folder(path: Path | None) -> contextlib.AbstractContextManager[None]:
     """Keeps other runs from writing in the folder. The lock file is inside it, since its parent may be read-only."""
-    return contextlib.nullcontext() if path is None else _locked(path, path.resolve() / ".mcsd.lock")
+    return (
+        contextlib.nullcontext() if path is None else _locked(path, path.resolve() / ".mcsd.lock")
+    )
 
 
 @contextlib.contextmanager
@@ -32,7 +34,9 @@ def _locked(path: Path, lock_file: Path) -> Iterator[None]:
         try:
             lock.acquire()
         except filelock.Timeout:
-            raise InputError(f"another run is writing to {path}; wait for it to end, or write elsewhere") from None
+            raise InputError(
+                f"another run is writing to {path}; wait for it to end, or write elsewhere"
+            ) from None
 
     on_first_process(acquire)
     try:

@@ -14,7 +14,12 @@ Value = TypeVar("Value")
 
 
 def remembered(
-    kind: str, name: str, make: Callable[[], object], read: Callable[[Any], Value], *, refresh: bool = False
+    kind: str,
+    name: str,
+    make: Callable[[], object],
+    read: Callable[[Any], Value],
+    *,
+    refresh: bool = False,
 ) -> Value:
     """Returns `read` of the JSON that `make` gave, now or in an earlier process. Every host gets the first one's.
 
@@ -22,7 +27,8 @@ def remembered(
         name: a digest of all that the result depends on.
         read: raises if the JSON is damaged, which is then made again.
     """
-    folder, found = cache_folder(kind), None
+    folder = cache_folder(kind)
+    found = None
     if folder is not None and not refresh:
         with contextlib.suppress(OSError, ValueError, TypeError, KeyError, AttributeError):
             read(stored := json.loads(read_cached(folder / f"{name}.json")))

@@ -10,5 +10,6 @@ from tqdm.auto import tqdm
 def say(text: str) -> None:
     """Prints one line on stderr, from one host, and above any progress bar."""
     if jax.process_index() == 0:
-        with contextlib.suppress(OSError):  # A closed pipe or a full disk must not end the work that this describes.
+        # A closed pipe or a full disk must not end the work that this describes.
+        with contextlib.suppress(OSError):
             tqdm.write(f"mcsd: {text}", file=sys.stderr)

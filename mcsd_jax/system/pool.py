@@ -4,7 +4,8 @@ import os
 
 FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
 SETTINGS = (FRACTION, "XLA_CLIENT_MEM_FRACTION")
-LARGER_FRACTION = "0.92"  # The rest is for the driver, the compiled programs and the libraries' own buffers.
+# The rest is for the driver, the compiled programs and the libraries' own buffers.
+LARGER_FRACTION = "0.92"
 
 
 def enlarge() -> None:

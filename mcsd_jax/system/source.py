@@ -22,7 +22,10 @@ def _stamps() -> dict[Path, tuple[int, int, int]] | None:
         statuses = {path: path.stat() for path in _files()}
     except OSError:
         return None
-    return {path: (status.st_size, status.st_mtime_ns, status.st_ctime_ns) for path, status in statuses.items()}
+    return {
+        path: (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        for path, status in statuses.items()
+    }
 
 
 _STAMPS_AT_IMPORT = _stamps()

@@ -28,4 +28,7 @@ def seconds_of(function: Callable[[], object]) -> float:
 def in_turns(measures: Mapping[Name, Callable[[], float]], repeats: int) -> dict[Name, list[float]]:
     """Runs the measures in turns, `repeats` times, so that all meet the same noise and none has cached weights."""
     turns = [[measure() for measure in measures.values()] for _ in range(repeats)]
-    return {name: list(seconds) for name, seconds in zip(measures, zip(*turns, strict=True), strict=True)}
+    return {
+        name: list(seconds)
+        for name, seconds in zip(measures, zip(*turns, strict=True), strict=True)
+    }

@@ -8,11 +8,25 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 _TYPES = ("string", "number", "boolean", "null", "array", "object")
-_TYPE_NAMES = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
+_TYPE_NAMES = {
+    str: "string",
+    int: "integer",
+    float: "number",
+    bool: "boolean",
+    list: "array",
+    dict: "object",
+}
 _KEYWORDS = {
     "string": {"minLength", "maxLength", "pattern", "format"},
     "array": {"items", "prefixItems", "minItems", "maxItems"},
-    "object": {"properties", "patternProperties", "additionalProperties", "required", "minProperties", "maxProperties"},
+    "object": {
+        "properties",
+        "patternProperties",
+        "additionalProperties",
+        "required",
+        "minProperties",
+        "maxProperties",
+    },
 }
 _MAX_ALTERNATIVES = 32  # Intersections multiply the alternatives, so a longer list is summarised.
 _MAX_DEPTH = 100
@@ -85,7 +99,8 @@ class Alternatives:
 
     def _referred(self, reference: str, depth: int) -> list[Alternative]:
         if reference not in self._by_reference:
-            self._by_reference[reference] = _unknown(_TYPES)  # A schema that refers to itself finds this.
+            # A schema that refers to itself finds this.
+            self._by_reference[reference] = _unknown(_TYPES)
             target = self.root["$defs"][reference.removeprefix("#/$defs/")]
             self._by_reference[reference] = self.of(target, depth)
         return self._by_reference[reference]
@@ -103,7 +118,9 @@ def _own_alternatives(schema: Mapping[str, Any]) -> list[Alternative]:
     for name in types:
         keywords = {key: schema[key] for key in _KEYWORDS.get(name, ()) if key in schema}
         if constants is not None:
-            keywords["enum"] = [value for value in constants if _common_type(type_name(value), name)]
+            keywords["enum"] = [
+                value for value in constants if _common_type(type_name(value), name)
+            ]
         if keywords.get("enum") != []:
             found.append(Alternative(name, keywords))
     return found
@@ -130,7 +147,9 @@ def _intersection(first: Alternative, second: Alternative) -> Alternative | None
 def _exclusive(options: list[Alternative]) -> list[Alternative]:
     """Returns the alternatives of a `oneOf`, which forbids a value that two of its options allow."""
     types = [each.type for each in options]
-    return [each if types.count(each.type) == 1 else Alternative(each.type, None) for each in options]
+    return [
+        each if types.count(each.type) == 1 else Alternative(each.type, None) for each in options
+    ]
 
 
 def _bounded(found: list[Alternative]) -> list[Alternative]:

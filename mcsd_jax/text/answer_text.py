@@ -100,7 +100,9 @@ class AnswerText:
         The words in gpt-oss's headers are markup too. Without their special tokens they would read `assistantfinal`.
         """
         name = self._spelling.of(token, False).decode(errors="replace")
-        is_marker = not self._spelling.of(token, True) and any(name in marker for marker in self._markers)
+        is_marker = not self._spelling.of(token, True) and any(
+            name in marker for marker in self._markers
+        )
         if not is_marker and not self._is_in_header:
             return None
         self._hidden.append((name, self.tokens))
@@ -117,7 +119,11 @@ class AnswerText:
             return self._parsed
         if self._finder.start is not None:
             return self._finder.start
-        return self._places[self._parser.settled] if self._parser.settled < len(self._places) else self._parsed
+        return (
+            self._places[self._parser.settled]
+            if self._parser.settled < len(self._places)
+            else self._parsed
+        )
 
     def _parse(self, *, ended: bool = False) -> None:
         text = ""
@@ -145,7 +151,9 @@ class AnswerText:
             self._release_content()
             self._parts.append(part)
             return
-        certain = self._finder.read(part.text, self._places[part.start : part.start + len(part.text)])
+        certain = self._finder.read(
+            part.text, self._places[part.start : part.start + len(part.text)]
+        )
         self._parts.append(Content(certain, part.start))
         if self._finder.found:
             self._cut = self._finder.start
@@ -158,4 +166,6 @@ class AnswerText:
 def _is_for_content(stop: str, format: ReplyFormat, spelling: Spelling) -> bool:
     if format.thinking is None and format.calls is None:
         return False  # The whole text is content.
-    return not spelling.added_tokens_in(stop) and not any(each in stop for each in format.delimiters)
+    return not spelling.added_tokens_in(stop) and not any(
+        each in stop for each in format.delimiters
+    )

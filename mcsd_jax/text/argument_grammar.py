@@ -36,10 +36,13 @@ _ARRAY_KEYWORDS = {"items", "minItems", "maxItems"}
 _MAX_PROPERTIES = 128  # The rule for an object with separators grows with the square of this.
 _MAX_GEMMA_DEPTH = 6
 _MAX_COUNT = 1 << 20
-_MAX_SCHEMA_CHARACTERS = 4 << 20  # Each argument that has a `$ref` gets its own copy of the definitions.
+# Each argument that has a `$ref` gets its own copy of the definitions.
+_MAX_SCHEMA_CHARACTERS = 4 << 20
 
 
-def arguments_rule(rules: Rules, notation: Notation, schema: Mapping[str, Any], *, strict: bool) -> str:
+def arguments_rule(
+    rules: Rules, notation: Notation, schema: Mapping[str, Any], *, strict: bool
+) -> str:
     """Returns the rule for arguments under `schema`. Unless `strict`, what cannot be enforced is left free."""
     if isinstance(notation, Json):
         return rules.rule(json_rule(schema, strict=strict))
@@ -51,7 +54,9 @@ def arguments_rule(rules: Rules, notation: Notation, schema: Mapping[str, Any], 
 
 class _Builder:
     def __init__(self, rules: Rules, prepared: dict[str, Any], strict: bool) -> None:
-        self.root = {name: value for name, value in prepared.items() if name not in ("$defs", "x-guidance")}
+        self.root = {
+            name: value for name, value in prepared.items() if name not in ("$defs", "x-guidance")
+        }
         self._definitions = prepared.get("$defs", {})
         self._alternatives = Alternatives(prepared)
         self._rules = rules
@@ -72,7 +77,9 @@ class _Builder:
                 opener = self._rules.markup(notation.opener.replace("KEY", key))
                 pairs.append(f"({opener} {value} {after}){'' if is_required else '?'}")
             elif is_required and self._strict:
-                raise InputError(f"no value of {key} is both valid and possible in this model's markup")
+                raise InputError(
+                    f"no value of {key} is both valid and possible in this model's markup"
+                )
         return " ".join(pairs) or '""'
 
     def keywords(self) -> str:
@@ -80,7 +87,10 @@ class _Builder:
         if (members := self._members(keywords)) is None:
             pair = f'/{_BARE_KEY}/ "=" {self._json(keywords.get("additionalProperties", True))}'
             return f'"(" ({pair} (", " {pair})*)? ")"'
-        pairs = [(f"{quoted(key + '=')} {self._json(schema)}", is_required) for key, schema, is_required in members]
+        pairs = [
+            (f"{quoted(key + '=')} {self._json(schema)}", is_required)
+            for key, schema, is_required in members
+        ]
         return f'"(" {self._separated(pairs, ", ")} ")"'
 
     def gemma(self, schema: Schema, depth: int = 0) -> str:
@@ -105,17 +115,28 @@ class _Builder:
         if alternative.type == "array" and keywords.keys() <= _ARRAY_KEYWORDS:
             least = keywords.get("minItems", 0)
             most = keywords.get("maxItems")
-            if not 0 <= least <= (most or least) <= _MAX_PROPERTIES or most == 0 or keywords.get("items") is False:
+            if (
+                not 0 <= least <= (most or least) <= _MAX_PROPERTIES
+                or most == 0
+                or keywords.get("items") is False
+            ):
                 return None
             item = self.gemma(keywords.get("items", True), depth + 1)
-            more = "" if most == 1 else f'("," {item}){{{max(least - 1, 0)},{"" if most is None else most - 1}}}'
+            more = (
+                ""
+                if most == 1
+                else f'("," {item}){{{max(least - 1, 0)},{"" if most is None else most - 1}}}'
+            )
             return f'"[" ({item} {more}){"" if least else "?"} "]"'
         if alternative.type == "object" and _is_plain_object(keywords, _BARE_KEY):
             if (members := self._members(keywords)) is None:
                 pair = f'/{_BARE_KEY}/ ":" {self.gemma(keywords.get("additionalProperties", True), depth + 1)}'
                 return f'"{{" ({pair} ("," {pair})*)? "}}"'
             members.sort(key=lambda member: member[0].lower())
-            pairs = [(f"{quoted(key + ':')} {self.gemma(schema, depth + 1)}", must) for key, schema, must in members]
+            pairs = [
+                (f"{quoted(key + ':')} {self.gemma(schema, depth + 1)}", must)
+                for key, schema, must in members
+            ]
             return f'"{{" {self._separated(pairs, ",")} "}}"'
         return None
 
@@ -143,12 +164,17 @@ class _Builder:
         possible = {key for key, schema in schemas.items() if self._alternatives.of(schema)}
         if self._strict and (impossible := set(required) - possible):
             raise InputError(f"{min(impossible)} is required, but its schema allows no value")
-        return [(key, schema, key in required) for key, schema in schemas.items() if key in possible]
+        return [
+            (key, schema, key in required) for key, schema in schemas.items() if key in possible
+        ]
 
     def _separated(self, pairs: Sequence[tuple[str, bool]], separator: str) -> str:
         """Returns the grammar for the pairs in their order, with any that are not required left out at will."""
         names = [self._rules.rule(pair) for pair, _ in pairs]
-        later = [self._rules.rule(f"({quoted(separator)} {pair}){'' if must else '?'}") for pair, must in pairs]
+        later = [
+            self._rules.rule(f"({quoted(separator)} {pair}){'' if must else '?'}")
+            for pair, must in pairs
+        ]
         options = []
         for index, (_, is_required) in enumerate(pairs):
             options.append(" ".join([names[index], *later[index + 1 :]]))
@@ -160,7 +186,10 @@ class _Builder:
         """Returns the rule for a value and its closing tag, or an empty string if no value can be written."""
         alternatives = self._alternatives.of(schema)
         types = literal_types(alternatives)
-        markers = [notation.closer.strip(), *([CDATA_OPENER, CDATA_CLOSER] if notation.cdata else [])]
+        markers = [
+            notation.closer.strip(),
+            *([CDATA_OPENER, CDATA_CLOSER] if notation.cdata else []),
+        ]
         options = []
         for alternative in alternatives:
             if not (text := self._bare_string(alternative, markers)):
@@ -168,11 +197,14 @@ class _Builder:
             if notation.cdata:
                 wrapped = f"{quoted(CDATA_OPENER)} ({text}) {quoted(CDATA_CLOSER)}"
                 options.append(self._rules.text_before(wrapped, notation.closer))
-            if "enum" not in (alternative.keywords or {}):  # A string must not be read back as a value of another type.
+            # A string must not be read back as a value of another type.
+            if "enum" not in (alternative.keywords or {}):
                 text = " & ".join([text, *map(_not_like, sorted(types))])
             options.append(self._rules.text_before(text, notation.closer))
         if types:
-            options.append(f"{self._json(schema, types if options else None)} {self._rules.markup(notation.closer)}")
+            options.append(
+                f"{self._json(schema, types if options else None)} {self._rules.markup(notation.closer)}"
+            )
         return self._rules.rule(either(options)) if options else ""
 
     def _bare_string(self, alternative: Alternative, markers: Sequence[str]) -> str | None:
@@ -181,7 +213,11 @@ class _Builder:
             return None
         keywords = alternative.keywords or {}
         if "enum" in keywords:
-            values = [value for value in keywords["enum"] if not any(marker in value for marker in markers)]
+            values = [
+                value
+                for value in keywords["enum"]
+                if not any(marker in value for marker in markers)
+            ]
             return either(map(quoted, values)) if values else None
         least = keywords.get("minLength", 0)
         most = keywords.get("maxLength")
@@ -194,7 +230,9 @@ class _Builder:
         if "format" in keywords:
             conditions.append(f"/{FORMATS[keywords['format']]}/")
         if "pattern" in keywords and (self._strict or "format" in keywords):
-            conditions.append(f"/{llguidance.regex_to_lark(whole_match(keywords['pattern']) or '', 'dw')}/")
+            conditions.append(
+                f"/{llguidance.regex_to_lark(whole_match(keywords['pattern']) or '', 'dw')}/"
+            )
         return without(" & ".join(conditions), markers)
 
     def _json(self, schema: Schema, types: set[str] | None = None) -> str:
@@ -206,7 +244,9 @@ class _Builder:
         rule = json_rule(whole, strict=self._strict)
         self._characters += len(repr(whole))
         if self._characters > _MAX_SCHEMA_CHARACTERS:
-            raise InputError("its schema is too large for this model's markup; give it fewer arguments with a $ref")
+            raise InputError(
+                "its schema is too large for this model's markup; give it fewer arguments with a $ref"
+            )
         return self._rules.rule(rule)
 
 
@@ -220,4 +260,6 @@ def _not_like(type_name: str) -> str:
 def _is_plain_object(keywords: Mapping[str, Any], key_pattern: str) -> bool:
     keys = [*keywords.get("properties", ()), *keywords.get("required", ())]
     has_plain_keys = all(isinstance(key, str) and re.fullmatch(key_pattern, key) for key in keys)
-    return keywords.keys() <= _OBJECT_KEYWORDS and has_plain_keys and len(set(keys)) <= _MAX_PROPERTIES
+    return (
+        keywords.keys() <= _OBJECT_KEYWORDS and has_plain_keys and len(set(keys)) <= _MAX_PROPERTIES
+    )

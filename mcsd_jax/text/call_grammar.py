@@ -33,7 +33,10 @@ class Enforcement(NamedTuple):
 def enforcement(chat: Chat, given: Mapping[str, Any]) -> Enforcement:
     """Returns what is enforced for a request with the settings `given`. Raises if its tools cannot work."""
     constraint = {kind: given[kind] for kind in KINDS if kind in given}
-    format = ReplyFormat(chat.template.thinking, constrained=Constrained.CONTENT if constraint else Constrained.NOTHING)
+    format = ReplyFormat(
+        chat.template.thinking,
+        constrained=Constrained.CONTENT if constraint else Constrained.NOTHING,
+    )
     choice = given.get("tool_choice", "auto")
     tools = _chosen(chat.tools_by_name, choice)
     if not tools:
@@ -41,12 +44,19 @@ def enforcement(chat: Chat, given: Mapping[str, Any]) -> Enforcement:
     required = choice != "auto"
     format = dataclasses.replace(format, calls=_markup(chat, required), tools=chat.tools_by_name)
     several = given.get("parallel_tool_calls", True) and isinstance(choice, str)
-    if not required and several and "schema" not in constraint and not any(tool.strict for tool in tools):
+    if (
+        not required
+        and several
+        and "schema" not in constraint
+        and not any(tool.strict for tool in tools)
+    ):
         return Enforcement(format, constraint)
     if constraint.keys() - {"schema"}:
         raise InputError("regex, grammar and choices cannot be combined with enforced tool calls")
     schema = as_json_schema(constraint["schema"]) if constraint and not required else None
-    format = dataclasses.replace(format, constrained=Constrained.CALLS if schema is None else Constrained.CALLS_OR_JSON)
+    format = dataclasses.replace(
+        format, constrained=Constrained.CALLS if schema is None else Constrained.CALLS_OR_JSON
+    )
     rules = Rules(chat.template.added_tokens)
     start = _answer(rules, format, tools, required=required, several=several, content_schema=schema)
     return Enforcement(format, {"grammar": rules.grammar(start)})
@@ -100,7 +110,14 @@ def _answer(
     has_channels = format.thinking is CHANNELS
     own, *variants = format.call_forms
     # A model that is free to call may begin in any form that it knows, and then has to keep to the schema.
-    forms = [own, *(each for each in variants if has_channels or (not required and each.opener != own.opener))]
+    forms = [
+        own,
+        *(
+            each
+            for each in variants
+            if has_channels or (not required and each.opener != own.opener)
+        ),
+    ]
     arguments = {tool.name: _arguments(rules, own, tool, required) for tool in tools}
     rests = [(form.opener, _after_opener(rules, form, arguments, several)) for form in forms]
     if several and own.between is not None:
@@ -109,7 +126,11 @@ def _answer(
         rests = [(opener, f"{rest} {more}*") for opener, rest in rests]
     calls = [f"{rules.markup(opener)} {rest}" for opener, rest in rests]
     # Most templates put a blank line between the thinking and a call.
-    forced = f"{_LINE_BREAKS}? {either(calls)}" if format.thinking and not has_channels else either(calls)
+    forced = (
+        f"{_LINE_BREAKS}? {either(calls)}"
+        if format.thinking and not has_channels
+        else either(calls)
+    )
     content_opener = rules.markup(format.thinking.content_opener) if format.thinking else ""
     if required:
         return forced
@@ -121,13 +142,22 @@ def _answer(
     if not own.opener:
         return f"{forced} | {rules.lexeme(without(_NOT_AN_OBJECT, openers))}"
     text = without(ANY_TEXT, openers)
-    return either([rules.lexeme(text), *(f"{rules.text_before(text, opener)} {rest}" for opener, rest in rests)])
+    return either(
+        [
+            rules.lexeme(text),
+            *(f"{rules.text_before(text, opener)} {rest}" for opener, rest in rests),
+        ]
+    )
 
 
 def _arguments(rules: Rules, markup: CallMarkup, tool: Tool, required: bool) -> str:
     schema: Mapping[str, Any] = {"type": "object"}
     if required or tool.strict:
-        schema = {**({"additionalProperties": False} if _names_all(tool) else {}), **tool.parameters, "type": "object"}
+        schema = {
+            **({"additionalProperties": False} if _names_all(tool) else {}),
+            **tool.parameters,
+            "type": "object",
+        }
     try:
         return arguments_rule(rules, markup.arguments, schema, strict=tool.strict)
     except InputError as error:
@@ -140,14 +170,20 @@ def _names_all(tool: Tool) -> bool:
     required = tool.parameters.get("required", [])
     if not isinstance(names, Mapping) or not isinstance(required, list):
         return not tool.parameters
-    return tool.parameters.keys() <= _PLAIN_KEYWORDS and all(isinstance(key, str) and key in names for key in required)
+    return tool.parameters.keys() <= _PLAIN_KEYWORDS and all(
+        isinstance(key, str) and key in names for key in required
+    )
 
 
-def _after_opener(rules: Rules, form: CallMarkup, arguments: Mapping[str, str], several: bool) -> str:
+def _after_opener(
+    rules: Rules, form: CallMarkup, arguments: Mapping[str, str], several: bool
+) -> str:
     """Returns the rule for the rest of a block of calls. `arguments` has the rule for each tool, by its name."""
 
     def written(markup: str, name: str = "") -> str:
-        return f" {_CALL_ID} ".join(rules.markup(part.replace("NAME", name)) for part in markup.split("CALLID"))
+        return f" {_CALL_ID} ".join(
+            rules.markup(part.replace("NAME", name)) for part in markup.split("CALLID")
+        )
 
     heads = either(f"{written(form.head, name)} {rule}" for name, rule in arguments.items())
     calls = call = rules.rule(f"{heads} {written(form.tail)}")

@@ -10,7 +10,13 @@ from mcsd_jax.core.prompts import Message, Prompt, is_conversation, is_token_ids
 from mcsd_jax.loading.tokenizers import Tokenizer
 from mcsd_jax.system.errors import InputError, InputTypeError
 from mcsd_jax.text.markup import CallMarkup, ToolCall
-from mcsd_jax.text.messages import as_plain, defused, normalised, with_fitted_system, with_thinking_as_part
+from mcsd_jax.text.messages import (
+    as_plain,
+    defused,
+    normalised,
+    with_fitted_system,
+    with_thinking_as_part,
+)
 from mcsd_jax.text.notations import to_json
 from mcsd_jax.text.round_trip import tool_support
 from mcsd_jax.text.template import Template, template_of
@@ -58,16 +64,22 @@ class Chat:
 
     def __post_init__(self) -> None:
         if not isinstance(self.template_kwargs, Mapping | None):
-            raise InputTypeError(f"chat_template_kwargs must map names to values, got {self.template_kwargs!r:.80}")
+            raise InputTypeError(
+                f"chat_template_kwargs must map names to values, got {self.template_kwargs!r:.80}"
+            )
         if not isinstance(self.tools, list | tuple | None):
-            raise InputTypeError(f"tools must be a list of JSON schemas or functions, got {self.tools!r:.80}")
+            raise InputTypeError(
+                f"tools must be a list of JSON schemas or functions, got {self.tools!r:.80}"
+            )
         names = [*(self.template_kwargs or ()), *["tools"] * bool(self.tools)]
         if (names or self.continue_final_message) and not self.applies:
             name = next(iter(names), "continue_final_message")
             raise InputError(f"{name} needs a chat template, and it is absent or turned off")
         for name in self.template_kwargs or ():
             if name not in self.template.source:
-                warnings.warn(f"the chat template never reads {name}, so that changes nothing", stacklevel=4)
+                warnings.warn(
+                    f"the chat template never reads {name}, so that changes nothing", stacklevel=4
+                )
 
     @functools.cached_property
     def template(self) -> Template:
@@ -104,9 +116,12 @@ class Chat:
                 return self._encode_text(prompt, ending or "")
             prompt = [{"role": "user", "content": prompt}]
         if not self.applies:
-            raise InputError("chat messages need a chat template, and it is absent or turned off; pass a string")
+            raise InputError(
+                "chat messages need a chat template, and it is absent or turned off; pass a string"
+            )
         text = self.render(prompt)  # type: ignore[arg-type]
-        return self.tokenize(text + (ending or ""), special=False)  # The template has written the special tokens.
+        # The template has written the special tokens.
+        return self.tokenize(text + (ending or ""), special=False)
 
     def render(self, messages: Sequence[Message]) -> str:
         """Returns the template's text for the messages, after any rewriting without which it would lose some."""
@@ -120,7 +135,9 @@ class Chat:
         if not self.tools or not self.template.takes_tools:
             return self.template.render(fitted, **options)
         try:
-            return self.template.render(fitted, **options | {"tools": self._defused(list(self.tools))})
+            return self.template.render(
+                fitted, **options | {"tools": self._defused(list(self.tools))}
+            )
         except InputError:  # Some templates need fields that OpenAI lets a tool leave out.
             return self.template.render(fitted, **options | {"tools": self._complete_tools()})
 
@@ -128,14 +145,17 @@ class Chat:
         try:
             text.encode()
         except UnicodeEncodeError as error:
-            raise InputError(f"the prompt is not valid Unicode at character {error.start}") from None
+            raise InputError(
+                f"the prompt is not valid Unicode at character {error.start}"
+            ) from None
         return self.tokenizer.encode(text, add_special_tokens=special, verbose=False)
 
     def _encode_text(self, prompt: str, ending: str) -> list[int]:
         text = prompt + ending
         tokens = self.tokenize(text, special=True)
         first = getattr(self.tokenizer, "bos_token", None)
-        if not tokens and self.from_client:  # The model writes a new document, as if the last one had just ended.
+        # The model writes a new document, as if the last one had just ended.
+        if not tokens and self.from_client:
             return self.tokenize(first or self.tokenizer.eos_token or "", special=False)
         is_doubled = first and prompt.startswith(first) and tokens[:1] == tokens[1:2]
         return tokens[1:] if is_doubled and tokens != self.tokenize(text, special=False) else tokens
@@ -149,7 +169,11 @@ class Chat:
         fitted = with_fitted_system(fitted, self.template, description)
         if any("tool_calls" in message or message["role"] == "tool" for message in fitted):
             fitted = tool_support(self.template).rules.apply(fitted)
-        return list(map(with_thinking_as_part, fitted)) if self.template.reads_thinking_parts else fitted
+        return (
+            list(map(with_thinking_as_part, fitted))
+            if self.template.reads_thinking_parts
+            else fitted
+        )
 
     def _complete_tools(self) -> list[Mapping[str, Any]]:
         return self._defused([tool.to_dict() for tool in self.tools_by_name.values()])

@@ -52,15 +52,23 @@ class _Vocabulary:
     def _starting(self, text: bytes, may_add_space: bool) -> list[int]:
         """Returns the tokens that spell the start of `text`, or all of it."""
         first = (text[:1].decode(), f"<0x{text[0]:02X}>")
-        spelt = {token: self.spelt(token) for name, token in self._ids.items() if name.startswith(first)}
+        spelt = {
+            token: self.spelt(token) for name, token in self._ids.items() if name.startswith(first)
+        }
         whole = {token for token, own in spelt.items() if may_add_space and own.rstrip() == text}
-        return [token for token, own in spelt.items() if token in whole or (own and text.startswith(own))]
+        return [
+            token
+            for token, own in spelt.items()
+            if token in whole or (own and text.startswith(own))
+        ]
 
     def _overrunning(self, begun: bytes, closer: bytes) -> list[int]:
         """Returns the tokens that would complete `closer`, and then write text that the grammar has not seen."""
         last = closer[-1:].decode()
         tokens = (token for name, token in self._ids.items() if last in name[:-1])
-        return [token for token in tokens if (begun + self.spelt(token)).partition(closer)[2].strip()]
+        return [
+            token for token in tokens if (begun + self.spelt(token)).partition(closer)[2].strip()
+        ]
 
 
 _vocabulary = functools.lru_cache(maxsize=4)(_Vocabulary)
@@ -73,7 +81,9 @@ class InGrammar:
 
     @functools.cached_property
     def allowed(self) -> Mask | None:
-        words = np.frombuffer(self.matcher.compute_bitmask(), np.uint32)[: _mask_size(self.grammar.compiler)]
+        words = np.frombuffer(self.matcher.compute_bitmask(), np.uint32)[
+            : _mask_size(self.grammar.compiler)
+        ]
         if self.matcher.is_error():
             return None
         ends = set(self.grammar.eos_ids)
@@ -99,12 +109,16 @@ class _InMarker:
     def allowed(self) -> Mask:
         vocabulary = _vocabulary(self.grammar.compiler)
         first = self.parts[0]
-        tokens = [first] if isinstance(first, int) else vocabulary.starting(first, len(self.parts) == 1)
+        tokens = (
+            [first] if isinstance(first, int) else vocabulary.starting(first, len(self.parts) == 1)
+        )
         return with_bits(vocabulary.nothing, set(tokens).difference(self.grammar.eos_ids), True)
 
     def after(self, token: int) -> Sequence["Phase"]:
         first, *rest = self.parts
-        if isinstance(first, bytes) and (left := first[len(_vocabulary(self.grammar.compiler).spelt(token)) :]):
+        if isinstance(first, bytes) and (
+            left := first[len(_vocabulary(self.grammar.compiler).spelt(token)) :]
+        ):
             rest.insert(0, left)
         return [_InMarker(self.grammar, tuple(rest), self.then)] if rest else self.then
 
@@ -128,7 +142,9 @@ class _InThinking:
         text = self.begun + _vocabulary(self.grammar.compiler).spelt(token)
         if self.closer in text:
             return self.then
-        begun = next(text[start:] for start in range(len(text) + 1) if self.closer.startswith(text[start:]))
+        begun = next(
+            text[start:] for start in range(len(text) + 1) if self.closer.startswith(text[start:])
+        )
         return [self if begun == self.begun else dataclasses.replace(self, begun=begun)]
 
 
@@ -146,9 +162,14 @@ def first_phases(grammar: Grammar, format: ReplyFormat, opening: Opening) -> Seq
     answer: Sequence[Phase] = [InGrammar(grammar, grammar.matcher)]
     if (markup := format.thinking) is None or opening is Opening.IN_CONTENT:
         return answer
-    if format.constrained is Constrained.CONTENT:  # A grammar of calls writes this marker itself, where it has content.
+    # A grammar of calls writes this marker itself, where it has content.
+    if format.constrained is Constrained.CONTENT:
         answer = marker(markup.content_opener, answer)
     thinking = [_InThinking(grammar, markup.closer.encode(), marker(markup.bridge, answer))]
     if opening is Opening.IN_THINKING:
         return thinking
-    return [*marker(markup.opener, thinking), *answer] if opening is Opening.BEFORE_THINKING else answer
+    return (
+        [*marker(markup.opener, thinking), *answer]
+        if opening is Opening.BEFORE_THINKING
+        else answer
+    )

@@ -12,7 +12,13 @@ from typing import NamedTuple
 
 import cachetools
 
-from mcsd_jax.text.parser_process import Limits, ParserProcess, ProcessEndedError, RefusedError, check_wanted
+from mcsd_jax.text.parser_process import (
+    Limits,
+    ParserProcess,
+    ProcessEndedError,
+    RefusedError,
+    check_wanted,
+)
 
 QUICK_LIMITS = Limits(seconds=0.1, megabytes=64)
 FULL_LIMITS = Limits(seconds=2, megabytes=256)
@@ -56,9 +62,13 @@ class GrammarPool:
         self._load_arguments = tokenizer, vocab_size, eos_ids
         self._quick = _Tier(QUICK_LIMITS, threading.Semaphore(2), cachetools.LRUCache(32))
         self._costly = _Tier(FULL_LIMITS, threading.Semaphore(1), cachetools.LRUCache(8))
-        self._pinned: weakref.WeakValueDictionary[bytes, ParserProcess] = weakref.WeakValueDictionary()
+        self._pinned: weakref.WeakValueDictionary[bytes, ParserProcess] = (
+            weakref.WeakValueDictionary()
+        )
         self._refusals: cachetools.TTLCache[bytes, str] = cachetools.TTLCache(256, _REFUSAL_SECONDS)
-        self._turns: weakref.WeakValueDictionary[bytes, threading.Semaphore] = weakref.WeakValueDictionary()
+        self._turns: weakref.WeakValueDictionary[bytes, threading.Semaphore] = (
+            weakref.WeakValueDictionary()
+        )
         self._tables_lock = threading.Lock()
         self._loading_lock = threading.Lock()
         self._load()
@@ -109,7 +119,10 @@ class GrammarPool:
         with self._tables_lock:
             if refusal := self._refusals.get(digest):
                 raise RefusedError(refusal)
-            found = [table.get(digest) for table in (self._quick.compiled, self._costly.compiled, self._pinned)]
+            found = [
+                table.get(digest)
+                for table in (self._quick.compiled, self._costly.compiled, self._pinned)
+            ]
         return next((process for process in found if process and not process.has_ended), None)
 
     def _compile(self, source: Source, tier: _Tier) -> ParserProcess:
@@ -129,9 +142,13 @@ class GrammarPool:
     def _load(self) -> None:
         try:
             loaded = ParserProcess.start()
-            self.eos_tokens: list[int] = loaded.prepare(_TOKENIZER_LIMITS, "load", *self._load_arguments)
+            self.eos_tokens: list[int] = loaded.prepare(
+                _TOKENIZER_LIMITS, "load", *self._load_arguments
+            )
         except ProcessEndedError:
-            raise RuntimeError(f"constraints need a child process, and {sys.executable} could not run one") from None
+            raise RuntimeError(
+                f"constraints need a child process, and {sys.executable} could not run one"
+            ) from None
         self._loaded = loaded
 
 

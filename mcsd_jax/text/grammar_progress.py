@@ -35,7 +35,8 @@ class _Node:
         if self.tokens_owed <= 0:
             return words
         without_ends = with_bits(words, self.eos_ids, False)
-        return without_ends if without_ends.any() else words  # An answer that cannot go on may end early.
+        # An answer that cannot go on may end early.
+        return without_ends if without_ends.any() else words
 
     def allows(self, token: int) -> bool:
         return _has_bit(self.allowed, token)
@@ -44,7 +45,12 @@ class _Node:
         """Returns the text with one more token, or None if that token is illegal or ends the answer."""
         # An illegal token would break a matcher for good, so the mask is asked first.
         if token not in self.children and self.allows(token) and token not in self.eos_ids:
-            phases = [new for phase in self.phases if _has_bit(phase.allowed, token) for new in phase.after(token)]
+            phases = [
+                new
+                for phase in self.phases
+                if _has_bit(phase.allowed, token)
+                for new in phase.after(token)
+            ]
             self.children[token] = _Node(phases, self.eos_ids, self.tokens_owed - 1)
         return self.children.get(token)
 
@@ -55,7 +61,9 @@ class Progress:
     The grammar begins at the token that follows any thinking, which `format` and `opening` describe.
     """
 
-    def __init__(self, grammar: Grammar, format: ReplyFormat, opening: Opening, *, min_tokens: int = 0) -> None:
+    def __init__(
+        self, grammar: Grammar, format: ReplyFormat, opening: Opening, *, min_tokens: int = 0
+    ) -> None:
         self._root = _Node(first_phases(grammar, format, opening), grammar.eos_ids, min_tokens)
         self.length = 0
 
@@ -67,7 +75,12 @@ class Progress:
 
     def forced(self, path: tuple[int, ...]) -> Sequence[int]:
         node = self._at(path)
-        if node is None or node.allowed is None or len(node.phases) > 1 or not isinstance(node.phases[0], InGrammar):
+        if (
+            node is None
+            or node.allowed is None
+            or len(node.phases) > 1
+            or not isinstance(node.phases[0], InGrammar)
+        ):
             return []
         return node.phases[0].matcher.compute_ff_tokens()
 
@@ -88,4 +101,8 @@ class Progress:
 
 
 def _has_bit(words: Mask | None, token: int) -> bool:
-    return words is not None and 0 <= token < 32 * len(words) and bool(words[token // 32] >> token % 32 & 1)
+    return (
+        words is not None
+        and 0 <= token < 32 * len(words)
+        and bool(words[token // 32] >> token % 32 & 1)
+    )

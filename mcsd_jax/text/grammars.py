@@ -18,7 +18,9 @@ from mcsd_jax.text.schemas import as_json_schema, is_best_effort, prepared_schem
 KINDS = ("schema", "regex", "choices", "grammar")
 
 # This finds each `%json` of a Lark grammar, and steps over the comments, strings and regexes that might spell one.
-_LARK_PART = re.compile(r'(?:#|//).*|"(?:\\.|[^"\\])*+"?|/(?:\\.|[^/\\])*+/?|(?P<json>%json\s*)(?=\{)')
+_LARK_PART = re.compile(
+    r'(?:#|//).*|"(?:\\.|[^"\\])*+"?|/(?:\\.|[^/\\])*+/?|(?P<json>%json\s*)(?=\{)'
+)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -56,13 +58,20 @@ class GrammarCompiler:
     def vocabulary(self) -> GrammarPool:
         """The tokenizer as llguidance has read it, with the grammars that are compiled for it."""
         if not hasattr(self.tokenizer, "backend_tokenizer"):
-            raise InputError("a constraint needs a tokenizer of the `tokenizers` library; this one is of another kind")
-        description = json.loads(self.tokenizer.backend_tokenizer.to_str()) | {"padding": None, "truncation": None}
+            raise InputError(
+                "a constraint needs a tokenizer of the `tokenizers` library; this one is of another kind"
+            )
+        description = json.loads(self.tokenizer.backend_tokenizer.to_str()) | {
+            "padding": None,
+            "truncation": None,
+        }
         size = max(self.vocab_size, len(self.tokenizer))
         try:
             return GrammarPool(json.dumps(description), size, list(self.eos_ids) or None)
         except RefusedError as error:
-            raise InputError(f"constraints cannot be enforced with this tokenizer: {one_line(error)}") from None
+            raise InputError(
+                f"constraints cannot be enforced with this tokenizer: {one_line(error)}"
+            ) from None
 
     def compile(self, settings: Mapping[str, Any], eos_ids: Sequence[int]) -> Grammar | None:
         """Returns the constraint among a request's `settings`, if there is one. Raises unless it can be enforced."""
@@ -71,11 +80,15 @@ class GrammarCompiler:
         if len(kinds) > 1:
             raise InputError(f"a request takes one constraint, but it has {' and '.join(kinds)}")
         if not eos_ids:
-            raise InputError(f"{kinds[0]} needs an end token, to end the answer once it is complete; give eos_ids")
+            raise InputError(
+                f"{kinds[0]} needs an end token, to end the answer once it is complete; give eos_ids"
+            )
         given, source = _as_source(kinds[0], settings[kinds[0]])
         try:
             source = self._compiled(source)
-            return Grammar({kinds[0]: given}, source, tuple(eos_ids), self, self.vocabulary.pinned(source))
+            return Grammar(
+                {kinds[0]: given}, source, tuple(eos_ids), self, self.vocabulary.pinned(source)
+            )
         except UnicodeEncodeError:
             raise InputError("the constraint is not valid Unicode") from None
         except RefusedError as error:
@@ -89,12 +102,16 @@ class GrammarCompiler:
         except RefusedError:
             if source.kind != "grammar":
                 raise
-        simpler = Source("grammar", _with_schemas(source.text, self._first_that_compiles, only=is_best_effort))
+        simpler = Source(
+            "grammar", _with_schemas(source.text, self._first_that_compiles, only=is_best_effort)
+        )
         with contextlib.suppress(RefusedError):
             self.vocabulary.compiled(simpler)
             return simpler
         # The schemas may be too costly only together, so now each keeps just its type.
-        text = _with_schemas(source.text, lambda schema: simpler_schemas(schema)[-1], only=is_best_effort)
+        text = _with_schemas(
+            source.text, lambda schema: simpler_schemas(schema)[-1], only=is_best_effort
+        )
         self.vocabulary.compiled(simplest := Source("grammar", text))
         return simplest
 
@@ -114,8 +131,14 @@ def _as_source(kind: str, given: Any) -> tuple[Any, Source]:
         source = Source("schema", json.dumps(prepared_schema(given)))
         return json.loads(json.dumps(dict(given))), source
     if kind == "choices":
-        if not isinstance(given, list | tuple) or not given or not all(isinstance(each, str) for each in given):
-            raise InputTypeError(f"choices must be a list of one or more strings, got {given!r:.80}")
+        if (
+            not isinstance(given, list | tuple)
+            or not given
+            or not all(isinstance(each, str) for each in given)
+        ):
+            raise InputTypeError(
+                f"choices must be a list of one or more strings, got {given!r:.80}"
+            )
         literals = (json.dumps(each, ensure_ascii=False) for each in given)
         return list(given), Source("grammar", f"start: CHOICE\nCHOICE: {' | '.join(literals)}")
     if not isinstance(given, str):
@@ -127,7 +150,10 @@ def _as_source(kind: str, given: Any) -> tuple[Any, Source]:
 
 
 def _with_schemas(
-    lark: str, change: Callable[[dict[str, Any]], dict[str, Any]], *, only: Callable[[dict[str, Any]], bool]
+    lark: str,
+    change: Callable[[dict[str, Any]], dict[str, Any]],
+    *,
+    only: Callable[[dict[str, Any]], bool],
 ) -> str:
     """Returns a Lark grammar with `change` applied to those of its `%json` schemas that `only` picks."""
     pieces = []
@@ -139,6 +165,8 @@ def _with_schemas(
             try:
                 schema, position = json.JSONDecoder().raw_decode(lark, position)
             except (ValueError, RecursionError) as error:
-                raise InputError(f"a schema in the grammar cannot be read as JSON: {one_line(error)}") from None
+                raise InputError(
+                    f"a schema in the grammar cannot be read as JSON: {one_line(error)}"
+                ) from None
             pieces.append(json.dumps(change(schema) if only(schema) else schema))
     return "".join(pieces) + lark[position:]

@@ -42,9 +42,13 @@ class HistoryRules:
         """Returns the messages, which must be `normalised`, with these rules applied."""
         fitted = list(_with_short_ids(messages) if self.short_ids else messages)
         fitted = list(_one_call_a_turn(fitted)) if self.one_call_a_turn else fitted
-        last_question = max((index for index, each in enumerate(fitted) if each["role"] == "user"), default=-1)
+        last_question = max(
+            (index for index, each in enumerate(fitted) if each["role"] == "user"), default=-1
+        )
         fitted = [
-            self._call_turn(message, is_current=index > last_question) if "tool_calls" in message else message
+            self._call_turn(message, is_current=index > last_question)
+            if "tool_calls" in message
+            else message
             for index, message in enumerate(fitted)
         ]
         if self.system_from_user and fitted[-1]["role"] == "tool":
@@ -56,10 +60,15 @@ class HistoryRules:
         fields = dict(message)
         thinking = thinking_of(message)
         if self.content_as_thinking and message["content"] and (thinking or is_current):
-            fields = {**with_thinking(message, paragraphs(thinking, message["content"])), "content": ""}
+            fields = {
+                **with_thinking(message, paragraphs(thinking, message["content"])),
+                "content": "",
+            }
         if self.calls_in_content:
             calls = [ToolCall(**call["function"]) for call in fields.pop("tool_calls")]
-            fields["content"] = "\n".join(filter(None, [str(fields["content"]), self.calls_in_content.write(calls)]))
+            fields["content"] = "\n".join(
+                filter(None, [str(fields["content"]), self.calls_in_content.write(calls)])
+            )
         elif self.arguments_as_text:
             fields["tool_calls"] = [_with_text_arguments(call) for call in message["tool_calls"]]
         # Templates that read thinking keep only that of the current turn, and so does this.
@@ -69,7 +78,10 @@ class HistoryRules:
 
 
 def _with_text_arguments(call: Message) -> Message:
-    return {**call, "function": {**call["function"], "arguments": to_json(call["function"]["arguments"])}}
+    return {
+        **call,
+        "function": {**call["function"], "arguments": to_json(call["function"]["arguments"])},
+    }
 
 
 def _with_short_ids(messages: Sequence[Message]) -> Iterator[Message]:
@@ -78,10 +90,16 @@ def _with_short_ids(messages: Sequence[Message]) -> Iterator[Message]:
     result_numbers = itertools.count()
     for message in messages:
         if "tool_calls" in message:
-            calls = [{**call, "id": _short_id(call.get("id"), next(call_numbers))} for call in message["tool_calls"]]
+            calls = [
+                {**call, "id": _short_id(call.get("id"), next(call_numbers))}
+                for call in message["tool_calls"]
+            ]
             yield {**message, "tool_calls": calls}
         elif message["role"] == "tool":
-            yield {**message, "tool_call_id": _short_id(message.get("tool_call_id"), next(result_numbers))}
+            yield {
+                **message,
+                "tool_call_id": _short_id(message.get("tool_call_id"), next(result_numbers)),
+            }
         else:
             yield message
 
@@ -103,7 +121,10 @@ def _one_call_a_turn(messages: Sequence[Message]) -> Iterator[Message]:
         results = list(itertools.takewhile(lambda each: each["role"] == "tool", messages[index:]))
         index += len(results)
         for number, call in enumerate(message["tool_calls"]):
-            yield {**({"role": "assistant", "content": ""} if number else message), "tool_calls": [call]}
+            yield {
+                **({"role": "assistant", "content": ""} if number else message),
+                "tool_calls": [call],
+            }
             yield from _pop_result(results, call)
         yield from results
 

@@ -41,7 +41,9 @@ class Rules:
         return f"{self.lexeme(text)} {_sequence([first, *rest])}"
 
     def grammar(self, start: str) -> str:
-        return "\n".join([f"start: {start}", *(f"{name}: {body}" for (_, body), name in self._names.items())])
+        return "\n".join(
+            [f"start: {start}", *(f"{name}: {body}" for (_, body), name in self._names.items())]
+        )
 
     def _named(self, kind: str, body: str) -> str:
         return self._names.setdefault((kind, body), f"{kind}_{len(self._names)}")
@@ -57,7 +59,9 @@ def either(options: Iterable[str]) -> str:
 
 def without(text: str, markers: Iterable[str]) -> str:
     """Returns the part of the lexeme `text` that contains none of the markers."""
-    return " & ".join([f"({text})", *(f"~({ANY_BYTES} {quoted(marker)} {ANY_BYTES})" for marker in markers)])
+    return " & ".join(
+        [f"({text})", *(f"~({ANY_BYTES} {quoted(marker)} {ANY_BYTES})" for marker in markers)]
+    )
 
 
 def _sequence(parts: Iterable[str | int]) -> str:

@@ -79,7 +79,14 @@ class CallMarkup:
 
     def forms(self, *, constrained: bool) -> list["CallMarkup"]:
         """Returns this markup and its variants. A grammar allows only those that write the arguments alike."""
-        return [self, *(each for each in self.variants if not constrained or each.arguments == self.arguments)]
+        return [
+            self,
+            *(
+                each
+                for each in self.variants
+                if not constrained or each.arguments == self.arguments
+            ),
+        ]
 
     @property
     def markers(self) -> list[str]:
@@ -92,12 +99,17 @@ class CallMarkup:
     def write(self, calls: Sequence[ToolCall]) -> str:
         head = self.head.replace("CALLID", EXAMPLE_ID)
         tail = self.tail.replace("CALLID", EXAMPLE_ID)
-        texts = [head.replace("NAME", call.name) + self.arguments.write(call.arguments) + tail for call in calls]
+        texts = [
+            head.replace("NAME", call.name) + self.arguments.write(call.arguments) + tail
+            for call in calls
+        ]
         blocks = texts if self.separator is None else [self.separator.join(texts)]
         blocks = [f"[{block}]" if self.is_list else block for block in blocks]
         return (self.between or "").join(self.opener + block + self.closer for block in blocks)
 
-    def read(self, text: str, tools: Mapping[str, Tool], *, ended: bool) -> tuple[list[ToolCall], int] | None:
+    def read(
+        self, text: str, tools: Mapping[str, Tool], *, ended: bool
+    ) -> tuple[list[ToolCall], int] | None:
         """Reads the block whose opener came just before `text`. Returns its calls, and where in `text` it ends.
 
         Returns None if the block is incomplete or malformed, or calls an unknown tool. If the answer has `ended`,
@@ -105,10 +117,17 @@ class CallMarkup:
         """
         scanner = Scanner(text)
         try:
-            calls = self._read_objects(scanner) if '"NAME"' in self.head else self._read_calls(scanner, tools)
-            for call in calls:  # An infinite number or half a surrogate pair could not be sent to a client.
+            calls = (
+                self._read_objects(scanner)
+                if '"NAME"' in self.head
+                else self._read_calls(scanner, tools)
+            )
+            # An infinite number or half a surrogate pair could not be sent to a client.
+            for call in calls:
                 json.dumps(call.arguments, ensure_ascii=False, allow_nan=False).encode()
-            is_known = all(call.name in tools and isinstance(call.arguments, dict) for call in calls)
+            is_known = all(
+                call.name in tools and isinstance(call.arguments, dict) for call in calls
+            )
         except (ValueError, KeyError, TypeError, RecursionError):
             return None
         may_stay_open = ended and (bool(self.tail.strip()) or not isinstance(self.arguments, Tags))
@@ -121,15 +140,23 @@ class CallMarkup:
         calls = []
         for call in found if isinstance(found, list) else [found]:
             # Without an opener, an object that has only a name is more likely an answer in JSON than a call.
-            defaults: dict[str, Any] = {"parameters": {}} if self.opener and [*call] == ["name"] else {}
+            defaults: dict[str, Any] = (
+                {"parameters": {}} if self.opener and [*call] == ["name"] else {}
+            )
             arguments = (defaults | call)["arguments" if "arguments" in call else "parameters"]
-            calls.append(ToolCall(call["name"], json.loads(arguments) if isinstance(arguments, str) else arguments))
+            calls.append(
+                ToolCall(
+                    call["name"], json.loads(arguments) if isinstance(arguments, str) else arguments
+                )
+            )
         return calls
 
     def _read_calls(self, scanner: Scanner, tools: Mapping[str, Tool]) -> list[ToolCall]:
         calls = []
         while head := scanner.take(self.head):
-            arguments: Any = self.arguments.read(scanner, tools[head["name"]], self.tail or self.closer)
+            arguments: Any = self.arguments.read(
+                scanner, tools[head["name"]], self.tail or self.closer
+            )
             scanner.expect(self.tail)
             calls.append(ToolCall(head["name"], arguments))
             if self.separator is None:
@@ -141,19 +168,27 @@ def thinking_markup(template: str) -> ThinkingMarkup | None:
     """Returns the markup that the source of a chat template shows."""
     if all(token in template for token in ("<|channel|>", HEADER_END)):
         return CHANNELS
-    return next((markup for markup in _THINKING if markup.opener in template or markup.closer in template), None)
+    return next(
+        (markup for markup in _THINKING if markup.opener in template or markup.closer in template),
+        None,
+    )
 
 
 def split_at_tokens(markup: str, added: Mapping[str, int]) -> list[str | int]:
     """Cuts markup into plain text and the ids of a tokenizer's `added` tokens."""
     # Some tokenizers add runs of white space, which a model may also write in other ways.
-    names = sorted((name for name in added if name in markup and name.strip()), key=len, reverse=True)
+    names = sorted(
+        (name for name in added if name in markup and name.strip()), key=len, reverse=True
+    )
     parts = re.split(f"({'|'.join(map(re.escape, names))})", markup) if names else [markup]
     return [added[part] if part in names else part for part in parts if part]
 
 
 CHANNELS = ThinkingMarkup(
-    "<|channel|>analysis<|message|>", "<|end|>", bridge=HEADER_START, content_opener="<|channel|>final<|message|>"
+    "<|channel|>analysis<|message|>",
+    "<|end|>",
+    bridge=HEADER_START,
+    content_opener="<|channel|>final<|message|>",
 )
 _THINKING = (
     ThinkingMarkup("<think>", "</think>"),
@@ -165,10 +200,19 @@ _OBJECT_HEAD = '{"name": "NAME", "arguments": '
 _QWEN_TAGS = Tags("<parameter=KEY>\n", "\n</parameter>", after="\n")
 
 _HERMES = CallMarkup(
-    sign="<tool_call>", opener="<tool_call>", head=f"\n{_OBJECT_HEAD}", tail="}\n", closer="</tool_call>", between="\n"
+    sign="<tool_call>",
+    opener="<tool_call>",
+    head=f"\n{_OBJECT_HEAD}",
+    tail="}\n",
+    closer="</tool_call>",
+    between="\n",
 )
 _QWEN = dataclasses.replace(
-    _HERMES, sign="<parameter=", head="\n<function=NAME>\n", arguments=_QWEN_TAGS, tail="</function>\n"
+    _HERMES,
+    sign="<parameter=",
+    head="\n<function=NAME>\n",
+    arguments=_QWEN_TAGS,
+    tail="</function>\n",
 )
 _QWEN_WITHOUT_OPENER = dataclasses.replace(_QWEN, opener="<function=", head="NAME>\n")
 _GLM = dataclasses.replace(
@@ -181,9 +225,20 @@ _GLM = dataclasses.replace(
 _MISTRAL = CallMarkup(sign="[ARGS]", opener="[TOOL_CALLS]", head="NAME[ARGS]", between="")
 _MISTRAL_WITH_ID = dataclasses.replace(_MISTRAL, sign="[CALL_ID]", head="NAME[CALL_ID]CALLID[ARGS]")
 _MISTRAL_LIST = CallMarkup(
-    sign="[TOOL_CALLS]", opener="[TOOL_CALLS]", head=_OBJECT_HEAD, tail="}", separator=", ", is_list=True
+    sign="[TOOL_CALLS]",
+    opener="[TOOL_CALLS]",
+    head=_OBJECT_HEAD,
+    tail="}",
+    separator=", ",
+    is_list=True,
 )
-_LLAMA = CallMarkup(sign="ipython", opener="", head='{"name": "NAME", "parameters": ', tail="}", end_token="<|eom_id|>")
+_LLAMA = CallMarkup(
+    sign="ipython",
+    opener="",
+    head='{"name": "NAME", "parameters": ',
+    tail="}",
+    end_token="<|eom_id|>",
+)
 _DEEPSEEK = CallMarkup(
     sign="<｜tool▁sep｜>",
     opener="<｜tool▁calls▁begin｜>",
@@ -205,8 +260,12 @@ _CHANNEL_CALL = CallMarkup(
     head="NAME<|channel|>commentary json<|message|>",
     end_token="<|call|>",
     variants=(
-        CallMarkup(opener=" to=functions.", head="NAME<|channel|>commentary <|constrain|>json<|message|>"),
-        CallMarkup(opener="<|channel|>commentary to=functions.", head="NAME <|constrain|>json<|message|>"),
+        CallMarkup(
+            opener=" to=functions.", head="NAME<|channel|>commentary <|constrain|>json<|message|>"
+        ),
+        CallMarkup(
+            opener="<|channel|>commentary to=functions.", head="NAME <|constrain|>json<|message|>"
+        ),
         CallMarkup(opener="<|channel|>commentary to=functions.", head="NAME json<|message|>"),
     ),
 )
@@ -219,7 +278,10 @@ CALL_MARKUPS = (
     dataclasses.replace(_QWEN, variants=(_QWEN_WITHOUT_OPENER, _HERMES)),
     _GLM,
     dataclasses.replace(
-        _GLM, head="NAME", arguments=Tags("<arg_key>KEY</arg_key><arg_value>", "</arg_value>"), between=""
+        _GLM,
+        head="NAME",
+        arguments=Tags("<arg_key>KEY</arg_key><arg_value>", "</arg_value>"),
+        between="",
     ),
     COMMON_CALLS,
     CallMarkup(
@@ -232,18 +294,28 @@ CALL_MARKUPS = (
     ),
     dataclasses.replace(_MISTRAL_WITH_ID, variants=(_MISTRAL,)),
     dataclasses.replace(_MISTRAL, variants=(_MISTRAL_WITH_ID,)),
-    dataclasses.replace(_MISTRAL_LIST, sign='"id"', tail=', "id": "CALLID"}', variants=(_MISTRAL_LIST,)),
+    dataclasses.replace(
+        _MISTRAL_LIST, sign='"id"', tail=', "id": "CALLID"}', variants=(_MISTRAL_LIST,)
+    ),
     _MISTRAL_LIST,
     _DEEPSEEK_FENCED,
     _DEEPSEEK,
     _CHANNEL_CALL,
     # OLMo 3 writes calls as Python does.
     CallMarkup(
-        opener="<function_calls>", head="NAME", arguments=Keywords(), closer="</function_calls>", separator="\n"
+        opener="<function_calls>",
+        head="NAME",
+        arguments=Keywords(),
+        closer="</function_calls>",
+        separator="\n",
     ),
     # The next four are those of LLM-jp 4, Functionary 3.1, MiniCPM5 and GigaChat 3.1.
-    dataclasses.replace(_CHANNEL_CALL, head="NAME<|channel|>commentary <|constrain|> json<|message|>"),
-    CallMarkup(opener="<function=", head="NAME>", closer="</function>", between="", end_token="<|eom_id|>"),
+    dataclasses.replace(
+        _CHANNEL_CALL, head="NAME<|channel|>commentary <|constrain|> json<|message|>"
+    ),
+    CallMarkup(
+        opener="<function=", head="NAME>", closer="</function>", between="", end_token="<|eom_id|>"
+    ),
     CallMarkup(
         opener='<function name="',
         head='NAME">',

@@ -85,14 +85,18 @@ class _Parser:
         process = self._process
         number = next(self._numbers)
         in_use = list(self._states)
-        origin, start = (earlier.number, earlier.length) if earlier and earlier.number in in_use else (None, 0)
+        origin, start = (
+            (earlier.number, earlier.length) if earlier and earlier.number in in_use else (None, 0)
+        )
         self._credit = min(self._credit + self._allowance, self._reserve())
         limits = FULL_LIMITS._replace(seconds=self._credit)
         if number % _MASKS_PER_MEMORY_CHECK == 0 and process.is_larger_than(limits.megabytes):
             raise ProcessEndedError
         used_before = process.cpu_seconds
         try:
-            mask, is_accepting, forced = process.run(limits, "step", number, origin, tokens[start:], in_use)
+            mask, is_accepting, forced = process.run(
+                limits, "step", number, origin, tokens[start:], in_use
+            )
         finally:
             self._credit -= process.cpu_seconds - used_before
         if self._credit < 0:

@@ -40,8 +40,15 @@ def normalised(message: Message, template: Template) -> Message:
     if isinstance(fields["content"], list | tuple):
         texts, thoughts = _split_parts(fields["content"])
         thinking = thinking or "\n".join(thoughts)
-        keeps_parts = texts and fields["role"] == "user" and template.reads_parts and not _spell_token(texts, template)
-        fields["content"] = [{"type": "text", "text": text} for text in texts] if keeps_parts else "\n".join(texts)
+        keeps_parts = (
+            texts
+            and fields["role"] == "user"
+            and template.reads_parts
+            and not _spell_token(texts, template)
+        )
+        fields["content"] = (
+            [{"type": "text", "text": text} for text in texts] if keeps_parts else "\n".join(texts)
+        )
     # Some templates take any message that has this field for a call, even if the list is empty.
     if calls := fields.pop("tool_calls", None):
         if not isinstance(calls, list | tuple):
@@ -51,7 +58,10 @@ def normalised(message: Message, template: Template) -> Message:
 
 
 def thinking_of(message: Message) -> str:
-    return next((text for name in _THINKING_FIELDS if isinstance(text := message.get(name), str) and text), "")
+    return next(
+        (text for name in _THINKING_FIELDS if isinstance(text := message.get(name), str) and text),
+        "",
+    )
 
 
 def with_thinking(message: Message, thinking: str) -> Message:
@@ -63,11 +73,16 @@ def with_thinking(message: Message, thinking: str) -> Message:
 def with_thinking_as_part(message: Message) -> Message:
     if not (thinking := thinking_of(message)) or message["role"] != "assistant":
         return message
-    parts = [{"type": "thinking", "thinking": thinking}, {"type": "text", "text": message["content"]}]
+    parts = [
+        {"type": "thinking", "thinking": thinking},
+        {"type": "text", "text": message["content"]},
+    ]
     return {**message, "content": parts}
 
 
-def with_fitted_system(messages: Sequence[Message], template: Template, addition: str = "") -> list[Message]:
+def with_fitted_system(
+    messages: Sequence[Message], template: Template, addition: str = ""
+) -> list[Message]:
     """Returns the messages with their instructions where the template shows them, and `addition` after those.
 
     A developer's message is a system message, and makes one turn with those beside it. If the template shows only one
@@ -79,8 +94,15 @@ def with_fitted_system(messages: Sequence[Message], template: Template, addition
             fitted.append(message)
         elif index and not template.takes_later_system:
             fitted = _with_instruction(fitted, message["content"])
-        elif index and fitted[-1]["role"] == "system" and "developer" in (message["role"], messages[index - 1]["role"]):
-            fitted[-1] = {**fitted[-1], "content": paragraphs(fitted[-1]["content"], message["content"])}
+        elif (
+            index
+            and fitted[-1]["role"] == "system"
+            and "developer" in (message["role"], messages[index - 1]["role"])
+        ):
+            fitted[-1] = {
+                **fitted[-1],
+                "content": paragraphs(fitted[-1]["content"], message["content"]),
+            }
         else:
             fitted.append({**message, "role": "system"})
     fitted = _with_instruction(fitted, addition) if addition else fitted
@@ -99,18 +121,26 @@ def with_system_from_user(messages: list[Message]) -> list[Message]:
 
 def paragraphs(*contents: object) -> str:
     """Joins the contents of several messages."""
-    texts = ("\n".join(_split_parts(each)[0]) if isinstance(each, list) else str(each) for each in contents)
+    texts = (
+        "\n".join(_split_parts(each)[0]) if isinstance(each, list) else str(each)
+        for each in contents
+    )
     return "\n\n".join(filter(None, texts))
 
 
 def defused(value: Any, special_tokens: re.Pattern[str]) -> Any:
     """Returns JSON in which no text spells a special token, so that no message can end its turn or fake another."""
     if isinstance(value, Mapping):
-        return {defused(name, special_tokens): defused(each, special_tokens) for name, each in value.items()}
+        return {
+            defused(name, special_tokens): defused(each, special_tokens)
+            for name, each in value.items()
+        }
     if isinstance(value, list | tuple):
         return [defused(each, special_tokens) for each in value]
     while isinstance(value, str) and special_tokens.search(value):
-        value = special_tokens.sub(lambda match: match[0][0] + _ZERO_WIDTH_SPACE + match[0][1:], value)
+        value = special_tokens.sub(
+            lambda match: match[0][0] + _ZERO_WIDTH_SPACE + match[0][1:], value
+        )
     return value
 
 
@@ -144,7 +174,11 @@ def _spell_token(texts: Sequence[str], template: Template) -> bool:
 
 def _normalised_call(call: object) -> dict[str, Any]:
     function = call.get("function", call) if isinstance(call, Mapping) else None
-    if not isinstance(call, Mapping) or not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+    if (
+        not isinstance(call, Mapping)
+        or not isinstance(function, Mapping)
+        or not isinstance(function.get("name"), str)
+    ):
         raise InputError(f"a call in a message needs a name and arguments, got {call!r:.80}")
     named = {"name": function["name"], "arguments": _as_object(function.get("arguments"))}
     return ({"id": call["id"]} if call.get("id") else {}) | {"type": "function", "function": named}
@@ -156,6 +190,7 @@ def _as_object(arguments: object) -> Mapping[str, Any]:
     if isinstance(parsed, str):
         with contextlib.suppress(ValueError, RecursionError):
             loaded = json.loads(parsed)
-            json.dumps(loaded, ensure_ascii=False).encode()  # An escape may stand for half of a surrogate pair.
+            # An escape may stand for half of a surrogate pair.
+            json.dumps(loaded, ensure_ascii=False).encode()
             parsed = loaded
     return parsed if isinstance(parsed, Mapping) else {"arguments": arguments}

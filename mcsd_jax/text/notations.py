@@ -20,7 +20,12 @@ _CDATA = f"{re.escape(CDATA_OPENER)}(.*?){re.escape(CDATA_CLOSER)}"
 # the type's bracket, or is one of its words up to a line break or a tag.
 BRACKETS = {"string": '"', "array": "[", "object": "{"}
 _NUMBER = "-?[0-9][-+.eE0-9]*"
-WORDS = {"number": _NUMBER, "integer": _NUMBER, "boolean": "true|false|True|False", "null": "null|None"}
+WORDS = {
+    "number": _NUMBER,
+    "integer": _NUMBER,
+    "boolean": "true|false|True|False",
+    "null": "null|None",
+}
 WORD_END = r"[\n<]"
 
 
@@ -45,7 +50,13 @@ class Gemma:
 
     def write(self, value: object) -> str:
         if isinstance(value, Mapping):
-            return "{" + ",".join(f"{key}:{self.write(value[key])}" for key in sorted(value, key=str.lower)) + "}"
+            return (
+                "{"
+                + ",".join(
+                    f"{key}:{self.write(value[key])}" for key in sorted(value, key=str.lower)
+                )
+                + "}"
+            )
         if isinstance(value, list):
             return f"[{','.join(map(self.write, value))}]"
         return GEMMA_QUOTE + value + GEMMA_QUOTE if isinstance(value, str) else to_json(value)
@@ -88,7 +99,10 @@ class Tags:
 
     def write(self, arguments: Arguments) -> str:
         texts = {key: self._text(value) for key, value in arguments.items()}
-        return "".join(self.opener.replace("KEY", key) + text + self.closer + self.after for key, text in texts.items())
+        return "".join(
+            self.opener.replace("KEY", key) + text + self.closer + self.after
+            for key, text in texts.items()
+        )
 
     def read(self, scanner: Scanner, tool: Tool, end: str) -> object:
         # A string may itself contain the closer, so a value ends only where another argument or the end follows.
@@ -98,7 +112,9 @@ class Tags:
         while found := scanner.take(self.opener):
             scanner.match(re.compile(self._line_break))
             key = found["key"].strip()
-            if self.cdata and (found := scanner.match(re.compile(f"{_CDATA}{closer.pattern}", re.DOTALL))):
+            if self.cdata and (
+                found := scanner.match(re.compile(f"{_CDATA}{closer.pattern}", re.DOTALL))
+            ):
                 arguments[key] = found[1]
             else:
                 arguments[key] = _read_value(scanner, closer, tool.alternatives(key))
@@ -107,7 +123,11 @@ class Tags:
     def _text(self, value: object) -> str:
         if not isinstance(value, str):
             return to_json(value)
-        return CDATA_OPENER + value + CDATA_CLOSER if self.cdata and re.search("[<&\n]", value) else value
+        return (
+            CDATA_OPENER + value + CDATA_CLOSER
+            if self.cdata and re.search("[<&\n]", value)
+            else value
+        )
 
     @property
     def _line_break(self) -> str:
@@ -124,7 +144,9 @@ def literal_types(alternatives: Sequence[Alternative]) -> set[str]:
     return types | {"integer"} if "number" in types else types
 
 
-def _read_value(scanner: Scanner, closer: re.Pattern[str], alternatives: Sequence[Alternative]) -> object:
+def _read_value(
+    scanner: Scanner, closer: re.Pattern[str], alternatives: Sequence[Alternative]
+) -> object:
     """Reads a value and its closing tag. If the schema allows both, `[1]` is a list and `[1` is a string."""
     start = scanner.place
     if (end := closer.search(scanner.text, start)) is None:
@@ -133,7 +155,11 @@ def _read_value(scanner: Scanner, closer: re.Pattern[str], alternatives: Sequenc
     if not any(each.type == "string" for each in alternatives):
         found = _literal_before(scanner, re.compile(rf"\s*{closer.pattern}"))
     elif _may_be_literal(text, alternatives):
-        found = [value for value in _literal_before(scanner, closer) if type_name(value) in literal_types(alternatives)]
+        found = [
+            value
+            for value in _literal_before(scanner, closer)
+            if type_name(value) in literal_types(alternatives)
+        ]
     else:
         found = []
     if found:
@@ -147,7 +173,10 @@ def _may_be_literal(text: str, alternatives: Sequence[Alternative]) -> bool:
         return False
     first_word = re.split(WORD_END, text, maxsplit=1)[0]
     types = literal_types(alternatives)
-    return any(re.fullmatch(WORDS[name], first_word) if name in WORDS else text[:1] == BRACKETS[name] for name in types)
+    return any(
+        re.fullmatch(WORDS[name], first_word) if name in WORDS else text[:1] == BRACKETS[name]
+        for name in types
+    )
 
 
 def _literal_before(scanner: Scanner, closer: re.Pattern[str]) -> list[object]:
@@ -155,7 +184,8 @@ def _literal_before(scanner: Scanner, closer: re.Pattern[str]) -> list[object]:
     try:
         value = scanner.literal()
     except OpenStringError as error:
-        if error.quote == '"':  # The closer was inside a string of JSON, so the call is not complete yet.
+        # The closer was inside a string of JSON, so the call is not complete yet.
+        if error.quote == '"':
             raise
         return []
     except ValueError:

@@ -33,7 +33,9 @@ class Parser:
             "regex": llguidance.LLMatcher.grammar_from_regex,
             "grammar": llguidance.LLMatcher.grammar_from_lark,
         }
-        self._start = llguidance.LLMatcher(self._vocabulary, builders[kind](text), log_level=0, limits=_LIMITS)
+        self._start = llguidance.LLMatcher(
+            self._vocabulary, builders[kind](text), log_level=0, limits=_LIMITS
+        )
         self._states: dict[int, llguidance.LLMatcher] = {}
         self._start.compute_bitmask()  # Some faults show only in the first mask.
         if self._start.is_error():
@@ -49,7 +51,9 @@ class Parser:
         """
         # llguidance's `rollback` would be cheaper than a copy, but it can leave a stale mask in its cache.
         matcher = (self._start if origin is None else self._states[origin]).deep_copy()
-        self._states = {each: self._states[each] for each in in_use if each in self._states} | {number: matcher}
+        self._states = {each: self._states[each] for each in in_use if each in self._states} | {
+            number: matcher
+        }
         for token in tokens:
             matcher.consume_token(token)
         mask = matcher.compute_bitmask()

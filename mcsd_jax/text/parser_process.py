@@ -24,7 +24,9 @@ _POLL_SECONDS = 0.01
 _NICENESS = 15
 
 # A caller that may lose interest sets this to an event. Once the event is set, its commands raise `AbandonedError`.
-ABANDONED: contextvars.ContextVar[threading.Event | None] = contextvars.ContextVar("abandoned", default=None)
+ABANDONED: contextvars.ContextVar[threading.Event | None] = contextvars.ContextVar(
+    "abandoned", default=None
+)
 
 
 class Limits(NamedTuple):
@@ -85,7 +87,9 @@ class ParserProcess:
                 env=os.environ | {"PYTHONPATH": search_path, "TOKENIZERS_PARALLELISM": "false"},
             )
             shared = theirs.share(child.pid) if is_shared else None  # type: ignore[attr-defined]
-        threading.Thread(target=child.communicate, args=(shared,), name="parser reaper", daemon=True).start()
+        threading.Thread(
+            target=child.communicate, args=(shared,), name="parser reaper", daemon=True
+        ).start()
         return cls(connection)
 
     @property
@@ -144,7 +148,9 @@ class ParserProcess:
 
     def _check(self, limits: Limits) -> None:
         times = self._process.cpu_times()
-        if times.user + times.system - self.cpu_seconds > limits.seconds or self.is_larger_than(limits.megabytes):
+        if times.user + times.system - self.cpu_seconds > limits.seconds or self.is_larger_than(
+            limits.megabytes
+        ):
             raise ProcessEndedError
 
     @contextlib.contextmanager

@@ -66,7 +66,9 @@ class Parser:
 
     def _find(self, markers: Sequence[str], ended: bool) -> tuple[int, str | None]:
         """Returns where the first of `markers` is, and which it is. If none has come, returns where one may yet be."""
-        if found := [(self._held.index(marker), marker) for marker in markers if marker in self._held]:
+        if found := [
+            (self._held.index(marker), marker) for marker in markers if marker in self._held
+        ]:
             return min(found)
         starts = [] if ended else [_unfinished(self._held, marker) for marker in markers]
         return min(starts, default=len(self._held)), None
@@ -89,7 +91,10 @@ class _MarkerParser(Parser):
     """Parses an answer that may begin with a thinking block, and may have blocks of calls among its content."""
 
     def __init__(self, format: ReplyFormat, opening: Opening) -> None:
-        first = {Opening.IN_THINKING: self._after_marker(self._in_thinking), Opening.IN_CONTENT: self._in_content}
+        first = {
+            Opening.IN_THINKING: self._after_marker(self._in_thinking),
+            Opening.IN_CONTENT: self._in_content,
+        }
         super().__init__(format, first.get(opening, self._at_start))
         self._forms = format.call_forms
         self._openers = [form.opener for form in self._forms if form.opener]
@@ -145,30 +150,44 @@ class _MarkerParser(Parser):
         return self._enter(self._after_marker(self._in_content))
 
     def _before_content(self, ended: bool) -> bool:
-        if self._forms and not ended and (not self._held.strip() or self._may_become(self._openers)):
+        if (
+            self._forms
+            and not ended
+            and (not self._held.strip() or self._may_become(self._openers))
+        ):
             return False
         text = self._held.lstrip()
         if text.startswith("{") and any(not form.opener for form in self._forms):
             return self._enter(functools.partial(self._in_call, ""))
-        if self._format.constrained is Constrained.CALLS_OR_JSON and not text.startswith(tuple(self._openers)):
+        if self._format.constrained is Constrained.CALLS_OR_JSON and not text.startswith(
+            tuple(self._openers)
+        ):
             self._openers = []  # A string in the JSON may spell a call.
         return self._enter(self._in_content)
 
     def _in_content(self, ended: bool) -> bool:
         end, marker = self._find([*self._openers, *self._thinking_markers], ended)
-        may_precede_call = marker in self._openers or (marker is None and self._openers and not ended)
+        may_precede_call = marker in self._openers or (
+            marker is None and self._openers and not ended
+        )
         self._add_content(self._before_space(end) if may_precede_call else end)
         if marker is None:
             return False
         if marker in self._openers:
             return self._enter(functools.partial(self._in_call, marker))
         self._drop(len(marker))
-        return self._enter(self._after_marker(self._in_thinking)) if marker == self._thinking_markers[0] else True
+        return (
+            self._enter(self._after_marker(self._in_thinking))
+            if marker == self._thinking_markers[0]
+            else True
+        )
 
     def _in_call(self, opener: str, ended: bool) -> bool:
         # A string argument may itself contain the closer, so each occurrence of that is tried as the block's end.
         closers = [form.closer for form in self._forms if form.opener == opener and form.closer]
-        is_due = ended or any(closer in self._held[max(self._tried - len(closer) + 1, 0) :] for closer in closers)
+        is_due = ended or any(
+            closer in self._held[max(self._tried - len(closer) + 1, 0) :] for closer in closers
+        )
         self._tried = len(self._held)
         block = self._read_block(self._held, ended) if is_due else None
         if block is None and not ended:
@@ -229,7 +248,9 @@ class _ChannelParser(Parser):
     def _begin(self, kind: str) -> None:
         """Puts a line break between two messages of one kind."""
         if kind in self._kinds_begun:
-            self._parts.append(Thinking("\n") if kind == "thinking" else Content("\n", self.settled - 1))
+            self._parts.append(
+                Thinking("\n") if kind == "thinking" else Content("\n", self.settled - 1)
+            )
         self._kinds_begun.add(kind)
 
     def _in_thinking(self, ended: bool) -> bool:
@@ -245,7 +266,9 @@ class _ChannelParser(Parser):
     def _in_call(self, name: str, ended: bool) -> bool:
         if not ended and not any(end in self._held for end in self._ends):
             return False
-        if block := _CHANNEL_ARGUMENTS.read(f"{name} {self._held}", self._format.tools, ended=ended):
+        if block := _CHANNEL_ARGUMENTS.read(
+            f"{name} {self._held}", self._format.tools, ended=ended
+        ):
             self._parts += block[0]
             self._drop(block[1] - len(name) - 1)
             return self._enter(self._after_call)

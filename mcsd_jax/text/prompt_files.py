@@ -10,17 +10,37 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from mcsd_jax.core.prompts import Prompt, fill, is_conversation, is_token_ids, require_content, with_system
+from mcsd_jax.core.prompts import (
+    Prompt,
+    fill,
+    is_conversation,
+    is_token_ids,
+    require_content,
+    with_system,
+)
 from mcsd_jax.system.errors import InputError
 from mcsd_jax.text.records import STDIN, TextRow, cell_value, column_key, read_records
 from mcsd_jax.text.row_settings import is_empty, settings_of, settings_of_request
 
-_FIELDS = ("messages", "conversations", "prompt", "instruction", "question", "turns", "text", "input_ids")
-_LISTS = ("conversations", "turns", "input_ids", "endings", "choices", "options")  # These columns hold lists.
+_FIELDS = (
+    "messages",
+    "conversations",
+    "prompt",
+    "instruction",
+    "question",
+    "turns",
+    "text",
+    "input_ids",
+)
+# These columns hold lists.
+_LISTS = ("conversations", "turns", "input_ids", "endings", "choices", "options")
 _ENDINGS = ("ending", "endings", "continuation", "completion", "choices")
-_PASSAGES = {"instruction": ("input", "context"), "question": ("context",)}  # These passages follow the prompt.
+# These passages follow the prompt.
+_PASSAGES = {"instruction": ("input", "context"), "question": ("context",)}
 # A prompt without one of these columns would be another question.
-_PART = re.compile(r"tools|input|context|passage|article|history|choices|options|(op|option|choice)[ _]?[a-e0-9]")
+_PART = re.compile(
+    r"tools|input|context|passage|article|history|choices|options|(op|option|choice)[ _]?[a-e0-9]"
+)
 _SYSTEM = ("system", "system_prompt")
 # ShareGPT's files name the speakers so.
 _SPEAKERS = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "model": "assistant"}
@@ -105,7 +125,9 @@ def read_endings(
     The endings are in the column `ending_field`, or else in the first there is of a few usual ones. If a row has
     none and its chat ends with the assistant's turn, that turn is the ending.
     """
-    reader = _Reader(Path(path).expanduser(), field, template, system, row_settings, (*_FIELDS, "context", "ctx"))
+    reader = _Reader(
+        Path(path).expanduser(), field, template, system, row_settings, (*_FIELDS, "context", "ctx")
+    )
     names = (column_key(ending_field),) if ending_field else _ENDINGS
 
     def endings_row(place: str, record: object) -> EndingsRow:
@@ -114,10 +136,15 @@ def read_endings(
         row = reader.row(place, record, ending=name)
         context = _without_answer(row)
         if name is not None:
-            is_text, follows_ids = isinstance(record, TextRow), is_token_ids(context.prompt)
-            return EndingsRow(context, _endings(cells[name], name, is_text=is_text, follows_ids=follows_ids))
+            is_text = isinstance(record, TextRow)
+            follows_ids = is_token_ids(context.prompt)
+            return EndingsRow(
+                context, _endings(cells[name], name, is_text=is_text, follows_ids=follows_ids)
+            )
         if ending_field or context.prompt == row.prompt:
-            raise InputError(f"there is no ending under {' or '.join(names)}; name its column with --ending-field")
+            raise InputError(
+                f"there is no ending under {' or '.join(names)}; name its column with --ending-field"
+            )
         return EndingsRow(context, _endings(row.prompt[len(context.prompt) :], "the last turn"))
 
     return reader.read(endings_row, skip, limit, encoding)
@@ -140,20 +167,42 @@ class _Reader:
         return (column_key(self.field),) if self.field else self.usual_fields
 
     def read(
-        self, convert: Callable[[str, object], Row], skip: int, limit: int | None, encoding: str | None
+        self,
+        convert: Callable[[str, object], Row],
+        skip: int,
+        limit: int | None,
+        encoding: str | None,
     ) -> list[Row]:
-        source, rows = "standard input" if self.path == STDIN else str(self.path), []
-        placeholders = frozenset(column_key(name) for name in _PLACEHOLDER.findall(self.template or "") if name)
+        source = "standard input" if self.path == STDIN else str(self.path)
+        rows = []
+        placeholders = frozenset(
+            column_key(name) for name in _PLACEHOLDER.findall(self.template or "") if name
+        )
         span = (min(each, sys.maxsize) for each in (skip, skip + (limit or sys.maxsize)))
         try:
-            records = list(itertools.islice(read_records(self.path, encoding, {*self.fields, *placeholders}), *span))
+            records = list(
+                itertools.islice(
+                    read_records(self.path, encoding, {*self.fields, *placeholders}), *span
+                )
+            )
         except InputError as error:
-            raise InputError(f"{source}{',' if str(error).startswith('line') else ':'} {error}") from None
+            raise InputError(
+                f"{source}{',' if str(error).startswith('line') else ':'} {error}"
+            ) from None
         if not records:
-            raise InputError(f"{source} has no prompts" + (f" after the first {skip}" if skip else ""))
-        present = {column_key(name) for _, record in records if isinstance(record, Mapping) for name in record}
+            raise InputError(
+                f"{source} has no prompts" + (f" after the first {skip}" if skip else "")
+            )
+        present = {
+            column_key(name)
+            for _, record in records
+            if isinstance(record, Mapping)
+            for name in record
+        }
         # Beside {prompt}, braces that name no column are the template's own text.
-        required = {name for name in placeholders if name.isidentifier() and "prompt" not in placeholders}
+        required = {
+            name for name in placeholders if name.isidentifier() and "prompt" not in placeholders
+        }
         self.named = (placeholders & present | required) - {"prompt"}
         for place, record in records:
             try:
@@ -166,7 +215,9 @@ class _Reader:
         """Returns a record's prompt and all that goes with it. The column `ending` is no part of the prompt."""
         if not isinstance(record, Mapping):
             if sought := self.field or min(self.named, default=None):
-                raise InputError(f"there is no field {sought!r}, since the row is not an object or a table's row")
+                raise InputError(
+                    f"there is no field {sought!r}, since the row is not an object or a table's row"
+                )
             prompt = with_system(fill(self.template, _checked(record)), self.system)
             return PromptRow(prompt, self._file_group(), place)
 
@@ -187,24 +238,38 @@ class _Reader:
         if not self.field:
             _require_whole(columns, cells, has_tools=self.row_settings)
         own_system = next(
-            (name for name in columns if column_key(name) in _SYSTEM and not is_empty(columns[name])), None
+            (
+                name
+                for name in columns
+                if column_key(name) in _SYSTEM and not is_empty(columns[name])
+            ),
+            None,
         )
-        prompt = with_system(prompt, self.system if own_system is None else _as_text(columns.pop(own_system)))
+        prompt = with_system(
+            prompt, self.system if own_system is None else _as_text(columns.pop(own_system))
+        )
         group = self._file_group() if is_empty(rest.get("category")) else str(rest["category"])
         return PromptRow(prompt, group, place, columns, settings)
 
     def _file_group(self) -> str:
         return "stdin" if self.path == STDIN else self.path.name.partition(".")[0]
 
-    def _prompt(self, cells: Mapping[str, object], record: Mapping[str, object]) -> tuple[Prompt, set[str]]:
+    def _prompt(
+        self, cells: Mapping[str, object], record: Mapping[str, object]
+    ) -> tuple[Prompt, set[str]]:
         """Returns the prompt with the template applied, and the columns that went into it."""
         if lacking := self.named - cells.keys():
-            raise InputError(f"the template names {min(lacking)!r}, which is not among {list(record)!r:.200}")
-        values, used = {name: cells[name] for name in self.named}, set(self.named)
+            raise InputError(
+                f"the template names {min(lacking)!r}, which is not among {list(record)!r:.200}"
+            )
+        values = {name: cells[name] for name in self.named}
+        used = set(self.named)
         if isinstance(record, TextRow):
             values |= {name: cell_value(str(cells[name])) for name in self.named & {*_LISTS}}
         if not self.named or "prompt" in map(column_key, _PLACEHOLDER.findall(self.template or "")):
-            unnamed = {name: cells[name] for name in cells if name in self.fields or name not in self.named}
+            unnamed = {
+                name: cells[name] for name in cells if name in self.fields or name not in self.named
+            }
             values["prompt"], read = self._own_prompt(unnamed, is_text=isinstance(record, TextRow))
             used.update(read)
         if not self.named:
@@ -218,32 +283,48 @@ class _Reader:
         # One pass leaves any braces in the values as they are.
         return _checked(_PLACEHOLDER.sub(filled, self.template or "")), used
 
-    def _own_prompt(self, cells: Mapping[str, object], *, is_text: bool) -> tuple[object, tuple[str, ...]]:
+    def _own_prompt(
+        self, cells: Mapping[str, object], *, is_text: bool
+    ) -> tuple[object, tuple[str, ...]]:
         """Returns what the prompt's column holds, followed by any passage, and the columns that were read."""
         present = [name for name in self.fields if name in cells]
         if not present:
             sought = repr(self.field) if self.field else "for the prompt"
-            raise InputError(f"there is no field {sought} among {list(cells)!r:.200}; name one with --field")
+            raise InputError(
+                f"there is no field {sought} among {list(cells)!r:.200}; name one with --field"
+            )
         name = next((name for name in present if cells[name] is not None), present[0])
         value = cells[name]
         if isinstance(value, str) and (is_text or name in ("messages", "conversations")):
             value = _parsed(value, name)
-        if isinstance(value, list) and value and all(isinstance(turn, dict) and "from" in turn for turn in value):
-            value = [{"role": _SPEAKERS.get(str(t["from"]), t["from"]), "content": t.get("value")} for t in value]
+        if (
+            isinstance(value, list)
+            and value
+            and all(isinstance(turn, dict) and "from" in turn for turn in value)
+        ):
+            value = [
+                {"role": _SPEAKERS.get(str(t["from"]), t["from"]), "content": t.get("value")}
+                for t in value
+            ]
         if name == "turns" and isinstance(value, list) and value and not is_conversation(value):
             return value[0], (name,)
         if name in _PASSAGES and not self.field and isinstance(value, str):
             instances = cells.get("instances")  # Alpaca's seed tasks keep their input there.
             instances = cell_value(instances) if isinstance(instances, str) else instances
             first = (
-                instances[0] if isinstance(instances, list) and instances and isinstance(instances[0], dict) else cells
+                instances[0]
+                if isinstance(instances, list) and instances and isinstance(instances[0], dict)
+                else cells
             )
             passages = {
                 each: _as_text(first.get(each))
                 for each in _PASSAGES[name]
                 if not isinstance(first.get(each), list | dict)
             }
-            return "\n\n".join(part for part in (value, *passages.values()) if part.strip()), (name, *passages)
+            return "\n\n".join(part for part in (value, *passages.values()) if part.strip()), (
+                name,
+                *passages,
+            )
         return value, (name,)
 
 
@@ -256,7 +337,9 @@ def _parsed(text: str, name: str) -> object:
     value = cell_value(text)
     if is_conversation(value) or (name in _LISTS and not isinstance(value, str)):
         return value
-    looks_like_chat = re.match(r"\s*\[\s*\{" + ("" if name == "messages" else r"\s*.(role|content|from)\b"), text)
+    looks_like_chat = re.match(
+        r"\s*\[\s*\{" + ("" if name == "messages" else r"\s*.(role|content|from)\b"), text
+    )
     if looks_like_chat and isinstance(value, list) and "from" in value[0]:
         return value
     if looks_like_chat:
@@ -276,10 +359,14 @@ def _checked(prompt: object) -> Prompt:
 def _as_text(value: object) -> str:
     """A list gives a line for each item, and anything else that is not text is written as JSON."""
     items = [] if is_empty(value) else value if isinstance(value, list) else [value]
-    return "\n".join(each if isinstance(each, str) else json.dumps(each, ensure_ascii=False) for each in items)
+    return "\n".join(
+        each if isinstance(each, str) else json.dumps(each, ensure_ascii=False) for each in items
+    )
 
 
-def _require_whole(left_out: Mapping[str, object], cells: Mapping[str, object], *, has_tools: bool) -> None:
+def _require_whole(
+    left_out: Mapping[str, object], cells: Mapping[str, object], *, has_tools: bool
+) -> None:
     """Raises if a column that the prompt leaves out is plainly a part of the question."""
     letters = {*"abcde"} if len(cells.keys() & {*"abcd"}) > 1 else set()
     parts = [
@@ -304,14 +391,21 @@ def _without_answer(row: PromptRow) -> PromptRow:
     return dataclasses.replace(row, prompt=prompt)
 
 
-def _endings(value: object, name: str, *, is_text: bool = False, follows_ids: bool = False) -> list[Ending]:
+def _endings(
+    value: object, name: str, *, is_text: bool = False, follows_ids: bool = False
+) -> list[Ending]:
     """Returns the endings in one cell: a text, token ids, the assistant's turn, or a list of texts or of ids.
 
     In a table, a cell such as `[1, 2]` is token ids only if the context is too.
     """
     if isinstance(value, str) and (name in _LISTS or is_text):
         value = _parsed(value, name)
-    if isinstance(value, str) and is_text and isinstance(listed := cell_value(value), list) and listed:
+    if (
+        isinstance(value, str)
+        and is_text
+        and isinstance(listed := cell_value(value), list)
+        and listed
+    ):
         value = listed if follows_ids or all(isinstance(each, str) for each in listed) else value
     if isinstance(value, Mapping):  # In ARC, choices have a label and a text.
         value = value.get("text", value)
@@ -320,6 +414,10 @@ def _endings(value: object, name: str, *, is_text: bool = False, follows_ids: bo
     # In a column of several endings, [1, 2] may be two numbers or one ending's ids, so it is refused.
     is_several = isinstance(value, list) and (name in _LISTS or not is_token_ids(value))
     endings: list[Any] = value if is_several and isinstance(value, list) else [value]
-    if not endings or not all((isinstance(each, str) and each) or is_token_ids(each) for each in endings):
-        raise InputError(f"each ending in {name} must be text or a list of token ids, and not empty; got {value!r:.60}")
+    if not endings or not all(
+        (isinstance(each, str) and each) or is_token_ids(each) for each in endings
+    ):
+        raise InputError(
+            f"each ending in {name} must be text or a list of token ids, and not empty; got {value!r:.60}"
+        )
     return endings

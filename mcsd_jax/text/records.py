@@ -42,7 +42,9 @@ def read_records(path: Path, encoding: str | None, columns: Set[str]) -> Iterato
     data = sys.stdin.buffer.read() if path == STDIN else path.read_bytes()
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if suffix in _UNREADABLE:
-        raise InputError(f"{suffix} files are not read; save the rows as CSV, JSON Lines or Parquet")
+        raise InputError(
+            f"{suffix} files are not read; save the rows as CSV, JSON Lines or Parquet"
+        )
     if suffix == ".parquet" or data[:4] == data[-4:] == b"PAR1":
         return _parquet(data)
     text = decoded(data, encoding)
@@ -52,7 +54,11 @@ def read_records(path: Path, encoding: str | None, columns: Set[str]) -> Iterato
     if suffix in (".csv", ".tsv"):
         return _table(text, columns, "\t" if suffix == ".tsv" else ",")
     # `splitlines` would also break at characters that a prompt may contain.
-    return (Record(f"line {number}", line) for number, line in enumerate(text.split("\n"), 1) if line.strip())
+    return (
+        Record(f"line {number}", line)
+        for number, line in enumerate(text.split("\n"), 1)
+        if line.strip()
+    )
 
 
 def cell_value(text: str) -> object:
@@ -85,7 +91,11 @@ def _parquet(data: bytes) -> Iterator[Record]:
     def as_written(value: object) -> object:
         """Parquet gives each object in a column every key that any of them has, with null for those that it lacks."""
         if isinstance(value, dict):
-            return {key: as_written(item) for key, item in value.items() if item is not None or key == "content"}
+            return {
+                key: as_written(item)
+                for key, item in value.items()
+                if item is not None or key == "content"
+            }
         if isinstance(value, list | tuple):
             return [as_written(item) for item in value]
         return value if isinstance(value, str | int | float | None) else str(value)
@@ -100,18 +110,28 @@ def _parquet(data: bytes) -> Iterator[Record]:
 
 def _json(text: str) -> Iterator[Record]:
     """Reads one value after another, as in JSON Lines. A list gives its items, unless it is a chat or token ids."""
-    decoder, something, line, start, end = json.JSONDecoder(), re.compile(r"[^\s\ufeff]"), 1, 0, 0
+    decoder = json.JSONDecoder()
+    something = re.compile(r"[^\s\ufeff]")
+    line = 1
+    start = 0
+    end = 0
     while found := something.search(text, end):
-        line, start = line + text.count("\n", start, found.start()), found.start()
+        line = line + text.count("\n", start, found.start())
+        start = found.start()
         try:
             value, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
             line = error.lineno if found[0] == "[" else line
             raise InputError(f"line {line}: not valid JSON ({error.msg})") from None
         except (RecursionError, ValueError):
-            raise InputError(f"line {line}: the JSON is nested too deeply, or has too long a number") from None
+            raise InputError(
+                f"line {line}: the JSON is nested too deeply, or has too long a number"
+            ) from None
         if isinstance(value, list) and not is_conversation(value) and not is_token_ids(value):
-            yield from (Record(f"item {n} of the list at line {line}", item) for n, item in enumerate(value, 1))
+            yield from (
+                Record(f"item {n} of the list at line {line}", item)
+                for n, item in enumerate(value, 1)
+            )
         else:
             yield Record(f"line {line}", value)
 
@@ -147,27 +167,46 @@ def _table(text: str, columns: Set[str], usual: str) -> Iterator[Record]:
     (_, header), *rows = _cells(lines, start, separator)
     # A title has fewer cells than the header. A line with as many is a row, which skipping it would lose.
     for line in lines[:start]:
-        if sum(bool(cell.strip()) for cell in _split(line, separator)) >= len(header) and line[:4].lower() != "sep=":
-            raise InputError(f"line {start + 1} looks like the header, but there are rows above it; put it first")
+        if (
+            sum(bool(cell.strip()) for cell in _split(line, separator)) >= len(header)
+            and line[:4].lower() != "sep="
+        ):
+            raise InputError(
+                f"line {start + 1} looks like the header, but there are rows above it; put it first"
+            )
     for name in columns:
         if [*map(column_key, header)].count(name) > 1:
             raise InputError(f"the header has two columns named {name!r}")
     for span, cells in rows:
         if any(cell.strip() for cell in cells[len(header) :]):
-            raise InputError(f"line {span[0]}: more cells than the header has; quote a prompt that has {separator!r}")
+            raise InputError(
+                f"line {span[0]}: more cells than the header has; quote a prompt that has {separator!r}"
+            )
         # A stray quote in a TSV file swallows the tabs of the rows that it joins, if they have any.
-        if separator == "\t" and any("\n" in cell and ("\t" in cell or len(header) == 1) for cell in cells):
-            raise InputError(f'line {span[0]}: a " joins it to line {span[-1]}; remove it, or save the file as CSV')
-        if "".join(cells).strip(f"{_SEPARATORS} ") and cells != header:  # Files that were joined repeat the header.
+        if separator == "\t" and any(
+            "\n" in cell and ("\t" in cell or len(header) == 1) for cell in cells
+        ):
+            raise InputError(
+                f'line {span[0]}: a " joins it to line {span[-1]}; remove it, or save the file as CSV'
+            )
+        # Files that were joined repeat the header.
+        if "".join(cells).strip(f"{_SEPARATORS} ") and cells != header:
             padded = [*cells, *[""] * len(header)]
-            yield Record(f"line {span[0]}", TextRow(zip(map(str.strip, header), padded, strict=False)))
+            yield Record(
+                f"line {span[0]}", TextRow(zip(map(str.strip, header), padded, strict=False))
+            )
 
 
-def _cells(lines: list[str], start: int, separator: str, quote: str | None = '"') -> list[tuple[range, list[str]]]:
+def _cells(
+    lines: list[str], start: int, separator: str, quote: str | None = '"'
+) -> list[tuple[range, list[str]]]:
     """Returns each row from the header on, with the numbers of the lines that it spans."""
     spaced = f"{separator} " in lines[start]  # Then the space belongs to the separator.
-    reader = csv.reader(lines[start:], delimiter=separator, quotechar=quote, skipinitialspace=spaced, strict=True)
-    rows, first = [], start + 1
+    reader = csv.reader(
+        lines[start:], delimiter=separator, quotechar=quote, skipinitialspace=spaced, strict=True
+    )
+    rows = []
+    first = start + 1
     try:
         for cells in reader:
             rows.append((range(first, first := start + reader.line_num + 1), cells))

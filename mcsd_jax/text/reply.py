@@ -63,7 +63,8 @@ class Opening(enum.Enum):
 
     BEFORE_THINKING = enum.auto()
     IN_THINKING = enum.auto()
-    AFTER_THINKING = enum.auto()  # The template has closed an empty block, or thinking is turned off.
+    # The template has closed an empty block, or thinking is turned off.
+    AFTER_THINKING = enum.auto()
     IN_CONTENT = enum.auto()
 
 
@@ -95,7 +96,11 @@ class ReplyFormat:
     def markers(self) -> list[str]:
         """All the markup that the parser has to see, even where it is made of special tokens."""
         channels = [*HEADER_TOKENS, *MESSAGE_ENDS] if self.thinking is CHANNELS else []
-        return [*self.delimiters, *channels, *(each for form in self.call_forms for each in form.markers)]
+        return [
+            *self.delimiters,
+            *channels,
+            *(each for form in self.call_forms for each in form.markers),
+        ]
 
     def opening(self, prompt_end: str, begun: str = "", *, may_think: bool = True) -> Opening:
         """Returns where the answer starts.
@@ -107,7 +112,9 @@ class ReplyFormat:
         if self.thinking is None:
             return Opening.IN_CONTENT if begun else Opening.AFTER_THINKING
         prompt_end = prompt_end.rstrip()
-        is_left_open = begun.lstrip().startswith(self.thinking.opener) and self.thinking.closer not in begun
+        is_left_open = (
+            begun.lstrip().startswith(self.thinking.opener) and self.thinking.closer not in begun
+        )
         if is_left_open or prompt_end.endswith(self.thinking.opener):
             return Opening.IN_THINKING
         if begun or (self.thinking is CHANNELS and not prompt_end.endswith(HEADER_START)):

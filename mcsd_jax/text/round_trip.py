@@ -28,7 +28,9 @@ _PROPERTIES = {
     "hours": {"type": "array", "items": {"type": "integer"}, "description": "Which hours."},
 }
 _TOOL = Tool("zq7weather", {"properties": _PROPERTIES, "required": ["city"]}, "Gives a forecast.")
-_CALL = ToolCall(_TOOL.name, {"city": f'{_CITY} "é" <b>\n&', "code": "2", "days": 2, "hours": [6, 18]})
+_CALL = ToolCall(
+    _TOOL.name, {"city": f'{_CITY} "é" <b>\n&', "code": "2", "days": 2, "hours": [6, 18]}
+)
 _OTHER_CALL = ToolCall(_TOOL.name, {"city": "Oslo"})
 
 
@@ -52,15 +54,26 @@ class ToolSupport:
 
 @functools.lru_cache(maxsize=8)
 def tool_support(template: Template) -> ToolSupport:
-    shows_tools = _TOOL.name in template.tried([{"role": "user", "content": _QUESTION}], tools=[_TOOL.to_dict()])
+    shows_tools = _TOOL.name in template.tried(
+        [{"role": "user", "content": _QUESTION}], tools=[_TOOL.to_dict()]
+    )
     forms = itertools.product((False, True), repeat=2)
-    tried = (HistoryRules(results_from_user=from_user, arguments_as_text=as_text) for from_user, as_text in forms)
+    tried = (
+        HistoryRules(results_from_user=from_user, arguments_as_text=as_text)
+        for from_user, as_text in forms
+    )
     trials = [_Trial(template, COMMON_CALLS, rules) for rules in tried]
     if writing := [trial for trial in trials if trial.writes_calls()]:
         trial = next(filter(None, map(_with_own_markup, writing)), None)
         if trial is None:
             cause = "it writes calls in a markup that cannot be read back"
-            return ToolSupport(COMMON_CALLS, writing[0].rules, has_markup=True, shows_tools=shows_tools, fault=cause)
+            return ToolSupport(
+                COMMON_CALLS,
+                writing[0].rules,
+                has_markup=True,
+                shows_tools=shows_tools,
+                fault=cause,
+            )
         has_markup = True
     else:
         markup = _mentioned_markup(template)
@@ -68,7 +81,9 @@ def tool_support(template: Template) -> ToolSupport:
         trial = _Trial(template, markup or COMMON_CALLS, HistoryRules())
     mended = _with_rules(trial)
     fault = mended.fault()
-    return ToolSupport(trial.markup, trial.rules if fault else mended.rules, has_markup, shows_tools, fault)
+    return ToolSupport(
+        trial.markup, trial.rules if fault else mended.rules, has_markup, shows_tools, fault
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,20 +113,31 @@ class _Trial:
         """Returns whether every call of the steps is read back, and every result is shown."""
         calls = [ToolCall(**call["function"]) for step in steps for call in step[0]["tool_calls"]]
         *turns, _ = self.written(*steps).split(_RESULT)
-        return len(turns) == len(calls) and [call for turn in turns for call in self.parsed(turn).tool_calls] == calls
+        return (
+            len(turns) == len(calls)
+            and [call for turn in turns for call in self.parsed(turn).tool_calls] == calls
+        )
 
     def parsed(self, turn: str) -> Reply:
         """Parses a turn from its first marker on, both whole and a character at a time. The two have to agree."""
         format = ReplyFormat(self.template.thinking, self.markup, {_TOOL.name: _TOOL})
-        openers = [self.markup.opener or '{"name"', *([format.thinking.opener] if format.thinking else [])]
+        openers = [
+            self.markup.opener or '{"name"',
+            *([format.thinking.opener] if format.thinking else []),
+        ]
         text = turn[min((turn.index(each) for each in openers if each in turn), default=0) :]
         whole = Reply.of(parser_for(format, Opening.BEFORE_THINKING).read(text, ended=True))
         parser = parser_for(format, Opening.BEFORE_THINKING)
-        parts = [part for letter in text for part in parser.read(letter)] + parser.read("", ended=True)
+        parts = [part for letter in text for part in parser.read(letter)] + parser.read(
+            "", ended=True
+        )
         return whole if Reply.of(parts) == whole else Reply()
 
     def fault(self) -> str | None:
-        steps = [_step([_CALL, _OTHER_CALL], thinking=_THOUGHT, content=_CONTENT), _step([_CALL], id="call_2")]
+        steps = [
+            _step([_CALL, _OTHER_CALL], thinking=_THOUGHT, content=_CONTENT),
+            _step([_CALL], id="call_2"),
+        ]
         if not self.reads_back(*steps):
             return "a call or its result does not reach the next turn's prompt"
         turn = self.written(_step([_CALL], thinking=_THOUGHT)).partition(_RESULT)[0]
@@ -120,23 +146,32 @@ class _Trial:
         return None
 
 
-def _step(calls: Sequence[ToolCall], *, thinking: str = "", content: str = "", id: str = EXAMPLE_ID) -> list[Message]:
+def _step(
+    calls: Sequence[ToolCall], *, thinking: str = "", content: str = "", id: str = EXAMPLE_ID
+) -> list[Message]:
     """Returns an assistant's message with these calls, and then the result of each."""
     ids = [id, id[::-1]][: len(calls)]
     written = [
         {"id": id, "type": "function", "function": dataclasses.asdict(call)}
         for id, call in zip(ids, calls, strict=True)
     ]
-    message = with_thinking({"role": "assistant", "content": content, "tool_calls": written}, thinking)
+    message = with_thinking(
+        {"role": "assistant", "content": content, "tool_calls": written}, thinking
+    )
     return [message, *({"role": "tool", "tool_call_id": id, "content": _RESULT} for id in ids)]
 
 
 def _with_own_markup(trial: _Trial) -> _Trial | None:
     """Returns the trial with a markup that reads the template's calls: if possible, one that writes the very same."""
     text = trial.written(_step([_CALL]))
-    ranked = sorted(CALL_MARKUPS, key=lambda markup: (markup.write([_CALL]) not in text, markup.sign not in text))
+    ranked = sorted(
+        CALL_MARKUPS,
+        key=lambda markup: (markup.write([_CALL]) not in text, markup.sign not in text),
+    )
     # A call with no opener has to be the whole answer. Otherwise it is JSON inside some markup that we do not know.
-    before_content = trial.written([{"role": "assistant", "content": _CONTENT}]).partition(_CONTENT)[0]
+    before_content = trial.written([{"role": "assistant", "content": _CONTENT}]).partition(
+        _CONTENT
+    )[0]
     is_bare = text.startswith(before_content + "{")
     present = (markup for markup in ranked if (markup.opener in text if markup.opener else is_bare))
     guesses = (dataclasses.replace(trial, markup=markup) for markup in present)
@@ -153,7 +188,9 @@ def _mentioned_markup(template: Template) -> CallMarkup | None:
 
 def _with_rules(trial: _Trial) -> _Trial:
     """Adds each rule without which the template would refuse or lose something."""
-    if not trial.reads_back(_step([_CALL]), _step([_OTHER_CALL], content=_CONTENT, id=EXAMPLE_ID.upper())):
+    if not trial.reads_back(
+        _step([_CALL]), _step([_OTHER_CALL], content=_CONTENT, id=EXAMPLE_ID.upper())
+    ):
         trial = trial.changed(calls_in_content=trial.markup, results_from_user=False)
         trial = trial.changed(results_from_user=_RESULT not in trial.written(_step([_CALL])))
     trial = trial.changed(short_ids=not trial.reads_back(_step([_CALL], id="call_1")))

@@ -11,20 +11,47 @@ from mcsd_jax.text.records import cell_value
 # A reader returns a setting's value, or raises a `ValueError` that says what it expects.
 Reader = Callable[[object], object]
 
-_ALIASES = {"max_tokens": "max_new_tokens", "max_completion_tokens": "max_new_tokens", "min_tokens": "min_new_tokens"}
-_NO_VALUE = ("", "na", "n/a", "#n/a", "nan", "none", "null")  # Tables spell an empty cell in these ways.
+_ALIASES = {
+    "max_tokens": "max_new_tokens",
+    "max_completion_tokens": "max_new_tokens",
+    "min_tokens": "min_new_tokens",
+}
+# Tables spell an empty cell in these ways.
+_NO_VALUE = ("", "na", "n/a", "#n/a", "nan", "none", "null")
 _REMEDY = "if the row's settings are only data, give --no-row-settings"
 
 # These fields of an OpenAI request would change the answer in ways that we do not follow, except at these values.
 _NEUTRAL = {"tool_choice": "auto", "functions": []}
-_NEUTRAL_IN_BATCH = _NEUTRAL | {"n": 1, "best_of": 1, "echo": False, "parallel_tool_calls": True, "suffix": ""}
-_HARMLESS_IN_BATCH = {"messages", "prompt", "model", "user", "metadata", "store", "stream", "stream_options"}
-_HARMLESS_IN_BATCH |= {"service_tier", "safety_identifier", "prompt_cache_key", "logprobs", "top_logprobs"}
+_NEUTRAL_IN_BATCH = _NEUTRAL | {
+    "n": 1,
+    "best_of": 1,
+    "echo": False,
+    "parallel_tool_calls": True,
+    "suffix": "",
+}
+_HARMLESS_IN_BATCH = {
+    "messages",
+    "prompt",
+    "model",
+    "user",
+    "metadata",
+    "store",
+    "stream",
+    "stream_options",
+}
+_HARMLESS_IN_BATCH |= {
+    "service_tier",
+    "safety_identifier",
+    "prompt_cache_key",
+    "logprobs",
+    "top_logprobs",
+}
 
 
 def _number(least: float, most: float) -> Reader:
     def read(value: object) -> float:
-        number = _decimal(str(value).replace(",", "."))  # No such setting reaches 1,000, so a comma is a decimal point.
+        # No such setting reaches 1,000, so a comma is a decimal point.
+        number = _decimal(str(value).replace(",", "."))
         if number is None or not least <= number <= most:
             raise ValueError(f"a number from {least} to {most}")
         return float(number)
@@ -36,7 +63,12 @@ def _whole(least: int, most: int = 2**31 - 1) -> Callable[[object], int]:
     def read(value: object) -> int:
         number = _decimal(str(value))  # In a column that has gaps, pandas writes 64 as 64.0.
         # Where a point groups thousands, 1.000 is not 1.
-        if number is None or not least <= number <= most or number % 1 or number.as_tuple().exponent == -3:
+        if (
+            number is None
+            or not least <= number <= most
+            or number % 1
+            or number.as_tuple().exponent == -3
+        ):
             raise ValueError(f"a whole number from {least} to {most}, with no separator")
         return int(number)
 
@@ -66,7 +98,8 @@ def _object(value: object) -> dict[str, Any]:
 
 def _logit_bias(value: object) -> dict[int, float]:
     try:
-        pairs = dict(value) if isinstance(value, list) else _object(value)  # A Parquet map is a list of pairs.
+        # A Parquet map is a list of pairs.
+        pairs = dict(value) if isinstance(value, list) else _object(value)
         return {_whole(0)(token): float(bias) for token, bias in pairs.items()}
     except (ValueError, TypeError, OverflowError):
         raise ValueError('a JSON object from token ids to numbers, such as {"13": -5}') from None
@@ -87,7 +120,8 @@ def schema_of(response_format: object) -> dict[str, Any] | None:
         case {"type": "json_object"}:
             return {"type": "object"}
         case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
-            return schema or {"anyOf": [{}]}  # An empty cell would set nothing, but an empty schema asks for JSON.
+            # An empty cell would set nothing, but an empty schema asks for JSON.
+            return schema or {"anyOf": [{}]}
     raise ValueError("of the type text, json_object, or json_schema with a schema")
 
 
@@ -123,27 +157,44 @@ def settings_of(cells: Mapping[str, object]) -> dict[str, Any]:
     for column, cell in cells.items():
         name = column.replace("-", "_").replace(" ", "_")
         name = _ALIASES.get(name, name)
-        if name not in _READERS or is_empty(cell) or (name != "stop" and str(cell).strip().lower() in _NO_VALUE):
+        if (
+            name not in _READERS
+            or is_empty(cell)
+            or (name != "stop" and str(cell).strip().lower() in _NO_VALUE)
+        ):
             continue
         try:
             value = _READERS[name](cell)
         except ValueError as error:
             raise InputError(f"{column} must be {error}, got {cell!r:.60}; {_REMEDY}") from None
-        name = "schema" if name == "response_format" else name  # A column that is called `schema` is only data.
+        # A column that is called `schema` is only data.
+        name = "schema" if name == "response_format" else name
         if not is_empty(value) and settings.setdefault(name, value) != value:
-            raise InputError(f"{column} is {value}, but another column sets {name} to {settings[name]}")
+            raise InputError(
+                f"{column} is {value}, but another column sets {name} to {settings[name]}"
+            )
     return settings
 
 
 def settings_of_request(url: object, body: Mapping[str, object]) -> dict[str, Any]:
     """Returns the settings in a line of an OpenAI batch file, and refuses any field that we would not follow."""
     if url is not None and not str(url).endswith("/completions"):
-        raise InputError(f"only requests for /v1/chat/completions and /v1/completions are read, got {url!r:.60}")
-    _require_neutral({name: body[name] for name in body if name not in {*_READERS, *_ALIASES, *_HARMLESS_IN_BATCH}})
+        raise InputError(
+            f"only requests for /v1/chat/completions and /v1/completions are read, got {url!r:.60}"
+        )
+    _require_neutral(
+        {
+            name: body[name]
+            for name in body
+            if name not in {*_READERS, *_ALIASES, *_HARMLESS_IN_BATCH}
+        }
+    )
     return settings_of(body) | ({} if "messages" in body else {"chat": False})
 
 
 def _require_neutral(fields: Mapping[str, object]) -> None:
     for name, value in fields.items():
         if not is_empty(value) and value != _NEUTRAL_IN_BATCH.get(name):
-            raise InputError(f"{name} is {value!r:.60}, which would not be followed; remove it or, {_REMEDY}")
+            raise InputError(
+                f"{name} is {value!r:.60}, which would not be followed; remove it or, {_REMEDY}"
+            )

@@ -7,12 +7,25 @@ from typing import Any
 
 GEMMA_QUOTE = '<|"|>'
 
-_CONSTANTS = {"true": True, "false": False, "null": None, "True": True, "False": False, "None": None}
-_SCALAR = re.compile(rf"{'|'.join(_CONSTANTS)}|-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?")
+_CONSTANTS = {
+    "true": True,
+    "false": False,
+    "null": None,
+    "True": True,
+    "False": False,
+    "None": None,
+}
+_SCALAR = re.compile(
+    rf"{'|'.join(_CONSTANTS)}|-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?"
+)
 _QUOTED = re.compile(r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'""", re.DOTALL)
 _SPACE = re.compile(r"\s*")
 _BARE_KEY = re.compile(r"[^:{}\[\],]+")
-_PLACEHOLDERS = {"NAME": r"""(?P<name>[^\s<>\[\]{}()"]+)""", "KEY": r"(?P<key>[^<>\n]+?)", "CALLID": r"[\w-]*"}
+_PLACEHOLDERS = {
+    "NAME": r"""(?P<name>[^\s<>\[\]{}()"]+)""",
+    "KEY": r"(?P<key>[^<>\n]+?)",
+    "CALLID": r"[\w-]*",
+}
 _DECODER = json.JSONDecoder(strict=False)  # Models often leave a line break in a string unescaped.
 
 
@@ -103,7 +116,9 @@ class Scanner:
             return None
         if (found := self.match(_QUOTED)) is None:
             raise OpenStringError(self.text[self.place])
-        as_json = re.sub(r'\\.|"', lambda part: {"\\'": "'", '"': '\\"'}.get(part[0], part[0]), found[0][1:-1])
+        as_json = re.sub(
+            r'\\.|"', lambda part: {"\\'": "'", '"': '\\"'}.get(part[0], part[0]), found[0][1:-1]
+        )
         return _DECODER.decode(f'"{as_json}"')
 
     def match(self, pattern: re.Pattern[str]) -> re.Match[str] | None:

@@ -15,7 +15,8 @@ from mcsd_jax.system.errors import InputError
 _MAX_EXACT_INTEGER = 2**53
 _MAX_BOUND = 9_223_372_036_854_770_000  # llguidance builds its ranges from 64-bit integers.
 _MIN_POSITIVE = Decimal("1e-20")
-_MAX_STEP = 10_000  # A mask takes time in proportion to the digits of `multipleOf`, read as an integer.
+# A mask takes time in proportion to the digits of `multipleOf`, read as an integer.
+_MAX_STEP = 10_000
 _MAX_STEP_DECIMALS = 6
 _SHORT_DECIMALS = 4
 
@@ -27,7 +28,10 @@ def inclusive_bounds(schema: Mapping[str, Any]) -> tuple[dict[str, float], list[
     """Returns keywords that replace the bounds of `schema`, and further schemas that must hold beside them."""
     keywords: dict[str, float] = {}
     conditions: list[dict[str, Any]] = []
-    for name, exclusive_name, sign in ("minimum", "exclusiveMinimum", -1), ("maximum", "exclusiveMaximum", 1):
+    for name, exclusive_name, sign in (
+        ("minimum", "exclusiveMinimum", -1),
+        ("maximum", "exclusiveMaximum", 1),
+    ):
         # A lower bound is treated as an upper bound on the negated value.
         limits = [(sign * _number(name, schema[name]), False)] if name in schema else []
         exclusive = schema.get(exclusive_name, False)
@@ -38,9 +42,13 @@ def inclusive_bounds(schema: Mapping[str, Any]) -> tuple[dict[str, float], list[
         if not limits:
             continue
         is_integer = schema.get("type") == "integer"
-        bound = sign * min(_at_most(limit, is_exclusive, is_integer) for limit, is_exclusive in limits)
+        bound = sign * min(
+            _at_most(limit, is_exclusive, is_integer) for limit, is_exclusive in limits
+        )
         if sign * bound < -_MAX_BOUND:
-            raise InputError(f"{name} lies outside the 64-bit integers; write such numbers as strings")
+            raise InputError(
+                f"{name} lies outside the 64-bit integers; write such numbers as strings"
+            )
         is_moved = bound != schema.get(name)
         if is_moved and sign * bound > 0 and (shorter := _truncations(bound)):
             # Under a maximum of 0.999, llguidance allows 0.90 but not 0.9.
@@ -54,7 +62,9 @@ def check_constant(number: float) -> None:
     """Raises unless llguidance writes this number of an `enum` or a `const` as it is."""
     is_exact_int64 = isinstance(number, int) and abs(number) < 2**63 and float(number) == number
     if not is_exact_int64 and not _is_read_exactly(number):
-        raise InputError(f"the number {number!r:.40} in an enum or a const has too many digits; write it as a string")
+        raise InputError(
+            f"the number {number!r:.40} in an enum or a const has too many digits; write it as a string"
+        )
 
 
 def checked_step(step: object) -> Decimal:
@@ -74,7 +84,9 @@ def check_common_multiple(steps: set[Decimal]) -> None:
     decimals = max(map(_decimals, steps), default=0)
     scaled = [int(step.scaleb(decimals)) for step in steps]
     if len(steps) > 1 and math.lcm(*scaled) * max(scaled) >= 2**32:
-        raise InputError("the values of multipleOf have too large a common multiple to be combined; use fewer")
+        raise InputError(
+            "the values of multipleOf have too large a common multiple to be combined; use fewer"
+        )
 
 
 def _number(name: str, value: object) -> float:

@@ -23,9 +23,32 @@ _COUNTS = {"minLength", "maxLength", "minItems", "maxItems", "minProperties", "m
 _LISTS_OF_SCHEMAS = {"allOf", "anyOf", "oneOf", "prefixItems"}
 _MAPS_OF_SCHEMAS = {"properties", "patternProperties"}
 _APPLICATORS = {"allOf", "anyOf", "oneOf", "$ref"}
-_OUTLINE = {"type", "properties", "required", "additionalProperties", "items", "enum", "anyOf", "$ref"}
-_UNSUPPORTED = {"not", "if", "contains", "uniqueItems", "propertyNames", "unevaluatedItems", "unevaluatedProperties"}
-_UNSUPPORTED |= {"dependencies", "dependentRequired", "dependentSchemas", "$dynamicRef", "$recursiveRef"}
+_OUTLINE = {
+    "type",
+    "properties",
+    "required",
+    "additionalProperties",
+    "items",
+    "enum",
+    "anyOf",
+    "$ref",
+}
+_UNSUPPORTED = {
+    "not",
+    "if",
+    "contains",
+    "uniqueItems",
+    "propertyNames",
+    "unevaluatedItems",
+    "unevaluatedProperties",
+}
+_UNSUPPORTED |= {
+    "dependencies",
+    "dependentRequired",
+    "dependentSchemas",
+    "$dynamicRef",
+    "$recursiveRef",
+}
 _UNSUPPORTED |= {"divisibleBy", "disallow", "extends"}
 _ALWAYS_TRUE = [("uniqueItems", False), ("propertyNames", {"type": "string"})]
 
@@ -57,7 +80,9 @@ def as_json_schema(given: Any) -> Mapping[str, Any]:
     """Returns the schema that a caller gave as a dictionary or as a pydantic model."""
     schema = given.model_json_schema() if hasattr(given, "model_json_schema") else given
     if not isinstance(schema, Mapping):
-        raise InputTypeError(f"schema must be a JSON schema as a dict, or a pydantic model; got {given!r:.80}")
+        raise InputTypeError(
+            f"schema must be a JSON schema as a dict, or a pydantic model; got {given!r:.80}"
+        )
     return schema
 
 
@@ -76,9 +101,13 @@ def prepared_schema(schema: Mapping[str, Any], *, strict: bool = True) -> dict[s
     return _rewritten(schema, strict)
 
 
-def _rewritten(schema: Mapping[str, Any], strict: bool, only: set[str] | None = None) -> dict[str, Any]:
+def _rewritten(
+    schema: Mapping[str, Any], strict: bool, only: set[str] | None = None
+) -> dict[str, Any]:
     try:
-        return _Rewriter(json.loads(json.dumps(dict(schema), allow_nan=False)), strict, only).whole()
+        return _Rewriter(
+            json.loads(json.dumps(dict(schema), allow_nan=False)), strict, only
+        ).whole()
     except InputError as error:
         raise InputError(f"the schema cannot be enforced: {error}") from None
     except (TypeError, ValueError, RecursionError) as error:
@@ -96,7 +125,12 @@ def is_best_effort(prepared: Mapping[str, Any]) -> bool:
 def simpler_schemas(prepared: Mapping[str, Any]) -> list[dict[str, Any]]:
     """Returns what to try, in order, in place of a best-effort schema that llguidance cannot compile."""
     outline = _rewritten(prepared, strict=False, only=_OUTLINE)
-    return [outline, prepared_schema({"type": "object"} if prepared.get("type") == "object" else {}, strict=False)]
+    return [
+        outline,
+        prepared_schema(
+            {"type": "object"} if prepared.get("type") == "object" else {}, strict=False
+        ),
+    ]
 
 
 class _Rewriter:
@@ -110,9 +144,12 @@ class _Rewriter:
         self._is_before_2019 = "draft-0" in draft
         self._is_before_2020 = self._is_before_2019 or "2019-09" in draft
         self._by_uri: dict[str, Any] = {"": root}
-        self._bases: dict[int, str] = {}  # This has the URI against which each part's `$ref` is resolved, by `id`.
-        self._names: dict[int, str] = {}  # This has the name in `_definitions` of each part, by `id`.
-        self._done: dict[int, Schema] = {}  # A part that lies inside many targets of a `$ref` is rewritten once.
+        # This has the URI against which each part's `$ref` is resolved, by `id`.
+        self._bases: dict[int, str] = {}
+        # This has the name in `_definitions` of each part, by `id`.
+        self._names: dict[int, str] = {}
+        # A part that lies inside many targets of a `$ref` is rewritten once.
+        self._done: dict[int, Schema] = {}
         self._definitions: dict[str, Schema] = {}
         self._steps: set[Decimal] = set()
         self._has_intersection = False
@@ -130,10 +167,18 @@ class _Rewriter:
                 schema_numbers.check_common_multiple(self._steps)
             if self._has_free_keys:
                 if self._has_control_character:
-                    raise InputError("an enum or a const has a control character; set additionalProperties to false")
+                    raise InputError(
+                        "an enum or a const has a control character; set additionalProperties to false"
+                    )
                 # Otherwise the free key "\u0061" could stand for the property "a", with a value of any type.
-                options["json_allowed_escapes"] = str(options.get("json_allowed_escapes", 'nrbtf"\\')).replace("u", "")
-        return rewritten | ({"$defs": self._definitions} if self._definitions else {}) | {"x-guidance": options}
+                options["json_allowed_escapes"] = str(
+                    options.get("json_allowed_escapes", 'nrbtf"\\')
+                ).replace("u", "")
+        return (
+            rewritten
+            | ({"$defs": self._definitions} if self._definitions else {})
+            | {"x-guidance": options}
+        )
 
     def _best_effort(self) -> contextlib.AbstractContextManager[None]:
         """Skips the rest of a block that meets something unenforceable, unless the schema is strict."""
@@ -151,7 +196,9 @@ class _Rewriter:
             if isinstance(anchor := part.get("$anchor"), str):
                 self._by_uri.setdefault(f"{base}#{anchor}", part)
             self._bases[id(part)] = base
-        for child in part.values() if isinstance(part, dict) else part if isinstance(part, list) else ():
+        for child in (
+            part.values() if isinstance(part, dict) else part if isinstance(part, list) else ()
+        ):
             self._index(child, base)
 
     def _schema(self, schema: object, depth: int) -> Schema:
@@ -164,12 +211,16 @@ class _Rewriter:
             if not isinstance(schema, dict):
                 raise InputError(f"a schema must be an object or a boolean, got {schema!r:.40}")
             if depth > MAX_DEPTH:
-                raise InputError(f"it is nested over {MAX_DEPTH} levels deep, with each $ref counted as a level")
+                raise InputError(
+                    f"it is nested over {MAX_DEPTH} levels deep, with each $ref counted as a level"
+                )
             # The order of the keywords is kept, since it sets the order of an answer's keys.
             for name, value in self._modern(schema):
                 with self._best_effort():
                     if name == "$ref":
-                        rewritten[name] = self._reference(value, self._bases.get(id(schema), ""), depth + 1)
+                        rewritten[name] = self._reference(
+                            value, self._bases.get(id(schema), ""), depth + 1
+                        )
                     else:
                         rewritten |= self._keyword(name, value, depth + 1)
             if self._only is None:
@@ -191,19 +242,29 @@ class _Rewriter:
     def _keyword(self, name: str, value: Any, depth: int) -> dict[str, Any]:
         """Returns a keyword as it is passed on, or nothing if it only annotates."""
         if name in _UNSUPPORTED and (name, value) not in _ALWAYS_TRUE:
-            raise InputError(f"the keyword {name} is not supported; leave it out, and check the answer for it")
+            raise InputError(
+                f"the keyword {name} is not supported; leave it out, and check the answer for it"
+            )
         if name in ("items", "additionalProperties"):
             return {name: self._schema(value, depth)}
         if name in _LISTS_OF_SCHEMAS:
             return {name: [self._schema(each, depth) for each in _of_type(list, name, value)]}
         if name in _MAPS_OF_SCHEMAS:
-            return {name: {key: self._schema(each, depth) for key, each in _of_type(dict, name, value).items()}}
+            return {
+                name: {
+                    key: self._schema(each, depth)
+                    for key, each in _of_type(dict, name, value).items()
+                }
+            }
         if name in ("const", "enum"):
             self._check_constants(value if name == "const" else _of_type(list, name, value))
         elif name == "multipleOf":
             self._steps.add(schema_numbers.checked_step(value))
         elif name == "pattern":
-            if _LOOK_AROUND_OR_BACK_REFERENCE.search(_of_type(str, name, value)) and not self._strict:
+            if (
+                _LOOK_AROUND_OR_BACK_REFERENCE.search(_of_type(str, name, value))
+                and not self._strict
+            ):
                 return {}
         elif name == "format":
             _of_type(str, name, value)
@@ -218,9 +279,13 @@ class _Rewriter:
     def _tighten(self, schema: dict[str, Any], rewritten: dict[str, Any]) -> None:
         """Adds to `rewritten` what llguidance would not enforce from the keywords as they were given."""
         has_siblings = len(rewritten) > 1
-        if {"allOf", "patternProperties"} & {*rewritten} or (has_siblings and _APPLICATORS & {*rewritten}):
+        if {"allOf", "patternProperties"} & {*rewritten} or (
+            has_siblings and _APPLICATORS & {*rewritten}
+        ):
             self._has_intersection = True
-        is_open = rewritten.get("additionalProperties") is not False or "patternProperties" in rewritten
+        is_open = (
+            rewritten.get("additionalProperties") is not False or "patternProperties" in rewritten
+        )
         if is_open and {"properties", "patternProperties", "required"} & {*rewritten}:
             self._has_free_keys = True
         bounds, conditions = schema_numbers.inclusive_bounds(schema)
@@ -229,8 +294,14 @@ class _Rewriter:
             conditions.append(rule)
         if conditions:
             rewritten["allOf"] = [*rewritten.get("allOf", ()), *conditions]
-        if is_open and rewritten.get("minProperties", 0) > len({*map(str, rewritten.get("required", ()))}) + 1:
-            raise InputError("minProperties could be met by repeating a free key; list the keys under required")
+        if (
+            is_open
+            and rewritten.get("minProperties", 0)
+            > len({*map(str, rewritten.get("required", ()))}) + 1
+        ):
+            raise InputError(
+                "minProperties could be met by repeating a free key; list the keys under required"
+            )
 
     def _check_constants(self, value: object) -> None:
         if isinstance(value, dict | list):
@@ -257,9 +328,15 @@ class _Rewriter:
                 return self._by_uri[f"{document}#{fragment}"]
             part = self._by_uri[document]
             for step in unquote(fragment).split("/")[1:]:
-                part = part[int(step) if isinstance(part, list) else step.replace("~1", "/").replace("~0", "~")]
+                part = part[
+                    int(step)
+                    if isinstance(part, list)
+                    else step.replace("~1", "/").replace("~0", "~")
+                ]
         except (LookupError, TypeError, ValueError):
-            raise InputError(f"the $ref {reference!r:.80} names no part of this schema; put it under $defs") from None
+            raise InputError(
+                f"the $ref {reference!r:.80} names no part of this schema; put it under $defs"
+            ) from None
         return part
 
 
@@ -271,12 +348,20 @@ def _of_type(kind: type, name: str, value: Any) -> Any:
 
 def _spacing(given: object) -> dict[str, Any]:
     """Returns a schema's own options for llguidance. Its separators are regexes, which must keep to JSON."""
-    options = {name: value for name, value in _of_type(dict, "x-guidance", given).items() if value is not None}
+    options = {
+        name: value
+        for name, value in _of_type(dict, "x-guidance", given).items()
+        if value is not None
+    }
     for name, form in _SPACING.items():
         if name not in options:
             continue
         pattern = _of_type(str, name, options[name])
         if not re.fullmatch(form, pattern):
-            raise InputError(f"x-guidance's {name} may add only whitespace, in a form such as [ \\n]{{0,2}}")
+            raise InputError(
+                f"x-guidance's {name} may add only whitespace, in a form such as [ \\n]{{0,2}}"
+            )
         options[name] = pattern.replace(r"\s", r"[ \t\n\r]")  # JSON has no other whitespace.
-    return {name: value for name, value in options.items() if name not in ("lenient", "coerce_one_of")}
+    return {
+        name: value for name, value in options.items() if name not in ("lenient", "coerce_one_of")
+    }

@@ -34,7 +34,9 @@ class Template:
         try:
             return self.tokenizer.apply_chat_template(list(messages), tokenize=False, **options)
         except Exception as error:  # A template is a program, and may fail in any way.
-            raise InputError(f"the chat template refuses these messages: {one_line(error)}") from None
+            raise InputError(
+                f"the chat template refuses these messages: {one_line(error)}"
+            ) from None
 
     def tried(self, messages: Sequence[Message], **options: object) -> str:
         """Returns what `render` does, or an empty string if the template refuses the messages."""
@@ -48,7 +50,9 @@ class Template:
         before, _, after = self.tried([question]).partition(_MARK)
         if not before or not after.strip() or after.strip() not in text:
             return False
-        with_system = self.tried([{"role": "system", "content": "Hi"}, question]).partition(_MARK)[0]
+        with_system = self.tried([{"role": "system", "content": "Hi"}, question]).partition(_MARK)[
+            0
+        ]
         return text.startswith(os.path.commonprefix([before, with_system]) or before)  # noqa: RUF071
 
     @functools.cached_property
@@ -64,7 +68,9 @@ class Template:
     def special_tokens(self) -> re.Pattern[str]:
         """A regex for any text that the tokenizer would read as a special token."""
         added = self.tokenizer.added_tokens_decoder.values()
-        names = [re.escape(token.content) for token in added if token.special and len(token.content) > 1]
+        names = [
+            re.escape(token.content) for token in added if token.special and len(token.content) > 1
+        ]
         return re.compile("|".join(names) or "(?!)")
 
     @functools.cached_property
@@ -80,7 +86,9 @@ class Template:
         if self.thinking is None:
             return False
         parts = [{"type": "thinking", "thinking": _MARK}, {"type": "text", "text": "Hello"}]
-        return self.thinking.opener + _MARK in self.tried([_QUESTION, _ANSWER | {"content": parts}, _QUESTION])
+        return self.thinking.opener + _MARK in self.tried(
+            [_QUESTION, _ANSWER | {"content": parts}, _QUESTION]
+        )
 
     @functools.cached_property
     def takes_tools(self) -> bool:
@@ -99,9 +107,12 @@ class Template:
         return self._shows_marks([system, system, _QUESTION, _ANSWER, system, _QUESTION])
 
     def _shows_marks(self, messages: Sequence[Message]) -> bool:
-        if not self.tried([_QUESTION]):  # Such a template cannot be judged, and gets its messages as they are.
+        # Such a template cannot be judged, and gets its messages as they are.
+        if not self.tried([_QUESTION]):
             return True
-        return self.tried(messages).count(_MARK) >= sum(message["content"] == _MARK for message in messages)
+        return self.tried(messages).count(_MARK) >= sum(
+            message["content"] == _MARK for message in messages
+        )
 
 
 def template_of(tokenizer: Tokenizer) -> Template:

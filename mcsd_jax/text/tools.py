@@ -28,7 +28,9 @@ class Tool:
         """Returns the kinds of value that the argument `key` may have. An unknown argument may have any."""
         objects = (each.keywords or {} for each in self._alternatives.of(self._alternatives.root))
         schemas = [_property(keywords, key) for keywords in objects]
-        return [each for schema in schemas for each in self._alternatives.of(schema)] or self._alternatives.of(True)
+        return [
+            each for schema in schemas for each in self._alternatives.of(schema)
+        ] or self._alternatives.of(True)
 
     def to_dict(self) -> dict[str, Any]:
         """Returns the tool in OpenAI's form, with every field that some template takes for granted."""
@@ -54,14 +56,25 @@ def _as_tool(given: object) -> Tool:
         try:
             given = get_json_schema(given)
         except Exception as error:  # Its errors have no common class.
-            raise InputError(f"a function cannot be described as a tool: {one_line(error)}") from None
+            raise InputError(
+                f"a function cannot be described as a tool: {one_line(error)}"
+            ) from None
     function = given.get("function", given) if isinstance(given, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
-        raise InputError(f"a tool must be a function, or a JSON object with a name; got {given!r:.80}")
+        raise InputError(
+            f"a tool must be a function, or a JSON object with a name; got {given!r:.80}"
+        )
     parameters = function.get("parameters") or {}
     if not isinstance(parameters, Mapping):
-        raise InputError(f"the parameters of {function['name']} must be a JSON schema, got {parameters!r:.80}")
-    return Tool(function["name"], parameters, function.get("description") or "", bool(function.get("strict")))
+        raise InputError(
+            f"the parameters of {function['name']} must be a JSON schema, got {parameters!r:.80}"
+        )
+    return Tool(
+        function["name"],
+        parameters,
+        function.get("description") or "",
+        bool(function.get("strict")),
+    )
 
 
 def _property(keywords: Mapping[str, Any], key: str) -> Mapping[str, Any] | bool:

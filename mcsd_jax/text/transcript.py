@@ -12,7 +12,9 @@ from mcsd_jax.text.stops import StopFinder
 # A byte-level vocabulary writes each visible byte as itself, and the others in order from U+0100.
 _VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTES = {chr(byte): byte for byte in _VISIBLE}
-_BYTES |= {chr(0x100 + rank): byte for rank, byte in enumerate(sorted(set(range(0x100)) - set(_VISIBLE)))}
+_BYTES |= {
+    chr(0x100 + rank): byte for rank, byte in enumerate(sorted(set(range(0x100)) - set(_VISIBLE)))
+}
 
 
 class Spelling:
@@ -23,7 +25,8 @@ class Spelling:
     """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer, self._before = tokenizer, tokenizer.encode("a", add_special_tokens=False)
+        self._tokenizer = tokenizer
+        self._before = tokenizer.encode("a", add_special_tokens=False)
         self.of = functools.cache(self._of)
 
     def of_many(self, tokens: Iterable[int]) -> dict[int, bytes]:
@@ -31,13 +34,20 @@ class Spelling:
         if not hasattr(self._tokenizer, "backend_tokenizer"):
             return {token: self._of(token, False) for token in tokens}
         # `transformers` takes several times as long to check a call's arguments as its backend takes to decode them.
-        decode = functools.partial(self._tokenizer.backend_tokenizer.decode, skip_special_tokens=False)
+        decode = functools.partial(
+            self._tokenizer.backend_tokenizer.decode, skip_special_tokens=False
+        )
         prefix = decode(self._before)
-        return {token: self._bytes(token, decode([*self._before, token]).removeprefix(prefix)) for token in tokens}
+        return {
+            token: self._bytes(token, decode([*self._before, token]).removeprefix(prefix))
+            for token in tokens
+        }
 
     def added_tokens_in(self, text: str) -> frozenset[str]:
         """Returns the names of the added tokens that `text` spells, apart from those of white space."""
-        return frozenset(name for first in set(text) for name in self._added.get(first, ()) if name in text)
+        return frozenset(
+            name for first in set(text) for name in self._added.get(first, ()) if name in text
+        )
 
     @functools.cached_property
     def _added(self) -> dict[str, list[str]]:
@@ -49,7 +59,9 @@ class Spelling:
 
     def _of(self, token: int, skip_special: bool) -> bytes:
         decode = functools.partial(
-            self._tokenizer.decode, skip_special_tokens=skip_special, clean_up_tokenization_spaces=False
+            self._tokenizer.decode,
+            skip_special_tokens=skip_special,
+            clean_up_tokenization_spaces=False,
         )
         return self._bytes(token, decode([*self._before, token]).removeprefix(decode(self._before)))
 
@@ -72,9 +84,16 @@ class Transcript:
     """
 
     def __init__(
-        self, spelling: Spelling, prompt: Sequence[int], stop: Sequence[str] = (), *, skip_special: bool = True
+        self,
+        spelling: Spelling,
+        prompt: Sequence[int],
+        stop: Sequence[str] = (),
+        *,
+        skip_special: bool = True,
     ) -> None:
-        self.tokens, self._spelling, self._skip_special = 0, spelling, skip_special
+        self.tokens = 0
+        self._spelling = spelling
+        self._skip_special = skip_special
         # A special token that the text leaves out still counts for the stop strings that contain it.
         by_tokens = collections.defaultdict(list)
         for each in stop:
@@ -110,11 +129,15 @@ class Transcript:
         if self.stopped:
             return
         self.tokens += 1
-        spelt = b"" if is_end and self._skip_special else self._spelling.of(token, self._skip_special)
+        spelt = (
+            b"" if is_end and self._skip_special else self._spelling.of(token, self._skip_special)
+        )
         is_hidden = not spelt or shown_as is not None
         piece = self._decoder.decode(spelt if shown_as is None else shown_as.encode())
         if self._finders and not is_end:
-            self._seek_stops(piece, self._spelling.of(token, False).decode(errors="replace") if is_hidden else "")
+            self._seek_stops(
+                piece, self._spelling.of(token, False).decode(errors="replace") if is_hidden else ""
+            )
         self._append(piece)
 
     def close(self) -> None:

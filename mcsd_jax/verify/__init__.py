@@ -25,5 +25,7 @@ def find_verifier(verifier: str | Verifier) -> Verifier:
     if isinstance(verifier, Verifier):
         return verifier
     if not isinstance(verifier, str) or verifier not in VERIFIERS:
-        raise InputError(f"verifier must be one of {', '.join(VERIFIERS)}, or a Verifier; got {verifier!r}")
+        raise InputError(
+            f"verifier must be one of {', '.join(VERIFIERS)}, or a Verifier; got {verifier!r}"
+        )
     return VERIFIERS[verifier]

@@ -56,7 +56,11 @@ class Verifier:
     name: str = dataclasses.field(default="", compare=False)
 
     def __post_init__(self) -> None:
-        drawing = Drawing.__members__.get(self.drawing.upper()) if isinstance(self.drawing, str) else self.drawing
+        drawing = (
+            Drawing.__members__.get(self.drawing.upper())
+            if isinstance(self.drawing, str)
+            else self.drawing
+        )
         if not isinstance(drawing, Drawing):
             names = ", ".join(Drawing.__members__).lower()
             raise InputError(f"a Verifier's drawing must be one of {names}; got {self.drawing!r}")
@@ -67,7 +71,9 @@ class Verifier:
 
     def tree_flatten(self) -> tuple[Sequence[object], _StaticParts]:
         judge = Function.of(self.judge)
-        return judge.numbers, _StaticParts(self.drawing, dataclasses.replace(judge, numbers=()), self.name)
+        return judge.numbers, _StaticParts(
+            self.drawing, dataclasses.replace(judge, numbers=()), self.name
+        )
 
     @classmethod
     def tree_unflatten(cls, static: _StaticParts, numbers: Sequence[Array]) -> "Verifier":
@@ -81,7 +87,11 @@ def _name_of(judge: Callable[..., Verdict]) -> str:
     if not isinstance(judge, functools.partial):
         return getattr(judge, "__name__", "own rule")
     numbers = [f"{value:g}" for value in judge.args if isinstance(value, int | float)]
-    numbers += [f"{name}={value:g}" for name, value in judge.keywords.items() if isinstance(value, int | float)]
+    numbers += [
+        f"{name}={value:g}"
+        for name, value in judge.keywords.items()
+        if isinstance(value, int | float)
+    ]
     return f"{_name_of(judge.func)}({', '.join(numbers)})"
 
 

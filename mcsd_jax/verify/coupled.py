@@ -11,7 +11,9 @@ from mcsd_jax.core.proposal import Proposal
 from mcsd_jax.verify.base import Verdict
 
 
-def judge(proposal: Proposal, p: Float[Array, "nodes vocab"], coins: Float[Array, "nodes"]) -> Verdict:
+def judge(
+    proposal: Proposal, p: Float[Array, "nodes vocab"], coins: Float[Array, "nodes"]
+) -> Verdict:
     """Accepts the longest path of the target's own picks. `p` is 1 at each node's pick, so no coin is needed."""
     is_picked = (proposal.live & (p[proposal.parents.clip(0), proposal.tokens] > 0)).at[0].set(True)
     is_reached = (is_picked | ~proposal.ancestors).all(-1)

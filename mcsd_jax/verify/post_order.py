@@ -6,7 +6,9 @@ from jaxtyping import Array, Float, Int
 from mcsd_jax.core.proposal import Proposal
 
 
-def first_to_pass(proposal: Proposal, coins: Float[Array, "nodes"], odds: Float[Array, "nodes"]) -> Int[Array, ""]:
+def first_to_pass(
+    proposal: Proposal, coins: Float[Array, "nodes"], odds: Float[Array, "nodes"]
+) -> Int[Array, ""]:
     """Returns the first node in post-order whose coin passes. The root comes last, and always passes."""
     below = proposal.ancestors & proposal.live[:, None]
     sizes = below.sum(0)

@@ -27,36 +27,56 @@ class _Parent(NamedTuple):
     q: Float[Array, "*parents vocab"]
 
 
-def judge(proposal: Proposal, p: Float[Array, "nodes vocab"], coins: Float[Array, "nodes"]) -> Verdict:
+def judge(
+    proposal: Proposal, p: Float[Array, "nodes vocab"], coins: Float[Array, "nodes"]
+) -> Verdict:
     """Siblings must have been drawn without replacement."""
-    nodes, levels = len(p), proposal.level_bounds
+    nodes = len(p)
+    levels = proposal.level_bounds
     if not levels:
         return Verdict(jnp.zeros((), int), p[0], jnp.ones(1, p.dtype))
     by_level, by_rank = _tables(proposal)
 
-    def weigh(parents: Int[Array, "parents"], weights: Array, most: int) -> tuple[_Parent, Float[Array, "nodes"]]:
+    def weigh(
+        parents: Int[Array, "parents"], weights: Array, most: int
+    ) -> tuple[_Parent, Float[Array, "nodes"]]:
         """Weighs all children of `parents`. Returns the parents after that, and `weights` with the children's."""
         children = by_rank.at[parents].get(mode="fill", fill_value=nodes)
 
         def weigh_rank(rank: Array, state: tuple[_Parent, Array]) -> tuple[_Parent, Array]:
-            after, own = jax.vmap(functools.partial(_weigh_child, proposal))(state[0], children[:, rank])
+            after, own = jax.vmap(functools.partial(_weigh_child, proposal))(
+                state[0], children[:, rank]
+            )
             return after, jnp.where(jnp.arange(by_rank.shape[1]) == rank, own[:, None], state[1])
 
-        start = _Parent(*(jnp.take(array, parents, axis=0, mode="clip") for array in (weights, p, proposal.q)))
-        state, needed = (start, jnp.zeros(children.shape, p.dtype)), (children < nodes).sum(1).max()
+        start = _Parent(
+            *(jnp.take(array, parents, axis=0, mode="clip") for array in (weights, p, proposal.q))
+        )
+        state = (start, jnp.zeros(children.shape, p.dtype))
+        needed = (children < nodes).sum(1).max()
         after, of_children = repeat(weigh_rank, state, most=most, needed=needed)
         return after, weights.at[children].set(of_children, mode="drop")
 
-    def weigh_level(first: int, width: int, most: int, level: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+    def weigh_level(
+        first: int, width: int, most: int, level: Array, state: tuple[Array, Array]
+    ) -> tuple[Array, Array]:
         parents = by_level[first + level, :width]
         after, weights = weigh(parents, state[0], most)
         return weights, state[1].at[parents].set(after.weight, mode="drop")
 
     # A node's weight is what its parent gave it. What is left after its last child is its chance to pass.
-    state, first = (jnp.zeros(nodes, p.dtype).at[0].set(1.0), jnp.zeros(nodes, p.dtype)), 0
+    state = (jnp.zeros(nodes, p.dtype).at[0].set(1.0), jnp.zeros(nodes, p.dtype))
+    first = 0
     for (width, most), alike in itertools.groupby(levels):
-        count, needed = len(list(alike)), (by_level[first:, 0] < nodes).sum()
-        state = repeat(functools.partial(weigh_level, first, width, most), state, most=count, needed=needed, unroll=1)
+        count = len(list(alike))
+        needed = (by_level[first:, 0] < nodes).sum()
+        state = repeat(
+            functools.partial(weigh_level, first, width, most),
+            state,
+            most=count,
+            needed=needed,
+            unroll=1,
+        )
         first += count
     weights, left = state
     odds = jnp.where(by_rank[:, 0] < nodes, left, weights).at[0].set(1.0)
@@ -65,10 +85,14 @@ def judge(proposal: Proposal, p: Float[Array, "nodes vocab"], coins: Float[Array
     return Verdict(node, weigh(node[None], weights, by_rank.shape[1])[0].p[0], odds)
 
 
-def _weigh_child(proposal: Proposal, parent: _Parent, child: Int[Array, ""]) -> tuple[_Parent, Float[Array, ""]]:
+def _weigh_child(
+    proposal: Proposal, parent: _Parent, child: Int[Array, ""]
+) -> tuple[_Parent, Float[Array, ""]]:
     """Returns the parent once `child` has failed, and the child's weight. A child of padding changes nothing."""
-    (weight, p, q), exists = parent, child < len(proposal.tokens)
-    token, sampled = proposal.tokens[child], exists & (proposal.kinds[child] == Kind.SAMPLED)
+    weight, p, q = parent
+    exists = child < len(proposal.tokens)
+    token = proposal.tokens[child]
+    sampled = exists & (proposal.kinds[child] == Kind.SAMPLED)
     excess = jnp.maximum(weight * p - jnp.where(sampled, q, jnp.arange(len(p)) == token), 0.0)
     mass = excess.sum()
     after = _Parent(
@@ -80,9 +104,12 @@ def _weigh_child(proposal: Proposal, parent: _Parent, child: Int[Array, ""]) -> 
     return after, jnp.minimum(ratio(weight * p[token], jnp.where(sampled, q[token], 1.0)), 1.0)
 
 
-def _tables(proposal: Proposal) -> tuple[Int[Array, "levels parents"], Int[Array, "nodes children"]]:
+def _tables(
+    proposal: Proposal,
+) -> tuple[Int[Array, "levels parents"], Int[Array, "nodes children"]]:
     """Lists the parents in each level, and the children of each node. Both are padded with the number of nodes."""
-    nodes, bounds = len(proposal.tokens), proposal.level_bounds
+    nodes = len(proposal.tokens)
+    bounds = proposal.level_bounds
     numbers = jnp.arange(nodes, dtype=jnp.int32)
 
     def listed(members: Array, most: int) -> Array:

@@ -32,10 +32,13 @@ def walk(
     nodes, vocab = p.shape
 
     def child_after(previous: Array, parent: Array) -> Array:
-        return ((proposal.parents == parent) & proposal.live & (jnp.arange(nodes) > previous)).argmax()
+        return (
+            (proposal.parents == parent) & proposal.live & (jnp.arange(nodes) > previous)
+        ).argmax()
 
     def try_child(at: _Position) -> _Position:
-        token, sampled = proposal.tokens[at.child], proposal.kinds[at.child] == Kind.SAMPLED
+        token = proposal.tokens[at.child]
+        sampled = proposal.kinds[at.child] == Kind.SAMPLED
         # A fixed pick was certain, whatever the draft thought of it.
         drawn_from = jnp.where(sampled, at.q, jnp.arange(vocab) == token)
         odds = jnp.minimum(ratio(at.p[token], drawn_from[token]), 1.0)
@@ -45,7 +48,9 @@ def walk(
             node=node,
             child=child_after(at.child, node),
             p=jnp.where(accepted, p[at.child], residual(at.p, drawn_from)),
-            q=jnp.where(accepted, proposal.q[at.child], jnp.where(sampled, next_q(at.q, token), at.q)),
+            q=jnp.where(
+                accepted, proposal.q[at.child], jnp.where(sampled, next_q(at.q, token), at.q)
+            ),
             odds=at.odds.at[at.child].set(odds),
         )
 

@@ -7,6 +7,8 @@ from mcsd_jax.verify.base import Verdict
 from mcsd_jax.verify.walk import walk
 
 
-def judge(proposal: Proposal, p: Float[Array, "nodes vocab"], coins: Float[Array, "nodes"]) -> Verdict:
+def judge(
+    proposal: Proposal, p: Float[Array, "nodes vocab"], coins: Float[Array, "nodes"]
+) -> Verdict:
     """Every sibling came from the same `q`, so a repeated token is tried again."""
     return walk(proposal, p, coins, next_q=lambda q, _: q)

@@ -7,6 +7,8 @@ from mcsd_jax.verify.base import Verdict, without
 from mcsd_jax.verify.walk import walk
 
 
-def judge(proposal: Proposal, p: Float[Array, "nodes vocab"], coins: Float[Array, "nodes"]) -> Verdict:
+def judge(
+    proposal: Proposal, p: Float[Array, "nodes vocab"], coins: Float[Array, "nodes"]
+) -> Verdict:
     """Each sibling came from what the earlier ones left of `q`."""
     return walk(proposal, p, coins, next_q=without)

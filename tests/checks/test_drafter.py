@@ -43,7 +43,9 @@ class Chain(mcsd.Drafter):
     def propose(self, state, context):
         drawn = [context.draw(distribution(context), step) for step in range(2)]
         tokens = jnp.concatenate([context.root, *(each.tokens[:, 0] for each in drawn)], axis=1)
-        kinds = jnp.concatenate([jnp.full_like(context.root, FIXED), *(each.kinds[:, 0] for each in drawn)], axis=1)
+        kinds = jnp.concatenate(
+            [jnp.full_like(context.root, FIXED), *(each.kinds[:, 0] for each in drawn)], axis=1
+        )
         q = jnp.concatenate([each.q for each in drawn], axis=1)
         return self.edit(mcsd.Proposal.of(mcsd.Tree.chain(2), tokens, kinds, q), state, context)
 
@@ -95,7 +97,9 @@ def test_fault_that_begins_in_the_third_round_is_caught():
 
 def test_given_prompt_is_tried_too():
     def edit(proposal, state, context):
-        return dataclasses.replace(proposal, tokens=proposal.tokens.at[:, 1:].multiply(context.root != 3)), None
+        return dataclasses.replace(
+            proposal, tokens=proposal.tokens.at[:, 1:].multiply(context.root != 3)
+        ), None
 
     with pytest.raises(mcsd.InputError, match=r"after the text \[1, 3\]"):
         mcsd.check_drafter(Chain(edit), target(), prompt=[1, 3])
@@ -103,7 +107,9 @@ def test_given_prompt_is_tried_too():
 
 MISUSES = {
     "a pair like": Chain(lambda proposal, *_: proposal),
-    r"tokens must be signedinteger\[32, 3\]; got int32\[32, 2\]": changing(tokens=lambda tokens: tokens[:, 1:]),
+    r"tokens must be signedinteger\[32, 3\]; got int32\[32, 2\]": changing(
+        tokens=lambda tokens: tokens[:, 1:]
+    ),
     "tokens must be .* got float32": changing(tokens=lambda tokens: tokens * 1.0),
     "ancestors must be bool.* got int32": changing(ancestors=lambda mask: mask.astype(jnp.int32)),
     r"q must be float32\[32, 3, 4\]": changing(q=lambda q: q[:, :2]),
@@ -117,10 +123,18 @@ MISUSES = {
     "ancestors must be its parent's": changing(ancestors=lambda mask: mask.at[:, 2, 1].set(False)),
     "depth of 1": dataclasses.replace(changing(bounds=lambda bounds: None), depth=1),
     "must sum to 1": changing(q=lambda q: 2 * q),
-    "its own step": Chain(lambda proposal, _, context: (proposal, context.draw(distribution(context), 1))),
-    r"q of shape \[batch, nodes, vocab\]": Chain(lambda _, __, context: context.draw(distribution(context)[:, 0], 2)),
-    r"propose failed: .*\[batch, size\]": Chain(lambda p, *_: p.of(mcsd.Tree.chain(1), p.tokens, p.kinds, p.q)),
-    r"first axis .* shape \(2, 7\)": Chain(first_state=lambda batch: jnp.zeros((2, batch), jnp.int32)),
+    "its own step": Chain(
+        lambda proposal, _, context: (proposal, context.draw(distribution(context), 1))
+    ),
+    r"q of shape \[batch, nodes, vocab\]": Chain(
+        lambda _, __, context: context.draw(distribution(context)[:, 0], 2)
+    ),
+    r"propose failed: .*\[batch, size\]": Chain(
+        lambda p, *_: p.of(mcsd.Tree.chain(1), p.tokens, p.kinds, p.q)
+    ),
+    r"first axis .* shape \(2, 7\)": Chain(
+        first_state=lambda batch: jnp.zeros((2, batch), jnp.int32)
+    ),
     r"observe must return .* got float32": Chain(next_state=lambda state, seen: state + 0.5),
     "a size that counts the root": Chain(size=2),
 }
@@ -137,7 +151,11 @@ def test_siblings_that_stand_apart_are_refused():
 
     def edit(proposal, state, context):
         tokens, rows = jnp.tile(context.root, 4), len(context.root)
-        shape = jnp.array([parents] * rows), jnp.full_like(tokens, FIXED), jnp.array([ancestors] * rows, bool)
+        shape = (
+            jnp.array([parents] * rows),
+            jnp.full_like(tokens, FIXED),
+            jnp.array([ancestors] * rows, bool),
+        )
         return mcsd.Proposal(tokens, *shape, jnp.zeros((rows, 4, 4))), None
 
     with pytest.raises(mcsd.InputError, match="node 3: live siblings must stand together"):
@@ -148,9 +166,15 @@ def test_siblings_that_stand_apart_are_refused():
 def test_quantised_draft_is_the_one_that_is_checked(monkeypatch, setting):
     def float_bytes(**settings):
         checked = []
-        monkeypatch.setattr(checks, "_drafts_by_round", lambda decoder, *_: checked.append(decoder.drafter) or ())
+        monkeypatch.setattr(
+            checks, "_drafts_by_round", lambda decoder, *_: checked.append(decoder.drafter) or ()
+        )
         mcsd.check_drafter(tiny.model(), tiny.model(), **settings)
-        return sum(leaf.nbytes for leaf in jax.tree.leaves(checked) if getattr(leaf, "dtype", None) == jnp.float32)
+        return sum(
+            leaf.nbytes
+            for leaf in jax.tree.leaves(checked)
+            if getattr(leaf, "dtype", None) == jnp.float32
+        )
 
     assert float_bytes(**{setting: True}) < float_bytes() / 2
 

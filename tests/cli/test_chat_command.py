@@ -46,7 +46,9 @@ def tasks(monkeypatch):
     """The task of each turn."""
     added = []
     add_task = mcsd.Engine.add_task
-    monkeypatch.setattr(mcsd.Engine, "add_task", lambda self, task: added.append(task) or add_task(self, task))
+    monkeypatch.setattr(
+        mcsd.Engine, "add_task", lambda self, task: added.append(task) or add_task(self, task)
+    )
     return added
 
 
@@ -72,12 +74,15 @@ def user(text):
 
 
 def test_each_piped_line_is_a_turn_that_reuses_the_earlier_ones(chat, tasks):
-    status, out, errors = chat("one\n\ntwo\\\nlines", "--system", "Be brief.", "--template", "Q: {prompt}")
+    status, out, errors = chat(
+        "one\n\ntwo\\\nlines", "--system", "Be brief.", "--template", "Q: {prompt}"
+    )
     assert (status, out) == (0, f"{GREETING}\n" * 2)
     assert errors.count(THINKING) == 2 and ">>>" not in errors
     system = {"role": "system", "content": "Be brief."}
     assert [(each["role"], each["content"]) for each in tasks[1].prompt] == [
-        (each["role"], each["content"]) for each in (system, user("Q: one"), ANSWER, user("Q: two\nlines"))
+        (each["role"], each["content"])
+        for each in (system, user("Q: one"), ANSWER, user("Q: two\nlines"))
     ]
     assert int(re.findall(r"(\d+) prompt tokens reused", errors)[1]) > len(tasks[0].tokens)
 
@@ -88,7 +93,12 @@ def test_clear_forgets_the_turns_and_exit_leaves(chat, tasks):
 
 
 def test_the_first_turn_is_the_pipelines_answer_and_a_later_one_draws_afresh(chat, pipe):
-    settings = {"temperature": 50, "seed": 3, "max_new_tokens": 9, "chat_template_kwargs": {"enable_thinking": False}}
+    settings = {
+        "temperature": 50,
+        "seed": 3,
+        "max_new_tokens": 9,
+        "chat_template_kwargs": {"enable_thinking": False},
+    }
     flags = "--temperature", 50, "--seed", 3, "--max-new-tokens", 9, "--chat-template-kwargs"
     _, out, errors = chat("one\n/clear\none\n", *flags, '{"enable_thinking": false}')
     expected = printable(pipe.generate("one", tree="none", **settings).content) + "\n"

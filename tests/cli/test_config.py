@@ -37,9 +37,15 @@ def test_text_that_yaml_would_cut_is_refused(tmp_path, config):
 
 def test_quoted_text_and_real_comments_are_read(tmp_path):
     arguments = parsed(
-        tmp_path / "c.yaml", "stop: 'END ###' #why\nsystem: Use C#  # a comment\nseed: 1 #why\ntemplate:"
+        tmp_path / "c.yaml",
+        "stop: 'END ###' #why\nsystem: Use C#  # a comment\nseed: 1 #why\ntemplate:",
     )
-    assert (arguments.stop, arguments.system, arguments.seed, arguments.template) == (["END ###"], "Use C#", 1, None)
+    assert (arguments.stop, arguments.system, arguments.seed, arguments.template) == (
+        ["END ###"],
+        "Use C#",
+        1,
+        None,
+    )
     assert parsed(tmp_path / "c.yaml", "system: '--'").system == "--"
 
 
@@ -47,11 +53,17 @@ def test_quoted_text_and_real_comments_are_read(tmp_path):
 def test_hostile_text_is_read_back_exactly_and_a_damaged_config_never_crashes(tmp_path, name, dump):
     draw, pieces = random.Random(0), [*"a é😀#:-,!&*'\"\\[]{}\t\n\x85", "null", "no", "0x2", "--"]
     for _ in range(100):
-        first, second, system = ("".join(draw.choices(pieces, k=draw.randint(1, 5))) for _ in range(3))
-        text = dump({"stop": [first, second], "system": system, "chat-template-kwargs": {"n": [1, first]}})
+        first, second, system = (
+            "".join(draw.choices(pieces, k=draw.randint(1, 5))) for _ in range(3)
+        )
+        text = dump(
+            {"stop": [first, second], "system": system, "chat-template-kwargs": {"n": [1, first]}}
+        )
         arguments = parsed(tmp_path / name, text)
         assert (arguments.stop, arguments.system) == ([first, second], system)
         assert arguments.chat_template_kwargs == {"n": [1, first]}
         at = draw.randrange(len(text))
         with contextlib.suppress(InputError):
-            parsed(tmp_path / name, text[:at] + draw.choice(pieces) + text[at + draw.randrange(3) :])
+            parsed(
+                tmp_path / name, text[:at] + draw.choice(pieces) + text[at + draw.randrange(3) :]
+            )

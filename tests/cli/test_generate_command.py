@@ -17,7 +17,9 @@ from tests import tiny
 @pytest.fixture
 def command(folders, mcsd_command):
     models = "--target-model", folders[0], "--draft-model", folders[1], "--dtype", "float32"
-    return lambda *arguments: mcsd_command("generate", *models, "--max-new-tokens", 6, "--batch-size", 1, *arguments)
+    return lambda *arguments: mcsd_command(
+        "generate", *models, "--max-new-tokens", 6, "--batch-size", 1, *arguments
+    )
 
 
 def parsed(*arguments) -> argparse.Namespace:
@@ -33,17 +35,39 @@ def test_text_goes_to_stdout_and_figures_to_stderr(command, pipeline):
 
 def test_json_has_one_object_per_prompt_in_order(command, pipeline, tmp_path):
     (tmp_path / "more.txt").write_text("Three\n")
-    _, out, _ = command("One", "--json", "Two", "--prompts", tmp_path / "more.txt", "--seed", 3, "--temperature", 0.8)
-    answers = pipeline.generate(["One", "Two", "Three"], max_new_tokens=6, seed=3, temperature=0.8, batch_size=1)
+    _, out, _ = command(
+        "One",
+        "--json",
+        "Two",
+        "--prompts",
+        tmp_path / "more.txt",
+        "--seed",
+        3,
+        "--temperature",
+        0.8,
+    )
+    answers = pipeline.generate(
+        ["One", "Two", "Three"], max_new_tokens=6, seed=3, temperature=0.8, batch_size=1
+    )
     for row, answer in zip(map(json.loads, out.splitlines()), answers, strict=True):
-        assert (row["prompt"], row["text"], row["tokens"]) == (answer.prompt, answer.text, answer.tokens)
-        assert (row["finish_reason"], row["rounds"]) == (answer.finish_reason.name.lower(), answer.stats.rounds)
+        assert (row["prompt"], row["text"], row["tokens"]) == (
+            answer.prompt,
+            answer.text,
+            answer.tokens,
+        )
+        assert (row["finish_reason"], row["rounds"]) == (
+            answer.finish_reason.name.lower(),
+            answer.stats.rounds,
+        )
         assert row["settings"]["temperature"] == 0.8
 
 
 @pytest.mark.parametrize("cut", [0, 5, -1, -40])
 def test_interrupted_run_resumes_without_losing_or_repeating_a_row(command, tmp_path, cut):
-    out, arguments = tmp_path / "out.jsonl", ("One", "Two", "Three", "--temperature", 1, "--samples", 2)
+    out, arguments = (
+        tmp_path / "out.jsonl",
+        ("One", "Two", "Three", "--temperature", 1, "--samples", 2),
+    )
     arguments += ("--no-adaptive",)  # An adaptive plan's counts of rounds depend on the other rows.
     command(*arguments, "--out", out)
     whole = out.read_bytes()
@@ -60,14 +84,22 @@ def test_resumed_run_knows_its_models_by_their_weights(command, folders, tmp_pat
     assert command("One", "Two", "--out", out, "--target-model", moved)[0] == 0
     shutil.copytree(folders[1], moved, dirs_exist_ok=True)
     status, _, errors = command("One", "Two", "Three", "--out", out, "--target-model", moved)
-    assert (status, "differs in target weights" in errors, len(out.read_text().splitlines())) == (2, True, 2)
+    assert (status, "differs in target weights" in errors, len(out.read_text().splitlines())) == (
+        2,
+        True,
+        2,
+    )
 
 
 def test_resumed_run_keeps_its_automatic_plan(command, tmp_path, monkeypatch):
     command("One", "--out", tmp_path / "out.jsonl")
-    monkeypatch.setattr("mcsd_jax.planning.measure.measure", lambda *_: tiny.measurement(acceptance=0.0))
+    monkeypatch.setattr(
+        "mcsd_jax.planning.measure.measure", lambda *_: tiny.measurement(acceptance=0.0)
+    )
     command("One", "Two", "--out", tmp_path / "out.jsonl")
-    first, second = (json.loads(line)["plan"] for line in (tmp_path / "out.jsonl").read_text().splitlines())
+    first, second = (
+        json.loads(line)["plan"] for line in (tmp_path / "out.jsonl").read_text().splitlines()
+    )
     assert first == second and first["tree"]
 
 
@@ -75,7 +107,9 @@ def test_resumed_run_keeps_the_dtype_that_auto_once_chose(command, tmp_path):
     out = tmp_path / "out.jsonl"
     command("One", "--out", out, "--tree", "none", "--dtype", "bfloat16")
     assert command("One", "Two", "--out", out, "--dtype", "auto")[0] == 0
-    assert [json.loads(row)["settings"]["dtype"] for row in out.read_text().splitlines()] == ["bfloat16"] * 2
+    assert [json.loads(row)["settings"]["dtype"] for row in out.read_text().splitlines()] == [
+        "bfloat16"
+    ] * 2
     assert "differs in dtype" in command("One", "Two", "--out", out)[2]
 
 
@@ -89,7 +123,9 @@ def test_full_disk_names_the_file_and_keeps_earlier_rows(command, tmp_path, monk
     monkeypatch.setattr("os.fsync", full)
     status, _, errors = command("One", "Two", "--out", out)
     assert (
-        status == 2 and errors.endswith(f"No space left on device: '{out}'\n") and out.read_bytes().startswith(before)
+        status == 2
+        and errors.endswith(f"No space left on device: '{out}'\n")
+        and out.read_bytes().startswith(before)
     )
 
 
@@ -98,10 +134,17 @@ def test_edited_results_are_resumed_or_refused_but_never_lost(command, tmp_path)
     command("One", "Two", "--out", out)
     rows = out.read_bytes().splitlines()
     out.write_bytes(b"\r".join(rows))
-    assert (command("One", "Two", "Three", "--out", out)[0], out.read_bytes()) == (2, b"\r".join(rows))
+    assert (command("One", "Two", "Three", "--out", out)[0], out.read_bytes()) == (
+        2,
+        b"\r".join(rows),
+    )
     out.write_bytes(b"\r\n\r\n".join([*rows, b""]))
     assert command("One", "Two", "Three", "--out", out)[0] == 0
-    assert [json.loads(line)["prompt"] for line in out.read_text().splitlines() if line] == ["One", "Two", "Three"]
+    assert [json.loads(line)["prompt"] for line in out.read_text().splitlines() if line] == [
+        "One",
+        "Two",
+        "Three",
+    ]
 
 
 def test_other_runs_output_is_never_overwritten(command, tmp_path):
@@ -144,10 +187,15 @@ def test_flags_of_the_papers_code_keep_their_meaning(flags, expected):
 @pytest.mark.parametrize(
     ("name", "data"),
     [
-        ("a.yaml", b"k_config: [4, 2]\nsampling-type: sampling\ntop-k: 5\nno-chat: true\nprompts: [a, b]\nseed:\n"),
+        (
+            "a.yaml",
+            b"k_config: [4, 2]\nsampling-type: sampling\ntop-k: 5\nno-chat: true\nprompts: [a, b]\nseed:\n",
+        ),
         (
             "b.yaml",
-            "Tree: 4,2\r\ntemperature: 1\r\ntop_k: 5\r\nno_chat: yes\r\nprompts:\r\n- a\r\n- b\r\n".encode("utf-16"),
+            "Tree: 4,2\r\ntemperature: 1\r\ntop_k: 5\r\nno_chat: yes\r\nprompts:\r\n- a\r\n- b\r\n".encode(
+                "utf-16"
+            ),
         ),
         (
             "c.json",
@@ -158,7 +206,12 @@ def test_flags_of_the_papers_code_keep_their_meaning(flags, expected):
 def test_config_gives_settings_and_flags_win(tmp_path, name, data):
     (tmp_path / name).write_bytes(data)
     arguments = parsed("--temperature", 0.5, "--config", tmp_path / name, "Hello")
-    assert (arguments.tree, arguments.temperature, arguments.top_k, arguments.chat) == ("4,2", 0.5, 5, False)
+    assert (arguments.tree, arguments.temperature, arguments.top_k, arguments.chat) == (
+        "4,2",
+        0.5,
+        5,
+        False,
+    )
     assert ([path.name for path in arguments.prompts], arguments.prompt) == (["a", "b"], ["Hello"])
 
 
@@ -187,7 +240,10 @@ def test_bad_config_names_the_file_and_cause(tmp_path, config, cause):
 
 
 def test_config_keeps_emoji_and_the_types_of_template_options(tmp_path):
-    settings = {"stop": ["😀", "a\u2028b"], "chat-template-kwargs": {"enable_thinking": False, "n": 2}}
+    settings = {
+        "stop": ["😀", "a\u2028b"],
+        "chat-template-kwargs": {"enable_thinking": False, "n": 2},
+    }
     for in_ascii in (True, False):
         (tmp_path / "c.json").write_text(json.dumps(settings, ensure_ascii=in_ascii))
         arguments = parsed("--config", tmp_path / "c.json")
@@ -197,7 +253,17 @@ def test_config_keeps_emoji_and_the_types_of_template_options(tmp_path):
 @pytest.mark.slow
 def test_rows_can_carry_log_probabilities_and_the_inputs_other_columns(command, pipeline, tmp_path):
     (prompts := tmp_path / "p.csv").write_text("ID,prompt\n007,One\n8,Two\n")
-    flags = "--prompts", prompts, "--out", tmp_path / "out.jsonl", "--keep-columns", "--top-logprobs", 2, "--samples", 2
+    flags = (
+        "--prompts",
+        prompts,
+        "--out",
+        tmp_path / "out.jsonl",
+        "--keep-columns",
+        "--top-logprobs",
+        2,
+        "--samples",
+        2,
+    )
     flags += "--temperature", 0
     rows = [json.loads(line) for line in command(*flags, "--json")[1].splitlines()]
     answer = pipeline.generate("One", max_new_tokens=6, top_logprobs=2)
@@ -217,7 +283,10 @@ def test_closed_pipe_is_a_failure_only_if_a_file_is_left_short(command, tmp_path
 
     monkeypatch.setattr(generate, "print", closed, raising=False)
     monkeypatch.setattr("mcsd_jax.cli._drop_output", lambda: None)
-    assert (command("One", "Two", "--json")[0], command("One", "Two", "--json", "--out", tmp_path / "f")[0]) == (0, 141)
+    assert (
+        command("One", "Two", "--json")[0],
+        command("One", "Two", "--json", "--out", tmp_path / "f")[0],
+    ) == (0, 141)
 
 
 @pytest.mark.parametrize("error", [ValueError, TypeError])
@@ -231,7 +300,9 @@ def test_fault_of_ours_is_not_blamed_on_the_input(command, monkeypatch, error):
 
 
 def test_list_flags_add_up_and_replace_the_configs(tmp_path):
-    (config := tmp_path / "lists.yaml").write_text("stop: ['---', '-->', '--', '# #']\nprompts: [a]\ntemplate: []")
+    (config := tmp_path / "lists.yaml").write_text(
+        "stop: ['---', '-->', '--', '# #']\nprompts: [a]\ntemplate: []"
+    )
     arguments = parsed("--config", config, "--prompts", "b", "c", "--json", "--prompts", "d")
     assert (arguments.stop, arguments.template) == (["---", "-->", "--", "# #"], None)
     assert [path.name for path in arguments.prompts] == ["b", "c", "d"]
@@ -253,13 +324,34 @@ def test_prompt_may_look_like_a_flag_after_two_dashes():
     assert parsed("--seed", 1, "--", "-x", "--json").prompt == ["-x", "--json"]
 
 
-def test_a_rows_own_settings_win_over_the_flags_and_are_resumed(mcsd_command, folders, pipeline, tmp_path):
-    rows = [{"prompt": "One", "seed": 3, "max_tokens": 2}, {"prompt": "Two"}, {"prompt": "Three", "temperature": 0}]
+def test_a_rows_own_settings_win_over_the_flags_and_are_resumed(
+    mcsd_command, folders, pipeline, tmp_path
+):
+    rows = [
+        {"prompt": "One", "seed": 3, "max_tokens": 2},
+        {"prompt": "Two"},
+        {"prompt": "Three", "temperature": 0},
+    ]
     (path := tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    flags = "--target-model", folders[0], "--temperature", 1, "--max-new-tokens", 6, "--out", tmp_path / "out.jsonl"
-    assert [mcsd_command("generate", "--prompts", path, *flags, *more)[0] for more in (["--limit", 2], [])] == [0, 0]
+    flags = (
+        "--target-model",
+        folders[0],
+        "--temperature",
+        1,
+        "--max-new-tokens",
+        6,
+        "--out",
+        tmp_path / "out.jsonl",
+    )
+    assert [
+        mcsd_command("generate", "--prompts", path, *flags, *more)[0]
+        for more in (["--limit", 2], [])
+    ] == [0, 0]
     first, second, third = map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())
-    assert first["tokens"] == pipeline.generate("One", temperature=1, seed=3, max_new_tokens=2, tree="none").tokens
+    assert (
+        first["tokens"]
+        == pipeline.generate("One", temperature=1, seed=3, max_new_tokens=2, tree="none").tokens
+    )
     assert third["tokens"] == pipeline.generate("Three", max_new_tokens=6).tokens
     assert first["seed"] == 3 != second["seed"] == third["seed"] and len(second["tokens"]) == 6
     path.write_text(json.dumps({"prompt": "One", "top_p": 2}))
@@ -289,7 +381,10 @@ def test_shipped_configs_parse(pytestconfig):
     paths = sorted((pytestconfig.rootpath / "configs").rglob("*.yaml"))
     for path in paths:
         spellings = path.name, f"{path.parent.name}-{path.name}"
-        name = next((name for name in _COMMANDS if any(each.startswith(name) for each in spellings)), "generate")
+        name = next(
+            (name for name in _COMMANDS if any(each.startswith(name) for each in spellings)),
+            "generate",
+        )
         _COMMANDS[name].add_arguments(parser := Parser())
         arguments = parse_with_config(parser, ["--config", str(path)])
         assert arguments.target_model and all(map(parse_plans, getattr(arguments, "compare", [])))
@@ -329,28 +424,56 @@ def test_control_characters_are_shown_not_obeyed():
 
 def test_help_imports_nothing_slow():
     result = subprocess.run(
-        [sys.executable, "-X", "importtime", "-m", "mcsd_jax", "--help"], capture_output=True, text=True
+        [sys.executable, "-X", "importtime", "-m", "mcsd_jax", "--help"],
+        capture_output=True,
+        text=True,
     )
     imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
     assert "generate" in result.stdout and not imported & {"jax", "numpy", "transformers"}
 
 
 @pytest.mark.parametrize("lost", [0, 1, 40])
-def test_a_file_that_ends_in_nul_bytes_goes_on_from_its_last_whole_row(folders, mcsd_command, tmp_path, lost):
-    command = "generate", "--target-model", folders[0], "One", "Two", "--max-new-tokens", 2, "--out", tmp_path / "out"
+def test_a_file_that_ends_in_nul_bytes_goes_on_from_its_last_whole_row(
+    folders, mcsd_command, tmp_path, lost
+):
+    command = (
+        "generate",
+        "--target-model",
+        folders[0],
+        "One",
+        "Two",
+        "--max-new-tokens",
+        2,
+        "--out",
+        tmp_path / "out",
+    )
     assert "2 cut at --max-new-tokens" in mcsd_command(*command)[2]
     whole = (tmp_path / "out").read_bytes()
     (tmp_path / "out").write_bytes(whole[: len(whole) - lost] + bytes(100))
     assert mcsd_command(*command)[0] == 0
     rows = [json.loads(line) for line in (tmp_path / "out").read_bytes().splitlines()]
-    assert [row["tokens"] for row in rows] == [json.loads(line)["tokens"] for line in whole.splitlines()]
+    assert [row["tokens"] for row in rows] == [
+        json.loads(line)["tokens"] for line in whole.splitlines()
+    ]
 
 
 def test_a_row_that_is_too_long_is_named_and_can_be_left_out(folders, mcsd_command, tmp_path):
     (tmp_path / "p.txt").write_text(f"One\n{'x' * 700}\nTwo\n")
-    command = "generate", "--target-model", folders[0], "--prompts", tmp_path / "p.txt", "--max-new-tokens", 2, "--json"
+    command = (
+        "generate",
+        "--target-model",
+        folders[0],
+        "--prompts",
+        tmp_path / "p.txt",
+        "--max-new-tokens",
+        2,
+        "--json",
+    )
     status, _, errors = mcsd_command(*command)
     assert status == 2 and "line 2" in errors and "--skip-long-prompts" in errors
     output = mcsd_command(*command, "--skip-long-prompts", "--system", "Hm")[1]
-    expected = [[{"role": "system", "content": "Hm"}, {"role": "user", "content": text}] for text in ("One", "Two")]
+    expected = [
+        [{"role": "system", "content": "Hm"}, {"role": "user", "content": text}]
+        for text in ("One", "Two")
+    ]
     assert [json.loads(line)["prompt"] for line in output.splitlines()] == expected

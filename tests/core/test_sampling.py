@@ -40,7 +40,9 @@ def probabilities(logits, sampling):
 )
 def test_settings_give_the_distribution_of_transformers(seed, filters, penalties):
     logits = 2 * np.random.default_rng(seed).standard_normal(40, np.float32)
-    expected = reference.distribution(reference.penalised(logits, PROMPT, ANSWER, **penalties), **filters)
+    expected = reference.distribution(
+        reference.penalised(logits, PROMPT, ANSWER, **penalties), **filters
+    )
     np.testing.assert_allclose(
         probabilities(logits, Sampling(**filters, **penalties).for_batch(1)), expected, atol=1e-5
     )
@@ -81,7 +83,12 @@ def test_bad_setting_is_named(settings):
     ],
 )
 def test_filters_keep_what_the_manual_says_at_any_temperature_and_with_ties(logits, settings, kept):
-    assert np.flatnonzero(probabilities(logits.astype(np.float32), Sampling(**settings).for_batch(1))).tolist() == kept
+    assert (
+        np.flatnonzero(
+            probabilities(logits.astype(np.float32), Sampling(**settings).for_batch(1))
+        ).tolist()
+        == kept
+    )
 
 
 WEIGHTS = np.array([0, 3, 0, 1, 2, 0, 0, 0, 0, 4, 0], np.float32) / 10
@@ -89,13 +96,17 @@ WEIGHTS = np.array([0, 3, 0, 1, 2, 0, 0, 0, 0, 4, 0], np.float32) / 10
 
 def test_extreme_random_numbers_never_draw_an_impossible_token():
     edges = np.array([0, np.nextafter(np.float32(1), 0)], np.float32)
-    assert [int(draw(WEIGHTS, np.array([first, second]))) for first in edges for second in edges] == [1, 3, 9, 9]
+    assert [
+        int(draw(WEIGHTS, np.array([first, second]))) for first in edges for second in edges
+    ] == [1, 3, 9, 9]
 
 
 @pytest.mark.parametrize("replace", [True, False])
 def test_pairs_of_draws_have_the_right_joint_distribution(replace):
     numbers = jax.random.uniform(jax.random.key(0), (20000, 2, 2))
-    tokens, _ = jax.vmap(lambda u: draw_several(WEIGHTS, u, jnp.zeros(2, bool), replace=replace))(numbers)
+    tokens, _ = jax.vmap(lambda u: draw_several(WEIGHTS, u, jnp.zeros(2, bool), replace=replace))(
+        numbers
+    )
     second = WEIGHTS if replace else WEIGHTS * (1 - np.eye(11)) / (1 - WEIGHTS[:, None])
     counts = np.bincount(tokens[:, 0] * 11 + tokens[:, 1], minlength=121)
     assert reference.fit(counts, WEIGHTS[:, None] * second.astype(float)) > 1e-3
@@ -111,5 +122,10 @@ def test_draws_run_out_but_picks_do_not():
 
 def test_no_two_draws_share_a_random_number():
     keys = row_keys(jax.random.key(0, impl="rbg"), 2)
-    numbers = [uniforms(key, round_, purpose, 4) for key in keys for round_ in range(3) for purpose in Purpose]
+    numbers = [
+        uniforms(key, round_, purpose, 4)
+        for key in keys
+        for round_ in range(3)
+        for purpose in Purpose
+    ]
     assert len(np.unique(numbers)) == np.size(numbers)

@@ -5,7 +5,9 @@ from hypothesis import strategies as st
 from mcsd_jax import DynamicTree, Tree
 from mcsd_jax.core.tree import parse_tree
 
-parent_lists = st.lists(st.integers(0, 99), max_size=24).map(lambda xs: [-1, *(x % (i + 1) for i, x in enumerate(xs))])
+parent_lists = st.lists(st.integers(0, 99), max_size=24).map(
+    lambda xs: [-1, *(x % (i + 1) for i, x in enumerate(xs))]
+)
 
 
 def nested(parents, node=0):
@@ -24,7 +26,9 @@ def test_renumbering_keeps_the_shape_and_the_order_of_siblings(parents):
     tree = Tree(parents)
     assert nested(tree.parents) == nested(parents)
     assert list(tree.depths) == sorted(tree.depths)
-    assert tree.ranks[1:] == tuple(tree.parents[:node].count(tree.parents[node]) for node in range(1, tree.size))
+    assert tree.ranks[1:] == tuple(
+        tree.parents[:node].count(tree.parents[node]) for node in range(1, tree.size)
+    )
 
 
 @given(parent_lists)

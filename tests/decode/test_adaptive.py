@@ -20,12 +20,17 @@ def constant_head(draft, sampled, greedy, judges_drawn=False):
 
 
 def first_round_levels(result):
-    live, parents = np.asarray(result.trace.tokens[:, 0] >= 0), np.asarray(result.trace.parents[0, 0])
+    live, parents = (
+        np.asarray(result.trace.tokens[:, 0] >= 0),
+        np.asarray(result.trace.parents[0, 0]),
+    )
     return (np.array(mcsd.Tree(parents).depths) * live).max(-1).tolist()
 
 
 # 0.8 ** 4 is under 0.5, and 0.8 ** 6 and 0.5 ** 2 are under 0.3. The paper's head finds so one draw later.
-@pytest.mark.parametrize(("judges_drawn", "levels"), [(False, [3, 5, 7, 10, 3]), (True, [3, 4, 6, 10, 3])])
+@pytest.mark.parametrize(
+    ("judges_drawn", "levels"), [(False, [3, 5, 7, 10, 3]), (True, [3, 4, 6, 10, 3])]
+)
 def test_chain_stops_by_the_papers_rule_and_each_row_by_itself(judges_drawn, levels):
     model = tiny.Bigram.of([0.5, 0.5])
     result = mcsd.generate(
@@ -52,15 +57,30 @@ def test_tree_stops_by_the_sum_over_its_deepest_level(with_head):
     floors = np.array([0.9, 0.7, 0.6]) if with_head else np.array([0.7, 0.6, 0.5])
     options = {"head": head, "stop_threshold": 1 - floors, "min_depth": 1}
     result = mcsd.generate(
-        model, model, np.zeros((3, 1), int), max_new_tokens=1, tree="2x2x2x2x1", sampling=GREEDY, **options
+        model,
+        model,
+        np.zeros((3, 1), int),
+        max_new_tokens=1,
+        tree="2x2x2x2x1",
+        sampling=GREEDY,
+        **options,
     )
     assert result.stats.levels.tolist() == [2, 3, 4]
 
 
-@pytest.mark.parametrize(("threshold", "draft_calls", "width"), [(0.15, 2, 3), (0.3, 4, 5), (0.7, 12, 21)])
+@pytest.mark.parametrize(
+    ("threshold", "draft_calls", "width"), [(0.15, 2, 3), (0.3, 4, 5), (0.7, 12, 21)]
+)
 def test_short_draft_costs_fewer_calls_and_a_narrower_target_call(threshold, draft_calls, width):
-    target, draft = (dataclasses.replace(logged.Logged.of([0.9, 0.1]), name=name) for name in ("target", "draft"))
-    options = {"max_new_tokens": 1, "tree": mcsd.Tree.chain(20), "sampling": GREEDY, "stop_threshold": threshold}
+    target, draft = (
+        dataclasses.replace(logged.Logged.of([0.9, 0.1]), name=name) for name in ("target", "draft")
+    )
+    options = {
+        "max_new_tokens": 1,
+        "tree": mcsd.Tree.chain(20),
+        "sampling": GREEDY,
+        "stop_threshold": threshold,
+    }
     with logged.calls() as calls:
         jax.block_until_ready(mcsd.generate(target, draft, [[0]], **options))
     assert sorted(calls) == [("draft", 1, 2)] * draft_calls + [("target", 1, width)]
@@ -82,14 +102,23 @@ def test_default_tree_suits_the_platform_that_a_program_is_lowered_for():
         return mcsd.generate(model, model, [[0]], max_new_tokens=1, sampling=GREEDY).stats.drafted
 
     assert drafted(model).tolist() == jax.jit(drafted)(model).tolist() == [3]
-    assert "1x32x40xf32" in jax.export.export(jax.jit(drafted), platforms=["tpu"])(model).mlir_module()
+    assert (
+        "1x32x40xf32" in jax.export.export(jax.jit(drafted), platforms=["tpu"])(model).mlir_module()
+    )
 
 
 @pytest.mark.slow
 def test_greedy_output_with_a_random_head_equals_plain_decoding():
     (target, draft), (tokens, lengths) = tiny.pair(), tiny.prompts([1, 9])
-    options = {"tree": "2x2x1x1x1", "head": tiny.random_head(draft), "stop_threshold": 0.4, "min_depth": 1}
-    result = mcsd.generate(target, draft, tokens, lengths=lengths, max_new_tokens=20, sampling=GREEDY, **options)
+    options = {
+        "tree": "2x2x1x1x1",
+        "head": tiny.random_head(draft),
+        "stop_threshold": 0.4,
+        "min_depth": 1,
+    }
+    result = mcsd.generate(
+        target, draft, tokens, lengths=lengths, max_new_tokens=20, sampling=GREEDY, **options
+    )
     np.testing.assert_array_equal(result.tokens, tiny.greedy_reference(target, tokens, lengths, 20))
     assert (result.stats.levels < 5 * result.stats.rounds).all()
 
@@ -97,5 +126,7 @@ def test_greedy_output_with_a_random_head_equals_plain_decoding():
 def test_dynamic_tree_goes_deep_where_the_draft_is_sure_and_broad_where_it_is_not():
     model = tiny.Bigram.of([[0.97, 0.01, 0.01, 0.01]] + [[0.001, 0.34, 0.33, 0.329]] * 3)
     options = {"tree": "dynamic:size=5", "min_depth": 1, "trace": True}
-    trace = mcsd.generate(model, model, [[0], [1]], max_new_tokens=1, sampling=GREEDY, **options).trace
+    trace = mcsd.generate(
+        model, model, [[0], [1]], max_new_tokens=1, sampling=GREEDY, **options
+    ).trace
     assert trace.parents[:, 0].tolist() == [[-1, 0, 1, 2, 3], [-1, 0, 0, 0, 1]]

@@ -23,7 +23,11 @@ def no_repeat(logits, prefix):
 
 
 SAMPLING = mcsd.Sampling(
-    temperature=[1, 0.7, 1.5, 0], top_k=[0, 5, 0, 0], top_p=[1, 1, 0.8, 1], frequency_penalty=0.2, processor=no_repeat
+    temperature=[1, 0.7, 1.5, 0],
+    top_k=[0, 5, 0, 0],
+    top_p=[1, 1, 0.8, 1],
+    frequency_penalty=0.2,
+    processor=no_repeat,
 )
 
 
@@ -41,7 +45,12 @@ class Liar(mcsd.Drafter):
 
 
 def decoded(target, draft, **options):
-    shared = {"lengths": LENGTHS, "key": jax.random.key(1), "max_new_tokens": 24, "sampling": SAMPLING}
+    shared = {
+        "lengths": LENGTHS,
+        "key": jax.random.key(1),
+        "max_new_tokens": 24,
+        "sampling": SAMPLING,
+    }
     return mcsd.generate(target, draft, TOKENS, **shared, **{"verifier": "coupled"} | options)
 
 
@@ -51,7 +60,13 @@ def plain():
 
 
 @pytest.mark.parametrize(
-    "case", ["dynamic", "liar", *slowly("look-up", "eagle3", "tail", "mesh"), *thoroughly("head", "dspark")]
+    "case",
+    [
+        "dynamic",
+        "liar",
+        *slowly("look-up", "eagle3", "tail", "mesh"),
+        *thoroughly("head", "dspark"),
+    ],
 )
 def test_every_drafter_and_shape_gives_the_text_of_plain_decoding(plain, case):
     placing = {"mesh": mcsd.make_mesh(data=2, model=2)} if case == "mesh" else None
@@ -60,11 +75,17 @@ def test_every_drafter_and_shape_gives_the_text_of_plain_decoding(plain, case):
     if case in ("liar", "eagle3", "dspark"):
         draft = Liar() if case == "liar" else drafters.random(case, target)
     elif case == "head":
-        options = {"tree": "chain:5", "head": tiny.random_head(draft, judges_drawn=True), "stop_threshold": 0.6}
+        options = {
+            "tree": "chain:5",
+            "head": tiny.random_head(draft, judges_drawn=True),
+            "stop_threshold": 0.6,
+        }
     elif case == "look-up":
         options = {"tree": "2x2", "lookup": True, "draft_sampling": mcsd.Sampling(temperature=2)}
     elif case == "tail":
-        plan = mcsd.Plan(tree="2x1", verifier="coupled", tail_rows=1, int8_draft=True, draft_vocabulary=12)
+        plan = mcsd.Plan(
+            tree="2x1", verifier="coupled", tail_rows=1, int8_draft=True, draft_vocabulary=12
+        )
         options = {"plan": plan, "verifier": None, "slots": 3}
     result = decoded(target, draft, **options)
     np.testing.assert_array_equal(result.tokens, plain.tokens)
@@ -74,7 +95,9 @@ def test_every_drafter_and_shape_gives_the_text_of_plain_decoding(plain, case):
 
 def test_sampling_logprobs_are_those_of_the_policy(plain):
     scores = mcsd.logprobs(tiny.model(), plain.sequences, sampling=SAMPLING, prompt_lengths=LENGTHS)
-    np.testing.assert_allclose(np.asarray(scores)[plain.answer_mask], np.ravel(plain.sampling_logprobs), atol=1e-4)
+    np.testing.assert_allclose(
+        np.asarray(scores)[plain.answer_mask], np.ravel(plain.sampling_logprobs), atol=1e-4
+    )
 
 
 @pytest.mark.parametrize("subset", [False, pytest.param(True, marks=pytest.mark.slow)])
@@ -88,11 +111,22 @@ def test_a_drafter_that_equals_the_target_is_always_accepted(subset):
         subset = property(lambda _: Subset.of(ids, 8))
 
         def expand(self, state, work, frontier, context):
-            return frontier.tokens[..., None], jnp.log(p[ids]) + 0 * frontier.tokens[..., None], work
+            return (
+                frontier.tokens[..., None],
+                jnp.log(p[ids]) + 0 * frontier.tokens[..., None],
+                work,
+            )
 
-    target, options = tiny.Bigram.of(p), {"tree": "chain:3", "verifier": "coupled", "max_new_tokens": 20}
+    target, options = (
+        tiny.Bigram.of(p),
+        {"tree": "chain:3", "verifier": "coupled", "max_new_tokens": 20},
+    )
     result = mcsd.generate(
-        target, mcsd.TreeDrafter(Same()) if subset else target, [[0]] * 8, key=jax.random.key(0), **options
+        target,
+        mcsd.TreeDrafter(Same()) if subset else target,
+        [[0]] * 8,
+        key=jax.random.key(0),
+        **options,
     )
     assert result.stats.rounds.tolist() == [5] * 8 and len(np.unique(result.tokens, axis=0)) == 8
 
@@ -114,16 +148,26 @@ def test_noise_picks_each_token_of_a_long_tail_as_often_as_it_should_and_indepen
 def test_a_pipeline_gives_one_text_under_an_adaptive_plan_and_any_other(pipeline, monkeypatch):
     busy = tiny.measurement({"target": {1: 1.0, 4: 1.1, 8: 2.2}, "int8 draft": {2: 0.09}})
     monkeypatch.setattr("mcsd_jax.planning.measure.measure", lambda *_: busy)
-    requests = [mcsd.Request("Hi " * count, temperature=1, seed=0, max_new_tokens=count**2) for count in (6, 2, 3, 2)]
+    requests = [
+        mcsd.Request("Hi " * count, temperature=1, seed=0, max_new_tokens=count**2)
+        for count in (6, 2, 3, 2)
+    ]
     engine, answers = mcsd.Engine(mcsd.Pipeline(pipeline.target, pipeline.draft), slots=4), {}
-    for arrivals in (requests[:1], requests[1:]):  # The first speculates alone, joins a plain batch, and is left alone.
+    for arrivals in (
+        requests[:1],
+        requests[1:],
+    ):  # The first speculates alone, joins a plain batch, and is left alone.
         for request in arrivals:
             engine.add(request)
         answers |= {update.id: update.answer for update in engine.step()}
     while engine.busy:
         answers |= {update.id: update.answer for update in engine.step()}
-    assert [answers[id].tokens for id in range(4)] == [each.tokens for each in pipeline.generate(requests, tree="none")]
-    assert answers[0].stats.rounds > answers[0].stats.draft_calls / 8 > 0 == answers[1].stats.drafted
+    assert [answers[id].tokens for id in range(4)] == [
+        each.tokens for each in pipeline.generate(requests, tree="none")
+    ]
+    assert (
+        answers[0].stats.rounds > answers[0].stats.draft_calls / 8 > 0 == answers[1].stats.drafted
+    )
 
 
 def last_bits(logits, prefix):
@@ -136,24 +180,64 @@ def last_bits(logits, prefix):
 def test_native_kernels_give_the_same_logits_to_the_bit_in_any_tree_batch_or_chunk(weights):
     if not native.load():
         pytest.skip("needs the native kernels")
-    settings = {"vocab": 264, "context": 600, "hidden_size": 64, "head_dim": 16, "intermediate_size": 96}
+    settings = {
+        "vocab": 264,
+        "context": 600,
+        "hidden_size": 64,
+        "head_dim": 16,
+        "intermediate_size": 96,
+    }
     settings |= {"model_type": "mistral", "sliding_window": 40} if weights == "sliding" else {}
     settings |= {"model_type": "mixtral", "num_local_experts": 4} if weights == "experts" else {}
-    target = tiny.model(placing={"dtype": "float16" if weights == "float16" else "bfloat16"}, **settings)
+    target = tiny.model(
+        placing={"dtype": "float16" if weights == "float16" else "bfloat16"}, **settings
+    )
     target = mcsd.quantize(target, bits=4) if weights == 4 else target
     pipeline, prompt = mcsd.Pipeline(target, target, tiny.tokenizer()), list(range(53))
-    shared = {"temperature": 1, "seed": 0, "max_new_tokens": 50, "eos_ids": [], "processor": last_bits}
+    shared = {
+        "temperature": 1,
+        "seed": 0,
+        "max_new_tokens": 50,
+        "eos_ids": [],
+        "processor": last_bits,
+    }
     alone = pipeline.generate(prompt, tree="none", prefix_cache=False, **shared)
-    options = {"tree": "dynamic:size=7", "draft_sampling": mcsd.Sampling(temperature=3, processor=last_bits), **shared}
-    hit, *_ = pipeline.generate([prompt[:21], prompt, [7]], batch_size=3, **options | {"seed": [1, 0, 2]})[1:]
-    assert hit.cached_tokens == 20 and 0 < hit.stats.accepted < hit.stats.drafted and hit.tokens == alone.tokens
+    options = {
+        "tree": "dynamic:size=7",
+        "draft_sampling": mcsd.Sampling(temperature=3, processor=last_bits),
+        **shared,
+    }
+    hit, *_ = pipeline.generate(
+        [prompt[:21], prompt, [7]], batch_size=3, **options | {"seed": [1, 0, 2]}
+    )[1:]
+    assert (
+        hit.cached_tokens == 20
+        and 0 < hit.stats.accepted < hit.stats.drafted
+        and hit.tokens == alone.tokens
+    )
     [score] = pipeline.score([prompt], [alone.tokens])
-    np.testing.assert_allclose([hit.logprobs, score.logprobs], [alone.logprobs] * 2, atol=2e-6)  # XLA sums these.
+    np.testing.assert_allclose(
+        [hit.logprobs, score.logprobs], [alone.logprobs] * 2, atol=2e-6
+    )  # XLA sums these.
 
 
 @pytest.mark.slow
 def test_command_says_whether_the_texts_are_identical(mcsd_command, folders):
-    flags = "--target-model", folders[0], "--draft-model", folders[1], "--temperature", 1, "--max-new-tokens", 12
-    assert "the texts are identical" in mcsd_command("generate", "Hi", *flags, "--run-baseline", "--seed", 0)[2]
-    other = mcsd_command("generate", "Hi", *flags, "--run-baseline", "--seed", 0, "--k-config", "2")[2]
+    flags = (
+        "--target-model",
+        folders[0],
+        "--draft-model",
+        folders[1],
+        "--temperature",
+        1,
+        "--max-new-tokens",
+        12,
+    )
+    assert (
+        "the texts are identical"
+        in mcsd_command("generate", "Hi", *flags, "--run-baseline", "--seed", 0)[2]
+    )
+    other = mcsd_command(
+        "generate", "Hi", *flags, "--run-baseline", "--seed", 0, "--k-config", "2"
+    )[2]
     assert "1 of 1 texts differ" in other

@@ -17,7 +17,11 @@ MODEL = tiny.Bigram.of([0.98, 0.01, 0.01])
 @jax.tree_util.register_static
 class Stepping(mcsd.Expander):
     def expand(self, state, work, frontier, context):
-        return frontier.tokens[..., None], np.log([0.98, 0.01, 0.01]) + 0.0 * frontier.tokens[..., None], work
+        return (
+            frontier.tokens[..., None],
+            np.log([0.98, 0.01, 0.01]) + 0.0 * frontier.tokens[..., None],
+            work,
+        )
 
 
 @jax.tree_util.register_static
@@ -27,7 +31,11 @@ class Block(Stepping):
     one_pass = True
 
 
-DRAFTERS = {"model": as_drafter(MODEL), "stepping": mcsd.TreeDrafter(Stepping()), "block": mcsd.TreeDrafter(Block())}
+DRAFTERS = {
+    "model": as_drafter(MODEL),
+    "stepping": mcsd.TreeDrafter(Stepping()),
+    "block": mcsd.TreeDrafter(Block()),
+}
 
 
 @pytest.mark.parametrize(
@@ -46,10 +54,14 @@ DRAFTERS = {"model": as_drafter(MODEL), "stepping": mcsd.TreeDrafter(Stepping())
         ("block", CPU, {"tree_attention": False}, "chain:15"),
     ],
 )
-def test_default_tree_suits_the_drafter_the_platform_and_the_rule(kind, platform, settings, expected):
+def test_default_tree_suits_the_drafter_the_platform_and_the_rule(
+    kind, platform, settings, expected
+):
     plan = with_default_tree(mcsd.Plan(**settings), DRAFTERS[kind], platform)
     assert parse_tree(plan.tree) == parse_tree(expected)
-    assert (plan.stop_threshold is not None) == (kind == "block" and platform is CPU and plan.tree_attention)
+    assert (plan.stop_threshold is not None) == (
+        kind == "block" and platform is CPU and plan.tree_attention
+    )
 
 
 @pytest.mark.parametrize(("block", "size", "depth"), [(1, 32, 1), (31, 64, 31), (100, 130, 64)])
@@ -62,6 +74,8 @@ def test_a_block_of_any_length_gets_a_tree_within_the_limits(block, size, depth)
 def test_generate_takes_a_whole_block_in_one_round_inside_jit_too():
     def rounds(model):
         greedy = mcsd.Sampling(temperature=0)
-        return mcsd.generate(model, DRAFTERS["block"], [[0]], max_new_tokens=16, sampling=greedy).stats.rounds
+        return mcsd.generate(
+            model, DRAFTERS["block"], [[0]], max_new_tokens=16, sampling=greedy
+        ).stats.rounds
 
     assert jax.jit(rounds)(MODEL).tolist() == [1]

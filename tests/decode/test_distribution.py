@@ -28,7 +28,9 @@ CASES = [
 
 def exact(target, settings):
     answers = list(itertools.product(range(VOCAB), repeat=NEW))
-    logits = np.asarray(mcsd.logits(target, [[*PROMPT, *answer] for answer in answers]))[:, len(PROMPT) - 1 :]
+    logits = np.asarray(mcsd.logits(target, [[*PROMPT, *answer] for answer in answers]))[
+        :, len(PROMPT) - 1 :
+    ]
     filters = {name: value for name, value in settings.items() if name not in PENALTIES}
     penalties = {name: value for name, value in settings.items() if name in PENALTIES}
 
@@ -63,10 +65,13 @@ def p_values(target, draft, **options):
     )
     # Outside `jit` the rows would be padded, which is slow for so many.
     result = jax.jit(generate)(target, draft, np.tile(PROMPT, (len(CASES), 1)))
-    assert not result.stats.drafted.any() or 0 < result.stats.accepted.sum() < result.stats.levels.sum(), (
-        "both outcomes must occur"
+    assert (
+        not result.stats.drafted.any()
+        or 0 < result.stats.accepted.sum() < result.stats.levels.sum()
+    ), "both outcomes must occur"
+    outcomes = np.ravel_multi_index(np.asarray(result.tokens).T, (VOCAB,) * NEW).reshape(
+        len(CASES), ROWS
     )
-    outcomes = np.ravel_multi_index(np.asarray(result.tokens).T, (VOCAB,) * NEW).reshape(len(CASES), ROWS)
     return [
         reference.fit(np.bincount(rows, minlength=VOCAB**NEW), exact(target, settings))
         for rows, (settings, _) in zip(outcomes, CASES, strict=True)
@@ -82,7 +87,8 @@ def models():
 
 
 @pytest.mark.parametrize(
-    "verifier", [*DEFAULT_RULES, *slowly(*(rule for rule in VERIFIERS if rule not in DEFAULT_RULES))]
+    "verifier",
+    [*DEFAULT_RULES, *slowly(*(rule for rule in VERIFIERS if rule not in DEFAULT_RULES))],
 )
 def test_loop_samples_the_target(models, verifier):
     assert min(p_values(*models, tree="3x2", verifier=verifier)) > LEAST_P_VALUE
@@ -102,7 +108,11 @@ def test_plain_decoding_samples_the_target(models):
 )
 @pytest.mark.slow
 def test_loop_with_a_random_head_samples_the_target(models, tree, judges_drawn):
-    options = {"head": tiny.random_head(models[1], judges_drawn=judges_drawn), "stop_threshold": 0.5, "min_depth": 1}
+    options = {
+        "head": tiny.random_head(models[1], judges_drawn=judges_drawn),
+        "stop_threshold": 0.5,
+        "min_depth": 1,
+    }
     assert min(p_values(*models, tree=tree, **options)) > LEAST_P_VALUE
 
 
@@ -122,7 +132,8 @@ def test_loop_with_look_up_drafts_samples_the_target(models, verifier):
 
 
 @pytest.mark.parametrize(
-    ("verifier", "tree"), [("traversal", "dynamic:size=5,depth=3"), *thoroughly(("univer", "2x2x1"))]
+    ("verifier", "tree"),
+    [("traversal", "dynamic:size=5,depth=3"), *thoroughly(("univer", "2x2x1"))],
 )
 @pytest.mark.slow
 def test_every_addition_at_once_on_a_mesh_samples_the_target(models, verifier, tree):
@@ -130,8 +141,15 @@ def test_every_addition_at_once_on_a_mesh_samples_the_target(models, verifier, t
         pytest.skip("needs 4 devices")
     mesh = mcsd.make_mesh(data=2, model=2)
     target = tiny.model(vocab=VOCAB, layers=1, placing={"mesh": mesh})
-    draft = tiny.model(vocab=VOCAB, layers=1, noise=0.5, placing={"mesh": mesh, "replicate": verifier == "univer"})
-    options = {"head": tiny.random_head(draft), "stop_threshold": 0.5, "min_depth": 1, "lookup": True}
+    draft = tiny.model(
+        vocab=VOCAB, layers=1, noise=0.5, placing={"mesh": mesh, "replicate": verifier == "univer"}
+    )
+    options = {
+        "head": tiny.random_head(draft),
+        "stop_threshold": 0.5,
+        "min_depth": 1,
+        "lookup": True,
+    }
     cheaper = mcsd.keep_tokens(mcsd.quantize(draft), 3 if verifier == "univer" else 2)
     assert min(p_values(target, cheaper, tree=tree, verifier=verifier, **options)) > LEAST_P_VALUE
 
@@ -142,11 +160,19 @@ def test_rows_that_begin_to_speculate_in_mid_answer_sample_the_target():
     p, q, rows = np.array([[0.6, 0.1, 0.3], [0.2, 0.5, 0.3], [1, 0, 0]]), [0.2, 0.7, 0.1], 4000
     plan = mcsd.Plan(tree="2x1", verifier="traversal", tail_rows=rows * 3 // 5)
     options = {"plan": plan, "slots": rows, "samples": rows, "max_new_tokens": 5, "eos_ids": [2]}
-    result = mcsd.generate(tiny.Bigram.of(p), tiny.Bigram.of(q), [[0]], key=jax.random.key(0), **options)
-    texts = [(*start, 2) for length in range(5) for start in itertools.product((0, 1), repeat=length)]
+    result = mcsd.generate(
+        tiny.Bigram.of(p), tiny.Bigram.of(q), [[0]], key=jax.random.key(0), **options
+    )
+    texts = [
+        (*start, 2) for length in range(5) for start in itertools.product((0, 1), repeat=length)
+    ]
     texts += itertools.product((0, 1), repeat=5)
     found = collections.Counter(tuple(row[row >= 0].tolist()) for row in np.asarray(result.tokens))
-    assert 0.3 < (result.stats.drafted > 0).mean() < 0.6 and result.stats.accepted.any() and found.keys() <= set(texts)
+    assert (
+        0.3 < (result.stats.drafted > 0).mean() < 0.6
+        and result.stats.accepted.any()
+        and found.keys() <= set(texts)
+    )
     expected = [p[(0, *text[:-1]), text].prod() for text in texts]
     assert reference.fit(np.array([found[text] for text in texts]), expected) > LEAST_P_VALUE
 

@@ -55,9 +55,14 @@ def test_left_padding_without_a_mask_is_invalid_inside_jit():
 
     @jax.jit
     def reasons(tokens):
-        return mcsd.generate(model, None, tokens, max_new_tokens=1, sampling=tiny.GREEDY).finish_reason
+        return mcsd.generate(
+            model, None, tokens, max_new_tokens=1, sampling=tiny.GREEDY
+        ).finish_reason
 
-    assert reasons(np.array([[0, 4, 5], [3, 4, 5]])).tolist() == [mcsd.FinishReason.INVALID, mcsd.FinishReason.LENGTH]
+    assert reasons(np.array([[0, 4, 5], [3, 4, 5]])).tolist() == [
+        mcsd.FinishReason.INVALID,
+        mcsd.FinishReason.LENGTH,
+    ]
 
 
 def test_logprobs_of_a_row_that_would_be_refused_are_nan():

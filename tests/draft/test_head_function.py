@@ -17,8 +17,16 @@ MODEL = tiny.Bigram.of([0.2, 0.8])
 
 
 def levels(head, **settings):
-    settings = {"sampling": GREEDY, "tree": "chain:10", "min_depth": 1, "stop_threshold": 0.5, **settings}
-    return mcsd.generate(MODEL, MODEL, [[0]], max_new_tokens=1, head=head, **settings).stats.levels.tolist()
+    settings = {
+        "sampling": GREEDY,
+        "tree": "chain:10",
+        "min_depth": 1,
+        "stop_threshold": 0.5,
+        **settings,
+    }
+    return mcsd.generate(
+        MODEL, MODEL, [[0]], max_new_tokens=1, head=head, **settings
+    ).stats.levels.tolist()
 
 
 def test_chain_stops_by_the_function_and_its_numbers_compile_nothing():
@@ -57,16 +65,26 @@ def test_bad_head_is_refused(draft, head, cause):
 def test_dynamic_tree_stays_exact_under_a_function_that_favours_a_token():
     draft = tiny.Bigram.of([[0.5, 0.3, 0.2], [0.1, 0.2, 0.7], [0.3, 0.4, 0.3]])
     tree = "dynamic:size=4,depth=2,beam=2,children=2"
-    mcsd.check_drafter(draft, draft, head=lambda q, token: 3.0 * (token == 1) + q[token] - 0.25, tree=tree)
+    mcsd.check_drafter(
+        draft, draft, head=lambda q, token: 3.0 * (token == 1) + q[token] - 0.25, tree=tree
+    )
 
 
 @pytest.mark.slow
 def test_function_stops_a_block_drafter(folders, drafter_folder):
     target = mcsd.load_model(folders[0])
     drafter = mcsd.load_drafter(drafter_folder, target)
-    settings = {"sampling": GREEDY, "tree": "1x1x1", "verifier": "coupled", "min_depth": 1, "max_new_tokens": 1}
+    settings = {
+        "sampling": GREEDY,
+        "tree": "1x1x1",
+        "verifier": "coupled",
+        "min_depth": 1,
+        "max_new_tokens": 1,
+    }
     for chance, drafted in ((0.0, 1), (1.0, 3)):
-        result = mcsd.generate(target, drafter, [[1, 2]], head=Partial(constant, chance), **settings)
+        result = mcsd.generate(
+            target, drafter, [[1, 2]], head=Partial(constant, chance), **settings
+        )
         assert result.stats.drafted.tolist() == [drafted]
 
 
@@ -83,15 +101,26 @@ def test_comparisons_and_sweeps_follow_the_function(tmp_path, monkeypatch):
 
     def compare(chance):
         systems = {"shared": plan, "own": {"head": Partial(constant, chance), **plan}}
-        return mcsd.compare(pipeline, ["Hi"], systems, plain=False, out=tmp_path / "out.json", **settings)
+        return mcsd.compare(
+            pipeline, ["Hi"], systems, plain=False, out=tmp_path / "out.json", **settings
+        )
 
     assert [row["tokens_per_call"] for row in compare(1.0).to_dict()["summary"]] == [2, 4]
     with pytest.raises(mcsd.InputError, match="differs in heads"):
         compare(0.5)
 
     monkeypatch.setattr(
-        Estimator, "time", lambda _, plans, runs: {name: [1.0] for run in runs for name in run["calls"]}
+        Estimator,
+        "time",
+        lambda _, plans, runs: {name: [1.0] for run in runs for name in run["calls"]},
     )
     plans = [mcsd.Plan(use_head=use_head, **plan) for use_head in (True, False)]
-    report = sweep(pipeline, [PromptRow("Hi", "prompts")], plans, temperatures=[0], max_new_tokens=8, progress=False)
+    report = sweep(
+        pipeline,
+        [PromptRow("Hi", "prompts")],
+        plans,
+        temperatures=[0],
+        max_new_tokens=8,
+        progress=False,
+    )
     assert [row["tokens_per_call"] for row in report["summary"]] == [1, 2, 4]

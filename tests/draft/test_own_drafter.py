@@ -15,7 +15,11 @@ from tests import tiny
 from tests.test_examples import ROOT, blocks
 
 RULE, DRAFTER = (
-    next(block for block in blocks(ROOT / "docs" / "own-rule-or-drafter.md", "python") if name in block)
+    next(
+        block
+        for block in blocks(ROOT / "docs" / "own-rule-or-drafter.md", "python")
+        if name in block
+    )
     for name in ("def first_child", "class EarlyExit")
 )
 
@@ -27,7 +31,11 @@ def defined(code, name, change=("", "")):
 
 
 def test_examples_are_short_and_import_only_what_is_exported():
-    assert (RULE.count("\n") < 30, DRAFTER.count("\n") < 60, "from mcsd_jax" in RULE + DRAFTER) == (True, True, False)
+    assert (RULE.count("\n") < 30, DRAFTER.count("\n") < 60, "from mcsd_jax" in RULE + DRAFTER) == (
+        True,
+        True,
+        False,
+    )
     assert set(re.findall(r"mcsd\.(\w+)", RULE + DRAFTER)) <= set(mcsd.__all__)
 
 
@@ -43,7 +51,10 @@ def test_rule_passes_its_check_and_one_that_forgets_the_residual_does_not():
     [
         (("", ""), None),
         (
-            ("context.draw(q, step)", "context.draw(q**2 / (q**2).sum(-1, keepdims=True), step)._replace(q=q)"),
+            (
+                "context.draw(q, step)",
+                "context.draw(q**2 / (q**2).sum(-1, keepdims=True), step)._replace(q=q)",
+            ),
             "is not exact",
         ),
         (("drawn.tokens[:, 0]", "q.argmax(-1)"), "is not exact"),
@@ -63,18 +74,35 @@ def test_drafter_passes_its_check_and_broken_ones_do_not(change, cause):
 @pytest.mark.slow
 def test_both_work_in_a_pipeline_a_plan_a_comparison_and_a_plot(deep_pipeline, tmp_path):
     rule, drafter = defined(RULE, "rule"), defined(DRAFTER, "EarlyExit")(layer=2, depth=2)
-    own, settings = mcsd.Pipeline(deep_pipeline.target, drafter), {"max_new_tokens": 24, "eos_ids": []}
+    own, settings = (
+        mcsd.Pipeline(deep_pipeline.target, drafter),
+        {"max_new_tokens": 24, "eos_ids": []},
+    )
     answer = own.generate("Hi", verifier=rule, **settings)
-    assert answer.tokens == deep_pipeline.generate("Hi", tree="none", **settings).tokens and answer.stats.accepted > 0
+    assert (
+        answer.tokens == deep_pipeline.generate("Hi", tree="none", **settings).tokens
+        and answer.stats.accepted > 0
+    )
     assert str(answer.plan) == "drafter EarlyExit, first_child"
     stored = json.loads(json.dumps(answer.to_dict()))["plan"]
     assert own.prepare("Hi", plan=stored, verifier=rule).plan == answer.plan
     systems = {"mine": {"draft": drafter, "verifier": rule}, "paper": {"tree": "2x2"}}
-    report = mcsd.compare(deep_pipeline, ["Hi"], systems, out=tmp_path / "out.json", progress=False, **settings)
+    report = mcsd.compare(
+        deep_pipeline, ["Hi"], systems, out=tmp_path / "out.json", progress=False, **settings
+    )
     calls = {row["system"]: row["tokens_per_call"] for row in report.to_dict()["summary"]}
-    assert (calls["plain"], calls["mine"], "| mine " in str(report)) == (1, answer.tokens_per_call, True)
-    assert [label.get_text() for label in report.plot().axes[0].get_yticklabels()] == ["mine", "paper"]
-    again = mcsd.compare(deep_pipeline, ["Hi"], systems, out=tmp_path / "out.json", progress=False, **settings)
+    assert (calls["plain"], calls["mine"], "| mine " in str(report)) == (
+        1,
+        answer.tokens_per_call,
+        True,
+    )
+    assert [label.get_text() for label in report.plot().axes[0].get_yticklabels()] == [
+        "mine",
+        "paper",
+    ]
+    again = mcsd.compare(
+        deep_pipeline, ["Hi"], systems, out=tmp_path / "out.json", progress=False, **settings
+    )
     assert again.to_dict()["runs"] == report.to_dict()["runs"]
 
 
@@ -88,13 +116,20 @@ class Spy(mcsd.Expander):
         return jnp.zeros((batch, capacity, 16))
 
     def observe(self, state, seen):
-        places = jnp.where(jnp.arange(seen.positions.shape[1]) < seen.counts[:, None], seen.positions, state.shape[1])
-        return jax.vmap(lambda row, places, new: row.at[places].add(new, mode="drop"))(state, places, seen.states[0])
+        places = jnp.where(
+            jnp.arange(seen.positions.shape[1]) < seen.counts[:, None],
+            seen.positions,
+            state.shape[1],
+        )
+        return jax.vmap(lambda row, places, new: row.at[places].add(new, mode="drop"))(
+            state, places, seen.states[0]
+        )
 
     def expand(self, state, work, frontier, context):
         jax.debug.callback(SHOWN.append, (state, context.text.length))
         hidden = (
-            jnp.take_along_axis(state, context.text.length[:, None, None] - 2, axis=1) + 0 * frontier.tokens[..., None]
+            jnp.take_along_axis(state, context.text.length[:, None, None] - 2, axis=1)
+            + 0 * frontier.tokens[..., None]
         )
         return hidden, context.target.logits(hidden), work
 
@@ -103,20 +138,32 @@ SHOWN = []
 
 
 @pytest.mark.parametrize(
-    "options", [{"tree": "8x2"}, {"tree": "2", "lookup": True}, {"tree": "8", "tree_attention": False}], ids=str
+    "options",
+    [{"tree": "8x2"}, {"tree": "2", "lookup": True}, {"tree": "8", "tree_attention": False}],
+    ids=str,
 )
 def test_expander_sees_each_state_of_prompts_and_accepted_paths_once(options):
     target, (tokens, lengths) = tiny.model(), tiny.prompts([37, 2])
     result = mcsd.generate(
-        target, mcsd.TreeDrafter(Spy()), tokens, lengths=lengths, max_new_tokens=20, sampling=tiny.GREEDY, **options
+        target,
+        mcsd.TreeDrafter(Spy()),
+        tokens,
+        lengths=lengths,
+        max_new_tokens=20,
+        sampling=tiny.GREEDY,
+        **options,
     )
     jax.effects_barrier()
     np.testing.assert_array_equal(result.tokens, tiny.greedy_reference(target, tokens, lengths, 20))
     positions = np.tile(np.arange(57), (2, 1))
-    [expected] = mcsd.feed(target, result.sequences, positions, np.tri(57, dtype=bool)[None], None, [1]).states
+    [expected] = mcsd.feed(
+        target, result.sequences, positions, np.tri(57, dtype=bool)[None], None, [1]
+    ).states
     shown, known = map(np.asarray, SHOWN[-1])
     assert result.stats.accepted.sum() > 2 and (known > lengths + 10).all()
-    np.testing.assert_allclose(shown[:, :57], expected * (positions < known[:, None] - 1)[..., None], atol=1e-4)
+    np.testing.assert_allclose(
+        shown[:, :57], expected * (positions < known[:, None] - 1)[..., None], atol=1e-4
+    )
 
 
 def test_model_may_keep_a_group_for_each_kind_of_layer():
@@ -127,8 +174,13 @@ def test_model_may_keep_a_group_for_each_kind_of_layer():
         vocab_size, context_length, eos_ids = 16, 64, ()
 
         def __call__(self, tokens, positions, mask, cache):
-            outputs = {name: part(tokens, positions, mask, cache and cache[name]) for name, part in self.parts.items()}
-            return sum(hidden for hidden, _ in outputs.values()), {name: new for name, (_, new) in outputs.items()}
+            outputs = {
+                name: part(tokens, positions, mask, cache and cache[name])
+                for name, part in self.parts.items()
+            }
+            return sum(hidden for hidden, _ in outputs.values()), {
+                name: new for name, (_, new) in outputs.items()
+            }
 
         def logits(self, hidden):
             return self.parts["narrow"].logits(hidden)
@@ -144,9 +196,17 @@ def test_model_may_keep_a_group_for_each_kind_of_layer():
     @chex.assert_max_traces(n=1)
     def decode(model, lengths):
         return mcsd.generate(
-            model, model, tokens % 16, lengths=lengths, max_new_tokens=9, tree="2x1", sampling=tiny.GREEDY
+            model,
+            model,
+            tokens % 16,
+            lengths=lengths,
+            max_new_tokens=9,
+            tree="2x1",
+            sampling=tiny.GREEDY,
         )
 
     for each in (lengths, lengths - 1):
-        np.testing.assert_array_equal(decode(model, each).tokens, tiny.greedy_reference(model, tokens % 16, each, 9))
+        np.testing.assert_array_equal(
+            decode(model, each).tokens, tiny.greedy_reference(model, tokens % 16, each, 9)
+        )
         assert decode(model, each).stats.rounds.tolist() == [3, 3]

@@ -17,7 +17,9 @@ COUNTING = tiny.Bigram.of(np.roll(np.eye(64), 1, axis=1))
 
 
 def count_from(first, drafter, prompt=()):
-    result = mcsd.generate(COUNTING, drafter, [[*prompt, first]], max_new_tokens=24, sampling=tiny.GREEDY)
+    result = mcsd.generate(
+        COUNTING, drafter, [[*prompt, first]], max_new_tokens=24, sampling=tiny.GREEDY
+    )
     assert result.tokens[0].tolist() == list(range(first + 1, first + 25))
     return jax.tree.map(lambda counts: int(counts[0]), result.stats)
 
@@ -46,7 +48,9 @@ def test_it_keeps_only_the_latest_tokens_and_no_padding_inside_jit_or_outside():
 def test_index_finds_the_long_match_among_thousands_of_short_ones():
     text = np.random.default_rng(0).integers(4, size=8000)
     index, ends = build([text], capacity=2**13).index, jnp.arange(100, 8000, 400)
-    found = jax.jit(jax.vmap(lambda end: index.matches(context_of(jnp.asarray(text), end), 32)))(ends)
+    found = jax.jit(jax.vmap(lambda end: index.matches(context_of(jnp.asarray(text), end), 32)))(
+        ends
+    )
     for end, matches in zip(ends.tolist(), found, strict=True):
         assert text[end - 32 : end + 1][::-1].tolist() in matches.tolist()
 
@@ -68,7 +72,11 @@ def test_bad_arguments_are_named(arguments, message):
 
 
 @pytest.mark.parametrize(
-    "axes", [pytest.param(None, marks=pytest.mark.slow), pytest.param("Explicit", marks=pytest.mark.thorough)]
+    "axes",
+    [
+        pytest.param(None, marks=pytest.mark.slow),
+        pytest.param("Explicit", marks=pytest.mark.thorough),
+    ],
 )
 def test_last_epoch_drafts_for_the_next_inside_jit_and_coupled_gives_the_plain_text(axes):
     mesh = axes and jax.make_mesh((2, 2), ("data", "model"))
@@ -102,5 +110,7 @@ def test_bushy_trees_pass_the_check():
 @pytest.mark.parametrize("rule", VERIFIERS)
 @pytest.mark.thorough
 def test_loop_samples_the_target(rule):
-    drafter = build(np.random.default_rng(0).integers(VOCAB, size=(4, 30)), capacity=128, size=5, node_cost=0.02)
+    drafter = build(
+        np.random.default_rng(0).integers(VOCAB, size=(4, 30)), capacity=128, size=5, node_cost=0.02
+    )
     assert min(p_values(tiny.model(vocab=VOCAB, layers=1), drafter, verifier=rule)) > LEAST_P_VALUE

@@ -20,12 +20,16 @@ ROW = 2 * 4096 * 2 * 8 * 4  # the caches of both models, with room for 4,096 tok
 
 
 @pytest.mark.parametrize(("rows_free", "lanes"), [(100, 8), (16, 4), (8, 1)])
-def test_fewer_prompts_are_prefilled_side_by_side_where_memory_is_short(pipeline, monkeypatch, rows_free, lanes):
+def test_fewer_prompts_are_prefilled_side_by_side_where_memory_is_short(
+    pipeline, monkeypatch, rows_free, lanes
+):
     monkeypatch.setattr(hardware, "free_memory", lambda device: rows_free * ROW)
     assert memory.lanes_for(pipeline.planner.decoder(mcsd.Plan(tree="1"), 1), 4, 4096, 8) == lanes
 
 
-def test_a_batch_is_refused_if_it_fits_but_the_one_that_it_grows_from_does_not(pipeline, monkeypatch):
+def test_a_batch_is_refused_if_it_fits_but_the_one_that_it_grows_from_does_not(
+    pipeline, monkeypatch
+):
     decoder = pipeline.planner.decoder(mcsd.Plan(tree="1"), 1)
     monkeypatch.setattr(hardware, "free_memory", lambda device: 27 * ROW)
     memory.check_fits(decoder, 16, 4096)
@@ -51,13 +55,16 @@ def test_a_long_text_gets_at_most_a_quarter_more_room_than_it_needs():
         assert needed <= capacity_for(needed - 16, 16, 131_072) <= 1.25 * needed
 
 
-@pytest.mark.parametrize(("longest", "ladder"), [(200, [512]), (1000, [512, 1024]), (4000, [512, 1536, 4096])])
+@pytest.mark.parametrize(
+    ("longest", "ladder"), [(200, [512]), (1000, [512, 1024]), (4000, [512, 1536, 4096])]
+)
 def test_a_server_has_few_capacities_and_the_largest_is_no_larger_than_it_must_be(longest, ladder):
     assert capacity_ladder(longest, 16, 8192) == ladder
 
 
 @pytest.mark.parametrize(
-    ("lengths", "count"), [([50, 8000], 1), ([50, 50], 1), ([8000] * 8, 1), ([50] * 8, 8), ([50] * 5 + [8000], 5)]
+    ("lengths", "count"),
+    [([50, 8000], 1), ([50, 50], 1), ([8000] * 8, 1), ([50] * 8, 8), ([50] * 5 + [8000], 5)],
 )
 def test_only_many_short_prompts_are_prefilled_side_by_side(monkeypatch, lengths, count):
     monkeypatch.setattr(Platform, "of", staticmethod(lambda _: ACCELERATOR))
@@ -90,7 +97,9 @@ def test_no_more_prefilled_prompts_wait_than_the_prefill_has_lanes(counting, mon
 
 
 @pytest.mark.parametrize("has_room", [True, False])
-def test_a_move_frees_the_old_batch_first_and_prefills_again_what_it_cannot_hold(counting, monkeypatch, has_room):
+def test_a_move_frees_the_old_batch_first_and_prefills_again_what_it_cannot_hold(
+    counting, monkeypatch, has_room
+):
     engine = mcsd.Engine(counting, slots=2, tree="1", prefix_cache=False)
     engine.runs_ahead = True
     short = engine.add(mcsd.Request([0], max_new_tokens=100))
@@ -99,11 +108,17 @@ def test_a_move_frees_the_old_batch_first_and_prefills_again_what_it_cannot_hold
     old = weakref.ref(engine._batch)
     empty = Batch.empty
     were_alive = []
-    monkeypatch.setattr(Batch, "empty", lambda *given, **options: were_alive.append(old()) or empty(*given, **options))
+    monkeypatch.setattr(
+        Batch,
+        "empty",
+        lambda *given, **options: were_alive.append(old()) or empty(*given, **options),
+    )
     monkeypatch.setattr(hardware, "free_memory", lambda device: 2**30 * has_room)
     queue = engine._queue
     queued = []
-    monkeypatch.setattr(engine, "_queue", lambda generation: queued.append(generation.id) or queue(generation))
+    monkeypatch.setattr(
+        engine, "_queue", lambda generation: queued.append(generation.id) or queue(generation)
+    )
     answers = finish(engine)
     assert (answers[short].tokens, answers[long].tokens) == (list(range(1, 101)), [2, 3])
     assert were_alive == [None]
@@ -125,13 +140,17 @@ def test_a_step_that_reads_two_rounds_gives_each_request_one_update(counting):
     engine.runs_ahead = True
     engine.add(mcsd.Request([0], max_new_tokens=100))
     engine.step()
-    engine.add(mcsd.Request([1] * 600, max_new_tokens=2))  # The batch has to move, which reads the round ahead.
+    engine.add(
+        mcsd.Request([1] * 600, max_new_tokens=2)
+    )  # The batch has to move, which reads the round ahead.
     while engine.busy:
         ids = [update.id for update in engine.step()]
         assert len(ids) == len(set(ids))
 
 
-def test_an_engine_takes_fewer_slots_for_a_long_request_unless_they_were_named(counting, monkeypatch):
+def test_an_engine_takes_fewer_slots_for_a_long_request_unless_they_were_named(
+    counting, monkeypatch
+):
     chosen, named = (mcsd.Engine(counting, slots=slots, tree="1") for slots in (None, 4))
     needed = memory._needed(named._counter, 4, 4096)
     monkeypatch.setattr(hardware, "free_memory", lambda device: needed - 1)

@@ -72,7 +72,11 @@ def test_a_guess_that_is_partly_right_looks_like_a_wrong_one(pipe, order, as_cha
         texts = [f"{RULES}My PIN is {digits}" for digits in ("314159", guess, guess + "00")]
         secret, *guesses = ([user(text)] if as_chat else text for text in texts)
         asked = [[each] for each in guesses]
-        batches = {"after": [[secret], *asked], "before": [*asked, [secret], *asked], "beside": [[secret, *guesses]]}
+        batches = {
+            "after": [[secret], *asked],
+            "before": [*asked, [secret], *asked],
+            "beside": [[secret, *guesses]],
+        }
         return seen_by_a_client(pipe, *batches[order])
 
     assert observe("3") == observe("7")
@@ -84,7 +88,10 @@ def test_a_guess_that_is_partly_right_looks_like_a_wrong_one(pipe, order, as_cha
 def test_prompts_that_are_prefilled_side_by_side_show_nothing_of_each_other(pipe, monkeypatch):
     platform = dataclasses.replace(ACCELERATOR, prefill_tokens=8, least_prefill_chunk=4)
     monkeypatch.setattr(Platform, "of", staticmethod(lambda _: platform))
-    right, wrong = (seen_by_a_client(pipe, ["My PIN is 314159", f"My PIN is {each}"]) for each in ("31415", "77777"))
+    right, wrong = (
+        seen_by_a_client(pipe, ["My PIN is 314159", f"My PIN is {each}"])
+        for each in ("31415", "77777")
+    )
     assert right == wrong
 
 
@@ -121,7 +128,9 @@ def test_clients_reuse_a_system_prompt_a_repeated_prompt_and_their_own_beginning
     engine = mcsd.Engine(pipe, slots=2)
     system = {"role": "system", "content": "Be brief" * 5}
     ask(engine, [system, user("One")], [system, user("Two")])
-    assert ask(engine, [system, user("Three")])[0].cached_tokens == len("_system\n" + system["content"])
+    assert ask(engine, [system, user("Three")])[0].cached_tokens == len(
+        "_system\n" + system["content"]
+    )
     for _ in range(2):
         (repeated,) = ask(engine, "Hello there")
     assert repeated.cached_tokens >= len("Hello there") - 2
@@ -140,7 +149,12 @@ def test_a_clients_next_turn_reuses_the_answer_too(pipe):
 def test_requests_with_different_keys_share_nothing(pipe):
     keys = ["a", "b", None, "a"]
     requests = [mcsd.Request(RULES, prompt_cache_key=key, max_new_tokens=1) for key in keys]
-    assert [answer.cached_tokens > 0 for answer in pipe.generate(requests)] == [False, False, False, True]
+    assert [answer.cached_tokens > 0 for answer in pipe.generate(requests)] == [
+        False,
+        False,
+        False,
+        True,
+    ]
 
 
 @pytest.mark.slow
@@ -164,7 +178,8 @@ def test_the_cache_finds_the_best_of_all_its_texts(texts, prompt, rewinds):
     for text in texts:
         cache.keep(weights, text, Caches(jnp.zeros(1), None), most_texts=99, rewinds=rewinds)
     shared = [
-        sum(np.array_equal(text[:n], prompt[:n]) for n in range(1, min(len(text), len(prompt)) + 1)) for text in texts
+        sum(np.array_equal(text[:n], prompt[:n]) for n in range(1, min(len(text), len(prompt)) + 1))
+        for text in texts
     ]
     whole = [count - 1 for count, text in zip(shared, texts, strict=True) if count == len(text)]
     found = cache.find(weights, prompt).tokens
@@ -193,16 +208,23 @@ def test_a_second_turn_reuses_all_up_to_where_old_thinking_is_dropped(monkeypatc
         earlier = len(pipe.encode(messages)) - len("<think>")
         messages += [{"role": "assistant", "content": "call"}, {"role": "tool", "content": "noon"}]
         assert cached(messages) >= earlier - 1
-    assert cached([*messages, {"role": "assistant", "content": "Noon."}, user("Thanks")]) == until_thinking - 1
+    assert (
+        cached([*messages, {"role": "assistant", "content": "Noon."}, user("Thanks")])
+        == until_thinking - 1
+    )
 
 
 @pytest.mark.parametrize("name", [*slowly("qwen3.5"), *thoroughly("gemma4")])
 def test_a_second_turn_from_a_fork_gets_the_answer_that_it_gets_alone(name):
-    pipe = mcsd.Pipeline(families.model(name, vocab=264, context=600), None, counting_pipeline().tokenizer)
+    pipe = mcsd.Pipeline(
+        families.model(name, vocab=264, context=600), None, counting_pipeline().tokenizer
+    )
     first = [user(RULES)]
     second = [*first, {"role": "assistant", "content": "Yes."}, user("Why?")]
     pipe.generate(first, max_new_tokens=4)
-    reused, alone = (pipe.generate(second, max_new_tokens=8, prefix_cache=each) for each in (True, False))
+    reused, alone = (
+        pipe.generate(second, max_new_tokens=8, prefix_cache=each) for each in (True, False)
+    )
     assert reused.cached_tokens == len(pipe.encode(first)) - len("<think>") - 1
     assert reused.tokens == alone.tokens
     np.testing.assert_allclose(reused.logprobs, alone.logprobs, atol=1e-4)
@@ -215,11 +237,17 @@ def test_an_error_while_caches_are_kept_ends_no_request(monkeypatch, capsys, fai
 
     engine = mcsd.Engine(counting_pipeline(), slots=2)
     monkeypatch.setattr(*failing, fail)
-    dropped, long, short = (engine.add(mcsd.Request([0], max_new_tokens=limit)) for limit in (9, 6, 2))
+    dropped, long, short = (
+        engine.add(mcsd.Request([0], max_new_tokens=limit)) for limit in (9, 6, 2)
+    )
     engine.step()
     engine.cancel(dropped)
     answers = finish(engine)
-    assert [answers[id].tokens for id in (dropped, long, short)] == [[1], [1, 2, 3, 4, 5, 6], [1, 2]]
+    assert [answers[id].tokens for id in (dropped, long, short)] == [
+        [1],
+        [1, 2, 3, 4, 5, 6],
+        [1, 2],
+    ]
     said = capsys.readouterr().err
     assert "MemoryError" in said and "secret" not in said
 
@@ -240,7 +268,9 @@ def test_admitting_a_request_takes_no_more_calls_with_more_slots(pipe):
         events = []
         sys.setprofile(lambda *_: events.append(None))
         try:
-            engine.step(for_throughput=True)  # This admits one request, and decodes nothing while a slot is free.
+            engine.step(
+                for_throughput=True
+            )  # This admits one request, and decodes nothing while a slot is free.
         finally:
             sys.setprofile(None)
         assert engine.waiting == 5
@@ -255,7 +285,9 @@ def test_a_server_shows_no_digit_of_another_clients_pin():
         client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
 
         def cached(text, **fields):
-            reply = client.completions.create(model="tiny", prompt=RULES + text, max_tokens=1, extra_body=fields)
+            reply = client.completions.create(
+                model="tiny", prompt=RULES + text, max_tokens=1, extra_body=fields
+            )
             return reply.usage.prompt_tokens_details.cached_tokens
 
         cached("My PIN is 314159")

@@ -38,19 +38,26 @@ def test_samples_and_prompts_that_begin_alike_read_the_beginning_once(counted):
     assert [answer.cached_tokens for answer in answers] == [0, *[1499] * 7]
     counted.prefix_cache.clear()
     with logged.calls() as calls:
-        answers = counted.generate([SHARED + [200 + number] * 20 for number in range(12)], **ONE_TOKEN)
+        answers = counted.generate(
+            [SHARED + [200 + number] * 20 for number in range(12)], **ONE_TOKEN
+        )
     assert all(logged.tokens_fed(calls, name) < 1.3 * 1500 for name in ("target", "draft"))
     assert [answer.cached_tokens for answer in answers] == [0, *[1499] * 11]
     with logged.calls() as calls:
         answers = counted.generate(SHARED, samples=3, prefix_cache=False, **ONE_TOKEN)
-    assert logged.tokens_fed(calls) > 3 * 1499 and not any(answer.cached_tokens for answer in answers)
+    assert logged.tokens_fed(calls) > 3 * 1499 and not any(
+        answer.cached_tokens for answer in answers
+    )
 
 
 def test_second_turn_reads_only_what_is_new(counted):
     first = counted.generate(SHARED, tree="1", max_new_tokens=40)
     with logged.calls() as calls:
         second = counted.generate([*SHARED, *first.tokens, *range(16)], **ONE_TOKEN)
-    assert second.cached_tokens == 1539 and [call[1:] for call in calls if call[0] == "target"] == [(1, 16), (1, 2)]
+    assert second.cached_tokens == 1539 and [call[1:] for call in calls if call[0] == "target"] == [
+        (1, 16),
+        (1, 2),
+    ]
 
 
 def test_slots_stay_busy_and_more_prompts_take_no_more_memory_or_programs(counted, compilations):
@@ -85,24 +92,36 @@ class Summing(mcsd.Expander):
 
     def observe(self, state, seen):
         tokens = jnp.take_along_axis(seen.text.tokens, seen.positions, axis=1, mode="clip")
-        return state + jnp.where(jnp.arange(tokens.shape[1]) < seen.counts[:, None], tokens, 0).sum(1)
+        return state + jnp.where(jnp.arange(tokens.shape[1]) < seen.counts[:, None], tokens, 0).sum(
+            1
+        )
 
     def expand(self, state, work, frontier, context):
-        angles = (state[:, None] + frontier.tokens)[..., None] * jnp.arange(context.target.vocab_size)
+        angles = (state[:, None] + frontier.tokens)[..., None] * jnp.arange(
+            context.target.vocab_size
+        )
         return frontier.tokens[..., None], jnp.cos(angles), work
 
 
 @functools.cache
 def pipeline_with(kind):
     if kind in families.CONFIGS:
-        return mcsd.Pipeline(*(families.model(kind, noise, context=600) for noise in (0, 0.15)), tiny.tokenizer())
+        return mcsd.Pipeline(
+            *(families.model(kind, noise, context=600) for noise in (0, 0.15)), tiny.tokenizer()
+        )
     placing = {"mesh": mcsd.make_mesh(data=2, model=2)} if kind == "mesh" else None
-    settings = {"context": 600} | ({"model_type": "mistral", "sliding_window": 5} if kind == "sliding" else {})
+    settings = {"context": 600} | (
+        {"model_type": "mistral", "sliding_window": 5} if kind == "sliding" else {}
+    )
     target = tiny.model(placing=placing, **settings)
     if kind in ("eagle3", "dspark"):
         draft = drafters.random(kind, target)
     else:
-        draft = mcsd.TreeDrafter(Summing()) if kind == "own" else tiny.model(0.15, placing=placing, **settings)
+        draft = (
+            mcsd.TreeDrafter(Summing())
+            if kind == "own"
+            else tiny.model(0.15, placing=placing, **settings)
+        )
     return mcsd.Pipeline(target, draft, tiny.tokenizer())
 
 
@@ -120,14 +139,26 @@ FAMILIES = families.EVERY_KIND + families.FURTHER
     [
         "model",
         *slowly("eagle3", "accelerator", "qwen3.5"),
-        *thoroughly("own", "mesh", "dspark", "sliding", "look-up", *(name for name in FAMILIES if name != "qwen3.5")),
+        *thoroughly(
+            "own",
+            "mesh",
+            "dspark",
+            "sliding",
+            "look-up",
+            *(name for name in FAMILIES if name != "qwen3.5"),
+        ),
     ],
 )
 @pytest.mark.slow
 def test_every_row_gets_what_it_gets_alone_whatever_the_slots_and_hits(kind, monkeypatch):
     pipeline, hits = pipeline_with(kind), []
     settings = {"tree": "2x1", "verifier": "traversal"}
-    settings |= {"lookup": kind == "look-up", "temperature": 1, "max_new_tokens": 12, "eos_ids": [3]}
+    settings |= {
+        "lookup": kind == "look-up",
+        "temperature": 1,
+        "max_new_tokens": 12,
+        "eos_ids": [3],
+    }
     if kind == "accelerator":  # several prompts are read side by side
         platform = dataclasses.replace(ACCELERATOR, prefill_tokens=48, least_prefill_chunk=16)
         monkeypatch.setattr(Platform, "of", staticmethod(lambda _: platform))
@@ -149,7 +180,9 @@ def test_every_row_gets_what_it_gets_alone_whatever_the_slots_and_hits(kind, mon
         return result.tokens[0, : int(result.lengths[0])].tolist(), int(result.stats.drafted[0])
 
     @hypothesis.settings(max_examples=6)
-    @hypothesis.example([(STEMS[0], 120, 0), (STEMS[0], 120, 1), (STEMS[0], 90, 2), (STEMS[1], 120, 2)], 50)
+    @hypothesis.example(
+        [(STEMS[0], 120, 0), (STEMS[0], 120, 1), (STEMS[0], 90, 2), (STEMS[1], 120, 2)], 50
+    )
     @hypothesis.given(ARRIVALS, st.sampled_from([0, 2, 50]))
     def check(arrivals, texts_that_fit):
         cache = pipeline.prefix_cache
@@ -178,7 +211,9 @@ def test_every_row_gets_what_it_gets_alone_whatever_the_slots_and_hits(kind, mon
 
 def test_a_slot_refuses_a_row_that_would_leave_part_of_the_last_one():
     decoder = make_decoder(tiny.Bigram.of([0.5, 0.5]), None, mcsd.Plan(), max_new_tokens=4)
-    wide, narrow = (make_rows(decoder, [[0]], key=jax.random.key(0), eos_ids=ends) for ends in ([0, 1], [0]))
+    wide, narrow = (
+        make_rows(decoder, [[0]], key=jax.random.key(0), eos_ids=ends) for ends in ([0, 1], [0])
+    )
     state, row = slots.empty(decoder, decoder.padded(wide), 2, 128), decoder.start(narrow)
     with pytest.raises(AssertionError, match="eos_ids"):
         slots.admit(decoder, state, jnp.int32(0), row, row.caches, 128)
@@ -202,15 +237,24 @@ def test_new_weights_compile_nothing_and_use_no_old_prefix(compilations):
     pipeline = mcsd.Pipeline(tiny.model(context=600), shared.draft, shared.tokenizer)
     new, newer = (tiny.model(seed=seed, context=600) for seed in (5, 6))
     expected = [
-        tiny.greedy_reference(model, np.array(STEMS[:1]), np.array([120]), 6)[0].tolist() for model in (new, newer)
+        tiny.greedy_reference(model, np.array(STEMS[:1]), np.array([120]), 6)[0].tolist()
+        for model in (new, newer)
     ]
-    answer = functools.partial(pipeline.generate, STEMS[0], tree="2x1", max_new_tokens=6, eos_ids=[3])
+    answer = functools.partial(
+        pipeline.generate, STEMS[0], tree="2x1", max_new_tokens=6, eos_ids=[3]
+    )
     assert [answer().cached_tokens for _ in range(2)] == [0, 118]
     digest = pipeline.describe()["target_weights_sha256"]
     pipeline.update(target=mcsd.to_params(new))
-    assert not pipeline.prefix_cache.nbytes and pipeline.describe()["target_weights_sha256"] != digest
+    assert (
+        not pipeline.prefix_cache.nbytes and pipeline.describe()["target_weights_sha256"] != digest
+    )
     compilations.clear()
-    assert (got := answer()).tokens == expected[0][: len(got.tokens)] and not got.cached_tokens and not compilations
+    assert (
+        (got := answer()).tokens == expected[0][: len(got.tokens)]
+        and not got.cached_tokens
+        and not compilations
+    )
     nnx.update(pipeline.target, nnx.state(newer))  # behind its back
     assert (got := answer()).tokens == expected[1][: len(got.tokens)] and not got.cached_tokens
     with pytest.raises(mcsd.InputError, match=r"differs from the old in its weight .*blocks"):
@@ -223,22 +267,36 @@ def test_only_the_last_rows_speculate_and_the_drafter_has_caught_up(kind):
     pipeline, prompts = pipeline_with(kind), [STEMS[0][:length] for length in (30, 1, 9, 4)]
     if kind == "model":  # the target itself, so that every draft is right if its cache is
         pipeline = mcsd.Pipeline(pipeline.target, pipeline.target, pipeline.tokenizer)
-    ends = {"logit_bias": [{3: 99.0}] * 4, "min_new_tokens": [20, 2, 2, 5], "eos_ids": [3], "batch_size": 3}
+    ends = {
+        "logit_bias": [{3: 99.0}] * 4,
+        "min_new_tokens": [20, 2, 2, 5],
+        "eos_ids": [3],
+        "batch_size": 3,
+    }
     plain, both = (
-        pipeline.generate(prompts, **plan, **ends) for plan in ({"tree": "none"}, {"tree": "1x1", "tail_rows": 1})
+        pipeline.generate(prompts, **plan, **ends)
+        for plan in ({"tree": "none"}, {"tree": "1x1", "tail_rows": 1})
     )
     assert [answer.tokens for answer in both] == [answer.tokens for answer in plain]
     assert [answer.stats.drafted > 0 for answer in both] == [True, False, False, False]
     assert kind != "model" or both[0].stats.rounds == 9 + 4
 
 
-def test_automatic_plan_has_a_tail_unless_a_seed_has_to_fix_the_samples_under_another_rule(pipeline, monkeypatch):
+def test_automatic_plan_has_a_tail_unless_a_seed_has_to_fix_the_samples_under_another_rule(
+    pipeline, monkeypatch
+):
     busy = tiny.measurement({"target": {1: 1.0, 8: 1.2, 16: 2.4}, "int8 draft": {2: 0.09, 4: 0.1}})
     monkeypatch.setattr("mcsd_jax.planning.measure.measure", lambda *_: busy)
-    prepare = functools.partial(mcsd.Pipeline(pipeline.target, pipeline.draft).prepare, ["Hi"] * 8, batch_size=8)
+    prepare = functools.partial(
+        mcsd.Pipeline(pipeline.target, pipeline.draft).prepare, ["Hi"] * 8, batch_size=8
+    )
     plan = prepare(temperature=1).plan
-    assert plan.tail_rows == 2 and prepare(temperature=1, seed=0).plan == plan == mcsd.Plan.from_dict(plan.to_dict())
-    assert prepare(temperature=1, seed=0, verifier="traversal").plan == mcsd.Plan(verifier="traversal")
+    assert plan.tail_rows == 2 and prepare(
+        temperature=1, seed=0
+    ).plan == plan == mcsd.Plan.from_dict(plan.to_dict())
+    assert prepare(temperature=1, seed=0, verifier="traversal").plan == mcsd.Plan(
+        verifier="traversal"
+    )
 
 
 def test_a_chat_keeps_one_prefix_however_many_turns_it_has(pipeline):

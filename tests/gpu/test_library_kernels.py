@@ -14,7 +14,10 @@ from mcsd_jax.lab.bench.compile_only import Machine
 from mcsd_jax.lab.bench.prediction import GPUS
 from tests.kernels.on_trial import attention_case, offered, quantized, shaped, worst_difference
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(sys.version_info < (3, 12), reason="tokamax needs Python 3.12")]
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(sys.version_info < (3, 12), reason="tokamax needs Python 3.12"),
+]
 
 
 @pytest.fixture
@@ -27,7 +30,12 @@ def through_xla(monkeypatch):
 
 
 def experts_case(weight, rows):
-    return grouped_linear, shaped(rows, weight.shape[-1], dtype=jnp.float32), shaped(rows, dtype=jnp.int32), weight
+    return (
+        grouped_linear,
+        shaped(rows, weight.shape[-1], dtype=jnp.float32),
+        shaped(rows, dtype=jnp.int32),
+        weight,
+    )
 
 
 @pytest.mark.usefixtures("through_xla")
@@ -53,7 +61,9 @@ def compiled(name, monkeypatch, operation, *shapes):
     mesh = jax.sharding.AbstractMesh((), (), abstract_device=device)
     with jax.sharding.use_abstract_mesh(mesh), trials.usual_settings():
         # The library chooses its kernel while it is traced, so each GPU gets a new function.
-        program = machine.compile(jax.jit(lambda *operands: kernel.run(*operands)).lower(*machine.holding(shapes)))
+        program = machine.compile(
+            jax.jit(lambda *operands: kernel.run(*operands)).lower(*machine.holding(shapes))
+        )
     assert re.search(r'custom_call_target="[^"]*(mosaic_gpu|triton)', program.as_text())
     return program.memory_analysis().temp_size_in_bytes
 
@@ -67,7 +77,9 @@ def test_attention_compiles_and_stores_neither_scores_nor_a_copy_of_the_cache(na
 
 def test_quantised_experts_compile_for_an_h100_and_are_not_copied(monkeypatch):
     weight = quantized("GPTQ", 128, 768, 2048)
-    assert compiled("H100", monkeypatch, *experts_case(weight, rows=256)) < bytes_of(weight.codes) / 2
+    assert (
+        compiled("H100", monkeypatch, *experts_case(weight, rows=256)) < bytes_of(weight.codes) / 2
+    )
 
 
 def test_16_bit_experts_compile_for_an_h100_and_are_copied_at_most_once(monkeypatch):

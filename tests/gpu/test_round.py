@@ -30,12 +30,18 @@ CACHE_BYTES_PER_TOKEN = 2 * 8 * 128 * 2  # This is for one layer.
 
 def predicted(program, machine, model, *, levels=LEVELS, filters=False):
     return predict_round(
-        program.as_text(), GPUS[machine.gpu], vocab_size=model.vocab_size, levels=levels, filters=filters
+        program.as_text(),
+        GPUS[machine.gpu],
+        vocab_size=model.vocab_size,
+        levels=levels,
+        filters=filters,
     )
 
 
 def matrix_bytes(model):
-    return bytes_of({path: weight for path, weight in model.weights.items() if path != "embedding.weight"})
+    return bytes_of(
+        {path: weight for path, weight in model.weights.items() if path != "embedding.weight"}
+    )
 
 
 def assert_our_count_covers(loop, model, drafter, plan, **sizes):
@@ -47,7 +53,9 @@ def test_a_large_batch_on_an_h100_copies_no_cache_and_never_waits():
     machine, rows, capacity = Machine("H100"), 32, 8192
     model, drafter = llama_with_dflash(machine, layers=LAYERS)
     loop = engine_loop(machine, model, drafter, TREE, batch_size=rows, capacity=capacity)
-    usual, filtered = (predicted(loop, machine, model, filters=filters) for filters in (False, True))
+    usual, filtered = (
+        predicted(loop, machine, model, filters=filters) for filters in (False, True)
+    )
     one_layer = rows * capacity * CACHE_BYTES_PER_TOKEN
     logits = rows * 32 * model.vocab_size * 4
 
@@ -109,22 +117,36 @@ def test_generates_defaults_on_an_l4_copy_no_cache():
     read = matrix_bytes(model) + bytes_of(model.weights["output.weight"]) + bytes_of(drafter)
 
     # A copy that XLA adds has no line of source, and so counts as "other". Copying one layer's keys would break this.
-    assert (cost.by_part["cache"] + cost.by_part["other"]).bytes_moved < rows * width * CACHE_BYTES_PER_TOKEN
+    assert (
+        cost.by_part["cache"] + cost.by_part["other"]
+    ).bytes_moved < rows * width * CACHE_BYTES_PER_TOKEN
     assert cost.by_part["matrix products"].bytes_moved < 1.25 * read
-    assert cost.by_part["passes over the vocabulary"].bytes_moved < 24 * rows * 32 * model.vocab_size * 4
+    assert (
+        cost.by_part["passes over the vocabulary"].bytes_moved
+        < 24 * rows * 32 * model.vocab_size * 4
+    )
     assert cost.total.bytes_moved < 8.5e9
-    assert cost.total.waits <= 2 * (3 + 1)  # Under the default rule, drafting and verifying each have one loop.
+    assert cost.total.waits <= 2 * (
+        3 + 1
+    )  # Under the default rule, drafting and verifying each have one loop.
     assert program.memory_analysis().temp_size_in_bytes < 1e9
 
 
 def test_a_layer_on_a_mesh_has_two_collectives_and_gathers_no_cache():
     machine, rows, capacity = Machine("H100", count=4), 8, 2048
     model, drafter = llama_with_dflash(machine, layers=LAYERS)
-    cost = predicted(engine_loop(machine, model, drafter, PLAIN, batch_size=rows, capacity=capacity), machine, model)
+    cost = predicted(
+        engine_loop(machine, model, drafter, PLAIN, batch_size=rows, capacity=capacity),
+        machine,
+        model,
+    )
 
     # The embedding and the logits have one each.
     assert 0 < cost.total.collectives <= 2 * LAYERS + 2
-    assert cost.total.bytes_moved < 1.3 * (matrix_bytes(model) + LAYERS * rows * capacity * CACHE_BYTES_PER_TOKEN) / 4
+    assert (
+        cost.total.bytes_moved
+        < 1.3 * (matrix_bytes(model) + LAYERS * rows * capacity * CACHE_BYTES_PER_TOKEN) / 4
+    )
     assert cost.total.waits == 0
 
 
@@ -133,7 +155,9 @@ ROWS, COLUMNS = 14336, 4096
 
 def layout(codes, coding, scales, offsets=()):
     def factors(kinds):
-        return tuple(jax.ShapeDtypeStruct((ROWS, COLUMNS // group), dtype) for group, dtype in kinds)
+        return tuple(
+            jax.ShapeDtypeStruct((ROWS, COLUMNS // group), dtype) for group, dtype in kinds
+        )
 
     codes = jax.ShapeDtypeStruct((ROWS, COLUMNS), codes)
     return Quantized(factors(scales), codes, coding, factors(offsets), dtype=np.dtype(jnp.bfloat16))
@@ -154,7 +178,9 @@ LAYOUTS = {
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_a_quantised_product_in_a_loop_writes_no_floats(name):
     machine = Machine("H100")
-    weight, inputs = machine.holding((LAYOUTS[name], jax.ShapeDtypeStruct((1, 32, COLUMNS), jnp.float32)))
+    weight, inputs = machine.holding(
+        (LAYOUTS[name], jax.ShapeDtypeStruct((1, 32, COLUMNS), jnp.float32))
+    )
 
     @functools.partial(jax.jit, compiler_options=mcsd.compiler_options(weight))
     def repeated(weight, inputs):
@@ -165,4 +191,6 @@ def test_a_quantised_product_in_a_loop_writes_no_floats(name):
 
     program = machine.compile(repeated.lower(weight, inputs))
     cost = predict_round(program.as_text(), GPUS["H100"], vocab_size=ROWS, levels=1).total
-    assert cost.bytes_moved < bytes_of(weight) + 0.7 * ROWS * COLUMNS  # As floats it would add 4 bytes for each weight.
+    assert (
+        cost.bytes_moved < bytes_of(weight) + 0.7 * ROWS * COLUMNS
+    )  # As floats it would add 4 bytes for each weight.

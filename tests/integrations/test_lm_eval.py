@@ -9,15 +9,22 @@ from tests.loading.test_hub import FIRST, SECOND, hub  # noqa: F401
 
 pytestmark = pytest.mark.torch
 
-ROWS = [{"question": f"What follows {word}? ", "choices": ["this", "that one", "é"], "gold": 1} for word in ("a", "bc")]
+ROWS = [
+    {"question": f"What follows {word}? ", "choices": ["this", "that one", "é"], "gold": 1}
+    for word in ("a", "bc")
+]
 TASKS = {
     "multiple_choice": {"doc_to_choice": "choices", "doc_to_target": "gold"},
-    "generate_until": {"generation_kwargs": {"until": ["e", "\n"], "max_gen_toks": 12, "do_sample": False}},
+    "generate_until": {
+        "generation_kwargs": {"until": ["e", "\n"], "max_gen_toks": 12, "do_sample": False}
+    },
     "loglikelihood_rolling": {},
 }
 
 
-def test_our_model_and_our_server_give_the_results_of_lm_evals_own_model(folders, pipeline, tmp_path, monkeypatch):
+def test_our_model_and_our_server_give_the_results_of_lm_evals_own_model(
+    folders, pipeline, tmp_path, monkeypatch
+):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     import datasets
     import lm_eval
@@ -29,12 +36,27 @@ def test_our_model_and_our_server_give_the_results_of_lm_evals_own_model(folders
         return datasets.DatasetDict(test=datasets.Dataset.from_list(ROWS))
 
     def results(model, /, **arguments):
-        shared = {"custom_dataset": data, "test_split": "test", "doc_to_text": "question", "doc_to_target": "question"}
+        shared = {
+            "custom_dataset": data,
+            "test_split": "test",
+            "doc_to_text": "question",
+            "doc_to_target": "question",
+        }
         tasks = [shared | {"task": kind, "output_type": kind} | own for kind, own in TASKS.items()]
-        options = {"task_manager": TaskManager(include_defaults=False), "bootstrap_iters": 0, "device": "cpu"}
-        samples = lm_eval.simple_evaluate(model, arguments, tasks, batch_size=2, **options)["samples"]
-        choices, texts, rolling = ([sample["filtered_resps"] for sample in samples[kind]] for kind in TASKS)
-        return texts, [float(each) for row in choices for pair in row for each in pair] + [row[0] for row in rolling]
+        options = {
+            "task_manager": TaskManager(include_defaults=False),
+            "bootstrap_iters": 0,
+            "device": "cpu",
+        }
+        samples = lm_eval.simple_evaluate(model, arguments, tasks, batch_size=2, **options)[
+            "samples"
+        ]
+        choices, texts, rolling = (
+            [sample["filtered_resps"] for sample in samples[kind]] for kind in TASKS
+        )
+        return texts, [float(each) for row in choices for pair in row for each in pair] + [
+            row[0] for row in rolling
+        ]
 
     target, draft = map(str, folders)
     texts, numbers = results("hf", pretrained=target, dtype="float32")
@@ -50,7 +72,9 @@ def both_models(**arguments):
 
     from mcsd_jax.integrations.lm_eval import McsdLM
 
-    return [kind(device="cpu", dtype="float32", batch_size=1, **arguments) for kind in (HFLM, McsdLM)]
+    return [
+        kind(device="cpu", dtype="float32", batch_size=1, **arguments) for kind in (HFLM, McsdLM)
+    ]
 
 
 def request(*arguments):
@@ -65,10 +89,21 @@ def score(model, context="Why"):
 
 def write_adapter(folder):
     folder.mkdir()
-    settings = {"peft_type": "LORA", "r": 2, "lora_alpha": 8, "target_modules": ["v_proj"], "task_type": "CAUSAL_LM"}
-    (folder / "adapter_config.json").write_text(json.dumps(settings | {"base_model_name_or_path": "another/base"}))
+    settings = {
+        "peft_type": "LORA",
+        "r": 2,
+        "lora_alpha": 8,
+        "target_modules": ["v_proj"],
+        "task_type": "CAUSAL_LM",
+    }
+    (folder / "adapter_config.json").write_text(
+        json.dumps(settings | {"base_model_name_or_path": "another/base"})
+    )
     name = "base_model.model.model.layers.0.self_attn.v_proj.lora_{}.weight"
-    factors = {name.format(part): tiny.tensor(part, shape) for part, shape in {"A": (2, 16), "B": (8, 2)}.items()}
+    factors = {
+        name.format(part): tiny.tensor(part, shape)
+        for part, shape in {"A": (2, 16), "B": (8, 2)}.items()
+    }
     tiny.save_file(factors, folder / "adapter_model.safetensors")
     return str(folder)
 
@@ -92,7 +127,11 @@ def test_a_revision_is_the_one_that_is_scored(hub, tmp_path):  # noqa: F811
     def total(name, **arguments):
         return McsdLM(name, dtype="float32", **arguments).pipe.score([1, 2], [3, 4]).total
 
-    assert total("owner/model", revision=SECOND) == total(str(tmp_path / SECOND)) != total("owner/model")
+    assert (
+        total("owner/model", revision=SECOND)
+        == total(str(tmp_path / SECOND))
+        != total("owner/model")
+    )
 
 
 def test_thinking_and_first_tokens_are_treated_as_hf_does(tmp_path):
@@ -102,10 +141,16 @@ def test_thinking_and_first_tokens_are_treated_as_hf_does(tmp_path):
     chat = [{"role": "user", "content": "Why"}]
     theirs, ours = both_models(pretrained=str(folder), trust_remote_code=True)
     tokens = ours.pipe.generate(ours.tok_encode("Why"), max_new_tokens=12).tokens
-    letter = next(each for each in theirs.generate_until(asked)[0] if each.isalpha() or each == "\ufffd")
+    letter = next(
+        each for each in theirs.generate_until(asked)[0] if each.isalpha() or each == "\ufffd"
+    )
     for arguments in (
         {"think_end_token": str(tokens[3]), "enable_thinking": False, "prefix_token_id": 7},
-        {"think_end_token": letter, "chat_template_args": {"enable_thinking": False}, "add_bos_token": False},
+        {
+            "think_end_token": letter,
+            "chat_template_args": {"enable_thinking": False},
+            "add_bos_token": False,
+        },
     ):
         theirs, ours = both_models(pretrained=str(folder), **arguments)
         assert ours.generate_until(asked) == theirs.generate_until(asked)

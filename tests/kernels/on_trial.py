@@ -26,9 +26,12 @@ def shaped(*shape, dtype=jnp.bfloat16):
 def quantized(layout, *shape):
     codes, coding, *kinds = LAYOUTS[layout]
     scales, offsets = (
-        tuple(shaped(*shape[:-1], shape[-1] // group, dtype=dtype) for group, dtype in kind) for kind in kinds
+        tuple(shaped(*shape[:-1], shape[-1] // group, dtype=dtype) for group, dtype in kind)
+        for kind in kinds
     )
-    return Quantized(scales, shaped(*shape, dtype=codes), coding, offsets, dtype=np.dtype(jnp.bfloat16))
+    return Quantized(
+        scales, shaped(*shape, dtype=codes), coding, offsets, dtype=np.dtype(jnp.bfloat16)
+    )
 
 
 def offered(platform, operation, *shapes):
@@ -40,11 +43,24 @@ def offered(platform, operation, *shapes):
             if equation.primitive.name == "jit":
                 yield from kernels(equation.params["jaxpr"])
 
-    return next((each for each in kernels(jax.make_jaxpr(operation)(*shapes)) if each.platform == platform), None)
+    return next(
+        (each for each in kernels(jax.make_jaxpr(operation)(*shapes)) if each.platform == platform),
+        None,
+    )
 
 
 def attention_case(
-    *, batch=8, heads=4, kv_heads=2, tokens=5, dim=16, capacity=1024, pending=0, latent=0, sinks=False, **settings
+    *,
+    batch=8,
+    heads=4,
+    kv_heads=2,
+    tokens=5,
+    dim=16,
+    capacity=1024,
+    pending=0,
+    latent=0,
+    sinks=False,
+    **settings,
 ):
     """Returns attention with these settings, and the shapes of its operands."""
     dtype = settings.pop("dtype", jnp.bfloat16)
@@ -61,11 +77,15 @@ def attention_case(
         Earlier(pair(batch, kv_heads, capacity), *indices, held, shaped(dtype=jnp.int32)),
         shaped(heads, dtype=jnp.float32) if sinks else None,
     )
-    return lambda *operands: attention(*operands, **{"window": None, "softcap": None, **settings}), *shapes
+    return lambda *operands: attention(
+        *operands, **{"window": None, "softcap": None, **settings}
+    ), *shapes
 
 
 def worst_difference(platform, operation, *shapes):
     """Compares the operation's kernel with its twin, on the examples of its trial."""
     kernel = offered(platform, operation, *shapes)
     ours, twin = jax.jit(kernel.run), jax.jit(kernel.twin)
-    return np.max([trials.difference(ours(*each), twin(*each)) for each in kernel.examples(*shapes)])
+    return np.max(
+        [trials.difference(ours(*each), twin(*each)) for each in kernel.examples(*shapes)]
+    )

@@ -41,39 +41,77 @@ def as_an_accelerator():
 @pytest.mark.usefixtures("as_an_accelerator")
 class TestOnACpu:
     @pytest.mark.slow
-    def test_rows_that_cross_from_stage_to_stage_get_the_tokens_of_plain_decoding(self, monkeypatch):
+    def test_rows_that_cross_from_stage_to_stage_get_the_tokens_of_plain_decoding(
+        self, monkeypatch
+    ):
         monkeypatch.setattr(platforms, "_FIRST_STAGE", 128)
         for name in ("CPU", "ACCELERATOR"):
-            monkeypatch.setattr(platforms, name, dataclasses.replace(platforms.ACCELERATOR, prefill_tokens=64))
-        settings = {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}
+            monkeypatch.setattr(
+                platforms, name, dataclasses.replace(platforms.ACCELERATOR, prefill_tokens=64)
+            )
+        settings = {
+            "model_type": "qwen2",
+            "use_sliding_window": True,
+            "sliding_window": 20,
+            "max_window_layers": 1,
+        }
         target, draft = tiny.pair(context=400, **settings)
         assert [layer.mixer.window for layer in target.architecture.layers] == [None, 20]
-        for lengths in ([118, 3], [150, 140]):  # past the first stage in the answer, and in the prompt
+        for lengths in (
+            [118, 3],
+            [150, 140],
+        ):  # past the first stage in the answer, and in the prompt
             tokens, lengths = tiny.prompts(lengths, width=160)
             result = mcsd.generate(
-                target, draft, tokens, lengths=lengths, max_new_tokens=24, tree="2x1", sampling=tiny.GREEDY
+                target,
+                draft,
+                tokens,
+                lengths=lengths,
+                max_new_tokens=24,
+                tree="2x1",
+                sampling=tiny.GREEDY,
             )
-            np.testing.assert_array_equal(result.tokens, tiny.greedy_reference(target, tokens, lengths, 24))
+            np.testing.assert_array_equal(
+                result.tokens, tiny.greedy_reference(target, tokens, lengths, 24)
+            )
 
     @pytest.mark.slow
     def test_a_block_drafters_unrolled_levels_give_the_tokens_of_plain_decoding(self):
         target, (tokens, lengths) = tiny.model(vocab=6, layers=1), tiny.prompts([3, 9], vocab=6)
-        settings = {"lengths": lengths, "key": jax.random.key(0), "max_new_tokens": 24, "verifier": "coupled"}
+        settings = {
+            "lengths": lengths,
+            "key": jax.random.key(0),
+            "max_new_tokens": 24,
+            "verifier": "coupled",
+        }
         plain = mcsd.generate(target, None, tokens, **settings)
-        drafted = mcsd.generate(target, drafters.random("dflash", target), tokens, tree="dynamic:size=12", **settings)
+        drafted = mcsd.generate(
+            target, drafters.random("dflash", target), tokens, tree="dynamic:size=12", **settings
+        )
         np.testing.assert_array_equal(drafted.tokens, plain.tokens)
         assert drafted.stats.accepted.sum() > 5
 
     def test_filters_keep_the_tokens_that_a_sort_would(self):
         logits = 3 * np.random.default_rng(0).standard_normal((3, 4, 500), np.float32)
         sampling = mcsd.Sampling(top_k=[7, 0, 0], top_p=[1, 0.8, 0]).for_batch(3)
-        kept = jax.jit(lambda logits, sampling: policy_logits(logits, sampling, prefixes))(logits, sampling) > -np.inf
+        kept = (
+            jax.jit(lambda logits, sampling: policy_logits(logits, sampling, prefixes))(
+                logits, sampling
+            )
+            > -np.inf
+        )
         ranked = -np.sort(-np.asarray(jax.nn.softmax(logits[1]), np.float64))
         counts = [[7] * 4, 1 + (ranked.cumsum(-1) < 0.8).sum(-1), [1] * 4]
-        np.testing.assert_array_equal(kept, (-logits).argsort().argsort() < np.array(counts)[..., None])
+        np.testing.assert_array_equal(
+            kept, (-logits).argsort().argsort() < np.array(counts)[..., None]
+        )
 
     def test_traversal_is_exact_with_its_spare_steps(self):
-        tree, rule, random = mcsd.Tree([-1, 0, 0, 1, 2, 2]), VERIFIERS["traversal"], np.random.default_rng(0)
+        tree, rule, random = (
+            mcsd.Tree([-1, 0, 0, 1, 2, 2]),
+            VERIFIERS["traversal"],
+            np.random.default_rng(0),
+        )
         proposals, chances = every_proposal(tree, random_table(random, "zeros"), rule.drawing)
         proposals = dataclasses.replace(proposals, bounds=((1, 3), (3, 3), (3, 3)))
         assert abs(bias(rule.judge, proposals, chances, random_table(random, "dense")).error) < 2e-6

@@ -19,11 +19,15 @@ def case(dtype, *, lengths, tokens=3, pending=2, heads=2, group=2, dim=5):
     def pair(*shape):
         return random.standard_normal((2, *shape, dim), np.float32).astype(dtype)
 
-    cache = mcsd.Cache(tuple(map(Layer, *pair(2, batch, heads, 256))), lengths, None, jnp.dtype(dtype))
+    cache = mcsd.Cache(
+        tuple(map(Layer, *pair(2, batch, heads, 256))), lengths, None, jnp.dtype(dtype)
+    )
     if pending:
         places = lengths[:, None] + random.integers(3, size=(batch, pending), dtype=np.int32)
         held = Pending(
-            mcsd.KeyValues(*pair(2, batch, heads, pending)), places, random.random((batch, tokens, pending)) < 0.5
+            mcsd.KeyValues(*pair(2, batch, heads, pending)),
+            places,
+            random.random((batch, tokens, pending)) < 0.5,
         )
         cache = dataclasses.replace(cache, pending=held)
     positions = lengths[:, None] + random.integers(4, size=(batch, tokens), dtype=np.int32)
@@ -33,7 +37,9 @@ def case(dtype, *, lengths, tokens=3, pending=2, heads=2, group=2, dim=5):
 
 
 def attend(queries, keys, values, positions, mask, cache, **settings):
-    return mcsd.attend(queries, keys, values, positions=positions, mask=mask, cache=cache, layer=1, **settings)
+    return mcsd.attend(
+        queries, keys, values, positions=positions, mask=mask, cache=cache, layer=1, **settings
+    )
 
 
 def reference(queries, keys, values, positions, mask, cache, window=None, softcap=None):
@@ -44,7 +50,14 @@ def reference(queries, keys, values, positions, mask, cache, window=None, softca
         parts = [(*cache.layers[1], slots, slots < cache.lengths[row])]
         parts.append((keys, values, positions[row], mask[row, token]))
         if held := cache.pending:
-            parts.append((held.entries.keys[1], held.entries.values[1], held.positions[row], held.visible[row, token]))
+            parts.append(
+                (
+                    held.entries.keys[1],
+                    held.entries.values[1],
+                    held.positions[row],
+                    held.visible[row, token],
+                )
+            )
         parts = [(k[row, head // group], v[row, head // group], *rest) for k, v, *rest in parts]
         k, v, places, seen = map(np.concatenate, zip(*parts, strict=True))
         seen &= positions[row, token] - places < (window or np.inf)
@@ -102,7 +115,9 @@ def test_a_model_that_scans_over_its_layers_reads_each_ones_cache():
     *arrays, cache = queries, keys, values, positions, mask, _ = case(jnp.float32, lengths=[40, 3])
 
     def at(layer):
-        return mcsd.attend(queries, keys, values, positions=positions, mask=mask, cache=cache, layer=layer)
+        return mcsd.attend(
+            queries, keys, values, positions=positions, mask=mask, cache=cache, layer=layer
+        )
 
     first, second = jax.lax.map(at, jnp.arange(2))
     np.testing.assert_allclose(second, reference(*arrays, cache), atol=2e-5)

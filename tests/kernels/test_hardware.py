@@ -16,8 +16,14 @@ def test_generations_of_a_processor_with_one_name_are_told_apart(monkeypatch):
         monkeypatch.setattr(hardware, "cpu_info", lambda: info)
         return hardware.description([CPU])
 
-    assert described(**{"cpu family": "25", "model": "17"}) == "AMD EPYC (cpu family 25, model 17, avx512f), 2 cores"
-    assert described(**{"cpu family": "26", "model": "2"}) == "AMD EPYC (cpu family 26, model 2, avx512f), 2 cores"
+    assert (
+        described(**{"cpu family": "25", "model": "17"})
+        == "AMD EPYC (cpu family 25, model 17, avx512f), 2 cores"
+    )
+    assert (
+        described(**{"cpu family": "26", "model": "2"})
+        == "AMD EPYC (cpu family 26, model 2, avx512f), 2 cores"
+    )
     assert described() == "AMD EPYC (avx512f), 2 cores"
 
 
@@ -33,10 +39,15 @@ def test_generations_of_a_processor_with_one_name_are_told_apart(monkeypatch):
         (1, None, "bfloat16", 8e9, "bfloat16"),
     ],
 )
-def test_a_cpu_gets_16_bits_only_where_they_are_faster_or_needed(monkeypatch, devices, build, stored, memory, expected):
+def test_a_cpu_gets_16_bits_only_where_they_are_faster_or_needed(
+    monkeypatch, devices, build, stored, memory, expected
+):
     monkeypatch.setattr(native, "begin", lambda: bool(build))
     monkeypatch.setattr(hardware, "host_memory", lambda: memory)
-    assert hardware.fastest_dtype([CPU] * devices, stored, 2 * 10**9, overflows_float16=False) == expected
+    assert (
+        hardware.fastest_dtype([CPU] * devices, stored, 2 * 10**9, overflows_float16=False)
+        == expected
+    )
 
 
 def test_an_accelerators_choices_do_not_depend_on_its_host(monkeypatch):
@@ -49,11 +60,19 @@ def test_an_accelerators_choices_do_not_depend_on_its_host(monkeypatch):
 @pytest.mark.parametrize(
     ("listing", "folder", "files"),
     [
-        ("0::/jobs/mine", "jobs", {"memory.max": 900, "memory.current": 700, "memory.stat": "inactive_file 200"}),
+        (
+            "0::/jobs/mine",
+            "jobs",
+            {"memory.max": 900, "memory.current": 700, "memory.stat": "inactive_file 200"},
+        ),
         (
             "3:cpu:/\n4:memory:/hidden",
             "memory",
-            {"memory.limit_in_bytes": 900, "memory.usage_in_bytes": 700, "memory.stat": "total_active_file 200"},
+            {
+                "memory.limit_in_bytes": 900,
+                "memory.usage_in_bytes": 700,
+                "memory.stat": "total_active_file 200",
+            },
         ),
     ],
 )

@@ -22,7 +22,10 @@ BUILDS = {
     "avx-512 with vnni": ("avx512bw avx512_vnni", f"{AVX2} -mavx512bw -mavx512vnni"),
     "avx2 with vnni": ("avx2 avx_vnni", f"{AVX2} -mavxvnni"),
     "arm with dot products": ("asimddp", "-march=armv8.2-a+dotprod"),
-    "the tiles of avx-512, with vnni imitated": ("avx2 fma", f"{AVX2} -DVECTOR_BYTES=64 -DIMITATE_VNNI -Wno-psabi"),
+    "the tiles of avx-512, with vnni imitated": (
+        "avx2 fma",
+        f"{AVX2} -DVECTOR_BYTES=64 -DIMITATE_VNNI -Wno-psabi",
+    ),
 }
 
 
@@ -34,14 +37,36 @@ def test_kernels_equal_plain_loops_and_touch_only_their_own_memory(kernels, buil
         flag for key in ("flags", "Features") for flag in hardware.cpu_info().get(key, "").split()
     }:
         pytest.skip("this processor cannot run it")
-    compiler, source = shlex.split(os.environ.get("CXX", "c++")), Path(__file__).with_name("check.cc")
-    checked = ["-O1", "-Wall", "-Werror", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+    compiler, source = (
+        shlex.split(os.environ.get("CXX", "c++")),
+        Path(__file__).with_name("check.cc"),
+    )
+    checked = [
+        "-O1",
+        "-Wall",
+        "-Werror",
+        "-fsanitize=address,undefined",
+        "-fno-sanitize-recover=all",
+    ]
     if "avx512bw" in features:  # GCC 12's own AVX-512 headers set this warning off.
         checked += ["-Wno-unknown-warning-option", "-Wno-maybe-uninitialized"]
     subprocess.run(
-        [*compiler, *native.FLAGS, *flags, *checked, "-I", native.SOURCES, source, "-o", tmp_path / "check"], check=True
+        [
+            *compiler,
+            *native.FLAGS,
+            *flags,
+            *checked,
+            "-I",
+            native.SOURCES,
+            source,
+            "-o",
+            tmp_path / "check",
+        ],
+        check=True,
     )
-    assert subprocess.run([tmp_path / "check"], check=True, stdout=subprocess.PIPE).stdout.endswith(b" 0 wrong\n")
+    assert subprocess.run([tmp_path / "check"], check=True, stdout=subprocess.PIPE).stdout.endswith(
+        b" 0 wrong\n"
+    )
 
 
 @pytest.fixture
@@ -82,16 +107,24 @@ def test_a_build_is_kept_for_its_source_and_processor_and_a_damaged_one_is_made_
     other_source = load()
     monkeypatch.setenv("CXX", f"{os.environ.get('CXX', 'c++')} -D__SOME_FEATURE__")
     other_processor = load()
-    assert {path.stem for path in built.parent.iterdir()} == {built.stem, other_source, other_processor}
+    assert {path.stem for path in built.parent.iterdir()} == {
+        built.stem,
+        other_source,
+        other_processor,
+    }
     assert len({built.stem, other_source, other_processor}) == 3
 
     monkeypatch.setenv("MCSD_CACHE_DIR", str(tmp_path / "damaged"))
-    (damaged := tmp_path / "damaged" / "kernels" / f"{other_processor}.so").parent.mkdir(parents=True)
+    (damaged := tmp_path / "damaged" / "kernels" / f"{other_processor}.so").parent.mkdir(
+        parents=True
+    )
     damaged.write_bytes((whole := (built.parent / damaged.name).read_bytes())[: len(whole) // 2])
     assert load() == other_processor and damaged.stat().st_size == len(whole)
 
 
-def test_kernels_are_built_elsewhere_when_the_cache_folder_is_full(kernels, load, monkeypatch, tmp_path):
+def test_kernels_are_built_elsewhere_when_the_cache_folder_is_full(
+    kernels, load, monkeypatch, tmp_path
+):
     (sources := tmp_path / "cpp").mkdir()
     (sources / "handlers.cc").write_text("int first;")
     monkeypatch.setattr(native, "SOURCES", sources)
@@ -119,5 +152,7 @@ def test_a_compilers_path_keeps_its_backslashes_on_windows(monkeypatch):
 def test_peak_memory_needs_no_unix_module_on_windows(monkeypatch):
     monkeypatch.setattr(sys, "platform", "win32")
     monkeypatch.setitem(sys.modules, "resource", None)
-    monkeypatch.setattr("psutil.Process.memory_info", lambda _: types.SimpleNamespace(peak_wset=123))
+    monkeypatch.setattr(
+        "psutil.Process.memory_info", lambda _: types.SimpleNamespace(peak_wset=123)
+    )
     assert hardware.peak_memory([]) == 123

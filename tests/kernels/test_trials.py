@@ -16,8 +16,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 import mcsd_jax as mcsd
 from mcsd_jax.kernels import attention, tpu, trials
+from mcsd_jax.kernels.cached_jit import CachedJit
 from mcsd_jax.kernels.dispatch import native_or
-from mcsd_jax.kernels.kept import Kept
 from mcsd_jax.kernels.trials import Outcome
 from tests import tiny
 from tests.kernels.on_trial import attention_case, offered
@@ -39,8 +39,12 @@ def with_kernel(run=nearly_product):
     def examples(*shapes):
         yield trials.noise(shapes)
 
-    kernel = trials.Kernel(name="a product", platform="cpu", run=run, twin=product, examples=examples)
-    return lambda inputs, weight=WEIGHT: native_or(product, product, inputs, weight, on_trial=[kernel])
+    kernel = trials.Kernel(
+        name="a product", platform="cpu", run=run, twin=product, examples=examples
+    )
+    return lambda inputs, weight=WEIGHT: native_or(
+        product, product, inputs, weight, on_trial=[kernel]
+    )
 
 
 def result(run=nearly_product, inputs=INPUTS):
@@ -72,12 +76,17 @@ def timed(monkeypatch, tmp_path):
     new_process()
 
 
-def test_a_kernel_that_agrees_and_is_faster_serves_and_a_later_process_holds_no_trial(timed, capsys):
+def test_a_kernel_that_agrees_and_is_faster_serves_and_a_later_process_holds_no_trial(
+    timed, capsys
+):
     assert result() == result() == BY_KERNEL
     new_process()
     assert result() == BY_KERNEL
     assert timed == [(2, 4)]
-    assert capsys.readouterr().err == "mcsd: trying a kernel for a product on float32[2, 4] and float32[4, 4]\n"
+    assert (
+        capsys.readouterr().err
+        == "mcsd: trying a kernel for a product on float32[2, 4] and float32[4, 4]\n"
+    )
 
 
 def refuses(inputs, weight):
@@ -157,7 +166,9 @@ def test_a_winner_that_fails_in_the_callers_program_leaves_the_twin():
 
 
 def test_a_trial_is_not_disturbed_by_the_callers_loop_or_settings():
-    twice = jax.jit(lambda inputs: jax.lax.fori_loop(0, 2, lambda _, each: with_kernel()(each), inputs))
+    twice = jax.jit(
+        lambda inputs: jax.lax.fori_loop(0, 2, lambda _, each: with_kernel()(each), inputs)
+    )
     inputs = jnp.asarray(INPUTS)
     with jax.transfer_guard("disallow"), jax.numpy_dtype_promotion("strict"):
         outputs = twice(inputs)
@@ -166,7 +177,9 @@ def test_a_trial_is_not_disturbed_by_the_callers_loop_or_settings():
 
 def test_gradients_vmap_export_and_a_mesh_get_the_twin_and_no_trial():
     operation = with_kernel()
-    split = jax.device_put(INPUTS, NamedSharding(mcsd.make_mesh(data=2, model=1), PartitionSpec("data")))
+    split = jax.device_put(
+        INPUTS, NamedSharding(mcsd.make_mesh(data=2, model=1), PartitionSpec("data"))
+    )
     results = [
         jax.jit(jax.grad(lambda inputs: operation(inputs).sum()))(INPUTS),
         jax.jit(jax.vmap(operation))(INPUTS[None]),
@@ -179,8 +192,12 @@ def test_gradients_vmap_export_and_a_mesh_get_the_twin_and_no_trial():
 
 def test_inside_shard_map_a_kernel_is_tried_on_one_devices_part(timed):
     mesh, rows = mcsd.make_mesh(data=2, model=1), PartitionSpec("data")
-    by_device = jax.shard_map(with_kernel(), mesh=mesh, in_specs=rows, out_specs=rows, check_vma=False)
-    assert (jax.jit(by_device)(jax.device_put(INPUTS, NamedSharding(mesh, rows))) == BY_KERNEL).all()
+    by_device = jax.shard_map(
+        with_kernel(), mesh=mesh, in_specs=rows, out_specs=rows, check_vma=False
+    )
+    assert (
+        jax.jit(by_device)(jax.device_put(INPUTS, NamedSharding(mesh, rows))) == BY_KERNEL
+    ).all()
     assert timed == [(1, 4)]
 
 
@@ -194,8 +211,8 @@ def test_several_hosts_all_get_the_twin_whatever_verdict_one_has_kept(monkeypatc
 def test_turning_trials_off_also_retires_a_kept_program_that_holds_a_kernel(monkeypatch):
     def run_kept():
         new_process()
-        sys.modules[Kept.__module__]._environment.cache_clear()
-        return Kept(with_kernel())(INPUTS)[0, 0]
+        sys.modules[CachedJit.__module__]._environment.cache_clear()
+        return CachedJit(with_kernel())(INPUTS)[0, 0]
 
     assert run_kept() == run_kept() == BY_KERNEL
     assert outcomes() == [], "the program was not loaded"
@@ -212,13 +229,17 @@ def test_a_gpu_that_can_hold_no_trial_says_why(capability, obstacle, monkeypatch
 
     monkeypatch.setattr(trials.importlib.metadata, "version", missing)
     client = jax.devices()[0].client
-    gpu = types.SimpleNamespace(platform="gpu", compute_capability=capability, device_kind="a GPU", client=client)
+    gpu = types.SimpleNamespace(
+        platform="gpu", compute_capability=capability, device_kind="a GPU", client=client
+    )
     assert obstacle in trials.conditions.__wrapped__(gpu).obstacle
 
 
 @pytest.fixture
 def tpu_attention_on_a_cpu(monkeypatch):
-    monkeypatch.setattr(pallas, "pallas_call", functools.partial(pallas.pallas_call, interpret=True))
+    monkeypatch.setattr(
+        pallas, "pallas_call", functools.partial(pallas.pallas_call, interpret=True)
+    )
     monkeypatch.setitem(sys.modules, "mcsd_jax.kernels.cpu", tpu)
     monkeypatch.setattr(attention, "_platforms_with_kernel", lambda *_: ("cpu",))
     jax.clear_caches()
@@ -239,7 +260,9 @@ def tpu_attention_on_a_cpu(monkeypatch):
 )
 def test_the_tpus_attention_loses_its_trial_if_it_is_off_by_one(fault, outcome, monkeypatch):
     right = tpu.over_cache
-    monkeypatch.setattr(tpu, "over_cache", lambda *given, **rest: right(*given[:3], *fault(*given[3:]), **rest))
+    monkeypatch.setattr(
+        tpu, "over_cache", lambda *given, **rest: right(*given[:3], *fault(*given[3:]), **rest)
+    )
     operation, *shapes = attention_case(batch=1, window=200)
     jax.jit(operation).lower(*shapes)
     assert outcomes() == [outcome]
@@ -257,7 +280,10 @@ def test_on_a_mesh_each_device_runs_the_attention_kernel_on_its_own_rows_and_hea
     lowered = jax.jit(operation).lower(*split)
     assert timed == [(1, 2, 5, 16)]
     assert "manual_computation" in lowered.as_text()
-    assert trials.difference(lowered.compile()(*split), jax.jit(kernel.twin)(*operands)) < trials.TOLERANCE / 2
+    assert (
+        trials.difference(lowered.compile()(*split), jax.jit(kernel.twin)(*operands))
+        < trials.TOLERANCE / 2
+    )
 
 
 @pytest.mark.slow
@@ -273,8 +299,12 @@ def test_a_sharded_model_decodes_with_a_kernel_that_won(monkeypatch):
     monkeypatch.setattr(tpu, "over_cache", noted)
     model = tiny.model(layers=1, placing={"mesh": jax.make_mesh((2, 2), ("data", "model"))})
     tokens, lengths = tiny.prompts([3, 9])
-    result = mcsd.generate(model, None, tokens, lengths=lengths, max_new_tokens=6, sampling=tiny.GREEDY)
-    np.testing.assert_array_equal(result.tokens, tiny.greedy_reference(tiny.model(layers=1), tokens, lengths, 6))
+    result = mcsd.generate(
+        model, None, tokens, lengths=lengths, max_new_tokens=6, sampling=tiny.GREEDY
+    )
+    np.testing.assert_array_equal(
+        result.tokens, tiny.greedy_reference(tiny.model(layers=1), tokens, lengths, 6)
+    )
     assert set(outcomes()) == {Outcome.WON}
     assert any(served), "the kernel was traced only in its trial"
 
@@ -293,4 +323,6 @@ for operation, *shapes in (attention_case(), (linear, shaped(1, 4, 256), quantiz
 assert not trials.verdicts()
 assert not {"mcsd_jax.kernels.tpu", "mcsd_jax.kernels.gpu", "jax.experimental.pallas"} & set(sys.modules)
 """
-    subprocess.run([sys.executable, "-c", script], check=True, env=os.environ | {"MCSD_NATIVE": "0"})
+    subprocess.run(
+        [sys.executable, "-c", script], check=True, env=os.environ | {"MCSD_NATIVE": "0"}
+    )

@@ -64,7 +64,9 @@ def scaling(logits, prefix):
 
 def scaling_on_host(logits, prefix):
     shape = jax.ShapeDtypeStruct(logits.shape, logits.dtype)
-    return jax.pure_callback(lambda logits: helper(np.asarray(logits)), shape, logits, vmap_method="sequential")
+    return jax.pure_callback(
+        lambda logits: helper(np.asarray(logits)), shape, logits, vmap_method="sequential"
+    )
 
 
 def model(kind=tiny.Bigram):
@@ -79,7 +81,9 @@ def compare(tmp_path, monkeypatch):
     monkeypatch.setattr(turns, "_time_ours", lambda *_: counts)
     pipeline = mcsd.Pipeline(model(), model(), tiny.tokenizer())
     out = tmp_path / "out.json"
-    return lambda **own: mcsd.compare(pipeline, ["Hi"], {"mine": own}, max_new_tokens=2, out=out).to_dict()
+    return lambda **own: mcsd.compare(
+        pipeline, ["Hi"], {"mine": own}, max_new_tokens=2, out=out
+    ).to_dict()
 
 
 @pytest.mark.parametrize(
@@ -104,7 +108,10 @@ def test_a_comparison_is_refused_once_a_helper_of_its_code_is_edited(compare, mo
     ("first", "second"),
     [
         ({"verifier": rule(1.0)}, {"verifier": rule(0.5)}),
-        ({"verifier": rule(np.ones(2, np.float32))}, {"verifier": rule(np.arange(2, dtype=np.float32))}),
+        (
+            {"verifier": rule(np.ones(2, np.float32))},
+            {"verifier": rule(np.arange(2, dtype=np.float32))},
+        ),
         ({"verifier": rule_with_data(1.0)}, {"verifier": rule_with_data(0.5)}),
         ({"head": lambda q, token: q.max()}, {"head": lambda q, token: q[token]}),
         ({"verifier": "naive"}, {}),
@@ -133,9 +140,13 @@ def test_stored_answers_of_an_edited_model_are_refused(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("ways", [None, *thoroughly(2)])
-def test_our_own_code_has_no_identity_so_that_reports_outlast_a_release(folders, drafter_folder, ways):
+def test_our_own_code_has_no_identity_so_that_reports_outlast_a_release(
+    folders, drafter_folder, ways
+):
     for draft in (folders[1], drafter_folder, "suffix"):
-        pipeline = mcsd.Pipeline.from_pretrained(folders[0], draft, mesh=ways and mcsd.make_mesh(model=ways))
+        pipeline = mcsd.Pipeline.from_pretrained(
+            folders[0], draft, mesh=ways and mcsd.make_mesh(model=ways)
+        )
         plan = mcsd.Plan(tree="own" if draft == "suffix" else "1", int8_draft=draft is folders[1])
         assert model_code_identity(pipeline.target) is None
         assert plan_code_identity(pipeline.planner, plan) is None

@@ -25,22 +25,38 @@ def test_end_tokens_survive_from_params_and_a_save_without_the_tokenizer(tmp_pat
     model = mcsd.load_model(write(tmp_path / "model", generation))
     rebuilt = mcsd.from_params(model.source.config, mcsd.to_params(model))
     mcsd.save_model(rebuilt, tmp_path / "saved", format="safetensors")
-    assert model.eos_ids == rebuilt.eos_ids == mcsd.load_model(tmp_path / "saved").eos_ids == (7, EOS, TURN)
+    assert (
+        model.eos_ids
+        == rebuilt.eos_ids
+        == mcsd.load_model(tmp_path / "saved").eos_ids
+        == (7, EOS, TURN)
+    )
 
 
 @pytest.mark.slow
 def test_generate_stops_at_the_end_of_a_turn(tmp_path):
-    model, sampling = mcsd.load_model(write(tmp_path)), mcsd.Sampling(temperature=0, logit_bias={TURN: 99})
-    assert mcsd.generate(model, None, [[5]], max_new_tokens=3, sampling=sampling).lengths.tolist() == [1]
+    model, sampling = (
+        mcsd.load_model(write(tmp_path)),
+        mcsd.Sampling(temperature=0, logit_bias={TURN: 99}),
+    )
+    assert mcsd.generate(
+        model, None, [[5]], max_new_tokens=3, sampling=sampling
+    ).lengths.tolist() == [1]
 
 
 def test_new_end_tokens_do_not_hide_the_defaults_of_an_older_config(tmp_path):
     model = mcsd.load_model(write(tmp_path, do_sample=True, temperature=0.5))
-    assert TURN in model.eos_ids and mcsd.Pipeline(model).resolver.defaults.sampling.temperature == 0.5
+    assert (
+        TURN in model.eos_ids and mcsd.Pipeline(model).resolver.defaults.sampling.temperature == 0.5
+    )
 
 
 def test_model_is_copied_only_if_it_is_ours_and_gains_a_token_of_its_vocabulary():
-    tokenizer, model, own = tiny.byte_fallback_tokenizer(), tiny.model(eos_token_id=7), tiny.Bigram.of([1.0] * 272)
+    tokenizer, model, own = (
+        tiny.byte_fallback_tokenizer(),
+        tiny.model(eos_token_id=7),
+        tiny.Bigram.of([1.0] * 272),
+    )
     copy = with_end_tokens(model, tokenizer)
     assert (model.eos_ids, model.source.eos_ids, copy.eos_ids) == ((7,), (7,), (7, EOS))
     assert with_end_tokens(copy, tokenizer) is copy and with_end_tokens(own, tokenizer) is own
@@ -48,10 +64,16 @@ def test_model_is_copied_only_if_it_is_ours_and_gains_a_token_of_its_vocabulary(
 
 def test_a_pipeline_reads_its_tokenizer_once_and_shares_it_with_no_other(tmp_path, monkeypatch):
     folder, loads, real = write(tmp_path), [], transformers.AutoTokenizer.from_pretrained
-    monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", lambda *a, **k: loads.append(a) or real(*a, **k))
+    monkeypatch.setattr(
+        transformers.AutoTokenizer,
+        "from_pretrained",
+        lambda *a, **k: loads.append(a) or real(*a, **k),
+    )
     first = mcsd.Pipeline(mcsd.load_model(folder))
     assert len(loads) == 1
-    assert mcsd.Pipeline.from_pretrained(folder).tokenizer is not first.tokenizer and len(loads) == 2
+    assert (
+        mcsd.Pipeline.from_pretrained(folder).tokenizer is not first.tokenizer and len(loads) == 2
+    )
 
 
 def test_a_template_that_was_edited_after_loading_is_read_again(tmp_path):

@@ -18,7 +18,13 @@ from mcsd_jax.models.families import describe
 from tests import ggufs, tiny
 from tests.fixtures import make_gguf_fixtures as converted
 
-MIXED = {"attn_v": "Q6_K", "ffn_down": "Q5_0", "token_embd": "IQ4_XS", "ffn_up": "F16", "output": "Q8_0"}
+MIXED = {
+    "attn_v": "Q6_K",
+    "ffn_down": "Q5_0",
+    "token_embd": "IQ4_XS",
+    "ffn_up": "F16",
+    "output": "Q8_0",
+}
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +39,10 @@ def test_every_type_holds_the_weights_that_llama_cpp_reads(kind, tmp_path):
     model = mcsd.load_model(tmp_path / "model.gguf", dtype="float32")
     tiny.assert_stands_for(model, floats)
     if "F" not in kind[:2]:
-        weight, (weights, size) = model.weights["blocks.0.gate_up.weight"], gguf.GGML_QUANT_SIZES[ggufs.TYPES[kind]]
+        weight, (weights, size) = (
+            model.weights["blocks.0.gate_up.weight"],
+            gguf.GGML_QUANT_SIZES[ggufs.TYPES[kind]],
+        )
         most = 9 if weight.coding.bits > 4 else max(5.2, 8 * size / weights)
         assert 8 * weight.nbytes / np.prod(weight.shape) <= most
 
@@ -45,8 +54,12 @@ def test_what_llama_cpp_converted_is_the_model_that_it_was_given(name, tmp_path)
     tiny.assert_stands_for(model, tiny.params(converted.settings(name)), atol=1e-6)
 
     def spelt(architecture):
-        architecture = dataclasses.replace(architecture, ff_width=1) if "moe" in name else architecture
-        return re.sub(r"\d+\.\d+(e-\d+)?", lambda number: f"{float(number[0]):.4g}", repr(architecture))
+        architecture = (
+            dataclasses.replace(architecture, ff_width=1) if "moe" in name else architecture
+        )
+        return re.sub(
+            r"\d+\.\d+(e-\d+)?", lambda number: f"{float(number[0]):.4g}", repr(architecture)
+        )
 
     assert spelt(model.architecture) == spelt(describe(converted.settings(name)))
 
@@ -54,9 +67,13 @@ def test_what_llama_cpp_converted_is_the_model_that_it_was_given(name, tmp_path)
 def test_logits_of_a_mixed_file_are_those_of_its_weights_and_nearly_so_in_integers(file):
     tokens, expected = np.arange(9)[None] * 29, mcsd.from_params(ggufs.CONFIG, file[1])
     expected = np.asarray(mcsd.logits(expected, tokens))
-    np.testing.assert_allclose(mcsd.logits(mcsd.load_model(file[0], dtype="float32"), tokens), expected, atol=1e-4)
+    np.testing.assert_allclose(
+        mcsd.logits(mcsd.load_model(file[0], dtype="float32"), tokens), expected, atol=1e-4
+    )
     model = mcsd.load_model(file[0])
-    assert model.dtype.itemsize == 2 and isinstance(model.weights["blocks.0.key_value.weight"], tuple)
+    assert model.dtype.itemsize == 2 and isinstance(
+        model.weights["blocks.0.key_value.weight"], tuple
+    )
     assert np.std(mcsd.logits(model, tokens) - expected) < 0.05 * expected.std()
 
 
@@ -65,10 +82,18 @@ def test_one_file_is_enough_for_a_pipeline_and_serves_as_its_own_draft(file, mcs
     pipeline = mcsd.Pipeline.from_pretrained(*[file[0]] * 2, dtype="float32")
     prompt, original = "Grüße <end>", tiny.tokenizer()
     tokens = pipeline.encode(prompt)
-    assert tokens == original.apply_chat_template([{"role": "user", "content": prompt}], return_dict=False)
+    assert tokens == original.apply_chat_template(
+        [{"role": "user", "content": prompt}], return_dict=False
+    )
     answer = pipeline.generate(prompt, tree="2x1", max_new_tokens=6, eos_ids=[])
-    expected = tiny.greedy_reference(tiny.as_floats(pipeline.target), np.array([tokens]), np.array([len(tokens)]), 6)
-    assert (answer.tokens, answer.stats.rounds, pipeline.eos_ids) == (expected[0].tolist(), 2, (257,))
+    expected = tiny.greedy_reference(
+        tiny.as_floats(pipeline.target), np.array([tokens]), np.array([len(tokens)]), 6
+    )
+    assert (answer.tokens, answer.stats.rounds, pipeline.eos_ids) == (
+        expected[0].tolist(),
+        2,
+        (257,),
+    )
     with pytest.raises(mcsd.InputError, match="quantised checkpoint"):
         mcsd.save_model(pipeline.target, file[0].parent / "saved")
     with pytest.raises(mcsd.InputError, match="quantised checkpoint"):
@@ -78,7 +103,10 @@ def test_one_file_is_enough_for_a_pipeline_and_serves_as_its_own_draft(file, mcs
 def test_quantised_weights_are_never_rounded_again(file, tmp_path):
     model = mcsd.load_model(file[0], int8=True)
     tiny.assert_stands_for(mcsd.load_model(file[0], dtype="float32", int8=True), file[1])
-    assert mcsd.quantize(model).weights["blocks.0.out.weight"].codes is model.weights["blocks.0.out.weight"].codes
+    assert (
+        mcsd.quantize(model).weights["blocks.0.out.weight"].codes
+        is model.weights["blocks.0.out.weight"].codes
+    )
     ggufs.write_llama(tmp_path / "wide.gguf", usual="Q8_0")
     with pytest.raises(mcsd.InputError, match="quantised to 8 bits already"):
         mcsd.quantize(mcsd.load_model(tmp_path / "wide.gguf"), bits=4)
@@ -99,11 +127,16 @@ def test_update_takes_weights_of_the_same_types_and_no_others(tmp_path):
 def test_a_mesh_splits_inside_blocks_without_loss(file, ways):
     if jax.device_count() < 8:
         pytest.skip("needs 8 devices")
-    model, tokens = mcsd.load_model(file[0], dtype="float32", mesh=mcsd.make_mesh(**ways)), np.arange(18).reshape(2, 9)
+    model, tokens = (
+        mcsd.load_model(file[0], dtype="float32", mesh=mcsd.make_mesh(**ways)),
+        np.arange(18).reshape(2, 9),
+    )
     tiny.assert_stands_for(model, file[1])
     out = model.weights["blocks.0.out.weight"]
     assert out.codes.addressable_shards[0].data.size * 4 == out.codes.size
-    np.testing.assert_allclose(mcsd.logits(model, tokens), mcsd.logits(tiny.as_floats(model), tokens), atol=1e-4)
+    np.testing.assert_allclose(
+        mcsd.logits(model, tokens), mcsd.logits(tiny.as_floats(model), tokens), atol=1e-4
+    )
 
 
 def test_a_tied_embedding_is_held_once(tmp_path):
@@ -127,9 +160,20 @@ def test_any_part_opens_a_split_model_and_a_missing_one_is_named(tmp_path):
 def test_a_type_picks_its_own_file_and_a_folder_lists_them(tmp_path):
     for name in ("m-F16", "m-BF16", "m-Q8_0", "m-UD-Q8_0", "mmproj-F16", "a.Q4_0", "b.Q4_0"):
         ggufs.write_llama(tmp_path / f"{name}.gguf", usual="Q8_0")
-    for asked, name in {"f16": "m-F16", "Q8_0": "m-Q8_0", "UD-Q8_0": "m-UD-Q8_0", "a.Q4_0.gguf": "a.Q4_0"}.items():
-        assert mcsd.load_model(f"{tmp_path}:{asked}").source.location == str(tmp_path / f"{name}.gguf")
-    causes = {":Q4_0": "several GGUF files", ":Q2_K": "no GGUF file of the type Q2_K; it has a.Q4_0", "": "by its type"}
+    for asked, name in {
+        "f16": "m-F16",
+        "Q8_0": "m-Q8_0",
+        "UD-Q8_0": "m-UD-Q8_0",
+        "a.Q4_0.gguf": "a.Q4_0",
+    }.items():
+        assert mcsd.load_model(f"{tmp_path}:{asked}").source.location == str(
+            tmp_path / f"{name}.gguf"
+        )
+    causes = {
+        ":Q4_0": "several GGUF files",
+        ":Q2_K": "no GGUF file of the type Q2_K; it has a.Q4_0",
+        "": "by its type",
+    }
     for ending, cause in (causes | {"/none.gguf": "there is no file"}).items():
         with pytest.raises(mcsd.InputError, match=cause):
             mcsd.load_model(f"{tmp_path}{ending}")
@@ -175,11 +219,23 @@ def test_a_type_never_chooses_between_two_models_or_takes_a_longer_type(tmp_path
         (lambda data: b"", "no GGUF file"),
         (lambda data: b"version https://git-lfs", "no GGUF file"),
         (lambda data: b"GGUF\0\0\0\3" + data[8:], "big-endian"),
-        (lambda data: data.replace(b"\5\0\0\0\0\0\0\0llama", b"\5\0\0\0\0\0\0\0mamba"), "architecture 'mamba'"),
+        (
+            lambda data: data.replace(b"\5\0\0\0\0\0\0\0llama", b"\5\0\0\0\0\0\0\0mamba"),
+            "architecture 'mamba'",
+        ),
         (lambda data: data.replace(b"block_count", b"block_cxxxx"), "no llama.block_count"),
-        (lambda data: data.replace(b"attn_norm", b"attn_xxxx"), "no tensor 'model.layers.0.input_layernorm.weight'"),
-        (lambda data: data.replace(struct.pack("<QI", 256, 12), struct.pack("<QI", 256, 16)), "type IQ2_XXS"),
-        (lambda data: data.replace(struct.pack("<QI", 256, 12), struct.pack("<QI", 256, 99)), "type number 99"),
+        (
+            lambda data: data.replace(b"attn_norm", b"attn_xxxx"),
+            "no tensor 'model.layers.0.input_layernorm.weight'",
+        ),
+        (
+            lambda data: data.replace(struct.pack("<QI", 256, 12), struct.pack("<QI", 256, 16)),
+            "type IQ2_XXS",
+        ),
+        (
+            lambda data: data.replace(struct.pack("<QI", 256, 12), struct.pack("<QI", 256, 99)),
+            "type number 99",
+        ),
     ],
 )
 def test_a_bad_file_gets_an_error_that_names_the_cause(file, tmp_path, change, cause):
@@ -189,7 +245,10 @@ def test_a_bad_file_gets_an_error_that_names_the_cause(file, tmp_path, change, c
 
 
 @settings(max_examples=80, suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(place=st.one_of(st.integers(0, 450), st.integers(4300, 5300)), value=st.sampled_from([0, 1, 9, 255]))
+@given(
+    place=st.one_of(st.integers(0, 450), st.integers(4300, 5300)),
+    value=st.sampled_from([0, 1, 9, 255]),
+)
 def test_a_damaged_header_is_refused_or_read_and_never_a_fault(file, tmp_path, place, value):
     data = bytearray(file[0].read_bytes())
     data[place] = value
@@ -201,10 +260,17 @@ def test_a_damaged_header_is_refused_or_read_and_never_a_fault(file, tmp_path, p
 
 
 def test_sampling_settings_and_further_end_tokens_come_from_the_metadata(tmp_path):
-    given = {"general.sampling.temp": 0.7, "general.sampling.top_k": 20, "tokenizer.ggml.eot_token_id": 256}
+    given = {
+        "general.sampling.temp": 0.7,
+        "general.sampling.top_k": 20,
+        "tokenizer.ggml.eot_token_id": 256,
+    }
     ggufs.write_llama(tmp_path / "model.gguf", metadata=given)
     pipeline = mcsd.Pipeline.from_pretrained(tmp_path / "model.gguf")
-    assert (pipeline.resolver.defaults.sampling.temperature, pipeline.resolver.defaults.sampling.top_k) == (0.7, 20)
+    assert (
+        pipeline.resolver.defaults.sampling.temperature,
+        pipeline.resolver.defaults.sampling.top_k,
+    ) == (0.7, 20)
     assert pipeline.eos_ids == (257, 256)
 
 

@@ -25,7 +25,8 @@ CHANGES = {
     "ministral3": WIDE,
     "mistral": WIDE | {"sliding_window": None, "hidden_act": "silu"},
     "gpt-oss": WIDE | {"swiglu_limit": 7.0, "swiglu_alpha": 1.702},
-    "deepseek-v3": LATENT | {"q_lora_rank": 32, "rope_parameters": YARN | {"mscale": 2.0, "mscale_all_dim": 2.0}},
+    "deepseek-v3": LATENT
+    | {"q_lora_rank": 32, "rope_parameters": YARN | {"mscale": 2.0, "mscale_all_dim": 2.0}},
     "deepseek-v3-plain": LATENT | {"rope_interleave": True, "attention_bias": False},
     "glm4-moe": EXPERTS,
     "phi3": WIDE,
@@ -49,10 +50,16 @@ def with_head(config):
     """Returns a model's tensors and those of a head, which has the shapes of the model's second layer."""
     prefix = f"model.layers.{config['num_hidden_layers']}."
     tensors = tiny.params(config)
-    shapes = {name.removeprefix("model.layers.1."): each.shape for name, each in tensors.items() if ".1." in name}
+    shapes = {
+        name.removeprefix("model.layers.1."): each.shape
+        for name, each in tensors.items()
+        if ".1." in name
+    }
     shapes |= {f"{name}.weight": (32,) for name in ("enorm", "hnorm", "shared_head.norm")}
     shapes["eh_proj.weight"] = (32, 64)
-    return tensors | {prefix + name: tiny.tensor(prefix + name, shape) for name, shape in shapes.items()}
+    return tensors | {
+        prefix + name: tiny.tensor(prefix + name, shape) for name, shape in shapes.items()
+    }
 
 
 def write(path, name, tensors=None, kind="F32", keys=None):
@@ -89,9 +96,14 @@ def test_qwen3_nexts_first_files_keep_the_delta_nets_projections_fused(tmp_path)
     tensors = tiny.params(config_of("qwen3-next"))
     metadata, stored = gguf_conversion.converted(config_of("qwen3-next"), tensors)
     for layer in (0, 2):
-        stored[f"blk.{layer}.ssm_in.weight"] = tensors[f"model.layers.{layer}.linear_attn.in_proj_qkvz.weight"]
+        stored[f"blk.{layer}.ssm_in.weight"] = tensors[
+            f"model.layers.{layer}.linear_attn.in_proj_qkvz.weight"
+        ]
         del stored[f"blk.{layer}.attn_qkv.weight"], stored[f"blk.{layer}.attn_gate.weight"]
-    paths = ggufs.write(tmp_path / "old.gguf", metadata, stored), write(tmp_path / "new.gguf", "qwen3-next")
+    paths = (
+        ggufs.write(tmp_path / "old.gguf", metadata, stored),
+        write(tmp_path / "new.gguf", "qwen3-next"),
+    )
     jax.tree.map(np.testing.assert_array_equal, *(mcsd.load_model(path).weights for path in paths))
 
 
@@ -114,10 +126,16 @@ def test_a_key_that_is_not_applied_is_refused_by_name(name, keys, cause, tmp_pat
 def assert_same_head(drafter, expected, tolerance):
     heads = drafter.expander, expected.expander
     floats = (
-        {path: held.dequantized() if isinstance(held, Quantized) else held for path, held in head.weights.items()}
+        {
+            path: held.dequantized() if isinstance(held, Quantized) else held
+            for path, held in head.weights.items()
+        }
         for head in jax.device_get(heads)
     )
-    ours, theirs = (named_tensors(head.layout(), own, np.concatenate) for head, own in zip(heads, floats, strict=True))
+    ours, theirs = (
+        named_tensors(head.layout(), own, np.concatenate)
+        for head, own in zip(heads, floats, strict=True)
+    )
     jax.tree.map(lambda *pair: np.testing.assert_allclose(*pair, atol=tolerance), ours, theirs)
 
 
@@ -126,14 +144,20 @@ def assert_same_head(drafter, expected, tolerance):
 def test_a_head_loads_from_its_models_file_and_from_a_file_of_its_own(name, kind, tmp_path):
     config = config_of(name)
     tensors = with_head(config)
-    target = mcsd.load_model(write(tmp_path / f"model-{kind}.gguf", name, tensors, kind), dtype="float32")
-    expected = mcsd.load_drafter(tiny.write_checkpoint(tmp_path / "original", config, tensors), target)
+    target = mcsd.load_model(
+        write(tmp_path / f"model-{kind}.gguf", name, tensors, kind), dtype="float32"
+    )
+    expected = mcsd.load_drafter(
+        tiny.write_checkpoint(tmp_path / "original", config, tensors), target
+    )
     assert_same_head(mcsd.load_drafter("mtp", target), expected, TOLERANCES[kind])
 
     of_model = tuple(f"model.layers.{layer}." for layer in range(config["num_hidden_layers"]))
     alone = {key: values for key, values in tensors.items() if not key.startswith(of_model)}
     write(tmp_path / f"mtp-model-{kind}.gguf", name, alone, kind)
-    assert_same_head(mcsd.load_drafter(f"{tmp_path}:mtp-{kind}", target), expected, TOLERANCES[kind])
+    assert_same_head(
+        mcsd.load_drafter(f"{tmp_path}:mtp-{kind}", target), expected, TOLERANCES[kind]
+    )
     with pytest.raises(mcsd.InputError, match="holds only a multi-token head"):
         mcsd.load_model(f"{tmp_path}:mtp-{kind}")
 
@@ -148,7 +172,11 @@ def test_a_pipeline_finds_the_head_and_a_save_of_it_loads_the_same(tmp_path):
     path = write(tmp_path / "model.gguf", "glm4-moe", with_head(config_of("glm4-moe")))
     pipeline = mcsd.Pipeline.from_pretrained(path, "mtp", tokenizer=tiny.tokenizer())
     mcsd.save_drafter(pipeline.draft, tmp_path / "saved")
-    jax.tree.map(np.testing.assert_array_equal, mcsd.load_drafter(tmp_path / "saved", pipeline.target), pipeline.draft)
+    jax.tree.map(
+        np.testing.assert_array_equal,
+        mcsd.load_drafter(tmp_path / "saved", pipeline.target),
+        pipeline.draft,
+    )
 
 
 @pytest.mark.slow
@@ -157,5 +185,7 @@ def test_a_quantised_head_drafts_the_targets_own_text(tmp_path):
     target = mcsd.load_model(path, dtype="float32")
     options = {"max_new_tokens": 8, "tree": "16x1", "sampling": tiny.GREEDY, "eos_ids": ()}
     result = mcsd.generate(target, mcsd.load_drafter("mtp", target), TOKENS[:, :4], **options)
-    np.testing.assert_array_equal(result.tokens, tiny.greedy_reference(target, TOKENS[:, :4], np.array([4]), 8))
+    np.testing.assert_array_equal(
+        result.tokens, tiny.greedy_reference(target, TOKENS[:, :4], np.array([4]), 8)
+    )
     assert result.stats.accepted.sum() > 0

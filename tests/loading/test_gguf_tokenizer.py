@@ -21,7 +21,9 @@ SENTENCEPIECE = {
 
 
 def write(path, **own):
-    ggufs.write_llama(path, usual="F16", metadata={f"tokenizer.ggml.{key}": value for key, value in own.items()})
+    ggufs.write_llama(
+        path, usual="F16", metadata={f"tokenizer.ggml.{key}": value for key, value in own.items()}
+    )
     return path
 
 
@@ -39,7 +41,9 @@ def pieces(tokenizer, text):
 
 
 def words(tokenizer, text):
-    return " ".join(word for word, _ in tokenizer.backend_tokenizer.pre_tokenizer.pre_tokenize_str(text))
+    return " ".join(
+        word for word, _ in tokenizer.backend_tokenizer.pre_tokenizer.pre_tokenize_str(text)
+    )
 
 
 def test_sentencepiece_joins_the_best_pair_first_and_falls_back_on_bytes(tmp_path):
@@ -54,7 +58,10 @@ def test_sentencepiece_joins_the_best_pair_first_and_falls_back_on_bytes(tmp_pat
         ({}, "<s> ▁ ▁a </s> ▁a"),
         ({"metaspace.prepend_scheme": "first"}, "<s> ▁a </s> a"),
         ({"metaspace.prepend_scheme": "never"}, "<s> ▁a </s> a"),
-        ({"add_space_prefix": False, "add_bos_token": False, "add_eos_token": True}, "▁a </s> a </s>"),
+        (
+            {"add_space_prefix": False, "add_bos_token": False, "add_eos_token": True},
+            "▁a </s> a </s>",
+        ),
         ({"pre": "gemma4", "merges": ["▁ a"], "add_bos_token": False}, "<s> ▁a </s> a"),
     ],
     ids=str,
@@ -107,7 +114,11 @@ def test_llama_3s_vocabulary_gets_its_pattern_although_the_file_names_none(tmp_p
     tokens = BYTES + [f"word{number}" for number in range(256, 128010)]
     tokens[128000] = "<|begin_of_text|>"
     tokens[128009] = "<|eot_id|>"
-    metadata = {"general.architecture": "llama", "tokenizer.ggml.model": "gpt2", "tokenizer.ggml.tokens": tokens}
+    metadata = {
+        "general.architecture": "llama",
+        "tokenizer.ggml.model": "gpt2",
+        "tokenizer.ggml.tokens": tokens,
+    }
     tokenizer = find_tokenizer(source_of_tokenizer(ggufs.write(tmp_path / "t.gguf", metadata, {})))
     assert words(tokenizer, "1234") == "123 4"
 
@@ -118,9 +129,17 @@ def test_llama_3s_vocabulary_gets_its_pattern_although_the_file_names_none(tmp_p
         ({"<turn|>": CONTROL, "<|tool_response>": USER_DEFINED, "</s>": NORMAL}, {}, {256, 257}),
         ({"<|im_end|>": NORMAL, "<|end|>": USER_DEFINED, "</s>": CONTROL}, {}, {256, 257, 258}),
         ({"<|end|>": CONTROL, "<|return|>": CONTROL, "<|call|>": CONTROL}, {}, {257, 258}),
-        ({"<|fim_prefix|>": CONTROL, "<|fim_pad|>": USER_DEFINED, "<|file_sep|>": USER_DEFINED}, {}, {257, 258}),
+        (
+            {"<|fim_prefix|>": CONTROL, "<|fim_pad|>": USER_DEFINED, "<|file_sep|>": USER_DEFINED},
+            {},
+            {257, 258},
+        ),
         ({"<own>": CONTROL, "<|fim_pad|>": CONTROL}, {"fim_pad_token_id": 256}, {256}),
-        ({"<one>": CONTROL, "<two>": CONTROL}, {"eos_token_ids": [256, 257], "eot_token_id": 9999}, {256, 257}),
+        (
+            {"<one>": CONTROL, "<two>": CONTROL},
+            {"eos_token_ids": [256, 257], "eot_token_id": 9999},
+            {256, 257},
+        ),
     ],
     ids=["Gemma 4", "any type", "gpt-oss", "code", "code by id", "Ollama's list"],
 )
@@ -130,13 +149,17 @@ def test_an_answer_ends_wherever_llama_cpp_ends_it(tmp_path, types, keys, ends):
 
 
 def test_the_marker_of_a_turns_end_is_one_token_although_the_file_calls_it_ordinary(tmp_path):
-    tokenizer = tokenizer_with(tmp_path, **after_the_bytes({"<|im_end|>": NORMAL, "</s>": NORMAL}), eos_token_id=256)
+    tokenizer = tokenizer_with(
+        tmp_path, **after_the_bytes({"<|im_end|>": NORMAL, "</s>": NORMAL}), eos_token_id=256
+    )
     assert pieces(tokenizer, "<|im_end|></s>") == "<|im_end|> < / s >"
 
 
 @pytest.mark.parametrize("padding", [UNUSED, USER_DEFINED])
 def test_padding_and_tokens_without_a_row_are_no_part_of_the_vocabulary(tmp_path, padding):
-    types = {"[PAD256]": padding, "<end>": CONTROL} | {f"[PAD{token}]": padding for token in range(258, ggufs.VOCAB)}
+    types = {"[PAD256]": padding, "<end>": CONTROL} | {
+        f"[PAD{token}]": padding for token in range(258, ggufs.VOCAB)
+    }
     tokenizer = tokenizer_with(tmp_path, **after_the_bytes(types | {"<image>": CONTROL}))
     # Padding between tokens has to stay, since the library for constraints allows no gap in the ids.
     assert sorted(tokenizer.get_vocab().values()) == list(range(258))

@@ -61,13 +61,17 @@ def assert_same_model(path, expected_path):
 def test_rotary_scaling_is_that_of_llama_cpp(write, name, keys, divisors, gain):
     unscaled = mixers(write(name))[1].rotary
     rotary = mixers(write(name, keys))[1].rotary
-    np.testing.assert_allclose(rotary.frequencies, np.divide(unscaled.frequencies, divisors), rtol=1e-6)
+    np.testing.assert_allclose(
+        rotary.frequencies, np.divide(unscaled.frequencies, divisors), rtol=1e-6
+    )
     assert rotary.gain == pytest.approx(gain)
 
 
 def test_gemma4_scales_the_frequencies_that_rotate(write):
     rotary = mixers(write("gemma4", {FACTOR: 4.0}))[1].rotary
-    np.testing.assert_allclose(rotary.frequencies, np.divide(mixers(write("gemma4"))[1].rotary.frequencies, 4))
+    np.testing.assert_allclose(
+        rotary.frequencies, np.divide(mixers(write("gemma4"))[1].rotary.frequencies, 4)
+    )
 
 
 def test_sliding_layers_take_the_gain_and_no_scaling(write):
@@ -98,7 +102,9 @@ def test_sliding_layers_take_the_gain_and_no_scaling(write):
     ],
 )
 def test_a_key_that_is_not_applied_is_refused_by_name(write, name, key, value):
-    with pytest.raises(mcsd.InputError, match=re.escape(f"{key} to {value!r}, which is not supported")):
+    with pytest.raises(
+        mcsd.InputError, match=re.escape(f"{key} to {value!r}, which is not supported")
+    ):
         Checkpoint.open(write(name, {key: value}))
 
 
@@ -120,9 +126,14 @@ def test_keys_that_change_nothing_are_accepted(write, name):
 
 
 def test_gemma2_without_its_window_and_caps_gets_the_published_ones(write):
-    keys = dict.fromkeys([".attention.sliding_window", ".attn_logit_softcapping", ".final_logit_softcapping"])
+    keys = dict.fromkeys(
+        [".attention.sliding_window", ".attn_logit_softcapping", ".final_logit_softcapping"]
+    )
     architecture = Checkpoint.open(write("gemma2", keys)).architecture
-    assert [(layer.mixer.window, layer.mixer.softcap) for layer in architecture.layers] == [(4096, 50), (None, 50)]
+    assert [(layer.mixer.window, layer.mixer.softcap) for layer in architecture.layers] == [
+        (4096, 50),
+        (None, 50),
+    ]
     assert architecture.logit_softcap == 30
 
 
@@ -130,7 +141,9 @@ def fused(tensors):
     for name in [name for name in tensors if ".attn_q." in name]:
         parts = [name.replace("attn_q", module) for module in ("attn_q", "attn_k", "attn_v")]
         if all(part in tensors for part in parts):
-            tensors[name.replace("attn_q", "attn_qkv")] = np.concatenate([tensors.pop(part) for part in parts])
+            tensors[name.replace("attn_q", "attn_qkv")] = np.concatenate(
+                [tensors.pop(part) for part in parts]
+            )
     assert any("attn_qkv" in name for name in tensors)
     return tensors
 
@@ -154,7 +167,9 @@ def test_an_optional_tensor_may_be_left_out(write, name, ending, value):
         return {key: values for key, values in tensors.items() if not key.endswith(ending)}
 
     def neutral(tensors):
-        return {key: np.full_like(values, value) for key, values in tensors.items()} | without(tensors)
+        return {key: np.full_like(values, value) for key, values in tensors.items()} | without(
+            tensors
+        )
 
     assert_same_model(write(name, change=without), write(name, change=neutral))
 
@@ -176,16 +191,33 @@ def test_a_tensor_that_is_not_applied_is_refused_by_name(write, name, extra, lik
 
 
 def with_towers(tensors):
-    names = ["v.blk.0.attn_q.weight", "mm.input_projection.weight", "a.conv1d.0.weight", "mtp.fc.weight"]
-    return tensors | dict.fromkeys(names, np.ones((2, 2), np.float32)) | {"v.positions": np.ones(3, np.int32)}
+    names = [
+        "v.blk.0.attn_q.weight",
+        "mm.input_projection.weight",
+        "a.conv1d.0.weight",
+        "mtp.fc.weight",
+    ]
+    return (
+        tensors
+        | dict.fromkeys(names, np.ones((2, 2), np.float32))
+        | {"v.positions": np.ones(3, np.int32)}
+    )
 
 
 def test_ollamas_gemma3_gets_the_settings_that_its_converter_leaves_out(write):
     shared = {".context_length": 131072, ".attention.sliding_window_pattern": [True, False]}
-    omitted = [TYPE, FACTOR, ".rope.freq_base", ".rope.freq_base_swa", ".attention.layer_norm_rms_epsilon"]
+    omitted = [
+        TYPE,
+        FACTOR,
+        ".rope.freq_base",
+        ".rope.freq_base_swa",
+        ".attention.layer_norm_rms_epsilon",
+    ]
     ollamas = dict.fromkeys(omitted) | {".rope.local.freq_base": 20.0, ".mm.tokens_per_image": 256}
     standard = {".rope.freq_base": 1e6, ".attention.layer_norm_rms_epsilon": 1e-6}
-    assert_same_model(write("gemma3", shared | ollamas, with_towers), write("gemma3", shared | standard))
+    assert_same_model(
+        write("gemma3", shared | ollamas, with_towers), write("gemma3", shared | standard)
+    )
 
 
 def test_ollamas_gemma4_has_separate_gates_and_its_own_name_for_the_experts_scale(write):
@@ -194,7 +226,9 @@ def test_ollamas_gemma4_has_separate_gates_and_its_own_name_for_the_experts_scal
             gate, up = np.split(tensors.pop(f"{layer}.ffn_gate_up_exps.weight"), 2, axis=1)
             tensors[f"{layer}.ffn_gate_exps.weight"] = gate.copy()
             tensors[f"{layer}.ffn_up_exps.weight"] = up.copy()
-            tensors[f"{layer}.ffn_gate_inp.per_expert_scale"] = tensors.pop(f"{layer}.ffn_down_exps.scale")
+            tensors[f"{layer}.ffn_gate_inp.per_expert_scale"] = tensors.pop(
+                f"{layer}.ffn_down_exps.scale"
+            )
         return with_towers(tensors)
 
     keys = {".vision.block_count": 1, ".audio.block_count": 1}
@@ -203,7 +237,9 @@ def test_ollamas_gemma4_has_separate_gates_and_its_own_name_for_the_experts_scal
 
 def test_ollamas_qwen3_5_lists_its_heads_by_layer(write):
     def as_ollama_writes(tensors):
-        return with_towers({name.replace("ssm_dt.bias", "ssm_dt"): values for name, values in tensors.items()})
+        return with_towers(
+            {name.replace("ssm_dt.bias", "ssm_dt"): values for name, values in tensors.items()}
+        )
 
     keys = {
         ".attention.head_count_kv": [0, 2, 0],

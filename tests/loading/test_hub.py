@@ -30,7 +30,11 @@ class Hub(http.server.BaseHTTPRequestHandler):
         status, code = fault or ((200, "") if path.exists() else (404, "EntryNotFound"))
         data = path.read_bytes() if status == 200 else b""
         self.send_response(status)
-        headers = {"X-Repo-Commit": commit, "X-Error-Code": code, "ETag": hashlib.sha1(data).hexdigest()}
+        headers = {
+            "X-Repo-Commit": commit,
+            "X-Error-Code": code,
+            "ETag": hashlib.sha1(data).hexdigest(),
+        }
         for header in (headers | {"Content-Length": len(data)}).items():
             self.send_header(*header)
         self.end_headers()
@@ -39,14 +43,18 @@ class Hub(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         if "/tree/" in self.path:
             paths = (self.server.root / self.server.head).iterdir()
-            data = json.dumps([{"type": "file", "path": path.name, "size": 1, "oid": "0"} for path in paths]).encode()
+            data = json.dumps(
+                [{"type": "file", "path": path.name, "size": 1, "oid": "0"} for path in paths]
+            ).encode()
             self.send_response(503 if self.server.fault("the list") else 200)
             self.send_header("Content-Length", len(data))
             self.end_headers()
             self.wfile.write(data)
             return
         data = self.do_HEAD()
-        with contextlib.suppress(ConnectionError):  # A client that wants only a header hangs up early.
+        with contextlib.suppress(
+            ConnectionError
+        ):  # A client that wants only a header hangs up early.
             self.wfile.write(data)
 
     def log_message(self, *_):
@@ -57,13 +65,17 @@ class Hub(http.server.BaseHTTPRequestHandler):
 def hub(tmp_path, monkeypatch):
     for commit, params in {FIRST: PARAMS, SECOND: tiny.params(CONFIG, seed=5)}.items():
         (tmp_path / commit).mkdir()
-        (write_shards(tmp_path / commit, params) / "generation_config.json").write_text('{"eos_token_id": [2, 7]}')
+        (write_shards(tmp_path / commit, params) / "generation_config.json").write_text(
+            '{"eos_token_id": [2, 7]}'
+        )
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.root, server.head, server.fault = tmp_path, FIRST, lambda name: None
         address, constants = f"http://127.0.0.1:{server.server_port}", huggingface_hub.constants
         monkeypatch.setattr(constants, "ENDPOINT", address)
         monkeypatch.setattr(
-            constants, "HUGGINGFACE_CO_URL_TEMPLATE", address + "/{repo_id}/resolve/{revision}/{filename}"
+            constants,
+            "HUGGINGFACE_CO_URL_TEMPLATE",
+            address + "/{repo_id}/resolve/{revision}/{filename}",
         )
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
@@ -75,10 +87,15 @@ def hub(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("fault", [(503, ""), (429, ""), (403, ""), "hang up"], ids=str)
-@pytest.mark.parametrize("file", ["config.json", "generation_config.json", "adapter_config.json", "part-1-model"])
+@pytest.mark.parametrize(
+    "file", ["config.json", "generation_config.json", "adapter_config.json", "part-1-model"]
+)
 def test_unreachable_file_is_never_taken_to_be_absent(hub, file, fault):
     hub.fault = lambda name: fault if name.startswith(file) else None
-    with pytest.raises(mcsd.InputError, match=rf"^owner/model could not be downloaded, at {file}.*can be reached.*$"):
+    with pytest.raises(
+        mcsd.InputError,
+        match=rf"^owner/model could not be downloaded, at {file}.*can be reached.*$",
+    ):
         mcsd.load_model("owner/model")
     hub.fault = lambda name: None
     assert mcsd.load_model("owner/model").eos_ids == (2, 7)
@@ -98,7 +115,9 @@ def test_refusal_gives_the_remedy(hub, fault, cause):
         mcsd.load_model("owner/model")
 
 
-def test_mirror_that_answers_a_bare_404_lacks_that_file_also_when_it_is_down_or_we_are_offline(hub, monkeypatch):
+def test_mirror_that_answers_a_bare_404_lacks_that_file_also_when_it_is_down_or_we_are_offline(
+    hub, monkeypatch
+):
     hub.fault = lambda name: None if (hub.root / FIRST / name).exists() else (404, "")
     assert mcsd.load_model("owner/model").eos_ids == (2, 7)
     hub.fault = lambda name: (503, "")
@@ -140,8 +159,12 @@ def test_a_type_downloads_only_its_own_parts_and_opens_again_with_no_hub(hub, tm
     ],
     ids=["by its name", "by a tensor", "by its architecture"],
 )
-@pytest.mark.parametrize("parts", [{}, {"split_max_tensors": 8, "small_first_shard": True}], ids=["whole", "in parts"])
-def test_a_file_that_we_cannot_read_is_refused_before_the_download(hub, tmp_path, kind, old, new, cause, parts):
+@pytest.mark.parametrize(
+    "parts", [{}, {"split_max_tensors": 8, "small_first_shard": True}], ids=["whole", "in parts"]
+)
+def test_a_file_that_we_cannot_read_is_refused_before_the_download(
+    hub, tmp_path, kind, old, new, cause, parts
+):
     long_header = {"general.description": "." * 100_000}
     ggufs.write_llama(tmp_path / FIRST / f"model-{kind}.gguf", metadata=long_header, **parts)
     for path in (tmp_path / FIRST).glob("*.gguf"):
@@ -158,8 +181,12 @@ def test_weights_that_were_never_downloaded_are_blamed_on_being_offline(hub, mon
         mcsd.load_model("owner/model")
 
 
-@pytest.mark.parametrize("file", ["generation_config.json", "tokenizer_config.json", "chat_template.jinja"])
-def test_offline_settings_that_were_never_fetched_are_not_taken_to_be_absent(hub, tmp_path, monkeypatch, file):
+@pytest.mark.parametrize(
+    "file", ["generation_config.json", "tokenizer_config.json", "chat_template.jinja"]
+)
+def test_offline_settings_that_were_never_fetched_are_not_taken_to_be_absent(
+    hub, tmp_path, monkeypatch, file
+):
     mcsd.load_model("owner/model")
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     assert mcsd.load_model("owner/model").eos_ids == (2, 7)

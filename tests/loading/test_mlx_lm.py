@@ -53,11 +53,21 @@ CHANGES = {
         "rms_norm_eps": 1e-6,
     },
     "glm4-moe": EXPERTS
-    | {"partial_rotary_factor": 0.5, "norm_topk_prob": True, "n_shared_experts": 1, "rope_scaling": None},
+    | {
+        "partial_rotary_factor": 0.5,
+        "norm_topk_prob": True,
+        "n_shared_experts": 1,
+        "rope_scaling": None,
+    },
     "phi3": {"sliding_window": None},
     "olmo2": {"attention_bias": False},
     "olmo3": PLAIN_ROTARY,
-    "gpt-neox": {"intermediate_size": 256, "hidden_act": "gelu_new", "head_dim": None, "use_parallel_residual": True},
+    "gpt-neox": {
+        "intermediate_size": 256,
+        "hidden_act": "gelu_new",
+        "head_dim": None,
+        "use_parallel_residual": True,
+    },
     "gpt2": dict.fromkeys(WIDE)
     | {"n_embd": 64, "n_inner": None, "n_ctx": 64, "scale_attn_by_inverse_layer_idx": False},
 }
@@ -68,7 +78,9 @@ def published(folder, name):
     """Writes the family's checkpoint with the names and shapes that its publisher uses."""
     config = CONFIGS[name] | WIDE | CHANGES[name]
     config = {
-        key: value for key, value in config.items() if value is not None or key in ("rope_scaling", "sliding_window")
+        key: value
+        for key, value in config.items()
+        if value is not None or key in ("rope_scaling", "sliding_window")
     }
     tensors = {}
     for key, values in tiny.params(config).items():
@@ -84,7 +96,9 @@ def published(folder, name):
             roles = ["gate_proj", "up_proj"] if matrix == "gate_up_proj" else ["down_proj"]
             if name == "mixtral":
                 stack = stack.replace("mlp", "block_sparse_moe")
-                roles = [{"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}[role] for role in roles]
+                roles = [
+                    {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}[role] for role in roles
+                ]
             for number, expert in enumerate(values):
                 parts = zip(roles, np.split(expert, len(roles)), strict=True)
                 tensors |= {f"{stack}.{number}.{role}.weight": part for role, part in parts}
@@ -92,8 +106,15 @@ def published(folder, name):
             key = key.replace("mlp", "block_sparse_moe") if name == "mixtral" else key
             tensors[key.removeprefix("transformer.")] = values
     if name in WRAPPERS:
-        config = {"model_type": WRAPPERS[name], "text_config": config, "vocab_size": config["vocab_size"]}
-        tensors = {key.replace("model.", "model.language_model."): values for key, values in tensors.items()}
+        config = {
+            "model_type": WRAPPERS[name],
+            "text_config": config,
+            "vocab_size": config["vocab_size"],
+        }
+        tensors = {
+            key.replace("model.", "model.language_model."): values
+            for key, values in tensors.items()
+        }
     return tiny.write_checkpoint(folder, config, tensors)
 
 

@@ -27,7 +27,9 @@ def wrapped(family, kind):
 
 def test_the_convolution_of_gemma_4s_audio_tower_leaves_its_norms_alone(tmp_path):
     config, tensors, floats = wrapped("gemma4", "gemma4")
-    tensors["audio_tower.layers.0.lconv1d.depthwise_conv1d.weight"] = tiny.tensor("audio", (8, 5, 1))
+    tensors["audio_tower.layers.0.lconv1d.depthwise_conv1d.weight"] = tiny.tensor(
+        "audio", (8, 5, 1)
+    )
     tiny.assert_stands_for(load(tmp_path, config | MLX, tensors), floats)
 
 
@@ -38,7 +40,9 @@ def test_a_tower_in_a_layout_that_we_lack_is_never_read(tmp_path):
     tiny.assert_stands_for(load(tmp_path, config | MLX, tensors), floats)
 
 
-@pytest.mark.parametrize("name", ["model.layers.9.mlp.up_proj.weight", "logit_bias", "model.norm.weight"])
+@pytest.mark.parametrize(
+    "name", ["model.layers.9.mlp.up_proj.weight", "logit_bias", "model.norm.weight"]
+)
 def test_a_tensor_beside_a_wrapped_text_model_is_refused_unless_it_is_a_towers(tmp_path, name):
     config, tensors, _ = wrapped("gemma3", "gemma3")
     with pytest.raises(mcsd.InputError, match=name):
@@ -46,7 +50,9 @@ def test_a_tensor_beside_a_wrapped_text_model_is_refused_unless_it_is_a_towers(t
 
 
 @pytest.mark.parametrize("family", ["qwen3.5-moe", "qwen3-next"])
-def test_mlx_checkpoint_that_is_not_quantised_has_its_experts_norms_and_convolutions_restored(tmp_path, family):
+def test_mlx_checkpoint_that_is_not_quantised_has_its_experts_norms_and_convolutions_restored(
+    tmp_path, family
+):
     config = families.config(family)
     floats = tiny.params(config)
     tensors = {}
@@ -58,7 +64,9 @@ def test_mlx_checkpoint_that_is_not_quantised_has_its_experts_norms_and_convolut
         elif "conv1d" in name:
             tensors[name] = values.swapaxes(1, 2)
         else:
-            tensors[name] = values + name.endswith(("layernorm.weight", "_norm.weight", "model.norm.weight"))
+            tensors[name] = values + name.endswith(
+                ("layernorm.weight", "_norm.weight", "model.norm.weight")
+            )
     model = load(tmp_path, config, tensors)
     tiny.assert_stands_for(model, floats, atol=1e-6)
     with pytest.raises(mcsd.InputError, match="cannot be read from an MLX checkpoint"):
@@ -72,7 +80,11 @@ def floats_alone(random, shape):
 
 def separate_gpt_oss_experts(writer, *, stacked):
     """Returns gpt-oss with its gates apart from its up projections, and the usual tensors that this stands for."""
-    config = families.config("gpt-oss") | {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1}
+    config = families.config("gpt-oss") | {
+        "hidden_size": 32,
+        "intermediate_size": 64,
+        "num_hidden_layers": 1,
+    }
     config["layer_types"] = ["full_attention"]
     floats = tiny.params(config)
     tensors = {name: values for name, values in floats.items() if ".experts." not in name}
@@ -81,7 +93,9 @@ def separate_gpt_oss_experts(writer, *, stacked):
     places = {"gate_proj": ("gate_up_proj", np.s_[::2]), "up_proj": ("gate_up_proj", np.s_[1::2])}
     for role, (fused, outputs) in (places | {"down_proj": ("down_proj", np.s_[:])}).items():
         experts = []
-        for matrix, bias in zip(floats[f"{prefix}.{fused}"], floats[f"{prefix}.{fused}_bias"], strict=True):
+        for matrix, bias in zip(
+            floats[f"{prefix}.{fused}"], floats[f"{prefix}.{fused}_bias"], strict=True
+        ):
             own, values = writer(random, matrix[:, outputs].T.shape)
             matrix[:, outputs] = values.T
             experts.append(own | {"bias": bias[outputs]})
@@ -89,7 +103,10 @@ def separate_gpt_oss_experts(writer, *, stacked):
             if stacked:
                 tensors[f"{prefix}.{role}.{ending}"] = np.stack([own[ending] for own in experts])
             else:
-                tensors |= {f"{prefix}.{number}.{role}.{ending}": own[ending] for number, own in enumerate(experts)}
+                tensors |= {
+                    f"{prefix}.{number}.{role}.{ending}": own[ending]
+                    for number, own in enumerate(experts)
+                }
     return config, tensors, floats
 
 
@@ -97,12 +114,16 @@ def separate_gpt_oss_experts(writer, *, stacked):
 def test_gpt_oss_loads_with_its_gates_apart_from_its_up_projections(tmp_path, layout):
     writer, settings = layouts.LAYOUTS.get(layout, (floats_alone, None))
     config, tensors, floats = separate_gpt_oss_experts(writer, stacked=layout != "gptq")
-    tiny.assert_stands_for(load(tmp_path, config | {"quantization_config": settings}, tensors), floats)
+    tiny.assert_stands_for(
+        load(tmp_path, config | {"quantization_config": settings}, tensors), floats
+    )
 
 
 def test_gpt_oss_whose_gates_are_shuffled_unlike_its_up_projections_is_refused(tmp_path):
     writer, settings = layouts.LAYOUTS["gptq, shuffled"]
-    config, tensors, _ = separate_gpt_oss_experts(lambda *given: writer(*given, group=16), stacked=False)
+    config, tensors, _ = separate_gpt_oss_experts(
+        lambda *given: writer(*given, group=16), stacked=False
+    )
     with pytest.raises(mcsd.InputError, match="quantised in different ways"):
         load(tmp_path, config | {"quantization_config": settings}, tensors)
 
@@ -120,7 +141,9 @@ def test_deepseeks_latent_matrix_is_joined_from_mlxs_two_halves(tmp_path):
     floats = tiny.params(config)
     tensors = dict(floats)
     for name in (name for name in floats if "kv_b_proj" in name):
-        by_head = tensors.pop(name).reshape(config["num_attention_heads"], -1, config["kv_lora_rank"])
+        by_head = tensors.pop(name).reshape(
+            config["num_attention_heads"], -1, config["kv_lora_rank"]
+        )
         keys, values = np.split(by_head, [config["qk_nope_head_dim"]], axis=1)
         tensors[name.replace("kv_b_proj", "embed_q")] = keys.swapaxes(1, 2)
         tensors[name.replace("kv_b_proj", "unembed_out")] = values
@@ -130,7 +153,8 @@ def test_deepseeks_latent_matrix_is_joined_from_mlxs_two_halves(tmp_path):
 def test_gpt2_loads_under_mlxs_names_with_its_matrices_turned(tmp_path):
     floats = tiny.params(config := families.config("gpt2"))
     tensors = {
-        name.replace("transformer.", "model."): values.T if ".c_" in name else values for name, values in floats.items()
+        name.replace("transformer.", "model."): values.T if ".c_" in name else values
+        for name, values in floats.items()
     }
     tiny.assert_stands_for(load(tmp_path, config, tensors), floats)
 
@@ -138,7 +162,8 @@ def test_gpt2_loads_under_mlxs_names_with_its_matrices_turned(tmp_path):
 def test_gpt_neox_loads_under_mlxs_names(tmp_path):
     floats = tiny.params(config := families.config("gpt-neox"))
     tensors = {
-        "model." + name.removeprefix("gpt_neox.").replace("layers.", "h."): values for name, values in floats.items()
+        "model." + name.removeprefix("gpt_neox.").replace("layers.", "h."): values
+        for name, values in floats.items()
     }
     tiny.assert_stands_for(load(tmp_path, config, tensors), floats)
 
@@ -165,7 +190,9 @@ def test_gemma_4_never_ignores_the_bias_of_keys_that_it_computes(tmp_path):
 
 
 @pytest.mark.parametrize("has_stale_index", [True, False])
-def test_numbered_shards_load_without_an_index_of_their_own_unless_one_is_missing(tmp_path, has_stale_index):
+def test_numbered_shards_load_without_an_index_of_their_own_unless_one_is_missing(
+    tmp_path, has_stale_index
+):
     floats = tiny.params(config := tiny.config())
     (tmp_path / "config.json").write_text(json.dumps(config))
     for number in (1, 2):

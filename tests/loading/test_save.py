@@ -31,7 +31,9 @@ def test_converted_folder_is_enough_for_a_pipeline(folders, pipeline, tmp_path, 
         mcsd.save_model(model, tmp_path / "first")
     moved = (tmp_path / "first").rename(tmp_path / "moved")
     restored = mcsd.Pipeline.from_pretrained(moved, folders[1], dtype="float32")
-    assert restored.generate("Hello", seed=0, temperature=1) == pipeline.generate("Hello", seed=0, temperature=1)
+    assert restored.generate("Hello", seed=0, temperature=1) == pipeline.generate(
+        "Hello", seed=0, temperature=1
+    )
     assert json.loads((moved / "mcsd.json").read_text())["version"] == 1
     assert sorted(entry.name for entry in moved.iterdir()) == [".mcsd.lock", "mcsd.json", "save-3"]
 
@@ -43,7 +45,9 @@ def test_saved_model_loads_at_another_dtype(tmp_path):
     assert same_weights(restored, model) and restored.dtype == np.float32
 
 
-@pytest.mark.parametrize(("owner", "step"), [(ocp.StandardCheckpointer, "save"), (type(epath.Path()), "replace")])
+@pytest.mark.parametrize(
+    ("owner", "step"), [(ocp.StandardCheckpointer, "save"), (type(epath.Path()), "replace")]
+)
 def test_interrupted_save_leaves_the_previous_checkpoint_whole(tmp_path, monkeypatch, owner, step):
     old, new = tiny.model(), tiny.model(seed=9, vocab=20)
     mcsd.save_model(old, tmp_path)
@@ -59,7 +63,9 @@ def test_interrupted_save_leaves_the_previous_checkpoint_whole(tmp_path, monkeyp
     assert same_weights(mcsd.load_model(tmp_path, dtype="float32"), new)
 
 
-@pytest.mark.parametrize("name", ["notes.txt", "save-7/notes.txt", "save-1/arrays/mine", "save-1/config.json"])
+@pytest.mark.parametrize(
+    "name", ["notes.txt", "save-7/notes.txt", "save-1/arrays/mine", "save-1/config.json"]
+)
 def test_save_never_touches_a_folder_of_other_files(tmp_path, name):
     (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
     (tmp_path / name).write_text("mine")
@@ -70,13 +76,17 @@ def test_save_never_touches_a_folder_of_other_files(tmp_path, name):
 
 def test_save_deletes_only_what_an_earlier_save_wrote(tmp_path):
     mcsd.save_model(tiny.model(), tmp_path)
-    mine = [tmp_path / name for name in ("save-1/notes.txt", "save-2/config.json", "save-7/arrays/0")]
+    mine = [
+        tmp_path / name for name in ("save-1/notes.txt", "save-2/config.json", "save-7/arrays/0")
+    ]
     for path in mine:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text("mine")
     for seed in (1, 2):
         mcsd.save_model(tiny.model(seed=seed), tmp_path)
-    assert [path.read_text() for path in mine] == ["mine"] * 3 and list(mine[0].parent.iterdir()) == mine[:1]
+    assert [path.read_text() for path in mine] == ["mine"] * 3 and list(
+        mine[0].parent.iterdir()
+    ) == mine[:1]
     assert same_weights(mcsd.load_model(tmp_path, dtype="float32"), tiny.model(seed=2))
 
 
@@ -94,9 +104,15 @@ def test_save_keeps_every_file_of_the_tokenizer(tmp_path):
     tokenizer.chat_template = {"default": tiny.CHAT_TEMPLATE, "tool_use": "tools"}
     tokenizer.save_pretrained(source := tiny.write_text_model(tmp_path / "source"))
     model = mcsd.load_model(source)
-    for each in (model, mcsd.from_params(model.source.config, mcsd.to_params(model))):  # the second has no tokenizer
+    for each in (
+        model,
+        mcsd.from_params(model.source.config, mcsd.to_params(model)),
+    ):  # the second has no tokenizer
         mcsd.save_model(each, tmp_path / "saved")
-        assert mcsd.Pipeline.from_pretrained(tmp_path / "saved").tokenizer.chat_template == tokenizer.chat_template
+        assert (
+            mcsd.Pipeline.from_pretrained(tmp_path / "saved").tokenizer.chat_template
+            == tokenizer.chat_template
+        )
 
 
 def test_bucket_is_never_taken_for_a_local_folder(tmp_path, monkeypatch):
@@ -142,7 +158,9 @@ def test_head_comes_back_with_its_record(tmp_path, blocks):
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2-unscaled", "gemma3"])
-def test_export_has_the_tensors_of_transformers_in_files_of_bounded_size(name, tmp_path, monkeypatch):
+def test_export_has_the_tensors_of_transformers_in_files_of_bounded_size(
+    name, tmp_path, monkeypatch
+):
     monkeypatch.setattr("mcsd_jax.loading.export._FILE_BYTES", 1000)
     model = mcsd.from_params(CONFIGS[name], tiny.params(CONFIGS[name]), dtype="bfloat16")
     mcsd.save_model(model, tmp_path, format="safetensors")
@@ -150,7 +168,11 @@ def test_export_has_the_tensors_of_transformers_in_files_of_bounded_size(name, t
     stored = {name: array for file in files for name, array in load_file(file).items()}
     assert len(files) > 3 and not list(tmp_path.glob(".*"))
     jax.tree.map(np.testing.assert_array_equal, stored, mcsd.to_params(model))
-    jax.tree.map(np.testing.assert_array_equal, mcsd.load_model(tmp_path, dtype="bfloat16").weights, model.weights)
+    jax.tree.map(
+        np.testing.assert_array_equal,
+        mcsd.load_model(tmp_path, dtype="bfloat16").weights,
+        model.weights,
+    )
     with pytest.raises(ValueError, match="new or empty folder"):
         mcsd.save_model(model, tmp_path, format="safetensors")
 
@@ -163,7 +185,9 @@ def test_transformers_opens_an_export_and_its_tokenizer(folders, pipeline, tmp_p
     assert mcsd_command("convert", folders[0], tmp_path, "--format", "safetensors")[0] == 0
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
     tokens = tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}], return_dict=False)
-    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)(torch.tensor([tokens])).logits
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)(
+        torch.tensor([tokens])
+    ).logits
     assert tokens == pipeline.encode("Hi")
     np.testing.assert_allclose(theirs.detach(), mcsd.logits(pipeline.target, [tokens]), atol=1e-4)
 

@@ -10,26 +10,50 @@ from mcsd_jax.models.layers.rotary import Rotary
 from tests.fixtures.make_fixtures import CONFIGS
 
 YARN = {"factor": 4.0, "original_max_position_embeddings": 16}
-ROTARY_KEYS = ("rope_theta", "rope_scaling", "rope_parameters", "rotary_emb_base", "rope_local_base_freq")
+ROTARY_KEYS = (
+    "rope_theta",
+    "rope_scaling",
+    "rope_parameters",
+    "rotary_emb_base",
+    "rope_local_base_freq",
+)
 # Each of these says that the base is 50 and that the scaling is YaRN.
 SPELLINGS = {
     "flat": {"rope_parameters": {"rope_type": "yarn", "rope_theta": 50.0, **YARN}},
-    "flat, with a null": {"rope_parameters": {"rope_type": "yarn", "rope_theta": 50.0, **YARN}, "rope_scaling": None},
+    "flat, with a null": {
+        "rope_parameters": {"rope_type": "yarn", "rope_theta": 50.0, **YARN},
+        "rope_scaling": None,
+    },
     "flat, base outside": {"rope_parameters": {"type": "yarn", **YARN}, "rope_theta": 50.0},
     "old": {"rope_scaling": {"rope_type": "yarn", **YARN}, "rope_theta": 50.0},
     "oldest": {"rope_scaling": {"type": "yarn", **YARN}, "rope_theta": 50.0},
-    "oldest, saved again": {"rope_parameters": {"rope_type": "default", "type": "yarn", "rope_theta": 50.0, **YARN}},
+    "oldest, saved again": {
+        "rope_parameters": {"rope_type": "default", "type": "yarn", "rope_theta": 50.0, **YARN}
+    },
     "added by hand": {
         "rope_parameters": {"rope_type": "default", "rope_theta": 50.0},
         "rope_scaling": {"type": "yarn", **YARN},
     },
 }
-ONE_ROTARY = ["llama", "mistral", "mistral-mixed", "mixtral", "smollm3", "qwen2", "qwen3", "qwen3-moe", "qwen3.5"]
+ONE_ROTARY = [
+    "llama",
+    "mistral",
+    "mistral-mixed",
+    "mixtral",
+    "smollm3",
+    "qwen2",
+    "qwen3",
+    "qwen3-moe",
+    "qwen3.5",
+]
 ONE_ROTARY += ["qwen3-next", "gemma2", "gpt-oss", "deepseek-v3", "glm4-moe", "olmo2", "gpt-neox"]
 
 
 def described(family, **settings):
-    return describe({name: value for name, value in CONFIGS[family].items() if name not in ROTARY_KEYS} | settings)
+    return describe(
+        {name: value for name, value in CONFIGS[family].items() if name not in ROTARY_KEYS}
+        | settings
+    )
 
 
 def rotaries(architecture):
@@ -75,10 +99,14 @@ def test_gpt_oss_has_no_scaling_if_its_config_says_null():
 
 
 def test_the_gains_that_only_servers_read_are_applied():
-    [rotary, _] = rotaries(described("qwen3", rope_scaling={"rope_type": "yarn", "attn_factor": 0.5, **YARN}))
+    [rotary, _] = rotaries(
+        described("qwen3", rope_scaling={"rope_type": "yarn", "attn_factor": 0.5, **YARN})
+    )
     assert rotary.gain == pytest.approx(0.5 * (1 + 0.1 * math.log(4)))
     scaling = CONFIGS["phi3-longrope"]["rope_scaling"] | {"short_mscale": 1.25, "long_mscale": 1.5}
-    phi = described("phi3-longrope", rope_scaling=scaling | {"long_factor": scaling["short_factor"]})
+    phi = described(
+        "phi3-longrope", rope_scaling=scaling | {"long_factor": scaling["short_factor"]}
+    )
     assert (rotaries(phi)[0].gain, phi.context_length) == (1.25, 14)
 
 
@@ -94,11 +122,18 @@ def test_a_window_applies_to_the_layers_that_the_config_names(family, settings):
 
 
 def test_qwen3_5_follows_norm_topk_prob():
-    assert not described("qwen3.5-moe", norm_topk_prob=False).layers[0].feed_forward.experts.normalised
+    assert (
+        not described("qwen3.5-moe", norm_topk_prob=False).layers[0].feed_forward.experts.normalised
+    )
 
 
 def test_the_context_ends_where_dual_chunk_attention_would_begin():
-    assert described("qwen2", dual_chunk_attention_config={"chunk_size": 32, "local_size": 8}).context_length == 24
+    assert (
+        described(
+            "qwen2", dual_chunk_attention_config={"chunk_size": 32, "local_size": 8}
+        ).context_length
+        == 24
+    )
 
 
 @pytest.mark.parametrize(
@@ -110,7 +145,11 @@ def test_the_context_ends_where_dual_chunk_attention_would_begin():
         ("llama", {"attention_chunk_size": 8}, "attention_chunk_size"),
         ("llama", {"model_file": "custom.py"}, "model_file"),
         ("llama", {"rope_scaling": {"factor": 2.0}}, "no rope_type"),
-        ("llama", {"rope_parameters": {"rope_type": "default"}, "rope_scaling": {"factor": 2.0}}, "no rope_type"),
+        (
+            "llama",
+            {"rope_parameters": {"rope_type": "default"}, "rope_scaling": {"factor": 2.0}},
+            "no rope_type",
+        ),
         ("mistral", {"rope_parameters": {"llama_4_scaling_beta": 0.1}}, "llama_4_scaling_beta"),
         ("qwen2", {"rope_parameters": {"next_years_setting": 2}}, "next_years_setting"),
         ("qwen3.5", {"output_gate_type": "sigmoid"}, "output_gate_type"),

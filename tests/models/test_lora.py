@@ -55,18 +55,28 @@ def test_adapted_model_decodes_and_saves_like_its_merged_weights(tmp_path):
 def test_pipeline_takes_an_adapter_and_its_updates(folders, compilations):
     base = mcsd.load_model(folders[0], dtype="float32")
     model = trained(base)
-    pipe = mcsd.Pipeline(mcsd.add_lora(base, rank=2, alpha=3, key=KEY), mcsd.quantize(model), tiny.tokenizer())
+    pipe = mcsd.Pipeline(
+        mcsd.add_lora(base, rank=2, alpha=3, key=KEY), mcsd.quantize(model), tiny.tokenizer()
+    )
     plain = mcsd.Pipeline(base, tokenizer=tiny.tokenizer())
-    ask = functools.partial(pipe.generate, [1, 2, 3], max_new_tokens=6, seed=0, tree="2", temperature=0.7, top_k=20)
+    ask = functools.partial(
+        pipe.generate, [1, 2, 3], max_new_tokens=6, seed=0, tree="2", temperature=0.7, top_k=20
+    )
     ask()
     pipe.update(target=model)
     compilations.clear()
     answer = ask()
     assert not compilations
     text = [[1, 2, 3, *answer.tokens]]
-    expected = mcsd.logprobs(model, text, sampling=mcsd.Sampling(temperature=0.7, top_k=20), tolerance=1e-4)
+    expected = mcsd.logprobs(
+        model, text, sampling=mcsd.Sampling(temperature=0.7, top_k=20), tolerance=1e-4
+    )
     np.testing.assert_allclose(answer.sampling_logprobs, expected[0, 3:], atol=1e-4)
-    assert answer.to_dict(logprobs=True)["sampling_logprobs"] == answer.sampling_logprobs != answer.logprobs
+    assert (
+        answer.to_dict(logprobs=True)["sampling_logprobs"]
+        == answer.sampling_logprobs
+        != answer.logprobs
+    )
     plain.update(target=model)
     np.testing.assert_allclose(mcsd.logits(plain.target, text), mcsd.logits(model, text), atol=1e-4)
     with pytest.raises(mcsd.InputError, match="another alpha"):
@@ -84,7 +94,9 @@ def assert_opens(model, folder, base, tokens):
         theirs = peft.PeftModel.from_pretrained(base, folder).eval()(torch.tensor(tokens)).logits
     assert (theirs - before).abs().max() > 0.05
     np.testing.assert_allclose(ours, theirs, atol=3e-4)
-    np.testing.assert_allclose(mcsd.logits(mcsd.load_model(folder, dtype="float32"), tokens), ours, atol=3e-4)
+    np.testing.assert_allclose(
+        mcsd.logits(mcsd.load_model(folder, dtype="float32"), tokens), ours, atol=3e-4
+    )
 
 
 @pytest.mark.torch
@@ -93,7 +105,16 @@ def assert_opens(model, folder, base, tokens):
     "name",
     [
         *("llama", "gpt2", "qwen3-moe", "gemma3-wrapped"),
-        *thoroughly("gpt-neox", "gpt-oss", "phi3", "deepseek-v3", "qwen3-next", "qwen3.5-moe", "gemma4-moe", "mixtral"),
+        *thoroughly(
+            "gpt-neox",
+            "gpt-oss",
+            "phi3",
+            "deepseek-v3",
+            "qwen3-next",
+            "qwen3.5-moe",
+            "gemma4-moe",
+            "mixtral",
+        ),
     ],
 )
 def test_peft_opens_a_saved_adapter(name, tmp_path):
@@ -101,9 +122,15 @@ def test_peft_opens_a_saved_adapter(name, tmp_path):
     import transformers
 
     folder = tiny.write_checkpoint(tmp_path / "base", CONFIGS[name], families.tensors(name))
-    loader = transformers.AutoModelForImageTextToText if "wrapped" in name else transformers.AutoModelForCausalLM
+    loader = (
+        transformers.AutoModelForImageTextToText
+        if "wrapped" in name
+        else transformers.AutoModelForCausalLM
+    )
     model = trained(mcsd.load_model(folder, dtype="float32"))
-    assert_opens(model, tmp_path / "adapter", loader.from_pretrained(folder, dtype=torch.float32), TOKENS)
+    assert_opens(
+        model, tmp_path / "adapter", loader.from_pretrained(folder, dtype=torch.float32), TOKENS
+    )
 
 
 @pytest.mark.torch
@@ -114,7 +141,9 @@ def test_peft_opens_an_adapter_that_was_trained_on_a_4_bit_base(tmp_path):
     folder, floats = layouts.write(tmp_path / "base", "compressed w4a16")
     model = mcsd.add_lora(mcsd.load_model(folder, dtype="float32"), key=KEY)
     optimizer = nnx.Optimizer(model, optax.adam(0.01), wrt=nnx.LoRAParam)
-    gradient = nnx.grad(lambda model: -mcsd.logprobs(model, TOKENS).mean(), argnums=nnx.DiffState(0, nnx.LoRAParam))
+    gradient = nnx.grad(
+        lambda model: -mcsd.logprobs(model, TOKENS).mean(), argnums=nnx.DiffState(0, nnx.LoRAParam)
+    )
     step = nnx.jit(lambda model, optimizer: optimizer.update(model, gradient(model)))
     before = mcsd.logprobs(model, TOKENS).sum()
     for _ in range(3):
@@ -147,7 +176,9 @@ def test_step_of_grpo_compiles_once_and_raises_the_reward(devices, compilations)
         advantages = (rewards - rewards.mean()) / (rewards.std() + 1e-4)
 
         def loss(model):
-            return -(advantages * mcsd.logprobs(model, rollouts.sequences) * rollouts.answer_mask).mean()
+            return -(
+                advantages * mcsd.logprobs(model, rollouts.sequences) * rollouts.answer_mask
+            ).mean()
 
         optimizer.update(model, nnx.grad(loss, argnums=nnx.DiffState(0, nnx.LoRAParam))(model))
         return rewards.mean()
@@ -163,16 +194,22 @@ def test_step_of_grpo_compiles_once_and_raises_the_reward(devices, compilations)
 def test_sharded_experts_give_the_same_logits_and_the_same_file(tmp_path):
     alone = trained(families.model("gpt-oss"))
     sharded = trained(families.model("gpt-oss", placing={"mesh": mcsd.make_mesh(fsdp=2, model=2)}))
-    np.testing.assert_allclose(mcsd.logits(sharded, PROMPTS), mcsd.logits(mcsd.merge_lora(alone), PROMPTS), atol=2e-4)
+    np.testing.assert_allclose(
+        mcsd.logits(sharded, PROMPTS), mcsd.logits(mcsd.merge_lora(alone), PROMPTS), atol=2e-4
+    )
     for name, model in {"alone": alone, "sharded": sharded}.items():
         mcsd.save_adapter(model, tmp_path / name)
     assert len({path.read_bytes() for path in tmp_path.glob("*/*.safetensors")}) == 1
 
 
-@pytest.mark.parametrize(("devices", "bits"), [("auto", 4), *slowly(("one device", 4), ("explicit", None))])
+@pytest.mark.parametrize(
+    ("devices", "bits"), [("auto", 4), *slowly(("one device", 4), ("explicit", None))]
+)
 def test_flax_knows_the_shapes_and_the_shardings(devices, bits):
     mesh = MESHES[devices]()
-    base = tiny.model(layers=1, placing={"mesh": mesh}, hidden_size=64, intermediate_size=64, head_dim=16)
+    base = tiny.model(
+        layers=1, placing={"mesh": mesh}, hidden_size=64, intermediate_size=64, head_dim=16
+    )
     base = mcsd.quantize(base, bits=bits) if bits else base
     model = mcsd.add_lora(base, key=KEY)
     abstract = nnx.eval_shape(lambda base: mcsd.add_lora(base, key=KEY), base)
@@ -182,11 +219,18 @@ def test_flax_knows_the_shapes_and_the_shardings(devices, bits):
         assert specs["blocks", 0, "query", "weight"].get_value()[0] == "model"
         for path, variable in nnx.to_flat_state(nnx.state(model)):
             described = jax.NamedSharding(mesh, specs[path].get_value())
-            assert all(described.is_equivalent_to(array.sharding, array.ndim) for array in jax.tree.leaves(variable))
+            assert all(
+                described.is_equivalent_to(array.sharding, array.ndim)
+                for array in jax.tree.leaves(variable)
+            )
 
 
 def test_adapters_that_differ_only_in_their_settings_are_told_apart():
-    settings = [{"modules": ["k_proj"]}, {"modules": ["v_proj"]}, {"modules": ["v_proj"], "alpha": 5}]
+    settings = [
+        {"modules": ["k_proj"]},
+        {"modules": ["v_proj"]},
+        {"modules": ["v_proj"], "alpha": 5},
+    ]
     models = [trained(tiny.model(layers=1), **each) for each in settings]
     assert len({model_identity(model) for model in models}) == 3
 

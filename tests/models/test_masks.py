@@ -7,7 +7,9 @@ import pytest
 import mcsd_jax as mcsd
 from tests import families, tiny
 
-MASK = np.array([[0, 0, 1, 1, 1, 0, 0, 0, 1, 1, 1, 0, 1, 1], [1, 1, 0, 1, 1, 1, 1, 1, 0, 0, 0, 0, 1, 0]], bool)
+MASK = np.array(
+    [[0, 0, 1, 1, 1, 0, 0, 0, 1, 1, 1, 0, 1, 1], [1, 1, 0, 1, 1, 1, 1, 1, 0, 0, 0, 0, 1, 0]], bool
+)
 PACKED = np.random.default_rng(0).integers(16, size=(2, 8))
 TOKENS = np.full(MASK.shape, 10**6)
 TOKENS[MASK] = PACKED.ravel()

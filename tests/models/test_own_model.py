@@ -24,7 +24,9 @@ MAKERS = {
 def test_example_serves_as_target_and_as_draft(kind):
     model, (tokens, lengths) = MAKERS[kind](), tiny.prompts([3, 6], vocab=32)
     mcsd.check_model(model)
-    result = mcsd.generate(model, model, tokens, lengths=lengths, max_new_tokens=8, tree="2x1x1", sampling=tiny.GREEDY)
+    result = mcsd.generate(
+        model, model, tokens, lengths=lengths, max_new_tokens=8, tree="2x1x1", sampling=tiny.GREEDY
+    )
     np.testing.assert_array_equal(result.tokens, tiny.greedy_reference(model, tokens, lengths, 8))
     assert result.stats.rounds.tolist() == [2, 2]
 
@@ -37,7 +39,11 @@ FAULTS = {
     "mask": lambda positions, mask, cache: (positions, jnp.tril(jnp.ones_like(mask)), cache),
     "positions": lambda positions, mask, cache: (jnp.arange(positions.shape[1])[None], mask, cache),
     "misreads its cache": lambda positions, mask, cache: (positions, mask, None),
-    "pending": lambda positions, mask, cache: (positions, mask, cache and dataclasses.replace(cache, pending=None)),
+    "pending": lambda positions, mask, cache: (
+        positions,
+        mask,
+        cache and dataclasses.replace(cache, pending=None),
+    ),
 }
 
 

@@ -19,10 +19,15 @@ def test_logprobs_and_their_gradient_equal_those_from_all_logits():
 
     def whole(params):
         logits = jnp.roll(mcsd.logits(mcsd.from_params(settings, params), tokens % 16), 1, axis=1)
-        values = jnp.take_along_axis(jax.nn.log_softmax(logits), tokens[..., None] % 16, axis=-1)[..., 0] * scored
+        values = (
+            jnp.take_along_axis(jax.nn.log_softmax(logits), tokens[..., None] % 16, axis=-1)[..., 0]
+            * scored
+        )
         return values.sum(), values
 
-    got, expected = (jax.jit(jax.grad(loss, has_aux=True))(tiny.params(settings)) for loss in (chunked, whole))
+    got, expected = (
+        jax.jit(jax.grad(loss, has_aux=True))(tiny.params(settings)) for loss in (chunked, whole)
+    )
     for ours, theirs in zip(jax.tree.leaves(got), jax.tree.leaves(expected), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-3)
         assert np.abs(theirs).max() > 0.1
@@ -30,7 +35,9 @@ def test_logprobs_and_their_gradient_equal_those_from_all_logits():
 
 def test_gradient_of_logprobs_never_holds_all_logits():
     model, tokens = tiny.model(vocab=20000, context=512, layers=1), np.zeros((1, 512), np.int32)
-    program = jax.jit(jax.grad(lambda model: mcsd.logprobs(model, tokens).sum())).lower(model).compile()
+    program = (
+        jax.jit(jax.grad(lambda model: mcsd.logprobs(model, tokens).sum())).lower(model).compile()
+    )
     assert program.memory_analysis().temp_size_in_bytes < 512 * 20000 * 4
 
 
@@ -40,14 +47,23 @@ def test_long_text_gets_the_same_gradient_without_holding_the_scores_of_every_pa
     tokens, _ = tiny.prompts([2000])
 
     def program():
-        return jax.jit(jax.grad(lambda model: mcsd.logprobs(model, tokens).mean())).lower(model).compile()
+        return (
+            jax.jit(jax.grad(lambda model: mcsd.logprobs(model, tokens).mean()))
+            .lower(model)
+            .compile()
+        )
 
     in_blocks = program()
     monkeypatch.setattr("mcsd_jax.kernels.attention._QUERIES_AT_ONCE", 2000)
     jax.clear_caches()
     whole = program()
-    assert 4 * in_blocks.memory_analysis().temp_size_in_bytes < whole.memory_analysis().temp_size_in_bytes
-    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-5), in_blocks(model), whole(model))
+    assert (
+        4 * in_blocks.memory_analysis().temp_size_in_bytes
+        < whole.memory_analysis().temp_size_in_bytes
+    )
+    jax.tree.map(
+        functools.partial(np.testing.assert_allclose, atol=1e-5), in_blocks(model), whole(model)
+    )
 
 
 def test_int8_copy_is_close_to_its_model():
@@ -57,31 +73,55 @@ def test_int8_copy_is_close_to_its_model():
 
 
 def test_sampled_token_stays_in_the_support_when_it_is_scored_again():
-    model, sampling = tiny.model(vocab=200, placing={"dtype": "bfloat16"}), mcsd.Sampling(temperature=3, top_p=0.5)
+    model, sampling = (
+        tiny.model(vocab=200, placing={"dtype": "bfloat16"}),
+        mcsd.Sampling(temperature=3, top_p=0.5),
+    )
     result = mcsd.generate(
-        model, None, np.ones((128, 2), int), key=jax.random.key(0), max_new_tokens=40, sampling=sampling
+        model,
+        None,
+        np.ones((128, 2), int),
+        key=jax.random.key(0),
+        max_new_tokens=40,
+        sampling=sampling,
     )
     lenient, strict = (
-        np.asarray(mcsd.logprobs(model, result.sequences, sampling=sampling, **options))[np.asarray(result.answer_mask)]
+        np.asarray(mcsd.logprobs(model, result.sequences, sampling=sampling, **options))[
+            np.asarray(result.answer_mask)
+        ]
         for options in ({}, {"tolerance": 0})
     )
     assert np.isinf(strict).any() and np.isfinite(lenient).all()
-    np.testing.assert_allclose(lenient, np.asarray(result.sampling_logprobs)[np.asarray(result.tokens) >= 0], atol=0.1)
+    np.testing.assert_allclose(
+        lenient, np.asarray(result.sampling_logprobs)[np.asarray(result.tokens) >= 0], atol=0.1
+    )
 
 
 def test_a_16_bit_rollout_has_finite_scores_under_float32_weights():
-    rough, sampling = tiny.model(vocab=200, placing={"dtype": "bfloat16"}), mcsd.Sampling(temperature=3, top_p=0.5)
+    rough, sampling = (
+        tiny.model(vocab=200, placing={"dtype": "bfloat16"}),
+        mcsd.Sampling(temperature=3, top_p=0.5),
+    )
     result = mcsd.generate(
-        rough, None, np.ones((128, 2), int), key=jax.random.key(0), max_new_tokens=40, sampling=sampling
+        rough,
+        None,
+        np.ones((128, 2), int),
+        key=jax.random.key(0),
+        max_new_tokens=40,
+        sampling=sampling,
     )
     usual, strict = (
-        np.asarray(mcsd.logprobs(tiny.model(vocab=200), result.sequences, sampling=sampling, **options))[:, 2:]
+        np.asarray(
+            mcsd.logprobs(tiny.model(vocab=200), result.sequences, sampling=sampling, **options)
+        )[:, 2:]
         for options in ({}, {"tolerance": 1e-3})
     )
     assert np.isinf(strict).any() and np.isfinite(usual).all()
 
 
-@pytest.mark.parametrize("setting", [{"presence_penalty": 1.5}, {"frequency_penalty": [0, 1]}, {"min_new_tokens": 2}])
+@pytest.mark.parametrize(
+    "setting", [{"presence_penalty": 1.5}, {"frequency_penalty": [0, 1]}, {"min_new_tokens": 2}]
+)
 def test_settings_that_count_the_answer_need_to_know_where_it_begins(setting):
     with pytest.raises(mcsd.InputError, match="prompt_lengths"):
         mcsd.logprobs(tiny.Bigram.of([0.5, 0.5]), [[0, 1]] * 2, sampling=mcsd.Sampling(**setting))
@@ -89,7 +129,11 @@ def test_settings_that_count_the_answer_need_to_know_where_it_begins(setting):
 
 def test_a_traced_penalty_without_prompt_lengths_gives_no_number():
     def score(penalty):
-        return mcsd.logprobs(tiny.Bigram.of([0.5, 0.5]), [[0, 1]] * 2, sampling=mcsd.Sampling(presence_penalty=penalty))
+        return mcsd.logprobs(
+            tiny.Bigram.of([0.5, 0.5]),
+            [[0, 1]] * 2,
+            sampling=mcsd.Sampling(presence_penalty=penalty),
+        )
 
     assert np.isnan(jax.jit(score)(np.array([0.0, 1.0]))).all(1).tolist() == [False, True]
 
@@ -104,7 +148,10 @@ def test_a_16_bit_model_gives_no_score_to_a_token_far_outside_the_filter():
 @pytest.mark.parametrize(
     ("setting", "expected"),
     [
-        ({"top_p": 0.9}, [True, True, True, False]),  # A little less mass on the first token would let the second in.
+        (
+            {"top_p": 0.9},
+            [True, True, True, False],
+        ),  # A little less mass on the first token would let the second in.
         ({"top_p": 0.5}, [True, False, False, False]),
         ({"top_k": 2}, [True, True, True, False]),
         ({"min_p": 0.1}, [True, True, False, False]),
@@ -114,7 +161,9 @@ def test_a_16_bit_model_gives_no_score_to_a_token_far_outside_the_filter():
 )
 def test_only_what_rounding_could_have_dropped_is_forgiven(setting, expected):
     model = tiny.Bigram.of([0.9001, 0.0669, 0.03, 0.003])
-    scores = mcsd.logprobs(model, [[0, token] for token in range(4)], sampling=mcsd.Sampling(**setting))
+    scores = mcsd.logprobs(
+        model, [[0, token] for token in range(4)], sampling=mcsd.Sampling(**setting)
+    )
     assert np.isfinite(scores[:, 1]).tolist() == expected
 
 
@@ -122,7 +171,9 @@ def test_an_output_layer_beside_a_tied_config_gives_one_result_inside_and_outsid
     params = tiny.params(tiny.config(layers=1))
 
     def logits(params):
-        return mcsd.logits(mcsd.from_params(tiny.config(layers=1, tie_word_embeddings=True), params), [[1, 2]])
+        return mcsd.logits(
+            mcsd.from_params(tiny.config(layers=1, tie_word_embeddings=True), params), [[1, 2]]
+        )
 
     np.testing.assert_allclose(jax.jit(logits)(params), logits(params), atol=1e-5)
 

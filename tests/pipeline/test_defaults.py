@@ -19,7 +19,12 @@ def test_settings_not_given_come_from_the_generation_config(tmp_path, pipeline):
 
 @pytest.mark.parametrize("in_config", [False, True])
 def test_tokens_that_the_checkpoint_rules_out_stay_out(tmp_path, in_config):
-    asked = {"suppress_tokens": [3], "bad_words_ids": [[4], [257]], "sequence_bias": [[[5], 1.5]], "min_new_tokens": 2}
+    asked = {
+        "suppress_tokens": [3],
+        "bad_words_ids": [[4], [257]],
+        "sequence_bias": [[[5], 1.5]],
+        "min_new_tokens": 2,
+    }
     asked |= {"stop_strings": ["END"], "num_beams": 1, "use_cache": False}
     folder = tiny.write_text_model(tmp_path, **(asked if in_config else {"generation": asked}))
     with warnings.catch_warnings(action="error", category=UserWarning):

@@ -19,7 +19,10 @@ def mirrored(tmp_path_factory):
     folder = tmp_path_factory.mktemp("mirrored")
     settings = tiny.config(vocab=264, context=16, layers=1, eos_token_id=257)
     order = [*range(255, -1, -1), *range(256, 264)]
-    tensors = {name: each[order] if len(each) == 264 else each for name, each in tiny.params(settings).items()}
+    tensors = {
+        name: each[order] if len(each) == 264 else each
+        for name, each in tiny.params(settings).items()
+    }
     tiny.tokenizer(reverse=True).save_pretrained(tiny.write_checkpoint(folder, settings, tensors))
     return folder
 
@@ -33,11 +36,15 @@ def test_tokens_are_matched_by_their_bytes_and_the_others_are_only_read():
     pieces = tiny.byte_fallback_tokenizer()
     letters = tiny.tokenizer()
     target = tiny.Bigram.of(np.ones(272))
-    draft = mcsd.translate_draft(tiny.Bigram.of(np.ones(258)), target, tokenizer=pieces, draft_tokenizer=letters)
+    draft = mcsd.translate_draft(
+        tiny.Bigram.of(np.ones(258)), target, tokenizer=pieces, draft_tokenizer=letters
+    )
 
     def read_and_proposed(name):
         token = pieces.convert_tokens_to_ids(name)
-        return letters.convert_ids_to_tokens(int(draft.inputs[token])), bool(draft.columns[token] != NO_COLUMN)
+        return letters.convert_ids_to_tokens(int(draft.inputs[token])), bool(
+            draft.columns[token] != NO_COLUMN
+        )
 
     expected = {
         "k": ("k", True),
@@ -48,13 +55,20 @@ def test_tokens_are_matched_by_their_bytes_and_the_others_are_only_read():
         "</s>": ("<end>", False),
     }
     assert {name: read_and_proposed(name) for name in expected} == expected
-    np.testing.assert_array_equal(np.isfinite(mcsd.logits(draft, [[5]])[0, 0]), draft.columns != NO_COLUMN)
+    np.testing.assert_array_equal(
+        np.isfinite(mcsd.logits(draft, [[5]])[0, 0]), draft.columns != NO_COLUMN
+    )
 
 
 def test_seed_gives_plain_text_within_and_past_the_drafts_context(folders, mirrored):
     target = mcsd.load_model(folders[0])
     draft = mcsd.translate_draft(mcsd.load_model(mirrored), target)
-    settings = {"key": jax.random.key(0), "verifier": "coupled", "max_new_tokens": 24, "eos_ids": ()}
+    settings = {
+        "key": jax.random.key(0),
+        "verifier": "coupled",
+        "max_new_tokens": 24,
+        "eos_ids": (),
+    }
     plain = mcsd.generate(target, None, [[1, 2, 3]], **settings)
     drafted = mcsd.generate(target, draft, [[1, 2, 3]], tree="1x1x1", **settings)
     np.testing.assert_array_equal(drafted.tokens, plain.tokens)
@@ -68,7 +82,9 @@ def test_planner_sees_the_agreement_and_can_make_the_draft_cheaper(pipeline):
     assert timers.can_quantize(drafter)
     [cheap] = as_drafter(pipeline.draft).cheaper(8, 100).expander.models
     assert is_int8(cheap.model)
-    assert np.isfinite(mcsd.logits(cheap, [[5]])[0, 0]).nonzero()[0].tolist() == list(range(156, 256))
+    assert np.isfinite(mcsd.logits(cheap, [[5]])[0, 0]).nonzero()[0].tolist() == list(
+        range(156, 256)
+    )
 
 
 def test_update_takes_the_drafts_own_weights(pipeline, mirrored):
@@ -96,12 +112,23 @@ def test_constrained_answer_is_that_of_plain_decoding(pipeline):
     settings = {"regex": "[a-z]{8}", "chat": False, "temperature": 1, "seed": 0}
     drafted = pipeline.generate("Hi", tree="1x1", **settings)
     assert drafted.tokens == pipeline.generate("Hi", tree="none", **settings).tokens
-    same_tokenizer = mcsd.Pipeline(pipeline.target, pipeline.target).generate("Hi", tree="1x1", **settings)
+    same_tokenizer = mcsd.Pipeline(pipeline.target, pipeline.target).generate(
+        "Hi", tree="1x1", **settings
+    )
     assert drafted.stats == same_tokenizer.stats
 
 
 @pytest.mark.slow
 def test_command_takes_the_flag(folders, mirrored, mcsd_command):
-    flags = "generate", "Hi", "--target-model", folders[0], "--draft-model", mirrored, "--tree", "1x1"
+    flags = (
+        "generate",
+        "Hi",
+        "--target-model",
+        folders[0],
+        "--draft-model",
+        mirrored,
+        "--tree",
+        "1x1",
+    )
     assert mcsd_command(*flags)[0] == 2
     assert mcsd_command(*flags, "--translate-draft", "--max-new-tokens", 4)[0] == 0

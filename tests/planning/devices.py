@@ -17,7 +17,9 @@ def attention(*, reads_unused, **used):
     return curves
 
 
-def with_block_drafter(target, draft_round, byte, sampling, *, level=0.0, reads_unused=True, **changes):
+def with_block_drafter(
+    target, draft_round, byte, sampling, *, level=0.0, reads_unused=True, **changes
+):
     """Attention reads each byte once, and its scores add as much again for every 8 nodes."""
     curves = {
         "target": target,
@@ -27,7 +29,13 @@ def with_block_drafter(target, draft_round, byte, sampling, *, level=0.0, reads_
     }
     by_width = {width: byte * (1 + width / 8) for width in ACCELERATOR.timed_attention}
     curves |= attention(target=by_width, draft={8: 3 * byte}, reads_unused=reads_unused)
-    known = {"acceptance": 0.85, "is_model": False, "one_pass": True, "most_depth": 15, "cache_sizes": CACHE_SIZES}
+    known = {
+        "acceptance": 0.85,
+        "is_model": False,
+        "one_pass": True,
+        "most_depth": 15,
+        "cache_sizes": CACHE_SIZES,
+    }
     return Measurement(costs=Costs(curves), **known | changes)
 
 
@@ -38,7 +46,10 @@ def h100(**changes):
 
 def t4_at_4_bits(**changes):
     """Past 4 tokens, it writes each matrix out as floats."""
-    target = {tokens: 17 + 3 * tokens if tokens <= 4 else 160 + 0.35 * tokens for tokens in ACCELERATOR.timed_tokens}
+    target = {
+        tokens: 17 + 3 * tokens if tokens <= 4 else 160 + 0.35 * tokens
+        for tokens in ACCELERATOR.timed_tokens
+    }
     return with_block_drafter(target, {8: 12, 128: 90}, byte=3.7e-9, sampling=0.04, **changes)
 
 

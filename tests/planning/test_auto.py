@@ -13,12 +13,16 @@ from mcsd_jax.planning import auto, measure
 from mcsd_jax.planning.costs import CacheUse, Costs, Rounds
 from mcsd_jax.planning.forecast import Thresholds, forecast
 from mcsd_jax.planning.measure import measure as really_measure
-from mcsd_jax.planning.steering import AdaptiveSteering, Load, Phase, Tally
+from mcsd_jax.planning.steering import AdaptiveSteering, CostEstimate, Load, Phase
 from tests import tiny
 from tests.planning import devices
 
 ACCELERATOR = {"target": {1: 1.0, 32: 1.05, 64: 1.6}, "draft": {64: 0.2}, "int8 draft": {64: 0.2}}
-CPU = {"target": {1: 1.0, 2: 1.05, 8: 2.4, 32: 8.4}, "draft": {2: 0.3, 16: 1.5}, "int8 draft": {2: 0.15, 16: 0.7}}
+CPU = {
+    "target": {1: 1.0, 2: 1.05, 8: 2.4, 32: 8.4},
+    "draft": {2: 0.3, 16: 1.5},
+    "int8 draft": {2: 0.15, 16: 0.7},
+}
 OBSERVE = AdaptiveSteering.observe  # The other tests keep the clock from it.
 
 
@@ -28,7 +32,13 @@ OBSERVE = AdaptiveSteering.observe  # The other tests keep the clock from it.
         (CPU, {}, 1, range(3, 5), True),
         (ACCELERATOR, {}, 1, [32], False),
         (CPU, {"acceptance": 0.02}, 1, [None], False),  # too weak
-        ({"target": {1: 1.0, 4: 0.7}}, {"acceptance": 0.03}, 1, [None], False),  # as weak, with a noisy plain step
+        (
+            {"target": {1: 1.0, 4: 0.7}},
+            {"acceptance": 0.03},
+            1,
+            [None],
+            False,
+        ),  # as weak, with a noisy plain step
         (CPU | {"draft": {2: 1.2}, "int8 draft": {2: 1.1}}, {}, 1, [None], False),  # too slow
         (CPU, {}, 32, [None], False),  # the device is busy already
         (CPU, {"data_ways": 32}, 32, range(3, 5), True),  # each device has one row
@@ -46,23 +56,35 @@ def test_a_chain_is_picked_where_no_tree_beats_it():
 
 
 def test_dearer_draft_stops_sooner_and_dearer_nodes_are_pruned():
-    plans = [auto.choose(tiny.measurement({"int8 draft": {2: cost}}), 1)[0] for cost in (0.005, 0.13)]
+    plans = [
+        auto.choose(tiny.measurement({"int8 draft": {2: cost}}), 1)[0] for cost in (0.005, 0.13)
+    ]
     assert plans[0].stop_threshold > plans[1].stop_threshold
     assert auto.choose(tiny.measurement(CPU, skips_padding=True), 1)[0].node_threshold >= 0.2
 
 
 @pytest.mark.parametrize("acceptance", [0.3, 0.6, 0.9])
 def test_forecast_of_a_chain_is_the_geometric_sum_and_a_tree_adds_to_it(acceptance):
-    chain, tree = (forecast(parse_tree(each), Thresholds(), acceptance) for each in ("chain:3", "dynamic:size=4"))
-    assert chain.tokens.mean() == pytest.approx(sum(acceptance**depth for depth in range(4)), rel=0.03)
+    chain, tree = (
+        forecast(parse_tree(each), Thresholds(), acceptance)
+        for each in ("chain:3", "dynamic:size=4")
+    )
+    assert chain.tokens.mean() == pytest.approx(
+        sum(acceptance**depth for depth in range(4)), rel=0.03
+    )
     assert set(chain.nodes) == set(tree.nodes) == {4} and tree.tokens.mean() > chain.tokens.mean()
 
 
 @pytest.mark.parametrize(
-    ("skips_padding", "target", "draft", "passes"), [(True, 3 + 2, 2 * 1.5, 3), (False, 4 * 5, 2 * 4, 8)]
+    ("skips_padding", "target", "draft", "passes"),
+    [(True, 3 + 2, 2 * 1.5, 3), (False, 4 * 5, 2 * 4, 8)],
 )
-def test_a_round_costs_what_it_holds_or_else_its_narrowest_compiled_width(skips_padding, target, draft, passes):
-    costs = Costs({"target": {1: 1.0}, "draft": {1: 0.1}, "sampling": {1: 0.001}})  # each in proportion to its tokens
+def test_a_round_costs_what_it_holds_or_else_its_narrowest_compiled_width(
+    skips_padding, target, draft, passes
+):
+    costs = Costs(
+        {"target": {1: 1.0}, "draft": {1: 0.1}, "sampling": {1: 0.001}}
+    )  # each in proportion to its tokens
     rounds = Rounds(slots=4, widths=(2, 5, 8), skips_padding=skips_padding, draft="draft", fed=2)
     seconds = costs.seconds(rounds.calls(nodes=np.array([3, 2]), levels=np.array([2, 1])))
     assert seconds == pytest.approx(target + 2 * 0.1 * draft + 0.001 * 4 * (passes + 2 * 2 * 2))
@@ -71,13 +93,15 @@ def test_a_round_costs_what_it_holds_or_else_its_narrowest_compiled_width(skips_
 def steered(slots):
     draft = {2: 0.35, 16: 1.5} if slots == 1 else {2: 0.05, 16: 0.7}
     measured = tiny.measurement(CPU | {"int8 draft": draft, "draft": {2: 1.0}}, skips_padding=True)
-    return AdaptiveSteering(auto.choose(measured, slots)[0], slots, measured, Tally())
+    return AdaptiveSteering(auto.choose(measured, slots)[0], slots, measured, CostEstimate())
 
 
 def run_rounds(steering, tokens_per_round, seconds=None):
     phase, one = steering.choose(Load(1, 1000, 100)), np.ones(1, int)
     tokens, drafted = (tokens_per_round, 2) if phase.speculates else (1, 0)
-    added = Stats(16 * one, 16 * drafted * one, 16 * drafted * one, 0 * one, 0 * one, 16 * drafted * one)
+    added = Stats(
+        16 * one, 16 * drafted * one, 16 * drafted * one, 0 * one, 0 * one, 16 * drafted * one
+    )
     OBSERVE(steering, added, 16 * tokens * one, seconds and seconds[phase.speculates])
     return phase
 
@@ -88,14 +112,20 @@ def test_steering_follows_the_running_rows():
     assert phases == [Phase(8, False), Phase(2, True), Phase(8, False)]
 
 
-@pytest.mark.parametrize(("ahead", "held", "speculates"), [(5, 500, False), (500, 500, True), (5, 5, True)])
-def test_a_tail_speculates_only_if_it_is_long_enough_to_pay_for_the_drafts_prefill(ahead, held, speculates):
+@pytest.mark.parametrize(
+    ("ahead", "held", "speculates"), [(5, 500, False), (500, 500, True), (5, 5, True)]
+)
+def test_a_tail_speculates_only_if_it_is_long_enough_to_pay_for_the_drafts_prefill(
+    ahead, held, speculates
+):
     assert steered(8).choose(Load(1, ahead, held)).speculates == speculates
 
 
 def test_the_drafts_prefill_is_not_divided_by_a_meshs_data_axis():
-    measured = tiny.measurement(CPU | {"int8 draft": {2: 0.05, 16: 0.7}}, skips_padding=True, data_ways=4)
-    steering = AdaptiveSteering(auto.choose(measured, 32)[0], 32, measured, Tally())
+    measured = tiny.measurement(
+        CPU | {"int8 draft": {2: 0.05, 16: 0.7}}, skips_padding=True, data_ways=4
+    )
+    steering = AdaptiveSteering(auto.choose(measured, 32)[0], 32, measured, CostEstimate())
     assert not steering.choose(Load(4, 4 * 50, 4 * 200)).speculates
     assert steering.choose(Load(3, 4 * 50, 200)).speculates
 
@@ -110,9 +140,11 @@ def test_the_drafts_prefill_is_not_divided_by_a_meshs_data_axis():
     ],
 )
 def test_steering_drops_a_draft_whose_attention_has_grown_too_dear(reads_unused, cache, speculates):
-    attention = devices.attention(target={1: 1e-5, 8: 2e-5}, draft={2: 4e-4}, reads_unused=reads_unused)
+    attention = devices.attention(
+        target={1: 1e-5, 8: 2e-5}, draft={2: 4e-4}, reads_unused=reads_unused
+    )
     measured = tiny.measurement(attention, cache_sizes={"target": {2**31: 1}, "draft": {2**31: 1}})
-    steering = AdaptiveSteering(auto.choose(measured, 1)[0], 1, measured, Tally())
+    steering = AdaptiveSteering(auto.choose(measured, 1)[0], 1, measured, CostEstimate())
     assert steering.choose(Load(1, 1000, 100, CacheUse(100, 256))).speculates
     assert steering.choose(Load(1, 1000, 100, cache)).speculates == speculates
 
@@ -131,7 +163,9 @@ def test_steering_learns_from_the_clock_that_a_phase_is_slower_than_it_was_price
     assert not any(run_rounds(steering, 3, seconds=(16, 90)).speculates for _ in range(120))
 
 
-def test_measurement_is_kept_per_pair_and_serves_every_batch(pipeline, tmp_path, monkeypatch, capsys):
+def test_measurement_is_kept_per_pair_and_serves_every_batch(
+    pipeline, tmp_path, monkeypatch, capsys
+):
     monkeypatch.setenv("MCSD_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr("mcsd_jax.pipeline.pipeline.keep_compiled_programs", lambda: None)
     made = []
@@ -152,7 +186,9 @@ def test_measurement_is_kept_per_pair_and_serves_every_batch(pipeline, tmp_path,
 
 def test_settings_for_a_draft_do_no_harm_where_plain_decoding_is_picked(pipeline, monkeypatch):
     monkeypatch.setattr(measure, "measure", lambda *_: tiny.measurement(acceptance=0.0))
-    fresh = mcsd.Pipeline(pipeline.target, pipeline.draft, pipeline.tokenizer, head=tiny.random_head(pipeline.draft))
+    fresh = mcsd.Pipeline(
+        pipeline.target, pipeline.draft, pipeline.tokenizer, head=tiny.random_head(pipeline.draft)
+    )
     job = fresh.prepare(["Hi"], stop_threshold=0.5, int8_draft=True)
     assert (job.plan.tree, fresh.planner.decoder(job.plan, 1).drafter.size) == (None, 1)
 
@@ -167,8 +203,13 @@ def test_a_pipeline_plans_for_the_length_of_its_prompts(pipeline, monkeypatch):
 
 
 def test_a_threshold_or_a_rule_of_the_users_keeps_the_plan_from_adapting(pipeline):
-    plans = [pipeline.prepare("Hi", **given).plan for given in ({}, {"stop_threshold": 0.5}, {"verifier": "naive"})]
-    assert [plan.adaptive for plan in plans] == [True, False, False] and plans[1].stop_threshold == 0.5
+    plans = [
+        pipeline.prepare("Hi", **given).plan
+        for given in ({}, {"stop_threshold": 0.5}, {"verifier": "naive"})
+    ]
+    assert [plan.adaptive for plan in plans] == [True, False, False] and plans[
+        1
+    ].stop_threshold == 0.5
 
 
 @pytest.mark.parametrize("sharded", [False, pytest.param(True, marks=pytest.mark.slow)])
@@ -180,6 +221,9 @@ def test_real_measurement_times_every_call_and_tells_a_useless_draft(folders, pi
     assert measured.acceptance == pytest.approx(1, abs=1e-4) and measured.data_ways == 1 + sharded
     assert measure._from_json(json.loads(json.dumps(dataclasses.asdict(measured)))) == measured
     curves = measured.costs.curves
-    assert curves["int8 draft"].keys() == curves["draft"].keys() and {1, 2, 4} < curves["target"].keys()
+    assert (
+        curves["int8 draft"].keys() == curves["draft"].keys()
+        and {1, 2, 4} < curves["target"].keys()
+    )
     useless = as_drafter(tiny.Bigram.of(np.eye(264)[0]))
     assert measure.estimate_acceptance(pipeline.target, useless, pipeline.tokenizer) < 0.05

@@ -15,14 +15,24 @@ from tests.planning import devices
 
 
 def tree_for(measured, slots=1, context=None):
-    return parse_tree(auto.best_tree(measured, slots, context and CacheUse(context, context))[0].tree)
+    return parse_tree(
+        auto.best_tree(measured, slots, context and CacheUse(context, context))[0].tree
+    )
 
 
 def test_block_drafter_on_an_h100_gets_a_deep_wide_tree_that_shrinks_with_the_batch_and_the_context():
     alone = tree_for(devices.h100())
     assert (alone.size, alone.depth, alone.beam, alone.children) == (128, 15, 16, 8)
-    assert alone.size > tree_for(devices.h100(), slots=8).size > tree_for(devices.h100(), slots=32).size
-    assert alone.size > tree_for(devices.h100(), context=8192).size > tree_for(devices.h100(), context=32768).size
+    assert (
+        alone.size
+        > tree_for(devices.h100(), slots=8).size
+        > tree_for(devices.h100(), slots=32).size
+    )
+    assert (
+        alone.size
+        > tree_for(devices.h100(), context=8192).size
+        > tree_for(devices.h100(), context=32768).size
+    )
 
 
 @pytest.mark.parametrize("most_depth", [15, 31])
@@ -46,7 +56,9 @@ def test_the_step_after_the_last_fused_size_is_timed_on_both_sides():
 
 def test_a_cpu_gets_a_small_tree_and_forecasts_no_large_one(monkeypatch):
     sizes = set()
-    monkeypatch.setattr(auto, "forecast", lambda tree, *rest: sizes.add(tree.size) or forecast(tree, *rest))
+    monkeypatch.setattr(
+        auto, "forecast", lambda tree, *rest: sizes.add(tree.size) or forecast(tree, *rest)
+    )
     assert tree_for(devices.cpu()).size <= 8 and max(sizes) == 64
 
 
@@ -58,18 +70,36 @@ def test_a_cpu_gets_a_small_tree_and_forecasts_no_large_one(monkeypatch):
         ({"skips_padding": True}, 2 * (1000 + 100 * 10), (3 + 1) * 1000),
     ],
 )
-def test_attention_reads_each_rows_context_up_to_its_window_in_every_call(changes, target_bytes, draft_bytes):
+def test_attention_reads_each_rows_context_up_to_its_window_in_every_call(
+    changes, target_bytes, draft_bytes
+):
     sizes = {"target": {devices.ENDLESS: 1, 228: 10}, "draft": {devices.ENDLESS: 1}}
-    rounds = Rounds(slots=4, widths=(5,), draft="draft", fed=2, cache=CacheUse(1128, 0), cache_sizes=sizes, **changes)
-    calls = {role: times for role, _, times in rounds.calls(nodes=np.array([5, 2]), levels=np.array([3, 1]))}
-    assert (calls["used cache of the target"], calls["used cache of the draft"]) == (target_bytes, draft_bytes)
+    rounds = Rounds(
+        slots=4,
+        widths=(5,),
+        draft="draft",
+        fed=2,
+        cache=CacheUse(1128, 0),
+        cache_sizes=sizes,
+        **changes,
+    )
+    calls = {
+        role: times
+        for role, _, times in rounds.calls(nodes=np.array([5, 2]), levels=np.array([3, 1]))
+    }
+    assert (calls["used cache of the target"], calls["used cache of the draft"]) == (
+        target_bytes,
+        draft_bytes,
+    )
 
 
 @pytest.mark.parametrize(("reads_unused", "positions"), [(True, 4096 - 256), (False, 1000 - 128)])
 def test_unused_room_costs_time_only_where_attention_reads_it(reads_unused, positions):
     free = {"target": {1: 0.0}, "sampling": {1: 0.0}}
     costs = Costs(free | devices.attention(target={1: 1.0}, reads_unused=reads_unused))
-    rounds = Rounds(slots=1, cache=CacheUse(1000, 4096), cache_sizes={"target": {devices.ENDLESS: 1}})
+    rounds = Rounds(
+        slots=1, cache=CacheUse(1000, 4096), cache_sizes={"target": {devices.ENDLESS: 1}}
+    )
     assert costs.seconds(rounds.calls(np.ones(1), np.zeros(1))) == positions
 
 
@@ -77,9 +107,13 @@ def test_a_drafters_work_in_a_round_follows_the_rows_and_not_the_beam():
     def seconds(slots, tree):
         rounds = devices.h100().rounds(slots, parse_tree(tree))
         calls = rounds.calls(np.ones(slots), np.ones(slots))
-        return devices.h100().costs.seconds([call for call in calls if call.role == "drafter's round"])
+        return devices.h100().costs.seconds(
+            [call for call in calls if call.role == "drafter's round"]
+        )
 
-    assert seconds(1, "dynamic:beam=2") == seconds(1, "dynamic:beam=8") < seconds(4, "dynamic:beam=2")
+    assert (
+        seconds(1, "dynamic:beam=2") == seconds(1, "dynamic:beam=8") < seconds(4, "dynamic:beam=2")
+    )
 
 
 @pytest.mark.parametrize("acceptance", [0.05, 0.42, 0.95])

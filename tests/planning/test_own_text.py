@@ -41,7 +41,10 @@ def test_with_no_draft_the_default_looks_up_and_writes_the_text_of_plain_decodin
         "temperature": 1.0,
         "seed": 3,
     }
-    automatic, plain = pipe.generate(PROMPT, **settings), pipe.generate(PROMPT, tree="none", **settings)
+    automatic, plain = (
+        pipe.generate(PROMPT, **settings),
+        pipe.generate(PROMPT, tree="none", **settings),
+    )
 
     assert automatic.plan.lookup and automatic.stats.drafted > 0
     assert (str(plain.plan), plain.stats.drafted) == ("plain decoding", 0)
@@ -54,7 +57,12 @@ def test_with_no_draft_the_default_looks_up_and_writes_the_text_of_plain_decodin
 @pytest.mark.parametrize("has_draft", [False, True])
 @pytest.mark.parametrize(
     ("settings", "looks_up"),
-    [({}, True), ({"tree": "auto"}, True), ({"verifier": "traversal"}, False), ({"tree_attention": False}, False)],
+    [
+        ({}, True),
+        ({"tree": "auto"}, True),
+        ({"verifier": "traversal"}, False),
+        ({"tree_attention": False}, False),
+    ],
 )
 def test_look_up_comes_only_with_a_plan_that_is_left_to_us(pipeline, has_draft, settings, looks_up):
     pipe = mcsd.Pipeline(pipeline.target, pipeline.draft if has_draft else None, pipeline.tokenizer)

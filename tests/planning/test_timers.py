@@ -18,8 +18,15 @@ def on(monkeypatch):
     """Has the timers take the host for that platform, with few sizes."""
 
     def use(platform, **changes):
-        few = {"timed_tokens": (1,), "timed_attention": (1,), "timed_draft_tokens": (2, 8), "long_context": 384}
-        monkeypatch.setattr(timers, "platform_of", lambda _: dataclasses.replace(platform, **few | changes))
+        few = {
+            "timed_tokens": (1,),
+            "timed_attention": (1,),
+            "timed_draft_tokens": (2, 8),
+            "long_context": 384,
+        }
+        monkeypatch.setattr(
+            timers, "platform_of", lambda _: dataclasses.replace(platform, **few | changes)
+        )
 
     return use
 
@@ -29,10 +36,14 @@ def deep_model():
     return tiny.model(layers=12, context=512)
 
 
-def test_cost_of_a_call_scales_its_timed_layers_to_all_and_leaves_out_the_round_trip(on, monkeypatch):
+def test_cost_of_a_call_scales_its_timed_layers_to_all_and_leaves_out_the_round_trip(
+    on, monkeypatch
+):
     on(CPU)
     timed = timers.of_target(deep_model(), TEXT)
-    clock = iter([9.0, 1.0, 4.0, 1.5, 7.0])  # a warm-up, nothing, 6 layers, the output, 6 layers with a long context
+    clock = iter(
+        [9.0, 1.0, 4.0, 1.5, 7.0]
+    )  # a warm-up, nothing, 6 layers, the output, 6 layers with a long context
     monkeypatch.setattr(timed_calls, "seconds_of", lambda function: next(clock))
     assert timed["target"][1]() == 2 * (4 - 1) + (1.5 - 1)
     further_bytes = deep_model().init_cache(1, 1).bytes_per_row(384 - 128)
@@ -70,7 +81,9 @@ def test_an_accelerator_times_a_large_cache_both_full_and_unused(on, monkeypatch
 def test_a_drafter_is_timed_by_the_level_unless_all_levels_always_run(on, kind, platform):
     on(platform, timed_draft_tokens=(8,) if kind == "dflash" else (2, 8))
     target = tiny.model(layers=6, context=512)
-    timings = timers.run(timers.of_drafter(target, as_drafter(drafters.random(kind, target)), TEXT), 2)
+    timings = timers.run(
+        timers.of_drafter(target, as_drafter(drafters.random(kind, target)), TEXT), 2
+    )
     assert all(np.isfinite(each).all() for curve in timings.values() for each in curve.values())
     assert (max(timings["drafter's level"][8]) == 0) == (kind == "dflash")
     assert set(timings["used cache of the draft"]) == ({8} if kind == "dflash" else {2, 8})
@@ -78,6 +91,8 @@ def test_a_drafter_is_timed_by_the_level_unless_all_levels_always_run(on, kind, 
 
 def test_a_sliding_layers_cache_stops_growing_at_its_window():
     kinds = ["sliding_attention", "full_attention", "sliding_attention"]
-    model = tiny.model(layers=3, context=512, model_type="mistral", sliding_window=200, layer_types=kinds)
+    model = tiny.model(
+        layers=3, context=512, model_type="mistral", sliding_window=200, layer_types=kinds
+    )
     [(window, sliding), (endless, full)] = sorted(timers.cache_sizes(model, None)["target"].items())
     assert (window, sliding) == (256, 2 * full) and endless > 10**9

@@ -19,17 +19,58 @@ import numpy as np
 import mcsd_jax as mcsd
 from mcsd_jax import cli
 
-MODELS = "--target-model", "target", "--draft-model", "draft", "--dtype", "float32", "--max-new-tokens", "4"
+MODELS = (
+    "--target-model",
+    "target",
+    "--draft-model",
+    "draft",
+    "--dtype",
+    "float32",
+    "--max-new-tokens",
+    "4",
+)
 ON_PROMPTS = *MODELS, "--prompts", "prompts.txt", "--seed", "0", "--temperature", "1"
-DRAFTER = "train-drafter", "--target-model", "target", *MODELS[4:], "--seed", "0", "--layers", "0", "0", "0"
+DRAFTER = (
+    "train-drafter",
+    "--target-model",
+    "target",
+    *MODELS[4:],
+    "--seed",
+    "0",
+    "--layers",
+    "0",
+    "0",
+    "0",
+)
 DRAFTER += "--vocabulary", "6", "--steps", "2", "--epochs", "2"
 BENCH = "bench", *ON_PROMPTS, "--limit", "1", "--compare", "2"
 # Each writes the file or folder that it is listed under. Run again, it goes on from it.
 COMMANDS = {
     "results.jsonl": ("generate", *ON_PROMPTS, "--tree", "2"),
     "samples.jsonl": (
-        *("generate", *MODELS, "--prompts", "answered.jsonl", "--seed", "0", "--temperature", "1", "--tree", "2"),
-        *("--samples", "2", "--top-logprobs", "2", "--keep-columns", "--stop", "hh", "--logit-bias", '{"3": -1}'),
+        *(
+            "generate",
+            *MODELS,
+            "--prompts",
+            "answered.jsonl",
+            "--seed",
+            "0",
+            "--temperature",
+            "1",
+            "--tree",
+            "2",
+        ),
+        *(
+            "--samples",
+            "2",
+            "--top-logprobs",
+            "2",
+            "--keep-columns",
+            "--stop",
+            "hh",
+            "--logit-bias",
+            '{"3": -1}',
+        ),
     ),
     "head": ("train-head", *ON_PROMPTS, "--blocks", "1", "--draws", "1"),
     "fed-head": ("train-head", *ON_PROMPTS, "--blocks", "1", "--draws", "1", "--judges", "fed"),
@@ -48,9 +89,15 @@ def arguments(function):
     def described(parameter):
         default = parameter.default
         is_simple = isinstance(default, str | int | float | tuple | None)
-        return [parameter.kind.name, "required" if default is parameter.empty else repr(default) if is_simple else ""]
+        return [
+            parameter.kind.name,
+            "required" if default is parameter.empty else repr(default) if is_simple else "",
+        ]
 
-    return {name: described(parameter) for name, parameter in inspect.signature(function).parameters.items()}
+    return {
+        name: described(parameter)
+        for name, parameter in inspect.signature(function).parameters.items()
+    }
 
 
 def interface():
@@ -61,8 +108,14 @@ def interface():
         if isinstance(value, enum.EnumType):
             found |= {f"{name}.{member.name}": member.value for member in value}
             continue
-        found[name] = {} if inspect.isclass(value) and issubclass(value, Exception) else arguments(value)
-        fields = [field.name for field in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else []
+        found[name] = (
+            {} if inspect.isclass(value) and issubclass(value, Exception) else arguments(value)
+        )
+        fields = (
+            [field.name for field in dataclasses.fields(value)]
+            if dataclasses.is_dataclass(value)
+            else []
+        )
         for member in [*dir(value), *fields] if inspect.isclass(value) else ():
             if not member.startswith("_") or (member == "__call__" and member in vars(value)):
                 method = getattr(value, member, None)
@@ -72,7 +125,9 @@ def interface():
         command.add_arguments(parser := argparse.ArgumentParser())
         for action in parser._actions:
             takes = [action.nargs, *(action.choices or ())]
-            found |= {f"mcsd {name} {flag}": takes for flag in action.option_strings or [action.dest]}
+            found |= {
+                f"mcsd {name} {flag}": takes for flag in action.option_strings or [action.dest]
+            }
     return found
 
 
@@ -80,10 +135,14 @@ def programs(root):
     """The Python code of each page and notebook in a checkout. A notebook's first cell only installs the package."""
     found = {}
     for page in [root / "README.md", *sorted(root.glob("docs/*.md"))]:
-        found[page.stem] = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+        found[page.stem] = "\n".join(
+            re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+        )
     for path in sorted(root.glob("notebooks/*.ipynb")):
         cells = [
-            "".join(cell["source"]) for cell in json.loads(path.read_text())["cells"] if cell["cell_type"] == "code"
+            "".join(cell["source"])
+            for cell in json.loads(path.read_text())["cells"]
+            if cell["cell_type"] == "code"
         ]
         found[path.stem] = re.sub(r"(?m)^%.*\n", "", "".join(f"{cell}\n" for cell in cells[1:]))
     return {name: code for name, code in found.items() if code}
@@ -101,9 +160,17 @@ def write_models():
     import tokenizers
     import transformers
 
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE({letter: i for i, letter in enumerate("abcdefgh")}, []))
+    backend = tokenizers.Tokenizer(
+        tokenizers.models.BPE({letter: i for i, letter in enumerate("abcdefgh")}, [])
+    )
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend)
-    config = {"model_type": "llama", "vocab_size": 8, "hidden_size": 4, "intermediate_size": 4, "eos_token_id": None}
+    config = {
+        "model_type": "llama",
+        "vocab_size": 8,
+        "hidden_size": 4,
+        "intermediate_size": 4,
+        "eos_token_id": None,
+    }
     config |= {"num_hidden_layers": 1, "num_attention_heads": 2, "tie_word_embeddings": True}
     layer, random = "model.layers.0", np.random.default_rng(0)
     shapes = {"model.embed_tokens": (8, 4), "model.norm": (4,)}
@@ -111,7 +178,10 @@ def write_models():
     shapes |= {f"{layer}.self_attn.{name}_proj": (4, 4) for name in "qkvo"}
     shapes |= {f"{layer}.mlp.{name}_proj": (4, 4) for name in ("gate", "up", "down")}
     for name in ("draft", "target"):
-        params = {f"{module}.weight": random.standard_normal(shape, np.float32) for module, shape in shapes.items()}
+        params = {
+            f"{module}.weight": random.standard_normal(shape, np.float32)
+            for module, shape in shapes.items()
+        }
         mcsd.save_model(model := mcsd.from_params(config, params), name, tokenizer=tokenizer)
     return model
 
@@ -130,28 +200,58 @@ def compare():
 def proposals(name):
     """The tokens that a stored drafter proposes in each round of a greedy answer."""
     target = mcsd.load_model("target", dtype="float32")
-    settings = {"max_new_tokens": 6, "tree": "3x2", "sampling": mcsd.Sampling(temperature=0), "trace": True}
-    return mcsd.generate(target, mcsd.load_drafter(name, target), np.array(TOKENS), **settings).trace.tokens.tolist()
+    settings = {
+        "max_new_tokens": 6,
+        "tree": "3x2",
+        "sampling": mcsd.Sampling(temperature=0),
+        "trace": True,
+    }
+    return mcsd.generate(
+        target, mcsd.load_drafter(name, target), np.array(TOKENS), **settings
+    ).trace.tokens.tolist()
 
 
 def main():
-    lines = ",\n".join(f"{json.dumps(name)}: {json.dumps(value)}" for name, value in interface().items())
+    lines = ",\n".join(
+        f"{json.dumps(name)}: {json.dumps(value)}" for name, value in interface().items()
+    )
     Path("interface.json").write_text(f"{{\n{lines}\n}}\n")
     write_programs()
     Path("logits.json").write_text(json.dumps(mcsd.logits(write_models(), TOKENS).tolist()))
-    plan = mcsd.Plan(tree="dynamic:size=4", verifier="traversal", stop_threshold=0.5, int8_draft=True)
+    plan = mcsd.Plan(
+        tree="dynamic:size=4", verifier="traversal", stop_threshold=0.5, int8_draft=True
+    )
     Path("plan.json").write_text(json.dumps(plan.to_dict()))
     Path("prompts.txt").write_text("ab\ncd\nef\n")
-    rows = [{"prompt": prompt, "answer": answer} for prompt, answer in (("ab", "cdc"), ("cd", "efg"), ("ef", "ga"))]
+    rows = [
+        {"prompt": prompt, "answer": answer}
+        for prompt, answer in (("ab", "cdc"), ("cd", "efg"), ("ef", "ga"))
+    ]
     Path("answered.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
     for out, command in COMMANDS.items():
         run(*command, "--out", out)
-    mcsd.save_model(target := mcsd.load_model("target", dtype="float32"), "exported-target", format="safetensors")
+    mcsd.save_model(
+        target := mcsd.load_model("target", dtype="float32"),
+        "exported-target",
+        format="safetensors",
+    )
     mcsd.save_drafter(mcsd.load_drafter("drafter", target), "exported-drafter", format="specforge")
     Path("proposals.json").write_text(json.dumps(proposals("drafter")))
     compare()
     run("tune", *MODELS, "--out", "tuned.yaml")
-    run("bench", *MODELS, "--random-weights", "--tree", "1", "--context", "4", "--nodes", "2", "--out", "steps.json")
+    run(
+        "bench",
+        *MODELS,
+        "--random-weights",
+        "--tree",
+        "1",
+        "--context",
+        "4",
+        "--nodes",
+        "2",
+        "--out",
+        "steps.json",
+    )
     run(*ACCELERATOR, "--out", "accelerator.json")
 
 

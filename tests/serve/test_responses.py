@@ -33,7 +33,13 @@ def pipe():
 
 @pytest.fixture(scope="module")
 def server(pipe):
-    settings = {"slots": 1, "queue": 0, "context": 400, "tree": "none", "chat_template_kwargs": {"tone": "calm"}}
+    settings = {
+        "slots": 1,
+        "queue": 0,
+        "context": 400,
+        "tree": "none",
+        "chat_template_kwargs": {"tone": "calm"},
+    }
     with serving.running(pipe, compiled=False, **settings) as server:
         yield server
 
@@ -46,7 +52,11 @@ def client(server):
 
 def events_of(client, **fields):
     """Returns a stream's events, once their names, types and numbers have been checked."""
-    raw = client.responses.with_raw_response.create(model="tiny", stream=True, **fields).http_response.read().decode()
+    raw = (
+        client.responses.with_raw_response.create(model="tiny", stream=True, **fields)
+        .http_response.read()
+        .decode()
+    )
     events = []
     for block in raw.removesuffix("\n\n").split("\n\n"):
         if not block.startswith(":"):
@@ -59,7 +69,11 @@ def events_of(client, **fields):
 
 
 def text_of(item):
-    return item.arguments if item.type == "function_call" else "".join(part.text for part in item.content)
+    return (
+        item.arguments
+        if item.type == "function_call"
+        else "".join(part.text for part in item.content)
+    )
 
 
 def contents(response):
@@ -68,16 +82,22 @@ def contents(response):
 
 def respond(client, **fields):
     """Returns the whole response. Its stream has to add up to the same."""
-    whole = Response.model_validate_json(client.responses.with_raw_response.create(model="tiny", **fields).text)
+    whole = Response.model_validate_json(
+        client.responses.with_raw_response.create(model="tiny", **fields).text
+    )
     _, _, *events, last = events_of(client, **fields)
     assert (last.type, contents(last.response)) == (f"response.{whole.status}", contents(whole))
     assert last.response.usage.output_tokens_details == whole.usage.output_tokens_details
-    assert [event.output_index for event in events] == sorted(event.output_index for event in events)
+    assert [event.output_index for event in events] == sorted(
+        event.output_index for event in events
+    )
     for index, item in enumerate(last.response.output):
         added, *between, done = (event for event in events if event.output_index == index)
         assert (added.item.id, text_of(added.item), done.item) == (item.id, "", item)
         assert {event.item_id for event in between} == {item.id}
-        assert "".join(event.delta for event in between if event.type.endswith(".delta")) == text_of(item)
+        assert "".join(
+            event.delta for event in between if event.type.endswith(".delta")
+        ) == text_of(item)
     return whole
 
 
@@ -87,20 +107,34 @@ def as_chat(**fields):
 
 def test_thinking_and_text_are_items_whole_and_streamed(client, pipe):
     response = respond(client, input="hi", instructions="Be brief.")
-    assert contents(response) == [("reasoning", "completed", THINKING), ("message", "completed", GREETING)]
-    prompt = pipe.encode([{"role": "system", "content": "Be brief."}, *HI], chat_template_kwargs={"tone": "calm"})
+    assert contents(response) == [
+        ("reasoning", "completed", THINKING),
+        ("message", "completed", GREETING),
+    ]
+    prompt = pipe.encode(
+        [{"role": "system", "content": "Be brief."}, *HI], chat_template_kwargs={"tone": "calm"}
+    )
     usage = response.usage
-    assert (usage.input_tokens, usage.output_tokens, usage.total_tokens) == (len(prompt), 7, len(prompt) + 7)
+    assert (usage.input_tokens, usage.output_tokens, usage.total_tokens) == (
+        len(prompt),
+        7,
+        len(prompt) + 7,
+    )
     assert usage.output_tokens_details.reasoning_tokens == 2
 
 
 def test_an_effort_of_none_turns_thinking_off(client):
-    assert contents(respond(client, input="hi", reasoning={"effort": "none"})) == [("message", "completed", GREETING)]
+    assert contents(respond(client, input="hi", reasoning={"effort": "none"})) == [
+        ("message", "completed", GREETING)
+    ]
 
 
 def test_an_answer_that_is_cut_short_is_incomplete(client):
     response = respond(client, input="hi", max_output_tokens=2)
-    assert (response.status, response.incomplete_details.reason) == ("incomplete", "max_output_tokens")
+    assert (response.status, response.incomplete_details.reason) == (
+        "incomplete",
+        "max_output_tokens",
+    )
     assert contents(response) == [("reasoning", "incomplete", "Let me")]
 
 
@@ -110,7 +144,9 @@ def test_an_empty_answer_is_an_empty_message(client):
 
 
 def test_a_call_and_its_result_go_on_from_the_cached_prefix(client):
-    first = respond(client, input=HI, tools=[SKY, SEA], extra_body={"logit_bias": scripted.preferring_a_call()})
+    first = respond(
+        client, input=HI, tools=[SKY, SEA], extra_body={"logit_bias": scripted.preferring_a_call()}
+    )
     _, call = first.output
     assert (call.name, json.loads(call.arguments)) == ("sky", {"days": 1})
     history = [*HI, *first.output, RESULT | {"call_id": call.call_id}]
@@ -125,14 +161,24 @@ def test_a_call_and_its_result_go_on_from_the_cached_prefix(client):
         ([SKY, SEA], {"type": "function", "name": "sea"}, None),
         (
             [SKY, SEA],
-            {"type": "allowed_tools", "mode": "required", "tools": [{"type": "function", "name": "sea"}]},
+            {
+                "type": "allowed_tools",
+                "mode": "required",
+                "tools": [{"type": "function", "name": "sea"}],
+            },
             None,
         ),
-        ([{"type": "namespace", "name": "earth", "description": "Ours.", "tools": [SEA]}], "required", "earth"),
+        (
+            [{"type": "namespace", "name": "earth", "description": "Ours.", "tools": [SEA]}],
+            "required",
+            "earth",
+        ),
     ],
 )
 def test_tool_choice_is_enforced(client, tools, choice, namespace):
-    call = respond(client, input="hi", tools=tools, tool_choice=choice, parallel_tool_calls=False).output[-1]
+    call = respond(
+        client, input="hi", tools=tools, tool_choice=choice, parallel_tool_calls=False
+    ).output[-1]
     assert (call.name, call.namespace) == ("sea", namespace)
     assert json.loads(call.arguments) in ({"days": 1}, {"days": 2})
 
@@ -144,7 +190,11 @@ def test_the_clients_own_helpers_parse_an_answer_under_a_schema(client):
     fields = {"model": "tiny", "input": "hi", "text_format": Forecast}
     with client.responses.stream(**fields) as stream:
         streamed = stream.get_final_response()
-    assert streamed.output_parsed == client.responses.parse(**fields).output_parsed == Forecast(sky="blue")
+    assert (
+        streamed.output_parsed
+        == client.responses.parse(**fields).output_parsed
+        == Forecast(sky="blue")
+    )
 
 
 @pytest.mark.parametrize("instructions", [None, "Be brief."])
@@ -157,7 +207,12 @@ def test_the_model_is_shown_the_schema_after_the_instructions(instructions):
 
 
 def test_items_become_the_chat_that_a_chat_client_would_send():
-    thought = {"type": "reasoning", "id": "rs_1", "summary": [], "content": [{"type": "reasoning_text", "text": "Hm."}]}
+    thought = {
+        "type": "reasoning",
+        "id": "rs_1",
+        "summary": [],
+        "content": [{"type": "reasoning_text", "text": "Hm."}],
+    }
     said = {
         "role": "assistant",
         "id": "msg_1",
@@ -165,7 +220,19 @@ def test_items_become_the_chat_that_a_chat_client_would_send():
     }
     foreign = {"type": "reasoning", "summary": [], "encrypted_content": "gAAA"}
     other = {"call_id": "b", "namespace": "earth"}
-    items = [*HI, foreign, thought, said, CALL, said, CALL | other, RESULT, RESULT | other, said, said]
+    items = [
+        *HI,
+        foreign,
+        thought,
+        said,
+        CALL,
+        said,
+        CALL | other,
+        RESULT,
+        RESULT | other,
+        said,
+        said,
+    ]
     calls = [
         {"id": id, "type": "function", "function": {"name": name, "arguments": "{}"}}
         for id, name in [("a", "sky"), ("b", "earth.sky")]
@@ -180,7 +247,10 @@ def test_items_become_the_chat_that_a_chat_client_would_send():
 
 def test_a_template_gets_a_tool_as_it_would_from_a_chat_client():
     [tool] = as_chat(input="hi", tools=[SKY | {"description": None, "defer_loading": True}]).tools
-    assert tool.model_dump(exclude_unset=True) == {"type": "function", "function": {"name": "sky", "parameters": DAYS}}
+    assert tool.model_dump(exclude_unset=True) == {
+        "type": "function",
+        "function": {"name": "sky", "parameters": DAYS},
+    }
 
 
 def test_a_request_in_the_form_of_codexs_is_answered(client):
@@ -200,13 +270,19 @@ def test_a_request_in_the_form_of_codexs_is_answered(client):
         "extra_body": {"client_metadata": {"turn": "1"}},
     }
     response = respond(client, **fields)
-    assert (response.output_text, [tool.type for tool in response.tools]) == (GREETING, ["function"])
+    assert (response.output_text, [tool.type for tool in response.tools]) == (
+        GREETING,
+        ["function"],
+    )
 
 
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        ({"previous_response_id": "resp_1"}, "previous_response_id is not supported: this server stores nothing"),
+        (
+            {"previous_response_id": "resp_1"},
+            "previous_response_id is not supported: this server stores nothing",
+        ),
         ({"conversation": "conv_1"}, "conversation is not supported"),
         ({"prompt": {"id": "pmpt_1"}}, "prompt is not supported"),
         ({"background": True}, "background is not supported"),
@@ -215,13 +291,26 @@ def test_a_request_in_the_form_of_codexs_is_answered(client):
         ({"input": []}, "at least one message"),
         ({"input": [5]}, "input.0"),
         ({"input": [{"type": "web_search_call"}]}, "web_search_call"),
-        ({"input": [{"role": "user", "content": [{"type": "input_image", "image_url": "data:,"}]}]}, "not text"),
+        (
+            {
+                "input": [
+                    {"role": "user", "content": [{"type": "input_image", "image_url": "data:,"}]}
+                ]
+            },
+            "not text",
+        ),
         ({"input": "a" * 400}, "prompt is too long"),
         ({"input": HI * 4097}, "at most 4096"),
         ({"tools": [{"type": "web_search"}]}, "web_search"),
-        ({"tools": [{"type": "namespace", "name": name, "tools": [SKY] * 65} for name in "ab"]}, "at most 128"),
+        (
+            {"tools": [{"type": "namespace", "name": name, "tools": [SKY] * 65} for name in "ab"]},
+            "at most 128",
+        ),
         ({"tools": [SKY | {"description": "a" * (256 << 10)}]}, "the limit is"),
-        ({"tools": [SKY], "tool_choice": {"type": "function", "name": "sea"}}, "not among the tools"),
+        (
+            {"tools": [SKY], "tool_choice": {"type": "function", "name": "sea"}},
+            "not among the tools",
+        ),
         ({"tool_choice": {"type": "file_search"}}, "file_search"),
         ({"text": {"format": {"type": "json_schema", "name": "a"}}}, "schema: Field required"),
         ({"include": ["message.output_text.logprobs"]}, "use /v1/chat/completions"),
@@ -271,7 +360,11 @@ def test_the_servers_template_variables_reach_chat_completions_too(server, pipe)
 
 @pytest.mark.parametrize(
     ("fields", "thinks"),
-    [({}, False), ({"reasoning_effort": "low"}, True), ({"chat_template_kwargs": {"enable_thinking": True}}, True)],
+    [
+        ({}, False),
+        ({"reasoning_effort": "low"}, True),
+        ({"chat_template_kwargs": {"enable_thinking": True}}, True),
+    ],
 )
 def test_a_requests_template_variables_win_over_the_servers(pipe, fields, thinks):
     translator = Translator(pipe.resolver, 400, {"enable_thinking": False, "tone": "calm"})

@@ -29,13 +29,19 @@ def compiling_threads():
 
 
 @pytest.mark.parametrize("where", slowly("one device", "mesh"))
-def test_answers_come_before_the_rest_is_compiled_and_never_compile(folders, monkeypatch, compiling_threads, where):
+def test_answers_come_before_the_rest_is_compiled_and_never_compile(
+    folders, monkeypatch, compiling_threads, where
+):
     mesh = mcsd.make_mesh(data=2) if where == "mesh" else None
     pipe = mcsd.Pipeline.from_pretrained(*folders, dtype="float32", mesh=mesh)
     plan = {"tree": "1", "tail_rows": 1} if mesh is None else {"tree": "none"}
     may_go_on = threading.Event()
     compile_rest = Compiler._compile_rest
-    monkeypatch.setattr(Compiler, "_compile_rest", lambda self: may_go_on.wait(serving.PATIENCE) and compile_rest(self))
+    monkeypatch.setattr(
+        Compiler,
+        "_compile_rest",
+        lambda self: may_go_on.wait(serving.PATIENCE) and compile_rest(self),
+    )
     compiling_threads.clear()
     with (
         serving.running(pipe, compiled=False, slots=2, context=600, **plan) as server,
@@ -43,7 +49,11 @@ def test_answers_come_before_the_rest_is_compiled_and_never_compile(folders, mon
     ):
 
         def texts(**fields):
-            body = {"prompt": ["a" * 350, "b"], "max_tokens": 200, "ignore_eos": "regex" not in fields} | fields
+            body = {
+                "prompt": ["a" * 350, "b"],
+                "max_tokens": 200,
+                "ignore_eos": "regex" not in fields,
+            } | fields
             return [choice["text"] for choice in ask(server.url, TEXT, body)[1]["choices"]]
 
         try:
@@ -71,7 +81,9 @@ def test_a_request_whose_programs_cannot_be_compiled_fails_alone(monkeypatch, ca
         raise MemoryError
 
     stages = mcsd.Engine.stages
-    monkeypatch.setattr(mcsd.Engine, "stages", lambda *given: [stages(*given)[0], Stage("constraints", fail)])
+    monkeypatch.setattr(
+        mcsd.Engine, "stages", lambda *given: [stages(*given)[0], Stage("constraints", fail)]
+    )
     pipe = mcsd.Pipeline(tiny.Bigram.of([1.0] * 258), None, tiny.tokenizer())
     with serving.running(pipe, compiled=False, slots=1, context=60) as server:
         assert ask(server.url, TEXT, {"prompt": "a", "regex": "b"})[0] == 500

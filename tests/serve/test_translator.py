@@ -46,16 +46,24 @@ def test_a_field_that_changes_nothing_is_answered(fields):
 
 def test_a_message_field_that_would_change_the_chat_is_refused():
     with pytest.raises(ApiError, match="function_call"):
-        tasks(messages=[HI, {"role": "assistant", "function_call": {"name": "f", "arguments": "{}"}}])
+        tasks(
+            messages=[HI, {"role": "assistant", "function_call": {"name": "f", "arguments": "{}"}}]
+        )
 
 
 def test_a_blank_prompt_is_answered():
-    assert [task.tokens for task in tasks(prompt=["", " "])] == [[256], tiny.tokenizer().encode(" ")]
+    assert [task.tokens for task in tasks(prompt=["", " "])] == [
+        [256],
+        tiny.tokenizer().encode(" "),
+    ]
 
 
 def test_reasoning_effort_goes_to_the_variable_that_the_template_has():
     bot = Chatbot("{{ enable_thinking }}")
-    prompts = [bot.tokenizer.decode(bot.tasks(reasoning_effort=effort)[0].tokens) for effort in ("none", "low")]
+    prompts = [
+        bot.tokenizer.decode(bot.tasks(reasoning_effort=effort)[0].tokens)
+        for effort in ("none", "low")
+    ]
     assert prompts == ["False", "True"]
 
 

@@ -11,7 +11,12 @@ import mcsd_jax as mcsd
 
 TOKENS = np.arange(12).reshape(4, 3)
 PROMPTS = ["One", "Two words", "Three of them"]
-SETTINGS = {"max_new_tokens": 8, "temperature": 1, "tree": "2x1", "batch_size": 2}  # so that a slot is refilled
+SETTINGS = {
+    "max_new_tokens": 8,
+    "temperature": 1,
+    "tree": "2x1",
+    "batch_size": 2,
+}  # so that a slot is refilled
 
 
 @pytest.mark.slow
@@ -22,7 +27,10 @@ def test_two_processes_give_the_single_device_tokens(folders, pipeline, tmp_path
     command = [sys.executable, "-m", "tests.sharded.host", str(port)]
     hosts = [
         subprocess.Popen(
-            [*command, str(index), *folders, tmp_path], stdout=subprocess.PIPE, text=True, cwd=pytestconfig.rootpath
+            [*command, str(index), *folders, tmp_path],
+            stdout=subprocess.PIPE,
+            text=True,
+            cwd=pytestconfig.rootpath,
         )
         for index in range(2)
     ]
@@ -32,7 +40,10 @@ def test_two_processes_give_the_single_device_tokens(folders, pipeline, tmp_path
         for host in hosts:
             host.kill()
     assert [host.returncode for host in hosts] == [0, 0]
-    reports = [json.loads(next(line for line in output.splitlines() if line.startswith("{"))) for output in outputs]
+    reports = [
+        json.loads(next(line for line in output.splitlines() if line.startswith("{")))
+        for output in outputs
+    ]
 
     options = {"key": jax.random.key(0), "max_new_tokens": 8, "tree": "2x1"}
     rows = mcsd.generate(pipeline.target, pipeline.draft, TOKENS, **options).tokens.tolist()

@@ -22,7 +22,13 @@ from mcsd_jax.models.transformer import Transformer
 from tests import tiny
 from tests.marks import slowly
 
-WIDE = {"vocab": 32, "hidden_size": 32, "intermediate_size": 128, "num_attention_heads": 8, "num_key_value_heads": 8}
+WIDE = {
+    "vocab": 32,
+    "hidden_size": 32,
+    "intermediate_size": 128,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 8,
+}
 TOKENS, LENGTHS = tiny.prompts([1, 7, 12, 3])
 run = functools.partial(
     mcsd.generate,
@@ -36,7 +42,9 @@ run = functools.partial(
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return tiny.write_checkpoint(tmp_path_factory.mktemp("wide"), tiny.config(**WIDE), tiny.params(tiny.config(**WIDE)))
+    return tiny.write_checkpoint(
+        tmp_path_factory.mktemp("wide"), tiny.config(**WIDE), tiny.params(tiny.config(**WIDE))
+    )
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +61,9 @@ def shares(arrays):
     return held / sum(array.nbytes for array in jax.tree.leaves(arrays))
 
 
-@pytest.mark.parametrize(("data", "ways", "replicate"), [(2, 4, False), *slowly((1, 8, True), (4, 2, True))])
+@pytest.mark.parametrize(
+    ("data", "ways", "replicate"), [(2, 4, False), *slowly((1, 8, True), (4, 2, True))]
+)
 def test_mesh_gives_the_single_device_tokens(folder, on_one_device, data, ways, replicate):
     mesh = mcsd.make_mesh(data=data, model=ways)
     target = mcsd.load_model(folder, mesh=mesh, dtype="float32")
@@ -69,7 +79,9 @@ def test_mesh_gives_the_single_device_tokens(folder, on_one_device, data, ways, 
 @pytest.mark.slow
 def test_callers_own_mesh_and_axis_names_work(folder, on_one_device, kind):
     mesh = jax.make_mesh((2, 2, 2), ("dp", "fsdp", "tp"), (kind,) * 3)
-    target = mcsd.load_model(folder, mesh=mesh, axes={"data": ("dp", "fsdp"), "model": "tp"}, dtype="float32")
+    target = mcsd.load_model(
+        folder, mesh=mesh, axes={"data": ("dp", "fsdp"), "model": "tp"}, dtype="float32"
+    )
     draft = tiny.model(noise=0.15, **WIDE)
     with jax.set_mesh(mesh):
         tokens = jax.device_put(TOKENS, PartitionSpec(("dp", "fsdp")))
@@ -87,7 +99,9 @@ def test_callers_own_mesh_and_axis_names_work(folder, on_one_device, kind):
 def test_batch_that_the_data_axis_does_not_divide_has_no_padding_row(folder, on_one_device):
     target = mcsd.load_model(folder, mesh=jax.make_mesh((2, 4), ("data", "model")), dtype="float32")
     sampling = mcsd.Sampling(temperature=[0, 1, 1], top_p=0.9)
-    result = run(target, tiny.model(noise=0.15, **WIDE), TOKENS[:3], lengths=LENGTHS[:3], sampling=sampling)
+    result = run(
+        target, tiny.model(noise=0.15, **WIDE), TOKENS[:3], lengths=LENGTHS[:3], sampling=sampling
+    )
     for got, expected in zip(jax.tree.leaves(result), jax.tree.leaves(on_one_device), strict=True):
         np.testing.assert_allclose(got, expected[:3], atol=1e-4)
 
@@ -95,10 +109,18 @@ def test_batch_that_the_data_axis_does_not_divide_has_no_padding_row(folder, on_
 @pytest.mark.parametrize("ways", [2, 4])
 @pytest.mark.slow
 def test_heads_that_do_not_divide_are_replicated(ways):
-    settings = {"vocab": 17, "hidden_size": 24, "num_attention_heads": 6, "num_key_value_heads": 3, "layers": 1}
+    settings = {
+        "vocab": 17,
+        "hidden_size": 24,
+        "num_attention_heads": 6,
+        "num_key_value_heads": 3,
+        "layers": 1,
+    }
     target = tiny.model(placing={"mesh": mcsd.make_mesh(model=ways)}, **settings)
     result = run(target, tiny.model(noise=0.15, **settings), TOKENS, sampling=tiny.GREEDY)
-    np.testing.assert_array_equal(result.tokens, tiny.greedy_reference(tiny.model(**settings), TOKENS, LENGTHS, 10))
+    np.testing.assert_array_equal(
+        result.tokens, tiny.greedy_reference(tiny.model(**settings), TOKENS, LENGTHS, 10)
+    )
     assert target.placement.split == ({"heads", "ff"} if ways == 2 else {"ff"})
 
 
@@ -109,18 +131,33 @@ def test_each_device_is_given_only_its_shard(tmp_path, monkeypatch, family):
     settings, sizes, allocate = tiny.config(model_type=family, **WIDE), [], weights._aligned
     tiny.write_checkpoint(tmp_path, settings, tiny.params(settings))
     monkeypatch.setattr(
-        weights, "_aligned", lambda shape, dtype: sizes.append(math.prod(shape)) or allocate(shape, dtype)
+        weights,
+        "_aligned",
+        lambda shape, dtype: sizes.append(math.prod(shape)) or allocate(shape, dtype),
     )
     model = mcsd.load_model(tmp_path, mesh=mcsd.make_mesh(model=8), dtype="float32")
-    assert max(sizes) == max(array.addressable_shards[0].data.size for array in jax.tree.leaves(model))
-    assert all(np.array_equal(array, tiny.params(settings)[name]) for name, array in mcsd.to_params(model).items())
+    assert max(sizes) == max(
+        array.addressable_shards[0].data.size for array in jax.tree.leaves(model)
+    )
+    assert all(
+        np.array_equal(array, tiny.params(settings)[name])
+        for name, array in mcsd.to_params(model).items()
+    )
 
 
 def test_saved_model_restores_onto_any_mesh(folder, tmp_path):
-    mcsd.save_model(mcsd.load_model(folder, mesh=mcsd.make_mesh(data=2, model=4), dtype="float32"), tmp_path)
-    for mesh, share in ((mcsd.make_mesh(model=8), 1 / 8), (jax.make_mesh((4, 2), ("data", "model")), 1 / 2), (None, 1)):
+    mcsd.save_model(
+        mcsd.load_model(folder, mesh=mcsd.make_mesh(data=2, model=4), dtype="float32"), tmp_path
+    )
+    for mesh, share in (
+        (mcsd.make_mesh(model=8), 1 / 8),
+        (jax.make_mesh((4, 2), ("data", "model")), 1 / 2),
+        (None, 1),
+    ):
         restored = mcsd.load_model(tmp_path, mesh=mesh, dtype="float32")
-        assert all(map(np.array_equal, jax.tree.leaves(restored), jax.tree.leaves(tiny.model(**WIDE))))
+        assert all(
+            map(np.array_equal, jax.tree.leaves(restored), jax.tree.leaves(tiny.model(**WIDE)))
+        )
         assert shares(restored).max() == pytest.approx(share, rel=0.05)
     assert not any(array.committed for array in jax.tree.leaves(restored)), (
         "it must be free to draft for a sharded target"
@@ -133,7 +170,10 @@ def test_saved_model_restores_onto_any_mesh(folder, tmp_path):
         (lambda: {"mesh": mcsd.make_mesh(data=4, model=4)}, "needs 16 devices"),
         (lambda: {"mesh": jax.make_mesh((8,), ("x",))}, "axes="),
         (lambda: {"mesh": mcsd.make_mesh(), "axes": {"model": "tp"}}, "at most once"),
-        (lambda: {"mesh": mcsd.make_mesh(), "axes": {"batch": "data"}}, "'data', 'fsdp' and 'model'"),
+        (
+            lambda: {"mesh": mcsd.make_mesh(), "axes": {"batch": "data"}},
+            "'data', 'fsdp' and 'model'",
+        ),
         (lambda: {"axes": {"model": "tp"}}, "mesh="),
     ],
 )
@@ -143,15 +183,23 @@ def test_bad_mesh_is_named(folder, options, cause):
 
 
 def round_text(layers):
-    mesh, settings = mcsd.make_mesh(data=2, model=4), WIDE | {"context": 400, "hidden_size": 64, "head_dim": 16}
+    mesh, settings = (
+        mcsd.make_mesh(data=2, model=4),
+        WIDE | {"context": 400, "hidden_size": 64, "head_dim": 16},
+    )
     target = tiny.model(layers=layers, placing={"mesh": mesh}, **settings)
     draft = tiny.model(layers=1, placing={"mesh": mesh, "replicate": True}, **settings)
-    decoder = make_decoder(target, draft, mcsd.Plan(tree="1x2x2"), max_new_tokens=200)  # 8 nodes, so a CPU pads none
+    decoder = make_decoder(
+        target, draft, mcsd.Plan(tree="1x2x2"), max_new_tokens=200
+    )  # 8 nodes, so a CPU pads none
     rows = make_rows(decoder, TOKENS, lengths=LENGTHS, key=jax.random.key(0))
     state = jax.jit(Decoder.start)(decoder, rows)
     np.testing.assert_allclose(shares(state.cache.layers), 1 / 8)
     return (
-        jax.jit(lambda each, state: each.advance(state, each.examine(state))).lower(decoder, state).compile().as_text()
+        jax.jit(lambda each, state: each.advance(state, each.draft_and_score(state)))
+        .lower(decoder, state)
+        .compile()
+        .as_text()
     )
 
 
@@ -159,7 +207,10 @@ def collectives(text, kind):
     """The number of elements in each such operation's result."""
     results = re.findall(rf"= (.*?) {kind}(?:-start)?\(", text)
     return [
-        sum(math.prod(map(int, re.findall(r"\d+", shape))) for shape in re.findall(r"\[[\d,]*\]", each))
+        sum(
+            math.prod(map(int, re.findall(r"\d+", shape)))
+            for shape in re.findall(r"\[[\d,]*\]", each)
+        )
         for each in results
     ]
 
@@ -167,11 +218,15 @@ def collectives(text, kind):
 @pytest.mark.slow
 def test_round_has_two_all_reduces_per_layer_and_gathers_no_weights_or_cache():
     shallow, deep, hidden, logits = round_text(1), round_text(3), 2 * 8 * 64, 2 * 8 * 32
-    assert collectives(shallow, "all-reduce").count(hidden) == 1 + 2 * 1  # the embedding's, then the layers'
+    assert (
+        collectives(shallow, "all-reduce").count(hidden) == 1 + 2 * 1
+    )  # the embedding's, then the layers'
     assert collectives(deep, "all-reduce").count(hidden) == 1 + 2 * 3
     assert collectives(deep, "all-gather").count(logits) == 1
     for kind in ("all-reduce", "all-gather", "all-to-all", "collective-permute", "reduce-scatter"):
-        assert max(collectives(deep, kind), default=0) <= hidden  # the smallest matrix or cache has 4 times that
+        assert (
+            max(collectives(deep, kind), default=0) <= hidden
+        )  # the smallest matrix or cache has 4 times that
         if kind == "all-reduce":  # besides, a few single numbers that steer loops
             assert set(collectives(deep, kind)) - {hidden} <= set(range(8))
         else:
@@ -181,18 +236,25 @@ def test_round_has_two_all_reduces_per_layer_and_gathers_no_weights_or_cache():
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.slow
 def test_training_with_rollouts_compiles_once_and_follows_each_steps_weights(compilations, kind):
-    mesh, settings = jax.make_mesh((2, 4), ("data", "model"), (kind,) * 2), tiny.config(layers=1, **WIDE)
+    mesh, settings = (
+        jax.make_mesh((2, 4), ("data", "model"), (kind,) * 2),
+        tiny.config(layers=1, **WIDE),
+    )
     draft, optimizer = tiny.model(noise=0.15, layers=1, **WIDE), optax.sgd(0.05)
     sampling = mcsd.Sampling(temperature=[0, 0.8, 0.8, 0.8], top_k=8)
 
     @jax.jit
     def train_step(params, state, draft, key):
-        result = run(mcsd.from_params(settings, params, mesh=mesh), draft, TOKENS, key=key, sampling=sampling)
+        result = run(
+            mcsd.from_params(settings, params, mesh=mesh), draft, TOKENS, key=key, sampling=sampling
+        )
 
         def loss(params):
             model = mcsd.from_params(settings, params, mesh=mesh)
             policy = mcsd.logprobs(model, result.sequences, sampling=sampling)
-            return jnp.where(result.answer_mask, mcsd.logprobs(model, result.sequences), 0).sum() / 10, policy
+            return jnp.where(
+                result.answer_mask, mcsd.logprobs(model, result.sequences), 0
+            ).sum() / 10, policy
 
         gradients, policy = jax.grad(loss, has_aux=True)(params)
         updates, state = optimizer.update(gradients, state)
@@ -209,7 +271,9 @@ def test_training_with_rollouts_compiles_once_and_follows_each_steps_weights(com
     for before, result, policy in steps:
         expected = tiny.greedy_reference(mcsd.from_params(settings, before), TOKENS, LENGTHS, 10)
         np.testing.assert_array_equal(result.tokens[0], expected[0])
-        np.testing.assert_allclose(policy[result.answer_mask], result.sampling_logprobs.ravel(), atol=1e-4)
+        np.testing.assert_allclose(
+            policy[result.answer_mask], result.sampling_logprobs.ravel(), atol=1e-4
+        )
     assert len({tuple(result.tokens[0]) for _, result, _ in steps}) == 3
 
 
@@ -217,7 +281,10 @@ def abstract_model(name, placement):
     architecture = describe(SHAPES[name])
     placement = placement.dividing(architecture.divisible_axes)
     return Transformer(
-        architecture, abstract_weights(layout(architecture), jnp.bfloat16, placement), Source(SHAPES[name]), placement
+        architecture,
+        abstract_weights(layout(architecture), jnp.bfloat16, placement),
+        Source(SHAPES[name]),
+        placement,
     )
 
 
@@ -227,9 +294,13 @@ def test_whole_loop_lowers_for_a_70b_target(platform):
     mesh = mcsd.make_mesh(model=8)
     target = abstract_model("llama-3-70b", Placement.on(mesh))
     draft = abstract_model("llama-3.2-1b", Placement.on(mesh, replicate=True))
-    loop = jax.jit(lambda *models, tokens, key: mcsd.generate(*models, tokens, key=key, max_new_tokens=1024))
+    loop = jax.jit(
+        lambda *models, tokens, key: mcsd.generate(*models, tokens, key=key, max_new_tokens=1024)
+    )
     tokens = jax.ShapeDtypeStruct((8, 3000), jnp.int32)
-    exported = jax.export.export(loop, platforms=[platform])(target, draft, tokens=tokens, key=jax.random.key(0))
+    exported = jax.export.export(loop, platforms=[platform])(
+        target, draft, tokens=tokens, key=jax.random.key(0)
+    )
     assert (exported.platforms, exported.nr_devices) == ((platform,), 8)
     assert exported.out_avals[0].shape == (8, 1024)
     barriers = re.findall(r"optimization_barrier .* : (.*) loc", exported.mlir_module())
@@ -241,11 +312,16 @@ def test_whole_loop_lowers_for_a_70b_target(platform):
     others = {each for each in barriers if not re.fullmatch("|".join(meant), each)}
     assert barriers and not others, "what only a CPU needs must not reach an accelerator"
     # The figures of docs/sharding.md.
-    sizes = [bytes_per_device(layout(model.architecture), jnp.bfloat16, model.placement) for model in (target, draft)]
+    sizes = [
+        bytes_per_device(layout(model.architecture), jnp.bfloat16, model.placement)
+        for model in (target, draft)
+    ]
     assert [round(size / 1e9, 2) for size in sizes] == [17.64, 2.47]
 
 
-@pytest.mark.parametrize("kind", [AxisType.Auto, pytest.param(AxisType.Explicit, marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize(
+    "kind", [AxisType.Auto, pytest.param(AxisType.Explicit, marks=pytest.mark.slow)], ids=str
+)
 @pytest.mark.slow
 def test_fsdp_axis_splits_the_weights_and_changes_no_token(folder, on_one_device, kind, tmp_path):
     mesh = jax.make_mesh((2, 2, 2), ("dp", "fsdp", "tp"), (kind,) * 3)
@@ -253,7 +329,11 @@ def test_fsdp_axis_splits_the_weights_and_changes_no_token(folder, on_one_device
     target = mcsd.load_model(folder, dtype="float32", **placing)
     draft = tiny.model(noise=0.15, placing=placing | {"replicate": True}, **WIDE)
     mcsd.save_model(target, tmp_path)
-    for model in (target, mcsd.load_model(tmp_path, **placing), tiny.model(placing=placing, **WIDE)):
+    for model in (
+        target,
+        mcsd.load_model(tmp_path, **placing),
+        tiny.model(placing=placing, **WIDE),
+    ):
         np.testing.assert_allclose(shares(model), 1 / 4, atol=0.01)
     np.testing.assert_allclose(shares(draft), 1)
     np.testing.assert_array_equal(run(target, draft, TOKENS).tokens, on_one_device.tokens)

@@ -14,7 +14,9 @@ from mcsd_jax.system.jax_cache import keep_compiled_programs, remove_damaged
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="each system has a folder of its own")
-def test_cache_folder_is_the_documented_one_unless_the_user_names_another_or_none(tmp_path, monkeypatch):
+def test_cache_folder_is_the_documented_one_unless_the_user_names_another_or_none(
+    tmp_path, monkeypatch
+):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
     monkeypatch.delenv("MCSD_CACHE_DIR")
@@ -28,7 +30,9 @@ def test_cache_folder_is_the_documented_one_unless_the_user_names_another_or_non
 
 
 @pytest.mark.parametrize(("users", "expected"), [(None, "ours/compiled"), ("theirs", "theirs")])
-def test_compiled_programs_are_kept_unless_the_user_chose_where(tmp_path, monkeypatch, users, expected):
+def test_compiled_programs_are_kept_unless_the_user_chose_where(
+    tmp_path, monkeypatch, users, expected
+):
     monkeypatch.setenv("MCSD_CACHE_DIR", str(tmp_path / "ours"))
     jax.config.update("jax_compilation_cache_dir", users and str(tmp_path / users))
     try:
@@ -43,7 +47,10 @@ def test_compiled_programs_are_kept_unless_the_user_chose_where(tmp_path, monkey
 def test_truncated_or_empty_compiled_program_is_removed_and_a_whole_one_stays(tmp_path):
     script = "import jax, mcsd_jax.system.jax_cache as c; c.keep_compiled_programs()"
     script += "; jax.jit(abs)(1); jax.jit(lambda x: -x)(1)"
-    environment = os.environ | {"MCSD_CACHE_DIR": str(tmp_path), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    environment = os.environ | {
+        "MCSD_CACHE_DIR": str(tmp_path),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
     subprocess.run([sys.executable, "-c", script], env=environment, check=True)
     cut, *whole = sorted((tmp_path / "compiled").glob("*-cache"))
     cut.write_bytes(cut.read_bytes()[:-20])

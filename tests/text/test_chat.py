@@ -26,8 +26,14 @@ def test_options_give_the_tokens_of_apply_chat_template(chat):
     found = [
         (chat.encode("hi"), theirs(chat, [HI])),
         (chat.encode([HI], tools=TOOLS), theirs(chat, [HI], tools=TOOLS)),
-        (chat.encode([HI], chat_template_kwargs={"enable_thinking": False}), theirs(chat, [HI], enable_thinking=False)),
-        (chat.encode(begun, continue_final_message=True), theirs(chat, begun, continue_final_message=True)),
+        (
+            chat.encode([HI], chat_template_kwargs={"enable_thinking": False}),
+            theirs(chat, [HI], enable_thinking=False),
+        ),
+        (
+            chat.encode(begun, continue_final_message=True),
+            theirs(chat, begun, continue_final_message=True),
+        ),
         (chat.prepare(begun, tree="none").task(0).tokens, theirs(chat, begun)),
     ]
     assert all(ours == expected and ours.count(1) == 1 for ours, expected in found)
@@ -46,8 +52,14 @@ def test_messages_as_clients_write_them(chat):
         content: str
 
     def with_call(arguments, **fields):
-        calls = [{"id": "1", "type": "function", "function": {"name": "weather", "arguments": arguments}}]
-        return [HI, {"role": "assistant", "tool_calls": calls, **fields}, {"role": "tool", "content": ""}]
+        calls = [
+            {"id": "1", "type": "function", "function": {"name": "weather", "arguments": arguments}}
+        ]
+        return [
+            HI,
+            {"role": "assistant", "tool_calls": calls, **fields},
+            {"role": "tool", "content": ""},
+        ]
 
     for fields in ({}, {"content": None}):
         assert chat.encode(with_call('{"city": "Oslo"}', **fields)) == theirs(
@@ -85,10 +97,14 @@ def test_one_prompt_in_any_form_is_one_prompt(pipeline):
     assert all(isinstance(each, mcsd.Answer) and each.text == answers[0].text for each in answers)
 
 
-@pytest.mark.parametrize("written", ["{{ call.function.arguments | tojson }}", "{{ '' + call.function.arguments }}"])
+@pytest.mark.parametrize(
+    "written", ["{{ call.function.arguments | tojson }}", "{{ '' + call.function.arguments }}"]
+)
 def test_a_calls_arguments_as_json_are_quoted_once(written):
     tokenizer = tiny.byte_fallback_tokenizer(
-        "{% for m in messages %}{% for call in m.tool_calls %}" + written + "{% endfor %}{% endfor %}"
+        "{% for m in messages %}{% for call in m.tool_calls %}"
+        + written
+        + "{% endfor %}{% endfor %}"
     )
     call = {"function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}
     tokens = Chat(tokenizer).encode([{"role": "assistant", "content": "", "tool_calls": [call]}])

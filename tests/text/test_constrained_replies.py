@@ -12,7 +12,12 @@ import mcsd_jax as mcsd
 from tests.chats import TEMPLATES, Chatbot, chatbot, parts, tool
 
 TEXT = {"type": "string"}
-SCHEMA = {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "array", "items": TEXT}}}}
+SCHEMA = {
+    "response_format": {
+        "type": "json_schema",
+        "json_schema": {"schema": {"type": "array", "items": TEXT}},
+    }
+}
 ANALYSIS = "<|channel|>analysis<|message|>hm<|end|><|start|>assistant"
 FINAL = "<|channel|>final<|message|>"
 
@@ -45,11 +50,15 @@ def test_a_schema_is_in_the_final_channel_even_with_no_thinking():
 
 def test_a_token_that_closes_the_thinking_may_add_only_white_space():
     pieces = [*sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), ">Ċ", ">x"]
-    pieces += [f"filler{number}" for number in range(29)]  # With the end token, these fill a mask's last word.
+    pieces += [
+        f"filler{number}" for number in range(29)
+    ]  # With the end token, these fill a mask's last word.
     backend = tokenizers.Tokenizer(
         tokenizers.models.BPE({p: i for i, p in enumerate(pieces)}, [(">", "Ċ"), (">", "x")])
     )
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(
+        add_prefix_space=False, use_regex=False
+    )
     backend.decoder = tokenizers.decoders.ByteLevel()
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>")
     bot = Chatbot(TEMPLATES["hermes"], tokenizer=tokenizer)
@@ -65,7 +74,10 @@ def test_min_tokens_holds_until_the_constraint_allows_only_an_end():
     assert [bot.allows(text, regex="a+", min_tokens=3) for text in ("aa", "aaa")] == [False, True]
 
 
-NODE = {"type": "object", "properties": {"next": {"anyOf": [{"$ref": "#/$defs/node"}, {"type": "null"}]}}}
+NODE = {
+    "type": "object",
+    "properties": {"next": {"anyOf": [{"$ref": "#/$defs/node"}, {"type": "null"}]}},
+}
 VALUES = [
     {"type": "string", "minLength": 2, "maxLength": 30},
     {"type": "string", "pattern": "^[A-Z]{2}(-\\d|/x)$"},
@@ -73,15 +85,31 @@ VALUES = [
     {"type": "string", "format": "date"},
     {"type": "string", "format": "ipv4"},
     {"enum": ["1", "null", 2, None, ""]},
-    {"anyOf": [{"type": "string", "maxLength": 6}, {"type": "integer", "minimum": 50, "maximum": 60}]},
-    {"anyOf": [{"type": "string", "maxLength": 4}, {"type": "array", "items": {"const": 7}, "minItems": 1}]},
+    {
+        "anyOf": [
+            {"type": "string", "maxLength": 6},
+            {"type": "integer", "minimum": 50, "maximum": 60},
+        ]
+    },
+    {
+        "anyOf": [
+            {"type": "string", "maxLength": 4},
+            {"type": "array", "items": {"const": 7}, "minItems": 1},
+        ]
+    },
     {"anyOf": [{"type": "string", "maxLength": 5}, {"const": True}]},
     {"oneOf": [{"const": "a"}, {"const": "b"}, {"type": "null"}]},
     {"type": "array", "items": {"type": "string", "maxLength": 30}, "minItems": 2, "maxItems": 3},
     {"allOf": [{"$ref": "#/$defs/node"}]},
 ]
 FAVOURITES = [
-    *("</parameter>", "\n</parameter>", "\n</parameter>\n</function>\n</tool_call>", "</arg_value>", "</tool_call>"),
+    *(
+        "</parameter>",
+        "\n</parameter>",
+        "\n</parameter>\n</function>\n</tool_call>",
+        "</arg_value>",
+        "</tool_call>",
+    ),
     *(
         '<|"|>',
         "<tool_call|>",
@@ -99,7 +127,9 @@ FAVOURITES = [
 ]
 
 
-@pytest.mark.parametrize(("name", "special"), [("qwen", False), ("glm", True), ("gemma", True), ("olmo", False)])
+@pytest.mark.parametrize(
+    ("name", "special"), [("qwen", False), ("glm", True), ("gemma", True), ("olmo", False)]
+)
 def test_the_arguments_of_a_strict_tool_are_valid_in_every_markup(name, special):
     check_strict_arguments(name, special, seeds=2)
 
@@ -117,7 +147,11 @@ def check_strict_arguments(name, special, seeds):
         properties = dict(zip("dcba", VALUES[start : start + 4], strict=True))
         keywords = {"required": ["d", "b", "a"], "additionalProperties": False}
         given = tool(
-            "f", properties, strict=True, **keywords, **{"$defs": {"node": NODE | {"additionalProperties": False}}}
+            "f",
+            properties,
+            strict=True,
+            **keywords,
+            **{"$defs": {"node": NODE | {"additionalProperties": False}}},
         )
         settings = {
             "tools": [given],
@@ -132,7 +166,11 @@ def check_strict_arguments(name, special, seeds):
                 ended += 1
                 assert (len(answer.tool_calls), answer.content) == (1, "")
                 schema = given["function"]["parameters"]
-                jsonschema.validate(answer.tool_calls[0].arguments, schema, format_checker=jsonschema.FormatChecker())
+                jsonschema.validate(
+                    answer.tool_calls[0].arguments,
+                    schema,
+                    format_checker=jsonschema.FormatChecker(),
+                )
     assert ended >= seeds
 
 
@@ -141,7 +179,11 @@ def test_a_strict_string_with_a_pattern_or_a_date_is_written_bare():
     pairs = "".join(f"<arg_key>{key}</arg_key>\n<arg_value>{{}}</arg_value>\n" for key in "ab")
     call = f"<tool_call>f\n{pairs}</tool_call>"
     values = [("NO-1", "2024-02-29"), ("NO-x", "2024-02-29"), ("NO-1", "2023-02-29")]
-    assert [chatbot("glm").allows(call.format(*each), tools=tools) for each in values] == [True, False, False]
+    assert [chatbot("glm").allows(call.format(*each), tools=tools) for each in values] == [
+        True,
+        False,
+        False,
+    ]
 
 
 @pytest.mark.parametrize(
@@ -157,12 +199,18 @@ def test_a_strict_schema_that_cannot_be_enforced_is_refused(name, keywords, caus
     ("name", "call"),
     [
         ("hermes", '<tool_call>\n{"name": "f", "arguments": {"a": [1]}}\n</tool_call>'),
-        ("qwen", "<tool_call>\n<function=f>\n<parameter=a>\n[1]\n</parameter>\n</function>\n</tool_call>"),
+        (
+            "qwen",
+            "<tool_call>\n<function=f>\n<parameter=a>\n[1]\n</parameter>\n</function>\n</tool_call>",
+        ),
         ("gemma", "<|tool_call>call:f{a:[1]}<tool_call|>"),
     ],
 )
 def test_a_forced_tool_that_is_not_strict_is_held_to_what_can_be_enforced(name, call):
-    properties = {"a": {"type": "array", "uniqueItems": True}, "b": {"type": "string", "pattern": "^(?!x)\\b"}}
+    properties = {
+        "a": {"type": "array", "uniqueItems": True},
+        "b": {"type": "string", "pattern": "^(?!x)\\b"},
+    }
     settings = {"tools": [tool("f", properties, required=["a"])], "tool_choice": "required"}
     assert chatbot(name).answer(call, **settings).tool_calls == [mcsd.ToolCall("f", {"a": [1]})]
     assert not chatbot(name).allows(call.replace("[1]", "1"), **settings)
@@ -192,7 +240,9 @@ def test_a_model_with_a_strict_tool_may_still_answer(name):
 @pytest.mark.parametrize("text", ["a </b>", "None of them"])
 def test_a_long_bound_on_a_string_does_not_exhaust_the_parser(text):
     schema = {"type": ["string", "array", "null"], "maxLength": 100_000}
-    call = f"<tool_call>\n<function=f>\n<parameter=a>\n{text}\n</parameter>\n</function>\n</tool_call>"
+    call = (
+        f"<tool_call>\n<function=f>\n<parameter=a>\n{text}\n</parameter>\n</function>\n</tool_call>"
+    )
     answer = chatbot("qwen").answer(call, tools=[tool("f", {"a": schema}, strict=True)])
     assert answer.tool_calls == [mcsd.ToolCall("f", {"a": text})]
 
@@ -200,4 +250,6 @@ def test_a_long_bound_on_a_string_does_not_exhaust_the_parser(text):
 def test_a_forced_call_has_no_argument_that_its_tool_does_not_name():
     call = '<tool_call>\n{"name": "f", "arguments": {"a": "x", "b": 1}}\n</tool_call>'
     tools = [tool("f", {"a": TEXT}), tool("f", {"a": TEXT}, additionalProperties=True)]
-    assert [chatbot("hermes").allows(call, tools=[each], tool_choice="required") for each in tools] == [False, True]
+    assert [
+        chatbot("hermes").allows(call, tools=[each], tool_choice="required") for each in tools
+    ] == [False, True]

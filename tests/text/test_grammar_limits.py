@@ -46,17 +46,25 @@ def compiled(compiler, **constraint):
 
 def accepts(grammar, text):
     matcher = grammar.matcher
-    return matcher.consume_tokens(grammar.compiler.tokenizer.encode(text)) and matcher.is_accepting()
+    return (
+        matcher.consume_tokens(grammar.compiler.tokenizer.encode(text)) and matcher.is_accepting()
+    )
 
 
 @pytest.mark.parametrize(
     "constraint",
     [
-        {"grammar": "start: T0\n" + "".join(f'T{n}: T{n + 1} "a"\n' for n in range(30_000)) + 'T30000: "a"'},
+        {
+            "grammar": "start: T0\n"
+            + "".join(f'T{n}: T{n + 1} "a"\n' for n in range(30_000))
+            + 'T30000: "a"'
+        },
         {"schema": COSTLY},
     ],
 )
-def test_a_constraint_past_the_limits_is_refused_once_and_others_still_compile(compiler, compiles, constraint):
+def test_a_constraint_past_the_limits_is_refused_once_and_others_still_compile(
+    compiler, compiles, constraint
+):
     for _ in range(3):
         with pytest.raises(mcsd.InputError, match="cannot be enforced"):
             compiled(compiler, **constraint)

@@ -9,7 +9,9 @@ from tests.chats import HI, TEMPLATES, Chatbot, called, chatbot, refusing, templ
 SYSTEM = {"role": "system", "content": "a"}
 DEVELOPER = {"role": "developer", "content": "b"}
 ANSWER = {"role": "assistant", "content": "ok"}
-ONE_SYSTEM_TURN = template("", check=refusing("m.role == 'developer' or (m.role == 'system' and not loop.first)"))
+ONE_SYSTEM_TURN = template(
+    "", check=refusing("m.role == 'developer' or (m.role == 'system' and not loop.first)")
+)
 
 
 @pytest.mark.parametrize(
@@ -30,7 +32,10 @@ ONE_SYSTEM_TURN = template("", check=refusing("m.role == 'developer' or (m.role 
     ],
 )
 def test_every_message_is_shown_and_instructions_make_one_system_turn(source, messages, expected):
-    assert Chatbot(source).prompt(messages) == f"<start>{expected.replace('|', '<end><start>')}<end><start>"
+    assert (
+        Chatbot(source).prompt(messages)
+        == f"<start>{expected.replace('|', '<end><start>')}<end><start>"
+    )
 
 
 def test_an_empty_list_of_calls_is_no_call():
@@ -39,7 +44,8 @@ def test_an_empty_list_of_calls_is_no_call():
 
 
 @pytest.mark.parametrize(
-    ("arguments", "shown"), [('{"city": "Os', '{"city": "Os'), ("[1]", "[1]"), ("", "<function=f>\n</")]
+    ("arguments", "shown"),
+    [('{"city": "Os', '{"city": "Os'), ("[1]", "[1]"), ("", "<function=f>\n</")],
 )
 def test_broken_arguments_in_the_history_are_shown_as_they_were(arguments, shown):
     history = called(mcsd.ToolCall("f", {}))
@@ -51,29 +57,40 @@ def test_an_answers_own_calls_and_thinking_can_be_sent_back():
     call = mcsd.ToolCall("f", {"a": 1})
     own = [HI, {"role": "assistant", "thinking": "hm", "tool_calls": [call]}, called(call)[1]]
     tokens = chatbot("hermes").resolver.task(mcsd.Request(own)).tokens
-    assert chatbot("hermes").tokenizer.decode(tokens) == chatbot("hermes").prompt([HI, *called(call, reasoning="hm")])
+    assert chatbot("hermes").tokenizer.decode(tokens) == chatbot("hermes").prompt(
+        [HI, *called(call, reasoning="hm")]
+    )
 
 
 def test_thinking_is_a_part_for_a_template_that_reads_it_so():
-    parts = "{% for p in m.content %}{{ p.text or '[THINK]' + p.thinking + '[/THINK]' }}{% endfor %}"
+    parts = (
+        "{% for p in m.content %}{{ p.text or '[THINK]' + p.thinking + '[/THINK]' }}{% endfor %}"
+    )
     source = (
         "{% for m in messages %}{% if m.content is string %}{{ m.content }}{% else %}"
         + parts
         + "{% endif %}{% endfor %}"
     )
-    assert Chatbot(source).prompt([HI, ANSWER | {"reasoning_content": "hm"}, HI]) == "hi[THINK]hm[/THINK]okhi"
+    assert (
+        Chatbot(source).prompt([HI, ANSWER | {"reasoning_content": "hm"}, HI])
+        == "hi[THINK]hm[/THINK]okhi"
+    )
 
 
 def test_instructions_survive_a_template_that_shows_them_only_beside_a_last_question():
     only_last = "{% if m.role != 'system' or messages[-1].role == 'user' %}"
-    source = TEMPLATES["hermes"].replace("{{ m.content }}", only_last + "{{ m.content }}{% endif %}")
+    source = TEMPLATES["hermes"].replace(
+        "{{ m.content }}", only_last + "{{ m.content }}{% endif %}"
+    )
     assert "Be brief." in Chatbot(source).prompt(
         [SYSTEM | {"content": "Be brief."}, HI, *called(mcsd.ToolCall("f", {}))]
     )
 
 
 def test_a_tool_needs_no_field_that_openai_makes_optional():
-    source = TEMPLATES["hermes"].replace("t.function.name", "t.function.name + t.function.description")
+    source = TEMPLATES["hermes"].replace(
+        "t.function.name", "t.function.name + t.function.description"
+    )
     assert Chatbot(source).prompt([HI], tools=[tool("f", {})]).startswith("(f)")
 
 

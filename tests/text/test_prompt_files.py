@@ -16,7 +16,10 @@ from mcsd_jax.system.errors import InputError
 from mcsd_jax.text.prompt_files import read_endings, read_prompts
 
 MESSAGES = [{"role": "user", "content": "Hi"}]
-SYSTEM, ANSWER = {"role": "system", "content": "Be brief"}, {"role": "assistant", "content": "Hello"}
+SYSTEM, ANSWER = (
+    {"role": "system", "content": "Be brief"},
+    {"role": "assistant", "content": "Hello"},
+)
 
 
 def written(tmp_path, name, data):
@@ -37,7 +40,10 @@ def parquet(*rows):
 
 def table(*rows):
     """A CSV file whose lists and objects are JSON."""
-    cells = [[json.dumps(cell) if isinstance(cell, list | dict) else cell for cell in row.values()] for row in rows]
+    cells = [
+        [json.dumps(cell) if isinstance(cell, list | dict) else cell for cell in row.values()]
+        for row in rows
+    ]
     csv.writer(file := io.StringIO()).writerows([rows[0], *cells])
     return file.getvalue()
 
@@ -47,7 +53,9 @@ def json_lines(*rows):
 
 
 def request(url="/v1/chat/completions", **body):
-    return json_lines({"custom_id": "1", "method": "POST", "url": url, "body": {"model": "any", **body}})
+    return json_lines(
+        {"custom_id": "1", "method": "POST", "url": url, "body": {"model": "any", **body}}
+    )
 
 
 def short(value):
@@ -68,9 +76,17 @@ WRITERS = {"p.jsonl": json_lines, "p.csv": table, "p.parquet": parquet}
         ),
         ("input.jsonl", '{"instruction": "", "input": "1 1"}', ["1 1"]),
         ("seeds.jsonl", '{"instruction": "Add", "instances": [{"input": "1 1"}]}', ["Add\n\n1 1"]),
-        ("maths.jsonl", '{"question": "Why?", "answer": "So."}\n\n{"Prompt": "def f():\\n"}\n', ["Why?", "def f():\n"]),
+        (
+            "maths.jsonl",
+            '{"question": "Why?", "answer": "So."}\n\n{"Prompt": "def f():\\n"}\n',
+            ["Why?", "def f():\n"],
+        ),
         ("turns.jsonl", '{"turns": ["First", "Second"], "category": "chat"}', ["First"]),
-        ("chat.jsonl", json.dumps({"messages": MESSAGES}) + "\n" + json.dumps(MESSAGES), [MESSAGES] * 2),
+        (
+            "chat.jsonl",
+            json.dumps({"messages": MESSAGES}) + "\n" + json.dumps(MESSAGES),
+            [MESSAGES] * 2,
+        ),
         ("code.jsonl.gz", gzip.compress(b'{"prompt": "One"}', mtime=0), ["One"]),
         ("table.csv", 'id,prompt\n1,"One, two\nthree"\n,\n2,Four\n', ["One, two\nthree", "Four"]),
         ("excel.CSV", "sep=;\nID; Prompt \n1;One, two\n;;\n", ["One, two"]),
@@ -105,8 +121,16 @@ WRITERS = {"p.jsonl": json_lines, "p.csv": table, "p.parquet": parquet}
         ("joined.csv", "\ufeffid,prompt\n1,One\n\ufeffid,prompt\n2,Two\n", ["One", "Two"]),
         ("twice.jsonl", json.dumps([*MESSAGES, ANSWER, ANSWER]), [MESSAGES]),
         ("sharegpt.csv", table({"prompt": [{"from": "human", "value": "Hi"}]}), [MESSAGES]),
-        ("seeds.csv", table({"instruction": "Add", "instances": [{"input": "1 1"}]}), ["Add\n\n1 1"]),
-        ("mixed.parquet", parquet({"messages": MESSAGES}, {"prompt": "Two", "blob": b"\xff"}), [MESSAGES, "Two"]),
+        (
+            "seeds.csv",
+            table({"instruction": "Add", "instances": [{"input": "1 1"}]}),
+            ["Add\n\n1 1"],
+        ),
+        (
+            "mixed.parquet",
+            parquet({"messages": MESSAGES}, {"prompt": "Two", "blob": b"\xff"}),
+            [MESSAGES, "Two"],
+        ),
         ("padded.parquet", parquet({"messages": [*MESSAGES, ANSWER | {"name": "Bo"}]}), [MESSAGES]),
         ("word.txt", "Hi".encode("utf-16-le"), ["Hi"]),
         ("lines.txt", "One\n\n  \nTwo\u2028halves\n", ["One", "Two\u2028halves"]),
@@ -123,13 +147,22 @@ texts = st.text("abc é€\"',;\n{}", min_size=1).map(lambda text: f"a{text}")
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     prompts=st.lists(texts, min_size=1, max_size=4),
-    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]),
+    encoding=st.sampled_from(
+        ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+    ),
     line_end=st.sampled_from(["\n", "\r\n", "\r"]),
     separator=st.sampled_from([",", ";", "\t", "|", None]),
 )
-def test_prompts_survive_however_the_file_was_saved(tmp_path, prompts, encoding, line_end, separator):
+def test_prompts_survive_however_the_file_was_saved(
+    tmp_path, prompts, encoding, line_end, separator
+):
     if separator is None:
-        name, text = "p.jsonl", "".join(json.dumps({"prompt": prompt}, ensure_ascii=False) + "\n" for prompt in prompts)
+        name, text = (
+            "p.jsonl",
+            "".join(
+                json.dumps({"prompt": prompt}, ensure_ascii=False) + "\n" for prompt in prompts
+            ),
+        )
     else:
         csv.writer(file := io.StringIO(), delimiter=separator, lineterminator="\n").writerows(
             [("n", "PROMPT"), *enumerate(prompts)]
@@ -141,23 +174,41 @@ def test_prompts_survive_however_the_file_was_saved(tmp_path, prompts, encoding,
 
 def test_a_template_names_any_column_and_leaves_braces_in_values_alone(tmp_path):
     data = json.dumps({"Question": "Is {choices} a set?", "choices": ["yes", "no"], "id": 1})
-    assert read(tmp_path, "p.jsonl", data, template="{prompt}\n{choices} {x}") == ["Is {choices} a set?\nyes\nno {x}"]
-    assert read(tmp_path, "p.jsonl", data, template='{question} {choices} {"x": 1}')[0].endswith('no {"x": 1}')
-    assert read(tmp_path, "p.csv", "id;article\n1;Long\n", template="Sum up: {article}") == ["Sum up: Long"]
-    assert read(tmp_path, "p.csv", "question,context\nWho?,Tale\n", template="{context}: {prompt}") == ["Tale: Who?"]
+    assert read(tmp_path, "p.jsonl", data, template="{prompt}\n{choices} {x}") == [
+        "Is {choices} a set?\nyes\nno {x}"
+    ]
+    assert read(tmp_path, "p.jsonl", data, template='{question} {choices} {"x": 1}')[0].endswith(
+        'no {"x": 1}'
+    )
+    assert read(tmp_path, "p.csv", "id;article\n1;Long\n", template="Sum up: {article}") == [
+        "Sum up: Long"
+    ]
+    assert read(
+        tmp_path, "p.csv", "question,context\nWho?,Tale\n", template="{context}: {prompt}"
+    ) == ["Tale: Who?"]
 
 
 def test_latex_in_a_template_does_not_show_the_model_its_answer(tmp_path):
     data = json_lines({"question": "Why?", "answer": "So."})
-    assert read(tmp_path, "p.jsonl", data, template=r"{prompt} Use \boxed{answer}") == [r"Why? Use \boxed{answer}"]
+    assert read(tmp_path, "p.jsonl", data, template=r"{prompt} Use \boxed{answer}") == [
+        r"Why? Use \boxed{answer}"
+    ]
 
 
 @pytest.mark.parametrize(
     ("template", "rows", "cause"),
     [
         ("{qestion} {id}", [{"question": "Why?", "id": 1}], "line 1: the template names 'qestion'"),
-        ("{prompt} {hint}", [{"prompt": "a", "hint": "b"}, {"prompt": "c"}], "line 2: the template names 'hint'"),
-        ("{prompt} {A} {B}", [{"prompt": "a", "A": "x", "B": "y", "C": "z"}], "would lack the row's C"),
+        (
+            "{prompt} {hint}",
+            [{"prompt": "a", "hint": "b"}, {"prompt": "c"}],
+            "line 2: the template names 'hint'",
+        ),
+        (
+            "{prompt} {A} {B}",
+            [{"prompt": "a", "A": "x", "B": "y", "C": "z"}],
+            "would lack the row's C",
+        ),
         ("{prompt} {id}", [{"messages": MESSAGES, "id": 1}], "cannot hold chat messages"),
     ],
 )
@@ -167,7 +218,9 @@ def test_template_that_does_not_fit_a_row_is_refused(tmp_path, template, rows, c
 
 
 def test_a_system_turn_goes_to_those_that_have_none_and_an_answer_may_be_continued(tmp_path):
-    data = json.dumps({"prompt": "Hi", "system": "Be brief"}) + "\n" + json.dumps([*MESSAGES, ANSWER])
+    data = (
+        json.dumps({"prompt": "Hi", "system": "Be brief"}) + "\n" + json.dumps([*MESSAGES, ANSWER])
+    )
     expected = [[SYSTEM, *MESSAGES], [{"role": "system", "content": "Ours"}, *MESSAGES, ANSWER]]
     assert read(tmp_path, "p.jsonl", data, system="Ours", keep_last_answer=True) == expected
 
@@ -181,7 +234,9 @@ def test_any_encoding_can_be_named(tmp_path, text, encoding):
 
 def test_field_template_skip_and_limit(tmp_path):
     data = "source,prompt\na,x\nb,y\nc,z\n"
-    assert read(tmp_path, "p.csv", data, field="Source", template="Q {0}: {prompt}", skip=1, limit=1) == ["Q {0}: b"]
+    assert read(
+        tmp_path, "p.csv", data, field="Source", template="Q {0}: {prompt}", skip=1, limit=1
+    ) == ["Q {0}: b"]
 
 
 @pytest.mark.parametrize(
@@ -196,7 +251,11 @@ def test_field_template_skip_and_limit(tmp_path):
             "item 3 of the list at line 1: the prompt is empty",
         ),
         ("p.jsonl", '{"instruction": " ", "input": ""}', "line 1: the prompt is empty"),
-        ("p.jsonl", '{"messages": [{"role": "user", "content": " "}]}', "line 1: the last message is empty"),
+        (
+            "p.jsonl",
+            '{"messages": [{"role": "user", "content": " "}]}',
+            "line 1: the last message is empty",
+        ),
         ("p.tsv", 'id\tprompt\n1\t"never closed\n', "not valid CSV"),
         ("p.jsonl", '{"prompt": 3}', "line 1: expected text"),
         ("p.jsonl", '{"title": "a"}', r"\['title'\]; name one with --field"),
@@ -209,25 +268,61 @@ def test_field_template_skip_and_limit(tmp_path):
         ("p.txt", "é".encode() + b"\xff", "--encoding"),
         ("p.tsv", 'id\tprompt\n1\t"Hi\n2\tBye"\n', 'line 2: a " joins it to line 3'),
         ("p.csv", "Why?\ntext\nHow?\n", "rows above it"),
-        ("p.csv", "question,A,B\nWhich?,x,y\n", "line 2: the prompt would lack the row's A, B.*--template"),
+        (
+            "p.csv",
+            "question,A,B\nWhich?,x,y\n",
+            "line 2: the prompt would lack the row's A, B.*--template",
+        ),
         ("p.jsonl", '{"prompt": "Hi", "history": [["a", "b"]]}', "would lack the row's history"),
-        ("p.csv", "question,option_a,option_b\nWhich?,x,y\n", "would lack the row's option_a, option_b"),
+        (
+            "p.csv",
+            "question,option_a,option_b\nWhich?,x,y\n",
+            "would lack the row's option_a, option_b",
+        ),
         ("p.tsv", 'id\tprompt\tnote\n1\t"Hi\n2\tBye"\n', 'line 2: a " joins it to line 3'),
         ("p.tsv", 'prompt\n"Hi\nWhy?\nBye"\n', 'line 2: a " joins it to line 4'),
         ("p.csv", "turns\n['One' 'Two']\n", "line 2: turns must be a JSON list"),
-        ("p.csv", table({"prompt": f"[{MESSAGES[0]}\n {ANSWER}]"}), "line 2: prompt must be a JSON list"),
+        (
+            "p.csv",
+            table({"prompt": f"[{MESSAGES[0]}\n {ANSWER}]"}),
+            "line 2: prompt must be a JSON list",
+        ),
         ("p.csv", "id,title\n1,a\n", "name one with --field .*id,title"),
         ("p.parquet", parquet({"prompt": "Hi"})[:-9], "not a valid Parquet file"),
         ("p.xlsx", b"PK\0", "save the rows as CSV"),
-        ("p.csv", "prompt,temperature\nWeather?,23.5\n", "line 2: temperature must be .* 0 to 2.*--no-row-settings"),
-        ("p.jsonl", '{"prompt": "Hi", "seed": "def f(): pass"}', "seed must be a whole number.*--no-row-settings"),
+        (
+            "p.csv",
+            "prompt,temperature\nWeather?,23.5\n",
+            "line 2: temperature must be .* 0 to 2.*--no-row-settings",
+        ),
+        (
+            "p.jsonl",
+            '{"prompt": "Hi", "seed": "def f(): pass"}',
+            "seed must be a whole number.*--no-row-settings",
+        ),
         ("p.csv", "prompt;max_tokens\nHi;1.000\n", "max_tokens must be a whole number"),
         ("p.jsonl", '{"prompt": "Hi", "top_k": true}', "top_k must be a whole number"),
-        ("p.jsonl", '{"prompt": "Hi", "max_tokens": 3, "max_new_tokens": 4}', "another column sets max_new_tokens"),
-        ("p.jsonl", '{"prompt": "Hi", "logit_bias": {"the": 1}}', "logit_bias must be a JSON object from token ids"),
-        ("p.jsonl", '{"prompt": "Hi", "tool_choice": "required"}', "tool_choice is 'required', which would not be"),
+        (
+            "p.jsonl",
+            '{"prompt": "Hi", "max_tokens": 3, "max_new_tokens": 4}',
+            "another column sets max_new_tokens",
+        ),
+        (
+            "p.jsonl",
+            '{"prompt": "Hi", "logit_bias": {"the": 1}}',
+            "logit_bias must be a JSON object from token ids",
+        ),
+        (
+            "p.jsonl",
+            '{"prompt": "Hi", "tool_choice": "required"}',
+            "tool_choice is 'required', which would not be",
+        ),
         ("p.jsonl", request(messages=MESSAGES, n=2), "n is 2, which would not be followed"),
-        ("p.jsonl", request(messages=MESSAGES, response_format={"type": "yaml"}), "response_format must be"),
+        (
+            "p.jsonl",
+            request(messages=MESSAGES, response_format={"type": "yaml"}),
+            "response_format must be",
+        ),
         ("p.jsonl", request(messages=MESSAGES, reasoning_effort="low"), "reasoning_effort is"),
         ("p.jsonl", request("/v1/embeddings", input="Hi"), "only requests for"),
         ("p.txt", b"caf\x81", "not valid .* at byte .*--encoding"),
@@ -256,9 +351,16 @@ def test_bad_file_names_the_place_and_cause(tmp_path, name, data, cause):
     ids=short,
 )
 def test_standard_input_may_hold_any_format(monkeypatch, data, expected):
-    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data if isinstance(data, bytes) else data.encode())))
+    monkeypatch.setattr(
+        sys,
+        "stdin",
+        io.TextIOWrapper(io.BytesIO(data if isinstance(data, bytes) else data.encode())),
+    )
     rows = read_prompts("-")
-    assert ([row.prompt for row in rows], rows[0].place.partition(",")[0]) == (expected, "standard input")
+    assert ([row.prompt for row in rows], rows[0].place.partition(",")[0]) == (
+        expected,
+        "standard input",
+    )
 
 
 def test_parquet_without_pyarrow_names_the_extra(tmp_path, monkeypatch):
@@ -268,15 +370,29 @@ def test_parquet_without_pyarrow_names_the_extra(tmp_path, monkeypatch):
         read(tmp_path, "p.parquet", data)
 
 
-SETTINGS = {"temperature": 0.7, "top_k": 5, "top_p": 0.9, "min_p": 0.1, "repetition_penalty": 1.1, "seed": 2**60 + 1}
-SETTINGS |= {"presence_penalty": -0.5, "frequency_penalty": 0.5, "min_new_tokens": 0, "stop": ["\n", "END"]}
+SETTINGS = {
+    "temperature": 0.7,
+    "top_k": 5,
+    "top_p": 0.9,
+    "min_p": 0.1,
+    "repetition_penalty": 1.1,
+    "seed": 2**60 + 1,
+}
+SETTINGS |= {
+    "presence_penalty": -0.5,
+    "frequency_penalty": 0.5,
+    "min_new_tokens": 0,
+    "stop": ["\n", "END"],
+}
 SETTINGS |= {"tools": [{"name": "add"}], "chat_template_kwargs": {"enable_thinking": False}}
 
 
 @pytest.mark.parametrize("name", WRITERS)
 def test_row_has_its_own_settings_and_an_empty_cell_sets_nothing(tmp_path, name):
     full = {"prompt": "Hi", "Max_Tokens": 64, "logit_bias": {"13": -5}, **SETTINGS}
-    rows = read_prompts(written(tmp_path, name, WRITERS[name](full, dict.fromkeys(full) | {"prompt": "Bye"})))
+    rows = read_prompts(
+        written(tmp_path, name, WRITERS[name](full, dict.fromkeys(full) | {"prompt": "Bye"}))
+    )
     expected = {"max_new_tokens": 64, "logit_bias": {13: -5.0}, **SETTINGS}
     assert [repr(row.settings) for row in rows] == [repr(expected), "{}"]
 
@@ -284,8 +400,14 @@ def test_row_has_its_own_settings_and_an_empty_cell_sets_nothing(tmp_path, name)
 @pytest.mark.parametrize(
     ("data", "expected"),
     [
-        ("prompt;temperature;max_completion_tokens\nHi;0,7;64.0\n", {"temperature": 0.7, "max_new_tokens": 64}),
-        ("prompt,temperature,seed,top_k,stop\nHi,0,NA,-1,None\n", {"temperature": 0, "top_k": 0, "stop": ["None"]}),
+        (
+            "prompt;temperature;max_completion_tokens\nHi;0,7;64.0\n",
+            {"temperature": 0.7, "max_new_tokens": 64},
+        ),
+        (
+            "prompt,temperature,seed,top_k,stop\nHi,0,NA,-1,None\n",
+            {"temperature": 0, "top_k": 0, "stop": ["None"]},
+        ),
         ("prompt,stop\nHi,[END]\n", {"stop": ["[END]"]}),
     ],
 )
@@ -302,14 +424,21 @@ def test_column_that_is_only_data_sets_nothing(tmp_path):
     assert (ignored.settings, ignored.columns) == ({}, {"temperature": "23.5"})
     assert (in_prompt.settings, in_prompt.prompt) == ({}, "Weather? 23.5")
     with pytest.raises(InputError, match="would lack the row's tools"):
-        read(tmp_path, "p.jsonl", json_lines({"prompt": "Hi", "tools": [{"name": "add"}]}), row_settings=False)
+        read(
+            tmp_path,
+            "p.jsonl",
+            json_lines({"prompt": "Hi", "tools": [{"name": "add"}]}),
+            row_settings=False,
+        )
 
 
 def test_batch_file_gives_each_request_its_settings(tmp_path):
     data = request(messages=MESSAGES, max_tokens=9, n=1, user="me", stop="x") + request(
         "/v1/completions", prompt="Once"
     )
-    assert [(row.prompt, row.settings) for row in read_prompts(written(tmp_path, "p.jsonl", data))] == [
+    assert [
+        (row.prompt, row.settings) for row in read_prompts(written(tmp_path, "p.jsonl", data))
+    ] == [
         (MESSAGES, {"max_new_tokens": 9, "stop": ["x"]}),
         ("Once", {"chat": False}),
     ]
@@ -331,8 +460,16 @@ def test_batch_file_gives_each_request_its_settings(tmp_path):
         ({"input_ids": [1, 2], "endings": [[3], [4, 5]]}, {}, ([1, 2], [[3], [4, 5]])),
         ({"input_ids": [1, 2], "ending": [3, 4]}, {}, ([1, 2], [[3, 4]])),
         ({"question": "Why?", "Answer": "So."}, {"ending_field": "answer"}, ("Why?", ["So."])),
-        ({"question": "Why?", "tries": ["a", "b"]}, {"ending_field": "tries"}, ("Why?", ["a", "b"])),
-        ({"messages": [*MESSAGES, ANSWER]}, {"system": "Be brief"}, ([SYSTEM, *MESSAGES], ["Hello"])),
+        (
+            {"question": "Why?", "tries": ["a", "b"]},
+            {"ending_field": "tries"},
+            ("Why?", ["a", "b"]),
+        ),
+        (
+            {"messages": [*MESSAGES, ANSWER]},
+            {"system": "Be brief"},
+            ([SYSTEM, *MESSAGES], ["Hello"]),
+        ),
         ({"prompt": MESSAGES, "completion": [ANSWER]}, {}, (MESSAGES, ["Hello"])),
     ],
 )
@@ -347,7 +484,10 @@ def test_endings_are_read_with_their_context(tmp_path, name, row, options, expec
         ({"prompt": "Hi"}, "line 1: there is no ending .*--ending-field"),
         ({"prompt": "Hi", "choices": [1, 2]}, "each ending in choices must be text"),
         ({"prompt": "Hi", "endings": ["a", ""]}, "not empty"),
-        ({"messages": [*MESSAGES, ANSWER | {"tool_calls": [{"name": "add"}]}]}, "each ending in the last turn"),
+        (
+            {"messages": [*MESSAGES, ANSWER | {"tool_calls": [{"name": "add"}]}]},
+            "each ending in the last turn",
+        ),
     ],
 )
 def test_row_without_a_clear_ending_is_refused(tmp_path, row, cause):
@@ -361,14 +501,20 @@ def test_hostile_text_is_read_back_exactly_and_a_damaged_file_never_crashes(tmp_
     pieces = [*"ab é漢😀,;|\t\n\"'\\[]{}#=", "prompt", "sep=", "null", "\u2028"]
     for _ in range(150):
         texts = ["x" + "".join(draw.choices(pieces, k=draw.randrange(8))) for _ in range(9)]
-        rows = [{"prompt": texts[i], "ending": texts[i + 3], "stop": texts[i + 6], "seed": i} for i in range(3)]
+        rows = [
+            {"prompt": texts[i], "ending": texts[i + 3], "stop": texts[i + 6], "seed": i}
+            for i in range(3)
+        ]
         path = written(tmp_path, name, WRITERS[name](*rows))
         assert [(row.prompt, endings, row.settings) for row, endings in read_endings(path)] == [
-            (row["prompt"], [row["ending"]], {"stop": [row["stop"]], "seed": row["seed"]}) for row in rows
+            (row["prompt"], [row["ending"]], {"stop": [row["stop"]], "seed": row["seed"]})
+            for row in rows
         ]
         data, at = path.read_bytes(), draw.randrange(path.stat().st_size)
         path.write_bytes(
-            data[:at] + draw.choice([b"", b'"', b"\n", b"\xff", b"\0", b"["]) + data[at + draw.randrange(3) :]
+            data[:at]
+            + draw.choice([b"", b'"', b"\n", b"\xff", b"\0", b"["])
+            + data[at + draw.randrange(3) :]
         )
         with contextlib.suppress(InputError):
             assert all(row.prompt and endings for row, endings in read_endings(path))
@@ -376,26 +522,57 @@ def test_hostile_text_is_read_back_exactly_and_a_damaged_file_never_crashes(tmp_
 
 json_values = st.recursive(
     st.sampled_from(
-        [None, True, 0, -1, 1.5, 10**400, float("inf"), "", "a", "[", "[1]", "user", "assistant", MESSAGES]
+        [
+            None,
+            True,
+            0,
+            -1,
+            1.5,
+            10**400,
+            float("inf"),
+            "",
+            "a",
+            "[",
+            "[1]",
+            "user",
+            "assistant",
+            MESSAGES,
+        ]
     ),
     lambda inner: (
         st.lists(inner, max_size=2)
         | st.dictionaries(
-            st.sampled_from(["role", "content", "from", "value", "input", "text", "1"]), inner, max_size=3
+            st.sampled_from(["role", "content", "from", "value", "input", "text", "1"]),
+            inner,
+            max_size=3,
         )
     ),
     max_leaves=4,
 )
-COLUMNS = ["messages", "conversations", "prompt", "instruction", "instances", "turns", "system", "body", "custom_id"]
+COLUMNS = [
+    "messages",
+    "conversations",
+    "prompt",
+    "instruction",
+    "instances",
+    "turns",
+    "system",
+    "body",
+    "custom_id",
+]
 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=300)
 @given(
     row=st.dictionaries(
-        st.sampled_from([*COLUMNS, "choices", "ending", "logit_bias", *SETTINGS]), json_values, max_size=3
+        st.sampled_from([*COLUMNS, "choices", "ending", "logit_bias", *SETTINGS]),
+        json_values,
+        max_size=3,
     ),
     name=st.sampled_from(["p.jsonl", "p.csv"]),
-    reader=st.sampled_from([read_prompts, lambda path: [row.context for row in read_endings(path)]]),
+    reader=st.sampled_from(
+        [read_prompts, lambda path: [row.context for row in read_endings(path)]]
+    ),
 )
 def test_any_value_in_any_column_gives_a_prompt_or_a_clear_error(tmp_path, row, name, reader):
     with contextlib.suppress(InputError):

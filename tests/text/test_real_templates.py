@@ -16,7 +16,9 @@ from tests.chats import HI, Chatbot, called, tool
 
 FOLDER = os.environ.get("MCSD_TEST_TEMPLATES")
 PATHS = sorted(pathlib.Path(FOLDER).glob("*.jinja")) if FOLDER else []
-pytestmark = pytest.mark.skipif(not FOLDER, reason="MCSD_TEST_TEMPLATES names no folder of templates")
+pytestmark = pytest.mark.skipif(
+    not FOLDER, reason="MCSD_TEST_TEMPLATES names no folder of templates"
+)
 
 # The templates of our families must pass. Any other must pass or be refused.
 OURS = re.compile(
@@ -32,7 +34,8 @@ PROPERTIES = {
 }
 TOOLS = [tool("sky", PROPERTIES, required=["city"])]
 CALL = mcsd.ToolCall(
-    "sky", {"city": 'Tromsø "N"\n<b>', "code": "2", "hours": [6, 18], "place": {"name": "x"}, "rain": 0.5}
+    "sky",
+    {"city": 'Tromsø "N"\n<b>', "code": "2", "hours": [6, 18], "place": {"name": "x"}, "rain": 0.5},
 )
 SIMPLE_CALL = mcsd.ToolCall("sky", {"city": "Bergen", "hours": [1]})
 THOUGHT = "Look it up."
@@ -50,26 +53,37 @@ def test_what_a_published_template_writes_is_read_back(path, special):
         pytest.skip(f"not one of our families, and refused: {support.fault or 'it has no markup'}")
 
     # The calls, the thinking and the results reach the next prompt.
-    history = [HI, *called(CALL, reasoning_content=THOUGHT), *called(SIMPLE_CALL, CALL, content="Also:")]
+    history = [
+        HI,
+        *called(CALL, reasoning_content=THOUGHT),
+        *called(SIMPLE_CALL, CALL, content="Also:"),
+    ]
     history += called(SIMPLE_CALL)
     prompt = bot.prompt([{"role": "developer", "content": "Be brief."}, *history], **forced)
     assert "Be brief." in prompt and "rain" in prompt.partition("Troms")[0]
-    assert (prompt.count("Bergen"), prompt.count("result of call_")) == (2, 4) and prompt.count("Troms") == 2
+    assert (prompt.count("Bergen"), prompt.count("result of call_")) == (2, 4) and prompt.count(
+        "Troms"
+    ) == 2
     thinking = template_of(bot.tokenizer).thinking
-    drops_thinking = re.search("QwQ|DeepSeek-R1|DeepSeek-V3.1|deepseek-r1|llm-jp", path.stem) or not OURS.search(
-        path.stem
-    )
+    drops_thinking = re.search(
+        "QwQ|DeepSeek-R1|DeepSeek-V3.1|deepseek-r1|llm-jp", path.stem
+    ) or not OURS.search(path.stem)
     assert THOUGHT in prompt or thinking is None or drops_thinking
 
     # The first call, as the template wrote it, is read back after the model's thinking.
     written = prompt.partition("result of call_0")[0]
-    written = written[written.rindex(support.markup.opener or '{"name"', 0, written.index("Troms")) :]
+    written = written[
+        written.rindex(support.markup.opener or '{"name"', 0, written.index("Troms")) :
+    ]
     options = {"chat_template_kwargs": {"enable_thinking": True}}
     start = bot.tokenizer.decode(bot.tasks(**forced, **options)[0].tokens).rstrip()
     lead = ""
     if thinking and not start.endswith(thinking.closer):
         lead = (
-            ("" if start.endswith(thinking.opener) else thinking.opener) + THOUGHT + thinking.closer + thinking.bridge
+            ("" if start.endswith(thinking.opener) else thinking.opener)
+            + THOUGHT
+            + thinking.closer
+            + thinking.bridge
         )
     if support.has_markup:
         answer = bot.answer(lead + written, tools=TOOLS, **options)
@@ -77,6 +91,12 @@ def test_what_a_published_template_writes_is_read_back(path, special):
 
     # A forced call has the template's own form, up to its id.
     own = support.markup.write([SIMPLE_CALL])
-    assert re.search(re.escape(own).replace("a1b2c3d4e", r"\w{9}"), prompt) or not OURS.search(path.stem)
+    assert re.search(re.escape(own).replace("a1b2c3d4e", r"\w{9}"), prompt) or not OURS.search(
+        path.stem
+    )
     answer = bot.answer(lead + own, **forced, **options)
-    assert (answer.finish_reason.name, answer.content, answer.tool_calls) == ("EOS", "", [SIMPLE_CALL])
+    assert (answer.finish_reason.name, answer.content, answer.tool_calls) == (
+        "EOS",
+        "",
+        [SIMPLE_CALL],
+    )

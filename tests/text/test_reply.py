@@ -31,19 +31,31 @@ CASES = {
     "json calls": ("hermes", f"Ok.\n{HERMES}\n{HERMES}\n", Reply("", "Ok.", [CALL] * 2)),
     "a list": ("hermes", f"<tool_call>[{NAMED}]</tool_call>", ONE_CALL),
     "tags in place of json": ("hermes", f"<tool_call>\n{TAGS}\n</tool_call>", ONE_CALL),
-    "closer in a string": ("hermes", HERMES.replace(JSON, '{"city": "</tool_call>"}'), with_city("</tool_call>")),
+    "closer in a string": (
+        "hermes",
+        HERMES.replace(JSON, '{"city": "</tool_call>"}'),
+        with_city("</tool_call>"),
+    ),
     "arguments as text": ("hermes", HERMES.replace(JSON, r'"{\"city\": \"a\"}"'), with_city("a")),
     "call cut short": ("hermes", '<tool_call>{"name": "s', Reply(content='<tool_call>{"name": "s')),
     "unknown tool": ("hermes", UNKNOWN, Reply(content=UNKNOWN)),
     "a call after a bad one": ("hermes", UNKNOWN + HERMES, Reply("", UNKNOWN, [CALL])),
-    "a number that json lacks": ("hermes", huge := HERMES.replace("2", "1e999"), Reply(content=huge)),
+    "a number that json lacks": (
+        "hermes",
+        huge := HERMES.replace("2", "1e999"),
+        Reply(content=huge),
+    ),
     "a call in open thinking": ("hermes", f"<think>hm\n{HERMES}", Reply("hm", "", [CALL])),
     "a call that ends the thinking": (
         "qwen",
         f"<think>hm<tool_call>{TAGS}</tool_call></think>",
         Reply("hm", "", [CALL]),
     ),
-    "a draft of a call": ("hermes", f"<think>{HERMES}? No.</think>Hi", Reply(f"{HERMES}? No.", "Hi")),
+    "a draft of a call": (
+        "hermes",
+        f"<think>{HERMES}? No.</think>Hi",
+        Reply(f"{HERMES}? No.", "Hi"),
+    ),
     "a mention of the tag": (
         "hermes",
         f"<think>Use <tool_call>.</think>{HERMES}",
@@ -64,15 +76,31 @@ CASES = {
     ),
     "gemma": ("gemma", f"<|channel>thought\nhm<channel|>{GEMMA}", Reply("hm", "", [CALL])),
     "gemma's open thinking": ("gemma", f"<|channel>thought\nhm{GEMMA}", Reply("hm", "", [CALL])),
-    "gemma's plain quotes": ("gemma", '<|tool_call>call:sky{city:"a, b: c"}<tool_call|>', with_city("a, b: c")),
-    "gemma's single quotes": ("gemma", "<|tool_call>call:sky{'city': 'it\\'s'}<tool_call|>", with_city("it's")),
-    "gemma's stray markers": ("gemma", "Yes <|channel>thought\nhm<channel|>sir<channel|>", Reply("hm", "Yes sir")),
+    "gemma's plain quotes": (
+        "gemma",
+        '<|tool_call>call:sky{city:"a, b: c"}<tool_call|>',
+        with_city("a, b: c"),
+    ),
+    "gemma's single quotes": (
+        "gemma",
+        "<|tool_call>call:sky{'city': 'it\\'s'}<tool_call|>",
+        with_city("it's"),
+    ),
+    "gemma's stray markers": (
+        "gemma",
+        "Yes <|channel>thought\nhm<channel|>sir<channel|>",
+        Reply("hm", "Yes sir"),
+    ),
     "mistral": ("mistral list", f"[TOOL_CALLS] [{NAMED}, {NAMED}]", Reply(tool_calls=[CALL] * 2)),
     "newer mistral": ("mistral", f"[TOOL_CALLS]sky[ARGS]{JSON}" * 2, Reply(tool_calls=[CALL] * 2)),
     "llama": ("llama", f'{{"name": "sky", "parameters": {JSON}}}', ONE_CALL),
     "llama's two calls": ("llama", f"{NAMED}; {NAMED}", Reply(tool_calls=[CALL] * 2)),
     "llama's other json": ("llama", JSON, Reply(content=JSON)),
-    "python's literals": ("olmo", "<function_calls>sky(city='5', days=2)</function_calls>", ONE_CALL),
+    "python's literals": (
+        "olmo",
+        "<function_calls>sky(city='5', days=2)</function_calls>",
+        ONE_CALL,
+    ),
     "channels": ("channels", f"{ANALYSIS}{FINAL}Nine.<|return|>", Reply("Add them.", "Nine.")),
     "a channel cut short": ("channels", f"{ANALYSIS}<|channel|>fin", Reply("Add them.")),
     "a tool after the channel": (
@@ -81,7 +109,11 @@ CASES = {
         f"<|channel|>commentary to=functions.sky <|constrain|>json<|message|>{JSON}<|call|>",
         Reply("Add them.", "Wait.", [CALL]),
     ),
-    "a tool that was not given": ("channels", "<|channel|>analysis to=python<|message|>1+1", Reply(content="1+1")),
+    "a tool that was not given": (
+        "channels",
+        "<|channel|>analysis to=python<|message|>1+1",
+        Reply(content="1+1"),
+    ),
 }
 
 
@@ -109,7 +141,11 @@ TEXT = {"type": "string"}
         ({"type": ["string", "null"]}, "None", None),
         ({"type": ["string", "null"]}, "None of them", "None of them"),
         ({"type": "array", "items": TEXT}, "['a', True]", ["a", True]),
-        ({"type": "array"}, '["</parameter></function></tool_call>"]', ["</parameter></function></tool_call>"]),
+        (
+            {"type": "array"},
+            '["</parameter></function></tool_call>"]',
+            ["</parameter></function></tool_call>"],
+        ),
         (TEXT, '  "a"\n', '  "a"\n'),
         ({"type": "boolean"}, " True ", True),
         ({}, "2", 2),
@@ -117,8 +153,12 @@ TEXT = {"type": "string"}
 )
 def test_a_value_between_tags_has_the_type_that_its_schema_gives(schema, text, value):
     tools = [tool("f", {"x": schema}, **{"$defs": {"code": TEXT}})]
-    call = f"<tool_call>\n<function=f>\n<parameter=x>\n{text}\n</parameter>\n</function>\n</tool_call>"
-    assert chatbot("qwen").answer(call, tools=tools).tool_calls == [mcsd.ToolCall("f", {"x": value})]
+    call = (
+        f"<tool_call>\n<function=f>\n<parameter=x>\n{text}\n</parameter>\n</function>\n</tool_call>"
+    )
+    assert chatbot("qwen").answer(call, tools=tools).tool_calls == [
+        mcsd.ToolCall("f", {"x": value})
+    ]
 
 
 def test_the_text_of_several_channels_has_no_word_of_their_headers():
@@ -128,24 +168,43 @@ def test_the_text_of_several_channels_has_no_word_of_their_headers():
 
 
 def test_thinking_may_begin_in_the_prompt():
-    assert parts(Chatbot(TEMPLATES["hermes"] + "<think>\n").answer("hm</think>\nYes")) == ("hm", "Yes", [])
-    assert parts(Chatbot(TEMPLATES["hermes"] + "<think>\n</think>\n").answer("Yes")) == ("", "Yes", [])
+    assert parts(Chatbot(TEMPLATES["hermes"] + "<think>\n").answer("hm</think>\nYes")) == (
+        "hm",
+        "Yes",
+        [],
+    )
+    assert parts(Chatbot(TEMPLATES["hermes"] + "<think>\n</think>\n").answer("Yes")) == (
+        "",
+        "Yes",
+        [],
+    )
 
 
 @pytest.mark.parametrize(
     ("name", "begun", "text", "expected"),
-    [("hermes", "<think>So", "on</think>Yes", ("on", "Yes", [])), ("channels", "Ni", "to=ne.", ("", "to=ne.", []))],
+    [
+        ("hermes", "<think>So", "on</think>Yes", ("on", "Yes", [])),
+        ("channels", "Ni", "to=ne.", ("", "to=ne.", [])),
+    ],
 )
 def test_a_continued_message_goes_on_in_the_part_where_it_ended(name, begun, text, expected):
     messages = [HI, {"role": "assistant", "content": begun}]
-    assert parts(chatbot(name).answer(text, messages=messages, continue_final_message=True)) == expected
+    assert (
+        parts(chatbot(name).answer(text, messages=messages, continue_final_message=True))
+        == expected
+    )
 
 
 @pytest.mark.parametrize("special", [False, True])
 @pytest.mark.parametrize(
     ("name", "text", "stop", "expected"),
     [
-        ("hermes", "<think>Question: a</think>Nine. Question: b", "Question:", ("Question: a", "Nine. ", [])),
+        (
+            "hermes",
+            "<think>Question: a</think>Nine. Question: b",
+            "Question:",
+            ("Question: a", "Nine. ", []),
+        ),
         ("hermes", "<think>a\n\nb</think>\n\nNine.\n\nTen.", "\n\n", ("a\n\nb", "Nine.", [])),
         ("hermes", f"{HERMES}A city", "city", ("", "A ", [CALL])),
         ("hermes", "<think>a</think>b", "</think>", ("a", "", [])),
@@ -169,7 +228,9 @@ def test_answer_has_its_parts():
     tokenizer = Chatbot(TEMPLATES["hermes"]).tokenizer
     tokenizer.add_tokens([NAMED])
     tokenizer.chat_template += "?"
-    pipe = tiny.reciting(tokenizer.encode(f"?<think>h</think>y<tool_call>{NAMED}</tool_call><end>"), tokenizer)
+    pipe = tiny.reciting(
+        tokenizer.encode(f"?<think>h</think>y<tool_call>{NAMED}</tool_call><end>"), tokenizer
+    )
     answer = pipe.generate("hi", tools=TOOLS, tree="none")
     assert parts(answer) == ("h", "y", [CALL])
     assert answer.to_dict()["tool_calls"] == [{"name": "sky", "arguments": CALL.arguments}]

@@ -15,7 +15,9 @@ PROPERTIES = {
     "zip": {"type": "string"},
 }
 TOOLS = [tool("sky", PROPERTIES)]
-CALL = mcsd.ToolCall("sky", {"city": 'Tromsø "N"\n', "hours": [6, True, None], "place": {"name": "x"}, "zip": "2"})
+CALL = mcsd.ToolCall(
+    "sky", {"city": 'Tromsø "N"\n', "hours": [6, True, None], "place": {"name": "x"}, "zip": "2"}
+)
 WRITING = [name for name in TEMPLATES if name not in ("asks for calls", "no markup")]
 FORCED = {"tools": TOOLS, "tool_choice": "required"}
 
@@ -71,14 +73,21 @@ def test_every_call_and_result_reaches_the_next_prompt(name):
 
 
 def test_a_template_that_never_reads_calls_gets_them_in_the_content():
-    prompt = chatbot("asks for calls").prompt([HI, *called(mcsd.ToolCall("sky", {"city": "Oslo"}))], tools=TOOLS)
-    assert 'assistant:<tool_call>\n{"name": "sky", "arguments": {"city": "Oslo"}}\n</tool_call><end>' in prompt
+    prompt = chatbot("asks for calls").prompt(
+        [HI, *called(mcsd.ToolCall("sky", {"city": "Oslo"}))], tools=TOOLS
+    )
+    assert (
+        'assistant:<tool_call>\n{"name": "sky", "arguments": {"city": "Oslo"}}\n</tool_call><end>'
+        in prompt
+    )
 
 
 def test_a_forced_call_works_with_no_markup_and_a_free_one_is_refused():
     bot = chatbot("no markup")
     assert parts(bot.answer(written(chatbot("hermes"), CALL), **FORCED)) == ("", "", [CALL])
-    assert "Oslo" in bot.prompt([HI, *called(mcsd.ToolCall("sky", {"city": "Oslo"}))], tools=TOOLS, tool_choice="none")
+    assert "Oslo" in bot.prompt(
+        [HI, *called(mcsd.ToolCall("sky", {"city": "Oslo"}))], tools=TOOLS, tool_choice="none"
+    )
     with pytest.raises(mcsd.InputError, match="force a call"):
         bot.resolver.task(mcsd.Request("hi", tools=TOOLS))
 
@@ -87,7 +96,9 @@ def test_a_forced_call_works_with_no_markup_and_a_free_one_is_refused():
     "source",
     [
         template("<tool_call>{{ f.name }} with {{ f.arguments | tojson }}</tool_call>"),
-        template('<do>{"name": "{{ f.name }}", "arguments": {{ f.arguments | tojson }}}</do>{# ipython #}'),
+        template(
+            '<do>{"name": "{{ f.name }}", "arguments": {{ f.arguments | tojson }}}</do>{# ipython #}'
+        ),
         TEMPLATES["hermes"].replace("think>", "muse>"),
     ],
     ids=["known tags", "unknown tags", "unknown thinking"],

@@ -26,17 +26,31 @@ def vocabulary(kind):
         from transformers.convert_slow_tokenizer import bytes_to_unicode
 
         tokenizer = tiny.tokenizer()
-        names = {letter: bytes([byte]) for byte, letter in bytes_to_unicode().items()} | {"<start>": b""}
-    return Spelling(tokenizer), {tokenizer.convert_tokens_to_ids(name): data for name, data in names.items()}
+        names = {letter: bytes([byte]) for byte, letter in bytes_to_unicode().items()} | {
+            "<start>": b""
+        }
+    return Spelling(tokenizer), {
+        tokenizer.convert_tokens_to_ids(name): data for name, data in names.items()
+    }
 
 
 @pytest.mark.parametrize("kind", ["byte-fallback", "byte-level"])
 @settings(max_examples=300)
-@given(text=DATA, stop=st.lists(st.text("ok é猫", min_size=1, max_size=3), max_size=2), data=st.data())
-def test_any_ids_cut_anywhere_stream_to_their_text_and_whole_characters_survive(kind, text, stop, data):
+@given(
+    text=DATA, stop=st.lists(st.text("ok é猫", min_size=1, max_size=3), max_size=2), data=st.data()
+)
+def test_any_ids_cut_anywhere_stream_to_their_text_and_whole_characters_survive(
+    kind, text, stop, data
+):
     (spelling, meanings), tokens, rest = vocabulary(kind), [], text
     while rest:
-        tokens.append(data.draw(st.sampled_from([token for token, part in meanings.items() if rest.startswith(part)])))
+        tokens.append(
+            data.draw(
+                st.sampled_from(
+                    [token for token, part in meanings.items() if rest.startswith(part)]
+                )
+            )
+        )
         rest = rest.removeprefix(meanings[tokens[-1]])
     cut = data.draw(st.integers(0, len(tokens)))
     prompt, shown = [token for token in tokens[:cut] if meanings[token]], ""
@@ -60,15 +74,22 @@ def test_any_ids_cut_anywhere_stream_to_their_text_and_whole_characters_survive(
     if not prompt:
         assert transcript.stopped == any(each in new_text(None) for each in stop)
         read = new_text(cut + transcript.tokens)
-        assert transcript.text == read[: min((read.index(each) for each in stop if each in read), default=None)]
+        assert (
+            transcript.text
+            == read[: min((read.index(each) for each in stop if each in read), default=None)]
+        )
 
 
 @pytest.mark.slow
 def test_work_follows_the_length_of_the_answer(monkeypatch):
     tokenizer, decoded = tiny.tokenizer(), []
     tokens, decode = tokenizer.encode("a€"), tokenizer.decode
-    monkeypatch.setattr(tokenizer, "decode", lambda ids, **options: decoded.extend(ids) or decode(ids, **options))
-    answer = tiny.reciting([*tokens, tokens[0]], tokenizer).generate(tokens, max_new_tokens=590, stop="b", tree="1x1")
+    monkeypatch.setattr(
+        tokenizer, "decode", lambda ids, **options: decoded.extend(ids) or decode(ids, **options)
+    )
+    answer = tiny.reciting([*tokens, tokens[0]], tokenizer).generate(
+        tokens, max_new_tokens=590, stop="b", tree="1x1"
+    )
     assert answer.text.startswith("a€" * 147) and len(decoded) < 590
 
 

@@ -17,18 +17,26 @@ def extended(tokens, merges=()):
     described = json.loads(tiny.tokenizer().backend_tokenizer.to_str()) | {"added_tokens": []}
     described["model"]["vocab"] |= {token: 256 + number for number, token in enumerate(tokens)}
     described["model"]["merges"] = list(merges)
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer.from_str(json.dumps(described)))
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer.from_str(json.dumps(described))
+    )
 
 
 def test_padding_may_differ_in_its_length_and_its_names():
-    padded = [extended([]), extended(["[PAD256]"]), extended(["<unused0>", "<unused1>", "<unused2>"])]
+    padded = [
+        extended([]),
+        extended(["[PAD256]"]),
+        extended(["<unused0>", "<unused1>", "<unused2>"]),
+    ]
     for target, draft in itertools.permutations(padded, 2):
         check_same_vocabulary(target, draft, "target", "draft")
 
 
 @pytest.mark.parametrize("padding", [[], ["[PAD256]"]])
 def test_a_token_that_text_encodes_to_is_no_padding(padding):
-    for target, draft in itertools.permutations([extended(padding), extended(["ab"], [["a", "b"]])]):
+    for target, draft in itertools.permutations(
+        [extended(padding), extended(["ab"], [["a", "b"]])]
+    ):
         with pytest.raises(mcsd.InputError, match="different tokenizers: id 256"):
             check_same_vocabulary(target, draft, "target", "draft")
 

@@ -36,9 +36,18 @@ def test_output_has_the_target_distribution(name):
     picks=st.integers(0, 3),
 )
 def test_any_tree_with_fixed_picks_before_its_draws_is_exact(name, seed, parents, kinds, picks):
-    kinds = ("one-hot", kinds[1]) if name == "coupled" else kinds  # The noise has settled `p` by then.
+    kinds = (
+        ("one-hot", kinds[1]) if name == "coupled" else kinds
+    )  # The noise has settled `p` by then.
     verifier, (p, q) = VERIFIERS[name], tables(seed, *kinds)
-    assert abs(bias(verifier.judge, *every_proposal(parents, q, verifier.drawing, picks=picks), p).error) < ROUNDING
+    assert (
+        abs(
+            bias(
+                verifier.judge, *every_proposal(parents, q, verifier.drawing, picks=picks), p
+            ).error
+        )
+        < ROUNDING
+    )
 
 
 @pytest.mark.parametrize(
@@ -50,7 +59,9 @@ def test_any_tree_with_fixed_picks_before_its_draws_is_exact(name, seed, parents
     ],
 )
 def test_enumeration_rejects_a_rule_that_assumes_the_wrong_q(rule, drawing):
-    with pytest.raises(ValueError, match=r"is not exact: the output begins \[\d\] with chance .* The tree is 2,"):
+    with pytest.raises(
+        ValueError, match=r"is not exact: the output begins \[\d\] with chance .* The tree is 2,"
+    ):
         mcsd.check_verifier(Verifier(drawing, VERIFIERS[rule].judge), trees=["2"])
 
 
@@ -75,13 +86,17 @@ def one_level(tokens, q):
 
 @pytest.mark.parametrize("name", VERIFIERS)
 def test_coin_of_zero_rejects_an_impossible_token(name):
-    verdict = VERIFIERS[name].judge(one_level([1], [0.5, 0.5]), jnp.array([[1.0, 0.0]] * 2), jnp.zeros(2))
+    verdict = VERIFIERS[name].judge(
+        one_level([1], [0.5, 0.5]), jnp.array([[1.0, 0.0]] * 2), jnp.zeros(2)
+    )
     assert (int(verdict.node), verdict.distribution.tolist()) == (0, [1.0, 0.0])
 
 
 @pytest.mark.parametrize("name", ["with_replacement", "without_replacement", "traversal", "univer"])
 def test_rejection_by_rounding_alone_keeps_p(name):
-    verdict = VERIFIERS[name].judge(one_level([1], [0.25, 0.75]), jnp.array([[0.25, 0.75]] * 2), jnp.ones(2))
+    verdict = VERIFIERS[name].judge(
+        one_level([1], [0.25, 0.75]), jnp.array([[0.25, 0.75]] * 2), jnp.ones(2)
+    )
     assert (int(verdict.node), verdict.distribution.tolist()) == (0, [0.25, 0.75])
 
 

@@ -30,18 +30,28 @@ def design(kind, target):
         config = {**target.source.config, "num_nextn_predict_layers": 1, OURS: {"kind": "mtp"}}
         return design_of(config, **target.architecture.shape)
     if kind == "assistant":
-        text = CONFIGS[TARGETS[kind]] | {"hidden_size": 256, "num_attention_heads": 4, "hidden_size_per_layer_input": 0}
+        text = CONFIGS[TARGETS[kind]] | {
+            "hidden_size": 256,
+            "num_attention_heads": 4,
+            "hidden_size_per_layer_input": 0,
+        }
         config = {
             "architectures": ["Gemma4AssistantForCausalLM"],
             "model_type": "gemma4_assistant",
             "text_config": text,
         }
-        config |= {"use_ordered_embeddings": True, "num_centroids": 32, "centroid_intermediate_top_k": 8}
+        config |= {
+            "use_ordered_embeddings": True,
+            "num_centroids": 32,
+            "centroid_intermediate_top_k": 8,
+        }
         network = design_of(config, **target.architecture.shape)
         return dataclasses.replace(network, subset=Subset.of(np.arange(VOCAB), VOCAB))
     network = drafter_design(kind, target.architecture)
     one_layer = dataclasses.replace(network.architecture, layers=network.architecture.layers[:1])
-    return dataclasses.replace(network, architecture=one_layer, **{} if kind == "eagle3" else {"causal": (False,)})
+    return dataclasses.replace(
+        network, architecture=one_layer, **{} if kind == "eagle3" else {"causal": (False,)}
+    )
 
 
 def pair(kind):
@@ -51,7 +61,10 @@ def pair(kind):
         return target, target
     network = design(kind, target)
     width = network.architecture.width
-    weights = {path: published_widths.tensor(path, each.shape, width) for path, each in network.layout().items()}
+    weights = {
+        path: published_widths.tensor(path, each.shape, width)
+        for path, each in network.layout().items()
+    }
     return target, mcsd.TreeDrafter(dataclasses.replace(network, weights=jax.device_put(weights)))
 
 
@@ -60,12 +73,18 @@ def optimised_and_not(function, *arguments):
     return [jax.device_get(lowered.compile(options)(*arguments)) for options in (None, UNOPTIMISED)]
 
 
-@pytest.mark.parametrize("kind", ["model", "eagle3", "dflash", "dflash2", "dspark", "mtp", "assistant"])
+@pytest.mark.parametrize(
+    "kind", ["model", "eagle3", "dflash", "dflash2", "dspark", "mtp", "assistant"]
+)
 def test_a_batch_of_trees_is_drafted_alike(kind):
     target, drafter = pair(kind)
     head = tiny.random_head(drafter) if kind == "model" else None
-    decoder = make_decoder(target, drafter, mcsd.Plan(tree="4x2", use_head=bool(head)), max_new_tokens=4, head=head)
-    rows = make_rows(decoder, np.tile(TOKENS[:, :32], (2, 1)), lengths=[32, 9], key=jax.random.key(0))
+    decoder = make_decoder(
+        target, drafter, mcsd.Plan(tree="4x2", use_head=bool(head)), max_new_tokens=4, head=head
+    )
+    rows = make_rows(
+        decoder, np.tile(TOKENS[:, :32], (2, 1)), lengths=[32, 9], key=jax.random.key(0)
+    )
 
     def drafted(decoder, rows):
         return decoder.propose(decoder.start(rows))[0]
@@ -80,7 +99,9 @@ def test_a_batch_of_trees_is_drafted_alike(kind):
 def test_a_drafter_is_trained_alike(kind):
     target, drafter = pair(kind)
     rows = target.weights["output.weight"]
-    batch = unrolled.Batch(TOKENS, np.array([75]), np.arange(8, 72, 1 if kind == "eagle3" else 16)[None])
+    batch = unrolled.Batch(
+        TOKENS, np.array([75]), np.arange(8, 72, 1 if kind == "eagle3" else 16)[None]
+    )
 
     def loss(weights, target, rows):
         network = dataclasses.replace(drafter.expander, weights=weights)

@@ -45,7 +45,9 @@ def tree_logits(model, tokens):
     ancestors = np.array([np.isin(range(TREE.size), path) for path in paths()])
     shared = np.array(TREE.parents), np.full(TREE.size, mcsd.Kind.FIXED), ancestors
     proposal = mcsd.Proposal(tokens, *(jnp.stack([array] * len(tokens)) for array in shared), None)
-    cache, _ = prefill(model, jnp.tile(TOKENS[:, :40], (len(tokens), 1)), jnp.asarray(PREFIX_LENGTHS), 64)
+    cache, _ = prefill(
+        model, jnp.tile(TOKENS[:, :40], (len(tokens), 1)), jnp.asarray(PREFIX_LENGTHS), 64
+    )
     return score_tree(model, cache, proposal).logits
 
 
@@ -68,14 +70,20 @@ def assert_gradient_gives_the_slope(model):
     """Every weight moves along its own gradient, by enough to change the loss alike, so that any wrong one shows."""
     gradients, structure = jax.tree.flatten(jax.device_get(jax.jit(jax.grad(loss))(model)))
     weights = jax.device_get(jax.tree.leaves(model))
-    steps = [gradient * np.float32(2e-3 / max(np.vdot(gradient, gradient), 1)) for gradient in gradients]
+    steps = [
+        gradient * np.float32(2e-3 / max(np.vdot(gradient, gradient), 1)) for gradient in gradients
+    ]
 
     def moved_by(move):
         """Returns the loss, and the change that the gradient predicts for the step as float32 rounds it."""
         moved = list(map(move, weights, steps))
-        logits = np.asarray(mcsd.logits(jax.tree.unflatten(structure, moved), TOKENS), np.float64)[0, :-1]
+        logits = np.asarray(mcsd.logits(jax.tree.unflatten(structure, moved), TOKENS), np.float64)[
+            0, :-1
+        ]
         scores = logits[np.arange(len(logits)), TOKENS[0, 1:]] - np.log(np.exp(logits).sum(-1))
-        return np.array([scores.sum(), sum(map(np.vdot, gradients, map(np.subtract, moved, weights)))])
+        return np.array(
+            [scores.sum(), sum(map(np.vdot, gradients, map(np.subtract, moved, weights)))]
+        )
 
     found, predicted = moved_by(np.add) - moved_by(np.subtract)
     np.testing.assert_allclose(found, predicted, rtol=0.01)
@@ -98,26 +106,35 @@ def test_causal_pass_gradient_and_trees_are_right(name):
 
 @pytest.mark.parametrize(
     ("name", "on_mesh"),
-    [("gpt-oss-20b", False), ("gpt-oss-20b", True), *thoroughly(*itertools.product(OTHER_KINDS, [False, True]))],
+    [
+        ("gpt-oss-20b", False),
+        ("gpt-oss-20b", True),
+        *thoroughly(*itertools.product(OTHER_KINDS, [False, True])),
+    ],
 )
 def test_16_bits_stay_close(name, on_mesh):
     """Rounding may send a few tokens to another expert, so most tokens must be close, and not all."""
     model = loaded(name, dtype="bfloat16", mesh=mcsd.make_mesh(model=2) if on_mesh else None)
-    errors = np.abs(np.asarray(mcsd.logits(model, TOKENS))[RECORDED_LOGITS] - np.load(RECORDED)[name]).max(-1)
+    errors = np.abs(
+        np.asarray(mcsd.logits(model, TOKENS))[RECORDED_LOGITS] - np.load(RECORDED)[name]
+    ).max(-1)
     assert np.quantile(errors, 0.8) < 0.15
     in_trees = np.asarray(tree_logits(model, node_tokens()))[:, paths()[-1]]
     assert np.median(np.abs(in_trees - last_paths_alone(model)).max(-1)) < 0.15
 
 
 @pytest.mark.parametrize(
-    "name", ["Qwen3-30B-A3B", *thoroughly("gpt-oss-20b", "gemma-4-E2B", "Moonlight-16B-A3B", "pythia-1b")]
+    "name",
+    ["Qwen3-30B-A3B", *thoroughly("gpt-oss-20b", "gemma-4-E2B", "Moonlight-16B-A3B", "pythia-1b")],
 )
 def test_a_tokens_logits_in_16_bits_do_not_depend_on_the_tokens_beside_it(name):
     @functools.partial(jax.jit, static_argnums=(1, 2))
     def first_logits(model, rows, width):
         positions, mask = causal(rows, width)
         tokens = jnp.tile(TOKENS[:, :width], (rows, 1))
-        return model.logits(mcsd.feed(model, tokens, positions, mask, model.init_cache(rows, 128)).hidden)[0, :2]
+        return model.logits(
+            mcsd.feed(model, tokens, positions, mask, model.init_cache(rows, 128)).hidden
+        )[0, :2]
 
     model = loaded(name, dtype="bfloat16")
     np.testing.assert_array_equal(first_logits(model, 1, 2), first_logits(model, 3, 32))

@@ -11,7 +11,8 @@ from mcsd_jax.draft.head import Candidate, Head
 from mcsd_jax.draft.head_function import AnyHead, HeadFunction
 
 # The draft has not seen the last accepted token, so its first call feeds that as well as the root. The levels follow.
-PREVIOUS, ROOT = 0, 1
+PREVIOUS = 0
+ROOT = 1
 
 
 class Nodes(NamedTuple):
@@ -63,7 +64,8 @@ class Level(NamedTuple):
 class Choice(NamedTuple):
     """The candidates that make the next level. The first of them are fed next."""
 
-    candidates: Int[Array, "batch chosen"]  # These are indices into the flattened `[fed, children]`.
+    # These are indices into the flattened `[fed, children]`.
+    candidates: Int[Array, "batch chosen"]
     used: Bool[Array, "batch chosen"]
     chance: Float[Array, "batch chosen"]
     reach: Float[Array, "batch chosen"]
@@ -112,12 +114,17 @@ def survival_of(head: AnyHead | None, level: Level, context: Context) -> Float[A
     """Returns the chance that each node fed is accepted. SpecDec++'s head can judge a node only once it is fed."""
     if not isinstance(head, Head) or head.judges_drawn:
         return level.fed.reach * level.fed.chance
-    chance = jnp.nan_to_num(head(level.hidden, level.fed.confidence, context.takes_top_picks[:, None]))
+    chance = jnp.nan_to_num(
+        head(level.hidden, level.fed.confidence, context.takes_top_picks[:, None])
+    )
     return level.fed.reach * jnp.where(level.number == 0, 1.0, chance)
 
 
 def chances(
-    head: AnyHead | None, default: Float[Array, "batch fed children"], level: Level, context: Context
+    head: AnyHead | None,
+    default: Float[Array, "batch fed children"],
+    level: Level,
+    context: Context,
 ) -> Float[Array, "batch fed children"]:
     """Returns the chance that each candidate is accepted if it is tried.
 
@@ -127,5 +134,6 @@ def chances(
         return default
     if isinstance(head, HeadFunction):
         return head.chances(level.q, level.tokens)
-    greedy, candidate = context.takes_top_picks[:, None, None], Candidate(level.embedded, level.sharpness)
+    greedy = context.takes_top_picks[:, None, None]
+    candidate = Candidate(level.embedded, level.sharpness)
     return jnp.nan_to_num(head(level.hidden[:, :, None], level.confidence, greedy, candidate))

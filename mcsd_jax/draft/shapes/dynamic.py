@@ -64,38 +64,57 @@ class DynamicShape:
 
     @property
     def bounds(self) -> Bounds:
-        children, parents = min(self.children, self.size - 1), min(self.tree.beam, max((self.size - 1) // 2, 1))
+        children = min(self.children, self.size - 1)
+        parents = min(self.tree.beam, max((self.size - 1) // 2, 1))
         return ((1, children), *[(parents, children)] * (self.tree.depth - 1))
 
     def child_counts(self, level: Int[Array, ""]) -> Int[Array, "fed"]:
         return jnp.full(self.fed, self.children)
 
     def choose(self, level: Level, context: Context) -> Choice:
-        batch, is_top_pick = len(level.live), context.takes_top_picks[:, None, None]
+        batch = len(level.live)
+        is_top_pick = context.takes_top_picks[:, None, None]
 
         # This is the expected `q` of a token that is drawn from what its earlier siblings left.
-        mass, squares = (_before_each(jnp.cumsum(level.confidence**power, axis=-1), 0.0) for power in (1, 2))
+        mass, squares = (
+            _before_each(jnp.cumsum(level.confidence**power, axis=-1), 0.0) for power in (1, 2)
+        )
         expected = (level.sharpness - squares) / jnp.maximum(1 - mass, 1e-3)
         before_draw, chance = (
-            typical_acceptance(each, is_top_pick) for each in (expected.clip(0, 1), level.confidence)
+            typical_acceptance(each, is_top_pick)
+            for each in (expected.clip(0, 1), level.confidence)
         )
         if level.prospect is not None:
-            correction = jnp.where(is_top_pick, 1.0, level.prospect[..., None] / before_draw[..., :1])
-            before_draw, chance = (jnp.minimum(each * correction, 1.0) for each in (before_draw, chance))
+            correction = jnp.where(
+                is_top_pick, 1.0, level.prospect[..., None] / before_draw[..., :1]
+            )
+            before_draw, chance = (
+                jnp.minimum(each * correction, 1.0) for each in (before_draw, chance)
+            )
         chance = chances(self.head, chance, level, context)
 
         # Top picks exclude one another. A sampled child is tried only if the earlier ones fail, and then fares worse.
         discount = 0.8 ** np.arange(self.children, dtype=np.float32)
         tried = _before_each(jnp.cumprod(1 - discount * chance, axis=-1), 1.0)
-        reach = survival_of(self.head, level, context)[..., None] * jnp.where(is_top_pick, 1.0, tried * discount)
-        priority = jnp.minimum(reach * jnp.where(is_top_pick, chance, before_draw), level.fed.priority[..., None])
+        reach = survival_of(self.head, level, context)[..., None] * jnp.where(
+            is_top_pick, 1.0, tried * discount
+        )
+        priority = jnp.minimum(
+            reach * jnp.where(is_top_pick, chance, before_draw), level.fed.priority[..., None]
+        )
         in_beam = (jnp.arange(self.fed) < self.tree.beam) | (level.number == 0)
         priority = jax.lax.cummin(jnp.where(level.live & in_beam[:, None], priority, -1.0), axis=2)
-        best, candidates = jax.lax.top_k(priority.reshape(batch, -1), self.widths[0])  # A tie goes to the earlier node.
+        # A tie goes to the earlier node.
+        best, candidates = jax.lax.top_k(priority.reshape(batch, -1), self.widths[0])
 
-        reach, chance = (jnp.take_along_axis(each.reshape(batch, -1), candidates, axis=1) for each in (reach, chance))
+        reach, chance = (
+            jnp.take_along_axis(each.reshape(batch, -1), candidates, axis=1)
+            for each in (reach, chance)
+        )
         # Only the leader decides, since whatever another level adds ranks below it.
-        likely = (reach[:, 0] * chance[:, 0] >= 1 - context.stop_threshold) | (level.number + 1 < self.min_depth)
+        likely = (reach[:, 0] * chance[:, 0] >= 1 - context.stop_threshold) | (
+            level.number + 1 < self.min_depth
+        )
         # The root's first child is always scored, since the draft call that found it is already paid for.
         is_first = (level.number == 0) & (jnp.arange(best.shape[1]) == 0)
         used = best >= jnp.where(is_first, 0.0, context.node_threshold[:, None])
@@ -103,11 +122,17 @@ class DynamicShape:
 
     def keep(self, nodes: Nodes) -> Int[Array, "batch size"]:
         best, kept = jax.lax.top_k(jnp.where(nodes.live, nodes.priority, -1.0)[:, ROOT:], self.size)
-        kept, room = kept + ROOT, nodes.tokens.shape[1]
-        by_parent = jnp.where(best >= 0, jnp.take_along_axis(nodes.parents, kept, axis=1), room) * room + kept
+        kept = kept + ROOT
+        room = nodes.tokens.shape[1]
+        by_parent = (
+            jnp.where(best >= 0, jnp.take_along_axis(nodes.parents, kept, axis=1), room) * room
+            + kept
+        )
         return jnp.sort(by_parent, axis=1) % room
 
 
-def _before_each(totals: Float[Array, "batch fed children"], first: float) -> Float[Array, "batch fed children"]:
+def _before_each(
+    totals: Float[Array, "batch fed children"], first: float
+) -> Float[Array, "batch fed children"]:
     """Shifts running totals over siblings by one, so that each leaves out its own term."""
     return jnp.roll(totals, 1, axis=-1).at[..., 0].set(first)

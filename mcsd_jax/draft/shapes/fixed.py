@@ -55,7 +55,9 @@ class FixedShape:
         return tree_bounds(self.tree)
 
     def child_counts(self, level: Int[Array, ""]) -> Int[Array, "fed"]:
-        return (jnp.asarray(self._candidates())[level] // self.children == jnp.arange(self.fed)[:, None]).sum(-1)
+        return (
+            jnp.asarray(self._candidates())[level] // self.children == jnp.arange(self.fed)[:, None]
+        ).sum(-1)
 
     def choose(self, level: Level, context: Context) -> Choice:
         batch = len(level.live)
@@ -63,12 +65,23 @@ class FixedShape:
         used = (candidates >= 0) & level.live.reshape(batch, -1)[:, candidates]
         survival = survival_of(self.head, level, context)
         reach = jnp.where(used, survival[:, candidates // self.children], 0.0)
-        own = level.confidence if level.prospect is None else level.prospect[..., None] + 0 * level.confidence
+        own = (
+            level.confidence
+            if level.prospect is None
+            else level.prospect[..., None] + 0 * level.confidence
+        )
         chance = chances(self.head, own, level, context).reshape(batch, -1)[:, candidates]
         deepest = reach * chance if self.head is None or self.head.judges_drawn else survival
-        likely = (deepest.sum(-1) >= 1 - context.stop_threshold) | (level.number + 1 < self.min_depth)
+        likely = (deepest.sum(-1) >= 1 - context.stop_threshold) | (
+            level.number + 1 < self.min_depth
+        )
         return Choice(
-            jnp.broadcast_to(candidates, used.shape), used, chance, reach, reach, likely | (not self.adaptive)
+            jnp.broadcast_to(candidates, used.shape),
+            used,
+            chance,
+            reach,
+            reach,
+            likely | (not self.adaptive),
         )
 
     def keep(self, nodes: Nodes) -> Int[Array, "batch size"]:
@@ -76,7 +89,8 @@ class FixedShape:
 
     def _candidates(self) -> Int[np.ndarray, "depth chosen"]:
         """Returns the candidate that becomes each node of each level, and -1 for padding."""
-        tree, table = self.tree, np.full((len(self.widths), max(self.widths)), -1, np.int32)
+        tree = self.tree
+        table = np.full((len(self.widths), max(self.widths)), -1, np.int32)
         firsts = [-ROOT, *map(tree.depths.index, range(1, tree.depth + 1))]
         for node in range(1, tree.size):
             level = tree.depths[node] - 1

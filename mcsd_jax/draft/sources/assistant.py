@@ -14,7 +14,14 @@ from jaxtyping import Array, Float, Int
 
 from mcsd_jax.draft.context import Context
 from mcsd_jax.draft.sources.base import Frontier
-from mcsd_jax.draft.sources.network import Network, angles_of, attention_input, attention_of, embedding_scale, stored_as
+from mcsd_jax.draft.sources.network import (
+    Network,
+    angles_of,
+    attention_input,
+    attention_of,
+    embedding_scale,
+    stored_as,
+)
 from mcsd_jax.kernels.quantized import static
 from mcsd_jax.models.architecture import States, Step
 from mcsd_jax.models.arrangement import Arrangement
@@ -47,7 +54,8 @@ class Assistant(Network):
     reads_cache = True
 
     def own_layout(self) -> dict[str, Weight]:
-        width, vocab = self.architecture.width, self.architecture.vocab_size
+        width = self.architecture.width
+        vocab = self.architecture.vocab_size
         table = "embed_tokens.weight" if self.architecture.tied_embeddings else "lm_head.weight"
         weights = {
             "fc.weight": stored_as("pre_projection.weight", width, 2 * self.target_width),
@@ -80,12 +88,16 @@ class Assistant(Network):
         x = self.linear("fc")(jnp.concatenate([embedded, features], axis=-1))
         positions = jnp.broadcast_to(context.text.length[:, None] - 1, frontier.tokens.shape)
         for block in self.blocks():
-            group, place = Arrangement.of(target.architecture).place(context.cache, _donor(target, attention_of(block)))
+            group, place = Arrangement.of(target.architecture).place(
+                context.cache, _donor(target, attention_of(block))
+            )
             step = Step(positions, angles_of(block, positions), None, group, jnp.int32(place))
             x = block.after_mixer(x, _attend(block, attention_input(block, x), step))
             x = x if block.layer.epilogue is None else block.layer.epilogue(block, x, step)
         hidden = self.norm("final_norm")(x)
-        work = jax.lax.dynamic_update_slice_in_dim(work, self.linear("back")(hidden), frontier.slot, axis=1)
+        work = jax.lax.dynamic_update_slice_in_dim(
+            work, self.linear("back")(hidden), frontier.slot, axis=1
+        )
         return hidden, self.logits(target, hidden), work
 
     def logits(self, target: Model, hidden: States) -> Float[Array, "batch tokens covered"]:
@@ -95,9 +107,15 @@ class Assistant(Network):
         _, best = jax.lax.top_k(self.linear("router")(hidden), self.chosen)
         scores = (self.linear("output").rows(members[best]) * hidden[:, :, None, None]).sum(-1)
         spread = jax.vmap(
-            jax.vmap(lambda best, scores: jnp.full(members.shape, -jnp.inf, jnp.float32).at[best].set(scores))
+            jax.vmap(
+                lambda best, scores: (
+                    jnp.full(members.shape, -jnp.inf, jnp.float32).at[best].set(scores)
+                )
+            )
         )
-        return self.placement.constrain(spread(best, scores).reshape(*hidden.shape[:2], -1), "batch")
+        return self.placement.constrain(
+            spread(best, scores).reshape(*hidden.shape[:2], -1), "batch"
+        )
 
 
 def _donor(target: Model, mixer: Attention) -> int:
@@ -105,7 +123,10 @@ def _donor(target: Model, mixer: Attention) -> int:
     theirs = getattr(target, "architecture", None)
     if theirs is not None and theirs.family.startswith("gemma4"):
         for number, other in reversed([*enumerate(layer.mixer for layer in theirs.layers)]):
-            if other.donor is None and (other.window is None, other.head_dim) == (mixer.window is None, mixer.head_dim):
+            if other.donor is None and (other.window is None, other.head_dim) == (
+                mixer.window is None,
+                mixer.head_dim,
+            ):
                 return number
     raise InputError(
         "a Gemma 4 assistant reads its target's keys, and these do not fit; use the Gemma 4 model that it is for"
@@ -114,9 +135,12 @@ def _donor(target: Model, mixer: Attention) -> int:
 
 def _attend(block: Block, x: States, step: Step) -> States:
     """Attends to the target's cache alone. `attend` requires keys for the new tokens, so it gets masked zeros."""
-    mixer, (batch, tokens, _), cached_heads = attention_of(block), x.shape, step.cache.layers[0].keys.shape[1]
+    mixer = attention_of(block)
+    batch, tokens, _ = x.shape
+    cached_heads = step.cache.layers[0].keys.shape[1]
     queries, _ = mixer.queries(block, x, step.angles)
-    copies = math.lcm(queries.shape[1], cached_heads) // queries.shape[1]  # A mesh may have repeated the cached heads.
+    # A mesh may have repeated the cached heads.
+    copies = math.lcm(queries.shape[1], cached_heads) // queries.shape[1]
     none = jnp.zeros((batch, cached_heads, tokens, mixer.head_dim), jnp.float32)
     attended = attend(
         jnp.repeat(queries, copies, axis=1),
@@ -127,6 +151,7 @@ def _attend(block: Block, x: States, step: Step) -> States:
         cache=step.cache,
         layer=step.layer,
         scale=mixer.scale,
-        window=mixer.window and mixer.window + 2,  # This covers the last cached token, and a whole window before it.
+        # This covers the last cached token, and a whole window before it.
+        window=mixer.window and mixer.window + 2,
     )
     return block.out(attended[:, ::copies].swapaxes(1, 2).reshape(batch, tokens, -1))  # type: ignore[attr-defined]

@@ -69,7 +69,9 @@ class Expander(Observer, abc.ABC):
         """Returns the logits of each level, if `begin` has found them and all nodes of a level share them."""
         return None
 
-    def acceptance(self, hidden: Float[Array, "batch fed width"]) -> Float[Array, "batch fed"] | None:
+    def acceptance(
+        self, hidden: Float[Array, "batch fed width"]
+    ) -> Float[Array, "batch fed"] | None:
         """Returns the expander's own estimate of the chance that a draw at each node is accepted, if it makes one."""
         return None
 
@@ -96,7 +98,11 @@ class Expander(Observer, abc.ABC):
         """Raises if it cannot draft for `target`."""
 
     def quantized(self, bits: int) -> "Expander":
-        raise InputTypeError(f"{type(self).__name__} cannot be quantised; leave out int8_draft and int4_draft")
+        raise InputTypeError(
+            f"{type(self).__name__} cannot be quantised; leave out int8_draft and int4_draft"
+        )
 
     def with_first_tokens(self, count: int) -> "Expander":
-        raise InputTypeError(f"draft_vocabulary is for a draft model, not for {type(self).__name__}; leave it out")
+        raise InputTypeError(
+            f"draft_vocabulary is for a draft model, not for {type(self).__name__}; leave it out"
+        )

@@ -14,7 +14,13 @@ from jaxtyping import Array, Float
 from mcsd_jax.core.sampling import fit_vocabulary
 from mcsd_jax.draft.context import Context
 from mcsd_jax.draft.sources.base import Frontier
-from mcsd_jax.draft.sources.network import Network, angles_of, attention_of, embedding_scale, stored_as
+from mcsd_jax.draft.sources.network import (
+    Network,
+    angles_of,
+    attention_of,
+    embedding_scale,
+    stored_as,
+)
 from mcsd_jax.kernels.quantized import static
 from mcsd_jax.models.architecture import States, Step
 from mcsd_jax.models.cache.full import Cache, KeyValues
@@ -62,13 +68,20 @@ class DFlash(Network):
         return self.block_size - self.first_row
 
     def own_layout(self) -> dict[str, Weight]:
-        vocab, rank = self.architecture.vocab_size, self.bigram_rank
+        vocab = self.architecture.vocab_size
+        rank = self.bigram_rank
         weights = {"hidden_norm.weight": stored_as("hidden_norm.weight", self.architecture.width)}
         if rank:
-            weights["bigram_embedding.weight"] = stored_as("markov_head.markov_w1.weight", vocab, rank)
-            weights["bigram.weight"] = stored_as("markov_head.markov_w2.weight", self.outputs or vocab, rank)
+            weights["bigram_embedding.weight"] = stored_as(
+                "markov_head.markov_w1.weight", vocab, rank
+            )
+            weights["bigram.weight"] = stored_as(
+                "markov_head.markov_w2.weight", self.outputs or vocab, rank
+            )
         if self.confidence_inputs:
-            weights["confidence.weight"] = stored_as("confidence_head.proj.weight", 1, self.confidence_inputs)
+            weights["confidence.weight"] = stored_as(
+                "confidence_head.proj.weight", 1, self.confidence_inputs
+            )
             weights["confidence.bias"] = stored_as("confidence_head.proj.bias", 1)
         return weights
 
@@ -76,24 +89,45 @@ class DFlash(Network):
         return self.empty_cache(batch, capacity)
 
     def observe(self, state: Cache, seen: Seen) -> Cache:
-        features = self.norm("hidden_norm")(self.linear("fc")(jnp.concatenate(seen.states, axis=-1)))
+        features = self.norm("hidden_norm")(
+            self.linear("fc")(jnp.concatenate(seen.states, axis=-1))
+        )
         entries = [
-            attention_of(block).key_values(block, features, angles_of(block, seen.positions)) for block in self.blocks()
+            attention_of(block).key_values(block, features, angles_of(block, seen.positions))
+            for block in self.blocks()
         ]
         return state.append(KeyValues.stack(entries), seen.counts)
 
     def begin(self, state: Cache, context: Context, depth: int, fed: int) -> _Rows:
         rows = np.arange(self.block_size, dtype=np.int32)
-        positions, ahead = state.lengths[:, None] + rows, rows - rows[:, None]
-        scale = embedding_scale(context.target) if self.embedding_scale is None else self.embedding_scale
-        x = self.embedded(context.target, jnp.where(rows == 0, context.root, self.mask_token)) * scale
+        positions = state.lengths[:, None] + rows
+        ahead = rows - rows[:, None]
+        scale = (
+            embedding_scale(context.target)
+            if self.embedding_scale is None
+            else self.embedding_scale
+        )
+        x = (
+            self.embedded(context.target, jnp.where(rows == 0, context.root, self.mask_token))
+            * scale
+        )
         for number, (block, causal) in enumerate(zip(self.blocks(), self.causal, strict=True)):
-            mask = jnp.asarray(ahead < (1 if causal else attention_of(block).window or self.block_size))[None]
-            step = Step(positions, angles_of(block, positions), mask, state.for_layer(number), jnp.int32(number))
+            mask = jnp.asarray(
+                ahead < (1 if causal else attention_of(block).window or self.block_size)
+            )[None]
+            step = Step(
+                positions,
+                angles_of(block, positions),
+                mask,
+                state.for_layer(number),
+                jnp.int32(number),
+            )
             x = self.run_layer(number, block, x, step)
         hidden = self.norm("final_norm")(x[:, self.first_row :][:, :depth])
         logits = self.logits(context.target, hidden) * self.logit_scale
-        return _Rows(hidden, logits if (cap := self.logit_softcap) is None else cap * jnp.tanh(logits / cap))
+        return _Rows(
+            hidden, logits if (cap := self.logit_softcap) is None else cap * jnp.tanh(logits / cap)
+        )
 
     def run_layer(self, number: int, block: Block, x: States, step: Step) -> States:
         return block(x, step)[0]
@@ -101,16 +135,24 @@ class DFlash(Network):
     def logits_by_level(self, work: _Rows) -> Float[Array, "batch levels covered"] | None:
         return None if self.bigram_rank else work.logits
 
-    def expand(self, state: Cache, work: _Rows, frontier: Frontier, context: Context) -> tuple[Array, Array, _Rows]:
+    def expand(
+        self, state: Cache, work: _Rows, frontier: Frontier, context: Context
+    ) -> tuple[Array, Array, _Rows]:
         fed = frontier.tokens.shape[1]
-        hidden, logits = (jnp.repeat(rows[:, frontier.slot // fed, None], fed, axis=1) for rows in work)
+        hidden, logits = (
+            jnp.repeat(rows[:, frontier.slot // fed, None], fed, axis=1) for rows in work
+        )
         if self.bigram_rank:
             vectors = self.linear("bigram_embedding").rows(frontier.tokens)
             logits += fit_vocabulary(self.linear("bigram")(vectors), logits.shape[-1])
             hidden = jnp.concatenate([hidden, vectors], axis=-1)
         return hidden, logits, work
 
-    def acceptance(self, hidden: Float[Array, "batch fed width"]) -> Float[Array, "batch fed"] | None:
+    def acceptance(
+        self, hidden: Float[Array, "batch fed width"]
+    ) -> Float[Array, "batch fed"] | None:
         if not self.confidence_inputs:
             return None
-        return jax.nn.sigmoid(self.linear("confidence")(hidden[..., : self.confidence_inputs])[..., 0])
+        return jax.nn.sigmoid(
+            self.linear("confidence")(hidden[..., : self.confidence_inputs])[..., 0]
+        )

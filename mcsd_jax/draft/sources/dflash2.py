@@ -51,15 +51,25 @@ class DFlash2(DFlash):
     selector_top_k: int = static()
 
     def own_layout(self) -> dict[str, Weight]:
-        width, vocab, taps = self.architecture.width, self.architecture.vocab_size, self.conv_kernel_size
+        width = self.architecture.width
+        vocab = self.architecture.vocab_size
+        taps = self.conv_kernel_size
         weights = super().own_layout()
-        for conv in (f"{n}.{part}_conv" for n in range(len(self.causal)) for part in ("attention", "mlp")):
+        for conv in (
+            f"{n}.{part}_conv" for n in range(len(self.causal)) for part in ("attention", "mlp")
+        ):
             coefficients = 2 * taps * (width // self.conv_group_size)
             weights[f"{conv}.base.values"] = stored_as(f"layers.{conv}.base_kernel", 2, taps, width)
-            weights[f"{conv}.weight"] = stored_as(f"layers.{conv}.kernel_projection.weight", coefficients, width)
+            weights[f"{conv}.weight"] = stored_as(
+                f"layers.{conv}.kernel_projection.weight", coefficients, width
+            )
         for role in ("predecessor", "successor"):
-            weights[f"{role}.weight"] = stored_as(f"candidate_selector.{role}_codebook", vocab, self.selector_rank)
-        weights["selector.weight"] = stored_as("candidate_selector.hidden_projection.weight", self.selector_rank, width)
+            weights[f"{role}.weight"] = stored_as(
+                f"candidate_selector.{role}_codebook", vocab, self.selector_rank
+            )
+        weights["selector.weight"] = stored_as(
+            "candidate_selector.hidden_projection.weight", self.selector_rank, width
+        )
         return weights
 
     def run_layer(self, number: int, block: Block, x: States, step: Step) -> States:
@@ -69,13 +79,19 @@ class DFlash2(DFlash):
         def feed_forward(inputs: States) -> States:
             return block.layer.feed_forward(block, inputs, x)
 
-        x += self._between_convolutions(f"{number}.attention_conv", attend, attention_input(block, x))
+        x += self._between_convolutions(
+            f"{number}.attention_conv", attend, attention_input(block, x)
+        )
         return x + self._between_convolutions(f"{number}.mlp_conv", feed_forward, block.ff_norm(x))
 
-    def _between_convolutions(self, path: str, sublayer: Callable[[States], States], inputs: States) -> States:
+    def _between_convolutions(
+        self, path: str, sublayer: Callable[[States], States], inputs: States
+    ) -> States:
         """Filters the sublayer's inputs, and then its outputs. The coefficients of both come from the inputs."""
         dynamic = self.linear(path)(inputs).reshape(*inputs.shape[:2], 2, self.conv_kernel_size, -1)
-        kernels = jnp.repeat(dynamic, self.conv_group_size, axis=-1) + self.weights[f"{path}.base.values"]
+        kernels = (
+            jnp.repeat(dynamic, self.conv_group_size, axis=-1) + self.weights[f"{path}.base.values"]
+        )
         outputs = self.placement.constrain(sublayer(_convolve(inputs, kernels[:, :, 0])), "batch")
         return _convolve(outputs, kernels[:, :, 1])
 
@@ -83,7 +99,9 @@ class DFlash2(DFlash):
         hidden, logits = super().begin(state, context, depth, fed)
         logits, columns = top_k(logits, min(self.selector_top_k, logits.shape[-1]))
         tokens = columns if self.subset is None else self.subset.ids[columns]
-        vectors = self.linear("successor").rows(tokens) * self.linear("selector")(hidden)[:, :, None]
+        vectors = (
+            self.linear("successor").rows(tokens) * self.linear("selector")(hidden)[:, :, None]
+        )
         return _Candidates(hidden, columns, logits, vectors)
 
     def logits_by_level(self, work: PyTree) -> None:
@@ -97,7 +115,9 @@ class DFlash2(DFlash):
         parents = self.linear("predecessor").rows(frontier.tokens.clip(0))
         scores = level.logits + (parents[:, :, None] * level.vectors).sum(-1)
         covered = context.target.vocab_size if self.subset is None else len(self.subset.ids)
-        spread = jax.vmap(lambda columns, scores: jnp.full((fed, covered), -jnp.inf).at[:, columns[0]].set(scores))
+        spread = jax.vmap(
+            lambda columns, scores: jnp.full((fed, covered), -jnp.inf).at[:, columns[0]].set(scores)
+        )
         return jnp.repeat(level.hidden, fed, axis=1), spread(level.columns, scores), work
 
 
@@ -105,4 +125,6 @@ def _convolve(x: States, kernels: Float[Array, "batch rows taps width"]) -> Stat
     """Sums each row and those before it, weighted by the row's own kernel. Rows before the block count as zeros."""
     rows, taps = kernels.shape[1:3]
     earlier = (jnp.pad(x, ((0, 0), (lag, 0), (0, 0)))[:, :rows] for lag in range(1, taps))
-    return sum((kernels[:, :, lag] * each for lag, each in enumerate(earlier, 1)), kernels[:, :, 0] * x)
+    return sum(
+        (kernels[:, :, lag] * each for lag, each in enumerate(earlier, 1)), kernels[:, :, 0] * x
+    )

@@ -33,9 +33,12 @@ class Eagle3(Stepping):
     norm_output: bool = static(default=False)
 
     def own_layout(self) -> dict[str, Weight]:
-        width, taps = self.architecture.width, len(self.layers)
+        width = self.architecture.width
+        taps = len(self.layers)
         doubled = layout(dataclasses.replace(self.architecture, width=2 * width))
-        weights = {path: doubled[path] for path in ("blocks.0.query.weight", "blocks.0.key_value.weight")}
+        weights = {
+            path: doubled[path] for path in ("blocks.0.query.weight", "blocks.0.key_value.weight")
+        }
         weights["hidden_norm.weight"] = stored_as("layers.0.hidden_norm.weight", width)
         if self.norm_before_fc:
             weights["input_norm.weight"] = stored_as("input_norm.weight", taps * self.target_width)
@@ -52,11 +55,14 @@ class Eagle3(Stepping):
     def run(
         self, target: Model, tokens: Int[Array, "batch tokens"], features: States, mix: Mix[Entry]
     ) -> tuple[States, States, list[Entry]]:
-        normed, entries = self.norm("hidden_norm")(features), []
+        normed = self.norm("hidden_norm")(features)
+        entries = []
         x = normed if self.norm_before_residual else features
         for number, block in enumerate(self.blocks()):
             inputs = attention_input(block, x if number else self.embedded(target, tokens))
-            branch, own = mix(number, block, inputs if number else jnp.concatenate([inputs, normed], axis=-1))
+            branch, own = mix(
+                number, block, inputs if number else jnp.concatenate([inputs, normed], axis=-1)
+            )
             x = block.after_mixer(x, branch)
             entries.append(own)
         hidden = self.norm("final_norm")(x)

@@ -33,8 +33,12 @@ class MultiToken(Stepping):
     def run(
         self, target: Model, tokens: Int[Array, "batch tokens"], features: States, mix: Mix[Entry]
     ) -> tuple[States, States, list[Entry]]:
-        halves = self.norm("token_norm")(self.embedded(target, tokens)), self.norm("hidden_norm")(features)
-        x, [block] = self.linear("fc")(jnp.concatenate(halves, axis=-1)), self.blocks()
+        halves = (
+            self.norm("token_norm")(self.embedded(target, tokens)),
+            self.norm("hidden_norm")(features),
+        )
+        x = self.linear("fc")(jnp.concatenate(halves, axis=-1))
+        [block] = self.blocks()
         branch, entries = mix(0, block, attention_input(block, x))
         hidden = self.norm("final_norm")(block.after_mixer(x, branch))
         return hidden, hidden, [entries]

@@ -64,12 +64,19 @@ class Network(Expander):
 
     def layout(self) -> dict[str, Weight]:
         """Returns every weight by its path, as `models.layout` does for a model."""
-        width, vocab = self.architecture.width, self.architecture.vocab_size
-        weights = {path: each for path, each in layout(self.architecture).items() if path.startswith("blocks.")}
+        width = self.architecture.width
+        vocab = self.architecture.vocab_size
+        weights = {
+            path: each
+            for path, each in layout(self.architecture).items()
+            if path.startswith("blocks.")
+        }
         weights["final_norm.weight"] = stored_as("norm.weight", width)
         weights["fc.weight"] = stored_as("fc.weight", width, len(self.layers) * self.target_width)
         if self.outputs is not None:
-            weights["output.weight"] = stored_as("lm_head.weight", self.outputs, width, axis="vocab")
+            weights["output.weight"] = stored_as(
+                "lm_head.weight", self.outputs, width, axis="vocab"
+            )
         if self.own_embedding:
             weights["embedding.weight"] = stored_as("embed_tokens.weight", vocab, width)
         return weights | self.own_layout()
@@ -78,22 +85,34 @@ class Network(Expander):
         """Raises if the drafter was loaded for a target of another shape."""
         theirs = target.architecture.shape if hasattr(target, "architecture") else shape_of(target)
         covers = self.subset is None or len(self.subset.columns) == theirs["vocab_size"]
-        if theirs["width"] != self.target_width or theirs["depth"] < max(self.layers, default=0) or not covers:
-            raise InputError(f"{self.source.name} was loaded for a target of another shape; load it for this one")
+        if (
+            theirs["width"] != self.target_width
+            or theirs["depth"] < max(self.layers, default=0)
+            or not covers
+        ):
+            raise InputError(
+                f"{self.source.name} was loaded for a target of another shape; load it for this one"
+            )
 
     def placed(self, placement: Placement) -> Self:
-        axes = self.architecture.divisible_axes | {"vocab": self.outputs or self.architecture.vocab_size}
+        axes = self.architecture.divisible_axes | {
+            "vocab": self.outputs or self.architecture.vocab_size
+        }
         return dataclasses.replace(self, placement=placement.dividing(axes))
 
     def quantized(self, bits: int) -> Self:
-        return dataclasses.replace(self, weights=quantized_weights(self.weights, self.layout(), self.placement, bits))
+        return dataclasses.replace(
+            self, weights=quantized_weights(self.weights, self.layout(), self.placement, bits)
+        )
 
     @property
     def dtype(self) -> jnp.dtype:
         return self.weights["fc.weight"].dtype
 
     def empty_cache(self, batch: int, capacity: int) -> Cache:
-        return Arrangement.of(self.architecture, lean=False).empty(batch, capacity, self.dtype, self.placement)
+        return Arrangement.of(self.architecture, lean=False).empty(
+            batch, capacity, self.dtype, self.placement
+        )
 
     def linear(self, path: str) -> Linear:
         return Linear(self.weights, path)
@@ -108,7 +127,11 @@ class Network(Expander):
         ]
 
     def embedded(self, target: Model, tokens: Int[Array, "batch tokens"]) -> States:
-        rows = self.linear("embedding").rows(tokens) if self.own_embedding else target_embeddings(target, tokens)
+        rows = (
+            self.linear("embedding").rows(tokens)
+            if self.own_embedding
+            else target_embeddings(target, tokens)
+        )
         return self.placement.constrain(rows, "batch")
 
     def logits(self, target: Model, hidden: States) -> Float[Array, "batch tokens covered"]:

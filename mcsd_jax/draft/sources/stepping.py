@@ -23,7 +23,8 @@ from mcsd_jax.models.layers.block import Block
 from mcsd_jax.models.prefill import Seen
 from mcsd_jax.models.protocol import Model, causal
 
-Entry = TypeVar("Entry")  # An entry is a layer's new keys and values while decoding, and None in training.
+# An entry is a layer's new keys and values while decoding, and None in training.
+Entry = TypeVar("Entry")
 # Runs a layer's attention, given the layer's number, block and inputs. It returns the output and the new cache entries.
 Mix = Callable[[int, Block, States], tuple[States, Entry]]
 
@@ -56,21 +57,33 @@ class Stepping(Network):
         """Returns the input of the output layer, the features for each token's children, and the cache entries."""
 
     def init(self, batch: int, capacity: int) -> _State:
-        return _State(self.empty_cache(batch, capacity), jnp.zeros((batch, self.architecture.width), jnp.float32))
+        return _State(
+            self.empty_cache(batch, capacity),
+            jnp.zeros((batch, self.architecture.width), jnp.float32),
+        )
 
     def observe(self, state: _State, seen: Seen) -> _State:
         # Accepted nodes are run again on the target's true features. Only their keys and values are used.
-        following = jnp.take_along_axis(seen.text.tokens, seen.positions + 1, axis=1, mode="clip").clip(0)
-        features, (_, mask) = self.features(seen.states or [seen.hidden]), causal(*following.shape)
-        *_, entries = self.run(seen.target, following, features, _attending(state.cache, seen.positions, mask))
+        following = jnp.take_along_axis(
+            seen.text.tokens, seen.positions + 1, axis=1, mode="clip"
+        ).clip(0)
+        features = self.features(seen.states or [seen.hidden])
+        _, mask = causal(*following.shape)
+        *_, entries = self.run(
+            seen.target, following, features, _attending(state.cache, seen.positions, mask)
+        )
         last = seen.latest(features, state.features)
         return _State(state.cache.append(KeyValues.stack(entries), seen.counts), last)
 
     def begin(self, state: _State, context: Context, depth: int, fed: int) -> _Work:
         # The root's parent has index 0 among the outputs, so they start as its features.
-        return _Work(state.cache.blank(depth * fed), jnp.repeat(state.features[:, None], depth * fed, axis=1))
+        return _Work(
+            state.cache.blank(depth * fed), jnp.repeat(state.features[:, None], depth * fed, axis=1)
+        )
 
-    def expand(self, state: _State, work: _Work, frontier: Frontier, context: Context) -> tuple[Array, Array, _Work]:
+    def expand(
+        self, state: _State, work: _Work, frontier: Frontier, context: Context
+    ) -> tuple[Array, Array, _Work]:
         # The cache's last entry already pairs the root with its parent. Hiding that entry and running the root
         # again lets every level of the tree share this code.
         cache = dataclasses.replace(state.cache, lengths=(state.cache.lengths - 1).clip(0))
@@ -91,7 +104,9 @@ def _attending(
     cache: Cache, positions: Int[Array, "batch tokens"], mask: Bool[Array, "batch tokens tokens"]
 ) -> Mix[Sequence[Array]]:
     def mix(number: int, block: Block, inputs: States) -> tuple[States, Sequence[Array]]:
-        step = Step(positions, angles_of(block, positions), mask, cache.for_layer(number), jnp.int32(number))
+        step = Step(
+            positions, angles_of(block, positions), mask, cache.for_layer(number), jnp.int32(number)
+        )
         return block.layer.mixer(block, inputs, step)
 
     return mix

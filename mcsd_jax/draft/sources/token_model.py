@@ -52,7 +52,9 @@ class TokenModel(Expander):
         return TokenModel(with_model_changed(self.model, functools.partial(quantize, bits=bits)))
 
     def with_first_tokens(self, count: int) -> "TokenModel":
-        return TokenModel(with_model_changed(self.model, functools.partial(keep_tokens, count=count)))
+        return TokenModel(
+            with_model_changed(self.model, functools.partial(keep_tokens, count=count))
+        )
 
     def init(self, batch: int, capacity: int) -> PyTree:
         return self.model.init_cache(batch, capacity)
@@ -63,25 +65,40 @@ class TokenModel(Expander):
     def embed(self, tokens: Array) -> Array:
         return backbone(self.model).embed(tokens)
 
-    def expand(self, state: PyTree, work: PyTree, frontier: Frontier, context: Context) -> tuple[Array, Array, PyTree]:
+    def expand(
+        self, state: PyTree, work: PyTree, frontier: Frontier, context: Context
+    ) -> tuple[Array, Array, PyTree]:
         cache = groups.with_pending(state, work, frontier.slot_positions, frontier.visible)
         hidden, entries, _ = feed(
-            self.model, frontier.tokens, frontier.positions, frontier.mask, cache, live=frontier.live
+            self.model,
+            frontier.tokens,
+            frontier.positions,
+            frontier.mask,
+            cache,
+            live=frontier.live,
         )
         work = groups.map_groups(
-            lambda group, old, new: old.written(group.encode(new), frontier.slot), state, work, entries
+            lambda group, old, new: old.written(group.encode(new), frontier.slot),
+            state,
+            work,
+            entries,
         )
         return hidden, self.model.logits(hidden), work
 
     def observe(self, state: PyTree, seen: Seen) -> PyTree:
-        (offsets, _), cached = causal(*seen.positions.shape), groups.lengths_of(state)
+        offsets, _ = causal(*seen.positions.shape)
+        cached = groups.lengths_of(state)
         missing = (seen.text.length - 2).clip(0, self.model.context_length) - cached
         counts = jnp.where(seen.counts > 0, missing.clip(max=offsets.shape[1]), 0)
         if seen.path is None:
             positions = cached[:, None] + offsets
             tokens = jnp.take_along_axis(seen.text.tokens, positions, axis=1, mode="clip")
-            output = feed(self.model, tokens, positions, None, state, live=offsets < counts[:, None])
+            output = feed(
+                self.model, tokens, positions, None, state, live=offsets < counts[:, None]
+            )
             return groups.append(state, output.entries, counts)
         # The model was fed the accepted path while it drafted, after the token before the root if there is one.
         from_previous = jnp.roll(seen.path, 1, axis=1).at[:, 0].set(PREVIOUS)
-        return groups.commit(state, seen.work, jnp.where(seen.positions[:, :1] > 0, from_previous, seen.path), counts)
+        return groups.commit(
+            state, seen.work, jnp.where(seen.positions[:, :1] > 0, from_previous, seen.path), counts
+        )

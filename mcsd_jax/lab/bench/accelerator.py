@@ -40,15 +40,25 @@ from mcsd_jax.system.timing import Stopwatch
 
 BITS = (16, 4, 8)  # The most telling come first, in case time runs out.
 DRAFTERS = ("eagle3", "dflash")
-_PLAIN, _CONTEXT, _REPEATS = "plain step", 512, 7
+_PLAIN = "plain step"
+_CONTEXT = 512
+_REPEATS = 7
 
 
 def try_device(
-    target: str, draft: str, *, nodes: int, minutes: float, peak_bandwidth: float | None, out: Path | None
+    target: str,
+    draft: str,
+    *,
+    nodes: int,
+    minutes: float,
+    peak_bandwidth: float | None,
+    out: Path | None,
 ) -> reports.Report:
     """Runs the trial. A bit width that would not end in time is left out, and a later run with `out` adds it."""
-    watch, tree = Stopwatch(), DynamicTree(size=nodes, depth=min(6, nodes - 1), beam=max(nodes // 4, 1))
-    for name in (target, draft):  # A name or a config that cannot be used fails here, and only memory fails later.
+    watch = Stopwatch()
+    tree = DynamicTree(size=nodes, depth=min(6, nodes - 1), beam=max(nodes // 4, 1))
+    # A name or a config that cannot be used fails here, and only memory fails later.
+    for name in (target, draft):
         describe(shape_config(name))
     settings: dict[str, Any] = reports.environment(exactness.small_model()) | {
         "target": target,
@@ -56,14 +66,19 @@ def try_device(
         "tree": str(tree),
     }
     settings["context"] = _CONTEXT
-    report = reports.open_report(out, "accelerator", settings, adds_timings=_is_unfinished, widths={})
+    report = reports.open_report(
+        out, "accelerator", settings, adds_timings=_is_unfinished, widths={}
+    )
     if not _is_unfinished(report):  # It may come from another device, so nothing is added to it.
         return report
     if "checks" not in report:
         say("checking that decoding is exact")
         report["checks"] = exactness.run_checks()
         source = "given" if peak_bandwidth else "measured"
-        report["bandwidth"] = {"bytes_per_second": peak_bandwidth or measured_bandwidth(), "from": source}
+        report["bandwidth"] = {
+            "bytes_per_second": peak_bandwidth or measured_bandwidth(),
+            "from": source,
+        }
         reports.save(out, report)
     if "trials" not in report:
         report["kept_program"] = exactness.kept_program()
@@ -78,7 +93,8 @@ def try_device(
             found = _time_width(target, draft, bits, tree, report["bandwidth"]["bytes_per_second"])
         except CheckpointError as error:
             found = {"left_out": str(error).partition(";")[0]}
-        report["widths"][str(bits)], longest = found, max(longest, watch.seconds() - began)
+        report["widths"][str(bits)] = found
+        longest = max(longest, watch.seconds() - began)
         reports.save(out, report)
         gc.collect()  # The next model needs this one's memory.
     return report
@@ -88,14 +104,25 @@ def _is_unfinished(report: reports.Report) -> bool:
     return len(report["widths"]) < len(BITS)
 
 
-def _time_width(name: str, draft: str, bits: int, tree: DynamicTree, bandwidth: float) -> dict[str, Any]:
+def _time_width(
+    name: str, draft: str, bits: int, tree: DynamicTree, bandwidth: float
+) -> dict[str, Any]:
     target = random_model(name, "auto", Placement(), bits=None if bits == 16 else bits)
     drafts: dict[str, Transformer | TreeDrafter] = {draft: random_model(draft, "auto", Placement())}
-    drafts |= {kind: random_drafter(drafter_design(kind, target.architecture), target) for kind in DRAFTERS}  # type: ignore[arg-type]
-    tokens = np.random.default_rng(0).integers(target.vocab_size, size=(1, _CONTEXT), dtype=np.int32)
-    round_of = functools.partial(Rounds, tokens, (_REPEATS + 4) * (tree.depth + 1), tree, "coupled", target)
+    drafts |= {
+        kind: random_drafter(drafter_design(kind, target.architecture), target) for kind in DRAFTERS
+    }  # type: ignore[arg-type]
+    tokens = np.random.default_rng(0).integers(
+        target.vocab_size, size=(1, _CONTEXT), dtype=np.int32
+    )
+    round_of = functools.partial(
+        Rounds, tokens, (_REPEATS + 4) * (tree.depth + 1), tree, "coupled", target
+    )
     scoring = functools.partial(Scoring, target, tokens.shape, tree.size)
-    steps: dict[str, Rounds | Scoring] = {_PLAIN: round_of(None), f"score {tree.size} nodes": scoring()}
+    steps: dict[str, Rounds | Scoring] = {
+        _PLAIN: round_of(None),
+        f"score {tree.size} nodes": scoring(),
+    }
     if options := compiler_options(target):
         steps[f"score {tree.size} nodes, without the options"] = scoring(with_options=False)
     read = dict.fromkeys(steps, bytes_read(target))
@@ -105,7 +132,9 @@ def _time_width(name: str, draft: str, bits: int, tree: DynamicTree, bandwidth: 
     # Compiling is most of the trial's time, and XLA can compile several programs at once.
     with concurrent.futures.ThreadPoolExecutor(len(steps)) as pool:
         list(pool.map(operator.call, steps.values()))
-    seconds = {step: statistics.median(times) for step, times in time_in_turns(steps, _REPEATS).items()}
+    seconds = {
+        step: statistics.median(times) for step, times in time_in_turns(steps, _REPEATS).items()
+    }
     return {
         "weight_bytes": bytes_of(target.weights),
         "compiler_options": options,
@@ -125,36 +154,66 @@ def _time_width(name: str, draft: str, bits: int, tree: DynamicTree, bandwidth: 
 
 def _predicted_seconds(step: Rounds | Scoring, vocab_size: int, levels: int) -> float | None:
     """Prices the step's own compiled module, if the device is one of the GPUs whose data sheets we have."""
-    gpu = next((each for each in GPUS.values() if each.name == jax.local_devices()[0].device_kind), None)
+    gpu = next(
+        (each for each in GPUS.values() if each.name == jax.local_devices()[0].device_kind), None
+    )
     if gpu is None:
         return None
     try:
-        return predict_round(step.compiled().as_text() or "", gpu, vocab_size=vocab_size, levels=levels).total.seconds
-    except Exception as error:  # The module's text is no stable format, and the times matter more than a prediction.
+        return predict_round(
+            step.compiled().as_text() or "", gpu, vocab_size=vocab_size, levels=levels
+        ).total.seconds
+    # The module's text is no stable format, and the times matter more than a prediction.
+    except Exception as error:
         say(f"no prediction, since the compiled module could not be read: {one_line(error)}")
         return None
 
 
 def format_trial(report: Mapping[str, Any]) -> str:
     checks = [
-        f"- {'ok' if each['passed'] else 'FAILED'}: {each['check']} ({each['found']})" for each in report["checks"]
+        f"- {'ok' if each['passed'] else 'FAILED'}: {each['check']} ({each['found']})"
+        for each in report["checks"]
     ]
     if kept := report.get("kept_program"):
-        checks.append(f"- a kept program {'reloads' if kept['reloads'] else 'does not reload'} ({kept['found']})")
+        checks.append(
+            f"- a kept program {'reloads' if kept['reloads'] else 'does not reload'} ({kept['found']})"
+        )
     trials = ["", kernel_trials.format_trials(report["trials"])] if "trials" in report else []
     rows: list[Sequence[str]] = []
     notes = []
     for bits in map(str, sorted(BITS, reverse=True)):
-        width = report["widths"].get(bits, {"left_out": "time ran out; run the command again to add it"})
-        notes.append(f"{bits} bits: " + (width.get("left_out") or f"{width['weight_bytes'] / 1e9:.2f} GB of weights"))
+        width = report["widths"].get(
+            bits, {"left_out": "time ran out; run the command again to add it"}
+        )
+        notes.append(
+            f"{bits} bits: "
+            + (width.get("left_out") or f"{width['weight_bytes'] / 1e9:.2f} GB of weights")
+        )
         if "compiler_options" in width:
-            options = ", ".join(f"{name}={value}" for name, value in width["compiler_options"].items())
+            options = ", ".join(
+                f"{name}={value}" for name, value in width["compiler_options"].items()
+            )
             notes[-1] += f", with {options or 'no compiler options'}"
         for step in width.get("steps", ()):
-            costliest = ", ".join(f"{each['name']} {each['share']:.0%}" for each in step["operations"][:3])
-            times = map(kernel_trials.format_milliseconds, (step["seconds"], step.get("predicted_seconds")))
+            costliest = ", ".join(
+                f"{each['name']} {each['share']:.0%}" for each in step["operations"][:3]
+            )
+            times = map(
+                kernel_trials.format_milliseconds, (step["seconds"], step.get("predicted_seconds"))
+            )
             shares = f"{step['plain_steps']:.2f}", f"{step['bandwidth_share']:.0%}"
             rows.append([bits, step["step"], *times, *shares, costliest])
-    notes += [format_bandwidth(report), ", ".join(f"{name} {value}" for name, value in report["settings"].items())]
-    header = ["bits", "step", "ms", "predicted ms", "plain steps", "memory bandwidth", "costliest operations"]
+    notes += [
+        format_bandwidth(report),
+        ", ".join(f"{name} {value}" for name, value in report["settings"].items()),
+    ]
+    header = [
+        "bits",
+        "step",
+        "ms",
+        "predicted ms",
+        "plain steps",
+        "memory bandwidth",
+        "costliest operations",
+    ]
     return "\n".join([*checks, *trials, "", format_table(header, rows, notes)])

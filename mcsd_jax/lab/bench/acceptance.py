@@ -23,7 +23,8 @@ from mcsd_jax.text.prompt_files import PromptRow
 from mcsd_jax.verify import VERIFIERS
 
 MOST = 8
-GREEDY, BOUND = "greedy", "bound for independent draws"
+GREEDY = "greedy"
+BOUND = "bound for independent draws"
 
 
 def acceptance(
@@ -39,34 +40,48 @@ def acceptance(
     """Measures each rule's acceptance against k, and returns the report. The arguments are those of `sweep`."""
     require_model(pipeline.draft, "the pipeline's draft")
     settings = {"seed": 0, **settings, "plan": Plan()}
-    jobs = [pipeline.prepare([row.prompt for row in rows], temperature=each, **settings) for each in temperatures]
+    jobs = [
+        pipeline.prepare([row.prompt for row in rows], temperature=each, **settings)
+        for each in temperatures
+    ]
     report = reports.open_report(out, "acceptance", reports.settings_of(pipeline, jobs), runs=[])
     if "summary" in report:
         return report
     # An earlier release left out a rule, so the sampled answers that it began are verified again.
     report["runs"] = [
-        run for run in report["runs"] if GREEDY in run["accepted"] or VERIFIERS.keys() <= run["accepted"].keys()
+        run
+        for run in report["runs"]
+        if GREEDY in run["accepted"] or VERIFIERS.keys() <= run["accepted"].keys()
     ]
     for job in jobs:
-        temperature, shared = job.settings()["temperature"], job.shared_settings()
+        temperature = job.settings()["temperature"]
+        shared = job.shared_settings()
         sampling = shared.sampling.holding_back(np.array(shared.eos_ids, np.int32))
         rates = _greedy if sampling.greedy[0] else _sampled
         done = sum(run["temperature"] == temperature for run in report["runs"])
-        with answers_to(pipeline, job, work or (out and work_folder(out, None)), progress=progress) as corpus:
+        with answers_to(
+            pipeline, job, work or (out and work_folder(out, None)), progress=progress
+        ) as corpus:
             for index in tqdm(range(done, corpus.size), "verifying", disable=not progress):
                 answer = corpus.answers([index], corpus.longest())
                 key = jax.random.fold_in(jax.random.key(job.seed + 1), index)
-                sums = summed_acceptance(pipeline.target, pipeline.draft, answer, sampling, key, rates=rates, k=MOST)
+                sums = summed_acceptance(
+                    pipeline.target, pipeline.draft, answer, sampling, key, rates=rates, k=MOST
+                )
                 run = {"temperature": temperature, "prompt": index, "group": rows[index].group}
                 accepted = {rule: each[0].tolist() for rule, each in to_host(sums).items()}
-                report["runs"].append(run | {"tokens": int(answer.lengths[0]), "accepted": accepted})
+                report["runs"].append(
+                    run | {"tokens": int(answer.lengths[0]), "accepted": accepted}
+                )
                 reports.save(out, report)
     report["summary"] = summarise(report["runs"])
     reports.save(out, report)
     return report
 
 
-def independent_draws_bound(p: Float[Array, "vocab"], q: Float[Array, "vocab"]) -> Float[Array, "k"]:
+def independent_draws_bound(
+    p: Float[Array, "vocab"], q: Float[Array, "vocab"]
+) -> Float[Array, "k"]:
     """Returns `1 + min over sets A of p(A) - q(A)^k`, which no rule can beat (Hu et al., arXiv 2502.18779)."""
     order = jnp.argsort(jnp.where(q > 0, p / q, jnp.inf))
     gaps = jnp.cumsum(p[order]) - jnp.cumsum(q[order]) ** jnp.arange(1, MOST + 1)[:, None]
@@ -80,8 +95,15 @@ def summarise(runs: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
         for group, own in grouped(at_temperature, "group").items():
             tokens = np.array([run["tokens"] for run in own])
             for rule in own[0]["accepted"]:
-                rates, intervals = ratio_of_totals(np.array([run["accepted"][rule] for run in own]), tokens[:, None])
-                row = {"temperature": temperature, "group": group, "rule": rule, "tokens": int(tokens.sum())}
+                rates, intervals = ratio_of_totals(
+                    np.array([run["accepted"][rule] for run in own]), tokens[:, None]
+                )
+                row = {
+                    "temperature": temperature,
+                    "group": group,
+                    "rule": rule,
+                    "tokens": int(tokens.sum()),
+                }
                 summary.append(row | {"rates": rates, "intervals": intervals})
     return summary
 
@@ -94,7 +116,10 @@ def format_acceptance(report: reports.Report) -> str:
             row["group"],
             row["rule"],
             *(
-                format_estimate(row["rates"][k - 1], row["intervals"] and [end[k - 1] for end in row["intervals"]])
+                format_estimate(
+                    row["rates"][k - 1],
+                    row["intervals"] and [end[k - 1] for end in row["intervals"]],
+                )
                 for k in shown
             ),
         ]

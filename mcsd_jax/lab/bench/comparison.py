@@ -64,16 +64,23 @@ def compare(
             an untimed pass over each answer. By default it does so if any system has a rule of your own.
         settings: the settings that all systems share. `temperature` may be a list, which gives a comparison for each.
     """
-    if not (isinstance(systems, Mapping) and systems and all(isinstance(own, Mapping) for own in systems.values())):
+    if not (
+        isinstance(systems, Mapping)
+        and systems
+        and all(isinstance(own, Mapping) for own in systems.values())
+    ):
         raise InputTypeError(
             f"systems must map names to settings, like {{'paper': {{'tree': '4x2x2'}}}}; got {systems!r:.80}"
         )
-    rows, path = [PromptRow(prompt, "prompts") for prompt in as_prompts(prompts)[0]], None if out is None else Path(out)
+    rows = [PromptRow(prompt, "prompts") for prompt in as_prompts(prompts)[0]]
+    path = None if out is None else Path(out)
     given = settings.pop("temperature", None)
     temperatures = list(dict.fromkeys(given)) if isinstance(given, list | tuple) else [given]
     if (head := settings.pop("head", None)) is not None:
         systems = {name: {"head": head, **own} for name, own in systems.items()}
     systems = {summary.PLAIN: {"tree": "none"}, **systems} if plain else systems
     with locked_file(path):
-        report = time_systems(pipeline, rows, systems, temperatures=temperatures, out=path, drift=drift, **settings)
+        report = time_systems(
+            pipeline, rows, systems, temperatures=temperatures, out=path, drift=drift, **settings
+        )
     return Comparison(report)

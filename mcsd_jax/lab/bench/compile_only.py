@@ -25,8 +25,8 @@ from mcsd_jax.decode.state import State
 from mcsd_jax.draft.growing import TreeDrafter
 from mcsd_jax.engine import batch, prefiller
 from mcsd_jax.engine.footprint import Counter, Footprint
+from mcsd_jax.kernels.cached_jit import CachedJit, Signature
 from mcsd_jax.kernels.hardware import Device
-from mcsd_jax.kernels.kept import Kept, Signature
 from mcsd_jax.kernels.options import compiler_options
 from mcsd_jax.kernels.platforms import ACCELERATOR
 from mcsd_jax.kernels.quantized import bytes_of
@@ -64,7 +64,9 @@ class Machine:
     def placement(self) -> Placement:
         if self.count == 1:
             return Placement()
-        return Placement.on(Mesh(np.array([self.devices]), ("data", "model"), axis_types=(AxisType.Auto,) * 2))
+        return Placement.on(
+            Mesh(np.array([self.devices]), ("data", "model"), axis_types=(AxisType.Auto,) * 2)
+        )
 
     @property
     def dtype(self) -> str:
@@ -73,7 +75,11 @@ class Machine:
     def holding(self, arrays: PyTree) -> PyTree:
         """Returns the shapes of some arrays on these devices. Those that have no sharding are replicated."""
         mesh = self.placement.mesh
-        default = SingleDeviceSharding(self.devices[0]) if mesh is None else NamedSharding(mesh, PartitionSpec())
+        default = (
+            SingleDeviceSharding(self.devices[0])
+            if mesh is None
+            else NamedSharding(mesh, PartitionSpec())
+        )
 
         def placed(array: Any) -> jax.ShapeDtypeStruct:
             own = getattr(array, "sharding", None)
@@ -88,10 +94,12 @@ class Machine:
     def compile(self, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
         # The radix sort would ask a device for the size of its scratch memory.
         options = {"xla_gpu_enable_cub_radix_sort": False}
-        return lowered.compile(options | {"xla_gpu_cuda_data_dir": os.environ.get("CUDA_HOME", "/usr/local/cuda")})
+        return lowered.compile(
+            options | {"xla_gpu_cuda_data_dir": os.environ.get("CUDA_HOME", "/usr/local/cuda")}
+        )
 
     def compile_program(
-        self, program: Kept, models: PyTree, *arguments: PyTree, **static: object
+        self, program: CachedJit, models: PyTree, *arguments: PyTree, **static: object
     ) -> jax.stages.Compiled:
         """Compiles one of the engine's programs, with its donation and its options."""
         models = self.holding(models)
@@ -101,28 +109,54 @@ class Machine:
         return self.compile(program.lower(signature, leaves, *self.holding(arguments), **static))
 
 
-def llama_with_dflash(machine: Machine, *, layers: int = 32, bits: int = 16) -> tuple[Transformer, TreeDrafter]:
+def llama_with_dflash(
+    machine: Machine, *, layers: int = 32, bits: int = 16
+) -> tuple[Transformer, TreeDrafter]:
     """Returns the shapes of Llama-3-8B with that many layers, and of a DFlash drafter of five layers in 16 bits."""
-    config = SHAPES["llama-3-8b"] | {"num_hidden_layers": layers, "max_position_embeddings": 131072, "head_dim": 128}
+    config = SHAPES["llama-3-8b"] | {
+        "num_hidden_layers": layers,
+        "max_position_embeddings": 131072,
+        "head_dim": 128,
+    }
     architecture = describe(config)
     placement = machine.placement.dividing(architecture.divisible_axes)
     weights: dict[str, Any] = abstract_weights(layout(architecture), machine.dtype, placement)
     for path, weight in weights.items():
         if bits < 16 and takes_rounding(path, weight.ndim, bits):
-            weights[path] = jax.eval_shape(lambda floats: rounded(floats, bits=bits).as_int4(), weight)
-    reads = {"mask_token_id": 0, "target_layer_ids": np.linspace(0, layers - 2, 5).astype(int).tolist()}
-    own = {"model_type": "qwen3", "num_hidden_layers": 5, "intermediate_size": 12288, "block_size": 16}
-    design = design_of(config | own | {"dflash_config": reads}, **architecture.shape).placed(machine.placement)
-    drafter = dataclasses.replace(design, weights=abstract_weights(design.layout(), machine.dtype, design.placement))
-    return machine.holding((Transformer(architecture, weights, Source(config), placement), TreeDrafter(drafter)))
+            weights[path] = jax.eval_shape(
+                lambda floats: rounded(floats, bits=bits).as_int4(), weight
+            )
+    reads = {
+        "mask_token_id": 0,
+        "target_layer_ids": np.linspace(0, layers - 2, 5).astype(int).tolist(),
+    }
+    own = {
+        "model_type": "qwen3",
+        "num_hidden_layers": 5,
+        "intermediate_size": 12288,
+        "block_size": 16,
+    }
+    design = design_of(config | own | {"dflash_config": reads}, **architecture.shape).placed(
+        machine.placement
+    )
+    drafter = dataclasses.replace(
+        design, weights=abstract_weights(design.layout(), machine.dtype, design.placement)
+    )
+    return machine.holding(
+        (Transformer(architecture, weights, Source(config), placement), TreeDrafter(drafter))
+    )
 
 
 def engine_state(decoder: Decoder, *, batch_size: int, capacity: int) -> State:
     """Returns the shapes of an engine's batch, at the least widths to which it pads its requests' settings."""
     sampling = Sampling(temperature=0.7, logit_bias=dict.fromkeys(range(512), 1.0))
     prompt = np.zeros((1, capacity), np.int32)
-    row = make_rows(decoder, prompt, key=jax.random.key(0)[None], sampling=sampling, eos_ids=range(16))
-    state = jax.eval_shape(lambda decoder, row: slots.empty(decoder, row, batch_size, capacity), decoder, row)
+    row = make_rows(
+        decoder, prompt, key=jax.random.key(0)[None], sampling=sampling, eos_ids=range(16)
+    )
+    state = jax.eval_shape(
+        lambda decoder, row: slots.empty(decoder, row, batch_size, capacity), decoder, row
+    )
     heads = placement_of(decoder.target).sharding("batch", "heads")
 
     def with_sharding(array: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
@@ -132,7 +166,13 @@ def engine_state(decoder: Decoder, *, batch_size: int, capacity: int) -> State:
 
 
 def engine_loop(
-    machine: Machine, model: Transformer, drafter: TreeDrafter, plan: Plan, *, batch_size: int, capacity: int
+    machine: Machine,
+    model: Transformer,
+    drafter: TreeDrafter,
+    plan: Plan,
+    *,
+    batch_size: int,
+    capacity: int,
 ) -> jax.stages.Compiled:
     """Compiles the loop that an engine runs at each step."""
     decoder = make_decoder(model, drafter, plan, max_new_tokens=128, top_logprobs=20)
@@ -141,19 +181,28 @@ def engine_loop(
     return machine.compile_program(batch._run, decoder, state, *controls)
 
 
-def engine_prefill(machine: Machine, model: Transformer, drafter: TreeDrafter, *, capacity: int) -> jax.stages.Compiled:
+def engine_prefill(
+    machine: Machine, model: Transformer, drafter: TreeDrafter, *, capacity: int
+) -> jax.stages.Compiled:
     """Compiles the prefill of one prompt."""
     models = prefiller._Models(model, drafter.state_owner)
     caches = jax.eval_shape(lambda: Caches.blank(*models, 1, capacity))
     prompt = np.zeros((1, capacity), np.int32), np.zeros(1, np.int32)
-    return machine.compile_program(prefiller._prefill, models, [caches], *prompt, chunk=ACCELERATOR.prefill_chunk(1))
+    return machine.compile_program(
+        prefiller._prefill, models, [caches], *prompt, chunk=ACCELERATOR.prefill_chunk(1)
+    )
 
 
 def planned_bytes(program: jax.stages.Compiled) -> int:
     """Returns all the memory that XLA plans for a program on each device, with its arguments."""
     plan = program.memory_analysis()
     assert plan is not None
-    return plan.argument_size_in_bytes + plan.output_size_in_bytes - plan.alias_size_in_bytes + plan.temp_size_in_bytes
+    return (
+        plan.argument_size_in_bytes
+        + plan.output_size_in_bytes
+        - plan.alias_size_in_bytes
+        + plan.temp_size_in_bytes
+    )
 
 
 def counted(

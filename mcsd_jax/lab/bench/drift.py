@@ -28,7 +28,9 @@ _ROUNDING = 0.125
 _PerToken = tuple[Float[Array, "1 new"], Bool[Array, "1 new"]]
 
 
-def drift_totals(target: Model, tasks: Sequence[Task], answers: Sequence[Sequence[int]]) -> dict[str, float]:
+def drift_totals(
+    target: Model, tasks: Sequence[Task], answers: Sequence[Sequence[int]]
+) -> dict[str, float]:
     """Returns two sums over the tokens of these answers.
 
     `excess_surprise` is by how many nats the target finds each token less likely than one that it samples itself.
@@ -65,11 +67,15 @@ def _per_token(
     def run(target: Model, tokens: Array, places: Array, sampling: Sampling) -> _PerToken:
         starts = places[:, 0]
 
-        def at_places(hidden: Float[Array, "1 some width"], places: Int[Array, "1 some"]) -> _PerToken:
+        def at_places(
+            hidden: Float[Array, "1 some width"], places: Int[Array, "1 some"]
+        ) -> _PerToken:
             emitted = jnp.take_along_axis(tokens, places, axis=1, mode="clip")
             logits = target.logits(hidden).astype(jnp.float32)
             scored = Scored(emitted, jnp.float32(_ROUNDING))
-            policy = policy_logits(logits, sampling, lambda: text_prefixes(tokens, places, starts), scored=scored)
+            policy = policy_logits(
+                logits, sampling, lambda: text_prefixes(tokens, places, starts), scored=scored
+            )
             p = jax.nn.softmax(policy)
             # The normaliser of the log-probabilities cancels in the difference.
             expected = jnp.where(p > 0, p * logits, 0.0).sum(-1)
@@ -77,7 +83,9 @@ def _per_token(
             own_policy = jnp.take_along_axis(policy, emitted[..., None], axis=-1)[..., 0]
             return expected - own_logit, jnp.isneginf(own_policy)
 
-        hidden = jnp.take_along_axis(hidden_states(target, tokens), places[..., None] - 1, axis=1, mode="clip")
+        hidden = jnp.take_along_axis(
+            hidden_states(target, tokens), places[..., None] - 1, axis=1, mode="clip"
+        )
         return map_positions(at_places, hidden, places)
 
     return placement_of(target).run(run, target, tokens, places, sampling, batch=1)

@@ -8,12 +8,23 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 # These launch no kernel.
-_FREE = {"parameter", "get-tuple-element", "tuple", "bitcast", "constant", "opt-barrier", "after-all"}
+_FREE = {
+    "parameter",
+    "get-tuple-element",
+    "tuple",
+    "bitcast",
+    "constant",
+    "opt-barrier",
+    "after-all",
+}
 _FREE |= {"async-done", "copy-done", "fusion-done"}
 _MOVES = {"broadcast", "dynamic-update-slice", "scatter", "reshape", "transpose"}
-_UPDATE_OPERAND = {"scatter": 2, "dynamic-update-slice": 1}  # These write only that operand, in place.
+# These write only that operand, in place.
+_UPDATE_OPERAND = {"scatter": 2, "dynamic-update-slice": 1}
 _ANY_CALL = r"calls|body|to_apply|\w+_computations?"
-_COLLECTIVE = re.compile("(all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute)(-start)?")
+_COLLECTIVE = re.compile(
+    "(all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute)(-start)?"
+)
 
 _HEADER = re.compile(r"(?P<entry>ENTRY )?%(?P<name>[\w.\-]+) \(.*\{$")
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%([\w.\-]+) = (.*?) ([a-z][\w\-]*)\((.*?)\)(,.*)?$")
@@ -60,7 +71,10 @@ class Frame(NamedTuple):
 def arrays(shape: str) -> list[tuple[float, list[int]]]:
     """Returns the bytes per element and the dimensions of each array in a shape, such as `(f32[8,4], pred[])`."""
     found = re.findall(r"\b[a-z]+(\d*)\w*\[([\d,]*)\]", shape)
-    return [(int(bits or 8) / 8, [int(size) for size in sizes.split(",") if size]) for bits, sizes in found]
+    return [
+        (int(bits or 8) / 8, [int(size) for size in sizes.split(",") if size])
+        for bits, sizes in found
+    ]
 
 
 def bytes_in(shape: str) -> float:
@@ -79,7 +93,9 @@ class Module:
                 computation = self.computations["ENTRY" if header["entry"] else header["name"]] = {}
             elif found := _INSTRUCTION.match(line):
                 name, shape, opcode, operands, attributes = found.groups("")
-                computation[name] = Instruction(name, shape, opcode, re.findall(r"%([\w.\-]+)", operands), attributes)
+                computation[name] = Instruction(
+                    name, shape, opcode, re.findall(r"%([\w.\-]+)", operands), attributes
+                )
             elif line in _TABLES:
                 table = self._tables[line]
             elif table is not None and (row := re.match(r"(\d+) (.*)", line)):
@@ -91,15 +107,21 @@ class Module:
         return re.findall(r"%([\w.\-]+)", " ".join(lists))
 
     def has_loop(self, instruction: Instruction) -> bool:
-        inner = (each for name in self.called(instruction) for each in self.computations[name].values())
+        inner = (
+            each for name in self.called(instruction) for each in self.computations[name].values()
+        )
         return instruction.opcode == "while" or any(map(self.has_loop, inner))
 
     def frames(self, instruction: Instruction) -> list[Frame]:
         """Returns the places in the package that made an instruction, the innermost first."""
         fused = (
-            each for name in self.called(instruction, "calls") for each in reversed(self.computations[name].values())
+            each
+            for name in self.called(instruction, "calls")
+            for each in reversed(self.computations[name].values())
         )
-        found = re.search(r"stack_frame_id=(\d+)", " ".join(each.attributes for each in (instruction, *fused)))
+        found = re.search(
+            r"stack_frame_id=(\d+)", " ".join(each.attributes for each in (instruction, *fused))
+        )
         frames = []
         frame = int(found[1]) if found else 0
         while frame:
@@ -111,7 +133,9 @@ class Module:
             frame = parent - 1  # The text has a parent's number plus one.
         return frames
 
-    def launches(self, name: str, *, passes: int, taken: str | None, times: int = 1) -> Iterator[Launch]:
+    def launches(
+        self, name: str, *, passes: int, taken: str | None, times: int = 1
+    ) -> Iterator[Launch]:
         """Yields what one run of a computation launches.
 
         Args:
@@ -129,11 +153,15 @@ class Module:
                 if known is None:
                     yield Launch(times * (passes + 1), computation, instruction)
                     yield from inside(self.called(instruction, "condition")[0], passes + 1)
-                yield from inside(self.called(instruction, "body")[0], int(known[1]) if known else passes)
+                yield from inside(
+                    self.called(instruction, "body")[0], int(known[1]) if known else passes
+                )
             elif instruction.opcode in ("conditional", "call", "async-start"):
                 if instruction.opcode == "conditional":
                     yield Launch(times, computation, instruction)
-                source = "".join(linecache.getline(each.file, each.line) for each in self.frames(instruction)[:1])
+                source = "".join(
+                    linecache.getline(each.file, each.line) for each in self.frames(instruction)[:1]
+                )
                 choose = max if taken and re.search(taken, source) else min
                 yield from choose(map(inside, self.called(instruction)), key=len)
             elif instruction.opcode not in _FREE:
@@ -145,7 +173,9 @@ class Module:
         if kernel.opcode in ("fusion", "fusion-start"):
             computation = self.computations[self.called(kernel, "calls")[0]]
             steps = list(computation.values())
-            read = sum(_bytes_read(computation, step.name) for step in steps if step.opcode == "parameter")
+            read = sum(
+                _bytes_read(computation, step.name) for step in steps if step.opcode == "parameter"
+            )
         else:
             computation = launch.computation
             steps = [kernel]
@@ -153,9 +183,15 @@ class Module:
         matmul_flops = other_flops = 0
         for step in steps:
             elements = math.prod(arrays(step.shape)[0][1]) if arrays(step.shape) else 1
-            if contracted := re.search(r'lhs_contracting_dim\w*"?[=:][{\[](.*?)[}\]]', step.attributes):
+            if contracted := re.search(
+                r'lhs_contracting_dim\w*"?[=:][{\[](.*?)[}\]]', step.attributes
+            ):
                 _, sizes = arrays(computation[step.operands[0]].shape)[0]
-                matmul_flops += 2 * elements * math.prod(sizes[int(axis)] for axis in re.findall(r"\d+", contracted[1]))
+                matmul_flops += (
+                    2
+                    * elements
+                    * math.prod(sizes[int(axis)] for axis in re.findall(r"\d+", contracted[1]))
+                )
             elif step.opcode not in _FREE | _MOVES:
                 other_flops += elements
         if "cublas" in kernel.attributes:  # Its second result is only a workspace.

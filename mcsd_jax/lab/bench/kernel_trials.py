@@ -18,7 +18,8 @@ from mcsd_jax.models.architecture import Architecture
 
 _CAPACITY = 8192
 _BATCH = 8
-_EXPERTS = 128, 768, 2048  # These are the matrices of Qwen3-30B-A3B, in which a token goes to 8 experts.
+# These are the matrices of Qwen3-30B-A3B, in which a token goes to 8 experts.
+_EXPERTS = 128, 768, 2048
 _CHOSEN_EXPERTS = 8
 
 
@@ -26,7 +27,11 @@ def hold_trials(architecture: Architecture, nodes: int) -> dict[str, Any]:
     """Returns the verdicts for a model's heads and width, and why there are none if the device can hold no trial."""
     device = jax.local_devices()[0]
     dtype = hardware.fastest_dtype([device], "bfloat16", 0, overflows_float16=False)
-    obstacle = "they are for a GPU or a TPU" if device.platform == "cpu" else trials.conditions(device).obstacle
+    obstacle = (
+        "they are for a GPU or a TPU"
+        if device.platform == "cpu"
+        else trials.conditions(device).obstacle
+    )
     for operation, *shapes in () if obstacle else _calls(architecture, nodes, jnp.dtype(dtype)):
         jax.jit(operation).lower(*shapes)  # A trial is held when a program is lowered.
     return {"obstacle": obstacle, "verdicts": [verdict._asdict() for verdict in trials.verdicts()]}
@@ -38,9 +43,13 @@ def _calls(architecture: Architecture, nodes: int, dtype: jnp.dtype) -> Iterator
 
     def attending(batch: int, tokens: int) -> tuple[Callable[..., jax.Array], *tuple[Any, ...]]:
         def pair(positions: int) -> Any:
-            return (shaped((batch, architecture.kv_heads, positions, architecture.head_dim), dtype),) * 2
+            return (
+                shaped((batch, architecture.kv_heads, positions, architecture.head_dim), dtype),
+            ) * 2
 
-        firsts, lengths, layer = (shaped(shape, jnp.int32) for shape in [(batch, tokens), (batch,), ()])
+        firsts, lengths, layer = (
+            shaped(shape, jnp.int32) for shape in [(batch, tokens), (batch,), ()]
+        )
         return (
             functools.partial(attention, window=None, softcap=None),
             shaped((batch, architecture.heads, tokens, architecture.head_dim), jnp.float32),
@@ -62,7 +71,12 @@ def _calls(architecture: Architecture, nodes: int, dtype: jnp.dtype) -> Iterator
         yield linear, shaped((1, tokens, width), jnp.float32), at_4_bits((4 * width, width), 32)
     rows = nodes * _CHOSEN_EXPERTS
     for weight in (shaped(_EXPERTS, dtype), at_4_bits(_EXPERTS, 128)):
-        yield grouped_linear, shaped((rows, _EXPERTS[2]), jnp.float32), shaped((rows,), jnp.int32), weight
+        yield (
+            grouped_linear,
+            shaped((rows, _EXPERTS[2]), jnp.float32),
+            shaped((rows,), jnp.int32),
+            weight,
+        )
 
 
 def format_trials(found: Mapping[str, Any]) -> str:
@@ -71,7 +85,10 @@ def format_trials(found: Mapping[str, Any]) -> str:
     rows = [
         [
             *(verdict[field] for field in ("kernel", "operands", "outcome")),
-            *(format_milliseconds(verdict[field], digits=3) for field in ("seconds", "twin_seconds")),
+            *(
+                format_milliseconds(verdict[field], digits=3)
+                for field in ("seconds", "twin_seconds")
+            ),
             verdict["detail"],
         ]
         for verdict in found["verdicts"]

@@ -8,11 +8,17 @@ from mcsd_jax.pipeline.job import Job
 from mcsd_jax.system.errors import InputError
 from mcsd_jax.system.timing import Stopwatch
 
-LLAMA_CPP, LLAMA_CPP_PLAIN = "llama.cpp", "llama.cpp plain"
+LLAMA_CPP = "llama.cpp"
+LLAMA_CPP_PLAIN = "llama.cpp plain"
 
 
 def time_llama_cpp(
-    urls: Sequence[str], temperatures: Sequence[float], job: Job, indices: Sequence[int], *, cache_prompt: bool = False
+    urls: Sequence[str],
+    temperatures: Sequence[float],
+    job: Job,
+    indices: Sequence[int],
+    *,
+    cache_prompt: bool = False,
 ) -> dict[str, float]:
     """Sends one prompt's own tokens and settings. By default the server's prompt cache is off, so that prefill counts.
 
@@ -22,7 +28,9 @@ def time_llama_cpp(
     settings = job.settings(index)
     url = urls[temperatures.index(settings["temperature"]) % len(urls)]
     if not url.startswith(("http://", "https://")):
-        raise InputError(f"the address of a llama-server looks like http://127.0.0.1:8080, got {url!r}")
+        raise InputError(
+            f"the address of a llama-server looks like http://127.0.0.1:8080, got {url!r}"
+        )
     request = {
         "prompt": job.task(index).tokens,
         "n_predict": settings["max_new_tokens"],
@@ -36,13 +44,23 @@ def time_llama_cpp(
         **{name: settings[name] for name in ("presence_penalty", "frequency_penalty")},
         "stop": list(job.task(index).settings.stop),
         "ignore_eos": not job.task(index).settings.eos_ids,
-        "logit_bias": [[int(token), add != "-inf" and add] for token, add in settings.get("logit_bias", {}).items()],
+        "logit_bias": [
+            [int(token), add != "-inf" and add]
+            for token, add in settings.get("logit_bias", {}).items()
+        ],
     }
     watch = Stopwatch()
     try:
-        with urllib.request.urlopen(f"{url.rstrip('/')}/completion", json.dumps(request).encode()) as response:
+        with urllib.request.urlopen(
+            f"{url.rstrip('/')}/completion", json.dumps(request).encode()
+        ) as response:
             timings = json.load(response)["timings"]
-        seconds, tokens = watch.seconds(), int(timings["predicted_n"])
+        seconds = watch.seconds()
+        tokens = int(timings["predicted_n"])
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(f"there is no answer from a llama-server at {url}: {error}") from None
-    return {"seconds": seconds, "tokens": tokens, "rounds": tokens - timings.get("draft_n_accepted", 0)}
+    return {
+        "seconds": seconds,
+        "tokens": tokens,
+        "rounds": tokens - timings.get("draft_n_accepted", 0),
+    }

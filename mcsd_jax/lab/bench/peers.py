@@ -16,10 +16,12 @@ if TYPE_CHECKING:  # The peers' process imports this module, and should not load
 
     from mcsd_jax.pipeline.job import Job
 
-PLAIN, ASSISTED = "transformers plain", "transformers assisted"
+PLAIN = "transformers plain"
+ASSISTED = "transformers assisted"
 
 _DTYPES = ("float32", "bfloat16", "float16")
-_loaded: dict[tuple[str, str], "PreTrainedModel"] = {}  # The peers' process keeps its models here, by name and dtype.
+# The peers' process keeps its models here, by name and dtype.
+_loaded: dict[tuple[str, str], "PreTrainedModel"] = {}
 
 
 @contextlib.contextmanager
@@ -48,20 +50,27 @@ def start_peers(
             median = sorted((task.tokens for task in job.tasks), key=len)[len(job.tasks) // 2]
             prompt = median[-max(len(median) // 4, 1) :]
             trials: dict[str, dict[str, float]] = {name: {} for name in names}
-            short = job.settings() | {"temperature": 0, "max_new_tokens": max(job.settings()["max_new_tokens"] // 4, 1)}
+            short = job.settings() | {
+                "temperature": 0,
+                "max_new_tokens": max(job.settings()["max_new_tokens"] // 4, 1),
+            }
             for dtype in _DTYPES:
                 for name in names:
                     trial = worker.submit(_generate, paths[name], dtype, prompt, short, (), 0)
                     trials[name][dtype] = trial.result()["seconds"]
                 worker.submit(_unload).result()
             report["peer_trials"] = trials
-        report["peer_dtypes"] = {name: min(each, key=each.get) for name, each in report["peer_trials"].items()}
+        report["peer_dtypes"] = {
+            name: min(each, key=each.get) for name, each in report["peer_trials"].items()
+        }
         yield {name: functools.partial(run, name) for name in names}
 
 
 def require_torch() -> None:
     if importlib.util.find_spec("torch") is None:
-        raise InputError("timing transformers needs PyTorch; install the torch extra, or run `pip install torch`")
+        raise InputError(
+            "timing transformers needs PyTorch; install the torch extra, or run `pip install torch`"
+        )
 
 
 def _unload() -> None:
@@ -95,14 +104,20 @@ def _generate(
     import torch
 
     target, *draft = (_load(name, dtype) for name in names)
-    options = {name: settings[name] for name in ("max_new_tokens", "repetition_penalty")} | {"do_sample": False}
+    options = {name: settings[name] for name in ("max_new_tokens", "repetition_penalty")} | {
+        "do_sample": False
+    }
     if settings["temperature"] > 0:
         options |= {name: settings[name] for name in ("temperature", "top_k", "top_p")}
         options |= {"do_sample": True, "min_p": settings["min_p"] or None}
     options |= {"min_new_tokens": settings.get("min_new_tokens")}
     if bias := settings.get("logit_bias"):
         options["sequence_bias"] = {(int(token),): float(add) for token, add in bias.items()}
-    options |= {"eos_token_id": list(eos_ids)} if eos_ids else {"min_new_tokens": settings["max_new_tokens"]}
+    options |= (
+        {"eos_token_id": list(eos_ids)}
+        if eos_ids
+        else {"min_new_tokens": settings["max_new_tokens"]}
+    )
     calls: list[None] = []
     hook = target.register_forward_hook(lambda *_: calls.append(None))
     tokens = torch.tensor([prompt], device=target.device)
@@ -110,7 +125,10 @@ def _generate(
     watch = Stopwatch()
     with torch.inference_mode():
         output = target.generate(
-            tokens, attention_mask=torch.ones_like(tokens), assistant_model=draft[0] if draft else None, **options
+            tokens,
+            attention_mask=torch.ones_like(tokens),
+            assistant_model=draft[0] if draft else None,
+            **options,
         )
         new_tokens = output[0, len(prompt) :].tolist()
     seconds = watch.seconds()

@@ -35,7 +35,9 @@ _STYLE = {
 
 def require_matplotlib() -> None:
     if importlib.util.find_spec("matplotlib") is None:
-        raise InputError("pictures need matplotlib; install the plots extra, or run `pip install matplotlib`")
+        raise InputError(
+            "pictures need matplotlib; install the plots extra, or run `pip install matplotlib`"
+        )
 
 
 @contextlib.contextmanager
@@ -65,24 +67,36 @@ def _sweep(report: Report) -> "Figure":
     # There is no trade-off to trace.
     if len(grouped(rows, "system")) == 1 or all(row["kind"].endswith("fixed") for row in rows):
         return _timings(report)
-    temperatures, groups = grouped(rows, "temperature"), [None, *list(rows[0]["groups"])[:4]]
+    temperatures = grouped(rows, "temperature")
+    groups = [None, *list(rows[0]["groups"])[:4]]
     colours = {"fixed": "0.2", "head": "C3", "confidence": "C0"}
 
     def line_of(row: dict[str, Any]) -> str:
         tree = report["plans"][row["system"]]["tree"]
-        return row["kind"] if row["kind"].endswith("fixed") else f"{row['kind']} ({tree.partition(',beam')[0]})"
+        return (
+            row["kind"]
+            if row["kind"].endswith("fixed")
+            else f"{row['kind']} ({tree.partition(',beam')[0]})"
+        )
 
     with new_figure(3.1 * len(groups), 3.2 * len(temperatures) + 0.9) as figure:
         grid = figure.subplots(len(temperatures), len(groups), squeeze=False)
         for panels, (temperature, own) in zip(grid, temperatures.items(), strict=True):
             lines = grouped([row | {"line": line_of(row)} for row in own], "line")
-            shapes = list(dict.fromkeys(label.partition(",")[0] + label.partition("(")[2] for label in lines))
+            shapes = list(
+                dict.fromkeys(label.partition(",")[0] + label.partition("(")[2] for label in lines)
+            )
             for panel, group in zip(panels, groups, strict=True):
                 for label, members in lines.items():
                     parts = [row if group is None else row["groups"][group] for row in members]
                     shape = shapes.index(label.partition(",")[0] + label.partition("(")[2])
                     panel.plot(
-                        *zip(*sorted((part["discard_rate"], part["verification_rate"]) for part in parts), strict=True),
+                        *zip(
+                            *sorted(
+                                (part["discard_rate"], part["verification_rate"]) for part in parts
+                            ),
+                            strict=True,
+                        ),
                         color=colours[members[0]["kind"].rpartition(" ")[2]],
                         marker="osD^vPX*"[shape % 8],
                         linestyle="-" if label.startswith("chain") else ":",
@@ -99,26 +113,46 @@ def _sweep(report: Report) -> "Figure":
 
 def _timings(report: Report) -> "Figure":
     """Draws tokens per call and speed-up, with a line of dots for each system, or for each set if there are more."""
-    rows = [row for row in report["summary"] if row["system"] != row["baseline"]] or report["summary"]
-    temperatures, systems, groups = grouped(rows, "temperature"), list(grouped(rows, "system")), list(rows[0]["groups"])
+    rows = [row for row in report["summary"] if row["system"] != row["baseline"]] or report[
+        "summary"
+    ]
+    temperatures = grouped(rows, "temperature")
+    systems = list(grouped(rows, "system"))
+    groups = list(rows[0]["groups"])
     by_set = len(groups) > max(len(systems), 4)
     lines, series = (groups, systems) if by_set else (systems, groups)
-    with new_figure(3.5 + 5 * len(temperatures), 1.4 + len(lines) * (0.2 + 0.08 * len(series))) as figure:
+    with new_figure(
+        3.5 + 5 * len(temperatures), 1.4 + len(lines) * (0.2 + 0.08 * len(series))
+    ) as figure:
         panels = figure.subplots(1, 2 * len(temperatures), sharey=True)
-        for (calls, speed), (temperature, own) in zip(panels.reshape(-1, 2), temperatures.items(), strict=True):
+        for (calls, speed), (temperature, own) in zip(
+            panels.reshape(-1, 2), temperatures.items(), strict=True
+        ):
             for number, name in enumerate(series):
                 figures = {row["system"]: row["groups"] for row in own}
                 parts = [figures[name][line] if by_set else figures[line][name] for line in lines]
-                places, style = np.arange(len(lines)) + 0.6 * ((number + 0.5) / len(series) - 0.5), f"C{number % 10}"
-                calls.plot([part["tokens_per_call"] for part in parts], places, "o", color=style, label=name, ms=4)
-                speed.plot([part["speed_up"]["ratio"] for part in parts], places, "o", color=style, ms=4)
+                places = np.arange(len(lines)) + 0.6 * ((number + 0.5) / len(series) - 0.5)
+                style = f"C{number % 10}"
+                calls.plot(
+                    [part["tokens_per_call"] for part in parts],
+                    places,
+                    "o",
+                    color=style,
+                    label=name,
+                    ms=4,
+                )
+                speed.plot(
+                    [part["speed_up"]["ratio"] for part in parts], places, "o", color=style, ms=4
+                )
                 for part, place in zip(parts, places, strict=True):
                     if interval := part["speed_up"]["interval"]:
                         speed.plot(interval, [place] * 2, color=style, linewidth=1)
             speed.axvline(1, color="0.4", linewidth=0.8)
             calls.set(xlabel="tokens per call", title=f"temperature {temperature:g}")
             speed.set(xlabel="speed-up (95%)", title=f"temperature {temperature:g}")
-        panels[0].set_yticks(range(len(lines)), [textwrap.fill(_shown(line), 42) for line in lines], parse_math=False)
+        panels[0].set_yticks(
+            range(len(lines)), [textwrap.fill(_shown(line), 42) for line in lines], parse_math=False
+        )
         figure.suptitle(f"against: {rows[0]['baseline']}", fontsize="medium")
         panels[0].set_ylim(len(lines) - 0.5, -0.5)
         _legend(figure, panels[0], min(len(series), 4))
@@ -127,22 +161,32 @@ def _timings(report: Report) -> "Figure":
 
 def _acceptance(report: Report) -> "Figure":
     """Draws acceptance against k, with a panel for each set, and a line for each rule."""
-    sets, sampled = grouped(report["summary"], "group"), {row["temperature"] for row in report["summary"]} - {0}
+    sets = grouped(report["summary"], "group")
+    sampled = {row["temperature"] for row in report["summary"]} - {0}
     columns = min(len(sets), 4)
     with new_figure(3.1 * max(columns, 2), 3 * math.ceil(len(sets) / columns) + 0.7) as figure:
-        panels = figure.subplots(math.ceil(len(sets) / columns), columns, sharey=True, squeeze=False).ravel()
+        panels = figure.subplots(
+            math.ceil(len(sets) / columns), columns, sharey=True, squeeze=False
+        ).ravel()
         for panel, (group, rows) in zip(panels, sets.items(), strict=False):
             for row in rows:
                 label = row["rule"] + f", temperature {row['temperature']:g}" * (len(sampled) > 1)
-                ks, dashed = range(1, len(row["rates"]) + 1), row["rule"].startswith("bound")
-                [line] = panel.plot(ks, row["rates"], "--" if dashed else ".-", linewidth=1, label=label)
+                ks = range(1, len(row["rates"]) + 1)
+                dashed = row["rule"].startswith("bound")
+                [line] = panel.plot(
+                    ks, row["rates"], "--" if dashed else ".-", linewidth=1, label=label
+                )
                 if row["intervals"] is not None and not dashed:
-                    panel.fill_between(ks, *row["intervals"], color=line.get_color(), alpha=0.07, linewidth=0)
+                    panel.fill_between(
+                        ks, *row["intervals"], color=line.get_color(), alpha=0.07, linewidth=0
+                    )
             panel.set(title=_shown(group), xlabel="candidates, k")
         for panel in panels[len(sets) :]:
             panel.remove()
         panels[0].set_ylabel(
-            f"acceptance, sampled at temperature {min(sampled):g}" if len(sampled) == 1 else "acceptance"
+            f"acceptance, sampled at temperature {min(sampled):g}"
+            if len(sampled) == 1
+            else "acceptance"
         )
         _legend(figure, panels[0], max(columns, 2))
     return figure

@@ -18,7 +18,8 @@ _SHARE_OF_PEAK = 0.65
 _LAUNCH_SECONDS = 2e-6
 _WAIT_SECONDS = 20e-6
 
-FILTER_BRANCHES = r"filtered\.any|used\.any"  # This matches the lines of source that branch to top-k and top-p.
+# This matches the lines of source that branch to top-k and top-p.
+FILTER_BRANCHES = r"filtered\.any|used\.any"
 _HELPERS = re.compile(r"core/arrays|kernels/(platforms|dispatch)")
 _VOCABULARY = "passes over the vocabulary"
 _PARTS = {
@@ -72,7 +73,12 @@ class Cost:
     collectives: int = 0
 
     def __add__(self, other: "Cost") -> "Cost":
-        return Cost(*(mine + theirs for mine, theirs in zip(vars(self).values(), vars(other).values(), strict=True)))
+        return Cost(
+            *(
+                mine + theirs
+                for mine, theirs in zip(vars(self).values(), vars(other).values(), strict=True)
+            )
+        )
 
 
 class Prediction(NamedTuple):
@@ -86,7 +92,9 @@ class Prediction(NamedTuple):
         return sum(self.by_part.values(), Cost())
 
 
-def predict_round(text: str, gpu: Gpu, *, vocab_size: int, levels: int, filters: bool = False) -> Prediction:
+def predict_round(
+    text: str, gpu: Gpu, *, vocab_size: int, levels: int, filters: bool = False
+) -> Prediction:
     """Prices one pass of the module's costliest outer loop that computes logits, or the whole module if it has none.
 
     Args:
@@ -97,10 +105,14 @@ def predict_round(text: str, gpu: Gpu, *, vocab_size: int, levels: int, filters:
     loops = (each for each in module.computations["ENTRY"].values() if each.opcode == "while")
 
     def launches(name: str) -> list[Launch]:
-        return list(module.launches(name, passes=levels, taken=FILTER_BRANCHES if filters else None))
+        return list(
+            module.launches(name, passes=levels, taken=FILTER_BRANCHES if filters else None)
+        )
 
     def has_logits(launch: Launch) -> bool:
-        return launch.instruction.opcode != "while" and _spans(vocab_size, [launch.instruction.shape])
+        return launch.instruction.opcode != "while" and _spans(
+            vocab_size, [launch.instruction.shape]
+        )
 
     bodies = [launches(module.called(loop, "body")[0]) for loop in loops]
     rounds = [body for body in bodies if any(map(has_logits, body))] or [launches("ENTRY")]
@@ -111,11 +123,17 @@ def predict_round(text: str, gpu: Gpu, *, vocab_size: int, levels: int, filters:
 def _predicted(module: Module, launches: list[Launch], gpu: Gpu, vocab_size: int) -> Prediction:
     prediction = Prediction(collections.defaultdict(Cost), collections.defaultdict(Cost))
     for launch in launches:
-        frames = (each for each in module.frames(launch.instruction) if not _HELPERS.search(each.file))
-        lines = (f"{each.file.rpartition('mcsd_jax/')[2]}:{each.line} {each.function}" for each in frames)
+        frames = (
+            each for each in module.frames(launch.instruction) if not _HELPERS.search(each.file)
+        )
+        lines = (
+            f"{each.file.rpartition('mcsd_jax/')[2]}:{each.line} {each.function}" for each in frames
+        )
         line = next(lines, re.sub(r"[.\d]", "", launch.instruction.name))
         cost = _cost(module, launch, gpu)
-        prediction.by_part[_part(launch, line, vocab_size) if cost.kernels else "branches and waits"] += cost
+        prediction.by_part[
+            _part(launch, line, vocab_size) if cost.kernels else "branches and waits"
+        ] += cost
         prediction.by_line[line] += cost
     return prediction
 
@@ -123,7 +141,8 @@ def _predicted(module: Module, launches: list[Launch], gpu: Gpu, vocab_size: int
 def _cost(module: Module, launch: Launch, gpu: Gpu) -> Cost:
     times, _, instruction = launch
     if instruction.opcode in ("while", "conditional"):
-        if module.has_loop(instruction):  # A CUDA graph holds a branch, but no loop, nor a branch around one.
+        # A CUDA graph holds a branch, but no loop, nor a branch around one.
+        if module.has_loop(instruction):
             return Cost(seconds=times * _WAIT_SECONDS, waits=times)
         return Cost(seconds=times * 2 * _LAUNCH_SECONDS)
     work = module.work(launch)

@@ -29,12 +29,18 @@ def environment(target: Model) -> dict[str, str]:
     versions = {name: importlib.metadata.version(name) for name in ("jax", "transformers")}
     devices = devices_of(target)
     kernels = "native" if hardware.native_build(devices) else "XLA"
-    return {"hardware": hardware.description(devices), "kernels": kernels, "mcsd_jax": __version__, **versions}
+    return {
+        "hardware": hardware.description(devices),
+        "kernels": kernels,
+        "mcsd_jax": __version__,
+        **versions,
+    }
 
 
 def settings_of(pipeline: Pipeline, jobs: Sequence[Job]) -> dict[str, Any]:
     """Returns the settings that a resumed run must share with the first. `jobs` has one job for each temperature."""
-    draft = None if isinstance(pipeline.draft, Drafter) else pipeline.draft  # A drafter is traced with its plans.
+    # A drafter is traced with its plans.
+    draft = None if isinstance(pipeline.draft, Drafter) else pipeline.draft
     return {
         **environment(pipeline.target),
         **pipeline.describe(),
@@ -70,11 +76,17 @@ def open_report(
         return report
     earlier = _read(path)
     if earlier.get("format") == kind and earlier.get("version") != VERSION:
-        raise InputError(f"{path} has format version {earlier.get('version')}; upgrade mcsd-jax, or use another file")
-    if earlier.get("format") != kind or any(not isinstance(earlier.get(k), type(v)) for k, v in report.items()):
+        raise InputError(
+            f"{path} has format version {earlier.get('version')}; upgrade mcsd-jax, or use another file"
+        )
+    if earlier.get("format") != kind or any(
+        not isinstance(earlier.get(k), type(v)) for k, v in report.items()
+    ):
         raise InputError(f"{path} is not a report of this kind of benchmark; write to another file")
     # Releases 0.1 did not record each system's settings. The first had only XLA's kernels, and did not say so.
-    lacking = {"kernels": "XLA"} | {name: settings[name] for name in ("systems",) if name in settings}
+    lacking = {"kernels": "XLA"} | {
+        name: settings[name] for name in ("systems",) if name in settings
+    }
     stored = earlier["settings"] = lacking | earlier["settings"]
     ignored = {} if adds_timings(earlier) else {name: stored.get(name) for name in _ENVIRONMENT}
     require_same_run(stored, {**settings, **ignored}, place=path, remedy="write to another file")
@@ -102,4 +114,6 @@ def _read(path: Path) -> Report:
     try:
         return read_json(path)
     except CheckpointError:
-        raise InputError(f"{path} is not a report of mcsd bench, or is damaged; write to another file") from None
+        raise InputError(
+            f"{path} is not a report of mcsd bench, or is damaged; write to another file"
+        ) from None

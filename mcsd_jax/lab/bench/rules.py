@@ -12,14 +12,21 @@ from jaxtyping import Array, Float, Int, Key
 from tqdm.auto import tqdm
 
 from mcsd_jax.decode.arguments import make_rows
-from mcsd_jax.decode.decoder import Decoder, Examined
+from mcsd_jax.decode.decoder import Decoder, ScoredTrees
 from mcsd_jax.decode.padding import with_padded_prompts
 from mcsd_jax.decode.plan import Plan
 from mcsd_jax.decode.state import Rows, State
 from mcsd_jax.engine.resolver import Task
 from mcsd_jax.engine.shapes import prompt_keys
 from mcsd_jax.lab.bench import reports
-from mcsd_jax.lab.bench.summary import format_estimate, format_ratio, format_setting, format_table, grouped, named_plans
+from mcsd_jax.lab.bench.summary import (
+    format_estimate,
+    format_ratio,
+    format_setting,
+    format_table,
+    grouped,
+    named_plans,
+)
 from mcsd_jax.lab.corpus.identity import plan_code_identity
 from mcsd_jax.lab.corpus.intervals import ratio_of_totals
 from mcsd_jax.loading.identity import digest
@@ -49,7 +56,8 @@ def compare_rules(
     families: dict[Plan, list[Plan]] = {}
     for plan in dict.fromkeys(plans):
         families.setdefault(dataclasses.replace(plan, verifier=Plan.verifier), []).append(plan)
-    prompts, settings = [row.prompt for row in rows], {"seed": 0, **settings, "batch_size": 1}
+    prompts = [row.prompt for row in rows]
+    settings = {"seed": 0, **settings, "batch_size": 1}
     cases = [
         [pipeline.prepare(prompts, temperature=each, plan=plan, **settings) for plan in family]
         for family in families.values()
@@ -58,14 +66,25 @@ def compare_rules(
     resolved = reports.settings_of(pipeline, [jobs[0] for jobs in cases[: len(temperatures)]])
     names = {plan: name for name, plan in named_plans(plans).items()}
     resolved["plans"] = {name: plan.to_dict() for plan, name in names.items()}
-    resolved["own_code_identity_sha256"] = digest([plan_code_identity(pipeline.planner, plan) for plan in names])
+    resolved["own_code_identity_sha256"] = digest(
+        [plan_code_identity(pipeline.planner, plan) for plan in names]
+    )
     report = reports.open_report(out, "rules", resolved, runs=[])
-    turns, done = [(jobs, index) for jobs in cases for index in range(len(rows))], len(report["runs"])
-    for jobs, index in tqdm(turns[done:], "judging", total=len(turns), initial=done, disable=not progress):
+    turns = [(jobs, index) for jobs in cases for index in range(len(rows))]
+    done = len(report["runs"])
+    for jobs, index in tqdm(
+        turns[done:], "judging", total=len(turns), initial=done, disable=not progress
+    ):
         task = jobs[0].task(index)
-        decoders = [pipeline.planner.decoder(job.plan, task.settings.max_new_tokens) for job in jobs]
+        decoders = [
+            pipeline.planner.decoder(job.plan, task.settings.max_new_tokens) for job in jobs
+        ]
         rounds, tokens = to_host(_judge(decoders, _row(decoders[0], task, jobs[0].plan)))
-        place = {"temperature": jobs[0].settings()["temperature"], "prompt": index, "baseline": names[jobs[0].plan]}
+        place = {
+            "temperature": jobs[0].settings()["temperature"],
+            "prompt": index,
+            "baseline": names[jobs[0].plan],
+        }
         expected = {names[job.plan]: float(each) for job, each in zip(jobs, tokens[0], strict=True)}
         report["runs"].append(place | {"rounds": int(rounds[0]), "tokens": expected})
         reports.save(out, report)
@@ -79,11 +98,20 @@ def summarise(runs: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
     summary = []
     for temperature, at_temperature in grouped(runs, "temperature").items():
         for baseline, own in grouped(at_temperature, "baseline").items():
-            tokens = {name: np.array([run["tokens"][name] for run in own]) for name in own[0]["tokens"]}
+            tokens = {
+                name: np.array([run["tokens"][name] for run in own]) for name in own[0]["tokens"]
+            }
             rounds = sum(run["rounds"] for run in own)
             for name, each in tokens.items():
-                gain = dict(zip(("ratio", "interval"), ratio_of_totals(each, tokens[baseline]), strict=True))
-                row = {"temperature": temperature, "system": name, "baseline": baseline, "rounds": rounds}
+                gain = dict(
+                    zip(("ratio", "interval"), ratio_of_totals(each, tokens[baseline]), strict=True)
+                )
+                row = {
+                    "temperature": temperature,
+                    "system": name,
+                    "baseline": baseline,
+                    "rounds": rounds,
+                }
                 summary.append(row | {"tokens_per_call": float(each.sum() / rounds), "gain": gain})
     return summary
 
@@ -126,12 +154,12 @@ def _judge(decoders: list[Decoder], rows: Rows) -> tuple[Int[Array, "1"], Float[
         others = {decoder.verifier.drawing: decoder for decoder in reversed(decoders)}
         del others[first.verifier.drawing]
 
-        def watch(totals: Array, state: State, examined: Examined, _: State) -> Array:
-            trees = {drawing: decoder.examine(state) for drawing, decoder in others.items()}
+        def watch(totals: Array, state: State, scored: ScoredTrees, _: State) -> Array:
+            trees = {drawing: decoder.draft_and_score(state) for drawing, decoder in others.items()}
             key = jax.random.fold_in(jax.random.split(state.rows.keys[0])[1], state.stats.rounds[0])
             rules = [decoder.verifier for decoder in decoders]
             return totals + jnp.stack(
-                [_expected_tokens(rule, trees.get(rule.drawing, examined), key) for rule in rules]
+                [_expected_tokens(rule, trees.get(rule.drawing, scored), key) for rule in rules]
             )
 
         end, totals = first.run(rows, jnp.zeros(len(decoders), jnp.float32), watch)
@@ -140,8 +168,11 @@ def _judge(decoders: list[Decoder], rows: Rows) -> tuple[Int[Array, "1"], Float[
     return placement_of(decoders[0].target).run(run, decoders, rows, batch=1)
 
 
-def _expected_tokens(rule: Verifier, examined: Examined, key: Key[Array, ""]) -> Float[Array, ""]:
+def _expected_tokens(rule: Verifier, scored: ScoredTrees, key: Key[Array, ""]) -> Float[Array, ""]:
     """Returns the tokens that `rule` expects from the first row's tree. Any other rows are padding for a mesh."""
-    proposal, p = jax.tree.map(lambda rows: rows[0], (examined.proposal, examined.p))
+    proposal, p = jax.tree.map(lambda rows: rows[0], (scored.proposal, scored.p))
     coins = jax.random.uniform(key, (_TOSSES, len(p)), jnp.float32)
-    return 1 + proposal.depths[jax.vmap(lambda coins: rule.judge(proposal, p, coins).node)(coins)].mean()
+    return (
+        1
+        + proposal.depths[jax.vmap(lambda coins: rule.judge(proposal, p, coins).node)(coins)].mean()
+    )

@@ -64,14 +64,24 @@ SHAPES = {
     "qwen3.5-9b": {"model_type": "qwen3_5_text"},
     "qwen3.5-35b-a3b": {"model_type": "qwen3_5_moe_text"},
     "qwen3-30b-a3b": _llama(48, 2048, 6144, 32, 4, 151936)
-    | {"model_type": "qwen3_moe", "head_dim": 128, "num_experts": 128, "moe_intermediate_size": 768},
+    | {
+        "model_type": "qwen3_moe",
+        "head_dim": 128,
+        "num_experts": 128,
+        "moe_intermediate_size": 768,
+    },
     "gemma-4-e2b": _llama(35, 1536, 6144, 8, 1, 262144, tied=True)
     | {"model_type": "gemma4_text", "num_kv_shared_layers": 20, "use_double_wide_mlp": True}
     | {"layer_types": (["sliding_attention"] * 4 + ["full_attention"]) * 7},
 }
 _BLOCKS = {"num_hidden_layers": 5, "mask_token_id": 0}
 # The usual published sizes. Their layers are as wide as the target's.
-_DFLASH2 = {"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": 256, "selector_top_k": 16}
+_DFLASH2 = {
+    "conv_kernel_size": 2,
+    "conv_group_size": 16,
+    "selector_rank": 256,
+    "selector_top_k": 16,
+}
 DRAFTERS: dict[str, dict[str, Any]] = {
     "eagle3": {"draft_vocab_size": 32000},
     "dflash": {**_BLOCKS, "block_size": 16},
@@ -91,13 +101,20 @@ def shape_config(name: str) -> dict[str, Any]:
 
 
 def random_pair(
-    target: str, draft: str | None, dtype: DTypeLike, mesh: Mesh | None, *, target_bits: int | None = None
+    target: str,
+    draft: str | None,
+    dtype: DTypeLike,
+    mesh: Mesh | None,
+    *,
+    target_bits: int | None = None,
 ) -> tuple[Transformer, Transformer | TreeDrafter | None]:
     """Returns a target and a draft with random weights, placed on the mesh as a `Pipeline` places them."""
     design = None if draft is None else drafter_design(draft, describe(shape_config(target)))
     drafted = None
     if draft is not None and design is None:
-        drafted = random_model(draft, dtype, draft_placement(layout(describe(shape_config(draft))), mesh))
+        drafted = random_model(
+            draft, dtype, draft_placement(layout(describe(shape_config(draft))), mesh)
+        )
     model = random_model(target, dtype, Placement.on(mesh), bits=target_bits)
     return model, drafted if design is None else random_drafter(design, model)
 
@@ -106,26 +123,41 @@ def drafter_design(name: str, target: Architecture) -> Network | None:
     """Returns one of `DRAFTERS` in the target's sizes, a checkpoint's drafter, or None if `name` is a draft model."""
     if name.lower() not in DRAFTERS:
         found = None
-        with contextlib.suppress(CheckpointError):  # `shape_config` then says what is wrong, with the names that work.
+        # `shape_config` then says what is wrong, with the names that work.
+        with contextlib.suppress(CheckpointError):
             found = None if name.lower() in SHAPES else DrafterFiles.find(name)
         return None if found is None else found.design(target.shape, None, None)
-    settings, depth = DRAFTERS[name.lower()], len(target.layers)
-    config = _llama(1, target.width, target.ff_width, target.heads, target.kv_heads, target.vocab_size) | settings
-    layers = np.linspace(1, depth, 5).astype(int).tolist() if "block_size" in settings else usual_layers(depth)
+    settings = DRAFTERS[name.lower()]
+    depth = len(target.layers)
+    config = (
+        _llama(1, target.width, target.ff_width, target.heads, target.kv_heads, target.vocab_size)
+        | settings
+    )
+    layers = (
+        np.linspace(1, depth, 5).astype(int).tolist()
+        if "block_size" in settings
+        else usual_layers(depth)
+    )
     config |= {"head_dim": target.head_dim, "architectures": [name], OURS: {"layers": layers}}
-    config["draft_vocab_size"] = min(config.get("draft_vocab_size", target.vocab_size), target.vocab_size)
+    config["draft_vocab_size"] = min(
+        config.get("draft_vocab_size", target.vocab_size), target.vocab_size
+    )
     return dataclasses.replace(design_of(config, **target.shape), source=Source(config, name=name))
 
 
 def random_drafter(design: Network, target: Transformer) -> TreeDrafter:
     design = beside(design, target)
     covered = design.outputs or target.vocab_size
-    subset = Subset.of(np.arange(covered), target.vocab_size) if covered < target.vocab_size else None
+    subset = (
+        Subset.of(np.arange(covered), target.vocab_size) if covered < target.vocab_size else None
+    )
     weights = _random_weights(design.source.name, design.layout(), target.dtype, design.placement)
     return TreeDrafter(dataclasses.replace(design, weights=weights, subset=subset))
 
 
-def random_model(name: str, dtype: DTypeLike, placement: Placement, *, bits: int | None = None) -> Transformer:
+def random_model(
+    name: str, dtype: DTypeLike, placement: Placement, *, bits: int | None = None
+) -> Transformer:
     """Returns a model with random weights. Each device makes its own share of them."""
     source = Source(shape_config(name), name=name)
     architecture = describe(source.config)
@@ -148,9 +180,17 @@ def _random_weights(
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
 def _noise(
-    seed: int, shape: tuple[int, ...], dtype: DTypeLike, placement: Placement, axes: tuple[str | None, ...]
+    seed: int,
+    shape: tuple[int, ...],
+    dtype: DTypeLike,
+    placement: Placement,
+    axes: tuple[str | None, ...],
 ) -> jax.Array:
     # A scrambled outer product: a true draw for each of billions of weights would take a CPU minutes.
     row_key, column_key = jax.random.split(jax.random.key(seed))
-    product = jax.random.normal(row_key, (*shape[:-1], 1)) * jax.random.normal(column_key, shape[-1:]) * 1e3
+    product = (
+        jax.random.normal(row_key, (*shape[:-1], 1))
+        * jax.random.normal(column_key, shape[-1:])
+        * 1e3
+    )
     return placement.constrain((0.1 * (product - jnp.round(product))).astype(dtype), *axes)

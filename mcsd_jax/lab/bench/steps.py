@@ -63,9 +63,15 @@ def step_costs(
     tree = parse_tree(tree)
     drafter = draft and as_drafter(draft).cheaper(draft_bits, None)
     longest = context + (repeats + 1) * (tree.depth + 1)
-    if longest >= min(model.context_length for model in (target, draft) if isinstance(model, Transformer)):
-        raise InputError(f"the timed rounds need a context of over {longest} tokens, which these models lack")
-    tokens = np.random.default_rng(0).integers(target.vocab_size, size=(batch, context), dtype=np.int32)
+    if longest >= min(
+        model.context_length for model in (target, draft) if isinstance(model, Transformer)
+    ):
+        raise InputError(
+            f"the timed rounds need a context of over {longest} tokens, which these models lack"
+        )
+    tokens = np.random.default_rng(0).integers(
+        target.vocab_size, size=(batch, context), dtype=np.int32
+    )
     prompts = target, tokens, np.full(batch, context, np.int32)
     jitted = jax.jit(prefill, static_argnums=3, compiler_options=compiler_options(target))
     read_prompts = jitted.lower(*prompts, longest).compile()
@@ -77,7 +83,9 @@ def step_costs(
     steps: dict[str, Step] = {"plain step": round_of(target, None)}
     steps |= {f"score {count} nodes": Scoring(target, tokens.shape, count) for count in nodes}
     if draft is not None:
-        free = _FreeModel(jax.random.normal(jax.random.key(0), (target.vocab_size,)), target.context_length)
+        free = _FreeModel(
+            jax.random.normal(jax.random.key(0), (target.vocab_size,)), target.context_length
+        )
         steps |= {"whole round": round_of(target, drafter), _OVERHEAD: round_of(free, free)}
     seconds = time_in_turns(steps, repeats) | {"prefill": [prefill_seconds]}
 
@@ -106,7 +114,10 @@ def step_costs(
         "format": "step costs",
         "version": VERSION,
         "settings": environment(target) | settings,
-        "bandwidth": {"bytes_per_second": bandwidth, "from": "given" if peak_bandwidth else "measured"},
+        "bandwidth": {
+            "bytes_per_second": bandwidth,
+            "from": "given" if peak_bandwidth else "measured",
+        },
         "peak_memory_bytes": peak_memory,
         "steps": [
             {
@@ -125,7 +136,9 @@ def format_step_costs(report: Mapping[str, Any]) -> str:
     rows = [
         [
             step["step"],
-            format_estimate(1e3 * step["seconds"], [1e3 * seconds for seconds in step["seconds_range"]]),
+            format_estimate(
+                1e3 * step["seconds"], [1e3 * seconds for seconds in step["seconds_range"]]
+            ),
             f"{step['plain_steps']:.2f}",
             f"{step['bandwidth_share']:.0%}",
         ]
@@ -146,7 +159,9 @@ def format_bandwidth(report: Mapping[str, Any]) -> str:
 
 def time_in_turns(steps: Mapping[str, Step], repeats: int) -> dict[str, list[float]]:
     """Returns the seconds of each repeat of each step, after a first call that compiles it."""
-    seconds = in_turns({name: functools.partial(seconds_of, step) for name, step in steps.items()}, repeats + 1)
+    seconds = in_turns(
+        {name: functools.partial(seconds_of, step) for name, step in steps.items()}, repeats + 1
+    )
     return {name: times[1:] for name, times in seconds.items()}
 
 
@@ -188,7 +203,9 @@ class Rounds:
         depth = max(parse_tree(tree).depth, 1)
         plan = Plan(tree=str(tree), verifier=verifier, min_depth=depth)
         decoder = make_decoder(target, draft, plan, max_new_tokens=max_new_tokens)
-        self._batch = Batch.for_timing(decoder, make_rows(decoder, tokens, key=jax.random.key(0), eos_ids=()))
+        self._batch = Batch.for_timing(
+            decoder, make_rows(decoder, tokens, key=jax.random.key(0), eos_ids=())
+        )
         self._owned = np.arange(len(self._batch)) < len(tokens)
 
     def __call__(self) -> object:
@@ -201,19 +218,28 @@ class Rounds:
 class Scoring:
     """A step that scores some `nodes` for each row, after a cache of `[batch, tokens]`."""
 
-    def __init__(self, target: Model, cached: tuple[int, ...], nodes: int, *, with_options: bool = True) -> None:
+    def __init__(
+        self, target: Model, cached: tuple[int, ...], nodes: int, *, with_options: bool = True
+    ) -> None:
         batch, tokens = cached
-        leaves, structure = jax.tree.flatten(target)  # It is flattened once, or walking the model would be timed too.
+        # It is flattened once, or walking the model would be timed too.
+        leaves, structure = jax.tree.flatten(target)
 
         def score(leaves: list[jax.Array], cache: PyTree) -> jax.Array:
             target = jax.tree.unflatten(structure, leaves)
             offsets, mask = causal(batch, nodes)
-            return target.logits(feed(target, offsets, lengths_of(cache)[:, None] + offsets, mask, cache).hidden)
+            return target.logits(
+                feed(target, offsets, lengths_of(cache)[:, None] + offsets, mask, cache).hidden
+            )
 
         def filled(target: Model) -> PyTree:
-            return with_lengths(target.init_cache(batch, tokens), jnp.full(batch, tokens, jnp.int32))
+            return with_lengths(
+                target.init_cache(batch, tokens), jnp.full(batch, tokens, jnp.int32)
+            )
 
-        self._score = jax.jit(score, compiler_options=compiler_options(target) if with_options else {})
+        self._score = jax.jit(
+            score, compiler_options=compiler_options(target) if with_options else {}
+        )
         self._arguments = leaves, jax.jit(filled)(target)
 
     def __call__(self) -> object:
@@ -241,7 +267,11 @@ def drafting_bytes(draft: Model | Drafter | None, depth: int, target: Transforme
         return depth * bytes_read(network.model)  # type: ignore[arg-type]
     assert isinstance(network, Network)
     once = bytes_on_device(network.weights["fc.weight"])
-    borrowed = 0 if network.outputs else bytes_on_device((target.output or target.embedding).weight.get_value())
+    borrowed = (
+        0
+        if network.outputs
+        else bytes_on_device((target.output or target.embedding).weight.get_value())
+    )
     return once + (bytes_read(network) - once + borrowed) * (1 if network.one_pass else depth)
 
 
@@ -254,5 +284,7 @@ def measured_bandwidth() -> float:
     """Returns the bytes per second of the faster of two ways to read an array that no processor cache can hold."""
     array = jnp.ones((2**14, 2**14), jnp.float32)
     reads = {"sum": jax.jit(lambda a: a.sum(-1)), "product": jax.jit(lambda a: a @ a[0])}
-    seconds = time_in_turns({name: functools.partial(read, array) for name, read in reads.items()}, 5)
+    seconds = time_in_turns(
+        {name: functools.partial(read, array) for name, read in reads.items()}, 5
+    )
     return array.nbytes / min(map(min, seconds.values()))

@@ -14,7 +14,8 @@ from mcsd_jax.lab.bench.llama_cpp import LLAMA_CPP_PLAIN
 from mcsd_jax.lab.corpus.intervals import bootstrap
 from mcsd_jax.text.terminal import spelt_out
 
-PLAIN, SPECULATIVE = "plain", "speculative"
+PLAIN = "plain"
+SPECULATIVE = "speculative"
 
 _MARKUP = re.compile(r"[\\|<`]|(?<!\w)[_*](?=\S)|(?<=\])\(")
 _COUNTS = ("seconds", "tokens", "rounds", "levels", "drafted", "accepted", "surplus")
@@ -29,14 +30,26 @@ def summarise(runs: Sequence[Run], *, baseline: str) -> list[dict[str, Any]]:
     for temperature, at_temperature in grouped(runs, "temperature").items():
         systems = grouped(at_temperature, "system")
         for name, own in systems.items():
-            against = {other: speed_ratio(own, theirs) for other, theirs in systems.items() if other != name}
+            against = {
+                other: speed_ratio(own, theirs)
+                for other, theirs in systems.items()
+                if other != name
+            }
             speed_up = 1.0 if name == baseline else against[baseline]["ratio"]
             by_group = {
-                group: figures(part) | {"speed_up": speed_ratio(part, grouped(systems[baseline], "group")[group])}
+                group: figures(part)
+                | {"speed_up": speed_ratio(part, grouped(systems[baseline], "group")[group])}
                 for group, part in grouped(own, "group").items()
             }
-            row = {"temperature": temperature, "system": name, "baseline": baseline, "speed_up": speed_up}
-            summary.append(row | figures(own) | drift_figures(own) | {"against": against, "groups": by_group})
+            row = {
+                "temperature": temperature,
+                "system": name,
+                "baseline": baseline,
+                "speed_up": speed_up,
+            }
+            summary.append(
+                row | figures(own) | drift_figures(own) | {"against": against, "groups": by_group}
+            )
     return summary
 
 
@@ -46,7 +59,11 @@ def named_plans(plans: Iterable[Plan]) -> dict[str, Plan]:
     for plan in dict.fromkeys(plans):
         name = str(plan)
         if name in named:
-            differences = (f"{key} {value}" for key, value in vars(plan).items() if value != vars(named[name])[key])
+            differences = (
+                f"{key} {value}"
+                for key, value in vars(plan).items()
+                if value != vars(named[name])[key]
+            )
             name = ", ".join([name, *differences])
         named[name] = plan
     return named
@@ -64,7 +81,11 @@ def figures(runs: Sequence[Run]) -> dict[str, Any]:
     total = {name: sum(run[name] for run in runs) for name in _COUNTS if name in runs[0]}
 
     def share(numerator: float | None, denominator: str) -> float | None:
-        return None if numerator is None or not total.get(denominator) else numerator / total[denominator]
+        return (
+            None
+            if numerator is None or not total.get(denominator)
+            else numerator / total[denominator]
+        )
 
     speeds = [run["tokens"] / run["seconds"] for run in runs]
     drafts = "drafted" in total
@@ -73,7 +94,9 @@ def figures(runs: Sequence[Run]) -> dict[str, Any]:
         "tokens_per_second": share(total["tokens"], "seconds"),
         "tokens_per_second_range": [min(speeds), max(speeds)],
         "tokens_per_call": share(total["tokens"], "rounds"),
-        "tokens_per_call_with_surplus": share(total["tokens"] + total["surplus"] if drafts else None, "rounds"),
+        "tokens_per_call_with_surplus": share(
+            total["tokens"] + total["surplus"] if drafts else None, "rounds"
+        ),
         "acceptance_rate": share(total.get("accepted"), "levels"),
         "discard_rate": share(total["drafted"] - total["accepted"] if drafts else None, "tokens"),
         "verification_rate": share(total["rounds"], "tokens"),
@@ -82,7 +105,9 @@ def figures(runs: Sequence[Run]) -> dict[str, Any]:
 
 def speed_ratio(ours: Sequence[Run], theirs: Sequence[Run]) -> dict[str, Any]:
     """Returns the ratio of tokens per second, with a 95% interval from resampling the prompts in pairs."""
-    counts = np.array([[[run["tokens"], run["seconds"]] for run in runs] for runs in (ours, theirs)])
+    counts = np.array(
+        [[[run["tokens"], run["seconds"]] for run in runs] for runs in (ours, theirs)]
+    )
     if not counts[1, :, 0].all():
         return {"ratio": None, "interval": None}
 
@@ -100,7 +125,9 @@ def format_report(report: Mapping[str, Any]) -> str:
             f"{row['temperature']:g}",
             row["system"],
             format_estimate(row["tokens_per_second"], row["tokens_per_second_range"]),
-            "1" if row["system"] == row["baseline"] else format_ratio(row["against"][row["baseline"]]),
+            "1"
+            if row["system"] == row["baseline"]
+            else format_ratio(row["against"][row["baseline"]]),
             _number(row["tokens_per_call"]),
             _number(row["tokens_per_call_with_surplus"]),
             _number(row["acceptance_rate"]),
@@ -123,7 +150,10 @@ def format_report(report: Mapping[str, Any]) -> str:
         if (row["system"] == SPECULATIVE and other != row["baseline"])
         or (row["system"], other) == (PLAIN, LLAMA_CPP_PLAIN)
     ]
-    notes += [f"{name} ran in {dtype}, its fastest dtype here" for name, dtype in report.get("peer_dtypes", {}).items()]
+    notes += [
+        f"{name} ran in {dtype}, its fastest dtype here"
+        for name, dtype in report.get("peer_dtypes", {}).items()
+    ]
     notes += [
         *(
             f"{name}: compilation {seconds:.1f} s, working memory {report['working_bytes'][name] / 1e9:.2f} GB"
@@ -136,7 +166,9 @@ def format_report(report: Mapping[str, Any]) -> str:
         header += ["excess surprise, nats/token (95%)", "tokens ruled out (95%)"]
         for cells, row in zip(rows, report["summary"], strict=True):
             cells.extend(_format_drift(row.get(name)) for name in FIGURES)
-        notes.insert(0, "the last two columns are 0 for the target's own text, but for chance and rounding")
+        notes.insert(
+            0, "the last two columns are 0 for the target's own text, but for chance and rounding"
+        )
     return format_by_set(report["summary"]) + format_table(header, rows, notes)
 
 
@@ -146,7 +178,8 @@ def _format_drift(figure: Mapping[str, Any] | None) -> str:
 
 def format_by_set(summary: Sequence[Mapping[str, Any]]) -> str:
     """Returns a table by set of prompts, to go above the totals, or nothing if there is only one set."""
-    plain = {row["baseline"] for row in summary} & {PLAIN, str(Plan())}  # Its figures would all be 1.
+    # Its figures would all be 1.
+    plain = {row["baseline"] for row in summary} & {PLAIN, str(Plan())}
     rows = [
         [
             f"{row['temperature']:g}",
@@ -160,24 +193,35 @@ def format_by_set(summary: Sequence[Mapping[str, Any]]) -> str:
         for group, part in row["groups"].items()
     ]
     return (
-        format_table(["temperature", "system", "set", "tokens/call", "speed-up (95%)"], rows) + "\n\n" if rows else ""
+        format_table(["temperature", "system", "set", "tokens/call", "speed-up (95%)"], rows)
+        + "\n\n"
+        if rows
+        else ""
     )
 
 
 def format_setting(report: Mapping[str, Any]) -> str:
-    line = "{prompts} prompts, batch {batch_size}, {dtype}, {kernels} kernels, jax {jax}, {hardware}"
+    line = (
+        "{prompts} prompts, batch {batch_size}, {dtype}, {kernels} kernels, jax {jax}, {hardware}"
+    )
     return line.format_map(report["settings"])
 
 
-def format_estimate(value: float, interval: Sequence[float] | None, *, digits: int = 2, unit: str = "") -> str:
+def format_estimate(
+    value: float, interval: Sequence[float] | None, *, digits: int = 2, unit: str = ""
+) -> str:
     return f"{value:.{digits}f}{unit}" + (
         f" ({interval[0]:.{digits}f} to {interval[1]:.{digits}f})" if interval else ""
     )
 
 
-def format_table(header: Sequence[str], rows: Sequence[Sequence[str]], notes: Sequence[str] = ()) -> str:
+def format_table(
+    header: Sequence[str], rows: Sequence[Sequence[str]], notes: Sequence[str] = ()
+) -> str:
     """Returns a Markdown table and a list of notes. Cells are escaped, since they may hold a user's text."""
-    rows = [[spelt_out(_MARKUP.sub(r"\\\g<0>", cell), one_line=True) for cell in row] for row in rows]
+    rows = [
+        [spelt_out(_MARKUP.sub(r"\\\g<0>", cell), one_line=True) for cell in row] for row in rows
+    ]
     table = tabulate(rows, header, "github", disable_numparse=True)
     return "\n".join([table, "", *(f"- {note}" for note in notes)]) if notes else table
 

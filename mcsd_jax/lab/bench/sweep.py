@@ -21,7 +21,14 @@ from mcsd_jax.lab.bench.summary import (
 from mcsd_jax.lab.corpus.answering import answers_to, work_folder
 from mcsd_jax.lab.corpus.identity import plan_code_identity
 from mcsd_jax.lab.replay import check_replayable
-from mcsd_jax.lab.tune.estimate import CallSeconds, Estimator, Run, comparable, seconds_of, speed_ratio
+from mcsd_jax.lab.tune.estimate import (
+    CallSeconds,
+    Estimator,
+    Run,
+    comparable,
+    seconds_of,
+    speed_ratio,
+)
 from mcsd_jax.loading.identity import digest
 from mcsd_jax.pipeline.pipeline import Pipeline
 from mcsd_jax.system.errors import InputError
@@ -45,39 +52,58 @@ def sweep(
 
     The arguments are those of `time_systems`. The answers are kept in `work`, by default beside `out`.
     """
-    if timed := next((plan for plan in plans if not plan.tree_attention or plan.tail_rows or plan.adaptive), None):
+    if timed := next(
+        (plan for plan in plans if not plan.tree_attention or plan.tail_rows or plan.adaptive), None
+    ):
         raise InputError(
             f"a replay cannot show what tree_attention, tail_rows or adaptive changes, so time the plan {timed} instead"
         )
     named = named_plans([Plan(), *plans])
     settings = {"seed": 0, "batch_size": 1, **settings, "plan": Plan()}
-    jobs = [pipeline.prepare([row.prompt for row in rows], temperature=each, **settings) for each in temperatures]
+    jobs = [
+        pipeline.prepare([row.prompt for row in rows], temperature=each, **settings)
+        for each in temperatures
+    ]
     for job in jobs:
         for plan in plans:
             check_replayable(pipeline.planner.decoder(plan, 1), job.shared_settings().sampling)
     report = reports.open_report(out, "sweep", reports.settings_of(pipeline, jobs), runs=[])
     # A later run may add plans, so each is compared by itself. Older reports record no identities.
     identities = {
-        name: digest([plan.to_dict(), plan_code_identity(pipeline.planner, plan)]) for name, plan in named.items()
+        name: digest([plan.to_dict(), plan_code_identity(pipeline.planner, plan)])
+        for name, plan in named.items()
     }
     earlier = report.get("plan_identities", {})
-    if changed := [name for name in named if earlier.get(name, identities[name]) != identities[name]]:
-        raise InputError(f"{out} has other settings or code for the plan {changed[0]}; write to another file")
+    if changed := [
+        name for name in named if earlier.get(name, identities[name]) != identities[name]
+    ]:
+        raise InputError(
+            f"{out} has other settings or code for the plan {changed[0]}; write to another file"
+        )
     if "summary" in report and report.get("plans", {}).keys() == named.keys():
         return report
     report["plan_identities"] = earlier | identities
     for job in jobs:
         temperature = job.settings()["temperature"]
         done = {run["system"] for run in report["runs"] if run["temperature"] == temperature}
-        with answers_to(pipeline, job, work or (out and work_folder(out, None)), progress=progress) as corpus:
+        with answers_to(
+            pipeline, job, work or (out and work_folder(out, None)), progress=progress
+        ) as corpus:
             estimator = Estimator(pipeline, corpus, job, job.batch_size)
-            for name in tqdm([name for name in named if name not in done], "replaying", disable=not progress):
+            for name in tqdm(
+                [name for name in named if name not in done], "replaying", disable=not progress
+            ):
                 for run in estimator.count(named[name]):
-                    place = {"system": name, "temperature": temperature, "group": rows[run["prompt"]].group}
+                    place = {
+                        "system": name,
+                        "temperature": temperature,
+                        "group": rows[run["prompt"]].group,
+                    }
                     report["runs"].append(place | run)
                 reports.save(out, report)
     report["plans"] = {name: plan.to_dict() for name, plan in named.items()}
-    report["settings"] |= reports.environment(pipeline.target)  # Only the calls' costs depend on it.
+    # Only the calls' costs depend on it.
+    report["settings"] |= reports.environment(pipeline.target)
     runs = comparable([run for run in report["runs"] if run["system"] in named])
     report["call_seconds"] = estimator.time(list(named.values()), runs)
     report["summary"] = summarise(runs, named, report["call_seconds"])
@@ -90,12 +116,16 @@ def kind_of(plan: Plan) -> str:
     if plan.tree is None:
         return str(plan)
     tree = parse_tree(plan.tree)
-    shape = "dynamic tree" if isinstance(tree, DynamicTree) else "chain" if tree.is_chain else "tree"
+    shape = (
+        "dynamic tree" if isinstance(tree, DynamicTree) else "chain" if tree.is_chain else "tree"
+    )
     stops = plan.stop_threshold is not None or isinstance(tree, DynamicTree)
     return f"{shape}, {'head' if plan.use_head else 'confidence' if stops else 'fixed'}"
 
 
-def summarise(runs: Sequence[Run], plans: Mapping[str, Plan], costs: CallSeconds) -> list[dict[str, Any]]:
+def summarise(
+    runs: Sequence[Run], plans: Mapping[str, Plan], costs: CallSeconds
+) -> list[dict[str, Any]]:
     """Returns a row per temperature and plan. `against` compares its speed with the best plan of each kind."""
     summary = []
     timed = [run | {"seconds": seconds_of(run, costs)} for run in runs]
@@ -104,13 +134,22 @@ def summarise(runs: Sequence[Run], plans: Mapping[str, Plan], costs: CallSeconds
         by_speed = sorted(systems, key=lambda name: figures(systems[name])["tokens_per_second"])
         best = {kind_of(plans[name]): systems[name] for name in by_speed}
         for name, own in systems.items():
-            row = {"temperature": temperature, "system": name, "kind": kind_of(plans[name]), **figures(own)}
-            row["best_of_kind"] = best[row["kind"]] is own
-            row["against"] = {kind: speed_ratio(own, theirs, costs) for kind, theirs in best.items()}
-            row["against_without_prefill"] = {
-                kind: speed_ratio(own, theirs, costs, prefill=False) for kind, theirs in best.items()
+            row = {
+                "temperature": temperature,
+                "system": name,
+                "kind": kind_of(plans[name]),
+                **figures(own),
             }
-            row["baseline"], plain = str(Plan()), grouped(systems[str(Plan())], "group")
+            row["best_of_kind"] = best[row["kind"]] is own
+            row["against"] = {
+                kind: speed_ratio(own, theirs, costs) for kind, theirs in best.items()
+            }
+            row["against_without_prefill"] = {
+                kind: speed_ratio(own, theirs, costs, prefill=False)
+                for kind, theirs in best.items()
+            }
+            row["baseline"] = str(Plan())
+            plain = grouped(systems[str(Plan())], "group")
             row["groups"] = {
                 group: figures(part) | {"speed_up": speed_ratio(part, plain[group], costs)}
                 for group, part in grouped(own, "group").items()
@@ -124,16 +163,31 @@ def format_sweep(report: reports.Report) -> str:
         [
             f"{row['temperature']:g}",
             row["system"] + " *" * row["best_of_kind"],
-            *(f"{row[name]:.3f}" for name in ("tokens_per_call", "discard_rate", "verification_rate")),
+            *(
+                f"{row[name]:.3f}"
+                for name in ("tokens_per_call", "discard_rate", "verification_rate")
+            ),
             format_ratio(row["against"][str(Plan())]),
-            *(format_ratio(row[name].get(FIXED_CHAIN), digits=3) for name in ("against", "against_without_prefill")),
+            *(
+                format_ratio(row[name].get(FIXED_CHAIN), digits=3)
+                for name in ("against", "against_without_prefill")
+            ),
         ]
         for row in report["summary"]
     ]
-    header = ["temperature", "plan", "tokens/call", "discard rate", "verification rate", "speed-up (95%)"]
+    header = [
+        "temperature",
+        "plan",
+        "tokens/call",
+        "discard rate",
+        "verification rate",
+        "speed-up (95%)",
+    ]
     notes = [
         "speeds follow from call counts and the measured cost of a call; * marks the fastest plan of each kind",
         format_setting(report),
     ]
     by_set = format_by_set(report["summary"])
-    return by_set + format_table([*header, "over the best fixed chain", "without prefill"], rows, notes)
+    return by_set + format_table(
+        [*header, "over the best fixed chain", "without prefill"], rows, notes
+    )

@@ -28,10 +28,18 @@ def plot_tree(result: Result, tokenizer: Tokenizer, *, row: int = 0, round: int 
         raise InputError("result has no trees; call generate with trace=True")
     result = to_host(result)
     if not (0 <= row < len(result.lengths) and 0 <= round < result.stats.rounds[row]):
-        raise InputError(f"there is no round {round} of row {row}; the rows have {result.stats.rounds.tolist()} rounds")
+        raise InputError(
+            f"there is no round {round} of row {row}; the rows have {result.stats.rounds.tolist()} rounds"
+        )
     trace = jax.tree.map(lambda array: array[row], result.trace)
-    tokens, parents, accepted = (each[round].tolist() for each in (trace.tokens, trace.parents, trace.accepted))
-    roles = {node: "accepted" if accepted[node] else "discarded" for node, token in enumerate(tokens) if token >= 0}
+    tokens, parents, accepted = (
+        each[round].tolist() for each in (trace.tokens, trace.parents, trace.accepted)
+    )
+    roles = {
+        node: "accepted" if accepted[node] else "discarded"
+        for node, token in enumerate(tokens)
+        if token >= 0
+    }
     roles[0] = "already emitted"
     # The row may have ended before the target's own token.
     if (emitted := int(trace.accepted[: round + 1].sum())) <= result.lengths[row]:
@@ -46,9 +54,21 @@ def plot_tree(result: Result, tokenizer: Tokenizer, *, row: int = 0, round: int 
         for node, role in roles.items():
             if node:
                 ends = zip(places[parents[node]], places[node], strict=True)
-                panel.plot(*ends, color=_STYLES[role]["edgecolor"], linewidth=1 if role == "discarded" else 2, zorder=1)
-            label = repr(tokenizer.decode([tokens[node]]))  # The repr shows spaces, and spells out control characters.
-            panel.text(*places[node], label, ha="center", va="center", bbox={"boxstyle": "round", **_STYLES[role]})
+                panel.plot(
+                    *ends,
+                    color=_STYLES[role]["edgecolor"],
+                    linewidth=1 if role == "discarded" else 2,
+                    zorder=1,
+                )
+            # The repr shows spaces, and spells out control characters.
+            label = repr(tokenizer.decode([tokens[node]]))
+            panel.text(
+                *places[node],
+                label,
+                ha="center",
+                va="center",
+                bbox={"boxstyle": "round", **_STYLES[role]},
+            )
         handles = [panel.fill([], [], label=role, **style)[0] for role, style in _STYLES.items()]
         figure.legend(handles=handles, loc="outside lower center", ncols=len(handles))
         panel.set(xlim=(-0.5, columns - 0.5), ylim=(lines - 0.5, -0.5))

@@ -63,84 +63,127 @@ def time_systems(
             has a user's own rule.
         settings: those of `Pipeline.generate` that all systems share.
     """
-    prompts, settings = [row.prompt for row in rows], {"seed": 0, "batch_size": 1, "prefix_cache": False, **settings}
+    prompts = [row.prompt for row in rows]
+    settings = {"seed": 0, "batch_size": 1, "prefix_cache": False, **settings}
     # A resumed run keeps the plans that it began with, whatever the device measures now.
     earlier = {name: {"plan": plan} for name, plan in reports.stored_plans(out).items()}
     pipelines = {name: _pipeline_of(own, pipeline) for name, own in systems.items()}
     if "samples" in settings or any("samples" in own for own in systems.values()):
-        raise InputError("a comparison times one answer to each prompt; repeat the prompts in place of samples")
+        raise InputError(
+            "a comparison times one answer to each prompt; repeat the prompts in place of samples"
+        )
     if any(np.ndim(own.get("stop_threshold", 0)) for own in (settings, *systems.values())):
-        raise InputError("stop_threshold must be one number; give each threshold a system of its own")
+        raise InputError(
+            "stop_threshold must be one number; give each threshold a system of its own"
+        )
     if not rows or any("temperature" in own for own in systems.values()):
         raise InputError("a comparison needs prompts, and the same temperature for every system")
 
     def job_of(name: str, temperature: float | None) -> Job:
         own = {key: value for key, value in systems[name].items() if key not in _OWN_MODELS}
-        job = pipelines[name].prepare(prompts, temperature=temperature, **{**settings, **earlier.get(name, {}), **own})
+        job = pipelines[name].prepare(
+            prompts, temperature=temperature, **{**settings, **earlier.get(name, {}), **own}
+        )
         earlier.setdefault(name, {"plan": job.plan})  # A system uses one plan at all temperatures.
         return job
 
     cases = [{name: job_of(name, temperature) for name in systems} for temperature in temperatures]
-    first, servers = next(iter(cases[0].values())), servers or {}
+    first = next(iter(cases[0].values()))
+    servers = servers or {}
     if any(len(urls) not in (1, len(cases)) for urls in servers.values()):
-        raise InputError(f"give one llama.cpp server, or one for each of the {len(cases)} temperatures")
+        raise InputError(
+            f"give one llama.cpp server, or one for each of the {len(cases)} temperatures"
+        )
     if (peers or servers) and first.batch_size > 1:
         raise InputError("peers take one prompt at a time; use a batch size of 1")
     if ASSISTED in peers and isinstance(pipeline.draft, TranslatedDraft):
-        raise InputError("assisted generation is timed only with one tokenizer; leave it out beside translate_draft")
+        raise InputError(
+            "assisted generation is timed only with one tokenizer; leave it out beside translate_draft"
+        )
     drift = _measures_drift(drift, list(cases[0].values()))
-    lacking = {"transformers": (peers, _NOT_IN_TRANSFORMERS), "llama.cpp": (servers, ("min_new_tokens",))}
+    lacking = {
+        "transformers": (peers, _NOT_IN_TRANSFORMERS),
+        "llama.cpp": (servers, ("min_new_tokens",)),
+    }
     for peer, (is_timed, unknown) in lacking.items():
         if is_timed and (unmatched := [name for name in unknown if first.settings().get(name)]):
-            raise InputError(f"{peer} cannot be given the same {unmatched[0]}; leave out one of the two")
+            raise InputError(
+                f"{peer} cannot be given the same {unmatched[0]}; leave out one of the two"
+            )
     resolved = reports.settings_of(pipeline, [next(iter(case.values())) for case in cases])
     resolved["peers"] = [*peers, *servers]
     resolved["plans"] = {name: job.plan.to_dict() for name, job in cases[0].items()}
     resolved["systems"] = {name: [case[name].settings() for case in cases] for name in systems}
     resolved["systems_identity_sha256"] = digest(
         [
-            [steering_identity(job), systems[name].get("draft") and model_identity(systems[name]["draft"])]
+            [
+                steering_identity(job),
+                systems[name].get("draft") and model_identity(systems[name]["draft"]),
+            ]
             for name, job in cases[0].items()
         ]
     )
     jobs = cases[0].values()
-    if out is not None:  # This traces each system's program, and only a run that is resumed reads it.
-        resolved["own_code_identity_sha256"] = digest([plan_code_identity(job.pipe.planner, job.plan) for job in jobs])
-    if heads := {name: model_identity(pipelines[name].head) for name, own in systems.items() if "head" in own}:
+    # This traces each system's program, and only a run that is resumed reads it.
+    if out is not None:
+        resolved["own_code_identity_sha256"] = digest(
+            [plan_code_identity(job.pipe.planner, job.plan) for job in jobs]
+        )
+    if heads := {
+        name: model_identity(pipelines[name].head) for name, own in systems.items() if "head" in own
+    }:
         resolved["heads_sha256"] = digest(heads)
     resolved["systems_options_identity_sha256"] = digest(
         [_options_of(job, {**settings, **systems[name]}) for name, job in cases[0].items()]
     )
-    empty: reports.Report = {"compile_seconds": {}, "working_bytes": {}, "peak_memory_bytes": 0, "runs": []}
-    report = reports.open_report(out, "bench", resolved, adds_timings=lambda report: "summary" not in report, **empty)
+    empty: reports.Report = {
+        "compile_seconds": {},
+        "working_bytes": {},
+        "peak_memory_bytes": 0,
+        "runs": [],
+    }
+    report = reports.open_report(
+        out, "bench", resolved, adds_timings=lambda report: "summary" not in report, **empty
+    )
     if "summary" in report:
         return report
 
     for name, job in cases[0].items():
         watch = Stopwatch()
         # Only the last batch may have fewer rows, and so programs of its own.
-        parts = [range(len(job)), *(indices for indices in job.batches()[-1:] if len(indices) < job.batch_size)]
+        parts = [
+            range(len(job)),
+            *(indices for indices in job.batches()[-1:] if len(indices) < job.batch_size),
+        ]
         report["working_bytes"][name] = max(job.warm_up(indices, measure=True) for indices in parts)
         report["compile_seconds"].setdefault(name, watch.seconds())
     models = [pipeline.draft, *(job.pipe.planner.decoder(job.plan, 1) for job in cases[0].values())]
     held = {id(leaf): leaf for leaf in jax.tree.leaves(models)}
-    report["weight_bytes"] = bytes_on_device([leaf for leaf in held.values() if isinstance(leaf, jax.Array)])
+    report["weight_bytes"] = bytes_on_device(
+        [leaf for leaf in held.values() if isinstance(leaf, jax.Array)]
+    )
 
     with contextlib.ExitStack() as stack:
         runners: dict[str, System] = dict.fromkeys(systems, functools.partial(_time_ours, drift))
         if peers:
             runners |= stack.enter_context(start_peers(pipeline.describe(), peers, first, report))
         in_order = [each["temperature"] for each in resolved["sampling"]]
-        runners |= {name: functools.partial(time_llama_cpp, urls, in_order) for name, urls in servers.items()}
+        runners |= {
+            name: functools.partial(time_llama_cpp, urls, in_order)
+            for name, urls in servers.items()
+        }
         names = list(runners)
         turns = [
-            (case, indices, names[(turn + number) % len(names)])  # No system always follows the same one.
+            # No system always follows the same one.
+            (case, indices, names[(turn + number) % len(names)])
             for number, indices in enumerate(first.batches())
             for case in cases
             for turn in range(len(names))
         ]
         done = len(report["runs"])
-        for case, indices, name in tqdm(turns[done:], "timing", total=len(turns), initial=done, disable=not progress):
+        for case, indices, name in tqdm(
+            turns[done:], "timing", total=len(turns), initial=done, disable=not progress
+        ):
             job = case.get(name) or next(iter(case.values()))
             place = {
                 "system": name,
@@ -160,7 +203,9 @@ def time_systems(
 def _pipeline_of(system: Mapping[str, Any], shared: Pipeline) -> Pipeline:
     if not any(name in system for name in _OWN_MODELS):
         return shared
-    return Pipeline(shared.target, system.get("draft", shared.draft), shared.tokenizer, head=system.get("head"))
+    return Pipeline(
+        shared.target, system.get("draft", shared.draft), shared.tokenizer, head=system.get("head")
+    )
 
 
 def _measures_drift(wanted: bool | None, jobs: Sequence[Job]) -> bool:
@@ -174,9 +219,16 @@ def _measures_drift(wanted: bool | None, jobs: Sequence[Job]) -> bool:
 def _options_of(job: Job, given: Mapping[str, Any]) -> list[object]:
     """Returns what else a system may have of its own that changes its timings."""
     # A resumed run starts from the stored plan, which would hide that a setting of the plan is no longer given.
-    named = (name for name, value in given.items() if value is not None and not is_word(value, "auto"))
+    named = (
+        name for name, value in given.items() if value is not None and not is_word(value, "auto")
+    )
     tasks = [[task.tokens, task.seed, task.key_number] for task in job.tasks]
-    return [sorted({*PLAN_SETTINGS, "plan"}.intersection(named)), job.batch_size, bool(job.prefix_cache), tasks]
+    return [
+        sorted({*PLAN_SETTINGS, "plan"}.intersection(named)),
+        job.batch_size,
+        bool(job.prefix_cache),
+        tasks,
+    ]
 
 
 def _time_ours(drift: bool, job: Job, indices: Sequence[int]) -> Counts:
@@ -184,8 +236,14 @@ def _time_ours(drift: bool, job: Job, indices: Sequence[int]) -> Counts:
     answers = job.run(indices)
     seconds = watch.seconds()
     stats = jax.tree.map(lambda *counts: sum(counts), *(answer.stats for answer in answers))
-    counts = {"seconds": seconds, "tokens": sum(len(answer.tokens) for answer in answers), **dataclasses.asdict(stats)}
+    counts = {
+        "seconds": seconds,
+        "tokens": sum(len(answer.tokens) for answer in answers),
+        **dataclasses.asdict(stats),
+    }
     if drift:
         tasks = [job.task(index) for index in indices]
-        counts |= drift_totals(job.pipe.planner.target, tasks, [answer.tokens for answer in answers])
+        counts |= drift_totals(
+            job.pipe.planner.target, tasks, [answer.tokens for answer in answers]
+        )
     return counts

@@ -37,12 +37,18 @@ def acceptance_at_k(
         return _accepted_by_each(p, q, uniforms, jnp.zeros(count, bool), verifier)
     # Under this drawing only the last child is sampled, so each k needs a tree of its own.
     picks = (jnp.arange(k) < k - 1 for k in range(1, count + 1))
-    return jnp.stack([_accepted_by_each(p, q, uniforms[: len(each)], each, verifier)[-1] for each in picks])
+    return jnp.stack(
+        [_accepted_by_each(p, q, uniforms[: len(each)], each, verifier)[-1] for each in picks]
+    )
 
 
-def _accepted_by_shared_noise(p: Distribution, q: Distribution, uniforms: Float[Array, "k 2"]) -> Float[Array, "k"]:
+def _accepted_by_shared_noise(
+    p: Distribution, q: Distribution, uniforms: Float[Array, "k 2"]
+) -> Float[Array, "k"]:
     """The children are the draft's top picks under the noise, and one is accepted if it is the target's pick."""
-    key = jax.random.wrap_key_data(jax.lax.bitcast_convert_type(uniforms[0], jnp.uint32), impl="threefry2x32")
+    key = jax.random.wrap_key_data(
+        jax.lax.bitcast_convert_type(uniforms[0], jnp.uint32), impl="threefry2x32"
+    )
     places = jnp.arange(_NOISE_DRAWS)[None]
     times = waiting_times(key[None], jnp.ones(1, bool), places, jnp.arange(len(p)))[0]
     noisy_q = q / times
@@ -52,10 +58,17 @@ def _accepted_by_shared_noise(p: Distribution, q: Distribution, uniforms: Float[
 
 
 def _accepted_by_each(
-    p: Distribution, q: Distribution, uniforms: Float[Array, "k 2"], picks: Bool[Array, "k"], verifier: Verifier
+    p: Distribution,
+    q: Distribution,
+    uniforms: Float[Array, "k 2"],
+    picks: Bool[Array, "k"],
+    verifier: Verifier,
 ) -> Float[Array, "k"]:
-    tokens, found = draw_several(q, uniforms, picks, replace=verifier.drawing is Drawing.WITH_REPLACEMENT)
-    nodes, kinds = len(tokens) + 1, jnp.where(found, jnp.where(picks, Kind.FIXED, Kind.SAMPLED), Kind.VOID)
+    tokens, found = draw_several(
+        q, uniforms, picks, replace=verifier.drawing is Drawing.WITH_REPLACEMENT
+    )
+    nodes = len(tokens) + 1
+    kinds = jnp.where(found, jnp.where(picks, Kind.FIXED, Kind.SAMPLED), Kind.VOID)
     proposal = Proposal(
         tokens=jnp.pad(tokens, (1, 0)),
         parents=jnp.zeros(nodes, jnp.int32).at[0].set(-1),
@@ -83,10 +96,16 @@ def summed_acceptance(
     """Sums `rates(p, q, uniforms)` over the tokens of one answer. `p` is the target's distribution, `q` the draft's."""
 
     def run(target: Model, draft: Model, answer: Answers, sampling: Sampling, key: Array) -> Rates:
-        draft_logits = draft.logits(answer.before_each_token(hidden_states(draft, answer.sequences)))
+        draft_logits = draft.logits(
+            answer.before_each_token(hidden_states(draft, answer.sequences))
+        )
         q = draft_distribution(draft_logits, sampling, answer.prefixes, target.vocab_size)[0]
         p = jax.nn.softmax(policy_logits(answer.logits(target), sampling, answer.prefixes))[0]
-        by_token = jax.lax.map(lambda each: rates(*each), (p, q, jax.random.uniform(key, (len(p), k, 2), jnp.float32)))
-        return jax.tree.map(lambda each: jnp.where(answer.mask[..., None], each, 0.0).sum(1), by_token)
+        by_token = jax.lax.map(
+            lambda each: rates(*each), (p, q, jax.random.uniform(key, (len(p), k, 2), jnp.float32))
+        )
+        return jax.tree.map(
+            lambda each: jnp.where(answer.mask[..., None], each, 0.0).sum(1), by_token
+        )
 
     return placement_of(target).run(run, target, draft, answer, sampling, key, batch=1)

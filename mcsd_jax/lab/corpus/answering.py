@@ -38,7 +38,9 @@ ANSWERS = "answers"
 def work_folder(out: str | os.PathLike[str], given: str | os.PathLike[str] | None) -> Path:
     """Returns where a run keeps its data and state: by default beside its output, so that the output stays small."""
     if is_remote(out if given is None else given):
-        raise InputError("the work folder cannot be in a bucket; name one on this machine with work= or --work")
+        raise InputError(
+            "the work folder cannot be in a bucket; name one on this machine with work= or --work"
+        )
     out = Path(out).expanduser().resolve()
     return out.with_name(f"{out.name}-work") if given is None else Path(given).expanduser()
 
@@ -67,14 +69,23 @@ def training_corpus(
     """
     sampling = sampling or Sampling()
     if np.any(sampling.for_batch(1).greedy):
-        raise InputError("temperature must be over 0: greedy decoding is always trained for as well")
-    if unknown := encoding.keys() - {"chat", "tools", "chat_template_kwargs", "continue_final_message"}:
+        raise InputError(
+            "temperature must be over 0: greedy decoding is always trained for as well"
+        )
+    if unknown := encoding.keys() - {
+        "chat",
+        "tools",
+        "chat_template_kwargs",
+        "continue_final_message",
+    }:
         raise InputTypeError(f"training has no setting {min(unknown)!r}")
     whole_number(seed, "seed", least=0)
     limit = (128 if answers is None else 2048) if max_new_tokens is None else max_new_tokens
     limit = min(whole_number(limit, "max_new_tokens", least=1), pipeline.target.context_length)
     numbered = enumerate(as_prompts(prompts)[0], 1)
-    encoded = [pipeline.encode(prompt, name=f"prompt {number}", **encoding) for number, prompt in numbered]
+    encoded = [
+        pipeline.encode(prompt, name=f"prompt {number}", **encoding) for number, prompt in numbered
+    ]
     kept = _short_enough(encoded, max_prompt_tokens, pipeline.target.context_length)
     given = None if answers is None else _given_texts(pipeline, encoded, answers, kept, limit)
     with locked_folder(work), output_lock or contextlib.nullcontext():
@@ -82,23 +93,35 @@ def training_corpus(
             yield _store(pipeline, given, work, layers)
             return
         request = _Request(
-            [encoded[index] for index in kept], sampling, limit, pipeline.eos_ids, seed, half_greedy=True
+            [encoded[index] for index in kept],
+            sampling,
+            limit,
+            pipeline.eos_ids,
+            seed,
+            half_greedy=True,
         )
         yield _answer(pipeline, request, work / ANSWERS, layers, batch_size, progress)
 
 
 @contextlib.contextmanager
-def answers_to(pipeline: Pipeline, job: Job, work: Path | None, *, progress: bool) -> Iterator[Corpus]:
+def answers_to(
+    pipeline: Pipeline, job: Job, work: Path | None, *, progress: bool
+) -> Iterator[Corpus]:
     """Yields the answers to a job's prompts, with its settings. Without `work` they are deleted afterwards."""
     if work is None and jax.process_count() > 1:
-        raise InputError("the hosts need a folder that they share for the answers; name one with --out")
+        raise InputError(
+            "the hosts need a folder that they share for the answers; name one with --out"
+        )
     settings = job.settings()
     name = f"answers-at-{settings['temperature']:g}"
     name += f"-ending-{digest(settings['eos_ids'])}" if "eos_ids" in settings else ""
-    shared, bias = job.shared_settings(), {int(id): float(add) for id, add in settings.get("logit_bias", {}).items()}
+    shared = job.shared_settings()
+    bias = {int(id): float(add) for id, add in settings.get("logit_bias", {}).items()}
     sampling = dataclasses.replace(shared.sampling.as_scalars(), logit_bias=bias or None)
     prompts = [job.task(index).tokens for index in range(len(job))]
-    request = _Request(prompts, sampling, shared.max_new_tokens, shared.eos_ids, job.seed, verifier=COUPLED)
+    request = _Request(
+        prompts, sampling, shared.max_new_tokens, shared.eos_ids, job.seed, verifier=COUPLED
+    )
     layers = pipeline.draft.layers if isinstance(pipeline.draft, TreeDrafter) else None
     with tempfile.TemporaryDirectory() as scratch, locked_folder(work):
         yield _answer(pipeline, request, (work or Path(scratch)) / name, layers, None, progress)
@@ -126,7 +149,9 @@ def _answer(
     progress: bool,
 ) -> Corpus:
     """Opens the corpus in `folder`, and lets the target answer the prompts that it has no text for yet."""
-    target, prompts, sampling = pipeline.target, request.prompts, request.sampling
+    target = pipeline.target
+    prompts = request.prompts
+    sampling = request.sampling
     bias = sampling.for_batch(1).as_json(0).get("logit_bias")
     settings = {
         "target_weights_sha256": weights_digest(target),
@@ -163,28 +188,51 @@ def _answer(
         job = prepare(batch_size=batch_size)
     # An interrupted run lacks only its last texts. Any gaps before those are filled a batch at a time.
     tail = max(set(range(len(prompts))) - set(missing), default=-1) + 1
-    gaps, size = [index for index in missing if index < tail], job.batch_size
-    filled = (answer for first in range(0, len(gaps), size) for answer in job.run(gaps[first : first + size]))
-    bar = tqdm(missing, "answering", total=len(prompts), initial=len(prompts) - len(missing), disable=not progress)
+    gaps = [index for index in missing if index < tail]
+    size = job.batch_size
+    filled = (
+        answer
+        for first in range(0, len(gaps), size)
+        for answer in job.run(gaps[first : first + size])
+    )
+    bar = tqdm(
+        missing,
+        "answering",
+        total=len(prompts),
+        initial=len(prompts) - len(missing),
+        disable=not progress,
+    )
     for index, answer in zip(bar, itertools.chain(filled, job.answers(tail)), strict=True):
-        corpus.add(index, Text(np.array([*prompts[index], *answer.tokens], np.int32), len(prompts[index])))
+        corpus.add(
+            index, Text(np.array([*prompts[index], *answer.tokens], np.int32), len(prompts[index]))
+        )
     return corpus
 
 
-def _short_enough(prompts: Sequence[Sequence[int]], max_prompt_tokens: int, context_length: int) -> list[int]:
+def _short_enough(
+    prompts: Sequence[Sequence[int]], max_prompt_tokens: int, context_length: int
+) -> list[int]:
     """Returns the indices of the prompts to train on. A step's memory grows with the square of its longest text."""
     longest = min(whole_number(max_prompt_tokens, "max_prompt_tokens", least=1), context_length - 1)
     kept = [index for index, tokens in enumerate(prompts) if len(tokens) <= longest]
     if len(kept) < len(Split):
-        raise InputError(f"training needs at least {len(Split)} prompts of up to {longest} tokens, got {len(kept)}")
+        raise InputError(
+            f"training needs at least {len(Split)} prompts of up to {longest} tokens, got {len(kept)}"
+        )
     if left_out := len(prompts) - len(kept):
-        message = f"{left_out} of {len(prompts)} prompts are over {longest} tokens (max_prompt_tokens)"
+        message = (
+            f"{left_out} of {len(prompts)} prompts are over {longest} tokens (max_prompt_tokens)"
+        )
         warnings.warn(f"{message}, and are left out", stacklevel=6)
     return kept
 
 
 def _given_texts(
-    pipeline: Pipeline, prompts: Sequence[list[int]], answers: Sequence[str], kept: Sequence[int], limit: int
+    pipeline: Pipeline,
+    prompts: Sequence[list[int]],
+    answers: Sequence[str],
+    kept: Sequence[int],
+    limit: int,
 ) -> list[Text]:
     """Joins each kept prompt to its answer and an end token, and cuts the answer to `limit` tokens."""
     if isinstance(answers, str) or len(answers) != len(prompts):
@@ -196,19 +244,33 @@ def _given_texts(
     chat = [{"role": role, "content": "Hi"} for role in ("user", "assistant", "user")]
     closing = pipeline.encode(chat) if pipeline.tokenizer.chat_template else []
     eos_ids = pipeline.eos_ids
-    end = [token for token in (*eos_ids, pipeline.tokenizer.eos_token_id, *closing) if token in eos_ids][-1:]
+    end = [
+        token for token in (*eos_ids, pipeline.tokenizer.eos_token_id, *closing) if token in eos_ids
+    ][-1:]
 
     def text(prompt: list[int], answer: str) -> Text:
-        tokens = prompt + [*pipeline.tokenizer.encode(answer, add_special_tokens=False), *end][:limit]
+        tokens = (
+            prompt + [*pipeline.tokenizer.encode(answer, add_special_tokens=False), *end][:limit]
+        )
         return Text(np.array(tokens[: pipeline.target.context_length], np.int32), len(prompt))
 
     return [text(prompts[index], answers[index]) for index in kept]
 
 
-def _store(pipeline: Pipeline, texts: Sequence[Text], work: Path, layers: tuple[int, ...] | None) -> Corpus:
+def _store(
+    pipeline: Pipeline, texts: Sequence[Text], work: Path, layers: tuple[int, ...] | None
+) -> Corpus:
     """Puts given texts in a corpus that is named for them, so that other texts get another folder."""
-    name = digest([weights_digest(pipeline.target), [digest([text.start, text.tokens.tolist()]) for text in texts]])
-    settings = {"texts_sha256": name, "max_new_tokens": max(len(text.tokens) - text.start for text in texts)}
+    name = digest(
+        [
+            weights_digest(pipeline.target),
+            [digest([text.start, text.tokens.tolist()]) for text in texts],
+        ]
+    )
+    settings = {
+        "texts_sha256": name,
+        "max_new_tokens": max(len(text.tokens) - text.start for text in texts),
+    }
     corpus = Corpus.open(work / f"given-{name}", pipeline.target, settings, len(texts), layers)
     for index in corpus.missing():
         corpus.add(index, texts[index])

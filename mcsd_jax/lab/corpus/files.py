@@ -14,7 +14,9 @@ from mcsd_jax.system.errors import InputError
 from mcsd_jax.system.files import replacing
 
 VERSION = 2
-RECORD, TEXTS, HIDDEN = "answers.json", "texts", "hidden"
+RECORD = "answers.json"
+TEXTS = "texts"
+HIDDEN = "hidden"
 
 
 def states_part(layers: tuple[int, ...]) -> str:

@@ -37,7 +37,8 @@ def processor_identity(sampling: Sampling, vocab_size: int) -> str | None:
     if sampling.processor is None:
         return None
     processors = Processors.of(sampling.processor)
-    logits, lengths = jax.ShapeDtypeStruct((1, 1, vocab_size), np.float32), np.ones((1, 1), np.int32)
+    logits = jax.ShapeDtypeStruct((1, 1, vocab_size), np.float32)
+    lengths = np.ones((1, 1), np.int32)
     prefixes = Prefix(np.zeros((1, 1, 256), np.int32), lengths, lengths)  # type: ignore[arg-type]
     return _traced_identity(Processors.apply, processors, logits, prefixes, arrays=processors)
 
@@ -51,7 +52,9 @@ def model_code_identity(model: Model) -> str | None:
         return model.logits(hidden_states(model, tokens))
 
     tokens = np.zeros((1, _TRACED_TOKENS), np.int32)
-    return _traced_identity(lambda model: placement_of(model).run(logits, model, tokens, batch=1), model)
+    return _traced_identity(
+        lambda model: placement_of(model).run(logits, model, tokens, batch=1), model
+    )
 
 
 def plan_code_identity(planner: Planner, plan: Plan) -> str | None:
@@ -67,7 +70,9 @@ def plan_code_identity(planner: Planner, plan: Plan) -> str | None:
     rows = with_padded_prompts(rows, decoder.target.context_length)
     placement = placement_of(decoder.target)
     # A rule's numbers are arguments of the program, so its text does not show them.
-    return _traced_identity(lambda *both: placement.run(decode, *both, batch=1), decoder, rows, arrays=decoder.verifier)
+    return _traced_identity(
+        lambda *both: placement.run(decode, *both, batch=1), decoder, rows, arrays=decoder.verifier
+    )
 
 
 def steering_identity(job: Job) -> str:
@@ -82,13 +87,17 @@ def steering_identity(job: Job) -> str:
     return digest([identity(task.settings) for task in job.tasks])
 
 
-def _traced_identity(function: Callable[..., PyTree], *arguments: PyTree, arrays: PyTree = None) -> str:
+def _traced_identity(
+    function: Callable[..., PyTree], *arguments: PyTree, arrays: PyTree = None
+) -> str:
     """Identifies a function by its program, its constants, the Python that it calls back, and these `arrays`."""
     # JAX keeps each function's trace, even once a helper of it has been edited. A new wrapper has no trace yet.
     traced = jax.jit(functools.partial(function)).trace(*arguments)
     held = jax.tree.leaves((arrays, traced.jaxpr.consts))
     hashes = [hashlib.sha256(np.asarray(array).tobytes()).hexdigest() for array in held]
-    return digest([traced.lower().as_text(), [*hashes, *map(code_digest, _callbacks(traced.jaxpr.jaxpr))]])
+    return digest(
+        [traced.lower().as_text(), [*hashes, *map(code_digest, _callbacks(traced.jaxpr.jaxpr))]]
+    )
 
 
 def _callbacks(jaxpr: core.Jaxpr) -> Iterator[object]:

@@ -10,7 +10,9 @@ _RESAMPLES = 2000
 Value = float | list[float]
 
 
-def bootstrap(statistic: Callable[..., np.ndarray], *sizes: int) -> tuple[Value, list[Value] | None]:
+def bootstrap(
+    statistic: Callable[..., np.ndarray], *sizes: int
+) -> tuple[Value, list[Value] | None]:
     """Returns a statistic and its 95% interval, as plain numbers or lists. A single answer gives no interval.
 
     Args:
@@ -26,7 +28,10 @@ def bootstrap(statistic: Callable[..., np.ndarray], *sizes: int) -> tuple[Value,
 
 
 def ratio_of_totals(
-    numerators: Float[np.ndarray, "answers *shape"], denominators: Float[np.ndarray, "answers *#shape"]
+    numerators: Float[np.ndarray, "answers *shape"],
+    denominators: Float[np.ndarray, "answers *#shape"],
 ) -> tuple[Value, list[Value] | None]:
     """Returns a rate over all answers, such as tokens per call, and its interval."""
-    return bootstrap(lambda rows: numerators[rows].sum(1) / denominators[rows].sum(1), len(numerators))
+    return bootstrap(
+        lambda rows: numerators[rows].sum(1) / denominators[rows].sum(1), len(numerators)
+    )

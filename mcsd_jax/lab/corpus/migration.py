@@ -26,7 +26,11 @@ Record = Mapping[str, Any]
 def current_record(path: Path, stored: Record | None, new: Record) -> Record:
     """Returns the corpus's record in the current format. Settings that version 1 lacks are taken from `new`."""
     if stored is None:  # A corpus of given answers had no record.
-        return {**new, "migrated": True} if path.name.startswith("given-") and _drafter_folders(path) else new
+        return (
+            {**new, "migrated": True}
+            if path.name.startswith("given-") and _drafter_folders(path)
+            else new
+        )
     if stored.get("version") != 1:
         return stored
     settings = {name: stored.get(name, value) for name, value in new["settings"].items()}
@@ -42,14 +46,17 @@ def convert_files(path: Path, record: Record) -> None:
         for index, tokens, start, length, hidden in zip(*arrays, strict=True):
             own = {"tokens": tokens[: start + length], "start": start}
             files.write_arrays(files.file_of(path, files.TEXTS, index), own)
-            files.write_arrays(files.file_of(path, files.HIDDEN, index), {"hidden": hidden[:length]})
+            files.write_arrays(
+                files.file_of(path, files.HIDDEN, index), {"hidden": hidden[:length]}
+            )
         batch.unlink()
     for folder in _drafter_folders(path):
         part = "states" + folder.name.removeprefix(path.name)
         for old in folder.glob("*/*.npz"):
             index = 1000 * int(old.parent.name) + int(old.stem)
             tokens, start = files.read_arrays(old, "tokens", "start")
-            text, new = files.file_of(path, files.TEXTS, index), files.file_of(path, part, index)
+            text = files.file_of(path, files.TEXTS, index)
+            new = files.file_of(path, part, index)
             if path.name.startswith("given-"):
                 files.write_arrays(text, {"tokens": tokens, "start": start})
             # The folder outlived answers that were deleted, so it may hold the states of other texts.
@@ -63,7 +70,12 @@ def convert_files(path: Path, record: Record) -> None:
 
 
 def adopt_stage(
-    path: Path, record: Record, stage: str, settings: Mapping[str, Any], draft: Model | None, folder: Path
+    path: Path,
+    record: Record,
+    stage: str,
+    settings: Mapping[str, Any],
+    draft: Model | None,
+    folder: Path,
 ) -> None:
     """Renames the stage's folder of version 1, if it has one, to `folder`."""
     if not record.get("migrated"):
@@ -72,7 +84,9 @@ def adopt_stage(
         key = {**settings, "texts": "-".join(map(str, (path.name, *settings["layers"])))}
     else:
         key = {**settings, "draft": weights_digest(draft)}
-    old = path.with_name(f"{stage}-{hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:10]}")
+    old = path.with_name(
+        f"{stage}-{hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:10]}"
+    )
 
     def rename() -> None:
         if old.exists() and not folder.exists():

@@ -49,7 +49,9 @@ class Answers(NamedTuple):
         """Returns the text before each token of the answers."""
         return text_prefixes(self.sequences, self._positions, self.starts)
 
-    def before_each_token(self, states: Float[Array, "batch width hidden"]) -> Float[Array, "batch new hidden"]:
+    def before_each_token(
+        self, states: Float[Array, "batch width hidden"]
+    ) -> Float[Array, "batch new hidden"]:
         """Picks, from a model's states over `sequences`, those that predict the answers' tokens."""
         return jnp.take_along_axis(states, self._positions[..., None] - 1, axis=1, mode="clip")
 
@@ -60,7 +62,9 @@ class Answers(NamedTuple):
 
 def stack_padded(arrays: list[np.ndarray], length: int, fill: int = 0) -> np.ndarray:
     """Pads the first axis of each array to `length`, and stacks them."""
-    return np.stack([np.pad(a, [(0, length - len(a)), (0, 0)][: a.ndim], constant_values=fill) for a in arrays])
+    return np.stack(
+        [np.pad(a, [(0, length - len(a)), (0, 0)][: a.ndim], constant_values=fill) for a in arrays]
+    )
 
 
 def text_bucket(length: int) -> int:
@@ -82,7 +86,11 @@ def states_of(
     since a residual stream can overflow float16, and NumPy's files have no type for bfloat16.
     """
     output = feed(target, tokens, causal(*tokens.shape)[0], None, None, layers)
-    packed = jnp.concatenate([*output.states, output.hidden], axis=-1).astype(jnp.bfloat16).view(jnp.uint16)
+    packed = (
+        jnp.concatenate([*output.states, output.hidden], axis=-1)
+        .astype(jnp.bfloat16)
+        .view(jnp.uint16)
+    )
     return as_float16(output.hidden), packed
 
 
@@ -97,10 +105,16 @@ def teacher_force(
 ) -> tuple[Float[np.ndarray, "answer hidden"], UInt16[np.ndarray, "length-1 packed"]]:
     """Returns the hidden states that predict a text's answer, and the packed states at all but its last token."""
     last = len(text.tokens) - 1
-    hidden, packed = to_host(_teacher_force(target, stack_padded([text.tokens], text_bucket(last + 1)), layers))
+    hidden, packed = to_host(
+        _teacher_force(target, stack_padded([text.tokens], text_bucket(last + 1)), layers)
+    )
     return hidden[0, text.start - 1 : last], packed[0, :last]
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def _teacher_force(target: Model, tokens: Int[Array, "1 width"], layers: tuple[int, ...]) -> tuple[Array, Array]:
-    return placement_of(target).run(functools.partial(states_of, layers=layers), target, tokens, batch=1)
+def _teacher_force(
+    target: Model, tokens: Int[Array, "1 width"], layers: tuple[int, ...]
+) -> tuple[Array, Array]:
+    return placement_of(target).run(
+        functools.partial(states_of, layers=layers), target, tokens, batch=1
+    )

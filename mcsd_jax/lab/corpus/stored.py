@@ -71,10 +71,17 @@ class Corpus:
         record = migration.current_record(path, stored, new)
         record = {**record, "verifier": verifier} if stored is None and verifier else record
         if record.get("version") != files.VERSION:
-            raise InputError(f"{path} has format version {record.get('version')!r}; upgrade mcsd-jax")
+            raise InputError(
+                f"{path} has format version {record.get('version')!r}; upgrade mcsd-jax"
+            )
         if any(not isinstance(record.get(name), type(value)) for name, value in new.items()):
             raise InputError(f"{path / files.RECORD} is damaged; use a new folder")
-        require_same_run(record["settings"], settings, place=path, remedy="use the same settings, or a new folder")
+        require_same_run(
+            record["settings"],
+            settings,
+            place=path,
+            remedy="use the same settings, or a new folder",
+        )
         on_first_process(write_json, path / files.RECORD, record)
         on_first_process(migration.convert_files, path, record)
         return cls(path, target, record, size, layers)
@@ -86,7 +93,9 @@ class Corpus:
 
     def missing(self) -> list[int]:
         """Returns the indices of the texts that have not been added yet."""
-        return agreed_json([index for index in range(self.size) if not self._file(files.TEXTS, index).exists()])
+        return agreed_json(
+            [index for index in range(self.size) if not self._file(files.TEXTS, index).exists()]
+        )
 
     def add(self, index: int, text: Text) -> None:
         on_first_process(self._replace_text, index, text)
@@ -100,7 +109,8 @@ class Corpus:
 
     def groups(self) -> list[list[int]]:
         """Divides the indices into groups with prompts of similar length, for a stage that writes a file per group."""
-        order, size = np.argsort(self._bounds[:, 0], kind="stable").tolist(), self.record["group_size"]
+        order = np.argsort(self._bounds[:, 0], kind="stable").tolist()
+        size = self.record["group_size"]
         return [order[first : first + size] for first in range(0, self.size, size)]
 
     def longest(self) -> int:
@@ -111,17 +121,25 @@ class Corpus:
         """Returns these texts as a batch. Its width is a multiple of 128, so that few widths are compiled."""
         texts = [self.text(index) for index in indices]
         starts, ends = np.array([[text.start, len(text.tokens)] for text in texts], np.int32).T
-        sequences = stack_padded([text.tokens for text in texts], -(-max(least_width, ends.max()) // 128) * 128, -1)
+        sequences = stack_padded(
+            [text.tokens for text in texts], -(-max(least_width, ends.max()) // 128) * 128, -1
+        )
         hidden = [self._computed(files.HIDDEN, index, "hidden") for index in indices]
         padded = stack_padded(hidden, self.record["settings"]["max_new_tokens"])
         return Answers(sequences, starts, ends - starts, padded, np.array(indices))  # type: ignore[arg-type]
 
-    def states(self, indices: Sequence[int], width: int) -> UInt16[np.ndarray, "batch width packed"]:
+    def states(
+        self, indices: Sequence[int], width: int
+    ) -> UInt16[np.ndarray, "batch width packed"]:
         """Returns the target's packed states at `layers` along these texts."""
         assert self.layers is not None
-        return stack_padded([self._computed(files.states_part(self.layers), i, "states") for i in indices], width)
+        return stack_padded(
+            [self._computed(files.states_part(self.layers), i, "states") for i in indices], width
+        )
 
-    def stage_folder(self, stage: str, settings: Mapping[str, Any], draft: Model | None = None) -> Path:
+    def stage_folder(
+        self, stage: str, settings: Mapping[str, Any], draft: Model | None = None
+    ) -> Path:
         """Returns the folder for work that is made from this corpus, `settings` and any `draft`.
 
         The name depends on all three, so runs share the costly answers and never mix anything else.
@@ -136,7 +154,9 @@ class Corpus:
     @functools.cached_property
     def _bounds(self) -> Int[np.ndarray, "texts 2"]:
         """The positions at which each answer starts and ends."""
-        return np.array([[text.start, len(text.tokens)] for text in map(self.text, range(self.size))])
+        return np.array(
+            [[text.start, len(text.tokens)] for text in map(self.text, range(self.size))]
+        )
 
     def _computed(self, part: str, index: int, name: str) -> np.ndarray:
         if not agreed(self._file(part, index).exists()):
@@ -148,10 +168,13 @@ class Corpus:
         if not self._file(files.HIDDEN, index).exists():
             files.write_arrays(self._file(files.HIDDEN, index), {"hidden": hidden})
         if self.layers is not None:
-            files.write_arrays(self._file(files.states_part(self.layers), index), {"states": states})
+            files.write_arrays(
+                self._file(files.states_part(self.layers), index), {"states": states}
+            )
 
     def _replace_text(self, index: int, text: Text) -> None:
-        for part in self.path.iterdir():  # A text that is made again may differ from the one that its states are of.
+        # A text that is made again may differ from the one that its states are of.
+        for part in self.path.iterdir():
             if part.is_dir():
                 self._file(part.name, index).unlink(missing_ok=True)
         files.write_arrays(self._file(files.TEXTS, index), text._asdict())

@@ -32,8 +32,12 @@ class _BesideText(Attention):
         joined = x.reshape(*step.positions.shape, -1)
         queries, _ = self.queries(block, joined, step.angles)
         own = self.key_values(block, joined, step.angles)
-        keys, values = (jnp.concatenate(pair, axis=2) for pair in zip(step.borrowed, own, strict=True))
-        attended = attention(queries * self.scale, (keys, values), step.mask, None, window=None, softcap=self.softcap)
+        keys, values = (
+            jnp.concatenate(pair, axis=2) for pair in zip(step.borrowed, own, strict=True)
+        )
+        attended = attention(
+            queries * self.scale, (keys, values), step.mask, None, window=None, softcap=self.softcap
+        )
         return block.out(attended.swapaxes(1, 2).reshape(*x.shape[:2], -1)), own
 
 
@@ -61,11 +65,17 @@ def block_levels(
     for number, block in enumerate(drafter.blocks()):
         mixer = attention_of(block)
         text = mixer.key_values(block, features, angles_of(block, text_positions))
-        mask = _visible(roots, positions, tokens.shape[1], mixer.window, is_causal=drafter.causal[number])
+        mask = _visible(
+            roots, positions, tokens.shape[1], mixer.window, is_causal=drafter.causal[number]
+        )
         settings = {field.name: getattr(mixer, field.name) for field in dataclasses.fields(mixer)}
         block.layer = dataclasses.replace(block.layer, mixer=_BesideText(**settings))
-        step = Step(positions, angles_of(block, positions), mask, None, jnp.int32(number), borrowed=text)
-        run: Callable[[Block, States, Step], States] = jax.checkpoint(functools.partial(drafter.run_layer, number))
+        step = Step(
+            positions, angles_of(block, positions), mask, None, jnp.int32(number), borrowed=text
+        )
+        run: Callable[[Block, States, Step], States] = jax.checkpoint(
+            functools.partial(drafter.run_layer, number)
+        )
         x = run(block, x, step)
     hidden = drafter.norm("final_norm")(x).reshape(batch, count, drafter.block_size, -1)
     for level in range(steps):
@@ -88,7 +98,10 @@ def block_logits(
 
 
 def _with_selector(
-    drafter: DFlash2, logits: Float[Array, "batch blocks covered"], hidden: States, parents: Int[Array, "batch blocks"]
+    drafter: DFlash2,
+    logits: Float[Array, "batch blocks covered"],
+    hidden: States,
+    parents: Int[Array, "batch blocks"],
 ) -> Float[Array, "batch blocks covered"]:
     """Lets the selector share out the candidates' total probability among them.
 

@@ -33,14 +33,18 @@ def chain_levels(
 
     def attend(step: int, _: int, block: Block, inputs: States) -> tuple[States, None]:
         fed.append(inputs)
-        positions = jnp.concatenate([text_positions, *(roots + depth for depth in range(1, step + 1))], axis=1)
+        positions = jnp.concatenate(
+            [text_positions, *(roots + depth for depth in range(1, step + 1))], axis=1
+        )
         mask = _tree_mask(tokens.shape[1], roots, step)
         call = Step(positions, angles_of(block, positions), mask, None, jnp.int32(0))
         outputs = block.layer.mixer(block, jnp.concatenate(fed, axis=1), call)[0]
         return outputs[:, -inputs.shape[1] :], None
 
     following = take_by_row(tokens, text_positions + 1)
-    hidden, features, _ = head.run(target, following, head.features(states), functools.partial(attend, 0))
+    hidden, features, _ = head.run(
+        target, following, head.features(states), functools.partial(attend, 0)
+    )
     hidden, features = take_by_row((hidden, features), roots)
     yield hidden
     for step in range(1, steps):
@@ -49,7 +53,9 @@ def chain_levels(
         yield hidden
 
 
-def _tree_mask(width: int, roots: Int[Array, "batch chains"], depth: int) -> Bool[Array, "batch nodes nodes"]:
+def _tree_mask(
+    width: int, roots: Int[Array, "batch chains"], depth: int
+) -> Bool[Array, "batch nodes nodes"]:
     """The nodes are the text, and then each level of the chains. A chain sees the text up to its root, and itself."""
     batch, count = roots.shape
     last_seen = jnp.concatenate([causal(batch, width)[0], *[roots] * depth], axis=1)

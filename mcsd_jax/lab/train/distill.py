@@ -36,7 +36,9 @@ _CANDIDATES = 4  # The report gives acceptance with one candidate, and with this
 Logprobs = Float[Array, "*positions vocab"]
 
 DIVERGENCES: dict[str, Callable[[Logprobs, Logprobs], Float[Array, "*positions"]]] = {
-    "kl": lambda log_p, log_q: jnp.where(log_p > -jnp.inf, jnp.exp(log_p) * (log_p - log_q), 0).sum(-1),
+    "kl": lambda log_p, log_q: jnp.where(log_p > -jnp.inf, jnp.exp(log_p) * (log_p - log_q), 0).sum(
+        -1
+    ),
     "tv": lambda log_p, log_q: jnp.abs(jnp.exp(log_p) - jnp.exp(log_q)).sum(-1) / 2,
 }
 
@@ -89,12 +91,16 @@ def distill(
 
     A second call resumes an interrupted run. The other arguments are those of `train_head`.
     """
-    recipe, work = recipe or DistillRecipe(), checked_work_folder(out, work)
-    target, original = pipeline.target, pipeline.draft
+    recipe = recipe or DistillRecipe()
+    work = checked_work_folder(out, work)
+    target = pipeline.target
+    original = pipeline.draft
     if not isinstance(original, Transformer):
         raise InputTypeError("the pipeline needs a draft that came from load_model or from_params")
     whole_weights(original)  # This refuses a quantised draft, which has no floats to train.
-    check_keeps_inputs(out, *(model.source for model in (target, original) if isinstance(model, Transformer)))
+    check_keeps_inputs(
+        out, *(model.source for model in (target, original) if isinstance(model, Transformer))
+    )
     draft = original if recipe.layers is None else keep_layers(original, recipe.layers)
     answering |= {"seed": seed, "progress": progress, "output_lock": store.reserved(out, "model")}
     with training_corpus(pipeline, prompts, work, **answering) as corpus:
@@ -105,7 +111,13 @@ def distill(
 
 
 def _train(
-    corpus: Corpus, original: Transformer, draft: Transformer, recipe: DistillRecipe, *, seed: int, progress: bool
+    corpus: Corpus,
+    original: Transformer,
+    draft: Transformer,
+    recipe: DistillRecipe,
+    *,
+    seed: int,
+    progress: bool,
 ) -> tuple[Transformer, dict[str, Any]]:
     """Trains `draft`, which is `original` after any cut."""
     indices = corpus.indices(Split.TRAINING, Split.CALIBRATION)
@@ -113,7 +125,9 @@ def _train(
     steps = recipe.epochs * -(-len(indices) // rows)
 
     def batch_at(step: int) -> tuple[Model, Answers]:
-        return corpus.target, corpus.answers([indices[each] for each in loop.shuffled(len(indices), rows, step, seed)])
+        return corpus.target, corpus.answers(
+            [indices[each] for each in loop.shuffled(len(indices), rows, step, seed)]
+        )
 
     def loss(draft: Model, target: Model, batch: Answers) -> Array:
         def by_row(draft: Model, target: Model, batch: Answers) -> Array:
@@ -121,7 +135,10 @@ def _train(
             values = divergences(DIVERGENCES[recipe.loss], target, draft, batch.hidden, hidden)
             return jnp.where(batch.mask, values, 0).sum(-1)
 
-        return placement_of(target).run(by_row, draft, target, batch, batch=rows).sum() / batch.lengths.sum()
+        return (
+            placement_of(target).run(by_row, draft, target, batch, batch=rows).sum()
+            / batch.lengths.sum()
+        )
 
     settings = {**dataclasses.asdict(recipe), "rows": rows, "seed": seed}
     trained = loop.fit(
@@ -140,21 +157,32 @@ def _held_out(corpus: Corpus, original: Model, trained: Model) -> dict[str, Any]
     """Compares the two drafts' acceptance at temperature 1, with 95% intervals from resampling the answers in pairs."""
 
     def sums(draft: Model, answer: Answers) -> Float[np.ndarray, "k"]:
-        sampling, key = Sampling().for_batch(1), jax.random.key(answer.indices[0])
-        found = summed_acceptance(corpus.target, draft, answer, sampling, key, rates=_rates, k=_CANDIDATES)
+        sampling = Sampling().for_batch(1)
+        key = jax.random.key(answer.indices[0])
+        found = summed_acceptance(
+            corpus.target, draft, answer, sampling, key, rates=_rates, k=_CANDIDATES
+        )
         return to_host(found)["accepted"][0]
 
     answers = (corpus.answers([index]) for index in corpus.indices(Split.HELD_OUT))
-    by_answer = [(answer.lengths[0], sums(original, answer), sums(trained, answer)) for answer in answers]
+    by_answer = [
+        (answer.lengths[0], sums(original, answer), sums(trained, answer)) for answer in answers
+    ]
     lengths, before, after = map(np.array, zip(*by_answer, strict=True))
     acceptance = {
         f"k={k}": {
-            name: dict(zip(("value", "interval"), ratio_of_totals(each[:, k - 1], lengths), strict=True))
+            name: dict(
+                zip(("value", "interval"), ratio_of_totals(each[:, k - 1], lengths), strict=True)
+            )
             for name, each in {"before": before, "after": after, "gain": after - before}.items()
         }
         for k in (1, _CANDIDATES)
     }
-    return {"held_out_answers": len(lengths), "held_out_tokens": int(lengths.sum()), "acceptance": acceptance}
+    return {
+        "held_out_answers": len(lengths),
+        "held_out_tokens": int(lengths.sum()),
+        "acceptance": acceptance,
+    }
 
 
 def _rates(p: Distribution, q: Distribution, uniforms: Float[Array, "k 2"]) -> Rates:

@@ -36,7 +36,8 @@ from mcsd_jax.system.hosts import to_host
 
 Name = str | os.PathLike[str]
 
-_HELD_OUT_EVERY, _MOST_HELD_OUT = 32, 256
+_HELD_OUT_EVERY = 32
+_MOST_HELD_OUT = 256
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -61,7 +62,12 @@ class DrafterRecipe:
     rows_per_step: int = 4
 
     def __post_init__(self) -> None:
-        for name, most in {"vocabulary": 2**24, "steps": 16, "epochs": 2**20, "rows_per_step": 2**20}.items():
+        for name, most in {
+            "vocabulary": 2**24,
+            "steps": 16,
+            "epochs": 2**20,
+            "rows_per_step": 2**20,
+        }.items():
             whole_number(getattr(self, name), name, least=1, most=most)
         if self.ff_width is not None:
             whole_number(self.ff_width, "ff_width", least=1, most=2**20)
@@ -101,17 +107,23 @@ def train_drafter(
         export: a folder that also gets the drafter, in SpecForge's layout.
         keep_states: false runs the target again in each epoch, and saves 8 bytes x its width of disk for each token.
     """
-    recipe, work, target = recipe or DrafterRecipe(), checked_work_folder(out, work), pipeline.target
+    recipe = recipe or DrafterRecipe()
+    work = checked_work_folder(out, work)
+    target = pipeline.target
     design = _design(pipeline, recipe)
     output_lock = store.reserved(out, "drafter")
     if export is not None:
         check_exportable(design, export)
         for other in (out, work):
             if is_within(export, other) or is_within(other, export):
-                raise InputError(f"the export needs a folder of its own, and {export} clashes with {other}")
+                raise InputError(
+                    f"the export needs a folder of its own, and {export} clashes with {other}"
+                )
     answering |= {"answers": answers, "layers": design.layers, "seed": seed, "progress": progress}
     with training_corpus(pipeline, prompts, work, output_lock=output_lock, **answering) as corpus:
-        trained, report = _train(corpus, design, recipe, keep_states=keep_states, seed=seed, progress=progress)
+        trained, report = _train(
+            corpus, design, recipe, keep_states=keep_states, seed=seed, progress=progress
+        )
         # `tree="auto"` uses this figure, since its built-in text would misjudge a drafter for one kind of text.
         ours = design.source.config[OURS] | {"acceptance": report["held_out"][0]["sampled"]}
         source = dataclasses.replace(design.source, config={**design.source.config, OURS: ours})
@@ -119,14 +131,21 @@ def train_drafter(
     drafter = load_drafter(out, target)
     if export is not None:
         save_drafter(drafter, export, format="specforge")
-    models = {name: value for name, value in pipeline.describe().items() if not name.startswith(("draft", "head"))}
+    models = {
+        name: value
+        for name, value in pipeline.describe().items()
+        if not name.startswith(("draft", "head"))
+    }
     return TrainedDrafter(drafter, report | {"settings": report["settings"] | models})
 
 
 def _design(pipeline: Pipeline, recipe: DrafterRecipe) -> Eagle3:
-    target, shape = pipeline.target, shape_of(pipeline.target)
+    target = pipeline.target
+    shape = shape_of(pipeline.target)
     covered = min(recipe.vocabulary, target.vocab_size)
-    config = new_config(shape["width"], recipe.ff_width, target.vocab_size, covered, target.context_length)
+    config = new_config(
+        shape["width"], recipe.ff_width, target.vocab_size, covered, target.context_length
+    )
     layers = usual_layers(shape["depth"]) if recipe.layers is None else recipe.layers
     config[OURS] = {"layers": list(layers), "target": pipeline.describe()["target"]}
     config["num_target_layers"] = shape["depth"]
@@ -136,11 +155,19 @@ def _design(pipeline: Pipeline, recipe: DrafterRecipe) -> Eagle3:
 
 
 def _train(
-    corpus: Corpus, design: Eagle3, recipe: DrafterRecipe, *, keep_states: bool, seed: int, progress: bool
+    corpus: Corpus,
+    design: Eagle3,
+    recipe: DrafterRecipe,
+    *,
+    keep_states: bool,
+    seed: int,
+    progress: bool,
 ) -> tuple[Eagle3, dict[str, Any]]:
-    target, held_out = corpus.target, range(1, corpus.size, _HELD_OUT_EVERY)[:_MOST_HELD_OUT]
+    target = corpus.target
+    held_out = range(1, corpus.size, _HELD_OUT_EVERY)[:_MOST_HELD_OUT]
     training = [index for index in range(corpus.size) if index not in held_out]
-    counts, longest_answer = np.zeros(target.vocab_size, np.int64), 1
+    counts = np.zeros(target.vocab_size, np.int64)
+    longest_answer = 1
     for index in range(corpus.size):
         tokens, start = corpus.text(index)
         np.add.at(counts, tokens[start:], int(index not in held_out))
@@ -151,7 +178,10 @@ def _train(
     )
     rows = output_rows(target, ids, np.eye(design.target_width, dtype=np.float32)[None])
     untrained = first_weights(
-        design, to_host(rows), _sample_states(corpus, training[:8], design.layers), jax.random.key(seed)
+        design,
+        to_host(rows),
+        _sample_states(corpus, training[:8], design.layers),
+        jax.random.key(seed),
     )
     size = recipe.rows_per_step * placement_of(target).data_ways
     steps = recipe.epochs * -(-len(training) // size)
@@ -159,17 +189,37 @@ def _train(
 
     def batch_of(indices: Sequence[int]) -> Batch:
         batch = Batch.of([corpus.text(index) for index in indices], longest_answer)
-        return batch._replace(states=corpus.states(indices, batch.tokens.shape[1])) if keep_states else batch  # type: ignore[arg-type]
+        return (
+            batch._replace(states=corpus.states(indices, batch.tokens.shape[1]))
+            if keep_states
+            else batch
+        )  # type: ignore[arg-type]
 
     def batch_at(step: int) -> tuple[Eagle3, Model, Array, Batch]:
-        return design, target, rows, batch_of([training[i] for i in loop.shuffled(len(training), size, step, seed)])
+        return (
+            design,
+            target,
+            rows,
+            batch_of([training[i] for i in loop.shuffled(len(training), size, step, seed)]),
+        )
 
-    def loss(weights: dict[str, Array], design: Eagle3, target: Model, rows: Array, batch: Batch) -> Array:
-        weights = jax.tree.map(lambda array: array.astype(jnp.bfloat16), weights) if fast else weights
-        return mean_loss(_score(dataclasses.replace(design, weights=weights), target, rows, batch, recipe.steps))
+    def loss(
+        weights: dict[str, Array], design: Eagle3, target: Model, rows: Array, batch: Batch
+    ) -> Array:
+        weights = (
+            jax.tree.map(lambda array: array.astype(jnp.bfloat16), weights) if fast else weights
+        )
+        return mean_loss(
+            _score(dataclasses.replace(design, weights=weights), target, rows, batch, recipe.steps)
+        )
 
     rate = recipe.learning_rate or 1 / design.target_width
-    settings = dataclasses.asdict(recipe) | {"layers": design.layers, "learning_rate": rate, "rows": size, "seed": seed}
+    settings = dataclasses.asdict(recipe) | {
+        "layers": design.layers,
+        "learning_rate": rate,
+        "rows": size,
+        "seed": seed,
+    }
     weights = loop.fit(
         untrained.weights,
         loss,
@@ -180,8 +230,15 @@ def _train(
         progress=progress,
     )
     trained = dataclasses.replace(design, weights=weights)
-    sizes = {"training_texts": len(training), "training_tokens": int(counts.sum()), "held_out_texts": len(held_out)}
-    scores = [to_host(_score(trained, target, rows, batch_of([index]), recipe.steps)) for index in held_out]
+    sizes = {
+        "training_texts": len(training),
+        "training_tokens": int(counts.sum()),
+        "held_out_texts": len(held_out),
+    }
+    scores = [
+        to_host(_score(trained, target, rows, batch_of([index]), recipe.steps))
+        for index in held_out
+    ]
     return trained, {"settings": settings, **sizes, "held_out": _acceptance_by_depth(scores)}
 
 
@@ -189,7 +246,10 @@ def _sample_states(
     corpus: Corpus, indices: Sequence[int], layers: tuple[int, ...]
 ) -> list[Float[np.ndarray, "tokens width"]]:
     """Returns the inputs of each of the target's `layers` along a few answers."""
-    packed = [teacher_force(corpus.target, text, layers)[1][text.start - 1 :] for text in map(corpus.text, indices)]
+    packed = [
+        teacher_force(corpus.target, text, layers)[1][text.start - 1 :]
+        for text in map(corpus.text, indices)
+    ]
     return [np.asarray(each) for each in unpacked(jnp.concatenate(packed), len(layers))[0]]
 
 
@@ -197,7 +257,11 @@ def _acceptance_by_depth(scores: Sequence[Scores]) -> list[dict[str, float]]:
     """Returns, at each depth, the chance that a node's first child is accepted, given that the node is."""
     totals = jax.tree.map(lambda *each: np.concatenate(each).sum(0), *scores)
     return [
-        {"depth": step + 1, "greedy": float(agreed / max(tokens, 1)), "sampled": float(overlap / max(tokens, 1))}
+        {
+            "depth": step + 1,
+            "greedy": float(agreed / max(tokens, 1)),
+            "sampled": float(overlap / max(tokens, 1)),
+        }
         for step, (tokens, _, agreed, overlap) in enumerate(zip(*totals, strict=True))
     ]
 

@@ -60,21 +60,31 @@ class ExampleFolder:
         """Returns the examples with these numbers, which run through the files in order. `counts` gives their sizes."""
         starts = np.cumsum(counts) - counts
         groups = np.searchsorted(starts, numbers, side="right") - 1
-        rows = np.concatenate([self._open(b, split)[numbers[groups == b] - starts[b]] for b in np.unique(groups)])
+        rows = np.concatenate(
+            [self._open(b, split)[numbers[groups == b] - starts[b]] for b in np.unique(groups)]
+        )
         return Examples(*(np.ascontiguousarray(rows[name]) for name in rows.dtype.names or ()))  # type: ignore[arg-type]
 
     def sample(self, split: Split, most: int = 50_000) -> Examples:
         """Returns all of a split, or `most` examples that are spread over it."""
         counts = self.counts(split)
         if not counts.sum():
-            raise InputError(f"the {split.name.lower()} prompts gave no examples; use more prompts, or longer answers")
-        return self.take(split, counts, np.linspace(0, counts.sum() - 1, min(most, counts.sum())).round().astype(int))
+            raise InputError(
+                f"the {split.name.lower()} prompts gave no examples; use more prompts, or longer answers"
+            )
+        return self.take(
+            split,
+            counts,
+            np.linspace(0, counts.sum() - 1, min(most, counts.sum())).round().astype(int),
+        )
 
     def _open(self, group: int, split: Split) -> np.ndarray:
         try:
             return np.load(self.file(group, split), mmap_mode="r")
         except (ValueError, EOFError):
-            raise InputError(f"{self.file(group, split)} is damaged; delete it, and it is made again") from None
+            raise InputError(
+                f"{self.file(group, split)} is damaged; delete it, and it is made again"
+            ) from None
 
 
 def build_examples(
@@ -90,9 +100,12 @@ def build_examples(
     progress: bool,
 ) -> ExampleFolder:
     """Draws `draws` tokens at each position of each answer, and skips the groups that `folder` already has."""
-    groups, settings = corpus.groups(), sampling.for_batch(1)
+    groups = corpus.groups()
+    settings = sampling.for_batch(1)
     examples = ExampleFolder(folder, len(groups))
-    label = functools.partial(_label, draws=draws, mixing_ratio=mixing_ratio, judges_drawn=judges_drawn)
+    label = functools.partial(
+        _label, draws=draws, mixing_ratio=mixing_ratio, judges_drawn=judges_drawn
+    )
 
     def records_of(index: int) -> np.ndarray:
         key = jax.random.fold_in(jax.random.key(seed), index)
@@ -101,7 +114,11 @@ def build_examples(
         columns = [(name, array.dtype, array.shape[-1:]) for name, array in arrays.items()]
         return np.rec.fromarrays(list(arrays.values()), columns).view(np.ndarray)
 
-    missing = [group for group in range(len(groups)) if not all(examples.file(group, s).exists() for s in Split)]
+    missing = [
+        group
+        for group in range(len(groups))
+        if not all(examples.file(group, s).exists() for s in Split)
+    ]
     for group in tqdm(agreed_json(missing), "drafting", unit="group", disable=not progress):
         rows = [(Split.of(index), records_of(index)) for index in groups[group]]
         for split in Split:
@@ -124,27 +141,37 @@ def _label(
 ) -> tuple[Examples, Bool[Array, "1 draws new"]]:
     """Returns one answer's examples, and a mask of those that count."""
 
-    def run(target: Model, draft: Model, answer: Answers, sampling: Sampling, key: Array) -> tuple[Examples, Array]:
+    def run(
+        target: Model, draft: Model, answer: Answers, sampling: Sampling, key: Array
+    ) -> tuple[Examples, Array]:
         positions, _ = causal(*answer.sequences.shape)
         hidden, entries, _ = feed(draft, answer.sequences, positions, None, None)
         parents = answer.before_each_token(hidden)
-        draft_logits, target_logits = draft.logits(parents), answer.logits(target)
+        draft_logits = draft.logits(parents)
+        target_logits = answer.logits(target)
         greedy = dataclasses.replace(sampling, temperature=jnp.zeros(1))
         q, plain_q = (
-            draft_distribution(draft_logits, s, answer.prefixes, target.vocab_size)[0] for s in (sampling, greedy)
+            draft_distribution(draft_logits, s, answer.prefixes, target.vocab_size)[0]
+            for s in (sampling, greedy)
         )
         p = jax.nn.softmax(policy_logits(target_logits, sampling, answer.prefixes))[0]
         best = policy_logits(target_logits, greedy, answer.prefixes)[0].argmax(-1)
 
-        (draw_key, mix_key), places = jax.random.split(key), jnp.arange(len(q))
-        tokens = jax.vmap(lambda numbers: jax.vmap(draw)(q, numbers))(jax.random.uniform(draw_key, (draws, len(q), 2)))
+        draw_key, mix_key = jax.random.split(key)
+        places = jnp.arange(len(q))
+        tokens = jax.vmap(lambda numbers: jax.vmap(draw)(q, numbers))(
+            jax.random.uniform(draw_key, (draws, len(q), 2))
+        )
         at = answer.starts + places
-        used = jnp.broadcast_to(answer.mask[0] & (at < draft.context_length) & (q.sum(-1) > 0), tokens.shape)
+        used = jnp.broadcast_to(
+            answer.mask[0] & (at < draft.context_length) & (q.sum(-1) > 0), tokens.shape
+        )
         if judges_drawn:
             states = jnp.repeat(parents, draws, axis=0)
         elif mixing_ratio is None:
             # Each token hangs as a leaf on its true prefix, so one call gives every state in its exact context.
-            leaves, cache = jnp.tile(at, draws)[None], draft.init_cache(1, 1)
+            leaves = jnp.tile(at, draws)[None]
+            cache = draft.init_cache(1, 1)
             cache = with_pending(cache, entries, positions, positions[:, None] < leaves[..., None])
             alone = jnp.eye(leaves.size, dtype=bool)[None]
             states = feed(draft, tokens.reshape(1, -1), leaves, alone, cache).hidden
@@ -158,12 +185,16 @@ def _label(
         found = Examples(
             hidden=as_float16(states.reshape(*tokens.shape, -1)),
             confidence=jnp.stack([confidence, plain_q[places, tokens]], axis=-1),
-            labels=jnp.stack([jnp.minimum(ratio(p[places, tokens], confidence), 1.0), tokens == best], axis=-1),
+            labels=jnp.stack(
+                [jnp.minimum(ratio(p[places, tokens], confidence), 1.0), tokens == best], axis=-1
+            ),
         )
         if judges_drawn:
             sharpness = jnp.stack([jnp.square(each).sum(-1) for each in (q, plain_q)], axis=-1)
             embedding = as_float16(embedding_of(draft, tokens))
-            found = found._replace(embedding=embedding, sharpness=jnp.broadcast_to(sharpness, found.labels.shape))
+            found = found._replace(
+                embedding=embedding, sharpness=jnp.broadcast_to(sharpness, found.labels.shape)
+            )
         return jax.tree.map(lambda array: array[None], (found, used))
 
     return placement_of(target).run(run, target, draft, answer, sampling, key, batch=1)

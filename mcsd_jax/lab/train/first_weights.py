@@ -17,7 +17,9 @@ from mcsd_jax.models.scoring import map_positions
 _SMALL = 2.0**-10  # A cap on logits has no effect on so small an input.
 
 
-def new_config(width: int, ff_width: int | None, vocab_size: int, covered: int, context_length: int) -> dict[str, Any]:
+def new_config(
+    width: int, ff_width: int | None, vocab_size: int, covered: int, context_length: int
+) -> dict[str, Any]:
     """Returns a drafter's config in SpecForge's layout. It is the same for every family of target."""
     head_dim = math.gcd(width, 128 if width >= 2048 else 64)
     return {
@@ -47,7 +49,9 @@ def output_rows(
     """Returns the target's output layer for these tokens. Any model gives it, as its logits for an identity matrix."""
 
     def run(target: Model, ids: Array, basis: Array) -> Array:
-        return map_positions(lambda part: output_layer(target, _SMALL * part)[..., ids] / _SMALL, basis)
+        return map_positions(
+            lambda part: output_layer(target, _SMALL * part)[..., ids] / _SMALL, basis
+        )
 
     return placement_of(target).run(run, target, ids, basis, batch=1)[0].T
 
@@ -61,7 +65,10 @@ def first_weights(
     """Initialises a drafter from the target's output `rows`, and from a sample of the `states` that it reads."""
     weights: dict[str, Array | np.ndarray] = {}
     for index, (path, weight) in enumerate(design.layout().items()):
-        noise = jax.random.normal(jax.random.fold_in(key, index), weight.shape) * weight.shape[-1] ** -0.5
+        noise = (
+            jax.random.normal(jax.random.fold_in(key, index), weight.shape)
+            * weight.shape[-1] ** -0.5
+        )
         weights[path] = noise if len(weight.shape) > 1 else jnp.ones(weight.shape)
     for tap, sample in enumerate(states):
         # A few channels of a residual stream dwarf the rest, and would drown them.
@@ -73,7 +80,9 @@ def first_weights(
     weights["output.weight"] = centred / np.sqrt(np.square(centred).sum(-1).mean())
     layout = design.layout()
     placed = {
-        path: design.placement.put(jnp.asarray(each, jnp.float32), *layout[path].axes_on(design.placement))
+        path: design.placement.put(
+            jnp.asarray(each, jnp.float32), *layout[path].axes_on(design.placement)
+        )
         for path, each in weights.items()
     }
     return dataclasses.replace(design, weights=placed)

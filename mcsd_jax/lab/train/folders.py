@@ -19,9 +19,13 @@ def checked_work_folder(out: str | os.PathLike[str], given: str | os.PathLike[st
     on_first_process(require_writable_folder, Path(out))
     # A save is refused in a folder that has other files, unless they are hidden.
     if is_within(work, out) and not _is_hidden_in(work, Path(out)):
-        raise InputError(f"the work folder {work} is in the output folder {out}; put it elsewhere, or leave it out")
+        raise InputError(
+            f"the work folder {work} is in the output folder {out}; put it elsewhere, or leave it out"
+        )
     if is_within(out, work / ANSWERS):
-        raise InputError(f"the target's answers are kept in {work / ANSWERS}; name another output folder")
+        raise InputError(
+            f"the target's answers are kept in {work / ANSWERS}; name another output folder"
+        )
     return work
 
 

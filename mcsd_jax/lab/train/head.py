@@ -14,7 +14,15 @@ from mcsd_jax.core.arrays import require_positive, standard_promotion, whole_num
 from mcsd_jax.core.prompts import Prompt
 from mcsd_jax.core.sampling import Sampling
 from mcsd_jax.draft.base import Drafter
-from mcsd_jax.draft.head import GREEDY, SAMPLED, Candidate, Head, HeadRecord, confidence_features, draft_shape
+from mcsd_jax.draft.head import (
+    GREEDY,
+    SAMPLED,
+    Candidate,
+    Head,
+    HeadRecord,
+    confidence_features,
+    draft_shape,
+)
 from mcsd_jax.lab.corpus.answering import training_corpus
 from mcsd_jax.lab.corpus.stored import Corpus, Split
 from mcsd_jax.lab.train import loop
@@ -65,11 +73,15 @@ class HeadRecipe:
         for name in ("rejection_weight", "learning_rate"):
             require_positive(getattr(self, name), name)
         if self.mixing_ratio is not None and not 0 <= self.mixing_ratio < 1:
-            raise InputError(f"mixing_ratio must be at least 0 and under 1, got {self.mixing_ratio}")
+            raise InputError(
+                f"mixing_ratio must be at least 0 and under 1, got {self.mixing_ratio}"
+            )
         if self.judges not in (None, "drawn", "fed"):
             raise InputError(f"judges must be drawn or fed, got {self.judges!r}")
         if self.judges == "drawn" and not self.judges_drawn:
-            raise InputError("a head that judges at the draw needs the confidence, and takes no mixing_ratio; use fed")
+            raise InputError(
+                "a head that judges at the draw needs the confidence, and takes no mixing_ratio; use fed"
+            )
 
     @property
     def judges_drawn(self) -> bool:
@@ -104,10 +116,17 @@ def train_head(
         work: where the answers, examples and training state are kept; by default `out` with `-work` added.
         answering: `max_new_tokens`, `max_prompt_tokens`, `batch_size`, and the options of `Pipeline.encode`.
     """
-    recipe, sampling, work = recipe or HeadRecipe(), sampling or Sampling(), checked_work_folder(out, work)
+    recipe = recipe or HeadRecipe()
+    sampling = sampling or Sampling()
+    work = checked_work_folder(out, work)
     if (draft := pipeline.draft) is None or isinstance(draft, Drafter):
         raise InputError("a head is trained for a draft model; give the pipeline one")
-    answering |= {"sampling": sampling, "seed": seed, "progress": progress, "output_lock": store.reserved(out, "head")}
+    answering |= {
+        "sampling": sampling,
+        "seed": seed,
+        "progress": progress,
+        "output_lock": store.reserved(out, "head"),
+    }
     with training_corpus(pipeline, prompts, work, **answering) as corpus:
         trained = _train(pipeline, draft, corpus, recipe, sampling, seed=seed, progress=progress)
         save_head(trained.head, out)
@@ -124,10 +143,18 @@ def _train(
     seed: int,
     progress: bool,
 ) -> TrainedHead:
-    drafting: dict[str, Any] = {"draws": recipe.draws, "mixing_ratio": recipe.mixing_ratio, "seed": seed}
-    stored_recipe = {name: value for name, value in dataclasses.asdict(recipe).items() if name != "judges"}
+    drafting: dict[str, Any] = {
+        "draws": recipe.draws,
+        "mixing_ratio": recipe.mixing_ratio,
+        "seed": seed,
+    }
+    stored_recipe = {
+        name: value for name, value in dataclasses.asdict(recipe).items() if name != "judges"
+    }
     # A run that began in the paper's form goes on in that form, unless the recipe names the other.
-    if recipe.judges is None and store.holds_save(corpus.stage_folder("training", drafting | stored_recipe, draft)):
+    if recipe.judges is None and store.holds_save(
+        corpus.stage_folder("training", drafting | stored_recipe, draft)
+    ):
         recipe = dataclasses.replace(recipe, judges="fed")
     if recipe.judges_drawn:
         drafting["judges_drawn"] = True
@@ -135,25 +162,38 @@ def _train(
     folder = corpus.stage_folder("examples", drafting, draft)
     examples = build_examples(corpus, draft, folder, sampling=policy, progress=progress, **drafting)
 
-    counts, sample = examples.counts(Split.TRAINING), examples.sample(Split.TRAINING)
+    counts = examples.counts(Split.TRAINING)
+    sample = examples.sample(Split.TRAINING)
     steps = max(recipe.epochs * int(counts.sum()) // _EXAMPLES_PER_STEP, 1)
-    head = Head.init(draft, jax.random.key(seed), blocks=recipe.blocks, judges_drawn=recipe.judges_drawn)
+    head = Head.init(
+        draft, jax.random.key(seed), blocks=recipe.blocks, judges_drawn=recipe.judges_drawn
+    )
     size = np.sqrt(np.square(sample.hidden, dtype=np.float32).mean(0)) + 1e-3
-    head = dataclasses.replace(head, input_scale=jnp.asarray(1 / size), readout=jnp.zeros_like(head.readout))
+    head = dataclasses.replace(
+        head, input_scale=jnp.asarray(1 / size), readout=jnp.zeros_like(head.readout)
+    )
     # The head starts as the best predictor from the draft's probability alone, so the blocks learn only the rest.
     head = _refit(head, sample, recipe.use_confidence, rescale=False)
 
     def batch_at(step: int) -> tuple[Examples]:
-        numbers = np.random.default_rng([seed, step]).integers(counts.sum(), size=_EXAMPLES_PER_STEP)
+        numbers = np.random.default_rng([seed, step]).integers(
+            counts.sum(), size=_EXAMPLES_PER_STEP
+        )
         return (examples.take(Split.TRAINING, counts, numbers),)
 
     def loss(trained: dict[str, Array], batch: Examples) -> Array:
         logits = _logits(dataclasses.replace(head, **trained), batch)  # type: ignore[arg-type]
-        accepted, rejected = batch.labels, recipe.rejection_weight * (1 - batch.labels)
-        return -(accepted * jax.nn.log_sigmoid(logits) + rejected * jax.nn.log_sigmoid(-logits)).mean()
+        accepted = batch.labels
+        rejected = recipe.rejection_weight * (1 - batch.labels)
+        return -(
+            accepted * jax.nn.log_sigmoid(logits) + rejected * jax.nn.log_sigmoid(-logits)
+        ).mean()
 
     trained = loop.fit(
-        {name: getattr(head, name) for name in ("blocks", "block_biases", "readout", "bias", "joint", "joint_readout")},
+        {
+            name: getattr(head, name)
+            for name in ("blocks", "block_biases", "readout", "bias", "joint", "joint_readout")
+        },
         loss,
         loop.adamw(recipe.learning_rate, steps, weight_decay=0.1),
         batch_at,
@@ -164,16 +204,27 @@ def _train(
     models = pipeline.describe()
     numbers = {name: float(value) for name, value in sampling.numbers().items()}
     record = HeadRecord(
-        draft_shape(draft), vocabulary_digest(pipeline.tokenizer), models["draft"], models["target"], numbers
+        draft_shape(draft),
+        vocabulary_digest(pipeline.tokenizer),
+        models["draft"],
+        models["target"],
+        numbers,
     )
     head = dataclasses.replace(head, **trained, record=record)
     if recipe.calibrate:
         head = _refit(head, examples.sample(Split.CALIBRATION), recipe.use_confidence, rescale=True)
     held_out = examples.sample(Split.HELD_OUT)
-    settings = {**models, **numbers, **stored_recipe, "judges": "drawn" if recipe.judges_drawn else "fed", "seed": seed}
+    settings = {
+        **models,
+        **numbers,
+        **stored_recipe,
+        "judges": "drawn" if recipe.judges_drawn else "fed",
+        "seed": seed,
+    }
     sizes = {"training_examples": int(counts.sum()), "held_out_examples": len(held_out.labels)}
     return TrainedHead(
-        head, {"settings": settings, **sizes, "held_out": _scores(head, held_out, sample.labels.mean(0))}
+        head,
+        {"settings": settings, **sizes, "held_out": _scores(head, held_out, sample.labels.mean(0))},
     )
 
 
@@ -181,7 +232,11 @@ def _logits(head: Head, examples: Examples) -> Float[Array, "examples 2"]:
     """Returns each read-out's logit, given the draft probability that this read-out sees when decoding."""
 
     def of(index: int) -> Array:
-        candidate = None if examples.sharpness is None else Candidate(examples.embedding, examples.sharpness[:, index])  # type: ignore[arg-type]
+        candidate = (
+            None
+            if examples.sharpness is None
+            else Candidate(examples.embedding, examples.sharpness[:, index])
+        )  # type: ignore[arg-type]
         return head.logits(examples.hidden, examples.confidence[:, index], candidate)[:, index]
 
     return jnp.stack([of(index) for index in _READ_OUTS.values()], axis=-1)
@@ -189,8 +244,11 @@ def _logits(head: Head, examples: Examples) -> Float[Array, "examples 2"]:
 
 def _refit(head: Head, examples: Examples, use_confidence: bool, *, rescale: bool) -> Head:
     """Refits each read-out's bias and confidence weights. With `rescale`, it also rescales the blocks' output."""
-    bare = dataclasses.replace(head, confidence_readout=0 * head.confidence_readout, bias=0 * head.bias)
-    from_blocks, fitted = np.asarray(_logits(bare, examples)), []
+    bare = dataclasses.replace(
+        head, confidence_readout=0 * head.confidence_readout, bias=0 * head.bias
+    )
+    from_blocks = np.asarray(_logits(bare, examples))
+    fitted = []
     for index in _READ_OUTS.values():
         confidence = np.asarray(confidence_features(examples.confidence[:, index]))
         features = np.column_stack(
@@ -203,7 +261,9 @@ def _refit(head: Head, examples: Examples, use_confidence: bool, *, rescale: boo
     return dataclasses.replace(head, **readouts, confidence_readout=weights[1:-1], bias=weights[-1])  # type: ignore[arg-type]
 
 
-def _scores(head: Head, examples: Examples, constant: Float[Array, "2"]) -> dict[str, dict[str, dict[str, float]]]:
+def _scores(
+    head: Head, examples: Examples, constant: Float[Array, "2"]
+) -> dict[str, dict[str, dict[str, float]]]:
     predictions = {
         "head": np.asarray(jax.nn.sigmoid(_logits(head, examples))),
         "constant": np.broadcast_to(constant, examples.labels.shape),

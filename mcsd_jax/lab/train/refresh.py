@@ -26,7 +26,8 @@ from mcsd_jax.system.errors import InputTypeError
 Draft = TypeVar("Draft")
 
 _LEVELS = 3  # The loss of EAGLE-3 or of a multi-token head covers this many levels of a tree.
-_MAX_BLOCKS = 64  # DFlash runs a whole block for each root, so it trains on at most this many roots of an answer.
+# DFlash runs a whole block for each root, so it trains on at most this many roots of an answer.
+_MAX_BLOCKS = 64
 
 
 @standard_promotion()
@@ -59,17 +60,27 @@ def refresh_draft(
         network.check_fits(target)
     weights = draft if network is None else network.weights
     if not all(jnp.issubdtype(leaf.dtype, jnp.floating) for leaf in jax.tree.leaves(weights)):
-        raise InputTypeError("a quantised draft cannot be trained; refresh the original, and quantise that again")
+        raise InputTypeError(
+            "a quantised draft cannot be trained; refresh the original, and quantise that again"
+        )
     if not hasattr(rollouts, "answer_mask"):
-        raise InputTypeError(f"rollouts must be the Result of generate, got a {type(rollouts).__name__}")
+        raise InputTypeError(
+            f"rollouts must be the Result of generate, got a {type(rollouts).__name__}"
+        )
     require_positive(learning_rate, "learning_rate")
     size = whole_number(rows_per_step, "rows_per_step", least=1) * placement_of(target).data_ways
     count = len(rollouts.sequences)
     steps = whole_number(epochs, "epochs", least=1) * -(-count // size)
-    order = np.stack([loop.shuffled(count, min(size, count), step, seed=0) for step in range(steps)])
-    trained = _trained(weights, target, network, rollouts.sequences, rollouts.answer_mask, order, learning_rate)
+    order = np.stack(
+        [loop.shuffled(count, min(size, count), step, seed=0) for step in range(steps)]
+    )
+    trained = _trained(
+        weights, target, network, rollouts.sequences, rollouts.answer_mask, order, learning_rate
+    )
     trained = jax.tree.map(_placed_like, weights, trained)
-    return trained if network is None else TreeDrafter(dataclasses.replace(network, weights=trained))  # type: ignore[return-value]
+    return (
+        trained if network is None else TreeDrafter(dataclasses.replace(network, weights=trained))
+    )  # type: ignore[return-value]
 
 
 def _placed_like(old: Array, new: Array) -> Array:
@@ -90,13 +101,21 @@ def _trained(
     optimizer = loop.adamw(learning_rate, len(order))
     loss_of = _model_loss if network is None else _drafter_loss(target, network)
 
-    def on_rows(weights: PyTree, target: Model, sequences: Array, answered: Array, rows: Array) -> Array:
+    def on_rows(
+        weights: PyTree, target: Model, sequences: Array, answered: Array, rows: Array
+    ) -> Array:
         given = placement_of(target).constrain((sequences[rows], answered[rows]), "batch")
         return loss_of(weights, target, *given)[None]
 
-    def step(carried: tuple[PyTree, optax.OptState], rows: Array) -> tuple[tuple[PyTree, optax.OptState], None]:
+    def step(
+        carried: tuple[PyTree, optax.OptState], rows: Array
+    ) -> tuple[tuple[PyTree, optax.OptState], None]:
         def loss(weights: PyTree) -> Array:
-            return placement_of(target).run(on_rows, weights, target, sequences, answered, rows, batch=1).sum()
+            return (
+                placement_of(target)
+                .run(on_rows, weights, target, sequences, answered, rows, batch=1)
+                .sum()
+            )
 
         weights, state = carried
         updates, state = optimizer.update(jax.grad(loss)(weights), state, weights)
@@ -119,12 +138,16 @@ def _drafter_loss(target: Model, network: Trainable) -> Callable[..., Array]:
     rows = output_rows(target, ids, jnp.eye(network.target_width)[None])
 
     def loss(weights: dict[str, Array], target: Model, sequences: Array, answered: Array) -> Array:
-        starts, counts = answered.argmax(1), answered.sum(1)
+        starts = answered.argmax(1)
+        counts = answered.sum(1)
         offsets = jnp.arange(sequences.shape[1])
-        if isinstance(network, DFlash) and len(offsets) > _MAX_BLOCKS:  # The roots spread evenly over a long answer.
+        # The roots spread evenly over a long answer.
+        if isinstance(network, DFlash) and len(offsets) > _MAX_BLOCKS:
             offsets = jnp.arange(_MAX_BLOCKS) * counts.clip(_MAX_BLOCKS)[:, None] // _MAX_BLOCKS
         roots = (starts - 2).clip(0)[:, None] + offsets
         batch = Batch(sequences.clip(0), starts + counts, roots)
-        return mean_loss(score(dataclasses.replace(network, weights=weights), target, rows, batch, levels))
+        return mean_loss(
+            score(dataclasses.replace(network, weights=weights), target, rows, batch, levels)
+        )
 
     return loss

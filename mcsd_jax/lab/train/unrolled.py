@@ -26,7 +26,8 @@ Heads = Float[Array, "batch heads tokens dim"]
 Trainable = Eagle3 | DFlash | MultiToken
 
 _STEP_DECAY = 0.8  # The paper weighs each further step by this factor.
-_MOST_LOGITS = 2**24  # A step holds up to this many logits for its backward pass, and recomputes more.
+# A step holds up to this many logits for its backward pass, and recomputes more.
+_MOST_LOGITS = 2**24
 
 
 class Batch(NamedTuple):
@@ -46,7 +47,8 @@ class Batch(NamedTuple):
     @classmethod
     def of(cls, texts: Sequence[Text], longest_answer: int) -> "Batch":
         lengths, starts = np.array([[len(text.tokens), text.start] for text in texts], np.int32).T
-        width, answered = text_bucket(lengths.max()), min(text_bucket((lengths - starts).max()), longest_answer)
+        width = text_bucket(lengths.max())
+        answered = min(text_bucket((lengths - starts).max()), longest_answer)
         roots = (starts - 2).clip(0)[:, None] + np.arange(answered, dtype=np.int32)
         return cls(stack_padded([text.tokens for text in texts], width), lengths, roots)  # type: ignore[arg-type]
 
@@ -65,12 +67,16 @@ class Scores(NamedTuple):
     overlap: Float[Array, "batch steps"]
 
 
-def score(drafter: Trainable, target: Model, rows: Float[Array, "covered width"], batch: Batch, steps: int) -> Scores:
+def score(
+    drafter: Trainable, target: Model, rows: Float[Array, "covered width"], batch: Batch, steps: int
+) -> Scores:
     """Scores the drafter against the target, whose output layer has these `rows` for the drafter's tokens.
 
     Where the text goes on with a token that the drafter lacks, there is no loss, and the drafter counts as wrong.
     """
-    known = states_of(target, batch.tokens, drafter.layers)[1] if batch.states is None else batch.states
+    known = (
+        states_of(target, batch.tokens, drafter.layers)[1] if batch.states is None else batch.states
+    )
     states, target_hidden = unpacked(known, len(drafter.layers))
     cap = getattr(getattr(target, "architecture", None), "logit_softcap", None)
 
@@ -81,17 +87,31 @@ def score(drafter: Trainable, target: Model, rows: Float[Array, "covered width"]
             log_q = jax.nn.log_softmax(drafter.logits(target, hidden))
         logits = linear(target_hidden, rows)
         p = jax.nn.softmax(logits if cap is None else cap * jnp.tanh(logits / cap))
-        return -(p * log_q).sum(-1), p.argmax(-1) == log_q.argmax(-1), jnp.minimum(p, jnp.exp(log_q)).sum(-1)
+        return (
+            -(p * log_q).sum(-1),
+            p.argmax(-1) == log_q.argmax(-1),
+            jnp.minimum(p, jnp.exp(log_q)).sum(-1),
+        )
 
     by_step = []
-    for step, hidden in enumerate(_levels(drafter, target, batch, states or [target_hidden], steps)):
+    for step, hidden in enumerate(
+        _levels(drafter, target, batch, states or [target_hidden], steps)
+    ):
         predicted = batch.roots + step + 2
         counted = predicted < batch.lengths[:, None]
-        covered = counted & (columns_of(take_by_row(batch.tokens, predicted), drafter.subset) < len(rows))
+        covered = counted & (
+            columns_of(take_by_row(batch.tokens, predicted), drafter.subset) < len(rows)
+        )
         inputs = hidden, *take_by_row((target_hidden, batch.tokens), predicted - 1)
-        values = map_positions(compare, *inputs) if predicted.size * len(rows) > _MOST_LOGITS else compare(*inputs)
+        values = (
+            map_positions(compare, *inputs)
+            if predicted.size * len(rows) > _MOST_LOGITS
+            else compare(*inputs)
+        )
         by_step.append([counted.sum(-1), *(jnp.where(covered, each, 0).sum(-1) for each in values)])
-    return Scores(*(jnp.stack(each, axis=-1).astype(jnp.float32) for each in zip(*by_step, strict=True)))
+    return Scores(
+        *(jnp.stack(each, axis=-1).astype(jnp.float32) for each in zip(*by_step, strict=True))
+    )
 
 
 def mean_loss(sums: Scores) -> Float[Array, ""]:
@@ -99,7 +119,9 @@ def mean_loss(sums: Scores) -> Float[Array, ""]:
     return (by_step * _STEP_DECAY ** np.arange(len(by_step))).sum()
 
 
-def _levels(drafter: Trainable, target: Model, batch: Batch, states: Sequence[States], steps: int) -> Iterator[States]:
+def _levels(
+    drafter: Trainable, target: Model, batch: Batch, states: Sequence[States], steps: int
+) -> Iterator[States]:
     if isinstance(drafter, DFlash):
         return block_levels(drafter, target, batch.tokens, states, batch.roots, steps)
     if isinstance(drafter, MultiToken):
@@ -116,17 +138,20 @@ def unroll(
     steps: int,
 ) -> Iterator[States]:
     """Yields the drafter's hidden states at each depth of the chains that start at `roots` and follow the text."""
-    features, (positions, _) = drafter.features(states), causal(*tokens.shape)
+    features = drafter.features(states)
+    positions, _ = causal(*tokens.shape)
 
     def heads(block: Any, inputs: States, positions: Array) -> tuple[Heads, Heads, Heads]:
-        mixer, angles = block.layer.mixer, block.layer.mixer.rotary.angles(positions)
+        mixer = block.layer.mixer
+        angles = block.layer.mixer.rotary.angles(positions)
         return mixer.queries(block, inputs, angles)[0], *mixer.key_values(block, inputs, angles)
 
     def only_entries(_: int, block: Any, inputs: States) -> tuple[States, tuple[Heads, ...]]:
         return features, heads(block, inputs, positions)[1:]
 
     *_, [cached] = drafter.run(target, take_by_row(tokens, positions + 1), features, only_entries)
-    visible, own = positions[:, None] <= roots[..., None], []
+    visible = positions[:, None] <= roots[..., None]
+    own = []
 
     def attend(step: int, _: int, block: Any, inputs: States) -> tuple[States, None]:
         queries, *entries = heads(block, inputs, roots + step)
@@ -144,16 +169,24 @@ def unroll(
 
 @jax.checkpoint
 def _attend(
-    queries: Heads, cached: Sequence[Heads], visible: Bool[Array, "batch tokens width"], own: Sequence[Sequence[Heads]]
+    queries: Heads,
+    cached: Sequence[Heads],
+    visible: Bool[Array, "batch tokens width"],
+    own: Sequence[Sequence[Heads]],
 ) -> Heads:
     """Attends to the text's cached entries up to each chain's root, and to that chain's `own` later entries."""
     keys, values, *others = (
-        jnp.repeat(each, len(queries[0]) // len(each[0]), axis=1) for each in jax.tree.leaves((cached, own))
+        jnp.repeat(each, len(queries[0]) // len(each[0]), axis=1)
+        for each in jax.tree.leaves((cached, own))
     )
     own = list(zip(others[::2], others[1::2], strict=True))
     scores = jnp.where(visible[:, None], jnp.einsum("bhqd,bhkd->bhqk", queries, keys), -jnp.inf)
     later = [(queries * own_keys).sum(-1, keepdims=True) for own_keys, _ in own]
-    peak = jax.lax.stop_gradient(functools.reduce(jnp.maximum, later, scores.max(-1, keepdims=True)))
+    peak = jax.lax.stop_gradient(
+        functools.reduce(jnp.maximum, later, scores.max(-1, keepdims=True))
+    )
     weights, *others = (jnp.exp(each - peak) for each in (scores, *later))
-    total = jnp.einsum("bhqk,bhkd->bhqd", weights, values) + sum(w * v for w, (_, v) in zip(others, own, strict=True))
+    total = jnp.einsum("bhqk,bhkd->bhqd", weights, values) + sum(
+        w * v for w, (_, v) in zip(others, own, strict=True)
+    )
     return total / (weights.sum(-1, keepdims=True) + sum(others))

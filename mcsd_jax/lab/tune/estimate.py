@@ -25,13 +25,24 @@ from mcsd_jax.pipeline.job import Job
 from mcsd_jax.pipeline.pipeline import Pipeline
 from mcsd_jax.planning import timers
 from mcsd_jax.planning.agreement import sample_text
-from mcsd_jax.planning.costs import DRAFT, TARGET, CacheUse, Call, Costs, Rounds, attention_roles, usual_seconds
+from mcsd_jax.planning.costs import (
+    DRAFT,
+    TARGET,
+    CacheUse,
+    Call,
+    Costs,
+    Rounds,
+    attention_roles,
+    usual_seconds,
+)
 from mcsd_jax.system.errors import InputError
 from mcsd_jax.text.transcript import Spelling, Transcript
 from mcsd_jax.verify import find_verifier
 
-Run = dict[str, Any]  # One batch's totals, with its `calls`: how many it made, by "role, tokens per row".
-CallSeconds = Mapping[str, Sequence[float]]  # By the same names, the seconds of each repeat of a call.
+# One batch's totals, with its `calls`: how many it made, by "role, tokens per row".
+Run = dict[str, Any]
+# By the same names, the seconds of each repeat of a call.
+CallSeconds = Mapping[str, Sequence[float]]
 
 PREFILL = "prefill"
 _ATTENTION_ROLES = (*attention_roles(TARGET), *attention_roles(DRAFT))
@@ -48,16 +59,22 @@ class Estimator:
 
     def __post_init__(self) -> None:
         if (drafter := self.pipeline.planner.drafter) and drafter.shapes_itself:
-            raise InputError("a drafter that shapes its own tree cannot be replayed; time it with mcsd.compare")
+            raise InputError(
+                "a drafter that shapes its own tree cannot be replayed; time it with mcsd.compare"
+            )
 
     def count(self, plan: Plan) -> list[Run]:
         """Returns the calls that each batch would have made under `plan`."""
         settings = self.job.shared_settings()
         if plan.verifier == COUPLED and plan.tree and not self.can_couple:
-            raise InputError(f"{self.corpus.path} was not sampled under coupled; use a new folder, or another verifier")
+            raise InputError(
+                f"{self.corpus.path} was not sampled under coupled; use a new folder, or another verifier"
+            )
         shapes = self._rounds(plan)
         # With one width for all answers, the replay compiles once.
-        size, width, runs = self.corpus.size, self.corpus.longest(), []
+        size = self.corpus.size
+        width = self.corpus.longest()
+        runs = []
         unit = math.lcm(self.batch, placement_of(self.pipeline.target).data_ways)
         parts = math.ceil(size / (2 * self._platform.default_batch))
         at_once = unit * math.ceil(size / parts / unit)
@@ -68,41 +85,74 @@ class Estimator:
             lengths = np.array([*map(self._length, rows), *[0] * padding], np.int32)
             answers = self.corpus.answers(indices, width)._replace(lengths=lengths)  # type: ignore[arg-type]
             decoder = self.pipeline.planner.decoder(plan, answers.hidden.shape[1])
-            sampling, draft_sampling = settings.sampling.as_scalars(), settings.draft_sampling.as_scalars()
+            sampling = settings.sampling.as_scalars()
+            draft_sampling = settings.draft_sampling.as_scalars()
             reads_states = shapes.draft_round is not None
-            states = self.corpus.states(indices, answers.sequences.shape[1]) if reads_states else None
-            rounds = replay(decoder, answers, sampling, plan, self.job.seed, draft_sampling, states, settings.eos_ids)
+            states = (
+                self.corpus.states(indices, answers.sequences.shape[1]) if reads_states else None
+            )
+            rounds = replay(
+                decoder,
+                answers,
+                sampling,
+                plan,
+                self.job.seed,
+                draft_sampling,
+                states,
+                settings.eos_ids,
+            )
             for start in range(0, len(rows), self.batch):
                 own = slice(start, min(start + self.batch, len(rows)))
                 theirs = jax.tree.map(lambda counts, own=own: counts[own], rounds)
                 totals = {name: int(counts.sum()) for name, counts in vars(theirs).items()}
-                place = {"prompt": int(answers.indices[start]), "tokens": int(answers.lengths[own].sum())}
+                place = {
+                    "prompt": int(answers.indices[start]),
+                    "tokens": int(answers.lengths[own].sum()),
+                }
                 prompts = np.asarray(answers.starts[own])
                 cache = CacheUse.while_answering(prompts, lengths[own])
-                calls = self._calls(dataclasses.replace(shapes, cache=cache), theirs, int(prompts.sum()))
+                calls = self._calls(
+                    dataclasses.replace(shapes, cache=cache), theirs, int(prompts.sum())
+                )
                 runs.append(place | totals | {"context": cache.length, "calls": calls})
         return runs
 
     @property
     def can_couple(self) -> bool:
         """Whether the answers can be replayed under `coupled`."""
-        return self.corpus.verifier == COUPLED or bool(self.job.shared_settings().sampling.greedy.all())
+        return self.corpus.verifier == COUPLED or bool(
+            self.job.shared_settings().sampling.greedy.all()
+        )
 
-    def time(self, plans: Sequence[Plan], runs: Iterable[Run], repeats: int = 25) -> dict[str, list[float]]:
+    def time(
+        self, plans: Sequence[Plan], runs: Iterable[Run], repeats: int = 25
+    ) -> dict[str, list[float]]:
         """Times the models of these plans, and prices every call that the `runs` name, a prefill by the token."""
-        target, drafter = self.pipeline.target, self.pipeline.planner.drafter
+        target = self.pipeline.target
+        drafter = self.pipeline.planner.drafter
         text = sample_text(self.pipeline.tokenizer)
         drafting = [plan for plan in plans if plan.tree]
         # Under `coupled` the nodes of a level may share their draws. The other rules cost a drafter much the same.
-        is_coupled = all(find_verifier(plan.verifier).drawing is Drawing.COUPLED for plan in drafting)
+        is_coupled = all(
+            find_verifier(plan.verifier).drawing is Drawing.COUPLED for plan in drafting
+        )
         drawing = Drawing.COUPLED if is_coupled else Drawing.WITHOUT_REPLACEMENT
         roles = timers.of_target(target, text)
-        for bits, vocabulary in dict.fromkeys((plan.draft_bits, plan.draft_vocabulary) for plan in drafting):
+        for bits, vocabulary in dict.fromkeys(
+            (plan.draft_bits, plan.draft_vocabulary) for plan in drafting
+        ):
             assert isinstance(drafter, TreeDrafter)
-            roles |= timers.of_drafter(target, drafter, text, bits=bits, vocabulary=vocabulary, drawing=drawing)
+            roles |= timers.of_drafter(
+                target, drafter, text, bits=bits, vocabulary=vocabulary, drawing=drawing
+            )
         timings = timers.run(roles, repeats)
         by_repeat = [
-            Costs({role: {size: each[repeat] for size, each in curve.items()} for role, curve in timings.items()})
+            Costs(
+                {
+                    role: {size: each[repeat] for size, each in curve.items()}
+                    for role, curve in timings.items()
+                }
+            )
             for repeat in range(repeats)
         ]
 
@@ -130,27 +180,41 @@ class Estimator:
 
     def _length(self, index: int) -> int:
         """Returns the length of an answer, up to the first of the job's stop strings."""
-        (tokens, start), stop = self.corpus.text(index), self.job.shared_settings().stop
+        tokens, start = self.corpus.text(index)
+        stop = self.job.shared_settings().stop
         transcript = Transcript(Spelling(self.pipeline.tokenizer), tokens[:start].tolist(), stop)
         for token in tokens[start:].tolist() if stop else ():
             transcript.add(token)
         return transcript.tokens if transcript.stopped else len(tokens) - start
 
     def _rounds(self, plan: Plan) -> Rounds:
-        target, drafter = self.pipeline.target, self.pipeline.planner.decoder(plan, 1).drafter
-        widths = call_widths(target, drafter.size, self._platform) if drafter.adaptive else [drafter.size]
+        target = self.pipeline.target
+        drafter = self.pipeline.planner.decoder(plan, 1).drafter
+        widths = (
+            call_widths(target, drafter.size, self._platform)
+            if drafter.adaptive
+            else [drafter.size]
+        )
         grower = drafter.other if isinstance(drafter, LookupDrafter) else drafter
         rounds = Rounds(
             slots=self._rows,
             widths=tuple(widths),
             skips_padding=skips_padding(target, self._platform),
-            cache_sizes=timers.cache_sizes(target, grower.expander if isinstance(grower, TreeDrafter) else None),
+            cache_sizes=timers.cache_sizes(
+                target, grower.expander if isinstance(grower, TreeDrafter) else None
+            ),
         )
         if not isinstance(grower, TreeDrafter):
             return rounds
-        draft, draft_round = timers.draft_roles(bool(grower.expander.models), plan.draft_bits, plan.draft_vocabulary)
+        draft, draft_round = timers.draft_roles(
+            bool(grower.expander.models), plan.draft_bits, plan.draft_vocabulary
+        )
         return dataclasses.replace(
-            rounds, draft=draft, draft_round=draft_round, one_pass=grower.expander.one_pass, fed=grower.shape.fed
+            rounds,
+            draft=draft,
+            draft_round=draft_round,
+            one_pass=grower.expander.one_pass,
+            fed=grower.shape.fed,
         )
 
     def _calls(self, rounds: Rounds, counts: Stats, prompt_tokens: int) -> dict[str, float]:
@@ -158,7 +222,9 @@ class Estimator:
         is_run = counts.rounds.any(0)
         nodes = (counts.drafted + counts.rounds).T[is_run]
         levels = (counts.levels if rounds.draft_round else counts.draft_calls).T[is_run]
-        calls: dict[str, float] = collections.defaultdict(float, {f"{TARGET}, {PREFILL}": prompt_tokens})
+        calls: dict[str, float] = collections.defaultdict(
+            float, {f"{TARGET}, {PREFILL}": prompt_tokens}
+        )
         # Only a draft model's prefill costs enough to count.
         if rounds.draft is not None and rounds.draft_round is None:
             calls[f"{rounds.draft}, {PREFILL}"] = prompt_tokens
@@ -173,7 +239,14 @@ def comparable(runs: Sequence[Run]) -> Sequence[Run]:
     if all("context" in run for run in runs):
         return runs
     return [
-        run | {"calls": {name: count for name, count in run["calls"].items() if not name.startswith(_ATTENTION_ROLES)}}
+        run
+        | {
+            "calls": {
+                name: count
+                for name, count in run["calls"].items()
+                if not name.startswith(_ATTENTION_ROLES)
+            }
+        }
         for run in runs
     ]
 
@@ -187,7 +260,9 @@ def speed_ratio(
 ) -> dict[str, Any]:
     """Returns the ratio of speeds on the same answers, with a 95% interval from resampling answers and timings."""
     names = [name for name in costs if prefill or not name.endswith(PREFILL)]
-    counts = np.array([[[run["calls"].get(name, 0) for name in names] for run in runs] for runs in (ours, theirs)])
+    counts = np.array(
+        [[[run["calls"].get(name, 0) for name in names] for run in runs] for runs in (ours, theirs)]
+    )
     timings = np.array([costs[name] for name in names]).T
 
     def ratio(answers: np.ndarray, repeats: np.ndarray) -> np.ndarray:

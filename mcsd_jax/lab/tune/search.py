@@ -54,37 +54,56 @@ def tune_plan(
         settings: those of `Pipeline.generate` that are not part of a plan.
     """
     if not isinstance(pipeline.planner.drafter, TreeDrafter):
-        raise InputError("tuning needs a draft model, or a drafter that takes any tree; give the pipeline one")
+        raise InputError(
+            "tuning needs a draft model, or a drafter that takes any tree; give the pipeline one"
+        )
     job = pipeline.prepare(prompts, plan=Plan(), batch_size=batch_size, seed=seed, **settings)
     if len(job) < batch_size:
-        raise InputError(f"tuning for a batch of {batch_size} needs at least as many prompts, got {len(job)}")
+        raise InputError(
+            f"tuning for a batch of {batch_size} needs at least as many prompts, got {len(job)}"
+        )
     measured = pipeline.planner.measured(refresh=True)
     limits = [task.settings.max_new_tokens for task in job.tasks]
-    start, _ = auto.best_tree(measured, batch_size, CacheUse.expected([len(task.tokens) for task in job.tasks], limits))
-    with answers_to(pipeline, job, None if work is None else work_folder(work, work), progress=progress) as corpus:
+    start, _ = auto.best_tree(
+        measured, batch_size, CacheUse.expected([len(task.tokens) for task in job.tasks], limits)
+    )
+    with answers_to(
+        pipeline, job, None if work is None else work_folder(work, work), progress=progress
+    ) as corpus:
         estimator = Estimator(pipeline, corpus, job, batch_size)
         # Answers that an earlier release sampled can be replayed only under the paper's rule.
         rule = COUPLED if estimator.can_couple else Plan.verifier
-        best = Plan.of(start, verifier=rule, use_head=pipeline.head is not None, drafter=pipeline.planner.drafter_name)
+        best = Plan.of(
+            start,
+            verifier=rule,
+            use_head=pipeline.head is not None,
+            drafter=pipeline.planner.drafter_name,
+        )
         plain = Plan(verifier=rule)
         counts = {plan: estimator.count(plan) for plan in (plain, best)}
 
         def costs_of(plans: Sequence[Plan], repeats: int) -> CallSeconds:
             return estimator.time(plans, (run for plan in plans for run in counts[plan]), repeats)
 
-        for vary in tqdm(_variations(pipeline, *auto.depths(measured)), "tuning", disable=not progress):
+        for vary in tqdm(
+            _variations(pipeline, *auto.depths(measured)), "tuning", disable=not progress
+        ):
             others = [plan for plan in dict.fromkeys(vary(best)) if plan != best]
             if not others:
                 continue
             counts |= {plan: estimator.count(plan) for plan in others if plan not in counts}
             costs = costs_of([best, *others], 9)
-            gains = [_LEAST_GAIN, *(speed_ratio(counts[plan], counts[best], costs)["ratio"] for plan in others)]
+            gains = [
+                _LEAST_GAIN,
+                *(speed_ratio(counts[plan], counts[best], costs)["ratio"] for plan in others),
+            ]
             best = [best, *others][agreed(gains.index(max(gains)))]
         costs = costs_of(list(counts), 25)
     trials = [
         {
             "plan": plan.to_dict(),
-            "tokens_per_call": sum(run["tokens"] for run in runs) / sum(run["rounds"] for run in runs),
+            "tokens_per_call": sum(run["tokens"] for run in runs)
+            / sum(run["rounds"] for run in runs),
             "speed_up": speed_ratio(runs, counts[plain], costs),
         }
         for plan, runs in counts.items()
@@ -92,24 +111,42 @@ def tune_plan(
     return Tuned(Plan.of(best, verifier=COUPLED), trials)
 
 
-def _variations(pipeline: Pipeline, usual_depth: int, full_depth: int) -> list[Callable[[Plan], list[Plan]]]:
+def _variations(
+    pipeline: Pipeline, usual_depth: int, full_depth: int
+) -> list[Callable[[Plan], list[Plan]]]:
     """Returns the steps of the search. Each gives the plans to try beside the best one so far."""
 
     def sizes(plan: Plan) -> list[Plan]:
-        tree, stop = parse_tree(plan.tree or "dynamic"), plan.stop_threshold or DEFAULT_STOP_THRESHOLD
-        sizes = (size for size in (tree.size // 2, tree.size, 2 * tree.size) if 2 <= size <= MAX_NODES)
+        tree = parse_tree(plan.tree or "dynamic")
+        stop = plan.stop_threshold or DEFAULT_STOP_THRESHOLD
+        sizes = (
+            size for size in (tree.size // 2, tree.size, 2 * tree.size) if 2 <= size <= MAX_NODES
+        )
         depth = full_depth if tree.depth > usual_depth else usual_depth
-        return [Plan.of(plan, tree=str(auto.dynamic_tree(size, depth)), stop_threshold=stop) for size in sizes]
+        return [
+            Plan.of(plan, tree=str(auto.dynamic_tree(size, depth)), stop_threshold=stop)
+            for size in sizes
+        ]
 
     def depths(plan: Plan) -> list[Plan]:
         if not isinstance(tree := parse_tree(plan.tree or "dynamic"), DynamicTree):
             return []
-        return [Plan.of(plan, tree=str(auto.dynamic_tree(tree.size, depth))) for depth in (usual_depth, full_depth)]
+        return [
+            Plan.of(plan, tree=str(auto.dynamic_tree(tree.size, depth)))
+            for depth in (usual_depth, full_depth)
+        ]
 
     def moving(name: str, step: float) -> Callable[[Plan], list[Plan]]:
         def moved(plan: Plan) -> list[Plan]:
-            values = (round(min(max((getattr(plan, name) or 0) + each, 0.0), 1.0), 2) for each in (-step, step))
-            return [Plan.of(plan, **{name: value or None}) for value in values if plan.stop_threshold is not None]
+            values = (
+                round(min(max((getattr(plan, name) or 0) + each, 0.0), 1.0), 2)
+                for each in (-step, step)
+            )
+            return [
+                Plan.of(plan, **{name: value or None})
+                for value in values
+                if plan.stop_threshold is not None
+            ]
 
         return moved
 
@@ -121,7 +158,9 @@ def _variations(pipeline: Pipeline, usual_depth: int, full_depth: int) -> list[C
 
     def shorter_vocabulary(plan: Plan) -> list[Plan]:
         ways = placement_of(pipeline.draft).model_ways
-        return [Plan.of(plan, draft_vocabulary=max(pipeline.target.vocab_size // (2 * ways), 1) * ways)]
+        return [
+            Plan.of(plan, draft_vocabulary=max(pipeline.target.vocab_size // (2 * ways), 1) * ways)
+        ]
 
     def chains(plan: Plan) -> list[Plan]:
         fixed = {"stop_threshold": None, "node_threshold": None, "use_head": False}

@@ -47,8 +47,12 @@ def _attention_model(keys: Hyperparameters, kind: str) -> Config:
 def _uniform_model(keys: Hyperparameters, kind: str) -> Config:
     """Adds the sizes that only Gemma 4 varies from layer to layer."""
     config = _attention_model(keys, kind)
-    config["intermediate_size"] = keys.uniform("feed_forward_length", 0) or keys.uniform("expert_feed_forward_length")
-    config["num_key_value_heads"] = keys.uniform("attention.head_count_kv", config["num_attention_heads"])
+    config["intermediate_size"] = keys.uniform("feed_forward_length", 0) or keys.uniform(
+        "expert_feed_forward_length"
+    )
+    config["num_key_value_heads"] = keys.uniform(
+        "attention.head_count_kv", config["num_attention_heads"]
+    )
     return config
 
 
@@ -81,7 +85,9 @@ def _llama(keys: Hyperparameters) -> Config:
         }
     if window:
         return _rotary_model(keys, "mistral") | {"sliding_window": window}
-    return _rotary_model(keys, "llama") | {"mlp_bias": _has_bias(keys, "ffn_gate", "ffn_up", "ffn_down")}
+    return _rotary_model(keys, "llama") | {
+        "mlp_bias": _has_bias(keys, "ffn_gate", "ffn_up", "ffn_down")
+    }
 
 
 def _mistral3(keys: Hyperparameters) -> Config:
@@ -147,7 +153,8 @@ def _deepseek2(keys: Hyperparameters) -> Config:
     del config["head_dim"]
     rotary_dim = keys.get("rope.dimension_count")
     rope = scaling_alone(keys)
-    strength = 10 * keys.get("rope.scaling.yarn_log_multiplier", 0)  # For this family, the converter stores a tenth.
+    # For this family, the converter stores a tenth.
+    strength = 10 * keys.get("rope.scaling.yarn_log_multiplier", 0)
     if strength and rope["rope_type"] != "default":
         rope |= {"mscale": strength, "mscale_all_dim": strength}
     return config | {
@@ -197,7 +204,9 @@ def _qwen3_5_moe(keys: Hyperparameters) -> Config:
     return config
 
 
-def _sliding_layers(keys: Hyperparameters, config: Config, period: int, usual_window: int = 0) -> Config:
+def _sliding_layers(
+    keys: Hyperparameters, config: Config, period: int, usual_window: int = 0
+) -> Config:
     """Unless the file lists the sliding layers, every layer has a sliding window but the last of each `period`."""
     layers = range(config["num_hidden_layers"])
     window = keys.get("attention.sliding_window", usual_window)
@@ -252,7 +261,9 @@ def _gemma4(keys: Hyperparameters) -> Config:
     first_full = config["layer_types"].index("full_attention")
     first_sliding = config["layer_types"].index("sliding_attention")
     widths = np.broadcast_to(keys.get("feed_forward_length"), depth).tolist()
-    kv_heads = np.broadcast_to(keys.get("attention.head_count_kv", config["num_attention_heads"]), depth).tolist()
+    kv_heads = np.broadcast_to(
+        keys.get("attention.head_count_kv", config["num_attention_heads"]), depth
+    ).tolist()
     full_dim = config["head_dim"]
     sliding_dim = keys.get("attention.key_length_swa")
     keys.expect("rope.dimension_count", full_dim)
@@ -261,7 +272,9 @@ def _gemma4(keys: Hyperparameters) -> Config:
         config |= _experts(keys)
         config["enable_moe_block"] = True
         config["top_k_experts"] = config["num_experts_per_tok"]
-    has_values = any(f"blk.{first_full}.{module}.weight" in tensors for module in ("attn_v", "attn_qkv"))
+    has_values = any(
+        f"blk.{first_full}.{module}.weight" in tensors for module in ("attn_v", "attn_qkv")
+    )
     per_layer_table = tensors.get("per_layer_token_embd.weight", tensors["token_embd.weight"])
     return config | {
         "rope_parameters": {
@@ -309,7 +322,10 @@ def _olmo2(keys: Hyperparameters) -> Config:
         return _rotary_model(keys, "olmo2")
     config = _rotary_model(keys, "olmo3")
     full = config["rope_parameters"]
-    sliding = {"rope_type": "default", "rope_theta": keys.get("rope.freq_base_swa", full["rope_theta"])}
+    sliding = {
+        "rope_type": "default",
+        "rope_theta": keys.get("rope.freq_base_swa", full["rope_theta"]),
+    }
     config["rope_parameters"] = {"full_attention": full, "sliding_attention": sliding}
     return config | _sliding_layers(keys, config, period=4)
 

@@ -14,7 +14,9 @@ from mcsd_jax.loading.quantized.base import DOUBLED_E2M1, powers_of_two
 
 Blocks = UInt8[np.ndarray, "rows blocks bytes"]
 
-_NONLINEAR = Coding.of_values([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113])
+_NONLINEAR = Coding.of_values(
+    [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113]
+)
 
 
 class BlockType(NamedTuple):
@@ -51,7 +53,12 @@ def _q4_0(blocks: Blocks) -> Quantized:
 
 
 def _q4_1(blocks: Blocks) -> Quantized:
-    return Quantized.of(_fields(blocks[..., 4:], 4, 16), Coding(4), (_half(blocks, 0),), offsets=(-_half(blocks, 2),))
+    return Quantized.of(
+        _fields(blocks[..., 4:], 4, 16),
+        Coding(4),
+        (_half(blocks, 0),),
+        offsets=(-_half(blocks, 2),),
+    )
 
 
 def _five_bits(blocks: Blocks) -> np.ndarray:
@@ -64,7 +71,9 @@ def _q5_0(blocks: Blocks) -> Quantized:
 
 
 def _q5_1(blocks: Blocks) -> Quantized:
-    return Quantized.of(_five_bits(blocks[..., 4:]), Coding(5), (_half(blocks, 0),), offsets=(-_half(blocks, 2),))
+    return Quantized.of(
+        _five_bits(blocks[..., 4:]), Coding(5), (_half(blocks, 0),), offsets=(-_half(blocks, 2),)
+    )
 
 
 def _q8_0(blocks: Blocks) -> Quantized:
@@ -104,7 +113,9 @@ def _q4_k(blocks: Blocks) -> Quantized:
 
 
 def _q5_k(blocks: Blocks) -> Quantized:
-    return _with_six_bit_factors(blocks, _fields(blocks[..., 48:], 4, 32) | _fields(blocks[..., 16:48], 1, 32) * 16, 5)
+    return _with_six_bit_factors(
+        blocks, _fields(blocks[..., 48:], 4, 32) | _fields(blocks[..., 16:48], 1, 32) * 16, 5
+    )
 
 
 def _q6_k(blocks: Blocks) -> Quantized:
@@ -118,11 +129,15 @@ def _iq4_nl(blocks: Blocks) -> Quantized:
 
 def _iq4_xs(blocks: Blocks) -> Quantized:
     scales = _fields(blocks[..., 4:8], 4, 1) | _fields(blocks[..., 2:4], 2, 1) * 16
-    return Quantized.of(_fields(blocks[..., 8:], 4, 16), _NONLINEAR, (_signed(scales, 32), _half(blocks, 0)))
+    return Quantized.of(
+        _fields(blocks[..., 8:], 4, 16), _NONLINEAR, (_signed(scales, 32), _half(blocks, 0))
+    )
 
 
 def _mxfp4(blocks: Blocks) -> Quantized:
-    return Quantized.of(_fields(blocks[..., 1:], 4, 16), DOUBLED_E2M1, (powers_of_two(blocks[..., 0], 0.5),))
+    return Quantized.of(
+        _fields(blocks[..., 1:], 4, 16), DOUBLED_E2M1, (powers_of_two(blocks[..., 0], 0.5),)
+    )
 
 
 TYPES = {
@@ -144,6 +159,32 @@ TYPES = {
     39: BlockType("MXFP4", 32, 17, _mxfp4),
 }
 # The types that we do not read, so that an error can name them.
-OTHER_TYPES = {9: "Q8_1", 15: "Q8_K", 16: "IQ2_XXS", 17: "IQ2_XS", 18: "IQ3_XXS", 19: "IQ1_S", 21: "IQ3_S", 22: "IQ2_S"}
-OTHER_TYPES |= {24: "I8", 25: "I16", 26: "I32", 27: "I64", 28: "F64", 29: "IQ1_M", 34: "TQ1_0", 35: "TQ2_0"}
-OTHER_TYPES |= {31: "Q4_0_4_4", 32: "Q4_0_4_8", 33: "Q4_0_8_8", 40: "NVFP4", 41: "Q1_0", 42: "Q2_0", 43: "F8_E4M3"}
+OTHER_TYPES = {
+    9: "Q8_1",
+    15: "Q8_K",
+    16: "IQ2_XXS",
+    17: "IQ2_XS",
+    18: "IQ3_XXS",
+    19: "IQ1_S",
+    21: "IQ3_S",
+    22: "IQ2_S",
+}
+OTHER_TYPES |= {
+    24: "I8",
+    25: "I16",
+    26: "I32",
+    27: "I64",
+    28: "F64",
+    29: "IQ1_M",
+    34: "TQ1_0",
+    35: "TQ2_0",
+}
+OTHER_TYPES |= {
+    31: "Q4_0_4_4",
+    32: "Q4_0_4_8",
+    33: "Q4_0_8_8",
+    40: "NVFP4",
+    41: "Q1_0",
+    42: "Q2_0",
+    43: "F8_E4M3",
+}

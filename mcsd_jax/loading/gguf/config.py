@@ -19,7 +19,9 @@ _OTHER_SAMPLERS = ("general.sampling.mirostat", "general.sampling.xtc_probabilit
 
 def check_architecture(file: GGUF) -> None:
     if (kind := file.get("general.type", "model")) != "model":
-        raise CheckpointError(f"{file.path} holds an {kind}, and no language model; give a model's file")
+        raise CheckpointError(
+            f"{file.path} holds an {kind}, and no language model; give a model's file"
+        )
     if file.architecture not in ARCHITECTURES:
         raise CheckpointError(
             f"{file.path} has the architecture {file.architecture!r}, which is not supported; "
@@ -45,7 +47,9 @@ def config_of(file: GGUF) -> Config:
     except CheckpointError:
         raise
     except (TypeError, ValueError, LookupError, ArithmeticError) as error:
-        raise CheckpointError(f"{file.path} has metadata that do not fit its architecture ({error})") from None
+        raise CheckpointError(
+            f"{file.path} has metadata that do not fit its architecture ({error})"
+        ) from None
     if not keys.get("attention.causal", True):
         config["is_causal"] = False
     keys.refuse_unread()
@@ -57,7 +61,9 @@ def generation_config_of(file: GGUF) -> Config:
     for name in _OTHER_SAMPLERS:
         if file.get(name, 0):
             raise unsupported_key(file, name)
-    given = {ours: file.get(f"general.sampling.{theirs}", None) for theirs, ours in _SAMPLING.items()}
+    given = {
+        ours: file.get(f"general.sampling.{theirs}", None) for theirs, ours in _SAMPLING.items()
+    }
     settings = {name: shortest_decimal(value) for name, value in given.items() if value is not None}
     # Our penalty counts the whole text, which llama.cpp writes as a window of -1.
     window = "general.sampling.penalty_last_n"
@@ -74,7 +80,14 @@ def _check_sizes(keys: Hyperparameters) -> None:
     """Raises on a damaged size, which could otherwise take minutes, and all memory, to be found wrong."""
     tensors = keys.file.tensors
     largest = max(len(tensors), *(max(each.shape) for each in tensors.values()))
-    for key in ("block_count", "embedding_length", "attention.key_length", "attention.key_length_swa"):
+    for key in (
+        "block_count",
+        "embedding_length",
+        "attention.key_length",
+        "attention.key_length_swa",
+    ):
         size = keys.file.get(f"{keys.file.architecture}.{key}", 0)
         if not isinstance(size, int) or size > largest:
-            raise CheckpointError(f"{keys.file.path} is damaged: its tensors cannot have the {key} {size!r:.40}")
+            raise CheckpointError(
+                f"{keys.file.path} is damaged: its tensors cannot have the {key} {size!r:.40}"
+            )

@@ -31,7 +31,9 @@ def unfused(module: str, rows: Rows, config: Mapping[str, Any]) -> dict[str, Row
         return {"ssm_beta": beta.ravel(), "ssm_alpha": alpha.ravel()}
     if module == "ssm_in" and len(rows) == 2 * (keys + values):
         ends = np.cumsum([keys, keys, values]) // heads
-        *convolved, gate = (part.ravel() for part in np.split(rows.reshape(heads, -1), ends, axis=1))
+        *convolved, gate = (
+            part.ravel() for part in np.split(rows.reshape(heads, -1), ends, axis=1)
+        )
         return {"attn_qkv": np.concatenate(convolved), "attn_gate": gate}
     return {module: rows}
 
@@ -56,7 +58,9 @@ def _by_key_head(module: str, view: View, config: Mapping[str, Any]) -> View:
     group = config["linear_num_value_heads"] // heads
     dim = config["linear_value_head_dim"]
     if module in ("attn_qkv", "ssm_conv1d"):
-        return view.regrouped((-1, group, heads, dim), start=2 * heads * config["linear_key_head_dim"])
+        return view.regrouped(
+            (-1, group, heads, dim), start=2 * heads * config["linear_key_head_dim"]
+        )
     if module == "attn_gate":
         return view.regrouped((-1, group, heads, dim))
     if module in ("ssm_alpha", "ssm_beta", "ssm_a", "ssm_dt"):

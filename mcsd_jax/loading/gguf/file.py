@@ -17,8 +17,21 @@ from mcsd_jax.loading.gguf.blocks import OTHER_TYPES, TYPES, BlockType
 from mcsd_jax.loading.tensors import mapped
 
 PART = re.compile(r"-(?P<number>\d{5})-of-(?P<count>\d{5})(?=\.gguf$)", re.IGNORECASE)
-_STRING, _ARRAY = 8, 9
-_NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+_STRING = 8
+_ARRAY = 9
+_NUMBERS = {
+    0: "B",
+    1: "b",
+    2: "H",
+    3: "h",
+    4: "I",
+    5: "i",
+    6: "f",
+    7: "?",
+    10: "Q",
+    11: "q",
+    12: "d",
+}
 REQUIRED = object()  # As a default, this makes a missing key an error.
 # Ollama keeps the towers for images and sound, their projector, and a multi-token head in the text model's file.
 _OTHER_NETWORKS = ("v.", "a.", "mm.", "model.vision_tower.", "mtp.")
@@ -63,7 +76,9 @@ class GGUF:
         """Reads the header. For a model in several parts, `path` may be any of them."""
         paths = [path.with_name(name) for name in parts_of(path.name)]
         if missing := [each for each in paths if not each.is_file()]:
-            raise CheckpointError(f"{missing[0]} is missing, and is one of the model's {len(paths)} parts; download it")
+            raise CheckpointError(
+                f"{missing[0]} is missing, and is one of the model's {len(paths)} parts; download it"
+            )
         parts = [_read(each, each.stat().st_mtime_ns, each.stat().st_size) for each in paths]
         metadata = parts[0].metadata
         tensors = {name: each for part in parts for name, each in part.tensors.items()}
@@ -75,7 +90,9 @@ class GGUF:
             )
         total = len(tensors) + len(skipped)
         if metadata.get("split.tensors.count", total) != total:
-            raise CheckpointError(f"the parts of {path} are not of one model; download them all again")
+            raise CheckpointError(
+                f"the parts of {path} are not of one model; download them all again"
+            )
         return cls(paths[0], metadata, tensors, skipped)
 
     @property
@@ -107,7 +124,9 @@ class GGUF:
     def get(self, key: str, default: object = REQUIRED) -> Any:
         """Returns a value of the metadata."""
         if default is REQUIRED and key not in self.metadata:
-            raise CheckpointError(f"{self.path} has no {key} in its metadata; convert the model again")
+            raise CheckpointError(
+                f"{self.path} has no {key} in its metadata; convert the model again"
+            )
         return self.metadata.get(key, default)
 
 
@@ -115,7 +134,10 @@ def parts_of(name: str) -> list[str]:
     """Returns the names of all the parts of the model that the file `name` belongs to."""
     if (found := PART.search(name)) is None:
         return [name]
-    return [PART.sub(f"-{number:05}-of-{found['count']}", name) for number in range(1, max(int(found["count"]), 1) + 1)]
+    return [
+        PART.sub(f"-{number:05}-of-{found['count']}", name)
+        for number in range(1, max(int(found["count"]), 1) + 1)
+    ]
 
 
 def unsupported_type(holder: str, type_name: str) -> CheckpointError:
@@ -129,14 +151,20 @@ def read_header(path: Path, contents: bytes | mmap.mmap) -> GGUF:
     """Reads the header from `contents`, which need only be the beginning of the file at `path`."""
     start = contents[:8]
     if start[:4] != b"GGUF":
-        raise CheckpointError(f"{path} is no GGUF file: it begins with {start!r}; download it again")
+        raise CheckpointError(
+            f"{path} is no GGUF file: it begins with {start!r}; download it again"
+        )
     if start[4:] not in (b"\2\0\0\0", b"\3\0\0\0") and len(start) == 8:
-        raise CheckpointError(f"{path} is big-endian, or of a GGUF version other than 2 and 3; convert it again")
+        raise CheckpointError(
+            f"{path} is big-endian, or of a GGUF version other than 2 and 3; convert it again"
+        )
     try:
         metadata, entries, end = _Header(contents).read()
         first = end + -end % metadata.get("general.alignment", 32)
     except (struct.error, LookupError, OverflowError, RecursionError, TypeError, ZeroDivisionError):
-        raise IncompleteHeaderError(f"{path} is truncated or damaged, in its header; download it again") from None
+        raise IncompleteHeaderError(
+            f"{path} is truncated or damaged, in its header; download it again"
+        ) from None
     tensors = {}
     skipped = set()
     for name, shape, number, offset in entries:
@@ -146,7 +174,9 @@ def read_header(path: Path, contents: bytes | mmap.mmap) -> GGUF:
         if number not in TYPES:
             raise unsupported_type(f"{path}: {name}", OTHER_TYPES.get(number, f"number {number}"))
         if not shape or shape[-1] % TYPES[number].weights:
-            raise CheckpointError(f"{path} is damaged: {name} of shape {shape} cannot be {TYPES[number].name}")
+            raise CheckpointError(
+                f"{path} is damaged: {name} of shape {shape} cannot be {TYPES[number].name}"
+            )
         tensors[name] = Stored(path, first + offset, shape, TYPES[number])
     return GGUF(path, metadata, tensors, frozenset(skipped))
 
@@ -169,7 +199,8 @@ class _Header:
     """A reader of the header. The `gguf` package takes several seconds over a vocabulary, so we do not use it."""
 
     def __init__(self, contents: bytes | mmap.mmap) -> None:
-        self._contents, self._place = contents, 8
+        self._contents = contents
+        self._place = 8
 
     def read(self) -> tuple[dict[str, Any], list[tuple[Any, ...]], int]:
         """Returns the metadata; each tensor's name, shape, type and offset; and the header's length."""

@@ -7,7 +7,14 @@ from pathlib import Path, PurePosixPath
 
 from mcsd_jax.loading.files import CheckpointError, Files, is_remote
 from mcsd_jax.loading.gguf.config import check_architecture
-from mcsd_jax.loading.gguf.file import GGUF, PART, IncompleteHeaderError, parts_of, read_header, unsupported_type
+from mcsd_jax.loading.gguf.file import (
+    GGUF,
+    PART,
+    IncompleteHeaderError,
+    parts_of,
+    read_header,
+    unsupported_type,
+)
 
 _WITH_TYPE = re.compile(r"(?P<home>.{2,}):(?P<type>[\w.\-]+)")
 # A repository may hold a projector for images, a drafter, and the statistics that guided its quantiser.
@@ -22,21 +29,34 @@ _HEADER_SIZES = (2**16, 2**23, 2**25)
 
 
 def names_gguf(name: object) -> bool:
-    if not isinstance(name, str | os.PathLike) or is_remote(name) or (path := Path(name).expanduser()).is_dir():
+    if (
+        not isinstance(name, str | os.PathLike)
+        or is_remote(name)
+        or (path := Path(name).expanduser()).is_dir()
+    ):
         return False
-    return path.suffix.lower() == ".gguf" or path.is_file() or _WITH_TYPE.fullmatch(str(name)) is not None
+    return (
+        path.suffix.lower() == ".gguf"
+        or path.is_file()
+        or _WITH_TYPE.fullmatch(str(name)) is not None
+    )
 
 
-def find_gguf(name: str | os.PathLike[str], revision: str | None = None, *, any_architecture: bool = False) -> Path:
+def find_gguf(
+    name: str | os.PathLike[str], revision: str | None = None, *, any_architecture: bool = False
+) -> Path:
     """Returns the file's local path. From a repository, only that file and its other parts are downloaded."""
     if (path := Path(name).expanduser()).is_file():
         if path.suffix.lower() != ".gguf" and not _begins_as_gguf(path):
             raise CheckpointError(
                 f"{name} is a file; give the folder that holds it and its config.json, or a GGUF file"
             )
-        return path.absolute()  # A link is not followed, since the parts find each other by their names.
+        # A link is not followed, since the parts find each other by their names.
+        return path.absolute()
     if (asked := _WITH_TYPE.fullmatch(str(name))) is None:
-        raise CheckpointError(f"there is no file {str(name)!r}; give its path, or a hub name like 'owner/model:Q4_K_M'")
+        raise CheckpointError(
+            f"there is no file {str(name)!r}; give its path, or a hub name like 'owner/model:Q4_K_M'"
+        )
     files = Files.at(asked["home"], revision, pin=False)
     parts = parts_of(_choose(files, asked["type"]))
     for part in parts:
@@ -55,7 +75,9 @@ def model_files(files: Files, *, heads: bool = False) -> list[str]:
         return filename.startswith(_HEAD) if heads else not _NO_MODEL.fullmatch(filename)
 
     names = (name for name in files.names() if name.lower().endswith(".gguf"))
-    return sorted({parts_of(name)[0] for name in names if is_wanted(PurePosixPath(name).name.lower())})
+    return sorted(
+        {parts_of(name)[0] for name in names if is_wanted(PurePosixPath(name).name.lower())}
+    )
 
 
 def _choose(files: Files, asked: str) -> str:
@@ -68,7 +90,9 @@ def _choose(files: Files, asked: str) -> str:
             f"{files.location} has no GGUF file of the type {asked}; it has {', '.join(models) or 'none at all'}"
         )
     # Beside "model-Q4_K_M" there may be a variant such as "model-UD-Q4_K_M", which has to be asked for by name.
-    plain = [name for name in found if all(set(_words(name)) <= set(_words(other)) for other in found)]
+    plain = [
+        name for name in found if all(set(_words(name)) <= set(_words(other)) for other in found)
+    ]
     # The same model may be there both whole and in parts.
     chosen = [name for name in plain if not PART.search(name)] or plain
     if len(chosen) != 1:
@@ -84,7 +108,9 @@ def _of_type(models: Sequence[str], asked: str) -> list[str]:
     word = re.escape(PART.sub("", asked).removesuffix(".gguf"))
     # An underscore after the type would make another type: "Q6_K" must not find "Q6_K_L".
     for pattern in (rf"(^|[-./]){word}\.gguf$", rf"(^|[-./_]){word}([-./]|_imat)"):
-        if found := [name for name in models if re.search(pattern, PART.sub("", name), re.IGNORECASE)]:
+        if found := [
+            name for name in models if re.search(pattern, PART.sub("", name), re.IGNORECASE)
+        ]:
             return found
     return []
 

@@ -7,7 +7,9 @@ from mcsd_jax.loading.tensors import Tensor, by_expert
 from mcsd_jax.models.families.base import Family
 from mcsd_jax.models.stored_names import OUTPUT_LAYER
 
-_NAME = re.compile(r"(blk\.(?P<layer>\d+)\.)?(?P<module>.*?)(?P<parameter>\.weight|\.bias|)", re.DOTALL)
+_NAME = re.compile(
+    r"(blk\.(?P<layer>\d+)\.)?(?P<module>.*?)(?P<parameter>\.weight|\.bias|)", re.DOTALL
+)
 # For each of llama.cpp's modules, one of ours that lies in the same tensor of `transformers`.
 _MODULES = {
     "token_embd": "embedding",
@@ -99,7 +101,11 @@ def split_name(name: str) -> tuple[int | None, str, str]:
     """Returns the layer, the module and the parameter: 3, "attn_q" and ".bias" for "blk.3.attn_q.bias"."""
     parts = _NAME.fullmatch(name)
     assert parts is not None
-    return None if parts["layer"] is None else int(parts["layer"]), parts["module"], parts["parameter"]
+    return (
+        None if parts["layer"] is None else int(parts["layer"]),
+        parts["module"],
+        parts["parameter"],
+    )
 
 
 def renamed(file: GGUF, family: Family, name: str, tensor: Tensor) -> dict[str, Tensor]:

@@ -45,12 +45,18 @@ class PreTokenizer:
 PRE_TOKENIZERS = {
     "gpt-2": PreTokenizer((_GPT2,)),
     "smollm": PreTokenizer((r"\p{N}", _GPT2)),
-    **dict.fromkeys(("llama3", "llama-v3", "llama-bpe"), PreTokenizer((_LLAMA3,), ignore_merges=True, add_bos=True)),
+    **dict.fromkeys(
+        ("llama3", "llama-v3", "llama-bpe"),
+        PreTokenizer((_LLAMA3,), ignore_merges=True, add_bos=True),
+    ),
     "smaug-bpe": PreTokenizer((_LLAMA3,), ignore_merges=True),
-    **dict.fromkeys(("tekken", "pixtral"), PreTokenizer((_TEKKEN,), ignore_merges=True, add_bos=True)),
+    **dict.fromkeys(
+        ("tekken", "pixtral"), PreTokenizer((_TEKKEN,), ignore_merges=True, add_bos=True)
+    ),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), PreTokenizer((_QWEN2,), nfc=True)),
     "qwen35": PreTokenizer((_QWEN3_5,), nfc=True),
-    **dict.fromkeys(("olmo", "mpt"), PreTokenizer((_GPT2,), nfc=True)),  # GPT-NeoX and Pythia have this one too.
+    # GPT-NeoX and Pythia have this one too.
+    **dict.fromkeys(("olmo", "mpt"), PreTokenizer((_GPT2,), nfc=True)),
     "dbrx": PreTokenizer((_LLAMA3,)),  # OLMo 2, OLMo 3 and Phi-4 have this one.
     "gpt-4o": PreTokenizer((_GPT4O,), ignore_merges=True),  # gpt-oss and Phi-4-mini have this one.
     "glm4": PreTokenizer((_LLAMA3,), ignore_merges=True),

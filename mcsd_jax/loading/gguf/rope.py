@@ -17,12 +17,17 @@ Rope = dict[str, Any]
 
 DIVISORS = "rope_freqs.weight"
 # Phi-3 has one tensor of divisors for short texts, and one for long texts.
-PHI3_DIVISORS = {"short_factor": "rope_factors_short.weight", "long_factor": "rope_factors_long.weight"}
+PHI3_DIVISORS = {
+    "short_factor": "rope_factors_short.weight",
+    "long_factor": "rope_factors_long.weight",
+}
 _YARN = {"yarn_truncate": "truncate", "yarn_beta_fast": "beta_fast", "yarn_beta_slow": "beta_slow"}
 _NO_ROTATION = 1e9  # The frequencies of Gemma 4 that do not rotate have a divisor above this.
 
 
-def rope_of(keys: Hyperparameters, rotary_dim: int, yarn: Mapping[str, float] | None = None) -> Rope:
+def rope_of(
+    keys: Hyperparameters, rotary_dim: int, yarn: Mapping[str, float] | None = None
+) -> Rope:
     """Returns the settings of the layers with full attention, which rotate `rotary_dim` channels of each head.
 
     Args:
@@ -69,7 +74,10 @@ def phi3_rope_of(keys: Hyperparameters, rotary_dim: int) -> Rope:
         "factor": keys.get("context_length") / original_length(keys),
         "original_max_position_embeddings": original_length(keys),
         "attention_factor": keys.get("rope.scaling.attn_factor", 1.0),
-        **{setting: _divisors(keys, rotary_dim, name).tolist() for setting, name in PHI3_DIVISORS.items()},
+        **{
+            setting: _divisors(keys, rotary_dim, name).tolist()
+            for setting, name in PHI3_DIVISORS.items()
+        },
     }
 
 
@@ -85,7 +93,9 @@ def proportional_rope_of(keys: Hyperparameters, rotary_dim: int) -> Rope:
     divisors = _divisors(keys, rotary_dim)
     rotating = np.count_nonzero(divisors < _NO_ROTATION)
     if (divisors[:rotating] != 1).any():
-        raise ValueError(f"{DIVISORS} must begin with ones, and leave the other frequencies unrotated")
+        raise ValueError(
+            f"{DIVISORS} must begin with ones, and leave the other frequencies unrotated"
+        )
     return {
         "rope_type": "proportional",
         "rope_theta": scaling["rope_theta"],
@@ -126,7 +136,9 @@ def _refuse_divisors(keys: Hyperparameters) -> None:
         raise ValueError(f"{DIVISORS} cannot be applied in this family")
 
 
-def _divisors(keys: Hyperparameters, rotary_dim: int, name: str = DIVISORS) -> Float[np.ndarray, " pairs"]:
+def _divisors(
+    keys: Hyperparameters, rotary_dim: int, name: str = DIVISORS
+) -> Float[np.ndarray, " pairs"]:
     stored = keys.file.tensors.get(name)
     if stored is None:
         return np.ones(rotary_dim // 2)
@@ -135,7 +147,9 @@ def _divisors(keys: Hyperparameters, rotary_dim: int, name: str = DIVISORS) -> F
     return stored.octets().view(np.float32).astype(np.float64)
 
 
-def _as_longrope(keys: Hyperparameters, base: float, divisors: Float[np.ndarray, " pairs"], gain: float) -> Rope:
+def _as_longrope(
+    keys: Hyperparameters, base: float, divisors: Float[np.ndarray, " pairs"], gain: float
+) -> Rope:
     return {
         "rope_type": "longrope",
         "rope_theta": base,

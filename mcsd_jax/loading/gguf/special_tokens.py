@@ -62,7 +62,11 @@ def ends_by_text(file: GGUF) -> dict[str, int]:
     for role, usual in _CODE_END_TEXTS.items():
         if token_id(file, role) is None:
             texts.update(usual)
-    ends = {text: token for token, text in enumerate(file.get("tokenizer.ggml.tokens", ())) if text in texts}
+    ends = {
+        text: token
+        for token, text in enumerate(file.get("tokenizer.ggml.tokens", ()))
+        if text in texts
+    }
     # Where a turn has several messages, as in gpt-oss, `<|end|>` closes only one of them.
     if ends.keys() & {"<|call|>", "<|calls|>"} and ends.keys() & {"<|return|>", "<|flush|>"}:
         ends.pop("<|end|>", None)

@@ -29,7 +29,9 @@ _OPTIONAL = {"_proj.bias": 0.0, ".layer_scalar": 1.0, ".e_score_correction_bias"
 def tensors_of(file: GGUF, config: Config) -> dict[str, Tensor]:
     """Returns the language model's tensors. An unknown one keeps its name, for the loader's error."""
     if file.holds_only_head:
-        raise CheckpointError(f"{file.path} holds only a multi-token head; give it as the draft, or to load_drafter")
+        raise CheckpointError(
+            f"{file.path} holds only a multi-token head; give it as the draft, or to load_drafter"
+        )
     in_config = [DIVISORS] if "rope_parameters" in config else []
     if file.architecture == "phi3":
         in_config += PHI3_DIVISORS.values()
@@ -65,7 +67,9 @@ def _as_in_transformers(file: GGUF, config: Config, names: Iterable[str]) -> dic
 
 
 def _doubled(file: GGUF, name: str) -> CheckpointError:
-    return CheckpointError(f"{file.path} has {name} and another tensor for the same place, which is not supported")
+    return CheckpointError(
+        f"{file.path} has {name} and another tensor for the same place, which is not supported"
+    )
 
 
 def _views(file: GGUF, config: Config, names: Iterable[str]) -> dict[str, View]:
@@ -83,7 +87,9 @@ def _views(file: GGUF, config: Config, names: Iterable[str]) -> dict[str, View]:
     return views
 
 
-def _unfused(file: GGUF, config: Config, layer: int | None, module: str, rows: Rows) -> dict[str, Rows]:
+def _unfused(
+    file: GGUF, config: Config, layer: int | None, module: str, rows: Rows
+) -> dict[str, Rows]:
     """Returns the rows of each module that the tensor of `module` holds."""
     if layer is None:
         return {module: rows}
@@ -129,7 +135,11 @@ def _optional_tensors(file: GGUF, config: Config) -> dict[str, Tensor]:
         return {}
     pieces = [piece for weight in layout(describe(config)).values() for piece in weight.pieces]
     return {
-        piece.name: Tensor(piece.stored_shape, "float32", np.full(piece.stored_shape, value, np.float32).__getitem__)
+        piece.name: Tensor(
+            piece.stored_shape,
+            "float32",
+            np.full(piece.stored_shape, value, np.float32).__getitem__,
+        )
         for piece in pieces
         for ending, value in _OPTIONAL.items()
         if piece.name.endswith(ending)

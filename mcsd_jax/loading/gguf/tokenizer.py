@@ -14,11 +14,13 @@ from mcsd_jax.loading.gguf.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer, r
 from mcsd_jax.loading.gguf.special_tokens import end_ids, ends_by_text, token_id
 from mcsd_jax.system import lazy
 
-_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = range(1, 6)  # These are GGUF's types of tokens.
+# These are GGUF's types of tokens.
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = range(1, 6)
 _SPACE = "▁"
 _PREFIX = "tokenizer.ggml."
 _ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
-_PADDING = re.compile(r"\[PAD\d+\]")  # Older converters, and Ollama's, call such a token user-defined.
+# Older converters, and Ollama's, call such a token user-defined.
+_PADDING = re.compile(r"\[PAD\d+\]")
 _KNOWN_KEYS = re.compile(
     r"""model | pre | tokens | token_type | scores | merges | suppress_tokens | \w+_token_ids? | add_\w+_token
     | add_space_prefix | metaspace\.prepend_scheme | normalizer\.nfc
@@ -50,7 +52,12 @@ def tokenizer_of(file: GGUF, *, only_vocabulary: bool = False) -> Any:
         # Gemma 4 needs its first token, although its earliest files say otherwise.
         add_bos = kind == "gemma4" or _own(file, "add_bos_token", True)
     added = [
-        AddedToken(text, special=token_type != _USER_DEFINED, normalized=False, rstrip=_strips_spaces(file, text))
+        AddedToken(
+            text,
+            special=token_type != _USER_DEFINED,
+            normalized=False,
+            rstrip=_strips_spaces(file, text),
+        )
         for text, token_type in zip(tokens, types, strict=True)
         if token_type in (_UNKNOWN, _CONTROL, _USER_DEFINED)
         # In SentencePiece, a run of spaces is no marker in the text, but a token that merges make.
@@ -59,9 +66,16 @@ def tokenizer_of(file: GGUF, *, only_vocabulary: bool = False) -> Any:
     backend.add_tokens(added)
     backend.post_processor = _post_processor(file, add_bos)
     ids = {name: token_id(file, role) for name, role in _ROLES.items()}
-    named = {name: tokens[token] for name, token in ids.items() if token is not None and token < len(tokens)}
+    named = {
+        name: tokens[token]
+        for name, token in ids.items()
+        if token is not None and token < len(tokens)
+    }
     return lazy.transformers().PreTrainedTokenizerFast(
-        tokenizer_object=backend, chat_template=_templates(file), clean_up_tokenization_spaces=False, **named
+        tokenizer_object=backend,
+        chat_template=_templates(file),
+        clean_up_tokenization_spaces=False,
+        **named,
     )
 
 
@@ -77,7 +91,11 @@ def _unsupported(file: GGUF, what: str) -> UnsupportedTokenizerError:
 
 def _refuse_unknown_keys(file: GGUF) -> None:
     for name, value in file.metadata.items():
-        if name.startswith(_PREFIX) and value and not _KNOWN_KEYS.fullmatch(name.removeprefix(_PREFIX)):
+        if (
+            name.startswith(_PREFIX)
+            and value
+            and not _KNOWN_KEYS.fullmatch(name.removeprefix(_PREFIX))
+        ):
             raise _unsupported(file, f"the setting {name}")
 
 
@@ -86,7 +104,10 @@ def _kind(file: GGUF) -> str:
     if kind not in ("gpt2", "llama", "gemma4"):
         raise _unsupported(file, f"a tokenizer of the kind {kind!r}")
     # Ollama writes Gemma 4's tokenizer as a "llama" one.
-    is_gemma4 = _own(file, "pre", None) == "gemma4" or (file.architecture, kind) == ("gemma4", "llama")
+    is_gemma4 = _own(file, "pre", None) == "gemma4" or (file.architecture, kind) == (
+        "gemma4",
+        "llama",
+    )
     return "gemma4" if is_gemma4 else kind
 
 
@@ -121,22 +142,33 @@ def _strips_spaces(file: GGUF, marker: str) -> bool:
 def _post_processor(file: GGUF, add_bos: bool) -> processors.TemplateProcessing:
     tokens = _own(file, "tokens")
     wanted = {"bos": add_bos, "eos": _own(file, "add_eos_token", False)}
-    ids = {role: token for role in wanted if wanted[role] and (token := token_id(file, role)) is not None}
+    ids = {
+        role: token
+        for role in wanted
+        if wanted[role] and (token := token_id(file, role)) is not None
+    }
     return processors.TemplateProcessing(
         single=[piece for piece in ("bos", "$A", "eos") if piece == "$A" or piece in ids],
-        special_tokens=[{"id": role, "ids": [token], "tokens": [tokens[token]]} for role, token in ids.items()],
+        special_tokens=[
+            {"id": role, "ids": [token], "tokens": [tokens[token]]} for role, token in ids.items()
+        ],
     )
 
 
 def _templates(file: GGUF) -> str | dict[str, str] | None:
     default = file.get("tokenizer.chat_template", None)
     names = file.get("tokenizer.chat_templates", ())
-    others = {name: file.get(f"tokenizer.chat_template.{name}") for name in names if name != "default"}
+    others = {
+        name: file.get(f"tokenizer.chat_template.{name}") for name in names if name != "default"
+    }
     return {"default": default, **others} if default and others else default
 
 
 def _merges(file: GGUF) -> list[tuple[str, str]]:
-    return [(merge[: (at := merge.index(" ", 1))], merge[at + 1 :]) for merge in _own(file, "merges", ())]
+    return [
+        (merge[: (at := merge.index(" ", 1))], merge[at + 1 :])
+        for merge in _own(file, "merges", ())
+    ]
 
 
 def _pre_tokenizer(file: GGUF) -> PreTokenizer:
@@ -146,17 +178,25 @@ def _pre_tokenizer(file: GGUF) -> PreTokenizer:
     if name in ("", "default"):
         name = recognise(_own(file, "tokens"))
     if name is None:
-        raise _unsupported(file, f"a byte-level tokenizer whose pattern is not named in {_PREFIX}pre")
+        raise _unsupported(
+            file, f"a byte-level tokenizer whose pattern is not named in {_PREFIX}pre"
+        )
     if name not in PRE_TOKENIZERS:
         raise _unsupported(file, f"the pre-tokenizer {name!r}")
     return PRE_TOKENIZERS[name]
 
 
-def _byte_level(file: GGUF, vocabulary: dict[str, int], pre_tokenizer: PreTokenizer) -> tokenizers.Tokenizer:
-    backend = tokenizers.Tokenizer(BPE(vocabulary, _merges(file), ignore_merges=pre_tokenizer.ignore_merges))
+def _byte_level(
+    file: GGUF, vocabulary: dict[str, int], pre_tokenizer: PreTokenizer
+) -> tokenizers.Tokenizer:
+    backend = tokenizers.Tokenizer(
+        BPE(vocabulary, _merges(file), ignore_merges=pre_tokenizer.ignore_merges)
+    )
     if _own(file, "normalizer.nfc", pre_tokenizer.nfc):
         backend.normalizer = normalizers.NFC()
-    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in pre_tokenizer.patterns]
+    splits = [
+        pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in pre_tokenizer.patterns
+    ]
     backend.pre_tokenizer = pre_tokenizers.Sequence(
         [*splits, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
     )
@@ -164,20 +204,30 @@ def _byte_level(file: GGUF, vocabulary: dict[str, int], pre_tokenizer: PreTokeni
     return backend
 
 
-def _sentencepiece(file: GGUF, stored: Mapping[str, int], unknown: str | None) -> tokenizers.Tokenizer:
-    vocabulary = {text if text.strip(" ") else _SPACE * len(text): token for text, token in stored.items()}
+def _sentencepiece(
+    file: GGUF, stored: Mapping[str, int], unknown: str | None
+) -> tokenizers.Tokenizer:
+    vocabulary = {
+        text if text.strip(" ") else _SPACE * len(text): token for text, token in stored.items()
+    }
     is_gemma = file.architecture.startswith("gemma") or _kind(file) == "gemma4"
     # Gemma's pieces are in the order of their merges, and its scores are not.
     scores = None if is_gemma else _own(file, "scores", None)
     merges = _merges(file) or _implied_merges(vocabulary, scores)
-    backend = tokenizers.Tokenizer(BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
-    encoding_steps: list[normalizers.Normalizer] = [normalizers.NFC()] if _own(file, "normalizer.nfc", False) else []
+    backend = tokenizers.Tokenizer(
+        BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
+    )
+    encoding_steps: list[normalizers.Normalizer] = (
+        [normalizers.NFC()] if _own(file, "normalizer.nfc", False) else []
+    )
     decoding_steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     scheme = _own(file, "metaspace.prepend_scheme", None)
     if _own(file, "add_space_prefix", not is_gemma) and scheme != "never":
         decoding_steps.append(decoders.Strip(" ", left=1))
         if scheme:
-            backend.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, prepend_scheme=scheme, split=False)
+            backend.pre_tokenizer = pre_tokenizers.Metaspace(
+                _SPACE, prepend_scheme=scheme, split=False
+            )
         else:
             # As in llama.cpp, each stretch of text between special tokens gets a space, even if it begins with one.
             encoding_steps.append(normalizers.Prepend(_SPACE))
@@ -186,8 +236,12 @@ def _sentencepiece(file: GGUF, stored: Mapping[str, int], unknown: str | None) -
     return backend
 
 
-def _implied_merges(vocabulary: Mapping[str, int], scores: Sequence[float] | None) -> list[tuple[str, str]]:
+def _implied_merges(
+    vocabulary: Mapping[str, int], scores: Sequence[float] | None
+) -> list[tuple[str, str]]:
     """Returns merges that imitate SentencePiece, which joins the two neighbours that make the best-scoring piece."""
-    pieces = sorted(vocabulary, key=lambda piece: -scores[vocabulary[piece]]) if scores else vocabulary
+    pieces = (
+        sorted(vocabulary, key=lambda piece: -scores[vocabulary[piece]]) if scores else vocabulary
+    )
     cuts = ((piece[:at], piece[at:]) for piece in pieces for at in range(len(piece) - 1, 0, -1))
     return [(left, right) for left, right in cuts if left in vocabulary and right in vocabulary]

@@ -33,7 +33,9 @@ class View:
         return Tensor(
             tuple(shape),
             "float32",
-            lambda index: np.asarray(self._quantized((), slice(None)).floats())[0, self.rows][index],
+            lambda index: np.asarray(self._quantized((), slice(None)).floats())[0, self.rows][
+                index
+            ],
         )
 
     def regrouped(self, sizes: tuple[int, int, int, int], start: int = 0) -> "View":

@@ -5,7 +5,16 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from mcsd_jax.loading.files import CheckpointError, Files, read_json
-from mcsd_jax.loading.quantized import auto_round, awq, compressed_tensors, fp8, gptq, mlx, modelopt, mxfp4
+from mcsd_jax.loading.quantized import (
+    auto_round,
+    awq,
+    compressed_tensors,
+    fp8,
+    gptq,
+    mlx,
+    modelopt,
+    mxfp4,
+)
 from mcsd_jax.loading.quantized.base import Settings, Tensors
 from mcsd_jax.models.families.wrappers import QUANTIZATION
 from mcsd_jax.system.errors import InputError
@@ -74,9 +83,12 @@ def _settings_in_own_file(tensors: Tensors, files: Files) -> Settings | None:
 def _checked(given: object, files: Files) -> Settings:
     """Returns the settings as one flat mapping, whose `quant_method` is a key of `LAYOUTS`."""
     if not isinstance(given, Mapping):
-        raise CheckpointError(f"{files.location}: its quantization_config must be a JSON object, got {given!r:.60}")
+        raise CheckpointError(
+            f"{files.location}: its quantization_config must be a JSON object, got {given!r:.60}"
+        )
     settings = dict(given)
-    if isinstance(nested := given.get("quantization"), Mapping):  # ModelOpt puts most settings there.
+    # ModelOpt puts most settings there.
+    if isinstance(nested := given.get("quantization"), Mapping):
         settings |= nested
     method = settings["quant_method"] = _method(settings)
     if method not in LAYOUTS:
@@ -91,7 +103,10 @@ def _checked(given: object, files: Files) -> Settings:
 def _method(settings: Settings) -> str | None:
     if not settings.get("quant_method"):
         return next((method for key, method in _TELLING_KEYS.items() if key in settings), None)
-    named = str(settings["quant_method"]).lower().replace("compressed_tensors", "compressed-tensors")
+    named = (
+        str(settings["quant_method"]).lower().replace("compressed_tensors", "compressed-tensors")
+    )
     if named.endswith(("auto-round", "auto_round")):  # Early releases wrote `intel/auto-round`.
         return "auto-round"
-    return "modelopt" if named.startswith("modelopt") else named  # vLLM and SGLang also write `modelopt_fp4`.
+    # vLLM and SGLang also write `modelopt_fp4`.
+    return "modelopt" if named.startswith("modelopt") else named

@@ -28,7 +28,9 @@ _FLOAT_TYPES = re.compile(r"mx_fp(4|8|4e2m1|8e4m3)?(_rceil)?|nv_fp4?")
 def convert(tensors: Tensors, settings: Settings) -> None:
     # Each of these rotates the activations at run time.
     refuse(settings, "rotation_config", "spinquant_config", "hadamard_config")
-    packing = setting(settings, "packing_format", (*_GPTQ, *_GPTQ_V2, *_AWQ, _FLOATS), _older_packing(settings))
+    packing = setting(
+        settings, "packing_format", (*_GPTQ, *_GPTQ_V2, *_AWQ, _FLOATS), _older_packing(settings)
+    )
     schemes = _schemes(settings)
     for scheme in schemes:
         _check_scheme(scheme, packing)
@@ -38,7 +40,9 @@ def convert(tensors: Tensors, settings: Settings) -> None:
         awq.convert(tensors, {})
     else:
         for stem in stems(tensors, ".qweight"):
-            tensors[f"{stem}.weight"] = _matrix(tensors, stem, settings, schemes, first_format=packing in _GPTQ)
+            tensors[f"{stem}.weight"] = _matrix(
+                tensors, stem, settings, schemes, first_format=packing in _GPTQ
+            )
 
 
 def _older_packing(settings: Settings) -> str:
@@ -54,13 +58,19 @@ def _older_packing(settings: Settings) -> str:
 def _schemes(settings: Settings) -> list[Settings]:
     """Returns each set of settings that some matrix may be quantised with."""
     extra = settings.get("extra_config") or {}
-    if not isinstance(extra, Mapping) or not all(isinstance(own, Mapping) for own in extra.values()):
-        raise InputError("the extra_config of its quantization_config must give a JSON object for each module")
+    if not isinstance(extra, Mapping) or not all(
+        isinstance(own, Mapping) for own in extra.values()
+    ):
+        raise InputError(
+            "the extra_config of its quantization_config must give a JSON object for each module"
+        )
     usual = {"bits": 4, "group_size": 128, "data_type": "int"}
     schemes: list[Settings] = []
     overrides: list[Settings] = [{}, *extra.values()]
     for own in overrides:
-        scheme = {name: own.get(name) or settings.get(name) or default for name, default in usual.items()}
+        scheme = {
+            name: own.get(name) or settings.get(name) or default for name, default in usual.items()
+        }
         if scheme["bits"] not in (16, 32) and scheme not in schemes:
             schemes.append(scheme)
     return schemes
@@ -74,15 +84,25 @@ def _check_scheme(scheme: Settings, packing: str) -> None:
         )
     setting(scheme, "bits", [4] if packing in _AWQ else _BITS)
     if not isinstance(scheme["group_size"], int):
-        raise InputError(f"its quantization_config has group_size {scheme['group_size']!r}, which is no whole number")
+        raise InputError(
+            f"its quantization_config has group_size {scheme['group_size']!r}, which is no whole number"
+        )
 
 
-def _matrix(tensors: Tensors, stem: str, settings: Settings, schemes: list[Settings], *, first_format: bool) -> Tensor:
+def _matrix(
+    tensors: Tensors, stem: str, settings: Settings, schemes: list[Settings], *, first_format: bool
+) -> Tensor:
     codes = take(tensors, f"{stem}.qweight", dtypes=["int32"])
     bits, group_of = _bits_and_groups(tensors, stem, codes, schemes)
-    if (index := tensors.pop(f"{stem}.g_idx", None)) is not None and not np.array_equal(index.whole(), group_of):
-        raise InputError(f"{stem}.g_idx shuffles the groups, which AutoRound never does; is the quant_method gptq?")
-    return gptq.unpacked_matrix(tensors, stem, codes, bits, group_of, settings, first_format=first_format)
+    if (index := tensors.pop(f"{stem}.g_idx", None)) is not None and not np.array_equal(
+        index.whole(), group_of
+    ):
+        raise InputError(
+            f"{stem}.g_idx shuffles the groups, which AutoRound never does; is the quant_method gptq?"
+        )
+    return gptq.unpacked_matrix(
+        tensors, stem, codes, bits, group_of, settings, first_format=first_format
+    )
 
 
 def _bits_and_groups(
@@ -91,7 +111,9 @@ def _bits_and_groups(
     """Returns a matrix's bits and the group of each of its inputs, from the one scheme that its shapes fit."""
     zeros = tensors.get(f"{stem}.qzeros")
     if zeros is None or len(codes.shape) != 2:
-        raise InputError(f"{stem} needs qzeros beside a qweight of two axes; is the checkpoint complete?")
+        raise InputError(
+            f"{stem} needs qzeros beside a qweight of two axes; is the checkpoint complete?"
+        )
     words, height = codes.shape
     fitting = set()
     for scheme in schemes:

@@ -18,7 +18,9 @@ Tensors = dict[str, Tensor]
 Factor = Callable[[tuple[int, ...], slice], Shaped[np.ndarray, "rows groups"]]
 
 # Twice the values of the 4-bit floats, which makes them whole numbers. The scale has to take the half.
-DOUBLED_E2M1 = Coding.of_values([sign * value for sign in (1, -1) for value in (0, 1, 2, 3, 4, 6, 8, 12)])
+DOUBLED_E2M1 = Coding.of_values(
+    [sign * value for sign in (1, -1) for value in (0, 1, 2, 3, 4, 6, 8, 12)]
+)
 
 
 def stems(tensors: Tensors, ending: str) -> list[str]:
@@ -26,18 +28,28 @@ def stems(tensors: Tensors, ending: str) -> list[str]:
     return [name.removesuffix(ending) for name in tensors if name.endswith(ending)]
 
 
-def take(tensors: Tensors, name: str, shape: tuple[int, ...] | None = None, dtypes: Collection[str] = ()) -> Tensor:
+def take(
+    tensors: Tensors, name: str, shape: tuple[int, ...] | None = None, dtypes: Collection[str] = ()
+) -> Tensor:
     """Removes and returns a tensor that a layout needs, after checking its shape and dtype."""
     if (tensor := tensors.pop(name, None)) is None:
-        raise InputError(f"the tensor {name!r} is missing, and a quantised matrix needs it; is it complete?")
+        raise InputError(
+            f"the tensor {name!r} is missing, and a quantised matrix needs it; is it complete?"
+        )
     if shape not in (None, tensor.shape):
-        raise InputError(f"{name!r} has shape {tensor.shape}, but its matrix and the config need {shape}")
+        raise InputError(
+            f"{name!r} has shape {tensor.shape}, but its matrix and the config need {shape}"
+        )
     if dtypes and tensor.dtype not in dtypes:
-        raise InputError(f"{name!r} holds {tensor.dtype}, which is not supported there; it takes {' or '.join(dtypes)}")
+        raise InputError(
+            f"{name!r} holds {tensor.dtype}, which is not supported there; it takes {' or '.join(dtypes)}"
+        )
     return tensor
 
 
-def setting(settings: Settings, name: str, allowed: Collection[object], default: object = None) -> Any:
+def setting(
+    settings: Settings, name: str, allowed: Collection[object], default: object = None
+) -> Any:
     value = default if settings.get(name) is None else settings[name]
     if (value := value.lower() if isinstance(value, str) else value) not in list(allowed):
         raise InputError(
@@ -50,11 +62,15 @@ def setting(settings: Settings, name: str, allowed: Collection[object], default:
 def refuse(settings: Settings, *names: str) -> None:
     """Raises if any of these settings is on. Each changes what the tensors mean, in a way that we do not implement."""
     for name in filter(settings.get, names):
-        raise InputError(f"its quantization_config sets {name}, which is not supported; use a checkpoint without it")
+        raise InputError(
+            f"its quantization_config sets {name}, which is not supported; use a checkpoint without it"
+        )
 
 
 def rows_of(tensor: Tensor, matrix: tuple[int, ...], rows: slice) -> np.ndarray:
-    return np.ascontiguousarray(tensor.read((*(slice(at, at + 1) for at in matrix), rows))[(0,) * len(matrix)])
+    return np.ascontiguousarray(
+        tensor.read((*(slice(at, at + 1) for at in matrix), rows))[(0,) * len(matrix)]
+    )
 
 
 def unpacked(packed: np.ndarray, bits: int) -> UInt8[np.ndarray, "*rows codes"]:
@@ -69,7 +85,9 @@ def unpacked(packed: np.ndarray, bits: int) -> UInt8[np.ndarray, "*rows codes"]:
     return np.packbits(codes, axis=-1, bitorder="little")[..., 0]
 
 
-def by_blocks(name: str, scales: Tensor, shape: tuple[int, ...], block: tuple[int, ...] | None = None) -> Factor:
+def by_blocks(
+    name: str, scales: Tensor, shape: tuple[int, ...], block: tuple[int, ...] | None = None
+) -> Factor:
     """Returns a reader of a matrix's scales, of which there is one for each block, one for each row, or only one.
 
     Args:
@@ -79,14 +97,25 @@ def by_blocks(name: str, scales: Tensor, shape: tuple[int, ...], block: tuple[in
     own = scales.shape[len(stack) :]
     counts = (*own, 1, 1)[:2]
     sizes = height // max(counts[0], 1), width // max(counts[1], 1)
-    if block is not None and len(own) == 2 and counts == (-(-height // block[0]), -(-width // block[1])):
+    if (
+        block is not None
+        and len(own) == 2
+        and counts == (-(-height // block[0]), -(-width // block[1]))
+    ):
         sizes = block[0], block[1]
-    elif scales.shape[: len(stack)] != tuple(stack) or (sizes[0] * counts[0], sizes[1] * counts[1]) != (height, width):
-        raise InputError(f"the scales of {name!r} have shape {scales.shape}, which does not fit its own, {shape}")
+    elif scales.shape[: len(stack)] != tuple(stack) or (
+        sizes[0] * counts[0],
+        sizes[1] * counts[1],
+    ) != (height, width):
+        raise InputError(
+            f"the scales of {name!r} have shape {scales.shape}, which does not fit its own, {shape}"
+        )
     group = math.gcd(sizes[1], width) if counts[1] > 1 else width
 
     def factor(matrix: tuple[int, ...], rows: slice) -> np.ndarray:
-        numbers = np.asarray(scales.whole()[matrix]).reshape(counts)[np.arange(rows.start, rows.stop) // sizes[0]]
+        numbers = np.asarray(scales.whole()[matrix]).reshape(counts)[
+            np.arange(rows.start, rows.stop) // sizes[0]
+        ]
         return as_factor(numbers[:, np.arange(0, width, group) // sizes[1]])
 
     return factor
@@ -101,11 +130,17 @@ def as_factor(numbers: np.ndarray) -> np.ndarray:
 
 def powers_of_two(exponents: UInt8[np.ndarray, "*shape"], times: float = 1) -> np.ndarray:
     """Returns the values of E8M0 codes, multiplied by `times`."""
-    return (exponents.view(ml_dtypes.float8_e8m0fnu).astype(np.float32) * times).astype(ml_dtypes.bfloat16)
+    return (exponents.view(ml_dtypes.float8_e8m0fnu).astype(np.float32) * times).astype(
+        ml_dtypes.bfloat16
+    )
 
 
 def with_zero_points(
-    codes: np.ndarray, bits: int, scales: np.ndarray, zeros: np.ndarray | None, order: np.ndarray | None = None
+    codes: np.ndarray,
+    bits: int,
+    scales: np.ndarray,
+    zeros: np.ndarray | None,
+    order: np.ndarray | None = None,
 ) -> Quantized:
     """Returns `scales * (codes - zeros)`, for unsigned codes and zeros. With no `zeros`, the middle code is zero."""
     middle = 2 ** (bits - 1)

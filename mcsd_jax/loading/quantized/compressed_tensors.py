@@ -20,7 +20,10 @@ from mcsd_jax.loading.quantized.gptq import sorted_by_group
 from mcsd_jax.loading.tensors import Tensor
 from mcsd_jax.system.errors import InputError
 
-_FORMATS = [f"{kind}-quantized" for kind in ("pack", "int", "float", "naive", "nvfp4-pack", "mxfp4-pack", "mxfp8")]
+_FORMATS = [
+    f"{kind}-quantized"
+    for kind in ("pack", "int", "float", "naive", "nvfp4-pack", "mxfp4-pack", "mxfp8")
+]
 
 
 def convert(tensors: Tensors, settings: Settings) -> None:
@@ -29,19 +32,31 @@ def convert(tensors: Tensors, settings: Settings) -> None:
     setting(settings.get("sparsity_config") or {}, "format", ["dense"], "dense")
     refuse(settings, "transform_config")
     groups = (settings.get("config_groups") or {}).values()
-    schemes = [group["weights"] for group in groups if isinstance(group, dict) and group.get("weights")]
-    for name in {*stems(tensors, "_packed"), *(stem + ".weight" for stem in stems(tensors, ".weight_scale"))}:
+    schemes = [
+        group["weights"] for group in groups if isinstance(group, dict) and group.get("weights")
+    ]
+    for name in {
+        *stems(tensors, "_packed"),
+        *(stem + ".weight" for stem in stems(tensors, ".weight_scale")),
+    }:
         codes = take(tensors, f"{name}_packed" if f"{name}_packed" in tensors else name)
         scales = take(tensors, f"{name}_scale")
         if codes.dtype in ("int32", "int8"):
             tensors[name] = _integers(tensors, name, codes, scales, schemes)
             continue
-        tensors.pop(f"{name}_zero_point", None)  # Floats have no zero point, but older releases wrote zeros.
+        # Floats have no zero point, but older releases wrote zeros.
+        tensors.pop(f"{name}_zero_point", None)
         if codes.dtype == fp8.FLOAT8:
-            block = next((each["block_structure"] for each in schemes if each.get("block_structure")), None)
-            tensors[name] = fp8.scaled(name, codes, fp8.as_exponents(scales), block and tuple(block))
+            block = next(
+                (each["block_structure"] for each in schemes if each.get("block_structure")), None
+            )
+            tensors[name] = fp8.scaled(
+                name, codes, fp8.as_exponents(scales), block and tuple(block)
+            )
         elif codes.dtype != "uint8":
-            raise InputError(f"{name!r} has a scale and holds {codes.dtype}, which is not supported")
+            raise InputError(
+                f"{name!r} has a scale and holds {codes.dtype}, which is not supported"
+            )
         elif scales.dtype == "uint8":
             tensors[name] = mxfp4.scaled(name, codes, scales)
         else:
@@ -50,23 +65,42 @@ def convert(tensors: Tensors, settings: Settings) -> None:
             )
 
 
-def _integers(tensors: Tensors, name: str, codes: Tensor, scales: Tensor, schemes: list[Settings]) -> Tensor:
-    is_packed, shape, bits = codes.dtype == "int32", codes.shape, 8
+def _integers(
+    tensors: Tensors, name: str, codes: Tensor, scales: Tensor, schemes: list[Settings]
+) -> Tensor:
+    is_packed = codes.dtype == "int32"
+    shape = codes.shape
+    bits = 8
     if is_packed:
         shape = tuple(take(tensors, f"{name}_shape").whole().tolist())
         if len(shape) != len(codes.shape):
             raise InputError(f"{name}_shape holds {shape}, which does not fit {name}_packed")
-        fitting = {each["num_bits"] for each in schemes if -(-shape[-1] * each["num_bits"] // 32) == codes.shape[-1]}
+        fitting = {
+            each["num_bits"]
+            for each in schemes
+            if -(-shape[-1] * each["num_bits"] // 32) == codes.shape[-1]
+        }
         if len(fitting) != 1 or shape[:-1] != codes.shape[:-1]:
-            raise InputError(f"{name}_packed has shape {codes.shape}, which fits no num_bits for a matrix {shape}")
+            raise InputError(
+                f"{name}_packed has shape {codes.shape}, which fits no num_bits for a matrix {shape}"
+            )
         (bits,) = fitting
     is_symmetric = any(each.get("symmetric", True) for each in schemes)
-    zeros = tensors.pop(f"{name}_zero_point", None) if is_symmetric else take(tensors, f"{name}_zero_point")
+    zeros = (
+        tensors.pop(f"{name}_zero_point", None)
+        if is_symmetric
+        else take(tensors, f"{name}_zero_point")
+    )
     if zeros is not None and is_packed:
         words = -(-shape[-2] * bits // 32) if zeros.dtype == "int32" else shape[-2]
-        take({f"{name}_zero_point": zeros}, f"{name}_zero_point", (*shape[:-2], words, scales.shape[-1]))
+        take(
+            {f"{name}_zero_point": zeros},
+            f"{name}_zero_point",
+            (*shape[:-2], words, scales.shape[-1]),
+        )
     index = tensors.pop(f"{name}_g_idx", None)
-    order, in_turn = None, slice(None)
+    order = None
+    in_turn = slice(None)
     if index is not None and index.whole().min() >= 0:  # An index that was never set holds -1.
         order, in_turn = sorted_by_group(np.array(index.whole()), shuffles=True)  # type: ignore[assignment]
     scale = by_blocks(name, scales, shape)
@@ -75,13 +109,19 @@ def _integers(tensors: Tensors, name: str, codes: Tensor, scales: Tensor, scheme
         own = rows_of(codes, matrix, span)
         own = unpacked(own, bits)[:, : shape[-1]] if is_packed else own.view(np.uint8) ^ 0x80
         own = np.ascontiguousarray(own if order is None else own[:, order[0]])
-        points = None if zeros is None else _zero_points(zeros, bits, shape[-2], matrix, span)[:, in_turn]
+        points = (
+            None
+            if zeros is None
+            else _zero_points(zeros, bits, shape[-2], matrix, span)[:, in_turn]
+        )
         return with_zero_points(own, bits, scale(matrix, span)[:, in_turn], points, order=order)
 
     return Tensor.quantized(shape, own_rows)
 
 
-def _zero_points(zeros: Tensor, bits: int, height: int, matrix: tuple[int, ...], rows: slice) -> np.ndarray:
+def _zero_points(
+    zeros: Tensor, bits: int, height: int, matrix: tuple[int, ...], rows: slice
+) -> np.ndarray:
     """Returns unsigned zero points. Packed ones are stored along the outputs, and the others are stored signed."""
     stored = np.atleast_1d(zeros.whole()[matrix])
     if zeros.dtype == "int32":

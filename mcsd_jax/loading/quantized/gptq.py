@@ -6,7 +6,16 @@ import numpy as np
 from jaxtyping import Int, Int32, UInt8
 
 from mcsd_jax.kernels.quantized import Quantized
-from mcsd_jax.loading.quantized.base import Settings, Tensors, refuse, setting, stems, take, unpacked, with_zero_points
+from mcsd_jax.loading.quantized.base import (
+    Settings,
+    Tensors,
+    refuse,
+    setting,
+    stems,
+    take,
+    unpacked,
+    with_zero_points,
+)
 from mcsd_jax.loading.tensors import Tensor
 from mcsd_jax.system.errors import InputError
 
@@ -18,9 +27,15 @@ def convert(tensors: Tensors, settings: Settings) -> None:
     setting(settings, "bits", _BITS, 4)
     # GPTQModel rotates the activations at run time for the first of these, and adds a LoRA for the second.
     refuse(settings, "rotation", "adapter", "is_marlin_format")
-    formats = {setting(settings, name, _FORMATS) for name in ("checkpoint_format", "format") if settings.get(name)}
+    formats = {
+        setting(settings, name, _FORMATS)
+        for name in ("checkpoint_format", "format")
+        if settings.get(name)
+    }
     if len(formats) > 1:
-        raise InputError("the format and checkpoint_format of its quantization_config differ; correct one of them")
+        raise InputError(
+            "the format and checkpoint_format of its quantization_config differ; correct one of them"
+        )
     first_format = "gptq_v2" not in formats
     for stem in stems(tensors, ".qweight"):
         tensors[f"{stem}.weight"] = _matrix(tensors, stem, settings, first_format)
@@ -30,15 +45,23 @@ def _matrix(tensors: Tensors, stem: str, settings: Settings, first_format: bool)
     codes = take(tensors, f"{stem}.qweight", dtypes=["int32"])
     shuffles = bool(settings.get("desc_act"))
     bits = int(settings.get("bits") or 4)
-    if (index := take(tensors, f"{stem}.g_idx") if shuffles else tensors.pop(f"{stem}.g_idx", None)) is not None:
+    if (
+        index := take(tensors, f"{stem}.g_idx") if shuffles else tensors.pop(f"{stem}.g_idx", None)
+    ) is not None:
         group_of = np.array(index.whole())
         bits = 32 * codes.shape[0] // index.shape[0]  # A matrix may have its own bits.
         if bits not in _BITS:
-            raise InputError(f"the qweight and g_idx of {stem} make codes of {bits} bits, which is not supported")
+            raise InputError(
+                f"the qweight and g_idx of {stem} make codes of {bits} bits, which is not supported"
+            )
     else:
         width = 32 * codes.shape[0] // bits
-        group_of = np.arange(width) // (size if (size := int(settings.get("group_size") or 128)) > 0 else width)
-    return unpacked_matrix(tensors, stem, codes, bits, group_of, settings, first_format=first_format)
+        group_of = np.arange(width) // (
+            size if (size := int(settings.get("group_size") or 128)) > 0 else width
+        )
+    return unpacked_matrix(
+        tensors, stem, codes, bits, group_of, settings, first_format=first_format
+    )
 
 
 def unpacked_matrix(
@@ -61,28 +84,42 @@ def unpacked_matrix(
     zeros = take(tensors, f"{stem}.qzeros", dtypes=["int32"])
     height = codes.shape[1]
     groups = int(group_of.max()) + 1
-    if (scales.shape, zeros.shape) != ((groups, height), (groups, -(-height * bits // 32))) or group_of.min() < 0:
-        raise InputError(f"the scales, qzeros and g_idx of {stem} do not fit its qweight of shape {codes.shape}")
+    if (scales.shape, zeros.shape) != (
+        (groups, height),
+        (groups, -(-height * bits // 32)),
+    ) or group_of.min() < 0:
+        raise InputError(
+            f"the scales, qzeros and g_idx of {stem} do not fit its qweight of shape {codes.shape}"
+        )
 
     @functools.cache
     def zero_points() -> np.ndarray | None:
-        points = (_plus_one(zeros.whole(), bits) if first_format else unpacked(zeros.whole(), bits))[:, :height]
+        points = (
+            _plus_one(zeros.whole(), bits) if first_format else unpacked(zeros.whole(), bits)
+        )[:, :height]
         return None if settings.get("sym", True) and (points == 2 ** (bits - 1)).all() else points.T
 
     order, group_in_turn = sorted_by_group(group_of, bool(settings.get("desc_act")))
 
     def own_rows(_: tuple[int, ...], rows: slice) -> Quantized:
-        own, points = unpacked(codes.read((slice(None), rows)).T, bits)[:, : len(group_of)], zero_points()
+        own = unpacked(codes.read((slice(None), rows)).T, bits)[:, : len(group_of)]
+        points = zero_points()
         own = np.ascontiguousarray(own if order is None else own[:, order[0]])
         scale = scales.read((slice(None), rows)).T[:, group_in_turn]
         return with_zero_points(
-            own, bits, scale, None if points is None else points[rows][:, group_in_turn], order=order
+            own,
+            bits,
+            scale,
+            None if points is None else points[rows][:, group_in_turn],
+            order=order,
         )
 
     return Tensor.quantized((height, len(group_of)), own_rows)
 
 
-def _plus_one(words: Int32[np.ndarray, "groups words"], bits: int) -> UInt8[np.ndarray, "groups outputs"]:
+def _plus_one(
+    words: Int32[np.ndarray, "groups words"], bits: int
+) -> UInt8[np.ndarray, "groups outputs"]:
     """Unpacks the first format's zero points, which are stored less 1.
 
     GPTQModel subtracts from whole words, so a zero point of 0 borrows from its neighbour, and adding to whole words

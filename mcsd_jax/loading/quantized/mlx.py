@@ -4,7 +4,15 @@ import numpy as np
 
 from mcsd_jax.kernels.quantized import Coding, Quantized
 from mcsd_jax.loading.quantized import fp8, mxfp4, nvfp4
-from mcsd_jax.loading.quantized.base import Settings, Tensors, rows_of, setting, stems, take, unpacked
+from mcsd_jax.loading.quantized.base import (
+    Settings,
+    Tensors,
+    rows_of,
+    setting,
+    stems,
+    take,
+    unpacked,
+)
 from mcsd_jax.loading.tensors import Tensor
 from mcsd_jax.system.errors import InputError
 
@@ -27,13 +35,17 @@ def convert(tensors: Tensors, settings: Settings) -> None:
 
 def _floats(tensors: Tensors, stem: str, words: Tensor, scales: Tensor) -> Tensor:
     """Reads a matrix of small floats. The number of words to a scale tells the mode, which the config may not."""
-    words_to_a_scale = words.shape[-1] / scales.shape[-1] if words.shape[:-1] == scales.shape[:-1] else None
+    words_to_a_scale = (
+        words.shape[-1] / scales.shape[-1] if words.shape[:-1] == scales.shape[:-1] else None
+    )
     if words_to_a_scale == 8:
         return fp8.scaled(stem, _viewed(words, fp8.FLOAT8), fp8.as_exponents(scales))
     if words_to_a_scale == 4:
         return mxfp4.scaled(stem, words, scales)
     if words_to_a_scale != 2:
-        raise InputError(f"{stem}.scales of shape {scales.shape} do not fit its weight of shape {words.shape}")
+        raise InputError(
+            f"{stem}.scales of shape {scales.shape} do not fit its weight of shape {words.shape}"
+        )
     stack = words.shape[:-2]
     factors = np.ones(stack, np.float32)
     if f"{stem}.global_scale" in tensors:  # It holds the largest magnitude in each matrix.
@@ -46,14 +58,20 @@ def _affine(tensors: Tensors, stem: str, words: Tensor, scales: Tensor, group: i
     shape = *scales.shape[:-1], group * scales.shape[-1]
     bits, left_over = divmod(32 * words.shape[-1], shape[-1])
     if left_over or not 2 <= bits <= 8 or words.shape[:-1] != shape[:-1]:
-        raise InputError(f"{stem}.scales of shape {scales.shape} do not fit its weight with groups of {group}")
+        raise InputError(
+            f"{stem}.scales of shape {scales.shape} do not fit its weight with groups of {group}"
+        )
     biases = take(tensors, f"{stem}.biases", scales.shape)
 
     def rows(matrix: tuple[int, ...], span: slice) -> Quantized:
-        codes, factors = unpacked(rows_of(words, matrix, span), bits), (rows_of(scales, matrix, span),)
+        codes = unpacked(rows_of(words, matrix, span), bits)
+        factors = (rows_of(scales, matrix, span),)
         coding = Coding(8, -128) if bits == 8 else Coding(bits)
         return Quantized.of(
-            codes ^ 0x80 if bits == 8 else codes, coding, factors, offsets=(-rows_of(biases, matrix, span),)
+            codes ^ 0x80 if bits == 8 else codes,
+            coding,
+            factors,
+            offsets=(-rows_of(biases, matrix, span),),
         )
 
     return Tensor.quantized(shape, rows)

@@ -9,7 +9,8 @@ from mcsd_jax.loading.tensors import Tensor
 
 def scaled(name: str, codes: Tensor, scales: Tensor, whole_scale: Tensor) -> Tensor:
     shape = *codes.shape[:-1], 2 * codes.shape[-1]
-    fine, coarse = by_blocks(name, scales, shape), by_blocks(name, whole_scale, shape)
+    fine = by_blocks(name, scales, shape)
+    coarse = by_blocks(name, whole_scale, shape)
 
     def rows(matrix: tuple[int, ...], span: slice) -> Quantized:
         return Quantized(

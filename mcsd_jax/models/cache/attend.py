@@ -43,7 +43,8 @@ def attend(
     """
     batch, _, tokens, dim = queries.shape
     queries = queries.astype(jnp.float32) * (dim**-0.5 if scale is None else scale)
-    positions, mask = jnp.broadcast_to(positions, (batch, tokens)), jnp.broadcast_to(mask, (batch, tokens, tokens))
+    positions = jnp.broadcast_to(positions, (batch, tokens))
+    mask = jnp.broadcast_to(mask, (batch, tokens, tokens))
     firsts = jnp.zeros_like(positions) if window is None else positions - window + 1
     firsts = firsts if live is None else jnp.where(live, firsts, _NEVER)
     pending = None if cache is None else cache.pending
@@ -59,18 +60,35 @@ def attend(
         own = keys.astype(cache.dtype), values.astype(cache.dtype)
         held = None if pending is None else (pending.entries.keys, pending.entries.values)
         stored = cache.layers[index]
-        earlier = Earlier((stored.keys, stored.values), firsts, cache.lengths, held, jnp.asarray(layer))
+        earlier = Earlier(
+            (stored.keys, stored.values), firsts, cache.lengths, held, jnp.asarray(layer)
+        )
         return attention(
-            queries, own, mask, earlier, sinks, window=window, softcap=softcap, wraps=cache.wraps, sharding=sharding
+            queries,
+            own,
+            mask,
+            earlier,
+            sinks,
+            window=window,
+            softcap=softcap,
+            wraps=cache.wraps,
+            sharding=sharding,
         )
 
     if cache is None:
-        attended = attention(queries, (keys, values), mask, None, sinks, window=window, softcap=softcap)
+        attended = attention(
+            queries, (keys, values), mask, None, sinks, window=window, softcap=softcap
+        )
     elif len(cache.layers) == 1:
         attended = with_cache(cache, 0)
-    elif isinstance(layer, jax.core.Tracer):  # A model that scans over its layers chooses the arrays as it runs.
-        branches = [functools.partial(with_cache, cache, index) for index in range(len(cache.layers))]
+    # A model that scans over its layers chooses the arrays as it runs.
+    elif isinstance(layer, jax.core.Tracer):
+        branches = [
+            functools.partial(with_cache, cache, index) for index in range(len(cache.layers))
+        ]
         attended = jax.lax.switch(layer, branches)
     else:
-        attended = with_cache(cache, whole_number(layer, "layer", least=0, most=len(cache.layers) - 1))
+        attended = with_cache(
+            cache, whole_number(layer, "layer", least=0, most=len(cache.layers) - 1)
+        )
     return attended if live is None else jnp.where(live[:, None, :, None], attended, 0)

@@ -19,18 +19,24 @@ class Entries:
 
     def take(self, indices: Int[Array, "batch kept"]) -> Self:
         """Returns some tokens of each row, such as an accepted path."""
-        pick = jax.vmap(lambda row, kept: jnp.take(row, kept, axis=2, mode="clip"), in_axes=(1, 0), out_axes=1)
+        pick = jax.vmap(
+            lambda row, kept: jnp.take(row, kept, axis=2, mode="clip"), in_axes=(1, 0), out_axes=1
+        )
         return jax.tree.map(lambda array: pick(array, indices), self)
 
     def written(self, new: Self, start: Int[Array, ""]) -> Self:
         """Returns the entries with `new` in the place of the tokens from `start` on."""
-        return jax.tree.map(lambda old, new: jax.lax.dynamic_update_slice_in_dim(old, new, start, 3), self, new)
+        return jax.tree.map(
+            lambda old, new: jax.lax.dynamic_update_slice_in_dim(old, new, start, 3), self, new
+        )
 
     def padded(self, tokens: int | None) -> Self:
         """Pads the entries with zeros, up to that many tokens."""
 
         def pad(array: Array) -> Array:
-            return jnp.pad(array, [(0, 0)] * 3 + [(0, tokens - array.shape[3] if tokens else 0), (0, 0)])
+            return jnp.pad(
+                array, [(0, 0)] * 3 + [(0, tokens - array.shape[3] if tokens else 0), (0, 0)]
+            )
 
         return jax.tree.map(pad, self)
 

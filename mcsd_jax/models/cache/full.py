@@ -93,15 +93,21 @@ class Cache(Group):
 
     def first(self, capacity: int) -> "Cache":
         """Returns a copy of the first `capacity` positions of each row."""
-        return self._mapped(lambda array: array[:, :, :capacity]) if capacity < self.capacity else self
+        return (
+            self._mapped(lambda array: array[:, :, :capacity]) if capacity < self.capacity else self
+        )
 
     def over(self, larger: "Cache") -> "Cache":
         """Returns this cache with the further positions of `larger`, which undoes `first`."""
-        return self._mapped(lambda own, whole: jax.lax.dynamic_update_slice_in_dim(whole, own, 0, 2), larger)
+        return self._mapped(
+            lambda own, whole: jax.lax.dynamic_update_slice_in_dim(whole, own, 0, 2), larger
+        )
 
     def blank(self, tokens: int) -> KeyValues:
         """Returns empty entries for that many tokens, to be held outside the cache."""
-        shapes = ((len(self.layers), *array.shape[:2], tokens, array.shape[3]) for array in self.layers[0])
+        shapes = (
+            (len(self.layers), *array.shape[:2], tokens, array.shape[3]) for array in self.layers[0]
+        )
         return KeyValues(*(jnp.zeros(shape, self.dtype) for shape in shapes))
 
     def encode(self, entries: KeyValues, tokens: int | None = None) -> KeyValues:
@@ -117,44 +123,64 @@ class Cache(Group):
     def with_rows(self, first: Int[Array, ""] | int, rows: "Cache") -> "Cache":
         lengths = jax.lax.dynamic_update_slice_in_dim(self.lengths, rows.lengths, first, 0)
         return self._mapped(
-            functools.partial(slots.write_rows, first=first), rows.first(self.capacity), lengths=lengths
+            functools.partial(slots.write_rows, first=first),
+            rows.first(self.capacity),
+            lengths=lengths,
         )
 
     def rewound(self, length: Int[Array, ""]) -> "Cache":
         is_kept = jnp.arange(self.capacity)[:, None] < length
-        return self._mapped(lambda array: jnp.where(is_kept, array, 0), lengths=self.lengths.clip(max=length))
+        return self._mapped(
+            lambda array: jnp.where(is_kept, array, 0), lengths=self.lengths.clip(max=length)
+        )
 
     def repeated(self, copies: int) -> "Cache":
         """Returns a cache with that many copies of each row."""
-        return self._mapped(lambda array: jnp.repeat(array, copies, axis=0), lengths=jnp.repeat(self.lengths, copies))
+        return self._mapped(
+            lambda array: jnp.repeat(array, copies, axis=0),
+            lengths=jnp.repeat(self.lengths, copies),
+        )
 
     def bytes_per_row(self, tokens: int) -> int:
         channels = sum(array.shape[1] * array.shape[3] for layer in self.layers for array in layer)
         return channels * tokens * self.dtype.itemsize
 
-    def commit(self, entries: KeyValues, path: Int[Array, "batch depth"], counts: Int[Array, "batch"]) -> "Cache":
+    def commit(
+        self, entries: KeyValues, path: Int[Array, "batch depth"], counts: Int[Array, "batch"]
+    ) -> "Cache":
         return self.append(entries.take(path), counts)
 
     @standard_promotion()
     def append(self, entries: KeyValues, counts: Int[Array, "batch"]) -> "Cache":
         """Keeps the first `counts` of `entries` in each row. There must be room for all of `entries`."""
         if len(entries.keys) != len(self.layers):
-            raise InputError(f"the model returns keys for {len(entries.keys)} layers; its cache has {len(self.layers)}")
+            raise InputError(
+                f"the model returns keys for {len(entries.keys)} layers; its cache has {len(self.layers)}"
+            )
         # Unused positions stay 0: attention gives them no weight, but a NaN there would still spread.
         is_kept = (jnp.arange(entries.keys.shape[3]) < counts[:, None])[None, :, None, :, None]
         new = jax.tree.map(lambda array: jnp.where(is_kept, array, 0), self.encode(entries))
         # Without the barrier, a GPU's write of each layer would redo the work of picking out the accepted path.
         new = jax.lax.optimization_barrier(new)
         layers = tuple(
-            Layer(self._written(keys, new.keys, index, counts), self._written(values, new.values, index, counts))
+            Layer(
+                self._written(keys, new.keys, index, counts),
+                self._written(values, new.values, index, counts),
+            )
             for index, (keys, values) in enumerate(self.layers)
         )
         return dataclasses.replace(self, layers=layers, lengths=self.lengths + counts)
 
-    def _written(self, stored: slots.Stored, new: slots.Stacked, layer: int, counts: Array) -> slots.Stored:
+    def _written(
+        self, stored: slots.Stored, new: slots.Stacked, layer: int, counts: Array
+    ) -> slots.Stored:
         return slots.write(stored, new, np.int32(layer), self.lengths)
 
-    def _mapped(self, change: Callable[..., Array], *others: "Cache", lengths: Array | None = None) -> "Cache":
+    def _mapped(
+        self, change: Callable[..., Array], *others: "Cache", lengths: Array | None = None
+    ) -> "Cache":
         """Applies `change` to each array of keys or values, and to its counterparts in `others`."""
         layers = jax.tree.map(change, self.layers, *(other.layers for other in others))
-        return dataclasses.replace(self, layers=layers, lengths=self.lengths if lengths is None else lengths)
+        return dataclasses.replace(
+            self, layers=layers, lengths=self.lengths if lengths is None else lengths
+        )

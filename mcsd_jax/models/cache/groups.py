@@ -34,7 +34,9 @@ class Group(abc.ABC):
         """Keeps each row's first `counts` of `entries`."""
 
     @abc.abstractmethod
-    def commit(self, entries: PyTree, path: Int[Array, "batch depth"], counts: Int[Array, "batch"]) -> Self:
+    def commit(
+        self, entries: PyTree, path: Int[Array, "batch depth"], counts: Int[Array, "batch"]
+    ) -> Self:
         """Keeps each row's first `counts` of the nodes on `path`."""
 
     @abc.abstractmethod
@@ -81,7 +83,10 @@ def groups(tree: PyTree) -> list[Group]:
 def map_groups(function: Callable[..., PyTree], tree: Tree, *others: PyTree) -> Tree:
     """Replaces each group in `tree` by `function` of that group and of its counterparts in `others`."""
     return jax.tree.map(
-        lambda part, *rest: function(part, *rest) if _is_group(part) else part, tree, *others, is_leaf=_is_group
+        lambda part, *rest: function(part, *rest) if _is_group(part) else part,
+        tree,
+        *others,
+        is_leaf=_is_group,
     )
 
 
@@ -101,7 +106,9 @@ def append(cache: Tree, entries: PyTree, counts: Int[Array, "batch"]) -> Tree:
     return map_groups(lambda group, new: group.append(new, counts), cache, entries)
 
 
-def commit(cache: Tree, entries: PyTree, path: Int[Array, "batch depth"], counts: Int[Array, "batch"]) -> Tree:
+def commit(
+    cache: Tree, entries: PyTree, path: Int[Array, "batch depth"], counts: Int[Array, "batch"]
+) -> Tree:
     return map_groups(lambda group, new: group.commit(new, path, counts), cache, entries)
 
 
@@ -110,9 +117,14 @@ def with_lengths(cache: Tree, lengths: Int[Array, "batch"]) -> Tree:
 
 
 def with_pending(
-    cache: Tree, entries: PyTree, positions: Int[Array, "batch pending"], visible: Bool[Array, "batch tokens pending"]
+    cache: Tree,
+    entries: PyTree,
+    positions: Int[Array, "batch pending"],
+    visible: Bool[Array, "batch tokens pending"],
 ) -> Tree:
-    return map_groups(lambda group, held: group.with_pending(held, positions, visible), cache, entries)
+    return map_groups(
+        lambda group, held: group.with_pending(held, positions, visible), cache, entries
+    )
 
 
 def take(tree: Tree, rows: Int[Array, "taken"]) -> Tree:
@@ -120,25 +132,37 @@ def take(tree: Tree, rows: Int[Array, "taken"]) -> Tree:
 
 
 def repeated(tree: Tree, copies: int) -> Tree:
-    return _by_row(lambda group: group.repeated(copies), lambda array: jnp.repeat(array, copies, axis=0), tree)
+    return _by_row(
+        lambda group: group.repeated(copies), lambda array: jnp.repeat(array, copies, axis=0), tree
+    )
 
 
 def with_rows(tree: Tree, first: Int[Array, ""] | int, rows: Tree) -> Tree:
     """Writes `rows` over the rows of `tree` from `first` on. If their capacity is less, the rest must be blank."""
 
     def place(array: Array, new: Array) -> Array:
-        return jax.lax.dynamic_update_slice_in_dim(array, new[tuple(map(slice, array.shape))], first, 0)
+        return jax.lax.dynamic_update_slice_in_dim(
+            array, new[tuple(map(slice, array.shape))], first, 0
+        )
 
     return _by_row(lambda group, new: group.with_rows(first, new), place, tree, rows)
 
 
-def _by_row(of_group: Callable[..., PyTree], of_array: Callable[..., PyTree], tree: Tree, *others: Tree) -> Tree:
+def _by_row(
+    of_group: Callable[..., PyTree], of_array: Callable[..., PyTree], tree: Tree, *others: Tree
+) -> Tree:
     """Maps one function over the groups of a pytree, and another over its arrays, whose first axis is the batch."""
 
     def change(part: PyTree, *rest: PyTree) -> PyTree:
-        return part if isinstance(part, Shared) else (of_group if _is_group(part) else of_array)(part, *rest)
+        return (
+            part
+            if isinstance(part, Shared)
+            else (of_group if _is_group(part) else of_array)(part, *rest)
+        )
 
-    return jax.tree.map(change, tree, *others, is_leaf=lambda part: isinstance(part, Group | Shared))
+    return jax.tree.map(
+        change, tree, *others, is_leaf=lambda part: isinstance(part, Group | Shared)
+    )
 
 
 def _is_group(part: PyTree) -> bool:

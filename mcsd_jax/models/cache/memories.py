@@ -34,18 +34,29 @@ class KeyMemory:
         """Returns the heads that are cached. They are repeated until each device holds those that its queries read."""
         return math.lcm(self.kv_heads, placement.model_ways if "heads" in placement.split else 1)
 
-    def empty(self, layers: int, batch: int, capacity: int, dtype: DTypeLike, placement: Placement) -> Cache:
+    def empty(
+        self, layers: int, batch: int, capacity: int, dtype: DTypeLike, placement: Placement
+    ) -> Cache:
         most = None if self.window is None else aligned(self.window + 1)
-        sizes = {"heads": self.heads(placement), "capacity": min(capacity, most or capacity), "head_dim": self.dim}
-        cache = Cache.empty(layers=layers, batch=batch, **sizes, value_dim=self.value_dim, dtype=dtype)
-        cache = dataclasses.replace(cache, layers=placement.constrain(cache.layers, "batch", "heads"))
+        sizes = {
+            "heads": self.heads(placement),
+            "capacity": min(capacity, most or capacity),
+            "head_dim": self.dim,
+        }
+        cache = Cache.empty(
+            layers=layers, batch=batch, **sizes, value_dim=self.value_dim, dtype=dtype
+        )
+        cache = dataclasses.replace(
+            cache, layers=placement.constrain(cache.layers, "batch", "heads")
+        )
         return cache if most is None else Window(**vars(cache), most=most)
 
     def stack(self, layers: Sequence[Sequence[Array]], dtype: DTypeLike) -> KeyValues:
         return _stacked(layers, dtype)
 
 
-@functools.partial(jax.jit, static_argnums=1, inline=True)  # Outside `jit`, this makes one program of all layers.
+# Outside `jit`, this makes one program of all layers.
+@functools.partial(jax.jit, static_argnums=1, inline=True)
 def _stacked(layers: Sequence[Sequence[Array]], dtype: DTypeLike) -> KeyValues:
     return KeyValues.stack([[array.astype(dtype) for array in layer] for layer in layers])
 
@@ -60,7 +71,9 @@ class StateMemory:
     value_dim: int
     taps: int
 
-    def empty(self, layers: int, batch: int, capacity: int, dtype: DTypeLike, placement: Placement) -> Recurrent:
+    def empty(
+        self, layers: int, batch: int, capacity: int, dtype: DTypeLike, placement: Placement
+    ) -> Recurrent:
         values = self.group * self.value_dim
         shapes = (self.key_dim, values), (self.taps - 1, 2 * self.key_dim + values)
         arrays = [jnp.zeros((layers, batch, self.heads, *shape), jnp.float32) for shape in shapes]

@@ -44,7 +44,9 @@ class Recurrent(Group):
     def blank(self, tokens: int) -> Updates:
         """Returns empty entries for that many tokens, to be held outside the cache."""
         dims = *self.states.shape[3:], self.group, self.history.shape[4]
-        return Updates(*(jnp.zeros((*self.states.shape[:3], tokens, dim), jnp.float32) for dim in dims))
+        return Updates(
+            *(jnp.zeros((*self.states.shape[:3], tokens, dim), jnp.float32) for dim in dims)
+        )
 
     def encode(self, entries: Updates, tokens: int | None = None) -> Updates:
         return entries.padded(tokens)
@@ -59,24 +61,39 @@ class Recurrent(Group):
             *(jnp.where(kept, each, 0) for each in (entries.keys, entries.deltas, entries.decays))
         )
         latest = (counts[:, None] + jnp.arange(self.history.shape[3]))[None, :, None, :, None]
-        history = jnp.take_along_axis(jnp.concatenate([self.history, entries.inputs], 3), latest, 3, mode="clip")
+        history = jnp.take_along_axis(
+            jnp.concatenate([self.history, entries.inputs], 3), latest, 3, mode="clip"
+        )
         states = delta_rule.advanced(self.states, writes)
-        return dataclasses.replace(self, states=states, history=history, lengths=self.lengths + counts)
+        return dataclasses.replace(
+            self, states=states, history=history, lengths=self.lengths + counts
+        )
 
-    def commit(self, entries: Updates, path: Int[Array, "batch depth"], counts: Int[Array, "batch"]) -> "Recurrent":
+    def commit(
+        self, entries: Updates, path: Int[Array, "batch depth"], counts: Int[Array, "batch"]
+    ) -> "Recurrent":
         return self.append(entries.take(path), counts)
 
     def take(self, rows: Int[Array, "taken"]) -> "Recurrent":
-        return Recurrent(self.states[:, rows], self.history[:, rows], self.lengths[rows], None, self.group)
+        return Recurrent(
+            self.states[:, rows], self.history[:, rows], self.lengths[rows], None, self.group
+        )
 
     def with_rows(self, first: Int[Array, ""] | int, rows: "Recurrent") -> "Recurrent":
         place = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=first)
-        states, history = place(self.states, rows.states, axis=1), place(self.history, rows.history, axis=1)
-        return Recurrent(states, history, place(self.lengths, rows.lengths, axis=0), None, self.group)
+        states = place(self.states, rows.states, axis=1)
+        history = place(self.history, rows.history, axis=1)
+        return Recurrent(
+            states, history, place(self.lengths, rows.lengths, axis=0), None, self.group
+        )
 
     def repeated(self, copies: int) -> "Recurrent":
-        states, history = (jnp.repeat(array, copies, axis=1) for array in (self.states, self.history))
+        states, history = (
+            jnp.repeat(array, copies, axis=1) for array in (self.states, self.history)
+        )
         return Recurrent(states, history, jnp.repeat(self.lengths, copies), None, self.group)
 
     def bytes_per_row(self, tokens: int) -> int:
-        return sum(4 * math.prod(array.shape) // array.shape[1] for array in (self.states, self.history))
+        return sum(
+            4 * math.prod(array.shape) // array.shape[1] for array in (self.states, self.history)
+        )

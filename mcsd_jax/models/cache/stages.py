@@ -33,9 +33,12 @@ def loop_in_stages(
         if size == capacity:
             return jax.lax.while_loop(goes_on, step, state)
         small = map_groups(lambda group: group.first(size), state)
-        small = jax.lax.while_loop(lambda small: goes_on(small) & (needed(small) <= size), step, small)
+        small = jax.lax.while_loop(
+            lambda small: goes_on(small) & (needed(small) <= size), step, small
+        )
         return map_groups(lambda group, larger: group.over(larger), small, state)
 
     return by_platform(
-        lambda platform: platform.stages(most, capacity), lambda stages: functools.reduce(stage, stages, state)
+        lambda platform: platform.stages(most, capacity),
+        lambda stages: functools.reduce(stage, stages, state),
     )

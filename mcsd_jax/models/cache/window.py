@@ -30,5 +30,7 @@ class Window(Cache):
     def bytes_per_row(self, tokens: int) -> int:
         return super().bytes_per_row(min(tokens, self.most))
 
-    def _written(self, stored: slots.Stored, new: slots.Stacked, layer: int, counts: Array) -> slots.Stored:
+    def _written(
+        self, stored: slots.Stored, new: slots.Stacked, layer: int, counts: Array
+    ) -> slots.Stored:
         return slots.write_around(stored, new, np.int32(layer), self.lengths, counts)

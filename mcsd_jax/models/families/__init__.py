@@ -87,7 +87,9 @@ def describe(config: Mapping[str, Any]) -> Architecture:
         full = _with_defaults(config)
         architecture = FAMILIES[full.model_type].describe(full)
         check_windows(full, architecture)
-        return dataclasses.replace(architecture, family=kind, context_length=usable_length(config, architecture))
+        return dataclasses.replace(
+            architecture, family=kind, context_length=usable_length(config, architecture)
+        )
     except Exception as error:  # `transformers` has many kinds of error for a bad value.
         raise InputError(f"cannot use this {kind} config: {one_line(error)}") from error
 
@@ -96,7 +98,8 @@ def with_layers(config: Mapping[str, Any], kept: Sequence[int]) -> dict[str, Any
     """Returns the config of a model that has only some of these layers."""
     full = _with_defaults(config)
     depth = dict.fromkeys(
-        ("num_hidden_layers", full.attribute_map.get("num_hidden_layers", "num_hidden_layers")), len(kept)
+        ("num_hidden_layers", full.attribute_map.get("num_hidden_layers", "num_hidden_layers")),
+        len(kept),
     )
     by_layer = {
         name: [values[layer] for layer in kept]
@@ -109,7 +112,9 @@ def with_layers(config: Mapping[str, Any], kept: Sequence[int]) -> dict[str, Any
 def _needs_own_code(auto_map: object, family: Family) -> bool:
     """Only the config's class and the language model's matter, since the others do not generate."""
     classes = auto_map if isinstance(auto_map, Mapping) else {}
-    named = (str(classes[name]) for name in ("AutoConfig", "AutoModelForCausalLM") if name in classes)
+    named = (
+        str(classes[name]) for name in ("AutoConfig", "AutoModelForCausalLM") if name in classes
+    )
     return any(each.rpartition(".")[2] not in family.adopted_code for each in named)
 
 
@@ -117,7 +122,10 @@ def _with_defaults(config: Mapping[str, Any]) -> Config:
     unread = ("auto_map", "generation_config", *QUANTIZATION)
     settings = {name: value for name, value in respelled(config).items() if name not in unread}
     return _loaded(
-        json.dumps(settings, default=lambda value: value.tolist() if hasattr(value, "tolist") else str(value))
+        json.dumps(
+            settings,
+            default=lambda value: value.tolist() if hasattr(value, "tolist") else str(value),
+        )
     )
 
 

@@ -69,32 +69,46 @@ def partial_rotary(config: Config, **changes: object) -> Rotary:
     """Returns a rotary embedding of each head's first channels. `changes` override the config's `rope_parameters`."""
     settings: Settings = {**config.rope_parameters, **changes}
     turning = int(_head_dim(config) * settings.get("partial_rotary_factor", 1))
-    return Rotary.from_settings({**settings, "partial_rotary_factor": 1}, turning, config.max_position_embeddings)
+    return Rotary.from_settings(
+        {**settings, "partial_rotary_factor": 1}, turning, config.max_position_embeddings
+    )
 
 
-def rotary_attention(config: Config, rotary: Rotary | None = None, **differences: Any) -> list[Attention]:
+def rotary_attention(
+    config: Config, rotary: Rotary | None = None, **differences: Any
+) -> list[Attention]:
     """Returns each layer's attention, with the window and rotary settings of its kind. `differences` apply to all."""
     kinds = getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers
     if unknown := set(kinds) - {"full_attention", "sliding_attention"}:
         raise InputError(
             f"the config's layer_types has {sorted(unknown)}; only full and sliding attention are supported"
         )
-    rope, dim = config.rope_parameters, _head_dim(config)
+    rope = config.rope_parameters
+    dim = _head_dim(config)
 
     def of_kind(kind: str) -> Attention:
-        own = rotary or Rotary.from_settings(rope.get(kind, rope), dim, config.max_position_embeddings)
+        own = rotary or Rotary.from_settings(
+            rope.get(kind, rope), dim, config.max_position_embeddings
+        )
         window = getattr(config, "sliding_window", None) if kind == "sliding_attention" else None
-        return dataclasses.replace(Attention(scale=dim**-0.5, rotary=own, window=window), **differences)
+        return dataclasses.replace(
+            Attention(scale=dim**-0.5, rotary=own, window=window), **differences
+        )
 
     return [of_kind(kind) for kind in kinds]
 
 
 def rotary_model(
-    config: Config, mixers: Sequence[Mixer], feed_forward: FeedForward | None = None, **differences: Any
+    config: Config,
+    mixers: Sequence[Mixer],
+    feed_forward: FeedForward | None = None,
+    **differences: Any,
 ) -> Architecture:
     """Describes a model like Llama, with a mixer for each layer. `differences` are fields of `Architecture`."""
     return layered_model(
-        config, [Layer(mixer, feed_forward or Dense(config.hidden_act)) for mixer in mixers], **differences
+        config,
+        [Layer(mixer, feed_forward or Dense(config.hidden_act)) for mixer in mixers],
+        **differences,
     )
 
 
@@ -111,12 +125,16 @@ def layered_model(config: Config, layers: Sequence[Layer], **differences: Any) -
         ff_width=differences.pop("ff_width", None) or config.intermediate_size,
         layers=tuple(layers),
         tied_embeddings=config.tie_word_embeddings,
-        norm_epsilon=config.layer_norm_eps if differences.get("layer_norm") else config.rms_norm_eps,
+        norm_epsilon=config.layer_norm_eps
+        if differences.get("layer_norm")
+        else config.rms_norm_eps,
         **differences,
     )
 
 
-def learned_position_model(config: Config, scales: Sequence[float], *, bias: bool, **differences: Any) -> Architecture:
+def learned_position_model(
+    config: Config, scales: Sequence[float], *, bias: bool, **differences: Any
+) -> Architecture:
     """Describes a model like GPT-2, with the scale of each layer's attention."""
     dense = Dense(config.activation_function, gated=False, bias=bias)
     return Architecture(
@@ -127,7 +145,9 @@ def learned_position_model(config: Config, scales: Sequence[float], *, bias: boo
         heads=config.num_attention_heads,
         kv_heads=config.num_attention_heads,
         head_dim=config.hidden_size // config.num_attention_heads,
-        layers=tuple(Layer(Attention(scale=scale, qkv_bias=bias, out_bias=bias), dense) for scale in scales),
+        layers=tuple(
+            Layer(Attention(scale=scale, qkv_bias=bias, out_bias=bias), dense) for scale in scales
+        ),
         tied_embeddings=config.tie_word_embeddings,
         layer_norm=True,
         **differences,

@@ -28,7 +28,8 @@ _FIXED = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq"
 
 
 def describe(config: Config) -> Architecture:
-    rope, scale = config.rope_parameters, (config.qk_nope_head_dim + config.qk_rope_head_dim) ** -0.5
+    rope = config.rope_parameters
+    scale = (config.qk_nope_head_dim + config.qk_rope_head_dim) ** -0.5
     # YaRN's gain then applies to the channels of both kinds.
     if rope["rope_type"] != "default" and rope.get("mscale_all_dim"):
         scale *= (1 + 0.1 * rope["mscale_all_dim"] * math.log(max(rope["factor"], 1))) ** 2
@@ -50,7 +51,9 @@ def with_experts(config: Config, mixers: Sequence[Mixer]) -> Architecture:
     """Describes a model with DeepSeek-V3's feed-forward parts, and a mixer for each layer."""
     for name, value in _FIXED.items():
         if (given := getattr(config, name, value)) != value:
-            raise InputError(f"the config sets {name} to {given!r}, and only {value!r} is supported")
+            raise InputError(
+                f"the config sets {name} to {given!r}, and only {value!r} is supported"
+            )
     experts = BalancedExperts(
         count=config.n_routed_experts,
         chosen=config.num_experts_per_tok,
@@ -61,10 +64,20 @@ def with_experts(config: Config, mixers: Sequence[Mixer]) -> Architecture:
         chosen_groups=config.topk_group,
         scale=config.routed_scaling_factor,
     )
-    shared = Dense(config.hidden_act, width=config.n_shared_experts * experts.width, prefix="shared_")
+    shared = Dense(
+        config.hidden_act, width=config.n_shared_experts * experts.width, prefix="shared_"
+    )
     sparse: FeedForward = WithShared(experts, shared, gated=False) if shared.width else experts
-    dense, first = Dense(config.hidden_act), config.first_k_dense_replace
-    return layered_model(config, [Layer(mixer, dense if at < first else sparse) for at, mixer in enumerate(mixers)])
+    dense = Dense(config.hidden_act)
+    first = config.first_k_dense_replace
+    return layered_model(
+        config, [Layer(mixer, dense if at < first else sparse) for at, mixer in enumerate(mixers)]
+    )
 
 
-FAMILY = Family(describe, NAMES, multi_token_head=True, adopted_code=("DeepseekV3Config", "DeepseekV3ForCausalLM"))
+FAMILY = Family(
+    describe,
+    NAMES,
+    multi_token_head=True,
+    adopted_code=("DeepseekV3Config", "DeepseekV3ForCausalLM"),
+)

@@ -23,7 +23,12 @@ def describe(config: Config, **attention: Any) -> Architecture:
     own = {"scale": config.query_pre_attn_scalar**-0.5, "softcap": config.attn_logit_softcapping}
     return rotary_model(
         config,
-        rotary_attention(config, qkv_bias=config.attention_bias, out_bias=config.attention_bias, **own | attention),
+        rotary_attention(
+            config,
+            qkv_bias=config.attention_bias,
+            out_bias=config.attention_bias,
+            **own | attention,
+        ),
         Dense(config.hidden_activation),
         norm_offset=1.0,
         norm_outputs=True,

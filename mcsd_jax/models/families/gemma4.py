@@ -32,29 +32,40 @@ OF_ANOTHER_MODEL = -1  # This is the donor of an assistant's layers, which read 
 
 def describe(config: Config) -> Architecture:
     if getattr(config, "per_layer_config", None) is None:
-        raise InputError("Gemma 4 needs transformers 5.15 or later; run `pip install -U transformers`")
-    depth, own_dim = config.num_hidden_layers, getattr(config, "hidden_size_per_layer_input", 0)
-    mixers, ending = [_attention(config, number) for number in range(depth)], Ending(own_dim, config.hidden_activation)
+        raise InputError(
+            "Gemma 4 needs transformers 5.15 or later; run `pip install -U transformers`"
+        )
+    depth = config.num_hidden_layers
+    own_dim = getattr(config, "hidden_size_per_layer_input", 0)
+    mixers = [_attention(config, number) for number in range(depth)]
+    ending = Ending(own_dim, config.hidden_activation)
     return layered_model(
         config.per_layer_config[0],
         [Layer(mixer, _feed_forward(config, mixer), ending) for mixer in mixers],
         norm_outputs=True,
         embedding_scale=config.hidden_size**0.5,
-        layer_embedding=PerLayerEmbedding(config.vocab_size_per_layer_input, depth, own_dim) if own_dim else None,
+        layer_embedding=PerLayerEmbedding(config.vocab_size_per_layer_input, depth, own_dim)
+        if own_dim
+        else None,
         logit_softcap=config.final_logit_softcapping,
     )
 
 
 def _attention(config: Config, number: int) -> Attention:
     """Describes a layer's attention. The last layers, and all of an assistant's, share another layer's keys."""
-    own, kind = config.per_layer_config[number], config.layer_types[number]
+    own = config.per_layer_config[number]
+    kind = config.layer_types[number]
     with_keys = config.layer_types[: config.num_hidden_layers - config.num_kv_shared_layers]
     if kind not in ("sliding_attention", "full_attention") or (with_keys and kind not in with_keys):
         raise InputError(f"layer {number} is {kind!r}, and no layer makes the keys for such a one")
-    last = max((layer for layer, each in enumerate(with_keys) if each == kind), default=OF_ANOTHER_MODEL)
+    last = max(
+        (layer for layer, each in enumerate(with_keys) if each == kind), default=OF_ANOTHER_MODEL
+    )
     return Attention(
         scale=1.0,
-        rotary=Rotary.from_settings(config.rope_parameters[kind], own.head_dim, config.max_position_embeddings),
+        rotary=Rotary.from_settings(
+            config.rope_parameters[kind], own.head_dim, config.max_position_embeddings
+        ),
         window=config.sliding_window if kind == "sliding_attention" else None,
         head_dim=own.head_dim,
         kv_heads=own.num_key_value_heads,
@@ -68,11 +79,20 @@ def _attention(config: Config, number: int) -> Attention:
 
 
 def _feed_forward(config: Config, mixer: Attention) -> FeedForward:
-    dense = Dense(config.hidden_activation, widening=2 if config.use_double_wide_mlp and mixer.donor is not None else 1)
+    dense = Dense(
+        config.hidden_activation,
+        widening=2 if config.use_double_wide_mlp and mixer.donor is not None else 1,
+    )
     if not getattr(config, "enable_moe_block", False):
         return dense
-    sizes = {"count": config.num_experts, "chosen": config.top_k_experts, "width": config.moe_intermediate_size}
+    sizes = {
+        "count": config.num_experts,
+        "chosen": config.top_k_experts,
+        "width": config.moe_intermediate_size,
+    }
     return BesideDense(Experts(**sizes, activation=config.hidden_activation), dense)
 
 
-FAMILY = Family(describe, NAMES, overflows_float16=True, spare=r".*\.self_attn\.(k_proj|v_proj|k_norm)\.\w+")
+FAMILY = Family(
+    describe, NAMES, overflows_float16=True, spare=r".*\.self_attn\.(k_proj|v_proj|k_norm)\.\w+"
+)

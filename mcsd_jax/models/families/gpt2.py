@@ -20,7 +20,10 @@ def describe(config: Config) -> Architecture:
     scale = (config.n_embd // config.n_head) ** -0.5 if config.scale_attn_weights else 1.0
     return learned_position_model(
         config,
-        [scale / (layer + 1 if config.scale_attn_by_inverse_layer_idx else 1) for layer in range(config.n_layer)],
+        [
+            scale / (layer + 1 if config.scale_attn_by_inverse_layer_idx else 1)
+            for layer in range(config.n_layer)
+        ],
         bias=True,
         ff_width=config.n_inner or 4 * config.n_embd,
         norm_epsilon=config.layer_norm_epsilon,

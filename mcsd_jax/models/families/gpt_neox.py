@@ -1,7 +1,14 @@
 """GPT-NeoX and Pythia."""
 
 from mcsd_jax.models.architecture import Architecture, Layer
-from mcsd_jax.models.families.base import LLAMA_NAMES, Config, Family, layered_model, partial_rotary, rotary_attention
+from mcsd_jax.models.families.base import (
+    LLAMA_NAMES,
+    Config,
+    Family,
+    layered_model,
+    partial_rotary,
+    rotary_attention,
+)
 from mcsd_jax.models.layers.dense import Dense
 
 _PROJECTIONS = ("query", "key", "value")
@@ -16,8 +23,11 @@ NAMES = LLAMA_NAMES | {
 
 
 def describe(config: Config) -> Architecture:
-    bias, dense = config.attention_bias, Dense(config.hidden_act, gated=False, bias=True)
-    mixers = rotary_attention(config, partial_rotary(config), window=None, qkv_bias=bias, out_bias=bias)
+    bias = config.attention_bias
+    dense = Dense(config.hidden_act, gated=False, bias=True)
+    mixers = rotary_attention(
+        config, partial_rotary(config), window=None, qkv_bias=bias, out_bias=bias
+    )
     layers = [Layer(mixer, dense, parallel=config.use_parallel_residual) for mixer in mixers]
     return layered_model(config, layers, layer_norm=True)
 

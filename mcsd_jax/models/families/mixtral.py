@@ -1,7 +1,13 @@
 """Mixtral: Mistral with experts."""
 
 from mcsd_jax.models.architecture import Architecture
-from mcsd_jax.models.families.base import LLAMA_NAMES, Config, Family, rotary_attention, rotary_model
+from mcsd_jax.models.families.base import (
+    LLAMA_NAMES,
+    Config,
+    Family,
+    rotary_attention,
+    rotary_model,
+)
 from mcsd_jax.models.layers.experts import Experts
 
 

@@ -3,7 +3,13 @@
 from typing import Any
 
 from mcsd_jax.models.architecture import Architecture
-from mcsd_jax.models.families.base import LLAMA_NAMES, Config, Family, rotary_attention, rotary_model
+from mcsd_jax.models.families.base import (
+    LLAMA_NAMES,
+    Config,
+    Family,
+    rotary_attention,
+    rotary_model,
+)
 
 NAMES = LLAMA_NAMES | {
     "attention_output_norm": "layers.{}.post_attention_layernorm",
@@ -13,7 +19,9 @@ NAMES = LLAMA_NAMES | {
 
 def with_attention(config: Config, **differences: Any) -> Architecture:
     bias = config.attention_bias
-    mixers = rotary_attention(config, qkv_bias=bias, out_bias=bias, norm_projections=True, **differences)
+    mixers = rotary_attention(
+        config, qkv_bias=bias, out_bias=bias, norm_projections=True, **differences
+    )
     return rotary_model(config, mixers, norm_inputs=False, norm_outputs=True)
 
 

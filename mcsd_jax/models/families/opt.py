@@ -26,7 +26,9 @@ def describe(config: Config) -> Architecture:
         norm_weights=config.layer_norm_elementwise_affine,
         norm_inputs=config.do_layer_norm_before,
         final_norm=config.do_layer_norm_before and not config._remove_final_layer_norm,
-        embedding_width=None if config.word_embed_proj_dim == config.hidden_size else config.word_embed_proj_dim,
+        embedding_width=None
+        if config.word_embed_proj_dim == config.hidden_size
+        else config.word_embed_proj_dim,
         position_offset=2,
     )
 

@@ -4,7 +4,14 @@ import dataclasses
 import math
 
 from mcsd_jax.models.architecture import Architecture
-from mcsd_jax.models.families.base import LLAMA_NAMES, Config, Family, partial_rotary, rotary_attention, rotary_model
+from mcsd_jax.models.families.base import (
+    LLAMA_NAMES,
+    Config,
+    Family,
+    partial_rotary,
+    rotary_attention,
+    rotary_model,
+)
 from mcsd_jax.models.layers.rotary import Rotary
 
 NAMES = LLAMA_NAMES | {
@@ -15,21 +22,31 @@ NAMES = LLAMA_NAMES | {
 
 def describe(config: Config) -> Architecture:
     rotary, context = _rotary_and_context(config)
-    architecture = rotary_model(config, rotary_attention(config, rotary, window=config.sliding_window))
+    architecture = rotary_model(
+        config, rotary_attention(config, rotary, window=config.sliding_window)
+    )
     return dataclasses.replace(architecture, context_length=context)
 
 
 def _rotary_and_context(config: Config) -> tuple[Rotary, int]:
     """With LongRoPE, the context ends where the frequencies change, since that would make every cached key wrong."""
-    rope, context = config.rope_parameters, config.max_position_embeddings
+    rope = config.rope_parameters
+    context = config.max_position_embeddings
     if rope["rope_type"] != "longrope":
         return partial_rotary(config), context
     original = rope["original_max_position_embeddings"]
     stretch = max(rope.get("factor") or context / original, 1)
-    usual_gain = rope.get("attention_factor") or math.sqrt(1 + math.log(stretch) / math.log(original))
+    usual_gain = rope.get("attention_factor") or math.sqrt(
+        1 + math.log(stretch) / math.log(original)
+    )
     gain = rope.get("short_mscale") or usual_gain
-    rotary = partial_rotary(config, long_factor=rope["short_factor"], factor=1, attention_factor=gain)
-    stays = rope["long_factor"] == rope["short_factor"] and (rope.get("long_mscale") or usual_gain) == gain
+    rotary = partial_rotary(
+        config, long_factor=rope["short_factor"], factor=1, attention_factor=gain
+    )
+    stays = (
+        rope["long_factor"] == rope["short_factor"]
+        and (rope.get("long_mscale") or usual_gain) == gain
+    )
     return rotary, context if stays else min(context, original)
 
 

@@ -20,7 +20,9 @@ _DELTA_NAMES = {
     "delta_norm": "norm.weight",
     "delta_out": "out_proj",
 }
-NAMES = LLAMA_NAMES | {ours: "layers.{}.linear_attn." + theirs for ours, theirs in _DELTA_NAMES.items()}
+NAMES = LLAMA_NAMES | {
+    ours: "layers.{}.linear_attn." + theirs for ours, theirs in _DELTA_NAMES.items()
+}
 
 
 def mixers_of(config: Config) -> list[Mixer]:
@@ -28,21 +30,33 @@ def mixers_of(config: Config) -> list[Mixer]:
     if left_over:
         raise InputError("linear_num_value_heads is no multiple of linear_num_key_heads")
     dims = config.linear_key_head_dim, config.linear_value_head_dim
-    sizes = StateMemory(config.linear_num_key_heads, group, *dims, taps=config.linear_conv_kernel_dim)
+    sizes = StateMemory(
+        config.linear_num_key_heads, group, *dims, taps=config.linear_conv_kernel_dim
+    )
     # For text, the three axes of its positions are equal, and so act as one.
-    rotary, bias = partial_rotary(config), config.attention_bias
+    rotary = partial_rotary(config)
+    bias = config.attention_bias
     kinds: dict[str, Mixer] = {
         "linear_attention": DeltaNet(sizes, config.hidden_act),
         "full_attention": Attention(
-            scale=config.head_dim**-0.5, rotary=rotary, qkv_bias=bias, out_bias=bias, norm_heads=True, gated=True
+            scale=config.head_dim**-0.5,
+            rotary=rotary,
+            qkv_bias=bias,
+            out_bias=bias,
+            norm_heads=True,
+            gated=True,
         ),
     }
     if unknown := set(config.layer_types) - kinds.keys():
-        raise InputError(f"the config's layer_types has {sorted(unknown)}; this family has {' and '.join(kinds)}")
+        raise InputError(
+            f"the config's layer_types has {sorted(unknown)}; this family has {' and '.join(kinds)}"
+        )
     return [kinds[kind] for kind in config.layer_types]
 
 
-def describe(config: Config, feed_forward: FeedForward | None = None, **differences: Any) -> Architecture:
+def describe(
+    config: Config, feed_forward: FeedForward | None = None, **differences: Any
+) -> Architecture:
     return rotary_model(config, mixers_of(config), feed_forward, norm_offset=1.0, **differences)
 
 

@@ -7,7 +7,8 @@ from mcsd_jax.models.families.qwen3_moe import experts_of, is_dense
 from mcsd_jax.models.layers.dense import Dense
 from mcsd_jax.models.layers.experts import WithShared
 
-_PROJECTIONS, _RATES = ("delta_query", "delta_key", "delta_value", "delta_gate"), ("delta_strength", "delta_decay")
+_PROJECTIONS = ("delta_query", "delta_key", "delta_value", "delta_gate")
+_RATES = ("delta_strength", "delta_decay")
 NAMES = qwen3_5.NAMES | {
     **dict.fromkeys(_PROJECTIONS, "layers.{}.linear_attn.in_proj_qkvz"),
     **dict.fromkeys(_RATES, "layers.{}.linear_attn.in_proj_ba"),
@@ -22,10 +23,14 @@ def describe(config: Config) -> Architecture:
     def feed_forward(layer: int) -> FeedForward:
         if is_dense(config, layer):
             return Dense(config.hidden_act)
-        shared = Dense(config.hidden_act, width=config.shared_expert_intermediate_size, prefix="shared_")
+        shared = Dense(
+            config.hidden_act, width=config.shared_expert_intermediate_size, prefix="shared_"
+        )
         return WithShared(experts_of(config, normalised=config.norm_topk_prob), shared)
 
-    layers = [Layer(mixer, feed_forward(number)) for number, mixer in enumerate(qwen3_5.mixers_of(config))]
+    layers = [
+        Layer(mixer, feed_forward(number)) for number, mixer in enumerate(qwen3_5.mixers_of(config))
+    ]
     return layered_model(config, layers, norm_offset=1.0)
 
 

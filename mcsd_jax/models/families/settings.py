@@ -10,7 +10,8 @@ from mcsd_jax.system.errors import InputError
 # `transformers`, vLLM, SGLang or mlx-lm applies each of these. We implement only the values here, and None.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
     "add_cross_attention": (False,),
-    "use_bidirectional_attention": (False, "vision"),  # With the second, only images are read in both directions.
+    # With the second, only images are read in both directions.
+    "use_bidirectional_attention": (False, "vision"),
     "is_causal": (True,),
     "pruned_heads": ({}, []),
     "attention_chunk_size": (),
@@ -36,7 +37,9 @@ def check_supported(config: Mapping[str, Any]) -> None:
     for overrides in by_layer.values() if isinstance(by_layer, Mapping) else ():
         for name, value in overrides.items() if isinstance(overrides, Mapping) else ():
             if name not in followed and value != config.get(name):
-                raise InputError(f"the config's per_layer_config sets {name} for some layers, which is not supported")
+                raise InputError(
+                    f"the config's per_layer_config sets {name} for some layers, which is not supported"
+                )
 
 
 def check_windows(config: Config, architecture: Architecture) -> None:
@@ -48,7 +51,9 @@ def check_windows(config: Config, architecture: Architecture) -> None:
     for number, (kind, layer) in enumerate(zip(kinds, architecture.layers, strict=False)):
         is_sliding = getattr(layer.mixer, "window", None) is not None
         if is_sliding != (kind == "sliding_attention"):
-            raise InputError(f"its layer_types makes layer {number} {kind}, which this family does not follow")
+            raise InputError(
+                f"its layer_types makes layer {number} {kind}, which this family does not follow"
+            )
 
 
 def usable_length(config: Mapping[str, Any], architecture: Architecture) -> int:

@@ -3,12 +3,20 @@
 import dataclasses
 
 from mcsd_jax.models.architecture import Architecture
-from mcsd_jax.models.families.base import LLAMA_NAMES, Config, Family, rotary_attention, rotary_model
+from mcsd_jax.models.families.base import (
+    LLAMA_NAMES,
+    Config,
+    Family,
+    rotary_attention,
+    rotary_model,
+)
 from mcsd_jax.models.layers.dense import Dense
 
 
 def describe(config: Config) -> Architecture:
-    mixers = rotary_attention(config, qkv_bias=config.attention_bias, out_bias=config.attention_bias)
+    mixers = rotary_attention(
+        config, qkv_bias=config.attention_bias, out_bias=config.attention_bias
+    )
     # Despite its name, the list has a 1 for each layer that does have one.
     mixers = [
         mixer if config.no_rope_layers[number] else dataclasses.replace(mixer, rotary=None)

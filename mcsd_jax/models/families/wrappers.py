@@ -23,7 +23,11 @@ def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
         raise InputError(f"the {kind} config has no text_config")
     shared = ("eos_token_id", *QUANTIZATION, "auto_map", "model_file", "generation_config")
     text = {**text, **{name: config[name] for name in shared if config.get(name) is not None}}
-    names = (f"{medium}_token_{word}" for medium in ("image", "video", "audio", "boi") for word in ("id", "index"))
+    names = (
+        f"{medium}_token_{word}"
+        for medium in ("image", "video", "audio", "boi")
+        for word in ("id", "index")
+    )
     text[MEDIA] = [config[name] for name in names if config.get(name) is not None]
     is_mistral = kind == "mistral3"
     text["model_type"] = text.get("model_type", "mistral") if is_mistral else f"{kind}_text"

@@ -7,7 +7,17 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from mcsd_jax.kernels.norm import rms_norm
-from mcsd_jax.models.architecture import Architecture, Axis, Matrix, Module, Modules, Plain, Scale, States, Step
+from mcsd_jax.models.architecture import (
+    Architecture,
+    Axis,
+    Matrix,
+    Module,
+    Modules,
+    Plain,
+    Scale,
+    States,
+    Step,
+)
 from mcsd_jax.models.cache.attend import attend
 from mcsd_jax.models.cache.memories import KeyMemory
 from mcsd_jax.models.layers.block import Block
@@ -72,8 +82,10 @@ class Attention:
         return KeyMemory(*sizes, self.window if slides else None)
 
     def modules(self, architecture: Architecture) -> Modules:
-        width, memory = Axis(None, architecture.width), self.memory(architecture)
-        heads, kv_heads = Axis("heads", architecture.heads, memory.dim), Axis("kv_heads", memory.kv_heads, memory.dim)
+        width = Axis(None, architecture.width)
+        memory = self.memory(architecture)
+        heads = Axis("heads", architecture.heads, memory.dim)
+        kv_heads = Axis("kv_heads", memory.kv_heads, memory.dim)
         queries = heads._replace(each=2 * memory.dim) if self.gated else heads
         modules: dict[str, Module] = {"query": Matrix(queries, width, self.qkv_bias)}
         if self.donor is None:
@@ -99,7 +111,10 @@ class Attention:
         """Returns the keys and values, in the form that the KV cache holds."""
         memory = self.memory(block.architecture)
         both = block.key(x)[:, :, None] if self.keys_as_values else block.key_value(x)
-        flat = block.key_norm(both[:, :, 0]) if self.norm_projections else both[:, :, 0], both[:, :, -1]
+        flat = (
+            block.key_norm(both[:, :, 0]) if self.norm_projections else both[:, :, 0],
+            both[:, :, -1],
+        )
         keys, values = (each.reshape(*x.shape[:2], -1, memory.dim).swapaxes(1, 2) for each in flat)
         keys = rotate(block.key_norm(keys) if self.norm_heads else keys, angles)
         if self.norm_values:

@@ -14,9 +14,16 @@ class Block(Declared):
     """
 
     def __init__(
-        self, weights: Weights, path: str, architecture: Architecture, layer: Layer, placement: Placement
+        self,
+        weights: Weights,
+        path: str,
+        architecture: Architecture,
+        layer: Layer,
+        placement: Placement,
     ) -> None:
-        self.architecture, self.layer, self.placement = architecture, layer, placement
+        self.architecture = architecture
+        self.layer = layer
+        self.placement = placement
         super().__init__(weights, path, architecture, layer.modules(architecture))
 
     def __call__(self, x: States, step: Step) -> tuple[States, PyTree]:
@@ -26,7 +33,9 @@ class Block(Declared):
 
     def after_mixer(self, x: States, branch: States) -> States:
         if self.layer.parallel:  # The two branches share one all-reduce.
-            return self._add("ff", x, branch + self.layer.feed_forward(self, self._before("ff", x), x))
+            return self._add(
+                "ff", x, branch + self.layer.feed_forward(self, self._before("ff", x), x)
+            )
         x = self._add("attention", x, branch)
         return self._add("ff", x, self.layer.feed_forward(self, self._before("ff", x), x))
 
@@ -35,5 +44,9 @@ class Block(Declared):
 
     def _add(self, part: str, x: States, branch: States) -> States:
         branch = self.placement.constrain(branch, "batch")  # This is the branch's one all-reduce.
-        x += getattr(self, f"{part}_output_norm")(branch) if self.architecture.norm_outputs else branch
+        x += (
+            getattr(self, f"{part}_output_norm")(branch)
+            if self.architecture.norm_outputs
+            else branch
+        )
         return getattr(self, f"{part}_norm")(x) if self.architecture.norm_sums else x

@@ -13,7 +13,8 @@ from mcsd_jax.models.cache.memories import StateMemory
 from mcsd_jax.models.layers.block import Block
 from mcsd_jax.models.layers.dense import activation_named
 
-Channels = Float[Array, "batch heads tokens channels"]  # Each key head has its query, its key and its values.
+# Each key head has its query, its key and its values.
+Channels = Float[Array, "batch heads tokens channels"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +31,8 @@ class DeltaNet:
         return self.sizes
 
     def modules(self, architecture: Architecture) -> Modules:
-        sizes, width = self.sizes, Axis(None, architecture.width)
+        sizes = self.sizes
+        width = Axis(None, architecture.width)
         each = sizes.key_dim, sizes.group * sizes.value_dim, sizes.group
         keys, values, scalars = (Axis("delta_heads", sizes.heads, size) for size in each)
         taps = Axis(None, 1), Axis(None, sizes.taps)
@@ -49,8 +51,11 @@ class DeltaNet:
         }
 
     def __call__(self, block: Block, x: States, step: Step) -> tuple[States, tuple[Array, ...]]:
-        (batch, tokens, _), sizes = x.shape, self.sizes
-        cache = sizes.empty(1, batch, 0, x.dtype, block.placement) if step.cache is None else step.cache
+        batch, tokens, _ = x.shape
+        sizes = self.sizes
+        cache = (
+            sizes.empty(1, batch, 0, x.dtype, block.placement) if step.cache is None else step.cache
+        )
         state, history, pending = jax.tree.map(
             lambda array: array[0 if step.cache is None else step.layer],
             (cache.states, cache.history, cache.pending and cache.pending.entries),
@@ -65,47 +70,82 @@ class DeltaNet:
 
         if step.mask is None and pending is None:
             earlier = jnp.concatenate([history, channels], axis=2)
-            inputs = self._inputs(block, x, [earlier[:, :, tap : tap + tokens] for tap in range(sizes.taps)])
-            (outputs, deltas), broken = delta_rule.over_text(state, inputs), jnp.cumsum(broken, axis=1) > 0
+            inputs = self._inputs(
+                block, x, [earlier[:, :, tap : tap + tokens] for tap in range(sizes.taps)]
+            )
+            outputs, deltas = delta_rule.over_text(state, inputs)
+            broken = jnp.cumsum(broken, axis=1) > 0
         else:
             mask = jnp.broadcast_to(
-                jnp.tri(tokens, dtype=bool) & (True if step.mask is None else step.mask), (batch, tokens, tokens)
+                jnp.tri(tokens, dtype=bool) & (True if step.mask is None else step.mask),
+                (batch, tokens, tokens),
             )
-            visible, writes = mask, None
+            visible = mask
+            writes = None
             if cache.pending is not None:
                 visible = jnp.concatenate([cache.pending.visible, mask], axis=2)
                 history = jnp.concatenate([history, pending.inputs], axis=2)
                 writes = delta_rule.Writes(pending.keys, pending.deltas, pending.decays)
-            inputs = self._inputs(block, x, _along_paths(jnp.concatenate([history, channels], 2), visible, sizes.taps))
+            inputs = self._inputs(
+                block, x, _along_paths(jnp.concatenate([history, channels], 2), visible, sizes.taps)
+            )
             outputs, deltas = delta_rule.over_tree(state, inputs, visible, writes)
             broken = (mask & broken[:, None]).any(-1)
 
         outputs = outputs.swapaxes(1, 2).reshape(batch, tokens, -1, sizes.value_dim)
-        outputs = rms_norm(outputs, block.delta_norm(), epsilon=block.architecture.norm_epsilon, offset=0.0)
-        branch = block.delta_out(outputs.reshape(batch, tokens, -1) * jax.nn.silu(block.delta_gate(x)))
-        return jnp.where(broken[..., None], jnp.nan, branch), (inputs.keys, deltas, inputs.decays, channels)
+        outputs = rms_norm(
+            outputs, block.delta_norm(), epsilon=block.architecture.norm_epsilon, offset=0.0
+        )
+        branch = block.delta_out(
+            outputs.reshape(batch, tokens, -1) * jax.nn.silu(block.delta_gate(x))
+        )
+        return jnp.where(broken[..., None], jnp.nan, branch), (
+            inputs.keys,
+            deltas,
+            inputs.decays,
+            channels,
+        )
 
     def _inputs(self, block: Block, x: States, windows: list[Channels]) -> delta_rule.Inputs:
         """Computes the delta rule's inputs. `windows` holds what each tap of the convolution reads, oldest first."""
-        sizes, stored = self.sizes, (block.query_taps(), block.key_taps(), block.value_taps())
-        taps = jnp.concatenate([each.reshape(sizes.heads, 1, -1, sizes.taps) for each in stored], axis=2)
-        mixed = activation_named(self.activation)(sum(each * taps[..., tap] for tap, each in enumerate(windows)))  # type: ignore[arg-type]
+        sizes = self.sizes
+        stored = (block.query_taps(), block.key_taps(), block.value_taps())
+        taps = jnp.concatenate(
+            [each.reshape(sizes.heads, 1, -1, sizes.taps) for each in stored], axis=2
+        )
+        mixed = activation_named(self.activation)(
+            sum(each * taps[..., tap] for tap, each in enumerate(windows))
+        )  # type: ignore[arg-type]
         queries, keys, values = jnp.split(mixed, [sizes.key_dim, 2 * sizes.key_dim], axis=-1)
         queries, keys = (
-            each * jax.lax.rsqrt(jnp.square(each).sum(-1, keepdims=True) + 1e-6) for each in (queries, keys)
+            each * jax.lax.rsqrt(jnp.square(each).sum(-1, keepdims=True) + 1e-6)
+            for each in (queries, keys)
         )
         rates = block.delta_rates(x)
-        decays = -jnp.exp(block.decay_log_scale()) * jax.nn.softplus(rates[:, :, 0] + block.decay_bias())
+        decays = -jnp.exp(block.decay_log_scale()) * jax.nn.softplus(
+            rates[:, :, 0] + block.decay_bias()
+        )
         strengths = jax.nn.sigmoid(rates[:, :, 1])
-        return delta_rule.Inputs(queries * sizes.key_dim**-0.5, keys, values, *map(self._by_head, (decays, strengths)))
+        return delta_rule.Inputs(
+            queries * sizes.key_dim**-0.5, keys, values, *map(self._by_head, (decays, strengths))
+        )
 
-    def _by_head(self, array: Float[Array, "batch tokens heads*dim"]) -> Float[Array, "batch heads tokens dim"]:
+    def _by_head(
+        self, array: Float[Array, "batch tokens heads*dim"]
+    ) -> Float[Array, "batch heads tokens dim"]:
         return array.reshape(*array.shape[:2], self.sizes.heads, -1).swapaxes(1, 2)
 
 
-def _along_paths(channels: Channels, visible: Bool[Array, "batch tokens seen"], taps: int) -> list[Channels]:
+def _along_paths(
+    channels: Channels, visible: Bool[Array, "batch tokens seen"], taps: int
+) -> list[Channels]:
     """Returns, for each tap, the channels of each token's ancestor that far back. The cached tokens come first."""
     visible = jnp.pad(visible, [(0, 0), (0, 0), (taps - 1, 0)], constant_values=True)
     distances = jax.lax.cumsum(visible.astype(jnp.int32), axis=2, reverse=True) - 1
-    ancestors = ((visible & (distances == distance)).argmax(-1) for distance in reversed(range(taps)))
-    return [jnp.take_along_axis(channels, each[:, None, :, None], axis=2, mode="clip") for each in ancestors]
+    ancestors = (
+        (visible & (distances == distance)).argmax(-1) for distance in reversed(range(taps))
+    )
+    return [
+        jnp.take_along_axis(channels, each[:, None, :, None], axis=2, mode="clip")
+        for each in ancestors
+    ]

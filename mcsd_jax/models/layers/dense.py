@@ -25,7 +25,9 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 
 def activation_named(name: str) -> Callable[[jax.Array], jax.Array]:
     if name not in ACTIVATIONS:
-        raise InputError(f"the activation {name!r} is not supported; these are: {', '.join(ACTIVATIONS)}")
+        raise InputError(
+            f"the activation {name!r} is not supported; these are: {', '.join(ACTIVATIONS)}"
+        )
     return ACTIVATIONS[name]
 
 
@@ -50,15 +52,19 @@ class Dense:
         activation_named(self.activation)
 
     def modules(self, architecture: Architecture) -> Modules:
-        width, ff = Axis(None, architecture.width), Axis("ff", self.width or self.widening * architecture.ff_width)
-        name, pieces = ("gate_up", (f"{self.prefix}gate", f"{self.prefix}up")) if self.gated else ("up", ())
+        width = Axis(None, architecture.width)
+        ff = Axis("ff", self.width or self.widening * architecture.ff_width)
+        name, pieces = (
+            ("gate_up", (f"{self.prefix}gate", f"{self.prefix}up")) if self.gated else ("up", ())
+        )
         return {
             self.prefix + name: Matrix(ff, width, self.bias, pieces),
             f"{self.prefix}down": Matrix(width, ff, self.bias),
         }
 
     def __call__(self, block: Block, x: States, stream: States) -> States:
-        activation, down = activation_named(self.activation), getattr(block, f"{self.prefix}down")
+        activation = activation_named(self.activation)
+        down = getattr(block, f"{self.prefix}down")
         if not self.gated:
             return down(activation(getattr(block, f"{self.prefix}up")(x)))
         both = getattr(block, f"{self.prefix}gate_up")(x)

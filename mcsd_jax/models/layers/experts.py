@@ -29,7 +29,9 @@ class _Projection(NamedTuple):
     lora_b: Float[Array, "experts out rank"] | None = None
     lora_scale: Float[Array, ""] | None = None
 
-    def __call__(self, inputs: Float[Array, "rows in"], experts: Int[Array, "rows"]) -> Float[Array, "rows out"]:
+    def __call__(
+        self, inputs: Float[Array, "rows in"], experts: Int[Array, "rows"]
+    ) -> Float[Array, "rows out"]:
         outputs = grouped_linear(inputs, experts, self.weight)
         if self.lora_a is not None and self.lora_b is not None and self.lora_scale is not None:
             narrow = grouped_linear(inputs, experts, self.lora_a) * self.lora_scale
@@ -47,7 +49,9 @@ def _operands(
     projection = _Projection(stack.weight.get_value(), bias)
     if (lora := stack.lora) is not None:
         projection = projection._replace(
-            lora_a=lora.a.get_value()[0], lora_b=lora.b.get_value()[0], lora_scale=jnp.float32(lora.scale)
+            lora_a=lora.a.get_value()[0],
+            lora_b=lora.b.get_value()[0],
+            lora_scale=jnp.float32(lora.scale),
         )
     of_outputs = axes[:2]
     of_inputs = [None, None, *axes[2:]]
@@ -74,10 +78,14 @@ class Experts:
     def __post_init__(self) -> None:
         activation_named(self.activation)
         if not 1 <= self.chosen <= self.count:
-            raise InputError(f"the config routes each token to {self.chosen} of {self.count} experts")
+            raise InputError(
+                f"the config routes each token to {self.chosen} of {self.count} experts"
+            )
 
     def modules(self, architecture: Architecture) -> Modules:
-        experts, width, ff = Axis(None, self.count), Axis(None, architecture.width), Axis("expert_ff", self.width)
+        experts = Axis(None, self.count)
+        width = Axis(None, architecture.width)
+        ff = Axis("expert_ff", self.width)
         return {
             "router": Matrix(experts, width, self.bias),
             "expert_gate": Stack(experts, ff, width, self.bias),
@@ -110,7 +118,9 @@ class Experts:
 
     def _mix_on_device(self, x: States, shares: Shares, chosen: Chosen, *operands: Any) -> States:
         size = len(_Projection._fields)
-        gate, up, down = (_Projection(*operands[start : start + size]) for start in range(0, len(operands), size))
+        gate, up, down = (
+            _Projection(*operands[start : start + size]) for start in range(0, len(operands), size)
+        )
         order = jnp.argsort(chosen.ravel())
         experts = chosen.ravel()[order]
         rows = x.reshape(-1, x.shape[-1])[order // chosen.shape[-1]]
@@ -128,7 +138,8 @@ class ClampedExperts(Experts):
     slope: float
 
     def activate(self, gate: Hidden, up: Hidden) -> Hidden:
-        gate, up = gate.clip(max=self.limit), up.clip(-self.limit, self.limit)
+        gate = gate.clip(max=self.limit)
+        up = up.clip(-self.limit, self.limit)
         return super().activate(self.slope * gate, (up + 1) / self.slope)
 
 
@@ -148,7 +159,12 @@ class BalancedExperts(Experts):
     def __post_init__(self) -> None:
         super().__post_init__()
         size, left_over = divmod(self.count, self.groups)
-        if left_over or size < 2 or self.chosen_groups > self.groups or self.chosen > self.chosen_groups * size:
+        if (
+            left_over
+            or size < 2
+            or self.chosen_groups > self.groups
+            or self.chosen > self.chosen_groups * size
+        ):
             raise InputError(
                 f"with n_group {self.groups} and topk_group {self.chosen_groups}, "
                 f"a token cannot go to {self.chosen} of {self.count} experts"
@@ -156,7 +172,10 @@ class BalancedExperts(Experts):
 
     def modules(self, architecture: Architecture) -> Modules:
         # Offsets can differ by less than 16 bits resolve, so rounding them would change which experts are chosen.
-        return {**super().modules(architecture), "router_offsets": Plain((Axis(None, self.count),), exact=True)}
+        return {
+            **super().modules(architecture),
+            "router_offsets": Plain((Axis(None, self.count),), exact=True),
+        }
 
     def route(self, block: Block, x: States) -> tuple[Shares, Chosen]:
         scores = jax.nn.sigmoid(block.router(x))
@@ -168,7 +187,9 @@ class BalancedExperts(Experts):
             ranks = jnp.where(is_open[..., None], by_group, -jnp.inf).reshape(ranks.shape)
         _, chosen = jax.lax.top_k(ranks, self.chosen)
         shares = jnp.take_along_axis(scores, chosen, axis=-1, mode="clip")
-        return self.scale * (shares / (shares.sum(-1, keepdims=True) + 1e-20) if self.normalised else shares), chosen
+        return self.scale * (
+            shares / (shares.sum(-1, keepdims=True) + 1e-20) if self.normalised else shares
+        ), chosen
 
 
 @dataclasses.dataclass(frozen=True)
@@ -180,9 +201,14 @@ class WithShared:
     gated: bool = True
 
     def modules(self, architecture: Architecture) -> Modules:
-        gate = {"shared_router": Matrix(Axis(None, 1), Axis(None, architecture.width))} if self.gated else {}
+        gate = (
+            {"shared_router": Matrix(Axis(None, 1), Axis(None, architecture.width))}
+            if self.gated
+            else {}
+        )
         return {**self.experts.modules(architecture), **self.shared.modules(architecture), **gate}
 
     def __call__(self, block: Block, x: States, stream: States) -> States:
-        routed, shared = self.experts(block, x, stream), self.shared(block, x, stream)
+        routed = self.experts(block, x, stream)
+        shared = self.shared(block, x, stream)
         return routed + (jax.nn.sigmoid(block.shared_router(x)) * shared if self.gated else shared)

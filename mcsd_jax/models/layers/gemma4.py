@@ -5,7 +5,16 @@ import dataclasses
 from jaxtyping import Array, Float, Int
 
 from mcsd_jax.kernels.norm import rms_norm
-from mcsd_jax.models.architecture import Architecture, Axis, Matrix, Modules, Plain, Scale, States, Step
+from mcsd_jax.models.architecture import (
+    Architecture,
+    Axis,
+    Matrix,
+    Modules,
+    Plain,
+    Scale,
+    States,
+    Step,
+)
 from mcsd_jax.models.layers.block import Block
 from mcsd_jax.models.layers.dense import Dense, activation_named
 from mcsd_jax.models.layers.experts import Experts
@@ -44,13 +53,20 @@ class Ending:
     activation: str
 
     def modules(self, architecture: Architecture) -> Modules:
-        own, width = Axis(None, self.dim), Axis(None, architecture.width)
-        gated = {"own_gate": Matrix(own, width), "own_out": Matrix(width, own), "own_norm": Scale(width.size)}
+        own = Axis(None, self.dim)
+        width = Axis(None, architecture.width)
+        gated = {
+            "own_gate": Matrix(own, width),
+            "own_out": Matrix(width, own),
+            "own_norm": Scale(width.size),
+        }
         return {**(gated if self.dim else {}), "stream_scale": Plain((Axis(None, 1),))}  # type: ignore[dict-item]
 
     def __call__(self, block: Block, x: States, step: Step) -> States:
         if step.embedded is not None:
-            x += block.own_norm(block.own_out(activation_named(self.activation)(block.own_gate(x)) * step.embedded))
+            x += block.own_norm(
+                block.own_out(activation_named(self.activation)(block.own_gate(x)) * step.embedded)
+            )
         return x * block.stream_scale()
 
 
@@ -65,14 +81,21 @@ class BesideDense:
         return {
             **self.dense.modules(architecture),
             **self.experts.modules(architecture),
-            **dict.fromkeys(("dense_output_norm", "expert_norm", "expert_output_norm"), Scale(architecture.width)),
+            **dict.fromkeys(
+                ("dense_output_norm", "expert_norm", "expert_output_norm"),
+                Scale(architecture.width),
+            ),
             "router_scale": Plain((Axis(None, architecture.width),)),
             "expert_scale": Plain((Axis(None, self.experts.count),)),
         }
 
     def __call__(self, block: Block, x: States, stream: States) -> States:
-        normed = rms_norm(stream, block.router_scale(), epsilon=block.architecture.norm_epsilon, offset=0.0)
+        normed = rms_norm(
+            stream, block.router_scale(), epsilon=block.architecture.norm_epsilon, offset=0.0
+        )
         shares, chosen = self.experts.route(block, normed * x.shape[-1] ** -0.5)
-        routed = self.experts.mix(block, block.expert_norm(stream), shares * block.expert_scale()[chosen], chosen)
+        routed = self.experts.mix(
+            block, block.expert_norm(stream), shares * block.expert_scale()[chosen], chosen
+        )
         dense, routed = block.placement.constrain((self.dense(block, x, stream), routed), "batch")
         return block.dense_output_norm(dense) + block.expert_output_norm(routed)

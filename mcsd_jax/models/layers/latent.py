@@ -6,7 +6,17 @@ import jax.numpy as jnp
 
 from mcsd_jax.kernels.grouped import linear_by_head
 from mcsd_jax.kernels.norm import rms_norm
-from mcsd_jax.models.architecture import Architecture, Axis, Matrix, Module, Modules, PerHead, Plain, States, Step
+from mcsd_jax.models.architecture import (
+    Architecture,
+    Axis,
+    Matrix,
+    Module,
+    Modules,
+    PerHead,
+    Plain,
+    States,
+    Step,
+)
 from mcsd_jax.models.cache.attend import attend
 from mcsd_jax.models.cache.memories import KeyMemory
 from mcsd_jax.models.layers.attention import Heads
@@ -46,7 +56,8 @@ class LatentAttention:
         return KeyMemory(1, self.rotary_dim, value_dim=self.rank)
 
     def modules(self, architecture: Architecture) -> Modules:
-        width, rank = Axis(None, architecture.width), Axis(None, self.rank)
+        width = Axis(None, architecture.width)
+        rank = Axis(None, self.rank)
         dims = self.plain_dim + self.rotary_dim, self.plain_dim, self.value_dim
         queries, keys, values = (Axis("heads", architecture.heads, dim) for dim in dims)
         modules: dict[str, Module] = {
@@ -69,7 +80,9 @@ class LatentAttention:
         latents, keys = jnp.split(block.latent(x)[:, None], [self.rank], axis=-1)
         latents = rms_norm(latents, block.latent_norm(), epsilon=_EPSILON, offset=0.0)
         copies = self.memory(block.architecture, lean=True).heads(block.placement)
-        keys, latents = (jnp.repeat(each, copies, axis=1) for each in (self._rotate(keys, step.angles), latents))
+        keys, latents = (
+            jnp.repeat(each, copies, axis=1) for each in (self._rotate(keys, step.angles), latents)
+        )
         entries = block.placement.constrain((keys, latents), "batch", "heads")
         attended = attend(
             self._queries(block, x, step.angles),
@@ -90,14 +103,22 @@ class LatentAttention:
         if self.query_rank is None:
             queries = block.query(x)
         else:
-            narrow = rms_norm(block.query_down(x), block.query_down_norm(), epsilon=_EPSILON, offset=0.0)
+            narrow = rms_norm(
+                block.query_down(x), block.query_down_norm(), epsilon=_EPSILON, offset=0.0
+            )
             queries = block.query_up(narrow)
         queries = queries.reshape(*x.shape[:2], block.architecture.heads, -1).swapaxes(1, 2)
         plain, turning = jnp.split(queries, [self.plain_dim], axis=-1)
-        parts = linear_by_head(plain, block.key_up.values.get_value()), self._rotate(turning, angles)
+        parts = (
+            linear_by_head(plain, block.key_up.values.get_value()),
+            self._rotate(turning, angles),
+        )
         return block.placement.constrain(jnp.concatenate(parts, axis=-1), "batch", "heads")
 
     def _rotate(self, vectors: Heads, angles: Angles | None) -> Heads:
-        if self.interleaved:  # Queries and keys are reordered alike, which leaves their products as they were.
-            vectors = vectors.reshape(*vectors.shape[:-1], -1, 2).swapaxes(-1, -2).reshape(vectors.shape)
+        # Queries and keys are reordered alike, which leaves their products as they were.
+        if self.interleaved:
+            vectors = (
+                vectors.reshape(*vectors.shape[:-1], -1, 2).swapaxes(-1, -2).reshape(vectors.shape)
+            )
         return rotate(vectors, angles)

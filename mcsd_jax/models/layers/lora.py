@@ -46,10 +46,14 @@ class Lora(nnx.Module):
             return outputs + updates[0]
         by_piece = dict(zip(self.pieces, updates, strict=True))
         unchanged = jnp.zeros_like(updates[0])
-        return outputs + jnp.stack([by_piece.get(piece, unchanged) for piece in range(outputs.shape[2])], axis=2)
+        return outputs + jnp.stack(
+            [by_piece.get(piece, unchanged) for piece in range(outputs.shape[2])], axis=2
+        )
 
     def as_matrices(self, count: int) -> Float[Array, "count *experts out in"]:
         """Returns the update of each of the base matrix's `count` pieces. It is 0 for a piece that is not adapted."""
         a = self.a.get_value()
         scales = self.scale * np.eye(count, dtype=np.float32)[:, self.pieces]
-        return jnp.einsum("cp,p...or,p...ri->c...oi", scales, self.b.get_value(), a, precision=precision(a))
+        return jnp.einsum(
+            "cp,p...or,p...ri->c...oi", scales, self.b.get_value(), a, precision=precision(a)
+        )

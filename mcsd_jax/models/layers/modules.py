@@ -13,7 +13,8 @@ from mcsd_jax.kernels.products import Matrices, linear, look_up
 from mcsd_jax.models.architecture import Architecture, Modules, PerHead, Plain, Scale
 from mcsd_jax.models.layers.lora import Lora
 
-Held = Matrices | tuple[Matrices, ...]  # A tuple has the pieces of a fused matrix that are quantised in different ways.
+# A tuple has the pieces of a fused matrix that are quantised in different ways.
+Held = Matrices | tuple[Matrices, ...]
 # The keys are the paths of `layout`, and each value is `Held`. An adapted matrix also has a `Lora`, at `MODULE.lora`.
 Weights = Mapping[str, Any]
 
@@ -39,7 +40,9 @@ class Linear(nnx.Module):
         # The copy has variables of its own, so training one model never changes another that was made from it.
         self.lora: Lora | None = jax.tree.map(lambda array: array, weights.get(f"{path}.lora"))
 
-    def __call__(self, inputs: Float[Array, "batch tokens in"]) -> Float[Array, "batch tokens *out"]:
+    def __call__(
+        self, inputs: Float[Array, "batch tokens in"]
+    ) -> Float[Array, "batch tokens *out"]:
         if isinstance(weight := self.weight.get_value(), tuple):
             outputs = jnp.stack([linear(inputs, piece) for piece in weight], axis=2)
         else:
@@ -85,10 +88,16 @@ class Declared(nnx.Module):
 
         def __getattr__(self, name: str) -> Any: ...
 
-    def __init__(self, weights: Weights, path: str, architecture: Architecture, modules: Modules) -> None:
+    def __init__(
+        self, weights: Weights, path: str, architecture: Architecture, modules: Modules
+    ) -> None:
         for name, module in modules.items():
             own = f"{path}.{name}"
             if isinstance(module, Scale):
                 setattr(self, name, Norm(weights, own, architecture))
             else:
-                setattr(self, name, (Constant if isinstance(module, Plain | PerHead) else Linear)(weights, own))
+                setattr(
+                    self,
+                    name,
+                    (Constant if isinstance(module, Plain | PerHead) else Linear)(weights, own),
+                )

@@ -38,9 +38,13 @@ class Rotary:
         """Builds the embedding that a config's `rope_parameters` describe."""
         kind = settings.get("rope_type", "default")
         if kind not in _SCALINGS:
-            raise InputError(f"the rotary scaling {kind!r} is not supported; these are: {', '.join(_SCALINGS)}")
+            raise InputError(
+                f"the rotary scaling {kind!r} is not supported; these are: {', '.join(_SCALINGS)}"
+            )
         if settings.get("partial_rotary_factor") not in (None, 1) and kind != "proportional":
-            raise InputError("the config sets partial_rotary_factor, which is not supported; use a model without it")
+            raise InputError(
+                "the config sets partial_rotary_factor, which is not supported; use a model without it"
+            )
         base = settings["rope_theta"] ** -(np.arange(0, head_dim, 2) / head_dim)
         given = {name: value for name, value in settings.items() if value is not None}
         for name, value in given.items():
@@ -56,8 +60,11 @@ class Rotary:
 
     def angles(self, positions: Int[Array, "batch tokens"]) -> Angles:
         """Returns the columns of each pair's rotation matrix, for `rotate`."""
-        radians = positions[:, None, :, None].astype(jnp.float32) * np.array(self.frequencies, np.float32)
-        cos, sin = self.gain * jnp.cos(radians), self.gain * jnp.sin(radians)
+        radians = positions[:, None, :, None].astype(jnp.float32) * np.array(
+            self.frequencies, np.float32
+        )
+        cos = self.gain * jnp.cos(radians)
+        sin = self.gain * jnp.sin(radians)
         return jnp.stack([cos, sin], axis=-2), jnp.stack([-sin, cos], axis=-2)
 
 
@@ -80,8 +87,11 @@ def rotate(
     if angles is None:
         return vectors
     if (turning := 2 * angles[0].shape[-1]) < vectors.shape[-1]:
-        return jnp.concatenate([rotate(vectors[..., :turning], angles), vectors[..., turning:]], axis=-1)
-    (from_first, from_second), halves = angles, vectors.reshape(*vectors.shape[:-1], 2, -1)
+        return jnp.concatenate(
+            [rotate(vectors[..., :turning], angles), vectors[..., turning:]], axis=-1
+        )
+    from_first, from_second = angles
+    halves = vectors.reshape(*vectors.shape[:-1], 2, -1)
     # The compiler may fuse either product with the sum, and chooses anew in each program. Rounding off their last bits
     # prevents that, so a token gets the same bits in a prefill as in a tree.
     first, second = (
@@ -99,13 +109,15 @@ def _blend(base: np.ndarray, factor: float, stretched: np.ndarray) -> np.ndarray
 
 def _llama3(base: np.ndarray, settings: Settings) -> tuple[np.ndarray, float]:
     turns = base * settings["original_max_position_embeddings"] / (2 * math.pi)
-    low, high = settings["low_freq_factor"], settings["high_freq_factor"]
+    low = settings["low_freq_factor"]
+    high = settings["high_freq_factor"]
     return _blend(base, settings["factor"], (high - turns) / max(high - low, 1e-9)), 1.0
 
 
 def _yarn(base: np.ndarray, settings: Settings) -> tuple[np.ndarray, float]:
     """YaRN (Peng et al., arXiv 2309.00071)."""
-    factor, pairs = settings["factor"], len(base)
+    factor = settings["factor"]
+    pairs = len(base)
 
     def pair_that_makes(turns: float) -> float:
         wavelengths = settings["original_max_position_embeddings"] / (2 * math.pi * turns)
@@ -114,16 +126,22 @@ def _yarn(base: np.ndarray, settings: Settings) -> tuple[np.ndarray, float]:
     def gain(strength: float) -> float:
         return 1 + 0.1 * strength * math.log(max(factor, 1))
 
-    low, high = pair_that_makes(settings.get("beta_fast") or 32), pair_that_makes(settings.get("beta_slow") or 1)
+    low = pair_that_makes(settings.get("beta_fast") or 32)
+    high = pair_that_makes(settings.get("beta_slow") or 1)
     if settings.get("truncate", True):
-        low, high = math.floor(low), math.ceil(high)
-    low, high = max(low, 0), min(high, 2 * pairs - 1)
+        low = math.floor(low)
+        high = math.ceil(high)
+    low = max(low, 0)
+    high = min(high, 2 * pairs - 1)
     frequencies = _blend(base, factor, (np.arange(pairs) - low) / (high - low or 1e-3))
     if "attention_factor" in settings:
         return frequencies, settings["attention_factor"]
     has_strengths = settings.get("mscale") and settings.get("mscale_all_dim")
-    usual = gain(settings["mscale"]) / gain(settings["mscale_all_dim"]) if has_strengths else gain(1)
-    return frequencies, usual * settings.get("attn_factor", 1)  # YaRN's own code and SGLang have this factor.
+    usual = (
+        gain(settings["mscale"]) / gain(settings["mscale_all_dim"]) if has_strengths else gain(1)
+    )
+    # YaRN's own code and SGLang have this factor.
+    return frequencies, usual * settings.get("attn_factor", 1)
 
 
 def _proportional(base: np.ndarray, settings: Settings) -> tuple[np.ndarray, float]:
@@ -135,7 +153,9 @@ def _proportional(base: np.ndarray, settings: Settings) -> tuple[np.ndarray, flo
 def _longrope(base: np.ndarray, settings: Settings) -> tuple[np.ndarray, float]:
     """LongRoPE with the same divisors at every length, which is how we read a GGUF file's scaling."""
     if settings["short_factor"] != settings["long_factor"] or settings["factor"] > 1:
-        raise InputError("the rotary scaling 'longrope' is not supported where it changes with the text's length")
+        raise InputError(
+            "the rotary scaling 'longrope' is not supported where it changes with the text's length"
+        )
     return base / np.array(settings["long_factor"]), settings.get("attention_factor", 1.0)
 
 

@@ -27,7 +27,9 @@ def test_the_checks_catch_tokens_that_come_from_the_draft(check, monkeypatch):
     assert not check(exactness.small_model(), exactness.small_model(noise=0.5))[0]
 
 
-def test_a_width_that_does_not_fit_or_has_no_time_is_named_and_a_later_run_goes_on(monkeypatch, tmp_path):
+def test_a_width_that_does_not_fit_or_has_no_time_is_named_and_a_later_run_goes_on(
+    monkeypatch, tmp_path
+):
     clock, timed = iter(range(0, 10**5, 100)), []
 
     def time_width(name, draft, bits, *_):
@@ -38,23 +40,42 @@ def test_a_width_that_does_not_fit_or_has_no_time_is_named_and_a_later_run_goes_
 
     monkeypatch.setattr(accelerator, "_time_width", time_width)
     monkeypatch.setattr(accelerator.Stopwatch, "seconds", lambda _: next(clock))
-    monkeypatch.setattr(exactness, "run_checks", lambda: [{"check": "a check", "passed": False, "found": "a fault"}])
+    monkeypatch.setattr(
+        exactness, "run_checks", lambda: [{"check": "a check", "passed": False, "found": "a fault"}]
+    )
     monkeypatch.setattr(exactness, "kept_program", lambda: {"reloads": False, "found": "a cause"})
     settings = {"nodes": 4, "peak_bandwidth": 1e9, "out": tmp_path / "report.json"}
     text = accelerator.format_trial(accelerator.try_device("tiny", "tiny", minutes=6, **settings))
     assert all(
-        each in text for each in ("FAILED: a check", "16 bits: it needs 9", "4 bits: 2.00 GB", "8 bits: time ran")
+        each in text
+        for each in (
+            "FAILED: a check",
+            "16 bits: it needs 9",
+            "4 bits: 2.00 GB",
+            "8 bits: time ran",
+        )
     )
     accelerator.try_device("tiny", "tiny", minutes=60, **settings)
     assert timed == [16, 4, 8]
 
 
-STEP = {"step": "plain step", "seconds": 0.007, "plain_steps": 1.0, "bandwidth_share": 0.5, "operations": []}
+STEP = {
+    "step": "plain step",
+    "seconds": 0.007,
+    "plain_steps": 1.0,
+    "bandwidth_share": 0.5,
+    "operations": [],
+}
 
 
 def first_version(path, bits, **environment):
     """Writes a report with only the fields that release 0.3 wrote."""
-    settings = {"target": "tiny", "draft": "tiny", "tree": "dynamic:size=4,depth=3,beam=1,children=4", "context": 512}
+    settings = {
+        "target": "tiny",
+        "draft": "tiny",
+        "tree": "dynamic:size=4,depth=3,beam=1,children=4",
+        "context": 512,
+    }
     report = {
         "format": "accelerator",
         "version": 1,
@@ -68,24 +89,42 @@ def first_version(path, bits, **environment):
 
 
 def resumed(path):
-    return accelerator.try_device("tiny", "tiny", nodes=4, minutes=60, peak_bandwidth=None, out=path)
+    return accelerator.try_device(
+        "tiny", "tiny", nodes=4, minutes=60, peak_bandwidth=None, out=path
+    )
 
 
 def test_a_finished_report_of_release_0_3_opens_anywhere_and_gains_nothing(tmp_path):
-    stored = first_version(tmp_path / "report.json", ["16", "8", "4"], hardware="1 x another device")
+    stored = first_version(
+        tmp_path / "report.json", ["16", "8", "4"], hardware="1 x another device"
+    )
     assert resumed(tmp_path / "report.json") == stored
     assert "7.00" in accelerator.format_trial(stored)
 
 
-def test_an_unfinished_report_of_release_0_3_gains_trials_options_and_predictions(monkeypatch, tmp_path):
+def test_an_unfinished_report_of_release_0_3_gains_trials_options_and_predictions(
+    monkeypatch, tmp_path
+):
     first_version(tmp_path / "report.json", ["16", "8"])
-    verdict = trials.Verdict("attention", "some shapes", trials.Outcome.WON, "no difference", 1e-4, 3e-4)
-    width = {"weight_bytes": 1e9, "compiler_options": {"an_option": 1}, "steps": [STEP | {"predicted_seconds": 0.005}]}
+    verdict = trials.Verdict(
+        "attention", "some shapes", trials.Outcome.WON, "no difference", 1e-4, 3e-4
+    )
+    width = {
+        "weight_bytes": 1e9,
+        "compiler_options": {"an_option": 1},
+        "steps": [STEP | {"predicted_seconds": 0.005}],
+    }
     monkeypatch.setattr(accelerator, "_time_width", lambda *_: width)
-    monkeypatch.setattr(kernel_trials, "hold_trials", lambda *_: {"obstacle": None, "verdicts": [verdict._asdict()]})
-    monkeypatch.setattr(exactness, "kept_program", lambda: {"reloads": True, "found": "as it should"})
+    monkeypatch.setattr(
+        kernel_trials, "hold_trials", lambda *_: {"obstacle": None, "verdicts": [verdict._asdict()]}
+    )
+    monkeypatch.setattr(
+        exactness, "kept_program", lambda: {"reloads": True, "found": "as it should"}
+    )
     resumed(tmp_path / "report.json")
-    text = " ".join(accelerator.format_trial(json.loads((tmp_path / "report.json").read_text())).split())
+    text = " ".join(
+        accelerator.format_trial(json.loads((tmp_path / "report.json").read_text())).split()
+    )
     assert "- a kept program reloads" in text
     assert "| attention | some shapes | won | 0.100 | 0.300 |" in text
     assert "| 16 | plain step | 7.00 | - |" in text
@@ -100,7 +139,9 @@ def test_a_kept_program_is_said_to_reload_only_if_it_does(has_folder, monkeypatc
     assert exactness.kept_program()["reloads"] is has_folder
 
 
-@pytest.mark.parametrize(("platform", "others"), [("tpu", "quantised products"), ("gpu", "experts")])
+@pytest.mark.parametrize(
+    ("platform", "others"), [("tpu", "quantised products"), ("gpu", "experts")]
+)
 def test_every_kernel_of_a_platform_is_put_on_trial(platform, others):
     calls = kernel_trials._calls(describe(shape_config("llama-3-8b")), 32, jnp.dtype("bfloat16"))
     kernels = [offered(platform, *call) for call in calls]
@@ -114,10 +155,16 @@ def test_only_a_gpu_whose_data_sheet_is_known_gets_a_prediction(monkeypatch):
     }"""
     step = types.SimpleNamespace(compiled=lambda: types.SimpleNamespace(as_text=lambda: module))
     assert accelerator._predicted_seconds(step, 10, 1) is None
-    monkeypatch.setitem(prediction.GPUS, "H100", prediction.GPUS["H100"]._replace(name=jax.devices()[0].device_kind))
+    monkeypatch.setitem(
+        prediction.GPUS, "H100", prediction.GPUS["H100"]._replace(name=jax.devices()[0].device_kind)
+    )
     assert accelerator._predicted_seconds(step, 10, 1) == pytest.approx(8e9 / 3352e9 / 0.85)
 
 
 def test_two_int4_codes_count_as_one_byte():
     nibbles = rounded(jnp.ones((8, 64), jnp.bfloat16), bits=4)
-    assert bytes_on_device(nibbles.as_int4()) == bytes_on_device(nibbles) == 8 * 64 // 2 + 2 * 8 * 2 * 2
+    assert (
+        bytes_on_device(nibbles.as_int4())
+        == bytes_on_device(nibbles)
+        == 8 * 64 // 2 + 2 * 8 * 2 * 2
+    )

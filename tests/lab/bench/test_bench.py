@@ -16,7 +16,14 @@ pytestmark = pytest.mark.slow
 
 def test_figures_are_ratios_of_totals():
     def run(system, tokens, seconds, **counts):
-        return {"system": system, "temperature": 0, "group": "set", "tokens": tokens, "seconds": seconds, **counts}
+        return {
+            "system": system,
+            "temperature": 0,
+            "group": "set",
+            "tokens": tokens,
+            "seconds": seconds,
+            **counts,
+        }
 
     counts = {"rounds": 5, "levels": 15, "drafted": 35, "accepted": 6, "surplus": 1}
     runs = [
@@ -27,7 +34,12 @@ def test_figures_are_ratios_of_totals():
     ]
     plain, ours = summarise(runs, baseline="plain")
     assert (plain["speed_up"], plain["acceptance_rate"]) == (1, None)
-    expected = {"speed_up": 2, "tokens_per_second": 4, "tokens_per_call": 2, "tokens_per_call_with_surplus": 2.2}
+    expected = {
+        "speed_up": 2,
+        "tokens_per_second": 4,
+        "tokens_per_call": 2,
+        "tokens_per_call_with_surplus": 2.2,
+    }
     expected |= {
         "acceptance_rate": 0.4,
         "discard_rate": 2.9,
@@ -42,17 +54,25 @@ def test_systems_take_turns_and_the_report_records_its_settings(bench, tmp_path)
     status, table, _ = bench("--temperature", 0, 1, "--out", tmp_path / "report.json")
     report = json.loads((tmp_path / "report.json").read_text())
     order = [(run["prompt"], run["temperature"], run["system"]) for run in report["runs"]]
-    assert order[:4] == [(0, temperature, system) for temperature in (0, 1) for system in ("plain", "speculative")]
+    assert order[:4] == [
+        (0, temperature, system) for temperature in (0, 1) for system in ("plain", "speculative")
+    ]
     assert order[4:6] == [(1, 0, "speculative"), (1, 0, "plain")]
     assert (status, len(order), len(report["summary"])) == (0, 12, 4)
     assert (
-        report["settings"]["plans"]["plain"]["tree"] is None and report["settings"]["sampling"][1]["temperature"] == 1
+        report["settings"]["plans"]["plain"]["tree"] is None
+        and report["settings"]["sampling"][1]["temperature"] == 1
     )
-    assert report["peak_memory_bytes"] > report["weight_bytes"] > 0 and report["compile_seconds"].keys() == {
+    assert report["peak_memory_bytes"] > report["weight_bytes"] > 0 and report[
+        "compile_seconds"
+    ].keys() == {
         "plain",
         "speculative",
     }
-    assert all(word in table for word in ("speed-up", "tokens/call", "acceptance", "compilation", "peak memory"))
+    assert all(
+        word in table
+        for word in ("speed-up", "tokens/call", "acceptance", "compilation", "peak memory")
+    )
 
 
 def test_interrupted_bench_goes_on_and_another_run_is_refused(bench, tmp_path, monkeypatch):
@@ -76,16 +96,28 @@ def test_interrupted_bench_goes_on_and_another_run_is_refused(bench, tmp_path, m
     assert "write to another file" in bench("--out", out)[2] and out.read_text() == "my notes"
 
 
-@pytest.mark.parametrize(("name", "value"), [("kernels", None), ("mcsd_jax", "0.1.0"), ("hardware", "another")])
-def test_report_from_elsewhere_opens_if_finished_and_gets_no_more_timings(bench, tmp_path, monkeypatch, name, value):
-    monkeypatch.setattr(reports, "environment", lambda target, own=reports.environment: own(target) | {"kernels": "a"})
+@pytest.mark.parametrize(
+    ("name", "value"), [("kernels", None), ("mcsd_jax", "0.1.0"), ("hardware", "another")]
+)
+def test_report_from_elsewhere_opens_if_finished_and_gets_no_more_timings(
+    bench, tmp_path, monkeypatch, name, value
+):
+    monkeypatch.setattr(
+        reports,
+        "environment",
+        lambda target, own=reports.environment: own(target) | {"kernels": "a"},
+    )
     report = json.loads(bench("--out", out := tmp_path / "report.json", "--json")[1])
     report["settings"] = {key: each for key, each in report["settings"].items() if key != name}
     report["settings"] |= {name: value} if value else {}  # the first release named no kernels
     out.write_text(written := json.dumps(report))
     status, table, errors = bench("--out", out, "--plot", tmp_path / "plot.png")
-    assert (status, "warning" in errors, out.read_text()) == (0, False, written) and (tmp_path / "plot.png").exists()
-    assert f"{report['summary'][0]['tokens_per_second']:.2f}" in table and ("XLA kernels" in table) == (not value)
+    assert (status, "warning" in errors, out.read_text()) == (0, False, written) and (
+        tmp_path / "plot.png"
+    ).exists()
+    assert f"{report['summary'][0]['tokens_per_second']:.2f}" in table and (
+        "XLA kernels" in table
+    ) == (not value)
     out.write_text(json.dumps({key: each for key, each in report.items() if key != "summary"}))
     assert f"differs in {name}" in bench("--out", out)[2]
 
@@ -93,7 +125,9 @@ def test_report_from_elsewhere_opens_if_finished_and_gets_no_more_timings(bench,
 @pytest.mark.torch
 def test_peers_run_at_their_fastest_dtype(bench):
     pytest.importorskip("torch")
-    report = json.loads(bench("--peers", "plain", "assisted", "--json", "--temperature", 0, 1, "--limit", 1)[1])
+    report = json.loads(
+        bench("--peers", "plain", "assisted", "--json", "--temperature", 0, 1, "--limit", 1)[1]
+    )
     assert {run["system"] for run in report["runs"]} == {
         "plain",
         "speculative",
@@ -107,20 +141,42 @@ def test_peers_run_at_their_fastest_dtype(bench):
 
 def test_step_costs_report_times_and_nothing_that_depends_on_the_weights(bench):
     status, out, _ = bench(
-        "--random-weights", "--json", "--tree", "2x1", "--context", 8, "--nodes", 8, 16, "--peak-bandwidth", 10
+        "--random-weights",
+        "--json",
+        "--tree",
+        "2x1",
+        "--context",
+        8,
+        "--nodes",
+        8,
+        16,
+        "--peak-bandwidth",
+        10,
     )
     steps = {step["step"]: step for step in json.loads(out)["steps"]}
     assert (status, list(steps)) == (
         0,
-        ["plain step", "score 8 nodes", "score 16 nodes", "whole round", "round without its models", "prefill"],
+        [
+            "plain step",
+            "score 8 nodes",
+            "score 16 nodes",
+            "whole round",
+            "round without its models",
+            "prefill",
+        ],
     )
-    read = 4 * (264 * 16 + 3 * 16 + 2 * 16 * 16 + 2 * 8 * 16 + 3 * 32 * 16)  # all but the table that is only looked up
-    assert steps["plain step"]["bandwidth_share"] == pytest.approx(read / steps["plain step"]["seconds"] / 10e9)
+    read = 4 * (
+        264 * 16 + 3 * 16 + 2 * 16 * 16 + 2 * 8 * 16 + 3 * 32 * 16
+    )  # all but the table that is only looked up
+    assert steps["plain step"]["bandwidth_share"] == pytest.approx(
+        read / steps["plain step"]["seconds"] / 10e9
+    )
     assert "accept" not in out and "speed" not in out
 
 
 @pytest.mark.parametrize(
-    ("name", "count"), [("llama-3-8b", 8_030_261_248), ("llama-3.2-1b", 1_235_814_400), ("llama-2-7b", 6_738_415_616)]
+    ("name", "count"),
+    [("llama-3-8b", 8_030_261_248), ("llama-3.2-1b", 1_235_814_400), ("llama-2-7b", 6_738_415_616)],
 )
 def test_named_architectures_have_their_published_sizes(name, count):
     assert count_parameters(layout(describe(SHAPES[name]))) == count
@@ -134,7 +190,9 @@ def test_names_of_sets_stay_text_in_tables_and_legends():
         for name in names
     ]
     summary = summarise(runs, baseline="plain")
-    cells = [re.split(r"(?<!\\)\|", line)[3].strip() for line in format_by_set(summary).split("\n")[2:-2]]
+    cells = [
+        re.split(r"(?<!\\)\|", line)[3].strip() for line in format_by_set(summary).split("\n")[2:-2]
+    ]
     assert cells == [r"a\|b", r"\_x", r"c\x1b[2J\nd"]
     [legend] = plots._timings({"summary": summary}).legends
     assert [text.get_text() for text in legend.get_texts()] == ["a|b", "_x", r"c\x1b[2J\nd"]
@@ -143,7 +201,9 @@ def test_names_of_sets_stay_text_in_tables_and_legends():
 def test_a_comparison_is_not_resumed_with_other_settings_for_any_system(pipeline, tmp_path):
     def compare(**own):
         systems = {"first": {"tree": "none"}, "second": {"tree": "none", **own}}
-        return mcsd.compare(pipeline, ["Hi"], systems, plain=False, max_new_tokens=2, out=tmp_path / "out.json")
+        return mcsd.compare(
+            pipeline, ["Hi"], systems, plain=False, max_new_tokens=2, out=tmp_path / "out.json"
+        )
 
     compare(max_new_tokens=3)
     with pytest.raises(mcsd.InputError, match="differs in max_new_tokens"):

@@ -31,7 +31,9 @@ def rule(lenience):
         ({"temperature": 1, "top_k": 2}, np.log([0.7, 0.2]) @ [7 / 9, 2 / 9], 1),
     ],
 )
-def test_drift_is_measured_against_what_the_settings_would_sample(settings, expected_logprob, ruled_out):
+def test_drift_is_measured_against_what_the_settings_would_sample(
+    settings, expected_logprob, ruled_out
+):
     job = mcsd.Pipeline(TARGET, None, tiny.tokenizer()).prepare("Hi", plan=mcsd.Plan(), **settings)
     totals = drift_totals(TARGET, job.tasks, [[0, 1, 2]])
     excess = 3 * expected_logprob - np.log([0.7, 0.2, 0.1]).sum()
@@ -40,9 +42,17 @@ def test_drift_is_measured_against_what_the_settings_would_sample(settings, expe
 
 def test_sweep_over_a_rules_number_compiles_once_and_shows_the_loss():
     pipeline = mcsd.Pipeline(TARGET, DRAFT, tiny.tokenizer())
-    settings = {"tree": "1x1", "temperature": 1, "max_new_tokens": 64, "plain": False, "progress": False}
+    settings = {
+        "tree": "1x1",
+        "temperature": 1,
+        "max_new_tokens": 64,
+        "plain": False,
+        "progress": False,
+    }
     TRACES.clear()
-    systems = {name: {"verifier": rule(lenience)} for name, lenience in (("exact", 1.0), ("lossy", 0.1))}
+    systems = {
+        name: {"verifier": rule(lenience)} for name, lenience in (("exact", 1.0), ("lossy", 0.1))
+    }
     report = mcsd.compare(pipeline, ["Hi"] * 8, systems, **settings)
     assert len(TRACES) == 1
     exact, lossy = report.to_dict()["summary"]

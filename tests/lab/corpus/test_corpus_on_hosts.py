@@ -33,7 +33,10 @@ def test_two_hosts_distil_what_one_does(pipeline, folders, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         command = [sys.executable, "-c", HOST, f"127.0.0.1:{probe.getsockname()[1]}"]
     hosts = [
-        subprocess.Popen([*command, n, *folders, tmp_path / "two"], stdout=subprocess.PIPE, text=True) for n in "01"
+        subprocess.Popen(
+            [*command, n, *folders, tmp_path / "two"], stdout=subprocess.PIPE, text=True
+        )
+        for n in "01"
     ]
     try:
         outputs = [host.communicate(timeout=300)[0] for host in hosts]
@@ -44,4 +47,6 @@ def test_two_hosts_distil_what_one_does(pipeline, folders, tmp_path):
     alone = mcsd.distill(pipeline, PROMPTS, tmp_path / "one", **SIZES).report["acceptance"]
     for output in outputs:
         rates = json.loads(next(line for line in output.splitlines() if line.startswith("{")))
-        assert rates["k=1"]["after"]["value"] == pytest.approx(alone["k=1"]["after"]["value"], abs=1e-3)
+        assert rates["k=1"]["after"]["value"] == pytest.approx(
+            alone["k=1"]["after"]["value"], abs=1e-3
+        )

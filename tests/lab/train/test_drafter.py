@@ -29,7 +29,9 @@ def alone(target_folder):
 @pytest.fixture(scope="module")
 def trained(alone, tmp_path_factory):
     root = tmp_path_factory.mktemp("drafter")
-    return root, mcsd.train_drafter(alone, PROMPTS, root / "out", export=root / "export", **SETTINGS)
+    return root, mcsd.train_drafter(
+        alone, PROMPTS, root / "out", export=root / "export", **SETTINGS
+    )
 
 
 def test_training_sees_what_the_publishers_code_drafts(tmp_path):
@@ -40,10 +42,19 @@ def test_training_sees_what_the_publishers_code_drafts(tmp_path):
     @jax.jit
     def logits(network, target):
         states = mcsd.feed(
-            target, tokens, jnp.arange(34)[None], jnp.tri(34, dtype=bool)[None], None, network.layers
+            target,
+            tokens,
+            jnp.arange(34)[None],
+            jnp.tri(34, dtype=bool)[None],
+            None,
+            network.layers,
         ).states
         return jnp.stack(
-            [network.logits(target, each)[0] for each in unroll(network, target, tokens, states, slots, 4)], 1
+            [
+                network.logits(target, each)[0]
+                for each in unroll(network, target, tokens, states, slots, 4)
+            ],
+            1,
         )
 
     with np.load(drafters.FIXTURES / "drafter_outputs.npz") as outputs:
@@ -53,9 +64,16 @@ def test_training_sees_what_the_publishers_code_drafts(tmp_path):
 @pytest.mark.slow
 def test_trained_drafter_is_accepted_and_its_export_drafts_the_same(trained, alone, target_folder):
     root, result = trained
-    assert len(result.drafter.expander.subset.ids) == 96 and result.report["held_out"][0]["sampled"] > 0.5
-    pipelines = [mcsd.Pipeline.from_pretrained(target_folder, root / name) for name in ("out", "export")]
-    ours, exported = (each.generate("Question 77", tree="2x2", max_new_tokens=24) for each in pipelines)
+    assert (
+        len(result.drafter.expander.subset.ids) == 96
+        and result.report["held_out"][0]["sampled"] > 0.5
+    )
+    pipelines = [
+        mcsd.Pipeline.from_pretrained(target_folder, root / name) for name in ("out", "export")
+    ]
+    ours, exported = (
+        each.generate("Question 77", tree="2x2", max_new_tokens=24) for each in pipelines
+    )
     assert ours.tokens == alone.generate("Question 77", max_new_tokens=24).tokens
     assert ours.stats == exported.stats and ours.stats.rounds < 24 / 1.4
 
@@ -63,7 +81,9 @@ def test_trained_drafter_is_accepted_and_its_export_drafts_the_same(trained, alo
 @pytest.mark.slow
 def test_interrupted_training_ends_as_if_it_had_not_been(trained, alone, tmp_path, monkeypatch):
     root, result = trained
-    shutil.copytree(root / "out-work", tmp_path / "out-work", ignore=shutil.ignore_patterns("drafter-*"))
+    shutil.copytree(
+        root / "out-work", tmp_path / "out-work", ignore=shutil.ignore_patterns("drafter-*")
+    )
     shuffled, taken = loop.shuffled, []
 
     def interrupt(count, size, step, seed):
@@ -82,18 +102,43 @@ def test_interrupted_training_ends_as_if_it_had_not_been(trained, alone, tmp_pat
 
 
 @pytest.mark.slow
-def test_command_learns_from_given_text_on_a_mesh_without_keeping_states(target_folder, tmp_path, mcsd_command):
+def test_command_learns_from_given_text_on_a_mesh_without_keeping_states(
+    target_folder, tmp_path, mcsd_command
+):
     rows = [{"question": prompt, "answer": "abcdefgh" * 3} for prompt in PROMPTS]
     (file := tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    command = ["train-drafter", "--target-model", target_folder, "--prompts", file, "--out", tmp_path / "out", "--json"]
+    command = [
+        "train-drafter",
+        "--target-model",
+        target_folder,
+        "--prompts",
+        file,
+        "--out",
+        tmp_path / "out",
+        "--json",
+    ]
     status, _, error = mcsd_command(*command, "--answer-field", "solution")
     assert status == 2 and "has no answer under 'solution'; it has answer" in error
-    recipe = ["--epochs", 30, "--steps", 1, "--learning-rate", 0.03, "--rows-per-step", 2, "--vocabulary", 16]
+    recipe = [
+        "--epochs",
+        30,
+        "--steps",
+        1,
+        "--learning-rate",
+        0.03,
+        "--rows-per-step",
+        2,
+        "--vocabulary",
+        16,
+    ]
     status, report, error = mcsd_command(
         *command, *recipe, "--answer-field", "answer", "--no-keep-states", "--mesh", "2x2"
     )
     assert status == 0, error
-    assert json.loads(report)["training_tokens"] == 11 * 25 and json.loads(report)["held_out"][0]["sampled"] > 0.8
+    assert (
+        json.loads(report)["training_tokens"] == 11 * 25
+        and json.loads(report)["held_out"][0]["sampled"] > 0.8
+    )
     assert [part.name for part in tmp_path.glob("out-work/given-*/*/")] == ["texts"]
 
 

@@ -24,7 +24,9 @@ FURTHER_HEADS = ["head with experts", "qwen3-next's head", "deepseek's head", "g
 def levels_along_text(levels, network, target):
     tokens = jnp.asarray(TEXT[None])
     output = mcsd.feed(target, tokens, jnp.arange(len(TEXT))[None], None, None, network.layers)
-    return levels(network, target, tokens, output.states or [output.hidden], jnp.asarray(ROOTS[None]), LEVELS)
+    return levels(
+        network, target, tokens, output.states or [output.hidden], jnp.asarray(ROOTS[None]), LEVELS
+    )
 
 
 def assert_same_distributions(logits, fixture, name):
@@ -44,7 +46,10 @@ def test_training_sees_the_blocks_that_the_publishers_code_drafts(name, tmp_path
     @jax.jit
     def logits(network, target):
         levels = enumerate(levels_along_text(block_levels, network, target), 1)
-        by_level = [block_logits(network, target, hidden, TEXT[None, ROOTS + level])[0] for level, hidden in levels]
+        by_level = [
+            block_logits(network, target, hidden, TEXT[None, ROOTS + level])[0]
+            for level, hidden in levels
+        ]
         return jnp.stack(by_level, axis=1)
 
     assert_same_distributions(logits(network, target), "drafter_outputs.npz", name)
@@ -56,13 +61,21 @@ def test_training_sees_the_chains_that_transformers_drafts(name, tmp_path):
 
     @jax.jit
     def logits(head, target):
-        return jnp.stack([head.logits(target, each)[0] for each in levels_along_text(chain_levels, head, target)], 1)
+        return jnp.stack(
+            [
+                head.logits(target, each)[0]
+                for each in levels_along_text(chain_levels, head, target)
+            ],
+            1,
+        )
 
     assert_same_distributions(logits(drafter.expander, target), "maker_outputs.npz", name)
 
 
 @pytest.mark.parametrize("kind", ["dflash", *thoroughly("head", "dflash2", "dspark")])
-def test_refreshed_drafter_is_accepted_more_often_and_compiles_nothing_new(kind, tmp_path, compilations):
+def test_refreshed_drafter_is_accepted_more_often_and_compiles_nothing_new(
+    kind, tmp_path, compilations
+):
     if kind == "head":
         target, drafter = test_makers.load(tmp_path, kind, context=128)
     else:
@@ -72,10 +85,15 @@ def test_refreshed_drafter_is_accepted_more_often_and_compiles_nothing_new(kind,
     def rollouts(drafter, seed):
         # These answers are longer than the number of blocks that DFlash trains on.
         key = jax.random.key(seed)
-        return mcsd.generate(target, drafter, [[1, 2, 3]], key=key, samples=8, tree="1", max_new_tokens=70)
+        return mcsd.generate(
+            target, drafter, [[1, 2, 3]], key=key, samples=8, tree="1", max_new_tokens=70
+        )
 
     fresh = mcsd.refresh_draft(target, drafter, rollouts(drafter, 0), epochs=8, learning_rate=0.02)
     compilations.clear()
     before, after = (rollouts(each, 1).stats for each in (drafter, fresh))
     assert not compilations
-    assert np.sum(after.accepted) / np.sum(after.rounds) > np.sum(before.accepted) / np.sum(before.rounds) + 0.05
+    assert (
+        np.sum(after.accepted) / np.sum(after.rounds)
+        > np.sum(before.accepted) / np.sum(before.rounds) + 0.05
+    )

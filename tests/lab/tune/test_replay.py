@@ -32,7 +32,11 @@ PROMPTS = ["One", "Two words", "And three more"]
 )
 def test_greedy_or_coupled_replay_has_the_counts_of_the_real_run(pipeline, plan):
     job = pipeline.prepare(
-        PROMPTS, max_new_tokens=24, plan=plan, temperature=0.8 * (plan.verifier == "coupled"), seed=3
+        PROMPTS,
+        max_new_tokens=24,
+        plan=plan,
+        temperature=0.8 * (plan.verifier == "coupled"),
+        seed=3,
     )
     with answers_to(pipeline, job, None, progress=False) as answers:
         runs = Estimator(pipeline, answers, job, 1).count(plan)
@@ -40,13 +44,20 @@ def test_greedy_or_coupled_replay_has_the_counts_of_the_real_run(pipeline, plan)
         real = dataclasses.asdict(answer.stats)
         # A replay cannot know what would have followed the answer's end.
         assert all(run[name] == real[name] for name in real.keys() - {"surplus"})
-        scoring = sum(count for name, count in run["calls"].items() if name.startswith("target") and name[-1].isdigit())
+        scoring = sum(
+            count
+            for name, count in run["calls"].items()
+            if name.startswith("target") and name[-1].isdigit()
+        )
         assert (scoring, run["tokens"]) == (answer.stats.rounds, len(answer.tokens))
 
 
 @pytest.mark.parametrize(
     ("tree", "verifier"),
-    [("dynamic:size=5,depth=3", "without_replacement"), *thoroughly(("3x2", "with_replacement"), ("2x1", "naive"))],
+    [
+        ("dynamic:size=5,depth=3", "without_replacement"),
+        *thoroughly(("3x2", "with_replacement"), ("2x1", "naive")),
+    ],
 )
 def test_sampled_replay_has_the_mean_counts_of_real_runs(tmp_path, tree, verifier):
     random, rows, new = np.random.default_rng(0), 2000, 16
@@ -60,10 +71,16 @@ def test_sampled_replay_has_the_mean_counts_of_real_runs(tmp_path, tree, verifie
     plan = {"tree": tree, "verifier": verifier, "min_depth": 1}
     decoder = make_decoder(target, draft, mcsd.Plan(**plan), max_new_tokens=new)
     replayed = replay.replay(decoder, answers, options["sampling"], mcsd.Plan(**plan), 0)
-    real = mcsd.generate(target, draft, [[1, 2]] * rows, key=jax.random.key(5), **options, **plan).stats
+    real = mcsd.generate(
+        target, draft, [[1, 2]] * rows, key=jax.random.key(5), **options, **plan
+    ).stats
     for name in ("rounds", "drafted", "draft_calls"):
         ours, theirs = getattr(replayed, name).sum(1), np.asarray(getattr(real, name))
-        assert abs(ours.mean() - theirs.mean()) < 4 * np.sqrt((ours.var() + theirs.var()) / rows) < 0.04 * theirs.mean()
+        assert (
+            abs(ours.mean() - theirs.mean())
+            < 4 * np.sqrt((ours.var() + theirs.var()) / rows)
+            < 0.04 * theirs.mean()
+        )
 
 
 def test_replay_honours_end_tokens_stop_strings_and_the_drafts_settings(pipeline):
@@ -74,8 +91,14 @@ def test_replay_honours_end_tokens_stop_strings_and_the_drafts_settings(pipeline
     for settings in ({"eos_ids": whole[0].tokens[5:6]}, {"stop": stop}, {"draft_sampling": blind}):
         job = pipeline.prepare(PROMPTS, max_new_tokens=24, plan=plan, batch_size=1, **settings)
         with answers_to(pipeline, job, None, progress=False) as answers:
-            replayed = [(run["tokens"], run["rounds"]) for run in Estimator(pipeline, answers, job, 1).count(plan)]
-        real, usual = ([(len(each.tokens), each.stats.rounds) for each in run] for run in (job.answers(), whole))
+            replayed = [
+                (run["tokens"], run["rounds"])
+                for run in Estimator(pipeline, answers, job, 1).count(plan)
+            ]
+        real, usual = (
+            [(len(each.tokens), each.stats.rounds) for each in run]
+            for run in (job.answers(), whole)
+        )
         assert replayed == real != usual
 
 
@@ -86,17 +109,25 @@ def test_a_replay_prices_attention_to_the_context_that_its_answers_have(pipeline
         return {role: {1: [float(role.startswith("used cache"))] * repeats} for role in timers}
 
     monkeypatch.setattr("mcsd_jax.planning.timers.run", timings)
-    monkeypatch.setattr("mcsd_jax.planning.timers.ModelTimer", lambda *_: types.SimpleNamespace(baseline=None))
+    monkeypatch.setattr(
+        "mcsd_jax.planning.timers.ModelTimer", lambda *_: types.SimpleNamespace(baseline=None)
+    )
     plan = mcsd.Plan(tree="1x1")
-    job = pipeline.prepare([[5] * 10, [5] * 190], max_new_tokens=20, plan=plan, temperature=0, batch_size=1)
+    job = pipeline.prepare(
+        [[5] * 10, [5] * 190], max_new_tokens=20, plan=plan, temperature=0, batch_size=1
+    )
     with answers_to(pipeline, job, None, progress=False) as answers:
         estimator = Estimator(pipeline, answers, job, 1)
         short, long = estimator.count(plan)
         costs = estimator.time([plan], [short, long], repeats=1)
     further = 190 + long["tokens"] / 2 - 128
-    target, draft = (model.init_cache(1, 1).bytes_per_row(further) for model in (pipeline.target, pipeline.draft))
+    target, draft = (
+        model.init_cache(1, 1).bytes_per_row(further) for model in (pipeline.target, pipeline.draft)
+    )
     assert seconds_of(short, costs) == 0
-    assert seconds_of(long, costs) == pytest.approx(3 * target * long["rounds"] + 2 * draft * long["draft_calls"])
+    assert seconds_of(long, costs) == pytest.approx(
+        3 * target * long["rounds"] + 2 * draft * long["draft_calls"]
+    )
 
 
 def test_attention_counts_for_no_run_beside_one_from_a_release_that_left_it_out():
@@ -107,7 +138,12 @@ def test_attention_counts_for_no_run_beside_one_from_a_release_that_left_it_out(
 
 
 def test_speed_follows_from_calls_and_their_costs():
-    costs = {"target, 1": [1.0] * 3, "target, 8": [1.4, 1.6, 9.0], "draft, 2": [0.1] * 3, "target, prefill": [0.5] * 3}
+    costs = {
+        "target, 1": [1.0] * 3,
+        "target, 8": [1.4, 1.6, 9.0],
+        "draft, 2": [0.1] * 3,
+        "target, prefill": [0.5] * 3,
+    }
     plain = [{"calls": {"target, 1": 12, "target, prefill": 4}}] * 2
     tree = [{"calls": {"target, 8": 3, "draft, 2": 5, "target, prefill": 4}}] * 2
     assert speed_ratio(tree, plain, costs, prefill=False)["ratio"] == pytest.approx(12 / 5)

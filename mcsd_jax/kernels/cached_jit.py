@@ -48,7 +48,9 @@ def with_progress(text: str) -> Iterator[None]:
 def committed_devices(leaf: object) -> set[hardware.Device]:
     """Returns the devices that an array is committed to. A shape stands for a committed array if it has a sharding."""
     sharding = getattr(leaf, "sharding", None)
-    return sharding.device_set if sharding is not None and getattr(leaf, "committed", True) else set()
+    return (
+        sharding.device_set if sharding is not None and getattr(leaf, "committed", True) else set()
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,7 +82,7 @@ class Signature:
         return hash((len(self.types), self.types[:32]))
 
 
-class Kept:
+class CachedJit:
     """`jax.jit` with programs that are kept on disk. The function's keywords must be static, with no closure.
 
     On a mesh, under a transformation, or with a user's own code in the arguments, this is plain `jax.jit`.
@@ -109,7 +111,8 @@ class Kept:
                 )
             return function(*arguments, **settings)
 
-        self._name, self._flat = f"{function.__module__}.{function.__name__}", int(flat)
+        self._name = f"{function.__module__}.{function.__name__}"
+        self._flat = int(flat)
         self._jit = functools.cache(
             lambda compiler_options: jax.jit(
                 traced,
@@ -119,8 +122,11 @@ class Kept:
                 **options,
             )
         )
-        self._programs: cachetools.LRUCache[object, jax.stages.Compiled | None] = cachetools.LRUCache(_MOST_IN_MEMORY)
-        self._lock = threading.Lock()  # One thread may compile ahead while another calls what is ready.
+        self._programs: cachetools.LRUCache[object, jax.stages.Compiled | None] = (
+            cachetools.LRUCache(_MOST_IN_MEMORY)
+        )
+        # One thread may compile ahead while another calls what is ready.
+        self._lock = threading.Lock()
 
     def __call__(self, *arguments: Any, **static: Any) -> Any:
         if (program := self._program(arguments, static)) is None:
@@ -137,10 +143,15 @@ class Kept:
     def _jitted(self, arguments: tuple[Any, ...]) -> jax.stages.Wrapped:
         return self._jit(arguments[0].compiler_options if self._flat else ())
 
-    def _program(self, arguments: tuple[Any, ...], static: dict[str, Any]) -> jax.stages.Compiled | None:
+    def _program(
+        self, arguments: tuple[Any, ...], static: dict[str, Any]
+    ) -> jax.stages.Compiled | None:
         if (settings := _SETTINGS.current()) is None or not jax.sharding.get_abstract_mesh().empty:
             return None
-        signatures = *arguments[: self._flat], Signature.of(*jax.tree.flatten(arguments[2 * self._flat :]))
+        signatures = (
+            *arguments[: self._flat],
+            Signature.of(*jax.tree.flatten(arguments[2 * self._flat :])),
+        )
         devices = frozenset().union(*(each.devices for each in signatures))
         if len(devices) > 1 or not all(each.is_concrete for each in signatures):
             return None
@@ -163,17 +174,21 @@ class Kept:
     ) -> jax.stages.Compiled | None:
         try:
             described = [
-                (each.structure, repr(each.types), bool(each.devices), each.compiler_options) for each in signatures
+                (each.structure, repr(each.types), bool(each.devices), each.compiler_options)
+                for each in signatures
             ]
             name = fingerprint([self._name, _environment(device), described, static, settings])
-        except (UnknownValueError, OSError):  # An OSError means that the package's files are being replaced.
+        # An OSError means that the package's files are being replaced.
+        except (UnknownValueError, OSError):
             return None
         if (folder := cache_folder("programs")) is None or not source.is_unchanged():
             return None
         inputs = jax.tree.structure((arguments[self._flat :], {}))
         with contextlib.suppress(Exception):  # A file that is missing or damaged is made again.
             code, outputs = pickle.loads(zlib.decompress(read_cached(folder / name)))
-            return serialize_executable.deserialize_and_load(code, inputs, outputs, device.client, [device])
+            return serialize_executable.deserialize_and_load(
+                code, inputs, outputs, device.client, [device]
+            )
         with compiling_to_keep(device.platform):
             program = self.lower(*arguments, **static).compile()
         if source.is_unchanged():  # Tracing may have imported further modules.
@@ -194,7 +209,11 @@ class _Settings:
         seen, text = self._last
         values = dict(jax.config.values)
         if (now := (values, os.environ.get("MCSD_CACHE_DIR"))) != seen:
-            text = repr([item for item in values.items() if "cache" not in item[0]]) if _is_keeping() else None
+            text = (
+                repr([item for item in values.items() if "cache" not in item[0]])
+                if _is_keeping()
+                else None
+            )
             self._last = now, text
         return text
 
@@ -220,7 +239,8 @@ class _Pause:
     """Turns JAX's cache off while any thread is inside the block."""
 
     def __init__(self) -> None:
-        self.threads, self._lock = 0, threading.Lock()
+        self.threads = 0
+        self._lock = threading.Lock()
 
     def __enter__(self) -> None:
         self._count(1)
@@ -240,11 +260,15 @@ class _Pause:
             compilation_cache.reset_cache()
 
 
-_JAX_CACHE_PAUSED, _SETTINGS = _Pause(), _Settings()
+_JAX_CACHE_PAUSED = _Pause()
+_SETTINGS = _Settings()
 
 
 def _may_be_cached() -> bool:
-    return jax.config.values["jax_enable_compilation_cache"] and jax.config.values["jax_compilation_cache_dir"]
+    return (
+        jax.config.values["jax_enable_compilation_cache"]
+        and jax.config.values["jax_compilation_cache_dir"]
+    )
 
 
 @functools.cache
@@ -253,6 +277,15 @@ def _environment(device: hardware.Device) -> list[object]:
     # These are the imported versions, since a notebook may have installed others since.
     versions = [library.__version__ for library in (jax, jaxlib, flax, np)]
     flags = [os.environ.get(name) for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")]
-    processor = hardware.description([device]), hardware.cpu_info().get("flags"), hardware.cpu_info().get("Features")
-    runtime = sys.version, device.id, device.client.platform_version, hardware.native_build([device])
+    processor = (
+        hardware.description([device]),
+        hardware.cpu_info().get("flags"),
+        hardware.cpu_info().get("Features"),
+    )
+    runtime = (
+        sys.version,
+        device.id,
+        device.client.platform_version,
+        hardware.native_build([device]),
+    )
     return [source.digest(), versions, flags, processor, runtime, trials.conditions(device)]

@@ -14,7 +14,7 @@ import pytest
 import mcsd_jax as mcsd
 from mcsd_jax.core.sharding import Placement
 from mcsd_jax.engine.programs import Caller, program
-from mcsd_jax.kernels.kept import Kept, compiling_to_keep, with_progress
+from mcsd_jax.kernels.cached_jit import CachedJit, compiling_to_keep, with_progress
 from mcsd_jax.system.fingerprints import UnknownValueError, fingerprint
 from tests import tiny
 
@@ -29,21 +29,34 @@ def new_process(tmp_path, monkeypatch):
         traces.append(by)
         return jax.tree.map(lambda array: by * array, arrays)
 
-    return lambda: Kept(scaled, ["by"], doing="a product"), traces
+    return lambda: CachedJit(scaled, ["by"], doing="a product"), traces
 
 
 def test_a_later_process_traces_nothing_and_says_nothing(new_process, capsys):
     make, traces = new_process
     results = [make()({"a": np.arange(3)}, by=3)["a"].tolist() for _ in range(2)]
-    assert (results, traces, capsys.readouterr().err) == ([[0, 3, 6]] * 2, [3], "mcsd: compiling a product\n")
+    assert (results, traces, capsys.readouterr().err) == (
+        [[0, 3, 6]] * 2,
+        [3],
+        "mcsd: compiling a product\n",
+    )
     assert jax.config.values["jax_enable_compilation_cache"]
 
 
 def test_whatever_would_change_the_trace_gets_a_program_of_its_own(new_process):
     make, traces = new_process
     ones = np.ones(3, np.float32)
-    for arrays, by in [(ones, 2), (ones, 2.5), (ones[:2], 2), (np.int32(ones), 2), ([ones], 2), ({"b": ones}, 2)]:
-        np.testing.assert_array_equal(jax.tree.leaves(make()(arrays, by=by))[0], by * jax.tree.leaves(arrays)[0])
+    for arrays, by in [
+        (ones, 2),
+        (ones, 2.5),
+        (ones[:2], 2),
+        (np.int32(ones), 2),
+        ([ones], 2),
+        ({"b": ones}, 2),
+    ]:
+        np.testing.assert_array_equal(
+            jax.tree.leaves(make()(arrays, by=by))[0], by * jax.tree.leaves(arrays)[0]
+        )
     with jax.default_matmul_precision("highest"):
         make()(ones, by=2)
     assert len(traces) == 7
@@ -69,9 +82,17 @@ def test_a_users_own_code_is_never_kept_since_it_may_change(new_process, tmp_pat
 def test_models_share_a_name_only_if_they_share_a_trace():
     model = tiny.model()
     renamed = type(model)(
-        model.architecture, model.weights, dataclasses.replace(model.source, name="x"), model.placement
+        model.architecture,
+        model.weights,
+        dataclasses.replace(model.source, name="x"),
+        model.placement,
     )
-    others = renamed, tiny.model(rope_theta=9.0), tiny.model(hidden_act="gelu"), tiny.model(eos_token_id=3)
+    others = (
+        renamed,
+        tiny.model(rope_theta=9.0),
+        tiny.model(hidden_act="gelu"),
+        tiny.model(eos_token_id=3),
+    )
     names = [fingerprint(jax.tree.structure(each)) for each in (model, *others)]
     assert names[0] == names[1] and len(set(names)) == 4
 
@@ -79,18 +100,40 @@ def test_models_share_a_name_only_if_they_share_a_trace():
 @pytest.mark.slow
 def test_a_second_command_lowers_nothing_and_gives_the_same_text(folders, tmp_path, pytestconfig):
     (tmp_path / "kernels").symlink_to(pytestconfig.cache.mkdir("mcsd") / "kernels")
-    models = "--target-model", folders[0], "--draft-model", folders[1], "--int8-draft", "--tree", "2x1"
-    command = [sys.executable, "-m", "mcsd_jax", "generate", "Hi", *models, "--temperature", "1", "--seed", "0"]
+    models = (
+        "--target-model",
+        folders[0],
+        "--draft-model",
+        folders[1],
+        "--int8-draft",
+        "--tree",
+        "2x1",
+    )
+    command = [
+        sys.executable,
+        "-m",
+        "mcsd_jax",
+        "generate",
+        "Hi",
+        *models,
+        "--temperature",
+        "1",
+        "--seed",
+        "0",
+    ]
     settings = os.environ | {"MCSD_CACHE_DIR": str(tmp_path), "JAX_LOG_COMPILES": "1"}
     first, second = (
-        subprocess.run(command, env=settings, capture_output=True, text=True, check=True) for _ in range(2)
+        subprocess.run(command, env=settings, capture_output=True, text=True, check=True)
+        for _ in range(2)
     )
     assert "compiling the decoding loop" in first.stderr and "to MLIR" in first.stderr
     assert "ompiling" not in second.stderr and "to MLIR" not in second.stderr
     assert first.stdout == second.stdout
 
 
-def test_a_warm_call_touches_no_folder_and_still_notices_a_change_of_settings(new_process, monkeypatch):
+def test_a_warm_call_touches_no_folder_and_still_notices_a_change_of_settings(
+    new_process, monkeypatch
+):
     make, traces = new_process
     (kept := make())(ones := np.ones(2))
     with monkeypatch.context() as patch:
@@ -118,25 +161,30 @@ def edited_class(factor):
 
 def test_an_edited_class_runs_its_own_program(new_process):
     run = program()(lambda model, logits: model(logits))
-    results = [Caller(edited_class(factor), Placement())(run, np.zeros(2)).tolist() for factor in (2, 3)]
+    results = [
+        Caller(edited_class(factor), Placement())(run, np.zeros(2)).tolist() for factor in (2, 3)
+    ]
     assert results == [[2, 2], [3, 3]]
 
 
 def test_an_edited_processor_runs_its_own_program():
     run = jax.jit(lambda sampling: sampling.processor(np.zeros(2), None))
-    assert [run(mcsd.Sampling(processor=edited_class(factor))).tolist() for factor in (2, 3)] == [[2, 2], [3, 3]]
+    assert [run(mcsd.Sampling(processor=edited_class(factor))).tolist() for factor in (2, 3)] == [
+        [2, 2],
+        [3, 3],
+    ]
 
 
 def test_nothing_is_kept_once_the_packages_files_have_changed(tmp_path):
     shutil.copytree(Path(mcsd.__file__).parent, tmp_path / "mcsd_jax")
     script = """
 import pathlib, mcsd_jax, numpy
-from mcsd_jax.kernels.kept import Kept
-Kept(lambda x: x + 1)(numpy.ones(1))
+from mcsd_jax.kernels.cached_jit import CachedJit
+CachedJit(lambda x: x + 1)(numpy.ones(1))
 kept = list(pathlib.Path("cache/programs").iterdir())
 with open("mcsd_jax/verify/naive.py", "a") as file:
     file.write("# An edit.")
-Kept(lambda x: x + 1)(numpy.ones(2))
+CachedJit(lambda x: x + 1)(numpy.ones(2))
 assert len(kept) == 1 and list(pathlib.Path("cache/programs").iterdir()) == kept
 """
     settings = os.environ | {"MCSD_CACHE_DIR": "cache", "MCSD_NATIVE": "0"}
@@ -149,7 +197,9 @@ def test_an_accelerator_compiles_with_jaxs_cache_on_so_that_autotuning_is_kept(p
         assert jax.config.values["jax_enable_compilation_cache"] is is_on
 
 
-def test_a_program_that_is_compiled_from_shapes_serves_the_arrays_and_says_how_far_along_it_is(new_process, capsys):
+def test_a_program_that_is_compiled_from_shapes_serves_the_arrays_and_says_how_far_along_it_is(
+    new_process, capsys
+):
     make, traces = new_process
     kept = make()
     ones = jax.device_put(np.ones(2, np.float32), jax.devices()[0])
