@@ -1,16 +1,15 @@
-"""The host's work for each step of an engine whose rows all stream and have a stop string.
+"""Measures the host's work in each step of an engine whose rows all stream and have a stop string.
 
-A CPU's rounds would take the host's own cores, so a round here is a tiny model's, followed by a sleep that stands for
-an accelerator's time. As on a GPU, the call lasts as long as the round. The time between two such calls is what the
-device would stand idle.
-
-    python benchmarks/engine_host.py --target-model TINY --draft-model TINY_DRAFT
+On a CPU, a real model's rounds would compete with the host for cores. So a round here is that of a tiny model,
+followed by a sleep that stands for an accelerator's time. As on a GPU, the call lasts as long as the round. The
+gap between two such calls is the time for which the device would be idle.
 """
 
 import argparse
 import itertools
 import statistics
 import time
+from unittest import mock
 
 import jax
 
@@ -19,7 +18,10 @@ from mcsd_jax.engine.batch import Batch
 
 
 class SlowDevice:
-    """Stands in for a batch's compiled loop, and notes each call's start, its processor time, and its end."""
+    """Wraps a batch's compiled loop, and makes each call last `seconds` longer.
+
+    `calls` records each call's start, the CPU time of its dispatch, and its end.
+    """
 
     def __init__(self, loop: jax.stages.Compiled, seconds: float) -> None:
         self.calls: list[tuple[float, float, float]] = []
@@ -51,6 +53,7 @@ def main() -> None:
     parser.add_argument("--draft-model")
     parser.add_argument("--tree", default="2x1")
     parser.add_argument("--rows", type=int, default=64)
+    parser.add_argument("--new-tokens", type=int, default=450, help="must outlast the steps")
     parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--round-ms", type=float, default=20, help="the device's time for a round")
     arguments = parser.parse_args()
@@ -59,18 +62,30 @@ def main() -> None:
         pipe, slots=arguments.rows, tree=arguments.tree if arguments.draft_model else "none"
     )
     engine.runs_ahead = True
-    devices = []
+    devices: list[SlowDevice] = []
     compiled_loop = Batch.compiled_loop
 
     def slow_loop(batch: Batch) -> SlowDevice:
         devices.append(SlowDevice(compiled_loop(batch), arguments.round_ms / 1e3))
         return devices[-1]
 
-    Batch.compiled_loop = slow_loop  # type: ignore[method-assign, assignment]
+    with mock.patch.object(Batch, "compiled_loop", slow_loop):
+        report_steps(engine, devices, arguments)
+
+
+def report_steps(
+    engine: mcsd.Engine, devices: list[SlowDevice], arguments: argparse.Namespace
+) -> None:
+    """Fills the engine's batch, runs the steps, and prints their times. The last of `devices` is the one in use."""
     for row in range(arguments.rows):
         engine.add(
             mcsd.Request(
-                f"Row {row}", temperature=1, seed=row, max_new_tokens=450, eos_ids=[], stop="\n\nQ:"
+                f"Row {row}",
+                temperature=1,
+                seed=row,
+                max_new_tokens=arguments.new_tokens,
+                eos_ids=[],
+                stop="\n\nQ:",
             )
         )
     while engine.waiting:

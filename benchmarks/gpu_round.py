@@ -1,4 +1,4 @@
-"""Predicts a round of Llama-3-8B with DFlash in the engine's loop, for a GPU that need not be there.
+"""Predicts a round of a Llama model with DFlash in the engine's loop, for a GPU that need not be there.
 
 Run it as `make gpu-round ARGS="--batch 32 --capacity 8000"`, which installs the compiler. Counts are exact for the
 compiled module, and times are predictions.
@@ -19,6 +19,7 @@ from mcsd_jax.lab.bench.compile_only import (
     planned_bytes,
 )
 from mcsd_jax.lab.bench.prediction import GPUS, Cost, predict_round
+from mcsd_jax.lab.bench.shapes import SHAPES
 
 LEVELS = 8
 
@@ -34,6 +35,8 @@ def table(costs: dict[str, Cost], rows: int) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    llamas = [name for name in SHAPES if name.startswith("llama")]
+    parser.add_argument("--target-model", choices=llamas, default="llama-3-8b")
     parser.add_argument("--gpu", choices=GPUS, default="H100")
     for name, default in {
         "layers": 32,
@@ -52,13 +55,15 @@ def main() -> None:
     options = parser.parse_args()
 
     machine = Machine(options.gpu)
-    model, drafter = llama_with_dflash(machine, layers=options.layers, bits=options.bits)
+    model, drafter = llama_with_dflash(
+        machine, shape=options.target_model, layers=options.layers, bits=options.bits
+    )
     tree = None if options.plain else f"dynamic:size={options.nodes},depth={LEVELS},beam=8"
     plan = mcsd.Plan(tree=tree, verifier="coupled", min_depth=1)
     loop = engine_loop(
         machine, model, drafter, plan, batch_size=options.batch, capacity=options.capacity
     )
-    text = loop.as_text()
+    text = loop.as_text() or ""
     if options.save:
         options.save.write_text(text)
     plain, filtered = (

@@ -1,13 +1,14 @@
 """Checks that a seed gives the same sampled answers under every plan and batch. Run from the repository's root."""
 
 import argparse
+from pathlib import Path
 from typing import Any
 
-import mcsd_jax as mcsd
-from mcsd_jax.text.prompt_files import read_prompts
+import prompt_sets
 
-FILES = "alpaca_seed_tasks.jsonl", "wmt_ende.json", "gsm8k_test.jsonl", "HumanEval.jsonl.gz"
-# Only the last two use the prefix cache, so the last finds its prompts there.
+import mcsd_jax as mcsd
+
+# Only the last two systems use the prefix cache. The chain fills it, so the dynamic tree finds its prompts there.
 SYSTEMS: dict[str, dict[str, Any]] = {
     "plain, batch 8": {"tree": "none", "batch_size": 8, "prefix_cache": False},
     "look-up, batch 8": {"tree": "none", "lookup": True, "batch_size": 8, "prefix_cache": False},
@@ -25,24 +26,22 @@ def main() -> None:
     parser.add_argument("target")
     parser.add_argument("draft")
     parser.add_argument("--per-file", type=int, default=10)
+    parser.add_argument("--new-tokens", type=int, default=128)
+    parser.add_argument("--data", type=Path, default="data", help="the folder of the prompt files")
     arguments = parser.parse_args()
     pipeline = mcsd.Pipeline.from_pretrained(arguments.target, arguments.draft)
-    prompts = [
-        row.prompt
-        for name in FILES
-        for row in read_prompts(f"data/{name}", limit=arguments.per_file)
-    ]
+    prompts = [row.prompt for row in prompt_sets.mixed(arguments.data, arguments.per_file)]
     shared: dict[str, Any] = {
         "temperature": 1,
-        "max_new_tokens": 128,
-        "min_new_tokens": 128,
+        "max_new_tokens": arguments.new_tokens,
+        "min_new_tokens": arguments.new_tokens,
         "progress": False,
     }
     found: dict[str, list[mcsd.Answer]] = {name: [] for name in SYSTEMS}
     for first in range(0, len(prompts), 8):
-        some = prompts[first : first + 8]
+        batch = prompts[first : first + 8]
         for name, settings in SYSTEMS.items():
-            found[name] += pipeline.generate(some, seed=first, **shared, **settings)
+            found[name] += pipeline.generate(batch, seed=first, **shared, **settings)
         pipeline.prefix_cache.clear()
         plain = next(iter(found.values()))
         for name, answers in found.items():

@@ -18,11 +18,9 @@ def load(options: argparse.Namespace) -> openvino_genai.LLMPipeline:
     scheduler.enable_prefix_caching = False  # Every system prefills each prompt whole.
     scheduler.max_num_batched_tokens = options.batch_tokens
     settings = {"INFERENCE_NUM_THREADS": options.threads, "ENABLE_HYPER_THREADING": True}
-    draft = (
-        {"draft_model": openvino_genai.draft_model(options.draft, "CPU", **settings)}
-        if options.draft
-        else {}
-    )
+    draft = {}
+    if options.draft:
+        draft["draft_model"] = openvino_genai.draft_model(options.draft, "CPU", **settings)
     return openvino_genai.LLMPipeline(
         options.target, "CPU", scheduler_config=scheduler, **settings, **draft
     )
@@ -31,6 +29,7 @@ def load(options: argparse.Namespace) -> openvino_genai.LLMPipeline:
 def count_new_tokens(
     pipe: openvino_genai.LLMPipeline, request: dict[str, Any], draft_tokens: int
 ) -> int:
+    """Generates the answer to a request in llama.cpp's format, and returns its number of tokens."""
     config = pipe.get_generation_config()
     config.max_new_tokens = request["n_predict"]
     config.do_sample = request["temperature"] > 0

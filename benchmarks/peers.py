@@ -6,11 +6,12 @@ the repository's root, as docs/performance.md shows.
 
 import argparse
 import functools
-import itertools
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
+import prompt_sets
 from tabulate import tabulate
 
 import mcsd_jax as mcsd
@@ -21,20 +22,25 @@ from mcsd_jax.pipeline.job import Job
 from mcsd_jax.system.timing import in_turns, seconds_of
 from mcsd_jax.text.prompt_files import read_prompts
 
-FILES = ("alpaca_seed_tasks.jsonl", "wmt_ende.json", "gsm8k_test.jsonl", "HumanEval.jsonl.gz")
-TEMPERATURES = (0.0, 1.0)
-
 Servers = Mapping[str, Sequence[str]]  # By name, one address, or one for each temperature.
 
 
 def decoding(pipe: mcsd.Pipeline, servers: Servers, options: argparse.Namespace) -> str:
-    rows = [row for name in FILES for row in read_prompts(options.data / name, limit=options.limit)]
-    systems = {PLAIN: {"tree": "none"}, "ours": {}, "ours, no draft": {"draft": None}}
+    """Times whole answers, greedy and sampled, and returns the table."""
+    systems: dict[str, dict[str, Any]] = {PLAIN: {"tree": "none"}}
+    if pipe.draft is not None:
+        systems["ours"] = {}
+    systems["ours, no draft"] = {"draft": None}
+    if options.prompts == "edits":
+        rows = prompt_sets.edits(options.limit)
+        systems["look-up, no draft"] = {"draft": None, "tree": "none", "lookup": True}
+    else:
+        rows = prompt_sets.mixed(options.data, options.limit)
     report = time_systems(
         pipe,
         rows,
         systems,
-        temperatures=TEMPERATURES,
+        temperatures=options.temperatures,
         servers=servers,
         out=options.out,
         max_new_tokens=options.max_new_tokens,
@@ -44,10 +50,10 @@ def decoding(pipe: mcsd.Pipeline, servers: Servers, options: argparse.Namespace)
 
 def prefill(pipe: mcsd.Pipeline, servers: Servers, options: argparse.Namespace) -> str:
     """Times the first token after prompts of real text, with no draft on any side."""
-    questions = read_prompts(options.data / "gsm8k_test.jsonl", limit=max(options.lengths) // 20)
-    tokens = list(
-        itertools.chain.from_iterable(pipe.encode(row.prompt, chat=False) for row in questions)
-    )
+    # A question of GSM8K has over 20 tokens.
+    count = max(options.lengths) // 20 + 1
+    questions = read_prompts(options.data / "gsm8k_test.jsonl", limit=count)
+    tokens = [token for row in questions for token in pipe.encode(row.prompt, chat=False)]
 
     def theirs(urls: Sequence[str], job: Job) -> float:
         return time_llama_cpp(urls, [0.0], job, [0])["seconds"]
@@ -58,7 +64,9 @@ def prefill(pipe: mcsd.Pipeline, servers: Servers, options: argparse.Namespace) 
             [tokens[:length]], max_new_tokens=1, temperature=0.0, tree="none", prefix_cache=False
         )
         job.warm_up()
-        systems = {"ours": functools.partial(seconds_of, functools.partial(job.run, [0]))}
+        systems: dict[str, Callable[[], float]] = {
+            "ours": functools.partial(seconds_of, functools.partial(job.run, [0]))
+        }
         systems |= {name: functools.partial(theirs, urls, job) for name, urls in servers.items()}
         seconds = in_turns(systems, options.repeats)
         table.append(
@@ -68,10 +76,26 @@ def prefill(pipe: mcsd.Pipeline, servers: Servers, options: argparse.Namespace) 
     return tabulate(table, headers="keys", floatfmt=".0f")
 
 
+def parse_servers(arguments: Sequence[str]) -> Servers:
+    """Reads arguments of the form `NAME=URL` or `NAME=URL,URL`."""
+    servers = {}
+    for argument in arguments:
+        name, _, urls = argument.partition("=")
+        servers[name] = urls.split(",")
+    return servers
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("target")
-    parser.add_argument("draft")
+    parser.add_argument("draft", nargs="?")
+    parser.add_argument(
+        "--prompts",
+        choices=("mixed", "edits"),
+        default="mixed",
+        help="to decode: --limit rows of each of four data sets, or --limit requests to edit a program",
+    )
+    parser.add_argument("--temperatures", nargs="+", type=float, default=[0.0, 1.0])
     parser.add_argument(
         "--decoding", nargs="*", metavar="NAME=URL[,URL]", help="time whole answers beside these"
     )
@@ -90,12 +114,10 @@ def main() -> None:
     parser.add_argument("--out", type=Path, help="keep the report on decoding there")
     options = parser.parse_args()
     pipe = mcsd.Pipeline.from_pretrained(options.target, options.draft)
-    for measure, named in ((decoding, options.decoding), (prefill, options.prefill)):
-        if named is not None:
-            servers = {
-                name: urls.split(",") for name, _, urls in (each.partition("=") for each in named)
-            }
-            print(measure(pipe, servers, options), flush=True)
+    if options.decoding is not None:
+        print(decoding(pipe, parse_servers(options.decoding), options), flush=True)
+    if options.prefill is not None:
+        print(prefill(pipe, parse_servers(options.prefill), options))
 
 
 if __name__ == "__main__":

@@ -13,46 +13,48 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 
 from serving_process import sent, started
 
-from mcsd_jax.system.timing import in_turns
+from mcsd_jax.system.timing import Stopwatch, in_turns
 
 PROMPT = "Explain in a few sentences why the sky is blue."
 
 
 def generate(flags: list[str], new_tokens: int, cache: str) -> float:
+    """Returns the seconds that `mcsd generate` takes to start and to answer, with this cache folder."""
     os.environ["MCSD_CACHE_DIR"] = cache
     command = [sys.executable, "-m", "mcsd_jax", "generate", PROMPT, "--temperature", "0", *flags]
-    began = time.perf_counter()
+    watch = Stopwatch()
     subprocess.run(
         [*command, "--max-new-tokens", str(new_tokens)], stdout=subprocess.DEVNULL, check=True
     )
-    return time.perf_counter() - began
+    return watch.seconds()
 
 
 def serve(flags: list[str], new_tokens: int, cache: str) -> float:
+    """Returns the seconds that `mcsd serve` takes to start and to answer one request, with this cache folder."""
     os.environ["MCSD_CACHE_DIR"] = cache
     body = {
         "messages": [{"role": "user", "content": PROMPT}],
         "temperature": 0,
         "max_tokens": new_tokens,
     }
-    began = time.perf_counter()
+    watch = Stopwatch()
     with (
         started(flags, compiled=False) as (_, address),
         sent(address, "/v1/chat/completions", body) as connection,
     ):
         reply = json.load(connection.getresponse())
-        seconds = time.perf_counter() - began
+        seconds = watch.seconds()
     if "choices" not in reply:
         raise SystemExit(f"the server gave no answer: {reply}")
     return seconds
 
 
 def report(start: str, seconds: dict[str, list[float]]) -> None:
-    by_generate, by_server = (statistics.median(seconds[name]) for name in ("generate", "serve"))
+    by_generate = statistics.median(seconds["generate"])
+    by_server = statistics.median(seconds["serve"])
     print(
         f"{start}: generate {by_generate:.1f} s, serve {by_server:.1f} s, {by_server / by_generate:.2f}x",
         flush=True,

@@ -16,12 +16,13 @@ import itertools
 import json
 import statistics
 import urllib.request
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from tabulate import tabulate
 
 import mcsd_jax as mcsd
-from mcsd_jax.system.timing import Stopwatch
+from mcsd_jax.system.timing import Stopwatch, take_turns
 from mcsd_jax.text.prompt_files import read_prompts
 
 # These are named for every side, since the defaults of the servers differ.
@@ -32,6 +33,7 @@ Outcome = tuple[int, list[float]]  # These are the new tokens, and the seconds t
 
 
 def ask(url: str, arguments: argparse.Namespace, prompt: list[int]) -> tuple[int, float]:
+    """Streams one answer from a server. Returns its number of tokens, and the seconds to the first."""
     body = {
         "prompt": prompt,
         "max_tokens": arguments.new_tokens,
@@ -60,6 +62,7 @@ def ask(url: str, arguments: argparse.Namespace, prompt: list[int]) -> tuple[int
 
 
 def from_server(url: str, arguments: argparse.Namespace, prompts: Prompts, clients: int) -> Outcome:
+    """Sends the prompts to a server, `clients` at a time."""
     with concurrent.futures.ThreadPoolExecutor(clients) as pool:
         tokens, firsts = zip(
             *pool.map(functools.partial(ask, url, arguments), prompts), strict=True
@@ -67,7 +70,7 @@ def from_server(url: str, arguments: argparse.Namespace, prompts: Prompts, clien
     return sum(tokens), list(firsts)
 
 
-def settings(arguments: argparse.Namespace, clients: int) -> dict[str, object]:
+def settings(arguments: argparse.Namespace, clients: int) -> dict[str, Any]:
     sampling = {"temperature": arguments.temperature, "seed": 1, **NO_FILTERS}
     return {
         "max_new_tokens": arguments.new_tokens,
@@ -80,8 +83,34 @@ def settings(arguments: argparse.Namespace, clients: int) -> dict[str, object]:
 def from_pipeline(
     pipe: mcsd.Pipeline, arguments: argparse.Namespace, prompts: Prompts, clients: int
 ) -> Outcome:
+    """Answers the prompts in this process, `clients` at a time. The first tokens are not timed."""
     answers = pipe.generate(prompts, progress=False, **settings(arguments, clients))
     return sum(len(answer.tokens) for answer in answers), []
+
+
+def time_sides(
+    sides: Mapping[str, Callable[[Prompts, int], Outcome]], turns: Sequence[Prompts], clients: int
+) -> list[list[object]]:
+    """Lets the sides take turns on each list of prompts, and returns a row of the table for each side."""
+
+    def timed(name: str, prompts: Prompts) -> tuple[float, list[float]]:
+        watch = Stopwatch()
+        tokens, first_token_seconds = sides[name](prompts, clients)
+        return tokens / watch.seconds(), first_token_seconds
+
+    speeds: dict[str, list[float]] = {name: [] for name in sides}
+    waits: dict[str, list[float]] = {name: [] for name in sides}
+    systems = {name: functools.partial(timed, name) for name in sides}
+    for name, _, (speed, first_token_seconds) in take_turns(systems, turns):
+        speeds[name].append(speed)
+        waits[name] += first_token_seconds
+    table = []
+    for name, own in speeds.items():
+        row: list[object] = [clients, name, statistics.median(own), min(own), max(own)]
+        if waits[name]:
+            row += [statistics.median(waits[name]), max(waits[name])]
+        table.append(row)
+    return table
 
 
 def main() -> None:
@@ -117,17 +146,7 @@ def main() -> None:
         pipe.prepare([*itertools.chain(first, *turns)], **settings(arguments, clients)).warm_up()
         for side in sides.values():
             side(first[:clients], clients)
-        speeds, waits = ({name: [] for name in sides} for _ in range(2))
-        for prompts, (name, side) in itertools.product(turns, sides.items()):
-            watch = Stopwatch()
-            tokens, firsts = side(prompts, clients)
-            speeds[name].append(tokens / watch.seconds())
-            waits[name] += firsts
-        for name, speed in speeds.items():
-            wait = (
-                (statistics.median(waits[name]), max(waits[name])) if waits[name] else (None, None)
-            )
-            table.append([clients, name, statistics.median(speed), min(speed), max(speed), *wait])
+        table += time_sides(sides, turns, clients)
     headers = (
         "Clients",
         "Side",

@@ -22,11 +22,13 @@ from collections.abc import Callable
 import psutil
 from serving_process import Json, sent, started
 
+from mcsd_jax.system.timing import Stopwatch
+
 TEXT = "/v1/completions"
 SMALL = {"prompt": "The sky is", "max_tokens": 8, "temperature": 0}
 
 
-def under(schema: Json) -> Json:
+def with_schema(schema: Json) -> Json:
     return {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
 
 
@@ -47,13 +49,16 @@ def chain_of_terminals(length: int) -> str:
     )
 
 
-# Each takes a number that makes it unlike any earlier one, so that no cache helps the server.
+# These functions make constraints that are costly to compile or to run. Each takes a number that makes its
+# constraint unlike any earlier one, so that no cache helps the server.
 COSTLY: dict[str, Callable[[int], Json]] = {
-    "chain of $refs": lambda number: under(chain_of_references(1400 + number % 100)),
-    "large multipleOf": lambda number: under({"type": "integer", "multipleOf": 999983 + number}),
-    "many multipleOf": lambda number: under(many_multiples(600 + number % 400)),
+    "chain of $refs": lambda number: with_schema(chain_of_references(1400 + number % 100)),
+    "large multipleOf": lambda number: with_schema(
+        {"type": "integer", "multipleOf": 999983 + number}
+    ),
+    "many multipleOf": lambda number: with_schema(many_multiples(600 + number % 400)),
     "many multipleOf, 128 prompts": lambda number: (
-        under(many_multiples(200 + number % 400)) | {"prompt": ["a"] * 128}
+        with_schema(many_multiples(200 + number % 400)) | {"prompt": ["a"] * 128}
     ),
     "endless first mask": lambda number: {"regex": f"a{{{2 * 10**9 + number}}}"},
     "endless later mask": lambda number: {"regex": f"[bc]a{{{2 * 10**9 + number}}}"},
@@ -65,13 +70,13 @@ COSTLY: dict[str, Callable[[int], Json]] = {
 
 
 def timed(address: str, path: str, body: Json | None = None) -> float:
-    began = time.perf_counter()
+    watch = Stopwatch()
     with sent(address, path, body) as connection:
         response = connection.getresponse()
         reply = response.read()
     if response.status != 200:
         sys.exit(f"a small request got {response.status}: {reply!r}")
-    return time.perf_counter() - began
+    return watch.seconds()
 
 
 def time_small_requests(address: str, number: int) -> dict[str, float]:
@@ -84,7 +89,7 @@ def time_small_requests(address: str, number: int) -> dict[str, float]:
     }
     return {
         "8 tokens": timed(address, TEXT, SMALL),
-        "8 tokens under a new schema": timed(address, TEXT, SMALL | under(schema)),
+        "8 tokens under a new schema": timed(address, TEXT, SMALL | with_schema(schema)),
         "/health": timed(address, "/health"),
     }
 
@@ -143,7 +148,7 @@ class MemoryCap(threading.Thread):
         for child in self._server.children(recursive=True):
             with contextlib.suppress(psutil.Error):
                 memory = child.memory_full_info()
-                # The children share most of their pages.
+                # The children share most of their pages, so each counts only its proportional share (PSS).
                 total += getattr(memory, "pss", memory.uss)
         return total
 
@@ -171,7 +176,8 @@ def main() -> int:
 
         for _ in range(arguments.stalled):
             stalled.enter_context(sent(address, TEXT, huge | {"stream": True, "n": 32}))
-            stalled.enter_context(socket.create_connection(address.rsplit(":", 1)))
+            host, _, port = address.rpartition(":")
+            stalled.enter_context(socket.create_connection((host, int(port))))
         with concurrent.futures.ThreadPoolExecutor(len(COSTLY) + 1) as pool:
             loads = {
                 kind: pool.submit(send_costly, address, kind, arguments.requests) for kind in COSTLY
@@ -183,10 +189,10 @@ def main() -> int:
                 time.sleep(0.1)
 
         stalled.enter_context(sent(address, TEXT, huge | {"stream": True})).getresponse()
-        stopping_began = time.perf_counter()
+        stopping = Stopwatch()
         process.terminate()
         process.wait()
-        stopping_seconds = time.perf_counter() - stopping_began
+        stopping_seconds = stopping.seconds()
 
     for kind, load in loads.items():
         print(f"{kind:30} {dict(load.result())}")

@@ -18,9 +18,11 @@ Json = dict[str, Any]
 def started(
     flags: Sequence[str], *, compiled: bool = True
 ) -> Iterator[tuple[subprocess.Popen[str], str]]:
-    """Yields a server with its address, once it has `compiled` everything or else as soon as it is healthy.
+    """Starts `mcsd serve` with these flags, and yields its process and address.
 
-    At the end of the block it gets SIGTERM, and is awaited.
+    With `compiled`, it first waits until the server has compiled all of its programs.
+
+    At the end of the block the server gets SIGTERM, and is awaited.
     """
     command = [
         sys.executable,
@@ -35,6 +37,7 @@ def started(
     ]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
+            assert process.stderr is not None
             for line in process.stderr:
                 print(line, end="", file=sys.stderr)
                 if address := re.search(r"^mcsd: serving .* at http://(\S+)/v1", line):

@@ -1,4 +1,6 @@
-"""Mixed requests from several clients, with bad ones and dropped connections. Each good one must get its answer alone.
+"""Sends a server mixed requests from several clients, among them bad ones and dropped connections.
+
+Each good request must get the same answer as it does on an idle server.
 
 It starts a server of its own on loopback, with the flags after `--`, and prints that server's memory as it goes:
 
@@ -17,32 +19,13 @@ import time
 import psutil
 from serving_process import Json, sent, started
 
+from mcsd_jax.system.timing import Stopwatch
+
 CHAT = "/v1/chat/completions"
 TEXT = "/v1/completions"
-WORDS = [
-    "Name",
-    "a",
-    "bird",
-    "that",
-    "cannot",
-    "fly,",
-    "and",
-    "say",
-    "in",
-    "a",
-    "few",
-    "words",
-    "why",
-    "the",
-    "sky",
-    "over",
-    "the",
-    "sea",
-    "is",
-    "blue",
-]
+SENTENCE = "Name a bird that cannot fly, and say in a few words why the sky over the sea is blue"
 SCHEMA = {"type": "object", "properties": {"yes": {"type": "boolean"}}, "required": ["yes"]}
-BAD = (
+BAD: tuple[Json, ...] = (
     {"temperature": -1},
     {"n": 10**6},
     {"unknown": 1},
@@ -54,13 +37,13 @@ BAD = (
 
 
 def good_request(draw: random.Random) -> tuple[str, Json]:
-    text = " ".join(draw.choices(WORDS, k=draw.randint(1, 60)))
-    body = {
+    text = " ".join(draw.choices(SENTENCE.split(), k=draw.randint(1, 60)))
+    body: Json = {
         "seed": draw.randrange(999),
         "temperature": draw.choice([0, 0.7, 1]),
         "max_tokens": draw.randint(1, 32),
     }
-    options = {
+    options: Json = {
         "n": 2,
         "stop": ["e ", "\n"],
         "top_p": 0.9,
@@ -74,9 +57,9 @@ def good_request(draw: random.Random) -> tuple[str, Json]:
             "messages": [{"role": "user", "content": text}],
             "logprobs": draw.random() < 0.3,
         }
-    return TEXT, body | {"prompt": text} | (
-        {"echo": True, "logprobs": 1} if draw.random() < 0.3 else {}
-    )
+    if draw.random() < 0.3:
+        body |= {"echo": True, "logprobs": 1}
+    return TEXT, body | {"prompt": text}
 
 
 def answer(address: str, path: str, body: Json) -> dict[int, tuple[str, list[int]]]:
@@ -117,14 +100,14 @@ def soak(
             return "dropped"
         return "same as alone" if answer(address, path, body) == alone[index] else "WRONG ANSWER"
 
-    counts = collections.Counter()
-    began = time.perf_counter()
+    counts: collections.Counter[str] = collections.Counter()
+    watch = Stopwatch()
     with concurrent.futures.ThreadPoolExecutor(arguments.clients) as pool:
         for done, outcome in enumerate(pool.map(one, range(arguments.requests)), 1):
             counts[outcome] += 1
             if done % max(arguments.requests // 10, 1) == 0:
                 megabytes = server.memory_info().rss / 1e6
-                seconds = time.perf_counter() - began
+                seconds = watch.seconds()
                 print(
                     f"{done:6} requests {seconds:6.0f} s {megabytes:8.1f} MB {dict(counts)}",
                     flush=True,

@@ -1,17 +1,14 @@
-"""Seconds from the shell to the first token, beside a `transformers` script. It needs the torch extra.
+"""Seconds from the shell to the first token, beside a `transformers` script, which needs the torch extra."""
 
-Run `python benchmarks/start_up.py TARGET DRAFT ORIGINAL`, where the last is the target as `transformers` reads it.
-"""
-
+import argparse
 import functools
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
 
-from mcsd_jax.system.timing import in_turns
+from mcsd_jax.system.timing import Stopwatch, in_turns
 
 PROMPT = "What is the capital of France?"
 THEIRS = f"""
@@ -26,7 +23,8 @@ print(tokenizer.decode(model.generate(**inputs, max_new_tokens=1)[0, -1]), flush
 
 
 def first_output(arguments: list[str], cache: str) -> float:
-    began = time.perf_counter()
+    """Runs Python with these arguments and this cache folder, and returns the seconds to its first output."""
+    watch = Stopwatch()
     settings = os.environ | {"MCSD_CACHE_DIR": cache}
     with subprocess.Popen(
         [sys.executable, *arguments],
@@ -34,36 +32,35 @@ def first_output(arguments: list[str], cache: str) -> float:
         stderr=subprocess.DEVNULL,
         env=settings,
     ) as run:
+        assert run.stdout is not None
         run.stdout.read(1)
-        seconds = time.perf_counter() - began
+        seconds = watch.seconds()
         run.communicate()
     if run.returncode:
         raise subprocess.CalledProcessError(run.returncode, arguments)
     return seconds
 
 
-def main(target: str, draft: str, original: str) -> None:
-    ours = [
-        "-m",
-        "mcsd_jax",
-        "generate",
-        PROMPT,
-        "--target-model",
-        target,
-        "--draft-model",
-        draft,
-        "--stream",
-    ]
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("target")
+    parser.add_argument("draft")
+    parser.add_argument("original", nargs="?", help="the target as transformers reads it")
+    parser.add_argument("--repeats", type=int, default=3)
+    arguments = parser.parse_args()
+    models = ["--target-model", arguments.target, "--draft-model", arguments.draft]
+    commands = {"ours": ["-m", "mcsd_jax", "generate", PROMPT, *models, "--stream"]}
+    if arguments.original is not None:
+        commands["transformers"] = ["-c", THEIRS, arguments.original]
     with tempfile.TemporaryDirectory() as cache:
-        print(f"ours, the very first time: {first_output(ours, cache):.1f} s")
-        systems = {"ours": ours, "transformers": ["-c", THEIRS, original]}
-        runs = {
-            name: functools.partial(first_output, arguments, cache)
-            for name, arguments in systems.items()
+        systems = {
+            name: functools.partial(first_output, command, cache)
+            for name, command in commands.items()
         }
-        for name, seconds in in_turns(runs, 3).items():
+        print(f"ours, the very first time: {systems['ours']():.1f} s")
+        for name, seconds in in_turns(systems, arguments.repeats).items():
             print(f"{name}: {statistics.median(seconds):.1f} s")
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

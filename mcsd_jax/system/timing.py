@@ -1,12 +1,19 @@
-"""The one clock behind every figure."""
+"""The clock behind every measurement, and the one runner that times several systems in turns.
 
+A machine's speed drifts, so timing all of A and then all of B can favour either. Running A, B, A, B and so on
+exposes both to the same noise.
+"""
+
+import functools
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 import jax
 
 Name = TypeVar("Name")
+Case = TypeVar("Case")
+Result = TypeVar("Result")
 
 
 class Stopwatch:
@@ -16,19 +23,60 @@ class Stopwatch:
         self._began = time.perf_counter()
 
     def seconds(self, *awaited: object) -> float:
-        """Waits for the device to finish the `awaited` arrays, and return the seconds since the start."""
+        """Waits for the device to finish the `awaited` arrays, and returns the seconds since the start."""
         jax.block_until_ready(awaited)
         return time.perf_counter() - self._began
 
 
 def seconds_of(function: Callable[[], object]) -> float:
+    """Calls `function`, and returns the seconds until the arrays that it returned are computed."""
     return Stopwatch().seconds(function())
 
 
+def take_turns(
+    systems: Mapping[Name, Callable[[Case], Result]],
+    cases: Sequence[Case],
+    *,
+    rotate_every: int | None = None,
+    skip: int = 0,
+) -> Iterator[tuple[Name, Case, Result]]:
+    """Runs every system on the first case, then every system on the second, and so on.
+
+    A system is a function that takes a case, such as a prompt, and returns what it measured. After each call, this
+    yields the system's name, the case and that result.
+
+    Args:
+        rotate_every: after this many cases, the first system moves to the end of the order, so that no system
+            always runs first. By default the order is fixed.
+        skip: how many calls to leave out at the start, because an interrupted run has already made them.
+    """
+    names = list(systems)
+    for turn in range(skip, len(cases) * len(names)):
+        case_index, position = divmod(turn, len(names))
+        rotation = 0 if rotate_every is None else case_index // rotate_every
+        name = names[(position + rotation) % len(names)]
+        case = cases[case_index]
+        yield name, case, systems[name](case)
+
+
 def in_turns(measures: Mapping[Name, Callable[[], float]], repeats: int) -> dict[Name, list[float]]:
-    """Runs the measures in turns, `repeats` times, so that all meet the same noise and none has cached weights."""
-    turns = [[measure() for measure in measures.values()] for _ in range(repeats)]
-    return {
-        name: list(seconds)
-        for name, seconds in zip(measures, zip(*turns, strict=True), strict=True)
-    }
+    """Calls each of the `measures` `repeats` times, in turns, and returns the seconds that each call reported.
+
+    The order is fixed, so that no measure follows itself and finds its weights still in the processor's cache.
+    """
+
+    def measure(name: Name, _repeat: int) -> float:
+        return measures[name]()
+
+    systems = {name: functools.partial(measure, name) for name in measures}
+    seconds: dict[Name, list[float]] = {name: [] for name in measures}
+    for name, _, result in take_turns(systems, range(repeats)):
+        seconds[name].append(result)
+    return seconds
+
+
+def time_calls(calls: Mapping[Name, Callable[[], object]], repeats: int) -> dict[Name, list[float]]:
+    """Returns the seconds of `repeats` calls of each function, in turns. An untimed first call compiles each."""
+    measures = {name: functools.partial(seconds_of, call) for name, call in calls.items()}
+    in_turns(measures, 1)
+    return in_turns(measures, repeats)

@@ -28,7 +28,6 @@ from mcsd_jax.lab.bench.steps import (
     drafting_bytes,
     format_bandwidth,
     measured_bandwidth,
-    time_in_turns,
 )
 from mcsd_jax.lab.bench.summary import format_table
 from mcsd_jax.loading.files import CheckpointError
@@ -36,9 +35,10 @@ from mcsd_jax.models.families import describe
 from mcsd_jax.models.transformer import Transformer
 from mcsd_jax.system.errors import one_line
 from mcsd_jax.system.notes import say
-from mcsd_jax.system.timing import Stopwatch
+from mcsd_jax.system.timing import Stopwatch, time_calls
 
-BITS = (16, 4, 8)  # The most telling come first, in case time runs out.
+# The most informative bit widths come first, in case time runs out.
+BITS = (16, 4, 8)
 DRAFTERS = ("eagle3", "dflash")
 _PLAIN = "plain step"
 _CONTEXT = 512
@@ -54,10 +54,14 @@ def try_device(
     peak_bandwidth: float | None,
     out: Path | None,
 ) -> reports.Report:
-    """Runs the trial. A bit width that would not end in time is left out, and a later run with `out` adds it."""
+    """Checks exactness on this device, times its steps with 16-, 4- and 8-bit weights, and returns the report.
+
+    A bit width that would not finish within the `minutes` is left out. A later run with the same `out` adds it.
+    """
     watch = Stopwatch()
     tree = DynamicTree(size=nodes, depth=min(6, nodes - 1), beam=max(nodes // 4, 1))
-    # A name or a config that cannot be used fails here, and only memory fails later.
+    # A bad name or config fails here, before any work. After this, only a lack of memory can stop a model from
+    # being built.
     for name in (target, draft):
         describe(shape_config(name))
     settings: dict[str, Any] = reports.environment(exactness.small_model()) | {
@@ -69,7 +73,8 @@ def try_device(
     report = reports.open_report(
         out, "accelerator", settings, adds_timings=_is_unfinished, widths={}
     )
-    if not _is_unfinished(report):  # It may come from another device, so nothing is added to it.
+    # A finished report may come from another device, so nothing is added to it.
+    if not _is_unfinished(report):
         return report
     if "checks" not in report:
         say("checking that decoding is exact")
@@ -81,12 +86,13 @@ def try_device(
         }
         reports.save(out, report)
     if "trials" not in report:
-        report["kept_program"] = exactness.kept_program()
+        report["kept_program"] = exactness.check_program_cache()
         report["trials"] = kernel_trials.hold_trials(describe(shape_config(target)), nodes)
         reports.save(out, report)
     longest = 0.0
     for bits in (bits for bits in BITS if str(bits) not in report["widths"]):
-        if (began := watch.seconds()) + longest > 60 * minutes:
+        began = watch.seconds()
+        if began + longest > 60 * minutes:
             break
         say(f"timing {target} at {bits} bits")
         try:
@@ -107,11 +113,13 @@ def _is_unfinished(report: reports.Report) -> bool:
 def _time_width(
     name: str, draft: str, bits: int, tree: DynamicTree, bandwidth: float
 ) -> dict[str, Any]:
+    """Times the steps of a random target whose weights have this many `bits`, and returns that part of the report."""
     target = random_model(name, "auto", Placement(), bits=None if bits == 16 else bits)
     drafts: dict[str, Transformer | TreeDrafter] = {draft: random_model(draft, "auto", Placement())}
-    drafts |= {
-        kind: random_drafter(drafter_design(kind, target.architecture), target) for kind in DRAFTERS
-    }  # type: ignore[arg-type]
+    for kind in DRAFTERS:
+        design = drafter_design(kind, target.architecture)
+        assert design is not None
+        drafts[kind] = random_drafter(design, target)
     tokens = np.random.default_rng(0).integers(
         target.vocab_size, size=(1, _CONTEXT), dtype=np.int32
     )
@@ -133,7 +141,7 @@ def _time_width(
     with concurrent.futures.ThreadPoolExecutor(len(steps)) as pool:
         list(pool.map(operator.call, steps.values()))
     seconds = {
-        step: statistics.median(times) for step, times in time_in_turns(steps, _REPEATS).items()
+        step: statistics.median(times) for step, times in time_calls(steps, _REPEATS).items()
     }
     return {
         "weight_bytes": bytes_of(target.weights),
@@ -153,7 +161,10 @@ def _time_width(
 
 
 def _predicted_seconds(step: Rounds | Scoring, vocab_size: int, levels: int) -> float | None:
-    """Prices the step's own compiled module, if the device is one of the GPUs whose data sheets we have."""
+    """Predicts the step's time from its compiled HLO.
+
+    Returns None unless the device is one of the `GPUS`, whose data sheets the prediction needs.
+    """
     gpu = next(
         (each for each in GPUS.values() if each.name == jax.local_devices()[0].device_kind), None
     )
@@ -163,7 +174,8 @@ def _predicted_seconds(step: Rounds | Scoring, vocab_size: int, levels: int) -> 
         return predict_round(
             step.compiled().as_text() or "", gpu, vocab_size=vocab_size, levels=levels
         ).total.seconds
-    # The module's text is no stable format, and the times matter more than a prediction.
+    # XLA may change the format of its HLO text. A failure to parse it must not cost the measured times, which
+    # matter more.
     except Exception as error:
         say(f"no prediction, since the compiled module could not be read: {one_line(error)}")
         return None

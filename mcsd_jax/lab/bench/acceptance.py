@@ -1,4 +1,6 @@
-"""The chance that one of k candidates is accepted, for each rule, along the target's own answers."""
+"""Measures how often one of k drafted candidates is accepted under each verification rule, at each token of the
+target's own answers.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -22,7 +24,7 @@ from mcsd_jax.system.hosts import to_host
 from mcsd_jax.text.prompt_files import PromptRow
 from mcsd_jax.verify import VERIFIERS
 
-MOST = 8
+MAX_K = 8
 GREEDY = "greedy"
 BOUND = "bound for independent draws"
 
@@ -47,7 +49,8 @@ def acceptance(
     report = reports.open_report(out, "acceptance", reports.settings_of(pipeline, jobs), runs=[])
     if "summary" in report:
         return report
-    # An earlier release left out a rule, so the sampled answers that it began are verified again.
+    # An earlier release did not measure one of today's rules. Its sampled runs are dropped here, so that they are
+    # measured again with every rule.
     report["runs"] = [
         run
         for run in report["runs"]
@@ -66,7 +69,7 @@ def acceptance(
                 answer = corpus.answers([index], corpus.longest())
                 key = jax.random.fold_in(jax.random.key(job.seed + 1), index)
                 sums = summed_acceptance(
-                    pipeline.target, pipeline.draft, answer, sampling, key, rates=rates, k=MOST
+                    pipeline.target, pipeline.draft, answer, sampling, key, rates=rates, k=MAX_K
                 )
                 run = {"temperature": temperature, "prompt": index, "group": rows[index].group}
                 accepted = {rule: each[0].tolist() for rule, each in to_host(sums).items()}
@@ -82,9 +85,14 @@ def acceptance(
 def independent_draws_bound(
     p: Float[Array, "vocab"], q: Float[Array, "vocab"]
 ) -> Float[Array, "k"]:
-    """Returns `1 + min over sets A of p(A) - q(A)^k`, which no rule can beat (Hu et al., arXiv 2502.18779)."""
+    """Returns, for k from 1 to `MAX_K`, the highest acceptance rate that any exact rule can have with k independent
+    draws from `q`.
+
+    That is `1 + min over sets of tokens A of p(A) - q(A)^k` (Hu et al., arXiv 2502.18779). The best set is a
+    prefix of the tokens in order of `p / q`.
+    """
     order = jnp.argsort(jnp.where(q > 0, p / q, jnp.inf))
-    gaps = jnp.cumsum(p[order]) - jnp.cumsum(q[order]) ** jnp.arange(1, MOST + 1)[:, None]
+    gaps = jnp.cumsum(p[order]) - jnp.cumsum(q[order]) ** jnp.arange(1, MAX_K + 1)[:, None]
     return 1 + gaps.min(-1, initial=0)
 
 
@@ -109,7 +117,7 @@ def summarise(runs: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def format_acceptance(report: reports.Report) -> str:
-    shown = (1, 2, 4, MOST)
+    shown = (1, 2, 4, MAX_K)
     rows = [
         [
             f"{row['temperature']:g}",
@@ -129,9 +137,11 @@ def format_acceptance(report: reports.Report) -> str:
 
 
 def _sampled(p: Distribution, q: Distribution, uniforms: Float[Array, "k 2"]) -> Rates:
+    """Returns each rule's acceptance rate at one position, for each k, beside the upper bound."""
     rates = {rule.name: acceptance_at_k(p, q, uniforms, rule) for rule in VERIFIERS.values()}
     return rates | {BOUND: independent_draws_bound(p, q)}
 
 
 def _greedy(p: Distribution, q: Distribution, _: Float[Array, "k 2"]) -> Rates:
-    return {GREEDY: (q > q[p.argmax()]).sum() <= jnp.arange(MOST)}
+    """Returns, for each k, whether the target's top token is among the draft's top k."""
+    return {GREEDY: (q > q[p.argmax()]).sum() <= jnp.arange(MAX_K)}

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Comparison:
-    """Timings, and the figures made from them. Printed, it is a table."""
+    """The result of `compare`: every timing, and their summary. Printing it shows a table."""
 
     _report: reports.Report
 

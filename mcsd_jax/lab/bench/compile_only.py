@@ -1,4 +1,4 @@
-"""Compiles our programs for a GPU that is not there, with XLA's real GPU compiler and with no weights.
+"""Compiles our programs for a GPU on a machine that has none, with XLA's real GPU compiler and with no weights.
 
 It needs JAX's CUDA plug-in, and `ptxas` and `libdevice`. `make gpu` installs those.
 """
@@ -25,12 +25,13 @@ from mcsd_jax.decode.state import State
 from mcsd_jax.draft.growing import TreeDrafter
 from mcsd_jax.engine import batch, prefiller
 from mcsd_jax.engine.footprint import Counter, Footprint
-from mcsd_jax.kernels.cached_jit import CachedJit, Signature
+from mcsd_jax.kernels.cached_jit import CachedJit
 from mcsd_jax.kernels.hardware import Device
 from mcsd_jax.kernels.options import compiler_options
 from mcsd_jax.kernels.platforms import ACCELERATOR
 from mcsd_jax.kernels.quantized import bytes_of
 from mcsd_jax.kernels.rounding import rounded
+from mcsd_jax.kernels.signatures import Signature
 from mcsd_jax.lab.bench.prediction import GPUS
 from mcsd_jax.lab.bench.shapes import SHAPES
 from mcsd_jax.loading.drafter_configs import design_of
@@ -48,7 +49,10 @@ _THREADS_PER_CORE = {75: 1024, 89: 1536}  # Other compute capabilities have 2,04
 
 @dataclasses.dataclass(frozen=True)
 class Machine:
-    """That many `count` of one of `GPUS`. Several form a mesh that splits the model."""
+    """An imagined machine with `count` GPUs of the type `gpu`, a key of `GPUS`.
+
+    Several GPUs form a mesh for tensor parallelism.
+    """
 
     gpu: str
     count: int = 1
@@ -73,7 +77,10 @@ class Machine:
         return "bfloat16" if GPUS[self.gpu].capability >= 80 else "float16"
 
     def holding(self, arrays: PyTree) -> PyTree:
-        """Returns the shapes of some arrays on these devices. Those that have no sharding are replicated."""
+        """Returns abstract arrays with the shapes of `arrays`, placed on this machine's devices.
+
+        An array with no named sharding is replicated.
+        """
         mesh = self.placement.mesh
         default = (
             SingleDeviceSharding(self.devices[0])
@@ -81,7 +88,7 @@ class Machine:
             else NamedSharding(mesh, PartitionSpec())
         )
 
-        def placed(array: Any) -> jax.ShapeDtypeStruct:
+        def placed(array: object) -> jax.ShapeDtypeStruct:
             own = getattr(array, "sharding", None)
             sharding = default
             if mesh is not None and isinstance(own, NamedSharding):
@@ -92,7 +99,7 @@ class Machine:
         return jax.tree.map(placed, arrays)
 
     def compile(self, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
-        # The radix sort would ask a device for the size of its scratch memory.
+        # CUB's radix sort is turned off, since compiling it asks a real device for the size of its scratch memory.
         options = {"xla_gpu_enable_cub_radix_sort": False}
         return lowered.compile(
             options | {"xla_gpu_cuda_data_dir": os.environ.get("CUDA_HOME", "/usr/local/cuda")}
@@ -101,7 +108,9 @@ class Machine:
     def compile_program(
         self, program: CachedJit, models: PyTree, *arguments: PyTree, **static: object
     ) -> jax.stages.Compiled:
-        """Compiles one of the engine's programs, with its donation and its options."""
+        """Compiles one of the engine's programs for this machine, with the buffer donation and the compiler options
+        that the engine would use.
+        """
         models = self.holding(models)
         leaves, structure = jax.tree.flatten(models)
         options = tuple(compiler_options(models).items())
@@ -110,13 +119,16 @@ class Machine:
 
 
 def llama_with_dflash(
-    machine: Machine, *, layers: int = 32, bits: int = 16
+    machine: Machine, *, shape: str = "llama-3-8b", layers: int = 32, bits: int = 16
 ) -> tuple[Transformer, TreeDrafter]:
-    """Returns the shapes of Llama-3-8B with that many layers, and of a DFlash drafter of five layers in 16 bits."""
-    config = SHAPES["llama-3-8b"] | {
+    """Returns a Llama model with that many `layers`, and a DFlash drafter of five layers in 16 bits.
+
+    Their weights are abstract: they have shapes and dtypes, and take no memory.
+    """
+    config = SHAPES[shape] | {
         "num_hidden_layers": layers,
         "max_position_embeddings": 131072,
-        "head_dim": 128,
+        "head_dim": SHAPES[shape]["hidden_size"] // SHAPES[shape]["num_attention_heads"],
     }
     architecture = describe(config)
     placement = machine.placement.dividing(architecture.divisible_axes)
@@ -148,7 +160,10 @@ def llama_with_dflash(
 
 
 def engine_state(decoder: Decoder, *, batch_size: int, capacity: int) -> State:
-    """Returns the shapes of an engine's batch, at the least widths to which it pads its requests' settings."""
+    """Returns the abstract state of an engine's batch.
+
+    The logit bias and the end tokens have the minimum widths to which the engine pads them.
+    """
     sampling = Sampling(temperature=0.7, logit_bias=dict.fromkeys(range(512), 1.0))
     prompt = np.zeros((1, capacity), np.int32)
     row = make_rows(
@@ -208,14 +223,21 @@ def planned_bytes(program: jax.stages.Compiled) -> int:
 def counted(
     model: Transformer, drafter: TreeDrafter, plan: Plan, *, batch_size: int, capacity: int
 ) -> tuple[int, Footprint]:
-    """Returns the bytes of the weights that the plan uses, and our own count of the rest, for one device."""
+    """Returns our own estimate of one device's memory: the bytes of the weights that the plan uses, and the footprint
+    of everything else.
+
+    `planned_bytes` gives XLA's figure to compare with.
+    """
     decoder = make_decoder(model, drafter, plan, max_new_tokens=128)
     weights = bytes_of((model, drafter if plan.tree else None))
     return weights, Counter.of(decoder, ACCELERATOR).footprint(batch_size, capacity)
 
 
 def _description(name: str) -> str:
-    """Describes a GPU to XLA. Without the driver's and runtime's versions, it leaves cuBLAS out of CUDA graphs."""
+    """Returns the text by which XLA's compiler knows one of the `GPUS`.
+
+    It must name the driver's and the runtime's versions, or XLA leaves cuBLAS calls out of CUDA graphs.
+    """
     gpu = GPUS[name]
     major, minor = divmod(gpu.capability, 10)
     extension = "ACCELERATED_FEATURES" if major == 9 else "NONE"
@@ -223,7 +245,7 @@ def _description(name: str) -> str:
         "name": f'"{gpu.name}"',
         "cuda_compute_capability": f"{{ major: {major} minor: {minor} feature_extension: {extension} }}",
         "core_count": gpu.cores,
-        "fpus_per_core": gpu.lanes,
+        "fpus_per_core": gpu.float32_units,
         "clock_rate_ghz": gpu.gigahertz,
         "device_memory_size": int(gpu.memory_bytes),
         "memory_bandwidth": int(gpu.bytes_per_second),

@@ -1,4 +1,4 @@
-"""Checks of exactness that run on the device at hand, with a small model."""
+"""Checks, with a small random model, that decoding is exact on the current device."""
 
 import functools
 from collections.abc import Callable
@@ -42,15 +42,18 @@ def small_model(noise: float = 0.0, dtype: str = "float32") -> Transformer:
         for each in layout(describe(_CONFIG)).values()
         for piece in each.pieces
     }
-    params = {
-        name: (len(shape) == 1)
-        + 0.1 * (own.standard_normal(shape) + noise * added.standard_normal(shape))
-        for name, shape in shapes.items()
-    }
+    params = {}
+    for name, shape in shapes.items():
+        # Vectors are the scales of norms.
+        mean = 1 if len(shape) == 1 else 0
+        params[name] = mean + 0.1 * (
+            own.standard_normal(shape) + noise * added.standard_normal(shape)
+        )
     return from_params(_CONFIG, params, dtype=dtype)
 
 
 def run_checks() -> list[dict[str, Any]]:
+    """Runs every check. Each entry has the check's name, whether it passed, and a sentence on what it found."""
     target = quantize(small_model(), bits=4)
     draft = small_model(noise=0.5)
     checks: dict[str, Callable[[], tuple[bool, str]]] = {
@@ -68,8 +71,10 @@ def run_checks() -> list[dict[str, Any]]:
     ]
 
 
-def kept_program() -> dict[str, Any]:
-    """Finds out whether a later start could load a compiled program, and whether that gives the same result."""
+def check_program_cache() -> dict[str, Any]:
+    """Checks whether a new process could load a compiled program from our cache, and whether the loaded program gives
+    the same result.
+    """
     traces = []
 
     def scores(model: Transformer, tokens: jax.Array) -> jax.Array:
@@ -94,7 +99,10 @@ def kept_program() -> dict[str, Any]:
 
 
 def _products(bits: int) -> tuple[bool, str]:
-    """Checks quantised products for one token and for many, which a GPU computes in different ways."""
+    """Checks that a model with quantised weights gives the logits of the same model dequantised.
+
+    It tries one token and many, since a GPU computes those matmuls in different ways.
+    """
     model = quantize(small_model(), bits=bits)
     held = jax.device_get(model.weights)
     floats = {
@@ -112,13 +120,14 @@ def _products(bits: int) -> tuple[bool, str]:
 
 
 def _greedy(target: Transformer, draft: Transformer) -> tuple[bool, str]:
+    """Checks that each token of a greedy speculative answer has the target's highest logit."""
     prompts = np.arange(2 * _VOCAB).reshape(-1, 2) // 2
     greedy = Sampling(temperature=0)
     result = generate(
         target, draft, prompts, max_new_tokens=24, tree=_TREE, verifier="traversal", sampling=greedy
     )
     scores = np.asarray(logits(target, result.sequences))[:, 1:-1]
-    # A token within rounding of the best is as right as the best.
+    # A token whose logit is within rounding error of the highest counts as correct.
     shortfall = (
         scores.max(-1)
         - np.take_along_axis(scores, np.asarray(result.tokens)[..., None], -1)[..., 0]
@@ -128,29 +137,34 @@ def _greedy(target: Transformer, draft: Transformer) -> tuple[bool, str]:
 
 
 def _coupled() -> tuple[bool, str]:
-    """Counts the texts that part from plain decoding. In float32 hardly any may; bfloat16 is only measured."""
+    """Checks that under the `coupled` rule a tree gives the same sampled texts as plain decoding.
+
+    In float32 at most one text may differ, through rounding. The count in bfloat16 is only reported.
+    """
     settings: dict[str, Any] = {
         "max_new_tokens": _TEXT_LENGTH,
         "verifier": "coupled",
         "key": jax.random.key(0),
     }
     prompts = np.tile(_PROMPT, (_TEXTS, 1))
-    parted = {}
+    differing = {}
     for dtype in ("float32", "bfloat16"):
         drafts = None, small_model(0.5, dtype)
         plain, tree = (
             generate(small_model(0, dtype), each, prompts, tree=_TREE, **settings).tokens
             for each in drafts
         )
-        parted[dtype] = int((plain != tree).any(1).sum())
-    counts = " and ".join(f"{count} in {dtype}" for dtype, count in parted.items())
-    return parted[
-        "float32"
-    ] <= 1, f"of {_TEXTS} texts of {_TEXT_LENGTH} tokens, these part: {counts}"
+        differing[dtype] = int((plain != tree).any(1).sum())
+    counts = " and ".join(f"{count} in {dtype}" for dtype, count in differing.items())
+    found = f"of {_TEXTS} texts of {_TEXT_LENGTH} tokens, these part: {counts}"
+    return differing["float32"] <= 1, found
 
 
 def _sampled(target: Transformer, draft: Transformer) -> tuple[bool, str]:
-    """Runs Pearson's test on the first two tokens. Its statistic becomes a normal deviate (Wilson and Hilferty)."""
+    """Checks that the first two sampled tokens follow the target's distribution, by Pearson's chi-squared test.
+
+    The statistic is turned into a z-score by the Wilson-Hilferty approximation.
+    """
     settings: dict[str, Any] = {
         "max_new_tokens": 2,
         "tree": _TREE,

@@ -1,4 +1,4 @@
-"""Reads the text of a module that XLA has compiled for a GPU, and counts the work of its kernels."""
+"""Parses the HLO text that XLA has compiled for a GPU, and counts each kernel's bytes and arithmetic."""
 
 import collections
 import linecache
@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-# These launch no kernel.
+# Instructions with these opcodes launch no kernel.
 _FREE = {
     "parameter",
     "get-tuple-element",
@@ -18,8 +18,10 @@ _FREE = {
     "after-all",
 }
 _FREE |= {"async-done", "copy-done", "fusion-done"}
+# Instructions with these opcodes move data, and do no arithmetic.
 _MOVES = {"broadcast", "dynamic-update-slice", "scatter", "reshape", "transpose"}
-# These write only that operand, in place.
+# These opcodes update an array in place, and so write only as many bytes as their update has. The number is the
+# update's index among the operands.
 _UPDATE_OPERAND = {"scatter": 2, "dynamic-update-slice": 1}
 _ANY_CALL = r"calls|body|to_apply|\w+_computations?"
 _COLLECTIVE = re.compile(
@@ -48,14 +50,17 @@ Computation = dict[str, Instruction]
 
 
 class Launch(NamedTuple):
-    """An instruction that runs that many `times`: a kernel, a loop's test or a branch."""
+    """An instruction that runs on the device, and how many `times` it does.
+
+    It is a kernel, the test of a loop, or a branch.
+    """
 
     times: int
     computation: Computation
     instruction: Instruction
 
 
-class Work(NamedTuple):
+class KernelCounts(NamedTuple):
     bytes_read: float
     bytes_written: float
     matmul_flops: int
@@ -82,7 +87,7 @@ def bytes_in(shape: str) -> float:
 
 
 class Module:
-    """A scheduled module, in which each instruction outside a fusion is one kernel."""
+    """A parsed HLO module. XLA has already scheduled it, so each instruction outside a fusion is one kernel."""
 
     def __init__(self, text: str) -> None:
         self.computations: dict[str, Computation] = {}
@@ -102,7 +107,10 @@ class Module:
                 table[int(row[1])] = row[2].strip('"')
 
     def called(self, instruction: Instruction, roles: str = _ANY_CALL) -> list[str]:
-        """Returns the names of the computations that an instruction calls in these roles."""
+        """Returns the names of the computations that an instruction calls.
+
+        `roles` is a pattern for the attributes to look in, such as `body` or `condition` for a loop.
+        """
         lists = re.findall(rf"\b(?:{roles})=(\{{.*?\}}|\S+)", instruction.attributes)
         return re.findall(r"%([\w.\-]+)", " ".join(lists))
 
@@ -113,7 +121,9 @@ class Module:
         return instruction.opcode == "while" or any(map(self.has_loop, inner))
 
     def frames(self, instruction: Instruction) -> list[Frame]:
-        """Returns the places in the package that made an instruction, the innermost first."""
+        """Returns the lines of our source code that created an instruction, as a stack with the innermost frame
+        first.
+        """
         fused = (
             each
             for name in self.called(instruction, "calls")
@@ -130,17 +140,19 @@ class Module:
             path = self._tables["FileNames"][file]
             if _PACKAGE in path:
                 frames.append(Frame(path, self._tables["FunctionNames"][function], line))
-            frame = parent - 1  # The text has a parent's number plus one.
+            # XLA prints the id of a frame's parent plus one.
+            frame = parent - 1
         return frames
 
     def launches(
         self, name: str, *, passes: int, taken: str | None, times: int = 1
     ) -> Iterator[Launch]:
-        """Yields what one run of a computation launches.
+        """Yields every instruction that runs on the device during one run of the computation called `name`.
 
         Args:
             passes: how often a loop of unknown length is taken to run.
-            taken: a pattern. A branch whose line of source matches it takes its longest side, and others the shortest.
+            taken: a regular expression. A conditional whose line of source matches it is assumed to take its
+                longest branch, and any other its shortest.
         """
         computation = self.computations[name]
 
@@ -167,7 +179,7 @@ class Module:
             elif instruction.opcode not in _FREE:
                 yield Launch(times, computation, instruction)
 
-    def work(self, launch: Launch) -> Work:
+    def counts(self, launch: Launch) -> KernelCounts:
         """Returns what one run of a kernel reads, writes and computes."""
         kernel = launch.instruction
         if kernel.opcode in ("fusion", "fusion-start"):
@@ -194,16 +206,23 @@ class Module:
                 )
             elif step.opcode not in _FREE | _MOVES:
                 other_flops += elements
-        if "cublas" in kernel.attributes:  # Its second result is only a workspace.
-            return Work(read, bytes_in(kernel.shape.split(" ")[0]), matmul_flops, other_flops)
-        return Work(read, _bytes_written(computation, steps[-1]), matmul_flops, other_flops)
+        # A cuBLAS call returns a tuple whose second array is only scratch memory, so just the first counts as
+        # written.
+        if "cublas" in kernel.attributes:
+            return KernelCounts(
+                read, bytes_in(kernel.shape.split(" ")[0]), matmul_flops, other_flops
+            )
+        return KernelCounts(read, _bytes_written(computation, steps[-1]), matmul_flops, other_flops)
 
     def _numbers(self, table: str, row: int) -> list[int]:
         return [int(number) for number in re.findall(r"=(\d+)", self._tables[table][row])]
 
 
 def _bytes_read(fusion: Computation, name: str) -> float:
-    """Returns how much of a value a fusion reads, which is less than all if it is sliced or written in place."""
+    """Returns how many bytes a fusion reads of its value called `name`.
+
+    That is less than the whole array if the fusion only slices it, or updates it in place.
+    """
     root = next(reversed(fusion.values()))
     whole = bytes_in(fusion[name].shape)
     total = 0.0

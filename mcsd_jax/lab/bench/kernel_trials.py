@@ -1,4 +1,7 @@
-"""Puts each of the device's kernels on trial, at sizes where it should matter."""
+"""Tests each of our GPU or TPU kernels against its plain JAX version, for correctness and speed, at realistic sizes.
+
+`kernels/trials.py` calls such a test a trial.
+"""
 
 import functools
 from collections.abc import Callable, Iterator, Mapping
@@ -24,38 +27,44 @@ _CHOSEN_EXPERTS = 8
 
 
 def hold_trials(architecture: Architecture, nodes: int) -> dict[str, Any]:
-    """Returns the verdicts for a model's heads and width, and why there are none if the device can hold no trial."""
+    """Runs the kernels' trials at a model's sizes, and returns their `verdicts`.
+
+    If this device can run no trial, `obstacle` says why.
+    """
     device = jax.local_devices()[0]
     dtype = hardware.fastest_dtype([device], "bfloat16", 0, overflows_float16=False)
-    obstacle = (
-        "they are for a GPU or a TPU"
-        if device.platform == "cpu"
-        else trials.conditions(device).obstacle
-    )
-    for operation, *shapes in () if obstacle else _calls(architecture, nodes, jnp.dtype(dtype)):
-        jax.jit(operation).lower(*shapes)  # A trial is held when a program is lowered.
+    obstacle: str | None = "they are for a GPU or a TPU"
+    if device.platform != "cpu":
+        obstacle = trials.conditions(device).obstacle
+    if not obstacle:
+        for operation, *shapes in _calls(architecture, nodes, jnp.dtype(dtype)):
+            # Lowering a program is what starts the trials of its kernels.
+            jax.jit(operation).lower(*shapes)
     return {"obstacle": obstacle, "verdicts": [verdict._asdict() for verdict in trials.verdicts()]}
 
 
 def _calls(architecture: Architecture, nodes: int, dtype: jnp.dtype) -> Iterator[tuple[Any, ...]]:
-    """Yields operations, each with the shapes of its operands. Those with no kernel for the device hold no trial."""
+    """Yields each operation to test, followed by the shapes of its operands: attention, a 4-bit matmul, and the
+    experts' matmul.
+
+    An operation that has no kernel for this device starts no trial.
+    """
     shaped = jax.ShapeDtypeStruct
 
     def attending(batch: int, tokens: int) -> tuple[Callable[..., jax.Array], *tuple[Any, ...]]:
-        def pair(positions: int) -> Any:
-            return (
-                shaped((batch, architecture.kv_heads, positions, architecture.head_dim), dtype),
-            ) * 2
+        def keys_and_values(positions: int) -> tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct]:
+            keys = shaped((batch, architecture.kv_heads, positions, architecture.head_dim), dtype)
+            return keys, keys
 
-        firsts, lengths, layer = (
-            shaped(shape, jnp.int32) for shape in [(batch, tokens), (batch,), ()]
-        )
+        firsts = shaped((batch, tokens), jnp.int32)
+        lengths = shaped((batch,), jnp.int32)
+        layer = shaped((), jnp.int32)
         return (
             functools.partial(attention, window=None, softcap=None),
             shaped((batch, architecture.heads, tokens, architecture.head_dim), jnp.float32),
-            pair(tokens),
+            keys_and_values(tokens),
             shaped((batch, tokens, tokens), bool),
-            Earlier._make([pair(_CAPACITY), firsts, lengths, None, layer]),
+            Earlier._make([keys_and_values(_CAPACITY), firsts, lengths, None, layer]),
         )
 
     def at_4_bits(shape: tuple[int, ...], group: int) -> Quantized:

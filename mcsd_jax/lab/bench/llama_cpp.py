@@ -17,12 +17,11 @@ def time_llama_cpp(
     temperatures: Sequence[float],
     job: Job,
     indices: Sequence[int],
-    *,
-    cache_prompt: bool = False,
 ) -> dict[str, float]:
-    """Sends one prompt's own tokens and settings. By default the server's prompt cache is off, so that prefill counts.
+    """Times a `llama-server`'s answer to one of the job's prompts, with the same token ids and sampling settings.
 
-    There is one server for all of the run's `temperatures`, or one for each.
+    `urls` has one server for all of the run's `temperatures`, or one for each. The server's prompt cache is off,
+    so that prefill counts.
     """
     [index] = indices
     settings = job.settings(index)
@@ -37,15 +36,16 @@ def time_llama_cpp(
         "repeat_penalty": settings["repetition_penalty"],
         "repeat_last_n": len(job.task(index).tokens) + settings["max_new_tokens"],
         "seed": job.seed + index,
-        "cache_prompt": cache_prompt,
-        # By default, llama.cpp applies the temperature last.
+        "cache_prompt": False,
+        # This is the order of our own filters. By default llama.cpp would apply the temperature last.
         "samplers": ["penalties", "temperature", "top_k", "top_p", "min_p"],
         **{name: settings[name] for name in ("temperature", "top_k", "top_p", "min_p")},
         **{name: settings[name] for name in ("presence_penalty", "frequency_penalty")},
-        "stop": list(job.task(index).settings.stop),
-        "ignore_eos": not job.task(index).settings.eos_ids,
+        "stop": list(job.task(index).stop),
+        "ignore_eos": not job.task(index).eos_ids,
+        # llama.cpp takes `false` for a bias of minus infinity.
         "logit_bias": [
-            [int(token), add != "-inf" and add]
+            [int(token), False if add == "-inf" else add]
             for token, add in settings.get("logit_bias", {}).items()
         ],
     }

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-# These only contain other operations.
+# Operations of these kinds only wrap other operations, so counting them would count time twice.
 _CONTAINERS = ("while", "cond", "conditional", "call", "command_buffer")
 
 
@@ -23,9 +23,10 @@ def costliest_operations(step: Callable[[], object], count: int = 10) -> list[di
         profile = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
     times: dict[str, list[float]] = collections.defaultdict(list)
     for name, nanoseconds in _operations(profile):
-        if (
-            kind := re.sub(r"([._]\d+|\.clone)+$", "", name.removeprefix("%").partition(" ")[0])
-        ) not in _CONTAINERS:
+        # The kind of "%fusion.12 = ..." is "fusion".
+        instruction = name.removeprefix("%").partition(" ")[0]
+        kind = re.sub(r"([._]\d+|\.clone)+$", "", instruction)
+        if kind not in _CONTAINERS:
             times[kind].append(nanoseconds)
     total = sum(map(sum, times.values())) or 1
     ranked = sorted(times.items(), key=lambda item: -sum(item[1]))
@@ -35,19 +36,16 @@ def costliest_operations(step: Callable[[], object], count: int = 10) -> list[di
 
 
 def _operations(profile: jax.profiler.ProfileData) -> Iterator[tuple[str, float]]:
-    """Yields each operation's name and nanoseconds, from a TPU's own line, a GPU's streams or a CPU's threads."""
+    """Yields the name and the nanoseconds of each XLA operation in a profile.
+
+    A TPU records them on a line called "XLA Ops", a GPU on its streams, and a CPU among the events of its threads.
+    """
     planes = list(profile.planes)
     devices = [plane for plane in planes if plane.name.startswith("/device:")]
-    for line in (
-        line
-        for plane in devices
-        for line in plane.lines
-        if line.name.startswith(("XLA Ops", "Stream"))
-    ):
-        yield from ((event.name, event.duration_ns) for event in line.events)
-    for line in (line for plane in planes if not devices for line in plane.lines):
-        yield from (
-            (event.name, event.duration_ns)
-            for event in line.events
-            if "hlo_op" in dict(event.stats)
-        )
+    for plane in devices or planes:
+        for line in plane.lines:
+            if devices and not line.name.startswith(("XLA Ops", "Stream")):
+                continue
+            for event in line.events:
+                if devices or "hlo_op" in dict(event.stats):
+                    yield event.name, event.duration_ns

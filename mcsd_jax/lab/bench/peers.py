@@ -1,4 +1,7 @@
-"""`transformers`' own plain and assisted generation, in a separate process so that it adds nothing to our memory."""
+"""Times `transformers`' own plain and assisted generation.
+
+They run in a separate process, so that their models do not count towards our peak memory.
+"""
 
 import concurrent.futures
 import contextlib
@@ -28,7 +31,9 @@ _loaded: dict[tuple[str, str], "PreTrainedModel"] = {}
 def start_peers(
     models: Mapping[str, Any], names: Sequence[str], job: "Job", report: dict[str, Any]
 ) -> Iterator[dict[str, Callable[["Job", Sequence[int]], dict[str, float]]]]:
-    """Yields a function that times each peer on one prompt, at the dtype that is fastest for that peer.
+    """Starts the process that runs `transformers`, and yields a timing function for each of the `names`.
+
+    Each peer runs in the dtype that a short trial finds fastest for it.
 
     Args:
         models: what `Pipeline.describe` returns.
@@ -41,29 +46,35 @@ def start_peers(
 
     def run(name: str, job: "Job", indices: Sequence[int]) -> dict[str, float]:
         task = job.task(indices[0])
-        request = task.tokens, job.settings(), list(task.settings.eos_ids), job.seed + indices[0]
+        request = task.tokens, job.settings(), list(task.eos_ids), job.seed + indices[0]
         return worker.submit(_generate, paths[name], report["peer_dtypes"][name], *request).result()
 
     with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as worker:
         if "peer_trials" not in report:
-            # A quarter of the median prompt and of its answer keeps the shares of prefill and decoding.
-            median = sorted((task.tokens for task in job.tasks), key=len)[len(job.tasks) // 2]
-            prompt = median[-max(len(median) // 4, 1) :]
-            trials: dict[str, dict[str, float]] = {name: {} for name in names}
-            short = job.settings() | {
-                "temperature": 0,
-                "max_new_tokens": max(job.settings()["max_new_tokens"] // 4, 1),
-            }
-            for dtype in _DTYPES:
-                for name in names:
-                    trial = worker.submit(_generate, paths[name], dtype, prompt, short, (), 0)
-                    trials[name][dtype] = trial.result()["seconds"]
-                worker.submit(_unload).result()
-            report["peer_trials"] = trials
+            report["peer_trials"] = _time_dtypes(worker, {name: paths[name] for name in names}, job)
         report["peer_dtypes"] = {
             name: min(each, key=each.get) for name, each in report["peer_trials"].items()
         }
         yield {name: functools.partial(run, name) for name in names}
+
+
+def _time_dtypes(
+    worker: concurrent.futures.Executor, paths: Mapping[str, Sequence[str]], job: "Job"
+) -> dict[str, dict[str, float]]:
+    """Returns the seconds of one short answer, for each peer and each dtype. `paths` has each peer's models."""
+    # Cutting both the median prompt and its answer to a quarter keeps the balance of prefill and decoding.
+    by_length = sorted((task.tokens for task in job.tasks), key=len)
+    median = by_length[len(by_length) // 2]
+    prompt = median[-max(len(median) // 4, 1) :]
+    new_tokens = max(job.settings()["max_new_tokens"] // 4, 1)
+    settings = job.settings() | {"temperature": 0, "max_new_tokens": new_tokens}
+    seconds: dict[str, dict[str, float]] = {name: {} for name in paths}
+    for dtype in _DTYPES:
+        for name, models in paths.items():
+            trial = worker.submit(_generate, models, dtype, prompt, settings, (), 0)
+            seconds[name][dtype] = trial.result()["seconds"]
+        worker.submit(_unload).result()
+    return seconds
 
 
 def require_torch() -> None:
@@ -88,7 +99,8 @@ def _load(name: str, dtype: str) -> "PreTrainedModel":
             name, dtype=getattr(torch, dtype), trust_remote_code=False
         )
         model = _loaded[name, dtype] = model.to("cuda" if torch.cuda.is_available() else "cpu")
-        with torch.inference_mode():  # This reads every weight in, so that no timed call does.
+        # Weights are mapped lazily from their file. This call loads them all, so that no timed call has to.
+        with torch.inference_mode():
             model(torch.zeros((1, 1), dtype=torch.long, device=model.device))
     return _loaded[name, dtype]
 
@@ -101,6 +113,10 @@ def _generate(
     eos_ids: Sequence[int],
     seed: int,
 ) -> dict[str, float]:
+    """Runs in the peers' process.
+
+    Times one answer by the models with these `names`, which are the target and any draft.
+    """
     import torch
 
     target, *draft = (_load(name, dtype) for name in names)
@@ -113,11 +129,10 @@ def _generate(
     options |= {"min_new_tokens": settings.get("min_new_tokens")}
     if bias := settings.get("logit_bias"):
         options["sequence_bias"] = {(int(token),): float(add) for token, add in bias.items()}
-    options |= (
-        {"eos_token_id": list(eos_ids)}
-        if eos_ids
-        else {"min_new_tokens": settings["max_new_tokens"]}
-    )
+    if eos_ids:
+        options["eos_token_id"] = list(eos_ids)
+    else:
+        options["min_new_tokens"] = settings["max_new_tokens"]
     calls: list[None] = []
     hook = target.register_forward_hook(lambda *_: calls.append(None))
     tokens = torch.tensor([prompt], device=target.device)

@@ -21,7 +21,8 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _STYLE = {
-    "text.parse_math": False,  # Names of sets and tokens are text, whatever dollar signs they hold.
+    # Labels may be a user's text, in which matplotlib must not read `$` as the start of a formula.
+    "text.parse_math": False,
     "text.usetex": False,
     "font.size": 9,
     "axes.spines.top": False,
@@ -42,7 +43,10 @@ def require_matplotlib() -> None:
 
 @contextlib.contextmanager
 def new_figure(width: float, height: float) -> Iterator["Figure"]:
-    """Yields a figure in our style, which touches none of pyplot's state."""
+    """Yields a figure in the project's style.
+
+    It is made without pyplot, so a user's global settings and open figures are unaffected.
+    """
     require_matplotlib()
     import matplotlib
     from matplotlib.figure import Figure
@@ -62,9 +66,13 @@ def save_png(figure: "Figure", path: Path) -> None:
 
 
 def _sweep(report: Report) -> "Figure":
-    """Draws verification rate against discard rate, with a line for fixed chains and for each tree's thresholds."""
+    """Draws SpecDec++'s trade-off: target calls per token (the verification rate) against discarded drafts per token.
+
+    One line joins the fixed chains, and one joins each tree's thresholds.
+    """
     rows = [row for row in report["summary"] if report["plans"][row["system"]]["tree"] is not None]
-    # There is no trade-off to trace.
+    # With a single plan, or with no plan that stops adaptively, there is no curve to draw, so the speeds are shown
+    # instead.
     if len(grouped(rows, "system")) == 1 or all(row["kind"].endswith("fixed") for row in rows):
         return _timings(report)
     temperatures = grouped(rows, "temperature")
@@ -90,13 +98,11 @@ def _sweep(report: Report) -> "Figure":
                 for label, members in lines.items():
                     parts = [row if group is None else row["groups"][group] for row in members]
                     shape = shapes.index(label.partition(",")[0] + label.partition("(")[2])
+                    points = sorted(
+                        (part["discard_rate"], part["verification_rate"]) for part in parts
+                    )
                     panel.plot(
-                        *zip(
-                            *sorted(
-                                (part["discard_rate"], part["verification_rate"]) for part in parts
-                            ),
-                            strict=True,
-                        ),
+                        *zip(*points, strict=True),
                         color=colours[members[0]["kind"].rpartition(" ")[2]],
                         marker="osD^vPX*"[shape % 8],
                         linestyle="-" if label.startswith("chain") else ":",
@@ -112,10 +118,12 @@ def _sweep(report: Report) -> "Figure":
 
 
 def _timings(report: Report) -> "Figure":
-    """Draws tokens per call and speed-up, with a line of dots for each system, or for each set if there are more."""
-    rows = [row for row in report["summary"] if row["system"] != row["baseline"]] or report[
-        "summary"
-    ]
+    """Draws tokens per call and speed-up as dot plots.
+
+    Each system gets a row with a dot for each set of prompts. If there are many sets, each set gets a row instead.
+    """
+    others = [row for row in report["summary"] if row["system"] != row["baseline"]]
+    rows = others or report["summary"]
     temperatures = grouped(rows, "temperature")
     systems = list(grouped(rows, "system"))
     groups = list(rows[0]["groups"])
@@ -170,7 +178,9 @@ def _acceptance(report: Report) -> "Figure":
         ).ravel()
         for panel, (group, rows) in zip(panels, sets.items(), strict=False):
             for row in rows:
-                label = row["rule"] + f", temperature {row['temperature']:g}" * (len(sampled) > 1)
+                label = row["rule"]
+                if len(sampled) > 1:
+                    label += f", temperature {row['temperature']:g}"
                 ks = range(1, len(row["rates"]) + 1)
                 dashed = row["rule"].startswith("bound")
                 [line] = panel.plot(
@@ -195,7 +205,7 @@ def _acceptance(report: Report) -> "Figure":
 def _legend(figure: "Figure", panel: "Axes", columns: int) -> None:
     lines = panel.get_lines()
     legend = figure.legend(lines, ["label"] * len(lines), loc="outside lower center", ncols=columns)
-    # `legend` would drop a label that begins with an underscore.
+    # The labels are set afterwards, since `figure.legend` would drop one that begins with an underscore.
     for text, line in zip(legend.get_texts(), lines, strict=True):
         text.set_text(_shown(str(line.get_label())))
 

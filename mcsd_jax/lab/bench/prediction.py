@@ -1,7 +1,8 @@
-"""Predicts a GPU's time for one round, from the module that XLA compiled for it.
+"""Predicts a GPU's time for one round, from the HLO that XLA compiled for that GPU.
 
-A kernel costs the most of its bytes over the bandwidth, its arithmetic over the peak, and a floor for its launch. The
-counts are exact for that module. The time is only a prediction: it knows nothing of autotuning, caches or occupancy.
+A kernel's time is the largest of three: its bytes divided by the memory bandwidth, its arithmetic divided by the
+peak rate, and the cost of a launch. The counts are exact for the compiled module. The time is only a prediction,
+which ignores autotuning, caches and occupancy.
 """
 
 import collections
@@ -12,7 +13,7 @@ from typing import NamedTuple
 
 from mcsd_jax.lab.bench.hlo import Launch, Module, arrays
 
-# These four are assumptions, which no device has calibrated yet.
+# The next four constants are assumptions. They have not been calibrated on a real device.
 _SHARE_OF_BANDWIDTH = 0.85
 _SHARE_OF_PEAK = 0.65
 _LAUNCH_SECONDS = 2e-6
@@ -38,14 +39,14 @@ class Gpu(NamedTuple):
 
     Attributes:
         capability: the compute capability times ten.
-        lanes: the float32 units in each core.
+        float32_units: the float32 units in each core.
         matmul_flops: the tensor cores' peak in 16 bits, without sparsity.
     """
 
     name: str
     capability: int
     cores: int
-    lanes: int
+    float32_units: int
     gigahertz: float
     memory_bytes: float
     bytes_per_second: float
@@ -64,7 +65,10 @@ GPUS = {
 
 @dataclasses.dataclass(frozen=True)
 class Cost:
-    """Predicted `seconds`, and counts. A wait is a moment at which the device has to ask the host what comes next."""
+    """The predicted `seconds` of some kernels, with their exact counts.
+
+    `waits` counts the moments at which the GPU stalls until the host has decided what runs next.
+    """
 
     seconds: float = 0.0
     kernels: int = 0
@@ -82,7 +86,9 @@ class Cost:
 
 
 class Prediction(NamedTuple):
-    """The cost of a round, by the part that it belongs to, and by the line of source that made it."""
+    """The cost of a round, broken down in two ways: by part, such as attention, and by the line of our source that
+    created each kernel.
+    """
 
     by_part: dict[str, Cost]
     by_line: dict[str, Cost]
@@ -95,7 +101,10 @@ class Prediction(NamedTuple):
 def predict_round(
     text: str, gpu: Gpu, *, vocab_size: int, levels: int, filters: bool = False
 ) -> Prediction:
-    """Prices one pass of the module's costliest outer loop that computes logits, or the whole module if it has none.
+    """Predicts the cost of one round from the HLO `text` of a decoding program.
+
+    A round is one iteration of the outer loop that computes logits. If there are several such loops, the costliest
+    is taken, and if there is none, the whole program.
 
     Args:
         levels: how often a loop of unknown length inside the round runs.
@@ -110,7 +119,7 @@ def predict_round(
         )
 
     def has_logits(launch: Launch) -> bool:
-        return launch.instruction.opcode != "while" and _spans(
+        return launch.instruction.opcode != "while" and _has_vocabulary_axis(
             vocab_size, [launch.instruction.shape]
         )
 
@@ -141,15 +150,16 @@ def _predicted(module: Module, launches: list[Launch], gpu: Gpu, vocab_size: int
 def _cost(module: Module, launch: Launch, gpu: Gpu) -> Cost:
     times, _, instruction = launch
     if instruction.opcode in ("while", "conditional"):
-        # A CUDA graph holds a branch, but no loop, nor a branch around one.
+        # A CUDA graph can contain a branch, but not a loop or a branch around a loop. For those, the GPU waits for
+        # the host.
         if module.has_loop(instruction):
             return Cost(seconds=times * _WAIT_SECONDS, waits=times)
         return Cost(seconds=times * 2 * _LAUNCH_SECONDS)
-    work = module.work(launch)
-    moved = work.bytes_read + work.bytes_written
+    counts = module.counts(launch)
+    moved = counts.bytes_read + counts.bytes_written
     moving = moved / gpu.bytes_per_second / _SHARE_OF_BANDWIDTH
-    computing = work.matmul_flops / gpu.matmul_flops / _SHARE_OF_PEAK
-    computing += work.other_flops / (gpu.cores * gpu.lanes * gpu.gigahertz * 1e9)
+    computing = counts.matmul_flops / gpu.matmul_flops / _SHARE_OF_PEAK
+    computing += counts.other_flops / (gpu.cores * gpu.float32_units * gpu.gigahertz * 1e9)
     return Cost(
         seconds=times * max(moving, computing, _LAUNCH_SECONDS),
         kernels=times,
@@ -159,11 +169,15 @@ def _cost(module: Module, launch: Launch, gpu: Gpu) -> Cost:
 
 
 def _part(launch: Launch, line: str, vocab_size: int) -> str:
+    """Names the part of a round that a kernel belongs to, from the `line` of source that created it and from its
+    shapes.
+    """
     part = next((name for name, pattern in _PARTS.items() if re.search(pattern, line)), "other")
     names = launch.instruction.name, *launch.instruction.operands
-    is_wide = _spans(vocab_size, (launch.computation[name].shape for name in names))
+    is_wide = _has_vocabulary_axis(vocab_size, (launch.computation[name].shape for name in names))
     return _VOCABULARY if is_wide and part != "matrix products" else part
 
 
-def _spans(vocab_size: int, shapes: Iterable[str]) -> bool:
+def _has_vocabulary_axis(vocab_size: int, shapes: Iterable[str]) -> bool:
+    """Returns whether any of the HLO `shapes` has an axis as long as the vocabulary."""
     return any(vocab_size in sizes for shape in shapes for _, sizes in arrays(shape))

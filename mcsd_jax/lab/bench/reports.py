@@ -8,7 +8,7 @@ from typing import Any
 from mcsd_jax import __version__
 from mcsd_jax.draft.base import Drafter
 from mcsd_jax.kernels import hardware
-from mcsd_jax.lab.corpus.identity import model_code_identity, steering_identity
+from mcsd_jax.lab.corpus.identity import model_code_identity, sampling_identity
 from mcsd_jax.loading.files import CheckpointError, read_json
 from mcsd_jax.loading.identity import digest, require_same_run
 from mcsd_jax.models.protocol import Model, devices_of
@@ -38,8 +38,12 @@ def environment(target: Model) -> dict[str, str]:
 
 
 def settings_of(pipeline: Pipeline, jobs: Sequence[Job]) -> dict[str, Any]:
-    """Returns the settings that a resumed run must share with the first. `jobs` has one job for each temperature."""
-    # A drafter is traced with its plans.
+    """Returns the settings to store in a report.
+
+    A run may resume that report only if its own are the same. `jobs` has one job for each temperature.
+    """
+    # A drafter's code is identified together with each plan, by `plan_code_identity`. Only a draft model's is
+    # identified here.
     draft = None if isinstance(pipeline.draft, Drafter) else pipeline.draft
     return {
         **environment(pipeline.target),
@@ -50,7 +54,7 @@ def settings_of(pipeline: Pipeline, jobs: Sequence[Job]) -> dict[str, Any]:
         "seed": jobs[0].seed,
         "batch_size": jobs[0].batch_size,
         "end_tokens_identity_sha256": digest(sorted(pipeline.eos_ids)),
-        "processor_or_sampling_identity_sha256": steering_identity(jobs[0]),
+        "processor_or_sampling_identity_sha256": sampling_identity(jobs[0]),
         "target_code_identity_sha256": model_code_identity(pipeline.target),
         "draft_code_identity_sha256": draft and model_code_identity(draft),
     }
@@ -64,7 +68,9 @@ def open_report(
     adds_timings: Callable[[Report], bool] = lambda _: False,
     **empty: object,
 ) -> Report:
-    """Returns the report in `path`, or a new one with the `empty` fields. A report of another run is refused.
+    """Returns the report that is stored in `path`, or starts a new one with the `empty` fields.
+
+    Raises if the stored report was made with other settings.
 
     Args:
         adds_timings: whether the caller will add timings to those in this report. Only then must the environment
@@ -72,7 +78,8 @@ def open_report(
     """
     report = {"format": kind, "version": VERSION, "settings": dict(settings), **empty}
     if path is None or not path.exists():
-        save(path, report)  # A place that cannot be written fails now, not after the work.
+        # Saving at once makes an unwritable path fail before the work is done.
+        save(path, report)
         return report
     earlier = _read(path)
     if earlier.get("format") == kind and earlier.get("version") != VERSION:
@@ -83,11 +90,13 @@ def open_report(
         not isinstance(earlier.get(k), type(v)) for k, v in report.items()
     ):
         raise InputError(f"{path} is not a report of this kind of benchmark; write to another file")
-    # Releases 0.1 did not record each system's settings. The first had only XLA's kernels, and did not say so.
-    lacking = {"kernels": "XLA"} | {
-        name: settings[name] for name in ("systems",) if name in settings
-    }
-    stored = earlier["settings"] = lacking | earlier["settings"]
+    # Older reports lack some settings, so those are filled in. Release 0.1 did not record each system's settings,
+    # and the first release, which had only XLA's kernels, did not record `kernels`.
+    defaults: dict[str, Any] = {"kernels": "XLA"}
+    if "systems" in settings:
+        defaults["systems"] = settings["systems"]
+    stored = defaults | earlier["settings"]
+    earlier["settings"] = stored
     ignored = {} if adds_timings(earlier) else {name: stored.get(name) for name in _ENVIRONMENT}
     require_same_run(stored, {**settings, **ignored}, place=path, remedy="write to another file")
     return earlier

@@ -1,4 +1,7 @@
-"""What each verification rule gains, judged on the same rounds. In separate runs, noise would hide the gain."""
+"""Compares verification rules on the very same rounds.
+
+Rules differ by only a few percent, which the noise between separate runs would hide.
+"""
 
 import dataclasses
 from collections.abc import Sequence
@@ -12,12 +15,13 @@ from jaxtyping import Array, Float, Int, Key
 from tqdm.auto import tqdm
 
 from mcsd_jax.decode.arguments import make_rows
-from mcsd_jax.decode.decoder import Decoder, ScoredTrees
+from mcsd_jax.decode.decoder import Decoder
 from mcsd_jax.decode.padding import with_padded_prompts
 from mcsd_jax.decode.plan import Plan
+from mcsd_jax.decode.score import ScoredTrees
 from mcsd_jax.decode.state import Rows, State
-from mcsd_jax.engine.resolver import Task
 from mcsd_jax.engine.shapes import prompt_keys
+from mcsd_jax.engine.task import Task
 from mcsd_jax.lab.bench import reports
 from mcsd_jax.lab.bench.summary import (
     format_estimate,
@@ -36,7 +40,7 @@ from mcsd_jax.system.hosts import to_host
 from mcsd_jax.text.prompt_files import PromptRow
 from mcsd_jax.verify import Verifier
 
-_TOSSES = 16  # Each round is verified this many times, with fresh random numbers.
+_VERIFICATIONS_PER_ROUND = 16  # Each round is verified this many times, with fresh random numbers.
 
 
 def compare_rules(
@@ -49,7 +53,10 @@ def compare_rules(
     progress: bool = True,
     **settings: Any,
 ) -> reports.Report:
-    """Among plans that differ only in their rule, the first decodes, and each rule verifies the same rounds.
+    """Measures each rule's expected tokens per call, and returns the report.
+
+    Plans that differ only in their rule form a family. The family's first plan decodes each answer, and at each of
+    its rounds every rule of the family is asked how many tokens it would have accepted.
 
     The other arguments are those of `time_systems`.
     """
@@ -76,9 +83,7 @@ def compare_rules(
         turns[done:], "judging", total=len(turns), initial=done, disable=not progress
     ):
         task = jobs[0].task(index)
-        decoders = [
-            pipeline.planner.decoder(job.plan, task.settings.max_new_tokens) for job in jobs
-        ]
+        decoders = [pipeline.planner.decoder(job.plan, task.max_new_tokens) for job in jobs]
         rounds, tokens = to_host(_judge(decoders, _row(decoders[0], task, jobs[0].plan)))
         place = {
             "temperature": jobs[0].settings()["temperature"],
@@ -94,7 +99,10 @@ def compare_rules(
 
 
 def summarise(runs: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Returns the tokens per call, surplus included, and their ratio to the first rule's."""
+    """Returns each rule's tokens per call, and their ratio to those of its family's first rule.
+
+    Tokens that are accepted past the end of an answer count too.
+    """
     summary = []
     for temperature, at_temperature in grouped(runs, "temperature").items():
         for baseline, own in grouped(at_temperature, "baseline").items():
@@ -136,18 +144,24 @@ def _row(decoder: Decoder, task: Task, plan: Plan) -> Rows:
         decoder,
         [task.tokens],
         key=prompt_keys([task.seed], [task.key_number]),
-        sampling=task.settings.sampling,
-        draft_sampling=task.settings.draft_sampling,
+        sampling=task.sampling,
+        draft_sampling=task.draft_sampling,
         stop_threshold=plan.stop_threshold,
         node_threshold=plan.node_threshold,
-        eos_ids=task.settings.eos_ids,
+        eos_ids=task.eos_ids,
     )
     return with_padded_prompts(row, decoder.target.context_length)
 
 
 @jax.jit
 def _judge(decoders: list[Decoder], rows: Rows) -> tuple[Int[Array, "1"], Float[Array, "1 rules"]]:
-    """Returns the rounds of the first decoder's answer, and the tokens that each rule would expect from them."""
+    """Decodes one answer with the first decoder.
+
+    Returns its number of rounds, and the total tokens that each decoder's rule would expect from those rounds.
+
+    A rule that draws its candidates in another way gets a tree of its own in each round, drafted from the same
+    state.
+    """
 
     def run(decoders: list[Decoder], rows: Rows) -> tuple[Array, Array]:
         first = decoders[0]
@@ -169,10 +183,12 @@ def _judge(decoders: list[Decoder], rows: Rows) -> tuple[Int[Array, "1"], Float[
 
 
 def _expected_tokens(rule: Verifier, scored: ScoredTrees, key: Key[Array, ""]) -> Float[Array, ""]:
-    """Returns the tokens that `rule` expects from the first row's tree. Any other rows are padding for a mesh."""
+    """Returns the mean number of tokens that `rule` emits from the first row's tree, over several draws of its random
+    numbers.
+
+    Any other rows only pad the batch for a mesh.
+    """
     proposal, p = jax.tree.map(lambda rows: rows[0], (scored.proposal, scored.p))
-    coins = jax.random.uniform(key, (_TOSSES, len(p)), jnp.float32)
-    return (
-        1
-        + proposal.depths[jax.vmap(lambda coins: rule.judge(proposal, p, coins).node)(coins)].mean()
-    )
+    coins = jax.random.uniform(key, (_VERIFICATIONS_PER_ROUND, len(p)), jnp.float32)
+    last_accepted = jax.vmap(lambda coins: rule.judge(proposal, p, coins).node)(coins)
+    return 1 + proposal.depths[last_accepted].mean()

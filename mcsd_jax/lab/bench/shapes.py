@@ -44,7 +44,7 @@ def _llama(
     }
 
 
-# Sizes from each model's published config.
+# These sizes come from each model's published config.
 SHAPES = {
     "tiny": _llama(3, 64, 128, 4, 2, 256),  # This one is only for trying a command out.
     "llama-68m": _llama(2, 768, 3072, 12, 12, 32000),
@@ -75,13 +75,13 @@ SHAPES = {
     | {"layer_types": (["sliding_attention"] * 4 + ["full_attention"]) * 7},
 }
 _BLOCKS = {"num_hidden_layers": 5, "mask_token_id": 0}
-# The usual published sizes. Their layers are as wide as the target's.
 _DFLASH2 = {
     "conv_kernel_size": 2,
     "conv_group_size": 16,
     "selector_rank": 256,
     "selector_top_k": 16,
 }
+# These are the usual sizes of published drafters. A drafter's layers are as wide as its target's.
 DRAFTERS: dict[str, dict[str, Any]] = {
     "eagle3": {"draft_vocab_size": 32000},
     "dflash": {**_BLOCKS, "block_size": 16},
@@ -120,10 +120,14 @@ def random_pair(
 
 
 def drafter_design(name: str, target: Architecture) -> Network | None:
-    """Returns one of `DRAFTERS` in the target's sizes, a checkpoint's drafter, or None if `name` is a draft model."""
+    """Returns the architecture of a drafter, without weights, or None if `name` is an ordinary draft model.
+
+    `name` is a checkpoint, or a key of `DRAFTERS`, which is then sized to fit the target.
+    """
     if name.lower() not in DRAFTERS:
         found = None
-        # `shape_config` then says what is wrong, with the names that work.
+        # A bad name is taken for a draft model here. `shape_config` reports it later, and lists the names that
+        # work.
         with contextlib.suppress(CheckpointError):
             found = None if name.lower() in SHAPES else DrafterFiles.find(name)
         return None if found is None else found.design(target.shape, None, None)
@@ -186,7 +190,8 @@ def _noise(
     placement: Placement,
     axes: tuple[str | None, ...],
 ) -> jax.Array:
-    # A scrambled outer product: a true draw for each of billions of weights would take a CPU minutes.
+    # The weights are the fractional part of an outer product of two random vectors, which looks random enough. A
+    # true draw for each of billions of weights would take minutes on a CPU.
     row_key, column_key = jax.random.split(jax.random.key(seed))
     product = (
         jax.random.normal(row_key, (*shape[:-1], 1))

@@ -1,10 +1,13 @@
-"""What single steps cost on this device: the terms of the speed-up that do not depend on the text."""
+"""Times single steps on this device, such as a plain decoding step or a whole round.
+
+These costs do not depend on the text, so random weights serve.
+"""
 
 import dataclasses
 import functools
 import statistics
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -32,7 +35,7 @@ from mcsd_jax.models.protocol import Model, causal, devices_of, feed
 from mcsd_jax.models.shrink import is_int8
 from mcsd_jax.models.transformer import Transformer
 from mcsd_jax.system.errors import InputError
-from mcsd_jax.system.timing import Stopwatch, in_turns, seconds_of
+from mcsd_jax.system.timing import Stopwatch, time_calls
 
 VERSION = 1
 NODES = (8, 16, 32, 64, 128)
@@ -54,11 +57,15 @@ def step_costs(
     repeats: int = 7,
     peak_bandwidth: float | None = None,
 ) -> dict[str, Any]:
-    """Times a plain step, scoring some `nodes`, and a whole round at full depth, taking turns. Prefill is timed once.
+    """Times a plain decoding step, the target's pass over trees of each size in `nodes`, and a whole round at full
+    depth, in turns.
+
+    Prefill is timed once.
 
     Args:
         context: tokens in the cache.
-        peak_bandwidth: bytes per second and device. The default is XLA's fastest bare read, which a step may beat.
+        peak_bandwidth: each device's memory bandwidth, in bytes per second. By default it is measured by reading
+            a large array with XLA, and a step may exceed that.
     """
     tree = parse_tree(tree)
     drafter = draft and as_drafter(draft).cheaper(draft_bits, None)
@@ -87,7 +94,7 @@ def step_costs(
             jax.random.normal(jax.random.key(0), (target.vocab_size,)), target.context_length
         )
         steps |= {"whole round": round_of(target, drafter), _OVERHEAD: round_of(free, free)}
-    seconds = time_in_turns(steps, repeats) | {"prefill": [prefill_seconds]}
+    seconds = time_calls(steps, repeats) | {"prefill": [prefill_seconds]}
 
     peak_memory = hardware.peak_memory(devices_of(target))
     target_bytes = bytes_read(target)
@@ -157,18 +164,13 @@ def format_bandwidth(report: Mapping[str, Any]) -> str:
     return f"weights read, as a share of the {bandwidth['from']} {bandwidth['bytes_per_second'] / 1e9:.0f} GB/s"
 
 
-def time_in_turns(steps: Mapping[str, Step], repeats: int) -> dict[str, list[float]]:
-    """Returns the seconds of each repeat of each step, after a first call that compiles it."""
-    seconds = in_turns(
-        {name: functools.partial(seconds_of, step) for name, step in steps.items()}, repeats + 1
-    )
-    return {name: times[1:] for name, times in seconds.items()}
-
-
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class _FreeModel:
-    """A model that costs next to nothing, so a round with it times only sampling, verification and bookkeeping."""
+    """A model that costs next to nothing to call.
+
+    A round with this model as target and draft times only sampling, verification and bookkeeping.
+    """
 
     scores: jax.Array
     context_length: int = dataclasses.field(metadata={"static": True})
@@ -189,7 +191,9 @@ class _FreeModel:
 
 
 class Rounds:
-    """A step that runs the next round each time that it is called."""
+    """A callable to time: each call runs one more round of decoding on a batch of prompts, with the tree at its full
+    depth.
+    """
 
     def __init__(
         self,
@@ -216,13 +220,16 @@ class Rounds:
 
 
 class Scoring:
-    """A step that scores some `nodes` for each row, after a cache of `[batch, tokens]`."""
+    """A callable to time: each call runs the target on `nodes` new tokens per row.
+
+    The KV cache before them has the shape `cached`, which is (batch, tokens).
+    """
 
     def __init__(
         self, target: Model, cached: tuple[int, ...], nodes: int, *, with_options: bool = True
     ) -> None:
         batch, tokens = cached
-        # It is flattened once, or walking the model would be timed too.
+        # The model is flattened once, here. Otherwise every timed call would include JAX's walk over its pytree.
         leaves, structure = jax.tree.flatten(target)
 
         def score(leaves: list[jax.Array], cache: PyTree) -> jax.Array:
@@ -250,7 +257,10 @@ class Scoring:
 
 
 def bytes_read(model: Transformer | Network) -> int:
-    """Returns the bytes of weights that a call reads on each device, less any table that is only looked up."""
+    """Returns the bytes of weights that one call of the model reads on each device.
+
+    An embedding table does not count, since only a few of its rows are read, unless it is also the output layer.
+    """
     tied = isinstance(model, Transformer) and model.output is None
     read = (
         array
@@ -261,30 +271,34 @@ def bytes_read(model: Transformer | Network) -> int:
 
 
 def drafting_bytes(draft: Model | Drafter | None, depth: int, target: Transformer) -> int:
+    """Returns the bytes of weights that drafting a tree of this `depth` reads on each device."""
     if draft is None:
         return 0
-    if isinstance(network := as_drafter(draft).state_owner, TokenModel):
-        return depth * bytes_read(network.model)  # type: ignore[arg-type]
+    network = as_drafter(draft).state_owner
+    if isinstance(network, TokenModel):
+        return depth * bytes_read(cast(Transformer, network.model))
     assert isinstance(network, Network)
-    once = bytes_on_device(network.weights["fc.weight"])
-    borrowed = (
-        0
-        if network.outputs
-        else bytes_on_device((target.output or target.embedding).weight.get_value())
-    )
-    return once + (bytes_read(network) - once + borrowed) * (1 if network.one_pass else depth)
+    # The projection of the target's hidden states runs once a round, and the rest once a call.
+    per_round = bytes_on_device(network.weights["fc.weight"])
+    per_call = bytes_read(network) - per_round
+    if not network.outputs:
+        output_layer = target.output or target.embedding
+        per_call += bytes_on_device(output_layer.weight.get_value())
+    calls = 1 if network.one_pass else depth
+    return per_round + calls * per_call
 
 
 def bytes_on_device(weights: PyTree) -> int:
-    """Returns the bytes of some arrays that lie on one device."""
+    """Returns how many bytes of these arrays one device holds. A sharded array counts as one shard."""
     return bytes_of([array.addressable_shards[0].data for array in jax.tree.leaves(weights)])
 
 
 def measured_bandwidth() -> float:
-    """Returns the bytes per second of the faster of two ways to read an array that no processor cache can hold."""
+    """Measures the memory bandwidth in bytes per second.
+
+    It reads a 1 GiB array, which no processor's cache can hold, both by a sum and by a matmul, and takes the faster.
+    """
     array = jnp.ones((2**14, 2**14), jnp.float32)
     reads = {"sum": jax.jit(lambda a: a.sum(-1)), "product": jax.jit(lambda a: a @ a[0])}
-    seconds = time_in_turns(
-        {name: functools.partial(read, array) for name, read in reads.items()}, 5
-    )
+    seconds = time_calls({name: functools.partial(read, array) for name, read in reads.items()}, 5)
     return array.nbytes / min(map(min, seconds.values()))

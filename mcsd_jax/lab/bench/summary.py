@@ -1,4 +1,7 @@
-"""From single measurements to the figures of a report, and its table."""
+"""Summarises the runs of a report, and formats the summary as a Markdown table.
+
+A run is one system's measurement on one batch of prompts.
+"""
 
 import re
 from collections import defaultdict
@@ -54,7 +57,10 @@ def summarise(runs: Sequence[Run], *, baseline: str) -> list[dict[str, Any]]:
 
 
 def named_plans(plans: Iterable[Plan]) -> dict[str, Plan]:
-    """Gives each distinct plan a name of its own. Two may print alike, such as look-up under two rules."""
+    """Gives each distinct plan a unique name.
+
+    If two plans print alike, as look-up does under two rules, the second name also lists the fields that differ.
+    """
     named: dict[str, Plan] = {}
     for plan in dict.fromkeys(plans):
         name = str(plan)
@@ -70,6 +76,7 @@ def named_plans(plans: Iterable[Plan]) -> dict[str, Plan]:
 
 
 def grouped(runs: Iterable[Row], field: str) -> dict[Any, list[Row]]:
+    """Groups the runs by their value of `field`, in order of first appearance."""
     groups = defaultdict(list)
     for run in runs:
         groups[run[field]].append(run)
@@ -77,15 +84,17 @@ def grouped(runs: Iterable[Row], field: str) -> dict[Any, list[Row]]:
 
 
 def figures(runs: Sequence[Run]) -> dict[str, Any]:
-    """Returns ratios of totals. A ratio is None if the system does not report its counts, or if its divisor is 0."""
+    """Returns a system's rates over all of its runs, such as tokens per second and per target call.
+
+    A rate is None if the system does not report the counts that it needs, as a peer may not, or if its divisor is
+    0.
+    """
     total = {name: sum(run[name] for run in runs) for name in _COUNTS if name in runs[0]}
 
     def share(numerator: float | None, denominator: str) -> float | None:
-        return (
-            None
-            if numerator is None or not total.get(denominator)
-            else numerator / total[denominator]
-        )
+        if numerator is None or not total.get(denominator):
+            return None
+        return numerator / total[denominator]
 
     speeds = [run["tokens"] / run["seconds"] for run in runs]
     drafts = "drafted" in total
@@ -104,7 +113,9 @@ def figures(runs: Sequence[Run]) -> dict[str, Any]:
 
 
 def speed_ratio(ours: Sequence[Run], theirs: Sequence[Run]) -> dict[str, Any]:
-    """Returns the ratio of tokens per second, with a 95% interval from resampling the prompts in pairs."""
+    """Returns our tokens per second divided by theirs, with a 95% interval. The bootstrap draws the same prompts for
+    both systems.
+    """
     counts = np.array(
         [[[run["tokens"], run["seconds"]] for run in runs] for runs in (ours, theirs)]
     )
@@ -177,8 +188,11 @@ def _format_drift(figure: Mapping[str, Any] | None) -> str:
 
 
 def format_by_set(summary: Sequence[Mapping[str, Any]]) -> str:
-    """Returns a table by set of prompts, to go above the totals, or nothing if there is only one set."""
-    # Its figures would all be 1.
+    """Returns a table with each system's figures on each set of prompts, to go above the table of totals.
+
+    With only one set, returns an empty string.
+    """
+    # Plain decoding is left out, since its tokens per call and its speed-up are 1 on every set.
     plain = {row["baseline"] for row in summary} & {PLAIN, str(Plan())}
     rows = [
         [
@@ -192,12 +206,10 @@ def format_by_set(summary: Sequence[Mapping[str, Any]]) -> str:
         if len(row["groups"]) > 1 and row["system"] not in plain
         for group, part in row["groups"].items()
     ]
-    return (
-        format_table(["temperature", "system", "set", "tokens/call", "speed-up (95%)"], rows)
-        + "\n\n"
-        if rows
-        else ""
-    )
+    if not rows:
+        return ""
+    header = ["temperature", "system", "set", "tokens/call", "speed-up (95%)"]
+    return format_table(header, rows) + "\n\n"
 
 
 def format_setting(report: Mapping[str, Any]) -> str:
@@ -210,9 +222,11 @@ def format_setting(report: Mapping[str, Any]) -> str:
 def format_estimate(
     value: float, interval: Sequence[float] | None, *, digits: int = 2, unit: str = ""
 ) -> str:
-    return f"{value:.{digits}f}{unit}" + (
-        f" ({interval[0]:.{digits}f} to {interval[1]:.{digits}f})" if interval else ""
-    )
+    """Formats a value with its interval, if it has one: "1.50x (1.40 to 1.60)"."""
+    text = f"{value:.{digits}f}{unit}"
+    if not interval:
+        return text
+    return f"{text} ({interval[0]:.{digits}f} to {interval[1]:.{digits}f})"
 
 
 def format_table(

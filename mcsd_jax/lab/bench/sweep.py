@@ -1,4 +1,8 @@
-"""Many plans on the same answers, judged by their calls: the comparison of SpecDec++, at a draft's price."""
+"""Compares many plans cheaply, as SpecDec++ does.
+
+The target answers each prompt once, each plan is replayed on those answers to count its model calls, and the calls are
+priced by their measured times.
+"""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -6,7 +10,7 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from mcsd_jax.core.tree import DynamicTree, parse_tree
+from mcsd_jax.core.tree import DynamicTree
 from mcsd_jax.decode.plan import Plan
 from mcsd_jax.lab.bench import reports
 from mcsd_jax.lab.bench.summary import (
@@ -52,12 +56,12 @@ def sweep(
 
     The arguments are those of `time_systems`. The answers are kept in `work`, by default beside `out`.
     """
-    if timed := next(
-        (plan for plan in plans if not plan.tree_attention or plan.tail_rows or plan.adaptive), None
-    ):
-        raise InputError(
-            f"a replay cannot show what tree_attention, tail_rows or adaptive changes, so time the plan {timed} instead"
-        )
+    for plan in plans:
+        if not plan.tree_attention or plan.tail_rows or plan.adaptive:
+            raise InputError(
+                "a replay cannot show what tree_attention, tail_rows or adaptive changes, "
+                f"so time the plan {plan} instead"
+            )
     named = named_plans([Plan(), *plans])
     settings = {"seed": 0, "batch_size": 1, **settings, "plan": Plan()}
     jobs = [
@@ -68,18 +72,18 @@ def sweep(
         for plan in plans:
             check_replayable(pipeline.planner.decoder(plan, 1), job.shared_settings().sampling)
     report = reports.open_report(out, "sweep", reports.settings_of(pipeline, jobs), runs=[])
-    # A later run may add plans, so each is compared by itself. Older reports record no identities.
+    # A resumed run may add plans, so each plan has a digest of its own to compare. Older reports have no such
+    # digests, and pass.
     identities = {
         name: digest([plan.to_dict(), plan_code_identity(pipeline.planner, plan)])
         for name, plan in named.items()
     }
     earlier = report.get("plan_identities", {})
-    if changed := [
-        name for name in named if earlier.get(name, identities[name]) != identities[name]
-    ]:
-        raise InputError(
-            f"{out} has other settings or code for the plan {changed[0]}; write to another file"
-        )
+    for name, identity in identities.items():
+        if earlier.get(name, identity) != identity:
+            raise InputError(
+                f"{out} has other settings or code for the plan {name}; write to another file"
+            )
     if "summary" in report and report.get("plans", {}).keys() == named.keys():
         return report
     report["plan_identities"] = earlier | identities
@@ -102,7 +106,8 @@ def sweep(
                     report["runs"].append(place | run)
                 reports.save(out, report)
     report["plans"] = {name: plan.to_dict() for name, plan in named.items()}
-    # Only the calls' costs depend on it.
+    # The counts of calls may come from another machine. Their times are measured here, so the report names this
+    # one.
     report["settings"] |= reports.environment(pipeline.target)
     runs = comparable([run for run in report["runs"] if run["system"] in named])
     report["call_seconds"] = estimator.time(list(named.values()), runs)
@@ -112,15 +117,21 @@ def sweep(
 
 
 def kind_of(plan: Plan) -> str:
-    """Names a plan's shape, and what decides where its drafting stops."""
-    if plan.tree is None:
+    """Names a plan's shape and what stops its drafting, such as "chain, fixed" or "dynamic tree, head"."""
+    tree = plan.parsed_tree
+    if tree is None:
         return str(plan)
-    tree = parse_tree(plan.tree)
-    shape = (
-        "dynamic tree" if isinstance(tree, DynamicTree) else "chain" if tree.is_chain else "tree"
-    )
-    stops = plan.stop_threshold is not None or isinstance(tree, DynamicTree)
-    return f"{shape}, {'head' if plan.use_head else 'confidence' if stops else 'fixed'}"
+    if isinstance(tree, DynamicTree):
+        shape = "dynamic tree"
+    elif tree.is_chain:
+        shape = "chain"
+    else:
+        shape = "tree"
+    if plan.use_head:
+        return f"{shape}, head"
+    if plan.stop_threshold is not None or isinstance(tree, DynamicTree):
+        return f"{shape}, confidence"
+    return f"{shape}, fixed"
 
 
 def summarise(
@@ -162,7 +173,7 @@ def format_sweep(report: reports.Report) -> str:
     rows = [
         [
             f"{row['temperature']:g}",
-            row["system"] + " *" * row["best_of_kind"],
+            f"{row['system']} *" if row["best_of_kind"] else row["system"],
             *(
                 f"{row[name]:.3f}"
                 for name in ("tokens_per_call", "discard_rate", "verification_rate")

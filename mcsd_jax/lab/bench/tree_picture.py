@@ -41,8 +41,10 @@ def plot_tree(result: Result, tokenizer: Tokenizer, *, row: int = 0, round: int 
         if token >= 0
     }
     roles[0] = "already emitted"
-    # The row may have ended before the target's own token.
-    if (emitted := int(trace.accepted[: round + 1].sum())) <= result.lengths[row]:
+    # A round ends with one token that the target samples itself. It is drawn only if the answer did not end before
+    # it.
+    emitted = int(trace.accepted[: round + 1].sum())
+    if emitted <= result.lengths[row]:
         roles[len(tokens)] = "the target's own"
         tokens.append(int(result.tokens[row, emitted - 1]))
         parents.append(int(np.flatnonzero(accepted)[-1]))
@@ -77,7 +79,10 @@ def plot_tree(result: Result, tokenizer: Tokenizer, *, row: int = 0, round: int 
 
 
 def _layout(parents: dict[int, int]) -> dict[int, tuple[int, float]]:
-    """Returns each node's depth and line. Each leaf has its own line, and a parent lies midway between its children."""
+    """Returns each node's place in the picture, as (depth, vertical position).
+
+    Each leaf gets a line of its own, and a parent lies midway between its first and last child.
+    """
     places: dict[int, tuple[int, float]] = {}
     lines = iter(range(len(parents)))
 

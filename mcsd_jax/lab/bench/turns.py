@@ -1,9 +1,12 @@
-"""Timing several systems on the same prompts, taking turns so that a noisy machine treats them alike."""
+"""Times whole answers under several plans, and by other programs, on the same prompts.
+
+This makes the report of `mcsd bench` and `compare`.
+"""
 
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,14 +23,14 @@ from mcsd_jax.lab.bench.llama_cpp import time_llama_cpp
 from mcsd_jax.lab.bench.peers import ASSISTED, start_peers
 from mcsd_jax.lab.bench.steps import bytes_on_device
 from mcsd_jax.lab.bench.summary import summarise
-from mcsd_jax.lab.corpus.identity import plan_code_identity, steering_identity
+from mcsd_jax.lab.corpus.identity import plan_code_identity, sampling_identity
 from mcsd_jax.loading.identity import digest, model_identity
 from mcsd_jax.models.protocol import devices_of
 from mcsd_jax.pipeline.job import Job
 from mcsd_jax.pipeline.pipeline import Pipeline
 from mcsd_jax.planning.planner import PLAN_SETTINGS
 from mcsd_jax.system.errors import InputError
-from mcsd_jax.system.timing import Stopwatch
+from mcsd_jax.system.timing import Stopwatch, take_turns
 from mcsd_jax.text.prompt_files import PromptRow
 
 _NOT_IN_TRANSFORMERS = ("presence_penalty", "frequency_penalty", "stop")
@@ -50,7 +53,7 @@ def time_systems(
     drift: bool | None = None,
     **settings: Any,
 ) -> dict[str, Any]:
-    """Times each system on each prompt, prefill included and compilation left out, and return the report.
+    """Times each system on each prompt, prefill included and compilation left out, and returns the report.
 
     Args:
         systems: by name, the settings of `Pipeline.generate` that are each one's own, and any `draft` or `head` of its
@@ -88,7 +91,7 @@ def time_systems(
         return job
 
     cases = [{name: job_of(name, temperature) for name in systems} for temperature in temperatures]
-    first = next(iter(cases[0].values()))
+    first = _baseline(cases[0])
     servers = servers or {}
     if any(len(urls) not in (1, len(cases)) for urls in servers.values()):
         raise InputError(
@@ -101,37 +104,34 @@ def time_systems(
             "assisted generation is timed only with one tokenizer; leave it out beside translate_draft"
         )
     drift = _measures_drift(drift, list(cases[0].values()))
-    lacking = {
-        "transformers": (peers, _NOT_IN_TRANSFORMERS),
-        "llama.cpp": (servers, ("min_new_tokens",)),
-    }
-    for peer, (is_timed, unknown) in lacking.items():
-        if is_timed and (unmatched := [name for name in unknown if first.settings().get(name)]):
-            raise InputError(
-                f"{peer} cannot be given the same {unmatched[0]}; leave out one of the two"
-            )
-    resolved = reports.settings_of(pipeline, [next(iter(case.values())) for case in cases])
+    if peers:
+        _require_supported("transformers", first, _NOT_IN_TRANSFORMERS)
+    if servers:
+        _require_supported("llama.cpp", first, ("min_new_tokens",))
+    resolved = reports.settings_of(pipeline, [_baseline(case) for case in cases])
     resolved["peers"] = [*peers, *servers]
     resolved["plans"] = {name: job.plan.to_dict() for name, job in cases[0].items()}
     resolved["systems"] = {name: [case[name].settings() for case in cases] for name in systems}
     resolved["systems_identity_sha256"] = digest(
         [
             [
-                steering_identity(job),
+                sampling_identity(job),
                 systems[name].get("draft") and model_identity(systems[name]["draft"]),
             ]
             for name, job in cases[0].items()
         ]
     )
     jobs = cases[0].values()
-    # This traces each system's program, and only a run that is resumed reads it.
+    # The digest of a user's own code serves only to check a resumed run. Computing it traces each system's
+    # program, so it is skipped when no report is stored.
     if out is not None:
         resolved["own_code_identity_sha256"] = digest(
             [plan_code_identity(job.pipe.planner, job.plan) for job in jobs]
         )
-    if heads := {
+    heads = {
         name: model_identity(pipelines[name].head) for name, own in systems.items() if "head" in own
-    }:
+    }
+    if heads:
         resolved["heads_sha256"] = digest(heads)
     resolved["systems_options_identity_sha256"] = digest(
         [_options_of(job, {**settings, **systems[name]}) for name, job in cases[0].items()]
@@ -150,12 +150,7 @@ def time_systems(
 
     for name, job in cases[0].items():
         watch = Stopwatch()
-        # Only the last batch may have fewer rows, and so programs of its own.
-        parts = [
-            range(len(job)),
-            *(indices for indices in job.batches()[-1:] if len(indices) < job.batch_size),
-        ]
-        report["working_bytes"][name] = max(job.warm_up(indices, measure=True) for indices in parts)
+        report["working_bytes"][name] = _warm_up(job)
         report["compile_seconds"].setdefault(name, watch.seconds())
     models = [pipeline.draft, *(job.pipe.planner.decoder(job.plan, 1) for job in cases[0].values())]
     held = {id(leaf): leaf for leaf in jax.tree.leaves(models)}
@@ -172,26 +167,8 @@ def time_systems(
             name: functools.partial(time_llama_cpp, urls, in_order)
             for name, urls in servers.items()
         }
-        names = list(runners)
-        turns = [
-            # No system always follows the same one.
-            (case, indices, names[(turn + number) % len(names)])
-            for number, indices in enumerate(first.batches())
-            for case in cases
-            for turn in range(len(names))
-        ]
-        done = len(report["runs"])
-        for case, indices, name in tqdm(
-            turns[done:], "timing", total=len(turns), initial=done, disable=not progress
-        ):
-            job = case.get(name) or next(iter(case.values()))
-            place = {
-                "system": name,
-                "temperature": job.settings()["temperature"],
-                "prompt": indices[0],
-                "group": rows[indices[0]].group,
-            }
-            report["runs"].append(place | runners[name](job, indices))
+        for run in _remaining_runs(runners, cases, rows, len(report["runs"]), progress):
+            report["runs"].append(run)
             peak = hardware.peak_memory(devices_of(pipeline.target))
             report["peak_memory_bytes"] = max(report["peak_memory_bytes"], peak)
             reports.save(out, report)
@@ -200,7 +177,67 @@ def time_systems(
     return report
 
 
+def _remaining_runs(
+    systems: Mapping[str, System],
+    jobs_by_temperature: Sequence[Mapping[str, Job]],
+    rows: Sequence[PromptRow],
+    done: int,
+    progress: bool,
+) -> Iterator[dict[str, Any]]:
+    """Lets the systems take turns on each batch of prompts at each temperature, and yields the report's runs.
+
+    The first `done` runs are left out. A stored report records only how many it has, so their order must not change.
+    """
+
+    def run(name: str, case: tuple[Mapping[str, Job], Sequence[int]]) -> dict[str, Any]:
+        jobs, indices = case
+        # A peer has no job of its own, and takes the baseline's prompts and settings.
+        job = jobs.get(name) or _baseline(jobs)
+        labels = {
+            "system": name,
+            "temperature": job.settings()["temperature"],
+            "prompt": indices[0],
+            "group": rows[indices[0]].group,
+        }
+        return labels | systems[name](job, indices)
+
+    batches = _baseline(jobs_by_temperature[0]).batches()
+    cases = [(jobs, indices) for indices in batches for jobs in jobs_by_temperature]
+    turns = take_turns(
+        {name: functools.partial(run, name) for name in systems},
+        cases,
+        rotate_every=len(jobs_by_temperature),
+        skip=done,
+    )
+    total = len(cases) * len(systems)
+    for _, _, result in tqdm(turns, "timing", total=total, initial=done, disable=not progress):
+        yield result
+
+
+def _baseline(jobs: Mapping[str, Job]) -> Job:
+    """Returns the first system's job, with which the others are compared."""
+    return next(iter(jobs.values()))
+
+
+def _warm_up(job: Job) -> int:
+    """Compiles all of a job's programs, and returns the most bytes of working memory that one needs."""
+    working_bytes = job.warm_up(range(len(job)), measure=True)
+    last_batch = job.batches()[-1]
+    # Only the last batch may have fewer rows, and so programs of its own.
+    if len(last_batch) < job.batch_size:
+        working_bytes = max(working_bytes, job.warm_up(last_batch, measure=True))
+    return working_bytes
+
+
+def _require_supported(peer: str, job: Job, unsupported: Sequence[str]) -> None:
+    """Raises if the job uses one of the settings that this peer cannot be given."""
+    for name in unsupported:
+        if job.settings().get(name):
+            raise InputError(f"{peer} cannot be given the same {name}; leave out one of the two")
+
+
 def _pipeline_of(system: Mapping[str, Any], shared: Pipeline) -> Pipeline:
+    """Returns the shared pipeline, or one with the same target if the system has its own draft or head."""
     if not any(name in system for name in _OWN_MODELS):
         return shared
     return Pipeline(
@@ -209,16 +246,26 @@ def _pipeline_of(system: Mapping[str, Any], shared: Pipeline) -> Pipeline:
 
 
 def _measures_drift(wanted: bool | None, jobs: Sequence[Job]) -> bool:
-    is_constrained = any(task.settings.grammar is not None for job in jobs for task in job.tasks)
+    """Returns whether to measure how far the answers are from the target's distribution.
+
+    If the caller has not said, that is done only for a user's own verification rule, which may be lossy.
+    """
+    is_constrained = any(task.grammar is not None for job in jobs for task in job.tasks)
     if wanted and is_constrained:
         raise InputError("drift cannot be measured under a constraint; leave out one of the two")
     has_own_rule = any(not isinstance(job.plan.verifier, str) for job in jobs)
-    return has_own_rule and not is_constrained if wanted is None else wanted
+    if wanted is not None:
+        return wanted
+    return has_own_rule and not is_constrained
 
 
 def _options_of(job: Job, given: Mapping[str, Any]) -> list[object]:
-    """Returns what else a system may have of its own that changes its timings."""
-    # A resumed run starts from the stored plan, which would hide that a setting of the plan is no longer given.
+    """Returns the options, other than the plan and the sampling settings, that change a system's timings.
+
+    A resumed run must have the same ones.
+    """
+    # A resumed run reuses the stored plan, so comparing plans would not show that the user has dropped a setting
+    # such as `tree`. The names of the plan's given settings are therefore compared too.
     named = (
         name for name, value in given.items() if value is not None and not is_word(value, "auto")
     )
@@ -232,6 +279,7 @@ def _options_of(job: Job, given: Mapping[str, Any]) -> list[object]:
 
 
 def _time_ours(drift: bool, job: Job, indices: Sequence[int]) -> Counts:
+    """Answers the job's prompts at these `indices`, and returns the seconds and the totals of their statistics."""
     watch = Stopwatch()
     answers = job.run(indices)
     seconds = watch.seconds()

@@ -1,7 +1,9 @@
-"""Digests of what JSON cannot hold, such as a user's own code, which tell whether stored work can be resumed.
+"""Digests of settings that JSON cannot hold, such as a user's own code.
 
-Code is known by the program that it traces to. That covers the functions that it calls and the values that it closes
-over, which its source would not.
+Stored work is resumed only if these match.
+
+A function is identified by the JAX program that it traces to. Unlike its source text, that program also covers the
+functions that it calls and the values that it closes over.
 """
 
 import functools
@@ -20,7 +22,7 @@ from mcsd_jax.decode.decoder import Decoder
 from mcsd_jax.decode.padding import with_padded_prompts
 from mcsd_jax.decode.plan import Plan
 from mcsd_jax.decode.state import Rows
-from mcsd_jax.engine.resolver import Settings
+from mcsd_jax.engine.task import Task
 from mcsd_jax.loading.identity import digest
 from mcsd_jax.models.protocol import Model, placement_of
 from mcsd_jax.models.scoring import hidden_states
@@ -33,7 +35,9 @@ _TRACED_TOKENS = 2
 
 
 def processor_identity(sampling: Sampling, vocab_size: int) -> str | None:
-    """Identifies a processor by its code and by its arrays."""
+    """Returns a digest of the code and the arrays of the logits processor in `sampling`, or None if there is no
+    processor.
+    """
     if sampling.processor is None:
         return None
     processors = Processors.of(sampling.processor)
@@ -44,7 +48,10 @@ def processor_identity(sampling: Sampling, vocab_size: int) -> str | None:
 
 
 def model_code_identity(model: Model) -> str | None:
-    """Identifies the code of a user's own model. Our own models get None, since their settings say what they do."""
+    """Returns a digest of the code of a user's own model.
+
+    For a built-in model it returns None, since its config already determines what it computes.
+    """
     if not holds_own_code(jax.tree.structure(model)):
         return None
 
@@ -58,7 +65,10 @@ def model_code_identity(model: Model) -> str | None:
 
 
 def plan_code_identity(planner: Planner, plan: Plan) -> str | None:
-    """Identifies the code of a user's own rule, drafter or models, or returns None if the plan runs none."""
+    """Returns a digest of the decoding program, if the plan runs a user's own rule, drafter or model.
+
+    Otherwise returns None.
+    """
     decoder = planner.decoder(plan, _TRACED_TOKENS)
     if isinstance(plan.verifier, str) and not holds_own_code(jax.tree.structure(decoder)):
         return None
@@ -69,29 +79,37 @@ def plan_code_identity(planner: Planner, plan: Plan) -> str | None:
     rows = make_rows(decoder, [[0] * _TRACED_TOKENS], key=jax.random.key(0))
     rows = with_padded_prompts(rows, decoder.target.context_length)
     placement = placement_of(decoder.target)
-    # A rule's numbers are arguments of the program, so its text does not show them.
+    # A rule's parameters are arguments of the program, and so are missing from its text. They are hashed
+    # separately, as `arrays`.
     return _traced_identity(
         lambda *both: placement.run(decode, *both, batch=1), decoder, rows, arrays=decoder.verifier
     )
 
 
-def steering_identity(job: Job) -> str:
-    """Identifies what a job's `settings()` leave out: processors, the draft's settings and each prompt's own."""
+def sampling_identity(job: Job) -> str:
+    """Returns a digest of the sampling settings that `job.settings()` does not report: logits processors, the draft's
+    settings, and settings that differ by prompt.
+    """
     vocab_size = job.pipe.planner.target.vocab_size
 
-    @functools.cache
-    def identity(settings: Settings) -> str:
-        both = settings.sampling, settings.draft_sampling
+    def identity(task: Task) -> str:
+        both = task.sampling, task.draft_sampling
         return digest([[processor_identity(each, vocab_size), each.as_json(0)] for each in both])
 
-    return digest([identity(task.settings) for task in job.tasks])
+    # Tasks with the same settings share one `request`, so each distinct processor is traced once.
+    distinct = {id(task.request): task for task in job.tasks}
+    identities = {key: identity(task) for key, task in distinct.items()}
+    return digest([identities[id(task.request)] for task in job.tasks])
 
 
 def _traced_identity(
     function: Callable[..., PyTree], *arguments: PyTree, arrays: PyTree = None
 ) -> str:
-    """Identifies a function by its program, its constants, the Python that it calls back, and these `arrays`."""
-    # JAX keeps each function's trace, even once a helper of it has been edited. A new wrapper has no trace yet.
+    """Returns a digest of a function's lowered program, its constants, any Python callbacks in it, and the values of
+    the extra `arrays`.
+    """
+    # JAX caches a function's trace, which goes stale if a helper that it calls is redefined. Wrapping the function
+    # in a new `partial` forces a fresh trace.
     traced = jax.jit(functools.partial(function)).trace(*arguments)
     held = jax.tree.leaves((arrays, traced.jaxpr.consts))
     hashes = [hashlib.sha256(np.asarray(array).tobytes()).hexdigest() for array in held]
@@ -101,7 +119,7 @@ def _traced_identity(
 
 
 def _callbacks(jaxpr: core.Jaxpr) -> Iterator[object]:
-    """Yields the Python functions from which a program takes results."""
+    """Yields the Python functions that a program calls through `pure_callback` or `io_callback`, at any depth."""
     for equation in jaxpr.eqns:
         if equation.primitive.name in ("pure_callback", "io_callback"):
             yield equation.params["callback"].callback_func

@@ -43,7 +43,9 @@ def test_a_width_that_does_not_fit_or_has_no_time_is_named_and_a_later_run_goes_
     monkeypatch.setattr(
         exactness, "run_checks", lambda: [{"check": "a check", "passed": False, "found": "a fault"}]
     )
-    monkeypatch.setattr(exactness, "kept_program", lambda: {"reloads": False, "found": "a cause"})
+    monkeypatch.setattr(
+        exactness, "check_program_cache", lambda: {"reloads": False, "found": "a cause"}
+    )
     settings = {"nodes": 4, "peak_bandwidth": 1e9, "out": tmp_path / "report.json"}
     text = accelerator.format_trial(accelerator.try_device("tiny", "tiny", minutes=6, **settings))
     assert all(
@@ -119,7 +121,7 @@ def test_an_unfinished_report_of_release_0_3_gains_trials_options_and_prediction
         kernel_trials, "hold_trials", lambda *_: {"obstacle": None, "verdicts": [verdict._asdict()]}
     )
     monkeypatch.setattr(
-        exactness, "kept_program", lambda: {"reloads": True, "found": "as it should"}
+        exactness, "check_program_cache", lambda: {"reloads": True, "found": "as it should"}
     )
     resumed(tmp_path / "report.json")
     text = " ".join(
@@ -136,7 +138,7 @@ def test_an_unfinished_report_of_release_0_3_gains_trials_options_and_prediction
 @pytest.mark.parametrize("has_folder", [True, False])
 def test_a_kept_program_is_said_to_reload_only_if_it_does(has_folder, monkeypatch, tmp_path):
     monkeypatch.setenv("MCSD_CACHE_DIR", str(tmp_path) if has_folder else "")
-    assert exactness.kept_program()["reloads"] is has_folder
+    assert exactness.check_program_cache()["reloads"] is has_folder
 
 
 @pytest.mark.parametrize(
