@@ -112,13 +112,13 @@ def run(arguments: argparse.Namespace) -> None:
     options.require(arguments, "target_model")
     options.check_decoding(arguments)
     with locked_file(arguments.out):
-        report, table = (
-            _step_costs(arguments) if arguments.random_weights else _on_prompts(arguments)
-        )
+        measure = _step_costs if arguments.random_weights else _on_prompts
+        report, table = measure(arguments)
     print(json.dumps(report, indent=1) if arguments.json else printable(table))
 
 
 def _on_prompts(arguments: argparse.Namespace) -> tuple[dict[str, Any], str]:
+    """Runs the chosen experiment on the prompt files, draws any plot, and returns the report and its table."""
     from mcsd_jax.decode.plan import parse_plans
     from mcsd_jax.lab.bench import plots
     from mcsd_jax.system.hosts import on_first_process
@@ -163,9 +163,8 @@ def _on_prompts(arguments: argparse.Namespace) -> tuple[dict[str, Any], str]:
     }
     plans = [plan for text in arguments.compare for plan in parse_plans(text)]
     shared |= options.settings_of(arguments, *names)
-    report, table = (_time if arguments.experiment == "time" else _experiment)(
-        arguments, plans, shared
-    )
+    measure = _time if arguments.experiment == "time" else _experiment
+    report, table = measure(arguments, plans, shared)
     if arguments.plot is not None:
         on_first_process(plots.save_png, plots.figure_of(report), arguments.plot)
     return report, table
@@ -180,6 +179,7 @@ def _pipeline(arguments: argparse.Namespace, shared: dict[str, Any]) -> "Pipelin
 def _time(
     arguments: argparse.Namespace, plans: "list[Plan]", shared: dict[str, Any]
 ) -> tuple[dict[str, Any], str]:
+    """Times whole answers under each plan and by each peer, and returns the report and its table."""
     from mcsd_jax.lab.bench import llama_cpp, peers, summary
     from mcsd_jax.lab.bench.turns import time_systems
 
@@ -210,6 +210,7 @@ def _time(
 def _experiment(
     arguments: argparse.Namespace, plans: "list[Plan]", shared: dict[str, Any]
 ) -> tuple[dict[str, Any], str]:
+    """Runs the `acceptance`, `sweep` or `rules` experiment, and returns the report and its table."""
     from mcsd_jax.lab.bench import acceptance, rules, sweep
 
     options.require(arguments, "draft_model" if arguments.experiment == "acceptance" else "compare")
@@ -225,6 +226,7 @@ def _experiment(
 
 
 def _step_costs(arguments: argparse.Namespace) -> tuple[dict[str, Any], str]:
+    """Times single steps of models with random weights, and returns the report and its table."""
     from mcsd_jax.decode.plan import Plan
     from mcsd_jax.lab.bench.shapes import random_pair
     from mcsd_jax.lab.bench.steps import format_step_costs, step_costs

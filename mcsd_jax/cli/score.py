@@ -52,15 +52,7 @@ def run(arguments: argparse.Namespace) -> None:
                 {"ending": ending, **{name: getattr(score, name) for name in _SHOWN}}
                 for ending, score in own
             ]
-            columns = {"columns": row.columns} if arguments.keep_columns else {}
-            print(
-                json.dumps(
-                    {
-                        "index": index,
-                        "prompt": row.prompt,
-                        "scores": scored,
-                        **columns,
-                        "version": 1,
-                    }
-                )
-            )
+            line: dict[str, object] = {"index": index, "prompt": row.prompt, "scores": scored}
+            if arguments.keep_columns:
+                line["columns"] = row.columns
+            print(json.dumps({**line, "version": 1}))

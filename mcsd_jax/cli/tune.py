@@ -93,7 +93,10 @@ def _tune(arguments: argparse.Namespace) -> None:
 
 
 def _table(trials: list[dict[str, Any]], picked: "Plan") -> str:
-    """Formats the trials. A note lists the settings that all the trees share, which keeps the rows narrow."""
+    """Formats the tried plans as a table.
+
+    Settings that all the trees share move to a note below it, which keeps the rows narrow.
+    """
     from mcsd_jax.decode.plan import Plan
     from mcsd_jax.lab.bench.summary import format_ratio, format_table
 
@@ -113,7 +116,9 @@ def _table(trials: list[dict[str, Any]], picked: "Plan") -> str:
 
 
 def _as_config(arguments: argparse.Namespace, plan: "Plan", batch_size: int) -> dict[str, Any]:
-    """Returns the plan and what it was tuned for, as flags of `generate` and `bench`."""
+    """Returns the contents of a config file for `mcsd generate` and `mcsd bench`: the plan, and the models and sampling
+    settings that it was tuned for.
+    """
     settings = {
         "version": config.VERSION,
         **options.settings_of(

@@ -1,10 +1,14 @@
-"""The rounds in which a plan would have made an answer that the target has given already.
+"""Works out the rounds that a plan would have taken to produce a stored answer, without running the target.
 
-The real drafter runs, and a script stands in for the target. The rounds come out exactly for a greedy answer, and for
-one that was sampled under `coupled` and is replayed under it. For another rule, the candidates along the answer are
-drawn given the token that came out: under the paper's rule, that token `x` was the next candidate with probability
-`min(1, q[x] / p[x])`, and otherwise a rejected one was, drawn from `(q - p)+`. The counts then have the distribution
-of a real run's, and plans that are compared share both text and luck.
+The real drafter runs, and the target is replaced by a script that always predicts the stored answer's next token.
+This gives the exact rounds for a greedy answer, and for an answer that was sampled under the `coupled` rule and is
+replayed under it.
+
+Under other rules the sampled token depends on the candidates, so the candidates must be drawn conditional on that
+token. With `p` the target's distribution and `q` the draft's, the paper's rule implies that the answer's token `x`
+was the next candidate with probability `min(1, q[x] / p[x])`. Otherwise the candidate was a rejected one, drawn in
+proportion to `max(q - p, 0)`. The counts then have the same distribution as in a real run, and the plans that are
+compared share both the text and the random numbers.
 """
 
 import dataclasses
@@ -23,9 +27,10 @@ from mcsd_jax.core.sampling import Prefix, Sampling, policy_logits
 from mcsd_jax.core.sharding import Placement
 from mcsd_jax.core.subset import widened
 from mcsd_jax.decode.arguments import make_rows
-from mcsd_jax.decode.decoder import Decoder, ScoredTrees
-from mcsd_jax.decode.plan import COUPLED, Plan
+from mcsd_jax.decode.decoder import Decoder
+from mcsd_jax.decode.plan import Plan
 from mcsd_jax.decode.result import Stats
+from mcsd_jax.decode.score import ScoredTrees
 from mcsd_jax.decode.state import Rows, State
 from mcsd_jax.draft.base import Drafter
 from mcsd_jax.draft.context import Context, DrawRequest, Tokens
@@ -37,11 +42,16 @@ from mcsd_jax.models.prefill import Caches, Seen
 from mcsd_jax.models.protocol import Model, feed, placement_of
 from mcsd_jax.system.errors import InputError
 from mcsd_jax.system.hosts import to_host
-from mcsd_jax.verify import VERIFIERS, Verifier, coupled, naive
+from mcsd_jax.verify import (
+    VERIFIERS,
+    Verifier,
+    coupled,
+    naive,
+)
 from mcsd_jax.verify.base import residual, without
 
 _STATIC = {"static": True}
-_WALKS = ("without_replacement", "with_replacement")
+_CONDITIONABLE_RULES = ("without_replacement", "with_replacement")
 
 
 def replay(
@@ -54,7 +64,10 @@ def replay(
     states: UInt16[np.ndarray, "batch width packed"] | None = None,
     eos_ids: Sequence[int] | None = None,
 ) -> Stats:
-    """Returns each round's counts, as `[batch, max_new_tokens]`. The answers were made with `sampling`.
+    """Replays `plan` on the stored `answers`, which were made with `sampling`.
+
+    Returns the statistics of every round: each field has the shape `[batch, max_new_tokens]`, with one column per
+    round.
 
     A drafter that is not a draft model needs the target's packed `states` along the answers.
     """
@@ -66,9 +79,9 @@ def replay(
         decoder,
         answers.sequences,
         lengths=answers.starts,
-        # Shared noise needs the keys that made the answers. Any other rule needs fresh ones.
+        # The coupled rule needs the very keys that sampled the answers. Other rules need independent keys.
         key=prompt_keys(
-            [seed if plan.verifier == COUPLED else seed + 1] * batch, answers.indices.tolist()
+            [seed if plan.is_drafter_invariant else seed + 1] * batch, answers.indices.tolist()
         ),
         sampling=sampling,
         draft_sampling=draft_sampling,
@@ -77,19 +90,21 @@ def replay(
         budgets=answers.lengths,
         eos_ids=eos_ids,
     )
-    # Top picks are never drawn.
-    if _needs_hindsight(decoder, sampling) and not np.all(rows.draft_sampling.greedy):
+    # A greedy draft always proposes its top tokens, so it has no random draws to condition on the answer.
+    if _answer_depends_on_candidates(decoder, sampling) and not np.all(rows.draft_sampling.greedy):
         sampler = jax.tree_util.Partial(
-            _hindsight, answers.sequences, _policy(target, answers, rows.sampling)
+            _draw_given_answer,
+            answers.sequences,
+            _target_distribution(target, answers, rows.sampling),
         )
     scripted = dataclasses.replace(
         decoder,
-        target=_Script(
+        target=_ScriptedTarget(
             answers.sequences, target.vocab_size, target.context_length, placement_of(target)
         ),
         drafter=decoder.drafter
         if states is None
-        else _Shown(decoder.drafter, target, answers.sequences, states),
+        else _WithStoredStates(decoder.drafter, target, answers.sequences, states),
         sampler=sampler,
         verifier=Verifier(decoder.verifier.drawing, naive.judge),
         separate_leaves=None,
@@ -103,16 +118,20 @@ def replay(
 
 
 def check_replayable(decoder: Decoder, sampling: Sampling) -> None:
-    if _needs_hindsight(decoder, sampling) and decoder.verifier not in [
-        VERIFIERS[name] for name in _WALKS
+    """Raises if the answers are sampled and the decoder's rule is one for which a replay cannot draw the candidates."""
+    if _answer_depends_on_candidates(decoder, sampling) and decoder.verifier not in [
+        VERIFIERS[name] for name in _CONDITIONABLE_RULES
     ]:
         raise InputError(
-            f"sampled answers can be replayed only with coupled, naive, {', '.join(_WALKS)}"
+            f"sampled answers can be replayed only with coupled, naive, {', '.join(_CONDITIONABLE_RULES)}"
         )
 
 
-def _needs_hindsight(decoder: Decoder, sampling: Sampling) -> bool:
-    """Whether the target's token depends on the candidates, so that a replay must draw them given that token."""
+def _answer_depends_on_candidates(decoder: Decoder, sampling: Sampling) -> bool:
+    """Returns whether the token that is emitted depends on which candidates were drawn.
+
+    If so, a replay must draw the candidates conditional on the stored token.
+    """
     return not np.all(sampling.for_batch(1).greedy) and decoder.verifier.judge not in (
         naive.judge,
         coupled.judge,
@@ -121,8 +140,11 @@ def _needs_hindsight(decoder: Decoder, sampling: Sampling) -> bool:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class _Script:
-    """A target that is certain of each row's next token, which it looks up by position."""
+class _ScriptedTarget:
+    """Stands in for the target.
+
+    At each position it gives probability 1 to the next token of the stored `sequences`, whatever tokens it is fed.
+    """
 
     sequences: Int[Array, "batch width"]
     vocab_size: int = dataclasses.field(metadata=_STATIC)
@@ -133,7 +155,8 @@ class _Script:
     def __call__(
         self, tokens: Array, positions: Array, mask: Array, cache: Cache | None
     ) -> tuple[Array, KeyValues]:
-        # A prefill may give the script one row at a time, and reads nothing of the result.
+        # A prefill may pass fewer rows than the batch has. Its outputs are never read, so it is enough that the
+        # shapes match.
         rows = self.sequences[: len(tokens)]
         following = jnp.take_along_axis(rows, positions + 1, axis=1, mode="clip").clip(0)
         return following[..., None], KeyValues.nothing(*tokens.shape)
@@ -147,8 +170,11 @@ class _Script:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class _Shown(Drafter):
-    """Wraps the drafter `other`, so that it sees the real target and its stored states in place of the script's.
+class _WithStoredStates(Drafter):
+    """Wraps the drafter `other`, which reads the target's hidden states.
+
+    The scripted target has none, so this gives the drafter the real target and the states that were stored along the
+    answers.
 
     If that drafter reads the target's KV cache, the target runs along the answers again to fill one.
     """
@@ -158,8 +184,13 @@ class _Shown(Drafter):
     sequences: Int[Array, "batch width"]
     states: UInt16[Array | np.ndarray, "batch width packed"]
 
-    size = property(lambda self: self.other.size)  # type: ignore[assignment]
-    depth = property(lambda self: self.other.depth)  # type: ignore[assignment]
+    @property
+    def size(self) -> int:  # type: ignore[override]
+        return self.other.size
+
+    @property
+    def depth(self) -> int:  # type: ignore[override]
+        return self.other.depth
 
     def init(self, batch: int, capacity: int) -> Caches:
         reads_cache = getattr(self.other.state_owner, "reads_cache", False)
@@ -174,14 +205,16 @@ class _Shown(Drafter):
         )
 
     def observe(self, state: Caches, seen: Seen) -> Caches:
-        # A prefill may take one row at a time. Any answer that begins with a row's text has that row's states.
+        # A prefill may pass one row at a time, without its index in the batch. So each row is matched to a stored
+        # sequence that begins with the same tokens. Any match will do, since equal prefixes have equal states.
         width = self.sequences.shape[1]
         later = jnp.arange(width) >= seen.text.length[:, None, None]
         rows = ((seen.text.tokens[:, None, :width] == self.sequences) | later).all(-1).argmax(-1)
         states, hidden = unpacked(
             self.states[rows[:, None], seen.positions], len(self.other.layers)
         )
-        if (cache := state.cache) is not None:
+        cache = state.cache
+        if cache is not None:
             tokens = jnp.take_along_axis(seen.text.tokens, seen.positions, axis=1, mode="clip")
             cache = groups.append(
                 cache, feed(self.target, tokens, seen.positions, None, cache).entries, seen.counts
@@ -190,14 +223,18 @@ class _Shown(Drafter):
         return Caches(cache, self.other.observe(state.draft, seen))
 
 
-def _hindsight(
+def _draw_given_answer(
     sequences: Int[Array, "batch width"],
     p: Float[Array, "batch new vocab"],
     keys: Array,
     rounds: Array,
     request: DrawRequest,
 ) -> Tokens:
-    """Draws the children of a node on the answer given the answer's next token, and those of other nodes as usual."""
+    """Draws the candidates of one level of the tree, in place of the usual sampler.
+
+    At a node whose path agrees with the stored answer, the children are drawn conditional on the answer's next
+    token, as the module's docstring derives. At other nodes they are drawn from `q` as usual.
+    """
     _, nodes, children = request.picks.shape
 
     def at_row(
@@ -210,8 +247,10 @@ def _hindsight(
             following = sequence.at[prefix.length].get(mode="fill")
             place = prefix.length - prefix.prompt_length
             on_answer = same.all() & (following >= 0)
-            # On the answer, the random numbers depend only on the position, so every plan has the same luck.
-            # They come from the verifier's stream, which is unused since the script leaves nothing to decide.
+            # At a node on the answer, the random numbers depend only on the position, so that every plan gets the
+            # same ones.
+            # They come from the verifier's random stream. That is free to use, since with a scripted target the
+            # verifier makes no random choice.
             numbers = jnp.where(
                 on_answer,
                 uniforms(key, place, Purpose.COIN, 2 * children),
@@ -227,13 +266,15 @@ def _hindsight(
             def child(
                 state: tuple[Array, Array, Array], numbers: Array
             ) -> tuple[PyTree, tuple[Array, Array]]:
-                p, q, awaited = state
-                hit = awaited & (numbers[0] * p[following] < q[following])
+                p, q, is_still_to_come = state
+                hit = is_still_to_come & (numbers[0] * p[following] < q[following])
                 drawn = jnp.where(
-                    hit, following, draw(jnp.where(awaited, jnp.maximum(q - p, 0), q), numbers[2:])
+                    hit,
+                    following,
+                    draw(jnp.where(is_still_to_come, jnp.maximum(q - p, 0), q), numbers[2:]),
                 )
                 rest = q if request.replace else without(q, drawn)
-                return (residual(p, q), rest, awaited & ~hit), (drawn, q[drawn] > 0)
+                return (residual(p, q), rest, is_still_to_come & ~hit), (drawn, q[drawn] > 0)
 
             return jax.lax.scan(child, (p[place], q, on_answer), numbers.reshape(children, 4))[1]
 
@@ -245,7 +286,11 @@ def _hindsight(
 
 
 @jax.jit
-def _policy(target: Model, answers: Answers, sampling: Sampling) -> Float[Array, "batch new vocab"]:
+def _target_distribution(
+    target: Model, answers: Answers, sampling: Sampling
+) -> Float[Array, "batch new vocab"]:
+    """Returns the distribution `p` from which the target sampled each token of the answers."""
+
     def run(target: Model, answers: Answers, sampling: Sampling) -> Array:
         return jax.nn.softmax(policy_logits(answers.logits(target), sampling, answers.prefixes))
 
@@ -254,6 +299,8 @@ def _policy(target: Model, answers: Answers, sampling: Sampling) -> Float[Array,
 
 @jax.jit
 def _rounds(decoder: Decoder, rows: Rows) -> Stats:
+    """Runs the decoding loop, and records what each round adds to each row's statistics."""
+
     def run(decoder: Decoder, rows: Rows) -> Stats:
         def watch(log: Stats, before: State, _: ScoredTrees, after: State) -> Stats:
             added = jax.tree.map(operator.sub, after.stats, before.stats)

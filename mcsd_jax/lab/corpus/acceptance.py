@@ -17,7 +17,9 @@ from mcsd_jax.models.protocol import Model, placement_of
 from mcsd_jax.models.scoring import hidden_states
 from mcsd_jax.verify import VERIFIERS, Verifier
 
-_NOISE_DRAWS = 8  # Under `coupled` a draw gives only 0 or 1, so each token averages several.
+# Under the `coupled` rule, one draw of the noise tells only whether a candidate was accepted, not how likely that
+# was. So each position averages this many draws.
+_NOISE_DRAWS = 8
 
 Distribution = Float[Array, "vocab"]
 Rates = dict[str, Float[Array, "*batch k"]]
@@ -29,13 +31,19 @@ def acceptance_at_k(
     uniforms: Float[Array, "k 2"],
     verifier: Verifier = VERIFIERS["without_replacement"],
 ) -> Float[Array, "k"]:
-    """Estimates, without bias, the chance that the root accepts one of 1, 2, ... k children."""
+    """Estimates, without bias, the chance that one of k candidates is accepted at one position, for each k up to
+    `len(uniforms)`.
+
+    `p` is the target's distribution and `q` the draft's. `uniforms` are the random numbers that draw the
+    candidates.
+    """
     count = len(uniforms)
-    if verifier.drawing is Drawing.COUPLED:
+    if verifier.drawing.shares_noise:
         return _accepted_by_shared_noise(p, q, uniforms)
     if verifier.drawing is not Drawing.PICKS_THEN_ONE:
         return _accepted_by_each(p, q, uniforms, jnp.zeros(count, bool), verifier)
-    # Under this drawing only the last child is sampled, so each k needs a tree of its own.
+    # This rule takes the draft's top k - 1 tokens and samples only the last candidate. The candidates for k are
+    # thus not a prefix of those for k + 1, and each k is computed separately.
     picks = (jnp.arange(k) < k - 1 for k in range(1, count + 1))
     return jnp.stack(
         [_accepted_by_each(p, q, uniforms[: len(each)], each, verifier)[-1] for each in picks]
@@ -45,7 +53,11 @@ def acceptance_at_k(
 def _accepted_by_shared_noise(
     p: Distribution, q: Distribution, uniforms: Float[Array, "k 2"]
 ) -> Float[Array, "k"]:
-    """The children are the draft's top picks under the noise, and one is accepted if it is the target's pick."""
+    """Estimates the acceptance rates of the `coupled` rule, in which draft and target sample with the same noise.
+
+    The k candidates are the draft's top k tokens under that noise, and one is accepted if it is the target's own
+    sample.
+    """
     key = jax.random.wrap_key_data(
         jax.lax.bitcast_convert_type(uniforms[0], jnp.uint32), impl="threefry2x32"
     )
@@ -64,6 +76,11 @@ def _accepted_by_each(
     picks: Bool[Array, "k"],
     verifier: Verifier,
 ) -> Float[Array, "k"]:
+    """Draws the candidates as a tree of one level, and returns the chance that one of the first 1, 2, ... k is
+    accepted.
+
+    `picks` marks those that are the draft's top tokens rather than samples.
+    """
     tokens, found = draw_several(
         q, uniforms, picks, replace=verifier.drawing is Drawing.WITH_REPLACEMENT
     )
@@ -77,7 +94,8 @@ def _accepted_by_each(
         q=jnp.broadcast_to(without_picks(q, tokens, picks & found), (nodes, len(q))),
         bounds=((1, nodes - 1),),
     )
-    # With coins that never pass, a rule reports each child's chance given that those before it failed.
+    # Uniform numbers of 1 reject every candidate. The rule then reports each candidate's chance of acceptance,
+    # given that all before it were rejected.
     odds = verifier.judge(proposal, jnp.broadcast_to(p, proposal.q.shape), jnp.ones(nodes)).odds[1:]
     return 1 - jnp.cumprod(1 - odds)
 

@@ -18,7 +18,7 @@ from tqdm.auto import tqdm
 from mcsd_jax.core.arrays import whole_number
 from mcsd_jax.core.prompts import Prompt
 from mcsd_jax.core.sampling import Sampling
-from mcsd_jax.decode.plan import COUPLED, Plan
+from mcsd_jax.decode.plan import Plan
 from mcsd_jax.draft.growing import TreeDrafter
 from mcsd_jax.lab.corpus.identity import processor_identity
 from mcsd_jax.lab.corpus.states import Text
@@ -31,6 +31,7 @@ from mcsd_jax.pipeline.pipeline import Pipeline
 from mcsd_jax.system.errors import InputError, InputTypeError
 from mcsd_jax.system.locks import locked_folder
 from mcsd_jax.text.chat import as_prompts
+from mcsd_jax.verify import INVARIANT_RULE
 
 ANSWERS = "answers"
 
@@ -62,25 +63,25 @@ def training_corpus(
     batch_size: int | None = None,
     **encoding: Any,
 ) -> Iterator[Corpus]:
-    """Locks `work` and yields its corpus. Without `answers`, the target answers, half of the time greedily.
+    """Locks the `work` folder, and yields the corpus to train on.
+
+    If no `answers` are given, the target writes them: half greedily, and half with `sampling`.
 
     Args:
-        output_lock: is held too, from before the answering, so that a second run with the same output fails at once.
+        output_lock: the lock of the training's output. It is taken before the answering starts, so that a second
+            run with the same output fails at once.
     """
     sampling = sampling or Sampling()
     if np.any(sampling.for_batch(1).greedy):
         raise InputError(
             "temperature must be over 0: greedy decoding is always trained for as well"
         )
-    if unknown := encoding.keys() - {
-        "chat",
-        "tools",
-        "chat_template_kwargs",
-        "continue_final_message",
-    }:
+    unknown = encoding.keys() - {"chat", "tools", "chat_template_kwargs", "continue_final_message"}
+    if unknown:
         raise InputTypeError(f"training has no setting {min(unknown)!r}")
     whole_number(seed, "seed", least=0)
-    limit = (128 if answers is None else 2048) if max_new_tokens is None else max_new_tokens
+    default_limit = 128 if answers is None else 2048
+    limit = default_limit if max_new_tokens is None else max_new_tokens
     limit = min(whole_number(limit, "max_new_tokens", least=1), pipeline.target.context_length)
     numbered = enumerate(as_prompts(prompts)[0], 1)
     encoded = [
@@ -92,7 +93,7 @@ def training_corpus(
         if given is not None:
             yield _store(pipeline, given, work, layers)
             return
-        request = _Request(
+        request = _AnswerSpec(
             [encoded[index] for index in kept],
             sampling,
             limit,
@@ -107,20 +108,24 @@ def training_corpus(
 def answers_to(
     pipeline: Pipeline, job: Job, work: Path | None, *, progress: bool
 ) -> Iterator[Corpus]:
-    """Yields the answers to a job's prompts, with its settings. Without `work` they are deleted afterwards."""
+    """Yields a corpus of the target's answers to a job's prompts, sampled with the job's settings.
+
+    It is stored in `work`, or else in a temporary folder that is deleted afterwards.
+    """
     if work is None and jax.process_count() > 1:
         raise InputError(
             "the hosts need a folder that they share for the answers; name one with --out"
         )
     settings = job.settings()
     name = f"answers-at-{settings['temperature']:g}"
-    name += f"-ending-{digest(settings['eos_ids'])}" if "eos_ids" in settings else ""
+    if "eos_ids" in settings:
+        name += f"-ending-{digest(settings['eos_ids'])}"
     shared = job.shared_settings()
     bias = {int(id): float(add) for id, add in settings.get("logit_bias", {}).items()}
     sampling = dataclasses.replace(shared.sampling.as_scalars(), logit_bias=bias or None)
     prompts = [job.task(index).tokens for index in range(len(job))]
-    request = _Request(
-        prompts, sampling, shared.max_new_tokens, shared.eos_ids, job.seed, verifier=COUPLED
+    request = _AnswerSpec(
+        prompts, sampling, shared.max_new_tokens, shared.eos_ids, job.seed, verifier=INVARIANT_RULE
     )
     layers = pipeline.draft.layers if isinstance(pipeline.draft, TreeDrafter) else None
     with tempfile.TemporaryDirectory() as scratch, locked_folder(work):
@@ -128,8 +133,11 @@ def answers_to(
 
 
 @dataclasses.dataclass(frozen=True)
-class _Request:
-    """Everything besides the target that decides a corpus's answers."""
+class _AnswerSpec:
+    """The prompts and settings that, together with the target, determine a corpus's answers.
+
+    With `half_greedy`, every second prompt in order of length is answered greedily.
+    """
 
     prompts: Sequence[Sequence[int]]
     sampling: Sampling
@@ -142,7 +150,7 @@ class _Request:
 
 def _answer(
     pipeline: Pipeline,
-    request: _Request,
+    request: _AnswerSpec,
     folder: Path,
     layers: tuple[int, ...] | None,
     batch_size: int | None,
@@ -164,9 +172,11 @@ def _answer(
         "processor_sha256": processor_identity(sampling, target.vocab_size),
     }
     corpus = Corpus.open(folder, target, settings, len(prompts), layers, verifier=request.verifier)
-    if not (missing := corpus.missing()):
+    missing = corpus.missing()
+    if not missing:
         return corpus
-    # A text's key and temperature depend only on the input, so it is the same in any batch and after any restart.
+    # An answer's random key and temperature depend only on the list of prompts, not on which answers are missing.
+    # So the answer is the same in any batch and after any restart.
     ranks = np.argsort(np.argsort([len(prompt) for prompt in prompts], kind="stable"))
     temperatures = np.where(request.half_greedy & (ranks % 2 == 1), 0, sampling.temperature)
     prepare = functools.partial(
@@ -180,13 +190,16 @@ def _answer(
         prefix_cache=False,
         **vars(sampling) | {"temperature": temperatures.tolist()},
     )
-    # Plain decoding feeds one token a row, so it gains from more rows than a tree does.
+    # Plain decoding feeds the target only one token per row, so its best batch is larger than the default, which
+    # suits trees.
     wide = 4 * platform_of(target).default_batch * placement_of(target).data_ways
     try:
         job = prepare(batch_size=wide if batch_size is None else batch_size)
-    except InputError:  # So many rows do not fit the memory; any other error comes again.
+    # The wide batch may not fit in memory. If the error had another cause, this second try raises it again.
+    except InputError:
         job = prepare(batch_size=batch_size)
-    # An interrupted run lacks only its last texts. Any gaps before those are filled a batch at a time.
+    # An interrupted run lacks only its last answers, which `job.answers` streams from the index `tail`. Earlier
+    # gaps, such as deleted files, are filled a batch at a time.
     tail = max(set(range(len(prompts))) - set(missing), default=-1) + 1
     gaps = [index for index in missing if index < tail]
     size = job.batch_size
@@ -212,7 +225,10 @@ def _answer(
 def _short_enough(
     prompts: Sequence[Sequence[int]], max_prompt_tokens: int, context_length: int
 ) -> list[int]:
-    """Returns the indices of the prompts to train on. A step's memory grows with the square of its longest text."""
+    """Returns the indices of the prompts that are short enough to train on, and warns about the rest.
+
+    A training step's memory grows with the square of its longest text.
+    """
     longest = min(whole_number(max_prompt_tokens, "max_prompt_tokens", least=1), context_length - 1)
     kept = [index for index, tokens in enumerate(prompts) if len(tokens) <= longest]
     if len(kept) < len(Split):
@@ -240,7 +256,8 @@ def _given_texts(
     for number, answer in enumerate(answers, 1):
         if not isinstance(answer, str) or not answer:
             raise InputError(f"answer {number} must be text that is not empty, got {answer!r:.80}")
-    # Of the end tokens, the best is the one with which the chat template closes a turn, and then the tokenizer's.
+    # A model may have several end tokens. We prefer the one with which the chat template closes a turn, and next
+    # the tokenizer's own. The candidates are listed worst first, and the last is taken.
     chat = [{"role": role, "content": "Hi"} for role in ("user", "assistant", "user")]
     closing = pipeline.encode(chat) if pipeline.tokenizer.chat_template else []
     eos_ids = pipeline.eos_ids
@@ -260,7 +277,10 @@ def _given_texts(
 def _store(
     pipeline: Pipeline, texts: Sequence[Text], work: Path, layers: tuple[int, ...] | None
 ) -> Corpus:
-    """Puts given texts in a corpus that is named for them, so that other texts get another folder."""
+    """Stores texts that the user gave as a corpus.
+
+    Its folder is named after a digest of the texts and the target, so that other texts get another folder.
+    """
     name = digest(
         [
             weights_digest(pipeline.target),

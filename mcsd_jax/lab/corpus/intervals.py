@@ -13,7 +13,9 @@ Value = float | list[float]
 def bootstrap(
     statistic: Callable[..., np.ndarray], *sizes: int
 ) -> tuple[Value, list[Value] | None]:
-    """Returns a statistic and its 95% interval, as plain numbers or lists. A single answer gives no interval.
+    """Returns a statistic and its 95% confidence interval, as plain numbers or lists.
+
+    With only one answer, the interval is None.
 
     Args:
         statistic: takes indices `[resamples, size]` into each sample, and returns `[resamples, ...]`.
@@ -31,7 +33,7 @@ def ratio_of_totals(
     numerators: Float[np.ndarray, "answers *shape"],
     denominators: Float[np.ndarray, "answers *#shape"],
 ) -> tuple[Value, list[Value] | None]:
-    """Returns a rate over all answers, such as tokens per call, and its interval."""
+    """Returns `sum(numerators) / sum(denominators)` over the answers, such as tokens per call, and its 95% interval."""
     return bootstrap(
         lambda rows: numerators[rows].sum(1) / denominators[rows].sum(1), len(numerators)
     )

@@ -1,7 +1,10 @@
-"""Converts a work folder of format version 1, in place, when it is first read. Each step may be killed and run again.
+"""Converts a work folder from format version 1, in place, when it is first read.
 
-Version 1 kept the answers in one file for each batch. A drafter's texts and states lay in a folder beside those, named
-for the corpus and the layers, such as `answers-2-1-0`. The name of a stage's folder did not depend on the corpus.
+If the process is killed, the next run finishes the conversion.
+
+Version 1 stored one file of answers for each batch. The texts and hidden states for a drafter lay in a separate
+folder, named after the corpus and the layers, such as `answers-2-1-0`. The folder of a later stage, such as
+training, had a name that did not depend on the corpus.
 """
 
 import hashlib
@@ -24,21 +27,25 @@ Record = Mapping[str, Any]
 
 
 def current_record(path: Path, stored: Record | None, new: Record) -> Record:
-    """Returns the corpus's record in the current format. Settings that version 1 lacks are taken from `new`."""
-    if stored is None:  # A corpus of given answers had no record.
-        return (
-            {**new, "migrated": True}
-            if path.name.startswith("given-") and _drafter_folders(path)
-            else new
-        )
+    """Returns the contents of the corpus's `answers.json`, in the current format.
+
+    `stored` is what the file holds, if it exists, and `new` is what this run would write. Settings that version 1 lacks
+    are taken from `new`.
+    """
+    if stored is None:
+        # Version 1 wrote no record for a corpus of given answers, so only its folders show that it exists.
+        is_old = path.name.startswith("given-") and _drafter_folders(path)
+        return {**new, "migrated": True} if is_old else new
     if stored.get("version") != 1:
         return stored
     settings = {name: stored.get(name, value) for name, value in new["settings"].items()}
-    # A head's examples were written batch by batch, so the old batches stay as the groups.
+    # Version 1 wrote one file of a head's training examples for each batch. Using its batch size as `group_size`
+    # keeps those files valid.
     return {**new, "settings": settings, "group_size": stored.get("batch_size"), "migrated": True}
 
 
 def convert_files(path: Path, record: Record) -> None:
+    """Rewrites any files of version 1 in the corpus at `path` as one file per text, and deletes the old ones."""
     if not record.get("migrated"):
         return
     for batch in path.glob("[0-9]*.npz"):
@@ -59,7 +66,8 @@ def convert_files(path: Path, record: Record) -> None:
             new = files.file_of(path, part, index)
             if path.name.startswith("given-"):
                 files.write_arrays(text, {"tokens": tokens, "start": start})
-            # The folder outlived answers that were deleted, so it may hold the states of other texts.
+            # The user may have deleted the answers and generated new ones while this folder stayed. Its states are
+            # kept only if they belong to the same tokens.
             is_same = text.exists() and np.array_equal(tokens, files.read_arrays(text, "tokens")[0])
             with zipfile.ZipFile(old) as archive:
                 has_states = "states.npy" in archive.namelist()
@@ -77,7 +85,9 @@ def adopt_stage(
     draft: Model | None,
     folder: Path,
 ) -> None:
-    """Renames the stage's folder of version 1, if it has one, to `folder`."""
+    """If version 1 left a folder for this `stage` of work, such as a half-finished training, renames it to today's
+    name, `folder`, so that the work resumes.
+    """
     if not record.get("migrated"):
         return
     if draft is None:
@@ -96,5 +106,6 @@ def adopt_stage(
 
 
 def _drafter_folders(path: Path) -> list[Path]:
+    """Returns the folders in which version 1 kept hidden states for the corpus at `path`, such as `answers-2-1-0`."""
     pattern = re.compile(rf"{re.escape(path.name)}(-[0-9]+)+")
     return [each for each in path.parent.glob(f"{path.name}-*") if pattern.fullmatch(each.name)]

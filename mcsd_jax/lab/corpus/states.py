@@ -23,7 +23,9 @@ class Text(NamedTuple):
 
 
 class Answers(NamedTuple):
-    """A padded batch of texts, from which the target's logits follow with only its output layer.
+    """A padded batch of prompts and answers, with the target's last hidden states.
+
+    The target's logits can be computed from those by its output layer alone.
 
     Attributes:
         sequences: each prompt and its answer, then -1.
@@ -40,6 +42,7 @@ class Answers(NamedTuple):
 
     @property
     def mask(self) -> Bool[Array, "batch new"]:
+        """True at the tokens of each answer, and false at the padding after them."""
         return jnp.arange(self.hidden.shape[1]) < self.lengths[:, None]
 
     def logits(self, target: Model) -> Float[Array, "batch new vocab"]:
@@ -52,7 +55,9 @@ class Answers(NamedTuple):
     def before_each_token(
         self, states: Float[Array, "batch width hidden"]
     ) -> Float[Array, "batch new hidden"]:
-        """Picks, from a model's states over `sequences`, those that predict the answers' tokens."""
+        """Given a model's hidden states over `sequences`, returns for each token of the answers the state one position
+        earlier, which is the one that predicts it.
+        """
         return jnp.take_along_axis(states, self._positions[..., None] - 1, axis=1, mode="clip")
 
     @property
@@ -68,11 +73,15 @@ def stack_padded(arrays: list[np.ndarray], length: int, fill: int = 0) -> np.nda
 
 
 def text_bucket(length: int) -> int:
-    """Rounds up to 64, 96, 128, 192 and so on, since each width is compiled separately."""
+    """Rounds a text's length up to 64, 96, 128, 192 and so on.
+
+    Each padded length needs its own compilation, so there should be few.
+    """
     return padded_size(length, 64, halves_from=64)
 
 
 def as_float16(states: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """Converts hidden states to float16 for storage. Values are clipped, so that none becomes infinite."""
     limit = float(jnp.finfo(jnp.float16).max)
     return states.clip(-limit, limit).astype(jnp.float16)
 
@@ -82,8 +91,9 @@ def states_of(
 ) -> tuple[Float[Array, "batch width hidden"], UInt16[Array, "batch width packed"]]:
     """Runs the target over whole texts, and returns its last hidden states and its packed states.
 
-    Packed states are the inputs of `layers` and the last hidden state, side by side. They are the bits of bfloat16,
-    since a residual stream can overflow float16, and NumPy's files have no type for bfloat16.
+    Packed states are the inputs of each of the `layers` and the last hidden state, concatenated along the last
+    axis. They are bfloat16, since a residual stream can overflow float16. They are viewed as uint16, since NumPy's
+    files cannot store bfloat16.
     """
     output = feed(target, tokens, causal(*tokens.shape)[0], None, None, layers)
     packed = (
@@ -94,8 +104,12 @@ def states_of(
     return as_float16(output.hidden), packed
 
 
-def unpacked(bits: UInt16[Array, "*tokens packed"], layers: int) -> tuple[list[Array], Array]:
-    """Splits packed states into each layer's input and the last hidden state, in float32."""
+def unpacked(
+    bits: UInt16[Array | np.ndarray, "*tokens packed"], layers: int
+) -> tuple[list[Array], Array]:
+    """Splits the packed states from `states_of` into a list of each layer's input, and the last hidden state, all in
+    float32.
+    """
     *states, hidden = jnp.split(bits.view(jnp.bfloat16).astype(jnp.float32), layers + 1, axis=-1)
     return states, hidden
 
@@ -103,7 +117,11 @@ def unpacked(bits: UInt16[Array, "*tokens packed"], layers: int) -> tuple[list[A
 def teacher_force(
     target: Model, text: Text, layers: tuple[int, ...]
 ) -> tuple[Float[np.ndarray, "answer hidden"], UInt16[np.ndarray, "length-1 packed"]]:
-    """Returns the hidden states that predict a text's answer, and the packed states at all but its last token."""
+    """Runs the target over a known text.
+
+    Returns the last hidden state that predicts each token of the answer, and the packed states (see `states_of`) at
+    every token but the last.
+    """
     last = len(text.tokens) - 1
     hidden, packed = to_host(
         _teacher_force(target, stack_padded([text.tokens], text_bucket(last + 1)), layers)

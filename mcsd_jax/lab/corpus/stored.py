@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,11 @@ from mcsd_jax.system.hosts import agreed, agreed_json, on_first_process
 
 
 class Split(enum.Enum):
-    """What a text is used for. Whole texts are set aside, since the tokens of one answer are alike."""
+    """What a text is used for.
+
+    Of every 8 texts, one is held out, one calibrates a head, and six are trained on. Whole texts are assigned, not
+    tokens, since the tokens of one answer are correlated.
+    """
 
     TRAINING = enum.auto()
     HELD_OUT = enum.auto()
@@ -35,7 +40,9 @@ class Split(enum.Enum):
 
 @dataclasses.dataclass(frozen=True)
 class Corpus:
-    """Texts by index. The target runs over a text the first time that its states are needed, and they are then stored.
+    """Numbered texts on disk, each a prompt and its answer.
+
+    The target's hidden states along a text are computed when they are first needed, and then stored too.
 
     The caller holds the lock of the work folder while it uses a corpus, and every host makes the same calls.
 
@@ -62,14 +69,18 @@ class Corpus:
         *,
         verifier: str | None = None,
     ) -> "Corpus":
-        """Opens or begins the corpus in `path`, and refuses one that was made with another target or `settings`."""
+        """Opens the corpus in `path`, or creates an empty one.
+
+        Raises if the stored corpus was made with another target or other `settings`.
+        """
         settings = {**settings, "target_identity_sha256": model_identity(target)}
         if code := model_code_identity(target):
             settings["target_code_identity_sha256"] = code
         new = {"version": files.VERSION, "settings": settings, "group_size": 64}
         stored = read_json(path / files.RECORD) if agreed((path / files.RECORD).exists()) else None
         record = migration.current_record(path, stored, new)
-        record = {**record, "verifier": verifier} if stored is None and verifier else record
+        if stored is None and verifier:
+            record = {**record, "verifier": verifier}
         if record.get("version") != files.VERSION:
             raise InputError(
                 f"{path} has format version {record.get('version')!r}; upgrade mcsd-jax"
@@ -88,7 +99,10 @@ class Corpus:
 
     @property
     def verifier(self) -> str:
-        """The rule that sampled the answers. Only answers made under `coupled` can be replayed under it."""
+        """The verification rule under which the answers were sampled.
+
+        A plan with the `coupled` rule can be replayed only on answers that were sampled under `coupled`.
+        """
         return self.record.get("verifier", "without_replacement")
 
     def missing(self) -> list[int]:
@@ -108,7 +122,10 @@ class Corpus:
         return [index for index in range(self.size) if Split.of(index) in splits]
 
     def groups(self) -> list[list[int]]:
-        """Divides the indices into groups with prompts of similar length, for a stage that writes a file per group."""
+        """Divides the texts' indices into groups whose prompts have similar lengths.
+
+        A head's training examples are stored as one file per group.
+        """
         order = np.argsort(self._bounds[:, 0], kind="stable").tolist()
         size = self.record["group_size"]
         return [order[first : first + size] for first in range(0, self.size, size)]
@@ -117,13 +134,15 @@ class Corpus:
         """Returns the number of tokens in the longest text."""
         return int(self._bounds[:, 1].max())
 
-    def answers(self, indices: Sequence[int], least_width: int = 1) -> Answers:
-        """Returns these texts as a batch. Its width is a multiple of 128, so that few widths are compiled."""
+    def answers(self, indices: Sequence[int], min_width: int = 1) -> Answers:
+        """Returns the texts with these `indices` as a padded batch.
+
+        Its width is at least `min_width`, and is rounded up to a multiple of 128, so that few shapes are compiled.
+        """
         texts = [self.text(index) for index in indices]
         starts, ends = np.array([[text.start, len(text.tokens)] for text in texts], np.int32).T
-        sequences = stack_padded(
-            [text.tokens for text in texts], -(-max(least_width, ends.max()) // 128) * 128, -1
-        )
+        width = 128 * math.ceil(max(min_width, ends.max()) / 128)
+        sequences = stack_padded([text.tokens for text in texts], width, fill=-1)
         hidden = [self._computed(files.HIDDEN, index, "hidden") for index in indices]
         padded = stack_padded(hidden, self.record["settings"]["max_new_tokens"])
         return Answers(sequences, starts, ends - starts, padded, np.array(indices))  # type: ignore[arg-type]
@@ -140,9 +159,10 @@ class Corpus:
     def stage_folder(
         self, stage: str, settings: Mapping[str, Any], draft: Model | None = None
     ) -> Path:
-        """Returns the folder for work that is made from this corpus, `settings` and any `draft`.
+        """Returns the folder for a later `stage` of work on this corpus, such as "examples" or "training".
 
-        The name depends on all three, so runs share the costly answers and never mix anything else.
+        The folder's name has a digest of the corpus, the `settings` and any `draft`. Runs with other settings thus
+        share the answers, which are costly, but never each other's later files.
         """
         made_from = [self.record, sorted(settings.items()), draft and model_identity(draft)]
         if draft is not None and (code := model_code_identity(draft)):
@@ -159,6 +179,10 @@ class Corpus:
         )
 
     def _computed(self, part: str, index: int, name: str) -> np.ndarray:
+        """Reads the array `name` from one text's file in the subfolder `part`.
+
+        If the file is missing, the target runs over the text to make it.
+        """
         if not agreed(self._file(part, index).exists()):
             hidden, states = teacher_force(self.target, self.text(index), self.layers or ())
             on_first_process(self._add_states, index, hidden, states)
@@ -173,7 +197,8 @@ class Corpus:
             )
 
     def _replace_text(self, index: int, text: Text) -> None:
-        # A text that is made again may differ from the one that its states are of.
+        # A regenerated text may differ from the old one, so any hidden states that were stored for this index are
+        # deleted.
         for part in self.path.iterdir():
             if part.is_dir():
                 self._file(part.name, index).unlink(missing_ok=True)

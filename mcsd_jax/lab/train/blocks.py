@@ -1,4 +1,8 @@
-"""DFlash along a known text: many blocks run side by side, and each sees the text only up to its own root."""
+"""Runs a DFlash drafter along a known text, for training.
+
+DFlash drafts a whole block of tokens in one pass. Here the blocks that start at many positions of the text run in
+parallel, and each attends to the text only up to its own starting position, its root.
+"""
 
 import dataclasses
 import functools
@@ -15,19 +19,22 @@ from mcsd_jax.draft.sources.dflash import DFlash
 from mcsd_jax.draft.sources.dflash2 import DFlash2
 from mcsd_jax.draft.sources.network import angles_of, attention_of, embedding_scale
 from mcsd_jax.kernels.attention import attention
-from mcsd_jax.models.architecture import States, Step
+from mcsd_jax.models.architecture import LayerWeights, States, Step
 from mcsd_jax.models.layers.attention import Attention, Heads
 from mcsd_jax.models.layers.block import Block
 from mcsd_jax.models.protocol import Model, causal
 
 
-class _BesideText(Attention):
-    """Attention for blocks that share a text, whose keys and values are `step.borrowed`.
+class _SharedTextAttention(Attention):
+    """Attention for many draft blocks that all attend to one text, whose keys and values are in `step.borrowed`.
 
-    Each block is a row of `x`. A text's blocks are joined into one row here, so that its keys are never copied.
+    Each draft block arrives as a separate row of `x`. The blocks of one text are joined into a single row here, so
+    that the text's keys and values need not be copied for each block.
     """
 
-    def __call__(self, block: Block, x: States, step: Step) -> tuple[States, tuple[Heads, Heads]]:
+    def __call__(
+        self, block: LayerWeights, x: States, step: Step
+    ) -> tuple[States, tuple[Heads, Heads]]:
         assert step.mask is not None
         joined = x.reshape(*step.positions.shape, -1)
         queries, _ = self.queries(block, joined, step.angles)
@@ -49,7 +56,8 @@ def block_levels(
     roots: Int[Array, "batch blocks"],
     steps: int,
 ) -> Iterator[States]:
-    """Yields the hidden states for each level of the blocks that follow `roots`.
+    """Drafts a block from each of the `roots`, and yields the hidden states of the blocks' first drafted position, then
+    their second, and so on for `steps` positions.
 
     A root is the last position that the target has read, so its block begins with the token after it.
     """
@@ -69,7 +77,7 @@ def block_levels(
             roots, positions, tokens.shape[1], mixer.window, is_causal=drafter.causal[number]
         )
         settings = {field.name: getattr(mixer, field.name) for field in dataclasses.fields(mixer)}
-        block.layer = dataclasses.replace(block.layer, mixer=_BesideText(**settings))
+        block.layer = dataclasses.replace(block.layer, mixer=_SharedTextAttention(**settings))
         step = Step(
             positions, angles_of(block, positions), mask, None, jnp.int32(number), borrowed=text
         )
@@ -85,9 +93,13 @@ def block_levels(
 def block_logits(
     drafter: DFlash, target: Model, hidden: States, parents: Int[Array, "batch blocks"]
 ) -> Float[Array, "batch blocks covered"]:
-    """Returns the logits of one level, given the token that comes before it in the text."""
+    """Returns the drafter's logits at one position of each block.
+
+    `parents` are the text's tokens just before that position, on which DFlash 2 and DSpark condition.
+    """
     logits = drafter.logits(target, hidden) * drafter.logit_scale
-    if (cap := drafter.logit_softcap) is not None:
+    cap = drafter.logit_softcap
+    if cap is not None:
         logits = cap * jnp.tanh(logits / cap)
     if isinstance(drafter, DFlash2):
         return _with_selector(drafter, logits, hidden, parents)
@@ -103,9 +115,12 @@ def _with_selector(
     hidden: States,
     parents: Int[Array, "batch blocks"],
 ) -> Float[Array, "batch blocks covered"]:
-    """Lets the selector share out the candidates' total probability among them.
+    """Applies DFlash 2's selector, which rescores the top-k tokens given the previous token.
 
-    In decoding the other tokens get none. Here they keep theirs, so that the loss can bring them into the candidates.
+    Their total probability is unchanged.
+
+    In decoding, tokens outside the top k get no probability. Here they keep theirs, so that the loss has a
+    gradient that can move them into the top k.
     """
     best, columns = jax.lax.top_k(logits, min(drafter.selector_top_k, logits.shape[-1]))
     candidates = columns if drafter.subset is None else drafter.subset.ids[columns]
@@ -123,7 +138,11 @@ def _visible(
     *,
     is_causal: bool,
 ) -> Bool[Array, "batch rows width+rows"]:
-    """Returns what each row of each block sees of the text, and then of the blocks' rows."""
+    """Returns the attention mask for the tokens of all the blocks.
+
+    Its columns are the text, which a block sees up to its root, and then the blocks' tokens, of which a block sees only
+    its own.
+    """
     owners = np.arange(roots.shape[1]).repeat(positions.shape[1] // roots.shape[1])
     in_text = np.arange(width) <= roots[:, owners, None]
     ahead = positions[:, None, :] - positions[:, :, None]

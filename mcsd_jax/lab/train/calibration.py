@@ -1,4 +1,4 @@
-"""Turning scores into probabilities, and judging probabilities."""
+"""Fits and evaluates predicted probabilities of acceptance."""
 
 import numpy as np
 from jaxtyping import Float
@@ -8,8 +8,10 @@ def logistic_fit(
     features: Float[np.ndarray, "examples features"], labels: Float[np.ndarray, "examples"]
 ) -> Float[np.ndarray, "features"]:
     """Fits a logistic regression to soft labels, with a unit Gaussian prior that keeps it finite on few examples."""
-    features, weights = features.astype(np.float64), np.zeros(features.shape[1])
-    # This bounds the loss's curvature, so each step lowers the loss. Newton's own steps could raise it.
+    features = features.astype(np.float64)
+    weights = np.zeros(features.shape[1])
+    # This matrix is an upper bound on the loss's Hessian. Using it in place of the true Hessian makes every step
+    # lower the loss, which Newton's method does not guarantee.
     curvature = features.T @ features / 4 + np.eye(len(weights))
     for _ in range(300):
         predictions = (1 + np.tanh(features @ weights / 2)) / 2
@@ -20,7 +22,9 @@ def logistic_fit(
 def score_predictions(
     predictions: Float[np.ndarray, "examples"], labels: Float[np.ndarray, "examples"]
 ) -> dict[str, float]:
-    """Returns the cross-entropy, and the mean gap between prediction and outcome over ten bins of the prediction."""
+    """Returns the cross-entropy `loss` of predicted probabilities, and their expected `calibration_error` over ten
+    bins.
+    """
     clipped = predictions.astype(np.float64).clip(1e-4, 1 - 1e-4)
     gaps = np.bincount((10 * clipped).astype(int), predictions - labels)
     return {

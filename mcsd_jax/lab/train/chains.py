@@ -1,4 +1,8 @@
-"""A multi-token head along a known text: from each root it goes on from its own outputs, as it does down a tree."""
+"""Runs a multi-token prediction head along a known text, for training.
+
+From each starting position, or root, the head drafts a chain: it is fed the text's next token and its own last hidden
+state, as in decoding.
+"""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -25,8 +29,9 @@ def chain_levels(
 ) -> Iterator[States]:
     """Yields the head's hidden states at each depth of the chains that start at `roots` and follow the text.
 
-    The head's layer is like the target's, so its attention may be gated or latent. To serve every kind, each step
-    calls the layer's own mixer on the text and the chains so far, under the mask of a tree.
+    The head's layer is built like the target's, so its attention may be gated or latent. To support every kind, no
+    KV cache is used: each step calls the layer's own attention on the text and all the chains so far, under a tree
+    mask.
     """
     text_positions, _ = causal(*tokens.shape)
     fed: list[States] = []
@@ -56,7 +61,10 @@ def chain_levels(
 def _tree_mask(
     width: int, roots: Int[Array, "batch chains"], depth: int
 ) -> Bool[Array, "batch nodes nodes"]:
-    """The nodes are the text, and then each level of the chains. A chain sees the text up to its root, and itself."""
+    """Returns the attention mask over the text's `width` tokens, followed by `depth` levels of the chains.
+
+    A token of a chain sees the text up to the chain's root, and its own chain up to itself.
+    """
     batch, count = roots.shape
     last_seen = jnp.concatenate([causal(batch, width)[0], *[roots] * depth], axis=1)
     in_text = np.arange(width) <= last_seen[..., None]

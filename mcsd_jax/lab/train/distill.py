@@ -1,6 +1,7 @@
 """Fine-tuning a draft on the target's own answers (DistillSpec, Zhou et al., arXiv 2310.08461)."""
 
 import dataclasses
+import math
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -35,17 +36,22 @@ _CANDIDATES = 4  # The report gives acceptance with one candidate, and with this
 
 Logprobs = Float[Array, "*positions vocab"]
 
-DIVERGENCES: dict[str, Callable[[Logprobs, Logprobs], Float[Array, "*positions"]]] = {
-    "kl": lambda log_p, log_q: jnp.where(log_p > -jnp.inf, jnp.exp(log_p) * (log_p - log_q), 0).sum(
-        -1
-    ),
-    "tv": lambda log_p, log_q: jnp.abs(jnp.exp(log_p) - jnp.exp(log_q)).sum(-1) / 2,
-}
+
+def _forward_kl(log_p: Logprobs, log_q: Logprobs) -> Float[Array, "*positions"]:
+    terms = jnp.where(log_p > -jnp.inf, jnp.exp(log_p) * (log_p - log_q), 0)
+    return terms.sum(-1)
+
+
+def _total_variation(log_p: Logprobs, log_q: Logprobs) -> Float[Array, "*positions"]:
+    return jnp.abs(jnp.exp(log_p) - jnp.exp(log_q)).sum(-1) / 2
+
+
+DIVERGENCES = {"kl": _forward_kl, "tv": _total_variation}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DistillRecipe:
-    """How to fine-tune.
+    """The settings of `distill`.
 
     Attributes:
         loss: `"kl"`, the forward KL divergence, or `"tv"`, total variation, which is 1 minus the acceptance chance.
@@ -69,7 +75,9 @@ class DistillRecipe:
 
 @dataclasses.dataclass(frozen=True)
 class Distilled:
-    """The new draft, and its held-out acceptance at k = 1 and k = 4 beside the old one's."""
+    """The fine-tuned draft, and a report that compares it with the original: their acceptance rates on held-out
+    answers, with 1 and with 4 candidates.
+    """
 
     draft: Transformer
     report: dict[str, Any]
@@ -87,7 +95,7 @@ def distill(
     progress: bool = True,
     **answering: Any,
 ) -> Distilled:
-    """Fine-tunes the pipeline's draft in float32, on its mesh if it has one, and save it to `out`.
+    """Fine-tunes the pipeline's draft in float32, on its mesh if it has one, and saves it to `out`.
 
     A second call resumes an interrupted run. The other arguments are those of `train_head`.
     """
@@ -119,10 +127,14 @@ def _train(
     seed: int,
     progress: bool,
 ) -> tuple[Transformer, dict[str, Any]]:
-    """Trains `draft`, which is `original` after any cut."""
+    """Trains `draft`, and returns it with a report.
+
+    `draft` is `original`, or a copy of it with fewer layers. `original` only names the folder of the training's
+    checkpoints.
+    """
     indices = corpus.indices(Split.TRAINING, Split.CALIBRATION)
     rows = recipe.rows_per_step * placement_of(corpus.target).data_ways
-    steps = recipe.epochs * -(-len(indices) // rows)
+    steps = recipe.epochs * math.ceil(len(indices) / rows)
 
     def batch_at(step: int) -> tuple[Model, Answers]:
         return corpus.target, corpus.answers(
@@ -154,7 +166,10 @@ def _train(
 
 
 def _held_out(corpus: Corpus, original: Model, trained: Model) -> dict[str, Any]:
-    """Compares the two drafts' acceptance at temperature 1, with 95% intervals from resampling the answers in pairs."""
+    """Compares the two drafts' acceptance rates at temperature 1 on the held-out answers.
+
+    The 95% intervals come from a paired bootstrap over the answers.
+    """
 
     def sums(draft: Model, answer: Answers) -> Float[np.ndarray, "k"]:
         sampling = Sampling().for_batch(1)
@@ -186,7 +201,7 @@ def _held_out(corpus: Corpus, original: Model, trained: Model) -> dict[str, Any]
 
 
 def _rates(p: Distribution, q: Distribution, uniforms: Float[Array, "k 2"]) -> Rates:
-    # With one child, the rate is known exactly.
+    # With one candidate the acceptance rate is exactly `sum(min(p, q))`, which replaces the random estimate.
     return {"accepted": acceptance_at_k(p, q, uniforms).at[0].set(jnp.minimum(p, q).sum())}
 
 
@@ -197,7 +212,11 @@ def divergences(
     target_hidden: Float[Array, "batch tokens width"],
     draft_hidden: Float[Array, "batch tokens draft_width"],
 ) -> Float[Array, "batch tokens"]:
-    """Applies `measure` at each position, over the vocabulary that both models have."""
+    """Returns the divergence `measure` between the target's and the draft's next-token distributions at each position,
+    given their last hidden states.
+
+    If one vocabulary is padded, only the shared tokens count.
+    """
     shared = min(target.vocab_size, draft.vocab_size)
 
     def chunk(target_hidden: Array, draft_hidden: Array) -> Array:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -37,12 +38,12 @@ from mcsd_jax.system.hosts import to_host
 Name = str | os.PathLike[str]
 
 _HELD_OUT_EVERY = 32
-_MOST_HELD_OUT = 256
+_MAX_HELD_OUT = 256
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DrafterRecipe:
-    """What to train, and how.
+    """The settings of `train_drafter`: the drafter's architecture, and how it is trained.
 
     Attributes:
         layers: the target's layers whose inputs the drafter reads; by default an early, the middle and a late one.
@@ -98,14 +99,15 @@ def train_drafter(
     progress: bool = True,
     **answering: Any,
 ) -> TrainedDrafter:
-    """Trains a drafter for the pipeline's target, on its mesh if it has one, and save it to `out`.
+    """Trains a drafter for the pipeline's target, on its mesh if it has one, and saves it to `out`.
 
     A second call resumes an interrupted run. The other arguments are those of `train_head`.
 
     Args:
         answers: a text for each prompt, in place of the target's own answer, which is the better teacher.
         export: a folder that also gets the drafter, in SpecForge's layout.
-        keep_states: false runs the target again in each epoch, and saves 8 bytes x its width of disk for each token.
+        keep_states: whether to store the target's hidden states on disk, which takes 8 bytes times the target's
+            width for each token. If false, the target computes them again in each epoch.
     """
     recipe = recipe or DrafterRecipe()
     work = checked_work_folder(out, work)
@@ -124,7 +126,8 @@ def train_drafter(
         trained, report = _train(
             corpus, design, recipe, keep_states=keep_states, seed=seed, progress=progress
         )
-        # `tree="auto"` uses this figure, since its built-in text would misjudge a drafter for one kind of text.
+        # The held-out acceptance rate is saved with the drafter, for `tree="auto"`. That would otherwise measure
+        # acceptance on a built-in text, and misjudge a drafter that was trained for one domain.
         ours = design.source.config[OURS] | {"acceptance": report["held_out"][0]["sampled"]}
         source = dataclasses.replace(design.source, config={**design.source.config, OURS: ours})
         save_drafter(TreeDrafter(dataclasses.replace(trained, source=source)), out)
@@ -140,6 +143,7 @@ def train_drafter(
 
 
 def _design(pipeline: Pipeline, recipe: DrafterRecipe) -> Eagle3:
+    """Returns the architecture of a new EAGLE-3 drafter for the pipeline's target, without weights."""
     target = pipeline.target
     shape = shape_of(pipeline.target)
     covered = min(recipe.vocabulary, target.vocab_size)
@@ -163,8 +167,11 @@ def _train(
     seed: int,
     progress: bool,
 ) -> tuple[Eagle3, dict[str, Any]]:
+    """Chooses the drafter's vocabulary from the corpus, initialises and trains its weights, and returns it with a
+    report.
+    """
     target = corpus.target
-    held_out = range(1, corpus.size, _HELD_OUT_EVERY)[:_MOST_HELD_OUT]
+    held_out = range(1, corpus.size, _HELD_OUT_EVERY)[:_MAX_HELD_OUT]
     training = [index for index in range(corpus.size) if index not in held_out]
     counts = np.zeros(target.vocab_size, np.int64)
     longest_answer = 1
@@ -184,16 +191,16 @@ def _train(
         jax.random.key(seed),
     )
     size = recipe.rows_per_step * placement_of(target).data_ways
-    steps = recipe.epochs * -(-len(training) // size)
-    fast = getattr(target, "dtype", None) == jnp.bfloat16 and platform_of(target).trains_in_bfloat16
+    steps = recipe.epochs * math.ceil(len(training) / size)
+    uses_bfloat16 = (
+        getattr(target, "dtype", None) == jnp.bfloat16 and platform_of(target).trains_in_bfloat16
+    )
 
     def batch_of(indices: Sequence[int]) -> Batch:
         batch = Batch.of([corpus.text(index) for index in indices], longest_answer)
-        return (
-            batch._replace(states=corpus.states(indices, batch.tokens.shape[1]))
-            if keep_states
-            else batch
-        )  # type: ignore[arg-type]
+        if not keep_states:
+            return batch
+        return batch._replace(states=corpus.states(indices, batch.tokens.shape[1]))
 
     def batch_at(step: int) -> tuple[Eagle3, Model, Array, Batch]:
         return (
@@ -206,9 +213,8 @@ def _train(
     def loss(
         weights: dict[str, Array], design: Eagle3, target: Model, rows: Array, batch: Batch
     ) -> Array:
-        weights = (
-            jax.tree.map(lambda array: array.astype(jnp.bfloat16), weights) if fast else weights
-        )
+        if uses_bfloat16:
+            weights = jax.tree.map(lambda array: array.astype(jnp.bfloat16), weights)
         return mean_loss(
             _score(dataclasses.replace(design, weights=weights), target, rows, batch, recipe.steps)
         )
@@ -245,7 +251,10 @@ def _train(
 def _sample_states(
     corpus: Corpus, indices: Sequence[int], layers: tuple[int, ...]
 ) -> list[Float[np.ndarray, "tokens width"]]:
-    """Returns the inputs of each of the target's `layers` along a few answers."""
+    """Returns the target's hidden states at the input of each of the `layers`, along the answers with these `indices`.
+
+    The drafter's initial norms are fitted to this sample.
+    """
     packed = [
         teacher_force(corpus.target, text, layers)[1][text.start - 1 :]
         for text in map(corpus.text, indices)
@@ -254,7 +263,9 @@ def _sample_states(
 
 
 def _acceptance_by_depth(scores: Sequence[Scores]) -> list[dict[str, float]]:
-    """Returns, at each depth, the chance that a node's first child is accepted, given that the node is."""
+    """Returns, for each depth of a drafted chain, the chance that its token is accepted given that all earlier ones
+    were, under greedy decoding and at temperature 1.
+    """
     totals = jax.tree.map(lambda *each: np.concatenate(each).sum(0), *scores)
     return [
         {

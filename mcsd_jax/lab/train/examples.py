@@ -27,7 +27,10 @@ from mcsd_jax.verify.base import ratio
 
 
 class Examples(NamedTuple):
-    """Drafted tokens. The last axis of two is that of the head's read-outs: sampled, then greedy.
+    """Training examples for an acceptance head, each about one drafted token.
+
+    A last axis of size 2 has a value for sampled decoding and one for greedy decoding, as the head has an output for
+    each.
 
     Attributes:
         hidden: the draft's state after the token. For a head that judges at the draw, it is the parent's state.
@@ -45,7 +48,10 @@ class Examples(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class ExampleFolder:
-    """Examples in a memory-mapped file for each group of answers and each split, so a step reads only its own."""
+    """A folder of training examples, with one file for each group of answers and each split.
+
+    The files are memory-mapped, so a training step reads only the examples that it uses.
+    """
 
     path: Path
     groups: int
@@ -57,7 +63,10 @@ class ExampleFolder:
         return np.array([len(self._open(group, split)) for group in range(self.groups)])
 
     def take(self, split: Split, counts: np.ndarray, numbers: np.ndarray) -> Examples:
-        """Returns the examples with these numbers, which run through the files in order. `counts` gives their sizes."""
+        """Returns the examples of a split that have these `numbers`.
+
+        Examples are numbered consecutively across the split's files, and `counts` says how many each file has.
+        """
         starts = np.cumsum(counts) - counts
         groups = np.searchsorted(starts, numbers, side="right") - 1
         rows = np.concatenate(
@@ -65,8 +74,8 @@ class ExampleFolder:
         )
         return Examples(*(np.ascontiguousarray(rows[name]) for name in rows.dtype.names or ()))  # type: ignore[arg-type]
 
-    def sample(self, split: Split, most: int = 50_000) -> Examples:
-        """Returns all of a split, or `most` examples that are spread over it."""
+    def sample(self, split: Split, max_count: int = 50_000) -> Examples:
+        """Returns all the examples of a split, or `max_count` evenly spaced ones if there are more."""
         counts = self.counts(split)
         if not counts.sum():
             raise InputError(
@@ -75,7 +84,7 @@ class ExampleFolder:
         return self.take(
             split,
             counts,
-            np.linspace(0, counts.sum() - 1, min(most, counts.sum())).round().astype(int),
+            np.linspace(0, counts.sum() - 1, min(max_count, counts.sum())).round().astype(int),
         )
 
     def _open(self, group: int, split: Split) -> np.ndarray:
@@ -99,7 +108,11 @@ def build_examples(
     seed: int,
     progress: bool,
 ) -> ExampleFolder:
-    """Draws `draws` tokens at each position of each answer, and skips the groups that `folder` already has."""
+    """Lets the draft sample `draws` tokens at each position of each answer, and stores them in `folder` as labelled
+    examples.
+
+    Groups that an earlier run has stored are skipped.
+    """
     groups = corpus.groups()
     settings = sampling.for_batch(1)
     examples = ExampleFolder(folder, len(groups))
@@ -139,7 +152,10 @@ def _label(
     mixing_ratio: float | None,
     judges_drawn: bool,
 ) -> tuple[Examples, Bool[Array, "1 draws new"]]:
-    """Returns one answer's examples, and a mask of those that count."""
+    """Drafts tokens along one answer, and labels each with its chance of acceptance.
+
+    Returns the examples, and a mask that is false for those to drop, such as padding.
+    """
 
     def run(
         target: Model, draft: Model, answer: Answers, sampling: Sampling, key: Array
@@ -169,14 +185,16 @@ def _label(
         if judges_drawn:
             states = jnp.repeat(parents, draws, axis=0)
         elif mixing_ratio is None:
-            # Each token hangs as a leaf on its true prefix, so one call gives every state in its exact context.
+            # Each drafted token attends only to the answer before its position, like a leaf of a tree. One call of
+            # the draft thus gives the hidden state that each token would have in decoding.
             leaves = jnp.tile(at, draws)[None]
             cache = draft.init_cache(1, 1)
             cache = with_pending(cache, entries, positions, positions[:, None] < leaves[..., None])
             alone = jnp.eye(leaves.size, dtype=bool)[None]
             states = feed(draft, tokens.reshape(1, -1), leaves, alone, cache).hidden
         else:
-            # The paper's way: drafted tokens replace most of the answer, and each follows the mix before it.
+            # This is SpecDec++'s method. Drafted tokens replace most of the answer's, and the draft reads that
+            # mixed text.
             used &= jax.random.uniform(mix_key, tokens.shape) >= mixing_ratio
             text = jnp.tile(answer.sequences, (draws, 1))
             mixed = text.at[:, at].set(jnp.where(used, tokens, text[:, at]), mode="drop")

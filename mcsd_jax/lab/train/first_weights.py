@@ -1,4 +1,4 @@
-"""An untrained EAGLE-3 drafter, started as near to a useful one as the target allows."""
+"""Initialises an EAGLE-3 drafter from its target's output layer and hidden states, so that training starts well."""
 
 import dataclasses
 import math
@@ -14,7 +14,9 @@ from mcsd_jax.draft.sources.network import output_layer
 from mcsd_jax.models.protocol import Model, placement_of
 from mcsd_jax.models.scoring import map_positions
 
-_SMALL = 2.0**-10  # A cap on logits has no effect on so small an input.
+# `output_rows` scales its input down by this factor. A soft cap on the logits, as in Gemma, is linear for so small
+# an input.
+_SMALL = 2.0**-10
 
 
 def new_config(
@@ -46,7 +48,11 @@ def new_config(
 def output_rows(
     target: Model, ids: Int[Array, "covered"], basis: Float[Array, "1 width width"]
 ) -> Float[Array, "covered width"]:
-    """Returns the target's output layer for these tokens. Any model gives it, as its logits for an identity matrix."""
+    """Returns the rows of the target's output matrix for the token `ids`.
+
+    They are computed as the logits of `basis`, an identity matrix. That works for any model, even a quantised one
+    or a user's own.
+    """
 
     def run(target: Model, ids: Array, basis: Array) -> Array:
         return map_positions(
@@ -70,11 +76,13 @@ def first_weights(
             * weight.shape[-1] ** -0.5
         )
         weights[path] = noise if len(weight.shape) > 1 else jnp.ones(weight.shape)
-    for tap, sample in enumerate(states):
-        # A few channels of a residual stream dwarf the rest, and would drown them.
+    for layer, sample in enumerate(states):
+        # A few channels of a residual stream are far larger than the rest, and would drown them out. So the norm's
+        # initial scale gives every channel the same mean square.
         shares = np.square(sample) / (np.square(sample).mean(-1, keepdims=True) + 1e-6)
-        weights[f"fc_norm.{tap}.weight"] = (shares.mean(0) + 1e-3) ** -0.5
-    # A token reaches the residual stream only through attention, so each position starts by attending to itself.
+        weights[f"fc_norm.{layer}.weight"] = (shares.mean(0) + 1e-3) ** -0.5
+    # In EAGLE-3 a token's embedding reaches the residual stream only through attention. Equal query and key
+    # matrices make each position attend mostly to itself at first, so that it sees its own token.
     weights["blocks.0.query.weight"] = weights["blocks.0.key_value.weight"][0]
     centred = rows - rows.mean(0)
     weights["output.weight"] = centred / np.sqrt(np.square(centred).sum(-1).mean())

@@ -17,7 +17,8 @@ def checked_work_folder(out: str | os.PathLike[str], given: str | os.PathLike[st
     if is_remote(out):
         return work
     on_first_process(require_writable_folder, Path(out))
-    # A save is refused in a folder that has other files, unless they are hidden.
+    # Saving refuses an output folder that holds other files, unless they are hidden. So the work folder may lie
+    # inside the output only under a name that begins with a dot.
     if is_within(work, out) and not _is_hidden_in(work, Path(out)):
         raise InputError(
             f"the work folder {work} is in the output folder {out}; put it elsewhere, or leave it out"

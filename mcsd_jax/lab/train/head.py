@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 from mcsd_jax.core.arrays import require_positive, standard_promotion, whole_number
 from mcsd_jax.core.prompts import Prompt
@@ -42,7 +42,11 @@ _EXAMPLES_PER_STEP = 256
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class HeadRecipe:
-    """How to train. The paper's is `rejection_weight=6, mixing_ratio=0.15, calibrate=False, use_confidence=False`.
+    """The settings of `train_head`.
+
+    A head has two outputs, or read-outs: one predicts acceptance under sampling, and one under greedy decoding.
+
+    SpecDec++'s own settings are `rejection_weight=6, mixing_ratio=0.15, calibrate=False, use_confidence=False`.
 
     Attributes:
         blocks: residual blocks before the read-outs.
@@ -90,7 +94,10 @@ class HeadRecipe:
 
 @dataclasses.dataclass(frozen=True)
 class TrainedHead:
-    """A head, and a report of each read-out's held-out loss and calibration error beside those of two baselines."""
+    """The trained head, and a report of its loss and calibration error on held-out examples.
+
+    The report also scores two baselines: a constant, and the draft's own probability.
+    """
 
     head: Head
     report: dict[str, Any]
@@ -109,7 +116,7 @@ def train_head(
     progress: bool = True,
     **answering: Any,
 ) -> TrainedHead:
-    """Trains a head for the pipeline's pair, and save it to `out`. A second call resumes an interrupted run.
+    """Trains a head for the pipeline's pair, and saves it to `out`. A second call resumes an interrupted run.
 
     Args:
         sampling: what the sampled read-out is for; by default temperature 1. The greedy one is trained too.
@@ -151,7 +158,8 @@ def _train(
     stored_recipe = {
         name: value for name, value in dataclasses.asdict(recipe).items() if name != "judges"
     }
-    # A run that began in the paper's form goes on in that form, unless the recipe names the other.
+    # If the work folder has an interrupted run with `judges="fed"`, as in the paper, that run is resumed, unless
+    # the recipe asks for `"drawn"`.
     if recipe.judges is None and store.holds_save(
         corpus.stage_folder("training", drafting | stored_recipe, draft)
     ):
@@ -172,7 +180,8 @@ def _train(
     head = dataclasses.replace(
         head, input_scale=jnp.asarray(1 / size), readout=jnp.zeros_like(head.readout)
     )
-    # The head starts as the best predictor from the draft's probability alone, so the blocks learn only the rest.
+    # The head starts as the best logistic regression on the draft's probability alone. Its residual blocks then
+    # have to learn only what that misses.
     head = _refit(head, sample, recipe.use_confidence, rescale=False)
 
     def batch_at(step: int) -> tuple[Examples]:
@@ -181,8 +190,8 @@ def _train(
         )
         return (examples.take(Split.TRAINING, counts, numbers),)
 
-    def loss(trained: dict[str, Array], batch: Examples) -> Array:
-        logits = _logits(dataclasses.replace(head, **trained), batch)  # type: ignore[arg-type]
+    def loss(trained: dict[str, PyTree], batch: Examples) -> Array:
+        logits = _logits(dataclasses.replace(head, **trained), batch)
         accepted = batch.labels
         rejected = recipe.rejection_weight * (1 - batch.labels)
         return -(
@@ -229,21 +238,26 @@ def _train(
 
 
 def _logits(head: Head, examples: Examples) -> Float[Array, "examples 2"]:
-    """Returns each read-out's logit, given the draft probability that this read-out sees when decoding."""
+    """Returns the head's two logits for each example, for sampled and for greedy decoding.
+
+    Each is given the draft's probability under its own kind of decoding.
+    """
 
     def of(index: int) -> Array:
-        candidate = (
-            None
-            if examples.sharpness is None
-            else Candidate(examples.embedding, examples.sharpness[:, index])
-        )  # type: ignore[arg-type]
+        candidate = None
+        if examples.embedding is not None and examples.sharpness is not None:
+            candidate = Candidate(examples.embedding, examples.sharpness[:, index])
         return head.logits(examples.hidden, examples.confidence[:, index], candidate)[:, index]
 
     return jnp.stack([of(index) for index in _READ_OUTS.values()], axis=-1)
 
 
 def _refit(head: Head, examples: Examples, use_confidence: bool, *, rescale: bool) -> Head:
-    """Refits each read-out's bias and confidence weights. With `rescale`, it also rescales the blocks' output."""
+    """Fits the bias and the weights on the draft's confidence, for each of the head's two outputs, by logistic
+    regression on the `examples`.
+
+    With `rescale`, the regression also fits a scale for the residual blocks' output, which calibrates a trained head.
+    """
     bare = dataclasses.replace(
         head, confidence_readout=0 * head.confidence_readout, bias=0 * head.bias
     )
@@ -256,14 +270,16 @@ def _refit(head: Head, examples: Examples, use_confidence: bool, *, rescale: boo
         )
         fitted.append(logistic_fit(features, np.asarray(examples.labels[:, index])))
     weights = jnp.asarray(np.stack(fitted, axis=-1), jnp.float32)
-    readouts = {"readout": head.readout, "joint_readout": head.joint_readout}
-    readouts = jax.tree.map(lambda readout: readout * weights[0], readouts) if rescale else readouts
-    return dataclasses.replace(head, **readouts, confidence_readout=weights[1:-1], bias=weights[-1])  # type: ignore[arg-type]
+    readouts: dict[str, PyTree] = {"readout": head.readout, "joint_readout": head.joint_readout}
+    if rescale:
+        readouts = jax.tree.map(lambda readout: readout * weights[0], readouts)
+    return dataclasses.replace(head, **readouts, confidence_readout=weights[1:-1], bias=weights[-1])
 
 
 def _scores(
     head: Head, examples: Examples, constant: Float[Array, "2"]
 ) -> dict[str, dict[str, dict[str, float]]]:
+    """Returns the loss and calibration error of the head and of two baselines, for sampled and for greedy decoding."""
     predictions = {
         "head": np.asarray(jax.nn.sigmoid(_logits(head, examples))),
         "constant": np.broadcast_to(constant, examples.labels.shape),

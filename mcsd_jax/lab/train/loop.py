@@ -1,6 +1,7 @@
 """A training loop that can be killed at any point, and goes on from its last save."""
 
 import functools
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
@@ -36,12 +37,14 @@ def adamw(
 
 
 def shuffled(count: int, size: int, step: int, seed: int) -> np.ndarray:
-    """Returns which `size` of `count` items a step takes. Each epoch takes them all, in an order of its own."""
-    steps_per_epoch = -(-count // size)
+    """Returns the indices of the `size` items, out of `count`, that a training `step` uses.
+
+    Each epoch covers all the items in a new random order, and its last step wraps around to fill the batch.
+    """
+    steps_per_epoch = math.ceil(count / size)
     epoch, number = divmod(step, steps_per_epoch)
-    return np.resize(
-        np.random.default_rng([seed, epoch]).permutation(count), (steps_per_epoch, size)
-    )[number]
+    order = np.random.default_rng([seed, epoch]).permutation(count)
+    return np.resize(order, (steps_per_epoch, size))[number]
 
 
 def fit(
@@ -54,12 +57,18 @@ def fit(
     folder: Path,
     progress: bool,
 ) -> Trained:
-    """Minimises `loss(trained, *batch_at(step))`. A batch depends only on the step, so resuming changes nothing."""
-    # A step donates its inputs, which may be the caller's arrays.
+    """Minimises `loss(weights, *batch_at(step))`, starting from the weights `initial`, and returns the trained weights.
+
+    Checkpoints go to `folder`, and a later call resumes from there. `batch_at` must depend only on the step, so
+    that a resumed run gives the same result.
+    """
+    # The weights are copied because `update` donates its inputs, which would invalidate the caller's arrays.
     initial = jax.tree.map(jnp.copy, initial)
     leaves, structure = jax.tree.flatten((initial, optimizer.init(initial)))
-    # Orbax cannot store an empty array. An uncommitted array is restored uncommitted, so that it can join a mesh.
-    like = {
+    # This describes the arrays to save and restore. Empty ones are left out, since Orbax cannot store them. An
+    # array that is not committed to a device is restored without a sharding, so that JAX can still move it onto a
+    # mesh.
+    stored_shapes = {
         str(index): jax.ShapeDtypeStruct(
             leaf.shape, leaf.dtype, sharding=leaf.sharding if leaf.committed else None
         )
@@ -69,7 +78,7 @@ def fit(
     done = 0
     if store.holds_save(folder):
         saved = store.open_save(folder, "training")
-        restored = saved.restore(like)
+        restored = saved.restore(stored_shapes)
         done = saved.metadata["step"]
         leaves = [restored.get(str(index), leaf) for index, leaf in enumerate(leaves)]
 
@@ -95,7 +104,7 @@ def fit(
                 store.save(
                     folder,
                     "training",
-                    {index: leaves[int(index)] for index in like},
+                    {index: leaves[int(index)] for index in stored_shapes},
                     {"step": step + 1},
                 )
                 since_save = Stopwatch()

@@ -1,9 +1,13 @@
-"""Bringing a draft up to date with a target that is being trained, from the rollouts that training makes anyway."""
+"""Keeps a draft up to date while its target is being trained, as in reinforcement learning.
+
+The draft learns from the rollouts that the target's training generates anyway.
+"""
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -26,7 +30,8 @@ from mcsd_jax.system.errors import InputTypeError
 Draft = TypeVar("Draft")
 
 _LEVELS = 3  # The loss of EAGLE-3 or of a multi-token head covers this many levels of a tree.
-# DFlash runs a whole block for each root, so it trains on at most this many roots of an answer.
+# DFlash runs a whole block of tokens for each position that it drafts from. To bound the cost, it trains on at
+# most this many positions of each answer.
 _MAX_BLOCKS = 64
 
 
@@ -70,7 +75,7 @@ def refresh_draft(
     require_positive(learning_rate, "learning_rate")
     size = whole_number(rows_per_step, "rows_per_step", least=1) * placement_of(target).data_ways
     count = len(rollouts.sequences)
-    steps = whole_number(epochs, "epochs", least=1) * -(-count // size)
+    steps = whole_number(epochs, "epochs", least=1) * math.ceil(count / size)
     order = np.stack(
         [loop.shuffled(count, min(size, count), step, seed=0) for step in range(steps)]
     )
@@ -79,11 +84,17 @@ def refresh_draft(
     )
     trained = jax.tree.map(_placed_like, weights, trained)
     return (
-        trained if network is None else TreeDrafter(dataclasses.replace(network, weights=trained))
-    )  # type: ignore[return-value]
+        trained
+        if network is None
+        else cast(Draft, TreeDrafter(dataclasses.replace(network, weights=trained)))
+    )
 
 
 def _placed_like(old: Array, new: Array) -> Array:
+    """Returns `new` with the sharding of `old`, if `old` is committed to devices.
+
+    Inside `jit`, `new` is returned as it is.
+    """
     is_placed = not isinstance(old, jax.core.Tracer) and getattr(old, "committed", False)
     return jax.device_put(new, old.sharding) if is_placed else new
 
@@ -98,6 +109,10 @@ def _trained(
     order: Int[Array, "steps rows"],
     learning_rate: float,
 ) -> PyTree:
+    """Runs all the training steps in one program, and returns the new `weights` in their original dtypes.
+
+    Row i of `order` has the indices of the sequences for step i. `network` is None for a draft model.
+    """
     optimizer = loop.adamw(learning_rate, len(order))
     loss_of = _model_loss if network is None else _drafter_loss(target, network)
 
@@ -127,12 +142,17 @@ def _trained(
 
 
 def _model_loss(draft: Model, target: Model, sequences: Array, answered: Array) -> Array:
+    """Returns a draft model's mean KL divergence from the target, over the tokens that `answered` marks."""
     states = (hidden_states(model, sequences)[:, :-1] for model in (target, draft))
     values = divergences(DIVERGENCES["kl"], target, draft, *states)
     return jnp.where(answered[:, 1:], values, 0).sum() / answered.sum().clip(1)
 
 
 def _drafter_loss(target: Model, network: Trainable) -> Callable[..., Array]:
+    """Returns the loss function of a drafter that reads the target's hidden states.
+
+    It takes the same arguments as `_model_loss`, with the drafter's weights first.
+    """
     levels = network.most_depth if isinstance(network, DFlash) else _LEVELS
     ids = jnp.arange(target.vocab_size) if network.subset is None else network.subset.ids
     rows = output_rows(target, ids, jnp.eye(network.target_width)[None])
@@ -141,7 +161,8 @@ def _drafter_loss(target: Model, network: Trainable) -> Callable[..., Array]:
         starts = answered.argmax(1)
         counts = answered.sum(1)
         offsets = jnp.arange(sequences.shape[1])
-        # The roots spread evenly over a long answer.
+        # If an answer has more positions than `_MAX_BLOCKS`, the positions to draft from are spread evenly over
+        # it.
         if isinstance(network, DFlash) and len(offsets) > _MAX_BLOCKS:
             offsets = jnp.arange(_MAX_BLOCKS) * counts.clip(_MAX_BLOCKS)[:, None] // _MAX_BLOCKS
         roots = (starts - 2).clip(0)[:, None] + offsets

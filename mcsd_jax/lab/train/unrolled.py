@@ -1,8 +1,12 @@
-"""The drafters' loss over several levels of a tree, along a known text, and how EAGLE-3 goes down those levels."""
+"""The training loss of drafters that read the target's hidden states.
+
+From many positions of a known text, the drafter drafts a chain of several steps, and each step is compared with the
+target. This file also unrolls EAGLE-3's steps.
+"""
 
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,11 +18,13 @@ from mcsd_jax.core.subset import columns_of
 from mcsd_jax.draft.sources.dflash import DFlash
 from mcsd_jax.draft.sources.eagle3 import Eagle3
 from mcsd_jax.draft.sources.multi_token import MultiToken
+from mcsd_jax.draft.sources.network import angles_of, attention_of
 from mcsd_jax.kernels.products import linear
 from mcsd_jax.lab.corpus.states import Text, stack_padded, states_of, text_bucket, unpacked
 from mcsd_jax.lab.train.blocks import block_levels, block_logits
 from mcsd_jax.lab.train.chains import chain_levels
 from mcsd_jax.models.architecture import States
+from mcsd_jax.models.layers.block import Block
 from mcsd_jax.models.protocol import Model, causal
 from mcsd_jax.models.scoring import map_positions
 
@@ -26,8 +32,9 @@ Heads = Float[Array, "batch heads tokens dim"]
 Trainable = Eagle3 | DFlash | MultiToken
 
 _STEP_DECAY = 0.8  # The paper weighs each further step by this factor.
-# A step holds up to this many logits for its backward pass, and recomputes more.
-_MOST_LOGITS = 2**24
+# If a step has more logits than this, they are computed in chunks and recomputed in the backward pass, to bound
+# memory.
+_MAX_STORED_LOGITS = 2**24
 
 
 class Batch(NamedTuple):
@@ -42,7 +49,7 @@ class Batch(NamedTuple):
     tokens: Int[Array, "batch width"]
     lengths: Int[Array, "batch"]
     roots: Int[Array, "batch answered"]
-    states: UInt16[Array, "batch width packed"] | None = None
+    states: UInt16[Array | np.ndarray, "batch width packed"] | None = None
 
     @classmethod
     def of(cls, texts: Sequence[Text], longest_answer: int) -> "Batch":
@@ -54,10 +61,12 @@ class Batch(NamedTuple):
 
 
 class Scores(NamedTuple):
-    """Sums over the tokens of each answer, at each step.
+    """Sums over each answer's positions, with one column for each step of the drafted chains.
 
     Attributes:
-        agreed: where the drafter's top pick is the target's.
+        tokens: how many positions were scored.
+        loss: the cross-entropy between the target's distribution and the drafter's.
+        agreed: how often the drafter's top token is the target's.
         overlap: the chance that a draw at temperature 1 is accepted.
     """
 
@@ -70,9 +79,10 @@ class Scores(NamedTuple):
 def score(
     drafter: Trainable, target: Model, rows: Float[Array, "covered width"], batch: Batch, steps: int
 ) -> Scores:
-    """Scores the drafter against the target, whose output layer has these `rows` for the drafter's tokens.
+    """Drafts chains of `steps` tokens along the batch's texts, and compares each step's distribution with the target's.
 
-    Where the text goes on with a token that the drafter lacks, there is no loss, and the drafter counts as wrong.
+    A drafter may cover only part of the vocabulary, and `rows` are the rows of the target's output matrix for that
+    part. Where the text's next token lies outside it, the position adds no loss, and counts as a rejection.
     """
     known = (
         states_of(target, batch.tokens, drafter.layers)[1] if batch.states is None else batch.states
@@ -105,7 +115,7 @@ def score(
         inputs = hidden, *take_by_row((target_hidden, batch.tokens), predicted - 1)
         values = (
             map_positions(compare, *inputs)
-            if predicted.size * len(rows) > _MOST_LOGITS
+            if predicted.size * len(rows) > _MAX_STORED_LOGITS
             else compare(*inputs)
         )
         by_step.append([counted.sum(-1), *(jnp.where(covered, each, 0).sum(-1) for each in values)])
@@ -115,6 +125,7 @@ def score(
 
 
 def mean_loss(sums: Scores) -> Float[Array, ""]:
+    """Returns the mean loss per token, summed over the steps of the chains. Later steps weigh less."""
     by_step = sums.loss.sum(0) / sums.tokens.sum(0).clip(1)
     return (by_step * _STEP_DECAY ** np.arange(len(by_step))).sum()
 
@@ -141,22 +152,24 @@ def unroll(
     features = drafter.features(states)
     positions, _ = causal(*tokens.shape)
 
-    def heads(block: Any, inputs: States, positions: Array) -> tuple[Heads, Heads, Heads]:
-        mixer = block.layer.mixer
-        angles = block.layer.mixer.rotary.angles(positions)
+    def heads(block: Block, inputs: States, positions: Array) -> tuple[Heads, Heads, Heads]:
+        mixer = attention_of(block)
+        angles = angles_of(block, positions)
         return mixer.queries(block, inputs, angles)[0], *mixer.key_values(block, inputs, angles)
 
-    def only_entries(_: int, block: Any, inputs: States) -> tuple[States, tuple[Heads, ...]]:
+    def only_entries(_: int, block: Block, inputs: States) -> tuple[States, tuple[Heads, ...]]:
         return features, heads(block, inputs, positions)[1:]
 
     *_, [cached] = drafter.run(target, take_by_row(tokens, positions + 1), features, only_entries)
     visible = positions[:, None] <= roots[..., None]
     own = []
 
-    def attend(step: int, _: int, block: Any, inputs: States) -> tuple[States, None]:
+    def attend(step: int, _: int, block: Block, inputs: States) -> tuple[States, None]:
         queries, *entries = heads(block, inputs, roots + step)
-        own.extend([entries] * (step > 0))  # The first step's entries are among the cached ones.
-        attended = _attend(queries * block.layer.mixer.scale, cached, visible, tuple(own))
+        # The first step's keys and values are already among the text's cached ones.
+        if step > 0:
+            own.append(entries)
+        attended = _attend(queries * attention_of(block).scale, cached, visible, tuple(own))
         return block.out(attended.swapaxes(1, 2).reshape(*roots.shape, -1)), None
 
     features = take_by_row(features, roots)
@@ -174,7 +187,11 @@ def _attend(
     visible: Bool[Array, "batch tokens width"],
     own: Sequence[Sequence[Heads]],
 ) -> Heads:
-    """Attends to the text's cached entries up to each chain's root, and to that chain's `own` later entries."""
+    """Computes attention for one step of all the chains.
+
+    Each query sees the text's `cached` keys and values up to its chain's root, as `visible` marks, and the keys and
+    values of its own chain's later steps, in `own`.
+    """
     keys, values, *others = (
         jnp.repeat(each, len(queries[0]) // len(each[0]), axis=1)
         for each in jax.tree.leaves((cached, own))

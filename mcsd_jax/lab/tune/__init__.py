@@ -1,1 +1,1 @@
-"""Judging plans on stored answers, with no call of the target."""
+"""Estimates the speed of plans from stored answers, without generating them again, and searches for the fastest."""

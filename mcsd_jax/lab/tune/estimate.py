@@ -1,4 +1,6 @@
-"""A plan's speed, from the calls that it would make on stored answers, priced by the cost model."""
+"""Estimates a plan's speed: a replay on stored answers counts the plan's model calls, and the cost model prices
+them.
+"""
 
 import collections
 import dataclasses
@@ -10,17 +12,18 @@ import jax
 import numpy as np
 
 from mcsd_jax.core.proposal import Drawing
-from mcsd_jax.decode.plan import COUPLED, Plan
+from mcsd_jax.decode.plan import Plan
 from mcsd_jax.decode.result import Stats
-from mcsd_jax.decode.score import call_widths, skips_padding
+from mcsd_jax.decode.score import call_widths
 from mcsd_jax.draft.growing import TreeDrafter
 from mcsd_jax.draft.lookup import LookupDrafter
+from mcsd_jax.kernels.billing import Billing
 from mcsd_jax.kernels.platforms import Platform
 from mcsd_jax.lab.corpus.intervals import bootstrap
 from mcsd_jax.lab.corpus.stored import Corpus
 from mcsd_jax.lab.replay import replay
 from mcsd_jax.models.prefill import prefill_chunk
-from mcsd_jax.models.protocol import placement_of, platform_of
+from mcsd_jax.models.protocol import backbone, placement_of, platform_of
 from mcsd_jax.pipeline.job import Job
 from mcsd_jax.pipeline.pipeline import Pipeline
 from mcsd_jax.planning import timers
@@ -37,11 +40,12 @@ from mcsd_jax.planning.costs import (
 )
 from mcsd_jax.system.errors import InputError
 from mcsd_jax.text.transcript import Spelling, Transcript
-from mcsd_jax.verify import find_verifier
+from mcsd_jax.verify import INVARIANT_RULE, find_verifier
 
-# One batch's totals, with its `calls`: how many it made, by "role, tokens per row".
+# A run has one batch's statistics. Its `calls` counts the model calls by name, such as "target, 8" for a call of
+# the target on 8 tokens per row.
 Run = dict[str, Any]
-# By the same names, the seconds of each repeat of a call.
+# This maps the name of a call to its seconds in each repeat of the timing.
 CallSeconds = Mapping[str, Sequence[float]]
 
 PREFILL = "prefill"
@@ -50,7 +54,9 @@ _ATTENTION_ROLES = (*attention_roles(TARGET), *attention_roles(DRAFT))
 
 @dataclasses.dataclass(frozen=True)
 class Estimator:
-    """Judges plans on `corpus`, as if its answers were decoded with the settings of `job`, `batch` at a time."""
+    """Counts and times the model calls of plans, as if the answers in `corpus` were decoded with the settings of `job`,
+    in batches of `batch` rows.
+    """
 
     pipeline: Pipeline
     corpus: Corpus
@@ -58,7 +64,8 @@ class Estimator:
     batch: int
 
     def __post_init__(self) -> None:
-        if (drafter := self.pipeline.planner.drafter) and drafter.shapes_itself:
+        drafter = self.pipeline.planner.drafter
+        if drafter and drafter.shapes_itself:
             raise InputError(
                 "a drafter that shapes its own tree cannot be replayed; time it with mcsd.compare"
             )
@@ -66,18 +73,16 @@ class Estimator:
     def count(self, plan: Plan) -> list[Run]:
         """Returns the calls that each batch would have made under `plan`."""
         settings = self.job.shared_settings()
-        if plan.verifier == COUPLED and plan.tree and not self.can_couple:
+        if plan.is_drafter_invariant and plan.tree and not self.can_couple:
             raise InputError(
                 f"{self.corpus.path} was not sampled under coupled; use a new folder, or another verifier"
             )
         shapes = self._rounds(plan)
-        # With one width for all answers, the replay compiles once.
         size = self.corpus.size
+        # All answers are padded to one width and replayed in groups of one size, so the replay compiles once.
         width = self.corpus.longest()
         runs = []
-        unit = math.lcm(self.batch, placement_of(self.pipeline.target).data_ways)
-        parts = math.ceil(size / (2 * self._platform.default_batch))
-        at_once = unit * math.ceil(size / parts / unit)
+        at_once = self._rows_per_replay()
         for first in range(0, size, at_once):
             rows = range(first, min(first + at_once, size))
             padding = at_once - len(rows)
@@ -119,23 +124,29 @@ class Estimator:
 
     @property
     def can_couple(self) -> bool:
-        """Whether the answers can be replayed under `coupled`."""
-        return self.corpus.verifier == COUPLED or bool(
+        """Whether the answers can be replayed under the `coupled` rule.
+
+        They can if they are greedy, or were sampled under that rule.
+        """
+        return self.corpus.verifier == INVARIANT_RULE or bool(
             self.job.shared_settings().sampling.greedy.all()
         )
 
     def time(
         self, plans: Sequence[Plan], runs: Iterable[Run], repeats: int = 25
     ) -> dict[str, list[float]]:
-        """Times the models of these plans, and prices every call that the `runs` name, a prefill by the token."""
+        """Times the models that these plans use, and returns the seconds of each call that the `runs` name, once for
+        each repeat.
+
+        The time of a prefill is given per token.
+        """
         target = self.pipeline.target
         drafter = self.pipeline.planner.drafter
         text = sample_text(self.pipeline.tokenizer)
         drafting = [plan for plan in plans if plan.tree]
-        # Under `coupled` the nodes of a level may share their draws. The other rules cost a drafter much the same.
-        is_coupled = all(
-            find_verifier(plan.verifier).drawing is Drawing.COUPLED for plan in drafting
-        )
+        # Drafting can be cheaper under `coupled`, where the nodes of a level may share their random draws. The
+        # other rules all cost about the same, so one of them stands for the rest.
+        is_coupled = all(find_verifier(plan.verifier).drawing.shares_noise for plan in drafting)
         drawing = Drawing.COUPLED if is_coupled else Drawing.WITHOUT_REPLACEMENT
         roles = timers.of_target(target, text)
         for bits, vocabulary in dict.fromkeys(
@@ -174,8 +185,18 @@ class Estimator:
         """The rows of a batch that each device holds."""
         return math.ceil(self.batch / placement_of(self.pipeline.target).data_ways)
 
+    def _rows_per_replay(self) -> int:
+        """Returns how many answers to replay together: whole batches that also divide among the mesh's data axis."""
+        size = self.corpus.size
+        unit = math.lcm(self.batch, placement_of(self.pipeline.target).data_ways)
+        replays = math.ceil(size / (2 * self._platform.default_batch))
+        return unit * math.ceil(size / replays / unit)
+
     def _rows_in(self, role: str) -> int:
-        """Returns the rows whose tokens a call of this role counts."""
+        """Returns the factor between the size in a call's name and its size in the cost model.
+
+        Most calls are named by their tokens per row. Attention is named by its total, so its factor is 1.
+        """
         return 1 if role in _ATTENTION_ROLES else self._rows
 
     def _length(self, index: int) -> int:
@@ -188,6 +209,7 @@ class Estimator:
         return transcript.tokens if transcript.stopped else len(tokens) - start
 
     def _rounds(self, plan: Plan) -> Rounds:
+        """Returns the cost model's description of a round under `plan`: which models it calls, and at which widths."""
         target = self.pipeline.target
         drafter = self.pipeline.planner.decoder(plan, 1).drafter
         widths = (
@@ -199,7 +221,7 @@ class Estimator:
         rounds = Rounds(
             slots=self._rows,
             widths=tuple(widths),
-            skips_padding=skips_padding(target, self._platform),
+            billing=Billing.of(backbone(target), self._platform),
             cache_sizes=timers.cache_sizes(
                 target, grower.expander if isinstance(grower, TreeDrafter) else None
             ),
@@ -218,14 +240,17 @@ class Estimator:
         )
 
     def _calls(self, rounds: Rounds, counts: Stats, prompt_tokens: int) -> dict[str, float]:
-        """Counts a batch's calls by name, from the `counts` of each row in each round."""
+        """Returns how often one batch makes each model call, by the call's name.
+
+        `counts` has the statistics of each row in each round.
+        """
         is_run = counts.rounds.any(0)
         nodes = (counts.drafted + counts.rounds).T[is_run]
         levels = (counts.levels if rounds.draft_round else counts.draft_calls).T[is_run]
         calls: dict[str, float] = collections.defaultdict(
             float, {f"{TARGET}, {PREFILL}": prompt_tokens}
         )
-        # Only a draft model's prefill costs enough to count.
+        # A draft model's prefill is counted. That of a drafter such as EAGLE-3 is too cheap to matter.
         if rounds.draft is not None and rounds.draft_round is None:
             calls[f"{rounds.draft}, {PREFILL}"] = prompt_tokens
         for role, *numbers in rounds.calls(np.asarray(nodes), np.asarray(levels)):
@@ -235,30 +260,34 @@ class Estimator:
 
 
 def comparable(runs: Sequence[Run]) -> Sequence[Run]:
-    """Returns the runs, all without attention to the context if any is from a release that did not count it."""
+    """Returns runs that all count the same kinds of call.
+
+    Older releases did not count the attention to a long context. If a resumed report has any run from one of those,
+    that attention is removed from all the runs.
+    """
     if all("context" in run for run in runs):
         return runs
-    return [
-        run
-        | {
-            "calls": {
-                name: count
-                for name, count in run["calls"].items()
-                if not name.startswith(_ATTENTION_ROLES)
-            }
+
+    def without_attention(calls: Mapping[str, float]) -> dict[str, float]:
+        return {
+            name: count for name, count in calls.items() if not name.startswith(_ATTENTION_ROLES)
         }
-        for run in runs
-    ]
+
+    return [run | {"calls": without_attention(run["calls"])} for run in runs]
 
 
 def seconds_of(run: Run, costs: CallSeconds) -> float:
+    """Returns a run's estimated time: the sum over its calls of their count times their usual seconds."""
     return sum(count * float(usual_seconds(costs[name])) for name, count in run["calls"].items())
 
 
 def speed_ratio(
     ours: Sequence[Run], theirs: Sequence[Run], costs: CallSeconds, *, prefill: bool = True
 ) -> dict[str, Any]:
-    """Returns the ratio of speeds on the same answers, with a 95% interval from resampling answers and timings."""
+    """Returns how many times faster `ours` is than `theirs`, on the same answers.
+
+    The 95% interval comes from resampling both the answers and the repeats of the timings.
+    """
     names = [name for name in costs if prefill or not name.endswith(PREFILL)]
     counts = np.array(
         [[[run["calls"].get(name, 0) for name in names] for run in runs] for runs in (ours, theirs)]

@@ -8,9 +8,9 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from mcsd_jax.core.prompts import Prompt
-from mcsd_jax.core.tree import MAX_NODES, DynamicTree, parse_tree
+from mcsd_jax.core.tree import MAX_NODES, DynamicTree
 from mcsd_jax.decode.arguments import DEFAULT_STOP_THRESHOLD
-from mcsd_jax.decode.plan import COUPLED, Plan
+from mcsd_jax.decode.plan import Plan
 from mcsd_jax.draft.growing import TreeDrafter
 from mcsd_jax.draft.sources.network import Network
 from mcsd_jax.draft.translated import untranslated
@@ -24,8 +24,10 @@ from mcsd_jax.planning import auto
 from mcsd_jax.planning.costs import CacheUse
 from mcsd_jax.system.errors import InputError
 from mcsd_jax.system.hosts import agreed
+from mcsd_jax.verify import INVARIANT_RULE
 
-_LEAST_GAIN = 1.01  # Under this, a change is as likely to be noise.
+# A plan must be this many times faster to replace the best so far. A smaller gain may be noise.
+_MIN_GAIN = 1.01
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +48,11 @@ def tune_plan(
     progress: bool = True,
     **settings: Any,
 ) -> Tuned:
-    """Starts from the best automatic tree, and changes one setting at a time. The target answers only once.
+    """Searches for the fastest plan for these prompts.
+
+    It starts from the tree that `tree="auto"` would choose, and changes one setting at a time.
+
+    The target answers each prompt only once, and every plan is replayed on those answers.
 
     Args:
         batch_size: the batch size to tune for.
@@ -63,7 +69,7 @@ def tune_plan(
             f"tuning for a batch of {batch_size} needs at least as many prompts, got {len(job)}"
         )
     measured = pipeline.planner.measured(refresh=True)
-    limits = [task.settings.max_new_tokens for task in job.tasks]
+    limits = [task.max_new_tokens for task in job.tasks]
     start, _ = auto.best_tree(
         measured, batch_size, CacheUse.expected([len(task.tokens) for task in job.tasks], limits)
     )
@@ -71,8 +77,9 @@ def tune_plan(
         pipeline, job, None if work is None else work_folder(work, work), progress=progress
     ) as corpus:
         estimator = Estimator(pipeline, corpus, job, batch_size)
-        # Answers that an earlier release sampled can be replayed only under the paper's rule.
-        rule = COUPLED if estimator.can_couple else Plan.verifier
+        # An earlier release did not sample its stored answers under `coupled`, so those are replayed under the
+        # paper's rule.
+        rule = INVARIANT_RULE if estimator.can_couple else Plan.verifier
         best = Plan.of(
             start,
             verifier=rule,
@@ -94,7 +101,7 @@ def tune_plan(
             counts |= {plan: estimator.count(plan) for plan in others if plan not in counts}
             costs = costs_of([best, *others], 9)
             gains = [
-                _LEAST_GAIN,
+                _MIN_GAIN,
                 *(speed_ratio(counts[plan], counts[best], costs)["ratio"] for plan in others),
             ]
             best = [best, *others][agreed(gains.index(max(gains)))]
@@ -108,16 +115,19 @@ def tune_plan(
         }
         for plan, runs in counts.items()
     ]
-    return Tuned(Plan.of(best, verifier=COUPLED), trials)
+    return Tuned(Plan.of(best, verifier=INVARIANT_RULE), trials)
 
 
 def _variations(
     pipeline: Pipeline, usual_depth: int, full_depth: int
 ) -> list[Callable[[Plan], list[Plan]]]:
-    """Returns the steps of the search. Each gives the plans to try beside the best one so far."""
+    """Returns the steps of the search, in order.
+
+    Each is a function that takes the best plan so far, and returns variants of it to try.
+    """
 
     def sizes(plan: Plan) -> list[Plan]:
-        tree = parse_tree(plan.tree or "dynamic")
+        tree = plan.parsed_tree or DynamicTree()
         stop = plan.stop_threshold or DEFAULT_STOP_THRESHOLD
         sizes = (
             size for size in (tree.size // 2, tree.size, 2 * tree.size) if 2 <= size <= MAX_NODES
@@ -129,7 +139,8 @@ def _variations(
         ]
 
     def depths(plan: Plan) -> list[Plan]:
-        if not isinstance(tree := parse_tree(plan.tree or "dynamic"), DynamicTree):
+        tree = plan.parsed_tree or DynamicTree()
+        if not isinstance(tree, DynamicTree):
             return []
         return [
             Plan.of(plan, tree=str(auto.dynamic_tree(tree.size, depth)))
@@ -153,7 +164,7 @@ def _variations(
     def switching(name: str) -> Callable[[Plan], list[Plan]]:
         return lambda plan: [Plan.of(plan, **{name: not getattr(plan, name)})]
 
-    def roundings(plan: Plan) -> list[Plan]:
+    def quantisations(plan: Plan) -> list[Plan]:
         return [Plan.of(plan, int8_draft=bits == 8, int4_draft=bits == 4) for bits in (None, 8, 4)]
 
     def shorter_vocabulary(plan: Plan) -> list[Plan]:
@@ -170,9 +181,13 @@ def _variations(
         return [Plan(verifier=plan.verifier, lookup=lookup) for lookup in (False, True)]
 
     variations = [sizes, depths, moving("stop_threshold", 0.15), moving("node_threshold", 0.1)]
-    variations += [switching("use_head")] * (pipeline.head is not None)
-    if isinstance(model := untranslated(pipeline.draft), Transformer):
-        variations += [roundings] * (bits_of(model.weights) > 8) + [shorter_vocabulary]
+    if pipeline.head is not None:
+        variations.append(switching("use_head"))
+    model = untranslated(pipeline.draft)
+    if isinstance(model, Transformer):
+        if bits_of(model.weights) > 8:
+            variations.append(quantisations)
+        variations.append(shorter_vocabulary)
     elif isinstance(getattr(pipeline.draft, "expander", pipeline.draft), Transformer | Network):
         variations.append(switching("int8_draft"))
     return [*variations, chains, no_drafter]
