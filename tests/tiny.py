@@ -13,9 +13,9 @@ from safetensors.numpy import save_file
 import mcsd_jax as mcsd
 from mcsd_jax.core.sharding import Placement
 from mcsd_jax.kernels.quantized import Quantized
+from mcsd_jax.models.checkpoint_tensors import named_tensors
 from mcsd_jax.models.families import describe
 from mcsd_jax.models.layout import layout
-from mcsd_jax.models.params import named_tensors
 from mcsd_jax.planning.costs import Costs
 from mcsd_jax.planning.measure import Measurement
 

@@ -1,1 +1,1 @@
-"""Adapters for other libraries. Each needs the extra of its own name."""
+"""Integrations with other libraries. Each needs the pip extra of the same name."""

@@ -20,12 +20,12 @@ from lm_eval.models.utils import (
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from mcsd_jax.engine.answer import Answer
-from mcsd_jax.engine.request import SETTINGS, Request
 from mcsd_jax.integrations.lm_eval_arguments import load_pipeline, speculation_settings
 from mcsd_jax.loading.tokenizers import Tokenizer
 from mcsd_jax.models.protocol import backbone
 from mcsd_jax.pipeline.pipeline import Pipeline
 from mcsd_jax.system.errors import InputError
+from mcsd_jax.text.request import SETTINGS, Request
 
 _DEFAULT_NEW_TOKENS = 256  # This is the default of lm-eval's own models.
 
@@ -39,7 +39,7 @@ class McsdLM(TemplateLM):
     Args:
         pretrained: a `Pipeline`, or the name of a target to load with `draft`, `dtype`, `tokenizer`, `revision` and
             the LoRA adapter `peft`.
-        batch_size: the slots for generating; by default as many as suit the device.
+        batch_size: how many prompts are generated at once; by default as many as suit the device.
         max_length: the most tokens that the model is given; by default its context. Longer texts lose their start.
         add_bos_token: whether a text begins with the tokenizer's first token; by default as the tokenizer does.
         prefix_token_id: the token that stands for an empty context.
@@ -75,7 +75,7 @@ class McsdLM(TemplateLM):
             raise InputError(
                 "enable_thinking needs think_end_token, such as </think>, to find where an answer starts"
             )
-        # `lm-eval` reads digits as a number.
+        # `lm-eval` parses an argument that is all digits as a number, even if it is a commit hash.
         revision = None if revision in (None, "main") else str(revision)
         loading: dict[str, Any] = {
             "draft": draft,
@@ -84,9 +84,9 @@ class McsdLM(TemplateLM):
             "peft": peft,
         }
         if isinstance(pretrained, Pipeline):
-            given = [name for name, value in loading.items() if value is not None] + ["dtype"] * (
-                dtype != "auto"
-            )
+            given = [name for name, value in loading.items() if value is not None]
+            if dtype != "auto":
+                given.append("dtype")
             if given:
                 raise InputError(
                     f"{given[0]} says what to load, and the Pipeline is loaded already; leave it out"
@@ -109,7 +109,8 @@ class McsdLM(TemplateLM):
             None if batch_size is None or str(batch_size).startswith("auto") else int(batch_size)
         )
         self._settings = {"batch_size": slots, "seed": seed, **speculation}
-        if speculation:  # A bad plan fails here, and not after the tasks that only score.
+        # We check the plan now, so that a bad one fails at once, and not after all the scoring tasks have run.
+        if speculation:
             self.pipe.prepare([0], max_new_tokens=1, temperature=0, **self._settings)
 
     @property
@@ -145,7 +146,7 @@ class McsdLM(TemplateLM):
         )
         try:
             return render(chat_history)
-        # `hf` takes this to mean that the template allows no system message.
+        # Like `lm-eval`'s `hf` model, we assume that a template which raises does not allow system messages.
         except jinja2.TemplateError:
             warnings.warn(
                 "the chat template refuses these messages, so system messages are left out",
@@ -161,7 +162,9 @@ class McsdLM(TemplateLM):
         return self._encode(string, add_special_tokens)
 
     def _encode_after(self, first: str | None, text: str) -> list[int]:
-        """Adds the tokenizer's special tokens, unless the text begins with `first`, which shows that it has them."""
+        """Tokenises `text` with special tokens added, unless it already begins with `first`, the text of the BOS
+        token.
+        """
         has_first = first is not None and text.startswith(first)
         return self._encode(text, self._add_bos_token is not False and not has_first)
 
@@ -178,13 +181,14 @@ class McsdLM(TemplateLM):
     ) -> list[tuple[float, bool]]:
         if not requests:
             return []
-        # The last token is only predicted, so a text may have one more than `max_length` if the context allows.
-        most = min(self.max_length + 1, self.pipe.target.context_length)
-        if any(len(ending) >= most for _, _, ending in requests):
+        # The last token is only predicted and never fed, so a text may exceed `max_length` by one if the context
+        # allows.
+        max_tokens = min(self.max_length + 1, self.pipe.target.context_length)
+        if any(len(ending) >= max_tokens for _, _, ending in requests):
             raise InputError(
-                f"an ending has more than the {most - 1} tokens that the model can score"
+                f"an ending has more than the {max_tokens - 1} tokens that the model can score"
             )
-        contexts = [context[len(ending) - most :] for _, context, ending in requests]
+        contexts = [context[len(ending) - max_tokens :] for _, context, ending in requests]
         scores = self.pipe.score(
             contexts, [ending for _, _, ending in requests], progress=not disable_tqdm
         )
@@ -221,7 +225,9 @@ class McsdLM(TemplateLM):
         return texts
 
     def _without_thinking(self, answer: Answer, stop: str | Sequence[str] | None) -> str:
-        """Returns the text after the thinking. As under `hf`, a stop string ends an answer even while it thinks."""
+        """Returns the answer's text after `think_end_token`. As with `hf`, a stop string inside the thinking still
+        ends it.
+        """
         if self._think_end is None:
             return answer.text
         if isinstance(self._think_end, str):
@@ -248,9 +254,9 @@ class McsdLM(TemplateLM):
             raise InputError(
                 f"the task asks for {limit} new tokens, and max_length is only {self.max_length}"
             )
-        tokens = self._encode_after(self.tokenizer.bos_token, context)[
-            limit - self.max_length :
-        ] or [self.prefix_token_id]
+        tokens = self._encode_after(self.tokenizer.bos_token, context)
+        # A long prompt loses its start, to leave room for the answer.
+        tokens = tokens[limit - self.max_length :] or [self.prefix_token_id]
         return Request(
             tokens,
             max_new_tokens=limit,

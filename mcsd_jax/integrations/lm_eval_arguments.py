@@ -26,7 +26,8 @@ _WITHOUT_EFFECT = (
 )
 _ON_A_MESH = "give McsdLM a Pipeline on a mesh"
 _QUANTISED = "leave it out, since a quantised checkpoint is recognised by itself"
-# For each of these, the values under which `hf` does as we do, and the remedy for any other.
+# Arguments of `hf` that we cannot vary. Each has the values that match what we do, and the advice to give for any
+# other.
 _FIXED = {
     "backend": (("default", "causal"), "only causal models are supported"),
     "subfolder": (("",), "download that folder, and give it as pretrained"),
@@ -67,9 +68,11 @@ def load_pipeline(
     peft: str | None,
     trust_remote_code: bool,
 ) -> Pipeline:
-    """Loads what `hf` would. There, `revision` is that of the model, of a named tokenizer and of the adapter alike."""
+    """Loads what `lm-eval`'s `hf` model would. As there, `revision` applies to the model, a named tokenizer and the
+    adapter.
+    """
     checkpoint = Checkpoint.open(pretrained, revision)
-    # `lm-eval` also sets this for the sake of data sets, so it is refused only where `hf` would run such code.
+    # `lm-eval` also sets `trust_remote_code` for data sets, so we refuse it only if the model has remote code to run.
     if trust_remote_code and checkpoint.source.config.get("auto_map"):
         raise InputError(
             f"trust_remote_code asks for the code that comes with {pretrained}, which is never run; leave it out to "

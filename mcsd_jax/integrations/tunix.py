@@ -17,6 +17,7 @@ from tunix.rl.rollout import base_rollout
 from mcsd_jax.core.sampling import Sampling
 from mcsd_jax.core.sharding import Axes
 from mcsd_jax.decode.generate import generate
+from mcsd_jax.decode.result import Result
 from mcsd_jax.draft.base import Drafter
 from mcsd_jax.integrations.tunix_actor import base_params, family_of, with_adapter_of
 from mcsd_jax.models.layers.lora import Lora
@@ -97,7 +98,7 @@ class SpeculativeRollout(base_rollout.BaseRollout):
         self._base = base_of(state)
         self.target = self._adapted(state)
         self.draft = draft
-        self.latest = None
+        self.latest: Result | None = None
         trial = _with_random_adapter(state)
         _require_alike(self._adapted(trial), nnx.merge(graph, trial))
 
@@ -123,33 +124,31 @@ class SpeculativeRollout(base_rollout.BaseRollout):
         padded = np.array(
             [[self.pad_id()] * (width - len(row)) + list(row) for row in rows], np.int32
         )
-        # Tunix repeats a prompt for each sample of its group.
+        # Tunix repeats each prompt once for each sample. We undo that, so that a group's samples share one prefill.
         samples = math.gcd(*(len(list(group)) for _, group in itertools.groupby(rows)))
         seed = 0 if settings.seed is None else settings.seed
+        key = jax.random.key(seed) if isinstance(seed, int) else seed
+        if settings.top_p is None:  # Tunix decodes greedily when it is given no top_p.
+            sampling = Sampling(temperature=0)
+        else:
+            top_k = max(settings.top_k or 0, 0)
+            sampling = Sampling(temperature=settings.temperature, top_p=settings.top_p, top_k=top_k)
         result = generate(
             self.target,
             self.draft,
             padded[::samples],
             attention_mask=np.arange(width) >= width - lengths[::samples, None],
             samples=samples,
-            key=jax.random.fold_in(
-                jax.random.key(seed) if isinstance(seed, int) else seed, next(self._calls)
-            ),
+            key=jax.random.fold_in(key, next(self._calls)),
             max_new_tokens=settings.max_tokens_to_generate,
-            sampling=Sampling(temperature=0)  # Tunix decodes greedily when it is given no top_p.
-            if settings.top_p is None
-            else Sampling(
-                temperature=settings.temperature,
-                top_p=settings.top_p,
-                top_k=max(settings.top_k or 0, 0),
-            ),
+            sampling=sampling,
             eos_ids=settings.eos_tokens or [self.eos_id()],
             **self._options,
         )
-        self.latest = result  # type: ignore[assignment]
+        self.latest = result
         chances = result.sampling_logprobs
         if settings.return_logprobs and (settings.top_p != 1 or (settings.top_k or 0) > 0):
-            # Tunix's learner divides by probabilities that come before any filter.
+            # Tunix's importance ratios need the probabilities before top-k and top-p, so we score the answers again.
             completions = jnp.where(result.tokens < 0, self.pad_id(), result.tokens)
             chances = _scored(
                 self.target, padded, completions, self.pad_id(), settings.temperature or 1.0
@@ -176,7 +175,9 @@ class SpeculativeRollout(base_rollout.BaseRollout):
         )
 
     def update_params(self, params: nnx.State, filter_types: object = None) -> None:
-        if filter_types is None:  # Tunix names no types only when it offloads the weights.
+        if (
+            filter_types is None
+        ):  # Tunix passes no `filter_types` only when it offloads the weights.
             raise InputError(
                 "this engine keeps its weights on the devices; turn offload_to_cpu off"
             )
@@ -203,11 +204,15 @@ class SpeculativeRollout(base_rollout.BaseRollout):
     def _encode(self, prompt: str) -> list[int]:
         """Tokenises a prompt as Tunix's own sampler does."""
         first = self._tokenizer.bos_id()
-        return self._tokenizer.dedup_bos_ids([first] * bool(first) + self._tokenizer.encode(prompt))
+        start = [first] if first else []
+        return self._tokenizer.dedup_bos_ids(start + self._tokenizer.encode(prompt))
 
 
 def _with_random_adapter(state: nnx.State) -> nnx.State:
-    """A new adapter changes nothing, so comparing logits would not show a factor that was read wrongly."""
+    """Returns the actor's state with random LoRA factors, for checking that we read them rightly.
+
+    A fresh adapter adds 0 to every weight, so it would give the right logits even if we read it wrongly.
+    """
     generator = np.random.default_rng(0)
     factors = nnx.filter_state(state, nnx.LoRAParam)
 

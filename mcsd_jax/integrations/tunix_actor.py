@@ -37,11 +37,10 @@ _FACTOR = re.compile(
 
 
 def family_of(actor: nnx.Module) -> str:
-    """Returns the name of the actor's family. Qwix gives an adapted model a subclass of its own, so look past that."""
+    """Returns the name of the actor's family. We search its base classes, since Qwix subclasses an adapted model."""
     for kind in type(actor).__mro__:
-        if (
-            family := kind.__module__.removeprefix("tunix.models.").removesuffix(".model")
-        ) in _EXPORTERS:
+        family = kind.__module__.removeprefix("tunix.models.").removesuffix(".model")
+        if family in _EXPORTERS:
             return family
     raise InputError(f"the actor must be one of Tunix's {', '.join(_EXPORTERS)}; got {type(actor)}")
 
@@ -54,7 +53,7 @@ def base_params(actor: nnx.Module) -> dict[str, jax.Array]:
     nnx.pop(base, nnx.LoRAParam)
     for _, module in list(nnx.iter_modules(base)):
         for name, weight in list(vars(module).items()):
-            # This is the frozen base of QLoRA.
+            # Under QLoRA the base's weights are quantised, and the exporter needs floats.
             if isinstance(getattr(weight, "array", None), qwix.QArray):
                 setattr(module, name, nnx.Param(qwix.dequantize(nnx.pure(weight.array))))
     export: Export = exporter.export_to_hf_state_dict

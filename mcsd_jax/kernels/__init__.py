@@ -1,1 +1,1 @@
-"""Everything that differs by platform. Only speed and memory depend on it."""
+"""Everything that differs between a CPU, a GPU and a TPU. Choices made here change only speed and memory use."""

@@ -1,4 +1,4 @@
-"""Attention to a stored prefix and to masked further tokens."""
+"""Attention over the KV cache, plus new tokens that see each other through a mask, as a draft tree's nodes do."""
 
 import functools
 import importlib
@@ -11,25 +11,27 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Bool, Float, Int
 
-from mcsd_jax.kernels import slots, trials
+from mcsd_jax.kernels import kv_cache, trials
 from mcsd_jax.kernels.dispatch import NATIVE_FLOATS, native_or
 from mcsd_jax.kernels.platforms import ALIGNMENT, by_platform
 from mcsd_jax.kernels.products import precision
 
 Pair = tuple[Array, Array]  # A pair is keys and then values.
-# A part is some keys' scores, and their values.
+# The attention scores for one run of keys, such as the cached ones or the new ones, and those keys' values.
 _Part = tuple[Float[Array, "batch kv_heads queries keys"], Float[Array, "batch kv_heads keys dim"]]
 
 _QUERIES_AT_ONCE = 256
-_MIN_CAPACITY_ON_TRIAL = 1024  # A smaller cache costs too little to repay a trial.
+# With a smaller KV cache, attention is too cheap for a GPU or TPU kernel to repay the time of its trial.
+_MIN_CAPACITY_ON_TRIAL = 1024
 
 
 class Earlier(NamedTuple):
-    """The stored tokens that a call attends to.
+    """The tokens from earlier calls that this call attends to.
 
     Attributes:
-        cached: each row's prefix in this layer, of which a token sees the positions from its `firsts` to `lengths`.
-        pending: tokens that the mask shows or hides, if there are any. Those of all layers are stacked.
+        cached: this layer's KV cache. A token sees the positions from its entry in `firsts` up to its row's length.
+        firsts: the first cached position that each token may see, which is above 0 under a sliding window.
+        pending: draft tokens that are not in the cache yet, for all layers, or None. The mask says who sees them.
         layer: this layer's index in `pending`.
     """
 
@@ -41,7 +43,13 @@ class Earlier(NamedTuple):
 
 
 class _Softmax(NamedTuple):
-    """A softmax-weighted sum over the keys seen so far, with weights relative to `peak`."""
+    """The running state of an online softmax, as in FlashAttention, over the keys seen so far.
+
+    Attributes:
+        peak: the max score.
+        mass: the sum of `exp(score - peak)`.
+        total: the sum of `exp(score - peak) * value`.
+    """
 
     peak: Float[Array, "batch kv_heads queries 1"]
     mass: Float[Array, "batch kv_heads queries 1"]
@@ -60,6 +68,7 @@ class _Softmax(NamedTuple):
         )
 
     def with_sinks(self, sinks: Float[Array, "heads"] | None) -> "_Softmax":
+        """Adds each head's attention sink: one more key with a learned score, whose value is 0."""
         if sinks is None:
             return self
         _, kv_heads, queries, _ = self.peak.shape
@@ -85,10 +94,10 @@ def attention(
     The queries must be scaled already, and all keys and values must have one dtype. No token sees more than `window`
     positions. A cache that `wraps` is a ring, which keeps position p at index p modulo its capacity.
 
-    A head's sink is the score of one more key, whose value is 0. If the queries are wider than the values, the
-    attention is latent: a token's whole key is its value followed by its stored key.
+    A head's sink is the score of one more key, whose value is 0. Queries that are wider than the values mean
+    DeepSeek's latent attention, in which a token's whole key is its value followed by its stored key.
 
-    On a mesh, a kernel can serve only if `sharding` says how the batch and the heads are split.
+    On a mesh, a GPU or TPU kernel is used only if `sharding` says how the batch and the heads are split.
     """
     portable = functools.partial(_portable, window=window, softcap=softcap, wraps=wraps)
     if earlier is None or own[0].dtype.name not in NATIVE_FLOATS:
@@ -153,11 +162,12 @@ def _portable(
     softcap: float | None,
     wraps: bool,
 ) -> Array:
+    """Attention in plain JAX, which runs on any device and can be differentiated."""
     keys, values = _uncached(own, earlier)
     grouped = queries.reshape(*keys.shape[:2], -1, queries.shape[3])
     if earlier is None:
         return _without_cache(queries, (keys, values), mask, sinks, softcap)
-    # Without `apart`, XLA joins this product with the one over the cache, and copies the cache to do so.
+    # Without `apart`, XLA merges this matmul with the one over the KV cache, and copies the whole cache to do so.
     new = _masked(_scores(grouped, keys, values, apart=True), mask, softcap), values
     cached, firsts, lengths, *_ = earlier
     capacity = cached[0].shape[2]
@@ -169,7 +179,7 @@ def _portable(
             visible = last - (last - numbers) % capacity >= firsts[..., None].clip(0)
         else:
             visible = (numbers >= firsts[..., None]) & (numbers < lengths[:, None, None])
-        keys, values = (slots.read(array, start, size) for array in cached)
+        keys, values = (kv_cache.read(array, start, size) for array in cached)
         return _masked(_scores(grouped, keys, values), visible, softcap), values
 
     def add_block(block: Array, so_far: _Softmax) -> _Softmax:
@@ -177,9 +187,10 @@ def _portable(
 
     def over_cache(by_blocks: bool) -> _Softmax:
         if by_blocks:  # Only the blocks in use are read.
-            blocks = firsts.min().clip(0) // ALIGNMENT, -(-lengths.max() // ALIGNMENT)
-            return jax.lax.fori_loop(*blocks, add_block, _softmax(new))
-        # Copying a window beats reading the whole cache.
+            first_block = firsts.min().clip(0) // ALIGNMENT
+            end_block = -(-lengths.max() // ALIGNMENT)
+            return jax.lax.fori_loop(first_block, end_block, add_block, _softmax(new))
+        # If the sliding window is much shorter than the cache, copying the window out is cheaper than reading it all.
         if window is not None and 3 * window < capacity and not wraps:
             return _softmax(new, of_span((lengths - window).clip(0), window))
         return _softmax(new, of_span(0, capacity))
@@ -194,17 +205,18 @@ def _uncached(own: Pair, earlier: Earlier | None) -> Pair:
     """Returns the keys and values that the mask covers: the pending tokens', and then the call's own."""
     keys, values = own
     if earlier is not None and earlier.pending is not None:
-        pending = [slots.read_layer(array, earlier.layer) for array in earlier.pending]
+        pending = [kv_cache.read_layer(array, earlier.layer) for array in earlier.pending]
         keys, values = (jnp.concatenate(pair, axis=2) for pair in zip(pending, own, strict=True))
-    # A mask hides a key, but a weight of 0 does not hide a value, so we move a value's NaN into its key.
+    # A masked token gets the weight 0, but 0 * NaN is NaN, so a NaN in its value would reach every other token.
+    # We move such a NaN into the token's key instead, where the mask does hide it.
     finite = jnp.isfinite(values)
-    keys = jnp.where(
-        finite if keys.shape == values.shape else finite.all(-1, keepdims=True), keys, jnp.nan
-    )
+    keeps_key = finite if keys.shape == values.shape else finite.all(-1, keepdims=True)
+    keys = jnp.where(keeps_key, keys, jnp.nan)
     return keys, jnp.where(finite, values, 0)
 
 
 def _platforms_with_kernel(queries: Array, earlier: Earlier, wraps: bool) -> tuple[str, ...]:
+    """Returns the accelerators for which we have an attention kernel that supports these shapes and dtypes."""
     _, values = earlier.cached
     capacity = values.shape[2]
     if (
@@ -228,7 +240,7 @@ def _with_kernel(
     softcap: float | None,
     wraps: bool,
 ) -> Array:
-    """Leaves the cache to the kernel in `tpu.py` or `gpu.py`, and merges its softmax with that of the other tokens."""
+    """Attends to the KV cache with the kernel in `tpu.py` or `gpu.py`, and to the new tokens in plain JAX."""
     over_cache = importlib.import_module(f"mcsd_jax.kernels.{platform}").over_cache
     keys, values = _uncached(own, earlier)
     grouped = queries.reshape(*keys.shape[:2], -1, queries.shape[3]).astype(keys.dtype)
@@ -249,15 +261,14 @@ def _examples(
     window: int | None,
     wraps: bool,
 ) -> Iterator[trials.Operands]:
-    """Yields random operands with these shapes. The first rows are of usual lengths, and later ones hit each edge."""
+    """Yields random operands of these shapes for a kernel's trial: first with usual row lengths, then edge cases."""
     batch, _, tokens, dim = queries.shape
     capacity = earlier.cached[0].shape[2]
     random = np.random.default_rng(0)
-    # With scores this far apart a few keys make most of a result, so a key that is wrongly seen or missed shows.
-    # The queries are rounded to the cache's type already, since a compiler may or may not skip that rounding.
-    queries = trials.noise(jax.ShapeDtypeStruct(queries.shape, own[0].dtype), 3 * dim**-0.5).astype(
-        queries.dtype
-    )
+    # Large queries make the softmax sharp, so that the result changes visibly if one key is wrongly seen or missed.
+    # We round the queries to the cache's dtype here, since a compiler may or may not skip that rounding.
+    rounded_queries = trials.noise(jax.ShapeDtypeStruct(queries.shape, own[0].dtype), 3 * dim**-0.5)
+    queries = rounded_queries.astype(queries.dtype)
     own, cached, pending, sinks = trials.noise((own, earlier.cached, earlier.pending, sinks))
     itself = np.eye(tokens, mask.shape[2], mask.shape[2] - tokens, dtype=bool)
     mask_of_tree = (random.random(mask.shape) < 0.5) | itself
@@ -270,19 +281,13 @@ def _examples(
         stored = cached, firsts.astype(np.int32), lengths.astype(np.int32), pending, np.int32(0)
         return queries, own, mask_of_tree, Earlier._make(stored), sinks
 
-    # A cache doubles when it is full, so its rows are mostly in its second half.
+    # The engine doubles a cache when it is full, so a typical row's length is between half the capacity and all of it.
     yield with_lengths(
         np.linspace(capacity // 2, capacity, batch + 2, dtype=int)[1:-1], with_padding=False
     )
-    edges = [
-        0,
-        1,
-        3,
-        ALIGNMENT + 1,
-        capacity // 2,
-        capacity,
-        *([capacity + 1, 5 * capacity // 2] if wraps else []),
-    ]
+    edges = [0, 1, 3, ALIGNMENT + 1, capacity // 2, capacity]
+    if wraps:
+        edges += [capacity + 1, 5 * capacity // 2]
     for start in range(0, len(edges), batch):
         yield with_lengths(np.resize(np.roll(edges, -start), batch), with_padding=True)
 
@@ -309,7 +314,9 @@ def _shardings(sharding: NamedSharding, earlier: Earlier, sinks: Array | None) -
 def _without_cache(
     queries: Array, own: Pair, mask: Array, sinks: Array | None, softcap: float | None
 ) -> Array:
-    """Takes a long text a block of queries at a time, so that the scores of all pairs of tokens are never held."""
+    """Attention with no KV cache. A long text goes a block of queries at a time, so the full score matrix never
+    exists.
+    """
     keys, values = own
 
     def of_block(queries: Array, mask: Array) -> Array:
@@ -318,27 +325,27 @@ def _without_cache(
         return _softmax((scores, values)).with_sinks(sinks).mean.reshape(*queries.shape[:3], -1)
 
     def blocks(array: Array) -> Array:
-        padded = jnp.pad(
-            array,
-            [(0, 0)] * (array.ndim - 2) + [(0, -tokens % _QUERIES_AT_ONCE), (0, 0)],
-            mode="edge",
-        )
-        return jnp.moveaxis(
-            padded.reshape(*array.shape[:-2], -1, _QUERIES_AT_ONCE, array.shape[-1]), -3, 0
-        )
+        padding = [(0, 0)] * (array.ndim - 2) + [(0, -tokens % _QUERIES_AT_ONCE), (0, 0)]
+        padded = jnp.pad(array, padding, mode="edge")
+        by_block = padded.reshape(*array.shape[:-2], -1, _QUERIES_AT_ONCE, array.shape[-1])
+        return jnp.moveaxis(by_block, -3, 0)
 
-    if (tokens := queries.shape[2]) <= 2 * _QUERIES_AT_ONCE:
+    tokens = queries.shape[2]
+    if tokens <= 2 * _QUERIES_AT_ONCE:
         return of_block(queries, mask)
     attended = jax.lax.map(
         jax.checkpoint(lambda block: of_block(*block)), (blocks(queries), blocks(mask))
     )
-    return jnp.moveaxis(attended, 0, 2).reshape(*queries.shape[:2], -1, values.shape[3])[
-        :, :, :tokens
-    ]
+    joined = jnp.moveaxis(attended, 0, 2).reshape(*queries.shape[:2], -1, values.shape[3])
+    return joined[:, :, :tokens]
 
 
 def _scores(grouped: Array, keys: Array, values: Array, *, apart: bool = False) -> Array:
-    """Multiplies queries and keys. A latent key's two parts get a product each, since joining them would copy them."""
+    """Returns the attention scores, `queries @ keys.T`.
+
+    In latent attention a whole key is a value followed by a stored key. Each half then gets its own matmul, since
+    concatenating them would copy the cache.
+    """
     product = functools.partial(_product, "bhqd,bhkd->bhqk", apart=apart)
     dim = values.shape[3]
     if grouped.shape[3] == dim:
@@ -353,13 +360,15 @@ def _masked(
 ) -> Float[Array, "batch kv_heads group*tokens keys"]:
     if softcap is not None:
         scores = softcap * jnp.tanh(scores / softcap)
-    return jnp.where(
-        jnp.tile(visible, (1, scores.shape[2] // visible.shape[1], 1))[:, None], scores, -jnp.inf
-    )
+    group = scores.shape[2] // visible.shape[1]
+    visible = jnp.tile(visible, (1, group, 1))
+    return jnp.where(visible[:, None], scores, -jnp.inf)
 
 
 def _softmax(*parts: _Part) -> _Softmax:
-    """Takes one softmax over the scores of all the parts, with a single kernel to find their peak."""
+    """Takes one softmax over the keys of all the parts. Their scores are concatenated, so one reduction finds the
+    max.
+    """
     joined = jax.lax.stop_gradient(jnp.concatenate([scores for scores, _ in parts], axis=-1))
     peak = joined.max(-1, keepdims=True, initial=jnp.finfo(jnp.float32).min)
     weighted = [(jnp.exp(scores - peak), values) for scores, values in parts]
@@ -369,6 +378,8 @@ def _softmax(*parts: _Part) -> _Softmax:
 
 
 def _product(subscripts: str, computed: Array, stored: Array, *, apart: bool = False) -> Array:
+    """An einsum in the KV cache's dtype, with a float32 result. `apart` stops XLA from merging it with another."""
+
     def in_stored_type(computed: Array, stored: Array) -> Array:
         computed = computed.astype(stored.dtype)
         operands = jax.lax.optimization_barrier(computed) if apart else computed, stored
@@ -376,7 +387,7 @@ def _product(subscripts: str, computed: Array, stored: Array, *, apart: bool = F
             subscripts, *operands, precision=precision(stored), preferred_element_type=jnp.float32
         )
 
-    # A CPU has no fast batched product of 16-bit floats.
+    # XLA's CPU backend has no fast batched matmul for 16-bit floats, so a CPU multiplies in float32.
     def widened(computed: Array, stored: Array) -> Array:
         return in_stored_type(computed, stored.astype(jnp.float32))
 

@@ -13,7 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-CHUNK = 64  # This many tokens of ordinary text are solved together.
+# Ordinary text is processed in chunks of this many tokens, each of which is one triangular system.
+CHUNK = 64
 
 State = Float[Array, "*heads key_dim group*value_dim"]
 Values = Float[Array, "batch heads tokens group*value_dim"]
@@ -25,12 +26,12 @@ class Inputs(NamedTuple):
     queries: Float[Array, "batch heads tokens key_dim"]
     keys: Float[Array, "batch heads tokens key_dim"]
     values: Values
-    decays: Float[Array, "batch heads tokens group"]  # These are logarithms.
+    decays: Float[Array, "batch heads tokens group"]  # Each is the logarithm of a decay factor.
     strengths: Float[Array, "batch heads tokens group"]
 
 
 class Writes(NamedTuple):
-    """All that is needed to apply some tokens to a state."""
+    """What some tokens do to the recurrent state. `advanced` applies these, once verification has accepted them."""
 
     keys: Float[Array, "*heads tokens key_dim"]
     deltas: Float[Array, "*heads tokens group*value_dim"]
@@ -43,18 +44,22 @@ def over_tree(
     visible: Bool[Array, "batch tokens pending+tokens"],
     pending: Writes | None = None,
 ) -> tuple[Values, Values]:
-    """Returns each token's output and delta. A token sees itself and its ancestors, which must all stand before it."""
+    """Returns each token's output and delta, without changing the state.
+
+    `visible` shows each token itself and its ancestors, and every ancestor must come earlier in the call than its
+    descendants. `pending` holds the writes of earlier draft tokens that are not in `state` yet.
+    """
     tokens, group = inputs.decays.shape[2:]
     keys = inputs.keys
     decays = inputs.decays
     if pending is not None:
         keys = jnp.concatenate([pending.keys, keys], 2)
         decays = jnp.concatenate([pending.decays, decays], 2)
-    # The shape is [batch, heads, group, tokens, seen].
+    # `fading` is how much of each ancestor's write is left at each token, as [batch, heads, group, tokens, ancestors].
     on_path = jnp.where(visible[:, None, None], decays.swapaxes(2, 3)[:, :, :, None], 0)
     fading = jnp.where(visible[:, None, None], jnp.exp(_sums_after(on_path)), 0)
 
-    # Keys and queries read the same things, so they go through each product together.
+    # Both keys and queries are multiplied by the state and by the ancestors' keys, so we stack them for those matmuls.
     readers = jnp.stack([inputs.keys, inputs.queries], 2)
     weights = _einsum("bhrtd,bhsd->bhrts", readers, keys)[:, :, :, None] * fading[:, :, None]
     read = (
@@ -89,9 +94,12 @@ def over_text(state: State, inputs: Inputs) -> tuple[Values, Values]:
         return advanced(state, Writes(chunk.keys, deltas, chunk.decays)), (outputs, deltas)
 
     _, found = jax.lax.scan(jax.checkpoint(step), state, jax.tree.map(chunks, inputs))
-    return jax.tree.map(
-        lambda a: jnp.moveaxis(a, 0, 2).reshape(batch, heads, -1, a.shape[-1])[:, :, :tokens], found
-    )
+
+    def joined(by_chunk: Array) -> Array:
+        padded = jnp.moveaxis(by_chunk, 0, 2).reshape(batch, heads, -1, by_chunk.shape[-1])
+        return padded[:, :, :tokens]
+
+    return jax.tree.map(joined, found)
 
 
 def advanced(state: State, writes: Writes) -> State:
@@ -99,18 +107,23 @@ def advanced(state: State, writes: Writes) -> State:
     decays = writes.decays.swapaxes(-1, -2)
     spread = functools.partial(jnp.repeat, repeats=state.shape[-1] // decays.shape[-2], axis=-1)
     faded = writes.deltas * spread(jnp.exp(_sums_after(decays)).swapaxes(-1, -2))
-    return state * spread(jnp.exp(decays.sum(-1)))[..., None, :] + _einsum(
-        "...td,...tv->...dv", writes.keys, faded
-    )
+    decayed = state * spread(jnp.exp(decays.sum(-1)))[..., None, :]
+    return decayed + _einsum("...td,...tv->...dv", writes.keys, faded)
 
 
 def _sums_after(terms: Float[Array, "*leading tokens"]) -> Float[Array, "*leading tokens"]:
-    """Sums the terms after each one. A difference of running sums would lose a small term after a large one."""
+    """Returns, at each index, the sum of the later terms: `[a, b, c]` gives `[b + c, c, 0]`.
+
+    Subtracting cumulative sums would be cheaper, but would lose a small term that follows a large one.
+    """
     return _einsum("...i,ij->...j", terms, jnp.tri(terms.shape[-1], k=-1, dtype=jnp.float32))
 
 
 def _inverse(lower: Float[Array, "*leading n n"]) -> Float[Array, "*leading n n"]:
-    """Inverts the identity plus the part of `lower` below its diagonal, by joining pairs of blocks in log n steps."""
+    """Returns the inverse of `I + L`, where `L` is the part of `lower` strictly below its diagonal.
+
+    Each step builds the inverses of diagonal blocks from those of blocks half their size, so there are log2(n) steps.
+    """
     rows, columns = np.indices(lower.shape[-2:])
     joining_step = np.where(rows > columns, np.frexp(rows ^ columns)[1], 0)
     inverse = np.float32(rows == columns) - jnp.where(joining_step == 1, lower, 0)

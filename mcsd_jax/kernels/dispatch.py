@@ -1,4 +1,4 @@
-"""One operation with two forms: a native kernel, and ordinary JAX for wherever that cannot go.
+"""A JAX primitive that chooses between a fast kernel and the same operation in plain JAX.
 
 A custom call has no gradient, no batching or partitioning rule, and cannot be exported. Whether a program will need
 those is unknown while it is traced, so the choice is a primitive, and each transformation makes it for itself.
@@ -31,13 +31,18 @@ def native_or(
     on_trial: Sequence[trials.Kernel] = (),
     transposed: Form | None = None,
 ) -> Array:
-    """Returns `portable(*operands)`. A program for one CPU runs `custom_call` instead, and one for a TPU `on_tpu`.
+    """Returns `portable(*operands)`, computed by the fastest implementation that the program can use.
 
-    A kernel `on_trial` comes before all of them, on a device where it has won. Pass every array as an operand, since
-    these functions must not close over any.
+    Pass every array as an operand, since these functions must not close over any.
 
-    An operation that is linear in its first operand may give `transposed(cotangent, *other_operands)`. That is its
-    backward pass whenever the other operands need no gradient. Otherwise `portable` is differentiated.
+    Args:
+        portable: the operation in plain JAX.
+        custom_call: calls the native kernel. It replaces `portable` in a program for a single CPU device.
+        on_tpu: replaces `portable` in a program for a TPU.
+        on_trial: GPU or TPU kernels. One of these is preferred to all the above on a device where it won its trial.
+        transposed: for an operation that is linear in its first operand, `transposed(cotangent, *other_operands)` is
+            the backward pass. It is used when no other operand needs a gradient; otherwise JAX differentiates
+            `portable`.
     """
     leaves, structure = jax.tree.flatten(operands)
     traced = jax.make_jaxpr(portable)(*operands)
@@ -75,7 +80,8 @@ def _lower(
     runs_here = not module.lowering_parameters.for_export
     for kernel in on_trial:
         if runs_here and kernel.platform == platform:
-            # Something about the caller's program, which the trial did not have, may still make the kernel fail.
+            # A kernel that passed its trial may still fail to lower inside the caller's program. We then fall back on
+            # JAX.
             with contextlib.suppress(Exception), trials.usual_settings():
                 if winner := _winner(kernel, context, structure):
                     return lowered(_of_leaves(winner, structure))
@@ -87,12 +93,13 @@ def _lower(
 def _winner(
     kernel: trials.Kernel, context: mlir.LoweringRuleContext, structure: jax.tree_util.PyTreeDef
 ) -> Form | None:
-    """Returns the kernel in the form that this program can call, if it wins on what each device would give it."""
+    """Returns the kernel, wrapped in a `shard_map` on a mesh, if it wins its trial on one device's shapes. Else
+    None.
+    """
     module = context.module_context
     device = jax.local_devices()[0]
-    if (
-        module.backend is not device.client or device.platform != kernel.platform
-    ):  # It is for a device that is not here.
+    # A program may be lowered for a device that this machine lacks, where no trial can be run.
+    if module.backend is not device.client or device.platform != kernel.platform:
         return None
     types: Sequence[Any] = context.avals_in
     if any(each.dtype.itemsize == 8 for each in types):  # Kernels are traced without 64-bit types.
@@ -120,11 +127,12 @@ def _winner(
 
 
 def _is_alone(module: mlir.ModuleContext) -> bool:
+    """Returns whether the program is being lowered for exactly one device."""
     return getattr(module.axis_context, "num_devices", None) == 1
 
 
 def _is_in_shard_map(module: mlir.ModuleContext) -> bool:
-    """Returns whether the operands are one device's own, with no axis of the mesh left for XLA to split."""
+    """Returns whether we are inside a `shard_map` over every axis of the mesh, so that operands are local shards."""
     axes: Any = module.axis_context
     return hasattr(axes, "manual_axes") and set(axes.manual_axes) == set(axes.mesh.axis_names)
 

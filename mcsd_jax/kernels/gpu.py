@@ -1,4 +1,4 @@
-"""A GPU's kernels, from `tokamax`. This module is imported only when one of them goes on trial or serves."""
+"""GPU kernels from the `tokamax` library. This module is imported only when one of them is tried or used."""
 
 import contextlib
 import functools
@@ -10,7 +10,8 @@ import qwix
 import tokamax
 from jaxtyping import Array, Float, Int, Shaped
 
-# The public function gives no query a first key of its own, and does not return the softmax's peak and mass.
+# We use private modules because the public attention function has no start position for each query, and does not return
+# the softmax's max and sum, which we need to merge its result with attention over the new tokens.
 from tokamax._src import gpu_utils
 from tokamax._src.ops.attention.api import IMPLEMENTATIONS
 from tokamax._src.ops.attention.base import DotProductAttention, Mask
@@ -19,15 +20,16 @@ _RAGGED_DOT = "mosaic"
 
 
 def _attention() -> DotProductAttention:
-    # To return the peak and mass on an A100 or an L4, Mosaic's kernel calls a function that jax 0.12.1 still lacks.
+    # Mosaic's kernel cannot return the softmax's max and sum on an A100 or an L4, even on jax 0.12.1, so those use
+    # Triton.
     name = "triton" if gpu_utils.is_sm80() else "mosaic_gpu"
-    # Under a soft cap the default takes no peak from the scores, and so overflows float16.
+    # With a soft cap, the library's default does not subtract the max score, and so overflows float16.
     return IMPLEMENTATIONS[name].replace(use_stable_softmax=True)
 
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    """Hides the library's long warning that it has not been tuned for a shape, since the trial has timed that shape."""
+    """Hides tokamax's long warning that it has no autotuning result for a shape, since our own trial has timed it."""
 
     def is_relevant(record: logging.LogRecord) -> bool:
         return not str(record.msg).startswith("Autotuning cache miss")
@@ -50,12 +52,16 @@ def over_cache(
     *,
     softcap: float | None,
 ) -> tuple[Array, Array, Array]:
-    """Returns the peak, mass and total of each query's softmax over the positions from `firsts` to `lengths`."""
-    # The back ends differ on a query that sees no key, so such a query is shown one, and its result is dropped.
+    """Attends to the cached positions from `firsts` to `lengths`.
+
+    Returns the state of each query's online softmax: the max score, the sum of weights, and the weighted sum of values.
+    """
+    # The back ends disagree about a query that sees no key. So we let such a query see one, and discard its result
+    # below.
     sees_any = (firsts < lengths[:, None])[:, None, :, None]
     ends = jnp.broadcast_to(lengths.clip(1)[:, None], firsts.shape)
     starts = jnp.minimum(firsts, ends - 1)
-    # The library wants positions before heads. Each head becomes a batch of one head, since a transpose would copy.
+    # tokamax wants [positions, heads], and a transpose would copy the cache. So we pass our heads as a batch axis.
     mean, (peak, mass) = _attention()(
         *(array[:, :, :, None] for array in (queries, keys, values)),
         mask=Mask(k_start=starts[:, None, None], k_end=ends[:, None, None]),
@@ -75,11 +81,14 @@ def grouped_product(
     matrices: Shaped[Array, "experts out in"],
     scales: Float[Array, "experts out groups"] | None = None,
 ) -> Float[Array, "rows out"]:
-    """Multiplies each expert's `counts` rows by its matrix, which holds codes if there are `scales`."""
+    """The matmul of a mixture of experts: the first `counts[0]` rows go to expert 0, the next to expert 1, and so on.
+
+    If `scales` is given, `matrices` holds quantised codes.
+    """
     product = functools.partial(
         tokamax.ragged_dot, inputs, group_sizes=counts, implementation=_RAGGED_DOT
     )
     if scales is None:
         return product(matrices.mT, preferred_element_type=jnp.float32)
-    # The kernel for codes writes only 16 bits.
+    # The quantised kernel can only return 16-bit floats.
     return product(qwix.QArray(matrices.mT, scales.mT)).astype(jnp.float32)

@@ -1,4 +1,4 @@
-"""Products in which each row of the inputs meets only its own expert's matrix, or its own head's."""
+"""Grouped matmuls, in which each input row is multiplied by the matrix of its own expert or attention head."""
 
 import functools
 from collections.abc import Iterator
@@ -78,7 +78,8 @@ def _ragged(inputs: Array, experts: Array, weight: Matrices) -> Array:
 def _suits_gpu_kernel(inputs: Array, weight: Matrices) -> bool:
     if isinstance(weight, Quantized):
         return is_fusable(weight) and weight.shape[-1] // weight.groups % 128 == 0
-    # The library transposes all the experts' floats. For a few rows, copying only the chosen experts moves less.
+    # tokamax transposes the matrices of all experts. With fewer rows than experts, gathering the chosen ones is
+    # cheaper.
     return (
         weight.dtype.itemsize == 2
         and isinstance(inputs.shape[0], int)
@@ -89,7 +90,8 @@ def _suits_gpu_kernel(inputs: Array, weight: Matrices) -> bool:
 def _gpu_grouped(inputs: Array, experts: Array, weight: Matrices) -> Array:
     from mcsd_jax.kernels import gpu
 
-    # The barrier keeps a transpose inside a loop. Hoisted, it would keep a copy of every layer's experts.
+    # Without the barrier, XLA would hoist the transpose out of the decoding loop, and keep a copy of every layer's
+    # experts.
     inputs, weight = jax.lax.optimization_barrier((inputs.astype(weight.dtype), weight))
     counts = _counts(experts, weight.shape[0])
     if not isinstance(weight, Quantized):
@@ -104,7 +106,7 @@ def _gpu_grouped(inputs: Array, experts: Array, weight: Matrices) -> Array:
 
 
 def _examples(inputs: Array, experts: Array, weight: Matrices) -> Iterator[trials.Operands]:
-    """Yields random operands with these shapes: rows that are spread over all experts, over two, and on the last."""
+    """Yields random operands for the kernel's trial, with rows routed to all experts, to two, and only to the last."""
     count = weight.shape[0]
     random = np.random.default_rng(0)
     inputs = trials.noise(inputs)
@@ -114,7 +116,10 @@ def _examples(inputs: Array, experts: Array, weight: Matrices) -> Iterator[trial
 
 
 def _by_blocks(inputs: Array, experts: Array, weight: Matrices) -> Array:
-    """Pads each expert's rows to equal blocks, since off a TPU `ragged_dot` gives every row to every expert."""
+    """The grouped matmul in plain JAX: pads each expert's rows to whole blocks, then does one batched matmul.
+
+    We avoid `ragged_dot`, since anywhere but on a TPU it multiplies every row by every expert.
+    """
     rows = len(inputs)
     count = weight.shape[0]
     dtype = weight.dtype
@@ -131,9 +136,9 @@ def _by_blocks(inputs: Array, experts: Array, weight: Matrices) -> Array:
     chosen = jax.tree.map(lambda array: array[owners], weight)
     matrices, factor = widened(chosen) if isinstance(chosen, Quantized) else (chosen, None)
     outputs = _batched("bri,boi->bro", laid_out.reshape(blocks, size, -1), matrices)
-    return (outputs if factor is None else outputs * factor[:, None]).reshape(blocks * size, -1)[
-        places
-    ]
+    if factor is not None:
+        outputs *= factor[:, None]
+    return outputs.reshape(blocks * size, -1)[places]
 
 
 def _batched(subscripts: str, inputs: Array, matrices: Array) -> Array:
@@ -146,7 +151,7 @@ def _batched(subscripts: str, inputs: Array, matrices: Array) -> Array:
             preferred_element_type=jnp.float32,
         )
 
-    # A CPU has no fast batched product of 16-bit floats.
+    # XLA's CPU backend has no fast batched matmul for 16-bit floats.
     def in_float32(*operands: Array) -> Array:
         return product(*(operand.astype(jnp.float32) for operand in operands))
 

@@ -16,8 +16,10 @@ from mcsd_jax.system import pool
 
 Device = Any  # This is `jax.Device`, which type checkers cannot follow.
 
-_AMPERE = 8.0  # This compute capability is the first with bfloat16.
-_CGROUP_FILES = {  # The keys are the controllers' names, which version 2 leaves out.
+# Ampere, as in the A100, is the first CUDA compute capability that supports bfloat16.
+_AMPERE = 8.0
+# The files that give a container's memory limit, usage and page cache: under "" for cgroup v2, and "memory" for v1.
+_CGROUP_FILES = {
     "": ("memory.max", "memory.current", "{}_file"),
     "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_{}_file"),
 }
@@ -29,7 +31,7 @@ def native_build(devices: Sequence[Device]) -> str | None:
 
 
 def expects_native(devices: Sequence[Device]) -> bool:
-    """Returns whether `native_build` is likely to succeed. This starts the build, and does not wait for it."""
+    """Starts building the native CPU kernels in the background, and returns whether that is likely to succeed."""
     return _is_one_cpu(devices) and native.begin()
 
 
@@ -43,9 +45,8 @@ def fastest_dtype(
     """Chooses the dtype that `"auto"` means, for a checkpoint of that many `parameters` in the dtype `stored`."""
     device = devices[0]
     if device.platform == "cpu":
-        if (
-            stored == "bfloat16" or (stored == "float16" and not overflows_float16)
-        ) and expects_native(devices):
+        is_safe_16_bits = stored == "bfloat16" or (stored == "float16" and not overflows_float16)
+        if is_safe_16_bits and expects_native(devices):
             return stored
         return "float32" if 4 * parameters < 0.75 * host_memory() else "bfloat16"
     if device.platform == "gpu":
@@ -77,14 +78,14 @@ def free_memory(device: Device) -> int | None:
 
 
 def pool_advice(device: Device) -> str:
-    """Returns a further remedy for a lack of memory, to end an error with, if JAX has left much of a GPU unused."""
+    """Returns advice to append to an out-of-memory error if JAX is limited to its default 75% of a GPU, or else ""."""
     if device.platform != "gpu" or any(name in os.environ for name in pool.SETTINGS):
         return ""
     return f", or set {pool.FRACTION}={pool.LARGER_FRACTION} before JAX starts, since it takes only 75% of a GPU"
 
 
 def peak_memory(devices: Sequence[Device]) -> int:
-    """Returns the most bytes that this process has held on any one device. For a CPU, that is main memory."""
+    """Returns this process's peak memory use in bytes, on its fullest device. For a CPU, that is the peak RSS."""
     stats = [device.memory_stats() or {} for device in local(devices)]
     if peaks := [each["peak_bytes_in_use"] for each in stats if "peak_bytes_in_use" in each]:
         return max(peaks)
@@ -92,9 +93,8 @@ def peak_memory(devices: Sequence[Device]) -> int:
         return psutil.Process().memory_info().peak_wset
     import resource  # Windows lacks this module.
 
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
+    bytes_per_unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * bytes_per_unit
 
 
 def description(devices: Sequence[Device]) -> str:
@@ -106,7 +106,8 @@ def description(devices: Sequence[Device]) -> str:
     vectors = next(
         (name for name in ("avx512_bf16", "avx512f", "avx2") if name in flags), platform.machine()
     )
-    # Virtual machines give several generations of a processor one name.
+    # A virtual machine may report one name for several generations of a processor, so we add the family and model
+    # numbers.
     generation = [f"{key} {info[key]}" for key in ("cpu family", "model") if key in info]
     name = info.get("model name") or platform.processor()
     return f"{name} ({', '.join([*generation, vectors])}), {os.cpu_count()} cores"
@@ -125,7 +126,10 @@ def free_host_memory() -> int:
 
 
 def _container_limits(root: Path = Path("/")) -> Iterator[tuple[int, int]]:
-    """Yields the limit of each control group around this process, and its usage without the page cache."""
+    """Yields the memory limit and usage, in bytes, of each Linux cgroup that holds this process.
+
+    The usage leaves out the page cache, since the kernel frees that on demand.
+    """
     listing = root / "proc/self/cgroup"
     for line in listing.read_text().splitlines() if listing.exists() else ():
         _, controller, group = line.split(":", 2)
@@ -134,7 +138,7 @@ def _container_limits(root: Path = Path("/")) -> Iterator[tuple[int, int]]:
         limit, usage, droppable = _CGROUP_FILES[controller]
         for level in (Path(group), *Path(group).parents):
             folder = root / "sys/fs/cgroup" / controller / level.relative_to("/")
-            # The file may be hidden, or state no limit.
+            # A container may hide these files, and a group with no limit has "max" in place of a number.
             with contextlib.suppress(OSError, ValueError):
                 counts = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
                 files = sum(

@@ -20,9 +20,10 @@ _host_call = core.Primitive("mcsd_host_call")
 
 
 def call_host(function: OnHost, result: jax.ShapeDtypeStruct, *operands: Array) -> Array:
-    """Returns `function(*operands)`, which is called even if its result is not used.
+    """Calls a Python `function` from inside a compiled program, even if its result is never used.
 
-    On a mesh it is called once, with whole arrays, which it must not keep.
+    On a mesh the function is called once, with the unsharded arrays. It must not keep them, since XLA reuses their
+    memory.
     """
     return _host_call.bind(
         *operands, function=function, result=jax.core.ShapedArray(result.shape, result.dtype)
@@ -30,7 +31,8 @@ def call_host(function: OnHost, result: jax.ShapeDtypeStruct, *operands: Array) 
 
 
 def _result_and_effects(*_: object, result: jax.core.ShapedArray, **__: object) -> tuple[Any, Any]:
-    # The effect of a debugging callback is one that JAX allows in every loop and branch.
+    # The call needs an effect, or JAX would drop it. We borrow that of `jax.debug.callback`, which every loop and
+    # branch allows.
     return result, jax.make_jaxpr(lambda: jax.debug.callback(print))().effects
 
 
@@ -59,5 +61,6 @@ def _lower(context: mlir.LoweringRuleContext, *operands: Any, function: OnHost, 
 
 _host_call.def_impl(_call_at_once)
 _host_call.def_effectful_abstract_eval(_result_and_effects)
-# On a TPU each call needs a channel of its own, so no two may share one lowering.
+# On a TPU each callback needs a communication channel of its own, so JAX must not reuse one call's lowering for
+# another.
 mlir.register_lowering(_host_call, _lower, cacheable=False)

@@ -1,6 +1,6 @@
 """Building and loading the CPU kernels in `cpp/`.
 
-They are compiled on first use, for this processor and this `jaxlib`, which keeps the wheel pure.
+They are compiled on first use, for this processor and this `jaxlib`, so that the wheel holds no binaries.
 """
 
 import contextlib
@@ -26,7 +26,7 @@ from mcsd_jax.system.folders import cache_folder, read_cached, write_cached
 from mcsd_jax.system.notes import say
 
 SOURCES = Path(__file__).with_name("cpp")
-# The kernels spell out their vectors and unrolling, so -O3 would only make the first run wait longer.
+# The kernels are vectorised and unrolled by hand, so -O3 would only make the first run wait longer for the compiler.
 FLAGS = (
     *("-std=c++17", "-O2", "-ftree-vectorize", "-fvisibility-inlines-hidden", "-pthread"),
     *("-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math"),
@@ -43,7 +43,10 @@ _LOADING = threading.Lock()
 
 
 def load() -> str | None:
-    """Registers the kernels with XLA, and returns this build's name. If it cannot, it says so and returns None."""
+    """Builds the kernels if need be, registers them with XLA, and returns the build's name.
+
+    On any failure this tells the user once, and returns None. XLA's own kernels are then used.
+    """
     with _LOADING:
         return _loaded()
 
@@ -57,7 +60,7 @@ def begin() -> bool:
 
 
 def _compiler() -> list[str]:
-    # On Windows a backslash separates folders, and escapes nothing.
+    # On Windows a backslash separates folders, so we must not read it as an escape character.
     words = shlex.split(os.environ.get("CXX") or "", posix=sys.platform != "win32")
     return [word.strip('"') for word in words] or ["c++"]
 
@@ -73,7 +76,8 @@ def _loaded() -> str | None:
             cause = f"there is no {error.filename}; install a C++ compiler, or name one in CXX"
         except subprocess.CalledProcessError as error:
             lines = error.stderr.splitlines() or [f"status {error.returncode}"]
-            cause = f"{error.cmd[0]} failed: {next((line for line in lines if 'error' in line), lines[0])}"
+            first_error = next((line for line in lines if "error" in line), lines[0])
+            cause = f"{error.cmd[0]} failed: {first_error}"
         except (OSError, ValueError, RuntimeError) as error:
             cause = one_line(error)
     say(f"using XLA's slower CPU kernels in place of the native ones ({cause})")
@@ -85,7 +89,8 @@ def _load() -> str:
         "-mcpu=native" if platform.machine() in ("arm64", "aarch64") else "-march=native"
     )
     compiler = [*_compiler(), *FLAGS, this_processor]
-    # The compiler's macros name its version and the processor's features: machines may share a home folder.
+    # Different machines may share one cache folder. So the build's name includes the compiler's predefined macros,
+    # which give its version and this processor's features.
     parts = [
         jaxlib.__version__,
         *compiler,
@@ -107,7 +112,9 @@ def _load() -> str:
 
 
 def _opened(path: Path) -> ctypes.CDLL:
-    """Opens a library after checking the hash at its end. A truncated one would load, and then kill the process."""
+    """Loads a shared library after checking the SHA-256 that we appended to it. A truncated one would crash the
+    process.
+    """
     contents = read_cached(path)
     if hashlib.sha256(contents[:-32]).digest() != contents[-32:]:
         raise OSError(f"{path} is damaged")
@@ -134,7 +141,7 @@ def _build(compiler: list[str], keep: Path | None) -> ctypes.CDLL:
             and source.is_unchanged()
             and write_cached(keep, code + hashlib.sha256(code).digest())
         ):
-            # Either folder may be on a disk that forbids running code.
+            # The cache folder may be mounted `noexec`, and so may the temporary one. We try each in turn.
             with contextlib.suppress(OSError):
                 return ctypes.CDLL(str(keep))
         return ctypes.CDLL(str(built))

@@ -38,7 +38,8 @@ def rms_norm(
 
     x = x.astype(jnp.float32)
     if weight is None:
-        # The native kernel needs a weight, and it alone gives a token the same bits in a call of any size.
+        # We pass a weight of ones so that the native kernel can run. Only that kernel gives a token the same bits
+        # however many tokens are in the call.
         weight = jnp.ones(x.shape[-1], jnp.bfloat16)
         offset = 0.0
     if weight.dtype.name not in NATIVE_FLOATS or weight.shape != x.shape[-1:]:

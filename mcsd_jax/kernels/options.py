@@ -15,7 +15,8 @@ from mcsd_jax.kernels.quantized import Quantized
 
 Options = dict[str, bool | int]
 
-# The second option applies to every product in a program, so only programs that need the first get them.
+# These let XLA dequantise a weight inside its matmul. The second option affects every matmul in the program, so we set
+# them only for models with quantised weights.
 _FUSING_QUANTIZED: Options = {
     "xla_gpu_experimental_enable_subchannel_dequantisation_fusion": True,
     "xla_gpu_experimental_force_split_k": 1,
@@ -41,7 +42,10 @@ def compiler_options(model: PyTree) -> Options:
 
 
 def jit_with_options(function: Callable[..., Any], **settings: Any) -> Callable[..., Any]:
-    """Like `jax.jit`, but a call that is not inside another trace gets the options for its first argument."""
+    """Like `jax.jit`, but compiles with the `compiler_options` of the model that is the function's first argument.
+
+    Inside another `jit` or transformation it passes no options, since JAX allows them only on the outermost `jit`.
+    """
 
     @functools.cache
     def jitted(*options: tuple[str, bool | int]) -> Callable[..., Any]:
@@ -57,7 +61,7 @@ def jit_with_options(function: Callable[..., Any], **settings: Any) -> Callable[
 
 
 def _is_tracing() -> bool:
-    """Returns whether a transformation is under way, even if it has traced none of a call's arguments."""
+    """Returns whether we are inside `jit`, `grad` or the like. This also works when no argument is a tracer."""
     with jax.core.eval_context():
         untraced = jax.extend.core.get_opaque_trace_state()
     return jax.extend.core.get_opaque_trace_state() != untraced

@@ -1,4 +1,4 @@
-"""Matrix products and look-ups, for weights that are arrays or quantised. Results are float32."""
+"""Matmuls and embedding look-ups, for weights that are plain arrays or quantised. Results are float32."""
 
 import dataclasses
 import functools
@@ -12,19 +12,25 @@ from jaxtyping import Array, Float, Int
 
 from mcsd_jax.kernels import trials
 from mcsd_jax.kernels.dispatch import NATIVE_FLOATS, native_or
+from mcsd_jax.kernels.kv_cache import pick
 from mcsd_jax.kernels.quantized import Quantized
-from mcsd_jax.kernels.slots import pick
 
 Matrices = Float[Array, "*out in"] | Quantized
 
-# An output layer is widened in parts, since as floats it can take a gigabyte.
-_MOST_WIDENED, _PARTS = 2**27, 8
-# Up to this many, widening the weight for each token should cost less than writing it out as floats.
+# A quantised matrix with more numbers than this is dequantised in `_PARTS` parts. As floats, a whole output layer can
+# take a gigabyte.
+_MAX_DEQUANTIZED = 2**27
+_PARTS = 8
+# For up to this many tokens, a GPU dequantises the weight on the fly for each token, rather than write it out as
+# floats.
 _FEW_TOKENS = 4
-# Random weights of this scale stay within float16, even times a code and a second factor.
+# The scale of the random weights in a kernel's trial. Multiplied by a code and by a second scale, they still fit
+# float16.
 WEIGHT_SCALE = 0.02
-_LANES = 128
-_MAX_ROWS_ON_TPU = 1024  # Its kernel multiplies a row for each token and each group in 128 columns.
+_LANES = 128  # This is the width of a TPU's vector registers.
+# The TPU kernel makes a row for each token and each quantisation group in 128 columns. It is tried up to this many
+# rows.
+_MAX_ROWS_ON_TPU = 1024
 
 
 @functools.partial(jax.jit, inline=True)
@@ -33,7 +39,8 @@ def linear(
 ) -> Float[Array, "batch tokens *out"]:
     """Returns `inputs @ weight.T`. Each token's inputs may be rounded to the weight's `dtype`.
 
-    On a CPU, a quantised weight whose `dtype` has 16 bits meets inputs that are rounded to 8 bits, 32 at a time.
+    On a CPU, if the weight is quantised and its `dtype` has 16 bits, the inputs are quantised too: to int8, with a
+    scale for each 32 of them.
     """
     if isinstance(weight, Quantized) and weight.order is not None:
         inputs = inputs[..., weight.order[0]]
@@ -48,19 +55,17 @@ def linear(
         return native_or(_portable_linear, _portable_linear, inputs, weight, on_trial=[kernel])
     if not has_native_product(weight):
         return _portable_linear(inputs, weight)
-    # In float16 a small cotangent would round to 0.
+    # Only bfloat16 gets our own backward pass. In float16, a small gradient would underflow to 0.
     transposed = _transposed_linear if weight.dtype == jnp.bfloat16 else None
     return native_or(_portable_linear, _native_linear, inputs, weight, transposed=transposed)
 
 
 @functools.partial(jax.jit, inline=True)
 def look_up(table: Matrices, indices: Int[Array, "*shape"]) -> Float[Array, "*shape in"]:
-    """Returns some rows of a single matrix."""
-    return (
-        table.take(indices).dequantized()
-        if isinstance(table, Quantized)
-        else _look_up(table, indices)
-    )
+    """Returns the rows of an embedding table at `indices`, in float32."""
+    if isinstance(table, Quantized):
+        return table.take(indices).dequantized()
+    return _look_up(table, indices)
 
 
 def precision(operand: Array) -> jax.lax.Precision | None:
@@ -75,11 +80,15 @@ def has_native_product(weight: Matrices) -> bool:
 def native_product(
     inputs: Float[Array, "tokens in"], experts: Int[Array, "_tokens"], weight: Matrices, rows: int
 ) -> Float[Array, "tokens rows"]:
-    """Calls the native kernel. `weight` has a matrix of `rows` rows for each expert, or one if `experts` is empty."""
+    """Calls the native CPU matmul. `experts` gives each token's matrix in `weight`, or is empty if there is only one.
+
+    Each matrix has `rows` output rows.
+    """
     outputs = jax.ShapeDtypeStruct((len(inputs), rows), jnp.float32)
     operands = inputs.astype(jnp.float32), experts.astype(jnp.int32)
     if not isinstance(weight, Quantized):
         return jax.ffi.ffi_call("mcsd_linear", outputs)(*operands, weight)
+    # The kernel always takes two scales and two offsets, so an empty array stands for each that the weight lacks.
     absent = [jnp.zeros(0, jnp.float32)] * 2
     coding = weight.coding
     return jax.ffi.ffi_call("mcsd_quantized_linear", outputs)(
@@ -96,9 +105,10 @@ def native_product(
 
 
 def widened(weight: Quantized) -> tuple[Float[Array, "*out in"], Float[Array, "*out"] | None]:
-    """Returns the weight as floats of its `dtype`, and a factor that each output must still be multiplied by, or None.
+    """Dequantises a weight to its `dtype`. Returns the floats, and a factor for each output of the matmul, or None.
 
-    A scale for a whole row is left out of the floats, since it costs less to apply after the product.
+    If each row has a single scale, the floats leave it out and the factor holds it, since scaling the outputs is
+    cheaper.
     """
     if not _scales_whole_rows(weight):
         return weight.floats().astype(weight.dtype), None
@@ -125,12 +135,17 @@ def _portable_linear(inputs: Array, weight: Matrices) -> Array:
             inputs, dataclasses.replace(weight, codes=_after(inputs, weight.codes)), _weight_first
         )
 
-    # Any GPU fuses groups' scales into a sum of products. A product on its tensor cores needs `compiler_options`.
+    # XLA for a GPU always fuses the dequantisation into an elementwise multiply and sum, which is fast for a few
+    # tokens. Fusing it into a real matmul, on the tensor cores, needs `compiler_options`.
     is_few = math.prod(inputs.shape[:-1]) <= _FEW_TOKENS and not _scales_whole_rows(weight)
-    on_gpu = (
-        _summed_products if is_few else _fusable_product if is_fusable(weight) else _widened_product
-    )
-    # The barrier keeps the widening inside a loop. Hoisted, it would keep a copy of the whole model as floats.
+    on_gpu: Callable[[Array, Quantized], Array]
+    if is_few:
+        on_gpu = _summed_products
+    elif is_fusable(weight):
+        on_gpu = _fusable_product
+    else:
+        on_gpu = _widened_product
+    # Without the barrier, XLA would dequantise before the decoding loop, and so keep the whole model as floats.
     operands = jax.lax.optimization_barrier((inputs.astype(weight.dtype), weight))
     return jax.lax.platform_dependent(
         *operands, cpu=on_cpu, cuda=on_gpu, rocm=on_gpu, default=_widened_product
@@ -138,15 +153,16 @@ def _portable_linear(inputs: Array, weight: Matrices) -> Array:
 
 
 def _transposed_linear(cotangent: Float[Array, "batch tokens *out"], weight: Matrices) -> Array:
-    """The backward pass through a frozen weight, in its own dtype. JAX's would multiply in float32, which is slower."""
+    """The gradient of `linear` for its inputs, as a matmul in the weight's dtype. JAX's own would use slower
+    float32.
+    """
     if isinstance(weight, Quantized):
         codes = _after(cotangent.reshape(1, 1, -1), weight.codes)
         weight, factor = widened(dataclasses.replace(weight, codes=codes))
         cotangent = cotangent if factor is None else cotangent * factor
-    over = (
-        (tuple(range(cotangent.ndim))[1 - weight.ndim :], tuple(range(weight.ndim - 1))),
-        ((), ()),
-    )
+    weight_axes = tuple(range(weight.ndim - 1))
+    output_axes = tuple(range(cotangent.ndim))[1 - weight.ndim :]
+    over = (output_axes, weight_axes), ((), ())
     return jax.lax.dot_general(
         cotangent.astype(weight.dtype), weight, over, preferred_element_type=jnp.float32
     )
@@ -159,14 +175,15 @@ def is_fusable(weight: Quantized) -> bool:
 
 
 def _fusable_product(inputs: Array, weight: Quantized) -> Array:
-    """Keeps to the one pattern that XLA fuses: signed codes times scales of the inputs' dtype, and no offset."""
+    """A quantised matmul, written in the only pattern that XLA for a GPU fuses into one kernel.
+
+    That pattern is signed codes times scales of the inputs' dtype. Any offsets are subtracted afterwards.
+    """
     scales, offsets = weight.by_group()
-    if len(weight.scales) == 1 and (weight.scales[0].dtype, weight.scales[0].shape) == (
-        inputs.dtype,
-        scales.shape,
-    ):
-        scales = weight.scales[0]
-    else:  # The barrier keeps this arithmetic out of the product.
+    stored = weight.scales[0]
+    if len(weight.scales) == 1 and stored.dtype == inputs.dtype and stored.shape == scales.shape:
+        scales = stored
+    else:  # The barrier keeps the arithmetic on the scales out of the matmul, where it would break the pattern.
         scales = jax.lax.optimization_barrier(scales.astype(inputs.dtype))
     grouped = weight.codes.astype(inputs.dtype).reshape(*scales.shape, -1)
     outputs = _product(inputs, (grouped * scales[..., None]).reshape(weight.codes.shape))
@@ -180,12 +197,9 @@ def _less_offsets(outputs: Array, inputs: Array, offsets: Array | None) -> Array
 
 
 def group_sums(inputs: Float[Array, "*tokens in"], groups: int) -> Float[Array, "*tokens groups"]:
-    """Returns what each group's offset is multiplied by: the sum of the group's inputs."""
-    return (
-        inputs.reshape(*inputs.shape[:-1], groups, -1)
-        .sum(-1, dtype=jnp.float32)
-        .astype(inputs.dtype)
-    )
+    """Sums the inputs within each quantisation group. A group's offset is multiplied by that sum in a matmul."""
+    by_group = inputs.reshape(*inputs.shape[:-1], groups, -1)
+    return by_group.sum(-1, dtype=jnp.float32).astype(inputs.dtype)
 
 
 def _suits_tpu_kernel(inputs: Array, weight: Quantized) -> bool:
@@ -199,7 +213,7 @@ def _suits_tpu_kernel(inputs: Array, weight: Quantized) -> bool:
 def _tpu_linear(inputs: Array, weight: Quantized) -> Array:
     from mcsd_jax.kernels import tpu
 
-    # The barrier keeps the scales' arithmetic inside a loop. Hoisted, it would keep a copy of all the model's scales.
+    # Without the barrier, XLA would convert the scales before the decoding loop, and so keep a copy of all of them.
     inputs, weight = jax.lax.optimization_barrier((inputs.astype(weight.dtype), weight))
     scales, offsets = weight.by_group()
     matrices = (
@@ -221,35 +235,40 @@ def _scales_whole_rows(weight: Quantized) -> bool:
 def _widened_product(
     inputs: Array, weight: Quantized, product: Callable[[Array, Array], Array] | None = None
 ) -> Array:
-    parts = math.gcd(weight.shape[0], _PARTS) if math.prod(weight.shape) > _MOST_WIDENED else 1
+    """Dequantises the weight and multiplies by it. A very large weight goes in parts, to bound the memory."""
+    multiply = product or _product
+    parts = math.gcd(weight.shape[0], _PARTS) if math.prod(weight.shape) > _MAX_DEQUANTIZED else 1
     if parts > 1 and weight.ndim == 2 and weight.panel == 1 and not _scales_whole_rows(weight):
-        # Each part has every few rows, so that a mesh which splits the rows splits every part alike.
+        # Part `i` takes the rows `i`, `i + parts`, and so on. If a mesh shards the rows, every device then works on
+        # every part.
         by_part = jax.tree.map(
             lambda array: array.reshape(-1, parts, array.shape[-1]),
             dataclasses.replace(weight, order=None),
         )
 
         def of_part(part: Array) -> Array:
-            return (product or _product)(
-                inputs, widened(jax.tree.map(lambda array: array[:, part], by_part))[0]
-            )
+            matrix, _ = widened(jax.tree.map(lambda array: array[:, part], by_part))
+            return multiply(inputs, matrix)
 
-        return jnp.moveaxis(jax.lax.map(of_part, jnp.arange(parts)), 0, -1).reshape(
-            *inputs.shape[:-1], -1
-        )
+        by_output = jnp.moveaxis(jax.lax.map(of_part, jnp.arange(parts)), 0, -1)
+        return by_output.reshape(*inputs.shape[:-1], -1)
     matrices, factor = widened(weight)
-    outputs = (product or _product)(inputs, matrices)
+    outputs = multiply(inputs, matrices)
     return outputs if factor is None else outputs * factor
 
 
 def _summed_products(inputs: Array, weight: Quantized) -> Array:
-    return (
-        jnp.expand_dims(inputs.astype(jnp.float32), range(2, 1 + weight.ndim)) * weight.floats()
-    ).sum(-1)
+    """The matmul as an elementwise multiply and a sum, into which XLA fuses the dequantisation."""
+    inputs = jnp.expand_dims(inputs.astype(jnp.float32), range(2, 1 + weight.ndim))
+    return (inputs * weight.floats()).sum(-1)
 
 
 def _after(inputs: Array, codes: Array) -> Array:
-    """Makes the codes depend on `inputs`. XLA's CPU backend ignores a barrier, and would widen all layers at once."""
+    """Returns the same codes, but with a false data dependency on `inputs`.
+
+    That makes XLA dequantise each layer only when it runs. Its CPU backend ignores an optimisation barrier here, and
+    would dequantise all layers at once.
+    """
     never = (inputs[0, 0, 0] > jnp.inf).astype(jnp.uint8)
     if codes.dtype == jnp.int4:  # A bitcast of int4 can abort the compiler.
         return (codes.astype(jnp.int8) | never.astype(jnp.int8)).astype(jnp.int4)
@@ -264,8 +283,12 @@ def _product(left: Array, right: Array) -> Array:
 
 
 def _weight_first(inputs: Array, weight: Array) -> Array:
-    """Puts the weight on the left, since XLA's CPU product streams that operand but repacks or copies the right one."""
-    # For a single row, XLA would convert the whole weight.
+    """Computes `inputs @ weight.T` as `(weight @ inputs.T).T`.
+
+    XLA's CPU matmul reads its left operand in place, but repacks or copies its right one, so the large weight goes on
+    the left.
+    """
+    # With one token, XLA would convert the whole 16-bit weight to float32, so we pad the inputs to two tokens.
     if weight.dtype != jnp.float32 and inputs.shape[:2] == (1, 1):
         return _weight_first(jnp.concatenate([inputs, inputs], axis=1), weight)[:, :1]
     # The barrier stops XLA from swapping the operands back.

@@ -1,4 +1,4 @@
-"""The one kind of quantised weight. It holds every supported layout without loss, as NumPy or JAX arrays."""
+"""`Quantized`, the one class for quantised weights. It holds every supported format exactly, in NumPy or JAX arrays."""
 
 import dataclasses
 import functools
@@ -13,13 +13,13 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, DTypeLike, Float, Int, PyTree, Shaped, UInt8
 
 from mcsd_jax.kernels import split_codes
-from mcsd_jax.kernels.slots import pick
+from mcsd_jax.kernels.kv_cache import pick
 from mcsd_jax.kernels.split_codes import Held
 
-PANEL = 16  # A CPU's kernels take this many rows side by side.
-_WORD = 4  # The rows of a panel take turns, with this many bytes of codes each.
-_INT4_SHIFT = 8
-_LEAST_GROUP = 16  # Those kernels need at least this many columns to a scale.
+PANEL = 16  # The native CPU kernels process this many rows at once, from a "panel" that interleaves them.
+_WORD = 4  # In a panel, 4 bytes of row 0's codes are followed by 4 bytes of row 1's, and so on.
+_INT4_SHIFT = 8  # Subtracting this maps codes of 0 to 15 onto int4's range, -8 to 7.
+_MIN_GROUP = 16  # The native kernels need each scale to cover a multiple of this many columns.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +35,10 @@ class Coding:
 
     @classmethod
     def of_values(cls, values: Sequence[int]) -> "Coding":
-        """Returns the 4-bit coding that stands for these values. The kernels are fastest if no entry is negative."""
+        """Returns the 4-bit coding in which code `i` means `values[i]`.
+
+        Where it can, this shifts the table so that no entry is negative, since the kernels are fastest that way.
+        """
         zero = -min(values) if max(values) - min(values) < 128 else 0
         return cls(4, zero, tuple(value + zero for value in values))
 
@@ -57,15 +60,15 @@ class Quantized:
     """Matrices `[*stack, rows, columns]`, in which `weight = scale * value(code) - offset`.
 
     Attributes:
-        scales, offsets: each is the product of up to two factors, the finer first. A factor has a number for each
-            equal group of a row's columns. There may be no offsets.
-        codes: int8 or float8, or uint8 with two codes in each byte, the first in the low half. On an accelerator such
-            nibbles become int4, which holds each code less 8. In panels, codes of 5 or 6 bits are `split_codes`.
-        order: if the columns are shuffled, the input that each column multiplies.
+        scales, offsets: each is a tuple of up to two arrays that are multiplied together, the finer one first. Such
+            an array has one number for each group of neighbouring columns in a row. `offsets` may be empty.
+        codes: int8 or float8, or uint8 with two 4-bit codes (nibbles) in each byte, the first in the low half. On an
+            accelerator, nibbles are held as int4, less 8. In panels, codes of 5 or 6 bits are packed by `split_codes`.
+        order: if the columns are permuted, as by GPTQ's act-order, the input that each column multiplies.
         dtype: the dtype of the arithmetic.
-        panel: 1, or `PANEL` if the arrays are arranged for a CPU, which interleaves that many rows in each stored row.
-        padding: the rows that only fill up the last panel.
-        rounded_here: whether we rounded it from floats, rather than read it from a quantised checkpoint.
+        panel: 1 for plain rows, or `PANEL` if each stored row interleaves that many rows for the native CPU kernels.
+        padding: the number of rows that were added to fill the last panel.
+        rounded_here: whether we quantised the weight from floats, rather than read it from a quantised checkpoint.
     """
 
     scales: tuple[Shaped[Held, "*stack rows _groups"], ...]
@@ -96,7 +99,11 @@ class Quantized:
     @property
     def shape(self) -> tuple[int, ...]:
         *stack, panels, size = self.codes.shape
-        stored_bits = 4 if self.has_nibbles else self.coding.bits if self.has_split_codes else 8
+        stored_bits = 8
+        if self.has_nibbles:
+            stored_bits = 4
+        elif self.has_split_codes:
+            stored_bits = self.coding.bits
         return *stack, panels * self.panel - self.padding, size // self.panel * 8 // stored_bits
 
     @property
@@ -109,7 +116,9 @@ class Quantized:
 
     @property
     def sharding(self) -> PyTree:
-        """The sharding of each array. `nnx.eval_shape` would replace a weight without one by a single array."""
+        """The sharding of each array. Without this attribute, `nnx.eval_shape` would replace the weight with one
+        array.
+        """
         return jax.tree.map(lambda array: getattr(array, "sharding", None), self)
 
     @property
@@ -131,17 +140,22 @@ class Quantized:
 
     @property
     def groups(self) -> int:
-        """The number of groups in a row, for the factor that has the most."""
+        """The number of quantisation groups in a row, by the finest of the scales and offsets."""
         return max(factor.shape[-1] for factor in (*self.scales, *self.offsets)) // self.panel
 
     @property
     def kind(self) -> tuple[object, ...]:
-        """A key that is equal for matrices that can be stacked in one `Quantized`, if their widths are equal too."""
+        """Identifies the format. Matrices of the same `kind` and width can be stacked in one `Quantized`."""
         factors = [
             [(each.dtype, each.shape[-1] // self.panel) for each in own]
             for own in (self.scales, self.offsets)
         ]
-        dtype = np.uint8 if self.has_int4 else np.int8 if self.has_split_codes else self.codes.dtype
+        # The kind must not depend on the device's layout, so we name the dtype that the codes have on the host.
+        dtype = self.codes.dtype
+        if self.has_int4:
+            dtype = np.uint8
+        elif self.has_split_codes:
+            dtype = np.int8
         return self.coding, np.dtype(dtype), factors, self.order is None
 
     def values(self, dtype: DTypeLike = np.float32) -> Float[Array, "*stack rows columns"]:
@@ -169,17 +183,18 @@ class Quantized:
         return dataclasses.replace(self, codes=codes[..., ::2] | codes[..., 1::2] << 4)
 
     def held_like(self, other: "Quantized") -> "Quantized":
-        """Returns the same weights in the arrangement of `other`, which must be of the same `kind`."""
-        return (
-            self.arranged(1).as_int4()
-            if other.has_int4
-            else self.as_nibbles().arranged(other.panel)
-        )
+        """Returns the same weights in the memory layout of `other`, which must be of the same `kind`."""
+        if other.has_int4:
+            return self.arranged(1).as_int4()
+        return self.as_nibbles().arranged(other.panel)
 
     def by_group(
         self,
     ) -> tuple[Float[Array, "*stack rows groups"], Float[Array, "*stack rows groups"] | None]:
-        """Returns a scale and perhaps an offset for each group, in float32, that apply to the codes as stored."""
+        """Returns float32 `(scales, offsets)` for each group, such that `weight = scale * stored_code - offset`.
+
+        The offsets include the coding's zero point, and are None if there is nothing to subtract.
+        """
 
         def refined(factors: Sequence[Held]) -> Held:
             product = _product(factors)
@@ -187,8 +202,10 @@ class Quantized:
 
         scales = refined(self.scales)
         terms = [refined(self.offsets)] if self.offsets else []
-        terms += [self.stored_zero * scales] if self.stored_zero else []
-        return scales, functools.reduce(operator.add, terms) if terms else None
+        if self.stored_zero:
+            terms.append(self.stored_zero * scales)
+        offsets = functools.reduce(operator.add, terms) if terms else None
+        return scales, offsets
 
     def floats(self) -> Float[Array, "*stack rows columns"]:
         """Returns the weights in float32, with the columns in their stored order."""
@@ -232,10 +249,14 @@ class Quantized:
 
     @property
     def suits_panels(self) -> bool:
-        return self.shape[-1] // self.groups % _LEAST_GROUP == 0
+        return self.shape[-1] // self.groups % _MIN_GROUP == 0
 
     def arranged(self, panel: int) -> "Quantized":
-        """Returns the same weights in panels of 1 or `PANEL` rows. Weights that the kernels cannot run stay at 1."""
+        """Returns the same weights as plain rows (`panel=1`), or interleaved for the native CPU kernels
+        (`panel=PANEL`).
+
+        A weight whose groups are too small for those kernels stays as plain rows.
+        """
         if panel == self.panel or not self.suits_panels:
             return self
         *stack, rows, _ = self.shape
@@ -260,7 +281,10 @@ class Quantized:
         return self._with_codes_split()._with_arrays(rearranged, panel=panel, padding=padding)
 
     def divisible(self, ways: int) -> "Quantized":
-        """Returns the same weights with smaller groups, so that splitting the columns `ways` ways cuts no group."""
+        """Returns the same weights in a form whose columns can be sharded over `ways` devices.
+
+        Scales and offsets are repeated for smaller groups, so that no group spans two devices.
+        """
 
         def refined(factor: Array) -> Array:
             groups = factor.shape[-1]
@@ -269,7 +293,7 @@ class Quantized:
         scales, offsets = (tuple(map(refined, each)) for each in (self.scales, self.offsets))
         if self.codes.shape[-1] % ways == 0:
             return dataclasses.replace(self, scales=scales, offsets=offsets)
-        # Two devices cannot share a byte, so each code gets one.
+        # A shard would end in the middle of a byte, so we unpack the codes to one byte each.
         codes = self.values().astype(np.int8)
         return dataclasses.replace(
             self, scales=scales, offsets=offsets, codes=codes, coding=Coding(8)
@@ -286,7 +310,10 @@ class Quantized:
         return dataclasses.replace(self, codes=split_codes.joined(self.codes, self.coding.bits))
 
     def _with_arrays(self, change: Callable[[Array, int], Array], **changes: Any) -> "Quantized":
-        """Applies `change` to each array that has rows, with the number of its items that stay together in a panel."""
+        """Replaces the codes, scales and offsets by `change(array, unit)`, and other fields by `changes`.
+
+        `unit` is how many consecutive items of one row stay together when rows are interleaved in a panel.
+        """
         scales, offsets = (
             tuple(change(factor, 1) for factor in each) for each in (self.scales, self.offsets)
         )
@@ -309,7 +336,7 @@ def _split_nibbles(codes: UInt8[Held, "*rows bytes"]) -> UInt8[Held, "*rows 2*by
 
 
 def _entries(table: tuple[int, ...], codes: Held) -> Held:
-    """Computes `table[codes]` by shifts, since an accelerator cannot fuse a gather into a product."""
+    """Computes `table[codes]` with selects and shifts, since an accelerator cannot fuse a gather into a matmul."""
     words = np.array(table, np.int8).view(np.uint32)
     where = codes.__array_namespace__().where
     word = where(

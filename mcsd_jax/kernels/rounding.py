@@ -50,5 +50,5 @@ def _scale(exact: Array, dtype: jnp.dtype) -> Array:
 
 
 def _held_as(array: Array, dtype: jnp.dtype) -> Array:
-    """Rounds to the precision of `dtype`, but stay in float32. XLA might drop a cast there and back."""
+    """Rounds to the precision of `dtype`, but stays in float32. XLA might optimise away a cast there and back."""
     return jax.lax.reduce_precision(array, jnp.finfo(dtype).nexp, jnp.finfo(dtype).nmant)

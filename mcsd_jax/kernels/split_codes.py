@@ -1,4 +1,4 @@
-"""Holding codes of 5 or 6 bits at their own size, in the order that `SplitCodes` in `cpp/codes.h` reads them.
+"""Packing 5-bit and 6-bit codes with no wasted bits, in the order that `SplitCodes` in `cpp/codes.h` reads them.
 
 Each 32 codes of a row are taken as 8 words of 4 bytes. Their low nibbles fill 4 words, two words to one. Their further
 bits fill a fifth word, and for 6-bit codes a sixth.
@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 from jaxtyping import Int8, UInt8
 
-Held = Any  # This is an array of NumPy's while a checkpoint is read, and of JAX's afterwards.
+# A weight's arrays are NumPy's while a checkpoint is being read, and JAX's afterwards.
+Held = Any
 
 _WORDS = 8
 _EACH_BYTE = 0x01010101
@@ -23,6 +24,7 @@ def suits(bits: int, columns: int) -> bool:
 
 
 def split(codes: Int8[Held, "*rows columns"], bits: int) -> UInt8[Held, "*rows bytes"]:
+    """Packs codes of 5 or 6 `bits`, which come one to a byte, in the layout that this module describes."""
     words = _words(codes, _WORDS)
     high_bits = bits - 4
     lows = [
@@ -52,7 +54,7 @@ def joined(packed: UInt8[Held, "*rows bytes"], bits: int) -> Int8[Held, "*rows c
 
 
 def _words(array: Held, count: int) -> list[Held]:
-    """Returns an array for each of the `count` words of a group."""
+    """Views the bytes as 32-bit words in groups of `count`, and returns one array for each place in a group."""
     groups = array.view(np.uint32).reshape(*array.shape[:-1], -1, count)
     return [groups[..., number] for number in range(count)]
 

@@ -1,4 +1,4 @@
-"""The search behind top-k and top-p, which needs no sort."""
+"""Finding the cutoff for top-k and top-p sampling by a binary search, which avoids sorting the vocabulary."""
 
 from collections.abc import Callable
 
@@ -18,10 +18,11 @@ Scores = Float[Array, "*nodes vocab"]
 def threshold(
     scores: Scores, worth: Callable[[Scores], Array], needed: Array, bits: int
 ) -> Float[Array, "*nodes 1"]:
-    """Returns the greatest score such that the tokens at or over it are together worth `needed`, or else -inf.
+    """Returns the highest cutoff such that the `worth` of all tokens with `score >= cutoff` sums to at least `needed`.
 
-    For top-k each token is worth 1, and for top-p its probability. Each pass settles a few more of the result's leading
-    `bits`. With fewer than `ALL_BITS`, the result is rounded down.
+    For top-k each token is worth 1, and for top-p a token is worth its probability. If no cutoff is low enough, the
+    result is -inf. Each pass over the scores finds a few more leading bits of the cutoff, up to `bits` in all. With
+    fewer than `ALL_BITS`, the result is rounded down.
     """
 
     def refine(at_once: int, scores: Scores, worths: Array, unit: Array, found: Array) -> Array:
@@ -29,7 +30,7 @@ def threshold(
             jnp.where(scores >= _float_at(found + units * unit), worths, 0)
             for units in range(1, 2**at_once)
         ]
-        # One reduction with many sums reads the scores once.
+        # A single `reduce` computes the sums for all candidate cutoffs, so the scores are read only once.
         zeros = [jnp.zeros((), worths.dtype)] * len(kept)
         totals = jax.lax.reduce(
             kept, zeros, lambda a, b: list(map(jax.lax.add, a, b)), [scores.ndim - 1]
@@ -46,22 +47,26 @@ def threshold(
             unit = np.uint32(1) << jnp.asarray(ALL_BITS - at_once * (passes + 1)).astype(jnp.uint32)
             if is_loop:
                 return refine(at_once, scores, worths, unit, found)
-            # Behind the barrier all passes share one kernel, which computes the worths and need not read them. It also
-            # keeps a branch around the search, which XLA would otherwise turn into a select that runs it always.
+            # The barrier makes all the unrolled passes identical, so they share one kernel, which recomputes the worths
+            # rather than read them from memory. It also stops XLA from turning a `cond` around this search into a
+            # `select`, which would run the search even when the filter is off.
             own, unit, found = jax.lax.optimization_barrier((scores, unit, found))
             return refine(at_once, own, worth(own), unit, found)
 
         start = jnp.zeros_like(scores[..., :1], jnp.uint32)
         return jax.lax.fori_loop(0, bits // at_once, step, start, unroll=not is_loop)
 
-    # A GPU waits for the host at every branch that holds a loop, even if the branch is not taken.
+    # An accelerator gets the passes unrolled. A GPU syncs with the host at any `cond` that contains a loop, even if
+    # that branch is not taken.
     return _float_at(
         by_platform(lambda platform: (platform.threshold_bits, platform.cheap_loops), search)
     )
 
 
 def _float_at(ranks: UInt32[Array, "*shape"]) -> Float[Array, "*shape"]:
-    """Returns the float32 at each place in the order of all floats. Places before -inf give -inf."""
+    """Returns the float32 that has each rank among all floats in ascending order. A rank below that of -inf gives
+    -inf.
+    """
     is_negative = ranks < _SIGN
     floats = jax.lax.bitcast_convert_type(
         jnp.where(is_negative, ~ranks, ranks ^ _SIGN), jnp.float32

@@ -1,4 +1,4 @@
-"""The largest few values of a row as wide as a vocabulary."""
+"""A fast top-k over the vocabulary."""
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ _BLOCK = 128
 def top_k(
     values: Float[Array, "*rows vocab"], k: int
 ) -> tuple[Float[Array, "*rows k"], Int[Array, "*rows k"]]:
-    """Returns what `jax.lax.top_k` does. That would sort the whole row on an accelerator, for all but a small `k`.
+    """Gives the same result as `jax.lax.top_k`, which on an accelerator sorts the whole row unless `k` is small.
 
     The k largest values lie in the k blocks with the largest maxima, so only those blocks are searched.
     """
@@ -19,10 +19,9 @@ def top_k(
         return jax.lax.top_k(values, k)
     padded = jnp.pad(values, [(0, 0)] * len(rows) + [(0, -size % _BLOCK)], constant_values=-jnp.inf)
     blocks = padded.reshape(*rows, -1, _BLOCK)
-    # In this order, a tie still goes to the lower id.
+    # We keep the chosen blocks in vocabulary order, so that a tie still goes to the lower token id.
     best_blocks = jnp.sort(jax.lax.top_k(blocks.max(-1), k)[1])
     shortlist = jnp.take_along_axis(blocks, best_blocks[..., None], axis=-2, mode="clip")
     best, places = jax.lax.top_k(shortlist.reshape(*rows, -1), k)
-    return best, jnp.take_along_axis(
-        best_blocks, places // _BLOCK, axis=-1, mode="clip"
-    ) * _BLOCK + places % _BLOCK
+    block_of_best = jnp.take_along_axis(best_blocks, places // _BLOCK, axis=-1, mode="clip")
+    return best, block_of_best * _BLOCK + places % _BLOCK

@@ -1,4 +1,4 @@
-"""The TPU's kernels, in Pallas. This module is imported only when one of them goes on trial or serves."""
+"""TPU kernels, written in Pallas. This module is imported only when one of them is tried or used."""
 
 import functools
 import math
@@ -10,14 +10,17 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float, Int, Shaped
 
-Ref = Any  # This is a block of an array in the chip's fast memory.
+# A Pallas reference to a block of an array, in the chip's fast memory (VMEM).
+Ref = Any
 
 _LANES = 128
 _SUBLANES = 16  # A tile of 16-bit floats has this many rows.
-# These sizes keep a step's blocks, each of which is held twice, within the 16 MiB that a kernel gets on a v5e.
+# Pallas double-buffers each block. These limits keep one grid step's blocks within the 16 MiB that a kernel gets on a
+# v5e.
 _MAX_QUERIES = 256
 _MAX_KEYS = 512
-_MAX_CHANNELS = 512  # A step takes several narrow heads, since each step has a fixed cost.
+# Each grid step has a fixed cost, so a step takes several small heads, up to this many channels in all.
+_MAX_CHANNELS = 512
 _MAX_WEIGHT_ROWS = 1024
 _MAX_WEIGHT_COLUMNS = 2048
 
@@ -31,9 +34,10 @@ def over_cache(
     *,
     softcap: float | None,
 ) -> tuple[Array, Array, Array]:
-    """Returns the peak, mass and total of each query's softmax over the positions from `firsts` to `lengths`.
+    """Attends to the cached positions from `firsts` to `lengths`, reading only the blocks that hold them.
 
-    Only the blocks that hold those positions are read. A row that is longer than the capacity has wrapped around it.
+    Returns the state of each query's online softmax: the max score, the sum of weights, and the weighted sum of values.
+    If a row's length exceeds the capacity, its cache is a ring buffer that has wrapped around.
     """
     batch, kv_heads, count, dim = queries.shape
     capacity, value_dim = values.shape[2:]
@@ -56,13 +60,9 @@ def over_cache(
     def nearest_needed(
         row: Array, head: Array, _: Array, step: Array, first: Ref, end: Ref, *__: Ref
     ) -> tuple:
-        # Pallas fetches nothing while the index stays the same.
-        return (
-            row,
-            head,
-            jnp.maximum(jnp.minimum(jnp.maximum(step, first[row]), end[row] - 1), 0),
-            0,
-        )
+        # For a step outside the needed blocks we repeat the nearest needed index, so that Pallas fetches nothing new.
+        block = jnp.minimum(jnp.maximum(step, first[row]), end[row] - 1)
+        return row, head, jnp.maximum(block, 0), 0
 
     widths = 1, 1, value_dim
     grid = pltpu.PrefetchScalarGridSpec(
@@ -118,9 +118,8 @@ def _add_keys(
     def scores_of(head: int) -> Array:
         if queries.shape[2] == value_dim:
             return _dot(queries[head], keys[head])
-        return _dot(queries[head, :, :value_dim], values[head]) + _dot(
-            queries[head, :, value_dim:], keys[head]
-        )
+        from_latents = _dot(queries[head, :, :value_dim], values[head])
+        return from_latents + _dot(queries[head, :, value_dim:], keys[head])
 
     @pl.when((step >= first_blocks[row]) & (step < end_blocks[row]))
     def _() -> None:
@@ -128,7 +127,8 @@ def _add_keys(
             jnp.int32, (firsts.shape[0], block_keys), 1
         )
         positions = lap_starts[row] + indices
-        # An index past the row's end holds a position of the lap before. In the first lap that is negative, so hidden.
+        # In a ring buffer, an index past the row's end still holds a token from one lap earlier. If the ring has not
+        # wrapped yet, that position comes out negative, and so is hidden.
         visible = (
             jnp.where(positions < lengths[row], positions, positions - capacity) >= firsts[...]
         )
@@ -153,7 +153,7 @@ def scaled_product(
     codes: Shaped[Array, "rows columns"],
     scales: Float[Array, "rows groups"],
 ) -> Float[Array, "tokens rows"]:
-    """Multiplies by codes that have a scale for each group of columns, and never writes them out as floats.
+    """A quantised matmul that dequantises inside the kernel. The codes have a scale for each group of columns.
 
     The columns must be a multiple of 128, and a group must divide 128 or be a multiple of it.
     """
@@ -181,10 +181,11 @@ def scaled_product(
 
 
 def _add_columns(inputs: Ref, codes: Ref, scales: Ref, outputs: Ref) -> None:
-    """Adds one block of columns to the outputs.
+    """The body of `scaled_product`'s kernel, which adds one block of columns' share of the matmul to the outputs.
 
-    Each group is multiplied by its bare codes and scaled afterwards, since spreading a scale along the lanes is slow.
-    Groups narrower than the lanes share one product, in which each has a copy of the inputs that is 0 elsewhere.
+    We multiply each group by its unscaled codes and scale the result, since broadcasting a scale along the TPU's 128
+    lanes is slow. Groups narrower than that share one matmul: each gets a copy of the inputs that is 0 outside the
+    group.
     """
     tokens, columns = inputs.shape
     group = columns // scales.shape[0]
@@ -220,6 +221,6 @@ def _rounded_up(size: int, unit: int) -> int:
     return size + -size % unit
 
 
-def _largest_divisor(size: int, unit: int, most: int) -> int:
-    """Returns the largest multiple of `unit` that divides `size` and is at most `most`, or else `unit` itself."""
-    return max(each for each in range(unit, max(most, unit) + 1, unit) if size % each == 0)
+def _largest_divisor(size: int, unit: int, limit: int) -> int:
+    """Returns the largest multiple of `unit` that divides `size` and is at most `limit`, or else `unit` itself."""
+    return max(each for each in range(unit, max(limit, unit) + 1, unit) if size % each == 0)

@@ -1,7 +1,7 @@
-"""Kernels on trial: a GPU's or a TPU's kernel serves only after it has matched and beaten plain JAX on that device.
+"""Trials of GPU and TPU kernels: a kernel is used only after it has matched and outrun plain JAX on that device.
 
-A trial is held while a program is lowered, since only then is it known which device the program is for, and that no
-gradient, `vmap` or export will be asked of the kernel. A verdict covers only the exact shapes that were tried.
+A trial runs while a program is lowered. Only then do we know which device the program is for, and that the kernel will
+not be differentiated, batched by `vmap` or exported. A trial's verdict holds only for the exact shapes that were tried.
 """
 
 import concurrent.futures
@@ -31,24 +31,28 @@ from mcsd_jax.system.timing import Stopwatch, in_turns
 
 Operands = tuple[PyTree, ...]
 
-# A vector of the result may differ by this share of its length. Rounding to 16 bits costs a quarter.
+# The max relative error of each output vector, in the L2 norm. Rounding to 16 bits uses up about a quarter of this.
 TOLERANCE = 0.02
-_MAX_TIME_RATIO = 0.95  # A smaller gain could be noise.
+# A kernel wins only if it takes under this fraction of plain JAX's time, since a smaller gain could be noise.
+_MAX_TIME_RATIO = 0.95
 _CALLS_PER_TIMING = 10
 _TIMINGS = 5
-_NOISE_PERIOD = 65537  # This is a prime, so the rows of an array differ.
+# A random array repeats a sequence of this length, which is quick to make. The length is prime, so that rows differ.
+_NOISE_PERIOD = 65537
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Kernel:
-    """A kernel that may replace its `twin` in plain JAX. Both take the same operands, and return one array.
+    """An accelerator's kernel, `run`, that may replace `twin`, which is the same operation in plain JAX.
+
+    Both take the same operands, and return one array.
 
     Attributes:
-        platform: the `platform` of the devices that it is for.
+        platform: "gpu" or "tpu".
         examples: given the operands' shapes, yields operands on which the two must agree. The first are also timed.
-        settings: whatever `run` depends on besides its operands.
-        shardings: on a mesh, how to split each operand so that every device can work alone. The result is split like
-            the first operand. Without them, a program for a mesh gets the twin.
+        settings: describes whatever `run` depends on besides its operands, so that each setting gets its own trial.
+        shardings: on a mesh, how to shard each operand so that no device needs another's data. The result is sharded
+            like the first operand. If this is None, a program for a mesh uses `twin`.
     """
 
     name: str
@@ -69,7 +73,9 @@ class Outcome(enum.StrEnum):
 
 
 class Verdict(NamedTuple):
-    """The outcome of one trial. The times are those of one call, if the trial got as far as timing."""
+    """The outcome of one trial. The times are for one call of the kernel and of plain JAX, if the trial got that
+    far.
+    """
 
     kernel: str
     operands: str
@@ -80,7 +86,7 @@ class Verdict(NamedTuple):
 
 
 class Conditions(NamedTuple):
-    """All that verdicts on a device depend on, besides our source. `obstacle` says why no trial can be held, if so."""
+    """The software and hardware that a device's verdicts are valid for. If no trial can be run, `obstacle` says why."""
 
     obstacle: str | None
     versions: tuple[str | None, ...] = ()
@@ -92,13 +98,14 @@ _ONE_AT_A_TIME = threading.Lock()
 
 @functools.cache
 def conditions(device: hardware.Device) -> Conditions:
-    """Returns the conditions on a device. Whatever is kept between processes and may hold a kernel is named by them."""
+    """Returns the conditions of trials on a device. They are part of the cache key of stored verdicts and programs."""
     if os.environ.get("MCSD_TRIALS") == "0":
         return Conditions("MCSD_TRIALS=0")
-    # Hosts must compile the same program, and cannot confer while it is lowered, since one may be lowering alone.
+    # All hosts must compile the same program, but their timings could disagree. They cannot agree on a verdict during
+    # lowering either, since one host may be lowering a program that the others are not.
     if jax.process_count() > 1:
         return Conditions("the run has several hosts")
-    # A lowered program may run on any of the devices.
+    # A lowered program may run on any of the local devices, so a verdict from one must hold for all.
     if len({each.device_kind for each in device.client.local_devices()}) > 1:
         return Conditions("the devices are of different kinds")
     versions = [
@@ -125,7 +132,9 @@ def verdicts() -> list[Verdict]:
 
 
 def wins(kernel: Kernel, shapes: Operands, device: hardware.Device) -> bool:
-    """Returns whether the kernel may serve operands of these shapes. It holds a trial unless a verdict is kept."""
+    """Returns whether the kernel should be used for these shapes. This runs a trial, unless a verdict is already
+    stored.
+    """
     if conditions(device).obstacle:
         return False
     name = fingerprint(
@@ -133,7 +142,7 @@ def wins(kernel: Kernel, shapes: Operands, device: hardware.Device) -> bool:
     )
     with _ONE_AT_A_TIME:
         if name not in _verdicts:
-            # A new thread is outside the caller's trace, mesh and other contexts.
+            # JAX's contexts are thread-local, so a new thread runs the trial outside the caller's trace and mesh.
             with concurrent.futures.ThreadPoolExecutor(1) as thread:
                 _verdicts[name] = thread.submit(
                     _kept_verdict, name, kernel, shapes, device
@@ -143,7 +152,9 @@ def wins(kernel: Kernel, shapes: Operands, device: hardware.Device) -> bool:
 
 @contextlib.contextmanager
 def usual_settings() -> Iterator[None]:
-    """Makes a kernel trace the same way in a caller's program as in its trial."""
+    """Resets JAX's dtype and precision options, so that a kernel is traced in a caller's program as it was in its
+    trial.
+    """
     with (
         jax.enable_x64(False),
         jax.default_matmul_precision("default"),
@@ -170,7 +181,7 @@ def noise(shapes: PyTree, scale: float = 1.0) -> PyTree:
 
 
 def difference(result: Array, expected: Array) -> float:
-    """Returns the largest distance between two vectors, as a share of the expected one's length. A NaN stays one."""
+    """Returns the max relative L2 error over the vectors on the last axis. It is NaN if either array has a NaN."""
     ours, theirs = (np.asarray(array, np.float32) for array in (result, expected))
     lengths = np.linalg.norm(theirs, axis=-1).clip(np.finfo(np.float32).tiny)
     return float((np.linalg.norm(ours - theirs, axis=-1) / lengths).max())
@@ -192,7 +203,8 @@ def _kept_verdict(name: str, kernel: Kernel, shapes: Operands, device: hardware.
 
     def hold() -> Verdict:
         say(f"trying a kernel for {kernel.name} on {_described(shapes)}")
-        # If the kernel hangs or ends the process, the next process finds this verdict, and does not try again.
+        # We store a failure before we start. If the kernel hangs or crashes the process, the next process then will not
+        # retry it.
         kept(lambda: verdict(Outcome.FAILED, "its trial never finished"), refresh=True)
         try:
             with jax.default_device(device), usual_settings():
@@ -205,26 +217,22 @@ def _kept_verdict(name: str, kernel: Kernel, shapes: Operands, device: hardware.
 
     hold_once = functools.cache(hold)
     found = kept(hold_once)
-    # This process may have more memory to spare than the one that reached the verdict.
+    # A stored "out of memory" is tried again, since this process may have more free memory than that one had.
     return kept(hold_once, refresh=True) if found.outcome == Outcome.NO_MEMORY else found
 
 
 def _compare(kernel: Kernel, shapes: Operands, device: hardware.Device) -> tuple[Any, ...]:
-    """Returns the fields of a verdict, from the outcome on."""
+    """Runs one trial. Returns the fields of its `Verdict`, from `outcome` on."""
     ours = jax.jit(kernel.run).lower(*shapes).compile()
     twin = jax.jit(kernel.twin).lower(*shapes).compile()
-    # Half of the free memory is left alone, since an engine may be decoding on another thread.
+    # A trial may use only half of the free memory, since an engine may be decoding on another thread.
     free = hardware.free_memory(device)
-    plan = twin.memory_analysis()
-    if (
-        free is not None
-        and plan
-        and 2 * (needed := plan.argument_size_in_bytes + plan.temp_size_in_bytes) > free
-    ):
-        return (
-            Outcome.NO_MEMORY,
-            f"it needs {needed / 1e9:.2f} GB, which is over half of what is free",
-        )
+    memory = twin.memory_analysis()
+    if free is not None and memory:
+        needed = memory.argument_size_in_bytes + memory.temp_size_in_bytes
+        if 2 * needed > free:
+            detail = f"it needs {needed / 1e9:.2f} GB, which is over half of what is free"
+            return Outcome.NO_MEMORY, detail
     examples = [jax.device_put(operands) for operands in kernel.examples(*shapes)]
     error = np.max([difference(ours(*operands), twin(*operands)) for operands in examples])
     detail = f"differs by {error:.2%}"
@@ -238,7 +246,9 @@ def _compare(kernel: Kernel, shapes: Operands, device: hardware.Device) -> tuple
 def _times(
     ours: jax.stages.Compiled, twin: jax.stages.Compiled, operands: Operands
 ) -> tuple[float, float]:
-    """Returns each program's least seconds for a call. Calls are queued, so the host's part overlaps the device's."""
+    """Returns the best time per call of each program. Calls are dispatched back to back, which hides the host's
+    overhead.
+    """
 
     def seconds(program: jax.stages.Compiled) -> float:
         watch = Stopwatch()
@@ -251,7 +261,9 @@ def _times(
 
 
 def _described(shapes: Operands) -> str:
-    """Names the first operand and the largest of the others, which are the inputs and the cache or the weight."""
+    """Describes a trial's operands for messages: the dtype and shape of the inputs, and of the KV cache or the
+    weight.
+    """
     first, *others = jax.tree.leaves(shapes)
     largest = max(others, key=lambda shape: shape.size)
     return " and ".join(f"{each.dtype}{list(each.shape)}" for each in (first, largest))

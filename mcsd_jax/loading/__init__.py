@@ -1,1 +1,1 @@
-"""Hub and Orbax files, to and from models."""
+"""Loading and saving models, drafters and heads: Hugging Face checkpoints, GGUF files and our own Orbax saves."""

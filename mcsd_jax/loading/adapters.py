@@ -1,4 +1,4 @@
-"""LoRA adapters, as PEFT saves them, merged into their base's tensors as those are read."""
+"""Loading LoRA adapters that PEFT saved. An adapter is merged into its base model's tensors while those are read."""
 
 import dataclasses
 import math
@@ -15,7 +15,8 @@ from mcsd_jax.models.layout import layout
 from mcsd_jax.models.stored_names import OUTPUT_LAYER, of_text_model, with_fused_experts
 from mcsd_jax.system.errors import InputError
 
-# The settings that the merge follows, that the stored tensors already reflect, or that only training reads.
+# The keys of `adapter_config.json` that we accept: those that we implement, those whose effect is already in the stored
+# tensors, and those that only training reads.
 _KNOWN = re.compile(
     r"""peft_(type|version) | task_type | auto_mapping | base_model_name_or_path | revision | inference_mode
     | r | lora_(alpha|bias|dropout) | (rank|alpha|layers)_pattern | use_(rslora|dora) | bias | fan_in_fan_out
@@ -24,13 +25,14 @@ _KNOWN = re.compile(
     | (loftq|eva|corda|astra|lora_ga|runtime)_config | unsloth_\w+""",
     re.VERBOSE,
 )
-# The other initialisations, such as PiSSA, also rewrite the base's weights, and the adapter does not store those.
+# We refuse other initialisations, such as PiSSA: they also change the base's weights, which the adapter does not store.
 _INITS_THAT_KEEP_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")
 _FIRST_FACTOR = re.compile(r"(?P<wrapper>.+)\.lora_(A\.weight|(?P<embedding>embedding_A))")
 _TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"
 _WRAPPERS = re.compile(r"\.(base_layer|original_module|token_adapter|modules_to_save)(?=\.|$)")
 _TABLE = re.compile(r"(.*\.)?(embed_(tokens|in|out)|wte|lm_head)\.weight")
-_EXPERT_STACKS = ("gate_up_proj", "down_proj")  # PEFT wraps them in this order.
+# PEFT adapts these two stacks of the experts by nesting one wrapper in another, with the first as the inner one.
+_EXPERT_STACKS = ("gate_up_proj", "down_proj")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,14 +44,17 @@ class Adapter:
 
     @classmethod
     def find(cls, files: Files) -> "Adapter | None":
-        """Returns None if the files hold no adapter. A setting that we do not know must be off."""
+        """Returns the adapter in `files`, or None if there is none. Raises if it turns on a setting that we do not
+        know.
+        """
         if (path := files.find(ADAPTER_CONFIG)) is None:
             return None
         settings = read_json(path)
-        faults = ["peft_type"] * (settings.get("peft_type") != "LORA")
-        faults += ["init_lora_weights"] * (
-            settings.get("init_lora_weights") not in _INITS_THAT_KEEP_THE_BASE
-        )
+        faults = []
+        if settings.get("peft_type") != "LORA":
+            faults.append("peft_type")
+        if settings.get("init_lora_weights") not in _INITS_THAT_KEEP_THE_BASE:
+            faults.append("init_lora_weights")
         faults += [name for name, value in settings.items() if value and not _KNOWN.fullmatch(name)]
         if faults:
             raise CheckpointError(
@@ -59,7 +64,9 @@ class Adapter:
         return cls(files, settings)
 
     def base(self) -> Files:
-        """Returns the model beside the adapter, or else the one that the adapter names."""
+        """Returns the base model's files: the adapter's own folder if that has a model, or else
+        `base_model_name_or_path`.
+        """
         if self.files.find("config.json"):
             return self.files
         name = self.settings.get("base_model_name_or_path") or ""
@@ -98,7 +105,7 @@ class Adapter:
 
 
 class _Merge:
-    """Moves an adapter's tensors from `left` into `merged`, one kind at a time.
+    """One merge of an adapter into its base. Each step takes tensors out of `left`, and applies them to `merged`.
 
     Attributes:
         left: the adapter's tensors that have not been applied yet, under the text model's names.
@@ -145,11 +152,15 @@ class _Merge:
         return self.merged
 
     def _replace_whole_tensors(self) -> None:
-        """A stored table replaces both tied ones, unless it is a copy that `modules_to_save` trained apart."""
+        """Applies the tensors that the adapter stores in full, such as resized embeddings.
+
+        If the base ties its embedding and output layer, a stored table replaces both. The exception is a copy that
+        `modules_to_save` trained on its own, which replaces only its module.
+        """
         names = [
             name for name in self.left if ".lora_" not in name and not name.endswith(_TOKEN_ROWS)
         ]
-        # A copy replaces the original, so it comes last.
+        # An adapter may store both a module's original and its trained copy. The copy must win, so we apply it last.
         for name in sorted(names, key=self._is_trained_copy):
             own = self._in_base(_unwrapped(name))
             is_shared = own in self.tied and not self._is_trained_copy(name)
@@ -164,7 +175,9 @@ class _Merge:
         return (listed or has_original) and ".original_module." not in name
 
     def _replace_token_rows(self) -> None:
-        """Applies `trainable_token_indices`. A tied output layer follows the embedding unless it has its own rows."""
+        """Applies `trainable_token_indices`. A tied output layer gets the embedding's new rows, unless it has its
+        own.
+        """
         names = [name for name in self.left if name.endswith(_TOKEN_ROWS)]
         for name in names:
             tokens = self.settings.get("trainable_token_indices")
@@ -193,7 +206,8 @@ class _Merge:
         weight = self.merged[name]
         family = FAMILIES[self.architecture.family]
 
-        if is_stack := module.endswith(".experts"):
+        is_stack = module.endswith(".experts")
+        if is_stack:
             transposed = family.transposed_experts or self._has_early_expert_layout(weight, down)
         else:  # Embeddings and GPT-2's layers are stored [in, out].
             transposed = is_embedding or (family.conv1d and name != OUTPUT_LAYER)
@@ -231,7 +245,10 @@ class _Merge:
         return stacks[-1 - depth]
 
     def _has_early_expert_layout(self, stack: Tensor, down: Tensor) -> bool:
-        """PEFT before 0.19 took experts to be `[in, out]`. The shapes show that, unless the matrices are square."""
+        """Returns whether the factors come from PEFT before 0.19, which took experts' matrices to be `[in, out]`.
+
+        The shapes tell us, unless the matrices are square. Then we go by the config's `peft_version`.
+        """
         if stack.shape[-2] != stack.shape[-1]:
             return down.shape[-1] == stack.shape[-2]
         version = re.findall(r"\d+", self.settings.get("peft_version") or "0")
@@ -255,15 +272,17 @@ class _Merge:
         return self.left.pop(name)
 
     def _in_base(self, name: str, changed_by: str = "the adapter") -> str:
-        if (
-            found := next((each for each in _spellings(name) if each in self.merged), None)
-        ) is None:
-            raise InputError(f"{changed_by} needs {name!r}, which the base does not have")
-        return found
+        """Returns the base's spelling of a tensor's name. If it has none, the error blames `changed_by`."""
+        for spelling in _spellings(name):
+            if spelling in self.merged:
+                return spelling
+        raise InputError(f"{changed_by} needs {name!r}, which the base does not have")
 
 
 def _spellings(name: str) -> tuple[str, str]:
-    """A checkpoint of the bare network, without an output layer, lacks the first part of each name."""
+    """Returns a name with and without its first part, such as "model.", which a checkpoint with no output layer
+    omits.
+    """
     return name, name.partition(".")[2]
 
 

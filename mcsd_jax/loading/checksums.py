@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import ArrayLike
 
-from mcsd_jax.kernels.quantized import PANEL, Quantized
+from mcsd_jax.kernels.quantized import Quantized
+from mcsd_jax.kernels.weight_layout import plain_rows, rows_per_chunk
 from mcsd_jax.system.hosts import to_host
 
 _CHUNK = 2**20  # One thread hashes this many numbers at a time.
@@ -25,7 +26,7 @@ def checksum(weight: ArrayLike | Quantized) -> str:
     held = jax.tree.map(_on_host, weight)
     if isinstance(held, Quantized):
         *stack, height, width = held.shape
-        step = max(_CHUNK // width // PANEL, 1) * PANEL
+        step = rows_per_chunk(_CHUNK, width)
         starts = (
             (matrix, start) for matrix in np.ndindex(*stack) for start in range(0, height, step)
         )
@@ -51,7 +52,8 @@ def _on_host(array: ArrayLike) -> np.ndarray:
             if jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
             else array
         )
-        # JAX keeps the host's copy for as long as an array lives, so we copy from a short-lived alias.
+        # JAX caches an array's host copy for as long as the array lives. To free that copy, we make it from a temporary
+        # alias.
         shards = [shard.data for shard in array.addressable_shards]
         array = jax.make_array_from_single_device_arrays(array.shape, array.sharding, shards)
     whole: ArrayLike = to_host(array)
@@ -59,7 +61,9 @@ def _on_host(array: ArrayLike) -> np.ndarray:
 
 
 def _hash(numbers: np.ndarray) -> bytes:
-    """Floats count by their values, so bfloat16 weights have the same hash after they are widened to float32."""
+    """Hashes an array's values. Floats that all fit bfloat16 are hashed as bfloat16, so widening them changes
+    nothing.
+    """
     if jnp.issubdtype(numbers.dtype, jnp.floating) and numbers.dtype not in (
         jnp.bfloat16,
         np.float64,
@@ -71,30 +75,25 @@ def _hash(numbers: np.ndarray) -> bytes:
 
 
 def _hash_rows(weight: Quantized, matrix: tuple[int, ...], start: int, count: int) -> bytes:
-    """Hashes `count` rows of one matrix, after undoing what `Quantized.arranged` and `Quantized.divisible` may do."""
-    panels = slice(start // weight.panel, (start + count) // weight.panel)
-    padding = weight.padding if start + count >= weight.shape[-2] else 0
-    part = jax.tree.map(
-        lambda array: array[matrix][panels],
-        dataclasses.replace(weight, order=None, padding=padding),
-    )
-    part = part.arranged(1).as_nibbles()
+    """Hashes `count` rows of one matrix of a stack. The hash is the same on every kind of device, and on any mesh."""
+    part = plain_rows(weight, matrix, start, count)
     codes = part.codes.view(np.uint8)
     zero = part.coding.zero
-    if part.has_nibbles:  # A table gives the two values in each byte.
+    if part.has_nibbles:
+        # A mesh may have unpacked 4-bit codes into their values, one to a byte. So we always hash the values, which we
+        # look up in a table that has both values of each of the 256 possible bytes.
         every_byte = dataclasses.replace(part, codes=np.arange(256, dtype=np.uint8))
         codes = np.asarray(every_byte.values(np.int8)).view(np.uint16).take(codes)
         zero = 0
-    order = () if weight.order is None else (weight.order[matrix],)
-    return b"".join(
-        map(
-            _hash, (codes, np.array([zero]), *map(_coarsest, (*part.scales, *part.offsets)), *order)
-        )
-    )
+    arrays = [codes, np.array([zero])]
+    arrays += [_coarsest(factor) for factor in (*part.scales, *part.offsets)]
+    if weight.order is not None:
+        arrays.append(weight.order[matrix])
+    return b"".join(map(_hash, arrays))
 
 
 def _coarsest(factor: np.ndarray) -> np.ndarray:
-    """Returns the scales or offsets of some rows without the repeated columns that a mesh may have added."""
+    """Returns scales or offsets without the repeated columns that `Quantized.divisible` adds for a mesh."""
     factor = factor.astype(np.float32)
     changes = np.flatnonzero((factor[:, 1:] != factor[:, :-1]).any(0)) + 1
     return factor[:, :: np.gcd.reduce(changes, initial=factor.shape[1])]

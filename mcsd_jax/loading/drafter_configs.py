@@ -1,4 +1,4 @@
-"""Turns a drafter's `config.json`, in any published layout, into its design: a `Network` without weights."""
+"""Turns a drafter's `config.json`, from any supported library, into a *design*: a `Network` that has no weights yet."""
 
 import dataclasses
 import warnings
@@ -12,12 +12,13 @@ from mcsd_jax.draft.sources.eagle3 import Eagle3
 from mcsd_jax.draft.sources.multi_token import MultiToken
 from mcsd_jax.draft.sources.network import Network
 from mcsd_jax.loading.drafter_keys import DFLASH2_KEYS, LAYER_KEYS, SYNONYMS, Config
-from mcsd_jax.models.architecture import Architecture
+from mcsd_jax.models.architecture import Architecture, Layer
 from mcsd_jax.models.families import FAMILIES, describe
 from mcsd_jax.models.layers.attention import Attention
 from mcsd_jax.system.errors import InputError
 
-OURS = "mcsd"  # Our own saves add to a config under this key.
+# When we save a drafter, we put our own settings in its config under this key.
+OURS = "mcsd"
 
 MULTI_TOKEN = "mtp"
 _IMPLEMENTED = ("eagle3", "dflash", "dflash2", "dspark", "assistant", MULTI_TOKEN)
@@ -37,14 +38,14 @@ _KINDS = {
     "eagle": "EAGLE-1 or EAGLE-2",
     "medusa": "Medusa",
 }
-# Some variants keep the class name of the kind that they extend, so only these settings identify them.
+# Some variants of a drafter keep the class name of the kind that they extend, so only these config keys identify them.
 _SETTINGS = {
     "selector_rank": "dflash2",
     "conv_kernel_size": "dflash2",
     "parallel_drafting": "P-EAGLE",
     "medusa_num_heads": "Medusa",
 }
-# The library speculators gives DFlash 2 these sizes where a config leaves them out.
+# The `speculators` library gives DFlash 2 these sizes if its config leaves them out.
 _SPECULATORS_DFLASH2 = {
     "conv_kernel_size": 2,
     "conv_group_size": 16,
@@ -62,19 +63,15 @@ def kind_of(config: Config) -> str | None:
     spelling = f"{names}{settings.get('projector_type')}".lower().replace("_", "")
     kind = next((kind for name, kind in _KINDS.items() if name in spelling), None)
     if kind in (None, _KINDS["eagle"]):
-        kind = (
-            "dflash"
-            if "dflash_config" in config
-            else "eagle3"
-            if "draft_vocab_size" in config
-            else kind
-        )
+        if "dflash_config" in config:
+            kind = "dflash"
+        elif "draft_vocab_size" in config:
+            kind = "eagle3"
     variant = next((variant for name, variant in _SETTINGS.items() if settings.get(name)), None)
-    return (
-        variant
-        if variant and (kind or variant == "Medusa")
-        else kind or config.get("speculators_model_type")
-    )
+    # A Medusa config looks like an ordinary language model's, so it has no `kind` so far.
+    if variant and (kind or variant == "Medusa"):
+        return variant
+    return kind or config.get("speculators_model_type")
 
 
 def with_overrides(
@@ -91,7 +88,9 @@ def with_overrides(
 
 
 def design_of(config: Config, *, depth: int, width: int, vocab_size: int) -> Network:
-    """Returns the design for a target of this shape. Raises if the kind is not implemented or the target differs."""
+    """Returns the drafter without weights, for a target of this shape. Raises if it is unsupported or for another
+    target.
+    """
     kind = kind_of(config)
     settings = _flat(config)
     if kind is None:
@@ -147,12 +146,16 @@ def design_of(config: Config, *, depth: int, width: int, vocab_size: int) -> Net
 
 
 def usual_layers(depth: int) -> tuple[int, int, int]:
-    """Returns the layers whose inputs EAGLE-3's own code reads."""
+    """Returns the three target layers whose inputs EAGLE-3's reference code reads: an early, a middle and a late
+    one.
+    """
     return min(2, depth), depth // 2, max(depth - 3, 0)
 
 
 def _flat(config: Config) -> dict[str, Any]:
-    """Returns every setting that has a value, from whichever section its layout puts it in."""
+    """Merges the sections of a drafter's config into one mapping, without nulls, and with synonyms under their usual
+    names.
+    """
     sections = (config.get(name) for name in ("eagle_config", "dflash_config", "dspark_config"))
     parts = [
         part
@@ -180,25 +183,30 @@ def _architecture(config: Config, vocab_size: int) -> Architecture:
     ):
         layer["layer_types"] = ["sliding_attention"] * layer.get("num_hidden_layers", 1)
 
-    # speculators and DeepSpec copy the target's rotary settings, but their layers rotate the whole of each head.
+    # The `speculators` and DeepSpec libraries copy the target's rotary settings into the drafter's config, but their
+    # layers ignore `partial_rotary_factor` and rotate the whole of each head.
     is_copied = given is not config or str(given.get("model_type")).startswith("qwen3_")
     theta = config.get(OURS, {}).get("rope_theta")
-    overrides = ({"partial_rotary_factor": 1.0} if is_copied else {}) | (
-        {} if theta is None else {"rope_theta": theta}
-    )
+    overrides = {}
+    if is_copied:
+        overrides["partial_rotary_factor"] = 1.0
+    if theta is not None:
+        overrides["rope_theta"] = theta
     layer |= overrides
     for name in filter(layer.get, ("rope_parameters", "rope_scaling")):
         # Multimodal rotary embeddings give a text token the same position on every axis, so they are the plain ones.
         rotary = {
             key: value for key, value in layer[name].items() if "mrope" not in (key[:5], value)
         }
-        # A Llama or Qwen3 layer never applies this setting, which comes with a copy of Ministral 3's config.
+        # This key may have been copied from a Ministral 3 target, but the drafter's Llama or Qwen3 layers never apply
+        # it.
         rotary.pop("llama_4_scaling_beta", None)
         layer[name] = rotary | overrides or None
     width = layer.get("hidden_size")
     heads = layer.get("num_attention_heads")
     if width and heads and layer.get("head_dim") and width % heads:
-        # Llama's config class insists that the heads divide the width, which a stated head size makes needless.
+        # `LlamaConfig` refuses a width that the heads do not divide, even when `head_dim` is given. So we show it a
+        # width that they do divide, and then put the real one back.
         return dataclasses.replace(
             describe(layer | {"hidden_size": heads * layer["head_dim"]}), width=width
         )
@@ -206,7 +214,9 @@ def _architecture(config: Config, vocab_size: int) -> Architecture:
 
 
 def _layer_family(config: Config, model_type: str) -> str:
-    """The drafter's class decides what its layers are, since `model_type` is often copied from the target."""
+    """Returns "llama" or "qwen3" for the drafter's layers. Its class name counts first, as `model_type` may be the
+    target's.
+    """
     if kind_of(config) == "eagle3" and "Llama" in str(config.get("architectures")):
         return "llama"
     if model_type not in ("llama", _MUSE) and not model_type.startswith("qwen3"):
@@ -217,7 +227,9 @@ def _layer_family(config: Config, model_type: str) -> str:
 
 
 def _is_padding(architecture: Architecture, vocab_size: int) -> bool:
-    """Whether the sizes differ no more than two paddings of one vocabulary do."""
+    """Returns whether the drafter's and the target's vocabulary sizes are so close that only padding can explain the
+    gap.
+    """
     return abs(architecture.vocab_size - vocab_size) <= vocab_size // 256
 
 
@@ -249,8 +261,10 @@ def _eagle3(config: Config, architecture: Architecture, target_width: int, depth
     if ids := settings.get("target_layer_ids"):
         layers = tuple(layer + 1 for layer in ids)
     elif ids := settings.get("eagle_aux_hidden_state_layer_ids"):
-        # A flat config names layers by their outputs, and usually starts at 1. One that starts at 2 means inputs.
-        layers = tuple(layer + (not is_nested and ids[0] != 2) for layer in ids)
+        # We count a layer by its input. A config without `transformer_layer_config` counts by the output, which is one
+        # less, and usually starts at layer 1. If such a config starts at 2, it must be counting inputs already.
+        counts_outputs = not is_nested and ids[0] != 2
+        layers = tuple(layer + 1 if counts_outputs else layer for layer in ids)
     else:
         layers = usual_layers(depth)
         if "layers" not in config.get(OURS, {}):
@@ -277,17 +291,17 @@ def _dflash(config: Config, architecture: Architecture, target_width: int) -> DF
     settings = _flat(config)
     is_nested = "transformer_layer_config" in config
     kind = kind_of(config)
-    # The library speculators turns all of DSpark's parts on by default.
+    # A config with `transformer_layer_config` comes from `speculators`, which turns all of DSpark's parts on by
+    # default.
     defaults = is_nested and kind == "dspark"
-    rank = settings.get("markov_rank", 256 * defaults)
-    if rank and (bigram := settings.get("markov_head_type", "vanilla")) != "vanilla":
+    rank = settings.get("markov_rank", 256 if defaults else 0)
+    bigram = settings.get("markov_head_type", "vanilla")
+    if rank and bigram != "vanilla":
         raise InputError(
             f"it is DSpark with markov_head_type {bigram!r}, which is not implemented; only 'vanilla' is"
         )
-    if (
-        not isinstance(mask := settings.get("mask_token_id"), int)
-        or not 0 <= mask < architecture.vocab_size
-    ):
+    mask = settings.get("mask_token_id")
+    if not isinstance(mask, int) or not 0 <= mask < architecture.vocab_size:
         raise InputError(
             f"its config needs a mask_token_id within the vocabulary, and has {mask!r}"
         )
@@ -297,15 +311,20 @@ def _dflash(config: Config, architecture: Architecture, target_width: int) -> DF
         )
     is_bidirectional = settings.get("sliding_window_non_causal", is_nested and kind == "dflash2")
     sliding_is_causal = config.get("model_type") != _MUSE and not is_bidirectional
-    always = (
-        True if settings.get("causal_head") else settings.get("is_causal", settings.get("causal"))
-    )
+    # If the config says whether attention is causal, that holds for every layer. Otherwise only sliding layers can be.
+    stated_causal = settings.get("causal_head") or settings.get("is_causal", settings.get("causal"))
+
+    def is_causal(layer: Layer) -> bool:
+        if stated_causal is not None:
+            return bool(stated_causal)
+        return bool(cast(Attention, layer.mixer).window and sliding_is_causal)
+
     estimates = settings.get(
         "enable_confidence_head", defaults or bool(settings.get("confidence_head_alpha"))
     )
     inputs = architecture.width + rank * settings.get("confidence_head_with_markov", defaults)
     outputs = settings.get("draft_vocab_size") or architecture.vocab_size
-    # z-lab's drafters take embeddings as the target scales them. Other trainers read the bare table.
+    # z-lab's drafters expect embeddings with the target's own scale applied. Other trainers read the unscaled table.
     scale = float(settings.get("input_embedding_scale", 1))
     follows_target = kind != "dspark" and "dflash_config" in config and scale == 1
     design = DFlash(
@@ -320,14 +339,7 @@ def _dflash(config: Config, architecture: Architecture, target_width: int) -> DF
         block_size=settings.get("block_size", 8 if is_nested else 16),
         mask_token=mask,
         first_row=_first_row(settings, default=int(is_nested or kind != "dspark")),
-        causal=tuple(
-            bool(
-                cast(Attention, layer.mixer).window and sliding_is_causal
-                if always is None
-                else always
-            )
-            for layer in architecture.layers
-        ),
+        causal=tuple(map(is_causal, architecture.layers)),
         embedding_scale=None if follows_target else scale,
         logit_scale=float(settings.get("output_multiplier", 1)),
         logit_softcap=settings.get("final_logit_softcapping") or None,
@@ -348,7 +360,9 @@ def _dflash(config: Config, architecture: Architecture, target_width: int) -> DF
 
 
 def _first_row(settings: Config, default: int) -> int:
-    """Returns the block's row that predicts the root's children: 0 for the root's own, or 1 for the first mask's."""
+    """Returns which position of a DFlash block predicts the first draft token: 0 is the last accepted token, 1 the
+    first mask.
+    """
     if "sample_from_anchor" in settings:
         return int(not settings["sample_from_anchor"])
     return int(settings.get("dspark_bonus_anchor", default))
@@ -370,7 +384,9 @@ def _dflash2(design: DFlash, settings: Config) -> DFlash2:
 
 
 def _multi_token(config: Config) -> MultiToken:
-    """`config` is that of the model whose checkpoint carries the head."""
+    """Returns the design of a multi-token prediction head, given the `config` of the model whose checkpoint holds
+    it.
+    """
     theirs = describe(config)
     with_attention = [layer for layer in theirs.layers if layer.mixer.rotary is not None]
     if not FAMILIES[theirs.family].multi_token_head or not with_attention:
@@ -382,7 +398,9 @@ def _multi_token(config: Config) -> MultiToken:
 
 
 def _assistant(config: Config) -> Assistant:
-    """Settings that the config leaves out get the defaults of `transformers`."""
+    """Returns the design of a Gemma 4 assistant. Settings that its config leaves out get the defaults of
+    `transformers`.
+    """
     if not isinstance(text := config.get("text_config"), Mapping):
         raise InputError("its config has no text_config")
     text = {

@@ -1,4 +1,8 @@
-"""The keys that a drafter's config may have. A miswired drafter would only seem slow, so others are refused."""
+"""The keys that a drafter's config may have.
+
+Any other key is refused. Verification keeps the output right whatever the drafter does, so a setting that we silently
+ignored would show only as a low acceptance rate.
+"""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -14,7 +18,7 @@ def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-# These describe the drafter's own layers, as they would a Llama or Qwen3 model's.
+# These keys describe the drafter's own layers, and mean what they do in a Llama or Qwen3 config.
 LAYER_KEYS = _names(
     """model_type vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads
     head_dim hidden_act rms_norm_eps attention_bias mlp_bias max_position_embeddings rope_theta rope_scaling
@@ -29,7 +33,7 @@ _BLOCK_KEYS = _TARGET_KEYS | _names(
     markov_head_type enable_confidence_head confidence_head_alpha confidence_head_with_markov"""
 )
 DFLASH2_KEYS = ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k")
-# The keys that the design of each kind follows.
+# For each kind of drafter, the further keys that we implement.
 _FOLLOWED = {
     "eagle3": _TARGET_KEYS | _names("norm_before_fc fc_norm norm_before_residual norm_output"),
     "dflash": _BLOCK_KEYS,
@@ -43,7 +47,7 @@ _FOLLOWED = {
         use_bidirectional_attention final_logit_softcapping"""
     ),
 }
-# vLLM and SGLang take these keys too, in place of the ones that they map to. The latter wins if a config has both.
+# vLLM and SGLang accept each key here as another name for its value. If a config has both names, the value's wins.
 SYNONYMS = {
     "truncated_vocab_size": "draft_vocab_size",
     "use_aux_norm": "fc_norm",
@@ -54,7 +58,8 @@ SYNONYMS = {
     "dspark_noise_token_id": "mask_token_id",
     "dspark_target_layer_ids": "target_layer_ids",
 }
-# Where a design does not follow one of these keys, the key must have a value that changes nothing.
+# If a kind of drafter does not implement one of these keys, the key must have one of these values, which change
+# nothing.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(
         (
@@ -117,7 +122,7 @@ def check_keys(config: Config, kind: str) -> None:
     """Raises an `InputError` that names a key which could change the drafts, and which we do not follow."""
     if kind in _FOLLOWED:
         unfollowed = _unfollowed(config, kind)
-    # A multi-token head has its target's config, in which only these keys are about the head.
+    # A multi-token head shares its target's config, in which only the keys that begin "mtp_" describe the head.
     else:
         unfollowed = ((name, value) for name, value in config.items() if name.startswith("mtp_"))
     of_generation = lazy.transformers().GenerationConfig().to_dict()
@@ -138,6 +143,7 @@ def check_keys(config: Config, kind: str) -> None:
 
 
 def _unfollowed(config: Config, kind: str) -> Iterator[tuple[str, object]]:
+    """Yields each key and value, from any section of the config, that this kind of drafter does not read."""
     layer = (
         config.get("text_config" if kind == "assistant" else "transformer_layer_config") or config
     )
@@ -146,7 +152,8 @@ def _unfollowed(config: Config, kind: str) -> Iterator[tuple[str, object]]:
         *(config[name] for name in _SECTIONS if isinstance(config.get(name), Mapping)),
     ):
         for name, value in section.items():
-            # A key of the layers is read from one section. Elsewhere it may only repeat that value.
+            # We read the layers' settings from one section only. Another section may have such a key only with the same
+            # value.
             describes_layer = name in LAYER_KEYS and (
                 name == "model_type" or value == layer.get(name)
             )

@@ -1,7 +1,7 @@
 """Decides whether a drafter holds the embedding and output layer in its files, or borrows the target's.
 
-A config seldom says. A stored table may be a copy of the target's, a random one that its trainer never used, or one
-that was trained. Only the last is worth holding, and a sample of its rows tells them apart.
+The config seldom says which. A table in the files may be a copy of the target's, a random one that training never used,
+or one that was trained. Only a trained one is worth its memory, and a sample of its rows tells the three apart.
 """
 
 import dataclasses
@@ -22,7 +22,8 @@ Rows = Float[np.ndarray, "sample width"]
 
 _SAMPLE = 512
 _PROBES = 32
-# How far a row of a copy may be from the target's, relative to its norm: after rounding to 16 bits, or to 4.
+# A copy of the target's table may differ from it by this relative error in each row: the first if one of the two was
+# rounded to 16 bits, and the second if the target is quantised.
 _ROUNDING = 0.01
 _QUANTISATION = 0.2
 
@@ -37,7 +38,7 @@ def with_trained_tables(design: Network, tensors: Mapping[str, Tensor], target: 
     width = design.architecture.width
     shared = min(vocab, target.vocab_size)
     tokens = np.linspace(0, shared - 1, min(shared, _SAMPLE)).astype(np.int32)
-    # Some trainers change this row alone.
+    # Some trainers change only the mask token's embedding, so the sample must include that row.
     if isinstance(design, DFlash) and design.mask_token < shared:
         tokens = np.union1d(tokens, [design.mask_token])
     is_quantized = any(
@@ -68,7 +69,13 @@ def with_trained_tables(design: Network, tensors: Mapping[str, Tensor], target: 
 
 
 def _was_trained(rows: Rows, ours: np.ndarray, theirs: np.ndarray, tolerance: float) -> bool:
-    """`ours` and `theirs` are the same view of the stored `rows` and of the target's."""
+    """Returns whether a drafter's table was trained, rather than being a copy of the target's or random noise.
+
+    Args:
+        rows: a sample of the table's rows.
+        ours, theirs: comparable values from that sample and from the target: either the rows, or the logits that they
+            give.
+    """
     if not np.isfinite(rows).all():  # The table was allocated and never filled.
         return False
     if ours.shape != theirs.shape:
@@ -83,10 +90,12 @@ def _was_trained(rows: Rows, ours: np.ndarray, theirs: np.ndarray, tolerance: fl
 
 
 def _is_noise(rows: Rows) -> bool:
-    """Noise has a largest singular value near `std * (sqrt(height) + sqrt(width))`, and training raises it."""
-    return bool(
-        np.linalg.norm(rows, 2) <= 1.2 * np.sqrt(np.square(rows).mean()) * np.sqrt(rows.shape).sum()
-    )
+    """Returns whether the rows look like a random initialisation.
+
+    A random matrix's largest singular value is near `std * (sqrt(height) + sqrt(width))`, and training raises it.
+    """
+    std = np.sqrt(np.square(rows).mean())
+    return bool(np.linalg.norm(rows, 2) <= 1.2 * std * np.sqrt(rows.shape).sum())
 
 
 def _rows(table: Tensor, tokens: Int[np.ndarray, "sample"]) -> Rows:

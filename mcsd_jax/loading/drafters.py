@@ -50,7 +50,8 @@ from mcsd_jax.system.hosts import on_first_process, to_host
 
 Name = str | os.PathLike[str]
 
-# SpecForge, SGLang, vLLM, TensorRT-LLM or `transformers` also begin names in these ways. We replace each in turn.
+# Prefixes that SpecForge, SGLang, vLLM, TensorRT-LLM or `transformers` give a drafter's tensors, and ours for each.
+# `_canonical` applies them in this order.
 _RENAMED = {
     "model.": "",
     "midlayer.": "layers.0.",
@@ -65,8 +66,8 @@ _RENAMED = {
     "draft_id_to_target_id": "d2t",
 }
 _MASK_EMBEDDING = "mask_embedding.pt"
-# A checkpoint may hold these without their being read: tables that are borrowed, and what only training needs.
-# DSpark's confidence only shortens a tree, so it too may go unread where the config leaves it off.
+# Tensors that a drafter's files may hold although we do not read them: tables that we take from the target, and what
+# only training needs. DSpark's confidence head only shortens a draft, so we may ignore it if the config leaves it off.
 _UNUSED = re.compile(
     r"(embed_tokens|lm_head|verifier_norm|verifier_lm_head)\.weight|d2t|t2d|.*rotary_emb\.inv_freq|confidence_head\..*"
 )
@@ -101,7 +102,8 @@ def load_drafter(
         ValueError: if the drafter is damaged, has a kind or setting that is not implemented, or is for another target.
     """
     if means_head(name):
-        if (source := getattr(target, "source", None)) is None or source.location is None:
+        source = getattr(target, "source", None)
+        if source is None or source.location is None:
             raise CheckpointError(
                 "the target came from no checkpoint; name one that has the multi-token head"
             )
@@ -113,7 +115,7 @@ def load_drafter(
 
 
 def means_head(name: Name) -> bool:
-    """Whether `name` asks for the target's multi-token head. A folder of the same name takes precedence."""
+    """Returns whether `name` is "mtp", which asks for the target's multi-token head, and no folder has that name."""
     return name == MULTI_TOKEN and not Path(name).is_dir()
 
 
@@ -133,7 +135,7 @@ class DrafterFiles:
 
     @classmethod
     def find(cls, name: Name, revision: str | None = None) -> "DrafterFiles | None":
-        """Returns None if `name` is not a drafter, as for a language model."""
+        """Reads a drafter's config, or returns None if `name` is something else, such as an ordinary language model."""
         if names_gguf(name):
             is_head = GGUF.open(find_gguf(name, revision)).holds_only_head
             return cls.head_of(Checkpoint.open(name, revision)) if is_head else None
@@ -144,11 +146,8 @@ class DrafterFiles:
                 return None
             saved = store.open_save(name, "drafter")
             files = Files(str(saved.local_files))
-        config = (
-            read_json(path)
-            if (path := files.require("config.json") if saved else files.find("config.json"))
-            else {}
-        )
+        path = files.require("config.json") if saved else files.find("config.json")
+        config = read_json(path) if path else {}
         return cls(str(name), config, files, saved) if kind_of(config) else None
 
     @classmethod
@@ -177,7 +176,8 @@ class DrafterFiles:
         config = with_overrides(self.config, layers, rope_theta=rope_theta)
         try:
             design = design_of(config, **target)
-            if self.saved is None:  # A saved drafter was accepted when it was first loaded.
+            # The keys of a drafter that we saved were checked when it was first loaded.
+            if self.saved is None:
                 check_keys(config, str(kind_of(config)))
         except InputError as error:
             raise CheckpointError(f"{self.name}: {error}") from None
@@ -201,7 +201,9 @@ class DrafterFiles:
     def _restored(
         self, saved: store.Saved, design: Network, target: Model, dtype: jnp.dtype
     ) -> tuple[Network, np.ndarray | None]:
-        """Returns the network in one of our own saves, and the tokens that it covers unless it covers all."""
+        """Reads a drafter that we saved. Also returns the ids of the tokens that it can draft, or None if it can
+        draft all.
+        """
         like_ids = (
             {_IDS: jax.ShapeDtypeStruct((design.outputs,), jnp.int32)}
             if saved.metadata.get(_IDS)
@@ -218,7 +220,9 @@ class DrafterFiles:
     def _read(
         self, design: Network, target: Model, dtype: jnp.dtype
     ) -> tuple[Network, np.ndarray | None]:
-        """Returns the network in a published layout, and the tokens that it covers unless it covers all."""
+        """Reads a published drafter. Also returns the ids of the tokens that it can draft, or None if it can draft
+        all.
+        """
         if isinstance(design, DFlash) and self.files.find(_MASK_EMBEDDING):
             raise CheckpointError(
                 f"{self.name} embeds its mask token with {_MASK_EMBEDDING}, which is not implemented; use another draft"
@@ -246,7 +250,8 @@ class DrafterFiles:
         else:
             tensors = head_tensors_of(self.gguf, self.config)
         if kind_of(self.config) == MULTI_TOKEN:
-            # MLX's own converters drop the head, and others differ over its norms.
+            # We refuse MLX checkpoints: MLX's own converters drop the head, and others disagree on whether to add 1 to
+            # its norms.
             if mlx_convolutions(tensors):
                 raise CheckpointError(
                     f"{self.name} cannot be read from an MLX checkpoint; give load_drafter the original model's name"
@@ -256,7 +261,8 @@ class DrafterFiles:
                 raise CheckpointError(
                     f"{self.name} is not in its files, as after many fine-tunes; use another draft"
                 )
-        # If a tensor is stored under two names, the usual one comes last and counts, as in SpecForge.
+        # If a tensor is stored under two spellings, we sort the canonical one last so that it wins, as it does in
+        # SpecForge.
         in_turn = sorted(tensors, key=lambda name: name == _canonical(name))
         return with_fused_experts(
             with_mlx_experts({_canonical(name): tensors[name] for name in in_turn}), stacked
@@ -274,7 +280,9 @@ class DrafterFiles:
         """Returns the tensor for each piece of the weights. Raises if a tensor is missing, misshapen or spare."""
         found = {}
         for piece in (piece for weight in design.layout().values() for piece in weight.pieces):
-            if (tensor := tensors.get(name := _canonical(piece.name))) is None:
+            name = _canonical(piece.name)
+            tensor = tensors.get(name)
+            if tensor is None:
                 raise CheckpointError(
                     f"{self.name} has no tensor {name!r}, which its config needs; is it complete?"
                 )
@@ -283,9 +291,8 @@ class DrafterFiles:
                     f"{self.name}: {name!r} has shape {tensor.shape}, but its config needs {piece.stored_shape}"
                 )
             found[piece.name] = tensor
-        if spare := sorted(
-            name for name in tensors.keys() - map(_canonical, found) if not _UNUSED.fullmatch(name)
-        ):
+        unread = tensors.keys() - map(_canonical, found)
+        if spare := sorted(name for name in unread if not _UNUSED.fullmatch(name)):
             raise CheckpointError(
                 f"{self.name} is a variant that is not implemented: it has the tensor {spare[0]!r}"
             )
@@ -358,11 +365,12 @@ def save_drafter(drafter: TreeDrafter, folder: Name, *, format: str = "orbax") -
 
 
 def check_exportable(network: Network, folder: Name) -> Eagle3:
-    """Returns the network if SpecForge's class would read it as we do and `folder` is new or empty, or else raises."""
-    if not isinstance(network, Eagle3) or (
-        len(network.layers),
-        len(network.architecture.layers),
-    ) != (3, 1):
+    """Returns the network if it can be exported in SpecForge's format to `folder`, and raises otherwise."""
+    if (
+        not isinstance(network, Eagle3)
+        or len(network.layers) != 3
+        or len(network.architecture.layers) != 1
+    ):
         raise InputError(
             "SpecForge's layout holds an EAGLE-3 drafter of one layer, which reads three of the target's"
         )
@@ -386,13 +394,11 @@ def check_exportable(network: Network, folder: Name) -> Eagle3:
 def _export(network: Eagle3, folder: Name) -> None:
     weights = to_host(network.weights)
     vocab = network.architecture.vocab_size
-    tensors = {
-        _canonical(piece.name).replace("layers.0.", "midlayer."): weights[path][
-            index if len(weight.pieces) > 1 else ...
-        ]
-        for path, weight in network.layout().items()
-        for index, piece in enumerate(weight.pieces)
-    }
+    tensors = {}
+    for path, weight in network.layout().items():
+        for index, piece in enumerate(weight.pieces):
+            name = _canonical(piece.name).replace("layers.0.", "midlayer.")
+            tensors[name] = weights[path][index] if len(weight.pieces) > 1 else weights[path]
     ids = (
         np.arange(network.outputs or vocab)
         if network.subset is None
@@ -427,5 +433,5 @@ def _export(network: Eagle3, folder: Name) -> None:
 def _canonical(name: str) -> str:
     for theirs, ours in _RENAMED.items():
         name = ours + name.removeprefix(theirs) if name.startswith(theirs) else name
-    # DFlash 2 is published without the suffix, and saved with it.
+    # DFlash 2's published codebooks have no ".weight" in their names, but a trainer's saves do.
     return name.replace("_codebook.weight", "_codebook")

@@ -1,4 +1,6 @@
-"""The end tokens that only a model's tokenizer or chat template names."""
+"""Finding the end-of-sequence tokens that a model's tokenizer or chat template uses, and that its config may not
+list.
+"""
 
 import copy
 import dataclasses
@@ -11,7 +13,8 @@ from mcsd_jax.models.transformer import Transformer
 AnyModel = TypeVar("AnyModel")
 
 _ANSWER = "zq7mark"  # This stands for an answer's text, to find what a template writes after it.
-# A turn of gpt-oss has several messages. Some templates close the last with the token that also closes the reasoning.
+# This begins gpt-oss's final message. Some of its templates close that message with the token that also closes the
+# reasoning, and stopping at that token would cut off the answer. So we take no end token from such a template.
 _LAST_MESSAGE = "<|channel|>final<|message|>"
 
 
@@ -49,7 +52,7 @@ def with_end_tokens(model: AnyModel, tokenizer: Tokenizer) -> AnyModel:
         source = dataclasses.replace(
             source, config={**source.config, GENERATION: generation}, generation_config=generation
         )
-    # A new generation config would hide the defaults that an older checkpoint keeps in its config.
+    # An older checkpoint keeps its sampling defaults in `config.json`. Creating a generation config would hide those.
     else:
         source = dataclasses.replace(source, config={**source.config, **ends})
     extended = copy.copy(model)

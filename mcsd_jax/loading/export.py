@@ -11,8 +11,9 @@ from huggingface_hub import split_state_dict_into_shards_factory
 from safetensors.numpy import save_file
 
 from mcsd_jax.loading.files import CheckpointError, is_remote
+from mcsd_jax.models.checkpoint_tensors import named_tensors
 from mcsd_jax.models.layout import Layout, layout
-from mcsd_jax.models.params import named_tensors, whole_weights
+from mcsd_jax.models.params import whole_weights
 from mcsd_jax.models.transformer import Transformer
 from mcsd_jax.system.destinations import require_writable_folder
 from mcsd_jax.system.files import write_json
@@ -22,7 +23,9 @@ _FILE_BYTES = 2**31  # The host holds one file's weights at a time.
 
 
 def check_empty(folder: str | os.PathLike[str]) -> None:
-    """Raises unless `folder` is new or empty. An export keeps no list of its files, so it never replaces any."""
+    """Raises unless `folder` is new or empty. An export cannot tell its own earlier files from a user's, so it
+    replaces none.
+    """
 
     def look(path: Path) -> None:
         if is_remote(folder) or path.is_file() or any(path.glob("[!.]*")):
@@ -37,9 +40,13 @@ def check_empty(folder: str | os.PathLike[str]) -> None:
 def export_model(
     model: Transformer, folder: str | os.PathLike[str], add_files: Callable[[Path], None]
 ) -> None:
-    """Writes the weights beside the files of `add_files`. The config comes last, so a partial export does not open."""
+    """Writes the model as safetensors files, with the files that `add_files` makes, such as the config and the
+    tokenizer.
+
+    `config.json` is moved into place last, so that an interrupted export cannot be loaded by mistake.
+    """
     weights = whole_weights(model)
-    # Our weights that are parts of one stored tensor must share a file.
+    # Several of our weights may be joined into one tensor of the checkpoint, so we split the files by tensor.
     by_tensor: dict[str, Layout] = {}
     for path, weight in layout(model.architecture).items():
         by_tensor.setdefault(weight.pieces[0].name, {})[path] = weight
@@ -58,9 +65,9 @@ def export_model(
         on_first_process(add_files, staged)
         for file, names in split.filename_to_tensors.items():
             part = {path: weight for name in names for path, weight in by_tensor[name].items()}
-            tensors = named_tensors(
-                part, to_host({path: weights[path] for path in part}), np.concatenate
-            )
+            on_host = to_host({path: weights[path] for path in part})
+            arrays = {path: np.asarray(array) for path, array in on_host.items()}
+            tensors = named_tensors(part, arrays, np.concatenate)
             on_first_process(
                 save_file,
                 jax.tree.map(np.ascontiguousarray, tensors),

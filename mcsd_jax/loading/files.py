@@ -30,9 +30,11 @@ TOKENIZER_FILES = (
     "merges.txt",
     "chat_template.jinja",
 )
-# A model still loads if one of these is left out, but it then gives other answers.
+# A model would still load without one of these files, but would give other answers. So we must know whether each
+# exists.
 _SETTINGS_FILES = ("generation_config.json", "tokenizer_config.json", "chat_template.jinja")
-# This follows a file's name in the hub cache's record of the files that a commit lacks.
+# We add this suffix to a file's name when we record, in the hub cache's `.no_exist` folder, that a commit lacks the
+# file.
 _ABSENT = ".mcsd-absent"
 
 
@@ -41,7 +43,7 @@ class CheckpointError(InputError):
 
 
 class UnsupportedTokenizerError(CheckpointError):
-    """A tokenizer is whole, but is of a kind that cannot be built here, such as one that needs its own code."""
+    """A tokenizer's files are intact, but we cannot build it, for example because it needs remote code."""
 
 
 def is_remote(name: str | os.PathLike[str]) -> bool:
@@ -63,7 +65,11 @@ class Files:
     def at(
         cls, name: str | os.PathLike[str], revision: str | None = None, *, pin: bool = True
     ) -> "Files":
-        """Finds a folder or a repository. `pin` looks for a config, to resolve `revision` to a commit."""
+        """Finds a local folder or a hub repository.
+
+        With `pin`, this downloads a config to learn which commit `revision` is, so that all later files come from that
+        commit.
+        """
         if not isinstance(name, str | os.PathLike):
             raise InputTypeError(
                 f"a model's name must be a hub name or a folder, got {type(name).__name__}"
@@ -87,11 +93,11 @@ class Files:
         moving = cls(name, revision)
         usual = ("config.json", ADAPTER_CONFIG, *TOKENIZER_FILES) if pin else ()
         first = next(filter(None, map(moving._download, usual)), None)
-        # The hub's cache has a folder per commit.
+        # The hub's cache keeps each file in a folder that is named for its commit.
         return moving if first is None else cls(name, first.parent.name)
 
     def names(self) -> list[str]:
-        """Lists all the files. If the hub cannot be reached, list those that were downloaded before."""
+        """Lists all the files. If the hub cannot be reached, lists those that were downloaded before."""
         folder = Path(self.location)
         if not self.is_local:
             try:
@@ -130,11 +136,12 @@ class Files:
                 raise CheckpointError(f"{path} is a broken link; copy or download it again")
             return path if path.is_file() else None
         if (known := self._cached(filename)) is not None:
-            # The cache also remembers what a commit lacks.
+            # For a file that the commit is known to lack, the hub's cache returns a marker in place of a path.
             return Path(known) if isinstance(known, str) else None
         if not hub.constants.HF_HUB_OFFLINE:
             return self._download(filename)
-        # Every repository has a .gitattributes, and only a download of the whole repository fetches it.
+        # Every repository has a .gitattributes, which we never fetch. If it is cached, the whole repository was
+        # downloaded, so a file that is not cached does not exist.
         is_whole = isinstance(self._cached(".gitattributes"), str)
         if filename in _SETTINGS_FILES and not is_whole and not self._was_absent(filename):
             raise CheckpointError(
@@ -161,7 +168,9 @@ class Files:
         )
 
     def first_bytes(self, filename: str, size: int) -> bytes | None:
-        """Fetches the start of a file on the hub. A failure gives None, and is left for the download to explain."""
+        """Fetches the first bytes of a file on the hub. Returns None on any failure, which the full download will
+        then report.
+        """
         url = hub.hf_hub_url(self.location, filename, revision=self.revision)
         headers = build_hf_headers() | {"Range": f"bytes=0-{size - 1}"}
         timeout = hub.constants.HF_HUB_DOWNLOAD_TIMEOUT
@@ -183,7 +192,8 @@ class Files:
             return None
         except Exception as error:  # Each layer of the network has errors of its own.
             answers = (getattr(each, "response", None) for each in (error, error.__cause__))
-            # A mirror answers with a bare 404.
+            # A mirror of the hub reports a missing file with a plain 404, which the client does not turn into
+            # `RemoteEntryNotFoundError`. So we look for that status ourselves, and treat the file as absent.
             is_absent = any(getattr(answer, "status_code", None) == 404 for answer in answers)
             if not isinstance(
                 error,
@@ -198,7 +208,11 @@ class Files:
             raise CheckpointError(f"{self.location} {self._remedy(error, filename)}") from None
 
     def _note_absent(self, filename: str) -> None:
-        """Records a mirror's bare 404, which the hub's client does not. Our own name keeps other libraries asking."""
+        """Records in the hub's cache that a mirror lacks this file, so that an offline run knows it too.
+
+        The hub's client does not record a plain 404. We add our own suffix, so that other libraries do not rely on our
+        record.
+        """
         repository = Path(
             hub.constants.HF_HUB_CACHE, repo_folder_name(repo_id=self.location, repo_type="model")
         )

@@ -11,7 +11,7 @@ from mcsd_jax.loading import store
 from mcsd_jax.loading.files import CheckpointError
 
 _ARRAYS = [field.name for field in dataclasses.fields(Head) if field.name != "record"]
-# A head of version 1 has neither of these, and nor has one of version 2 that judges no draws.
+# These arrays are optional. No head of format version 1 has them, and one of version 2 only if it judges drawn tokens.
 _JOINT = ("joint", "joint_readout")
 
 
@@ -39,7 +39,7 @@ def load_head(folder: str | os.PathLike[str]) -> Head:
         raise CheckpointError(
             f"{folder}/{store.MANIFEST} is damaged ({error}); copy or train the head again"
         ) from None
-    # Orbax stores no empty array, which is what a head without blocks has.
+    # Orbax cannot store an empty array, which a head with no blocks has, so we recreate those from their shapes.
     empty = {name: jnp.zeros(spec.shape) for name, spec in like.items() if not spec.size}
     return Head(
         **empty,

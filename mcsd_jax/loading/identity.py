@@ -1,4 +1,4 @@
-"""Digests of models and settings, which tell whether a stored run is the one that is being resumed."""
+"""Hashes of models and settings, by which a resumed run checks that stored results come from the same setup."""
 
 import dataclasses
 import enum
@@ -15,6 +15,7 @@ from jaxtyping import ArrayLike, PyTree
 
 from mcsd_jax.core.sharding import Placement
 from mcsd_jax.kernels.quantized import Quantized
+from mcsd_jax.kernels.weight_layout import plain_first_rows
 from mcsd_jax.loading.checksums import checksum
 from mcsd_jax.models.source import Source
 from mcsd_jax.models.transformer import Transformer
@@ -22,9 +23,11 @@ from mcsd_jax.system import lazy
 from mcsd_jax.system.errors import InputError
 from mcsd_jax.system.hosts import agreed_json
 
-# One model can go by several paths, and one path can hold several models in turn, so weights count and names do not.
+# These settings hold models' names, which we do not compare: one model can have several paths, and one path can hold
+# different models over time. We compare the hashes of the weights instead.
 _NAMES = ("target", "draft")
-# These are in a generation config, but change no answer. The end tokens are taken from the model itself.
+# We leave these keys of a generation config out of the hash. The end tokens are hashed separately, and the rest change
+# no answer.
 _NOT_DEFAULTS = (
     "transformers_version",
     "use_cache",
@@ -55,7 +58,7 @@ def model_identity(model: PyTree) -> str:
 
 
 def _settings(model: PyTree) -> list[object]:
-    """Returns all that shapes a model's output besides its weights."""
+    """Returns everything besides the weights that affects a model's output, such as its architecture and end tokens."""
     source = getattr(model, "source", None)
     defaults = _generation_defaults(source) if isinstance(source, Source) else {}
     ends = sorted(set(map(int, getattr(model, "eos_ids", ()))))
@@ -77,7 +80,7 @@ def _settings(model: PyTree) -> list[object]:
 
 def _generation_defaults(source: Source) -> object:
     given = source.generation_config
-    # An older checkpoint has them among the other settings of its config.
+    # An older checkpoint has no `generation_config.json`, and keeps these defaults in `config.json`.
     if not given and source.config:
         given = {
             name: source.config.get(name) for name in vars(lazy.transformers().GenerationConfig())
@@ -94,7 +97,8 @@ def _as_json(value: Any, parents: tuple[int, ...] = ()) -> object:
 
     if value is None or isinstance(value, Placement | Mesh | Sharding) or id(value) in parents:
         return None
-    if isinstance(value, float):  # Processors differ in the last digits of a rotary frequency.
+    # We keep 7 digits, since different processors compute the last digits of a rotary frequency differently.
+    if isinstance(value, float):
         return f"{value:.7g}"
     if isinstance(value, int | str | bytes | enum.Enum | np.generic | np.dtype):
         return str(value)
@@ -108,11 +112,16 @@ def _as_json(value: Any, parents: tuple[int, ...] = ()) -> object:
         )
     if hasattr(value, "__qualname__"):
         return value.__qualname__
-    # Defaults are left out, so that adding a field changes no stored identity.
+    # Fields at their defaults are left out, so that adding a field changes no stored identity. For the same reason, a
+    # field that has been renamed gives its first name as the metadata `stored_name`.
     if dataclasses.is_dataclass(value):
         fields = [field for field in dataclasses.fields(value) if field.compare]
         described = {
-            field.name: (part(getattr(value, field.name)), part(field.default)) for field in fields
+            field.metadata.get("stored_name", field.name): (
+                part(getattr(value, field.name)),
+                part(field.default),
+            )
+            for field in fields
         }
         return {name: own for name, (own, default) in described.items() if own != default}
     return part(
@@ -125,28 +134,19 @@ def _as_json(value: Any, parents: tuple[int, ...] = ()) -> object:
 
 
 def weights_digest(model: PyTree) -> str:
-    """Returns a quick hash of a corner of each array, rounded so that float32 and bfloat16 agree. All hosts call this.
+    """Returns a quick hash of the first few numbers of each array, rounded to bfloat16. All hosts must call this.
 
     Stored files hold this hash, so it must never change. `model_identity` is the thorough one.
     """
     held = jax.tree.leaves(model, is_leaf=lambda leaf: isinstance(leaf, Quantized))
-    return agreed_json(
-        digest(
-            [
-                corner.astype(jnp.bfloat16).tobytes().hex()
-                for each in held
-                for corner in _corners(each)
-            ]
-        )
-    )
+    corners = [corner for each in held for corner in _corners(each)]
+    return agreed_json(digest([corner.astype(jnp.bfloat16).tobytes().hex() for corner in corners]))
 
 
 def _corners(held: ArrayLike | Quantized) -> list[np.ndarray]:
-    """Returns the corner of each array of a weight. A quantised weight's corners do not depend on its panels."""
+    """Returns the first 8 entries along every axis of each of a weight's arrays, whatever its layout on the device."""
     if isinstance(held, Quantized):
-        tops = jax.tree.map(lambda array: _corner(array, (*[8] * (array.ndim - 1), None)), held)
-        tops = dataclasses.replace(tops, padding=held.padding * (held.codes.shape[-2] <= 8))
-        arrays = jax.tree.leaves(tops.arranged(1).as_nibbles())
+        arrays = jax.tree.leaves(plain_first_rows(held, 8, _corner))
         return [_corner(array, (8,) * array.ndim) for array in arrays]
     held = held if isinstance(held, jax.Array) else np.asarray(held)
     return [_corner(held, (8,) * held.ndim)] if jnp.issubdtype(held.dtype, jnp.number) else []
@@ -155,7 +155,7 @@ def _corners(held: ArrayLike | Quantized) -> list[np.ndarray]:
 def _corner(array: jax.Array | np.ndarray, sizes: tuple[int | None, ...]) -> np.ndarray:
     if isinstance(array, jax.Array):
         array = array.addressable_data(0)
-        # NumPy sees a CPU's array in place. A slice by JAX would compile a program for each shape.
+        # On a CPU, NumPy can view the array without a copy. Slicing it with JAX would compile a program for each shape.
         array = np.asarray(array) if next(iter(array.devices())).platform == "cpu" else array
     return np.asarray(array[tuple(map(slice, sizes))])
 
@@ -169,12 +169,12 @@ def require_same_run(
 
 
 def _differences(name: str, earlier: object, now: object) -> Iterator[str]:
-    # A NaN is not equal to itself.
+    # We compare the JSON too, since a setting that is NaN in both runs would otherwise count as different.
     if earlier == now or name in _NAMES or json.dumps(earlier) == json.dumps(now):
         return
     if isinstance(earlier, dict) and isinstance(now, dict):
         for key in now | earlier:
-            # Older files record no identity.
+            # Files from older releases have no model identity, so its absence is not a difference.
             if key in earlier or not key.endswith("_identity_sha256"):
                 yield from _differences(key, earlier.get(key), now.get(key))
     elif isinstance(earlier, list) and isinstance(now, list) and len(earlier) == len(now):

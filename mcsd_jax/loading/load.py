@@ -34,10 +34,11 @@ from mcsd_jax.loading.weights import (
     tensor_names,
 )
 from mcsd_jax.models.architecture import Architecture
+from mcsd_jax.models.checkpoint_tensors import match_names
 from mcsd_jax.models.families import FAMILIES, describe
 from mcsd_jax.models.families.wrappers import QUANTIZATION, text_config
 from mcsd_jax.models.layout import Layout, count_parameters, layout
-from mcsd_jax.models.params import checked_dtype, match_names
+from mcsd_jax.models.params import checked_dtype
 from mcsd_jax.models.source import Source
 from mcsd_jax.models.stored_names import (
     OUTPUT_LAYER,
@@ -103,6 +104,7 @@ class Checkpoint:
 
     @classmethod
     def open(cls, name: str | os.PathLike[str], revision: str | None = None) -> "Checkpoint":
+        """Reads and checks a checkpoint's configs, without downloading its weights unless they share a GGUF file."""
         if names_gguf(name):
             file = GGUF.open(find_gguf(name, revision))
             source = Source.of(
@@ -116,11 +118,9 @@ class Checkpoint:
             own = Files(str(saved.local_files))
         adapter = Adapter.find(own)
         files = own if adapter is None else adapter.base()
-        if (
-            not files.find("config.json")
-            and (files.is_local or "gguf" in files.location.lower())
-            and (found := model_files(files))
-        ):
+        may_hold_gguf = files.is_local or "gguf" in files.location.lower()
+        found = model_files(files) if not files.find("config.json") and may_hold_gguf else []
+        if found:
             raise CheckpointError(
                 f"{name} holds GGUF files; name one by its type, as in '{name}:Q4_K_M'. It has {', '.join(found)}"
             )
@@ -132,7 +132,8 @@ class Checkpoint:
         architecture = _described(name, config)
         config = dict(text_config(config))
         if adapter is not None:
-            architecture = _described(name, config := adapter.resized(config))
+            config = adapter.resized(config)
+            architecture = _described(name, config)
         quantization = quantized.settings_of(config, files)
         config = {
             setting: value for setting, value in config.items() if setting not in QUANTIZATION
@@ -175,17 +176,17 @@ class Checkpoint:
             return Transformer(architecture, weights, source, placement)
 
         if dtype is not None and not _is_auto(dtype) and not self.stored and not self.quantization:
-            # This can fail before a long download.
+            # We know the size already, so a model that is too large can fail now, before a long download.
             check_fits(source.name, needed, checked_dtype(dtype), placement, bits=bits)
         tensors = self._tensors(allow_pickle)
         if self.adapter is not None:
             tensors = self.adapter.merge(tensors, architecture, allow_pickle=allow_pickle)
-        embedding = self._names(architecture, tensors)[
-            layout(architecture)["embedding.weight"].pieces[0].name
-        ]
+        embedding_name = layout(architecture)["embedding.weight"].pieces[0].name
+        embedding = self._names(architecture, tensors)[embedding_name]
         tensors.setdefault(OUTPUT_LAYER, tensors[embedding])
         if architecture.tied_embeddings and not _equal(tensors[embedding], tensors[OUTPUT_LAYER]):
-            # As in transformers, an output layer of its own outweighs the config.
+            # The stored output layer differs from the embedding, so we untie them despite the config, as `transformers`
+            # does.
             source = dataclasses.replace(
                 source, config={**source.config, "tie_word_embeddings": False}
             )
@@ -241,7 +242,9 @@ def resolve_dtype(
 
 
 def draft_placement(needed: Layout, mesh: Mesh | None, axes: Axes | None = None) -> Placement:
-    """A small draft is copied to each device, which saves its collectives. A large one is cheaper to read in parts."""
+    """Places a draft on a mesh: replicated if it is small, which avoids collectives, or sharded from 1.5B parameters
+    on.
+    """
     return Placement.on(mesh, axes, replicate=count_parameters(needed) < 1.5e9)
 
 
@@ -253,7 +256,10 @@ def _described(name: str | os.PathLike[str], config: Mapping[str, Any]) -> Archi
 
 
 def _usual_dtype(tensors: Mapping[str, Tensor]) -> str:
-    """Returns the dtype of most matrices. A quantised checkpoint gets 16 bits, which allows the integer products."""
+    """Returns the dtype of most of a checkpoint's matrices.
+
+    For a quantised checkpoint it is always a 16-bit dtype, which lets the kernels use their faster integer matmuls.
+    """
     counts = Counter(
         tensor.dtype for tensor in tensors.values() if len(tensor.shape) > 1 and tensor.is_weight
     )

@@ -1,4 +1,6 @@
-"""The arithmetic of LoRA and its variants. Each function returns a tensor that computes a part when it is read."""
+"""Merging LoRA and its variants into a base's tensors. Each result is a lazy `Tensor`, computed only when it is
+read.
+"""
 
 from collections.abc import Sequence
 
@@ -24,10 +26,8 @@ def with_factors(
     sizes = weight.shape[-2:]
     outputs, inputs = sizes[::-1] if transposed and len(sizes) == 2 else (sizes[0], sizes[-1])
     rank = down.shape[0] // experts
-    if len(sizes) != 2 or (up.shape, down.shape) != (
-        (outputs, rank * experts),
-        (experts * rank, inputs),
-    ):
+    fits = up.shape == (outputs, rank * experts) and down.shape == (experts * rank, inputs)
+    if len(sizes) != 2 or not fits:
         raise InputError(
             f"factors of shapes {up.shape} and {down.shape} do not fit {name!r}, of shape {weight.shape}"
         )
@@ -100,7 +100,9 @@ def with_rows(table: Tensor, tokens: Sequence[int], rows: Tensor, name: str) -> 
 
 
 def _float_dtype(weight: Tensor, change: Tensor) -> str:
-    """Rounding the sum would lose most of the change, so a quantised matrix that is adapted is held as floats."""
+    """Returns the dtype of a merged matrix. A quantised one becomes floats, since requantising would lose most of
+    the update.
+    """
     return change.dtype if weight.dtype == QUANTIZED else weight.dtype
 
 

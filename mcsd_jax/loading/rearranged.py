@@ -32,14 +32,16 @@ def as_in_transformers(tensors: Mapping[str, Tensor], family: str) -> Tensors:
     if family in _RESTORERS:
         found = _RESTORERS[family](found)
 
-    # Quantisers store every matrix as `[out, in]`, even those that are `[in, out]` as floats.
-    marks = [".c_"] * FAMILIES[family].conv1d + [".experts."] * FAMILIES[family].transposed_experts
-    return {
-        name: tensor.transposed()
-        if tensor.dtype == QUANTIZED and any(mark in name for mark in marks)
-        else tensor
-        for name, tensor in found.items()
-    }
+    # Quantisers store every matrix as `[out, in]`, even in families whose float checkpoints have `[in, out]`.
+    marks = []
+    if FAMILIES[family].conv1d:
+        marks.append(".c_")
+    if FAMILIES[family].transposed_experts:
+        marks.append(".experts.")
+    for name, tensor in found.items():
+        if tensor.dtype == QUANTIZED and any(mark in name for mark in marks):
+            found[name] = tensor.transposed()
+    return found
 
 
 def with_mlx_experts(tensors: Mapping[str, Tensor]) -> Tensors:
@@ -53,7 +55,9 @@ def with_mlx_experts(tensors: Mapping[str, Tensor]) -> Tensors:
 def without_zero_biases(
     tensors: Mapping[str, Tensor], needed: Collection[str], origin: str
 ) -> Tensors:
-    """Drops the biases of matrices that have none, which AutoGPTQ stores as zeros. Raises if one is not all zeros."""
+    """Drops biases that the model has no place for, which AutoGPTQ saves as zeros. Raises if such a bias is not
+    zero.
+    """
 
     def is_spare(name: str) -> bool:
         stem = name.removesuffix(".bias")
@@ -71,7 +75,10 @@ def without_zero_biases(
 
 
 def mlx_convolutions(tensors: Mapping[str, Tensor]) -> list[str]:
-    """Returns the delta-nets' convolutions that are `[channels, taps, 1]`. MLX has then also added 1 to the norms."""
+    """Returns the names of delta-net convolutions in MLX's shape, `[channels, taps, 1]`.
+
+    Finding any also tells us that MLX's converter has added 1 to the model's norm weights.
+    """
     return [
         name
         for name, tensor in tensors.items()
@@ -110,13 +117,16 @@ def _deepseek(tensors: Tensors) -> Tensors:
 
 
 def _keys_and_values(keys: Tensor, values: Tensor) -> Tensor:
-    """Returns each head's key rows, then its value rows, from `[heads, rank, dim]` and `[heads, dim, rank]`."""
+    """Builds `kv_b_proj` from MLX's `keys` `[heads, rank, dim]` and `values` `[heads, dim, rank]`.
+
+    The result has head 0's key rows, then its value rows, then those of head 1, and so on.
+    """
     heads, rank, key_dim = keys.shape
     rows_per_head = key_dim + values.shape[1]
 
     def read(index: Index) -> np.ndarray:
         rows, *columns = index
-        # Only these heads are read.
+        # We read only the heads that the requested rows belong to.
         wanted = (slice(rows.start // rows_per_head, -(-rows.stop // rows_per_head)),)
         joined = np.concatenate(
             [keys.read(wanted).swapaxes(1, 2), values.read(wanted)], axis=1
@@ -207,14 +217,16 @@ def _alternating(experts: str, gate: Tensor, up: Tensor) -> Tensor:
 
 
 def _quantised_alike(first: Quantized, second: Quantized) -> bool:
-    """Whether the rows of both can lie in one matrix, which has one coding and one order of columns."""
+    """Returns whether two weights' rows can be merged into one `Quantized`, which needs one format and one column
+    order.
+    """
     if first.order is None or second.order is None:
         return first.kind == second.kind
     return first.kind == second.kind and np.array_equal(first.order, second.order)
 
 
 def _gpt2(tensors: Tensors) -> Tensors:
-    """MLX has the prefix `model.`, and stores the layers' matrices as `[out, in]`."""
+    """Undoes MLX's changes to GPT-2: its prefix is `model.`, and it stores the layers' matrices as `[out, in]`."""
     if "model.wte.weight" not in tensors:
         return tensors
     found = {}
@@ -227,7 +239,9 @@ def _gpt2(tensors: Tensors) -> Tensors:
 
 
 def _gpt_neox(tensors: Tensors) -> Tensors:
-    """MLX has the prefix `model.`, for the output layer too, and calls the layers `h`."""
+    """Undoes MLX's names for GPT-NeoX: every name begins with `model.`, even the output layer's, and the layers are
+    `h`.
+    """
 
     def renamed(name: str) -> str:
         if name == "model.embed_out.weight":
@@ -244,7 +258,9 @@ def _taken(tensors: Tensors, name: str) -> Tensor:
 
 
 def _shared_dtype(first: Tensor, second: Tensor) -> str:
-    """Returns the dtype of a tensor that is made of these two. If either lacks its scales, so does the whole."""
+    """Returns the dtype for a tensor that joins these two. If either holds raw codes, we return that dtype, so the
+    loader refuses it.
+    """
     return first.dtype if second.is_weight else second.dtype
 
 

@@ -53,7 +53,7 @@ def save_model(
                 "tie_word_embeddings": model.architecture.tied_embeddings,
             }
         (path / "config.json").write_text(json.dumps(config, indent=2, default=str))
-        # An empty file would hide the config's own settings.
+        # We write no empty generation config, since it would hide the sampling defaults in `config.json`.
         if generation := dict(source.generation_config):
             (path / "generation_config.json").write_text(
                 json.dumps(generation, indent=2, default=str)

@@ -22,7 +22,9 @@ from mcsd_jax.system.files import write_json
 from mcsd_jax.system.hosts import on_first_process, to_host
 
 _WEIGHTS = "adapter_model.safetensors"
-_PEFT_VERSION = "0.19.0"  # This is the first release whose factors for experts have today's layout.
+# PEFT reads the version to tell how experts' factors are laid out, and this is its first release with the layout that
+# we write.
+_PEFT_VERSION = "0.19.0"
 
 
 class _Module(NamedTuple):
@@ -80,8 +82,8 @@ def save_adapter(
 def _modules(model: Transformer) -> dict[str, _Module]:
     """Returns the adapter by the names of the checkpoint's tensors.
 
-    One such tensor may hold several of our matrices, as GPT-2's `c_attn` holds queries, keys and values. Their factors
-    then stand side by side, which is the same update at a higher rank.
+    One such tensor may hold several of our matrices, as GPT-2's `c_attn` holds queries, keys and values. We then
+    concatenate their factors along the rank, which gives the same update as one adapter of a higher rank.
     """
     adapters = model.adapters
     factors = to_host(
@@ -107,7 +109,9 @@ def _modules(model: Transformer) -> dict[str, _Module]:
 def _in_whole_tensor(
     b: Float[np.ndarray, "*experts out rank"], site: Site
 ) -> Float[np.ndarray, "*experts all_out rank"]:
-    """Gives `b` a row for every output of the checkpoint's tensor. Those of the tensor's other matrices are 0."""
+    """Pads `b` to a row for every output of the checkpoint's fused tensor, with zeros for the tensor's other
+    matrices.
+    """
     piece = site.weight.pieces[site.piece]
     *experts, outputs, rank = b.shape
     rows = piece.start + np.arange(outputs)
@@ -169,7 +173,9 @@ def _is_multimodal(base: str, revision: str | None) -> bool:
 
 
 def _write(folder: Path, config: Mapping[str, object], tensors: dict[str, np.ndarray]) -> None:
-    """Writes both files in full before it replaces either."""
+    """Writes the adapter's two files to a temporary folder first, so that a failed write leaves an earlier adapter
+    intact.
+    """
     if folder.is_file() or (any(folder.glob("[!.]*")) and not (folder / _WEIGHTS).exists()):
         raise CheckpointError(
             f"{folder} already holds other files; save the adapter to a new or empty folder"

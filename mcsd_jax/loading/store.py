@@ -1,7 +1,7 @@
 """Folders of Orbax arrays that survive an interrupted save.
 
 A folder holds `mcsd.json` and the one `save-N` folder that it names. A save fills the next such folder, and only
-then replaces `mcsd.json`, in one step. Each `save-N` begins with a list of its files, and nothing else is ever deleted.
+then replaces `mcsd.json`, atomically. A save first writes a list of its files, and we delete only files on such a list.
 Orbax's `CheckpointManager` is not used, since it deletes an old step whole, with any file that a user put there.
 """
 
@@ -28,13 +28,13 @@ from mcsd_jax.system.hosts import agreed_json, on_first_process
 from mcsd_jax.system.locks import locked_folder
 
 MANIFEST = "mcsd.json"
-# Every earlier version is read too.
+# The format version that we write for each kind of save. We also read every earlier version.
 VERSIONS = {"model": 1, "head": 2, "training": 1, "drafter": 1}
 
 _SAVE = re.compile(r"save-([0-9]+)")
 _ARRAYS = "arrays"
 _WRITTEN = ".mcsd-written"
-# An older save that has no list may hold these files.
+# Early releases wrote no list of a save's files. Such a save may hold any of these.
 _UNLISTED = ("config.json", "generation_config.json", *TOKENIZER_FILES)
 
 Name = str | os.PathLike[str]
@@ -49,7 +49,9 @@ class Saved:
 
     @property
     def local_files(self) -> Path:
-        """A folder on this machine with the files beside the arrays."""
+        """A local folder with the save's other files, such as its config. For a save in a bucket, this is a
+        downloaded copy.
+        """
         return Path(_fetched(self.path).name if is_remote(self.path) else self.path)
 
     def one_by_one(
@@ -188,11 +190,10 @@ def save(
 
     with reserved(folder, kind):
         previous = open_save(folder, kind).path if holds_save(folder) else None
-        numbers = itertools.count(
-            1 if previous is None else int(previous.name.removeprefix("save-")) + 1
-        )
+        last_number = 0 if previous is None else int(previous.name.removeprefix("save-"))
+        candidates = (f"save-{number}" for number in itertools.count(last_number + 1))
         path = folder / agreed_json(
-            next(name for n in numbers if not (folder / (name := f"save-{n}")).exists())
+            next(name for name in candidates if not (folder / name).exists())
         )
         on_first_process(begin)
         with ocp.StandardCheckpointer() as checkpointer:
@@ -201,7 +202,7 @@ def save(
 
 
 def _written(save: epath.Path) -> list[str] | None:
-    """Lists the files that we put in `save` beside the arrays, or return None if we did not make that folder."""
+    """Lists the files that we wrote in `save` beside the arrays, or returns None if we did not make that folder."""
     if not _SAVE.fullmatch(save.name) or Path(save).is_symlink() or not save.is_dir():
         return None
     if (save / _WRITTEN).exists():
@@ -225,7 +226,9 @@ def _is_harmless(entry: epath.Path) -> bool:
 
 
 def _remove_saves(folder: epath.Path, *, but: epath.Path | None) -> None:
-    """Deletes our own files from the other saves. Each list goes last, so that an interrupted removal can finish."""
+    """Deletes our files from every `save-N` folder except `but`. A folder's list goes last, so an interrupted
+    removal can resume.
+    """
     for save in list(folder.iterdir()) if folder.exists() else ():
         if save == but or (names := _written(save)) is None:
             continue
@@ -235,7 +238,7 @@ def _remove_saves(folder: epath.Path, *, but: epath.Path | None) -> None:
         for name in (*names, MANIFEST, _WRITTEN):
             (save / name).unlink(missing_ok=True)
         for emptied in sorted({(save / name).parent for name in (*names, _WRITTEN)}, reverse=True):
-            # The folder may hold a file of the user's.
+            # Removing the folder fails if a user has put a file of their own in it, and we then leave it.
             with contextlib.suppress(OSError, ValueError):
                 emptied.rmdir()
 
@@ -259,7 +262,8 @@ def _fetched(save: epath.Path) -> tempfile.TemporaryDirectory[str]:
 
 
 def _global(array: jax.Array) -> jax.Array | np.ndarray:
-    # Orbax refuses an array that each process holds alone, but takes the first process's copy from its host.
+    # With several hosts, Orbax refuses a JAX array that is local to each host. It does accept a NumPy array, and saves
+    # the first host's copy.
     return (
         jax.device_get(array) if jax.process_count() > 1 and array.is_fully_addressable else array
     )
@@ -268,5 +272,6 @@ def _global(array: jax.Array) -> jax.Array | np.ndarray:
 def _unpin(array: jax.Array) -> jax.Array:
     """Returns an uncommitted copy. Orbax commits an array to one device, where it cannot join a program on a mesh."""
     on_host = np.array(array)
-    array.delete()  # So only one array at a time exists twice.
+    # Freeing the original now means that only one array at a time is ever held twice.
+    array.delete()
     return jax.device_put(on_host)

@@ -22,7 +22,8 @@ from mcsd_jax.loading.files import CheckpointError, Files, read_json
 Index = tuple[slice, ...]
 Rows = Callable[[tuple[int, ...], slice], Quantized | None]
 
-QUANTIZED = "quantised"  # This stands in place of a dtype.
+# A quantised `Tensor` has this as its `dtype`.
+QUANTIZED = "quantised"
 _FLOATS = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _SAFETENSORS_DTYPES = _FLOATS | {
     "F8_E4M3": "float8_e4m3fn",
@@ -38,7 +39,7 @@ _SAFETENSORS_DTYPES |= {
 
 @dataclasses.dataclass(frozen=True)
 class Tensor:
-    """A tensor on disk.
+    """A lazy tensor in a checkpoint. Nothing is read from disk until a part of it is asked for.
 
     Attributes:
         read: returns a part of the tensor, as floats if it is quantised.
@@ -79,7 +80,9 @@ class Tensor:
     def changed(
         self, change: Callable[[np.ndarray], np.ndarray], shape: tuple[int, ...] | None = None
     ) -> "Tensor":
-        """Returns the tensor that `change` makes of this one, in float32. Each read takes all of it."""
+        """Returns a lazy float32 tensor that is `change` applied to this one. Every read loads the whole of this
+        tensor.
+        """
         return Tensor(
             shape or self.shape,
             "float32",
@@ -107,7 +110,8 @@ class Tensor:
 
 def open_tensors(files: Files, *, allow_pickle: bool, adapter: bool = False) -> dict[str, Tensor]:
     """Returns every tensor of a checkpoint by name, from one file or several. No data is read yet."""
-    safe, pickled = ("adapter_model",) * 2 if adapter else ("model", "pytorch_model")
+    safe = "adapter_model" if adapter else "model"
+    pickled = "adapter_model" if adapter else "pytorch_model"
     if paths := _find(files, f"{safe}.safetensors"):
         return {name: tensor for path in paths for name, tensor in _open_safetensors(path).items()}
     if not files.is_local and hub.constants.HF_HUB_OFFLINE and not allow_pickle:
@@ -134,7 +138,7 @@ def open_tensors(files: Files, *, allow_pickle: bool, adapter: bool = False) -> 
 
 
 def stacked(experts: list[list[Tensor]]) -> Tensor:
-    """Joins each expert's matrices along their rows, and stack the experts as `[experts, rows, columns]`."""
+    """Concatenates each expert's matrices along their rows, and stacks the experts as `[experts, rows, columns]`."""
     height, width = experts[0][0].shape
 
     def read(index: Index) -> np.ndarray:
@@ -153,7 +157,7 @@ def stacked(experts: list[list[Tensor]]) -> Tensor:
             ]
         )
 
-    # A weight's rows are all of one tensor.
+    # Each of our weights comes from one of an expert's matrices, so a range of `rows` never spans two of them.
     def own_rows(matrix: tuple[int, ...], rows: slice) -> Quantized | None:
         part, start = divmod(rows.start, height)
         return experts[matrix[0]][part].rows((), slice(start, start + rows.stop - rows.start))
@@ -164,7 +168,7 @@ def stacked(experts: list[list[Tensor]]) -> Tensor:
 
 
 def by_expert(tensor: Tensor, stack: str, matrix: str) -> dict[str, Tensor]:
-    """Splits a stack of matrices, and name them as in a checkpoint where each expert has its own tensors."""
+    """Splits a stack of experts' matrices, and names them as in a checkpoint where each expert has its own tensors."""
     return {
         f"{stack}.{number}.{matrix}.weight": tensor.matrix(number)
         for number in range(tensor.shape[0])
@@ -172,15 +176,21 @@ def by_expert(tensor: Tensor, stack: str, matrix: str) -> dict[str, Tensor]:
 
 
 def mapped(path: Path, offset: int, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
-    """Maps a part of a file. Each read maps anew, since a lasting mapping would keep the whole file resident."""
+    """Memory-maps a part of a file. We map afresh for each read, since one lasting mapping would keep the whole file
+    resident.
+    """
     if not math.prod(shape):
         return np.zeros(shape, dtype)
-    # Given a `Path`, NumPy would resolve its links, which takes longer than the mapping.
+    # We pass a `str`. Given a `Path`, NumPy would resolve its symlinks, which takes longer than the mapping itself.
     return np.asarray(np.memmap(str(path), dtype, "r", offset, shape or 1)).reshape(shape)
 
 
 def _find(files: Files, filename: str) -> list[Path]:
-    """Returns a single file, or the shards of its index. An index may list that file beside a multi-token head's."""
+    """Returns the files that hold the weights: `filename` itself, or the shards that its index lists.
+
+    If both exist, we use the index only if it lists `filename`, as it does when a multi-token head has a file of its
+    own.
+    """
     path = files.find(filename)
     if (index := files.find(f"{filename}.index.json")) is None:
         if path is None and files.is_local:
@@ -196,7 +206,8 @@ def _find(files: Files, filename: str) -> list[Path]:
     ):
         raise CheckpointError(f"{index} has no weight_map from tensors to files; download it again")
     names = sorted(set(shards.values()))
-    # mlx-vlm has copied the original's index over that of its own shards.
+    # Some mlx-vlm checkpoints carry the original model's index, which names shards that do not exist. We then go by the
+    # files' names.
     if files.find(names[0]) is None:
         names = _numbered_shards(files, filename) or names
     return [files.require(shard) for shard in names]
@@ -214,7 +225,11 @@ def _numbered_shards(files: Files, filename: str) -> list[str]:
 
 
 def _open_safetensors(path: Path) -> dict[str, Tensor]:
-    """Lets the library check the file, but map the data ourselves: it copies what it reads, and lacks 8-bit floats."""
+    """Opens a safetensors file lazily.
+
+    The `safetensors` library only validates it. We map the data ourselves, since the library copies what it reads and
+    has no 8-bit floats for NumPy.
+    """
     try:
         with safe_open(path, "numpy"), path.open("rb") as file:
             length = int.from_bytes(file.read(8), "little")
@@ -242,7 +257,8 @@ def _open_pickle(path: Path) -> dict[str, Tensor]:
         ) from None
 
     with path.open("rb") as file:
-        mappable = file.read(2) == b"PK"  # Files from before PyTorch 1.6 are no zip archives.
+        # Only a zip archive can be memory-mapped, and PyTorch has written those since version 1.6.
+        mappable = file.read(2) == b"PK"
     try:
         state = torch.load(path, map_location="cpu", weights_only=True, mmap=mappable)
     except Exception as error:  # Damage surfaces as almost any kind of error.

@@ -25,8 +25,8 @@ from mcsd_jax.system.errors import one_line
 
 Tokenizer = Any  # This is a tokenizer of `transformers`, which is imported only when one is needed.
 
-# What `peek_tokenizer` loaded for a target and a draft, by the state of the files. Each is handed out only once,
-# since a pipeline's owner may edit its tokenizer.
+# Tokenizers that `peek_tokenizer` loaded, keyed by their files' sizes and times, with room for a target's and a
+# draft's. Each is handed out only once, since whoever gets a tokenizer may modify it.
 _UNCLAIMED: cachetools.FIFOCache[object, Tokenizer] = cachetools.FIFOCache(maxsize=2)
 
 
@@ -39,7 +39,9 @@ def find_tokenizer(source: Source) -> Tokenizer | None:
 
 
 def find_vocabulary(source: Source) -> Tokenizer | None:
-    """Loads the source's tokenizer only to compare its tokens, so a GGUF file's pattern may be an unknown one."""
+    """Loads a tokenizer only for comparing vocabularies. Unlike `find_tokenizer`, this accepts an unknown GGUF
+    pre-tokenizer.
+    """
     try:
         return find_tokenizer(source)
     except UnsupportedTokenizerError:
@@ -66,7 +68,7 @@ def source_of_tokenizer(name: str | os.PathLike[str]) -> Source:
 
 
 def copy_tokenizer(source: Source, folder: Path) -> bool:
-    """Copies the source's tokenizer files unchanged, and return whether it has any. Raises if they do not load."""
+    """Copies the source's tokenizer files unchanged, and returns whether it has any. Raises if they do not load."""
     if (tokenizer := find_tokenizer(source)) is None:
         return False
     if _is_gguf(source):
@@ -84,7 +86,9 @@ def _is_gguf(source: Source) -> bool:
 
 
 def _paths(source: Source, *further: str) -> list[Path]:
-    """Returns the files that hold the source's tokenizer now. A saved folder's contents move with each save."""
+    """Returns the local paths of the source's tokenizer files. We look them up each time, since a new save moves
+    them.
+    """
     if source.location is None:
         return []
     if _is_gguf(source):
@@ -92,7 +96,7 @@ def _paths(source: Source, *further: str) -> list[Path]:
     files = Files(source.location, source.revision)
     if (files.is_local or is_remote(files.location)) and store.holds_save(files.location):
         files = Files(str(store.open_save(files.location, "model").local_files))
-    # We fetch the files ourselves, since transformers takes a file that it cannot reach to be absent.
+    # We download the files ourselves, since `transformers` silently treats a file that it cannot reach as missing.
     return list(filter(None, map(files.find, dict.fromkeys((*TOKENIZER_FILES, *further)))))
 
 
@@ -103,7 +107,8 @@ def _state(paths: list[Path]) -> tuple[tuple[Path, int, int], ...]:
 def _load(source: Source, first_file: Path) -> Tokenizer | None:
     try:
         if _is_gguf(source):
-            return tokenizer_of(file) if has_tokenizer(file := GGUF.open(first_file)) else None
+            file = GGUF.open(first_file)
+            return tokenizer_of(file) if has_tokenizer(file) else None
         location = source.location if source.revision else first_file.parent
         auto_tokenizer = lazy.transformers().AutoTokenizer
         return auto_tokenizer.from_pretrained(

@@ -1,4 +1,4 @@
-"""From a checkpoint's tensors to a model's weights on their devices, a few rows at a time and on every core."""
+"""Reading a checkpoint's tensors into a model's weights on their devices, in chunks of rows and on several threads."""
 
 import concurrent.futures
 import dataclasses
@@ -15,18 +15,20 @@ from jax.typing import DTypeLike
 
 from mcsd_jax.core.sharding import Placement
 from mcsd_jax.kernels import hardware
-from mcsd_jax.kernels.quantized import PANEL, Quantized
+from mcsd_jax.kernels.quantized import Quantized
+from mcsd_jax.kernels.weight_layout import WeightBuffer, rows_per_chunk
 from mcsd_jax.loading.files import CheckpointError
 from mcsd_jax.loading.tensors import Index, Tensor
+from mcsd_jax.models.checkpoint_tensors import assemble
 from mcsd_jax.models.layers.modules import Held
 from mcsd_jax.models.layout import Layout, Piece, Weight
-from mcsd_jax.models.params import assemble
-from mcsd_jax.models.shrink import panel_on, placed, takes_rounding, with_bits
+from mcsd_jax.models.shrink import placed, takes_rounding, with_bits
 
 Tensors = Mapping[str, Tensor]
 
 _CACHE_LINE = 64
-_HUGE_PAGE = 2**21  # A large array begins on one, since only whole ones are used.
+# We align a large array to a huge page, since the operating system uses huge pages only for aligned ranges.
+_HUGE_PAGE = 2**21
 # This many numbers are converted at a time, so that they stay in a processor's cache.
 _CHUNK = 2**21
 
@@ -57,7 +59,8 @@ def read_weights(
     def read(path: str, weight: Weight) -> Held:
         if any(samples[path]):
             return _read_pieces(name, weight, samples[path], tensors, dtype, placement)
-        # A quantised checkpoint keeps small tensors in float32 because they need the precision, so we do too.
+        # If a quantised checkpoint keeps a small tensor in float32, that tensor needs the precision, so we keep it in
+        # float32 too.
         is_exact = is_quantized and tensors[weight.pieces[0].name].dtype == "float32"
         is_exact &= not takes_rounding(path, len(weight.shape)) and "embedding" not in path
         return _read_floats(
@@ -77,7 +80,7 @@ def tensor_names(needed: Layout) -> set[str]:
 def rounded_in_turn(
     weights: Iterable[tuple[str, Held]], needed: Layout, placement: Placement, bits: int | None
 ) -> dict[str, Held]:
-    """Rounds each weight before the next is read, so that only one is ever held as floats."""
+    """Quantises each weight to `bits` before the next is read, so that only one at a time is held as floats."""
     if bits is None:
         return dict(weights)
     return {
@@ -87,7 +90,10 @@ def rounded_in_turn(
 
 
 def splittable(placement: Placement, needed: Layout, tensors: Tensors) -> Placement:
-    """Returns `placement`, but leave experts whole if their columns are shuffled, since each device needs them all."""
+    """Returns `placement`, without sharding the experts if their down projections have permuted columns.
+
+    With GPTQ's act-order, a shard of those columns would need inputs from every other device.
+    """
     downs = (
         _samples(path, weight, tensors)[0]
         for path, weight in needed.items()
@@ -160,6 +166,7 @@ def check_fits(
 def _rows(
     piece: Piece, tensors: Tensors, matrix: tuple[int, ...], start: int, stop: int
 ) -> Quantized | None:
+    """Returns the rows from `start` to `stop` of a piece, still quantised, or None if its tensor is not quantised."""
     if not piece.run:
         return tensors[piece.name].rows(matrix, slice(piece.start + start, piece.start + stop))
     span, indices = piece.locate(np.arange(start, stop))
@@ -178,6 +185,7 @@ def _samples(path: str, weight: Weight, tensors: Tensors) -> list[Quantized | No
 
 
 def _bytes_each(samples: Sequence[Quantized | None], weight: Weight, dtype: jnp.dtype) -> float:
+    """Returns the mean bytes that each number of a quantised weight takes, with its share of the scales."""
     rows = [None if each is None else dataclasses.replace(each, order=None) for each in samples]
     return float(
         np.mean([dtype.itemsize if row is None else row.nbytes / weight.shape[-1] for row in rows])
@@ -192,7 +200,9 @@ def _read_pieces(
     dtype: jnp.dtype,
     placement: Placement,
 ) -> Held:
-    """Reads a quantised weight. Its pieces are fused if they are of one kind, and otherwise stay a tuple."""
+    """Reads a quantised weight. Its pieces become one `Quantized` if they share a format, and otherwise stay a
+    tuple.
+    """
     if len(samples) == 1 or all(
         each and each.order is None and each.kind == samples[0].kind for each in samples
     ):
@@ -214,32 +224,21 @@ def _read_quantized(
     dtype: jnp.dtype,
     placement: Placement,
 ) -> Quantized:
+    """Reads a weight whose pieces are all quantised like the row `sample`, and puts it on its devices."""
     *stack, height, width = weight.shape
-    sample = sample.arranged(panel := panel_on(placement))
-    panels = -(-height // sample.panel)
-    whole = jax.tree.map(
-        lambda array: _aligned((*stack, panels, array.shape[-1]), array.dtype), sample
-    )
-    order = None if sample.order is None else np.empty((*stack, 1, width), np.int32)
+    on_mesh = placement.mesh is not None
+    buffer = WeightBuffer(sample, weight.shape, _aligned, placement.devices[0], on_mesh=on_mesh)
 
     def fill(matrix: tuple[int, ...], rows: slice) -> None:
-        piece, own = (
-            (weight.pieces[matrix[0]], ()) if len(weight.pieces) > 1 else (weight.pieces[0], matrix)
-        )
-        if (
-            part := _rows(piece, tensors, own, rows.start, rows.stop)
-        ) is None or part.kind != sample.kind:
+        # The stack's axis is over the fused pieces if there are several, and otherwise over the experts.
+        is_fused = len(weight.pieces) > 1
+        piece = weight.pieces[matrix[0] if is_fused else 0]
+        part = _rows(piece, tensors, () if is_fused else matrix, rows.start, rows.stop)
+        if part is None or part.kind != sample.kind:
             raise CheckpointError(
                 f"{name}: the experts in {piece.name} are quantised in different ways, which is not supported"
             )
-        if order is not None:
-            order[matrix] = np.asarray(part.order)
-        targets, sources = (
-            jax.tree.leaves(dataclasses.replace(each, order=None))
-            for each in (whole, part.arranged(panel))
-        )
-        for target, source in zip(targets, sources, strict=True):
-            target[matrix][rows.start // sample.panel :][: len(source)] = source
+        buffer.write(matrix, rows.start, part)
 
     _in_parallel(
         [
@@ -248,13 +247,10 @@ def _read_quantized(
             for rows in _chunks(height, width)
         ]
     )
-    whole = dataclasses.replace(
-        whole, order=order, dtype=dtype, padding=panels * sample.panel - height
-    )
-    on_devices = placed(
-        whole if placement.mesh else jax.device_put(whole), weight.axes_on(placement), placement
-    )
-    return jax.block_until_ready(on_devices)
+    whole = buffer.finished(dtype)
+    if not on_mesh:
+        whole = jax.device_put(whole)
+    return jax.block_until_ready(placed(whole, weight.axes_on(placement), placement))
 
 
 def _read_floats(
@@ -269,7 +265,8 @@ def _read_floats(
         def read(part: Index) -> np.ndarray:
             return assemble(weight, part, lambda name, at: tensors[name].read(at), _stacked)
 
-        # A convolution's taps are a stack of thousands of one-row matrices, which would take a read each.
+        # A convolution's kernel is a stack of thousands of one-row matrices. We read it whole, and not one matrix at a
+        # time.
         if array.shape[axis] == 1:
             array[...] = read(tuple(bounded))
             return array
@@ -298,7 +295,8 @@ def _read_floats(
         if sharding
         else jax.device_put(shard(None))
     )
-    return array.block_until_ready()  # Otherwise host buffers pile up behind the transfers.
+    # We wait for the transfer, or the host buffers of many weights would pile up in memory.
+    return array.block_until_ready()
 
 
 def _stacked(arrays: Sequence[np.ndarray]) -> np.ndarray:
@@ -307,7 +305,7 @@ def _stacked(arrays: Sequence[np.ndarray]) -> np.ndarray:
 
 
 def _chunks(height: int, width: int) -> list[slice]:
-    step = max(_CHUNK // width // PANEL, 1) * PANEL
+    step = rows_per_chunk(_CHUNK, width)
     return [slice(start, min(start + step, height)) for start in range(0, height, step)]
 
 
@@ -319,7 +317,9 @@ def _in_parallel(tasks: Sequence[Callable[[], None]]) -> None:
 
 
 def _aligned(shape: tuple[int, ...], dtype: jnp.dtype) -> np.ndarray:
-    """Allocates an aligned array. JAX adopts it on a CPU without a copy, which keeps NumPy's faster huge pages."""
+    """Allocates an aligned NumPy array. On a CPU, JAX then uses this memory without a copy, and so keeps its huge
+    pages.
+    """
     size = math.prod(shape) * dtype.itemsize
     alignment = _HUGE_PAGE if size >= _HUGE_PAGE else _CACHE_LINE
     memory = np.empty(size + alignment, np.uint8)

@@ -3,22 +3,23 @@
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
+from mcsd_jax.core.sharding import Placement
 from mcsd_jax.models.cache.memories import Memory
 from mcsd_jax.models.layers.rotary import Angles, Rotary
 from mcsd_jax.system.errors import InputError
-
-if TYPE_CHECKING:
-    from mcsd_jax.models.layers.block import Block
 
 States = Float[Array, "batch tokens width"]
 
 
 class Axis(NamedTuple):
-    """An axis of a weight, such as 8 heads (`units`) of 64 numbers (`each`). A mesh may split a named one by units."""
+    """One axis of a weight, of size `units * each`: for example 8 heads (`units`) of 64 channels (`each`).
+
+    If the axis has a logical `name`, such as "heads", a mesh may shard it, but only between whole units.
+    """
 
     name: str | None
     units: int
@@ -30,7 +31,7 @@ class Axis(NamedTuple):
 
 
 class Matrix(NamedTuple):
-    """Declares a `Linear`. If it fuses several of a checkpoint's matrices, `pieces` names them."""
+    """Declares a `Linear` module. If it fuses several of a checkpoint's matrices, `pieces` names them."""
 
     outputs: Axis
     inputs: Axis
@@ -48,7 +49,7 @@ class Stack(NamedTuple):
 
 
 class PerHead(NamedTuple):
-    """Declares a `Constant` that is a checkpoint's matrix cut into one for each head, each perhaps transposed."""
+    """Declares a `Constant` module that holds a checkpoint's matrix as one smaller matrix for each attention head."""
 
     outputs: Axis
     inputs: Axis
@@ -56,20 +57,20 @@ class PerHead(NamedTuple):
 
 
 class Scale(NamedTuple):
-    """Declares a `Norm`."""
+    """Declares a `Norm` module, over vectors of this `size`."""
 
     size: int
 
 
 class Plain(NamedTuple):
-    """Declares a `Constant`. An `exact` one is held in float32, whatever the model's dtype."""
+    """Declares a `Constant` module: a bare array. If `exact`, it stays in float32 whatever the model's dtype."""
 
     axes: tuple[Axis, ...]
     exact: bool = False
 
 
 Module = Matrix | Stack | PerHead | Scale | Plain
-Modules = Mapping[str, Module]  # The keys are the names under which they are stored.
+Modules = Mapping[str, Module]  # Each key becomes the name of an attribute of the layer.
 
 
 class Step(NamedTuple):
@@ -77,10 +78,10 @@ class Step(NamedTuple):
 
     Attributes:
         mask: None for ordinary causal text.
-        cache, layer: the layer's group of the cache, and its index in that group.
-        borrowed: the keys and values that the mixer's `donor` made in this call.
-        embedded: this layer's embedding of the tokens, if the model has one for each layer.
-        live: the tokens that are not padding, if some may be. The others have a state of 0.
+        cache, layer: the group of the cache that this layer uses, and the layer's index within that group.
+        borrowed: if this layer shares another layer's keys and values, those that the other layer made in this call.
+        embedded: this layer's own embedding of the tokens, in a model that has one for each layer, as Gemma 4 does.
+        live: true for real tokens and false for padding, or None if every token is to be computed.
     """
 
     positions: Int[Array, "batch tokens"]
@@ -93,8 +94,26 @@ class Step(NamedTuple):
     live: Bool[Array, "batch tokens"] | None = None
 
 
+class LayerWeights(Protocol):
+    """What a part of a layer is called with: the modules that the part declared, as attributes such as `query`.
+
+    `Block` implements this.
+    """
+
+    @property
+    def architecture(self) -> "Architecture": ...
+
+    @property
+    def placement(self) -> Placement: ...
+
+    def __getattr__(self, name: str) -> Any: ...
+
+
 class Part(Protocol):
-    """A part of a layer is static: its weights are attributes of the `block` that it is called with."""
+    """One part of a layer, such as its attention or its MLP.
+
+    A part holds only settings. It declares its weights in `modules`, and gets them as the `block` argument of a call.
+    """
 
     def modules(self, architecture: "Architecture") -> Modules: ...
 
@@ -106,29 +125,30 @@ class Mixer(Part, Protocol):
     def rotary(self) -> Rotary | None: ...
 
     @property
-    def donor(self) -> int | None:
-        """The layer whose keys and values this mixer reads, if it keeps none itself."""
+    def kv_source_layer(self) -> int | None:
+        """The layer whose keys and values this mixer reads, or None if the mixer makes its own."""
 
-    def memory(self, architecture: "Architecture", *, lean: bool) -> Memory: ...
+    def memory(self, architecture: "Architecture", *, only_window: bool) -> Memory:
+        """Describes what the layer caches. With `only_window`, a sliding-window layer caches only its window."""
 
-    def __call__(self, block: "Block", x: States, step: Step) -> tuple[States, PyTree]:
+    def __call__(self, block: LayerWeights, x: States, step: Step) -> tuple[States, PyTree]:
         """Returns the update to the residual stream, and the entries for the cache."""
 
 
 class FeedForward(Part, Protocol):
-    """The part that takes each token alone. `stream` is `x` before the layer's norm."""
+    """The part of a layer that handles each token alone, such as an MLP. `stream` is `x` before it was normalised."""
 
-    def __call__(self, block: "Block", x: States, stream: States) -> States: ...
+    def __call__(self, block: LayerWeights, x: States, stream: States) -> States: ...
 
 
 class Epilogue(Part, Protocol):
-    """A last change to the residual stream."""
+    """An optional last part of a layer, which changes the residual stream after the feed-forward part."""
 
-    def __call__(self, block: "Block", x: States, step: Step) -> States: ...
+    def __call__(self, block: LayerWeights, x: States, step: Step) -> States: ...
 
 
 class LayerEmbedding(Part, Protocol):
-    """Gives each layer an embedding of its own, from the tokens and their usual one."""
+    """Computes an extra embedding for each layer, from the token ids and their usual embedding `x`, as in Gemma 4."""
 
     def __call__(
         self, own: PyTree, tokens: Array, x: States
@@ -145,16 +165,16 @@ class Layer:
     parallel: bool = False
 
     def modules(self, architecture: "Architecture") -> Modules:
-        norms = ("attention_norm", "ff_norm") * (architecture.norm_inputs or architecture.norm_sums)
-        norms += ("attention_output_norm", "ff_output_norm") * architecture.norm_outputs
-        parts = (
-            part.modules(architecture)
-            for part in (self.mixer, self.feed_forward, self.epilogue)
-            if part
-        )
-        return {name: each for part in parts for name, each in part.items()} | dict.fromkeys(
-            norms, Scale(architecture.width)
-        )
+        modules: dict[str, Module] = {}
+        for part in (self.mixer, self.feed_forward, self.epilogue):
+            if part is not None:
+                modules.update(part.modules(architecture))
+        norms = []
+        if architecture.norm_inputs or architecture.norm_sums:
+            norms += ["attention_norm", "ff_norm"]
+        if architecture.norm_outputs:
+            norms += ["attention_output_norm", "ff_output_norm"]
+        return modules | dict.fromkeys(norms, Scale(architecture.width))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -182,17 +202,14 @@ class Architecture:
 
     embedding_scale: float = 1.0
     embedding_width: int | None = None  # If set, embeddings are projected to and from `width`.
-    # If set, positions are learned, and this is the row of position 0.
+    # If set, the model has learned position embeddings, and position 0 uses this row of their table. OPT has 2.
     position_offset: int | None = None
     layer_embedding: LayerEmbedding | None = None
     logit_softcap: float | None = None
 
     def __post_init__(self) -> None:
-        if (
-            not self.layers
-            or min(self.vocab_size, self.context_length, self.width, self.kv_heads, self.ff_width)
-            < 1
-        ):
+        sizes = (self.vocab_size, self.context_length, self.width, self.kv_heads, self.ff_width)
+        if not self.layers or min(sizes) < 1:
             raise InputError("the config gives a size or a number of layers under 1")
         if self.heads % self.kv_heads:
             raise InputError(
@@ -201,7 +218,7 @@ class Architecture:
 
     @property
     def norm_sums(self) -> bool:
-        """Whether the residual stream is normalised after each branch is added, as it is if the branch has no norm."""
+        """Whether the model is post-norm: the residual stream is normalised after each branch is added to it."""
         return not (self.norm_inputs or self.norm_outputs)
 
     @property
@@ -211,7 +228,7 @@ class Architecture:
 
     @property
     def divisible_axes(self) -> dict[str, int]:
-        """The logical axes that a mesh may split, each with the most equal parts that all its weights have."""
+        """The logical axes that a mesh may shard, each with the max number of equal shards that all weights allow."""
         units: dict[str, int] = {}
         for modules in (self.modules, *(layer.modules(self) for layer in set(self.layers))):
             for axis in (axis for module in modules.values() for axis in axes_of(module)):
@@ -252,10 +269,11 @@ def axes_of(module: Module) -> tuple[Axis, ...]:
     if isinstance(module, Scale):
         return (Axis(None, module.size),)
     if isinstance(module, PerHead):
-        matrix = Axis(None, module.outputs.each), module.inputs
-        return module.outputs._replace(each=1), *matrix[:: -1 if module.transposed else 1]
-    return (
-        module.axes
-        if isinstance(module, Plain)
-        else tuple(each for each in module if isinstance(each, Axis))
-    )
+        heads = module.outputs._replace(each=1)
+        rows = Axis(None, module.outputs.each)
+        if module.transposed:
+            return heads, module.inputs, rows
+        return heads, rows, module.inputs
+    if isinstance(module, Plain):
+        return module.axes
+    return tuple(each for each in module if isinstance(each, Axis))

@@ -1,4 +1,6 @@
-"""Which group of the cache each of a transformer's layers uses."""
+"""Maps each layer of a transformer to its group of the cache. Layers that cache the same kind of state share a
+group.
+"""
 
 import dataclasses
 from collections.abc import Sequence
@@ -18,18 +20,24 @@ class Arrangement:
     A cache is a single group, or a tuple if there are several. A call's entries come in the same form.
 
     Attributes:
-        members: the numbers of each group's layers.
+        members: for each group, what its layers cache, and those layers' numbers.
     """
 
     members: dict[Memory, list[int]]
 
     @classmethod
-    def of(cls, architecture: Architecture, *, lean: bool = True) -> "Arrangement":
-        """A drafter turns `lean` off, so that its sliding layers keep every token and its cache can be cut short."""
+    def of(cls, architecture: Architecture, *, only_window: bool = True) -> "Arrangement":
+        """Groups the layers of an architecture.
+
+        Args:
+            only_window: whether sliding-window layers cache only their window. A drafter turns this off, since its
+                cache can be cut back to an earlier length only if it has every token.
+        """
         members: dict[Memory, list[int]] = {}
         for number, layer in enumerate(architecture.layers):
-            if layer.mixer.donor is None:
-                members.setdefault(layer.mixer.memory(architecture, lean=lean), []).append(number)
+            if layer.mixer.kv_source_layer is None:
+                memory = layer.mixer.memory(architecture, only_window=only_window)
+                members.setdefault(memory, []).append(number)
         return cls(members)
 
     def empty(self, batch: int, capacity: int, dtype: DTypeLike, placement: Placement) -> PyTree:
@@ -43,11 +51,16 @@ class Arrangement:
 
     def place(self, cache: PyTree, layer: int) -> tuple[PyTree, int]:
         """Returns a layer's view of its group of `cache`, and its index in that group."""
-        group, layers = next(each for each in enumerate(self.members.values()) if layer in each[1])
+        group, layers = next(
+            (group, layers) for group, layers in enumerate(self.members.values()) if layer in layers
+        )
         index = layers.index(layer)
-        return None if cache is None else groups(cache)[group].for_layer(index), index
+        if cache is None:
+            return None, index
+        return groups(cache)[group].for_layer(index), index
 
     def stack(self, by_layer: Sequence[PyTree], dtype: DTypeLike) -> PyTree:
+        """Stacks the new cache entries of each layer into one set of arrays for each group."""
         members = self.members.items()
         return _joined(
             [

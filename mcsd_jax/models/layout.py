@@ -32,8 +32,9 @@ class Piece:
         stored_shape: the whole tensor's shape.
         transposed: whether we hold the piece with its last two axes swapped.
         start, axis: where the piece begins, and along which of the tensor's axes.
-        run, period: if the tensor's pieces take turns, this piece has `run` outputs in every `period`. For example,
-            a tensor with a query, a key and a value of 64 for each head in turn has runs of 64 and a period of 192.
+        run, period: if the tensor interleaves its pieces, this piece has `run` consecutive rows in every `period`.
+            For example, a tensor with a query, a key and a value of 64 for each head has a run of 64 and a period of
+            192.
     """
 
     name: str
@@ -45,14 +46,21 @@ class Piece:
     period: int = 0
 
     def locate(self, outputs: Int[np.ndarray, "*shape"]) -> tuple[slice, Int[np.ndarray, "*shape"]]:
-        """For a piece in runs, return the span of the tensor that holds these `outputs`, and their indices in it."""
+        """For an interleaved piece, returns the slice of the tensor that holds the piece's rows `outputs`, and their
+        indices in it.
+        """
         indices = self.start + outputs // self.run * self.period + outputs % self.run
         return slice(int(indices.min()), int(indices.max()) + 1), indices - indices.min()
 
 
 @dataclasses.dataclass(frozen=True)
 class Weight:
-    """One of our arrays. Several pieces stack along a new first axis, so that fusing them never crosses a split."""
+    """One of the model's arrays: its shape, its logical axes for sharding, and the checkpoint's pieces that it is made
+    of.
+
+    A fused weight stacks its pieces along a new first axis. Concatenating them along a sharded axis would need
+    collectives.
+    """
 
     shape: tuple[int, ...]
     axes: tuple[str | None, ...]
@@ -80,7 +88,11 @@ def layout(architecture: Architecture) -> Layout:
 
 
 def _weights(architecture: Architecture, modules: Modules, layer: int | None) -> Layout:
-    """Lays out some modules. A role is the name of a module, or of one piece of a fused module."""
+    """Returns the weights of one layer's modules, or of those outside the layers if `layer` is None.
+
+    A role is the name under which a family finds a tensor: a module's name, or for a fused module the name of each
+    piece.
+    """
     family = FAMILIES[architecture.family]
     roles = {path: getattr(module, "pieces", ()) or (path,) for path, module in modules.items()}
     declared = [
@@ -119,7 +131,7 @@ def _name(family: Family, role: str, module: Module, parameter: str, layer: int 
 
 
 def _alone(family: Family, role: str, module: Module, parameter: str, layer: int | None) -> Piece:
-    """Returns a role's piece as if it were the whole of its tensor."""
+    """Returns a role's piece as if it had its tensor to itself. `_side_by_side` then places pieces that share one."""
     name = _name(family, role, module, parameter, layer)
     if isinstance(module, PerHead):
         return Piece(
@@ -132,11 +144,8 @@ def _alone(family: Family, role: str, module: Module, parameter: str, layer: int
     outputs = int(isinstance(module, Stack))
     shape = tuple(axis.size for axis in axes)
     run = axes[outputs].each if role in family.interleaved else 0
-    transposed = (
-        family.conv1d and layer is not None
-        if isinstance(module, Matrix)
-        else family.transposed_experts
-    )
+    is_conv1d = family.conv1d and layer is not None
+    transposed = is_conv1d if isinstance(module, Matrix) else family.transposed_experts
     if transposed and parameter == "weight" and isinstance(module, Matrix | Stack):
         return Piece(
             name, (*shape[:-2], shape[-1], shape[-2]), transposed=True, axis=outputs + 1, run=run
@@ -145,7 +154,9 @@ def _alone(family: Family, role: str, module: Module, parameter: str, layer: int
 
 
 def _side_by_side(family: Family, pieces: dict[str, Piece]) -> dict[str, Piece]:
-    """Places the pieces of one tensor, in the order of the family's `interleaved` or else of their declaration."""
+    """Works out where each piece starts within a fused tensor. They go in the order of `family.interleaved`, or as
+    declared.
+    """
     length = sum(piece.stored_shape[piece.axis] for piece in pieces.values())
     period = sum(piece.run for piece in pieces.values())
     start = 0
@@ -161,12 +172,18 @@ def _side_by_side(family: Family, pieces: dict[str, Piece]) -> dict[str, Piece]:
 
 
 def _axes(module: Module, parameter: str) -> tuple[Axis, ...]:
-    return axes_of(module)[: -1 if parameter == "bias" and not isinstance(module, Scale) else None]
+    axes = axes_of(module)
+    if parameter == "bias" and not isinstance(module, Scale):
+        return axes[:-1]  # A matrix's bias has no axis for the inputs.
+    return axes
 
 
 def _parameters(architecture: Architecture, module: Module) -> tuple[str, ...]:
+    """Returns the names of the arrays that a module holds."""
     if isinstance(module, Scale):
-        return ("weight", "bias")[: architecture.norm_weights * (1 + architecture.layer_norm)]
+        if not architecture.norm_weights:
+            return ()
+        return ("weight", "bias") if architecture.layer_norm else ("weight",)
     if isinstance(module, Plain | PerHead):
         return ("values",)
     return ("weight", "bias") if module.bias else ("weight",)

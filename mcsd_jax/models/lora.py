@@ -121,7 +121,8 @@ def adaptable(architecture: Architecture) -> list[Site]:
 def with_factors(
     model: Transformer, factors: Mapping[Site, Factors], alpha: float | None
 ) -> Transformer:
-    """Returns the model's base with an adapter of these factors, which are sharded as the matrices that they adapt.
+    """Returns the model with these LoRA factors in place of any adapter. Each is sharded like the matrix that it
+    adapts.
 
     An `alpha` of None stands for each matrix's own rank, which leaves the product of the factors unscaled.
     """
@@ -163,7 +164,7 @@ def _named(sites: Sequence[Site], modules: Sequence[str]) -> list[Site]:
 
 
 def _first_factors(site: Site, rank: int, key: Key[Array, ""]) -> Factors:
-    """Starts from the same distribution as PEFT, so that learning rates carry over."""
+    """Initialises an adapter's factors from the same distribution as PEFT does, so that learning rates carry over."""
     *experts, outputs, inputs = site.shape
     bound = 1 / math.sqrt(inputs)
     a = jax.random.uniform(key, (*experts, rank, inputs), jnp.float32, -bound, bound)

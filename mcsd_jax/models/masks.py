@@ -1,4 +1,6 @@
-"""Attention masks. Moving each row's real tokens to its front hides the padding from every kind of layer."""
+"""Support for `attention_mask`. We move each row's real tokens to its front, which hides padding from every kind of
+layer.
+"""
 
 from types import ModuleType
 
@@ -14,7 +16,9 @@ from mcsd_jax.system.errors import InputError
 def checked_mask(
     attention_mask: ArrayInput, tokens: Int[AnyArray, "batch width"], lengths: ArrayInput | None
 ) -> Float[AnyArray, "batch width"]:
-    """Returns the mask as an array. A traced mask cannot raise for its values, so use `is_binary` on that."""
+    """Checks an `attention_mask`, and returns it as an array. A traced mask's values cannot be checked here; use
+    `is_binary`.
+    """
     if lengths is not None:
         raise InputError("attention_mask takes the place of lengths; give one of the two")
     mask = as_array(
@@ -44,6 +48,6 @@ def real_first(
 def in_place(
     packed: Shaped[Array, "batch width *rest"], real: Bool[Array, "batch width"]
 ) -> Shaped[Array, "batch width *rest"]:
-    """Undoes `real_first` for a value of each token. Padding gets 0."""
+    """Moves per-token results back to where `real_first` took the tokens from. Padding gets 0."""
     values = take_by_row(packed, jnp.cumsum(real, axis=1) - 1)
     return jnp.where(jnp.expand_dims(real, range(2, packed.ndim)), values, 0)

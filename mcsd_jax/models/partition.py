@@ -17,7 +17,8 @@ def annotate(model: nnx.Module, architecture: Architecture, placement: Placement
     """Records the mesh and the partition spec in each variable's metadata. It moves no array."""
     if placement.mesh is None:
         return
-    # A cheaper copy of a model with tied embeddings may have an output layer of its own.
+    # `keep_tokens` and `quantize` can give a model with tied embeddings a separate output layer, so we lay out an
+    # untied one.
     weights = layout(dataclasses.replace(architecture, tied_embeddings=False))
     for path, variable in nnx.iter_graph(model):
         if not isinstance(variable, nnx.Param):
@@ -30,7 +31,8 @@ def annotate(model: nnx.Module, architecture: Architecture, placement: Placement
         else:
             axes = _shared_axes(variable.get_value(), weights[name], placement)
         if sharding := placement.sharding(*axes):
-            # Given a mesh, `nnx.eval_shape` asks for the weight's shape, and a tuple of pieces has none.
+            # If a variable has a mesh, `nnx.eval_shape` reads its `shape`, which a tuple of quantised pieces does not
+            # have.
             mesh = None if isinstance(variable.get_value(), tuple) else sharding.mesh
             variable.set_metadata(
                 out_sharding=tuple(sharding.spec), mesh=mesh, eager_sharding=False
@@ -38,7 +40,7 @@ def annotate(model: nnx.Module, architecture: Architecture, placement: Placement
 
 
 def factor_axes(weight: Weight, placement: Placement) -> tuple[LogicalAxes, LogicalAxes]:
-    """Returns the logical axes of an adapter's `a` and `b`. Each is split like the side of `weight` that it meets."""
+    """Returns the logical axes of LoRA's factors: `a` is sharded like the weight's inputs, and `b` like its outputs."""
     *leading, outputs, inputs = weight.axes_on(placement)
     if len(weight.pieces) == 1:
         leading = [None, *leading]
@@ -47,7 +49,9 @@ def factor_axes(weight: Weight, placement: Placement) -> tuple[LogicalAxes, Logi
 
 
 def _shared_axes(held: Held, weight: Weight, placement: Placement) -> LogicalAxes:
-    """A variable has one spec, but a quantised weight has several arrays. So keep the axes that split them all."""
+    """Returns the logical axes that shard every array of a weight. A quantised weight has several, but only one
+    partition spec.
+    """
     axes = weight.axes_on(placement)
     if isinstance(held, tuple):
         axes = axes[1:]

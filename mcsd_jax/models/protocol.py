@@ -1,4 +1,4 @@
-"""What a model must offer to serve as target or draft, and the one form in which the package calls it."""
+"""The protocol that a target or draft model must follow, and `feed`, through which the package calls any model."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -88,12 +88,18 @@ class Backbone:
 
     @property
     def some_weights(self) -> PyTree:
-        """Enough of the weights to tell which device holds them. Going through all can take milliseconds."""
+        """A few of the weights, from which to read the model's device. Flattening the whole model can take
+        milliseconds.
+        """
         return self
 
     @property
     def keeps_zero_states(self) -> bool:
-        """Whether a token whose state is 0 keeps it through every layer, so that the native kernels can skip it."""
+        """Whether a token whose hidden state is all zeros stays so through every layer, which lets kernels skip
+        padding.
+
+        That fails for a model with layer norms, recurrent layers, or biases on its layers' outputs.
+        """
         return False
 
     def forward(
@@ -115,7 +121,7 @@ class Backbone:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class _UserModel(Backbone):
-    """Supplies what a user's model leaves out, and passes every other member through to it."""
+    """Wraps a user's own model, adding defaults for the optional members that it lacks."""
 
     model: Any
 
@@ -143,7 +149,9 @@ class _UserModel(Backbone):
         layers: tuple[int, ...],
         live: object,
     ) -> Output:
-        arguments = tokens, positions, causal(*tokens.shape)[1] if mask is None else mask, cache
+        if mask is None:
+            _, mask = causal(*tokens.shape)
+        arguments = tokens, positions, mask, cache
         if not layers:
             return Output(*self.model(*arguments))
         if not hasattr(self.model, "with_states"):
@@ -153,12 +161,10 @@ class _UserModel(Backbone):
         return self.model.with_states(*arguments, layers)
 
     def embed(self, tokens: Array) -> Array:
-        """Returns embeddings of width 0 if the model does not show its own."""
-        return (
-            self.model.embed(tokens)
-            if hasattr(self.model, "embed")
-            else jnp.zeros((*tokens.shape, 0))
-        )
+        """Returns the tokens' embeddings, or an array of width 0 if the model has no `embed`."""
+        if hasattr(self.model, "embed"):
+            return self.model.embed(tokens)
+        return jnp.zeros((*tokens.shape, 0))
 
 
 def backbone(model: object) -> Backbone:
@@ -207,13 +213,15 @@ def feed(
     layers: Sequence[int] = (),
     live: Bool[Array, "batch tokens"] | None = None,
 ) -> Output:
-    """Calls any model, and also returns the states that enter `layers`. Layers that nothing then reads cost nothing.
+    """Runs any model on some tokens. The `Output` also has the residual stream at the input of each of `layers`.
+
+    Under `jit`, layers whose results the caller never reads are optimised away.
 
     Args:
         mask: None means ordinary text, in which each token sees those before it.
-        live: false for padding. Its results mean nothing, so no live token may see it.
+        live: true for real tokens. The results for padding are meaningless, so `mask` must hide it from real tokens.
     """
-    # Both are clipped, since a look-up out of range gives NaN even for padding.
+    # JAX gives NaN for an out-of-range look-up, even at padding, so we clip the ids and the positions.
     tokens = tokens.clip(0, model.vocab_size - 1)
     positions = positions.clip(0, model.context_length - 1)
     output = backbone(model).forward(tokens, positions, mask, cache, tuple(layers), live)

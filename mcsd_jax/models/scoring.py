@@ -1,4 +1,6 @@
-"""Scoring given text in one causal pass, without a cache, so that it has a gradient."""
+"""Logits and log-probabilities of given text. These use one causal pass with no KV cache, so they can be
+differentiated.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -100,12 +102,12 @@ def logprobs(
         lengths: by default a row ends where its padding of -1 starts, as in `Result.sequences`.
         attention_mask: in place of `lengths`, 1 at real tokens and 0 at padding. Padding may be anywhere, such as
             between two turns. The model reads each row as if its padding were not there.
-        sampling: take it after bias, penalties, temperature and filters. A token that they drop gets -inf.
+        sampling: scores tokens after its bias, penalties, temperature and filters. A token that they drop gets -inf.
         prompt_lengths: where presence and frequency penalties, and `min_new_tokens`, begin to count. They need it.
             It is a number of real tokens, so padding is not included.
         tolerance: rounding can move a token that was sampled to just outside a filter. So a token counts as inside if
             it would be once the likelier tokens' logits fell by this much. The default of 1 covers a 16-bit rollout.
-        eos_ids: those that `min_new_tokens` holds back; by default the model's own.
+        eos_ids: the end tokens that `min_new_tokens` suppresses; by default the model's own.
         with_entropy: also return, in nats, the entropy of the distribution that each token is scored under.
     """
     require_model(model, "model")
@@ -131,12 +133,10 @@ def logprobs(
     )
     prompt_lengths = per_row(prompt_lengths, len(tokens), "prompt_lengths")
     if sampling is not None:
-        ends = as_array(model.eos_ids if eos_ids is None else eos_ids, "eos_ids", np.int32).reshape(
-            -1
-        )
+        ends = as_array(model.eos_ids if eos_ids is None else eos_ids, "eos_ids", np.int32)
         sampling = sampling.for_batch(len(tokens))
         sampling.check_fits(model.vocab_size)
-        sampling = sampling.holding_back(ends)
+        sampling = sampling.holding_back(ends.reshape(-1))
     tolerance = as_array(
         _DEFAULT_TOLERANCE if tolerance is None else tolerance, "tolerance", np.float32
     )
@@ -163,7 +163,7 @@ def _checked_with_mask(
 
 
 def _counts_the_answer(sampling: Sampling) -> Bool[AnyArray, "batch"]:
-    """Returns for each row whether its settings depend on where its prompt ends."""
+    """Returns, for each row, whether it has a setting that counts only generated tokens, such as a presence penalty."""
     held_back = False if sampling.min_new_tokens is None else sampling.min_new_tokens > 0
     return (sampling.presence_penalty != 0) | (sampling.frequency_penalty != 0) | held_back
 
@@ -171,9 +171,9 @@ def _counts_the_answer(sampling: Sampling) -> Bool[AnyArray, "batch"]:
 def hidden_states(
     model: Model, tokens: Int[Array, "batch width"]
 ) -> Float[Array, "batch width hidden"]:
-    return feed(
-        model, placement_of(model).constrain(tokens, "batch"), causal(*tokens.shape)[0], None, None
-    ).hidden
+    tokens = placement_of(model).constrain(tokens, "batch")
+    positions, _ = causal(*tokens.shape)
+    return feed(model, tokens, positions, mask=None, cache=None).hidden
 
 
 def hidden_width(model: Model) -> int:
@@ -198,13 +198,17 @@ def text_prefixes(
     lengths: Int[Array, "batch prefixes"],
     prompt_lengths: Int[Array, "batch"],
 ) -> Prefix:
-    """Returns each row's text, cut to each of several lengths."""
+    """Returns each row's tokens cut to each of several `lengths`, which is the history that penalties need at each
+    position.
+    """
     cut = jnp.where(jnp.arange(tokens.shape[1]) < lengths[..., None], tokens[:, None], -1)
     return Prefix(cut, lengths, jnp.broadcast_to(prompt_lengths[:, None], lengths.shape))
 
 
 def map_positions(function: Callable[..., Any], *arrays: Array) -> Any:
-    """Applies `function` to a few positions (axis 1) at a time, and recomputes it for the gradient."""
+    """Applies `function` to a few positions (axis 1) at a time, to bound memory. The backward pass recomputes each
+    chunk.
+    """
     batch, width = arrays[0].shape[:2]
     size = min(_POSITIONS_AT_ONCE, width)
 
@@ -227,7 +231,7 @@ def _logits(model: Model, tokens: Array, mask: Array | None) -> Array:
             return _nan_where(jnp.cumsum(is_unknown, axis=1)[..., None] > 0, scores)
         real = mask == 1
         packed, lengths = real_first(jnp, tokens, real)
-        # The hidden states are moved back, since they are far smaller than the logits.
+        # We restore the caller's layout on the hidden states and not on the logits, since the states are far smaller.
         scores = model.logits(in_place(hidden_states(model, packed), real)).astype(jnp.float32)
         is_valid = is_binary(mask) & (lengths <= model.context_length)
         is_wrong = (jnp.cumsum(is_unknown & real, axis=1) > 0) | ~is_valid[:, None]
@@ -269,7 +273,8 @@ def _score_rows(
     is_text = positions < lengths[:, None]
     is_valid = (in_vocabulary(tokens, model.vocab_size) | ~is_text).all(1)
     if mask is None:
-        is_valid |= lengths == 1  # A row of nothing but -1 has the length 1, and nothing to score.
+        # `logprobs` gives a row that is all padding (-1) the length 1. It has nothing to score, so it is valid.
+        is_valid |= lengths == 1
         is_valid &= (lengths >= 1) & (lengths <= tokens.shape[1])
     else:
         is_valid &= is_binary(mask)
@@ -309,5 +314,7 @@ def _entropy(scores: Float[Array, "*positions vocab"]) -> Float[Array, "*positio
 def _nan_where(
     is_wrong: Bool[Array, "*shape"], values: Float[Array, "*shape"]
 ) -> Float[Array, "*shape"]:
-    """Multiplies by NaN, so that the gradient is NaN too. A `where` would give it a plausible 0."""
+    """Sets `values` to NaN where `is_wrong`. We multiply, so that the gradient is NaN too; `where` would give a
+    plausible 0.
+    """
     return values * jnp.where(is_wrong, jnp.nan, 1.0)

@@ -1,18 +1,19 @@
-"""Cheaper copies of a model. With one as the draft the output stays exact, since the verifier uses the copy's `q`."""
+"""Cheaper copies of a model, for use as drafts. The output stays exact, since the verifier uses the copy's
+probabilities.
+"""
 
 import dataclasses
 import math
 import re
-from typing import Any
 
 import jax
 import numpy as np
 
 from mcsd_jax.core.arrays import standard_promotion, whole_number
 from mcsd_jax.core.sharding import Placement
-from mcsd_jax.kernels.platforms import Platform
-from mcsd_jax.kernels.quantized import PANEL, Quantized
-from mcsd_jax.kernels.rounding import BITS, rounded
+from mcsd_jax.kernels.quantized import Quantized
+from mcsd_jax.kernels.rounding import BITS
+from mcsd_jax.kernels.weight_layout import rounded_for, with_code_type_for
 from mcsd_jax.models.families import describe, with_layers
 from mcsd_jax.models.layers.lora import Lora
 from mcsd_jax.models.layers.modules import Held, Weights, pieces_of, shape_of
@@ -20,7 +21,8 @@ from mcsd_jax.models.layout import Layout, Weight, layout
 from mcsd_jax.models.transformer import Transformer, require_transformer
 from mcsd_jax.system.errors import InputError
 
-# Tables that are only looked up, and small matrices whose rounding would change a decision.
+# We never quantise embedding tables, which are only looked up, or small matrices such as routers, whose rounding would
+# change a decision.
 _KEPT_AS_FLOATS = re.compile("embedding|router|delta_rates")
 
 
@@ -43,9 +45,10 @@ def quantize(draft: Transformer, *, bits: int = 8) -> Transformer:
 def quantized_weights(weights: Weights, needed: Layout, placement: Placement, bits: int) -> Weights:
     if bits not in BITS:
         raise InputError(f"bits must be 4 or 8, got {bits!r}")
-    if (held := bits_of(weights)) > bits and held <= max(BITS):
+    held_bits = bits_of(weights)
+    if bits < held_bits <= max(BITS):
         raise InputError(
-            f"the model is quantised to {held} bits already, and is never rounded again; "
+            f"the model is quantised to {held_bits} bits already, and is never rounded again; "
             f"quantise its original, or load a checkpoint of {bits} bits"
         )
     return {
@@ -57,7 +60,10 @@ def quantized_weights(weights: Weights, needed: Layout, placement: Placement, bi
 
 
 def takes_rounding(path: str, ndim: int, bits: int = 8) -> bool:
-    """Returns whether a weight is rounded. At 4 bits the embeddings are too, or they would be a fifth of the model."""
+    """Returns whether the weight at `path` is to be quantised.
+
+    At 4 bits the token embeddings are quantised too, since as floats they would be a fifth of the model.
+    """
     is_matrix = path.endswith(".weight") and ndim > 1
     return is_matrix and (
         not _KEPT_AS_FLOATS.search(path) or (bits == 4 and path == "embedding.weight")
@@ -66,16 +72,11 @@ def takes_rounding(path: str, ndim: int, bits: int = 8) -> bool:
 
 @standard_promotion()
 def with_bits(path: str, held: Held, weight: Weight, placement: Placement, bits: int) -> Held:
-    """Returns one weight of a model, rounded if it is a matrix of floats."""
+    """Quantises one weight of a model to `bits` bits, if it is a matrix of floats that `takes_rounding`."""
     if isinstance(held, Quantized | tuple) or not takes_rounding(path, held.ndim, bits):
         return held
-    quantized = rounded(held, bits=bits, panel=panel_on(placement))
+    quantized = rounded_for(held, bits, placement.devices[0], on_mesh=placement.mesh is not None)
     return placed(quantized, weight.axes_on(placement), placement)
-
-
-def panel_on(placement: Placement) -> int:
-    """Returns the rows in a panel of a quantised weight on these devices. Only the native kernels want over one."""
-    return PANEL if placement.mesh is None and placement.devices[0].platform == "cpu" else 1
 
 
 def placed(weight: Quantized, axes: tuple[str | None, ...], placement: Placement) -> Quantized:
@@ -85,30 +86,25 @@ def placed(weight: Quantized, axes: tuple[str | None, ...], placement: Placement
         weight = jax.tree.map(
             lambda array: placement.put(array, *placement.fitting(axes, array.shape)), weight
         )
-    return (
-        _as_int4(weight)
-        if Platform.of(placement.devices[0]).holds_int4 and weight.has_nibbles
-        else weight
-    )
-
-
-_as_int4 = jax.jit(Quantized.as_int4)
+    return with_code_type_for(weight, placement.devices[0])
 
 
 def bits_of(weights: Weights) -> int:
     """Returns the number of bits that most of the model's numbers have, leaving out the embeddings."""
     counts: dict[int, int] = {}
     for path, held in weights.items():
-        for piece in (
-            pieces_of(held) if "embedding" not in path and not isinstance(held, Lora) else ()
-        ):
+        if "embedding" in path or isinstance(held, Lora):
+            continue
+        for piece in pieces_of(held):
             bits = piece.coding.bits if isinstance(piece, Quantized) else 8 * piece.dtype.itemsize
             counts[bits] = counts.get(bits, 0) + math.prod(piece.shape)
     return max(counts, key=counts.__getitem__)
 
 
 def is_int8(model: object) -> bool:
-    """Returns whether we rounded the model to 8 bits, as `load_model(int8=True)` does, and not its publisher."""
+    """Returns whether we quantised the model to 8 bits, as by `int8=True`. A checkpoint that came quantised does not
+    count.
+    """
     held = model.base_weights.values() if isinstance(model, Transformer) else ()
     return any(
         isinstance(each, Quantized) and each.rounded_here and each.coding.bits == 8 for each in held
@@ -124,7 +120,7 @@ def keep_tokens(draft: Transformer, count: int) -> Transformer:
         raise InputError(
             f"draft_vocabulary must be a multiple of the mesh's model axis, {placement.model_ways}"
         )
-    output: Any = weights["output.weight"]
+    output = weights["output.weight"]
     if isinstance(output, Quantized):
         weights["output.weight"] = placed(output.first_rows(count), ("vocab", None), placement)
     else:

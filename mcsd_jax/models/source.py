@@ -11,7 +11,7 @@ GENERATION = "generation_config"
 
 @dataclasses.dataclass(frozen=True)
 class Source:
-    """Where a model came from. All sources compare equal, so that another checkpoint does not recompile.
+    """Where a model came from. All sources compare equal, so that `jit` reuses its programs for another checkpoint.
 
     Attributes:
         config: the contents of `config.json`. It carries the generation config too, so that `from_params` gets it.

@@ -1,4 +1,4 @@
-"""From the names that published checkpoints use to those of `transformers`' text models, which `layout` gives."""
+"""Renames the tensors of published checkpoints to the names in `transformers`' text models, which `layout` expects."""
 
 import collections
 import re
@@ -11,7 +11,8 @@ Held = TypeVar("Held")
 
 OUTPUT_LAYER = "lm_head.weight"
 _HEAD_PREFIX = "mtp."  # In Qwen's checkpoints, a multi-token head's tensors begin with this.
-# DeepSeek and GLM store a head as one more layer. Its tensors that an ordinary layer lacks get Qwen's names.
+# DeepSeek and GLM store a multi-token head as an extra layer. We rename the tensors that only a head has to Qwen's
+# names.
 _HEAD_LAYER = re.compile(r"((?:model\.)?layers\.(\d+)\.)eh_proj\.weight")
 _HEAD_NAMES = {
     "enorm.weight": "pre_fc_norm_embedding.weight",
@@ -62,7 +63,7 @@ def of_text_model(tensors: Mapping[str, Held]) -> dict[str, Held]:
 
 
 def of_head(tensors: Mapping[str, Held]) -> dict[str, Held]:
-    """Returns the tensors of a checkpoint's first multi-token head, named as Qwen names them after its prefix."""
+    """Returns the tensors of a checkpoint's first multi-token head, under Qwen's names without their prefix "mtp."."""
     prefix = next(iter(_head_layers(tensors)), _HEAD_PREFIX)
     own = {
         name.removeprefix(prefix): tensor
@@ -76,25 +77,24 @@ def of_head(tensors: Mapping[str, Held]) -> dict[str, Held]:
 
 def _head_layers(names: Iterable[str]) -> list[str]:
     """Returns the prefix of each layer that is a multi-token head, in the layers' order."""
-    return [
-        found[1]
-        for found in sorted(
-            filter(None, map(_HEAD_LAYER.fullmatch, names)), key=lambda at: int(at[2])
-        )
-    ]
+    matches = filter(None, map(_HEAD_LAYER.fullmatch, names))
+    return [match[1] for match in sorted(matches, key=lambda match: int(match[2]))]
 
 
 def with_fused_experts(
     tensors: Mapping[str, Held], fuse: Callable[[list[list[Held]]], Held]
 ) -> dict[str, Held]:
-    """Replaces separate experts' tensors with stacks. `fuse` joins each expert's rows, and stacks the experts."""
+    """Replaces the tensors of separate experts with the stacked `gate_up_proj` and `down_proj` that `transformers` has.
+
+    Args:
+        fuse: takes a list of matrices for each expert, concatenates each list by rows, and stacks the results.
+    """
     found: dict[str, Held] = {}
     stacks: dict[str, dict[tuple[int, str], Held]] = collections.defaultdict(dict)
     for name, tensor in tensors.items():
         if part := _EXPERT.fullmatch(name):
-            stacks[part["stack"]][
-                int(part["number"]), _MIXTRAL.get(part["matrix"], part["matrix"])
-            ] = tensor
+            matrix = _MIXTRAL.get(part["matrix"], part["matrix"])
+            stacks[part["stack"]][int(part["number"]), matrix] = tensor
         else:
             found[name] = tensor
     for stack, parts in stacks.items():

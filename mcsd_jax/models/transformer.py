@@ -1,4 +1,4 @@
-"""The one transformer, in Flax NNX."""
+"""The transformer that serves every model family, in Flax NNX."""
 
 from typing import Any
 
@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 from mcsd_jax.core.arrays import standard_promotion
 from mcsd_jax.core.sampling import fit_vocabulary
 from mcsd_jax.core.sharding import Placement
+from mcsd_jax.kernels.live_tokens import mark_padding
 from mcsd_jax.models.architecture import Architecture, Step
 from mcsd_jax.models.arrangement import Arrangement
 from mcsd_jax.models.cache.memories import StateMemory
@@ -22,7 +23,8 @@ from mcsd_jax.models.protocol import Backbone, Output, causal
 from mcsd_jax.models.source import Source
 from mcsd_jax.system.errors import InputError, InputTypeError
 
-# Layers are unrolled, since a CPU runs a scan over stacked weights several times slower. Jitted, they trace once.
+# The layers are a Python loop, since `lax.scan` over stacked weights copies each layer's and can be several times
+# slower. Each kind of layer is still traced only once, because of this `jit`.
 _run_block = jax.jit(Block.__call__)
 _run_block_for_gradients = jax.jit(jax.checkpoint(Block.__call__))
 
@@ -64,7 +66,7 @@ class Transformer(nnx.Module, Backbone):
             "use mcsd.add_lora for an adapter, and mcsd.quantize for smaller weights"
         )
 
-    # Qwix sets this on each module of a model that it is applied to.
+    # Qwix sets `qwix_path` on every module that it is applied to, so this setter catches any attempt.
     qwix_path = property(fset=_refuse_qwix)
 
     @property
@@ -94,12 +96,11 @@ class Transformer(nnx.Module, Backbone):
     def keeps_zero_states(self) -> bool:
         architecture = self.architecture
         layers = (layer.modules(architecture) for layer in set(architecture.layers))
-        lasts = (modules.get(name) for modules in layers for name in ("out", "down", "expert_down"))
-        return not (
-            architecture.layer_norm
-            or self.is_recurrent
-            or any(getattr(last, "bias", False) for last in lasts)
+        last_matrices = (
+            modules.get(name) for modules in layers for name in ("out", "down", "expert_down")
         )
+        has_output_bias = any(getattr(matrix, "bias", False) for matrix in last_matrices)
+        return not (architecture.layer_norm or self.is_recurrent or has_output_bias)
 
     @property
     def dtype(self) -> jnp.dtype:
@@ -160,11 +161,12 @@ class Transformer(nnx.Module, Backbone):
             x = self.project_in(x)
         if self.position_embedding is not None:
             x += self.position_embedding.rows(positions + (architecture.position_offset or 0))
-        if live is not None:  # Padding gets a state of 0, which the native CPU kernels skip.
-            live = jax.lax.platform_dependent(live, cpu=lambda live: live, default=jnp.ones_like)
-            x = jnp.where(live[..., None], x, 0)
+        if live is not None:
+            x, live = mark_padding(x, live)
         rotaries = dict.fromkeys(layer.mixer.rotary for layer in architecture.layers)
-        angles = {rotary: rotary and rotary.angles(positions) for rotary in rotaries}
+        angles = {
+            rotary: None if rotary is None else rotary.angles(positions) for rotary in rotaries
+        }
         run = _run_block_for_gradients if cache is None else _run_block
         arrangement = Arrangement.of(architecture)
         embedded = None
@@ -175,16 +177,20 @@ class Transformer(nnx.Module, Backbone):
         entries: list[PyTree] = []
         states = [x]
         for number, block in enumerate(self.blocks):
-            donor = (mixer := block.layer.mixer).donor
-            group, place = arrangement.place(cache, number if donor is None else donor)
-            borrowed = None if donor is None else entries[donor]
-            own = None if embedded is None else embedded[:, :, number]
-            rotation: Any = angles[mixer.rotary]
-            x, added = run(
-                block,
-                x,
-                Step(positions, rotation, mask, group, np.int32(place), borrowed, own, live),
-            )  # type: ignore[arg-type]
+            mixer = block.layer.mixer
+            kv_source = mixer.kv_source_layer
+            group, index = arrangement.place(cache, number if kv_source is None else kv_source)
+            step = Step(
+                positions,
+                angles[mixer.rotary],
+                mask,
+                group,
+                np.int32(index),  # type: ignore[arg-type]
+                borrowed=None if kv_source is None else entries[kv_source],
+                embedded=None if embedded is None else embedded[:, :, number],
+                live=live,
+            )
+            x, added = run(block, x, step)
             entries.append(added)
             states.append(x)
         hidden = x if self.final_norm is None else self.final_norm(x)
@@ -219,16 +225,18 @@ class Transformer(nnx.Module, Backbone):
         logits = (self.embedding if self.output is None else self.output)(hidden)
         if cap is not None:
             logits = cap * jnp.tanh(logits / cap)
-        # Computed in parts, then gathered once, so that sampling needs no collectives.
-        logits = self.placement.constrain(
-            self.placement.constrain(logits, "batch", None, "vocab"), "batch"
-        )
+        # On a mesh, each device computes its share of the vocabulary. We then gather the logits once, so that sampling
+        # needs no collectives.
+        logits = self.placement.constrain(logits, "batch", None, "vocab")
+        logits = self.placement.constrain(logits, "batch")
         # `keep_tokens` may have shortened the output layer.
         return fit_vocabulary(logits, self.vocab_size)
 
 
 def require_transformer(model: object, name: str) -> None:
-    """Raises for a user's own model, whose weights we know nothing about."""
+    """Raises unless `model` is our own `Transformer`. We cannot save, adapt or quantise the weights of a user's own
+    class.
+    """
     if not isinstance(model, Transformer):
         raise InputTypeError(
             f"{name} must come from load_model or from_params, got a {type(model).__name__}"

@@ -1,1 +1,1 @@
-"""The machine: its cache folder, clock, hosts, locks and safe writes."""
+"""Helpers that deal with the operating system: the cache folder, timing, several hosts, locks and safe writes."""

@@ -1,4 +1,6 @@
-"""Digests of Python functions that run on the host, where no trace shows what they do."""
+"""Hashes of a user's Python functions, by which a resumed run notices that one has changed. No JAX trace covers
+these.
+"""
 
 import contextlib
 import functools
@@ -21,7 +23,8 @@ def code_digest(function: object) -> str:
     An installed library's functions, classes and objects count only by their names.
     """
     digest = hashlib.sha256()
-    seen: dict[int, object] = {}  # Each value is held, so that no other takes its id.
+    # We keep a reference to each value, so that Python cannot free it and give its id to another.
+    seen: dict[int, object] = {}
     pending = [function]
     while pending:
         value = pending.pop()
@@ -87,9 +90,11 @@ def _names(code: types.CodeType) -> Iterator[str]:
 
 
 def _is_installed(value: object) -> bool:
-    module = inspect.getmodule(
-        value if isinstance(value, types.FunctionType | type | types.ModuleType) else type(value)
-    )
+    """Returns whether a value, or its class, comes from Python itself or an installed library, and not from the
+    user.
+    """
+    is_code = isinstance(value, types.FunctionType | type | types.ModuleType)
+    module = inspect.getmodule(value if is_code else type(value))
     if module is None:
         return False
     file = getattr(module, "__file__", None) or ""

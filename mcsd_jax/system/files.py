@@ -1,4 +1,4 @@
-"""Reading text files as people save them, and writing files whole or not at all."""
+"""Reading text files in whatever encoding they were saved, and writing files atomically."""
 
 import contextlib
 import gzip
@@ -21,11 +21,15 @@ def read_text(path: Path, encoding: str | None = None) -> str:
 
 
 def decoded(data: bytes, encoding: str | None = None) -> str:
-    """Returns the text in `data`, gzipped or not, with `\\n` for its line ends. Only Unicode needs no `encoding`."""
+    """Decodes a text file's bytes, which may be gzipped, and turns its line ends into `\\n`.
+
+    UTF-8, UTF-16 and UTF-32 are detected. Any other `encoding` must be named.
+    """
     remedy = "save it as UTF-8, or name a prompt file's encoding with --encoding, such as cp1252"
     try:
         data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
-        text = data.decode(encoding := encoding or json.detect_encoding(data))
+        encoding = encoding or json.detect_encoding(data)
+        text = data.decode(encoding)
     except (EOFError, gzip.BadGzipFile, zlib.error):
         raise InputError("a truncated or damaged gzip file") from None
     except LookupError:
@@ -38,7 +42,7 @@ def decoded(data: bytes, encoding: str | None = None) -> str:
         ) from None
     if "\0" in text:
         raise InputError(f"not {encoding} text, since it holds NUL bytes; {remedy}")
-    # Files that were joined each bring a byte-order mark.
+    # A file that was concatenated from several may have a byte-order mark at the start of each part.
     return (
         text.removeprefix("\ufeff")
         .replace("\r\n", "\n")

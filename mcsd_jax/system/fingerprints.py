@@ -1,4 +1,4 @@
-"""Names for static values that are the same in every process."""
+"""Hashes of static values, such as a `jit`'s static arguments, that are the same in every process."""
 
 import dataclasses
 import enum
@@ -9,7 +9,8 @@ from collections.abc import Callable, Mapping
 import jax
 import numpy as np
 
-# The code of these is known from a version or from the package's source. A user's own may change under the same name.
+# We can identify code from these packages by a version number, or by our own source's digest. A user's code cannot be
+# identified, since it may change while keeping its name.
 _KNOWN_PACKAGES = (
     "mcsd_jax",
     "jax",
@@ -29,8 +30,12 @@ class UnknownValueError(Exception):
 
 
 def fingerprint(value: object) -> str:
-    """Returns a name for `value`. Two values that would be traced differently never have the same name."""
-    seen: dict[int, tuple[object, str]] = {}  # Each value is held, so that no other takes its id.
+    """Returns a hash of `value`. Two values that `jit` would trace differently never have the same hash.
+
+    Raises `UnknownValueError` if the value holds a user's own code.
+    """
+    # We keep a reference to each value, so that Python cannot free it and give its id to another.
+    seen: dict[int, tuple[object, str]] = {}
 
     def name(value: object) -> str:
         if isinstance(value, _PLAIN):
@@ -38,16 +43,15 @@ def fingerprint(value: object) -> str:
         if isinstance(value, type | types.BuiltinFunctionType):
             return _known(value)
         if id(value) not in seen:
-            parts = (
-                sorted(map(name, value))
-                if isinstance(value, set | frozenset)
-                else map(name, _parts(value))
-            )
-            seen[id(value)] = (
-                value,
-                hashlib.sha256(repr([_known(type(value)), *parts]).encode()).hexdigest(),
-            )
+            parts = part_names(value)
+            description = repr([_known(type(value)), *parts])
+            seen[id(value)] = value, hashlib.sha256(description.encode()).hexdigest()
         return seen[id(value)][1]
+
+    def part_names(value: object) -> list[str]:
+        if isinstance(value, set | frozenset):  # A set's order differs from process to process.
+            return sorted(map(name, value))
+        return list(map(name, _parts(value)))
 
     try:
         return name(value)
@@ -57,7 +61,8 @@ def fingerprint(value: object) -> str:
 
 def holds_own_code(value: object) -> bool:
     """Returns whether a static value holds a user's class or function, which may change under the same name."""
-    seen: dict[int, object] = {}  # Each value is held, so that no other takes its id.
+    # We keep a reference to each value, so that Python cannot free it and give its id to another.
+    seen: dict[int, object] = {}
     pending = [value]
     while pending:
         value = pending.pop()
@@ -93,7 +98,8 @@ def _parts(value: object) -> list[object]:
         return list(value)
     if isinstance(value, Mapping):
         return list(value.items())
-    if dataclasses.is_dataclass(value):  # `jit` compares only these fields too.
+    # We skip fields with `compare=False`, since `jit` ignores those too.
+    if dataclasses.is_dataclass(value):
         return [getattr(value, field.name) for field in dataclasses.fields(value) if field.compare]
     _known(type(value))
     return list(value.__reduce_ex__(2))

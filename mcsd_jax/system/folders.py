@@ -10,9 +10,11 @@ import platformdirs
 
 from mcsd_jax.system.files import replacing
 
-# Each subfolder holds at most this much. The files that were used longest ago go first.
+# The size limit of each subfolder. When one is full, its least recently used files are deleted.
 MAX_BYTES = 2**31
-_LEAST_FILE_BYTES = 2**16  # A file counts as at least this, which also bounds the number of files.
+_MIN_FILE_BYTES = (
+    2**16
+)  # Each file counts as at least this large, which also limits the number of files.
 _ABANDONED_SECONDS = 3600
 
 
@@ -23,7 +25,8 @@ def cache_folder(name: str) -> Path | None:
             root = platformdirs.user_cache_dir("mcsd_jax")
         if not root:
             return None
-        (folder := Path(root, name).expanduser().absolute()).mkdir(parents=True, exist_ok=True)
+        folder = Path(root, name).expanduser().absolute()
+        folder.mkdir(parents=True, exist_ok=True)
     except (OSError, RuntimeError):  # A RuntimeError means that there is no home folder.
         return None
     return folder
@@ -32,7 +35,8 @@ def cache_folder(name: str) -> Path | None:
 def read_cached(path: Path) -> bytes:
     """Returns the contents of a file in the cache, and marks it as recently used."""
     contents = path.read_bytes()
-    with contextlib.suppress(OSError):  # A read-only cache still serves.
+    # A read-only cache can still be read, although its files cannot be marked.
+    with contextlib.suppress(OSError):
         os.utime(path)
     return contents
 
@@ -56,7 +60,7 @@ def _make_room(folder: Path, needed_bytes: int) -> None:
             statuses[path] = path.stat()
     used_bytes = needed_bytes
     for path, status in sorted(statuses.items(), key=lambda item: -item[1].st_mtime):
-        used_bytes += max(status.st_size, _LEAST_FILE_BYTES)
+        used_bytes += max(status.st_size, _MIN_FILE_BYTES)
         is_scratch = path.suffix == ".partial" or path.name.startswith("tmp")
         is_abandoned = is_scratch and time.time() - status.st_mtime > _ABANDONED_SECONDS
         if is_abandoned and path.is_dir():

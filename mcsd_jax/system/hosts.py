@@ -47,11 +47,9 @@ def on_first_process(action: Callable[..., None], *arguments: object) -> None:
 
 def agreed(value: int) -> int:
     """Returns the first process's `value` on every process, so that all of them decide alike."""
-    return (
-        int(multihost_utils.broadcast_one_to_all(np.int32(value)))
-        if jax.process_count() > 1
-        else value
-    )
+    if jax.process_count() == 1:
+        return value
+    return int(multihost_utils.broadcast_one_to_all(np.int32(value)))
 
 
 def agreed_json(value: object) -> Any:

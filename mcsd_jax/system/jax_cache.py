@@ -1,4 +1,4 @@
-"""JAX's own cache of compiled programs, for those that `kernels.cached_jit` cannot keep."""
+"""Setting up JAX's own persistent compilation cache, for the programs that `kernels.cached_jit` cannot store."""
 
 import contextlib
 import importlib
@@ -17,10 +17,10 @@ _UNBOUNDED = -1
 
 
 def keep_compiled_programs() -> None:
-    """Turns on JAX's persistent cache with a bound, unless the user has set it up or the folder cannot be written."""
-    if jax.config.values["jax_compilation_cache_dir"] is None and (
-        folder := cache_folder("compiled")
-    ):
+    """Turns on JAX's persistent cache, with a size limit, unless the user has set it up or there is no cache folder."""
+    if jax.config.values["jax_compilation_cache_dir"] is not None:
+        return
+    if folder := cache_folder("compiled"):
         with contextlib.suppress(OSError):
             remove_damaged(folder)
         if jax.config.values["jax_compilation_cache_max_size"] == _UNBOUNDED:
@@ -30,21 +30,24 @@ def keep_compiled_programs() -> None:
 
 
 def remove_damaged(folder: Path) -> None:
-    """Deletes entries that a kill or a full disk cut short, since JAX never replaces them. Each is checked once."""
+    """Deletes cache entries that a killed process or a full disk truncated, since JAX never replaces them.
+
+    Only the entries that were written since the last call are checked.
+    """
     checked = folder / ".checked"
     checking = folder / ".checking"
     since = checked.stat().st_mtime if checked.exists() else 0
     checking.touch()
     for entry in folder.glob("*-cache"):
         last_use = entry.with_name(entry.name.removesuffix("cache") + "atime")
-        if not last_use.exists():  # A bounded cache stops writing if any entry lacks this file.
+        # With a size limit, JAX stops writing to its cache if any entry lacks its access-time file.
+        if not last_use.exists():
             last_use.write_bytes(entry.stat().st_mtime_ns.to_bytes(8, "little"))
         if entry.stat().st_ctime >= since:
             try:
                 data = entry.read_bytes()
-                importlib.import_module(
-                    _ZSTD if data.startswith(_ZSTD_MAGIC) else "zlib"
-                ).decompress(data)
+                compressor = _ZSTD if data.startswith(_ZSTD_MAGIC) else "zlib"
+                importlib.import_module(compressor).decompress(data)
             except Exception:  # Each compressor has errors of its own.
                 entry.unlink()
                 last_use.unlink()

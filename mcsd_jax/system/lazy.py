@@ -6,7 +6,9 @@ from types import ModuleType
 
 
 def transformers() -> ModuleType:
-    """Imports the library, and hide its warning that "models won't be available" without PyTorch, since ours are."""
+    """Imports `transformers`, and hides its warning that no model is available without PyTorch, which is untrue of
+    ours.
+    """
 
     def is_relevant(record: logging.LogRecord) -> bool:
         return "PyTorch was not found" not in record.getMessage()

@@ -1,4 +1,4 @@
-"""One run at a time for each file or folder that we write."""
+"""File locks, so that two runs never write to the same file or folder at once."""
 
 import contextlib
 from collections.abc import Iterator
@@ -12,7 +12,9 @@ from mcsd_jax.system.hosts import on_first_process
 
 
 def locked_file(path: Path | None) -> contextlib.AbstractContextManager[None]:
-    """Keeps other runs from writing the file. Every host calls this. The system frees the lock of a killed run."""
+    """Locks a file against other runs. Every host must call this. The operating system frees the lock if the run is
+    killed.
+    """
     if path is None:
         return contextlib.nullcontext()
     return _locked(path, path.resolve().with_name(f".{path.resolve().name}.lock"))
@@ -27,7 +29,7 @@ def locked_folder(path: Path | None) -> contextlib.AbstractContextManager[None]:
 
 @contextlib.contextmanager
 def _locked(path: Path, lock_file: Path) -> Iterator[None]:
-    # As a singleton, the lock can be taken again by its holder.
+    # `is_singleton` makes the lock re-entrant, so a run may lock a path that it has locked already.
     lock = filelock.FileLock(lock_file, timeout=0, is_singleton=True)
 
     def acquire() -> None:

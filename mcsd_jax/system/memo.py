@@ -21,19 +21,25 @@ def remembered(
     *,
     refresh: bool = False,
 ) -> Value:
-    """Returns `read` of the JSON that `make` gave, now or in an earlier process. Every host gets the first one's.
+    """Returns `read(make())`, where the JSON from `make` is stored on disk and reused by later processes.
+
+    With several hosts, all of them get the first host's result.
 
     Args:
-        name: a digest of all that the result depends on.
-        read: raises if the JSON is damaged, which is then made again.
+        kind: the subfolder of the cache.
+        name: a hash of everything that the result depends on.
+        read: converts the JSON. If it raises for stored JSON, `make` is called again.
+        refresh: call `make` even if a result is stored.
     """
     folder = cache_folder(kind)
     found = None
     if folder is not None and not refresh:
         with contextlib.suppress(OSError, ValueError, TypeError, KeyError, AttributeError):
-            read(stored := json.loads(read_cached(folder / f"{name}.json")))
+            stored = json.loads(read_cached(folder / f"{name}.json"))
+            read(stored)  # This raises if the file is damaged.
             found = stored
-    if (found := agreed_json(found)) is None:
+    found = agreed_json(found)
+    if found is None:
         found = agreed_json(make())
         if folder is not None and jax.process_index() == 0:
             write_cached(folder / f"{name}.json", json.dumps(found, indent=1).encode())

@@ -1,4 +1,4 @@
-"""Telling the user why they wait."""
+"""Status messages on stderr, which tell the user what a slow step is doing."""
 
 import contextlib
 import sys
@@ -10,6 +10,6 @@ from tqdm.auto import tqdm
 def say(text: str) -> None:
     """Prints one line on stderr, from one host, and above any progress bar."""
     if jax.process_index() == 0:
-        # A closed pipe or a full disk must not end the work that this describes.
+        # A message is not worth failing the run for, so we ignore a closed pipe or a full disk.
         with contextlib.suppress(OSError):
             tqdm.write(f"mcsd: {text}", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""A cached property for what is too costly to make twice."""
+"""A thread-safe cached property, for values that are too costly to compute twice."""
 
 import functools
 import threading

@@ -1,14 +1,18 @@
-"""The share of a GPU's memory that JAX takes. JAX reads it once, from the environment, so this imports no JAX."""
+"""The fraction of a GPU's memory that JAX preallocates. It must be set before JAX starts, so this module imports no
+JAX.
+"""
 
 import os
 
 FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
 SETTINGS = (FRACTION, "XLA_CLIENT_MEM_FRACTION")
-# The rest is for the driver, the compiled programs and the libraries' own buffers.
+# We leave 8% for the driver, the compiled programs and the CUDA libraries' own buffers.
 LARGER_FRACTION = "0.92"
 
 
 def enlarge() -> None:
-    """Gives JAX most of each GPU, unless the user has chosen a share. Only a command, which owns its process, may."""
+    """Lets JAX take 92% of each GPU, unless the user has set a fraction. Only our commands call this, never the
+    library.
+    """
     if not any(name in os.environ for name in SETTINGS):
         os.environ[FRACTION] = LARGER_FRACTION

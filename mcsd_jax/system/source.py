@@ -1,7 +1,7 @@
 """Whether the package's files are still those that this process imported.
 
-A notebook can upgrade or edit the package while it runs. What the old code then compiles must not be kept under a
-digest of the new files. The package imports this module first, so that the files are noted before any other is read.
+A notebook can upgrade or edit the package while it runs. A program that the old code then compiles must not be stored
+under a hash of the new files. The package imports this module first, so the files' times are noted before any is read.
 """
 
 import functools
@@ -38,5 +38,5 @@ def is_unchanged() -> bool:
 
 @functools.cache
 def digest() -> str:
-    """Returns a digest of the files. It stands for the running code only while `is_unchanged`."""
+    """Returns a hash of the package's source files. It identifies the running code only if `is_unchanged()` is true."""
     return hashlib.sha256(b"".join(path.read_bytes() for path in _files())).hexdigest()

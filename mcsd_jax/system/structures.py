@@ -1,4 +1,4 @@
-"""The structure of a pytree, as a key that tells classes apart."""
+"""A pytree's structure, in a form that is safe to use as a cache key."""
 
 import dataclasses
 

@@ -14,7 +14,9 @@ import pytest
 import mcsd_jax as mcsd
 from mcsd_jax.core.sharding import Placement
 from mcsd_jax.engine.programs import Caller, program
-from mcsd_jax.kernels.cached_jit import CachedJit, compiling_to_keep, with_progress
+from mcsd_jax.kernels.cache_settings import compiling_to_keep
+from mcsd_jax.kernels.cached_jit import CachedJit
+from mcsd_jax.kernels.compile_progress import with_progress
 from mcsd_jax.system.fingerprints import UnknownValueError, fingerprint
 from tests import tiny
 

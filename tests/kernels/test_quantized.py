@@ -183,7 +183,7 @@ def test_an_accelerator_widens_the_weight_behind_a_barrier_inside_the_loop(platf
 
 @pytest.mark.parametrize("form", ["summed", "in parts"])
 def test_the_forms_for_an_accelerator_equal_the_product_with_the_floats(form, monkeypatch):
-    monkeypatch.setattr(products, "_MOST_WIDENED", 100)
+    monkeypatch.setattr(products, "_MAX_DEQUANTIZED", 100)
     weight, floats = random_weight(Coding(4), (24, 64), 2, dtype=jnp.float32)
     inputs = np.random.default_rng(1).standard_normal((2, 3, 64), np.float32)
     found = jax.jit(products._summed_products if form == "summed" else products._widened_product)(

@@ -10,8 +10,8 @@ import pytest
 import mcsd_jax as mcsd
 from mcsd_jax.kernels.quantized import Quantized
 from mcsd_jax.loading.load import Checkpoint
+from mcsd_jax.models.checkpoint_tensors import named_tensors
 from mcsd_jax.models.families import describe
-from mcsd_jax.models.params import named_tensors
 from tests import gguf_conversion, ggufs, tiny
 from tests.fixtures.make_fixtures import CONFIGS, TOKENS
 

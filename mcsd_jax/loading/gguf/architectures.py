@@ -18,7 +18,7 @@ from mcsd_jax.loading.gguf.rope import (
 
 Config = dict[str, Any]
 
-# These are values of `expert_gating_func`.
+# Values of the key `expert_gating_func`, which says how a router turns its logits into scores.
 _UNSTATED = 0
 _SIGMOID = 2
 
@@ -29,7 +29,7 @@ def _has_bias(keys: Hyperparameters, *modules: str) -> bool:
 
 
 def _attention_model(keys: Hyperparameters, kind: str) -> Config:
-    """Returns the sizes that every family with RMS norms records alike."""
+    """Returns the config keys that GGUF stores in the same way for every family with RMS norms."""
     width = keys.get("embedding_length")
     heads = keys.uniform("attention.head_count")
     return {
@@ -45,7 +45,9 @@ def _attention_model(keys: Hyperparameters, kind: str) -> Config:
 
 
 def _uniform_model(keys: Hyperparameters, kind: str) -> Config:
-    """Adds the sizes that only Gemma 4 varies from layer to layer."""
+    """Returns `_attention_model`'s config, plus the MLP's width and the KV heads, which must be the same in every
+    layer.
+    """
     config = _attention_model(keys, kind)
     config["intermediate_size"] = keys.uniform("feed_forward_length", 0) or keys.uniform(
         "expert_feed_forward_length"
@@ -75,7 +77,7 @@ def _partial_rope(
 
 
 def _llama(keys: Hyperparameters) -> Config:
-    """GGUF files also call Mistral and Mixtral "llama"."""
+    """Reads the GGUF architecture "llama", which also covers Mistral and Mixtral."""
     window = keys.get("attention.sliding_window", 0) or None
     if experts := keys.get("expert_count", 0):
         return _rotary_model(keys, "mixtral") | {
@@ -91,7 +93,7 @@ def _llama(keys: Hyperparameters) -> Config:
 
 
 def _mistral3(keys: Hyperparameters) -> Config:
-    """Mistral Small 3 has this architecture too. It is Ministral 3 without YaRN or the growth of the queries."""
+    """Reads Ministral 3, or Mistral Small 3, which is the same without YaRN or the scaling of queries by position."""
     strength = keys.get("rope.scaling.yarn_log_multiplier", 0)
     yarn = {"mscale": 1.0, "mscale_all_dim": strength} if strength else {}
     config = _rotary_model(keys, "ministral3", **yarn)
@@ -118,7 +120,9 @@ def _input_width(keys: Hyperparameters, module: str) -> int:
 
 
 def _experts(keys: Hyperparameters) -> Config:
-    """Takes the experts' width from a tensor, since not every converter records it."""
+    """Returns the config of a mixture of experts. Their width comes from a tensor, since not every converter records
+    it.
+    """
     return {
         "num_experts": keys.get("expert_count"),
         "num_experts_per_tok": keys.uniform("expert_used_count"),
@@ -147,13 +151,13 @@ def _deepseek2(keys: Hyperparameters) -> Config:
             "a model that routes as DeepSeek-V2 does is not supported"
         )
     config = _uniform_model(keys, "deepseek_v3") | _balanced_experts(keys)
-    # Newer files give the latent vector's size as the length of a key, and a head's own sizes under other names.
+    # Newer files use `key_length` for the size of the latent vector, and give a head's real sizes in the `_mla` keys.
     key_dim = keys.get("attention.key_length_mla", 0) or config["head_dim"]
     value_dim = keys.get("attention.value_length_mla", 0) or keys.get("attention.value_length")
     del config["head_dim"]
     rotary_dim = keys.get("rope.dimension_count")
     rope = scaling_alone(keys)
-    # For this family, the converter stores a tenth.
+    # For this family, llama.cpp's converter stores `0.1 * mscale_all_dim`.
     strength = 10 * keys.get("rope.scaling.yarn_log_multiplier", 0)
     if strength and rope["rope_type"] != "default":
         rope |= {"mscale": strength, "mscale_all_dim": strength}
@@ -207,7 +211,7 @@ def _qwen3_5_moe(keys: Hyperparameters) -> Config:
 def _sliding_layers(
     keys: Hyperparameters, config: Config, period: int, usual_window: int = 0
 ) -> Config:
-    """Unless the file lists the sliding layers, every layer has a sliding window but the last of each `period`."""
+    """Returns `layer_types` and `sliding_window`. By default, the last layer of every `period` has full attention."""
     layers = range(config["num_hidden_layers"])
     window = keys.get("attention.sliding_window", usual_window)
     slides = keys.get("attention.sliding_window_pattern", period)
@@ -222,14 +226,16 @@ def _sliding_layers(
 
 
 def _query_scalar(config: Config, depth_of_27b: int) -> int:
-    """Returns the scale of the queries, which no file records. As in llama.cpp, the 27B model is known by its depth."""
+    """Returns Gemma's `query_pre_attn_scalar`, which GGUF does not store. Like llama.cpp, we recognise 27B by its
+    depth.
+    """
     if config["num_hidden_layers"] == depth_of_27b:
         return config["hidden_size"] // config["num_attention_heads"]
     return config["head_dim"]
 
 
 def _gemma2(keys: Hyperparameters) -> Config:
-    """The first files of this family record neither the window nor the caps, so those have llama.cpp's defaults."""
+    """Reads Gemma 2. Its earliest GGUF files lack the window and the soft caps, so those get llama.cpp's defaults."""
     config = _rotary_model(keys, "gemma2")
     keys.expect("rope.freq_base_swa", config["rope_parameters"]["rope_theta"])
     return config | {
@@ -296,7 +302,9 @@ def _gemma4(keys: Hyperparameters) -> Config:
 
 
 def _gpt_oss(keys: Hyperparameters) -> Config:
-    """The first files of this family do not record that its YaRN has `truncate` off, as every published config does."""
+    """Reads gpt-oss. Its earliest GGUF files omit YaRN's `truncate=False`, which every published config has, so we
+    assume it.
+    """
     config = _rotary_model(keys, "gpt_oss", truncate=False)
     keys.expect("rope.freq_base_swa", config["rope_parameters"]["rope_theta"])
     return config | {
@@ -317,7 +325,7 @@ def _phi3(keys: Hyperparameters) -> Config:
 
 
 def _olmo2(keys: Hyperparameters) -> Config:
-    """A file with a sliding window is of OLMo 3, whose sliding layers take neither the rotary scaling nor its gain."""
+    """Reads OLMo 2, or OLMo 3 if the file has a sliding window. OLMo 3's sliding layers use no rotary scaling."""
     if not keys.get("attention.sliding_window", 0):
         return _rotary_model(keys, "olmo2")
     config = _rotary_model(keys, "olmo3")
@@ -331,7 +339,9 @@ def _olmo2(keys: Hyperparameters) -> Config:
 
 
 def _plain_heads(keys: Hyperparameters, width: int) -> int:
-    """Returns the number of heads, in a model whose heads divide its width and each have their own keys."""
+    """Returns the number of attention heads, after checking that the model has plain multi-head attention of this
+    `width`.
+    """
     heads = keys.uniform("attention.head_count")
     keys.expect("attention.head_count_kv", heads)
     keys.expect("attention.key_length", width // heads)
@@ -378,7 +388,8 @@ ARCHITECTURES: dict[str, Callable[[Hyperparameters], Config]] = {
     "qwen3moe": _qwen3_moe,
     "qwen35": _qwen3_5,
     "qwen35moe": _qwen3_5_moe,
-    # Qwen3-Next computes what Qwen3.5 does, and its file keeps a delta-net's projections apart as Qwen3.5 does.
+    # Qwen3-Next computes the same function as Qwen3.5's MoE, and its GGUF tensors map onto Qwen3.5's, so we load it as
+    # that.
     "qwen3next": _qwen3_5_moe,
     "gemma2": _gemma2,
     "gemma3": _gemma3,

@@ -20,7 +20,10 @@ _NONLINEAR = Coding.of_values(
 
 
 class BlockType(NamedTuple):
-    """A type whose blocks hold `weights` numbers in `bytes` bytes. For plain floats, `decode` names their dtype."""
+    """A GGUF tensor type, each of whose blocks holds `weights` numbers in `bytes` bytes.
+
+    `decode` turns blocks into a `Quantized`. For a type of plain floats, it is the dtype's name instead.
+    """
 
     name: str
     weights: int
@@ -29,9 +32,12 @@ class BlockType(NamedTuple):
 
 
 def _fields(octets: Blocks, bits: int, run: int) -> UInt8[np.ndarray, "rows fields"]:
-    """Unpacks fields of `bits` bits. Each `run` of bytes gives the lowest field of every byte, then the next, etc."""
+    """Unpacks bit fields of `bits` bits each, into one byte for each field.
+
+    GGUF packs them in runs of `run` bytes: first come the lowest fields of all the run's bytes, then the next lowest.
+    """
     runs = np.ascontiguousarray(octets).reshape(len(octets), -1, run)
-    # NumPy is slow over short runs of single bytes, so eight are shifted at once where that is possible.
+    # NumPy is slow on short runs of single bytes, so where we can we shift eight bytes at once, as a uint64.
     words = runs.view(np.uint64) if run % 8 == 0 else runs
     mask = np.full(words.itemsize, 2**bits - 1, np.uint8).view(words.dtype)[0]
     fields = np.empty((*words.shape[:2], 8 // bits), f"V{run}")
@@ -41,6 +47,7 @@ def _fields(octets: Blocks, bits: int, run: int) -> UInt8[np.ndarray, "rows fiel
 
 
 def _half(blocks: Blocks, at: int) -> np.ndarray:
+    """Returns the float16 at byte `at` of each block."""
     return blocks[..., at : at + 2].view(np.float16)[..., 0]
 
 
@@ -93,9 +100,10 @@ def _q3_k(blocks: Blocks) -> Quantized:
 
 
 def _with_six_bit_factors(blocks: Blocks, codes: np.ndarray, bits: int) -> Quantized:
-    """Adds a block's 8 scales and 8 offsets, which are packed in 12 bytes.
+    """Builds a Q4_K or Q5_K weight from its codes, and from the 8 scales and 8 offsets of 6 bits in each block.
 
-    The first 8 bytes hold four of each. The last 4 hold the low bits of the others, whose top bits are in the first 8.
+    Those take 12 bytes. The first 8 bytes hold four scales and four offsets in their low 6 bits. The other four of each
+    have their low 4 bits in the last 4 bytes, and their top 2 bits in the spare bits of the first 8.
     """
     firsts = np.ascontiguousarray(blocks[..., 4:12]).view(np.uint32)
     lasts = np.ascontiguousarray(blocks[..., 12:16]).view(np.uint32)
@@ -168,8 +176,6 @@ OTHER_TYPES = {
     19: "IQ1_S",
     21: "IQ3_S",
     22: "IQ2_S",
-}
-OTHER_TYPES |= {
     24: "I8",
     25: "I16",
     26: "I32",
@@ -178,8 +184,6 @@ OTHER_TYPES |= {
     29: "IQ1_M",
     34: "TQ1_0",
     35: "TQ2_0",
-}
-OTHER_TYPES |= {
     31: "Q4_0_4_4",
     32: "Q4_0_4_8",
     33: "Q4_0_8_8",

@@ -65,7 +65,8 @@ def generation_config_of(file: GGUF) -> Config:
         ours: file.get(f"general.sampling.{theirs}", None) for theirs, ours in _SAMPLING.items()
     }
     settings = {name: shortest_decimal(value) for name, value in given.items() if value is not None}
-    # Our penalty counts the whole text, which llama.cpp writes as a window of -1.
+    # Our repetition penalty looks at the whole text, which llama.cpp writes as a window of -1. We support no other
+    # window.
     window = "general.sampling.penalty_last_n"
     if settings.get("repetition_penalty", 1) != 1 and file.get(window, -1) != -1:
         raise unsupported_key(file, window)
@@ -77,7 +78,9 @@ def generation_config_of(file: GGUF) -> Config:
 
 
 def _check_sizes(keys: Hyperparameters) -> None:
-    """Raises on a damaged size, which could otherwise take minutes, and all memory, to be found wrong."""
+    """Raises if a size in the metadata is larger than any tensor allows. Building such a model could exhaust the
+    memory.
+    """
     tensors = keys.file.tensors
     largest = max(len(tensors), *(max(each.shape) for each in tensors.values()))
     for key in (

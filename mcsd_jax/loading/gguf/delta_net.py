@@ -16,7 +16,9 @@ ARCHITECTURES = ("qwen35", "qwen35moe", "qwen3next")
 
 
 def unfused(module: str, rows: Rows, config: Mapping[str, Any]) -> dict[str, Rows]:
-    """Returns the rows of each module that the tensor of `module` holds."""
+    """Splits a fused tensor's row numbers among the modules that it holds. Any other tensor gives one module with
+    all rows.
+    """
     heads = config["linear_num_key_heads"]
     value_heads = config["linear_num_value_heads"]
     keys = heads * config["linear_key_head_dim"]
@@ -25,7 +27,8 @@ def unfused(module: str, rows: Rows, config: Mapping[str, Any]) -> dict[str, Row
         return {"attn_qkv": rows[:-values], "attn_gate": rows[-values:]}
     if module == "ssm_beta_alpha":
         return {"ssm_beta": rows[:-value_heads], "ssm_alpha": rows[-value_heads:]}
-    # In these two tensors of Qwen3-Next, the parts take turns, one key head at a time.
+    # Qwen3-Next's `ssm_ba` and `ssm_in` are interleaved: all the parts of key head 0, then all those of key head 1, and
+    # so on.
     if module == "ssm_ba" and len(rows) == 2 * value_heads:
         beta, alpha = np.split(rows.reshape(heads, -1), 2, axis=1)
         return {"ssm_beta": beta.ravel(), "ssm_alpha": alpha.ravel()}
@@ -53,7 +56,10 @@ def restored(architecture: str, module: str, view: View, config: Mapping[str, An
 
 
 def _by_key_head(module: str, view: View, config: Mapping[str, Any]) -> View:
-    """Groups the value heads by key head. Qwen3.5's file has the first of every group, then the second, and so on."""
+    """Reorders value heads so that those of one key head are adjacent, as in `transformers`.
+
+    Qwen3.5's GGUF file has the first value head of every key head, then the second of every key head, and so on.
+    """
     heads = config["linear_num_key_heads"]
     group = config["linear_num_value_heads"] // heads
     dim = config["linear_value_head_dim"]

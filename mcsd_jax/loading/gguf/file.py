@@ -1,4 +1,4 @@
-"""The container: a header of metadata and of tensors' places, and then the tensors' bytes."""
+"""Reading the GGUF container: a header with the metadata and each tensor's offset, followed by the tensors' bytes."""
 
 import dataclasses
 import functools
@@ -33,17 +33,18 @@ _NUMBERS = {
     12: "d",
 }
 REQUIRED = object()  # As a default, this makes a missing key an error.
-# Ollama keeps the towers for images and sound, their projector, and a multi-token head in the text model's file.
+# Ollama stores the vision and audio encoders, their projector and a multi-token head in the text model's file, under
+# these prefixes. We skip those tensors.
 _OTHER_NETWORKS = ("v.", "a.", "mm.", "model.vision_tower.", "mtp.")
 
 
 class IncompleteHeaderError(CheckpointError):
-    """A header ends early, or is so damaged that it seems to."""
+    """A GGUF header runs past the end of the bytes that were read, because they are too few or are damaged."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Stored:
-    """The location of a tensor in a file. Its `shape` has the inputs last, which is the reverse of the file's order."""
+    """Where a tensor lies in a GGUF file. `shape` is in NumPy's order, which is the reverse of GGUF's."""
 
     path: Path
     offset: int
@@ -181,7 +182,8 @@ def read_header(path: Path, contents: bytes | mmap.mmap) -> GGUF:
     return GGUF(path, metadata, tensors, frozenset(skipped))
 
 
-@functools.lru_cache(maxsize=4)  # The config, the tokenizer and the weights are asked for in turn.
+# The config, the tokenizer and the weights each open the file. `changed` and `size` make the cache notice a new file.
+@functools.lru_cache(maxsize=4)
 def _read(path: Path, changed: int, size: int) -> GGUF:
     if size == 0:  # An empty file cannot be mapped.
         return read_header(path, b"")
@@ -206,10 +208,13 @@ class _Header:
         """Returns the metadata; each tensor's name, shape, type and offset; and the header's length."""
         tensors, keys = self._numbers("QQ")
         metadata = {self._string(): self._value(*self._numbers("I")) for _ in range(keys)}
-        entries = [
-            (self._string(), self._numbers(f"{self._numbers('I')[0]}Q")[::-1], *self._numbers("IQ"))
-            for _ in range(tensors)
-        ]
+        entries = []
+        for _ in range(tensors):
+            name = self._string()
+            (ndim,) = self._numbers("I")
+            shape = self._numbers(f"{ndim}Q")[::-1]
+            kind, offset = self._numbers("IQ")
+            entries.append((name, shape, kind, offset))
         return metadata, entries, self._place
 
     def _numbers(self, codes: str) -> tuple[Any, ...]:

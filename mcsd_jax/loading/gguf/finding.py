@@ -17,23 +17,23 @@ from mcsd_jax.loading.gguf.file import (
 )
 
 _WITH_TYPE = re.compile(r"(?P<home>.{2,}):(?P<type>[\w.\-]+)")
-# A repository may hold a projector for images, a drafter, and the statistics that guided its quantiser.
+# GGUF files that hold no language model: a projector for images, a drafter, or the quantiser's importance matrix.
 _NO_MODEL = re.compile(r".*mmproj.*|(mtp|dflash|eagle3|dspark)-.*|imatrix.*", re.IGNORECASE)
 _HEAD = "mtp-"  # The name of a file that holds only a multi-token head begins with this.
-# In a file's name, these stand for mixtures that are built on a type that we do not read.
+# Quantisation types, as a file's name spells them, whose tensors we cannot read.
 _UNSUPPORTED_MIXTURE = re.compile(
     r"(?<![a-z\d])(IQ[123]_[A-Z]+|TQ[12]_0|Q[12]_0|Q4_0_[48]_[48]|NVFP4)(?![a-z\d])", re.IGNORECASE
 )
-# A header is short unless it holds the vocabulary, and the largest of those takes about 16 MB.
+# We fetch this many bytes in turn until the header fits. A header with the largest vocabulary takes about 16 MB.
 _HEADER_SIZES = (2**16, 2**23, 2**25)
 
 
 def names_gguf(name: object) -> bool:
-    if (
-        not isinstance(name, str | os.PathLike)
-        or is_remote(name)
-        or (path := Path(name).expanduser()).is_dir()
-    ):
+    """Returns whether `name` refers to a GGUF file, by a path or as `owner/repository:TYPE`."""
+    if not isinstance(name, str | os.PathLike) or is_remote(name):
+        return False
+    path = Path(name).expanduser()
+    if path.is_dir():
         return False
     return (
         path.suffix.lower() == ".gguf"
@@ -51,7 +51,7 @@ def find_gguf(
             raise CheckpointError(
                 f"{name} is a file; give the folder that holds it and its config.json, or a GGUF file"
             )
-        # A link is not followed, since the parts find each other by their names.
+        # We do not resolve symlinks, since a split model's other parts are found by name, beside the link.
         return path.absolute()
     if (asked := _WITH_TYPE.fullmatch(str(name))) is None:
         raise CheckpointError(
@@ -69,7 +69,9 @@ def find_gguf(
 
 
 def model_files(files: Files, *, heads: bool = False) -> list[str]:
-    """Lists the first part of each GGUF model in `files`, or with `heads` of each file of a multi-token head."""
+    """Lists the GGUF models in `files`, each by its first part. With `heads`, lists the files of multi-token heads
+    instead.
+    """
 
     def is_wanted(filename: str) -> bool:
         return filename.startswith(_HEAD) if heads else not _NO_MODEL.fullmatch(filename)
@@ -93,7 +95,7 @@ def _choose(files: Files, asked: str) -> str:
     plain = [
         name for name in found if all(set(_words(name)) <= set(_words(other)) for other in found)
     ]
-    # The same model may be there both whole and in parts.
+    # A repository may have the same model both as one file and split in parts. We prefer the one file.
     chosen = [name for name in plain if not PART.search(name)] or plain
     if len(chosen) != 1:
         raise CheckpointError(
@@ -104,7 +106,9 @@ def _choose(files: Files, asked: str) -> str:
 
 
 def _of_type(models: Sequence[str], asked: str) -> list[str]:
-    """Returns the models whose names end in the type, or else those that have it further in, as in "m-Q4_K_M-imat"."""
+    """Returns the files whose names end in the type `asked`. If none does, it may be further in, as in
+    "m-Q4_K_M-imat".
+    """
     word = re.escape(PART.sub("", asked).removesuffix(".gguf"))
     # An underscore after the type would make another type: "Q6_K" must not find "Q6_K_L".
     for pattern in (rf"(^|[-./]){word}\.gguf$", rf"(^|[-./_]){word}([-./]|_imat)"):
@@ -120,9 +124,10 @@ def _words(name: str) -> list[str]:
 
 
 def _check_types(files: Files, filename: str, asked: str) -> GGUF | None:
-    """Raises, before a long download, if the file has a type that we lack. Returns its header if that can be had.
+    """Fetches only a remote file's header, to raise before a long download if it has a tensor type that we cannot read.
 
-    The name does not settle it, since a mixture such as "UD-Q2_K_XL" holds some tensors of other types.
+    The file's name is not enough, since a mixture such as "UD-Q2_K_XL" holds tensors of several types. Returns the
+    header, or None if it could not be fetched.
     """
     path = Path(files.location, filename)
     if mixture := _UNSUPPORTED_MIXTURE.search(asked):

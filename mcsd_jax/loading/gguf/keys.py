@@ -1,4 +1,4 @@
-"""A GGUF file's hyperparameters. A key that nothing reads could still change the logits, so it is refused."""
+"""Reading a GGUF file's hyperparameters. We refuse a key that we never read, since it might change the logits."""
 
 import re
 from typing import Any
@@ -54,7 +54,9 @@ _ROTATED_WEIGHTS = "prism.hadamard."
 
 
 class Hyperparameters:
-    """Reads the keys under the architecture's name, such as `block_count` in `llama.block_count`, and notes which."""
+    """Reads a file's hyperparameters, such as `block_count` for `llama.block_count`, and records which keys were
+    read.
+    """
 
     def __init__(self, file: GGUF) -> None:
         self.file = file
@@ -66,7 +68,9 @@ class Hyperparameters:
         return shortest_decimal(self.file.get(self._prefix + key, default))
 
     def uniform(self, key: str, default: object = REQUIRED) -> Any:
-        """Returns a size that a file may list for each layer. A layer that has no such part lists 0."""
+        """Returns a size that must be the same in all layers. A file may list it by layer, with 0 where a layer
+        lacks the part.
+        """
         value = self.get(key, default)
         if not isinstance(value, list):
             return value

@@ -10,7 +10,7 @@ from mcsd_jax.models.stored_names import OUTPUT_LAYER
 _NAME = re.compile(
     r"(blk\.(?P<layer>\d+)\.)?(?P<module>.*?)(?P<parameter>\.weight|\.bias|)", re.DOTALL
 )
-# For each of llama.cpp's modules, one of ours that lies in the same tensor of `transformers`.
+# Maps each of llama.cpp's module names to ours. For a fused tensor, any one of our modules in it will do.
 _MODULES = {
     "token_embd": "embedding",
     "position_embd": "position_embedding",
@@ -63,13 +63,14 @@ _MODULES = {
     "pre_ffw_norm_2": "expert_norm",
     "post_ffw_norm_2": "expert_output_norm",
 }
-# These take the place of the entries above, in a family that has them.
+# If a family has one of these modules of ours, it takes precedence over the entry in `_MODULES`.
 _PREFERRED = {
     "attn_qkv": "delta_query",
     "post_attention_norm": "attention_output_norm",
     **{f"ffn_{name}_shexp": f"shared_{name}" for name in ("gate", "up", "down")},
 }
-# `transformers` has no ".weight" or ".bias" after these, or has it in the family's name for them.
+# We add no ".weight" or ".bias" to these modules' names: either `transformers` has none, or the family's name includes
+# it.
 _BARE = (
     "expert_gate",
     "stream_scale",
@@ -82,8 +83,8 @@ _BARE = (
     "latent_norm",
     "key_up",
 )
-# No family has a name for these. They get the names that other checkpoints give them within a layer: DeepSeek's for a
-# multi-token head, and MLX's for the halves of `kv_b_proj`, which `rearranged.py` joins.
+# No family's `names` has these modules, so we map them straight to names within a layer: DeepSeek's for a multi-token
+# head, and MLX's for the two halves of `kv_b_proj`, which `rearranged.py` then joins.
 _WITHIN_LAYER = {
     "nextn.eh_proj": "eh_proj",
     "nextn.enorm": "enorm",
@@ -111,7 +112,7 @@ def split_name(name: str) -> tuple[int | None, str, str]:
 def renamed(file: GGUF, family: Family, name: str, tensor: Tensor) -> dict[str, Tensor]:
     """Returns the tensor under its name in `transformers`. A stack of experts may become a tensor for each.
 
-    A tensor that the family has no place for keeps its name, for the loader's error.
+    A tensor that the family does not know keeps its GGUF name, so that the loader's error can show it.
     """
     layer, module, parameter = split_name(name)
     if module in _WITHIN_LAYER and family.multi_token_head:

@@ -1,4 +1,4 @@
-"""The keys that Ollama's converter names otherwise than llama.cpp's, or leaves out.
+"""Translates the metadata in Ollama's GGUF files, which renames or omits some keys, into llama.cpp's.
 
 The facts come from `convert/` and `llama/compat/` in Ollama's source.
 """

@@ -1,4 +1,6 @@
-"""The patterns that cut text into words before its bytes are merged. A GGUF file names one, and does not hold it."""
+"""The regular expressions that split text into words before BPE. A GGUF file stores only the name of its set of
+them.
+"""
 
 import dataclasses
 from collections.abc import Sequence
@@ -31,9 +33,9 @@ class PreTokenizer:
     """What the name in `tokenizer.ggml.pre` stands for.
 
     Attributes:
-        patterns: each cuts the words of the one before.
-        ignore_merges: whether a word that is itself a token is taken whole.
-        nfc, add_bos: whether text is normalised to NFC, and gets a first token, unless the file says otherwise.
+        patterns: applied in order, each to the pieces that the one before made.
+        ignore_merges: whether a word that is in the vocabulary becomes one token, without running the BPE merges.
+        nfc, add_bos: whether text is normalised to NFC, and gets a BOS token, unless the file says otherwise.
     """
 
     patterns: tuple[str, ...]
@@ -62,7 +64,7 @@ PRE_TOKENIZERS = {
     "glm4": PreTokenizer((_LLAMA3,), ignore_merges=True),
     "deepseek-v3": PreTokenizer(_DEEPSEEK_V3),
 }
-# Tokens at these ids tell a published vocabulary from any other.
+# For each well-known vocabulary, a few tokens at ids where no other vocabulary has them.
 _LANDMARKS = {
     "gpt-2": {50255: "Ġgazed", 50256: "<|endoftext|>"},
     "olmo": {0: "<|endoftext|>", 1: "<|padding|>", 50276: "  "},

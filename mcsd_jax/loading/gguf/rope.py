@@ -1,7 +1,8 @@
 """A GGUF file's rotary settings, as the `rope_parameters` of `transformers`.
 
-In llama.cpp three things act together: a linear or YaRN scaling, a tensor with a divisor for each frequency, and a
-gain. A config can name only one kind of scaling, so any mixture is written as LongRoPE, which has divisors and a gain.
+llama.cpp can combine three things: a linear or YaRN scaling, a tensor with a divisor for each frequency, and a gain on
+the rotated vectors. A config has only one `rope_type`, so we express any mix as LongRoPE, which has divisors and a
+gain.
 """
 
 from collections.abc import Mapping
@@ -22,7 +23,8 @@ PHI3_DIVISORS = {
     "long_factor": "rope_factors_long.weight",
 }
 _YARN = {"yarn_truncate": "truncate", "yarn_beta_fast": "beta_fast", "yarn_beta_slow": "beta_slow"}
-_NO_ROTATION = 1e9  # The frequencies of Gemma 4 that do not rotate have a divisor above this.
+# Gemma 4's file marks a pair of channels that does not rotate by giving it a divisor above this.
+_NO_ROTATION = 1e9
 
 
 def rope_of(
@@ -53,7 +55,9 @@ def original_length(keys: Hyperparameters) -> int:
 
 
 def scaling_alone(keys: Hyperparameters) -> Rope:
-    """Returns the linear or YaRN scaling, for a family that can take neither a gain nor divisors beside it."""
+    """Returns the linear or YaRN scaling, and raises if the file also has a gain or divisors, which the family
+    cannot use.
+    """
     keys.expect("rope.scaling.attn_factor", 1)
     _refuse_divisors(keys)
     return _scaling(keys)
@@ -105,7 +109,9 @@ def proportional_rope_of(keys: Hyperparameters, rotary_dim: int) -> Rope:
 
 
 def sliding_rope_of(keys: Hyperparameters, rotary_dim: int) -> Rope:
-    """Returns the settings of the sliding layers of Gemma 3 and 4, which take the gain and no scaling."""
+    """Returns the rotary settings of the sliding layers of Gemma 3 and 4, which use the file's gain but not its
+    scaling.
+    """
     base = keys.get("rope.freq_base_swa", 10000.0)
     gain = keys.get("rope.scaling.attn_factor", 1.0)
     if gain == 1:

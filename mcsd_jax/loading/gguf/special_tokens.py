@@ -1,6 +1,6 @@
 """The tokens of a GGUF file that have a role, such as ending an answer.
 
-A file has room to name only a few, so llama.cpp knows the rest by their text. These are its lists.
+A file's metadata can name only a few of them, so llama.cpp recognises the rest by their text. We use the same lists.
 """
 
 from mcsd_jax.loading.gguf.file import GGUF
@@ -31,7 +31,7 @@ _END_TEXTS = (
     "<|tool_response>",
     "<\uff5cend▁of▁sentence\uff5c>",
 )
-# A model for code ends its text with padding, or by beginning another repository or file.
+# A code model may end a fill-in-the-middle answer with a padding token, or a separator of repositories or files.
 _CODE_END_TEXTS = {
     "fim_pad": ("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]"),
     "fim_rep": ("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
@@ -67,10 +67,10 @@ def ends_by_text(file: GGUF) -> dict[str, int]:
         for token, text in enumerate(file.get("tokenizer.ggml.tokens", ()))
         if text in texts
     }
-    # Where a turn has several messages, as in gpt-oss, `<|end|>` closes only one of them.
+    # In gpt-oss and similar models a turn has several messages, and `<|end|>` closes one message but not the turn.
     if ends.keys() & {"<|call|>", "<|calls|>"} and ends.keys() & {"<|return|>", "<|flush|>"}:
         ends.pop("<|end|>", None)
-    # In Gemma 4's vocabulary, `</s>` is the tag of HTML.
+    # In Gemma 4's vocabulary, `</s>` is the HTML tag, and does not end an answer.
     if "<|tool_response>" in ends:
         ends.pop("</s>", None)
     return ends

@@ -19,15 +19,19 @@ from mcsd_jax.models.layout import layout
 
 Config = Mapping[str, Any]
 
+# These architectures multiply by `1 + weight` in their norms, and llama.cpp's converter stores that sum.
 _NORMS_PLUS_1 = ("gemma2", "gemma3", *delta_net.ARCHITECTURES)
-# In these, llama.cpp rotates neighbouring channels as a pair, and `transformers` rotates those half a head apart.
+# llama.cpp rotates neighbouring channels as a pair in these architectures, whereas `transformers` pairs channels half a
+# head apart. So the converter reordered the rows of their query and key matrices.
 _ROTATES_NEIGHBOURS = ("llama", "mistral3", "smollm3")
 # llama.cpp lets a file leave out any of these tensors, which then has this value.
 _OPTIONAL = {"_proj.bias": 0.0, ".layer_scalar": 1.0, ".e_score_correction_bias": 0.0}
 
 
 def tensors_of(file: GGUF, config: Config) -> dict[str, Tensor]:
-    """Returns the language model's tensors. An unknown one keeps its name, for the loader's error."""
+    """Returns the language model's tensors under `transformers`' names. An unknown one keeps its name, for the
+    error.
+    """
     if file.holds_only_head:
         raise CheckpointError(
             f"{file.path} holds only a multi-token head; give it as the draft, or to load_drafter"
@@ -90,7 +94,9 @@ def _views(file: GGUF, config: Config, names: Iterable[str]) -> dict[str, View]:
 def _unfused(
     file: GGUF, config: Config, layer: int | None, module: str, rows: Rows
 ) -> dict[str, Rows]:
-    """Returns the rows of each module that the tensor of `module` holds."""
+    """Splits a fused tensor's row numbers among the modules that it holds. Any other tensor gives one module with
+    all rows.
+    """
     if layer is None:
         return {module: rows}
     has_delta_nets = file.architecture in delta_net.ARCHITECTURES
@@ -122,7 +128,8 @@ def _restored(file: GGUF, config: Config, name: str, view: View) -> Tensor:
         tensor = view.tensor()
     if file.architecture in _NORMS_PLUS_1 and module.endswith("norm") and module != "ssm_norm":
         tensor = tensor.changed(lambda array: array - 1)
-    # `as_in_transformers` turns the quantised matrices of GPT-2's layers, which leaves the floats to turn here.
+    # GPT-2 stores its layers' matrices as `[in, out]`. We transpose floats here; `as_in_transformers` does quantised
+    # ones.
     is_float_matrix = len(tensor.shape) == 2 and tensor.dtype != QUANTIZED
     if FAMILIES[config["model_type"]].conv1d and layer is not None and is_float_matrix:
         tensor = tensor.transposed()
@@ -130,7 +137,9 @@ def _restored(file: GGUF, config: Config, name: str, view: View) -> Tensor:
 
 
 def _optional_tensors(file: GGUF, config: Config) -> dict[str, Tensor]:
-    """Returns a tensor that changes nothing for each that the model has a place for, and that a file may lack."""
+    """Returns neutral defaults, such as biases of 0, for the tensors that the model needs and that a GGUF file may
+    omit.
+    """
     if file.architecture == "gpt2":  # llama.cpp requires all of its biases.
         return {}
     pieces = [piece for weight in layout(describe(config)).values() for piece in weight.pieces]

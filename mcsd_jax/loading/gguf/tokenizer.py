@@ -19,7 +19,8 @@ _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = range(1, 6)
 _SPACE = "▁"
 _PREFIX = "tokenizer.ggml."
 _ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
-# Older converters, and Ollama's, call such a token user-defined.
+# Tokens like `[PAD123]` only fill the vocabulary up to the embedding's size. Older converters and Ollama's mark them as
+# user-defined and not as unused, so we recognise them by their text.
 _PADDING = re.compile(r"\[PAD\d+\]")
 _KNOWN_KEYS = re.compile(
     r"""model | pre | tokens | token_type | scores | merges | suppress_tokens | \w+_token_ids? | add_\w+_token
@@ -35,7 +36,10 @@ def has_tokenizer(file: GGUF) -> bool:
 
 
 def tokenizer_of(file: GGUF, *, only_vocabulary: bool = False) -> Any:
-    """Builds the tokenizer. With `only_vocabulary`, its tokens are right, but it may cut a text unlike the model's."""
+    """Builds the file's tokenizer.
+
+    With `only_vocabulary`, an unknown pre-tokenizer is no error. The token ids are then right, but encoding may not be.
+    """
     if not only_vocabulary:
         _refuse_unknown_keys(file)
     types = _token_types(file)
@@ -49,7 +53,7 @@ def tokenizer_of(file: GGUF, *, only_vocabulary: bool = False) -> Any:
     else:
         unknown = tokens[types.index(_UNKNOWN)] if _UNKNOWN in types else None
         backend = _sentencepiece(file, vocabulary, unknown)
-        # Gemma 4 needs its first token, although its earliest files say otherwise.
+        # Gemma 4 always needs a BOS token, although its earliest files set `add_bos_token` to false.
         add_bos = kind == "gemma4" or _own(file, "add_bos_token", True)
     added = [
         AddedToken(
@@ -60,7 +64,8 @@ def tokenizer_of(file: GGUF, *, only_vocabulary: bool = False) -> Any:
         )
         for text, token_type in zip(tokens, types, strict=True)
         if token_type in (_UNKNOWN, _CONTROL, _USER_DEFINED)
-        # In SentencePiece, a run of spaces is no marker in the text, but a token that merges make.
+        # SentencePiece files list runs of spaces as user-defined, but those must come from merges, so we do not add
+        # them.
         and (kind == "gpt2" or text.strip(f" {_SPACE}"))
     ]
     backend.add_tokens(added)
@@ -104,9 +109,8 @@ def _kind(file: GGUF) -> str:
     if kind not in ("gpt2", "llama", "gemma4"):
         raise _unsupported(file, f"a tokenizer of the kind {kind!r}")
     # Ollama writes Gemma 4's tokenizer as a "llama" one.
-    is_gemma4 = _own(file, "pre", None) == "gemma4" or (file.architecture, kind) == (
-        "gemma4",
-        "llama",
+    is_gemma4 = _own(file, "pre", None) == "gemma4" or (
+        kind == "llama" and file.architecture == "gemma4"
     )
     return "gemma4" if is_gemma4 else kind
 
@@ -125,8 +129,8 @@ def _token_types(file: GGUF) -> list[int]:
         if types[token] != _UNUSED and not _PADDING.fullmatch(tokens[token]):
             break
         types.pop()
-    # Some files call the marker of a turn's end ordinary, and a template's text would then be cut into pieces.
-    # But Qwen's `</s>` really is ordinary.
+    # Some files mark an end-of-turn token as normal, so its text in a chat template would be split into several tokens.
+    # We make such tokens control tokens, except `</s>`, which really is ordinary text in Qwen's vocabulary.
     for text, token in ends_by_text(file).items():
         if token < len(types) and types[token] == _NORMAL and text != "</s>":
             types[token] = _CONTROL
@@ -134,7 +138,9 @@ def _token_types(file: GGUF) -> list[int]:
 
 
 def _strips_spaces(file: GGUF, marker: str) -> bool:
-    """Whether a marker takes the white space after it, as most of Phi-3's do. No file records this."""
+    """Returns whether a special token swallows the white space after it, as most of Phi-3's do. GGUF does not record
+    this.
+    """
     is_phi3 = file.architecture == "phi3" and _kind(file) == "llama"
     return is_phi3 and marker not in ("<unk>", "<s>", "<|endoftext|>")
 
@@ -165,10 +171,12 @@ def _templates(file: GGUF) -> str | dict[str, str] | None:
 
 
 def _merges(file: GGUF) -> list[tuple[str, str]]:
-    return [
-        (merge[: (at := merge.index(" ", 1))], merge[at + 1 :])
-        for merge in _own(file, "merges", ())
-    ]
+    """Returns the BPE merges. The file stores each as two pieces with a space between, and a piece may be a space."""
+    merges = []
+    for merge in _own(file, "merges", ()):
+        space = merge.index(" ", 1)
+        merges.append((merge[:space], merge[space + 1 :]))
+    return merges
 
 
 def _pre_tokenizer(file: GGUF) -> PreTokenizer:
@@ -211,7 +219,8 @@ def _sentencepiece(
         text if text.strip(" ") else _SPACE * len(text): token for text, token in stored.items()
     }
     is_gemma = file.architecture.startswith("gemma") or _kind(file) == "gemma4"
-    # Gemma's pieces are in the order of their merges, and its scores are not.
+    # Gemma's vocabulary is already in the order of its merges, whereas its scores do not give that order, so we ignore
+    # them.
     scores = None if is_gemma else _own(file, "scores", None)
     merges = _merges(file) or _implied_merges(vocabulary, scores)
     backend = tokenizers.Tokenizer(

@@ -14,8 +14,8 @@ class View:
     """Some rows of a stored tensor, in the order of `transformers`.
 
     Attributes:
-        rows: the file's row for each of ours. A vector's items count as its rows.
-        columns: the input that each of the file's columns multiplies.
+        rows: for each row of the result, its row in the file. For a vector, these are the indices of its items.
+        columns: if the columns are reordered too, the input that each of the file's columns multiplies.
     """
 
     stored: Stored
@@ -30,18 +30,18 @@ class View:
             return Tensor(tuple(shape), decode, self._floats)
         if len(shape) > 1:
             return Tensor.quantized(tuple(shape), self._quantized)
-        return Tensor(
-            tuple(shape),
-            "float32",
-            lambda index: np.asarray(self._quantized((), slice(None)).floats())[0, self.rows][
-                index
-            ],
-        )
+
+        def read_vector(index: Index) -> np.ndarray:
+            values = np.asarray(self._quantized((), slice(None)).floats())
+            return values[0, self.rows][index]
+
+        return Tensor(tuple(shape), "float32", read_vector)
 
     def regrouped(self, sizes: tuple[int, int, int, int], start: int = 0) -> "View":
         """Reorders the rows from `start` on, by reshaping them to `sizes` and exchanging the middle two axes."""
         if (len(self.rows) - start) % abs(np.prod(sizes)) or len(self.rows) <= start:
-            return self  # The loader's check of the shapes will name the tensor.
+            # The tensor has the wrong size. We leave it alone, so that the loader's shape check reports it by name.
+            return self
         moved = self.rows[start:].reshape(sizes).swapaxes(1, 2).ravel()
         return dataclasses.replace(self, rows=np.concatenate([self.rows[:start], moved]))
 

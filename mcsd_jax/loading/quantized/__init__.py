@@ -1,4 +1,4 @@
-"""From the tensors of a quantised `safetensors` checkpoint to one tensor for each matrix. A layout is a file here."""
+"""Reading quantised safetensors checkpoints. Each format, such as AWQ or GPTQ, is a *layout* with its own file here."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -19,7 +19,8 @@ from mcsd_jax.loading.quantized.base import Settings, Tensors
 from mcsd_jax.models.families.wrappers import QUANTIZATION
 from mcsd_jax.system.errors import InputError
 
-# By `quant_method`. Each checks its settings, and replaces the tensors of every quantised matrix with one.
+# The converter for each `quant_method`. It checks the settings, and then replaces each quantised matrix's tensors
+# (codes, scales and so on) with a single `Tensor`, in place.
 LAYOUTS: dict[str, Callable[[Tensors, Settings], None]] = {
     "fp8": fp8.convert,
     "fbgemm_fp8": fp8.convert,
@@ -32,7 +33,7 @@ LAYOUTS: dict[str, Callable[[Tensors, Settings], None]] = {
     "auto-round": auto_round.convert,
     "mlx": mlx.convert,
 }
-# Where the settings name no `quant_method`, the first of these keys that they have tells who wrote them.
+# If the settings have no `quant_method`, the first of these keys that they do have identifies the format.
 _TELLING_KEYS = {
     "load_in_4bit": "bitsandbytes",
     **dict.fromkeys(("quant_algo", "kv_cache_quant_algo"), "modelopt"),
@@ -41,7 +42,7 @@ _TELLING_KEYS = {
     **dict.fromkeys(("desc_act", "sym", "damp_percent"), "gptq"),
     **dict.fromkeys(("group_size", "bits", "mode"), "mlx"),
 }
-# These tensors are for rounding activations or the KV cache, which we compute more precisely.
+# These tensors are for quantising activations or the KV cache. We keep both at a higher precision, so we drop them.
 _UNUSED = re.compile(
     r".*[._]((input|input_global|output|activation|[qkv]|kv|prob)_(scale|scale_ub|zero_point))|.*_proj\.[kv]_bias"
 )
@@ -87,15 +88,17 @@ def _checked(given: object, files: Files) -> Settings:
             f"{files.location}: its quantization_config must be a JSON object, got {given!r:.60}"
         )
     settings = dict(given)
-    # ModelOpt puts most settings there.
+    # ModelOpt nests most of its settings under "quantization".
     if isinstance(nested := given.get("quantization"), Mapping):
         settings |= nested
-    method = settings["quant_method"] = _method(settings)
+    method = _method(settings)
+    settings["quant_method"] = method
     if method not in LAYOUTS:
         raise CheckpointError(
             f"{files.location}: its quantization_config has the quant_method {method!r}, which is not supported; "
             f"these are: {', '.join(LAYOUTS)}, and GGUF files"
         )
+    # Converting no tensors makes the layout check its settings, before any weights are downloaded.
     with_quantized({}, settings, files)
     return settings
 

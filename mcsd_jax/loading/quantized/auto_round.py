@@ -1,7 +1,7 @@
-"""AutoRound (Cheng et al., arXiv 2309.05516), whose `packing_format` names the layout that it borrows.
+"""AutoRound (Cheng et al., arXiv 2309.05516). It stores tensors in another library's layout, named in `packing_format`.
 
-Its `extra_config` gives some matrices their own bits and groups. It names them as the running model does, which may
-differ from the checkpoint, so each matrix's own shapes decide which of the settings are its.
+Its `extra_config` gives some matrices their own bits and group size, under module names that may differ from the
+checkpoint's. So we ignore those names, and find each matrix's settings from the shapes of its tensors.
 """
 
 import re
@@ -16,7 +16,7 @@ from mcsd_jax.loading.tensors import Tensor
 from mcsd_jax.system.errors import InputError
 
 _BITS = (2, 3, 4, 5, 6, 8)
-# These two have GPTQ's tensors. The first stores its zero points less 1, and the second as they are.
+# Both of these groups of formats use GPTQ's tensors. The first stores each zero point minus 1, and the second as it is.
 _GPTQ = ("auto_round:auto_gptq", "auto_round:gptq", "auto")
 _GPTQ_V2 = ("auto_round", "auto_round:gptqmodel")
 _AWQ = ("auto_round:auto_awq", "auto_round:awq")
@@ -26,7 +26,7 @@ _FLOAT_TYPES = re.compile(r"mx_fp(4|8|4e2m1|8e4m3)?(_rceil)?|nv_fp4?")
 
 
 def convert(tensors: Tensors, settings: Settings) -> None:
-    # Each of these rotates the activations at run time.
+    # Each of these settings rotates the activations at run time, which we do not implement.
     refuse(settings, "rotation_config", "spinquant_config", "hadamard_config")
     packing = setting(
         settings, "packing_format", (*_GPTQ, *_GPTQ_V2, *_AWQ, _FLOATS), _older_packing(settings)
@@ -46,7 +46,7 @@ def convert(tensors: Tensors, settings: Settings) -> None:
 
 
 def _older_packing(settings: Settings) -> str:
-    """Returns the packing of a release that had no `packing_format`, and named it within the kernel's `backend`."""
+    """Infers `packing_format` from `backend`, which is where older releases of AutoRound recorded it."""
     backend = str(settings.get("backend") or "auto")
     if "awq" in backend:
         return _AWQ[0]
@@ -94,9 +94,8 @@ def _matrix(
 ) -> Tensor:
     codes = take(tensors, f"{stem}.qweight", dtypes=["int32"])
     bits, group_of = _bits_and_groups(tensors, stem, codes, schemes)
-    if (index := tensors.pop(f"{stem}.g_idx", None)) is not None and not np.array_equal(
-        index.whole(), group_of
-    ):
+    index = tensors.pop(f"{stem}.g_idx", None)
+    if index is not None and not np.array_equal(index.whole(), group_of):
         raise InputError(
             f"{stem}.g_idx shuffles the groups, which AutoRound never does; is the quant_method gptq?"
         )

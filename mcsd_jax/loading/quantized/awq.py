@@ -18,14 +18,15 @@ from mcsd_jax.loading.quantized.base import (
 from mcsd_jax.loading.tensors import Tensor
 from mcsd_jax.system.errors import InputError
 
-_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # A word keeps its eight outputs at these places.
+# AWQ packs the 4-bit codes of eight outputs in an int32. Output `i` is in the nibble `_NIBBLES[i]`.
+_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]
 
 
 def convert(tensors: Tensors, settings: Settings) -> None:
     for name in ("bits", "w_bit"):
         setting(settings, name, [4], 4)
     setting(settings, "version", ["gemm"], settings.get("format") or "gemm")
-    # Any other backend only names a kernel for the same tensors.
+    # Only "llm-awq" stores its tensors differently. Every other backend is just another kernel for AutoAWQ's layout.
     if settings.get("backend") == "llm-awq":
         raise InputError(
             "its quantization_config has backend 'llm-awq', which is not supported; use AutoAWQ's layout"

@@ -1,4 +1,4 @@
-"""What the layouts share."""
+"""Helpers that the quantised layouts share."""
 
 import math
 from collections.abc import Callable, Collection, Mapping
@@ -14,10 +14,10 @@ from mcsd_jax.system.errors import InputError
 
 Settings = Mapping[str, Any]
 Tensors = dict[str, Tensor]
-# The arguments are those of `Tensor.rows`.
+# Reads some rows' scales. Like `Tensor.rows`, it takes a matrix's index in the stack and a range of rows.
 Factor = Callable[[tuple[int, ...], slice], Shaped[np.ndarray, "rows groups"]]
 
-# Twice the values of the 4-bit floats, which makes them whole numbers. The scale has to take the half.
+# The 16 values of FP4 (E2M1), doubled so that they are integers. Whoever uses this coding must halve the scales.
 DOUBLED_E2M1 = Coding.of_values(
     [sign * value for sign in (1, -1) for value in (0, 1, 2, 3, 4, 6, 8, 12)]
 )
@@ -50,8 +50,11 @@ def take(
 def setting(
     settings: Settings, name: str, allowed: Collection[object], default: object = None
 ) -> Any:
+    """Returns a quantisation setting, in lower case if it is text. Raises unless it is one of `allowed`."""
     value = default if settings.get(name) is None else settings[name]
-    if (value := value.lower() if isinstance(value, str) else value) not in list(allowed):
+    if isinstance(value, str):
+        value = value.lower()
+    if value not in list(allowed):
         raise InputError(
             f"its quantization_config has {name} {value!r:.80}, which is not supported; "
             f"these are: {', '.join(map(str, allowed))}"
@@ -77,9 +80,8 @@ def unpacked(packed: np.ndarray, bits: int) -> UInt8[np.ndarray, "*rows codes"]:
     """Unpacks the codes of each row, which lie one after another with the first in the lowest bits."""
     octets = np.ascontiguousarray(packed).view(np.uint8)
     if 8 % bits == 0:
-        return np.stack([octets >> shift & 2**bits - 1 for shift in range(0, 8, bits)], -1).reshape(
-            *octets.shape[:-1], -1
-        )
+        fields = [octets >> shift & 2**bits - 1 for shift in range(0, 8, bits)]
+        return np.stack(fields, -1).reshape(*octets.shape[:-1], -1)
     stream = np.unpackbits(octets, axis=-1, bitorder="little")
     codes = stream[..., : stream.shape[-1] // bits * bits].reshape(*octets.shape[:-1], -1, bits)
     return np.packbits(codes, axis=-1, bitorder="little")[..., 0]
@@ -97,25 +99,22 @@ def by_blocks(
     own = scales.shape[len(stack) :]
     counts = (*own, 1, 1)[:2]
     sizes = height // max(counts[0], 1), width // max(counts[1], 1)
+    covers_matrix = sizes[0] * counts[0] == height and sizes[1] * counts[1] == width
     if (
         block is not None
         and len(own) == 2
         and counts == (-(-height // block[0]), -(-width // block[1]))
     ):
         sizes = block[0], block[1]
-    elif scales.shape[: len(stack)] != tuple(stack) or (
-        sizes[0] * counts[0],
-        sizes[1] * counts[1],
-    ) != (height, width):
+    elif scales.shape[: len(stack)] != tuple(stack) or not covers_matrix:
         raise InputError(
             f"the scales of {name!r} have shape {scales.shape}, which does not fit its own, {shape}"
         )
     group = math.gcd(sizes[1], width) if counts[1] > 1 else width
 
     def factor(matrix: tuple[int, ...], rows: slice) -> np.ndarray:
-        numbers = np.asarray(scales.whole()[matrix]).reshape(counts)[
-            np.arange(rows.start, rows.stop) // sizes[0]
-        ]
+        all_blocks = np.asarray(scales.whole()[matrix]).reshape(counts)
+        numbers = all_blocks[np.arange(rows.start, rows.stop) // sizes[0]]
         return as_factor(numbers[:, np.arange(0, width, group) // sizes[1]])
 
     return factor
@@ -142,7 +141,9 @@ def with_zero_points(
     zeros: np.ndarray | None,
     order: np.ndarray | None = None,
 ) -> Quantized:
-    """Returns `scales * (codes - zeros)`, for unsigned codes and zeros. With no `zeros`, the middle code is zero."""
+    """Builds the weight `scales * (codes - zeros)`, from unsigned codes. If `zeros` is None, it is `2 ** (bits -
+    1)`.
+    """
     middle = 2 ** (bits - 1)
     offsets = () if zeros is None else ((zeros.astype(np.int16) - middle).astype(np.int8), scales)
     if bits == 8:

@@ -1,4 +1,4 @@
-"""The layouts of `compressed-tensors`, which LLM Compressor writes. Each matrix is known by its own tensors."""
+"""The layouts of `compressed-tensors`, which LLM Compressor writes. We tell each matrix's layout from its tensors."""
 
 import numpy as np
 
@@ -44,7 +44,7 @@ def convert(tensors: Tensors, settings: Settings) -> None:
         if codes.dtype in ("int32", "int8"):
             tensors[name] = _integers(tensors, name, codes, scales, schemes)
             continue
-        # Floats have no zero point, but older releases wrote zeros.
+        # Float formats have no zero point, but older releases saved a tensor of zeros for it.
         tensors.pop(f"{name}_zero_point", None)
         if codes.dtype == fp8.FLOAT8:
             block = next(
@@ -100,9 +100,10 @@ def _integers(
         )
     index = tensors.pop(f"{name}_g_idx", None)
     order = None
-    in_turn = slice(None)
-    if index is not None and index.whole().min() >= 0:  # An index that was never set holds -1.
-        order, in_turn = sorted_by_group(np.array(index.whole()), shuffles=True)  # type: ignore[assignment]
+    in_turn: slice | np.ndarray = slice(None)
+    # A `g_idx` that was never filled in holds -1, and means that the columns are in their usual order.
+    if index is not None and index.whole().min() >= 0:
+        order, in_turn = sorted_by_group(np.array(index.whole()), shuffles=True)
     scale = by_blocks(name, scales, shape)
 
     def own_rows(matrix: tuple[int, ...], span: slice) -> Quantized:
@@ -122,7 +123,9 @@ def _integers(
 def _zero_points(
     zeros: Tensor, bits: int, height: int, matrix: tuple[int, ...], rows: slice
 ) -> np.ndarray:
-    """Returns unsigned zero points. Packed ones are stored along the outputs, and the others are stored signed."""
+    """Returns some rows' zero points, unsigned. The file has them either packed in int32 along the rows, or as
+    signed bytes.
+    """
     stored = np.atleast_1d(zeros.whole()[matrix])
     if zeros.dtype == "int32":
         return unpacked(stored.T, bits).T[rows]

@@ -28,7 +28,8 @@ def convert(tensors: Tensors, settings: Settings) -> None:
         raise CheckpointError(
             f"weight_block_size must be two whole numbers, like [128, 128]; got {block!r}"
         )
-    # The scales multiply, even those named `_scale_inv`. Only GPTQModel's divide, and its config says so.
+    # Weights are multiplied by their scales, even by those named `_scale_inv`. Only GPTQModel divides, and its config
+    # says so.
     divides = setting(settings, "weight_scale_semantics", ["inverse", None]) == "inverse"
     for ending in ("_scale_inv", "_scale"):
         for name in stems(tensors, ending):
@@ -50,7 +51,7 @@ def scaled(
 
 
 def as_exponents(scales: Tensor) -> Tensor:
-    """Reads scales that are stored as bytes as the powers of two that they stand for in MXFP8."""
+    """Reinterprets uint8 scales as E8M0 exponents, which is how MXFP8 stores its power-of-two scales."""
     if scales.dtype != "uint8":
         return scales
     return Tensor(

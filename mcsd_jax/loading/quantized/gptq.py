@@ -25,7 +25,8 @@ _FORMATS = ("gptq", "gptq_v2")
 
 def convert(tensors: Tensors, settings: Settings) -> None:
     setting(settings, "bits", _BITS, 4)
-    # GPTQModel rotates the activations at run time for the first of these, and adds a LoRA for the second.
+    # We implement none of these: `rotation` rotates activations at run time, `adapter` adds a LoRA, and Marlin packs
+    # differently.
     refuse(settings, "rotation", "adapter", "is_marlin_format")
     formats = {
         setting(settings, name, _FORMATS)
@@ -45,9 +46,8 @@ def _matrix(tensors: Tensors, stem: str, settings: Settings, first_format: bool)
     codes = take(tensors, f"{stem}.qweight", dtypes=["int32"])
     shuffles = bool(settings.get("desc_act"))
     bits = int(settings.get("bits") or 4)
-    if (
-        index := take(tensors, f"{stem}.g_idx") if shuffles else tensors.pop(f"{stem}.g_idx", None)
-    ) is not None:
+    index = take(tensors, f"{stem}.g_idx") if shuffles else tensors.pop(f"{stem}.g_idx", None)
+    if index is not None:
         group_of = np.array(index.whole())
         bits = 32 * codes.shape[0] // index.shape[0]  # A matrix may have its own bits.
         if bits not in _BITS:
@@ -56,9 +56,9 @@ def _matrix(tensors: Tensors, stem: str, settings: Settings, first_format: bool)
             )
     else:
         width = 32 * codes.shape[0] // bits
-        group_of = np.arange(width) // (
-            size if (size := int(settings.get("group_size") or 128)) > 0 else width
-        )
+        group_size = int(settings.get("group_size") or 128)
+        # A group size of -1 means one group for the whole row.
+        group_of = np.arange(width) // (group_size if group_size > 0 else width)
     return unpacked_matrix(
         tensors, stem, codes, bits, group_of, settings, first_format=first_format
     )
@@ -78,16 +78,14 @@ def unpacked_matrix(
 
     Args:
         group_of: the group of each input.
-        first_format: whether the zero points are stored less 1.
+        first_format: whether this is GPTQ's original format, which stores each zero point minus 1.
     """
     scales = take(tensors, f"{stem}.scales")
     zeros = take(tensors, f"{stem}.qzeros", dtypes=["int32"])
     height = codes.shape[1]
     groups = int(group_of.max()) + 1
-    if (scales.shape, zeros.shape) != (
-        (groups, height),
-        (groups, -(-height * bits // 32)),
-    ) or group_of.min() < 0:
+    fits = scales.shape == (groups, height) and zeros.shape == (groups, -(-height * bits // 32))
+    if not fits or group_of.min() < 0:
         raise InputError(
             f"the scales, qzeros and g_idx of {stem} do not fit its qweight of shape {codes.shape}"
         )
@@ -120,10 +118,10 @@ def unpacked_matrix(
 def _plus_one(
     words: Int32[np.ndarray, "groups words"], bits: int
 ) -> UInt8[np.ndarray, "groups outputs"]:
-    """Unpacks the first format's zero points, which are stored less 1.
+    """Unpacks the zero points of GPTQ's original format, which stores each minus 1, and adds the 1 back.
 
-    GPTQModel subtracts from whole words, so a zero point of 0 borrows from its neighbour, and adding to whole words
-    gives that back. Codes of 3 bits cross the ends of words, so it changes those one by one.
+    GPTQModel subtracts from whole packed int32s, so a zero point of 0 borrows from its neighbour. Adding to whole
+    int32s undoes that. But 3-bit codes straddle int32s, so GPTQModel changes those one by one, and so do we.
     """
     if 32 % bits:
         return (unpacked(words, bits) + 1) & 2**bits - 1
@@ -132,7 +130,12 @@ def _plus_one(
 
 
 def sorted_by_group(group_of: np.ndarray, shuffles: bool) -> tuple[np.ndarray | None, np.ndarray]:
-    """Returns the order that puts each group's columns side by side, and the group of each equal run in that order."""
+    """Sorts a matrix's columns by quantisation group, since GPTQ's act-order scatters each group's columns.
+
+    Returns the permutation, or None if none is needed. Also returns the group of each run of sorted columns, where all
+    runs have one length. Indexing the scales by that gives one scale for each run.
+    """
     order = np.argsort(group_of, kind="stable").astype(np.int32)
     in_turn = group_of[order][:: np.gcd.reduce(np.bincount(group_of))]
-    return order[None] if shuffles or (np.diff(group_of) < 0).any() else None, in_turn
+    needs_order = shuffles or (np.diff(group_of) < 0).any()
+    return order[None] if needs_order else None, in_turn

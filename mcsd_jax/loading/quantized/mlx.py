@@ -34,7 +34,9 @@ def convert(tensors: Tensors, settings: Settings) -> None:
 
 
 def _floats(tensors: Tensors, stem: str, words: Tensor, scales: Tensor) -> Tensor:
-    """Reads a matrix of small floats. The number of words to a scale tells the mode, which the config may not."""
+    """Reads an MXFP8, MXFP4 or NVFP4 matrix. The config may not say which, so we go by the number of uint32s for
+    each scale.
+    """
     words_to_a_scale = (
         words.shape[-1] / scales.shape[-1] if words.shape[:-1] == scales.shape[:-1] else None
     )
@@ -48,7 +50,8 @@ def _floats(tensors: Tensors, stem: str, words: Tensor, scales: Tensor) -> Tenso
         )
     stack = words.shape[:-2]
     factors = np.ones(stack, np.float32)
-    if f"{stem}.global_scale" in tensors:  # It holds the largest magnitude in each matrix.
+    # MLX's `global_scale` is the max magnitude in each matrix, from which we derive NVFP4's scale for the whole matrix.
+    if f"{stem}.global_scale" in tensors:
         factors = take(tensors, f"{stem}.global_scale", stack).whole() / np.float32(_NVFP4_RANGE)
     whole_scale = Tensor(stack, "float32", np.asarray(factors).__getitem__)
     return nvfp4.scaled(stem, _viewed(words, "uint8"), _viewed(scales, fp8.FLOAT8), whole_scale)

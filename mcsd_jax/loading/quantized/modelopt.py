@@ -15,7 +15,7 @@ def convert(tensors: Tensors, settings: Settings) -> None:
         scales = take(tensors, f"{name}_scale", dtypes=[fp8.FLOAT8])
         tensors[name] = nvfp4.scaled(name, codes, scales, take(tensors, f"{name}_scale_2"))
     for name, scales in tensors.items():
-        # A block's scales have two spare axes.
+        # ModelOpt stores block scales as `[row_blocks, 1, column_blocks, 1]`, so we drop the axes of size 1.
         if name.endswith(".weight_scale") and scales.shape[1::2] == (1, 1):
             tensors[name] = scales.changed(lambda array: array[:, 0, :, 0], scales.shape[::2])
     fp8.convert(tensors, {})

@@ -1,4 +1,4 @@
-"""MXFP4: 4-bit floats, with a power of two for each 32."""
+"""MXFP4: 4-bit floats, in which every 32 weights share a scale that is a power of two."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""NVFP4: 4-bit floats, with an E4M3 scale for each 16 and one more for the whole matrix."""
+"""NVFP4: 4-bit floats, in which every 16 weights share an E4M3 scale. A second scale applies to the whole matrix."""
 
 import numpy as np
 

@@ -1,1 +1,1 @@
-"""What a model remembers of its tokens. No other folder knows how that is laid out."""
+"""KV caches and recurrent states. No other folder knows how their arrays are laid out."""

@@ -11,7 +11,8 @@ from mcsd_jax.core.arrays import standard_promotion, whole_number
 from mcsd_jax.kernels.attention import Earlier, attention
 from mcsd_jax.models.cache.full import Cache
 
-_NEVER = 2**30  # No cache reaches this position.
+# No cache reaches this position, so a padding token whose window starts here sees nothing in the cache.
+_NEVER = 2**30
 
 
 @standard_promotion()
@@ -31,14 +32,16 @@ def attend(
     live: Bool[Array, "batch tokens"] | None = None,
     sharding: NamedSharding | None = None,
 ) -> Float[Array, "batch heads tokens dim"]:
-    """Attends to `layer` of the cache, and to the new tokens that `mask` allows. Without a cache it has a gradient.
+    """Attends to one `layer` of the KV cache, and to the new tokens that `mask` allows.
+
+    The result can be differentiated only if `cache` is None.
 
     Args:
         scale: multiplies the scores; the default is `dim ** -0.5`.
         window: each token sees only this many positions, its own included.
         softcap: bounds the scores with a tanh.
         sinks: a score for each head, which takes its share of the softmax and adds nothing to the output.
-        live: false for padding, which then gets zeros, and costs the native CPU kernel nothing.
+        live: true for real tokens. A padding token gets zeros, and a kernel may skip it.
         sharding: how a mesh with Auto axes splits the batch and the heads. A GPU's or TPU's kernel needs it there.
     """
     batch, _, tokens, dim = queries.shape
@@ -52,7 +55,8 @@ def attend(
     if pending is not None:
         key_positions = jnp.concatenate([pending.positions, positions], axis=1)
         mask = jnp.concatenate([pending.visible, mask], axis=2)
-    if window is not None:  # It goes by position, since a tree's nodes do not stand in that order.
+    # The window is applied by position and not by index, since a tree's nodes are not in the order of their positions.
+    if window is not None:
         mask &= key_positions[:, None, :] >= firsts[:, :, None]
     mask = mask if live is None else mask & live[..., None]
 
@@ -81,7 +85,7 @@ def attend(
         )
     elif len(cache.layers) == 1:
         attended = with_cache(cache, 0)
-    # A model that scans over its layers chooses the arrays as it runs.
+    # If the model uses `lax.scan` over its layers, `layer` is traced, so the layer's arrays must be chosen at run time.
     elif isinstance(layer, jax.core.Tracer):
         branches = [
             functools.partial(with_cache, cache, index) for index in range(len(cache.layers))

@@ -1,4 +1,4 @@
-"""What a call offers to add to a group of the cache, a token at a time."""
+"""Cache entries: what a model call returns for each token, such as keys and values, before the cache stores any."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -10,7 +10,9 @@ from jaxtyping import Array, Bool, Int, PyTree
 
 
 class Entries:
-    """A dataclass whose arrays are all `[layers, batch, heads, tokens, dim]`, each with its own `dim`."""
+    """The base of dataclasses of cache entries. Every array is `[layers, batch, heads, tokens, dim]`, with its own
+    `dim`.
+    """
 
     @classmethod
     def stack(cls, layers: Sequence[Sequence[Array]]) -> Self:
@@ -25,7 +27,7 @@ class Entries:
         return jax.tree.map(lambda array: pick(array, indices), self)
 
     def written(self, new: Self, start: Int[Array, ""]) -> Self:
-        """Returns the entries with `new` in the place of the tokens from `start` on."""
+        """Returns a copy in which `new` overwrites the tokens from index `start` on."""
         return jax.tree.map(
             lambda old, new: jax.lax.dynamic_update_slice_in_dim(old, new, start, 3), self, new
         )
@@ -34,14 +36,13 @@ class Entries:
         """Pads the entries with zeros, up to that many tokens."""
 
         def pad(array: Array) -> Array:
-            return jnp.pad(
-                array, [(0, 0)] * 3 + [(0, tokens - array.shape[3] if tokens else 0), (0, 0)]
-            )
+            missing = tokens - array.shape[3] if tokens else 0
+            return jnp.pad(array, [(0, 0), (0, 0), (0, 0), (0, missing), (0, 0)])
 
         return jax.tree.map(pad, self)
 
     def joined_rows(self, count: int) -> Self:
-        """Joins the tokens of every `count` rows into one row."""
+        """Merges each `count` consecutive batch rows into one row, by concatenating their tokens."""
 
         def join(array: Array) -> Array:
             layers, rows, heads, _, dim = array.shape
@@ -54,7 +55,7 @@ class Entries:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Pending:
-    """Tokens that were fed but may yet be dropped: the earlier levels of a draft.
+    """Draft tokens from a tree's earlier levels. Later levels attend to them, but they are not in the cache yet.
 
     Attributes:
         entries: their keys and values, as the cache stores them.

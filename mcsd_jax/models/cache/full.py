@@ -1,4 +1,4 @@
-"""The group for attention layers, which keeps the keys and values of every token."""
+"""The ordinary KV cache, which keeps the keys and values of every token."""
 
 import dataclasses
 import functools
@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Int, Shaped
 
 from mcsd_jax.core.arrays import standard_promotion
-from mcsd_jax.kernels import slots
+from mcsd_jax.kernels import kv_cache
 from mcsd_jax.kernels.platforms import aligned
 from mcsd_jax.models.cache.entries import Entries, Pending
 from mcsd_jax.models.cache.groups import Group
@@ -29,7 +29,9 @@ class KeyValues(Entries):
 
     @classmethod
     def nothing(cls, batch: int, tokens: int) -> "KeyValues":
-        """Returns entries for a model that has no attention, and whose cache has one layer and one head of size 1."""
+        """Returns placeholder entries for a model with no attention. Its cache must have one layer and one head, of
+        size 1.
+        """
         return cls(*[jnp.zeros((1, batch, 1, tokens, 1), jnp.float32)] * 2)
 
 
@@ -98,7 +100,7 @@ class Cache(Group):
         )
 
     def over(self, larger: "Cache") -> "Cache":
-        """Returns this cache with the further positions of `larger`, which undoes `first`."""
+        """Writes this cache over the first positions of `larger`, and returns the result. This undoes `first`."""
         return self._mapped(
             lambda own, whole: jax.lax.dynamic_update_slice_in_dim(whole, own, 0, 2), larger
         )
@@ -118,12 +120,14 @@ class Cache(Group):
         return dataclasses.replace(self, pending=Pending(self.encode(entries), positions, visible))
 
     def take(self, rows: Int[Array, "taken"]) -> "Cache":
-        return self._mapped(lambda array: slots.take_rows(array, rows), lengths=self.lengths[rows])
+        return self._mapped(
+            lambda array: kv_cache.take_rows(array, rows), lengths=self.lengths[rows]
+        )
 
     def with_rows(self, first: Int[Array, ""] | int, rows: "Cache") -> "Cache":
         lengths = jax.lax.dynamic_update_slice_in_dim(self.lengths, rows.lengths, first, 0)
         return self._mapped(
-            functools.partial(slots.write_rows, first=first),
+            functools.partial(kv_cache.write_rows, first=first),
             rows.first(self.capacity),
             lengths=lengths,
         )
@@ -152,15 +156,18 @@ class Cache(Group):
 
     @standard_promotion()
     def append(self, entries: KeyValues, counts: Int[Array, "batch"]) -> "Cache":
-        """Keeps the first `counts` of `entries` in each row. There must be room for all of `entries`."""
+        """Appends each row's first `counts` tokens of `entries`. The cache must have room for all of `entries`, even
+        so.
+        """
         if len(entries.keys) != len(self.layers):
             raise InputError(
                 f"the model returns keys for {len(entries.keys)} layers; its cache has {len(self.layers)}"
             )
-        # Unused positions stay 0: attention gives them no weight, but a NaN there would still spread.
+        # We write zeros for rejected tokens. Attention gives those positions the weight 0, but 0 * NaN would still be
+        # NaN.
         is_kept = (jnp.arange(entries.keys.shape[3]) < counts[:, None])[None, :, None, :, None]
         new = jax.tree.map(lambda array: jnp.where(is_kept, array, 0), self.encode(entries))
-        # Without the barrier, a GPU's write of each layer would redo the work of picking out the accepted path.
+        # Without the barrier, XLA for a GPU would repeat the gather of the accepted path inside each layer's write.
         new = jax.lax.optimization_barrier(new)
         layers = tuple(
             Layer(
@@ -172,9 +179,9 @@ class Cache(Group):
         return dataclasses.replace(self, layers=layers, lengths=self.lengths + counts)
 
     def _written(
-        self, stored: slots.Stored, new: slots.Stacked, layer: int, counts: Array
-    ) -> slots.Stored:
-        return slots.write(stored, new, np.int32(layer), self.lengths)
+        self, stored: kv_cache.Stored, new: kv_cache.Stacked, layer: int, counts: Array
+    ) -> kv_cache.Stored:
+        return kv_cache.write(stored, new, np.int32(layer), self.lengths)
 
     def _mapped(
         self, change: Callable[..., Array], *others: "Cache", lengths: Array | None = None

@@ -1,4 +1,4 @@
-"""A cache is a pytree of groups, one for each kind of layer. A lone `Cache` is the simplest."""
+"""A model's cache is a pytree of groups, one for each kind of layer. Most models have a single group, a `Cache`."""
 
 import abc
 import dataclasses
@@ -9,17 +9,20 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, PyTree
 
-from mcsd_jax.core.processors import Shared
+from mcsd_jax.core.shared_arrays import Shared
 
 Tree = TypeVar("Tree")
 
 
 class Group(abc.ABC):
-    """What the layers of one kind remember of each row. `entries` are what a call of the model offers to add.
+    """The cached state of all the layers of one kind, such as full attention, sliding attention or recurrent layers.
+
+    A model call does not write to the cache. It returns `entries` for its tokens, which `append` or `commit` then
+    store.
 
     Attributes:
-        lengths: how many tokens of each row it holds.
-        rewinds: whether it can forget its latest tokens.
+        lengths: how many tokens of each row the group holds.
+        rewinds: whether a row can be cut back to an earlier length. A ring buffer or a recurrent state cannot be.
     """
 
     lengths: Int[Array, "batch"]
@@ -31,13 +34,13 @@ class Group(abc.ABC):
 
     @abc.abstractmethod
     def append(self, entries: PyTree, counts: Int[Array, "batch"]) -> Self:
-        """Keeps each row's first `counts` of `entries`."""
+        """Stores the first `counts` tokens of each row of `entries`, after the tokens that the row has already."""
 
     @abc.abstractmethod
     def commit(
         self, entries: PyTree, path: Int[Array, "batch depth"], counts: Int[Array, "batch"]
     ) -> Self:
-        """Keeps each row's first `counts` of the nodes on `path`."""
+        """Stores a draft tree's accepted tokens: for each row, the entries of the first `counts` nodes on `path`."""
 
     @abc.abstractmethod
     def take(self, rows: Int[Array, "taken"]) -> Self:
@@ -45,7 +48,9 @@ class Group(abc.ABC):
 
     @abc.abstractmethod
     def with_rows(self, first: Int[Array, ""] | int, rows: Self) -> Self:
-        """Writes `rows` over the rows from `first` on. Positions that only one of the two has are left alone."""
+        """Copies `rows` into the batch from row `first` on. If the capacities differ, only the shared positions are
+        copied.
+        """
 
     @abc.abstractmethod
     def repeated(self, copies: int) -> Self:
@@ -56,10 +61,12 @@ class Group(abc.ABC):
         """Returns the bytes that a row of that many tokens would take."""
 
     def for_layer(self, layer: int) -> Self:
-        """Returns the group as one layer sees it. It has one form for all layers, so that a layer is traced once."""
+        """Returns the part of the group that one layer reads. Its structure is the same for all layers, so they
+        trace once.
+        """
         return self
 
-    # A group whose size does not follow the length needs none of the rest.
+    # The defaults below suit a group whose size does not grow with the text, such as a recurrent state.
 
     @property
     def capacity(self) -> int:
@@ -128,6 +135,7 @@ def with_pending(
 
 
 def take(tree: Tree, rows: Int[Array, "taken"]) -> Tree:
+    """Selects batch rows from every cache group and every array in a pytree."""
     return _by_row(lambda group: group.take(rows), lambda array: array[rows], tree)
 
 
@@ -138,7 +146,9 @@ def repeated(tree: Tree, copies: int) -> Tree:
 
 
 def with_rows(tree: Tree, first: Int[Array, ""] | int, rows: Tree) -> Tree:
-    """Writes `rows` over the rows of `tree` from `first` on. If their capacity is less, the rest must be blank."""
+    """Copies `rows` into the batch from row `first` on. If `rows` has a smaller capacity, the positions beyond it
+    must be 0.
+    """
 
     def place(array: Array, new: Array) -> Array:
         return jax.lax.dynamic_update_slice_in_dim(
@@ -154,11 +164,11 @@ def _by_row(
     """Maps one function over the groups of a pytree, and another over its arrays, whose first axis is the batch."""
 
     def change(part: PyTree, *rest: PyTree) -> PyTree:
-        return (
-            part
-            if isinstance(part, Shared)
-            else (of_group if _is_group(part) else of_array)(part, *rest)
-        )
+        if isinstance(part, Shared):
+            return part
+        if _is_group(part):
+            return of_group(part, *rest)
+        return of_array(part, *rest)
 
     return jax.tree.map(
         change, tree, *others, is_leaf=lambda part: isinstance(part, Group | Shared)

@@ -1,4 +1,4 @@
-"""Descriptions of what a layer has to remember. Layers with equal descriptions share a group of the cache."""
+"""Descriptions of what a layer keeps in the cache. Layers with equal descriptions share a group of the cache."""
 
 import dataclasses
 import functools
@@ -19,7 +19,7 @@ from mcsd_jax.models.cache.window import Window
 
 @dataclasses.dataclass(frozen=True)
 class KeyMemory:
-    """A layer remembers the keys and values of every token, or of the latest `window` tokens and one more.
+    """Describes an attention layer's KV cache. With a `window`, it needs room for only the latest `window + 1` tokens.
 
     Attributes:
         value_dim: the size of a value, if it is not `dim`.
@@ -31,31 +31,36 @@ class KeyMemory:
     value_dim: int | None = None
 
     def heads(self, placement: Placement) -> int:
-        """Returns the heads that are cached. They are repeated until each device holds those that its queries read."""
+        """Returns the number of KV heads in the cache. With more devices than KV heads, heads are repeated so each
+        has a copy.
+        """
         return math.lcm(self.kv_heads, placement.model_ways if "heads" in placement.split else 1)
 
     def empty(
         self, layers: int, batch: int, capacity: int, dtype: DTypeLike, placement: Placement
     ) -> Cache:
-        most = None if self.window is None else aligned(self.window + 1)
-        sizes = {
-            "heads": self.heads(placement),
-            "capacity": min(capacity, most or capacity),
-            "head_dim": self.dim,
-        }
+        max_capacity = None if self.window is None else aligned(self.window + 1)
         cache = Cache.empty(
-            layers=layers, batch=batch, **sizes, value_dim=self.value_dim, dtype=dtype
+            layers=layers,
+            batch=batch,
+            heads=self.heads(placement),
+            capacity=capacity if max_capacity is None else min(capacity, max_capacity),
+            head_dim=self.dim,
+            value_dim=self.value_dim,
+            dtype=dtype,
         )
         cache = dataclasses.replace(
             cache, layers=placement.constrain(cache.layers, "batch", "heads")
         )
-        return cache if most is None else Window(**vars(cache), most=most)
+        if max_capacity is None:
+            return cache
+        return Window(**vars(cache), max_capacity=max_capacity)
 
     def stack(self, layers: Sequence[Sequence[Array]], dtype: DTypeLike) -> KeyValues:
         return _stacked(layers, dtype)
 
 
-# Outside `jit`, this makes one program of all layers.
+# Without this `jit`, an eager call would dispatch a separate cast for every layer.
 @functools.partial(jax.jit, static_argnums=1, inline=True)
 def _stacked(layers: Sequence[Sequence[Array]], dtype: DTypeLike) -> KeyValues:
     return KeyValues.stack([[array.astype(dtype) for array in layer] for layer in layers])
@@ -63,7 +68,13 @@ def _stacked(layers: Sequence[Sequence[Array]], dtype: DTypeLike) -> KeyValues:
 
 @dataclasses.dataclass(frozen=True)
 class StateMemory:
-    """A delta-net layer remembers a state for each key head, and the latest inputs of a convolution of `taps`."""
+    """Describes a gated delta-net layer's cache: a recurrent state for each key head, and its convolution's latest
+    inputs.
+
+    Attributes:
+        group: the number of value heads that share each key head.
+        taps: the length of the convolution's kernel.
+    """
 
     heads: int
     group: int

@@ -1,4 +1,4 @@
-"""The group for gated delta-net layers, whose size does not depend on the length."""
+"""The cache of gated delta-net layers: a recurrent state, whose size does not depend on the text's length."""
 
 import dataclasses
 import functools
@@ -17,7 +17,7 @@ from mcsd_jax.models.cache.groups import Group
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Updates(Entries):
-    """What each token does to the state, as in `delta_rule.Writes`, and what it gave the convolution."""
+    """A delta-net's cache entries: each token's `delta_rule.Writes`, and its `inputs` to the short convolution."""
 
     keys: Float[Array, "layers batch heads tokens key_dim"]
     deltas: Float[Array, "layers batch heads tokens group*value_dim"]
@@ -28,7 +28,7 @@ class Updates(Entries):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Recurrent(Group):
-    """One state for each row, in float32. No node of a tree has its own: a commit applies the path's updates.
+    """One float32 recurrent state for each row. A tree's nodes have none; `commit` applies the accepted nodes' updates.
 
     Attributes:
         history: the convolution's latest inputs.

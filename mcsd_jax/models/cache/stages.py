@@ -1,4 +1,4 @@
-"""Loops in which attention's cost follows the length in use, while every layer has static shapes."""
+"""A decoding loop that runs on successively larger KV caches, so that attention's cost follows the text's length."""
 
 import functools
 from collections.abc import Callable
@@ -22,11 +22,15 @@ def loop_in_stages(
     most: int,
     capacity: int,
 ) -> PyTree:
-    """Runs a `while_loop`. On an accelerator it uses small copies of the caches in `state` while those suffice.
+    """Runs `lax.while_loop(goes_on, step, state)`.
+
+    On an accelerator, attention reads the whole cache, however little is in use. So there the loop first runs on a
+    small copy of the caches in `state`, and moves to a larger one each time that fills up.
 
     Args:
-        needed: gives the positions of the cache that the next step reads or writes.
-        most, capacity: the most positions that any step needs, and how many the caches hold.
+        needed: returns how many positions of the cache the next step reads or writes.
+        most: the max of `needed` over all steps.
+        capacity: the number of positions that the caches in `state` hold.
     """
 
     def stage(state: PyTree, size: int) -> PyTree:

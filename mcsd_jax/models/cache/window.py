@@ -1,4 +1,4 @@
-"""The group for sliding layers, which keeps only the latest tokens."""
+"""The KV cache of sliding-window layers, which keeps only the latest tokens."""
 
 import dataclasses
 
@@ -6,20 +6,22 @@ import jax
 import numpy as np
 from jaxtyping import Array, Int
 
-from mcsd_jax.kernels import slots
+from mcsd_jax.kernels import kv_cache
 from mcsd_jax.models.cache.full import Cache
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Window(Cache):
-    """A ring, with position `i` at index `i % capacity`. A tree needs no room in it, since only its path is written.
+    """A ring buffer, with position `i` at index `i % capacity`.
+
+    It needs no spare room for a draft tree, since only the accepted tokens are written.
 
     Attributes:
-        most: the capacity at which it stops growing. A smaller ring holds only rows that are too short to wrap.
+        max_capacity: the size at which the ring stops growing. Below that size, no row is long enough to wrap around.
     """
 
-    most: int = dataclasses.field(metadata={"static": True})
+    max_capacity: int = dataclasses.field(metadata={"static": True})
 
     rewinds = False
     wraps = True
@@ -28,9 +30,9 @@ class Window(Cache):
         return self
 
     def bytes_per_row(self, tokens: int) -> int:
-        return super().bytes_per_row(min(tokens, self.most))
+        return super().bytes_per_row(min(tokens, self.max_capacity))
 
     def _written(
-        self, stored: slots.Stored, new: slots.Stacked, layer: int, counts: Array
-    ) -> slots.Stored:
-        return slots.write_around(stored, new, np.int32(layer), self.lengths, counts)
+        self, stored: kv_cache.Stored, new: kv_cache.Stacked, layer: int, counts: Array
+    ) -> kv_cache.Stored:
+        return kv_cache.write_around(stored, new, np.int32(layer), self.lengths, counts)

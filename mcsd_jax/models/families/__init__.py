@@ -1,4 +1,6 @@
-"""From a `transformers` config to the one transformer. A new family is a file here and a line in `FAMILIES`."""
+"""Turns a `transformers` config into an `Architecture`. To add a model family, add a file here and a line in
+`FAMILIES`.
+"""
 
 import dataclasses
 import functools
@@ -73,7 +75,8 @@ FAMILIES = {
 
 def describe(config: Mapping[str, Any]) -> Architecture:
     """Returns the architecture that the contents of a `config.json` describe."""
-    kind = (config := text_config(config)).get("model_type")
+    config = text_config(config)
+    kind = config.get("model_type")
     if not isinstance(kind, str) or kind not in FAMILIES:
         raise InputError(
             f"the architecture {kind!r} is not supported; use one of {', '.join(FAMILIES)}, or implement mcsd.Model"
@@ -110,7 +113,10 @@ def with_layers(config: Mapping[str, Any], kept: Sequence[int]) -> dict[str, Any
 
 
 def _needs_own_code(auto_map: object, family: Family) -> bool:
-    """Only the config's class and the language model's matter, since the others do not generate."""
+    """Returns whether a config's `auto_map` asks for remote code that `transformers` has not adopted.
+
+    Only the entries for the config and the causal language model matter, since generation uses no other class.
+    """
     classes = auto_map if isinstance(auto_map, Mapping) else {}
     named = (
         str(classes[name]) for name in ("AutoConfig", "AutoModelForCausalLM") if name in classes
@@ -131,7 +137,9 @@ def _with_defaults(config: Mapping[str, Any]) -> Config:
 
 @functools.lru_cache
 def _loaded(text: str) -> Config:
-    """Loads a config through a file, since only then does `transformers` apply all its rules, as for the family."""
+    """Returns the `transformers` config for this JSON. It goes through a file, since only `from_pretrained` applies
+    every rule.
+    """
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(text)
         return lazy.transformers().AutoConfig.from_pretrained(folder, trust_remote_code=False)

@@ -1,4 +1,4 @@
-"""What a family must declare, and the two kinds of model that most are variants of."""
+"""`Family`, which says how to read one `model_type`, and helpers for models like Llama and like GPT-2."""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
@@ -11,7 +11,8 @@ from mcsd_jax.models.layers.rotary import Rotary, Settings, stretched_length
 from mcsd_jax.models.stored_names import OUTPUT_LAYER
 from mcsd_jax.system.errors import InputError
 
-Config = Any  # This is a config of `transformers`, which has filled in its family's defaults.
+# A `transformers` config object, in which the family's defaults have been filled in.
+Config = Any
 
 LLAMA_NAMES = {
     "embedding": "embed_tokens",
@@ -39,16 +40,17 @@ class Family:
 
     Attributes:
         describe: maps the config to the architecture.
-        names: the checkpoint's name for each of our modules, where `{}` stands for the layer. Modules with
-            one name lie in one tensor.
+        names: the checkpoint's name for each of our modules, where `{}` stands for the layer's number. Modules that
+            have the same name are fused in one tensor, as queries, keys and values are in `qkv_proj`.
         prefix: what `transformers` puts before those names, except the output layer's.
         output: the name of the output layer's tensor.
-        interleaved: the modules that take turns in their tensor, a head or a hidden unit at a time, in this order.
+        interleaved: the modules whose rows alternate within their fused tensor, in this order. For example, GPT-NeoX
+            stores the query, key and value of head 0, then those of head 1.
         conv1d: whether layers store their matrices as `[in, out]`.
         transposed_experts: whether experts' matrices are stored as `[in, out]`.
         overflows_float16: whether activations pass float16's range.
-        spare: a pattern for tensors that a checkpoint may hold although no layer reads them.
-        multi_token_head: whether a checkpoint may hold a multi-token head.
+        spare: a regular expression for tensors that a checkpoint may hold although no layer reads them.
+        multi_token_head: whether a checkpoint may hold a multi-token prediction (MTP) head.
         adopted_code: the classes that published configs name in their `auto_map`, and that `transformers` now has too.
     """
 
@@ -66,7 +68,10 @@ class Family:
 
 
 def partial_rotary(config: Config, **changes: object) -> Rotary:
-    """Returns a rotary embedding of each head's first channels. `changes` override the config's `rope_parameters`."""
+    """Returns a rotary embedding that rotates only the `partial_rotary_factor` share of each head's channels.
+
+    `changes` override the config's `rope_parameters`.
+    """
     settings: Settings = {**config.rope_parameters, **changes}
     turning = int(_head_dim(config) * settings.get("partial_rotary_factor", 1))
     return Rotary.from_settings(
@@ -77,7 +82,11 @@ def partial_rotary(config: Config, **changes: object) -> Rotary:
 def rotary_attention(
     config: Config, rotary: Rotary | None = None, **differences: Any
 ) -> list[Attention]:
-    """Returns each layer's attention, with the window and rotary settings of its kind. `differences` apply to all."""
+    """Returns an `Attention` for each layer, with the window and rotary settings that the config's `layer_types` give
+    it.
+
+    `differences` are fields of `Attention`, and override those of every layer.
+    """
     kinds = getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers
     if unknown := set(kinds) - {"full_attention", "sliding_attention"}:
         raise InputError(
@@ -113,7 +122,9 @@ def rotary_model(
 
 
 def layered_model(config: Config, layers: Sequence[Layer], **differences: Any) -> Architecture:
-    """Describes a model like Llama, whose layers differ in more than their mixers."""
+    """Describes a model like Llama from a list of its layers. Use this if the layers' feed-forward parts differ."""
+    has_layer_norm = differences.get("layer_norm")
+    norm_epsilon = config.layer_norm_eps if has_layer_norm else config.rms_norm_eps
     return Architecture(
         family=config.model_type,
         vocab_size=config.vocab_size,
@@ -125,9 +136,7 @@ def layered_model(config: Config, layers: Sequence[Layer], **differences: Any) -
         ff_width=differences.pop("ff_width", None) or config.intermediate_size,
         layers=tuple(layers),
         tied_embeddings=config.tie_word_embeddings,
-        norm_epsilon=config.layer_norm_eps
-        if differences.get("layer_norm")
-        else config.rms_norm_eps,
+        norm_epsilon=norm_epsilon,
         **differences,
     )
 

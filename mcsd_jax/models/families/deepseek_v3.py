@@ -30,7 +30,7 @@ _FIXED = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq"
 def describe(config: Config) -> Architecture:
     rope = config.rope_parameters
     scale = (config.qk_nope_head_dim + config.qk_rope_head_dim) ** -0.5
-    # YaRN's gain then applies to the channels of both kinds.
+    # DeepSeek puts YaRN's attention factor into the softmax scale, so that it applies to unrotated channels too.
     if rope["rope_type"] != "default" and rope.get("mscale_all_dim"):
         scale *= (1 + 0.1 * rope["mscale_all_dim"] * math.log(max(rope["factor"], 1))) ** 2
     attention = LatentAttention(

@@ -6,7 +6,7 @@ from mcsd_jax.models.families.base import Config, Family
 
 
 def describe(config: Config) -> Architecture:
-    # The config can name an attention cap, but transformers never applies it in this family.
+    # A Gemma 3 config may have `attn_logit_softcapping`, but transformers never applies it in this family.
     return gemma2.describe(config, norm_heads=True, softcap=None)
 
 

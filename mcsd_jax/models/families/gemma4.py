@@ -27,7 +27,8 @@ NAMES = gemma2.NAMES | {
     "expert_norm": "layers.{}.pre_feedforward_layernorm_2",
     "expert_output_norm": "layers.{}.post_feedforward_layernorm_2",
 }
-OF_ANOTHER_MODEL = -1  # This is the donor of an assistant's layers, which read the target's keys.
+# The layers of a Gemma 4 assistant have this as their `kv_source_layer`, since they read the target's KV cache.
+OF_ANOTHER_MODEL = -1
 
 
 def describe(config: Config) -> Architecture:
@@ -52,7 +53,10 @@ def describe(config: Config) -> Architecture:
 
 
 def _attention(config: Config, number: int) -> Attention:
-    """Describes a layer's attention. The last layers, and all of an assistant's, share another layer's keys."""
+    """Describes a layer's attention. The last `num_kv_shared_layers` layers reuse the KV cache of an earlier layer.
+
+    In a Gemma 4 assistant, which is a drafter, every layer reads the target model's cache.
+    """
     own = config.per_layer_config[number]
     kind = config.layer_types[number]
     with_keys = config.layer_types[: config.num_hidden_layers - config.num_kv_shared_layers]
@@ -74,14 +78,14 @@ def _attention(config: Config, number: int) -> Attention:
         norm_heads=True,
         norm_values=True,
         keys_as_values=config.attention_k_eq_v and kind == "full_attention",
-        donor=last if number > last else None,
+        kv_source_layer=last if number > last else None,
     )
 
 
 def _feed_forward(config: Config, mixer: Attention) -> FeedForward:
     dense = Dense(
         config.hidden_activation,
-        widening=2 if config.use_double_wide_mlp and mixer.donor is not None else 1,
+        widening=2 if config.use_double_wide_mlp and mixer.kv_source_layer is not None else 1,
     )
     if not getattr(config, "enable_moe_block", False):
         return dense

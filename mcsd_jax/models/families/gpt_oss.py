@@ -18,7 +18,8 @@ def describe(config: Config) -> Architecture:
         count=config.num_local_experts,
         chosen=config.num_experts_per_tok,
         width=config.intermediate_size,
-        activation="silu",  # `transformers` never reads this family's hidden_act.
+        # `transformers` ignores this family's `hidden_act`, and always uses SiLU.
+        activation="silu",
         bias=True,
         limit=getattr(config, "swiglu_limit", 7.0),
         slope=getattr(config, "swiglu_alpha", 1.702),

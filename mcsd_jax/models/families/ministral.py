@@ -1,4 +1,6 @@
-"""Mistral with a kind for each layer. `transformers` also reads a `mistral` config that has `layer_types` as this."""
+"""Mistral with full or sliding attention chosen for each layer. It also serves a `mistral` config that has
+`layer_types`.
+"""
 
 from mcsd_jax.models.architecture import Architecture
 from mcsd_jax.models.families.base import (

@@ -1,4 +1,4 @@
-"""Ministral 3 and Devstral 2: Mistral, with queries that grow once a text passes the length of pre-training."""
+"""Ministral 3 and Devstral 2: Mistral, with queries that are scaled up beyond the pre-training context length."""
 
 from mcsd_jax.models.architecture import Architecture
 from mcsd_jax.models.families.base import (

@@ -17,6 +17,7 @@ NAMES = LLAMA_NAMES | {
 
 
 def describe(config: Config) -> Architecture:
+    is_projected = config.word_embed_proj_dim != config.hidden_size
     return learned_position_model(
         config,
         [(config.hidden_size // config.num_attention_heads) ** -0.5] * config.num_hidden_layers,
@@ -26,9 +27,7 @@ def describe(config: Config) -> Architecture:
         norm_weights=config.layer_norm_elementwise_affine,
         norm_inputs=config.do_layer_norm_before,
         final_norm=config.do_layer_norm_before and not config._remove_final_layer_norm,
-        embedding_width=None
-        if config.word_embed_proj_dim == config.hidden_size
-        else config.word_embed_proj_dim,
+        embedding_width=config.word_embed_proj_dim if is_projected else None,
         position_offset=2,
     )
 

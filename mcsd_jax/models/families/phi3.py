@@ -29,7 +29,11 @@ def describe(config: Config) -> Architecture:
 
 
 def _rotary_and_context(config: Config) -> tuple[Rotary, int]:
-    """With LongRoPE, the context ends where the frequencies change, since that would make every cached key wrong."""
+    """Returns Phi-3's rotary embedding, and the longest context that we can serve with it.
+
+    LongRoPE switches to other frequencies once a text passes the original length, which would make every cached key
+    wrong. So we end the context there, unless both sets of frequencies are equal.
+    """
     rope = config.rope_parameters
     context = config.max_position_embeddings
     if rope["rope_type"] != "longrope":

@@ -33,7 +33,8 @@ def mixers_of(config: Config) -> list[Mixer]:
     sizes = StateMemory(
         config.linear_num_key_heads, group, *dims, taps=config.linear_conv_kernel_dim
     )
-    # For text, the three axes of its positions are equal, and so act as one.
+    # This family's multimodal rotary embedding has three position axes. For text they are equal, so it is the plain
+    # one.
     rotary = partial_rotary(config)
     bias = config.attention_bias
     kinds: dict[str, Mixer] = {

@@ -1,4 +1,6 @@
-"""Qwen3-Next: the layers of Qwen3.5, whose delta-nets store their projections one key head at a time."""
+"""Qwen3-Next: the layers of Qwen3.5, but with each delta-net's projections fused in one tensor, interleaved by key
+head.
+"""
 
 from mcsd_jax.models.architecture import Architecture, FeedForward, Layer
 from mcsd_jax.models.families import qwen3_5

@@ -1,4 +1,4 @@
-"""Settings that `transformers`' configs accept for any family, although no family's `describe` reads them."""
+"""Checks of config settings that any family may have, and that no family's `describe` reads."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,10 +7,11 @@ from mcsd_jax.models.architecture import Architecture
 from mcsd_jax.models.families.base import Config
 from mcsd_jax.system.errors import InputError
 
-# `transformers`, vLLM, SGLang or mlx-lm applies each of these. We implement only the values here, and None.
+# `transformers`, vLLM, SGLang or mlx-lm would change the output for these settings. We accept only None and the values
+# listed here, which change nothing.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
     "add_cross_attention": (False,),
-    # With the second, only images are read in both directions.
+    # "vision" makes attention bidirectional only among image tokens, so text is unaffected.
     "use_bidirectional_attention": (False, "vision"),
     "is_causal": (True,),
     "pruned_heads": ({}, []),
@@ -43,7 +44,9 @@ def check_supported(config: Mapping[str, Any]) -> None:
 
 
 def check_windows(config: Config, architecture: Architecture) -> None:
-    """Raises if `layer_types` is at odds with a family that has one window for all of its layers, or none."""
+    """Raises if the config's `layer_types` asks for sliding or full attention in a layer where this family would
+    ignore it.
+    """
     window = getattr(config, "sliding_window", None)
     if not window or window >= architecture.context_length:
         return
@@ -57,7 +60,11 @@ def check_windows(config: Config, architecture: Architecture) -> None:
 
 
 def usable_length(config: Mapping[str, Any], architecture: Architecture) -> int:
-    """Returns the context length. Dual chunk attention is ordinary only within its first chunk, so we stop there."""
+    """Returns the context length that we can serve.
+
+    We do not implement Qwen's dual chunk attention. It equals ordinary attention within its first chunk, so we stop
+    there.
+    """
     if not (chunks := config.get("dual_chunk_attention_config")):
         return architecture.context_length
     return min(architecture.context_length, chunks["chunk_size"] - chunks["local_size"])

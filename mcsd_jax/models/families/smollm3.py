@@ -17,7 +17,7 @@ def describe(config: Config) -> Architecture:
     mixers = rotary_attention(
         config, qkv_bias=config.attention_bias, out_bias=config.attention_bias
     )
-    # Despite its name, the list has a 1 for each layer that does have one.
+    # Despite its name, `no_rope_layers` has a 1 for each layer that does use the rotary embedding.
     mixers = [
         mixer if config.no_rope_layers[number] else dataclasses.replace(mixer, rotary=None)
         for number, mixer in enumerate(mixers)

@@ -1,7 +1,7 @@
-"""Rewrites a config's older spellings in the one that every supported release of `transformers` reads in full.
+"""Rewrites a config's older rotary settings in the form that every supported release of `transformers` reads in full.
 
-That library converts most of them itself, but it drops some in silence. For example, a `rope_scaling` that a user adds
-beside `rope_parameters`, as model cards advise, makes it forget the `rope_theta` in there.
+That library converts most old settings itself, but silently drops some. For example, if a user adds `rope_scaling`
+beside `rope_parameters`, as model cards advise, it forgets the `rope_theta` inside `rope_parameters`.
 """
 
 from collections.abc import Mapping
@@ -12,7 +12,8 @@ from mcsd_jax.system.errors import InputError
 
 _FULL = "full_attention"
 _SLIDING = "sliding_attention"
-# In these families a scaling applies only to the full layers. Each has a default base for those, and one for the rest.
+# In these families, a rotary scaling applies only to layers with full attention. Each pair is the default `rope_theta`
+# of the full layers, and then that of the sliding layers.
 _DEFAULT_BASES = {"gemma3_text": (1e6, 1e4), "olmo3": (5e5, 5e5)}
 _SCALING_FACTORS = ("factor", "short_factor", "long_factor")
 
@@ -24,7 +25,7 @@ def respelled(config: Mapping[str, Any]) -> dict[str, Any]:
         for name, value in config.items()
         if name not in ("rope_parameters", "rope_scaling")
     }
-    # Gemma 3 is saved with this spelling, and read with the other.
+    # `transformers` saves this setting of Gemma 3 with a leading underscore, but reads it without one.
     if "_sliding_window_pattern" in config:
         result.setdefault("sliding_window_pattern", config["_sliding_window_pattern"])
 
@@ -43,22 +44,24 @@ def respelled(config: Mapping[str, Any]) -> dict[str, Any]:
         rotary = {kind: shared | own for kind, own in rotary.items()}
     elif rotary or family == "gpt_neox":
         rotary = {"rope_type": "default"} | shared | rotary
-    # A null meant no scaling, and now means the default YaRN.
+    # In older gpt-oss configs `"rope_scaling": null` meant no scaling, but `transformers` now reads it as the default
+    # YaRN.
     elif family == "gpt_oss" and "rope_scaling" in config:
         rotary = {"rope_type": "default"} | shared
     return result | {"rope_parameters": rotary} if rotary else result
 
 
 def _is_nested(rotary: Settings) -> bool:
-    """Whether there is a set of settings for each type of layer."""
+    """Returns whether the rotary settings have a separate entry for each type of layer, such as "sliding_attention"."""
     return any(isinstance(value, Mapping) for value in rotary.values())
 
 
 def _typed(rotary: Settings) -> dict[str, Any]:
-    """Returns the settings with their kind of scaling, if they name one, under `rope_type` alone."""
+    """Returns the rotary settings with the old key `type` renamed to `rope_type`, and without null values."""
     if _is_nested(rotary):
         nested = {kind: _typed(own) for kind, own in rotary.items() if isinstance(own, Mapping)}
-        # Releases that know only one of the two forms add the other's defaults beside it, so the two can be mixed.
+        # A config can have both flat and per-layer settings, since a release that knows only one form saves its
+        # defaults too.
         flat = _typed({name: value for name, value in rotary.items() if name not in nested})
         return _merged(nested, flat) if flat.get("rope_type", "default") != "default" else nested
     settings = {
@@ -73,7 +76,7 @@ def _typed(rotary: Settings) -> dict[str, Any]:
 
 
 def _merged(parameters: Settings, scaling: Settings) -> dict[str, Any]:
-    """Returns `parameters` with a `scaling` laid over it."""
+    """Returns a config's `rope_parameters`, overridden by its `rope_scaling`. Either may be nested by type of layer."""
     if _is_nested(scaling):
         nested = parameters if _is_nested(parameters) else dict.fromkeys(scaling, parameters)
         return {
@@ -99,15 +102,16 @@ def _merged(parameters: Settings, scaling: Settings) -> dict[str, Any]:
 def _by_layer_type(
     config: Mapping[str, Any], rotary: Settings, shared: Settings
 ) -> dict[str, Settings]:
-    """Returns the settings of Gemma 3 or OLMo 3 for each type of layer. Flat ones belong to the full layers."""
+    """Returns Gemma 3's or OLMo 3's rotary settings for each type of layer. Flat settings apply to full attention
+    only.
+    """
     full_base, sliding_base = _DEFAULT_BASES[config["model_type"]]
     nested = rotary if _is_nested(rotary) else {_FULL: rotary}
     full = {"rope_type": "default", "rope_theta": full_base, **shared, **nested.get(_FULL, {})}
-    # Its layers share a base that is stated for the whole model.
+    # OLMo 3's sliding layers use the model's own `rope_theta`, whereas Gemma 3's have a separate setting.
     if config["model_type"] == "olmo3":
-        sliding_base = {**shared, **(config.get("rope_parameters") or {})}.get(
-            "rope_theta"
-        ) or sliding_base
+        stated = {**shared, **(config.get("rope_parameters") or {})}
+        sliding_base = stated.get("rope_theta") or sliding_base
     sliding = {
         "rope_type": "default",
         **shared,

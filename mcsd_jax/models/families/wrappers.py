@@ -33,5 +33,5 @@ def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
     text["model_type"] = text.get("model_type", "mistral") if is_mistral else f"{kind}_text"
     if config.get("tie_word_embeddings", is_mistral):
         text["tie_word_embeddings"] = True
-    # Gemma 3's wrapper never applies a cap.
+    # In `transformers`, the multimodal Gemma 3 never applies the text config's soft cap to its logits.
     return text | ({"final_logit_softcapping": None} if kind == "gemma3" else {})

@@ -1,1 +1,1 @@
-"""The parts of a layer: a file for each mixer, and for each feed-forward part."""
+"""The parts of a layer: a file for each mixer, such as attention, and for each feed-forward part."""

@@ -1,4 +1,4 @@
-"""The mixer of softmax attention."""
+"""The usual softmax attention, as a layer's mixer."""
 
 import dataclasses
 
@@ -10,6 +10,7 @@ from mcsd_jax.kernels.norm import rms_norm
 from mcsd_jax.models.architecture import (
     Architecture,
     Axis,
+    LayerWeights,
     Matrix,
     Module,
     Modules,
@@ -20,7 +21,6 @@ from mcsd_jax.models.architecture import (
 )
 from mcsd_jax.models.cache.attend import attend
 from mcsd_jax.models.cache.memories import KeyMemory
-from mcsd_jax.models.layers.block import Block
 from mcsd_jax.models.layers.rotary import Angles, Rotary, rotate
 
 Heads = Float[Array, "batch heads tokens dim"]
@@ -56,7 +56,7 @@ class Attention:
         sinks: whether each head has a learned score that takes a share of its softmax.
         gated: whether each query comes with a gate for its head's output.
         keys_as_values: whether one projection gives both the keys and the values.
-        donor: the layer whose keys and values this one reads, if it makes none.
+        kv_source_layer: the layer whose keys and values this layer shares, or None if it makes its own.
     """
 
     scale: float
@@ -74,12 +74,16 @@ class Attention:
     sinks: bool = False
     gated: bool = False
     keys_as_values: bool = False
-    donor: int | None = None
+    # Stored model identities know this field by its `stored_name`.
+    kv_source_layer: int | None = dataclasses.field(default=None, metadata={"stored_name": "donor"})
 
-    def memory(self, architecture: Architecture, *, lean: bool = False) -> KeyMemory:
-        slides = lean and self.window is not None and self.window < architecture.context_length
-        sizes = self.kv_heads or architecture.kv_heads, self.head_dim or architecture.head_dim
-        return KeyMemory(*sizes, self.window if slides else None)
+    def memory(self, architecture: Architecture, *, only_window: bool = False) -> KeyMemory:
+        slides = self.window is not None and self.window < architecture.context_length
+        return KeyMemory(
+            kv_heads=self.kv_heads or architecture.kv_heads,
+            dim=self.head_dim or architecture.head_dim,
+            window=self.window if slides and only_window else None,
+        )
 
     def modules(self, architecture: Architecture) -> Modules:
         width = Axis(None, architecture.width)
@@ -88,7 +92,7 @@ class Attention:
         kv_heads = Axis("kv_heads", memory.kv_heads, memory.dim)
         queries = heads._replace(each=2 * memory.dim) if self.gated else heads
         modules: dict[str, Module] = {"query": Matrix(queries, width, self.qkv_bias)}
-        if self.donor is None:
+        if self.kv_source_layer is None:
             name, pieces = ("key", ()) if self.keys_as_values else ("key_value", ("key", "value"))
             modules[name] = Matrix(kv_heads, width, self.qkv_bias, pieces)
         modules["out"] = Matrix(width, heads, self.out_bias)
@@ -96,10 +100,15 @@ class Attention:
             modules["sinks"] = Plain((heads._replace(each=1),))
         if self.norm_projections:
             return modules | {"query_norm": Scale(heads.size), "key_norm": Scale(kv_heads.size)}
-        norms = ("query_norm", "key_norm") if self.donor is None else ("query_norm",)
-        return modules | dict.fromkeys(norms * self.norm_heads, Scale(memory.dim))
+        if self.norm_heads:
+            modules["query_norm"] = Scale(memory.dim)
+            if self.kv_source_layer is None:
+                modules["key_norm"] = Scale(memory.dim)
+        return modules
 
-    def queries(self, block: Block, x: States, angles: Angles | None) -> tuple[Heads, Heads | None]:
+    def queries(
+        self, block: LayerWeights, x: States, angles: Angles | None
+    ) -> tuple[Heads, Heads | None]:
         """Returns the queries, and their gates if the layer is `gated`."""
         queries = block.query_norm(block.query(x)) if self.norm_projections else block.query(x)
         queries = queries.reshape(*x.shape[:2], block.architecture.heads, -1).swapaxes(1, 2)
@@ -107,15 +116,19 @@ class Attention:
         queries = block.query_norm(queries) if self.norm_heads else queries
         return block.placement.constrain((rotate(queries, angles), gates), "batch", "heads")
 
-    def key_values(self, block: Block, x: States, angles: Angles | None) -> tuple[Heads, Heads]:
+    def key_values(
+        self, block: LayerWeights, x: States, angles: Angles | None
+    ) -> tuple[Heads, Heads]:
         """Returns the keys and values, in the form that the KV cache holds."""
         memory = self.memory(block.architecture)
         both = block.key(x)[:, :, None] if self.keys_as_values else block.key_value(x)
-        flat = (
-            block.key_norm(both[:, :, 0]) if self.norm_projections else both[:, :, 0],
-            both[:, :, -1],
+        flat_keys = both[:, :, 0]
+        if self.norm_projections:
+            flat_keys = block.key_norm(flat_keys)
+        keys, values = (
+            each.reshape(*x.shape[:2], -1, memory.dim).swapaxes(1, 2)
+            for each in (flat_keys, both[:, :, -1])
         )
-        keys, values = (each.reshape(*x.shape[:2], -1, memory.dim).swapaxes(1, 2) for each in flat)
         keys = rotate(block.key_norm(keys) if self.norm_heads else keys, angles)
         if self.norm_values:
             values = rms_norm(values, None, epsilon=block.architecture.norm_epsilon, offset=0.0)
@@ -123,11 +136,15 @@ class Attention:
         keys, values = (jnp.repeat(heads, copies, axis=1) for heads in (keys, values))
         return block.placement.constrain((keys, values), "batch", "heads")
 
-    def __call__(self, block: Block, x: States, step: Step) -> tuple[States, tuple[Heads, Heads]]:
+    def __call__(
+        self, block: LayerWeights, x: States, step: Step
+    ) -> tuple[States, tuple[Heads, Heads]]:
         queries, gates = self.queries(block, x, step.angles)
         if self.query_growth is not None:
             queries = self.query_growth(queries, step.positions)
-        entries = self.key_values(block, x, step.angles) if self.donor is None else step.borrowed
+        entries = step.borrowed
+        if self.kv_source_layer is None:
+            entries = self.key_values(block, x, step.angles)
         attended = attend(
             queries,
             *entries,

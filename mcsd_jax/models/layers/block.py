@@ -8,9 +8,10 @@ from mcsd_jax.models.layers.modules import Declared, Weights
 
 
 class Block(Declared):
-    """A mixer, then a feed-forward part, each added to the residual stream.
+    """One transformer layer: a mixer such as attention, then a feed-forward part, each added to the residual stream.
 
-    The modules of both parts are direct attributes. Do not nest them: stored digests depend on the arrays' order.
+    The modules of both parts are direct attributes of the block. Do not nest them in sub-modules: that would reorder
+    the pytree's leaves, and so change the weight digests in stored files.
     """
 
     def __init__(
@@ -29,24 +30,27 @@ class Block(Declared):
     def __call__(self, x: States, step: Step) -> tuple[States, PyTree]:
         branch, entries = self.layer.mixer(self, self._before("attention", x), step)
         x = self.after_mixer(x, branch)
-        return x if self.layer.epilogue is None else self.layer.epilogue(self, x, step), entries
+        if self.layer.epilogue is not None:
+            x = self.layer.epilogue(self, x, step)
+        return x, entries
 
     def after_mixer(self, x: States, branch: States) -> States:
-        if self.layer.parallel:  # The two branches share one all-reduce.
-            return self._add(
-                "ff", x, branch + self.layer.feed_forward(self, self._before("ff", x), x)
-            )
+        """Adds the mixer's output, `branch`, to the residual stream `x`, and runs the feed-forward part."""
+        if self.layer.parallel:
+            # Summing the two branches first lets them share one all-reduce on a mesh.
+            feed_forward = self.layer.feed_forward(self, self._before("ff", x), x)
+            return self._add("ff", x, branch + feed_forward)
         x = self._add("attention", x, branch)
-        return self._add("ff", x, self.layer.feed_forward(self, self._before("ff", x), x))
+        feed_forward = self.layer.feed_forward(self, self._before("ff", x), x)
+        return self._add("ff", x, feed_forward)
 
     def _before(self, part: str, x: States) -> States:
         return getattr(self, f"{part}_norm")(x) if self.architecture.norm_inputs else x
 
     def _add(self, part: str, x: States, branch: States) -> States:
-        branch = self.placement.constrain(branch, "batch")  # This is the branch's one all-reduce.
-        x += (
-            getattr(self, f"{part}_output_norm")(branch)
-            if self.architecture.norm_outputs
-            else branch
-        )
+        # On a mesh, each device holds a partial sum of the branch. This constraint is where they are all-reduced.
+        branch = self.placement.constrain(branch, "batch")
+        if self.architecture.norm_outputs:
+            branch = getattr(self, f"{part}_output_norm")(branch)
+        x += branch
         return getattr(self, f"{part}_norm")(x) if self.architecture.norm_sums else x

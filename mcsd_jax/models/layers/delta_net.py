@@ -8,26 +8,36 @@ from jaxtyping import Array, Bool, Float
 
 from mcsd_jax.kernels import delta_rule
 from mcsd_jax.kernels.norm import rms_norm
-from mcsd_jax.models.architecture import Architecture, Axis, Matrix, Modules, Plain, States, Step
+from mcsd_jax.models.architecture import (
+    Architecture,
+    Axis,
+    LayerWeights,
+    Matrix,
+    Modules,
+    Plain,
+    States,
+    Step,
+)
 from mcsd_jax.models.cache.memories import StateMemory
-from mcsd_jax.models.layers.block import Block
 from mcsd_jax.models.layers.dense import activation_named
 
-# Each key head has its query, its key and its values.
+# The convolution's inputs. For each key head, the channels are its query, its key and its values, concatenated.
 Channels = Float[Array, "batch heads tokens channels"]
 
 
 @dataclasses.dataclass(frozen=True)
 class DeltaNet:
-    """A recurrent mixer. It ignores positions, and follows the mask, in which a token's ancestors must precede it."""
+    """A gated delta-net layer. It ignores positions, and takes the order of tokens from the mask, so ancestors must
+    come first.
+    """
 
     sizes: StateMemory
     activation: str
 
     rotary = None
-    donor = None
+    kv_source_layer = None
 
-    def memory(self, architecture: Architecture, *, lean: bool) -> StateMemory:
+    def memory(self, architecture: Architecture, *, only_window: bool) -> StateMemory:
         return self.sizes
 
     def modules(self, architecture: Architecture) -> Modules:
@@ -50,7 +60,9 @@ class DeltaNet:
             "delta_out": Matrix(width, values),
         }
 
-    def __call__(self, block: Block, x: States, step: Step) -> tuple[States, tuple[Array, ...]]:
+    def __call__(
+        self, block: LayerWeights, x: States, step: Step
+    ) -> tuple[States, tuple[Array, ...]]:
         batch, tokens, _ = x.shape
         sizes = self.sizes
         cache = (
@@ -60,7 +72,8 @@ class DeltaNet:
             lambda array: array[0 if step.cache is None else step.layer],
             (cache.states, cache.history, cache.pending and cache.pending.entries),
         )
-        # A weight of 0 does not hide a NaN, so we remove it here, and give it back only to the tokens that see it.
+        # A masked token gets the weight 0, but 0 * NaN is NaN. So we zero a token that has a NaN here, and at the end
+        # set the outputs to NaN only for the tokens that can see it.
         broken = ~jnp.isfinite(x).all(-1)
         x = jnp.where(broken[..., None], 0, x)
         query_key = block.delta_query_key(x)
@@ -99,23 +112,19 @@ class DeltaNet:
         branch = block.delta_out(
             outputs.reshape(batch, tokens, -1) * jax.nn.silu(block.delta_gate(x))
         )
-        return jnp.where(broken[..., None], jnp.nan, branch), (
-            inputs.keys,
-            deltas,
-            inputs.decays,
-            channels,
-        )
+        branch = jnp.where(broken[..., None], jnp.nan, branch)
+        entries = inputs.keys, deltas, inputs.decays, channels
+        return branch, entries
 
-    def _inputs(self, block: Block, x: States, windows: list[Channels]) -> delta_rule.Inputs:
+    def _inputs(self, block: LayerWeights, x: States, windows: list[Channels]) -> delta_rule.Inputs:
         """Computes the delta rule's inputs. `windows` holds what each tap of the convolution reads, oldest first."""
         sizes = self.sizes
         stored = (block.query_taps(), block.key_taps(), block.value_taps())
         taps = jnp.concatenate(
             [each.reshape(sizes.heads, 1, -1, sizes.taps) for each in stored], axis=2
         )
-        mixed = activation_named(self.activation)(
-            sum(each * taps[..., tap] for tap, each in enumerate(windows))
-        )  # type: ignore[arg-type]
+        terms = (each * taps[..., tap] for tap, each in enumerate(windows))
+        mixed = activation_named(self.activation)(jnp.asarray(sum(terms)))
         queries, keys, values = jnp.split(mixed, [sizes.key_dim, 2 * sizes.key_dim], axis=-1)
         queries, keys = (
             each * jax.lax.rsqrt(jnp.square(each).sum(-1, keepdims=True) + 1e-6)
@@ -139,7 +148,11 @@ class DeltaNet:
 def _along_paths(
     channels: Channels, visible: Bool[Array, "batch tokens seen"], taps: int
 ) -> list[Channels]:
-    """Returns, for each tap, the channels of each token's ancestor that far back. The cached tokens come first."""
+    """Returns the convolution's inputs within a tree: for each tap, oldest first, those of each token's ancestor that
+    far back.
+
+    `channels` begins with the `taps - 1` latest cached tokens, which every token can see.
+    """
     visible = jnp.pad(visible, [(0, 0), (0, 0), (taps - 1, 0)], constant_values=True)
     distances = jax.lax.cumsum(visible.astype(jnp.int32), axis=2, reverse=True) - 1
     ancestors = (

@@ -6,8 +6,7 @@ from collections.abc import Callable
 
 import jax
 
-from mcsd_jax.models.architecture import Architecture, Axis, Matrix, Modules, States
-from mcsd_jax.models.layers.block import Block
+from mcsd_jax.models.architecture import Architecture, Axis, LayerWeights, Matrix, Modules, States
 from mcsd_jax.system.errors import InputError
 
 _tanh_gelu = functools.partial(jax.nn.gelu, approximate=True)
@@ -38,7 +37,7 @@ class Dense:
     Attributes:
         widening: the hidden layer's width, as a multiple of the architecture's `ff_width`.
         width: the hidden layer's width, if `ff_width` does not decide it.
-        prefix: begins the names of its modules, where a family has two kinds of MLP that are stored under other names.
+        prefix: goes before its modules' names, such as "shared_" in a layer that has a shared expert.
     """
 
     activation: str
@@ -54,15 +53,14 @@ class Dense:
     def modules(self, architecture: Architecture) -> Modules:
         width = Axis(None, architecture.width)
         ff = Axis("ff", self.width or self.widening * architecture.ff_width)
-        name, pieces = (
-            ("gate_up", (f"{self.prefix}gate", f"{self.prefix}up")) if self.gated else ("up", ())
-        )
+        name = "gate_up" if self.gated else "up"
+        pieces = (f"{self.prefix}gate", f"{self.prefix}up") if self.gated else ()
         return {
             self.prefix + name: Matrix(ff, width, self.bias, pieces),
             f"{self.prefix}down": Matrix(width, ff, self.bias),
         }
 
-    def __call__(self, block: Block, x: States, stream: States) -> States:
+    def __call__(self, block: LayerWeights, x: States, stream: States) -> States:
         activation = activation_named(self.activation)
         down = getattr(block, f"{self.prefix}down")
         if not self.gated:

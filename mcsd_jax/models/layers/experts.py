@@ -9,8 +9,16 @@ from jaxtyping import Array, Float, Int
 
 from mcsd_jax.kernels.grouped import grouped_linear
 from mcsd_jax.kernels.products import Matrices
-from mcsd_jax.models.architecture import Architecture, Axis, Matrix, Modules, Plain, Stack, States
-from mcsd_jax.models.layers.block import Block
+from mcsd_jax.models.architecture import (
+    Architecture,
+    Axis,
+    LayerWeights,
+    Matrix,
+    Modules,
+    Plain,
+    Stack,
+    States,
+)
 from mcsd_jax.models.layers.dense import Dense, activation_named
 from mcsd_jax.models.layers.modules import Linear
 from mcsd_jax.system.errors import InputError
@@ -21,7 +29,7 @@ Hidden = Float[Array, "rows expert_ff"]
 
 
 class _Projection(NamedTuple):
-    """One device's part of a stack of matrices, with its bias and its adapter if it has them."""
+    """One device's shard of one projection of all experts, with its bias and LoRA factors if it has them."""
 
     weight: Matrices
     bias: Float[Array, "experts out"] | None
@@ -42,7 +50,10 @@ class _Projection(NamedTuple):
 def _operands(
     stack: Linear, axes: list[str | None], bias_share: float = 1
 ) -> list[tuple[Matrices | None, list[str | None]]]:
-    """Returns the fields of a stack's `_Projection`, each with its logical axes. `axes` are the weight's."""
+    """Returns the arrays that make a `_Projection`, each paired with its logical axes, for `Placement.summed_over`.
+
+    `axes` are those of the weight, and the bias is multiplied by `bias_share`.
+    """
     bias = None if stack.bias is None else stack.bias.get_value()
     if bias is not None and bias_share != 1:
         bias = bias.astype(jnp.float32) * bias_share
@@ -60,11 +71,12 @@ def _operands(
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Experts:
-    """A mixture of experts. A mesh splits every expert's width, so devices have equal work under any routing.
+    """A mixture of experts. A mesh shards each expert's hidden width, so that devices have equal work under any
+    routing.
 
     Attributes:
         count, chosen: the number of experts, and the number that each token goes to.
-        normalised: whether the chosen experts' shares sum to 1.
+        normalised: whether the routing weights (shares) of the chosen experts are scaled to sum to 1.
         bias: whether the router and the experts' matrices have biases.
     """
 
@@ -93,19 +105,22 @@ class Experts:
             "expert_down": Stack(experts, width, ff, self.bias),
         }
 
-    def __call__(self, block: Block, x: States, stream: States) -> States:
+    def __call__(self, block: LayerWeights, x: States, stream: States) -> States:
         return self.mix(block, x, *self.route(block, x))
 
-    def route(self, block: Block, x: States) -> tuple[Shares, Chosen]:
+    def route(self, block: LayerWeights, x: States) -> tuple[Shares, Chosen]:
         shares, chosen = jax.lax.top_k(jax.nn.softmax(block.router(x)), self.chosen)
-        return shares / shares.sum(-1, keepdims=True) if self.normalised else shares, chosen
+        if self.normalised:
+            shares = shares / shares.sum(-1, keepdims=True)
+        return shares, chosen
 
     def activate(self, gate: Hidden, up: Hidden) -> Hidden:
         return activation_named(self.activation)(gate) * up
 
-    def mix(self, block: Block, x: States, shares: Shares, chosen: Chosen) -> States:
+    def mix(self, block: LayerWeights, x: States, shares: Shares, chosen: Chosen) -> States:
         by_output: list[str | None] = [None, "expert_ff"]
-        # The devices' results are summed, so each adds only its share of the last bias.
+        # The devices' results are summed afterwards, so each device adds only its fraction of the down projection's
+        # bias.
         share = 1 / block.placement.ways("expert_ff")
         return block.placement.summed_over(
             "expert_ff",
@@ -126,7 +141,7 @@ class Experts:
         rows = x.reshape(-1, x.shape[-1])[order // chosen.shape[-1]]
         hidden = self.activate(gate(rows, experts), up(rows, experts))
         outputs = down(hidden, experts)[jnp.argsort(order)]
-        # Keep this to one sum. On a CPU, jax 0.10.2 miscompiles two sums over one broadcast of the shares.
+        # Keep this as a single sum. XLA in jax 0.10.2 can miscompile two sums that share one broadcast of `shares`.
         return (outputs.reshape(*chosen.shape, -1) * shares[..., None]).sum(2)
 
 
@@ -145,7 +160,8 @@ class ClampedExperts(Experts):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BalancedExperts(Experts):
-    """The experts of DeepSeek-V3. Their scores are sigmoids, and a learned offset sways the choice but not the shares.
+    """DeepSeek-V3's experts. Router scores are sigmoids, and a learned bias affects which experts win but not their
+    weights.
 
     Attributes:
         groups, chosen_groups: the experts form equal groups, and a token chooses only within its best few groups.
@@ -171,13 +187,13 @@ class BalancedExperts(Experts):
             )
 
     def modules(self, architecture: Architecture) -> Modules:
-        # Offsets can differ by less than 16 bits resolve, so rounding them would change which experts are chosen.
+        # Two experts' routing biases can differ by less than 16-bit floats resolve, so they stay in float32.
         return {
             **super().modules(architecture),
             "router_offsets": Plain((Axis(None, self.count),), exact=True),
         }
 
-    def route(self, block: Block, x: States) -> tuple[Shares, Chosen]:
+    def route(self, block: LayerWeights, x: States) -> tuple[Shares, Chosen]:
         scores = jax.nn.sigmoid(block.router(x))
         ranks = scores + block.router_offsets()
         if self.chosen_groups < self.groups:  # A group ranks by the sum of its two best experts.
@@ -187,9 +203,9 @@ class BalancedExperts(Experts):
             ranks = jnp.where(is_open[..., None], by_group, -jnp.inf).reshape(ranks.shape)
         _, chosen = jax.lax.top_k(ranks, self.chosen)
         shares = jnp.take_along_axis(scores, chosen, axis=-1, mode="clip")
-        return self.scale * (
-            shares / (shares.sum(-1, keepdims=True) + 1e-20) if self.normalised else shares
-        ), chosen
+        if self.normalised:
+            shares = shares / (shares.sum(-1, keepdims=True) + 1e-20)
+        return self.scale * shares, chosen
 
 
 @dataclasses.dataclass(frozen=True)
@@ -208,7 +224,7 @@ class WithShared:
         )
         return {**self.experts.modules(architecture), **self.shared.modules(architecture), **gate}
 
-    def __call__(self, block: Block, x: States, stream: States) -> States:
+    def __call__(self, block: LayerWeights, x: States, stream: States) -> States:
         routed = self.experts(block, x, stream)
         shared = self.shared(block, x, stream)
         return routed + (jax.nn.sigmoid(block.shared_router(x)) * shared if self.gated else shared)

@@ -8,14 +8,15 @@ from mcsd_jax.kernels.norm import rms_norm
 from mcsd_jax.models.architecture import (
     Architecture,
     Axis,
+    LayerWeights,
     Matrix,
+    Module,
     Modules,
     Plain,
     Scale,
     States,
     Step,
 )
-from mcsd_jax.models.layers.block import Block
 from mcsd_jax.models.layers.dense import Dense, activation_named
 from mcsd_jax.models.layers.experts import Experts
 from mcsd_jax.models.layers.modules import Declared
@@ -47,7 +48,9 @@ class PerLayerEmbedding:
 
 @dataclasses.dataclass(frozen=True)
 class Ending:
-    """Adds the layer's own embedding through a gate, unless its `dim` is 0, and then scales the whole stream."""
+    """The end of a Gemma 4 layer: adds the gated per-layer embedding, unless `dim` is 0, then scales the residual
+    stream.
+    """
 
     dim: int
     activation: str
@@ -55,24 +58,26 @@ class Ending:
     def modules(self, architecture: Architecture) -> Modules:
         own = Axis(None, self.dim)
         width = Axis(None, architecture.width)
-        gated = {
-            "own_gate": Matrix(own, width),
-            "own_out": Matrix(width, own),
-            "own_norm": Scale(width.size),
-        }
-        return {**(gated if self.dim else {}), "stream_scale": Plain((Axis(None, 1),))}  # type: ignore[dict-item]
+        modules: dict[str, Module] = {}
+        if self.dim:
+            modules["own_gate"] = Matrix(own, width)
+            modules["own_out"] = Matrix(width, own)
+            modules["own_norm"] = Scale(width.size)
+        modules["stream_scale"] = Plain((Axis(None, 1),))
+        return modules
 
-    def __call__(self, block: Block, x: States, step: Step) -> States:
+    def __call__(self, block: LayerWeights, x: States, step: Step) -> States:
         if step.embedded is not None:
-            x += block.own_norm(
-                block.own_out(activation_named(self.activation)(block.own_gate(x)) * step.embedded)
-            )
+            gate = activation_named(self.activation)(block.own_gate(x))
+            x += block.own_norm(block.own_out(gate * step.embedded))
         return x * block.stream_scale()
 
 
 @dataclasses.dataclass(frozen=True)
 class BesideDense:
-    """Experts beside a dense part. Each has its own norms, and so has the router."""
+    """A mixture of experts and a dense MLP that run in parallel and are summed. Each has its own norms, as does the
+    router.
+    """
 
     experts: Experts
     dense: Dense
@@ -89,7 +94,7 @@ class BesideDense:
             "expert_scale": Plain((Axis(None, self.experts.count),)),
         }
 
-    def __call__(self, block: Block, x: States, stream: States) -> States:
+    def __call__(self, block: LayerWeights, x: States, stream: States) -> States:
         normed = rms_norm(
             stream, block.router_scale(), epsilon=block.architecture.norm_epsilon, offset=0.0
         )

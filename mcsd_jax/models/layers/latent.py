@@ -9,6 +9,7 @@ from mcsd_jax.kernels.norm import rms_norm
 from mcsd_jax.models.architecture import (
     Architecture,
     Axis,
+    LayerWeights,
     Matrix,
     Module,
     Modules,
@@ -20,10 +21,10 @@ from mcsd_jax.models.architecture import (
 from mcsd_jax.models.cache.attend import attend
 from mcsd_jax.models.cache.memories import KeyMemory
 from mcsd_jax.models.layers.attention import Heads
-from mcsd_jax.models.layers.block import Block
 from mcsd_jax.models.layers.rotary import Angles, Rotary, rotate
 
-_EPSILON = 1e-6  # The two inner norms have this, whatever the config gives the others.
+# The norms of the latent vector and of the query's bottleneck always use this, whatever `rms_norm_eps` is.
+_EPSILON = 1e-6
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -50,9 +51,9 @@ class LatentAttention:
     interleaved: bool
     bias: bool
 
-    donor = None
+    kv_source_layer = None
 
-    def memory(self, architecture: Architecture, *, lean: bool) -> KeyMemory:
+    def memory(self, architecture: Architecture, *, only_window: bool) -> KeyMemory:
         return KeyMemory(1, self.rotary_dim, value_dim=self.rank)
 
     def modules(self, architecture: Architecture) -> Modules:
@@ -76,10 +77,12 @@ class LatentAttention:
             "query_up": Matrix(queries, narrow),
         }
 
-    def __call__(self, block: Block, x: States, step: Step) -> tuple[States, tuple[Heads, Heads]]:
+    def __call__(
+        self, block: LayerWeights, x: States, step: Step
+    ) -> tuple[States, tuple[Heads, Heads]]:
         latents, keys = jnp.split(block.latent(x)[:, None], [self.rank], axis=-1)
         latents = rms_norm(latents, block.latent_norm(), epsilon=_EPSILON, offset=0.0)
-        copies = self.memory(block.architecture, lean=True).heads(block.placement)
+        copies = self.memory(block.architecture, only_window=True).heads(block.placement)
         keys, latents = (
             jnp.repeat(each, copies, axis=1) for each in (self._rotate(keys, step.angles), latents)
         )
@@ -98,7 +101,7 @@ class LatentAttention:
         values = linear_by_head(attended, block.value_up.values.get_value())
         return block.out(values.swapaxes(1, 2).reshape(*x.shape[:2], -1)), entries
 
-    def _queries(self, block: Block, x: States, angles: Angles | None) -> Heads:
+    def _queries(self, block: LayerWeights, x: States, angles: Angles | None) -> Heads:
         """Returns queries whose first channels multiply the latent vector. The others multiply the rotated key."""
         if self.query_rank is None:
             queries = block.query(x)
@@ -116,7 +119,8 @@ class LatentAttention:
         return block.placement.constrain(jnp.concatenate(parts, axis=-1), "batch", "heads")
 
     def _rotate(self, vectors: Heads, angles: Angles | None) -> Heads:
-        # Queries and keys are reordered alike, which leaves their products as they were.
+        # `rotate` pairs channels half a vector apart, so we reorder neighbouring pairs to suit. Queries and keys are
+        # reordered alike, so their dot products do not change.
         if self.interleaved:
             vectors = (
                 vectors.reshape(*vectors.shape[:-1], -1, 2).swapaxes(-1, -2).reshape(vectors.shape)

@@ -1,4 +1,4 @@
-"""The modules that hold weights. Each computes in float32 between products."""
+"""The Flax modules that hold weights. Activations are float32, whatever the weights' dtype."""
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -13,9 +13,9 @@ from mcsd_jax.kernels.products import Matrices, linear, look_up
 from mcsd_jax.models.architecture import Architecture, Modules, PerHead, Plain, Scale
 from mcsd_jax.models.layers.lora import Lora
 
-# A tuple has the pieces of a fused matrix that are quantised in different ways.
+# A weight as a module holds it. A fused matrix whose pieces are quantised in different ways is a tuple of those pieces.
 Held = Matrices | tuple[Matrices, ...]
-# The keys are the paths of `layout`, and each value is `Held`. An adapted matrix also has a `Lora`, at `MODULE.lora`.
+# A model's weights by their paths in `layout`, such as "blocks.0.query.weight". An adapter is at `MODULE.lora`.
 Weights = Mapping[str, Any]
 
 
@@ -37,7 +37,8 @@ class Linear(nnx.Module):
     def __init__(self, weights: Weights, path: str) -> None:
         self.weight = nnx.Param(weights[f"{path}.weight"])
         self.bias = _parameter(weights, f"{path}.bias")
-        # The copy has variables of its own, so training one model never changes another that was made from it.
+        # `tree.map` copies the adapter's variables, so that training one model never changes another that was made from
+        # it.
         self.lora: Lora | None = jax.tree.map(lambda array: array, weights.get(f"{path}.lora"))
 
     def __call__(
@@ -82,7 +83,7 @@ class Constant(nnx.Module):
 
 
 class Declared(nnx.Module):
-    """Holds a `Linear`, a `Norm` or a `Constant` for each of some `modules`, as an attribute of that name."""
+    """Builds a `Linear`, a `Norm` or a `Constant` for each declaration in `modules`, and holds it as an attribute."""
 
     if TYPE_CHECKING:
 
@@ -95,9 +96,7 @@ class Declared(nnx.Module):
             own = f"{path}.{name}"
             if isinstance(module, Scale):
                 setattr(self, name, Norm(weights, own, architecture))
+            elif isinstance(module, Plain | PerHead):
+                setattr(self, name, Constant(weights, own))
             else:
-                setattr(
-                    self,
-                    name,
-                    (Constant if isinstance(module, Plain | PerHead) else Linear)(weights, own),
-                )
+                setattr(self, name, Linear(weights, own))

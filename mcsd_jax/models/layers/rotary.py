@@ -1,34 +1,36 @@
-"""Rotary position embeddings, and the published ways to stretch them."""
+"""Rotary position embeddings (RoPE), and the published scalings that extend their context length."""
 
 import dataclasses
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from mcsd_jax.kernels.reproducible import add_products
 from mcsd_jax.system.errors import InputError
 
 Settings = Mapping[str, Any]
 Angles = tuple[Float[Array, "batch 1 tokens 2 half"], Float[Array, "batch 1 tokens 2 half"]]
 
-# We apply these settings, wherever their kind of scaling has them.
+# We implement these keys of `rope_parameters`, each for the kinds of scaling that use it.
 _APPLIED = """rope_type type rope_theta factor original_max_position_embeddings partial_rotary_factor low_freq_factor
     high_freq_factor beta_fast beta_slow mscale mscale_all_dim attention_factor attn_factor truncate short_factor
     long_factor short_mscale long_mscale"""
-# These change nothing for text. For example, a multimodal embedding gives a token one position on all of its axes.
+# These keys change nothing for text. For example, multimodal RoPE gives a text token the same position on every axis.
 _HARMLESS = "mrope_section mrope_interleaved finetuned max_position_embeddings"
 _KNOWN = frozenset(_APPLIED.split() + _HARMLESS.split())
-# We implement only these values.
+# We accept these keys only with the values here, which change nothing.
 _NEUTRAL = {"extrapolation_factor": 1, "apply_yarn_scaling": True, "llama_4_scaling_beta": 0}
 
 
 @dataclasses.dataclass(frozen=True)
 class Rotary:
-    """Radians per position for each pair of channels, and a gain on the rotated vector."""
+    """A rotary embedding: the angle per position of each pair of channels, and a factor (`gain`) on the rotated
+    vector.
+    """
 
     frequencies: tuple[float, ...]
     gain: float = 1.0
@@ -83,26 +85,26 @@ def stretched_length(settings: Settings, trained_length: int) -> int:
 def rotate(
     vectors: Float[Array, "batch heads tokens dim"], angles: Angles | None
 ) -> Float[Array, "batch heads tokens dim"]:
-    """Rotates channels `i` and `i + half` as a pair. With no concatenation, XLA fuses this with what comes next."""
+    """Applies the rotary embedding, in which channels `i` and `i + half` rotate as a pair.
+
+    This avoids the usual `rotate_half`, whose concatenation would stop XLA from fusing it with the next operation.
+    """
     if angles is None:
         return vectors
-    if (turning := 2 * angles[0].shape[-1]) < vectors.shape[-1]:
-        return jnp.concatenate(
-            [rotate(vectors[..., :turning], angles), vectors[..., turning:]], axis=-1
-        )
+    rotary_dim = 2 * angles[0].shape[-1]
+    if rotary_dim < vectors.shape[-1]:
+        rotated = rotate(vectors[..., :rotary_dim], angles)
+        return jnp.concatenate([rotated, vectors[..., rotary_dim:]], axis=-1)
     from_first, from_second = angles
     halves = vectors.reshape(*vectors.shape[:-1], 2, -1)
-    # The compiler may fuse either product with the sum, and chooses anew in each program. Rounding off their last bits
-    # prevents that, so a token gets the same bits in a prefill as in a tree.
-    first, second = (
-        jax.lax.reduce_precision(product, exponent_bits=8, mantissa_bits=22)
-        for product in (halves[..., :1, :] * from_first, halves[..., 1:, :] * from_second)
-    )
-    return (first + second).reshape(vectors.shape)
+    rotated = add_products(halves[..., :1, :] * from_first, halves[..., 1:, :] * from_second)
+    return rotated.reshape(vectors.shape)
 
 
 def _blend(base: np.ndarray, factor: float, stretched: np.ndarray) -> np.ndarray:
-    """Slows each frequency by `factor` to the degree `stretched`, from 0 to 1."""
+    """Interpolates between each frequency, where `stretched` is 0, and that frequency divided by `factor`, where it
+    is 1.
+    """
     stretched = stretched.clip(0, 1)
     return base * (1 - stretched + stretched / factor)
 
@@ -140,7 +142,7 @@ def _yarn(base: np.ndarray, settings: Settings) -> tuple[np.ndarray, float]:
     usual = (
         gain(settings["mscale"]) / gain(settings["mscale_all_dim"]) if has_strengths else gain(1)
     )
-    # YaRN's own code and SGLang have this factor.
+    # `transformers` has no `attn_factor`, but YaRN's original code and SGLang apply it.
     return frequencies, usual * settings.get("attn_factor", 1)
 
 
@@ -151,7 +153,9 @@ def _proportional(base: np.ndarray, settings: Settings) -> tuple[np.ndarray, flo
 
 
 def _longrope(base: np.ndarray, settings: Settings) -> tuple[np.ndarray, float]:
-    """LongRoPE with the same divisors at every length, which is how we read a GGUF file's scaling."""
+    """LongRoPE whose divisors are the same for short and long texts. We also express a GGUF file's scaling in this
+    form.
+    """
     if settings["short_factor"] != settings["long_factor"] or settings["factor"] > 1:
         raise InputError(
             "the rotary scaling 'longrope' is not supported where it changes with the text's length"

@@ -1,6 +1,7 @@
-"""Reading and writing the keys or the values of a cache.
+"""Reading and writing the arrays of a KV cache.
 
-XLA's CPU backend converts a whole array of 16-bit floats to slice it or to write into it, so there we move their bits.
+To slice or update an array of 16-bit floats, XLA's CPU backend first converts all of it to float32. So on a CPU these
+functions view the array as `uint16`, which avoids that copy.
 """
 
 import functools
@@ -13,7 +14,8 @@ from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 from mcsd_jax.kernels.dispatch import native_or
 
 Stored = Float[Array, "batch heads positions dim"]
-Stacked = Float[Array, "layers batch heads tokens dim"]  # These are a few tokens of every layer.
+# The new keys or values of a few tokens, for every layer.
+Stacked = Float[Array, "layers batch heads tokens dim"]
 Index = Int[ArrayLike, ""]
 
 
@@ -36,7 +38,7 @@ def read_layer(stacked: Stacked, layer: Index) -> Stored:
 
 @functools.partial(jax.jit, inline=True)
 def write(stored: Stored, new: Stacked, layer: Index, starts: Int[Array, "batch"]) -> Stored:
-    """Writes each row of one layer of `new` at its own start, or as near to that as it fits."""
+    """Writes `new[layer]` into the cache, each row at its own start. A start too near the end is moved back to fit."""
     return native_or(
         _portable_write, functools.partial(_native, "mcsd_write"), stored, new, layer, starts
     )
@@ -50,14 +52,16 @@ def write_around(
     starts: Int[Array, "batch"],
     counts: Int[Array, "batch"],
 ) -> Stored:
-    """Writes each row's first `counts` tokens of one layer of `new` from its start on, wrapping around the ring."""
+    """Writes the first `counts` tokens of each row of `new[layer]` into a ring buffer, from `starts` modulo its
+    size.
+    """
     custom_call = functools.partial(_native, "mcsd_write_around")
     return native_or(_portable_write_around, custom_call, ring, new, layer, starts, counts)
 
 
 @functools.partial(jax.jit, inline=True)
 def write_rows(stored: Stored, new: Stored, first: Index) -> Stored:
-    """Writes `new` at the beginning of the rows from `first` on."""
+    """Copies the rows of `new` over the batch rows `first`, `first + 1` and so on, from position 0."""
     return _moving_bits(
         functools.partial(jax.lax.dynamic_update_slice_in_dim, axis=0), stored, new, first
     )
@@ -69,10 +73,13 @@ def take_rows(stored: Stored, rows: Int[Array, "taken"]) -> Stored:
 
 
 def pick(take: Callable[[Array, PyTree], Array], array: Array, indices: PyTree) -> Array:
-    """Returns `take(array, indices)` without converting the whole array. With 16-bit floats there is no gradient."""
+    """Returns `take(array, indices)`, without XLA's CPU backend first converting the whole array to float32.
+
+    If the array holds floats of 16 bits or fewer, the result has no gradient.
+    """
 
     def as_bits(array: Array, indices: PyTree) -> Array:
-        # The barrier keeps the view inside a loop. Hoisted, it would be a copy.
+        # Without the barrier, XLA would move the integer view out of the decoding loop, where it would be a full copy.
         array, indices = jax.lax.optimization_barrier((array, indices))
         return take(_bits(array), indices).view(array.dtype)
 
@@ -92,7 +99,7 @@ def _is_small_float(array: Array) -> bool:
 def _moving_bits(
     update: Callable[[Array, Array, Array], Array], stored: Array, new: Array, where: Index
 ) -> Array:
-    """Returns `update(stored, new, where)`, which a CPU runs on the arrays' bits."""
+    """Returns `update(stored, new, where)`. On a CPU, 16-bit floats are viewed as integers for the update."""
 
     def on_cpu(stored: Array, new: Array, where: Array) -> Array:
         return update(_bits(stored), _bits(new), where).view(stored.dtype)
@@ -113,7 +120,8 @@ def _portable_write(stored: Stored, new: Stacked, layer: Index, starts: Array) -
 
     if len(starts) == 1:
         return _moving_bits(at_start, stored, read_layer(new, layer), starts[0])
-    # A CPU's scatter transposes the whole array, unless every axis before the positions is indexed.
+    # XLA's CPU scatter transposes the whole array unless every axis before the positions is indexed, so we index the
+    # heads too.
     starts = jnp.broadcast_to(starts[:, None], stored.shape[:2])
     return _moving_bits(jax.vmap(jax.vmap(at_start)), stored, read_layer(new, layer), starts)
 
