@@ -30,7 +30,6 @@ from .draft.suffix import SuffixDrafter as SuffixDrafter
 from .engine.answer import Answer as Answer
 from .engine.engine import Engine as Engine
 from .engine.generation import Update as Update
-from .engine.request import Request as Request
 from .engine.scoring import Score as Score
 from .kernels.options import compiler_options as compiler_options
 from .lab.bench.comparison import Comparison as Comparison
@@ -71,6 +70,7 @@ from .pipeline.translation import translate_draft as translate_draft
 from .system.errors import InputError as InputError
 from .system.errors import InputTypeError as InputTypeError
 from .text.markup import ToolCall as ToolCall
+from .text.request import Request as Request
 from .verify import Verifier as Verifier
 from .verify.base import Verdict as Verdict
 from .verify.base import residual as residual

@@ -183,10 +183,8 @@ class Chatbot:
         tokens = (
             self.tokenizer.encode(text, add_special_tokens=False) if isinstance(text, str) else text
         )
-        tokens = [*tokens, task.settings.eos_ids[0]]
-        tokens = tokens[
-            : 1 + min(tokens.index(end) for end in task.settings.eos_ids if end in tokens)
-        ]
+        tokens = [*tokens, task.eos_ids[0]]
+        tokens = tokens[: 1 + min(tokens.index(end) for end in task.eos_ids if end in tokens)]
         answers = []
         for step in (1, len(tokens)):
             generation = Generation(0, task, mcsd.Plan(), self._spelling)
@@ -269,7 +267,7 @@ def called(*calls, **fields):
 
 
 def _extended(generation, tokens):
-    has_ended = tokens[-1] in generation.task.settings.eos_ids
+    has_ended = tokens[-1] in generation.task.eos_ids
     result = types.SimpleNamespace(
         tokens=np.array([tokens]),
         lengths=[len(tokens)],

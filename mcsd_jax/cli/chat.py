@@ -5,9 +5,10 @@ import contextlib
 import sys
 from typing import TYPE_CHECKING
 
-from mcsd_jax.cli import options
+from mcsd_jax.cli import options, request_flags
 from mcsd_jax.cli.console import AnswerPrinter, read_messages
 from mcsd_jax.system.errors import InputError, PromptTooLongError, one_line
+from mcsd_jax.text.request import Group
 from mcsd_jax.text.terminal import note
 
 if TYPE_CHECKING:
@@ -33,23 +34,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="TEXT",
         help="text with {prompt}, in which each of your messages is put",
     )
-    group.add_argument(
-        "--chat-template-kwargs",
-        type=options.json_value,
-        metavar="JSON",
-        help="such as '{\"enable_thinking\": false}'",
-    )
-    group.add_argument(
-        "--max-new-tokens",
-        type=options.count(1),
+    request_flags.add(
+        group,
+        "max_new_tokens",
         default=_MAX_NEW_TOKENS,
-        metavar="N",
         help=f"in each answer; default: {_MAX_NEW_TOKENS}",
     )
-    group.add_argument(
-        "--stop", nargs="+", metavar="TEXT", help="end an answer before any of these"
+    shared = request_flags.names(Group.ANSWER, Group.COMMON)
+    request_flags.add(
+        group, "chat_template_kwargs", *(name for name in shared if name != "max_new_tokens")
     )
-    group.add_argument("--seed", type=options.count(0))
     group.add_argument(
         "--colour", "--color", action="store_true", help="colour each token by where it came from"
     )
@@ -79,7 +73,9 @@ def run(arguments: argparse.Namespace) -> None:
         try:
             conversation.answer(fill(arguments.template, message))
         except (KeyboardInterrupt, InputError) as error:
-            if not is_interactive:  # The later lines of a script count on this turn.
+            if (
+                not is_interactive
+            ):  # Piped input stops here, since its later lines assume that this turn succeeded.
                 raise
             if isinstance(error, InputError):
                 hint = "; /clear starts again" if isinstance(error, PromptTooLongError) else ""
@@ -87,7 +83,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _prepare(arguments: argparse.Namespace) -> "Job":
-    """Loads the models, and checks and compiles with a first message like any other, before the user has typed one."""
+    """Loads the models, and checks the settings and compiles on a sample greeting, so that the first turn is quick."""
     from mcsd_jax.core.prompts import fill, with_system
     from mcsd_jax.text.chat import Chat
 
@@ -98,17 +94,8 @@ def _prepare(arguments: argparse.Namespace) -> "Job":
         raise InputError(
             f"{arguments.target_model} has no chat template; use an instruct model, or mcsd generate"
         )
-    names = (
-        "max_new_tokens",
-        "temperature",
-        "seed",
-        "stop",
-        "chat_template_kwargs",
-        "prefix_cache",
-    )
-    settings = options.settings_of(
-        arguments, *names, *options.SAMPLING, *options.plan_names(arguments)
-    )
+    settings = request_flags.given(arguments)
+    settings |= options.settings_of(arguments, "prefix_cache", *options.plan_names(arguments))
     job = pipeline.prepare([greeting], batch_size=1, **settings)
     note(f"{job.plan}; seed {job.seed}")
     job.warm_up(new_tokens=_WARM_TOKENS)
@@ -116,7 +103,7 @@ def _prepare(arguments: argparse.Namespace) -> "Job":
 
 
 class _Conversation:
-    """The turns so far. Each is answered with the settings of `job`, by one engine that keeps the earlier prefix."""
+    """A chat's history. Each turn uses the settings of `job`, and one engine reuses the earlier turns' KV cache."""
 
     def __init__(self, job: "Job", system: str | None, *, colour: bool) -> None:
         self._job = job
@@ -161,7 +148,7 @@ class _Conversation:
 
         task = self._job.task(0)
         prompt = with_system(messages, self._system)
-        tokens = self._job.pipe.resolver.encode(prompt, task.settings.chat, "the conversation")
+        tokens = self._job.pipe.resolver.encode(prompt, task.chat, "the conversation")
         # Each turn has its own random key, so that a question which is asked again can get another answer.
         id = self._engine.add_task(
             task._replace(prompt=prompt, tokens=tokens, key_number=self._turns)
@@ -182,6 +169,7 @@ def _summary(answer: "Answer", seconds: float) -> str:
     tokens = len(answer.tokens)
     figures = f"{tokens} tokens in {seconds:.1f} s, {answer.tokens_per_call:.2f} per call"
     cut = _CUTS.get(answer.finish_reason.name)
-    return (
-        f"[{figures}; {answer.cached_tokens} prompt tokens reused{f'; cut {cut}' if cut else ''}]"
-    )
+    parts = [figures, f"{answer.cached_tokens} prompt tokens reused"]
+    if cut:
+        parts.append(f"cut {cut}")
+    return f"[{'; '.join(parts)}]"

@@ -6,28 +6,68 @@ import json
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from types import UnionType
 from typing import Any, NoReturn
 
 import yaml
 
 from mcsd_jax.system.errors import InputError
 from mcsd_jax.system.files import read_text
+from mcsd_jax.text.request import SETTINGS
+from mcsd_jax.text.setting_types import Json, Text, Texts
 
 VERSION = 1
 
+
+def _request_keys(types: type | UnionType) -> list[str]:
+    """Returns the config's keys for the request settings of these types."""
+    return [
+        name.replace("_", "-")
+        for name, setting in SETTINGS.items()
+        if isinstance(setting.type, types)
+    ]
+
+
 # These flags take free text.
-_TEXTS = ("stop", "template", "system", "field", "answer-field", "ending-field")
+_TEXTS = (
+    *_request_keys(Text | Texts),
+    "template",
+    "system",
+    "field",
+    "answer-field",
+    "ending-field",
+)
 # These flags take JSON, whose values keep their types.
-_OBJECTS = ("chat-template-kwargs", "logit-bias", "tools")
+_OBJECTS = _request_keys(Json)
 
 
 class Parser(argparse.ArgumentParser):
-    """A parser that raises `InputError` and does not exit, so that all bad input is reported in one way."""
+    """A parser that raises `InputError` and does not exit, so that all bad input is reported in one way.
+
+    Attributes:
+        arguments: what was added to the parser or to one of its groups. argparse has no public list of these.
+    """
 
     def __init__(self, **options: Any) -> None:
+        self.arguments: list[argparse.Action] = []
         # An abbreviation would break when a flag is added.
         super().__init__(**options, allow_abbrev=False)
         self.register("action", None, _Store)
+
+    def add_argument(self, *flags: str, **options: Any) -> argparse.Action:
+        self.arguments.append(super().add_argument(*flags, **options))
+        return self.arguments[-1]
+
+    def add_argument_group(self, *arguments: Any, **options: Any) -> Any:
+        group: Any = super().add_argument_group(*arguments, **options)
+        add_to_group = group.add_argument
+
+        def add_and_record(*flags: str, **options: Any) -> argparse.Action:
+            self.arguments.append(add_to_group(*flags, **options))
+            return self.arguments[-1]
+
+        group.add_argument = add_and_record
+        return group
 
     def error(self, message: str) -> NoReturn:
         raise InputError(message)
@@ -53,15 +93,16 @@ class _Store(argparse.Action):
         setattr(namespace, self.dest, values)
 
 
-def parse_with_config(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Namespace:
+def parse_with_config(parser: Parser, argv: Sequence[str]) -> argparse.Namespace:
     """Parses `argv` with the settings in its `--config` file as the parser's defaults, so that flags win."""
     # The intermixed parser takes prompts between flags, but loses the meaning of "--".
     parse: Callable[..., argparse.Namespace] = (
         parser.parse_args if "--" in argv else parser.parse_intermixed_args
     )
     path = getattr(parse(argv), "config", None)
-    positional = {action.dest for action in parser._actions if not action.option_strings}
-    for key, value in ({} if path is None else _read(path)).items():
+    positional = {action.dest for action in parser.arguments if not action.option_strings}
+    config = {} if path is None else _read(path)
+    for key, value in config.items():
         try:
             settings = vars(parser.parse_args(_as_flags(parser, key, value)))
         except InputError as error:
@@ -72,7 +113,7 @@ def parse_with_config(parser: argparse.ArgumentParser, argv: Sequence[str]) -> a
 
 def _read(path: Path) -> dict[str, object]:
     text = read_text(path)
-    # JSON is parsed as YAML, in which tabs and these characters mean more.
+    # JSON is parsed as YAML, which refuses tabs and takes these characters for controls, so both are replaced first.
     if path.suffix.lower() == ".json":
         text = re.sub(
             "[\x7f-\x9f\u2028\u2029]", lambda found: f"\\u{ord(found[0]):04x}", text.expandtabs(1)
@@ -84,7 +125,8 @@ def _read(path: Path) -> dict[str, object]:
         raise InputError(f"{path} is not a valid config: {error}") from None
     if not isinstance(settings, dict):
         raise InputError(f"{path} must map settings to values, such as 'max-new-tokens: 64'")
-    if (version := settings.pop("version", str(VERSION))) != str(VERSION):
+    version = settings.pop("version", str(VERSION))
+    if version != str(VERSION):
         raise InputError(
             f"{path} has format version {version}, and this release reads {VERSION}; upgrade mcsd-jax"
         )
@@ -115,9 +157,10 @@ def _plain(node: yaml.Node, depth: int) -> object:
 def _value(key: str, node: yaml.Node, depth: int) -> object:
     if key in _OBJECTS and not isinstance(node, yaml.ScalarNode):
         return json.dumps(yaml.safe_load(yaml.serialize(node)), default=str)
-    for item in (
-        (node.value if isinstance(node, yaml.SequenceNode) else [node]) if key in _TEXTS else ()
-    ):
+    if key not in _TEXTS:
+        return _plain(node, depth)
+    items = node.value if isinstance(node, yaml.SequenceNode) else [node]
+    for item in items:
         if not _is_whole_text(item) or (item.tag.endswith(":null") and item is not node):
             raise InputError(
                 f"line {item.start_mark.line + 1}: YAML does not read all of this {key} as text; quote it"
@@ -137,11 +180,11 @@ def _is_whole_text(node: yaml.Node) -> bool:
     )
 
 
-def _as_flags(parser: argparse.ArgumentParser, key: str, value: object) -> list[str]:
+def _as_flags(parser: Parser, key: str, value: object) -> list[str]:
     """Returns the command-line arguments that one setting of a config stands for."""
     actions = {
         flag[2:]: action
-        for action in parser._actions
+        for action in parser.arguments
         for flag in action.option_strings
         if flag[:2] == "--"
     }
@@ -165,7 +208,7 @@ def _as_flags(parser: argparse.ArgumentParser, key: str, value: object) -> list[
         for item in (value if isinstance(value, list) else [value])
     ]
     if actions[key].nargs == "+":
-        # The value is joined on, since it may begin with a dash.
+        # `--key=value` is used because argparse would take a separate value that begins with a dash for a flag.
         return [f"--{key}={each}" for each in values]
     if len(values) != 1 and key not in ("tree", "k-config"):
         raise InputError(f"{key} takes one value, got {len(values)}")

@@ -53,7 +53,7 @@ def _read_line(prompt: str) -> str | None:
             return input().removesuffix("\r")
         if sys.stdout.isatty():
             return input(prompt)
-        # `input` would write it among the answers.
+        # stdout is redirected, and `input(prompt)` would write the prompt there, among the answers.
         print(prompt, end="", file=sys.stderr, flush=True)
         return input()
     except EOFError:

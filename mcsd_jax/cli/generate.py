@@ -5,19 +5,18 @@ import collections
 import dataclasses
 import json
 import sys
-from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
 
-from mcsd_jax.cli import options
+from mcsd_jax.cli import options, request_flags
 from mcsd_jax.system.errors import InputError, InputTypeError, PromptTooLongError
-from mcsd_jax.system.files import read_text
+from mcsd_jax.text.request import Group, Request
 from mcsd_jax.text.terminal import COLOURS, coloured, note, printable
 
 if TYPE_CHECKING:
     from mcsd_jax.core.prompts import Prompt
     from mcsd_jax.decode.plan import Plan
     from mcsd_jax.engine.answer import Answer
-    from mcsd_jax.engine.request import Request
     from mcsd_jax.pipeline.job import Job
     from mcsd_jax.pipeline.pipeline import Pipeline
     from mcsd_jax.text.prompt_files import PromptRow
@@ -59,12 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--samples", type=options.count(1), metavar="N", help="answers to each prompt; default: 1"
     )
-    parser.add_argument(
-        "--stop",
-        nargs="+",
-        metavar="TEXT",
-        help=r"end an answer before any of these; in bash, a new line is $'\n'",
-    )
+    request_flags.add(parser, *request_flags.names(Group.ANSWER))
     parser.add_argument(
         "--no-prefix-cache",
         dest="prefix_cache",
@@ -83,35 +77,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="columns such as seed are only data",
     )
     group = parser.add_argument_group("constraints on the text (at most one)")
-    group.add_argument(
-        "--schema", type=options.json_value, metavar="JSON", help="a JSON schema, or its file"
-    )
-    group.add_argument(
-        "--regex", metavar="PATTERN", help="a regular expression that the whole answer matches"
-    )
-    group.add_argument("--choices", nargs="+", metavar="TEXT", help="the answer is one of these")
-    group.add_argument(
-        "--grammar", type=options.path, metavar="FILE", help="a grammar in llguidance's Lark"
-    )
+    request_flags.add(group, *request_flags.names(Group.CONSTRAINT))
     group = parser.add_argument_group("what an answer holds")
     group.add_argument(
         "--logprobs", action="store_true", help="in JSON, each token's log-probability"
     )
     group.add_argument(
-        "--top-logprobs",
-        type=options.count(0),
-        metavar="N",
-        help="in JSON, also the N likeliest tokens in its place",
-    )
-    group.add_argument(
         "--keep-columns", action="store_true", help="in JSON, the other columns of the prompt's row"
     )
-    group.add_argument(
-        "--keep-special-tokens",
-        dest="skip_special_tokens",
-        action="store_false",
-        help="leave them in the text",
-    )
+    request_flags.add(group, *request_flags.names(Group.OUTPUT))
     options.add_models(parser)
     options.add_prompts(parser)
     options.add_decoding(parser)
@@ -129,59 +103,51 @@ def run(arguments: argparse.Namespace) -> None:
         raise InputError("a prompt is empty")
     rows = options.prompts_of(arguments)
     if not prompts and not rows:
-        hint = (
-            "; --stop, --choices and --template take every word after them, so put the prompt first"
-        )
-        raise InputError(
-            "give a prompt, or a file of them with --prompts"
-            + hint * bool(arguments.stop or arguments.choices or arguments.template)
-        )
+        message = "give a prompt, or a file of them with --prompts"
+        if arguments.stop or arguments.choices or arguments.template:
+            message += "; --stop, --choices and --template take every word after them, so put the prompt first"
+        raise InputError(message)
     arguments.stream |= arguments.colour
     if arguments.stream and arguments.json:
         raise InputError("--stream and --json both write to stdout; choose one")
     if arguments.stream:
         arguments.batch_size = 1
     options.check_decoding(arguments)
-    arguments.constraint = options.settings_of(arguments, "schema", "regex", "choices")
-    arguments.constraint |= {"grammar": read_text(arguments.grammar)} if arguments.grammar else {}
+    request_settings = request_flags.given(arguments)
     if not arguments.json and arguments.out is None:
         options.note_unused(
             arguments, ("logprobs", "top_logprobs", "keep_columns"), "without --json or --out"
         )
     with locked_file(arguments.out):
-        _answer(arguments, prompts, rows)
+        _answer(arguments, prompts, rows, request_settings)
 
 
 def _answer(
-    arguments: argparse.Namespace, prompts: "list[Prompt]", rows: "list[PromptRow]"
+    arguments: argparse.Namespace,
+    prompts: "list[Prompt]",
+    rows: "list[PromptRow]",
+    request_settings: dict[str, Any],
 ) -> None:
     from tqdm.auto import tqdm
 
     from mcsd_jax.decode.result import FinishReason
-    from mcsd_jax.engine.request import Request
     from mcsd_jax.pipeline import results
     from mcsd_jax.system.hosts import on_first_process
 
     pipeline = options.pipeline_of(arguments, (), results.stored_settings(arguments.out))
-    of_rows = [(request, row) for row in rows if (request := _request(pipeline, row, arguments))]
-    if not (requests := [*map(Request, prompts), *(request for request, _ in of_rows)]):
+    requests = [Request(prompt) for prompt in prompts]
+    columns: list[Mapping[str, Any]] = [{} for _ in prompts]
+    for prompt_row in rows:
+        request = _request(pipeline, prompt_row, arguments)
+        if request is not None:
+            requests.append(request)
+            columns.append(prompt_row.columns)
+    if not requests:
         raise InputError("every prompt is too long for the model's context")
-    columns = [*({} for _ in prompts), *(row.columns for _, row in of_rows)]
     layout = results.Layout(arguments.logprobs, columns if arguments.keep_columns else None)
-    names = (
-        "max_new_tokens",
-        "temperature",
-        "seed",
-        "batch_size",
-        "stop",
-        "samples",
-        "top_logprobs",
-        "prefix_cache",
+    shared = request_settings | options.settings_of(
+        arguments, "batch_size", "samples", "prefix_cache"
     )
-    shared = options.settings_of(
-        arguments, *names, "skip_special_tokens", *options.CHAT, *options.SAMPLING
-    )
-    shared |= arguments.constraint
     settings = shared | options.settings_of(arguments, *options.plan_names(arguments))
     if arguments.out is None:
         job = pipeline.prepare(requests, **settings)
@@ -202,7 +168,7 @@ def _answer(
         tqdm(answers, total=len(job), initial=done, disable=quiet), done
     ):
         meter.add([answer])
-        # A row names the models by a digest of all their weights, which takes seconds.
+        # A result row holds a digest of all the models' weights, which takes seconds, so it is made only if needed.
         row = (
             results.result_row(pipeline, job, index, answer, layout)
             if arguments.out or arguments.json
@@ -213,7 +179,9 @@ def _answer(
         if arguments.json:
             print(json.dumps(row), flush=True)
         elif arguments.out is None and not arguments.stream:
-            print("\n" * (index > 0) + printable(answer.text), flush=True)
+            if index > 0:
+                print()
+            print(printable(answer.text), flush=True)
         if answer.finish_reason is FinishReason.NONFINITE:
             note(
                 f"answer {index + 1} ends early: the model's logits were not finite; try --dtype float32"
@@ -240,11 +208,13 @@ def _answer(
 
 
 def _comparison(ours: list[list[int]], plain: list[list[int]], plan: "Plan") -> str:
-    if not (different := sum(first != second for first, second in zip(ours, plain, strict=True))):
+    """Says whether the answers have the same tokens as those of plain decoding, and if not, why."""
+    different = sum(first != second for first, second in zip(ours, plain, strict=True))
+    if not different:
         return "the texts are identical to those of plain decoding, token for token"
     cause = (
         "rounding broke a tie otherwise"
-        if plan.verifier == "coupled"
+        if plan.is_drafter_invariant
         else "only --verifier coupled samples alike"
     )
     return f"{different} of {len(ours)} texts differ from those of plain decoding, since {cause}"
@@ -252,9 +222,8 @@ def _comparison(ours: list[list[int]], plain: list[list[int]], plan: "Plan") -> 
 
 def _request(
     pipeline: "Pipeline", row: "PromptRow", arguments: argparse.Namespace
-) -> "Request | None":
-    """Checks a row here, where an error can still name its file and line. Returns None if it is to be left out."""
-    from mcsd_jax.engine.request import Request
+) -> Request | None:
+    """Returns a row's request, or None if it is too long and is skipped. Errors name its file and line."""
 
     try:
         chat = Request(
@@ -278,7 +247,7 @@ def _request(
 
 
 def _has_room_for_bar(arguments: argparse.Namespace, job: "Job") -> bool:
-    """Returns whether to show a progress bar. Answers that appear on the terminal show the progress themselves."""
+    """Returns whether to show a progress bar. It is needless while answers appear on the terminal."""
     on_terminal = (
         arguments.out is None or arguments.json or arguments.stream
     ) and sys.stdout.isatty()
@@ -294,14 +263,15 @@ def _streamed(job: "Job", start: int, colour: bool) -> "Iterator[Answer]":
             file=sys.stderr,
         )
     for index in range(start, len(job)):
-        print("\n" * (index > start), end="")
+        if index > start:
+            print()
         stream = Stream(job, index)
         stream.show(colour=colour)
         yield stream.answer
 
 
 class _Meter:
-    """Counts tokens and target calls from the moment that it is made."""
+    """Measures the speed of some answers: their tokens, their target calls, and the time since it was made."""
 
     def __init__(self) -> None:
         from mcsd_jax.system.timing import Stopwatch
@@ -315,8 +285,8 @@ class _Meter:
 
     def add(self, answers: "Iterable[Answer]") -> None:
         for answer in answers:
-            self.tokens = self.tokens + len(answer.tokens)
-            self.rounds = self.rounds + int(answer.stats.rounds)
+            self.tokens += len(answer.tokens)
+            self.rounds += int(answer.stats.rounds)
             self.endings[answer.finish_reason.name] += 1
             self.texts.append(answer.tokens)
         self.seconds = self.watch.seconds()

@@ -6,7 +6,7 @@ import importlib.util
 import os
 import signal
 
-from mcsd_jax.cli import options
+from mcsd_jax.cli import options, request_flags
 from mcsd_jax.system.errors import InputError
 from mcsd_jax.text.terminal import note
 
@@ -50,10 +50,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="let every request reuse any part of another's prompt, and draft from its answer",
     )
-    group.add_argument(
-        "--chat-template-kwargs",
-        type=options.json_value,
-        metavar="JSON",
+    request_flags.add(
+        group,
+        "chat_template_kwargs",
         help="defaults for every chat, such as '{\"enable_thinking\": false}'",
     )
     options.add_models(parser)
@@ -80,7 +79,7 @@ def run(arguments: argparse.Namespace) -> None:
         def when_ready() -> None:
             gc.collect()
             gc.freeze()  # A collection that walked all of JAX's objects would pause every request.
-            # Until now, there was nothing to finish.
+            # From now on SIGTERM lets running requests finish. Before, it could end the process at once.
             signal.signal(signal.SIGTERM, lambda *_: server.stop())
             note(f"mcsd: serving {model} at {server.url}/v1")
 

@@ -1,4 +1,4 @@
-"""Top-k, top-p, min-p and greedy decoding. Each keeps the tokens down to some cutoff, so only that is computed."""
+"""Top-k, top-p, min-p and greedy decoding. Each keeps the logits above a cutoff, which is found without sorting."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from mcsd_jax.core.noise import first_greatest
+from mcsd_jax.kernels.argmax import first_argmax
 from mcsd_jax.kernels.threshold import ALL_BITS, threshold
 
 _ROUGH_BITS = 16  # These are a float's sign, its exponent and 7 bits more.
@@ -27,7 +27,10 @@ class Filters(NamedTuple):
 
 
 class Scored(NamedTuple):
-    """Tokens that were sampled earlier, and the most by which rounding can have changed a difference of two logits."""
+    """Tokens that were sampled earlier and are now scored again, when the logits may be rounded differently.
+
+    `tolerance` is the most by which that rounding can change the difference between two logits.
+    """
 
     tokens: Int[Array, "batch nodes"]
     tolerance: Float[Array, ""]
@@ -49,7 +52,7 @@ def dropped_tokens(
         logits: as they are before the temperature, which may round some together. `peak` is their maximum.
         rough: if true, top-k and top-p take half the time, and also keep tokens that nearly tie with the last one.
     """
-    # The leading bits of a difference from the peak say more than those of the logit itself.
+    # A rough search compares only the leading bits, which separate tokens better once the maximum is subtracted.
     if rough:
         logits = logits - peak
         peak = jnp.zeros_like(peak)
@@ -58,7 +61,7 @@ def dropped_tokens(
     )
 
     def with_greedy_rows(cutoff: _Cutoff) -> _Cutoff:
-        greedy = _Cutoff(peak, first_greatest(logits)[..., None])
+        greedy = _Cutoff(peak, first_argmax(logits)[..., None])
         return jax.tree.map(
             lambda own, other: jnp.where(filters.is_greedy, own, other), greedy, cutoff
         )
@@ -66,7 +69,7 @@ def dropped_tokens(
     filtered = ~filters.is_greedy & (
         (filters.top_k > 0) | (filters.top_p < 1) | (filters.min_p > 0)
     )
-    # Each cond is outside any vmap, so a step that no row uses costs nothing.
+    # Inside a vmap a cond runs both branches. These are outside any, so a step that no row uses costs nothing.
     cutoff = jax.lax.cond(
         filtered.any(), lambda: _cutoff(logits, peak, filters, keep_all, rough), lambda: keep_all
     )
@@ -130,7 +133,8 @@ def passes_within_tolerance(
 ) -> Bool[Array, "batch nodes 1"]:
     """Returns whether the filters would keep each scored token, if the likelier tokens' logits fell by the tolerance.
 
-    The distance to the last token that is kept would not do: a tiny change of mass can move top-p past a wide gap.
+    Comparing the token's logit with the cutoff would not be enough. A tiny change in probability can make top-p keep
+    one token more, and that token's logit may lie far below the cutoff.
 
     Args:
         shifted: the logits less their maximum.

@@ -12,12 +12,23 @@ from jaxtyping import Array, Bool, Float, Int
 
 from mcsd_jax.core.arrays import AnyArray, as_array, is_concrete, per_row
 from mcsd_jax.core.filters import Filters, Scored, dropped_tokens, passes_within_tolerance
-from mcsd_jax.core.processors import Bias, Prefix, Processor, Processors
+from mcsd_jax.core.logit_bias import Bias
+from mcsd_jax.core.processors import Prefix, Processor, Processors
+from mcsd_jax.core.ranges import SAMPLING_RANGES
 from mcsd_jax.core.subset import Subset, over_all_tokens
 from mcsd_jax.system.errors import InputError
 
 # These are the values at which the filters keep every token.
 FILTERS_OFF = {"top_k": 0, "top_p": 1.0, "min_p": 0.0}
+
+# Any other number is reported only while it is on, so that results from before it existed still resume.
+_ALWAYS_REPORTED = (
+    "temperature",
+    *FILTERS_OFF,
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+)
 
 Setting = Any  # A number, or an array with one per row. It may be traced.
 
@@ -58,13 +69,12 @@ class Sampling:
     def for_batch(self, batch: int, name: str = "sampling") -> "Sampling":
         """Returns the same settings with one value per row. Raises if a concrete value is out of range."""
         values: dict[str, Any] = {}
-        for field, (is_valid, expected) in self._ranges.items():
+        for field, given in self.numbers().items():
             label = f"{name}.{field}"
-            value = as_array(
-                getattr(self, field), label, np.int32 if field in _WHOLE else np.float32
-            )
-            if is_concrete(value) and not np.all(is_valid(np.asarray(value))):
-                raise InputError(f"{label} must be {expected}, got {getattr(self, field)}")
+            valid = SAMPLING_RANGES[field]
+            value = as_array(given, label, np.int32 if valid.is_whole else np.float32)
+            if is_concrete(value) and not np.all(valid.holds(np.asarray(value))):
+                raise InputError(f"{label} must be {valid}, got {given}")
             values[field] = per_row(value, batch, label)
         if self.logit_bias is not None:
             values["logit_bias"] = Bias.of(self.logit_bias, batch, f"{name}.logit_bias")
@@ -79,17 +89,15 @@ class Sampling:
     def check_fits(self, vocab_size: int, name: str = "sampling") -> None:
         """Raises if a biased id is outside the vocabulary, or if the processor cannot take a row of such logits.
 
-        It needs the result of `for_batch`, as do the methods below.
+        Call this, and the methods below, on a `Sampling` that `for_batch` returned.
         """
         bias = self.logit_bias
-        if (
-            isinstance(bias, Bias)
-            and is_concrete(bias.ids)
-            and (largest := np.max(bias.ids, initial=0)) >= vocab_size
-        ):
-            raise InputError(
-                f"{name}.logit_bias has id {largest}, outside the vocabulary (0 to {vocab_size - 1})"
-            )
+        if isinstance(bias, Bias) and is_concrete(bias.ids):
+            largest = np.max(bias.ids, initial=0)
+            if largest >= vocab_size:
+                raise InputError(
+                    f"{name}.logit_bias has id {largest}, outside the vocabulary (0 to {vocab_size - 1})"
+                )
         if self.processor is not None:
             Processors.of(self.processor).check_fits(len(self.temperature), vocab_size)
 
@@ -97,19 +105,30 @@ class Sampling:
         """Returns the settings with `min_new_tokens` turned into a bias against the end tokens."""
         if self.min_new_tokens is None:
             return self
-        bias = Bias.ruling_out(eos_ids, self.min_new_tokens).joined(self.logit_bias)  # type: ignore[arg-type]
+        assert isinstance(self.logit_bias, Bias | None)
+        bias = Bias.ruling_out(eos_ids, self.min_new_tokens).joined(self.logit_bias)
         return dataclasses.replace(self, logit_bias=bias, min_new_tokens=None)
 
     def numbers(self) -> dict[str, Setting]:
         """Returns the settings that are numbers, by name."""
-        return {field: getattr(self, field) for field in self._ranges}
+        numbers = {field: getattr(self, field) for field in SAMPLING_RANGES}
+        if self.min_new_tokens is None:
+            del numbers["min_new_tokens"]
+        return numbers
 
     def as_json(self, row: int) -> dict[str, Any]:
         """Returns one row's settings for a report. JSON has no infinity, so a bias of -inf is written as text."""
-        settings = {name: round(values[row].item(), 7) for name, values in self.numbers().items()}
-        if isinstance(self.logit_bias, Bias) and (
-            bias := sorted(self.logit_bias.as_dict(row).items())
-        ):
+        settings = {}
+        for name, values in self.numbers().items():
+            value = round(values[row].item(), 7)
+            if name in _ALWAYS_REPORTED or value != getattr(Sampling, name):
+                settings[name] = value
+        bias = (
+            sorted(self.logit_bias.as_dict(row).items())
+            if isinstance(self.logit_bias, Bias)
+            else []
+        )
+        if bias:
             settings["logit_bias"] = {
                 str(token): round(add, 7) if add > -np.inf else "-inf" for token, add in bias
             }
@@ -127,7 +146,12 @@ class Sampling:
     @property
     def valid(self) -> Bool[Array, "batch"]:
         """The rows whose settings are all in range."""
-        checks = [is_valid(getattr(self, field)) for field, (is_valid, _) in _RANGES.items()]
+        # `min_new_tokens` is checked as a part of the bias, which `holding_back` turns it into.
+        checks = [
+            valid.holds(getattr(self, field))
+            for field, valid in SAMPLING_RANGES.items()
+            if field != "min_new_tokens"
+        ]
         if isinstance(self.logit_bias, Bias):
             checks.append(self.logit_bias.valid)
         return jnp.stack(checks).all(0)
@@ -136,12 +160,6 @@ class Sampling:
     def greedy(self) -> Bool[Array, "batch"]:
         """The rows at temperature 0, or too near it to divide by."""
         return self.temperature < 1e-30
-
-    @property
-    def _ranges(self) -> dict[str, tuple[Callable[[Any], Any], str]]:
-        return _RANGES | (
-            {} if self.min_new_tokens is None else {"min_new_tokens": _RANGES["top_k"]}
-        )
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], None]:
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
@@ -157,24 +175,6 @@ class Sampling:
         if isinstance(processor := values["processor"], Processors) and processor.is_plain:
             values["processor"] = processor.function
         return cls(**values)
-
-
-_WHOLE = ("top_k", "min_new_tokens")
-_RANGES: dict[str, tuple[Callable[[Any], Any], str]] = {
-    "temperature": (
-        lambda value: (value >= 0) & (value < np.inf),
-        "a finite number, 0 (greedy) or more",
-    ),
-    "top_k": (lambda value: value >= 0, "0 (off) or more"),
-    "top_p": (lambda value: (value >= 0) & (value <= 1), "between 0 and 1 (off)"),
-    "min_p": (lambda value: (value >= 0) & (value <= 1), "between 0 (off) and 1"),
-    "repetition_penalty": (
-        lambda value: (value > 0) & (value < np.inf),
-        "a finite number over 0 (1 is off)",
-    ),
-    "presence_penalty": (lambda value: abs(value) < np.inf, "a finite number"),
-    "frequency_penalty": (lambda value: abs(value) < np.inf, "a finite number"),
-}
 
 
 def policy_logits(
@@ -198,7 +198,8 @@ def policy_logits(
         allowed: the tokens that a constraint allows after each node. It applies last before the temperature.
     """
 
-    def steer(step: Callable[[Array, Prefix], Array], logits: Array) -> Array:
+    def with_text(step: Callable[[Array, Prefix], Array], logits: Array) -> Array:
+        """Applies a step that needs the text at each node, and logits for the whole vocabulary."""
         return over_all_tokens(lambda whole: step(whole, prefixes()), logits, subset)
 
     numbers = dataclasses.replace(sampling, processor=None, logit_bias=None)
@@ -209,21 +210,24 @@ def policy_logits(
         | (sampling.frequency_penalty != 0)
     ).any()
 
-    # Each cond is outside any vmap, so a step that no row uses costs nothing.
+    # Inside a vmap a cond runs both branches. These are outside any, so a step that no row uses costs nothing.
     def penalise(logits: Array) -> Array:
         step = functools.partial(jax.vmap(jax.vmap(_penalise, (None, 0, 0))), numbers)
-        return jax.lax.cond(penalised, functools.partial(steer, step), lambda x: x, logits)
+        return jax.lax.cond(penalised, functools.partial(with_text, step), lambda x: x, logits)
 
-    # The conds are nested, so that a GPU waits once if no row uses either step.
+    # On a GPU each cond waits for the host. Nesting them makes that one wait if no row has a bias or a penalty.
     if isinstance(bias, Bias):
-        is_steered = penalised | (bias.until > 0).any()
+        is_biased_or_penalised = penalised | (bias.until > 0).any()
         logits = jax.lax.cond(
-            is_steered, lambda x: penalise(steer(bias.add_to, x)), lambda x: x, logits
+            is_biased_or_penalised,
+            lambda x: penalise(with_text(bias.add_to, x)),
+            lambda x: x,
+            logits,
         )
     else:
         logits = penalise(logits)
     if sampling.processor is not None:
-        logits = steer(Processors.of(sampling.processor).apply, logits)
+        logits = with_text(Processors.of(sampling.processor).apply, logits)
     if allowed is not None:
         logits = jnp.where(
             allowed if subset is None else allowed[..., subset.ids], logits, -jnp.inf

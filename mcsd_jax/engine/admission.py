@@ -1,9 +1,10 @@
-"""Prefills the prompts that wait for a slot: in order, a few chunks at a time, and each shared beginning only once."""
+"""Prefills the prompts that wait for a slot: in order, a few chunks at a time, and each shared prefix only once."""
 
 import collections
 import contextlib
 import dataclasses
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ import numpy as np
 
 from mcsd_jax.engine.prefiller import Layout, Prefiller
 from mcsd_jax.engine.prefix_cache import Hit, PrefixCache
-from mcsd_jax.engine.shapes import LEAST_CAPACITY
+from mcsd_jax.engine.shapes import MIN_CAPACITY
 from mcsd_jax.engine.sharing import ONE_USER, Sharing, Text, shared_length
 from mcsd_jax.models.prefill import Caches
 from mcsd_jax.system.notes import say
@@ -40,7 +41,7 @@ class _Prompt(NamedTuple):
 
 
 @dataclasses.dataclass
-class _Lane:
+class _PrefillRow:
     """One text that is being prefilled.
 
     Attributes:
@@ -59,7 +60,7 @@ class _Lane:
 
     @property
     def end(self) -> int:
-        """The prompt's last token is left for the first round."""
+        """How many tokens to prefill: all but the prompt's last, which the first round feeds to the model."""
         return len(self.prompt.text) - 1
 
     @property
@@ -72,22 +73,22 @@ class Admission:
 
     Args:
         prefix_cache: without one, every prompt is prefilled whole, even one that repeats.
-        most_texts: how many texts the prefix cache may hold.
+        max_texts: how many texts the prefix cache may hold.
 
     Attributes:
         ready: the requests that are prefilled, by id and in order, for the caller to take.
     """
 
     def __init__(
-        self, prefiller: Prefiller, prefix_cache: PrefixCache | None, most_texts: int
+        self, prefiller: Prefiller, prefix_cache: PrefixCache | None, max_texts: int
     ) -> None:
         self.prefiller = prefiller
         self.shares = prefix_cache is not None
-        self._most_texts = most_texts
+        self._max_texts = max_texts
         self._prefix_cache = PrefixCache(0) if prefix_cache is None else prefix_cache
         self._weights = self._prefix_cache.weights_of(prefiller.models)
         self._waiting: collections.OrderedDict[int, _Prompt] = collections.OrderedDict()
-        self._lanes: list[_Lane] = []
+        self._prefill_rows: list[_PrefillRow] = []
         self._layout = Layout(0, 0, 0)
         self.ready: collections.OrderedDict[int, Ready] = collections.OrderedDict()
 
@@ -97,24 +98,25 @@ class Admission:
     def remove(self, id: int) -> None:
         self._waiting.pop(id, None)
         self.ready.pop(id, None)
-        for lane in self._lanes:
-            lane.ids.pop(id, None)
-        self._lanes = [lane for lane in self._lanes if lane.ids]
+        for row in self._prefill_rows:
+            row.ids.pop(id, None)
+        self._prefill_rows = [row for row in self._prefill_rows if row.ids]
 
     @property
     def has_prompts(self) -> bool:
         """Whether any prompt is still to be prefilled."""
-        return bool(self._lanes or self._waiting)
+        return bool(self._prefill_rows or self._waiting)
 
     def advance(self, chunks: int) -> int:
         """Prefills up to that many chunks, and returns how many it took.
 
-        It does nothing while a prompt is `ready`, so no more caches are ever held here than the prefill has lanes.
+        It does nothing while a prefilled prompt waits for a slot, so this object never holds more than one prefill's
+        caches.
         """
         taken = 0
         while taken < chunks and self.has_prompts and not self.ready:
-            if not self._lanes:
-                self._start_lanes()
+            if not self._prefill_rows:
+                self._start_prefill()
             taken += self._extend(chunks - taken)
         return taken
 
@@ -124,12 +126,14 @@ class Admission:
             text = np.asarray(tokens, np.int32)
             rewinds = self.prefiller.rewinds
             self._prefix_cache.keep(
-                self._weights, text, caches, sharing, most_texts=self._most_texts, rewinds=rewinds
+                self._weights, text, caches, sharing, max_texts=self._max_texts, rewinds=rewinds
             )
 
     @contextlib.contextmanager
     def keeping(self) -> Iterator[None]:
-        """Surrounds the work of keeping a text. No answer depends on that work, so an error in it ends no request."""
+        """A context in which an error only empties the prefix cache. No answer depends on that cache, so none should
+        fail.
+        """
         try:
             yield
         except Exception as error:
@@ -138,38 +142,46 @@ class Admission:
             # The error's message is left out, since it may quote a request.
             say(f"emptied the prefix cache after a {type(error).__name__} while keeping a text")
 
-    def _start_lanes(self) -> None:
-        """Takes a prompt for each lane, but stops at one that would gain by waiting for an earlier one's caches."""
-        lanes: list[_Lane] = []
-        chunk = min(self.prefiller.chunk(self.prefiller.lanes), LEAST_CAPACITY // 2)
+    def _start_prefill(self) -> None:
+        """Starts the next prompts' prefill, side by side.
+
+        It stops before a prompt that shares a long prefix with one of them, since that one gains by waiting for the
+        cached prefix.
+        """
+        prefill_rows: list[_PrefillRow] = []
+        chunk = min(self.prefiller.chunk(self.prefiller.prefill_rows), MIN_CAPACITY // 2)
         for id, prompt in self._waiting.items():
-            if self.shares and lanes and prompt.repeats(lanes[-1].prompt):
-                lanes[-1].ids[id] = None
-            elif len(lanes) == self.prefiller.lanes:
+            if self.shares and prefill_rows and prompt.repeats(prefill_rows[-1].prompt):
+                prefill_rows[-1].ids[id] = None
+            elif len(prefill_rows) == self.prefiller.prefill_rows:
                 break
             else:
                 hit = self._prefix_cache.find(self._weights, *prompt)
                 if (
                     self.shares
-                    and _longest_shared(prompt, (lane.prompt for lane in lanes))
+                    and _longest_shared(prompt, (row.prompt for row in prefill_rows))
                     > hit.tokens + chunk
                 ):
                     break
-                lanes.append(_Lane({id: None}, prompt, hit, done=hit.tokens))
-        lengths = [len(lane.prompt.text) for lane in lanes]
-        lanes = lanes[: self.prefiller.side_by_side(lengths)]
-        self._layout = self.prefiller.layout(lengths[: len(lanes)])
-        for id in itertools.chain.from_iterable(lane.ids for lane in lanes):
+                prefill_rows.append(_PrefillRow({id: None}, prompt, hit, done=hit.tokens))
+        lengths = [len(row.prompt.text) for row in prefill_rows]
+        prefill_rows = prefill_rows[: self.prefiller.side_by_side(lengths)]
+        self._layout = self.prefiller.layout(lengths[: len(prefill_rows)])
+        for id in itertools.chain.from_iterable(row.ids for row in prefill_rows):
             del self._waiting[id]
-        for lane in lanes:
-            lane.caches = self.prefiller.start(*lane.hit, self._layout.capacity)
+        for row in prefill_rows:
+            row.caches = self.prefiller.start(*row.hit, self._layout.capacity)
             if self.shares and not self.prefiller.rewinds:
-                lane.stops = self._stops(lane)
-        self._lanes = lanes
+                row.stops = self._stops(row)
+        self._prefill_rows = prefill_rows
 
-    def _stops(self, lane: _Lane) -> list[int]:
-        """Caches that cannot be cut short have to be kept at the very token where other texts part from this one."""
-        prompt = lane.prompt
+    def _stops(self, row: _PrefillRow) -> list[int]:
+        """Returns the token counts at which to copy this prompt's caches into the prefix cache.
+
+        A recurrent state or a sliding window cannot be cut short later. So it has to be saved at the very token
+        where another text branches off from this one.
+        """
+        prompt = row.prompt
         later = (
             other
             for other in itertools.islice(self._waiting.values(), LOOK_AHEAD)
@@ -179,38 +191,40 @@ class Admission:
             _longest_shared(prompt, later),
             self._prefix_cache.longest_shared(self._weights, *prompt),
         )
-        is_worth_keeping = shared > lane.done + self._layout.chunk
+        is_worth_keeping = shared > row.done + self._layout.chunk
         forks = (*prompt.sharing.forks, shared) if is_worth_keeping else prompt.sharing.forks
         return [fork - 1 for fork in forks]
 
     def _extend(self, chunks: int) -> int:
-        """Prefills up to that many chunks of each lane, and returns how many it took."""
-        lanes = self._lanes
+        """Prefills up to that many chunks of each row, and returns how many it took."""
+        prefill_rows = self._prefill_rows
         layout = self._layout
-        counts = [min(lane.goal, lane.done + chunks * layout.chunk) for lane in lanes]
+        counts = [min(row.goal, row.done + chunks * layout.chunk) for row in prefill_rows]
         taken = max(
-            -((lane.done - count) // layout.chunk)
-            for lane, count in zip(lanes, counts, strict=True)
+            math.ceil((count - row.done) / layout.chunk)
+            for row, count in zip(prefill_rows, counts, strict=True)
         )
-        texts = [lane.prompt.text for lane in lanes]
-        extended = self.prefiller.extend(layout, [lane.caches for lane in lanes], texts, counts)
-        for lane, caches, count in zip(lanes, extended, counts, strict=True):
-            lane.caches = caches
-            lane.done = count
-            if count == lane.end or count in lane.stops:
+        texts = [row.prompt.text for row in prefill_rows]
+        extended = self.prefiller.extend(
+            layout, [row.caches for row in prefill_rows], texts, counts
+        )
+        for row, caches, count in zip(prefill_rows, extended, counts, strict=True):
+            row.caches = caches
+            row.done = count
+            if count == row.end or count in row.stops:
                 with self.keeping():
                     self.keep(
-                        lane.prompt.text[: count + 1], caches, lane.prompt.sharing.cut(count + 1)
+                        row.prompt.text[: count + 1], caches, row.prompt.sharing.cut(count + 1)
                     )
-            if count == lane.end:
-                for number, id in enumerate(lane.ids):
+            if count == row.end:
+                for number, id in enumerate(row.ids):
                     self.ready[id] = Ready(
-                        caches, layout.capacity, count if number else lane.hit.tokens
+                        caches, layout.capacity, count if number else row.hit.tokens
                     )
-            elif count in lane.stops:
-                # The next call writes over these.
-                lane.caches = self.prefiller.start(caches, count, layout.capacity)
-        self._lanes = [lane for lane in lanes if lane.done < lane.end]
+            elif count in row.stops:
+                # The prefix cache now holds these caches, and the next call would overwrite them, so it gets a copy.
+                row.caches = self.prefiller.start(caches, count, layout.capacity)
+        self._prefill_rows = [row for row in prefill_rows if row.done < row.end]
         return max(taken, 1)
 
 

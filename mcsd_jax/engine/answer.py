@@ -53,23 +53,20 @@ class Answer:
 
         The parts of the text are there only if it is more than its content.
         """
-        calls = [dataclasses.asdict(call) for call in self.tool_calls]
-        parts = {"thinking": self.thinking, "content": self.content, "tool_calls": calls}
-        pairs = (
-            None
-            if self.top_logprobs is None
-            else [[*map(list, top.items())] for top in self.top_logprobs]
-        )
-        return {
-            "prompt": self.prompt,
-            "text": self.text,
-            **(parts if self.thinking or calls or self.content not in ("", self.text) else {}),
-            "tokens": self.tokens,
-            **({"logprobs": self.logprobs} if logprobs or pairs is not None else {}),
-            **({"sampling_logprobs": self.sampling_logprobs} if logprobs else {}),
-            **({} if pairs is None else {"top_logprobs": pairs}),
-            "finish_reason": self.finish_reason.name.lower(),
-            **dataclasses.asdict(self.stats),
-            "plan": self.plan.to_dict(),
-            "seed": self.seed,
-        }
+        row: dict[str, Any] = {"prompt": self.prompt, "text": self.text}
+        if self.thinking or self.tool_calls or self.content not in ("", self.text):
+            row["thinking"] = self.thinking
+            row["content"] = self.content
+            row["tool_calls"] = [dataclasses.asdict(call) for call in self.tool_calls]
+        row["tokens"] = self.tokens
+        if logprobs or self.top_logprobs is not None:
+            row["logprobs"] = self.logprobs
+        if logprobs:
+            row["sampling_logprobs"] = self.sampling_logprobs
+        if self.top_logprobs is not None:
+            row["top_logprobs"] = [[*map(list, top.items())] for top in self.top_logprobs]
+        row["finish_reason"] = self.finish_reason.name.lower()
+        row |= dataclasses.asdict(self.stats)
+        row["plan"] = self.plan.to_dict()
+        row["seed"] = self.seed
+        return row

@@ -19,7 +19,8 @@ from mcsd_jax.decode.state import Rows, State
 from mcsd_jax.draft.suffix import SuffixDrafter
 from mcsd_jax.engine.new_tokens import NewTokens, Packed, Pending, packed
 from mcsd_jax.engine.programs import Caller, program
-from mcsd_jax.engine.shapes import LEAST_CAPACITY
+from mcsd_jax.engine.shapes import MIN_CAPACITY, Shapes
+from mcsd_jax.engine.task import Task
 from mcsd_jax.models.cache import groups
 from mcsd_jax.models.prefill import Caches
 from mcsd_jax.models.protocol import placement_of
@@ -74,6 +75,14 @@ class Batch:
         )
 
     @classmethod
+    def for_shapes(
+        cls, decoder: Decoder, shapes: Shapes, like: Task, *, is_dry: bool = False
+    ) -> "Batch":
+        """Returns an empty batch with these shapes. `like` is any task that fits them."""
+        decoder = dataclasses.replace(decoder, top_logprobs=shapes.top_logprobs)
+        return cls.empty(decoder, shapes.row(like, like.tokens), shapes.slots, is_dry=is_dry)
+
+    @classmethod
     def for_timing(cls, decoder: Decoder, rows: Rows) -> "Batch":
         """Returns running rows whose caches hold zeros in place of their prompts, which saves compiling a prefill."""
         return cls(decoder, decoder.capacity(rows), lambda call: call(_not_prefilled, rows))
@@ -102,7 +111,7 @@ class Batch:
         self._state = self._placed(state)
 
     def draft_from(self, learned: SuffixDrafter | None) -> None:
-        """Gives the next rounds the arrays of a drafter that has learned more. They have the same shapes as before."""
+        """Swaps in the latest arrays of a suffix drafter that learns from answers. Their shapes never change."""
         if learned is not self._learned and jax.tree.leaves(self.decoder.drafter):
             drafter = jax.tree.unflatten(
                 jax.tree.structure(self.decoder.drafter), jax.tree.leaves(learned)
@@ -122,12 +131,12 @@ class Batch:
         )
 
     def launch_on_thread(self, owned: Owned, rounds: int, thresholds: Thresholds) -> Pending:
-        """Like `launch`, but it returns at once on every platform.
+        """Like `launch`, but from a background thread, so that it returns at once on every platform.
 
         A GPU's loop asks the calling thread whether to go on, so a call there lasts about as long as its rounds.
         """
         controls = self._controls(owned, rounds, thresholds)
-        # It is found on this thread, since JAX's settings may differ between threads.
+        # The program is looked up on the calling thread, since JAX's settings may differ between threads.
         if self._loop is None:
             self._loop = self.compiled_loop()
         # Copying or freeing an array releases Python's lock. If the launcher did either between two calls, it would
@@ -200,7 +209,7 @@ def _empty(decoder: Decoder, like: Rows, *, count: int) -> State:
 
 @program()
 def _blank_row(decoder: Decoder) -> Caches:
-    return Caches.blank(decoder.target, decoder.drafter, 1, LEAST_CAPACITY)
+    return Caches.blank(decoder.target, decoder.drafter, 1, MIN_CAPACITY)
 
 
 @program()
@@ -219,6 +228,7 @@ def _not_prefilled(decoder: Decoder, rows: Rows) -> State:
 
 @program(doing="the draft's prefill")
 def _caught_up(decoder: Decoder, text: Int[Array, "1 capacity"], length: Int[Array, "1"]) -> PyTree:
+    """Prefills the draft model on a row's text, for a row that was decoded without it until now."""
     models = decoder.target, decoder.drafter.state_owner
     capacity = text.shape[1]
     caches = slots.catch_up(models[1], Caches.blank(*models, 1, capacity), text, length, capacity)
@@ -244,6 +254,7 @@ def _admit(
 def _run(
     decoder: Decoder, start: State, owned: Array, rounds: Array, capacity: Array, thresholds: Array
 ) -> tuple[State, Packed]:
+    """Runs rounds until `rounds` are done, or a row ends or runs out of room. Returns the state and the new tokens."""
     start = _controlled(start, owned, thresholds)
     longest_path = decoder.drafter.depth + 1
     ring = decoder.max_new_tokens
@@ -251,7 +262,8 @@ def _run(
     rounds = jnp.where((start.active == owned).all(), rounds, rounds.clip(max=1))
 
     def goes_on(state: State) -> Bool[Array, ""]:
-        # A row that has ended needs room too: a write that overhung its cache would spoil the prefix that is kept.
+        # A row that has ended needs room too: a write past the end of its cache would corrupt the prefix that is cached
+        # from it.
         has_room = (state.lengths + longest_path <= capacity) & (
             state.lengths - start.lengths + longest_path <= ring
         )
@@ -290,7 +302,7 @@ def _caches(decoder: Decoder, caches: Caches, slot: Array, *, capacity: int) -> 
 
 
 def _controlled(state: State, owned: Array, thresholds: Array) -> State:
-    """Stops the rows that are not `owned`, and gives every row the thresholds."""
+    """Applies the host's decisions: stops the rows that are not `owned`, and gives every row the current thresholds."""
     reasons = jnp.where(owned, state.finish_reason, int(FinishReason.STOP))
     stop, node = (jnp.full(len(owned), each) for each in thresholds)
     rows = dataclasses.replace(state.rows, stop_threshold=stop, node_threshold=node)

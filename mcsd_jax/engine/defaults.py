@@ -1,4 +1,4 @@
-"""The settings that a checkpoint asks for. Each that `transformers` would apply is applied, or refused."""
+"""A checkpoint's default generation settings. Whatever `transformers` would apply, we either apply or refuse."""
 
 import dataclasses
 import math
@@ -20,6 +20,20 @@ _APPLIED = {
     "suppress_tokens",
     "bad_words_ids",
     "sequence_bias",
+}
+# We do not implement these settings. At these values they do nothing in `transformers` either.
+_NEUTRAL = {
+    "min_length": 0,
+    "num_beams": 1,
+    "num_beam_groups": 1,
+    "num_return_sequences": 1,
+    "typical_p": 1.0,
+    "no_repeat_ngram_size": 0,
+    "encoder_no_repeat_ngram_size": 0,
+    "encoder_repetition_penalty": 1.0,
+    "epsilon_cutoff": 0.0,
+    "eta_cutoff": 0.0,
+    "guidance_scale": 1,
 }
 # These change only how the same tokens are computed or returned, or matter only beside a setting that is named.
 # An answer's length is the caller's to choose, and its `finish_reason` says when it was cut.
@@ -54,7 +68,8 @@ class Defaults:
                 f"{source.name}: its suppress_tokens, bad_words_ids or sequence_bias is malformed"
             ) from None
         numbers = {name: settings[name] for name in _NUMBERS if name in settings}
-        numbers |= {} if settings.get("do_sample") else {"temperature": 0.0}
+        if not settings.get("do_sample"):
+            numbers["temperature"] = 0.0
         numbers["min_new_tokens"] = numbers.get("min_new_tokens") or None
         sampling = Sampling(**numbers, logit_bias=bias or None)
         return cls(sampling, settings.get("stop_strings"), phrases | _unapplied(settings))
@@ -63,7 +78,7 @@ class Defaults:
 def _bias(
     settings: Mapping[str, Any], ends: tuple[int, ...]
 ) -> tuple[dict[int, float], dict[str, Any]]:
-    """Returns the bias of single tokens, and the entries for runs of several tokens, which a bias cannot express."""
+    """Returns the logit bias that the checkpoint asks for, and its entries for phrases, which no bias can express."""
     entries = {
         "sequence_bias": settings.get("sequence_bias", ()),
         "bad_words_ids": [
@@ -88,17 +103,14 @@ def _alone(tokens: Sequence[int]) -> list[list[int]]:
 
 
 def _unapplied(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the settings that `transformers` knows and would act on, and that we do not implement."""
     if not settings:  # This is a user's own model, which should not have to import transformers.
         return {}
-    config = lazy.transformers().GenerationConfig
-    neutral = vars(config()) | config._get_default_generation_params() | {"guidance_scale": 1}
-    known = [
-        name
-        for name in settings
-        if name in neutral.keys() - _APPLIED and not _HARMLESS.fullmatch(name)
-    ]
-    return {
-        name: value
-        for name in known
-        if (value := settings[name]) is not False and value not in (neutral[name], [])
-    }
+    neutral = lazy.transformers().GenerationConfig().to_dict() | _NEUTRAL
+    unapplied = {}
+    for name, value in settings.items():
+        if name not in neutral or name in _APPLIED or _HARMLESS.fullmatch(name):
+            continue
+        if value is not False and value not in (neutral[name], []):
+            unapplied[name] = value
+    return unapplied

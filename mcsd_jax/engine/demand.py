@@ -21,7 +21,8 @@ class _Need(NamedTuple):
 
 
 class Demand:
-    """Counts the oldest requests, and holds the later ones until `look_ahead` reaches them.
+    """Sums what the oldest requests need of the batch. Newer requests are not counted until `look_ahead` reaches
+    them.
 
     Attributes:
         tokens_ahead, tokens_held: as in `Load`.
@@ -58,11 +59,7 @@ class Demand:
     def count(self, generation: Generation) -> None:
         """Counts a request as it stands now, in place of any earlier count of it."""
         earlier = self._counted.get(generation.id)
-        widths = (
-            Widths.of(generation.task.settings, self._vocab_size)
-            if earlier is None
-            else earlier.widths
-        )
+        widths = Widths.of(generation.task, self._vocab_size) if earlier is None else earlier.widths
         self.remove(generation.id)
         need = _Need(widths, generation.capacity, generation.tokens_ahead, generation.length)
         self._counted[generation.id] = need

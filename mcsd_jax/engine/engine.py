@@ -1,23 +1,19 @@
-"""The host's driver: requests arrive and leave at any time, and each gets a slot as soon as one is free.
+"""The engine: continuous batching, driven from the host. Each request gets a slot as soon as one is free.
 
 Which request gets which slot follows from the calls and the tokens, and never from a clock. So several hosts that
 make the same calls stay in step. A single host also times its steps, to choose their length and their plan.
 """
 
-import dataclasses
 import functools
-import heapq
 import itertools
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, Protocol
 
 import jax
-import numpy as np
 
-from mcsd_jax.decode.plan import COUPLED, Plan
-from mcsd_jax.decode.result import FinishReason, Stats
+from mcsd_jax.decode.plan import Plan
+from mcsd_jax.decode.result import FinishReason
 from mcsd_jax.decode.slots import without_speculation
-from mcsd_jax.decode.state import Rows
 from mcsd_jax.draft.chain import GUESSES
 from mcsd_jax.draft.plain import NoDrafter
 from mcsd_jax.engine import memory
@@ -25,17 +21,23 @@ from mcsd_jax.engine.admission import Admission
 from mcsd_jax.engine.answer import Answer
 from mcsd_jax.engine.batch import Batch
 from mcsd_jax.engine.demand import Demand
-from mcsd_jax.engine.flight import Flight
+from mcsd_jax.engine.ended_rows import EndedRows
 from mcsd_jax.engine.footprint import Counter
 from mcsd_jax.engine.generation import Generation, Update
-from mcsd_jax.engine.keeper import Keeper
+from mcsd_jax.engine.precompile import (
+    Precompiler,
+    ProgramSet,
+    Stage,
+    in_compile_order,
+    programs_for_tasks,
+)
 from mcsd_jax.engine.prefiller import Prefiller
 from mcsd_jax.engine.prefix_cache import PrefixCache
-from mcsd_jax.engine.repertoire import BatchKind, Rehearsal, Repertoire, Stage, growing
-from mcsd_jax.engine.request import Request
-from mcsd_jax.engine.resolver import Resolver, Task
+from mcsd_jax.engine.resolver import Resolver
+from mcsd_jax.engine.rounds import LaunchedRounds, RoundRunner
 from mcsd_jax.engine.shapes import (
-    LEAST_CAPACITY,
+    HEADROOM,
+    MIN_CAPACITY,
     Shapes,
     Widths,
     capacity_for,
@@ -43,24 +45,22 @@ from mcsd_jax.engine.shapes import (
     processors_key,
 )
 from mcsd_jax.engine.sharing import Sharing, SharingRules
-from mcsd_jax.kernels.cached_jit import with_progress
+from mcsd_jax.engine.slot_table import SlotTable
+from mcsd_jax.engine.task import Task
+from mcsd_jax.kernels.compile_progress import with_progress
 from mcsd_jax.models.prefill import Caches
 from mcsd_jax.models.protocol import placement_of, platform_of
 from mcsd_jax.planning.costs import CacheUse
 from mcsd_jax.planning.planner import Planner
 from mcsd_jax.planning.steering import CostEstimate, Load, Phase
-from mcsd_jax.system.timing import Stopwatch
+from mcsd_jax.text.request import Request
 from mcsd_jax.text.transcript import Spelling
 
 # The device's state holds this many new tokens of each row between two steps.
 _TOKENS_PER_STEP = 128
-# Caches are sized for this many tokens more than a text has, unless its limit comes sooner.
-_HEADROOM = 128
-# Another capacity may have to be compiled, so caches shrink only when they are this much too large.
+# A new capacity may have to be compiled, so the caches shrink only when they are this many times too large.
 _SHRINK_RATIO = 4
-_MOST_ROUNDS = 16
-_STEP_SECONDS = 0.25
-_LEAST_CACHED_TEXTS = 16
+_MIN_CACHED_TEXTS = 16
 
 
 class Models(Protocol):
@@ -106,7 +106,7 @@ class Engine:
     ) -> None:
         self._pipe = pipe
         self._shares = prefix_cache
-        self.slots = memory.slots_for(pipe.planner, slots, LEAST_CAPACITY)
+        self.slots = memory.slots_for(pipe.planner, slots, MIN_CAPACITY)
         self.plan = pipe.planner.resolve(plan, self.slots, settings, seeded=True)
         if prefix_cache and pipe.prefix_cache.most_bytes is None:
             pipe.prefix_cache.most_bytes = memory.prefix_bytes(pipe.planner.target)
@@ -114,21 +114,20 @@ class Engine:
         self._sharing_rules = SharingRules(pipe.resolver, self._spelling)
         self._ids = itertools.count()
         self._unfinished: dict[int, Generation] = {}
-        # These are the terms for each unfinished request's prompt.
+        # This says, for each unfinished request, which other requests may reuse its prompt's KV cache.
         self._sharing: dict[int, Sharing] = {}
-        # A step may read two flights, yet gives each request one update.
+        # These requests have news. A step may read two launches of rounds, yet gives each request only one update.
         self._changed: dict[int, Generation] = {}
         self._updates: list[Update] = []
-        is_single_host = jax.process_count() == 1
-        self._rounds_per_step = 1 if is_single_host else _MOST_ROUNDS
+        self._rounds = RoundRunner()
         self.runs_ahead = not platform_of(pipe.planner.target).cheap_loops
         self._may_shrink = slots is None
-        self._forces = self.plan.draft_forced and self.plan.verifier == COUPLED
+        self._forces = self.plan.draft_forced and self.plan.is_drafter_invariant
         self._checked_capacity = 0  # The slots are known to fit the memory up to this capacity.
-        # The prefill's lanes are known to fit beside a batch of up to this one.
-        self._lanes_capacity = 0
-        self._most_lanes = self.slots
-        self._compiled: Repertoire | None = None  # If this is set, no other program is used.
+        # The prompts that are prefilled together are known to fit in memory beside a batch of up to this capacity.
+        self._prefill_checked_capacity = 0
+        self._max_prefill_rows = self.slots
+        self._compiled: ProgramSet | None = None  # If this is set, no other program is used.
         self._usual_widths: set[Widths] = set()
         self.cost_estimate = cost_estimate or CostEstimate()
         self._restart()
@@ -161,9 +160,9 @@ class Engine:
                 from their answers.
         """
         sharing = self.sharing(task, owner)
-        if self._keeper.could_serve(task.tokens, sharing):
-            self._keeper.keep_all()
-        self._fit_lanes(self._whole_capacity(task))
+        if self._ended_rows.could_serve(task.tokens, sharing):
+            self._ended_rows.keep_all()
+        self._fit_prefill_rows(self._whole_capacity(task))
         generation = Generation(next(self._ids), task, self.plan, self._spelling)
         self._reserve(generation)
         self._unfinished[generation.id] = generation
@@ -172,16 +171,17 @@ class Engine:
         return generation.id
 
     def sharing(self, task: Task, owner: Hashable) -> Sharing:
-        """Returns the terms on which a task's prompt shares its caches, here or in a `Scorer`."""
+        """Returns which other texts may reuse the KV cache of this task's prompt, here or in a `Scorer`."""
         if not self._shares:
-            return Sharing(task.settings.prompt_cache_key, owner)
+            return Sharing(task.request.prompt_cache_key, owner)
         return self._sharing_rules.for_prompt(
             task, owner, needs_forks=not self._admission.prefiller.rewinds
         )
 
     def cancel(self, id: int) -> None:
         """Ends a request, unless it has ended. The next step reports what it had, with the reason `STOP`."""
-        if (generation := self._unfinished.get(id)) is not None:
+        generation = self._unfinished.get(id)
+        if generation is not None:
             generation.end(FinishReason.STOP)
             self._admission.remove(id)
             self._report(generation)
@@ -202,11 +202,11 @@ class Engine:
         try:
             if self._planner is not self._pipe.planner:  # The pipeline has new weights.
                 self._restart()
-            if self._keeper.copy_all():
-                self._note_other_work()
+            if self._ended_rows.copy_all():
+                self._rounds.note_other_work()
             is_full = self._take_prompts()
             if self._running and (is_full or not for_throughput):
-                self._decode(self._rounds_per_step if for_throughput else 1)
+                self._decode(self._rounds.rounds_per_step if for_throughput else 1)
             for id in list(self._changed):
                 self._updates.append(self._changed.pop(id).update())
         except BaseException:
@@ -222,38 +222,18 @@ class Engine:
         Returns:
             With `measure`, the most bytes that one of the programs needs on a device, besides the weights.
         """
-        self._fit_lanes(max(map(self._whole_capacity, tasks)))
-        prefiller = self._admission.prefiller
-        lengths = {len(task.tokens) for task in tasks}
-        distinct = min(
-            len({tuple(task.tokens) for task in tasks[: 4 * self.slots]}), prefiller.lanes
+        self._fit_prefill_rows(max(map(self._whole_capacity, tasks)))
+        programs = programs_for_tasks(
+            tasks,
+            new_tokens,
+            self._admission.prefiller,
+            self._steering.phases,
+            self.slots,
+            self._capacity,
         )
-        counts = {
-            (length, prefiller.side_by_side([length] * count))
-            for length in lengths
-            for count in (1, distinct)
-        }
-        limit = min(new_tokens, max(each.settings.max_new_tokens for each in tasks))
-        capacities = {
-            self._capacity(length) for length in range(min(lengths), max(lengths) + limit + 1)
-        }
-        least = self._capacity(min(lengths) + min(limit, _HEADROOM))
-        kinds = {
-            BatchKind(phase, each)
-            for phase in self._steering.phases
-            for each in capacities
-            if each >= least
-        }
-        widths = {Widths.of(each.settings, self._planner.target.vocab_size) for each in tasks}
-        programs = Repertoire().plus(
-            layouts={prefiller.layout([length] * count) for length, count in counts},
-            batches=kinds if any(not each.is_constrained for each in widths) else (),
-            constrained=kinds if any(each.is_constrained for each in widths) else (),
-            capacities=capacities,
-        )
-        steps = self._rehearsal(tasks[0], widths, is_dry=False).steps(
-            programs, Repertoire(), measure=measure
-        )
+        widths = {Widths.of(task, self._planner.target.vocab_size) for task in tasks}
+        precompiler = self._precompiler(tasks[0], widths, is_dry=False)
+        steps = precompiler.steps(programs, ProgramSet(), measure=measure)
         needs = []
         for number, step in enumerate(steps, 1):
             with with_progress(f"step {number} of {len(steps)}"):
@@ -273,47 +253,42 @@ class Engine:
         """
         capacities = self.capacities(longest)
         memory.check_fits(self._decoder, self.slots, capacities[-1])
-        self._fit_lanes(capacities[-1])
-        self._usual_widths = {Widths.of(like.settings, self._planner.target.vocab_size)}
+        self._fit_prefill_rows(capacities[-1])
+        self._usual_widths = {Widths.of(like, self._planner.target.vocab_size)}
         phases = sorted(
             self._steering.phases,
             key=lambda phase: (phase.slots != self.slots, not phase.speculates),
         )
 
-        def compile(programs: Repertoire) -> None:
-            rehearsal = self._rehearsal(like, self._usual_widths, is_dry=True)
-            for step in rehearsal.steps(programs, self._compiled or Repertoire()):
+        def compile(programs: ProgramSet) -> None:
+            precompiler = self._precompiler(like, self._usual_widths, is_dry=True)
+            for step in precompiler.steps(programs, self._compiled or ProgramSet()):
                 step()
             self._compiled = programs
 
-        repertoires = growing(self._admission.prefiller, capacities, phases)
+        program_sets = in_compile_order(self._admission.prefiller, capacities, phases)
         return [
             Stage(purpose, functools.partial(compile, programs))
-            for purpose, programs in repertoires
+            for purpose, programs in program_sets
         ]
 
-    def _rehearsal(self, like: Task, widths: set[Widths], *, is_dry: bool) -> Rehearsal:
-        task = like._replace(tokens=[0])
-
-        def new_batch(kind: BatchKind) -> tuple[Batch, Rows]:
-            shapes = Shapes.of(
-                widths, kind.phase.slots, kind.capacity, processors_key(task.settings)
-            )
-            return self._new_batch(kind.phase, shapes, task, is_dry=is_dry), shapes.row(
-                task, task.tokens
-            )
-
+    def _precompiler(self, like: Task, widths: set[Widths], *, is_dry: bool) -> Precompiler:
         prefiller = self._admission.prefiller
-        owners = (
-            self._decoders[phase.speculates].drafter.state_owner for phase in self._steering.phases
-        )
-        drops_draft = any(isinstance(owner, NoDrafter) for owner in owners)
-        return Rehearsal(
-            prefiller.dry() if is_dry else prefiller, new_batch, drops_draft, self._forces
+        decoders = {phase: self._decoders[phase.speculates] for phase in self._steering.phases}
+        return Precompiler(
+            prefiller=prefiller.dry() if is_dry else prefiller,
+            decoders=decoders,
+            task=like._replace(tokens=[0]),
+            widths=widths,
+            forces=self._forces,
+            is_dry=is_dry,
         )
 
     def _fit_slots(self, capacity: int) -> None:
-        """Raises unless a batch of this capacity fits the memory. If the slots were not named, it takes fewer first."""
+        """Raises unless a batch of this capacity fits in memory.
+
+        If the user did not choose the number of slots, the engine first tries fewer.
+        """
         slots = self.slots
         if self._may_shrink and not memory.fits(self._decoder, slots, capacity):
             slots = min(slots, memory.slots_for(self._planner, None, capacity))
@@ -324,37 +299,39 @@ class Engine:
             self.slots = slots
             self._restart()
 
-    def _fit_lanes(self, capacity: int) -> None:
+    def _fit_prefill_rows(self, capacity: int) -> None:
+        """Lowers how many prompts are prefilled together, until they fit in memory beside a batch of this capacity."""
         prefiller = self._admission.prefiller
-        if capacity > self._lanes_capacity and prefiller.lanes > 1 and self._compiled is None:
-            self._most_lanes = prefiller.lanes = memory.lanes_for(
-                self._decoder, self.slots, capacity, prefiller.lanes
+        if (
+            capacity > self._prefill_checked_capacity
+            and prefiller.prefill_rows > 1
+            and self._compiled is None
+        ):
+            prefiller.prefill_rows = memory.prefill_rows_for(
+                self._decoder, self.slots, capacity, prefiller.prefill_rows
             )
-            self._lanes_capacity = capacity
+            self._max_prefill_rows = prefiller.prefill_rows
+            self._prefill_checked_capacity = capacity
 
     def _restart(self) -> None:
         """Drops all that is on the device, and queues every unfinished request with its text so far."""
-        self._planner = planner = self._pipe.planner
+        planner = self._pipe.planner
+        self._planner = planner
         self._decoder = planner.decoder(self.plan, _TOKENS_PER_STEP)
-        # Forced tokens may follow the deepest node.
+        # This is the most tokens that one round can add: the deepest node may be followed by tokens that a grammar
+        # forces.
         self._longest_path = self._decoder.drafter.depth + GUESSES + 1
         self._counter = Counter.of(self._decoder, platform_of(planner.target))
         self._steering = planner.steering(self.plan, self.slots, self.cost_estimate)
         self._decoders = {True: self._decoder, False: without_speculation(self._decoder)}
         # While a full batch is decoded plainly, a draft model is left out of the prefill, and catches up if needed.
         observer = self._decoders[self._steering.first.speculates].drafter.state_owner
-        prefiller = Prefiller(planner.target, observer, min(self._most_lanes, self.slots))
+        prefiller = Prefiller(planner.target, observer, min(self._max_prefill_rows, self.slots))
         prefix_cache = self._pipe.prefix_cache if self._shares else None
-        self._admission = Admission(
-            prefiller, prefix_cache, max(_LEAST_CACHED_TEXTS, 2 * self.slots)
-        )
-        self._keeper = Keeper(self._admission, self._sharing_rules)
-        self._ahead: Flight | None = None  # These rounds are launched, and a later step reads them.
-        # Whether the device was given work other than rounds since the last launch.
-        self._has_other_work = False
-        self._running: dict[int, Generation] = {}  # These are by slot.
-        self._slot_of: dict[int, int] = {}  # These are by id.
-        self._free_slots: list[int] = []  # This is a heap, so the lowest is taken first.
+        self._admission = Admission(prefiller, prefix_cache, max(_MIN_CACHED_TEXTS, 2 * self.slots))
+        self._ended_rows = EndedRows(self._admission, self._sharing_rules)
+        self._rounds.reset()
+        self._slot_table = SlotTable(0)
         self._demand = Demand(planner.target.vocab_size)
         self._batch: Batch | None = None
         self._shapes: Shapes | None = None
@@ -378,15 +355,19 @@ class Engine:
         )
 
     def _take_prompts(self) -> bool:
-        """Prefills a bounded number of chunks, and admits what is ready. Returns false if a free slot needs more."""
+        """Prefills a few chunks of the waiting prompts, and admits those that are finished.
+
+        Returns false if a slot is still free and a prompt for it needs more prefill.
+        """
         admission = self._admission
-        compiled = self._compiled  # Another thread may add to it at any time.
+        # A server's compiling thread may replace this at any time, so it is read once.
+        compiled = self._compiled
         admission.prefiller.compiled = None if compiled is None else compiled.layouts
         chunks = admission.prefiller.chunks_per_step
         while True:
             if len(self._running) < self.slots and admission.has_prompts:
                 chunks -= admission.advance(chunks)
-                self._note_other_work()
+                self._rounds.note_other_work()
             if self._running or admission.ready:
                 self._fill_slots()
             if len(self._running) == self.slots or admission.ready or not admission.has_prompts:
@@ -399,18 +380,19 @@ class Engine:
         ready = self._admission.ready
         phase, shapes = self._choose()
         if (phase, shapes) != (self._phase, self._shapes):
-            # A row moves with all that the device has made of it, and may have ended.
-            if self._ahead is not None:
-                self._collect(self._take_ahead())
+            # Rounds that were launched ahead must be read first, since their tokens move with the rows, and may end
+            # some.
+            if self._rounds.ahead is not None:
+                self._collect(self._rounds.take_ahead())
                 if self._running or ready:
                     self._fill_slots()
                 return
             self._move_to(phase, shapes)
 
-        while ready and self._free_slots:
+        while ready and self._slot_table.has_free_slot:
             generation = self._unfinished[next(iter(ready))]
             # A request with other processors waits until the running ones have ended.
-            if processors_key(generation.task.settings) != shapes.processors:
+            if processors_key(generation.task) != shapes.processors:
                 break
             caches, capacity, cached = ready.pop(generation.id)
             if not generation.tokens:
@@ -419,9 +401,10 @@ class Engine:
             self._steering.observe_prefill(generation.length - 1 - cached)
 
     def _choose(self) -> tuple[Phase, Shapes]:
+        """Returns the phase (how many slots, and whether to speculate) and the shapes that the requests now need."""
         demand = self._demand
         ready = self._admission.ready
-        # These may have overtaken older ones.
+        # Prefilled requests may be newer than some that still wait, so `look_ahead` alone might not count them.
         for id in itertools.islice(ready, self.slots - len(self._running)):
             demand.count(self._unfinished[id])
         demand.look_ahead(len(self._running) + 2 * self.slots)
@@ -433,7 +416,8 @@ class Engine:
             capacity = self._shapes.capacity
         widths = {*demand.widths, *self._usual_widths}
         usable = None
-        if (compiled := self._compiled) is not None:
+        compiled = self._compiled
+        if compiled is not None:
             kinds = (
                 compiled.constrained
                 if any(each.is_constrained for each in widths)
@@ -444,27 +428,27 @@ class Engine:
         cache = CacheUse(demand.mean_length, capacity)
         load = Load(len(self._unfinished), demand.tokens_ahead, demand.tokens_held, cache)
         phase = self._steering.choose(load, usable)
-        return phase, Shapes.of(
-            widths, phase.slots, capacity, processors_key(self._first_task().settings)
-        )
+        return phase, Shapes.of(widths, phase.slots, capacity, processors_key(self._first_task()))
 
     def _first_task(self) -> Task:
-        oldest = (
-            next(iter(self._running.values()), None)
-            or self._unfinished[next(iter(self._admission.ready))]
-        )
-        return oldest.task
+        """Returns the task of the oldest running request, or if none runs, of the next one to be admitted."""
+        if self._running:
+            return next(iter(self._running.values())).task
+        return self._unfinished[next(iter(self._admission.ready))].task
+
+    @property
+    def _running(self) -> dict[int, Generation]:
+        """The running requests, by slot."""
+        return self._slot_table.running
 
     def _move_to(self, phase: Phase, shapes: Shapes) -> None:
         """Puts the running requests in a new batch. The old one is freed first, so the two are never held at once."""
         like = self._first_task()
-        self._keeper.keep_all()
+        self._ended_rows.keep_all()
         moving = self._copy_running(shapes)
         self._batch = None
-        self._running = {}
-        self._slot_of = {}
-        self._free_slots = list(range(shapes.slots))
-        self._batch = self._new_batch(phase, shapes, like)
+        self._slot_table = SlotTable(shapes.slots)
+        self._batch = Batch.for_shapes(self._decoders[phase.speculates], shapes, like)
         self._phase = phase
         self._shapes = shapes
         while moving:
@@ -493,76 +477,44 @@ class Engine:
         return moving
 
     def _decode(self, rounds: int) -> None:
+        """Runs up to that many rounds, and reads their tokens. If `runs_ahead`, it launches the next ones first."""
         assert self._batch is not None
         is_constrained = any(generation.constraint for generation in self._running.values())
-        if any(generation.task.settings.stop for generation in self._running.values()):
-            # Only the host can see a stop string, and an answer's statistics end with that round.
+        if any(generation.task.stop for generation in self._running.values()):
+            # Only the host can see a stop string. Further rounds would be counted in the statistics of an answer that
+            # has ended.
             rounds = 1
-        flight = self._launch(rounds, is_constrained) if self._ahead is None else self._take_ahead()
-        # A constraint's next masks depend on the tokens of this round.
+        is_launched = self._rounds.ahead is not None
+        launched = self._rounds.take_ahead() if is_launched else self._launch(rounds)
+        # A constraint's next masks depend on the tokens of this round, so such a batch cannot run ahead.
         if self.runs_ahead and not is_constrained:
-            self._ahead = self._launch(rounds, is_constrained)
-            flight.precede(self._ahead)
+            self._rounds.ahead = self._launch(rounds)
+            launched.precede(self._rounds.ahead)
         try:
-            self._collect(flight)
+            self._collect(launched)
         finally:
             # Programs that two threads launch on a mesh could reach its devices in different orders, and deadlock.
             if placement_of(self._planner.target).mesh is not None:
                 self._batch.wait_for_launches()
 
-    def _launch(self, rounds: int, is_constrained: bool) -> Flight:
-        batch = self._batch
-        assert batch is not None
-        is_timed = batch.has_run and not self._has_other_work  # A batch's first step may compile.
-        self._has_other_work = False
-        watch = Stopwatch()
-        owned = np.zeros(len(batch), bool)
-        owned[list(self._running)] = True
-        thresholds = self._steering.thresholds
-        batch.draft_from(self._planner.learned)
-        if is_constrained:
-            constraints = {
-                slot: each.constraint for slot, each in self._running.items() if each.constraint
-            }
-            pending = batch.launch_constrained(owned, thresholds, constraints, forces=self._forces)
-        else:
-            launch = (
-                batch.launch_on_thread
-                if self.runs_ahead and jax.process_count() == 1
-                else batch.launch
-            )
-            pending = launch(owned, min(rounds, self._steering.rounds_left), thresholds)
-        return Flight(pending, dict(self._running), self._phase, watch, is_timed=is_timed)
+    def _launch(self, rounds: int) -> LaunchedRounds:
+        assert self._batch is not None
+        return self._rounds.launch(
+            self._batch,
+            self._running,
+            self._phase,
+            self._steering,
+            rounds,
+            learned=self._planner.learned,
+            runs_ahead=self.runs_ahead,
+            forces=self._forces,
+        )
 
-    def _take_ahead(self) -> Flight:
-        flight = self._ahead
-        assert flight is not None
-        self._ahead = None
-        return flight
-
-    def _note_other_work(self) -> None:
-        """Takes note of work such as a prefill, so that steering is not told its time as that of a round."""
-        self._has_other_work = True
-        if self._ahead is not None:
-            self._ahead.is_timed = False
-
-    def _collect(self, flight: Flight) -> None:
-        """Waits for some rounds, and gives their tokens to the requests that have not ended since the launch."""
-        was_running = not flight.has_finished()
-        new = flight.fetch()
-        self._keeper.keep_all()
-        slots = list(flight.rows)
-        added = Stats(*[counts[slots] for counts in vars(new.added).values()])
-        # The clocks of several hosts would disagree.
-        has_clock = jax.process_count() == 1
-        is_timed = has_clock and flight.is_timed and (was_running or not self.runs_ahead)
-        if flight.phase == self._steering.phase:
-            self._steering.observe(added, new.lengths[slots], flight.seconds if is_timed else None)
-        if has_clock and (rounds := np.max(added.rounds)):
-            self._rounds_per_step = int(
-                np.clip(rounds * _STEP_SECONDS / flight.seconds, 1, _MOST_ROUNDS)
-            )
-        for slot, generation in flight.rows.items():
+    def _collect(self, launched: LaunchedRounds) -> None:
+        """Waits for launched rounds, and gives their tokens to the requests that have not ended since the launch."""
+        new = self._rounds.fetch(launched, self._steering, runs_ahead=self.runs_ahead)
+        self._ended_rows.keep_all()
+        for slot, generation in launched.rows.items():
             if generation.finish_reason is None:
                 generation.extend(new, slot)
                 if generation.length + self._longest_path > generation.capacity:
@@ -577,25 +529,24 @@ class Engine:
             return
         del self._unfinished[generation.id]
         self._demand.remove(generation.id)
-        if (slot := self._slot_of.pop(generation.id, None)) is not None:
-            del self._running[slot]
-            heapq.heappush(self._free_slots, slot)
+        slot = self._slot_table.release(generation.id)
         with self._admission.keeping():
             self._keep(generation, slot)
         if not self._running:
-            self._ahead = None  # No request is left that those rounds are for.
-        if self._ahead is None:
-            self._keeper.keep_all()
+            self._rounds.ahead = None  # No request is left that those rounds are for.
+        if self._rounds.ahead is None:
+            self._ended_rows.keep_all()
         del self._sharing[generation.id]
         self._planner.drafter_warnings.after_answering(generation.stats)
 
     def _keep(self, generation: Generation, slot: int | None) -> None:
         """Keeps an ended request's text for a drafter that learns, and its caches for a chat's next turn."""
         sharing = self._sharing[generation.id]
-        # Every request is drafted from all that was learned, and would see what that is by its speed.
+        # All requests draft from the learned texts, and could infer them from their speed. So private texts are left
+        # out.
         if self.plan.tree is not None and sharing.owner is None and sharing.key is None:
             self._planner.learn(generation.task.tokens, generation.tokens)
-        # After either reason, the caches hold tokens that the text does not have, or numbers that are of no use.
+        # After NONFINITE the caches hold NaNs, and after INVALID they hold tokens that the answer does not have.
         is_spoilt = generation.finish_reason in (FinishReason.NONFINITE, FinishReason.INVALID)
         if slot is None or not self._shares or is_spoilt:
             return
@@ -604,47 +555,45 @@ class Engine:
         observer = self._admission.prefiller.models.observer
         needs_draft = not isinstance(observer, NoDrafter)
         if needs_draft and batch.decoder.drafter.state_owner is not observer:
-            return  # These caches lack a draft model's, which the prefill has.
-        flight = self._ahead if self._ahead and self._ahead.rows.get(slot) is generation else None
-        runs_on = flight is not None and generation.finish_reason is FinishReason.STOP
-        capacity = min(
-            self._capacity(generation.length + runs_on * _TOKENS_PER_STEP), batch.capacity
-        )
+            # This batch ran without the draft model, so its caches lack the draft's, which a cached prefix needs.
+            return
+        ahead = self._rounds.ahead
+        if ahead is not None and ahead.rows.get(slot) is not generation:
+            ahead = None
+        length = generation.length
+        # The device does not know of a stop string or a cancellation, so the rounds ahead add tokens to this row.
+        if ahead is not None and generation.finish_reason is FinishReason.STOP:
+            length += _TOKENS_PER_STEP
+        capacity = min(self._capacity(length), batch.capacity)
 
         def copy() -> Caches:
             caches = batch.caches(slot, capacity)
             return caches if needs_draft else caches._replace(draft=None)
 
-        self._keeper.add(generation, self._sharing_so_far(generation), slot, flight, copy)
-
-    def _new_batch(
-        self, phase: Phase, shapes: Shapes, like: Task, *, is_dry: bool = False
-    ) -> Batch:
-        decoder = dataclasses.replace(
-            self._decoders[phase.speculates], top_logprobs=shapes.top_logprobs
-        )
-        return Batch.empty(decoder, shapes.row(like, like.tokens), shapes.slots, is_dry=is_dry)
+        self._ended_rows.add(generation, self._sharing_so_far(generation), slot, ahead, copy)
 
     def _admit(self, generation: Generation, caches: Caches, capacity: int) -> None:
         assert self._batch is not None and self._shapes is not None
-        slot = heapq.heappop(self._free_slots)
-        self._running[slot] = generation
-        self._slot_of[generation.id] = slot
+        slot = self._slot_table.take(generation)
         row = self._shapes.row(generation.task, generation.text)
         self._batch.admit(slot, row, generation.length, generation.stats, caches, capacity)
-        self._note_other_work()
+        self._rounds.note_other_work()
 
     def _reserve(self, generation: Generation) -> None:
-        left = generation.task.settings.max_new_tokens - len(generation.tokens)
-        generation.capacity = self._capacity(generation.length + min(left, _HEADROOM))
+        """Sets the capacity that a request's caches need for its next `HEADROOM` tokens."""
+        left = generation.task.max_new_tokens - len(generation.tokens)
+        generation.capacity = self._capacity(generation.length + min(left, HEADROOM))
 
     def _whole_capacity(self, task: Task) -> int:
-        return self._capacity(len(task.tokens) + task.settings.max_new_tokens)
+        """Returns the capacity that a task needs if its answer reaches `max_new_tokens`."""
+        return self._capacity(len(task.tokens) + task.max_new_tokens)
 
     def _capacity(self, length: int) -> int:
+        """Returns the capacity for a text of this length. A server chooses only among those that it has compiled."""
         context_length = self._planner.target.context_length
         length = min(length, context_length)
-        if (compiled := self._compiled) is None:
+        compiled = self._compiled
+        if compiled is None:
             return capacity_for(length, self._longest_path, context_length)
         needed = min(length + self._longest_path, max(compiled.capacities))
         return min(capacity for capacity in compiled.capacities if capacity >= needed)

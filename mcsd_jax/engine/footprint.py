@@ -13,7 +13,6 @@ from typing import NamedTuple
 import jax
 from jaxtyping import PyTree
 
-from mcsd_jax.core.proposal import Drawing
 from mcsd_jax.core.sharding import Placement
 from mcsd_jax.decode.decoder import Decoder
 from mcsd_jax.draft.base import Drafter
@@ -60,7 +59,7 @@ class Footprint(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Counter:
-    """Counts the memory of one way to decode.
+    """Estimates the device memory that a target, a drafter and a size of tree need.
 
     Attributes:
         nodes: the size of each row's tree.
@@ -76,19 +75,19 @@ class Counter:
 
     @classmethod
     def of(cls, decoder: Decoder, platform: Platform) -> "Counter":
-        is_coupled = decoder.verifier.drawing is Drawing.COUPLED
+        is_coupled = decoder.verifier.drawing.shares_noise
         copies = len(decoder.separate_leaves or ())
         return cls(
             decoder.target, decoder.drafter, platform, decoder.drafter.size, is_coupled, copies
         )
 
     def footprint(
-        self, slots: int, capacity: int, *, lanes: int = 1, earlier_capacity: int = 0
+        self, slots: int, capacity: int, *, prefill_rows: int = 1, earlier_capacity: int = 0
     ) -> Footprint:
         """Counts a batch of `slots` with room for `capacity` tokens each.
 
         Args:
-            lanes: how many prompts are prefilled side by side.
+            prefill_rows: how many prompts are prefilled side by side.
             earlier_capacity: that of the batch from which the rows may move to this one, or 0 if they never move.
         """
         capacity = aligned(capacity)  # A cache rounds its own up in the same way.
@@ -98,14 +97,17 @@ class Counter:
         round_: float = rows * self.nodes * arrays * _FLOAT32 * self.target.vocab_size
         round_ += rows * self.cache_copies * self._target_row_bytes(capacity)
         round_ += self._call_bytes(rows * self.nodes, capacity)
-        # A prefill joins its lanes in one cache, and on an accelerator begins in a smaller copy of that.
-        copies = (lanes > 1) + (2 / 3 if len(self.platform.stages(capacity, capacity)) > 1 else 0)
-        prefill = copies * self._per_device(lanes) * row
-        chunk = prefill_chunk(self.target, self.platform, lanes)
-        prefill += self._call_bytes(self._per_device(lanes) * chunk, capacity)
+        # A prefill of several prompts stacks their caches, which is one copy. On an accelerator it also starts in
+        # smaller caches, which add up to two thirds of another.
+        copies = (prefill_rows > 1) + (
+            2 / 3 if len(self.platform.stages(capacity, capacity)) > 1 else 0
+        )
+        prefill = copies * self._per_device(prefill_rows) * row
+        chunk = prefill_chunk(self.target, self.platform, prefill_rows)
+        prefill += self._call_bytes(self._per_device(prefill_rows) * chunk, capacity)
         move = rows * self.row_bytes(earlier_capacity) + row if earlier_capacity else 0
         return Footprint(
-            batch=rows * row, waiting=lanes * row, round=round_, prefill=prefill, move=move
+            batch=rows * row, waiting=prefill_rows * row, round=round_, prefill=prefill, move=move
         )
 
     def batch_bytes(self, slots: int, capacity: int) -> float:
@@ -113,7 +115,7 @@ class Counter:
 
     def _call_bytes(self, tokens: int, capacity: int) -> float:
         """Returns the temporaries of one call of the target on that many tokens."""
-        # Each layer's are held once alone, and once stacked.
+        # The new tokens' keys and values are held twice: for each layer alone, and stacked.
         entries = 2 * tokens * self._target_row_bytes(1)
         if not isinstance(self.target, Transformer):
             return entries
@@ -122,14 +124,18 @@ class Counter:
         activations = (
             tokens * _ACTIVATIONS * _FLOAT32 * (architecture.ff_width + architecture.width)
         )
-        if self.platform.cheap_loops:  # There, attention goes through the cache a block at a time.
+        # On a CPU, attention reads the cache a block at a time, so the scores take next to no memory.
+        if self.platform.cheap_loops:
             return entries + activations
         scores = tokens * capacity * _BYTES_PER_SCORE * architecture.heads / placement.ways("heads")
         return entries + activations + scores + self._widened_bytes + _WORKSPACE_BYTES
 
     @functools.cached_property
     def _widened_bytes(self) -> float:
-        """The largest quantised matrix that a product writes out as floats, for want of `compiler_options`."""
+        """The size of the largest quantised matrix as floats.
+
+        Without `compiler_options`, XLA dequantises a whole matrix into memory before its matmul.
+        """
         if compiler_options(self.target):
             return 0
         held = jax.tree.leaves(self.target, is_leaf=lambda leaf: isinstance(leaf, Quantized))

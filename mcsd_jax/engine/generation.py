@@ -9,14 +9,15 @@ from mcsd_jax.decode.plan import Plan
 from mcsd_jax.decode.result import RUNNING, FinishReason, Origin, Stats
 from mcsd_jax.engine.answer import Answer
 from mcsd_jax.engine.new_tokens import NewTokens
-from mcsd_jax.engine.resolver import Task
+from mcsd_jax.engine.task import Task
 from mcsd_jax.text.answer_text import AnswerText
 from mcsd_jax.text.grammar_progress import Progress
 from mcsd_jax.text.reply import Opening, Reply, ReplyFormat
 from mcsd_jax.text.transcript import Spelling
 
-_LEAST_TOKENS_AHEAD = 64
-_PROMPT_TAIL = 32  # A marker with which the prompt ends is sought in this many of its last tokens.
+_MIN_TOKENS_AHEAD = 64
+# The prompt's last tokens, this many, are searched for an open marker such as <think>.
+_PROMPT_TAIL = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,20 +53,19 @@ class Generation:
     """
 
     def __init__(self, id: int, task: Task, plan: Plan, spelling: Spelling) -> None:
-        settings = task.settings
         self.id = id
         self.task = task
         self._plan = plan
         opening = _opening(task, spelling)
         # A text completion is all content.
-        format = settings.format if settings.chat.applies else ReplyFormat()
+        format = task.format if task.chat.applies else ReplyFormat()
         self._text = AnswerText(
             spelling,
             task.tokens,
             format,
-            opening if settings.chat.applies else Opening.IN_CONTENT,
-            settings.stop,
-            skip_special=settings.skip_special_tokens,
+            opening if task.chat.applies else Opening.IN_CONTENT,
+            task.stop,
+            skip_special=bool(task.request.skip_special_tokens),
         )
         self.tokens: list[int] = []
         self._logprobs: list[float] = []
@@ -74,13 +74,12 @@ class Generation:
         self._top_logprobs: list[dict[int, float]] = []
         self.stats = Stats.zeros(0)
         self.finish_reason: FinishReason | None = None
-        self.cached_tokens = self.capacity = 0
+        self.cached_tokens = 0
+        self.capacity = 0
         self.constraint: Progress | None = None
-        if settings.grammar:
-            min_tokens = settings.min_constrained_tokens
-            self.constraint = Progress(
-                settings.grammar, settings.format, opening, min_tokens=min_tokens
-            )
+        if task.grammar:
+            min_tokens = task.min_constrained_tokens
+            self.constraint = Progress(task.grammar, task.format, opening, min_tokens=min_tokens)
 
     @property
     def text(self) -> list[int]:
@@ -95,16 +94,17 @@ class Generation:
     def tokens_ahead(self) -> int:
         """A guess at how many tokens are still to come: as many as it has, since long answers tend to go on."""
         return min(
-            max(len(self.tokens), _LEAST_TOKENS_AHEAD),
-            self.task.settings.max_new_tokens - len(self.tokens),
+            max(len(self.tokens), _MIN_TOKENS_AHEAD),
+            self.task.max_new_tokens - len(self.tokens),
         )
 
     def extend(self, new: NewTokens, slot: int) -> None:
-        """Adds one slot's part of what some rounds added."""
+        """Adds the tokens that some rounds gave this request's `slot`, and ends the answer if they finish it."""
         count = int(new.lengths[slot])
         reason = int(new.finish_reason[slot])
         tokens = new.tokens[slot, :count].tolist()
-        if self.constraint and (legal := self.constraint.advance(tokens)) < count:
+        legal = self.constraint.advance(tokens) if self.constraint else count
+        if legal < count:
             count = legal
             reason = FinishReason.INVALID
             tokens = tokens[:legal]
@@ -112,7 +112,7 @@ class Generation:
         self._logprobs += new.logprobs[slot, :count].tolist()
         self._sampling_logprobs += new.sampling_logprobs[slot, :count].tolist()
         self._origins += map(Origin, new.origins[slot, :count].tolist())
-        if new.top_logprobs is not None and (top := self.task.settings.top_logprobs):
+        if new.top_logprobs is not None and (top := self.task.top_logprobs):
             ids, logprobs = (array[slot, :count, :top].tolist() for array in new.top_logprobs)
             self._top_logprobs += map(_possible_tokens, ids, logprobs)
         self.stats = Stats(*[counts.item(slot) for counts in vars(new.stats).values()])
@@ -136,7 +136,8 @@ class Generation:
         """Returns the answer up to the token that completes a stop string. If it is unfinished, its reason is STOP."""
         kept = self._text.tokens
         stats = self.stats
-        # Every round but the last also emitted one token of the target's own.
+        # Tokens after a stop string are dropped, so they must not count as accepted. Of those kept, each round but the
+        # last gave one that was the target's own, and not a draft.
         if self._text.stopped:
             accepted = min(stats.accepted, kept - stats.rounds + 1)
             surplus = stats.surplus + len(self.tokens) - kept
@@ -147,7 +148,7 @@ class Generation:
             tokens=self.tokens[:kept],
             logprobs=self._logprobs[:kept],
             sampling_logprobs=self._sampling_logprobs[:kept],
-            top_logprobs=self._top_logprobs[:kept] if self.task.settings.top_logprobs else None,
+            top_logprobs=self._top_logprobs[:kept] if self.task.top_logprobs else None,
             origins=self._origins[:kept],
             finish_reason=FinishReason.STOP if self.finish_reason is None else self.finish_reason,
             stats=stats,
@@ -159,13 +160,15 @@ class Generation:
 
 
 def _opening(task: Task, spelling: Spelling) -> Opening:
-    chat = task.settings.chat
+    """Returns whether the answer begins inside its thinking, inside its content, or where it may open either."""
+    chat = task.chat
     prompt_end = b"".join(
         spelling.of(token, False) for token in task.tokens[-_PROMPT_TAIL:]
     ).decode(errors="replace")
-    continues = chat.continue_final_message and is_conversation(task.prompt)
-    begun = str(task.prompt[-1].get("content") or "") if continues else ""  # type: ignore[union-attr]
-    opening = task.settings.format.opening(prompt_end, begun, may_think=chat.may_think)
+    begun = ""
+    if chat.continue_final_message and is_conversation(task.prompt):
+        begun = str(task.prompt[-1].get("content") or "")
+    opening = task.format.opening(prompt_end, begun, may_think=chat.may_think)
     return opening if chat.applies or opening is Opening.IN_THINKING else Opening.IN_CONTENT
 
 

@@ -1,4 +1,4 @@
-"""How many rows fit. A batch takes fewer lanes and slots where it may, and is refused before it exhausts the memory."""
+"""Chooses batch sizes that fit in memory, and refuses a batch that would not fit before anything is allocated."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -7,7 +7,7 @@ from mcsd_jax.core.arrays import power_of_two, whole_number
 from mcsd_jax.decode.decoder import Decoder
 from mcsd_jax.decode.plan import Plan
 from mcsd_jax.engine.footprint import Counter
-from mcsd_jax.engine.shapes import LEAST_CAPACITY
+from mcsd_jax.engine.shapes import MIN_CAPACITY
 from mcsd_jax.kernels import hardware
 from mcsd_jax.models.protocol import Model, devices_of, placement_of, platform_of
 from mcsd_jax.planning.planner import Planner
@@ -44,13 +44,13 @@ def slots_for(
     return slots
 
 
-def lanes_for(decoder: Decoder, slots: int, capacity: int, most: int) -> int:
+def prefill_rows_for(decoder: Decoder, slots: int, capacity: int, most: int) -> int:
     """Returns how many prompts may be prefilled side by side: `most`, halved until they fit beside the batch."""
     counter = Counter.of(decoder, platform_of(decoder.target))
-    lanes = most
-    while lanes > 1 and not _fits_beside_prefixes(counter, slots, capacity, lanes):
-        lanes //= 2
-    return lanes
+    prefill_rows = most
+    while prefill_rows > 1 and not _fits_beside_prefixes(counter, slots, capacity, prefill_rows):
+        prefill_rows //= 2
+    return prefill_rows
 
 
 def rows_that_can_move(counter: Counter, capacities: Sequence[int], growth: float) -> int:
@@ -67,7 +67,8 @@ def rows_that_can_move(counter: Counter, capacities: Sequence[int], growth: floa
 
 def prefix_bytes(target: Model) -> int:
     """Returns what the prefix cache may take on each device, unless the user says."""
-    return agreed(int(_free(target) * _PREFIX_SHARE) >> 20) << 20
+    mebibytes = int(_free(target) * _PREFIX_SHARE) >> 20
+    return agreed(mebibytes) << 20
 
 
 def slots_and_plan(
@@ -78,7 +79,10 @@ def slots_and_plan(
     *,
     may_shrink: bool,
 ) -> tuple[int, Plan]:
-    """Returns the slots and their plan. `slots_for` has to guess the tree, so they are halved if it is too large."""
+    """Returns the number of slots, and the plan for that number.
+
+    `slots_for` had to guess the tree's size. If the real plan does not fit, the slots are halved until it does.
+    """
     plan = plan_for(slots)
     while may_shrink and slots > 1 and not fits(planner.decoder(plan, 1), slots, capacity):
         slots //= 2
@@ -104,18 +108,23 @@ def check_fits(decoder: Decoder, slots: int, capacity: int) -> None:
         )
 
 
-def _fits_beside_prefixes(counter: Counter, slots: int, capacity: int, lanes: int = 1) -> bool:
+def _fits_beside_prefixes(
+    counter: Counter, slots: int, capacity: int, prefill_rows: int = 1
+) -> bool:
     room = (1 - _PREFIX_SHARE) * _free(counter.target)
-    return bool(agreed(_needed(counter, slots, capacity, lanes) <= room))
+    return bool(agreed(_needed(counter, slots, capacity, prefill_rows) <= room))
 
 
-def _needed(counter: Counter, slots: int, capacity: int, lanes: int = 1) -> float:
-    earlier_capacity = capacity // 2 if capacity > LEAST_CAPACITY else 0
-    return counter.footprint(slots, capacity, lanes=lanes, earlier_capacity=earlier_capacity).total
+def _needed(counter: Counter, slots: int, capacity: int, prefill_rows: int = 1) -> float:
+    earlier_capacity = capacity // 2 if capacity > MIN_CAPACITY else 0
+    return counter.footprint(
+        slots, capacity, prefill_rows=prefill_rows, earlier_capacity=earlier_capacity
+    ).total
 
 
 def _free(target: Model) -> float:
     """Returns the free bytes on each device. CPUs share the host's memory."""
     devices = hardware.local(devices_of(target))
-    stated = [free for device in devices if (free := hardware.free_memory(device)) is not None]
+    reported = [hardware.free_memory(device) for device in devices]
+    stated = [free for free in reported if free is not None]
     return min(stated) if stated else hardware.free_host_memory() / len(devices)

@@ -38,7 +38,10 @@ class NewTokens(NamedTuple):
 
 
 class Packed(NamedTuple):
-    """`NewTokens` on the device. The `top_logprobs` are by far the larger part, and are seldom wanted."""
+    """`NewTokens` on the device, as one int32 array.
+
+    The `top_logprobs` stay apart, since they are far larger and are fetched only if a request asked for them.
+    """
 
     words: Int[Array, "slots columns"]
     top_logprobs: TopLogprobs | None

@@ -12,13 +12,14 @@ from jaxtyping import Array, Int
 
 from mcsd_jax.core.arrays import power_of_two
 from mcsd_jax.engine.programs import Caller, program
-from mcsd_jax.engine.shapes import LEAST_CAPACITY, capacity_for
+from mcsd_jax.engine.shapes import MIN_CAPACITY, capacity_for
+from mcsd_jax.kernels.billing import chunks_per_prefill_call
 from mcsd_jax.models.cache import groups
-from mcsd_jax.models.prefill import Caches, Observer, continue_prefill, joined_chunks, prefill_chunk
-from mcsd_jax.models.protocol import Model, placement_of, platform_of
+from mcsd_jax.models.prefill import Caches, Observer, continue_prefill, prefill_chunk
+from mcsd_jax.models.protocol import Model, backbone, placement_of, platform_of
 
 _CHUNKS_PER_STEP = 4
-# A longer prompt keeps a device busy alone, and its lanes would take much memory.
+# A longer prompt is prefilled alone: it keeps a device busy by itself, and several would take much memory.
 _LONGEST_SIDE_BY_SIDE = 1024
 
 
@@ -30,7 +31,7 @@ class _Models(NamedTuple):
 class Layout(NamedTuple):
     """The shapes of a prefill program: prompts side by side, their tokens in each call, and the caches' capacity."""
 
-    lanes: int
+    prefill_rows: int
     chunk: int
     capacity: int
 
@@ -39,20 +40,25 @@ class Prefiller:
     """Prefills the target, and keeps the state of an `observer`, such as a drafter, beside it.
 
     Attributes:
-        lanes: the most prompts that it takes side by side.
+        prefill_rows: the most prompts that it takes side by side.
         chunks_per_step: the most calls between two rounds, so that a long prompt does not stall the running answers.
         compiled: if this is set, it uses only these layouts.
     """
 
-    def __init__(self, target: Model, observer: Observer, most_lanes: int) -> None:
+    def __init__(self, target: Model, observer: Observer, max_prefill_rows: int) -> None:
         placement = placement_of(target)
         self.models = _Models(target, observer)
         self.compiled: Collection[Layout] | None = None
         self._platform = platform_of(target)
-        self.chunks_per_step = max(_CHUNKS_PER_STEP // joined_chunks(target, self._platform), 1)
-        # Each part of a mesh's data axis holds a copy of every prompt's caches, so a wide axis gets one lane a part.
+        self.chunks_per_step = max(
+            _CHUNKS_PER_STEP // chunks_per_prefill_call(backbone(target), self._platform), 1
+        )
+        # On a mesh, every data shard holds a copy of each prompt's caches. So the number of prompts per call is a
+        # multiple of the shards, and only one per shard if there are many.
         self._ways = placement.data_ways
-        self.lanes = min(self._ways * max(self._platform.prefill_rows // self._ways, 1), most_lanes)
+        self.prefill_rows = min(
+            self._ways * max(self._platform.prefill_rows // self._ways, 1), max_prefill_rows
+        )
         self._use(Caller(self.models, placement))
 
     def dry(self) -> "Prefiller":
@@ -62,43 +68,49 @@ class Prefiller:
         return dry
 
     def side_by_side(self, lengths: Sequence[int]) -> int:
-        """Returns how many of the first prompts to prefill together. They have to fill at least half of the lanes."""
+        """Returns how many of the first prompts to prefill in one call. They must fill at least half of the call's
+        rows.
+        """
         for count in range(len(lengths), 1, -1):
             layout = self.layout(lengths[:count])
-            if count <= layout.lanes <= 2 * count:
+            if count <= layout.prefill_rows <= 2 * count:
                 return count
         return 1
 
     def layout(self, lengths: Sequence[int]) -> Layout:
-        """Returns the shapes for prompts of these lengths. A lone prompt does not pay for idle lanes."""
+        """Returns the prefill's shapes for prompts of these lengths. A single prompt gets a program with one row."""
         longest = max(lengths)
-        lanes = self._lanes_for(longest) if len(lengths) > 1 else 1
+        prefill_rows = self._prefill_rows_for(longest) if len(lengths) > 1 else 1
         if self.compiled is not None:
             fitting = [
                 each
                 for each in self.compiled
-                if each.lanes <= lanes and longest + each.chunk <= each.capacity
+                if each.prefill_rows <= prefill_rows and longest + each.chunk <= each.capacity
             ]
-            return min(fitting, key=lambda each: (-each.lanes, each.capacity))
-        chunk = min(self.chunk(lanes), power_of_two(longest, LEAST_CAPACITY // 2))
-        return Layout(lanes, chunk, capacity_for(longest, chunk, self.models.target.context_length))
-
-    def chunk(self, lanes: int) -> int:
-        """Returns the most tokens that one call takes of each of that many prompts."""
-        return prefill_chunk(
-            self.models.target, self._platform, lanes if lanes % self._ways else lanes // self._ways
+            return min(fitting, key=lambda each: (-each.prefill_rows, each.capacity))
+        chunk = min(self.chunk(prefill_rows), power_of_two(longest, MIN_CAPACITY // 2))
+        return Layout(
+            prefill_rows, chunk, capacity_for(longest, chunk, self.models.target.context_length)
         )
 
-    def layout_within(self, capacity: int, lanes: int) -> Layout:
-        return Layout(lanes, min(self.chunk(lanes), capacity // 2), capacity)
+    def chunk(self, prefill_rows: int) -> int:
+        """Returns the most tokens that one call takes of each of that many prompts."""
+        return prefill_chunk(
+            self.models.target,
+            self._platform,
+            prefill_rows if prefill_rows % self._ways else prefill_rows // self._ways,
+        )
+
+    def layout_within(self, capacity: int, prefill_rows: int) -> Layout:
+        return Layout(prefill_rows, min(self.chunk(prefill_rows), capacity // 2), capacity)
 
     def layouts_within(self, capacities: Sequence[int]) -> frozenset[Layout]:
         """Returns every layout that is of use with these capacities, which are in rising order."""
         shortest = zip([1, *capacities], capacities, strict=False)
         return frozenset(
-            self.layout_within(capacity, lanes)
+            self.layout_within(capacity, prefill_rows)
             for length, capacity in shortest
-            for lanes in (1, self._lanes_for(length))
+            for prefill_rows in (1, self._prefill_rows_for(length))
         )
 
     def start(self, earlier: Caches | None, kept: int, capacity: int) -> Caches:
@@ -134,18 +146,22 @@ class Prefiller:
 
     @functools.cached_property
     def rewinds(self) -> bool:
-        """Whether a text's caches can be cut short, to serve any text that begins alike."""
+        """Whether a text's caches can be cut back to any prefix. A recurrent state or a sliding window's cannot."""
         with placement_of(self.models.target).auto_context():
-            caches = jax.eval_shape(lambda: Caches.blank(*self.models, 1, LEAST_CAPACITY))
+            caches = jax.eval_shape(lambda: Caches.blank(*self.models, 1, MIN_CAPACITY))
         draft_rewinds = self.models.observer.rewinds or not jax.tree.leaves(caches.draft)
         return draft_rewinds and all(group.rewinds for group in groups.groups(caches))
 
     def _use(self, call: Caller) -> None:
         self._call = call
-        self._placed = call.placing_like(lambda: call(_blank, capacity=LEAST_CAPACITY))
+        self._placed = call.placing_like(lambda: call(_blank, capacity=MIN_CAPACITY))
 
-    def _lanes_for(self, longest: int) -> int:
-        return self.lanes if longest <= _LONGEST_SIDE_BY_SIDE else min(self.lanes, self._ways)
+    def _prefill_rows_for(self, longest: int) -> int:
+        return (
+            self.prefill_rows
+            if longest <= _LONGEST_SIDE_BY_SIDE
+            else min(self.prefill_rows, self._ways)
+        )
 
     def _arguments(
         self,
@@ -154,8 +170,8 @@ class Prefiller:
         texts: Sequence[np.ndarray],
         counts: Sequence[int],
     ) -> tuple[list[Caches], np.ndarray, np.ndarray]:
-        tokens = np.full((layout.lanes, layout.capacity), -1, np.int32)
-        idle = layout.lanes - len(texts)
+        tokens = np.full((layout.prefill_rows, layout.capacity), -1, np.int32)
+        idle = layout.prefill_rows - len(texts)
         for row, text in zip(tokens, texts, strict=False):
             row[: len(text)] = text
         blanks = [self.start(None, 0, layout.capacity) for _ in range(idle)]
@@ -176,14 +192,16 @@ def _cut(models: _Models, earlier: Caches, kept: Int[Array, ""], *, capacity: in
 def _prefill(
     models: _Models, rows: list[Caches], tokens: Array, counts: Array, *, chunk: int
 ) -> list[Caches]:
-    lanes = len(rows)
+    prefill_rows = len(rows)
     caches = rows[0]
-    if lanes > 1:
-        caches = groups.repeated(caches, lanes)
-        for lane in range(1, lanes):
-            caches = groups.with_rows(caches, lane, rows[lane])
+    if prefill_rows > 1:
+        caches = groups.repeated(caches, prefill_rows)
+        for row in range(1, prefill_rows):
+            caches = groups.with_rows(caches, row, rows[row])
     given = placement_of(models.target).constrain((tokens, counts), "batch")
     caches = continue_prefill(*models, caches, *given, chunk=chunk, most=tokens.shape[1])
     return (
-        [groups.take(caches, jnp.array([lane])) for lane in range(lanes)] if lanes > 1 else [caches]
+        [groups.take(caches, jnp.array([row])) for row in range(prefill_rows)]
+        if prefill_rows > 1
+        else [caches]
     )

@@ -19,7 +19,7 @@ from mcsd_jax.system.structures import Structure
 
 
 class Weights:
-    """Tells whether some models still have the very same arrays, without keeping those arrays alive."""
+    """Identifies a set of weights by weak references, so that a cached prefix is never used with other weights."""
 
     def __init__(self, models: PyTree) -> None:
         leaves, structure = jax.tree.flatten(models)
@@ -46,7 +46,7 @@ class Hit(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Entry:
-    """`caches` hold all of the text but its last token. If it `rewinds`, they can be cut short."""
+    """One cached text. `caches` hold all of it but its last token. If `rewinds`, they can be cut back to any prefix."""
 
     weights: Weights
     packed: bytes
@@ -60,7 +60,7 @@ class _Entry:
         return np.frombuffer(self.packed, np.int32)
 
     def reusable(self, shared: int, prompt_length: int) -> int:
-        """Returns the tokens that it saves a prompt which may take its first `shared` tokens."""
+        """Returns how many tokens of prefill this entry saves a prompt that shares its first `shared` tokens."""
         if shared == len(self.text):
             return shared - 1
         # A cut reuses one token fewer: an EAGLE entry at position i depends on token i+1, and the drafter has to
@@ -75,27 +75,28 @@ class _Match(NamedTuple):
     shared: int
 
 
-_Shelf = tuple[Weights, str | None, Hashable]  # These are the weights, the key and the owner.
-# These are the weights, the key and the digest of the tokens before it.
+# Entries may share any prefix if they have the same weights, `prompt_cache_key` and owner.
+_Bucket = tuple[Weights, str | None, Hashable]
+# A break (see `sharing.py`) is named by the weights, the `prompt_cache_key` and a digest of the tokens before it.
 _Break = tuple[Weights, str | None, bytes]
 _PACKED = operator.attrgetter("packed")
 
 
 class _Index:
-    """Finds the entries that begin like a text, without a look at the others.
+    """Finds the entries that share a prefix with a text, without scanning the others.
 
     One owner's texts are sorted, which puts those that begin alike side by side. Other owners' texts are found only by
     the digests of their breaks, so no result depends on where two owners' texts part between breaks.
     """
 
     def __init__(self) -> None:
-        self._sorted: dict[_Shelf, list[_Entry]] = {}
+        self._sorted: dict[_Bucket, list[_Entry]] = {}
         self._with_break: dict[_Break, dict[_Entry, None]] = {}
         self._ending_at: dict[_Break, _Entry] = {}
 
     def add(self, entry: _Entry) -> None:
         bisect.insort(
-            self._sorted.setdefault(_shelf(entry.weights, entry.sharing), []), entry, key=_PACKED
+            self._sorted.setdefault(_bucket(entry.weights, entry.sharing), []), entry, key=_PACKED
         )
         for length, name in _breaks(entry.weights, entry.sharing):
             self._with_break.setdefault(name, {})[entry] = None
@@ -103,11 +104,11 @@ class _Index:
                 self._ending_at[name] = entry
 
     def remove(self, entry: _Entry) -> None:
-        shelf = _shelf(entry.weights, entry.sharing)
-        entries = self._sorted[shelf]
+        bucket = _bucket(entry.weights, entry.sharing)
+        entries = self._sorted[bucket]
         del entries[bisect.bisect_left(entries, entry.packed, key=_PACKED)]
         if not entries:
-            del self._sorted[shelf]
+            del self._sorted[bucket]
         for length, name in _breaks(entry.weights, entry.sharing):
             del self._with_break[name][entry]
             if not self._with_break[name]:
@@ -116,8 +117,12 @@ class _Index:
                 del self._ending_at[name]
 
     def matches(self, weights: Weights, text: Text, sharing: Sharing) -> Iterator[_Match]:
-        """Yields an entry that shares the most with `text`, every entry that `text` goes on from, and a few more."""
-        entries = self._sorted.get(_shelf(weights, sharing), [])
+        """Yields candidates for `text`: the entry with the longest shared prefix, and every entry that is a prefix
+        of `text`.
+
+        It may yield a few others too.
+        """
+        entries = self._sorted.get(_bucket(weights, sharing), [])
         place = bisect.bisect_right(entries, _packed(text), key=_PACKED)
         if place < len(entries):
             yield _Match(entries[place], shared_length(entries[place].text, text))
@@ -125,7 +130,8 @@ class _Index:
             entry = entries[place - 1]
             shared = shared_length(entry.text, text)
             yield _Match(entry, shared)
-            # Of the entries before this one, `text` can go on only from a beginning of what the two share.
+            # An earlier entry can be a prefix of `text` only if it is a prefix of these shared tokens, so skip to
+            # those.
             place = bisect.bisect_right(entries, _packed(text[:shared]), hi=place - 1, key=_PACKED)
         for length, name in _breaks(weights, sharing):
             if name in self._with_break:
@@ -183,7 +189,7 @@ class PrefixCache:
         caches: Caches,
         sharing: Sharing = ONE_USER,
         *,
-        most_texts: int,
+        max_texts: int,
         rewinds: bool,
     ) -> None:
         """Adds a text. If its caches can be cut short, it replaces the texts that it extends and may share whole."""
@@ -204,10 +210,11 @@ class PrefixCache:
         self._entries[new] = None
         self._index.add(new)
         self.nbytes += nbytes
-        # A chat's next turn may have no use for this text, so what is kept at its forks counts as used after it.
+        # A chat's next turn may need only the prefixes saved at this text's forks. Looking them up marks them as more
+        # recently used than the text itself, so they are evicted later.
         for fork in sharing.forks:
             self.find(weights, text[:fork], sharing.cut(fork))
-        while len(self._entries) > most_texts or self.nbytes > most_bytes:
+        while len(self._entries) > max_texts or self.nbytes > most_bytes:
             self._remove(next(iter(self._entries)))
 
     def _remove(self, entry: _Entry) -> None:
@@ -220,7 +227,7 @@ def _packed(text: Text) -> bytes:
     return np.asarray(text, np.int32).tobytes()
 
 
-def _shelf(weights: Weights, sharing: Sharing) -> _Shelf:
+def _bucket(weights: Weights, sharing: Sharing) -> _Bucket:
     return weights, sharing.key, sharing.owner
 
 

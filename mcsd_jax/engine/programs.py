@@ -8,8 +8,9 @@ import jax
 from jaxtyping import Array, PyTree
 
 from mcsd_jax.core.sharding import Placement
-from mcsd_jax.kernels.cached_jit import CachedJit, Signature, committed_devices
+from mcsd_jax.kernels.cached_jit import CachedJit
 from mcsd_jax.kernels.options import compiler_options
+from mcsd_jax.kernels.signatures import Signature, committed_devices
 
 Arrays = TypeVar("Arrays")
 
@@ -34,7 +35,9 @@ def program(
             )
 
         flat.__name__ = function.__name__
-        return CachedJit(flat, static, doing=doing, flat=True, donate_argnums=(2,) * donates)
+        return CachedJit(
+            flat, static, doing=doing, flat=True, donate_argnums=(2,) if donates else ()
+        )
 
     return compiled
 
@@ -73,9 +76,11 @@ class Caller:
         return need.temp_size_in_bytes + need.output_size_in_bytes if need else 0
 
     def placing_like(self, example: Callable[[], Arrays]) -> Callable[[Arrays], Arrays]:
-        """Returns a function that gives arrays the sharding of `example()`, or without a mesh the models' device.
+        """Returns a function that puts arrays on the sharding of `example()`, or without a mesh on the models'
+        device.
 
-        Each program shards its results as it likes, and a program is compiled again for every sharding of its inputs.
+        XLA shards each program's results as it likes, and a new sharding of the inputs would recompile the next
+        program. So results are put back on one fixed sharding.
         """
         if self._placement.mesh is not None:
             shardings = jax.tree.map(lambda array: array.sharding, example())

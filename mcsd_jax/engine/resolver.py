@@ -3,8 +3,8 @@
 import dataclasses
 import functools
 import secrets
-from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from mcsd_jax.core.prompts import Prompt
 from mcsd_jax.core.sampling import FILTERS_OFF, Sampling
 from mcsd_jax.decode.arguments import checked_eos_ids, checked_top_logprobs
 from mcsd_jax.engine.defaults import Defaults
-from mcsd_jax.engine.request import Request
+from mcsd_jax.engine.task import Task
 from mcsd_jax.loading.end_tokens import end_tokens
 from mcsd_jax.loading.tokenizers import Tokenizer
 from mcsd_jax.models.families.wrappers import MEDIA
@@ -23,52 +23,9 @@ from mcsd_jax.system.hosts import agreed
 from mcsd_jax.system.once import once
 from mcsd_jax.text.call_grammar import enforcement
 from mcsd_jax.text.chat import Chat, as_prompt
-from mcsd_jax.text.grammars import Grammar, GrammarCompiler
+from mcsd_jax.text.grammars import GrammarCompiler
 from mcsd_jax.text.reply import ReplyFormat
-
-_DEFAULT_NEW_TOKENS = 128
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
-class Settings:
-    """A request's settings, checked and complete. Requests that were given the same values share one of these.
-
-    Attributes:
-        sampling, draft_sampling: each for a batch of one row.
-        format: the markup of the answer's thinking and calls.
-        min_constrained_tokens: `min_new_tokens` under a grammar. It yields where the grammar allows only an end.
-        reported: the settings as results files and reports hold them.
-    """
-
-    chat: Chat
-    max_new_tokens: int
-    sampling: Sampling
-    draft_sampling: Sampling
-    stop: tuple[str, ...]
-    eos_ids: tuple[int, ...]
-    format: ReplyFormat
-    grammar: Grammar | None
-    min_constrained_tokens: int
-    top_logprobs: int
-    skip_special_tokens: bool
-    prompt_cache_key: str | None
-    reported: Mapping[str, Any]
-
-
-class Task(NamedTuple):
-    """A request that is ready to decode.
-
-    Attributes:
-        tokens: the prompt's ids.
-        seed, key_number: its random key is the seed's key folded with this number, so that the answers of a call
-            differ although they share a seed.
-    """
-
-    prompt: Prompt
-    tokens: list[int]
-    settings: Settings
-    seed: int
-    key_number: int = 0
+from mcsd_jax.text.request import SETTINGS, Group, Request
 
 
 def checked_seed(seed: int | None) -> int:
@@ -78,7 +35,7 @@ def checked_seed(seed: int | None) -> int:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Resolver:
-    """Resolves the requests for one target."""
+    """Turns each `Request` for one target model into a `Task`."""
 
     target: Model
     tokenizer: Tokenizer
@@ -103,73 +60,67 @@ class Resolver:
         if not isinstance(request, Request):
             raise InputTypeError(f"expected a mcsd.Request, got {request!r:.80}")
         prompt = as_prompt(request.prompt)
-        settings = self.settings(request)
-        return Task(
-            prompt, self.encode(prompt, settings.chat), settings, checked_seed(request.seed)
-        )
+        task = self.task_without_prompt(request)
+        tokens = self.encode(prompt, task.chat)
+        return task._replace(prompt=prompt, tokens=tokens, seed=checked_seed(request.seed))
 
-    def settings(self, request: Request, *, samples: int = 1) -> Settings:
-        """Resolves all but the prompt and the seed. `samples` is how many answers the prompt is to get."""
-        stop = _stop_strings(self.defaults.stop if request.stop is None else request.stop)
+    def task_without_prompt(self, request: Request, *, samples: int = 1) -> Task:
+        """Resolves a request's settings, which many prompts may share. The caller fills in the prompt and the seed.
+
+        Args:
+            samples: how many answers each prompt is to get.
+        """
+        stop = self.defaults.stop if request.stop is None else request.stop
+        request = dataclasses.replace(request, prompt="", stop=stop).completed()
+        assert request.max_new_tokens is not None
+        max_new_tokens = min(request.max_new_tokens, self.target.context_length)
+        top_logprobs = checked_top_logprobs(request.top_logprobs, self.target)
+
         chat = self.chat(request)
         format, constraint = enforcement(chat, request.given())
         if request.eos_ids is None:
             eos_ids = self._usual_ends(chat, format)
         else:
             eos_ids = checked_eos_ids(request.eos_ids, self.target).tolist()
-        top_logprobs = checked_top_logprobs(request.top_logprobs, self.target)
-        skip_special_tokens = request.skip_special_tokens is None or bool(
-            request.skip_special_tokens
-        )
-        limit = _DEFAULT_NEW_TOKENS if request.max_new_tokens is None else request.max_new_tokens
-        limit = min(whole_number(limit, "max_new_tokens", least=1), self.target.context_length)
-        if not isinstance(request.draft_sampling, Sampling | None):
-            raise InputTypeError(
-                f"draft_sampling must be a mcsd.Sampling, got {request.draft_sampling!r:.80}"
-            )
-        if not isinstance(request.prompt_cache_key, str | None):
-            raise InputTypeError(
-                f"prompt_cache_key must be a string, got {request.prompt_cache_key!r:.80}"
-            )
+            request = dataclasses.replace(request, eos_ids=eos_ids)
+        # An empty list of stop strings is recorded in the same way as none.
+        request = dataclasses.replace(request, stop=request.stop or None)
+
         sampling = self._sampling(request, samples).for_batch(1)
-        draft_sampling = (request.draft_sampling or sampling).for_batch(1, "draft_sampling")
-
+        draft_sampling = _draft_sampling(request, sampling)
         grammar = self._grammars.compile(constraint, eos_ids)
-
-        # These are reported only where they differ from the default.
-        optional = {
-            "stop": list(stop) or None,
-            "eos_ids": None if request.eos_ids is None else list(eos_ids),
-            "top_logprobs": top_logprobs or None,
-            "skip_special_tokens": None if skip_special_tokens else False,
-        }
-        reported = {
-            "max_new_tokens": limit,
-            **sampling.as_json(0),
-            **(grammar.given if grammar else {}),
-        }
         sampling.check_fits(self.target.vocab_size)
         draft_sampling.check_fits(self.target.vocab_size, "draft_sampling")
+
+        reported = {"max_new_tokens": max_new_tokens, **sampling.as_json(0)}
+        if grammar:
+            reported |= grammar.given
+        for name, value in request.recorded().items():
+            reported.setdefault(name, value)
+
+        # Under a grammar, holding back the end token could rule out the only legal token. So the grammar does it.
         min_constrained_tokens = 0
         if grammar and sampling.min_new_tokens is not None:
             min_constrained_tokens = int(np.max(sampling.min_new_tokens))
             sampling = dataclasses.replace(sampling, min_new_tokens=None)
             draft_sampling = dataclasses.replace(draft_sampling, min_new_tokens=None)
-        return Settings(
+        return Task(
+            request=request,
+            prompt="",
+            tokens=[],
+            seed=0,
+            key_number=0,
             chat=chat,
-            max_new_tokens=limit,
+            max_new_tokens=max_new_tokens,
             sampling=sampling,
             draft_sampling=draft_sampling,
-            stop=stop,
+            stop=tuple(request.stop or ()),
             eos_ids=tuple(eos_ids),
             format=format,
             grammar=grammar,
             min_constrained_tokens=min_constrained_tokens,
             top_logprobs=top_logprobs,
-            skip_special_tokens=skip_special_tokens,
-            prompt_cache_key=request.prompt_cache_key,
-            reported=reported
-            | {name: value for name, value in optional.items() if value is not None},
+            reported=reported,
         )
 
     def chat(self, request: Request) -> Chat:
@@ -181,8 +132,15 @@ class Resolver:
             continue_final_message=bool(request.continue_final_message),
         )
 
+    def chat_of(self, settings: Mapping[str, Any]) -> Chat:
+        """Like `chat`, for keyword arguments. Raises if one of them is not a setting of the chat template."""
+        for name in sorted(settings):
+            if name not in SETTINGS or SETTINGS[name].group is not Group.CHAT:
+                raise InputTypeError(f"there is no setting {name!r} for a chat")
+        return self.chat(Request("", **settings))
+
     def encode(self, prompt: Prompt, chat: Chat, name: str = "prompt") -> list[int]:
-        """Returns the tokens that the target is given. If it cannot take them, the error calls the prompt by `name`."""
+        """Tokenises a prompt, and checks that the target can take it. Errors refer to the prompt as `name`."""
         try:
             tokens = chat.encode(prompt)
         except InputError as error:
@@ -213,12 +171,13 @@ class Resolver:
         return self._usual_ends(chat, enforcement(chat, request.given())[0])
 
     def _usual_ends(self, chat: Chat, format: ReplyFormat) -> list[int]:
-        """Returns `eos_ids`, and any token with which the model waits for a tool, since some checkpoints omit that."""
-        waiting = chat.template.added_tokens.get(format.calls.end_token) if format.calls else None
-        is_new = (
-            waiting is not None and waiting < self.target.vocab_size and waiting not in self.eos_ids
-        )
-        return [*self.eos_ids, waiting] if is_new and waiting is not None else list(self.eos_ids)
+        """Returns `eos_ids`, plus the token that ends a tool call's turn, which some checkpoints do not list."""
+        ends = list(self.eos_ids)
+        if format.calls:
+            token = chat.template.added_tokens.get(format.calls.end_token)
+            if token is not None and token < self.target.vocab_size and token not in ends:
+                ends.append(token)
+        return ends
 
     def _sampling(self, request: Request, samples: int) -> Sampling:
         """Returns the checkpoint's sampling settings, with those of the request on top."""
@@ -236,14 +195,15 @@ class Resolver:
                 given["temperature"] = 1.0
         if isinstance(defaults.logit_bias, Mapping) and isinstance(request.logit_bias, Mapping):
             both = [*defaults.logit_bias.items(), *request.logit_bias.items()]
-            # An id may be given as text.
+            # An id may be 13 or "13", so all become text, and the request's entry replaces the checkpoint's.
             given["logit_bias"] = {str(token): value for token, value in both}
         return dataclasses.replace(defaults, **given)
 
 
-def _stop_strings(stop: Any) -> tuple[str, ...]:
-    is_list = isinstance(stop, Iterable) and not isinstance(stop, str)
-    strings = tuple(stop) if is_list else () if stop is None else (stop,)
-    if not all(isinstance(each, str) and each for each in strings):
-        raise InputError(f"stop must be strings that are not empty, got {stop!r}")
-    return strings
+def _draft_sampling(request: Request, sampling: Sampling) -> Sampling:
+    """Returns the drafter's sampling settings, which are the target's unless the request names others."""
+    if not isinstance(request.draft_sampling, Sampling | None):
+        raise InputTypeError(
+            f"draft_sampling must be a mcsd.Sampling, got {request.draft_sampling!r:.80}"
+        )
+    return (request.draft_sampling or sampling).for_batch(1, "draft_sampling")

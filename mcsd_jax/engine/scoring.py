@@ -1,4 +1,4 @@
-"""The log-probabilities of given endings. Scoring is a prefill that records them, so it shares contexts as one does."""
+"""Scores given endings. Scoring is a prefill that records log-probabilities, so it reuses shared prefixes too."""
 
 import dataclasses
 import functools
@@ -11,9 +11,9 @@ from jaxtyping import Array, Bool, Float, Int
 
 from mcsd_jax.core.sampling import log_probability
 from mcsd_jax.engine.admission import Admission
+from mcsd_jax.engine.precompile import Stage
 from mcsd_jax.engine.prefiller import Layout, Prefiller
 from mcsd_jax.engine.prefix_cache import PrefixCache
-from mcsd_jax.engine.repertoire import Stage
 from mcsd_jax.engine.sharing import ONE_USER, Sharing
 from mcsd_jax.models.prefill import Observer, Seen
 from mcsd_jax.models.protocol import Model
@@ -57,6 +57,8 @@ class _Record(NamedTuple):
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class _Recorder(Observer):
+    """Watches a prefill, and records the log-probability of each token, with the `top` likeliest alternatives."""
+
     top: int
     rewinds = True
 
@@ -91,13 +93,15 @@ class Scorer:
     """Scores texts a few chunks at a time, so that its caller can decode in between.
 
     Args:
-        most_lanes: the most texts that it may prefill side by side.
+        max_prefill_rows: the most texts that it may prefill side by side.
         most_bytes: the memory that the caches of shared contexts may take on each device.
-        most_top: the most `top_logprobs` that a text may ask for.
+        max_top: the most `top_logprobs` that a text may ask for.
     """
 
-    def __init__(self, target: Model, most_lanes: int, most_bytes: int, most_top: int = 0) -> None:
-        prefiller = Prefiller(target, _Recorder(most_top), most_lanes)
+    def __init__(
+        self, target: Model, max_prefill_rows: int, most_bytes: int, max_top: int = 0
+    ) -> None:
+        prefiller = Prefiller(target, _Recorder(max_top), max_prefill_rows)
         self._admission = Admission(prefiller, PrefixCache(most_bytes), _CACHED_TEXTS)
         self._texts: dict[int, tuple[list[int], int, int]] = {}
 
@@ -166,7 +170,8 @@ def _score(record: _Record, text: list[int], start: int, top: int) -> Score:
         ending.top_ids[:, :top].tolist(), ending.top_logprobs[:, :top].tolist(), strict=True
     )
     tops = [dict(zip(*pair, strict=True)) for pair in pairs]
-    # Clients compare the two for equality, so a token among the likeliest takes its number from there.
+    # Clients test whether a token was the likeliest by comparing its log-probability with the top one for equality. The
+    # two are rounded differently, so the token's is taken from the top list where it is there.
     logprobs = [
         each.get(token, own) for each, token, own in zip(tops, tokens, logprobs, strict=True)
     ]

@@ -3,28 +3,32 @@
 import dataclasses
 import math
 from collections.abc import Collection, Hashable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jaxtyping import Array, Key
 
 from mcsd_jax.core.arrays import power_of_two
-from mcsd_jax.core.processors import Bias, Processors
+from mcsd_jax.core.logit_bias import Bias
+from mcsd_jax.core.processors import Processors
 from mcsd_jax.core.sampling import Sampling
 from mcsd_jax.decode.state import Rows
-from mcsd_jax.engine.resolver import Settings, Task
+from mcsd_jax.engine.task import Task
 from mcsd_jax.kernels.cached_jit import CachedJit
 from mcsd_jax.kernels.platforms import ALIGNMENT, aligned
 
-LEAST_CAPACITY = 512
-_LAST_DOUBLED = 8192  # Past this capacity, unused room costs more than a further program does.
+MIN_CAPACITY = 512
+# A running row's caches are sized for this many tokens more than it has, unless `max_new_tokens` ends it sooner.
+HEADROOM = 128
+# Capacities double up to this one. Beyond it, the unused memory would cost more than compiling a further size.
+_LAST_DOUBLED = 8192
 _STEPS_PER_DOUBLING = 4
 _LADDER_RATIO = 3
 # These cover all that OpenAI's interface allows. A request with more widens the batch, which compiles it again.
-_LEAST_BIASES = 512
-_LEAST_ENDS = 16
-_LEAST_TOP_LOGPROBS = 20
+_MIN_BIASES = 512
+_MIN_ENDS = 16
+_MIN_TOP_LOGPROBS = 20
 
 
 def capacity_for(length: int, margin: int, context_length: int) -> int:
@@ -34,7 +38,7 @@ def capacity_for(length: int, margin: int, context_length: int) -> int:
     compiled, so none lies close under that last one.
     """
     largest = aligned(context_length + max(margin, ALIGNMENT))
-    capacity = power_of_two(length + margin, LEAST_CAPACITY)
+    capacity = power_of_two(length + margin, MIN_CAPACITY)
     if capacity <= _LAST_DOUBLED:
         return capacity if 3 * capacity <= 2 * largest else largest
     step = capacity // (2 * _STEPS_PER_DOUBLING)
@@ -45,14 +49,17 @@ def capacity_for(length: int, margin: int, context_length: int) -> int:
 def capacity_ladder(longest: int, margin: int, context_length: int) -> list[int]:
     """Returns the few capacities, in rising order, that a server compiles for texts of up to `longest` tokens."""
     largest = aligned(longest + margin)
-    if largest <= LEAST_CAPACITY:
+    if largest <= MIN_CAPACITY:
         return [capacity_for(longest, margin, context_length)]
-    count = 1 + math.ceil(math.log(largest / LEAST_CAPACITY, _LADDER_RATIO))
-    return [aligned(round(each)) for each in np.geomspace(LEAST_CAPACITY, largest, count)]
+    count = 1 + math.ceil(math.log(largest / MIN_CAPACITY, _LADDER_RATIO))
+    return [aligned(round(each)) for each in np.geomspace(MIN_CAPACITY, largest, count)]
 
 
 class Widths(NamedTuple):
-    """What one request's settings need of a batch. They are rounded up, so most requests have equal widths."""
+    """The array widths that one request's logit bias, end tokens and top log-probabilities need.
+
+    They are rounded up, so that most requests have equal widths and share one compiled program.
+    """
 
     biases: int
     ends: int
@@ -60,16 +67,15 @@ class Widths(NamedTuple):
     is_constrained: bool
 
     @classmethod
-    def of(cls, settings: Settings, vocab_size: int) -> "Widths":
+    def of(cls, task: Task, vocab_size: int) -> "Widths":
         biases = max(
-            _bias_width(sampling, settings)
-            for sampling in (settings.sampling, settings.draft_sampling)
+            _bias_width(sampling, task) for sampling in (task.sampling, task.draft_sampling)
         )
         return cls(
-            biases=power_of_two(biases, _LEAST_BIASES),
-            ends=power_of_two(len(settings.eos_ids), _LEAST_ENDS),
-            top_logprobs=min(power_of_two(settings.top_logprobs, _LEAST_TOP_LOGPROBS), vocab_size),
-            is_constrained=bool(settings.grammar),
+            biases=power_of_two(biases, _MIN_BIASES),
+            ends=power_of_two(len(task.eos_ids), _MIN_ENDS),
+            top_logprobs=min(power_of_two(task.top_logprobs, _MIN_TOP_LOGPROBS), vocab_size),
+            is_constrained=bool(task.grammar),
         )
 
 
@@ -105,8 +111,7 @@ class Shapes(NamedTuple):
 
     def row(self, task: Task, text: Sequence[int]) -> Rows:
         """Returns a batch of one row in these shapes. `text` is the task's prompt, and any answer so far."""
-        settings = task.settings
-        ends = np.array(task.settings.eos_ids, np.int32)
+        ends = np.array(task.eos_ids, np.int32)
 
         def padded(sampling: Sampling) -> Sampling:
             bias = sampling.holding_back(ends).logit_bias or Bias.of({}, 1, "logit_bias")
@@ -117,28 +122,30 @@ class Shapes(NamedTuple):
                 sampling, logit_bias=bias, min_new_tokens=None, processor=_processors(sampling)
             )
 
-        arrays = {
+        arrays: dict[str, Any] = {
             "prompts": np.pad(np.array([text], np.int32), [(0, 0), (0, self.capacity - len(text))]),
             "lengths": np.array([len(task.tokens)], np.int32),
-            "budgets": np.array([settings.max_new_tokens], np.int32),
+            "budgets": np.array([task.max_new_tokens], np.int32),
             "stop_threshold": np.zeros(1, np.float32),  # Each step sets both thresholds anew.
             "node_threshold": np.zeros(1, np.float32),
             "eos_ids": np.pad(ends, (0, self.ends - len(ends)), constant_values=-1)[None],
-            "wants_top_logprobs": np.array([settings.top_logprobs > 0]),
+            "wants_top_logprobs": np.array([task.top_logprobs > 0]),
         }
         return Rows(
             keys=prompt_keys([task.seed], [task.key_number]),
-            sampling=padded(settings.sampling),
-            draft_sampling=padded(settings.draft_sampling),
-            **arrays,  # type: ignore[arg-type]
+            sampling=padded(task.sampling),
+            draft_sampling=padded(task.draft_sampling),
+            **arrays,
         )
 
 
-def processors_key(settings: Settings) -> Hashable:
-    """A processor's function is compiled into the program, so only requests with equal keys can share a batch."""
+def processors_key(task: Task) -> Hashable:
+    """Returns a key for a task's logits processors.
+
+    A processor's function is compiled into the program, so only tasks with equal keys can share a batch.
+    """
     return tuple(
-        each and each.key()
-        for each in map(_processors, (settings.sampling, settings.draft_sampling))
+        each and each.key() for each in map(_processors, (task.sampling, task.draft_sampling))
     )
 
 
@@ -157,10 +164,10 @@ def _fold(words: Array, numbers: Array) -> Key[Array, "rows"]:
     )
 
 
-def _bias_width(sampling: Sampling, settings: Settings) -> int:
-    """`min_new_tokens` takes one entry of the bias for each end token."""
+def _bias_width(sampling: Sampling, task: Task) -> int:
+    """Returns how many bias entries a row needs: its own, plus one for each end token if it has `min_new_tokens`."""
     own = sampling.logit_bias.ids.shape[1] if isinstance(sampling.logit_bias, Bias) else 0
-    return own + len(settings.eos_ids) * (sampling.min_new_tokens is not None)
+    return own if sampling.min_new_tokens is None else own + len(task.eos_ids)
 
 
 def _processors(sampling: Sampling) -> Processors | None:

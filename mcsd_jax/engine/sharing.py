@@ -19,15 +19,16 @@ from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 import numpy as np
 from jaxtyping import Int
 
-from mcsd_jax.core.prompts import is_conversation
-from mcsd_jax.engine.resolver import Resolver, Task
+from mcsd_jax.core.prompts import Message, is_conversation
+from mcsd_jax.engine.resolver import Resolver
+from mcsd_jax.engine.task import Task
 from mcsd_jax.system.errors import InputError
 from mcsd_jax.text.chat import Chat
 from mcsd_jax.text.transcript import Spelling
 
 Text = Int[np.ndarray, "length"]
 
-# Short lines are easy to guess, so a sentence's end is a break only this many tokens after one.
+# A short sentence is easy to guess whole, so a sentence's end is a break only this many tokens after the last break.
 _MIN_BREAK_GAP = 32
 # A sentence of more tokens may break between words, and a word of more tokens anywhere.
 _MAX_UNBROKEN = 64
@@ -38,13 +39,14 @@ _NEXT_TURN = ({"role": "assistant", "content": "a"}, {"role": "user", "content":
 
 
 def shared_length(first: Text, second: Text) -> int:
+    """Returns the length of the prefix that two texts have in common."""
     length = min(len(first), len(second))
     return int(np.append(first[:length] != second[:length], True).argmax())
 
 
 @dataclasses.dataclass(frozen=True)
 class Sharing:
-    """The terms on which one text shares its caches.
+    """Says which other texts may reuse one text's KV cache, and up to where.
 
     Attributes:
         key: the request's `prompt_cache_key`. Texts with different keys share nothing.
@@ -71,7 +73,7 @@ class Sharing:
         )
 
     def cut(self, length: int) -> "Sharing":
-        """Returns the terms for the text's first `length` tokens. The cut itself makes no break."""
+        """Returns the `Sharing` of the text's first `length` tokens. The cut itself does not count as a break."""
         breaks = {place: digest for place, digest in self.breaks.items() if place <= length}
         return dataclasses.replace(
             self, breaks=breaks, forks=tuple(fork for fork in self.forks if fork < length)
@@ -91,12 +93,12 @@ class SharingRules:
         self._latest: tuple[Task, Sharing] | None = None
 
     def for_prompt(self, task: Task, owner: Hashable, *, needs_forks: bool) -> Sharing:
-        key = task.settings.prompt_cache_key
+        key = task.request.prompt_cache_key
         if self._latest is not None:  # The samples of one prompt come one after another.
             earlier, sharing = self._latest
             if (
                 earlier.tokens is task.tokens
-                and earlier.settings is task.settings
+                and earlier.request is task.request
                 and sharing.owner == owner
             ):
                 return sharing
@@ -109,7 +111,7 @@ class SharingRules:
         return sharing
 
     def with_answer(self, sharing: Sharing, text: Sequence[int], prompt_length: int) -> Sharing:
-        """Returns the terms for a `text` that is a prompt with its answer, given those for the prompt."""
+        """Returns the `Sharing` of a prompt followed by its answer, given that of the prompt."""
         if sharing.owner is None:
             return sharing
         return dataclasses.replace(sharing, breaks=self._breaks(text, prompt_length))
@@ -133,7 +135,9 @@ class SharingRules:
     ) -> Iterator[int]:
         """Yields the breaks that follow from the tokens alone, which texts that begin alike have in common."""
         pieces = [self._spelling.of(token, False) for token in tokens]
-        last_break = sentence_start = word_start = 0
+        last_break = 0
+        sentence_start = 0
+        word_start = 0
         for place, (before, after) in enumerate(itertools.pairwise(pieces), 1):
             ends_word = after[:1].isspace() or before[-1:].isspace()
             ends_sentence = before.endswith(_SENTENCE_ENDS) or (
@@ -158,17 +162,19 @@ class SharingRules:
                 word_start = place
 
     def _forks(self, task: Task) -> set[int]:
-        """Many templates write an earlier answer without its thinking, so the next turn parts where an answer starts.
+        """Returns the lengths at which a chat's next prompt is expected to branch off from this one.
 
-        After a tool's reply that is the latest answer. After the user's next message it may be an earlier one, which
-        only the template can tell.
+        Many templates rewrite an earlier answer without its thinking, so the next prompt differs from where that
+        answer starts. After a tool's reply that is the latest answer. After the user's next message it may be an
+        earlier one, which only rendering the template shows.
         """
         text = np.array(task.tokens, np.int32)
         forks = {max(self._answer_starts(text), default=0)}
         if is_conversation(task.prompt):
             # The template may allow no such turn after these messages.
             with contextlib.suppress(InputError):
-                next_turn = task.settings.chat.encode([*task.prompt, *_NEXT_TURN])  # type: ignore[list-item]
+                messages: list[Message] = [*task.prompt, *_NEXT_TURN]
+                next_turn = task.chat.encode(messages)
                 forks.add(shared_length(text, np.array(next_turn)))
         return forks
 

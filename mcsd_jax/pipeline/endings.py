@@ -1,6 +1,7 @@
 """From the contexts and endings that `Pipeline.score` is given, to the texts that are scored."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -8,7 +9,7 @@ from mcsd_jax.core.prompts import Prompt, is_token_ids
 from mcsd_jax.engine.resolver import Resolver
 from mcsd_jax.engine.sharing import shared_length
 from mcsd_jax.system.errors import InputError, InputTypeError
-from mcsd_jax.text.chat import Chat, as_plain
+from mcsd_jax.text.chat import Chat, as_plain, as_prompts
 
 Ending = str | Sequence[int]
 
@@ -31,6 +32,35 @@ def as_endings(given: object) -> tuple[list[Ending], bool]:
     return endings, is_single
 
 
+def scored_texts(
+    resolver: Resolver,
+    contexts: Prompt | Sequence[Prompt],
+    endings: Ending | Sequence[Ending],
+    chat_settings: Mapping[str, Any],
+    name: str,
+) -> list[tuple[list[int], int]]:
+    """Pairs each ending with its context, and returns `joined` of each pair. A single one goes with all the others."""
+    context_list, is_one_context = as_prompts(contexts)
+    ending_list, is_one_ending = as_endings(endings)
+    count = len(ending_list) if is_one_context else len(context_list)
+    if not is_one_ending and len(ending_list) != count:
+        raise InputError(
+            f"score needs an ending for each of the {count} contexts, got {len(ending_list)}"
+        )
+    chats = []
+    for context in context_list:
+        uses_template = chat_settings.get("chat") or not isinstance(context, str)
+        chats.append(resolver.chat_of({**chat_settings, "chat": uses_template}))
+    texts = []
+    for index in range(count):
+        place = 0 if is_one_context else index
+        ending = ending_list[0 if is_one_ending else index]
+        texts.append(
+            joined(resolver, chats[place], context_list[place], ending, f"{name} {index + 1}")
+        )
+    return texts
+
+
 def joined(
     resolver: Resolver, chat: Chat, context: Prompt, ending: Ending, name: str
 ) -> tuple[list[int], int]:
@@ -49,9 +79,10 @@ def joined(
             )
     except InputError as error:
         raise InputError(f"{name}: {error}") from None
-    if (start := shared_length(np.array(own), np.array(tokens))) == len(tokens):
+    start = shared_length(np.array(own), np.array(tokens))
+    if start == len(tokens):
         raise InputError(f"{name}: the ending adds no token to its context")
-    # Nothing would predict the first token, so the text gets the one that begins a document.
+    # With an empty context no logits would predict the ending's first token, so the text gets a BOS token.
     if start == 0:
         tokenizer = resolver.tokenizer
         first = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id

@@ -1,63 +1,49 @@
 """A target, a draft and a tokenizer, behind one call."""
 
-import dataclasses
 import functools
-import itertools
-import os
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any, overload
 
-import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from jaxtyping import Array
 from tqdm.auto import tqdm
 
 from mcsd_jax.core.prompts import Prompt
-from mcsd_jax.core.sharding import Axes, Placement
+from mcsd_jax.core.sharding import Axes
 from mcsd_jax.decode.plan import Plan
 from mcsd_jax.draft.base import Drafter
 from mcsd_jax.draft.convert import as_drafter
-from mcsd_jax.draft.head import Head
-from mcsd_jax.draft.head_function import AnyHead, HeadLike, as_head
-from mcsd_jax.draft.suffix import SUFFIX, SuffixDrafter
-from mcsd_jax.draft.translated import TranslatedDraft, untranslated, with_model_changed
+from mcsd_jax.draft.head_function import AnyHead, HeadLike
+from mcsd_jax.draft.translated import untranslated, with_model_changed
 from mcsd_jax.engine import memory
 from mcsd_jax.engine.answer import Answer
 from mcsd_jax.engine.prefix_cache import PrefixCache
-from mcsd_jax.engine.request import SETTINGS, Request
-from mcsd_jax.engine.resolver import Resolver, checked_seed
+from mcsd_jax.engine.resolver import Resolver
 from mcsd_jax.engine.scoring import score_texts
-from mcsd_jax.engine.shapes import capacity_for
-from mcsd_jax.loading.drafters import DrafterFiles, means_head
 from mcsd_jax.loading.end_tokens import with_end_tokens
-from mcsd_jax.loading.gguf.finding import names_gguf
-from mcsd_jax.loading.heads import load_head
 from mcsd_jax.loading.identity import model_identity, weights_digest
-from mcsd_jax.loading.load import Checkpoint, draft_placement
+from mcsd_jax.loading.load import Checkpoint
 from mcsd_jax.loading.tokenizers import Tokenizer
-from mcsd_jax.models.layout import layout
-from mcsd_jax.models.params import with_weights_of
 from mcsd_jax.models.protocol import Model, backbone, placement_of, require_model
 from mcsd_jax.models.shrink import is_int8
+from mcsd_jax.models.weight_updates import with_weights_of
 from mcsd_jax.pipeline import translation
-from mcsd_jax.pipeline.endings import Ending, as_endings, joined
-from mcsd_jax.pipeline.job import Job, checked_samples, resolve_tasks
+from mcsd_jax.pipeline.endings import Ending, as_endings, scored_texts
+from mcsd_jax.pipeline.job import Job
+from mcsd_jax.pipeline.preparing import as_requests, prepare_job
+from mcsd_jax.pipeline.pretrained import Name, check_draft_and_head, load_models, opened_head
 from mcsd_jax.pipeline.stream import Stream
-from mcsd_jax.planning.costs import CacheUse
 from mcsd_jax.planning.planner import Planner
-from mcsd_jax.planning.wiring import with_best_wiring
 from mcsd_jax.system.errors import InputError, InputTypeError
 from mcsd_jax.system.jax_cache import keep_compiled_programs
 from mcsd_jax.text import vocabulary
-from mcsd_jax.text.chat import Chat, as_prompt, as_prompts
-
-Name = str | os.PathLike[str]
+from mcsd_jax.text.chat import as_prompt, as_prompts
+from mcsd_jax.text.request import Request
 
 Prompts = Prompt | Request | Sequence[Prompt | Request]
 
-_QUIET_ENDINGS = 16  # No more than these get no progress bar.
+_QUIET_ENDINGS = 16  # Scoring shows a progress bar only for more endings than this.
 
 
 class Pipeline:
@@ -85,7 +71,7 @@ class Pipeline:
         translate_draft: bool = False,
     ) -> None:
         require_model(target, "target")
-        head = _opened_head(head)
+        head = opened_head(head)
         if translate_draft:
             tokenizer = vocabulary.pair_tokenizer(backbone(target).source, None, tokenizer)
             draft = translation.translate_draft(draft, target, tokenizer=tokenizer)  # type: ignore[arg-type]
@@ -94,25 +80,7 @@ class Pipeline:
             None if draft is None else backbone(as_drafter(draft, head)).source,
         )
         tokenizer = vocabulary.pair_tokenizer(*sources, tokenizer)
-        if isinstance(draft, TranslatedDraft) and draft.vocabulary != vocabulary.vocabulary_digest(
-            tokenizer
-        ):
-            raise InputError(
-                "the draft was translated for another tokenizer; call translate_draft with this target"
-            )
-        if head is not None and draft is None:
-            raise InputError("head predicts a draft's acceptance; pass a draft too")
-        if draft is not None and isinstance(head, Head):
-            # A head always fits the GGUF file that it was trained for, whose tokenizer each release builds anew.
-            name = backbone(as_drafter(draft)).source.name
-            is_its_own_draft = name == head.record.draft and names_gguf(name)
-            if not is_its_own_draft and head.record.tokenizer not in (
-                None,
-                vocabulary.vocabulary_digest(tokenizer),
-            ):
-                raise InputError(
-                    f"head was trained for {head.record.draft}, which has another tokenizer; train a new one"
-                )
+        check_draft_and_head(draft, head, tokenizer)
         self.planner = Planner(
             with_end_tokens(target, tokenizer), with_end_tokens(draft, tokenizer), head, tokenizer
         )
@@ -120,7 +88,8 @@ class Pipeline:
         self.prefix_cache = PrefixCache()
         keep_compiled_programs()
 
-    # These are read-only, since what the planner remembers is for these models. `update` gives them new weights.
+    # These are read-only, since the planner's timings and plans hold only for these models. Use `update` to give them
+    # new weights.
     @property
     def target(self) -> Model:
         return self.planner.target
@@ -157,52 +126,31 @@ class Pipeline:
 
         Args:
             draft: a small model, or anything that `load_drafter` reads, such as `"mtp"`. If a drafter is seldom
-                accepted, other readings of its config are tried. `"suffix"` drafts from its own earlier answers.
+                accepted, other interpretations of its config are tried.
+                `"suffix"` drafts from its own earlier answers.
             draft_layers, draft_rope_theta: for `load_drafter`.
             translate_draft: takes a draft model with another tokenizer, through `mcsd.translate_draft`.
             int8_target: as `int8` in `load_model`. The output is then exact for the quantised model.
         """
-        # Whatever else can fail does so before the weights are downloaded.
-        first = target if isinstance(target, Checkpoint) else Checkpoint.open(target)
-        load_draft = None
-        if learns := draft == SUFFIX and not Path(SUFFIX).is_dir():
-            draft = None
-        drafter = (
-            None
-            if draft is None
-            else DrafterFiles.head_of(first)
-            if means_head(draft)
-            else DrafterFiles.find(draft)
+        loaded = load_models(
+            target,
+            draft,
+            dtype=dtype,
+            mesh=mesh,
+            axes=axes,
+            head=head,
+            tokenizer=tokenizer,
+            draft_layers=draft_layers,
+            draft_rope_theta=draft_rope_theta,
+            translate_draft=translate_draft,
+            int8_target=int8_target,
         )
-        if drafter is not None:
-            design = drafter.design(first.architecture.shape, draft_layers, draft_rope_theta)
-            load_draft = functools.partial(drafter.load, design, dtype=dtype)
-        elif draft_layers is not None or draft_rope_theta is not None:
-            raise InputError(
-                "draft_layers and draft_rope_theta are for an EAGLE-3 or DFlash drafter; leave them out"
-            )
-        second = None if draft is None or drafter else Checkpoint.open(draft)
-        if translate_draft and second is None:
-            raise InputError(translation.NEEDS_DRAFT_MODEL)
-        must_match = None if second is None or translate_draft else second.source
-        tokenizer = vocabulary.pair_tokenizer(first.source, must_match, tokenizer)
-        head = _opened_head(head)
-        model = first.load(dtype, Placement.on(mesh, axes), int8=int8_target)
-        if second is not None:
-            placement = draft_placement(layout(second.architecture), mesh, axes)
-            return cls(
-                model,
-                second.load(dtype, placement),
-                tokenizer,
-                head=head,
-                translate_draft=translate_draft,
-            )
-        if load_draft is not None:
-            return cls(
-                model, with_best_wiring(model, load_draft(model), tokenizer), tokenizer, head=head
-            )
         return cls(
-            model, SuffixDrafter.build(learns=True) if learns else None, tokenizer, head=head
+            loaded.target,
+            loaded.draft,
+            loaded.tokenizer,
+            head=loaded.head,
+            translate_draft=translate_draft,
         )
 
     def update(
@@ -228,9 +176,9 @@ class Pipeline:
         vars(self).pop("_digests", None)
 
     @overload
-    def generate(
+    def generate(  # type: ignore[overload-overlap]
         self, prompts: Prompt | Request, *, samples: None = None, **settings: Any
-    ) -> Answer: ...  # type: ignore[overload-overlap]
+    ) -> Answer: ...
 
     @overload
     def generate(
@@ -265,7 +213,7 @@ class Pipeline:
             prefix_cache: false prefills every prompt whole, and keeps nothing.
             progress: false hides the bar that several batches get.
         """
-        prompts, single = _as_requests(prompts)
+        prompts, single = as_requests(prompts)
         job = self.prepare(prompts, samples=1 if samples is None else samples, **settings)
         quiet = not progress or len(job) <= job.batch_size
         answers: list[Any] = list(tqdm(job.answers(), total=len(job), unit="answer", disable=quiet))
@@ -295,44 +243,12 @@ class Pipeline:
         **settings: Any,
     ) -> Job:
         """Checks every prompt and resolves the settings of `generate`, before anything is decoded."""
-        requests, _ = _as_requests(prompts)
-        own = {name: value for name in SETTINGS if (value := settings.pop(name, None)) is not None}
-        samples = checked_samples(samples, len(requests))
-        given_seed = None if np.ndim(own.get("seed", 0)) else own.pop("seed", None)
-        tasks = resolve_tasks(
-            self.resolver, requests, own, seed := checked_seed(given_seed), samples
-        )
-
-        longest = max(
-            (len(task.tokens) + task.settings.max_new_tokens for task in tasks), default=1
-        )
-        capacity = capacity_for(
-            min(longest, self.target.context_length), 1, self.target.context_length
-        )
-        slots = memory.slots_for(
-            self.planner, batch_size, capacity, rows=len(tasks) * samples, name="batch_size"
-        )
-        has_seeds = given_seed is not None or any(task.seed != seed for task in tasks)
-        distinct = {task.settings for task in tasks}
-        seeded = has_seeds and not all(each.sampling.greedy.all() for each in distinct)
-        cache = CacheUse.expected(
-            [len(task.tokens) for task in tasks], [task.settings.max_new_tokens for task in tasks]
-        )
-        # This may take a while to measure.
-        plan_for = functools.partial(
-            self.planner.resolve, plan, settings=settings, seeded=seeded, cache=cache
-        )
-        batch_size, plan = memory.slots_and_plan(
-            self.planner, slots, capacity, plan_for, may_shrink=batch_size is None
-        )
-        memory.check_fits(self.planner.decoder(plan, 1), batch_size, capacity)
-        if plan.tree and any(each.chat.thinks for each in distinct):
-            self.planner.drafter_warnings.with_thinking_on()
-        return Job(
-            pipe=self,
-            tasks=tasks,
+        requests, _ = as_requests(prompts)
+        return prepare_job(
+            self,
+            requests,
+            settings,
             samples=samples,
-            seed=seed,
             plan=plan,
             batch_size=batch_size,
             prefix_cache=prefix_cache,
@@ -365,7 +281,9 @@ class Pipeline:
             score
             for _, score in sorted(tqdm(scored, total=len(texts), unit="ending", disable=quiet))
         ]
-        return scores[0] if as_endings(endings)[1] and as_prompts(contexts)[1] else scores
+        _, is_one_ending = as_endings(endings)
+        _, is_one_context = as_prompts(contexts)
+        return scores[0] if is_one_ending and is_one_context else scores
 
     def scored_texts(
         self,
@@ -376,24 +294,7 @@ class Pipeline:
         **chat: Any,
     ) -> list[tuple[list[int], int]]:
         """Returns the tokens that `score` would read for each ending, with the index at which the ending starts."""
-        contexts, one_context = as_prompts(contexts)
-        endings, one_ending = as_endings(endings)
-        count = len(endings) if one_context else len(contexts)
-        if not one_ending and len(endings) != count:
-            raise InputError(
-                f"score needs an ending for each of the {count} contexts, got {len(endings)}"
-            )
-        chats = [
-            self._chat(chat | {"chat": chat.get("chat") or not isinstance(each, str)})
-            for each in contexts
-        ]
-        triples = itertools.islice(
-            zip(itertools.cycle(chats), itertools.cycle(contexts), itertools.cycle(endings)), count
-        )
-        return [
-            joined(self.resolver, chat, context, ending, f"{name} {number}")
-            for number, (chat, context, ending) in enumerate(triples, 1)
-        ]
+        return scored_texts(self.resolver, contexts, endings, chat, name)
 
     @property
     def eos_ids(self) -> tuple[int, ...]:
@@ -401,7 +302,7 @@ class Pipeline:
         return self.resolver.eos_ids
 
     def describe(self) -> dict[str, Any]:
-        """Returns what reports say of the models, with the digests by which a resumed run knows them again."""
+        """Returns the models' names, dtype and mesh, with digests that let a resumed run detect a change."""
         models = {"target": self.target, "draft": self.draft}
         names = {role: model and backbone(model).source.name for role, model in models.items()}
         mesh = placement_of(self.target).mesh
@@ -409,32 +310,21 @@ class Pipeline:
             "dtype": str(getattr(self.target, "dtype", None)),
             "mesh": mesh and dict(mesh.shape),
         }
-        return (
-            names
-            | placing
-            | ({"int8_target": True} if is_int8(self.target) else {})
-            | self._digests
-        )
+        description: dict[str, Any] = names | placing
+        if is_int8(self.target):
+            description["int8_target"] = True
+        return description | self._digests
 
     def encode(
         self, prompt: Prompt, *, name: str = "prompt", chat: bool = True, **template: Any
     ) -> list[int]:
-        """Returns the tokens that the target is given. If it cannot take them, the error calls the prompt by `name`.
+        """Tokenises a prompt as `generate` would, and checks that the target can take it. Errors call it `name`.
 
         Args:
             chat, template: `chat`, `tools`, `chat_template_kwargs` and `continue_final_message`, as in `Request`.
         """
-        return self.resolver.encode(as_prompt(prompt), self._chat({"chat": chat, **template}), name)
-
-    def _chat(self, settings: Mapping[str, Any]) -> Chat:
-        if unknown := settings.keys() - {
-            "chat",
-            "tools",
-            "chat_template_kwargs",
-            "continue_final_message",
-        }:
-            raise InputTypeError(f"there is no setting {min(unknown)!r} for a chat")
-        return self.resolver.chat(Request("", **settings))
+        chat_settings = {"chat": chat, **template}
+        return self.resolver.encode(as_prompt(prompt), self.resolver.chat_of(chat_settings), name)
 
     @functools.cached_property
     def _digests(self) -> dict[str, str | None]:
@@ -445,25 +335,3 @@ class Pipeline:
             for kind, digest in kinds.items()
             for role, model in held.items()
         }
-
-
-def _opened_head(head: HeadLike | Name | None) -> AnyHead | None:
-    return load_head(head) if isinstance(head, str | os.PathLike) else as_head(head)
-
-
-def _as_requests(given: object) -> tuple[list[Prompt | Request], bool]:
-    """Returns a list of prompts and requests, and whether `given` was a single one."""
-
-    def checked(item: object) -> Prompt | Request:
-        return (
-            dataclasses.replace(item, prompt=as_prompt(item.prompt))
-            if isinstance(item, Request)
-            else as_prompt(item)
-        )
-
-    if isinstance(given, Request):
-        return [checked(given)], True
-    given = list(given) if isinstance(given, Iterator) else given
-    if isinstance(given, list | tuple) and any(isinstance(item, Request) for item in given):
-        return [checked(item) for item in given], False
-    return as_prompts(given)  # type: ignore[return-value]

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from mcsd_jax.engine.answer import Answer
-from mcsd_jax.engine.request import Request
 from mcsd_jax.loading.identity import digest, require_same_run
 from mcsd_jax.pipeline.job import Job
 from mcsd_jax.pipeline.pipeline import Pipeline
 from mcsd_jax.system.errors import InputError
 from mcsd_jax.system.files import naming
+from mcsd_jax.text.request import Request
 
 VERSION = 1
 
@@ -45,7 +45,7 @@ def read_results(path: Path) -> Iterator[dict[str, Any]]:
     with path.open("rb") as file:
         for number, line in enumerate(file, 1):
             if b"\0" in line and not (line.partition(b"\0")[2] + file.read()).strip(b"\0"):
-                # A power cut leaves NUL bytes for what was never written.
+                # After a power cut, a file can end in NUL bytes where its last write never reached the disk.
                 line = line.partition(b"\0")[0]
             if not line.strip():
                 continue
@@ -142,17 +142,13 @@ def append_row(path: Path, row: Mapping[str, Any]) -> None:
 
 
 def _inputs(pipeline: Pipeline, job: Job, index: int, layout: Layout) -> dict[str, Any]:
-    tokens = {
-        "prompt_tokens": len(ids := job.task(index).tokens),
-        "prompt_tokens_sha256": digest(ids),
-    }
-    settings = {
-        **pipeline.describe(),
-        **job.settings(index),
-        **tokens,
-        **({"logprobs": True} if layout.logprobs else {}),
-    }
-    return {
-        **({} if layout.columns is None else {"columns": layout.columns[index // job.samples]}),
-        "settings": settings,
-    }
+    """Returns the parts of a row that say what was asked. A resumed run compares them with those in the file."""
+    tokens = job.task(index).tokens
+    settings = pipeline.describe() | job.settings(index)
+    settings["prompt_tokens"] = len(tokens)
+    settings["prompt_tokens_sha256"] = digest(tokens)
+    if layout.logprobs:
+        settings["logprobs"] = True
+    if layout.columns is None:
+        return {"settings": settings}
+    return {"columns": layout.columns[index // job.samples], "settings": settings}

@@ -94,7 +94,10 @@ def _spellings(tokenizer: Tokenizer, vocab_size: int) -> dict[int, bytes]:
 
 
 def _ids_by_spelling(spellings: Mapping[int, bytes]) -> dict[bytes, int]:
-    """Of tokens that are spelt alike, the last is kept. That is "A", which texts hold, and not the spare "<0x41>"."""
+    """Returns the token id for each spelling.
+
+    Of tokens that are spelt alike, the last wins, which has the shortest name: "A", and not the byte token "<0x41>".
+    """
     return {spelling: token for token, spelling in spellings.items() if spelling}
 
 

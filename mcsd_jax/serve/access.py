@@ -44,7 +44,7 @@ def check_access(
     """Raises unless the request may go on. `is_public` says that its path needs no key."""
     if "origin" in headers or headers.get("sec-fetch-site", "none") != "none":
         raise ApiError(403, "requests from web pages are refused", "forbidden_origin")
-    # A page whose own name has been pointed at this machine sends that name as the host, and has no key.
+    # This stops DNS rebinding: a web page whose domain points at this machine sends that domain as its Host.
     if api_key is None and not _LOOPBACK_HOST.fullmatch(headers.get("host", "")):
         raise ApiError(
             403,
@@ -59,7 +59,7 @@ def check_access(
                 "the API key is missing or wrong; send Authorization: Bearer KEY",
                 "invalid_api_key",
             )
-    # A browser sends this type to another site only after asking for permission, which it never gets here.
+    # A browser sends JSON to another site only after a CORS preflight, which this server never grants.
     if (
         method == "POST"
         and headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json"

@@ -16,7 +16,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from mcsd_jax.serve.access import check_access
-from mcsd_jax.serve.bodies import MOST_ANSWERS, MOST_BODY_BYTES, ChatBody, TextBody, parse_body
+from mcsd_jax.serve.bodies import MAX_ANSWERS, MAX_BODY_BYTES, ChatBody, TextBody, parse_body
 from mcsd_jax.serve.capacity import Capacity, Share
 from mcsd_jax.serve.connection import SILENCE_SECONDS
 from mcsd_jax.serve.errors import NOTHING_IS_STORED, ApiError, as_api_error
@@ -24,7 +24,7 @@ from mcsd_jax.serve.replies import Json, Writer
 from mcsd_jax.serve.response_body import ResponseBody
 from mcsd_jax.serve.response_writer import ResponseWriter
 from mcsd_jax.serve.sending import Pacer, Sender
-from mcsd_jax.serve.translator import Translator, Work
+from mcsd_jax.serve.translator import Completion, Translator
 from mcsd_jax.serve.worker import Worker
 from mcsd_jax.text.parser_process import ABANDONED
 from mcsd_jax.text.transcript import Spelling
@@ -60,9 +60,9 @@ class App:
         self._arriving_bytes = Capacity(
             _MAX_ARRIVING_BYTES, "too many large bodies are arriving; try again later"
         )
-        # Each place can have a thread, so no request waits for one behind others' constraints.
+        # There is a thread for each place in the queue, so no request waits while other requests' grammars compile.
         self._threads = concurrent.futures.ThreadPoolExecutor(self._places.total, "translator")
-        self._resting = asyncio.Lock()
+        self._pause_lock = asyncio.Lock()
         self._card = {
             "id": model,
             "object": "model",
@@ -87,7 +87,8 @@ class App:
             status = _CLIENT_LEFT
         except Exception as error:
             failure = as_api_error(error)
-            await _json_response(failure.body, status := failure.status)(scope, receive, send)
+            status = failure.status
+            await _json_response(failure.body, status)(scope, receive, send)
         if path in _COMPLETIONS:
             self._worker.metrics.requests.labels(status).inc()
 
@@ -125,7 +126,7 @@ class App:
     async def _answer(self, kind: BodyKind, data: bytes, places: Share, send: Send) -> int:
         work, writer = await self._on_thread(self._prepare, kind, data)
         places.resize(len(work.tasks))
-        pacer = Pacer(self._resting)
+        pacer = Pacer(self._pause_lock)
         sender = Sender(send, pacer, streams=work.body.stream)
         async with contextlib.aclosing(self._choices(work, writer, pacer, places)) as choices:
             if work.body.stream:
@@ -134,7 +135,7 @@ class App:
         await sender.whole(writer.whole(ended))
         return 200
 
-    def _prepare(self, kind: BodyKind, data: bytes) -> tuple[Work, Writer]:
+    def _prepare(self, kind: BodyKind, data: bytes) -> tuple[Completion, Writer]:
         """Returns what a body asks for, and the writer of its reply. A response is answered as a chat completion."""
         body = parse_body(kind, data)
         if isinstance(body, ResponseBody):
@@ -143,22 +144,23 @@ class App:
         work = self._work(body)
         return work, Writer(work, self._model, self._spelling)
 
-    def _work(self, body: ChatBody | TextBody) -> Work:
+    def _work(self, body: ChatBody | TextBody) -> Completion:
         if body.model not in (None, self._model):
             raise ApiError(
                 404, f"the model here is {self._model!r}", "model_not_found", param="model"
             )
         count = body.n * (len(body.prompt) if isinstance(body, TextBody) else 1)
-        if count > (most := min(MOST_ANSWERS, self._places.total)):
+        max_count = min(MAX_ANSWERS, self._places.total)
+        if count > max_count:
             raise ApiError(
                 400,
-                f"a request may ask for {most} answers, and this one asks for {count}",
+                f"a request may ask for {max_count} answers, and this one asks for {count}",
                 param="n",
             )
         return self._translator.work(body)
 
     async def _choices(
-        self, work: Work, writer: Writer, pacer: Pacer, places: Share
+        self, work: Completion, writer: Writer, pacer: Pacer, places: Share
     ) -> AsyncGenerator[Json]:
         """Yields each choice whole, or for a stream each chunk of each."""
         body = work.body
@@ -201,8 +203,8 @@ class App:
             abandoned.set()
 
     async def _read(self, request: Request) -> bytes:
-        too_large = ApiError(413, f"a body may have {MOST_BODY_BYTES} bytes")
-        if int(request.headers.get("content-length", 0)) > MOST_BODY_BYTES:
+        too_large = ApiError(413, f"a body may have {MAX_BODY_BYTES} bytes")
+        if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
             raise too_large
         data = bytearray()
         try:
@@ -210,7 +212,7 @@ class App:
                 async with asyncio.timeout(SILENCE_SECONDS):
                     async for chunk in request.stream():
                         data += chunk
-                        if len(data) > MOST_BODY_BYTES:
+                        if len(data) > MAX_BODY_BYTES:
                             raise too_large
                         share.resize(max(len(data) - _SMALL_BODY_BYTES, 0))
         except TimeoutError:
@@ -243,7 +245,10 @@ async def _stream(choices: AsyncGenerator[Json], writer: Writer, sender: Sender)
 
 
 async def _while_connected(request: Request, sending: Coroutine[None, None, int]) -> int:
-    """Runs `sending`, and cancels it if the client leaves. After the body, all that can be received is a disconnect."""
+    """Runs `sending`, and cancels it if the client leaves.
+
+    The body has been read by now, so the only message that ASGI can still deliver is a disconnect.
+    """
     sender = asyncio.ensure_future(sending)
     listener = asyncio.ensure_future(request.receive())
     try:

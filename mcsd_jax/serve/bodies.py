@@ -1,22 +1,35 @@
 """What a request's body may hold. A field that is not named here is refused, since it might change the answer."""
 
 import json
-from typing import Annotated, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
 import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field
 from pydantic_core import from_json
 
 from mcsd_jax.serve.errors import ApiError
+from mcsd_jax.text.messages import paragraphs
+from mcsd_jax.text.notations import to_json
+from mcsd_jax.text.request import SETTINGS
+from mcsd_jax.text.setting_types import (
+    Json,
+    JsonList,
+    Number,
+    SettingType,
+    Switch,
+    Text,
+    Texts,
+    TokenNumbers,
+)
 
-MOST_BODY_BYTES = 4 << 20
-MOST_ANSWERS = 128  # This bounds a request's prompts times its `n`.
-MOST_MESSAGES = 4096
-MOST_TOOLS = 128
-MOST_TOP_LOGPROBS = 20
-MOST_END_TOKENS = 16  # More would make the engine compile again.
-_MOST_CONSTRAINT_CHARACTERS = 64 << 10
-_MOST_TOOLS_CHARACTERS = 256 << 10
+MAX_BODY_BYTES = 4 << 20
+MAX_ANSWERS = 128  # This bounds a request's prompts times its `n`.
+MAX_MESSAGES = 4096
+MAX_TOOLS = 128
+MAX_TOP_LOGPROBS = 20
+MAX_END_TOKENS = 16  # More would make the engine compile again.
+_MAX_CONSTRAINT_CHARACTERS = 64 << 10
+_MAX_TOOLS_CHARACTERS = 256 << 10
 
 # These change no token of the answer.
 _IGNORED = {
@@ -27,14 +40,16 @@ _IGNORED = {
     "safety_identifier",
     "prediction",
     "include_obfuscation",
+    "prompt_cache_options",
+    "prompt_cache_retention",
+    "cache_control",
 }
-_IGNORED |= {"prompt_cache_options", "prompt_cache_retention", "cache_control"}
 
 
-def _within(most: int) -> AfterValidator:
+def _within(max_characters: int) -> AfterValidator:
     def check(value: object) -> object:
-        if len(json.dumps(value, default=vars)) > most:
-            raise ValueError(f"the limit is {most} characters of JSON")
+        if len(json.dumps(value, default=vars)) > max_characters:
+            raise ValueError(f"the limit is {max_characters} characters of JSON")
         return value
 
     return AfterValidator(check)
@@ -42,6 +57,10 @@ def _within(most: int) -> AfterValidator:
 
 def _as_list(value: object) -> object:
     return [value] if isinstance(value, str) else value
+
+
+def _without_empty(strings: list[str]) -> list[str]:
+    return [each for each in strings if each]
 
 
 def _as_prompts(value: object) -> object:
@@ -52,21 +71,22 @@ def _as_prompts(value: object) -> object:
     )
 
 
-Schema = Annotated[dict[str, Any], _within(_MOST_CONSTRAINT_CHARACTERS)]
-Source = Annotated[str, Field(max_length=_MOST_CONSTRAINT_CHARACTERS)]
+Schema = Annotated[dict[str, Any], _within(_MAX_CONSTRAINT_CHARACTERS)]
+Source = Annotated[str, Field(max_length=_MAX_CONSTRAINT_CHARACTERS)]
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 Limit = Annotated[int, Field(ge=1)]
-TopCount = Annotated[int, Field(ge=0, le=MOST_TOP_LOGPROBS)]
-Penalty = Annotated[float, Field(ge=-2, le=2)]
-Biases = dict[
-    Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]
-]
+TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
+Biases = Annotated[dict[TokenId, Annotated[float, Field(ge=-100, le=100)]], Field(max_length=300)]
 Stops = Annotated[
-    list[Annotated[str, Field(max_length=256)]], Field(max_length=16), BeforeValidator(_as_list)
+    list[Annotated[str, Field(max_length=256)]],
+    Field(max_length=16),
+    BeforeValidator(_as_list),
+    AfterValidator(_without_empty),
 ]
 Prompts = Annotated[
     list[str | list[int]],
-    Field(min_length=1, max_length=MOST_ANSWERS),
+    Field(min_length=1, max_length=MAX_ANSWERS),
     BeforeValidator(_as_prompts),
 ]
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,64}$")]
@@ -102,41 +122,103 @@ class JsonSchema(Strict):
     description: str = ""
     strict: bool = True  # A schema is always enforced.
 
+    def as_instruction(self) -> str:
+        """Returns the text that shows the model this schema, which agent libraries put in no message.
+
+        A model that is not told of the schema wants to answer in prose. The grammar forbids that, so it may call its
+        tools without end.
+        """
+        request = f"Write your final answer as one JSON value that follows this schema:\n{to_json(self.schema_)}"
+        return paragraphs(request, self.description)
+
 
 class ResponseFormat(Strict):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
 
 
-class CommonBody(Strict):
-    """The fields that completions and responses share."""
+# The server is stricter than Python about the size of these settings, since its clients are strangers.
+_SERVER_TYPES: dict[str, object] = {
+    "stop": Stops,
+    "prompt_cache_key": Annotated[str, Field(max_length=1024)],
+    # OpenAI's clients may send a negative seed.
+    "seed": Annotated[int, AfterValidator(lambda seed: seed % 2**64)],
+}
+_SERVED_SETTINGS = {name: setting for name, setting in SETTINGS.items() if setting.has_server_field}
+
+
+def _in_range(number: Number) -> AfterValidator:
+    def check(value: float) -> float:
+        try:
+            return number.within_range(value)
+        except ValueError as expected:
+            raise ValueError(f"it must be {expected}") from None
+
+    return AfterValidator(check)
+
+
+def _field_type(type: SettingType) -> object:
+    """Returns the pydantic type that checks a setting of this type."""
+    match type:
+        case Number() if type.range.is_whole:
+            return Annotated[int, _in_range(type)]
+        case Number():
+            return Annotated[float, _in_range(type)]
+        case Switch():
+            return bool
+        case Text():
+            return Source
+        case Texts():
+            return Annotated[list[str], _within(_MAX_CONSTRAINT_CHARACTERS)]
+        case TokenNumbers():
+            return Biases
+        case JsonList():
+            return Annotated[list[dict[str, Any]], _within(_MAX_CONSTRAINT_CHARACTERS)]
+        case Json():
+            return Schema
+    raise TypeError(f"JSON cannot express {type}; declare the setting with has_server_field=False")
+
+
+def _setting_fields() -> dict[str, Any]:
+    """Returns a pydantic field for each setting of `Request` that every endpoint takes in the same way."""
+    fields = {}
+    for name, setting in _SERVED_SETTINGS.items():
+        type: Any = _SERVER_TYPES.get(name) or _field_type(setting.type)
+        names = pydantic.AliasChoices(name, *setting.other_names)
+        fields[name] = type | None, Field(None, validation_alias=names)
+    return fields
+
+
+if TYPE_CHECKING:  # A type checker cannot follow a base class that is made at run time.
+    _SettingFields = Strict
+else:
+    _SettingFields = pydantic.create_model("_SettingFields", __base__=Strict, **_setting_fields())
+
+
+class CommonBody(_SettingFields):
+    """The fields that completions and responses share: the settings of a `Request`, and those named here."""
 
     model: str | None = None
-    seed: int | None = None
-    stop: Stops | None = None
-    temperature: Annotated[float, Field(ge=0, le=100)] | None = None
-    top_p: float | None = None
-    top_k: Annotated[int, Field(ge=-1, lt=2**31)] | None = None
-    min_p: float | None = None
-    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
-    presence_penalty: Penalty | None = None
-    frequency_penalty: Penalty | None = None
-    logit_bias: Annotated[Biases, Field(max_length=300)] | None = None
-    min_tokens: Count | None = None
     ignore_eos: bool = False
-    stop_token_ids: Annotated[list[Count], Field(max_length=MOST_END_TOKENS)] = []
-    skip_special_tokens: bool | None = None
-    regex: Source | None = None
-    grammar: Source | None = None
-    choices: Annotated[list[str], _within(_MOST_CONSTRAINT_CHARACTERS)] | None = None
+    stop_token_ids: Annotated[list[Count], Field(max_length=MAX_END_TOKENS)] = Field(
+        default_factory=list
+    )
     stream: bool = False
-    prompt_cache_key: Annotated[str, Field(max_length=1024)] | None = None
+
+    def settings(self) -> dict[str, Any]:
+        """Returns the body's settings as keyword arguments for `Request`. One that was left out is None."""
+        settings = {name: getattr(self, name) for name in _SERVED_SETTINGS}
+        for name, setting in _SERVED_SETTINGS.items():
+            if isinstance(setting.type, TokenNumbers) and settings[name] is not None:
+                # JSON's keys are always text.
+                settings[name] = {int(id): value for id, value in settings[name].items()} or None
+        return settings
 
 
 class Body(CommonBody):
     """The fields that chat and text completions share."""
 
-    n: Annotated[int, Field(ge=1, le=MOST_ANSWERS)] = 1
+    n: Annotated[int, Field(ge=1, le=MAX_ANSWERS)] = 1
     response_format: ResponseFormat | None = None
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
@@ -187,18 +269,35 @@ class Message(pydantic.BaseModel):
 
 
 class ChatBody(Body):
-    messages: Annotated[list[Message], Field(min_length=1, max_length=MOST_MESSAGES)]
+    messages: Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
     max_tokens: Limit | None = None
     max_completion_tokens: Limit | None = None
     logprobs: bool = False
     top_logprobs: TopCount = 0
-    tools: Annotated[list[Tool], Field(max_length=MOST_TOOLS), _within(_MOST_TOOLS_CHARACTERS)] = []
+    tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS), _within(_MAX_TOOLS_CHARACTERS)] = (
+        Field(default_factory=list)
+    )
     tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None
-    chat_template_kwargs: TemplateVariables = {}
+    chat_template_kwargs: TemplateVariables = Field(default_factory=dict)
     continue_final_message: bool = False
-    modalities: list[Literal["text"]] = []
+    modalities: list[Literal["text"]] = Field(default_factory=list)
+
+    def prompt_messages(self) -> list[dict[str, Any]]:
+        """Returns the chat for the template. With both tools and a schema, the instructions end with the schema."""
+        messages = [message.model_dump(exclude_none=True) for message in self.messages]
+        schema = self.response_format.json_schema if self.response_format else None
+        if schema is None or not self.tools:
+            return messages
+        instruction = schema.as_instruction()
+        first, *rest = messages
+        if first["role"] not in ("system", "developer"):
+            return [{"role": "system", "content": instruction}, *messages]
+        instructions = paragraphs(first.get("content", ""))
+        if instruction in instructions:  # A request to /v1/responses shows its schema already.
+            return messages
+        return [first | {"content": paragraphs(instructions, instruction)}, *rest]
 
 
 AnyBody = TypeVar("AnyBody", bound=CommonBody)

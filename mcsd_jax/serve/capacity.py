@@ -1,4 +1,4 @@
-"""Shares of what the server has only so much of, such as the places in its queue."""
+"""Limited resources of the server, such as the places in its queue, and what each request holds of them."""
 
 import contextlib
 from collections.abc import Iterator
@@ -7,7 +7,10 @@ from mcsd_jax.serve.errors import ApiError
 
 
 class Capacity:
-    """A count that requests draw on, from the event loop alone. `message` is for a request that finds too little."""
+    """A limited count, of which requests take shares. Only the event loop may use it.
+
+    A request that finds too little left gets status 429 with `message`.
+    """
 
     def __init__(self, total: int, message: str) -> None:
         self.total = total
@@ -38,6 +41,6 @@ class Share:
         self._count = count
 
     def shrink(self) -> None:
-        """Gives back one, but never the last."""
+        """Gives back one unit, as when one of a request's answers ends. The last is held until the request ends."""
         if self._count > 1:
             self.resize(self._count - 1)

@@ -3,14 +3,14 @@
 import threading
 from collections.abc import Sequence
 
-from mcsd_jax.engine.repertoire import Stage
-from mcsd_jax.kernels.cached_jit import with_progress
+from mcsd_jax.engine.precompile import Stage
+from mcsd_jax.kernels.compile_progress import with_progress
 from mcsd_jax.serve.errors import log_fault
 from mcsd_jax.system.notes import say
 
 
 class Compiler:
-    """Goes through some stages in order.
+    """Runs the stages of compiling in order: the first on the caller's thread, and the rest in the background.
 
     Attributes:
         done: how many of them are finished.

@@ -10,11 +10,11 @@ from typing import Any
 
 from mcsd_jax.decode.result import FinishReason
 from mcsd_jax.engine.answer import Answer
-from mcsd_jax.engine.resolver import Task
+from mcsd_jax.engine.task import Task
 from mcsd_jax.serve.bodies import ChatBody
 from mcsd_jax.serve.errors import ApiError
 from mcsd_jax.serve.sending import LazyList
-from mcsd_jax.serve.translator import Work
+from mcsd_jax.serve.translator import Completion
 from mcsd_jax.serve.worker import Progress, Token
 from mcsd_jax.text.reply import Reply
 from mcsd_jax.text.transcript import Spelling
@@ -27,7 +27,8 @@ _REASONS = {
     FinishReason.LENGTH: "length",
     FinishReason.CONTEXT: "length",
 }
-_LEAST_LOGPROB = -9999.0  # JSON has no infinity, and this is what OpenAI writes for it.
+_MIN_LOGPROB = -9999.0  # JSON has no infinity, and this is what OpenAI writes for it.
+_EXTREME_PENALTY = 1000
 
 
 class _Cursor:
@@ -45,7 +46,7 @@ class _Cursor:
 
 
 class _Choice:
-    """One answer's part of a reply: what is to be sent ahead of its next text, and how much has been sent."""
+    """The state of one answer in a reply: the echoed prompt that is still to be sent, and counts of what has been."""
 
     def __init__(self) -> None:
         self.echo = ""
@@ -53,23 +54,26 @@ class _Choice:
         self.echoed_offsets: list[int] = []
         self.cursor = _Cursor()
         self.has_begun = False
-        self.tokens = self.calls = self.cached_tokens = 0
+        self.tokens = 0
+        self.calls = 0
+        self.cached_tokens = 0
 
 
 class Writer:
     """Writes the reply to one request. A whole reply is written as if it were one chunk for each choice."""
 
-    def __init__(self, work: Work, model: str, spelling: Spelling) -> None:
+    def __init__(self, work: Completion, model: str, spelling: Spelling) -> None:
         self._work = work
         self._body = work.body
         self._spelling = spelling
         self._is_chat = isinstance(work.body, ChatBody)
         self._choices = [_Choice() for _ in work.tasks]
-        kind = (
-            "text_completion"
-            if not self._is_chat
-            else "chat.completion" + ".chunk" * work.body.stream
-        )
+        if not self._is_chat:
+            kind = "text_completion"
+        elif work.body.stream:
+            kind = "chat.completion.chunk"
+        else:
+            kind = "chat.completion"
         id = f"{'chatcmpl' if self._is_chat else 'cmpl'}-{secrets.token_hex(12)}"
         self._head = {"id": id, "object": kind, "created": int(time.time()), "model": model}
 
@@ -128,9 +132,8 @@ class Writer:
                 if not self._body.stream:
                     text = answer.text
                     reply = Reply(answer.thinking, answer.content, answer.tool_calls)
-        if choice.has_begun and not (
-            reason or tokens or (reply != Reply() if self._is_chat else text)
-        ):
+        has_new_text = reply != Reply() if self._is_chat else bool(text)
+        if choice.has_begun and not (reason or tokens or has_new_text):
             return None
         written: Json = {"index": index, "finish_reason": reason, "logprobs": None}
         if self._is_chat:
@@ -138,7 +141,7 @@ class Writer:
         else:
             written["text"] = choice.echo + text
         if self._work.top_logprobs is not None:
-            # The lists are written only after the status has been sent.
+            # The lists are encoded lazily, after status 200 has been sent, so an error has to be found now.
             _check_no_nan([*choice.echoed, *tokens])
             written["logprobs"] = (
                 self._chat_logprobs(tokens)
@@ -147,9 +150,8 @@ class Writer:
             )
         if self._body.return_token_ids:
             written["token_ids"] = [token.id for token in tokens]
-            written |= (
-                {} if choice.has_begun else {"prompt_token_ids": self._work.tasks[index].tokens}
-            )
+            if not choice.has_begun:
+                written["prompt_token_ids"] = self._work.tasks[index].tokens
         choice.has_begun = True
         choice.echo = ""
         choice.echoed = []
@@ -206,7 +208,7 @@ class Writer:
             return named
 
         tokens = choice.echoed + new
-        skips_special = self._work.tasks[0].settings.skip_special_tokens
+        skips_special = bool(self._work.tasks[0].request.skip_special_tokens)
         offsets = [
             choice.cursor.offset(self._spelling.of(token.id, skips_special)) for token in new
         ]
@@ -230,13 +232,16 @@ class Writer:
                 for form in (spelt, spelt.removeprefix(b" "))
                 if text.startswith(form, position)
             )
-            # Failing those, it is a special token that takes no room, or the tokenizer has normalised its text.
+            # If neither form is in the prompt, the tokenizer added this special token or normalised the text.
             size = len(next(in_text, self._spelling.of(token.id, True)))
             offsets.append(cursor.offset(text[position : position + size]))
             position += size
         return offsets
 
     def _name(self, token: int) -> str:
+        """Returns a token's text. A token that is not whole characters is written as OpenAI does, like
+        `bytes:\\xe2`.
+        """
         spelt = self._spelling.of(token, False)
         try:
             return spelt.decode()
@@ -259,6 +264,7 @@ class Writer:
 
 
 def _reason(answer: Answer, task: Task) -> str:
+    """Returns OpenAI's `finish_reason` for an answer, or raises the `ApiError` for an answer that failed."""
     if reason := _REASONS.get(answer.finish_reason):
         return "tool_calls" if answer.tool_calls and reason == "stop" else reason
     name = answer.finish_reason.name.lower()
@@ -266,16 +272,22 @@ def _reason(answer: Answer, task: Task) -> str:
         raise ApiError(
             422, "the constraint's parser ran into its limits, so the answer could not go on", name
         )
-    if (
-        task.settings.grammar is not None
-        and "-inf" in task.settings.reported.get("logit_bias", {}).values()
-    ):
+    if task.grammar is not None and "-inf" in task.reported.get("logit_bias", {}).values():
         raise ApiError(
             422,
             "the checkpoint suppresses every token that the constraint allows",
             "no_legal_token",
         )
+    if _has_extreme_penalty(task):
+        raise ApiError(422, "a penalty made the logits overflow; use a milder one", name)
     raise ApiError(500, f"the answer could not go on, for the reason {name!r}", name)
+
+
+def _has_extreme_penalty(task: Task) -> bool:
+    """Whether a penalty is so large that it, and not the model, is the likely cause of logits that are not finite."""
+    repetition = task.reported["repetition_penalty"]
+    added = max(abs(task.reported[name]) for name in ("presence_penalty", "frequency_penalty"))
+    return added > _EXTREME_PENALTY or not 1 / _EXTREME_PENALTY <= repetition <= _EXTREME_PENALTY
 
 
 def _check_no_nan(tokens: list[Token]) -> None:
@@ -284,4 +296,4 @@ def _check_no_nan(tokens: list[Token]) -> None:
 
 
 def _finite(logprob: float | None) -> float | None:
-    return logprob and max(logprob, _LEAST_LOGPROB)
+    return logprob and max(logprob, _MIN_LOGPROB)

@@ -7,7 +7,7 @@ import pydantic
 from pydantic import BeforeValidator, Field
 
 from mcsd_jax.serve.bodies import (
-    MOST_TOOLS,
+    MAX_TOOLS,
     ChatBody,
     CommonBody,
     Effort,
@@ -22,7 +22,6 @@ from mcsd_jax.serve.bodies import (
 from mcsd_jax.serve.errors import NOTHING_IS_STORED, ApiError
 from mcsd_jax.serve.response_input import Items, as_messages, qualified_name
 from mcsd_jax.text.messages import paragraphs
-from mcsd_jax.text.notations import to_json
 
 _NEED_STORAGE = (
     "previous_response_id",
@@ -47,7 +46,7 @@ class Namespace(Strict):
     type: Literal["namespace"]
     name: Name
     description: str = ""
-    tools: Annotated[list[FunctionTool], Field(max_length=MOST_TOOLS)]
+    tools: Annotated[list[FunctionTool], Field(max_length=MAX_TOOLS)]
 
 
 class NamedFunction(Strict):
@@ -67,10 +66,6 @@ class PlainFormat(Strict):
 
 class SchemaFormat(JsonSchema):
     type: Literal["json_schema"]
-
-    def as_instruction(self) -> str:
-        request = f"Write your final answer as one JSON value that follows this schema:\n{to_json(self.schema_)}"
-        return paragraphs(request, self.description)
 
 
 class Text(Strict):
@@ -112,7 +107,7 @@ def _choice_kind(choice: object) -> str:
 
 AnyTool = Annotated[FunctionTool | Namespace, Field(discriminator="type")]
 Tools = Annotated[
-    list[AnyTool], Field(max_length=MOST_TOOLS), BeforeValidator(_without_offline_search)
+    list[AnyTool], Field(max_length=MAX_TOOLS), BeforeValidator(_without_offline_search)
 ]
 ToolChoice = Annotated[
     Annotated[Literal["auto", "none", "required"], pydantic.Tag("mode")]
@@ -181,11 +176,7 @@ class ResponseBody(CommonBody):
         }
 
     def _system_text(self) -> str | None:
-        """Returns the instructions, followed by the answer's schema, which agent libraries put in no message.
-
-        A model that is not told of the schema wants to answer in prose. The grammar forbids that, so it may call its
-        tools without end.
-        """
+        """Returns the instructions, followed by the answer's schema if it has one."""
         if not isinstance(self.text.format, SchemaFormat):
             return self.instructions
         return paragraphs(self.instructions or "", self.text.format.as_instruction())

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 import pydantic
 from pydantic import BeforeValidator, Field
 
-from mcsd_jax.serve.bodies import MOST_MESSAGES
+from mcsd_jax.serve.bodies import MAX_MESSAGES
 from mcsd_jax.serve.errors import NOTHING_IS_STORED, ApiError
 from mcsd_jax.text.messages import paragraphs
 
@@ -68,7 +68,7 @@ Item = Annotated[
     Field(discriminator="type"),
     BeforeValidator(_with_type),
 ]
-Items = Annotated[list[Item], Field(max_length=MOST_MESSAGES), BeforeValidator(_as_items)]
+Items = Annotated[list[Item], Field(max_length=MAX_MESSAGES), BeforeValidator(_as_items)]
 
 
 def qualified_name(namespace: str | None, name: str) -> str:

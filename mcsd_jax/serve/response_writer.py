@@ -13,7 +13,7 @@ from mcsd_jax.serve.errors import ApiError
 from mcsd_jax.serve.replies import Json, Writer
 from mcsd_jax.serve.response_body import ResponseBody
 from mcsd_jax.serve.sending import EncodedJson
-from mcsd_jax.serve.translator import Work
+from mcsd_jax.serve.translator import Completion
 from mcsd_jax.serve.worker import Progress
 from mcsd_jax.text.transcript import Spelling
 
@@ -25,8 +25,10 @@ _ECHOED = {
     "text",
     "tool_choice",
     "tools",
+    "top_p",
+    "truncation",
+    "prompt_cache_key",
 }
-_ECHOED |= {"top_p", "truncation", "prompt_cache_key"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,9 +70,14 @@ class _OpenText:
 
 
 class ResponseWriter(Writer):
-    """Writes the reply to `request`, whose `work` is a chat. A whole reply is what a stream's last event would hold."""
+    """Writes the reply to a `/v1/responses` request, from the chat completion that stands for it.
 
-    def __init__(self, request: ResponseBody, work: Work, model: str, spelling: Spelling) -> None:
+    A reply that is not streamed is the object that a stream's last event would hold.
+    """
+
+    def __init__(
+        self, request: ResponseBody, work: Completion, model: str, spelling: Spelling
+    ) -> None:
         super().__init__(work, model, spelling)
         self._call_names = request.call_names()
         echoed = request.model_dump(include=_ECHOED, by_alias=True)
@@ -152,13 +159,15 @@ class ResponseWriter(Writer):
             "output_index": len(self._output),
             "content_index": 0,
         }
-        text = self._open = _OpenText(kind, place)
+        text = _OpenText(kind, place)
+        self._open = text
         self._begin_item(text.item("in_progress", []))
         self._emit("content_part.added", **place, part=text.part())
         return text
 
     def _close_text(self, status: str) -> None:
-        if (text := self._open) is None:
+        text = self._open
+        if text is None:
             return
         self._open = None
         part = text.part()

@@ -41,19 +41,21 @@ class EncodedJson:
 
 
 class Pacer:
-    """Makes one request rest for as long as it has worked. Python code on the loop also holds up the engine's thread.
+    """Makes one request pause for as long as it has used the CPU.
+
+    Python code on the event loop holds the GIL, so without pauses a large reply would stall the engine's thread.
 
     Args:
-        resting: a lock that all requests share. Their rests then add up, and all together work half the time at most.
+        pause_lock: a lock that all requests share. Their pauses then add up, so together they work half the time.
     """
 
-    def __init__(self, resting: asyncio.Lock) -> None:
-        self._resting = resting
+    def __init__(self, pause_lock: asyncio.Lock) -> None:
+        self._pause_lock = pause_lock
         self._worked = 0.0
 
     async def run(self, work: Callable[..., Result], *arguments: Any) -> Result:
         if self._worked > _WORK_SECONDS:
-            async with self._resting:
+            async with self._pause_lock:
                 await asyncio.sleep(self._worked)
             self._worked = 0.0
         began = time.thread_time()
@@ -78,7 +80,7 @@ class Sender:
         self.has_begun = False
 
     async def whole(self, value: object) -> None:
-        rest = await self._write_all_but_rest(_encoded(value))
+        rest = await self._write_full_pieces(_encoded(value))
         if not self.has_begun:
             self._headers = [*self._headers, (b"content-length", b"%d" % len(rest))]
         await self._write(rest, is_last=True)
@@ -88,7 +90,7 @@ class Sender:
     ) -> None:
         """Sends server-sent events. A string is sent as it is, and an object that has a `type` is named after that."""
         async with self._event_lock:
-            rest = await self._write_all_but_rest(_encoded_events(events))
+            rest = await self._write_full_pieces(_encoded_events(events))
             if rest or is_last:
                 await self._write(rest, is_last=is_last)
 
@@ -102,7 +104,7 @@ class Sender:
                 self._has_written = False
             await asyncio.sleep(KEEP_ALIVE_SECONDS)
 
-    async def _write_all_but_rest(self, texts: Iterator[str]) -> str:
+    async def _write_full_pieces(self, texts: Iterator[str]) -> str:
         """Sends the texts in full pieces, and returns what is left over."""
         piece = ""
         while text := await self._pacer.run(_next_texts, texts):
@@ -125,7 +127,7 @@ class Sender:
 
 
 def _next_texts(texts: Iterator[str]) -> str:
-    """Joins as many texts as take a moment to make, which is all of them for a usual chunk."""
+    """Joins the next texts, up to a few thousand characters. That is all of them for a usual chunk."""
     joined = ""
     for text in texts:
         joined += text
@@ -152,7 +154,8 @@ def _encoded(value: object) -> Iterator[str]:
         yield "["
         for start in range(0, len(value.items), _ITEMS_AT_ONCE):
             written = list(map(value.write, value.items[start : start + _ITEMS_AT_ONCE]))
-            yield ", " * (start > 0) + json.dumps(written)[1:-1]
+            separator = ", " if start else ""
+            yield separator + json.dumps(written)[1:-1]
         yield "]"
     elif isinstance(value, dict) and value:
         for index, (name, each) in enumerate(value.items()):

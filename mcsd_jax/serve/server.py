@@ -77,7 +77,8 @@ class Server:
 
     def run(self, when_ready: Callable[[], None]) -> None:
         """Compiles its first programs, while `/health` says 503, and then serves until `stop`."""
-        # A step gives up Python's lock dozens of times, and beside a busy thread it waits this long to get it back.
+        # An engine step releases Python's GIL dozens of times. While the HTTP thread is busy, the step waits this long
+        # each time to get it back, and the default of 5 ms would dominate the step.
         sys.setswitchinterval(_SWITCH_SECONDS)
         thread = threading.Thread(
             target=self._http.run, args=([self._listener],), name="http", daemon=True

@@ -6,28 +6,20 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from mcsd_jax.core.prompts import Prompt
-from mcsd_jax.engine.request import Request
-from mcsd_jax.engine.resolver import Resolver, Task, checked_seed
-from mcsd_jax.serve.bodies import MOST_END_TOKENS, Body, ChatBody, TextBody
+from mcsd_jax.engine.resolver import Resolver, checked_seed
+from mcsd_jax.engine.task import Task
+from mcsd_jax.serve.bodies import MAX_END_TOKENS, Body, ChatBody, TextBody
 from mcsd_jax.system.errors import InputError, PromptTooLongError
 from mcsd_jax.text.chat import Chat
+from mcsd_jax.text.request import Request
 from mcsd_jax.text.template import template_of
 
-_SAME_IN_REQUEST = {
-    "temperature",
-    "top_p",
-    "min_p",
-    "repetition_penalty",
-    "presence_penalty",
-    "frequency_penalty",
-}
-_SAME_IN_REQUEST |= {"skip_special_tokens", "regex", "grammar", "choices", "prompt_cache_key"}
 # A text longer than this many times the context is refused before it is tokenised.
 _CHARACTERS_PER_TOKEN = 32
-_MOST_LOGPROBS = 1 << 20
+_MAX_LOGPROBS = 1 << 20
 
 
-class Work(NamedTuple):
+class Completion(NamedTuple):
     """What one request asks for.
 
     Attributes:
@@ -60,7 +52,8 @@ class Translator:
         self.resolver = resolver
         self.context = context
         self._template = template_of(resolver.tokenizer)
-        # `apply_chat_template` takes its own options, a template among them, in one list with a template's variables.
+        # `apply_chat_template` takes its own options and the template's variables as the same keyword arguments. A
+        # client must not set the options, one of which replaces the whole template.
         options = inspect.signature(resolver.tokenizer.apply_chat_template).parameters
         self._reserved = {
             *options,
@@ -70,30 +63,30 @@ class Translator:
             "raise_exception",
             "strftime_now",
         }
-        # This checks them as for any chat.
+        # Making a `Chat` checks the default variables, so bad ones fail when the server starts.
         defaults = Chat(resolver.tokenizer, template_kwargs=chat_template_kwargs)
         self._default_variables = self._allowed_variables(defaults.template_kwargs or {})
 
-    def work(self, body: ChatBody | TextBody) -> Work:
+    def work(self, body: ChatBody | TextBody) -> Completion:
         work = self._chat(body) if isinstance(body, ChatBody) else self._text(body)
         if work.top_logprobs is not None and len(work.tasks) > 1:
-            tokens = sum(
-                task.settings.max_new_tokens + len(task.tokens) * work.echoes for task in work.tasks
-            )
-            if tokens * (work.top_logprobs + 1) > _MOST_LOGPROBS:
+            tokens = sum(task.max_new_tokens for task in work.tasks)
+            if work.echoes:
+                tokens += sum(len(task.tokens) for task in work.tasks)
+            if tokens * (work.top_logprobs + 1) > _MAX_LOGPROBS:
                 raise InputError(
-                    f"several answers may have {_MOST_LOGPROBS} log-probabilities in all; ask for fewer"
+                    f"several answers may have {_MAX_LOGPROBS} log-probabilities in all; ask for fewer"
                 )
         return work
 
-    def _text(self, body: TextBody) -> Work:
+    def _text(self, body: TextBody) -> Completion:
         if not body.max_tokens and not body.echo:
             raise InputError("max_tokens may be 0 only with echo")
         settings = {"chat": False, "top_logprobs": body.logprobs, "schema": _schema(body)}
         tasks = self._tasks(body, body.prompt, body.max_tokens, settings)
-        return Work(body, tasks, body.logprobs, body.echo, body.max_tokens > 0)
+        return Completion(body, tasks, body.logprobs, body.echo, body.max_tokens > 0)
 
-    def _chat(self, body: ChatBody) -> Work:
+    def _chat(self, body: ChatBody) -> Completion:
         if body.top_logprobs and not body.logprobs:
             raise InputError("top_logprobs needs logprobs to be true")
         settings = {
@@ -107,10 +100,9 @@ class Translator:
             else body.tool_choice.model_dump(),
             "parallel_tool_calls": body.parallel_tool_calls,
         }
-        messages = [message.model_dump(exclude_none=True) for message in body.messages]
         limit = body.max_completion_tokens or body.max_tokens or self.context
-        tasks = self._tasks(body, [messages], limit, settings)
-        return Work(body, tasks, body.top_logprobs if body.logprobs else None)
+        tasks = self._tasks(body, [body.prompt_messages()], limit, settings)
+        return Completion(body, tasks, body.top_logprobs if body.logprobs else None)
 
     def _tasks(
         self, body: Body, prompts: Sequence[Prompt], limit: int, given: Mapping[str, Any]
@@ -120,10 +112,10 @@ class Translator:
             raise PromptTooLongError(
                 f"the prompt is too long: it is far longer than the server's context of {self.context} tokens"
             )
-        request = _request(body, prompts[0], given)
+        request = Request(prompts[0], **body.settings(), **given)
         request = dataclasses.replace(request, eos_ids=self._eos_ids(body, request))
-        settings = self.resolver.settings(request, samples=body.n)
-        chat = dataclasses.replace(settings.chat, from_client=True)
+        shared = self.resolver.task_without_prompt(request, samples=body.n)
+        chat = dataclasses.replace(shared.chat, from_client=True)
         tasks = []
         for prompt in prompts:
             tokens = self.resolver.encode(prompt, chat)
@@ -133,9 +125,13 @@ class Translator:
                     f"the prompt is too long: it has {len(tokens)} tokens, and the server's context holds "
                     f"{self.context} with the answer; shorten the prompt, or start the server with a larger --context"
                 )
-            limited = dataclasses.replace(settings, max_new_tokens=min(limit, room))
-            seed = checked_seed(request.seed)
-            tasks += [Task(prompt, tokens, limited, seed, number) for number in range(body.n)]
+            task = shared._replace(
+                prompt=prompt,
+                tokens=tokens,
+                max_new_tokens=min(limit, room),
+                seed=checked_seed(request.seed),
+            )
+            tasks += [task._replace(key_number=number) for number in range(body.n)]
         return tasks
 
     def _eos_ids(self, body: Body, request: Request) -> list[int] | None:
@@ -143,16 +139,17 @@ class Translator:
             return None
         usual = () if body.ignore_eos else self.resolver.usual_ends(request)
         ids = list(dict.fromkeys([*usual, *body.stop_token_ids]))
-        if len(ids) > max(MOST_END_TOKENS, len(usual)):
+        if len(ids) > max(MAX_END_TOKENS, len(usual)):
             raise InputError(
-                f"stop_token_ids and the model's own end tokens may be {MOST_END_TOKENS} in all"
+                f"stop_token_ids and the model's own end tokens may be {MAX_END_TOKENS} in all"
             )
         return ids
 
     def _template_variables(self, body: ChatBody) -> dict[str, Any]:
         """Returns those of the request's variables that the template reads. The others could change nothing."""
         variables = self._allowed_variables(body.chat_template_kwargs)
-        if (effort := body.reasoning_effort) is not None:
+        effort = body.reasoning_effort
+        if effort is not None:
             variables = {
                 "enable_thinking": effort != "none",
                 **variables,
@@ -168,21 +165,9 @@ class Translator:
         return dict(variables)
 
 
-def _request(body: Body, prompt: Prompt, given: Mapping[str, Any]) -> Request:
-    """Returns a request with the settings that every kind of body has, and those `given` on top."""
-    shared = {name: getattr(body, name) for name in _SAME_IN_REQUEST}
-    renamed: dict[str, Any] = {
-        "top_k": body.top_k and max(body.top_k, 0),
-        "seed": body.seed and body.seed % 2**64,
-        "stop": body.stop and [each for each in body.stop if each],
-        "logit_bias": {int(token): add for token, add in (body.logit_bias or {}).items()} or None,
-        "min_new_tokens": body.min_tokens,
-    }
-    return Request(prompt, **shared | renamed | dict(given))
-
-
 def _schema(body: Body) -> dict[str, Any] | None:
-    if (given := body.response_format) is None:
+    given = body.response_format
+    if given is None:
         return None
     if (given.type == "json_schema") != (given.json_schema is not None):
         raise InputError("response_format must have json_schema if that is its type, and only then")

@@ -15,22 +15,22 @@ from mcsd_jax.engine import memory
 from mcsd_jax.engine.answer import Answer
 from mcsd_jax.engine.engine import Engine, Models
 from mcsd_jax.engine.generation import Update
-from mcsd_jax.engine.request import Request
-from mcsd_jax.engine.resolver import Task
 from mcsd_jax.engine.scoring import Score, Scorer
 from mcsd_jax.engine.shapes import capacity_ladder
+from mcsd_jax.engine.task import Task
 from mcsd_jax.models.prefill import prefill_chunk
 from mcsd_jax.models.protocol import platform_of
-from mcsd_jax.serve.bodies import MOST_TOP_LOGPROBS
+from mcsd_jax.serve.bodies import MAX_TOP_LOGPROBS
 from mcsd_jax.serve.compiler import Compiler
 from mcsd_jax.serve.errors import ApiError, as_api_error, log_fault
 from mcsd_jax.serve.metrics import Metrics
 from mcsd_jax.system.notes import say
 from mcsd_jax.system.timing import Stopwatch
+from mcsd_jax.text.request import Request
 
 _IDLE_SECONDS = 0.1  # An idle worker looks this often whether it should end.
-# Compiling takes cores from the answers. So unless a request needs it, it begins once the server has been idle for
-# the first of these times, or has been up for the second.
+# Compiling takes cores from the answers. So unless a request needs it, background compiling waits until the server has
+# been idle for `_QUIET_SECONDS`, or up for `_PATIENCE_SECONDS`.
 _QUIET_SECONDS = 1.0
 _PATIENCE_SECONDS = 30.0
 _STAGES_FOR_CONSTRAINTS = 2
@@ -53,7 +53,7 @@ class Progress(NamedTuple):
 
 
 @dataclasses.dataclass(eq=False)
-class _Order:
+class _Submission:
     """The tasks of one request.
 
     Attributes:
@@ -62,7 +62,7 @@ class _Order:
         streams: whether it gets every update, or only the last of each answer.
         watches_tokens: whether each update comes with its tokens.
         when_answered: is called on the event loop as each answer ends, even if the client is not reading.
-        owner: stands for the request in the prefix cache, which must not keep the order alive.
+        owner: stands for the request in the prefix cache, which must not keep the submission alive.
         started: the ids of its tasks in the engine or the scorer.
         sent: how many tokens it has been sent, by the task's index.
         events: where its results arrive, each with its task's index. A failure arrives as an `ApiError`.
@@ -83,10 +83,10 @@ class _Order:
 
     @property
     def stages_needed(self) -> int:
-        """How many of the compiler's stages have to be done before it can start."""
+        """How many of the compiler's stages must be finished before these tasks can start."""
         if self.is_scoring:
             return _STAGES_FOR_SCORING
-        return _STAGES_FOR_CONSTRAINTS if any(task.settings.grammar for task in self.tasks) else 0
+        return _STAGES_FOR_CONSTRAINTS if any(task.grammar for task in self.tasks) else 0
 
     def send(self, event: object) -> None:
         self.call_on_loop(self.events.put_nowait, event)
@@ -97,7 +97,9 @@ class _Order:
 
 
 class Worker:
-    """Runs an engine and a scorer in turns. `answers` and `scores` are for the event loop, and all else for `run`.
+    """Steps an engine and a scorer in turns, on the thread that calls `run`.
+
+    The event loop may call only `answers` and `scores`.
 
     Attributes:
         ready: is set once it can answer.
@@ -126,7 +128,7 @@ class Worker:
             may_shrink=not slots,
         )
         self._engine = Engine(pipe, slots=count, **settings)
-        top = min(MOST_TOP_LOGPROBS, target.vocab_size)
+        top = min(MAX_TOP_LOGPROBS, target.vocab_size)
         shared_bytes = memory.prefix_bytes(target) if settings.get("prefix_cache", True) else 0
         self._scorer = Scorer(target, self._engine.slots, shared_bytes, top)
         self.slots = self._engine.slots
@@ -136,13 +138,13 @@ class Worker:
         first, constraints, *faster = self._engine.stages(usual, context)
         scoring, *faster_scoring = self._scorer.stages(self._engine.capacities(context))
         self.compiler = Compiler([first, constraints, scoring, *faster, *faster_scoring])
-        self._waiting_for_programs: list[_Order] = []
+        self._waiting_for_programs: list[_Submission] = []
         self._trusts_clients = trust_clients
         self._score_ids = itertools.count()
         self._held_tasks = 0
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._answering: dict[int, tuple[_Order, int]] = {}
-        self._scoring: dict[int, tuple[_Order, int]] = {}
+        self._answering: dict[int, tuple[_Submission, int]] = {}
+        self._scoring: dict[int, tuple[_Submission, int]] = {}
 
     async def answers(
         self,
@@ -154,23 +156,24 @@ class Worker:
     ) -> AsyncGenerator[tuple[int, Progress]]:
         """Yields each task's progress with its index. Closing the generator frees the tasks' slots."""
         held = collections.deque(range(len(tasks)))
-        order = _Order(
+        submission = _Submission(
             tasks, held, streams=streams, watches_tokens=watches_tokens, when_answered=when_answered
         )
         left = len(tasks)
-        with self._submitted(order):
+        with self._submitted(submission):
             while left:
-                index, progress = await _next_event(order)
-                left -= progress.update.answer is not None
+                index, progress = await _next_event(submission)
+                if progress.update.answer is not None:
+                    left -= 1
                 yield index, progress
 
     async def scores(self, tasks: Sequence[Task]) -> list[list[Token]]:
         """Returns the tokens of each task's prompt, with their log-probabilities."""
         # In sorted order, texts that begin alike follow each other, and share their prefill.
         held = collections.deque(sorted(range(len(tasks)), key=lambda index: tasks[index].tokens))
-        order = _Order(tasks, held, is_scoring=True)
-        with self._submitted(order):
-            scores = dict([await _next_event(order) for _ in tasks])
+        submission = _Submission(tasks, held, is_scoring=True)
+        with self._submitted(submission):
+            scores = dict([await _next_event(submission) for _ in tasks])
         return [scores[index] for index in range(len(tasks))]
 
     def warm_up(self) -> None:
@@ -187,9 +190,9 @@ class Worker:
             if since_work.seconds() > _QUIET_SECONDS or since_start.seconds() > _PATIENCE_SECONDS:
                 self.compiler.start()
             with contextlib.suppress(queue.Empty):
-                self._inbox.get(
-                    block=not self._engine.busy and not self._scoring, timeout=_IDLE_SECONDS
-                )()
+                is_idle = not self._engine.busy and not self._scoring
+                command = self._inbox.get(block=is_idle, timeout=_IDLE_SECONDS)
+                command()
             for _ in range(self._inbox.qsize()):
                 self._inbox.get()()
             self._start_what_is_compiled()
@@ -200,81 +203,86 @@ class Worker:
                 # The requests that were in this step fail, and the server goes on.
                 except Exception as error:
                     failure = as_api_error(error)
-                    for order in {order for order, _ in owners.values()}:
-                        self._fail(order, failure)
+                    for submission in {submission for submission, _ in owners.values()}:
+                        self._fail(submission, failure)
 
     @contextlib.contextmanager
-    def _submitted(self, order: _Order) -> Iterator[None]:
-        """Queues an order, and withdraws what is left of it at the end of the block."""
-        self._inbox.put(functools.partial(self._accept, order))
+    def _submitted(self, submission: _Submission) -> Iterator[None]:
+        """Queues a submission, and withdraws what is left of it at the end of the block."""
+        self._inbox.put(functools.partial(self._accept, submission))
         try:
             yield
         finally:
-            self._inbox.put(functools.partial(self._withdraw, order))
+            self._inbox.put(functools.partial(self._withdraw, submission))
 
     @contextlib.contextmanager
-    def _failing_alone(self, order: _Order) -> Iterator[None]:
+    def _failing_alone(self, submission: _Submission) -> Iterator[None]:
+        """A context in which an error fails this submission, and no other."""
         try:
             yield
         except Exception as error:
-            self._fail(order, as_api_error(error))
+            self._fail(submission, as_api_error(error))
 
-    def _accept(self, order: _Order) -> None:
-        self._held_tasks += len(order.held)
-        self._waiting_for_programs.append(order)
-        if self.compiler.done < order.stages_needed and not self.compiler.has_failed:
+    def _accept(self, submission: _Submission) -> None:
+        self._held_tasks += len(submission.held)
+        self._waiting_for_programs.append(submission)
+        if self.compiler.done < submission.stages_needed and not self.compiler.has_failed:
             self.compiler.start()
             say(
-                f"a request waits for step {order.stages_needed} of compiling, which is at {self.compiler.progress}"
+                f"a request waits for step {submission.stages_needed} of compiling, "
+                f"which is at {self.compiler.progress}"
             )
 
     def _start_what_is_compiled(self) -> None:
-        orders = self._waiting_for_programs
+        submissions = self._waiting_for_programs
         self._waiting_for_programs = []
-        for order in orders:
-            if self.compiler.done >= order.stages_needed:
-                with self._failing_alone(order):
-                    self._start_tasks(order)
+        for submission in submissions:
+            if self.compiler.done >= submission.stages_needed:
+                with self._failing_alone(submission):
+                    self._start_tasks(submission)
             elif self.compiler.has_failed:
                 self._fail(
-                    order,
+                    submission,
                     ApiError(
                         500, "the server could not compile what this request needs; see its log"
                     ),
                 )
-            elif order.held:  # Otherwise it was withdrawn.
-                self._waiting_for_programs.append(order)
+            elif submission.held:  # Otherwise it was withdrawn.
+                self._waiting_for_programs.append(submission)
 
-    def _start_tasks(self, order: _Order) -> None:
-        """Starts enough of an order's tasks to fill the slots. A later request then need not wait for all the rest."""
-        # A recurrent model finds where two prompts part only if it is shown both.
-        while order.held and len(order.started) < max(self.slots, 2):
-            index = order.held.popleft()
+    def _start_tasks(self, submission: _Submission) -> None:
+        """Starts as many of a submission's tasks as there are slots.
+
+        The rest are held back, so that a later request does not queue behind all of them.
+        """
+        # At least two are started, since a recurrent model can cache a shared prefix only if it sees both prompts.
+        while submission.held and len(submission.started) < max(self.slots, 2):
+            index = submission.held.popleft()
             self._held_tasks -= 1
-            task = order.tasks[index]
-            owner = None if self._trusts_clients else order.owner
-            if order.is_scoring:
+            task = submission.tasks[index]
+            owner = None if self._trusts_clients else submission.owner
+            if submission.is_scoring:
                 id = next(self._score_ids)
                 self._scorer.add(
                     id,
                     task.tokens,
                     1,
-                    task.settings.top_logprobs,
+                    task.top_logprobs,
                     self._engine.sharing(task, owner),
                 )
-                self._scoring[id] = order, index
+                self._scoring[id] = submission, index
             else:
                 id = self._engine.add_task(task, owner=owner)
-                self._answering[id] = order, index
-            order.started.add(id)
+                self._answering[id] = submission, index
+            submission.started.add(id)
 
-    def _withdraw(self, order: _Order) -> None:
-        self._held_tasks -= len(order.held)
-        order.held.clear()
-        owners = self._scoring if order.is_scoring else self._answering
-        cancel = self._scorer.cancel if order.is_scoring else self._engine.cancel
-        while order.started:
-            id = order.started.pop()
+    def _withdraw(self, submission: _Submission) -> None:
+        self._held_tasks -= len(submission.held)
+        submission.held.clear()
+        owners = self._scoring if submission.is_scoring else self._answering
+        cancel = self._scorer.cancel if submission.is_scoring else self._engine.cancel
+        while submission.started:
+            id = submission.started.pop()
             del owners[id]
             try:
                 cancel(id)
@@ -282,48 +290,52 @@ class Worker:
             except Exception as error:
                 log_fault(error)
 
-    def _fail(self, order: _Order, error: ApiError) -> None:
-        # Each gets its own, to hold its traceback.
-        order.send(ApiError(error.status, error.message, error.code))
-        self._withdraw(order)
+    def _fail(self, submission: _Submission, error: ApiError) -> None:
+        # Each request gets an exception object of its own, since raising one adds a traceback to it.
+        submission.send(ApiError(error.status, error.message, error.code))
+        self._withdraw(submission)
 
     def _decode(self) -> None:
         if not self._engine.busy:
             return
-        is_watched = any(order.streams for order, _ in self._answering.values())
+        is_watched = any(submission.streams for submission, _ in self._answering.values())
         for update in self._engine.step(for_throughput=not is_watched):
             if update.id in self._answering:  # Otherwise it was withdrawn.
-                order, index = self._answering[update.id]
-                with self._failing_alone(order):
-                    self._pass_on(update, order, index)
+                submission, index = self._answering[update.id]
+                with self._failing_alone(submission):
+                    self._pass_on(update, submission, index)
 
-    def _pass_on(self, update: Update, order: _Order, index: int) -> None:
-        if order.since_queued is not None:
-            self.metrics.first_token.observe(order.since_queued.seconds())
-            order.since_queued = None
+    def _pass_on(self, update: Update, submission: _Submission, index: int) -> None:
+        if submission.since_queued is not None:
+            self.metrics.first_token.observe(submission.since_queued.seconds())
+            submission.since_queued = None
         if update.answer is not None:
             del self._answering[update.id]
-            order.started.remove(update.id)
-            order.call_on_loop(order.when_answered)
-            self.metrics.count(update.answer, len(order.tasks[index].tokens))
-            self._start_tasks(order)
-        elif not order.streams:
+            submission.started.remove(update.id)
+            submission.call_on_loop(submission.when_answered)
+            self.metrics.count(update.answer, len(submission.tasks[index].tokens))
+            self._start_tasks(submission)
+        elif not submission.streams:
             return
         answer = update.answer or (
-            self._engine.answer_so_far(update.id) if order.watches_tokens else None
+            self._engine.answer_so_far(update.id) if submission.watches_tokens else None
         )
-        tokens = [] if answer is None else _tokens(answer, order.sent[index])
-        order.sent[index] += len(tokens)
-        order.send((index, Progress(update, tokens)))
+        tokens = [] if answer is None else _tokens(answer, submission.sent[index])
+        submission.sent[index] += len(tokens)
+        submission.send((index, Progress(update, tokens)))
 
     def _score(self) -> None:
-        for id, score in self._scorer.step() if self._scoring else ():
-            if id in self._scoring:  # Otherwise its order has just failed.
-                order, index = self._scoring.pop(id)
-                order.started.remove(id)
-                with self._failing_alone(order):
-                    order.send((index, [Token(order.tasks[index].tokens[0]), *_tokens(score, 0)]))
-                    self._start_tasks(order)
+        if not self._scoring:
+            return
+        for id, score in self._scorer.step():
+            if id in self._scoring:  # Otherwise its submission has just failed.
+                submission, index = self._scoring.pop(id)
+                submission.started.remove(id)
+                with self._failing_alone(submission):
+                    submission.send(
+                        (index, [Token(submission.tasks[index].tokens[0]), *_tokens(score, 0)])
+                    )
+                    self._start_tasks(submission)
 
     def _set_gauges(self) -> None:
         self.metrics.waiting.set(self._engine.waiting + len(self._scoring) + self._held_tasks)
@@ -335,7 +347,8 @@ def _tokens(source: Answer | Score, start: int) -> list[Token]:
     return list(map(Token, source.tokens[start:], source.logprobs[start:], tops))
 
 
-async def _next_event(order: _Order) -> Any:
-    if isinstance(event := await order.events.get(), ApiError):
+async def _next_event(submission: _Submission) -> Any:
+    event = await submission.events.get()
+    if isinstance(event, ApiError):
         raise event
     return event

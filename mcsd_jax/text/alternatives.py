@@ -56,7 +56,7 @@ class Alternative(NamedTuple):
 
     @property
     def is_bare(self) -> bool:
-        """Whether these are strings that a grammar can hold to their schema without JSON's quotes and escapes."""
+        """Whether these values are strings whose schema a grammar can enforce when they are written without quotes."""
         if self.type != "string" or self.keywords is None:
             return False
         if "enum" in self.keywords:
@@ -77,6 +77,7 @@ class Alternatives:
         self._by_reference: dict[str, list[Alternative]] = {}
 
     def of(self, schema: Mapping[str, Any] | bool, depth: int = 0) -> list[Alternative]:
+        """Returns the kinds of value that a part of the schema allows. An empty list means that it allows none."""
         if isinstance(schema, bool):
             return self.of({}) if schema else []
         if depth > _MAX_DEPTH:
@@ -99,7 +100,7 @@ class Alternatives:
 
     def _referred(self, reference: str, depth: int) -> list[Alternative]:
         if reference not in self._by_reference:
-            # A schema that refers to itself finds this.
+            # This placeholder ends the recursion for a schema that refers to itself.
             self._by_reference[reference] = _unknown(_TYPES)
             target = self.root["$defs"][reference.removeprefix("#/$defs/")]
             self._by_reference[reference] = self.of(target, depth)
@@ -137,7 +138,8 @@ def _intersection(first: Alternative, second: Alternative) -> Alternative | None
         return None
     if first.keywords is None or second.keywords is None:
         return Alternative(name, None)
-    # The keywords of an array or an object depend on their neighbours, so two sets of them cannot be pooled.
+    # Keywords such as `additionalProperties` depend on the keywords beside them, so only those of strings can be
+    # merged.
     can_pool = name == "string" and first.keywords.keys().isdisjoint(second.keywords)
     if first.keywords and second.keywords and not can_pool:
         return Alternative(name, None)
@@ -145,7 +147,11 @@ def _intersection(first: Alternative, second: Alternative) -> Alternative | None
 
 
 def _exclusive(options: list[Alternative]) -> list[Alternative]:
-    """Returns the alternatives of a `oneOf`, which forbids a value that two of its options allow."""
+    """Returns the alternatives of a `oneOf`.
+
+    A `oneOf` forbids a value that two of its options allow. No flat schema can say that, so options of the same type
+    lose their keywords.
+    """
     types = [each.type for each in options]
     return [
         each if types.count(each.type) == 1 else Alternative(each.type, None) for each in options
@@ -153,6 +159,7 @@ def _exclusive(options: list[Alternative]) -> list[Alternative]:
 
 
 def _bounded(found: list[Alternative]) -> list[Alternative]:
+    """Returns `found`, or only its types if it is too long."""
     return found if len(found) <= _MAX_ALTERNATIVES else _unknown(each.type for each in found)
 
 
@@ -161,7 +168,10 @@ def _unknown(types: Iterable[str]) -> list[Alternative]:
 
 
 def whole_match(pattern: str) -> str | None:
-    """Returns a regex for the whole strings in which `pattern` is found, or None for one such as `^a|b$`."""
+    """Turns a JSON schema's `pattern`, which may match anywhere in a string, into a regex for the whole string.
+
+    Returns None if an anchor applies to only a part of the pattern, as in `^a|b$`.
+    """
     outline = re.sub(r"\[[^\[\]]*\]", ".", re.sub(r"\\.", ".", pattern))
     at_start = outline.startswith("^")
     at_end = outline.endswith("$")

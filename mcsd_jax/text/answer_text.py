@@ -38,7 +38,8 @@ class AnswerText:
         self._is_in_header = False
         self._hidden: collections.deque[tuple[str, int]] = collections.deque()
         self._untaken: collections.deque[tuple[str, int]] = collections.deque()
-        # The parser also reads the markers that the text leaves out. This has the text's offset for all that it read.
+        # For each character that the parser has read, this is its offset in the text. The two differ, since the parser
+        # also reads markers that the text leaves out.
         self._places: list[int] = []
         self._parsed = 0
         self._taken = 0
@@ -95,7 +96,9 @@ class AnswerText:
         return pieces, new
 
     def _hide(self, token: int) -> str | None:
-        """Keeps the markup that the text leaves out for the parser. Returns any text that stands in its place.
+        """Saves a marker token that the text leaves out, since the parser still has to see it.
+
+        Returns the text that stands in the token's place, or None for the token's usual text.
 
         The words in gpt-oss's headers are markup too. Without their special tokens they would read `assistantfinal`.
         """
@@ -159,11 +162,13 @@ class AnswerText:
             self._cut = self._finder.start
 
     def _release_content(self) -> None:
+        """Passes on the content that was held back because it might have begun a stop string."""
         if self._finder and self._cut is None and (held := self._finder.release()):
             self._parts.append(Content(held, self._parser.settled))
 
 
 def _is_for_content(stop: str, format: ReplyFormat, spelling: Spelling) -> bool:
+    """Whether a stop string is sought only in the content, and not in the thinking and the calls too."""
     if format.thinking is None and format.calls is None:
         return False  # The whole text is content.
     return not spelling.added_tokens_in(stop) and not any(

@@ -53,6 +53,8 @@ def arguments_rule(
 
 
 class _Builder:
+    """Builds the Lark rules for one tool's arguments. `tags`, `keywords` and `gemma` each write one notation."""
+
     def __init__(self, rules: Rules, prepared: dict[str, Any], strict: bool) -> None:
         self.root = {
             name: value for name, value in prepared.items() if name not in ("$defs", "x-guidance")
@@ -113,21 +115,18 @@ class _Builder:
         if keywords is None or depth >= _MAX_GEMMA_DEPTH:
             return None
         if alternative.type == "array" and keywords.keys() <= _ARRAY_KEYWORDS:
-            least = keywords.get("minItems", 0)
-            most = keywords.get("maxItems")
+            min_count = keywords.get("minItems", 0)
+            max_count = keywords.get("maxItems")
             if (
-                not 0 <= least <= (most or least) <= _MAX_PROPERTIES
-                or most == 0
+                not 0 <= min_count <= (max_count or min_count) <= _MAX_PROPERTIES
+                or max_count == 0
                 or keywords.get("items") is False
             ):
                 return None
             item = self.gemma(keywords.get("items", True), depth + 1)
-            more = (
-                ""
-                if most == 1
-                else f'("," {item}){{{max(least - 1, 0)},{"" if most is None else most - 1}}}'
-            )
-            return f'"[" ({item} {more}){"" if least else "?"} "]"'
+            max_more = "" if max_count is None else max_count - 1
+            more = "" if max_count == 1 else f'("," {item}){{{max(min_count - 1, 0)},{max_more}}}'
+            return f'"[" ({item} {more}){"" if min_count else "?"} "]"'
         if alternative.type == "object" and _is_plain_object(keywords, _BARE_KEY):
             if (members := self._members(keywords)) is None:
                 pair = f'/{_BARE_KEY}/ ":" {self.gemma(keywords.get("additionalProperties", True), depth + 1)}'
@@ -169,7 +168,10 @@ class _Builder:
         ]
 
     def _separated(self, pairs: Sequence[tuple[str, bool]], separator: str) -> str:
-        """Returns the grammar for the pairs in their order, with any that are not required left out at will."""
+        """Returns the grammar for some pairs in their order, joined by `separator`.
+
+        Each pair comes with whether it is required. One that is not may be left out.
+        """
         names = [self._rules.rule(pair) for pair, _ in pairs]
         later = [
             self._rules.rule(f"({quoted(separator)} {pair}){'' if must else '?'}")
@@ -219,14 +221,16 @@ class _Builder:
                 if not any(marker in value for marker in markers)
             ]
             return either(map(quoted, values)) if values else None
-        least = keywords.get("minLength", 0)
-        most = keywords.get("maxLength")
+        min_count = keywords.get("minLength", 0)
+        max_count = keywords.get("maxLength")
         conditions = [ANY_TEXT]
-        # No fallback mends a lexeme that fails to compile, so only a strict schema has its odd bounds and its pattern.
-        if (least or most is not None) and (
-            self._strict or 0 <= least <= (least if most is None else most) < _MAX_COUNT
+        # A lexeme that fails to compile has no simpler fallback. So unusual length bounds and patterns are enforced
+        # only if the schema is strict, when an error is right.
+        if (min_count or max_count is not None) and (
+            self._strict
+            or 0 <= min_count <= (min_count if max_count is None else max_count) < _MAX_COUNT
         ):
-            conditions = [f"/(?s:.{{{least},{'' if most is None else most}}})/"]
+            conditions = [f"/(?s:.{{{min_count},{'' if max_count is None else max_count}}})/"]
         if "format" in keywords:
             conditions.append(f"/{FORMATS[keywords['format']]}/")
         if "pattern" in keywords and (self._strict or "format" in keywords):
@@ -251,7 +255,7 @@ class _Builder:
 
 
 def _not_like(type_name: str) -> str:
-    """Returns the lexeme for text between tags that would not be read as a value of this type."""
+    """Returns the lexeme for a string between tags that cannot be mistaken for a value of this type, as `12` could."""
     if type_name in WORDS:
         return f"~(/{WORDS[type_name]}/ (/{WORD_END}/ {ANY_BYTES})?)"
     return f"~({quoted(BRACKETS[type_name])} {ANY_BYTES})"

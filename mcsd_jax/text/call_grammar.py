@@ -63,6 +63,7 @@ def enforcement(chat: Chat, given: Mapping[str, Any]) -> Enforcement:
 
 
 def _chosen(tools: Mapping[str, Tool], choice: object) -> list[Tool]:
+    """Returns the tools that `tool_choice` lets the model call."""
     match choice:
         case "none":
             return []
@@ -109,7 +110,7 @@ def _answer(
     """Returns the grammar of a whole answer, after its thinking."""
     has_channels = format.thinking is CHANNELS
     own, *variants = format.call_forms
-    # A model that is free to call may begin in any form that it knows, and then has to keep to the schema.
+    # If calls are optional, the model may open one in any form that it knows, so the grammar has to cover them all.
     forms = [
         own,
         *(
@@ -165,7 +166,10 @@ def _arguments(rules: Rules, markup: CallMarkup, tool: Tool, required: bool) -> 
 
 
 def _names_all(tool: Tool) -> bool:
-    """Returns whether a tool seems to name every argument. A function would fail on one that the model made up."""
+    """Whether a tool's schema seems to list every argument.
+
+    Others are then forbidden, since the function would fail on an argument that the model made up.
+    """
     names = tool.parameters.get("properties")
     required = tool.parameters.get("required", [])
     if not isinstance(names, Mapping) or not isinstance(required, list):

@@ -12,7 +12,7 @@ from mcsd_jax.system.errors import InputError, InputTypeError
 from mcsd_jax.text.markup import CallMarkup, ToolCall
 from mcsd_jax.text.messages import (
     as_plain,
-    defused,
+    escape_special_tokens,
     normalised,
     with_fitted_system,
     with_thinking_as_part,
@@ -30,7 +30,7 @@ def as_prompts(given: object) -> tuple[list[Prompt], bool]:
         return [as_prompt(given)], True
     items = [as_plain(item) for item in given]
     if is_conversation(items) or is_token_ids(items):
-        return [items], True  # type: ignore[list-item]
+        return [as_prompt(items)], True
     return [as_prompt(item) for item in items], False
 
 
@@ -71,7 +71,9 @@ class Chat:
             raise InputTypeError(
                 f"tools must be a list of JSON schemas or functions, got {self.tools!r:.80}"
             )
-        names = [*(self.template_kwargs or ()), *["tools"] * bool(self.tools)]
+        names = list(self.template_kwargs or ())
+        if self.tools:
+            names.append("tools")
         if (names or self.continue_final_message) and not self.applies:
             name = next(iter(names), "continue_final_message")
             raise InputError(f"{name} needs a chat template, and it is absent or turned off")
@@ -124,19 +126,22 @@ class Chat:
         return self.tokenize(text + (ending or ""), special=False)
 
     def render(self, messages: Sequence[Message]) -> str:
-        """Returns the template's text for the messages, after any rewriting without which it would lose some."""
+        """Returns the chat template's text for the messages. They are first rewritten wherever the template would
+        drop a part.
+        """
         try:
             fitted = self._fitted(messages)
         except RecursionError:
             raise InputError("a message is nested too deeply") from None
         options = {"add_generation_prompt": not self.continue_final_message}
-        options |= self._defused(dict(self.template_kwargs or {}))
-        options |= {"continue_final_message": True} if self.continue_final_message else {}
+        options |= self._escape_special_tokens(dict(self.template_kwargs or {}))
+        if self.continue_final_message:
+            options["continue_final_message"] = True
         if not self.tools or not self.template.takes_tools:
             return self.template.render(fitted, **options)
         try:
             return self.template.render(
-                fitted, **options | {"tools": self._defused(list(self.tools))}
+                fitted, **options | {"tools": self._escape_special_tokens(list(self.tools))}
             )
         except InputError:  # Some templates need fields that OpenAI lets a tool leave out.
             return self.template.render(fitted, **options | {"tools": self._complete_tools()})
@@ -151,21 +156,27 @@ class Chat:
         return self.tokenizer.encode(text, add_special_tokens=special, verbose=False)
 
     def _encode_text(self, prompt: str, ending: str) -> list[int]:
+        """Tokenises text that is not put in a template. A BOS token that the text spells itself is not added twice."""
         text = prompt + ending
         tokens = self.tokenize(text, special=True)
         first = getattr(self.tokenizer, "bos_token", None)
-        # The model writes a new document, as if the last one had just ended.
+        # An empty prompt becomes the BOS or EOS token, after which the model begins a new document.
         if not tokens and self.from_client:
             return self.tokenize(first or self.tokenizer.eos_token or "", special=False)
         is_doubled = first and prompt.startswith(first) and tokens[:1] == tokens[1:2]
         return tokens[1:] if is_doubled and tokens != self.tokenize(text, special=False) else tokens
 
     def _fitted(self, messages: Sequence[Message]) -> list[Message]:
-        # Messages are defused after their arguments are parsed, since JSON's escapes can spell a token too.
-        fitted = self._defused([normalised(message, self.template) for message in messages])
+        """Returns the messages in the form that this template can render without losing anything."""
+        # Special tokens are escaped after the calls' arguments are parsed, since JSON's \u escapes can spell one too.
+        fitted = self._escape_special_tokens(
+            [normalised(message, self.template) for message in messages]
+        )
         description = ""
-        if self.tools and not (support := tool_support(self.template)).shows_tools:
-            description = _described(self._complete_tools(), support.markup)
+        if self.tools:
+            support = tool_support(self.template)
+            if not support.shows_tools:
+                description = _described(self._complete_tools(), support.markup)
         fitted = with_fitted_system(fitted, self.template, description)
         if any("tool_calls" in message or message["role"] == "tool" for message in fitted):
             fitted = tool_support(self.template).rules.apply(fitted)
@@ -176,10 +187,14 @@ class Chat:
         )
 
     def _complete_tools(self) -> list[Mapping[str, Any]]:
-        return self._defused([tool.to_dict() for tool in self.tools_by_name.values()])
+        return self._escape_special_tokens([tool.to_dict() for tool in self.tools_by_name.values()])
 
-    def _defused(self, value: Any) -> Any:
-        return defused(value, self.template.special_tokens) if self.from_client else value
+    def _escape_special_tokens(self, value: Any) -> Any:
+        return (
+            escape_special_tokens(value, self.template.special_tokens)
+            if self.from_client
+            else value
+        )
 
 
 def _described(tools: Sequence[Mapping[str, Any]], markup: CallMarkup) -> str:

@@ -24,7 +24,9 @@ def with_bits(words: Mask, tokens: Iterable[int], value: bool) -> Mask:
     """Returns a copy of the mask in which these tokens are allowed, or are not."""
     words = words.copy()
     for token in tokens:
-        words[token // 32] = int(words[token // 32]) & ~(1 << token % 32) | value << token % 32
+        index, bit = divmod(token, 32)
+        cleared = int(words[index]) & ~(1 << bit)
+        words[index] = cleared | (value << bit)
     return words
 
 
@@ -34,7 +36,8 @@ def _mask_size(compiler: GrammarCompiler) -> int:
 
 
 class _Vocabulary:
-    """Says which tokens fit a marker. Each question scans the whole vocabulary, so the answers are kept.
+    """Finds the tokens that fit a marker such as `</think>`. Each search scans the vocabulary, so results are
+    cached.
 
     Markers are printable ASCII, which a token's name spells as it is. So only a few tokens have to be decoded.
     """
@@ -76,6 +79,11 @@ _vocabulary = functools.lru_cache(maxsize=4)(_Vocabulary)
 
 @dataclasses.dataclass(frozen=True)
 class InGrammar:
+    """The phase in which llguidance decides.
+
+    Every phase has `allowed`, the mask of the next token, and `after`, the phases that a token leads to.
+    """
+
     grammar: Grammar
     matcher: Matcher
 
@@ -99,7 +107,7 @@ class InGrammar:
 
 @dataclasses.dataclass(frozen=True)
 class _InMarker:
-    """Fixed markup has to come. `parts` has what is left of it, as the ids of added tokens and as plain bytes."""
+    """The phase in which fixed markup must come. `parts` is the rest of it, as ids of added tokens and as bytes."""
 
     grammar: Grammar
     parts: tuple[int | bytes, ...]
@@ -125,7 +133,7 @@ class _InMarker:
 
 @dataclasses.dataclass(frozen=True)
 class _InThinking:
-    """Any text may come, up to `closer`. The text so far ends with `begun`, which is the start of that closer."""
+    """The phase of free text, up to `closer`. `begun` is the part of `closer` with which the text so far ends."""
 
     grammar: Grammar
     closer: bytes
@@ -160,9 +168,10 @@ def first_phases(grammar: Grammar, format: ReplyFormat, opening: Opening) -> Seq
         return [_InMarker(grammar, spelt, then)] if spelt else then
 
     answer: Sequence[Phase] = [InGrammar(grammar, grammar.matcher)]
-    if (markup := format.thinking) is None or opening is Opening.IN_CONTENT:
+    markup = format.thinking
+    if markup is None or opening is Opening.IN_CONTENT:
         return answer
-    # A grammar of calls writes this marker itself, where it has content.
+    # A grammar for tool calls includes the content's opener itself. Any other grammar needs it put in front.
     if format.constrained is Constrained.CONTENT:
         answer = marker(markup.content_opener, answer)
     thinking = [_InThinking(grammar, markup.closer.encode(), marker(markup.bridge, answer))]

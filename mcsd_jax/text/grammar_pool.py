@@ -38,7 +38,9 @@ class Source(NamedTuple):
 
 @dataclasses.dataclass
 class _Tier:
-    """Grammars of about one cost: their limits, how many may compile at once, and the compiled ones by digest."""
+    """The quick grammars or the costly ones: their limits, how many may compile at once, and a cache of their
+    processes.
+    """
 
     limits: Limits
     turns: threading.Semaphore
@@ -96,9 +98,10 @@ class GrammarPool:
                 raise
 
     def pinned(self, source: Source) -> ParserProcess | None:
-        """Returns a costly grammar's process, if there is room to keep it for as long as the caller holds it.
+        """Returns a costly grammar's process, which then stays alive as long as the caller holds it.
 
-        If later grammars pushed it out, the engine would have to compile it again, and every answer would wait.
+        Returns None for a quick grammar, or if too many are pinned. Unpinned, a costly grammar could be evicted
+        while its request waits, and the whole batch would stall while the engine compiled it again.
         """
         digest = _digest(source)
         with self._tables_lock:
@@ -158,7 +161,7 @@ def _digest(source: Source) -> bytes:
 
 @contextlib.contextmanager
 def _taking(turn: threading.Semaphore) -> Iterator[None]:
-    """Waits for a turn, for as long as the result is wanted."""
+    """Holds a semaphore. While it waits, it raises `AbandonedError` if the request has been given up."""
     check_wanted()
     while not turn.acquire(timeout=_POLL_SECONDS):
         check_wanted()

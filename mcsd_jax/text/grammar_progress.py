@@ -28,14 +28,15 @@ class _Node:
     @functools.cached_property
     def allowed(self) -> Mask | None:
         """A bit for each token that may follow, or None if the parser has run into one of its limits."""
-        masks = [mask for phase in self.phases if (mask := phase.allowed) is not None]
+        phase_masks = [phase.allowed for phase in self.phases]
+        masks = [mask for mask in phase_masks if mask is not None]
         if len(masks) < len(self.phases):
             return None
         words = functools.reduce(np.bitwise_or, masks)
         if self.tokens_owed <= 0:
             return words
         without_ends = with_bits(words, self.eos_ids, False)
-        # An answer that cannot go on may end early.
+        # If the grammar allows nothing but an end token, the answer may end before `min_new_tokens`.
         return without_ends if without_ends.any() else words
 
     def allows(self, token: int) -> bool:
@@ -68,10 +69,12 @@ class Progress:
         self.length = 0
 
     def allowed(self, path: tuple[int, ...]) -> Mask | None:
-        return None if (node := self._at(path)) is None else node.allowed
+        node = self._at(path)
+        return None if node is None else node.allowed
 
     def allows(self, path: tuple[int, ...], token: int) -> bool:
-        return (node := self._at(path)) is not None and node.allows(token)
+        node = self._at(path)
+        return node is not None and node.allows(token)
 
     def forced(self, path: tuple[int, ...]) -> Sequence[int]:
         node = self._at(path)

@@ -31,7 +31,7 @@ class Grammar:
         given: the setting that it was made from, as JSON.
         source: what llguidance has compiled.
         eos_ids: the tokens that may end an answer once the grammar is complete.
-        pinned: its process, if that would be costly to make again while an answer waits for a slot.
+        pinned: the process of a costly grammar. Holding it here keeps it from being evicted and compiled again.
     """
 
     given: Mapping[str, Any]
@@ -75,7 +75,8 @@ class GrammarCompiler:
 
     def compile(self, settings: Mapping[str, Any], eos_ids: Sequence[int]) -> Grammar | None:
         """Returns the constraint among a request's `settings`, if there is one. Raises unless it can be enforced."""
-        if not (kinds := [kind for kind in KINDS if kind in settings]):
+        kinds = [kind for kind in KINDS if kind in settings]
+        if not kinds:
             return None
         if len(kinds) > 1:
             raise InputError(f"a request takes one constraint, but it has {' and '.join(kinds)}")
@@ -95,7 +96,11 @@ class GrammarCompiler:
             raise InputError(f"the {kinds[0]} cannot be enforced: {error!s:.400}") from None
 
     def _compiled(self, source: Source) -> Source:
-        """Compiles a grammar, and returns it. If that fails, its best-effort schemas give way to simpler ones."""
+        """Compiles a grammar, and returns the source that compiled.
+
+        If it fails, the schemas of tools that are not `strict` are replaced with simpler ones, and it is tried
+        again.
+        """
         try:
             self.vocabulary.compiled(source)
             return source
@@ -112,7 +117,8 @@ class GrammarCompiler:
         text = _with_schemas(
             source.text, lambda schema: simpler_schemas(schema)[-1], only=is_best_effort
         )
-        self.vocabulary.compiled(simplest := Source("grammar", text))
+        simplest = Source("grammar", text)
+        self.vocabulary.compiled(simplest)
         return simplest
 
     def _first_that_compiles(self, schema: dict[str, Any]) -> dict[str, Any]:

@@ -16,7 +16,9 @@ _SHORT_ID = re.compile("[A-Za-z0-9]{9}")
 
 @dataclasses.dataclass(frozen=True)
 class HistoryRules:
-    """What a template needs done for it. By default it needs nothing. `round_trip.py` finds the rules by trying.
+    """The rewriting of earlier tool calls that one chat template needs. `round_trip.py` finds it by trial.
+
+    Each attribute names a shortcoming of the template, which is the "it" below.
 
     Attributes:
         arguments_as_text: it takes a call's arguments only as JSON text.
@@ -71,7 +73,7 @@ class HistoryRules:
             )
         elif self.arguments_as_text:
             fields["tool_calls"] = [_with_text_arguments(call) for call in message["tool_calls"]]
-        # Templates that read thinking keep only that of the current turn, and so does this.
+        # Templates that do read thinking keep only the current turn's, so the same is done here.
         if (markup := self.thinking_in_content) and thinking and is_current:
             fields["content"] = f"{markup.opener}\n{thinking}\n{markup.closer}\n{fields['content']}"
         return fields

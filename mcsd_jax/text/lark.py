@@ -6,13 +6,13 @@ from collections.abc import Iterable, Mapping
 from mcsd_jax.text.markup import split_at_tokens
 
 ANY_TEXT = "/(?s:.*)/"
-# This is for use under `~`. llguidance sees at once that its complement is empty, but for that of `ANY_TEXT` it has to
-# search, and beside a long bound on the length the search runs out of fuel.
+# This matches anything, like `ANY_TEXT`, but is for use inside a negation (`~`). llguidance sees at once that its
+# complement is empty. For `ANY_TEXT` it has to search, and with a large `maxLength` that search exceeds its limits.
 ANY_BYTES = r"(~/[^\s\S]/)"
 
 
 class Rules:
-    """The rules of a grammar, for a tokenizer whose `added` tokens have these ids."""
+    """Collects the named rules of one grammar. `added` maps the tokenizer's added tokens to their ids."""
 
     def __init__(self, added: Mapping[str, int]) -> None:
         self._added = added

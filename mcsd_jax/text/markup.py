@@ -78,7 +78,9 @@ class CallMarkup:
     variants: tuple["CallMarkup", ...] = ()
 
     def forms(self, *, constrained: bool) -> list["CallMarkup"]:
-        """Returns this markup and its variants. A grammar allows only those that write the arguments alike."""
+        """Returns this markup and its variants. If `constrained`, only variants with the same notation for
+        arguments.
+        """
         return [
             self,
             *(
@@ -273,7 +275,7 @@ _CHANNEL_CALL = CallMarkup(
 # A model whose template has no markup is asked for this one. It is the most widely known.
 COMMON_CALLS = dataclasses.replace(_HERMES, variants=(_QWEN, _QWEN_WITHOUT_OPENER))
 
-# Of two markups with one opener, that with the more telling sign comes first.
+# The first match wins, so of two markups with the same opener, the one with the more specific `sign` comes first.
 CALL_MARKUPS = (
     dataclasses.replace(_QWEN, variants=(_QWEN_WITHOUT_OPENER, _HERMES)),
     _GLM,

@@ -26,7 +26,9 @@ _MASKS_PER_MEMORY_CHECK = 64
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _State:
-    """What the parser says of a text of `length` tokens. The process keeps it as `number` while this lives."""
+    """The parser's state after `length` tokens. The child process keeps its matcher, as `number`, while this object
+    lives.
+    """
 
     number: int
     length: int
@@ -36,11 +38,11 @@ class _State:
 
 
 class _Parser:
-    """One answer's process, which starts with the first mask.
+    """Runs llguidance for one answer in a child process, which starts when the first mask is needed.
 
-    The whole batch waits for each mask. So every mask earns an allowance of time, of which only a small reserve can be
-    saved, and a parser that overdraws it fails for good. For a while after that, all reserves are smaller still, so
-    that the delays from many costly grammars do not add up.
+    The whole batch waits for each mask, so CPU time is rationed as by a token bucket. Each mask adds an allowance to
+    the parser's credit, up to a small maximum, and a parser whose credit runs out fails for good. For a minute after
+    any parser fails, the maximum is lower for all, so that many costly grammars cannot add up to a long delay.
     """
 
     def __init__(self, pool: GrammarPool, source: Source) -> None:
@@ -75,6 +77,7 @@ class _Parser:
                 raise
 
     def _reserve(self) -> float:
+        """Returns the most CPU time that the parser may save up."""
         if time.monotonic() < self._pool.last_overrun + _WARY_SECONDS:
             return _WARY_RESERVE_SECONDS + _WARY_RESERVE_MASKS * self._allowance
         return _RESERVE_SECONDS + _RESERVE_MASKS * self._allowance
@@ -85,9 +88,11 @@ class _Parser:
         process = self._process
         number = next(self._numbers)
         in_use = list(self._states)
-        origin, start = (
-            (earlier.number, earlier.length) if earlier and earlier.number in in_use else (None, 0)
-        )
+        origin = None
+        start = 0
+        if earlier and earlier.number in in_use:
+            origin = earlier.number
+            start = earlier.length
         self._credit = min(self._credit + self._allowance, self._reserve())
         limits = FULL_LIMITS._replace(seconds=self._credit)
         if number % _MASKS_PER_MEMORY_CHECK == 0 and process.is_larger_than(limits.megabytes):
@@ -128,14 +133,17 @@ class Matcher:
         return not self.is_error()
 
     def compute_bitmask(self) -> bytes:
-        return state.mask if (state := self._state()) else self._parser.empty_mask
+        state = self._state()
+        return state.mask if state else self._parser.empty_mask
 
     def compute_ff_tokens(self) -> list[int]:
         """Returns the tokens that have to follow."""
-        return state.forced if (state := self._state()) else []
+        state = self._state()
+        return state.forced if state else []
 
     def is_accepting(self) -> bool:
-        return (state := self._state()) is not None and state.is_accepting
+        state = self._state()
+        return state is not None and state.is_accepting
 
     def is_error(self) -> bool:
         """Whether the text breaks the grammar, or the parser has run into a limit."""

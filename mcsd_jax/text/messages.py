@@ -58,10 +58,12 @@ def normalised(message: Message, template: Template) -> Message:
 
 
 def thinking_of(message: Message) -> str:
-    return next(
-        (text for name in _THINKING_FIELDS if isinstance(text := message.get(name), str) and text),
-        "",
-    )
+    """Returns a message's thinking, under whichever name the client gave it, or an empty string."""
+    for name in _THINKING_FIELDS:
+        text = message.get(name)
+        if isinstance(text, str) and text:
+            return text
+    return ""
 
 
 def with_thinking(message: Message, thinking: str) -> Message:
@@ -120,7 +122,7 @@ def with_system_from_user(messages: list[Message]) -> list[Message]:
 
 
 def paragraphs(*contents: object) -> str:
-    """Joins the contents of several messages."""
+    """Joins texts, or messages' contents, with a blank line between them. Empty ones are left out."""
     texts = (
         "\n".join(_split_parts(each)[0]) if isinstance(each, list) else str(each)
         for each in contents
@@ -128,15 +130,18 @@ def paragraphs(*contents: object) -> str:
     return "\n\n".join(filter(None, texts))
 
 
-def defused(value: Any, special_tokens: re.Pattern[str]) -> Any:
-    """Returns JSON in which no text spells a special token, so that no message can end its turn or fake another."""
+def escape_special_tokens(value: Any, special_tokens: re.Pattern[str]) -> Any:
+    """Returns a JSON value with a zero-width space put into any text that spells a special token.
+
+    Otherwise a client's message could contain `<|im_end|>`, end its own turn, and fake a system turn.
+    """
     if isinstance(value, Mapping):
         return {
-            defused(name, special_tokens): defused(each, special_tokens)
+            escape_special_tokens(name, special_tokens): escape_special_tokens(each, special_tokens)
             for name, each in value.items()
         }
     if isinstance(value, list | tuple):
-        return [defused(each, special_tokens) for each in value]
+        return [escape_special_tokens(each, special_tokens) for each in value]
     while isinstance(value, str) and special_tokens.search(value):
         value = special_tokens.sub(
             lambda match: match[0][0] + _ZERO_WIDTH_SPACE + match[0][1:], value
@@ -185,7 +190,10 @@ def _normalised_call(call: object) -> dict[str, Any]:
 
 
 def _as_object(arguments: object) -> Mapping[str, Any]:
-    """OpenAI's clients write arguments as JSON. What a model once got wrong is kept, under the key `arguments`."""
+    """Returns a call's arguments as a mapping. OpenAI's clients send them as JSON text.
+
+    Text that is not a JSON object, such as a model's earlier mistake, is kept under the key `arguments`.
+    """
     parsed = arguments or {}
     if isinstance(parsed, str):
         with contextlib.suppress(ValueError, RecursionError):

@@ -105,7 +105,8 @@ class Tags:
         )
 
     def read(self, scanner: Scanner, tool: Tool, end: str) -> object:
-        # A string may itself contain the closer, so a value ends only where another argument or the end follows.
+        # A string may itself contain the closing tag, such as `</parameter>`. So that tag ends a value only if another
+        # argument or the call's end follows it.
         following = f"{loose_pattern(self.opener)}|{loose_pattern(end)}"
         closer = re.compile(f"{self._line_break}{re.escape(self.closer.strip())}(?={following})")
         arguments = {}
@@ -139,7 +140,10 @@ Notation = Json | Gemma | Keywords | Tags
 
 
 def literal_types(alternatives: Sequence[Alternative]) -> set[str]:
-    """Returns the types that are written as JSON between tags. Strings are among them if they cannot be bare."""
+    """Returns the types whose values are written as JSON between tags.
+
+    That includes strings only if their schema cannot be enforced without quotes.
+    """
     types = {each.type for each in alternatives if not each.is_bare}
     return types | {"integer"} if "number" in types else types
 
@@ -180,7 +184,7 @@ def _may_be_literal(text: str, alternatives: Sequence[Alternative]) -> bool:
 
 
 def _literal_before(scanner: Scanner, closer: re.Pattern[str]) -> list[object]:
-    """Returns a list of the literal that runs up to a closer, or an empty list if there is none."""
+    """Reads a JSON or Python value that is followed by `closer`. Returns `[value]`, or `[]` if there is none."""
     try:
         value = scanner.literal()
     except OpenStringError as error:

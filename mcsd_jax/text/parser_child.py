@@ -83,7 +83,10 @@ def serve(connection: Connection) -> None:
 
 @contextlib.contextmanager
 def _cpu_timer(seconds: float) -> Iterator[None]:
-    """Ends the process if the block takes too long. The caller enforces the limits, but it may have been killed."""
+    """Kills this process if the block takes too much CPU time.
+
+    The parent normally enforces the limit. This is for when the parent has itself been killed.
+    """
     if not hasattr(signal, "setitimer"):
         yield
         return
@@ -95,7 +98,7 @@ def _cpu_timer(seconds: float) -> Iterator[None]:
 
 
 def _forked(connection: Connection) -> Connection:
-    """Forks, and returns the connection that this process serves from now on. The copy's comes from the caller."""
+    """Forks this process. The parent keeps `connection`, and the child gets a new one that the caller sends."""
     copys_connection = Connection(reduction.recv_handle(connection))
     if os.fork():
         copys_connection.close()
@@ -106,7 +109,7 @@ def _forked(connection: Connection) -> Connection:
 
 
 def main() -> None:
-    # A server finishes its answers after SIGTERM, which a service manager sends to each of its processes.
+    # A service manager sends SIGTERM to every process. The server then finishes its answers, which need this process.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     if hasattr(socket, "fromshare"):  # Windows cannot pass a socket as standard input.

@@ -49,7 +49,9 @@ class AbandonedError(Exception):
 
 
 def check_wanted() -> None:
-    if (abandoned := ABANDONED.get()) is not None and abandoned.is_set():
+    """Raises `AbandonedError` if the request for which this thread works has been given up."""
+    abandoned = ABANDONED.get()
+    if abandoned is not None and abandoned.is_set():
         raise AbandonedError
 
 
@@ -112,7 +114,7 @@ class ParserProcess:
         return ParserProcess(connection)
 
     def prepare(self, limits: Limits, command: str, *arguments: Any) -> Any:
-        """Runs a command whose effect copies of this process must have too."""
+        """Like `run`, for a command whose effect `copy` must carry over. Where there is no fork, copies replay it."""
         result = self.run(limits, command, *arguments)
         if not hasattr(os, "fork"):
             self._history.append((limits, command, arguments))
@@ -131,7 +133,7 @@ class ParserProcess:
         return result
 
     def lower_priority(self) -> None:
-        """Keeps it from taking a core from the model, whose threads would all wait for the one that lost it."""
+        """Lowers the process's priority. If it took a core from one of the model's threads, all of them would wait."""
         with contextlib.suppress(psutil.Error):
             self._process.nice(getattr(psutil, "BELOW_NORMAL_PRIORITY_CLASS", _NICENESS))
 
@@ -148,14 +150,16 @@ class ParserProcess:
 
     def _check(self, limits: Limits) -> None:
         times = self._process.cpu_times()
-        if times.user + times.system - self.cpu_seconds > limits.seconds or self.is_larger_than(
-            limits.megabytes
-        ):
+        seconds = times.user + times.system - self.cpu_seconds
+        if seconds > limits.seconds or self.is_larger_than(limits.megabytes):
             raise ProcessEndedError
 
     @contextlib.contextmanager
     def _exchange(self) -> Iterator[None]:
-        """Holds the connection. An exchange that is cut short would leave it out of step, so that ends the process."""
+        """Locks the connection for one command and its reply.
+
+        If that is interrupted, later replies would be matched with the wrong commands, so the process is killed.
+        """
         with self._lock:
             try:
                 yield

@@ -12,7 +12,8 @@ from mcsd_jax.text.markup import CHANNELS, HEADER_END, MESSAGE_ENDS, CallMarkup,
 from mcsd_jax.text.notations import Json
 from mcsd_jax.text.reply import Constrained, Content, Opening, Part, ReplyFormat, Thinking
 
-# A state reads what it can of the held text, and returns whether to go on at once. It is told if the answer has ended.
+# A state of the parser consumes what it can of the held text. It takes whether the answer has ended, and returns true
+# if the next state should run at once, or false to wait for more text.
 _State = Callable[[bool], bool]
 
 _RECIPIENT = re.compile(r"\bto=(?:functions\.)?([^\s<]+)")
@@ -65,10 +66,12 @@ class Parser:
             self._parts.append(Content(self._drop(count), start))
 
     def _find(self, markers: Sequence[str], ended: bool) -> tuple[int, str | None]:
-        """Returns where the first of `markers` is, and which it is. If none has come, returns where one may yet be."""
-        if found := [
-            (self._held.index(marker), marker) for marker in markers if marker in self._held
-        ]:
+        """Returns the position of the first of `markers` in the held text, and that marker.
+
+        If there is none, it returns None with the position from which the text might still grow into one.
+        """
+        found = [(self._held.index(marker), marker) for marker in markers if marker in self._held]
+        if found:
             return min(found)
         starts = [] if ended else [_unfinished(self._held, marker) for marker in markers]
         return min(starts, default=len(self._held)), None
@@ -78,7 +81,7 @@ class Parser:
         return len(self._held[:end].rstrip())
 
     def _may_become(self, markers: Sequence[str]) -> bool:
-        """Returns whether the held text, apart from white space before it, is the mere start of one of `markers`."""
+        """Whether the held text, after any white space, is an incomplete start of one of `markers`, such as `<thi`."""
         text = self._held.lstrip()
         return any(marker.startswith(text) and marker != text for marker in markers)
 
@@ -98,7 +101,8 @@ class _MarkerParser(Parser):
         super().__init__(format, first.get(opening, self._at_start))
         self._forms = format.call_forms
         self._openers = [form.opener for form in self._forms if form.opener]
-        self._tried = 0  # So much of a block that is under way has been searched for its closer.
+        # This many characters of an unfinished block of calls have already been searched for its closing tag.
+        self._tried = 0
         # Gemma may open or close a thinking block in the middle of its content.
         thinking = format.thinking
         recurs = thinking is not None and thinking.recurs and not format.is_constrained
@@ -136,7 +140,11 @@ class _MarkerParser(Parser):
         return self._enter(self._after_marker(self._before_content))
 
     def _in_call_while_thinking(self, opener: str, ended: bool) -> bool:
-        """Models forget to close their thinking before a call. But a call that they think on about is a draft."""
+        """Handles a tool call that opens inside the thinking.
+
+        Models forget to close their thinking before a call, so this may be a real call. But if more thinking follows
+        it, the model was only considering the call, and it stays part of the thinking.
+        """
         assert self._format.thinking
         text, closer, _ = self._held.partition(self._format.thinking.closer)
         if not closer and not ended:
@@ -162,7 +170,8 @@ class _MarkerParser(Parser):
         if self._format.constrained is Constrained.CALLS_OR_JSON and not text.startswith(
             tuple(self._openers)
         ):
-            self._openers = []  # A string in the JSON may spell a call.
+            # The answer is JSON, and a string in it may spell a call's tag, so no calls are sought in it.
+            self._openers = []
         return self._enter(self._in_content)
 
     def _in_content(self, ended: bool) -> bool:
@@ -183,7 +192,8 @@ class _MarkerParser(Parser):
         )
 
     def _in_call(self, opener: str, ended: bool) -> bool:
-        # A string argument may itself contain the closer, so each occurrence of that is tried as the block's end.
+        # A string argument may itself contain `</tool_call>`, so each occurrence of that tag is tried as the block's
+        # end.
         closers = [form.closer for form in self._forms if form.opener == opener and form.closer]
         is_due = ended or any(
             closer in self._held[max(self._tried - len(closer) + 1, 0) :] for closer in closers
@@ -199,7 +209,8 @@ class _MarkerParser(Parser):
         calls, end = block
         self._parts += calls
         self._drop(end)
-        if not opener and self._held.startswith(";"):  # Llama separates several calls so.
+        # Llama puts a semicolon between calls.
+        if not opener and self._held.startswith(";"):
             self._drop(1)
         return self._enter(self._after_marker(self._in_content if opener else self._before_content))
 

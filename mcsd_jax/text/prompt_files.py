@@ -35,9 +35,9 @@ _FIELDS = (
 # These columns hold lists.
 _LISTS = ("conversations", "turns", "input_ids", "endings", "choices", "options")
 _ENDINGS = ("ending", "endings", "continuation", "completion", "choices")
-# These passages follow the prompt.
+# These columns hold a passage that is appended to the prompt, such as Alpaca's `input` after its `instruction`.
 _PASSAGES = {"instruction": ("input", "context"), "question": ("context",)}
-# A prompt without one of these columns would be another question.
+# Columns with these names are part of the question, so leaving one out of the prompt is an error.
 _PART = re.compile(
     r"tools|input|context|passage|article|history|choices|options|(op|option|choice)[ _]?[a-e0-9]"
 )
@@ -199,7 +199,7 @@ class _Reader:
             if isinstance(record, Mapping)
             for name in record
         }
-        # Beside {prompt}, braces that name no column are the template's own text.
+        # In a template that has {prompt}, braces that name no column are plain text. Otherwise they are an error.
         required = {
             name for name in placeholders if name.isidentifier() and "prompt" not in placeholders
         }
@@ -357,8 +357,12 @@ def _checked(prompt: object) -> Prompt:
 
 
 def _as_text(value: object) -> str:
-    """A list gives a line for each item, and anything else that is not text is written as JSON."""
-    items = [] if is_empty(value) else value if isinstance(value, list) else [value]
+    """Returns a cell as text. A list gives a line for each item, and anything else that is not text is written as
+    JSON.
+    """
+    if is_empty(value):
+        return ""
+    items = value if isinstance(value, list) else [value]
     return "\n".join(
         each if isinstance(each, str) else json.dumps(each, ensure_ascii=False) for each in items
     )

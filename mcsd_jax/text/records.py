@@ -165,7 +165,8 @@ def _table(text: str, columns: Set[str], usual: str) -> Iterator[Record]:
         )
     start, separator = found
     (_, header), *rows = _cells(lines, start, separator)
-    # A title has fewer cells than the header. A line with as many is a row, which skipping it would lose.
+    # Lines above the header are skipped as a title. But a line with as many cells as the header is data, which would be
+    # lost.
     for line in lines[:start]:
         if (
             sum(bool(cell.strip()) for cell in _split(line, separator)) >= len(header)
@@ -209,9 +210,11 @@ def _cells(
     first = start + 1
     try:
         for cells in reader:
-            rows.append((range(first, first := start + reader.line_num + 1), cells))
+            following = start + reader.line_num + 1
+            rows.append((range(first, following), cells))
+            first = following
     except csv.Error as error:
-        # A spreadsheet quotes cells, but most programs do not.
+        # Most programs write TSV without quoting, so a quote may be plain text. The file is read again in that way.
         if separator == "\t" and "expected after" in str(error):
             return _cells(lines, start, separator, None)
         raise InputError(f'line {first}: not valid CSV ({error}); look for a stray "') from None

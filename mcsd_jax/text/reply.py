@@ -50,7 +50,9 @@ class Reply:
 
 
 class Constrained(enum.Enum):
-    """What an answer's grammar covers. The parser must read no call where that grammar has not checked one."""
+    """Which part of an answer its grammar covers. The parser then reports a tool call only where the grammar checked
+    it.
+    """
 
     NOTHING = enum.auto()
     CONTENT = enum.auto()
@@ -59,7 +61,7 @@ class Constrained(enum.Enum):
 
 
 class Opening(enum.Enum):
-    """Where a prompt leaves off."""
+    """Where a prompt leaves the model: for example, one that ends with `<think>` leaves it `IN_THINKING`."""
 
     BEFORE_THINKING = enum.auto()
     IN_THINKING = enum.auto()

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 from mcsd_jax.core.prompts import Message
 from mcsd_jax.text.history import HistoryRules
@@ -14,7 +15,7 @@ from mcsd_jax.text.reply import Opening, Reply, ReplyFormat
 from mcsd_jax.text.template import Template
 from mcsd_jax.text.tools import Tool
 
-# No template has these words of its own.
+# These made-up words mark the parts of a sample chat, so that each can be found in the template's output.
 _QUESTION = "zq7question"
 _THOUGHT = "zq7thought"
 _CONTENT = "zq7content"
@@ -94,8 +95,8 @@ class _Trial:
     markup: CallMarkup
     rules: HistoryRules
 
-    def changed(self, **rules: object) -> "_Trial":
-        return dataclasses.replace(self, rules=dataclasses.replace(self.rules, **rules))  # type: ignore[arg-type]
+    def changed(self, **rules: Any) -> "_Trial":
+        return dataclasses.replace(self, rules=dataclasses.replace(self.rules, **rules))
 
     def written(self, *steps: Sequence[Message]) -> str:
         """Returns what the template writes after the question, for a chat that goes on with these steps."""
@@ -134,6 +135,9 @@ class _Trial:
         return whole if Reply.of(parts) == whole else Reply()
 
     def fault(self) -> str | None:
+        """Returns why a sample chat with tool calls does not survive the template and the parser, or None if it
+        does.
+        """
         steps = [
             _step([_CALL, _OTHER_CALL], thinking=_THOUGHT, content=_CONTENT),
             _step([_CALL], id="call_2"),
@@ -162,7 +166,10 @@ def _step(
 
 
 def _with_own_markup(trial: _Trial) -> _Trial | None:
-    """Returns the trial with a markup that reads the template's calls: if possible, one that writes the very same."""
+    """Returns the trial with a known markup that can parse the template's calls, or None if there is none.
+
+    A markup that writes calls exactly as the template does is preferred.
+    """
     text = trial.written(_step([_CALL]))
     ranked = sorted(
         CALL_MARKUPS,
@@ -187,7 +194,9 @@ def _mentioned_markup(template: Template) -> CallMarkup | None:
 
 
 def _with_rules(trial: _Trial) -> _Trial:
-    """Adds each rule without which the template would refuse or lose something."""
+    """Tries sample chats on the template, and turns on each of the `HistoryRules` without which one is refused or
+    loses text.
+    """
     if not trial.reads_back(
         _step([_CALL]), _step([_OTHER_CALL], content=_CONTENT, id=EXAMPLE_ID.upper())
     ):

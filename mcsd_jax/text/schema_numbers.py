@@ -20,7 +20,7 @@ _MAX_STEP = 10_000
 _MAX_STEP_DECIMALS = 6
 _SHORT_DECIMALS = 4
 
-# A float tells all numbers of 15 digits apart.
+# A 64-bit float can tell apart any two numbers of 15 significant digits.
 _DOWNWARD = decimal.Context(prec=15, rounding=decimal.ROUND_FLOOR)
 
 
@@ -51,7 +51,7 @@ def inclusive_bounds(schema: Mapping[str, Any]) -> tuple[dict[str, float], list[
             )
         is_moved = bound != schema.get(name)
         if is_moved and sign * bound > 0 and (shorter := _truncations(bound)):
-            # Under a maximum of 0.999, llguidance allows 0.90 but not 0.9.
+            # Under a maximum of 0.999, llguidance wrongly refuses 0.9 (but allows 0.90), so such numbers are listed.
             conditions.append({"anyOf": [{name: bound}, {"enum": shorter}]})
         else:
             keywords[name] = bound
@@ -123,6 +123,7 @@ def _plain(value: Decimal) -> float:
 
 
 def _is_read_exactly(number: float) -> bool:
+    """Whether llguidance's JSON reader gets exactly this number, with no rounding error."""
     if abs(number) > _MAX_EXACT_INTEGER:
         return abs(number) <= 1e22 and Decimal(repr(float(number))) == Decimal(number)
     # Its JSON reader converts the digits to a float, and then divides them by a power of ten.

@@ -41,15 +41,15 @@ _UNSUPPORTED = {
     "propertyNames",
     "unevaluatedItems",
     "unevaluatedProperties",
-}
-_UNSUPPORTED |= {
     "dependencies",
     "dependentRequired",
     "dependentSchemas",
     "$dynamicRef",
     "$recursiveRef",
+    "divisibleBy",
+    "disallow",
+    "extends",
 }
-_UNSUPPORTED |= {"divisibleBy", "disallow", "extends"}
 _ALWAYS_TRUE = [("uniqueItems", False), ("propertyNames", {"type": "string"})]
 
 # llguidance's own formats allow the year 0, a 29th of February in any year, a 61st second, and a name of any length.
@@ -144,9 +144,9 @@ class _Rewriter:
         self._is_before_2019 = "draft-0" in draft
         self._is_before_2020 = self._is_before_2019 or "2019-09" in draft
         self._by_uri: dict[str, Any] = {"": root}
-        # This has the URI against which each part's `$ref` is resolved, by `id`.
+        # For each part of the schema, by its `id()`, this is the URI against which its `$ref` is resolved.
         self._bases: dict[int, str] = {}
-        # This has the name in `_definitions` of each part, by `id`.
+        # For each part that a `$ref` names, by its `id()`, this is its new name under `$defs`.
         self._names: dict[int, str] = {}
         # A part that lies inside many targets of a `$ref` is rewritten once.
         self._done: dict[int, Schema] = {}
@@ -196,10 +196,11 @@ class _Rewriter:
             if isinstance(anchor := part.get("$anchor"), str):
                 self._by_uri.setdefault(f"{base}#{anchor}", part)
             self._bases[id(part)] = base
-        for child in (
-            part.values() if isinstance(part, dict) else part if isinstance(part, list) else ()
-        ):
-            self._index(child, base)
+            for child in part.values():
+                self._index(child, base)
+        elif isinstance(part, list):
+            for child in part:
+                self._index(child, base)
 
     def _schema(self, schema: object, depth: int) -> Schema:
         if isinstance(schema, bool):
@@ -316,7 +317,8 @@ class _Rewriter:
         """Rewrites the part that a `$ref` names, unless that has been done, and returns the part's new address."""
         target = self._target(_of_type(str, "$ref", reference), base)
         if id(target) not in self._names:
-            self._names[id(target)] = name = str(len(self._names))
+            name = str(len(self._names))
+            self._names[id(target)] = name
             self._definitions[name] = self._schema(target, depth)
         return f"#/$defs/{self._names[id(target)]}"
 

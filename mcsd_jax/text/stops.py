@@ -24,7 +24,10 @@ class StopFinder:
         return self._places[0] if self._places else None
 
     def read(self, piece: str, places: Iterable[int]) -> str:
-        """Reads a piece with the place of each character. Returns the text that is now sure to precede any stop."""
+        """Reads more text, and returns the part that is now certain to come before any stop string.
+
+        `places` gives each character's offset in the whole answer.
+        """
         if not self._held and self._first_letters.isdisjoint(piece):
             return piece
         text = self._held + piece
@@ -46,7 +49,7 @@ class StopFinder:
     def _possible_start(self, text: str) -> int:
         for start, letter in enumerate(text):
             if letter in self._first_letters:
-                # If any stop string begins with this ending, the first that sorts after the ending does.
+                # The stop strings are sorted, so if any begins with this ending, the first one at or after it does.
                 index = bisect.bisect_left(self._stops, text[start:])
                 if index < len(self._stops) and self._stops[index].startswith(text[start:]):
                     return start

@@ -18,7 +18,8 @@ _ANSWER = {"role": "assistant", "content": "Hello"}
 
 
 class Template:
-    """Use `template_of`, so that each trial runs only once.
+    """A chat template, with what it supports. Get one from `template_of`, which caches the trials that find that
+    out.
 
     Attributes:
         source: the template's text, which is empty if the tokenizer has none.
@@ -45,7 +46,10 @@ class Template:
         return ""
 
     def has_rendered(self, text: str) -> bool:
-        """Returns whether `text` has been through the template: it begins like one, and has an answer's opening."""
+        """Whether the user has already put `text` through the template.
+
+        Such a text begins as the template's output does, and contains the opening of an assistant's turn.
+        """
         question = {"role": "user", "content": _MARK}
         before, _, after = self.tried([question]).partition(_MARK)
         if not before or not after.strip() or after.strip() not in text:
@@ -107,7 +111,8 @@ class Template:
         return self._shows_marks([system, system, _QUESTION, _ANSWER, system, _QUESTION])
 
     def _shows_marks(self, messages: Sequence[Message]) -> bool:
-        # Such a template cannot be judged, and gets its messages as they are.
+        """Whether every message whose content is `_MARK` appears in the template's output."""
+        # A template that refuses even a plain question cannot be tested, so its messages are left as they are.
         if not self.tried([_QUESTION]):
             return True
         return self.tried(messages).count(_MARK) >= sum(

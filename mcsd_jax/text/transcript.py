@@ -94,14 +94,16 @@ class Transcript:
         self.tokens = 0
         self._spelling = spelling
         self._skip_special = skip_special
-        # A special token that the text leaves out still counts for the stop strings that contain it.
+        # A stop string such as `<|im_end|>` must match even though the text leaves that special token out. So stop
+        # strings are grouped by the added tokens in them, and each group's finder is shown those tokens.
         by_tokens = collections.defaultdict(list)
         for each in stop:
             by_tokens[spelling.added_tokens_in(each)].append(each)
         self._finders = {names: StopFinder(strings) for names, strings in by_tokens.items()}
         self._pieces: list[str] = []
         self._untaken: collections.deque[tuple[str, int]] = collections.deque()
-        self._length = self._taken = 0
+        self._length = 0
+        self._taken = 0
         self._cut: int | None = None
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         # The prompt may end in the middle of a character, which the answer then completes.
@@ -152,7 +154,8 @@ class Transcript:
         settled = min(held, default=self._length) if self._cut is None else self._cut
         while self._taken < settled:
             piece, token = self._untaken.popleft()
-            piece, rest = piece[: settled - self._taken], piece[settled - self._taken :]
+            rest = piece[settled - self._taken :]
+            piece = piece[: settled - self._taken]
             if rest:
                 self._untaken.appendleft((rest, token))
             self._taken += len(piece)

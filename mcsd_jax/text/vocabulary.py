@@ -64,6 +64,7 @@ def _is_encodable(tokenizer: Tokenizer, token_id: int) -> bool:
 
 
 def _ordinary_tokens(tokenizer: Tokenizer) -> dict[int, str]:
+    """Returns the vocabulary by id, without the added tokens."""
     added = tokenizer.added_tokens_decoder.keys()
     return {
         token_id: token

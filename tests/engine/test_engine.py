@@ -307,7 +307,7 @@ def test_many_samples_and_prompts_hold_one_copy_of_their_settings(counting):
     assert (
         len(job) == 100_000
         and len(job.tasks) == 500
-        and len({task.settings for task in job.tasks}) == 1
+        and len({id(task.sampling) for task in job.tasks}) == 1
     )
     assert next(job.answers()).tokens == [2]
 

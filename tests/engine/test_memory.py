@@ -19,12 +19,15 @@ from tests.engine.test_engine import finish
 ROW = 2 * 4096 * 2 * 8 * 4  # the caches of both models, with room for 4,096 tokens
 
 
-@pytest.mark.parametrize(("rows_free", "lanes"), [(100, 8), (16, 4), (8, 1)])
+@pytest.mark.parametrize(("rows_free", "prefill_rows"), [(100, 8), (16, 4), (8, 1)])
 def test_fewer_prompts_are_prefilled_side_by_side_where_memory_is_short(
-    pipeline, monkeypatch, rows_free, lanes
+    pipeline, monkeypatch, rows_free, prefill_rows
 ):
     monkeypatch.setattr(hardware, "free_memory", lambda device: rows_free * ROW)
-    assert memory.lanes_for(pipeline.planner.decoder(mcsd.Plan(tree="1"), 1), 4, 4096, 8) == lanes
+    assert (
+        memory.prefill_rows_for(pipeline.planner.decoder(mcsd.Plan(tree="1"), 1), 4, 4096, 8)
+        == prefill_rows
+    )
 
 
 def test_a_batch_is_refused_if_it_fits_but_the_one_that_it_grows_from_does_not(
@@ -70,7 +73,7 @@ def test_only_many_short_prompts_are_prefilled_side_by_side(monkeypatch, lengths
     monkeypatch.setattr(Platform, "of", staticmethod(lambda _: ACCELERATOR))
     prefiller = Prefiller(logged.counting(), NoDrafter(), 16)
     assert prefiller.side_by_side(lengths) == count
-    assert prefiller.layout(lengths[:count]).lanes == (8 if count > 1 else 1)
+    assert prefiller.layout(lengths[:count]).prefill_rows == (8 if count > 1 else 1)
 
 
 @pytest.fixture

@@ -176,7 +176,7 @@ def test_the_cache_finds_the_best_of_all_its_texts(texts, prompt, rewinds):
     cache = PrefixCache(2**20)
     weights = cache.weights_of(())
     for text in texts:
-        cache.keep(weights, text, Caches(jnp.zeros(1), None), most_texts=99, rewinds=rewinds)
+        cache.keep(weights, text, Caches(jnp.zeros(1), None), max_texts=99, rewinds=rewinds)
     shared = [
         sum(np.array_equal(text[:n], prompt[:n]) for n in range(1, min(len(text), len(prompt)) + 1))
         for text in texts

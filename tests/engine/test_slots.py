@@ -223,11 +223,11 @@ def test_least_recently_used_text_goes_first():
     cache, caches = PrefixCache(most_bytes=24), Caches(jnp.zeros(2), None)
     weights, texts = cache.weights_of(()), [np.full(4, number) for number in range(5)]
     for text in texts[:3]:
-        cache.keep(weights, text, caches, most_texts=16, rewinds=False)
+        cache.keep(weights, text, caches, max_texts=16, rewinds=False)
     assert cache.find(weights, texts[0]).tokens == 3
-    cache.keep(weights, texts[3], caches, most_texts=16, rewinds=False)
+    cache.keep(weights, texts[3], caches, max_texts=16, rewinds=False)
     cache.keep(
-        weights, texts[4], Caches(jnp.zeros(7), None), most_texts=16, rewinds=False
+        weights, texts[4], Caches(jnp.zeros(7), None), max_texts=16, rewinds=False
     )  # too large, so it evicts nothing
     assert [cache.find(weights, text).tokens for text in texts] == [3, 0, 3, 3, 0]
 

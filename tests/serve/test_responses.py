@@ -10,7 +10,7 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
 import mcsd_jax as mcsd
-from mcsd_jax.serve.bodies import MOST_BODY_BYTES, ChatBody, parse_body
+from mcsd_jax.serve.bodies import MAX_BODY_BYTES, ChatBody, parse_body
 from mcsd_jax.serve.errors import ApiError
 from mcsd_jax.serve.response_body import ResponseBody
 from mcsd_jax.serve.translator import Translator
@@ -327,7 +327,7 @@ def test_what_cannot_be_followed_is_refused_by_name(server, fields, cause):
 def test_the_other_routes_rules_hold(server, client):
     assert ask(server.url, RESPONSES, {"input": "hi"}, origin="null")[0] == 403
     assert ask(server.url, RESPONSES, {"input": "hi", "model": "other"})[0] == 404
-    assert ask(server.url, RESPONSES, "", content_length=str(MOST_BODY_BYTES + 1))[0] == 413
+    assert ask(server.url, RESPONSES, "", content_length=str(MAX_BODY_BYTES + 1))[0] == 413
     assert ask(server.url, RESPONSES)[0] == 405
     with pytest.raises(openai.NotFoundError, match="stores nothing"):
         client.responses.retrieve("resp_1")
@@ -369,7 +369,7 @@ def test_the_servers_template_variables_reach_chat_completions_too(server, pipe)
 def test_a_requests_template_variables_win_over_the_servers(pipe, fields, thinks):
     translator = Translator(pipe.resolver, 400, {"enable_thinking": False, "tone": "calm"})
     [task] = translator.work(ChatBody(messages=HI, **fields)).tasks
-    assert task.settings.chat.template_kwargs == {"enable_thinking": thinks, "tone": "calm"}
+    assert task.chat.template_kwargs == {"enable_thinking": thinks, "tone": "calm"}
 
 
 def test_the_servers_template_variables_are_checked_at_its_start(pipe):

@@ -18,11 +18,10 @@ import pydantic
 import pytest
 
 import mcsd_jax as mcsd
-from mcsd_jax.engine.resolver import Task
 from mcsd_jax.serve import replies
 from mcsd_jax.serve.access import bind
-from mcsd_jax.serve.bodies import MOST_BODY_BYTES, TextBody
-from mcsd_jax.serve.translator import Work
+from mcsd_jax.serve.bodies import MAX_BODY_BYTES, TextBody
+from mcsd_jax.serve.translator import Completion
 from mcsd_jax.serve.worker import Token
 from mcsd_jax.text.grammar_pool import QUICK_LIMITS
 from mcsd_jax.text.parser_process import ParserProcess, ProcessEndedError, check_wanted
@@ -265,8 +264,8 @@ def test_a_field_is_followed_or_refused(server, fields, cause):
 
 def test_bad_bodies_and_names_get_their_own_status(server):
     assert ask(server.url, TEXT, b"[" * 10**5)[0] == 400
-    assert ask(server.url, TEXT, b"", content_length=str(MOST_BODY_BYTES + 1))[0] == 413
-    assert ask(server.url, TEXT, iter([b" " * MOST_BODY_BYTES, b"{}"]))[0] == 413
+    assert ask(server.url, TEXT, b"", content_length=str(MAX_BODY_BYTES + 1))[0] == 413
+    assert ask(server.url, TEXT, iter([b" " * MAX_BODY_BYTES, b"{}"]))[0] == 413
     assert ask(server.url, TEXT, {"prompt": "a", "model": "other"})[0] == 404
     assert (
         ask(server.url, TEXT)[0],
@@ -513,8 +512,8 @@ def test_offsets_point_into_the_text_although_the_tokenizer_adds_a_token_and_a_s
     tokenizer = tiny.byte_fallback_tokenizer()
     ids = prompt if isinstance(prompt, list) else tokenizer.encode(prompt)
     body = TextBody(prompt=[prompt], echo=True, logprobs=0)
-    task = Task(prompt, ids, pipe.resolver.settings(mcsd.Request("a")), 0)
-    writer = replies.Writer(Work(body, [task], 0, echoes=True), "tiny", Spelling(tokenizer))
+    task = pipe.resolver.task(mcsd.Request("a"))._replace(prompt=prompt, tokens=ids)
+    writer = replies.Writer(Completion(body, [task], 0, echoes=True), "tiny", Spelling(tokenizer))
     writer.echo(0, [Token(id, -1.0) for id in ids])
     choice = writer.choice(0, None)
     offsets = choice["logprobs"]["text_offset"]

@@ -7,7 +7,7 @@ import jax
 import pytest
 
 import mcsd_jax as mcsd
-from mcsd_jax.engine.repertoire import Stage
+from mcsd_jax.engine.precompile import Stage
 from mcsd_jax.serve.compiler import Compiler
 from tests import serving, tiny
 from tests.marks import slowly

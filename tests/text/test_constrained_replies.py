@@ -69,7 +69,7 @@ def test_a_token_that_closes_the_thinking_may_add_only_white_space():
 def test_min_tokens_holds_until_the_constraint_allows_only_an_end():
     bot = chatbot("hermes")
     [task] = bot.tasks(choices=["yes"], min_tokens=9)
-    assert task.settings.sampling.min_new_tokens is None  # It would rule out the only legal token.
+    assert task.sampling.min_new_tokens is None  # It would rule out the only legal token.
     assert bot.allows("yes", choices=["yes"], min_tokens=9)
     assert [bot.allows(text, regex="a+", min_tokens=3) for text in ("aa", "aaa")] == [False, True]
 

@@ -1,4 +1,4 @@
-"""Keeps the caches of answers that have ended, for a chat's next turn, without making the device wait."""
+"""Moves the KV caches of finished answers into the prefix cache, without making the device wait."""
 
 import dataclasses
 from collections.abc import Callable
@@ -8,8 +8,8 @@ import numpy as np
 
 from mcsd_jax.decode.result import FinishReason
 from mcsd_jax.engine.admission import Admission
-from mcsd_jax.engine.flight import Flight
 from mcsd_jax.engine.generation import Generation
+from mcsd_jax.engine.rounds import LaunchedRounds
 from mcsd_jax.engine.sharing import Sharing, SharingRules, shared_length
 from mcsd_jax.models.prefill import Caches
 
@@ -19,19 +19,19 @@ class _Ended:
     """An answer whose caches are still to be kept.
 
     Attributes:
-        flight: the rounds that were already launched for its `slot` when the host saw it end, if any were.
+        launched: the rounds that were already launched for its `slot` when the host saw it end, if any were.
         copy: copies its caches out of the batch. It is None once `caches` has them.
     """
 
     generation: Generation
     sharing: Sharing
     slot: int
-    flight: Flight | None
+    launched: LaunchedRounds | None
     copy: Callable[[], Caches] | None
     caches: Caches | None = None
 
 
-class Keeper:
+class EndedRows:
     """Holds ended answers until the rounds that were launched for them have been fetched.
 
     Only the host sees a stop string or a cancellation, so those rounds may add tokens to such a row's caches. The
@@ -48,14 +48,14 @@ class Keeper:
         generation: Generation,
         sharing: Sharing,
         slot: int,
-        flight: Flight | None,
+        launched: LaunchedRounds | None,
         copy: Callable[[], Caches],
     ) -> None:
-        """Takes an answer, with the terms for its whole text."""
-        self._ended.append(_Ended(generation, sharing, slot, flight, copy))
+        """Takes a finished answer. `sharing` says who may reuse its prompt and answer together."""
+        self._ended.append(_Ended(generation, sharing, slot, launched, copy))
 
     def could_serve(self, tokens: list[int], sharing: Sharing) -> bool:
-        """Returns whether a prompt may reuse some of an answer that has not been kept yet."""
+        """Returns whether a prompt could reuse some of a finished answer that is not yet in the prefix cache."""
         for ended in self._ended:
             shared = shared_length(np.array(tokens), np.array(ended.generation.text))
             if sharing.usable(ended.sharing, shared) > len(ended.generation.task.tokens):
@@ -63,7 +63,10 @@ class Keeper:
         return False
 
     def copy_all(self) -> bool:
-        """Starts the copies, which must precede any other use of their slots. Returns whether there were any."""
+        """Starts copying the rows' caches out of the batch, and returns whether there were any to copy.
+
+        This must happen before their slots are given to other requests.
+        """
         uncopied = [ended for ended in self._ended if ended.copy is not None]
         for ended in uncopied:
             copy = ended.copy
@@ -84,8 +87,8 @@ class Keeper:
             return
         text = ended.generation.text
         sharing = ended.sharing
-        if ended.flight is not None:
-            new = ended.flight.fetch()
+        if ended.launched is not None:
+            new = ended.launched.fetch()
             if new.finish_reason[ended.slot] == FinishReason.NONFINITE:
                 return
             if count := new.lengths[ended.slot]:

@@ -2,16 +2,19 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
+from mcsd_jax.decode.decoder import Decoder
 from mcsd_jax.decode.result import Stats
-from mcsd_jax.decode.state import Rows
+from mcsd_jax.draft.plain import NoDrafter
 from mcsd_jax.engine.batch import Batch
 from mcsd_jax.engine.prefiller import Layout, Prefiller
+from mcsd_jax.engine.shapes import HEADROOM, Shapes, Widths, processors_key
+from mcsd_jax.engine.task import Task
 from mcsd_jax.planning.steering import Phase
 
 
@@ -23,8 +26,8 @@ class BatchKind(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Repertoire:
-    """Some of an engine's programs, with the small ones that copy rows between any two of them.
+class ProgramSet:
+    """A set of an engine's compiled programs. It implies the small programs that copy rows between any two of them.
 
     Attributes:
         layouts: the prefills.
@@ -37,7 +40,7 @@ class Repertoire:
     constrained: frozenset[BatchKind] = frozenset()
     capacities: frozenset[int] = frozenset()
 
-    def plus(self, **more: Collection[object]) -> "Repertoire":
+    def plus(self, **more: Collection[object]) -> "ProgramSet":
         return dataclasses.replace(
             self, **{name: getattr(self, name) | set(each) for name, each in more.items()}
         )
@@ -55,16 +58,16 @@ class Stage(NamedTuple):
     compile: Callable[[], None]
 
 
-def growing(
+def in_compile_order(
     prefiller: Prefiller, capacities: Sequence[int], phases: Sequence[Phase]
-) -> Iterator[tuple[str, Repertoire]]:
-    """Yields ever larger repertoires, each with what it adds. The first of `phases` must have all the slots.
+) -> Iterator[tuple[str, ProgramSet]]:
+    """Yields ever larger sets of programs, each with what it adds. The first of `phases` must have all the slots.
 
     The first can answer any request without a constraint, and the second any at all. The rest only add speed.
     """
     *smaller, largest = capacities
     kinds = [BatchKind(phase, capacity) for phase in phases for capacity in (largest, *smaller)]
-    programs = Repertoire()
+    programs = ProgramSet()
     for kind in kinds:
         layout = prefiller.layout_within(kind.capacity, 1)
         programs = programs.plus(layouts=[layout], batches=[kind], capacities=[kind.capacity])
@@ -72,7 +75,8 @@ def growing(
         if kind == kinds[0]:
             programs = programs.plus(constrained=[kind])
             yield "constraints", programs
-    if not (layouts := prefiller.layouts_within(capacities)) <= programs.layouts:
+    layouts = prefiller.layouts_within(capacities)
+    if not layouts <= programs.layouts:
         programs = programs.plus(layouts=layouts)
         yield "prompts side by side", programs
     for kind in kinds[1:]:
@@ -85,30 +89,71 @@ def _described(kind: BatchKind) -> str:
     return f"a {way} batch of {kind.phase.slots} with room for {kind.capacity} tokens"
 
 
-class Rehearsal(NamedTuple):
-    """Calls an engine's programs once each, so that they are compiled.
+def programs_for_tasks(
+    tasks: Sequence[Task],
+    new_tokens: int,
+    prefiller: Prefiller,
+    phases: Collection[Phase],
+    slots: int,
+    capacity_of: Callable[[int], int],
+) -> ProgramSet:
+    """Returns every program that these tasks can need for their first `new_tokens` tokens.
+
+    Args:
+        capacity_of: gives the capacity of the caches for a text of some length.
+    """
+    lengths = {len(task.tokens) for task in tasks}
+    first_prompts = {tuple(task.tokens) for task in tasks[: 4 * slots]}
+    max_side_by_side = min(len(first_prompts), prefiller.prefill_rows)
+    layouts = set()
+    for length in lengths:
+        for waiting in (1, max_side_by_side):
+            count = prefiller.side_by_side([length] * waiting)
+            layouts.add(prefiller.layout([length] * count))
+
+    limit = min(new_tokens, max(task.max_new_tokens for task in tasks))
+    capacities = {capacity_of(length) for length in range(min(lengths), max(lengths) + limit + 1)}
+    min_capacity = capacity_of(min(lengths) + min(limit, HEADROOM))
+    kinds = {
+        BatchKind(phase, each) for phase in phases for each in capacities if each >= min_capacity
+    }
+    return ProgramSet().plus(
+        layouts=layouts,
+        batches=kinds if any(not task.grammar for task in tasks) else (),
+        constrained=kinds if any(task.grammar for task in tasks) else (),
+        capacities=capacities,
+    )
+
+
+class Precompiler(NamedTuple):
+    """Calls an engine's programs once each on a dummy row, so that they are compiled before a request needs them.
 
     Attributes:
-        prefiller: if it is dry, the batches must be too, and then nothing runs or takes memory on the device.
-        new_batch: returns an empty batch, and a row with a text of one token that fits it.
-        drops_draft: whether a row may come to a speculating batch without the state of its draft model.
-        forces: whether forced tokens are drafted.
+        decoders: the decoder for each phase of the engine's plan.
+        task: the dummy row's task, with a prompt of one token.
+        widths: the widths of the rows that the batches must hold.
+        forces: whether the tokens that a constraint forces are drafted.
+        is_dry: whether the programs are only compiled, so that nothing runs or takes memory on the device. The
+            `prefiller` must then be dry too.
     """
 
     prefiller: Prefiller
-    new_batch: Callable[[BatchKind], tuple[Batch, Rows]]
-    drops_draft: bool
+    decoders: Mapping[Phase, Decoder]
+    task: Task
+    widths: Collection[Widths]
     forces: bool
+    is_dry: bool
 
     def steps(
-        self, programs: Repertoire, done: Repertoire, *, measure: bool = False
+        self, programs: ProgramSet, done: ProgramSet, *, measure: bool = False
     ) -> list[Callable[[], int]]:
-        """Returns the work that takes the programs from `done` to `programs`, with one model to compile in each step.
+        """Returns steps that compile those of `programs` that are not in `done`. Each step compiles one large
+        program.
 
         With `measure`, a step returns the bytes that its program needs on a device besides its arguments.
         """
         held = sorted(programs.capacities | {layout.capacity for layout in programs.layouts})
-        # Rows of that size then enter every batch.
+        # A row of a new capacity may enter any batch, so then every batch needs a new program to admit it.
         has_new_capacity = programs.capacities != done.capacities
 
         def prefill(layout: Layout) -> int:
@@ -116,7 +161,7 @@ class Rehearsal(NamedTuple):
             return self.prefiller.working_bytes(layout) if measure else 0
 
         def decode(kind: BatchKind) -> int:
-            batch = self._rehearse(kind, programs, held)
+            batch = self._run_once(kind, programs, held)
             return batch.working_bytes() if measure else 0
 
         layouts = programs.layouts if has_new_capacity else programs.layouts - done.layouts
@@ -126,12 +171,19 @@ class Rehearsal(NamedTuple):
         prefills = (functools.partial(prefill, layout) for layout in sorted(layouts))
         return [*prefills, *(functools.partial(decode, kind) for kind in sorted(kinds))]
 
-    def _rehearse(self, kind: BatchKind, programs: Repertoire, held: Sequence[int]) -> Batch:
-        batch, row = self.new_batch(kind)
+    def _run_once(self, kind: BatchKind, programs: ProgramSet, held: Sequence[int]) -> Batch:
+        """Makes a batch of this kind, and calls all its programs, with rows of each of the `held` capacities."""
+        shapes = Shapes.of(self.widths, kind.phase.slots, kind.capacity, processors_key(self.task))
+        batch = Batch.for_shapes(self.decoders[kind.phase], shapes, self.task, is_dry=self.is_dry)
+        row = shapes.row(self.task, self.task.tokens)
+        # After a phase that decodes plainly, a row comes without the state of its draft model.
+        may_lack_draft = any(
+            isinstance(decoder.drafter.state_owner, NoDrafter) for decoder in self.decoders.values()
+        )
         for capacity in held:
             caches = self.prefiller.start(None, 0, capacity)
             batch.admit(0, row, 1, Stats.zeros(0), caches, capacity)
-            if self.drops_draft and caches.draft is not None:
+            if may_lack_draft and caches.draft is not None:
                 batch.admit(0, row, 1, Stats.zeros(0), caches._replace(draft=None), capacity)
         owned = np.arange(len(batch)) == 0
         if kind in programs.batches:
