@@ -20,7 +20,10 @@ from mcsd_jax.models.cache import groups
 from mcsd_jax.models.prefill import Seen
 from mcsd_jax.system.errors import InputError, InputTypeError, one_line
 
-_ODD_BATCH, _CAPACITY = 7, 64  # No other axis of a state is likely to have 7 entries.
+_ODD_BATCH = (
+    7  # No other axis of a state is likely to have this size, so it identifies the batch axis.
+)
+_CAPACITY = 64
 BAD_TOKEN = -1
 
 
@@ -46,7 +49,7 @@ class CheckedDrafter:
         return getattr(self.drafter, name)
 
     def init(self, batch: int, capacity: int) -> PyTree:
-        with _blaming("init"):
+        with _naming_errors("init"):
             sample = jax.eval_shape(lambda: self.drafter.init(_ODD_BATCH, _CAPACITY))
         for leaf in jax.tree.leaves(sample, is_leaf=lambda part: isinstance(part, groups.Group)):
             if not isinstance(leaf, groups.Group) and leaf.shape[:1] != (_ODD_BATCH,):
@@ -57,7 +60,7 @@ class CheckedDrafter:
         return self.drafter.init(batch, capacity)
 
     def observe(self, state: PyTree, seen: Seen) -> PyTree:
-        with _blaming("observe"):
+        with _naming_errors("observe"):
             after = self.drafter.observe(state, seen)
         given, returned = (
             jax.tree.map(lambda array: f"{jnp.result_type(array)}{list(jnp.shape(array))}", each)
@@ -70,7 +73,7 @@ class CheckedDrafter:
         return after
 
     def propose(self, state: PyTree, context: Context) -> tuple[Proposal, PyTree]:
-        with _blaming("propose"):
+        with _naming_errors("propose"):
             returned = self.drafter.propose(state, context)
         if not (
             isinstance(returned, tuple) and len(returned) == 2 and isinstance(returned[0], Proposal)
@@ -80,21 +83,24 @@ class CheckedDrafter:
             )
         proposal, work = returned
         nodes = (len(context.active), self.drafter.size)
-        for name, shape, dtype in (
+        expected: list[tuple[str, tuple[int, ...], type]] = [
             ("tokens", nodes, jnp.signedinteger),
             ("parents", nodes, jnp.signedinteger),
             ("kinds", nodes, jnp.signedinteger),
             ("ancestors", (*nodes, nodes[1]), jnp.bool),
             ("q", (*nodes, context.target.vocab_size), jnp.float32),
-            *[("draft_calls", nodes[:1], jnp.signedinteger)] * (proposal.draft_calls is not None),
-        ):
+        ]
+        if proposal.draft_calls is not None:
+            expected.append(("draft_calls", nodes[:1], jnp.signedinteger))
+        for name, shape, dtype in expected:
             array = jnp.asarray(getattr(proposal, name))
             if array.shape != shape or not jnp.issubdtype(array.dtype, dtype):
                 raise InputError(
                     f"for {nodes[0]} rows and a size of {nodes[1]}, proposal.{name} must be "
                     f"{dtype.__name__}{list(shape)}; got {array.dtype}{list(array.shape)}"
                 )
-        # Values can be read only on the host, so those that are wrong are marked for `require_trees`.
+        # Traced values cannot raise an error. So wrong tokens become `BAD_TOKEN`, which `require_trees` reports on the
+        # host.
         is_right = (proposal.tokens >= 0) & (proposal.tokens < context.target.vocab_size)
         is_right = jnp.asarray(is_right).at[:, :1].set(proposal.tokens[:, :1] == context.root)
         return dataclasses.replace(
@@ -103,8 +109,8 @@ class CheckedDrafter:
 
 
 @contextlib.contextmanager
-def _blaming(method: str) -> Iterator[None]:
-    """Names the drafter's method in an error about shapes, which JAX may raise far below it."""
+def _naming_errors(method: str) -> Iterator[None]:
+    """Turns an error from deep inside JAX, such as a shape mismatch, into one that names the drafter's `method`."""
     try:
         yield
     except (InputError, InputTypeError):

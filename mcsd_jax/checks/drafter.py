@@ -1,6 +1,7 @@
 """Checks that a drafter's tokens really were drawn from its `q`, and that its tree's shape does not bias them.
 
-The drafter's random draws are replaced by a script, and it is run once for every script that it can meet.
+The drafter's random draws are replaced by a script: a table that dictates each draw's outcome. The drafter then runs
+once for every possible script, which gives the exact probability of every tree that it can propose.
 """
 
 import dataclasses
@@ -24,7 +25,7 @@ from mcsd_jax.core.sampling import Sampling
 from mcsd_jax.core.subset import widened
 from mcsd_jax.decode.arguments import check_plan, make_decoder, make_rows
 from mcsd_jax.decode.decoder import Decoder
-from mcsd_jax.decode.plan import COUPLED, OWN, Plan
+from mcsd_jax.decode.plan import OWN, Plan
 from mcsd_jax.decode.state import State
 from mcsd_jax.draft.base import Drafter
 from mcsd_jax.draft.context import DrawRequest, Tokens
@@ -35,8 +36,8 @@ from mcsd_jax.models.protocol import Model, placement_of
 from mcsd_jax.system.errors import InputError
 
 _ROUNDING = 1e-5
-_MOST_NODES = 10
-_MOST_SCRIPTS = 20_000
+_MAX_NODES = 10
+_MAX_SCRIPTS = 20_000
 _ROWS = 32  # This many scripts run side by side, as one batch.
 _ROUNDS = 3
 # In the first prompt no token recurs. The end of the second repeats 9 earlier tokens, for drafters that look back.
@@ -86,7 +87,7 @@ def check_drafter(
         raise InputError(
             "the check makes the drafter draft in every round; leave out tail_rows, and name a tree"
         )
-    if plan.verifier == COUPLED:
+    if plan.is_drafter_invariant:
         raise InputError(
             "no drafter can bias the rule coupled, so there is nothing to check; name another verifier"
         )
@@ -94,11 +95,9 @@ def check_drafter(
         require_sizes(drafter)
     drafter = drafter.cheaper(plan.draft_bits, plan.draft_vocabulary)
     head = head if settings.get("use_head", True) else None
-    decoder = make_decoder(target, drafter, plan, max_new_tokens=_ROUNDS * _MOST_NODES, head=head)
-    prompts = [
-        *([] if prompt is None else [prompt]),
-        *(each[: target.context_length - 1] for each in _PROMPTS),
-    ]
+    decoder = make_decoder(target, drafter, plan, max_new_tokens=_ROUNDS * _MAX_NODES, head=head)
+    prompts = [] if prompt is None else [prompt]
+    prompts += [each[: target.context_length - 1] for each in _PROMPTS]
     for text, drafts in _drafts_by_round(
         decoder,
         prompts,
@@ -127,9 +126,10 @@ def _drafts_by_round(
     decoder: Decoder, prompts: Sequence[Sequence[int]], thresholds: Thresholds
 ) -> Iterator[tuple[list[int], Drafts]]:
     """Decodes each prompt for a few rounds. Before each round, it yields the text so far and all possible drafts."""
-    if (size := decoder.drafter.size) > _MOST_NODES or decoder.target.vocab_size < VOCAB:
+    size = decoder.drafter.size
+    if size > _MAX_NODES or decoder.target.vocab_size < VOCAB:
         raise InputError(
-            f"the check needs {VOCAB} tokens, and a tree of up to {_MOST_NODES} nodes; got {size} nodes"
+            f"the check needs {VOCAB} tokens, and a tree of up to {_MAX_NODES} nodes; got {size} nodes"
         )
     subset = getattr(decoder.drafter.state_owner, "subset", None)
     if subset is not None and not np.isin(np.arange(VOCAB), subset.ids).all():
@@ -193,7 +193,7 @@ def _programs(
         )
         proposal, _ = scripted.propose(state)
         lumped = dataclasses.replace(
-            proposal, tokens=proposal.tokens.clip(max=VOCAB), q=_lumped(proposal.q)
+            proposal, tokens=proposal.tokens.clip(max=VOCAB), q=_with_rest_summed(proposal.q)
         )
         return jax.tree.map(lambda array: array[:_ROWS], lumped)
 
@@ -210,22 +210,25 @@ def _follow(
     request: DrawRequest,
     draws: dict[int, list[_Draw]],
 ) -> Tokens:
-    """Answers a call of `Context.draw` from each row's script, and adds what it asked for to `draws`, by its step."""
+    """Stands in for the sampler: returns the tokens that each row's script dictates for this call of `Context.draw`.
+
+    It also records the request in `draws`, under its step, so that the host can list the other possible outcomes.
+    """
     batch, nodes, children = request.picks.shape
     if request.q.ndim != 3:
         raise InputError(
             f"context.draw takes a q of shape [batch, nodes, vocab], got {list(request.q.shape)}"
         )
-    if max(nodes, children) > _MOST_NODES:
+    if max(nodes, children) > _MAX_NODES:
         raise InputError(
-            f"the check takes draws for up to {_MOST_NODES} nodes and children; check a smaller version"
+            f"the check takes draws for up to {_MAX_NODES} nodes and children; check a smaller version"
         )
 
     def record(step: np.ndarray, *asked: np.ndarray) -> np.ndarray:
         draws.setdefault(int(step), []).append(_Draw(*map(np.array, asked)))
         return step
 
-    q = _lumped(widened(request.q, request.subset))
+    q = _with_rest_summed(widened(request.q, request.subset))
     step = jnp.asarray(request.step, jnp.int32)
     asked = q, request.picks, request.wanted, jnp.full(batch, request.replace)
     call_host(record, jax.ShapeDtypeStruct((), np.int32), step, *asked)
@@ -236,7 +239,10 @@ def _follow(
 def _enumerate(
     propose: Callable[[np.ndarray], Proposal], draws: dict[int, list[_Draw]], size: int, depth: int
 ) -> Drafts:
-    """Extends each script by every outcome of the next draw, until the drafter draws no more."""
+    """Returns every tree that the drafter can propose, with its probability.
+
+    It starts from an empty script, and extends each script by every outcome of the next draw until no draw is left.
+    """
 
     def run(scripts: list[Script]) -> Proposal:
         draws.clear()
@@ -248,27 +254,26 @@ def _enumerate(
             )
         return jax.tree.map(operator.itemgetter(slice(len(scripts))), proposals)
 
-    scripts = [np.full((size, _MOST_NODES, _MOST_NODES), -1, np.int32)]
+    scripts = [np.full((size, _MAX_NODES, _MAX_NODES), -1, np.int32)]
     chances = [1.0]
     for step in itertools.count():
         grown = []
         batches = []
         goes_on = False
         for first in range(0, len(scripts), _ROWS):
-            batches.append(run(batch := scripts[first : first + _ROWS]))
+            batch = scripts[first : first + _ROWS]
+            batches.append(run(batch))
             goes_on |= any(later >= step for later in draws)
             for row, (script, chance) in enumerate(zip(batch, chances[first:], strict=False)):
-                outcomes = (
-                    _outcomes(_Draw(*(each[row] for each in draws[step][0])))
-                    if step in draws
-                    else [([], 1.0)]
-                )
+                outcomes: list[tuple[list[Path], float]] = [([], 1.0)]
+                if step in draws:
+                    outcomes = _outcomes(_Draw(*(each[row] for each in draws[step][0])))
                 grown += [
                     (_with_step(script, step, drawn), chance * odds) for drawn, odds in outcomes
                 ]
-            if len(grown) > _MOST_SCRIPTS:
+            if len(grown) > _MAX_SCRIPTS:
                 raise InputError(
-                    f"the drafter can draw in over {_MOST_SCRIPTS:,} ways; check a smaller version of it"
+                    f"the drafter can draw in over {_MAX_SCRIPTS:,} ways; check a smaller version of it"
                 )
         if not goes_on:
             break
@@ -279,16 +284,16 @@ def _enumerate(
 
 
 def _three_tokens(logits: Float[Array, "vocab"], prefix: Prefix) -> Float[Array, "vocab"]:
-    """Keeps the first three tokens, and standardises their logits, since a nearly certain `q` would hide a fault."""
+    """A logits processor that allows only tokens 0 to 2. It standardises them, since a near-certain `q` would hide
+    bias.
+    """
     first = jnp.nan_to_num(logits[:VOCAB], neginf=-1e4)
-    return (
-        jnp.full_like(logits, -jnp.inf)
-        .at[:VOCAB]
-        .set((first - first.mean()) / (first.std() + 1e-3))
-    )
+    masked = jnp.full_like(logits, -jnp.inf)
+    standardised = (first - first.mean()) / (first.std() + 1e-3)
+    return masked.at[:VOCAB].set(standardised)
 
 
-def _lumped(q: Float[Array, "batch nodes vocab"]) -> Float[Array, "batch nodes 4"]:
+def _with_rest_summed(q: Float[Array, "batch nodes vocab"]) -> Float[Array, "batch nodes 4"]:
     return jnp.concatenate([q[..., :VOCAB], q[..., VOCAB:].sum(-1, keepdims=True)], axis=-1)
 
 
@@ -310,7 +315,7 @@ def _outcomes(draw: _Draw) -> list[tuple[list[Path], float]]:
         return [((*fixed, *drawn), odds) for drawn, odds in ways]
 
     each_way = itertools.islice(
-        itertools.product(*map(of_node, range(len(draw.q)))), _MOST_SCRIPTS + 1
+        itertools.product(*map(of_node, range(len(draw.q)))), _MAX_SCRIPTS + 1
     )
     return [([drawn for drawn, _ in way], math.prod(odds for _, odds in way)) for way in each_way]
 

@@ -21,18 +21,20 @@ from mcsd_jax.system.errors import InputError
 from mcsd_jax.verify.base import Verdict
 
 VOCAB = 3
-# A sequence of tokens is coded as a number in this base. That number modulo `_ROWS` is its row in a `Table`.
+# A sequence of tokens is encoded as one integer, with a digit in this base for each token. That integer modulo `_ROWS`
+# is the sequence's row in a `Table`.
 _BASE = VOCAB + 2
 _ROWS = 1009
 _CHUNK = 256  # Proposals are judged this many at a time, so that only one shape is compiled.
 
-Table = Float[np.ndarray, "rows vocab"]  # A table holds a distribution for each sequence.
+# A table stands in for a language model: it holds the next token's distribution after each sequence.
+Table = Float[np.ndarray, "rows vocab"]
 Path = tuple[int, ...]
 Judge = Callable[[Proposal, Array, Array], Verdict]
 
 
 class Bias(NamedTuple):
-    """The first `tokens` of an output, their `chance` under the rule, and how far that is from the target's."""
+    """A counter-example: outputs begin with `tokens` with this `chance`, which differs from the target's by `error`."""
 
     error: float
     tokens: Path
@@ -82,7 +84,7 @@ def every_proposal(
 
     def drawn_from(parent: int, path: Path) -> np.ndarray:
         here = after(q, path).copy()
-        # The first `picks` tokens stay in q, as a look-up's guess does.
+        # Under UniVer's drawing, top picks are removed from `q`. The first `picks` of them stay, as look-up guesses do.
         if drawing is Drawing.PICKS_THEN_ONE:
             here[np.argsort(-here)[picks : count_picks(parent)]] = 0
         return here / (here.sum() or 1)
@@ -138,7 +140,10 @@ def every_proposal(
 
 
 def bias(judge: Judge, proposals: Proposal, chances: np.ndarray, p: Table) -> Bias:
-    """Returns the largest gap between plain sampling from `p`, and one round that is followed by such sampling."""
+    """Returns the start of an output whose probability differs most from that under plain sampling from `p`.
+
+    An output is one speculative round, over all `proposals` with their `chances`, and then plain sampling.
+    """
     vocab = proposals.q.shape[-1]
     p = np.pad(p, ((0, 0), (0, vocab - VOCAB)))
     emitted = collections.Counter[int]()
@@ -174,7 +179,7 @@ def bias(judge: Judge, proposals: Proposal, chances: np.ndarray, p: Table) -> Bi
 
 
 def _worst_start(emitted: collections.Counter[int], p: Table, length: int) -> Bias:
-    """Continues each output of the round to `length` tokens, and returns the start whose chance is most wrong."""
+    """Extends each output to `length` tokens by sampling from `p`, and returns the prefix with the largest error."""
     codes = np.zeros((), int)
     got = np.zeros(())
     right = np.ones(())

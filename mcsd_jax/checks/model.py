@@ -67,13 +67,16 @@ def check_model(model: Model, *, tolerance: float | None = None) -> None:
             "ignores `cache.pending`, which a draft needs: pass the cache to `attend` whole",
         ),
     ):
-        if not (gap := np.abs(got - wanted).max()) <= tolerance * np.ptp(expected):
+        gap = np.abs(got - wanted).max()
+        if not gap <= tolerance * np.ptp(expected):  # A NaN fails too.
             raise InputError(f"the model {fault} (logits differ by {gap:.3g})")
 
 
 def _cache_type(model: Model) -> jax.Array:
     """Returns an array of the narrowest dtype in the model's KV cache."""
-    if not (found := groups.groups(cache := model.init_cache(1, 1))):
+    cache = model.init_cache(1, 1)
+    found = groups.groups(cache)
+    if not found:
         raise InputTypeError(
             f"init_cache must return a mcsd.Cache, as Cache.empty does; got {type(cache).__name__}"
         )
@@ -82,7 +85,11 @@ def _cache_type(model: Model) -> jax.Array:
 
 
 def _score_each_way(model: Model) -> tuple[jax.Array, ...]:
-    """Returns a text's logits from one pass, beside two sets of decoys, and after a cached or pending half."""
+    """Returns one text's logits computed in five ways, which a correct model makes equal.
+
+    The first is one causal pass. The next two mix in decoy tokens that the mask hides. The last two score the second
+    half of the text, with the first half in the KV cache, and then in the cache's pending buffer.
+    """
     text = np.random.default_rng(0).integers(model.vocab_size, size=(1, _TOKENS), dtype=np.int32)
     positions, mask = causal(1, _TOKENS)
 

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from mcsd_jax.checks.enumeration import after, bias, every_proposal, random_table
-from mcsd_jax.core.proposal import Drawing
 from mcsd_jax.core.tree import Tree
 from mcsd_jax.system.errors import InputError
 from mcsd_jax.verify import Verifier, find_verifier
@@ -14,7 +13,7 @@ from mcsd_jax.verify import Verifier, find_verifier
 ROUNDING = 2e-6
 # The small trees give a short counter-example. The rest have one size, so that they share a compiled program.
 TREES = ("1", "2", "[-1,0,0,1,1,3]", "[-1,0,0,0,0,4]", "[-1,0,1,2,2,2]", "[-1,0,0,1,2,2]")
-_MOST_NODES = 8
+_MAX_NODES = 8
 _KINDS = ("dense", "zeros", "one-hot")
 
 
@@ -33,29 +32,22 @@ def check_verifier(
     rule = find_verifier(rule)
     random = np.random.default_rng(seed)
     parsed = [Tree.parse(tree) for tree in trees]
-    if not parsed or max(tree.size for tree in parsed) > _MOST_NODES:
+    if not parsed or max(tree.size for tree in parsed) > _MAX_NODES:
         raise InputError(
-            f"trees must be one or more, of up to {_MOST_NODES} nodes, which is the limit"
+            f"trees must be one or more, of up to {_MAX_NODES} nodes, which is the limit"
         )
     # Under shared noise, a rule is told the target's pick at each node, and every child is a top pick.
-    every_picks, p_kinds = (
-        ((3,), ("one-hot",)) if rule.drawing is Drawing.COUPLED else ((0, 1, 3), _KINDS)
-    )
+    shares_noise = rule.drawing.shares_noise
+    every_picks = (3,) if shares_noise else (0, 1, 3)
+    p_kinds = ("one-hot",) if shares_noise else _KINDS
     for tree, picks, p_kind, q_kind in itertools.product(
         parsed, every_picks, p_kinds, (*_KINDS, "equal")
     ):
         p = random_table(random, p_kind)
         q = p if q_kind == "equal" else random_table(random, q_kind)
-        if (
-            abs(
-                (
-                    found := bias(
-                        rule.judge, *every_proposal(tree, q, rule.drawing, picks=picks), p
-                    )
-                ).error
-            )
-            > ROUNDING
-        ):
+        proposals, chances = every_proposal(tree, q, rule.drawing, picks=picks)
+        found = bias(rule.judge, proposals, chances, p)
+        if abs(found.error) > ROUNDING:
             children = (
                 f"up to {picks} top picks at each node and then draws"
                 if picks

@@ -52,7 +52,7 @@ def as_array(value: Any, name: str, dtype: type[np.int32] | type[np.float32]) ->
         )
     if whole and isinstance(value, np.ndarray):
         limits = np.iinfo(np.int32)
-        # A wrapped id could pass for a valid one.
+        # Clipping stops a huge id from wrapping around in int32, where it could pass for a valid one.
         value = value.astype(np.float64).clip(limits.min, limits.max)
     return value.astype(dtype)
 
@@ -69,7 +69,7 @@ def per_row(value: AnyArray, batch: int, name: str) -> AnyArray:
 
 
 def take_by_row(arrays: Arrays, indices: Int[Array, "batch taken"]) -> Arrays:
-    """Returns each row's entries at its own `indices` along axis 1, for every array. Indices are clipped."""
+    """Returns `array[row, indices[row]]` for each row, of every array in a pytree. Indices are clipped to the range."""
     take = jax.vmap(functools.partial(jnp.take, axis=0, mode="clip"))
     return jax.tree.map(lambda array: take(array, indices), arrays)
 
@@ -95,7 +95,10 @@ def power_of_two(size: int, least: int = 1) -> int:
 
 
 def padded_size(size: int, least: int, halves_from: int = 256) -> int:
-    """Returns `power_of_two`, but over `halves_from` it also uses the sizes that lie halfway, such as 384."""
+    """Rounds a size up so that few shapes are compiled: to a power of two, and at least to `least`.
+
+    Above `halves_from`, the sizes halfway between two powers are used too, so 300 becomes 384 and not 512.
+    """
     power = power_of_two(size, least)
     return 3 * power // 4 if halves_from < size <= 3 * power // 4 else power
 

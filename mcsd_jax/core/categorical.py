@@ -11,7 +11,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from mcsd_jax.kernels.platforms import repeat
 
-_TAKEN = -1.0  # A token that has been taken ranks below one of weight 0.
+# This replaces the weight of a token that has been drawn, so that it ranks below even a weight of 0.
+_TAKEN = -1.0
 
 
 def draw(weights: Float[Array, "vocab"], uniforms: Float[Array, "2"]) -> Int[Array, ""]:
@@ -28,9 +29,10 @@ def draw_several(
     *,
     replace: bool,
 ) -> tuple[Int[Array, "draws"], Bool[Array, "draws"]]:
-    """Returns tokens in the order drawn, and for each draw whether any token was left to take.
+    """Draws several tokens in turn. Returns them, and for each draw whether any token was left to take.
 
-    Where `picks` is set, there is no draw: the token is the heaviest one left, and it is never put back.
+    Where `picks` is true, the token is not random: it is the one of highest weight that is left. Such a token is never
+    drawn again, even with `replace`.
     """
 
     blocks = _blocks(weights)
@@ -45,7 +47,8 @@ def draw_several(
         pick = picks[number]
         block = jnp.where(pick, peaks.argmax(), _invert(masses, uniform[0]))
         ids = block * size + jnp.arange(size)
-        row = jnp.where(((ids[:, None] == tokens) & found & kept_out).any(1), _TAKEN, blocks[block])
+        is_taken = ((ids[:, None] == tokens) & found & kept_out).any(1)
+        row = jnp.where(is_taken, _TAKEN, blocks[block])
         index = jnp.where(pick, row.argmax(), _invert(row, uniform[1]))
         exists = jnp.where(pick, row[index] >= 0, row[index] > 0)
         row = jnp.where((jnp.arange(size) == index) & kept_out[number], _TAKEN, row)
@@ -73,7 +76,7 @@ def draw_several(
 def without_picks(
     q: Float[Array, "vocab"], tokens: Int[Array, "children"], picks: Bool[Array, "children"]
 ) -> Array:
-    """Returns `q` without the top picks, which is the distribution of a draw that follows them."""
+    """Returns `q` renormalised without the `tokens` that `picks` marks, which is what a later sibling is drawn from."""
     rest = jnp.asarray(q).at[jnp.where(picks, tokens, len(q))].set(0.0, mode="drop")
     return rest / jnp.maximum(rest.sum(), jnp.finfo(rest.dtype).tiny)
 
@@ -88,7 +91,7 @@ def _mass(weights: Float[Array, "*blocks size"]) -> Float[Array, "*blocks"]:
 
 
 def _invert(weights: Float[Array, "size"], uniform: Float[Array, ""]) -> Int[Array, ""]:
-    """Inverts the cumulative distribution at `uniform`. Rounding never makes the result land on a weight of 0."""
+    """Returns the index at which the weights' CDF passes `uniform`. Rounding never makes it land on a weight of 0."""
     weights = jnp.maximum(weights, 0)
     totals = jnp.cumsum(weights)
     numbers = jnp.arange(weights.size, dtype=jnp.int32)

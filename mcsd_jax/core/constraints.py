@@ -1,4 +1,4 @@
-"""What a constraint tells the device. A parser runs on the host, so its answers enter a program as masks of bits."""
+"""How a constraint, such as a JSON schema, reaches the device. Its parser runs on the host, and gives bitmasks."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
@@ -24,11 +24,11 @@ class Constraint(Protocol):
 
 
 class Lookahead(NamedTuple):
-    """What is known of each row's constraint before drafting, so that a drafter spends no node against it.
+    """What each row's constraint is known to allow before drafting starts, so that the drafter avoids illegal tokens.
 
     Attributes:
-        forced: the tokens that have to follow the root, and then at least one -1.
-        words: a bit for each token that may follow those.
+        forced: the tokens that the constraint forces right after the root, padded with at least one -1.
+        words: a bitmask of the tokens that may follow the forced ones, 32 to a word.
     """
 
     forced: Int[np.ndarray, "batch steps"]
@@ -38,20 +38,24 @@ class Lookahead(NamedTuple):
     def of(
         cls, constraints: Mapping[int, Constraint], batch: int, depth: int, vocab_size: int
     ) -> "Lookahead":
-        """Asks the constraints, which are by row, about the first `depth` levels of a tree."""
+        """Asks each row's constraint for up to `depth` forced tokens, and for the tokens that may follow those."""
         forced = np.full((batch, depth + 1), -1, np.int32)
         words = every_token((batch,), vocab_size)
         for row, constraint in constraints.items():
             path = tuple(constraint.forced(())[:depth])
             forced[row, : len(path)] = path
-            if (bits := constraint.allowed(path)) is not None:
+            bits = constraint.allowed(path)
+            if bits is not None:
                 words[row] = bits[: words.shape[-1]]
         return cls(forced, words)
 
     def allowed(
         self, text: Prefix, nodes: Prefix, vocab_size: int
     ) -> Bool[Array, "batch nodes vocab"]:
-        """Returns the tokens that may follow some `nodes` under each row's `text`. Past what is known, all may."""
+        """Returns which tokens may follow each of `nodes`, given the texts at those nodes and at each row's root.
+
+        Deeper than the forced tokens and the one after them, nothing is known, and every token is allowed.
+        """
         # A node no deeper than the forced tokens can only lie on them, since no other token was allowed above it.
         depths = nodes.length - text.length[:, None]
         known = (self.forced >= 0).sum(-1, keepdims=True)

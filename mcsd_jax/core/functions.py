@@ -1,4 +1,4 @@
-"""A user's function, taken apart so that its numbers are data and another value of them compiles nothing."""
+"""Splits a user's function into static code and traced numbers, so that changing a number does not recompile."""
 
 import dataclasses
 from collections.abc import Callable
@@ -18,7 +18,7 @@ _STATIC = {"static": True}
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Function(Generic[Returned]):
-    """A callable pytree whose only leaves are numbers. `Partial(judge, lenience=0.5)` becomes one with the leaf 0.5.
+    """A user's callable as a pytree whose only leaves are numbers: `Partial(judge, lenience=0.5)` has the leaf 0.5.
 
     Attributes:
         numbers: the floats and arrays among the leaves of the user's callable.

@@ -29,14 +29,18 @@ def uniforms(
     nodes: int,
     first: Int[Array, ""] | int = 0,
 ) -> Float[Array, "nodes 2"]:
-    """Returns two numbers in [0, 1) for each node from `first` on. They do not depend on how many there are."""
+    """Returns two uniform numbers in [0, 1) for each of `nodes` nodes, whose indices start at `first`.
+
+    A node's numbers depend only on the key, the round, the purpose and its index, and not on how many nodes there are.
+    """
     key = jax.random.fold_in(key, round_ * len(Purpose) + purpose)
     keys = jax.vmap(jax.random.fold_in, (None, 0))(key, first + jnp.arange(nodes))
     return jax.vmap(lambda key: jax.random.uniform(key, (2,), jnp.float32))(keys)
 
 
 def _threefry(key: Key[Array, ""]) -> Key[Array, ""]:
-    # Under vmap, an rbg key draws every row from the first row's key.
+    """Converts a key of any implementation to Threefry."""
+    # This is needed because under `vmap` an rbg key draws every row's numbers from the first row's key.
     words = jax.random.key_data(key)
     converted = jax.random.wrap_key_data(words[:2], impl="threefry2x32")
     for word in words[2:]:

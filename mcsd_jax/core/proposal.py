@@ -1,4 +1,4 @@
-"""A drafted tree: where drafters and verifiers meet."""
+"""A drafted tree of candidate tokens, as a drafter hands it to the target and the verifier."""
 
 import collections
 import dataclasses
@@ -12,7 +12,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from mcsd_jax.core.tree import Tree
 
-# For each level from the root down: the most nodes in it that have children, and the most children that one has.
+# Limits on a tree's width. Each level, from the root down, has a pair: the max number of its nodes that have children,
+# and the max number of children that one node has. The tree "4x2" has `((1, 4), (4, 2))`.
 Bounds = tuple[tuple[int, int], ...]
 
 
@@ -30,7 +31,7 @@ class Kind(enum.IntEnum):
 
     VOID = 0  # The node has no token, and is never accepted.
     SAMPLED = 1  # The token was drawn from its parent's `q`.
-    FIXED = 2  # The token was chosen without a draw, as a top pick is.
+    FIXED = 2  # The token was chosen without a random draw, such as the draft's most likely one.
 
 
 class Drawing(enum.Enum):
@@ -38,10 +39,15 @@ class Drawing(enum.Enum):
 
     WITH_REPLACEMENT = enum.auto()
     WITHOUT_REPLACEMENT = enum.auto()
-    # The top picks come first, and then one draw from the rest of `q`.
+    # All siblings but the last are the draft's most likely tokens. The last is drawn from the rest of `q`.
     PICKS_THEN_ONE = enum.auto()
-    # All are top picks, after the noise by which the target picks its own token.
+    # Siblings are the draft's best tokens after adding the random noise by which the target picks its own token.
     COUPLED = enum.auto()
+
+    @property
+    def shares_noise(self) -> bool:
+        """Whether the drafter and the target both pick their tokens by the same random noise, from `core.noise`."""
+        return self is Drawing.COUPLED
 
 
 @jax.tree_util.register_dataclass
@@ -58,8 +64,8 @@ class Proposal:
         kinds: each node's `Kind`.
         ancestors: for each node, the nodes on its path from the root, itself included: the tree attention mask.
         q: at each node, the distribution from which its first sampled child was drawn.
-        draft_calls: the calls of a model that the tree took, if it took any.
-        bounds: limits on the tree's width that are known before it is drawn. They save a rule some steps.
+        draft_calls: how many calls of a draft model it took to grow the tree, or None if the drafter runs no model.
+        bounds: limits on the tree's width that are known at trace time. With them, a rule compiles fewer steps.
     """
 
     tokens: Int[Array, "*batch nodes"]
@@ -79,7 +85,10 @@ class Proposal:
         q: Float[Array, "batch first_nodes vocab"],
         draft_calls: Int[Array, ""] | int = 0,
     ) -> "Proposal":
-        """Builds proposals with the shape of `tree`. `q` may end with the last node that has children."""
+        """Builds a batch of proposals with the shape of `tree`.
+
+        `q` may leave out the nodes after the last one that has children. Descendants of a void node are made void.
+        """
         chex.assert_shape(
             [tokens, kinds], (None, tree.size), custom_message="a token and a kind for each node"
         )
@@ -87,9 +96,8 @@ class Proposal:
         batch = len(tokens)
         for node, parent in enumerate(tree.parents[1:], 1):
             ancestors[node] |= ancestors[parent]
-        kinds = jnp.where(
-            ((kinds == Kind.VOID)[:, None] & ancestors[None]).any(-1), Kind.VOID, kinds
-        )
+        has_void_ancestor = ((kinds == Kind.VOID)[:, None] & ancestors[None]).any(-1)
+        kinds = jnp.where(has_void_ancestor, Kind.VOID, kinds)
         return cls(
             tokens=tokens.astype(jnp.int32),
             parents=jnp.tile(jnp.array(tree.parents, jnp.int32), (batch, 1)),
@@ -114,7 +122,7 @@ class Proposal:
 
     @property
     def live_width(self) -> Int[Array, ""]:
-        """How many leading nodes it takes to cover the live ones of every row."""
+        """One more than the index of the last live node in any row. Every node from there on is void."""
         return jnp.where(self.live, jnp.arange(self.kinds.shape[-1]) + 1, 0).max()
 
     @property
@@ -125,9 +133,8 @@ class Proposal:
     @property
     def earlier_siblings(self) -> Bool[Array, "*batch nodes nodes"]:
         """For each node, its live siblings that are tried before it."""
-        return jnp.tril(
-            (self.parents[..., :, None] == self.parents[..., None, :]) & self.live[..., None, :], -1
-        )
+        same_parent = self.parents[..., :, None] == self.parents[..., None, :]
+        return jnp.tril(same_parent & self.live[..., None, :], -1)
 
     def path_to(self, node: Int[Array, ""], length: int) -> Int[Array, "length"]:
         """Returns the nodes from the root down to `node`, padded to `length` by repeating `node`."""

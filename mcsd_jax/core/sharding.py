@@ -1,4 +1,4 @@
-"""From logical axes to a mesh. No other module writes a `PartitionSpec`."""
+"""Maps logical axes, such as "batch" and "heads", to the axes of a mesh. No other module writes a `PartitionSpec`."""
 
 import contextlib
 import dataclasses
@@ -84,16 +84,15 @@ class Placement:
             )
         data, fsdp, model = (_names(axes.get(role)) for role in _ROLES)
         data += tuple(name for name in fsdp if name not in data)
-        if not set(data + model) <= set(mesh.axis_names) or len(set(data + model)) < len(
-            data + model
-        ):
+        used = data + model
+        if not set(used) <= set(mesh.axis_names) or len(set(used)) < len(used):
             raise InputError(
                 f"axes must name each of the mesh's axes {mesh.axis_names} at most once, got {dict(axes)}"
             )
         return cls(mesh, data) if replicate else cls(mesh, data, model, fsdp=fsdp)
 
     def dividing(self, sizes: Mapping[str, int]) -> "Placement":
-        """Returns a placement that splits each logical axis whose size, in `sizes`, the model axis divides."""
+        """Returns a placement that shards those logical axes in `sizes` whose size is a multiple of `model_ways`."""
         return dataclasses.replace(
             self, split=frozenset(a for a, size in sizes.items() if size % self.model_ways == 0)
         )
@@ -130,27 +129,28 @@ class Placement:
         ]
 
     def stored(self, axes: Sequence[str | None], shape: Sequence[int]) -> tuple[str | None, ...]:
-        """Returns a weight's logical axes in storage. "fsdp" takes the last unsplit dimension that it divides."""
-        ways = (
-            math.prod(self.mesh.shape[axis] for axis in self.fsdp)
-            if self.mesh and len(shape) > 1
-            else 1
-        )
-        free = [
-            side
-            for side, size in enumerate(shape)
-            if axes[side] not in self.split and size % ways == 0
-        ]
-        return tuple(
-            "fsdp" if ways > 1 and [side] == free[-1:] else axis for side, axis in enumerate(axes)
-        )
+        """Returns the logical axes by which a weight is stored between uses.
+
+        With FSDP, a matrix is also sharded along its last dimension that is not yet sharded and that divides evenly.
+        """
+        ways = math.prod(self.mesh.shape[axis] for axis in self.fsdp) if self.mesh else 1
+        stored = list(axes)
+        if ways > 1 and len(shape) > 1:
+            free = [
+                side
+                for side, size in enumerate(shape)
+                if axes[side] not in self.split and size % ways == 0
+            ]
+            if free:
+                stored[free[-1]] = "fsdp"
+        return tuple(stored)
 
     def sharding(self, *axes: str | None) -> NamedSharding | None:
         """Returns the sharding of an array with these logical axes."""
         return NamedSharding(self.mesh, self._spec(axes)) if self.mesh else None
 
     def of_heads(self, batch: int) -> NamedSharding | None:
-        """Returns the sharding of attention's arrays, as the code that `run` traces sees it."""
+        """Returns the sharding of a `[batch, heads, ...]` array, on the mesh with Auto axes that `run` traces under."""
         spec = self._spec([*self.fitting(["batch"], [batch]), "heads"])
         return NamedSharding(_all_auto(self.mesh), spec) if self.mesh else None
 
@@ -211,7 +211,10 @@ class Placement:
 
     @standard_promotion()
     def run(self, function: Callable[..., PyTree], *arguments: Any, batch: int) -> PyTree:
-        """Traces `function`, which is written for Auto axes, on any mesh. Its results are sharded like the batch."""
+        """Calls `function`, which is written for Auto mesh axes, even if the caller's mesh has Explicit ones.
+
+        Every result must have the batch as its first axis, and is sharded along it.
+        """
 
         def pinned(*arguments: Any) -> PyTree:
             return self.constrain(function(*arguments), "batch")
@@ -223,7 +226,9 @@ class Placement:
             return jax.sharding.auto_axes(pinned, out_sharding=rows)(*arguments)
 
     def with_auto_axes(self, arrays: PyTree) -> PyTree:
-        """Relabels concrete arrays as lying on Auto axes, so that programs can pass them on within `auto_context`."""
+        """Returns concrete arrays with their shardings moved to the same mesh with Auto axes, for use in
+        `auto_context`.
+        """
 
         def relabel(array: jax.Array) -> jax.Array:
             if not isinstance(sharding := getattr(array, "sharding", None), NamedSharding):
@@ -248,7 +253,7 @@ class Placement:
         return PartitionSpec(*(table.get(axis or "") or None for axis in axes))
 
     def _explicit_spec(self, axes: Sequence[str | None]) -> PartitionSpec:
-        """Only Explicit axes may stand in an array's type."""
+        """Returns `_spec(axes)` without the mesh's Auto axes, since only Explicit ones may be in an array's type."""
         explicit = self.mesh.explicit_axes if self.mesh else ()
         return PartitionSpec(
             *(tuple(n for n in _names(part) if n in explicit) or None for part in self._spec(axes))

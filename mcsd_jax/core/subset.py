@@ -12,8 +12,8 @@ class Subset(NamedTuple):
     """Some of the target's tokens, each with a column of the drafter's logits.
 
     Attributes:
-        ids: each column's token.
-        columns: each token's column, and one past the last if it has none.
+        ids: the target's token id for each column of the drafter's logits.
+        columns: the column for each of the target's token ids, or `len(ids)` for a token that the drafter lacks.
     """
 
     ids: Int[Array, "covered"]
@@ -30,22 +30,18 @@ def widened(
     values: Float[Array, "*nodes covered"], subset: Subset | None, fill: float = 0.0
 ) -> Float[Array, "*nodes vocab"]:
     """Spreads values for a subset over the whole vocabulary, with `fill` for the other tokens."""
-    return (
-        values
-        if subset is None
-        else jnp.take(values, subset.columns, axis=-1, mode="fill", fill_value=fill)
-    )
+    if subset is None:
+        return values
+    return jnp.take(values, subset.columns, axis=-1, mode="fill", fill_value=fill)
 
 
 def over_all_tokens(
     change: Callable[[Array], Array], logits: Float[Array, "*nodes covered"], subset: Subset | None
 ) -> Float[Array, "*nodes covered"]:
     """Applies a `change`, which expects logits over the whole vocabulary, to the logits of a subset."""
-    return (
-        change(logits)
-        if subset is None
-        else change(widened(logits, subset, -np.inf))[..., subset.ids]
-    )
+    if subset is None:
+        return change(logits)
+    return change(widened(logits, subset, -np.inf))[..., subset.ids]
 
 
 def columns_of(tokens: Int[Array, "*shape"], subset: Subset | None) -> Int[Array, "*shape"]:

@@ -55,7 +55,9 @@ class Tree:
         level = range(1)
         for count in _integers(branching):
             if count < 1:
-                raise InputError(f"tree: every level needs at least 1 child per node, got {count}")
+                raise InputError(
+                    f"tree: every level needs at minimum 1 child per node, got {count}"
+                )
             _check_size(len(parents) + len(level) * count)
             parents += [parent for parent in level for _ in range(count)]
             level = range(level.stop, len(parents))
@@ -142,7 +144,7 @@ class DynamicTree:
 
     Attributes:
         size: nodes that the target scores in a round, the root included.
-        depth: the most draft calls in a round.
+        depth: the max number of draft calls in a round.
         beam: nodes of each level that get children.
         children: candidates drawn at each of those.
     """
@@ -153,16 +155,17 @@ class DynamicTree:
     children: int = 4
 
     def __post_init__(self) -> None:
-        for name, (least, most) in {
+        limits = {
             "size": (2, MAX_NODES),
             "depth": (1, MAX_DEPTH),
             "beam": (1, 32),
             "children": (1, 32),
-        }.items():
+        }
+        for name, (minimum, maximum) in limits.items():
             [value] = _integers([getattr(self, name)])
-            if not least <= value <= most:
+            if not minimum <= value <= maximum:
                 raise InputError(
-                    f"tree: {name} must be between {least} and {most}, which is the limit; got {value}"
+                    f"tree: {name} must be between {minimum} and {maximum}, which is the limit; got {value}"
                 )
         object.__setattr__(self, "depth", min(self.depth, self.size - 1))
 
@@ -190,7 +193,7 @@ def parse_tree(tree: TreeLike) -> Tree | DynamicTree:
 
 def _integers(values: Iterable[int]) -> list[int]:
     try:
-        # More would be refused.
+        # Reading stops just past the limit, since the input may be endless and a longer list is refused anyway.
         return [operator.index(value) for value in itertools.islice(values, MAX_NODES + 1)]
     except TypeError:
         raise InputTypeError(

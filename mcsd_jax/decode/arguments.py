@@ -1,7 +1,5 @@
 """From the arguments of `generate` to a checked decoder and rows."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -19,7 +17,7 @@ from mcsd_jax.core.arrays import (
     whole_number,
 )
 from mcsd_jax.core.sampling import Sampling
-from mcsd_jax.core.tree import DynamicTree, Tree, parse_tree
+from mcsd_jax.core.tree import DynamicTree, Tree
 from mcsd_jax.decode.decoder import Decoder
 from mcsd_jax.decode.ending import PADDING
 from mcsd_jax.decode.plan import OWN, Plan
@@ -37,8 +35,8 @@ from mcsd_jax.system.errors import InputError, InputTypeError
 from mcsd_jax.verify import find_verifier
 
 DEFAULT_STOP_THRESHOLD = 0.7  # This is the value in the code of SpecDec++.
-_MOST_NEW_TOKENS = 2**24
-_MOST_TOP_LOGPROBS = 1024
+_MAX_NEW_TOKENS = 2**24
+_MAX_TOP_LOGPROBS = 1024
 
 
 def make_decoder(
@@ -52,21 +50,22 @@ def make_decoder(
     top_logprobs: int = 0,
     stop_sequences: ArrayInput | None = None,
 ) -> Decoder:
-    """Checks the parts of a call that every row shares. `draft` must already be as cheap as the plan asks."""
+    """Checks the arguments that all rows share, and returns the decoder that follows `plan`.
+
+    The caller must already have quantised `draft` and cut its vocabulary, if the plan asks for that.
+    """
     require_model(target, "target")
     head = as_head(head)
-    drafter = (
-        NoDrafter()
-        if plan.tree is None or draft is None
-        else _shaped(as_drafter(draft, head), target, plan, head)
-    )
-    leaves = (
-        None
-        if plan.tree_attention or not (drafter.depth or plan.lookup)
-        else _leaves(drafter, plan)
-    )
-    drafter = LookupDrafter(drafter) if plan.lookup else drafter
-    if (tail_rows := plan.tail_rows if drafter.depth else None) and trace:
+    drafter: Drafter = NoDrafter()
+    if plan.tree is not None and draft is not None:
+        drafter = _shaped(as_drafter(draft, head), target, plan, head)
+    leaves = None
+    if not plan.tree_attention and (drafter.depth or plan.lookup):
+        leaves = _leaves(drafter, plan)
+    if plan.lookup:
+        drafter = LookupDrafter(drafter)
+    tail_rows = plan.tail_rows if drafter.depth else None
+    if tail_rows and trace:
         raise InputError(
             "a trace holds trees of one size; leave it out, or use a plan without tail_rows"
         )
@@ -75,7 +74,7 @@ def make_decoder(
         drafter=drafter,
         verifier=find_verifier(plan.verifier),
         max_new_tokens=whole_number(
-            max_new_tokens, "max_new_tokens", least=1, most=_MOST_NEW_TOKENS
+            max_new_tokens, "max_new_tokens", least=1, most=_MAX_NEW_TOKENS
         ),
         trace=bool(trace),
         separate_leaves=leaves,
@@ -86,7 +85,10 @@ def make_decoder(
 
 
 def check_plan(plan: Plan, draft: object, head: HeadLike | None, give: str) -> None:
-    """Raises unless the plan has the draft and the head that it needs. `give` says how the user would supply one."""
+    """Raises if the plan needs a draft or an acceptance head that is missing.
+
+    `give` is the verb for the error's advice, such as "pass" in "pass one with head=".
+    """
     if plan.tree is not None and draft is None:
         raise InputError(
             f"the tree {plan.tree} needs a draft model; {give} one, or leave the tree out"
@@ -97,7 +99,7 @@ def check_plan(plan: Plan, draft: object, head: HeadLike | None, give: str) -> N
 
 def checked_top_logprobs(count: int | None, target: Model) -> int:
     return whole_number(
-        count or 0, "top_logprobs", least=0, most=min(_MOST_TOP_LOGPROBS, target.vocab_size)
+        count or 0, "top_logprobs", least=0, most=min(_MAX_TOP_LOGPROBS, target.vocab_size)
     )
 
 
@@ -129,27 +131,32 @@ def make_rows(
     eos_ids: ArrayInput | None = None,
     samples: int = 1,
 ) -> Rows:
-    """Checks the arguments that each row has its own of. With `samples`, a value may be per prompt or per sample."""
+    """Checks the arguments that may differ between rows, and returns them as arrays.
+
+    With `samples` answers to each prompt, an argument may have one value per prompt or one per answer.
+    """
     ends = checked_eos_ids(eos_ids, decoder.target)
     tokens, lengths = checked_tokens(
         tokens, lengths, decoder.target.vocab_size, decoder.target.context_length
     )
 
-    def batch_of(given: Any) -> int:
-        """Returns the number of samples if `given` has a value for each, and otherwise the number of prompts."""
-        return len(tokens) * (samples if np.shape(given)[:1] == (samples * len(tokens),) else 1)
+    def batch_of(given: AnyArray) -> int:
+        """Returns the number of answers if `given` has a value for each, and otherwise the number of prompts."""
+        answers = samples * len(tokens)
+        return answers if np.shape(given)[:1] == (answers,) else len(tokens)
 
     def checked(sampling: object, name: str) -> Sampling:
         if not isinstance(sampling, Sampling):
             raise InputTypeError(
                 f"{name} must be a mcsd.Sampling, such as Sampling(temperature=0.7); got {sampling!r}"
             )
-        given = (
-            value
+        per_row_sizes = [
+            len(value)
             for value in vars(sampling).values()
             if isinstance(value, list | tuple) or np.ndim(value)
-        )
-        batch = len(tokens) * (samples if samples * len(tokens) in map(len, given) else 1)
+        ]
+        answers = samples * len(tokens)
+        batch = answers if answers in per_row_sizes else len(tokens)
         sampling = sampling.for_batch(batch, name)
         sampling.check_fits(decoder.target.vocab_size, name)
         return sampling.holding_back(ends)
@@ -159,10 +166,11 @@ def make_rows(
         sampling if draft_sampling is None else checked(draft_sampling, "draft_sampling")
     )
     if key is None:
-        if not all(
+        is_greedy = all(
             is_concrete(each.temperature) and np.all(each.greedy)
             for each in (sampling, draft_sampling)
-        ):
+        )
+        if not is_greedy:
             raise InputTypeError(
                 "key is needed for sampling; pass key=jax.random.key(0), or set the temperature to 0"
             )
@@ -181,7 +189,7 @@ def make_rows(
         raise InputError(
             f"budgets must be between 0 and max_new_tokens ({decoder.max_new_tokens}), got {budgets}"
         )
-    # A traced value cannot raise, but a negative budget ends its row as INVALID.
+    # A bad traced value cannot raise an error. Its row gets a negative budget instead, which ends it as INVALID.
     if not is_concrete(limits):
         limits = jnp.where(limits > decoder.max_new_tokens, -1, limits)
     if not is_concrete(ends):
@@ -195,6 +203,8 @@ def make_rows(
         raise InputError(
             f"key must be one key or one per row ({samples * len(tokens)}), got shape {key.shape}"
         )
+    node_thresholds: AnyArray = np.full(len(tokens), node_threshold or 0, np.float32)
+    every_row: AnyArray = np.ones(len(tokens), bool)
     return Rows(
         prompts=tokens,
         lengths=lengths,
@@ -203,9 +213,9 @@ def make_rows(
         sampling=sampling,
         draft_sampling=draft_sampling,
         stop_threshold=per_row(threshold, batch_of(threshold), "stop_threshold"),
-        node_threshold=np.full(len(tokens), node_threshold or 0, np.float32),  # type: ignore[arg-type]
+        node_threshold=node_thresholds,
         eos_ids=ends[None].repeat(len(tokens), axis=0),
-        wants_top_logprobs=np.ones(len(tokens), bool),  # type: ignore[arg-type]
+        wants_top_logprobs=every_row,
     )
 
 
@@ -222,7 +232,8 @@ def _shaped(drafter: Drafter, target: Model, plan: Plan, head: AnyHead | None) -
         raise InputError(
             "draft is on a mesh that the target is not on; load both with the same mesh="
         )
-    if not (tree := parse_tree(plan.tree or "")).depth:
+    tree = plan.parsed_tree
+    if tree is None or not tree.depth:
         return NoDrafter()
     if isinstance(tree, DynamicTree):
         return TreeDrafter(drafter.expander, DynamicShape(head, plan.min_depth, tree))
@@ -232,22 +243,21 @@ def _shaped(drafter: Drafter, target: Model, plan: Plan, head: AnyHead | None) -
 
 def _leaves(drafter: Drafter, plan: Plan) -> tuple[int, ...]:
     """Returns the nodes whose paths are scored as separate sequences, when tree attention is off."""
-    tree = (
-        None if plan.lookup or plan.tree == OWN or drafter.adaptive else parse_tree(plan.tree or "")
-    )
-    if not isinstance(tree, Tree):
+    tree = plan.parsed_tree
+    if plan.lookup or drafter.adaptive or not isinstance(tree, Tree):
         raise InputError(
             "scoring without tree attention needs a fixed tree, with no head, stop_threshold or lookup"
         )
     return tuple(sorted(set(range(tree.size)) - set(tree.parents)))
 
 
-def _checked_stops(given: Any, vocab_size: int) -> AnyArray | None:
+def _checked_stops(given: AnyArray, vocab_size: int) -> AnyArray | None:
     """Returns the stop sequences as one array, padded on the left."""
     if given is None or (isinstance(given, list | tuple) and not given):
         return None
     if isinstance(given, list | tuple) and all(isinstance(each, list | tuple) for each in given):
-        given = [[PADDING] * (max(map(len, given)) - len(each)) + list(each) for each in given]
+        longest = max(map(len, given))
+        given = [[PADDING] * (longest - len(each)) + list(each) for each in given]
     elif np.ndim(given) != 2:
         raise InputError(
             f"stop_sequences must be lists of token ids, like [[198, 198]]; got {given!r:.80}"
@@ -272,7 +282,7 @@ def _are_valid_stops(
 
 def _checked_key(key: Key[Array, "*batch"]) -> AnyArray:
     dtype = getattr(key, "dtype", None)
-    # `PRNGKey` makes these.
+    # `jax.random.PRNGKey` makes old-style keys, which are plain arrays of 2 or 4 words.
     if dtype is not None and dtype == np.uint32 and key.shape[-1:] in ((2,), (4,)):
         key = jax.random.wrap_key_data(key, impl="threefry2x32" if key.shape[-1] == 2 else "rbg")
     elif dtype is None or not jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):

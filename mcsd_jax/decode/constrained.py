@@ -1,7 +1,7 @@
-"""A round under constraints, in two halves. Between them the host asks each row's parser about its tree.
+"""A round under constraints such as a JSON schema, split into two compiled programs.
 
-A parser cannot run on the device, and a program that calls the host cannot be kept on disk. So the first half only
-drafts, and the second is given a mask for every node.
+A grammar's parser cannot run on the device, and JAX cannot cache a program that calls back to the host. So `draft` only
+drafts, `find_masks` asks each row's parser about its tree on the host, and `verify` gets a mask for each node.
 """
 
 import dataclasses
@@ -13,31 +13,31 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int, PyTree, UInt32
 
-from mcsd_jax.core.arrays import take_by_row
+from mcsd_jax.core.arrays import AnyArray, take_by_row
 from mcsd_jax.core.constraints import Constraint, Lookahead, every_token, unpacked
 from mcsd_jax.core.proposal import Kind, Proposal
 from mcsd_jax.decode.decoder import Decoder
-from mcsd_jax.decode.plan import COUPLED
 from mcsd_jax.decode.state import State
 from mcsd_jax.draft.chain import GUESSES, Chain
 from mcsd_jax.draft.forced import ForcedDrafter
-from mcsd_jax.verify import VERIFIERS
+from mcsd_jax.verify import is_drafter_invariant
 
 
 class Drafted(NamedTuple):
-    """What the first half leaves on the device for the second."""
+    """The drafted trees and the drafter's work, which stay on the device between `draft` and `verify`."""
 
     proposal: Proposal
     work: PyTree
 
 
 class Masks(NamedTuple):
-    """What the host has found out about a round's trees.
+    """What each row's constraint allows at each node of a round's tree, as the host's parsers found it.
 
     Attributes:
         words: a bit for each token that may follow each node. The nodes of the `forced` chain come last.
         is_legal: false for a node that its row's constraint rules out.
-        forced: the tokens that have to follow each row's leading path, if forced tokens are drafted.
+        forced: the tokens that the constraint forces after each row's path of first legal children, or None if forced
+            tokens are not drafted.
     """
 
     words: UInt32[np.ndarray, "batch nodes words"]
@@ -50,14 +50,15 @@ def draft(
 ) -> tuple[Drafted, Int[Array, "batch 3 nodes"]]:
     """Runs the first half. The second value is all that the host needs: each node's token, parent and liveness."""
     proposal, work = decoder.propose(state, lookahead)
-    # That rule never reads `q`, which is as large as the target's logits.
-    if decoder.verifier == VERIFIERS[COUPLED]:
+    # `q` is as large as the target's logits, so it is dropped if the rule never reads it.
+    if is_drafter_invariant(decoder.verifier):
         proposal = dataclasses.replace(proposal, q=proposal.q[..., :0])
     nodes = jnp.stack([proposal.tokens, proposal.parents, proposal.live.astype(jnp.int32)], axis=1)
-    # A weak type would be lost from the shapes for which the second half is compiled ahead.
-    return jax.tree.map(
+    # `verify` is compiled ahead of time from shapes, which cannot record a weak type. So every type is made strong.
+    drafted = jax.tree.map(
         lambda array: jnp.asarray(array, jax.typeof(array).dtype), Drafted(proposal, work)
-    ), nodes
+    )
+    return drafted, nodes
 
 
 def find_masks(
@@ -67,16 +68,22 @@ def find_masks(
     *,
     forces: bool,
 ) -> Masks:
-    """Asks the constraints, which are by row, about the `nodes` that `draft` gave. `forces` adds forced tokens."""
+    """Asks each row's constraint which tokens may follow each of the `nodes` that `draft` returned.
+
+    `constraints` is keyed by row, and a row without one allows every token. With `forces`, tokens that a constraint
+    leaves no choice about are added as a further chain of candidates.
+    """
     batch, _, size = nodes.shape
-    words = every_token((batch, size + GUESSES * forces), decoder.target.vocab_size)
+    masked_nodes = size + GUESSES if forces else size
+    words = every_token((batch, masked_nodes), decoder.target.vocab_size)
     is_legal = np.ones((batch, size), bool)
-    chain_parents = np.zeros(batch, np.int32)
-    chain_tokens = np.full((batch, GUESSES), -1, np.int32)
+    chain_parents: AnyArray = np.zeros(batch, np.int32)
+    chain_tokens: AnyArray = np.full((batch, GUESSES), -1, np.int32)
     for row, constraint in constraints.items():
         tokens, parents, live = nodes[row].tolist()
         paths: dict[int, tuple[int, ...]] = {0: ()}
-        leading = 0  # This ends the path that takes each node's first legal child.
+        # This is the last node of the path that always takes the first legal child.
+        leading = 0
         for node, parent in enumerate(parents):
             if not (live[node] and parent in paths):
                 continue
@@ -92,9 +99,10 @@ def find_masks(
                 size + step: (*paths[leading], *forced[: step + 1]) for step in range(len(forced))
             }
         for node, path in paths.items():
-            if (bits := constraint.allowed(path)) is not None:
+            bits = constraint.allowed(path)
+            if bits is not None:
                 words[row, node] = bits[: words.shape[-1]]
-    chain = Chain(chain_parents, chain_tokens.clip(0), chain_tokens >= 0)  # type: ignore[arg-type]
+    chain = Chain(chain_parents, chain_tokens.clip(0), chain_tokens >= 0)
     return Masks(words, is_legal, chain if forces else None)
 
 
@@ -103,7 +111,7 @@ def verify(decoder: Decoder, state: State, drafted: Drafted, masks: Masks) -> St
     proposal, work = drafted
     words = jnp.asarray(masks.words)
     if masks.forced is not None:
-        # Tokens are forced only under `coupled`, which loses nothing if illegal nodes are never scored.
+        # Tokens are forced only under a drafter-invariant rule, which stays exact if illegal nodes are dropped.
         proposal = dataclasses.replace(
             proposal, kinds=jnp.where(masks.is_legal, proposal.kinds, Kind.VOID)
         )
@@ -111,10 +119,11 @@ def verify(decoder: Decoder, state: State, drafted: Drafted, masks: Masks) -> St
         chain_depths = take_by_row(proposal.depths, masks.forced.parent[:, None]) + 1
         proposal, work = drafter.with_chain(proposal, work, masks.forced)
         places_in_chain = (proposal.depths - chain_depths).clip(0, GUESSES - 1)
-        words = take_by_row(
-            words,
-            jnp.where(work.origins >= 0, work.origins, decoder.drafter.size + places_in_chain),
+        # Adding the chain has reordered the nodes, so their masks are reordered to match.
+        old_nodes = jnp.where(
+            work.origins >= 0, work.origins, decoder.drafter.size + places_in_chain
         )
+        words = take_by_row(words, old_nodes)
         decoder = dataclasses.replace(decoder, drafter=drafter, separate_leaves=None)
     allowed = unpacked(words, decoder.target.vocab_size)
     return decoder.advance(state, decoder.score_proposal(state, proposal, work, allowed))

@@ -1,35 +1,45 @@
-"""One round: draft, score, verify, commit."""
+"""`Decoder`: the loop of speculative decoding, and the four steps of each round.
+
+1. Draft: the drafter proposes a tree of candidate tokens (`Decoder.propose`).
+2. Score: the target computes logits for every node in one call (`score.py`).
+3. Verify: the rule accepts one path of the tree (`accept.py`).
+4. Commit: the text and the caches keep that path (`commit.py`).
+"""
 
 import dataclasses
 import functools
 import math
-import operator
 from collections.abc import Callable
-from typing import NamedTuple
 
 import chex
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, PyTree
+from jaxtyping import Array, Bool, Int, PyTree
 
-from mcsd_jax.core.categorical import draw
 from mcsd_jax.core.constraints import Lookahead
-from mcsd_jax.core.keys import Purpose, row_keys, uniforms
-from mcsd_jax.core.noise import first_greatest, waiting_times
-from mcsd_jax.core.processors import Prefix, map_rows
-from mcsd_jax.core.proposal import Drawing, Kind, Proposal
+from mcsd_jax.core.keys import row_keys
+from mcsd_jax.core.noise import waiting_times
+from mcsd_jax.core.proposal import Kind, Proposal
 from mcsd_jax.core.sampling import node_prefixes, policy_logits
-from mcsd_jax.decode.ending import cut, reason_at_start
-from mcsd_jax.decode.result import Origin, Result, Stats, TopLogprobs, Trace
-from mcsd_jax.decode.score import Scores, score_live_nodes, score_paths, score_tree
+from mcsd_jax.core.shared_arrays import map_rows
+from mcsd_jax.decode.accept import accept_path
+from mcsd_jax.decode.commit import commit
+from mcsd_jax.decode.ending import reason_at_start
+from mcsd_jax.decode.result import Result, Stats, TopLogprobs, Trace
+from mcsd_jax.decode.score import (
+    ScoredTrees,
+    Scores,
+    one_hot_picks,
+    score_live_nodes,
+    score_paths,
+    score_tree,
+)
 from mcsd_jax.decode.state import Rows, State
 from mcsd_jax.draft.base import Drafter
 from mcsd_jax.draft.context import Context, DrawRequest, Tokens, sample_children
-from mcsd_jax.kernels.platforms import map_first
-from mcsd_jax.kernels.top_k import top_k
 from mcsd_jax.models.cache import groups
 from mcsd_jax.models.cache.stages import loop_in_stages
-from mcsd_jax.models.prefill import Seen, prefill
+from mcsd_jax.models.prefill import prefill
 from mcsd_jax.models.protocol import Model, placement_of
 from mcsd_jax.system.errors import InputError
 from mcsd_jax.verify import Verifier
@@ -38,47 +48,20 @@ _STATIC = {"static": True}
 _RANDOM_SAMPLER = jax.tree_util.Partial(sample_children)
 
 
-class ScoredTrees(NamedTuple):
-    """A round's trees, once the target has scored them.
-
-    Attributes:
-        work: the drafter's own, for its `observe`.
-        policy: the target's logits after temperature and filters, less their maximum.
-        p: the target's distribution at each node. Under `coupled`, the noise has settled it on one token.
-    """
-
-    proposal: Proposal
-    work: PyTree
-    scores: Scores
-    policy: Float[Array, "batch nodes vocab"]
-    p: Float[Array, "batch nodes vocab"]
-
-
-class _Yield(NamedTuple):
-    """The tokens that a round offers a row, before end tokens and limits cut them. Token `i` follows `path[i]`."""
-
-    path: Int[Array, "*batch depth+1"]
-    tokens: Int[Array, "*batch depth+1"]
-    logprobs: Float[Array, "*batch depth+1"]
-    sampling_logprobs: Float[Array, "*batch depth+1"]
-    origins: Int[Array, "*batch depth+1"]
-    finite: Bool[Array, "*batch depth+1"]
-    length: Int[Array, "*batch"]  # It counts the accepted tokens, and one more.
-
-
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Decoder:
-    """The models and the method. A driver calls `start`, then `run_while`, then `result`.
+    """A target, a drafter and a rule, ready to decode. Call `start`, then `run_while`, then `result`.
 
     Attributes:
         max_new_tokens: how many new tokens the state has room for in each row.
         trace: whether the state records each round's tree.
         separate_leaves: if set, the paths to these nodes are scored as separate sequences, without tree attention.
         top_logprobs: how many of the likeliest tokens the state records at each step.
-        tail_rows: as in `Plan`. The drivers that keep slots follow it.
+        tail_rows: as in `Plan`. Only the engine and `generate(slots=)` act on it; this class does not.
         stop_sequences: runs of ids that end any row, padded on the left.
-        sampler: makes a drafter's draws, from the rows' keys and rounds. A check or a replay puts in its own.
+        sampler: draws a drafter's tokens, given the rows' keys and round numbers. `check_drafter` and replays put in a
+            scripted one.
     """
 
     target: Model
@@ -102,11 +85,14 @@ class Decoder:
         return state.with_caches(groups.repeated(caches, samples) if samples > 1 else caches)
 
     def padded(self, rows: Rows, samples: int = 1) -> Rows:
-        """Gives each row its own key, and adds rows that emit nothing until a mesh's data axis divides the batch."""
+        """Gives each row its own key, and pads the batch with rows that emit nothing, so that a mesh can split it
+        evenly.
+        """
         placement = placement_of(self.target)
         batch = len(rows.prompts)
         rows = dataclasses.replace(rows, keys=row_keys(rows.keys, batch))
-        if extra := -batch % math.lcm(samples, placement.data_ways):
+        extra = -batch % math.lcm(samples, placement.data_ways)
+        if extra:
             padded = map_rows(lambda array: jnp.concatenate([array, *[array[:1]] * extra]), rows)
             rows = dataclasses.replace(padded, budgets=jnp.pad(rows.budgets, (0, extra)))
         return map_rows(lambda array: placement.constrain(array, "batch"), rows)
@@ -121,27 +107,31 @@ class Decoder:
         blank = jnp.zeros((batch, self.max_new_tokens), jnp.float32)
         void = jnp.full((batch, self.max_new_tokens, self.drafter.size), -1, jnp.int32)
         top = jnp.zeros((*blank.shape, self.top_logprobs), jnp.float32)
+        tokens = jnp.pad(prompts, ((0, 0), (0, self.max_new_tokens)), constant_values=-1)
+        origins = jnp.full_like(blank, -1, jnp.int32)
+        trace = None
+        if self.trace:
+            trace = Trace(void, void, jnp.full_like(void, Kind.VOID), void >= 0)
+        top_logprobs = None
+        if self.top_logprobs:
+            top_logprobs = TopLogprobs(jnp.full_like(top, -1, jnp.int32), top)
         return State(
             rows=rows,
-            tokens=jnp.pad(prompts, ((0, 0), (0, self.max_new_tokens)), constant_values=-1),
+            tokens=tokens,
             lengths=rows.lengths,
             logprobs=blank,
             sampling_logprobs=blank,
-            origins=jnp.full_like(blank, -1, jnp.int32),
+            origins=origins,
             finish_reason=finish_reason,
             stats=Stats.zeros(zeros),
-            trace=Trace(void, void, jnp.full_like(void, Kind.VOID), void >= 0)
-            if self.trace
-            else None,
-            top_logprobs=TopLogprobs(jnp.full_like(top, -1, jnp.int32), top)
-            if self.top_logprobs
-            else None,
+            trace=trace,
+            top_logprobs=top_logprobs,
             cache=None,
             draft=None,
         )
 
     def propose(self, state: State, lookahead: Lookahead | None = None) -> tuple[Proposal, PyTree]:
-        """Asks the drafter for its trees. The second value is the work that its `observe` gets back."""
+        """Returns the drafter's tree for each row, and any arrays that the drafter wants back in its `observe`."""
         rows = state.rows
         context = Context(
             target=self.target,
@@ -191,66 +181,22 @@ class Decoder:
             node_prefixes, state.text, proposal.tokens, positions, proposal.ancestors
         )
         policy = policy_logits(scores.logits, state.rows.sampling, prefixes, allowed=allowed)
-        if self.verifier.drawing is not Drawing.COUPLED:
-            return ScoredTrees(proposal, work, scores, policy, jax.nn.softmax(policy))
-        ids = jnp.arange(policy.shape[-1])
-        places = state.emitted[:, None] + proposal.depths
-
-        def picks_at(nodes: Int[Array, "nodes"]) -> Int[Array, "nodes batch"]:
-            times = waiting_times(
-                state.rows.keys, ~state.rows.sampling.greedy, places[:, nodes], ids
-            )
-            # No sum enters the pick, since a sum could round differently in a call of another shape.
-            return first_greatest(jnp.exp(policy[:, nodes]) / times).T
-
-        picks = map_first(picks_at, jnp.arange(self.drafter.size), proposal.live_width).T
-        return ScoredTrees(
-            proposal, work, scores, policy, (ids == picks[..., None]).astype(jnp.float32)
-        )
+        shares_noise = self.verifier.drawing.shares_noise
+        p = one_hot_picks(state, proposal, policy) if shares_noise else jax.nn.softmax(policy)
+        return ScoredTrees(proposal, work, scores, policy, p)
 
     def advance(self, state: State, scored: ScoredTrees) -> State:
         """Runs the second half of a round: the rule accepts a path, and the caches keep it."""
-        proposal, work, scores, policy, p = scored
-        offered = jax.vmap(self._verify)(
-            proposal, scores.logits, policy, p, state.rows.keys, state.stats.rounds
+        accept_in_row = functools.partial(accept_path, self.verifier, self.drafter.depth)
+        accepted = jax.vmap(accept_in_row)(
+            scored.proposal,
+            scored.scores.logits,
+            scored.policy,
+            scored.p,
+            state.rows.keys,
+            state.stats.rounds,
         )
-        count, finish_reason = cut(
-            state,
-            offered.tokens,
-            offered.length,
-            offered.finite,
-            stop_sequences=self.stop_sequences,
-            context_length=self.target.context_length,
-        )
-        text = Prefix(
-            _extend(state.tokens, state.lengths, offered.tokens, count),
-            state.lengths + count,
-            state.rows.lengths,
-        )
-        positions = state.lengths[:, None] - 1 + jnp.arange(offered.path.shape[1], dtype=jnp.int32)
-        hidden, states = jax.tree.map(
-            lambda nodes: jnp.take_along_axis(nodes, offered.path[..., None], axis=1),
-            (scores.hidden, scores.states),
-        )
-        seen = Seen(self.target, text, positions, count, hidden, states, offered.path, work)
-        return State(
-            rows=state.rows,
-            tokens=text.tokens,
-            lengths=text.length,
-            logprobs=_extend(state.logprobs, state.emitted, offered.logprobs, count),
-            sampling_logprobs=_extend(
-                state.sampling_logprobs, state.emitted, offered.sampling_logprobs, count
-            ),
-            origins=_extend(state.origins, state.emitted, offered.origins, count),
-            finish_reason=finish_reason,
-            stats=jax.tree.map(
-                operator.add, state.stats, _round_stats(state.active, proposal, offered, count)
-            ),
-            trace=state.trace and _record(state.trace, state, proposal, offered),
-            top_logprobs=self._with_top_logprobs(state, scores.logits, offered.path, count),
-            cache=groups.commit(state.cache, scores.entries, offered.path, count),
-            draft=self.drafter.observe(state.draft, seen),
-        )
+        return commit(self.target, self.drafter, state, scored, accepted, self.stop_sequences)
 
     def run(
         self,
@@ -273,26 +219,30 @@ class Decoder:
         """Runs rounds from `state` for as long as `goes_on` holds. `log` and `watch` are as in `run`.
 
         Args:
-            in_stages: whether an accelerator works on the used part of a large cache, at the cost of copying it.
+            in_stages: whether an accelerator starts on a small copy of the KV cache, and moves to larger ones as the
+                rows grow. Attention there reads a whole cache, so this is faster for short rows, at the cost of the
+                copies.
         """
 
         def step(carried: tuple[State, PyTree]) -> tuple[State, PyTree]:
             before, log = carried
-            after = self.advance(before, scored := self.draft_and_score(before))
+            scored = self.draft_and_score(before)
+            after = self.advance(before, scored)
             return after, log if watch is None else watch(log, before, scored, after)
 
+        def continues(carried: tuple[State, PyTree]) -> Bool[Array, ""]:
+            return goes_on(carried[0])
+
+        def positions_needed(carried: tuple[State, PyTree]) -> Int[Array, ""]:
+            state, _ = carried
+            longest = jnp.where(state.active, state.lengths, 0).max()
+            return longest + self.drafter.depth + 1
+
         if not in_stages:
-            return jax.lax.while_loop(lambda carried: goes_on(carried[0]), step, (state, log))
+            return jax.lax.while_loop(continues, step, (state, log))
         capacity = groups.capacity_of(state.cache)
         return loop_in_stages(
-            lambda carried: goes_on(carried[0]),
-            step,
-            (state, log),
-            needed=lambda carried: (
-                jnp.where(carried[0].active, carried[0].lengths, 0).max() + self.drafter.depth + 1
-            ),
-            most=capacity,
-            capacity=capacity,
+            continues, step, (state, log), needed=positions_needed, most=capacity, capacity=capacity
         )
 
     def result(self, state: State, batch: int) -> Result:
@@ -317,16 +267,14 @@ class Decoder:
         return jax.tree.map(lambda array: array[:batch], result)
 
     def capacity(self, rows: Rows) -> int:
-        """Returns the positions that the caches need for whole answers to `rows`.
+        """Returns how many positions the KV caches need, to hold the longest possible answers to `rows`.
 
-        A whole path must fit past the last token, since a write that overhangs the cache would be moved back.
+        A whole path must fit past the last token, since XLA shifts a write that overhangs an array back inside it.
         """
         width = rows.prompts.shape[1]
-        return (
-            min(width + self.max_new_tokens, max(width, self.target.context_length))
-            + self.drafter.depth
-            + 1
-        )
+        limit = max(width, self.target.context_length)
+        longest_text = min(width + self.max_new_tokens, limit)
+        return longest_text + self.drafter.depth + 1
 
     def _score(self, state: State, proposal: Proposal) -> Scores:
         if self.separate_leaves is not None:
@@ -338,102 +286,5 @@ class Decoder:
                 self.separate_leaves,
                 self.drafter.depth,
             )
-        return (score_live_nodes if self.drafter.adaptive else score_tree)(
-            self.target, state.cache, proposal, self.drafter.layers
-        )
-
-    def _verify(
-        self,
-        proposal: Proposal,
-        logits: Float[Array, "nodes vocab"],
-        policy: Float[Array, "nodes vocab"],
-        p: Float[Array, "nodes vocab"],
-        key: Array,
-        round_: Array,
-    ) -> _Yield:
-        """Finds one row's accepted path, and draws the token that follows it."""
-        verdict = self.verifier.judge(
-            proposal, p, uniforms(key, round_, Purpose.COIN, len(p))[:, 0]
-        )
-        chex.assert_shape(
-            [verdict.node, verdict.distribution], [(), p.shape[1:]], custom_message="a verdict"
-        )
-        last = draw(verdict.distribution, uniforms(key, round_, Purpose.EMIT, 1)[0])
-        path = proposal.path_to(verdict.node, self.drafter.depth + 1)
-        accepted = proposal.depths[verdict.node]
-        drafted = jnp.arange(len(path)) < accepted
-        nodes = jnp.roll(path, -1)
-        tokens = jnp.where(drafted, proposal.tokens[nodes], last)
-        origins = jnp.where(
-            proposal.earlier_siblings[nodes].any(-1), Origin.LATER_CANDIDATE, Origin.FIRST_CANDIDATE
-        )
-        origins = jnp.where(drafted, origins, Origin.TARGET).astype(jnp.int32)
-
-        def normaliser_of(scores: Float[Array, "nodes vocab"]) -> Float[Array, "depth+1"]:
-            return map_first(
-                lambda nodes: jax.nn.logsumexp(scores[nodes], axis=-1), path, accepted + 1
-            )
-
-        normaliser = normaliser_of(logits)
-        logprobs = logits[path, tokens] - normaliser
-        if self.verifier.drawing is Drawing.COUPLED:
-            sampling_logprobs = policy[path, tokens] - normaliser_of(policy)
-        else:
-            sampling_logprobs = jnp.log(p[path, tokens])
-        finite = jnp.isfinite(normaliser) & ~jnp.isnan(sampling_logprobs)
-        return _Yield(path, tokens, logprobs, sampling_logprobs, origins, finite, accepted + 1)
-
-    def _with_top_logprobs(
-        self, state: State, logits: Float[Array, "batch nodes vocab"], path: Array, count: Array
-    ) -> TopLogprobs | None:
-        """Returns the state's `top_logprobs`, extended by those at the nodes of the accepted paths."""
-
-        def extended() -> TopLogprobs | None:
-            on_path = jnp.take_along_axis(logits, path[..., None], axis=1)
-            best, ids = top_k(on_path, self.top_logprobs)
-            new = TopLogprobs(ids, best - jax.nn.logsumexp(on_path, axis=-1, keepdims=True))
-            return jax.tree.map(
-                lambda old, new: _extend(old, state.emitted, new, count), state.top_logprobs, new
-            )
-
-        if state.top_logprobs is None:
-            return None
-        return jax.lax.cond(
-            (state.rows.wants_top_logprobs & state.active).any(),
-            extended,
-            lambda: state.top_logprobs,
-        )
-
-
-@jax.vmap
-def _extend(row: Array, start: Int[Array, ""], values: Array, count: Int[Array, ""]) -> Array:
-    """Writes the first `count` of `values` at `start`, wrapping around the end of `row`."""
-    places = jnp.arange(len(values))
-    return row.at[jnp.where(places < count, (start + places) % len(row), len(row))].set(
-        values, mode="drop"
-    )
-
-
-def _round_stats(active: Array, proposal: Proposal, offered: _Yield, count: Array) -> Stats:
-    calls = jnp.zeros_like(count) if proposal.draft_calls is None else proposal.draft_calls
-    stats = Stats(
-        rounds=jnp.ones_like(count),
-        # A dynamic tree may keep no node of the last level that it drafted.
-        levels=jnp.maximum(jnp.where(proposal.live, proposal.depths, 0).max(-1), calls),
-        drafted=proposal.live.sum(-1, dtype=jnp.int32) - 1,
-        accepted=jnp.minimum(offered.length - 1, count),
-        surplus=offered.length - count,
-        draft_calls=calls,
-    )
-    return jax.tree.map(lambda counts: jnp.where(active, counts, 0), stats)
-
-
-def _record(trace: Trace, state: State, proposal: Proposal, offered: _Yield) -> Trace:
-    accepted = (offered.path[:, :, None] == jnp.arange(proposal.tokens.shape[1])).any(1)
-    latest = Trace(
-        jnp.where(proposal.live, proposal.tokens, -1), proposal.parents, proposal.kinds, accepted
-    )
-    count = state.active.astype(jnp.int32)
-    return jax.tree.map(
-        lambda old, new: _extend(old, state.stats.rounds, new[:, None], count), trace, latest
-    )
+        score = score_live_nodes if self.drafter.adaptive else score_tree
+        return score(self.target, state.cache, proposal, self.drafter.layers)

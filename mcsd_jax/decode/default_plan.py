@@ -11,15 +11,15 @@ from mcsd_jax.draft.growing import TreeDrafter
 from mcsd_jax.kernels.platforms import Platform
 from mcsd_jax.verify import find_verifier
 
-# These suit a device on which a few dozen nodes cost little more than one. A level of a stepping drafter runs about one
-# layer, where a draft model runs all of its own, so its tree is deeper.
+# These suit an accelerator, where scoring a few dozen nodes costs little more than scoring one. An EAGLE-like drafter
+# runs about one layer for each level, where a draft model runs all of its layers, so it gets a deeper tree.
 _FOR_DRAFT_MODEL = DynamicTree(size=32, depth=5, beam=4)
 _FOR_STEPPING_DRAFTER = DynamicTree(size=32, depth=8, beam=4)
-_LEAST_BLOCK_NODES = 32
+_MIN_BLOCK_NODES = 32
 _BLOCK_BEAM = 4
 _FIXED = Tree.parse("4x2x2")
 
-# These suit a device on which every node costs time.
+# These suit a CPU, where every node costs time.
 _SMALL = DynamicTree(size=4, depth=3)
 _SMALL_FIXED = Tree.chain(3)
 
@@ -27,7 +27,8 @@ _SMALL_FIXED = Tree.chain(3)
 def with_default_tree(plan: Plan, drafter: Drafter, platform: Platform) -> Plan:
     """Returns `plan` with a tree that suits the drafter, the platform and the plan's rule."""
     expander = drafter.expander if isinstance(drafter, TreeDrafter) else None
-    # A dynamic tree would seldom keep the one child that UniVer draws, since that ranks below the top picks.
+    # UniVer samples one child after its most likely ones. A dynamic tree would seldom keep that child, which ranks
+    # last.
     is_fixed = (
         not plan.tree_attention or find_verifier(plan.verifier).drawing is Drawing.PICKS_THEN_ONE
     )
@@ -44,10 +45,10 @@ def with_default_tree(plan: Plan, drafter: Drafter, platform: Platform) -> Plan:
 
 
 def _as_deep_as_block(plan: Plan, depth: int, platform: Platform, is_fixed: bool) -> Plan:
-    """One pass has paid for every level, so none is left unused."""
+    """Returns the plan for a drafter such as DFlash, whose one pass gives all `depth` levels, so that all are used."""
     if platform.cheap_nodes and not is_fixed:
         tree = DynamicTree(
-            size=max(_LEAST_BLOCK_NODES, 2 * (depth + 1)), depth=depth, beam=_BLOCK_BEAM
+            size=max(_MIN_BLOCK_NODES, 2 * (depth + 1)), depth=depth, beam=_BLOCK_BEAM
         )
         return dataclasses.replace(plan, tree=str(tree))
     # Where every node costs time, the chain ends as soon as the drafter is unsure.

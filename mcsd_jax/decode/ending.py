@@ -8,8 +8,9 @@ from mcsd_jax.decode.result import RUNNING, FinishReason
 from mcsd_jax.decode.state import Rows, State
 from mcsd_jax.models.protocol import Model
 
-PADDING = -1  # It stands before a stop sequence that is shorter than the longest.
-_IN_THE_PROMPT = -2
+# This pads a stop sequence on the left, to the length of the longest one.
+PADDING = -1
+_IN_THE_PROMPT = -2  # This replaces a prompt's tokens, so that no stop sequence can match them.
 
 
 def reason_at_start(rows: Rows, target: Model) -> Int[Array, "batch"]:
@@ -42,15 +43,17 @@ def cut(
     stop_sequences: Int[Array, "stops longest"] | None,
     context_length: int,
 ) -> tuple[Int[Array, "batch"], Int[Array, "batch"]]:
-    """Returns how many of its first `offered` tokens each row emits, and its finish reason after them."""
+    """Returns how many of a round's `tokens` each row keeps, and each row's finish reason after them.
+
+    A row keeps its first `offered` tokens, unless an end token, a stop sequence, a limit or a NaN comes sooner.
+    """
     places = jnp.arange(tokens.shape[1], dtype=jnp.int32)
 
     def first(found: Array) -> Array:
         return jnp.where(found & (places < offered[:, None]), places, len(places) + 1).min(-1)
 
-    limits = {
-        FinishReason.EOS: first((tokens[..., None] == state.rows.eos_ids[:, None]).any(-1)) + 1
-    }
+    is_eos = (tokens[..., None] == state.rows.eos_ids[:, None]).any(-1)
+    limits = {FinishReason.EOS: first(is_eos) + 1}
     if stop_sequences is not None:
         limits[FinishReason.STOP] = first(_completes(state, tokens, stop_sequences)) + 1
     limits[FinishReason.LENGTH] = state.rows.budgets - state.emitted
@@ -72,12 +75,13 @@ def _completes(
         [jnp.where(back >= state.rows.lengths[:, None], before, _IN_THE_PROMPT), tokens], axis=1
     )
     ends = recent[:, jnp.arange(tokens.shape[1])[:, None] + jnp.arange(longest)]
-    return (
-        ((ends[:, :, None] == stops) | (stops == PADDING)).all(-1) & (stops[:, -1] != PADDING)
-    ).any(-1)
+    matches = ((ends[:, :, None] == stops) | (stops == PADDING)).all(-1)
+    is_real_stop = stops[:, -1] != PADDING
+    return (matches & is_real_stop).any(-1)
 
 
 def _first_reason(*cases: tuple[Bool[Array, "batch"], FinishReason]) -> Int[Array, "batch"]:
+    """Returns for each row the reason of the first case that holds, or `RUNNING` if none does."""
     return jnp.select(
         [holds for holds, _ in cases], [int(reason) for _, reason in cases], RUNNING
     ).astype(jnp.int32)

@@ -1,4 +1,4 @@
-"""The compiled driver: one program from prompt to last token."""
+"""`generate`: speculative decoding as one compiled program, from the prompts to the last token."""
 
 import dataclasses
 import functools
@@ -29,8 +29,8 @@ from mcsd_jax.models.protocol import Model, placement_of, platform_of, require_m
 from mcsd_jax.system.errors import InputError
 from mcsd_jax.verify import Verifier
 
-_MOST_SAMPLES = 2**20
-_LEAST_NEW_TOKENS = 32
+_MAX_SAMPLES = 2**20
+_MIN_COMPILED_NEW_TOKENS = 32
 
 
 def generate(
@@ -116,15 +116,11 @@ def generate(
     drafter = None if draft is None else as_drafter(draft, head)
     lacks_tree = plan is None and tree is None and drafter is not None and not drafter.shapes_itself
     if plan is None:
-        plan = Plan(
-            tree=OWN
-            if drafter and drafter.shapes_itself
-            else None
-            if tree is None
-            else str(parse_tree(tree)),
-            use_head=head is not None,
-            **named,
-        )
+        if drafter is not None and drafter.shapes_itself:
+            named["tree"] = OWN
+        elif tree is not None:
+            named["tree"] = str(parse_tree(tree))
+        plan = Plan(use_head=head is not None, **named)
     elif named or tree is not None:
         raise InputError(
             "a plan has its own tree, verifier, min_depth, tree_attention and lookup; leave those out"
@@ -132,18 +128,19 @@ def generate(
     else:
         plan = Plan.of(plan)
         check_plan(plan, draft, head, "pass")
-    samples = whole_number(samples, "samples", least=1, most=_MOST_SAMPLES)
+    samples = whole_number(samples, "samples", least=1, most=_MAX_SAMPLES)
 
     def follow(plan: Plan) -> Result:
         threshold = plan.stop_threshold if stop_threshold is None else stop_threshold
         if stop_threshold is not None:
-            # The rows hold the real ones.
+            # The plan only has to say that drafting may stop early. Each row's own threshold is data, in `rows`.
             plan = dataclasses.replace(plan, stop_threshold=DEFAULT_STOP_THRESHOLD)
+        cheaper_drafter = None
+        if drafter is not None and plan.tree:
+            cheaper_drafter = drafter.cheaper(plan.draft_bits, plan.draft_vocabulary)
         decoder = make_decoder(
             target,
-            drafter.cheaper(plan.draft_bits, plan.draft_vocabulary)
-            if drafter and plan.tree
-            else None,
+            cheaper_drafter,
             plan,
             max_new_tokens=max_new_tokens,
             head=head if plan.use_head else None,
@@ -168,11 +165,12 @@ def generate(
         batch = samples * len(rows.prompts)
         at_once = batch if slots is None else min(whole_number(slots, "slots", least=1), batch)
         if is_concrete(rows.prompts):
-            roomy = dataclasses.replace(
-                decoder, max_new_tokens=padded_size(decoder.max_new_tokens, _LEAST_NEW_TOKENS)
+            padded_decoder = dataclasses.replace(
+                decoder,
+                max_new_tokens=padded_size(decoder.max_new_tokens, _MIN_COMPILED_NEW_TOKENS),
             )
             result = decode(
-                roomy, with_padded_prompts(rows, target.context_length), samples, at_once
+                padded_decoder, with_padded_prompts(rows, target.context_length), samples, at_once
             )
             result = cropped(result, rows.prompts.shape[1], decoder.max_new_tokens)
         else:  # Inside the caller's own `jit`, padding would save no compilation.
@@ -197,7 +195,8 @@ def decode(decoder: Decoder, rows: Rows, samples: int, slots: int) -> Result:
 
     def run(decoder: Decoder, rows: Rows) -> Result:
         rows = rows.for_samples(samples)
-        if slots < batch or (decoder.tail_rows or slots) < slots:
+        has_tail = (decoder.tail_rows or slots) < slots
+        if slots < batch or has_tail:
             return decode_in_slots(decoder, rows, samples, slots)
         end, _ = decoder.run_while(lambda state: state.active.any(), decoder.start(rows, samples))
         return decoder.result(end, batch)

@@ -25,7 +25,7 @@ from mcsd_jax.models.masks import checked_mask, is_binary, real_first
 from mcsd_jax.models.protocol import Model, backbone, placement_of
 from mcsd_jax.system.errors import InputError
 
-_LEAST_WIDTH = 64
+_MIN_WIDTH = 64
 
 
 @standard_promotion()
@@ -41,7 +41,8 @@ def without_padding(
         raise InputError(
             "attention_mask must hold 1 at real tokens and 0 at padding, and a real token in every row"
         )
-    if is_concrete(tokens) and is_concrete(mask):  # On the host, no width compiles anything.
+    # NumPy does this on the host, where JAX would compile a program for each width.
+    if is_concrete(tokens) and is_concrete(mask):
         return real_first(np, np.asarray(tokens), np.asarray(mask) != 0)
     return _packed(placement_of(model), tokens, mask)
 
@@ -58,10 +59,12 @@ def _packed(placement: Placement, tokens: Array, mask: Array) -> tuple[Array, Ar
 def _unless_padded_on_the_left(
     model: Model, tokens: AnyArray, lengths: ArrayInput | None
 ) -> ArrayInput | None:
-    """Returns `lengths`, unless a row begins with padding. That raises, or in a trace gives the row a length of 0.
+    """Returns `lengths`, after checking that no row is padded on the left, which would need an `attention_mask`.
 
-    Padding is the padding token, or two of it if that is also a first or an end token. With `lengths`, a row counts as
-    padded on the left only if it also ends with a token that its length would leave out.
+    Such a row raises an error. Inside `jit` it gets a length of 0 instead, which ends it as INVALID.
+
+    A row counts as padded if it starts with the pad token, or with two if that token is also BOS or EOS. If `lengths`
+    is given, the row must also end with a real token that its length would leave out.
     """
     config = backbone(model).source.config
     pad = config.get("pad_token_id")
@@ -80,7 +83,7 @@ def _unless_padded_on_the_left(
     if lengths is not None:
         is_padded = is_padded & (row_lengths < width) & (tokens[:, -1] != pad)
     if not can_raise:
-        # Concrete lengths can still raise.
+        # The lengths may be concrete even though the tokens are traced, and bad ones should still raise.
         checked_tokens(tokens, row_lengths, model.vocab_size, model.context_length)
         return jnp.where(is_padded, 0, row_lengths)
     for [row] in np.argwhere(is_padded)[:1]:
@@ -91,20 +94,22 @@ def _unless_padded_on_the_left(
 
 
 def with_padded_prompts(rows: Rows, context_length: int) -> Rows:
+    """Pads the prompts on the right to one of a few widths, so that similar calls share a compiled program."""
     width = rows.prompts.shape[1]
-    extra = max(min(padded_size(width, _LEAST_WIDTH), context_length) - width, 0)
-    return dataclasses.replace(rows, prompts=np.pad(rows.prompts, [(0, 0), (0, extra)]))  # type: ignore[arg-type]
+    extra = max(min(padded_size(width, _MIN_WIDTH), context_length) - width, 0)
+    prompts: AnyArray = np.pad(rows.prompts, [(0, 0), (0, extra)])
+    return dataclasses.replace(rows, prompts=prompts)
 
 
 def cropped(result: Result, width: int, new_tokens: int) -> Result:
-    """Returns the result in the shapes of a call with prompts of `width` and that many `new_tokens`."""
+    """Undoes the padding of shapes: returns `result` as for prompts of `width`, and `max_new_tokens=new_tokens`."""
 
     def crop(array: Array, size: int = new_tokens) -> Array:
         if array.ndim == 1 or array.shape[1] == size:
             return array
         if not is_concrete(array) or len(array.devices()) > 1:
             return array[:, :size]
-        # A slice by JAX would compile a small program for every size, and keep it.
+        # Slicing in JAX would compile and cache a small program for every size, so NumPy does it.
         return jax.device_put(
             np.asarray(array)[:, :size], array.sharding if array.committed else None
         )

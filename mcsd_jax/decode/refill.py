@@ -1,4 +1,4 @@
-"""Refilling slots inside one compiled call."""
+"""`generate(slots=)`: continuous batching inside one compiled program, in which a waiting row takes each freed slot."""
 
 import functools
 from typing import NamedTuple
@@ -18,19 +18,19 @@ from mcsd_jax.models.protocol import placement_of
 
 
 class _Queue(NamedTuple):
-    """The loop between two refills.
+    """What the outer loop carries from one refill of the slots to the next.
 
     Attributes:
-        owners: the row in each slot. A free slot holds the number of rows, which is no row's index.
+        owners: the index of the row in each slot. A free slot holds the number of rows, which is out of range.
         admitted: how many rows have been given a slot.
-        ahead: the caches of the next few prompts, which were prefilled side by side.
+        prefilled: the caches of the next few prompts, which were prefilled as one batch.
         results: what each row has given so far.
     """
 
     state: State
     owners: Int[Array, "slots"]
     admitted: Int[Array, ""]
-    ahead: Caches
+    prefilled: Caches
     results: Result
 
 
@@ -41,25 +41,24 @@ def decode_in_slots(decoder: Decoder, rows: Rows, samples: int, count: int) -> R
     rows = decoder.padded(rows, samples)
     ways = placement.data_ways
     tail_rows = decoder.tail_rows if decoder.tail_rows and decoder.tail_rows < count else 0
-    first = slots.without_speculation(decoder) if tail_rows else decoder
-    start = first.before_prefill(rows)
+    main_decoder = slots.without_speculation(decoder) if tail_rows else decoder
+    start = main_decoder.before_prefill(rows)
     prompts, counts = start.to_prefill(samples)
-    lanes = ways * min(
-        max(each.prefill_rows for each in platforms.every()),
-        -(-min(count, batch // samples) // ways),
-    )
-    capacity = prefill_capacity(decoder.target, lanes, width, decoder.capacity(rows))
-    state = slots.empty(first, rows, count, capacity)
+    max_per_device = max(each.prefill_rows for each in platforms.every())
+    useful_per_device = -(-min(count, batch // samples) // ways)
+    prefill_batch = ways * min(max_per_device, useful_per_device)
+    capacity = prefill_capacity(decoder.target, prefill_batch, width, decoder.capacity(rows))
+    state = slots.empty(main_decoder, rows, count, capacity)
     free = len(rows.prompts)
 
     def prefill_ahead(prompt: Array) -> Caches:
-        numbers = prompt + jnp.arange(lanes)
+        numbers = prompt + jnp.arange(prefill_batch)
         given = (
             prompts[numbers.clip(max=len(prompts) - 1)],
             counts.at[numbers].get(mode="fill", fill_value=0),
         )
         return prefill(
-            decoder.target, *placement.constrain(given, "batch"), capacity, first.drafter
+            decoder.target, *placement.constrain(given, "batch"), capacity, main_decoder.drafter
         )
 
     def has_room(queue: _Queue) -> Bool[Array, ""]:
@@ -68,15 +67,17 @@ def decode_in_slots(decoder: Decoder, rows: Rows, samples: int, count: int) -> R
     def admit_next(queue: _Queue) -> _Queue:
         row = queue.admitted
         slot = (queue.owners == free).argmax()
-        ahead = platforms.update_if(
-            row % (samples * lanes) == 0, lambda _: prefill_ahead(row // samples), queue.ahead
+        prefilled = platforms.update_if(
+            row % (samples * prefill_batch) == 0,
+            lambda _: prefill_ahead(row // samples),
+            queue.prefilled,
         )
         request = groups.take(rows, row[None])
-        caches = groups.take(ahead, (row // samples % lanes)[None])
+        caches = groups.take(prefilled, (row // samples % prefill_batch)[None])
         state = slots.admit(
-            first, queue.state, slot, first.before_prefill(request), caches, capacity
+            main_decoder, queue.state, slot, main_decoder.before_prefill(request), caches, capacity
         )
-        return _Queue(state, queue.owners.at[slot].set(row), row + 1, ahead, queue.results)
+        return _Queue(state, queue.owners.at[slot].set(row), row + 1, prefilled, queue.results)
 
     def is_busy(queue: _Queue, state: State) -> Bool[Array, ""]:
         none_ended = (state.active == (queue.owners != free)).all()
@@ -84,8 +85,8 @@ def decode_in_slots(decoder: Decoder, rows: Rows, samples: int, count: int) -> R
 
     def refill_and_run(queue: _Queue) -> _Queue:
         queue = jax.lax.while_loop(has_room, admit_next, queue)
-        state, _ = first.run_while(functools.partial(is_busy, queue), queue.state)
-        results = _noted(queue.results, first, state, queue.owners)
+        state, _ = main_decoder.run_while(functools.partial(is_busy, queue), queue.state)
+        results = _with_results(queue.results, main_decoder, state, queue.owners)
         return queue._replace(
             state=state, owners=jnp.where(state.active, queue.owners, free), results=results
         )
@@ -94,12 +95,13 @@ def decode_in_slots(decoder: Decoder, rows: Rows, samples: int, count: int) -> R
         state=state,
         owners=jnp.full(len(state.active), free, jnp.int32),
         admitted=jnp.int32(0),
-        ahead=Caches.blank(decoder.target, first.drafter, lanes, capacity),
-        results=first.result(start, batch),
+        prefilled=Caches.blank(decoder.target, main_decoder.drafter, prefill_batch, capacity),
+        results=main_decoder.result(start, batch),
     )
     queue = jax.lax.while_loop(lambda queue: queue.admitted < batch, refill_and_run, queue)
     if not tail_rows:
         return queue.results
+    # The rows that are still running move to a smaller batch, where they speculate.
     last = jnp.argsort(~queue.state.active)[: tail_rows + -tail_rows % ways]
     tail = groups.take(queue.state, last)
     owner = decoder.drafter.state_owner
@@ -108,10 +110,13 @@ def decode_in_slots(decoder: Decoder, rows: Rows, samples: int, count: int) -> R
     )
     tail = tail.with_caches(caches.resized(decoder.target, owner, capacity))
     state, _ = decoder.run_while(lambda state: state.active.any(), tail)
-    return _noted(queue.results, decoder, state, queue.owners[last])
+    return _with_results(queue.results, decoder, state, queue.owners[last])
 
 
-def _noted(results: Result, decoder: Decoder, state: State, owners: Int[Array, "slots"]) -> Result:
+def _with_results(
+    results: Result, decoder: Decoder, state: State, owners: Int[Array, "slots"]
+) -> Result:
+    """Returns `results`, with each slot's answer so far written to the row that `owners` names for that slot."""
     latest = decoder.result(state, len(owners))
     return jax.tree.map(
         lambda every, some: every.at[owners].set(some, mode="drop"), results, latest

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import jax
 from jaxtyping import Array, Bool, Float, Int
 
-RUNNING = -1  # It stands in for a finish reason until a row has one.
+# This is a row's `finish_reason` while it has not finished.
+RUNNING = -1
 
 
 class FinishReason(enum.IntEnum):
@@ -39,7 +40,8 @@ class Stats:
         levels: levels drafted, by a model or by look-up.
         drafted: candidates that the target scored.
         accepted: candidates that were emitted.
-        surplus: tokens that the last round yielded past the row's end. The paper's code counts them as output.
+        surplus: tokens that the last round accepted past the row's end, and that were dropped. The paper's code counts
+            them as output.
         draft_calls: calls of the draft model that the row needed.
     """
 
@@ -90,7 +92,7 @@ class Result:
         answer_mask: marks the answer in `sequences`.
         logprobs: the target's log-softmax at each new token, before temperature and filters; 0 past the end. It has no
             gradient, and asking for one raises. Differentiate `mcsd.logprobs(model, result.sequences)` instead.
-        sampling_logprobs: the same after them: the policy that was really sampled.
+        sampling_logprobs: each new token's log-probability after temperature and filters, as it was really sampled.
         origins: each new token's `Origin`, then -1.
         finish_reason: a `FinishReason` per row.
         stats: counts per row.

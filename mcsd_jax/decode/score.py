@@ -1,4 +1,4 @@
-"""The target's one call of a round."""
+"""Step 2 of a round: the target scores every node of the drafted trees in one call."""
 
 import functools
 from typing import NamedTuple
@@ -7,11 +7,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree
 
+from mcsd_jax.core.noise import waiting_times
 from mcsd_jax.core.proposal import Proposal
-from mcsd_jax.kernels import native
-from mcsd_jax.kernels.platforms import Platform, by_platform
+from mcsd_jax.decode.state import State
+from mcsd_jax.kernels.argmax import first_argmax
+from mcsd_jax.kernels.billing import Billing
+from mcsd_jax.kernels.platforms import Platform, by_platform, map_first
 from mcsd_jax.models.cache import groups
-from mcsd_jax.models.protocol import Model, backbone, causal, feed, placement_of
+from mcsd_jax.models.protocol import Model, backbone, causal, feed
 
 
 class Scores(NamedTuple):
@@ -21,6 +24,22 @@ class Scores(NamedTuple):
     entries: PyTree
     states: tuple[Float[Array, "batch nodes width"], ...]
     logits: Float[Array, "batch nodes vocab"]
+
+
+class ScoredTrees(NamedTuple):
+    """A round's trees, once the target has scored them.
+
+    Attributes:
+        work: whatever the drafter's `propose` returned for its own `observe`.
+        policy: the target's logits after temperature and filters, minus their maximum.
+        p: the target's distribution at each node. Under shared noise it is one-hot, at the token that the noise picks.
+    """
+
+    proposal: Proposal
+    work: PyTree
+    scores: Scores
+    policy: Float[Array, "batch nodes vocab"]
+    p: Float[Array, "batch nodes vocab"]
 
 
 def score_tree(
@@ -51,13 +70,13 @@ def score_tree(
 def score_live_nodes(
     target: Model, cache: PyTree, proposal: Proposal, layers: tuple[int, ...]
 ) -> Scores:
-    """Runs `score_tree` at the narrowest of a few compiled widths that covers every row's live nodes."""
+    """Runs `score_tree` at the narrowest compiled width that covers every row's live nodes, to save on padding."""
     size = proposal.tokens.shape[1]
 
     def at_one_of(widths: list[int]) -> Scores:
         if len(widths) == 1:
             return score_tree(target, cache, proposal, layers)
-        # The branches only read the cache: written inside one, it would be copied.
+        # The branches only read the KV cache. XLA would copy a cache that was written inside a branch.
         branches = [
             functools.partial(score_tree, target, cache, proposal, layers, width)
             for width in widths
@@ -68,15 +87,8 @@ def score_live_nodes(
 
 
 def call_widths(target: Model, size: int, platform: Platform) -> list[int]:
-    """Returns the widths at which a tree of `size` is scored. There are few, since each compiles the target again."""
-    narrower = () if skips_padding(target, platform) else platform.narrow_widths
-    return [*(width for width in narrower if width < size), size]
-
-
-def skips_padding(model: Model, platform: Platform) -> bool:
-    """Returns whether a call of the model costs only its live tokens, as it does on the native CPU kernels."""
-    is_alone = platform.cheap_loops and placement_of(model).mesh is None
-    return is_alone and backbone(model).keeps_zero_states and native.load() is not None
+    """Returns the widths at which the target is compiled, for a tree of `size` nodes that often stops early."""
+    return Billing.of(backbone(target), platform).compiled_widths(size, platform)
 
 
 def score_paths(
@@ -91,28 +103,47 @@ def score_paths(
     batch = len(proposal.tokens)
     copies = len(leaves)
     ends = jnp.array(leaves)
-    paths = jax.vmap(lambda row: jax.vmap(lambda leaf: row.path_to(leaf, depth + 1))(ends))(
-        proposal
-    )
-    tokens = jnp.take_along_axis(proposal.tokens, paths.reshape(batch, -1), axis=1).reshape(
-        batch * copies, -1
-    )
+
+    def paths_of(row: Proposal) -> Int[Array, "leaves depth+1"]:
+        return jax.vmap(lambda leaf: row.path_to(leaf, depth + 1))(ends)
+
+    paths = jax.vmap(paths_of)(proposal)
+    tokens = jnp.take_along_axis(proposal.tokens, paths.reshape(batch, -1), axis=1)
+    tokens = tokens.reshape(batch * copies, -1)
     repeated = groups.repeated(cache, copies)
     offsets, mask = causal(*tokens.shape)
     output = feed(
         target, tokens, groups.lengths_of(repeated)[:, None] + offsets, mask, repeated, layers
     )
     # Each node takes its scores from the first path that holds it.
-    slots: Int[Array, "batch nodes"] = (
-        proposal.ancestors[:, ends].argmax(1) * (depth + 1) + proposal.depths
-    )
+    first_path = proposal.ancestors[:, ends].argmax(1)
+    indices = first_path * (depth + 1) + proposal.depths
     hidden, states = jax.tree.map(
         lambda array: jnp.take_along_axis(
-            array.reshape(batch, -1, array.shape[-1]), slots[..., None], axis=1
+            array.reshape(batch, -1, array.shape[-1]), indices[..., None], axis=1
         ),
         (output.hidden, output.states),
     )
     entries = groups.map_groups(
-        lambda group, new: group.encode(new).joined_rows(copies).take(slots), cache, output.entries
+        lambda group, new: group.encode(new).joined_rows(copies).take(indices),
+        cache,
+        output.entries,
     )
     return Scores(hidden, entries, states, target.logits(hidden).astype(jnp.float32))
+
+
+def one_hot_picks(
+    state: State, proposal: Proposal, policy: Float[Array, "batch nodes vocab"]
+) -> Float[Array, "batch nodes vocab"]:
+    """Returns a one-hot vector for each node, at the token that the target samples there by the shared noise."""
+    ids = jnp.arange(policy.shape[-1])
+    answer_indices = state.emitted[:, None] + proposal.depths
+
+    def picks_at(nodes: Int[Array, "nodes"]) -> Int[Array, "nodes batch"]:
+        is_sampled = ~state.rows.sampling.greedy
+        times = waiting_times(state.rows.keys, is_sampled, answer_indices[:, nodes], ids)
+        # The probabilities are left unnormalised, since their sum could round differently in a call of another shape.
+        return first_argmax(jnp.exp(policy[:, nodes]) / times).T
+
+    picks = map_first(picks_at, jnp.arange(policy.shape[1]), proposal.live_width).T
+    return (ids == picks[..., None]).astype(jnp.float32)

@@ -1,6 +1,6 @@
-"""A state that outlives its rows: each slot of its batch takes one request after another.
+"""Continuous batching: each slot, or row of the running batch, takes one request after another.
 
-The engine and `generate(slots=)` are both made of these steps.
+The engine and `generate(slots=)` are both built from these steps.
 """
 
 import dataclasses
@@ -20,7 +20,7 @@ from mcsd_jax.models.protocol import placement_of
 
 
 def empty(decoder: Decoder, like: Rows, slots: int, capacity: int) -> State:
-    """Returns idle slots for requests with the shapes of `like`, and a few more if a mesh's data axis needs them."""
+    """Returns a state of idle slots, for requests shaped as `like`. A mesh may need a few more than `slots`."""
     rows = groups.take(like, jnp.zeros(slots, jnp.int32))
     rows = decoder.padded(dataclasses.replace(rows, budgets=0 * rows.budgets))
     state = dataclasses.replace(decoder.before_prefill(rows), rows=None)  # type: ignore[arg-type]
@@ -35,15 +35,15 @@ def admit(
 ) -> State:
     """Puts a state of one row, with its prefilled `caches`, in `slot`. Nothing of the slot's last request is left."""
     row = row.with_caches(caches.resized(decoder.target, decoder.drafter, capacity))
-    # A narrower array would overwrite only the start of the last request's.
+    # The shapes must match, since a narrower array would leave part of the slot's previous request in place.
     chex.assert_trees_all_equal_shapes(row, jax.eval_shape(groups.take, state, slot[None]))
     return groups.with_rows(state, slot, row)
 
 
 def without_speculation(decoder: Decoder) -> Decoder:
-    """Returns a decoder for plain decoding, whose rows `decoder` can take over after `catch_up`."""
+    """Returns a decoder that decodes plainly. After `catch_up`, `decoder` can go on with its rows and speculate."""
     owner = decoder.drafter.state_owner
-    # A draft model can catch up from the text alone. Any other drafter has to follow every round.
+    # A draft model can prefill the text later. Any other drafter needs the target's hidden states from every round.
     drafter = NoDrafter() if isinstance(owner, TokenModel) else ObservingDrafter(owner)
     return dataclasses.replace(decoder, drafter=drafter, separate_leaves=None, tail_rows=None)
 
@@ -55,7 +55,10 @@ def catch_up(
     lengths: Int[Array, "batch"],
     capacity: int,
 ) -> Caches:
-    """Prefills a draft model that was left out of `caches`, for texts of these `lengths`."""
+    """Returns `caches` with the draft model's KV cache prefilled, for rows that were decoded plainly until now.
+
+    Any other drafter has kept its state up to date, so its `caches` are returned as they are.
+    """
     if not isinstance(owner, TokenModel):
         return caches
     counts = (lengths - 2).clip(0, owner.context_length)

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Key, PyTree
 
 from mcsd_jax.core.keys import row_keys
-from mcsd_jax.core.processors import Prefix, map_rows
+from mcsd_jax.core.processors import Prefix
 from mcsd_jax.core.sampling import Sampling
+from mcsd_jax.core.shared_arrays import map_rows
 from mcsd_jax.decode.result import RUNNING, Stats, TopLogprobs, Trace
 from mcsd_jax.models.prefill import Caches
 
@@ -24,7 +25,7 @@ class Rows:
         budgets: the most new tokens that each row may get. A row that only pads the batch has 0.
         keys: one random key per row once decoding starts. Before that, they are as the caller gave them.
         sampling, draft_sampling: the settings that turn the target's logits into `p`, and the drafter's into `q`.
-        stop_threshold: the risk of a rejection at which an adaptive drafter stops.
+        stop_threshold: drafting stops early once the predicted risk of a rejection passes this.
         node_threshold: the chance of acceptance under which a node of a dynamic tree is left out.
         eos_ids: the tokens that end each row, padded with -1.
         wants_top_logprobs: whether each row needs its likeliest tokens. They are computed only while some row does.
@@ -59,9 +60,9 @@ class Rows:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class State:
-    """The loop between two rounds.
+    """Everything that the decoding loop carries from one round to the next.
 
-    The arrays with a value for each new token are rings: token `i` of an answer is at `i % max_new_tokens`. In
+    Arrays with a value for each new token are ring buffers: token `i` of an answer is at `i % max_new_tokens`. In
     `generate` they never wrap. The engine copies them to the host after each step, so its answers may be any length.
 
     Attributes:

@@ -1,6 +1,7 @@
 """The contract of a drafter."""
 
 import abc
+from typing import TYPE_CHECKING
 
 from jaxtyping import PyTree
 
@@ -22,21 +23,30 @@ class Drafter(Observer, abc.ABC):
         shapes_itself: whether it chooses the shape of its trees. If not, a plan's `tree` does.
     """
 
-    size: int
-    depth: int
     shapes_itself = True
+
+    if TYPE_CHECKING:
+        # These are declared read-only, so that a subclass may give each as a field, a constant or a property.
+        @property
+        def size(self) -> int: ...
+
+        @property
+        def depth(self) -> int: ...
 
     @abc.abstractmethod
     def propose(self, state: PyTree, context: Context) -> tuple[Proposal, PyTree]:
-        """Returns a tree for each row, and any `work` that `observe` should get back with the accepted paths."""
+        """Returns a tree for each row, and its `work`: any arrays that `observe` should get back as `seen.work`."""
 
     @property
     def adaptive(self) -> bool:
-        """Whether proposals often end in void nodes, so that narrower calls of the target are worth compiling."""
+        """Whether its trees often end in void nodes, so that it pays to also compile the target for fewer nodes."""
         return False
 
     def cheaper(self, bits: int | None, vocabulary: int | None) -> "Drafter":
-        """Returns a copy that is quantised to `bits`, and proposes only the first `vocabulary` ids. None skips each."""
+        """Returns a copy with weights quantised to `bits`, which proposes only the first `vocabulary` token ids.
+
+        Either may be None, to leave that part as it is.
+        """
         if bits is not None or vocabulary is not None:
             raise InputTypeError(
                 f"{type(self).__name__} cannot be quantised, or given a shorter vocabulary"

@@ -1,4 +1,4 @@
-"""Adding a chain of guesses, which cost no call of a model, to another drafter's tree."""
+"""Adds a chain of guessed tokens, which cost no call of a model, to another drafter's tree."""
 
 import abc
 import dataclasses
@@ -17,7 +17,7 @@ GUESSES = 7  # With the root they make 8 nodes.
 
 
 class Chain(NamedTuple):
-    """Guesses, of which the `live` ones are proposed. The first becomes the first child of the node `parent`."""
+    """Guessed tokens, which hang below the node `parent` as its first child. Only `live` ones are proposed."""
 
     parent: Int[Array, "*batch"]
     tokens: Int[Array, "*batch guesses"]
@@ -42,7 +42,7 @@ class ChainDrafter(Drafter):
         """Returns the `bounds` of `proposal` with the chain in it."""
 
     @property
-    def size(self) -> int:  # type: ignore[override]
+    def size(self) -> int:
         return self.other.size + GUESSES
 
     @property
@@ -59,7 +59,7 @@ class ChainDrafter(Drafter):
     def with_chain(
         self, proposal: Proposal, work: PyTree, chain: Chain
     ) -> tuple[Proposal, ChainWork]:
-        """Hangs `chain` in what the other drafter has proposed."""
+        """Returns the other drafter's `proposal` with `chain` added, and the work that `observe` needs for both."""
         grafted, origins = jax.vmap(_graft)(proposal, chain)
         return dataclasses.replace(grafted, bounds=self.bounds(proposal)), ChainWork(work, origins)
 
@@ -67,12 +67,13 @@ class ChainDrafter(Drafter):
         if seen.path is None:
             return self.other.observe(state, seen)
         path = jnp.take_along_axis(seen.work.origins, seen.path, axis=1)
+        # A row whose accepted path holds any guess has all of its new tokens counted here.
         guessed = jnp.where((path < 0).any(-1), seen.counts, 0)
         positions, hidden, states, path = jax.tree.map(
             lambda array: array[:, : self.other.depth + 1],
             (seen.positions, seen.hidden, seen.states, path.clip(0)),
         )
-        own = Seen(
+        from_tree = Seen(
             seen.target,
             seen.text,
             positions,
@@ -82,17 +83,20 @@ class ChainDrafter(Drafter):
             path,
             seen.work.work,
         )
-        # The other drafter never saw the guesses, so it observes them as it does a prompt.
-        afresh = seen._replace(counts=guessed, path=None, work=None)
+        # The other drafter was never fed the guesses, so it observes those rows' tokens as it would a prompt's.
+        as_prompt = seen._replace(counts=guessed, path=None, work=None)
         return update_if(
             guessed.any(),
-            lambda state: self.other.observe(state, afresh),
-            self.other.observe(state, own),
+            lambda state: self.other.observe(state, as_prompt),
+            self.other.observe(state, from_tree),
         )
 
 
 def _graft(proposal: Proposal, chain: Chain) -> tuple[Proposal, Int[Array, "size"]]:
-    """Hangs the guesses in one row's tree, and moves void nodes to the end."""
+    """Adds the guesses to one row's tree, and moves void nodes to the end.
+
+    The second value is each node's index in the old tree, or -1 for a guess.
+    """
     size = len(proposal.tokens)
     steps = jnp.arange(GUESSES, dtype=jnp.int32)
     ancestors = jax.scipy.linalg.block_diag(proposal.ancestors, jnp.tri(GUESSES, dtype=bool))

@@ -1,4 +1,4 @@
-"""What a drafter is told in each round, and the one way in which it draws tokens."""
+"""`Context`: what a drafter is told in each round, with the methods by which it must draw its tokens."""
 
 import dataclasses
 import functools
@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Key, PyTree
 
+from mcsd_jax.core.arrays import AnyArray
 from mcsd_jax.core.categorical import draw_several, without_picks
 from mcsd_jax.core.constraints import Lookahead
 from mcsd_jax.core.keys import Purpose, uniforms
@@ -18,9 +19,9 @@ from mcsd_jax.core.sampling import FILTERS_OFF, Sampling, fit_vocabulary, policy
 from mcsd_jax.core.subset import Subset, columns_of
 from mcsd_jax.models.protocol import Model
 
-# It gives the text at each node, and runs only if something needs that.
+# A function that returns the text leading to each node. It is called only if a penalty or a constraint needs that.
 NodeTexts = Callable[[], Prefix]
-# Ids, and which exist.
+# The children's token ids, and whether each child exists. One does not if its parent's `q` has too few tokens.
 Tokens = tuple[Int[Array, "batch nodes children"], Bool[Array, "batch nodes children"]]
 
 
@@ -29,10 +30,10 @@ class DrawRequest(NamedTuple):
 
     Attributes:
         q: each node's distribution, over the `subset` if there is one.
-        picks: the children that are to be top picks, and not draws.
+        picks: true for a child that takes the most likely token left (a "top pick"), and false for a random draw.
         wanted: the nodes that are to get children.
         replace: whether siblings are drawn with replacement.
-        step, first: the call's number in its round, and the index of its first random number.
+        step, first: the number of this call within its round, and the index of the first random number that it may use.
     """
 
     q: Float[Array, "batch nodes vocab"]
@@ -46,9 +47,9 @@ class DrawRequest(NamedTuple):
 
 
 class Drawn(NamedTuple):
-    """The children that were drawn, their `Kind`s, and each parent's `q` as the `Proposal` must state it.
+    """The children that were drawn, their `Kind`s, and each parent's `q`, which the drafter must put in its `Proposal`.
 
-    Under `coupled`, `q` is weighed by the shared noise. It is then near 1 where the first pick has a wide margin.
+    Under `coupled`, `q` includes the shared noise. It then estimates the chance that the target picks each token.
     """
 
     tokens: Int[Array, "batch nodes children"]
@@ -69,8 +70,9 @@ class Context:
         stop_threshold: the risk of a rejection at which an adaptive drafter stops.
         node_threshold: the chance of acceptance under which a node of a dynamic tree is not worth scoring.
         drawing: how the verifier needs siblings to be drawn.
-        sampler: makes the draws. A check or a replay puts in its own.
-        noise: gives the waiting times of `core.noise`, for some places in the answers, and ids for all or for each.
+        sampler: draws the tokens. `check_drafter` and replays put in a scripted one.
+        noise: `noise(indices, ids)` returns the shared noise of `core.noise`, for those token ids at those indices in
+            the answers.
         lookahead: what is known of the rows' constraints before drafting, if any row has one.
     """
 
@@ -91,19 +93,21 @@ class Context:
 
     @property
     def takes_top_picks(self) -> Bool[Array, "batch"]:
-        """The rows whose children are top picks, and not random draws. Their trees may be shaped in any way."""
-        return self.sampling.greedy | (self.drawing is Drawing.COUPLED)
+        """The rows whose children are the most likely tokens, and not random draws.
+
+        No shape of tree can bias the output of such a row.
+        """
+        return self.sampling.greedy | (self.drawing.shares_noise)
 
     @property
     def ignores_paths(self) -> bool:
-        """Whether nodes of one level that have the same logits may as well get the same children.
+        """Whether nodes of one level that have the same logits always get the same children, so one draw serves all.
 
-        Under `coupled` they share their noise too. A processor or a constraint, though, depends on a node's own path.
+        That holds under `coupled`, where they share their noise too, unless a logits processor or a constraint makes
+        the children depend on each node's own path.
         """
         return (
-            self.drawing is Drawing.COUPLED
-            and self.sampling.processor is None
-            and self.lookahead is None
+            self.drawing.shares_noise and self.sampling.processor is None and self.lookahead is None
         )
 
     @property
@@ -154,18 +158,17 @@ class Context:
             subset: the tokens that `q` is over, if not all.
         """
         last = jnp.full(q.shape[1], children - 1) if child_counts is None else child_counts - 1
-        leading = (jnp.arange(children) < last[:, None]) & (self.drawing is Drawing.PICKS_THEN_ONE)
-        picks = self.takes_top_picks[:, None, None] | leading[None]
-        if self.drawing is Drawing.COUPLED:
-            places = (self.text.length - self.text.prompt_length)[:, None] + (
-                step if depth is None else depth
-            )
+        before_last = jnp.arange(children) < last[:, None]
+        leading_picks = before_last & (self.drawing is Drawing.PICKS_THEN_ONE)
+        picks = self.takes_top_picks[:, None, None] | leading_picks[None]
+        if self.drawing.shares_noise:
+            emitted = self.text.length - self.text.prompt_length
+            places = emitted[:, None] + (step if depth is None else depth)
             times = self.noise(places, jnp.arange(q.shape[-1]) if subset is None else subset.ids)
-            # A drafter errs in its logits before the temperature. With that undone, the softmax of the noisy logits
-            # is close to the chance that the target picks each token.
-            temperature = jnp.where(self.sampling.greedy, 1.0, self.sampling.temperature)[
-                :, None, None
-            ]
+            # A drafter's error lies in its logits before the temperature. So the noisy logits are scaled back by the
+            # temperature, and their softmax is then close to the chance that the target picks each token.
+            temperature = jnp.where(self.sampling.greedy, 1.0, self.sampling.temperature)
+            temperature = temperature[:, None, None]
             q = jnp.nan_to_num(jax.nn.softmax(temperature * jnp.log(q / times)))
         wanted = (q.sum(-1) > 0) & (True if wanted is None else wanted)
         replace = self.drawing is Drawing.WITH_REPLACEMENT
@@ -210,17 +213,21 @@ def draft_distribution(
     subset: Subset | None = None,
     allowed: Bool[Array, "batch nodes whole_vocab"] | None = None,
 ) -> Float[Array, "batch nodes vocab"]:
-    """Returns `q`, or zeros where it is not finite. A greedy row gets it at temperature 1, to rank its top picks."""
+    """Returns the draft's distribution `q` at each node, or zeros where its logits are not finite.
+
+    A greedy row gets `q` at temperature 1 with no filter, so that its second and third best tokens can be ranked.
+    """
     off = {"temperature": 1.0, **FILTERS_OFF}
-    plain = {
+    plain: dict[str, AnyArray] = {
         name: jnp.where(sampling.greedy, value, getattr(sampling, name))
         for name, value in off.items()
     }
     logits = fit_vocabulary(
         logits.astype(jnp.float32), vocab_size if subset is None else len(subset.ids)
     )
-    sampling = dataclasses.replace(sampling, **plain)  # type: ignore[arg-type]
-    # Rough filters will do, since the output is exact for any `q` that the tokens were really drawn from.
+    sampling = dataclasses.replace(sampling, **plain)
+    # An approximate top-k or top-p will do, since the output is exact for any `q` that the tokens were really drawn
+    # from.
     q = jax.nn.softmax(
         policy_logits(logits, sampling, prefixes, rough=True, subset=subset, allowed=allowed)
     )

@@ -27,7 +27,8 @@ def as_drafter(draft: Model | Drafter, head: HeadLike | None = None) -> Drafter:
         )
     head = as_head(head)
     if isinstance(head, Head):
-        if not isinstance(owner := draft.state_owner, TokenModel):
+        owner = draft.state_owner
+        if not isinstance(owner, TokenModel):
             raise InputError("a head is trained for a draft model; leave it out beside a Drafter")
         head.check_fits(owner.model)
     elif head is not None and draft.shapes_itself:

@@ -21,7 +21,7 @@ class ForcedDrafter(ChainDrafter):
     forced: Chain
 
     @property
-    def depth(self) -> int:  # type: ignore[override]
+    def depth(self) -> int:
         return self.other.depth + GUESSES
 
     def propose(self, state: PyTree, context: Context) -> tuple[Proposal, ChainWork]:

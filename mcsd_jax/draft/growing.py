@@ -1,4 +1,4 @@
-"""Growing a tree one level at a time: its draws, its shape and where it stops."""
+"""`TreeDrafter`: grows a tree one level at a time, with logits from an `Expander` and choices from a `Shape`."""
 
 import dataclasses
 import functools
@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from mcsd_jax.core.arrays import take_by_row
-from mcsd_jax.core.proposal import Drawing, Kind, Proposal
+from mcsd_jax.core.proposal import Kind, Proposal
 from mcsd_jax.core.sampling import Prefix, node_prefixes
 from mcsd_jax.core.subset import columns_of, widened
 from mcsd_jax.draft.base import Drafter
@@ -27,7 +27,7 @@ Arrays = TypeVar("Arrays")
 
 
 class _Draws(NamedTuple):
-    """The candidate children of some nodes, with what a shape needs to know of `q`, as in `Level`."""
+    """The candidate children of some nodes, with the statistics of `q` that a shape needs. `Level` explains each."""
 
     tokens: Int[Array, "batch nodes children"]
     kinds: Int[Array, "batch nodes children"]
@@ -37,24 +37,30 @@ class _Draws(NamedTuple):
 
 
 class _Growth(NamedTuple):
-    """The trees after `level` draft calls. `work` has an entry for each node that any call may feed.
+    """What the drafting loop carries from level to level.
 
-    So has `q`, unless the nodes of a level share their draws. Then it has one for each level.
+    Attributes:
+        level: the number of draft calls so far.
+        growing: the rows that have not stopped drafting.
+        calls: the draft calls that each row has needed.
+        nodes: every node drafted so far, with void nodes in the space for later levels.
+        q: the distribution at each node fed so far. If a level's nodes share their draws, it has one for each level.
+        work: the expander's own arrays for the nodes fed so far, such as their keys and values.
     """
 
     level: Int[Array, ""]
     growing: Bool[Array, "batch"]
-    calls: Int[Array, "batch"]  # These are the draft calls that each row needed.
+    calls: Int[Array, "batch"]
     nodes: Nodes
     q: Float[Array, "batch entries covered"]
     work: PyTree
 
 
-class _Work(NamedTuple):
-    """The expander's work, and the index in it of each node that was proposed."""
+class _TreeWork(NamedTuple):
+    """The expander's own work, and where each proposed node lies in the expander's buffer, as `Frontier` describes."""
 
     work: PyTree
-    slots: Int[Array, "batch size"]
+    buffer_indices: Int[Array, "batch size"]
 
 
 @jax.tree_util.register_dataclass
@@ -67,11 +73,11 @@ class TreeDrafter(Drafter):
     shapes_itself = False
 
     @property
-    def size(self) -> int:  # type: ignore[override]
+    def size(self) -> int:
         return self.shape.size
 
     @property
-    def depth(self) -> int:  # type: ignore[override]
+    def depth(self) -> int:
         return len(self.shape.widths)
 
     @property
@@ -102,10 +108,12 @@ class TreeDrafter(Drafter):
 
     def observe(self, state: PyTree, seen: Seen) -> PyTree:
         if seen.path is not None:
-            seen = seen._replace(path=take_by_row(seen.work.slots, seen.path), work=seen.work.work)
+            seen = seen._replace(
+                path=take_by_row(seen.work.buffer_indices, seen.path), work=seen.work.work
+            )
         return self.expander.observe(state, seen)
 
-    def propose(self, state: PyTree, context: Context) -> tuple[Proposal, _Work]:
+    def propose(self, state: PyTree, context: Context) -> tuple[Proposal, _TreeWork]:
         lengths = context.text.length
         subset = self.expander.subset
         depth = min(self.depth, self.expander.most_depth or self.depth)
@@ -117,13 +125,12 @@ class TreeDrafter(Drafter):
             q = jnp.zeros((len(lengths), self.depth * self.shape.fed, covered), jnp.float32)
         else:
             by_level, q = self._draw_by_level(shared_logits, context)
+        max_nodes = int(self._starts[-1]) + max(self.shape.fed, *self.shape.widths)
         start = _Growth(
             level=jnp.zeros((), jnp.int32),
             growing=context.active & (lengths <= self._context_length),
             calls=jnp.zeros_like(lengths),
-            nodes=_seed(
-                context.text, int(self._starts[-1]) + max(self.shape.fed, *self.shape.widths)
-            ),
+            nodes=_initial_nodes(context.text, max_nodes),
             q=q,
             work=work,
         )
@@ -137,33 +144,29 @@ class TreeDrafter(Drafter):
                 )
             return jax.lax.fori_loop(0, depth, lambda _, growth: grow(growth), start, unroll=True)
 
-        # A level whose draws are made already costs an accelerator less than a loop's wait for the host.
+        # On an accelerator, each iteration of a loop waits for the host. If the draws are made already, a level costs
+        # less than that wait, so the levels are unrolled.
         end = by_platform(lambda platform: platform.cheap_loops or by_level is None, grown)
         kept = self.shape.keep(end.nodes)
         nodes = take_by_row(end.nodes, kept)
-        # A node that was never fed has no children, so nothing reads the index that it gets here.
-        kept_slots = self._slots(kept)
+        # A node that was never fed to the expander gets index 0. It has no children, so nothing reads that.
+        kept_indices = self._buffer_indices(kept)
+        is_parent = nodes.parents[..., None] == kept[:, None]
+        parents = is_parent.argmax(-1).astype(jnp.int32).at[:, 0].set(-1)
+        q_indices = kept_indices if by_level is None else kept_indices // self.shape.fed
         proposal = Proposal(
             tokens=nodes.tokens,
-            parents=(nodes.parents[..., None] == kept[:, None])
-            .argmax(-1)
-            .astype(jnp.int32)
-            .at[:, 0]
-            .set(-1),
+            parents=parents,
             kinds=nodes.kinds,
             ancestors=jnp.take_along_axis(nodes.ancestors, kept[:, None], axis=2),
-            q=widened(
-                take_by_row(
-                    end.q, kept_slots if by_level is None else kept_slots // self.shape.fed
-                ),
-                subset,
-            ),
+            q=widened(take_by_row(end.q, q_indices), subset),
             draft_calls=end.calls.clip(max=1) if self.expander.one_pass else end.calls,
             bounds=self.shape.bounds,
         )
-        return proposal, _Work(end.work, kept_slots)
+        return proposal, _TreeWork(end.work, kept_indices)
 
-    def _slots(self, nodes: Int[Array, "batch nodes"]) -> Int[Array, "batch nodes"]:
+    def _buffer_indices(self, nodes: Int[Array, "batch nodes"]) -> Int[Array, "batch nodes"]:
+        """Returns where each of `nodes` lies in the expander's buffer of the nodes that it was fed."""
         return (nodes[..., None] == self._fed_nodes).argmax(-1)
 
     @property
@@ -177,7 +180,7 @@ class TreeDrafter(Drafter):
 
     @property
     def _fed_nodes(self) -> Int[np.ndarray, "depth*fed"]:
-        """The node that is fed at each index of each call, and -1 for padding."""
+        """The node at each index of the expander's buffer, which has `fed` entries per call, or -1 for padding."""
         nodes = self._starts[:-1, None] + np.arange(self.shape.fed, dtype=np.int32)
         return np.where(nodes < self._starts[1:, None], nodes, -1).ravel()
 
@@ -190,13 +193,13 @@ class TreeDrafter(Drafter):
         drawn = context.draw(
             q, 0, self.shape.children, depth=jnp.arange(logits.shape[1]), subset=subset
         )
-        return self._described(drawn, q, context), drawn.q
+        return self._with_statistics(drawn, q, context), drawn.q
 
-    def _described(
+    def _with_statistics(
         self, drawn: Drawn, q: Float[Array, "batch nodes covered"], context: Context
     ) -> _Draws:
-        # Under `coupled`, the shape ranks nodes by the noisy margins.
-        ranking = drawn.q if context.drawing is Drawing.COUPLED else q
+        # With shared noise, the noisy `q` predicts acceptance better, so the shape ranks nodes by that.
+        ranking = drawn.q if context.drawing.shares_noise else q
         columns = columns_of(drawn.tokens, self.expander.subset)
         confidence = jnp.take_along_axis(ranking, columns, axis=2, mode="clip")
         return _Draws(
@@ -213,16 +216,15 @@ class TreeDrafter(Drafter):
         start, next_start = (jnp.asarray(self._starts)[index] for index in (number, number + 1))
         fed = _window(growth.nodes, start, width, axis=1)
 
+        fed_nodes = self._fed_nodes
         frontier = Frontier(
             tokens=fed.tokens,
             positions=fed.positions,
             mask=_window(fed.ancestors, start, width, axis=2) | jnp.eye(width, dtype=bool),
             slot=number * width,
-            parent_slots=self._slots(fed.parents),
-            slot_positions=growth.nodes.positions[:, self._fed_nodes],
-            visible=fed.ancestors[..., self._fed_nodes]
-            & (self._fed_nodes >= 0)
-            & (self._fed_nodes < start),
+            parent_slots=self._buffer_indices(fed.parents),
+            slot_positions=growth.nodes.positions[:, fed_nodes],
+            visible=fed.ancestors[..., fed_nodes] & (fed_nodes >= 0) & (fed_nodes < start),
             live=fed.live | (number == 0),
         )
         hidden, logits, work = self.expander.expand(state, growth.work, frontier, context)
@@ -248,7 +250,7 @@ class TreeDrafter(Drafter):
                 per_step=width * self.shape.children,
                 subset=subset,
             )
-            draws = self._described(drawn, q, context)
+            draws = self._with_statistics(drawn, q, context)
             stated_q = _write(growth.q, drawn.q, number * width, axis=1)
         else:
             draws = jax.tree.map(
@@ -263,7 +265,7 @@ class TreeDrafter(Drafter):
             hidden=hidden,
             q=widened(draws.q, subset),
             sharpness=draws.sharpness,
-            prospect=self.expander.acceptance(hidden),
+            estimated_acceptance=self.expander.acceptance(hidden),
             tokens=draws.tokens,
             live=draws.kinds != Kind.VOID,
             confidence=draws.confidence,
@@ -276,9 +278,9 @@ class TreeDrafter(Drafter):
             each.reshape(batch, -1) for each in (draws.tokens, draws.confidence, draws.kinds)
         ]
         tokens, confidence, kinds = take_by_row(flattened, choice.candidates)
-        itself = (
-            jnp.arange(fed.ancestors.shape[2]) == next_start + jnp.arange(parents.shape[1])[:, None]
-        )
+        every_node = jnp.arange(fed.ancestors.shape[2])
+        new_nodes = next_start + jnp.arange(parents.shape[1])[:, None]
+        itself = every_node == new_nodes
         children = Nodes(
             tokens=tokens,
             kinds=jnp.where(choice.used, kinds, Kind.VOID),
@@ -300,7 +302,7 @@ class TreeDrafter(Drafter):
         )
 
 
-def _seed(text: Prefix, room: int) -> Nodes:
+def _initial_nodes(text: Prefix, room: int) -> Nodes:
     """Returns the nodes with which a round starts: each row's last two tokens, and then void nodes."""
     numbers = jnp.arange(room, dtype=jnp.int32)
     positions = text.length[:, None] - 1 - ROOT + numbers

@@ -13,7 +13,8 @@ from mcsd_jax.models.protocol import Model, backbone
 from mcsd_jax.models.scoring import hidden_width
 from mcsd_jax.system.errors import InputError
 
-SAMPLED, GREEDY = 0, 1  # These index the head's two read-outs.
+# A head has two outputs, one for sampling and one for greedy decoding. These are their indices.
+SAMPLED, GREEDY = 0, 1
 _CONFIDENCE_FEATURES = 3
 _JOINT_WIDTH = 64
 
@@ -37,10 +38,10 @@ class HeadRecord:
 
 
 class Candidate(NamedTuple):
-    """What is known of a token as soon as it is drawn, besides its own probability.
+    """What a head can know of a token as soon as it is drawn, besides the token's own probability.
 
     Attributes:
-        embedding: the draft's.
+        embedding: the token's embedding in the draft model.
         sharpness: the sum of the squares of the `q` that it was drawn from.
     """
 
@@ -84,14 +85,14 @@ class Head:
         shape = draft_shape(draft)
         width = shape["width"]
         block_key, readout_key = jax.random.split(key)
-        inputs = (
-            width + jax.eval_shape(embedding_of, draft, jnp.zeros((1, 1), jnp.int32)).shape[-1]
-            if judges_drawn
-            else 0
-        )
-        # The confidence features say the most, so their weights start as large as all the others together.
+        inputs = 0
+        if judges_drawn:
+            embedding = jax.eval_shape(embedding_of, draft, jnp.zeros((1, 1), jnp.int32))
+            inputs = width + embedding.shape[-1]
+        small = 0.1 * width**-0.5
+        # The features of the draft's probability predict the most, so their weights start far larger than the others.
         scale = jnp.pad(
-            jnp.full((inputs, 1), 0.1 * width**-0.5),
+            jnp.full((inputs, 1), small),
             ((0, 2 * _CONFIDENCE_FEATURES + 1), (0, 0)),
             constant_values=1.0,
         )
@@ -99,11 +100,9 @@ class Head:
             jax.random.fold_in(key, 2), (len(scale), _JOINT_WIDTH), jnp.float32
         )
         return cls(
-            blocks=0.1
-            * width**-0.5
-            * jax.random.normal(block_key, (blocks, width, width), jnp.float32),
+            blocks=small * jax.random.normal(block_key, (blocks, width, width), jnp.float32),
             block_biases=jnp.zeros((blocks, width), jnp.float32),
-            readout=0.1 * width**-0.5 * jax.random.normal(readout_key, (width, 2), jnp.float32),
+            readout=small * jax.random.normal(readout_key, (width, 2), jnp.float32),
             confidence_readout=jnp.zeros((_CONFIDENCE_FEATURES, 2), jnp.float32),
             bias=jnp.zeros(2, jnp.float32),
             input_scale=jnp.ones(width, jnp.float32),
@@ -114,6 +113,7 @@ class Head:
 
     @property
     def judges_drawn(self) -> bool:
+        """Whether it can judge a token as soon as it is drawn, without waiting for the draft to be fed that token."""
         return self.joint is not None
 
     @standard_promotion()
@@ -150,11 +150,9 @@ class Head:
         own = jnp.concatenate(
             [embedding, features, sharpness, jnp.ones_like(features[..., :1])], axis=-1
         )
-        return (
-            logits
-            + jax.nn.silu(x @ self.joint[: x.shape[-1]] + own @ self.joint[x.shape[-1] :])
-            @ self.joint_readout
-        )
+        width = x.shape[-1]
+        joint = jax.nn.silu(x @ self.joint[:width] + own @ self.joint[width:])
+        return logits + joint @ self.joint_readout
 
     def check_fits(self, draft: Model) -> None:
         """Raises unless `draft` has the architecture that the head was made for. Its dtype and weights may differ."""
@@ -180,8 +178,9 @@ def confidence_features(confidence: Float[Array, "*nodes"]) -> Float[Array, "*no
 
 
 def draft_shape(draft: Model) -> dict[str, Any]:
-    """Returns the sizes that tell one draft architecture from another. Of a user's own model, only two are known."""
-    if (architecture := getattr(draft, "architecture", None)) is not None:
+    """Returns the sizes that identify a draft's architecture. A user's own model has only width and vocabulary."""
+    architecture = getattr(draft, "architecture", None)
+    if architecture is not None:
         names = ("family", "width", "heads", "kv_heads", "head_dim", "ff_width", "vocab_size")
         return {name: getattr(architecture, name) for name in names} | {
             "layers": len(architecture.layers)

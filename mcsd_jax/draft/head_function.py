@@ -31,7 +31,7 @@ class HeadFunction:
             raise InputError(
                 f"head(q, token) must return one number, the chance of acceptance; got {found}"
             )
-        # A dynamic tree relies on no child being likelier than its parent.
+        # The chance is clipped to [0, 1], since a dynamic tree relies on no path being likelier than its own prefix.
         return jnp.nan_to_num(jnp.asarray(chance).astype(jnp.float32)).clip(0, 1)
 
     def chances(

@@ -1,4 +1,4 @@
-"""Look-up drafts: guess that the text goes on as it did after the longest earlier match of its end."""
+"""Look-up drafts: find the text's last tokens earlier in it, and guess what followed there."""
 
 import dataclasses
 import itertools
@@ -7,16 +7,16 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree
 
-from mcsd_jax.core.proposal import Bounds, Drawing, Proposal
+from mcsd_jax.core.proposal import Bounds, Proposal
 from mcsd_jax.draft.chain import GUESSES, Chain, ChainDrafter, ChainWork
 from mcsd_jax.draft.context import Context
 from mcsd_jax.draft.matching import context_of, match_scores
 from mcsd_jax.kernels.platforms import by_platform
 
 _LONGEST_MATCH = 8
-# An accepted guess shuts out a model's own tree, so beside one it takes a longer match.
+# Once a guess is accepted, the rest of the draft model's tree is lost. So with such a tree, a match must be this long.
 _MIN_MATCH_BESIDE_A_TREE = 3
-# From this length on, the guesses are worth more than a small tree and its draft calls.
+# After a match this long, the guesses are worth more than a small tree and its draft calls, and may replace them.
 _MIN_MATCH_FOR_A_TREE = 6
 # After a match of this many tokens, the next guess is about as often right as wrong.
 _EVEN_ODDS = 2.5
@@ -25,28 +25,31 @@ _EVEN_ODDS = 2.5
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class LookupDrafter(ChainDrafter):
-    """Hangs its guesses from the root. They do not depend on any random draw, so they cannot bias the output."""
+    """Adds look-up guesses below the root. They depend on no random draw, so they cannot bias the output."""
 
     @property
-    def depth(self) -> int:  # type: ignore[override]
+    def depth(self) -> int:
         return max(self.other.depth, GUESSES)
 
     def propose(self, state: PyTree, context: Context) -> tuple[Proposal, ChainWork]:
         if not self.other.depth:
             return self.with_chain(*self.other.propose(state, context), _chain(context, 1))
-        # Under another rule, the platform would decide which tokens a seed gives.
-        is_coupled = context.drawing is Drawing.COUPLED
-        replaces = by_platform(lambda platform: is_coupled and not platform.cheap_nodes, jnp.bool)
-        chain = _chain(
-            context, jnp.where(replaces, _MIN_MATCH_FOR_A_TREE, _MIN_MATCH_BESIDE_A_TREE)
+        # On a CPU, good guesses replace the other drafter's tree. That needs shared noise, since otherwise a seed's
+        # tokens would depend on the platform.
+        shares_noise = context.drawing.shares_noise
+        replaces_tree = by_platform(
+            lambda platform: shares_noise and not platform.cheap_nodes, jnp.bool
         )
-        rests = replaces & chain.live[:, 0]
+        chain = _chain(
+            context, jnp.where(replaces_tree, _MIN_MATCH_FOR_A_TREE, _MIN_MATCH_BESIDE_A_TREE)
+        )
+        skips_tree = replaces_tree & chain.live[:, 0]
         proposal, work = self.other.propose(
-            state, dataclasses.replace(context, active=context.active & ~rests)
+            state, dataclasses.replace(context, active=context.active & ~skips_tree)
         )
         proposal, work = self.with_chain(proposal, work, chain)
-        # Where the other drafter rested, it has not even seen the root.
-        return proposal, work._replace(origins=jnp.where(rests[:, None], -1, work.origins))
+        # In a row that it skipped, the other drafter was not even fed the root, so no node counts as its own.
+        return proposal, work._replace(origins=jnp.where(skips_tree[:, None], -1, work.origins))
 
     def bounds(self, proposal: Proposal) -> Bounds:
         """The root gets one more child, and each level of the chain one more parent."""
@@ -75,9 +78,12 @@ def _chances(matched: Int[Array, "batch"]) -> Float[Array, "batch guesses"]:
 def guess(
     tokens: Int[Array, "capacity"], length: Int[Array, ""]
 ) -> tuple[Int[Array, "guesses"], Int[Array, ""]]:
-    """Returns the tokens that followed the longest match, or the latest of several, and the length of that match."""
+    """Finds the longest earlier match of the text's end. Returns the tokens that followed it, and its length.
+
+    Of equally long matches, it takes the latest.
+    """
     scores = match_scores(tokens, length, context_of(tokens, length)[:_LONGEST_MATCH])
     start = scores.argmax()
-    # A match near the end is a repetition, which is taken to go on.
+    # If the guesses would run past the text's end, the text is repeating itself, so they wrap around to repeat again.
     places = start + jnp.arange(GUESSES) % jnp.maximum(length - start, 1)
     return jnp.take(tokens, places, mode="clip"), scores[start].astype(jnp.int32)

@@ -1,11 +1,12 @@
-"""The search behind look-up and suffix drafts: which places in a text follow the same tokens as its end does."""
+"""The search that look-up and suffix drafts share: finding earlier places where a text's last few tokens occur."""
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 GAP = -1  # A gap stands between two texts, and wherever there is no token.
-CONTEXT = 32  # No more tokens than this are compared before a place.
+# A match is at most this many tokens long.
+CONTEXT = 32
 
 # For each match, the token that followed it, and then the tokens before that one, from the nearest backwards.
 Matches = Int[Array, "matches 1+context"]

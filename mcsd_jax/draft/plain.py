@@ -32,18 +32,18 @@ class NoDrafter(Drafter):
 class ObservingDrafter(NoDrafter):
     """Proposes nothing, but keeps another drafter's state up to date, so that the other can take over."""
 
-    follower: Observer
+    observer: Observer
 
     @property
     def state_owner(self) -> Observer:
-        return self.follower
+        return self.observer
 
     @property
     def layers(self) -> tuple[int, ...]:
-        return self.follower.layers
+        return self.observer.layers
 
     def init(self, batch: int, capacity: int) -> PyTree:
-        return self.follower.init(batch, capacity)
+        return self.observer.init(batch, capacity)
 
     def observe(self, state: PyTree, seen: Seen) -> PyTree:
-        return self.follower.observe(state, seen._replace(path=None, work=None))
+        return self.observer.observe(state, seen._replace(path=None, work=None))

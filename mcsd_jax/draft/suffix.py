@@ -15,7 +15,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from mcsd_jax.core.arrays import ArrayInput, as_array, is_concrete, per_row, whole_number
-from mcsd_jax.core.proposal import Drawing, Kind, Proposal
+from mcsd_jax.core.proposal import Kind, Proposal
 from mcsd_jax.draft.base import Drafter
 from mcsd_jax.draft.context import Context
 from mcsd_jax.draft.matching import CONTEXT, GAP, Matches, context_of, longest_matches
@@ -27,20 +27,25 @@ from mcsd_jax.system.hosts import to_host
 
 SUFFIX = "suffix"  # A pipeline takes this in place of a draft's name.
 
-_OWN, _STORED = 8, 32  # This many matches vote from the row's own text, and from the index.
+# This many matches vote on each node's children: from the row's own text, and from the index of earlier answers.
+_OWN_MATCHES = 8
+_STORED_MATCHES = 32
 _CPU_NODE_COST = 0.3
 _ACCELERATOR_NODE_COST = 0.03
 
 
 class _Tree(NamedTuple):
-    """One row's nodes in the order that they were added. A chance is that of being accepted, and 0 if there is none."""
+    """One row's nodes, in the order in which they were added.
+
+    `chances` holds the predicted chance that the path to each node is accepted, and 0 for a void node.
+    """
 
     contexts: Int[Array, "*batch size context"]  # Each starts with the node's own token.
     parents: Int[Array, "*batch size"]
     ancestors: Bool[Array, "*batch size size"]
     chances: Float[Array, "*batch size"]
-    offers: Int[Array, "*batch size matches"]  # These are each node's possible children.
-    offer_chances: Float[Array, "*batch size matches"]
+    candidates: Int[Array, "*batch size matches"]  # These are each node's possible children.
+    candidate_chances: Float[Array, "*batch size matches"]
 
 
 @jax.tree_util.register_dataclass
@@ -85,28 +90,34 @@ class SuffixDrafter(Drafter):
         self, sequences: ArrayInput, *, lengths: ArrayInput | None = None
     ) -> "SuffixDrafter":
         """Returns a drafter that knows these rows too. Its shapes are the same, so nothing has to compile again."""
-        texts = _whole(as_array(sequences, "sequences", np.int32))
+        texts = _unsharded(as_array(sequences, "sequences", np.int32))
         if texts.ndim != 2:
             raise InputError(
                 f"sequences must be rows of token ids, like [[1, 2, 3]]; got shape {texts.shape}"
             )
         if lengths is not None:
-            lengths = _whole(per_row(as_array(lengths, "lengths", np.int32), len(texts), "lengths"))
+            lengths = _unsharded(
+                per_row(as_array(lengths, "lengths", np.int32), len(texts), "lengths")
+            )
             if is_concrete(lengths) and not all(
                 0 <= length <= texts.shape[1] for length in lengths
             ):
                 raise InputError(
                     f"lengths must be between 0 and the rows' width of {texts.shape[1]}, got {lengths}"
                 )
-            texts = _whole(jnp.where(np.arange(texts.shape[1]) < lengths[:, None], texts, GAP))
+            texts = _unsharded(jnp.where(np.arange(texts.shape[1]) < lengths[:, None], texts, GAP))
         return dataclasses.replace(self, index=self.index.extended(texts))
 
     def after_answering(self, prompt: Sequence[int], answer: Sequence[int]) -> "SuffixDrafter":
-        """Adds the answer, behind only as much of its prompt as a match can cover. Long prompts would crowd it out."""
+        """Returns a drafter that also knows this answer.
+
+        Only the prompt's last tokens are stored with it, since long prompts would push earlier answers out of the
+        index.
+        """
         return self.extended(np.array([[*prompt[-CONTEXT:], *answer]], np.int32))
 
     @property
-    def depth(self) -> int:  # type: ignore[override]
+    def depth(self) -> int:
         return self.size - 1
 
     def propose(self, state: PyTree, context: Context) -> tuple[Proposal, None]:
@@ -115,7 +126,7 @@ class SuffixDrafter(Drafter):
         ids = jnp.where(jnp.arange(text.tokens.shape[1]) < text.length[:, None], text.tokens, vocab)
         occurs = jax.vmap(lambda ids: jnp.zeros(vocab, bool).at[ids].set(True, mode="drop"))(ids)
         roots = jax.vmap(self._root)(jax.vmap(context_of)(text.tokens, text.length), context.active)
-        least = self._least_chance(context)
+        min_chance = self._min_chance(context)
 
         def grow(carried: tuple[Array, _Tree]) -> tuple[Array, _Tree]:
             last, trees = carried
@@ -124,42 +135,51 @@ class SuffixDrafter(Drafter):
                 context, trees.ancestors[:, last].sum(-1, dtype=jnp.int32) - 1, matches[..., 0]
             )
             chances = jax.vmap(_chances)(matches, trees.contexts[:, last], occurs, noise)
-            return last + 1, jax.vmap(functools.partial(_with_best_offer, last, least))(
+            return last + 1, jax.vmap(functools.partial(_with_best_candidate, last, min_chance))(
                 trees, matches[..., 0], chances
             )
 
         def goes_on(carried: tuple[Array, _Tree]) -> Bool[Array, ""]:
-            return (carried[0] < self.depth) & (carried[1].chances[:, carried[0]] > 0).any()
+            last, trees = carried
+            return (last < self.depth) & (trees.chances[:, last] > 0).any()
 
         _, trees = jax.lax.while_loop(goes_on, grow, (jnp.int32(0), roots))
         return jax.vmap(functools.partial(_proposal, vocab))(trees), None
 
     def _root(self, context: Int[Array, "context"], active: Bool[Array, ""]) -> _Tree:
-        offers = jnp.zeros((self.size, _OWN + _STORED), jnp.int32)
+        candidates = jnp.zeros((self.size, _OWN_MATCHES + _STORED_MATCHES), jnp.int32)
         chances = jnp.where(active & (jnp.arange(self.size) == 0), jnp.float32(1), 0)
         contexts = jnp.tile(context, (self.size, 1))
         ancestors = jnp.eye(self.size, dtype=bool)
-        return _Tree(contexts, offers[:, 0], ancestors, chances, offers, offers.astype(jnp.float32))
+        return _Tree(
+            contexts,
+            candidates[:, 0],
+            ancestors,
+            chances,
+            candidates,
+            candidates.astype(jnp.float32),
+        )
 
     def _matches(
         self, text: Int[Array, "width"], length: Int[Array, ""], context: Int[Array, "context"]
     ) -> Matches:
-        own = longest_matches(text, length, context, _OWN)
-        stored = self.index.matches(context, _STORED)
+        own = longest_matches(text, length, context, _OWN_MATCHES)
+        stored = self.index.matches(context, _STORED_MATCHES)
         return jnp.concatenate([own, stored])
 
-    def _least_chance(self, context: Context) -> Float[Array, ""]:
-        """Rows share the fixed cost of a call, so with more of them a node has to be likelier to pay."""
+    def _min_chance(self, context: Context) -> Float[Array, ""]:
+        """Returns the chance of acceptance that a node needs, to be worth its cost in the target's call.
+
+        Rows share a call's fixed cost, so with more rows each further node is a larger part of a row's cost.
+        """
         cost = by_platform(
             lambda platform: _CPU_NODE_COST if platform.cheap_loops else _ACCELERATOR_NODE_COST,
             _scalar,
         )
         cost = cost if self.node_cost is None else _scalar(self.node_cost)
-        # Under any other rule, a tree that depended on the other rows would make a seed's tokens depend on them too.
+        # Without shared noise, the number of rows is ignored. Otherwise a seed's tokens would depend on the other rows.
         rows = (
-            context.active.sum(dtype=jnp.float32).clip(1)
-            if context.drawing is Drawing.COUPLED
-            else 1.0
+            context.active.sum(dtype=jnp.float32).clip(1) if context.drawing.shares_noise else 1.0
         )
         return rows * cost / (1 + (rows - 1) * cost)
 
@@ -168,27 +188,26 @@ def _scalar(value: float) -> Float[Array, ""]:
     return jnp.float32(value)
 
 
-def _whole(array: Array | np.ndarray) -> Array | np.ndarray:
+def _unsharded(array: Array | np.ndarray) -> Array | np.ndarray:
     """Returns the array in NumPy if it is concrete, and otherwise replicated over any Explicit mesh axes."""
     if not isinstance(array, jax.core.Tracer):
         return to_host(array)
     sharding = jax.typeof(array).sharding
-    return (
-        jax.sharding.reshard(array, sharding.update(spec=jax.P())) if any(sharding.spec) else array
-    )
+    if not any(sharding.spec):
+        return array
+    return jax.sharding.reshard(array, sharding.update(spec=jax.P()))
 
 
 def _noise(
     context: Context, depths: Int[Array, "batch"], tokens: Int[Array, "batch matches"]
 ) -> Float[Array, "batch matches"]:
-    """Returns what the shared noise adds to each token's logit before the temperature, less its mean."""
-    if context.drawing is not Drawing.COUPLED:
+    """Returns the shared Gumbel noise of each token, centred and in units of raw logits, or zeros if none is shared."""
+    if not context.drawing.shares_noise:
         return jnp.zeros(tokens.shape, jnp.float32)
     places = context.text.length - context.text.prompt_length + depths
     gumbel = -jnp.log(context.noise(places[:, None], tokens[:, None])[:, 0])
-    return jnp.where(context.sampling.greedy, 0, context.sampling.temperature)[:, None] * (
-        gumbel - np.euler_gamma
-    )
+    temperature = jnp.where(context.sampling.greedy, 0, context.sampling.temperature)
+    return temperature[:, None] * (gumbel - np.euler_gamma)
 
 
 def _chances(
@@ -204,43 +223,45 @@ def _chances(
     """
     tokens = matches[:, 0]
     is_token = (matches >= 0) & (matches < len(occurs))
-    length = jnp.cumprod(
-        (matches[:, 1:] == context) & is_token[:, 1:], axis=1, dtype=jnp.float32
-    ).sum(1)
+    agrees = (matches[:, 1:] == context) & is_token[:, 1:]
+    length = jnp.cumprod(agrees, axis=1, dtype=jnp.float32).sum(1)
     foreign = (~(is_token & jnp.take(occurs, matches, mode="clip"))).astype(jnp.float32)
     weights = length**1.38 * jnp.exp(
-        0.3 * (jnp.arange(len(tokens)) < _OWN) - 2.3 * foreign[:, 1:].mean(1) - foreign[:, 0]
+        0.3 * (jnp.arange(len(tokens)) < _OWN_MATCHES)
+        - 2.3 * foreign[:, 1:].mean(1)
+        - foreign[:, 0]
     )
     weights = jnp.where(is_token[:, 0], weights, 0)
     same = tokens[:, None] == tokens
-    votes = jnp.where(jnp.tril(same, -1).any(1), 0, jnp.where(same, weights, 0).sum(1))
+    is_repeat = jnp.tril(same, -1).any(1)
+    votes = jnp.where(is_repeat, 0, jnp.where(same, weights, 0).sum(1))
     odds = votes**1.23 * jnp.exp(0.4 * noise.clip(max=50))
     odds_of_another = 1.2 * weights.sum() ** 0.59
     return jnp.where(votes > 0, odds / (odds.sum() + odds_of_another), 0)
 
 
-def _with_best_offer(
+def _with_best_candidate(
     last: Int[Array, ""],
-    least: Float[Array, ""],
+    min_chance: Float[Array, ""],
     tree: _Tree,
     tokens: Int[Array, "matches"],
     chances: Array,
 ) -> _Tree:
-    """Notes the possible children of the `last` node, and adds the likeliest child of any node after it."""
-    offers = tree.offers.at[last].set(tokens)
-    offer_chances = tree.offer_chances.at[last].set(tree.chances[last] * chances)
-    parent, offer = jnp.divmod(offer_chances.argmax().astype(jnp.int32), len(tokens))
-    chance = offer_chances[parent, offer]
+    """Records the candidate children of the `last` node, and adds the likeliest candidate of any node to the tree."""
+    candidates = tree.candidates.at[last].set(tokens)
+    candidate_chances = tree.candidate_chances.at[last].set(tree.chances[last] * chances)
+    parent, candidate = jnp.divmod(candidate_chances.argmax().astype(jnp.int32), len(tokens))
+    chance = candidate_chances[parent, candidate]
     node = last + 1
     return _Tree(
         contexts=tree.contexts.at[node].set(
-            jnp.roll(tree.contexts[parent], 1).at[0].set(offers[parent, offer])
+            jnp.roll(tree.contexts[parent], 1).at[0].set(candidates[parent, candidate])
         ),
         parents=tree.parents.at[node].set(parent),
         ancestors=tree.ancestors.at[node].set(tree.ancestors[parent] | tree.ancestors[node]),
-        chances=tree.chances.at[node].set(jnp.where(chance > least, chance, 0)),
-        offers=offers,
-        offer_chances=offer_chances.at[parent, offer].set(0),
+        chances=tree.chances.at[node].set(jnp.where(chance > min_chance, chance, 0)),
+        candidates=candidates,
+        candidate_chances=candidate_chances.at[parent, candidate].set(0),
     )
 
 
@@ -249,15 +270,15 @@ def _proposal(vocab: int, tree: _Tree) -> Proposal:
     size = len(tree.parents)
     live = (tree.chances > 0).at[0].set(True)
     order = jnp.argsort(jnp.where(live, tree.parents, size), stable=True)
+    new_indices = jnp.argsort(order).astype(jnp.int32)
+    parents = new_indices[jnp.where(live, tree.parents, 0)[order]].at[0].set(-1)
+    # A void node becomes a child of the root.
+    ancestors = jnp.where(live[:, None], tree.ancestors, jnp.eye(size, dtype=bool))
+    ancestors = ancestors.at[:, 0].set(True)
     return Proposal(
         tokens=jnp.where(live, tree.contexts[:, 0], 0)[order],
-        parents=jnp.argsort(order)
-        .astype(jnp.int32)[jnp.where(live, tree.parents, 0)[order]]
-        .at[0]
-        .set(-1),
+        parents=parents,
         kinds=jnp.where(live, Kind.FIXED, Kind.VOID).astype(jnp.int32)[order],
-        ancestors=jnp.where(live[:, None], tree.ancestors, jnp.eye(size, dtype=bool))
-        .at[:, 0]
-        .set(True)[order][:, order],
+        ancestors=ancestors[order][:, order],
         q=jnp.zeros((size, vocab), jnp.float32),  # No node is sampled, so nothing reads it.
     )

@@ -1,4 +1,4 @@
-"""A store of texts with a fixed shape, in which to find the places that best match the end of another text."""
+"""An index of earlier texts, in arrays of a fixed shape, for finding where a text's last tokens occurred before."""
 
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from jaxtyping import Array, Int, UInt32
 from mcsd_jax.core.arrays import AnyArray
 from mcsd_jax.draft.matching import GAP, Matches, matches_at
 
-# These are a key's bits for the last token, the one before, and so on.
+# A key is 32 bits of hashes: this many bits for the last token before a place, for the one before that, and so on.
 _KEY_BITS = (12, 6, 4, 2, 2, 1, 1, 1, 1, 1, 1)
 
 
@@ -36,7 +36,7 @@ class SuffixIndex(NamedTuple):
 
     def extended(self, texts: Int[AnyArray, "texts width"]) -> "SuffixIndex":
         """Adds texts, whose negative ids are padding, and drops as many of the oldest tokens."""
-        # With NumPy for a concrete array, one compiled program serves texts of every length.
+        # Concrete texts are padded in NumPy, so that one compiled program serves texts of every length.
         xp = np if isinstance(texts, np.ndarray) else jnp
         capacity = len(self.tokens)
         flat = xp.pad(xp.maximum(texts, GAP), ((0, 0), (0, 1)), constant_values=GAP).ravel()
@@ -66,7 +66,7 @@ def _key(context: list[Int[Array, "*places"]]) -> UInt32[Array, "*places"]:
 def _shifted_in(
     old: Int[Array, "capacity"], new: Int[Array, "capacity"], count: Int[Array, ""]
 ) -> SuffixIndex:
-    """Indexes `old` followed by the last `count` tokens of `new`, as far as the capacity reaches back."""
+    """Appends the last `count` tokens of `new` to `old`, drops as many of the oldest, and builds the index anew."""
     places = jnp.arange(len(old), dtype=jnp.int32)
     tokens = jnp.where(places >= len(old) - count, new, jnp.roll(old, -count))
     keys = _key([jnp.roll(tokens, 1 + back) for back in range(len(_KEY_BITS))])

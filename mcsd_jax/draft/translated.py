@@ -87,7 +87,7 @@ class TranslatedDraft(Backbone):
     def logits(
         self, hidden: Float[Array, "batch tokens width"]
     ) -> Float[Array, "batch tokens vocab"]:
-        """Returns -inf for each token that the draft does not spell alike, so that it is never proposed."""
+        """Returns logits over the target's vocabulary. A token that the draft lacks gets -inf, so is never drawn."""
         return jnp.take(
             self.model.logits(hidden), self.columns, axis=-1, mode="fill", fill_value=-np.inf
         )

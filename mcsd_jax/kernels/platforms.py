@@ -17,9 +17,10 @@ from mcsd_jax.kernels.hardware import Device
 Choice = TypeVar("Choice")
 PyTree = TypeVar("PyTree")
 
-# This many cache positions fill a TPU's lanes, and a whole number of a GPU's tiles.
+# A KV cache's capacity is a multiple of this, which is a TPU's vector width and a whole number of a GPU's tiles.
 ALIGNMENT = 128
-# For each row, reading this many positions costs an 8B model a fiftieth of reading its weights.
+# This is the capacity at which an accelerator's KV cache starts. Reading that much of one row's cache takes an 8B model
+# only a fiftieth of the time of reading its weights.
 _FIRST_STAGE = 2048
 
 
@@ -32,20 +33,22 @@ class Platform:
     """What differs between a CPU and an accelerator.
 
     Attributes:
-        cheap_loops: whether a loop of unknown length costs only its passes. A GPU waits for the host at each.
+        cheap_loops: whether a `while_loop` costs only its iterations. A GPU also waits for the host at each iteration.
         prefill_tokens: the tokens in one prefill call, enough to keep the device busy with little padding.
         least_prefill_chunk: the fewest tokens that a prefill call takes of each row, however large the batch.
-        joined_chunks: how many such chunks one call takes instead, for a model whose padding the kernels skip.
-        prefills_rows_alone: whether a wider call gains nothing, so that short rows need not wait for the longest.
-        narrow_widths: the widths, besides its own, at which a tree that often stops early may be scored.
+        joined_chunks: how many prefill chunks one call takes at once, for a model whose padding the kernels skip.
+        prefills_rows_alone: whether rows are prefilled one at a time. Where a batched call is no faster, that saves
+            padding short rows to the longest.
+        narrow_widths: the smaller numbers of nodes for which the target is also compiled, if a tree often stops early.
         cheap_nodes: whether scoring a few dozen nodes usually costs little more than scoring one.
         timed_tokens, timed_draft_tokens: the sizes of the target's and the draft's calls that the cost model times.
-        timed_attention: those of the target's sizes that are also timed as one row with a long context.
+        timed_attention: those of `timed_tokens` that are also timed as one row with a long context.
         long_context: the tokens in that context, which are enough for attention to stand out from the noise.
-        planned_depth: the most levels of an automatic tree. On a CPU even unused levels cost time, which is not priced.
+        planned_depth: the max depth of an automatic tree. On a CPU even unused levels cost time, which the cost model
+            ignores.
         usual_context: the tokens in a row to plan for, when the prompts are not known yet.
-        threshold_bits: the bits that each pass settles, in the search for a top-k or top-p threshold.
-        prefill_rows: the prompts that are prefilled side by side, to refill the slots of a batch.
+        threshold_bits: how many bits of a top-k or top-p threshold are found in each pass over the vocabulary.
+        prefill_rows: how many prompts `generate(slots=)` prefills as one batch.
         default_batch: the prompts that a pipeline decodes at once on each device.
         trains_in_bfloat16: whether products and their gradients are faster in bfloat16 than in float32.
         holds_int4: whether 4-bit codes are held as int4, and not as two nibbles in a byte.
@@ -79,9 +82,10 @@ class Platform:
         return max(self.prefill_tokens // batch, self.least_prefill_chunk)
 
     def stages(self, most: int, capacity: int) -> list[int]:
-        """Returns the cache's capacity in each stage of a compiled loop that needs up to `most` positions.
+        """Returns the growing capacities that a KV cache goes through, in a loop that needs up to `most` positions.
 
-        Where loops are cheap one stage will do, since attention then finds the length in use for itself.
+        An accelerator's attention reads the whole cache, so the cache starts small and doubles, up to `capacity`. A CPU
+        needs only one stage, since its attention loops over just the positions in use.
         """
         sizes = [capacity] if self.cheap_loops else _doubling(_FIRST_STAGE, capacity)
         return sizes[: 1 + sum(size < most for size in sizes)]
@@ -89,10 +93,8 @@ class Platform:
 
 def _doubling(first: int, last: int) -> list[int]:
     """Returns sizes that double up to `last`. Each costs a compilation, so one that is near `last` is left out."""
-    return [
-        *(size for times in range(last.bit_length()) if 3 * (size := first << times) <= 2 * last),
-        last,
-    ]
+    sizes = [first << doublings for doublings in range(last.bit_length())]
+    return [*(size for size in sizes if 3 * size <= 2 * last), last]
 
 
 CPU = Platform(
@@ -145,7 +147,10 @@ def every() -> tuple[Platform, Platform]:
 def by_platform(
     choose: Callable[[Platform], Choice], function: Callable[[Choice], PyTree]
 ) -> PyTree:
-    """Returns `function(choose(platform))`. Each choice is traced, and only the platform's own is compiled."""
+    """Returns `function(choose(platform))`, for the platform that the program is later lowered for.
+
+    If the CPU and accelerators choose differently, both results are traced, and only the one that applies is compiled.
+    """
     for_cpu, for_others = map(choose, every())
     if for_cpu == for_others:
         return function(for_cpu)
@@ -162,9 +167,10 @@ def repeat(
     needed: Array | None = None,
     unroll: int = 4,
 ) -> PyTree:
-    """Runs `step` `most` times, or only `needed` times where that is faster. Spare steps must do no harm.
+    """Runs `state = step(index, state)` up to `most` times, of which only the first `needed` matter.
 
-    An accelerator runs `unroll` steps at a time, which lets small steps share kernels.
+    A CPU stops after `needed` steps. An accelerator runs all of them, so the spare steps must not change the result. It
+    unrolls `unroll` steps at a time, which lets XLA fuse small steps.
     """
 
     def loop(cheap: bool) -> PyTree:
@@ -186,7 +192,10 @@ def update_if(condition: Array, update: Callable[[PyTree], PyTree], state: PyTre
 
 
 def map_first(function: Callable[[Array], Array], items: Array, needed: Array) -> Array:
-    """Returns `function(items)`, of which only the first `needed` rows count. A CPU leaves zeros in the other rows."""
+    """Returns `function(items)`, when only the results for the first `needed` items will be read.
+
+    `function` must treat each item on its own. A CPU computes just those results, and leaves zeros for the others.
+    """
 
     def step(index: Array, rows: Array) -> Array:
         return rows.at[index].set(function(items[index][None])[0])

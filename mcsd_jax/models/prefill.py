@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, Int, PyTree
 
 from mcsd_jax.core.processors import Prefix
 from mcsd_jax.kernels import platforms
+from mcsd_jax.kernels.billing import chunks_per_prefill_call
 from mcsd_jax.kernels.platforms import Platform, by_platform
 from mcsd_jax.models.cache import groups
 from mcsd_jax.models.cache.stages import loop_in_stages
@@ -20,12 +21,13 @@ class Seen(NamedTuple):
 
     Attributes:
         target: the model, from which a drafter may borrow weights.
-        text: each row's tokens as far as they are known, which is at least one past these.
+        text: each row's tokens as far as they are known, which includes at least one token after these.
         positions: where these tokens stand in `text`.
-        counts: how many of them are real in each row, which may be none.
-        hidden, states: the target's `Output` for them.
-        path: the node of each token, if the drafter proposed these tokens itself.
-        work: in that case, the second value that the drafter's `propose` returned.
+        counts: how many of these tokens are real in each row. The rest are padding, and a count may be 0.
+        hidden, states: the target's last hidden state at each token, and its states at the observer's `layers`.
+        path: each token's node in the drafted tree, or None for tokens that the drafter did not propose, as in a
+            prompt.
+        work: the second value that the drafter's `propose` returned, if there is a `path`.
     """
 
     target: Model
@@ -66,12 +68,18 @@ class Observer:
 
     @property
     def state_owner(self) -> "Observer":
-        """The part of this observer that defines its state. Drafters with the same owner share cached prefixes."""
+        """The object that really keeps this observer's state, such as the draft model inside a `TreeDrafter`.
+
+        Drafters with the same owner have interchangeable states, so they can share cached prefixes.
+        """
         return self
 
     @property
     def rewinds(self) -> bool:
-        """Whether a longer text's state can serve a shorter text, once its caches are cut and it observes one token."""
+        """Whether the state of a text can be reused for a prefix of that text.
+
+        To do so, the engine shortens the state's KV caches, and then has it observe the prefix's last token again.
+        """
         return False
 
 
@@ -88,9 +96,8 @@ class Caches(NamedTuple):
     def resized(self, model: Model, observer: Observer, capacity: int) -> "Caches":
         """Returns the same contents with room for `capacity` tokens, which every row must fit in."""
         blank = Caches.blank(model, observer, len(groups.lengths_of(self.cache)), capacity)
-        is_same = jax.tree.map(jnp.shape, jax.tree.leaves(blank)) == jax.tree.map(
-            jnp.shape, jax.tree.leaves(self)
-        )
+        new_shapes = [jnp.shape(leaf) for leaf in jax.tree.leaves(blank)]
+        is_same = new_shapes == [jnp.shape(leaf) for leaf in jax.tree.leaves(self)]
         return self if is_same else groups.with_rows(blank, 0, self)
 
 
@@ -119,32 +126,26 @@ def prefill(
                 filled, row, extend(blank(1, padded_width), tokens[row][None], counts[row][None])
             )
 
-        return (
-            jax.lax.fori_loop(0, batch, add_row, start)
-            if row_by_row
-            else extend(start, tokens, counts)
-        )
+        if row_by_row:
+            return jax.lax.fori_loop(0, batch, add_row, start)
+        return extend(start, tokens, counts)
 
     return by_platform(functools.partial(_chunking, model, batch, width), fill)
 
 
 def prefill_capacity(model: Model, batch: int, width: int, least: int) -> int:
-    """Returns a capacity that holds the whole last chunk on every platform, so that the cache has one shape on all."""
-    return max(
-        least,
-        *(width + -width % _chunking(model, batch, width, each)[1] for each in platforms.every()),
-    )
+    """Returns a cache capacity of at least `least` that holds prompts of `width` tokens, padded to whole chunks.
 
-
-def joined_chunks(model: Model, platform: Platform) -> int:
-    """Returns how many of the platform's chunks one call takes. A wide call is faster, if its padding is free."""
-    is_alone = placement_of(model).mesh is None
-    return platform.joined_chunks if is_alone and backbone(model).keeps_zero_states else 1
+    Platforms have different chunk sizes, and this covers all of them, so that the cache has one shape everywhere.
+    """
+    chunks = [_chunking(model, batch, width, platform)[1] for platform in platforms.every()]
+    padded_widths = [width + -width % chunk for chunk in chunks]
+    return max(least, *padded_widths)
 
 
 def prefill_chunk(model: Model, platform: Platform, batch: int = 1) -> int:
     """Returns the number of prompt tokens that one call takes of each row."""
-    return platform.prefill_chunk(batch) * joined_chunks(model, platform)
+    return platform.prefill_chunk(batch) * chunks_per_prefill_call(backbone(model), platform)
 
 
 def continue_prefill(

@@ -1,4 +1,4 @@
-"""A quick estimate of how often a draft is accepted, along one short built-in answer."""
+"""A quick estimate of how often the target accepts a drafter's tokens, measured along one short built-in answer."""
 
 import functools
 from collections.abc import Sequence
@@ -27,7 +27,8 @@ from mcsd_jax.models.scoring import hidden_states
 from mcsd_jax.system.hosts import to_host
 from mcsd_jax.text.chat import Chat
 
-_ROOTS = 32  # A drafter is tried at this many places, each in a row of its own.
+# A drafter is tried at this many positions of the answer, each in its own row of a batch.
+_ROOTS = 32
 
 _QUESTION = "What is an average, and how do I compute one in Python?"
 _ANSWER = """An average is a single number that stands for a whole set of values. To find it, add the values together \
@@ -42,10 +43,16 @@ Bear in mind that one unusual value can pull the result a long way, so the media
 
 
 def estimate_acceptance(target: Model, drafter: TreeDrafter, tokenizer: Tokenizer) -> float:
-    """Returns the mean of `sum(min(p, q))` at temperature 1, which is enough to tell a good drafter from a poor one."""
-    if (trained := recorded_acceptance(drafter)) is not None:
-        return trained
-    if not (expander := drafter.expander).models:
+    """Returns the chance that the target accepts the drafter's first candidate, at temperature 1.
+
+    That chance is `sum(min(p, q))`, averaged over the built-in answer. It is rough, but tells a good drafter from a
+    poor one. A drafter from `train_drafter` has a better figure on record, which is returned instead.
+    """
+    recorded = recorded_acceptance(drafter)
+    if recorded is not None:
+        return recorded
+    expander = drafter.expander
+    if not expander.models:
         return float(acceptance_by_root(target, [expander], tokenizer).mean())
     tokens, start = _trial_tokens(target, expander, tokenizer)
     placement = placement_of(target)
@@ -53,13 +60,17 @@ def estimate_acceptance(target: Model, drafter: TreeDrafter, tokenizer: Tokenize
     with placement.auto_context():
         target, *models = placement.with_auto_axes((target, *expander.models))
         hidden = [hidden_states(model, jnp.asarray(tokens)) for model in (target, *models)]
-        return float(np.nan_to_num(to_host(_overlap(target, *models, *hidden))[0, start:]).mean())
+        by_position = to_host(_overlap(target, *models, *hidden))
+        return float(np.nan_to_num(by_position[0, start:]).mean())
 
 
 def acceptance_by_root(
     target: Model, expanders: Sequence[Expander], tokenizer: Tokenizer
 ) -> Float[np.ndarray, "expanders roots"]:
-    """Returns `sum(min(p, q))` at several places in the answer, for versions of one drafter. The target runs once."""
+    """Returns the chance that a first candidate is accepted, for each expander at several positions of the answer.
+
+    The `expanders` are variants of one drafter, so one pass of the target serves them all.
+    """
     tokens, start = _trial_tokens(target, expanders[0], tokenizer)
     placement = placement_of(target)
     roots = np.linspace(start, tokens.shape[1] - 1, _ROOTS).astype(np.int32)
@@ -90,7 +101,7 @@ def _trial_tokens(
 
 
 def sample_text(tokenizer: Tokenizer) -> list[int]:
-    """Returns real text to time calls on, since random tokens would wake other experts."""
+    """Returns real token ids to time calls on. Random ids would route an MoE model to other experts than text does."""
     return Chat(tokenizer, use_template=False).encode(_ANSWER)
 
 
@@ -100,7 +111,7 @@ def recorded_acceptance(drafter: Drafter | None) -> float | None:
 
 
 def trial_context(target: Model, text: Prefix, cache: PyTree) -> Context:
-    """Returns a context for a drafter that runs outside a decoder: at temperature 1, and stopping as soon as it may."""
+    """Returns a `Context` for running a drafter without a decoder: at temperature 1, and stopping at its min depth."""
     batch = len(text.length)
     keys = jax.random.split(jax.random.key(0), batch)
     active = jnp.ones(batch, bool)
@@ -135,6 +146,7 @@ def _drafter_overlap(
     output: Output,
     roots: Int[Array, "roots"],
 ) -> Float[Array, "roots"]:
+    """Drafts one token at each of `roots`, from the target's `output` for the text, and returns `sum(min(p, q))`."""
     drafter = TreeDrafter(expander, FixedShape(None, 1, Tree.chain(1), False))
     tokens, hidden, states = groups.repeated((tokens, output.hidden, output.states), len(roots))
     cache = None

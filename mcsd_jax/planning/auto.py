@@ -6,24 +6,28 @@ from typing import NamedTuple
 import numpy as np
 
 from mcsd_jax.core.tree import DynamicTree, Tree
-from mcsd_jax.decode.plan import COUPLED, Plan
+from mcsd_jax.decode.plan import Plan
 from mcsd_jax.planning.costs import CacheUse, Costs, Rounds
 from mcsd_jax.planning.forecast import SAMPLES, Thresholds, forecast
 from mcsd_jax.planning.measure import Measurement
+from mcsd_jax.verify import INVARIANT_RULE
 
-LEAST_SPEED_UP = 1.08  # The forecast is rough, and the drafter has to prefill the prompt too.
-_TAIL_SHARE = 4
-# Padding costs a little that the model leaves out, so a smaller tree that comes this close is taken.
-_AS_FAST = 0.98
+# Speculation is chosen only if it promises this speed-up, since the forecast is rough and the drafter has to prefill
+# the prompt too.
+LEAST_SPEED_UP = 1.08
+_SLOTS_PER_TAIL_ROW = 4
+# The cost model ignores the small cost of padding, so a smaller tree wins if it has this share of the best speed.
+_NEARLY_AS_FAST = 0.98
 _SIZES = (2, 3, 4, 6, 8, 12, 16, 32, 64, 128, 256)
-# Trees up to this size and depth are always weighed, and the others only if they could win.
+# Trees up to this size and depth are always forecast. A larger one is skipped if even perfect acceptance could not make
+# it the fastest.
 _USUAL_SIZE = 64
 _USUAL_DEPTH = 8
-# It must cost under this share of the draft's own time, since it loses a little acceptance.
-_MOST_INT8_COST = 0.85
-_STOPS = (0.15, 0.3, 0.45, 0.6, 0.75, 0.9, 1.0)
-_NODES = (0.0, 0.1, 0.2, 0.3, 0.45, 0.6, 0.8)
-_USUAL_NODE = 0.2
+# An int8 draft is accepted a little less often, so it is used only if a call takes under this share of the time.
+_MAX_INT8_COST = 0.85
+_STOP_THRESHOLDS = (0.15, 0.3, 0.45, 0.6, 0.75, 0.9, 1.0)
+_NODE_THRESHOLDS = (0.0, 0.1, 0.2, 0.3, 0.45, 0.6, 0.8)
+_USUAL_NODE_THRESHOLD = 0.2
 
 
 class Option(NamedTuple):
@@ -35,12 +39,12 @@ class Option(NamedTuple):
 
 
 def tail_rows(slots: int) -> int:
-    """Returns the size of the smaller batch to which the last rows of a batch move."""
-    return max(slots // _TAIL_SHARE, 1)
+    """Returns the size of a batch's tail: once only this many rows are running, they move to a smaller batch."""
+    return max(slots // _SLOTS_PER_TAIL_ROW, 1)
 
 
 def dynamic_tree(size: int, depth: int) -> DynamicTree:
-    """Returns an automatic tree, whose beam and children give it candidates enough to choose its nodes from."""
+    """Returns a dynamic tree of `size` nodes, with a beam wide enough to draft more candidates than the tree keeps."""
     if size <= 16:
         return DynamicTree(size=size, depth=depth, beam=2, children=4)
     if size <= 64:
@@ -61,7 +65,10 @@ def plain_speed(costs: Costs, rounds: Rounds, rows: int) -> float:
 def best_thresholds(
     costs: Costs, rounds: Rounds, rows: int, tree: Tree | DynamicTree, acceptance: float
 ) -> Option:
-    """Returns the fastest way to stop and prune one tree. A fixed chain has only one way."""
+    """Returns the stop and node thresholds under which `tree` is forecast to be fastest, with that speed.
+
+    A fixed chain has no thresholds, so only its speed is worked out.
+    """
 
     def option(thresholds: Thresholds) -> Option:
         samples = forecast(tree, thresholds, round(acceptance, 2))
@@ -77,11 +84,14 @@ def best_thresholds(
 
     if not isinstance(tree, DynamicTree):
         return option(Thresholds())
-    if not rounds.skips_padding:  # A node that is left out then saves nothing.
-        return fastest(Thresholds(stop) for stop in _STOPS)
-    # The engine searches between rounds. The two thresholds hardly affect each other, so one pass over each will do.
-    stop = fastest(Thresholds(stop, _USUAL_NODE) for stop in _STOPS).thresholds.stop
-    return fastest(Thresholds(stop, node) for node in _NODES)
+    if not rounds.billing.rewards_pruning:
+        return fastest(Thresholds(stop) for stop in _STOP_THRESHOLDS)
+    # A running engine calls this between rounds, so it has to be quick. The two thresholds hardly affect each other, so
+    # each is searched once, and not every pair.
+    stop = fastest(
+        Thresholds(stop, _USUAL_NODE_THRESHOLD) for stop in _STOP_THRESHOLDS
+    ).thresholds.stop
+    return fastest(Thresholds(stop, node) for node in _NODE_THRESHOLDS)
 
 
 def best_tree(
@@ -89,24 +99,22 @@ def best_tree(
 ) -> tuple[Plan, float]:
     """Returns the fastest plan that drafts, when all slots are running, and its speed-up over plain decoding."""
     rows = measured.rows_per_device(slots)
-    own, int8 = (measured.costs.curves.get(measured.roles(bits)[0]) for bits in (None, 8))
-    bits = 8 if own and int8 and int8[min(int8)] < _MOST_INT8_COST * own[min(own)] else None
+    bits = 8 if _int8_pays(measured) else None
     options: list[Option] = []
     for tree in _trees(measured):
         rounds = measured.rounds(slots, tree, bits, cache)
         is_usual = tree.size <= _USUAL_SIZE and tree.depth <= _USUAL_DEPTH
-        if is_usual or _speed_limit(measured.costs, rounds, rows, tree) > max(
-            each.speed for each in options
-        ):
+        best_so_far = max((each.speed for each in options), default=0.0)
+        if is_usual or _speed_limit(measured.costs, rounds, rows, tree) > best_so_far:
             options.append(best_thresholds(measured.costs, rounds, rows, tree, measured.acceptance))
-    least = _AS_FAST * max(each.speed for each in options)
-    close = (each for each in options if each.speed >= least)
+    min_speed = _NEARLY_AS_FAST * max(each.speed for each in options)
+    close = [each for each in options if each.speed >= min_speed]
     speed, tree, thresholds = min(
         close, key=lambda each: (each.tree.size, each.tree.depth > _USUAL_DEPTH, -each.speed)
     )
     plan = Plan(
         tree=str(tree),
-        verifier=COUPLED,
+        verifier=INVARIANT_RULE,
         stop_threshold=thresholds.stop if isinstance(tree, DynamicTree) else None,
         node_threshold=thresholds.node or None,
         min_depth=1,
@@ -132,17 +140,26 @@ def choose(
     if speed_up >= LEAST_SPEED_UP:
         return plan, f"picked {plan}, for about {speed_up:.1f}x {why}"
     reason = f"picked plain decoding, since the best tree would give about {speed_up:.1f}x {why}"
-    plan, speed_up = best_tree(measured, rows := tail_rows(slots), cache)
+    rows = tail_rows(slots)
+    plan, speed_up = best_tree(measured, rows, cache)
     if not allows_tail or rows == slots or speed_up < LEAST_SPEED_UP:
-        return Plan(verifier=COUPLED), reason
+        return Plan(verifier=INVARIANT_RULE), reason
     plan = Plan.of(plan, lookup=lookup)
-    return Plan.of(
-        plan, tail_rows=rows
-    ), f"{reason}; its last {rows} rows get {plan}, for about {speed_up:.1f}x"
+    reason += f"; its last {rows} rows get {plan}, for about {speed_up:.1f}x"
+    return Plan.of(plan, tail_rows=rows), reason
+
+
+def _int8_pays(measured: Measurement) -> bool:
+    """Returns whether the draft's smallest timed call is clearly faster with int8 weights."""
+    as_loaded = measured.costs.curves.get(measured.roles(None)[0])
+    int8 = measured.costs.curves.get(measured.roles(8)[0])
+    if not as_loaded or not int8:
+        return False
+    return int8[min(int8)] < _MAX_INT8_COST * as_loaded[min(as_loaded)]
 
 
 def _trees(measured: Measurement) -> list[Tree | DynamicTree]:
-    """Returns the trees to weigh, those of the usual depth first."""
+    """Returns the trees that `tree="auto"` chooses from, those of the usual depth first."""
     trees: list[Tree | DynamicTree] = []
     for deepest in depths(measured):
         trees += [Tree.chain(depth) for depth in range(1, deepest + 1)]
@@ -151,6 +168,6 @@ def _trees(measured: Measurement) -> list[Tree | DynamicTree]:
 
 
 def _speed_limit(costs: Costs, rounds: Rounds, rows: int, tree: Tree | DynamicTree) -> float:
-    """Returns the tokens per second of a full tree, if a path to its last level were accepted in every round."""
+    """Returns an upper bound on a tree's tokens per second: its speed if every round accepted a full-depth path."""
     calls = rounds.calls(np.full(rows, tree.size), np.full(rows, tree.depth))
     return rows * (tree.depth + 1) / float(costs.seconds(calls))

@@ -1,6 +1,7 @@
-"""The one cost model: which calls a round makes, and what those cost on this device.
+"""The cost model: which calls a round makes, and how many seconds those take on this device.
 
-`tree="auto"`, the engine, `mcsd tune` and the sweeps all price a plan through it.
+`tree="auto"`, the engine, `mcsd tune` and the sweeps all price a plan through it. Each kind of call has a name, its
+"role", such as "target" or "int8 draft". A few sizes of each role are timed, and other sizes are interpolated.
 """
 
 import dataclasses
@@ -13,45 +14,49 @@ from jaxtyping import Float
 from numpy.typing import ArrayLike
 
 from mcsd_jax.core.arrays import power_of_two
+from mcsd_jax.kernels.billing import Billing
 
 TARGET = "target"
 DRAFT = "draft"
 SAMPLING = "sampling"
 
-# Calls are timed with this many tokens in a cache of this capacity. Attention to any more is priced by the byte.
+# Calls are timed with this many tokens in a KV cache of this capacity. A longer context is priced separately, by the
+# further bytes of cache that attention reads.
 SHORT_CONTEXT = 128
 SHORT_CAPACITY = 256
 TIMED_WIDTH = 8  # A call of more tokens than this is timed as several rows.
 _USUAL_ANSWER = 256
 
-# By role and by tokens in the call, each repeat's seconds.
+# `timings[role][tokens]` holds the seconds of each repeat of a call with that many tokens.
 Timings = Mapping[str, Mapping[int, Sequence[float]]]
-# By the most positions that some layers keep, the bytes that one takes in them.
+# The size of a KV cache, as a map from an attention window to the bytes that one position takes in all layers with that
+# window. Full attention counts as a window that no context reaches.
 CacheSize = Mapping[int, float]
 
 
 def attention_roles(owner: str) -> tuple[str, str]:
-    """Returns the roles that price a byte of the target's or the draft's cache, in use and unused.
+    """Returns the two roles that price a byte of KV cache: one for filled positions, and one for empty ones.
 
-    Plain JAX on an accelerator reads a whole cache, so both cost the same there. Other kernels skip the unused part.
+    `owner` is `TARGET` or `DRAFT`. Plain JAX on an accelerator reads a whole cache, so both cost the same there. Other
+    kernels skip the empty part.
     """
     return f"used cache of the {owner}", f"unused cache of the {owner}"
 
 
 def bytes_between(size: CacheSize, first: float, last: float) -> float:
-    """Returns how much a row's cache grows from `first` to `last` positions, or 0 if it does not."""
+    """Returns the bytes by which a row's KV cache grows from `first` to `last` positions, or 0 if it does not grow."""
     return sum(each * max(min(last, window) - first, 0) for window, each in size.items())
 
 
 class CacheUse(NamedTuple):
-    """The tokens in a running row's KV cache, on average, and the positions that the cache has for each row."""
+    """How full a batch's KV cache is: the mean `length` of a running row, and the `capacity` that each row has."""
 
     length: float = 0
     capacity: int = 0
 
     @classmethod
     def while_answering(cls, prompts: ArrayLike, answers: ArrayLike) -> "CacheUse":
-        """Returns the use halfway through answers of these lengths, to prompts of these lengths."""
+        """Returns how full the cache is halfway through the answers, given the lengths of the prompts and answers."""
         halfway = np.add(prompts, np.divide(answers, 2))
         return cls(
             float(halfway.mean()), power_of_two(int(np.add(prompts, answers).max()), SHORT_CAPACITY)
@@ -60,14 +65,12 @@ class CacheUse(NamedTuple):
     @classmethod
     def expected(cls, prompts: Sequence[int], max_new_tokens: Sequence[int]) -> "CacheUse | None":
         """Returns the use to plan for, given prompts of these lengths, or None if there are none."""
-        return (
-            cls.while_answering(prompts, np.minimum(max_new_tokens, _USUAL_ANSWER))
-            if prompts
-            else None
-        )
+        if not prompts:
+            return None
+        return cls.while_answering(prompts, np.minimum(max_new_tokens, _USUAL_ANSWER))
 
     def rounded(self) -> "CacheUse":
-        """Rounds the length to one of two steps in each doubling, so that a plan is seldom worked out again."""
+        """Rounds the length to a power of the square root of 2, so that similar lengths reuse one cached plan."""
         steps = round(2 * math.log2(max(self.length, SHORT_CONTEXT)))
         return self._replace(length=2 ** (steps / 2))
 
@@ -76,8 +79,8 @@ class Call(NamedTuple):
     """Calls of one role. Both numbers may be arrays, with a value per round.
 
     Attributes:
-        tokens: those of all rows on one device, or for a cache those of one row.
-        times: how often the call is made, or for a cache how many bytes are read in all.
+        tokens: the tokens in the call, over all rows on one device. For a KV cache's role, they are those of one row.
+        times: how often the call is made. For a KV cache's role, this is the number of bytes that are read in all.
     """
 
     role: str
@@ -87,23 +90,24 @@ class Call(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Rounds:
-    """What is fixed about the rounds of one compiled plan.
+    """What stays the same in every round of one compiled plan. `calls` adds what varies, and lists a round's calls.
 
     Attributes:
         slots: the rows that each device holds, idle ones included.
         widths: the nodes per row at which the target is compiled, in rising order. The last is the tree's size.
-        skips_padding: whether the models' kernels leave out idle rows and void nodes, as the native CPU kernels do.
+        billing: which tokens of a call cost time on this device.
         draft: the role of a draft call, or None if there is no drafter.
-        draft_round: the role of what the drafter does once in each round, if that costs anything.
+        draft_round: the role of the work that the drafter does once in each round, if that costs anything.
         one_pass: whether the drafter reads its cache once in a round, and not at each level.
         fed: the nodes per row in each draft call.
         cache: how much of their caches the rows use.
-        cache_sizes: those of the target and of the draft. Attention to a cache that is left out costs nothing.
+        cache_sizes: the sizes of the target's and the draft's KV caches. Attention to one that is missing is priced at
+            0.
     """
 
     slots: int
     widths: tuple[int, ...] = (1,)
-    skips_padding: bool = False
+    billing: Billing = Billing.WHOLE_SHAPE
     draft: str | None = None
     draft_round: str | None = None
     one_pass: bool = False
@@ -114,19 +118,11 @@ class Rounds:
     def calls(
         self, nodes: Float[np.ndarray, "*rounds rows"], levels: Float[np.ndarray, "*rounds rows"]
     ) -> list[Call]:
-        """Returns the calls of rounds in which each row had so many live nodes and draft levels; an idle row has 0."""
+        """Returns the calls that rounds make, given each row's live `nodes` and draft `levels`. An idle row has 0."""
         depth = levels.max(-1)
-        if self.skips_padding:
-            rows = np.maximum((nodes > 0).sum(-1), 1)
-            tokens = nodes.sum(-1)
-            drafting_rows = levels.sum(-1) / np.maximum(depth, 1)
-            passes = nodes.max(-1)
-        else:
-            rows = drafting_rows = self.slots
-            tokens = (
-                self.slots * np.array(self.widths)[np.searchsorted(self.widths[:-1], nodes.max(-1))]
-            )
-            passes = self.widths[-1]
+        rows, tokens, drafting_rows, passes = self.billing.charge(
+            self.slots, self.widths, nodes, levels
+        )
         calls = [Call(TARGET, tokens), *self._attention(TARGET, tokens / rows, rows)]
         if self.draft is not None:
             calls.append(Call(self.draft, self.fed * drafting_rows, depth))
@@ -135,15 +131,16 @@ class Rounds:
             else:
                 calls += self._attention(DRAFT, self.fed, drafting_rows * depth)
         if self.draft_round is not None:
-            # This work follows the rows, however few nodes each feeds.
+            # This work grows with the number of rows, however few nodes each row feeds.
             calls.append(Call(self.draft_round, max(self.fed, TIMED_WIDTH) * self.slots))
         elif self.draft is not None:
-            # Each node takes a pass over the vocabulary, and each draft level about two. A drafter's timing has them.
+            # Sampling passes over the vocabulary once for each scored node, and about twice for each node fed to a
+            # draft model. Other drafters have those passes in their own timing.
             passes = passes + 2 * self.fed * depth
         return [*calls, Call(SAMPLING, 1, self.slots * passes)]
 
     def _attention(self, owner: str, width: ArrayLike, rows: ArrayLike) -> list[Call]:
-        """Returns what a larger cache than the timed one adds to calls of so many rows, each of `width` tokens."""
+        """Returns the extra cost of attention over a larger KV cache than was timed, for `rows` of `width` tokens."""
         size = self.cache_sizes.get(owner, {})
         used = bytes_between(size, SHORT_CONTEXT, self.cache.length)
         unused = bytes_between(size, SHORT_CAPACITY, self.cache.capacity) - used
@@ -162,7 +159,7 @@ def usual_seconds(repeats: ArrayLike, axis: int = -1) -> Float[np.ndarray, "*sha
 
 @dataclasses.dataclass(frozen=True)
 class Costs:
-    """The seconds that a call takes, by its role and by its tokens."""
+    """The seconds that calls take: `curves[role][tokens]` is the time of one call with that many tokens."""
 
     curves: Mapping[str, Mapping[int, float]]
 
@@ -182,9 +179,11 @@ class Costs:
         return float(self.seconds([Call(role, chunk, tokens / chunk)]))
 
     def _of_one(self, role: str, tokens: ArrayLike) -> Float[np.ndarray, "*shape"]:
-        """Interpolates between the sizes that were timed. Past the largest, the cost grows in proportion."""
+        """Returns the seconds of one call, interpolated between the timed sizes and proportional past the largest."""
         curve = self.curves[role]
         sizes = sorted(curve)
-        # A larger call that was timed as cheaper shows that the smaller one's time is noise.
+        # No call is really slower than a larger one. Where the timings say so, that is noise, and the lower time
+        # counts.
         seconds = np.minimum.accumulate([curve[size] for size in reversed(sizes)])[::-1]
-        return np.interp(tokens, sizes, seconds) * np.maximum(np.divide(tokens, sizes[-1]), 1)  # type: ignore[arg-type]
+        tokens = np.asarray(tokens, np.float64)
+        return np.interp(tokens, sizes, seconds) * np.maximum(tokens / sizes[-1], 1)

@@ -1,4 +1,4 @@
-"""Warnings about a loaded drafter. One that is miswired still gives exact output, so nothing else would tell."""
+"""Warnings that a loaded drafter is seldom accepted. The output stays exact, so nothing else would tell the user."""
 
 import warnings
 
@@ -7,8 +7,9 @@ from mcsd_jax.draft.base import Drafter
 from mcsd_jax.draft.sources.network import Network
 from mcsd_jax.planning.agreement import recorded_acceptance
 
-_LEAST_ACCEPTED = 0.15  # This counts accepted tokens for each round. A working drafter has over 1.
-_LEAST_ROUNDS = 32
+# A drafter with fewer accepted tokens per round than this gets a warning. A working one has over 1.
+_MIN_ACCEPTED = 0.15
+_MIN_ROUNDS = 32
 
 
 class DrafterWarnings:
@@ -17,14 +18,15 @@ class DrafterWarnings:
     def __init__(self, draft: Drafter | None) -> None:
         network = draft and draft.state_owner
         self._network = network if isinstance(network, Network) else None
-        self._is_ours = recorded_acceptance(draft) is not None
+        self._is_from_train_drafter = recorded_acceptance(draft) is not None
         self._rounds = 0
         self._accepted = 0
-        self._said: set[str] = set()
+        self._warned_about: set[str] = set()
 
     def with_thinking_on(self) -> None:
-        # A drafter from the target's own makers has seen both modes.
-        if not self._is_ours and self._network is not None and self._network.layers:
+        # A multi-token head or an assistant, which reads no inner layers, comes from the target's own makers. They
+        # trained it with thinking both on and off.
+        if not self._is_from_train_drafter and self._network is not None and self._network.layers:
             self._warn(
                 "thinking",
                 "may have been trained with thinking off, as many are, and then gains far less with it on; if so, "
@@ -32,17 +34,17 @@ class DrafterWarnings:
             )
 
     def after_measuring(self, acceptance: float) -> None:
-        if acceptance < _LEAST_ACCEPTED:
-            self._seldom(f"{acceptance:.0%} of its first candidates in a short trial")
+        if acceptance < _MIN_ACCEPTED:
+            self._warn_seldom_accepted(f"{acceptance:.0%} of its first candidates in a short trial")
 
     def after_answering(self, stats: Stats) -> None:
         if stats.draft_calls:
             self._rounds = self._rounds + int(stats.rounds)
             self._accepted = self._accepted + int(stats.accepted)
-        if self._rounds >= _LEAST_ROUNDS and self._accepted < _LEAST_ACCEPTED * self._rounds:
-            self._seldom(f"{self._accepted} tokens in {self._rounds} rounds")
+        if self._rounds >= _MIN_ROUNDS and self._accepted < _MIN_ACCEPTED * self._rounds:
+            self._warn_seldom_accepted(f"{self._accepted} tokens in {self._rounds} rounds")
 
-    def _seldom(self, figure: str) -> None:
+    def _warn_seldom_accepted(self, figure: str) -> None:
         self._warn(
             "seldom",
             f"is hardly ever accepted ({figure}). The output is exact, but no faster. Likely causes: it was trained "
@@ -52,6 +54,6 @@ class DrafterWarnings:
         )
 
     def _warn(self, subject: str, text: str) -> None:
-        if self._network is not None and subject not in self._said:
-            self._said.add(subject)
+        if self._network is not None and subject not in self._warned_about:
+            self._warned_about.add(subject)
             warnings.warn(f"the drafter {self._network.source.name} {text}", stacklevel=2)

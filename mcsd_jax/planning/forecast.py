@@ -1,7 +1,7 @@
-"""Forecasts of a tree's rounds, for a drafter of which only the mean acceptance is known.
+"""Simulates a tree's rounds without running a model, for a drafter of which only the mean acceptance is known.
 
-Under `coupled`, and in greedy decoding, the drafter's own confidence in a candidate is close to the chance that it is
-accepted. So a few hundred rounds can be imagined without any model, by drawing those confidences at random.
+Under `coupled`, and in greedy decoding, the drafter's probability for a candidate is close to the chance that it is
+accepted. So drawing those probabilities at random gives a few hundred realistic rounds.
 """
 
 import bisect
@@ -15,13 +15,13 @@ from jaxtyping import Float
 from mcsd_jax.core.tree import DynamicTree, Tree
 
 SAMPLES = 512
-# These two are fitted to SmolLM2 135M drafting for 1.7B. The first child's chance follows a beta distribution with
-# this concentration, and its later siblings get these shares of what it leaves.
+# These two are fitted to SmolLM2 135M drafting for 1.7B. A first child's chance of acceptance follows a beta
+# distribution with this concentration. Its later siblings get these shares of the remaining probability.
 _CONCENTRATION = 1.8
 _SIBLING_SHARES = (0.36, 0.17, 0.09)
-# Draws are made for this many levels at a time, so that trees of any depth share them.
+# Random numbers are drawn for this many levels at a time, so that trees of any depth get the same ones.
 _LEVELS_AT_ONCE = 16
-# A running engine keeps to these, so that forecasts are used again.
+# A running engine rounds its estimate of acceptance to one of these, so that cached forecasts are reused.
 ACCEPTANCES = np.arange(0.05, 1, 0.05).round(2)
 
 
@@ -33,7 +33,7 @@ class Thresholds(NamedTuple):
 
 
 class Forecast(NamedTuple):
-    """For each imagined round of one row: the tokens to expect, its live nodes with the root, and its draft levels."""
+    """For each simulated round of one row: expected new tokens, live nodes with the root, and draft levels."""
 
     tokens: Float[np.ndarray, "samples"]
     nodes: Float[np.ndarray, "samples"]
@@ -42,7 +42,7 @@ class Forecast(NamedTuple):
 
 @functools.lru_cache(maxsize=8192)
 def forecast(tree: Tree | DynamicTree, thresholds: Thresholds, acceptance: float) -> Forecast:
-    """Imagines the rounds of a dynamic tree, or of a fixed chain, when a first child is accepted so often."""
+    """Simulates rounds of a dynamic tree or a fixed chain. `acceptance` is the mean chance of a node's first child."""
     beam, children = (tree.beam, tree.children) if isinstance(tree, DynamicTree) else (1, 1)
     blocks = math.ceil(tree.depth / _LEVELS_AT_ONCE)
     chances = _chances_by_level(beam, children, blocks, acceptance)[:, : tree.depth]
@@ -60,7 +60,7 @@ def forecast(tree: Tree | DynamicTree, thresholds: Thresholds, acceptance: float
 def acceptance_behind(
     tree: Tree | DynamicTree, thresholds: Thresholds, tokens_per_round: float
 ) -> float:
-    """Returns the acceptance whose forecast has that many tokens per round."""
+    """Inverts `forecast`: returns the acceptance at which this tree would give `tokens_per_round` on average."""
 
     def tokens_at(acceptance: float) -> float:
         return float(forecast(tree, thresholds, acceptance).tokens.mean())
@@ -82,12 +82,9 @@ def _chances_by_level(
     first = np.concatenate(
         [np.random.default_rng(block).beta(*weights, shape) for block in range(blocks)], axis=1
     )
-    first = (
-        (first * mean / first.mean(2, keepdims=True))
-        .clip(max=1)
-        .transpose(1, 2, 0, 3)
-        .astype(np.float32)
-    )
+    # Rescaling removes the sample's own error from the mean.
+    first = (first * mean / first.mean(2, keepdims=True)).clip(max=1)
+    first = first.transpose(1, 2, 0, 3).astype(np.float32)
     later = np.minimum((1 - first) * _sibling_shares(children - 1), first)
     parents = np.eye(beam, dtype=np.float32)[[0] * SAMPLES]
     levels = []
@@ -98,7 +95,10 @@ def _chances_by_level(
 
 
 def _sibling_shares(siblings: int) -> Float[np.ndarray, "siblings"]:
-    """Past the shares that were fitted, they are assumed to fall with the square of a sibling's rank."""
+    """Returns each later sibling's share of the probability that the first child leaves.
+
+    Past the fitted values, a share is assumed to fall with the square of the sibling's rank.
+    """
     fitted = len(_SIBLING_SHARES)
     further = [
         _SIBLING_SHARES[-1] * (fitted / rank) ** 2 for rank in range(fitted + 1, siblings + 1)

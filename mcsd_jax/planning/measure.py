@@ -1,4 +1,4 @@
-"""The quick look at a pair on this device that `tree="auto"` is based on, kept on disk."""
+"""Measures a target and its drafter on this device, for `tree="auto"`, and caches the figures on disk."""
 
 import dataclasses
 import math
@@ -10,14 +10,14 @@ import numpy as np
 
 from mcsd_jax import __version__
 from mcsd_jax.core.tree import DynamicTree, Tree
-from mcsd_jax.decode.score import skips_padding
 from mcsd_jax.draft.growing import TreeDrafter
 from mcsd_jax.kernels import hardware, trials
+from mcsd_jax.kernels.billing import Billing
 from mcsd_jax.loading.drafter_configs import OURS
 from mcsd_jax.loading.identity import digest, weights_digest
 from mcsd_jax.loading.tokenizers import Tokenizer
 from mcsd_jax.models.prefill import prefill_chunk
-from mcsd_jax.models.protocol import Model, devices_of, placement_of, platform_of
+from mcsd_jax.models.protocol import Model, backbone, devices_of, placement_of, platform_of
 from mcsd_jax.planning import timers
 from mcsd_jax.planning.agreement import estimate_acceptance, sample_text
 from mcsd_jax.planning.costs import (
@@ -33,21 +33,21 @@ from mcsd_jax.system.memo import remembered
 from mcsd_jax.system.notes import say
 
 # Raise this when what is measured changes, so that older measurements are no longer found.
-_METHOD = 7
+_METHOD = 8
 _REPEATS = 11
 _UNLIMITED_DEPTH = 16  # This is the full depth of a drafter that has no limit of its own.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Measurement:
-    """All that the planner knows of a pair on its devices. It serves every batch size.
+    """The timings and the acceptance of a target and its drafter on their devices. They serve every batch size.
 
     Attributes:
         acceptance: the chance that a first candidate is accepted, along a short built-in answer.
         is_model: whether the drafter is a draft model.
-        most_depth: the most levels to weigh, for this drafter on this platform.
+        most_depth: the max depth of a tree to consider, for this drafter on this platform.
         data_ways: the parts into which a mesh splits the batch.
-        skips_padding, one_pass, cache_sizes: as in `Rounds`.
+        billing, one_pass, cache_sizes: as in `Rounds`.
         prefill_chunk: the tokens in each call of a prefill.
     """
 
@@ -56,7 +56,7 @@ class Measurement:
     is_model: bool = True
     most_depth: int = 8
     data_ways: int = 1
-    skips_padding: bool = False
+    billing: Billing = Billing.WHOLE_SHAPE
     prefill_chunk: int = 16
     one_pass: bool = False
     cache_sizes: Mapping[str, CacheSize] = dataclasses.field(default_factory=dict)
@@ -77,17 +77,18 @@ class Measurement:
         bits: int | None = None,
         cache: CacheUse | None = None,
     ) -> Rounds:
-        """Describes the rounds of a chain or a dynamic tree, or with no tree those of plain decoding."""
+        """Returns what the cost model needs to price rounds of `tree`, or with no tree those of plain decoding."""
         plain = Rounds(
             slots=self.rows_per_device(slots),
-            skips_padding=self.skips_padding,
+            billing=self.billing,
             one_pass=self.one_pass,
             cache=cache or CacheUse(),
             cache_sizes=self.cache_sizes,
         )
         if tree is None:
             return plain
-        draft, draft_round = self.roles(bits if self.roles(bits)[0] in self.costs.curves else None)
+        is_timed = self.roles(bits)[0] in self.costs.curves
+        draft, draft_round = self.roles(bits if is_timed else None)
         fed = max(tree.beam, 2) if isinstance(tree, DynamicTree) else 2
         return dataclasses.replace(
             plain, widths=(tree.size,), draft=draft, draft_round=draft_round, fed=fed
@@ -97,7 +98,7 @@ class Measurement:
 def measurement(
     target: Model, drafter: TreeDrafter, tokenizer: Tokenizer, *, refresh: bool = False
 ) -> Measurement:
-    """Reads the measurement from disk, or makes it. Every host gets the first one's figures, and so the same plan."""
+    """Reads the measurement from the disk cache, or makes it. All hosts use host 0's figures, to agree on a plan."""
 
     def make() -> dict[str, Any]:
         return dataclasses.asdict(measure(target, drafter, tokenizer))
@@ -118,7 +119,7 @@ def measure(target: Model, drafter: TreeDrafter, tokenizer: Tokenizer) -> Measur
         is_model=bool(drafter.expander.models),
         most_depth=min(drafter.expander.most_depth or _UNLIMITED_DEPTH, platform.planned_depth),
         data_ways=placement_of(target).data_ways,
-        skips_padding=skips_padding(target, platform),
+        billing=Billing.of(backbone(target), platform),
         prefill_chunk=prefill_chunk(target, platform),
         one_pass=drafter.expander.one_pass,
         cache_sizes=timers.cache_sizes(target, drafter.expander),
@@ -126,7 +127,7 @@ def measure(target: Model, drafter: TreeDrafter, tokenizer: Tokenizer) -> Measur
 
 
 def _name(target: Model, drafter: TreeDrafter) -> str:
-    """Returns a digest of all that the figures depend on."""
+    """Returns the measurement's key in the disk cache: a digest of everything that its figures depend on."""
     devices = devices_of(target)
     parts: list[object] = [
         _METHOD,
@@ -159,12 +160,12 @@ def _from_json(stored: dict[str, Any]) -> Measurement:
         Measurement(**stored),
         acceptance=float(stored["acceptance"]),
         costs=Costs(curves),
+        billing=Billing(stored["billing"]),
         cache_sizes=_with_numbers(stored["cache_sizes"]),
     )
     attention = (role for owner in measured.cache_sizes for role in attention_roles(owner))
-    if not all(
-        curves[role] for role in (TARGET, SAMPLING, *measured.roles(None), *attention) if role
-    ):
+    needed = [TARGET, SAMPLING, *measured.roles(None), *attention]
+    if not all(curves[role] for role in needed if role):
         raise ValueError("the measurement is incomplete")
     return measured
 

@@ -1,4 +1,4 @@
-"""From a pipeline's settings to a plan, and from a plan to the loop that follows it."""
+"""`Planner`: turns a pipeline's settings into a `Plan`, and a `Plan` into the `Decoder` that follows it."""
 
 import dataclasses
 import functools
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from mcsd_jax.decode.arguments import check_plan, make_decoder
 from mcsd_jax.decode.decoder import Decoder
-from mcsd_jax.decode.plan import COUPLED, OWN, Plan, is_word
+from mcsd_jax.decode.plan import OWN, Plan, check_plan_settings, is_word
 from mcsd_jax.draft.base import Drafter
 from mcsd_jax.draft.convert import as_drafter
 from mcsd_jax.draft.growing import TreeDrafter
@@ -22,8 +22,10 @@ from mcsd_jax.planning.measure import Measurement, measurement
 from mcsd_jax.planning.steering import AdaptiveSteering, CostEstimate, Steering
 from mcsd_jax.system.errors import InputError, InputTypeError
 from mcsd_jax.system.notes import say
+from mcsd_jax.verify import INVARIANT_RULE, is_drafter_invariant
 
 PLAN_SETTINGS = {field.name for field in dataclasses.fields(Plan)} - {"drafter"}
+# A user may set these without turning off a plan's adaptation, since a running engine never changes them.
 _KEEP_ADAPTIVE = {
     "int8_draft",
     "int4_draft",
@@ -34,7 +36,7 @@ _KEEP_ADAPTIVE = {
 }
 
 
-class _Case(NamedTuple):
+class _Workload(NamedTuple):
     """All that an automatic plan depends on, besides the measurement."""
 
     slots: int
@@ -47,8 +49,9 @@ class Planner:
     """Holds a pipeline's models, and remembers the automatic plans and the cheaper drafters that it has made.
 
     Attributes:
-        draft: as the user gave it. Everything but `Pipeline.draft` uses `drafter`.
-        learned: the drafter with all that it has learned from answers, or None if it has learned nothing.
+        draft: the draft as the user gave it, which `Pipeline.draft` shows. Everything else uses `drafter`, its wrapped
+            form.
+        learned: a suffix drafter with the answers so far added to its index, or None if no answer has been added.
     """
 
     def __init__(
@@ -64,7 +67,7 @@ class Planner:
         self.tokenizer = tokenizer
         self.learned: SuffixDrafter | None = None
         self._measured: Measurement | None = None
-        self._automatic_plans: dict[_Case, Plan] = {}
+        self._automatic_plans: dict[_Workload, Plan] = {}
         self._drafts: dict[tuple[int | None, int | None], Drafter] = {}
 
     @functools.cached_property
@@ -80,7 +83,7 @@ class Planner:
         return own_text.lookup_pays(self.target)
 
     def with_models(self, target: Model, draft: Model | Drafter | None) -> "Planner":
-        """Returns a planner for new weights. It keeps the measurement, since they change no cost."""
+        """Returns a planner for new weights of the same shapes. It keeps the measurement, since calls cost the same."""
         planner = Planner(target, draft, self.head, self.tokenizer)
         planner._measured = self._measured
         planner._automatic_plans = dict(self._automatic_plans)
@@ -117,34 +120,35 @@ class Planner:
         """
         allows_lookup = allows_lookup and self._lookup_pays
         if self.drafter is None:
-            return own_text.lookup_plan(slots) if allows_lookup else self._named(None)
+            return own_text.lookup_plan(slots) if allows_lookup else self._plan_with_tree(None)
         if self.drafter.shapes_itself:
-            return self._named(OWN)
+            return self._plan_with_tree(OWN)
         measured = self.measured()
         usual = platform_of(self.target).usual_context
-        case = _Case(
+        workload = _Workload(
             slots,
             allows_tail or slots == 1,
             allows_lookup,
             (cache or CacheUse(usual, 2 * usual)).rounded(),
         )
-        if case not in self._automatic_plans:
+        if workload not in self._automatic_plans:
             lookup = measured.is_model and allows_lookup
             plan, reason = auto.choose(
-                measured, slots, case.cache, allows_tail=allows_tail, lookup=lookup
+                measured, slots, workload.cache, allows_tail=allows_tail, lookup=lookup
             )
-            named = self._named(plan.tree)
+            named = self._plan_with_tree(plan.tree)
             uses_head = named.use_head and plan.stop_threshold is not None
             plan = dataclasses.replace(
                 plan, drafter=named.drafter, use_head=uses_head, adaptive=plan.tree is not None
             )
-            if not any(
+            is_announced = any(
                 other.slots == slots and earlier == plan
                 for other, earlier in self._automatic_plans.items()
-            ):
+            )
+            if not is_announced:
                 say(reason)
-            self._automatic_plans[case] = plan
-        return self._automatic_plans[case]
+            self._automatic_plans[workload] = plan
+        return self._automatic_plans[workload]
 
     def steering(self, plan: Plan, slots: int, cost_estimate: CostEstimate) -> Steering:
         if plan.adaptive and isinstance(self.drafter, TreeDrafter):
@@ -174,7 +178,8 @@ class Planner:
         """Returns `plan`, or else the plan that `settings` imply, with `settings` on top.
 
         Args:
-            seeded: whether sampled tokens have to follow from their seeds alone.
+            seeded: whether a row's sampled tokens must depend on its seed alone, and not on the other rows in its
+                batch.
             cache: how long the rows will be, if that is known.
         """
         if unknown := settings.keys() - PLAN_SETTINGS:
@@ -190,30 +195,36 @@ class Planner:
             raise InputError(
                 "stop_threshold decides how far a draft goes; give the pipeline a draft, or leave it out"
             )
-        # A plan follows the work only as long as the user leaves its shape to it.
-        fixed = {"adaptive": False} if given.keys() - _KEEP_ADAPTIVE else {}
-        refuses_trees = is_word(given.get("tree"), "none") or given.get("tree_attention") is False
+        # An engine may adapt a plan only if the user has set nothing that the engine would change.
+        pins_plan = bool(given.keys() - _KEEP_ADAPTIVE)
+        implied: dict[str, object] = {"adaptive": False} if pins_plan else {}
+        lacks_tree_attention = given.get("tree_attention") is False
+        refuses_trees = is_word(given.get("tree"), "none") or lacks_tree_attention
         if plan is not None:
-            outdated = {"node_threshold": None} if "tree" in given else {}
-            return Plan.of(
-                plan, **fixed | outdated | ({"lookup": False} if refuses_trees else {}) | given
-            )
-        if self.draft is not None and ("tree" in given or given.get("tree_attention") is False):
-            return Plan.of(self._named(Plan(tree=given.get("tree", "4x2x2")).tree), **given)
-        # This refuses a bad setting before any measuring.
-        Plan.of(Plan(tree="dynamic", verifier=COUPLED), **given)
-        # Under another rule, a tail would make a seed's tokens depend on the other rows.
-        allows_tail = not seeded or given.get("verifier", COUPLED) == COUPLED
+            if "tree" in given:
+                implied["node_threshold"] = None  # The threshold was chosen for the old tree.
+            if refuses_trees:
+                implied["lookup"] = False
+            return Plan.of(plan, **implied | given)
+        if self.draft is not None and ("tree" in given or lacks_tree_attention):
+            tree = Plan(tree=given.get("tree", "4x2x2")).tree
+            return Plan.of(self._plan_with_tree(tree), **given)
+        check_plan_settings(given)
+        # A row speculates in a tail only once other rows have ended. Under most rules, that changes a seed's tokens.
+        allows_tail = not seeded or is_drafter_invariant(given.get("verifier", INVARIANT_RULE))
+        allows_lookup = not (pins_plan or refuses_trees)
         plan = self.automatic_plan(
-            batch, cache, allows_tail=allows_tail, allows_lookup=not (fixed or refuses_trees)
+            batch, cache, allows_tail=allows_tail, allows_lookup=allows_lookup
         )
-        return Plan.of(plan, **fixed | given)
+        return Plan.of(plan, **implied | given)
 
     @property
     def drafter_name(self) -> str | None:
         """What plans and reports call the drafter, unless it is a draft model."""
         return type(self.draft.state_owner).__name__ if isinstance(self.draft, Drafter) else None
 
-    def _named(self, tree: str | None) -> Plan:
+    def _plan_with_tree(self, tree: str | None) -> Plan:
         name = self.drafter_name if tree else None
-        return Plan(tree=tree, verifier=COUPLED, use_head=bool(tree and self.head), drafter=name)
+        return Plan(
+            tree=tree, verifier=INVARIANT_RULE, use_head=bool(tree and self.head), drafter=name
+        )

@@ -1,4 +1,7 @@
-"""Chooses among an engine's few compiled plans as it runs. Under `coupled`, no choice changes a token."""
+"""Lets a running engine switch between a plan's compiled programs, such as plain decoding and a tree.
+
+Under the rule `coupled`, no such switch changes a token.
+"""
 
 import dataclasses
 from collections.abc import Collection
@@ -6,7 +9,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mcsd_jax.core.tree import parse_tree
 from mcsd_jax.decode.arguments import DEFAULT_STOP_THRESHOLD
 from mcsd_jax.decode.plan import Plan
 from mcsd_jax.decode.result import Stats
@@ -18,16 +20,17 @@ from mcsd_jax.planning.measure import Measurement
 _ROUNDS_PER_CHOICE = 16
 # Another program has to be this much faster, since moving the rows to it takes time too.
 _SWITCH_GAIN = 1.06
-# The estimate of acceptance weighs about this many of the latest rounds of single rows.
-_MEMORY = 48
-# The built-in text says little of the real work, so it weighs only this many rounds.
-_FIRST_MEMORY = 12.0
-# Plain decoding shows nothing of the drafter, so over this many tokens the estimate fades.
-_FORGETTING = 512
+# The estimate of acceptance is a moving average over about this many rounds, counted for each row.
+_AVERAGED_ROUNDS = 48
+# The acceptance measured on the built-in text says little of real requests, so it counts as only this many rounds.
+_PRIOR_ROUNDS = 12.0
+# Plain decoding gives no news of the drafter, so over about this many tokens the estimate returns to the measured
+# acceptance. The engine then tries speculation again.
+_FADING_TOKENS = 512
 
 
 class Phase(NamedTuple):
-    """One of an engine's compiled programs."""
+    """One of an engine's compiled programs: its batch size, and whether it speculates or decodes plainly."""
 
     slots: int
     speculates: bool
@@ -51,7 +54,7 @@ class Load(NamedTuple):
 
 @dataclasses.dataclass
 class CostEstimate:
-    """The cost model's seconds for the work that some engines did, and for plain decoding of the same tokens."""
+    """Running totals for estimating the speed-up: the modelled seconds of the work done, and of doing it plainly."""
 
     seconds: float = 0.0
     plain_seconds: float = 0.0
@@ -62,7 +65,9 @@ class CostEstimate:
 
 
 class Steering:
-    """Follows a plan as it is written: plain decoding before its tail, if it has one, and fixed thresholds.
+    """Tells an engine which program to run next, following a plan as it is written.
+
+    The thresholds never change. A plan with `tail_rows` decodes plainly until only that many rows are left.
 
     Attributes:
         first: the phase of a full batch, before anything is known of the work.
@@ -72,30 +77,35 @@ class Steering:
 
     def __init__(self, plan: Plan, slots: int, *, can_draft: bool) -> None:
         has_tail = can_draft and (plan.tail_rows or slots) < slots
-        self.first = self.phase = Phase(slots, not has_tail)
-        self.phases = {self.first, Phase(plan.tail_rows or slots, True) if has_tail else self.first}
+        self.first = Phase(slots, speculates=not has_tail)
+        self.phase = self.first
+        self.phases = {self.first}
+        if has_tail:
+            self.phases.add(Phase(plan.tail_rows or slots, speculates=True))
         stop = DEFAULT_STOP_THRESHOLD if plan.stop_threshold is None else plan.stop_threshold
         self.thresholds = Thresholds(stop, plan.node_threshold or 0.0)
         self.rounds_left = np.iinfo(np.int32).max
 
     def choose(self, load: Load, usable: Collection[Phase] | None = None) -> Phase:
-        """Returns the phase for the next step. If only some are `usable`, one of those must have all the slots."""
+        """Returns the phase for the next step. `usable` limits the choice, and must hold a phase of the full batch
+        size.
+        """
         rows = min(load.requests, self.first.slots)
         self.phase = min(phase for phase in usable or self.phases if phase.slots >= rows)
         return self.phase
 
     def observe(self, added: Stats, tokens: np.ndarray, seconds: float | None) -> None:
-        """Takes note of a step: each running row's counts and new tokens, and its time if that is known."""
+        """Records a step: each running row's `added` counts and number of new `tokens`, and its time if known."""
 
     def observe_prefill(self, tokens: int) -> None:
-        """Takes note that a request got a slot, after that many of its tokens were prefilled."""
+        """Records that a request joined the batch, after this many of its `tokens` were prefilled."""
 
 
 class AdaptiveSteering(Steering):
-    """Follows the real acceptance, the running rows, their lengths and the clock, with the cost model.
+    """Chooses the program that the cost model expects to be fastest, given the acceptance, load and times seen so far.
 
-    A tree's thresholds are data, so they change freely. Plain decoding, the tree on all slots, and the tree on a few
-    are a program each.
+    There are three programs: plain decoding, the tree on all slots, and the tree on a few. A tree's thresholds are
+    data, so changing them compiles nothing.
     """
 
     def __init__(
@@ -104,15 +114,17 @@ class AdaptiveSteering(Steering):
         super().__init__(plan, slots, can_draft=True)
         self._measured = measured
         self._cost_estimate = cost_estimate
-        self._tree = parse_tree(plan.tree or "")
+        tree = plan.parsed_tree
+        assert tree is not None, "an adaptive plan has a tree"
+        self._tree = tree
         self._bits = plan.draft_bits
         self._has_lookup = plan.lookup and measured.is_model
         tail_rows = min(plan.tail_rows or auto.tail_rows(slots), slots)
         self.phases |= {Phase(slots, False), Phase(slots, True), Phase(tail_rows, True)}
         self.acceptance = measured.acceptance
-        self._memory = _FIRST_MEMORY
-        # This is the real time of a phase's steps, over the model's.
-        self._slowness: dict[Phase, float] = {}
+        self._memory = _PRIOR_ROUNDS
+        # For each phase, this holds the measured time of its steps divided by the cost model's prediction.
+        self._time_ratios: dict[Phase, float] = {}
         self._rows = 0
         self.rounds_left = 0
         self._since_choice = np.zeros(2)
@@ -129,15 +141,16 @@ class AdaptiveSteering(Steering):
         self._update_acceptance()
 
         def seconds_ahead(phase: Phase) -> float:
-            # Until a phase has run, the machine is taken to be as slow for it as for the present one.
-            slowness = self._slowness.get(phase) or self._slowness.get(self.phase, 1.0)
+            # A phase that has not run yet is assumed to miss its predicted time by as much as the present one.
+            time_ratio = self._time_ratios.get(phase) or self._time_ratios.get(self.phase, 1.0)
             seconds = (
                 self._measured.rows_per_device(load.tokens_ahead) / self._option(phase, rows)[0]
             )
             if not self.phase.speculates:
-                # The draft catches up on one row at a time, so a mesh's data axis does not divide this work.
+                # To start speculating, the draft model first has to prefill every row's text. It takes one row at a
+                # time, so a mesh's data axis does not divide this work.
                 seconds += self._draft_prefill_seconds(phase, load.tokens_held)
-            return seconds * slowness * (1 if phase == self.phase else _SWITCH_GAIN)
+            return seconds * time_ratio * (1 if phase == self.phase else _SWITCH_GAIN)
 
         self.phase = min(
             sorted(phase for phase in usable if phase.slots >= rows), key=seconds_ahead
@@ -148,31 +161,30 @@ class AdaptiveSteering(Steering):
         return self.phase
 
     def observe(self, added: Stats, tokens: np.ndarray, seconds: float | None) -> None:
-        if not (rounds := int(np.max(added.rounds))):
+        rounds = int(np.max(added.rounds))
+        if not rounds:
             return
         self.rounds_left -= rounds
         self._since_choice += np.sum(added.rounds), np.sum(tokens + added.surplus)
         rows = self._measured.rows_per_device(len(tokens))
         costs = self._measured.costs
-        # Look-up's guesses deepen a tree, but cost a draft model no call.
+        # Look-up's guesses add levels to a tree without any call of the draft model, so calls are counted instead.
         paid_levels = added.draft_calls if self._has_lookup else added.levels
-        nodes, levels = (
-            np.asarray(each)[:rows] / rounds for each in (added.drafted + added.rounds, paid_levels)
-        )
+        nodes = np.asarray(added.drafted + added.rounds)[:rows] / rounds
+        levels = np.asarray(paid_levels)[:rows] / rounds
         expected = rounds * float(costs.seconds(self._rounds(self.phase).calls(nodes, levels)))
         self._cost_estimate.seconds += expected
         self._cost_estimate.plain_seconds += (
             tokens[:rows].sum() / self._option(Phase(self.first.slots, False), len(tokens))[0]
         )
         if seconds is not None:
-            earlier = self._slowness.get(self.phase, seconds / expected)
-            self._slowness[self.phase] = earlier + (seconds / expected - earlier) * rounds / (
-                rounds + 32
-            )
+            latest = seconds / expected
+            earlier = self._time_ratios.get(self.phase, latest)
+            self._time_ratios[self.phase] = earlier + (latest - earlier) * rounds / (rounds + 32)
 
     def observe_prefill(self, tokens: int) -> None:
         target = self._measured.prefill_seconds(TARGET, tokens)
-        # Beside a batch that speculates, or one that began so, the draft model prefills every prompt too.
+        # If the batch speculates now, or did at its start, the draft model prefills every prompt too.
         draft = max(
             self._draft_prefill_seconds(phase, tokens) for phase in (self.first, self.phase)
         )
@@ -180,38 +192,38 @@ class AdaptiveSteering(Steering):
         self._cost_estimate.plain_seconds += target
 
     def _draft_prefill_seconds(self, phase: Phase, tokens: int) -> float:
-        """Only a draft model's prefill costs enough to count."""
+        """Returns the seconds that a draft model takes to prefill `tokens`. Other drafters take too few to count."""
         role = self._rounds(phase).draft
-        return (
-            self._measured.prefill_seconds(role, tokens)
-            if role and self._measured.is_model
-            else 0.0
-        )
+        if role and self._measured.is_model:
+            return self._measured.prefill_seconds(role, tokens)
+        return 0.0
 
     def _update_acceptance(self) -> None:
-        """Moves the estimate towards the acceptance whose forecast has the tokens per round that were seen."""
+        """Moves the estimate of acceptance towards the value that would explain the latest rounds' tokens per round."""
         rounds, tokens = self._since_choice
         self._since_choice = np.zeros(2)
         if not self.phase.speculates:
             self.acceptance += (
-                (self._measured.acceptance - self.acceptance) * tokens / (tokens + _FORGETTING)
+                (self._measured.acceptance - self.acceptance) * tokens / (tokens + _FADING_TOKENS)
             )
         elif rounds:
             seen = acceptance_behind(self._tree, self.thresholds, tokens / rounds)
             self.acceptance += (seen - self.acceptance) * rounds / (rounds + self._memory)
-            self._memory = min(self._memory + rounds, _MEMORY)
+            self._memory = min(self._memory + rounds, _AVERAGED_ROUNDS)
 
     def _option(self, phase: Phase, rows: int) -> tuple[float, Thresholds]:
         """Returns the tokens per second to expect of a phase on each device, and the thresholds that give them."""
         acceptance = float(ACCEPTANCES[np.abs(ACCEPTANCES - self.acceptance).argmin()])
-        if (key := (phase, rows, acceptance, self._cache)) not in self._options:
-            given = self._measured.costs, self._rounds(phase), self._measured.rows_per_device(rows)
-            best = (
-                auto.best_thresholds(*given, self._tree, acceptance) if phase.speculates else None
-            )
-            self._options[key] = (
-                (best.speed, best.thresholds) if best else (auto.plain_speed(*given), Thresholds())
-            )
+        key = (phase, rows, acceptance, self._cache)
+        if key not in self._options:
+            costs = self._measured.costs
+            rounds = self._rounds(phase)
+            device_rows = self._measured.rows_per_device(rows)
+            if phase.speculates:
+                best = auto.best_thresholds(costs, rounds, device_rows, self._tree, acceptance)
+                self._options[key] = (best.speed, best.thresholds)
+            else:
+                self._options[key] = (auto.plain_speed(costs, rounds, device_rows), Thresholds())
         return self._options[key]
 
     def _rounds(self, phase: Phase) -> Rounds:

@@ -1,4 +1,4 @@
-"""The small programs that stand for the parts of a round, and a stopwatch for each."""
+"""Small programs that stand for the parts of a round, and the timers that measure them for the cost model."""
 
 import dataclasses
 import functools
@@ -11,7 +11,7 @@ import numpy as np
 from jax.tree_util import PyTreeDef
 from jaxtyping import Array, Float, Int, PyTree
 
-from mcsd_jax.core.noise import first_greatest, waiting_times
+from mcsd_jax.core.noise import waiting_times
 from mcsd_jax.core.processors import Prefix
 from mcsd_jax.core.proposal import Drawing
 from mcsd_jax.core.sharding import Placement
@@ -19,6 +19,7 @@ from mcsd_jax.core.tree import DynamicTree
 from mcsd_jax.draft.growing import TreeDrafter
 from mcsd_jax.draft.shapes.dynamic import DynamicShape
 from mcsd_jax.draft.sources.base import Expander
+from mcsd_jax.kernels.argmax import first_argmax
 from mcsd_jax.kernels.options import compiler_options
 from mcsd_jax.models.cache.groups import with_lengths
 from mcsd_jax.models.prefill import Seen
@@ -28,13 +29,15 @@ from mcsd_jax.planning.agreement import trial_context
 from mcsd_jax.planning.costs import SHORT_CONTEXT, TIMED_WIDTH, usual_seconds
 from mcsd_jax.system.timing import seconds_of
 
-_TOKENS_OBSERVED = 4  # A drafter takes in this many accepted tokens before it drafts.
+# A timed drafter first observes this many accepted tokens, as it would after a typical round.
+_TOKENS_OBSERVED = 4
 
 
 class Programs:
-    """Compiles functions of some models with the options that the decoding loop gets.
+    """Compiles functions of some models, with the compiler options that the decoding loop gets.
 
-    The models are flattened once, or walking them would be timed too.
+    The models' pytrees are flattened once here. Otherwise `jit` would flatten them in each call, and that would be
+    timed.
     """
 
     def __init__(self, models: PyTree, placement: Placement) -> None:
@@ -45,7 +48,7 @@ class Programs:
     def bind(
         self, function: Callable[..., Any], *static: object, donates: bool = False
     ) -> Callable[..., Any]:
-        """Returns `function(models, *static, ...)`, compiled. If it `donates`, a call uses up its first argument."""
+        """Returns a jitted `lambda *args: function(models, *static, *args)`. `donates` donates the first of `args`."""
         return functools.partial(
             _jitted(function, self._options, donates), self._structure, static, self._leaves
         )
@@ -68,7 +71,7 @@ def _jitted(
 
 
 class ModelCalls:
-    """A model's calls on real `text`. Calls whose caches have the same shape share one."""
+    """Makes calls of a model to time, on the token ids in `text`. Calls with equal cache shapes share one KV cache."""
 
     def __init__(self, model: Model, text: Sequence[int]) -> None:
         self.programs = Programs(model, placement_of(model))
@@ -109,7 +112,7 @@ class ModelTimer:
             jax.block_until_ready((self._idle(), self._output()))
 
     def __call__(self) -> float:
-        """Returns one measurement in seconds, without the host's round trip, which the compiled loop does not pay."""
+        """Times one call, in seconds. It subtracts the cost of dispatch, which the compiled loop does not pay."""
         with self._placement.auto_context():
             seconds_of(self._idle)  # This wakes the device.
             idle = seconds_of(self._idle)
@@ -119,18 +122,18 @@ class ModelTimer:
         return max(body - idle, 0.1 * body) / self._share + max(output - idle, 0)
 
     def baseline(self) -> float:
-        """Returns the usual seconds of the layers so far, with the host's round trip."""
+        """Returns the typical seconds of the layers over the measurements so far, dispatch included."""
         if not self._body_seconds:
             self()
         return float(usual_seconds(self._body_seconds))
 
 
 class AttentionTimer:
-    """Times a call with a larger cache, and returns the seconds that each further byte of the cache added.
+    """Times a call with a large KV cache, and returns the seconds that each further byte of cache added to it.
 
     Args:
         prepare: returns that call. It runs at the first measurement, so a timer that is never used compiles nothing.
-        baseline: gives the seconds of a like call with a short context.
+        baseline: returns the seconds of the same call with a short context.
     """
 
     def __init__(
@@ -168,12 +171,13 @@ class SamplingTimer:
 
     def __call__(self) -> float:
         seconds_of(self._idle)
-        idle, pick = map(seconds_of, (self._idle, self._pick))
+        idle = seconds_of(self._idle)
+        pick = seconds_of(self._pick)
         return max(pick - idle, 0.1 * pick) / TIMED_WIDTH
 
 
 class DrafterRound:
-    """A drafter's own work in a round of `tree`. One program serves every depth and every length of the context."""
+    """Runs a drafter's part of a round of `tree`. Depth and context length are data, so one program serves all."""
 
     def __init__(
         self,
@@ -194,7 +198,7 @@ class DrafterRound:
             jax.block_until_ready(self(1))
 
     def __call__(self, depth: int, length: int = SHORT_CONTEXT) -> Array:
-        # The state is handed on, as in the decoding loop. Otherwise a copy of the drafter's cache would be timed too.
+        # The state is donated and replaced, as in the decoding loop. Otherwise a copy of its cache would be timed too.
         self._state, tokens = self._round(
             self._state, self._cache, self._tokens, np.int32(depth), np.int32(length)
         )
@@ -202,9 +206,9 @@ class DrafterRound:
 
 
 class DrafterTimer:
-    """Divides a drafter's time into a part for each level and a part for the round, by running it to two depths.
+    """Splits a drafter's time into a cost per level and a fixed cost per round, by drafting to two depths.
 
-    `shallow` is 1, or else equal to `deep`. If the two are equal, the whole time counts as the round's.
+    The depth `shallow` is either 1 or equal to `deep`. If the two are equal, the whole time counts as the fixed cost.
     """
 
     def __init__(self, round_: DrafterRound, shallow: int, deep: int) -> None:
@@ -218,13 +222,12 @@ class DrafterTimer:
         first = self._seconds(self._shallow)
         self._shallow_seconds.append(first)
         if self._deep > self._shallow:
-            self._level_seconds = max(self._seconds(self._deep) - first, 0.1 * first) / (
-                self._deep - self._shallow
-            )
+            further_seconds = max(self._seconds(self._deep) - first, 0.1 * first)
+            self._level_seconds = further_seconds / (self._deep - self._shallow)
         return self._level_seconds
 
     def round(self) -> float:
-        """Returns the seconds of a round less those of its levels, by the latest measurement of `level`."""
+        """Returns the fixed seconds of a round, without its levels, from the latest call of `level`."""
         if not self._shallow_seconds:
             self.level()
         return max(self._shallow_seconds[-1] - self._level_seconds, 0.0)
@@ -265,7 +268,7 @@ def _pick(logits: Float[Array, "1 nodes vocab"]) -> Int[Array, "1 nodes"]:
     places = jnp.arange(logits.shape[1])[None]
     ids = jnp.arange(logits.shape[2])
     times = waiting_times(jax.random.split(jax.random.key(0), 1), jnp.ones(1, bool), places, ids)
-    return first_greatest(jax.nn.softmax(logits) / times)
+    return first_argmax(jax.nn.softmax(logits) / times)
 
 
 def _drafter_state(
@@ -302,7 +305,8 @@ def _drafter_round(
     context = dataclasses.replace(
         trial_context(target, text, with_lengths(cache, lengths)), drawing=drawing
     )
-    proposal, _ = TreeDrafter(expander, DynamicShape(None, depth, tree)).propose(state, context)  # type: ignore[arg-type]
+    drafter = TreeDrafter(expander, DynamicShape(None, depth, tree))
+    proposal, _ = drafter.propose(state, context)
     return state, proposal.tokens
 
 

@@ -7,19 +7,18 @@ from collections.abc import Callable, Mapping, Sequence
 import jax
 from jaxtyping import PyTree
 
-from mcsd_jax.core.arrays import power_of_two
 from mcsd_jax.core.proposal import Drawing
 from mcsd_jax.core.sharding import Placement
 from mcsd_jax.core.tree import DynamicTree
-from mcsd_jax.decode.score import skips_padding
 from mcsd_jax.draft.growing import TreeDrafter
 from mcsd_jax.draft.sources.base import Expander
 from mcsd_jax.draft.sources.token_model import TokenModel
 from mcsd_jax.draft.translated import untranslated
+from mcsd_jax.kernels.billing import Billing
 from mcsd_jax.kernels.platforms import Platform
 from mcsd_jax.kernels.quantized import bytes_of
 from mcsd_jax.models.cache.groups import groups
-from mcsd_jax.models.protocol import Model, placement_of, platform_of
+from mcsd_jax.models.protocol import Model, backbone, placement_of, platform_of
 from mcsd_jax.models.shrink import bits_of
 from mcsd_jax.models.transformer import Transformer
 from mcsd_jax.planning.costs import (
@@ -45,19 +44,25 @@ from mcsd_jax.planning.timed_calls import (
 from mcsd_jax.system.timing import in_turns
 
 _LEVELS_TIMED = 4
-_MOST_LAYERS = 6
-_BYTES_TIMED = 2**28  # With this many weights, starting a call is a small part of its time.
+_MAX_LAYERS_TIMED = 6
+# Enough layers are timed to hold this many bytes of weights, so that dispatch is a small part of a call's time.
+_BYTES_TIMED = 2**28
 _DRAFT_WIDTHS = (2, TIMED_WIDTH)  # A draft's attention is timed for this many tokens in a row.
 _ENDLESS = 2**31  # No context is this long.
 
-Timer = Callable[[], float]  # It takes one measurement.
-Timers = dict[str, dict[int, Timer]]  # By role and by tokens.
+# A timer takes one measurement, and returns its seconds.
+Timer = Callable[[], float]
+# `timers[role][tokens]` times a call of that role with that many tokens.
+Timers = dict[str, dict[int, Timer]]
 
 
 def draft_roles(
     is_model: bool, bits: int | None, vocabulary: int | None = None
 ) -> tuple[str, str | None]:
-    """Returns the names of a draft call, and of a drafter's work in each round. A draft model has no such work."""
+    """Returns the cost model's names for one draft level, and for the drafter's fixed work in each round.
+
+    The second is None for a draft model, which has no such work.
+    """
     rounding = f"int{bits} " if bits else ""
     if is_model:
         return f"{rounding}draft" + (f" of {vocabulary} tokens" if vocabulary else ""), None
@@ -81,14 +86,14 @@ def of_drafter(
     vocabulary: int | None = None,
     drawing: Drawing = Drawing.COUPLED,
 ) -> Timers:
-    """Returns the timers of a drafter, made as cheap as `bits` and `vocabulary` say.
+    """Returns the timers of a drafter, after quantising it to `bits` and cutting it to `vocabulary` tokens.
 
-    Neither changes its attention, so every version gives that the same roles.
+    Neither changes the cost of attention, so all variants of a drafter share the roles of its KV cache.
     """
     platform = platform_of(target)
     level, per_round = draft_roles(bool(drafter.expander.models), bits, vocabulary)
     if per_round is None:
-        # It is cut first, so that only those layers are quantised.
+        # The model is cut to a few layers first, so that only those have to be quantised.
         model, share = few_layers(untranslated(drafter.expander.models[0]))
         [cheap] = TreeDrafter(TokenModel(model)).cheaper(bits, vocabulary).expander.models
         calls, attention = _of_model(
@@ -106,7 +111,7 @@ def of_drafter(
 
 
 def cache_sizes(target: Model, expander: Expander | None) -> dict[str, CacheSize]:
-    """Returns the size of the cache that the target attends to, and of the one that its drafter does."""
+    """Returns the sizes of the KV caches that the target and its drafter attend to, under `TARGET` and `DRAFT`."""
     sizes = {TARGET: _cache_size(target.init_cache, placement_of(target))}
     if expander is not None:
         sizes[DRAFT] = (
@@ -131,26 +136,26 @@ def run(timers: Timers, repeats: int) -> Timings:
 
 
 def few_layers(model: Model) -> tuple[Model, float]:
-    """Returns a model to time in place of `model`, and its share of the layers' weights.
+    """Returns `model` cut down to a few layers for timing, and the share of all layers' weights that those hold.
 
-    It has the first layers, so that their inputs and their routing are real, and if possible a layer of each kind.
+    It keeps the first layers, so that their inputs and their experts' routing are real. If possible, it keeps enough of
+    them to include every kind of layer.
     """
     if not isinstance(model, Transformer):
         return model, 1.0
     layers = model.architecture.layers
     sizes = [bytes_of(each) for each in model.blocks]
     kinds = [
-        (layer.mixer.memory(model.architecture, lean=True), layer.feed_forward)
-        for layer in layers[:_MOST_LAYERS]
+        (layer.mixer.memory(model.architecture, only_window=True), layer.feed_forward)
+        for layer in layers[:_MAX_LAYERS_TIMED]
     ]
-    enough = max(
-        _BYTES_TIMED * model.placement.model_ways // sizes[0], 2, 1 + max(map(kinds.index, kinds))
-    )
+    for_enough_bytes = _BYTES_TIMED * model.placement.model_ways // sizes[0]
+    for_every_kind = 1 + max(map(kinds.index, kinds))
+    enough = max(for_enough_bytes, for_every_kind, 2)
     count = min(enough, len(kinds))
     architecture = dataclasses.replace(model.architecture, layers=layers[:count])
-    return Transformer(architecture, model.weights, model.source, model.placement), sum(
-        sizes[:count]
-    ) / sum(sizes)
+    shortened = Transformer(architecture, model.weights, model.source, model.placement)
+    return shortened, sum(sizes[:count]) / sum(sizes)
 
 
 def _of_model(
@@ -162,7 +167,7 @@ def _of_model(
     widths: Sequence[int],
     share: float = 1.0,
 ) -> tuple[dict[int, Timer], Timers]:
-    """Returns the timers of a model's calls of so many tokens, and those of its attention at some of those `widths`."""
+    """Returns timers for a model's calls of `sizes` tokens, and for its long-context attention at `widths` tokens."""
     model, own_share = few_layers(model)
     placement = placement_of(model)
     ways = placement.data_ways
@@ -170,10 +175,7 @@ def _of_model(
     longest = min(platform.long_context, model.context_length)
 
     def call_of(size: int) -> ModelTimer:
-        # Where the kernels skip padding, sizes can share a program. Much padding would make a small call seem dear.
-        rows, width = _rows_and_width(
-            power_of_two(size) if skips_padding(model, platform) else size
-        )
+        rows, width = _rows_and_width(Billing.of(backbone(model), platform).timed_shape(size))
         body = calls.body(ways * rows, width, ways * size, _capacity(platform, rows, longest))
         return ModelTimer(calls.programs, body, share * own_share)
 
@@ -191,11 +193,12 @@ def _of_model(
 def _of_expander(
     target: Model, expander: Expander, platform: Platform, drawing: Drawing
 ) -> tuple[dict[int, DrafterTimer], Timers]:
-    """Returns the timers of a drafter whose calls feed so many nodes, and those of its attention."""
+    """Returns timers for a drafter's rounds, by the nodes fed to each level, and for its long-context attention."""
     placement = placement_of(target)
     longest = min(platform.long_context, target.context_length, expander.context_length or _ENDLESS)
     full_depth = min(expander.most_depth or _LEVELS_TIMED, platform.planned_depth)
-    # An accelerator runs every level of a one-pass drafter, wherever the rows stop. So only its whole round is timed.
+    # An accelerator runs all levels of a one-pass drafter such as DFlash, even if every row stops early. So there only
+    # its whole round is timed.
     is_whole = expander.one_pass and not platform.cheap_loops
     depth = full_depth if is_whole else min(full_depth, _LEVELS_TIMED)
     shallow = depth if is_whole else 1
@@ -237,11 +240,11 @@ def _of_attention(
     platform: Platform,
     placement: Placement,
 ) -> Timers:
-    """Returns the timers of a large cache when it is full, and when it is mostly unused.
+    """Returns the timers of attention over a large KV cache: once when it is full, and once when it is mostly empty.
 
     Args:
         in_large_cache: given the tokens in a row and the length of its context, returns a call to time.
-        baselines: by the tokens in a row, what gives the seconds of that call in a small cache.
+        baselines: for each number of tokens in a row, a timer of the same call with a small cache.
     """
 
     def at_length(length: int, further_bytes: float) -> dict[int, Timer]:
@@ -261,9 +264,10 @@ def _of_attention(
 
 
 def _capacity(platform: Platform, rows: int, longest: int) -> int:
-    """Returns the capacity of the cache in a call with a short context.
+    """Returns the KV cache's capacity for a timed call with a short context.
 
-    A CPU never reads the unused part of a cache. There, one program with a large cache times both contexts.
+    A CPU never reads the empty part of a cache. So there a single row gets a large cache, and one compiled program
+    times both the short context and the long one.
     """
     is_shared = platform.cheap_loops and rows == 1 and longest > SHORT_CONTEXT
     return longest + SHORT_CONTEXT if is_shared else SHORT_CAPACITY

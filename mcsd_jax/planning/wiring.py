@@ -1,8 +1,8 @@
-"""Settles what a drafter's config leaves open, by trying each reading of it on the built-in text.
+"""Resolves what a drafter's config leaves ambiguous, by trying each interpretation on the built-in text.
 
 Publishers differ on whether a layer's id means its input or its output, on which row of a block is the first
-prediction, and on the scale of the embeddings, and some trainers ignored the rotary base. The output is exact under
-any reading, so the one that is accepted most is the one to use.
+prediction, and on the scale of the embeddings. Some trainers also ignored the config's RoPE base. A choice of these
+settings is called a wiring. The output is exact with any wiring, so the one that is accepted most is used.
 """
 
 import dataclasses
@@ -29,19 +29,23 @@ from mcsd_jax.system.notes import say
 
 # A drafter whose first candidates are accepted more often than this is left as it is.
 POOR_ACCEPTANCE = 0.6
-_LEAST_GAIN = 0.03
-_LEAST_STANDARD_ERRORS = 3
+_MIN_GAIN = 0.03
+_MIN_STANDARD_ERRORS = 3
 _USUAL_ROPE_THETA = 10_000.0  # A trainer that ignores the config gets this from `transformers`.
 
 Wiring = Mapping[str, Any]  # These are arguments of `with_overrides`.
 
 
 def with_best_wiring(target: Model, drafter: TreeDrafter, tokenizer: Tokenizer) -> TreeDrafter:
-    """Returns the drafter, with another reading of its config if that is clearly better. All hosts call this."""
+    """Returns the drafter, rewired if another interpretation of its config is clearly accepted more often.
+
+    Every host must call this, since the hosts agree on the result.
+    """
     network = drafter.expander
-    if not isinstance(network, Eagle3 | DFlash) or not (
-        choices := _other_readings(network, target)
-    ):
+    if not isinstance(network, Eagle3 | DFlash):
+        return drafter
+    choices = _alternatives(network, target)
+    if not choices:
         return drafter
 
     def checked(wiring: Wiring) -> Wiring:
@@ -64,8 +68,8 @@ def with_best_wiring(target: Model, drafter: TreeDrafter, tokenizer: Tokenizer) 
     return TreeDrafter(_rewired(network, target, wiring))
 
 
-def _other_readings(network: Network, target: Model) -> dict[str, Sequence[object]]:
-    """Returns the other values that each setting could have. Whatever the user named, or a save records, is settled."""
+def _alternatives(network: Network, target: Model) -> dict[str, Sequence[object]]:
+    """Returns the other values to try for each ambiguous setting, except those that the user or a save has fixed."""
     depth = shape_of(target)["depth"]
     config = backbone(target).source.config
     shifted = ([layer + shift for layer in network.layers] for shift in (-1, 1))
@@ -86,7 +90,8 @@ def _other_readings(network: Network, target: Model) -> dict[str, Sequence[objec
         scale = (
             embedding_scale(target) if network.embedding_scale is None else network.embedding_scale
         )
-        choices["first_row"] = [1 - network.first_row] * (network.block_size > 1)
+        if network.block_size > 1:
+            choices["first_row"] = [1 - network.first_row]
         choices["embedding_scale"] = sorted({1.0, float(embedding_scale(target))} - {scale})
     settled = network.source.config.get(OURS, {})
     return {name: values for name, values in choices.items() if values and name not in settled}
@@ -95,14 +100,19 @@ def _other_readings(network: Network, target: Model) -> dict[str, Sequence[objec
 def _search(
     target: Model, network: Network, tokenizer: Tokenizer, choices: Mapping[str, Sequence[object]]
 ) -> Wiring:
-    """Changes one setting at a time, for as long as a change is clearly better. Every host follows the first."""
+    """Returns the best wiring by a greedy search: it changes one setting at a time, while that clearly helps.
+
+    All hosts use host 0's measurements, so that they take the same steps.
+    """
 
     def trial(*wirings: Wiring) -> Float[np.ndarray, "wirings roots"]:
         networks = [_rewired(network, target, wiring) for wiring in wirings]
         return np.array(agreed_json(acceptance_by_root(target, networks, tokenizer).tolist()))
 
     wiring: Wiring = {}
-    if (first := (best := trial(wiring)[0]).mean()) >= POOR_ACCEPTANCE:
+    best = trial(wiring)[0]
+    first = best.mean()
+    if first >= POOR_ACCEPTANCE:
         return wiring
     say(
         f"only {first:.0%} of the drafter's first candidates are accepted; trying other readings of its config, once"
@@ -113,9 +123,8 @@ def _search(
         results = trial(*others)
         gains = (results - best).mean(1)
         errors = (results - best).std(1, ddof=1) / np.sqrt(len(best))
-        if not (
-            is_clear := gains >= np.maximum(_LEAST_GAIN, _LEAST_STANDARD_ERRORS * errors)
-        ).any():
+        is_clear = gains >= np.maximum(_MIN_GAIN, _MIN_STANDARD_ERRORS * errors)
+        if not is_clear.any():
             break
         winner = int(np.where(is_clear, gains, 0).argmax())
         wiring = others[winner]
@@ -129,7 +138,7 @@ def _search(
 
 
 def _rewired(network: Network, target: Model, wiring: Wiring) -> Network:
-    """Returns the same weights under another reading. The config records it, so that `save_drafter` keeps it."""
+    """Returns the network with the same weights and this `wiring`. Its config records that, for `save_drafter`."""
     config = with_overrides(network.source.config, **wiring)
     design = design_of(
         with_overrides(config, wiring.get("layers", network.layers)), **shape_of(target)

@@ -5,7 +5,17 @@ from mcsd_jax.system.errors import InputError
 from mcsd_jax.verify import coupled, naive, traversal, univer, with_replacement, without_replacement
 from mcsd_jax.verify.base import Verdict, Verifier
 
-__all__ = ["VERIFIERS", "Verdict", "Verifier", "find_verifier"]
+__all__ = [
+    "INVARIANT_RULE",
+    "VERIFIERS",
+    "Verdict",
+    "Verifier",
+    "find_verifier",
+    "is_drafter_invariant",
+]
+
+# Under this rule a seed gives the same tokens whatever is drafted, so automatic plans use it.
+INVARIANT_RULE = "coupled"
 
 VERIFIERS = {
     rule.name: rule
@@ -16,7 +26,7 @@ VERIFIERS = {
         Verifier(Drawing.WITHOUT_REPLACEMENT, naive.judge, "naive_without_replacement"),
         Verifier(Drawing.WITHOUT_REPLACEMENT, traversal.judge, "traversal"),
         Verifier(Drawing.PICKS_THEN_ONE, univer.judge, "univer"),
-        Verifier(Drawing.COUPLED, coupled.judge, "coupled"),
+        Verifier(Drawing.COUPLED, coupled.judge, INVARIANT_RULE),
     )
 }
 
@@ -29,3 +39,11 @@ def find_verifier(verifier: str | Verifier) -> Verifier:
             f"verifier must be one of {', '.join(VERIFIERS)}, or a Verifier; got {verifier!r}"
         )
     return VERIFIERS[verifier]
+
+
+def is_drafter_invariant(verifier: str | Verifier) -> bool:
+    """Returns whether the rule guarantees that a seed gives the same tokens with every drafter and every tree.
+
+    Such a rule never reads the draft's distribution `q`, and the tree may then depend on anything, even on timings.
+    """
+    return find_verifier(verifier) == VERIFIERS[INVARIANT_RULE]

@@ -20,8 +20,9 @@ class Verdict(NamedTuple):
     Attributes:
         node: the end of the accepted path; the root if nothing was accepted.
         distribution: where the token after that path is drawn from.
-        odds: for each node, the chance that its coin passes, and 0 if the rule did not look at that coin. A rule
-            may use a coin only as `coin < odds`, and may not use the root's. `check_verifier` relies on that.
+        odds: for each node, the chance that its coin, a uniform random number, passes. It is 0 if the rule ignored that
+            coin. A rule may use a coin only as `coin < odds`, and may not use the root's. `check_verifier` relies on
+            that.
     """
 
     node: Int[Array, ""]
@@ -31,7 +32,7 @@ class Verdict(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class _StaticParts:
-    """A rule without its numbers. Rules whose static parts are equal share a compiled program."""
+    """The parts of a `Verifier` that are not arrays. Rules whose static parts are equal share a compiled program."""
 
     drawing: Drawing
     judge: Function[Verdict]
@@ -56,11 +57,9 @@ class Verifier:
     name: str = dataclasses.field(default="", compare=False)
 
     def __post_init__(self) -> None:
-        drawing = (
-            Drawing.__members__.get(self.drawing.upper())
-            if isinstance(self.drawing, str)
-            else self.drawing
-        )
+        drawing: Drawing | None = self.drawing
+        if isinstance(self.drawing, str):
+            drawing = Drawing.__members__.get(self.drawing.upper())
         if not isinstance(drawing, Drawing):
             names = ", ".join(Drawing.__members__).lower()
             raise InputError(f"a Verifier's drawing must be one of {names}; got {self.drawing!r}")
@@ -78,7 +77,8 @@ class Verifier:
     @classmethod
     def tree_unflatten(cls, static: _StaticParts, numbers: Sequence[Array]) -> "Verifier":
         judge = dataclasses.replace(static.judge, numbers=tuple(numbers))
-        # JAX may put any object in a number's place, and only a `Function` remembers which places those are.
+        # JAX may unflatten with placeholder objects as leaves. Those would not be recognised as numbers in the next
+        # flatten, so the judge stays a `Function`, which remembers which leaves are its numbers.
         return cls(static.drawing, judge if numbers else judge.assembled(), static.name)
 
 
@@ -101,13 +101,13 @@ def ratio(numerator: Array, denominator: Array) -> Array:
 
 
 def residual(p: Float[Array, "vocab"], q: Float[Array, "vocab"]) -> Float[Array, "vocab"]:
-    """Returns the distribution that the target still owes after a token drawn from `q` was rejected."""
+    """Returns the distribution to sample once a token drawn from `q` is rejected: `max(p - q, 0)`, normalised."""
     excess = jnp.maximum(p - q, 0.0)
     # No excess means that the two agree, and that only rounding caused the rejection.
     return jnp.where(excess.sum() > 0, ratio(excess, excess.sum()), p)
 
 
 def without(q: Float[Array, "vocab"], token: Int[Array, ""]) -> Float[Array, "vocab"]:
-    """Returns `q`, given that the draw is not `token`."""
+    """Returns `q` with `token` set to 0 and the rest renormalised: what the next sibling is drawn from."""
     rest = jnp.where(jnp.arange(q.size) == token, 0.0, q)
     return ratio(rest, rest.sum())

@@ -14,8 +14,12 @@ from mcsd_jax.verify.base import Verdict
 def judge(
     proposal: Proposal, p: Float[Array, "nodes vocab"], coins: Float[Array, "nodes"]
 ) -> Verdict:
-    """Accepts the longest path of the target's own picks. `p` is 1 at each node's pick, so no coin is needed."""
-    is_picked = (proposal.live & (p[proposal.parents.clip(0), proposal.tokens] > 0)).at[0].set(True)
+    """Accepts the longest path on which every node holds the token that the target picked at its parent.
+
+    `p` is one-hot at each node's pick, so the coins are not needed.
+    """
+    is_picked = proposal.live & (p[proposal.parents.clip(0), proposal.tokens] > 0)
+    is_picked = is_picked.at[0].set(True)
     is_reached = (is_picked | ~proposal.ancestors).all(-1)
     node = jnp.where(is_reached, proposal.depths, -1).argmax()
     return Verdict(node, p[node], jnp.zeros(len(p), p.dtype))

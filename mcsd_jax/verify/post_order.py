@@ -1,4 +1,4 @@
-"""How the rules that judge a whole tree choose their path."""
+"""How `traversal` and `univer`, which judge a whole tree at once, choose the end of the accepted path."""
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
@@ -9,9 +9,12 @@ from mcsd_jax.core.proposal import Proposal
 def first_to_pass(
     proposal: Proposal, coins: Float[Array, "nodes"], odds: Float[Array, "nodes"]
 ) -> Int[Array, ""]:
-    """Returns the first node in post-order whose coin passes. The root comes last, and always passes."""
-    below = proposal.ancestors & proposal.live[:, None]
-    sizes = below.sum(0)
-    to_the_left = (below * (proposal.earlier_siblings * sizes).sum(1)).sum(1)
+    """Returns the first node in post-order (children before their parent) for which `coin < odds`.
+
+    The root comes last, and always passes.
+    """
+    is_under = proposal.ancestors & proposal.live[:, None]
+    subtree_sizes = is_under.sum(0)
+    nodes_to_the_left = (is_under * (proposal.earlier_siblings * subtree_sizes).sum(1)).sum(1)
     passed = (coins < odds).at[0].set(True)
-    return jnp.where(passed, to_the_left + sizes, len(sizes) + 1).argmin()
+    return jnp.where(passed, nodes_to_the_left + subtree_sizes, len(subtree_sizes) + 1).argmin()

@@ -1,8 +1,9 @@
 """Traversal Verification (Weng et al., arXiv 2505.12398). On a chain it is block verification (arXiv 2403.10444).
 
-It judges whole paths, so a likely token can make up for an unlikely one before it. Each node gets a weight from
-the top down, and the path ends at the first node in post-order whose coin passes. The parents of a level are weighed
-side by side, so the steps that wait for one another are the levels times the siblings, whatever the tree's size.
+It judges whole paths, so a likely token can make up for an unlikely one before it. From the root down, each node gets a
+weight: the chance that the path to it is accepted. The path ends at the first node in post-order whose coin passes. All
+parents of a level are processed at once, so the sequential steps number the levels times the siblings, whatever the
+tree's size.
 """
 
 import functools
@@ -20,7 +21,7 @@ from mcsd_jax.verify.post_order import first_to_pass
 
 
 class _Parent(NamedTuple):
-    """A node after some of its children have been weighed."""
+    """A node's weight and its distributions `p` and `q`, given that the children processed so far were rejected."""
 
     weight: Float[Array, "*parents"]
     p: Float[Array, "*parents vocab"]
@@ -30,7 +31,7 @@ class _Parent(NamedTuple):
 def judge(
     proposal: Proposal, p: Float[Array, "nodes vocab"], coins: Float[Array, "nodes"]
 ) -> Verdict:
-    """Siblings must have been drawn without replacement."""
+    """Returns the verdict on one row's tree, whose siblings must have been drawn without replacement."""
     nodes = len(p)
     levels = proposal.level_bounds
     if not levels:
@@ -38,9 +39,12 @@ def judge(
     by_level, by_rank = _tables(proposal)
 
     def weigh(
-        parents: Int[Array, "parents"], weights: Array, most: int
+        parents: Int[Array, "parents"], weights: Array, max_children: int
     ) -> tuple[_Parent, Float[Array, "nodes"]]:
-        """Weighs all children of `parents`. Returns the parents after that, and `weights` with the children's."""
+        """Computes the weights of all children of `parents`.
+
+        Returns the parents as they are once every child is rejected, and `weights` with the children's filled in.
+        """
         children = by_rank.at[parents].get(mode="fill", fill_value=nodes)
 
         def weigh_rank(rank: Array, state: tuple[_Parent, Array]) -> tuple[_Parent, Array]:
@@ -54,24 +58,25 @@ def judge(
         )
         state = (start, jnp.zeros(children.shape, p.dtype))
         needed = (children < nodes).sum(1).max()
-        after, of_children = repeat(weigh_rank, state, most=most, needed=needed)
+        after, of_children = repeat(weigh_rank, state, most=max_children, needed=needed)
         return after, weights.at[children].set(of_children, mode="drop")
 
     def weigh_level(
-        first: int, width: int, most: int, level: Array, state: tuple[Array, Array]
+        first: int, width: int, max_children: int, level: Array, state: tuple[Array, Array]
     ) -> tuple[Array, Array]:
         parents = by_level[first + level, :width]
-        after, weights = weigh(parents, state[0], most)
+        after, weights = weigh(parents, state[0], max_children)
         return weights, state[1].at[parents].set(after.weight, mode="drop")
 
-    # A node's weight is what its parent gave it. What is left after its last child is its chance to pass.
+    # The loop carries two arrays: the weight that each node got from its parent, and the weight that it has left once
+    # all of its children are rejected. The second is the chance that its coin passes.
     state = (jnp.zeros(nodes, p.dtype).at[0].set(1.0), jnp.zeros(nodes, p.dtype))
     first = 0
-    for (width, most), alike in itertools.groupby(levels):
+    for (width, max_children), alike in itertools.groupby(levels):
         count = len(list(alike))
         needed = (by_level[first:, 0] < nodes).sum()
         state = repeat(
-            functools.partial(weigh_level, first, width, most),
+            functools.partial(weigh_level, first, width, max_children),
             state,
             most=count,
             needed=needed,
@@ -81,14 +86,14 @@ def judge(
     weights, left = state
     odds = jnp.where(by_rank[:, 0] < nodes, left, weights).at[0].set(1.0)
     node = first_to_pass(proposal, coins, odds)
-    # Weighing one node again costs less than keeping what every node owes.
+    # Recomputing the chosen node's residual distribution costs less than storing that of every node.
     return Verdict(node, weigh(node[None], weights, by_rank.shape[1])[0].p[0], odds)
 
 
 def _weigh_child(
     proposal: Proposal, parent: _Parent, child: Int[Array, ""]
 ) -> tuple[_Parent, Float[Array, ""]]:
-    """Returns the parent once `child` has failed, and the child's weight. A child of padding changes nothing."""
+    """Returns the parent as it is once `child` is rejected, and the child's weight. A padding index changes nothing."""
     weight, p, q = parent
     exists = child < len(proposal.tokens)
     token = proposal.tokens[child]
@@ -96,7 +101,7 @@ def _weigh_child(
     excess = jnp.maximum(weight * p - jnp.where(sampled, q, jnp.arange(len(p)) == token), 0.0)
     mass = excess.sum()
     after = _Parent(
-        # A node whose `p` is not finite keeps its weight, so that the fault is reached and reported.
+        # A node whose `p` holds a NaN keeps its weight, so that the path can end there and the row reports NONFINITE.
         weight=jnp.where(exists & ~jnp.isnan(mass), ratio(mass, mass + (1 - weight)), weight),
         p=jnp.where(exists & (mass > 0), ratio(excess, mass), p),
         q=jnp.where(sampled, without(q, token), q),
@@ -112,11 +117,11 @@ def _tables(
     bounds = proposal.level_bounds
     numbers = jnp.arange(nodes, dtype=jnp.int32)
 
-    def listed(members: Array, most: int) -> Array:
+    def listed(members: Array, width: int) -> Array:
         places = jnp.where(members, jnp.cumsum(members, axis=1) - 1, -1)
-        return jnp.where(places[:, None] == jnp.arange(most)[:, None], numbers, nodes).min(-1)
+        return jnp.where(places[:, None] == jnp.arange(width)[:, None], numbers, nodes).min(-1)
 
     children = (proposal.parents == numbers[:, None]) & proposal.live
     parents = (proposal.depths == jnp.arange(len(bounds))[:, None]) & children.any(1)
-    most_parents, most_children = map(max, zip(*bounds, strict=True))
-    return listed(parents, most_parents), listed(children, most_children)
+    max_parents, max_siblings = map(max, zip(*bounds, strict=True))
+    return listed(parents, max_parents), listed(children, max_siblings)

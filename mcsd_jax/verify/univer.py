@@ -1,7 +1,8 @@
-"""A whole-tree rule for top picks and one draw, after UniVer (arXiv 2605.04543), drafted as in arXiv 2502.18779.
+"""UniVer (arXiv 2605.04543), a rule that judges a whole tree, with siblings drafted as in arXiv 2502.18779.
 
-The sampled child takes what it can of `p`, and the fixed picks share what it leaves. As in `traversal`, the path
-ends at the first node in post-order whose coin passes.
+A node's children are the draft's most likely tokens, and one token sampled from the rest. The sampled child is accepted
+as often as `p` allows, and the others share the probability that is left. As in `traversal`, the path ends at the first
+node in post-order whose coin passes.
 """
 
 import jax
@@ -16,32 +17,29 @@ from mcsd_jax.verify.post_order import first_to_pass
 def judge(
     proposal: Proposal, p: Float[Array, "nodes vocab"], coins: Float[Array, "nodes"]
 ) -> Verdict:
-    """A node may have any fixed children, and at most one that is sampled."""
+    """Returns the verdict on one row's tree, in which each node has at most one sampled child."""
     numbers = jnp.arange(len(p))
     parents = proposal.parents.clip(0)
     tokens = proposal.tokens
     children = (proposal.parents == numbers[:, None]) & proposal.live
     sampled = proposal.kinds == Kind.SAMPLED
     earlier = proposal.earlier_siblings
-    # A look-up may have guessed a token that is a top pick too, and its share goes to the first of them.
-    picked = (
-        (proposal.kinds == Kind.FIXED)
-        & (numbers > 0)
-        & ~(earlier & (tokens[:, None] == tokens) & ~sampled).any(1)
-    )
+    # A look-up's guess may repeat the token of another fixed child. Only the first of the two then counts.
+    is_fixed_child = (proposal.kinds == Kind.FIXED) & (numbers > 0)
+    is_repeat = (earlier & (tokens[:, None] == tokens) & ~sampled).any(1)
+    picked = is_fixed_child & ~is_repeat
     q = jnp.where((children & sampled).any(1, keepdims=True), proposal.q, 0.0)
 
     def excess(weights: Array) -> Array:
         return jnp.maximum(weights[:, None] * p - q, 0.0)
 
     def weigh_level(depth: Array, weights: Array) -> Array:
-        owed = excess(weights)
+        residuals = excess(weights)
         of_draw = jnp.minimum(ratio(weights[parents] * p[parents, tokens], q[parents, tokens]), 1.0)
-        left = ratio(
-            1 - jnp.where(children & sampled, of_draw, 0).sum(1), (1 - weights) + owed.sum(1)
-        )
+        draw_is_rejected = 1 - jnp.where(children & sampled, of_draw, 0).sum(1)
+        left = ratio(draw_is_rejected, (1 - weights) + residuals.sum(1))
         shares = jnp.where(
-            sampled, of_draw, jnp.where(picked, left[parents] * owed[parents, tokens], 0.0)
+            sampled, of_draw, jnp.where(picked, left[parents] * residuals[parents, tokens], 0.0)
         )
         given_earlier_failed = jnp.minimum(
             ratio(shares, 1 - jnp.where(earlier, shares, 0).sum(1)), 1.0
@@ -53,7 +51,7 @@ def judge(
     )
     rest = excess(weights).at[jnp.where(picked, parents, len(p)), tokens].set(0.0, mode="drop")
     mass = rest.sum(1)
-    # A node whose `p` is not finite keeps its weight, so that the fault is reached and reported.
+    # A node whose `p` holds a NaN keeps its weight, so that the path can end there and the row reports NONFINITE.
     odds = jnp.where(jnp.isnan(mass), weights, ratio(mass, mass + (1 - weights))).at[0].set(1.0)
     node = first_to_pass(proposal, coins, odds)
     return Verdict(node, jnp.where(mass[node] > 0, ratio(rest[node], mass[node]), p[node]), odds)

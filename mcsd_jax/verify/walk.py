@@ -32,14 +32,13 @@ def walk(
     nodes, vocab = p.shape
 
     def child_after(previous: Array, parent: Array) -> Array:
-        return (
-            (proposal.parents == parent) & proposal.live & (jnp.arange(nodes) > previous)
-        ).argmax()
+        is_child = (proposal.parents == parent) & proposal.live
+        return (is_child & (jnp.arange(nodes) > previous)).argmax()
 
     def try_child(at: _Position) -> _Position:
         token = proposal.tokens[at.child]
         sampled = proposal.kinds[at.child] == Kind.SAMPLED
-        # A fixed pick was certain, whatever the draft thought of it.
+        # A fixed child was not sampled, so its draft distribution is one-hot, whatever `q` says.
         drawn_from = jnp.where(sampled, at.q, jnp.arange(vocab) == token)
         odds = jnp.minimum(ratio(at.p[token], drawn_from[token]), 1.0)
         accepted = coins[at.child] < odds

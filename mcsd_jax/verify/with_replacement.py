@@ -10,5 +10,5 @@ from mcsd_jax.verify.walk import walk
 def judge(
     proposal: Proposal, p: Float[Array, "nodes vocab"], coins: Float[Array, "nodes"]
 ) -> Verdict:
-    """Every sibling came from the same `q`, so a repeated token is tried again."""
+    """Tries the children in order. Each was drawn from the same `q`, so a token that repeats is tried again."""
     return walk(proposal, p, coins, next_q=lambda q, _: q)

@@ -10,5 +10,5 @@ from mcsd_jax.verify.walk import walk
 def judge(
     proposal: Proposal, p: Float[Array, "nodes vocab"], coins: Float[Array, "nodes"]
 ) -> Verdict:
-    """Each sibling came from what the earlier ones left of `q`."""
+    """Tries the children in order. Each was drawn from `q` with its earlier siblings' tokens removed."""
     return walk(proposal, p, coins, next_q=without)

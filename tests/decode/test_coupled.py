@@ -9,9 +9,10 @@ import pytest
 import scipy.stats
 
 import mcsd_jax as mcsd
-from mcsd_jax.core.noise import first_greatest, waiting_times
+from mcsd_jax.core.noise import waiting_times
 from mcsd_jax.core.subset import Subset
 from mcsd_jax.kernels import native
+from mcsd_jax.kernels.argmax import first_argmax
 from tests import drafters, reference, tiny
 from tests.marks import slowly, thoroughly
 
@@ -137,7 +138,7 @@ def test_noise_picks_each_token_of_a_long_tail_as_often_as_it_should_and_indepen
     p /= p.sum()
     keys, places = jax.random.split(jax.random.key(0), 64), jnp.tile(jnp.arange(512), (64, 1))
     times = waiting_times(keys, jnp.ones(64, bool), places, jnp.arange(1024))
-    picks = np.asarray(first_greatest(p / times))
+    picks = np.asarray(first_argmax(p / times))
     assert reference.fit(np.bincount(picks.ravel(), minlength=1024), p) > 1e-3
     assert scipy.stats.kstest(np.asarray(times[:4]).ravel(), "expon").pvalue > 1e-3
     pairs, few = picks.clip(max=3).reshape(-1, 2) @ [4, 1], np.append(p[:3], p[3:].sum())

@@ -1,5 +1,6 @@
 """Made-up measurements of an 8B model on three devices, in milliseconds. They follow data sheets, and no timing."""
 
+from mcsd_jax.kernels.billing import Billing
 from mcsd_jax.kernels.platforms import ACCELERATOR, CPU
 from mcsd_jax.planning.costs import Costs, attention_roles
 from mcsd_jax.planning.measure import Measurement
@@ -55,5 +56,5 @@ def t4_at_4_bits(**changes):
 
 def cpu(**changes):
     target = {tokens: 400 + 130 * max(tokens - 2, 0) for tokens in CPU.timed_tokens}
-    changes = {"level": 2.0, "reads_unused": False, "skips_padding": True} | changes
+    changes = {"level": 2.0, "reads_unused": False, "billing": Billing.LIVE_TOKENS} | changes
     return with_block_drafter(target, {8: 200, 16: 400}, byte=2.5e-8, sampling=0.5, **changes)

@@ -9,6 +9,7 @@ import mcsd_jax as mcsd
 from mcsd_jax.core.tree import parse_tree
 from mcsd_jax.decode.result import Stats
 from mcsd_jax.draft.convert import as_drafter
+from mcsd_jax.kernels.billing import Billing
 from mcsd_jax.planning import auto, measure
 from mcsd_jax.planning.costs import CacheUse, Costs, Rounds
 from mcsd_jax.planning.forecast import Thresholds, forecast
@@ -60,7 +61,9 @@ def test_dearer_draft_stops_sooner_and_dearer_nodes_are_pruned():
         auto.choose(tiny.measurement({"int8 draft": {2: cost}}), 1)[0] for cost in (0.005, 0.13)
     ]
     assert plans[0].stop_threshold > plans[1].stop_threshold
-    assert auto.choose(tiny.measurement(CPU, skips_padding=True), 1)[0].node_threshold >= 0.2
+    assert (
+        auto.choose(tiny.measurement(CPU, billing=Billing.LIVE_TOKENS), 1)[0].node_threshold >= 0.2
+    )
 
 
 @pytest.mark.parametrize("acceptance", [0.3, 0.6, 0.9])
@@ -76,23 +79,25 @@ def test_forecast_of_a_chain_is_the_geometric_sum_and_a_tree_adds_to_it(acceptan
 
 
 @pytest.mark.parametrize(
-    ("skips_padding", "target", "draft", "passes"),
-    [(True, 3 + 2, 2 * 1.5, 3), (False, 4 * 5, 2 * 4, 8)],
+    ("billing", "target", "draft", "passes"),
+    [(Billing.LIVE_TOKENS, 3 + 2, 2 * 1.5, 3), (Billing.WHOLE_SHAPE, 4 * 5, 2 * 4, 8)],
 )
 def test_a_round_costs_what_it_holds_or_else_its_narrowest_compiled_width(
-    skips_padding, target, draft, passes
+    billing, target, draft, passes
 ):
     costs = Costs(
         {"target": {1: 1.0}, "draft": {1: 0.1}, "sampling": {1: 0.001}}
     )  # each in proportion to its tokens
-    rounds = Rounds(slots=4, widths=(2, 5, 8), skips_padding=skips_padding, draft="draft", fed=2)
+    rounds = Rounds(slots=4, widths=(2, 5, 8), billing=billing, draft="draft", fed=2)
     seconds = costs.seconds(rounds.calls(nodes=np.array([3, 2]), levels=np.array([2, 1])))
     assert seconds == pytest.approx(target + 2 * 0.1 * draft + 0.001 * 4 * (passes + 2 * 2 * 2))
 
 
 def steered(slots):
     draft = {2: 0.35, 16: 1.5} if slots == 1 else {2: 0.05, 16: 0.7}
-    measured = tiny.measurement(CPU | {"int8 draft": draft, "draft": {2: 1.0}}, skips_padding=True)
+    measured = tiny.measurement(
+        CPU | {"int8 draft": draft, "draft": {2: 1.0}}, billing=Billing.LIVE_TOKENS
+    )
     return AdaptiveSteering(auto.choose(measured, slots)[0], slots, measured, CostEstimate())
 
 
@@ -123,7 +128,7 @@ def test_a_tail_speculates_only_if_it_is_long_enough_to_pay_for_the_drafts_prefi
 
 def test_the_drafts_prefill_is_not_divided_by_a_meshs_data_axis():
     measured = tiny.measurement(
-        CPU | {"int8 draft": {2: 0.05, 16: 0.7}}, skips_padding=True, data_ways=4
+        CPU | {"int8 draft": {2: 0.05, 16: 0.7}}, billing=Billing.LIVE_TOKENS, data_ways=4
     )
     steering = AdaptiveSteering(auto.choose(measured, 32)[0], 32, measured, CostEstimate())
     assert not steering.choose(Load(4, 4 * 50, 4 * 200)).speculates

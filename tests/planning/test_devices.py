@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from mcsd_jax.core.tree import parse_tree
+from mcsd_jax.kernels.billing import Billing
 from mcsd_jax.kernels.platforms import ACCELERATOR
 from mcsd_jax.kernels.products import _FEW_TOKENS
 from mcsd_jax.planning import auto
@@ -67,7 +68,7 @@ def test_a_cpu_gets_a_small_tree_and_forecasts_no_large_one(monkeypatch):
     [
         ({}, 4 * (1000 + 100 * 10), 4 * 3 * 1000),
         ({"one_pass": True}, 4 * (1000 + 100 * 10), 4 * 1000),
-        ({"skips_padding": True}, 2 * (1000 + 100 * 10), (3 + 1) * 1000),
+        ({"billing": Billing.LIVE_TOKENS}, 2 * (1000 + 100 * 10), (3 + 1) * 1000),
     ],
 )
 def test_attention_reads_each_rows_context_up_to_its_window_in_every_call(

@@ -1,4 +1,4 @@
-"""The contract between the drafter, which calls the model, and a shape, which decides where candidates go."""
+"""The contract between `TreeDrafter`, which draws candidates, and a `Shape`, which decides which ones to keep."""
 
 from typing import NamedTuple, Protocol
 
@@ -10,7 +10,8 @@ from mcsd_jax.draft.context import Context
 from mcsd_jax.draft.head import Candidate, Head
 from mcsd_jax.draft.head_function import AnyHead, HeadFunction
 
-# The draft has not seen the last accepted token, so its first call feeds that as well as the root. The levels follow.
+# These are the indices of a round's first two nodes. The draft may not have been fed the token before the root, so its
+# first call gets both. The drafted levels follow them.
 PREVIOUS = 0
 ROOT = 1
 
@@ -19,10 +20,10 @@ class Nodes(NamedTuple):
     """Some of the nodes drafted in a round. They are numbered from `PREVIOUS`, level by level.
 
     Attributes:
-        confidence: the parent's `q` at this token.
+        confidence: the draft's probability for this node's token, at its parent.
         chance: the predicted chance that it is accepted if it is tried.
         reach: the predicted chance that the verifier gets as far as trying this node.
-        priority: orders the nodes of a dynamic tree.
+        priority: the rank by which a dynamic tree keeps nodes. Higher is better.
     """
 
     tokens: Int[Array, "batch nodes"]
@@ -46,7 +47,7 @@ class Level(NamedTuple):
     Attributes:
         q: the draft's distribution at each node, before any shared noise.
         sharpness: the sum of the squares of each node's `q`, which is the expected `q` of a token drawn from it.
-        prospect: the expander's own estimate of the chance that a draw at each node is accepted, if it makes one.
+        estimated_acceptance: the expander's own prediction that a draw at each node is accepted, if it makes one.
     """
 
     number: Int[Array, ""]  # Call 0 is the one that feeds the root.
@@ -54,7 +55,7 @@ class Level(NamedTuple):
     hidden: Float[Array, "batch fed width"]
     q: Float[Array, "batch fed vocab"]
     sharpness: Float[Array, "batch fed 1"]
-    prospect: Float[Array, "batch fed"] | None
+    estimated_acceptance: Float[Array, "batch fed"] | None
     tokens: Int[Array, "batch fed children"]
     live: Bool[Array, "batch fed children"]
     confidence: Float[Array, "batch fed children"]
@@ -62,7 +63,13 @@ class Level(NamedTuple):
 
 
 class Choice(NamedTuple):
-    """The candidates that make the next level. The first of them are fed next."""
+    """The candidates that a shape chose for the next level. The first `fed` of them are fed to the next draft call.
+
+    Attributes:
+        used: false where a candidate is only padding, or was pruned.
+        chance, reach, priority: as in `Nodes`.
+        goes_on: the rows that should draft another level.
+    """
 
     # These are indices into the flattened `[fed, children]`.
     candidates: Int[Array, "batch chosen"]
@@ -74,7 +81,10 @@ class Choice(NamedTuple):
 
 
 class Shape(Protocol):
-    """A pytree that decides which candidates to keep. No node's place may depend on its own sampled token."""
+    """A pytree that decides which candidates to keep.
+
+    Whether a sampled node is kept may not depend on its own token, since that would bias the output.
+    """
 
     @property
     def size(self) -> int:
@@ -111,7 +121,10 @@ class Shape(Protocol):
 
 
 def survival_of(head: AnyHead | None, level: Level, context: Context) -> Float[Array, "batch fed"]:
-    """Returns the chance that each node fed is accepted. SpecDec++'s head can judge a node only once it is fed."""
+    """Returns the predicted chance that the whole path to each fed node is accepted.
+
+    SpecDec++'s head reads a node's own hidden state, so it can judge a node only now that the node has been fed.
+    """
     if not isinstance(head, Head) or head.judges_drawn:
         return level.fed.reach * level.fed.chance
     chance = jnp.nan_to_num(

@@ -1,10 +1,11 @@
-"""A tree that spends its nodes where acceptance is likeliest.
+"""A dynamic tree, which spends its nodes where acceptance is likeliest, as in EAGLE-2 (arXiv 2406.16858).
 
-Each level keeps its candidates of highest priority, and the proposal is the best `size` of all levels, as in
-EAGLE-2 (arXiv 2406.16858). Dropping a sampled token for its own score would bias the output, so a sampled node's
-priority uses only what was known before its draw, and never exceeds its parent's or an earlier sibling's. A token
-then sways only nodes that rank below it, and so has no say in whether it is kept itself. A top pick
-was not drawn, and so is ranked by its own probability. Under `coupled` every node is a top pick.
+Each level keeps its candidates of highest priority, and the proposal is the best `size` nodes of all levels.
+
+Dropping a sampled token because of its own probability would bias the output. So a sampled node's priority uses only
+what was known before its draw, and never exceeds its parent's or an earlier sibling's. A token then affects only nodes
+that rank below it, and cannot affect whether it is kept itself. A top pick is not random, and so is ranked by its own
+probability. Under `coupled` every node is a top pick.
 """
 
 import dataclasses
@@ -42,7 +43,7 @@ class DynamicShape:
     """
 
     head: AnyHead | None
-    min_depth: int
+    min_depth: int | Int[Array, ""]
     tree: DynamicTree = dataclasses.field(metadata={"static": True})
     adaptive = False  # There are nearly always enough candidates to fill the tree.
 
@@ -76,24 +77,21 @@ class DynamicShape:
         is_top_pick = context.takes_top_picks[:, None, None]
 
         # This is the expected `q` of a token that is drawn from what its earlier siblings left.
-        mass, squares = (
-            _before_each(jnp.cumsum(level.confidence**power, axis=-1), 0.0) for power in (1, 2)
-        )
+        mass = _before_each(jnp.cumsum(level.confidence, axis=-1), 0.0)
+        squares = _before_each(jnp.cumsum(level.confidence**2, axis=-1), 0.0)
         expected = (level.sharpness - squares) / jnp.maximum(1 - mass, 1e-3)
-        before_draw, chance = (
-            typical_acceptance(each, is_top_pick)
-            for each in (expected.clip(0, 1), level.confidence)
-        )
-        if level.prospect is not None:
+        before_draw = typical_acceptance(expected.clip(0, 1), is_top_pick)
+        chance = typical_acceptance(level.confidence, is_top_pick)
+        if level.estimated_acceptance is not None:
             correction = jnp.where(
-                is_top_pick, 1.0, level.prospect[..., None] / before_draw[..., :1]
+                is_top_pick, 1.0, level.estimated_acceptance[..., None] / before_draw[..., :1]
             )
-            before_draw, chance = (
-                jnp.minimum(each * correction, 1.0) for each in (before_draw, chance)
-            )
+            before_draw = jnp.minimum(before_draw * correction, 1.0)
+            chance = jnp.minimum(chance * correction, 1.0)
         chance = chances(self.head, chance, level, context)
 
-        # Top picks exclude one another. A sampled child is tried only if the earlier ones fail, and then fares worse.
+        # At most one top pick can be right, so their chances are already exclusive. A sampled child is tried only if
+        # its earlier siblings are rejected, and is then accepted less often, by `discount`.
         discount = 0.8 ** np.arange(self.children, dtype=np.float32)
         tried = _before_each(jnp.cumprod(1 - discount * chance, axis=-1), 1.0)
         reach = survival_of(self.head, level, context)[..., None] * jnp.where(
@@ -107,32 +105,28 @@ class DynamicShape:
         # A tie goes to the earlier node.
         best, candidates = jax.lax.top_k(priority.reshape(batch, -1), self.widths[0])
 
-        reach, chance = (
-            jnp.take_along_axis(each.reshape(batch, -1), candidates, axis=1)
-            for each in (reach, chance)
-        )
-        # Only the leader decides, since whatever another level adds ranks below it.
-        likely = (reach[:, 0] * chance[:, 0] >= 1 - context.stop_threshold) | (
-            level.number + 1 < self.min_depth
-        )
+        reach = jnp.take_along_axis(reach.reshape(batch, -1), candidates, axis=1)
+        chance = jnp.take_along_axis(chance.reshape(batch, -1), candidates, axis=1)
+        # Only the level's best node decides whether to go on, since every node of a further level would rank below it.
+        is_likely = reach[:, 0] * chance[:, 0] >= 1 - context.stop_threshold
+        goes_on = is_likely | (level.number + 1 < self.min_depth)
         # The root's first child is always scored, since the draft call that found it is already paid for.
         is_first = (level.number == 0) & (jnp.arange(best.shape[1]) == 0)
         used = best >= jnp.where(is_first, 0.0, context.node_threshold[:, None])
-        return Choice(candidates, used, chance, reach, best, likely)
+        return Choice(candidates, used, chance, reach, best, goes_on)
 
     def keep(self, nodes: Nodes) -> Int[Array, "batch size"]:
         best, kept = jax.lax.top_k(jnp.where(nodes.live, nodes.priority, -1.0)[:, ROOT:], self.size)
         kept = kept + ROOT
         room = nodes.tokens.shape[1]
-        by_parent = (
-            jnp.where(best >= 0, jnp.take_along_axis(nodes.parents, kept, axis=1), room) * room
-            + kept
-        )
+        # Sorting by parent, and then by node, puts siblings together and void nodes last.
+        parents = jnp.where(best >= 0, jnp.take_along_axis(nodes.parents, kept, axis=1), room)
+        by_parent = parents * room + kept
         return jnp.sort(by_parent, axis=1) % room
 
 
 def _before_each(
     totals: Float[Array, "batch fed children"], first: float
 ) -> Float[Array, "batch fed children"]:
-    """Shifts running totals over siblings by one, so that each leaves out its own term."""
+    """Turns inclusive running totals over siblings into exclusive ones. The first sibling gets `first`."""
     return jnp.roll(totals, 1, axis=-1).at[..., 0].set(first)

@@ -55,9 +55,8 @@ class FixedShape:
         return tree_bounds(self.tree)
 
     def child_counts(self, level: Int[Array, ""]) -> Int[Array, "fed"]:
-        return (
-            jnp.asarray(self._candidates())[level] // self.children == jnp.arange(self.fed)[:, None]
-        ).sum(-1)
+        parents = jnp.asarray(self._candidates())[level] // self.children
+        return (parents == jnp.arange(self.fed)[:, None]).sum(-1)
 
     def choose(self, level: Level, context: Context) -> Choice:
         batch = len(level.live)
@@ -65,30 +64,30 @@ class FixedShape:
         used = (candidates >= 0) & level.live.reshape(batch, -1)[:, candidates]
         survival = survival_of(self.head, level, context)
         reach = jnp.where(used, survival[:, candidates // self.children], 0.0)
-        own = (
-            level.confidence
-            if level.prospect is None
-            else level.prospect[..., None] + 0 * level.confidence
-        )
+        own = level.confidence
+        if level.estimated_acceptance is not None:
+            own = level.estimated_acceptance[..., None] + 0 * level.confidence
         chance = chances(self.head, own, level, context).reshape(batch, -1)[:, candidates]
         deepest = reach * chance if self.head is None or self.head.judges_drawn else survival
-        likely = (deepest.sum(-1) >= 1 - context.stop_threshold) | (
-            level.number + 1 < self.min_depth
-        )
+        is_likely = deepest.sum(-1) >= 1 - context.stop_threshold
+        goes_on = is_likely | (level.number + 1 < self.min_depth)
         return Choice(
-            jnp.broadcast_to(candidates, used.shape),
-            used,
-            chance,
-            reach,
-            reach,
-            likely | (not self.adaptive),
+            candidates=jnp.broadcast_to(candidates, used.shape),
+            used=used,
+            chance=chance,
+            reach=reach,
+            priority=reach,
+            goes_on=goes_on | (not self.adaptive),
         )
 
     def keep(self, nodes: Nodes) -> Int[Array, "batch size"]:
         return jnp.broadcast_to(ROOT + jnp.arange(self.size), (len(nodes.tokens), self.size))
 
     def _candidates(self) -> Int[np.ndarray, "depth chosen"]:
-        """Returns the candidate that becomes each node of each level, and -1 for padding."""
+        """Returns, for each node of each level, its index among that level's flattened `[fed, children]` candidates.
+
+        Padding is -1.
+        """
         tree = self.tree
         table = np.full((len(self.widths), max(self.widths)), -1, np.int32)
         firsts = [-ROOT, *map(tree.depths.index, range(1, tree.depth + 1))]

@@ -68,7 +68,7 @@ class Assistant(Network):
     def check_fits(self, target: Model) -> None:
         super().check_fits(target)
         for layer in self.architecture.layers:
-            _donor(target, cast(Attention, layer.mixer))
+            _layer_with_shared_kv(target, cast(Attention, layer.mixer))
 
     def init(self, batch: int, capacity: int) -> Float[Array, "batch target_width"]:
         return jnp.zeros((batch, self.target_width), jnp.float32)
@@ -77,7 +77,8 @@ class Assistant(Network):
         return seen.latest(seen.hidden, state)
 
     def begin(self, state: Array, context: Context, depth: int, fed: int) -> Features:
-        return jnp.repeat(state[:, None], depth * fed, axis=1)  # The root's parent has index 0.
+        # The root reads its parent's features from index 0 of this buffer, so it starts as the target's last state.
+        return jnp.repeat(state[:, None], depth * fed, axis=1)
 
     def expand(
         self, state: Array, work: Features, frontier: Frontier, context: Context
@@ -89,7 +90,7 @@ class Assistant(Network):
         positions = jnp.broadcast_to(context.text.length[:, None] - 1, frontier.tokens.shape)
         for block in self.blocks():
             group, place = Arrangement.of(target.architecture).place(
-                context.cache, _donor(target, attention_of(block))
+                context.cache, _layer_with_shared_kv(target, attention_of(block))
             )
             step = Step(positions, angles_of(block, positions), None, group, jnp.int32(place))
             x = block.after_mixer(x, _attend(block, attention_input(block, x), step))
@@ -106,24 +107,20 @@ class Assistant(Network):
         members: Int[Array, "clusters size"] = self.subset.ids.reshape(self.clusters, -1)
         _, best = jax.lax.top_k(self.linear("router")(hidden), self.chosen)
         scores = (self.linear("output").rows(members[best]) * hidden[:, :, None, None]).sum(-1)
-        spread = jax.vmap(
-            jax.vmap(
-                lambda best, scores: (
-                    jnp.full(members.shape, -jnp.inf, jnp.float32).at[best].set(scores)
-                )
-            )
-        )
-        return self.placement.constrain(
-            spread(best, scores).reshape(*hidden.shape[:2], -1), "batch"
-        )
+
+        def scatter(best: Int[Array, "chosen"], scores: Float[Array, "chosen size"]) -> Array:
+            return jnp.full(members.shape, -jnp.inf, jnp.float32).at[best].set(scores)
+
+        logits = jax.vmap(jax.vmap(scatter))(best, scores)
+        return self.placement.constrain(logits.reshape(*hidden.shape[:2], -1), "batch")
 
 
-def _donor(target: Model, mixer: Attention) -> int:
+def _layer_with_shared_kv(target: Model, mixer: Attention) -> int:
     """Returns the target's last layer that caches keys of the same kind as `mixer`, sliding or full."""
     theirs = getattr(target, "architecture", None)
     if theirs is not None and theirs.family.startswith("gemma4"):
         for number, other in reversed([*enumerate(layer.mixer for layer in theirs.layers)]):
-            if other.donor is None and (other.window is None, other.head_dim) == (
+            if other.kv_source_layer is None and (other.window is None, other.head_dim) == (
                 mixer.window is None,
                 mixer.head_dim,
             ):
@@ -139,7 +136,7 @@ def _attend(block: Block, x: States, step: Step) -> States:
     batch, tokens, _ = x.shape
     cached_heads = step.cache.layers[0].keys.shape[1]
     queries, _ = mixer.queries(block, x, step.angles)
-    # A mesh may have repeated the cached heads.
+    # On a mesh the cache may hold repeated KV heads, so the queries are repeated until they divide among those.
     copies = math.lcm(queries.shape[1], cached_heads) // queries.shape[1]
     none = jnp.zeros((batch, cached_heads, tokens, mixer.head_dim), jnp.float32)
     attended = attend(

@@ -48,7 +48,7 @@ class Expander(Observer, abc.ABC):
     Attributes:
         subset: the tokens that its logits are for, if not all.
         one_pass: whether `begin` runs its network once for all levels, so that a round counts as one draft call.
-        reads_cache: whether it attends to the target's KV cache, which a trial or a replay then has to fill.
+        reads_cache: whether it attends to the target's KV cache, so that code which runs it alone must fill one.
     """
 
     subset: Subset | None = None
@@ -81,12 +81,12 @@ class Expander(Observer, abc.ABC):
 
     @property
     def most_depth(self) -> int | None:
-        """The most levels that it can draft, if there is a limit."""
+        """The max number of levels that it can draft, or None if there is no limit."""
         return None
 
     @property
     def context_length(self) -> int | None:
-        """The position from which nodes get no children, if there is one."""
+        """The longest text that it can read, if there is a limit. A node at or past that position gets no children."""
         return None
 
     @property

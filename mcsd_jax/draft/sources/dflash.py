@@ -29,7 +29,7 @@ from mcsd_jax.models.layout import Weight
 from mcsd_jax.models.prefill import Seen
 
 
-class _Rows(NamedTuple):
+class _BlockOutput(NamedTuple):
     """The hidden state and logits of the block's row for each level of the tree."""
 
     hidden: Float[Array, "batch levels width"]
@@ -98,23 +98,18 @@ class DFlash(Network):
         ]
         return state.append(KeyValues.stack(entries), seen.counts)
 
-    def begin(self, state: Cache, context: Context, depth: int, fed: int) -> _Rows:
+    def begin(self, state: Cache, context: Context, depth: int, fed: int) -> _BlockOutput:
         rows = np.arange(self.block_size, dtype=np.int32)
         positions = state.lengths[:, None] + rows
         ahead = rows - rows[:, None]
-        scale = (
-            embedding_scale(context.target)
-            if self.embedding_scale is None
-            else self.embedding_scale
-        )
-        x = (
-            self.embedded(context.target, jnp.where(rows == 0, context.root, self.mask_token))
-            * scale
-        )
+        scale = self.embedding_scale
+        if scale is None:
+            scale = embedding_scale(context.target)
+        tokens = jnp.where(rows == 0, context.root, self.mask_token)
+        x = self.embedded(context.target, tokens) * scale
         for number, (block, causal) in enumerate(zip(self.blocks(), self.causal, strict=True)):
-            mask = jnp.asarray(
-                ahead < (1 if causal else attention_of(block).window or self.block_size)
-            )[None]
+            reach = 1 if causal else attention_of(block).window or self.block_size
+            mask = jnp.asarray(ahead < reach)[None]
             step = Step(
                 positions,
                 angles_of(block, positions),
@@ -125,19 +120,19 @@ class DFlash(Network):
             x = self.run_layer(number, block, x, step)
         hidden = self.norm("final_norm")(x[:, self.first_row :][:, :depth])
         logits = self.logits(context.target, hidden) * self.logit_scale
-        return _Rows(
-            hidden, logits if (cap := self.logit_softcap) is None else cap * jnp.tanh(logits / cap)
-        )
+        if self.logit_softcap is not None:
+            logits = self.logit_softcap * jnp.tanh(logits / self.logit_softcap)
+        return _BlockOutput(hidden, logits)
 
     def run_layer(self, number: int, block: Block, x: States, step: Step) -> States:
         return block(x, step)[0]
 
-    def logits_by_level(self, work: _Rows) -> Float[Array, "batch levels covered"] | None:
+    def logits_by_level(self, work: _BlockOutput) -> Float[Array, "batch levels covered"] | None:
         return None if self.bigram_rank else work.logits
 
     def expand(
-        self, state: Cache, work: _Rows, frontier: Frontier, context: Context
-    ) -> tuple[Array, Array, _Rows]:
+        self, state: Cache, work: _BlockOutput, frontier: Frontier, context: Context
+    ) -> tuple[Array, Array, _BlockOutput]:
         fed = frontier.tokens.shape[1]
         hidden, logits = (
             jnp.repeat(rows[:, frontier.slot // fed, None], fed, axis=1) for rows in work

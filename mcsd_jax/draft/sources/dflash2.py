@@ -25,7 +25,7 @@ from mcsd_jax.models.layout import Weight
 
 
 class _Candidates(NamedTuple):
-    """The best tokens of each level. An edge adds the product of its parent's vector and `vectors` to the logit."""
+    """The best tokens of each level. A candidate's score is its logit plus `dot(its vector, parent's vector)`."""
 
     hidden: Float[Array, "batch levels width"]
     columns: Int[Array, "batch levels candidates"]
@@ -87,7 +87,7 @@ class DFlash2(DFlash):
     def _between_convolutions(
         self, path: str, sublayer: Callable[[States], States], inputs: States
     ) -> States:
-        """Filters the sublayer's inputs, and then its outputs. The coefficients of both come from the inputs."""
+        """Runs `sublayer` with a convolution before it and one after. Both get their kernels from the `inputs`."""
         dynamic = self.linear(path)(inputs).reshape(*inputs.shape[:2], 2, self.conv_kernel_size, -1)
         kernels = (
             jnp.repeat(dynamic, self.conv_group_size, axis=-1) + self.weights[f"{path}.base.values"]
@@ -105,7 +105,8 @@ class DFlash2(DFlash):
         return _Candidates(hidden, columns, logits, vectors)
 
     def logits_by_level(self, work: PyTree) -> None:
-        return None  # The selector makes them depend on a node's token.
+        # The selector makes a node's logits depend on its own token, so the nodes of a level do not share them.
+        return None
 
     def expand(  # type: ignore[override]
         self, state: Cache, work: _Candidates, frontier: Frontier, context: Context

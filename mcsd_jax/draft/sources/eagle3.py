@@ -34,21 +34,25 @@ class Eagle3(Stepping):
 
     def own_layout(self) -> dict[str, Weight]:
         width = self.architecture.width
-        taps = len(self.layers)
+        layers_read = len(self.layers)
         doubled = layout(dataclasses.replace(self.architecture, width=2 * width))
         weights = {
             path: doubled[path] for path in ("blocks.0.query.weight", "blocks.0.key_value.weight")
         }
         weights["hidden_norm.weight"] = stored_as("layers.0.hidden_norm.weight", width)
         if self.norm_before_fc:
-            weights["input_norm.weight"] = stored_as("input_norm.weight", taps * self.target_width)
-        for tap in range(taps * self.fc_norm):
-            weights[f"fc_norm.{tap}.weight"] = stored_as(f"fc_norm.{tap}.weight", self.target_width)
+            weights["input_norm.weight"] = stored_as(
+                "input_norm.weight", layers_read * self.target_width
+            )
+        if self.fc_norm:
+            for index in range(layers_read):
+                path = f"fc_norm.{index}.weight"
+                weights[path] = stored_as(path, self.target_width)
         return weights
 
     def features(self, states: Sequence[States]) -> States:
         if self.fc_norm:
-            states = [self.norm(f"fc_norm.{tap}")(each) for tap, each in enumerate(states)]
+            states = [self.norm(f"fc_norm.{index}")(each) for index, each in enumerate(states)]
         joined = jnp.concatenate(states, axis=-1)
         return self.linear("fc")(self.norm("input_norm")(joined) if self.norm_before_fc else joined)
 

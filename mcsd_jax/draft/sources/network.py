@@ -34,7 +34,7 @@ def stored_as(name: str, *shape: int, axis: str | None = None) -> Weight:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Network(Expander):
-    """A drafter's layers and weights. A network with no weights yet is called a design.
+    """A drafter's layers and weights. Before its weights are loaded, a network is called a design.
 
     Attributes:
         weights: the arrays, under the paths that `layout` gives.
@@ -110,7 +110,7 @@ class Network(Expander):
         return self.weights["fc.weight"].dtype
 
     def empty_cache(self, batch: int, capacity: int) -> Cache:
-        return Arrangement.of(self.architecture, lean=False).empty(
+        return Arrangement.of(self.architecture, only_window=False).empty(
             batch, capacity, self.dtype, self.placement
         )
 

@@ -29,14 +29,14 @@ Entry = TypeVar("Entry")
 Mix = Callable[[int, Block, States], tuple[States, Entry]]
 
 
-class _State(NamedTuple):
-    """The KV cache of the tokens that the target has read, and the last one's features, to pair with the root."""
+class _SteppingState(NamedTuple):
+    """The drafter's KV cache, and the target's features for the token before the root, to pair with the root."""
 
     cache: Cache
     features: Float[Array, "batch width"]
 
 
-class _Work(NamedTuple):
+class _ExpandedNodes(NamedTuple):
     """The keys, values and outputs of the nodes that this round has expanded."""
 
     entries: KeyValues
@@ -44,7 +44,10 @@ class _Work(NamedTuple):
 
 
 class Stepping(Network):
-    """A subclass says what the features are, and how its layers join them with a token."""
+    """An EAGLE-like drafter, which runs its layers once for each level of a tree.
+
+    A subclass says how the target's hidden states become features, and how its layers combine those with a token.
+    """
 
     @abc.abstractmethod
     def features(self, states: Sequence[States]) -> States:
@@ -56,13 +59,13 @@ class Stepping(Network):
     ) -> tuple[States, States, list[Entry]]:
         """Returns the input of the output layer, the features for each token's children, and the cache entries."""
 
-    def init(self, batch: int, capacity: int) -> _State:
-        return _State(
+    def init(self, batch: int, capacity: int) -> _SteppingState:
+        return _SteppingState(
             self.empty_cache(batch, capacity),
             jnp.zeros((batch, self.architecture.width), jnp.float32),
         )
 
-    def observe(self, state: _State, seen: Seen) -> _State:
+    def observe(self, state: _SteppingState, seen: Seen) -> _SteppingState:
         # Accepted nodes are run again on the target's true features. Only their keys and values are used.
         following = jnp.take_along_axis(
             seen.text.tokens, seen.positions + 1, axis=1, mode="clip"
@@ -73,17 +76,19 @@ class Stepping(Network):
             seen.target, following, features, _attending(state.cache, seen.positions, mask)
         )
         last = seen.latest(features, state.features)
-        return _State(state.cache.append(KeyValues.stack(entries), seen.counts), last)
+        return _SteppingState(state.cache.append(KeyValues.stack(entries), seen.counts), last)
 
-    def begin(self, state: _State, context: Context, depth: int, fed: int) -> _Work:
-        # The root's parent has index 0 among the outputs, so they start as its features.
-        return _Work(
+    def begin(
+        self, state: _SteppingState, context: Context, depth: int, fed: int
+    ) -> _ExpandedNodes:
+        # The root reads its parent's output from index 0 of the buffer, so the buffer starts as the target's features.
+        return _ExpandedNodes(
             state.cache.blank(depth * fed), jnp.repeat(state.features[:, None], depth * fed, axis=1)
         )
 
     def expand(
-        self, state: _State, work: _Work, frontier: Frontier, context: Context
-    ) -> tuple[Array, Array, _Work]:
+        self, state: _SteppingState, work: _ExpandedNodes, frontier: Frontier, context: Context
+    ) -> tuple[Array, Array, _ExpandedNodes]:
         # The cache's last entry already pairs the root with its parent. Hiding that entry and running the root
         # again lets every level of the tree share this code.
         cache = dataclasses.replace(state.cache, lengths=(state.cache.lengths - 1).clip(0))
@@ -93,7 +98,7 @@ class Stepping(Network):
         features = jnp.take_along_axis(work.outputs, frontier.parent_slots[..., None], axis=1)
         mix = _attending(cache, frontier.positions - 1, alone)
         hidden, outputs, entries = self.run(context.target, frontier.tokens.clip(0), features, mix)
-        work = _Work(
+        work = _ExpandedNodes(
             work.entries.written(cache.encode(KeyValues.stack(entries)), frontier.slot),
             jax.lax.dynamic_update_slice_in_dim(work.outputs, outputs, frontier.slot, axis=1),
         )

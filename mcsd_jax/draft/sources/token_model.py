@@ -97,7 +97,8 @@ class TokenModel(Expander):
                 self.model, tokens, positions, None, state, live=offsets < counts[:, None]
             )
             return groups.append(state, output.entries, counts)
-        # The model was fed the accepted path while it drafted, after the token before the root if there is one.
+        # The model computed keys and values for the accepted path while it drafted, so those are committed. They start
+        # with the token before the root, unless the root is the text's first token.
         from_previous = jnp.roll(seen.path, 1, axis=1).at[:, 0].set(PREVIOUS)
         return groups.commit(
             state, seen.work, jnp.where(seen.positions[:, :1] > 0, from_previous, seen.path), counts
