@@ -297,4 +297,5 @@ class _Meter:
 
     def __str__(self) -> str:
         per_call = self.tokens / max(self.rounds, 1)
-        return f"{self.tokens} tokens in {self.seconds:.1f} s: {self.speed:.2f} tokens/s, {per_call:.2f} tokens per call"
+        speed = f"{self.speed:.2f} tokens/s, {per_call:.2f} tokens per call"
+        return f"{self.tokens} tokens in {self.seconds:.1f} s: {speed}"
