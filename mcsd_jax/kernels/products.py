@@ -21,15 +21,12 @@ Matrices = Float[Array, "*out in"] | Quantized
 # take a gigabyte.
 _MAX_DEQUANTIZED = 2**27
 _PARTS = 8
-# For up to this many tokens, a GPU dequantises the weight on the fly for each token, rather than write it out as
-# floats.
+# For up to this many tokens, a GPU dequantises the weight anew for each token, and never writes it out as floats.
 _FEW_TOKENS = 4
-# The scale of the random weights in a kernel's trial. Multiplied by a code and by a second scale, they still fit
-# float16.
+# The scale of the random weights in a kernel's trial. Times a code and a second scale, they still fit float16.
 WEIGHT_SCALE = 0.02
 _LANES = 128  # This is the width of a TPU's vector registers.
-# The TPU kernel makes a row for each token and each quantisation group in 128 columns. It is tried up to this many
-# rows.
+# The TPU kernel makes a row for each token and each quantisation group in 128 columns. We allow this many rows.
 _MAX_ROWS_ON_TPU = 1024
 
 

@@ -3,11 +3,18 @@
 import collections
 import re
 from collections.abc import Callable, Iterable, Mapping
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 from mcsd_jax.system.errors import InputError
 
+
+class _HasShape(Protocol):
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+
 Held = TypeVar("Held")
+Shaped = TypeVar("Shaped", bound=_HasShape)
 
 OUTPUT_LAYER = "lm_head.weight"
 _HEAD_PREFIX = "mtp."  # In Qwen's checkpoints, a multi-token head's tensors begin with this.
@@ -82,15 +89,15 @@ def _head_layers(names: Iterable[str]) -> list[str]:
 
 
 def with_fused_experts(
-    tensors: Mapping[str, Held], fuse: Callable[[list[list[Held]]], Held]
-) -> dict[str, Held]:
+    tensors: Mapping[str, Shaped], fuse: Callable[[list[list[Shaped]]], Shaped]
+) -> dict[str, Shaped]:
     """Replaces the tensors of separate experts with the stacked `gate_up_proj` and `down_proj` that `transformers` has.
 
     Args:
         fuse: takes a list of matrices for each expert, concatenates each list by rows, and stacks the results.
     """
-    found: dict[str, Held] = {}
-    stacks: dict[str, dict[tuple[int, str], Held]] = collections.defaultdict(dict)
+    found: dict[str, Shaped] = {}
+    stacks: dict[str, dict[tuple[int, str], Shaped]] = collections.defaultdict(dict)
     for name, tensor in tensors.items():
         if part := _EXPERT.fullmatch(name):
             matrix = _MIXTRAL.get(part["matrix"], part["matrix"])
@@ -103,7 +110,7 @@ def with_fused_experts(
                 [(number, matrix) for matrix in matrices] for number in range(max(parts)[0] + 1)
             ]
             for key in (key for expert in keys for key in expert):
-                if key not in parts or parts[key].shape != parts[keys[0][0]].shape:  # type: ignore[attr-defined]
+                if key not in parts or parts[key].shape != parts[keys[0][0]].shape:
                     raise InputError(
                         f"the tensor {stack}.{key[0]}.{key[1]} is missing or misshapen; is it complete?"
                     )

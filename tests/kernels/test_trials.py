@@ -15,7 +15,7 @@ from jax.experimental import pallas
 from jax.sharding import NamedSharding, PartitionSpec
 
 import mcsd_jax as mcsd
-from mcsd_jax.kernels import attention, tpu, trials
+from mcsd_jax.kernels import attention, program_files, tpu, trials
 from mcsd_jax.kernels.cached_jit import CachedJit
 from mcsd_jax.kernels.dispatch import native_or
 from mcsd_jax.kernels.trials import Outcome
@@ -211,7 +211,7 @@ def test_several_hosts_all_get_the_twin_whatever_verdict_one_has_kept(monkeypatc
 def test_turning_trials_off_also_retires_a_kept_program_that_holds_a_kernel(monkeypatch):
     def run_kept():
         new_process()
-        sys.modules[CachedJit.__module__]._environment.cache_clear()
+        program_files._environment.cache_clear()
         return CachedJit(with_kernel())(INPUTS)[0, 0]
 
     assert run_kept() == run_kept() == BY_KERNEL
