@@ -93,9 +93,8 @@ def test_generate_commands_of_the_manual_run(folders, mcsd_command, tmp_path, mo
     Path("configs").mkdir()
     for config in (ROOT / "configs").glob("*.yaml"):
         Path("configs", config.name).write_text(with_tiny_models(config.read_text(), folders))
-    assert {mcsd_command(*command)[0] for command in commands(ROOT / "docs" / "generating.md")} == {
-        0
-    }
+    shown = commands(ROOT / "docs" / "command-line.md")
+    assert {mcsd_command(*command)[0] for command in shown if command[0] == "generate"} == {0}
 
 
 @pytest.mark.examples

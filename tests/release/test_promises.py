@@ -158,9 +158,11 @@ def test_settings_that_the_manual_shows_are_accepted_though_no_signature_may_nam
 
 def changed_programs():
     """A program that the manual still has, word for word, is run by `test_examples.py`."""
-    current = set(record.programs(ROOT).values())
+    current = record.programs(ROOT).values()
     changed = [
-        path for path in sorted(HERE.glob("*/programs/*.py")) if path.read_text() not in current
+        path
+        for path in sorted(HERE.glob("*/programs/*.py"))
+        if not any(path.read_text() in program for program in current)
     ]
     # The latest release's manual shows all that the earlier ones did.
     return [path if path.parents[1].name == LATEST else thoroughly(path)[0] for path in changed]

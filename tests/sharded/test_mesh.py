@@ -311,7 +311,7 @@ def test_whole_loop_lowers_for_a_70b_target(platform):
     )
     others = {each for each in barriers if not re.fullmatch("|".join(meant), each)}
     assert barriers and not others, "what only a CPU needs must not reach an accelerator"
-    # The figures of docs/sharding.md.
+    # These are the weights' share of the 22.9 GB in docs/accelerators.md.
     sizes = [
         bytes_per_device(layout(model.architecture), jnp.bfloat16, model.placement)
         for model in (target, draft)
