@@ -273,6 +273,7 @@ def _extended(generation, tokens):
         lengths=[len(tokens)],
         finish_reason=[mcsd.FinishReason.EOS if has_ended else RUNNING],
         logprobs=np.zeros((1, len(tokens))),
+        sampling_logprobs=np.zeros((1, len(tokens))),
         origins=np.full((1, len(tokens)), next(iter(mcsd.Origin))),
         top_logprobs=None,
         stats=jax.tree.map(lambda count: np.array([count]), Stats.zeros(0)),

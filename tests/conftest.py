@@ -18,10 +18,11 @@ gc.set_threshold(200_000)  # tracing makes many objects, and few cycles
 if not os.environ.get("OPTIMISED"):
     jax.config.update("jax_disable_most_optimizations", True)
     jax.config.update("jax_traceback_in_locations_limit", 0)
+    # Every core has a worker.
     _flags = [
         os.environ.get("XLA_FLAGS", ""),
         "--xla_cpu_parallel_codegen_split_count=1",
-    ]  # every core has a worker
+    ]
     if jax.__version_info__ < (0, 11):  # its older code generator compiles three times as fast
         _flags.append("--xla_cpu_use_fusion_emitters=false")
     os.environ["XLA_FLAGS"] = " ".join(_flags).strip()

@@ -17,10 +17,11 @@ from tests.marks import thoroughly
 SHAPES = json.loads((FOLDER / "tensor_shapes.json").read_text())
 with np.load(FOLDER / "transformers_outputs.npz") as stored:
     OUTPUTS = dict(stored)
+# Between them, these have recurrent, sliding and shared layers, and experts.
 EVERY_KIND = [
     "qwen3.5-moe",
     "gemma4",
-]  # between them: recurrent, sliding and shared layers, and experts
+]
 FURTHER = ["qwen3.5", "gemma4-moe", "qwen3-moe", "mixtral", "smollm3"]
 FURTHER += [
     "qwen3-next",
@@ -94,10 +95,11 @@ def tree_error(name, **placing):
 def assert_rounds_follow_the_text(target, draft, reference, **options):
     """Rows that start at once, before a ring's end and past it. Each token is checked by a pass with no cache."""
     (tokens, lengths), new = tiny.prompts([1, 110, 300, 70], vocab=6), 48
+    # 0 is these configs' padding.
     tokens, sampling = (
         tokens + 1,
         mcsd.Sampling(temperature=[0, 0, 1, 1]),
-    )  # 0 is these configs' padding
+    )
     result = mcsd.generate(
         target,
         draft,

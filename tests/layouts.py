@@ -79,9 +79,8 @@ def integers(random, shape, bits, group, *, symmetric=False, shuffled=False):
         random.integers(2**bits, size=shape),
         scales_of(random, (shape[0], groups), 0.3 / 2**bits),
     )
-    scales = scales.astype(ml_dtypes.float8_e5m2).astype(
-        np.float16
-    )  # which keeps an oracle in float16 exact
+    # This keeps an oracle in float16 exact.
+    scales = scales.astype(ml_dtypes.float8_e5m2).astype(np.float16)
     zeros = (
         np.full(scales.shape, 2 ** (bits - 1))
         if symmetric

@@ -230,9 +230,8 @@ def random_head(draft, seed=0, judges_drawn=False):
     joint_readout = jax.tree.map(
         lambda zeros: jnp.asarray(tensor("joint", zeros.shape)), head.joint_readout
     )
-    readout, bias = (
-        (head.readout, -0.25) if judges_drawn else (20 * head.readout, 0.5)
-    )  # its joint layer spreads them
+    # Its joint layer spreads them.
+    readout, bias = (head.readout, -0.25) if judges_drawn else (20 * head.readout, 0.5)
     return dataclasses.replace(
         head, readout=readout, bias=head.bias + bias, joint_readout=joint_readout
     )

@@ -21,9 +21,8 @@ class Network(nn.Module):
 
     def __call__(self, tokens, positions, mask, cache):
         x = self.embed(tokens) + self.embed_position(positions)
-        queries, keys, values = self.project(x).transpose(
-            2, 0, 3, 1, 4
-        )  # each [batch, heads, tokens, dim]
+        # Each is [batch, heads, tokens, dim].
+        queries, keys, values = self.project(x).transpose(2, 0, 3, 1, 4)
         attended = mcsd.attend(
             queries, keys, values, positions=positions, mask=mask, cache=cache, layer=0
         )

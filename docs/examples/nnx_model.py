@@ -19,9 +19,8 @@ class NnxModel(nnx.Module):
     def __call__(self, tokens, positions, mask, cache):
         x, entries = self.embed(tokens) + self.embed_position(positions), []
         for layer, project in enumerate(self.projections):
-            queries, keys, values = project(x).transpose(
-                2, 0, 3, 1, 4
-            )  # each [batch, heads, tokens, dim]
+            # Each is [batch, heads, tokens, dim].
+            queries, keys, values = project(x).transpose(2, 0, 3, 1, 4)
             attended = mcsd.attend(
                 queries, keys, values, positions=positions, mask=mask, cache=cache, layer=layer
             )

@@ -55,9 +55,7 @@ class Tree:
         level = range(1)
         for count in _integers(branching):
             if count < 1:
-                raise InputError(
-                    f"tree: every level needs at least 1 child per node, got {count}"
-                )
+                raise InputError(f"tree: every level needs at least 1 child per node, got {count}")
             _check_size(len(parents) + len(level) * count)
             parents += [parent for parent in level for _ in range(count)]
             level = range(level.stop, len(parents))

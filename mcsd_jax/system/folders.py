@@ -12,9 +12,8 @@ from mcsd_jax.system.files import replacing
 
 # The size limit of each subfolder. When one is full, its least recently used files are deleted.
 MAX_BYTES = 2**31
-_MIN_FILE_BYTES = (
-    2**16
-)  # Each file counts as at least this large, which also limits the number of files.
+# Each file counts as at least this large, which also limits the number of files.
+_MIN_FILE_BYTES = 2**16
 _ABANDONED_SECONDS = 3600
 
 

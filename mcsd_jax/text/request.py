@@ -39,9 +39,8 @@ class Group(enum.Enum):
     """
 
     ANSWER = enum.auto()  # `mcsd generate` and `mcsd chat` have these flags.
-    COMMON = (
-        enum.auto()
-    )  # Every command that answers prompts has these, benchmarks and training too.
+    # Every command that answers prompts has these, benchmarks and training too.
+    COMMON = enum.auto()
     OUTPUT = enum.auto()  # These say what an answer holds, and only `mcsd generate` has them.
     SAMPLING = enum.auto()
     CONSTRAINT = enum.auto()

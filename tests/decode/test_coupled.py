@@ -217,9 +217,8 @@ def test_native_kernels_give_the_same_logits_to_the_bit_in_any_tree_batch_or_chu
         and hit.tokens == alone.tokens
     )
     [score] = pipeline.score([prompt], [alone.tokens])
-    np.testing.assert_allclose(
-        [hit.logprobs, score.logprobs], [alone.logprobs] * 2, atol=2e-6
-    )  # XLA sums these.
+    # XLA sums these.
+    np.testing.assert_allclose([hit.logprobs, score.logprobs], [alone.logprobs] * 2, atol=2e-6)
 
 
 @pytest.mark.slow

@@ -71,9 +71,8 @@ def test_target_as_its_own_draft_accepts_every_level(pair, temperature):
 def test_children_that_top_k_leaves_no_token_for_are_void(pair, greedy):
     result = run(*pair, TOKENS, sampling=Sampling(top_k=1))
     np.testing.assert_array_equal(result.tokens, greedy)
-    np.testing.assert_array_equal(
-        result.stats.drafted, result.stats.levels
-    )  # one node of each level's four
+    # It keeps one node of each level's four.
+    np.testing.assert_array_equal(result.stats.drafted, result.stats.levels)
 
 
 @pytest.mark.parametrize("count", [1, 2, 5])
@@ -124,9 +123,8 @@ def test_tables_padded_to_different_sizes_work(target_rows, draft_rows):
 
 
 def test_full_context_ends_the_row_after_the_targets_own_tokens():
-    target, draft = tiny.pair(
-        context=40, model_type="gpt2", head_dim=None
-    )  # learned positions have no row past the end
+    # Learned positions have no row past the end.
+    target, draft = tiny.pair(context=40, model_type="gpt2", head_dim=None)
     tokens, lengths = tiny.prompts([37, 40])
     result = mcsd.generate(
         target, draft, tokens, lengths=lengths, max_new_tokens=8, tree="2x1x1x1", sampling=GREEDY

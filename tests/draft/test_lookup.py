@@ -11,10 +11,11 @@ from tests import tiny
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
+        # The longest match wins, and not the latest.
         (
             [1, 2, 3, 4, 5, 9, 3, 8, 1, 2, 3],
             [4, 5, 9, 3, 8, 1],
-        ),  # the longest match, not the latest
+        ),
         ([3, 4, 9, 3, 5, 8, 3], [5, 8]),  # the latest of equal ones
         ([7, 1, 2, 1, 2], [1, 2, 1, 2]),  # a repetition goes on
         ([1, 2, 3], []),

@@ -17,7 +17,7 @@ from tests.test_examples import ROOT, blocks
 RULE, DRAFTER = (
     next(
         block
-        for block in blocks(ROOT / "docs" / "own-rule-or-drafter.md", "python")
+        for block in blocks(ROOT / "docs" / "extending.md", "python")
         if name in block
     )
     for name in ("def first_child", "class EarlyExit")

@@ -27,9 +27,8 @@ QUICK = [
     "dflash2, z-lab",
     "dspark, speculators",
 ]
-WITHHELD = np.array(
-    [7, 8, 11, 22, 25, 26]
-)  # no candidate is right at these places, which ends a round there
+# No candidate is right at these places, which ends a round there.
+WITHHELD = np.array([7, 8, 11, 22, 25, 26])
 TREE = "[-1,0,0,1,2,2,3,5,5,8]"  # the text goes through second children, beside a branch that must stay unseen
 
 

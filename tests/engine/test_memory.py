@@ -143,9 +143,8 @@ def test_a_step_that_reads_two_rounds_gives_each_request_one_update(counting):
     engine.runs_ahead = True
     engine.add(mcsd.Request([0], max_new_tokens=100))
     engine.step()
-    engine.add(
-        mcsd.Request([1] * 600, max_new_tokens=2)
-    )  # The batch has to move, which reads the round ahead.
+    # The batch has to move, which reads the round ahead.
+    engine.add(mcsd.Request([1] * 600, max_new_tokens=2))
     while engine.busy:
         ids = [update.id for update in engine.step()]
         assert len(ids) == len(set(ids))

@@ -68,9 +68,8 @@ def test_a_next_turn_that_comes_at_once_reuses_only_what_is_its_own(
     )
     request = mcsd.Request(STEM[:9], **settings | limits)
     engine = running_ahead(pipe)
-    engine.add(
-        mcsd.Request(STEM[9:12], max_new_tokens=100, eos_ids=[])
-    )  # This one keeps a round in flight.
+    # This one keeps a round in flight.
+    engine.add(mcsd.Request(STEM[9:12], max_new_tokens=100, eos_ids=[]))
     engine.add(request)
     while not (ended := [update.answer for update in engine.step() if update.answer]):
         pass

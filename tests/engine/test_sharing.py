@@ -268,9 +268,8 @@ def test_admitting_a_request_takes_no_more_calls_with_more_slots(pipe):
         events = []
         sys.setprofile(lambda *_: events.append(None))
         try:
-            engine.step(
-                for_throughput=True
-            )  # This admits one request, and decodes nothing while a slot is free.
+            # This admits one request, and decodes nothing while a slot is free.
+            engine.step(for_throughput=True)
         finally:
             sys.setprofile(None)
         assert engine.waiting == 5

@@ -226,9 +226,8 @@ def test_least_recently_used_text_goes_first():
         cache.keep(weights, text, caches, max_texts=16, rewinds=False)
     assert cache.find(weights, texts[0]).tokens == 3
     cache.keep(weights, texts[3], caches, max_texts=16, rewinds=False)
-    cache.keep(
-        weights, texts[4], Caches(jnp.zeros(7), None), max_texts=16, rewinds=False
-    )  # too large, so it evicts nothing
+    # This one is too large, so it evicts nothing.
+    cache.keep(weights, texts[4], Caches(jnp.zeros(7), None), max_texts=16, rewinds=False)
     assert [cache.find(weights, text).tokens for text in texts] == [3, 0, 3, 3, 0]
 
 

@@ -126,9 +126,8 @@ def test_generates_defaults_on_an_l4_copy_no_cache():
         < 24 * rows * 32 * model.vocab_size * 4
     )
     assert cost.total.bytes_moved < 8.5e9
-    assert cost.total.waits <= 2 * (
-        3 + 1
-    )  # Under the default rule, drafting and verifying each have one loop.
+    # Under the default rule, drafting and verifying each have one loop.
+    assert cost.total.waits <= 2 * (3 + 1)
     assert program.memory_analysis().temp_size_in_bytes < 1e9
 
 
@@ -191,6 +190,5 @@ def test_a_quantised_product_in_a_loop_writes_no_floats(name):
 
     program = machine.compile(repeated.lower(weight, inputs))
     cost = predict_round(program.as_text(), GPUS["H100"], vocab_size=ROWS, levels=1).total
-    assert (
-        cost.bytes_moved < bytes_of(weight) + 0.7 * ROWS * COLUMNS
-    )  # As floats it would add 4 bytes for each weight.
+    # As floats it would add 4 bytes for each weight.
+    assert cost.bytes_moved < bytes_of(weight) + 0.7 * ROWS * COLUMNS

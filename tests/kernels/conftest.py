@@ -12,6 +12,5 @@ def jit(request):
             request.getfixturevalue("kernels")
         else:
             patch.setattr(native, "load", lambda: None)
-        yield lambda function: jax.jit(
-            lambda *arguments: function(*arguments)
-        )  # a new function is lowered anew
+        # A new function is lowered anew.
+        yield lambda function: jax.jit(lambda *arguments: function(*arguments))

@@ -105,9 +105,8 @@ def test_norm_equals_the_reference(jit, dtype, width):
 on_cpu = pytest.mark.skipif(
     jax.default_backend() != "cpu", reason="guards against a rewrite of the CPU's compiler"
 )
-USERS_COMPILER = (
-    {"xla_cpu_use_fusion_emitters": True} if jax.__version_info__ < (0, 11) else {}
-)  # undoes conftest.py
+# This undoes conftest.py.
+USERS_COMPILER = {"xla_cpu_use_fusion_emitters": True} if jax.__version_info__ < (0, 11) else {}
 
 
 @on_cpu

@@ -67,9 +67,8 @@ def test_attention_uses_no_block_before_the_window_or_past_the_length():
     "layout", [name if name == "rounded here" else slow(name, id=name) for name in LAYOUTS]
 )
 def test_the_quantised_product_equals_its_twin(layout, monkeypatch):
-    monkeypatch.setattr(
-        tpu, "_MAX_WEIGHT_ROWS", 128
-    )  # The last block of rows is then partly filled.
+    # The last block of rows is then partly filled.
+    monkeypatch.setattr(tpu, "_MAX_WEIGHT_ROWS", 128)
     monkeypatch.setattr(tpu, "_MAX_WEIGHT_COLUMNS", 256)
     inputs = shaped(2, 3, 512, dtype=jnp.float32)
     assert worst_difference("tpu", linear, inputs, quantized(layout, 2, 80, 512)) < ROUNDING

@@ -63,9 +63,8 @@ def test_identity_covers_the_config_the_end_tokens_and_the_defaults():
 @pytest.mark.parametrize("bits", [None, 4, 8])
 def test_identity_sees_the_smallest_change_to_the_last_number_of_any_array(bits, monkeypatch):
     monkeypatch.setattr("mcsd_jax.loading.checksums._CHUNK", 100)
-    model = tiny.model(
-        layers=1, vocab=32, num_key_value_heads=4
-    )  # so that no panel ends in padding
+    # At these sizes no panel ends in padding.
+    model = tiny.model(layers=1, vocab=32, num_key_value_heads=4)
     leaves, structure = jax.tree.flatten(mcsd.quantize(model, bits=bits) if bits else model)
     found = {model_identity(structure.unflatten(leaves))}
     for number, leaf in enumerate(leaves):

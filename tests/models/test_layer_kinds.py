@@ -42,10 +42,11 @@ def test_loop_samples_the_target(name):
 
 @families.each(pytest.mark.thorough)
 def test_gradient_of_logprobs_equals_a_finite_difference(name):
+    # The text is longer than one chunk of a recurrent layer.
     config, tokens = (
         families.config(name, context=100),
         tiny.prompts([70])[0],
-    )  # over one chunk of a recurrent layer
+    )
     params = tiny.params(config)
     direction = {key: tiny.tensor("direction", array.shape) / 100 for key, array in params.items()}
 
@@ -67,14 +68,12 @@ def test_gradient_of_logprobs_equals_a_finite_difference(name):
 def test_sinks_and_latent_attention_give_the_same_bits_in_any_tree_batch_or_chunk(name):
     if not native.load():
         pytest.skip("needs the native kernels")
-    config = families.config(name) | {
-        "kv_lora_rank": 80
-    }  # over one of the kernel's chunks of channels
+    # This is wider than one of the kernel's chunks of channels.
+    config = families.config(name) | {"kv_lora_rank": 80}
     texts = tiny.prompts([36, 36])[0]
     texts[1, :30] = texts[0, :30]
-    chains = (
-        np.kron(np.eye(2), np.tri(6))[None] > 0
-    )  # the texts' two endings, as one tree that crosses position 32
+    # The texts' two endings are one tree that crosses position 32.
+    chains = np.kron(np.eye(2), np.tri(6))[None] > 0
 
     @jax.jit
     def both_ways(model):

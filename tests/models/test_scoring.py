@@ -148,10 +148,11 @@ def test_a_16_bit_model_gives_no_score_to_a_token_far_outside_the_filter():
 @pytest.mark.parametrize(
     ("setting", "expected"),
     [
+        # A little less mass on the first token would let the second in.
         (
             {"top_p": 0.9},
             [True, True, True, False],
-        ),  # A little less mass on the first token would let the second in.
+        ),
         ({"top_p": 0.5}, [True, False, False, False]),
         ({"top_k": 2}, [True, True, True, False]),
         ({"min_p": 0.1}, [True, True, False, False]),

@@ -103,9 +103,10 @@ def test_batch_shrinks_to_fit_unless_it_was_asked_for(pipeline, monkeypatch):
 def test_batch_is_counted_against_free_memory_and_a_replicated_cache_in_full(folders, monkeypatch):
     if jax.device_count() < 3:
         pytest.skip("needs 3 devices")
+    # The model has 4 heads.
     pipeline = mcsd.Pipeline.from_pretrained(
         folders[0], dtype="float32", mesh=mcsd.make_mesh(model=3)
-    )  # of 4 heads
+    )
     token = 2 * 2 * 8 * 4 + 4 * 4 * (32 + 16)  # its keys and values twice, and its activations
     # Each of 3 devices has the whole cache of 8 slots and of a waiting prompt, and a round of 8 tokens.
     needed = 3 * (9 * 2 * 512 * 8 * 4 + 8 * (5 * 4 * 264 + token))

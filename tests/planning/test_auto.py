@@ -33,13 +33,14 @@ OBSERVE = AdaptiveSteering.observe  # The other tests keep the clock from it.
         (CPU, {}, 1, range(3, 5), True),
         (ACCELERATOR, {}, 1, [32], False),
         (CPU, {"acceptance": 0.02}, 1, [None], False),  # too weak
+        # This is as weak, with a noisy plain step.
         (
             {"target": {1: 1.0, 4: 0.7}},
             {"acceptance": 0.03},
             1,
             [None],
             False,
-        ),  # as weak, with a noisy plain step
+        ),
         (CPU | {"draft": {2: 1.2}, "int8 draft": {2: 1.1}}, {}, 1, [None], False),  # too slow
         (CPU, {}, 32, [None], False),  # the device is busy already
         (CPU, {"data_ways": 32}, 32, range(3, 5), True),  # each device has one row
@@ -85,9 +86,8 @@ def test_forecast_of_a_chain_is_the_geometric_sum_and_a_tree_adds_to_it(acceptan
 def test_a_round_costs_what_it_holds_or_else_its_narrowest_compiled_width(
     billing, target, draft, passes
 ):
-    costs = Costs(
-        {"target": {1: 1.0}, "draft": {1: 0.1}, "sampling": {1: 0.001}}
-    )  # each in proportion to its tokens
+    # Each call costs in proportion to its tokens.
+    costs = Costs({"target": {1: 1.0}, "draft": {1: 0.1}, "sampling": {1: 0.001}})
     rounds = Rounds(slots=4, widths=(2, 5, 8), billing=billing, draft="draft", fed=2)
     seconds = costs.seconds(rounds.calls(nodes=np.array([3, 2]), levels=np.array([2, 1])))
     assert seconds == pytest.approx(target + 2 * 0.1 * draft + 0.001 * 4 * (passes + 2 * 2 * 2))

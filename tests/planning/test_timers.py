@@ -41,9 +41,8 @@ def test_cost_of_a_call_scales_its_timed_layers_to_all_and_leaves_out_the_round_
 ):
     on(CPU)
     timed = timers.of_target(deep_model(), TEXT)
-    clock = iter(
-        [9.0, 1.0, 4.0, 1.5, 7.0]
-    )  # a warm-up, nothing, 6 layers, the output, 6 layers with a long context
+    # These time a warm-up, nothing, 6 layers, the output, 6 layers with a long context.
+    clock = iter([9.0, 1.0, 4.0, 1.5, 7.0])
     monkeypatch.setattr(timed_calls, "seconds_of", lambda function: next(clock))
     assert timed["target"][1]() == 2 * (4 - 1) + (1.5 - 1)
     further_bytes = deep_model().init_cache(1, 1).bytes_per_row(384 - 128)

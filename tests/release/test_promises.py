@@ -175,9 +175,8 @@ def changed_programs():
 def test_program_from_the_manual_runs(path, folders, drafter_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     code = with_tiny_models(path.read_text(), (*folders, drafter_folder))
-    code = code.replace(
-        'jax.config.update("jax_num_cpu_devices", 4)', ""
-    )  # the suite has set up its devices
+    # The suite has set up its devices.
+    code = code.replace('jax.config.update("jax_num_cpu_devices", 4)', "")
     exec(compile(code, path.name, "exec"), {"__name__": __name__})
 
 
@@ -289,9 +288,8 @@ def test_stored_answers_teach_what_they_taught(release, name, mcsd_command, monk
     ]:
         shutil.rmtree(save)
     forbid(monkeypatch, "mcsd_jax.decode.decoder.Decoder.advance", "the answers were generated")
-    form = (
-        ("--judges", "fed") if (release.name, name) == ("0b72b9b", "head") else ()
-    )  # the only form that it had
+    # That release had only this form.
+    form = ("--judges", "fed") if (release.name, name) == ("0b72b9b", "head") else ()
     assert mcsd_command(*record.COMMANDS[name], *form, "--out", name)[0] == 0
     for ours, theirs in zip(weights(name), before, strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-3)

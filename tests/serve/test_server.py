@@ -575,10 +575,11 @@ def test_tool_choice_is_enforced_whole_and_streamed(client):
         named.message,
         {"role": "tool", "tool_call_id": call.id, "content": "rain"},
     ]
+    # The model opens a call whenever it may.
     eager = {
         "logit_bias": {"258": 100},
         "max_tokens": 90,
-    }  # The model opens a call whenever it may.
+    }
     assert (
         client.chat.completions.create(**settings, **eager, tool_choice="none")
         .choices[0]

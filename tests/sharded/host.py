@@ -21,9 +21,8 @@ def main(port, process, target, draft, scratch):
     import mcsd_jax as mcsd
     from tests.sharded.test_hosts import PROMPTS, SETTINGS, TOKENS
 
-    across = mcsd.load_model(
-        target, mesh=mcsd.make_mesh(model=4), dtype="float32"
-    )  # split between the hosts
+    # This model is split between the hosts.
+    across = mcsd.load_model(target, mesh=mcsd.make_mesh(model=4), dtype="float32")
     mcsd.save_model(across, scratch)
     pipeline = mcsd.Pipeline.from_pretrained(
         scratch, draft, mesh=mcsd.make_mesh(data=2, model=2), dtype="float32"

@@ -11,12 +11,13 @@ import mcsd_jax as mcsd
 
 TOKENS = np.arange(12).reshape(4, 3)
 PROMPTS = ["One", "Two words", "Three of them"]
+# With these settings a slot is refilled.
 SETTINGS = {
     "max_new_tokens": 8,
     "temperature": 1,
     "tree": "2x1",
     "batch_size": 2,
-}  # so that a slot is refilled
+}
 
 
 @pytest.mark.slow

@@ -189,9 +189,8 @@ def round_text(layers):
     )
     target = tiny.model(layers=layers, placing={"mesh": mesh}, **settings)
     draft = tiny.model(layers=1, placing={"mesh": mesh, "replicate": True}, **settings)
-    decoder = make_decoder(
-        target, draft, mcsd.Plan(tree="1x2x2"), max_new_tokens=200
-    )  # 8 nodes, so a CPU pads none
+    # The tree has 8 nodes, so a CPU pads none.
+    decoder = make_decoder(target, draft, mcsd.Plan(tree="1x2x2"), max_new_tokens=200)
     rows = make_rows(decoder, TOKENS, lengths=LENGTHS, key=jax.random.key(0))
     state = jax.jit(Decoder.start)(decoder, rows)
     np.testing.assert_allclose(shares(state.cache.layers), 1 / 8)
@@ -218,15 +217,13 @@ def collectives(text, kind):
 @pytest.mark.slow
 def test_round_has_two_all_reduces_per_layer_and_gathers_no_weights_or_cache():
     shallow, deep, hidden, logits = round_text(1), round_text(3), 2 * 8 * 64, 2 * 8 * 32
-    assert (
-        collectives(shallow, "all-reduce").count(hidden) == 1 + 2 * 1
-    )  # the embedding's, then the layers'
+    # One is the embedding's, and the rest the layers'.
+    assert collectives(shallow, "all-reduce").count(hidden) == 1 + 2 * 1
     assert collectives(deep, "all-reduce").count(hidden) == 1 + 2 * 3
     assert collectives(deep, "all-gather").count(logits) == 1
     for kind in ("all-reduce", "all-gather", "all-to-all", "collective-permute", "reduce-scatter"):
-        assert (
-            max(collectives(deep, kind), default=0) <= hidden
-        )  # the smallest matrix or cache has 4 times that
+        # The smallest matrix or cache has 4 times that.
+        assert max(collectives(deep, kind), default=0) <= hidden
         if kind == "all-reduce":  # besides, a few single numbers that steer loops
             assert set(collectives(deep, kind)) - {hidden} <= set(range(8))
         else:

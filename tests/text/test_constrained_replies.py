@@ -50,9 +50,8 @@ def test_a_schema_is_in_the_final_channel_even_with_no_thinking():
 
 def test_a_token_that_closes_the_thinking_may_add_only_white_space():
     pieces = [*sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), ">Ċ", ">x"]
-    pieces += [
-        f"filler{number}" for number in range(29)
-    ]  # With the end token, these fill a mask's last word.
+    # With the end token, these fill a mask's last word.
+    pieces += [f"filler{number}" for number in range(29)]
     backend = tokenizers.Tokenizer(
         tokenizers.models.BPE({p: i for i, p in enumerate(pieces)}, [(">", "Ċ"), (">", "x")])
     )

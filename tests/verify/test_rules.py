@@ -36,9 +36,8 @@ def test_output_has_the_target_distribution(name):
     picks=st.integers(0, 3),
 )
 def test_any_tree_with_fixed_picks_before_its_draws_is_exact(name, seed, parents, kinds, picks):
-    kinds = (
-        ("one-hot", kinds[1]) if name == "coupled" else kinds
-    )  # The noise has settled `p` by then.
+    # The noise has settled `p` by then.
+    kinds = ("one-hot", kinds[1]) if name == "coupled" else kinds
     verifier, (p, q) = VERIFIERS[name], tables(seed, *kinds)
     assert (
         abs(

@@ -165,9 +165,8 @@ def test_step_costs_report_times_and_nothing_that_depends_on_the_weights(bench):
             "prefill",
         ],
     )
-    read = 4 * (
-        264 * 16 + 3 * 16 + 2 * 16 * 16 + 2 * 8 * 16 + 3 * 32 * 16
-    )  # all but the table that is only looked up
+    # A step reads all but the table that is only looked up.
+    read = 4 * (264 * 16 + 3 * 16 + 2 * 16 * 16 + 2 * 8 * 16 + 3 * 32 * 16)
     assert steps["plain step"]["bandwidth_share"] == pytest.approx(
         read / steps["plain step"]["seconds"] / 10e9
     )

@@ -85,10 +85,11 @@ def test_sweep_resumes_and_names_the_best_plan_of_each_kind(bench, pipeline, tmp
 
 def test_acceptance_rises_with_k_and_stays_under_the_bound(bench, tmp_path):
     flags = "--experiment", "acceptance", "--temperature", 0, 1, "--out", tmp_path / "report.json"
+    # On a short text, noise hides the little that `univer` gains from k.
     flags += (
         "--max-new-tokens",
         128,
-    )  # On a short text, noise hides the little that `univer` gains from k.
+    )
     report = json.loads(bench(*flags, "--json", "--plot", tmp_path / "plot.png")[1])
     rates = {row["rule"]: np.array(row["rates"]) for row in report["summary"]}
     assert rates.keys() == {*VERIFIERS, GREEDY, BOUND}

@@ -101,9 +101,8 @@ def test_head_is_told_the_same_of_a_draw_in_training_as_in_decoding(
         .tolist()
     )
     jax.effects_barrier()
-    hidden, confidence, embedding, sharpness = (
-        np.asarray(array[0, 1]) for array in told[0]
-    )  # the root's
+    # These are the root's.
+    hidden, confidence, embedding, sharpness = (np.asarray(array[0, 1]) for array in told[0])
     child = drawn.index(token)
     np.testing.assert_allclose(
         [hidden[0], embedding[child]], [example.hidden, example.embedding], atol=5e-3
