@@ -51,7 +51,7 @@ Drafts = tuple[Proposal, Float[np.ndarray, "proposals"]]
 
 
 class _Draw(NamedTuple):
-    """What one call of `Context.draw` asks for. `q` is over the three tokens, and a fourth that stands for the rest."""
+    """What one call of `Context.draw` asks for. `q` covers token ids 0 to 2, and a fourth entry for the rest."""
 
     q: Float[np.ndarray, "*batch nodes 4"]
     picks: Bool[np.ndarray, "*batch nodes children"]
@@ -118,7 +118,10 @@ def check_drafter(
 def every_draft(
     decoder: Decoder, prompt: Sequence[int], stop_threshold: float | None = None
 ) -> Drafts:
-    """Returns every tree of the first round after `prompt`. All tokens past the first three count as one."""
+    """Returns every tree that the drafter can propose in the first round after `prompt`, with its probability.
+
+    To keep their number small, the token ids 0, 1 and 2 are told apart, and all higher ids count as one outcome.
+    """
     return next(_drafts_by_round(decoder, [prompt], {"stop_threshold": stop_threshold}))[1]
 
 
@@ -158,7 +161,10 @@ def _programs(
     Callable[[State], State],
     Callable[[State, np.ndarray], Proposal],
 ]:
-    """Returns functions that prefill a prompt, run a round, and draft by scripts, on a batch of identical rows."""
+    """Returns functions that prefill a prompt, run a round, and draft a tree whose random draws are dictated.
+
+    They work on a batch of identical rows, so that one call can try a different script of draws in each row.
+    """
     decoder = dataclasses.replace(decoder, drafter=CheckedDrafter(decoder.drafter))  # type: ignore[arg-type]
 
     def compiled(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -84,7 +84,8 @@ def every_proposal(
 
     def drawn_from(parent: int, path: Path) -> np.ndarray:
         here = after(q, path).copy()
-        # Under UniVer's drawing, top picks are removed from `q`. The first `picks` of them stay, as look-up guesses do.
+        # UniVer removes the draft's most likely tokens from `q` before it samples. The first `picks` children stand for
+        # look-up guesses, which are not removed.
         if drawing is Drawing.PICKS_THEN_ONE:
             here[np.argsort(-here)[picks : count_picks(parent)]] = 0
         return here / (here.sum() or 1)
@@ -105,7 +106,7 @@ def every_proposal(
             tokens = zip(children, [*fixed, *drawn], strict=False)  # Any further children are void.
             yield {node: (*path, token) for node, token in tokens if token >= 0}, chance
 
-    # Each tree maps its live nodes to their paths.
+    # A tree is held as a dict, from each node that has a token to the tokens on the path to it.
     trees: list[tuple[dict[int, Path], float]] = [({0: ()}, 1.0)]
     for parent in sorted(set(tree.parents[1:])):
         trees = [
@@ -204,7 +205,7 @@ def _worst_start(emitted: collections.Counter[int], p: Table, length: int) -> Bi
 def _judge_with_every_coin(
     judge: Judge, proposals: Proposal, p: Float[Array, "rows nodes vocab"]
 ) -> tuple[Array, ...]:
-    """Returns the verdict for each way that the coins can pass or fail, and the chance of that way.
+    """Returns the rule's verdict for each outcome of its random accept-or-reject tests, and that outcome's chance.
 
     The rule is run with coins of 0 and 1, and again with coins just beside the odds that it stated. The last array
     says whether both runs chose the same node.

@@ -36,7 +36,7 @@ def check_verifier(
         raise InputError(
             f"trees must be one or more, of up to {_MAX_NODES} nodes, which is the limit"
         )
-    # Under shared noise, a rule is told the target's pick at each node, and every child is a top pick.
+    # When drafter and target share their noise, `p` is one-hot at the target's own sample, and no child is random.
     shares_noise = rule.drawing.shares_noise
     every_picks = (3,) if shares_noise else (0, 1, 3)
     p_kinds = ("one-hot",) if shares_noise else _KINDS

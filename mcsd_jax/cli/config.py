@@ -74,7 +74,9 @@ class Parser(argparse.ArgumentParser):
 
 
 class _Store(argparse.Action):
-    """Stores a flag's value. A list flag that is repeated keeps its earlier values, which argparse would drop."""
+    """Stores a flag's value. A flag that takes a list and is repeated keeps its earlier values, which argparse would
+    drop.
+    """
 
     def __call__(
         self,

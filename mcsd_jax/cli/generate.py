@@ -168,7 +168,7 @@ def _answer(
         tqdm(answers, total=len(job), initial=done, disable=quiet), done
     ):
         meter.add([answer])
-        # A result row holds a digest of all the models' weights, which takes seconds, so it is made only if needed.
+        # A row of results holds a digest of all the models' weights, which takes seconds, so it is made only if needed.
         row = (
             results.result_row(pipeline, job, index, answer, layout)
             if arguments.out or arguments.json

@@ -36,7 +36,7 @@ def is_concrete(value: AnyArray) -> bool:
 
 
 def as_array(value: Any, name: str, dtype: type[np.int32] | type[np.float32]) -> AnyArray:
-    """Returns `value` as an array of `dtype`. A conversion that would change it is refused."""
+    """Returns `value` as an array of `dtype`. Raises for the wrong kind of value, such as a float for an int."""
     if not isinstance(value, jax.Array):
         on_device = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value))
         try:

@@ -54,7 +54,7 @@ class Processors:
 
     @classmethod
     def of(cls, given: Any, name: str = "processor") -> "Processors":
-        """Takes apart one processor, or a list with one for each row."""
+        """Splits a logits processor, or a list with one for each row, into its arrays and its static parts."""
         if isinstance(given, Processors):
             return given
         rows = given if isinstance(given, list | tuple) and not callable(given) else [given]

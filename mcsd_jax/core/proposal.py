@@ -55,8 +55,8 @@ class Drawing(enum.Enum):
 class Proposal:
     """One row's tree, or with a leading axis a batch of them.
 
-    Node 0 is the root. A parent comes before its children, live siblings stand together in the order drawn, and
-    the children of a void node are void.
+    Node 0 is the root. A parent comes before its children, live siblings stand together in the order drawn, and the
+    children of a void node (one that is only padding) are void.
 
     Attributes:
         tokens: each node's token.
@@ -117,7 +117,7 @@ class Proposal:
 
     @property
     def live(self) -> Bool[Array, "*batch nodes"]:
-        """The nodes that hold a token."""
+        """The nodes that hold a token. The others, called void, only pad the tree to its fixed size."""
         return self.kinds != Kind.VOID
 
     @property

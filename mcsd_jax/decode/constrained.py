@@ -111,7 +111,8 @@ def verify(decoder: Decoder, state: State, drafted: Drafted, masks: Masks) -> St
     proposal, work = drafted
     words = jnp.asarray(masks.words)
     if masks.forced is not None:
-        # Tokens are forced only under a drafter-invariant rule, which stays exact if illegal nodes are dropped.
+        # Dropping the illegal nodes would bias most rules. Tokens are forced only under a rule whose output does not
+        # depend on the tree, so here it is safe.
         proposal = dataclasses.replace(
             proposal, kinds=jnp.where(masks.is_legal, proposal.kinds, Kind.VOID)
         )

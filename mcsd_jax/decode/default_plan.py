@@ -27,8 +27,8 @@ _SMALL_FIXED = Tree.chain(3)
 def with_default_tree(plan: Plan, drafter: Drafter, platform: Platform) -> Plan:
     """Returns `plan` with a tree that suits the drafter, the platform and the plan's rule."""
     expander = drafter.expander if isinstance(drafter, TreeDrafter) else None
-    # UniVer samples one child after its most likely ones. A dynamic tree would seldom keep that child, which ranks
-    # last.
+    # Under UniVer a node's last child is sampled, and the others are the draft's most likely tokens. A dynamic tree
+    # would usually prune the sampled one, so the default is a fixed tree.
     is_fixed = (
         not plan.tree_attention or find_verifier(plan.verifier).drawing is Drawing.PICKS_THEN_ONE
     )

@@ -20,7 +20,10 @@ from mcsd_jax.models.protocol import placement_of
 
 
 def empty(decoder: Decoder, like: Rows, slots: int, capacity: int) -> State:
-    """Returns a state of idle slots, for requests shaped as `like`. A mesh may need a few more than `slots`."""
+    """Returns a decoding state with `slots` idle rows, each with the array shapes of `like`.
+
+    On a mesh, the number of rows is rounded up so that the devices share them evenly.
+    """
     rows = groups.take(like, jnp.zeros(slots, jnp.int32))
     rows = decoder.padded(dataclasses.replace(rows, budgets=0 * rows.budgets))
     state = dataclasses.replace(decoder.before_prefill(rows), rows=None)  # type: ignore[arg-type]

@@ -39,7 +39,7 @@ class Drafter(Observer, abc.ABC):
 
     @property
     def adaptive(self) -> bool:
-        """Whether its trees often end in void nodes, so that it pays to also compile the target for fewer nodes."""
+        """Whether its trees are often smaller than `size`, so the target should also be compiled for fewer nodes."""
         return False
 
     def cheaper(self, bits: int | None, vocabulary: int | None) -> "Drafter":

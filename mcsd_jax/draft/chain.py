@@ -39,7 +39,7 @@ class ChainDrafter(Drafter):
 
     @abc.abstractmethod
     def bounds(self, proposal: Proposal) -> Bounds | None:
-        """Returns the `bounds` of `proposal` with the chain in it."""
+        """Returns the limits on the tree's width (`Proposal.bounds`) once the chain is added to `proposal`."""
 
     @property
     def size(self) -> int:
@@ -67,7 +67,7 @@ class ChainDrafter(Drafter):
         if seen.path is None:
             return self.other.observe(state, seen)
         path = jnp.take_along_axis(seen.work.origins, seen.path, axis=1)
-        # A row whose accepted path holds any guess has all of its new tokens counted here.
+        # This is the number of new tokens in each row that accepted any guess, and 0 in the other rows.
         guessed = jnp.where((path < 0).any(-1), seen.counts, 0)
         positions, hidden, states, path = jax.tree.map(
             lambda array: array[:, : self.other.depth + 1],
@@ -93,7 +93,7 @@ class ChainDrafter(Drafter):
 
 
 def _graft(proposal: Proposal, chain: Chain) -> tuple[Proposal, Int[Array, "size"]]:
-    """Adds the guesses to one row's tree, and moves void nodes to the end.
+    """Adds the guesses to one row's tree, and moves the padding nodes to the end.
 
     The second value is each node's index in the old tree, or -1 for a guess.
     """

@@ -57,7 +57,9 @@ class _Growth(NamedTuple):
 
 
 class _TreeWork(NamedTuple):
-    """The expander's own work, and where each proposed node lies in the expander's buffer, as `Frontier` describes."""
+    """What `observe` needs from drafting: the expander's arrays, such as keys and values, and each node's index in
+    them.
+    """
 
     work: PyTree
     buffer_indices: Int[Array, "batch size"]
@@ -144,8 +146,8 @@ class TreeDrafter(Drafter):
                 )
             return jax.lax.fori_loop(0, depth, lambda _, growth: grow(growth), start, unroll=True)
 
-        # On an accelerator, each iteration of a loop waits for the host. If the draws are made already, a level costs
-        # less than that wait, so the levels are unrolled.
+        # On an accelerator, each iteration of a loop waits for the host. If every level's tokens were drawn beforehand,
+        # as with DFlash, a level costs less than that wait, so the loop is unrolled.
         end = by_platform(lambda platform: platform.cheap_loops or by_level is None, grown)
         kept = self.shape.keep(end.nodes)
         nodes = take_by_row(end.nodes, kept)
@@ -303,7 +305,10 @@ class TreeDrafter(Drafter):
 
 
 def _initial_nodes(text: Prefix, room: int) -> Nodes:
-    """Returns the nodes with which a round starts: each row's last two tokens, and then void nodes."""
+    """Returns the node buffer with which a round starts: each row's last two tokens, and then empty places.
+
+    The last token is the tree's root. The one before is there because the draft model may not have seen it yet.
+    """
     numbers = jnp.arange(room, dtype=jnp.int32)
     positions = text.length[:, None] - 1 - ROOT + numbers
     is_root = jnp.broadcast_to(numbers == ROOT, positions.shape)

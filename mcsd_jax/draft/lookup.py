@@ -14,7 +14,8 @@ from mcsd_jax.draft.matching import context_of, match_scores
 from mcsd_jax.kernels.platforms import by_platform
 
 _LONGEST_MATCH = 8
-# Once a guess is accepted, the rest of the draft model's tree is lost. So with such a tree, a match must be this long.
+# Accepting a guess rules out the draft model's own branches. So beside a draft model, we guess only after a match of
+# this many tokens.
 _MIN_MATCH_BESIDE_A_TREE = 3
 # After a match this long, the guesses are worth more than a small tree and its draft calls, and may replace them.
 _MIN_MATCH_FOR_A_TREE = 6
@@ -34,8 +35,8 @@ class LookupDrafter(ChainDrafter):
     def propose(self, state: PyTree, context: Context) -> tuple[Proposal, ChainWork]:
         if not self.other.depth:
             return self.with_chain(*self.other.propose(state, context), _chain(context, 1))
-        # On a CPU, good guesses replace the other drafter's tree. That needs shared noise, since otherwise a seed's
-        # tokens would depend on the platform.
+        # On a CPU, a long match skips the other drafter. That is done only if the rule's output does not depend on the
+        # tree, or a seed's tokens would differ between platforms.
         shares_noise = context.drawing.shares_noise
         replaces_tree = by_platform(
             lambda platform: shares_noise and not platform.cheap_nodes, jnp.bool
@@ -48,7 +49,8 @@ class LookupDrafter(ChainDrafter):
             state, dataclasses.replace(context, active=context.active & ~skips_tree)
         )
         proposal, work = self.with_chain(proposal, work, chain)
-        # In a row that it skipped, the other drafter was not even fed the root, so no node counts as its own.
+        # Where the other drafter was skipped, it has no keys or values even for the root, so every node is marked as
+        # unseen by it.
         return proposal, work._replace(origins=jnp.where(skips_tree[:, None], -1, work.origins))
 
     def bounds(self, proposal: Proposal) -> Bounds:

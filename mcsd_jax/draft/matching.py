@@ -8,12 +8,12 @@ GAP = -1  # A gap stands between two texts, and wherever there is no token.
 # A match is at most this many tokens long.
 CONTEXT = 32
 
-# For each match, the token that followed it, and then the tokens before that one, from the nearest backwards.
+# Each row describes one match: first the token that followed it, and then the matched tokens, last to first.
 Matches = Int[Array, "matches 1+context"]
 
 
 def context_of(text: Int[Array, "width"], length: Int[Array, ""]) -> Int[Array, "context"]:
-    """Returns the last tokens of a text, from the nearest backwards."""
+    """Returns the last tokens of a text in reverse order, which is the pattern to search for."""
     return matches_at(text, length[None])[0, 1:]
 
 

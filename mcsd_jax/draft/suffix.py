@@ -177,7 +177,8 @@ class SuffixDrafter(Drafter):
             _scalar,
         )
         cost = cost if self.node_cost is None else _scalar(self.node_cost)
-        # Without shared noise, the number of rows is ignored. Otherwise a seed's tokens would depend on the other rows.
+        # Under most rules a seed's tokens depend on the tree. There the number of running rows is ignored, so that one
+        # row's text never depends on the others.
         rows = (
             context.active.sum(dtype=jnp.float32).clip(1) if context.drawing.shares_noise else 1.0
         )

@@ -33,7 +33,7 @@ class _Prompt(NamedTuple):
     sharing: Sharing
 
     def shared_with(self, other: "_Prompt") -> int:
-        """Returns how many first tokens the two have in common and may share."""
+        """Returns the length of the prefix that the two prompts have in common, and whose KV cache they may share."""
         return self.sharing.usable(other.sharing, shared_length(self.text, other.text))
 
     def repeats(self, other: "_Prompt") -> bool:

@@ -99,7 +99,7 @@ class Batch:
         """
         self.wait_for_launches()
         progress = jax.tree.map(lambda count: np.array([count], np.int32), (length, stats))
-        # The row may come from a batch that had a draft model, or from one that had none.
+        # The row may come from another batch, so its draft model's KV cache may have to be dropped, or prefilled.
         if not self._has_draft:
             caches = caches._replace(draft=None)
         elif caches.draft is None:
@@ -196,7 +196,7 @@ class Batch:
         return owned, np.int32(rounds), np.int32(self.capacity), np.array(thresholds, np.float32)
 
     def _take(self, state: State, new: Packed) -> Packed:
-        """Keeps the state after some rounds. On one device, it already lies where the state before them did."""
+        """Stores the state that some rounds returned. On a mesh it is first moved back to the usual sharding."""
         self._state = state if self._placement.mesh is None else self._placed(state)
         self.has_run = True
         return new

@@ -12,7 +12,7 @@ from mcsd_jax.engine.shapes import Widths
 
 
 class _Need(NamedTuple):
-    """One request's part of the totals."""
+    """What one request needs of the batch. `Demand` sums these."""
 
     widths: Widths
     capacity: int
@@ -52,12 +52,12 @@ class Demand:
         self._later[generation.id] = generation
 
     def look_ahead(self, requests: int) -> None:
-        """Counts later requests, oldest first, until that many are counted."""
+        """Adds further requests to the totals, oldest first, until the totals cover that many."""
         while self._later and len(self._counted) < requests:
             self.count(next(iter(self._later.values())))
 
     def count(self, generation: Generation) -> None:
-        """Counts a request as it stands now, in place of any earlier count of it."""
+        """Adds a request's present needs to the totals, replacing what it added before."""
         earlier = self._counted.get(generation.id)
         widths = Widths.of(generation.task, self._vocab_size) if earlier is None else earlier.widths
         self.remove(generation.id)

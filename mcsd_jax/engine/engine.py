@@ -124,7 +124,7 @@ class Engine:
         self._may_shrink = slots is None
         self._forces = self.plan.draft_forced and self.plan.is_drafter_invariant
         self._checked_capacity = 0  # The slots are known to fit the memory up to this capacity.
-        # The prompts that are prefilled together are known to fit in memory beside a batch of up to this capacity.
+        # The memory check for prefill has passed for KV caches of up to this capacity, so only a larger one repeats it.
         self._prefill_checked_capacity = 0
         self._max_prefill_rows = self.slots
         self._compiled: ProgramSet | None = None  # If this is set, no other program is used.
@@ -555,7 +555,8 @@ class Engine:
         observer = self._admission.prefiller.models.observer
         needs_draft = not isinstance(observer, NoDrafter)
         if needs_draft and batch.decoder.drafter.state_owner is not observer:
-            # This batch ran without the draft model, so its caches lack the draft's, which a cached prefix needs.
+            # This batch ran without the draft model. A cached prefix needs that model's KV cache too, so this text is
+            # not kept.
             return
         ahead = self._rounds.ahead
         if ahead is not None and ahead.rows.get(slot) is not generation:

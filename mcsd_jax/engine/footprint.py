@@ -26,7 +26,8 @@ from mcsd_jax.models.transformer import Transformer
 
 _USUAL_NODES = 32
 _FLOAT32 = 4
-# These are the float32 arrays as wide as the vocabulary that a node needs at once. Other rules add `q` and `p`.
+# Each node of a tree needs this many float32 arrays of the vocabulary's size at once. A rule that reads the draft's
+# distribution needs more, for `q` and `p`.
 _VOCABULARY_ARRAYS_IF_COUPLED = 5
 _VOCABULARY_ARRAYS = 8
 _BYTES_PER_SCORE = 6  # Attention holds each score in float32, and its weight in 16 bits.

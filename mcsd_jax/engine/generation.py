@@ -92,7 +92,9 @@ class Generation:
 
     @property
     def tokens_ahead(self) -> int:
-        """A guess at how many tokens are still to come: as many as it has, since long answers tend to go on."""
+        """A guess at how many tokens are still to come: as many as the answer has so far, since long answers tend to go
+        on.
+        """
         return min(
             max(len(self.tokens), _MIN_TOKENS_AHEAD),
             self.task.max_new_tokens - len(self.tokens),

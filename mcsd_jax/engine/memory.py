@@ -54,7 +54,7 @@ def prefill_rows_for(decoder: Decoder, slots: int, capacity: int, most: int) -> 
 
 
 def rows_that_can_move(counter: Counter, capacities: Sequence[int], growth: float) -> int:
-    """Returns how many of the first rows can be held as copies, with these capacities, while their batch is replaced.
+    """Returns how many rows' KV caches fit in memory as copies, while the batch is replaced by one of another size.
 
     Args:
         growth: the bytes by which the new batch is larger than the old one.

@@ -19,7 +19,7 @@ from mcsd_jax.planning.steering import Phase
 
 
 class BatchKind(NamedTuple):
-    """What differs between the batches of one engine, while its requests have the usual widths."""
+    """Identifies one compiled decoding loop of an engine, among those for requests with ordinary settings."""
 
     phase: Phase
     capacity: int
@@ -176,7 +176,7 @@ class Precompiler(NamedTuple):
         shapes = Shapes.of(self.widths, kind.phase.slots, kind.capacity, processors_key(self.task))
         batch = Batch.for_shapes(self.decoders[kind.phase], shapes, self.task, is_dry=self.is_dry)
         row = shapes.row(self.task, self.task.tokens)
-        # After a phase that decodes plainly, a row comes without the state of its draft model.
+        # A row that was decoded plainly arrives without its draft model's KV cache, which needs another program.
         may_lack_draft = any(
             isinstance(decoder.drafter.state_owner, NoDrafter) for decoder in self.decoders.values()
         )

@@ -69,7 +69,7 @@ class _Entry:
 
 
 class _Match(NamedTuple):
-    """An entry, and how many of its first tokens a prompt has too and may take."""
+    """A cached text, and the length of the prefix that a prompt has in common with it and may reuse."""
 
     entry: _Entry
     shared: int
@@ -77,7 +77,8 @@ class _Match(NamedTuple):
 
 # Entries may share any prefix if they have the same weights, `prompt_cache_key` and owner.
 _Bucket = tuple[Weights, str | None, Hashable]
-# A break (see `sharing.py`) is named by the weights, the `prompt_cache_key` and a digest of the tokens before it.
+# A break is a point, such as a message's end, up to which other clients may reuse a text. Its key has the weights, the
+# `prompt_cache_key` and a digest of the tokens before it.
 _Break = tuple[Weights, str | None, bytes]
 _PACKED = operator.attrgetter("packed")
 
@@ -192,7 +193,7 @@ class PrefixCache:
         max_texts: int,
         rewinds: bool,
     ) -> None:
-        """Adds a text. If its caches can be cut short, it replaces the texts that it extends and may share whole."""
+        """Adds a text. If its caches can be cut short, they also serve its prefixes, so those entries are dropped."""
         shards = (
             (array.sharding.shard_shape(array.shape), array.dtype.itemsize)
             for array in jax.tree.leaves(caches)
@@ -210,8 +211,8 @@ class PrefixCache:
         self._entries[new] = None
         self._index.add(new)
         self.nbytes += nbytes
-        # A chat's next turn may need only the prefixes saved at this text's forks. Looking them up marks them as more
-        # recently used than the text itself, so they are evicted later.
+        # A chat's next turn may need only the shorter prefixes that were saved along this text. Looking them up marks
+        # them as more recently used than the text itself, so they are evicted later.
         for fork in sharing.forks:
             self.find(weights, text[:fork], sharing.cut(fork))
         while len(self._entries) > max_texts or self.nbytes > most_bytes:

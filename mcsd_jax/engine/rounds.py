@@ -133,7 +133,8 @@ class RoundRunner:
         new = launched.fetch()
         slots = list(launched.rows)
         added = Stats(*[counts[slots] for counts in vars(new.added).values()])
-        # If rounds that ran ahead had finished before the host looked, nobody saw when they did.
+        # If the rounds finished before the host came to wait for them, their end time is unknown, so they are not
+        # timed.
         saw_the_end = was_running or not runs_ahead
         is_timed = self._is_single_host and launched.is_timed and saw_the_end
         if launched.phase == steering.phase:

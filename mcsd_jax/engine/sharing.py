@@ -28,12 +28,13 @@ from mcsd_jax.text.transcript import Spelling
 
 Text = Int[np.ndarray, "length"]
 
-# A short sentence is easy to guess whole, so a sentence's end is a break only this many tokens after the last break.
+# Another client could guess a short sentence whole, and confirm it by a cache hit. So sharing may end at a sentence's
+# end only this many tokens after the last such point.
 _MIN_BREAK_GAP = 32
 # A sentence of more tokens may break between words, and a word of more tokens anywhere.
 _MAX_UNBROKEN = 64
 _FULL_STOPS = (b".", b"!", b"?")
-# These need no space after them.
+# These marks end a sentence even with no space after them.
 _SENTENCE_ENDS = tuple(each.encode() for each in "\n\u3002\uff01\uff1f")
 _NEXT_TURN = ({"role": "assistant", "content": "a"}, {"role": "user", "content": "b"})
 
@@ -84,7 +85,11 @@ ONE_USER = Sharing()
 
 
 class SharingRules:
-    """Finds the breaks and the forks of texts, for one tokenizer and its chat template."""
+    """Finds where other clients may stop sharing a text (its breaks), and where a chat's next turn may branch off (its
+    forks).
+
+    It serves one tokenizer and its chat template.
+    """
 
     def __init__(self, resolver: Resolver, spelling: Spelling) -> None:
         self._tokenizer = resolver.tokenizer
@@ -133,7 +138,10 @@ class SharingRules:
     def _breaks_inside(
         self, tokens: Sequence[int], answer_starts: Collection[int]
     ) -> Iterator[int]:
-        """Yields the breaks that follow from the tokens alone, which texts that begin alike have in common."""
+        """Yields the points inside a text up to which it may be shared, such as the ends of messages and sentences.
+
+        They depend only on the tokens before them, so texts that begin alike have the same ones.
+        """
         pieces = [self._spelling.of(token, False) for token in tokens]
         last_break = 0
         sentence_start = 0
@@ -200,7 +208,7 @@ class SharingRules:
             return nothing
         message_end = len(first) - shared_length(first[::-1], second[::-1])
         opening = first[message_end : shared_length(first, next_turn)]
-        # An opening of mere white space would make a break of every word.
+        # If the template opens an answer with mere white space, every word would look like the start of an answer.
         return (
             opening
             if any(self._spelling.of(token, False).strip() for token in opening.tolist())

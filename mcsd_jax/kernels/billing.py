@@ -13,7 +13,7 @@ from jaxtyping import Float
 from mcsd_jax.kernels import native
 from mcsd_jax.kernels.platforms import Platform
 
-# One count for all rounds, or a count for each round.
+# This is either one count that holds for every round, or an array with a count for each.
 Count = float | Float[np.ndarray, "*rounds"]
 
 

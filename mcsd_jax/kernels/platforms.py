@@ -35,8 +35,9 @@ class Platform:
     Attributes:
         cheap_loops: whether a `while_loop` costs only its iterations. A GPU also waits for the host at each iteration.
         prefill_tokens: the tokens in one prefill call, enough to keep the device busy with little padding.
-        least_prefill_chunk: the fewest tokens that a prefill call takes of each row, however large the batch.
-        joined_chunks: how many prefill chunks one call takes at once, for a model whose padding the kernels skip.
+        least_prefill_chunk: a prefill call reads at least this many tokens from each prompt, however large the batch.
+        joined_chunks: a prefill call is this many times longer if the kernels skip padding tokens, since a short prompt
+            then pays nothing for the unused length.
         prefills_rows_alone: whether rows are prefilled one at a time. Where a batched call is no faster, that saves
             padding short rows to the longest.
         narrow_widths: the smaller numbers of nodes for which the target is also compiled, if a tree often stops early.
@@ -47,7 +48,8 @@ class Platform:
         planned_depth: the max depth of an automatic tree. On a CPU even unused levels cost time, which the cost model
             ignores.
         usual_context: the tokens in a row to plan for, when the prompts are not known yet.
-        threshold_bits: how many bits of a top-k or top-p threshold are found in each pass over the vocabulary.
+        threshold_bits: top-k and top-p find their cutoff by a radix search, which settles this many bits in each pass
+            over the vocabulary.
         prefill_rows: how many prompts `generate(slots=)` prefills as one batch.
         default_batch: the prompts that a pipeline decodes at once on each device.
         trains_in_bfloat16: whether products and their gradients are faster in bfloat16 than in float32.

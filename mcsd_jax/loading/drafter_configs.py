@@ -261,8 +261,9 @@ def _eagle3(config: Config, architecture: Architecture, target_width: int, depth
     if ids := settings.get("target_layer_ids"):
         layers = tuple(layer + 1 for layer in ids)
     elif ids := settings.get("eagle_aux_hidden_state_layer_ids"):
-        # We count a layer by its input. A config without `transformer_layer_config` counts by the output, which is one
-        # less, and usually starts at layer 1. If such a config starts at 2, it must be counting inputs already.
+        # We number a hidden state by the layer that reads it. A config without `transformer_layer_config` numbers it by
+        # the layer that wrote it, which is one less, and its list usually starts at 1. If such a list starts at 2, it
+        # must use our numbering already.
         counts_outputs = not is_nested and ids[0] != 2
         layers = tuple(layer + 1 if counts_outputs else layer for layer in ids)
     else:
@@ -384,7 +385,7 @@ def _dflash2(design: DFlash, settings: Config) -> DFlash2:
 
 
 def _multi_token(config: Config) -> MultiToken:
-    """Returns the design of a multi-token prediction head, given the `config` of the model whose checkpoint holds
+    """Returns a multi-token prediction head without its weights, given the `config` of the model whose checkpoint holds
     it.
     """
     theirs = describe(config)
@@ -398,7 +399,7 @@ def _multi_token(config: Config) -> MultiToken:
 
 
 def _assistant(config: Config) -> Assistant:
-    """Returns the design of a Gemma 4 assistant. Settings that its config leaves out get the defaults of
+    """Returns a Gemma 4 assistant without weights. Settings that its config leaves out get the defaults of
     `transformers`.
     """
     if not isinstance(text := config.get("text_config"), Mapping):

@@ -47,7 +47,7 @@ _FOLLOWED = {
         use_bidirectional_attention final_logit_softcapping"""
     ),
 }
-# vLLM and SGLang accept each key here as another name for its value. If a config has both names, the value's wins.
+# This maps the aliases that vLLM and SGLang accept to the usual keys. If a config has both, the usual key wins.
 SYNONYMS = {
     "truncated_vocab_size": "draft_vocab_size",
     "use_aux_norm": "fc_norm",
@@ -93,11 +93,11 @@ _HARMLESS = re.compile(
     _.* | .*_version | .*name_or_path | .*_token_(id|index) | architectures | auto_map | (torch_)?dtype | mcsd
     | speculators_(config|model_type) | target_model_type | quantization(_config)? | compression_config | mask_token
     | eagle_aux_hidden_state_layer_ids
-    # Settings of training, or of a server.
+    # These are settings of training or of a server, and change no draft.
     | .*dropout | .*_pdrop | initializer_range | pretraining_tp | ttt_length | step_loss_decay | (num|max)_anchors
     | draft_num_hidden_layers | num_speculative_tokens | parallel_draft_heads_num_layers | router_aux_loss_coef
     | dspark_draft_topk
-    # What transformers writes into any config.
+    # `transformers` writes these into any config.
     | use_cache | output_(attentions|hidden_states|router_logits) | return_dict | torchscript | use_bfloat16
     | tf_legacy_loss | is_(encoder_)?decoder | tie_encoder_decoder | chunk_size_feed_forward | id2label | label2id
     | problem_type | has_no_defaults_at_init | base_model_\w+_plan

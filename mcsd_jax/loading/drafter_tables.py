@@ -29,7 +29,10 @@ _QUANTISATION = 0.2
 
 
 def with_trained_tables(design: Network, tensors: Mapping[str, Tensor], target: Model) -> Network:
-    """Returns the design with `own_embedding` and `outputs` set by what the files hold."""
+    """Decides whether a drafter uses its own embedding and output layer, or borrows the target's.
+
+    It uses its own only if its files hold one that was trained. The result is `design` with those choices recorded.
+    """
     if not isinstance(design, Eagle3 | DFlash) or design.target_width != design.architecture.width:
         return design
     embedding = tensors.get("embed_tokens.weight")

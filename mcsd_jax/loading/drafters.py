@@ -322,7 +322,7 @@ class DrafterFiles:
 
 
 def beside(design: Network, target: Model) -> Network:
-    """Places the design on the target's mesh, as a draft model of its size would be placed."""
+    """Places a drafter that has no weights yet on the target's mesh, as a draft model of its size would be placed."""
     theirs = placement_of(target)
     axes = (
         None

@@ -226,8 +226,8 @@ def _is_harmless(entry: epath.Path) -> bool:
 
 
 def _remove_saves(folder: epath.Path, *, but: epath.Path | None) -> None:
-    """Deletes our files from every `save-N` folder except `but`. A folder's list goes last, so an interrupted
-    removal can resume.
+    """Deletes our files from every `save-N` folder except `but`. The list of files goes last, so an interrupted removal
+    can resume.
     """
     for save in list(folder.iterdir()) if folder.exists() else ():
         if save == but or (names := _written(save)) is None:

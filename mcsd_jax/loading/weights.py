@@ -42,7 +42,7 @@ def read_weights(
     *,
     bits: int | None = None,
 ) -> dict[str, Held]:
-    """Reads every weight onto its devices. `bits` rounds the matrices, unless the checkpoint is quantised already."""
+    """Reads every weight onto its devices. With `bits`, matrices of floats are quantised to that width."""
     for stored, tensor in tensors.items():
         if not tensor.is_weight:
             raise CheckpointError(

@@ -131,7 +131,10 @@ def _name(family: Family, role: str, module: Module, parameter: str, layer: int 
 
 
 def _alone(family: Family, role: str, module: Module, parameter: str, layer: int | None) -> Piece:
-    """Returns a role's piece as if it had its tensor to itself. `_side_by_side` then places pieces that share one."""
+    """Returns where a matrix lies in its checkpoint tensor, assuming that it fills the tensor.
+
+    For matrices that share a fused tensor, `_side_by_side` then corrects the offsets.
+    """
     name = _name(family, role, module, parameter, layer)
     if isinstance(module, PerHead):
         return Piece(

@@ -42,7 +42,7 @@ class Site(NamedTuple):
 
 
 class Factors(NamedTuple):
-    """The two factors of one site's adapter."""
+    """LoRA's two low-rank factors for one adapted matrix."""
 
     a: Float[Array, "*experts rank in"]
     b: Float[Array, "*experts out rank"]

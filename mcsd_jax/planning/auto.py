@@ -53,7 +53,7 @@ def dynamic_tree(size: int, depth: int) -> DynamicTree:
 
 
 def depths(measured: Measurement) -> tuple[int, int]:
-    """Returns the usual depth of an automatic tree, and the greatest."""
+    """Returns two depths for an automatic tree: the usual one, and the max that this drafter and device allow."""
     return min(measured.most_depth, _USUAL_DEPTH), measured.most_depth
 
 

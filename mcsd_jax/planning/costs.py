@@ -27,7 +27,8 @@ SHORT_CAPACITY = 256
 TIMED_WIDTH = 8  # A call of more tokens than this is timed as several rows.
 _USUAL_ANSWER = 256
 
-# `timings[role][tokens]` holds the seconds of each repeat of a call with that many tokens.
+# A role is a kind of call, such as the target's or the draft's. `timings[role][tokens]` holds the seconds of each
+# repeat of a call with that many tokens.
 Timings = Mapping[str, Mapping[int, Sequence[float]]]
 # The size of a KV cache, as a map from an attention window to the bytes that one position takes in all layers with that
 # window. Full attention counts as a window that no context reaches.
@@ -35,7 +36,7 @@ CacheSize = Mapping[int, float]
 
 
 def attention_roles(owner: str) -> tuple[str, str]:
-    """Returns the two roles that price a byte of KV cache: one for filled positions, and one for empty ones.
+    """Returns the names of two timings: attention's cost per byte of filled KV cache, and per byte of empty cache.
 
     `owner` is `TARGET` or `DRAFT`. Plain JAX on an accelerator reads a whole cache, so both cost the same there. Other
     kernels skip the empty part.
@@ -76,7 +77,7 @@ class CacheUse(NamedTuple):
 
 
 class Call(NamedTuple):
-    """Calls of one role. Both numbers may be arrays, with a value per round.
+    """Some calls of one kind (their role), such as the target's. Both numbers may be arrays, with a value per round.
 
     Attributes:
         tokens: the tokens in the call, over all rows on one device. For a KV cache's role, they are those of one row.

@@ -11,7 +11,8 @@ from mcsd_jax.verify import INVARIANT_RULE
 # With look-up, every round passes over the vocabulary for each node, even if it has no guess. That takes under about 3%
 # of a step, if the model has this many bytes of weights for each token of its vocabulary.
 _MIN_BYTES_PER_TOKEN = 12_000
-# A guess must be this likely, since one more token costs a CPU up to about this share of a step.
+# A guess is proposed only if its chance of acceptance is at least this, since one more token costs a CPU up to about
+# this share of a step.
 _MIN_CHANCE = 0.2
 
 

@@ -25,7 +25,7 @@ from mcsd_jax.system.notes import say
 from mcsd_jax.verify import INVARIANT_RULE, is_drafter_invariant
 
 PLAN_SETTINGS = {field.name for field in dataclasses.fields(Plan)} - {"drafter"}
-# A user may set these without turning off a plan's adaptation, since a running engine never changes them.
+# Naming most settings fixes the plan. Naming these leaves the engine free to adapt it, since it never changes them.
 _KEEP_ADAPTIVE = {
     "int8_draft",
     "int4_draft",
@@ -175,7 +175,9 @@ class Planner:
         seeded: bool = False,
         cache: CacheUse | None = None,
     ) -> Plan:
-        """Returns `plan`, or else the plan that `settings` imply, with `settings` on top.
+        """Returns the plan for a call: a starting plan, with the user's `settings` overriding its fields.
+
+        The start is `plan` if there is one. Otherwise it is the automatic plan, unless `settings` name a tree.
 
         Args:
             seeded: whether a row's sampled tokens must depend on its seed alone, and not on the other rows in its
@@ -210,7 +212,8 @@ class Planner:
             tree = Plan(tree=given.get("tree", "4x2x2")).tree
             return Plan.of(self._plan_with_tree(tree), **given)
         check_plan_settings(given)
-        # A row speculates in a tail only once other rows have ended. Under most rules, that changes a seed's tokens.
+        # With `tail_rows`, a row starts to speculate only once other rows have ended. Under most rules its tokens would
+        # then depend on those rows, and not on its seed alone.
         allows_tail = not seeded or is_drafter_invariant(given.get("verifier", INVARIANT_RULE))
         allows_lookup = not (pins_plan or refuses_trees)
         plan = self.automatic_plan(

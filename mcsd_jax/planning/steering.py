@@ -141,7 +141,8 @@ class AdaptiveSteering(Steering):
         self._update_acceptance()
 
         def seconds_ahead(phase: Phase) -> float:
-            # A phase that has not run yet is assumed to miss its predicted time by as much as the present one.
+            # For a program that has not run yet, we assume that the cost model is off by the same factor as for the
+            # current one.
             time_ratio = self._time_ratios.get(phase) or self._time_ratios.get(self.phase, 1.0)
             seconds = (
                 self._measured.rows_per_device(load.tokens_ahead) / self._option(phase, rows)[0]
@@ -212,7 +213,7 @@ class AdaptiveSteering(Steering):
             self._memory = min(self._memory + rounds, _AVERAGED_ROUNDS)
 
     def _option(self, phase: Phase, rows: int) -> tuple[float, Thresholds]:
-        """Returns the tokens per second to expect of a phase on each device, and the thresholds that give them."""
+        """Returns the tokens per second that one of the engine's programs should reach, and its best thresholds."""
         acceptance = float(ACCEPTANCES[np.abs(ACCEPTANCES - self.acceptance).argmin()])
         key = (phase, rows, acceptance, self._cache)
         if key not in self._options:

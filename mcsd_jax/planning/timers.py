@@ -52,7 +52,7 @@ _ENDLESS = 2**31  # No context is this long.
 
 # A timer takes one measurement, and returns its seconds.
 Timer = Callable[[], float]
-# `timers[role][tokens]` times a call of that role with that many tokens.
+# `timers[role][tokens]` times one kind of call, such as the target's, on that many tokens.
 Timers = dict[str, dict[int, Timer]]
 
 
@@ -88,7 +88,7 @@ def of_drafter(
 ) -> Timers:
     """Returns the timers of a drafter, after quantising it to `bits` and cutting it to `vocabulary` tokens.
 
-    Neither changes the cost of attention, so all variants of a drafter share the roles of its KV cache.
+    Neither changes the cost of attention, so all variants of a drafter share those timings.
     """
     platform = platform_of(target)
     level, per_round = draft_roles(bool(drafter.expander.models), bits, vocabulary)

@@ -40,7 +40,7 @@ _COMPLETIONS: dict[str, BodyKind] = {
 }
 _STORED_PATHS = ("/v1/responses/", "/v1/conversations")
 _MAX_ARRIVING_BYTES = 256 << 20
-# This much of each body is not counted, so large bodies cannot shut out a small one.
+# This many bytes of each request's body are exempt from the shared limit, so large bodies cannot shut out a small one.
 _SMALL_BODY_BYTES = 64 << 10
 _CLIENT_LEFT = 499  # This is the status under which proxies count such requests.
 
@@ -136,7 +136,10 @@ class App:
         return 200
 
     def _prepare(self, kind: BodyKind, data: bytes) -> tuple[Completion, Writer]:
-        """Returns what a body asks for, and the writer of its reply. A response is answered as a chat completion."""
+        """Parses a request's body. Returns the work that it asks for, and the writer of its reply.
+
+        A request to `/v1/responses` is first converted to a chat completion.
+        """
         body = parse_body(kind, data)
         if isinstance(body, ResponseBody):
             work = self._work(body.as_chat())

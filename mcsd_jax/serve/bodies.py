@@ -31,7 +31,7 @@ MAX_END_TOKENS = 16  # More would make the engine compile again.
 _MAX_CONSTRAINT_CHARACTERS = 64 << 10
 _MAX_TOOLS_CHARACTERS = 256 << 10
 
-# These change no token of the answer.
+# These fields are accepted and ignored, since they change no token of the answer.
 _IGNORED = {
     "user",
     "metadata",
@@ -262,7 +262,7 @@ class Message(pydantic.BaseModel):
     reasoning: str | None = None
     reasoning_content: str | None = None
     thinking: str | None = None
-    # To drop one of these would change the chat, so they have to be absent.
+    # We do not implement these fields, and ignoring one would change the chat. So a message that has one is refused.
     audio: None = None
     images: Annotated[list[Any], Field(max_length=0)] | None = None
     function_call: None = None

@@ -7,7 +7,8 @@ from mcsd_jax.serve.errors import ApiError
 
 
 class Capacity:
-    """A limited count, of which requests take shares. Only the event loop may use it.
+    """A counting semaphore that never waits: a request takes units of it, or is refused. Only the event loop may use
+    it.
 
     A request that finds too little left gets status 429 with `message`.
     """

@@ -203,7 +203,7 @@ class Writer:
                 return None
             named: Json = {}
             for id, logprob in [*(token.top or {}).items(), (token.id, token.logprob)]:
-                # Of tokens that read alike, the likeliest counts.
+                # Several tokens can decode to the same text. The reply's dict then keeps the likeliest of them.
                 named.setdefault(self._name(id), _finite(logprob))
             return named
 
@@ -232,7 +232,8 @@ class Writer:
                 for form in (spelt, spelt.removeprefix(b" "))
                 if text.startswith(form, position)
             )
-            # If neither form is in the prompt, the tokenizer added this special token or normalised the text.
+            # The prompt may lack the token's text, with or without its leading space. A special token that the
+            # tokenizer added then takes no room, and a token of normalised text takes its own length.
             size = len(next(in_text, self._spelling.of(token.id, True)))
             offsets.append(cursor.offset(text[position : position + size]))
             position += size

@@ -106,7 +106,7 @@ def as_messages(instructions: str | None, items: Sequence[Item]) -> list[Message
 
 
 def _add_text(messages: list[Message], field: str, text: str) -> None:
-    """Adds content or reasoning to the last answer. If that has its content and awaits no result, a new one begins."""
+    """Adds content or reasoning to the last answer. If that answer is complete already, a new message begins."""
     if not _ends_with_answer(messages) or (
         "content" in messages[-1] and "tool_calls" not in messages[-1]
     ):

@@ -46,7 +46,7 @@ class Token(NamedTuple):
 
 
 class Progress(NamedTuple):
-    """An update with its new tokens. Unless the tokens are being watched, they all come with the last update."""
+    """An update with its new tokens. Unless the request wants tokens as they come, all are in the last update."""
 
     update: Update
     tokens: list[Token]

@@ -159,7 +159,9 @@ def _exclusive(options: list[Alternative]) -> list[Alternative]:
 
 
 def _bounded(found: list[Alternative]) -> list[Alternative]:
-    """Returns `found`, or only its types if it is too long."""
+    """Returns the alternatives in `found`. If there are too many, it returns one unconstrained alternative for each
+    type.
+    """
     return found if len(found) <= _MAX_ALTERNATIVES else _unknown(each.type for each in found)
 
 

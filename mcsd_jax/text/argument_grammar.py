@@ -140,7 +140,10 @@ class _Builder:
         return None
 
     def _top_level(self, key_pattern: str) -> Mapping[str, Any]:
-        """Returns the keywords of the arguments' object, for a notation that has no JSON to fall back on."""
+        """Returns the schema of the object that holds all the arguments, flattened to one set of keywords.
+
+        A notation such as tags needs that, since it cannot write the whole object as JSON.
+        """
         first, *others = [each.keywords for each in self._alternatives.of(self.root)] or [None]
         if first is not None and not others and _is_plain_object(first, key_pattern):
             return first
@@ -199,7 +202,8 @@ class _Builder:
             if notation.cdata:
                 wrapped = f"{quoted(CDATA_OPENER)} ({text}) {quoted(CDATA_CLOSER)}"
                 options.append(self._rules.text_before(wrapped, notation.closer))
-            # A string must not be read back as a value of another type.
+            # Strings have no quotes here, so the grammar rules out one such as `12`, which would be parsed as another
+            # type.
             if "enum" not in (alternative.keywords or {}):
                 text = " & ".join([text, *map(_not_like, sorted(types))])
             options.append(self._rules.text_before(text, notation.closer))

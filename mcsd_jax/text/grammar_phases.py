@@ -79,7 +79,7 @@ _vocabulary = functools.lru_cache(maxsize=4)(_Vocabulary)
 
 @dataclasses.dataclass(frozen=True)
 class InGrammar:
-    """The phase in which llguidance decides.
+    """The part of an answer in which llguidance decides which tokens are legal.
 
     Every phase has `allowed`, the mask of the next token, and `after`, the phases that a token leads to.
     """
@@ -160,7 +160,7 @@ Phase = InGrammar | _InMarker | _InThinking
 
 
 def first_phases(grammar: Grammar, format: ReplyFormat, opening: Opening) -> Sequence[Phase]:
-    """Returns the phases in which an answer may begin."""
+    """Returns the states in which an answer may begin: inside its thinking, inside a marker, or inside the grammar."""
 
     def marker(text: str, then: Sequence[Phase]) -> Sequence[Phase]:
         parts = split_at_tokens(text, template_of(grammar.compiler.tokenizer).added_tokens)

@@ -38,8 +38,9 @@ class Source(NamedTuple):
 
 @dataclasses.dataclass
 class _Tier:
-    """The quick grammars or the costly ones: their limits, how many may compile at once, and a cache of their
-    processes.
+    """One of the pool's two classes of grammar: those that compile quickly, or those that are costly.
+
+    It holds the class's limits, a bound on how many compile at once, and a cache of their processes.
     """
 
     limits: Limits

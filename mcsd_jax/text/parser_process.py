@@ -77,7 +77,7 @@ class ParserProcess:
     def start(cls) -> "ParserProcess":
         connection, theirs = _socket_pair()
         is_shared = hasattr(theirs, "share")  # Windows cannot pass a socket as standard input.
-        # There a virtual environment's Python is a launcher, and the socket must go to the interpreter itself.
+        # On Windows a virtual environment's Python is a launcher, and the socket must go to the interpreter itself.
         python = getattr(sys, "_base_executable", sys.executable) if is_shared else sys.executable
         search_path = os.pathsep.join(filter(None, map(str, sys.path)))
         with theirs:

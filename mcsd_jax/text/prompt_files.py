@@ -32,7 +32,7 @@ _FIELDS = (
     "text",
     "input_ids",
 )
-# These columns hold lists.
+# In a table, a cell of one of these columns is parsed as a list.
 _LISTS = ("conversations", "turns", "input_ids", "endings", "choices", "options")
 _ENDINGS = ("ending", "endings", "continuation", "completion", "choices")
 # These columns hold a passage that is appended to the prompt, such as Alpaca's `input` after its `instruction`.
@@ -42,7 +42,7 @@ _PART = re.compile(
     r"tools|input|context|passage|article|history|choices|options|(op|option|choice)[ _]?[a-e0-9]"
 )
 _SYSTEM = ("system", "system_prompt")
-# ShareGPT's files name the speakers so.
+# This maps ShareGPT's names for the speakers to the usual roles.
 _SPEAKERS = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "model": "assistant"}
 # LaTeX's \boxed{answer} is no placeholder.
 _PLACEHOLDER = re.compile(r"\\[a-z]{2,}\{(?!prompt\})[^{}]*\}|\{([^{}]+)\}")
@@ -221,7 +221,7 @@ class _Reader:
             prompt = with_system(fill(self.template, _checked(record)), self.system)
             return PromptRow(prompt, self._file_group(), place)
 
-        # A line of an OpenAI batch file has its request there.
+        # A line of an OpenAI batch file has its request under the key "body".
         body = record.get("body") if "custom_id" in record else None
         settings: dict[str, Any] = {}
         if isinstance(body, Mapping):
@@ -286,7 +286,10 @@ class _Reader:
     def _own_prompt(
         self, cells: Mapping[str, object], *, is_text: bool
     ) -> tuple[object, tuple[str, ...]]:
-        """Returns what the prompt's column holds, followed by any passage, and the columns that were read."""
+        """Returns a row's prompt before any template is applied, and the names of the columns that it came from.
+
+        If the row also has a column such as `input` or `context`, its text is appended to the prompt.
+        """
         present = [name for name in self.fields if name in cells]
         if not present:
             sought = repr(self.field) if self.field else "for the prompt"

@@ -89,7 +89,7 @@ def tool_support(template: Template) -> ToolSupport:
 
 @dataclasses.dataclass(frozen=True)
 class _Trial:
-    """A guess at a template's markup and at the rules that it needs."""
+    """A guess, to be tested, at how a chat template writes tool calls and how its messages must be rewritten."""
 
     template: Template
     markup: CallMarkup
@@ -111,7 +111,9 @@ class _Trial:
         return _CITY in self.rendered([{"role": "user", "content": _QUESTION}, *_step([_CALL])])
 
     def reads_back(self, *steps: Sequence[Message]) -> bool:
-        """Returns whether every call of the steps is read back, and every result is shown."""
+        """Renders these tool calls and results, and returns whether the parser recovers every call and each result
+        appears.
+        """
         calls = [ToolCall(**call["function"]) for step in steps for call in step[0]["tool_calls"]]
         *turns, _ = self.written(*steps).split(_RESULT)
         return (

@@ -40,7 +40,7 @@ class Template:
             ) from None
 
     def tried(self, messages: Sequence[Message], **options: object) -> str:
-        """Returns what `render` does, or an empty string if the template refuses the messages."""
+        """Returns the rendered chat, or an empty string if the template refuses the messages."""
         with contextlib.suppress(InputError):
             return self.render(messages, **options)
         return ""

@@ -4,7 +4,7 @@ import re
 import sys
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-# These are green, magenta and the terminal's own colour.
+# These ANSI codes give each `Origin` its colour: green, magenta or the terminal's own.
 COLOURS = {"FIRST_CANDIDATE": 32, "LATER_CANDIDATE": 35, "TARGET": 39}
 
 

@@ -13,6 +13,6 @@ from mcsd_jax.verify.walk import walk
 def judge(
     proposal: Proposal, p: Float[Array, "nodes vocab"], coins: Float[Array, "nodes"]
 ) -> Verdict:
-    """Runs `walk` as if no child had been sampled. A child is then accepted just when the target would draw it too."""
+    """Accepts a child only when the target's own sample is the same token, and ignores the draft's distribution."""
     fixed = dataclasses.replace(proposal, kinds=jnp.where(proposal.live, Kind.FIXED, Kind.VOID))
     return walk(fixed, p, coins, next_q=lambda q, _: q)

@@ -38,7 +38,8 @@ def walk(
     def try_child(at: _Position) -> _Position:
         token = proposal.tokens[at.child]
         sampled = proposal.kinds[at.child] == Kind.SAMPLED
-        # A fixed child was not sampled, so its draft distribution is one-hot, whatever `q` says.
+        # A child that was picked, such as a look-up guess, was not sampled, so its draft distribution is one-hot,
+        # whatever `q` says.
         drawn_from = jnp.where(sampled, at.q, jnp.arange(vocab) == token)
         odds = jnp.minimum(ratio(at.p[token], drawn_from[token]), 1.0)
         accepted = coins[at.child] < odds

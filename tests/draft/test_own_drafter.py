@@ -15,11 +15,7 @@ from tests import tiny
 from tests.test_examples import ROOT, blocks
 
 RULE, DRAFTER = (
-    next(
-        block
-        for block in blocks(ROOT / "docs" / "extending.md", "python")
-        if name in block
-    )
+    next(block for block in blocks(ROOT / "docs" / "extending.md", "python") if name in block)
     for name in ("def first_child", "class EarlyExit")
 )
 

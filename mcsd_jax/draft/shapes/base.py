@@ -96,7 +96,7 @@ class Shape(Protocol):
 
     @property
     def fed(self) -> int:
-        """Nodes fed to each draft call: at least 2."""
+        """The number of nodes fed to each draft call. It is at least 2, since the first call gets two tokens."""
 
     @property
     def children(self) -> int:
@@ -104,11 +104,11 @@ class Shape(Protocol):
 
     @property
     def adaptive(self) -> bool:
-        """Whether proposals often end in void nodes."""
+        """Whether its trees are often smaller than `size`, with padding for the rest."""
 
     @property
     def bounds(self) -> Bounds:
-        """As in `Proposal`."""
+        """The limits on each level's width that are known at trace time. See `Proposal.bounds`."""
 
     def child_counts(self, level: Int[Array, ""]) -> Int[Array, "fed"]:
         """Returns the most children that each node fed at this level may get."""

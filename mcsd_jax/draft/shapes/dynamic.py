@@ -90,8 +90,9 @@ class DynamicShape:
             chance = jnp.minimum(chance * correction, 1.0)
         chance = chances(self.head, chance, level, context)
 
-        # At most one top pick can be right, so their chances are already exclusive. A sampled child is tried only if
-        # its earlier siblings are rejected, and is then accepted less often, by `discount`.
+        # Of siblings that are the draft's most likely tokens, at most one can be right, so their chances need no
+        # correction. A sampled child is tried only if its earlier siblings are rejected, and is then accepted less
+        # often, by `discount`.
         discount = 0.8 ** np.arange(self.children, dtype=np.float32)
         tried = _before_each(jnp.cumprod(1 - discount * chance, axis=-1), 1.0)
         reach = survival_of(self.head, level, context)[..., None] * jnp.where(

@@ -148,7 +148,7 @@ def _attend(block: Block, x: States, step: Step) -> States:
         cache=step.cache,
         layer=step.layer,
         scale=mixer.scale,
-        # This covers the last cached token, and a whole window before it.
+        # The window is widened to cover the last cached token, and a whole window of the layer's before it.
         window=mixer.window and mixer.window + 2,
     )
     return block.out(attended[:, ::copies].swapaxes(1, 2).reshape(batch, tokens, -1))  # type: ignore[attr-defined]

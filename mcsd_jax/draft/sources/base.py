@@ -62,7 +62,9 @@ class Expander(Observer, abc.ABC):
         """Returns each node's hidden state and logits, and `work` with whatever the node's descendants need."""
 
     def begin(self, state: PyTree, context: Context, depth: int, fed: int) -> PyTree:
-        """Returns the `work` with which a round starts. Up to `depth` calls of `fed` nodes follow."""
+        """Returns the scratch arrays (`work`) that `expand` carries through a round. Up to `depth` calls of `fed` nodes
+        follow.
+        """
         return None
 
     def logits_by_level(self, work: PyTree) -> Float[Array, "batch levels draft_vocab"] | None:

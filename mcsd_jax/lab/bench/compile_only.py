@@ -108,8 +108,8 @@ class Machine:
     def compile_program(
         self, program: CachedJit, models: PyTree, *arguments: PyTree, **static: object
     ) -> jax.stages.Compiled:
-        """Compiles one of the engine's programs for this machine, with the buffer donation and the compiler options
-        that the engine would use.
+        """Compiles one of the engine's programs for these imagined GPUs, with the buffer donation and the compiler
+        options that the engine would use.
         """
         models = self.holding(models)
         leaves, structure = jax.tree.flatten(models)

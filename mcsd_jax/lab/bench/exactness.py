@@ -44,7 +44,7 @@ def small_model(noise: float = 0.0, dtype: str = "float32") -> Transformer:
     }
     params = {}
     for name, shape in shapes.items():
-        # Vectors are the scales of norms.
+        # The only weights with one axis are the scales of norms.
         mean = 1 if len(shape) == 1 else 0
         params[name] = mean + 0.1 * (
             own.standard_normal(shape) + noise * added.standard_normal(shape)

@@ -42,8 +42,8 @@ from mcsd_jax.system.errors import InputError
 from mcsd_jax.text.transcript import Spelling, Transcript
 from mcsd_jax.verify import INVARIANT_RULE, find_verifier
 
-# A run has one batch's statistics. Its `calls` counts the model calls by name, such as "target, 8" for a call of
-# the target on 8 tokens per row.
+# A run is a dict of one batch's statistics. Its `calls` counts the model calls by name, such as "target, 8" for a call
+# of the target on 8 tokens per row.
 Run = dict[str, Any]
 # This maps the name of a call to its seconds in each repeat of the timing.
 CallSeconds = Mapping[str, Sequence[float]]

@@ -32,14 +32,14 @@ _MODULES = {
     "ffn_gate_inp_shexp": "shared_router",
     "ffn_gate_up_exps": "expert_gate",
     "exp_probs_b": "router_offsets",
-    # Those of latent attention.
+    # These are the modules of latent attention.
     "attn_q_a": "query_down",
     "attn_q_a_norm": "query_down_norm",
     "attn_q_b": "query_up",
     "attn_kv_a_mqa": "latent",
     "attn_kv_a_norm": "latent_norm",
     "attn_kv_b": "key_up",
-    # Those of a delta-net.
+    # These are the modules of a delta-net.
     "attn_gate": "delta_gate",
     "ssm_alpha": "delta_decay",
     "ssm_beta": "delta_strength",
@@ -48,7 +48,7 @@ _MODULES = {
     "ssm_dt": "decay_bias",
     "ssm_norm": "delta_norm",
     "ssm_out": "delta_out",
-    # Those of Gemma 4.
+    # These are the modules of Gemma 4.
     "per_layer_token_embd": "by_layer.embedding",
     "per_layer_model_proj": "by_layer.projection",
     "per_layer_proj_norm": "by_layer.norm",

@@ -55,8 +55,9 @@ def original_length(keys: Hyperparameters) -> int:
 
 
 def scaling_alone(keys: Hyperparameters) -> Rope:
-    """Returns the linear or YaRN scaling, and raises if the file also has a gain or divisors, which the family
-    cannot use.
+    """Returns the linear or YaRN rotary scaling, for a family whose config can express nothing else.
+
+    Raises if the file also has an attention factor, or a divisor for each frequency.
     """
     keys.expect("rope.scaling.attn_factor", 1)
     _refuse_divisors(keys)

@@ -25,7 +25,7 @@ _PADDING = re.compile(r"\[PAD\d+\]")
 _KNOWN_KEYS = re.compile(
     r"""model | pre | tokens | token_type | scores | merges | suppress_tokens | \w+_token_ids? | add_\w+_token
     | add_space_prefix | metaspace\.prepend_scheme | normalizer\.nfc
-    # llama.cpp encodes by these only for other kinds of tokenizer, or not at all.
+    # We ignore these keys, since llama.cpp does not use them for the kinds of tokenizer that we read.
     | token_type_count | remove_extra_whitespaces | precompiled_charsmap | clean_spaces""",
     re.VERBOSE,
 )

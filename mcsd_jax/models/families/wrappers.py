@@ -5,7 +5,7 @@ from typing import Any
 
 from mcsd_jax.system.errors import InputError
 
-# The text model of "gemma3" has the type "gemma3_text", and so on. That of "mistral3" names its own type.
+# The text model of "gemma3" has the type "gemma3_text", and so on. The text config of "mistral3" states its own type.
 WRAPPERS = ("gemma3", "gemma4", "gemma4_unified", "qwen3_5", "qwen3_5_moe", "mistral3")
 # MLX writes the first of these keys, most libraries the second, and early releases of compressed-tensors the third.
 QUANTIZATION = ("quantization", "quantization_config", "compression_config")
