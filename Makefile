@@ -28,8 +28,8 @@ wide:
 	OPTIMISED=1 $(MAKE) test ARGS="-m 'wide and not thorough' tests/wide"
 
 thorough:
-	$(MAKE) test ARGS="-m 'thorough and not wide'"
-	OPTIMISED=1 $(MAKE) test ARGS="-m 'thorough and wide'"
+	$(MAKE) test ARGS="-m 'thorough and not wide' $(ARGS)"
+	OPTIMISED=1 $(MAKE) test ARGS="-m 'thorough and wide' $(ARGS) tests/wide"
 
 # XLA's GPU compiler needs no GPU. It goes in a folder of its own, so that no other run looks for a device.
 GPU_COMPILER = $(abspath $(VENV))/gpu-compiler

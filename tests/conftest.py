@@ -35,6 +35,18 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("quick")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--turns", type=int, default=1, help="deal the tests into this many turns")
+    parser.addoption("--turn", type=int, default=0, help="the turn to run, modulo --turns")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    """It runs after the markers have selected their tests, so that the turns are of equal size."""
+    turns = config.getoption("turns")
+    items[:] = items[config.getoption("turn") % turns :: turns]
+
+
 @pytest.fixture(scope="session", autouse=True)
 def kernels_built_once(pytestconfig):
     """They alone are kept between runs, under a name that follows their source."""
