@@ -1,4 +1,4 @@
-# The headline table of docs/performance.md, which says how to make the files. --target-model names another type.
+# The default plan beside plain decoding, on GGUF files. docs/performance.md says how to make them.
 version: 1
 target-model: models/1.7B-Q4_K_M.gguf
 draft-model: models/135M-Q8_0.gguf

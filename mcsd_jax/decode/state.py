@@ -23,12 +23,12 @@ class Rows:
         prompts: token ids, padded on the right with anything.
         lengths: how many tokens each prompt has.
         budgets: the most new tokens that each row may get. A row that only pads the batch has 0.
-        keys: one random key per row once decoding starts. Before that, they are as the caller gave them.
+        keys: a random key for each row, or a single key, from which decoding derives one for each row.
         sampling, draft_sampling: the settings that turn the target's logits into `p`, and the drafter's into `q`.
         stop_threshold: drafting stops early once the predicted risk of a rejection passes this.
         node_threshold: the chance of acceptance under which a node of a dynamic tree is left out.
         eos_ids: the tokens that end each row, padded with -1.
-        wants_top_logprobs: whether each row needs its likeliest tokens. They are computed only while some row does.
+        wants_top_logprobs: whether each row asked for `top_logprobs`. Rounds in which no row did skip that work.
     """
 
     prompts: Int[Array, "batch width"]

@@ -162,7 +162,10 @@ class Generation:
 
 
 def _opening(task: Task, spelling: Spelling) -> Opening:
-    """Returns whether the answer begins inside its thinking, inside its content, or where it may open either."""
+    """Reads the end of the prompt to tell whether the answer's first token is thinking, content, or may be either.
+
+    For example, a chat template that ends the prompt with `<think>` makes the answer start as thinking.
+    """
     chat = task.chat
     prompt_end = b"".join(
         spelling.of(token, False) for token in task.tokens[-_PROMPT_TAIL:]

@@ -175,12 +175,12 @@ class Files:
         headers = build_hf_headers() | {"Range": f"bytes=0-{size - 1}"}
         timeout = hub.constants.HF_HUB_DOWNLOAD_TIMEOUT
         try:
-            # The answer is streamed, since a mirror may ignore the range and send the whole file.
+            # The response is streamed, since a mirror may ignore the range and send the whole file.
             with get_session().stream(
                 "GET", url, headers=headers, timeout=timeout, follow_redirects=True
-            ) as answer:
-                answer.raise_for_status()
-                return next(answer.iter_bytes(size), b"")
+            ) as response:
+                response.raise_for_status()
+                return next(response.iter_bytes(size), b"")
         except Exception:  # Each layer of the network has errors of its own.
             return None
 

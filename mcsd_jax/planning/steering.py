@@ -95,7 +95,13 @@ class Steering:
         return self.phase
 
     def observe(self, added: Stats, tokens: np.ndarray, seconds: float | None) -> None:
-        """Records a step: each running row's `added` counts and number of new `tokens`, and its time if known."""
+        """Records one step of the engine.
+
+        Args:
+            added: by how much the step raised each running row's `Stats`, such as its rounds and drafted tokens.
+            tokens: how many new tokens each of those rows got.
+            seconds: how long the step took, or None if it could not be timed.
+        """
 
     def observe_prefill(self, tokens: int) -> None:
         """Records that a request joined the batch, after this many of its `tokens` were prefilled."""

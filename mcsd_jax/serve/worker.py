@@ -83,7 +83,10 @@ class _Submission:
 
     @property
     def stages_needed(self) -> int:
-        """How many of the compiler's stages must be finished before these tasks can start."""
+        """How many stages of the server's background compilation these tasks must wait for.
+
+        The server compiles its programs in order: for ordinary answers, for constrained ones, and for scoring.
+        """
         if self.is_scoring:
             return _STAGES_FOR_SCORING
         return _STAGES_FOR_CONSTRAINTS if any(task.grammar for task in self.tasks) else 0

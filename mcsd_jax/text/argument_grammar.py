@@ -36,7 +36,7 @@ _ARRAY_KEYWORDS = {"items", "minItems", "maxItems"}
 _MAX_PROPERTIES = 128  # The rule for an object with separators grows with the square of this.
 _MAX_GEMMA_DEPTH = 6
 _MAX_COUNT = 1 << 20
-# Each argument that has a `$ref` gets its own copy of the definitions.
+# A schema's `$defs` are copied for each argument that has a `$ref`, so a small schema can grow past any size.
 _MAX_SCHEMA_CHARACTERS = 4 << 20
 
 

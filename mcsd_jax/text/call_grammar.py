@@ -24,7 +24,12 @@ _NOT_AN_OBJECT = r"/\s{0,4}[^\s\x1c-\x1f{](?s:.*)/"
 
 
 class Enforcement(NamedTuple):
-    """How an answer is read, and the constraint on it, which has at most one of the keys in `KINDS`."""
+    """What a request's tools and constraint mean for its answer.
+
+    Attributes:
+        format: the markup of thinking and tool calls to look for in the answer.
+        constraint: what the answer must match, such as `{"regex": "[0-9]+"}`. It is empty if any text will do.
+    """
 
     format: ReplyFormat
     constraint: Mapping[str, Any]
