@@ -24,7 +24,9 @@ FILTERS_OFF = {"top_k": 0, "top_p": 1.0, "min_p": 0.0}
 # Any other number is reported only while it is on, so that results from before it existed still resume.
 _ALWAYS_REPORTED = (
     "temperature",
-    *FILTERS_OFF,
+    "top_k",
+    "top_p",
+    "min_p",
     "repetition_penalty",
     "presence_penalty",
     "frequency_penalty",

@@ -198,7 +198,9 @@ class Planner:
                 "stop_threshold decides how far a draft goes; give the pipeline a draft, or leave it out"
             )
         # An engine may adapt a plan only if the user has set nothing that the engine would change.
-        pins_plan = bool(given.keys() - _KEEP_ADAPTIVE)
+        refuses_lookup = given.get("lookup") is False
+        pinning = given.keys() - _KEEP_ADAPTIVE - ({"lookup"} if refuses_lookup else set())
+        pins_plan = bool(pinning)
         implied: dict[str, object] = {"adaptive": False} if pins_plan else {}
         lacks_tree_attention = given.get("tree_attention") is False
         refuses_trees = is_word(given.get("tree"), "none") or lacks_tree_attention
@@ -215,7 +217,7 @@ class Planner:
         # With `tail_rows`, a row starts to speculate only once other rows have ended. Under most rules its tokens would
         # then depend on those rows, and not on its seed alone.
         allows_tail = not seeded or is_drafter_invariant(given.get("verifier", INVARIANT_RULE))
-        allows_lookup = not (pins_plan or refuses_trees)
+        allows_lookup = not (pins_plan or refuses_trees or refuses_lookup)
         plan = self.automatic_plan(
             batch, cache, allows_tail=allows_tail, allows_lookup=allows_lookup
         )

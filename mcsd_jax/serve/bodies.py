@@ -152,7 +152,7 @@ def _in_range(number: Number) -> AfterValidator:
         try:
             return number.within_range(value)
         except ValueError as expected:
-            raise ValueError(f"it must be {expected}") from None
+            raise ValueError(f"it must be {expected}, got {value!r:.40}") from None
 
     return AfterValidator(check)
 
@@ -318,7 +318,7 @@ def validated(kind: type[AnyBody], fields: object) -> AnyBody:
     except pydantic.ValidationError as error:
         first = error.errors(include_input=False)[0]
         place = ".".join(map(str, first["loc"]))[:200]
-        cause = (
-            "this field is not supported" if first["type"] == "extra_forbidden" else first["msg"]
-        )
+        cause = first["msg"].removeprefix("Value error, ")
+        if first["type"] == "extra_forbidden":
+            cause = "this field is not supported"
         raise ApiError(400, f"{place or 'the body'}: {cause}", param=place or None) from None

@@ -217,6 +217,11 @@ def test_a_threshold_or_a_rule_of_the_users_keeps_the_plan_from_adapting(pipelin
     ].stop_threshold == 0.5
 
 
+def test_a_plan_still_adapts_with_look_up_turned_off(pipeline):
+    plan = pipeline.prepare("Hi", lookup=False).plan
+    assert plan.adaptive and not plan.lookup
+
+
 @pytest.mark.parametrize("sharded", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_real_measurement_times_every_call_and_tells_a_useless_draft(folders, pipeline, sharded):
     if sharded:

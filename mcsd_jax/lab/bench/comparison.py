@@ -70,7 +70,7 @@ def compare(
         and all(isinstance(own, Mapping) for own in systems.values())
     ):
         raise InputTypeError(
-            f"systems must map names to settings, like {{'paper': {{'tree': '4x2x2'}}}}; got {systems!r:.80}"
+            f"systems must map names to settings, like {{'wide': {{'tree': '4x2x2'}}}}; got {systems!r:.80}"
         )
     rows = [PromptRow(prompt, "prompts") for prompt in as_prompts(prompts)[0]]
     path = None if out is None else Path(out)
