@@ -64,12 +64,12 @@ def replay(
     states: UInt16[np.ndarray, "batch width packed"] | None = None,
     eos_ids: Sequence[int] | None = None,
 ) -> Stats:
-    """Replays `plan` on the stored `answers`, which were made with `sampling`.
+    """Works out the rounds in which `plan` would have decoded the stored `answers`, which were made with `sampling`.
 
     Returns the statistics of every round: each field has the shape `[batch, max_new_tokens]`, with one column per
     round.
 
-    A drafter that is not a draft model needs the target's packed `states` along the answers.
+    A drafter such as EAGLE-3 also needs `states`, the target's hidden states along the answers, from `Corpus.states`.
     """
     target = decoder.target
     sampler = decoder.sampler
@@ -79,7 +79,8 @@ def replay(
         decoder,
         answers.sequences,
         lengths=answers.starts,
-        # The coupled rule needs the very keys that sampled the answers. Other rules need independent keys.
+        # Under the `coupled` rule the draft shares the target's random noise, so it needs the same keys that sampled
+        # the answers. Other rules need independent keys.
         key=prompt_keys(
             [seed if plan.is_drafter_invariant else seed + 1] * batch, answers.indices.tolist()
         ),
@@ -118,7 +119,10 @@ def replay(
 
 
 def check_replayable(decoder: Decoder, sampling: Sampling) -> None:
-    """Raises if the answers are sampled and the decoder's rule is one for which a replay cannot draw the candidates."""
+    """Raises if sampled answers cannot be replayed under the decoder's verification rule.
+
+    Most rules need candidates that are drawn conditional on the stored answer, which we can do only for some.
+    """
     if _answer_depends_on_candidates(decoder, sampling) and decoder.verifier not in [
         VERIFIERS[name] for name in _CONDITIONABLE_RULES
     ]:
@@ -141,7 +145,7 @@ def _answer_depends_on_candidates(decoder: Decoder, sampling: Sampling) -> bool:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class _ScriptedTarget:
-    """Stands in for the target.
+    """A fake target for a replay, which reproduces stored answers without running a model.
 
     At each position it gives probability 1 to the next token of the stored `sequences`, whatever tokens it is fed.
     """
@@ -173,8 +177,8 @@ class _ScriptedTarget:
 class _WithStoredStates(Drafter):
     """Wraps the drafter `other`, which reads the target's hidden states.
 
-    The scripted target has none, so this gives the drafter the real target and the states that were stored along the
-    answers.
+    A replay's fake target, `_ScriptedTarget`, has no hidden states, so this gives the drafter the real target and the
+    states that were stored along the answers.
 
     If that drafter reads the target's KV cache, the target runs along the answers again to fill one.
     """
@@ -232,8 +236,9 @@ def _draw_given_answer(
 ) -> Tokens:
     """Draws the candidates of one level of the tree, in place of the usual sampler.
 
-    At a node whose path agrees with the stored answer, the children are drawn conditional on the answer's next
-    token, as the module's docstring derives. At other nodes they are drawn from `q` as usual.
+    At a node whose path agrees with the stored answer, the children are drawn conditional on the answer's next token,
+    so that the replay accepts tokens as often as a real run would. The module's docstring has the formula. At other
+    nodes they are drawn from `q` as usual.
     """
     _, nodes, children = request.picks.shape
 
@@ -247,10 +252,9 @@ def _draw_given_answer(
             following = sequence.at[prefix.length].get(mode="fill")
             place = prefix.length - prefix.prompt_length
             on_answer = same.all() & (following >= 0)
-            # At a node on the answer, the random numbers depend only on the position, so that every plan gets the
-            # same ones.
-            # They come from the verifier's random stream. That is free to use, since with a scripted target the
-            # verifier makes no random choice.
+            # At a node whose path matches the stored answer, the random numbers depend only on the position, so that
+            # every plan uses the same ones. They come from the verifier's random stream. A replay leaves that stream
+            # unused, since its fake target gives one token probability 1.
             numbers = jnp.where(
                 on_answer,
                 uniforms(key, place, Purpose.COIN, 2 * children),

@@ -37,7 +37,7 @@ _EXPERT_STACKS = ("gate_up_proj", "down_proj")
 
 @dataclasses.dataclass(frozen=True)
 class Adapter:
-    """An adapter whose settings have been read and checked, but not yet its weights."""
+    """A PEFT adapter (LoRA or DoRA) whose settings have been read and checked, but not yet its weights."""
 
     files: Files
     settings: Mapping[str, Any]
@@ -175,8 +175,10 @@ class _Merge:
         return (listed or has_original) and ".original_module." not in name
 
     def _replace_token_rows(self) -> None:
-        """Applies `trainable_token_indices`. A tied output layer gets the embedding's new rows, unless it has its
-        own.
+        """Applies `trainable_token_indices`.
+
+        That PEFT setting retrains only some tokens' rows of a table. A tied output layer takes the embedding's new rows
+        too, unless the adapter stores separate rows for that layer.
         """
         names = [name for name in self.left if name.endswith(_TOKEN_ROWS)]
         for name in names:
@@ -227,7 +229,8 @@ class _Merge:
             )
 
     def _parameter(self, wrapper: str, module: str) -> str | None:
-        """Returns the name of the parameter that a wrapper adapts, or None for an ordinary layer.
+        """Returns the name of the parameter that a PEFT wrapper module adapts, such as `down_proj`, or None for an
+        ordinary layer.
 
         PEFT does not store the parameter's name. It nests one wrapper for each targeted parameter of a module, so
         `experts.lora_A` is for the last of them and `experts.base_layer.lora_A` is for the one before.
@@ -245,7 +248,7 @@ class _Merge:
         return stacks[-1 - depth]
 
     def _has_early_expert_layout(self, stack: Tensor, down: Tensor) -> bool:
-        """Returns whether the factors come from PEFT before 0.19, which took experts' matrices to be `[in, out]`.
+        """Returns whether the LoRA factors come from PEFT before 0.19, which took experts' matrices to be `[in, out]`.
 
         The shapes tell us, unless the matrices are square. Then we go by the config's `peft_version`.
         """
@@ -272,7 +275,10 @@ class _Merge:
         return self.left.pop(name)
 
     def _in_base(self, name: str, changed_by: str = "the adapter") -> str:
-        """Returns the base's spelling of a tensor's name. If it has none, the error blames `changed_by`."""
+        """Returns a tensor's name as the base model spells it, with or without a prefix such as "model.".
+
+        If the base has no such tensor, raises an error which says that `changed_by` needs it.
+        """
         for spelling in _spellings(name):
             if spelling in self.merged:
                 return spelling

@@ -19,7 +19,7 @@ _CHUNK = 2**20  # One thread hashes this many numbers at a time.
 
 
 def checksum(weight: ArrayLike | Quantized) -> str:
-    """Hashes the weight in chunks, on every core. All hosts call this.
+    """Hashes the weight in chunks, on every core. With several hosts, all of them must call this.
 
     An array on one CPU is read in place. Any other is copied to the host, and freed on return.
     """
@@ -52,8 +52,8 @@ def _on_host(array: ArrayLike) -> np.ndarray:
             if jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
             else array
         )
-        # JAX caches an array's host copy for as long as the array lives. To free that copy, we make it from a temporary
-        # alias.
+        # JAX caches an array's host copy for as long as the array lives. So we copy from a temporary array over the
+        # same device buffers, whose host copy is freed with it.
         shards = [shard.data for shard in array.addressable_shards]
         array = jax.make_array_from_single_device_arrays(array.shape, array.sharding, shards)
     whole: ArrayLike = to_host(array)
@@ -61,8 +61,8 @@ def _on_host(array: ArrayLike) -> np.ndarray:
 
 
 def _hash(numbers: np.ndarray) -> bytes:
-    """Hashes an array's values. Floats that all fit bfloat16 are hashed as bfloat16, so widening them changes
-    nothing.
+    """Hashes an array's values. Floats that all fit bfloat16 are hashed as bfloat16, so that a bfloat16 weight keeps
+    its hash when it is loaded as float32.
     """
     if jnp.issubdtype(numbers.dtype, jnp.floating) and numbers.dtype not in (
         jnp.bfloat16,
@@ -80,8 +80,8 @@ def _hash_rows(weight: Quantized, matrix: tuple[int, ...], start: int, count: in
     codes = part.codes.view(np.uint8)
     zero = part.coding.zero
     if part.has_nibbles:
-        # A mesh may have unpacked 4-bit codes into their values, one to a byte. So we always hash the values, which we
-        # look up in a table that has both values of each of the 256 possible bytes.
+        # A byte holds two 4-bit codes here, but on a mesh the same weight may hold their decoded values, one to a byte.
+        # To give both one hash, we hash the values, which we look up in a table of all 256 bytes.
         every_byte = dataclasses.replace(part, codes=np.arange(256, dtype=np.uint8))
         codes = np.asarray(every_byte.values(np.int8)).view(np.uint16).take(codes)
         zero = 0
@@ -93,7 +93,9 @@ def _hash_rows(weight: Quantized, matrix: tuple[int, ...], start: int, count: in
 
 
 def _coarsest(factor: np.ndarray) -> np.ndarray:
-    """Returns scales or offsets without the repeated columns that `Quantized.divisible` adds for a mesh."""
+    """Returns scales or offsets without the repeated columns that `Quantized.divisible` adds for sharding, so that a
+    weight's hash does not depend on the mesh.
+    """
     factor = factor.astype(np.float32)
     changes = np.flatnonzero((factor[:, 1:] != factor[:, :-1]).any(0)) + 1
     return factor[:, :: np.gcd.reduce(changes, initial=factor.shape[1])]

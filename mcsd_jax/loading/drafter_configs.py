@@ -68,7 +68,8 @@ def kind_of(config: Config) -> str | None:
         elif "draft_vocab_size" in config:
             kind = "eagle3"
     variant = next((variant for name, variant in _SETTINGS.items() if settings.get(name)), None)
-    # A Medusa config looks like an ordinary language model's, so it has no `kind` so far.
+    # A variant normally counts only if the names showed a drafter. Medusa is the exception, since its config has an
+    # ordinary language model's names, which leave `kind` as None.
     if variant and (kind or variant == "Medusa"):
         return variant
     return kind or config.get("speculators_model_type")
@@ -77,7 +78,8 @@ def kind_of(config: Config) -> str | None:
 def with_overrides(
     config: Config, layers: Sequence[int] | None = None, **others: float | None
 ) -> dict[str, Any]:
-    """Writes overrides into a copy of the config, so that a saved drafter keeps them. None overrides nothing.
+    """Writes overrides into a copy of the config, so that a saved drafter keeps them. An argument that is None is
+    ignored.
 
     Args:
         others: `rope_theta`, and for DFlash `first_row` and `embedding_scale`.
@@ -88,8 +90,8 @@ def with_overrides(
 
 
 def design_of(config: Config, *, depth: int, width: int, vocab_size: int) -> Network:
-    """Returns the drafter without weights, for a target of this shape. Raises if it is unsupported or for another
-    target.
+    """Returns the drafter without weights, for a target of this shape. Raises if the drafter is unsupported, or was
+    made for another target.
     """
     kind = kind_of(config)
     settings = _flat(config)
@@ -214,8 +216,8 @@ def _architecture(config: Config, vocab_size: int) -> Architecture:
 
 
 def _layer_family(config: Config, model_type: str) -> str:
-    """Returns "llama" or "qwen3" for the drafter's layers. Its class name counts first, as `model_type` may be the
-    target's.
+    """Returns "llama" or "qwen3" for the drafter's layers. The config's class name takes precedence over `model_type`,
+    which may have been copied from the target.
     """
     if kind_of(config) == "eagle3" and "Llama" in str(config.get("architectures")):
         return "llama"
@@ -261,9 +263,9 @@ def _eagle3(config: Config, architecture: Architecture, target_width: int, depth
     if ids := settings.get("target_layer_ids"):
         layers = tuple(layer + 1 for layer in ids)
     elif ids := settings.get("eagle_aux_hidden_state_layer_ids"):
-        # We number a hidden state by the layer that reads it. A config without `transformer_layer_config` numbers it by
-        # the layer that wrote it, which is one less, and its list usually starts at 1. If such a list starts at 2, it
-        # must use our numbering already.
+        # For us, hidden state i is the input of layer i. A config without `transformer_layer_config` means the output
+        # of layer i, so we add 1. Such a list usually starts at 1, so we take one that starts at 2 to be in our
+        # numbering already.
         counts_outputs = not is_nested and ids[0] != 2
         layers = tuple(layer + 1 if counts_outputs else layer for layer in ids)
     else:
@@ -292,8 +294,8 @@ def _dflash(config: Config, architecture: Architecture, target_width: int) -> DF
     settings = _flat(config)
     is_nested = "transformer_layer_config" in config
     kind = kind_of(config)
-    # A config with `transformer_layer_config` comes from `speculators`, which turns all of DSpark's parts on by
-    # default.
+    # A config with `transformer_layer_config` comes from `speculators`, which turns DSpark's optional parts, the Markov
+    # head and the confidence head, on by default.
     defaults = is_nested and kind == "dspark"
     rank = settings.get("markov_rank", 256 if defaults else 0)
     bigram = settings.get("markov_head_type", "vanilla")
@@ -312,7 +314,8 @@ def _dflash(config: Config, architecture: Architecture, target_width: int) -> DF
         )
     is_bidirectional = settings.get("sliding_window_non_causal", is_nested and kind == "dflash2")
     sliding_is_causal = config.get("model_type") != _MUSE and not is_bidirectional
-    # If the config says whether attention is causal, that holds for every layer. Otherwise only sliding layers can be.
+    # If the config says whether attention is causal, that holds for every layer. Otherwise only sliding-window layers
+    # can be causal.
     stated_causal = settings.get("causal_head") or settings.get("is_causal", settings.get("causal"))
 
     def is_causal(layer: Layer) -> bool:

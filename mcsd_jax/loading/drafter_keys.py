@@ -33,12 +33,13 @@ _BLOCK_KEYS = _TARGET_KEYS | _names(
     markov_head_type enable_confidence_head confidence_head_alpha confidence_head_with_markov"""
 )
 DFLASH2_KEYS = ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k")
-# For each kind of drafter, the further keys that we implement.
+# For each kind of drafter, the config keys that we implement besides `LAYER_KEYS`.
 _FOLLOWED = {
     "eagle3": _TARGET_KEYS | _names("norm_before_fc fc_norm norm_before_residual norm_output"),
     "dflash": _BLOCK_KEYS,
     "dflash2": _BLOCK_KEYS.union(DFLASH2_KEYS),
-    # SpecForge and SGLang read `shift_label` only for Domino, so here it may have either value.
+    # SpecForge and SGLang read `shift_label` only for Domino, another kind of drafter, so for DSpark we accept either
+    # value.
     "dspark": _BLOCK_KEYS | _names("shift_label dspark_bonus_anchor"),
     "assistant": _names(
         """backbone_hidden_size use_ordered_embeddings num_centroids centroid_intermediate_top_k hidden_activation
@@ -58,8 +59,8 @@ SYNONYMS = {
     "dspark_noise_token_id": "mask_token_id",
     "dspark_target_layer_ids": "target_layer_ids",
 }
-# If a kind of drafter does not implement one of these keys, the key must have one of these values, which change
-# nothing.
+# For each config key, the values that have no effect. If we do not implement the key for a kind of drafter, we accept
+# only these values.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(
         (
@@ -119,7 +120,7 @@ _SECTIONS = (
 
 
 def check_keys(config: Config, kind: str) -> None:
-    """Raises an `InputError` that names a key which could change the drafts, and which we do not follow."""
+    """Raises an `InputError` that names any config key which could change the drafts, and which we do not implement."""
     if kind in _FOLLOWED:
         unfollowed = _unfollowed(config, kind)
     # A multi-token head shares its target's config, in which only the keys that begin "mtp_" describe the head.

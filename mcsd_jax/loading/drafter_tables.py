@@ -22,8 +22,8 @@ Rows = Float[np.ndarray, "sample width"]
 
 _SAMPLE = 512
 _PROBES = 32
-# A copy of the target's table may differ from it by this relative error in each row: the first if one of the two was
-# rounded to 16 bits, and the second if the target is quantised.
+# A drafter's embedding or output matrix counts as a mere copy of the target's if each row is within this relative
+# error. `_ROUNDING` allows for rounding to 16 bits, and `_QUANTISATION` for a quantised target.
 _ROUNDING = 0.01
 _QUANTISATION = 0.2
 
@@ -41,7 +41,8 @@ def with_trained_tables(design: Network, tensors: Mapping[str, Tensor], target: 
     width = design.architecture.width
     shared = min(vocab, target.vocab_size)
     tokens = np.linspace(0, shared - 1, min(shared, _SAMPLE)).astype(np.int32)
-    # Some trainers change only the mask token's embedding, so the sample must include that row.
+    # Some trainers change only the mask token's embedding, so the rows that we compare with the target's must include
+    # that one.
     if isinstance(design, DFlash) and design.mask_token < shared:
         tokens = np.union1d(tokens, [design.mask_token])
     is_quantized = any(
@@ -60,7 +61,8 @@ def with_trained_tables(design: Network, tensors: Mapping[str, Tensor], target: 
     if output is None:
         return dataclasses.replace(design, outputs=None)
     if design.outputs is None and output.shape == (vocab, width):
-        # A model does not expose its output layer, so the two are compared by their logits for a few random states.
+        # A model does not expose its output layer, so we compare the drafter's with the target's by their logits for a
+        # few random hidden states.
         probes = np.random.default_rng(0).standard_normal((_PROBES, width), np.float32)
         rows = _rows(output, tokens)
         theirs = _from_target(
@@ -72,7 +74,8 @@ def with_trained_tables(design: Network, tensors: Mapping[str, Tensor], target: 
 
 
 def _was_trained(rows: Rows, ours: np.ndarray, theirs: np.ndarray, tolerance: float) -> bool:
-    """Returns whether a drafter's table was trained, rather than being a copy of the target's or random noise.
+    """Returns whether a drafter's embedding or output matrix was trained, rather than being a copy of the target's or
+    random noise.
 
     Args:
         rows: a sample of the table's rows.

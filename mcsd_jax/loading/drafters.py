@@ -88,12 +88,12 @@ def load_drafter(
     """Loads an EAGLE-3, DFlash, DFlash 2 or DSpark drafter, or a Gemma 4 assistant, onto the devices of `target`.
 
     The files say which kind of drafter they hold. Unless the drafter has a trained embedding or output layer of its
-    own, it borrows the target's at each call.
+    own, it uses the target's, without a copy.
 
     Args:
-        name: a hub name, a folder in a published layout, or one that `train_drafter` or `save_drafter` wrote.
-            `"mtp"` means the multi-token head in the target's checkpoint. A model's name means that model's head,
-            and a GGUF file may also hold a head alone.
+        name: a hub name, a folder in a published layout, or one that `train_drafter` or `save_drafter` wrote. `"mtp"`
+            means the multi-token head in the target's checkpoint. A language model's name means the multi-token head in
+            that checkpoint, and a GGUF file may also hold a head alone.
         dtype: the dtype of the weights, which is the target's by default.
         layers: the target's layers whose inputs the drafter reads, counted from 0. This overrides the config.
         rope_theta: overrides the config's rotary base. Some early trainers ignored the config, and used 10,000.
@@ -124,7 +124,7 @@ class DrafterFiles:
     """A drafter whose config has been read, but not yet its weights.
 
     Attributes:
-        saved, gguf: the Orbax save or the GGUF file that has the weights, unless `files` has them.
+        saved, gguf: the Orbax save or the GGUF file that has the weights. Both are None if the weights are in `files`.
     """
 
     name: str
@@ -277,7 +277,9 @@ class DrafterFiles:
         return ids
 
     def _matched(self, design: Network, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Returns the tensor for each piece of the weights. Raises if a tensor is missing, misshapen or spare."""
+        """Returns the checkpoint's tensors that `design` needs, by name. Raises if one is missing or has the wrong
+        shape, or if the checkpoint has an unexpected one.
+        """
         found = {}
         for piece in (piece for weight in design.layout().values() for piece in weight.pieces):
             name = _canonical(piece.name)
@@ -299,7 +301,9 @@ class DrafterFiles:
         return found
 
     def _ids(self, design: Network, offsets: Tensor | None, vocab_size: int) -> np.ndarray | None:
-        """Returns the token of each row of the output layer, or None if the rows are the whole vocabulary in order."""
+        """Returns the target's token id for each row of the drafter's output layer, or None if the rows are the whole
+        vocabulary in order.
+        """
         if design.outputs is None or (
             offsets is None and design.outputs == design.architecture.vocab_size
         ):

@@ -19,11 +19,13 @@ _LAST_MESSAGE = "<|channel|>final<|message|>"
 
 
 def end_tokens(tokenizer: Tokenizer) -> list[int]:
-    """Returns the tokenizer's end token, and then the added token with which its template ends the assistant's turn."""
+    """Returns the tokenizer's end token, and then the token with which its chat template ends the assistant's turn,
+    such as `<|im_end|>`, if that is one of its added tokens.
+    """
     turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": _ANSWER}]
     try:
         text = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=False)
-    # There may be no template, and a template is a program that may fail in any way.
+    # We catch everything: there may be no chat template, and a template is a program that may fail in any way.
     except Exception:
         text = ""
     closing = "" if _LAST_MESSAGE + _ANSWER in text else text.partition(_ANSWER)[2].lstrip()
@@ -37,8 +39,8 @@ def end_tokens(tokenizer: Tokenizer) -> list[int]:
 def with_end_tokens(model: AnyModel, tokenizer: Tokenizer) -> AnyModel:
     """Returns a model that shares the weights of `model`, and whose `eos_ids` include the tokenizer's `end_tokens`.
 
-    The ids are also written into `source.config`, so that `from_params` and `save_model` keep them. If no id is new,
-    or if `model` is a user's own, then `model` itself is returned.
+    The ids are also written into `source.config`, so that `from_params` and `save_model` keep them. If no id is new, or
+    if `model` is not our `Transformer`, then `model` itself is returned.
     """
     if not isinstance(model, Transformer):
         return model

@@ -30,8 +30,8 @@ TOKENIZER_FILES = (
     "merges.txt",
     "chat_template.jinja",
 )
-# A model would still load without one of these files, but would give other answers. So we must know whether each
-# exists.
+# A model would still load without one of these files, but would give other answers. So if we cannot tell whether one
+# exists, as when offline, we raise an error.
 _SETTINGS_FILES = ("generation_config.json", "tokenizer_config.json", "chat_template.jinja")
 # We add this suffix to a file's name when we record, in the hub cache's `.no_exist` folder, that a commit lacks the
 # file.
@@ -93,7 +93,7 @@ class Files:
         moving = cls(name, revision)
         usual = ("config.json", ADAPTER_CONFIG, *TOKENIZER_FILES) if pin else ()
         first = next(filter(None, map(moving._download, usual)), None)
-        # The hub's cache keeps each file in a folder that is named for its commit.
+        # The hub's cache keeps each file in a folder that is named for its commit, so the path tells us the commit.
         return moving if first is None else cls(name, first.parent.name)
 
     def names(self) -> list[str]:
@@ -124,7 +124,9 @@ class Files:
         return Path(self.location).is_absolute()
 
     def find(self, filename: str) -> Path | None:
-        """Returns the file's local path, or None if the checkpoint has no such file. Raises if that cannot be told."""
+        """Returns the file's local path, or None if the checkpoint has no such file. Raises if we cannot tell which, as
+        when the hub is unreachable.
+        """
         relative = PurePosixPath(filename)
         if relative.is_absolute() or ".." in relative.parts:
             raise CheckpointError(

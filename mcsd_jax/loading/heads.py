@@ -11,12 +11,13 @@ from mcsd_jax.loading import store
 from mcsd_jax.loading.files import CheckpointError
 
 _ARRAYS = [field.name for field in dataclasses.fields(Head) if field.name != "record"]
-# These arrays are optional. No head of format version 1 has them, and one of version 2 only if it judges drawn tokens.
+# Only an acceptance head that was trained with `judges="drawn"` has these arrays, which read a drafted token's
+# embedding. No save of format version 1 has them.
 _JOINT = ("joint", "joint_readout")
 
 
 def save_head(head: Head, folder: str | os.PathLike[str]) -> None:
-    """Writes a folder that `load_head` reads. An interrupted save leaves the previous head whole."""
+    """Saves an acceptance head for `load_head` to read. An interrupted save leaves the previous head whole."""
     arrays = {name: getattr(head, name) for name in _ARRAYS if getattr(head, name) is not None}
     metadata = {
         "record": dataclasses.asdict(head.record),
@@ -28,7 +29,7 @@ def save_head(head: Head, folder: str | os.PathLike[str]) -> None:
 
 
 def load_head(folder: str | os.PathLike[str]) -> Head:
-    """Loads the head that `mcsd train-head` or `save_head` wrote."""
+    """Loads the acceptance head that `mcsd train-head` or `save_head` wrote."""
     saved = store.open_save(folder, "head")
     try:
         record = HeadRecord(**saved.metadata["record"])
@@ -39,7 +40,8 @@ def load_head(folder: str | os.PathLike[str]) -> Head:
         raise CheckpointError(
             f"{folder}/{store.MANIFEST} is damaged ({error}); copy or train the head again"
         ) from None
-    # Orbax cannot store an empty array, which a head with no blocks has, so we recreate those from their shapes.
+    # Orbax cannot store an empty array, which a head with no residual blocks has, so we recreate those from their
+    # shapes.
     empty = {name: jnp.zeros(spec.shape) for name, spec in like.items() if not spec.size}
     return Head(
         **empty,

@@ -23,8 +23,8 @@ from mcsd_jax.system import lazy
 from mcsd_jax.system.errors import InputError
 from mcsd_jax.system.hosts import agreed_json
 
-# These settings hold models' names, which we do not compare: one model can have several paths, and one path can hold
-# different models over time. We compare the hashes of the weights instead.
+# These settings hold models' names, which we do not compare when a run resumes: one model can have several paths, and
+# one path can hold different models over time. We compare the hashes of the weights instead.
 _NAMES = ("target", "draft")
 # We leave these keys of a generation config out of the hash. The end tokens are hashed separately, and the rest change
 # no answer.
@@ -112,8 +112,8 @@ def _as_json(value: Any, parents: tuple[int, ...] = ()) -> object:
         )
     if hasattr(value, "__qualname__"):
         return value.__qualname__
-    # Fields at their defaults are left out, so that adding a field changes no stored identity. For the same reason, a
-    # field that has been renamed gives its first name as the metadata `stored_name`.
+    # Fields at their defaults are left out, so that adding a field to a class changes no hash that is already stored.
+    # For the same reason, a field that has been renamed gives its first name as the metadata `stored_name`.
     if dataclasses.is_dataclass(value):
         fields = [field for field in dataclasses.fields(value) if field.compare]
         described = {
@@ -136,7 +136,7 @@ def _as_json(value: Any, parents: tuple[int, ...] = ()) -> object:
 def weights_digest(model: PyTree) -> str:
     """Returns a quick hash of the first few numbers of each array, rounded to bfloat16. All hosts must call this.
 
-    Stored files hold this hash, so it must never change. `model_identity` is the thorough one.
+    Stored files hold this hash, so it must never change. For a hash of every weight, use `model_identity`.
     """
     held = jax.tree.leaves(model, is_leaf=lambda leaf: isinstance(leaf, Quantized))
     corners = [corner for each in held for corner in _corners(each)]
@@ -163,7 +163,9 @@ def _corner(array: jax.Array | np.ndarray, sizes: tuple[int | None, ...]) -> np.
 def require_same_run(
     earlier: Mapping[str, Any], now: Mapping[str, Any], *, place: object, remedy: str
 ) -> None:
-    """Raises an error that names the first setting that differs from those stored at `place`."""
+    """Checks that a run may resume: raises, naming the setting, if those of `now` differ from the `earlier` ones that
+    were stored at `place`.
+    """
     for difference in _differences("", earlier, json.loads(json.dumps(now))):
         raise InputError(f"{place} is from a run that differs in {difference}; {remedy}")
 
@@ -174,7 +176,8 @@ def _differences(name: str, earlier: object, now: object) -> Iterator[str]:
         return
     if isinstance(earlier, dict) and isinstance(now, dict):
         for key in now | earlier:
-            # Files from older releases have no model identity, so its absence is not a difference.
+            # Files from older releases lack the hashes whose keys end in `_identity_sha256`, so a missing one is not a
+            # difference.
             if key in earlier or not key.endswith("_identity_sha256"):
                 yield from _differences(key, earlier.get(key), now.get(key))
     elif isinstance(earlier, list) and isinstance(now, list) and len(earlier) == len(now):

@@ -73,7 +73,7 @@ def load_model(
         revision: a hub branch, tag or commit.
         mesh: splits the model over its axis "model", and batches over its axis "data". An axis "fsdp" splits both.
         axes: for a mesh with other names, such as `{"data": "dp", "fsdp": "fsdp", "model": "tp"}`.
-        replicate: copy the weights to every device instead, as suits a small draft.
+        replicate: copy the weights to every device of the mesh instead of sharding them, as suits a small draft model.
         int8: hold the matrices as int8, in half the memory, and compute in `dtype`. That is a slightly different model.
             A checkpoint that is quantised already stays as it is.
 
@@ -104,7 +104,9 @@ class Checkpoint:
 
     @classmethod
     def open(cls, name: str | os.PathLike[str], revision: str | None = None) -> "Checkpoint":
-        """Reads and checks a checkpoint's configs, without downloading its weights unless they share a GGUF file."""
+        """Reads and checks a checkpoint's configs, without downloading its weights unless it is a GGUF file, which
+        holds both.
+        """
         if names_gguf(name):
             file = GGUF.open(find_gguf(name, revision))
             source = Source.of(

@@ -45,7 +45,7 @@ def as_in_transformers(tensors: Mapping[str, Tensor], family: str) -> Tensors:
 
 
 def with_mlx_experts(tensors: Mapping[str, Tensor]) -> Tensors:
-    """Splits MLX's stacks of experts, as in a checkpoint where each expert has its own tensors."""
+    """Splits each tensor in which MLX stacks all the experts into one tensor per expert, named as in `transformers`."""
     found = dict(tensors)
     for match in filter(None, map(_MLX_EXPERTS.fullmatch, tensors)):
         found |= by_expert(found.pop(match[0]), f"{match['layer']}.experts", match["matrix"])
@@ -89,7 +89,7 @@ def mlx_convolutions(tensors: Mapping[str, Tensor]) -> list[str]:
 
 
 def _delta_net(tensors: Tensors) -> Tensors:
-    """Restores the convolutions and norms of Qwen3.5 and Qwen3-Next."""
+    """Undoes MLX's changes to Qwen3.5 and Qwen3-Next: it transposes the convolutions, and adds 1 to the norms."""
     if not (convolutions := mlx_convolutions(tensors)):
         return tensors
     for name in convolutions:
@@ -138,7 +138,7 @@ def _keys_and_values(keys: Tensor, values: Tensor) -> Tensor:
 
 
 def _gpt_oss(tensors: Tensors) -> Tensors:
-    """Fuses the experts' gates with their up projections, which MLX and quantisers of single matrices keep apart."""
+    """Fuses the experts' gates with their up projections, which MLX and some quantisers store as separate tensors."""
     for match in list(filter(None, map(_GPT_OSS_GATE.fullmatch, tensors))):
         experts = match["experts"]
         gate, up, down = (
@@ -160,7 +160,10 @@ def _gpt_oss(tensors: Tensors) -> Tensors:
 
 
 def _stack(tensors: Tensors, experts: str, ending: str) -> Tensor:
-    """Removes and returns one weight or bias of all the experts, whether it is one tensor or one for each."""
+    """Removes the weight or bias named `ending` of every expert from `tensors`, and returns them as one stack.
+
+    The checkpoint may have them stacked already, or have a tensor for each expert.
+    """
     if f"{experts}.0.{ending}" not in tensors:
         return _taken(tensors, f"{experts}.{ending}")
     parts: list[Tensor] = []
@@ -258,8 +261,8 @@ def _taken(tensors: Tensors, name: str) -> Tensor:
 
 
 def _shared_dtype(first: Tensor, second: Tensor) -> str:
-    """Returns the dtype for a tensor that joins these two. If either holds raw codes, we return that dtype, so the
-    loader refuses it.
+    """Returns the dtype for a tensor that joins these two. If either holds quantised codes without their scales, we
+    return the codes' dtype, so that the loader refuses the joined tensor.
     """
     return first.dtype if second.is_weight else second.dtype
 

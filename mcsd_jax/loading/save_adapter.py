@@ -28,7 +28,7 @@ _PEFT_VERSION = "0.19.0"
 
 
 class _Module(NamedTuple):
-    """The adapter of one of the checkpoint's tensors."""
+    """The LoRA factors `a` and `b`, and their `alpha`, for one of the checkpoint's tensors."""
 
     a: Float[np.ndarray, "*experts rank in"]
     b: Float[np.ndarray, "*experts out rank"]
@@ -80,7 +80,7 @@ def save_adapter(
 
 
 def _modules(model: Transformer) -> dict[str, _Module]:
-    """Returns the adapter by the names of the checkpoint's tensors.
+    """Returns the model's LoRA factors, keyed by the name of the checkpoint's tensor that they adapt.
 
     One such tensor may hold several of our matrices, as GPT-2's `c_attn` holds queries, keys and values. We then
     concatenate their factors along the rank, which gives the same update as one adapter of a higher rank.
@@ -109,8 +109,8 @@ def _modules(model: Transformer) -> dict[str, _Module]:
 def _in_whole_tensor(
     b: Float[np.ndarray, "*experts out rank"], site: Site
 ) -> Float[np.ndarray, "*experts all_out rank"]:
-    """Pads `b` to a row for every output of the checkpoint's fused tensor, with zeros for the tensor's other
-    matrices.
+    """Pads the LoRA factor `b` to a row for every output of the checkpoint's fused tensor, with zeros for the tensor's
+    other matrices.
     """
     piece = site.weight.pieces[site.piece]
     *experts, outputs, rank = b.shape
@@ -165,7 +165,9 @@ def _absolute(name: str | os.PathLike[str]) -> str:
 
 
 def _is_multimodal(base: str, revision: str | None) -> bool:
-    """Returns whether `transformers` holds the base's layers inside a wrapper, which changes their names."""
+    """Returns whether the base is multimodal. `transformers` then nests its text layers in a wrapper, which changes
+    their names.
+    """
     # A GGUF file has no config, and holds only the text model.
     with contextlib.suppress(CheckpointError):
         return "text_config" in read_json(Files.at(base, revision).require("config.json"))

@@ -60,7 +60,10 @@ class Saved:
         return ((name, self.restore({name: spec}, part=True)[name]) for name, spec in like.items())
 
     def restore(self, like: PyTree, *, part: bool = False) -> PyTree:
-        """Reads the arrays with the dtypes and shardings of `like`, which lists all of them unless `part` is set."""
+        """Reads the arrays with the dtypes and shardings of `like`.
+
+        Unless `part` is set, `like` must list every saved array.
+        """
         import orbax.checkpoint as ocp  # It is slow to import, and most runs never need it.
 
         here = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
@@ -140,9 +143,9 @@ def check_destination(folder: Name, kind: str) -> None:
 
 
 def reserved(folder: Name, kind: str) -> contextlib.AbstractContextManager[None]:
-    """Keeps other runs from saving in `folder`."""
+    """Returns a context that locks `folder`, so that no other run saves there meanwhile."""
     check_destination(folder, kind)
-    # A bucket has no locks.
+    # A cloud bucket has no file locks, so it is left unlocked.
     return locked_folder(None if is_remote(folder) else Path(place(folder)))
 
 
@@ -220,7 +223,9 @@ def _written(save: epath.Path) -> list[str] | None:
 
 
 def _is_harmless(entry: epath.Path) -> bool:
-    """Returns whether `entry` is hidden, or was left by an interrupted save."""
+    """Returns whether `entry` is hidden, or was left by an interrupted save. Such an entry does not stop us from saving
+    in its folder.
+    """
     is_empty_save = _SAVE.fullmatch(entry.name) and entry.is_dir() and not any(entry.iterdir())
     return entry.name.startswith(".") or bool(is_empty_save) or _written(entry) is not None
 

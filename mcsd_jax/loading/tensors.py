@@ -157,7 +157,8 @@ def stacked(experts: list[list[Tensor]]) -> Tensor:
             ]
         )
 
-    # Each of our weights comes from one of an expert's matrices, so a range of `rows` never spans two of them.
+    # A caller asks for the `rows` of one projection, such as the gate, so the range never spans two of the concatenated
+    # matrices.
     def own_rows(matrix: tuple[int, ...], rows: slice) -> Quantized | None:
         part, start = divmod(rows.start, height)
         return experts[matrix[0]][part].rows((), slice(start, start + rows.stop - rows.start))

@@ -51,7 +51,9 @@ def find_vocabulary(source: Source) -> Tokenizer | None:
 
 
 def peek_tokenizer(source: Source) -> Tokenizer | None:
-    """Loads the source's tokenizer, and keeps it for the next `find_tokenizer`. An unsupported kind gives None."""
+    """Loads the source's tokenizer, and caches it so that the next `find_tokenizer` need not load it again. An
+    unsupported kind gives None.
+    """
     with contextlib.suppress(UnsupportedTokenizerError):
         if (tokenizer := find_tokenizer(source)) is not None:
             _UNCLAIMED[_state(_paths(source))] = tokenizer
@@ -86,8 +88,8 @@ def _is_gguf(source: Source) -> bool:
 
 
 def _paths(source: Source, *further: str) -> list[Path]:
-    """Returns the local paths of the source's tokenizer files. We look them up each time, since a new save moves
-    them.
+    """Returns the local paths of the source's tokenizer files. We look them up each time, since saving a model again in
+    the same folder moves them.
     """
     if source.location is None:
         return []

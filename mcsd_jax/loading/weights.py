@@ -128,7 +128,9 @@ def bytes_per_device(
     bits: int | None = None,
     sizes: Mapping[str, float] | None = None,
 ) -> int:
-    """Returns the size of one device's share. `sizes` gives the bytes per number, for matrices that are quantised."""
+    """Returns the bytes of weights that each device would hold. `sizes` gives the bytes per number, for matrices that
+    are quantised.
+    """
     total = 0.0
     for path, weight in abstract_weights(needed, dtype, placement).items():
         each = weight.dtype.itemsize
@@ -151,7 +153,9 @@ def check_fits(
     bits: int | None = None,
     sizes: Mapping[str, float] | None = None,
 ) -> None:
-    """Raises if a device reports too little free memory for its share, as `bytes_per_device` counts that."""
+    """Raises if a device reports too little free memory for its share of the weights, which `bytes_per_device`
+    estimates.
+    """
     needed = bytes_per_device(weights, dtype, placement, bits=bits, sizes=sizes)
     form = "as it is quantised" if sizes else f"in {bits} bits" if bits else f"in {dtype}"
     for device in hardware.local(placement.devices):
@@ -166,7 +170,9 @@ def check_fits(
 def _rows(
     piece: Piece, tensors: Tensors, matrix: tuple[int, ...], start: int, stop: int
 ) -> Quantized | None:
-    """Returns the rows from `start` to `stop` of a piece, still quantised, or None if its tensor is not quantised."""
+    """Returns the rows from `start` to `stop` of a `Piece` (a part of a checkpoint's tensor), still quantised, or None
+    if its tensor is not quantised.
+    """
     if not piece.run:
         return tensors[piece.name].rows(matrix, slice(piece.start + start, piece.start + stop))
     span, indices = piece.locate(np.arange(start, stop))
@@ -177,7 +183,9 @@ def _rows(
 
 
 def _samples(path: str, weight: Weight, tensors: Tensors) -> list[Quantized | None]:
-    """Returns the first row of each piece, which shows how it is quantised, or None for a piece that is not."""
+    """Returns the first row of each `Piece` (a part of a checkpoint's tensor) in `weight`, as a sample of its
+    quantisation format. A piece that is not quantised gives None.
+    """
     stack = len(weight.shape) - 2 - (len(weight.pieces) > 1)
     if stack < 0 or not path.endswith(".weight"):
         return [None] * len(weight.pieces)
@@ -200,8 +208,8 @@ def _read_pieces(
     dtype: jnp.dtype,
     placement: Placement,
 ) -> Held:
-    """Reads a quantised weight. Its pieces become one `Quantized` if they share a format, and otherwise stay a
-    tuple.
+    """Reads a quantised weight. Its pieces, such as fused keys and values, become one `Quantized` if they share a
+    format, and otherwise stay a tuple.
     """
     if len(samples) == 1 or all(
         each and each.order is None and each.kind == samples[0].kind for each in samples
@@ -224,13 +232,16 @@ def _read_quantized(
     dtype: jnp.dtype,
     placement: Placement,
 ) -> Quantized:
-    """Reads a weight whose pieces are all quantised like the row `sample`, and puts it on its devices."""
+    """Reads a weight whose parts in the checkpoint all have the quantisation format of the row `sample`, and puts it on
+    its devices.
+    """
     *stack, height, width = weight.shape
     on_mesh = placement.mesh is not None
     buffer = WeightBuffer(sample, weight.shape, _aligned, placement.devices[0], on_mesh=on_mesh)
 
     def fill(matrix: tuple[int, ...], rows: slice) -> None:
-        # The stack's axis is over the fused pieces if there are several, and otherwise over the experts.
+        # `matrix` indexes the weight's leading axis. In a fused weight, such as keys and values, it picks one of the
+        # pieces, and otherwise it picks an expert.
         is_fused = len(weight.pieces) > 1
         piece = weight.pieces[matrix[0] if is_fused else 0]
         part = _rows(piece, tensors, () if is_fused else matrix, rows.start, rows.stop)

@@ -73,7 +73,7 @@ def try_device(
     report = reports.open_report(
         out, "accelerator", settings, adds_timings=_is_unfinished, widths={}
     )
-    # A finished report may come from another device, so nothing is added to it.
+    # A finished report is returned unchanged. It may come from another device, so we must not add timings to it.
     if not _is_unfinished(report):
         return report
     if "checks" not in report:

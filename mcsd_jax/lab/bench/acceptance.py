@@ -39,7 +39,10 @@ def acceptance(
     progress: bool = True,
     **settings: Any,
 ) -> reports.Report:
-    """Measures each rule's acceptance against k, and returns the report. The arguments are those of `sweep`."""
+    """Measures how often each verification rule accepts one of k candidates, for each k, and returns the report.
+
+    The arguments are those of `sweep`.
+    """
     require_model(pipeline.draft, "the pipeline's draft")
     settings = {"seed": 0, **settings, "plan": Plan()}
     jobs = [
@@ -49,8 +52,8 @@ def acceptance(
     report = reports.open_report(out, "acceptance", reports.settings_of(pipeline, jobs), runs=[])
     if "summary" in report:
         return report
-    # An earlier release did not measure one of today's rules. Its sampled runs are dropped here, so that they are
-    # measured again with every rule.
+    # A report from an earlier release may lack one of the verification rules. Its sampled runs are then dropped, so
+    # that they are measured again with every rule.
     report["runs"] = [
         run
         for run in report["runs"]
@@ -97,7 +100,9 @@ def independent_draws_bound(
 
 
 def summarise(runs: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Returns the rates per temperature, set and rule, with 95% intervals from resampling the answers."""
+    """Returns the acceptance rates per temperature, set of prompts and verification rule, with 95% intervals from
+    resampling the answers.
+    """
     summary = []
     for temperature, at_temperature in grouped(runs, "temperature").items():
         for group, own in grouped(at_temperature, "group").items():
@@ -137,7 +142,9 @@ def format_acceptance(report: reports.Report) -> str:
 
 
 def _sampled(p: Distribution, q: Distribution, uniforms: Float[Array, "k 2"]) -> Rates:
-    """Returns each rule's acceptance rate at one position, for each k, beside the upper bound."""
+    """Returns each verification rule's acceptance rate at one position, for each number of candidates k, and also
+    `independent_draws_bound`.
+    """
     rates = {rule.name: acceptance_at_k(p, q, uniforms, rule) for rule in VERIFIERS.values()}
     return rates | {BOUND: independent_draws_bound(p, q)}
 

@@ -53,15 +53,18 @@ def compare(
     drift: bool | None = None,
     **settings: Any,
 ) -> Comparison:
-    """Times each system on each prompt, in turns, with prefill included and compilation left out.
+    """Times each system (a named way to decode) on each prompt, with prefill included and compilation left out.
+
+    The systems take turns, so that a change in the machine's load affects them all alike.
 
     Args:
-        systems: by name, the settings of `Pipeline.generate` that are each one's own. One may also have a `draft`,
-            a `head`, or both. With a draft of its own, it does not get the pipeline's head.
+        systems: maps each system's name to its own settings of `Pipeline.generate`, as in
+            `{"wide": {"tree": "4x2x2"}}`. These may include a `draft`, an acceptance `head`, or both. A system with its
+            own draft does not use the pipeline's head.
         plain: whether plain decoding is timed too, as the baseline. Otherwise that is the first system.
         out: a JSON file that is kept up to date, and from which an interrupted comparison goes on.
-        drift: whether to report how far each system's text is from the target's distribution, which costs the target
-            an untimed pass over each answer. By default it does so if any system has a rule of your own.
+        drift: whether to report how far each system's text is from the target's distribution, which costs the target an
+            untimed pass over each answer. By default it does so if any system has a custom verification rule.
         settings: the settings that all systems share. `temperature` may be a list, which gives a comparison for each.
     """
     if not (

@@ -162,7 +162,7 @@ def llama_with_dflash(
 def engine_state(decoder: Decoder, *, batch_size: int, capacity: int) -> State:
     """Returns the abstract state of an engine's batch.
 
-    The logit bias and the end tokens have the minimum widths to which the engine pads them.
+    Its arrays of logit biases and of end tokens have the smallest sizes that the engine pads them to: 512 and 16.
     """
     sampling = Sampling(temperature=0.7, logit_bias=dict.fromkeys(range(512), 1.0))
     prompt = np.zeros((1, capacity), np.int32)
@@ -234,7 +234,7 @@ def counted(
 
 
 def _description(name: str) -> str:
-    """Returns the text by which XLA's compiler knows one of the `GPUS`.
+    """Returns the device description that lets XLA compile for one of the `GPUS` without having that GPU.
 
     It must name the driver's and the runtime's versions, or XLA leaves cuBLAS calls out of CUDA graphs.
     """

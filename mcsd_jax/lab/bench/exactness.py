@@ -34,7 +34,10 @@ _TEXT_LENGTH = 48
 
 
 def small_model(noise: float = 0.0, dtype: str = "float32") -> Transformer:
-    """Returns the target of the checks. With `noise`, returns a draft that often agrees with that target."""
+    """Returns the tiny random model that the exactness checks use as their target.
+
+    With `noise`, its weights are perturbed, which gives a draft model that often agrees with that target.
+    """
     own = np.random.default_rng(0)
     added = np.random.default_rng(1)
     shapes = {
@@ -137,7 +140,8 @@ def _greedy(target: Transformer, draft: Transformer) -> tuple[bool, str]:
 
 
 def _coupled() -> tuple[bool, str]:
-    """Checks that under the `coupled` rule a tree gives the same sampled texts as plain decoding.
+    """Checks that speculative decoding under the `coupled` rule samples the same texts as plain decoding does with the
+    same key.
 
     In float32 at most one text may differ, through rounding. The count in bfloat16 is only reported.
     """

@@ -52,7 +52,7 @@ Computation = dict[str, Instruction]
 class Launch(NamedTuple):
     """An instruction that runs on the device, and how many `times` it does.
 
-    It is a kernel, the test of a loop, or a branch.
+    The instruction is a kernel, a loop's test of its condition, or a conditional.
     """
 
     times: int

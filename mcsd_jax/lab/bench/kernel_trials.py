@@ -21,15 +21,16 @@ from mcsd_jax.models.architecture import Architecture
 
 _CAPACITY = 8192
 _BATCH = 8
-# These are the matrices of Qwen3-30B-A3B, in which a token goes to 8 experts.
+# The experts' matmul is tested at Qwen3-30B-A3B's sizes: its number of experts, their width and the model's width. A
+# token goes to 8 experts.
 _EXPERTS = 128, 768, 2048
 _CHOSEN_EXPERTS = 8
 
 
 def hold_trials(architecture: Architecture, nodes: int) -> dict[str, Any]:
-    """Runs the kernels' trials at a model's sizes, and returns their `verdicts`.
+    """Tests our custom kernels against XLA's code on this device, at a model's sizes, and returns the `verdicts`.
 
-    If this device can run no trial, `obstacle` says why.
+    If this device can run no such trial, the result's `obstacle` says why.
     """
     device = jax.local_devices()[0]
     dtype = hardware.fastest_dtype([device], "bfloat16", 0, overflows_float16=False)
@@ -38,7 +39,7 @@ def hold_trials(architecture: Architecture, nodes: int) -> dict[str, Any]:
         obstacle = trials.conditions(device).obstacle
     if not obstacle:
         for operation, *shapes in _calls(architecture, nodes, jnp.dtype(dtype)):
-            # Lowering a program is what starts the trials of its kernels.
+            # Lowering is enough: a custom kernel is tested against XLA's code when a program that uses it is lowered.
             jax.jit(operation).lower(*shapes)
     return {"obstacle": obstacle, "verdicts": [verdict._asdict() for verdict in trials.verdicts()]}
 
@@ -47,7 +48,7 @@ def _calls(architecture: Architecture, nodes: int, dtype: jnp.dtype) -> Iterator
     """Yields each operation to test, followed by the shapes of its operands: attention, a 4-bit matmul, and the
     experts' matmul.
 
-    An operation that has no kernel for this device starts no trial.
+    An operation that has no custom kernel for this device is yielded too, but nothing is tested for it.
     """
     shaped = jax.ShapeDtypeStruct
 

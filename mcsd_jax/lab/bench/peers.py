@@ -23,7 +23,7 @@ PLAIN = "transformers plain"
 ASSISTED = "transformers assisted"
 
 _DTYPES = ("float32", "bfloat16", "float16")
-# The peers' process keeps its models here, by name and dtype.
+# The subprocess that times `transformers` keeps its loaded models here, by name and dtype.
 _loaded: dict[tuple[str, str], "PreTrainedModel"] = {}
 
 
@@ -33,11 +33,12 @@ def start_peers(
 ) -> Iterator[dict[str, Callable[["Job", Sequence[int]], dict[str, float]]]]:
     """Starts the process that runs `transformers`, and yields a timing function for each of the `names`.
 
-    Each peer runs in the dtype that a short trial finds fastest for it.
+    Each name is a peer: `transformers`' plain or assisted generation. A peer runs in the dtype that a short trial finds
+    fastest for it.
 
     Args:
         models: what `Pipeline.describe` returns.
-        report: keeps the trials of the dtypes, so that a resumed run uses the same ones.
+        report: stores each dtype's trial time, so that a resumed run chooses the same dtypes.
     """
     require_torch()
     if models["draft"] is None and ASSISTED in names:
@@ -61,8 +62,11 @@ def start_peers(
 def _time_dtypes(
     worker: concurrent.futures.Executor, paths: Mapping[str, Sequence[str]], job: "Job"
 ) -> dict[str, dict[str, float]]:
-    """Returns the seconds of one short answer, for each peer and each dtype. `paths` has each peer's models."""
-    # Cutting both the median prompt and its answer to a quarter keeps the balance of prefill and decoding.
+    """Returns the seconds of one short answer, for each peer (`transformers`' plain or assisted generation) and each
+    dtype. `paths` has each peer's models.
+    """
+    # To be quick, the trial uses a quarter of the median prompt and a quarter of the answer's length. Cutting both
+    # keeps the balance of prefill and decoding.
     by_length = sorted((task.tokens for task in job.tasks), key=len)
     median = by_length[len(by_length) // 2]
     prompt = median[-max(len(median) // 4, 1) :]
@@ -113,9 +117,9 @@ def _generate(
     eos_ids: Sequence[int],
     seed: int,
 ) -> dict[str, float]:
-    """Runs in the peers' process.
+    """Times one answer by `transformers`, in the subprocess that `start_peers` started.
 
-    Times one answer by the models with these `names`, which are the target and any draft.
+    `names` has the target's name, and for assisted generation also the draft model's.
     """
     import torch
 

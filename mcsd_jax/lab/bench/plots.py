@@ -56,7 +56,7 @@ def new_figure(width: float, height: float) -> Iterator["Figure"]:
 
 
 def figure_of(report: Report) -> "Figure":
-    """Draws any report of `mcsd bench` on prompts."""
+    """Draws the figure that suits a report of `mcsd bench`: timings, a sweep of plans, or acceptance rates."""
     return {"bench": _timings, "sweep": _sweep, "acceptance": _acceptance}[report["format"]](report)
 
 
@@ -68,7 +68,8 @@ def save_png(figure: "Figure", path: Path) -> None:
 def _sweep(report: Report) -> "Figure":
     """Draws SpecDec++'s trade-off: target calls per token (the verification rate) against discarded drafts per token.
 
-    One line joins the fixed chains, and one joins each tree's thresholds.
+    One line joins the chains of fixed length. Each tree that stops adaptively has a line through its stopping
+    thresholds.
     """
     rows = [row for row in report["summary"] if report["plans"][row["system"]]["tree"] is not None]
     # With a single plan, or with no plan that stops adaptively, there is no curve to draw, so the speeds are shown
@@ -118,7 +119,7 @@ def _sweep(report: Report) -> "Figure":
 
 
 def _timings(report: Report) -> "Figure":
-    """Draws tokens per call and speed-up as dot plots.
+    """Draws tokens per target call and speed-up as dot plots.
 
     Each system gets a row with a dot for each set of prompts. If there are many sets, each set gets a row instead.
     """
@@ -168,7 +169,9 @@ def _timings(report: Report) -> "Figure":
 
 
 def _acceptance(report: Report) -> "Figure":
-    """Draws acceptance against k, with a panel for each set, and a line for each rule."""
+    """Plots the acceptance rate against the number of candidates, with a subplot for each set of prompts, and a line
+    for each verification rule.
+    """
     sets = grouped(report["summary"], "group")
     sampled = {row["temperature"] for row in report["summary"]} - {0}
     columns = min(len(sets), 4)

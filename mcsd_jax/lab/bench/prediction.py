@@ -19,7 +19,8 @@ _SHARE_OF_PEAK = 0.65
 _LAUNCH_SECONDS = 2e-6
 _WAIT_SECONDS = 20e-6
 
-# This matches the lines of source that branch to top-k and top-p.
+# This matches the lines of our source whose conditionals apply top-k and top-p, so that a prediction can assume that
+# those branches are taken.
 FILTER_BRANCHES = r"filtered\.any|used\.any"
 _HELPERS = re.compile(r"core/arrays|kernels/(platforms|dispatch)")
 _VOCABULARY = "passes over the vocabulary"
@@ -86,8 +87,8 @@ class Cost:
 
 
 class Prediction(NamedTuple):
-    """The cost of a round, broken down in two ways: by part, such as attention, and by the line of our source that
-    created each kernel.
+    """The predicted cost of a decoding round, broken down in two ways: by part, such as attention, and by the line of
+    our source that created each kernel.
     """
 
     by_part: dict[str, Cost]

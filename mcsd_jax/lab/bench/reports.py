@@ -40,10 +40,9 @@ def environment(target: Model) -> dict[str, str]:
 def settings_of(pipeline: Pipeline, jobs: Sequence[Job]) -> dict[str, Any]:
     """Returns the settings to store in a report.
 
-    A run may resume that report only if its own are the same. `jobs` has one job for each temperature.
+    A later run may resume that report only if it has the same settings. `jobs` has one job for each temperature.
     """
-    # A drafter's code is identified together with each plan, by `plan_code_identity`. Only a draft model's is
-    # identified here.
+    # Only a draft model's code is hashed here. A `Drafter`'s code is hashed with each plan, by `plan_code_identity`.
     draft = None if isinstance(pipeline.draft, Drafter) else pipeline.draft
     return {
         **environment(pipeline.target),
@@ -68,7 +67,7 @@ def open_report(
     adds_timings: Callable[[Report], bool] = lambda _: False,
     **empty: object,
 ) -> Report:
-    """Returns the report that is stored in `path`, or starts a new one with the `empty` fields.
+    """Returns the report that is stored in `path`, or starts a new one with the fields in `empty`, such as `runs=[]`.
 
     Raises if the stored report was made with other settings.
 

@@ -53,7 +53,7 @@ def compare_rules(
     progress: bool = True,
     **settings: Any,
 ) -> reports.Report:
-    """Measures each rule's expected tokens per call, and returns the report.
+    """Measures each verification rule's expected tokens per target call, and returns the report.
 
     Plans that differ only in their rule form a family. The family's first plan decodes each answer, and at each of
     its rounds every rule of the family is asked how many tokens it would have accepted.
@@ -99,7 +99,8 @@ def compare_rules(
 
 
 def summarise(runs: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Returns each rule's tokens per call, and their ratio to those of its family's first rule.
+    """Returns each verification rule's tokens per target call, and their ratio to those of its baseline: the first of
+    the plans that differ from it only in their rule.
 
     Tokens that are accepted past the end of an answer count too.
     """
@@ -155,7 +156,7 @@ def _row(decoder: Decoder, task: Task, plan: Plan) -> Rows:
 
 @jax.jit
 def _judge(decoders: list[Decoder], rows: Rows) -> tuple[Int[Array, "1"], Float[Array, "1 rules"]]:
-    """Decodes one answer with the first decoder.
+    """Decodes one answer with the first decoder, and scores every decoder's verification rule on the same rounds.
 
     Returns its number of rounds, and the total tokens that each decoder's rule would expect from those rounds.
 

@@ -126,8 +126,8 @@ def drafter_design(name: str, target: Architecture) -> Network | None:
     """
     if name.lower() not in DRAFTERS:
         found = None
-        # A bad name is taken for a draft model here. `shape_config` reports it later, and lists the names that
-        # work.
+        # A name that cannot be opened is treated as a draft model's here. `shape_config` raises for it later, with an
+        # error that lists the valid names.
         with contextlib.suppress(CheckpointError):
             found = None if name.lower() in SHAPES else DrafterFiles.find(name)
         return None if found is None else found.design(target.shape, None, None)

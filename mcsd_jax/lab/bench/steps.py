@@ -57,15 +57,15 @@ def step_costs(
     repeats: int = 7,
     peak_bandwidth: float | None = None,
 ) -> dict[str, Any]:
-    """Times a plain decoding step, the target's pass over trees of each size in `nodes`, and a whole round at full
-    depth, in turns.
+    """Times a plain decoding step, the target's pass over trees of each size in `nodes`, and a whole draft-and-verify
+    round with the full tree. The timings are interleaved.
 
     Prefill is timed once.
 
     Args:
         context: tokens in the cache.
-        peak_bandwidth: each device's memory bandwidth, in bytes per second. By default it is measured by reading
-            a large array with XLA, and a step may exceed that.
+        peak_bandwidth: each device's memory bandwidth, in bytes per second. By default it is measured by reading a
+            large array with XLA, and a decoding step may turn out to read faster than that.
     """
     tree = parse_tree(tree)
     drafter = draft and as_drafter(draft).cheaper(draft_bits, None)
@@ -278,7 +278,8 @@ def drafting_bytes(draft: Model | Drafter | None, depth: int, target: Transforme
     if isinstance(network, TokenModel):
         return depth * bytes_read(cast(Transformer, network.model))
     assert isinstance(network, Network)
-    # The projection of the target's hidden states runs once a round, and the rest once a call.
+    # The projection of the target's hidden states is read once a round, and the other weights in each forward pass of
+    # the drafter.
     per_round = bytes_on_device(network.weights["fc.weight"])
     per_call = bytes_read(network) - per_round
     if not network.outputs:

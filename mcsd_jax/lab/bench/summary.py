@@ -28,7 +28,9 @@ Row = TypeVar("Row", bound=Run)
 
 
 def summarise(runs: Sequence[Run], *, baseline: str) -> list[dict[str, Any]]:
-    """Returns a row per temperature and system. `against` compares its speed with each other system's."""
+    """Returns a summary row for each temperature and benchmarked system. A row's `against` field has its speed relative
+    to each other system.
+    """
     summary = []
     for temperature, at_temperature in grouped(runs, "temperature").items():
         systems = grouped(at_temperature, "system")
@@ -59,7 +61,8 @@ def summarise(runs: Sequence[Run], *, baseline: str) -> list[dict[str, Any]]:
 def named_plans(plans: Iterable[Plan]) -> dict[str, Plan]:
     """Gives each distinct plan a unique name.
 
-    If two plans print alike, as look-up does under two rules, the second name also lists the fields that differ.
+    If two plans print alike, as prompt look-up does under two verification rules, the second name also lists the fields
+    that differ.
     """
     named: dict[str, Plan] = {}
     for plan in dict.fromkeys(plans):
@@ -86,8 +89,8 @@ def grouped(runs: Iterable[Row], field: str) -> dict[Any, list[Row]]:
 def figures(runs: Sequence[Run]) -> dict[str, Any]:
     """Returns a system's rates over all of its runs, such as tokens per second and per target call.
 
-    A rate is None if the system does not report the counts that it needs, as a peer may not, or if its divisor is
-    0.
+    A rate is None if the system does not report the counts that it needs, as `transformers` may not, or if its divisor
+    is 0.
     """
     total = {name: sum(run[name] for run in runs) for name in _COUNTS if name in runs[0]}
 
@@ -192,7 +195,7 @@ def format_by_set(summary: Sequence[Mapping[str, Any]]) -> str:
 
     With only one set, returns an empty string.
     """
-    # Plain decoding is left out, since its tokens per call and its speed-up are 1 on every set.
+    # Plain decoding is left out, since its tokens per target call and its speed-up are 1 on every set.
     plain = {row["baseline"] for row in summary} & {PLAIN, str(Plan())}
     rows = [
         [

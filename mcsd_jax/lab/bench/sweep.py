@@ -52,7 +52,10 @@ def sweep(
     progress: bool = True,
     **settings: Any,
 ) -> reports.Report:
-    """Lets the target answer once, replays each plan on those answers, and times single calls.
+    """Estimates the speed of many plans without decoding with each, and returns the report.
+
+    The target answers each prompt once. Each plan is replayed on those answers to count its model calls, and each kind
+    of model call is timed on its own.
 
     The arguments are those of `time_systems`. The answers are kept in `work`, by default beside `out`.
     """
@@ -72,8 +75,8 @@ def sweep(
         for plan in plans:
             check_replayable(pipeline.planner.decoder(plan, 1), job.shared_settings().sampling)
     report = reports.open_report(out, "sweep", reports.settings_of(pipeline, jobs), runs=[])
-    # A resumed run may add plans, so each plan has a digest of its own to compare. Older reports have no such
-    # digests, and pass.
+    # A resumed run may add plans, so each plan is checked against the stored report by its own hash. Older reports have
+    # no such hashes, and pass the check.
     identities = {
         name: digest([plan.to_dict(), plan_code_identity(pipeline.planner, plan)])
         for name, plan in named.items()
@@ -106,8 +109,8 @@ def sweep(
                     report["runs"].append(place | run)
                 reports.save(out, report)
     report["plans"] = {name: plan.to_dict() for name, plan in named.items()}
-    # The counts of calls may come from another machine. Their times are measured here, so the report names this
-    # one.
+    # A resumed report's counts of model calls may come from another machine. The calls are timed on the current one, so
+    # the report records the current environment.
     report["settings"] |= reports.environment(pipeline.target)
     runs = comparable([run for run in report["runs"] if run["system"] in named])
     report["call_seconds"] = estimator.time(list(named.values()), runs)
@@ -137,7 +140,9 @@ def kind_of(plan: Plan) -> str:
 def summarise(
     runs: Sequence[Run], plans: Mapping[str, Plan], costs: CallSeconds
 ) -> list[dict[str, Any]]:
-    """Returns a row per temperature and plan. `against` compares its speed with the best plan of each kind."""
+    """Returns a summary row for each temperature and plan. A row's `against` field has its speed relative to the
+    fastest plan of each kind, such as "chain, fixed".
+    """
     summary = []
     timed = [run | {"seconds": seconds_of(run, costs)} for run in runs]
     for temperature, at_temperature in grouped(timed, "temperature").items():

@@ -41,8 +41,8 @@ def plot_tree(result: Result, tokenizer: Tokenizer, *, row: int = 0, round: int 
         if token >= 0
     }
     roles[0] = "already emitted"
-    # A round ends with one token that the target samples itself. It is drawn only if the answer did not end before
-    # it.
+    # A round ends with one token that the target samples itself. The picture shows that token only if the answer had
+    # not already ended.
     emitted = int(trace.accepted[: round + 1].sum())
     if emitted <= result.lengths[row]:
         roles[len(tokens)] = "the target's own"

@@ -53,22 +53,23 @@ def time_systems(
     drift: bool | None = None,
     **settings: Any,
 ) -> dict[str, Any]:
-    """Times each system on each prompt, prefill included and compilation left out, and returns the report.
+    """Times each system (a named way to decode) on each prompt, prefill included and compilation left out, and returns
+    the report.
 
     Args:
-        systems: by name, the settings of `Pipeline.generate` that are each one's own, and any `draft` or `head` of its
-            own. The first is the baseline.
-        temperatures: each is a comparison of its own; None is the checkpoint's.
+        systems: maps each system's name to its own settings of `Pipeline.generate`, which may include a `draft` or an
+            acceptance `head`. The first system is the baseline.
+        temperatures: the systems are compared at each of these. None means the checkpoint's default.
         peers: which of `transformers`' ways to generate are timed too, by their names in `peers.py`.
         servers: by name, the addresses of each `llama-server` to time too: one for all, or one per temperature.
         out: the report is kept here after every measurement, and a run that finds one resumes it.
         drift: whether to measure how far each answer is from the target's distribution; by default, only if a system
-            has a user's own rule.
+            has a custom verification rule.
         settings: those of `Pipeline.generate` that all systems share.
     """
     prompts = [row.prompt for row in rows]
     settings = {"seed": 0, "batch_size": 1, "prefix_cache": False, **settings}
-    # A resumed run keeps the plans that it began with, whatever the device measures now.
+    # A resumed run reuses its stored plans, since `tree="auto"` depends on timings and might now choose another tree.
     earlier = {name: {"plan": plan} for name, plan in reports.stored_plans(out).items()}
     pipelines = {name: _pipeline_of(own, pipeline) for name, own in systems.items()}
     if "samples" in settings or any("samples" in own for own in systems.values()):
@@ -191,7 +192,8 @@ def _remaining_runs(
 
     def run(name: str, case: tuple[Mapping[str, Job], Sequence[int]]) -> dict[str, Any]:
         jobs, indices = case
-        # A peer has no job of its own, and takes the baseline's prompts and settings.
+        # An outside system, such as `transformers` or llama.cpp, has no job of its own, and takes the baseline's
+        # prompts and settings.
         job = jobs.get(name) or _baseline(jobs)
         labels = {
             "system": name,
@@ -223,7 +225,7 @@ def _warm_up(job: Job) -> int:
     """Compiles all of a job's programs, and returns the most bytes of working memory that one needs."""
     working_bytes = job.warm_up(range(len(job)), measure=True)
     last_batch = job.batches()[-1]
-    # Only the last batch may have fewer rows, and so programs of its own.
+    # The last batch may have fewer rows than the others, and then needs its own compiled programs.
     if len(last_batch) < job.batch_size:
         working_bytes = max(working_bytes, job.warm_up(last_batch, measure=True))
     return working_bytes
@@ -264,8 +266,8 @@ def _options_of(job: Job, given: Mapping[str, Any]) -> list[object]:
 
     A resumed run must have the same ones.
     """
-    # A resumed run reuses the stored plan, so comparing plans would not show that the user has dropped a setting
-    # such as `tree`. The names of the plan's given settings are therefore compared too.
+    # A resumed run reuses the stored plan, so comparing plans would not show that the user has dropped a setting such
+    # as `tree`. So we also compare which of the plan's settings the user passed.
     named = (
         name for name, value in given.items() if value is not None and not is_word(value, "auto")
     )

@@ -17,8 +17,8 @@ from mcsd_jax.models.protocol import Model, placement_of
 from mcsd_jax.models.scoring import hidden_states
 from mcsd_jax.verify import VERIFIERS, Verifier
 
-# Under the `coupled` rule, one draw of the noise tells only whether a candidate was accepted, not how likely that
-# was. So each position averages this many draws.
+# Under the `coupled` rule, draft and target sample with the same random noise. One draw of that noise tells only
+# whether a candidate was accepted, not how likely that was. So each position averages this many draws.
 _NOISE_DRAWS = 8
 
 Distribution = Float[Array, "vocab"]

@@ -195,7 +195,8 @@ def _answer(
     wide = 4 * platform_of(target).default_batch * placement_of(target).data_ways
     try:
         job = prepare(batch_size=wide if batch_size is None else batch_size)
-    # The wide batch may not fit in memory. If the error had another cause, this second try raises it again.
+    # The larger batch may not fit in memory, so we retry with the usual size. An error with another cause is then
+    # raised again.
     except InputError:
         job = prepare(batch_size=batch_size)
     # An interrupted run lacks only its last answers, which `job.answers` streams from the index `tail`. Earlier

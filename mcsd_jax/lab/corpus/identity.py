@@ -96,7 +96,8 @@ def sampling_identity(job: Job) -> str:
         both = task.sampling, task.draft_sampling
         return digest([[processor_identity(each, vocab_size), each.as_json(0)] for each in both])
 
-    # Tasks with the same settings share one `request`, so each distinct processor is traced once.
+    # Hashing a logits processor means tracing it, so we do that once for each `request`, which tasks with the same
+    # settings share.
     distinct = {id(task.request): task for task in job.tasks}
     identities = {key: identity(task) for key, task in distinct.items()}
     return digest([identities[id(task.request)] for task in job.tasks])

@@ -33,14 +33,15 @@ def current_record(path: Path, stored: Record | None, new: Record) -> Record:
     are taken from `new`.
     """
     if stored is None:
-        # Version 1 wrote no record for a corpus of given answers, so only its folders show that it exists.
+        # Format version 1 wrote no `answers.json` if the user supplied the answers, so we recognise such a corpus by
+        # its folders of hidden states.
         is_old = path.name.startswith("given-") and _drafter_folders(path)
         return {**new, "migrated": True} if is_old else new
     if stored.get("version") != 1:
         return stored
     settings = {name: stored.get(name, value) for name, value in new["settings"].items()}
-    # Version 1 wrote one file of a head's training examples for each batch. Using its batch size as `group_size`
-    # keeps those files valid.
+    # Format version 1 wrote one file of an acceptance head's training examples for each batch. Using its batch size as
+    # `group_size` keeps those files valid.
     return {**new, "settings": settings, "group_size": stored.get("batch_size"), "migrated": True}
 
 
@@ -85,8 +86,8 @@ def adopt_stage(
     draft: Model | None,
     folder: Path,
 ) -> None:
-    """If version 1 left a folder for this `stage` of work, such as a half-finished training, renames it to today's
-    name, `folder`, so that the work resumes.
+    """If format version 1 left a folder for this `stage` of work, such as a half-finished training, renames it to
+    `folder`, its name in the current format, so that the work resumes.
     """
     if not record.get("migrated"):
         return

@@ -49,7 +49,7 @@ class Answers(NamedTuple):
         return target.logits(self.hidden.astype(jnp.float32)).astype(jnp.float32)
 
     def prefixes(self) -> Prefix:
-        """Returns the text before each token of the answers."""
+        """Returns, for each token of the answers, the text before it, as the `Prefix` that a logits processor reads."""
         return text_prefixes(self.sequences, self._positions, self.starts)
 
     def before_each_token(

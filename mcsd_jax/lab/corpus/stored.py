@@ -25,8 +25,8 @@ from mcsd_jax.system.hosts import agreed, agreed_json, on_first_process
 class Split(enum.Enum):
     """What a text is used for.
 
-    Of every 8 texts, one is held out, one calibrates a head, and six are trained on. Whole texts are assigned, not
-    tokens, since the tokens of one answer are correlated.
+    Of every 8 texts, one is held out, one calibrates an acceptance head, and six are trained on. Whole texts are
+    assigned, not tokens, since the tokens of one answer are correlated.
     """
 
     TRAINING = enum.auto()
@@ -124,7 +124,7 @@ class Corpus:
     def groups(self) -> list[list[int]]:
         """Divides the texts' indices into groups whose prompts have similar lengths.
 
-        A head's training examples are stored as one file per group.
+        An acceptance head's training examples are stored as one file per group.
         """
         order = np.argsort(self._bounds[:, 0], kind="stable").tolist()
         size = self.record["group_size"]
@@ -150,7 +150,7 @@ class Corpus:
     def states(
         self, indices: Sequence[int], width: int
     ) -> UInt16[np.ndarray, "batch width packed"]:
-        """Returns the target's packed states at `layers` along these texts."""
+        """Returns the target's hidden states at `layers` for these texts, packed as `states_of` describes."""
         assert self.layers is not None
         return stack_padded(
             [self._computed(files.states_part(self.layers), i, "states") for i in indices], width

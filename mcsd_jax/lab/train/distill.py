@@ -55,8 +55,8 @@ class DistillRecipe:
 
     Attributes:
         loss: `"kl"`, the forward KL divergence, or `"tv"`, total variation, which is 1 minus the acceptance chance.
-        layers: first cut the draft to this many, spread from its first layer to its last.
-        rows_per_step: answers in each step, for each part of the mesh's data axis.
+        layers: if set, the draft is cut to this many layers before training, spread from its first layer to its last.
+        rows_per_step: answers in each step, per data-parallel shard of the mesh.
     """
 
     loss: str = "kl"

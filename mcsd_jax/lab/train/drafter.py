@@ -49,9 +49,9 @@ class DrafterRecipe:
         layers: the target's layers whose inputs the drafter reads; by default an early, the middle and a late one.
         vocabulary: the drafter proposes only this many of the commonest tokens in the answers.
         ff_width: the width of its feed-forward part; by default twice the target's width.
-        steps: how many levels of a tree the loss covers. Each costs as much as the first.
+        steps: how many consecutive drafted tokens the loss covers. Each adds as much compute as the first.
         learning_rate: by default 1 over the target's width.
-        rows_per_step: texts in each update, for each part of the mesh's data axis.
+        rows_per_step: texts in each update, per data-parallel shard of the mesh.
     """
 
     layers: Sequence[int] | None = None
@@ -78,7 +78,9 @@ class DrafterRecipe:
 
 @dataclasses.dataclass(frozen=True)
 class TrainedDrafter:
-    """The drafter as `load_drafter` gives it, and its held-out acceptance at each depth."""
+    """The trained drafter, as `load_drafter` would return it, and a report of its acceptance rate on held-out answers
+    at each depth of a draft.
+    """
 
     drafter: TreeDrafter
     report: dict[str, Any]
@@ -104,8 +106,9 @@ def train_drafter(
     A second call resumes an interrupted run. The other arguments are those of `train_head`.
 
     Args:
-        answers: a text for each prompt, in place of the target's own answer, which is the better teacher.
-        export: a folder that also gets the drafter, in SpecForge's layout.
+        answers: a text to train on for each prompt. By default the target writes the answers, which trains a better
+            drafter.
+        export: a folder in which to save a second copy, in SpecForge's layout.
         keep_states: whether to store the target's hidden states on disk, which takes 8 bytes times the target's
             width for each token. If false, the target computes them again in each epoch.
     """

@@ -33,10 +33,13 @@ class Examples(NamedTuple):
     each.
 
     Attributes:
-        hidden: the draft's state after the token. For a head that judges at the draw, it is the parent's state.
+        hidden: the draft's hidden state after it has read the token. With `judges="drawn"`, where the head predicts
+            before the draft reads the token, it is the state from which the token was drawn.
         confidence: the draft's probability for the token.
-        labels: the chance that it is accepted: `min(1, p / q)`, and whether it is the target's top pick.
-        embedding, sharpness: as in `Candidate`. Only a head that judges at the draw has them.
+        labels: the chance that the token is accepted: `min(1, p / q)` under sampling, and under greedy decoding whether
+            it is the target's top token.
+        embedding, sharpness: the token's embedding, and the sum of the squares of `q`. They are present only with
+            `judges="drawn"`.
     """
 
     hidden: Float[Array, "*examples width"]

@@ -68,7 +68,9 @@ def first_weights(
     states: list[Float[np.ndarray, "tokens width"]],
     key: Key[Array, ""],
 ) -> Eagle3:
-    """Initialises a drafter from the target's output `rows`, and from a sample of the `states` that it reads."""
+    """Initialises a drafter from `rows` of the target's output matrix, and from `states`, a sample of the target's
+    hidden states that the drafter will read.
+    """
     weights: dict[str, Array | np.ndarray] = {}
     for index, (path, weight) in enumerate(design.layout().items()):
         noise = (

@@ -44,21 +44,25 @@ _EXAMPLES_PER_STEP = 256
 class HeadRecipe:
     """The settings of `train_head`.
 
-    A head has two outputs, or read-outs: one predicts acceptance under sampling, and one under greedy decoding.
+    An acceptance head has two outputs, or read-outs: one predicts acceptance under sampling, and one under greedy
+    decoding.
 
     SpecDec++'s own settings are `rejection_weight=6, mixing_ratio=0.15, calibrate=False, use_confidence=False`.
 
     Attributes:
         blocks: residual blocks before the read-outs.
         rejection_weight: how much more a rejection counts in the loss than an acceptance.
-        mixing_ratio: if set, the draft is fed this share of the target's tokens among its own, as in the paper.
-            By default each drafted token follows the target's answer alone, as it does once all before it is accepted.
-        calibrate: refit the read-outs' scale and offset on rows of their own, so that predictions are probabilities.
+        mixing_ratio: if set, the draft is fed this share of the target's tokens among its own, as in SpecDec++. By
+            default each drafted token sees only the target's answer before it, as in decoding when all earlier tokens
+            are accepted.
+        calibrate: refit the read-outs' scale and offset on examples that were not trained on, so that predictions are
+            probabilities.
         use_confidence: let the read-outs see the draft's probability for the token.
         draws: tokens drafted at each position of each answer.
-        judges: `"drawn"` judges a token as it is drawn, from its parent's state and its embedding. `"fed"` waits for
-            its own state, as in the paper. The default is `"drawn"`, unless one of the paper's inputs is asked for,
-            or the work folder has this run in the other form.
+        judges: when the head predicts a token's acceptance. `"drawn"` does so as soon as the token is drawn, from its
+            embedding and its parent's hidden state. `"fed"` waits until the draft has read the token, as in SpecDec++.
+            The default is `"drawn"`, unless `mixing_ratio` is set, `use_confidence` is off, or the work folder has a
+            `"fed"` run with these settings to resume.
     """
 
     blocks: int = 3
@@ -116,10 +120,13 @@ def train_head(
     progress: bool = True,
     **answering: Any,
 ) -> TrainedHead:
-    """Trains a head for the pipeline's pair, and saves it to `out`. A second call resumes an interrupted run.
+    """Trains an acceptance head, which predicts whether the pipeline's target accepts a token from its draft model.
+
+    The head is saved to `out`. A second call resumes an interrupted run.
 
     Args:
-        sampling: what the sampled read-out is for; by default temperature 1. The greedy one is trained too.
+        sampling: the sampling settings under which the head learns to predict acceptance; by default temperature 1. Its
+            second output, for greedy decoding, is always trained too.
         work: where the answers, examples and training state are kept; by default `out` with `-work` added.
         answering: `max_new_tokens`, `max_prompt_tokens`, `batch_size`, and the options of `Pipeline.encode`.
     """
@@ -158,8 +165,8 @@ def _train(
     stored_recipe = {
         name: value for name, value in dataclasses.asdict(recipe).items() if name != "judges"
     }
-    # If the work folder has an interrupted run with `judges="fed"`, as in the paper, that run is resumed, unless
-    # the recipe asks for `"drawn"`.
+    # If the recipe leaves `judges` unset, and the work folder has a run that was trained with `judges="fed"`, we resume
+    # that run rather than start again with the default.
     if recipe.judges is None and store.holds_save(
         corpus.stage_folder("training", drafting | stored_recipe, draft)
     ):
@@ -240,7 +247,7 @@ def _train(
 def _logits(head: Head, examples: Examples) -> Float[Array, "examples 2"]:
     """Returns the head's two logits for each example, for sampled and for greedy decoding.
 
-    Each is given the draft's probability under its own kind of decoding.
+    Each logit is computed from the draft's probability for the token under that kind of decoding.
     """
 
     def of(index: int) -> Array:

@@ -53,7 +53,7 @@ def refresh_draft(
     Args:
         draft: a draft model, a multi-token head, or an EAGLE-3, DFlash, DFlash 2 or DSpark drafter.
         rollouts: what `generate` returned. Only its `sequences` and `answer_mask` are read.
-        rows_per_step: answers in each step, for each part of the mesh's data axis.
+        rows_per_step: answers in each step, per data-parallel shard of the mesh.
     """
     require_model(target, "target")
     network = getattr(draft, "expander", None)

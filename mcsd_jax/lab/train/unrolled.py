@@ -43,7 +43,7 @@ class Batch(NamedTuple):
     Attributes:
         roots: the positions from which a chain is drafted. The drafter's entry at position i holds token i + 1, and
             predicts token i + 2. A root whose prediction lies past the text's end does not count.
-        states: the target's packed states, or None to compute them in each step.
+        states: the target's hidden states, packed as `states_of` describes, or None to compute them in each step.
     """
 
     tokens: Int[Array, "batch width"]

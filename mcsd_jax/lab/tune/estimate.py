@@ -45,7 +45,7 @@ from mcsd_jax.verify import INVARIANT_RULE, find_verifier
 # A run is a dict of one batch's statistics. Its `calls` counts the model calls by name, such as "target, 8" for a call
 # of the target on 8 tokens per row.
 Run = dict[str, Any]
-# This maps the name of a call to its seconds in each repeat of the timing.
+# This maps the name of a model call, such as "target, 8", to its seconds in each repeat of the timing.
 CallSeconds = Mapping[str, Sequence[float]]
 
 PREFILL = "prefill"
@@ -71,7 +71,7 @@ class Estimator:
             )
 
     def count(self, plan: Plan) -> list[Run]:
-        """Returns the calls that each batch would have made under `plan`."""
+        """Returns the model calls that each batch would have made if it had been decoded with `plan`."""
         settings = self.job.shared_settings()
         if plan.is_drafter_invariant and plan.tree and not self.can_couple:
             raise InputError(
@@ -124,7 +124,8 @@ class Estimator:
 
     @property
     def can_couple(self) -> bool:
-        """Whether the answers can be replayed under the `coupled` rule.
+        """Whether the stored answers can be replayed under the `coupled` rule, in which the draft shares the target's
+        random noise.
 
         They can if they are greedy, or were sampled under that rule.
         """
@@ -144,8 +145,8 @@ class Estimator:
         drafter = self.pipeline.planner.drafter
         text = sample_text(self.pipeline.tokenizer)
         drafting = [plan for plan in plans if plan.tree]
-        # Drafting can be cheaper under `coupled`, where the nodes of a level may share their random draws. The
-        # other rules all cost about the same, so one of them stands for the rest.
+        # Drafting can be cheaper under `coupled`, where the nodes of a level may share their random draws. The other
+        # rules all cost about the same, so we time `without_replacement` for all of them.
         is_coupled = all(find_verifier(plan.verifier).drawing.shares_noise for plan in drafting)
         drawing = Drawing.COUPLED if is_coupled else Drawing.WITHOUT_REPLACEMENT
         roles = timers.of_target(target, text)
@@ -193,9 +194,10 @@ class Estimator:
         return unit * math.ceil(size / replays / unit)
 
     def _rows_in(self, role: str) -> int:
-        """Returns the factor between the size in a call's name and its size in the cost model.
+        """Returns the number of rows by which to multiply the size in a model call's name, such as the 8 of "target,
+        8", to get the total tokens that the cost model counts.
 
-        Most calls are named by their tokens per row. Attention is named by its total, so its factor is 1.
+        Most names give tokens per row. Those of attention give the total already, so their factor is 1.
         """
         return 1 if role in _ATTENTION_ROLES else self._rows
 
@@ -260,7 +262,7 @@ class Estimator:
 
 
 def comparable(runs: Sequence[Run]) -> Sequence[Run]:
-    """Returns runs that all count the same kinds of call.
+    """Returns the runs (each batch's statistics), changed so that they all count the same kinds of model call.
 
     Older releases did not count the attention to a long context. If a resumed report has any run from one of those,
     that attention is removed from all the runs.
@@ -277,7 +279,7 @@ def comparable(runs: Sequence[Run]) -> Sequence[Run]:
 
 
 def seconds_of(run: Run, costs: CallSeconds) -> float:
-    """Returns a run's estimated time: the sum over its calls of their count times their usual seconds."""
+    """Returns a run's estimated time: the sum over its kinds of model call of their count times their usual seconds."""
     return sum(count * float(usual_seconds(costs[name])) for name, count in run["calls"].items())
 
 

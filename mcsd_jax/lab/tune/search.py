@@ -32,7 +32,7 @@ _MIN_GAIN = 1.01
 
 @dataclasses.dataclass(frozen=True)
 class Tuned:
-    """The best plan, and each tried plan's tokens per call and estimated speed-up over plain decoding."""
+    """The best plan, and each tried plan's tokens per target call and estimated speed-up over plain decoding."""
 
     plan: Plan
     trials: list[dict[str, Any]]
@@ -77,8 +77,8 @@ def tune_plan(
         pipeline, job, None if work is None else work_folder(work, work), progress=progress
     ) as corpus:
         estimator = Estimator(pipeline, corpus, job, batch_size)
-        # An earlier release did not sample its stored answers under `coupled`, so those are replayed under the
-        # paper's rule.
+        # The `coupled` rule can replay sampled answers only if they were sampled under it. Answers that an earlier
+        # release stored were not, so those are replayed under `Plan`'s default rule.
         rule = INVARIANT_RULE if estimator.can_couple else Plan.verifier
         best = Plan.of(
             start,

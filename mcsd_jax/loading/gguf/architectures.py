@@ -59,7 +59,9 @@ def _uniform_model(keys: Hyperparameters, kind: str) -> Config:
 
 
 def _rotary_model(keys: Hyperparameters, kind: str, **yarn: float) -> Config:
-    """Describes a model that rotates every channel of a head. `yarn` has the family's own defaults for YaRN."""
+    """Returns the config of a model whose rotary embedding covers every channel of a head. `yarn` has the family's own
+    defaults for YaRN.
+    """
     config = _uniform_model(keys, kind)
     keys.expect("rope.dimension_count", config["head_dim"])
     config["rope_parameters"] = rope_of(keys, config["head_dim"], yarn)
@@ -131,7 +133,9 @@ def _experts(keys: Hyperparameters) -> Config:
 
 
 def _balanced_experts(keys: Hyperparameters) -> Config:
-    """Describes the feed-forward parts of DeepSeek-V3 and GLM-4.5."""
+    """Returns the config keys for the mixture of experts of DeepSeek-V3 and GLM-4.5, with its shared experts and
+    grouped routing.
+    """
     config = _experts(keys)
     config["n_routed_experts"] = config.pop("num_experts")
     return config | {

@@ -57,7 +57,7 @@ def config_of(file: GGUF) -> Config:
 
 
 def generation_config_of(file: GGUF) -> Config:
-    """Returns the settings that the converter copied from `generation_config.json`."""
+    """Returns the sampling defaults that llama.cpp's converter copied from `generation_config.json`."""
     for name in _OTHER_SAMPLERS:
         if file.get(name, 0):
             raise unsupported_key(file, name)
@@ -78,8 +78,8 @@ def generation_config_of(file: GGUF) -> Config:
 
 
 def _check_sizes(keys: Hyperparameters) -> None:
-    """Raises if a size in the metadata is larger than any tensor allows. Building such a model could exhaust the
-    memory.
+    """Raises if a size in the metadata is too large to match any of the file's tensors. Building such a model could
+    exhaust the memory.
     """
     tensors = keys.file.tensors
     largest = max(len(tensors), *(max(each.shape) for each in tensors.values()))

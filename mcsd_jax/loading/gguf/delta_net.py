@@ -16,8 +16,9 @@ ARCHITECTURES = ("qwen35", "qwen35moe", "qwen3next")
 
 
 def unfused(module: str, rows: Rows, config: Mapping[str, Any]) -> dict[str, Rows]:
-    """Splits a fused tensor's row numbers among the modules that it holds. Any other tensor gives one module with
-    all rows.
+    """Returns which `rows` belong to each module that is fused into this tensor.
+
+    For a tensor that is not fused, the result is `{module: rows}`.
     """
     heads = config["linear_num_key_heads"]
     value_heads = config["linear_num_value_heads"]

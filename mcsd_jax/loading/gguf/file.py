@@ -115,7 +115,9 @@ class GGUF:
 
     @property
     def holds_only_head(self) -> bool:
-        """Whether this is a file that the converter's `--mtp` wrote, which leaves out the language model's layers."""
+        """Whether the file has a multi-token head but not the language model's layers, as llama.cpp's converter writes
+        it with `--mtp`.
+        """
         has_head = any(".nextn." in name for name in self.tensors)
         return has_head and not any(name.startswith("blk.0.") for name in self.tensors)
 
@@ -182,7 +184,8 @@ def read_header(path: Path, contents: bytes | mmap.mmap) -> GGUF:
     return GGUF(path, metadata, tensors, frozenset(skipped))
 
 
-# The config, the tokenizer and the weights each open the file. `changed` and `size` make the cache notice a new file.
+# The header is cached, since the config, the tokenizer and the weights all need it. The file's modification time,
+# `changed`, and its `size` are in the cache key, so that a replaced file is read again.
 @functools.lru_cache(maxsize=4)
 def _read(path: Path, changed: int, size: int) -> GGUF:
     if size == 0:  # An empty file cannot be mapped.
@@ -198,7 +201,7 @@ def _read(path: Path, changed: int, size: int) -> GGUF:
 
 
 class _Header:
-    """A reader of the header. The `gguf` package takes several seconds over a vocabulary, so we do not use it."""
+    """A reader of the header. The `gguf` package takes several seconds to parse a vocabulary, so we do not use it."""
 
     def __init__(self, contents: bytes | mmap.mmap) -> None:
         self._contents = contents

@@ -24,7 +24,8 @@ _HEAD = "mtp-"  # The name of a file that holds only a multi-token head begins w
 _UNSUPPORTED_MIXTURE = re.compile(
     r"(?<![a-z\d])(IQ[123]_[A-Z]+|TQ[12]_0|Q[12]_0|Q4_0_[48]_[48]|NVFP4)(?![a-z\d])", re.IGNORECASE
 )
-# We fetch this many bytes in turn until the header fits. A header with the largest vocabulary takes about 16 MB.
+# To read a remote file's header, we fetch its first bytes at each of these sizes in turn, until the header fits. A
+# header with the largest vocabulary takes about 16 MB.
 _HEADER_SIZES = (2**16, 2**23, 2**25)
 
 
@@ -69,8 +70,8 @@ def find_gguf(
 
 
 def model_files(files: Files, *, heads: bool = False) -> list[str]:
-    """Lists the GGUF models in `files`, each by its first part. With `heads`, lists the files of multi-token heads
-    instead.
+    """Lists the GGUF models in `files`, naming a split model by its first file. With `heads`, lists the files of
+    multi-token heads instead.
     """
 
     def is_wanted(filename: str) -> bool:
@@ -83,7 +84,11 @@ def model_files(files: Files, *, heads: bool = False) -> list[str]:
 
 
 def _choose(files: Files, asked: str) -> str:
-    """Returns the first part of the one model of the type `asked`. "mtp-Q8_0" asks for a multi-token head's file."""
+    """Returns the file, or the first of the split files, of the one model with the quantisation type `asked`, such as
+    "Q4_K_M".
+
+    "mtp-Q8_0" asks for a multi-token head's file.
+    """
     is_head = asked.lower().startswith(_HEAD)
     models = model_files(files, heads=is_head)
     found = _of_type(models, asked[len(_HEAD) :] if is_head else asked)
@@ -106,8 +111,8 @@ def _choose(files: Files, asked: str) -> str:
 
 
 def _of_type(models: Sequence[str], asked: str) -> list[str]:
-    """Returns the files whose names end in the type `asked`. If none does, it may be further in, as in
-    "m-Q4_K_M-imat".
+    """Returns the files whose names end in the quantisation type `asked`. If none does, returns those that have it
+    earlier in the name, as "m-Q4_K_M-imat" does.
     """
     word = re.escape(PART.sub("", asked).removesuffix(".gguf"))
     # An underscore after the type would make another type: "Q6_K" must not find "Q6_K_L".

@@ -8,7 +8,8 @@ import numpy as np
 from mcsd_jax.loading.files import CheckpointError
 from mcsd_jax.loading.gguf.file import GGUF, REQUIRED
 
-# Where a family does not read one of these keys, the key must have a value that changes nothing.
+# For each metadata key, the values that have no effect. If a model family does not read the key, we accept only these
+# values.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
     "attention.clamp_kqv": (0,),
     "attention.max_alibi_bias": (0,),
@@ -49,7 +50,7 @@ _HARMLESS = re.compile(
     | rope\.scaling\.(finetuned|yarn_attn_factor)""",
     re.VERBOSE,
 )
-# The keys under this prefix say that the matrices are stored in a rotated basis.
+# The keys under this prefix say that the matrices are stored in a rotated basis, which we do not support.
 _ROTATED_WEIGHTS = "prism.hadamard."
 
 
@@ -80,7 +81,9 @@ class Hyperparameters:
         return max(sizes, default=0)
 
     def expect(self, key: str, expected: object) -> None:
-        """Raises if the file gives `key` any value but the one that the family computes with."""
+        """Raises if the file gives `key` any value but `expected`, the only one that we implement for this model
+        family.
+        """
         if self.get(key, expected) != expected:
             raise self.unsupported(key)
 

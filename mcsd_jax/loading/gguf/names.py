@@ -10,7 +10,8 @@ from mcsd_jax.models.stored_names import OUTPUT_LAYER
 _NAME = re.compile(
     r"(blk\.(?P<layer>\d+)\.)?(?P<module>.*?)(?P<parameter>\.weight|\.bias|)", re.DOTALL
 )
-# Maps each of llama.cpp's module names to ours. For a fused tensor, any one of our modules in it will do.
+# Maps each of llama.cpp's module names to ours. A fused tensor, such as `attn_qkv`, maps to any one of the modules that
+# it holds.
 _MODULES = {
     "token_embd": "embedding",
     "position_embd": "position_embedding",
@@ -63,14 +64,15 @@ _MODULES = {
     "pre_ffw_norm_2": "expert_norm",
     "post_ffw_norm_2": "expert_output_norm",
 }
-# If a family has one of these modules of ours, it takes precedence over the entry in `_MODULES`.
+# Some of llama.cpp's names mean different modules in different model families. If a family has the module that is given
+# here, we use it in place of the one in `_MODULES`.
 _PREFERRED = {
     "attn_qkv": "delta_query",
     "post_attention_norm": "attention_output_norm",
     **{f"ffn_{name}_shexp": f"shared_{name}" for name in ("gate", "up", "down")},
 }
-# We add no ".weight" or ".bias" to these modules' names: either `transformers` has none, or the family's name includes
-# it.
+# We add no ".weight" or ".bias" to these modules' names: either `transformers` uses no such suffix, or the name in the
+# family's `names` table already has it.
 _BARE = (
     "expert_gate",
     "stream_scale",
@@ -83,8 +85,9 @@ _BARE = (
     "latent_norm",
     "key_up",
 )
-# No family's `names` has these modules, so we map them straight to names within a layer: DeepSeek's for a multi-token
-# head, and MLX's for the two halves of `kv_b_proj`, which `rearranged.py` then joins.
+# These modules are in no model family's `names` table, so we map them straight to a checkpoint's names within a layer.
+# We use DeepSeek's names for a multi-token head, and MLX's for the two halves of `kv_b_proj`, which `rearranged.py`
+# then joins.
 _WITHIN_LAYER = {
     "nextn.eh_proj": "eh_proj",
     "nextn.enorm": "enorm",

@@ -30,7 +30,7 @@ _DEEPSEEK_V3 = (
 
 @dataclasses.dataclass(frozen=True)
 class PreTokenizer:
-    """What the name in `tokenizer.ggml.pre` stands for.
+    """The rules for splitting text before BPE, which a GGUF file gives only as a name in `tokenizer.ggml.pre`.
 
     Attributes:
         patterns: applied in order, each to the pieces that the one before made.
@@ -57,14 +57,15 @@ PRE_TOKENIZERS = {
     ),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), PreTokenizer((_QWEN2,), nfc=True)),
     "qwen35": PreTokenizer((_QWEN3_5,), nfc=True),
-    # GPT-NeoX and Pythia have this one too.
+    # GPT-NeoX and Pythia use this pre-tokenizer too.
     **dict.fromkeys(("olmo", "mpt"), PreTokenizer((_GPT2,), nfc=True)),
     "dbrx": PreTokenizer((_LLAMA3,)),  # OLMo 2, OLMo 3 and Phi-4 have this one.
     "gpt-4o": PreTokenizer((_GPT4O,), ignore_merges=True),  # gpt-oss and Phi-4-mini have this one.
     "glm4": PreTokenizer((_LLAMA3,), ignore_merges=True),
     "deepseek-v3": PreTokenizer(_DEEPSEEK_V3),
 }
-# For each well-known vocabulary, a few tokens at ids where no other vocabulary has them.
+# For each well-known vocabulary, a few tokens at ids where no other vocabulary has them. `recognise` identifies a
+# vocabulary by these.
 _LANDMARKS = {
     "gpt-2": {50255: "Ġgazed", 50256: "<|endoftext|>"},
     "olmo": {0: "<|endoftext|>", 1: "<|padding|>", 50276: "  "},

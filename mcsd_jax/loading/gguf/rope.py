@@ -17,7 +17,7 @@ from mcsd_jax.models.layers.rotary import Rotary
 Rope = dict[str, Any]
 
 DIVISORS = "rope_freqs.weight"
-# Phi-3 has one tensor of divisors for short texts, and one for long texts.
+# Phi-3's LongRoPE has one tensor of divisors of the rotary frequencies for short texts, and one for long texts.
 PHI3_DIVISORS = {
     "short_factor": "rope_factors_short.weight",
     "long_factor": "rope_factors_long.weight",
@@ -30,10 +30,10 @@ _NO_ROTATION = 1e9
 def rope_of(
     keys: Hyperparameters, rotary_dim: int, yarn: Mapping[str, float] | None = None
 ) -> Rope:
-    """Returns the settings of the layers with full attention, which rotate `rotary_dim` channels of each head.
+    """Returns the rotary settings of the layers with full attention, which rotate `rotary_dim` channels of each head.
 
     Args:
-        yarn: the settings that the family's YaRN has unless the file says otherwise.
+        yarn: the model family's defaults for YaRN, which the file may override.
     """
     scaling = _scaling(keys)
     if yarn and scaling["rope_type"] == "yarn":
@@ -87,9 +87,10 @@ def phi3_rope_of(keys: Hyperparameters, rotary_dim: int) -> Rope:
 
 
 def proportional_rope_of(keys: Hyperparameters, rotary_dim: int) -> Rope:
-    """Returns the settings of Gemma 4's full layers, in which only the first frequencies rotate.
+    """Returns the rotary settings of Gemma 4's full-attention layers, in which only the first frequencies rotate.
 
-    This family's config cannot hold LongRoPE, so a gain, YaRN and any other divisors are refused.
+    Raises if the file has YaRN, an attention factor, or divisors that rescale the rotating frequencies, since Gemma 4's
+    config cannot express those.
     """
     keys.expect("rope.scaling.attn_factor", 1)
     scaling = _scaling(keys)
@@ -110,8 +111,8 @@ def proportional_rope_of(keys: Hyperparameters, rotary_dim: int) -> Rope:
 
 
 def sliding_rope_of(keys: Hyperparameters, rotary_dim: int) -> Rope:
-    """Returns the rotary settings of the sliding layers of Gemma 3 and 4, which use the file's gain but not its
-    scaling.
+    """Returns the rotary settings of the sliding layers of Gemma 3 and 4, which use the file's `attn_factor` but not
+    its scaling of the frequencies.
     """
     base = keys.get("rope.freq_base_swa", 10000.0)
     gain = keys.get("rope.scaling.attn_factor", 1.0)
@@ -122,7 +123,7 @@ def sliding_rope_of(keys: Hyperparameters, rotary_dim: int) -> Rope:
 
 def _scaling(keys: Hyperparameters) -> Rope:
     base = keys.get("rope.freq_base", 10000.0)
-    # The oldest files have `scale_linear`, and name no type.
+    # The oldest files give the factor as `scale_linear`, and name no type of scaling.
     factor = keys.get("rope.scaling.factor", keys.get("rope.scale_linear", 0))
     kind = keys.get("rope.scaling.type", "linear")
     if kind not in ("none", "linear", "yarn"):

@@ -57,7 +57,9 @@ def end_ids(file: GGUF) -> list[int]:
 
 
 def ends_by_text(file: GGUF) -> dict[str, int]:
-    """Returns the tokens that end an answer by their text alone, whatever type the file gives them."""
+    """Returns the ids, by text, of the tokens that we recognise as end tokens by their text, such as `<|im_end|>`,
+    whatever token type the file gives them.
+    """
     texts = set(_END_TEXTS)
     for role, usual in _CODE_END_TEXTS.items():
         if token_id(file, role) is None:

@@ -29,8 +29,8 @@ _OPTIONAL = {"_proj.bias": 0.0, ".layer_scalar": 1.0, ".e_score_correction_bias"
 
 
 def tensors_of(file: GGUF, config: Config) -> dict[str, Tensor]:
-    """Returns the language model's tensors under `transformers`' names. An unknown one keeps its name, for the
-    error.
+    """Returns the language model's tensors under `transformers`' names. An unknown tensor keeps its GGUF name, so that
+    the loader's error can show it.
     """
     if file.holds_only_head:
         raise CheckpointError(
@@ -94,8 +94,9 @@ def _views(file: GGUF, config: Config, names: Iterable[str]) -> dict[str, View]:
 def _unfused(
     file: GGUF, config: Config, layer: int | None, module: str, rows: Rows
 ) -> dict[str, Rows]:
-    """Splits a fused tensor's row numbers among the modules that it holds. Any other tensor gives one module with
-    all rows.
+    """Returns which `rows` belong to each module that is fused into this tensor, such as `attn_q` in `attn_qkv`.
+
+    For a tensor that is not fused, the result is `{module: rows}`.
     """
     if layer is None:
         return {module: rows}
@@ -106,7 +107,7 @@ def _unfused(
     stays_fused = names["query"] == names["key"]
     out = file.tensors.get(f"blk.{layer}.attn_output.weight")
     if module == "attn_qkv" and not stays_fused and out is not None:
-        # Qwen3.5 has a gate beside each query.
+        # Qwen3.5 stores an output gate beside each query, which doubles the query rows.
         queries = out.shape[-1] * (2 if has_delta_nets else 1)
         keys, values = np.array_split(rows[queries:], 2)
         return {"attn_q": rows[:queries], "attn_k": keys, "attn_v": values}
@@ -114,7 +115,7 @@ def _unfused(
 
 
 def _restored(file: GGUF, config: Config, name: str, view: View) -> Tensor:
-    """Undoes what the converter did to a tensor's values and their order."""
+    """Undoes what llama.cpp's converter did to a tensor's values and their order."""
     layer, module, _ = split_name(name)
     if file.architecture in _ROTATES_NEIGHBOURS and module in ("attn_q", "attn_k"):
         view = view.regrouped((-1, config["head_dim"] // 2, 2, 1))

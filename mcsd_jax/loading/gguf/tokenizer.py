@@ -64,8 +64,8 @@ def tokenizer_of(file: GGUF, *, only_vocabulary: bool = False) -> Any:
         )
         for text, token_type in zip(tokens, types, strict=True)
         if token_type in (_UNKNOWN, _CONTROL, _USER_DEFINED)
-        # SentencePiece files list runs of spaces as user-defined, but those must come from merges, so we do not add
-        # them.
+        # SentencePiece files list runs of spaces as user-defined, but BPE merges must produce those, so we do not
+        # register them as added tokens.
         and (kind == "gpt2" or text.strip(f" {_SPACE}"))
     ]
     backend.add_tokens(added)
@@ -219,8 +219,8 @@ def _sentencepiece(
         text if text.strip(" ") else _SPACE * len(text): token for text, token in stored.items()
     }
     is_gemma = file.architecture.startswith("gemma") or _kind(file) == "gemma4"
-    # Gemma's vocabulary is already in the order of its merges, whereas its scores do not give that order, so we ignore
-    # them.
+    # The scores normally rank the BPE merges. Gemma's do not, so we ignore them and go by its token ids, which are in
+    # the order of its merges.
     scores = None if is_gemma else _own(file, "scores", None)
     merges = _merges(file) or _implied_merges(vocabulary, scores)
     backend = tokenizers.Tokenizer(
@@ -238,7 +238,8 @@ def _sentencepiece(
                 _SPACE, prepend_scheme=scheme, split=False
             )
         else:
-            # As in llama.cpp, each stretch of text between special tokens gets a space, even if it begins with one.
+            # As in llama.cpp, each stretch of text between special tokens is prefixed with a space, even if it begins
+            # with one.
             encoding_steps.append(normalizers.Prepend(_SPACE))
     backend.normalizer = normalizers.Sequence([*encoding_steps, normalizers.Replace(" ", _SPACE)])
     backend.decoder = decoders.Sequence(decoding_steps)

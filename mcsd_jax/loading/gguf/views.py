@@ -11,7 +11,7 @@ from mcsd_jax.loading.tensors import Index, Tensor
 
 @dataclasses.dataclass(frozen=True)
 class View:
-    """Some rows of a stored tensor, in the order of `transformers`.
+    """A lazy selection of a GGUF tensor's rows, put in the order that `transformers` expects.
 
     Attributes:
         rows: for each row of the result, its row in the file. For a vector, these are the indices of its items.

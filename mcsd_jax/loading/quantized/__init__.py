@@ -56,13 +56,17 @@ _OWN_FILES = {
 
 
 def settings_of(config: Mapping[str, Any], files: Files) -> Settings | None:
-    """Returns a checkpoint's quantisation settings, or None. An unsupported layout raises, before any download."""
+    """Returns a checkpoint's quantisation settings, or None. An unsupported format raises, before any weights are
+    downloaded.
+    """
     given = next(filter(None, map(config.get, QUANTIZATION)), None)
     return None if given is None else _checked(given, files)
 
 
 def with_quantized(tensors: Tensors, settings: Settings | None, files: Files) -> Tensors:
-    """Returns the tensors with those of each quantised matrix replaced by one, under the name of its weight."""
+    """Returns the tensors, with each quantised matrix's codes, scales and so on combined into one `Tensor` under the
+    name of its weight.
+    """
     settings = settings or _settings_in_own_file(tensors, files)
     if settings is None:
         return tensors
@@ -98,7 +102,7 @@ def _checked(given: object, files: Files) -> Settings:
             f"{files.location}: its quantization_config has the quant_method {method!r}, which is not supported; "
             f"these are: {', '.join(LAYOUTS)}, and GGUF files"
         )
-    # Converting no tensors makes the layout check its settings, before any weights are downloaded.
+    # Running the format's converter on no tensors makes it check the settings, before any weights are downloaded.
     with_quantized({}, settings, files)
     return settings
 

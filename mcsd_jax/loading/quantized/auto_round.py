@@ -56,7 +56,9 @@ def _older_packing(settings: Settings) -> str:
 
 
 def _schemes(settings: Settings) -> list[Settings]:
-    """Returns each set of settings that some matrix may be quantised with."""
+    """Returns the checkpoint's quantisation schemes (bits, group size and data type): the default one, and those that
+    `extra_config` gives single modules.
+    """
     extra = settings.get("extra_config") or {}
     if not isinstance(extra, Mapping) or not all(
         isinstance(own, Mapping) for own in extra.values()
@@ -107,7 +109,9 @@ def _matrix(
 def _bits_and_groups(
     tensors: Tensors, stem: str, codes: Tensor, schemes: list[Settings]
 ) -> tuple[int, Int[np.ndarray, " inputs"]]:
-    """Returns a matrix's bits and the group of each of its inputs, from the one scheme that its shapes fit."""
+    """Returns a matrix's bit width, and the quantisation group of each input column. They come from the one of the
+    `schemes` that fits the shapes of its tensors.
+    """
     zeros = tensors.get(f"{stem}.qzeros")
     if zeros is None or len(codes.shape) != 2:
         raise InputError(

@@ -14,7 +14,8 @@ from mcsd_jax.system.errors import InputError
 
 Settings = Mapping[str, Any]
 Tensors = dict[str, Tensor]
-# Reads some rows' scales. Like `Tensor.rows`, it takes a matrix's index in the stack and a range of rows.
+# A function that reads the quantisation scales of some rows. Like `Tensor.rows`, it takes a matrix's index in the stack
+# and a range of rows.
 Factor = Callable[[tuple[int, ...], slice], Shaped[np.ndarray, "rows groups"]]
 
 # The 16 values of FP4 (E2M1), doubled so that they are integers. Whoever uses this coding must halve the scales.
@@ -31,7 +32,7 @@ def stems(tensors: Tensors, ending: str) -> list[str]:
 def take(
     tensors: Tensors, name: str, shape: tuple[int, ...] | None = None, dtypes: Collection[str] = ()
 ) -> Tensor:
-    """Removes and returns a tensor that a layout needs, after checking its shape and dtype."""
+    """Removes and returns a tensor that a quantisation format needs, after checking its shape and dtype."""
     if (tensor := tensors.pop(name, None)) is None:
         raise InputError(
             f"the tensor {name!r} is missing, and a quantised matrix needs it; is it complete?"
@@ -93,7 +94,7 @@ def by_blocks(
     """Returns a reader of a matrix's scales, of which there is one for each block, one for each row, or only one.
 
     Args:
-        block: the rows and columns of a block, if the last blocks may be cut short.
+        block: a block's height and width. It is needed only if those may not divide the matrix's own.
     """
     *stack, height, width = shape
     own = scales.shape[len(stack) :]

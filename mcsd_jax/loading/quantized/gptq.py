@@ -74,10 +74,11 @@ def unpacked_matrix(
     *,
     first_format: bool,
 ) -> Tensor:
-    """Takes a matrix's scales and zero points from `tensors`, and returns the matrix that they make of its `codes`.
+    """Takes a matrix's scales and zero points from `tensors`, and combines them with its `codes` into one quantised
+    `Tensor`.
 
     Args:
-        group_of: the group of each input.
+        group_of: the quantisation group of each input column.
         first_format: whether this is GPTQ's original format, which stores each zero point minus 1.
     """
     scales = take(tensors, f"{stem}.scales")
