@@ -17,11 +17,14 @@ from mcsd_jax.engine.sharing import ONE_USER, Sharing, Text, shared_length
 from mcsd_jax.models.prefill import Caches
 from mcsd_jax.system.notes import say
 
-LOOK_AHEAD = 64  # This many waiting prompts are searched for a shared beginning.
+LOOK_AHEAD = 64  # This many waiting prompts are searched for a shared prefix.
 
 
 class Ready(NamedTuple):
-    """A prefilled prompt, whose caches have room for `capacity` tokens. `cached` of them came from a cached prefix."""
+    """A prefilled prompt that waits for a slot.
+
+    Its caches have room for `capacity` tokens, and `cached` of the prompt's tokens came from the prefix cache.
+    """
 
     caches: Caches
     capacity: int
@@ -48,7 +51,7 @@ class _PrefillRow:
         ids: the requests that have this text.
         hit: the cached prefix from which its prefill began.
         done: how many tokens `caches` hold.
-        stops: the values of `done` at which to keep the caches as a prefix too.
+        stops: the values of `done` at which the caches so far are also saved in the prefix cache.
     """
 
     ids: dict[int, None]
@@ -69,7 +72,7 @@ class _PrefillRow:
 
 
 class Admission:
-    """The requests that have no slot yet.
+    """Queues the requests that have no slot in the batch yet, and prefills their prompts.
 
     Args:
         prefix_cache: without one, every prompt is prefilled whole, even one that repeats.
@@ -108,7 +111,7 @@ class Admission:
         return bool(self._prefill_rows or self._waiting)
 
     def advance(self, chunks: int) -> int:
-        """Prefills up to that many chunks, and returns how many it took.
+        """Prefills up to that many chunks of the waiting prompts, and returns how many chunks were run.
 
         It does nothing while a prefilled prompt waits for a slot, so this object never holds more than one prefill's
         caches.
@@ -121,7 +124,7 @@ class Admission:
         return taken
 
     def keep(self, tokens: Sequence[int] | Text, caches: Caches, sharing: Sharing) -> None:
-        """Offers the prefix cache a text, whose `caches` hold all of it but its last token."""
+        """Offers a text to the prefix cache. `caches` must hold every token of the text but the last."""
         if self.shares:
             text = np.asarray(tokens, np.int32)
             rewinds = self.prefiller.rewinds
@@ -131,8 +134,9 @@ class Admission:
 
     @contextlib.contextmanager
     def keeping(self) -> Iterator[None]:
-        """A context in which an error only empties the prefix cache. No answer depends on that cache, so none should
-        fail.
+        """A context for adding to the prefix cache, in which an error empties that cache and is not raised.
+
+        No answer depends on the prefix cache, so none should fail because of it.
         """
         try:
             yield
@@ -143,10 +147,10 @@ class Admission:
             say(f"emptied the prefix cache after a {type(error).__name__} while keeping a text")
 
     def _start_prefill(self) -> None:
-        """Starts the next prompts' prefill, side by side.
+        """Starts prefilling the next few waiting prompts, as one batch.
 
-        It stops before a prompt that shares a long prefix with one of them, since that one gains by waiting for the
-        cached prefix.
+        The batch ends before any prompt that shares a long prefix with an earlier one in it. By waiting, that prompt
+        can take the prefix from the prefix cache.
         """
         prefill_rows: list[_PrefillRow] = []
         chunk = min(self.prefiller.chunk(self.prefiller.prefill_rows), MIN_CAPACITY // 2)
@@ -196,7 +200,7 @@ class Admission:
         return [fork - 1 for fork in forks]
 
     def _extend(self, chunks: int) -> int:
-        """Prefills up to that many chunks of each row, and returns how many it took."""
+        """Prefills up to that many chunks of each prompt that is under way, and returns how many chunks were run."""
         prefill_rows = self._prefill_rows
         layout = self._layout
         counts = [min(row.goal, row.done + chunks * layout.chunk) for row in prefill_rows]
@@ -222,7 +226,8 @@ class Admission:
                         caches, layout.capacity, count if number else row.hit.tokens
                     )
             elif count in row.stops:
-                # The prefix cache now holds these caches, and the next call would overwrite them, so it gets a copy.
+                # The prefix cache now holds these caches, and the next prefill call would overwrite them. So the row
+                # goes on with a copy.
                 row.caches = self.prefiller.start(caches, count, layout.capacity)
         self._prefill_rows = [row for row in prefill_rows if row.done < row.end]
         return max(taken, 1)

@@ -18,13 +18,13 @@ class Answer:
         tokens: the new tokens, the end token included.
         logprobs: the target's log-probability of each, before temperature and filters.
         sampling_logprobs: the same after them, and after any penalty or constraint: the policy that was really sampled.
-        origins: where each came from.
+        origins: for each token, its `Origin`: whether it was an accepted draft, or the target's own.
         stats: rounds, and candidates drafted and accepted, as integers.
         plan, seed: pass both back, with the same sampling settings, to get the same tokens.
         top_logprobs: if asked for, the likeliest ids in the place of each token, best first, with their `logprobs`.
         cached_tokens: how many of the prompt's tokens came from a cached prefix, and were not prefilled again.
         thinking, content, tool_calls: the parts of `text`, without their markers. An answer that has no thinking and
-            no calls is all content. Calls are sought only if the request has `tools`.
+            no tool calls is all content. Tool calls are sought only if the request has `tools`.
     """
 
     prompt: Prompt
@@ -45,13 +45,14 @@ class Answer:
 
     @property
     def tokens_per_call(self) -> float:
-        """Tokens per call of the target: the paper's block efficiency."""
+        """New tokens per forward pass of the target. Papers on speculative decoding call this block efficiency."""
         return len(self.tokens) / max(int(self.stats.rounds), 1)
 
     def to_dict(self, *, logprobs: bool = False) -> dict[str, Any]:
-        """Returns the answer for JSON, with both kinds of `logprobs` on request, and any `top_logprobs` as pairs.
+        """Returns the answer as a dict for JSON. Any `top_logprobs` become `[id, logprob]` pairs.
 
-        The parts of the text are there only if it is more than its content.
+        `logprobs=True` adds `logprobs` and `sampling_logprobs`. `thinking`, `content` and `tool_calls` are left out
+        if the text is all content.
         """
         row: dict[str, Any] = {"prompt": self.prompt, "text": self.text}
         if self.thinking or self.tool_calls or self.content not in ("", self.text):

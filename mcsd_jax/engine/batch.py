@@ -26,14 +26,14 @@ from mcsd_jax.models.prefill import Caches
 from mcsd_jax.models.protocol import placement_of
 from mcsd_jax.system.hosts import to_host
 
-# These are the slots that hold a request, as far as the host knows.
+# This mask is true for the slots that hold a request, as far as the host knows.
 Owned = Bool[np.ndarray, "slots"]
-# These are the `stop_threshold` and the `node_threshold` of every row.
+# These are a plan's `stop_threshold` and `node_threshold`, which limit a draft tree's growth. All rows use the same.
 Thresholds = tuple[float, float]
 
 
 class Batch:
-    """A fixed number of slots, whose caches have a fixed capacity.
+    """The decoding state on the device: a fixed number of slots, whose KV caches have a fixed capacity.
 
     Args:
         is_dry: whether it holds only shapes, and compiles its programs without running them.
@@ -66,7 +66,10 @@ class Batch:
 
     @classmethod
     def empty(cls, decoder: Decoder, like: Rows, count: int, *, is_dry: bool = False) -> "Batch":
-        """Returns `count` idle slots for rows with the shapes of `like`, whose width is the capacity."""
+        """Returns a batch of `count` idle slots, for rows shaped like `like`.
+
+        The padded length of `like.prompts` sets the KV caches' capacity.
+        """
         return cls(
             decoder,
             like.prompts.shape[1],
@@ -78,13 +81,16 @@ class Batch:
     def for_shapes(
         cls, decoder: Decoder, shapes: Shapes, like: Task, *, is_dry: bool = False
     ) -> "Batch":
-        """Returns an empty batch with these shapes. `like` is any task that fits them."""
+        """Returns an empty batch with these shapes. `like` is any task that fits them, and serves as a template row."""
         decoder = dataclasses.replace(decoder, top_logprobs=shapes.top_logprobs)
         return cls.empty(decoder, shapes.row(like, like.tokens), shapes.slots, is_dry=is_dry)
 
     @classmethod
     def for_timing(cls, decoder: Decoder, rows: Rows) -> "Batch":
-        """Returns running rows whose caches hold zeros in place of their prompts, which saves compiling a prefill."""
+        """Returns a batch for timing rounds, with `rows` already running.
+
+        Their KV caches hold zeros in place of the prompts, which saves compiling a prefill.
+        """
         return cls(decoder, decoder.capacity(rows), lambda call: call(_not_prefilled, rows))
 
     def __len__(self) -> int:
@@ -95,11 +101,12 @@ class Batch:
     ) -> None:
         """Puts a row in `slot`, with `caches` that have room for `capacity` tokens.
 
-        Its text has `length` tokens so far, which took the rounds that `stats` counts.
+        The row's prompt and answer so far have `length` tokens. `stats` holds that answer's counts, such as its rounds.
         """
         self.wait_for_launches()
         progress = jax.tree.map(lambda count: np.array([count], np.int32), (length, stats))
-        # The row may come from another batch, so its draft model's KV cache may have to be dropped, or prefilled.
+        # The row may come from a batch that differs in whether it runs the draft model. So the draft's KV cache may
+        # have to be dropped, or prefilled.
         if not self._has_draft:
             caches = caches._replace(draft=None)
         elif caches.draft is None:
@@ -111,7 +118,10 @@ class Batch:
         self._state = self._placed(state)
 
     def draft_from(self, learned: SuffixDrafter | None) -> None:
-        """Swaps in the latest arrays of a suffix drafter that learns from answers. Their shapes never change."""
+        """Makes later rounds draft from `learned`, the suffix drafter with the latest answers in its index.
+
+        Its arrays keep their shapes, so nothing is compiled again.
+        """
         if learned is not self._learned and jax.tree.leaves(self.decoder.drafter):
             drafter = jax.tree.unflatten(
                 jax.tree.structure(self.decoder.drafter), jax.tree.leaves(learned)
@@ -124,7 +134,10 @@ class Batch:
         return self.launch(owned, rounds, thresholds).fetch(with_top_logprobs=True)
 
     def launch(self, owned: Owned, rounds: int, thresholds: Thresholds) -> Pending:
-        """Starts up to `rounds` rounds on the `owned` slots. They stop early when one ends or runs out of room."""
+        """Starts up to `rounds` rounds on the slots that hold a request, which `owned` marks.
+
+        The rounds stop early when a row ends or its KV cache is full.
+        """
         self.wait_for_launches()
         return Pending.of(
             self._take(*self._call(_run, self._state, *self._controls(owned, rounds, thresholds)))
@@ -133,14 +146,15 @@ class Batch:
     def launch_on_thread(self, owned: Owned, rounds: int, thresholds: Thresholds) -> Pending:
         """Like `launch`, but from a background thread, so that it returns at once on every platform.
 
-        A GPU's loop asks the calling thread whether to go on, so a call there lasts about as long as its rounds.
+        On a GPU, the calling thread checks a `while_loop`'s condition, so `launch` blocks until about the last round.
         """
         controls = self._controls(owned, rounds, thresholds)
         # The program is looked up on the calling thread, since JAX's settings may differ between threads.
         if self._loop is None:
             self._loop = self.compiled_loop()
-        # Copying or freeing an array releases Python's lock. If the launcher did either between two calls, it would
-        # have to wait for this thread's work on the tokens, and the device with it.
+        # Copying or freeing an array releases the GIL. If the background thread did either between two launches, it
+        # would wait for this thread's work on the tokens, and the device would idle. So the arguments are copied here,
+        # and kept alive for a few launches.
         if self._placement.mesh is None:
             controls = jax.device_put(controls)
         self._recent_controls.append(controls)
@@ -161,7 +175,10 @@ class Batch:
         *,
         forces: bool,
     ) -> Pending:
-        """Starts one round, in which the slots that `constraints` names obey theirs. `forces` drafts forced tokens."""
+        """Starts one round, in which each slot in `constraints` obeys its grammar.
+
+        With `forces`, tokens that a grammar leaves no choice about are added to the draft.
+        """
         self.wait_for_launches()
         decoder = self.decoder
         controls = owned, np.array(thresholds, np.float32)
@@ -169,7 +186,7 @@ class Batch:
             constraints, len(self), decoder.drafter.depth, decoder.target.vocab_size
         )
         drafted, nodes = self._call(_draft, self._state, *controls, lookahead)
-        # A warm-up has no constraints.
+        # A warm-up has no constraints and may have only shapes, so zeros replace the drafted nodes.
         nodes = to_host(nodes) if constraints else np.zeros(nodes.shape, np.int32)
         masks = constrained.find_masks(decoder, constraints, nodes, forces=forces)
         return Pending.of(self._take(*self._call(_verify, self._state, *controls, drafted, masks)))
@@ -258,12 +275,13 @@ def _run(
     start = _controlled(start, owned, thresholds)
     longest_path = decoder.drafter.depth + 1
     ring = decoder.max_new_tokens
-    # A row may have ended since the host last looked. The others get one round, while the host refills that slot.
+    # A row may have ended since the host last read the results. Then only one round runs, so that the host can soon
+    # refill that slot.
     rounds = jnp.where((start.active == owned).all(), rounds, rounds.clip(max=1))
 
     def goes_on(state: State) -> Bool[Array, ""]:
-        # A row that has ended needs room too: a write past the end of its cache would corrupt the prefix that is cached
-        # from it.
+        # A row that has ended needs room too: a write past the end of its KV cache would corrupt that cache, which the
+        # prefix cache is about to copy.
         has_room = (state.lengths + longest_path <= capacity) & (
             state.lengths - start.lengths + longest_path <= ring
         )
@@ -279,7 +297,7 @@ def _draft(
     decoder: Decoder, state: State, owned: Array, thresholds: Array, lookahead: Lookahead
 ) -> tuple[constrained.Drafted, Array]:
     drafted, nodes = constrained.draft(decoder, _controlled(state, owned, thresholds), lookahead)
-    return drafted, placement_of(decoder.target).constrain(nodes)  # Every host gets all of them.
+    return drafted, placement_of(decoder.target).constrain(nodes)  # Every host can read these.
 
 
 @program(donates=True, doing="verifying under constraints")
@@ -302,7 +320,7 @@ def _caches(decoder: Decoder, caches: Caches, slot: Array, *, capacity: int) -> 
 
 
 def _controlled(state: State, owned: Array, thresholds: Array) -> State:
-    """Applies the host's decisions: stops the rows that are not `owned`, and gives every row the current thresholds."""
+    """Stops the rows whose slots hold no request (`owned` is false), and sets every row's drafting thresholds."""
     reasons = jnp.where(owned, state.finish_reason, int(FinishReason.STOP))
     stop, node = (jnp.full(len(owned), each) for each in thresholds)
     rows = dataclasses.replace(state.rows, stop_threshold=stop, node_threshold=node)

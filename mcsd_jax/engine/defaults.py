@@ -35,8 +35,9 @@ _NEUTRAL = {
     "eta_cutoff": 0.0,
     "guidance_scale": 1,
 }
-# These change only how the same tokens are computed or returned, or matter only beside a setting that is named.
-# An answer's length is the caller's to choose, and its `finish_reason` says when it was cut.
+# These `generation_config.json` keys are safe to ignore. They change only how the same tokens are computed or returned,
+# or matter only beside another setting that we check. The max lengths are ignored too: the caller chooses an answer's
+# length, and its `finish_reason` says when it was cut.
 _HARMLESS = re.compile(
     r"_.*|.*(cache|assistant|compile|lookup|lookbehind|batching|speculation).*|output_.*|return_dict.*"
     r"|(pad|bos|decoder_start)_token_id|transformers_version|length_penalty|early_stopping|diversity_penalty"
@@ -47,7 +48,7 @@ _HARMLESS = re.compile(
 
 @dataclasses.dataclass(frozen=True)
 class Defaults:
-    """What `generation_config.json` says, or in an older checkpoint `config.json`.
+    """A checkpoint's default generation settings, from `generation_config.json` or else from `config.json`.
 
     Attributes:
         unapplied: the settings that would change the output in `transformers`, and are not implemented here.
@@ -78,7 +79,10 @@ class Defaults:
 def _bias(
     settings: Mapping[str, Any], ends: tuple[int, ...]
 ) -> tuple[dict[int, float], dict[str, Any]]:
-    """Returns the logit bias that the checkpoint asks for, and its entries for phrases, which no bias can express."""
+    """Converts a checkpoint's `sequence_bias`, `bad_words_ids` and `suppress_tokens` to one logit bias.
+
+    Also returns their entries of several tokens, which a logit bias cannot express.
+    """
     entries = {
         "sequence_bias": settings.get("sequence_bias", ()),
         "bad_words_ids": [

@@ -12,7 +12,7 @@ from mcsd_jax.engine.shapes import Widths
 
 
 class _Need(NamedTuple):
-    """What one request needs of the batch. `Demand` sums these."""
+    """What one request needs of the batch: padded widths, KV cache capacity, and token counts for `Demand` to sum."""
 
     widths: Widths
     capacity: int
@@ -21,11 +21,12 @@ class _Need(NamedTuple):
 
 
 class Demand:
-    """Sums what the oldest requests need of the batch. Newer requests are not counted until `look_ahead` reaches
-    them.
+    """Totals of what the oldest requests need, from which the engine chooses the batch's size and shapes.
+
+    Newer requests are not counted until `look_ahead` reaches them.
 
     Attributes:
-        tokens_ahead, tokens_held: as in `Load`.
+        tokens_ahead, tokens_held: the tokens that those requests are expected to generate, and those that they have.
     """
 
     def __init__(self, vocab_size: int) -> None:

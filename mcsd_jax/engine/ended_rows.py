@@ -16,7 +16,7 @@ from mcsd_jax.models.prefill import Caches
 
 @dataclasses.dataclass
 class _Ended:
-    """An answer whose caches are still to be kept.
+    """A finished answer whose KV caches are not yet in the prefix cache.
 
     Attributes:
         launched: the rounds that were already launched for its `slot` when the host saw it end, if any were.
@@ -32,10 +32,10 @@ class _Ended:
 
 
 class EndedRows:
-    """Holds ended answers until the rounds that were launched for them have been fetched.
+    """Holds finished answers on their way to the prefix cache, until any rounds still running on them are read.
 
     Only the host sees a stop string or a cancellation, so those rounds may add tokens to such a row's caches. The
-    answer leaves those tokens out, but the text that is kept has to name all that the caches hold.
+    answer leaves those tokens out, but the text in the prefix cache must include every token that its caches hold.
     """
 
     def __init__(self, admission: Admission, rules: SharingRules) -> None:
@@ -51,7 +51,7 @@ class EndedRows:
         launched: LaunchedRounds | None,
         copy: Callable[[], Caches],
     ) -> None:
-        """Takes a finished answer. `sharing` says who may reuse its prompt and answer together."""
+        """Queues a finished answer for the prefix cache. `sharing` says who may reuse its prompt and answer."""
         self._ended.append(_Ended(generation, sharing, slot, launched, copy))
 
     def could_serve(self, tokens: list[int], sharing: Sharing) -> bool:
@@ -94,5 +94,5 @@ class EndedRows:
             if count := new.lengths[ended.slot]:
                 text += new.tokens[ended.slot, :count].tolist()
                 sharing = self._rules.with_answer(sharing, text, len(ended.generation.task.tokens))
-        # Without waiting, a copy that fails on the device would fail the next request that uses it.
+        # JAX reports a failed copy only when its result is used. Waiting here keeps that error from a later request.
         self._admission.keep(text, jax.block_until_ready(ended.caches), sharing)

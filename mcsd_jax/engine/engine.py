@@ -56,7 +56,7 @@ from mcsd_jax.planning.steering import CostEstimate, Load, Phase
 from mcsd_jax.text.request import Request
 from mcsd_jax.text.transcript import Spelling
 
-# The device's state holds this many new tokens of each row between two steps.
+# The device buffers this many new tokens for each row, which bounds what one engine step can add to an answer.
 _TOKENS_PER_STEP = 128
 # A new capacity may have to be compiled, so the caches shrink only when they are this many times too large.
 _SHRINK_RATIO = 4
@@ -87,7 +87,8 @@ class Engine:
         slots: how many requests are decoded at once; by default as many as suit the device and its memory.
         plan, settings: how to speculate, as for `Pipeline.generate`. The default is `tree="auto"`.
         prefix_cache: false prefills every prompt whole, and keeps nothing.
-        cost_estimate: where an adaptive plan adds up its predicted times. The default is a new one.
+        cost_estimate: where an adaptive plan sums its predicted times, to estimate the speed-up. The default is a new
+            one.
 
     Attributes:
         runs_ahead: whether a step launches the next round before it reads its own, so that the device never waits for
@@ -116,7 +117,8 @@ class Engine:
         self._unfinished: dict[int, Generation] = {}
         # This says, for each unfinished request, which other requests may reuse its prompt's KV cache.
         self._sharing: dict[int, Sharing] = {}
-        # These requests have news. A step may read two launches of rounds, yet gives each request only one update.
+        # These requests have new tokens, or have ended. They are collected because a step may read results from the
+        # device twice, yet gives each request only one update.
         self._changed: dict[int, Generation] = {}
         self._updates: list[Update] = []
         self._rounds = RoundRunner()
@@ -152,12 +154,12 @@ class Engine:
         return self.add_task(task)
 
     def add_task(self, task: Task, *, owner: Hashable = None) -> int:
-        """Queues a request that is resolved already, and known to fit the memory.
+        """Like `add`, for a request that is already checked and tokenised, and known to fit the memory.
 
         Args:
             owner: whose request it is, if the requests come from people who must not learn each other's texts.
-                Different owners share a prefix only up to a break (see `engine/sharing.py`), and no drafter learns
-                from their answers.
+                Different owners share a cached prefix only up to a point such as the end of a message or a sentence
+                (see `engine/sharing.py`), and no drafter learns from their answers.
         """
         sharing = self.sharing(task, owner)
         if self._ended_rows.could_serve(task.tokens, sharing):
@@ -179,7 +181,7 @@ class Engine:
         )
 
     def cancel(self, id: int) -> None:
-        """Ends a request, unless it has ended. The next step reports what it had, with the reason `STOP`."""
+        """Ends a request, unless it has ended. The next step reports its answer so far, with the reason `STOP`."""
         generation = self._unfinished.get(id)
         if generation is not None:
             generation.end(FinishReason.STOP)
@@ -187,7 +189,7 @@ class Engine:
             self._report(generation)
 
     def answer_so_far(self, id: int) -> Answer:
-        """Returns what an unfinished request has, without ending it."""
+        """Returns an unfinished request's answer so far, without ending the request."""
         return self._unfinished[id].answer()
 
     def step(self, *, for_throughput: bool = False) -> list[Update]:
@@ -241,15 +243,17 @@ class Engine:
         return max(needs)
 
     def capacities(self, longest: int) -> list[int]:
-        """Returns the few capacities that `stages` compiles for texts of up to `longest` tokens, in rising order."""
+        """Returns the few KV cache capacities that a server compiles for texts of up to `longest` tokens, ascending."""
         margin = max(self._longest_path, self._admission.prefiller.chunk(1))
         return capacity_ladder(longest, margin, self._planner.target.context_length)
 
     def stages(self, like: Task, longest: int) -> list[Stage]:
-        """Returns the stages in which a server compiles, for texts of up to `longest` tokens and settings `like` these.
+        """Returns the steps in which a server compiles its programs, for texts of up to `longest` tokens.
 
-        Once the first is done, the engine can answer any request without a constraint, and after the second any at all.
-        It uses only the programs of finished stages, so the others may be compiled on another thread while it runs.
+        `like` is a task with typical settings.
+
+        After the first stage the engine can answer any request without a constraint, and after the second any request.
+        The engine uses only the programs of finished stages, so another thread may compile the rest while it runs.
         """
         capacities = self.capacities(longest)
         memory.check_fits(self._decoder, self.slots, capacities[-1])
@@ -324,7 +328,8 @@ class Engine:
         self._counter = Counter.of(self._decoder, platform_of(planner.target))
         self._steering = planner.steering(self.plan, self.slots, self.cost_estimate)
         self._decoders = {True: self._decoder, False: without_speculation(self._decoder)}
-        # While a full batch is decoded plainly, a draft model is left out of the prefill, and catches up if needed.
+        # If the plan decodes a full batch without speculation, prompts are not prefilled into the draft model. That
+        # model prefills a row's text later, if the row starts to speculate.
         observer = self._decoders[self._steering.first.speculates].drafter.state_owner
         prefiller = Prefiller(planner.target, observer, min(self._max_prefill_rows, self.slots))
         prefix_cache = self._pipe.prefix_cache if self._shares else None
@@ -360,7 +365,7 @@ class Engine:
         Returns false if a slot is still free and a prompt for it needs more prefill.
         """
         admission = self._admission
-        # A server's compiling thread may replace this at any time, so it is read once.
+        # A server's compiling thread may replace `_compiled` at any time, so it is read only once.
         compiled = self._compiled
         admission.prefiller.compiled = None if compiled is None else compiled.layouts
         chunks = admission.prefiller.chunks_per_step
@@ -380,8 +385,8 @@ class Engine:
         ready = self._admission.ready
         phase, shapes = self._choose()
         if (phase, shapes) != (self._phase, self._shapes):
-            # Rounds that were launched ahead must be read first, since their tokens move with the rows, and may end
-            # some.
+            # Rounds that are still in flight must be read before the batch is rebuilt, since the rows take those tokens
+            # with them, and some rows may have ended.
             if self._rounds.ahead is not None:
                 self._collect(self._rounds.take_ahead())
                 if self._running or ready:
@@ -391,7 +396,8 @@ class Engine:
 
         while ready and self._slot_table.has_free_slot:
             generation = self._unfinished[next(iter(ready))]
-            # A request with other processors waits until the running ones have ended.
+            # Logits processors are compiled into the batch, so a request with other ones waits for the running ones to
+            # end.
             if processors_key(generation.task) != shapes.processors:
                 break
             caches, capacity, cached = ready.pop(generation.id)
@@ -401,10 +407,11 @@ class Engine:
             self._steering.observe_prefill(generation.length - 1 - cached)
 
     def _choose(self) -> tuple[Phase, Shapes]:
-        """Returns the phase (how many slots, and whether to speculate) and the shapes that the requests now need."""
+        """Returns the `Phase` (batch size, and whether to speculate) and the array shapes that the requests need."""
         demand = self._demand
         ready = self._admission.ready
-        # Prefilled requests may be newer than some that still wait, so `look_ahead` alone might not count them.
+        # `look_ahead` counts only the oldest requests. A prefilled one may be newer, yet is about to get a slot, so it
+        # is counted here.
         for id in itertools.islice(ready, self.slots - len(self._running)):
             demand.count(self._unfinished[id])
         demand.look_ahead(len(self._running) + 2 * self.slots)
@@ -455,7 +462,10 @@ class Engine:
             self._admit(*moving.pop(0))
 
     def _copy_running(self, shapes: Shapes) -> list[tuple[Generation, Caches, int]]:
-        """Copies the running rows, each with only the capacity that it needs. Any that do not fit are queued again."""
+        """Copies the running rows' KV caches out of the batch, each at only the capacity that it needs.
+
+        A row whose copy does not fit in memory is queued to be prefilled again.
+        """
         if self._batch is None or not self._running:
             return []
         capacities = [
@@ -481,12 +491,13 @@ class Engine:
         assert self._batch is not None
         is_constrained = any(generation.constraint for generation in self._running.values())
         if any(generation.task.stop for generation in self._running.values()):
-            # Only the host can see a stop string. Further rounds would be counted in the statistics of an answer that
-            # has ended.
+            # Only the host can see a stop string, so it checks after every round. Otherwise rounds after the stop would
+            # count in the answer's statistics.
             rounds = 1
         is_launched = self._rounds.ahead is not None
         launched = self._rounds.take_ahead() if is_launched else self._launch(rounds)
-        # A constraint's next masks depend on the tokens of this round, so such a batch cannot run ahead.
+        # A grammar's next token masks depend on this round's tokens, so with one the next round cannot be launched
+        # early.
         if self.runs_ahead and not is_constrained:
             self._rounds.ahead = self._launch(rounds)
             launched.precede(self._rounds.ahead)
@@ -540,10 +551,10 @@ class Engine:
         self._planner.drafter_warnings.after_answering(generation.stats)
 
     def _keep(self, generation: Generation, slot: int | None) -> None:
-        """Keeps an ended request's text for a drafter that learns, and its caches for a chat's next turn."""
+        """Gives a finished request's text to a suffix drafter that learns, and its KV caches to the prefix cache."""
         sharing = self._sharing[generation.id]
-        # All requests draft from the learned texts, and could infer them from their speed. So private texts are left
-        # out.
+        # Every request drafts from the learned texts, so a client could infer those texts from its own speed. Texts
+        # with an owner or a `prompt_cache_key` are private, and are not learned.
         if self.plan.tree is not None and sharing.owner is None and sharing.key is None:
             self._planner.learn(generation.task.tokens, generation.tokens)
         # After NONFINITE the caches hold NaNs, and after INVALID they hold tokens that the answer does not have.
@@ -562,7 +573,8 @@ class Engine:
         if ahead is not None and ahead.rows.get(slot) is not generation:
             ahead = None
         length = generation.length
-        # The device does not know of a stop string or a cancellation, so the rounds ahead add tokens to this row.
+        # The device does not know of a stop string or a cancellation, so rounds already in flight add tokens to this
+        # row. The copy of its KV cache needs room for them.
         if ahead is not None and generation.finish_reason is FinishReason.STOP:
             length += _TOKENS_PER_STEP
         capacity = min(self._capacity(length), batch.capacity)
@@ -590,7 +602,7 @@ class Engine:
         return self._capacity(len(task.tokens) + task.max_new_tokens)
 
     def _capacity(self, length: int) -> int:
-        """Returns the capacity for a text of this length. A server chooses only among those that it has compiled."""
+        """Returns the KV cache capacity for a text of this length. A server chooses among its compiled capacities."""
         context_length = self._planner.target.context_length
         length = min(length, context_length)
         compiled = self._compiled

@@ -26,18 +26,19 @@ from mcsd_jax.models.transformer import Transformer
 
 _USUAL_NODES = 32
 _FLOAT32 = 4
-# Each node of a tree needs this many float32 arrays of the vocabulary's size at once. A rule that reads the draft's
-# distribution needs more, for `q` and `p`.
+# Each node of a draft tree needs this many float32 arrays of the vocabulary's size at once, under the verifier
+# "coupled". Other verifiers need the second number, since they also hold the draft's and the target's distributions.
 _VOCABULARY_ARRAYS_IF_COUPLED = 5
 _VOCABULARY_ARRAYS = 8
 _BYTES_PER_SCORE = 6  # Attention holds each score in float32, and its weight in 16 bits.
-# A token has about this many float32 arrays of the feed-forward width, and of the model's.
+# A forward pass holds about this many float32 activations per token at the feed-forward width, and as many at the
+# hidden width.
 _ACTIVATIONS = 4
-_WORKSPACE_BYTES = 96 << 20  # An accelerator's libraries take this for their products.
+_WORKSPACE_BYTES = 96 << 20  # An accelerator's libraries take this as scratch space for matmuls.
 
 
 class Footprint(NamedTuple):
-    """The bytes on each device.
+    """The bytes that an engine needs on each device besides the weights, by purpose.
 
     Attributes:
         batch: the caches of the slots.
@@ -54,7 +55,7 @@ class Footprint(NamedTuple):
 
     @property
     def total(self) -> float:
-        """The most that is held at once. A round, a prefill and a move take turns."""
+        """The peak bytes. A round, a prefill and a move of rows never overlap, so only the largest of them counts."""
         return self.batch + self.waiting + max(self.round, self.prefill, self.move)
 
 
@@ -85,11 +86,11 @@ class Counter:
     def footprint(
         self, slots: int, capacity: int, *, prefill_rows: int = 1, earlier_capacity: int = 0
     ) -> Footprint:
-        """Counts a batch of `slots` with room for `capacity` tokens each.
+        """Estimates the memory for a batch of `slots` rows, whose KV caches have room for `capacity` tokens each.
 
         Args:
             prefill_rows: how many prompts are prefilled side by side.
-            earlier_capacity: that of the batch from which the rows may move to this one, or 0 if they never move.
+            earlier_capacity: the capacity of a batch from which rows may be copied into this one, or 0 if none are.
         """
         capacity = aligned(capacity)  # A cache rounds its own up in the same way.
         rows = self._per_device(slots)
@@ -98,8 +99,8 @@ class Counter:
         round_: float = rows * self.nodes * arrays * _FLOAT32 * self.target.vocab_size
         round_ += rows * self.cache_copies * self._target_row_bytes(capacity)
         round_ += self._call_bytes(rows * self.nodes, capacity)
-        # A prefill of several prompts stacks their caches, which is one copy. On an accelerator it also starts in
-        # smaller caches, which add up to two thirds of another.
+        # A prefill of several prompts stacks their KV caches, which makes one extra copy. On an accelerator, a prefill
+        # also runs its first chunks in smaller caches, which add up to two thirds of another copy.
         copies = (prefill_rows > 1) + (
             2 / 3 if len(self.platform.stages(capacity, capacity)) > 1 else 0
         )
@@ -115,7 +116,7 @@ class Counter:
         return self._per_device(slots) * self.row_bytes(capacity)
 
     def _call_bytes(self, tokens: int, capacity: int) -> float:
-        """Returns the temporaries of one call of the target on that many tokens."""
+        """Returns the bytes of temporaries in one forward pass of the target on that many tokens."""
         # The new tokens' keys and values are held twice: for each layer alone, and stacked.
         entries = 2 * tokens * self._target_row_bytes(1)
         if not isinstance(self.target, Transformer):

@@ -16,7 +16,8 @@ from mcsd_jax.text.reply import Opening, Reply, ReplyFormat
 from mcsd_jax.text.transcript import Spelling
 
 _MIN_TOKENS_AHEAD = 64
-# The prompt's last tokens, this many, are searched for an open marker such as <think>.
+# This many of the prompt's last tokens are searched for an unclosed marker such as <think>, to tell whether the answer
+# starts as thinking.
 _PROMPT_TAIL = 32
 
 
@@ -28,7 +29,8 @@ class Update:
         id: what `Engine.add` returned for the request.
         pieces: the new text, a token at a time, with where each token came from.
         answer: the whole answer in the request's last update, and None before that.
-        reply: the new `thinking`, `content` and `tool_calls`. They lag the text while a marker may be under way.
+        reply: the new `thinking`, `content` and `tool_calls`. Text that may be the start of a marker, such as
+            `<tool_call>`, is held back from them.
     """
 
     id: int
@@ -43,12 +45,12 @@ class Update:
 
 
 class Generation:
-    """A task in an engine, with its answer so far.
+    """The host's record of one request in an engine: its `Task`, and its answer so far.
 
     Attributes:
         tokens: the new tokens, with any that the last round made after a stop string.
         finish_reason: None until the answer ends.
-        capacity: what its caches need until it outgrows them.
+        capacity: the KV cache capacity that it needs for now. The engine raises this as the answer grows.
         constraint: how far it has come through its grammar, if it has one.
     """
 
@@ -57,7 +59,7 @@ class Generation:
         self.task = task
         self._plan = plan
         opening = _opening(task, spelling)
-        # A text completion is all content.
+        # Without a chat template, the answer is not parsed for thinking or tool calls.
         format = task.format if task.chat.applies else ReplyFormat()
         self._text = AnswerText(
             spelling,
@@ -135,11 +137,14 @@ class Generation:
         return Update(self.id, pieces, None if self.finish_reason is None else self.answer(), reply)
 
     def answer(self) -> Answer:
-        """Returns the answer up to the token that completes a stop string. If it is unfinished, its reason is STOP."""
+        """Returns the answer so far, cut after any token that completes a stop string.
+
+        An answer that is still running is given the finish reason `STOP`.
+        """
         kept = self._text.tokens
         stats = self.stats
-        # Tokens after a stop string are dropped, so they must not count as accepted. Of those kept, each round but the
-        # last gave one that was the target's own, and not a draft.
+        # Tokens after a stop string are dropped, so they must not count as accepted drafts. Of the `kept` tokens, every
+        # round but the last gave one that the target sampled itself, which leaves this bound on the accepted ones.
         if self._text.stopped:
             accepted = min(stats.accepted, kept - stats.rounds + 1)
             surplus = stats.surplus + len(self.tokens) - kept

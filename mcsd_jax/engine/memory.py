@@ -26,7 +26,9 @@ def slots_for(
     rows: int = MOST_SLOTS,
     name: str = "slots",
 ) -> int:
-    """Returns the slots that were `asked` for, or the device's usual number, halved until it fits with room to spare.
+    """Returns the batch size: `asked` if given, or else the device's default, halved until it fits in memory.
+
+    The default also leaves room for the prefix cache.
 
     Args:
         rows: how many requests there are, if that is known. More slots than that would stay idle.
@@ -66,7 +68,7 @@ def rows_that_can_move(counter: Counter, capacities: Sequence[int], growth: floa
 
 
 def prefix_bytes(target: Model) -> int:
-    """Returns what the prefix cache may take on each device, unless the user says."""
+    """Returns the default limit of the prefix cache, in bytes on each device."""
     mebibytes = int(_free(target) * _PREFIX_SHARE) >> 20
     return agreed(mebibytes) << 20
 
@@ -79,9 +81,9 @@ def slots_and_plan(
     *,
     may_shrink: bool,
 ) -> tuple[int, Plan]:
-    """Returns the number of slots, and the plan for that number.
+    """Returns a batch size that fits in memory, and the plan for that size.
 
-    `slots_for` had to guess the tree's size. If the real plan does not fit, the slots are halved until it does.
+    `slots_for` had to guess the tree's size. With `may_shrink`, `slots` is halved until the real plan fits.
     """
     plan = plan_for(slots)
     while may_shrink and slots > 1 and not fits(planner.decoder(plan, 1), slots, capacity):

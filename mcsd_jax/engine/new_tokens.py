@@ -20,10 +20,12 @@ _COUNTS = 2 + 2 * _STATS
 
 
 class NewTokens(NamedTuple):
-    """The fields are as in `Result`, but `lengths` and the arrays of tokens cover only what is new.
+    """What some rounds added to each slot, on the host.
+
+    The fields are as in `Result`, but `lengths` and the per-token arrays cover only the new tokens.
 
     Attributes:
-        stats, added: the counts of each row's whole answer, and those of these rounds.
+        stats, added: each row's `Stats` for its whole answer so far, and for these rounds alone.
     """
 
     lengths: Int[np.ndarray, "slots"]
@@ -38,7 +40,7 @@ class NewTokens(NamedTuple):
 
 
 class Packed(NamedTuple):
-    """`NewTokens` on the device, as one int32 array.
+    """`NewTokens` on the device, packed into one int32 array so that the host needs only one transfer.
 
     The `top_logprobs` stay apart, since they are far larger and are fetched only if a request asked for them.
     """
@@ -48,7 +50,7 @@ class Packed(NamedTuple):
 
 
 def packed(decoder: Decoder, start: State, end: State) -> Packed:
-    """Returns what the rounds between two states added, with its columns in the order of the fields of `NewTokens`."""
+    """Packs what the rounds from `start` to `end` added. The columns follow the order of `NewTokens`' fields."""
     steps = jnp.arange(decoder.max_new_tokens)
     places = (start.emitted[:, None] + steps) % len(steps)
     rings = end.origins, end.logprobs, end.sampling_logprobs, end.top_logprobs
@@ -65,7 +67,7 @@ def packed(decoder: Decoder, start: State, end: State) -> Packed:
         jax.lax.bitcast_convert_type(sampling_logprobs, jnp.int32),
     ]
     words = jnp.concatenate(columns, axis=1, dtype=jnp.int32)
-    # Every host gets all of it.
+    # The result is replicated, so that every host can read all of it.
     return placement_of(decoder.target).constrain(Packed(words, top_logprobs))
 
 

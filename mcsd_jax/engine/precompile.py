@@ -19,7 +19,10 @@ from mcsd_jax.planning.steering import Phase
 
 
 class BatchKind(NamedTuple):
-    """Identifies one compiled decoding loop of an engine, among those for requests with ordinary settings."""
+    """Identifies one compiled decoding loop: its batch size, whether it speculates, and its KV cache capacity.
+
+    Requests with unusual settings, such as a very large logit bias, need further loops that this does not tell apart.
+    """
 
     phase: Phase
     capacity: int
@@ -27,12 +30,14 @@ class BatchKind(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class ProgramSet:
-    """A set of an engine's compiled programs. It implies the small programs that copy rows between any two of them.
+    """Names the programs that an engine has compiled, or has to compile.
+
+    The small programs that copy a row's KV cache from one of them to another are implied.
 
     Attributes:
-        layouts: the prefills.
+        layouts: the shapes of the prefill programs.
         batches, constrained: the batches that can run the decoding loop, and those that can run under constraints.
-        capacities: those at which a row may be copied out of a batch.
+        capacities: the KV cache capacities at which a row may be copied out of a batch.
     """
 
     layouts: frozenset[Layout] = frozenset()
@@ -47,11 +52,11 @@ class ProgramSet:
 
 
 class Stage(NamedTuple):
-    """One step of a server's compiling.
+    """One step in which a server compiles some of its programs.
 
     Attributes:
-        purpose: what it adds, for the log.
-        compile: compiles that, on any thread, and then lets the engine use it.
+        purpose: what those programs are for, as the log shows it.
+        compile: compiles them, on any thread, and then lets the engine use them.
     """
 
     purpose: str
@@ -61,9 +66,10 @@ class Stage(NamedTuple):
 def in_compile_order(
     prefiller: Prefiller, capacities: Sequence[int], phases: Sequence[Phase]
 ) -> Iterator[tuple[str, ProgramSet]]:
-    """Yields ever larger sets of programs, each with what it adds. The first of `phases` must have all the slots.
+    """Yields the sets of programs that a server compiles, each larger than the last, with a label for what it adds.
 
-    The first can answer any request without a constraint, and the second any at all. The rest only add speed.
+    The first set can answer any request without a constraint, and the second any request. The rest only add speed.
+    `phases[0]` must have the engine's full batch size.
     """
     *smaller, largest = capacities
     kinds = [BatchKind(phase, capacity) for phase in phases for capacity in (largest, *smaller)]
@@ -129,9 +135,9 @@ class Precompiler(NamedTuple):
     """Calls an engine's programs once each on a dummy row, so that they are compiled before a request needs them.
 
     Attributes:
-        decoders: the decoder for each phase of the engine's plan.
+        decoders: the decoder for each `Phase`: a batch size, with or without speculation.
         task: the dummy row's task, with a prompt of one token.
-        widths: the widths of the rows that the batches must hold.
+        widths: the padded sizes of settings, such as a logit bias, that the batches must hold.
         forces: whether the tokens that a constraint forces are drafted.
         is_dry: whether the programs are only compiled, so that nothing runs or takes memory on the device. The
             `prefiller` must then be dry too.
@@ -172,11 +178,15 @@ class Precompiler(NamedTuple):
         return [*prefills, *(functools.partial(decode, kind) for kind in sorted(kinds))]
 
     def _run_once(self, kind: BatchKind, programs: ProgramSet, held: Sequence[int]) -> Batch:
-        """Makes a batch of this kind, and calls all its programs, with rows of each of the `held` capacities."""
+        """Compiles the programs of one kind of batch, by calling each.
+
+        A dummy row is admitted from each KV cache capacity in `held`, since each capacity needs a program of its own.
+        """
         shapes = Shapes.of(self.widths, kind.phase.slots, kind.capacity, processors_key(self.task))
         batch = Batch.for_shapes(self.decoders[kind.phase], shapes, self.task, is_dry=self.is_dry)
         row = shapes.row(self.task, self.task.tokens)
-        # A row that was decoded plainly arrives without its draft model's KV cache, which needs another program.
+        # A row that was decoded without speculation arrives with no KV cache for the draft model, and admitting such a
+        # row is a separate program.
         may_lack_draft = any(
             isinstance(decoder.drafter.state_owner, NoDrafter) for decoder in self.decoders.values()
         )

@@ -29,7 +29,7 @@ class _Models(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """The shapes of a prefill program: prompts side by side, their tokens in each call, and the caches' capacity."""
+    """The shapes of a prefill program: its batch size, the tokens per prompt in a call, and the KV cache capacity."""
 
     prefill_rows: int
     chunk: int
@@ -37,12 +37,12 @@ class Layout(NamedTuple):
 
 
 class Prefiller:
-    """Prefills the target, and keeps the state of an `observer`, such as a drafter, beside it.
+    """Prefills prompts into the target's KV cache, and into the state of an `observer` such as a drafter.
 
     Attributes:
         prefill_rows: the most prompts that it takes side by side.
-        chunks_per_step: the most calls between two rounds, so that a long prompt does not stall the running answers.
-        compiled: if this is set, it uses only these layouts.
+        chunks_per_step: the most prefill calls between two rounds, so that a long prompt does not stall the answers.
+        compiled: if this is set, only these program shapes are used, so that no request waits for a compilation.
     """
 
     def __init__(self, target: Model, observer: Observer, max_prefill_rows: int) -> None:
@@ -53,8 +53,8 @@ class Prefiller:
         self.chunks_per_step = max(
             _CHUNKS_PER_STEP // chunks_per_prefill_call(backbone(target), self._platform), 1
         )
-        # On a mesh, every data shard holds a copy of each prompt's caches. So the number of prompts per call is a
-        # multiple of the shards, and only one per shard if there are many.
+        # On a mesh, a prompt's caches are replicated over the data axis, which costs memory. So a call takes a multiple
+        # of that axis's size in prompts, and only one prompt per shard if the axis is large.
         self._ways = placement.data_ways
         self.prefill_rows = min(
             self._ways * max(self._platform.prefill_rows // self._ways, 1), max_prefill_rows
@@ -68,8 +68,9 @@ class Prefiller:
         return dry
 
     def side_by_side(self, lengths: Sequence[int]) -> int:
-        """Returns how many of the first prompts to prefill in one call. They must fill at least half of the call's
-        rows.
+        """Returns how many prompts, from the start of `lengths`, to prefill as one batch.
+
+        They must fill at least half of the program's rows, since the rest is padding.
         """
         for count in range(len(lengths), 1, -1):
             layout = self.layout(lengths[:count])
@@ -94,7 +95,7 @@ class Prefiller:
         )
 
     def chunk(self, prefill_rows: int) -> int:
-        """Returns the most tokens that one call takes of each of that many prompts."""
+        """Returns the most tokens per prompt in one prefill call, for a batch of `prefill_rows` prompts."""
         return prefill_chunk(
             self.models.target,
             self._platform,
@@ -105,7 +106,7 @@ class Prefiller:
         return Layout(prefill_rows, min(self.chunk(prefill_rows), capacity // 2), capacity)
 
     def layouts_within(self, capacities: Sequence[int]) -> frozenset[Layout]:
-        """Returns every layout that is of use with these capacities, which are in rising order."""
+        """Returns the shapes of every prefill program worth compiling for these ascending KV cache capacities."""
         shortest = zip([1, *capacities], capacities, strict=False)
         return frozenset(
             self.layout_within(capacity, prefill_rows)
@@ -114,7 +115,7 @@ class Prefiller:
         )
 
     def start(self, earlier: Caches | None, kept: int, capacity: int) -> Caches:
-        """Returns a copy of the first `kept` tokens of `earlier` caches, or blank caches if there are none."""
+        """Returns the caches from which a prefill starts: a copy of `earlier` cut to `kept` tokens, or blank ones."""
         if earlier is None:
             return self._placed(self._call(_blank, capacity=capacity))
         return self._placed(self._call(_cut, earlier, np.int32(kept), capacity=capacity))
@@ -126,14 +127,17 @@ class Prefiller:
         texts: Sequence[np.ndarray],
         counts: Sequence[int],
     ) -> list[Caches]:
-        """Returns caches that hold the first `counts` tokens of each text. It writes over the given `caches`."""
+        """Prefills each text up to its number of tokens in `counts`, and returns the caches.
+
+        The given `caches` are donated.
+        """
         extended = self._call(
             _prefill, *self._arguments(layout, caches, texts, counts), chunk=layout.chunk
         )
         return [self._placed(each) for each in extended[: len(texts)]]
 
     def warm_up(self, layout: Layout, earlier_capacities: Collection[int]) -> None:
-        """Compiles the prefill in one layout, also after a cached prefix with any of these capacities."""
+        """Compiles the prefill for `layout`, and the copying of a cached prefix from each of `earlier_capacities`."""
         for earlier in earlier_capacities:
             jax.block_until_ready(self.start(self.start(None, 0, earlier), 0, layout.capacity))
         blank = self.start(None, 0, layout.capacity)

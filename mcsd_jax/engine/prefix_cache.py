@@ -38,7 +38,7 @@ class Weights:
 
 
 class Hit(NamedTuple):
-    """The best caches for a prompt, if there are any, and how many of its tokens they save from the prefill."""
+    """A look-up in the prefix cache: the best KV caches for a prompt, if any, and the tokens of prefill they save."""
 
     caches: Caches | None
     tokens: int
@@ -63,8 +63,8 @@ class _Entry:
         """Returns how many tokens of prefill this entry saves a prompt that shares its first `shared` tokens."""
         if shared == len(self.text):
             return shared - 1
-        # A cut reuses one token fewer: an EAGLE entry at position i depends on token i+1, and the drafter has to
-        # observe one more token after the cut.
+        # Caches that are cut short give one token fewer than is shared. An EAGLE drafter's KV entry at position i
+        # depends on token i+1, and a drafter has to observe one more token after the cut.
         return max(min(shared, prompt_length - 1) - 1, 0) if self.rewinds else 0
 
 
@@ -75,7 +75,7 @@ class _Match(NamedTuple):
     shared: int
 
 
-# Entries may share any prefix if they have the same weights, `prompt_cache_key` and owner.
+# Texts with the same weights, `prompt_cache_key` and owner (the client that sent them) may share any prefix.
 _Bucket = tuple[Weights, str | None, Hashable]
 # A break is a point, such as a message's end, up to which other clients may reuse a text. Its key has the weights, the
 # `prompt_cache_key` and a digest of the tokens before it.
@@ -86,8 +86,9 @@ _PACKED = operator.attrgetter("packed")
 class _Index:
     """Finds the entries that share a prefix with a text, without scanning the others.
 
-    One owner's texts are sorted, which puts those that begin alike side by side. Other owners' texts are found only by
-    the digests of their breaks, so no result depends on where two owners' texts part between breaks.
+    The texts of one owner (a client) are sorted, which puts those that begin alike side by side. Other owners' texts
+    are found only by digests of their prefixes up to a break, such as a message's end. So a look-up cannot reveal
+    where two owners' texts differ between breaks.
     """
 
     def __init__(self) -> None:
@@ -142,7 +143,9 @@ class _Index:
 
 
 class PrefixCache:
-    """Keeps at most 16 texts, or two for each slot if that is more. The least recently used goes first.
+    """The KV caches of recent texts, so that a prompt which begins alike is not prefilled again.
+
+    It keeps at most 16 texts, or two for each slot if that is more, and evicts the least recently used.
 
     Attributes:
         most_bytes: the limit on each device. Unless you set it, it is an eighth of the memory free at the first use.
@@ -158,7 +161,7 @@ class PrefixCache:
 
     def clear(self) -> None:
         self.nbytes = 0
-        # The latest used is last.
+        # The entries are in order of use, so the first is the next to be evicted.
         self._entries: collections.OrderedDict[_Entry, None] = collections.OrderedDict()
         self._index = _Index()
 
@@ -168,7 +171,10 @@ class PrefixCache:
         return next((each for each in known if each.are_those_of(models)), None) or Weights(models)
 
     def longest_shared(self, weights: Weights, prompt: Text, sharing: Sharing) -> int:
-        """Returns the most tokens that `prompt` may share with a kept text, even one whose caches cannot serve it."""
+        """Returns the longest prefix, in tokens, that `prompt` may share with any cached text.
+
+        Unlike `find`, it also counts a text whose caches cannot be cut back to that prefix.
+        """
         return max(
             (match.shared for match in self._index.matches(weights, prompt, sharing)), default=0
         )
@@ -193,7 +199,10 @@ class PrefixCache:
         max_texts: int,
         rewinds: bool,
     ) -> None:
-        """Adds a text. If its caches can be cut short, they also serve its prefixes, so those entries are dropped."""
+        """Adds a text with its KV caches, and evicts entries to stay within the limits.
+
+        With `rewinds`, the caches can be cut back to any prefix, so entries that are prefixes of the text are dropped.
+        """
         shards = (
             (array.sharding.shard_shape(array.shape), array.dtype.itemsize)
             for array in jax.tree.leaves(caches)

@@ -18,7 +18,7 @@ Arrays = TypeVar("Arrays")
 def program(
     *static: str, donates: bool = False, doing: str = ""
 ) -> Callable[[Callable[..., PyTree]], CachedJit]:
-    """Compiles a function whose first argument holds models, for a `Caller` to call.
+    """Returns a decorator that jits a function whose first argument holds models, for a `Caller` to call.
 
     Args:
         static: the names of its static arguments.
@@ -43,7 +43,9 @@ def program(
 
 
 class Caller:
-    """Calls programs with `models` as their first argument. It flattens them once, since that would slow every call.
+    """Calls jitted programs with `models` as their first argument.
+
+    The models' pytree is flattened once here, since flattening it in every call would be slow.
 
     Args:
         is_dry: whether a call only compiles its program. It then returns shapes, and takes them in place of arrays.

@@ -46,7 +46,7 @@ class Resolver:
 
     @functools.cached_property
     def eos_ids(self) -> tuple[int, ...]:
-        """The target's end tokens and the tokenizer's. A user's own model may not name those of the tokenizer."""
+        """The end tokens of both the target and the tokenizer, since a user's own model may lack the tokenizer's."""
         named = (*self.target.eos_ids, *end_tokens(self.tokenizer))
         return tuple(
             dict.fromkeys(int(token) for token in named if 0 <= token < self.target.vocab_size)
@@ -83,7 +83,7 @@ class Resolver:
         else:
             eos_ids = checked_eos_ids(request.eos_ids, self.target).tolist()
             request = dataclasses.replace(request, eos_ids=eos_ids)
-        # An empty list of stop strings is recorded in the same way as none.
+        # An empty list of stop strings becomes None, so that both give the same settings in a results file.
         request = dataclasses.replace(request, stop=request.stop or None)
 
         sampling = self._sampling(request, samples).for_batch(1)
@@ -98,7 +98,8 @@ class Resolver:
         for name, value in request.recorded().items():
             reported.setdefault(name, value)
 
-        # Under a grammar, holding back the end token could rule out the only legal token. So the grammar does it.
+        # `min_new_tokens` normally bans the end token, but a grammar may allow no other token. So with a grammar, the
+        # minimum moves from the sampling settings to the grammar, which can tell.
         min_constrained_tokens = 0
         if grammar and sampling.min_new_tokens is not None:
             min_constrained_tokens = int(np.max(sampling.min_new_tokens))
@@ -133,7 +134,7 @@ class Resolver:
         )
 
     def chat_of(self, settings: Mapping[str, Any]) -> Chat:
-        """Like `chat`, for keyword arguments. Raises if one of them is not a setting of the chat template."""
+        """Returns the `Chat` for these keyword arguments. Raises if one is not a setting of the chat template."""
         for name in sorted(settings):
             if name not in SETTINGS or SETTINGS[name].group is not Group.CHAT:
                 raise InputTypeError(f"there is no setting {name!r} for a chat")
@@ -166,7 +167,7 @@ class Resolver:
         return tokens
 
     def usual_ends(self, request: Request) -> list[int]:
-        """Returns the tokens that end the request's answer if it names none."""
+        """Returns the end tokens that the request gets if it gives no `eos_ids` of its own."""
         chat = self.chat(request)
         return self._usual_ends(chat, enforcement(chat, request.given())[0])
 
@@ -189,13 +190,15 @@ class Resolver:
                     f"{backbone(self.target).source.name} asks for {', '.join(named)}, which is not implemented; "
                     "name a temperature of your own to decode without it, such as 0 for greedy decoding"
                 )
-            # Greedy decoding would ignore a filter, and would make all samples equal.
+            # Greedy decoding would ignore a filter such as `top_p`, and would make all samples equal. So asking for
+            # either changes a greedy default to temperature 1.
             filtered = any(np.any(given.get(name, off) != off) for name, off in FILTERS_OFF.items())
             if defaults.temperature == 0 and (samples > 1 or filtered):
                 given["temperature"] = 1.0
         if isinstance(defaults.logit_bias, Mapping) and isinstance(request.logit_bias, Mapping):
             both = [*defaults.logit_bias.items(), *request.logit_bias.items()]
-            # An id may be 13 or "13", so all become text, and the request's entry replaces the checkpoint's.
+            # An id may be given as 13 or "13". All become strings, so that the request's entry replaces the
+            # checkpoint's.
             given["logit_bias"] = {str(token): value for token, value in both}
         return dataclasses.replace(defaults, **given)
 

@@ -22,7 +22,7 @@ class LaunchedRounds:
 
     Args:
         watch: a clock that was started at the launch.
-        is_timed: whether nothing but these rounds, such as a prefill or a compilation, takes the time until they end.
+        is_timed: whether the clock measures these rounds alone, with no prefill or compilation in between.
 
     Attributes:
         seconds: the time until `fetch` returned. It is the rounds' own time if `is_timed`, and otherwise too long.
@@ -47,9 +47,9 @@ class LaunchedRounds:
         self._new: NewTokens | None = None
 
     def precede(self, follower: "LaunchedRounds") -> None:
-        """Records that `follower` was launched behind these rounds, so that its clock starts when these end."""
+        """Records that `follower` is queued on the device behind these rounds, so its clock starts when these end."""
         self._follower = follower
-        # These rounds ended unobserved, so the time at which the follower started is unknown.
+        # If these rounds have ended already, nobody saw when, so the follower's start time is unknown.
         if self.has_finished():
             follower.is_timed = False
 
@@ -68,7 +68,9 @@ class LaunchedRounds:
 
 
 class RoundRunner:
-    """Launches an engine's rounds and times them, to tell the steering and to choose how many rounds a step runs.
+    """Launches an engine's rounds, and times them.
+
+    The times tell `Steering` which program is fastest, and set how many rounds a step runs.
 
     Attributes:
         ahead: the rounds that an earlier step launched, and that the next step reads.
@@ -76,13 +78,13 @@ class RoundRunner:
     """
 
     def __init__(self) -> None:
-        # The clocks of several hosts would disagree, and the hosts have to make the same choices.
+        # Only a single host acts on timings: several hosts' clocks would disagree, and all must make the same choices.
         self._is_single_host = jax.process_count() == 1
         self.rounds_per_step = 1 if self._is_single_host else _MAX_ROUNDS_PER_STEP
         self.reset()
 
     def reset(self) -> None:
-        """Forgets what was launched."""
+        """Forgets any rounds that were launched and not yet read."""
         self.ahead: LaunchedRounds | None = None
         self._has_other_work = False
 
@@ -98,7 +100,10 @@ class RoundRunner:
         runs_ahead: bool,
         forces: bool,
     ) -> LaunchedRounds:
-        """Starts up to that many rounds, or one under a constraint, for the `running` requests, by slot."""
+        """Starts up to that many rounds for the `running` requests, which are keyed by slot.
+
+        If any of them has a constraint, only one round is started.
+        """
         is_timed = batch.has_run and not self._has_other_work  # A batch's first step may compile.
         self._has_other_work = False
         watch = Stopwatch()

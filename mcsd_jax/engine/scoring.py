@@ -19,13 +19,13 @@ from mcsd_jax.models.prefill import Observer, Seen
 from mcsd_jax.models.protocol import Model
 from mcsd_jax.system.hosts import to_host
 
-# The texts are scored in sorted order, so only the latest few can share a beginning with the next.
+# The scorer's prefix cache holds this many texts. Few are enough, since texts are scored in sorted order.
 _CACHED_TEXTS = 4
 
 
 @dataclasses.dataclass(frozen=True)
 class Score:
-    """How likely the target finds an ending, after its context.
+    """How likely the target finds a continuation (the "ending") of a context.
 
     Attributes:
         tokens: the ending's tokens. If one token spans the join of context and ending, it is the first of them.
@@ -116,7 +116,7 @@ class Scorer:
         top_logprobs: int = 0,
         sharing: Sharing = ONE_USER,
     ) -> None:
-        """Queues a text, to score its tokens from index `start` on, with that many of the likeliest beside each."""
+        """Queues a text, to score its tokens from index `start` on, each with `top_logprobs` likeliest alternatives."""
         self._texts[id] = text, start, top_logprobs
         self._admission.add(id, text, sharing)
 
@@ -132,7 +132,10 @@ class Scorer:
             yield id, _score(to_host(ready.caches.draft), *self._texts.pop(id))
 
     def stages(self, capacities: Sequence[int]) -> list[Stage]:
-        """Returns the stages in which a server compiles for these capacities. The first can score any text."""
+        """Returns the steps in which a server compiles scoring for these KV cache capacities.
+
+        After the first, any text can be scored. A later one only adds speed.
+        """
         prefiller = self._admission.prefiller
 
         def compile(layouts: frozenset[Layout]) -> None:
@@ -151,7 +154,10 @@ class Scorer:
 def score_texts(
     target: Model, texts: Sequence[tuple[list[int], int]], most_bytes: int
 ) -> Iterator[tuple[int, Score]]:
-    """Scores texts, each given with the index at which its ending starts. Yields them by number, in no fixed order."""
+    """Scores texts, each given as its tokens and the index of the first token to score.
+
+    Yields each text's index in `texts` with its `Score`, in no fixed order.
+    """
     scorer = Scorer(target, len(texts), most_bytes)
     for number in sorted(range(len(texts)), key=texts.__getitem__):
         scorer.add(number, *texts[number])
@@ -171,7 +177,7 @@ def _score(record: _Record, text: list[int], start: int, top: int) -> Score:
     )
     tops = [dict(zip(*pair, strict=True)) for pair in pairs]
     # Clients test whether a token was the likeliest by comparing its log-probability with the top one for equality. The
-    # two are rounded differently, so the token's is taken from the top list where it is there.
+    # two are rounded differently, so a token that is in the top list takes its value from that list.
     logprobs = [
         each.get(token, own) for each, token, own in zip(tops, tokens, logprobs, strict=True)
     ]

@@ -21,11 +21,13 @@ from mcsd_jax.kernels.platforms import ALIGNMENT, aligned
 MIN_CAPACITY = 512
 # A running row's caches are sized for this many tokens more than it has, unless `max_new_tokens` ends it sooner.
 HEADROOM = 128
-# Capacities double up to this one. Beyond it, the unused memory would cost more than compiling a further size.
+# KV cache capacities double up to this size, and then grow in smaller steps. Beyond it, the memory that doubling wastes
+# would cost more than compiling a further size.
 _LAST_DOUBLED = 8192
 _STEPS_PER_DOUBLING = 4
 _LADDER_RATIO = 3
-# These cover all that OpenAI's interface allows. A request with more widens the batch, which compiles it again.
+# Every row's logit bias, end tokens and top log-probabilities are padded to at least these sizes, which cover all that
+# OpenAI's API allows. A request with more makes the batch compile again.
 _MIN_BIASES = 512
 _MIN_ENDS = 16
 _MIN_TOP_LOGPROBS = 20
@@ -34,8 +36,8 @@ _MIN_TOP_LOGPROBS = 20
 def capacity_for(length: int, margin: int, context_length: int) -> int:
     """Returns the capacity of the caches for a text of `length` tokens, when a call writes `margin` positions past it.
 
-    Capacities double at first, and then grow by a quarter or less, up to one that holds the whole context. Each is
-    compiled, so none lies close under that last one.
+    Capacities double at first, and then grow by a quarter or less, up to the largest, which holds the whole context.
+    Each costs a compilation, so one that would be close to the largest is rounded up to it.
     """
     largest = aligned(context_length + max(margin, ALIGNMENT))
     capacity = power_of_two(length + margin, MIN_CAPACITY)
@@ -47,7 +49,7 @@ def capacity_for(length: int, margin: int, context_length: int) -> int:
 
 
 def capacity_ladder(longest: int, margin: int, context_length: int) -> list[int]:
-    """Returns the few capacities, in rising order, that a server compiles for texts of up to `longest` tokens."""
+    """Returns the few KV cache capacities, ascending, that a server compiles for texts of up to `longest` tokens."""
     largest = aligned(longest + margin)
     if largest <= MIN_CAPACITY:
         return [capacity_for(longest, margin, context_length)]
@@ -99,7 +101,7 @@ class Shapes(NamedTuple):
     def of(
         cls, widths: Collection[Widths], slots: int, capacity: int, processors: Hashable
     ) -> "Shapes":
-        """Returns the least shapes that hold rows with any of these `widths`."""
+        """Returns the smallest shapes that fit the settings of every request, given each request's `Widths`."""
         return cls(
             slots=slots,
             capacity=capacity,
@@ -150,7 +152,7 @@ def processors_key(task: Task) -> Hashable:
 
 
 def prompt_keys(seeds: Sequence[int], numbers: Sequence[int]) -> Key[Array, "rows"]:
-    """Returns each prompt's random key: that of its seed, folded with its number."""
+    """Returns each prompt's random key, which is `fold_in(key(seed), number)`."""
     return _fold(
         np.array([divmod(seed % 2**64, 2**32) for seed in seeds], np.uint32),
         np.array(numbers, np.uint32),
@@ -165,7 +167,10 @@ def _fold(words: Array, numbers: Array) -> Key[Array, "rows"]:
 
 
 def _bias_width(sampling: Sampling, task: Task) -> int:
-    """Returns how many bias entries a row needs: its own, plus one for each end token if it has `min_new_tokens`."""
+    """Returns how many logit bias entries a row needs.
+
+    `min_new_tokens` is applied by biasing against the end tokens, so it adds one entry for each of them.
+    """
     own = sampling.logit_bias.ids.shape[1] if isinstance(sampling.logit_bias, Bias) else 0
     return own if sampling.min_new_tokens is None else own + len(task.eos_ids)
 

@@ -28,10 +28,11 @@ from mcsd_jax.text.transcript import Spelling
 
 Text = Int[np.ndarray, "length"]
 
-# Another client could guess a short sentence whole, and confirm it by a cache hit. So sharing may end at a sentence's
-# end only this many tokens after the last such point.
+# A client could guess another's short sentence whole, and confirm the guess by a cache hit. So a shared prefix may stop
+# at a sentence's end only if that is at least this many tokens after the previous place where it may stop.
 _MIN_BREAK_GAP = 32
-# A sentence of more tokens may break between words, and a word of more tokens anywhere.
+# So that long unpunctuated text can be shared too, a shared prefix may stop between words once a sentence has this many
+# tokens, and anywhere once a word has.
 _MAX_UNBROKEN = 64
 _FULL_STOPS = (b".", b"!", b"?")
 # These marks end a sentence even with no space after them.
@@ -51,8 +52,9 @@ class Sharing:
 
     Attributes:
         key: the request's `prompt_cache_key`. Texts with different keys share nothing.
-        owner: texts with equal owners share any beginning.
-        breaks: for each break, in order, the number of tokens before it and their digest.
+        owner: the client that sent the text. Texts with equal owners may share any prefix.
+        breaks: the points, such as the ends of messages, up to which other owners may share the text. Each maps the
+            number of tokens before it to their digest, in order.
         forks: the lengths at which a chat's next turn is expected to part from the text. Caches that cannot be cut
             short are kept at each of them.
     """
@@ -74,7 +76,10 @@ class Sharing:
         )
 
     def cut(self, length: int) -> "Sharing":
-        """Returns the `Sharing` of the text's first `length` tokens. The cut itself does not count as a break."""
+        """Returns the `Sharing` of the text's first `length` tokens.
+
+        The cut does not become a break (a point up to which other clients may share the text).
+        """
         breaks = {place: digest for place, digest in self.breaks.items() if place <= length}
         return dataclasses.replace(
             self, breaks=breaks, forks=tuple(fork for fork in self.forks if fork < length)
@@ -85,10 +90,10 @@ ONE_USER = Sharing()
 
 
 class SharingRules:
-    """Finds where other clients may stop sharing a text (its breaks), and where a chat's next turn may branch off (its
-    forks).
+    """Works out each text's `Sharing`, for one tokenizer and its chat template.
 
-    It serves one tokenizer and its chat template.
+    That means finding the text's breaks (the points up to which other clients may reuse its KV cache) and its forks
+    (the points where a chat's next turn may branch off).
     """
 
     def __init__(self, resolver: Resolver, spelling: Spelling) -> None:
@@ -109,7 +114,9 @@ class SharingRules:
                 return sharing
         breaks = {} if owner is None else self._breaks(task.tokens, len(task.tokens))
         forks = self._forks(task) if needs_forks else set()
-        if owner is not None:  # The next turn will have another owner, which can use only a break.
+        # Each request has its own owner, so the next turn may reuse this text only up to a break, such as a message's
+        # end. Each fork therefore moves back to the break before it.
+        if owner is not None:
             forks = {max((place for place in breaks if place <= fork), default=0) for fork in forks}
         sharing = Sharing(key, owner, breaks, tuple(sorted(forks - {0})))
         self._latest = task, sharing
@@ -172,14 +179,14 @@ class SharingRules:
     def _forks(self, task: Task) -> set[int]:
         """Returns the lengths at which a chat's next prompt is expected to branch off from this one.
 
-        Many templates rewrite an earlier answer without its thinking, so the next prompt differs from where that
-        answer starts. After a tool's reply that is the latest answer. After the user's next message it may be an
-        earlier one, which only rendering the template shows.
+        Many templates rewrite an earlier answer without its thinking, so the next prompt branches off where that
+        answer starts. If a tool's result comes next, the rewritten answer is the latest one. If a user's message comes
+        next, it may be an earlier answer, so the template is rendered with a dummy turn to find out.
         """
         text = np.array(task.tokens, np.int32)
         forks = {max(self._answer_starts(text), default=0)}
         if is_conversation(task.prompt):
-            # The template may allow no such turn after these messages.
+            # The template may refuse the dummy turn after these messages, and then no branch point is added.
             with contextlib.suppress(InputError):
                 messages: list[Message] = [*task.prompt, *_NEXT_TURN]
                 next_turn = task.chat.encode(messages)
@@ -187,7 +194,10 @@ class SharingRules:
         return forks
 
     def _answer_starts(self, text: Text) -> set[int]:
-        """Returns the places where an assistant's turn starts, also in a text that the client has templated."""
+        """Returns the token positions at which an assistant's turn starts.
+
+        They are found from the tokens, so this also works if the client applied the chat template itself.
+        """
         opening = self._answer_opening
         if not 0 < len(opening) <= len(text):
             return set()
@@ -196,7 +206,10 @@ class SharingRules:
 
     @functools.cached_property
     def _answer_opening(self) -> Text:
-        """The tokens that the template puts between a user's message and an earlier answer, if there are any."""
+        """The tokens that the chat template puts between a user's message and the assistant's reply, or none.
+
+        They mark where each answer starts in a tokenised chat.
+        """
         chat = Chat(self._tokenizer)
         nothing = np.zeros(0, np.int32)
         try:

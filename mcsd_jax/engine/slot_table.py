@@ -22,14 +22,14 @@ class SlotTable:
         return bool(self._free)
 
     def take(self, generation: Generation) -> int:
-        """Gives a request a free slot, and returns it."""
+        """Gives a request a free slot, and returns the slot."""
         slot = heapq.heappop(self._free)
         self.running[slot] = generation
         self._slot_by_id[generation.id] = slot
         return slot
 
     def release(self, id: int) -> int | None:
-        """Frees a request's slot, and returns it. Returns None if the request had none."""
+        """Frees a request's slot, and returns the slot, or None if the request had none."""
         slot = self._slot_by_id.pop(id, None)
         if slot is not None:
             del self.running[slot]

@@ -15,7 +15,7 @@ Ending = str | Sequence[int]
 
 
 def as_endings(given: object) -> tuple[list[Ending], bool]:
-    """Returns a list of endings, and whether `given` was a single one."""
+    """Returns the continuations for `Pipeline.score` as a list, and whether `given` was a single one."""
     given = as_plain(given)
     items = (
         [as_plain(item) for item in given]
@@ -39,7 +39,10 @@ def scored_texts(
     chat_settings: Mapping[str, Any],
     name: str,
 ) -> list[tuple[list[int], int]]:
-    """Pairs each ending with its context, and returns `joined` of each pair. A single one goes with all the others."""
+    """Returns, for each context and its ending, their tokens and the index at which the ending starts.
+
+    A single context is paired with every ending, and a single ending with every context.
+    """
     context_list, is_one_context = as_prompts(contexts)
     ending_list, is_one_ending = as_endings(endings)
     count = len(ending_list) if is_one_context else len(context_list)

@@ -17,10 +17,12 @@ from mcsd_jax.system.errors import InputError
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Job:
-    """What `Pipeline.prepare` returns. Its answers are numbered by prompt, and then by sample.
+    """The checked prompts and settings of one `Pipeline.generate` call, as `Pipeline.prepare` returns them.
+
+    Its answers are numbered by prompt, and then by sample.
 
     Attributes:
-        tasks: one for each prompt, with the key of its first sample.
+        tasks: one for each prompt, with the random key of its first sample.
         seed: the seed of the requests that have none of their own.
         cost_estimate: under an adaptive plan, the cost model's estimate of the speed-up on the answers so far.
     """
@@ -42,11 +44,11 @@ class Job:
         return self.tasks[prompt]._replace(key_number=self.tasks[prompt].key_number + sample)
 
     def settings(self, index: int = 0) -> dict[str, Any]:
-        """Returns what was resolved for one answer, for reports."""
+        """Returns the settings of answer `index`, with defaults filled in, as reports and results files hold them."""
         return dict(self.task(index).reported)
 
     def shared_settings(self) -> Task:
-        """Returns a task whose settings are those of every prompt. Raises if the prompts' settings differ."""
+        """Returns a task that has the settings of every prompt. Raises if those differ, or include a constraint."""
         if any(task.request is not self.tasks[0].request for task in self.tasks):
             raise InputError("the settings must be the same for every prompt here")
         if self.tasks[0].grammar is not None:
@@ -86,7 +88,7 @@ class Job:
         return self.engine(len(indices)).warm_up(tasks, new_tokens, measure=measure)
 
     def engine(self, requests: int) -> Engine:
-        """Returns an engine with as many of the job's slots as that many requests can use."""
+        """Returns an engine for this job, with fewer slots than `batch_size` if `requests` could not fill them."""
         slots = min(self.batch_size, power_of_two(requests))
         return Engine(
             self.pipe,

@@ -47,14 +47,15 @@ _QUIET_ENDINGS = 16  # Scoring shows a progress bar only for more endings than t
 
 
 class Pipeline:
-    """Text in, text out, with exactly the target's distribution.
+    """Generates text by speculative decoding, with exactly the target model's distribution.
 
     Args:
         target: the model that answers.
         draft: a faster model with the same tokenizer, a `Drafter`, or None. With none, the default plan may still
             draft from a request's own text, and `tree="none"` is plain decoding.
         tokenizer: a `transformers` tokenizer, or where to find one; by default the target's own.
-        head: an acceptance head for the draft, or its folder, or a function `(q, token) -> chance`, as in `generate`.
+        head: predicts whether a drafted token will be accepted: an acceptance head, its folder, or a function
+            `(q, token) -> chance`, as in `generate`.
         translate_draft: takes a draft model with another tokenizer, through `mcsd.translate_draft`.
 
     Attributes:
@@ -88,8 +89,8 @@ class Pipeline:
         self.prefix_cache = PrefixCache()
         keep_compiled_programs()
 
-    # These are read-only, since the planner's timings and plans hold only for these models. Use `update` to give them
-    # new weights.
+    # The models are read-only properties, since the planner's timings and plans hold only for these models. Use
+    # `update` to give them new weights.
     @property
     def target(self) -> Model:
         return self.planner.target
@@ -206,12 +207,12 @@ class Pipeline:
                 named, several samples mean temperature 1.
             tree, verifier, stop_threshold, min_depth, tree_attention, use_head, int8_draft, int4_draft,
             draft_vocabulary, lookup, tail_rows, node_threshold, adaptive, draft_forced: as in `Plan`. The default
-                rule is "coupled". The default `tree="auto"` is the plan that is expected to be fastest on this device,
-                which may be plain decoding.
+                verifier is "coupled". The default `tree="auto"` is the plan that is expected to be fastest on this
+                device, which may be plain decoding.
             plan: an earlier `answer.plan`, or its `to_dict()`, to repeat.
             batch_size: slots, each refilled as its answer ends; by default as many as suit the device and its memory.
             prefix_cache: false prefills every prompt whole, and keeps nothing.
-            progress: false hides the bar that several batches get.
+            progress: false hides the progress bar, which is shown when there is more than one batch.
         """
         prompts, single = as_requests(prompts)
         job = self.prepare(prompts, samples=1 if samples is None else samples, **settings)
@@ -224,7 +225,10 @@ class Pipeline:
         return answers[0] if single else answers
 
     def stream(self, prompt: Prompt | Request, **settings: Any) -> Stream:
-        """Yields one prompt's text as it is made. The settings are those of `generate`, and so is `stream.answer`."""
+        """Yields one prompt's text as it is made, with the settings of `generate`.
+
+        Afterwards, `stream.answer` is the `Answer` that `generate` would return.
+        """
         if "samples" in settings:
             raise InputTypeError("a stream is one answer; use generate for several samples")
         settings.pop("progress", None)  # A stream has no bar to hide.

@@ -121,7 +121,7 @@ def resolve_tasks(
         request = Request(
             own.prompt, **{name: column[number] for name, column in columns.items()} | own.given()
         )
-        # Prompts that were given the very same values share their settings, a large `logit_bias` included.
+        # Prompts whose settings are the same objects share one resolved copy, so a large `logit_bias` is not repeated.
         key = tuple((name, id(value)) for name, value in request.given().items() if name != "seed")
         if key not in resolved:
             resolved[key] = resolver.task_without_prompt(request, samples=samples)

@@ -51,7 +51,7 @@ def load_models(
     translate_draft: bool,
     int8_target: bool,
 ) -> LoadedModels:
-    """Does the work of `Pipeline.from_pretrained`. Whatever else can fail does so before weights are downloaded."""
+    """Does the work of `Pipeline.from_pretrained`. It checks configs and tokenizers before it downloads any weights."""
     target_files = target if isinstance(target, Checkpoint) else Checkpoint.open(target)
     drafts_from_answers = draft == SUFFIX and not Path(SUFFIX).is_dir()
     if drafts_from_answers:
@@ -92,14 +92,17 @@ def load_models(
 
 
 def opened_head(head: HeadLike | Name | None) -> AnyHead | None:
-    """Returns an acceptance head, from the head itself, a function, or the name of its folder."""
+    """Returns an acceptance head, which predicts whether a drafted token will be accepted.
+
+    `head` may be the head itself, a function, or the name of its folder.
+    """
     return load_head(head) if isinstance(head, str | os.PathLike) else as_head(head)
 
 
 def check_draft_and_head(
     draft: Model | Drafter | None, head: AnyHead | None, tokenizer: Tokenizer
 ) -> None:
-    """Raises if a translated draft or a trained head was made for another tokenizer, or if a head has no draft."""
+    """Raises if a translated draft or an acceptance head is for another tokenizer, or if a head has no draft."""
     if isinstance(draft, TranslatedDraft) and draft.vocabulary != vocabulary.vocabulary_digest(
         tokenizer
     ):
@@ -110,7 +113,8 @@ def check_draft_and_head(
         raise InputError("head predicts a draft's acceptance; pass a draft too")
     if draft is None or not isinstance(head, Head):
         return
-    # We build a GGUF file's tokenizer ourselves, so its digest may change between releases. The name decides there.
+    # We build a GGUF file's tokenizer ourselves, so its digest may change between releases. For a GGUF draft, it is
+    # enough that the head was trained for a draft of the same name.
     name = backbone(as_drafter(draft)).source.name
     if name == head.record.draft and names_gguf(name):
         return

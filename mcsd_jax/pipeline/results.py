@@ -87,7 +87,10 @@ def resume(
     settings: Mapping[str, Any],
     layout: Layout,
 ) -> tuple[Job, int]:
-    """Returns the job, with the seed and plan of the rows in `path`, and how many of its answers those rows hold."""
+    """Prepares to resume the run whose results are in `path`.
+
+    Returns the job, with that run's seed and plan, and how many of its answers the file already holds.
+    """
     samples = settings.get("samples", 1)
     owners = (request for request in requests for _ in range(samples))
     unseeded = (

@@ -20,7 +20,7 @@ class Stream:
 
     @property
     def answer(self) -> Answer:
-        """The whole answer once the stream ends. If the stream is left or interrupted, what there was by then."""
+        """The complete `Answer` once the stream ends, or the answer so far if it was abandoned or interrupted."""
         return self._answer or self._engine.answer_so_far(self._id)
 
     def __iter__(self) -> "Stream":
@@ -32,7 +32,7 @@ class Stream:
         return "".join(self._pieces.popleft()[0] for _ in range(len(self._pieces)))
 
     def with_origins(self) -> Iterator[tuple[str, Origin]]:
-        """Yields the same text a token at a time, with where each came from.
+        """Yields the text a token at a time, each with its `Origin`: an accepted draft, or the target's own token.
 
         A character that is split between tokens comes with the last of them.
         """
@@ -40,7 +40,10 @@ class Stream:
             yield self._pieces.popleft()
 
     def show(self, *, colour: bool = True) -> None:
-        """Prints the text as it comes: first candidates in green, and later ones in magenta."""
+        """Prints the text as it comes, with accepted drafts in colour.
+
+        A drafter's first candidate for a position is green, and a later candidate is magenta.
+        """
         with_colours = (coloured(piece, origin.name) for piece, origin in self.with_origins())
         for piece in with_colours if colour else map(printable, self):
             print(piece, end="", flush=True)

@@ -27,7 +27,7 @@ def translate_draft(
     tokenizer: Tokenizer | str | os.PathLike[str] | None = None,
     draft_tokenizer: Tokenizer | str | os.PathLike[str] | None = None,
 ) -> TranslatedDraft:
-    """Returns a draft model for `target`, from one with another tokenizer. The output is as exact as with any draft.
+    """Adapts a draft model with another tokenizer to draft for `target`. The output stays exact, as with any draft.
 
     It proposes only tokens that both vocabularies spell alike. Where the text has any other token, the draft reads
     its own longest token with the same ending, such as "thesis" for " photosynthesis".
@@ -59,7 +59,7 @@ def translate_draft(
     inputs[list(spellings)] = [
         _longest_ending(spelling, draft_ids, unknown) for spelling in spellings.values()
     ]
-    # The marks at a text's start and end mean the same to both models, however they are spelt.
+    # The two tokenizers' BOS and EOS tokens are matched by role, however differently they are spelt.
     for role in ("eos_token_id", "bos_token_id"):
         token = getattr(tokenizer, role)
         draft_token = getattr(draft_tokenizer, role)
@@ -84,7 +84,10 @@ def _tokenizer_of_draft(
 
 
 def _spellings(tokenizer: Tokenizer, vocab_size: int) -> dict[int, bytes]:
-    """Returns the bytes that each token adds to a text. Tokens with longer names come first."""
+    """Returns the bytes that each token adds to a text, by id, with the tokens of longer names first.
+
+    `_ids_by_spelling` relies on that order to break ties.
+    """
     lengths = {
         token: len(name) for name, token in tokenizer.get_vocab().items() if token < vocab_size
     }

@@ -27,7 +27,7 @@ from mcsd_jax.models.scoring import hidden_states
 from mcsd_jax.system.hosts import to_host
 from mcsd_jax.text.chat import Chat
 
-# A drafter is tried at this many positions of the answer, each in its own row of a batch.
+# To estimate its acceptance, a drafter drafts from this many positions of the built-in answer, one per batch row.
 _ROOTS = 32
 
 _QUESTION = "What is an average, and how do I compute one in Python?"
@@ -67,9 +67,9 @@ def estimate_acceptance(target: Model, drafter: TreeDrafter, tokenizer: Tokenize
 def acceptance_by_root(
     target: Model, expanders: Sequence[Expander], tokenizer: Tokenizer
 ) -> Float[np.ndarray, "expanders roots"]:
-    """Returns the chance that a first candidate is accepted, for each expander at several positions of the answer.
+    """Returns the chance that each drafter's first candidate is accepted, at several positions of the built-in answer.
 
-    The `expanders` are variants of one drafter, so one pass of the target serves them all.
+    An `Expander` is a drafter's network. These are variants of one drafter, so one pass of the target serves them all.
     """
     tokens, start = _trial_tokens(target, expanders[0], tokenizer)
     placement = placement_of(target)
@@ -93,7 +93,7 @@ def acceptance_by_root(
 def _trial_tokens(
     target: Model, expander: Expander, tokenizer: Tokenizer
 ) -> tuple[Int[np.ndarray, "1 width"], int]:
-    """Returns as much of the built-in question and answer as both models take, and where the answer starts."""
+    """Returns the tokens of the built-in question and answer, cut to fit both models, and where the answer starts."""
     answer = sample_text(tokenizer)
     room = min(target.context_length, expander.context_length or 128, 128)
     tokens = np.array([Chat(tokenizer).encode(_QUESTION) + answer], np.int32)[:, -room:]
@@ -106,7 +106,7 @@ def sample_text(tokenizer: Tokenizer) -> list[int]:
 
 
 def recorded_acceptance(drafter: Drafter | None) -> float | None:
-    """Returns the acceptance that `train_drafter` measured on held-out texts, if that made this drafter."""
+    """Returns the acceptance that `train_drafter` measured on held-out texts, or None for a drafter from elsewhere."""
     return backbone(drafter).source.config.get(OURS, {}).get("acceptance")
 
 
@@ -146,7 +146,10 @@ def _drafter_overlap(
     output: Output,
     roots: Int[Array, "roots"],
 ) -> Float[Array, "roots"]:
-    """Drafts one token at each of `roots`, from the target's `output` for the text, and returns `sum(min(p, q))`."""
+    """Returns the chance that one drafted token is accepted, `sum(min(p, q))`, at each of the positions `roots`.
+
+    `output` is the target's output for the whole text.
+    """
     drafter = TreeDrafter(expander, FixedShape(None, 1, Tree.chain(1), False))
     tokens, hidden, states = groups.repeated((tokens, output.hidden, output.states), len(roots))
     cache = None

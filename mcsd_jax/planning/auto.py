@@ -16,14 +16,16 @@ from mcsd_jax.verify import INVARIANT_RULE
 # the prompt too.
 LEAST_SPEED_UP = 1.08
 _SLOTS_PER_TAIL_ROW = 4
-# The cost model ignores the small cost of padding, so a smaller tree wins if it has this share of the best speed.
+# Of the trees that reach this share of the best forecast speed, the smallest is chosen. The cost model ignores the
+# small cost of padding, and so flatters larger trees.
 _NEARLY_AS_FAST = 0.98
 _SIZES = (2, 3, 4, 6, 8, 12, 16, 32, 64, 128, 256)
-# Trees up to this size and depth are always forecast. A larger one is skipped if even perfect acceptance could not make
-# it the fastest.
+# The planner simulates every tree up to this size and depth. It skips a larger one if even perfect acceptance could not
+# make that tree the fastest.
 _USUAL_SIZE = 64
 _USUAL_DEPTH = 8
-# An int8 draft is accepted a little less often, so it is used only if a call takes under this share of the time.
+# An int8 draft model is accepted a little less often, so it is used only if its forward pass takes under this share of
+# the unquantised model's time.
 _MAX_INT8_COST = 0.85
 _STOP_THRESHOLDS = (0.15, 0.3, 0.45, 0.6, 0.75, 0.9, 1.0)
 _NODE_THRESHOLDS = (0.0, 0.1, 0.2, 0.3, 0.45, 0.6, 0.8)
@@ -31,7 +33,7 @@ _USUAL_NODE_THRESHOLD = 0.2
 
 
 class Option(NamedTuple):
-    """A way to draft, and the tokens per second to expect of it."""
+    """A draft tree with its thresholds, and the tokens per second that the cost model expects of them."""
 
     speed: float
     tree: Tree | DynamicTree
@@ -131,7 +133,10 @@ def choose(
     allows_tail: bool = True,
     lookup: bool = False,
 ) -> tuple[Plan, str]:
-    """Returns the plan for a batch, and one line that says why. With `lookup`, any tree gets look-up drafts too."""
+    """Returns the fastest plan for a batch, and one line that says why.
+
+    With `lookup`, a plan that speculates also drafts by prompt look-up, from the request's own text.
+    """
     plan, speed_up = best_tree(measured, slots, cache)
     plan = Plan.of(plan, lookup=lookup)
     context = f" with about {cache.length:.0f} tokens of context" if cache else ""

@@ -57,7 +57,7 @@ class CacheUse(NamedTuple):
 
     @classmethod
     def while_answering(cls, prompts: ArrayLike, answers: ArrayLike) -> "CacheUse":
-        """Returns how full the cache is halfway through the answers, given the lengths of the prompts and answers."""
+        """Returns how full the KV cache is halfway through the answers, given the prompt and answer lengths."""
         halfway = np.add(prompts, np.divide(answers, 2))
         return cls(
             float(halfway.mean()), power_of_two(int(np.add(prompts, answers).max()), SHORT_CAPACITY)
@@ -65,7 +65,7 @@ class CacheUse(NamedTuple):
 
     @classmethod
     def expected(cls, prompts: Sequence[int], max_new_tokens: Sequence[int]) -> "CacheUse | None":
-        """Returns the use to plan for, given prompts of these lengths, or None if there are none."""
+        """Returns how full a plan should assume the KV cache to be for these prompts, or None if there are none."""
         if not prompts:
             return None
         return cls.while_answering(prompts, np.minimum(max_new_tokens, _USUAL_ANSWER))
@@ -77,11 +77,13 @@ class CacheUse(NamedTuple):
 
 
 class Call(NamedTuple):
-    """Some calls of one kind (their role), such as the target's. Both numbers may be arrays, with a value per round.
+    """One term of a round's cost: `times` calls of one kind (`role`), such as the target's forward pass.
+
+    Both numbers may be arrays, with a value per round.
 
     Attributes:
-        tokens: the tokens in the call, over all rows on one device. For a KV cache's role, they are those of one row.
-        times: how often the call is made. For a KV cache's role, this is the number of bytes that are read in all.
+        tokens: the tokens in the call, over all rows on one device. For attention's roles, they are those of one row.
+        times: how often the call is made. Attention's roles are priced per byte, so there it is the KV bytes read.
     """
 
     role: str
@@ -91,13 +93,15 @@ class Call(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Rounds:
-    """What stays the same in every round of one compiled plan. `calls` adds what varies, and lists a round's calls.
+    """The cost model's description of a plan's rounds: what stays the same in all of them.
+
+    `calls` adds what varies, and lists the model calls that a round makes.
 
     Attributes:
         slots: the rows that each device holds, idle ones included.
         widths: the nodes per row at which the target is compiled, in rising order. The last is the tree's size.
         billing: which tokens of a call cost time on this device.
-        draft: the role of a draft call, or None if there is no drafter.
+        draft: the name under which a draft call is timed (its role), or None if there is no drafter.
         draft_round: the role of the work that the drafter does once in each round, if that costs anything.
         one_pass: whether the drafter reads its cache once in a round, and not at each level.
         fed: the nodes per row in each draft call.
@@ -119,7 +123,11 @@ class Rounds:
     def calls(
         self, nodes: Float[np.ndarray, "*rounds rows"], levels: Float[np.ndarray, "*rounds rows"]
     ) -> list[Call]:
-        """Returns the calls that rounds make, given each row's live `nodes` and draft `levels`. An idle row has 0."""
+        """Returns the model calls that rounds make, for `Costs` to price.
+
+        `nodes` is the number of tree nodes that each row really uses, and `levels` the depth that it drafts. Both are 0
+        for an idle row.
+        """
         depth = levels.max(-1)
         rows, tokens, drafting_rows, passes = self.billing.charge(
             self.slots, self.widths, nodes, levels
@@ -132,7 +140,7 @@ class Rounds:
             else:
                 calls += self._attention(DRAFT, self.fed, drafting_rows * depth)
         if self.draft_round is not None:
-            # This work grows with the number of rows, however few nodes each row feeds.
+            # The drafter's fixed work per round grows with the number of rows, however few nodes each row drafts from.
             calls.append(Call(self.draft_round, max(self.fed, TIMED_WIDTH) * self.slots))
         elif self.draft is not None:
             # Sampling passes over the vocabulary once for each scored node, and about twice for each node fed to a
@@ -154,7 +162,7 @@ class Rounds:
 
 
 def usual_seconds(repeats: ArrayLike, axis: int = -1) -> Float[np.ndarray, "*shape"]:
-    """Takes the lower quartile of a call's repeats, since other work on the machine only ever adds time."""
+    """Returns a call's typical time: the lower quartile of its repeats, since other work only ever adds time."""
     return np.percentile(np.asarray(repeats), 25, axis=axis)
 
 

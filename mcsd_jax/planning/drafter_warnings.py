@@ -7,7 +7,8 @@ from mcsd_jax.draft.base import Drafter
 from mcsd_jax.draft.sources.network import Network
 from mcsd_jax.planning.agreement import recorded_acceptance
 
-# A drafter with fewer accepted tokens per round than this gets a warning. A working one has over 1.
+# A drafter gets a warning if its accepted tokens per round, or its measured acceptance, fall below this. A working
+# drafter has over 1 token accepted per round.
 _MIN_ACCEPTED = 0.15
 _MIN_ROUNDS = 32
 
@@ -24,8 +25,8 @@ class DrafterWarnings:
         self._warned_about: set[str] = set()
 
     def with_thinking_on(self) -> None:
-        # A multi-token head or an assistant, which reads no inner layers, comes from the target's own makers. They
-        # trained it with thinking both on and off.
+        # An MTP head or an assistant model (the drafters that read none of the target's inner layers) needs no warning.
+        # The target's own makers trained it, with thinking both on and off.
         if not self._is_from_train_drafter and self._network is not None and self._network.layers:
             self._warn(
                 "thinking",

@@ -15,25 +15,27 @@ from jaxtyping import Float
 from mcsd_jax.core.tree import DynamicTree, Tree
 
 SAMPLES = 512
-# These two are fitted to SmolLM2 135M drafting for 1.7B. A first child's chance of acceptance follows a beta
-# distribution with this concentration. Its later siblings get these shares of the remaining probability.
+# The simulation draws the chance that a node's first child is accepted from a beta distribution with this
+# concentration. Its later siblings get these shares of the remaining probability. Both are fitted to SmolLM2 135M
+# drafting for 1.7B.
 _CONCENTRATION = 1.8
 _SIBLING_SHARES = (0.36, 0.17, 0.09)
-# Random numbers are drawn for this many levels at a time, so that trees of any depth get the same ones.
+# Random numbers are drawn for this many tree levels at a time, so that a shallow tree and a deep one get the same draws
+# for the levels that they share.
 _LEVELS_AT_ONCE = 16
 # A running engine rounds its estimate of acceptance to one of these, so that cached forecasts are reused.
 ACCEPTANCES = np.arange(0.05, 1, 0.05).round(2)
 
 
 class Thresholds(NamedTuple):
-    """A plan's `stop_threshold` and `node_threshold`. The defaults never stop, and leave nothing out."""
+    """A plan's `stop_threshold` and `node_threshold`. The defaults draft to the full depth, and prune no node."""
 
     stop: float = 1.0
     node: float = 0.0
 
 
 class Forecast(NamedTuple):
-    """For each simulated round of one row: expected new tokens, live nodes with the root, and draft levels."""
+    """For each simulated round of one row: the expected new tokens, the tree's nodes with its root, and its depth."""
 
     tokens: Float[np.ndarray, "samples"]
     nodes: Float[np.ndarray, "samples"]
@@ -42,7 +44,10 @@ class Forecast(NamedTuple):
 
 @functools.lru_cache(maxsize=8192)
 def forecast(tree: Tree | DynamicTree, thresholds: Thresholds, acceptance: float) -> Forecast:
-    """Simulates rounds of a dynamic tree or a fixed chain. `acceptance` is the mean chance of a node's first child."""
+    """Simulates rounds of a dynamic tree or a fixed chain, without running a model.
+
+    `acceptance` is the mean chance that a node's first child is accepted.
+    """
     beam, children = (tree.beam, tree.children) if isinstance(tree, DynamicTree) else (1, 1)
     blocks = math.ceil(tree.depth / _LEVELS_AT_ONCE)
     chances = _chances_by_level(beam, children, blocks, acceptance)[:, : tree.depth]
@@ -74,7 +79,7 @@ def acceptance_behind(
 def _chances_by_level(
     beam: int, children: int, blocks: int, acceptance: float
 ) -> Float[np.ndarray, "samples levels candidates"]:
-    """Returns each candidate's chance that its whole path is accepted, best first in each level."""
+    """Returns the chance that the whole path to each simulated candidate is accepted, best first in each level."""
     mean = np.clip(acceptance, 0.01, 0.99)
     # The beam is the first axis, so that every tree's leading path gets the same draws, and trees compare fairly.
     shape = (beam, _LEVELS_AT_ONCE, SAMPLES, 1)
@@ -82,7 +87,7 @@ def _chances_by_level(
     first = np.concatenate(
         [np.random.default_rng(block).beta(*weights, shape) for block in range(blocks)], axis=1
     )
-    # Rescaling removes the sample's own error from the mean.
+    # The draws are rescaled to have exactly the wanted mean, which removes sampling noise from the forecast.
     first = (first * mean / first.mean(2, keepdims=True)).clip(max=1)
     first = first.transpose(1, 2, 0, 3).astype(np.float32)
     later = np.minimum((1 - first) * _sibling_shares(children - 1), first)

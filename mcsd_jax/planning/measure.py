@@ -44,7 +44,7 @@ class Measurement:
 
     Attributes:
         acceptance: the chance that a first candidate is accepted, along a short built-in answer.
-        is_model: whether the drafter is a draft model.
+        is_model: whether the drafter is a separate language model, and not a head such as EAGLE.
         most_depth: the max depth of a tree to consider, for this drafter on this platform.
         data_ways: the parts into which a mesh splits the batch.
         billing, one_pass, cache_sizes: as in `Rounds`.
@@ -171,7 +171,7 @@ def _from_json(stored: dict[str, Any]) -> Measurement:
 
 
 def _with_numbers(tables: Mapping[str, Mapping[str, float]]) -> dict[str, dict[int, float]]:
-    """Undoes JSON, which turns the numbers that are a table's keys into strings."""
+    """Converts each table's keys back to integers, after JSON has turned them into strings."""
     return {
         name: {int(key): float(value) for key, value in table.items()}
         for name, table in tables.items()

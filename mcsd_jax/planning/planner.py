@@ -25,7 +25,8 @@ from mcsd_jax.system.notes import say
 from mcsd_jax.verify import INVARIANT_RULE, is_drafter_invariant
 
 PLAN_SETTINGS = {field.name for field in dataclasses.fields(Plan)} - {"drafter"}
-# Naming most settings fixes the plan. Naming these leaves the engine free to adapt it, since it never changes them.
+# If the user gives a plan setting, the engine normally stops adapting the plan while it runs. These settings are
+# exceptions, since adapting never changes them.
 _KEEP_ADAPTIVE = {
     "int8_draft",
     "int4_draft",
@@ -37,7 +38,7 @@ _KEEP_ADAPTIVE = {
 
 
 class _Workload(NamedTuple):
-    """All that an automatic plan depends on, besides the measurement."""
+    """The key under which an automatic plan is cached: all that it depends on, besides the models' measurement."""
 
     slots: int
     allows_tail: bool
@@ -46,7 +47,9 @@ class _Workload(NamedTuple):
 
 
 class Planner:
-    """Holds a pipeline's models, and remembers the automatic plans and the cheaper drafters that it has made.
+    """Chooses a pipeline's `Plan`, and builds the `Decoder` for it.
+
+    It holds the models, and caches the automatic plans and the cheaper (such as quantised) drafters that it has made.
 
     Attributes:
         draft: the draft as the user gave it, which `Pipeline.draft` shows. Everything else uses `drafter`, its wrapped
@@ -97,7 +100,7 @@ class Planner:
             self.learned = (self.learned or self.drafter).after_answering(prompt, answer)
 
     def measured(self, *, refresh: bool = False) -> Measurement:
-        """Returns the costs and the acceptance of the pair. The drafter must be one that takes any tree."""
+        """Returns the timings and the acceptance of the target and its drafter, which must be a `TreeDrafter`."""
         assert isinstance(self.drafter, TreeDrafter)
         if refresh or self._measured is None:
             self._measured = measurement(self.target, self.drafter, self.tokenizer, refresh=refresh)
@@ -113,7 +116,7 @@ class Planner:
         allows_tail: bool = True,
         allows_lookup: bool = True,
     ) -> Plan:
-        """Returns what `tree="auto"` means for this many slots. A new choice says on stderr what it is, and why.
+        """Returns the plan that `tree="auto"` picks for this many slots. A new pick is logged to stderr, with why.
 
         Args:
             cache: how long the rows will be, if that is known.
@@ -156,7 +159,7 @@ class Planner:
         return Steering(plan, slots, can_draft=plan.tree is not None or plan.lookup)
 
     def decoder(self, plan: Plan, max_new_tokens: int) -> Decoder:
-        """Returns the loop that follows `plan`."""
+        """Returns the `Decoder`, the decoding loop, that follows `plan`."""
         check_plan(plan, self.drafter, self.head, "give the pipeline")
         drafter = None
         cheapness = (plan.draft_bits, plan.draft_vocabulary)
@@ -214,8 +217,8 @@ class Planner:
             tree = Plan(tree=given.get("tree", "4x2x2")).tree
             return Plan.of(self._plan_with_tree(tree), **given)
         check_plan_settings(given)
-        # With `tail_rows`, a row starts to speculate only once other rows have ended. Under most rules its tokens would
-        # then depend on those rows, and not on its seed alone.
+        # With `tail_rows`, a row starts to speculate only once other rows have ended. Under most verifiers its tokens
+        # would then depend on those rows, and not on its seed alone, so a seeded call may not use that.
         allows_tail = not seeded or is_drafter_invariant(given.get("verifier", INVARIANT_RULE))
         allows_lookup = not (pins_plan or refuses_trees or refuses_lookup)
         plan = self.automatic_plan(
@@ -225,7 +228,7 @@ class Planner:
 
     @property
     def drafter_name(self) -> str | None:
-        """What plans and reports call the drafter, unless it is a draft model."""
+        """The drafter's class name, for plans and reports. It is None for a plain draft model, or with no draft."""
         return type(self.draft.state_owner).__name__ if isinstance(self.draft, Drafter) else None
 
     def _plan_with_tree(self, tree: str | None) -> Plan:

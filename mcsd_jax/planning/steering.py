@@ -18,14 +18,16 @@ from mcsd_jax.planning.forecast import ACCEPTANCES, Thresholds, acceptance_behin
 from mcsd_jax.planning.measure import Measurement
 
 _ROUNDS_PER_CHOICE = 16
-# Another program has to be this much faster, since moving the rows to it takes time too.
+# The engine switches to another compiled program only if that is faster by this factor, since moving the rows to it
+# takes time too.
 _SWITCH_GAIN = 1.06
-# The estimate of acceptance is a moving average over about this many rounds, counted for each row.
+# The estimate of acceptance is a moving average over about this many rounds. A round of n rows counts as n.
 _AVERAGED_ROUNDS = 48
-# The acceptance measured on the built-in text says little of real requests, so it counts as only this many rounds.
+# The estimate of acceptance starts at the value measured on a built-in sample text. That says little of real requests,
+# so it weighs only as much as this many rounds.
 _PRIOR_ROUNDS = 12.0
-# Plain decoding gives no news of the drafter, so over about this many tokens the estimate returns to the measured
-# acceptance. The engine then tries speculation again.
+# Plain decoding shows nothing of the drafter's acceptance. So over about this many plain tokens, the estimate drifts
+# back to the value measured at the start, and the engine tries speculation again.
 _FADING_TOKENS = 512
 
 
@@ -54,7 +56,7 @@ class Load(NamedTuple):
 
 @dataclasses.dataclass
 class CostEstimate:
-    """Running totals for estimating the speed-up: the modelled seconds of the work done, and of doing it plainly."""
+    """Running totals for estimating the speed-up: the modelled seconds of the work, with and without speculation."""
 
     seconds: float = 0.0
     plain_seconds: float = 0.0
@@ -65,9 +67,9 @@ class CostEstimate:
 
 
 class Steering:
-    """Tells an engine which program to run next, following a plan as it is written.
+    """Tells an engine which compiled program (a `Phase`) to run next, following a plan without adapting it.
 
-    The thresholds never change. A plan with `tail_rows` decodes plainly until only that many rows are left.
+    The drafting thresholds never change. A plan with `tail_rows` decodes plainly until only that many rows are left.
 
     Attributes:
         first: the phase of a full batch, before anything is known of the work.
@@ -87,8 +89,9 @@ class Steering:
         self.rounds_left = np.iinfo(np.int32).max
 
     def choose(self, load: Load, usable: Collection[Phase] | None = None) -> Phase:
-        """Returns the phase for the next step. `usable` limits the choice, and must hold a phase of the full batch
-        size.
+        """Returns the batch size for the next step, and whether to speculate, as a `Phase`.
+
+        `usable` limits the choice to the programs that are compiled, and must include one of the full batch size.
         """
         rows = min(load.requests, self.first.slots)
         self.phase = min(phase for phase in usable or self.phases if phase.slots >= rows)
@@ -129,7 +132,7 @@ class AdaptiveSteering(Steering):
         self.phases |= {Phase(slots, False), Phase(slots, True), Phase(tail_rows, True)}
         self.acceptance = measured.acceptance
         self._memory = _PRIOR_ROUNDS
-        # For each phase, this holds the measured time of its steps divided by the cost model's prediction.
+        # For each compiled program, this holds the measured time of its steps divided by the cost model's prediction.
         self._time_ratios: dict[Phase, float] = {}
         self._rows = 0
         self.rounds_left = 0
@@ -175,7 +178,8 @@ class AdaptiveSteering(Steering):
         self._since_choice += np.sum(added.rounds), np.sum(tokens + added.surplus)
         rows = self._measured.rows_per_device(len(tokens))
         costs = self._measured.costs
-        # Look-up's guesses add levels to a tree without any call of the draft model, so calls are counted instead.
+        # Prompt look-up deepens a tree without running the draft model, so with it the draft's calls are priced, and
+        # not the tree's levels.
         paid_levels = added.draft_calls if self._has_lookup else added.levels
         nodes = np.asarray(added.drafted + added.rounds)[:rows] / rounds
         levels = np.asarray(paid_levels)[:rows] / rounds
@@ -199,7 +203,10 @@ class AdaptiveSteering(Steering):
         self._cost_estimate.plain_seconds += target
 
     def _draft_prefill_seconds(self, phase: Phase, tokens: int) -> float:
-        """Returns the seconds that a draft model takes to prefill `tokens`. Other drafters take too few to count."""
+        """Returns the seconds that a draft model takes to prefill `tokens`.
+
+        For other drafters this is negligible: 0.
+        """
         role = self._rounds(phase).draft
         if role and self._measured.is_model:
             return self._measured.prefill_seconds(role, tokens)

@@ -29,7 +29,7 @@ from mcsd_jax.planning.agreement import trial_context
 from mcsd_jax.planning.costs import SHORT_CONTEXT, TIMED_WIDTH, usual_seconds
 from mcsd_jax.system.timing import seconds_of
 
-# A timed drafter first observes this many accepted tokens, as it would after a typical round.
+# Before a timed round drafts, the drafter is fed this many accepted tokens, as it would be after a typical round.
 _TOKENS_OBSERVED = 4
 
 
@@ -71,7 +71,7 @@ def _jitted(
 
 
 class ModelCalls:
-    """Makes calls of a model to time, on the token ids in `text`. Calls with equal cache shapes share one KV cache."""
+    """Builds forward passes of a model for timing, on the token ids in `text`. Passes of one shape share a KV cache."""
 
     def __init__(self, model: Model, text: Sequence[int]) -> None:
         self.programs = Programs(model, placement_of(model))
@@ -81,7 +81,10 @@ class ModelCalls:
     def body(
         self, batch: int, width: int, live: int, capacity: int, length: int = SHORT_CONTEXT
     ) -> Callable[[], Array]:
-        """Returns a call of the layers on `[batch, width]` tokens, of which the first `live` are not padding."""
+        """Returns a function that runs the model's layers, but not its output layer, on `[batch, width]` tokens.
+
+        The first `live` tokens are real, and the rest are padding.
+        """
         if (batch, capacity) not in self._caches:
             with self.programs.placement.auto_context():
                 self._caches[batch, capacity] = self.programs.bind(_cache, batch, capacity)()
@@ -122,7 +125,7 @@ class ModelTimer:
         return max(body - idle, 0.1 * body) / self._share + max(output - idle, 0)
 
     def baseline(self) -> float:
-        """Returns the typical seconds of the layers over the measurements so far, dispatch included."""
+        """Returns the typical seconds of the layers so far, dispatch included, for `AttentionTimer` to subtract."""
         if not self._body_seconds:
             self()
         return float(usual_seconds(self._body_seconds))
@@ -161,7 +164,7 @@ class AttentionTimer:
 
 
 class SamplingTimer:
-    """Times the passes over the vocabulary that one node takes, from its logits to the target's pick."""
+    """Times sampling at one tree node: the passes over the vocabulary from its logits to the target's token."""
 
     def __init__(self, target: Model) -> None:
         logits = jax.random.normal(jax.random.key(0), (1, TIMED_WIDTH, target.vocab_size))
@@ -177,7 +180,10 @@ class SamplingTimer:
 
 
 class DrafterRound:
-    """Runs a drafter's part of a round of `tree`. Depth and context length are data, so one program serves all."""
+    """Runs only the drafter's part of a round of `tree`, for timing.
+
+    The depth and the context length are traced arguments, so one compiled program serves every value of them.
+    """
 
     def __init__(
         self,
@@ -227,13 +233,13 @@ class DrafterTimer:
         return self._level_seconds
 
     def round(self) -> float:
-        """Returns the fixed seconds of a round, without its levels, from the latest call of `level`."""
+        """Returns the drafter's seconds per round besides its cost per tree level, as `level` last measured them."""
         if not self._shallow_seconds:
             self.level()
         return max(self._shallow_seconds[-1] - self._level_seconds, 0.0)
 
     def baseline(self) -> float:
-        """Returns the usual seconds of a shallow round so far."""
+        """Returns the typical seconds so far of drafting to the depth `shallow`, for `AttentionTimer` to subtract."""
         if not self._shallow_seconds:
             self.level()
         return float(usual_seconds(self._shallow_seconds))
@@ -274,7 +280,7 @@ def _pick(logits: Float[Array, "1 nodes vocab"]) -> Int[Array, "1 nodes"]:
 def _drafter_state(
     models: tuple[Model, Expander], batch: int, capacity: int
 ) -> tuple[PyTree, PyTree, Array]:
-    """Returns the target's cache, if the drafter reads it, the drafter's own state, and the rows' text."""
+    """Returns blank inputs for timing a drafter: the target's KV cache if it reads that, its state, and tokens."""
     target, expander = models
     cache = target.init_cache(batch, capacity) if expander.reads_cache else None
     return cache, expander.init(batch, capacity), jnp.zeros((batch, capacity), jnp.int32)

@@ -59,7 +59,7 @@ Timers = dict[str, dict[int, Timer]]
 def draft_roles(
     is_model: bool, bits: int | None, vocabulary: int | None = None
 ) -> tuple[str, str | None]:
-    """Returns the cost model's names for one draft level, and for the drafter's fixed work in each round.
+    """Returns the names under which the cost model times one level of a draft tree, and the drafter's work per round.
 
     The second is None for a draft model, which has no such work.
     """
@@ -167,7 +167,10 @@ def _of_model(
     widths: Sequence[int],
     share: float = 1.0,
 ) -> tuple[dict[int, Timer], Timers]:
-    """Returns timers for a model's calls of `sizes` tokens, and for its long-context attention at `widths` tokens."""
+    """Returns two sets of timers for a model: of forward passes, and of attention over a long context.
+
+    The first has one for each token count in `sizes`, and the second for each number of tokens per row in `widths`.
+    """
     model, own_share = few_layers(model)
     placement = placement_of(model)
     ways = placement.data_ways
@@ -193,12 +196,15 @@ def _of_model(
 def _of_expander(
     target: Model, expander: Expander, platform: Platform, drawing: Drawing
 ) -> tuple[dict[int, DrafterTimer], Timers]:
-    """Returns timers for a drafter's rounds, by the nodes fed to each level, and for its long-context attention."""
+    """Returns two sets of timers for a drafter such as EAGLE: of its rounds, and of attention over a long context.
+
+    The rounds' timers are keyed by the number of nodes that each level of the tree feeds to the drafter.
+    """
     placement = placement_of(target)
     longest = min(platform.long_context, target.context_length, expander.context_length or _ENDLESS)
     full_depth = min(expander.most_depth or _LEVELS_TIMED, platform.planned_depth)
-    # An accelerator runs all levels of a one-pass drafter such as DFlash, even if every row stops early. So there only
-    # its whole round is timed.
+    # A one-pass drafter such as DFlash drafts all levels at once on an accelerator, even if every row stops early. A
+    # level then has no cost of its own, so only the whole round is timed.
     is_whole = expander.one_pass and not platform.cheap_loops
     depth = full_depth if is_whole else min(full_depth, _LEVELS_TIMED)
     shallow = depth if is_whole else 1
@@ -282,7 +288,7 @@ def _cache_size(empty: Callable[[int, int], PyTree], placement: Placement) -> Ca
         parts = groups(jax.eval_shape(lambda: empty(1, 1)))
     size: dict[int, float] = {}
     for part in parts:
-        # A recurrent state takes the same room at any length.
+        # A recurrent state does not grow with the context, so it adds no bytes per position and is left out.
         if position_bytes := part.bytes_per_row(1) - part.bytes_per_row(0):
             window = (part.bytes_per_row(_ENDLESS) - part.bytes_per_row(0)) // position_bytes
             size[window] = size.get(window, 0.0) + position_bytes

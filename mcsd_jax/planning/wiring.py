@@ -27,7 +27,7 @@ from mcsd_jax.system.hosts import agreed_json
 from mcsd_jax.system.memo import remembered
 from mcsd_jax.system.notes import say
 
-# A drafter whose first candidates are accepted more often than this is left as it is.
+# If a drafter's first candidates are accepted at least this often, no other interpretation of its config is tried.
 POOR_ACCEPTANCE = 0.6
 _MIN_GAIN = 0.03
 _MIN_STANDARD_ERRORS = 3
@@ -37,7 +37,9 @@ Wiring = Mapping[str, Any]  # These are arguments of `with_overrides`.
 
 
 def with_best_wiring(target: Model, drafter: TreeDrafter, tokenizer: Tokenizer) -> TreeDrafter:
-    """Returns the drafter, rewired if another interpretation of its config is clearly accepted more often.
+    """Returns the drafter under the interpretation of its ambiguous config that the target accepts most often.
+
+    For example, a layer's id may mean its input or its output. The drafter changes only for a clear gain.
 
     Every host must call this, since the hosts agree on the result.
     """
@@ -69,7 +71,10 @@ def with_best_wiring(target: Model, drafter: TreeDrafter, tokenizer: Tokenizer) 
 
 
 def _alternatives(network: Network, target: Model) -> dict[str, Sequence[object]]:
-    """Returns the other values to try for each ambiguous setting, except those that the user or a save has fixed."""
+    """Returns the other values to try for each ambiguous setting of a drafter's config.
+
+    Settings that the user gave, or that `save_drafter` recorded, are left out.
+    """
     depth = shape_of(target)["depth"]
     config = backbone(target).source.config
     shifted = ([layer + shift for layer in network.layers] for shift in (-1, 1))
@@ -100,7 +105,9 @@ def _alternatives(network: Network, target: Model) -> dict[str, Sequence[object]
 def _search(
     target: Model, network: Network, tokenizer: Tokenizer, choices: Mapping[str, Sequence[object]]
 ) -> Wiring:
-    """Returns the best wiring by a greedy search: it changes one setting at a time, while that clearly helps.
+    """Returns the overrides of the drafter's config under which it is accepted most often.
+
+    The search is greedy: it changes one setting at a time, while that clearly helps.
 
     All hosts use host 0's measurements, so that they take the same steps.
     """
@@ -138,7 +145,10 @@ def _search(
 
 
 def _rewired(network: Network, target: Model, wiring: Wiring) -> Network:
-    """Returns the network with the same weights and this `wiring`. Its config records that, for `save_drafter`."""
+    """Returns the drafter's network with the same weights, and the config overrides in `wiring` applied.
+
+    Its config records them, for `save_drafter`.
+    """
     config = with_overrides(network.source.config, **wiring)
     design = design_of(
         with_overrides(config, wiring.get("layers", network.layers)), **shape_of(target)

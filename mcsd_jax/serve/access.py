@@ -14,7 +14,7 @@ _LOOPBACK_HOST = re.compile(r"(localhost|127(\.[0-9]{1,3}){3}|\[::1\])(:[0-9]+)?
 
 
 def bind(host: str, port: int, api_key: str | None) -> socket.socket:
-    """Returns a socket that listens already, to hold its port. Any address but loopback needs a key."""
+    """Returns a listening socket, which reserves the port. Any address but loopback needs an API key."""
     if api_key is not None and not re.fullmatch(r"[!-~]+", api_key):
         raise InputError("the API key must be printable ASCII, with no spaces, and not empty")
     try:
@@ -59,7 +59,8 @@ def check_access(
                 "the API key is missing or wrong; send Authorization: Bearer KEY",
                 "invalid_api_key",
             )
-    # A browser sends JSON to another site only after a CORS preflight, which this server never grants.
+    # Requiring JSON keeps web pages out: a browser sends JSON to another site only after a CORS preflight, which this
+    # server never grants.
     if (
         method == "POST"
         and headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json"

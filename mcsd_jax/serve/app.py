@@ -40,7 +40,8 @@ _COMPLETIONS: dict[str, BodyKind] = {
 }
 _STORED_PATHS = ("/v1/responses/", "/v1/conversations")
 _MAX_ARRIVING_BYTES = 256 << 20
-# This many bytes of each request's body are exempt from the shared limit, so large bodies cannot shut out a small one.
+# This many bytes of each request's body do not count towards `_MAX_ARRIVING_BYTES`, the limit for all bodies being
+# received. So large bodies cannot shut out a small one.
 _SMALL_BODY_BYTES = 64 << 10
 _CLIENT_LEFT = 499  # This is the status under which proxies count such requests.
 
@@ -113,7 +114,7 @@ class App:
         raise ApiError(404, f"there is no such path; see /v1/models, {', '.join(_COMPLETIONS)}")
 
     async def _complete(self, request: Request, send: Send) -> int:
-        """Sends a completion, and returns the status to count it under."""
+        """Answers a completion request, and returns the HTTP status for the metrics."""
         if request.method != "POST":
             raise ApiError(405, "this path takes only POST")
         self._require_ready()
@@ -165,7 +166,7 @@ class App:
     async def _choices(
         self, work: Completion, writer: Writer, pacer: Pacer, places: Share
     ) -> AsyncGenerator[Json]:
-        """Yields each choice whole, or for a stream each chunk of each."""
+        """Yields the entries of the reply's `choices`: each one complete, or for a stream, chunk by chunk."""
         body = work.body
         has_logprobs = work.top_logprobs is not None
         if work.echoes:
@@ -194,7 +195,10 @@ class App:
                         yield choice
 
     async def _on_thread(self, function: Callable[..., Result], *arguments: object) -> Result:
-        """Runs a function off the event loop. If the caller is cancelled, any compiling of a constraint is given up."""
+        """Runs a function on a worker thread.
+
+        Cancelling the caller aborts any grammar that the function is compiling.
+        """
         abandoned = threading.Event()
         context = contextvars.copy_context()
         context.run(ABANDONED.set, abandoned)
@@ -230,7 +234,7 @@ class App:
 
 
 async def _stream(choices: AsyncGenerator[Json], writer: Writer, sender: Sender) -> int:
-    """Sends the events of each chunk, and returns the status to count the request under."""
+    """Streams the choices as server-sent events, and returns the HTTP status for the metrics."""
     keeping_alive = asyncio.ensure_future(sender.keep_alive())
     try:
         async for choice in choices:

@@ -123,7 +123,7 @@ class JsonSchema(Strict):
     strict: bool = True  # A schema is always enforced.
 
     def as_instruction(self) -> str:
-        """Returns the text that shows the model this schema, which agent libraries put in no message.
+        """Returns an instruction that shows the model this schema, since agent libraries do not put it in the prompt.
 
         A model that is not told of the schema wants to answer in prose. The grammar forbids that, so it may call its
         tools without end.
@@ -137,11 +137,11 @@ class ResponseFormat(Strict):
     json_schema: JsonSchema | None = None
 
 
-# The server is stricter than Python about the size of these settings, since its clients are strangers.
+# These settings have other types over HTTP than in the Python API. Sizes are limited, since clients are untrusted.
 _SERVER_TYPES: dict[str, object] = {
     "stop": Stops,
     "prompt_cache_key": Annotated[str, Field(max_length=1024)],
-    # OpenAI's clients may send a negative seed.
+    # OpenAI's clients may send a negative seed, so it is wrapped to an unsigned one.
     "seed": Annotated[int, AfterValidator(lambda seed: seed % 2**64)],
 }
 _SERVED_SETTINGS = {name: setting for name, setting in SETTINGS.items() if setting.has_server_field}
@@ -196,7 +196,7 @@ else:
 
 
 class CommonBody(_SettingFields):
-    """The fields that completions and responses share: the settings of a `Request`, and those named here."""
+    """The body fields that every endpoint takes: the settings of a `Request`, and those named here."""
 
     model: str | None = None
     ignore_eos: bool = False
@@ -210,7 +210,7 @@ class CommonBody(_SettingFields):
         settings = {name: getattr(self, name) for name in _SERVED_SETTINGS}
         for name, setting in _SERVED_SETTINGS.items():
             if isinstance(setting.type, TokenNumbers) and settings[name] is not None:
-                # JSON's keys are always text.
+                # JSON's keys are always strings, so the token ids are converted back to integers.
                 settings[name] = {int(id): value for id, value in settings[name].items()} or None
         return settings
 
@@ -246,7 +246,7 @@ class Tool(Strict):
 
 
 class Message(pydantic.BaseModel):
-    """A message, as far as a template may see it. `Chat` reads its parts and its calls.
+    """The fields of a chat message that may reach the chat template. `Chat` parses its content and tool calls.
 
     Clients send messages back with notes of their own, such as an `id`, which are dropped as OpenAI and vLLM drop them.
     """
@@ -285,7 +285,10 @@ class ChatBody(Body):
     modalities: list[Literal["text"]] = Field(default_factory=list)
 
     def prompt_messages(self) -> list[dict[str, Any]]:
-        """Returns the chat for the template. With both tools and a schema, the instructions end with the schema."""
+        """Returns the messages for the chat template.
+
+        If the request has both tools and a JSON schema, the schema is appended to the system message.
+        """
         messages = [message.model_dump(exclude_none=True) for message in self.messages]
         schema = self.response_format.json_schema if self.response_format else None
         if schema is None or not self.tools:

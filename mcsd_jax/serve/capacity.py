@@ -7,8 +7,9 @@ from mcsd_jax.serve.errors import ApiError
 
 
 class Capacity:
-    """A counting semaphore that never waits: a request takes units of it, or is refused. Only the event loop may use
-    it.
+    """A counting semaphore that never waits, for a limited resource such as the places in the server's queue.
+
+    Only the event loop may use it.
 
     A request that finds too little left gets status 429 with `message`.
     """
@@ -29,7 +30,7 @@ class Capacity:
 
 
 class Share:
-    """What one request holds of a `Capacity`."""
+    """The units of a limited resource (a `Capacity`) that one request holds."""
 
     def __init__(self, capacity: Capacity) -> None:
         self._capacity = capacity

@@ -10,7 +10,7 @@ from mcsd_jax.system.notes import say
 
 
 class Compiler:
-    """Runs the stages of compiling in order: the first on the caller's thread, and the rest in the background.
+    """Compiles a server's programs in stages: the first on the caller's thread, and the rest in the background.
 
     Attributes:
         done: how many of them are finished.
@@ -27,7 +27,7 @@ class Compiler:
 
     @property
     def progress(self) -> str | None:
-        """The stage that is under way or comes next, or None if there is none."""
+        """A description of the compilation stage that is running or next, or None if all are done or one has failed."""
         done = self.done
         if self.has_failed or done == len(self._stages):
             return None
@@ -44,7 +44,7 @@ class Compiler:
             self._thread.start()
 
     def stop(self) -> None:
-        """Waits for the stage that is under way, since a process that ends in the middle of one may crash."""
+        """Stops compiling, and waits for the current stage, since a process that exits while XLA compiles may crash."""
         self._stopping.set()
         if self._thread.is_alive():
             if progress := self.progress:

@@ -20,7 +20,8 @@ class Connection(H11Protocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        # Any unsent byte now pauses writing, so the timer also covers a reply's last bytes, which closing waits for.
+        # With this limit, any unsent byte calls `pause_writing`, which starts the timer for a slow reader. Otherwise a
+        # client that never reads a reply's last bytes could keep the connection from closing.
         transport.set_write_buffer_limits(high=0)
         self._await_headers()
 

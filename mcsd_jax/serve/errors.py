@@ -24,7 +24,7 @@ class ApiError(Exception):
 
 
 def as_api_error(error: Exception) -> ApiError:
-    """Returns what the client is told. A fault of ours is also logged."""
+    """Converts an exception to the error that the client is sent. An unexpected one becomes a 500, and is logged."""
     if isinstance(error, ApiError):
         return error
     if isinstance(error, InputError | InputTypeError):
@@ -35,7 +35,7 @@ def as_api_error(error: Exception) -> ApiError:
 
 
 def log_fault(error: Exception) -> None:
-    """Logs a fault without its message, which may quote a prompt."""
+    """Logs an unexpected exception's type and traceback, but not its message, which may quote a prompt."""
     place = "".join(traceback.format_tb(error.__traceback__))
     with contextlib.suppress(OSError):  # A log that is full or closed must not end the server.
         note(f"mcsd: a request failed with {type(error).__name__} at\n{place}")

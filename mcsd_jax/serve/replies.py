@@ -32,21 +32,21 @@ _EXTREME_PENALTY = 1000
 
 
 class _Cursor:
-    """Counts the characters of a text that arrives as each token's bytes."""
+    """Tracks the character offset in a text that arrives token by token as UTF-8 bytes, for `text_offset`."""
 
     def __init__(self, characters: int = 0) -> None:
         self._characters = characters
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def offset(self, spelt: bytes) -> int:
-        """Returns the character at which the next token begins, and moves past that token."""
+        """Returns the character offset at which a token begins, given its bytes, and moves past that token."""
         start = self._characters
         self._characters += len(self._decoder.decode(spelt))
         return start
 
 
 class _Choice:
-    """The state of one answer in a reply: the echoed prompt that is still to be sent, and counts of what has been."""
+    """The state of one of a reply's `choices`: any echoed prompt still to be sent, and counts of what was sent."""
 
     def __init__(self) -> None:
         self.echo = ""
@@ -60,7 +60,10 @@ class _Choice:
 
 
 class Writer:
-    """Writes the reply to one request. A whole reply is written as if it were one chunk for each choice."""
+    """Builds the JSON reply to one completion request, streamed or not.
+
+    A reply that is not streamed is built by the same code, with each choice as a single chunk.
+    """
 
     def __init__(self, work: Completion, model: str, spelling: Spelling) -> None:
         self._work = work
@@ -78,7 +81,7 @@ class Writer:
         self._head = {"id": id, "object": kind, "created": int(time.time()), "model": model}
 
     def whole(self, choices: Sequence[Json]) -> Json:
-        """Returns the reply that is not streamed."""
+        """Returns the body of a non-streaming reply, from its finished choices."""
         return self._reply(sorted(choices, key=lambda choice: choice["index"]), with_usage=True)
 
     def events(self, choice: Json) -> list[Json]:
@@ -97,7 +100,7 @@ class Writer:
         return [failure.body]
 
     def echo(self, index: int, scored: list[Token]) -> None:
-        """Puts a choice's prompt ahead of its text."""
+        """Starts choice `index` with its prompt, for OpenAI's `echo`. `scored` has the prompt's log-probabilities."""
         task = self._work.tasks[index]
         choice = self._choices[index]
         spellings = [self._spelling.of(token, False) for token in task.tokens]
@@ -113,7 +116,10 @@ class Writer:
             ]
 
     def choice(self, index: int, progress: Progress | None) -> Json | None:
-        """Returns what is new in a choice, or None if nothing is. With no `progress`, it is only the echo."""
+        """Returns the JSON for what is new in choice `index`, or None if nothing is.
+
+        `progress` is None for a request that generates no tokens, whose choice is only its echoed prompt.
+        """
         choice = self._choices[index]
         text = ""
         reply = Reply()
@@ -141,7 +147,7 @@ class Writer:
         else:
             written["text"] = choice.echo + text
         if self._work.top_logprobs is not None:
-            # The lists are encoded lazily, after status 200 has been sent, so an error has to be found now.
+            # Log-probabilities are encoded lazily, after status 200 has been sent, so a NaN has to be found now.
             _check_no_nan([*choice.echoed, *tokens])
             written["logprobs"] = (
                 self._chat_logprobs(tokens)
@@ -171,7 +177,8 @@ class Writer:
                 "name": call.name,
                 "arguments": json.dumps(call.arguments, ensure_ascii=False),
             }
-            # Mistral's templates take only ids of nine letters and digits.
+            # The id is cut to nine characters, since Mistral's templates take only tool call ids of nine letters and
+            # digits.
             written: Json = {
                 "id": secrets.token_hex(5)[:9],
                 "type": "function",
@@ -220,7 +227,10 @@ class Writer:
         }
 
     def _offsets_in(self, prompt: str, tokens: list[Token]) -> list[int]:
-        """Returns where each token begins in the prompt, to which the tokenizer may have added a token or a space."""
+        """Returns each token's character offset in the prompt.
+
+        The tokenizer may have added a special token or a leading space that the prompt does not have.
+        """
         text = prompt.encode()
         position = 0
         cursor = _Cursor()
@@ -232,17 +242,15 @@ class Writer:
                 for form in (spelt, spelt.removeprefix(b" "))
                 if text.startswith(form, position)
             )
-            # The prompt may lack the token's text, with or without its leading space. A special token that the
-            # tokenizer added then takes no room, and a token of normalised text takes its own length.
+            # If the token's text is not at this place in the prompt, the tokenizer added or normalised it. An added
+            # special token then counts as empty, and any other token as the length of its own text.
             size = len(next(in_text, self._spelling.of(token.id, True)))
             offsets.append(cursor.offset(text[position : position + size]))
             position += size
         return offsets
 
     def _name(self, token: int) -> str:
-        """Returns a token's text. A token that is not whole characters is written as OpenAI does, like
-        `bytes:\\xe2`.
-        """
+        """Returns a token's text for `logprobs`. A partial UTF-8 character is written as OpenAI does: `bytes:\\xe2`."""
         spelt = self._spelling.of(token, False)
         try:
             return spelt.decode()

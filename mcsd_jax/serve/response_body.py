@@ -35,7 +35,8 @@ _LOGPROBS = "message.output_text.logprobs"
 
 class FunctionTool(Function):
     type: Literal["function"]
-    # The model is shown every tool at once, and no template has a place for the schema of a tool's result.
+    # These two are accepted and ignored. The model is shown every tool at once, and no template has a place for the
+    # schema of a tool's result.
     defer_loading: bool = False
     output_schema: dict[str, Any] | None = None
 
@@ -72,20 +73,23 @@ class Text(Strict):
     format: Annotated[PlainFormat | SchemaFormat, Field(discriminator="type")] = PlainFormat(
         type="text"
     )
-    # Only OpenAI's own models read this hint.
+    # This is accepted and ignored, since only OpenAI's own models read the hint.
     verbosity: Literal["low", "medium", "high"] | None = None
 
 
 class Reasoning(Strict):
     effort: Effort | None = None
     context: Literal["auto"] = "auto"
-    # The reply holds the thinking itself, so no summary is made.
+    # These two are accepted and ignored: the reply holds the thinking itself, so no summary is made.
     summary: str | None = None
     generate_summary: str | None = None
 
 
 def _without_offline_search(tools: object) -> object:
-    """Drops a web search that may not reach the web. Codex offers one by default, and here it could find nothing."""
+    """Drops any `web_search` tool whose `external_web_access` is false, so that the request is not refused.
+
+    OpenAI's Codex client offers that tool by default, and on this server it could find nothing.
+    """
 
     def is_offline_search(tool: object) -> bool:
         return (
@@ -131,7 +135,8 @@ class ResponseBody(CommonBody):
     background: Literal[False] = False
     top_logprobs: int = 0
     include: list[str] = Field(default_factory=list)
-    # These change no token of the answer. `max_tool_calls` bounds only the tools that OpenAI runs itself.
+    # These are accepted and ignored, since they change no token of the answer. `max_tool_calls` bounds only the tools
+    # that OpenAI runs itself.
     stream_options: dict[str, Any] | None = None
     client_metadata: dict[str, Any] | None = None
     max_tool_calls: int | None = None
@@ -145,7 +150,7 @@ class ResponseBody(CommonBody):
         return given
 
     def as_chat(self) -> ChatBody:
-        """Returns the chat completion with the same answer. Making it also applies the limits of chat completions."""
+        """Returns the equivalent chat completion request, checked against that endpoint's limits."""
         if self.top_logprobs or _LOGPROBS in self.include:
             name = "top_logprobs" if self.top_logprobs else "include"
             raise ApiError(
@@ -167,7 +172,7 @@ class ResponseBody(CommonBody):
         return validated(ChatBody, shared | translated)
 
     def call_names(self) -> dict[str, dict[str, str]]:
-        """Returns the `namespace` and `name` of each function in a namespace, by the name that the model calls."""
+        """Maps the model's name for each namespaced tool, such as "files.read", to its `namespace` and `name`."""
         return {
             qualified_name(group.name, tool.name): {"namespace": group.name, "name": tool.name}
             for group in self.tools
@@ -212,7 +217,10 @@ class ResponseBody(CommonBody):
 
 
 def _functions(tool: FunctionTool | Namespace) -> Iterator[Function]:
-    """Yields a tool's functions. Templates know no namespaces, so a namespace is described with its first function."""
+    """Yields a tool's functions, with those of a namespace renamed to "namespace.name".
+
+    Chat templates have no namespaces, so a namespace's description is put before that of its first function.
+    """
     if isinstance(tool, FunctionTool):
         yield tool
         return

@@ -14,7 +14,10 @@ Message = dict[str, Any]
 
 
 class _Item(pydantic.BaseModel):
-    """Clients send items back with notes that no template reads, such as an `id` or a `status`. Those are dropped."""
+    """An item in the `input` of a `/v1/responses` request.
+
+    Clients send items back with fields that no chat template reads, such as an `id` or a `status`. Those are dropped.
+    """
 
     model_config = pydantic.ConfigDict(strict=True)
 
@@ -46,7 +49,7 @@ class ResultItem(_Item):
 
 
 def _with_type(item: object) -> object:
-    """Fills in the `type`, which a message and a reference to a stored item may leave out."""
+    """Fills in an input item's `type`, which a client may leave out, and refuses items that refer to stored state."""
     if not isinstance(item, dict):
         return item
     kind = item.get("type") or ("item_reference" if item.keys() - {"type"} == {"id"} else "message")
@@ -72,12 +75,15 @@ Items = Annotated[list[Item], Field(max_length=MAX_MESSAGES), BeforeValidator(_a
 
 
 def qualified_name(namespace: str | None, name: str) -> str:
-    """Returns the name by which the model knows a function."""
+    """Returns the name by which the model knows a tool: "namespace.name", or without a namespace just the name."""
     return f"{namespace}.{name}" if namespace else name
 
 
 def as_messages(instructions: str | None, items: Sequence[Item]) -> list[Message]:
-    """Returns the chat. The reasoning, the text and the calls of one answer are several items, but one message."""
+    """Converts the items of a `/v1/responses` request to chat messages.
+
+    One answer's reasoning, text and tool calls arrive as separate items, and become one assistant message.
+    """
     messages: list[Message] = [{"role": "system", "content": instructions}] if instructions else []
     call_ids = set()
     for item in items:
@@ -87,7 +93,8 @@ def as_messages(instructions: str | None, items: Sequence[Item]) -> list[Message
             case MessageItem():
                 messages.append({"role": item.role, "content": item.content})
             case ReasoningItem():
-                # Another server's item may hold only encrypted thinking, which no model here can read.
+                # Reasoning that came from another server may be only encrypted, which no model here can read, so it is
+                # skipped.
                 if thinking := paragraphs(item.content or item.summary or ""):
                     _add_text(messages, "reasoning", thinking)
             case CallItem():
@@ -106,7 +113,10 @@ def as_messages(instructions: str | None, items: Sequence[Item]) -> list[Message
 
 
 def _add_text(messages: list[Message], field: str, text: str) -> None:
-    """Adds content or reasoning to the last answer. If that answer is complete already, a new message begins."""
+    """Appends text to the `field` ("content" or "reasoning") of the last assistant message.
+
+    A new message begins if the last one is not the assistant's, or already has content and no tool calls.
+    """
     if not _ends_with_answer(messages) or (
         "content" in messages[-1] and "tool_calls" not in messages[-1]
     ):

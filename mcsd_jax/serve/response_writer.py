@@ -33,7 +33,7 @@ _ECHOED = {
 
 @dataclasses.dataclass(frozen=True)
 class _TextKind:
-    """How thinking or content is written: as an item that has one part of text.
+    """The JSON templates for one kind of `/v1/responses` output item with a single text part: reasoning or a message.
 
     Attributes:
         item, part, event: the fixed fields of the item, of its part, and of the events that carry its text.
@@ -56,7 +56,7 @@ _MESSAGE = _TextKind(
 
 @dataclasses.dataclass
 class _OpenText:
-    """An item whose text is still arriving. `place` has the fields by which events refer to its part."""
+    """An output item whose text is still arriving. `place` holds the id and indices that its stream events carry."""
 
     kind: _TextKind
     place: Json
@@ -70,7 +70,7 @@ class _OpenText:
 
 
 class ResponseWriter(Writer):
-    """Writes the reply to a `/v1/responses` request, from the chat completion that stands for it.
+    """Writes the reply to a `/v1/responses` request, by converting the output of the equivalent chat completion.
 
     A reply that is not streamed is the object that a stream's last event would hold.
     """
@@ -88,7 +88,7 @@ class ResponseWriter(Writer):
             "model": model,
             "store": False,
             "reasoning": {"effort": request.reasoning.effort, "summary": None},
-            # A stream repeats these fields three times, and the tools among them may be large.
+            # These fields are encoded once, since a stream repeats them three times, and the tools may be large.
             **{name: EncodedJson(json.dumps(value)) for name, value in echoed.items()},
         }
         self._status = "in_progress"
@@ -129,7 +129,7 @@ class ResponseWriter(Writer):
         return self._take_events()
 
     def _add(self, message: Json, finish_reason: str | None) -> None:
-        """Adds a chat's whole message, or one delta of it, to the output."""
+        """Converts a chat completion's message, or one streamed delta of it, to output items and their events."""
         if thinking := message.get("reasoning"):
             self._add_text(_REASONING, thinking)
         if content := message["content"]:
@@ -140,7 +140,7 @@ class ResponseWriter(Writer):
             return
         self._status = "incomplete" if finish_reason == "length" else "completed"
         self._close_text(self._status)
-        # Agents take a message or a call as the end of a turn, so an empty answer is an empty message.
+        # Agent clients end a turn only on a message or a tool call. So an answer with neither gets an empty message.
         if self._status == "completed" and all(
             item["type"] == "reasoning" for item in self._output
         ):
@@ -221,7 +221,7 @@ class ResponseWriter(Writer):
         usage = self._usage()
         return {
             "input_tokens": usage["prompt_tokens"],
-            # OpenAI counts the tokens whose caching it bills for, and there are none here.
+            # `cache_write_tokens` counts the tokens that OpenAI bills for caching. Nothing is billed here, so it is 0.
             "input_tokens_details": usage["prompt_tokens_details"] | {"cache_write_tokens": 0},
             "output_tokens": usage["completion_tokens"],
             "output_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
@@ -234,7 +234,10 @@ def _new_id(prefix: str) -> str:
 
 
 def _thinking_tokens(answer: Answer, spelling: Spelling) -> int:
-    """Counts the tokens that spell the thinking. Thinking in several blocks is counted as one block at the start."""
+    """Counts an answer's thinking tokens, for `reasoning_tokens` in the reply's usage.
+
+    Thinking that comes in several blocks is counted as if it were one block at the answer's start.
+    """
     if not answer.thinking:
         return 0
     pieces = [spelling.of(token, False) for token in answer.tokens]

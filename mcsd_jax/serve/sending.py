@@ -27,7 +27,10 @@ _STREAM_HEADERS = [
 
 @dataclasses.dataclass(frozen=True)
 class LazyList(Generic[Item]):
-    """A JSON list of `write(item)` for each item. Each is made only as it is sent, so all are never in memory."""
+    """A JSON list of `write(item)` for each item.
+
+    Entries are made as they are sent, so a long list takes little memory.
+    """
 
     write: Callable[[Item], Any]
     items: Sequence[Item]
@@ -46,7 +49,8 @@ class Pacer:
     Python code on the event loop holds the GIL, so without pauses a large reply would stall the engine's thread.
 
     Args:
-        pause_lock: a lock that all requests share. Their pauses then add up, so together they work half the time.
+        pause_lock: a lock that all requests share. Their pauses then never overlap, so together the requests hold
+            the GIL at most about half the time.
     """
 
     def __init__(self, pause_lock: asyncio.Lock) -> None:
@@ -88,14 +92,21 @@ class Sender:
     async def events(
         self, events: Sequence[Mapping[str, object] | str], *, is_last: bool = False
     ) -> None:
-        """Sends server-sent events. A string is sent as it is, and an object that has a `type` is named after that."""
+        """Sends server-sent events.
+
+        A string is sent as it is, and a mapping as JSON, with any `type` as the event's name.
+        """
         async with self._event_lock:
             rest = await self._write_full_pieces(_encoded_events(events))
             if rest or is_last:
                 await self._write(rest, is_last=is_last)
 
     async def keep_alive(self) -> None:
-        """Sends comments until it is cancelled. The first waits a moment, so that a quick failure gets its status."""
+        """Sends SSE comments to keep a quiet stream open, until cancelled.
+
+        The first comment commits the reply to status 200, so it is delayed: an early failure can then send its own
+        status.
+        """
         await asyncio.sleep(FIRST_BYTE_SECONDS)
         while True:
             async with self._event_lock:
@@ -105,7 +116,7 @@ class Sender:
             await asyncio.sleep(KEEP_ALIVE_SECONDS)
 
     async def _write_full_pieces(self, texts: Iterator[str]) -> str:
-        """Sends the texts in full pieces, and returns what is left over."""
+        """Joins `texts` and sends them in pieces of at least `_PIECE_CHARACTERS`. Returns the unsent remainder."""
         piece = ""
         while text := await self._pacer.run(_next_texts, texts):
             piece += text
@@ -127,7 +138,7 @@ class Sender:
 
 
 def _next_texts(texts: Iterator[str]) -> str:
-    """Joins the next texts, up to a few thousand characters. That is all of them for a usual chunk."""
+    """Joins the next few thousand characters of `texts`, or all that is left, as one short unit of work."""
     joined = ""
     for text in texts:
         joined += text
@@ -147,7 +158,10 @@ def _encoded_events(events: Sequence[Mapping[str, object] | str]) -> Iterator[st
 
 
 def _encoded(value: object) -> Iterator[str]:
-    """Yields a value's JSON in short texts. A `LazyList` may lie in any dictionary, or in a list of dictionaries."""
+    """Yields a value's JSON in short strings, so that the caller can pause between them.
+
+    A `LazyList` is found only inside dictionaries and lists of dictionaries.
+    """
     if isinstance(value, EncodedJson):
         yield value.text
     elif isinstance(value, LazyList):

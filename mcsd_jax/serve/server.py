@@ -58,7 +58,7 @@ class Server:
         translator = Translator(pipe.resolver, self.context, chat_template_kwargs)
         self.worker = Worker(pipe, self.context, slots, settings, trust_clients=trust_clients)
         app = App(self.worker, translator, model=model, queue=queue, api_key=api_key)
-        # There is no access log, since a client may put anything in a path.
+        # The access log is off, since it would record paths, in which a client may put anything.
         config = uvicorn.Config(
             app,
             http=Connection,

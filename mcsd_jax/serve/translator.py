@@ -14,18 +14,18 @@ from mcsd_jax.text.chat import Chat
 from mcsd_jax.text.request import Request
 from mcsd_jax.text.template import template_of
 
-# A text longer than this many times the context is refused before it is tokenised.
+# A prompt with more characters than this for each token of the context is refused without being tokenised.
 _CHARACTERS_PER_TOKEN = 32
 _MAX_LOGPROBS = 1 << 20
 
 
 class Completion(NamedTuple):
-    """What one request asks for.
+    """What one HTTP request asks for, as tasks for the engine.
 
     Attributes:
         tasks: `n` for each prompt, in the order of the reply's choices.
         top_logprobs: how many of the likeliest tokens to report, or None for no log-probabilities at all.
-        echoes, generates: whether each choice has its prompt, and whether it has new tokens.
+        echoes, generates: whether each choice starts with its prompt (OpenAI's `echo`), and whether it has new tokens.
     """
 
     body: Body
@@ -36,7 +36,7 @@ class Completion(NamedTuple):
 
 
 class Translator:
-    """Checks and tokenises requests.
+    """Turns the bodies of HTTP requests into tasks for the engine: checks them, and tokenises their prompts.
 
     Args:
         context: the most tokens that a prompt and its answer may have together.
@@ -146,7 +146,10 @@ class Translator:
         return ids
 
     def _template_variables(self, body: ChatBody) -> dict[str, Any]:
-        """Returns those of the request's variables that the template reads. The others could change nothing."""
+        """Returns the variables for the chat template: the server's defaults, with the request's on top.
+
+        Any that the template never mentions are dropped, since they could change nothing.
+        """
         variables = self._allowed_variables(body.chat_template_kwargs)
         effort = body.reasoning_effort
         if effort is not None:

@@ -46,7 +46,10 @@ class Token(NamedTuple):
 
 
 class Progress(NamedTuple):
-    """An update with its new tokens. Unless the request wants tokens as they come, all are in the last update."""
+    """An engine's `Update` for one answer, with the new tokens and their log-probabilities.
+
+    Unless the request needs tokens as they come, all of them arrive with the last update.
+    """
 
     update: Update
     tokens: list[Token]
@@ -62,7 +65,8 @@ class _Submission:
         streams: whether it gets every update, or only the last of each answer.
         watches_tokens: whether each update comes with its tokens.
         when_answered: is called on the event loop as each answer ends, even if the client is not reading.
-        owner: stands for the request in the prefix cache, which must not keep the submission alive.
+        owner: identifies the request in the prefix cache. It is a separate object, so that a cached text does not keep
+            the submission alive.
         started: the ids of its tasks in the engine or the scorer.
         sent: how many tokens it has been sent, by the task's index.
         events: where its results arrive, each with its task's index. A failure arrives as an `ApiError`.
@@ -100,13 +104,15 @@ class _Submission:
 
 
 class Worker:
-    """Steps an engine and a scorer in turns, on the thread that calls `run`.
+    """Runs an `Engine` (for generation) and a `Scorer` (for prompts' log-probabilities) in turns, on one thread.
+
+    That thread is the one that calls `run`.
 
     The event loop may call only `answers` and `scores`.
 
     Attributes:
-        ready: is set once it can answer.
-        compiler: compiles the other programs meanwhile. No request starts until those that it needs are there.
+        ready: is set once the first programs are compiled.
+        compiler: compiles the rest in the background. No request starts until those that it needs are there.
     """
 
     def __init__(
@@ -211,7 +217,7 @@ class Worker:
 
     @contextlib.contextmanager
     def _submitted(self, submission: _Submission) -> Iterator[None]:
-        """Queues a submission, and withdraws what is left of it at the end of the block."""
+        """Hands a request's tasks to the worker's thread, and cancels the unfinished ones when the block ends."""
         self._inbox.put(functools.partial(self._accept, submission))
         try:
             yield
@@ -220,7 +226,7 @@ class Worker:
 
     @contextlib.contextmanager
     def _failing_alone(self, submission: _Submission) -> Iterator[None]:
-        """A context in which an error fails this submission, and no other."""
+        """A context in which an error is sent to this one request's client, so that the other requests go on."""
         try:
             yield
         except Exception as error:
@@ -254,7 +260,7 @@ class Worker:
                 self._waiting_for_programs.append(submission)
 
     def _start_tasks(self, submission: _Submission) -> None:
-        """Starts as many of a submission's tasks as there are slots.
+        """Starts a request's tasks, until as many are under way as the engine has slots.
 
         The rest are held back, so that a later request does not queue behind all of them.
         """
