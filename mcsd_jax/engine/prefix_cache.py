@@ -75,7 +75,7 @@ class _Match(NamedTuple):
     shared: int
 
 
-# Texts with the same weights, `prompt_cache_key` and owner (the client that sent them) may share any prefix.
+# Texts with the same weights, `prompt_cache_key` and owner (their sender) may share any prefix.
 _Bucket = tuple[Weights, str | None, Hashable]
 # A break is a point, such as a message's end, up to which other clients may reuse a text. Its key has the weights, the
 # `prompt_cache_key` and a digest of the tokens before it.
@@ -86,7 +86,7 @@ _PACKED = operator.attrgetter("packed")
 class _Index:
     """Finds the entries that share a prefix with a text, without scanning the others.
 
-    The texts of one owner (a client) are sorted, which puts those that begin alike side by side. Other owners' texts
+    The texts of one owner (a sender) are sorted, which puts those that begin alike side by side. Other owners' texts
     are found only by digests of their prefixes up to a break, such as a message's end. So a look-up cannot reveal
     where two owners' texts differ between breaks.
     """

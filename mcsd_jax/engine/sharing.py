@@ -52,7 +52,7 @@ class Sharing:
 
     Attributes:
         key: the request's `prompt_cache_key`. Texts with different keys share nothing.
-        owner: the client that sent the text. Texts with equal owners may share any prefix.
+        owner: who sent the text; on a server, one HTTP request. Texts with equal owners may share any prefix.
         breaks: the points, such as the ends of messages, up to which other owners may share the text. Each maps the
             number of tokens before it to their digest, in order.
         forks: the lengths at which a chat's next turn is expected to part from the text. Caches that cannot be cut
