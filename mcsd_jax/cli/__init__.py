@@ -61,7 +61,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             name = parser.parse_known_args(argv)[0].command
             arguments = parse_with_config(subparsers.choices[name], argv[argv.index(name) + 1 :])
             writes_files = any(getattr(arguments, each, None) for each in ("out", "plot", "folder"))
-            # A benchmark's peers may need PyTorch, and room on the GPU.
+            # `bench` is left out, since the engines that it compares with may need PyTorch, and their own GPU memory.
             if owns_process and name != "bench":
                 pool.enlarge()
                 lazy.import_transformers_without_torch()
@@ -90,5 +90,5 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _drop_output() -> None:
-    """Points stdout at nothing, or Python would complain again when it flushes stdout at its exit."""
+    """Redirects stdout to the null device after a broken pipe, or Python's flush at exit would fail again."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

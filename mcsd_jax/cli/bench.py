@@ -179,7 +179,7 @@ def _pipeline(arguments: argparse.Namespace, shared: dict[str, Any]) -> "Pipelin
 def _time(
     arguments: argparse.Namespace, plans: "list[Plan]", shared: dict[str, Any]
 ) -> tuple[dict[str, Any], str]:
-    """Times whole answers under each plan and by each peer, and returns the report and its table."""
+    """Times end-to-end generation under each `Plan` and by each other engine. Returns the report and its table."""
     from mcsd_jax.lab.bench import llama_cpp, peers, summary
     from mcsd_jax.lab.bench.turns import time_systems
 

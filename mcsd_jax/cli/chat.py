@@ -83,7 +83,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _prepare(arguments: argparse.Namespace) -> "Job":
-    """Loads the models, and checks the settings and compiles on a sample greeting, so that the first turn is quick."""
+    """Loads the models, then validates the settings and compiles with a sample prompt, so the first turn is quick."""
     from mcsd_jax.core.prompts import fill, with_system
     from mcsd_jax.text.chat import Chat
 
@@ -117,7 +117,7 @@ class _Conversation:
         self._messages = []
 
     def answer(self, text: str) -> None:
-        """Prints the answer as it is made. If it is interrupted, the conversation keeps what there was by then."""
+        """Streams the answer to `text`. If the user interrupts, the partial answer stays in the history."""
         from mcsd_jax.system.timing import Stopwatch
         from mcsd_jax.text.messages import with_thinking
 
@@ -128,7 +128,7 @@ class _Conversation:
         answer = None
         try:
             while answer is None:
-                # An earlier answer that was interrupted still has its last update to report.
+                # Updates are filtered by id, since an earlier, interrupted answer may still report its last one.
                 for update in (each for each in self._engine.step() if each.id == id):
                     answer = update.answer
                     printer.show(update)
@@ -157,7 +157,7 @@ class _Conversation:
         return id
 
     def _cancel(self, id: int) -> "Answer | None":
-        """Ends a request, and returns what it had. Returns None if the interruption came just as it ended."""
+        """Cancels a request, and returns its partial answer, or None if the request had just finished."""
         with contextlib.suppress(KeyError):
             answer = self._engine.answer_so_far(id)
             self._engine.cancel(id)

@@ -28,7 +28,7 @@ def _request_keys(types: type | UnionType) -> list[str]:
     ]
 
 
-# These flags take free text.
+# These flags take free text, so their values in a config are checked for characters that YAML would drop.
 _TEXTS = (
     *_request_keys(Text | Texts),
     "template",
@@ -37,7 +37,7 @@ _TEXTS = (
     "answer-field",
     "ending-field",
 )
-# These flags take JSON, whose values keep their types.
+# These flags take JSON, so numbers and booleans in their values keep YAML's types. All others are read as text.
 _OBJECTS = _request_keys(Json)
 
 
@@ -50,7 +50,7 @@ class Parser(argparse.ArgumentParser):
 
     def __init__(self, **options: Any) -> None:
         self.arguments: list[argparse.Action] = []
-        # An abbreviation would break when a flag is added.
+        # Abbreviated flags are refused, since a new flag could make a user's abbreviation ambiguous.
         super().__init__(**options, allow_abbrev=False)
         self.register("action", None, _Store)
 
@@ -74,9 +74,7 @@ class Parser(argparse.ArgumentParser):
 
 
 class _Store(argparse.Action):
-    """Stores a flag's value. A flag that takes a list and is repeated keeps its earlier values, which argparse would
-    drop.
-    """
+    """Stores a flag's value. Repeating a flag that takes a list extends the list, which argparse would replace."""
 
     def __call__(
         self,
@@ -97,7 +95,7 @@ class _Store(argparse.Action):
 
 def parse_with_config(parser: Parser, argv: Sequence[str]) -> argparse.Namespace:
     """Parses `argv` with the settings in its `--config` file as the parser's defaults, so that flags win."""
-    # The intermixed parser takes prompts between flags, but loses the meaning of "--".
+    # `parse_intermixed_args` allows prompts between flags, but mishandles "--", so it is used only without one.
     parse: Callable[..., argparse.Namespace] = (
         parser.parse_args if "--" in argv else parser.parse_intermixed_args
     )
@@ -115,7 +113,8 @@ def parse_with_config(parser: Parser, argv: Sequence[str]) -> argparse.Namespace
 
 def _read(path: Path) -> dict[str, object]:
     text = read_text(path)
-    # JSON is parsed as YAML, which refuses tabs and takes these characters for controls, so both are replaced first.
+    # A JSON file is read by the YAML parser, which refuses tabs and treats these characters as control codes or line
+    # breaks. So tabs become spaces, and the characters become escapes.
     if path.suffix.lower() == ".json":
         text = re.sub(
             "[\x7f-\x9f\u2028\u2029]", lambda found: f"\\u{ord(found[0]):04x}", text.expandtabs(1)
@@ -137,7 +136,7 @@ def _read(path: Path) -> dict[str, object]:
 
 def _plain(node: yaml.Node, depth: int) -> object:
     """Returns a node's value with each scalar as text. YAML's types would make `0x2` a number, and `no` false."""
-    # JSON writes an emoji as a surrogate pair, which YAML does not join.
+    # JSON escapes an emoji as a surrogate pair, which YAML does not join. A round trip through UTF-16 joins it.
     if isinstance(node, yaml.ScalarNode):
         return (
             None
@@ -183,7 +182,7 @@ def _is_whole_text(node: yaml.Node) -> bool:
 
 
 def _as_flags(parser: Parser, key: str, value: object) -> list[str]:
-    """Returns the command-line arguments that one setting of a config stands for."""
+    """Converts one setting of a config file into command-line arguments, such as `["--top-k=5"]`."""
     actions = {
         flag[2:]: action
         for action in parser.arguments

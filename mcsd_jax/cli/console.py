@@ -68,7 +68,8 @@ class AnswerPrinter:
     """Prints one answer: its content to stdout, and its thinking to stderr.
 
     Args:
-        colour: prints the whole text to stdout instead, with each token in the colour of its origin.
+        colour: prints the whole text to stdout instead, with each token coloured by whether it was a first draft
+            candidate, a later one, or the target's own.
     """
 
     def __init__(self, *, colour: bool) -> None:

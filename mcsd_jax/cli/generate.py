@@ -168,7 +168,7 @@ def _answer(
         tqdm(answers, total=len(job), initial=done, disable=quiet), done
     ):
         meter.add([answer])
-        # A row of results holds a digest of all the models' weights, which takes seconds, so it is made only if needed.
+        # A result row includes a hash of the models' weights, which takes seconds, so it is built only for JSON output.
         row = (
             results.result_row(pipeline, job, index, answer, layout)
             if arguments.out or arguments.json
@@ -208,7 +208,7 @@ def _answer(
 
 
 def _comparison(ours: list[list[int]], plain: list[list[int]], plan: "Plan") -> str:
-    """Says whether the answers have the same tokens as those of plain decoding, and if not, why."""
+    """Returns a message on whether the answers match those of non-speculative decoding, and if not, why."""
     different = sum(first != second for first, second in zip(ours, plain, strict=True))
     if not different:
         return "the texts are identical to those of plain decoding, token for token"
@@ -223,7 +223,10 @@ def _comparison(ours: list[list[int]], plain: list[list[int]], plan: "Plan") -> 
 def _request(
     pipeline: "Pipeline", row: "PromptRow", arguments: argparse.Namespace
 ) -> Request | None:
-    """Returns a row's request, or None if it is too long and is skipped. Errors name its file and line."""
+    """Returns the `Request` for a prompt file's row, or None if `--skip-long-prompts` skips it.
+
+    An error names the row's file and line.
+    """
 
     try:
         chat = Request(
@@ -271,7 +274,7 @@ def _streamed(job: "Job", start: int, colour: bool) -> "Iterator[Answer]":
 
 
 class _Meter:
-    """Measures the speed of some answers: their tokens, their target calls, and the time since it was made."""
+    """Counts answers' tokens and target forward passes, and the time since the meter was created, to report speed."""
 
     def __init__(self) -> None:
         from mcsd_jax.system.timing import Stopwatch

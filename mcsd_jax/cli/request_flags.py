@@ -33,7 +33,7 @@ def flag_of(name: str) -> str:
 
 
 def add(parser: FlagGroup, *names: str, **changes: object) -> None:
-    """Adds the flag of each named setting. `changes` replace what `add_argument` would be given, such as `help`."""
+    """Adds the flag of each named `Request` setting. `changes` override options of `add_argument`, such as `help`."""
     for name in names:
         setting = SETTINGS[name]
         help = setting.help.replace("%", "%%")

@@ -66,7 +66,7 @@ def run(arguments: argparse.Namespace) -> None:
     from mcsd_jax.serve.access import bind
 
     api_key = os.environ.get("MCSD_API_KEY") if arguments.api_key is None else arguments.api_key
-    # A bad address fails before any model loads.
+    # The socket is bound first, so that a bad address fails before any model loads.
     with bind(arguments.host, arguments.port, api_key) as listener:
         from mcsd_jax.serve.server import Server
 
@@ -79,7 +79,7 @@ def run(arguments: argparse.Namespace) -> None:
         def when_ready() -> None:
             gc.collect()
             gc.freeze()  # A collection that walked all of JAX's objects would pause every request.
-            # From now on SIGTERM lets running requests finish. Before, it could end the process at once.
+            # SIGTERM now lets running requests finish. During start-up there are none, so it simply ends the process.
             signal.signal(signal.SIGTERM, lambda *_: server.stop())
             note(f"mcsd: serving {model} at {server.url}/v1")
 

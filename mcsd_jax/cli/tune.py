@@ -93,7 +93,7 @@ def _tune(arguments: argparse.Namespace) -> None:
 
 
 def _table(trials: list[dict[str, Any]], picked: "Plan") -> str:
-    """Formats the tried plans as a table.
+    """Formats each `Plan` that was tried as a row of a table.
 
     Settings that all the trees share move to a note below it, which keeps the rows narrow.
     """

@@ -34,15 +34,15 @@ _DEFAULT_NEW_TOKENS = 256  # This is the default of lm-eval's own models.
 class McsdLM(TemplateLM):
     """Tokenises, truncates and stops as `lm-eval`'s `hf` model does, so that the two give the same scores.
 
-    Each argument of `hf` is followed as it is there, or refused before anything is scored.
+    Each argument of the `hf` model either has the same effect here, or is refused before anything is scored.
 
     Args:
         pretrained: a `Pipeline`, or the name of a target to load with `draft`, `dtype`, `tokenizer`, `revision` and
             the LoRA adapter `peft`.
         batch_size: how many prompts are generated at once; by default as many as suit the device.
         max_length: the most tokens that the model is given; by default its context. Longer texts lose their start.
-        add_bos_token: whether a text begins with the tokenizer's first token; by default as the tokenizer does.
-        prefix_token_id: the token that stands for an empty context.
+        add_bos_token: whether a text begins with the BOS token; by default as the tokenizer does.
+        prefix_token_id: the token that is used in place of an empty context.
         enable_thinking, chat_template_args: variables for the chat template.
         think_end_token: a text or a token's id. Only what follows its last occurrence counts as the answer.
         seed: fixes the answers of tasks that sample.
@@ -109,7 +109,8 @@ class McsdLM(TemplateLM):
             None if batch_size is None or str(batch_size).startswith("auto") else int(batch_size)
         )
         self._settings = {"batch_size": slots, "seed": seed, **speculation}
-        # We check the plan now, so that a bad one fails at once, and not after all the scoring tasks have run.
+        # The speculation settings are checked now, so that bad ones fail at once, and not after all the log-likelihood
+        # tasks have run.
         if speculation:
             self.pipe.prepare([0], max_new_tokens=1, temperature=0, **self._settings)
 
@@ -162,9 +163,7 @@ class McsdLM(TemplateLM):
         return self._encode(string, add_special_tokens)
 
     def _encode_after(self, first: str | None, text: str) -> list[int]:
-        """Tokenises `text` with special tokens added, unless it already begins with `first`, the text of the BOS
-        token.
-        """
+        """Tokenises `text`, adding special tokens unless it already begins with `first`, the BOS token's text."""
         has_first = first is not None and text.startswith(first)
         return self._encode(text, self._add_bos_token is not False and not has_first)
 
@@ -181,8 +180,8 @@ class McsdLM(TemplateLM):
     ) -> list[tuple[float, bool]]:
         if not requests:
             return []
-        # The last token is only predicted and never fed, so a text may exceed `max_length` by one if the context
-        # allows.
+        # The last token is only predicted and never fed to the model, so a text may exceed `max_length` by one, if the
+        # model's context length allows.
         max_tokens = min(self.max_length + 1, self.pipe.target.context_length)
         if any(len(ending) >= max_tokens for _, _, ending in requests):
             raise InputError(
@@ -225,8 +224,9 @@ class McsdLM(TemplateLM):
         return texts
 
     def _without_thinking(self, answer: Answer, stop: str | Sequence[str] | None) -> str:
-        """Returns the answer's text after `think_end_token`. As with `hf`, a stop string inside the thinking still
-        ends it.
+        """Returns the answer's text after `think_end_token`.
+
+        As with `lm-eval`'s `hf` model, a stop string inside the thinking still ends the answer.
         """
         if self._think_end is None:
             return answer.text

@@ -15,7 +15,8 @@ from mcsd_jax.system.errors import InputError
 from mcsd_jax.text.vocabulary import pair_tokenizer
 
 _SPECULATION = {*PLAN_SETTINGS, "plan", "prefix_cache"}
-# These say where and how fast PyTorch runs, and change no score. `lm-eval` passes the first two to every model.
+# These arguments are accepted and ignored, since they only say where and how fast PyTorch runs. `lm-eval` passes the
+# first two to every model.
 _WITHOUT_EFFECT = (
     "device",
     "max_batch_size",
@@ -26,8 +27,8 @@ _WITHOUT_EFFECT = (
 )
 _ON_A_MESH = "give McsdLM a Pipeline on a mesh"
 _QUANTISED = "leave it out, since a quantised checkpoint is recognised by itself"
-# Arguments of `hf` that we cannot vary. Each has the values that match what we do, and the advice to give for any
-# other.
+# We support these arguments of `lm-eval`'s `hf` model only at fixed values. Each maps to the values that we accept, and
+# to the advice that the error gives for any other.
 _FIXED = {
     "backend": (("default", "causal"), "only causal models are supported"),
     "subfolder": (("",), "download that folder, and give it as pretrained"),
@@ -45,7 +46,7 @@ _FIXED = {
 
 
 def speculation_settings(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the arguments that say how to speculate, and raises if any of the others cannot be followed."""
+    """Returns the speculation settings among the model's arguments, and raises if any other is unsupported."""
     for name, value in arguments.items():
         if name in _FIXED:
             followed, remedy = _FIXED[name]

@@ -196,7 +196,7 @@ class SpeculativeRollout(base_rollout.BaseRollout):
         """Returns None. If this returned the actor, Tunix would assume that the weights are shared, and never sync."""
 
     def _adapted(self, state: nnx.State) -> Transformer:
-        """Returns our copy of the base with the adapter in the actor's `state`. The base is not copied again."""
+        """Returns our copy of the base model with the LoRA adapter from the actor's `state`, sharing its weights."""
         base = self._base
         adapters = {f"{path}.lora": lora for path, lora in self._adapter_of(state, base).items()}
         return Transformer(base.architecture, base.weights | adapters, base.source, base.placement)
@@ -209,9 +209,9 @@ class SpeculativeRollout(base_rollout.BaseRollout):
 
 
 def _with_random_adapter(state: nnx.State) -> nnx.State:
-    """Returns the actor's state with random LoRA factors, for checking that we read them rightly.
+    """Returns the actor's state with random LoRA factors, to test that we convert its adapter correctly.
 
-    A fresh adapter adds 0 to every weight, so it would give the right logits even if we read it wrongly.
+    A fresh adapter adds 0 to every weight, so it would give the right logits even if we converted it wrongly.
     """
     generator = np.random.default_rng(0)
     factors = nnx.filter_state(state, nnx.LoRAParam)
@@ -224,7 +224,10 @@ def _with_random_adapter(state: nnx.State) -> nnx.State:
 
 
 def _require_alike(target: Model, actor: nnx.Module) -> None:
-    """Raises unless our copy gives the actor's logits. Otherwise the rollouts would be off-policy, unnoticed."""
+    """Raises unless our copy, `target`, gives the actor's logits.
+
+    Otherwise the rollouts would be off-policy, unnoticed.
+    """
     tokens = np.random.default_rng(0).integers(
         target.vocab_size, size=(1, min(128, target.context_length))
     )

@@ -17,14 +17,15 @@ from mcsd_jax.system.errors import InputError
 
 Export = Callable[[nnx.Module, object], dict[str, jax.Array]]
 
-# The module of each of Tunix's families that has its `export_to_hf_state_dict`.
+# This maps each model family of Tunix to the submodule that holds its `export_to_hf_state_dict`.
 _EXPORTERS = {
     "gemma3": "params_safetensors",
     "llama3": "params",
     "qwen2": "params",
     "qwen3": "params",
 }
-# The matrices that Gemma's modules hold, in `transformers`' names. The other modules have those names already.
+# This maps each of Gemma's attention modules in Tunix to the `transformers` names of the matrices in it. Other modules
+# already have `transformers`' names.
 _MATRICES = {
     "q_einsum": ("q_proj",),
     "kv_einsum": ("k_proj", "v_proj"),
@@ -37,7 +38,7 @@ _FACTOR = re.compile(
 
 
 def family_of(actor: nnx.Module) -> str:
-    """Returns the name of the actor's family. We search its base classes, since Qwix subclasses an adapted model."""
+    """Returns the actor's model family, such as "qwen3". Base classes are searched, since Qwix's LoRA subclasses it."""
     for kind in type(actor).__mro__:
         family = kind.__module__.removeprefix("tunix.models.").removesuffix(".model")
         if family in _EXPORTERS:
@@ -57,7 +58,8 @@ def base_params(actor: nnx.Module) -> dict[str, jax.Array]:
             if isinstance(getattr(weight, "array", None), qwix.QArray):
                 setattr(module, name, nnx.Param(qwix.dequantize(nnx.pure(weight.array))))
     export: Export = exporter.export_to_hf_state_dict
-    # A model that came from one of Tunix's Orbax checkpoints does not know its variant.
+    # Gemma 3's exporter must be told if the model is text-only or multimodal, which one loaded from Tunix's Orbax
+    # checkpoints does not record.
     if family == "gemma3":
         variants = exporter.HfVariant
         variant = (
@@ -100,12 +102,12 @@ def with_adapter_of(actor: nnx.Module, base: Transformer) -> Transformer:
                     f"the actor has the adapter {path}, for a matrix that config does not describe"
                 )
             factors[site] = Factors(a.reshape(-1, rule.rank).T, b[:, index].T)
-    # Each rule may have its own scale, so the scales went into `b`.
+    # No `alpha` is passed: each Qwix rule may have its own alpha / rank, so that was multiplied into `b` above.
     return with_factors(base, factors, alpha=None) if factors else base
 
 
 def _rule_for(actor: nnx.Module, module_path: str) -> qwix.LoraRule:
-    """Returns the rule that adapted a module. Only the rule knows the adapter's alpha."""
+    """Returns the Qwix `LoraRule` that added a module's adapter. Only the rule records the adapter's alpha."""
     rules = getattr(getattr(type(actor), "_qwix_provider", None), "_rules", ())
     for rule in rules:
         if isinstance(rule, qwix.LoraRule) and re.fullmatch(rule.module_path, module_path):

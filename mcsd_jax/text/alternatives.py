@@ -31,7 +31,8 @@ _KEYWORDS = {
 _MAX_ALTERNATIVES = 32  # Intersections multiply the alternatives, so a longer list is summarised.
 _MAX_DEPTH = 100
 
-# `prepared_schema` adds a pattern to each date, which rules out the days that February lacks.
+# These regexes enforce a string's `format` when it is written without quotes. The one for a date allows February 30,
+# which is ruled out by a further pattern that `prepared_schema` adds.
 _DATE = "[0-9]{4}-((0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|30)|(0[13578]|1[02])-31)"
 _HOUR_AND_MINUTE = "([01][0-9]|2[0-3]):[0-5][0-9]"
 _TIME = rf"{_HOUR_AND_MINUTE}:[0-5][0-9](\.[0-9]{{1,9}})?(Z|[-+]{_HOUR_AND_MINUTE})"
@@ -44,11 +45,11 @@ FORMATS = {
 
 
 class Alternative(NamedTuple):
-    """The values of one type that a schema allows.
+    """One type that a JSON schema allows, with its conditions. `{"type": ["string", "null"]}` has two alternatives.
 
     Attributes:
-        keywords: what else the schema asks of such a value, or None if that cannot be said in one flat schema.
-            The bounds of numbers are left out, since every markup writes a number as JSON does.
+        keywords: the conditions, such as `maxLength`, or None if one flat schema cannot express them. Bounds of numbers
+            are left out: every tool-call format writes numbers as JSON, which llguidance checks itself.
     """
 
     type: str
@@ -56,7 +57,7 @@ class Alternative(NamedTuple):
 
     @property
     def is_bare(self) -> bool:
-        """Whether these values are strings whose schema a grammar can enforce when they are written without quotes."""
+        """Whether this is a string type that a grammar can still enforce without quotes, as in `<city>Oslo</city>`."""
         if self.type != "string" or self.keywords is None:
             return False
         if "enum" in self.keywords:
@@ -70,7 +71,7 @@ def type_name(value: object) -> str:
 
 
 class Alternatives:
-    """Finds the alternatives of each part of `root`, which is a schema as `prepared_schema` returns it."""
+    """Splits any subschema of `root` into the types that it allows. `root` comes from `prepared_schema`."""
 
     def __init__(self, root: Mapping[str, Any]) -> None:
         self.root = root
@@ -108,7 +109,7 @@ class Alternatives:
 
 
 def _own_alternatives(schema: Mapping[str, Any]) -> list[Alternative]:
-    """Returns a schema's alternatives, without regard to its `$ref`, `allOf`, `anyOf` and `oneOf`."""
+    """Returns an `Alternative` for each type that a schema allows, ignoring `$ref`, `allOf`, `anyOf` and `oneOf`."""
     given = schema.get("type", list(_TYPES))
     named = given if isinstance(given, list) else [given]
     types = [name for name in (*_TYPES, "integer") if name in named] or _TYPES
@@ -138,8 +139,8 @@ def _intersection(first: Alternative, second: Alternative) -> Alternative | None
         return None
     if first.keywords is None or second.keywords is None:
         return Alternative(name, None)
-    # Keywords such as `additionalProperties` depend on the keywords beside them, so only those of strings can be
-    # merged.
+    # Both sides' keywords are merged only for strings. Those of objects and arrays would change their meaning:
+    # `additionalProperties`, for example, depends on the `properties` beside it.
     can_pool = name == "string" and first.keywords.keys().isdisjoint(second.keywords)
     if first.keywords and second.keywords and not can_pool:
         return Alternative(name, None)
@@ -147,10 +148,10 @@ def _intersection(first: Alternative, second: Alternative) -> Alternative | None
 
 
 def _exclusive(options: list[Alternative]) -> list[Alternative]:
-    """Returns the alternatives of a `oneOf`.
+    """Returns the alternatives of a `oneOf`, given those of all its branches.
 
-    A `oneOf` forbids a value that two of its options allow. No flat schema can say that, so options of the same type
-    lose their keywords.
+    A `oneOf` forbids a value that two branches allow. No flat schema can say that, so alternatives that share a type
+    get `keywords=None`, which marks their conditions as unknown.
     """
     types = [each.type for each in options]
     return [
@@ -159,9 +160,7 @@ def _exclusive(options: list[Alternative]) -> list[Alternative]:
 
 
 def _bounded(found: list[Alternative]) -> list[Alternative]:
-    """Returns the alternatives in `found`. If there are too many, it returns one unconstrained alternative for each
-    type.
-    """
+    """Returns `found`, or if that is too long, one alternative for each type, with its conditions marked unknown."""
     return found if len(found) <= _MAX_ALTERNATIVES else _unknown(each.type for each in found)
 
 

@@ -11,10 +11,11 @@ from mcsd_jax.text.transcript import Spelling, Transcript
 
 
 class AnswerText:
-    """Detokenises and parses an answer, a token at a time.
+    """Detokenises an answer a token at a time, and splits it into thinking, content and tool calls.
 
-    A stop string is sought in the content alone, so one that occurs in the thinking or in a call ends nothing. The
-    exception is a stop string that spells an added token or the markup itself, which is sought in the whole text.
+    A stop string is sought in the content alone, so one inside the thinking or a tool call does not end the answer. The
+    exception is a stop string that contains an added token or a tag such as `</think>`, which is sought in the whole
+    text.
     """
 
     def __init__(
@@ -38,8 +39,8 @@ class AnswerText:
         self._is_in_header = False
         self._hidden: collections.deque[tuple[str, int]] = collections.deque()
         self._untaken: collections.deque[tuple[str, int]] = collections.deque()
-        # For each character that the parser has read, this is its offset in the text. The two differ, since the parser
-        # also reads markers that the text leaves out.
+        # This maps each character that the parser has read to its offset in the visible text. The offsets differ, since
+        # the parser also reads special tokens, such as `<think>`, that the visible text leaves out.
         self._places: list[int] = []
         self._parsed = 0
         self._taken = 0
@@ -73,7 +74,7 @@ class AnswerText:
         self._parse()
 
     def close(self) -> None:
-        """Ends the answer, and releases all that was held back."""
+        """Ends the answer, and releases any text that was held back as the possible start of a tag or a stop string."""
         if self._cut is None and not self._is_closed:
             self._transcript.close()
             self._parse(ended=True)
@@ -81,7 +82,11 @@ class AnswerText:
         self._is_closed = True
 
     def take(self) -> tuple[list[tuple[str, int]], Reply]:
-        """Returns the new pieces of text, each with the index of its last token, and what is new of the reply."""
+        """Returns what is new since the last `take`.
+
+        That is the pieces of raw text, each with the index of its last token, and a `Reply` with the newly parsed
+        thinking, content and tool calls.
+        """
         pieces = []
         settled = self._settled()
         while self._taken < settled:
@@ -96,11 +101,11 @@ class AnswerText:
         return pieces, new
 
     def _hide(self, token: int) -> str | None:
-        """Saves a marker token that the text leaves out, since the parser still has to see it.
+        """Saves a special token such as `<think>` for the parser, which needs it though the visible text omits it.
 
-        Returns the text that stands in the token's place, or None for the token's usual text.
+        Returns the text to show in the token's place, or None for the token's usual text.
 
-        The words in gpt-oss's headers are markup too. Without their special tokens they would read `assistantfinal`.
+        The plain words in gpt-oss's message headers are hidden too, or the text would show `assistantfinal`.
         """
         name = self._spelling.of(token, False).decode(errors="replace")
         is_marker = not self._spelling.of(token, True) and any(
@@ -142,7 +147,7 @@ class AnswerText:
                 self._add_part(part)
 
     def _hidden_before(self, token: int) -> str:
-        """Returns the markers that the text leaves out, up to the token with this index."""
+        """Takes the saved special tokens that come before the index `token`, and returns their text for the parser."""
         text = ""
         while self._hidden and self._hidden[0][1] < token:
             text += self._hidden.popleft()[0]
@@ -168,7 +173,7 @@ class AnswerText:
 
 
 def _is_for_content(stop: str, format: ReplyFormat, spelling: Spelling) -> bool:
-    """Whether a stop string is sought only in the content, and not in the thinking and the calls too."""
+    """Whether a stop string is sought only in the content, and not in the thinking and the tool calls too."""
     if format.thinking is None and format.calls is None:
         return False  # The whole text is content.
     return not spelling.added_tokens_in(stop) and not any(

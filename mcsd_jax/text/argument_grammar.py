@@ -36,14 +36,18 @@ _ARRAY_KEYWORDS = {"items", "minItems", "maxItems"}
 _MAX_PROPERTIES = 128  # The rule for an object with separators grows with the square of this.
 _MAX_GEMMA_DEPTH = 6
 _MAX_COUNT = 1 << 20
-# A schema's `$defs` are copied for each argument that has a `$ref`, so a small schema can grow past any size.
+# This caps the total size of one tool's schemas. `$defs` is copied for each argument that has a `$ref`, so even a small
+# schema could otherwise make a huge grammar.
 _MAX_SCHEMA_CHARACTERS = 4 << 20
 
 
 def arguments_rule(
     rules: Rules, notation: Notation, schema: Mapping[str, Any], *, strict: bool
 ) -> str:
-    """Returns the rule for arguments under `schema`. Unless `strict`, what cannot be enforced is left free."""
+    """Returns the Lark rule for a tool call's arguments, written in `notation` and valid under `schema`.
+
+    A part of the schema that cannot be enforced raises an error if `strict`, and is otherwise left unconstrained.
+    """
     if isinstance(notation, Json):
         return rules.rule(json_rule(schema, strict=strict))
     builder = _Builder(rules, prepared_schema(schema, strict=strict), strict)
@@ -53,7 +57,10 @@ def arguments_rule(
 
 
 class _Builder:
-    """Builds the Lark rules for one tool's arguments. `tags`, `keywords` and `gemma` each write one notation."""
+    """Builds the Lark rules for one tool's arguments, in a notation other than JSON.
+
+    The methods `tags`, `keywords` and `gemma` are for the notations `Tags`, `Keywords` and `Gemma`.
+    """
 
     def __init__(self, rules: Rules, prepared: dict[str, Any], strict: bool) -> None:
         self.root = {
@@ -96,7 +103,7 @@ class _Builder:
         return f'"(" {self._separated(pairs, ", ")} ")"'
 
     def gemma(self, schema: Schema, depth: int = 0) -> str:
-        # A definition that many parts refer to is built once for each depth.
+        # Rules are cached by schema and depth, so that a definition with many `$ref`s to it is not built many times.
         if (key := (repr(schema), depth)) not in self._gemma_rules:
             alternatives = self._alternatives.of(schema)
             written = [(each.type, self._gemma_alternative(each, depth)) for each in alternatives]
@@ -108,7 +115,7 @@ class _Builder:
         return self._gemma_rules[key]
 
     def _gemma_alternative(self, alternative: Alternative, depth: int) -> str | None:
-        """Returns the grammar for these values as Gemma writes them, or None if they have to be JSON."""
+        """Returns the grammar for one type of value in Gemma's notation, or None if only JSON can enforce it."""
         if text := self._bare_string(alternative, [GEMMA_QUOTE]):
             return f"{self._rules.markup(GEMMA_QUOTE)} {self._rules.text_before(text, GEMMA_QUOTE)}"
         keywords = alternative.keywords
@@ -142,7 +149,7 @@ class _Builder:
     def _top_level(self, key_pattern: str) -> Mapping[str, Any]:
         """Returns the schema of the object that holds all the arguments, flattened to one set of keywords.
 
-        A notation such as tags needs that, since it cannot write the whole object as JSON.
+        A notation such as `Tags` writes each argument separately, so it needs one plain list of `properties`.
         """
         first, *others = [each.keywords for each in self._alternatives.of(self.root)] or [None]
         if first is not None and not others and _is_plain_object(first, key_pattern):
@@ -156,7 +163,7 @@ class _Builder:
         return outline if _is_plain_object(outline, key_pattern) else {}
 
     def _members(self, keywords: Mapping[str, Any]) -> list[tuple[str, Schema, bool]] | None:
-        """Returns each named property with its schema and whether it is required, or None if the keys are free."""
+        """Returns an object's (name, schema, is required) for each property, or None if any keys are allowed."""
         required = keywords.get("required", ())
         others = keywords.get("additionalProperties", True)
         named = keywords.get("properties", {})
@@ -171,9 +178,9 @@ class _Builder:
         ]
 
     def _separated(self, pairs: Sequence[tuple[str, bool]], separator: str) -> str:
-        """Returns the grammar for some pairs in their order, joined by `separator`.
+        """Returns the grammar for an object's key-value pairs, in order and joined by `separator`.
 
-        Each pair comes with whether it is required. One that is not may be left out.
+        Each item of `pairs` is one pair's grammar and whether the pair is required. An optional pair may be left out.
         """
         names = [self._rules.rule(pair) for pair, _ in pairs]
         later = [
@@ -214,7 +221,10 @@ class _Builder:
         return self._rules.rule(either(options)) if options else ""
 
     def _bare_string(self, alternative: Alternative, markers: Sequence[str]) -> str | None:
-        """Returns the lexeme for these strings without quotes, or None. No string may contain one of the markers."""
+        """Returns the Lark terminal for a string written without quotes, or None if that cannot be enforced.
+
+        The string may not contain any of `markers`, such as its closing tag.
+        """
         if not alternative.is_bare:
             return None
         keywords = alternative.keywords or {}
@@ -228,8 +238,8 @@ class _Builder:
         min_count = keywords.get("minLength", 0)
         max_count = keywords.get("maxLength")
         conditions = [ANY_TEXT]
-        # A lexeme that fails to compile has no simpler fallback. So unusual length bounds and patterns are enforced
-        # only if the schema is strict, when an error is right.
+        # A terminal that fails to compile fails the whole request. That is right only for a strict schema, so other
+        # schemas skip the risky conditions: extreme length bounds, and the `pattern` of a string with no `format`.
         if (min_count or max_count is not None) and (
             self._strict
             or 0 <= min_count <= (min_count if max_count is None else max_count) < _MAX_COUNT
@@ -244,7 +254,7 @@ class _Builder:
         return without(" & ".join(conditions), markers)
 
     def _json(self, schema: Schema, types: set[str] | None = None) -> str:
-        """Returns the rule for JSON under a part of the schema, or for those of its values that have these types."""
+        """Returns the Lark rule for a JSON value that is valid under `schema`, and of one of `types` if given."""
         part = schema if isinstance(schema, dict) else {"allOf": [schema]}
         if types:
             part = {"allOf": [part, {"type": sorted(types)}]}
@@ -259,7 +269,7 @@ class _Builder:
 
 
 def _not_like(type_name: str) -> str:
-    """Returns the lexeme for a string between tags that cannot be mistaken for a value of this type, as `12` could."""
+    """Returns the Lark terminal for unquoted strings that would not be parsed as this type, as `12` is a number."""
     if type_name in WORDS:
         return f"~(/{WORDS[type_name]}/ (/{WORD_END}/ {ANY_BYTES})?)"
     return f"~({quoted(BRACKETS[type_name])} {ANY_BYTES})"

@@ -24,7 +24,7 @@ _NOT_AN_OBJECT = r"/\s{0,4}[^\s\x1c-\x1f{](?s:.*)/"
 
 
 class Enforcement(NamedTuple):
-    """What a request's tools and constraint mean for its answer.
+    """How a request's answer is parsed and constrained, as worked out from its tools and its own constraint.
 
     Attributes:
         format: the markup of thinking and tool calls to look for in the answer.
@@ -36,7 +36,10 @@ class Enforcement(NamedTuple):
 
 
 def enforcement(chat: Chat, given: Mapping[str, Any]) -> Enforcement:
-    """Returns what is enforced for a request with the settings `given`. Raises if its tools cannot work."""
+    """Returns how to parse and constrain the answer to a request with the settings `given`.
+
+    Raises if the request's tools cannot work with this chat template or with its constraint.
+    """
     constraint = {kind: given[kind] for kind in KINDS if kind in given}
     format = ReplyFormat(
         chat.template.thinking,
@@ -112,10 +115,11 @@ def _answer(
     several: bool,
     content_schema: Mapping[str, Any] | None,
 ) -> str:
-    """Returns the grammar of a whole answer, after its thinking."""
+    """Returns the Lark grammar for what follows the thinking: tool calls, or also content unless `required`."""
     has_channels = format.thinking is CHANNELS
     own, *variants = format.call_forms
-    # If calls are optional, the model may open one in any form that it knows, so the grammar has to cover them all.
+    # If tool calls are optional, free text is allowed too, and the model could begin a call there with a variant's
+    # opening tag. The grammar covers those variants, so that such a call is constrained as well.
     forms = [
         own,
         *(
@@ -131,7 +135,7 @@ def _answer(
         more = rules.rule(f"{between} {rules.markup(own.opener)} {rests[0][1]}")
         rests = [(opener, f"{rest} {more}*") for opener, rest in rests]
     calls = [f"{rules.markup(opener)} {rest}" for opener, rest in rests]
-    # Most templates put a blank line between the thinking and a call.
+    # Most templates put a blank line between the thinking and a tool call, so the grammar allows one.
     forced = (
         f"{_LINE_BREAKS}? {either(calls)}"
         if format.thinking and not has_channels
@@ -173,7 +177,7 @@ def _arguments(rules: Rules, markup: CallMarkup, tool: Tool, required: bool) -> 
 def _names_all(tool: Tool) -> bool:
     """Whether a tool's schema seems to list every argument.
 
-    Others are then forbidden, since the function would fail on an argument that the model made up.
+    If so, the grammar forbids other arguments, since the function would fail on one that the model made up.
     """
     names = tool.parameters.get("properties")
     required = tool.parameters.get("required", [])
@@ -187,7 +191,10 @@ def _names_all(tool: Tool) -> bool:
 def _after_opener(
     rules: Rules, form: CallMarkup, arguments: Mapping[str, str], several: bool
 ) -> str:
-    """Returns the rule for the rest of a block of calls. `arguments` has the rule for each tool, by its name."""
+    """Returns the Lark rule for what follows an opening tag such as `<tool_call>`, closing tag included.
+
+    `arguments` maps each tool's name to the rule for its arguments.
+    """
 
     def written(markup: str, name: str = "") -> str:
         return f" {_CALL_ID} ".join(

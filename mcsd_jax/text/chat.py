@@ -51,8 +51,8 @@ class Chat:
     """A tokenizer, and how to use its chat template. The options are those of `apply_chat_template`.
 
     Attributes:
-        from_client: whether the prompts come from a server's clients. Their messages, tools and variables then
-            cannot spell a special token, and a blank text is answered, as OpenAI does.
+        from_client: whether the prompts come from a server's untrusted clients. Special tokens in their messages, tools
+            and template variables are then escaped, and a blank prompt is accepted, as OpenAI accepts it.
     """
 
     tokenizer: Tokenizer
@@ -106,7 +106,11 @@ class Chat:
         return self.may_think and "enable_thinking" in self.template.source
 
     def encode(self, prompt: Prompt, *, ending: str | None = None) -> list[int]:
-        """Returns a prompt's tokens. An `ending` is joined to its text first, and lets that text be empty."""
+        """Returns a prompt's tokens.
+
+        `ending` is a continuation to be scored. It is appended to the prompt's text before tokenising, and with it the
+        prompt may be empty.
+        """
         if is_token_ids(prompt):
             return list(prompt)
         if isinstance(prompt, str):
@@ -122,13 +126,11 @@ class Chat:
                 "chat messages need a chat template, and it is absent or turned off; pass a string"
             )
         text = self.render(prompt)  # type: ignore[arg-type]
-        # The template has written the special tokens.
+        # No special tokens are added, since the template has already written them, BOS included.
         return self.tokenize(text + (ending or ""), special=False)
 
     def render(self, messages: Sequence[Message]) -> str:
-        """Returns the chat template's text for the messages. They are first rewritten wherever the template would
-        drop a part.
-        """
+        """Returns the chat template's text for the messages, after rewriting any that the template would drop."""
         try:
             fitted = self._fitted(messages)
         except RecursionError:
@@ -168,7 +170,8 @@ class Chat:
 
     def _fitted(self, messages: Sequence[Message]) -> list[Message]:
         """Returns the messages in the form that this template can render without losing anything."""
-        # Special tokens are escaped after the calls' arguments are parsed, since JSON's \u escapes can spell one too.
+        # Special tokens are escaped only after the tool calls' arguments are parsed from JSON, since a \u escape could
+        # otherwise hide one.
         fitted = self._escape_special_tokens(
             [normalised(message, self.template) for message in messages]
         )
@@ -198,7 +201,7 @@ class Chat:
 
 
 def _described(tools: Sequence[Mapping[str, Any]], markup: CallMarkup) -> str:
-    """Returns the instructions that a model gets if its template does not list the tools."""
+    """Returns a system prompt that lists the tools and how to call them, for a template that does not list them."""
     listed = "\n".join(to_json(tool["function"]) for tool in tools)
     example = markup.write([ToolCall("tool_name", {"parameter": "value"})])
     return f"You can call these tools:\n{listed}\n\nWrite a call in this form:\n{example}"

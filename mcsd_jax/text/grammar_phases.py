@@ -21,7 +21,7 @@ Mask = UInt32[np.ndarray, "words"]  # This has a bit for each token.
 
 
 def with_bits(words: Mask, tokens: Iterable[int], value: bool) -> Mask:
-    """Returns a copy of the mask in which these tokens are allowed, or are not."""
+    """Returns a copy of a token bitmask, with these tokens allowed if `value` is true and forbidden otherwise."""
     words = words.copy()
     for token in tokens:
         index, bit = divmod(token, 32)
@@ -31,15 +31,15 @@ def with_bits(words: Mask, tokens: Iterable[int], value: bool) -> Mask:
 
 
 def _mask_size(compiler: GrammarCompiler) -> int:
-    """Returns how many words a mask needs. llguidance's own masks may have one to spare."""
+    """Returns how many 32-bit words a token bitmask needs. llguidance's own masks may be one word longer."""
     return -(-compiler.vocabulary.vocab_size // 32)
 
 
 class _Vocabulary:
-    """Finds the tokens that fit a marker such as `</think>`. Each search scans the vocabulary, so results are
-    cached.
+    """Finds the tokens that can begin or finish a marker such as `</think>`, and caches these slow searches.
 
-    Markers are printable ASCII, which a token's name spells as it is. So only a few tokens have to be decoded.
+    Markers are printable ASCII, which appears unchanged in the vocabulary's token strings. So a search filters by those
+    strings, and has to decode only a few tokens.
     """
 
     def __init__(self, compiler: GrammarCompiler) -> None:
@@ -66,7 +66,11 @@ class _Vocabulary:
         ]
 
     def _overrunning(self, begun: bytes, closer: bytes) -> list[int]:
-        """Returns the tokens that would complete `closer`, and then write text that the grammar has not seen."""
+        """Returns the tokens that would finish `closer`, such as `</think>`, and go on with more text.
+
+        They must be banned, since the grammar would never check that text. `begun` is the part of `closer` that is
+        already written.
+        """
         last = closer[-1:].decode()
         tokens = (token for name, token in self._ids.items() if last in name[:-1])
         return [
@@ -79,9 +83,10 @@ _vocabulary = functools.lru_cache(maxsize=4)(_Vocabulary)
 
 @dataclasses.dataclass(frozen=True)
 class InGrammar:
-    """The part of an answer in which llguidance decides which tokens are legal.
+    """The phase of a constrained answer, after any thinking, in which llguidance decides which tokens are legal.
 
-    Every phase has `allowed`, the mask of the next token, and `after`, the phases that a token leads to.
+    Like the other `Phase` classes, it has `allowed`, the bitmask of legal next tokens, and `after(token)`, the phases
+    that the answer may be in after that token.
     """
 
     grammar: Grammar
@@ -107,7 +112,10 @@ class InGrammar:
 
 @dataclasses.dataclass(frozen=True)
 class _InMarker:
-    """The phase in which fixed markup must come. `parts` is the rest of it, as ids of added tokens and as bytes."""
+    """The phase of a constrained answer in which a fixed marker, such as `<think>`, is being written.
+
+    `parts` is what remains of the marker, as ids of added tokens and as bytes. `then` holds the phases that follow.
+    """
 
     grammar: Grammar
     parts: tuple[int | bytes, ...]
@@ -133,7 +141,10 @@ class _InMarker:
 
 @dataclasses.dataclass(frozen=True)
 class _InThinking:
-    """The phase of free text, up to `closer`. `begun` is the part of `closer` with which the text so far ends."""
+    """The phase of a constrained answer in which the model thinks freely, until `closer`, such as `</think>`.
+
+    `begun` is the start of `closer` that has just been written, such as `</th`.
+    """
 
     grammar: Grammar
     closer: bytes
@@ -171,7 +182,8 @@ def first_phases(grammar: Grammar, format: ReplyFormat, opening: Opening) -> Seq
     markup = format.thinking
     if markup is None or opening is Opening.IN_CONTENT:
         return answer
-    # A grammar for tool calls includes the content's opener itself. Any other grammar needs it put in front.
+    # gpt-oss must write a header, `content_opener`, before its content. A grammar for tool calls includes that header,
+    # but a user's own grammar does not, so it is put in front here.
     if format.constrained is Constrained.CONTENT:
         answer = marker(markup.content_opener, answer)
     thinking = [_InThinking(grammar, markup.closer.encode(), marker(markup.bridge, answer))]

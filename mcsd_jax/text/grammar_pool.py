@@ -38,9 +38,10 @@ class Source(NamedTuple):
 
 @dataclasses.dataclass
 class _Tier:
-    """One of the pool's two classes of grammar: those that compile quickly, or those that are costly.
+    """The resources for one of the pool's two kinds of grammar: quick to compile, or costly.
 
-    It holds the class's limits, a bound on how many compile at once, and a cache of their processes.
+    It holds the time and memory limits of a compilation, a semaphore that bounds how many run at once, and a cache of
+    the child processes that hold compiled grammars.
     """
 
     limits: Limits
@@ -49,14 +50,15 @@ class _Tier:
 
 
 class GrammarPool:
-    """Compiles grammars for one tokenizer, from any thread.
+    """Compiles grammars for one tokenizer, each in a child process, and caches them. Any thread may use it.
 
-    A grammar is first tried under small limits. One that needs more waits among the costly ones, which compile one at a
-    time, so they never hold up an ordinary grammar and never take more than one core.
+    A grammar is first tried under small limits on time and memory. One that needs more counts as costly. Costly
+    grammars compile one at a time, so they never hold up an ordinary grammar and never take more than one core.
 
     Attributes:
         eos_tokens: the tokens that llguidance allows once a text is complete.
-        last_overrun: the `time.monotonic` at which an answer's masks last passed their limits.
+        last_overrun: the `time.monotonic` at which computing some answer's token masks last exceeded its time or memory
+            limit. For a while after that, every answer has a smaller time budget.
     """
 
     def __init__(self, tokenizer: str, vocab_size: int, eos_ids: list[int] | None) -> None:
@@ -77,7 +79,10 @@ class GrammarPool:
         self._load()
 
     def compiled(self, source: Source, *, quick_only: bool = False) -> ParserProcess:
-        """Returns a process that holds the grammar. Raises `RefusedError` if it is faulty or passes a limit."""
+        """Returns a child process that has compiled the grammar.
+
+        Raises `RefusedError` if the grammar is invalid, or compiling it exceeds the limit on time or memory.
+        """
         digest = _digest(source)
         with self._tables_lock:
             turn = self._turns.setdefault(digest, threading.Semaphore())
@@ -99,10 +104,10 @@ class GrammarPool:
                 raise
 
     def pinned(self, source: Source) -> ParserProcess | None:
-        """Returns a costly grammar's process, which then stays alive as long as the caller holds it.
+        """Returns the process of a grammar that was slow to compile, and keeps it usable while the caller holds it.
 
-        Returns None for a quick grammar, or if too many are pinned. Unpinned, a costly grammar could be evicted
-        while its request waits, and the whole batch would stall while the engine compiled it again.
+        Otherwise the LRU cache could evict the grammar while its request waits, and the whole batch would stall while
+        the engine compiled it again. Returns None for a quick grammar, or if too many are held in this way.
         """
         digest = _digest(source)
         with self._tables_lock:
@@ -115,7 +120,8 @@ class GrammarPool:
     def copy(self, source: Source) -> ParserProcess:
         """Returns a new process for one answer, under a grammar that `compiled` has accepted.
 
-        The engine calls this, so it waits for no other grammar's turn, even if this one must be compiled again.
+        The engine's whole batch waits for this. So if the grammar was evicted, it is compiled again at once, without
+        queueing behind other grammars.
         """
         return (self._known(_digest(source)) or self._compile(source, self._costly)).copy()
 
@@ -162,7 +168,7 @@ def _digest(source: Source) -> bytes:
 
 @contextlib.contextmanager
 def _taking(turn: threading.Semaphore) -> Iterator[None]:
-    """Holds a semaphore. While it waits, it raises `AbandonedError` if the request has been given up."""
+    """Holds a semaphore for the block. Raises `AbandonedError` if the request is cancelled during the wait."""
     check_wanted()
     while not turn.acquire(timeout=_POLL_SECONDS):
         check_wanted()

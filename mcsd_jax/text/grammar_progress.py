@@ -13,10 +13,11 @@ from mcsd_jax.text.reply import Opening, ReplyFormat
 
 @dataclasses.dataclass
 class _Node:
-    """A text that obeys the grammar so far, with the continuations that have been tried.
+    """A node in a trie of an answer's possible continuations, all of which obey the grammar so far.
 
     Attributes:
-        phases: each phase that the text may be in. After `<`, it may be in the grammar or be opening `<think>`.
+        phases: each `Phase` (marker, thinking or grammar) that the text may be in. There can be several: `<` may begin
+            the grammar's own text, or the marker `<think>`.
         tokens_owed: how many more tokens `min_new_tokens` asks for.
     """
 
@@ -27,7 +28,7 @@ class _Node:
 
     @functools.cached_property
     def allowed(self) -> Mask | None:
-        """A bit for each token that may follow, or None if the parser has run into one of its limits."""
+        """The bitmask of legal next tokens, or None if llguidance has exceeded a limit, such as on CPU time."""
         phase_masks = [phase.allowed for phase in self.phases]
         masks = [mask for mask in phase_masks if mask is not None]
         if len(masks) < len(self.phases):
@@ -43,8 +44,8 @@ class _Node:
         return _has_bit(self.allowed, token)
 
     def after(self, token: int) -> "_Node | None":
-        """Returns the text with one more token, or None if that token is illegal or ends the answer."""
-        # An illegal token would break a matcher for good, so the mask is asked first.
+        """Returns the child node for `token`, or None if that token is illegal or ends the answer."""
+        # An illegal token would put llguidance's matcher in a permanent error state, so the mask is checked first.
         if token not in self.children and self.allows(token) and token not in self.eos_ids:
             phases = [
                 new
@@ -57,9 +58,10 @@ class _Node:
 
 
 class Progress:
-    """How far one answer has come through its grammar. It is the `Constraint` that masks a round's nodes.
+    """Tracks one answer's position in its grammar, and gives the legal tokens at each node of a draft tree.
 
-    The grammar begins at the token that follows any thinking, which `format` and `opening` describe.
+    It implements `Constraint`. The grammar applies only after any thinking: `format` gives the thinking's tags, and
+    `opening` says whether the prompt has already opened or closed it.
     """
 
     def __init__(

@@ -17,7 +17,8 @@ from mcsd_jax.text.schemas import as_json_schema, is_best_effort, prepared_schem
 
 KINDS = ("schema", "regex", "choices", "grammar")
 
-# This finds each `%json` of a Lark grammar, and steps over the comments, strings and regexes that might spell one.
+# This finds each `%json` directive of a Lark grammar. It also matches comments, strings and regexes, so that a `%json`
+# inside one of those is skipped.
 _LARK_PART = re.compile(
     r'(?:#|//).*|"(?:\\.|[^"\\])*+"?|/(?:\\.|[^/\\])*+/?|(?P<json>%json\s*)(?=\{)'
 )
@@ -31,7 +32,8 @@ class Grammar:
         given: the setting that it was made from, as JSON.
         source: what llguidance has compiled.
         eos_ids: the tokens that may end an answer once the grammar is complete.
-        pinned: the process of a costly grammar. Holding it here keeps it from being evicted and compiled again.
+        pinned: the child process that holds the grammar, if it was slow to compile. This reference keeps it alive after
+            the cache evicts it, which saves compiling it again.
     """
 
     given: Mapping[str, Any]
@@ -56,7 +58,7 @@ class GrammarCompiler:
 
     @once
     def vocabulary(self) -> GrammarPool:
-        """The tokenizer as llguidance has read it, with the grammars that are compiled for it."""
+        """The `GrammarPool` that holds llguidance's copy of the tokenizer, and the grammars compiled for it."""
         if not hasattr(self.tokenizer, "backend_tokenizer"):
             raise InputError(
                 "a constraint needs a tokenizer of the `tokenizers` library; this one is of another kind"
@@ -113,7 +115,8 @@ class GrammarCompiler:
         with contextlib.suppress(RefusedError):
             self.vocabulary.compiled(simpler)
             return simpler
-        # The schemas may be too costly only together, so now each keeps just its type.
+        # Schemas that each compile alone may be too costly together. As a last resort, each non-strict schema is
+        # reduced to any object or any JSON.
         text = _with_schemas(
             source.text, lambda schema: simpler_schemas(schema)[-1], only=is_best_effort
         )
@@ -131,7 +134,7 @@ class GrammarCompiler:
 
 
 def _as_source(kind: str, given: Any) -> tuple[Any, Source]:
-    """Returns a constraint as JSON, and in the form that `llguidance` compiles."""
+    """Returns a constraint twice: as JSON, for `Grammar.given`, and as the `Source` that llguidance compiles."""
     if kind == "schema":
         given = as_json_schema(given)
         source = Source("schema", json.dumps(prepared_schema(given)))

@@ -16,15 +16,17 @@ _SHORT_ID = re.compile("[A-Za-z0-9]{9}")
 
 @dataclasses.dataclass(frozen=True)
 class HistoryRules:
-    """The rewriting of earlier tool calls that one chat template needs. `round_trip.py` finds it by trial.
+    """How a chat's earlier tool calls must be rewritten for one chat template to render them all.
 
-    Each attribute names a shortcoming of the template, which is the "it" below.
+    `round_trip.py` finds the rules by rendering sample chats. Each attribute turns on the workaround for one
+    shortcoming of the template, which is the "it" below.
 
     Attributes:
         arguments_as_text: it takes a call's arguments only as JSON text.
         short_ids: it takes only ids of nine letters and digits, as Mistral's do.
         one_call_a_turn: it refuses or drops a message's second call, as those of Llama and gpt-oss do.
-        content_as_thinking: it refuses content beside a call and thinking, or puts that content after the result.
+        content_as_thinking: it refuses a message that has a tool call, thinking and content together, or puts the
+            content after the tool's result. The content is then moved into the thinking.
         thinking_in_content: it never reads a message's thinking, so that is written into the content in this markup.
         calls_in_content: it never reads `tool_calls`, as SmolLM3's does not, so they are written in this markup.
         results_from_user: it has no turn for a tool's result.
@@ -41,7 +43,7 @@ class HistoryRules:
     system_from_user: bool = False
 
     def apply(self, messages: Sequence[Message]) -> list[Message]:
-        """Returns the messages, which must be `normalised`, with these rules applied."""
+        """Returns the messages with these rules applied. They must already have been through `messages.normalised`."""
         fitted = list(_with_short_ids(messages) if self.short_ids else messages)
         fitted = list(_one_call_a_turn(fitted)) if self.one_call_a_turn else fitted
         last_question = max(
@@ -58,7 +60,7 @@ class HistoryRules:
         return list(_results_from_user(fitted)) if self.results_from_user else fitted
 
     def _call_turn(self, message: Message, *, is_current: bool) -> Message:
-        """Rewrites a message that has calls. It `is_current` if no message of the user's follows it."""
+        """Rewrites an assistant's message that has tool calls. `is_current` means that no user message follows it."""
         fields = dict(message)
         thinking = thinking_of(message)
         if self.content_as_thinking and message["content"] and (thinking or is_current):
@@ -73,7 +75,7 @@ class HistoryRules:
             )
         elif self.arguments_as_text:
             fields["tool_calls"] = [_with_text_arguments(call) for call in message["tool_calls"]]
-        # Templates that do read thinking keep only the current turn's, so the same is done here.
+        # Templates that support thinking drop any from before the last user message, so this workaround does too.
         if (markup := self.thinking_in_content) and thinking and is_current:
             fields["content"] = f"{markup.opener}\n{thinking}\n{markup.closer}\n{fields['content']}"
         return fields
@@ -87,7 +89,10 @@ def _with_text_arguments(call: Message) -> Message:
 
 
 def _with_short_ids(messages: Sequence[Message]) -> Iterator[Message]:
-    """Shortens each id. Where ids are missing, the results are taken to be in the order of the calls."""
+    """Gives each tool call and its result an id of nine letters and digits, as Mistral's templates require.
+
+    Where ids are missing, the results are taken to be in the order of the calls.
+    """
     call_numbers = itertools.count()
     result_numbers = itertools.count()
     for message in messages:
@@ -112,7 +117,7 @@ def _short_id(given: object, number: int) -> str:
 
 
 def _one_call_a_turn(messages: Sequence[Message]) -> Iterator[Message]:
-    """Gives each call a turn of its own, followed by its result."""
+    """Splits a message with several tool calls into one message for each call, followed by that call's result."""
     index = 0
     while index < len(messages):
         message = messages[index]
@@ -132,7 +137,7 @@ def _one_call_a_turn(messages: Sequence[Message]) -> Iterator[Message]:
 
 
 def _pop_result(results: list[Message], call: Message) -> list[Message]:
-    """Takes out the result that has the call's id, or else the first that has no id."""
+    """Removes and returns the tool result that has the call's id, or else the first that has no id, as a list."""
     for wanted in (call.get("id"), None):
         for index, result in enumerate(results):
             if result.get("tool_call_id") == wanted:
@@ -141,7 +146,10 @@ def _pop_result(results: list[Message], call: Message) -> list[Message]:
 
 
 def _results_from_user(messages: Sequence[Message]) -> Iterator[Message]:
-    """Makes each run of results one turn of the user's, together with any message of the user's that follows it."""
+    """Turns consecutive tool results into one user message, for a template that has no `tool` role.
+
+    A user message that directly follows the results is merged into it.
+    """
     waiting: list[str] = []
     for message in messages:
         if message["role"] == "tool":

@@ -27,13 +27,14 @@ class Rules:
         return self._named("LEXEME", body)
 
     def markup(self, text: str) -> str:
-        """Returns the grammar for exactly this text, with each marker as its own token if it has one."""
+        """Returns the Lark expression for exactly this text. An added token in it must be written as that token."""
         return _sequence(split_at_tokens(text, self._added))
 
     def text_before(self, text: str, marker: str) -> str:
-        """Returns the grammar for the lexeme `text` followed by `marker`.
+        """Returns the Lark expression for the terminal `text` followed by `marker`, such as a closing tag.
 
-        The lexer is greedy and never goes back, so the marker's plain start has to be part of the same lexeme.
+        llguidance's lexer is greedy and never backtracks, so `text` would swallow the marker's first characters. They
+        are therefore made part of the same terminal, unless the marker begins with an added token.
         """
         first, *rest = split_at_tokens(marker, self._added)
         if isinstance(first, str):
@@ -58,7 +59,7 @@ def either(options: Iterable[str]) -> str:
 
 
 def without(text: str, markers: Iterable[str]) -> str:
-    """Returns the part of the lexeme `text` that contains none of the markers."""
+    """Returns a Lark terminal for the strings that match the terminal `text` and contain none of `markers`."""
     return " & ".join(
         [f"({text})", *(f"~({ANY_BYTES} {quoted(marker)} {ANY_BYTES})" for marker in markers)]
     )

@@ -35,12 +35,12 @@ class ToolCall:
 
 @dataclasses.dataclass(frozen=True)
 class ThinkingMarkup:
-    """The text around a model's thinking.
+    """The tags around a model's thinking, such as `<think>` and `</think>`.
 
     Attributes:
-        bridge: what has to follow the closer.
-        content_opener: what has to come before the content.
-        recurs: whether the model may open another block after some content.
+        bridge: fixed text that must follow `closer`, such as gpt-oss's `<|start|>assistant`.
+        content_opener: fixed text that must precede the content, such as gpt-oss's header for its `final` channel.
+        recurs: whether the model may begin to think again after some content.
     """
 
     opener: str
@@ -55,14 +55,15 @@ class CallMarkup:
     """One way of writing tool calls. A block of calls is `opener`, then `head ARGUMENTS tail` for each, then `closer`.
 
     Attributes:
-        sign: what shows this markup in the source of a template that never writes a call itself.
-        opener: if it is empty, a call is the whole answer.
-        head, tail: NAME stands for the tool's name, and CALLID for the call's id.
+        sign: a string that identifies this format in a chat template's source or output, such as `<arg_key>`.
+        opener: the tag that opens a block, such as `<tool_call>`. If it is empty, a call is the whole answer.
+        head, tail: the text around each call's arguments. NAME in it is replaced by the tool's name, and CALLID by the
+            call's id.
         separator: what comes between the calls of one block, or None if a block has only one.
         is_list: whether the calls of a block are in square brackets.
         between: what comes between blocks, or None if an answer has only one.
-        end_token: a token with which the model waits for the result, beside those that end any answer.
-        variants: other forms in which the same models write calls. These are read too.
+        end_token: an extra end token, which the model writes to wait for the tool's result.
+        variants: other formats in which the same models write calls, and which the parser accepts too.
     """
 
     sign: str = ""
@@ -78,8 +79,10 @@ class CallMarkup:
     variants: tuple["CallMarkup", ...] = ()
 
     def forms(self, *, constrained: bool) -> list["CallMarkup"]:
-        """Returns this markup and its variants. If `constrained`, only variants with the same notation for
-        arguments.
+        """Returns this tool-call format and its variants.
+
+        If a grammar constrains the answer, it leaves out the variants that write arguments in another notation, which
+        that grammar does not cover.
         """
         return [
             self,
@@ -92,7 +95,7 @@ class CallMarkup:
 
     @property
     def markers(self) -> list[str]:
-        """The pieces of markup that may hold special tokens."""
+        """This format's fixed strings, such as its tags. The parser must see any special tokens in them."""
         inner = [GEMMA_QUOTE] if isinstance(self.arguments, Gemma) else []
         if isinstance(self.arguments, Tags):
             inner = [self.arguments.opener, self.arguments.closer]
@@ -112,7 +115,7 @@ class CallMarkup:
     def read(
         self, text: str, tools: Mapping[str, Tool], *, ended: bool
     ) -> tuple[list[ToolCall], int] | None:
-        """Reads the block whose opener came just before `text`. Returns its calls, and where in `text` it ends.
+        """Parses the block whose `opener` came just before `text`. Returns its tool calls and its end in `text`.
 
         Returns None if the block is incomplete or malformed, or calls an unknown tool. If the answer has `ended`,
         a call that is otherwise complete needs no closer.
@@ -124,7 +127,7 @@ class CallMarkup:
                 if '"NAME"' in self.head
                 else self._read_calls(scanner, tools)
             )
-            # An infinite number or half a surrogate pair could not be sent to a client.
+            # This raises for an infinite number or half a surrogate pair, which could not be sent to a client as JSON.
             for call in calls:
                 json.dumps(call.arguments, ensure_ascii=False, allow_nan=False).encode()
             is_known = all(
@@ -141,7 +144,8 @@ class CallMarkup:
         found = scanner.json()
         calls = []
         for call in found if isinstance(found, list) else [found]:
-            # Without an opener, an object that has only a name is more likely an answer in JSON than a call.
+            # A tool call may leave out its arguments only after an opening tag. With no tag, `{"name": ...}` is more
+            # likely an ordinary answer in JSON.
             defaults: dict[str, Any] = (
                 {"parameters": {}} if self.opener and [*call] == ["name"] else {}
             )
@@ -167,7 +171,7 @@ class CallMarkup:
 
 
 def thinking_markup(template: str) -> ThinkingMarkup | None:
-    """Returns the markup that the source of a chat template shows."""
+    """Returns the thinking tags, such as `<think>`, that a chat template's source mentions, or None."""
     if all(token in template for token in ("<|channel|>", HEADER_END)):
         return CHANNELS
     return next(
@@ -178,7 +182,7 @@ def thinking_markup(template: str) -> ThinkingMarkup | None:
 
 def split_at_tokens(markup: str, added: Mapping[str, int]) -> list[str | int]:
     """Cuts markup into plain text and the ids of a tokenizer's `added` tokens."""
-    # Some tokenizers add runs of white space, which a model may also write in other ways.
+    # Added tokens that are only white space stay plain text, since a model may write the same spaces with other tokens.
     names = sorted(
         (name for name in added if name in markup and name.strip()), key=len, reverse=True
     )
@@ -256,7 +260,8 @@ _DEEPSEEK_FENCED = dataclasses.replace(
     tail="\n```<｜tool▁call▁end｜>",
     separator="\n",
 )
-# The template of gpt-oss names the tool before the channel, and the model mostly names it after.
+# gpt-oss's template writes the tool's name before the channel, but the model mostly writes it after, so the variants
+# cover both orders.
 _CHANNEL_CALL = CallMarkup(
     opener=" to=functions.",
     head="NAME<|channel|>commentary json<|message|>",
@@ -272,10 +277,11 @@ _CHANNEL_CALL = CallMarkup(
     ),
 )
 
-# A model whose template has no markup is asked for this one. It is the most widely known.
+# If a chat template has no tool-call format, the prompt asks the model for this one, the most widely known.
 COMMON_CALLS = dataclasses.replace(_HERMES, variants=(_QWEN, _QWEN_WITHOUT_OPENER))
 
-# The first match wins, so of two markups with the same opener, the one with the more specific `sign` comes first.
+# These are the known tool-call formats. A template is given the first that matches, so of two with the same opening
+# tag, the one with the more specific identifying string (`sign`) comes first.
 CALL_MARKUPS = (
     dataclasses.replace(_QWEN, variants=(_QWEN_WITHOUT_OPENER, _HERMES)),
     _GLM,

@@ -26,8 +26,9 @@ _MASKS_PER_MEMORY_CHECK = 64
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _State:
-    """The parser's state after `length` tokens. The child process keeps its matcher, as `number`, while this object
-    lives.
+    """The grammar parser's state after `length` tokens.
+
+    The child process keeps the corresponding `LLMatcher` under the key `number`, for as long as this object lives.
     """
 
     number: int
@@ -59,7 +60,10 @@ class _Parser:
         self.empty_mask = bytes(4 * -(-pool.vocab_size // 32))
 
     def state(self, tokens: tuple[int, ...], earlier: _State | None) -> _State | None:
-        """Returns the state after `tokens`, or None if the parser fails. `earlier` is that of a prefix of them."""
+        """Returns the state after `tokens`, or None if the parser fails.
+
+        `earlier` is the state after some prefix of `tokens`, from which parsing resumes.
+        """
         with self._lock:
             if self._credit < 0:
                 return None
@@ -77,7 +81,7 @@ class _Parser:
                 raise
 
     def _reserve(self) -> float:
-        """Returns the most CPU time that the parser may save up."""
+        """Returns the cap on the parser's credit of CPU seconds, which is lower just after any parser has overrun."""
         if time.monotonic() < self._pool.last_overrun + _WARY_SECONDS:
             return _WARY_RESERVE_SECONDS + _WARY_RESERVE_MASKS * self._allowance
         return _RESERVE_SECONDS + _RESERVE_MASKS * self._allowance
@@ -112,7 +116,7 @@ class _Parser:
 
 
 class Matcher:
-    """A text under a grammar, with the methods of `llguidance.LLMatcher` that decoding needs."""
+    """A stand-in for `llguidance.LLMatcher` that parses in a child process. It has the methods that decoding needs."""
 
     def __init__(self, pool: GrammarPool, source: Source) -> None:
         self._parser = _Parser(pool, source)
@@ -124,7 +128,7 @@ class Matcher:
         return copy.copy(self)
 
     def consume_token(self, token: int) -> None:
-        """Adds a token. The parser sees it when the matcher is next asked something."""
+        """Adds a token. It is sent to the child process only when a mask or another result is next needed."""
         self._tokens += (token,)
 
     def consume_tokens(self, tokens: Iterable[int]) -> bool:
@@ -137,7 +141,7 @@ class Matcher:
         return state.mask if state else self._parser.empty_mask
 
     def compute_ff_tokens(self) -> list[int]:
-        """Returns the tokens that have to follow."""
+        """Returns the fast-forward tokens: those that the grammar forces to come next."""
         state = self._state()
         return state.forced if state else []
 

@@ -49,7 +49,7 @@ def normalised(message: Message, template: Template) -> Message:
         fields["content"] = (
             [{"type": "text", "text": text} for text in texts] if keeps_parts else "\n".join(texts)
         )
-    # Some templates take any message that has this field for a call, even if the list is empty.
+    # An empty `tool_calls` is dropped, since some templates treat any message with that field as a tool call.
     if calls := fields.pop("tool_calls", None):
         if not isinstance(calls, list | tuple):
             raise InputError(f"a message's tool_calls must be a list, got {calls!r:.80}")
@@ -85,10 +85,11 @@ def with_thinking_as_part(message: Message) -> Message:
 def with_fitted_system(
     messages: Sequence[Message], template: Template, addition: str = ""
 ) -> list[Message]:
-    """Returns the messages with their instructions where the template shows them, and `addition` after those.
+    """Returns the messages with their system prompts moved to where the template renders them.
 
-    A developer's message is a system message, and makes one turn with those beside it. If the template shows only one
-    system turn, all are put into that. If it shows none, they go before the user's first message.
+    `addition` is appended to the first system prompt. A `developer` message counts as a system message, and is merged
+    with any next to it. If the template renders only one system turn, all are merged into that. If it renders none,
+    they go at the start of the user's first message.
     """
     fitted: list[Message] = []
     for index, message in enumerate(messages):
@@ -157,7 +158,7 @@ def _with_instruction(messages: list[Message], text: object) -> list[Message]:
 
 
 def _split_parts(parts: Sequence[object]) -> tuple[list[str], list[str]]:
-    """Returns the texts and the thoughts among a message's parts. Any other part is refused, and no URL is fetched."""
+    """Returns the texts and the thinking in a message's list of content parts. Raises for others, such as images."""
     texts = []
     thoughts = []
     for part in parts:
@@ -172,7 +173,7 @@ def _split_parts(parts: Sequence[object]) -> tuple[list[str], list[str]]:
 
 
 def _spell_token(texts: Sequence[str], template: Template) -> bool:
-    """Returns whether the texts would spell a special token if a template wrote them with nothing between."""
+    """Returns whether joining these content parts would form a special token, as `<|im_` and `end|>` would."""
     joined = ("".join(texts), "".join(text.strip() for text in texts))
     return len(texts) > 1 and any(map(template.special_tokens.search, joined))
 
@@ -190,7 +191,7 @@ def _normalised_call(call: object) -> dict[str, Any]:
 
 
 def _as_object(arguments: object) -> Mapping[str, Any]:
-    """Returns a call's arguments as a mapping. OpenAI's clients send them as JSON text.
+    """Returns a tool call's arguments as a mapping. OpenAI's clients send them as JSON text.
 
     Text that is not a JSON object, such as a model's earlier mistake, is kept under the key `arguments`.
     """
@@ -198,7 +199,7 @@ def _as_object(arguments: object) -> Mapping[str, Any]:
     if isinstance(parsed, str):
         with contextlib.suppress(ValueError, RecursionError):
             loaded = json.loads(parsed)
-            # An escape may stand for half of a surrogate pair.
+            # This raises if a \u escape gave half of a surrogate pair, which could not be tokenised.
             json.dumps(loaded, ensure_ascii=False).encode()
             parsed = loaded
     return parsed if isinstance(parsed, Mapping) else {"arguments": arguments}

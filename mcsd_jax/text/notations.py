@@ -16,8 +16,9 @@ CDATA_OPENER = "<![CDATA["
 CDATA_CLOSER = "]]>"
 _CDATA = f"{re.escape(CDATA_OPENER)}(.*?){re.escape(CDATA_CLOSER)}"
 
-# Text between tags is read as a value of another type only if the schema allows that type, and the text begins with
-# the type's bracket, or is one of its words up to a line break or a tag.
+# An argument between tags has no quotes, so `12` could be a string or a number. It is parsed as JSON only if the schema
+# allows that type, and the text begins with the type's entry in `BRACKETS`, or matches its entry in `WORDS` up to a
+# line break or a tag.
 BRACKETS = {"string": '"', "array": "[", "object": "{"}
 _NUMBER = "-?[0-9][-+.eE0-9]*"
 WORDS = {
@@ -35,7 +36,10 @@ def to_json(value: object) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class Json:
-    """`{"city": "Oslo"}`. In every notation, `read` is told the markup that follows the arguments, as `end`."""
+    """A tool call's arguments as JSON: `{"city": "Oslo"}`.
+
+    In this and the other notations, the `end` of `read` is the markup that follows the arguments.
+    """
 
     def write(self, arguments: Arguments) -> str:
         return to_json(arguments)
@@ -46,7 +50,10 @@ class Json:
 
 @dataclasses.dataclass(frozen=True)
 class Gemma:
-    """`{city:<|"|>Oslo<|"|>}`, which is JSON with bare, sorted keys and a special token for the quote."""
+    """A tool call's arguments as Gemma writes them: `{city:<|"|>Oslo<|"|>}`.
+
+    That is JSON with unquoted, sorted keys, and a special token for the quote.
+    """
 
     def write(self, value: object) -> str:
         if isinstance(value, Mapping):
@@ -67,7 +74,7 @@ class Gemma:
 
 @dataclasses.dataclass(frozen=True)
 class Keywords:
-    """`(city="Oslo", days=2)`, as in a call in Python."""
+    """A tool call's arguments as Python's keyword arguments: `(city="Oslo", days=2)`."""
 
     def write(self, arguments: Arguments) -> str:
         return f"({', '.join(f'{key}={to_json(value)}' for key, value in arguments.items())})"
@@ -84,7 +91,9 @@ class Keywords:
 
 @dataclasses.dataclass(frozen=True)
 class Tags:
-    """Each argument between tags of its own. A string is written as it is, and any other value as JSON.
+    """A tool call's arguments, each between its own tags, such as `<param name="city">Oslo</param>`.
+
+    A string is written without quotes, and any other value as JSON.
 
     Attributes:
         opener, closer: the text around a value. KEY stands for the argument's name.
@@ -140,7 +149,7 @@ Notation = Json | Gemma | Keywords | Tags
 
 
 def literal_types(alternatives: Sequence[Alternative]) -> set[str]:
-    """Returns the types whose values are written as JSON between tags.
+    """Returns the types, among those that an argument allows, that the `Tags` notation writes as JSON.
 
     That includes strings only if their schema cannot be enforced without quotes.
     """
@@ -151,7 +160,10 @@ def literal_types(alternatives: Sequence[Alternative]) -> set[str]:
 def _read_value(
     scanner: Scanner, closer: re.Pattern[str], alternatives: Sequence[Alternative]
 ) -> object:
-    """Reads a value and its closing tag. If the schema allows both, `[1]` is a list and `[1` is a string."""
+    """Reads one argument's value and its closing tag.
+
+    If the argument's schema allows both a list and a string, `[1]` is read as a list and `[1` as a string.
+    """
     start = scanner.place
     if (end := closer.search(scanner.text, start)) is None:
         raise ValueError("an argument is not closed")
@@ -188,7 +200,7 @@ def _literal_before(scanner: Scanner, closer: re.Pattern[str]) -> list[object]:
     try:
         value = scanner.literal()
     except OpenStringError as error:
-        # The closer was inside a string of JSON, so the call is not complete yet.
+        # What looked like the closing tag was inside a JSON string, so the tool call is not complete yet.
         if error.quote == '"':
             raise
         return []

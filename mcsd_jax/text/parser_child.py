@@ -20,7 +20,10 @@ _MAX_FORCED_TOKENS = 128  # No tree is deeper.
 
 
 class Parser:
-    """What a process holds. Each method is a command, and raises `ValueError` for input that llguidance refuses."""
+    """The llguidance state in a child process: a tokenizer, a grammar and its matchers.
+
+    Each method is a command that the parent can send, and raises `ValueError` for input that llguidance refuses.
+    """
 
     def load(self, tokenizer: str, vocab_size: int, eos_ids: list[int] | None) -> list[int]:
         """Reads a tokenizer's JSON, and returns the tokens that llguidance takes for end tokens."""
@@ -44,7 +47,9 @@ class Parser:
     def step(
         self, number: int, origin: int | None, tokens: list[int], in_use: Sequence[int]
     ) -> tuple[bytes, bool, list[int]]:
-        """Adds tokens to the state `origin`, or to the start, and keeps the result as the state `number`.
+        """Feeds `tokens` to a copy of the matcher `origin`, or of the initial one, and stores it as `number`.
+
+        Stored matchers whose numbers are not `in_use` are dropped.
 
         Returns:
             The mask of the next token, whether the text is complete, and the tokens that have to follow.
@@ -98,7 +103,10 @@ def _cpu_timer(seconds: float) -> Iterator[None]:
 
 
 def _forked(connection: Connection) -> Connection:
-    """Forks this process. The parent keeps `connection`, and the child gets a new one that the caller sends."""
+    """Forks this process, and returns the connection that each side is to serve from now on.
+
+    The original keeps `connection`. The fork uses a new socket, whose handle arrives over `connection`.
+    """
     copys_connection = Connection(reduction.recv_handle(connection))
     if os.fork():
         copys_connection.close()
@@ -109,7 +117,8 @@ def _forked(connection: Connection) -> Connection:
 
 
 def main() -> None:
-    # A service manager sends SIGTERM to every process. The server then finishes its answers, which need this process.
+    # Signals are ignored, since a service manager sends SIGTERM to every process, and the server still needs this one
+    # to finish its running answers.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     if hasattr(socket, "fromshare"):  # Windows cannot pass a socket as standard input.

@@ -23,14 +23,15 @@ _PROGRAM = Path(__file__).with_name("parser_child.py")
 _POLL_SECONDS = 0.01
 _NICENESS = 15
 
-# A caller that may lose interest sets this to an event. Once the event is set, its commands raise `AbandonedError`.
+# To be able to cancel a request's grammar work, a thread sets this variable to an event. Once that event is set, the
+# thread's waits for a child process raise `AbandonedError`.
 ABANDONED: contextvars.ContextVar[threading.Event | None] = contextvars.ContextVar(
     "abandoned", default=None
 )
 
 
 class Limits(NamedTuple):
-    """The CPU time that one command may take, and the memory that a process may add to what it began with."""
+    """Limits on a child process: the CPU time of one command, and the growth of its memory since it started."""
 
     seconds: float
     megabytes: int
@@ -45,21 +46,23 @@ class ProcessEndedError(Exception):
 
 
 class AbandonedError(Exception):
-    """Nobody waits for the result any longer."""
+    """The request was cancelled while it waited for work on its grammar."""
 
 
 def check_wanted() -> None:
-    """Raises `AbandonedError` if the request for which this thread works has been given up."""
+    """Raises `AbandonedError` if the request that this thread is working for has been cancelled."""
     abandoned = ABANDONED.get()
     if abandoned is not None and abandoned.is_set():
         raise AbandonedError
 
 
 class ParserProcess:
-    """Runs the commands of `parser_child.Parser`. The process ends when this object is dropped.
+    """A handle to a child process that runs llguidance, through the methods of `parser_child.Parser`.
+
+    The process ends when this object is dropped.
 
     Attributes:
-        cpu_seconds: the CPU time that it had used when it last replied.
+        cpu_seconds: the CPU time that the process had used when it last replied.
     """
 
     def __init__(self, connection: Connection) -> None:
@@ -101,7 +104,7 @@ class ParserProcess:
             return self._connection.closed or self._connection.poll()
 
     def copy(self) -> "ParserProcess":
-        """Returns a new process that holds what `prepare` has put in this one."""
+        """Returns a fork of the process, with the tokenizer and any grammar that `prepare` has loaded into it."""
         if not hasattr(os, "fork"):
             copy = ParserProcess.start()
             for limits, command, arguments in self._history:
@@ -114,7 +117,10 @@ class ParserProcess:
         return ParserProcess(connection)
 
     def prepare(self, limits: Limits, command: str, *arguments: Any) -> Any:
-        """Like `run`, for a command whose effect `copy` must carry over. Where there is no fork, copies replay it."""
+        """Like `run`, for a command whose effect copies of the process must inherit, such as loading a grammar.
+
+        On a system without `fork`, the command is recorded, and `copy` replays it.
+        """
         result = self.run(limits, command, *arguments)
         if not hasattr(os, "fork"):
             self._history.append((limits, command, arguments))
@@ -133,13 +139,13 @@ class ParserProcess:
         return result
 
     def lower_priority(self) -> None:
-        """Lowers the process's priority. If it took a core from one of the model's threads, all of them would wait."""
+        """Lowers the process's priority, since the model's threads would all wait if one of them lost its core."""
         with contextlib.suppress(psutil.Error):
             self._process.nice(getattr(psutil, "BELOW_NORMAL_PRIORITY_CLASS", _NICENESS))
 
     @property
     def added_bytes(self) -> int:
-        """The memory that it has taken since it began, or 0 if it has ended."""
+        """How much the process's resident memory has grown since it started, or 0 if the process has ended."""
         try:
             return self._process.memory_info().rss - self._first_bytes
         except psutil.Error:

@@ -12,8 +12,9 @@ from mcsd_jax.text.markup import CHANNELS, HEADER_END, MESSAGE_ENDS, CallMarkup,
 from mcsd_jax.text.notations import Json
 from mcsd_jax.text.reply import Constrained, Content, Opening, Part, ReplyFormat, Thinking
 
-# A state of the parser consumes what it can of the held text. It takes whether the answer has ended, and returns true
-# if the next state should run at once, or false to wait for more text.
+# The parser is a state machine, and each state is a function that consumes what it can of the buffered text. Its
+# argument says whether the answer has ended. It returns true to run the next state at once, or false to wait for more
+# text.
 _State = Callable[[bool], bool]
 
 _RECIPIENT = re.compile(r"\bto=(?:functions\.)?([^\s<]+)")
@@ -21,10 +22,11 @@ _CHANNEL_ARGUMENTS = CallMarkup(opener="", head="NAME", arguments=Json())
 
 
 class Parser:
-    """Parses one answer.
+    """Splits one answer into thinking, content and tool calls, as its text arrives.
 
     Attributes:
-        settled: how many characters of the text have become parts, or were markup. The rest is held.
+        settled: how many characters have been consumed, as output or as tags. The rest is held in a buffer until more
+            text shows what it is.
     """
 
     def __init__(self, format: ReplyFormat, state: _State) -> None:
@@ -35,7 +37,7 @@ class Parser:
         self._parts: list[Part] = []
 
     def read(self, text: str, *, ended: bool = False) -> list[Part]:
-        """Returns the parts that have become certain."""
+        """Adds more text, and returns the new pieces of thinking, content and tool calls that are now certain."""
         self._held += text
         while self._state(ended):
             pass
@@ -66,9 +68,10 @@ class Parser:
             self._parts.append(Content(self._drop(count), start))
 
     def _find(self, markers: Sequence[str], ended: bool) -> tuple[int, str | None]:
-        """Returns the position of the first of `markers` in the held text, and that marker.
+        """Returns the position of the first of `markers` in the buffered text, and that marker.
 
-        If there is none, it returns None with the position from which the text might still grow into one.
+        If there is none, the marker is None, and the position is where an incomplete marker may begin at the text's
+        end.
         """
         found = [(self._held.index(marker), marker) for marker in markers if marker in self._held]
         if found:
@@ -81,7 +84,7 @@ class Parser:
         return len(self._held[:end].rstrip())
 
     def _may_become(self, markers: Sequence[str]) -> bool:
-        """Whether the held text, after any white space, is an incomplete start of one of `markers`, such as `<thi`."""
+        """Whether the buffered text, after any white space, is the incomplete start of a marker, such as `<thi`."""
         text = self._held.lstrip()
         return any(marker.startswith(text) and marker != text for marker in markers)
 
@@ -91,7 +94,7 @@ def parser_for(format: ReplyFormat, opening: Opening) -> Parser:
 
 
 class _MarkerParser(Parser):
-    """Parses an answer that may begin with a thinking block, and may have blocks of calls among its content."""
+    """Parses an answer that uses tags: perhaps a thinking block first, then content with tool calls among it."""
 
     def __init__(self, format: ReplyFormat, opening: Opening) -> None:
         first = {
@@ -101,7 +104,7 @@ class _MarkerParser(Parser):
         super().__init__(format, first.get(opening, self._at_start))
         self._forms = format.call_forms
         self._openers = [form.opener for form in self._forms if form.opener]
-        # This many characters of an unfinished block of calls have already been searched for its closing tag.
+        # This many characters of an unfinished tool call have already been searched for its closing tag.
         self._tried = 0
         # Gemma may open or close a thinking block in the middle of its content.
         thinking = format.thinking
@@ -109,7 +112,7 @@ class _MarkerParser(Parser):
         self._thinking_markers = [thinking.opener, thinking.closer] if thinking and recurs else []
 
     def _after_marker(self, state: _State) -> _State:
-        """Returns a state that drops the white space after a marker, and then hands over to `state`."""
+        """Returns a parser state that drops the white space after a tag, and then hands over to `state`."""
 
         def dropping(ended: bool) -> bool:
             self._drop_space()
@@ -170,7 +173,8 @@ class _MarkerParser(Parser):
         if self._format.constrained is Constrained.CALLS_OR_JSON and not text.startswith(
             tuple(self._openers)
         ):
-            # The answer is JSON, and a string in it may spell a call's tag, so no calls are sought in it.
+            # The answer is JSON content. A string in it could contain `<tool_call>`, so tool calls are no longer
+            # sought.
             self._openers = []
         return self._enter(self._in_content)
 
@@ -209,13 +213,13 @@ class _MarkerParser(Parser):
         calls, end = block
         self._parts += calls
         self._drop(end)
-        # Llama puts a semicolon between calls.
+        # Llama puts a semicolon between tool calls, which must not become content.
         if not opener and self._held.startswith(";"):
             self._drop(1)
         return self._enter(self._after_marker(self._in_content if opener else self._before_content))
 
     def _read_block(self, text: str, ended: bool) -> tuple[list[ToolCall], int] | None:
-        """Reads the block of calls with which `text` begins. Returns the calls, and where the block ends."""
+        """Parses the block of tool calls at the start of `text`. Returns the calls and the block's end, or None."""
         for form in self._forms:
             if text.lstrip().startswith(form.opener):
                 start = text.index(form.opener) + len(form.opener)
@@ -239,7 +243,8 @@ class _ChannelParser(Parser):
         first = {Opening.IN_THINKING: self._in_thinking, Opening.IN_CONTENT: self._in_content}
         super().__init__(format, first.get(opening, self._in_header))
         self._kinds_begun: set[str] = set()
-        # A grammar allows only one message after the thinking, and its strings may spell anything.
+        # Under a grammar, only one message follows the thinking, and a string in it may contain text such as `<|end|>`.
+        # So end markers are not sought.
         self._ends = () if format.is_constrained else MESSAGE_ENDS
 
     def _in_header(self, ended: bool) -> bool:
@@ -257,7 +262,7 @@ class _ChannelParser(Parser):
         return self._enter(self._in_thinking if is_thinking else self._in_content)
 
     def _begin(self, kind: str) -> None:
-        """Puts a line break between two messages of one kind."""
+        """Notes that a message of this `kind`, thinking or content, begins. All but the first get a line break."""
         if kind in self._kinds_begun:
             self._parts.append(
                 Thinking("\n") if kind == "thinking" else Content("\n", self.settled - 1)

@@ -32,7 +32,7 @@ _FIELDS = (
     "text",
     "input_ids",
 )
-# In a table, a cell of one of these columns is parsed as a list.
+# In a CSV or TSV file, a cell of one of these columns is parsed as a list.
 _LISTS = ("conversations", "turns", "input_ids", "endings", "choices", "options")
 _ENDINGS = ("ending", "endings", "continuation", "completion", "choices")
 # These columns hold a passage that is appended to the prompt, such as Alpaca's `input` after its `instruction`.
@@ -44,7 +44,7 @@ _PART = re.compile(
 _SYSTEM = ("system", "system_prompt")
 # This maps ShareGPT's names for the speakers to the usual roles.
 _SPEAKERS = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "model": "assistant"}
-# LaTeX's \boxed{answer} is no placeholder.
+# This matches a template's `{column}` placeholders. The first branch skips LaTeX such as \boxed{answer}.
 _PLACEHOLDER = re.compile(r"\\[a-z]{2,}\{(?!prompt\})[^{}]*\}|\{([^{}]+)\}")
 
 Ending = str | Sequence[int]
@@ -57,7 +57,7 @@ class PromptRow:
 
     Attributes:
         group: the set that the prompt belongs to: its row's `category`, or else its file's name.
-        place: its file and line, for messages.
+        place: its file and line, for error messages.
         columns: the cells of its row that did not go into the prompt.
         settings: the row's own settings, under the names that `Pipeline.generate` uses.
     """
@@ -70,7 +70,7 @@ class PromptRow:
 
 
 class EndingsRow(NamedTuple):
-    """A context from a file, and the endings to score after it."""
+    """A context from a file, and its endings: the continuations whose likelihood after it is to be scored."""
 
     context: PromptRow
     endings: list[Ending]
@@ -91,8 +91,9 @@ def read_prompts(
     """Reads the prompts of a file, whose name gives its format. The path `-` is standard input.
 
     Args:
-        field: the key or column that holds the prompt. By default it is the first there is of a few usual ones.
-        template: text in which `{prompt}` stands for each prompt, and any other column's name for its value.
+        field: the key or column that holds the prompt. By default, usual names such as `messages` and `prompt` are
+            tried.
+        template: text in which `{prompt}` is replaced by each prompt, and `{name}` by the row's column of that name.
         skip, limit: leave out the first `skip` prompts, and take at most `limit`.
         encoding: is needed only for a file that is not Unicode.
         system: the system turn of each prompt that has none.
@@ -120,10 +121,10 @@ def read_endings(
     ending_field: str | None = None,
     row_settings: bool = True,
 ) -> list[EndingsRow]:
-    """Reads each row's context, as `read_prompts` would, and the endings to score after it.
+    """Reads each row's context, as `read_prompts` would, and its endings: the continuations to score after it.
 
-    The endings are in the column `ending_field`, or else in the first there is of a few usual ones. If a row has
-    none and its chat ends with the assistant's turn, that turn is the ending.
+    The endings are in the column `ending_field`, or else in one with a usual name, such as `ending` or `choices`. If a
+    row has none and its chat ends with the assistant's turn, that turn is the ending.
     """
     reader = _Reader(
         Path(path).expanduser(), field, template, system, row_settings, (*_FIELDS, "context", "ctx")
@@ -152,7 +153,7 @@ def read_endings(
 
 @dataclasses.dataclass
 class _Reader:
-    """Turns one file's records into rows. `named` holds the columns that the template names and the file has."""
+    """Turns one file's records into `PromptRow`s. `named` holds the columns that `template` has placeholders for."""
 
     path: Path
     field: str | None
@@ -212,7 +213,10 @@ class _Reader:
         return rows
 
     def row(self, place: str, record: object, ending: str | None = None) -> PromptRow:
-        """Returns a record's prompt and all that goes with it. The column `ending` is no part of the prompt."""
+        """Returns a record's prompt, settings and other columns.
+
+        `ending` names the column that holds a continuation to score, which is kept out of the prompt.
+        """
         if not isinstance(record, Mapping):
             if sought := self.field or min(self.named, default=None):
                 raise InputError(
@@ -280,7 +284,7 @@ class _Reader:
         def filled(found: re.Match[str]) -> str:
             return _as_text(values.get(column_key(found[1] or ""), found[0]))
 
-        # One pass leaves any braces in the values as they are.
+        # All placeholders are filled in one pass, so that braces inside a value are never taken for placeholders.
         return _checked(_PLACEHOLDER.sub(filled, self.template or "")), used
 
     def _own_prompt(
@@ -336,7 +340,10 @@ def _by_key(record: Mapping[str, object]) -> dict[str, object]:
 
 
 def _parsed(text: str, name: str) -> object:
-    """Returns the list that a cell spells, if it is a chat or its column holds lists. Otherwise it is text."""
+    """Parses a text cell as a list if it holds chat messages, or if the column `name` is one that holds lists.
+
+    Any other cell is returned unchanged.
+    """
     value = cell_value(text)
     if is_conversation(value) or (name in _LISTS and not isinstance(value, str)):
         return value
@@ -374,7 +381,7 @@ def _as_text(value: object) -> str:
 def _require_whole(
     left_out: Mapping[str, object], cells: Mapping[str, object], *, has_tools: bool
 ) -> None:
-    """Raises if a column that the prompt leaves out is plainly a part of the question."""
+    """Raises if the prompt leaves out a column that is plainly part of the question, such as `context` or `choices`."""
     letters = {*"abcde"} if len(cells.keys() & {*"abcd"}) > 1 else set()
     parts = [
         name
@@ -401,9 +408,11 @@ def _without_answer(row: PromptRow) -> PromptRow:
 def _endings(
     value: object, name: str, *, is_text: bool = False, follows_ids: bool = False
 ) -> list[Ending]:
-    """Returns the endings in one cell: a text, token ids, the assistant's turn, or a list of texts or of ids.
+    """Returns the continuations to score in one cell.
 
-    In a table, a cell such as `[1, 2]` is token ids only if the context is too.
+    The cell may hold a text, token ids, an assistant's message, or a list of texts or of lists of ids.
+
+    In a CSV file (`is_text`), `[1, 2]` is read as token ids only if the context is token ids too (`follows_ids`).
     """
     if isinstance(value, str) and (name in _LISTS or is_text):
         value = _parsed(value, name)
@@ -418,7 +427,8 @@ def _endings(
         value = value.get("text", value)
     if is_conversation(value) and len(value) == 1 and not value[0].get("tool_calls"):
         value = value[0].get("content")
-    # In a column of several endings, [1, 2] may be two numbers or one ending's ids, so it is refused.
+    # In a column of lists, such as `choices`, [1, 2] could be two numeric choices or one choice's token ids. It is
+    # split into numbers here, which the check below refuses.
     is_several = isinstance(value, list) and (name in _LISTS or not is_token_ids(value))
     endings: list[Any] = value if is_several and isinstance(value, list) else [value]
     if not endings or not all(

@@ -33,7 +33,7 @@ class TextRow(dict[str, str]):
 
 
 def column_key(name: str) -> str:
-    """Column names are compared without their letter case and surrounding spaces."""
+    """Returns a column's name in the form in which names are compared: caseless, and without surrounding spaces."""
     return name.strip().casefold()
 
 
@@ -53,7 +53,7 @@ def read_records(path: Path, encoding: str | None, columns: Set[str]) -> Iterato
         return _json(text)
     if suffix in (".csv", ".tsv"):
         return _table(text, columns, "\t" if suffix == ".tsv" else ",")
-    # `splitlines` would also break at characters that a prompt may contain.
+    # The text is split only at "\n". `splitlines` would also split at characters such as U+2028 inside a prompt.
     return (
         Record(f"line {number}", line)
         for number, line in enumerate(text.split("\n"), 1)
@@ -62,20 +62,20 @@ def read_records(path: Path, encoding: str | None, columns: Set[str]) -> Iterato
 
 
 def cell_value(text: str) -> object:
-    """Returns the list or dict that a cell spells in JSON or as pandas writes it, or else the text itself."""
+    """Parses a text cell that holds a list or a dict, in JSON or as Python's `repr`. Other text is left as it is."""
     if text.lstrip().startswith(("[", "{")):
         with contextlib.suppress(ValueError, RecursionError):
             return json.loads(text)
         with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
             value = ast.literal_eval(text.strip())
-            # NumPy writes ['a' 'b'] with no comma, which Python would read as ['ab'].
+            # The value must print back as the same text, since Python would misread NumPy's ['a' 'b'] as ['ab'].
             if "".join(repr(value).split()) == "".join(text.split()):
                 return value
     return text
 
 
 def _suffix_of_stream(text: str, columns: Set[str]) -> str:
-    """Standard input has no name, so its first line gives its format."""
+    """Guesses a file suffix, such as ".csv", from the first line of standard input, which has no name."""
     first = text.lstrip().partition("\n")[0]
     if _header([first], columns, ",") is not None and not first.startswith(("{", "[")):
         return ".csv"
@@ -89,7 +89,7 @@ def _parquet(data: bytes) -> Iterator[Record]:
         raise InputError("reading Parquet needs pyarrow; pip install 'mcsd-jax[parquet]'") from None
 
     def as_written(value: object) -> object:
-        """Parquet gives each object in a column every key that any of them has, with null for those that it lacks."""
+        """Drops the null keys that Parquet adds: it gives each object in a column every key that any of them has."""
         if isinstance(value, dict):
             return {
                 key: as_written(item)
@@ -109,7 +109,10 @@ def _parquet(data: bytes) -> Iterator[Record]:
 
 
 def _json(text: str) -> Iterator[Record]:
-    """Reads one value after another, as in JSON Lines. A list gives its items, unless it is a chat or token ids."""
+    """Yields the records of a JSON or JSON Lines file.
+
+    Each item of a top-level list is a record, unless the list is itself one prompt: chat messages or token ids.
+    """
     decoder = json.JSONDecoder()
     something = re.compile(r"[^\s\ufeff]")
     line = 1
@@ -137,7 +140,7 @@ def _json(text: str) -> Iterator[Record]:
 
 
 def _header(lines: list[str], columns: Set[str], usual: str) -> tuple[int, str] | None:
-    """Returns the index of the first line that names one of `columns`, and the separator under which it does.
+    """Finds a table's header, the first line that names one of `columns`. Returns its index and its separator.
 
     A header with only one column has the `usual` separator.
     """
@@ -183,14 +186,15 @@ def _table(text: str, columns: Set[str], usual: str) -> Iterator[Record]:
             raise InputError(
                 f"line {span[0]}: more cells than the header has; quote a prompt that has {separator!r}"
             )
-        # A stray quote in a TSV file swallows the tabs of the rows that it joins, if they have any.
+        # A stray quote in a TSV file joins several rows into one cell. The sign is a cell with a line break, and with
+        # tabs too unless the file has only one column.
         if separator == "\t" and any(
             "\n" in cell and ("\t" in cell or len(header) == 1) for cell in cells
         ):
             raise InputError(
                 f'line {span[0]}: a " joins it to line {span[-1]}; remove it, or save the file as CSV'
             )
-        # Files that were joined repeat the header.
+        # Blank rows are skipped, and so are repeats of the header, which concatenated files have.
         if "".join(cells).strip(f"{_SEPARATORS} ") and cells != header:
             padded = [*cells, *[""] * len(header)]
             yield Record(

@@ -22,7 +22,7 @@ class Thinking(NamedTuple):
 
 
 class Content(NamedTuple):
-    """A stretch of content, which begins at the offset `start` of the text that was parsed."""
+    """A piece of an answer's content, as opposed to thinking or a tool call. `start` is its offset in the text."""
 
     text: str
     start: int
@@ -33,7 +33,7 @@ Part = Thinking | Content | ToolCall
 
 @dataclasses.dataclass
 class Reply:
-    """The parts of an answer, or of a stretch of one."""
+    """An answer, or a streamed piece of one, split into its thinking, its content and its tool calls."""
 
     thinking: str = ""
     content: str = ""
@@ -50,8 +50,9 @@ class Reply:
 
 
 class Constrained(enum.Enum):
-    """Which part of an answer its grammar covers. The parser then reports a tool call only where the grammar checked
-    it.
+    """Which part of an answer is constrained by a grammar.
+
+    The parser needs to know, so that it reports a tool call only where the grammar has checked that call.
     """
 
     NOTHING = enum.auto()
@@ -61,18 +62,18 @@ class Constrained(enum.Enum):
 
 
 class Opening(enum.Enum):
-    """Where a prompt leaves the model: for example, one that ends with `<think>` leaves it `IN_THINKING`."""
+    """Where an answer starts, relative to the thinking. A prompt that ends with `<think>` gives `IN_THINKING`."""
 
     BEFORE_THINKING = enum.auto()
     IN_THINKING = enum.auto()
-    # The template has closed an empty block, or thinking is turned off.
+    # The template has written an empty thinking block, such as `<think></think>`, or thinking is turned off.
     AFTER_THINKING = enum.auto()
     IN_CONTENT = enum.auto()
 
 
 @dataclasses.dataclass(frozen=True)
 class ReplyFormat:
-    """The markup that an answer may have. By default it has none, and is all content."""
+    """How an answer marks its thinking and its tool calls. By default it has neither, and is all content."""
 
     thinking: ThinkingMarkup | None = None
     calls: CallMarkup | None = None
@@ -89,7 +90,7 @@ class ReplyFormat:
 
     @property
     def delimiters(self) -> list[str]:
-        """The markup that opens or closes thinking or a block of calls."""
+        """The tags that open or close the thinking or a block of tool calls."""
         thinking = [self.thinking.opener, self.thinking.closer] if self.thinking else []
         calls = [each for form in self.call_forms for each in (form.opener, form.closer)]
         return [each for each in (*thinking, *calls) if each]
@@ -105,10 +106,11 @@ class ReplyFormat:
         ]
 
     def opening(self, prompt_end: str, begun: str = "", *, may_think: bool = True) -> Opening:
-        """Returns where the answer starts.
+        """Returns whether the answer starts before, inside or after the thinking, or in the middle of content.
 
         Args:
-            prompt_end: the prompt's last characters. A marker before its very end is part of someone's message.
+            prompt_end: the prompt's last characters. Only a tag at the very end counts, since an earlier one is part of
+                some message.
             begun: the text of a message that the answer continues.
         """
         if self.thinking is None:

@@ -32,14 +32,14 @@ if TYPE_CHECKING:
 
 
 class Group(enum.Enum):
-    """What a setting is for. A command takes the flags of the groups that suit it.
+    """The kind of a `Request` setting. Each command picks its flags by these groups.
 
-    The settings of `SAMPLING`, `CONSTRAINT` and `CHAT` are handed to `Sampling`, the grammar compiler and `Chat`, which
-    check them. A results file records what those make of them.
+    The settings of `SAMPLING`, `CONSTRAINT` and `CHAT` are passed to `Sampling`, the grammar compiler and `Chat`, which
+    validate them. A results file records the values that those resolve, and not the raw ones.
     """
 
     ANSWER = enum.auto()  # `mcsd generate` and `mcsd chat` have these flags.
-    # Every command that answers prompts has these, benchmarks and training too.
+    # Every command that answers prompts has these flags, including those for benchmarks and training.
     COMMON = enum.auto()
     OUTPUT = enum.auto()  # These say what an answer holds, and only `mcsd generate` has them.
     SAMPLING = enum.auto()
@@ -53,11 +53,11 @@ class Group(enum.Enum):
 
 @dataclasses.dataclass(frozen=True)
 class Setting:
-    """All that is declared about one field of `Request`.
+    """The declaration of one field of `Request`: its type, and its flag, prompt-file column and server field.
 
     Attributes:
         help: the text that `--help` shows for the setting's flag.
-        default: the value that `task.request` holds if nobody gave one.
+        default: the value that is used if nobody gave one.
         other_names: what else a column or a field of the server may call the setting.
         flag: the flag's spelling, if it is not the setting's name with dashes.
         has_flag, has_column, has_server_field: false keeps the setting out of the commands, prompt files or the server.
@@ -87,7 +87,7 @@ def _sampling_number(name: str, help: str, plausible: Range | None = None) -> An
 
 
 def _constraint(type: SettingType, help: str, *, has_server_field: bool = True) -> Any:
-    # In a data set, a column called `choices` or `schema` is a part of the question.
+    # `has_column` is false because in a data set, a column named `choices` or `schema` is part of the question.
     return Setting(
         type, help, group=Group.CONSTRAINT, has_column=False, has_server_field=has_server_field
     ).field()
@@ -106,10 +106,10 @@ def _python_only(group: Group, *, is_recorded: bool = False) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """One prompt and its settings. How to speculate is not among them: a `Plan` belongs to the call or the engine.
+    """One prompt and its settings. How to speculate is set elsewhere, by a `Plan` for the whole call or engine.
 
-    A setting left as None is taken from the call, then from the checkpoint's `generation_config.json`, and then from
-    the default that is named here.
+    A setting left as None is taken from the keyword arguments of the call, such as `generate`, then from the
+    checkpoint's `generation_config.json`, and then from the default that is named here.
 
     Attributes:
         prompt: a string, a list of chat messages, or token ids.
@@ -119,7 +119,8 @@ class Request:
             temperature or a filter is named.
         draft_sampling: the drafter's settings, if they are to differ from the target's. They change only the speed.
         seed: fixes the sampled tokens, within one release. By default a fresh seed is drawn.
-        stop: strings before which the content ends. One with a special token or a marker applies to the whole text.
+        stop: strings that end the answer, and are left out of it. They are sought only in the content, not in thinking
+            or tool calls, unless they contain a special token or a tag such as `</think>`.
         eos_ids: the tokens that end the answer; by default `pipe.eos_ids`.
         schema, regex, choices, grammar: at most one constraint on the answer's text. They take a JSON schema or a
             pydantic model, a regular expression, a list of strings, and a grammar in llguidance's Lark.
@@ -133,7 +134,8 @@ class Request:
 
     prompt: Prompt
     _: dataclasses.KW_ONLY
-    # Where a setting has no server field, OpenAI's endpoints each spell it in their own way: see `serve/translator.py`.
+    # `has_server_field=False` does not always hide a setting from the server. OpenAI's endpoints name some, such as
+    # this one, each in their own way, and `serve/translator.py` maps those.
     max_new_tokens: int | None = Setting(
         Number(Range(1, is_whole=True)),
         "the most tokens in an answer",
@@ -172,7 +174,7 @@ class Request:
     ).field()
     processor: "Processor | None" = _python_only(Group.SAMPLING)
     draft_sampling: "Sampling | None" = _python_only(Group.ANSWER)
-    # A results file holds the seed beside the settings, not among them.
+    # `is_recorded` is false because a results file stores the seed in a field of its own.
     seed: int | None = Setting(
         Number(Range(0, is_whole=True)),
         "fixes the sampled tokens",
@@ -255,7 +257,10 @@ class Request:
         return dataclasses.replace(self, **values)
 
     def recorded(self) -> dict[str, Any]:
-        """Returns the settings that a results file holds as they are: those that differ from their default."""
+        """Returns the settings to write to a results file: those that differ from their default.
+
+        Sampling, constraint and chat settings are left out here, since they are recorded in their resolved form.
+        """
         return {
             name: value
             for name, value in self.given().items()

@@ -37,13 +37,13 @@ _OTHER_CALL = ToolCall(_TOOL.name, {"city": "Oslo"})
 
 @dataclasses.dataclass(frozen=True)
 class ToolSupport:
-    """How tools work with one template.
+    """How one chat template handles tools, as found by rendering sample tool calls and parsing them back.
 
     Attributes:
-        markup: the markup of its calls, or `COMMON_CALLS` if it has none.
+        markup: the format of its tool calls, or `COMMON_CALLS` if it has none.
         has_markup: false if the template knows nothing of calls. Its model would not make one unless it is forced to.
         shows_tools: whether it lists the tools. If not, they have to be described in the system turn.
-        fault: why the round trip fails, if it does.
+        fault: why the sample tool calls could not be parsed back, or None if they could.
     """
 
     markup: CallMarkup
@@ -99,7 +99,7 @@ class _Trial:
         return dataclasses.replace(self, rules=dataclasses.replace(self.rules, **rules))
 
     def written(self, *steps: Sequence[Message]) -> str:
-        """Returns what the template writes after the question, for a chat that goes on with these steps."""
+        """Renders a sample question followed by these lists of messages, and returns the text after the question."""
         messages = [{"role": "user", "content": _QUESTION}, *itertools.chain(*steps)]
         return self.rendered(messages).partition(_QUESTION)[2]
 
@@ -111,9 +111,7 @@ class _Trial:
         return _CITY in self.rendered([{"role": "user", "content": _QUESTION}, *_step([_CALL])])
 
     def reads_back(self, *steps: Sequence[Message]) -> bool:
-        """Renders these tool calls and results, and returns whether the parser recovers every call and each result
-        appears.
-        """
+        """Whether the parser recovers every tool call from the rendered `steps`, and every tool result appears."""
         calls = [ToolCall(**call["function"]) for step in steps for call in step[0]["tool_calls"]]
         *turns, _ = self.written(*steps).split(_RESULT)
         return (
@@ -122,7 +120,10 @@ class _Trial:
         )
 
     def parsed(self, turn: str) -> Reply:
-        """Parses a turn from its first marker on, both whole and a character at a time. The two have to agree."""
+        """Parses a rendered assistant's turn from its first tag on, both at once and a character at a time.
+
+        If the two results differ, streaming would be unreliable, so an empty `Reply` is returned.
+        """
         format = ReplyFormat(self.template.thinking, self.markup, {_TOOL.name: _TOOL})
         openers = [
             self.markup.opener or '{"name"',
@@ -137,9 +138,7 @@ class _Trial:
         return whole if Reply.of(parts) == whole else Reply()
 
     def fault(self) -> str | None:
-        """Returns why a sample chat with tool calls does not survive the template and the parser, or None if it
-        does.
-        """
+        """Returns why a sample chat's tool calls or thinking are lost in rendering and parsing, or None if not."""
         steps = [
             _step([_CALL, _OTHER_CALL], thinking=_THOUGHT, content=_CONTENT),
             _step([_CALL], id="call_2"),
@@ -155,7 +154,7 @@ class _Trial:
 def _step(
     calls: Sequence[ToolCall], *, thinking: str = "", content: str = "", id: str = EXAMPLE_ID
 ) -> list[Message]:
-    """Returns an assistant's message with these calls, and then the result of each."""
+    """Returns sample messages: an assistant's message with these tool calls, and then the result of each."""
     ids = [id, id[::-1]][: len(calls)]
     written = [
         {"id": id, "type": "function", "function": dataclasses.asdict(call)}
@@ -168,16 +167,17 @@ def _step(
 
 
 def _with_own_markup(trial: _Trial) -> _Trial | None:
-    """Returns the trial with a known markup that can parse the template's calls, or None if there is none.
+    """Returns `trial` with the known tool-call format that can parse the template's output, or None if none can.
 
-    A markup that writes calls exactly as the template does is preferred.
+    A format that writes tool calls exactly as the template does is preferred.
     """
     text = trial.written(_step([_CALL]))
     ranked = sorted(
         CALL_MARKUPS,
         key=lambda markup: (markup.write([_CALL]) not in text, markup.sign not in text),
     )
-    # A call with no opener has to be the whole answer. Otherwise it is JSON inside some markup that we do not know.
+    # A format with no opening tag, such as Llama's, fits only if the JSON starts the assistant's turn. Otherwise the
+    # JSON is inside tags that we do not know.
     before_content = trial.written([{"role": "assistant", "content": _CONTENT}]).partition(
         _CONTENT
     )[0]
@@ -188,7 +188,7 @@ def _with_own_markup(trial: _Trial) -> _Trial | None:
 
 
 def _mentioned_markup(template: Template) -> CallMarkup | None:
-    """Returns the markup that a template's instructions ask for, or that its tokenizer has tokens for."""
+    """Returns the tool-call format that a template's source mentions, or that its tokenizer has a token for."""
     for markup in CALL_MARKUPS:
         if markup.opener in template.source and markup.sign in template.source:
             return markup
@@ -196,8 +196,9 @@ def _mentioned_markup(template: Template) -> CallMarkup | None:
 
 
 def _with_rules(trial: _Trial) -> _Trial:
-    """Tries sample chats on the template, and turns on each of the `HistoryRules` without which one is refused or
-    loses text.
+    """Returns `trial` with each workaround of `HistoryRules` turned on that the template needs.
+
+    One is needed if, without it, the template refuses a sample chat or loses some of its text.
     """
     if not trial.reads_back(
         _step([_CALL]), _step([_OTHER_CALL], content=_CONTENT, id=EXAMPLE_ID.upper())

@@ -12,7 +12,7 @@ from mcsd_jax.text.setting_types import Text, Texts, json_object
 _NO_VALUE = ("", "na", "n/a", "#n/a", "nan", "none", "null")
 _REMEDY = "if the row's settings are only data, give --no-row-settings"
 
-# These fields of an OpenAI request would change the answer in ways that we do not follow, except at these values.
+# We do not implement these fields of an OpenAI request, so each is accepted only at the value that has no effect.
 _NEUTRAL = {"tool_choice": "auto", "functions": []}
 _NEUTRAL_IN_BATCH = _NEUTRAL | {
     "n": 1,
@@ -47,7 +47,7 @@ def schema_of(response_format: object) -> dict[str, Any] | None:
         case {"type": "json_object"}:
             return {"type": "object"}
         case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
-            # An empty cell would set nothing, but an empty schema asks for JSON.
+            # An empty schema means any JSON. It is rewritten, since `{}` would be taken for an empty cell and ignored.
             return schema or {"anyOf": [{}]}
     raise ValueError("of the type text, json_object, or json_schema with a schema")
 
@@ -97,7 +97,7 @@ def settings_of(cells: Mapping[str, object]) -> dict[str, Any]:
 
 
 def settings_of_request(url: object, body: Mapping[str, object]) -> dict[str, Any]:
-    """Returns the settings in a line of an OpenAI batch file, and refuses any field that we would not follow."""
+    """Returns the settings in a line of an OpenAI batch file. Raises for an unsupported field that would matter."""
     if url is not None and not str(url).endswith("/completions"):
         raise InputError(
             f"only requests for /v1/chat/completions and /v1/completions are read, got {url!r:.60}"
@@ -111,7 +111,7 @@ def settings_of_request(url: object, body: Mapping[str, object]) -> dict[str, An
 
 
 def _require_neutral(fields: Mapping[str, object]) -> None:
-    """Raises if one of these fields, which we do not follow, has a value that would have changed the answer."""
+    """Raises if one of these unsupported OpenAI fields has a value that would change the answer, such as `n=2`."""
     for name, value in fields.items():
         if not is_empty(value) and value != _NEUTRAL_IN_BATCH.get(name):
             raise InputError(

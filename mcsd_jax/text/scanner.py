@@ -39,9 +39,9 @@ class OpenStringError(ValueError):
 
 @functools.cache
 def loose_pattern(markup: str) -> str:
-    """Returns a regex for `markup`, with any white space before it, around its tags, and in place of its own.
+    """Returns a regex for `markup` that ignores differences of white space, before it and between its tags and words.
 
-    `NAME`, `KEY` and `CALLID` stand for a tool's name, an argument's name and a call's id.
+    `NAME`, `KEY` and `CALLID` in the markup match any tool's name, argument's name and tool call's id.
     """
     words = re.findall(r"<[^<>]*>|[^\s<]+|<", markup)
     pattern = "".join(rf"\s*+{re.escape(word)}" for word in words)
@@ -49,14 +49,14 @@ def loose_pattern(markup: str) -> str:
 
 
 class Scanner:
-    """A place in a text. Each method moves past what it reads, and raises ValueError if that is not there."""
+    """A cursor in a text. Each method moves past what it reads, and most raise `ValueError` if that is not there."""
 
     def __init__(self, text: str) -> None:
         self.text = text
         self.place = 0
 
     def take(self, markup: str) -> re.Match[str] | None:
-        """Reads `markup` as `loose_pattern` does, or returns None and stays in place."""
+        """Moves past `markup`, ignoring differences of white space. If it is not next, returns None and stays."""
         return self.match(re.compile(loose_pattern(markup)))
 
     def expect(self, markup: str) -> re.Match[str]:

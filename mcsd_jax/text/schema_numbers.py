@@ -15,17 +15,21 @@ from mcsd_jax.system.errors import InputError
 _MAX_EXACT_INTEGER = 2**53
 _MAX_BOUND = 9_223_372_036_854_770_000  # llguidance builds its ranges from 64-bit integers.
 _MIN_POSITIVE = Decimal("1e-20")
-# A mask takes time in proportion to the digits of `multipleOf`, read as an integer.
+# This caps `multipleOf`, read without its decimal point (0.25 counts as 25), since llguidance's time for each token
+# mask grows in proportion to that number.
 _MAX_STEP = 10_000
 _MAX_STEP_DECIMALS = 6
 _SHORT_DECIMALS = 4
 
-# A 64-bit float can tell apart any two numbers of 15 significant digits.
+# Bounds are rounded down to 15 significant digits, the most that a 64-bit float always preserves.
 _DOWNWARD = decimal.Context(prec=15, rounding=decimal.ROUND_FLOOR)
 
 
 def inclusive_bounds(schema: Mapping[str, Any]) -> tuple[dict[str, float], list[dict[str, Any]]]:
-    """Returns keywords that replace the bounds of `schema`, and further schemas that must hold beside them."""
+    """Rewrites a schema's numeric bounds as inclusive ones that llguidance enforces exactly.
+
+    Returns the new `minimum` and `maximum` keywords, and any further schemas to add under `allOf`.
+    """
     keywords: dict[str, float] = {}
     conditions: list[dict[str, Any]] = []
     for name, exclusive_name, sign in (
@@ -59,7 +63,7 @@ def inclusive_bounds(schema: Mapping[str, Any]) -> tuple[dict[str, float], list[
 
 
 def check_constant(number: float) -> None:
-    """Raises unless llguidance writes this number of an `enum` or a `const` as it is."""
+    """Raises if llguidance would round this number of an `enum` or a `const`, and so force a different one."""
     is_exact_int64 = isinstance(number, int) and abs(number) < 2**63 and float(number) == number
     if not is_exact_int64 and not _is_read_exactly(number):
         raise InputError(
@@ -68,7 +72,7 @@ def check_constant(number: float) -> None:
 
 
 def checked_step(step: object) -> Decimal:
-    """Returns the value of a `multipleOf`."""
+    """Returns a schema's `multipleOf` as a decimal. Raises unless it is positive and has few enough digits."""
     value = Decimal(repr(_number("multipleOf", step)))
     decimals = _decimals(value)
     if not 0 < value.scaleb(decimals) <= _MAX_STEP or decimals > _MAX_STEP_DECIMALS:
@@ -126,7 +130,7 @@ def _is_read_exactly(number: float) -> bool:
     """Whether llguidance's JSON reader gets exactly this number, with no rounding error."""
     if abs(number) > _MAX_EXACT_INTEGER:
         return abs(number) <= 1e22 and Decimal(repr(float(number))) == Decimal(number)
-    # Its JSON reader converts the digits to a float, and then divides them by a power of ten.
+    # llguidance converts the digits to a float, and then divides by a power of ten. This repeats that arithmetic.
     written = Decimal(repr(number))
     decimals = max(-int(written.as_tuple().exponent), 0)
     return decimals <= 308 and float(int(written.scaleb(decimals))) / float(10**decimals) == number

@@ -52,7 +52,8 @@ _UNSUPPORTED = {
 }
 _ALWAYS_TRUE = [("uniqueItems", False), ("propertyNames", {"type": "string"})]
 
-# llguidance's own formats allow the year 0, a 29th of February in any year, a 61st second, and a name of any length.
+# These rules tighten llguidance's string formats, which allow the year 0, February 29 in any year, a 61st second, and a
+# hostname of any length.
 _YEAR = "([1-9]...|0[1-9]..|00[1-9].|000[1-9])"
 _BY_FOUR = "(0[48]|[2468][048]|[13579][26])"
 _DATE = f"({_YEAR}-(0[^2]-..|1.-..|02-([01].|2[0-8]))|(..{_BY_FOUR}|{_BY_FOUR}00)-02-29)"
@@ -65,7 +66,8 @@ _FORMAT_RULES: dict[str, dict[str, Any]] = {
 _LOOK_AROUND_OR_BACK_REFERENCE = re.compile(r"\(\?<?[=!]|\\[1-9]")
 _NEEDS_UNICODE_ESCAPE = re.compile("[\x00-\x07\x0b\x0e-\x1f\x7f]")
 
-# Fixed spacing ends runs of whitespace, and forces more tokens.
+# JSON is written with fixed spacing. The model then cannot emit white space endlessly, and more tokens are fully
+# determined by the grammar.
 _STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _SPACE = r"(?:[ \t\n\r]|\\[sntr]|\\x(?:20|09|0[aAdD]))"
 _SPACES = rf"(?:(?:{_SPACE}|\[{_SPACE}+\])(?:[*+?]|\{{[0-9]+(?:,[0-9]*)?\}})?)*+"
@@ -90,14 +92,17 @@ def json_rule(schema: Mapping[str, Any], *, strict: bool = True) -> str:
     """Returns the body of a Lark rule for JSON under `schema`, on one line and with fixed spacing.
 
     Args:
-        strict: false follows the schema as far as it can be followed, and never refuses it.
+        strict: if false, the parts of the schema that cannot be enforced are ignored, and raise no error.
     """
     without_options = {name: value for name, value in schema.items() if name != "x-guidance"}
     return f"%json {json.dumps(prepared_schema(without_options, strict=strict))}"
 
 
 def prepared_schema(schema: Mapping[str, Any], *, strict: bool = True) -> dict[str, Any]:
-    """Returns the schema for llguidance. If `strict`, raises `InputError` for what cannot be enforced."""
+    """Rewrites a JSON schema into the form that llguidance enforces exactly.
+
+    What cannot be enforced raises `InputError` if `strict`, and is otherwise dropped.
+    """
     return _rewritten(schema, strict)
 
 
@@ -123,7 +128,10 @@ def is_best_effort(prepared: Mapping[str, Any]) -> bool:
 
 
 def simpler_schemas(prepared: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """Returns what to try, in order, in place of a best-effort schema that llguidance cannot compile."""
+    """Returns ever looser fallbacks for a non-strict schema that llguidance cannot compile.
+
+    The first keeps only the structure, and the last allows any object, or any JSON.
+    """
     outline = _rewritten(prepared, strict=False, only=_OUTLINE)
     return [
         outline,
@@ -134,7 +142,10 @@ def simpler_schemas(prepared: Mapping[str, Any]) -> list[dict[str, Any]]:
 
 
 class _Rewriter:
-    """Rewrites one schema, and each part of it that a `$ref` reaches. `only` names the keywords to keep, if not all."""
+    """Rewrites one JSON schema for llguidance, with every subschema that a `$ref` reaches.
+
+    If `only` is given, all other keywords are dropped.
+    """
 
     def __init__(self, root: dict[str, Any], strict: bool, only: set[str] | None) -> None:
         self._root = root
@@ -148,7 +159,7 @@ class _Rewriter:
         self._bases: dict[int, str] = {}
         # For each part that a `$ref` names, by its `id()`, this is its new name under `$defs`.
         self._names: dict[int, str] = {}
-        # A part that lies inside many targets of a `$ref` is rewritten once.
+        # This caches each rewritten subschema by its `id()`, since several `$ref`s may lead to the same one.
         self._done: dict[int, Schema] = {}
         self._definitions: dict[str, Schema] = {}
         self._steps: set[Decimal] = set()
@@ -170,7 +181,8 @@ class _Rewriter:
                     raise InputError(
                         "an enum or a const has a control character; set additionalProperties to false"
                     )
-                # Otherwise the free key "\u0061" could stand for the property "a", with a value of any type.
+                # \u escapes are forbidden. Otherwise the model could write the property "a" as the additional key
+                # "\u0061", and so escape the schema of "a".
                 options["json_allowed_escapes"] = str(
                     options.get("json_allowed_escapes", 'nrbtf"\\')
                 ).replace("u", "")
@@ -181,7 +193,7 @@ class _Rewriter:
         )
 
     def _best_effort(self) -> contextlib.AbstractContextManager[None]:
-        """Skips the rest of a block that meets something unenforceable, unless the schema is strict."""
+        """Returns a context that suppresses the `InputError` of an unenforceable keyword, unless `strict`."""
         return contextlib.nullcontext() if self._strict else contextlib.suppress(InputError)
 
     def _index(self, part: object, base: str) -> None:
@@ -230,7 +242,7 @@ class _Rewriter:
         return rewritten
 
     def _modern(self, schema: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-        """Yields a schema's keywords, with those for the items of a tuple named as in the draft of 2020."""
+        """Yields a schema's keywords, with older drafts' names for tuples updated, as `items` to `prefixItems`."""
         is_old_tuple = isinstance(schema.get("items"), list)
         for name, value in schema.items():
             if name == "prefixItems" and (is_old_tuple or self._is_before_2020):
@@ -241,7 +253,7 @@ class _Rewriter:
                 yield name, value
 
     def _keyword(self, name: str, value: Any, depth: int) -> dict[str, Any]:
-        """Returns a keyword as it is passed on, or nothing if it only annotates."""
+        """Returns `{name: value}` rewritten for llguidance, or `{}` for a keyword such as `title` that is dropped."""
         if name in _UNSUPPORTED and (name, value) not in _ALWAYS_TRUE:
             raise InputError(
                 f"the keyword {name} is not supported; leave it out, and check the answer for it"
@@ -278,7 +290,7 @@ class _Rewriter:
         return {name: value}
 
     def _tighten(self, schema: dict[str, Any], rewritten: dict[str, Any]) -> None:
-        """Adds to `rewritten` what llguidance would not enforce from the keywords as they were given."""
+        """Adds exact numeric bounds and stricter string formats to `rewritten`, where llguidance is too lax."""
         has_siblings = len(rewritten) > 1
         if {"allOf", "patternProperties"} & {*rewritten} or (
             has_siblings and _APPLICATORS & {*rewritten}
@@ -314,7 +326,7 @@ class _Rewriter:
             schema_numbers.check_constant(value)
 
     def _reference(self, reference: object, base: str, depth: int) -> str:
-        """Rewrites the part that a `$ref` names, unless that has been done, and returns the part's new address."""
+        """Rewrites the subschema that a `$ref` names, only once, and returns its new reference under `#/$defs/`."""
         target = self._target(_of_type(str, "$ref", reference), base)
         if id(target) not in self._names:
             name = str(len(self._names))
@@ -349,7 +361,10 @@ def _of_type(kind: type, name: str, value: Any) -> Any:
 
 
 def _spacing(given: object) -> dict[str, Any]:
-    """Returns a schema's own options for llguidance. Its separators are regexes, which must keep to JSON."""
+    """Returns the llguidance options in a schema's `x-guidance`.
+
+    Its separators are regexes, and this raises if one would allow more than JSON's own separator and white space.
+    """
     options = {
         name: value
         for name, value in _of_type(dict, "x-guidance", given).items()

@@ -18,7 +18,7 @@ _MAX_DIGITS = 24  # A cell such as 1e999999999 would take minutes to turn into a
 
 
 class SettingType:
-    """Any Python object, such as a function. The code that uses the setting checks it."""
+    """The base class of the types of `Request` settings. Used directly, it accepts any Python object, unchecked."""
 
     def checked(self, value: object, name: str) -> object:
         return value
@@ -32,8 +32,8 @@ class Number(SettingType):
     """A number within `range`.
 
     Attributes:
-        plausible: the values that a column of this name is believed to mean as a setting. For example, a `temperature`
-            of 23.5 is valid, but in a data set it is surely degrees, so the user is asked to say which is meant.
+        plausible: the narrower range that a prompt file's column may hold. For example, a `temperature` of 23.5 is
+            valid, but in a data set it is surely degrees, so the user is asked to say which is meant.
         minus_one_is_zero: whether files, flags and the server read -1 as 0. vLLM's users turn `top_k` off with -1.
     """
 
@@ -113,7 +113,7 @@ class Text(SettingType):
 
 
 class Texts(SettingType):
-    """A list of strings that are not empty. One string stands for a list of one."""
+    """A list of strings that are not empty. A single string is accepted as a list of one."""
 
     def checked(self, value: object, name: str) -> list[str]:
         is_list = isinstance(value, Iterable) and not isinstance(value, str)
@@ -164,7 +164,7 @@ class TokenNumbers(Json):
 
 
 def json_object(cell: object) -> dict[str, Any]:
-    """Returns the object that a cell holds, or spells as text."""
+    """Returns a prompt file's cell as a dict, parsing it if it is text. Raises `ValueError` for anything else."""
     value = _parsed(cell)
     if not isinstance(value, dict):
         raise ValueError("a JSON object")

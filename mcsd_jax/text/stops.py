@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 
 class StopFinder:
-    """Holds back the end of a text while that could begin a stop string, and keeps nothing else.
+    """Finds stop strings in streamed text. It buffers only the text's end, while that could begin a stop string.
 
     Attributes:
         found: whether a stop string is complete. The text that is held then begins with it.
@@ -20,7 +20,7 @@ class StopFinder:
 
     @property
     def start(self) -> int | None:
-        """The place of the first character that is held, if any is."""
+        """The offset in the whole answer of the first buffered character, or None if nothing is buffered."""
         return self._places[0] if self._places else None
 
     def read(self, piece: str, places: Iterable[int]) -> str:
@@ -40,7 +40,7 @@ class StopFinder:
         return text[:end]
 
     def release(self) -> str:
-        """Returns the text that is held, for when nothing more can follow it."""
+        """Empties the buffer and returns its text, once no more text can come to complete a stop string."""
         held = self._held
         self._held = ""
         self._places = []
@@ -49,7 +49,7 @@ class StopFinder:
     def _possible_start(self, text: str) -> int:
         for start, letter in enumerate(text):
             if letter in self._first_letters:
-                # The stop strings are sorted, so if any begins with this ending, the first one at or after it does.
+                # The stop strings are sorted, so only the first that sorts at or after this suffix can begin with it.
                 index = bisect.bisect_left(self._stops, text[start:])
                 if index < len(self._stops) and self._stops[index].startswith(text[start:]):
                     return start

@@ -18,8 +18,9 @@ _ANSWER = {"role": "assistant", "content": "Hello"}
 
 
 class Template:
-    """A chat template, with what it supports. Get one from `template_of`, which caches the trials that find that
-    out.
+    """A chat template, and what it supports, which is found by rendering sample chats.
+
+    Get one from `template_of`, which caches it, so that the samples are rendered only once.
 
     Attributes:
         source: the template's text, which is empty if the tokenizer has none.
@@ -61,7 +62,7 @@ class Template:
 
     @functools.cached_property
     def words(self) -> frozenset[str]:
-        """The words of the source, which include every variable that the template reads."""
+        """Every word in the template's source. A variable whose name is not among them is never read."""
         return frozenset(re.findall(r"\w+", self.source))
 
     @functools.cached_property
@@ -79,14 +80,14 @@ class Template:
 
     @functools.cached_property
     def reads_parts(self) -> bool:
-        """Whether a user's content may be a list of parts. Other templates would print the list, or drop it."""
+        """Whether the template accepts content as a list of `{"type": "text"}` parts. Others print or drop it."""
         text = self.tried([{"role": "user", "content": [{"type": "text", "text": _MARK}]}])
         before, mark, _ = text.partition(_MARK)
         return bool(mark) and "'type'" not in before and '"type"' not in before
 
     @functools.cached_property
     def reads_thinking_parts(self) -> bool:
-        """Whether the template takes earlier thinking as a part of the content, as Mistral's do."""
+        """Whether the template expects earlier thinking as a `{"type": "thinking"}` content part, as Mistral's do."""
         if self.thinking is None:
             return False
         parts = [{"type": "thinking", "thinking": _MARK}, {"type": "text", "text": "Hello"}]
@@ -96,7 +97,7 @@ class Template:
 
     @functools.cached_property
     def takes_tools(self) -> bool:
-        """Whether the template can be given tools at all. Some that were written for another engine then fail."""
+        """Whether the template renders when given `tools`. Some that were written for another engine raise."""
         tools = [Tool("f", {}, "A tool.").to_dict()]
         return bool(self.tried([_QUESTION], tools=tools)) or not self.tried([_QUESTION])
 

@@ -4,7 +4,8 @@ import re
 import sys
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-# These ANSI codes give each `Origin` its colour: green, magenta or the terminal's own.
+# These ANSI codes colour a token by its `Origin`: green for a first draft candidate, magenta for a later one, and the
+# terminal's own colour for a token from the target.
 COLOURS = {"FIRST_CANDIDATE": 32, "LATER_CANDIDATE": 35, "TARGET": 39}
 
 
@@ -21,7 +22,10 @@ def printable(text: str) -> str:
 
 
 def coloured(text: str, origin: str) -> str:
-    """Returns `text` in the colour of an `Origin`. The colour is reset at once, in case the run is interrupted."""
+    """Returns `text` coloured by where its tokens came from, which `origin` gives as a key of `COLOURS`.
+
+    The colour is reset right after the text, in case the run is interrupted.
+    """
     return f"\x1b[{COLOURS[origin]}m{printable(text)}\x1b[0m"
 
 

@@ -33,7 +33,7 @@ class Tool:
         ] or self._alternatives.of(True)
 
     def to_dict(self) -> dict[str, Any]:
-        """Returns the tool in OpenAI's form, with every field that some template takes for granted."""
+        """Returns the tool in OpenAI's form, with optional fields filled in, since some chat templates require them."""
         parameters = {"type": "object", "properties": {}, **self.parameters}
         function = {"name": self.name, "description": self.description, "parameters": parameters}
         return {"type": "function", "function": function}
@@ -44,7 +44,7 @@ class Tool:
 
 
 def as_tools(given: Sequence[object]) -> dict[str, Tool]:
-    """Returns the tools by name. Each may be in OpenAI's form, the `function` in that, or a Python function."""
+    """Returns the tools by name. Each is an OpenAI tool object, only its `function` field, or a Python function."""
     tools = map(_as_tool, given)
     return {tool.name: tool for tool in tools}
 

@@ -9,7 +9,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from mcsd_jax.loading.tokenizers import Tokenizer
 from mcsd_jax.text.stops import StopFinder
 
-# A byte-level vocabulary writes each visible byte as itself, and the others in order from U+0100.
+# These tables undo GPT-2's byte-level encoding, in which a token's string shows each printable byte as itself, and the
+# other bytes as characters from U+0100 on.
 _VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTES = {chr(byte): byte for byte in _VISIBLE}
 _BYTES |= {
@@ -30,10 +31,10 @@ class Spelling:
         self.of = functools.cache(self._of)
 
     def of_many(self, tokens: Iterable[int]) -> dict[int, bytes]:
-        """Returns `of(token, False)` for each token, quickly enough for a whole vocabulary."""
+        """Returns each token's bytes, special tokens included, quickly enough for a whole vocabulary."""
         if not hasattr(self._tokenizer, "backend_tokenizer"):
             return {token: self._of(token, False) for token in tokens}
-        # `transformers` takes several times as long to check a call's arguments as its backend takes to decode them.
+        # The backend is called directly, since `transformers`' `decode` spends most of its time checking arguments.
         decode = functools.partial(
             self._tokenizer.backend_tokenizer.decode, skip_special_tokens=False
         )
@@ -44,14 +45,14 @@ class Spelling:
         }
 
     def added_tokens_in(self, text: str) -> frozenset[str]:
-        """Returns the names of the added tokens that `text` spells, apart from those of white space."""
+        """Returns the added tokens that occur in `text`, as strings, apart from those that are only white space."""
         return frozenset(
             name for first in set(text) for name in self._added.get(first, ()) if name in text
         )
 
     @functools.cached_property
     def _added(self) -> dict[str, list[str]]:
-        """The added tokens by their first character. Some tokenizers have thousands."""
+        """The added tokens, indexed by first character for a quick search, since some tokenizers have thousands."""
         added = collections.defaultdict(list)
         for name in filter(str.strip, self._tokenizer.get_added_vocab()):
             added[name[0]].append(name)
@@ -77,7 +78,7 @@ class Spelling:
 
 
 class Transcript:
-    """An answer's text so far.
+    """Detokenises an answer a token at a time, and cuts its text at the first stop string.
 
     Attributes:
         tokens: how many tokens have been added. Those after the one that completes a stop string are ignored.
@@ -126,7 +127,7 @@ class Transcript:
         """Adds the next token. An end token is treated as a special token, and never completes a stop string.
 
         Args:
-            shown_as: what the text has in place of the token's own spelling.
+            shown_as: text to append in place of the token's own text.
         """
         if self.stopped:
             return

@@ -35,7 +35,7 @@ def pair_tokenizer(
 def check_same_vocabulary(
     target: Tokenizer, draft: Tokenizer, target_name: str, draft_name: str
 ) -> None:
-    """Raises if an id stands for different text in the two tokenizers. Added tokens and padding may differ."""
+    """Raises if an id means different text in the two tokenizers. Added tokens and padding tokens may differ."""
     ours = _ordinary_tokens(target)
     theirs = _ordinary_tokens(draft)
     added = target.added_tokens_decoder.keys() | draft.added_tokens_decoder.keys()

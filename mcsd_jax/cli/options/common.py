@@ -68,9 +68,10 @@ def settings_of(arguments: argparse.Namespace, *names: str) -> dict[str, Any]:
 
 
 def alias_action(edit: Callable[[argparse.Namespace, Any], None]) -> type[argparse.Action]:
-    """Returns an argparse action for a flag of the paper's code, which calls `edit` to set our own arguments.
+    """Returns an argparse action for a flag kept from the MCSD paper's reference code, such as `--k-config`.
 
-    The edit happens while parsing, so if both kinds of flag are given, the later one wins.
+    The action calls `edit`, which sets our equivalent arguments. That happens while parsing, so if both kinds of flag
+    are given, the later one wins.
     """
 
     class Edit(argparse.Action):

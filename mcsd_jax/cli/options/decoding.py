@@ -9,7 +9,7 @@ from mcsd_jax.cli.options.common import alias_action, count, note_unused, settin
 from mcsd_jax.decode.plan_fields import Flag, PlanFields
 from mcsd_jax.text.request import Group
 
-# Commands pass `temperature` on by itself, since a benchmark takes several.
+# These are the sampling flags other than `temperature`, which is handled apart since `bench` takes several.
 SAMPLING = tuple(name for name in request_flags.names(Group.SAMPLING) if name != "temperature")
 
 
@@ -31,7 +31,7 @@ def add_decoding(parser: argparse.ArgumentParser, *, several_temperatures: bool 
 
 
 def add_speculation(parser: argparse.ArgumentParser) -> None:
-    """Adds a flag for each field of a `Plan` that has one, and the flags by which the paper's code sets them."""
+    """Adds the flags for the fields of a `Plan`, and their aliases from the MCSD paper's code, such as `--k-config`."""
     group = parser.add_argument_group("speculation (default: what measures fastest on this device)")
     for field in dataclasses.fields(PlanFields):
         if "flag" in field.metadata:

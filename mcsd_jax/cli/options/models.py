@@ -101,11 +101,11 @@ def pipeline_of(
     rows: "Sequence[PromptRow]",
     resumed: Mapping[str, Any] | None = None,
 ) -> "Pipeline":
-    """Loads the models. `rows` are checked against them here, where an error can still name the file and line.
+    """Loads the models, and checks the prompts in `rows` against them while an error can still name file and line.
 
     Args:
-        resumed: the stored settings of a run that is being resumed. It keeps its dtype, whatever `auto` would choose
-            now.
+        resumed: the stored settings of a run that is being resumed. With `--dtype auto`, that run's dtype is used
+            again.
     """
     require(arguments, "target_model")
     from mcsd_jax.pipeline.pipeline import Pipeline
