@@ -21,12 +21,12 @@ Pair = tuple[Array, Array]  # A pair is keys and then values.
 _Part = tuple[Float[Array, "batch kv_heads queries keys"], Float[Array, "batch kv_heads keys dim"]]
 
 _QUERIES_AT_ONCE = 256
-# With a smaller KV cache, attention is too cheap for a GPU or TPU kernel to repay the time of its trial.
+# With a smaller KV cache, attention is so cheap that a GPU or TPU kernel is not worth testing against plain JAX.
 _MIN_CAPACITY_ON_TRIAL = 1024
 
 
 class Earlier(NamedTuple):
-    """The tokens from earlier calls that this call attends to.
+    """The tokens from earlier calls of the model, which the current call attends to.
 
     Attributes:
         cached: this layer's KV cache. A token sees the positions from its entry in `firsts` up to its row's length.
@@ -167,7 +167,8 @@ def _portable(
     grouped = queries.reshape(*keys.shape[:2], -1, queries.shape[3])
     if earlier is None:
         return _without_cache(queries, (keys, values), mask, sinks, softcap)
-    # Without `apart`, XLA merges this matmul with the one over the KV cache, and copies the whole cache to do so.
+    # `apart` adds an optimisation barrier. Without that, XLA merges this matmul with the one over the KV cache, and
+    # copies the whole cache to do so.
     new = _masked(_scores(grouped, keys, values, apart=True), mask, softcap), values
     cached, firsts, lengths, *_ = earlier
     capacity = cached[0].shape[2]
@@ -202,7 +203,7 @@ def _portable(
 
 
 def _uncached(own: Pair, earlier: Earlier | None) -> Pair:
-    """Returns the keys and values that the mask covers: the pending tokens', and then the call's own."""
+    """Returns the keys and values that are not in the KV cache: earlier draft tokens', then the `own` ones."""
     keys, values = own
     if earlier is not None and earlier.pending is not None:
         pending = [kv_cache.read_layer(array, earlier.layer) for array in earlier.pending]
@@ -261,7 +262,10 @@ def _examples(
     window: int | None,
     wraps: bool,
 ) -> Iterator[trials.Operands]:
-    """Yields random operands of these shapes for a kernel's trial: first with usual row lengths, then edge cases."""
+    """Yields random operands of these shapes, on which to test a kernel against plain JAX.
+
+    The first set has typical row lengths. The others have edge cases, such as an empty or a full cache.
+    """
     batch, _, tokens, dim = queries.shape
     capacity = earlier.cached[0].shape[2]
     random = np.random.default_rng(0)
@@ -343,8 +347,8 @@ def _without_cache(
 def _scores(grouped: Array, keys: Array, values: Array, *, apart: bool = False) -> Array:
     """Returns the attention scores, `queries @ keys.T`.
 
-    In latent attention a whole key is a value followed by a stored key. Each half then gets its own matmul, since
-    concatenating them would copy the cache.
+    In DeepSeek's latent attention, a token's whole key is `concatenate([value, key])`. We multiply by those two parts
+    separately, since concatenating them would copy the cache.
     """
     product = functools.partial(_product, "bhqd,bhkd->bhqk", apart=apart)
     dim = values.shape[3]
@@ -366,9 +370,7 @@ def _masked(
 
 
 def _softmax(*parts: _Part) -> _Softmax:
-    """Takes one softmax over the keys of all the parts. Their scores are concatenated, so one reduction finds the
-    max.
-    """
+    """Takes one softmax over several `(scores, values)` parts, such as those of the cached and the new tokens."""
     joined = jax.lax.stop_gradient(jnp.concatenate([scores for scores, _ in parts], axis=-1))
     peak = joined.max(-1, keepdims=True, initial=jnp.finfo(jnp.float32).min)
     weighted = [(jnp.exp(scores - peak), values) for scores, values in parts]
@@ -378,7 +380,11 @@ def _softmax(*parts: _Part) -> _Softmax:
 
 
 def _product(subscripts: str, computed: Array, stored: Array, *, apart: bool = False) -> Array:
-    """An einsum in the KV cache's dtype, with a float32 result. `apart` stops XLA from merging it with another."""
+    """An einsum of `computed` queries or attention weights with `stored` keys or values. The result is float32.
+
+    The operands are multiplied in the dtype of `stored`, or on a CPU in float32. `apart` stops XLA from merging this
+    matmul with another.
+    """
 
     def in_stored_type(computed: Array, stored: Array) -> Array:
         computed = computed.astype(stored.dtype)

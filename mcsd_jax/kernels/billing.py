@@ -13,7 +13,7 @@ from jaxtyping import Float
 from mcsd_jax.kernels import native
 from mcsd_jax.kernels.platforms import Platform
 
-# This is either one count that holds for every round, or an array with a count for each.
+# A number of rows or tokens: either one number for all decoding rounds, or an array with a number for each round.
 Count = float | Float[np.ndarray, "*rounds"]
 
 
@@ -23,7 +23,7 @@ class _Placement(Protocol):
 
 
 class Billable(Protocol):
-    """What the kernels have to know of a model to tell whether they can skip its padding."""
+    """The properties of a model that decide whether the native CPU kernels can skip its padding tokens."""
 
     @property
     def placement(self) -> _Placement: ...
@@ -33,7 +33,7 @@ class Billable(Protocol):
 
 
 class Charge(NamedTuple):
-    """The work that a round is charged for on one device.
+    """The work that takes time in one draft-and-verify round on one device. The cost model converts it to seconds.
 
     Attributes:
         rows: the rows in the target's call.
@@ -66,9 +66,10 @@ class Billing(enum.StrEnum):
         return self is Billing.LIVE_TOKENS
 
     def compiled_widths(self, size: int, platform: Platform) -> list[int]:
-        """Returns the widths at which to compile the target, for a tree of `size` nodes that often stops early.
+        """Returns the numbers of nodes for which to compile the target's call, if draft trees have up to `size` nodes.
 
-        There are only a few, since each width compiles the target again.
+        A tree that stops early can then use a narrower, cheaper call. The list is short, since each width is one more
+        compilation.
         """
         if self is Billing.LIVE_TOKENS:
             return [size]
@@ -76,9 +77,11 @@ class Billing(enum.StrEnum):
         return [*narrower, size]
 
     def timed_shape(self, tokens: int) -> int:
-        """Returns the size at which to compile a call that times `tokens` tokens.
+        """Returns the padded number of tokens for which to compile a call, in order to time it on `tokens`
+        tokens.
 
-        Where padding is free, nearby sizes share a program. Elsewhere padding would make a small call seem slow.
+        If the kernels skip padding, this is the next power of 2, so that nearby sizes share a program. Otherwise it is
+        exactly `tokens`, since padding would make a small call seem slow.
         """
         if self is Billing.LIVE_TOKENS:
             return 1 << (tokens - 1).bit_length()
@@ -91,9 +94,10 @@ class Billing(enum.StrEnum):
         nodes: Float[np.ndarray, "*rounds rows"],
         levels: Float[np.ndarray, "*rounds rows"],
     ) -> Charge:
-        """Returns the work that rounds are charged for, in a batch of `slots` rows that is compiled at `widths`.
+        """Returns the work that takes time in each decoding round, which includes any padding that the kernels compute.
 
-        `nodes` and `levels` hold each row's live nodes and draft levels. Both are 0 for an idle row.
+        The batch has `slots` rows, and the target is compiled for trees of each size in `widths`. `nodes` and `levels`
+        hold the real size and depth of each row's draft tree. Both are 0 for an idle row.
         """
         if self is Billing.LIVE_TOKENS:
             return Charge(
@@ -108,7 +112,10 @@ class Billing(enum.StrEnum):
 
 
 def chunks_per_prefill_call(model: Billable, platform: Platform) -> int:
-    """Returns how many of the platform's prefill chunks one call takes. A wider call is faster if padding is free."""
+    """Returns the factor by which to lengthen the platform's usual prefill chunk for this model.
+
+    It exceeds 1 only if the kernels can skip padding, since a longer chunk then costs a short prompt nothing extra.
+    """
     return platform.joined_chunks if _can_skip_padding(model) else 1
 
 

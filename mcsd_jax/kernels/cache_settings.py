@@ -1,4 +1,4 @@
-"""How `CachedJit` gets along with JAX's configuration, and with JAX's own persistent compilation cache."""
+"""How JAX's options, and JAX's own compilation cache, affect the storing of programs on disk by `CachedJit`."""
 
 import contextlib
 import os
@@ -11,7 +11,10 @@ from mcsd_jax.system.folders import cache_folder
 
 
 def trace_settings() -> str | None:
-    """Returns the JAX options that could change a trace, as text, or None if programs must not be stored now."""
+    """Returns the JAX options that could change a trace, as text, for the cache key of a compiled program.
+
+    Returns None if programs must not be stored on disk, as when the user has turned JAX's compilation cache off.
+    """
     return _SETTINGS.current()
 
 
@@ -45,10 +48,10 @@ class _Settings:
 
 
 def _may_store_programs() -> bool:
-    """Returns whether `CachedJit` may use its folder of programs.
+    """Returns whether `CachedJit` may read and write compiled programs on disk.
 
-    It may not if the user has turned JAX's cache off, or has pointed that cache at a folder of their own, which several
-    machines may share. Nor may it without `jit`, or in a run on several hosts.
+    The answer is no if the user has turned JAX's cache off, or has pointed that cache at a folder of their own, which
+    several machines may share. It is also no under `jax_disable_jit`, and in a run on several hosts.
     """
     settings = jax.config.values
     folder = cache_folder("compiled")

@@ -23,12 +23,14 @@ _MAX_PROGRAMS_IN_MEMORY = 128  # This limit is for each function.
 
 
 class CachedJit:
-    """`jax.jit` with programs that are stored on disk. The function's keywords must be static, with no closure.
+    """`jax.jit` with compiled programs that are stored on disk, so that a later process need not trace them.
+
+    The function must not be a closure, and all of its keyword arguments must be static.
 
     On a mesh, under a transformation, or with a user's own code in the arguments, this is plain `jax.jit`.
 
     Args:
-        doing: what the program is for, if compiling it takes long enough to tell the user.
+        doing: the program's purpose, printed while it compiles. Leave this empty for a program that compiles quickly.
         flat: whether the function's first two arguments are a `Signature` and the list of leaves that it describes. A
             model is passed like this, so that its pytree is not flattened again at every call.
     """
@@ -62,7 +64,7 @@ class CachedJit:
         self._programs: cachetools.LRUCache[object, jax.stages.Compiled | None] = (
             cachetools.LRUCache(_MAX_PROGRAMS_IN_MEMORY)
         )
-        # One thread may compile future programs while another thread runs those that are ready.
+        # The lock guards `_programs`, since one thread may compile ahead of time while another runs the ready programs.
         self._lock = threading.Lock()
 
     def __call__(self, *arguments: Any, **static: Any) -> Any:

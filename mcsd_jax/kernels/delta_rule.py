@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-# Ordinary text is processed in chunks of this many tokens, each of which is one triangular system.
+# Sequential text is processed in chunks of this many tokens. One triangular solve gives all the updates of a chunk.
 CHUNK = 64
 
 State = Float[Array, "*heads key_dim group*value_dim"]
@@ -31,7 +31,7 @@ class Inputs(NamedTuple):
 
 
 class Writes(NamedTuple):
-    """What some tokens do to the recurrent state. `advanced` applies these, once verification has accepted them."""
+    """The updates that some tokens make to a delta-net's recurrent state. `advanced` applies the accepted ones."""
 
     keys: Float[Array, "*heads tokens key_dim"]
     deltas: Float[Array, "*heads tokens group*value_dim"]
@@ -44,10 +44,12 @@ def over_tree(
     visible: Bool[Array, "batch tokens pending+tokens"],
     pending: Writes | None = None,
 ) -> tuple[Values, Values]:
-    """Returns each token's output and delta, without changing the state.
+    """Runs the gated delta rule over a draft tree, without changing `state`.
 
-    `visible` shows each token itself and its ancestors, and every ancestor must come earlier in the call than its
-    descendants. `pending` holds the writes of earlier draft tokens that are not in `state` yet.
+    Returns each token's output, and its delta: the vector that the token would write to the state under its key.
+
+    `visible` is true for each token itself and its ancestors, and every ancestor must come earlier in the call than its
+    descendants. `pending` holds the updates of earlier draft tokens that are not in `state` yet.
     """
     tokens, group = inputs.decays.shape[2:]
     keys = inputs.keys
@@ -55,7 +57,7 @@ def over_tree(
     if pending is not None:
         keys = jnp.concatenate([pending.keys, keys], 2)
         decays = jnp.concatenate([pending.decays, decays], 2)
-    # `fading` is how much of each ancestor's write is left at each token, as [batch, heads, group, tokens, ancestors].
+    # `fading` is the decay factor between each ancestor and each token, as [batch, heads, group, tokens, ancestors].
     on_path = jnp.where(visible[:, None, None], decays.swapaxes(2, 3)[:, :, :, None], 0)
     fading = jnp.where(visible[:, None, None], jnp.exp(_sums_after(on_path)), 0)
 
@@ -80,7 +82,7 @@ def over_tree(
 
 
 def over_text(state: State, inputs: Inputs) -> tuple[Values, Values]:
-    """Applies `over_tree` to ordinary text a chunk at a time, so that the cost is linear in the length."""
+    """Runs the gated delta rule over sequential text, a chunk at a time, so the cost is linear in the length."""
     batch, heads, tokens, _ = inputs.keys.shape
     if tokens <= CHUNK:
         return over_tree(state, inputs, jnp.tri(tokens, dtype=bool)[None])
@@ -103,7 +105,7 @@ def over_text(state: State, inputs: Inputs) -> tuple[Values, Values]:
 
 
 def advanced(state: State, writes: Writes) -> State:
-    """Returns the state after these tokens, in order. A token that is all zeros changes nothing."""
+    """Returns the recurrent state after applying the tokens' `writes` in order. An all-zero write changes nothing."""
     decays = writes.decays.swapaxes(-1, -2)
     spread = functools.partial(jnp.repeat, repeats=state.shape[-1] // decays.shape[-2], axis=-1)
     faded = writes.deltas * spread(jnp.exp(_sums_after(decays)).swapaxes(-1, -2))

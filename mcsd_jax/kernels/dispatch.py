@@ -1,7 +1,8 @@
 """A JAX primitive that chooses between a fast kernel and the same operation in plain JAX.
 
-A custom call has no gradient, no batching or partitioning rule, and cannot be exported. Whether a program will need
-those is unknown while it is traced, so the choice is a primitive, and each transformation makes it for itself.
+A custom call has no gradient, no batching or partitioning rule, and cannot be exported. While a program is traced, we
+cannot tell whether it will need those. So we bind a primitive, whose rules for differentiation, batching and lowering
+each choose the implementation that they can use.
 """
 
 import contextlib
@@ -37,9 +38,10 @@ def native_or(
 
     Args:
         portable: the operation in plain JAX.
-        custom_call: calls the native kernel. It replaces `portable` in a program for a single CPU device.
+        custom_call: calls our C++ kernel. It replaces `portable` in a program for a single CPU device.
         on_tpu: replaces `portable` in a program for a TPU.
-        on_trial: GPU or TPU kernels. One of these is preferred to all the above on a device where it won its trial.
+        on_trial: GPU or TPU kernels to test against `portable`. One that agrees with it and is faster on this device is
+            preferred to all the above.
         transposed: for an operation that is linear in its first operand, `transposed(cotangent, *other_operands)` is
             the backward pass. It is used when no other operand needs a gradient; otherwise JAX differentiates
             `portable`.
@@ -80,8 +82,8 @@ def _lower(
     runs_here = not module.lowering_parameters.for_export
     for kernel in on_trial:
         if runs_here and kernel.platform == platform:
-            # A kernel that passed its trial may still fail to lower inside the caller's program. We then fall back on
-            # JAX.
+            # A kernel that worked when tested alone may still fail to lower inside the caller's program. We then fall
+            # back on plain JAX.
             with contextlib.suppress(Exception), trials.usual_settings():
                 if winner := _winner(kernel, context, structure):
                     return lowered(_of_leaves(winner, structure))
@@ -93,12 +95,13 @@ def _lower(
 def _winner(
     kernel: trials.Kernel, context: mlir.LoweringRuleContext, structure: jax.tree_util.PyTreeDef
 ) -> Form | None:
-    """Returns the kernel, wrapped in a `shard_map` on a mesh, if it wins its trial on one device's shapes. Else
-    None.
+    """Returns the function that runs `kernel`, if that matches and outruns plain JAX on this device, or else None.
+
+    On a mesh, the kernel is tested on the shapes of one shard, and is returned inside a `shard_map`.
     """
     module = context.module_context
     device = jax.local_devices()[0]
-    # A program may be lowered for a device that this machine lacks, where no trial can be run.
+    # A program may be lowered for a device that this machine lacks, and then we cannot test the kernel.
     if module.backend is not device.client or device.platform != kernel.platform:
         return None
     types: Sequence[Any] = context.avals_in

@@ -29,7 +29,7 @@ def _attention() -> DotProductAttention:
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    """Hides tokamax's long warning that it has no autotuning result for a shape, since our own trial has timed it."""
+    """Hides tokamax's long warning that it has no autotuning result for a shape. We time the kernel ourselves."""
 
     def is_relevant(record: logging.LogRecord) -> bool:
         return not str(record.msg).startswith("Autotuning cache miss")
@@ -56,8 +56,8 @@ def over_cache(
 
     Returns the state of each query's online softmax: the max score, the sum of weights, and the weighted sum of values.
     """
-    # The back ends disagree about a query that sees no key. So we let such a query see one, and discard its result
-    # below.
+    # tokamax's implementations disagree about a query that sees no key. So we let such a query see one, and discard its
+    # result below.
     sees_any = (firsts < lengths[:, None])[:, None, :, None]
     ends = jnp.broadcast_to(lengths.clip(1)[:, None], firsts.shape)
     starts = jnp.minimum(firsts, ends - 1)

@@ -78,8 +78,8 @@ def _ragged(inputs: Array, experts: Array, weight: Matrices) -> Array:
 def _suits_gpu_kernel(inputs: Array, weight: Matrices) -> bool:
     if isinstance(weight, Quantized):
         return is_fusable(weight) and weight.shape[-1] // weight.groups % 128 == 0
-    # tokamax transposes the matrices of all experts. With fewer rows than experts, gathering the chosen ones is
-    # cheaper.
+    # The GPU kernel, from tokamax, transposes the matrices of all experts. With fewer rows than experts, plain JAX is
+    # cheaper, since it gathers only the chosen ones.
     return (
         weight.dtype.itemsize == 2
         and isinstance(inputs.shape[0], int)
@@ -106,7 +106,7 @@ def _gpu_grouped(inputs: Array, experts: Array, weight: Matrices) -> Array:
 
 
 def _examples(inputs: Array, experts: Array, weight: Matrices) -> Iterator[trials.Operands]:
-    """Yields random operands for the kernel's trial, with rows routed to all experts, to two, and only to the last."""
+    """Yields random operands to test the GPU kernel on: rows routed to all experts, to two, and only to the last."""
     count = weight.shape[0]
     random = np.random.default_rng(0)
     inputs = trials.noise(inputs)

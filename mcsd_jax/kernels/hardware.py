@@ -26,7 +26,7 @@ _CGROUP_FILES = {
 
 
 def native_build(devices: Sequence[Device]) -> str | None:
-    """Returns the name of the native kernels that a program on these devices runs, or None if it runs none."""
+    """Returns the hash that names the build of our C++ CPU kernels, or None if these devices do not run them."""
     return native.load() if _is_one_cpu(devices) else None
 
 
@@ -57,7 +57,7 @@ def fastest_dtype(
 
 
 def has_triton(device: Device) -> bool:
-    """Returns whether XLA compiles this device's products with Triton, as it does from the A100 on, but not on a T4."""
+    """Returns whether XLA compiles this device's matmuls with Triton, as it does from the A100 on, but not on a T4."""
     return device.platform == "gpu" and (_cuda_capability(device) or 0) >= _AMPERE
 
 

@@ -1,4 +1,4 @@
-"""Calls from a compiled program to Python, by which `check_drafter` sees the draws inside a drafter's loop.
+"""Calls from a compiled program to Python, by which `check_drafter` sees the tokens that a drafter samples in its loop.
 
 JAX's own callbacks first copy their arguments to a CPU device, and so fail under `JAX_PLATFORMS=cuda` or `tpu`. This
 primitive is lowered to the same operation, but hands over the NumPy arrays as they arrive.
@@ -31,8 +31,8 @@ def call_host(function: OnHost, result: jax.ShapeDtypeStruct, *operands: Array) 
 
 
 def _result_and_effects(*_: object, result: jax.core.ShapedArray, **__: object) -> tuple[Any, Any]:
-    # The call needs an effect, or JAX would drop it. We borrow that of `jax.debug.callback`, which every loop and
-    # branch allows.
+    # JAX drops an unused call unless it has a side effect. We borrow the effect of `jax.debug.callback`, which is
+    # allowed inside every loop and branch.
     return result, jax.make_jaxpr(lambda: jax.debug.callback(print))().effects
 
 

@@ -20,7 +20,7 @@ Index = Int[ArrayLike, ""]
 
 
 def read(stored: Stored, start: Array | int, size: int) -> Float[Array, "batch heads size dim"]:
-    """Returns `size` positions, from one `start` or from one for each row."""
+    """Reads `size` consecutive positions of cached keys or values. `start` is a scalar, or has one for each row."""
     if size == stored.shape[2]:
         return stored
     if jnp.ndim(start):
@@ -99,7 +99,10 @@ def _is_small_float(array: Array) -> bool:
 def _moving_bits(
     update: Callable[[Array, Array, Array], Array], stored: Array, new: Array, where: Index
 ) -> Array:
-    """Returns `update(stored, new, where)`. On a CPU, 16-bit floats are viewed as integers for the update."""
+    """Returns `update(stored, new, where)`, where `update` only copies values.
+
+    On a CPU, 16-bit floats are viewed as integers meanwhile, or XLA would convert the whole array to float32.
+    """
 
     def on_cpu(stored: Array, new: Array, where: Array) -> Array:
         return update(_bits(stored), _bits(new), where).view(stored.dtype)

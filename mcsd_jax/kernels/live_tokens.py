@@ -10,8 +10,8 @@ def mark_padding(
 ) -> tuple[Float[Array, "batch tokens width"], Bool[Array, "batch tokens"]]:
     """Prepares a model's input embeddings so that its layers spend as little as possible on padding.
 
-    The native CPU matmul skips any token whose inputs are all 0, so on a CPU the states of padding are set to 0. An
-    accelerator gains nothing from that, so there every token counts as live.
+    Our C++ matmul for CPUs skips any token whose inputs are all 0, so on a CPU the states of padding are set to 0. An
+    accelerator gains nothing from that, so there the returned mask is true for every token.
 
     Args:
         live: true for real tokens, and false for padding.

@@ -52,7 +52,7 @@ def load() -> str | None:
 
 
 def begin() -> bool:
-    """Starts `load` in the background, and returns whether there is a compiler for it."""
+    """Starts building the C++ CPU kernels on a background thread, and returns whether there is a compiler for them."""
     if os.environ.get("MCSD_NATIVE") == "0" or not shutil.which(_compiler()[0]):
         return load() is not None
     threading.Thread(target=load).start()
@@ -141,7 +141,8 @@ def _build(compiler: list[str], keep: Path | None) -> ctypes.CDLL:
             and source.is_unchanged()
             and write_cached(keep, code + hashlib.sha256(code).digest())
         ):
-            # The cache folder may be mounted `noexec`, and so may the temporary one. We try each in turn.
+            # Either the cache folder or the temporary one may be mounted `noexec`, so we try to load the library from
+            # each in turn.
             with contextlib.suppress(OSError):
                 return ctypes.CDLL(str(keep))
         return ctypes.CDLL(str(built))

@@ -38,8 +38,8 @@ def rms_norm(
 
     x = x.astype(jnp.float32)
     if weight is None:
-        # We pass a weight of ones so that the native kernel can run. Only that kernel gives a token the same bits
-        # however many tokens are in the call.
+        # Our C++ kernel needs a weight, so we pass ones. We want that kernel because only it gives a token a
+        # bit-identical result however many tokens are in the call.
         weight = jnp.ones(x.shape[-1], jnp.bfloat16)
         offset = 0.0
     if weight.dtype.name not in NATIVE_FLOATS or weight.shape != x.shape[-1:]:

@@ -1,7 +1,7 @@
-"""The shapes and loops that suit each kind of device.
+"""The shapes and loops that suit each kind of device: a CPU, or an accelerator.
 
-Inside a program the kind is that of the platform which it is lowered for, and outside it is that of the model's
-devices. It is never the host's, so a program that is exported for a TPU gets a TPU's shapes wherever it was traced.
+Traced code chooses by the platform that it is lowered for, and other code by the model's devices. Neither looks at the
+host, so a program that is exported for a TPU has a TPU's shapes wherever it was traced.
 """
 
 import dataclasses
@@ -19,8 +19,8 @@ PyTree = TypeVar("PyTree")
 
 # A KV cache's capacity is a multiple of this, which is a TPU's vector width and a whole number of a GPU's tiles.
 ALIGNMENT = 128
-# This is the capacity at which an accelerator's KV cache starts. Reading that much of one row's cache takes an 8B model
-# only a fiftieth of the time of reading its weights.
+# On an accelerator, a KV cache starts with this many positions. A smaller start would gain little: for an 8B model,
+# reading this much of one row's cache takes only a fiftieth of the time of reading the weights.
 _FIRST_STAGE = 2048
 
 
@@ -40,7 +40,8 @@ class Platform:
             then pays nothing for the unused length.
         prefills_rows_alone: whether rows are prefilled one at a time. Where a batched call is no faster, that saves
             padding short rows to the longest.
-        narrow_widths: the smaller numbers of nodes for which the target is also compiled, if a tree often stops early.
+        narrow_widths: smaller tree sizes, in nodes, for which the target is also compiled, so that a draft tree that
+            stops early costs less.
         cheap_nodes: whether scoring a few dozen nodes usually costs little more than scoring one.
         timed_tokens, timed_draft_tokens: the sizes of the target's and the draft's calls that the cost model times.
         timed_attention: those of `timed_tokens` that are also timed as one row with a long context.
@@ -52,8 +53,8 @@ class Platform:
             over the vocabulary.
         prefill_rows: how many prompts `generate(slots=)` prefills as one batch.
         default_batch: the prompts that a pipeline decodes at once on each device.
-        trains_in_bfloat16: whether products and their gradients are faster in bfloat16 than in float32.
-        holds_int4: whether 4-bit codes are held as int4, and not as two nibbles in a byte.
+        trains_in_bfloat16: whether matmuls and their gradients are faster in bfloat16 than in float32.
+        holds_int4: whether 4-bit weights are held as int4, and not packed two to a uint8.
     """
 
     cheap_loops: bool
@@ -94,7 +95,10 @@ class Platform:
 
 
 def _doubling(first: int, last: int) -> list[int]:
-    """Returns sizes that double up to `last`. Each costs a compilation, so one that is near `last` is left out."""
+    """Returns cache sizes that double from `first` and end with `last`.
+
+    Each size costs a compilation, so one above two thirds of `last` is left out.
+    """
     sizes = [first << doublings for doublings in range(last.bit_length())]
     return [*(size for size in sizes if 3 * size <= 2 * last), last]
 
@@ -127,7 +131,7 @@ ACCELERATOR = Platform(
     prefills_rows_alone=False,
     narrow_widths=(8, 32),
     cheap_nodes=True,
-    # A GPU multiplies up to 4 tokens by a quantised matrix in another way, so the cost may jump between 4 and 5.
+    # A GPU uses a different quantised matmul for up to 4 tokens, so the cost may jump between 4 and 5. We time both.
     timed_tokens=(1, 2, 3, 4, 5, 8, 32, 64, 128, 256),
     timed_draft_tokens=(2, 4, 5, 8, 128),
     timed_attention=(1, 8, 64),

@@ -23,10 +23,12 @@ _MAX_DEQUANTIZED = 2**27
 _PARTS = 8
 # For up to this many tokens, a GPU dequantises the weight anew for each token, and never writes it out as floats.
 _FEW_TOKENS = 4
-# The scale of the random weights in a kernel's trial. Times a code and a second scale, they still fit float16.
+# Kernels are tested on random weights of this standard deviation. It is small so that a quantised weight, which may be
+# an integer times two such random scales, still fits float16.
 WEIGHT_SCALE = 0.02
 _LANES = 128  # This is the width of a TPU's vector registers.
-# The TPU kernel makes a row for each token and each quantisation group in 128 columns. We allow this many rows.
+# The TPU's quantised matmul copies each token's inputs once for each quantisation group in 128 columns. We use that
+# kernel only if the copies come to at most this many rows.
 _MAX_ROWS_ON_TPU = 1024
 
 
@@ -66,7 +68,7 @@ def look_up(table: Matrices, indices: Int[Array, "*shape"]) -> Float[Array, "*sh
 
 
 def precision(operand: Array) -> jax.lax.Precision | None:
-    """Asks for full precision in float32, since accelerators otherwise round the operands to fewer bits."""
+    """Returns a matmul's `precision`: the highest for float32, which accelerators otherwise round to fewer bits."""
     return jax.lax.Precision.HIGHEST if operand.dtype == jnp.float32 else None
 
 
@@ -85,7 +87,8 @@ def native_product(
     operands = inputs.astype(jnp.float32), experts.astype(jnp.int32)
     if not isinstance(weight, Quantized):
         return jax.ffi.ffi_call("mcsd_linear", outputs)(*operands, weight)
-    # The kernel always takes two scales and two offsets, so an empty array stands for each that the weight lacks.
+    # The kernel always takes two arrays of scales and two of offsets, so we pass an empty array for any that is
+    # missing.
     absent = [jnp.zeros(0, jnp.float32)] * 2
     coding = weight.coding
     return jax.ffi.ffi_call("mcsd_quantized_linear", outputs)(
@@ -104,8 +107,8 @@ def native_product(
 def widened(weight: Quantized) -> tuple[Float[Array, "*out in"], Float[Array, "*out"] | None]:
     """Dequantises a weight to its `dtype`. Returns the floats, and a factor for each output of the matmul, or None.
 
-    If each row has a single scale, the floats leave it out and the factor holds it, since scaling the outputs is
-    cheaper.
+    If each row has a single scale, the floats are left unscaled and those scales are the factors, since scaling the
+    outputs is cheaper.
     """
     if not _scales_whole_rows(weight):
         return weight.floats().astype(weight.dtype), None
@@ -166,7 +169,7 @@ def _transposed_linear(cotangent: Float[Array, "batch tokens *out"], weight: Mat
 
 
 def is_fusable(weight: Quantized) -> bool:
-    """Returns whether `compiler_options` let XLA for a GPU multiply by the weight without writing it out as floats."""
+    """Returns whether XLA for a GPU, given our `compiler_options`, can dequantise this weight inside its matmul."""
     has_plain_codes = not weight.has_nibbles and not weight.coding.table and weight.panel == 1
     return has_plain_codes and weight.dtype.itemsize == 2 and not _scales_whole_rows(weight)
 
@@ -174,7 +177,8 @@ def is_fusable(weight: Quantized) -> bool:
 def _fusable_product(inputs: Array, weight: Quantized) -> Array:
     """A quantised matmul, written in the only pattern that XLA for a GPU fuses into one kernel.
 
-    That pattern is signed codes times scales of the inputs' dtype. Any offsets are subtracted afterwards.
+    That pattern is signed quantised values (codes) times scales of the inputs' dtype. Any offsets are subtracted
+    afterwards.
     """
     scales, offsets = weight.by_group()
     stored = weight.scales[0]
@@ -194,7 +198,7 @@ def _less_offsets(outputs: Array, inputs: Array, offsets: Array | None) -> Array
 
 
 def group_sums(inputs: Float[Array, "*tokens in"], groups: int) -> Float[Array, "*tokens groups"]:
-    """Sums the inputs within each quantisation group. A group's offset is multiplied by that sum in a matmul."""
+    """Sums the inputs within each quantisation group, so that a matmul can subtract `offset * sum` for each group."""
     by_group = inputs.reshape(*inputs.shape[:-1], groups, -1)
     return by_group.sum(-1, dtype=jnp.float32).astype(inputs.dtype)
 
@@ -261,7 +265,7 @@ def _summed_products(inputs: Array, weight: Quantized) -> Array:
 
 
 def _after(inputs: Array, codes: Array) -> Array:
-    """Returns the same codes, but with a false data dependency on `inputs`.
+    """Returns a quantised weight's `codes` unchanged, but with a false data dependency on `inputs`.
 
     That makes XLA dequantise each layer only when it runs. Its CPU backend ignores an optimisation barrier here, and
     would dequantise all layers at once.

@@ -39,7 +39,7 @@ def program_path(
             for each in signatures
         ]
         name = fingerprint([function_name, _environment(device), described, static, settings])
-    # An OSError means that the package's files are being replaced.
+    # An OSError means that the package's source files, which we hash, are being replaced, as by an upgrade.
     except (UnknownValueError, OSError):
         return None
     folder = cache_folder("programs")
@@ -63,7 +63,8 @@ def load_program(
 
 def save_program(path: Path, program: jax.stages.Compiled) -> None:
     """Writes a program to `path` if that is possible. A failure only means that the next run compiles again."""
-    # Tracing may have imported further modules, which could have been edited since `path` was worked out.
+    # `path` holds a hash of our source. If a file has been edited since, tracing may have imported the new version, and
+    # the program would be stored under the wrong hash.
     if not source.is_unchanged():
         return
     with contextlib.suppress(Exception):  # Some devices cannot serialise their programs.

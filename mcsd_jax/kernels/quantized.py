@@ -24,7 +24,7 @@ _MIN_GROUP = 16  # The native kernels need each scale to cover a multiple of thi
 
 @dataclasses.dataclass(frozen=True)
 class Coding:
-    """What the codes of a quantised weight mean: a code's value is `code - zero`, or `table[code] - zero`.
+    """Maps a quantised weight's stored numbers (codes) to unscaled values: `code - zero`, or `table[code] - zero`.
 
     Codes of 8 bits are signed, or are floats. Narrower ones count from 0.
     """
@@ -35,7 +35,7 @@ class Coding:
 
     @classmethod
     def of_values(cls, values: Sequence[int]) -> "Coding":
-        """Returns the 4-bit coding in which code `i` means `values[i]`.
+        """Returns the 4-bit format in which the stored number `i` means `values[i]`.
 
         Where it can, this shifts the table so that no entry is negative, since the kernels are fastest that way.
         """
@@ -44,7 +44,7 @@ class Coding:
 
     @property
     def largest(self) -> int:
-        """The largest magnitude that a value can have."""
+        """The largest magnitude that a quantised value can have, before it is scaled."""
         ends = self.table or ((-128, 127) if self.bits == 8 else (0, 2**self.bits - 1))
         return max(abs(end - self.zero) for end in ends)
 
@@ -57,7 +57,10 @@ def static(**options: Any) -> Any:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Quantized:
-    """Matrices `[*stack, rows, columns]`, in which `weight = scale * value(code) - offset`.
+    """Quantised matrices `[*stack, rows, columns]`, in which `weight = scale * value(code) - offset`.
+
+    A code is the small number that is stored for one weight, and `coding` gives its value. A panel is a set of rows
+    whose bytes are interleaved, so that a CPU's SIMD instructions can work on all of them at once.
 
     Attributes:
         scales, offsets: each is a tuple of up to two arrays that are multiplied together, the finer one first. Such
@@ -89,7 +92,7 @@ class Quantized:
         scales: tuple[Held, ...],
         **rest: Any,
     ) -> Self:
-        """Builds a weight from one byte for each code. Codes of up to 4 bits are packed in pairs."""
+        """Builds a weight from quantised `codes`, given one to a byte. Codes of up to 4 bits are packed in pairs."""
         given: Held = codes
         if coding.bits > 4 or given.shape[-1] % 2:
             return cls(scales, given.view(np.int8), coding, **rest)
@@ -135,12 +138,12 @@ class Quantized:
 
     @property
     def stored_zero(self) -> int:
-        """The stored number that stands for 0, unless the coding has a table."""
+        """The zero point: the stored number that dequantises to 0. It applies after any look-up table."""
         return self.coding.zero - _INT4_SHIFT * self.has_int4
 
     @property
     def groups(self) -> int:
-        """The number of quantisation groups in a row, by the finest of the scales and offsets."""
+        """The number of quantisation groups in a row. If the scales and offsets differ, the finest counts."""
         return max(factor.shape[-1] for factor in (*self.scales, *self.offsets)) // self.panel
 
     @property
@@ -150,7 +153,7 @@ class Quantized:
             [(each.dtype, each.shape[-1] // self.panel) for each in own]
             for own in (self.scales, self.offsets)
         ]
-        # The kind must not depend on the device's layout, so we name the dtype that the codes have on the host.
+        # One format must have the same `kind` on every device, so we undo any device-specific packing of the dtype.
         dtype = self.codes.dtype
         if self.has_int4:
             dtype = np.uint8
@@ -159,7 +162,7 @@ class Quantized:
         return self.coding, np.dtype(dtype), factors, self.order is None
 
     def values(self, dtype: DTypeLike = np.float32) -> Float[Array, "*stack rows columns"]:
-        """Returns the codes' values, before any scale, with the columns in their stored order."""
+        """Returns the quantised values, less the zero point but unscaled, with the columns in their stored order."""
         codes = self.arranged(1).codes
         if self.has_nibbles:
             codes = _split_nibbles(codes)
@@ -169,21 +172,21 @@ class Quantized:
         return codes.astype(dtype) - np.array(zero, dtype) if zero else codes.astype(dtype)
 
     def as_int4(self) -> "Quantized":
-        """Returns the same weights with nibbles as int4, which is the one 4-bit type that XLA fuses into a product."""
+        """Converts packed 4-bit values to int4, the only 4-bit type that XLA can dequantise inside a matmul."""
         if not self.has_nibbles or self.coding.table or self.panel > 1:
             return self
         codes = _split_nibbles(self.codes).astype(np.int8) - np.int8(_INT4_SHIFT)
         return dataclasses.replace(self, codes=codes.astype(ml_dtypes.int4))
 
     def as_nibbles(self) -> "Quantized":
-        """Undoes `as_int4`."""
+        """Converts int4 values back to uint8 bytes that each hold two of them. This undoes `as_int4`."""
         if not self.has_int4:
             return self
         codes = (self.codes.astype(np.int8) + np.int8(_INT4_SHIFT)).astype(np.uint8)
         return dataclasses.replace(self, codes=codes[..., ::2] | codes[..., 1::2] << 4)
 
     def held_like(self, other: "Quantized") -> "Quantized":
-        """Returns the same weights in the memory layout of `other`, which must be of the same `kind`."""
+        """Returns the same weights in the memory layout of `other`, which must have the same quantisation format."""
         if other.has_int4:
             return self.arranged(1).as_int4()
         return self.as_nibbles().arranged(other.panel)
@@ -208,7 +211,7 @@ class Quantized:
         return scales, offsets
 
     def floats(self) -> Float[Array, "*stack rows columns"]:
-        """Returns the weights in float32, with the columns in their stored order."""
+        """Dequantises to float32. Unlike `dequantized`, this leaves GPTQ's act-order columns permuted."""
         plain = self.arranged(1)
         weights = _by_group(operator.mul, plain.values(), _product(plain.scales))
         return (
@@ -216,7 +219,7 @@ class Quantized:
         )
 
     def dequantized(self) -> Float[Array, "*stack rows columns"]:
-        """Returns the weights in float32, with any shuffle of the columns undone."""
+        """Dequantises to float32, and undoes any permutation of the columns, such as GPTQ's act-order."""
         weights = self.floats()
         if self.order is None:
             return weights
@@ -255,7 +258,7 @@ class Quantized:
         """Returns the same weights as plain rows (`panel=1`), or interleaved for the native CPU kernels
         (`panel=PANEL`).
 
-        A weight whose groups are too small for those kernels stays as plain rows.
+        A weight whose quantisation groups are too small for those kernels stays as plain rows.
         """
         if panel == self.panel or not self.suits_panels:
             return self
@@ -283,7 +286,7 @@ class Quantized:
     def divisible(self, ways: int) -> "Quantized":
         """Returns the same weights in a form whose columns can be sharded over `ways` devices.
 
-        Scales and offsets are repeated for smaller groups, so that no group spans two devices.
+        Quantisation groups are split, by repeating their scales and offsets, so that no group spans two devices.
         """
 
         def refined(factor: Array) -> Array:
@@ -293,7 +296,7 @@ class Quantized:
         scales, offsets = (tuple(map(refined, each)) for each in (self.scales, self.offsets))
         if self.codes.shape[-1] % ways == 0:
             return dataclasses.replace(self, scales=scales, offsets=offsets)
-        # A shard would end in the middle of a byte, so we unpack the codes to one byte each.
+        # A shard would end between two 4-bit values that share a byte, so we unpack the values to one byte each.
         codes = self.values().astype(np.int8)
         return dataclasses.replace(
             self, scales=scales, offsets=offsets, codes=codes, coding=Coding(8)
@@ -312,7 +315,7 @@ class Quantized:
     def _with_arrays(self, change: Callable[[Array, int], Array], **changes: Any) -> "Quantized":
         """Replaces the codes, scales and offsets by `change(array, unit)`, and other fields by `changes`.
 
-        `unit` is how many consecutive items of one row stay together when rows are interleaved in a panel.
+        `unit` is how many consecutive items of one row stay together when rows are interleaved for the CPU kernels.
         """
         scales, offsets = (
             tuple(change(factor, 1) for factor in each) for each in (self.scales, self.offsets)

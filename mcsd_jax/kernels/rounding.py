@@ -1,4 +1,4 @@
-"""Quantising a matrix of floats, by rounding each weight to its nearest code."""
+"""Quantising a matrix of floats by round-to-nearest."""
 
 import functools
 import math

@@ -25,13 +25,14 @@ def committed_devices(leaf: object) -> set[hardware.Device]:
 class Signature:
     """The pytree structure, array types and devices of some arguments.
 
-    Make a model's signature once and reuse it, so that each call need not visit the model's hundreds of arrays.
+    It is the key by which compiled programs are looked up. Make a model's signature once and reuse it, so that each
+    call need not visit the model's hundreds of arrays.
 
     Attributes:
         types: the shape, dtype and weak typing of each leaf.
         devices: the devices that any of the arrays are committed to.
         is_concrete: whether none of the arrays is a tracer.
-        compiler_options: the items of what `mcsd.compiler_options` gives for the arrays.
+        compiler_options: the XLA options that `mcsd.compiler_options` gives for the arrays, as (name, value) pairs.
     """
 
     structure: Structure

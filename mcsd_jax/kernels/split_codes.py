@@ -1,7 +1,7 @@
-"""Packing 5-bit and 6-bit codes with no wasted bits, in the order that `SplitCodes` in `cpp/codes.h` reads them.
+"""Packing 5-bit and 6-bit quantised values (codes) with no wasted bits, as `SplitCodes` in `cpp/codes.h` reads them.
 
-Each 32 codes of a row are taken as 8 words of 4 bytes. Their low nibbles fill 4 words, two words to one. Their further
-bits fill a fifth word, and for 6-bit codes a sixth.
+Each 32 codes of a row start as 8 words of 4 bytes, one code to a byte. Their low 4 bits are packed into 4 words. Their
+higher bits fill a fifth word, and for 6-bit codes a sixth.
 """
 
 import functools
@@ -24,7 +24,7 @@ def suits(bits: int, columns: int) -> bool:
 
 
 def split(codes: Int8[Held, "*rows columns"], bits: int) -> UInt8[Held, "*rows bytes"]:
-    """Packs codes of 5 or 6 `bits`, which come one to a byte, in the layout that this module describes."""
+    """Packs quantised values of 5 or 6 `bits`, given one to a byte, so that each 32 of them take 20 or 24 bytes."""
     words = _words(codes, _WORDS)
     high_bits = bits - 4
     lows = [
@@ -41,7 +41,7 @@ def split(codes: Int8[Held, "*rows columns"], bits: int) -> UInt8[Held, "*rows b
 
 
 def joined(packed: UInt8[Held, "*rows bytes"], bits: int) -> Int8[Held, "*rows columns"]:
-    """Undoes `split`."""
+    """Unpacks quantised values of 5 or 6 `bits` to one byte each. This undoes `split`."""
     words = _words(packed, bits)
     high_bits = bits - 4
 
@@ -54,7 +54,7 @@ def joined(packed: UInt8[Held, "*rows bytes"], bits: int) -> Int8[Held, "*rows c
 
 
 def _words(array: Held, count: int) -> list[Held]:
-    """Views the bytes as 32-bit words in groups of `count`, and returns one array for each place in a group."""
+    """Views the bytes as 32-bit words, and returns `count` arrays, of which array `i` is `words[..., i::count]`."""
     groups = array.view(np.uint32).reshape(*array.shape[:-1], -1, count)
     return [groups[..., number] for number in range(count)]
 

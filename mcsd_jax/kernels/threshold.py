@@ -47,25 +47,26 @@ def threshold(
             unit = np.uint32(1) << jnp.asarray(ALL_BITS - at_once * (passes + 1)).astype(jnp.uint32)
             if is_loop:
                 return refine(at_once, scores, worths, unit, found)
-            # The barrier makes all the unrolled passes identical, so they share one kernel, which recomputes the worths
-            # rather than read them from memory. It also stops XLA from turning a `cond` around this search into a
-            # `select`, which would run the search even when the filter is off.
+            # The barrier makes all the unrolled passes identical, so they share one kernel, which recomputes `worth`
+            # rather than read its result from memory. The barrier also stops XLA from turning a `cond` around this
+            # search into a `select`, which would run the search even when top-k or top-p is off.
             own, unit, found = jax.lax.optimization_barrier((scores, unit, found))
             return refine(at_once, own, worth(own), unit, found)
 
         start = jnp.zeros_like(scores[..., :1], jnp.uint32)
         return jax.lax.fori_loop(0, bits // at_once, step, start, unroll=not is_loop)
 
-    # An accelerator gets the passes unrolled. A GPU syncs with the host at any `cond` that contains a loop, even if
-    # that branch is not taken.
+    # On an accelerator we unroll the search, since a GPU syncs with the host at any `cond` that contains a loop, even
+    # if that branch is not taken.
     return _float_at(
         by_platform(lambda platform: (platform.threshold_bits, platform.cheap_loops), search)
     )
 
 
 def _float_at(ranks: UInt32[Array, "*shape"]) -> Float[Array, "*shape"]:
-    """Returns the float32 that has each rank among all floats in ascending order. A rank below that of -inf gives
-    -inf.
+    """Maps uint32 to float32 in increasing order, so that a search over an integer's bits is a search over all floats.
+
+    The lowest ranks, which would be NaNs, give -inf.
     """
     is_negative = ranks < _SIGN
     floats = jax.lax.bitcast_convert_type(

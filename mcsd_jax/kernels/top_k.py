@@ -12,7 +12,8 @@ def top_k(
 ) -> tuple[Float[Array, "*rows k"], Int[Array, "*rows k"]]:
     """Gives the same result as `jax.lax.top_k`, which on an accelerator sorts the whole row unless `k` is small.
 
-    The k largest values lie in the k blocks with the largest maxima, so only those blocks are searched.
+    We cut the row into blocks. The k largest values lie in the k blocks with the largest maxima, so only those blocks
+    are searched.
     """
     *rows, size = values.shape
     if size <= 2 * k * _BLOCK:

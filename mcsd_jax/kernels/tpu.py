@@ -153,7 +153,7 @@ def scaled_product(
     codes: Shaped[Array, "rows columns"],
     scales: Float[Array, "rows groups"],
 ) -> Float[Array, "tokens rows"]:
-    """A quantised matmul that dequantises inside the kernel. The codes have a scale for each group of columns.
+    """A quantised matmul that dequantises inside the kernel. `codes` is the weight, before its `scales` are applied.
 
     The columns must be a multiple of 128, and a group must divide 128 or be a multiple of it.
     """
@@ -183,9 +183,9 @@ def scaled_product(
 def _add_columns(inputs: Ref, codes: Ref, scales: Ref, outputs: Ref) -> None:
     """The body of `scaled_product`'s kernel, which adds one block of columns' share of the matmul to the outputs.
 
-    We multiply each group by its unscaled codes and scale the result, since broadcasting a scale along the TPU's 128
-    lanes is slow. Groups narrower than that share one matmul: each gets a copy of the inputs that is 0 outside the
-    group.
+    We multiply each quantisation group's inputs by the unscaled weights and scale the result, since broadcasting a
+    scale along the TPU's 128 lanes is slow. Groups narrower than that share one matmul, in which each has its own copy
+    of the inputs that is 0 outside the group.
     """
     tokens, columns = inputs.shape
     group = columns // scales.shape[0]

@@ -31,13 +31,14 @@ from mcsd_jax.system.timing import Stopwatch, in_turns
 
 Operands = tuple[PyTree, ...]
 
-# The max relative error of each output vector, in the L2 norm. Rounding to 16 bits uses up about a quarter of this.
+# A kernel is rejected if any output vector differs from plain JAX's by more than this relative L2 error. Rounding to 16
+# bits alone causes about a quarter of that.
 TOLERANCE = 0.02
-# A kernel wins only if it takes under this fraction of plain JAX's time, since a smaller gain could be noise.
+# A kernel is used only if it takes under this fraction of plain JAX's time, since a smaller gain could be noise.
 _MAX_TIME_RATIO = 0.95
 _CALLS_PER_TIMING = 10
 _TIMINGS = 5
-# A random array repeats a sequence of this length, which is quick to make. The length is prime, so that rows differ.
+# Random test arrays repeat one sequence of this length, which is quick to make. It is prime, so that rows differ.
 _NOISE_PERIOD = 65537
 
 
@@ -50,7 +51,7 @@ class Kernel:
     Attributes:
         platform: "gpu" or "tpu".
         examples: given the operands' shapes, yields operands on which the two must agree. The first are also timed.
-        settings: describes whatever `run` depends on besides its operands, so that each setting gets its own trial.
+        settings: describes whatever `run` depends on besides its operands, so that each setting is tested separately.
         shardings: on a mesh, how to shard each operand so that no device needs another's data. The result is sharded
             like the first operand. If this is None, a program for a mesh uses `twin`.
     """
@@ -73,8 +74,10 @@ class Outcome(enum.StrEnum):
 
 
 class Verdict(NamedTuple):
-    """The outcome of one trial. The times are for one call of the kernel and of plain JAX, if the trial got that
-    far.
+    """The result of a trial, which tests whether a kernel agrees with plain JAX and is faster.
+
+    `seconds` is the time of one call of the kernel, and `twin_seconds` that of plain JAX. Both are None if the trial
+    ended before the timing.
     """
 
     kernel: str
@@ -86,7 +89,10 @@ class Verdict(NamedTuple):
 
 
 class Conditions(NamedTuple):
-    """The software and hardware that a device's verdicts are valid for. If no trial can be run, `obstacle` says why."""
+    """The software and hardware on which a kernel is tested against plain JAX. The result is valid only for these.
+
+    If no kernel can be tested, `obstacle` says why.
+    """
 
     obstacle: str | None
     versions: tuple[str | None, ...] = ()
@@ -98,14 +104,17 @@ _ONE_AT_A_TIME = threading.Lock()
 
 @functools.cache
 def conditions(device: hardware.Device) -> Conditions:
-    """Returns the conditions of trials on a device. They are part of the cache key of stored verdicts and programs."""
+    """Returns the device's kind, library versions and compiler flags, or the reason why no kernel can be tested on it.
+
+    These are part of the cache key of stored test results and compiled programs.
+    """
     if os.environ.get("MCSD_TRIALS") == "0":
         return Conditions("MCSD_TRIALS=0")
-    # All hosts must compile the same program, but their timings could disagree. They cannot agree on a verdict during
-    # lowering either, since one host may be lowering a program that the others are not.
+    # All hosts must compile the same program, but their timings could favour different kernels. Nor can they share one
+    # host's choice during lowering, since that host may be lowering a program that the others are not.
     if jax.process_count() > 1:
         return Conditions("the run has several hosts")
-    # A lowered program may run on any of the local devices, so a verdict from one must hold for all.
+    # A lowered program may run on any of the local devices, so a kernel's test on one device must hold for all.
     if len({each.device_kind for each in device.client.local_devices()}) > 1:
         return Conditions("the devices are of different kinds")
     versions = [
@@ -127,13 +136,14 @@ def conditions(device: hardware.Device) -> Conditions:
 
 
 def verdicts() -> list[Verdict]:
-    """Returns the verdicts that this process has reached or looked up."""
+    """Returns the results of all tests of a kernel against plain JAX that this process has run or read from disk."""
     return list(_verdicts.values())
 
 
 def wins(kernel: Kernel, shapes: Operands, device: hardware.Device) -> bool:
-    """Returns whether the kernel should be used for these shapes. This runs a trial, unless a verdict is already
-    stored.
+    """Returns whether the kernel agrees with plain JAX and is faster, for these shapes on this device.
+
+    The test runs only once, and its result is stored on disk.
     """
     if conditions(device).obstacle:
         return False
@@ -142,7 +152,8 @@ def wins(kernel: Kernel, shapes: Operands, device: hardware.Device) -> bool:
     )
     with _ONE_AT_A_TIME:
         if name not in _verdicts:
-            # JAX's contexts are thread-local, so a new thread runs the trial outside the caller's trace and mesh.
+            # JAX's contexts are thread-local, so we test the kernel on a new thread, outside the caller's trace and
+            # mesh.
             with concurrent.futures.ThreadPoolExecutor(1) as thread:
                 _verdicts[name] = thread.submit(
                     _kept_verdict, name, kernel, shapes, device
@@ -152,9 +163,7 @@ def wins(kernel: Kernel, shapes: Operands, device: hardware.Device) -> bool:
 
 @contextlib.contextmanager
 def usual_settings() -> Iterator[None]:
-    """Resets JAX's dtype and precision options, so that a kernel is traced in a caller's program as it was in its
-    trial.
-    """
+    """Resets JAX's dtype and precision options, so that a kernel is traced the same way in its test and in use."""
     with (
         jax.enable_x64(False),
         jax.default_matmul_precision("default"),
@@ -203,8 +212,8 @@ def _kept_verdict(name: str, kernel: Kernel, shapes: Operands, device: hardware.
 
     def hold() -> Verdict:
         say(f"trying a kernel for {kernel.name} on {_described(shapes)}")
-        # We store a failure before we start. If the kernel hangs or crashes the process, the next process then will not
-        # retry it.
+        # We store a failed result before the test starts. If the kernel hangs or crashes this process, the next process
+        # then will not retry that kernel.
         kept(lambda: verdict(Outcome.FAILED, "its trial never finished"), refresh=True)
         try:
             with jax.default_device(device), usual_settings():
@@ -217,15 +226,15 @@ def _kept_verdict(name: str, kernel: Kernel, shapes: Operands, device: hardware.
 
     hold_once = functools.cache(hold)
     found = kept(hold_once)
-    # A stored "out of memory" is tried again, since this process may have more free memory than that one had.
+    # A test that ran out of memory in an earlier process is run again, since this process may have more free memory.
     return kept(hold_once, refresh=True) if found.outcome == Outcome.NO_MEMORY else found
 
 
 def _compare(kernel: Kernel, shapes: Operands, device: hardware.Device) -> tuple[Any, ...]:
-    """Runs one trial. Returns the fields of its `Verdict`, from `outcome` on."""
+    """Compares the kernel's results and speed with plain JAX's. Returns a `Verdict`'s fields, from `outcome` on."""
     ours = jax.jit(kernel.run).lower(*shapes).compile()
     twin = jax.jit(kernel.twin).lower(*shapes).compile()
-    # A trial may use only half of the free memory, since an engine may be decoding on another thread.
+    # Testing a kernel may use only half of the free memory, since an engine may be decoding on another thread.
     free = hardware.free_memory(device)
     memory = twin.memory_analysis()
     if free is not None and memory:
@@ -261,9 +270,7 @@ def _times(
 
 
 def _described(shapes: Operands) -> str:
-    """Describes a trial's operands for messages: the dtype and shape of the inputs, and of the KV cache or the
-    weight.
-    """
+    """Describes a kernel's operands for messages: the dtype and shape of the inputs, and of the KV cache or weight."""
     first, *others = jax.tree.leaves(shapes)
     largest = max(others, key=lambda shape: shape.size)
     return " and ".join(f"{each.dtype}{list(each.shape)}" for each in (first, largest))

@@ -27,7 +27,7 @@ def rounded_for(
 
 
 def with_code_type_for(weight: Quantized, device: Device) -> Quantized:
-    """Converts 4-bit codes to `int4` on a device whose compiler can fuse that type into a matmul."""
+    """Converts a 4-bit weight to the dtype `int4`, on a device whose compiler can dequantise that inside a matmul."""
     if Platform.of(device).holds_int4 and weight.has_nibbles:
         return _as_int4(weight)
     return weight
@@ -36,7 +36,8 @@ def with_code_type_for(weight: Quantized, device: Device) -> Quantized:
 def rows_per_chunk(numbers: int, width: int) -> int:
     """Returns how many rows of `width` columns to process at once, for a chunk of about that many `numbers`.
 
-    A chunk of this size never ends inside a panel. Stored checksums depend on the result, so it must not change.
+    The result is a multiple of 16, so that a chunk never splits the rows that are interleaved for the CPU kernels.
+    Stored checksums depend on the result, so it must not change.
     """
     return max(numbers // width // PANEL, 1) * PANEL
 
@@ -44,7 +45,8 @@ def rows_per_chunk(numbers: int, width: int) -> int:
 def plain_rows(weight: Quantized, matrix: tuple[int, ...], start: int, count: int) -> Quantized:
     """Returns `count` rows of one matrix of a stack, in a layout that is the same whichever device held them.
 
-    `start` and `count` must be multiples of a result of `rows_per_chunk`. The result has no `order` of its columns.
+    `matrix` is the index in the stack. `start` and `count` must be multiples of a result of `rows_per_chunk`. Any
+    permutation of the columns (`order`) is left out of the result.
     """
     panels = slice(start // weight.panel, (start + count) // weight.panel)
     has_last_row = start + count >= weight.shape[-2]
@@ -60,7 +62,7 @@ def plain_first_rows(
 ) -> Quantized:
     """Returns at least the first `count` rows of a weight, in a layout that is the same whichever device held them.
 
-    Of a stack, only the first `count` matrices are returned.
+    If the weight is a stack of matrices, such as one for each expert, only the first `count` of them are returned.
 
     Args:
         fetch: copies the start of an array to the host, given a size for each axis. None means the whole axis.
@@ -104,7 +106,10 @@ class WeightBuffer:
         self._order = None if sample.order is None else np.empty((*stack, 1, width), np.int32)
 
     def write(self, matrix: tuple[int, ...], start: int, rows: Quantized) -> None:
-        """Copies `rows` into one matrix of the stack, from the row `start`, which is a multiple of `rows_per_chunk`."""
+        """Copies `rows` into the matrix at index `matrix` of the stack, from the row `start` on.
+
+        `start` must be a multiple of a result of `rows_per_chunk`.
+        """
         if self._order is not None:
             self._order[matrix] = np.asarray(rows.order)
         panel = self._arrays.panel
@@ -119,5 +124,8 @@ class WeightBuffer:
 
 
 def _panel_rows(device: Device, on_mesh: bool) -> int:
-    """Returns the rows in a panel. Only the native CPU kernels want more than 1, and they never run on a mesh."""
+    """Returns how many rows of a quantised matrix to interleave in memory.
+
+    Only our C++ CPU kernels want more than 1, for their SIMD lanes, and they never run on a mesh.
+    """
     return PANEL if device.platform == "cpu" and not on_mesh else 1

@@ -1,4 +1,4 @@
-"""Everything about a transformer but its weights. Models that share it share compiled programs."""
+"""`Architecture`: everything about a transformer but its weights. Models with an equal one share compiled programs."""
 
 import dataclasses
 import math
@@ -31,7 +31,7 @@ class Axis(NamedTuple):
 
 
 class Matrix(NamedTuple):
-    """Declares a `Linear` module. If it fuses several of a checkpoint's matrices, `pieces` names them."""
+    """Specifies a `Linear` module. If that fuses several matrices, such as key and value, `pieces` names them."""
 
     outputs: Axis
     inputs: Axis
@@ -40,7 +40,7 @@ class Matrix(NamedTuple):
 
 
 class Stack(NamedTuple):
-    """Declares a `Linear` with a matrix for each expert."""
+    """Specifies the shape of a `Linear` module that has a matrix for each expert."""
 
     experts: Axis
     outputs: Axis
@@ -49,7 +49,7 @@ class Stack(NamedTuple):
 
 
 class PerHead(NamedTuple):
-    """Declares a `Constant` module that holds a checkpoint's matrix as one smaller matrix for each attention head."""
+    """Specifies a weight that is one matrix in the checkpoint, and that we split into one for each attention head."""
 
     outputs: Axis
     inputs: Axis
@@ -57,13 +57,13 @@ class PerHead(NamedTuple):
 
 
 class Scale(NamedTuple):
-    """Declares a `Norm` module, over vectors of this `size`."""
+    """Specifies an RMS or layer norm (a `Norm` module) over vectors of this `size`."""
 
     size: int
 
 
 class Plain(NamedTuple):
-    """Declares a `Constant` module: a bare array. If `exact`, it stays in float32 whatever the model's dtype."""
+    """Specifies a weight that is a bare array (a `Constant` module). If `exact`, it is always float32."""
 
     axes: tuple[Axis, ...]
     exact: bool = False
@@ -78,7 +78,7 @@ class Step(NamedTuple):
 
     Attributes:
         mask: None for ordinary causal text.
-        cache, layer: the group of the cache that this layer uses, and the layer's index within that group.
+        cache, layer: the cache of all layers of this kind (a `Group`), and this layer's index among them.
         borrowed: if this layer shares another layer's keys and values, those that the other layer made in this call.
         embedded: this layer's own embedding of the tokens, in a model that has one for each layer, as Gemma 4 does.
         live: true for real tokens and false for padding, or None if every token is to be computed.
@@ -95,7 +95,7 @@ class Step(NamedTuple):
 
 
 class LayerWeights(Protocol):
-    """What a part of a layer is called with: the modules that the part declared, as attributes such as `query`.
+    """A layer's weights, as its attention or MLP receives them: each module is an attribute, such as `query`.
 
     `Block` implements this.
     """
@@ -112,7 +112,7 @@ class LayerWeights(Protocol):
 class Part(Protocol):
     """One part of a layer, such as its attention or its MLP.
 
-    A part holds only settings. It declares its weights in `modules`, and gets them as the `block` argument of a call.
+    A part holds only settings. `modules` lists the weights that it needs, and each call receives them as `block`.
     """
 
     def modules(self, architecture: "Architecture") -> Modules: ...
@@ -126,13 +126,13 @@ class Mixer(Part, Protocol):
 
     @property
     def kv_source_layer(self) -> int | None:
-        """The layer whose keys and values this mixer reads, or None if the mixer makes its own."""
+        """The layer whose keys and values this layer reuses, or None if this layer computes its own."""
 
     def memory(self, architecture: "Architecture", *, only_window: bool) -> Memory:
         """Describes what the layer caches. With `only_window`, a sliding-window layer caches only its window."""
 
     def __call__(self, block: LayerWeights, x: States, step: Step) -> tuple[States, PyTree]:
-        """Returns the update to the residual stream, and the entries for the cache."""
+        """Returns the update to the residual stream, and what to cache for these tokens, such as keys and values."""
 
 
 class FeedForward(Part, Protocol):
@@ -157,7 +157,10 @@ class LayerEmbedding(Part, Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class Layer:
-    """The parts of one layer. If it is `parallel`, the feed-forward part reads the layer's input, as the mixer does."""
+    """The parts of one layer: a mixer, such as attention, and a feed-forward part.
+
+    If `parallel`, both read the layer's input, as in GPT-NeoX.
+    """
 
     mixer: Mixer
     feed_forward: FeedForward
@@ -179,7 +182,7 @@ class Layer:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Architecture:
-    """The settings of the whole model, with Llama's as defaults. A setting of one part of a layer goes in that part."""
+    """The settings of the whole model, with Llama's as defaults. Those of an attention or an MLP are in `layers`."""
 
     family: str
     vocab_size: int
@@ -223,7 +226,7 @@ class Architecture:
 
     @property
     def shape(self) -> dict[str, int]:
-        """The sizes that a drafter must fit, if it reads this model's hidden states."""
+        """The depth, width and vocabulary size, which a drafter that reads this model's hidden states must match."""
         return {"depth": len(self.layers), "width": self.width, "vocab_size": self.vocab_size}
 
     @property
@@ -238,7 +241,7 @@ class Architecture:
 
     @property
     def modules(self) -> Modules:
-        """The modules outside the layers."""
+        """The shapes of the modules outside the layers, such as the embedding, the final norm and the output layer."""
         width = Axis(None, self.width)
         embedded = Axis(None, self.embedding_width or self.width)
         vocab = Axis("vocab", self.vocab_size)
@@ -265,7 +268,7 @@ class Architecture:
 
 
 def axes_of(module: Module) -> tuple[Axis, ...]:
-    """Returns the axes of the module's weight, or of each piece of a fused one."""
+    """Returns the axes of the module's weight. If that fuses several matrices, they are the axes of a single one."""
     if isinstance(module, Scale):
         return (Axis(None, module.size),)
     if isinstance(module, PerHead):

@@ -17,7 +17,8 @@ from mcsd_jax.models.cache.memories import Memory
 class Arrangement:
     """The layers, grouped by what they keep in the cache.
 
-    A cache is a single group, or a tuple if there are several. A call's entries come in the same form.
+    For example, full-attention layers form one group and sliding-window layers another. The model's cache is a single
+    `Group`, or a tuple if there are several. The new keys and values from a model call have the same structure.
 
     Attributes:
         members: for each group, what its layers cache, and those layers' numbers.
@@ -50,7 +51,7 @@ class Arrangement:
         )
 
     def place(self, cache: PyTree, layer: int) -> tuple[PyTree, int]:
-        """Returns a layer's view of its group of `cache`, and its index in that group."""
+        """Returns the part of `cache` that a layer reads, and the layer's index among those with its kind of cache."""
         group, layers = next(
             (group, layers) for group, layers in enumerate(self.members.values()) if layer in layers
         )
@@ -60,7 +61,7 @@ class Arrangement:
         return groups(cache)[group].for_layer(index), index
 
     def stack(self, by_layer: Sequence[PyTree], dtype: DTypeLike) -> PyTree:
-        """Stacks the new cache entries of each layer into one set of arrays for each group."""
+        """Stacks the layers' new keys and values, or recurrent updates, into one set for each kind of cache."""
         members = self.members.items()
         return _joined(
             [

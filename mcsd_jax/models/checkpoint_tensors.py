@@ -15,7 +15,7 @@ from mcsd_jax.system.errors import InputError
 
 AnyArray = TypeVar("AnyArray", np.ndarray, jax.Array)
 
-# Older checkpoints store these constants beside the weights. We compute them instead.
+# Older checkpoints store rotary frequencies and causal masks beside the weights. We ignore those, and compute our own.
 _BUFFERS = re.compile(r".*\.(rotary_emb\.inv_freq|attn\.bias|attn\.masked_bias)")
 
 
@@ -80,7 +80,8 @@ def assemble(
         span = wanted[piece.axis]
         if piece.run:
             outputs = np.arange(span.start, span.stop)
-            # We hold a `PerHead` weight as a matrix for each head, so `index` has one slice of heads and one of rows.
+            # The checkpoint has one matrix where we hold one for each head (`PerHead`), so `index` has one slice of
+            # heads and one of rows.
             if len(wanted) > len(piece.stored_shape):
                 outputs = outputs[:, None] * piece.run + np.arange(piece.run)[wanted.pop(1)]
             wanted[piece.axis], indices = piece.locate(outputs)

@@ -1,4 +1,4 @@
-"""All the weights that a transformer's parts declare: shape, logical axes, and where a checkpoint keeps each."""
+"""Lists a transformer's weights: the shape and logical axes of each, and where a checkpoint keeps it."""
 
 import dataclasses
 import math
@@ -25,7 +25,7 @@ from mcsd_jax.models.families.base import Family
 
 @dataclasses.dataclass(frozen=True)
 class Piece:
-    """A part of a checkpoint's tensor.
+    """Where one of our matrices lies in a checkpoint: a whole tensor, or a part of one, such as the keys in `qkv_proj`.
 
     Attributes:
         name: the tensor's name in `transformers`.
@@ -46,8 +46,9 @@ class Piece:
     period: int = 0
 
     def locate(self, outputs: Int[np.ndarray, "*shape"]) -> tuple[slice, Int[np.ndarray, "*shape"]]:
-        """For an interleaved piece, returns the slice of the tensor that holds the piece's rows `outputs`, and their
-        indices in it.
+        """Finds the rows `outputs` of this matrix in a checkpoint tensor that interleaves several matrices.
+
+        Returns a slice of the tensor that covers all those rows, and each row's index within that slice.
         """
         indices = self.start + outputs // self.run * self.period + outputs % self.run
         return slice(int(indices.min()), int(indices.max()) + 1), indices - indices.min()
@@ -58,8 +59,8 @@ class Weight:
     """One of the model's arrays: its shape, its logical axes for sharding, and the checkpoint's pieces that it is made
     of.
 
-    A fused weight stacks its pieces along a new first axis. Concatenating them along a sharded axis would need
-    collectives.
+    A weight that fuses several matrices, such as key and value, stacks them along a new first axis. Concatenating them
+    along a sharded axis would need collectives.
     """
 
     shape: tuple[int, ...]
@@ -90,8 +91,8 @@ def layout(architecture: Architecture) -> Layout:
 def _weights(architecture: Architecture, modules: Modules, layer: int | None) -> Layout:
     """Returns the weights of one layer's modules, or of those outside the layers if `layer` is None.
 
-    A role is the name under which a family finds a tensor: a module's name, or for a fused module the name of each
-    piece.
+    In the code, a role is a key of `Family.names`, which gives a tensor's name in the checkpoint. A module has one
+    role, its own name, unless it fuses several matrices: `key_value` has the roles "key" and "value".
     """
     family = FAMILIES[architecture.family]
     roles = {path: getattr(module, "pieces", ()) or (path,) for path, module in modules.items()}
@@ -157,8 +158,9 @@ def _alone(family: Family, role: str, module: Module, parameter: str, layer: int
 
 
 def _side_by_side(family: Family, pieces: dict[str, Piece]) -> dict[str, Piece]:
-    """Works out where each piece starts within a fused tensor. They go in the order of `family.interleaved`, or as
-    declared.
+    """Works out where each matrix starts in a checkpoint tensor that fuses several, such as `qkv_proj`.
+
+    The matrices come in the order of `family.interleaved` if that lists them, and otherwise in the order of `pieces`.
     """
     length = sum(piece.stored_shape[piece.axis] for piece in pieces.values())
     period = sum(piece.run for piece in pieces.values())

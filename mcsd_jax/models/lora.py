@@ -37,7 +37,7 @@ class Site(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """`[out, in]`, after a first axis for the experts if there are any."""
+        """The matrix's shape: `[out, in]`, or `[experts, out, in]` in a mixture of experts."""
         return self.weight.shape[1:] if len(self.weight.pieces) > 1 else self.weight.shape
 
 
@@ -108,7 +108,7 @@ def merge_lora(model: Transformer) -> Transformer:
 
 
 def adaptable(architecture: Architecture) -> list[Site]:
-    """Lists the layers' matrices. Routers are left out, as PEFT leaves them out of its `all-linear`."""
+    """Lists the layers' matrices that can take a LoRA adapter. Routers are left out, as in PEFT's `all-linear`."""
     sites = []
     for path, weight in layout(architecture).items():
         module, _, parameter = path.rpartition(".")
@@ -124,7 +124,7 @@ def with_factors(
     """Returns the model with these LoRA factors in place of any adapter. Each is sharded like the matrix that it
     adapts.
 
-    An `alpha` of None stands for each matrix's own rank, which leaves the product of the factors unscaled.
+    If `alpha` is None, each matrix uses its own rank as alpha, which leaves the product of the factors unscaled.
     """
     by_module: dict[str, list[Site]] = {}
     for site in factors:

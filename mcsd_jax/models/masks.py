@@ -16,8 +16,9 @@ from mcsd_jax.system.errors import InputError
 def checked_mask(
     attention_mask: ArrayInput, tokens: Int[AnyArray, "batch width"], lengths: ArrayInput | None
 ) -> Float[AnyArray, "batch width"]:
-    """Checks an `attention_mask`, and returns it as an array. A traced mask's values cannot be checked here; use
-    `is_binary`.
+    """Checks an `attention_mask`, and returns it as an array.
+
+    A traced mask's values are unknown here, so the caller must check them inside the program, with `is_binary`.
     """
     if lengths is not None:
         raise InputError("attention_mask takes the place of lengths; give one of the two")
@@ -40,7 +41,10 @@ def is_binary(mask: Float[AnyArray, "batch width"]) -> Bool[AnyArray, "batch"]:
 def real_first(
     numpy: ModuleType, tokens: Int[AnyArray, "batch width"], real: Bool[AnyArray, "batch width"]
 ) -> tuple[Int[AnyArray, "batch width"], Int[AnyArray, "batch"]]:
-    """Returns each row with its real tokens first, and their number. `numpy` is NumPy or `jax.numpy`."""
+    """Moves each row's padding to its end. Returns the tokens, and how many in each row are not padding.
+
+    `numpy` is NumPy or `jax.numpy`.
+    """
     order = numpy.argsort(~real, axis=1, stable=True)
     return numpy.take_along_axis(tokens, order, axis=1), real.sum(1, dtype=np.int32)
 
@@ -48,6 +52,6 @@ def real_first(
 def in_place(
     packed: Shaped[Array, "batch width *rest"], real: Bool[Array, "batch width"]
 ) -> Shaped[Array, "batch width *rest"]:
-    """Moves per-token results back to where `real_first` took the tokens from. Padding gets 0."""
+    """Moves per-token results back to their positions among the padding, undoing `real_first`. Padding is 0."""
     values = take_by_row(packed, jnp.cumsum(real, axis=1) - 1)
     return jnp.where(jnp.expand_dims(real, range(2, packed.ndim)), values, 0)

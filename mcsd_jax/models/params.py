@@ -131,7 +131,8 @@ def config_dict(config: object) -> Mapping[str, Any]:
 
 def checked_dtype(dtype: object) -> jnp.dtype:
     for name in DTYPES:
-        # Comparing a dtype with a string would also accept aliases such as "f4".
+        # We compare a string only with the name, since comparing it with a dtype would also accept aliases such as
+        # "f4".
         spellings = [name] if isinstance(dtype, str) else [jnp.dtype(name), getattr(jnp, name)]
         if dtype in spellings:
             return jnp.dtype(name)
@@ -141,8 +142,8 @@ def checked_dtype(dtype: object) -> jnp.dtype:
 def _may_differ(first: jax.Array, second: jax.Array) -> bool:
     """Returns false only if two arrays are known to be equal.
 
-    Traced arrays cannot be compared, so they count as different. Untying the output layer from the embedding gives the
-    right logits either way.
+    This decides whether to untie the output layer from the embedding. Traced arrays cannot be compared, so they count
+    as different, which is safe: untying equal matrices leaves the logits the same.
     """
     if first is second:
         return False

@@ -17,8 +17,8 @@ def annotate(model: nnx.Module, architecture: Architecture, placement: Placement
     """Records the mesh and the partition spec in each variable's metadata. It moves no array."""
     if placement.mesh is None:
         return
-    # `keep_tokens` and `quantize` can give a model with tied embeddings a separate output layer, so we lay out an
-    # untied one.
+    # `keep_tokens` and `quantize` can add a separate output layer to a model with tied embeddings, so we list the
+    # weights as if they were untied.
     weights = layout(dataclasses.replace(architecture, tied_embeddings=False))
     for path, variable in nnx.iter_graph(model):
         if not isinstance(variable, nnx.Param):
@@ -31,8 +31,8 @@ def annotate(model: nnx.Module, architecture: Architecture, placement: Placement
         else:
             axes = _shared_axes(variable.get_value(), weights[name], placement)
         if sharding := placement.sharding(*axes):
-            # If a variable has a mesh, `nnx.eval_shape` reads its `shape`, which a tuple of quantised pieces does not
-            # have.
+            # `nnx.eval_shape` reads the `shape` of any variable that has a mesh. A tuple of quantised matrices has no
+            # `shape`, so we record no mesh for it.
             mesh = None if isinstance(variable.get_value(), tuple) else sharding.mesh
             variable.set_metadata(
                 out_sharding=tuple(sharding.spec), mesh=mesh, eager_sharding=False
@@ -49,8 +49,9 @@ def factor_axes(weight: Weight, placement: Placement) -> tuple[LogicalAxes, Logi
 
 
 def _shared_axes(held: Held, weight: Weight, placement: Placement) -> LogicalAxes:
-    """Returns the logical axes that shard every array of a weight. A quantised weight has several, but only one
-    partition spec.
+    """Returns logical axes by which all of a weight's arrays can be sharded.
+
+    A quantised weight has several arrays, such as values and scales, but Flax records only one partition spec for it.
     """
     axes = weight.axes_on(placement)
     if isinstance(held, tuple):

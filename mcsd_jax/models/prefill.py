@@ -17,7 +17,9 @@ from mcsd_jax.models.protocol import Model, backbone, causal, feed, placement_of
 
 
 class Seen(NamedTuple):
-    """Tokens that have just entered the target's KV cache: a chunk of the prompts, or a round's accepted paths.
+    """Tokens that have just entered the target's KV cache, as passed to a drafter so that it can update its own state.
+
+    They are a chunk of the prompts, or the tokens that one round of verification accepted.
 
     Attributes:
         target: the model, from which a drafter may borrow weights.
@@ -27,7 +29,7 @@ class Seen(NamedTuple):
         hidden, states: the target's last hidden state at each token, and its states at the observer's `layers`.
         path: each token's node in the drafted tree, or None for tokens that the drafter did not propose, as in a
             prompt.
-        work: the second value that the drafter's `propose` returned, if there is a `path`.
+        work: whatever the drafter's `propose` returned beside its tree, for reuse here, if there is a `path`.
     """
 
     target: Model
@@ -48,7 +50,8 @@ class Seen(NamedTuple):
 
 
 class Observer:
-    """Keeps a state that follows the tokens in the target's KV cache. Every drafter is an observer.
+    """Keeps a state that is updated whenever tokens enter the target's KV cache. Every drafter is an
+    observer.
 
     The state is a pytree of caches, and of arrays whose first axis is the batch.
     """
@@ -63,22 +66,22 @@ class Observer:
         return None
 
     def observe(self, state: PyTree, seen: Seen) -> PyTree:
-        """Returns the state after the tokens that were `seen`."""
+        """Returns `state` updated with the tokens in `seen`, which have just entered the target's KV cache."""
         return state
 
     @property
     def state_owner(self) -> "Observer":
         """The object that really keeps this observer's state, such as the draft model inside a `TreeDrafter`.
 
-        Drafters with the same owner have interchangeable states, so they can share cached prefixes.
+        Drafters that return the same object here have interchangeable states, so they can share a prefix cache.
         """
         return self
 
     @property
     def rewinds(self) -> bool:
-        """Whether the state of a text can be reused for a prefix of that text.
+        """Whether the state that was built for a text can be cut back to a prefix of that text, for prefix caching.
 
-        To do so, the engine shortens the state's KV caches, and then has it observe the prefix's last token again.
+        To do so, the engine shortens the state's KV caches, and then passes the prefix's last token to `observe` again.
         """
         return False
 
@@ -144,7 +147,7 @@ def prefill_capacity(model: Model, batch: int, width: int, least: int) -> int:
 
 
 def prefill_chunk(model: Model, platform: Platform, batch: int = 1) -> int:
-    """Returns the number of prompt tokens that one call takes of each row."""
+    """Returns how many of each row's prompt tokens one prefill call of the model processes."""
     return platform.prefill_chunk(batch) * chunks_per_prefill_call(backbone(model), platform)
 
 

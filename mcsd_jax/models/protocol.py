@@ -24,9 +24,9 @@ class Output(NamedTuple):
 
     Attributes:
         hidden: the last hidden states, for `model.logits`.
-        entries: what these tokens would add to the KV cache: `KeyValues`, or those of each of its groups.
-        states: the residual stream that enters each layer that was asked for. Asking for one past the last layer
-            gives the stream that leaves it.
+        entries: what these tokens would add to the KV cache: `KeyValues`, or one set for each kind of layer's cache.
+        states: the residual stream at the input of each requested layer. The index one past the last layer gives that
+            last layer's output.
     """
 
     hidden: Float[Array, "batch tokens width"]
@@ -36,11 +36,12 @@ class Output(NamedTuple):
 
 @runtime_checkable
 class Model(Protocol):
-    """Any pytree with these members. A model never sees a tree, only tokens with positions and a mask.
+    """A target or draft model: any pytree with these members. It sees a tree only as tokens, positions and a mask.
 
-    A sharded model also has a `placement`. One whose layers a drafter may read also has `with_states`, which takes
-    the arguments of `__call__` and then the layers, and returns an `Output`. A loaded drafter also needs
-    `embed`, from tokens to embeddings, and `depth`, the number of layers. `check_model` tests an implementation.
+    Some members are optional. A sharded model has a `placement`. A target whose layers a drafter reads has
+    `with_states`, which takes the arguments of `__call__` and then the layers' numbers, and returns an `Output`. For a
+    drafter that is loaded from a checkpoint, the target also needs `embed`, from tokens to embeddings, and `depth`, the
+    number of layers. `check_model` tests an implementation.
     """
 
     @property
@@ -64,7 +65,8 @@ class Model(Protocol):
     ) -> tuple[Float[Array, "batch tokens width"], KeyValues]:
         """Returns the hidden states, and the keys and values of these tokens.
 
-        Token `i` sees the cache, which is read-only, and token `j` where `mask[:, i, j]` is set. `attend` does that.
+        Token `i` attends to the cache, which is read-only, and to token `j` where `mask[:, i, j]` is set. `attend`
+        implements such attention.
         """
 
     def logits(
@@ -81,7 +83,7 @@ class Model(Protocol):
 
 
 class Backbone:
-    """A `Model` with every optional member filled in. `Transformer` is one, and `backbone` makes one of any other."""
+    """A `Model` with all the optional members. `Transformer` is one, and `backbone()` wraps a user's model as one."""
 
     placement: Placement
     source: Source
@@ -199,7 +201,7 @@ def platform_of(model: Model) -> Platform:
 def causal(
     batch: int, width: int
 ) -> tuple[Int[Array, "batch width"], Bool[Array, "batch width width"]]:
-    """Returns the positions and the mask of ordinary text."""
+    """Returns the positions 0 to `width - 1` for each row, and the causal attention mask."""
     positions = jnp.broadcast_to(jnp.arange(width, dtype=jnp.int32), (batch, width))
     return positions, positions[:, :, None] >= positions[:, None, :]
 

@@ -105,8 +105,9 @@ def logprobs(
         sampling: scores tokens after its bias, penalties, temperature and filters. A token that they drop gets -inf.
         prompt_lengths: where presence and frequency penalties, and `min_new_tokens`, begin to count. They need it.
             It is a number of real tokens, so padding is not included.
-        tolerance: rounding can move a token that was sampled to just outside a filter. So a token counts as inside if
-            it would be once the likelier tokens' logits fell by this much. The default of 1 covers a 16-bit rollout.
+        tolerance: rounding can move a sampled token to just outside a filter such as top-k, and so score it -inf. To
+            prevent that, a token counts as inside if it would be once the likelier tokens' logits fell by this much.
+            The default of 1 covers a 16-bit rollout.
         eos_ids: the end tokens that `min_new_tokens` suppresses; by default the model's own.
         with_entropy: also return, in nats, the entropy of the distribution that each token is scored under.
     """
@@ -184,7 +185,10 @@ def hidden_width(model: Model) -> int:
 
 
 def shape_of(target: Any) -> dict[str, int]:
-    """Returns the sizes of a target whose hidden states a drafter reads. A user's own model has to give its `depth`."""
+    """Returns the target's depth, width and vocabulary size, for a drafter that reads its hidden states.
+
+    Raises if the target, such as a user's own model, lacks `with_states`, `embed` or `depth`.
+    """
     require_model(target, "target")
     if missing := [name for name in ("with_states", "embed", "depth") if not hasattr(target, name)]:
         raise InputTypeError(
@@ -231,7 +235,7 @@ def _logits(model: Model, tokens: Array, mask: Array | None) -> Array:
             return _nan_where(jnp.cumsum(is_unknown, axis=1)[..., None] > 0, scores)
         real = mask == 1
         packed, lengths = real_first(jnp, tokens, real)
-        # We restore the caller's layout on the hidden states and not on the logits, since the states are far smaller.
+        # We put the padding back in the hidden states and not in the logits, since the states are far smaller.
         scores = model.logits(in_place(hidden_states(model, packed), real)).astype(jnp.float32)
         is_valid = is_binary(mask) & (lengths <= model.context_length)
         is_wrong = (jnp.cumsum(is_unknown & real, axis=1) > 0) | ~is_valid[:, None]
@@ -307,7 +311,7 @@ def _logprobs_and_entropy(
 
 def _entropy(scores: Float[Array, "*positions vocab"]) -> Float[Array, "*positions"]:
     log_p = jax.nn.log_softmax(scores)
-    # A token that a filter dropped adds nothing. Its -inf would make the sum and the gradient NaN.
+    # A token that top-k or another filter dropped adds no entropy. Its -inf would make the sum and the gradient NaN.
     return -(jnp.exp(log_p) * jnp.where(log_p == -jnp.inf, 0.0, log_p)).sum(-1)
 
 

@@ -1,5 +1,6 @@
-"""Cheaper copies of a model, for use as drafts. The output stays exact, since the verifier uses the copy's
-probabilities.
+"""Cheaper copies of a model, for use as drafts.
+
+Generated text still follows the target's distribution exactly, since verification uses the copy's own probabilities.
 """
 
 import dataclasses
@@ -21,8 +22,8 @@ from mcsd_jax.models.layout import Layout, Weight, layout
 from mcsd_jax.models.transformer import Transformer, require_transformer
 from mcsd_jax.system.errors import InputError
 
-# We never quantise embedding tables, which are only looked up, or small matrices such as routers, whose rounding would
-# change a decision.
+# These weights stay as floats: embedding tables, which are only looked up, and small matrices such as routers, whose
+# rounding would change a decision. `takes_rounding` makes one exception, for token embeddings at 4 bits.
 _KEPT_AS_FLOATS = re.compile("embedding|router|delta_rates")
 
 
@@ -72,7 +73,7 @@ def takes_rounding(path: str, ndim: int, bits: int = 8) -> bool:
 
 @standard_promotion()
 def with_bits(path: str, held: Held, weight: Weight, placement: Placement, bits: int) -> Held:
-    """Quantises one weight of a model to `bits` bits, if it is a matrix of floats that `takes_rounding`."""
+    """Quantises one weight to `bits` bits, unless it is quantised already or `takes_rounding` excludes it."""
     if isinstance(held, Quantized | tuple) or not takes_rounding(path, held.ndim, bits):
         return held
     quantized = rounded_for(held, bits, placement.devices[0], on_mesh=placement.mesh is not None)
@@ -90,7 +91,7 @@ def placed(weight: Quantized, axes: tuple[str | None, ...], placement: Placement
 
 
 def bits_of(weights: Weights) -> int:
-    """Returns the number of bits that most of the model's numbers have, leaving out the embeddings."""
+    """Returns the bit width that most of the model's parameters are stored in, not counting embeddings and adapters."""
     counts: dict[int, int] = {}
     for path, held in weights.items():
         if "embedding" in path or isinstance(held, Lora):

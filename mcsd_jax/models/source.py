@@ -14,7 +14,8 @@ class Source:
     """Where a model came from. All sources compare equal, so that `jit` reuses its programs for another checkpoint.
 
     Attributes:
-        config: the contents of `config.json`. It carries the generation config too, so that `from_params` gets it.
+        config: the contents of `config.json`, with the generation config added under one key, so that a model that
+            `from_params` builds from this config keeps both.
         generation_config: the contents of `generation_config.json`.
         name: what to call the model in messages and reports.
         location: the hub name or folder that has its tokenizer, if any does.
@@ -33,7 +34,10 @@ class Source:
     def of(
         cls, config: Mapping[str, Any], generation_config: Mapping[str, Any] | None, *origin: Any
     ) -> "Source":
-        """Builds a source. Without a `generation_config`, it takes the one that `config` carries, if any."""
+        """Builds a `Source`. If `generation_config` is None, any `config["generation_config"]` is used.
+
+        `origin` holds the remaining fields: the name, the location and the revision.
+        """
         generation_config = (
             config.get(GENERATION) if generation_config is None else generation_config
         )

@@ -18,8 +18,8 @@ Shaped = TypeVar("Shaped", bound=_HasShape)
 
 OUTPUT_LAYER = "lm_head.weight"
 _HEAD_PREFIX = "mtp."  # In Qwen's checkpoints, a multi-token head's tensors begin with this.
-# DeepSeek and GLM store a multi-token head as an extra layer. We rename the tensors that only a head has to Qwen's
-# names.
+# DeepSeek and GLM store a multi-token prediction (MTP) head as an extra layer, which this pattern recognises by its
+# `eh_proj`. `_HEAD_NAMES` maps the tensors that an ordinary layer lacks to Qwen's names for them.
 _HEAD_LAYER = re.compile(r"((?:model\.)?layers\.(\d+)\.)eh_proj\.weight")
 _HEAD_NAMES = {
     "enorm.weight": "pre_fc_norm_embedding.weight",
@@ -42,7 +42,7 @@ _FUSED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
 def without_towers(tensors: Mapping[str, Held]) -> dict[str, Held]:
-    """Returns a multimodal checkpoint's tensors without those for images and sound. Any other is left as it is."""
+    """Drops the image and audio tensors of a multimodal checkpoint. A text-only checkpoint keeps all of its tensors."""
     is_wrapped = any(map(_WRAPPED.match, tensors))
     return {
         name: tensor for name, tensor in tensors.items() if not (is_wrapped and _TOWER.match(name))
@@ -50,7 +50,10 @@ def without_towers(tensors: Mapping[str, Held]) -> dict[str, Held]:
 
 
 def of_text_model(tensors: Mapping[str, Held]) -> dict[str, Held]:
-    """Returns the text model's tensors, without a wrapper's prefix, vision or audio towers, and multi-token heads."""
+    """Returns only the text model's tensors, with any prefix such as `language_model.` removed from their names.
+
+    Vision and audio towers and multi-token prediction (MTP) heads are dropped.
+    """
     heads = (_HEAD_PREFIX, f"model.{_HEAD_PREFIX}", *_head_layers(tensors))
     found: dict[str, Held] = {}
     for stored, tensor in without_towers(tensors).items():
@@ -70,7 +73,7 @@ def of_text_model(tensors: Mapping[str, Held]) -> dict[str, Held]:
 
 
 def of_head(tensors: Mapping[str, Held]) -> dict[str, Held]:
-    """Returns the tensors of a checkpoint's first multi-token head, under Qwen's names without their prefix "mtp."."""
+    """Returns the tensors of a checkpoint's first multi-token prediction head, under Qwen's names without `mtp.`."""
     prefix = next(iter(_head_layers(tensors)), _HEAD_PREFIX)
     own = {
         name.removeprefix(prefix): tensor
@@ -83,7 +86,7 @@ def of_head(tensors: Mapping[str, Held]) -> dict[str, Held]:
 
 
 def _head_layers(names: Iterable[str]) -> list[str]:
-    """Returns the prefix of each layer that is a multi-token head, in the layers' order."""
+    """Returns the prefix, such as `model.layers.61.`, of each multi-token prediction head's layer, in order."""
     matches = filter(None, map(_HEAD_LAYER.fullmatch, names))
     return [match[1] for match in sorted(matches, key=lambda match: int(match[2]))]
 

@@ -108,12 +108,12 @@ class Transformer(nnx.Module, Backbone):
 
     @property
     def weights(self) -> dict[str, Any]:
-        """All that `Transformer` is built from: the `base_weights`, and each adapter at `MODULE.lora`."""
+        """All weights by path, for the constructor: the `base_weights`, and each LoRA adapter at `MODULE.lora`."""
         return self.base_weights | {f"{path}.lora": lora for path, lora in self.adapters.items()}
 
     @property
     def base_weights(self) -> dict[str, Any]:
-        """Every weight but the adapters', as an array or quantised, by its path in `layout`."""
+        """Every weight except LoRA adapters, as an array or `Quantized`, by a path such as "blocks.0.query.weight"."""
         state = nnx.to_flat_state(nnx.state(self, nnx.All(nnx.Param, nnx.Not(nnx.LoRAParam))))
         return {".".join(map(str, path)): variable.get_value() for path, variable in state}
 
@@ -152,7 +152,7 @@ class Transformer(nnx.Module, Backbone):
             raise InputError(
                 f"layers must be between 0 and the model's {len(self.blocks)}, got {layers}"
             )
-        # Recurrent layers have a faster path for text with no mask.
+        # We build no causal mask for a model with recurrent layers, since they take a faster path when `mask` is None.
         if mask is None and not self.is_recurrent:
             mask = causal(*tokens.shape)[1]
         live = live if self.keeps_zero_states else None
@@ -216,7 +216,7 @@ class Transformer(nnx.Module, Backbone):
         return self._logits(hidden, None)
 
     def init_cache(self, batch: int, capacity: int) -> PyTree:
-        """One `Cache`, or a tuple of groups if the layers keep different things. Sliding layers keep only a window."""
+        """Returns an empty `Cache`, or a tuple of one for each kind of layer. Sliding layers cache only a window."""
         return Arrangement.of(self.architecture).empty(batch, capacity, self.dtype, self.placement)
 
     def _logits(self, hidden: Array, cap: float | None) -> Array:
@@ -229,7 +229,8 @@ class Transformer(nnx.Module, Backbone):
         # needs no collectives.
         logits = self.placement.constrain(logits, "batch", None, "vocab")
         logits = self.placement.constrain(logits, "batch")
-        # `keep_tokens` may have shortened the output layer.
+        # `keep_tokens` may have cut the output layer to the commonest tokens, so we pad the logits to the whole
+        # vocabulary.
         return fit_vocabulary(logits, self.vocab_size)
 
 

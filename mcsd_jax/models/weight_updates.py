@@ -68,7 +68,7 @@ def _shapes(model: PyTree) -> set[tuple[str, tuple[int, ...]]]:
 
 
 def _held_like(old: PyTree, new: PyTree, name: str) -> PyTree:
-    """Quantises the weight `new` if `old` is quantised. If `new` is quantised already, both must be of one kind."""
+    """Quantises the weight `new` if `old` is quantised. If `new` is quantised already, their formats must match."""
     if isinstance(old, Lora) and (old.alpha, old.pieces) != (new.alpha, new.pieces):
         raise InputError(
             f"the new {name}'s adapter has another alpha or other modules; make a new pipeline"

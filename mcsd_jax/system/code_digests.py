@@ -1,5 +1,6 @@
-"""Hashes of a user's Python functions, by which a resumed run notices that one has changed. No JAX trace covers
-these.
+"""Hashes of a user's Python functions, by which a resumed run notices that one has changed.
+
+These are host callbacks, whose code does not show in the lowered program that is hashed beside them.
 """
 
 import contextlib
@@ -70,7 +71,7 @@ def _parts(value: object) -> Iterator[object]:
 
 
 def _variables(function: types.FunctionType) -> Iterator[object]:
-    """Yields what a function closes over, the globals that it names, and what it names in the user's modules."""
+    """Yields the outside values that a function reads: its closure, globals, and attributes of the user's modules."""
     names = list(_names(function.__code__))
     values = [function.__globals__[name] for name in names if name in function.__globals__]
     for cell in function.__closure__ or ():

@@ -13,7 +13,7 @@ from mcsd_jax.system.errors import InputError
 
 
 def read_text(path: Path, encoding: str | None = None) -> str:
-    """Returns the text of a file, as `decoded` does."""
+    """Returns the text of a plain or gzipped file. Without an `encoding`, UTF-8, UTF-16 and UTF-32 are detected."""
     try:
         return decoded(path.read_bytes(), encoding)
     except InputError as error:

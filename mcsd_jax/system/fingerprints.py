@@ -76,7 +76,7 @@ def holds_own_code(value: object) -> bool:
                 pending += [type(value), *_parts(value)]
         except UnknownValueError:
             return True
-        # This is a library's object that cannot be taken apart, such as a mesh's device.
+        # A TypeError comes from a library's object that cannot be pickled, such as a device. That is not a user's code.
         except TypeError:
             continue
     return False

@@ -10,15 +10,18 @@ import platformdirs
 
 from mcsd_jax.system.files import replacing
 
-# The size limit of each subfolder. When one is full, its least recently used files are deleted.
+# The size limit of each subfolder of the on-disk cache. When one is full, its least recently used files are deleted.
 MAX_BYTES = 2**31
-# Each file counts as at least this large, which also limits the number of files.
+# Each cached file counts as at least this many bytes towards `MAX_BYTES`, which also limits the number of files.
 _MIN_FILE_BYTES = 2**16
 _ABANDONED_SECONDS = 3600
 
 
 def cache_folder(name: str) -> Path | None:
-    """Makes and returns a subfolder of the cache. Returns None if `MCSD_CACHE_DIR` is empty, or if that fails."""
+    """Makes and returns a subfolder of the on-disk cache.
+
+    Returns None if the folder cannot be made, or if `MCSD_CACHE_DIR` is set to "", which turns the cache off.
+    """
     try:
         if (root := os.environ.get("MCSD_CACHE_DIR")) is None:
             root = platformdirs.user_cache_dir("mcsd_jax")

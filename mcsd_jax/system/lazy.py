@@ -6,9 +6,7 @@ from types import ModuleType
 
 
 def transformers() -> ModuleType:
-    """Imports `transformers`, and hides its warning that no model is available without PyTorch, which is untrue of
-    ours.
-    """
+    """Imports `transformers`, and hides its warning that no model is available without PyTorch, since ours are."""
 
     def is_relevant(record: logging.LogRecord) -> bool:
         return "PyTorch was not found" not in record.getMessage()

@@ -11,8 +11,9 @@ LARGER_FRACTION = "0.92"
 
 
 def enlarge() -> None:
-    """Lets JAX take 92% of each GPU, unless the user has set a fraction. Only our commands call this, never the
-    library.
+    """Lets JAX take 92% of each GPU's memory, unless the user has set a fraction.
+
+    Only our command-line tools call this. Importing the package as a library leaves JAX's default alone.
     """
     if not any(name in os.environ for name in SETTINGS):
         os.environ[FRACTION] = LARGER_FRACTION

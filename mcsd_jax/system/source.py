@@ -17,7 +17,7 @@ def _files() -> list[Path]:
 
 
 def _stamps() -> dict[Path, tuple[int, int, int]] | None:
-    """Returns each file's size and times of change, or None if one vanished meanwhile."""
+    """Returns the size, mtime and ctime of each of the package's source files, or None if one vanishes meanwhile."""
     try:
         statuses = {path: path.stat() for path in _files()}
     except OSError:
@@ -32,7 +32,7 @@ _STAMPS_AT_IMPORT = _stamps()
 
 
 def is_unchanged() -> bool:
-    """Returns whether no file has been written since the import, even if it was then put back."""
+    """Returns whether the package's source files are untouched since the import. Even an undone edit counts."""
     return _STAMPS_AT_IMPORT is not None and _stamps() == _STAMPS_AT_IMPORT
 
 

@@ -62,7 +62,8 @@ def take_turns(
 def in_turns(measures: Mapping[Name, Callable[[], float]], repeats: int) -> dict[Name, list[float]]:
     """Calls each of the `measures` `repeats` times, in turns, and returns the seconds that each call reported.
 
-    The order is fixed, so that no measure follows itself and finds its weights still in the processor's cache.
+    The order is always A, B, A, B. If one function ran twice in a row, it would find its model's weights still in the
+    processor's cache, and seem too fast.
     """
 
     def measure(name: Name, _repeat: int) -> float:

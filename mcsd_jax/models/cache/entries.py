@@ -10,8 +10,9 @@ from jaxtyping import Array, Bool, Int, PyTree
 
 
 class Entries:
-    """The base of dataclasses of cache entries. Every array is `[layers, batch, heads, tokens, dim]`, with its own
-    `dim`.
+    """The base class for what a model call gives the cache to store for each token, such as keys and values.
+
+    Every field is an array `[layers, batch, heads, tokens, dim]`, and `dim` may differ between fields.
     """
 
     @classmethod
@@ -20,7 +21,7 @@ class Entries:
         return cls(*map(jnp.stack, zip(*layers, strict=True)))
 
     def take(self, indices: Int[Array, "batch kept"]) -> Self:
-        """Returns some tokens of each row, such as an accepted path."""
+        """Returns the entries of each row's tokens at `indices`, such as the accepted path through a draft tree."""
         pick = jax.vmap(
             lambda row, kept: jnp.take(row, kept, axis=2, mode="clip"), in_axes=(1, 0), out_axes=1
         )

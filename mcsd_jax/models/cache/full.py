@@ -29,8 +29,9 @@ class KeyValues(Entries):
 
     @classmethod
     def nothing(cls, batch: int, tokens: int) -> "KeyValues":
-        """Returns placeholder entries for a model with no attention. Its cache must have one layer and one head, of
-        size 1.
+        """Returns dummy keys and values for a model with no attention, which must still return some.
+
+        That model's cache must have one layer and one head, with `head_dim=1`.
         """
         return cls(*[jnp.zeros((1, batch, 1, tokens, 1), jnp.float32)] * 2)
 
@@ -51,7 +52,7 @@ class Cache(Group):
         layers: each layer's arrays, whose capacity is a multiple of 128 positions. They are not stacked, since XLA for
             a GPU copies a layer that is sliced out of a stack.
         lengths: the positions in use in each row.
-        pending: further tokens to attend to, if any.
+        pending: draft tokens that attention also reads, although they are not stored in the cache yet, or None.
         dtype: the type of the keys and values.
     """
 
@@ -106,7 +107,7 @@ class Cache(Group):
         )
 
     def blank(self, tokens: int) -> KeyValues:
-        """Returns empty entries for that many tokens, to be held outside the cache."""
+        """Returns zero keys and values for that many tokens, as a buffer for draft tokens not yet in the cache."""
         shapes = (
             (len(self.layers), *array.shape[:2], tokens, array.shape[3]) for array in self.layers[0]
         )
@@ -156,8 +157,9 @@ class Cache(Group):
 
     @standard_promotion()
     def append(self, entries: KeyValues, counts: Int[Array, "batch"]) -> "Cache":
-        """Appends each row's first `counts` tokens of `entries`. The cache must have room for all of `entries`, even
-        so.
+        """Appends each row's first `counts` tokens of `entries`.
+
+        The cache must have room for all the tokens of `entries`, since the rest are written too, as zeros.
         """
         if len(entries.keys) != len(self.layers):
             raise InputError(

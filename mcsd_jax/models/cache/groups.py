@@ -30,7 +30,7 @@ class Group(abc.ABC):
 
     @abc.abstractmethod
     def encode(self, entries: PyTree, tokens: int | None = None) -> PyTree:
-        """Returns `entries` as they are stored, padded to that many `tokens`."""
+        """Converts `entries`, such as new keys and values, to the cache's dtype, padded to that many `tokens`."""
 
     @abc.abstractmethod
     def append(self, entries: PyTree, counts: Int[Array, "batch"]) -> Self:
@@ -54,19 +54,20 @@ class Group(abc.ABC):
 
     @abc.abstractmethod
     def repeated(self, copies: int) -> Self:
-        """Returns that many copies of each row, side by side."""
+        """Repeats each batch row that many times: with 2 copies, the rows `[a, b]` become `[a, a, b, b]`."""
 
     @abc.abstractmethod
     def bytes_per_row(self, tokens: int) -> int:
         """Returns the bytes that a row of that many tokens would take."""
 
     def for_layer(self, layer: int) -> Self:
-        """Returns the part of the group that one layer reads. Its structure is the same for all layers, so they
-        trace once.
+        """Returns the part of this cache that one layer reads.
+
+        The result has the same pytree structure for every layer, so that `jit` traces those layers only once.
         """
         return self
 
-    # The defaults below suit a group whose size does not grow with the text, such as a recurrent state.
+    # The defaults below suit a cache whose size does not grow with the text, such as a recurrent state.
 
     @property
     def capacity(self) -> int:
@@ -79,7 +80,7 @@ class Group(abc.ABC):
         return self
 
     def rewound(self, length: Int[Array, ""]) -> Self:
-        """Returns the group as it was after `length` tokens. A group that cannot rewind must hold no more than that."""
+        """Returns this cache as it was after `length` tokens. If `rewinds` is false, no row may be longer than that."""
         return self
 
 
@@ -88,7 +89,7 @@ def groups(tree: PyTree) -> list[Group]:
 
 
 def map_groups(function: Callable[..., PyTree], tree: Tree, *others: PyTree) -> Tree:
-    """Replaces each group in `tree` by `function` of that group and of its counterparts in `others`."""
+    """Like `jax.tree.map`, but applies `function` to each cache (`Group`) as a whole, and skips other leaves."""
     return jax.tree.map(
         lambda part, *rest: function(part, *rest) if _is_group(part) else part,
         tree,
@@ -146,8 +147,9 @@ def repeated(tree: Tree, copies: int) -> Tree:
 
 
 def with_rows(tree: Tree, first: Int[Array, ""] | int, rows: Tree) -> Tree:
-    """Copies `rows` into the batch from row `first` on. If `rows` has a smaller capacity, the positions beyond it
-    must be 0.
+    """Copies the caches and arrays in `rows` over the batch rows of `tree`, from row `first` on.
+
+    If `rows` has a smaller capacity, the later positions are not overwritten, and so must be 0 in `tree` already.
     """
 
     def place(array: Array, new: Array) -> Array:
@@ -161,7 +163,7 @@ def with_rows(tree: Tree, first: Int[Array, ""] | int, rows: Tree) -> Tree:
 def _by_row(
     of_group: Callable[..., PyTree], of_array: Callable[..., PyTree], tree: Tree, *others: Tree
 ) -> Tree:
-    """Maps one function over the groups of a pytree, and another over its arrays, whose first axis is the batch."""
+    """Applies `of_group` to each cache (`Group`) in a pytree, and `of_array` to every other batched array."""
 
     def change(part: PyTree, *rest: PyTree) -> PyTree:
         if isinstance(part, Shared):

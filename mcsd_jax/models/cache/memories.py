@@ -1,4 +1,4 @@
-"""Descriptions of what a layer keeps in the cache. Layers with equal descriptions share a group of the cache."""
+"""Descriptions of what a layer caches. Layers with equal descriptions are cached together, in one `Group`."""
 
 import dataclasses
 import functools
@@ -31,9 +31,7 @@ class KeyMemory:
     value_dim: int | None = None
 
     def heads(self, placement: Placement) -> int:
-        """Returns the number of KV heads in the cache. With more devices than KV heads, heads are repeated so each
-        has a copy.
-        """
+        """Returns the number of KV heads in the cache. Heads are repeated if there are more devices than heads."""
         return math.lcm(self.kv_heads, placement.model_ways if "heads" in placement.split else 1)
 
     def empty(

@@ -17,7 +17,7 @@ from mcsd_jax.models.cache.groups import Group
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Updates(Entries):
-    """A delta-net's cache entries: each token's `delta_rule.Writes`, and its `inputs` to the short convolution."""
+    """A gated delta-net's record of each token: its update to the recurrent state, and its convolution `inputs`."""
 
     keys: Float[Array, "layers batch heads tokens key_dim"]
     deltas: Float[Array, "layers batch heads tokens group*value_dim"]
@@ -28,7 +28,9 @@ class Updates(Entries):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Recurrent(Group):
-    """One float32 recurrent state for each row. A tree's nodes have none; `commit` applies the accepted nodes' updates.
+    """The cache of gated delta-net layers: one float32 recurrent state for each layer and row.
+
+    No state is kept for a draft tree's nodes. Instead, `commit` applies the updates of the accepted ones.
 
     Attributes:
         history: the convolution's latest inputs.
@@ -42,7 +44,7 @@ class Recurrent(Group):
     group: int = dataclasses.field(metadata={"static": True})
 
     def blank(self, tokens: int) -> Updates:
-        """Returns empty entries for that many tokens, to be held outside the cache."""
+        """Returns zero updates for that many tokens, as a buffer for draft tokens that are not in the state yet."""
         dims = *self.states.shape[3:], self.group, self.history.shape[4]
         return Updates(
             *(jnp.zeros((*self.states.shape[:3], tokens, dim), jnp.float32) for dim in dims)

@@ -137,8 +137,9 @@ def _with_defaults(config: Mapping[str, Any]) -> Config:
 
 @functools.lru_cache
 def _loaded(text: str) -> Config:
-    """Returns the `transformers` config for this JSON. It goes through a file, since only `from_pretrained` applies
-    every rule.
+    """Returns the `transformers` config for this JSON.
+
+    We write the JSON to a file, since only `from_pretrained` applies all of that library's rules for reading a config.
     """
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(text)

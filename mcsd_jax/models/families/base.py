@@ -113,7 +113,10 @@ def rotary_model(
     feed_forward: FeedForward | None = None,
     **differences: Any,
 ) -> Architecture:
-    """Describes a model like Llama, with a mixer for each layer. `differences` are fields of `Architecture`."""
+    """Describes a model like Llama. `mixers` holds each layer's attention, or whatever takes its place.
+
+    `differences` override fields of `Architecture`.
+    """
     return layered_model(
         config,
         [Layer(mixer, feed_forward or Dense(config.hidden_act)) for mixer in mixers],
@@ -144,7 +147,7 @@ def layered_model(config: Config, layers: Sequence[Layer], **differences: Any) -
 def learned_position_model(
     config: Config, scales: Sequence[float], *, bias: bool, **differences: Any
 ) -> Architecture:
-    """Describes a model like GPT-2, with the scale of each layer's attention."""
+    """Describes a model with learned position embeddings, like GPT-2. `scales` has each layer's attention scale."""
     dense = Dense(config.activation_function, gated=False, bias=bias)
     return Architecture(
         family=config.model_type,

@@ -23,7 +23,7 @@ NAMES = LLAMA_NAMES | {
     "shared_up": "layers.{}.mlp.shared_experts.up_proj",
     "shared_down": "layers.{}.mlp.shared_experts.down_proj",
 }
-# DeepSeek's own code reads these settings. Like transformers, we implement one value of each.
+# DeepSeek's own code allows other values for these settings. Like transformers, we implement only the values here.
 _FIXED = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
 
 
@@ -48,7 +48,7 @@ def describe(config: Config) -> Architecture:
 
 
 def with_experts(config: Config, mixers: Sequence[Mixer]) -> Architecture:
-    """Describes a model with DeepSeek-V3's feed-forward parts, and a mixer for each layer."""
+    """Describes a model with DeepSeek-V3's MLPs and experts. `mixers` holds each layer's attention."""
     for name, value in _FIXED.items():
         if (given := getattr(config, name, value)) != value:
             raise InputError(

@@ -27,7 +27,7 @@ NAMES = gemma2.NAMES | {
     "expert_norm": "layers.{}.pre_feedforward_layernorm_2",
     "expert_output_norm": "layers.{}.post_feedforward_layernorm_2",
 }
-# The layers of a Gemma 4 assistant have this as their `kv_source_layer`, since they read the target's KV cache.
+# A Gemma 4 assistant is a drafter that reads the target's KV cache, so its layers have this as their `kv_source_layer`.
 OF_ANOTHER_MODEL = -1
 
 

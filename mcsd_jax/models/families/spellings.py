@@ -60,8 +60,8 @@ def _typed(rotary: Settings) -> dict[str, Any]:
     """Returns the rotary settings with the old key `type` renamed to `rope_type`, and without null values."""
     if _is_nested(rotary):
         nested = {kind: _typed(own) for kind, own in rotary.items() if isinstance(own, Mapping)}
-        # A config can have both flat and per-layer settings, since a release that knows only one form saves its
-        # defaults too.
+        # A config can have both model-wide (flat) and per-layer-type settings, since a `transformers` release that
+        # knows only one form also saves its defaults in that form.
         flat = _typed({name: value for name, value in rotary.items() if name not in nested})
         return _merged(nested, flat) if flat.get("rope_type", "default") != "default" else nested
     settings = {
@@ -102,8 +102,9 @@ def _merged(parameters: Settings, scaling: Settings) -> dict[str, Any]:
 def _by_layer_type(
     config: Mapping[str, Any], rotary: Settings, shared: Settings
 ) -> dict[str, Settings]:
-    """Returns Gemma 3's or OLMo 3's rotary settings for each type of layer. Flat settings apply to full attention
-    only.
+    """Returns Gemma 3's or OLMo 3's rotary settings for each type of layer.
+
+    Settings that name no type of layer apply to full attention only.
     """
     full_base, sliding_base = _DEFAULT_BASES[config["model_type"]]
     nested = rotary if _is_nested(rotary) else {_FULL: rotary}

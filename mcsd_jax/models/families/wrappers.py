@@ -5,11 +5,13 @@ from typing import Any
 
 from mcsd_jax.system.errors import InputError
 
-# The text model of "gemma3" has the type "gemma3_text", and so on. The text config of "mistral3" states its own type.
+# These multimodal `model_type`s wrap a text model. That of "gemma3" has the type "gemma3_text", and so on, except that
+# the text config of "mistral3" states its own type.
 WRAPPERS = ("gemma3", "gemma4", "gemma4_unified", "qwen3_5", "qwen3_5_moe", "mistral3")
-# MLX writes the first of these keys, most libraries the second, and early releases of compressed-tensors the third.
+# A config's quantisation settings are under one of these keys. MLX writes the first, most libraries the second, and
+# early releases of compressed-tensors the third.
 QUANTIZATION = ("quantization", "quantization_config", "compression_config")
-# Under this key, our text config lists the tokens that stand for an image, a video or a sound.
+# Under this key, `text_config` lists the ids of the placeholder tokens for an image, a video or a sound.
 MEDIA = "media_token_ids"
 
 

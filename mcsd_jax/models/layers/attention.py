@@ -74,7 +74,7 @@ class Attention:
     sinks: bool = False
     gated: bool = False
     keys_as_values: bool = False
-    # Stored model identities know this field by its `stored_name`.
+    # Saved files identify a model by its settings, and call this field "donor". `stored_name` keeps those files valid.
     kv_source_layer: int | None = dataclasses.field(default=None, metadata={"stored_name": "donor"})
 
     def memory(self, architecture: Architecture, *, only_window: bool = False) -> KeyMemory:

@@ -35,9 +35,9 @@ class Block(Declared):
         return x, entries
 
     def after_mixer(self, x: States, branch: States) -> States:
-        """Adds the mixer's output, `branch`, to the residual stream `x`, and runs the feed-forward part."""
+        """Adds `branch`, such as attention's output, to the residual stream `x`, and runs the feed-forward part."""
         if self.layer.parallel:
-            # Summing the two branches first lets them share one all-reduce on a mesh.
+            # Summing the attention and feed-forward outputs first lets them share one all-reduce on a mesh.
             feed_forward = self.layer.feed_forward(self, self._before("ff", x), x)
             return self._add("ff", x, branch + feed_forward)
         x = self._add("attention", x, branch)
@@ -48,7 +48,8 @@ class Block(Declared):
         return getattr(self, f"{part}_norm")(x) if self.architecture.norm_inputs else x
 
     def _add(self, part: str, x: States, branch: States) -> States:
-        # On a mesh, each device holds a partial sum of the branch. This constraint is where they are all-reduced.
+        # On a mesh, each device holds a partial sum of `branch`. This sharding constraint makes XLA all-reduce those
+        # here.
         branch = self.placement.constrain(branch, "batch")
         if self.architecture.norm_outputs:
             branch = getattr(self, f"{part}_output_norm")(branch)

@@ -27,8 +27,9 @@ Channels = Float[Array, "batch heads tokens channels"]
 
 @dataclasses.dataclass(frozen=True)
 class DeltaNet:
-    """A gated delta-net layer. It ignores positions, and takes the order of tokens from the mask, so ancestors must
-    come first.
+    """A gated delta-net layer, which is a form of linear attention.
+
+    It ignores positions and takes the order of tokens from the mask, so a tree's nodes must come after their ancestors.
     """
 
     sizes: StateMemory
@@ -148,8 +149,9 @@ class DeltaNet:
 def _along_paths(
     channels: Channels, visible: Bool[Array, "batch tokens seen"], taps: int
 ) -> list[Channels]:
-    """Returns the convolution's inputs within a tree: for each tap, oldest first, those of each token's ancestor that
-    far back.
+    """Gathers the causal convolution's inputs in a draft tree, where the tokens before a node are its ancestors.
+
+    With 3 taps, the result holds the channels of each token's grandparent, of its parent, and of the token itself.
 
     `channels` begins with the `taps - 1` latest cached tokens, which every token can see.
     """

@@ -50,7 +50,9 @@ class _Projection(NamedTuple):
 def _operands(
     stack: Linear, axes: list[str | None], bias_share: float = 1
 ) -> list[tuple[Matrices | None, list[str | None]]]:
-    """Returns the arrays that make a `_Projection`, each paired with its logical axes, for `Placement.summed_over`.
+    """Returns the weight, bias and LoRA factors of one projection of all experts, each paired with its logical axes.
+
+    `Placement.summed_over` shards them by those axes, and each device makes a `_Projection` of its shards.
 
     `axes` are those of the weight, and the bias is multiplied by `bias_share`.
     """
@@ -147,7 +149,7 @@ class Experts:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ClampedExperts(Experts):
-    """The experts of gpt-oss, which clamp both projections at `limit`, and multiply the gate's input by `slope`."""
+    """The experts of gpt-oss: `gate * sigmoid(slope * gate) * (up + 1)`, after clamping `gate` and `up` at `limit`."""
 
     limit: float
     slope: float
@@ -165,7 +167,7 @@ class BalancedExperts(Experts):
 
     Attributes:
         groups, chosen_groups: the experts form equal groups, and a token chooses only within its best few groups.
-        scale: multiplies the shares.
+        scale: multiplies the routing weights.
     """
 
     groups: int
@@ -210,7 +212,7 @@ class BalancedExperts(Experts):
 
 @dataclasses.dataclass(frozen=True)
 class WithShared:
-    """Routed experts, plus a shared expert that every token goes to. If `gated`, a sigmoid scales its output."""
+    """Routed experts, plus a shared expert for every token. If `gated`, a sigmoid scales the shared one's output."""
 
     experts: Experts
     shared: Dense

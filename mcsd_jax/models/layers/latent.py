@@ -23,7 +23,7 @@ from mcsd_jax.models.cache.memories import KeyMemory
 from mcsd_jax.models.layers.attention import Heads
 from mcsd_jax.models.layers.rotary import Angles, Rotary, rotate
 
-# The norms of the latent vector and of the query's bottleneck always use this, whatever `rms_norm_eps` is.
+# The RMS norms of the latent vector and of the low-rank query always use this epsilon, whatever `rms_norm_eps` is.
 _EPSILON = 1e-6
 
 
@@ -102,7 +102,7 @@ class LatentAttention:
         return block.out(values.swapaxes(1, 2).reshape(*x.shape[:2], -1)), entries
 
     def _queries(self, block: LayerWeights, x: States, angles: Angles | None) -> Heads:
-        """Returns queries whose first channels multiply the latent vector. The others multiply the rotated key."""
+        """Returns queries whose first channels multiply the cached latent vector, and the rest the cached RoPE key."""
         if self.query_rank is None:
             queries = block.query(x)
         else:

@@ -51,7 +51,11 @@ class Lora(nnx.Module):
         )
 
     def as_matrices(self, count: int) -> Float[Array, "count *experts out in"]:
-        """Returns the update of each of the base matrix's `count` pieces. It is 0 for a piece that is not adapted."""
+        """Returns the adapter's update in full, for each of the `count` matrices that the base weight
+        fuses.
+
+        The update is 0 for a matrix that is not adapted.
+        """
         a = self.a.get_value()
         scales = self.scale * np.eye(count, dtype=np.float32)[:, self.pieces]
         return jnp.einsum(

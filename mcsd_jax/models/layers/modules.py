@@ -13,7 +13,7 @@ from mcsd_jax.kernels.products import Matrices, linear, look_up
 from mcsd_jax.models.architecture import Architecture, Modules, PerHead, Plain, Scale
 from mcsd_jax.models.layers.lora import Lora
 
-# A weight as a module holds it. A fused matrix whose pieces are quantised in different ways is a tuple of those pieces.
+# A weight as a module holds it. If it fuses matrices that are quantised in different ways, it is a tuple of them.
 Held = Matrices | tuple[Matrices, ...]
 # A model's weights by their paths in `layout`, such as "blocks.0.query.weight". An adapter is at `MODULE.lora`.
 Weights = Mapping[str, Any]
@@ -37,8 +37,8 @@ class Linear(nnx.Module):
     def __init__(self, weights: Weights, path: str) -> None:
         self.weight = nnx.Param(weights[f"{path}.weight"])
         self.bias = _parameter(weights, f"{path}.bias")
-        # `tree.map` copies the adapter's variables, so that training one model never changes another that was made from
-        # it.
+        # `tree.map` makes new NNX variables for the adapter, so that training one model never changes another model
+        # that was built from the same weights.
         self.lora: Lora | None = jax.tree.map(lambda array: array, weights.get(f"{path}.lora"))
 
     def __call__(
@@ -83,7 +83,7 @@ class Constant(nnx.Module):
 
 
 class Declared(nnx.Module):
-    """Builds a `Linear`, a `Norm` or a `Constant` for each declaration in `modules`, and holds it as an attribute."""
+    """Builds a `Linear`, a `Norm` or a `Constant` for each named shape in `modules`, as an attribute of that name."""
 
     if TYPE_CHECKING:
 

@@ -28,9 +28,7 @@ _NEUTRAL = {"extrapolation_factor": 1, "apply_yarn_scaling": True, "llama_4_scal
 
 @dataclasses.dataclass(frozen=True)
 class Rotary:
-    """A rotary embedding: the angle per position of each pair of channels, and a factor (`gain`) on the rotated
-    vector.
-    """
+    """A rotary embedding. Each pair of channels rotates by `position * frequency`, and is then multiplied by `gain`."""
 
     frequencies: tuple[float, ...]
     gain: float = 1.0
@@ -61,7 +59,7 @@ class Rotary:
         return cls(tuple(frequencies.tolist()), gain)
 
     def angles(self, positions: Int[Array, "batch tokens"]) -> Angles:
-        """Returns the columns of each pair's rotation matrix, for `rotate`."""
+        """Returns `(cos, sin)` and `(-sin, cos)` for each position and frequency, which `rotate` applies."""
         radians = positions[:, None, :, None].astype(jnp.float32) * np.array(
             self.frequencies, np.float32
         )
@@ -73,8 +71,8 @@ class Rotary:
 def stretched_length(settings: Settings, trained_length: int) -> int:
     """Returns the context length, stretched by any linear or YaRN scaling.
 
-    Qwen's model cards say to add such scaling and leave `max_position_embeddings` as it was. The configs of Llama 3 and
-    Gemma 3 state the final length already.
+    We compute this because Qwen's model cards tell users to add such scaling without raising `max_position_embeddings`.
+    The configs of Llama 3 and Gemma 3 state the final length already.
     """
     if settings.get("rope_type") not in ("yarn", "linear") or settings.get("factor") is None:
         return trained_length
@@ -102,9 +100,7 @@ def rotate(
 
 
 def _blend(base: np.ndarray, factor: float, stretched: np.ndarray) -> np.ndarray:
-    """Interpolates between each frequency, where `stretched` is 0, and that frequency divided by `factor`, where it
-    is 1.
-    """
+    """Interpolates each rotary frequency between `base`, where `stretched` is 0, and `base / factor`, where it is 1."""
     stretched = stretched.clip(0, 1)
     return base * (1 - stretched + stretched / factor)
 
@@ -117,7 +113,7 @@ def _llama3(base: np.ndarray, settings: Settings) -> tuple[np.ndarray, float]:
 
 
 def _yarn(base: np.ndarray, settings: Settings) -> tuple[np.ndarray, float]:
-    """YaRN (Peng et al., arXiv 2309.00071)."""
+    """Returns the rotary frequencies and the attention factor under YaRN scaling (Peng et al., arXiv 2309.00071)."""
     factor = settings["factor"]
     pairs = len(base)
 
@@ -147,14 +143,15 @@ def _yarn(base: np.ndarray, settings: Settings) -> tuple[np.ndarray, float]:
 
 
 def _proportional(base: np.ndarray, settings: Settings) -> tuple[np.ndarray, float]:
-    """Gemma 4's scaling, in which only the pairs with the highest frequencies rotate."""
+    """Gemma 4's rotary scaling, in which only the pairs of channels with the highest frequencies rotate."""
     turning = int(settings.get("partial_rotary_factor", 1) * len(base))
     return np.where(np.arange(len(base)) < turning, base / settings["factor"], 0), 1.0
 
 
 def _longrope(base: np.ndarray, settings: Settings) -> tuple[np.ndarray, float]:
-    """LongRoPE whose divisors are the same for short and long texts. We also express a GGUF file's scaling in this
-    form.
+    """LongRoPE scaling, which divides each frequency by its own factor. The short and long factors must be equal.
+
+    We also express a GGUF file's rotary scaling in this form.
     """
     if settings["short_factor"] != settings["long_factor"] or settings["factor"] > 1:
         raise InputError(
