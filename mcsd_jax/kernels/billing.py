@@ -77,8 +77,7 @@ class Billing(enum.StrEnum):
         return [*narrower, size]
 
     def timed_shape(self, tokens: int) -> int:
-        """Returns the padded number of tokens for which to compile a call, in order to time it on `tokens`
-        tokens.
+        """Returns the padded number of tokens for which to compile a call, in order to time it on `tokens` tokens.
 
         If the kernels skip padding, this is the next power of 2, so that nearby sizes share a program. Otherwise it is
         exactly `tokens`, since padding would make a small call seem slow.

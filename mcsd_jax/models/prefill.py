@@ -50,8 +50,7 @@ class Seen(NamedTuple):
 
 
 class Observer:
-    """Keeps a state that is updated whenever tokens enter the target's KV cache. Every drafter is an
-    observer.
+    """Keeps a state that is updated whenever tokens enter the target's KV cache. Every drafter is an observer.
 
     The state is a pytree of caches, and of arrays whose first axis is the batch.
     """

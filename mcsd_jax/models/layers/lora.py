@@ -51,8 +51,7 @@ class Lora(nnx.Module):
         )
 
     def as_matrices(self, count: int) -> Float[Array, "count *experts out in"]:
-        """Returns the adapter's update in full, for each of the `count` matrices that the base weight
-        fuses.
+        """Returns the adapter's update in full, for each of the `count` matrices that the base weight fuses.
 
         The update is 0 for a matrix that is not adapted.
         """
