@@ -28,7 +28,7 @@ BAD_TOKEN = -1
 
 
 def require_sizes(drafter: Drafter) -> None:
-    """Raises unless a drafter that shapes its own tree says how large that tree is."""
+    """Raises unless the drafter has a valid `size` and `depth`, which it needs if it chooses its own trees' shape."""
     size = getattr(drafter, "size", None)
     depth = getattr(drafter, "depth", None)
     if not (isinstance(size, int) and isinstance(depth, int) and 0 <= depth < size):
@@ -41,7 +41,7 @@ def require_sizes(drafter: Drafter) -> None:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class CheckedDrafter:
-    """Stands in for a drafter, and checks the shapes and types of all that it returns."""
+    """Wraps a user's drafter, and checks the shapes and dtypes of all that it returns."""
 
     drafter: Drafter
 

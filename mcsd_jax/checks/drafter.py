@@ -40,18 +40,20 @@ _MAX_NODES = 10
 _MAX_SCRIPTS = 20_000
 _ROWS = 32  # This many scripts run side by side, as one batch.
 _ROUNDS = 3
-# In the first prompt no token recurs. The end of the second repeats 9 earlier tokens, for drafters that look back.
+# In the first prompt no token recurs. The end of the second repeats 9 earlier tokens, so that drafters that search the
+# text, such as prompt look-up, find a match.
 _PROMPTS = ((1, 2, 0), (0, 1, 2, 1) * 3 + (0,))
 
-# A script holds the tokens that each call of `Context.draw` gets, and -1 where it gets none.
+# A script dictates a drafter's random draws. It holds the tokens that each call of `Context.draw` is to return, and -1
+# where there is none.
 Script = Int[np.ndarray, "steps nodes children"]
 Thresholds = dict[str, float | None]
-# These are all the trees that can be proposed, and the chance of each.
+# These are all the trees that a drafter can propose in one round, and the probability of each.
 Drafts = tuple[Proposal, Float[np.ndarray, "proposals"]]
 
 
 class _Draw(NamedTuple):
-    """What one call of `Context.draw` asks for. `q` covers token ids 0 to 2, and a fourth entry for the rest."""
+    """The recorded arguments of one call of `Context.draw`. `q` has token ids 0 to 2, and then all others summed."""
 
     q: Float[np.ndarray, "*batch nodes 4"]
     picks: Bool[np.ndarray, "*batch nodes children"]
@@ -67,7 +69,7 @@ def check_drafter(
     prompt: Sequence[int] | None = None,
     **settings: Any,
 ) -> None:
-    """Raises `ValueError`, with a counter-example, unless every exact rule stays exact with this drafter.
+    """Raises `ValueError`, with a counter-example, if the drafter would bias the output of a correct verifier.
 
     The check follows three rounds of two prompts, one of which repeats itself. In each round it runs the drafter once
     for every way that its draws can fall, with `Context.distribution` cut down to three tokens. The tree may have up
@@ -163,7 +165,7 @@ def _programs(
 ]:
     """Returns functions that prefill a prompt, run a round, and draft a tree whose random draws are dictated.
 
-    They work on a batch of identical rows, so that one call can try a different script of draws in each row.
+    They work on a batch of identical rows, so that one call can try a different outcome of the draws in each row.
     """
     decoder = dataclasses.replace(decoder, drafter=CheckedDrafter(decoder.drafter))  # type: ignore[arg-type]
 
@@ -216,7 +218,7 @@ def _follow(
     request: DrawRequest,
     draws: dict[int, list[_Draw]],
 ) -> Tokens:
-    """Stands in for the sampler: returns the tokens that each row's script dictates for this call of `Context.draw`.
+    """Replaces the random sampler: returns the tokens that `scripts` dictates to each row for this `Context.draw`.
 
     It also records the request in `draws`, under its step, so that the host can list the other possible outcomes.
     """
@@ -247,7 +249,8 @@ def _enumerate(
 ) -> Drafts:
     """Returns every tree that the drafter can propose, with its probability.
 
-    It starts from an empty script, and extends each script by every outcome of the next draw until no draw is left.
+    A script is a table that dictates the outcome of each random draw. Starting from an empty one, each script is
+    extended by every outcome of the next draw, until no draw is left.
     """
 
     def run(scripts: list[Script]) -> Proposal:
@@ -290,8 +293,9 @@ def _enumerate(
 
 
 def _three_tokens(logits: Float[Array, "vocab"], prefix: Prefix) -> Float[Array, "vocab"]:
-    """A logits processor that allows only tokens 0 to 2. It standardises them, since a near-certain `q` would hide
-    bias.
+    """A logits processor that allows only tokens 0 to 2, so that every draw can be enumerated.
+
+    It standardises their logits, since a draft that is nearly certain of one token would hide a bias.
     """
     first = jnp.nan_to_num(logits[:VOCAB], neginf=-1e4)
     masked = jnp.full_like(logits, -jnp.inf)
@@ -304,7 +308,7 @@ def _with_rest_summed(q: Float[Array, "batch nodes vocab"]) -> Float[Array, "bat
 
 
 def _outcomes(draw: _Draw) -> list[tuple[list[Path], float]]:
-    """Returns each way that one call can give children to a row's nodes, with its chance."""
+    """Returns every outcome of one `Context.draw` for one row: each node's children, and the outcome's probability."""
 
     def of_node(node: int) -> list[tuple[Path, float]]:
         if not draw.wanted[node]:

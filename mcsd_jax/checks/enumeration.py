@@ -27,14 +27,17 @@ _BASE = VOCAB + 2
 _ROWS = 1009
 _CHUNK = 256  # Proposals are judged this many at a time, so that only one shape is compiled.
 
-# A table stands in for a language model: it holds the next token's distribution after each sequence.
+# A table is a toy language model: it holds the next token's distribution after each sequence.
 Table = Float[np.ndarray, "rows vocab"]
 Path = tuple[int, ...]
 Judge = Callable[[Proposal, Array, Array], Verdict]
 
 
 class Bias(NamedTuple):
-    """A counter-example: outputs begin with `tokens` with this `chance`, which differs from the target's by `error`."""
+    """A counter-example to exactness: the output begins with `tokens` with the probability `chance`.
+
+    `error` is that probability minus the target's own.
+    """
 
     error: float
     tokens: Path
@@ -74,7 +77,10 @@ def sibling_draws(q: np.ndarray, count: int, *, replace: bool) -> Iterator[tuple
 def every_proposal(
     tree: Tree, q: Table, drawing: Drawing, *, picks: int = 0
 ) -> tuple[Proposal, np.ndarray]:
-    """Returns every tree that can be drawn, and its chance. Each node's first `picks` children are top picks."""
+    """Returns every way to fill `tree` with tokens drawn from the draft `q`, and the probability of each.
+
+    Each node's first `picks` children are not random: they are the draft's most likely tokens.
+    """
 
     def count_picks(parent: int) -> int:
         children = tree.parents.count(parent)
@@ -84,8 +90,8 @@ def every_proposal(
 
     def drawn_from(parent: int, path: Path) -> np.ndarray:
         here = after(q, path).copy()
-        # UniVer removes the draft's most likely tokens from `q` before it samples. The first `picks` children stand for
-        # look-up guesses, which are not removed.
+        # The UniVer verifier needs the last child to be sampled from `q` without its siblings, which are the most
+        # likely tokens. The first `picks` children imitate prompt look-up's guesses, which are not removed from `q`.
         if drawing is Drawing.PICKS_THEN_ONE:
             here[np.argsort(-here)[picks : count_picks(parent)]] = 0
         return here / (here.sum() or 1)
@@ -141,9 +147,10 @@ def every_proposal(
 
 
 def bias(judge: Judge, proposals: Proposal, chances: np.ndarray, p: Table) -> Bias:
-    """Returns the start of an output whose probability differs most from that under plain sampling from `p`.
+    """Measures a verifier's bias: returns the output prefix whose probability is furthest from the target's.
 
-    An output is one speculative round, over all `proposals` with their `chances`, and then plain sampling.
+    An output is one speculative round, decided by the verifier's function `judge`, and then plain sampling from the
+    target `p`. Its distribution is summed exactly over all `proposals`, weighted by their `chances`.
     """
     vocab = proposals.q.shape[-1]
     p = np.pad(p, ((0, 0), (0, vocab - VOCAB)))
@@ -207,8 +214,9 @@ def _judge_with_every_coin(
 ) -> tuple[Array, ...]:
     """Returns the rule's verdict for each outcome of its random accept-or-reject tests, and that outcome's chance.
 
-    The rule is run with coins of 0 and 1, and again with coins just beside the odds that it stated. The last array
-    says whether both runs chose the same node.
+    Each test must be `coin < odds`, where `coin` is a uniform random number. To check that, the rule is run with coins
+    of 0 and 1, and again with coins just either side of the odds that it stated. The last array says whether both runs
+    chose the same node.
     """
     passes = np.array(
         [(True, *rest) for rest in itertools.product([True, False], repeat=p.shape[1] - 1)]

@@ -88,7 +88,8 @@ def _score_each_way(model: Model) -> tuple[jax.Array, ...]:
     """Returns one text's logits computed in five ways, which a correct model makes equal.
 
     The first is one causal pass. The next two mix in decoy tokens that the mask hides. The last two score the second
-    half of the text, with the first half in the KV cache, and then in the cache's pending buffer.
+    half of the text, with the first half in the KV cache, and then in `cache.pending`, where a draft model holds the
+    keys and values of unverified tokens.
     """
     text = np.random.default_rng(0).integers(model.vocab_size, size=(1, _TOKENS), dtype=np.int32)
     positions, mask = causal(1, _TOKENS)
@@ -99,7 +100,10 @@ def _score_each_way(model: Model) -> tuple[jax.Array, ...]:
         return model.logits(model(tokens, positions, mask, cache)[0])
 
     def with_decoys(shift: int) -> jax.Array:
-        """Puts a decoy before each token, at the same position. The mask hides it from every other token."""
+        """Returns the text's logits with a wrong token (a decoy) inserted before each real one, at the same position.
+
+        The mask hides each decoy from every other token, so a correct model's logits do not change.
+        """
         tokens = jnp.stack([(text + shift) % model.vocab_size, text], axis=-1).reshape(1, -1)
         index = np.arange(2 * _TOKENS)
         sees = (index[:, None] == index) | ((index % 2 == 1) & (index // 2 < index[:, None] // 2))

@@ -11,7 +11,8 @@ from mcsd_jax.system.errors import InputError
 from mcsd_jax.verify import Verifier, find_verifier
 
 ROUNDING = 2e-6
-# The small trees give a short counter-example. The rest have one size, so that they share a compiled program.
+# These are the trees that `check_verifier` tries. The first two are tiny, so that a counter-example is easy to read.
+# The rest have one size, so that they share a compiled program.
 TREES = ("1", "2", "[-1,0,0,1,1,3]", "[-1,0,0,0,0,4]", "[-1,0,1,2,2,2]", "[-1,0,0,1,2,2]")
 _MAX_NODES = 8
 _KINDS = ("dense", "zeros", "one-hot")
@@ -22,8 +23,9 @@ def check_verifier(
 ) -> None:
     """Raises `ValueError`, with a small counter-example, unless the rule's output has just the target's distribution.
 
-    Every draw and every coin is enumerated, over 3 tokens. The distributions include zeros, certainties and a draft
-    that equals the target, and the children include top picks, which a greedy draft or a look-up gives.
+    Every draft and every outcome of the rule's random tests is enumerated, over a vocabulary of 3 tokens. The
+    distributions include zeros, one-hot ones and a draft that equals the target. Some children are the most likely
+    tokens rather than samples, as from a greedy draft or prompt look-up.
 
     Args:
         trees: the shapes to try, each of up to 8 nodes. For a rule that is meant only for chains, give only chains.
@@ -36,7 +38,8 @@ def check_verifier(
         raise InputError(
             f"trees must be one or more, of up to {_MAX_NODES} nodes, which is the limit"
         )
-    # When drafter and target share their noise, `p` is one-hot at the target's own sample, and no child is random.
+    # Under a rule such as `coupled`, the target samples first, so `p` is one-hot, and every child is a top-ranked token
+    # rather than a random draw.
     shares_noise = rule.drawing.shares_noise
     every_picks = (3,) if shares_noise else (0, 1, 3)
     p_kinds = ("one-hot",) if shares_noise else _KINDS

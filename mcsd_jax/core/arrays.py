@@ -15,7 +15,8 @@ from jaxtyping import Array, Bool, Int
 from mcsd_jax.system.errors import InputError, InputTypeError
 
 Arrays = TypeVar("Arrays")
-# A NumPy array, a JAX array or a tracer. Their stubs disagree too much for a union to serve.
+# A NumPy array, a JAX array or a tracer. It is `Any` because their type stubs differ too much for a union to
+# type-check.
 AnyArray = Any
 # What a user may pass: an array, a number, or nested lists of them.
 ArrayInput = ArrayLike | Sequence["ArrayInput"]

@@ -11,7 +11,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from mcsd_jax.kernels.platforms import repeat
 
-# This replaces the weight of a token that has been drawn, so that it ranks below even a weight of 0.
+# This is the weight given to a token once it has been drawn, so that an argmax prefers any token that is left, even one
+# of weight 0.
 _TAKEN = -1.0
 
 
@@ -76,7 +77,10 @@ def draw_several(
 def without_picks(
     q: Float[Array, "vocab"], tokens: Int[Array, "children"], picks: Bool[Array, "children"]
 ) -> Array:
-    """Returns `q` renormalised without the `tokens` that `picks` marks, which is what a later sibling is drawn from."""
+    """Returns the draft's distribution `q`, renormalised without the `tokens` that `picks` marks.
+
+    Those children were chosen as the most likely tokens, and their sampled sibling is drawn from the rest.
+    """
     rest = jnp.asarray(q).at[jnp.where(picks, tokens, len(q))].set(0.0, mode="drop")
     return rest / jnp.maximum(rest.sum(), jnp.finfo(rest.dtype).tiny)
 

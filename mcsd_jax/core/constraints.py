@@ -11,16 +11,19 @@ from mcsd_jax.core.processors import Prefix
 
 
 class Constraint(Protocol):
-    """One answer's constraint. A `path` is the tokens that a node adds to the answer so far."""
+    """A restriction on one answer's tokens, such as a JSON schema.
+
+    Each method takes a `path`: the drafted tokens that lead from the answer so far to one node of the tree.
+    """
 
     def allowed(self, path: tuple[int, ...]) -> UInt32[np.ndarray, "words"] | None:
-        """Returns a bit for each token that may follow, or None if no answer can take this path."""
+        """Returns a bitmask of the tokens that may follow `path`, or None if `path` itself breaks the constraint."""
 
     def allows(self, path: tuple[int, ...], token: int) -> bool:
         """Returns whether `token` may follow."""
 
     def forced(self, path: tuple[int, ...]) -> Sequence[int]:
-        """Returns the tokens that have to follow."""
+        """Returns the run of tokens that the constraint forces after `path`, such as the next key of a JSON object."""
 
 
 class Lookahead(NamedTuple):
@@ -38,7 +41,7 @@ class Lookahead(NamedTuple):
     def of(
         cls, constraints: Mapping[int, Constraint], batch: int, depth: int, vocab_size: int
     ) -> "Lookahead":
-        """Asks each row's constraint for up to `depth` forced tokens, and for the tokens that may follow those."""
+        """Asks each row's constraint for the next tokens that it forces (up to `depth`), and which may follow those."""
         forced = np.full((batch, depth + 1), -1, np.int32)
         words = every_token((batch,), vocab_size)
         for row, constraint in constraints.items():
@@ -54,9 +57,11 @@ class Lookahead(NamedTuple):
     ) -> Bool[Array, "batch nodes vocab"]:
         """Returns which tokens may follow each of `nodes`, given the texts at those nodes and at each row's root.
 
-        Deeper than the forced tokens and the one after them, nothing is known, and every token is allowed.
+        The constraint was asked only about the tokens that it forces, and the one after them. So at any deeper node,
+        every token is allowed.
         """
-        # A node no deeper than the forced tokens can only lie on them, since no other token was allowed above it.
+        # A node's depth is enough to find what may follow it: while the constraint forces tokens, the drafter can
+        # propose no others, so all nodes of one depth have the same path.
         depths = nodes.length - text.length[:, None]
         known = (self.forced >= 0).sum(-1, keepdims=True)
         next_forced = jnp.take_along_axis(self.forced, depths.clip(0), axis=1, mode="clip")
@@ -66,7 +71,7 @@ class Lookahead(NamedTuple):
 
 
 def every_token(shape: tuple[int, ...], vocab_size: int) -> UInt32[np.ndarray, "*shape words"]:
-    """Returns masks that allow every token."""
+    """Returns constraint bitmasks with every bit set, which allow every token."""
     return np.full((*shape, -(-vocab_size // 32)), 2**32 - 1, np.uint32)
 
 

@@ -17,7 +17,7 @@ PerNode = Float[Array, "batch nodes 1"]
 
 
 class Filters(NamedTuple):
-    """Each row's settings, as in `Sampling`. A greedy row has the temperature 1 here."""
+    """Each row's temperature and filters, as in `Sampling`. A greedy row has the temperature 1, a safe divisor."""
 
     is_greedy: Bool[Array, "batch 1 1"]
     temperature: Float[Array, "batch 1 1"]
@@ -27,9 +27,12 @@ class Filters(NamedTuple):
 
 
 class Scored(NamedTuple):
-    """Tokens that were sampled earlier and are now scored again, when the logits may be rounded differently.
+    """Tokens that were sampled earlier, and whose log-probabilities are now being recomputed.
 
-    `tolerance` is the most by which that rounding can change the difference between two logits.
+    The new logits may be rounded differently, so top-k or top-p could drop a token that was really sampled, and give it
+    -inf. To prevent that, a token is kept if it misses by no more than `tolerance`.
+
+    `tolerance` is the most by which rounding can change the difference between two logits.
     """
 
     tokens: Int[Array, "batch nodes"]
@@ -49,10 +52,12 @@ def dropped_tokens(
     """Returns the tokens that the filters drop. A NaN is never dropped, so that the decoder notices it.
 
     Args:
-        logits: as they are before the temperature, which may round some together. `peak` is their maximum.
+        logits: not yet divided by the temperature, since that could round close logits to one value. `peak` is their
+            maximum.
         rough: if true, top-k and top-p take half the time, and also keep tokens that nearly tie with the last one.
     """
-    # A rough search compares only the leading bits, which separate tokens better once the maximum is subtracted.
+    # With `rough`, the search for the cutoff compares only each logit's leading bits. Floats are denser near 0, so
+    # subtracting the maximum lets those bits tell the likeliest tokens apart.
     if rough:
         logits = logits - peak
         peak = jnp.zeros_like(peak)
@@ -69,7 +74,8 @@ def dropped_tokens(
     filtered = ~filters.is_greedy & (
         (filters.top_k > 0) | (filters.top_p < 1) | (filters.min_p > 0)
     )
-    # Inside a vmap a cond runs both branches. These are outside any, so a step that no row uses costs nothing.
+    # These conds are outside any vmap, where both branches would run. So filtering, or the greedy argmax, costs nothing
+    # when no row uses it.
     cutoff = jax.lax.cond(
         filtered.any(), lambda: _cutoff(logits, peak, filters, keep_all, rough), lambda: keep_all
     )
@@ -131,10 +137,11 @@ def _cutoff(
 def passes_within_tolerance(
     shifted: Logits, filters: Filters, scored: Scored
 ) -> Bool[Array, "batch nodes 1"]:
-    """Returns whether the filters would keep each scored token, if the likelier tokens' logits fell by the tolerance.
+    """Returns whether each already sampled token in `scored` passes the filters, once rounding is allowed for.
 
-    Comparing the token's logit with the cutoff would not be enough. A tiny change in probability can make top-p keep
-    one token more, and that token's logit may lie far below the cutoff.
+    The test lowers the logits of all likelier tokens by `scored.tolerance`. Comparing the token's logit with the
+    filters' cutoff would not be enough: a tiny change in probability can make top-p keep one token more, and that
+    token's logit may lie far below the cutoff.
 
     Args:
         shifted: the logits less their maximum.

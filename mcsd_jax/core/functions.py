@@ -18,7 +18,9 @@ _STATIC = {"static": True}
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Function(Generic[Returned]):
-    """A user's callable as a pytree whose only leaves are numbers: `Partial(judge, lenience=0.5)` has the leaf 0.5.
+    """A user's callable as a pytree whose only leaves are numbers, so that `jit` traces those and the rest is static.
+
+    For example, `Partial(my_rule, lenience=0.5)` has the one leaf 0.5, and changing that value does not recompile.
 
     Attributes:
         numbers: the floats and arrays among the leaves of the user's callable.
@@ -40,7 +42,7 @@ class Function(Generic[Returned]):
         return cls(numbers, constants, Structure(structure))
 
     def assembled(self) -> Callable[..., Returned]:
-        """Returns the user's callable, with these numbers in it."""
+        """Rebuilds the user's callable from its `numbers` and its `constants`."""
         numbers = iter(self.numbers)
         leaves = [next(numbers) if constant is None else constant for constant in self.constants]
         return jax.tree.unflatten(self.structure.treedef, leaves)
@@ -54,7 +56,7 @@ def _is_number(leaf: object) -> bool:
 
 
 def _as_array(number: float | AnyArray) -> AnyArray:
-    """Gives Python's and NumPy's floats one type, so that a list and a `linspace` share a program."""
+    """Converts Python floats and `np.float64` to float32, so that either kind reuses the same compiled program."""
     if isinstance(number, jax.Array):
         return number
     return np.asarray(number, np.float32 if isinstance(number, float) else None)

@@ -31,7 +31,8 @@ def uniforms(
 ) -> Float[Array, "nodes 2"]:
     """Returns two uniform numbers in [0, 1) for each of `nodes` nodes, whose indices start at `first`.
 
-    A node's numbers depend only on the key, the round, the purpose and its index, and not on how many nodes there are.
+    A tree node's numbers depend only on the key, the decoding round, the purpose and the node's index, and not on how
+    many nodes there are.
     """
     key = jax.random.fold_in(key, round_ * len(Purpose) + purpose)
     keys = jax.vmap(jax.random.fold_in, (None, 0))(key, first + jnp.arange(nodes))

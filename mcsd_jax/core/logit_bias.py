@@ -16,9 +16,10 @@ _ALWAYS = np.iinfo(np.int32).max  # This `until` makes an entry apply however lo
 
 
 class Bias(NamedTuple):
-    """Each row's entries: `values` is added to the logit of `ids` while the answer has fewer than `until` tokens.
+    """A logit bias for each row: `values` is added to the logits of `ids` while the answer has under `until` tokens.
 
-    A user's `logit_bias` always applies, `min_new_tokens` applies for a while, and padding has an `until` of 0.
+    Entries from a user's `logit_bias` always apply. Those from `min_new_tokens` forbid the end tokens until that
+    length. Padding entries have an `until` of 0, and never apply.
     """
 
     ids: Int[Array, "batch entries"]
@@ -70,7 +71,7 @@ class Bias(NamedTuple):
 
     @property
     def valid(self) -> Bool[Array, "batch"]:
-        """The rows whose values and lengths are all in range."""
+        """Whether each row's bias is valid: no value is NaN or +inf, and no `until` is negative."""
         return ((self.values < np.inf) & (self.until >= 0)).all(-1)
 
     def joined(self, other: "Bias | None") -> "Bias":

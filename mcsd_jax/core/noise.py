@@ -22,10 +22,12 @@ def waiting_times(
     places: Int[Array, "batch nodes"],
     ids: Int[Array, "*each covered"],
 ) -> Float[Array, "batch nodes covered"]:
-    """Returns an exponential random number for each token in `ids`, at each of the given indices in the answers.
+    """Returns the Gumbel-max noise, as an Exp(1) "waiting time" for each token in `ids` at each of `places`.
 
-    `places` holds those indices: 0 is an answer's first new token. A greedy row, whose `is_sampled` is false, gets 1
-    for every token, so that dividing by the times leaves its argmax unchanged.
+    The argmax of probability divided by time is a sample from the distribution.
+
+    `places` are indices into the answers: 0 is an answer's first new token. A greedy row, whose `is_sampled` is false,
+    gets 1 for every token, so that dividing by the times leaves its argmax unchanged.
     """
 
     def words_of(key: Key[Array, ""], places: Int[Array, "nodes"]) -> UInt32[Array, "nodes 2"]:
@@ -33,12 +35,12 @@ def waiting_times(
             jax.vmap(jax.random.fold_in, (None, 0))(jax.random.fold_in(key, _STREAM), places)
         )
 
-    # JAX's Threefry generator makes 64 bits for each index in the answer, and those bits key a cheaper hash of the
-    # token ids. Running Threefry for every id took five times as long on a CPU.
+    # Threefry runs once for each position in the answer, and its 64 bits seed a cheaper hash of the token ids. Running
+    # Threefry for every token id is five times as slow on a CPU.
     words = jax.vmap(words_of)(keys, places.clip(0))
     bits = _mixed(_mixed(ids.astype(jnp.uint32) ^ words[..., :1]) + words[..., 1:])
-    # An unlikely token wins only with a very short time, so small numbers need the precision. A float32 near 0 keeps
-    # all 32 random bits, so probabilities down to 1e-9 come out right.
+    # An unlikely token is sampled only when its random number is tiny, so precision matters most near 0. There a
+    # float32 keeps all 32 random bits, so tokens with probabilities down to 1e-9 are sampled at the right rate.
     uniforms = jnp.minimum((bits.astype(jnp.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
     return jnp.where(is_sampled[:, None, None], -jnp.log1p(-uniforms), 1.0)
 

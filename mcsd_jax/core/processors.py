@@ -41,7 +41,7 @@ Processor = Callable[[Float[Array, "vocab"], Prefix], Float[Array, "vocab"]]
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Processors:
-    """The rows' processors, taken apart so that their arrays are data and all else is static.
+    """Each row's logits processor, split so that `jit` traces its arrays and treats everything else as static.
 
     Attributes:
         arrays: for each leaf of the processors' pytree, a `Shared` array, a stack of the rows' own arrays, or None.
@@ -105,7 +105,7 @@ class Processors:
         return jax.tree.unflatten(self.structure.treedef, leaves)
 
     def for_slot(self) -> "Processors":
-        """Prepares one request's processor for a slot of the engine's batch.
+        """Prepares one request's logits processor to be written into a row (a slot) of the engine's running batch.
 
         Each small array gets a batch axis, so that requests whose processors differ only in such arrays run together.
         """
@@ -121,7 +121,7 @@ class Processors:
         return map_rows(lambda array: Shared(array[0]), self)
 
     def key(self) -> Hashable:
-        """Returns a value that is equal for two rows' processors if one batch can hold both."""
+        """Returns a value that is equal for two requests' logits processors if the engine can run both in one batch."""
         leaves, structure = jax.tree.flatten(self, is_leaf=is_shared)
         return structure, *(
             id(each.array) if is_shared(each) else (each.shape, each.dtype) for each in leaves

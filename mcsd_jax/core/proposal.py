@@ -39,33 +39,36 @@ class Drawing(enum.Enum):
 
     WITH_REPLACEMENT = enum.auto()
     WITHOUT_REPLACEMENT = enum.auto()
-    # All siblings but the last are the draft's most likely tokens. The last is drawn from the rest of `q`.
+    # All siblings but the last are the draft's most likely tokens. The last is sampled from the rest of the draft's
+    # distribution.
     PICKS_THEN_ONE = enum.auto()
-    # Siblings are the draft's best tokens after adding the random noise by which the target picks its own token.
+    # Siblings are the draft's top tokens after adding Gumbel noise. The target samples with the same noise, so the two
+    # tend to agree.
     COUPLED = enum.auto()
 
     @property
     def shares_noise(self) -> bool:
-        """Whether the drafter and the target both pick their tokens by the same random noise, from `core.noise`."""
+        """Whether the drafter and the target sample with the same Gumbel noise (`core.noise`), as under `coupled`."""
         return self is Drawing.COUPLED
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Proposal:
-    """One row's tree, or with a leading axis a batch of them.
+    """The tree of candidate tokens drafted for one row, or a batch of such trees if the arrays have a leading axis.
 
-    Node 0 is the root. A parent comes before its children, live siblings stand together in the order drawn, and the
-    children of a void node (one that is only padding) are void.
+    Node 0 is the root: the last token already emitted. A node is live if it holds a token, and void if it is only
+    padding. A parent comes before its children, live siblings are adjacent and in the order drawn, and the children of
+    a void node are void.
 
     Attributes:
         tokens: each node's token.
         parents: each node's parent, and -1 for the root. It is data, so the shape may change between rounds.
         kinds: each node's `Kind`.
         ancestors: for each node, the nodes on its path from the root, itself included: the tree attention mask.
-        q: at each node, the distribution from which its first sampled child was drawn.
+        q: the draft's distribution at each node, from which that node's first sampled child was drawn.
         draft_calls: how many calls of a draft model it took to grow the tree, or None if the drafter runs no model.
-        bounds: limits on the tree's width that are known at trace time. With them, a rule compiles fewer steps.
+        bounds: limits on the tree's width that are known at trace time. With them, the verifier compiles fewer steps.
     """
 
     tokens: Int[Array, "*batch nodes"]
@@ -87,7 +90,8 @@ class Proposal:
     ) -> "Proposal":
         """Builds a batch of proposals with the shape of `tree`.
 
-        `q` may leave out the nodes after the last one that has children. Descendants of a void node are made void.
+        `q`, the draft's distribution at each node, may leave out the leaves at the end of the tree. Descendants of a
+        void (padding) node are made void.
         """
         chex.assert_shape(
             [tokens, kinds], (None, tree.size), custom_message="a token and a kind for each node"
@@ -110,7 +114,10 @@ class Proposal:
 
     @property
     def level_bounds(self) -> Bounds:
-        """The `bounds` if they are known, and otherwise bounds that hold for any tree of this size."""
+        """The max number of parents, and of children per parent, in each level of the tree.
+
+        They are the drafter's `bounds` if it gave any, and otherwise limits that hold for any tree of this size.
+        """
         size = self.tokens.shape[-1]
         loose = tuple((size // 2 if level else 1, size - 1) for level in range(size - 1))
         return loose if self.bounds is None else self.bounds
@@ -122,7 +129,7 @@ class Proposal:
 
     @property
     def live_width(self) -> Int[Array, ""]:
-        """One more than the index of the last live node in any row. Every node from there on is void."""
+        """How many leading nodes cover every row's real tokens. All later nodes are padding in every row."""
         return jnp.where(self.live, jnp.arange(self.kinds.shape[-1]) + 1, 0).max()
 
     @property
@@ -132,7 +139,7 @@ class Proposal:
 
     @property
     def earlier_siblings(self) -> Bool[Array, "*batch nodes nodes"]:
-        """For each node, its live siblings that are tried before it."""
+        """For each node, a mask of the siblings that the verifier tries before it. Padding nodes are left out."""
         same_parent = self.parents[..., :, None] == self.parents[..., None, :]
         return jnp.tril(same_parent & self.live[..., None, :], -1)
 

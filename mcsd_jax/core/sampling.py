@@ -21,7 +21,8 @@ from mcsd_jax.system.errors import InputError
 # These are the values at which the filters keep every token.
 FILTERS_OFF = {"top_k": 0, "top_p": 1.0, "min_p": 0.0}
 
-# Any other number is reported only while it is on, so that results from before it existed still resume.
+# `as_json` always reports these settings, and any other only if it differs from its default. So adding a setting to
+# `Sampling` does not stop a run from resuming from its saved results, whose settings must match.
 _ALWAYS_REPORTED = (
     "temperature",
     "top_k",
@@ -45,16 +46,16 @@ class Sampling:
     Attributes:
         temperature: 0 is greedy decoding.
         top_k: keep the k likeliest tokens; 0 keeps all. Tokens that tie with the last one stay too.
-        top_p: keep the fewest likeliest tokens that hold this much probability, and of those that tie the lowest ids;
-            1 keeps all.
+        top_p: keep the smallest set of likeliest tokens that holds this much probability; 1 keeps all. Of tokens that
+            tie, the lowest ids are kept.
         min_p: drop tokens under this share of the likeliest one's probability; 0 keeps all.
         repetition_penalty: shrinks the logits of tokens in the prompt or the answer, as in `transformers`; 1 is off.
-        presence_penalty: is taken once from the logit of each token in the answer.
-        frequency_penalty: is taken from it once for each time that it is there.
+        presence_penalty: is subtracted once from the logit of each token that occurs in the answer.
+        frequency_penalty: is subtracted from a token's logit once for each time that the token occurs in the answer.
         processor: a pure function from one node's logits and `Prefix` to new logits. The function is static. If it
             is a pytree, such as a `jax.tree_util.Partial`, its arrays are data, and a list gives each row its own.
         logit_bias: maps token ids to what is added to their logits; -inf rules a token out.
-        min_new_tokens: no end token comes before the answer has this many others.
+        min_new_tokens: end tokens are forbidden until the answer has this many tokens.
     """
 
     temperature: Setting = 1.0
@@ -137,7 +138,7 @@ class Sampling:
         return settings
 
     def as_scalars(self) -> "Sampling":
-        """Returns the settings of a batch of one row in plain numbers, which suit a batch of any size."""
+        """Turns the settings of a one-row batch into Python scalars, so that they can be used with any batch size."""
         processor = (
             None if self.processor is None else Processors.of(self.processor).for_any_batch()
         )
@@ -148,7 +149,8 @@ class Sampling:
     @property
     def valid(self) -> Bool[Array, "batch"]:
         """The rows whose settings are all in range."""
-        # `min_new_tokens` is checked as a part of the bias, which `holding_back` turns it into.
+        # `min_new_tokens` is skipped here, since `holding_back` has turned it into entries of `logit_bias`, which is
+        # checked below.
         checks = [
             valid.holds(getattr(self, field))
             for field, valid in SAMPLING_RANGES.items()
@@ -195,13 +197,13 @@ def policy_logits(
         sampling: has one value per row.
         prefixes: a function that gives the text at each node. It runs only if a step needs the text.
         rough: if true, top-k and top-p take half the time, and also keep tokens that nearly tie with the last one.
-        scored: a token at each node, which is also kept if only rounding could have made the filters drop it.
+        scored: an already sampled token at each node, which is kept if the filters drop it only because of rounding.
         subset: the tokens that `logits` are for, if not all.
         allowed: the tokens that a constraint allows after each node. It applies last before the temperature.
     """
 
     def with_text(step: Callable[[Array, Prefix], Array], logits: Array) -> Array:
-        """Applies a step that needs the text at each node, and logits for the whole vocabulary."""
+        """Calls `step` with logits over the whole vocabulary, even under a `subset`, and the text at each node."""
         return over_all_tokens(lambda whole: step(whole, prefixes()), logits, subset)
 
     numbers = dataclasses.replace(sampling, processor=None, logit_bias=None)
@@ -212,12 +214,13 @@ def policy_logits(
         | (sampling.frequency_penalty != 0)
     ).any()
 
-    # Inside a vmap a cond runs both branches. These are outside any, so a step that no row uses costs nothing.
+    # The cond is outside the vmaps, where both branches would run. So penalties cost nothing when no row uses them.
     def penalise(logits: Array) -> Array:
         step = functools.partial(jax.vmap(jax.vmap(_penalise, (None, 0, 0))), numbers)
         return jax.lax.cond(penalised, functools.partial(with_text, step), lambda x: x, logits)
 
-    # On a GPU each cond waits for the host. Nesting them makes that one wait if no row has a bias or a penalty.
+    # On a GPU each cond waits for the host. The penalties' cond is nested in the bias's, so that a batch with neither
+    # waits only once.
     if isinstance(bias, Bias):
         is_biased_or_penalised = penalised | (bias.until > 0).any()
         logits = jax.lax.cond(

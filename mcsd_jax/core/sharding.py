@@ -1,4 +1,4 @@
-"""Maps logical axes, such as "batch" and "heads", to the axes of a mesh. No other module writes a `PartitionSpec`."""
+"""Maps logical axes, such as "batch" and "heads", to the axes of a mesh, so that layers write no `PartitionSpec`."""
 
 import contextlib
 import dataclasses
@@ -43,7 +43,7 @@ def make_mesh(*, data: int = 1, model: int | None = None, fsdp: int = 1) -> Mesh
 
 @dataclasses.dataclass(frozen=True)
 class Placement:
-    """Where a model's arrays live on a mesh. `Placement()` stands for one device, and its methods change nothing.
+    """How a model's arrays are sharded on a mesh. `Placement()` means a single device, where sharding is a no-op.
 
     Attributes:
         mesh: the caller's mesh, with Auto or Explicit axes.
@@ -92,7 +92,7 @@ class Placement:
         return cls(mesh, data) if replicate else cls(mesh, data, model, fsdp=fsdp)
 
     def dividing(self, sizes: Mapping[str, int]) -> "Placement":
-        """Returns a placement that shards those logical axes in `sizes` whose size is a multiple of `model_ways`."""
+        """Returns a placement that shards each logical axis in `sizes` that divides evenly over the "model" devices."""
         return dataclasses.replace(
             self, split=frozenset(a for a, size in sizes.items() if size % self.model_ways == 0)
         )
@@ -150,7 +150,7 @@ class Placement:
         return NamedSharding(self.mesh, self._spec(axes)) if self.mesh else None
 
     def of_heads(self, batch: int) -> NamedSharding | None:
-        """Returns the sharding of a `[batch, heads, ...]` array, on the mesh with Auto axes that `run` traces under."""
+        """Returns the sharding of a `[batch, heads, ...]` array inside `run`, where all of the mesh's axes are Auto."""
         spec = self._spec([*self.fitting(["batch"], [batch]), "heads"])
         return NamedSharding(_all_auto(self.mesh), spec) if self.mesh else None
 
@@ -226,9 +226,7 @@ class Placement:
             return jax.sharding.auto_axes(pinned, out_sharding=rows)(*arguments)
 
     def with_auto_axes(self, arrays: PyTree) -> PyTree:
-        """Returns concrete arrays with their shardings moved to the same mesh with Auto axes, for use in
-        `auto_context`.
-        """
+        """Relabels concrete arrays as sharded on the all-Auto version of the mesh, for use inside `auto_context`."""
 
         def relabel(array: jax.Array) -> jax.Array:
             if not isinstance(sharding := getattr(array, "sharding", None), NamedSharding):

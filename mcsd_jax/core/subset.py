@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int
 
 
 class Subset(NamedTuple):
-    """Some of the target's tokens, each with a column of the drafter's logits.
+    """A drafter's reduced vocabulary, as a mapping between the columns of its logits and the target's token ids.
 
     Attributes:
         ids: the target's token id for each column of the drafter's logits.
@@ -29,7 +29,7 @@ class Subset(NamedTuple):
 def widened(
     values: Float[Array, "*nodes covered"], subset: Subset | None, fill: float = 0.0
 ) -> Float[Array, "*nodes vocab"]:
-    """Spreads values for a subset over the whole vocabulary, with `fill` for the other tokens."""
+    """Scatters values over a drafter's reduced vocabulary into the whole one, with `fill` for the other tokens."""
     if subset is None:
         return values
     return jnp.take(values, subset.columns, axis=-1, mode="fill", fill_value=fill)

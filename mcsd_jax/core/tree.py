@@ -50,7 +50,7 @@ class Tree:
 
     @classmethod
     def from_k_config(cls, branching: Iterable[int]) -> "Tree":
-        """The paper's k-configuration: every node of level `i` has `branching[i]` children."""
+        """Builds the MCSD paper's k-configuration: every node of level `i` has `branching[i]` children."""
         parents = [-1]
         level = range(1)
         for count in _integers(branching):
@@ -63,7 +63,7 @@ class Tree:
 
     @classmethod
     def chain(cls, depth: int) -> "Tree":
-        """Ordinary speculative decoding, `depth` tokens a round."""
+        """Returns a tree with no branches, as in ordinary speculative decoding, which drafts `depth` tokens a round."""
         return cls.from_k_config(1 for _ in range(depth))
 
     @classmethod
@@ -95,7 +95,7 @@ class Tree:
 
     @property
     def depth(self) -> int:
-        """Levels below the root: the draft calls that a round costs."""
+        """The number of levels below the root. A draft model is called once for each, in every round."""
         return self.depths[-1]
 
     @property
@@ -143,8 +143,8 @@ class DynamicTree:
     Attributes:
         size: nodes that the target scores in a round, the root included.
         depth: the max number of draft calls in a round.
-        beam: nodes of each level that get children.
-        children: candidates drawn at each of those.
+        beam: how many nodes of each level get children.
+        children: how many candidate children are drawn for each of those nodes.
     """
 
     size: int = 8

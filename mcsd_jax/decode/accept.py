@@ -44,7 +44,10 @@ def accept_path(
     key: Key[Array, ""],
     round_: Int[Array, ""],
 ) -> Accepted:
-    """Finds one row's accepted path, and draws the token that follows it. `policy` and `p` are as in `ScoredTrees`."""
+    """Finds the path that the verifier accepts in one row's tree, and draws the token that follows it.
+
+    `policy` is the target's logits after temperature and filters, and `p` its distribution, as in `ScoredTrees`.
+    """
     coins = uniforms(key, round_, Purpose.COIN, len(p))[:, 0]
     verdict = verifier.judge(proposal, p, coins)
     chex.assert_shape(
@@ -67,7 +70,8 @@ def accept_path(
     normaliser = logsumexp_on_path(logits)
     logprobs = logits[path, tokens] - normaliser
     if verifier.drawing.shares_noise:
-        # Here `p` is one-hot, so the probabilities have to come from the logits.
+        # With shared noise, `p` is one-hot at the sampled token, so the true probabilities have to come from the
+        # filtered logits.
         sampling_logprobs = policy[path, tokens] - logsumexp_on_path(policy)
     else:
         sampling_logprobs = jnp.log(p[path, tokens])

@@ -52,7 +52,7 @@ def make_decoder(
 ) -> Decoder:
     """Checks the arguments that all rows share, and returns the decoder that follows `plan`.
 
-    The caller must already have quantised `draft` and cut its vocabulary, if the plan asks for that.
+    The caller must already have quantised `draft` and reduced its vocabulary, if the plan asks for that.
     """
     require_model(target, "target")
     head = as_head(head)
@@ -242,7 +242,7 @@ def _shaped(drafter: Drafter, target: Model, plan: Plan, head: AnyHead | None) -
 
 
 def _leaves(drafter: Drafter, plan: Plan) -> tuple[int, ...]:
-    """Returns the nodes whose paths are scored as separate sequences, when tree attention is off."""
+    """Returns the tree's leaves. Without tree attention, the path to each leaf is scored as a separate sequence."""
     tree = plan.parsed_tree
     if plan.lookup or drafter.adaptive or not isinstance(tree, Tree):
         raise InputError(
@@ -275,7 +275,7 @@ def _checked_stops(given: AnyArray, vocab_size: int) -> AnyArray | None:
 def _are_valid_stops(
     stops: Int[AnyArray, "stops longest"], vocab_size: int
 ) -> Bool[AnyArray, "stops"]:
-    """Returns for each stop sequence whether it has an id, and only ids of the vocabulary after its padding."""
+    """Returns whether each stop sequence is valid: after its left padding, it has one or more ids, all in range."""
     has_begun = (stops != PADDING).cumsum(1) > 0
     return has_begun.any(1) & (in_vocabulary(stops, vocab_size) | ~has_begun).all(1)
 

@@ -83,7 +83,8 @@ def _updated_stats(
     calls = jnp.zeros_like(count) if proposal.draft_calls is None else proposal.draft_calls
     added = Stats(
         rounds=jnp.ones_like(count),
-        # A dynamic tree may prune the whole of its last level, so it can take more draft calls than it has levels.
+        # A dynamic tree may prune the whole of its last level. That level was still drafted, so the number of draft
+        # calls is a lower bound on the count.
         levels=jnp.maximum(jnp.where(proposal.live, proposal.depths, 0).max(-1), calls),
         drafted=proposal.live.sum(-1, dtype=jnp.int32) - 1,
         accepted=jnp.minimum(accepted.length - 1, count),

@@ -24,7 +24,7 @@ from mcsd_jax.verify import is_drafter_invariant
 
 
 class Drafted(NamedTuple):
-    """The drafted trees and the drafter's work, which stay on the device between `draft` and `verify`."""
+    """The drafted trees and the drafter's scratch arrays, which stay on the device between `draft` and `verify`."""
 
     proposal: Proposal
     work: PyTree
@@ -36,8 +36,8 @@ class Masks(NamedTuple):
     Attributes:
         words: a bit for each token that may follow each node. The nodes of the `forced` chain come last.
         is_legal: false for a node that its row's constraint rules out.
-        forced: the tokens that the constraint forces after each row's path of first legal children, or None if forced
-            tokens are not drafted.
+        forced: a chain of the tokens that the constraint forces, or None if those are not drafted. It continues the
+            path that takes the first legal child at each level.
     """
 
     words: UInt32[np.ndarray, "batch nodes words"]
@@ -48,13 +48,19 @@ class Masks(NamedTuple):
 def draft(
     decoder: Decoder, state: State, lookahead: Lookahead
 ) -> tuple[Drafted, Int[Array, "batch 3 nodes"]]:
-    """Runs the first half. The second value is all that the host needs: each node's token, parent and liveness."""
+    """Drafts the trees, which is the first half of a round under constraints such as a JSON schema.
+
+    The second result is all that the host's parsers need: each node's token, its parent, and whether it is a real node
+    rather than padding.
+    """
     proposal, work = decoder.propose(state, lookahead)
-    # `q` is as large as the target's logits, so it is dropped if the rule never reads it.
+    # The draft's distributions `q` are as large as the target's logits, so they are dropped if the verifier never reads
+    # them.
     if is_drafter_invariant(decoder.verifier):
         proposal = dataclasses.replace(proposal, q=proposal.q[..., :0])
     nodes = jnp.stack([proposal.tokens, proposal.parents, proposal.live.astype(jnp.int32)], axis=1)
-    # `verify` is compiled ahead of time from shapes, which cannot record a weak type. So every type is made strong.
+    # `verify` is compiled ahead of time from shapes and dtypes, which do not record JAX's weak types. So every array is
+    # given an explicit dtype, to match that signature.
     drafted = jax.tree.map(
         lambda array: jnp.asarray(array, jax.typeof(array).dtype), Drafted(proposal, work)
     )
@@ -82,7 +88,7 @@ def find_masks(
     for row, constraint in constraints.items():
         tokens, parents, live = nodes[row].tolist()
         paths: dict[int, tuple[int, ...]] = {0: ()}
-        # This is the last node of the path that always takes the first legal child.
+        # This follows the first legal child at each level. Any forced tokens are attached below the node where it ends.
         leading = 0
         for node, parent in enumerate(parents):
             if not (live[node] and parent in paths):
@@ -107,12 +113,12 @@ def find_masks(
 
 
 def verify(decoder: Decoder, state: State, drafted: Drafted, masks: Masks) -> State:
-    """Runs the second half: the target scores the trees under the masks, and the rule accepts a path."""
+    """Finishes a constrained round: the target scores the trees under the masks, and the verifier accepts a path."""
     proposal, work = drafted
     words = jnp.asarray(masks.words)
     if masks.forced is not None:
-        # Dropping the illegal nodes would bias most rules. Tokens are forced only under a rule whose output does not
-        # depend on the tree, so here it is safe.
+        # Dropping the nodes that break the constraint would bias most verifiers. It is safe here, since forced tokens
+        # are drafted only under `coupled`, whose output does not depend on the tree.
         proposal = dataclasses.replace(
             proposal, kinds=jnp.where(masks.is_legal, proposal.kinds, Kind.VOID)
         )
@@ -120,7 +126,7 @@ def verify(decoder: Decoder, state: State, drafted: Drafted, masks: Masks) -> St
         chain_depths = take_by_row(proposal.depths, masks.forced.parent[:, None]) + 1
         proposal, work = drafter.with_chain(proposal, work, masks.forced)
         places_in_chain = (proposal.depths - chain_depths).clip(0, GUESSES - 1)
-        # Adding the chain has reordered the nodes, so their masks are reordered to match.
+        # Adding the chain of forced tokens has reordered the nodes, so their masks are reordered to match.
         old_nodes = jnp.where(
             work.origins >= 0, work.origins, decoder.drafter.size + places_in_chain
         )

@@ -51,17 +51,18 @@ _RANDOM_SAMPLER = jax.tree_util.Partial(sample_children)
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Decoder:
-    """A target, a drafter and a rule, ready to decode. Call `start`, then `run_while`, then `result`.
+    """A target, a drafter and a verifier, ready to decode. Call `start`, then `run_while`, then `result`.
 
     Attributes:
         max_new_tokens: how many new tokens the state has room for in each row.
         trace: whether the state records each round's tree.
         separate_leaves: if set, the paths to these nodes are scored as separate sequences, without tree attention.
         top_logprobs: how many of the likeliest tokens the state records at each step.
-        tail_rows: as in `Plan`. Only the engine and `generate(slots=)` act on it; this class does not.
+        tail_rows: if set, speculation starts only once this few rows are still running. The engine and `generate` act
+            on it; this class does not.
         stop_sequences: runs of ids that end any row, padded on the left.
-        sampler: draws a drafter's tokens, given the rows' keys and round numbers. `check_drafter` and replays put in a
-            scripted one.
+        sampler: draws a drafter's tokens, given the rows' keys and round numbers. `check_drafter` and `lab.replay`
+            replace it, to dictate which tokens are drawn.
     """
 
     target: Model
@@ -76,7 +77,7 @@ class Decoder:
     sampler: Callable[[Array, Array, DrawRequest], Tokens] = _RANDOM_SAMPLER
 
     def start(self, rows: Rows, samples: int = 1) -> State:
-        """Prefills all but the last token of each prompt, so that every new token comes from a round.
+        """Prefills all but the last token of each prompt. That token is the root of the first round's tree.
 
         Each group of `samples` rows has one prompt, which is prefilled once.
         """
@@ -85,9 +86,7 @@ class Decoder:
         return state.with_caches(groups.repeated(caches, samples) if samples > 1 else caches)
 
     def padded(self, rows: Rows, samples: int = 1) -> Rows:
-        """Gives each row its own key, and pads the batch with rows that emit nothing, so that a mesh can split it
-        evenly.
-        """
+        """Gives each row its own key, and pads the batch with idle rows so that a mesh can split it evenly."""
         placement = placement_of(self.target)
         batch = len(rows.prompts)
         rows = dataclasses.replace(rows, keys=row_keys(rows.keys, batch))
@@ -131,7 +130,7 @@ class Decoder:
         )
 
     def propose(self, state: State, lookahead: Lookahead | None = None) -> tuple[Proposal, PyTree]:
-        """Returns the drafter's tree for each row, and any arrays that the drafter wants back in its `observe`."""
+        """Returns the drafter's tree for each row, and scratch arrays that its `observe` gets after verification."""
         rows = state.rows
         context = Context(
             target=self.target,
@@ -186,7 +185,7 @@ class Decoder:
         return ScoredTrees(proposal, work, scores, policy, p)
 
     def advance(self, state: State, scored: ScoredTrees) -> State:
-        """Runs the second half of a round: the rule accepts a path, and the caches keep it."""
+        """Runs the second half of a round: the verifier accepts a path, which is committed to the text and caches."""
         accept_in_row = functools.partial(accept_path, self.verifier, self.drafter.depth)
         accepted = jax.vmap(accept_in_row)(
             scored.proposal,
@@ -204,7 +203,11 @@ class Decoder:
         log: PyTree = None,
         watch: Callable[[PyTree, State, ScoredTrees, State], PyTree] | None = None,
     ) -> tuple[State, PyTree]:
-        """Runs rounds until no row is active. After each round, `log` becomes `watch(log, before, scored, after)`."""
+        """Prefills `rows`, and runs rounds until all have finished. Returns the last state and `log`.
+
+        `watch` lets a caller collect data inside the loop: after each round, `log` becomes `watch(log, state_before,
+        scored_trees, state_after)`.
+        """
         return self.run_while(lambda state: state.active.any(), self.start(rows), log, watch)
 
     def run_while(
@@ -269,7 +272,8 @@ class Decoder:
     def capacity(self, rows: Rows) -> int:
         """Returns how many positions the KV caches need, to hold the longest possible answers to `rows`.
 
-        A whole path must fit past the last token, since XLA shifts a write that overhangs an array back inside it.
+        There is room for a tree's full depth past the last token. Without it, XLA would shift a write that runs off the
+        end back inside the array, over valid entries.
         """
         width = rows.prompts.shape[1]
         limit = max(width, self.target.context_length)

@@ -11,24 +11,25 @@ from mcsd_jax.draft.growing import TreeDrafter
 from mcsd_jax.kernels.platforms import Platform
 from mcsd_jax.verify import find_verifier
 
-# These suit an accelerator, where scoring a few dozen nodes costs little more than scoring one. An EAGLE-like drafter
-# runs about one layer for each level, where a draft model runs all of its layers, so it gets a deeper tree.
+# These trees suit an accelerator, where scoring a few dozen nodes costs little more than scoring one. An EAGLE-like
+# drafter gets a deeper tree than a draft model, since each level costs it only about one layer.
 _FOR_DRAFT_MODEL = DynamicTree(size=32, depth=5, beam=4)
 _FOR_STEPPING_DRAFTER = DynamicTree(size=32, depth=8, beam=4)
 _MIN_BLOCK_NODES = 32
 _BLOCK_BEAM = 4
 _FIXED = Tree.parse("4x2x2")
 
-# These suit a CPU, where every node costs time.
+# These trees suit a CPU, where every further node makes the target's call slower.
 _SMALL = DynamicTree(size=4, depth=3)
 _SMALL_FIXED = Tree.chain(3)
 
 
 def with_default_tree(plan: Plan, drafter: Drafter, platform: Platform) -> Plan:
-    """Returns `plan` with a tree that suits the drafter, the platform and the plan's rule."""
+    """Returns `plan` with a tree that suits the drafter, the platform and the plan's verifier."""
     expander = drafter.expander if isinstance(drafter, TreeDrafter) else None
-    # Under UniVer a node's last child is sampled, and the others are the draft's most likely tokens. A dynamic tree
-    # would usually prune the sampled one, so the default is a fixed tree.
+    # Under the UniVer verifier, a node's last child is sampled, and the others are the draft's most likely tokens. A
+    # dynamic tree would usually prune the sampled one, so the default is a fixed tree. Scoring without tree attention
+    # needs one too.
     is_fixed = (
         not plan.tree_attention or find_verifier(plan.verifier).drawing is Drawing.PICKS_THEN_ONE
     )
@@ -45,13 +46,13 @@ def with_default_tree(plan: Plan, drafter: Drafter, platform: Platform) -> Plan:
 
 
 def _as_deep_as_block(plan: Plan, depth: int, platform: Platform, is_fixed: bool) -> Plan:
-    """Returns the plan for a drafter such as DFlash, whose one pass gives all `depth` levels, so that all are used."""
+    """Returns `plan` with a tree of `depth` levels, for a drafter such as DFlash that drafts them all in one pass."""
     if platform.cheap_nodes and not is_fixed:
         tree = DynamicTree(
             size=max(_MIN_BLOCK_NODES, 2 * (depth + 1)), depth=depth, beam=_BLOCK_BEAM
         )
         return dataclasses.replace(plan, tree=str(tree))
-    # Where every node costs time, the chain ends as soon as the drafter is unsure.
+    # On a CPU every node slows the target's call, so drafting stops as soon as a rejection is likely.
     stops_early = plan.tree_attention and not platform.cheap_nodes
     stop_threshold = DEFAULT_STOP_THRESHOLD if stops_early else None
     return dataclasses.replace(plan, tree=str(Tree.chain(depth)), stop_threshold=stop_threshold)

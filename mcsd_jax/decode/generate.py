@@ -71,12 +71,13 @@ def generate(
         draft: a faster model with the same tokenizer, or one from `translate_draft`, or a `Drafter`. None is plain
             decoding.
         tokens: integers `[batch, width]`, padded on the right with anything.
-        lengths: of each prompt; by default every row is full.
+        lengths: the number of tokens in each prompt; by default every row is full.
         key: one key, from which row `i` takes `fold_in(key, i)`, or one per row. Greedy decoding needs none.
         max_new_tokens: the most tokens per row.
         tree: the candidates of a round: `"4x2x2"`, `(4, 2, 2)`, a `Tree`, `"dynamic"` or a `DynamicTree`. A drafter
             that shapes its own tree ignores it. The default suits the platform and the kind of drafter: it has 4 nodes
-            on a CPU and 32 on an accelerator, and for a block drafter it is as deep as the block.
+            on a CPU and 32 on an accelerator. For a drafter such as DFlash, which predicts a block of tokens in one
+            pass, it is as deep as the block.
         verifier: the acceptance rule, by name or as a `Verifier`; by default `"without_replacement"`. With
             `"coupled"`, a key gives the same tokens under every draft and tree.
         sampling: the target's settings; by default temperature 1 with no filter.
@@ -89,15 +90,19 @@ def generate(
             head or a dynamic tree the default is 0.7. Without a head, the draft's own probabilities give the risk.
         min_depth: levels drafted before stopping is considered; by default 2.
         tree_attention: if false, the target scores each candidate as its own sequence, which is only slower.
-        lookup: also propose what followed an earlier match of the text's end. It needs no draft model.
+        lookup: also draft by prompt look-up: find the text's last tokens earlier in it, and propose what followed them.
+            It needs no draft model.
         trace: also return each round's tree and accepted path.
         top_logprobs: also return this many of the likeliest tokens at each step.
         attention_mask: in place of `lengths`, 1 at each real token, so that the padding may be on either side.
-        samples: rows for each prompt, which is prefilled once. Keys, budgets and settings may be per prompt or per row.
-        slots: decode this many rows at a time, and refill each as it ends. No row's tokens depend on it.
+        samples: how many answers to draw for each prompt, which is prefilled once. Keys, budgets and settings may be
+            per prompt or per answer.
+        slots: decode this many rows at a time, and refill each as it ends. No row's tokens depend on it, unless the
+            plan has `tail_rows` and a verifier other than `"coupled"`.
         budgets: each row's own limit on new tokens, at most `max_new_tokens`.
         stop_sequences: lists of ids. An answer ends with the first that it completes.
-        plan: such as an `answer.plan`, in place of `tree`, `verifier`, `min_depth`, `tree_attention` and `lookup`.
+        plan: a `Plan`, such as an `answer.plan`, which replaces `tree`, `verifier`, `min_depth`, `tree_attention` and
+            `lookup`.
 
     Raises:
         ValueError, TypeError: for a bad shape, type or concrete value. A bad traced value ends its row as `INVALID`.
@@ -133,7 +138,8 @@ def generate(
     def follow(plan: Plan) -> Result:
         threshold = plan.stop_threshold if stop_threshold is None else stop_threshold
         if stop_threshold is not None:
-            # The plan only has to say that drafting may stop early. Each row's own threshold is data, in `rows`.
+            # The plan is static, so it gets a placeholder that only turns early stopping on. The real thresholds are
+            # passed as data in `rows`, where changing them does not recompile.
             plan = dataclasses.replace(plan, stop_threshold=DEFAULT_STOP_THRESHOLD)
         cheaper_drafter = None
         if drafter is not None and plan.tree:
@@ -201,7 +207,7 @@ def decode(decoder: Decoder, rows: Rows, samples: int, slots: int) -> Result:
         end, _ = decoder.run_while(lambda state: state.active.any(), decoder.start(rows, samples))
         return decoder.result(end, batch)
 
-    # Sampling has no gradient, so a loss may call this on the weights that it differentiates.
+    # Gradients are stopped at the inputs, so that a loss can decode with the same weights that it differentiates.
     return placement_of(decoder.target).run(
         run, *jax.lax.stop_gradient((decoder, rows)), batch=batch
     )

@@ -50,7 +50,8 @@ def without_padding(
 @functools.partial(jax.jit, static_argnums=0)
 def _packed(placement: Placement, tokens: Array, mask: Array) -> tuple[Array, Array]:
     def pack(tokens: Array, mask: Array) -> tuple[Array, Array]:
-        # A traced mask cannot raise, but a row with no real token ends as INVALID.
+        # A bad traced mask cannot raise an error. So a row whose mask is not all 0s and 1s gets no real token, which
+        # ends it as INVALID.
         return real_first(jnp, tokens, is_binary(mask)[:, None] & (mask == 1))
 
     return placement.run(pack, tokens, mask, batch=len(tokens))
@@ -102,7 +103,7 @@ def with_padded_prompts(rows: Rows, context_length: int) -> Rows:
 
 
 def cropped(result: Result, width: int, new_tokens: int) -> Result:
-    """Undoes the padding of shapes: returns `result` as for prompts of `width`, and `max_new_tokens=new_tokens`."""
+    """Crops `result` to the caller's prompt `width` and `new_tokens`, which were rounded up to share compilations."""
 
     def crop(array: Array, size: int = new_tokens) -> Array:
         if array.ndim == 1 or array.shape[1] == size:

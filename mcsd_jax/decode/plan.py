@@ -19,7 +19,8 @@ from mcsd_jax.verify import INVARIANT_RULE, VERIFIERS, Verifier, find_verifier, 
 VERSION = 1
 OWN = "own"  # This is the `tree` of a plan whose drafter shapes its own trees.
 _MAX_PLANS = 10_000
-# These are stored only where they differ from the default, so that earlier releases read the plans without them.
+# `to_dict` leaves these fields out while they have their defaults, so that an earlier release, which does not know
+# them, can still read the plan.
 _OPTIONAL = ("drafter", "tail_rows", "int4_draft", "node_threshold", "adaptive", "draft_forced")
 
 
@@ -27,7 +28,8 @@ _OPTIONAL = ("drafter", "tail_rows", "int4_draft", "node_threshold", "adaptive",
 class Plan(PlanFields):
     """Settings that change the speed, but never the distribution of the output.
 
-    All plans with the rule `coupled` give the same tokens for a seed. Under another rule, each plan gives its own.
+    All plans with the verifier `coupled` give the same tokens for a seed. Under another verifier, the tokens for a seed
+    differ from plan to plan.
 
     Attributes:
         tree: as text, or None (also written `"none"`) for no draft model, or `"own"` for a drafter's own shape.
@@ -36,8 +38,8 @@ class Plan(PlanFields):
         int8_draft, int4_draft: whether the draft is quantised first, to 8 bits or to 4. If both are set, it gets 4.
         draft_vocabulary: if set, the draft proposes only this many of the lowest ids.
         node_threshold: a dynamic tree and look-up leave out nodes whose predicted chance of acceptance is under this.
-        tail_rows: if set, a larger batch is decoded plainly, and only its last so many rows speculate. Unless the rule
-            is `coupled`, what a seed gives a row then depends on when the other rows end.
+        tail_rows: if set, a batch is decoded without speculation until only this many rows are still running. Unless
+            the verifier is `coupled`, a row's tokens for a seed then depend on when the other rows end.
         adaptive: whether a running engine may change the thresholds, or fall back on plain decoding, as the acceptance
             and the load change. It needs `coupled`, under which that changes no token. `generate` ignores it.
         draft_forced: whether the tokens that a constraint forces are drafted, even with no tree. It needs `coupled`.
@@ -78,7 +80,7 @@ class Plan(PlanFields):
 
     @property
     def is_drafter_invariant(self) -> bool:
-        """Whether the rule guarantees that a seed gives the same tokens, whatever the plan's other settings are."""
+        """Whether the verifier guarantees that a seed gives the same tokens, whatever the plan's other settings are."""
         return is_drafter_invariant(self.verifier)
 
     @property
@@ -89,7 +91,7 @@ class Plan(PlanFields):
         return 8 if self.int8_draft else None
 
     def to_dict(self) -> dict[str, Any]:
-        """Returns the plan for JSON, with the format's version. A rule of your own is stored only by its name."""
+        """Returns the plan for JSON, with the format's version. A custom `Verifier` is stored only by its name."""
         settings = vars(self) | {"verifier": find_verifier(self.verifier).name}
         left_out = [name for name in _OPTIONAL if bool(settings[name]) == bool(getattr(Plan, name))]
         return {
@@ -161,7 +163,7 @@ def _canonical_text(tree: TreeLike | None) -> str | None:
 
 
 def _name_if_built_in(verifier: str | Verifier) -> str | Verifier:
-    """Returns the name of a built-in rule, and a user's own rule as it is."""
+    """Returns the name of a built-in verifier, and a user's own `Verifier` as it is."""
     rule = find_verifier(verifier)
     if rule == VERIFIERS.get(rule.name):
         return rule.name
@@ -179,7 +181,10 @@ def _check_threshold(threshold: float | None, name: str) -> None:
 
 
 def check_plan_settings(settings: Mapping[str, object]) -> None:
-    """Raises if `settings` are invalid even on top of an automatic plan, so that they fail before any slow work."""
+    """Raises if these overrides of an automatic plan are invalid, so that they fail before the plan is measured.
+
+    The real plan is not known yet, so they are tried on a permissive one: a dynamic tree under `coupled`.
+    """
     Plan.of(Plan(tree="dynamic", verifier=INVARIANT_RULE), **settings)
 
 

@@ -18,13 +18,14 @@ from mcsd_jax.models.protocol import placement_of
 
 
 class _Queue(NamedTuple):
-    """What the outer loop carries from one refill of the slots to the next.
+    """What the continuous-batching loop carries. A slot is a place in the running batch, which rows take in turn.
 
     Attributes:
-        owners: the index of the row in each slot. A free slot holds the number of rows, which is out of range.
+        owners: for each slot, the index of the input row that it is decoding. A free slot holds the number of rows,
+            which is out of range.
         admitted: how many rows have been given a slot.
         prefilled: the caches of the next few prompts, which were prefilled as one batch.
-        results: what each row has given so far.
+        results: each row's answer so far.
     """
 
     state: State
@@ -35,7 +36,10 @@ class _Queue(NamedTuple):
 
 
 def decode_in_slots(decoder: Decoder, rows: Rows, samples: int, count: int) -> Result:
-    """Decodes `count` rows at a time, in order. Each group of `samples` rows has one prompt, prefilled once."""
+    """Decodes by continuous batching: `count` rows run at a time, and the next row replaces each that ends.
+
+    Each group of `samples` rows has one prompt, which is prefilled once.
+    """
     batch, width = rows.prompts.shape
     placement = placement_of(decoder.target)
     rows = decoder.padded(rows, samples)
@@ -101,7 +105,8 @@ def decode_in_slots(decoder: Decoder, rows: Rows, samples: int, count: int) -> R
     queue = jax.lax.while_loop(lambda queue: queue.admitted < batch, refill_and_run, queue)
     if not tail_rows:
         return queue.results
-    # The rows that are still running move to a smaller batch, where they speculate.
+    # The large batch was decoded without speculation. Its last `tail_rows` running rows move to a smaller batch, where
+    # they speculate.
     last = jnp.argsort(~queue.state.active)[: tail_rows + -tail_rows % ways]
     tail = groups.take(queue.state, last)
     owner = decoder.drafter.state_owner
@@ -116,7 +121,7 @@ def decode_in_slots(decoder: Decoder, rows: Rows, samples: int, count: int) -> R
 def _with_results(
     results: Result, decoder: Decoder, state: State, owners: Int[Array, "slots"]
 ) -> Result:
-    """Returns `results`, with each slot's answer so far written to the row that `owners` names for that slot."""
+    """Copies each running answer into `results`. `owners[i]` is the row of `results` for row `i` of `state`."""
     latest = decoder.result(state, len(owners))
     return jax.tree.map(
         lambda every, some: every.at[owners].set(some, mode="drop"), results, latest

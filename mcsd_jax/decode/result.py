@@ -33,15 +33,15 @@ class Origin(enum.IntEnum):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Stats:
-    """Counts for each row, or as plain integers for one answer.
+    """Counts of decoding's work: an array with a value for each row, or plain integers for a single answer.
 
     Attributes:
         rounds: target calls.
         levels: levels drafted, by a model or by look-up.
         drafted: candidates that the target scored.
         accepted: candidates that were emitted.
-        surplus: tokens that the last round accepted past the row's end, and that were dropped. The paper's code counts
-            them as output.
+        surplus: tokens that the last round accepted past the row's end, and that were dropped. The MCSD paper's code
+            counts them as output.
         draft_calls: calls of the draft model that the row needed.
     """
 
@@ -60,7 +60,7 @@ class Stats:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Trace:
-    """Each round's tree. A row's entries past its `stats.rounds` are void.
+    """The tree that was drafted in each round. A row's entries past its `stats.rounds` are padding.
 
     Attributes:
         tokens, parents, kinds: as in `Proposal`.
@@ -74,7 +74,7 @@ class Trace:
 
 
 class TopLogprobs(NamedTuple):
-    """The likeliest tokens at each step, best first, with their `logprobs`. Past an answer's end they are -1 and 0."""
+    """The likeliest tokens at each step, best first. Past an answer's end, `ids` are -1 and `logprobs` are 0."""
 
     ids: Int[Array, "*batch tokens top"]
     logprobs: Float[Array, "*batch tokens top"]

@@ -18,7 +18,11 @@ from mcsd_jax.models.protocol import Model, backbone, causal, feed
 
 
 class Scores(NamedTuple):
-    """The target's hidden states, cache entries and logits for every node. The `entries` are encoded for its cache."""
+    """The target's outputs for every node of a tree.
+
+    `hidden` is its last hidden state, and `states` are those of the layers that the drafter reads. `entries` are the
+    nodes' keys and values, already in the format that the KV cache stores.
+    """
 
     hidden: Float[Array, "batch nodes width"]
     entries: PyTree
@@ -30,9 +34,10 @@ class ScoredTrees(NamedTuple):
     """A round's trees, once the target has scored them.
 
     Attributes:
-        work: whatever the drafter's `propose` returned for its own `observe`.
+        work: the scratch arrays that the drafter's `propose` returned, to be passed on to its `observe`.
         policy: the target's logits after temperature and filters, minus their maximum.
-        p: the target's distribution at each node. Under shared noise it is one-hot, at the token that the noise picks.
+        p: the target's distribution at each node. Under the `coupled` verifier it is one-hot, at the token that the
+            target samples there.
     """
 
     proposal: Proposal
@@ -70,7 +75,7 @@ def score_tree(
 def score_live_nodes(
     target: Model, cache: PyTree, proposal: Proposal, layers: tuple[int, ...]
 ) -> Scores:
-    """Runs `score_tree` at the narrowest compiled width that covers every row's live nodes, to save on padding."""
+    """Runs `score_tree` on the smallest of a few compiled sizes that holds every row's nodes, to skip padding."""
     size = proposal.tokens.shape[1]
 
     def at_one_of(widths: list[int]) -> Scores:
@@ -87,7 +92,7 @@ def score_live_nodes(
 
 
 def call_widths(target: Model, size: int, platform: Platform) -> list[int]:
-    """Returns the widths at which the target is compiled, for a tree of `size` nodes that often stops early."""
+    """Returns the node counts for which the target's call is compiled, if trees are often smaller than `size`."""
     return Billing.of(backbone(target), platform).compiled_widths(size, platform)
 
 
@@ -135,14 +140,15 @@ def score_paths(
 def one_hot_picks(
     state: State, proposal: Proposal, policy: Float[Array, "batch nodes vocab"]
 ) -> Float[Array, "batch nodes vocab"]:
-    """Returns a one-hot vector for each node, at the token that the target samples there by the shared noise."""
+    """Returns the target's sample at each node, one-hot. It is drawn with Gumbel noise that the drafter shares."""
     ids = jnp.arange(policy.shape[-1])
     answer_indices = state.emitted[:, None] + proposal.depths
 
     def picks_at(nodes: Int[Array, "nodes"]) -> Int[Array, "nodes batch"]:
         is_sampled = ~state.rows.sampling.greedy
         times = waiting_times(state.rows.keys, is_sampled, answer_indices[:, nodes], ids)
-        # The probabilities are left unnormalised, since their sum could round differently in a call of another shape.
+        # The argmax needs no normalised probabilities. Their sum could round differently for another size of tree or
+        # batch, and so change the token that a seed gives.
         return first_argmax(jnp.exp(policy[:, nodes]) / times).T
 
     picks = map_first(picks_at, jnp.arange(policy.shape[1]), proposal.live_width).T

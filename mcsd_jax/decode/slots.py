@@ -36,7 +36,10 @@ def empty(decoder: Decoder, like: Rows, slots: int, capacity: int) -> State:
 def admit(
     decoder: Decoder, state: State, slot: Int[Array, ""], row: State, caches: Caches, capacity: int
 ) -> State:
-    """Puts a state of one row, with its prefilled `caches`, in `slot`. Nothing of the slot's last request is left."""
+    """Writes a new request's one-row state and prefilled `caches` into row `slot` of the running batch.
+
+    Nothing of that row's previous request is left.
+    """
     row = row.with_caches(caches.resized(decoder.target, decoder.drafter, capacity))
     # The shapes must match, since a narrower array would leave part of the slot's previous request in place.
     chex.assert_trees_all_equal_shapes(row, jax.eval_shape(groups.take, state, slot[None]))
@@ -44,9 +47,10 @@ def admit(
 
 
 def without_speculation(decoder: Decoder) -> Decoder:
-    """Returns a decoder that decodes plainly. After `catch_up`, `decoder` can go on with its rows and speculate."""
+    """Returns a copy of `decoder` that drafts nothing. To speculate on its rows later, call `catch_up` first."""
     owner = decoder.drafter.state_owner
-    # A draft model can prefill the text later. Any other drafter needs the target's hidden states from every round.
+    # A draft model can be left out, and prefill the text later. Any other drafter may need the target's hidden states,
+    # so it must still observe every round.
     drafter = NoDrafter() if isinstance(owner, TokenModel) else ObservingDrafter(owner)
     return dataclasses.replace(decoder, drafter=drafter, separate_leaves=None, tail_rows=None)
 
@@ -58,9 +62,10 @@ def catch_up(
     lengths: Int[Array, "batch"],
     capacity: int,
 ) -> Caches:
-    """Returns `caches` with the draft model's KV cache prefilled, for rows that were decoded plainly until now.
+    """Prefills the draft model's KV cache, so that rows decoded without speculation until now can speculate.
 
-    Any other drafter has kept its state up to date, so its `caches` are returned as they are.
+    `owner` is the part of the drafter that holds its state. Unless that is a draft model, its state was kept up to
+    date, and `caches` are returned as they are.
     """
     if not isinstance(owner, TokenModel):
         return caches

@@ -24,7 +24,7 @@ class Rows:
         lengths: how many tokens each prompt has.
         budgets: the most new tokens that each row may get. A row that only pads the batch has 0.
         keys: a random key for each row, or a single key, from which decoding derives one for each row.
-        sampling, draft_sampling: the settings that turn the target's logits into `p`, and the drafter's into `q`.
+        sampling, draft_sampling: the target's sampling settings, and the drafter's.
         stop_threshold: drafting stops early once the predicted risk of a rejection passes this.
         node_threshold: the chance of acceptance under which a node of a dynamic tree is left out.
         eos_ids: the tokens that end each row, padded with -1.
@@ -43,7 +43,7 @@ class Rows:
     wants_top_logprobs: Bool[Array, "batch"]
 
     def for_samples(self, samples: int) -> "Rows":
-        """Returns `samples` rows for each prompt. A setting that already has a value for each of them is kept."""
+        """Repeats each prompt's row `samples` times. A setting that already has one value per answer is kept."""
         if samples == 1:
             return self
         prompts = len(self.prompts)
@@ -110,6 +110,9 @@ class State:
     def to_prefill(
         self, samples: int = 1
     ) -> tuple[Int[Array, "prompts width"], Int[Array, "prompts"]]:
-        """Returns the prompt of each group of `samples` rows, and how many of its tokens the caches need."""
+        """Returns one prompt for each group of `samples` rows, and how many of its tokens to prefill.
+
+        That is all but the last token, or none if no row of the group is running.
+        """
         counts = jnp.where(self.active, self.lengths - 1, 0).reshape(-1, samples).max(1)
         return self.tokens[::samples, : self.rows.prompts.shape[1]], counts

@@ -12,10 +12,12 @@ from mcsd_jax.system.errors import InputTypeError
 
 
 class Drafter(Observer, abc.ABC):
-    """A pytree that proposes trees. A subclass gives `size`, `depth` and `propose`, and `check_drafter` tests it.
+    """The base class of drafters: pytrees that propose a tree of candidate tokens in each round.
 
-    A drafter that keeps a state also gives `init` and `observe`. If it reads the target's hidden states, `layers`
-    names them.
+    A subclass defines `size`, `depth` and `propose`, and `check_drafter` tests it.
+
+    A drafter that keeps a state also defines `init`, and `observe`, which updates the state with the accepted tokens.
+    If it reads the target's hidden states, `layers` names them.
 
     Attributes:
         size: the nodes in a proposal, the root included.
@@ -35,7 +37,10 @@ class Drafter(Observer, abc.ABC):
 
     @abc.abstractmethod
     def propose(self, state: PyTree, context: Context) -> tuple[Proposal, PyTree]:
-        """Returns a tree for each row, and its `work`: any arrays that `observe` should get back as `seen.work`."""
+        """Returns a tree of candidates for each row, and any scratch arrays to keep until the tree is verified.
+
+        `observe` then gets those arrays back as `seen.work`.
+        """
 
     @property
     def adaptive(self) -> bool:

@@ -17,7 +17,10 @@ GUESSES = 7  # With the root they make 8 nodes.
 
 
 class Chain(NamedTuple):
-    """Guessed tokens, which hang below the node `parent` as its first child. Only `live` ones are proposed."""
+    """A run of tokens guessed without a model, as by prompt look-up, to attach to a drafted tree.
+
+    The run starts as the first child of the node `parent`. Tokens whose `live` is false are padding.
+    """
 
     parent: Int[Array, "*batch"]
     tokens: Int[Array, "*batch guesses"]
@@ -26,13 +29,16 @@ class Chain(NamedTuple):
 
 class ChainWork(NamedTuple):
     work: PyTree  # This is the other drafter's work.
-    # Each node's index in the other drafter's tree, or -1 if it never saw the node.
+    # This is each node's index in the wrapped drafter's own tree, or -1 if that drafter never saw the node.
     origins: Int[Array, "batch size"]
 
 
 @dataclasses.dataclass(frozen=True)
 class ChainDrafter(Drafter):
-    """Adds a chain of guesses to the tree of `other`. A subclass's `propose` calls `with_chain`."""
+    """Wraps the drafter `other`, and adds to its tree a chain of tokens guessed without a model, as by look-up.
+
+    A subclass's `propose` finds the guesses, and calls `with_chain`.
+    """
 
     other: Drafter
     adaptive = True
@@ -59,7 +65,7 @@ class ChainDrafter(Drafter):
     def with_chain(
         self, proposal: Proposal, work: PyTree, chain: Chain
     ) -> tuple[Proposal, ChainWork]:
-        """Returns the other drafter's `proposal` with `chain` added, and the work that `observe` needs for both."""
+        """Returns the wrapped drafter's `proposal` with `chain` added, and the scratch arrays that `observe` needs."""
         grafted, origins = jax.vmap(_graft)(proposal, chain)
         return dataclasses.replace(grafted, bounds=self.bounds(proposal)), ChainWork(work, origins)
 
@@ -67,7 +73,8 @@ class ChainDrafter(Drafter):
         if seen.path is None:
             return self.other.observe(state, seen)
         path = jnp.take_along_axis(seen.work.origins, seen.path, axis=1)
-        # This is the number of new tokens in each row that accepted any guess, and 0 in the other rows.
+        # This is a row's number of new tokens if its accepted path includes a token of the added chain, and otherwise
+        # 0.
         guessed = jnp.where((path < 0).any(-1), seen.counts, 0)
         positions, hidden, states, path = jax.tree.map(
             lambda array: array[:, : self.other.depth + 1],
@@ -83,7 +90,8 @@ class ChainDrafter(Drafter):
             path,
             seen.work.work,
         )
-        # The other drafter was never fed the guesses, so it observes those rows' tokens as it would a prompt's.
+        # The wrapped drafter has no keys or values for the chain's tokens. So where one was accepted, it reads the
+        # round's new tokens afresh, as it would a prompt.
         as_prompt = seen._replace(counts=guessed, path=None, work=None)
         return update_if(
             guessed.any(),
@@ -93,7 +101,7 @@ class ChainDrafter(Drafter):
 
 
 def _graft(proposal: Proposal, chain: Chain) -> tuple[Proposal, Int[Array, "size"]]:
-    """Adds the guesses to one row's tree, and moves the padding nodes to the end.
+    """Attaches the `chain` of guessed tokens to one row's tree, and moves the padding nodes to the end.
 
     The second value is each node's index in the old tree, or -1 for a guess.
     """
@@ -115,7 +123,7 @@ def _graft(proposal: Proposal, chain: Chain) -> tuple[Proposal, Int[Array, "size
         parents=jnp.argsort(order).astype(jnp.int32)[parents[order]].at[0].set(-1),
         kinds=kinds[order],
         ancestors=ancestors[order][:, order],
-        # A guess has no sampled child, so its `q` is never read.
+        # A guessed token has no sampled child, so its draft distribution `q` is never read, and it can take the root's.
         q=proposal.q[origins[order].clip(0)],
     )
     return grafted, origins[order]

@@ -19,9 +19,11 @@ from mcsd_jax.core.sampling import FILTERS_OFF, Sampling, fit_vocabulary, policy
 from mcsd_jax.core.subset import Subset, columns_of
 from mcsd_jax.models.protocol import Model
 
-# A function that returns the text leading to each node. It is called only if a penalty or a constraint needs that.
+# A function that returns the text leading to each node. It is called only if a penalty, a bias, a logits processor or a
+# constraint needs that text.
 NodeTexts = Callable[[], Prefix]
-# The children's token ids, and whether each child exists. One does not if its parent's `q` has too few tokens.
+# These are the drawn children's token ids, and whether each child exists. A child is missing if the draft's
+# distribution at its parent ran out of tokens to draw.
 Tokens = tuple[Int[Array, "batch nodes children"], Bool[Array, "batch nodes children"]]
 
 
@@ -47,9 +49,10 @@ class DrawRequest(NamedTuple):
 
 
 class Drawn(NamedTuple):
-    """The children that were drawn, their `Kind`s, and each parent's `q`, which the drafter must put in its `Proposal`.
+    """The children that `Context.draw` drew, their `Kind`s, and the draft's distribution `q` at each parent.
 
-    Under `coupled`, `q` includes the shared noise. It then estimates the chance that the target picks each token.
+    The drafter must put this `q` in its `Proposal`. Under the `coupled` verifier, `q` includes the Gumbel noise that
+    the target samples with, and estimates the chance that the target picks each token.
     """
 
     tokens: Int[Array, "batch nodes children"]
@@ -70,9 +73,9 @@ class Context:
         stop_threshold: the risk of a rejection at which an adaptive drafter stops.
         node_threshold: the chance of acceptance under which a node of a dynamic tree is not worth scoring.
         drawing: how the verifier needs siblings to be drawn.
-        sampler: draws the tokens. `check_drafter` and replays put in a scripted one.
-        noise: `noise(indices, ids)` returns the shared noise of `core.noise`, for those token ids at those indices in
-            the answers.
+        sampler: draws the tokens. `check_drafter` and `lab.replay` replace it, to dictate which tokens are drawn.
+        noise: `noise(indices, ids)` returns the random numbers with which the target samples under `coupled`, for those
+            token ids at those indices in the answers. See `core.noise`.
         lookahead: what is known of the rows' constraints before drafting, if any row has one.
     """
 
@@ -93,9 +96,9 @@ class Context:
 
     @property
     def takes_top_picks(self) -> Bool[Array, "batch"]:
-        """The rows whose children are the most likely tokens, and not random draws.
+        """The rows in which a node's children are the draft's top-ranked tokens, and not random draws.
 
-        No shape of tree can bias the output of such a row.
+        Those are the greedy rows, and all rows under the `coupled` verifier. No shape of tree can bias their output.
         """
         return self.sampling.greedy | (self.drawing.shares_noise)
 
@@ -103,8 +106,8 @@ class Context:
     def ignores_paths(self) -> bool:
         """Whether nodes of one level that have the same logits always get the same children, so one draw serves all.
 
-        That holds under `coupled`, where they share their noise too, unless a logits processor or a constraint makes
-        the children depend on each node's own path.
+        That holds under the `coupled` verifier, whose sampling noise depends only on a node's depth, unless a logits
+        processor or a constraint makes the children depend on each node's own path.
         """
         return (
             self.drawing.shares_noise and self.sampling.processor is None and self.lookahead is None
@@ -122,9 +125,10 @@ class Context:
         prefixes: NodeTexts | None = None,
         subset: Subset | None = None,
     ) -> Float[Array, "batch nodes vocab"]:
-        """Returns each node's `q`, under the draft's settings.
+        """Turns a drafter's logits into its distribution `q` at each node, under the draft's sampling settings.
 
-        Without `prefixes`, penalties see only `text`, and constraints are left to the target.
+        `prefixes` gives the text that leads to each node. Without it, penalties ignore the drafted tokens, and
+        constraints are left to the target.
         """
         vocab_size = self.target.vocab_size
         allowed = None
@@ -146,12 +150,14 @@ class Context:
         per_step: int = 2**15,
         subset: Subset | None = None,
     ) -> Drawn:
-        """Draws children for each node, in the way that the verifier needs. A greedy row gets the top picks.
+        """Draws children for each node, in the way that the verifier needs. A greedy row gets the likeliest tokens.
 
         Args:
-            step: counts a round's calls from 0. Two calls with one step would reuse random numbers, which is biased.
+            step: numbers this round's calls of `draw` from 0. Two calls with the same step would reuse random numbers,
+                and bias the output.
             depth: how far these nodes lie below the root, if that is not `step`: one number, or one for each node.
-                Under `coupled` it chooses the noise, so a wrong depth costs acceptance.
+                Under `coupled` it selects the noise shared with the target, so a wrong depth lowers the acceptance
+                rate.
             child_counts: how many of each node's children will be proposed, if not all.
             wanted: the nodes that are to get children, if not all.
             per_step: the most tokens that any call draws for a row.
@@ -165,8 +171,9 @@ class Context:
             emitted = self.text.length - self.text.prompt_length
             places = emitted[:, None] + (step if depth is None else depth)
             times = self.noise(places, jnp.arange(q.shape[-1]) if subset is None else subset.ids)
-            # A drafter's error lies in its logits before the temperature. So the noisy logits are scaled back by the
-            # temperature, and their softmax is then close to the chance that the target picks each token.
+            # This estimates the chance that the target picks each token, given the shared noise. The drafter's error is
+            # in its raw logits, and does not grow or shrink with the temperature. So the noisy logits are multiplied by
+            # the temperature, back to the raw scale, before the softmax.
             temperature = jnp.where(self.sampling.greedy, 1.0, self.sampling.temperature)
             temperature = temperature[:, None, None]
             q = jnp.nan_to_num(jax.nn.softmax(temperature * jnp.log(q / times)))
@@ -192,7 +199,7 @@ class Context:
 def sample_children(
     keys: Key[Array, "batch"], rounds: Int[Array, "batch"], request: DrawRequest
 ) -> Tokens:
-    """Draws children with the rows' own random numbers."""
+    """The default sampler: draws the children that `request` asks for, from each row's key and round number."""
     _, nodes, children = request.picks.shape
 
     def at_row(q: Array, picks: Array, key: Array, round_: Array) -> Tokens:

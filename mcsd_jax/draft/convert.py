@@ -13,7 +13,7 @@ from mcsd_jax.system.errors import InputError, InputTypeError
 
 
 def as_drafter(draft: Model | Drafter, head: HeadLike | None = None) -> Drafter:
-    """Wraps a draft model, and returns a drafter as it is. Raises unless the acceptance `head` fits it."""
+    """Wraps a draft model in a `Drafter`, or returns a `Drafter` as it is. Raises if `head` does not fit it."""
     if isinstance(draft, Expander):
         raise InputTypeError(
             "an Expander only gives logits; pass mcsd.TreeDrafter(expander) as the draft"

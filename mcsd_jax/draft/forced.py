@@ -13,9 +13,10 @@ from mcsd_jax.draft.context import Context
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class ForcedDrafter(ChainDrafter):
-    """Adds the `forced` tokens that the host has found for one round's trees.
+    """Adds to one round's trees the tokens that a constraint forces, such as the next key of a JSON object.
 
-    Where the chain hangs depends on what was drafted, so this is exact only under `coupled`.
+    Where they are attached depends on the tokens that were drafted. That would bias most verifiers, so this is exact
+    only under `coupled`.
     """
 
     forced: Chain

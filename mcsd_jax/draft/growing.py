@@ -27,7 +27,10 @@ Arrays = TypeVar("Arrays")
 
 
 class _Draws(NamedTuple):
-    """The candidate children of some nodes, with the statistics of `q` that a shape needs. `Level` explains each."""
+    """The candidate children of some nodes, with the statistics by which a `Shape` chooses among them.
+
+    `confidence` is the draft's probability for each child. `Level` explains `sharpness` and `q`.
+    """
 
     tokens: Int[Array, "batch nodes children"]
     kinds: Int[Array, "batch nodes children"]
@@ -43,9 +46,10 @@ class _Growth(NamedTuple):
         level: the number of draft calls so far.
         growing: the rows that have not stopped drafting.
         calls: the draft calls that each row has needed.
-        nodes: every node drafted so far, with void nodes in the space for later levels.
-        q: the distribution at each node fed so far. If a level's nodes share their draws, it has one for each level.
-        work: the expander's own arrays for the nodes fed so far, such as their keys and values.
+        nodes: every node drafted so far, with padding in the space for later levels.
+        q: the draft's distribution at each node that the `Expander` has run on. If all nodes of a level have the same
+            children, it has one entry for each level.
+        work: the `Expander`'s scratch arrays for those nodes, such as their keys and values.
     """
 
     level: Int[Array, ""]
@@ -57,8 +61,10 @@ class _Growth(NamedTuple):
 
 
 class _TreeWork(NamedTuple):
-    """What `observe` needs from drafting: the expander's arrays, such as keys and values, and each node's index in
-    them.
+    """What `observe` needs in order to commit the accepted path to the drafter's state.
+
+    `work` is the `Expander`'s scratch arrays, such as keys and values. `buffer_indices` is each proposed node's index
+    in them.
     """
 
     work: PyTree
@@ -68,7 +74,10 @@ class _TreeWork(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class TreeDrafter(Drafter):
-    """Grows a tree from the logits of an `Expander`. Its `shape` is filled in from the plan's `tree`."""
+    """Grows a tree level by level, from the logits that an `Expander`, such as a draft model, gives for each node.
+
+    `shape` decides which candidates are kept. It is filled in from the plan's `tree`.
+    """
 
     expander: Expander
     shape: Shape = None  # type: ignore[assignment]
@@ -102,7 +111,7 @@ class TreeDrafter(Drafter):
 
     @property
     def source(self) -> Source:
-        """Where the expander's weights came from."""
+        """The name and config of the checkpoint that the drafter's weights came from."""
         return backbone(self.expander).source
 
     def init(self, batch: int, capacity: int) -> PyTree:
@@ -139,7 +148,8 @@ class TreeDrafter(Drafter):
         grow = functools.partial(self._grow, state, context, by_level)
 
         def grown(is_loop: bool) -> _Growth:
-            # A loop compiles the model once whatever the depth, and lets every row stop early.
+            # A `while_loop` compiles the model once whatever the depth, and ends as soon as every row has stopped
+            # drafting.
             if is_loop:
                 return jax.lax.while_loop(
                     lambda growth: (growth.level < depth) & growth.growing.any(), grow, start
@@ -151,7 +161,8 @@ class TreeDrafter(Drafter):
         end = by_platform(lambda platform: platform.cheap_loops or by_level is None, grown)
         kept = self.shape.keep(end.nodes)
         nodes = take_by_row(end.nodes, kept)
-        # A node that was never fed to the expander gets index 0. It has no children, so nothing reads that.
+        # A node that the draft network never ran on has no entry in its buffers, and gets index 0. Such a node has no
+        # children, so that entry is never used.
         kept_indices = self._buffer_indices(kept)
         is_parent = nodes.parents[..., None] == kept[:, None]
         parents = is_parent.argmax(-1).astype(jnp.int32).at[:, 0].set(-1)
@@ -168,7 +179,7 @@ class TreeDrafter(Drafter):
         return proposal, _TreeWork(end.work, kept_indices)
 
     def _buffer_indices(self, nodes: Int[Array, "batch nodes"]) -> Int[Array, "batch nodes"]:
-        """Returns where each of `nodes` lies in the expander's buffer of the nodes that it was fed."""
+        """Returns each node's index in the `Expander`'s scratch buffer, which holds the nodes that it has run on."""
         return (nodes[..., None] == self._fed_nodes).argmax(-1)
 
     @property
@@ -177,19 +188,25 @@ class TreeDrafter(Drafter):
 
     @property
     def _starts(self) -> Int[np.ndarray, "depth+1"]:
-        """The first node of each level."""
+        """The index of each level's first node, among all the nodes drafted in a round."""
         return np.cumsum([PREVIOUS, 2, *self.shape.widths[:-1]], dtype=np.int32)
 
     @property
     def _fed_nodes(self) -> Int[np.ndarray, "depth*fed"]:
-        """The node at each index of the expander's buffer, which has `fed` entries per call, or -1 for padding."""
+        """The tree node at each index of the `Expander`'s scratch buffer, or -1 for padding.
+
+        The buffer has `shape.fed` entries for each draft call.
+        """
         nodes = self._starts[:-1, None] + np.arange(self.shape.fed, dtype=np.int32)
         return np.where(nodes < self._starts[1:, None], nodes, -1).ravel()
 
     def _draw_by_level(
         self, logits: Float[Array, "batch levels draft_vocab"], context: Context
     ) -> tuple[_Draws, Array]:
-        """Draws the children of every level at once, so that no level has to pass over the vocabulary again."""
+        """Draws the children of every level at once, for a drafter such as DFlash whose one pass gives all the logits.
+
+        Growing the tree then needs no further pass over the vocabulary.
+        """
         subset = self.expander.subset
         q = context.distribution(logits, subset=subset)
         drawn = context.draw(
@@ -200,7 +217,8 @@ class TreeDrafter(Drafter):
     def _with_statistics(
         self, drawn: Drawn, q: Float[Array, "batch nodes covered"], context: Context
     ) -> _Draws:
-        # With shared noise, the noisy `q` predicts acceptance better, so the shape ranks nodes by that.
+        # Under `coupled`, `drawn.q` includes the noise that the target samples with. It predicts acceptance better than
+        # the plain `q`, so nodes are ranked by it.
         ranking = drawn.q if context.drawing.shares_noise else q
         columns = columns_of(drawn.tokens, self.expander.subset)
         confidence = jnp.take_along_axis(ranking, columns, axis=2, mode="clip")
@@ -211,7 +229,10 @@ class TreeDrafter(Drafter):
     def _grow(
         self, state: PyTree, context: Context, by_level: _Draws | None, growth: _Growth
     ) -> _Growth:
-        """Feeds one level to the expander, and draws the next level from its logits, or takes it from `by_level`."""
+        """Grows the tree by one level: runs the `Expander` on the latest nodes, and draws children from its logits.
+
+        If `by_level` is given, the children of every level were drawn beforehand, and are taken from there.
+        """
         number = growth.level
         width = self.shape.fed
         subset = self.expander.subset

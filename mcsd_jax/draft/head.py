@@ -13,7 +13,7 @@ from mcsd_jax.models.protocol import Model, backbone
 from mcsd_jax.models.scoring import hidden_width
 from mcsd_jax.system.errors import InputError
 
-# A head has two outputs, one for sampling and one for greedy decoding. These are their indices.
+# An acceptance head has two outputs, one for sampling and one for greedy decoding. These are their indices.
 SAMPLED, GREEDY = 0, 1
 _CONFIDENCE_FEATURES = 3
 _JOINT_WIDTH = 64
@@ -21,13 +21,15 @@ _JOINT_WIDTH = 64
 
 @dataclasses.dataclass(frozen=True)
 class HeadRecord:
-    """What a head was trained for. All records compare equal, so that another head does not recompile.
+    """Metadata on what an acceptance head was trained for.
+
+    It is a static field of the head. All records compare equal, so that swapping in another head does not recompile.
 
     Attributes:
         architecture: the draft's shape, from `draft_shape`.
         tokenizer: a digest of the draft's vocabulary, if it is known.
         draft, target: the models' names.
-        sampling: the settings under which the sampled read-out was trained.
+        sampling: the sampling settings under which the head's non-greedy output was trained.
     """
 
     architecture: Mapping[str, Any] = dataclasses.field(compare=False)
@@ -38,11 +40,11 @@ class HeadRecord:
 
 
 class Candidate(NamedTuple):
-    """What a head can know of a token as soon as it is drawn, besides the token's own probability.
+    """An acceptance head's inputs about a token that was just drawn, besides the draft's probability for it.
 
     Attributes:
         embedding: the token's embedding in the draft model.
-        sharpness: the sum of the squares of the `q` that it was drawn from.
+        sharpness: how peaked the draft's distribution was, as the sum of its squared probabilities.
     """
 
     embedding: Float[Array, "*nodes embedding"]
@@ -54,11 +56,12 @@ class Candidate(NamedTuple):
 class Head:
     """Predicts the chance that the target accepts a drafted token.
 
-    The paper's head reads the draft's hidden state at that token, and so has to wait until a draft call has fed it.
-    One with `joint` weights reads the parent's state and the `Candidate`, and judges the token as it is drawn.
+    SpecDec++'s head reads the draft's hidden state at that token, and so has to wait until the draft model has run on
+    the token. A head with `joint` weights reads the parent's hidden state and the `Candidate` instead, and so can
+    predict as soon as the token is drawn.
 
-    Residual blocks feed two read-outs, one for sampled and one for greedy decoding. Each also sees the draft's
-    probability for the token, which a short training run cannot recover from the hidden state.
+    Residual blocks feed two linear outputs (read-outs), one for sampling and one for greedy decoding. Each also sees
+    the draft's probability for the token, which a short training run cannot recover from the hidden state.
 
     Attributes:
         blocks, block_biases: each block is `x + silu(x @ block + bias)`.
@@ -81,7 +84,7 @@ class Head:
     def init(
         cls, draft: Model, key: Key[Array, ""], *, blocks: int = 3, judges_drawn: bool = False
     ) -> "Head":
-        """Returns an untrained head for `draft`."""
+        """Returns an untrained acceptance head for `draft`. With `judges_drawn`, it has the `joint` layer too."""
         shape = draft_shape(draft)
         width = shape["width"]
         block_key, readout_key = jax.random.split(key)
@@ -90,7 +93,8 @@ class Head:
             embedding = jax.eval_shape(embedding_of, draft, jnp.zeros((1, 1), jnp.int32))
             inputs = width + embedding.shape[-1]
         small = 0.1 * width**-0.5
-        # The features of the draft's probability predict the most, so their weights start far larger than the others.
+        # The inputs made from the draft's probabilities predict acceptance best, so their weights start far larger than
+        # those of the hidden state and the embedding.
         scale = jnp.pad(
             jnp.full((inputs, 1), small),
             ((0, 2 * _CONFIDENCE_FEATURES + 1), (0, 0)),
@@ -113,7 +117,7 @@ class Head:
 
     @property
     def judges_drawn(self) -> bool:
-        """Whether it can judge a token as soon as it is drawn, without waiting for the draft to be fed that token."""
+        """Whether the head can predict a token's acceptance once it is drawn, before the draft model runs on it."""
         return self.joint is not None
 
     @standard_promotion()
@@ -134,7 +138,11 @@ class Head:
         confidence: Float[Array, "*nodes"],
         candidate: Candidate | None = None,
     ) -> Float[Array, "*nodes 2"]:
-        """Returns both read-outs. Siblings may share one `hidden`. The joint layer needs a `candidate`."""
+        """Returns two logits of acceptance for each token: one for sampling, and one for greedy decoding.
+
+        `confidence` is the draft's probability for the token. `hidden` may broadcast over siblings. The `joint` layer
+        is skipped unless `candidate` is given.
+        """
         x = hidden.astype(jnp.float32) * self.input_scale
         features = confidence_features(confidence)
         for block, bias in zip(self.blocks, self.block_biases, strict=True):

@@ -31,13 +31,15 @@ class HeadFunction:
             raise InputError(
                 f"head(q, token) must return one number, the chance of acceptance; got {found}"
             )
-        # The chance is clipped to [0, 1], since a dynamic tree relies on no path being likelier than its own prefix.
+        # The chance is clipped to [0, 1], since a dynamic tree multiplies chances along a path, and relies on a child
+        # never ranking above its parent.
         return jnp.nan_to_num(jnp.asarray(chance).astype(jnp.float32)).clip(0, 1)
 
     def chances(
         self, q: Float[Array, "batch nodes vocab"], tokens: Int[Array, "batch nodes children"]
     ) -> Float[Array, "batch nodes children"]:
-        # Siblings share their `q`, so anything that depends on it alone, such as its entropy, is computed once.
+        # `q` is not mapped over siblings, so anything that depends on it alone, such as its entropy, is computed once
+        # for each parent.
         of_siblings = jax.vmap(self.__call__, (None, 0))
         return jax.vmap(jax.vmap(of_siblings))(q, tokens)
 
@@ -47,7 +49,7 @@ HeadLike: TypeAlias = Head | Callable[[Float[Array, "vocab"], Int[Array, ""]], A
 
 
 def as_head(head: HeadLike | None) -> AnyHead | None:
-    """Wraps a function, and returns a trained head or None as it is."""
+    """Wraps a user's function as an acceptance head. A trained `Head`, or None, is returned as it is."""
     if head is None or isinstance(head, Head | HeadFunction):
         return head
     if not callable(head):

@@ -14,19 +14,23 @@ from mcsd_jax.draft.matching import context_of, match_scores
 from mcsd_jax.kernels.platforms import by_platform
 
 _LONGEST_MATCH = 8
-# Accepting a guess rules out the draft model's own branches. So beside a draft model, we guess only after a match of
-# this many tokens.
+# Look-up's guess is tried first, and accepting it rules out the draft model's own branches. So beside a draft model,
+# look-up guesses only if at least this many tokens match earlier text.
 _MIN_MATCH_BESIDE_A_TREE = 3
-# After a match this long, the guesses are worth more than a small tree and its draft calls, and may replace them.
+# If this many tokens match earlier text, look-up's guesses are worth more than a small tree from the draft model, so
+# the draft model may be skipped.
 _MIN_MATCH_FOR_A_TREE = 6
-# After a match of this many tokens, the next guess is about as often right as wrong.
+# If this many tokens match earlier text, the token that followed there is about as often right as wrong.
 _EVEN_ODDS = 2.5
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class LookupDrafter(ChainDrafter):
-    """Adds look-up guesses below the root. They depend on no random draw, so they cannot bias the output."""
+    """Prompt look-up: finds the text's last tokens earlier in it, and proposes what followed, as a chain from the root.
+
+    These guesses depend on no random draw, so they cannot bias the output.
+    """
 
     @property
     def depth(self) -> int:
@@ -35,8 +39,8 @@ class LookupDrafter(ChainDrafter):
     def propose(self, state: PyTree, context: Context) -> tuple[Proposal, ChainWork]:
         if not self.other.depth:
             return self.with_chain(*self.other.propose(state, context), _chain(context, 1))
-        # On a CPU, a long match skips the other drafter. That is done only if the rule's output does not depend on the
-        # tree, or a seed's tokens would differ between platforms.
+        # On a CPU, a long match with earlier text replaces the wrapped drafter's tree. That is done only under
+        # `coupled`, whose output does not depend on the tree. Otherwise a seed's tokens would differ between platforms.
         shares_noise = context.drawing.shares_noise
         replaces_tree = by_platform(
             lambda platform: shares_noise and not platform.cheap_nodes, jnp.bool
@@ -54,7 +58,10 @@ class LookupDrafter(ChainDrafter):
         return proposal, work._replace(origins=jnp.where(skips_tree[:, None], -1, work.origins))
 
     def bounds(self, proposal: Proposal) -> Bounds:
-        """The root gets one more child, and each level of the chain one more parent."""
+        """Returns the limits on each level's width (`Proposal.bounds`), once the look-up chain is added.
+
+        The root has one more child, and each further level of the chain has one more node with children.
+        """
         bounds = proposal.level_bounds
         (_, of_root), *deeper = itertools.chain(bounds, [(0, 0)] * (GUESSES - len(bounds)))
         chained = [
@@ -72,7 +79,10 @@ def _chain(context: Context, min_match: Int[Array, ""] | int) -> Chain:
 
 
 def _chances(matched: Int[Array, "batch"]) -> Float[Array, "batch guesses"]:
-    """Returns a rough chance that each guess is accepted. Every right guess makes the match one token longer."""
+    """Returns a rough chance that the look-up chain is accepted up to each token, after a match of `matched` tokens.
+
+    Longer matches are more reliable, and every right guess makes the match one token longer.
+    """
     lengths = (matched[:, None] + jnp.arange(GUESSES)).astype(jnp.float32)
     return jnp.cumprod(lengths / (lengths + _EVEN_ODDS), axis=1)
 
@@ -80,7 +90,7 @@ def _chances(matched: Int[Array, "batch"]) -> Float[Array, "batch guesses"]:
 def guess(
     tokens: Int[Array, "capacity"], length: Int[Array, ""]
 ) -> tuple[Int[Array, "guesses"], Int[Array, ""]]:
-    """Finds the longest earlier match of the text's end. Returns the tokens that followed it, and its length.
+    """Finds the longest suffix of the text that also occurs earlier. Returns the tokens after it, and its length.
 
     Of equally long matches, it takes the latest.
     """

@@ -5,10 +5,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 GAP = -1  # A gap stands between two texts, and wherever there is no token.
-# A match is at most this many tokens long.
+# At most this many of a text's last tokens are compared with earlier text.
 CONTEXT = 32
 
-# Each row describes one match: first the token that followed it, and then the matched tokens, last to first.
+# Each row describes one place in earlier text: first the token there, which is a candidate to propose, and then the
+# tokens before it, nearest first.
 Matches = Int[Array, "matches 1+context"]
 
 
@@ -20,9 +21,10 @@ def context_of(text: Int[Array, "width"], length: Int[Array, ""]) -> Int[Array, 
 def match_scores(
     text: Int[Array, "width"], length: Int[Array, ""], context: Int[Array, "context"]
 ) -> Float[Array, "width"]:
-    """Returns, for each place in `text`, how many of the tokens just before it equal `context`.
+    """Returns, for each position in `text`, the length of the match between the tokens before it and `context`.
 
-    A fraction under 0.5 is added, which grows with the place, so that the latest of equal matches scores highest.
+    `context` is the pattern to search for, last token first. A fraction under 0.5 is added, which grows with the
+    position, so that the latest of equally long matches scores highest.
     """
     width = len(text)
     places = jnp.arange(width)
@@ -46,6 +48,6 @@ def longest_matches(
 
 
 def matches_at(tokens: Int[Array, "width"], places: Int[Array, "matches"]) -> Matches:
-    """Returns the token at each of `places`, followed by the context before it."""
+    """Returns a row for each index in `places`: the token there, and then the tokens before it, nearest first."""
     indices = places[:, None] - jnp.arange(1 + CONTEXT)
     return jnp.where(indices >= 0, jnp.take(tokens, indices, mode="clip"), GAP)

@@ -30,7 +30,7 @@ class NoDrafter(Drafter):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class ObservingDrafter(NoDrafter):
-    """Proposes nothing, but keeps another drafter's state up to date, so that the other can take over."""
+    """Proposes nothing, but keeps a paused drafter's state up to date, so that speculation can start again later."""
 
     observer: Observer
 

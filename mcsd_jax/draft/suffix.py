@@ -27,7 +27,8 @@ from mcsd_jax.system.hosts import to_host
 
 SUFFIX = "suffix"  # A pipeline takes this in place of a draft's name.
 
-# This many matches vote on each node's children: from the row's own text, and from the index of earlier answers.
+# A node's children are chosen from what followed this many matches of its last tokens: in the row's own text, and in
+# the index of earlier answers.
 _OWN_MATCHES = 8
 _STORED_MATCHES = 32
 _CPU_NODE_COST = 0.3
@@ -37,7 +38,7 @@ _ACCELERATOR_NODE_COST = 0.03
 class _Tree(NamedTuple):
     """One row's nodes, in the order in which they were added.
 
-    `chances` holds the predicted chance that the path to each node is accepted, and 0 for a void node.
+    `chances` holds the predicted chance that the path to each node is accepted, and 0 for a padding node.
     """
 
     contexts: Int[Array, "*batch size context"]  # Each starts with the node's own token.
@@ -89,7 +90,7 @@ class SuffixDrafter(Drafter):
     def extended(
         self, sequences: ArrayInput, *, lengths: ArrayInput | None = None
     ) -> "SuffixDrafter":
-        """Returns a drafter that knows these rows too. Its shapes are the same, so nothing has to compile again."""
+        """Returns a copy with these rows added to its index. Its arrays keep their shapes, so nothing recompiles."""
         texts = _unsharded(as_array(sequences, "sequences", np.int32))
         if texts.ndim != 2:
             raise InputError(
@@ -109,7 +110,7 @@ class SuffixDrafter(Drafter):
         return dataclasses.replace(self, index=self.index.extended(texts))
 
     def after_answering(self, prompt: Sequence[int], answer: Sequence[int]) -> "SuffixDrafter":
-        """Returns a drafter that also knows this answer.
+        """Returns a copy with this answer added to its index, so that later drafts can reuse it.
 
         Only the prompt's last tokens are stored with it, since long prompts would push earlier answers out of the
         index.
@@ -177,8 +178,8 @@ class SuffixDrafter(Drafter):
             _scalar,
         )
         cost = cost if self.node_cost is None else _scalar(self.node_cost)
-        # Under most rules a seed's tokens depend on the tree. There the number of running rows is ignored, so that one
-        # row's text never depends on the others.
+        # Under every verifier but `coupled`, a seed's tokens depend on the tree. The tree's size must then ignore the
+        # number of running rows, so that one row's text never depends on the others.
         rows = (
             context.active.sum(dtype=jnp.float32).clip(1) if context.drawing.shares_noise else 1.0
         )
@@ -202,7 +203,11 @@ def _unsharded(array: Array | np.ndarray) -> Array | np.ndarray:
 def _noise(
     context: Context, depths: Int[Array, "batch"], tokens: Int[Array, "batch matches"]
 ) -> Float[Array, "batch matches"]:
-    """Returns the shared Gumbel noise of each token, centred and in units of raw logits, or zeros if none is shared."""
+    """Returns the Gumbel noise that the target will add to each token's logit, to help predict which it samples.
+
+    The noise has a mean of 0, and is scaled to the logits before the temperature. It is known only under the `coupled`
+    verifier; under any other, the result is zeros.
+    """
     if not context.drawing.shares_noise:
         return jnp.zeros(tokens.shape, jnp.float32)
     places = context.text.length - context.text.prompt_length + depths
@@ -219,8 +224,9 @@ def _chances(
 ) -> Float[Array, "matches"]:
     """Returns the chance that each match's token comes next, or 0 where an earlier match has the same token.
 
-    A match weighs more if it is long, and if its tokens occur in the row's text, which shows that it has the same
-    topic. The constants are fitted to SmolLM2 135M's answers to GSM8K's training questions. They steer only the tree.
+    Each match is a place in earlier text, and votes for the token that followed there. Its vote weighs more if the
+    match is long, and if the tokens around it occur in the row's text, which suggests the same topic. The constants are
+    fitted to SmolLM2 135M's answers to GSM8K's training questions. They affect only which tokens are drafted.
     """
     tokens = matches[:, 0]
     is_token = (matches >= 0) & (matches < len(occurs))
@@ -267,13 +273,13 @@ def _with_best_candidate(
 
 
 def _proposal(vocab: int, tree: _Tree) -> Proposal:
-    """Orders one row's nodes by their parents, which puts siblings together. Void nodes go last."""
+    """Turns one row's tree into a `Proposal`, sorted by parent so that siblings are adjacent. Padding goes last."""
     size = len(tree.parents)
     live = (tree.chances > 0).at[0].set(True)
     order = jnp.argsort(jnp.where(live, tree.parents, size), stable=True)
     new_indices = jnp.argsort(order).astype(jnp.int32)
     parents = new_indices[jnp.where(live, tree.parents, 0)[order]].at[0].set(-1)
-    # A void node becomes a child of the root.
+    # A padding node becomes a child of the root, so that its attention mask and its depth are still valid.
     ancestors = jnp.where(live[:, None], tree.ancestors, jnp.eye(size, dtype=bool))
     ancestors = ancestors.at[:, 0].set(True)
     return Proposal(

@@ -10,15 +10,16 @@ from jaxtyping import Array, Int, UInt32
 from mcsd_jax.core.arrays import AnyArray
 from mcsd_jax.draft.matching import GAP, Matches, matches_at
 
-# A key is 32 bits of hashes: this many bits for the last token before a place, for the one before that, and so on.
+# A position's 32-bit sort key packs hashes of the tokens before it. These are the bits given to each of those tokens,
+# nearest first.
 _KEY_BITS = (12, 6, 4, 2, 2, 1, 1, 1, 1, 1, 1)
 
 
 class SuffixIndex(NamedTuple):
-    """The latest tokens of some texts, in 12 bytes a token.
+    """A searchable store of the latest tokens of earlier texts, which takes 12 bytes a token.
 
-    A place's key packs hashes of the tokens before it, with the nearest token in the highest bits. So places with a
-    long context in common lie side by side once the keys are sorted, as they do in a suffix array.
+    Each position has a key that packs hashes of the tokens before it, with the nearest token in the highest bits. So
+    positions that follow the same tokens are adjacent once the keys are sorted, as in a suffix array.
 
     Attributes:
         tokens: the texts, oldest first, each followed by a `GAP`.
@@ -35,7 +36,7 @@ class SuffixIndex(NamedTuple):
         return _shifted_in(gaps, gaps, np.int32(0))
 
     def extended(self, texts: Int[AnyArray, "texts width"]) -> "SuffixIndex":
-        """Adds texts, whose negative ids are padding, and drops as many of the oldest tokens."""
+        """Returns the index with `texts` added, and its oldest tokens dropped for room. Negative ids are padding."""
         # Concrete texts are padded in NumPy, so that one compiled program serves texts of every length.
         xp = np if isinstance(texts, np.ndarray) else jnp
         capacity = len(self.tokens)
@@ -47,7 +48,10 @@ class SuffixIndex(NamedTuple):
         )
 
     def matches(self, context: Int[Array, "context"], count: int) -> Matches:
-        """Returns the `count` places whose keys are nearest to that of `context`. Of equal keys it takes the latest."""
+        """Returns `count` stored positions that follow tokens like `context`, by binary search of the sorted keys.
+
+        Of positions with the very same key, the latest are taken.
+        """
         middle = jnp.searchsorted(
             self.keys, _key(list(context[: len(_KEY_BITS)])), "right", method="scan_unrolled"
         )

@@ -21,9 +21,10 @@ NO_COLUMN = np.iinfo(np.int32).max
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class TranslatedDraft(Backbone):
-    """A model over the target's vocabulary, which works wherever a draft model does. `translate_draft` makes one.
+    """A draft model with another tokenizer, wrapped to read and score the target's ids. `translate_draft` makes one.
 
-    Each of the target's tokens is one token to the draft as well, so positions, trees and caches need no translation.
+    It works wherever a draft model does. Each of the target's tokens is mapped to exactly one of the draft's, so
+    positions, trees and caches need no translation.
 
     Attributes:
         model: the draft, over its own vocabulary.
@@ -53,7 +54,7 @@ class TranslatedDraft(Backbone):
 
     @property
     def source(self) -> Source:  # type: ignore[override]
-        """The draft's name and config, without the location of a tokenizer whose ids no longer apply."""
+        """The draft's name and config, without its tokenizer's location, since this model uses the target's ids."""
         return dataclasses.replace(backbone(self.model).source, location=None)
 
     @property
@@ -97,12 +98,12 @@ class TranslatedDraft(Backbone):
 
 
 def untranslated(draft: AnyDraft) -> AnyDraft | Model:
-    """Returns the model inside a translated draft, and any other draft as it is."""
+    """Returns the model inside a `TranslatedDraft` (one adapted to another tokenizer), and any other draft as it is."""
     return draft.model if isinstance(draft, TranslatedDraft) else draft
 
 
 def with_model_changed(draft: AnyDraft, change: Callable[..., AnyDraft]) -> AnyDraft:
-    """Returns `change(draft)`. A translated draft keeps its translation, around a model that is changed."""
+    """Returns `change(draft)`. For a `TranslatedDraft`, it changes the inner model and keeps the mapping of ids."""
     if isinstance(draft, TranslatedDraft):
         return dataclasses.replace(draft, model=change(draft.model))  # type: ignore[arg-type,return-value]
     return change(draft)

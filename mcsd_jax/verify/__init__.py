@@ -14,7 +14,8 @@ __all__ = [
     "is_drafter_invariant",
 ]
 
-# Under this rule a seed gives the same tokens whatever is drafted, so automatic plans use it.
+# Under this verifier a seed gives the same tokens whatever is drafted. Automatic plans use it, so that the choice of
+# tree, which depends on timings, never changes the output.
 INVARIANT_RULE = "coupled"
 
 VERIFIERS = {

@@ -15,14 +15,14 @@ from mcsd_jax.system.errors import InputError, InputTypeError
 
 
 class Verdict(NamedTuple):
-    """What a rule decides for one row.
+    """What an acceptance rule decides for one row's tree.
 
     Attributes:
         node: the end of the accepted path; the root if nothing was accepted.
-        distribution: where the token after that path is drawn from.
-        odds: for each node, the chance that its coin, a uniform random number, passes. It is 0 if the rule ignored that
-            coin. A rule may use a coin only as `coin < odds`, and may not use the root's. `check_verifier` relies on
-            that.
+        distribution: the distribution from which the token after that path is drawn.
+        odds: for each node, the probability of its random accept-or-reject test, which is `coin < odds` for a uniform
+            random number `coin`. It is 0 if the rule ignored that node's coin. A rule may use a coin in no other way,
+            and may not use the root's. `check_verifier` relies on that.
     """
 
     node: Int[Array, ""]
@@ -42,14 +42,15 @@ class _StaticParts:
 @jax.tree_util.register_pytree_node_class
 @dataclasses.dataclass(frozen=True)
 class Verifier:
-    """A rule under which the output follows the target's distribution `p`, whatever was drafted.
+    """An acceptance rule, under which the output follows the target's distribution `p`, whatever was drafted.
 
     Attributes:
         drawing: how the drafter must draw siblings: a `Drawing`, or its name, such as "with_replacement".
-        judge: maps one row's proposal, `p` at each node and a uniform coin per node to a verdict. The caller
-            supplies the randomness, so a test can enumerate it. If it is a `jax.tree_util.Partial`, its floats and
-            arrays are data, so that other values of them compile nothing.
-        name: what plans and reports call it; by default the judge's own.
+        judge: the function that applies the rule. It maps one row's `Proposal`, `p` at each node, and a uniform random
+            number (a "coin") for each node to a `Verdict`. The caller supplies the randomness, so a test can enumerate
+            it. If it is a `jax.tree_util.Partial`, its floats and arrays are traced, so that changing them does not
+            recompile.
+        name: what plans and reports call the rule; by default the name of the function `judge`.
     """
 
     drawing: Drawing
@@ -77,8 +78,9 @@ class Verifier:
     @classmethod
     def tree_unflatten(cls, static: _StaticParts, numbers: Sequence[Array]) -> "Verifier":
         judge = dataclasses.replace(static.judge, numbers=tuple(numbers))
-        # JAX may unflatten with placeholder objects as leaves. Those would not be recognised as numbers in the next
-        # flatten, so the judge stays a `Function`, which remembers which leaves are its numbers.
+        # JAX may unflatten with placeholder objects as leaves, which the next flatten would not recognise as numbers.
+        # So if the rule's function has any numbers, it stays wrapped in a `Function`, which records which leaves those
+        # are.
         return cls(static.drawing, judge if numbers else judge.assembled(), static.name)
 
 
@@ -103,7 +105,7 @@ def ratio(numerator: Array, denominator: Array) -> Array:
 def residual(p: Float[Array, "vocab"], q: Float[Array, "vocab"]) -> Float[Array, "vocab"]:
     """Returns the distribution to sample once a token drawn from `q` is rejected: `max(p - q, 0)`, normalised."""
     excess = jnp.maximum(p - q, 0.0)
-    # No excess means that the two agree, and that only rounding caused the rejection.
+    # If `p` exceeds `q` nowhere, the two are equal and only rounding caused the rejection, so `p` itself is returned.
     return jnp.where(excess.sum() > 0, ratio(excess, excess.sum()), p)
 
 

@@ -16,7 +16,8 @@ def judge(
 ) -> Verdict:
     """Accepts the longest path on which every node holds the token that the target picked at its parent.
 
-    `p` is one-hot at each node's pick, so the coins are not needed.
+    The target has already sampled at each node, and `p` is one-hot at that token. So the random numbers in `coins` are
+    not needed.
     """
     is_picked = proposal.live & (p[proposal.parents.clip(0), proposal.tokens] > 0)
     is_picked = is_picked.at[0].set(True)

@@ -9,9 +9,9 @@ from mcsd_jax.core.proposal import Proposal
 def first_to_pass(
     proposal: Proposal, coins: Float[Array, "nodes"], odds: Float[Array, "nodes"]
 ) -> Int[Array, ""]:
-    """Returns the first node in post-order (children before their parent) for which `coin < odds`.
+    """Returns the end of the accepted path: the first node, children before parents, that passes its random test.
 
-    The root comes last, and always passes.
+    A node passes if its uniform random number in `coins` is under its `odds`. The root comes last, and always passes.
     """
     is_under = proposal.ancestors & proposal.live[:, None]
     subtree_sizes = is_under.sum(0)

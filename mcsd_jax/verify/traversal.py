@@ -21,7 +21,11 @@ from mcsd_jax.verify.post_order import first_to_pass
 
 
 class _Parent(NamedTuple):
-    """A node's weight and its distributions `p` and `q`, given that the children processed so far were rejected."""
+    """A node's state in Traversal Verification, given that the children processed so far were rejected.
+
+    `weight` is the chance that the path to the node is accepted. `p` and `q` are what is left of the target's and the
+    draft's distributions there.
+    """
 
     weight: Float[Array, "*parents"]
     p: Float[Array, "*parents vocab"]
@@ -31,7 +35,7 @@ class _Parent(NamedTuple):
 def judge(
     proposal: Proposal, p: Float[Array, "nodes vocab"], coins: Float[Array, "nodes"]
 ) -> Verdict:
-    """Returns the verdict on one row's tree, whose siblings must have been drawn without replacement."""
+    """Applies Traversal Verification to one row's tree, whose siblings must have been drawn without replacement."""
     nodes = len(p)
     levels = proposal.level_bounds
     if not levels:
@@ -41,7 +45,7 @@ def judge(
     def weigh(
         parents: Int[Array, "parents"], weights: Array, max_children: int
     ) -> tuple[_Parent, Float[Array, "nodes"]]:
-        """Computes the weights of all children of `parents`.
+        """Computes the weight of each child of `parents`: the chance that the path to that child is accepted.
 
         Returns the parents as they are once every child is rejected, and `weights` with the children's filled in.
         """
@@ -68,8 +72,9 @@ def judge(
         after, weights = weigh(parents, state[0], max_children)
         return weights, state[1].at[parents].set(after.weight, mode="drop")
 
-    # The loop carries two arrays: the weight that each node got from its parent, and the weight that it has left once
-    # all of its children are rejected. The second is the chance that its coin passes.
+    # A node's weight is the chance that the path to it is accepted. The loop carries two arrays: the weight that each
+    # node got from its parent, and the weight that it has left once all of its children are rejected. The second is the
+    # probability of the node's own accept-or-reject test.
     state = (jnp.zeros(nodes, p.dtype).at[0].set(1.0), jnp.zeros(nodes, p.dtype))
     first = 0
     for (width, max_children), alike in itertools.groupby(levels):
@@ -93,7 +98,10 @@ def judge(
 def _weigh_child(
     proposal: Proposal, parent: _Parent, child: Int[Array, ""]
 ) -> tuple[_Parent, Float[Array, ""]]:
-    """Returns the parent as it is once `child` is rejected, and the child's weight. A padding index changes nothing."""
+    """Returns the parent's state once `child` is rejected, and the chance that the path to `child` is accepted.
+
+    If `child` is past the last node, it is padding, and the parent is unchanged.
+    """
     weight, p, q = parent
     exists = child < len(proposal.tokens)
     token = proposal.tokens[child]
@@ -101,7 +109,8 @@ def _weigh_child(
     excess = jnp.maximum(weight * p - jnp.where(sampled, q, jnp.arange(len(p)) == token), 0.0)
     mass = excess.sum()
     after = _Parent(
-        # A node whose `p` holds a NaN keeps its weight, so that the path can end there and the row reports NONFINITE.
+        # If the target's distribution holds a NaN, the node keeps its chance of acceptance. The path can then end
+        # there, and the row finishes as NONFINITE.
         weight=jnp.where(exists & ~jnp.isnan(mass), ratio(mass, mass + (1 - weight)), weight),
         p=jnp.where(exists & (mass > 0), ratio(excess, mass), p),
         q=jnp.where(sampled, without(q, token), q),

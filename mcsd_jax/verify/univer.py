@@ -17,14 +17,15 @@ from mcsd_jax.verify.post_order import first_to_pass
 def judge(
     proposal: Proposal, p: Float[Array, "nodes vocab"], coins: Float[Array, "nodes"]
 ) -> Verdict:
-    """Returns the verdict on one row's tree, in which each node has at most one sampled child."""
+    """Applies the UniVer acceptance rule to one row's tree, in which each node has at most one sampled child."""
     numbers = jnp.arange(len(p))
     parents = proposal.parents.clip(0)
     tokens = proposal.tokens
     children = (proposal.parents == numbers[:, None]) & proposal.live
     sampled = proposal.kinds == Kind.SAMPLED
     earlier = proposal.earlier_siblings
-    # A look-up's guess may repeat the token of another fixed child. Only the first of the two then counts.
+    # Two siblings that were not sampled may hold the same token, as when prompt look-up guesses the draft's top token.
+    # Only the first of the two then counts.
     is_fixed_child = (proposal.kinds == Kind.FIXED) & (numbers > 0)
     is_repeat = (earlier & (tokens[:, None] == tokens) & ~sampled).any(1)
     picked = is_fixed_child & ~is_repeat
@@ -51,7 +52,8 @@ def judge(
     )
     rest = excess(weights).at[jnp.where(picked, parents, len(p)), tokens].set(0.0, mode="drop")
     mass = rest.sum(1)
-    # A node whose `p` holds a NaN keeps its weight, so that the path can end there and the row reports NONFINITE.
+    # If the target's distribution holds a NaN, the node keeps its chance of acceptance. The path can then end there,
+    # and the row finishes as NONFINITE.
     odds = jnp.where(jnp.isnan(mass), weights, ratio(mass, mass + (1 - weights))).at[0].set(1.0)
     node = first_to_pass(proposal, coins, odds)
     return Verdict(node, jnp.where(mass[node] > 0, ratio(rest[node], mass[node]), p[node]), odds)

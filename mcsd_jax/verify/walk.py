@@ -38,7 +38,7 @@ def walk(
     def try_child(at: _Position) -> _Position:
         token = proposal.tokens[at.child]
         sampled = proposal.kinds[at.child] == Kind.SAMPLED
-        # A child that was picked, such as a look-up guess, was not sampled, so its draft distribution is one-hot,
+        # A child that was chosen without a random draw, as by prompt look-up, has a one-hot draft distribution,
         # whatever `q` says.
         drawn_from = jnp.where(sampled, at.q, jnp.arange(vocab) == token)
         odds = jnp.minimum(ratio(at.p[token], drawn_from[token]), 1.0)

@@ -10,5 +10,8 @@ from mcsd_jax.verify.walk import walk
 def judge(
     proposal: Proposal, p: Float[Array, "nodes vocab"], coins: Float[Array, "nodes"]
 ) -> Verdict:
-    """Tries the children in order. Each was drawn from the same `q`, so a token that repeats is tried again."""
+    """Rejection sampling over each node's children in turn, for siblings that were drawn with replacement.
+
+    All came from the same draft distribution, so a token that repeats is tried again.
+    """
     return walk(proposal, p, coins, next_q=lambda q, _: q)

@@ -10,5 +10,8 @@ from mcsd_jax.verify.walk import walk
 def judge(
     proposal: Proposal, p: Float[Array, "nodes vocab"], coins: Float[Array, "nodes"]
 ) -> Verdict:
-    """Tries the children in order. Each was drawn from `q` with its earlier siblings' tokens removed."""
+    """Rejection sampling over each node's children in turn, for siblings that were drawn without replacement.
+
+    Each came from the draft's distribution with its earlier siblings' tokens removed.
+    """
     return walk(proposal, p, coins, next_q=without)

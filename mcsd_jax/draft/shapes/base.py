@@ -10,14 +10,14 @@ from mcsd_jax.draft.context import Context
 from mcsd_jax.draft.head import Candidate, Head
 from mcsd_jax.draft.head_function import AnyHead, HeadFunction
 
-# These are the indices of a round's first two nodes. The draft may not have been fed the token before the root, so its
-# first call gets both. The drafted levels follow them.
+# These are the node indices of the token before the tree's root, and of the root. The draft model may not have seen the
+# former yet, so a round's first draft call runs on both. The drafted levels follow them.
 PREVIOUS = 0
 ROOT = 1
 
 
 class Nodes(NamedTuple):
-    """Some of the nodes drafted in a round. They are numbered from `PREVIOUS`, level by level.
+    """Some of the nodes drafted in a round. Node 0 is the token before the root, 1 is the root, and the levels follow.
 
     Attributes:
         confidence: the draft's probability for this node's token, at its parent.
@@ -42,12 +42,14 @@ class Nodes(NamedTuple):
 
 
 class Level(NamedTuple):
-    """What one draft call found: candidate children for each node that it fed.
+    """The result of one draft call: candidate children for each of the nodes that it ran on, which are `fed`.
 
     Attributes:
-        q: the draft's distribution at each node, before any shared noise.
-        sharpness: the sum of the squares of each node's `q`, which is the expected `q` of a token drawn from it.
-        estimated_acceptance: the expander's own prediction that a draw at each node is accepted, if it makes one.
+        q: the draft's distribution at each node, without the noise that the `coupled` verifier adds.
+        sharpness: the sum of each node's squared probabilities, which is the expected probability of a token drawn
+            there. Under `coupled` it is computed with the noise.
+        estimated_acceptance: the draft network's own prediction that a token drawn at each node is accepted, if it
+            makes one.
     """
 
     number: Int[Array, ""]  # Call 0 is the one that feeds the root.
@@ -63,7 +65,7 @@ class Level(NamedTuple):
 
 
 class Choice(NamedTuple):
-    """The candidates that a shape chose for the next level. The first `fed` of them are fed to the next draft call.
+    """The candidates that a `Shape` chose for the tree's next level. The next draft call runs on the first `Shape.fed`.
 
     Attributes:
         used: false where a candidate is only padding, or was pruned.
@@ -71,7 +73,7 @@ class Choice(NamedTuple):
         goes_on: the rows that should draft another level.
     """
 
-    # These are indices into the flattened `[fed, children]`.
+    # These index the level's candidates, flattened from `[parents, children]` to one axis.
     candidates: Int[Array, "batch chosen"]
     used: Bool[Array, "batch chosen"]
     chance: Float[Array, "batch chosen"]
@@ -81,7 +83,7 @@ class Choice(NamedTuple):
 
 
 class Shape(Protocol):
-    """A pytree that decides which candidates to keep.
+    """A pytree that decides which drafted candidates stay in the tree, and when drafting stops.
 
     Whether a sampled node is kept may not depend on its own token, since that would bias the output.
     """
@@ -96,11 +98,11 @@ class Shape(Protocol):
 
     @property
     def fed(self) -> int:
-        """The number of nodes fed to each draft call. It is at least 2, since the first call gets two tokens."""
+        """How many nodes each draft call runs on: at least 2, as the first takes the root and the token before it."""
 
     @property
     def children(self) -> int:
-        """Candidates drawn at each node fed."""
+        """How many candidate children are drawn for each node that a draft call runs on."""
 
     @property
     def adaptive(self) -> bool:
@@ -111,7 +113,7 @@ class Shape(Protocol):
         """The limits on each level's width that are known at trace time. See `Proposal.bounds`."""
 
     def child_counts(self, level: Int[Array, ""]) -> Int[Array, "fed"]:
-        """Returns the most children that each node fed at this level may get."""
+        """Returns the max number of children for each node that this level's draft call runs on."""
 
     def choose(self, level: Level, context: Context) -> Choice:
         """Chooses the candidates that make the next level, padded to `max(widths)`."""
@@ -121,9 +123,10 @@ class Shape(Protocol):
 
 
 def survival_of(head: AnyHead | None, level: Level, context: Context) -> Float[Array, "batch fed"]:
-    """Returns the predicted chance that the whole path to each fed node is accepted.
+    """Returns the predicted chance that the whole path is accepted, to each node that this draft call ran on.
 
-    SpecDec++'s head reads a node's own hidden state, so it can judge a node only now that the node has been fed.
+    SpecDec++'s acceptance head reads a node's own hidden state, so its prediction for the node is made only here, after
+    that call.
     """
     if not isinstance(head, Head) or head.judges_drawn:
         return level.fed.reach * level.fed.chance
@@ -141,7 +144,8 @@ def chances(
 ) -> Float[Array, "batch fed children"]:
     """Returns the chance that each candidate is accepted if it is tried.
 
-    A head that judges tokens as they are drawn predicts it. Without such a head, it is `default`.
+    The acceptance `head` predicts it, if the head can do so before the draft model has run on the token
+    (`judges_drawn`). Otherwise it is `default`.
     """
     if head is None or not head.judges_drawn:
         return default

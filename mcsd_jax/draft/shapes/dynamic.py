@@ -27,7 +27,8 @@ def typical_acceptance(
 ) -> Float[Array, "*nodes"]:
     """The chance that a candidate is accepted if it is tried, from the draft's probability for it.
 
-    Both lines are fitted to SmolLM2 135M drafting for 1.7B. They steer only where the nodes go.
+    There is one linear formula for the draft's top-ranked tokens, and one for sampled tokens. Both are fitted to
+    SmolLM2 135M drafting for 1.7B. They affect only the tree's shape, and never the output's distribution.
     """
     return jnp.where(is_top_pick, confidence, 0.2 + 0.78 * confidence)
 
@@ -35,7 +36,7 @@ def typical_acceptance(
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class DynamicShape:
-    """Grows `tree`, until the leading node of a level is too unlikely to be accepted.
+    """Grows a dynamic tree level by level, until a level's best node is too unlikely to be accepted.
 
     Attributes:
         head: predicts the acceptance of each token, in place of `typical_acceptance`.
@@ -76,7 +77,8 @@ class DynamicShape:
         batch = len(level.live)
         is_top_pick = context.takes_top_picks[:, None, None]
 
-        # This is the expected `q` of a token that is drawn from what its earlier siblings left.
+        # This computes the expected draft probability of each child before it is drawn, given that its earlier
+        # siblings' tokens are taken. Ranking a sampled child by its actual probability would bias the output.
         mass = _before_each(jnp.cumsum(level.confidence, axis=-1), 0.0)
         squares = _before_each(jnp.cumsum(level.confidence**2, axis=-1), 0.0)
         expected = (level.sharpness - squares) / jnp.maximum(1 - mass, 1e-3)
@@ -90,9 +92,9 @@ class DynamicShape:
             chance = jnp.minimum(chance * correction, 1.0)
         chance = chances(self.head, chance, level, context)
 
-        # Of siblings that are the draft's most likely tokens, at most one can be right, so their chances need no
-        # correction. A sampled child is tried only if its earlier siblings are rejected, and is then accepted less
-        # often, by `discount`.
+        # A sampled child is tried only if its earlier siblings are rejected, and is then accepted less often, by the
+        # factor `discount`. Children that are the draft's top-ranked tokens need neither correction, since at most one
+        # of them can be the target's token.
         discount = 0.8 ** np.arange(self.children, dtype=np.float32)
         tried = _before_each(jnp.cumprod(1 - discount * chance, axis=-1), 1.0)
         reach = survival_of(self.head, level, context)[..., None] * jnp.where(
@@ -103,7 +105,7 @@ class DynamicShape:
         )
         in_beam = (jnp.arange(self.fed) < self.tree.beam) | (level.number == 0)
         priority = jax.lax.cummin(jnp.where(level.live & in_beam[:, None], priority, -1.0), axis=2)
-        # A tie goes to the earlier node.
+        # `top_k` breaks a tie in favour of the earlier node, so a child is never kept without its earlier siblings.
         best, candidates = jax.lax.top_k(priority.reshape(batch, -1), self.widths[0])
 
         reach = jnp.take_along_axis(reach.reshape(batch, -1), candidates, axis=1)
@@ -120,7 +122,7 @@ class DynamicShape:
         best, kept = jax.lax.top_k(jnp.where(nodes.live, nodes.priority, -1.0)[:, ROOT:], self.size)
         kept = kept + ROOT
         room = nodes.tokens.shape[1]
-        # Sorting by parent, and then by node, puts siblings together and void nodes last.
+        # Sorting by parent, and then by node, puts siblings together and padding nodes last, as `Proposal` requires.
         parents = jnp.where(best >= 0, jnp.take_along_axis(nodes.parents, kept, axis=1), room)
         by_parent = parents * room + kept
         return jnp.sort(by_parent, axis=1) % room

@@ -20,9 +20,10 @@ from mcsd_jax.draft.shapes.base import ROOT, Choice, Level, Nodes, chances, surv
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class FixedShape:
-    """Follows `tree`. If adaptive, a row stops once the chance of reaching its deepest level is too low.
+    """Drafts the fixed `tree`. If `adaptive`, a row stops early once acceptance down to its latest level is unlikely.
 
-    That chance is the sum, over the level's nodes, of the product of predictions along each one's path.
+    The chance of that is the sum, over the level's nodes, of the product of the predicted acceptances along each node's
+    path.
 
     Attributes:
         head: predicts each token's acceptance. Without one, the drafter's own estimate or probability serves.
@@ -84,9 +85,10 @@ class FixedShape:
         return jnp.broadcast_to(ROOT + jnp.arange(self.size), (len(nodes.tokens), self.size))
 
     def _candidates(self) -> Int[np.ndarray, "depth chosen"]:
-        """Returns, for each node of each level, its index among that level's flattened `[fed, children]` candidates.
+        """Returns which drawn candidate fills each node of each level of the fixed tree.
 
-        Padding is -1.
+        An entry is `parent * children + rank`, where `parent` indexes the nodes of that level's draft call, and `rank`
+        is the node's place among its siblings. Padding is -1.
         """
         tree = self.tree
         table = np.full((len(self.widths), max(self.widths)), -1, np.int32)

@@ -40,7 +40,7 @@ Features = Float[Array, "batch nodes target_width"]
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Assistant(Network):
-    """A Gemma 4 assistant. Between rounds it keeps only the target's last hidden state.
+    """Gemma 4's "assistant" drafter. It reads the target's KV cache, and keeps only the target's last hidden state.
 
     Attributes:
         clusters: the number of equal groups that the vocabulary is split into, or 0 to score every token. With
@@ -77,7 +77,8 @@ class Assistant(Network):
         return seen.latest(seen.hidden, state)
 
     def begin(self, state: Array, context: Context, depth: int, fed: int) -> Features:
-        # The root reads its parent's features from index 0 of this buffer, so it starts as the target's last state.
+        # Each node reads its parent's hidden state from this buffer. The root reads index 0, so the buffer is filled
+        # with the target's last hidden state.
         return jnp.repeat(state[:, None], depth * fed, axis=1)
 
     def expand(
@@ -116,7 +117,10 @@ class Assistant(Network):
 
 
 def _layer_with_shared_kv(target: Model, mixer: Attention) -> int:
-    """Returns the target's last layer that caches keys of the same kind as `mixer`, sliding or full."""
+    """Returns the target's layer whose KV cache the drafter's attention `mixer` reads.
+
+    That is the last layer that caches keys of the same kind, sliding-window or full.
+    """
     theirs = getattr(target, "architecture", None)
     if theirs is not None and theirs.family.startswith("gemma4"):
         for number, other in reversed([*enumerate(layer.mixer for layer in theirs.layers)]):
@@ -131,7 +135,7 @@ def _layer_with_shared_kv(target: Model, mixer: Attention) -> int:
 
 
 def _attend(block: Block, x: States, step: Step) -> States:
-    """Attends to the target's cache alone. `attend` requires keys for the new tokens, so it gets masked zeros."""
+    """Attends only to the target's KV cache. `attend` requires keys for the new tokens, so it is given masked zeros."""
     mixer = attention_of(block)
     batch, tokens, _ = x.shape
     cached_heads = step.cache.layers[0].keys.shape[1]
@@ -148,7 +152,8 @@ def _attend(block: Block, x: States, step: Step) -> States:
         cache=step.cache,
         layer=step.layer,
         scale=mixer.scale,
-        # The window is widened to cover the last cached token, and a whole window of the layer's before it.
+        # The query is at the root's position, one past the last cached token. Adding 2 lets it see that token, and a
+        # whole sliding window before that token.
         window=mixer.window and mixer.window + 2,
     )
     return block.out(attended[:, ::copies].swapaxes(1, 2).reshape(batch, tokens, -1))  # type: ignore[attr-defined]

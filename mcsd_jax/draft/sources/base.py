@@ -14,11 +14,12 @@ from mcsd_jax.system.errors import InputTypeError
 
 
 class Frontier(NamedTuple):
-    """The nodes to expand in one call.
+    """The tree nodes that one draft call runs on, to get the logits for their children.
 
-    An expander may keep something for each node that it is fed in a round, such as its keys and values. It does so in
-    a buffer of `depth * fed` entries, and the fields below call an index into that buffer a slot. The first call of
-    a round gets the token before the root, which has no children, and then the root.
+    An `Expander` may keep something for each node that it runs on in a round, such as its keys and values. It does so
+    in a buffer with `fed` entries for each level, where `fed` is the number of nodes in one call. An index into that
+    buffer is called a slot. A round's first call runs on the token before the root, which has no children, and on the
+    root.
 
     Attributes:
         tokens, positions: each node's token, and its position in the text.
@@ -41,14 +42,18 @@ class Frontier(NamedTuple):
 
 
 class Expander(Observer, abc.ABC):
-    """A pytree that gives the logits of a tree's nodes. It draws nothing, so it cannot bias the output.
+    """A pytree, such as a draft model, that gives the logits at a tree's nodes.
 
-    A subclass must give `expand`. In its `observe`, `seen.path` holds the accepted nodes' indices, as in `Frontier`.
+    It does not sample from them, so it cannot bias the output.
+
+    A subclass must define `expand`. In its `observe`, `seen.path` holds the accepted nodes' slots, as `Frontier`
+    describes them.
 
     Attributes:
         subset: the tokens that its logits are for, if not all.
         one_pass: whether `begin` runs its network once for all levels, so that a round counts as one draft call.
-        reads_cache: whether it attends to the target's KV cache, so that code which runs it alone must fill one.
+        reads_cache: whether it attends to the target's KV cache. If so, code that runs it without the target, as to
+            time it, must supply such a cache.
     """
 
     subset: Subset | None = None
@@ -59,22 +64,29 @@ class Expander(Observer, abc.ABC):
     def expand(
         self, state: PyTree, work: PyTree, frontier: Frontier, context: Context
     ) -> tuple[Float[Array, "batch fed width"], Float[Array, "batch fed draft_vocab"], PyTree]:
-        """Returns each node's hidden state and logits, and `work` with whatever the node's descendants need."""
+        """Runs one draft call on the nodes of `frontier`, and returns their hidden states, their logits and `work`.
+
+        `work` is the round's scratch arrays, updated with what the nodes' descendants need, such as keys and values.
+        """
 
     def begin(self, state: PyTree, context: Context, depth: int, fed: int) -> PyTree:
-        """Returns the scratch arrays (`work`) that `expand` carries through a round. Up to `depth` calls of `fed` nodes
-        follow.
+        """Starts a round, and returns the scratch arrays (`work`) that each call of `expand` passes to the next.
+
+        Up to `depth` calls follow, of `fed` nodes each.
         """
         return None
 
     def logits_by_level(self, work: PyTree) -> Float[Array, "batch levels draft_vocab"] | None:
-        """Returns the logits of each level, if `begin` has found them and all nodes of a level share them."""
+        """Returns one set of logits for each tree level, if `begin` computed them all in one pass, as DFlash does.
+
+        It returns None if nodes of one level can have different logits.
+        """
         return None
 
     def acceptance(
         self, hidden: Float[Array, "batch fed width"]
     ) -> Float[Array, "batch fed"] | None:
-        """Returns the expander's own estimate of the chance that a draw at each node is accepted, if it makes one."""
+        """Returns the network's own estimate that a token drawn at each node is accepted, or None if it makes none."""
         return None
 
     def embed(self, tokens: Int[Array, "batch tokens"]) -> Float[Array, "batch tokens embedding"]:
@@ -93,7 +105,7 @@ class Expander(Observer, abc.ABC):
 
     @property
     def models(self) -> tuple[Model, ...]:
-        """The language models that each call of `expand` runs."""
+        """The draft language models that `expand` runs. An EAGLE-like network, which is only a few layers, has none."""
         return ()
 
     def check_fits(self, target: Model) -> None:

@@ -30,7 +30,7 @@ from mcsd_jax.models.prefill import Seen
 
 
 class _BlockOutput(NamedTuple):
-    """The hidden state and logits of the block's row for each level of the tree."""
+    """The output of DFlash's one pass over a block of mask tokens: a hidden state and logits for each tree level."""
 
     hidden: Float[Array, "batch levels width"]
     logits: Float[Array, "batch levels covered"]
@@ -39,14 +39,17 @@ class _BlockOutput(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DFlash(Network):
-    """A DFlash or DSpark network. Its KV cache is made from the target's states, and never holds the block's own keys.
+    """A DFlash or DSpark drafter, which predicts every level of a tree in one pass over a block of mask tokens.
+
+    Its KV cache is projected from the target's hidden states, and never holds the block's own keys.
 
     Attributes:
-        block_size: the number of rows in a block, which holds the root and then mask tokens.
+        block_size: the number of positions (rows) in a block, which holds the root token and then mask tokens.
         first_row: the row that predicts the root's children.
         causal: for each layer, whether a row cannot attend to later rows.
         embedding_scale: the factor on the block's embeddings, or None for the one that the target applies to its own.
-        bigram_rank: the rank of DSpark's correction, or 0 if there is none.
+        bigram_rank: the rank of DSpark's bigram term, which corrects a node's logits by its own token, or 0 if there is
+            none.
         confidence_inputs: the input width of DSpark's acceptance estimate, or 0 if there is none. The estimate reads a
             row's hidden state, followed in some drafters by the token's bigram vector.
     """

@@ -25,7 +25,10 @@ from mcsd_jax.models.layout import Weight
 
 
 class _Candidates(NamedTuple):
-    """The best tokens of each level. A candidate's score is its logit plus `dot(its vector, parent's vector)`."""
+    """The top-k tokens of each tree level, with the vectors by which DFlash 2 rescores them for each parent.
+
+    A candidate's score is its logit plus the dot product of its vector and the parent token's vector.
+    """
 
     hidden: Float[Array, "batch levels width"]
     columns: Int[Array, "batch levels candidates"]
@@ -36,12 +39,14 @@ class _Candidates(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DFlash2(DFlash):
-    """A DFlash 2 network. Its settings have the names that published configs give them.
+    """A DFlash 2 drafter: DFlash with short convolutions, and a "selector" that scores parent-child pairs of tokens.
+
+    Its settings have the names that published configs give them.
 
     Attributes:
-        conv_kernel_size: the rows that a convolution reads: each row itself, and those just before it.
+        conv_kernel_size: how many positions a convolution reads: each position itself, and those just before it.
         conv_group_size: the channels that share one input-dependent coefficient.
-        selector_rank: the length of the vectors by which the selector scores an edge.
+        selector_rank: the length of the vectors by which the selector scores a pair.
         selector_top_k: the candidates at each level. No other token is ever proposed there.
     """
 
@@ -105,7 +110,8 @@ class DFlash2(DFlash):
         return _Candidates(hidden, columns, logits, vectors)
 
     def logits_by_level(self, work: PyTree) -> None:
-        # The selector makes a node's logits depend on its own token, so the nodes of a level do not share them.
+        # DFlash 2 rescores a node's children by the node's own token, so the nodes of a level do not share their
+        # logits.
         return None
 
     def expand(  # type: ignore[override]
@@ -123,7 +129,7 @@ class DFlash2(DFlash):
 
 
 def _convolve(x: States, kernels: Float[Array, "batch rows taps width"]) -> States:
-    """Sums each row and those before it, weighted by the row's own kernel. Rows before the block count as zeros."""
+    """A causal convolution along the sequence, with a separate kernel at each position. The start is zero-padded."""
     rows, taps = kernels.shape[1:3]
     earlier = (jnp.pad(x, ((0, 0), (lag, 0), (0, 0)))[:, :rows] for lag in range(1, taps))
     return sum(

@@ -17,7 +17,11 @@ from mcsd_jax.models.protocol import Model
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MultiToken(Stepping):
-    """The head's features are hidden states after a final norm: the target's for the root, and its own below that."""
+    """A drafter made of the multi-token prediction (MTP) layer in the target's own checkpoint.
+
+    Each token is paired with the preceding hidden state, taken after the final norm: the target's for the root, and
+    this layer's own for deeper nodes.
+    """
 
     def own_layout(self) -> dict[str, Weight]:
         width = self.architecture.width

@@ -34,7 +34,9 @@ def stored_as(name: str, *shape: int, axis: str | None = None) -> Weight:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Network(Expander):
-    """A drafter's layers and weights. Before its weights are loaded, a network is called a design.
+    """The layers and weights of a drafter that reads the target's hidden states, such as EAGLE-3 or DFlash.
+
+    Loading code calls an instance whose `weights` are still empty a "design".
 
     Attributes:
         weights: the arrays, under the paths that `layout` gives.
@@ -60,10 +62,10 @@ class Network(Expander):
 
     @abc.abstractmethod
     def own_layout(self) -> dict[str, Weight]:
-        """Returns the weights that a subclass adds to those of ordinary layers, or holds in another shape."""
+        """Describes the weights that a subclass has beyond ordinary transformer layers, or has in another shape."""
 
     def layout(self) -> dict[str, Weight]:
-        """Returns every weight by its path, as `models.layout` does for a model."""
+        """Describes every weight, by path: its shape, logical axes and checkpoint tensors, as `models.layout` does."""
         width = self.architecture.width
         vocab = self.architecture.vocab_size
         weights = {
@@ -148,7 +150,7 @@ def attention_input(block: Block, x: States) -> States:
 
 
 def attention_of(block: Block) -> Attention:
-    """Returns the block's mixer, which is attention in every drafter."""
+    """Returns the block's token-mixing layer, cast to `Attention`, since no drafter has any other kind."""
     return cast(Attention, block.layer.mixer)
 
 
@@ -158,7 +160,7 @@ def angles_of(block: Block, positions: Int[Array, "batch tokens"]) -> Angles | N
 
 
 def target_embeddings(target: Model, tokens: Int[Array, "batch tokens"]) -> States:
-    """Returns unscaled rows of the target's embedding. `Network.check_fits` has made sure that it offers them."""
+    """Returns the target's embeddings of `tokens`, unscaled. `Network.check_fits` has ensured that it has `embed`."""
     return target.embed(tokens)  # type: ignore[attr-defined]
 
 

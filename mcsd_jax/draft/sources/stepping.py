@@ -23,21 +23,25 @@ from mcsd_jax.models.layers.block import Block
 from mcsd_jax.models.prefill import Seen
 from mcsd_jax.models.protocol import Model, causal
 
-# An entry is a layer's new keys and values while decoding, and None in training.
+# This is what attention returns beside its output: the layer's new keys and values while decoding, and None in
+# training.
 Entry = TypeVar("Entry")
 # Runs a layer's attention, given the layer's number, block and inputs. It returns the output and the new cache entries.
 Mix = Callable[[int, Block, States], tuple[States, Entry]]
 
 
 class _SteppingState(NamedTuple):
-    """The drafter's KV cache, and the target's features for the token before the root, to pair with the root."""
+    """An EAGLE-like drafter's state between rounds: its KV cache, and the `features` for the next tree's root.
+
+    Such a drafter pairs each token with features made from the target's hidden states at the token before.
+    """
 
     cache: Cache
     features: Float[Array, "batch width"]
 
 
 class _ExpandedNodes(NamedTuple):
-    """The keys, values and outputs of the nodes that this round has expanded."""
+    """The drafter's keys, values and output hidden states, for the tree nodes that it has run on in this round."""
 
     entries: KeyValues
     outputs: Float[Array, "batch nodes width"]
@@ -51,13 +55,20 @@ class Stepping(Network):
 
     @abc.abstractmethod
     def features(self, states: Sequence[States]) -> States:
-        """Makes features from the target's states at `layers`, or from its last hidden state if `layers` is empty."""
+        """Turns the target's hidden states into the features that the drafter reads beside each token.
+
+        `states` are those at `layers`, or only the last hidden state if `layers` is empty.
+        """
 
     @abc.abstractmethod
     def run(
         self, target: Model, tokens: Int[Array, "batch tokens"], features: States, mix: Mix[Entry]
     ) -> tuple[States, States, list[Entry]]:
-        """Returns the input of the output layer, the features for each token's children, and the cache entries."""
+        """Runs the drafter's layers on `tokens` and their `features`, with `mix` as the attention.
+
+        Returns the hidden states for the LM head, the features to pair with each token's children, and each layer's new
+        keys and values.
+        """
 
     def init(self, batch: int, capacity: int) -> _SteppingState:
         return _SteppingState(
@@ -66,7 +77,8 @@ class Stepping(Network):
         )
 
     def observe(self, state: _SteppingState, seen: Seen) -> _SteppingState:
-        # Accepted nodes are run again on the target's true features. Only their keys and values are used.
+        # While drafting, the drafter's own outputs replaced the target's hidden states. Those are now known, so the
+        # accepted tokens are run again on them, to get the keys and values for the cache.
         following = jnp.take_along_axis(
             seen.text.tokens, seen.positions + 1, axis=1, mode="clip"
         ).clip(0)
@@ -81,7 +93,8 @@ class Stepping(Network):
     def begin(
         self, state: _SteppingState, context: Context, depth: int, fed: int
     ) -> _ExpandedNodes:
-        # The root reads its parent's output from index 0 of the buffer, so the buffer starts as the target's features.
+        # Each node reads its parent's output from this buffer. The root reads index 0, so the buffer is filled with the
+        # features from the target's hidden states.
         return _ExpandedNodes(
             state.cache.blank(depth * fed), jnp.repeat(state.features[:, None], depth * fed, axis=1)
         )
@@ -89,8 +102,8 @@ class Stepping(Network):
     def expand(
         self, state: _SteppingState, work: _ExpandedNodes, frontier: Frontier, context: Context
     ) -> tuple[Array, Array, _ExpandedNodes]:
-        # The cache's last entry already pairs the root with its parent. Hiding that entry and running the root
-        # again lets every level of the tree share this code.
+        # The KV cache already ends with an entry for the tree's root. Hiding that entry and running the root again lets
+        # every level of the tree share this code.
         cache = dataclasses.replace(state.cache, lengths=(state.cache.lengths - 1).clip(0))
         visible = frontier.visible.at[..., PREVIOUS].set(False)
         cache = cache.with_pending(work.entries, frontier.slot_positions - 1, visible)

@@ -22,10 +22,10 @@ from mcsd_jax.models.source import Source
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class TokenModel(Expander):
-    """A draft model as an expander.
+    """Wraps a small language model as an `Expander`, the source of the logits from which a tree is drafted.
 
-    Its state is the model's KV cache, which holds all but each row's last two tokens. Its work in a round is the keys
-    and values of the nodes fed so far, of which only the accepted path enters the cache.
+    Its state is the model's KV cache, which holds all but each row's last two tokens. During a round, the drafted
+    nodes' keys and values are held apart in `work`, and only the accepted path's enter the cache.
     """
 
     model: Model
