@@ -6,6 +6,7 @@ This makes the report of `mcsd bench` and `compare`.
 import contextlib
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -168,6 +169,9 @@ def time_systems(
             name: functools.partial(time_llama_cpp, urls, in_order)
             for name, urls in servers.items()
         }
+        # A server's first answer may compile or load its weights, which our own times leave out too.
+        for name, case in itertools.product(servers, cases):
+            runners[name](_baseline(case), [0])
         for run in _remaining_runs(runners, cases, rows, len(report["runs"]), progress):
             report["runs"].append(run)
             peak = hardware.peak_memory(devices_of(pipeline.target))

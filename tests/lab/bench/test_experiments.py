@@ -268,6 +268,8 @@ def test_llama_cpp_gets_the_same_tokens_and_settings(bench, pipeline):
         "logit_bias": [[7, False], [9, 2]],
     }
     expected |= {"samplers": ["penalties", "temperature", "top_k", "top_p", "min_p"]}
+    timed = [run for run in json.loads(out)["runs"] if run["system"].startswith("llama.cpp")]
+    assert (len(requests), len(timed)) == (4, 2), "each server first gives an untimed answer"
     assert requests[0] == requests[1] and requests[0].items() >= expected.items()
     assert requests[0]["repeat_last_n"] >= len(requests[0]["prompt"]) + requests[0]["n_predict"]
     calls = {row["system"]: row["tokens_per_call"] for row in json.loads(out)["summary"]}
