@@ -73,7 +73,7 @@ def check_model(model: Model, *, tolerance: float | None = None) -> None:
 
 
 def _cache_type(model: Model) -> jax.Array:
-    """Returns an array of the narrowest dtype in the model's KV cache."""
+    """Returns a dummy array in the least precise dtype of the model's KV cache, which sets the checks' tolerance."""
     cache = model.init_cache(1, 1)
     found = groups.groups(cache)
     if not found:

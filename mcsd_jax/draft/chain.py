@@ -101,9 +101,9 @@ class ChainDrafter(Drafter):
 
 
 def _graft(proposal: Proposal, chain: Chain) -> tuple[Proposal, Int[Array, "size"]]:
-    """Attaches the `chain` of guessed tokens to one row's tree, and moves the padding nodes to the end.
+    """Adds a `chain`, such as prompt look-up's, to one row's tree as a further branch, and moves the padding last.
 
-    The second value is each node's index in the old tree, or -1 for a guess.
+    The second value is each node's index in the old tree, or -1 for a node of the chain.
     """
     size = len(proposal.tokens)
     steps = jnp.arange(GUESSES, dtype=jnp.int32)

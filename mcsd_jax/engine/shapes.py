@@ -36,8 +36,8 @@ _MIN_TOP_LOGPROBS = 20
 def capacity_for(length: int, margin: int, context_length: int) -> int:
     """Returns the capacity of the caches for a text of `length` tokens, when a call writes `margin` positions past it.
 
-    Capacities double at first, and then grow by a quarter or less, up to the largest, which holds the whole context.
-    Each costs a compilation, so one that would be close to the largest is rounded up to it.
+    Every capacity costs a compilation, so it is rounded up to one of a few sizes: powers of two for short texts, then
+    steps of a quarter or less. A size close to the model's whole context becomes the whole context.
     """
     largest = aligned(context_length + max(margin, ALIGNMENT))
     capacity = power_of_two(length + margin, MIN_CAPACITY)

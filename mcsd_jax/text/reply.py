@@ -62,7 +62,7 @@ class Constrained(enum.Enum):
 
 
 class Opening(enum.Enum):
-    """Where an answer starts, relative to the thinking. A prompt that ends with `<think>` gives `IN_THINKING`."""
+    """Whether generation starts before, inside or after the `<think>` block. The prompt's end decides that."""
 
     BEFORE_THINKING = enum.auto()
     IN_THINKING = enum.auto()

@@ -75,7 +75,8 @@ class Number(SettingType):
         return self.within_range(float(number))
 
     def _whole_from_cell(self, cell: object) -> int:
-        # In a column that has gaps, pandas writes 64 as 64.0. But 1.000 may mean a thousand, so it is refused.
+        # pandas writes 64 as 64.0 if its column has empty cells, so that is accepted. But exactly three decimals are
+        # refused, since many countries write a thousand as 1.000.
         number = _decimal(str(cell))
         if number is None or number % 1 or number.as_tuple().exponent == -3:
             raise ValueError(f"{self.range}, with no separator")

@@ -166,7 +166,7 @@ def unroll(
 
     def attend(step: int, _: int, block: Block, inputs: States) -> tuple[States, None]:
         queries, *entries = heads(block, inputs, roots + step)
-        # The first step's keys and values are already among the text's cached ones.
+        # Step 0 runs on a token of the training text, so its keys and values are in `cached` already.
         if step > 0:
             own.append(entries)
         attended = _attend(queries * attention_of(block).scale, cached, visible, tuple(own))

@@ -15,7 +15,7 @@ class View:
 
     Attributes:
         rows: for each row of the result, its row in the file. For a vector, these are the indices of its items.
-        columns: if the columns are reordered too, the input that each of the file's columns multiplies.
+        columns: if the columns are reordered too, the index in `transformers`' order of each of the file's columns.
     """
 
     stored: Stored
