@@ -1,6 +1,7 @@
 """The `mcsd` command. Its modules import JAX only once they run, so that `--help` answers at once."""
 
 import contextlib
+import gc
 import os
 import sys
 import traceback
@@ -39,6 +40,9 @@ _COMMANDS = {
     "distill": distill,
     "convert": convert,
 }
+# Imports and tracing make millions of objects that all stay alive. At Python's own threshold, the garbage collector
+# spends a tenth of a command's start on walking them.
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -63,6 +67,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             writes_files = any(getattr(arguments, each, None) for each in ("out", "plot", "folder"))
             # `bench` is left out, since the engines that it compares with may need PyTorch, and their own GPU memory.
             if owns_process and name != "bench":
+                gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
                 pool.enlarge()
                 lazy.import_transformers_without_torch()
             _COMMANDS[name].run(arguments)

@@ -35,6 +35,7 @@ _TARGETS = (
     "mcsd_linear",
     "mcsd_quantized_linear",
     "mcsd_norm",
+    "mcsd_swiglu",
     "mcsd_attention",
     "mcsd_write",
     "mcsd_write_around",

@@ -27,6 +27,7 @@ Register imitated_vnni(Register sums, Register codes, Register inputs) {
 #include "linear.h"
 #include "norm.h"
 #include "product.h"
+#include "swiglu.h"
 #include "widened_linear.h"
 
 using namespace mcsd;
@@ -260,6 +261,14 @@ void check_norm(Size rows, Size width) {
   }
 }
 
+void check_swiglu(Size width) {
+  std::vector<float> gates = noise(width), ups = noise(width), outputs(width);
+  swiglu(gates.data(), ups.data(), outputs.data(), width);
+  for (Size at = 0; at < width; ++at) {
+    expect("swiglu", outputs[at], gates[at] / (1 + std::exp(-double(gates[at]))) * ups[at], 1);
+  }
+}
+
 template <class Format>
 void check_attention(Size dim, Size tokens, bool spoilt) {
   Size batch = 2, heads = 2, group = between(1, 3), slots[] = {between(1, 200), between(0, 70), tokens};
@@ -352,6 +361,7 @@ void check() {
   check_linear<Format>(9, 7, 40001, false);  // so wide that a panel has few rows
   for (Size dim : {1, 7, 16, 63, 64, 80, 128, 129}) {
     check_norm<Format>(3, dim);
+    check_swiglu(dim);
     for (bool spoilt : {false, true}) check_attention<Format>(dim, between(1, 12), spoilt);
     check_attention<Format>(dim, between(13, 40), dim == 64);
     for (Size rotary_dim : {0, 24}) check_attention_alone<Format>(dim, rotary_dim);

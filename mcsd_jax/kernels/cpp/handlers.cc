@@ -5,6 +5,7 @@
 #include "linear.h"
 #include "norm.h"
 #include "product.h"
+#include "swiglu.h"
 #include "widened_linear.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -107,6 +108,19 @@ ffi::Error norm(F32 inputs, Any weight, float epsilon, float offset, bool centre
   });
 }
 
+ffi::Error gated_activation(ffi::ThreadPool pool, F32 inputs, ffi::Result<F32> outputs) {
+  constexpr Size kValuesPerThread = 1 << 16;  // Fewer are done before a second thread could read them.
+  if (outputs->element_count() == 0) return ffi::Error::Success();
+  Size width = outputs->dimensions().back(), tokens = outputs->element_count() / width;
+  parallel_for(pool, tokens, ceil_div(kValuesPerThread, width), [&](Size begin, Size end) {
+    for (Size token = begin; token < end; ++token) {
+      const float* gates = inputs.typed_data() + 2 * token * width;
+      swiglu(gates, gates + width, outputs->typed_data() + token * width, width);
+    }
+  });
+  return ffi::Error::Success();
+}
+
 ffi::Error attention(ffi::ThreadPool pool, F32 queries, Any keys, Any values, Any pending_keys, Any pending_values,
                      Any cached_keys, Any cached_values, S32 layer, S32 firsts, S32 lengths, Pred visible, F32 sinks,
                      float softcap, ffi::Result<F32> outputs) {
@@ -183,6 +197,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(mcsd_quantized_linear, quantized_linear, ffi::Ffi:
     .Attr<bool>("in_floats").Ret<F32>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(mcsd_norm, norm, ffi::Ffi::Bind()
     .Arg<F32>().Arg<Any>().Attr<float>("epsilon").Attr<float>("offset").Attr<bool>("centred").Ret<F32>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(mcsd_swiglu, gated_activation, ffi::Ffi::Bind().Ctx<ffi::ThreadPool>()
+    .Arg<F32>().Ret<F32>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(mcsd_attention, attention, ffi::Ffi::Bind().Ctx<ffi::ThreadPool>()
     .Arg<F32>().Arg<Any>().Arg<Any>().Arg<Any>().Arg<Any>().Arg<Any>().Arg<Any>()
     .Arg<S32>().Arg<S32>().Arg<S32>().Arg<Pred>().Arg<F32>().Attr<float>("softcap").Ret<F32>());

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import jax
 
+from mcsd_jax.kernels.swiglu import swiglu
 from mcsd_jax.models.architecture import Architecture, Axis, LayerWeights, Matrix, Modules, States
 from mcsd_jax.system.errors import InputError
 
@@ -66,4 +67,6 @@ class Dense:
         if not self.gated:
             return down(activation(getattr(block, f"{self.prefix}up")(x)))
         both = getattr(block, f"{self.prefix}gate_up")(x)
+        if activation is jax.nn.silu:
+            return down(swiglu(both))
         return down(activation(both[:, :, 0]) * both[:, :, 1])
