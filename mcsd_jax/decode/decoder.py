@@ -290,5 +290,6 @@ class Decoder:
                 self.separate_leaves,
                 self.drafter.depth,
             )
-        score = score_live_nodes if self.drafter.adaptive else score_tree
-        return score(self.target, state.cache, proposal, self.drafter.layers)
+        if self.drafter.adaptive:
+            return score_live_nodes(self.target, state.cache, proposal, self.drafter)
+        return score_tree(self.target, state.cache, proposal, self.drafter.layers)

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, Int, PyTree
 from mcsd_jax.core.noise import waiting_times
 from mcsd_jax.core.proposal import Proposal
 from mcsd_jax.decode.state import State
+from mcsd_jax.draft.base import Drafter
 from mcsd_jax.kernels.argmax import first_argmax
 from mcsd_jax.kernels.billing import Billing
 from mcsd_jax.kernels.platforms import Platform, by_platform, map_first
@@ -72,11 +73,10 @@ def score_tree(
     return Scores(hidden, groups.encode(cache, output.entries, size), states, logits)
 
 
-def score_live_nodes(
-    target: Model, cache: PyTree, proposal: Proposal, layers: tuple[int, ...]
-) -> Scores:
+def score_live_nodes(target: Model, cache: PyTree, proposal: Proposal, drafter: Drafter) -> Scores:
     """Runs `score_tree` on the smallest of a few compiled sizes that holds every row's nodes, to skip padding."""
     size = proposal.tokens.shape[1]
+    layers = drafter.layers
 
     def at_one_of(widths: list[int]) -> Scores:
         if len(widths) == 1:
@@ -88,12 +88,13 @@ def score_live_nodes(
         ]
         return jax.lax.switch((proposal.live_width > jnp.array(widths)).sum(), branches)
 
-    return by_platform(functools.partial(call_widths, target, size), at_one_of)
+    return by_platform(functools.partial(call_widths, target, drafter, size), at_one_of)
 
 
-def call_widths(target: Model, size: int, platform: Platform) -> list[int]:
+def call_widths(target: Model, drafter: Drafter, size: int, platform: Platform) -> list[int]:
     """Returns the node counts for which the target's call is compiled, if trees are often smaller than `size`."""
-    return Billing.of(backbone(target), platform).compiled_widths(size, platform)
+    billing = Billing.of(backbone(target), platform)
+    return billing.compiled_widths(size, platform, often_empty=drafter.often_empty)
 
 
 def score_paths(

@@ -47,6 +47,11 @@ class Drafter(Observer, abc.ABC):
         """Whether its trees are often smaller than `size`, so the target should also be compiled for fewer nodes."""
         return False
 
+    @property
+    def often_empty(self) -> bool:
+        """Whether it often proposes no token at all, so the target should also be compiled for the root alone."""
+        return False
+
     def cheaper(self, bits: int | None, vocabulary: int | None) -> "Drafter":
         """Returns a copy with weights quantised to `bits`, which proposes only the first `vocabulary` token ids.
 

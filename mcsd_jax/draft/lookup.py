@@ -36,6 +36,10 @@ class LookupDrafter(ChainDrafter):
     def depth(self) -> int:
         return max(self.other.depth, GUESSES)
 
+    @property
+    def often_empty(self) -> bool:
+        return not self.other.depth
+
     def propose(self, state: PyTree, context: Context) -> tuple[Proposal, ChainWork]:
         if not self.other.depth:
             return self.with_chain(*self.other.propose(state, context), _chain(context, 1))

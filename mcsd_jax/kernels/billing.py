@@ -65,14 +65,15 @@ class Billing(enum.StrEnum):
         """Whether leaving a node out of a compiled tree makes the target's call any faster."""
         return self is Billing.LIVE_TOKENS
 
-    def compiled_widths(self, size: int, platform: Platform) -> list[int]:
+    def compiled_widths(self, size: int, platform: Platform, *, often_empty: bool) -> list[int]:
         """Returns the numbers of nodes for which to compile the target's call, if draft trees have up to `size` nodes.
 
         A tree that stops early can then use a narrower, cheaper call. The list is short, since each width is one more
-        compilation.
+        compilation. `often_empty` says that many trees are only a root.
         """
         if self is Billing.LIVE_TOKENS:
-            return [size]
+            # Skipped padding still costs a twentieth of a step, which is a loss in a round that drafted nothing.
+            return sorted({1, size}) if often_empty else [size]
         narrower = [width for width in platform.narrow_widths if width < size]
         return [*narrower, size]
 

@@ -215,7 +215,7 @@ class Estimator:
         target = self.pipeline.target
         drafter = self.pipeline.planner.decoder(plan, 1).drafter
         widths = (
-            call_widths(target, drafter.size, self._platform)
+            call_widths(target, drafter, drafter.size, self._platform)
             if drafter.adaptive
             else [drafter.size]
         )
