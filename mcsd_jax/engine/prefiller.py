@@ -158,7 +158,13 @@ class Prefiller:
 
     def _use(self, call: Caller) -> None:
         self._call = call
-        self._placed = call.placing_like(lambda: call(_blank, capacity=MIN_CAPACITY))
+        # On a mesh this compiles a program, so it waits for the first use. A server's scorer then delays no start.
+        self._placing = functools.cache(
+            lambda: call.placing_like(lambda: call(_blank, capacity=MIN_CAPACITY))
+        )
+
+    def _placed(self, caches: Caches) -> Caches:
+        return self._placing()(caches)
 
     def _prefill_rows_for(self, longest: int) -> int:
         return (
