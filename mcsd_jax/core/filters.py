@@ -14,6 +14,8 @@ _ROUGH_BITS = 16  # These are a float's sign, its exponent and 7 bits more.
 
 Logits = Float[Array, "batch nodes vocab"]
 PerNode = Float[Array, "batch nodes 1"]
+# This names the conditionals of top-k and top-p in a compiled program, so that its cost can be predicted with them on.
+FILTER_SCOPE = "filters"
 
 
 class Filters(NamedTuple):
@@ -76,9 +78,12 @@ def dropped_tokens(
     )
     # These conds are outside any vmap, where both branches would run. So filtering, or the greedy argmax, costs nothing
     # when no row uses it.
-    cutoff = jax.lax.cond(
-        filtered.any(), lambda: _cutoff(logits, peak, filters, keep_all, rough), lambda: keep_all
-    )
+    with jax.named_scope(FILTER_SCOPE):
+        cutoff = jax.lax.cond(
+            filtered.any(),
+            lambda: _cutoff(logits, peak, filters, keep_all, rough),
+            lambda: keep_all,
+        )
     cutoff = jax.lax.cond(filters.is_greedy.any(), with_greedy_rows, lambda cutoff: cutoff, cutoff)
     is_late = jnp.arange(logits.shape[-1]) > cutoff.last_id
     return (logits < cutoff.logit) | ((logits == cutoff.logit) & is_late)
@@ -93,7 +98,8 @@ def _cutoff(
         return jnp.exp((logits - peak) / filters.temperature)
 
     def where_used(used: Array, find: Callable[[], _Cutoff]) -> _Cutoff:
-        found = jax.lax.cond(used.any(), find, lambda: keep_all)
+        with jax.named_scope(FILTER_SCOPE):
+            found = jax.lax.cond(used.any(), find, lambda: keep_all)
         return jax.tree.map(lambda own, other: jnp.where(used, own, other), found, keep_all)
 
     def by_top_k() -> _Cutoff:

@@ -1,7 +1,6 @@
 """Parses the HLO text that XLA has compiled for a GPU, and counts each kernel's bytes and arithmetic."""
 
 import collections
-import linecache
 import math
 import re
 from collections.abc import Iterator
@@ -151,7 +150,7 @@ class Module:
 
         Args:
             passes: how often a loop of unknown length is taken to run.
-            taken: a regular expression. A conditional whose line of source matches it is assumed to take its
+            taken: the name of a `jax.named_scope`. A conditional directly inside it is assumed to take its
                 longest branch, and any other its shortest.
         """
         computation = self.computations[name]
@@ -171,10 +170,8 @@ class Module:
             elif instruction.opcode in ("conditional", "call", "async-start"):
                 if instruction.opcode == "conditional":
                     yield Launch(times, computation, instruction)
-                source = "".join(
-                    linecache.getline(each.file, each.line) for each in self.frames(instruction)[:1]
-                )
-                choose = max if taken and re.search(taken, source) else min
+                is_taken = taken and f'{taken}/cond"' in instruction.attributes
+                choose = max if is_taken else min
                 yield from choose(map(inside, self.called(instruction)), key=len)
             elif instruction.opcode not in _FREE:
                 yield Launch(times, computation, instruction)

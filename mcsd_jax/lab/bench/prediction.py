@@ -11,6 +11,7 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from mcsd_jax.core.filters import FILTER_SCOPE
 from mcsd_jax.lab.bench.hlo import Launch, Module, arrays
 
 # The next four constants are assumptions. They have not been calibrated on a real device.
@@ -19,16 +20,14 @@ _SHARE_OF_PEAK = 0.65
 _LAUNCH_SECONDS = 2e-6
 _WAIT_SECONDS = 20e-6
 
-# This matches the lines of our source whose conditionals apply top-k and top-p, so that a prediction can assume that
-# those branches are taken.
-FILTER_BRANCHES = r"filtered\.any|used\.any"
+
 _HELPERS = re.compile(r"core/arrays|kernels/(platforms|dispatch)")
 _VOCABULARY = "passes over the vocabulary"
 _PARTS = {
     "matrix products": r"kernels/(products|grouped|quantized)",
     "attention": r"kernels/attention|cache/attend",
-    "cache": r"models/cache|kernels/slots",
-    "norms, rotary, activations": r"kernels/norm|models/",
+    "cache": r"models/cache|kernels/kv_cache",
+    "norms, rotary, activations": r"kernels/(norm|swiglu)|models/",
     _VOCABULARY: r"core/(sampling|filters|noise|categorical)|kernels/(threshold|top_k)|draft/context",
     "tree building": r"draft/",
     "verification and commit": r"decode/|verify/|core/|engine/",
@@ -115,9 +114,7 @@ def predict_round(
     loops = (each for each in module.computations["ENTRY"].values() if each.opcode == "while")
 
     def launches(name: str) -> list[Launch]:
-        return list(
-            module.launches(name, passes=levels, taken=FILTER_BRANCHES if filters else None)
-        )
+        return list(module.launches(name, passes=levels, taken=FILTER_SCOPE if filters else None))
 
     def has_logits(launch: Launch) -> bool:
         return launch.instruction.opcode != "while" and _has_vocabulary_axis(
