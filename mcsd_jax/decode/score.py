@@ -75,7 +75,6 @@ def score_tree(
 
 def score_live_nodes(target: Model, cache: PyTree, proposal: Proposal, drafter: Drafter) -> Scores:
     """Runs `score_tree` on the smallest of a few compiled sizes that holds every row's nodes, to skip padding."""
-    size = proposal.tokens.shape[1]
     layers = drafter.layers
 
     def at_one_of(widths: list[int]) -> Scores:
@@ -88,13 +87,15 @@ def score_live_nodes(target: Model, cache: PyTree, proposal: Proposal, drafter: 
         ]
         return jax.lax.switch((proposal.live_width > jnp.array(widths)).sum(), branches)
 
-    return by_platform(functools.partial(call_widths, target, drafter, size), at_one_of)
+    return by_platform(functools.partial(call_widths, target, drafter), at_one_of)
 
 
-def call_widths(target: Model, drafter: Drafter, size: int, platform: Platform) -> list[int]:
-    """Returns the node counts for which the target's call is compiled, if trees are often smaller than `size`."""
+def call_widths(target: Model, drafter: Drafter, platform: Platform) -> list[int]:
+    """Returns the node counts for which the target's call is compiled, when it scores this drafter's trees."""
+    if not drafter.adaptive:
+        return [drafter.size]
     billing = Billing.of(backbone(target), platform)
-    return billing.compiled_widths(size, platform, often_empty=drafter.often_empty)
+    return billing.compiled_widths(drafter.size, platform, often_empty=drafter.often_empty)
 
 
 def score_paths(

@@ -20,7 +20,6 @@ _SHARE_OF_PEAK = 0.65
 _LAUNCH_SECONDS = 2e-6
 _WAIT_SECONDS = 20e-6
 
-
 _HELPERS = re.compile(r"core/arrays|kernels/(platforms|dispatch)")
 _VOCABULARY = "passes over the vocabulary"
 _PARTS = {

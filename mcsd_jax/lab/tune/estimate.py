@@ -214,11 +214,7 @@ class Estimator:
         """Returns the cost model's description of a round under `plan`: which models it calls, and at which widths."""
         target = self.pipeline.target
         drafter = self.pipeline.planner.decoder(plan, 1).drafter
-        widths = (
-            call_widths(target, drafter, drafter.size, self._platform)
-            if drafter.adaptive
-            else [drafter.size]
-        )
+        widths = call_widths(target, drafter, self._platform)
         grower = drafter.other if isinstance(drafter, LookupDrafter) else drafter
         rounds = Rounds(
             slots=self._rows,
