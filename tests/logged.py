@@ -1,7 +1,8 @@
-"""A model that notes the calls which really run."""
+"""Notes the calls which really run: those of a model, and those in the package's Python code."""
 
 import contextlib
 import dataclasses
+import sys
 
 import jax
 import numpy as np
@@ -36,6 +37,25 @@ def calls():
     yield found
     jax.effects_barrier()
     found += _CALLS
+
+
+@contextlib.contextmanager
+def python_calls():
+    """Lists the calls and returns in the package's own code, those of built-in functions included.
+
+    Other code is left out, since it is a matter of chance whether JAX runs a callback on this thread.
+    """
+    events = []
+
+    def note(frame, event, _):
+        if frame.f_globals.get("__name__", "").startswith("mcsd_jax"):
+            events.append(event)
+
+    sys.setprofile(note)
+    try:
+        yield events
+    finally:
+        sys.setprofile(None)
 
 
 def tokens_fed(found, name="target"):

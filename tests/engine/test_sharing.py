@@ -1,7 +1,6 @@
 """What one request's text saves another: all that chats and shared prompts need, and nothing that spells it out."""
 
 import dataclasses
-import sys
 
 import hypothesis
 import hypothesis.strategies as st
@@ -265,13 +264,9 @@ def test_admitting_a_request_takes_no_more_calls_with_more_slots(pipe):
             engine.add(mcsd.Request(prompt, max_new_tokens=9))
         while engine.waiting > 6:
             engine.step(for_throughput=True)
-        events = []
-        sys.setprofile(lambda *_: events.append(None))
-        try:
+        with logged.python_calls() as events:
             # This admits one request, and decodes nothing while a slot is free.
             engine.step(for_throughput=True)
-        finally:
-            sys.setprofile(None)
         assert engine.waiting == 5
         return len(events)
 

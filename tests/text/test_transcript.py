@@ -1,14 +1,13 @@
 """Text from tokens, against the UTF-8 decoding of the bytes that the tokens stand for."""
 
 import functools
-import sys
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mcsd_jax.text.transcript import Spelling, Transcript
-from tests import tiny
+from tests import logged, tiny
 
 CHARACTERS = st.sampled_from("ok \né鳥猫😀\ufffd").map(str.encode)
 # Whole characters, with stray bytes among them.
@@ -99,15 +98,11 @@ def test_many_long_stop_strings_cost_a_token_few_more_calls_than_one():
     tokens = tokenizer.encode("The rain in Spain stays mainly in the plain. " * 20)
 
     def calls(stop):
-        events = []
         transcript = Transcript(spelling, [], stop)
-        sys.setprofile(lambda frame, event, argument: events.append(event))
-        try:
+        with logged.python_calls() as events:
             for token in tokens:
                 transcript.add(token)
                 list(transcript.take())
-        finally:
-            sys.setprofile(None)
         return len(events)
 
     calls([])  # This fills the cache of spellings.
