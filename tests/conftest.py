@@ -1,5 +1,6 @@
 import gc
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import jax
 import pytest
 
 from mcsd_jax.kernels import native
+from mcsd_jax.kernels.platforms import CPU, Platform
 from mcsd_jax.planning import measure
 from mcsd_jax.planning.steering import AdaptiveSteering
 from tests import drafters, tiny
@@ -22,6 +24,7 @@ if not os.environ.get("OPTIMISED"):
     _flags = [
         os.environ.get("XLA_FLAGS", ""),
         "--xla_cpu_parallel_codegen_split_count=1",
+        "--xla_gpu_autotune_level=0",
     ]
     if jax.__version_info__ < (0, 11):  # its older code generator compiles three times as fast
         _flags.append("--xla_cpu_use_fusion_emitters=false")
@@ -45,6 +48,25 @@ def pytest_collection_modifyitems(config, items):
     """It runs after the markers have selected their tests, so that the turns are of equal size."""
     turns = config.getoption("turns")
     items[:] = items[config.getoption("turn") % turns :: turns]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """Only a CPU simulates 8 devices. On an accelerator, a test is skipped once it asks for too large a mesh."""
+    try:
+        return (yield)
+    except ValueError as error:
+        if jax.device_count() < 8 and re.search(
+            r"devices; JAX sees|^Number of devices", str(error)
+        ):
+            pytest.skip("needs more devices")
+        raise
+
+
+@pytest.fixture
+def cpu_shapes(monkeypatch):
+    """Gives the host's code a CPU's batch and prefill sizes on any device, for a test that counts on them."""
+    monkeypatch.setattr(Platform, "of", staticmethod(lambda _: CPU))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -146,7 +146,7 @@ class Batch:
     def launch_on_thread(self, owned: Owned, rounds: int, thresholds: Thresholds) -> Pending:
         """Like `launch`, but from a background thread, so that it returns at once on every platform.
 
-        On a GPU, the calling thread checks a `while_loop`'s condition, so `launch` blocks until about the last round.
+        On a GPU, a loop that is in no CUDA graph (see `kernels/graphs.py`) makes `launch` block until its last round.
         """
         controls = self._controls(owned, rounds, thresholds)
         # The program is looked up on the calling thread, since JAX's settings may differ between threads.

@@ -16,7 +16,7 @@ from jaxtyping import PyTree
 from mcsd_jax.core.sharding import Placement
 from mcsd_jax.decode.decoder import Decoder
 from mcsd_jax.draft.base import Drafter
-from mcsd_jax.kernels.options import compiler_options
+from mcsd_jax.kernels.options import fuses_quantized
 from mcsd_jax.kernels.platforms import Platform, aligned
 from mcsd_jax.kernels.quantized import Quantized
 from mcsd_jax.models.cache.groups import groups
@@ -34,6 +34,8 @@ _BYTES_PER_SCORE = 6  # Attention holds each score in float32, and its weight in
 # A forward pass holds about this many float32 activations per token at the feed-forward width, and as many at the
 # hidden width.
 _ACTIVATIONS = 4
+# XLA times each matmul on the device. For more tokens than this, it may find it faster to write a weight as floats.
+_MAX_FUSED_TOKENS = 128
 _WORKSPACE_BYTES = 96 << 20  # An accelerator's libraries take this as scratch space for matmuls.
 
 
@@ -130,16 +132,17 @@ class Counter:
         if self.platform.cheap_loops:
             return entries + activations
         scores = tokens * capacity * _BYTES_PER_SCORE * architecture.heads / placement.ways("heads")
-        return entries + activations + scores + self._widened_bytes + _WORKSPACE_BYTES
+        is_fused = self._fuses and tokens <= _MAX_FUSED_TOKENS
+        widened = 0 if is_fused else self._widened_bytes
+        return entries + activations + scores + widened + _WORKSPACE_BYTES
+
+    @functools.cached_property
+    def _fuses(self) -> bool:
+        return fuses_quantized(self.target)
 
     @functools.cached_property
     def _widened_bytes(self) -> float:
-        """The size of the largest quantised matrix as floats.
-
-        Without `compiler_options`, XLA dequantises a whole matrix into memory before its matmul.
-        """
-        if compiler_options(self.target):
-            return 0
+        """The size of the largest quantised matrix as floats, which XLA writes out unless it fuses the matmul."""
         held = jax.tree.leaves(self.target, is_leaf=lambda leaf: isinstance(leaf, Quantized))
         sizes = (
             math.prod(each.shape) * each.dtype.itemsize

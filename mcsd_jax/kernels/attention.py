@@ -110,6 +110,7 @@ def attention(
             run=functools.partial(_with_kernel, platform=platform, softcap=softcap, wraps=wraps),
             twin=portable,
             examples=functools.partial(_examples, window=window, wraps=wraps),
+            runs_on=trials.suits_library,
             settings=f"{window=}, {softcap=}, {wraps=}",
             shardings=None if sharding is None else _shardings(sharding, earlier, sinks),
         )

@@ -104,6 +104,8 @@ def _winner(
     # A program may be lowered for a device that this machine lacks, and then we cannot test the kernel.
     if module.backend is not device.client or device.platform != kernel.platform:
         return None
+    if not kernel.runs_on(device):
+        return None
     types: Sequence[Any] = context.avals_in
     if any(each.dtype.itemsize == 8 for each in types):  # Kernels are traced without 64-bit types.
         return None

@@ -16,7 +16,13 @@ from tokamax._src import gpu_utils
 from tokamax._src.ops.attention.api import IMPLEMENTATIONS
 from tokamax._src.ops.attention.base import DotProductAttention, Mask
 
+from mcsd_jax.kernels.platforms import ALIGNMENT
+
 _RAGGED_DOT = "mosaic"
+# The library gives each head's block of this many queries to one multiprocessor, and a GPU needs about this many such
+# blocks to be busy.
+_QUERIES_PER_BLOCK = 128
+_ENOUGH_BLOCKS = 128
 
 
 def _attention() -> DotProductAttention:
@@ -55,23 +61,42 @@ def over_cache(
     """Attends to the cached positions from `firsts` to `lengths`.
 
     Returns the state of each query's online softmax: the max score, the sum of weights, and the weighted sum of values.
+
+    A small batch would leave most of the GPU idle. So, as in Flash-Decoding (Dao et al.), the cache is cut into spans
+    that are read side by side, and their softmaxes are merged.
     """
+    batch, heads, capacity, _ = keys.shape
+    spans = _spans(batch * heads * -(-queries.shape[2] // _QUERIES_PER_BLOCK), capacity)
+    size = capacity // spans
+    origins = size * jnp.arange(spans)[:, None]
+    starts = (firsts[:, None] - origins).clip(0)
+    ends = jnp.broadcast_to((lengths[:, None, None] - origins).clip(max=size), starts.shape)
     # tokamax's implementations disagree about a query that sees no key. So we let such a query see one, and discard its
     # result below.
-    sees_any = (firsts < lengths[:, None])[:, None, :, None]
-    ends = jnp.broadcast_to(lengths.clip(1)[:, None], firsts.shape)
-    starts = jnp.minimum(firsts, ends - 1)
+    sees_any = (starts < ends)[:, None, ..., None]
+    ends = ends.clip(1)
+    starts = jnp.minimum(starts, ends - 1)
+    queries = jnp.repeat(queries[:, :, None], spans, axis=2)
+    keys, values = (array.reshape(batch, heads, spans, size, -1) for array in (keys, values))
     # tokamax wants [positions, heads], and a transpose would copy the cache. So we pass our heads as a batch axis.
     mean, (peak, mass) = _attention()(
-        *(array[:, :, :, None] for array in (queries, keys, values)),
-        mask=Mask(k_start=starts[:, None, None], k_end=ends[:, None, None]),
+        *(array[..., None, :] for array in (queries, keys, values)),
+        mask=Mask(k_start=starts[:, None, :, None], k_end=ends[:, None, :, None]),
         logits_scale=1.0,
         logits_soft_cap=softcap,
         return_residuals=True,
     )
     peak = jnp.where(sees_any, peak.mT, jnp.finfo(jnp.float32).min)
-    mass = jnp.where(sees_any, mass.mT, 0)
-    return peak, mass, mass * mean[:, :, :, 0]
+    highest = peak.max(2)
+    mass = jnp.where(sees_any, mass.mT * jnp.exp(peak - highest[:, :, None]), 0)
+    return highest, mass.sum(2), (mass * mean[..., 0, :]).sum(2)
+
+
+def _spans(blocks: int, capacity: int) -> int:
+    """Returns into how many equal, aligned spans to cut a cache, for a call that has this many `blocks` without."""
+    tiles = capacity // ALIGNMENT if capacity % ALIGNMENT == 0 else 1
+    most = max(_ENOUGH_BLOCKS // blocks, 1)
+    return max(spans for spans in range(1, most + 1) if tiles % spans == 0)
 
 
 @_quietly()

@@ -10,12 +10,10 @@ from jaxtyping import Array, Float, Int
 
 from mcsd_jax.kernels import trials
 from mcsd_jax.kernels.dispatch import native_or
+from mcsd_jax.kernels.fused import WEIGHT_SCALE, group_sums, is_fusable
 from mcsd_jax.kernels.products import (
-    WEIGHT_SCALE,
     Matrices,
-    group_sums,
     has_native_product,
-    is_fusable,
     native_product,
     precision,
     widened,
@@ -32,7 +30,12 @@ def grouped_linear(
         inputs = jnp.take_along_axis(inputs, weight.order[experts, 0], axis=1)
     native = _native if has_native_product(weight) else _by_blocks
     kernel = trials.Kernel(
-        name="experts", platform="gpu", run=_gpu_grouped, twin=_by_blocks, examples=_examples
+        name="experts",
+        platform="gpu",
+        run=_gpu_grouped,
+        twin=_by_blocks,
+        examples=_examples,
+        runs_on=trials.suits_library,
     )
     kernels = [kernel] if _suits_gpu_kernel(inputs, weight) else []
     return native_or(_by_blocks, native, inputs, experts, weight, on_tpu=_ragged, on_trial=kernels)

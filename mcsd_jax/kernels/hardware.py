@@ -18,6 +18,7 @@ Device = Any  # This is `jax.Device`, which type checkers cannot follow.
 
 # Ampere, as in the A100, is the first CUDA compute capability that supports bfloat16.
 _AMPERE = 8.0
+_HOPPER = 9.0
 # The files that give a container's memory limit, usage and page cache: under "" for cgroup v2, and "memory" for v1.
 _CGROUP_FILES = {
     "": ("memory.max", "memory.current", "{}_file"),
@@ -59,6 +60,15 @@ def fastest_dtype(
 def has_triton(device: Device) -> bool:
     """Returns whether XLA compiles this device's matmuls with Triton, as it does from the A100 on, but not on a T4."""
     return device.platform == "gpu" and (_cuda_capability(device) or 0) >= _AMPERE
+
+
+def is_hopper(device: Device) -> bool:
+    """Returns whether the device is a GPU of the H100's generation."""
+    return _cuda_capability(device) == _HOPPER
+
+
+def is_nvidia(device: Device) -> bool:
+    return _cuda_capability(device) is not None
 
 
 def _cuda_capability(device: Device) -> float | None:

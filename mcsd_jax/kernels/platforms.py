@@ -44,6 +44,8 @@ class Platform:
             stops early costs less.
         cheap_nodes: whether scoring a few dozen nodes usually costs little more than scoring one.
         timed_tokens, timed_draft_tokens: the sizes of the target's and the draft's calls that the cost model times.
+        timed_passes: how often a timed call repeats its work. One pass would vanish in the noise of launching it on an
+            accelerator, and a second would find the weights in a CPU's cache.
         timed_attention: those of `timed_tokens` that are also timed as one row with a long context.
         long_context: the tokens in that context, which are enough for attention to stand out from the noise.
         planned_depth: the max depth of an automatic tree. On a CPU even unused levels cost time, which the cost model
@@ -66,6 +68,7 @@ class Platform:
     cheap_nodes: bool
     timed_tokens: tuple[int, ...]
     timed_draft_tokens: tuple[int, ...]
+    timed_passes: int
     timed_attention: tuple[int, ...]
     long_context: int
     planned_depth: int
@@ -113,6 +116,7 @@ CPU = Platform(
     cheap_nodes=False,
     timed_tokens=(1, 2, 3, 4, 6, 8, 16, 32),
     timed_draft_tokens=(2, 8, 16),
+    timed_passes=1,
     timed_attention=(1, 8),
     long_context=2048,
     planned_depth=8,
@@ -131,9 +135,10 @@ ACCELERATOR = Platform(
     prefills_rows_alone=False,
     narrow_widths=(8, 32),
     cheap_nodes=True,
-    # A GPU uses a different quantised matmul for up to 4 tokens, so the cost may jump between 4 and 5. We time both.
+    # Most GPUs use a different quantised matmul for up to 4 tokens, so the cost may jump between 4 and 5. We time both.
     timed_tokens=(1, 2, 3, 4, 5, 8, 32, 64, 128, 256),
     timed_draft_tokens=(2, 4, 5, 8, 128),
+    timed_passes=16,
     timed_attention=(1, 8, 64),
     long_context=16384,
     planned_depth=64,

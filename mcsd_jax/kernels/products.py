@@ -3,14 +3,14 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from mcsd_jax.kernels import trials
+from mcsd_jax.kernels import fused
 from mcsd_jax.kernels.dispatch import NATIVE_FLOATS, native_or
 from mcsd_jax.kernels.kv_cache import pick
 from mcsd_jax.kernels.quantized import Quantized
@@ -21,15 +21,8 @@ Matrices = Float[Array, "*out in"] | Quantized
 # take a gigabyte.
 _MAX_DEQUANTIZED = 2**27
 _PARTS = 8
-# For up to this many tokens, a GPU dequantises the weight anew for each token, and never writes it out as floats.
+# For up to this many tokens, a GPU multiplies and sums without its tensor cores, which needs no `compiler_options`.
 _FEW_TOKENS = 4
-# Kernels are tested on random weights of this standard deviation. It is small so that a quantised weight, which may be
-# an integer times two such random scales, still fits float16.
-WEIGHT_SCALE = 0.02
-_LANES = 128  # This is the width of a TPU's vector registers.
-# The TPU's quantised matmul copies each token's inputs once for each quantisation group in 128 columns. We use that
-# kernel only if the copies come to at most this many rows.
-_MAX_ROWS_ON_TPU = 1024
 
 
 @functools.partial(jax.jit, inline=True)
@@ -43,15 +36,10 @@ def linear(
     """
     if isinstance(weight, Quantized) and weight.order is not None:
         inputs = inputs[..., weight.order[0]]
-    if isinstance(weight, Quantized) and _suits_tpu_kernel(inputs, weight):
-        kernel = trials.Kernel(
-            name="quantised products",
-            platform="tpu",
-            run=_tpu_linear,
-            twin=_portable_linear,
-            examples=_examples,
-        )
-        return native_or(_portable_linear, _portable_linear, inputs, weight, on_trial=[kernel])
+    if isinstance(weight, Quantized) and (
+        kernels := fused.kernels_on_trial(inputs, weight, _portable_linear)
+    ):
+        return native_or(_portable_linear, _portable_linear, inputs, weight, on_trial=kernels)
     if not has_native_product(weight):
         return _portable_linear(inputs, weight)
     # Only bfloat16 gets our own backward pass. In float16, a small gradient would underflow to 0.
@@ -110,7 +98,7 @@ def widened(weight: Quantized) -> tuple[Float[Array, "*out in"], Float[Array, "*
     If each row has a single scale, the floats are left unscaled and those scales are the factors, since scaling the
     outputs is cheaper.
     """
-    if not _scales_whole_rows(weight):
+    if not weight.scales_whole_rows:
         return weight.floats().astype(weight.dtype), None
     return weight.values(weight.dtype), weight.arranged(1).scales[0][..., 0].astype(jnp.float32)
 
@@ -137,12 +125,12 @@ def _portable_linear(inputs: Array, weight: Matrices) -> Array:
 
     # XLA for a GPU always fuses the dequantisation into an elementwise multiply and sum, which is fast for a few
     # tokens. Fusing it into a real matmul, on the tensor cores, needs `compiler_options`.
-    is_few = math.prod(inputs.shape[:-1]) <= _FEW_TOKENS and not _scales_whole_rows(weight)
+    is_few = math.prod(inputs.shape[:-1]) <= _FEW_TOKENS and not weight.scales_whole_rows
     on_gpu: Callable[[Array, Quantized], Array]
     if is_few:
-        on_gpu = _summed_products
-    elif is_fusable(weight):
-        on_gpu = _fusable_product
+        on_gpu = fused.summed_products
+    elif fused.is_fusable(weight):
+        on_gpu = fused.fusable_product
     else:
         on_gpu = _widened_product
     # Without the barrier, XLA would dequantise before the decoding loop, and so keep the whole model as floats.
@@ -168,78 +156,13 @@ def _transposed_linear(cotangent: Float[Array, "batch tokens *out"], weight: Mat
     )
 
 
-def is_fusable(weight: Quantized) -> bool:
-    """Returns whether XLA for a GPU, given our `compiler_options`, can dequantise this weight inside its matmul."""
-    has_plain_codes = not weight.has_nibbles and not weight.coding.table and weight.panel == 1
-    return has_plain_codes and weight.dtype.itemsize == 2 and not _scales_whole_rows(weight)
-
-
-def _fusable_product(inputs: Array, weight: Quantized) -> Array:
-    """A quantised matmul, written in the only pattern that XLA for a GPU fuses into one kernel.
-
-    That pattern is signed quantised values (codes) times scales of the inputs' dtype. Any offsets are subtracted
-    afterwards.
-    """
-    scales, offsets = weight.by_group()
-    stored = weight.scales[0]
-    if len(weight.scales) == 1 and stored.dtype == inputs.dtype and stored.shape == scales.shape:
-        scales = stored
-    else:  # The barrier keeps the arithmetic on the scales out of the matmul, where it would break the pattern.
-        scales = jax.lax.optimization_barrier(scales.astype(inputs.dtype))
-    grouped = weight.codes.astype(inputs.dtype).reshape(*scales.shape, -1)
-    outputs = _product(inputs, (grouped * scales[..., None]).reshape(weight.codes.shape))
-    return _less_offsets(outputs, inputs, offsets)
-
-
-def _less_offsets(outputs: Array, inputs: Array, offsets: Array | None) -> Array:
-    if offsets is None:
-        return outputs
-    return outputs - _product(group_sums(inputs, offsets.shape[-1]), offsets.astype(inputs.dtype))
-
-
-def group_sums(inputs: Float[Array, "*tokens in"], groups: int) -> Float[Array, "*tokens groups"]:
-    """Sums the inputs within each quantisation group, so that a matmul can subtract `offset * sum` for each group."""
-    by_group = inputs.reshape(*inputs.shape[:-1], groups, -1)
-    return by_group.sum(-1, dtype=jnp.float32).astype(inputs.dtype)
-
-
-def _suits_tpu_kernel(inputs: Array, weight: Quantized) -> bool:
-    tokens = math.prod(inputs.shape[:-1])
-    group = weight.shape[-1] // weight.groups
-    fills_lanes = weight.shape[-1] % _LANES == 0 and math.lcm(group, _LANES) == max(group, _LANES)
-    is_few = isinstance(tokens, int) and tokens * max(_LANES // group, 4) <= _MAX_ROWS_ON_TPU
-    return is_fusable(weight) and fills_lanes and is_few
-
-
-def _tpu_linear(inputs: Array, weight: Quantized) -> Array:
-    from mcsd_jax.kernels import tpu
-
-    # Without the barrier, XLA would convert the scales before the decoding loop, and so keep a copy of all of them.
-    inputs, weight = jax.lax.optimization_barrier((inputs.astype(weight.dtype), weight))
-    scales, offsets = weight.by_group()
-    matrices = (
-        array.reshape(-1, array.shape[-1])
-        for array in (inputs, weight.codes, scales.astype(inputs.dtype))
-    )
-    outputs = tpu.scaled_product(*matrices).reshape(*inputs.shape[:-1], *weight.shape[:-1])
-    return _less_offsets(outputs, inputs, offsets)
-
-
-def _examples(inputs: Array, weight: Matrices) -> Iterator[trials.Operands]:
-    yield trials.noise(inputs), trials.noise(weight, WEIGHT_SCALE)
-
-
-def _scales_whole_rows(weight: Quantized) -> bool:
-    return weight.groups == 1 and not weight.offsets and len(weight.scales) == 1
-
-
 def _widened_product(
     inputs: Array, weight: Quantized, product: Callable[[Array, Array], Array] | None = None
 ) -> Array:
     """Dequantises the weight and multiplies by it. A very large weight goes in parts, to bound the memory."""
     multiply = product or _product
     parts = math.gcd(weight.shape[0], _PARTS) if math.prod(weight.shape) > _MAX_DEQUANTIZED else 1
-    if parts > 1 and weight.ndim == 2 and weight.panel == 1 and not _scales_whole_rows(weight):
+    if parts > 1 and weight.ndim == 2 and weight.panel == 1 and not weight.scales_whole_rows:
         # Part `i` takes the rows `i`, `i + parts`, and so on. If a mesh shards the rows, every device then works on
         # every part.
         by_part = jax.tree.map(
@@ -256,12 +179,6 @@ def _widened_product(
     matrices, factor = widened(weight)
     outputs = multiply(inputs, matrices)
     return outputs if factor is None else outputs * factor
-
-
-def _summed_products(inputs: Array, weight: Quantized) -> Array:
-    """The matmul as an elementwise multiply and a sum, into which XLA fuses the dequantisation."""
-    inputs = jnp.expand_dims(inputs.astype(jnp.float32), range(2, 1 + weight.ndim))
-    return (inputs * weight.floats()).sum(-1)
 
 
 def _after(inputs: Array, codes: Array) -> Array:

@@ -147,6 +147,11 @@ class Quantized:
         return max(factor.shape[-1] for factor in (*self.scales, *self.offsets)) // self.panel
 
     @property
+    def scales_whole_rows(self) -> bool:
+        """Whether each row has one scale and nothing else, so that a matmul can scale its outputs instead."""
+        return self.groups == 1 and not self.offsets and len(self.scales) == 1
+
+    @property
     def kind(self) -> tuple[object, ...]:
         """Identifies the format. Matrices of the same `kind` and width can be stacked in one `Quantized`."""
         factors = [
@@ -198,17 +203,17 @@ class Quantized:
 
         The offsets include the coding's zero point, and are None if there is nothing to subtract.
         """
-
-        def refined(factors: Sequence[Held]) -> Held:
-            product = _product(factors)
-            return product.repeat(self.groups // product.shape[-1], -1)
-
-        scales = refined(self.scales)
-        terms = [refined(self.offsets)] if self.offsets else []
+        scales = self.for_each_group(self.scales)
+        terms = [self.for_each_group(self.offsets)] if self.offsets else []
         if self.stored_zero:
             terms.append(self.stored_zero * scales)
         offsets = functools.reduce(operator.add, terms) if terms else None
         return scales, offsets
+
+    def for_each_group(self, factors: Sequence[Held]) -> Float[Array, "*stack rows groups"]:
+        """Multiplies out the `scales` or the `offsets`, to one float32 for each of the finest groups."""
+        product = _product(factors)
+        return product.repeat(self.groups // product.shape[-1], -1)
 
     def floats(self) -> Float[Array, "*stack rows columns"]:
         """Dequantises to float32. Unlike `dequantized`, this leaves GPTQ's act-order columns permuted."""

@@ -1,7 +1,7 @@
 """Trials of GPU and TPU kernels: a kernel is used only after it has matched and outrun plain JAX on that device.
 
 A trial runs while a program is lowered. Only then do we know which device the program is for, and that the kernel will
-not be differentiated, batched by `vmap` or exported. A trial's verdict holds only for the exact shapes that were tried.
+not be differentiated, batched by `vmap` or exported.
 """
 
 import concurrent.futures
@@ -11,6 +11,7 @@ import enum
 import functools
 import importlib.metadata
 import os
+import statistics
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -22,12 +23,13 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from mcsd_jax.kernels import hardware
+from mcsd_jax.kernels.graphs import loop_options
 from mcsd_jax.system import source
 from mcsd_jax.system.errors import one_line
 from mcsd_jax.system.fingerprints import fingerprint
 from mcsd_jax.system.memo import remembered
 from mcsd_jax.system.notes import say
-from mcsd_jax.system.timing import Stopwatch, in_turns
+from mcsd_jax.system.timing import in_turns, looped, seconds_per_pass
 
 Operands = tuple[PyTree, ...]
 
@@ -36,7 +38,7 @@ Operands = tuple[PyTree, ...]
 TOLERANCE = 0.02
 # A kernel is used only if it takes under this fraction of plain JAX's time, since a smaller gain could be noise.
 _MAX_TIME_RATIO = 0.95
-_CALLS_PER_TIMING = 10
+_PASSES_PER_TIMING = 64
 _TIMINGS = 5
 # Random test arrays repeat one sequence of this length, which is quick to make. It is prime, so that rows differ.
 _NOISE_PERIOD = 65537
@@ -51,6 +53,9 @@ class Kernel:
     Attributes:
         platform: "gpu" or "tpu".
         examples: given the operands' shapes, yields operands on which the two must agree. The first are also timed.
+        runs_on: whether the kernel is worth trying on a device of its platform.
+        trial_shapes: the operands' shapes for a trial whose verdict holds for this call too. By default a verdict holds
+            only for the very shapes that were tried.
         settings: describes whatever `run` depends on besides its operands, so that each setting is tested separately.
         shardings: on a mesh, how to shard each operand so that no device needs another's data. The result is sharded
             like the first operand. If this is None, a program for a mesh uses `twin`.
@@ -61,6 +66,8 @@ class Kernel:
     run: Callable[..., Array]
     twin: Callable[..., Array]
     examples: Callable[..., Iterator[Operands]]
+    runs_on: Callable[[hardware.Device], bool] = lambda _: True
+    trial_shapes: Operands | None = None
     settings: str = ""
     shardings: Operands | None = None
 
@@ -126,13 +133,23 @@ def conditions(device: hardware.Device) -> Conditions:
     if device.platform == "gpu":
         if not hardware.has_triton(device):
             return Conditions("the kernels need an NVIDIA GPU from the A100 on")
-        try:
-            versions.append(importlib.metadata.version("tokamax"))
-        except importlib.metadata.PackageNotFoundError:
-            return Conditions("tokamax is missing; install mcsd-jax[gpu-kernels]")
+        versions.append(_library_version())
     return Conditions(
         None, (*versions, os.environ.get("XLA_FLAGS"), os.environ.get("LIBTPU_INIT_ARGS"))
     )
+
+
+def suits_library(device: hardware.Device) -> bool:
+    """Returns false for a GPU if tokamax is missing, which has its kernels for attention and for experts."""
+    return device.platform != "gpu" or _library_version() is not None
+
+
+@functools.cache
+def _library_version() -> str | None:
+    try:
+        return importlib.metadata.version("tokamax")
+    except importlib.metadata.PackageNotFoundError:
+        return None
 
 
 def verdicts() -> list[Verdict]:
@@ -147,6 +164,7 @@ def wins(kernel: Kernel, shapes: Operands, device: hardware.Device) -> bool:
     """
     if conditions(device).obstacle:
         return False
+    shapes = kernel.trial_shapes or shapes
     name = fingerprint(
         [source.digest(), conditions(device), kernel.name, kernel.settings, repr(shapes)]
     )
@@ -232,8 +250,10 @@ def _kept_verdict(name: str, kernel: Kernel, shapes: Operands, device: hardware.
 
 def _compare(kernel: Kernel, shapes: Operands, device: hardware.Device) -> tuple[Any, ...]:
     """Compares the kernel's results and speed with plain JAX's. Returns a `Verdict`'s fields, from `outcome` on."""
-    ours = jax.jit(kernel.run).lower(*shapes).compile()
-    twin = jax.jit(kernel.twin).lower(*shapes).compile()
+    ours, twin = (
+        jax.jit(looped(form), compiler_options=loop_options([device])).lower(1, *shapes).compile()
+        for form in (kernel.run, kernel.twin)
+    )
     # Testing a kernel may use only half of the free memory, since an engine may be decoding on another thread.
     free = hardware.free_memory(device)
     memory = twin.memory_analysis()
@@ -243,7 +263,7 @@ def _compare(kernel: Kernel, shapes: Operands, device: hardware.Device) -> tuple
             detail = f"it needs {needed / 1e9:.2f} GB, which is over half of what is free"
             return Outcome.NO_MEMORY, detail
     examples = [jax.device_put(operands) for operands in kernel.examples(*shapes)]
-    error = np.max([difference(ours(*operands), twin(*operands)) for operands in examples])
+    error = np.max([difference(ours(1, *operands), twin(1, *operands)) for operands in examples])
     detail = f"differs by {error:.2%}"
     if not error <= TOLERANCE:
         return Outcome.WRONG, detail
@@ -255,18 +275,13 @@ def _compare(kernel: Kernel, shapes: Operands, device: hardware.Device) -> tuple
 def _times(
     ours: jax.stages.Compiled, twin: jax.stages.Compiled, operands: Operands
 ) -> tuple[float, float]:
-    """Returns the best time per call of each program. Calls are dispatched back to back, which hides the host's
-    overhead.
-    """
+    """Returns the median time of one pass of each `looped` program."""
 
     def seconds(program: jax.stages.Compiled) -> float:
-        watch = Stopwatch()
-        for _ in range(_CALLS_PER_TIMING):
-            result = program(*operands)
-        return watch.seconds(result) / _CALLS_PER_TIMING
+        return seconds_per_pass(lambda passes: program(passes, *operands), _PASSES_PER_TIMING)
 
     times = in_turns({"ours": lambda: seconds(ours), "twin": lambda: seconds(twin)}, _TIMINGS)
-    return min(times["ours"]), min(times["twin"])
+    return statistics.median(times["ours"]), statistics.median(times["twin"])
 
 
 def _described(shapes: Operands) -> str:

@@ -33,7 +33,7 @@ from mcsd_jax.system.memo import remembered
 from mcsd_jax.system.notes import say
 
 # Raise this when what is measured changes, so that older measurements are no longer found.
-_METHOD = 8
+_METHOD = 9
 _REPEATS = 11
 _UNLIMITED_DEPTH = 16  # This is the full depth of a drafter that has no limit of its own.
 

@@ -2,7 +2,9 @@
 
 import dataclasses
 import functools
+import os
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -21,13 +23,17 @@ from mcsd_jax.draft.shapes.dynamic import DynamicShape
 from mcsd_jax.draft.sources.base import Expander
 from mcsd_jax.kernels.argmax import first_argmax
 from mcsd_jax.kernels.options import compiler_options
+from mcsd_jax.kernels.platforms import Platform
 from mcsd_jax.models.cache.groups import with_lengths
 from mcsd_jax.models.prefill import Seen
 from mcsd_jax.models.protocol import Model, causal, feed, placement_of
 from mcsd_jax.models.scoring import hidden_width
 from mcsd_jax.planning.agreement import trial_context
 from mcsd_jax.planning.costs import SHORT_CONTEXT, TIMED_WIDTH, usual_seconds
-from mcsd_jax.system.timing import seconds_of
+from mcsd_jax.system.timing import Passes, in_pass, looped, seconds_per_pass
+
+# A timer takes one measurement, and returns its seconds.
+Timer = Callable[[], float]
 
 # Before a timed round drafts, the drafter is fed this many accepted tokens, as it would be after a typical round.
 _TOKENS_OBSERVED = 4
@@ -40,60 +46,78 @@ class Programs:
     timed.
     """
 
-    def __init__(self, models: PyTree, placement: Placement) -> None:
-        self.placement = placement
+    def __init__(self, models: PyTree, placement: Placement, platform: Platform) -> None:
+        self._placement = placement
+        self._passes = platform.timed_passes
         self._leaves, self._structure = jax.tree.flatten(placement.with_auto_axes(models))
         self._options = tuple(compiler_options(models).items())
+        # Compiling is most of a measurement's time. Several hosts have to compile in one order.
+        self._compiler = ThreadPoolExecutor(os.cpu_count() if jax.process_count() == 1 else 1)
+        self._loops: dict[object, Future[jax.stages.Compiled]] = {}
 
-    def bind(
-        self, function: Callable[..., Any], *static: object, donates: bool = False
-    ) -> Callable[..., Any]:
-        """Returns a jitted `lambda *args: function(models, *static, *args)`. `donates` donates the first of `args`."""
-        return functools.partial(
-            _jitted(function, self._options, donates), self._structure, static, self._leaves
-        )
+    def run(self, function: Callable[..., PyTree], *static: object) -> PyTree:
+        """Returns `function(models, *static)`, which is jitted."""
+        with self._placement.auto_context():
+            return _jitted(function, self._options)(self._structure, static, self._leaves)
+
+    def timer(
+        self, loop: Callable[..., PyTree], static: tuple[object, ...], *arguments: PyTree
+    ) -> Timer:
+        """Returns a timer of one pass of `loop(models, *static, passes, *arguments)`, and begins to compile that."""
+        key = loop, static, tuple(map(np.shape, jax.tree.leaves(arguments)))
+        if key not in self._loops:
+            with self._placement.auto_context():
+                lowered = _jitted(loop, self._options).lower(
+                    self._structure, static, self._leaves, 1, *arguments
+                )
+            self._loops[key] = self._compiler.submit(lowered.compile)
+
+        def seconds() -> float:
+            program = functools.partial(self._loops[key].result(), self._leaves)
+            with self._placement.auto_context():
+                return seconds_per_pass(lambda passes: program(passes, *arguments), self._passes)
+
+        return seconds
 
 
 @functools.cache
 def _jitted(
-    function: Callable[..., Any], options: tuple[tuple[str, bool | int], ...], donates: bool
-) -> Callable[..., Any]:
+    function: Callable[..., Any], options: tuple[tuple[str, object], ...]
+) -> jax.stages.Wrapped:
     def program(
         structure: PyTreeDef, static: tuple[object, ...], leaves: list[Array], *arguments: PyTree
     ) -> PyTree:
         return function(jax.tree.unflatten(structure, leaves), *static, *arguments)
 
     program.__name__ = function.__name__
-    donated = (3,) if donates else ()
-    return jax.jit(
-        program, static_argnums=(0, 1), donate_argnums=donated, compiler_options=dict(options)
-    )
+    return jax.jit(program, static_argnums=(0, 1), compiler_options=dict(options))
 
 
 class ModelCalls:
-    """Builds forward passes of a model for timing, on the token ids in `text`. Passes of one shape share a KV cache."""
+    """Builds timers of a model's forward passes, on the token ids in `text`. Passes of one shape share a KV cache."""
 
-    def __init__(self, model: Model, text: Sequence[int]) -> None:
-        self.programs = Programs(model, placement_of(model))
+    def __init__(self, model: Model, platform: Platform, text: Sequence[int]) -> None:
+        self._programs = Programs(model, placement_of(model), platform)
         self._text = np.array(text, np.int32)
-        self._caches: dict[tuple[int, int], PyTree] = {}
+        self._width = hidden_width(model)
+        self._cache = functools.cache(functools.partial(self._programs.run, _cache))
 
     def body(
         self, batch: int, width: int, live: int, capacity: int, length: int = SHORT_CONTEXT
-    ) -> Callable[[], Array]:
-        """Returns a function that runs the model's layers, but not its output layer, on `[batch, width]` tokens.
+    ) -> Timer:
+        """Returns a timer of the model's layers, but not its output layer, on `[batch, width]` tokens.
 
         The first `live` tokens are real, and the rest are padding.
         """
-        if (batch, capacity) not in self._caches:
-            with self.programs.placement.auto_context():
-                self._caches[batch, capacity] = self.programs.bind(_cache, batch, capacity)()
         tokens = np.resize(self._text, (batch, width))
         is_live = np.arange(batch * width).reshape(batch, width) < live
-        cache = self._caches[batch, capacity]
-        return functools.partial(
-            self.programs.bind(_body), tokens, is_live, cache, np.int32(length)
-        )
+        cache = self._cache(batch, capacity)
+        return self._programs.timer(_body, (), tokens, is_live, cache, np.int32(length))
+
+    def output(self, batch: int, width: int) -> Timer:
+        """Returns a timer of the model's output layer."""
+        hidden = np.random.default_rng(0).standard_normal((batch, width, self._width), np.float32)
+        return self._programs.timer(_output, (), hidden)
 
 
 class ModelTimer:
@@ -103,133 +127,83 @@ class ModelTimer:
         share: the part of the whole model's layers that `body` runs.
     """
 
-    def __init__(self, programs: Programs, body: Callable[[], Array], share: float) -> None:
-        self._placement = programs.placement
+    def __init__(self, body: Timer, output: Timer, share: float) -> None:
         self._body = body
+        self._output = output
         self._share = share
         self._body_seconds: list[float] = []
-        with self._placement.auto_context():
-            hidden = body()
-            self._idle = functools.partial(_idle, hidden)
-            self._output = functools.partial(programs.bind(_output), hidden)
-            jax.block_until_ready((self._idle(), self._output()))
 
     def __call__(self) -> float:
-        """Times one call, in seconds. It subtracts the cost of dispatch, which the compiled loop does not pay."""
-        with self._placement.auto_context():
-            seconds_of(self._idle)  # This wakes the device.
-            idle = seconds_of(self._idle)
-            body = seconds_of(self._body)
-            output = seconds_of(self._output)
-        self._body_seconds.append(body)
-        return max(body - idle, 0.1 * body) / self._share + max(output - idle, 0)
+        self._body_seconds.append(self._body())
+        return self._body_seconds[-1] / self._share + self._output()
 
     def baseline(self) -> float:
-        """Returns the typical seconds of the layers so far, dispatch included, for `AttentionTimer` to subtract."""
+        """Returns the typical seconds of the layers so far, for `attention_timer` to subtract."""
         if not self._body_seconds:
             self()
         return float(usual_seconds(self._body_seconds))
 
 
-class AttentionTimer:
-    """Times a call with a large KV cache, and returns the seconds that each further byte of cache added to it.
+def attention_timer(long: Timer, baseline: Timer, further_bytes: float) -> Timer:
+    """Returns a timer of the seconds that each further byte of KV cache adds to a call.
 
-    Args:
-        prepare: returns that call. It runs at the first measurement, so a timer that is never used compiles nothing.
-        baseline: returns the seconds of the same call with a short context.
+    `long` times that call with a large cache, and `baseline` with a small one.
     """
+    return lambda: max(long() - baseline(), 0.0) / further_bytes
+
+
+def sampling_timer(target: Model, platform: Platform) -> Timer:
+    """Returns a timer of sampling at one tree node: the passes over the vocabulary from its logits to a token."""
+    logits = np.random.default_rng(0).standard_normal(
+        (1, TIMED_WIDTH, target.vocab_size), np.float32
+    )
+    timer = Programs(target, placement_of(target), platform).timer(_picks, (), logits)
+    return lambda: timer() / TIMED_WIDTH
+
+
+class DrafterRounds:
+    """Builds timers of only the drafter's part of a round. Rounds of one shape share a state and a program."""
 
     def __init__(
-        self,
-        placement: Placement,
-        prepare: Callable[[], Callable[[], object]],
-        baseline: Callable[[], float],
-        further_bytes: float,
+        self, target: Model, expander: Expander, platform: Platform, drawing: Drawing
     ) -> None:
-        self._placement = placement
-        self._prepare = prepare
-        self._baseline = baseline
-        self._further_bytes = further_bytes
-        self._call: Callable[[], object] | None = None
+        self._programs = Programs((target, expander), placement_of(target), platform)
+        self._drawing = drawing
+        self._state = functools.cache(functools.partial(self._programs.run, _drafter_state))
 
-    def __call__(self) -> float:
-        if not self._further_bytes:
-            return 0.0
-        baseline = self._baseline()
-        with self._placement.auto_context():
-            if self._call is None:
-                self._call = self._prepare()
-                jax.block_until_ready(self._call())
-            return max(seconds_of(self._call) - baseline, 0.0) / self._further_bytes
-
-
-class SamplingTimer:
-    """Times sampling at one tree node: the passes over the vocabulary from its logits to the target's token."""
-
-    def __init__(self, target: Model) -> None:
-        logits = jax.random.normal(jax.random.key(0), (1, TIMED_WIDTH, target.vocab_size))
-        self._idle = functools.partial(_idle, logits)
-        self._pick = functools.partial(_pick, logits)
-        jax.block_until_ready((self._idle(), self._pick()))
-
-    def __call__(self) -> float:
-        seconds_of(self._idle)
-        idle = seconds_of(self._idle)
-        pick = seconds_of(self._pick)
-        return max(pick - idle, 0.1 * pick) / TIMED_WIDTH
-
-
-class DrafterRound:
-    """Runs only the drafter's part of a round of `tree`, for timing.
-
-    The depth and the context length are traced arguments, so one compiled program serves every value of them.
-    """
-
-    def __init__(
-        self,
-        target: Model,
-        expander: Expander,
-        tree: DynamicTree,
-        drawing: Drawing,
-        batch: int,
-        capacity: int,
-    ) -> None:
-        self.placement = placement_of(target)
-        programs = Programs((target, expander), self.placement)
-        self._round = programs.bind(_drafter_round, tree, drawing, donates=True)
-        with self.placement.auto_context():
-            self._cache, self._state, self._tokens = programs.bind(
-                _drafter_state, batch, capacity
-            )()
-            jax.block_until_ready(self(1))
-
-    def __call__(self, depth: int, length: int = SHORT_CONTEXT) -> Array:
-        # The state is donated and replaced, as in the decoding loop. Otherwise a copy of its cache would be timed too.
-        self._state, tokens = self._round(
-            self._state, self._cache, self._tokens, np.int32(depth), np.int32(length)
+    def timer(
+        self, tree: DynamicTree, batch: int, capacity: int, depth: int, length: int = SHORT_CONTEXT
+    ) -> Timer:
+        """Returns a timer of drafting `depth` levels of `tree`, after `length` tokens of context."""
+        return self._programs.timer(
+            _drafter_rounds,
+            (tree, self._drawing),
+            *self._state(batch, capacity),
+            np.int32(depth),
+            np.int32(length),
         )
-        return tokens
 
 
 class DrafterTimer:
     """Splits a drafter's time into a cost per level and a fixed cost per round, by drafting to two depths.
 
-    The depth `shallow` is either 1 or equal to `deep`. If the two are equal, the whole time counts as the fixed cost.
+    Args:
+        to_depth: returns a timer of drafting that many levels.
+        shallow: either 1 or equal to `deep`. If the two are equal, the whole time counts as the fixed cost.
     """
 
-    def __init__(self, round_: DrafterRound, shallow: int, deep: int) -> None:
-        self._round = round_
-        self._shallow = shallow
-        self._deep = deep
+    def __init__(self, to_depth: Callable[[int], Timer], shallow: int, deep: int) -> None:
+        self._shallow = to_depth(shallow)
+        self._deep = to_depth(deep)
+        self._further_levels = deep - shallow
         self._shallow_seconds: list[float] = []
         self._level_seconds = 0.0
 
     def level(self) -> float:
-        first = self._seconds(self._shallow)
+        first = self._shallow()
         self._shallow_seconds.append(first)
-        if self._deep > self._shallow:
-            further_seconds = max(self._seconds(self._deep) - first, 0.1 * first)
-            self._level_seconds = further_seconds / (self._deep - self._shallow)
+        if self._further_levels:
+            self._level_seconds = max(self._deep() - first, 0.1 * first) / self._further_levels
         return self._level_seconds
 
     def round(self) -> float:
@@ -239,14 +213,10 @@ class DrafterTimer:
         return max(self._shallow_seconds[-1] - self._level_seconds, 0.0)
 
     def baseline(self) -> float:
-        """Returns the typical seconds so far of drafting to the depth `shallow`, for `AttentionTimer` to subtract."""
+        """Returns the typical seconds so far of drafting to the depth `shallow`, for `attention_timer` to subtract."""
         if not self._shallow_seconds:
             self.level()
         return float(usual_seconds(self._shallow_seconds))
-
-    def _seconds(self, depth: int) -> float:
-        with self._round.placement.auto_context():
-            return seconds_of(functools.partial(self._round, depth))
 
 
 def _cache(model: Model, batch: int, capacity: int) -> PyTree:
@@ -255,6 +225,7 @@ def _cache(model: Model, batch: int, capacity: int) -> PyTree:
 
 def _body(
     model: Model,
+    passes: Passes,
     tokens: Int[Array, "batch width"],
     live: Array,
     cache: PyTree,
@@ -262,19 +233,28 @@ def _body(
 ) -> Array:
     offsets, mask = causal(*tokens.shape)
     cache = with_lengths(cache, jnp.full(len(tokens), length))
-    return feed(model, tokens, length + offsets, mask, cache, live=live).hidden
+
+    def hidden(tokens: Array) -> Array:
+        return feed(model, tokens, length + offsets, mask, cache, live=live).hidden
+
+    return looped(hidden)(passes, tokens)
 
 
-def _output(model: Model, hidden: Float[Array, "batch width hidden"]) -> Array:
-    return model.logits(hidden)
+def _output(model: Model, passes: Passes, hidden: Float[Array, "batch width hidden"]) -> Array:
+    return looped(model.logits)(passes, hidden)
 
 
-@jax.jit
-def _pick(logits: Float[Array, "1 nodes vocab"]) -> Int[Array, "1 nodes"]:
-    places = jnp.arange(logits.shape[1])[None]
+def _picks(
+    _: Model, passes: Passes, logits: Float[Array, "1 nodes vocab"]
+) -> Int[Array, "1 nodes"]:
+    keys = jax.random.split(jax.random.key(0), 1)
     ids = jnp.arange(logits.shape[2])
-    times = waiting_times(jax.random.split(jax.random.key(0), 1), jnp.ones(1, bool), places, ids)
-    return first_argmax(jax.nn.softmax(logits) / times)
+
+    def pick(places: Int[Array, "1 nodes"]) -> Array:
+        times = waiting_times(keys, jnp.ones(1, bool), places, ids)
+        return first_argmax(jax.nn.softmax(logits * places[..., None]) / times)
+
+    return looped(pick)(passes, jnp.arange(logits.shape[1])[None])
 
 
 def _drafter_state(
@@ -284,6 +264,26 @@ def _drafter_state(
     target, expander = models
     cache = target.init_cache(batch, capacity) if expander.reads_cache else None
     return cache, expander.init(batch, capacity), jnp.zeros((batch, capacity), jnp.int32)
+
+
+def _drafter_rounds(
+    models: tuple[Model, Expander],
+    tree: DynamicTree,
+    drawing: Drawing,
+    passes: Passes,
+    cache: PyTree,
+    state: PyTree,
+    tokens: Int[Array, "batch capacity"],
+    depth: Int[Array, ""],
+    length: Int[Array, ""],
+) -> Int[Array, "batch nodes"]:
+    # The state is carried, as in the decoding loop. Otherwise each pass would copy its cache.
+    def one_round(index: Array, carried: tuple[PyTree, Array]) -> tuple[PyTree, Array]:
+        text = in_pass(tokens, index, passes)
+        return _drafter_round(models, tree, drawing, carried[0], cache, text, depth, length)
+
+    drafted = jnp.zeros((len(tokens), tree.size), jnp.int32)
+    return jax.lax.fori_loop(0, passes, one_round, (state, drafted))[1]
 
 
 def _drafter_round(
@@ -314,8 +314,3 @@ def _drafter_round(
     drafter = TreeDrafter(expander, DynamicShape(None, depth, tree))
     proposal, _ = drafter.propose(state, context)
     return state, proposal.tokens
-
-
-@jax.jit
-def _idle(hidden: Array) -> Array:
-    return hidden[:, 0, 0]

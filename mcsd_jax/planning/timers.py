@@ -34,24 +34,23 @@ from mcsd_jax.planning.costs import (
     bytes_between,
 )
 from mcsd_jax.planning.timed_calls import (
-    AttentionTimer,
-    DrafterRound,
+    DrafterRounds,
     DrafterTimer,
     ModelCalls,
     ModelTimer,
-    SamplingTimer,
+    Timer,
+    attention_timer,
+    sampling_timer,
 )
 from mcsd_jax.system.timing import in_turns
 
 _LEVELS_TIMED = 4
 _MAX_LAYERS_TIMED = 6
-# Enough layers are timed to hold this many bytes of weights, so that dispatch is a small part of a call's time.
+# Enough layers are timed to hold this many bytes of weights, so that they do not stay in the device's cache.
 _BYTES_TIMED = 2**28
 _DRAFT_WIDTHS = (2, TIMED_WIDTH)  # A draft's attention is timed for this many tokens in a row.
 _ENDLESS = 2**31  # No context is this long.
 
-# A timer takes one measurement, and returns its seconds.
-Timer = Callable[[], float]
 # `timers[role][tokens]` times one kind of call, such as the target's, on that many tokens.
 Timers = dict[str, dict[int, Timer]]
 
@@ -74,7 +73,7 @@ def of_target(target: Model, text: Sequence[int]) -> Timers:
     calls, attention = _of_model(
         target, text, platform, platform.timed_tokens, TARGET, platform.timed_attention
     )
-    return {TARGET: calls, **attention, SAMPLING: {1: SamplingTimer(target)}}
+    return {TARGET: calls, **attention, SAMPLING: {1: sampling_timer(target, platform)}}
 
 
 def of_drafter(
@@ -129,9 +128,9 @@ def can_quantize(drafter: TreeDrafter) -> bool:
 
 
 def run(timers: Timers, repeats: int) -> Timings:
-    seconds = in_turns(
-        {(role, size): timer for role in timers for size, timer in timers[role].items()}, repeats
-    )
+    named = {(role, size): timer for role in timers for size, timer in timers[role].items()}
+    in_turns(named, 1)  # This waits for every program to compile.
+    seconds = in_turns(named, repeats)
     return {role: {size: seconds[role, size] for size in timers[role]} for role in timers}
 
 
@@ -174,23 +173,21 @@ def _of_model(
     model, own_share = few_layers(model)
     placement = placement_of(model)
     ways = placement.data_ways
-    calls = ModelCalls(model, text)
+    calls = ModelCalls(model, platform, text)
     longest = min(platform.long_context, model.context_length)
 
     def call_of(size: int) -> ModelTimer:
         rows, width = _rows_and_width(Billing.of(backbone(model), platform).timed_shape(size))
         body = calls.body(ways * rows, width, ways * size, _capacity(platform, rows, longest))
-        return ModelTimer(calls.programs, body, share * own_share)
+        return ModelTimer(body, calls.output(ways * rows, width), share * own_share)
 
-    def in_large_cache(width: int, length: int) -> Callable[[], object]:
+    def in_large_cache(width: int, length: int) -> Timer:
         return calls.body(ways, width, ways * width, longest + SHORT_CONTEXT, length)
 
     timed = {size: call_of(size) for size in sizes}
     baselines = {width: timed[width].baseline for width in widths}
     size = _cache_size(model.init_cache, placement)
-    return dict(timed), _of_attention(
-        owner, in_large_cache, baselines, size, longest, platform, placement
-    )
+    return dict(timed), _of_attention(owner, in_large_cache, baselines, size, longest, platform)
 
 
 def _of_expander(
@@ -209,18 +206,20 @@ def _of_expander(
     depth = full_depth if is_whole else min(full_depth, _LEVELS_TIMED)
     shallow = depth if is_whole else 1
 
-    @functools.cache
-    def round_of(size: int, capacity: int) -> DrafterRound:
+    rounds = DrafterRounds(target, expander, platform, drawing)
+
+    def round_of(size: int, capacity: int, levels: int, length: int = SHORT_CONTEXT) -> Timer:
         rows, width = _rows_and_width(size)
         tree = DynamicTree(size=max(4 * width, depth + 1), depth=depth, beam=width)
-        return DrafterRound(target, expander, tree, drawing, placement.data_ways * rows, capacity)
+        return rounds.timer(tree, placement.data_ways * rows, capacity, levels, length)
 
     def timer_of(size: int) -> DrafterTimer:
         rows, _ = _rows_and_width(size)
-        return DrafterTimer(round_of(size, _capacity(platform, rows, longest)), shallow, depth)
+        to_depth = functools.partial(round_of, size, _capacity(platform, rows, longest))
+        return DrafterTimer(to_depth, shallow, depth)
 
-    def in_large_cache(width: int, length: int) -> Callable[[], object]:
-        return functools.partial(round_of(width, longest + SHORT_CONTEXT), shallow, length)
+    def in_large_cache(width: int, length: int) -> Timer:
+        return round_of(width, longest + SHORT_CONTEXT, shallow, length)
 
     timed = {
         size: timer_of(size)
@@ -232,32 +231,29 @@ def _of_expander(
         for width in ((TIMED_WIDTH,) if expander.one_pass else _DRAFT_WIDTHS)
     }
     size = cache_sizes(target, expander)[DRAFT]
-    return timed, _of_attention(
-        DRAFT, in_large_cache, baselines, size, longest, platform, placement
-    )
+    return timed, _of_attention(DRAFT, in_large_cache, baselines, size, longest, platform)
 
 
 def _of_attention(
     owner: str,
-    in_large_cache: Callable[[int, int], Callable[[], object]],
+    in_large_cache: Callable[[int, int], Timer],
     baselines: Mapping[int, Timer],
     size: CacheSize,
     longest: int,
     platform: Platform,
-    placement: Placement,
 ) -> Timers:
     """Returns the timers of attention over a large KV cache: once when it is full, and once when it is mostly empty.
 
     Args:
-        in_large_cache: given the tokens in a row and the length of its context, returns a call to time.
+        in_large_cache: given the tokens in a row and the length of its context, returns a timer of a call.
         baselines: for each number of tokens in a row, a timer of the same call with a small cache.
     """
 
     def at_length(length: int, further_bytes: float) -> dict[int, Timer]:
+        if not further_bytes:
+            return dict.fromkeys(baselines, lambda: 0.0)
         return {
-            width: AttentionTimer(
-                placement, functools.partial(in_large_cache, width, length), baseline, further_bytes
-            )
+            width: attention_timer(in_large_cache(width, length), baseline, further_bytes)
             for width, baseline in baselines.items()
         }
 

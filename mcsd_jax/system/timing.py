@@ -10,10 +10,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Int, PyTree
 
 Name = TypeVar("Name")
 Case = TypeVar("Case")
 Result = TypeVar("Result")
+Passes = Int[ArrayLike, ""]
 
 
 class Stopwatch:
@@ -31,6 +34,41 @@ class Stopwatch:
 def seconds_of(function: Callable[[], object]) -> float:
     """Calls `function`, and returns the seconds until the arrays that it returned are computed."""
     return Stopwatch().seconds(function())
+
+
+def looped(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
+    """Returns `lambda passes, first, *others`, which computes `function(first, *others)` that many times in one loop.
+
+    It is for `seconds_per_pass`. `first` must be an array of numbers, on which all of the work depends.
+    """
+
+    def loop(passes: Passes, first: Array, *others: PyTree) -> PyTree:
+        # The function is traced only once, though its shapes are needed first.
+        call = jax.jit(lambda first: function(first, *others), inline=True)
+        blank = jax.tree.map(jnp.zeros_like, call.eval_shape(first))
+        return jax.lax.fori_loop(
+            0, passes, lambda index, _: call(in_pass(first, index, passes)), blank
+        )
+
+    return loop
+
+
+def in_pass(array: Array, index: Int[Array, ""], passes: Passes) -> Array:
+    """Returns `array` plus a zero that the compiler cannot foresee, so that it moves no work out of a timed loop."""
+    return array + (index >= passes).astype(array.dtype)
+
+
+def seconds_per_pass(loop: Callable[[int], object], passes: int) -> float:
+    """Times `loop(passes)`, and returns the seconds of one pass. The time of an empty loop is left out.
+
+    The host can take longer to launch a small program than a GPU takes to run it. A round pays nothing of that, so it
+    must not count.
+    """
+    seconds_of(lambda: loop(0))  # This wakes the device.
+    empty = seconds_of(lambda: loop(0))
+    full = seconds_of(lambda: loop(passes))
+    # Noise must not make a time zero or negative.
+    return max(full - empty, 0.1 * full) / passes
 
 
 def take_turns(

@@ -174,3 +174,9 @@ def test_start_up_times_a_first_and_a_later_start(script, folders):
 def test_server_start_times_both_commands(script, models):
     printed = script("server_start", "--new-tokens", 2, "--repeats", 1, "--", *models[:2])
     assert re.findall(r"(\w+) start: generate", printed) == ["first", "later"]
+
+
+def test_random_weights_times_each_interface(script):
+    sizes = "--prompt-tokens", 9, "--max-new-tokens", 4, "--repeats", 1
+    table = script("random_weights", "--target-model", "tiny", *sizes)
+    assert len(re.findall(r"^(mcsd.generate|Pipeline.stream), .*\d\.\d\d$", table, re.M)) == 3

@@ -69,9 +69,13 @@ def test_tree_stops_by_the_sum_over_its_deepest_level(with_head):
 
 
 @pytest.mark.parametrize(
-    ("threshold", "draft_calls", "width"), [(0.15, 2, 3), (0.3, 4, 5), (0.7, 12, 21)]
+    ("threshold", "draft_calls", "cpu_width", "other_width"),
+    [(0.15, 2, 3, 8), (0.3, 4, 5, 8), (0.7, 12, 21, 21)],
 )
-def test_short_draft_costs_fewer_calls_and_a_narrower_target_call(threshold, draft_calls, width):
+def test_short_draft_costs_fewer_calls_and_a_narrower_target_call(
+    threshold, draft_calls, cpu_width, other_width
+):
+    width = cpu_width if jax.default_backend() == "cpu" else other_width
     target, draft = (
         dataclasses.replace(logged.Logged.of([0.9, 0.1]), name=name) for name in ("target", "draft")
     )

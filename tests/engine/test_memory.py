@@ -150,6 +150,7 @@ def test_a_step_that_reads_two_rounds_gives_each_request_one_update(counting):
         assert len(ids) == len(set(ids))
 
 
+@pytest.mark.usefixtures("cpu_shapes")
 def test_an_engine_takes_fewer_slots_for_a_long_request_unless_they_were_named(
     counting, monkeypatch
 ):

@@ -19,6 +19,8 @@ from tests import families, logged, serving, tiny
 from tests.engine.test_engine import finish
 from tests.marks import slowly, thoroughly
 
+pytestmark = pytest.mark.usefixtures("cpu_shapes")
+
 RULES = "Answer in one word, and never guess. " * 8
 # As Qwen3.5's does, it opens the thinking itself, and keeps thinking only since the user's last message.
 THINKING_TEMPLATE = (

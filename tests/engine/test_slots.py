@@ -27,7 +27,7 @@ ONE_TOKEN = {"tree": "1", "max_new_tokens": 1}
 
 
 @pytest.fixture
-def counted():
+def counted(cpu_shapes):
     return mcsd.Pipeline(logged.counting(), logged.counting(name="draft"), tiny.tokenizer())
 
 
@@ -171,7 +171,7 @@ def test_every_row_gets_what_it_gets_alone_whatever_the_slots_and_hits(kind, mon
             pipeline.target,
             pipeline.draft,
             [np.resize(prompt, 256)],
-            lengths=len(prompt),
+            attention_mask=[np.arange(256) < len(prompt)],
             key=key,
             plan=pipeline.prepare(prompt, **settings).plan,
             max_new_tokens=12,

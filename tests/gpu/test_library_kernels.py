@@ -9,10 +9,18 @@ import pytest
 
 from mcsd_jax.kernels import trials
 from mcsd_jax.kernels.grouped import grouped_linear
+from mcsd_jax.kernels.products import linear
 from mcsd_jax.kernels.quantized import bytes_of
 from mcsd_jax.lab.bench.compile_only import Machine
 from mcsd_jax.lab.bench.prediction import GPUS
-from tests.kernels.on_trial import attention_case, offered, quantized, shaped, worst_difference
+from tests.kernels.on_trial import (
+    LAYOUTS,
+    attention_case,
+    offered,
+    quantized,
+    shaped,
+    worst_difference,
+)
 
 pytestmark = [
     pytest.mark.gpu,
@@ -43,11 +51,18 @@ def experts_case(weight, rows):
     "case",
     [
         attention_case(),
+        attention_case(batch=1, capacity=1280),
         attention_case(window=200, sinks=True, softcap=2.0, pending=3),
         experts_case(shaped(4, 24, 256), rows=9),
         experts_case(quantized("GPTQ", 4, 24, 256), rows=9),
     ],
-    ids=["attention", "window, sinks and soft cap", "experts", "quantised experts"],
+    ids=[
+        "attention",
+        "a span for each tile",
+        "window, sinks and soft cap",
+        "experts",
+        "quantised experts",
+    ],
 )
 def test_the_adapters_equal_their_twins(case):
     assert worst_difference("gpu", *case) < trials.TOLERANCE / 2
@@ -69,10 +84,21 @@ def compiled(name, monkeypatch, operation, *shapes):
 
 
 @pytest.mark.parametrize("name", ["H100", "A100", "L4"])
-def test_attention_compiles_and_stores_neither_scores_nor_a_copy_of_the_cache(name, monkeypatch):
-    case = attention_case(batch=32, heads=32, kv_heads=8, tokens=32, dim=128, capacity=8192)
+@pytest.mark.parametrize("batch", [1, 32])
+def test_attention_compiles_and_stores_neither_scores_nor_a_copy_of_the_cache(
+    name, batch, monkeypatch
+):
+    case = attention_case(batch=batch, heads=32, kv_heads=8, tokens=32, dim=128, capacity=8192)
     keys, _ = case[4].cached
-    assert compiled(name, monkeypatch, *case) < bytes_of(keys) / 4
+    # A small batch has a copy of the queries and of the result for each span of the cache.
+    assert compiled(name, monkeypatch, *case) < bytes_of(keys) * (0.75 if batch == 1 else 0.25)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_our_quantised_product_compiles_for_an_h100_and_writes_no_floats(layout, monkeypatch):
+    weight = quantized(layout, 2, 14336, 4096)
+    inputs = shaped(1, 32, 4096, dtype=jnp.float32)
+    assert compiled("H100", monkeypatch, linear, inputs, weight) < bytes_of(weight.codes) / 2
 
 
 def test_quantised_experts_compile_for_an_h100_and_are_not_copied(monkeypatch):

@@ -10,8 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mcsd_jax.kernels import products
+from mcsd_jax.kernels.fused import fusable_product, is_fusable, summed_products
 from mcsd_jax.kernels.grouped import grouped_linear
-from mcsd_jax.kernels.products import _fusable_product, is_fusable, linear, look_up
+from mcsd_jax.kernels.products import linear, look_up
 from mcsd_jax.kernels.quantized import PANEL, Coding, Quantized
 from mcsd_jax.loading.checksums import checksum
 from mcsd_jax.loading.identity import weights_digest
@@ -105,6 +106,7 @@ def test_product_equals_that_with_the_floats(jit, dtype, error, coding, rows, to
     )
 
 
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a CPU holds weights in panels")
 @pytest.mark.parametrize("coding", [Coding(5, 16), Coding(6, 32)])
 def test_codes_of_five_and_six_bits_stay_at_their_size_in_panels(coding):
     weight, floats = random_weight(coding, (32, 256), 16)
@@ -186,7 +188,7 @@ def test_the_forms_for_an_accelerator_equal_the_product_with_the_floats(form, mo
     monkeypatch.setattr(products, "_MAX_DEQUANTIZED", 100)
     weight, floats = random_weight(Coding(4), (24, 64), 2, dtype=jnp.float32)
     inputs = np.random.default_rng(1).standard_normal((2, 3, 64), np.float32)
-    found = jax.jit(products._summed_products if form == "summed" else products._widened_product)(
+    found = jax.jit(summed_products if form == "summed" else products._widened_product)(
         inputs, weight
     )
     np.testing.assert_allclose(found, inputs @ floats.T, atol=1e-4)
@@ -232,7 +234,7 @@ def test_the_form_that_a_gpu_fuses_has_the_same_weights_and_products(kind):
 
     inputs = np.random.default_rng(1).standard_normal((1, 5, 256)).astype(jnp.bfloat16)
     expected = np.einsum("bti,soi->btso", inputs.astype(np.float32), original.floats())
-    for product in (_fusable_product, linear):
+    for product in (fusable_product, linear):
         assert (
             np.abs(jax.jit(product)(inputs, weight) - expected).max()
             < 0.01 * np.abs(expected).max()

@@ -1,4 +1,4 @@
-"""Trials of kernels. The kernels here are declared to be a CPU's, and their times are made up."""
+"""Trials of kernels. The kernels here are declared to be this device's, and their times are made up."""
 
 import functools
 import json
@@ -18,29 +18,35 @@ import mcsd_jax as mcsd
 from mcsd_jax.kernels import attention, program_files, tpu, trials
 from mcsd_jax.kernels.cached_jit import CachedJit
 from mcsd_jax.kernels.dispatch import native_or
+from mcsd_jax.kernels.products import linear
 from mcsd_jax.kernels.trials import Outcome
 from tests import tiny
-from tests.kernels.on_trial import attention_case, offered
+from tests.kernels.on_trial import attention_case, offered, quantized, shaped
 
 INPUTS, WEIGHT = np.ones((2, 4), np.float32), np.ones((4, 4), np.float32)
 BY_TWIN, BY_KERNEL = 4, 4 + 2**-8
 
 
 def product(inputs, weight):
-    return inputs @ weight
+    return jnp.matmul(inputs, weight, precision="highest")
 
 
 def nearly_product(inputs, weight):
     """Agrees with its twin, but a result shows which of them made it."""
-    return inputs @ weight * (BY_KERNEL / BY_TWIN)
+    return product(inputs, weight) * (BY_KERNEL / BY_TWIN)
 
 
-def with_kernel(run=nearly_product):
+def with_kernel(run=nearly_product, **options):
     def examples(*shapes):
         yield trials.noise(shapes)
 
     kernel = trials.Kernel(
-        name="a product", platform="cpu", run=run, twin=product, examples=examples
+        name="a product",
+        platform=jax.default_backend(),
+        run=run,
+        twin=product,
+        examples=examples,
+        **options,
     )
     return lambda inputs, weight=WEIGHT: native_or(
         product, product, inputs, weight, on_trial=[kernel]
@@ -222,17 +228,39 @@ def test_turning_trials_off_also_retires_a_kept_program_that_holds_a_kernel(monk
     assert run_kept() == BY_KERNEL
 
 
-@pytest.mark.parametrize(("capability", "obstacle"), [("7.5", "A100"), ("9.0", "gpu-kernels")])
-def test_a_gpu_that_can_hold_no_trial_says_why(capability, obstacle, monkeypatch):
-    def missing(name):
-        raise trials.importlib.metadata.PackageNotFoundError(name)
-
-    monkeypatch.setattr(trials.importlib.metadata, "version", missing)
-    client = jax.devices()[0].client
-    gpu = types.SimpleNamespace(
-        platform="gpu", compute_capability=capability, device_kind="a GPU", client=client
+def gpu_of(capability):
+    return types.SimpleNamespace(
+        platform="gpu",
+        compute_capability=capability,
+        device_kind="a GPU",
+        client=jax.devices()[0].client,
     )
-    assert obstacle in trials.conditions.__wrapped__(gpu).obstacle
+
+
+def test_a_gpu_that_can_hold_no_trial_says_why():
+    assert "A100" in trials.conditions.__wrapped__(gpu_of("7.5")).obstacle
+
+
+def test_without_the_library_only_a_hopper_gpu_tries_a_kernel_and_only_our_own(monkeypatch):
+    monkeypatch.setattr(trials, "_library_version", lambda: None)
+    ours = offered("gpu", linear, shaped(1, 4, 256), quantized("GPTQ", 64, 256))
+    librarys = offered("gpu", *attention_case())
+    assert trials.conditions.__wrapped__(gpu_of("9.0")).obstacle is None
+    assert [ours.runs_on(gpu_of(each)) for each in ("8.9", "9.0", "10.0")] == [False, True, False]
+    assert not librarys.runs_on(gpu_of("9.0"))
+
+
+def test_a_kernel_that_is_not_for_this_device_is_not_tried():
+    assert jax.jit(with_kernel(runs_on=lambda _: False))(INPUTS)[0, 0] == BY_TWIN
+    assert outcomes() == []
+
+
+def test_one_trial_may_stand_for_other_shapes(timed):
+    operation = with_kernel(
+        trial_shapes=(shaped(8, 4, dtype=jnp.float32), shaped(4, 4, dtype=jnp.float32))
+    )
+    assert jax.jit(operation)(INPUTS)[0, 0] == jax.jit(operation)(INPUTS[:1])[0, 0] == BY_KERNEL
+    assert timed == [(8, 4)]
 
 
 @pytest.fixture

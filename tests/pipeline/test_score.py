@@ -48,6 +48,7 @@ def test_a_greedy_answer_is_scored_as_greedy_with_its_own_logprobs(pipeline):
     np.testing.assert_allclose(own.logprobs, answer.logprobs, atol=1e-4)
 
 
+@pytest.mark.usefixtures("cpu_shapes")
 def test_a_shared_context_is_prefilled_once_wherever_it_stands_in_the_list():
     pipeline, context = mcsd.Pipeline(logged.counting(), None, tiny.tokenizer()), CONTEXT * 4
     with logged.calls() as calls:
@@ -92,7 +93,13 @@ def test_command_scores_each_ending_of_each_row(mcsd_command, folders, pipeline,
     rows = [{"prompt": "One", "endings": [" a", " b"], "id": 7}, {"prompt": "Two", "ending": "!"}]
     (path := tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     status, out, _ = mcsd_command(
-        "score", "--prompts", path, "--target-model", folders[0], "--keep-columns"
+        "score",
+        "--prompts",
+        path,
+        "--target-model",
+        folders[0],
+        "--keep-columns",
+        "--dtype=float32",
     )
     first, second = map(json.loads, out.splitlines())
     totals = [score.total for score in pipeline.score(["One", "One", "Two"], [" a", " b", "!"])]

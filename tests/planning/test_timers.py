@@ -7,6 +7,7 @@ import pytest
 from mcsd_jax.draft.convert import as_drafter
 from mcsd_jax.kernels.platforms import ACCELERATOR, CPU
 from mcsd_jax.planning import timed_calls, timers
+from mcsd_jax.planning.costs import SHORT_CAPACITY
 from tests import drafters, tiny
 
 TEXT = [1, 2]
@@ -36,43 +37,47 @@ def deep_model():
     return tiny.model(layers=12, context=512)
 
 
-def test_cost_of_a_call_scales_its_timed_layers_to_all_and_leaves_out_the_round_trip(
-    on, monkeypatch
-):
-    on(CPU)
+def test_cost_of_a_call_scales_its_timed_layers_to_all_and_leaves_out_the_launch(on, monkeypatch):
+    on(CPU, timed_passes=2)
     timed = timers.of_target(deep_model(), TEXT)
-    # These time a warm-up, nothing, 6 layers, the output, 6 layers with a long context.
-    clock = iter([9.0, 1.0, 4.0, 1.5, 7.0])
-    monkeypatch.setattr(timed_calls, "seconds_of", lambda function: next(clock))
-    assert timed["target"][1]() == 2 * (4 - 1) + (1.5 - 1)
+    # Each timing has a warm-up, an empty loop and a full one: of 6 layers, the output, 6 layers with a long context.
+    clock = iter([9.0, 1.0, 7.0, 9.0, 2.0, 3.0, 9.0, 1.0, 13.0])
+    monkeypatch.setattr("mcsd_jax.system.timing.seconds_of", lambda function: next(clock))
+    assert timed["target"][1]() == 2 * 3 + 0.5
     further_bytes = deep_model().init_cache(1, 1).bytes_per_row(384 - 128)
-    assert timed[USED][1]() * further_bytes == pytest.approx(2 * (7 - 4))
+    assert timed[USED][1]() * further_bytes == pytest.approx(2 * (6 - 3))
     assert timed[UNUSED][1]() == 0
 
 
-def test_a_cpu_times_a_long_context_with_no_further_program(on, compilations):
+@pytest.fixture
+def timed_caches(monkeypatch):
+    """Lists the capacity and the length of the cache in each timer of a model's layers."""
+    seen = []
+    timer = timed_calls.Programs.timer
+
+    def noted(self, loop, static, *arguments):
+        if loop is timed_calls._body:
+            *_, cache, length = arguments
+            seen.append((cache.capacity, int(length)))
+        return timer(self, loop, static, *arguments)
+
+    monkeypatch.setattr(timed_calls.Programs, "timer", noted)
+    return seen
+
+
+def test_a_cpu_times_a_long_context_with_no_further_program(on, compilations, timed_caches):
     on(CPU)
-    timed = timers.of_target(deep_model(), TEXT)
-    compilations.clear()
-    timers.run(timed, 1)
-    assert not compilations
+    timers.run(timers.of_target(tiny.model(layers=5, context=512), TEXT), 1)
+    assert timed_caches == [(512, 128), (512, 384)]
+    assert compilations.count("jit(_body)") == 1
 
 
 @pytest.mark.slow
-def test_an_accelerator_times_a_large_cache_both_full_and_unused(on, monkeypatch):
+def test_an_accelerator_times_a_large_cache_both_full_and_unused(on, timed_caches):
     on(ACCELERATOR)
-    timed = timers.of_target(deep_model(), TEXT)
-    timed["target"][1]()
-    seen = []
-
-    def note(call):
-        *_, cache, length = call.args
-        seen.append((cache.capacity, int(length)))
-        return 1.0
-
-    monkeypatch.setattr(timed_calls, "seconds_of", note)
-    assert timed[USED][1]() > 0 and timed[UNUSED][1]() > 0
-    assert seen == [(512, 384), (512, 128)]
+    timings = timers.run(timers.of_target(deep_model(), TEXT), 1)
+    assert timed_caches == [(SHORT_CAPACITY, 128), (512, 384), (512, 128)]
+    assert np.isfinite([timings[USED][1], timings[UNUSED][1]]).all()
 
 
 @pytest.mark.slow

@@ -212,7 +212,9 @@ def test_expander_that_gives_only_expand_drafts_a_tree():
 @releases_with("target", "exported-target")
 def test_model_gives_the_logits_that_it_gave(release, name):
     np.testing.assert_allclose(
-        mcsd.logits(mcsd.load_model(name), record.TOKENS), stored("logits.json"), atol=1e-4
+        mcsd.logits(mcsd.load_model(name, dtype="float32"), record.TOKENS),
+        stored("logits.json"),
+        atol=1e-4,
     )
 
 

@@ -28,6 +28,8 @@ from mcsd_jax.lab.bench.steps import (
     drafting_bytes,
     format_bandwidth,
     measured_bandwidth,
+    room_for_timing,
+    time_steps,
 )
 from mcsd_jax.lab.bench.summary import format_table
 from mcsd_jax.loading.files import CheckpointError
@@ -35,7 +37,7 @@ from mcsd_jax.models.families import describe
 from mcsd_jax.models.transformer import Transformer
 from mcsd_jax.system.errors import one_line
 from mcsd_jax.system.notes import say
-from mcsd_jax.system.timing import Stopwatch, time_calls
+from mcsd_jax.system.timing import Stopwatch
 
 # The most informative bit widths come first, in case time runs out.
 BITS = (16, 4, 8)
@@ -123,15 +125,16 @@ def _time_width(
     tokens = np.random.default_rng(0).integers(
         target.vocab_size, size=(1, _CONTEXT), dtype=np.int32
     )
-    round_of = functools.partial(
-        Rounds, tokens, (_REPEATS + 4) * (tree.depth + 1), tree, "coupled", target
-    )
+    # Two more repeats leave room for the rounds that compile and that are profiled.
+    room = room_for_timing(target, tree.depth, _REPEATS + 2)
+    round_of = functools.partial(Rounds, tokens, room, tree, "coupled", target)
     scoring = functools.partial(Scoring, target, tokens.shape, tree.size)
     steps: dict[str, Rounds | Scoring] = {
         _PLAIN: round_of(None),
         f"score {tree.size} nodes": scoring(),
     }
-    if options := compiler_options(target):
+    options = compiler_options(target)
+    if options and bits < 16:
         steps[f"score {tree.size} nodes, without the options"] = scoring(with_options=False)
     read = dict.fromkeys(steps, bytes_read(target))
     for kind, each in drafts.items():
@@ -141,7 +144,8 @@ def _time_width(
     with concurrent.futures.ThreadPoolExecutor(len(steps)) as pool:
         list(pool.map(operator.call, steps.values()))
     seconds = {
-        step: statistics.median(times) for step, times in time_calls(steps, _REPEATS).items()
+        step: statistics.median(times)
+        for step, times in time_steps(target, steps, _REPEATS).items()
     }
     return {
         "weight_bytes": bytes_of(target.weights),

@@ -1,6 +1,8 @@
 """Checks, with a small random model, that decoding is exact on the current device."""
 
+import concurrent.futures
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -68,9 +70,12 @@ def run_checks() -> list[dict[str, Any]]:
         _sampled, target, draft
     )
     checks["under coupled, a key gives the text of plain decoding"] = _coupled
+    # The checks spend their time compiling, which XLA can do for several programs at once.
+    with concurrent.futures.ThreadPoolExecutor(len(checks)) as pool:
+        results = list(pool.map(operator.call, checks.values()))
     return [
-        dict(zip(("check", "passed", "found"), (name, *check()), strict=True))
-        for name, check in checks.items()
+        {"check": name, "passed": passed, "found": found}
+        for name, (passed, found) in zip(checks, results, strict=True)
     ]
 
 

@@ -41,7 +41,11 @@ def hold_trials(architecture: Architecture, nodes: int) -> dict[str, Any]:
         for operation, *shapes in _calls(architecture, nodes, jnp.dtype(dtype)):
             # Lowering is enough: a custom kernel is tested against XLA's code when a program that uses it is lowered.
             jax.jit(operation).lower(*shapes)
-    return {"obstacle": obstacle, "verdicts": [verdict._asdict() for verdict in trials.verdicts()]}
+    return {
+        "obstacle": obstacle,
+        "lacks_library": not trials.suits_library(device),
+        "verdicts": [verdict._asdict() for verdict in trials.verdicts()],
+    }
 
 
 def _calls(architecture: Architecture, nodes: int, dtype: jnp.dtype) -> Iterator[tuple[Any, ...]]:
@@ -104,7 +108,10 @@ def format_trials(found: Mapping[str, Any]) -> str:
         for verdict in found["verdicts"]
     ]
     header = ["kernel", "operands", "trial", "ms", "plain JAX's ms", "detail"]
-    return format_table(header, rows, ["A kernel serves only the shapes on which it won."])
+    notes = ["A kernel serves only where it won."]
+    if found.get("lacks_library"):
+        notes.append("For attention's and the experts' kernels, install mcsd-jax[gpu-kernels].")
+    return format_table(header, rows, notes)
 
 
 def format_milliseconds(seconds: float | None, digits: int = 2) -> str:

@@ -24,24 +24,30 @@ from mcsd_jax.draft.sources.network import Network
 from mcsd_jax.draft.sources.token_model import TokenModel
 from mcsd_jax.engine.batch import Batch
 from mcsd_jax.kernels import hardware
+from mcsd_jax.kernels.graphs import loop_options
 from mcsd_jax.kernels.options import compiler_options
+from mcsd_jax.kernels.platforms import Platform
 from mcsd_jax.kernels.quantized import bytes_of
 from mcsd_jax.lab.bench.reports import environment
 from mcsd_jax.lab.bench.summary import format_estimate, format_table
 from mcsd_jax.models.cache.full import Cache, KeyValues
 from mcsd_jax.models.cache.groups import lengths_of, with_lengths
 from mcsd_jax.models.prefill import prefill
-from mcsd_jax.models.protocol import Model, causal, devices_of, feed
+from mcsd_jax.models.protocol import Model, causal, devices_of, feed, platform_of
 from mcsd_jax.models.shrink import is_int8
 from mcsd_jax.models.transformer import Transformer
 from mcsd_jax.system.errors import InputError
-from mcsd_jax.system.timing import Stopwatch, time_calls
+from mcsd_jax.system.timing import Stopwatch, in_turns, looped, seconds_per_pass
 
 VERSION = 1
 NODES = (8, 16, 32, 64, 128)
 _OVERHEAD = "round without its models"
 
-Step = Callable[[], object]
+# A step is timed in a loop of at most this many passes. More would need a larger cache, which changes the step.
+_MAX_PASSES = 4
+
+# A step is called with the number of times to run it.
+Step = Callable[[int], object]
 
 
 def step_costs(
@@ -69,7 +75,7 @@ def step_costs(
     """
     tree = parse_tree(tree)
     drafter = draft and as_drafter(draft).cheaper(draft_bits, None)
-    longest = context + (repeats + 1) * (tree.depth + 1)
+    longest = context + room_for_timing(target, tree.depth, repeats)
     if longest >= min(
         model.context_length for model in (target, draft) if isinstance(model, Transformer)
     ):
@@ -94,7 +100,7 @@ def step_costs(
             jax.random.normal(jax.random.key(0), (target.vocab_size,)), target.context_length
         )
         steps |= {"whole round": round_of(target, drafter), _OVERHEAD: round_of(free, free)}
-    seconds = time_calls(steps, repeats) | {"prefill": [prefill_seconds]}
+    seconds = time_steps(target, steps, repeats) | {"prefill": [prefill_seconds]}
 
     peak_memory = hardware.peak_memory(devices_of(target))
     target_bytes = bytes_read(target)
@@ -137,6 +143,31 @@ def step_costs(
             for name, times in seconds.items()
         ],
     }
+
+
+def time_steps(target: Model, steps: Mapping[str, Step], repeats: int) -> dict[str, list[float]]:
+    """Returns `repeats` timings of each step, in turns, after an untimed one.
+
+    They leave out the host's time to launch a step, during which an engine keeps an accelerator busy with the last one.
+    """
+    return _time_loops(steps, _passes(target), repeats)
+
+
+def room_for_timing(target: Model, depth: int, repeats: int) -> int:
+    """Returns the most tokens that `time_steps` can add to a row, with a tree of this depth."""
+    return (repeats + 1) * _passes(target) * (depth + 1)
+
+
+def _passes(target: Model) -> int:
+    return min(platform_of(target).timed_passes, _MAX_PASSES)
+
+
+def _time_loops(loops: Mapping[str, Step], passes: int, repeats: int) -> dict[str, list[float]]:
+    timers = {
+        name: functools.partial(seconds_per_pass, loop, passes) for name, loop in loops.items()
+    }
+    in_turns(timers, 1)
+    return in_turns(timers, repeats)
 
 
 def format_step_costs(report: Mapping[str, Any]) -> str:
@@ -191,9 +222,7 @@ class _FreeModel:
 
 
 class Rounds:
-    """A callable to time: each call runs one more round of decoding on a batch of prompts, with the tree at its full
-    depth.
-    """
+    """A `Step` that runs further rounds of decoding on a batch of prompts, with the tree at its full depth."""
 
     def __init__(
         self,
@@ -212,15 +241,15 @@ class Rounds:
         )
         self._owned = np.arange(len(self._batch)) < len(tokens)
 
-    def __call__(self) -> object:
-        return self._batch.run(self._owned, 1, (1.0, 0.0))
+    def __call__(self, rounds: int = 1) -> object:
+        return self._batch.run(self._owned, rounds, (1.0, 0.0))
 
     def compiled(self) -> jax.stages.Compiled:
         return self._batch.compiled_loop()
 
 
 class Scoring:
-    """A callable to time: each call runs the target on `nodes` new tokens per row.
+    """A `Step` that runs the target on `nodes` new tokens per row.
 
     The KV cache before them has the shape `cached`, which is (batch, tokens).
     """
@@ -232,12 +261,11 @@ class Scoring:
         # The model is flattened once, here. Otherwise every timed call would include JAX's walk over its pytree.
         leaves, structure = jax.tree.flatten(target)
 
-        def score(leaves: list[jax.Array], cache: PyTree) -> jax.Array:
+        def score(tokens: jax.Array, leaves: list[jax.Array], cache: PyTree) -> jax.Array:
             target = jax.tree.unflatten(structure, leaves)
             offsets, mask = causal(batch, nodes)
-            return target.logits(
-                feed(target, offsets, lengths_of(cache)[:, None] + offsets, mask, cache).hidden
-            )
+            positions = lengths_of(cache)[:, None] + offsets
+            return target.logits(feed(target, tokens, positions, mask, cache).hidden)
 
         def filled(target: Model) -> PyTree:
             return with_lengths(
@@ -245,15 +273,16 @@ class Scoring:
             )
 
         self._score = jax.jit(
-            score, compiler_options=compiler_options(target) if with_options else {}
+            looped(score), compiler_options=compiler_options(target) if with_options else {}
         )
-        self._arguments = leaves, jax.jit(filled)(target)
+        ids = np.tile(np.arange(nodes, dtype=np.int32), (batch, 1))
+        self._arguments = ids, leaves, jax.jit(filled)(target)
 
-    def __call__(self) -> object:
-        return self._score(*self._arguments)
+    def __call__(self, passes: int = 1) -> object:
+        return self._score(passes, *self._arguments)
 
     def compiled(self) -> jax.stages.Compiled:
-        return self._score.lower(*self._arguments).compile()
+        return self._score.lower(1, *self._arguments).compile()
 
 
 def bytes_read(model: Transformer | Network) -> int:
@@ -300,6 +329,15 @@ def measured_bandwidth() -> float:
     It reads a 1 GiB array, which no processor's cache can hold, both by a sum and by a matmul, and takes the faster.
     """
     array = jnp.ones((2**14, 2**14), jnp.float32)
-    reads = {"sum": jax.jit(lambda a: a.sum(-1)), "product": jax.jit(lambda a: a @ a[0])}
-    seconds = time_calls({name: functools.partial(read, array) for name, read in reads.items()}, 5)
-    return array.nbytes / min(map(min, seconds.values()))
+    reads: dict[str, Callable[[jax.Array, jax.Array], jax.Array]] = {
+        "sum": lambda vector, matrix: (matrix * vector).sum(-1),
+        "product": lambda vector, matrix: matrix @ vector,
+    }
+
+    def loop_of(read: Callable[[jax.Array, jax.Array], jax.Array]) -> Step:
+        loop = jax.jit(looped(read), compiler_options=loop_options([array.device]))
+        return lambda passes: loop(passes, array[0], array)
+
+    loops = {name: loop_of(read) for name, read in reads.items()}
+    seconds = _time_loops(loops, Platform.of(array.device).timed_passes, 5)
+    return array.nbytes / min(map(statistics.median, seconds.values()))

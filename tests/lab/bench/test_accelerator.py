@@ -141,13 +141,12 @@ def test_a_kept_program_is_said_to_reload_only_if_it_does(has_folder, monkeypatc
     assert exactness.check_program_cache()["reloads"] is has_folder
 
 
-@pytest.mark.parametrize(
-    ("platform", "others"), [("tpu", "quantised products"), ("gpu", "experts")]
-)
-def test_every_kernel_of_a_platform_is_put_on_trial(platform, others):
+@pytest.mark.parametrize(("platform", "experts"), [("tpu", 0), ("gpu", 2)])
+def test_every_kernel_of_a_platform_is_put_on_trial(platform, experts):
     calls = kernel_trials._calls(describe(shape_config("llama-3-8b")), 32, jnp.dtype("bfloat16"))
     kernels = [offered(platform, *call) for call in calls]
-    assert [kernel.name for kernel in kernels if kernel] == ["attention"] * 4 + [others] * 2
+    expected = ["attention"] * 4 + ["quantised products"] * 2 + ["experts"] * experts
+    assert [kernel.name for kernel in kernels if kernel] == expected
 
 
 def test_only_a_gpu_whose_data_sheet_is_known_gets_a_prediction(monkeypatch):
@@ -156,10 +155,10 @@ def test_only_a_gpu_whose_data_sheet_is_known_gets_a_prediction(monkeypatch):
       ROOT %copy = f32[1000000000]{0} copy(%x)
     }"""
     step = types.SimpleNamespace(compiled=lambda: types.SimpleNamespace(as_text=lambda: module))
+    known = prediction.GPUS["H100"]._replace(name=jax.devices()[0].device_kind)
+    monkeypatch.setattr(accelerator, "GPUS", {"H100": known._replace(name="another")})
     assert accelerator._predicted_seconds(step, 10, 1) is None
-    monkeypatch.setitem(
-        prediction.GPUS, "H100", prediction.GPUS["H100"]._replace(name=jax.devices()[0].device_kind)
-    )
+    monkeypatch.setattr(accelerator, "GPUS", {"H100": known})
     assert accelerator._predicted_seconds(step, 10, 1) == pytest.approx(8e9 / 3352e9 / 0.85)
 
 

@@ -40,6 +40,9 @@ def test_training_sees_what_the_publishers_code_drafts(tmp_path):
     tokens, slots = jnp.asarray(drafters.TEXT[None]), jnp.arange(3, 28)[None]
 
     @jax.jit
+    @jax.default_matmul_precision(
+        "highest"
+    )  # Training lets an accelerator round its float32 products.
     def logits(network, target):
         states = mcsd.feed(
             target,
