@@ -26,7 +26,7 @@ _MAX_ROWS_ON_TPU = 1024
 _MAX_TOKENS_ON_HOPPER = 128
 # That kernel beat XLA on an H100 with few tokens and with many, so one trial of this size stands for every size.
 _TRIAL_TOKENS = 32
-_TRIAL_ROWS = 4096
+_TRIAL_WEIGHTS = 2**25
 
 
 def is_fusable(weight: Quantized) -> bool:
@@ -139,9 +139,10 @@ def _on_hopper(inputs: Inputs, weight: Quantized) -> Outputs:
 
 def _trial_shapes(inputs: Inputs, weight: Quantized) -> trials.Operands:
     """Returns the shapes of a typical matmul with this weight's format and width."""
+    rows = 128 * math.ceil(_TRIAL_WEIGHTS / weight.shape[-1] / 128)
 
     def with_trial_rows(array: Array) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((_TRIAL_ROWS, array.shape[-1]), array.dtype)
+        return jax.ShapeDtypeStruct((rows, array.shape[-1]), array.dtype)
 
     return (
         jax.ShapeDtypeStruct((1, _TRIAL_TOKENS, inputs.shape[-1]), jnp.float32),

@@ -68,7 +68,7 @@ from tests import tiny
 sizes = {"vocab": 320, "context": 600, "hidden_size": 256, "intermediate_size": 512, "head_dim": 64}
 target = mcsd.quantize(tiny.model(placing={"dtype": "bfloat16"}, **sizes), bits=4)
 answer = mcsd.Pipeline(target, None, tiny.tokenizer()).generate([1, 2], tree="none", seed=0, max_new_tokens=9)
-print(answer.tokens, {verdict.outcome for verdict in trials.verdicts()} == {"won"})
+print(answer.tokens, *{verdict.outcome for verdict in trials.verdicts()})
 """
 
 
@@ -86,8 +86,7 @@ def test_a_kept_loop_that_holds_the_kernel_runs_in_a_new_process(tmp_path):
         )
         for _ in range(2)
     )
-    assert first.stdout.endswith("True\n") and "decoding loop" in first.stderr
+    assert first.stdout.endswith("] won\n") and "decoding loop" in first.stderr
     assert (
-        second.stdout == first.stdout.replace("True", "False")
-        and "decoding loop" not in second.stderr
+        second.stdout == first.stdout.replace(" won", "") and "decoding loop" not in second.stderr
     )
