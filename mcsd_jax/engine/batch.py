@@ -267,7 +267,7 @@ def _admit(
     return slots.admit(decoder, state, slot, start, caches, row.prompts.shape[1])
 
 
-@program(donates=True, doing="the decoding loop")
+@program(donates=True, doing="the decoding loop", graphs_loops=True)
 def _run(
     decoder: Decoder, start: State, owned: Array, rounds: Array, capacity: Array, thresholds: Array
 ) -> tuple[State, Packed]:

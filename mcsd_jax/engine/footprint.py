@@ -16,7 +16,7 @@ from jaxtyping import PyTree
 from mcsd_jax.core.sharding import Placement
 from mcsd_jax.decode.decoder import Decoder
 from mcsd_jax.draft.base import Drafter
-from mcsd_jax.kernels.options import fuses_quantized
+from mcsd_jax.kernels.options import compiler_options
 from mcsd_jax.kernels.platforms import Platform, aligned
 from mcsd_jax.kernels.quantized import Quantized
 from mcsd_jax.models.cache.groups import groups
@@ -138,7 +138,7 @@ class Counter:
 
     @functools.cached_property
     def _fuses(self) -> bool:
-        return fuses_quantized(self.target)
+        return bool(compiler_options(self.target))
 
     @functools.cached_property
     def _widened_bytes(self) -> float:

@@ -16,28 +16,26 @@ Arrays = TypeVar("Arrays")
 
 
 def program(
-    *static: str, donates: bool = False, doing: str = ""
+    *static: str, donates: bool = False, **options: Any
 ) -> Callable[[Callable[..., PyTree]], CachedJit]:
     """Returns a decorator that jits a function whose first argument holds models, for a `Caller` to call.
 
     Args:
         static: the names of its static arguments.
         donates: whether it may write over its second argument.
-        doing: what it is for, if compiling it takes long enough to tell the user.
+        options: for `CachedJit`, such as what the program is `doing`.
     """
 
     def compiled(function: Callable[..., PyTree]) -> CachedJit:
         def flat(
-            signature: Signature, leaves: list[Array], *arguments: PyTree, **options: object
+            signature: Signature, leaves: list[Array], *arguments: PyTree, **settings: object
         ) -> PyTree:
             return function(
-                jax.tree.unflatten(signature.structure.treedef, leaves), *arguments, **options
+                jax.tree.unflatten(signature.structure.treedef, leaves), *arguments, **settings
             )
 
         flat.__name__ = function.__name__
-        return CachedJit(
-            flat, static, doing=doing, flat=True, donate_argnums=(2,) if donates else ()
-        )
+        return CachedJit(flat, static, flat=True, donate_argnums=(2,) if donates else (), **options)
 
     return compiled
 

@@ -16,6 +16,7 @@ import jax
 from mcsd_jax.kernels import hardware
 from mcsd_jax.kernels.cache_settings import compiling_to_keep, trace_settings
 from mcsd_jax.kernels.compile_progress import announce_compilation
+from mcsd_jax.kernels.graphs import compile_with_loops
 from mcsd_jax.kernels.program_files import load_program, program_path, save_program
 from mcsd_jax.kernels.signatures import Signature
 
@@ -33,6 +34,7 @@ class CachedJit:
         doing: the program's purpose, printed while it compiles. Leave this empty for a program that compiles quickly.
         flat: whether the function's first two arguments are a `Signature` and the list of leaves that it describes. A
             model is passed like this, so that its pytree is not flattened again at every call.
+        graphs_loops: whether a stored program is compiled by `compile_with_loops`.
     """
 
     def __init__(
@@ -42,6 +44,7 @@ class CachedJit:
         *,
         doing: str = "",
         flat: bool = False,
+        graphs_loops: bool = False,
         **options: Any,
     ) -> None:
         @functools.wraps(function)
@@ -52,6 +55,7 @@ class CachedJit:
 
         self._name = f"{function.__module__}.{function.__name__}"
         self._flat = flat
+        self._graphs_loops = graphs_loops
         self._jit = functools.cache(
             lambda compiler_options: jax.jit(
                 traced,
@@ -126,6 +130,11 @@ class CachedJit:
         program = load_program(path, inputs, device)
         if program is None:
             with compiling_to_keep(device.platform):
-                program = self.lower(*arguments, **static).compile()
+                lowered = self.lower(*arguments, **static)
+                program = (
+                    compile_with_loops(lowered, [device])
+                    if self._graphs_loops
+                    else lowered.compile()
+                )
             save_program(path, program)
         return program

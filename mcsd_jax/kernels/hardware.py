@@ -67,10 +67,6 @@ def is_hopper(device: Device) -> bool:
     return _cuda_capability(device) == _HOPPER
 
 
-def is_nvidia(device: Device) -> bool:
-    return _cuda_capability(device) is not None
-
-
 def _cuda_capability(device: Device) -> float | None:
     capability = str(getattr(device, "compute_capability", ""))
     return float(capability) if capability.replace(".", "").isdigit() else None

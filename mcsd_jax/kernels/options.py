@@ -11,10 +11,9 @@ from jaxtyping import PyTree
 
 from mcsd_jax.kernels import hardware
 from mcsd_jax.kernels.fused import is_fusable
-from mcsd_jax.kernels.graphs import loop_options
 from mcsd_jax.kernels.quantized import Quantized
 
-Options = dict[str, bool | int | str]
+Options = dict[str, bool | int]
 
 # These let XLA dequantise a weight inside its matmul. The second option affects every matmul in the program, so we set
 # them only for models with quantised weights.
@@ -28,21 +27,18 @@ _FIRST_JAXLIB = (0, 10, 2)  # An earlier one may not know these options, and wou
 def compiler_options(model: PyTree) -> Options:
     """Returns what your own `jax.jit` needs, as its `compiler_options`, to run this model fast on its devices.
 
-    It is empty unless the model is on a GPU. Without the options the results are the same, but slower. For a target and
-    a draft, pass both in a tuple.
+    It is empty unless the model has quantised weights on a GPU. Without the options the results are the same, but a
+    tree is scored more slowly. For a target and a draft, pass both in a tuple.
     """
-    fusing = _FUSING_QUANTIZED if fuses_quantized(model) else {}
-    return {**loop_options(_devices(model)), **fusing}
-
-
-def fuses_quantized(model: PyTree) -> bool:
-    """Returns whether the model's `compiler_options` let XLA dequantise weights inside their matmuls."""
-    if jaxlib.version.__version_info__ < _FIRST_JAXLIB:
-        return False
-    if not any(map(hardware.has_triton, _devices(model))):
-        return False
-    weights = filter(_is_quantized, jax.tree.leaves(model, is_leaf=_is_quantized))
-    return any(map(is_fusable, weights))
+    weights = [
+        leaf for leaf in jax.tree.leaves(model, is_leaf=_is_quantized) if _is_quantized(leaf)
+    ]
+    sharding = next(
+        (getattr(weight.codes, "sharding", None) for weight in weights if is_fusable(weight)), None
+    )
+    if sharding is None or jaxlib.version.__version_info__ < _FIRST_JAXLIB:
+        return {}
+    return dict(_FUSING_QUANTIZED) if hardware.has_triton(next(iter(sharding.device_set))) else {}
 
 
 def jit_with_options(function: Callable[..., Any], **settings: Any) -> Callable[..., Any]:
@@ -52,7 +48,7 @@ def jit_with_options(function: Callable[..., Any], **settings: Any) -> Callable[
     """
 
     @functools.cache
-    def jitted(*options: tuple[str, bool | int | str]) -> Callable[..., Any]:
+    def jitted(*options: tuple[str, bool | int]) -> Callable[..., Any]:
         return jax.jit(function, compiler_options=dict(options), **settings)
 
     @functools.wraps(function)
@@ -62,12 +58,6 @@ def jit_with_options(function: Callable[..., Any], **settings: Any) -> Callable[
         return jitted(*options.items())(model, *arguments)
 
     return call
-
-
-def _devices(model: PyTree) -> list[hardware.Device]:
-    """Returns the devices of the model's first placed array, or none if it has only NumPy arrays or tracers."""
-    shardings = (getattr(array, "sharding", None) for array in jax.tree.leaves(model))
-    return next((list(sharding.device_set) for sharding in shardings if sharding), [])
 
 
 def _is_tracing() -> bool:

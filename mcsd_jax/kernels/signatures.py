@@ -39,7 +39,7 @@ class Signature:
     types: tuple[tuple[tuple[int, ...], np.dtype, bool], ...]
     devices: frozenset[hardware.Device]
     is_concrete: bool
-    compiler_options: tuple[tuple[str, bool | int | str], ...] = ()
+    compiler_options: tuple[tuple[str, bool | int], ...] = ()
 
     @classmethod
     def of(cls, leaves: Sequence[jax.Array], structure: jax.tree_util.PyTreeDef) -> "Signature":

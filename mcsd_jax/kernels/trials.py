@@ -23,7 +23,7 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from mcsd_jax.kernels import hardware
-from mcsd_jax.kernels.graphs import loop_options
+from mcsd_jax.kernels.graphs import compile_with_loops
 from mcsd_jax.system import source
 from mcsd_jax.system.errors import one_line
 from mcsd_jax.system.fingerprints import fingerprint
@@ -251,7 +251,7 @@ def _kept_verdict(name: str, kernel: Kernel, shapes: Operands, device: hardware.
 def _compare(kernel: Kernel, shapes: Operands, device: hardware.Device) -> tuple[Any, ...]:
     """Compares the kernel's results and speed with plain JAX's. Returns a `Verdict`'s fields, from `outcome` on."""
     ours, twin = (
-        jax.jit(looped(form), compiler_options=loop_options([device])).lower(1, *shapes).compile()
+        compile_with_loops(jax.jit(looped(form)).lower(1, *shapes), [device])
         for form in (kernel.run, kernel.twin)
     )
     # Testing a kernel may use only half of the free memory, since an engine may be decoding on another thread.

@@ -16,17 +16,17 @@ from jaxtyping import Array, Float, Int, PyTree
 from mcsd_jax.core.noise import waiting_times
 from mcsd_jax.core.processors import Prefix
 from mcsd_jax.core.proposal import Drawing
-from mcsd_jax.core.sharding import Placement
 from mcsd_jax.core.tree import DynamicTree
 from mcsd_jax.draft.growing import TreeDrafter
 from mcsd_jax.draft.shapes.dynamic import DynamicShape
 from mcsd_jax.draft.sources.base import Expander
 from mcsd_jax.kernels.argmax import first_argmax
+from mcsd_jax.kernels.graphs import compile_with_loops
 from mcsd_jax.kernels.options import compiler_options
 from mcsd_jax.kernels.platforms import Platform
 from mcsd_jax.models.cache.groups import with_lengths
 from mcsd_jax.models.prefill import Seen
-from mcsd_jax.models.protocol import Model, causal, feed, placement_of
+from mcsd_jax.models.protocol import Model, causal, devices_of, feed, placement_of
 from mcsd_jax.models.scoring import hidden_width
 from mcsd_jax.planning.agreement import trial_context
 from mcsd_jax.planning.costs import SHORT_CONTEXT, TIMED_WIDTH, usual_seconds
@@ -46,10 +46,11 @@ class Programs:
     timed.
     """
 
-    def __init__(self, models: PyTree, placement: Placement, platform: Platform) -> None:
-        self._placement = placement
+    def __init__(self, models: PyTree, placed_like: Model, platform: Platform) -> None:
+        self._placement = placement_of(placed_like)
+        self._devices = devices_of(placed_like)
         self._passes = platform.timed_passes
-        self._leaves, self._structure = jax.tree.flatten(placement.with_auto_axes(models))
+        self._leaves, self._structure = jax.tree.flatten(self._placement.with_auto_axes(models))
         self._options = tuple(compiler_options(models).items())
         # Compiling is most of a measurement's time. Several hosts have to compile in one order.
         self._compiler = ThreadPoolExecutor(os.cpu_count() if jax.process_count() == 1 else 1)
@@ -70,7 +71,7 @@ class Programs:
                 lowered = _jitted(loop, self._options).lower(
                     self._structure, static, self._leaves, 1, *arguments
                 )
-            self._loops[key] = self._compiler.submit(lowered.compile)
+            self._loops[key] = self._compiler.submit(compile_with_loops, lowered, self._devices)
 
         def seconds() -> float:
             program = functools.partial(self._loops[key].result(), self._leaves)
@@ -97,7 +98,7 @@ class ModelCalls:
     """Builds timers of a model's forward passes, on the token ids in `text`. Passes of one shape share a KV cache."""
 
     def __init__(self, model: Model, platform: Platform, text: Sequence[int]) -> None:
-        self._programs = Programs(model, placement_of(model), platform)
+        self._programs = Programs(model, model, platform)
         self._text = np.array(text, np.int32)
         self._width = hidden_width(model)
         self._cache = functools.cache(functools.partial(self._programs.run, _cache))
@@ -157,7 +158,7 @@ def sampling_timer(target: Model, platform: Platform) -> Timer:
     logits = np.random.default_rng(0).standard_normal(
         (1, TIMED_WIDTH, target.vocab_size), np.float32
     )
-    timer = Programs(target, placement_of(target), platform).timer(_picks, (), logits)
+    timer = Programs(target, target, platform).timer(_picks, (), logits)
     return lambda: timer() / TIMED_WIDTH
 
 
@@ -167,7 +168,7 @@ class DrafterRounds:
     def __init__(
         self, target: Model, expander: Expander, platform: Platform, drawing: Drawing
     ) -> None:
-        self._programs = Programs((target, expander), placement_of(target), platform)
+        self._programs = Programs((target, expander), target, platform)
         self._drawing = drawing
         self._state = functools.cache(functools.partial(self._programs.run, _drafter_state))
 

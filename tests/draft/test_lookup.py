@@ -37,6 +37,9 @@ def test_unlikely_guesses_are_left_out(node_threshold, drafted):
     assert result.stats.drafted[0] == drafted
 
 
+@pytest.mark.skipif(
+    jax.default_backend() != "cpu", reason="only on a CPU does a match replace the tree"
+)
 def test_a_long_match_spares_the_draft_model_its_calls_and_leaves_its_cache_right():
     target, (tokens, lengths) = tiny.model(vocab=4), tiny.prompts([1, 12, 20], vocab=4)
     settings = {

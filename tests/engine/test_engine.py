@@ -67,6 +67,7 @@ EVENTS = st.lists(
 
 
 @pytest.mark.parametrize("runs_ahead", [False, True])
+@pytest.mark.usefixtures("cpu_shapes")
 def test_random_arrivals_and_cancellations_change_no_answer_and_compile_nothing(
     pipeline, compilations, runs_ahead
 ):
@@ -154,6 +155,7 @@ def test_a_request_overrides_the_settings_of_its_call(counting):
     assert counting.stream(own, tree="1").answer.prompt == [5]
 
 
+@pytest.mark.usefixtures("cpu_shapes")
 def test_a_long_prompt_is_prefilled_in_bounded_steps_while_a_running_answer_goes_on(counting):
     engine = mcsd.Engine(counting, slots=2, tree="1")
     running = engine.add(mcsd.Request([0], max_new_tokens=200))

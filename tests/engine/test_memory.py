@@ -16,6 +16,8 @@ from mcsd_jax.system import pool
 from tests import logged, tiny
 from tests.engine.test_engine import finish
 
+pytestmark = pytest.mark.usefixtures("cpu_shapes")
+
 ROW = 2 * 4096 * 2 * 8 * 4  # the caches of both models, with room for 4,096 tokens
 
 
@@ -150,7 +152,6 @@ def test_a_step_that_reads_two_rounds_gives_each_request_one_update(counting):
         assert len(ids) == len(set(ids))
 
 
-@pytest.mark.usefixtures("cpu_shapes")
 def test_an_engine_takes_fewer_slots_for_a_long_request_unless_they_were_named(
     counting, monkeypatch
 ):

@@ -85,9 +85,7 @@ def test_a_4_bit_tree_on_an_a100_reads_only_its_codes():
 def test_a_plain_4_bit_step_on_a_t4_writes_no_matrix_as_floats():
     machine = Machine("T4")
     model, drafter = llama_with_dflash(machine, layers=LAYERS, bits=4)
-    assert list(mcsd.compiler_options(model)) == ["xla_gpu_enable_command_buffer"], (
-        "a T4 has no Triton"
-    )
+    assert mcsd.compiler_options(model) == {}, "a T4 has no Triton"
     loop = engine_loop(machine, model, drafter, PLAIN, batch_size=1, capacity=4096)
     cost = predicted(loop, machine, model)
 

@@ -68,6 +68,11 @@ def reference(queries, keys, values, positions, mask, cache, window=None, softca
     return outputs
 
 
+def tolerance(dtype):
+    """An accelerator rounds the queries and the weights to the cache's dtype, where a CPU widens the cache."""
+    return 2e-5 if dtype == jnp.float32 or jax.default_backend() == "cpu" else 2e-2
+
+
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 @settings(max_examples=8)
 @given(
@@ -86,7 +91,7 @@ def reference(queries, keys, values, positions, mask, cache, window=None, softca
 def test_attention_equals_the_reference(jit, dtype, shape, window, softcap):
     arguments, options = case(dtype, **shape), {"window": window, "softcap": softcap}
     outputs = jit(functools.partial(attend, **options))(*arguments)
-    np.testing.assert_allclose(outputs, reference(*arguments, **options), atol=2e-5)
+    np.testing.assert_allclose(outputs, reference(*arguments, **options), atol=tolerance(dtype))
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
@@ -95,7 +100,7 @@ def test_a_nan_reaches_the_tokens_that_see_it_and_no_others(jit, dtype):
     keys[0, 0, 1, 0] = values[0, 1, 2] = cache.pending.entries.values[1, 1, 0, 1] = np.nan
     expected = reference(*arguments)
     assert 0 < np.isnan(expected).mean() < 0.5
-    np.testing.assert_allclose(jit(attend)(*arguments), expected, atol=2e-5)
+    np.testing.assert_allclose(jit(attend)(*arguments), expected, atol=tolerance(dtype))
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16])

@@ -91,6 +91,7 @@ def test_samples_differ_and_keep_their_prompts_settings(pipeline):
     assert [answer.prompt for answer in pipeline.generate("One", samples=1)] == ["One"]
 
 
+@pytest.mark.usefixtures("cpu_shapes")
 def test_batch_shrinks_to_fit_unless_it_was_asked_for(pipeline, monkeypatch):
     row = 5 * 4 * 32 * 264 + 2 * 512 * 2 * 8 * 4  # 32 nodes, and the caches of both models
     monkeypatch.setattr("mcsd_jax.kernels.hardware.free_memory", lambda device: 4 * row)

@@ -76,6 +76,7 @@ def test_answers_come_before_the_rest_is_compiled_and_never_compile(
     assert set(compiling_threads) == {"compiler"}
 
 
+@pytest.mark.usefixtures("cpu_shapes")
 def test_a_request_whose_programs_cannot_be_compiled_fails_alone(monkeypatch, capfd):
     def fail():
         raise MemoryError

@@ -133,8 +133,7 @@ def _time_width(
         _PLAIN: round_of(None),
         f"score {tree.size} nodes": scoring(),
     }
-    options = compiler_options(target)
-    if options and bits < 16:
+    if options := compiler_options(target):
         steps[f"score {tree.size} nodes, without the options"] = scoring(with_options=False)
     read = dict.fromkeys(steps, bytes_read(target))
     for kind, each in drafts.items():

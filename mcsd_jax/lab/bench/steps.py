@@ -24,7 +24,7 @@ from mcsd_jax.draft.sources.network import Network
 from mcsd_jax.draft.sources.token_model import TokenModel
 from mcsd_jax.engine.batch import Batch
 from mcsd_jax.kernels import hardware
-from mcsd_jax.kernels.graphs import loop_options
+from mcsd_jax.kernels.graphs import compile_with_loops
 from mcsd_jax.kernels.options import compiler_options
 from mcsd_jax.kernels.platforms import Platform
 from mcsd_jax.kernels.quantized import bytes_of
@@ -277,12 +277,17 @@ class Scoring:
         )
         ids = np.tile(np.arange(nodes, dtype=np.int32), (batch, 1))
         self._arguments = ids, leaves, jax.jit(filled)(target)
+        self._devices = devices_of(target)
+        self._program: jax.stages.Compiled | None = None
 
     def __call__(self, passes: int = 1) -> object:
-        return self._score(passes, *self._arguments)
+        return self.compiled()(passes, *self._arguments)
 
     def compiled(self) -> jax.stages.Compiled:
-        return self._score.lower(1, *self._arguments).compile()
+        if self._program is None:
+            lowered = self._score.lower(1, *self._arguments)
+            self._program = compile_with_loops(lowered, self._devices)
+        return self._program
 
 
 def bytes_read(model: Transformer | Network) -> int:
@@ -335,7 +340,7 @@ def measured_bandwidth() -> float:
     }
 
     def loop_of(read: Callable[[jax.Array, jax.Array], jax.Array]) -> Step:
-        loop = jax.jit(looped(read), compiler_options=loop_options([array.device]))
+        loop = compile_with_loops(jax.jit(looped(read)).lower(1, array[0], array), [array.device])
         return lambda passes: loop(passes, array[0], array)
 
     loops = {name: loop_of(read) for name, read in reads.items()}
