@@ -20,13 +20,14 @@ from jaxtyping import Array, Float, Shaped
 # A Pallas reference to an array in global or shared memory, or in registers.
 Ref = Any
 
-_ROWS = 64  # The tensor cores multiply this many rows of a weight at once,
-_TOKENS = 8  # by a multiple of this many tokens.
+_ROWS = 64  # The tensor cores multiply this many rows of a weight at once.
+_TOKENS = 8  # They take tokens in multiples of this.
 _COLUMNS = 256  # Each step of the pipeline copies this many columns to shared memory.
 _COLUMNS_AT_ONCE = 128
 _GROUPS = 8  # A copy needs 16 bytes of each row, which is this many scales.
 _STAGES = 2
-_MULTIPROCESSORS = 132  # These are an H100's, with the shared memory of each.
+# An H100 has this many multiprocessors, each with this much shared memory.
+_MULTIPROCESSORS = 132
 _SHARED_BYTES = 227 << 10
 _ENOUGH_BLOCKS = 4  # More blocks on one multiprocessor hide no more latency.
 
@@ -167,9 +168,8 @@ def _unpacked(codes: Array, zero: int, dtype: jnp.dtype) -> Array:
     A code that is written into the lowest bits of the float `base` adds itself to it. One mask does that for two codes
     of a word, which lie 4 columns apart. So the columns come out in another order, and no thread has to swap any.
     """
-    base = (
-        2 ** jnp.finfo(dtype).nmant + 8
-    )  # The 8 flips a code's sign bit, which makes it count from 0.
+    # The 8 flips a code's sign bit, which makes it count from 0.
+    base = 2 ** jnp.finfo(dtype).nmant + 8
     base_bits = int(np.array([base, base], dtype).view(np.uint32)[0])
 
     @plgpu.inline_mgpu(

@@ -148,7 +148,7 @@ def step_costs(
 def time_steps(target: Model, steps: Mapping[str, Step], repeats: int) -> dict[str, list[float]]:
     """Returns `repeats` timings of each step, in turns, after an untimed one.
 
-    They leave out the host's time to launch a step, during which an engine keeps an accelerator busy with the last one.
+    They leave out the host's time to launch a program, which a loop of many rounds pays only once.
     """
     return _time_loops(steps, _passes(target), repeats)
 
