@@ -47,7 +47,7 @@ def read_records(path: Path, encoding: str | None, columns: Set[str]) -> Iterato
         )
     if suffix == ".parquet" or data[:4] == data[-4:] == b"PAR1":
         return _parquet(data)
-    text = decoded(data, encoding)
+    text = _unfenced(decoded(data, encoding))
     suffix = _suffix_of_stream(text, columns) if path == STDIN else suffix
     if suffix in (".json", ".jsonl", ".ndjson"):
         return _json(text)
@@ -72,6 +72,12 @@ def cell_value(text: str) -> object:
             if "".join(repr(value).split()) == "".join(text.split()):
                 return value
     return text
+
+
+def _unfenced(text: str) -> str:
+    """Blanks a Markdown code fence around the whole text, which a file that was copied from a chat has."""
+    found = re.fullmatch(r"(\s*)```[\w-]*[ \t]*(\n.*\n)```\s*", text, re.DOTALL)
+    return found[1] + found[2] if found else text
 
 
 def _suffix_of_stream(text: str, columns: Set[str]) -> str:

@@ -107,6 +107,13 @@ WRITERS = {"p.jsonl": json_lines, "p.csv": table, "p.parquet": parquet}
         ("pandas.csv", f',prompt\n0,"{MESSAGES}"\n1,"[1, 2]"', [MESSAGES, "[1, 2]"]),
         ("ids.jsonl", '[1, 2]\n{"input_ids": [3]}', [[1, 2], [3]]),
         ("indented.json", '{\n "prompt": "One"\n}\n{\n "prompt": "Two"\n}', ["One", "Two"]),
+        (
+            "fenced.csv",
+            '```csv\r\nprompt,id\r\n"Fix\n```\nx\n```",1\r\n```\r\n',
+            ["Fix\n```\nx\n```"],
+        ),
+        ("fenced.jsonl", '\n```json\n"One"\n"Two"\n```', ["One", "Two"]),
+        ("fenced.txt", "```\nOne\n```\n", ["One"]),
         ("titled.csv", "My prompts\n\nid;prompt\n1;Hi\n", ["Hi"]),
         ("system.jsonl", '{"prompt": "Hi", "system": "Be brief"}', [[SYSTEM, *MESSAGES]]),
         ("answered.jsonl", json.dumps({"messages": [*MESSAGES, ANSWER]}), [MESSAGES]),
