@@ -23,7 +23,7 @@ _WAIT_SECONDS = 20e-6
 _HELPERS = re.compile(r"core/arrays|kernels/(platforms|dispatch)")
 _VOCABULARY = "passes over the vocabulary"
 _PARTS = {
-    "matrix products": r"kernels/(products|grouped|quantized)",
+    "matrix products": r"kernels/(products|fused|hopper|grouped|quantized)",
     "attention": r"kernels/attention|cache/attend",
     "cache": r"models/cache|kernels/kv_cache",
     "norms, rotary, activations": r"kernels/(norm|swiglu)|models/",
