@@ -107,10 +107,11 @@ def main() -> None:
         answerers |= peer(options.target_model, prompt.tolist(), options.max_new_tokens)
 
     timers = {name: timer(answer) for name, answer in answerers.items()}
-    in_turns(timers, 2)  # These compile, and record CUDA graphs.
+    # One warm-up compiles, and the other records CUDA graphs.
+    timings = in_turns(timers, options.repeats, warm_ups=2)
     rows = [
         (name, *(1e3 * summary(seconds) for summary in (statistics.median, min, max)))
-        for name, seconds in in_turns(timers, options.repeats).items()
+        for name, seconds in timings.items()
     ]
     print(tabulate(rows, ["", "ms a round, prefill included", "least", "most"], floatfmt=".2f"))
 

@@ -16,7 +16,7 @@ from tokamax._src import gpu_utils
 from tokamax._src.ops.attention.api import IMPLEMENTATIONS
 from tokamax._src.ops.attention.base import DotProductAttention, Mask
 
-from mcsd_jax.kernels.platforms import ALIGNMENT
+from mcsd_jax.kernels.platforms import ALIGNMENT, largest_divisor
 
 _RAGGED_DOT = "mosaic"
 # The library gives each head's block of this many queries to one multiprocessor, and a GPU needs about this many such
@@ -95,8 +95,7 @@ def over_cache(
 def _spans(blocks: int, capacity: int) -> int:
     """Returns into how many equal, aligned spans to cut a cache, for a call that has this many `blocks` without."""
     tiles = capacity // ALIGNMENT if capacity % ALIGNMENT == 0 else 1
-    most = max(_ENOUGH_BLOCKS // blocks, 1)
-    return max(spans for spans in range(1, most + 1) if tiles % spans == 0)
+    return largest_divisor(tiles, unit=1, limit=_ENOUGH_BLOCKS // blocks)
 
 
 @_quietly()

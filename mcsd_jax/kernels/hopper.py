@@ -17,6 +17,8 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm
 from jaxtyping import Array, Float, Shaped
 
+from mcsd_jax.kernels.platforms import largest_divisor
+
 # A Pallas reference to an array in global or shared memory, or in registers.
 Ref = Any
 
@@ -82,9 +84,8 @@ def _blocking(tokens: int, codes: Array) -> tuple[int, int]:
     factor_bytes = block_rows * _GROUPS * 4
     fitting = _SHARED_BYTES // (_STAGES * (input_bytes + code_bytes + factor_bytes))
     at_once = _MULTIPROCESSORS * min(fitting, _ENOUGH_BLOCKS)
-    most = max(at_once // (rows // block_rows), 1)
-    steps = columns // _COLUMNS
-    return block_rows, max(parts for parts in range(1, most + 1) if steps % parts == 0)
+    most_parts = at_once // (rows // block_rows)
+    return block_rows, largest_divisor(columns // _COLUMNS, unit=1, limit=most_parts)
 
 
 def _block_product(

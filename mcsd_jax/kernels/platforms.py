@@ -28,6 +28,11 @@ def aligned(positions: int) -> int:
     return max(positions + -positions % ALIGNMENT, ALIGNMENT)
 
 
+def largest_divisor(size: int, unit: int, limit: int) -> int:
+    """Returns the largest multiple of `unit` that divides `size` and is at most `limit`, or else `unit` itself."""
+    return max(each for each in range(unit, max(limit, unit) + 1, unit) if size % each == 0)
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Platform:
     """What differs between a CPU and an accelerator.

@@ -10,6 +10,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float, Int, Shaped
 
+from mcsd_jax.kernels.platforms import largest_divisor
+
 # A Pallas reference to a block of an array, in the chip's fast memory (VMEM).
 Ref = Any
 
@@ -43,7 +45,7 @@ def over_cache(
     capacity, value_dim = values.shape[2:]
     heads = math.gcd(kv_heads, max(_MAX_CHANNELS // dim, 1))
     block_queries = min(_rounded_up(count, _SUBLANES), _MAX_QUERIES)
-    block_keys = _largest_divisor(capacity, _LANES, _MAX_KEYS)
+    block_keys = largest_divisor(capacity, _LANES, _MAX_KEYS)
     padding = (0, -count % block_queries)
     queries = jnp.pad(queries, [(0, 0), (0, 0), padding, (0, 0)])
     firsts = jnp.pad(firsts, [(0, 0), padding], mode="edge")
@@ -161,7 +163,7 @@ def scaled_product(
     rows, columns = codes.shape
     group = columns // scales.shape[1]
     block_rows = min(rows, _MAX_WEIGHT_ROWS)
-    block_columns = _largest_divisor(columns, max(group, _LANES), _MAX_WEIGHT_COLUMNS)
+    block_columns = largest_divisor(columns, max(group, _LANES), _MAX_WEIGHT_COLUMNS)
     inputs = jnp.pad(inputs, [(0, -tokens % _SUBLANES), (0, 0)])
     scales = scales.T.reshape(columns // block_columns, -1, rows)
     outputs = pl.pallas_call(
@@ -219,8 +221,3 @@ def _dot(left: Float[Array, "m k"], right: Float[Array, "n k"]) -> Float[Array, 
 
 def _rounded_up(size: int, unit: int) -> int:
     return size + -size % unit
-
-
-def _largest_divisor(size: int, unit: int, limit: int) -> int:
-    """Returns the largest multiple of `unit` that divides `size` and is at most `limit`, or else `unit` itself."""
-    return max(each for each in range(unit, max(limit, unit) + 1, unit) if size % each == 0)

@@ -273,45 +273,34 @@ def _drafter_rounds(
     drawing: Drawing,
     passes: Passes,
     cache: PyTree,
-    state: PyTree,
-    tokens: Int[Array, "batch capacity"],
+    first_state: PyTree,
+    blank_tokens: Int[Array, "batch capacity"],
     depth: Int[Array, ""],
     length: Int[Array, ""],
 ) -> Int[Array, "batch nodes"]:
+    target, expander = models
+    lengths = jnp.full(len(blank_tokens), length)
+
     # The state is carried, as in the decoding loop. Otherwise each pass would copy its cache.
     def one_round(index: Array, carried: tuple[PyTree, Array]) -> tuple[PyTree, Array]:
-        text = in_pass(tokens, index, passes)
-        return _drafter_round(models, tree, drawing, carried[0], cache, text, depth, length)
+        state, _ = carried
+        tokens = in_pass(blank_tokens, index, passes)
+        text = Prefix(tokens, lengths, lengths)
+        known = lengths - 1 - _TOKENS_OBSERVED
+        positions = known[:, None] + jnp.arange(_TOKENS_OBSERVED, dtype=jnp.int32)
+        states = jnp.cos(
+            tokens[:, :_TOKENS_OBSERVED, None] + jnp.arange(hidden_width(target), dtype=jnp.float32)
+        )
+        counts = jnp.full_like(lengths, _TOKENS_OBSERVED)
+        seen = Seen(target, text, positions, counts, states, (states,) * len(expander.layers))
+        state = expander.observe(with_lengths(state, known), seen)
 
-    drafted = jnp.zeros((len(tokens), tree.size), jnp.int32)
-    return jax.lax.fori_loop(0, passes, one_round, (state, drafted))[1]
+        context = dataclasses.replace(
+            trial_context(target, text, with_lengths(cache, lengths)), drawing=drawing
+        )
+        drafter = TreeDrafter(expander, DynamicShape(None, depth, tree))
+        proposal, _ = drafter.propose(state, context)
+        return state, proposal.tokens
 
-
-def _drafter_round(
-    models: tuple[Model, Expander],
-    tree: DynamicTree,
-    drawing: Drawing,
-    state: PyTree,
-    cache: PyTree,
-    tokens: Int[Array, "batch capacity"],
-    depth: Int[Array, ""],
-    length: Int[Array, ""],
-) -> tuple[PyTree, Array]:
-    target, expander = models
-    lengths = jnp.full(len(tokens), length)
-    text = Prefix(tokens, lengths, lengths)
-    known = lengths - 1 - _TOKENS_OBSERVED
-    positions = known[:, None] + jnp.arange(_TOKENS_OBSERVED, dtype=jnp.int32)
-    states = jnp.cos(
-        tokens[:, :_TOKENS_OBSERVED, None] + jnp.arange(hidden_width(target), dtype=jnp.float32)
-    )
-    counts = jnp.full_like(lengths, _TOKENS_OBSERVED)
-    seen = Seen(target, text, positions, counts, states, (states,) * len(expander.layers))
-    state = expander.observe(with_lengths(state, known), seen)
-
-    context = dataclasses.replace(
-        trial_context(target, text, with_lengths(cache, lengths)), drawing=drawing
-    )
-    drafter = TreeDrafter(expander, DynamicShape(None, depth, tree))
-    proposal, _ = drafter.propose(state, context)
-    return state, proposal.tokens
+    drafted = jnp.zeros((len(blank_tokens), tree.size), jnp.int32)
+    return jax.lax.fori_loop(0, passes, one_round, (first_state, drafted))[1]

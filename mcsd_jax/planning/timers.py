@@ -129,8 +129,7 @@ def can_quantize(drafter: TreeDrafter) -> bool:
 
 def run(timers: Timers, repeats: int) -> Timings:
     named = {(role, size): timer for role in timers for size, timer in timers[role].items()}
-    in_turns(named, 1)  # This waits for every program to compile.
-    seconds = in_turns(named, repeats)
+    seconds = in_turns(named, repeats, warm_ups=1)
     return {role: {size: seconds[role, size] for size in timers[role]} for role in timers}
 
 

@@ -97,11 +97,16 @@ def take_turns(
         yield name, case, systems[name](case)
 
 
-def in_turns(measures: Mapping[Name, Callable[[], float]], repeats: int) -> dict[Name, list[float]]:
+def in_turns(
+    measures: Mapping[Name, Callable[[], float]], repeats: int, *, warm_ups: int = 0
+) -> dict[Name, list[float]]:
     """Calls each of the `measures` `repeats` times, in turns, and returns the seconds that each call reported.
 
     The order is always A, B, A, B. If one function ran twice in a row, it would find its model's weights still in the
     processor's cache, and seem too fast.
+
+    Args:
+        warm_ups: how many turns go first and are left out, so that programs can compile.
     """
 
     def measure(name: Name, _repeat: int) -> float:
@@ -109,13 +114,12 @@ def in_turns(measures: Mapping[Name, Callable[[], float]], repeats: int) -> dict
 
     systems = {name: functools.partial(measure, name) for name in measures}
     seconds: dict[Name, list[float]] = {name: [] for name in measures}
-    for name, _, result in take_turns(systems, range(repeats)):
+    for name, _, result in take_turns(systems, range(warm_ups + repeats)):
         seconds[name].append(result)
-    return seconds
+    return {name: own[warm_ups:] for name, own in seconds.items()}
 
 
 def time_calls(calls: Mapping[Name, Callable[[], object]], repeats: int) -> dict[Name, list[float]]:
     """Returns the seconds of `repeats` calls of each function, in turns. An untimed first call compiles each."""
     measures = {name: functools.partial(seconds_of, call) for name, call in calls.items()}
-    in_turns(measures, 1)
-    return in_turns(measures, repeats)
+    return in_turns(measures, repeats, warm_ups=1)

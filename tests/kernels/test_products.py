@@ -42,9 +42,8 @@ def test_product_equals_the_reference(jit, dtype, rows, outputs, width):
         random.standard_normal((*shape, width), np.float32) for shape in (rows, outputs)
     )
     held = weight.astype(dtype)
-    if (
-        jax.default_backend() != "cpu"
-    ):  # A GPU rounds the inputs for some shapes, and not for others.
+    # A GPU rounds the inputs for some shapes, and not for others.
+    if jax.default_backend() != "cpu":
         inputs = np.float32(inputs.astype(dtype))
     np.testing.assert_allclose(
         jit(linear)(inputs, held), reference(inputs, held), rtol=1e-5, atol=3e-5

@@ -73,11 +73,14 @@ def test_a_cpu_times_a_long_context_with_no_further_program(on, compilations, ti
 
 
 @pytest.mark.slow
-def test_an_accelerator_times_a_large_cache_both_full_and_unused(on, timed_caches):
+def test_an_accelerator_times_a_large_cache_both_full_and_unused(on, timed_caches, monkeypatch):
     on(ACCELERATOR)
-    timings = timers.run(timers.of_target(deep_model(), TEXT), 1)
+    timed = timers.of_target(deep_model(), TEXT)
+    timings = timers.run(timed, 1)
     assert timed_caches == [(SHORT_CAPACITY, 128), (512, 384), (512, 128)]
     assert np.isfinite([timings[USED][1], timings[UNUSED][1]]).all()
+    monkeypatch.setattr(timed_calls, "seconds_per_pass", lambda *_: 1e3)
+    assert timed[USED][1]() > 0 and timed[UNUSED][1]() > 0
 
 
 @pytest.mark.slow

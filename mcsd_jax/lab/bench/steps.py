@@ -166,8 +166,7 @@ def _time_loops(loops: Mapping[str, Step], passes: int, repeats: int) -> dict[st
     timers = {
         name: functools.partial(seconds_per_pass, loop, passes) for name, loop in loops.items()
     }
-    in_turns(timers, 1)
-    return in_turns(timers, repeats)
+    return in_turns(timers, repeats, warm_ups=1)
 
 
 def format_step_costs(report: Mapping[str, Any]) -> str:
@@ -340,8 +339,9 @@ def measured_bandwidth() -> float:
     }
 
     def loop_of(read: Callable[[jax.Array, jax.Array], jax.Array]) -> Step:
-        loop = compile_with_loops(jax.jit(looped(read)).lower(1, array[0], array), [array.device])
-        return lambda passes: loop(passes, array[0], array)
+        operands = array[0], array
+        loop = compile_with_loops(jax.jit(looped(read)).lower(1, *operands), [array.device])
+        return lambda passes: loop(passes, *operands)
 
     loops = {name: loop_of(read) for name, read in reads.items()}
     seconds = _time_loops(loops, Platform.of(array.device).timed_passes, 5)

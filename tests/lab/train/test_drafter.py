@@ -39,10 +39,9 @@ def test_training_sees_what_the_publishers_code_drafts(tmp_path):
     network = mcsd.load_drafter(drafters.write(tmp_path, name), target).expander
     tokens, slots = jnp.asarray(drafters.TEXT[None]), jnp.arange(3, 28)[None]
 
+    # Training lets an accelerator round its float32 products.
     @jax.jit
-    @jax.default_matmul_precision(
-        "highest"
-    )  # Training lets an accelerator round its float32 products.
+    @jax.default_matmul_precision("highest")
     def logits(network, target):
         states = mcsd.feed(
             target,
